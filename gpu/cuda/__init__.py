@@ -1,0 +1,1 @@
+"""Our CUDA kernels behind the device interface: compiler, launchers and the CuPy driver."""

@@ -1,0 +1,95 @@
+"""All that the launchers ask of a card. CuPy provides it on a GPU, and the emulator on a CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import NybbleError
+
+Argument = np.uint64 | np.int32 | np.uint32 | np.float32  # exact widths: a Python number has none
+Grid = tuple[int, int, int]
+
+# The most shared memory that one block may opt in to, for each architecture that we build for.
+SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
+
+
+class DeviceError(NybbleError):
+    """The device is unusable, out of memory, or faulted while it ran our work."""
+
+
+@dataclass(frozen=True, slots=True)
+class Card:
+    name: str
+    arch: int  # compute capability: 90 is sm_90
+    sms: int
+    shared_bytes: int  # for one block, after opting in
+    driver_version: str
+
+
+@dataclass(frozen=True, slots=True)
+class Binary:
+    """One compiled source file. A GPU runs the cubin, and the emulator the PTX that it was assembled from."""
+
+    digest: str  # of the cubin
+    cubin: Path
+    ptx: str
+    report: str  # the assembler's account of registers, spills and static shared memory
+
+
+class Function(Protocol):
+    def launch(self, grid: Grid, threads: int, shared_bytes: int, arguments: Sequence[Argument]) -> None:
+        """Enqueue the kernel, with `shared_bytes` of dynamic shared memory for each block."""
+
+
+class Event(Protocol):
+    def wait(self) -> None:
+        """Return once all the work enqueued before this event has finished."""
+
+    def seconds_since(self, earlier: Event) -> float:
+        """Device time between two finished events."""
+
+
+class Graph(Protocol):
+    def replay(self) -> None:
+        """Enqueue the captured work, with the arguments that it had at capture."""
+
+
+class Driver(Protocol):
+    """One card and one stream. Work runs in the order enqueued, at some time before a later event ends."""
+
+    @property
+    def card(self) -> Card: ...
+
+    def free_bytes(self) -> int: ...
+
+    def allocate(self, nbytes: int) -> int:
+        """The address of uninitialised device memory, aligned to 256 bytes."""
+
+    def release(self, address: int) -> None:
+        """Wait for enqueued work, then free an allocation."""
+
+    def allocate_pinned(self, nbytes: int) -> NDArray[np.uint8]:
+        """Host memory that copies can use. It lives as long as the driver."""
+
+    def copy_to_device(self, address: int, pinned: NDArray[np.uint8]) -> None:
+        """Enqueue a copy from a slice of pinned memory, which must not change until the copy has run."""
+
+    def copy_to_host(self, pinned: NDArray[np.uint8], address: int) -> None:
+        """Enqueue a copy into a slice of pinned memory, which is stale until the copy has run."""
+
+    def fill(self, address: int, byte: int, nbytes: int) -> None:
+        """Enqueue a memset."""
+
+    def load(self, binary: Binary, entry: str) -> Function:
+        """Load an `extern "C"` kernel, opted in to all the dynamic shared memory that the card allows it."""
+
+    def record(self) -> Event: ...
+
+    def capture(self, enqueue: Callable[[], None]) -> Graph:
+        """Record, without running them, the launches and fills that `enqueue` makes. It may do nothing else."""

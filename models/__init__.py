@@ -1,0 +1,1 @@
+"""Configs, checkpoints and the one decoder that serves every family."""

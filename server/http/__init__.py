@@ -1,0 +1,1 @@
+"""The OpenAI-compatible routes, over plain HTTP, SSE and WebSocket."""

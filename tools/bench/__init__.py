@@ -1,0 +1,1 @@
+"""Benchmarks of kernels, of decoding and of a running server."""
