@@ -1,0 +1,117 @@
+"""CUDA source to cubins, through NVRTC and a disk cache. It needs no GPU, so CI builds what a card runs."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from ... import cuda_src
+from ..cache import cache_folder, write_atomically
+from ..driver import Binary, DeviceError
+from . import nvrtc
+
+SOURCE_FOLDER = Path(cuda_src.__file__).parent
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A file of cuda_src/ with its macros, or given text under that name. Either may include our headers."""
+
+    file: str
+    defines: tuple[tuple[str, int], ...] = ()
+    text: str | None = None
+
+    def read(self) -> str:
+        return (SOURCE_FOLDER / self.file).read_text("utf-8") if self.text is None else self.text
+
+
+class Compiler:
+    def __init__(self, arch: int) -> None:
+        self.arch = arch
+        self.version = nvrtc.version()
+        if arch not in (known := nvrtc.architectures()):
+            raise DeviceError(
+                f"NVRTC {self.version[0]}.{self.version[1]} cannot build for sm_{arch}: "
+                f"it knows {', '.join(f'sm_{number}' for number in known)}"
+            )
+        self._folder = cache_folder("kernels")
+
+    def compile(self, source: Source) -> Binary:
+        text = source.read()
+        headers = {path.name: path.read_text("utf-8") for path in sorted(SOURCE_FOLDER.glob("*.cuh"))}
+        options = [
+            f"-arch=sm_{self.arch}",  # a compute_XX target would skip the assembler and its checks
+            "-std=c++17",
+            "--no-cache",  # NVRTC's own cache starts the driver, and a hit in it has no report
+            "--ptxas-options=-v",
+            *(f"-D{name}={value:d}" for name, value in source.defines),
+        ]
+        entry = self._folder / f"{_hash_of(self.version, source.file, text, headers, options)}.json"
+        return _read_entry(entry) or _write_entry(entry, *nvrtc.build(source.file, text, headers, options))
+
+    def compile_all(self, sources: Iterable[Source]) -> list[Binary]:
+        """In the order given. NVRTC releases the GIL, so threads use every core."""
+        wanted = list(sources)
+        distinct = list(dict.fromkeys(wanted))
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            built = dict(zip(distinct, pool.map(self.compile, distinct), strict=True))
+        return [built[source] for source in wanted]
+
+
+def _hash_of(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+def _write_entry(entry: Path, cubin: bytes, ptx: str, report: str) -> Binary:
+    """The cubin is named by its digest and written first, so processes that race cannot mix their parts."""
+    digest = hashlib.sha256(cubin).hexdigest()
+    binary = Binary(digest, entry.with_name(f"{digest}.cubin"), ptx, report)
+    write_atomically(binary.cubin, cubin)
+    write_atomically(entry, json.dumps([digest, ptx, report, _hash_of(digest, ptx, report)]).encode())
+    return binary
+
+
+def _read_entry(entry: Path) -> Binary | None:
+    """None if the entry is absent or damaged in any part."""
+    try:
+        digest, ptx, report, checksum = json.loads(entry.read_bytes())
+        cubin = entry.with_name(f"{digest}.cubin")
+        intact = checksum == _hash_of(digest, ptx, report)
+        if intact and hashlib.sha256(cubin.read_bytes()).hexdigest() == digest:
+            return Binary(digest, cubin, ptx, report)
+    except (OSError, ValueError, TypeError):
+        pass
+    return None
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    registers: int  # for each thread, as are the next two
+    spill_bytes: int  # stored and loaded
+    stack_bytes: int
+    static_shared_bytes: int
+
+
+def usage(binary: Binary) -> dict[str, Usage]:
+    """What the assembler reports for each kernel."""
+
+    def number(pattern: str, text: str) -> int:
+        found = re.search(pattern, text)
+        return int(found[1]) if found else 0
+
+    _, *parts = re.split(r"Compiling entry function '([^']+)'", binary.report)
+    return {
+        entry: Usage(
+            registers=number(r"Used (\d+) registers", text),
+            spill_bytes=sum(int(count) for count in re.findall(r"(\d+) bytes spill", text)),
+            stack_bytes=max(number(r"(\d+) bytes stack", text), number(r"(\d+) bytes cumulative", text)),
+            static_shared_bytes=number(r"(\d+) bytes smem", text),
+        )
+        for entry, text in zip(parts[::2], parts[1::2], strict=True)
+    }
