@@ -65,3 +65,9 @@ class Output(msgspec.Struct, frozen=True, array_like=True):
     cached_tokens: int = 0  # how much of the prompt came from the prefix cache
     finish: Finish | None = None
     error: str | None = None
+
+
+class Failed(msgspec.Struct, frozen=True, tag=True):
+    """The engine's last message, at start-up or later."""
+
+    reason: str
