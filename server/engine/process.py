@@ -1,0 +1,78 @@
+"""The engine's process: `python -P -m nybble.server.engine.process SOCKET_DESCRIPTOR`.
+
+The step loop has an interpreter to itself, so that HTTP and tokenizing never hold up a step.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import select
+import socket
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from typing import NoReturn
+
+import msgspec
+
+from ... import NybbleError
+from .loop import StepLoop
+from .messages import EngineOptions, Failed, Generate
+from .wire import Channel, Command, FrontGone
+
+
+def main() -> None:
+    front = socket.socket(fileno=int(sys.argv[1]))
+    front.set_inheritable(False)  # a compiler that outlives us must not hide our exit from the front
+    threading.Thread(target=_exit_with, args=(front,), daemon=True).start()
+    notices = logging.getLogger("nybble")
+    notices.addHandler(logging.StreamHandler())
+    notices.setLevel(logging.INFO)
+
+    channel = Channel(front)
+    with suppress(FrontGone):
+        try:
+            serve(channel, _start(channel))
+        except NybbleError as error:
+            channel.send(Failed(str(error)))
+        except Exception as error:
+            traceback.print_exc()
+            channel.send(Failed(f"the engine failed with {type(error).__name__}: {error}"))
+        while True:  # until the front has read why, and hung up
+            channel.receive()
+
+
+def serve(channel: Channel, loop: StepLoop) -> NoReturn:
+    """Take every command that has come, run a step, send its outputs. Sleep when there is no work."""
+    commands: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
+    while True:
+        while body := channel.poll() if loop.busy else channel.receive():
+            command = commands.decode(body)
+            if isinstance(command, Generate):
+                loop.add(command)
+            else:
+                loop.cancel(command.id)
+        if outputs := loop.step():
+            channel.send(outputs)
+
+
+def _start(channel: Channel) -> StepLoop:
+    from .startup import start_runner  # here, so that the front hears of a library that fails to load
+
+    runner, ready = start_runner(msgspec.msgpack.decode(channel.receive(), type=EngineOptions))
+    channel.send(ready)
+    return StepLoop(runner)
+
+
+def _exit_with(front: socket.socket) -> NoReturn:
+    """End the process when the front closes its socket or dies, even in mid-load or in a stuck step."""
+    poll = select.poll()
+    poll.register(front, select.POLLHUP)
+    poll.poll()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()
