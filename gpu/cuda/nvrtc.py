@@ -1,4 +1,4 @@
-"""NVIDIA's run-time compiler, as plain functions that raise. It is an optional dependency, imported on use."""
+"""NVIDIA's run-time compiler, as plain functions that raise. It is optional, so imported on use."""
 
 from __future__ import annotations
 
@@ -37,9 +37,9 @@ def check_driver(cuda_major: int) -> None:
     major, minor = version()
     if major > cuda_major:
         raise DeviceError(
-            f"NVRTC {major}.{minor} is loaded, but the NVIDIA driver runs only CUDA {cuda_major} code: update "
-            f"the driver, or install 'nybble[cuda{cuda_major}]' in an environment without nvidia-cuda-nvrtc "
-            f"{major} (torch may have brought it)"
+            f"NVRTC {major}.{minor} is loaded, but the NVIDIA driver runs only CUDA {cuda_major} code: "
+            f"update the driver, or install 'nybble[cuda{cuda_major}]' in an environment without "
+            f"nvidia-cuda-nvrtc {major} (torch may have brought it)"
         )
 
 

@@ -1,0 +1,68 @@
+"""The account of a checkpoint's tensors: each is claimed by the decoder, known to be harmless, or a fault."""
+
+from __future__ import annotations
+
+import logging
+import re
+from pathlib import Path
+
+from .. import NybbleError
+from .families import Names
+from .tensor_files import StoredTensor, map_tensors
+
+log = logging.getLogger(__name__)
+
+FLOATS = ("F16", "BF16", "F32")
+WORDS = ("I32", "U32")
+# Buffers that old versions of transformers and some trainers save. All of them follow from the config.
+BUFFERS = (".inv_freq", ".cos_cached", ".sin_cached", ".masked_bias", "._extra_state")
+
+
+class Inventory:
+    def __init__(self, folder: Path, names: Names) -> None:
+        self.folder = folder
+        self._names = names
+        self._unclaimed = {name: t for name, t in map_tensors(folder).items() if not name.endswith(BUFFERS)}
+        if not any(name.startswith(names.body) for name in self._unclaimed):  # saved from the bare decoder
+            self._unclaimed = {
+                name if name.startswith(f"{names.head}.") else names.body + name: tensor
+                for name, tensor in self._unclaimed.items()
+            }
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._unclaimed
+
+    def take(self, name: str, dtypes: tuple[str, ...], shape: tuple[int, ...]) -> StoredTensor:
+        tensor = self._unclaimed.pop(name, None)
+        if tensor is None:
+            raise NybbleError(f"{self.folder}: {name} is missing, expected with shape {list(shape)}")
+        if tensor.dtype not in dtypes:
+            raise NybbleError(f"{tensor.path}: {name} is {tensor.dtype}, expected {' or '.join(dtypes)}")
+        if tensor.shape != shape:
+            raise NybbleError(
+                f"{tensor.path}: {name} has shape {list(tensor.shape)}, the config needs {list(shape)}"
+            )
+        return tensor
+
+    def refuse_the_rest(self, layers: int) -> None:
+        """A spare tensor inside the decoder is maths that we would leave out. One outside is another head."""
+        names = self._names
+        pattern = re.compile(rf"{re.escape(names.layer)}\.(\d+)\.")
+        stored = max((int(found[1]) + 1 for found in map(pattern.match, self._unclaimed) if found), default=0)
+        if stored > layers:
+            raise NybbleError(
+                f"{self.folder}: the weights have {stored} layers, up to {names.layer}.{stored - 1}, "
+                f"but num_hidden_layers is {layers}"
+            )
+        for name, tensor in sorted(self._unclaimed.items()):
+            if name.startswith((names.body, f"{names.head}.")):
+                raise NybbleError(
+                    f"{tensor.path}: {name}, of shape {list(tensor.shape)}, has no place in the model that "
+                    "config.json describes"
+                )
+        if self._unclaimed:
+            log.warning(
+                "ignoring %d tensors outside the decoder, such as %s",
+                len(self._unclaimed),
+                min(self._unclaimed),
+            )

@@ -1,0 +1,82 @@
+"""Weights of any shape with no files, for benchmarks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from ..gpu.weights import DenseWeight, Int4Weight, Weight
+from .config import DTYPES, ModelConfig
+from .families import FAMILIES
+from .quantization import count_groups
+from .weights import LayerWeights
+
+CODE_DEVIATION = 4.64  # of a uniform code less a zero of 7 or 8
+
+
+class RandomWeights:
+    """Each matrix keeps the size of what it multiplies, so the residual grows only as a random walk does.
+
+    Row r of a matrix is a window that starts at element r of one short random run. A 70B model then takes
+    a few megabytes here, though a device that loads it still stores and reads every weight.
+    """
+
+    def __init__(self, config: ModelConfig, seed: int = 0) -> None:
+        self._config = config
+        self._seed = seed
+        self._names = FAMILIES[config.family].names
+
+    def embedding(self) -> DenseWeight:
+        return self._dense(self._names.embedding, self._config.vocab_size, self._config.hidden, biased=False)
+
+    def head(self) -> Weight | None:
+        config = self._config
+        if config.tied_embeddings:
+            return None
+        return self._dense(self._names.head, config.vocab_size, config.hidden, biased=False)
+
+    def final_norm(self) -> NDArray[np.float32]:
+        return np.ones(self._config.hidden, np.float32)
+
+    def layer(self, index: int) -> LayerWeights:
+        linears = {
+            role: self._linear(self._names.of(index, role), *shape, biased=role in self._config.biases)
+            for role, shape in self._config.linear_shapes.items()
+        }
+        return LayerWeights(attention_norm=self.final_norm(), mlp_norm=self.final_norm(), **linears)
+
+    def _linear(self, name: str, outputs: int, inputs: int, *, biased: bool) -> Weight:
+        if self._config.group_size is None:
+            return self._dense(name, outputs, inputs, biased=biased)
+        rng = self._generator(name)
+        groups, words = count_groups(name, outputs, inputs, self._config.group_size), outputs // 8
+        codes = rng.integers(1 << 32, size=inputs + words, dtype=np.uint32)
+        zeros = 0x77777777 + (rng.integers(1 << 32, size=groups + words, dtype=np.uint32) & 0x11111111)
+        scales = rng.uniform(0.8, 1.2, groups + outputs) / (CODE_DEVIATION * inputs**0.5)
+        return Int4Weight(
+            name,
+            _windows(codes, words),
+            _windows(zeros, words),
+            _windows(scales.astype(np.float16), outputs),
+            _bias(rng, outputs) if biased else None,
+        )
+
+    def _dense(self, name: str, outputs: int, inputs: int, *, biased: bool) -> DenseWeight:
+        rng = self._generator(name)
+        run = (rng.standard_normal(outputs + inputs) / inputs**0.5).astype(DTYPES[self._config.dtype])
+        return DenseWeight(name, _windows(run, inputs), _bias(rng, outputs) if biased else None)
+
+    def _generator(self, name: str) -> np.random.Generator:
+        return np.random.default_rng([self._seed, *name.encode()])
+
+
+def _windows(run: NDArray[Any], columns: int) -> NDArray[Any]:
+    """A read-only matrix of len(run) - columns rows, which overlap in memory."""
+    return sliding_window_view(run, columns)[:-1]
+
+
+def _bias(rng: np.random.Generator, outputs: int) -> NDArray[np.float32]:
+    return rng.normal(0, 0.1, outputs).astype(np.float32)

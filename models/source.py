@@ -1,0 +1,81 @@
+"""From the name that a user gives to a folder on this machine."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from .. import NybbleError
+from .config import read_config
+from .quantization import SIDE_FILES
+from .tensor_files import INDEX, SINGLE, STRAYS, read_index
+
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "adapter_config.json",
+    *SIDE_FILES,
+    INDEX,
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+]
+
+
+def resolve_model(name: str, *, weights: bool = True) -> Path:
+    """The folder itself, or a hub model's folder in the hub's cache, downloading what it lacks."""
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        return path
+    if path.is_file():
+        if path.name == "config.json":
+            return path.parent
+        raise NybbleError(f"{name} is a file, expected a model's folder or a hub id")
+    if not HUB_ID.fullmatch(name):
+        raise NybbleError(f"there is no folder {name!r}, and a hub id has the form owner/name")
+
+    if path.parent.is_dir():  # a slip in models/llama must not fetch what a stranger keeps under that name
+        raise NybbleError(
+            f"there is no folder {path.name!r} in {path.parent.resolve()}; "
+            f"if {name} is a hub id, run from a place that has no folder {path.parent.name!r}"
+        )
+    folder = _download(name, SMALL_FILES)
+    read_config(folder)  # refuse a model before fetching its weights, not after
+    if weights:
+        _download_weights(name, folder)
+    return folder
+
+
+def _download_weights(name: str, folder: Path) -> None:
+    """Repositories often hold the same weights several times, in other formats and subfolders."""
+    commit = folder.name
+    shards = set(read_index(folder).values()) if (folder / INDEX).exists() else set()
+    _download(name, [SINGLE, *sorted(shards)], commit)
+    if not shards and not (folder / SINGLE).exists():
+        _download(name, ["*.safetensors"], commit, skip=["*/*", *(f"{stray}*" for stray in STRAYS)])
+        if not any(folder.glob("*.safetensors")):
+            raise NybbleError(
+                f"{name} has no {SINGLE} or {INDEX}: weights in .bin or GGUF files are not read"
+            )
+
+
+def _download(
+    name: str, patterns: list[str], commit: str | None = None, skip: list[str] | None = None
+) -> Path:
+    """The hub's client shows the progress, and answers from its cache when the hub is out of reach."""
+    from huggingface_hub import errors, snapshot_download  # slow to import, and a folder does not need it
+
+    try:
+        return Path(snapshot_download(name, revision=commit, allow_patterns=patterns, ignore_patterns=skip))
+    except errors.GatedRepoError:
+        reason = "it is gated: accept its terms on the hub, then set HF_TOKEN or run `hf auth login`"
+    except errors.RepositoryNotFoundError:
+        reason = "the hub has no such model, or it is private and HF_TOKEN gives no access"
+    except errors.LocalEntryNotFoundError as error:
+        reason = f"the cache lacks it, and the hub gave no copy: {error.__cause__ or 'offline'}"
+    except Exception as error:  # the client passes on the errors of whichever transport it uses
+        reason = f"{type(error).__name__}: {error}"
+    raise NybbleError(f"there is no folder {name!r}, and it cannot be downloaded: {reason.splitlines()[0]}")
