@@ -27,9 +27,12 @@ SMALL_FILES = [
 
 def resolve_model(name: str, *, weights: bool = True) -> Path:
     """The folder itself, or a hub model's folder in the hub's cache, downloading what it lacks."""
-    path = Path(name).expanduser()
-    if name and path.is_dir():
-        return path
+    try:
+        path = Path(name).expanduser()
+        if name and path.is_dir():
+            return path
+    except (OSError, RuntimeError) as error:  # not ours to search, or the home of an unknown user
+        raise NybbleError(f"there is no folder {name!r} within reach: {error}") from None
     if path.is_file():
         if path.name == "config.json":
             return path.parent

@@ -53,7 +53,7 @@ class StoredTensor:
 
 def map_tensors(folder: Path) -> dict[str, StoredTensor]:
     """Every tensor of the checkpoint, by name. Only the headers are read."""
-    present = [path.name for path in folder.iterdir()]
+    present = [path.name for path in folder.glob("*")]
     # As in transformers, a single file wins: an index beside it is left over from an earlier save.
     index = read_index(folder) if INDEX in present and SINGLE not in present else {}
     tensors: dict[str, StoredTensor] = {}

@@ -79,4 +79,4 @@ def _call(function: str, *arguments: object) -> list[Any]:
         raise DeviceError(f"NVRTC, which compiles the kernels, is missing: {INSTALL}") from error
     if status:
         raise DeviceError(f"{function} failed with {status.name}")
-    return results
+    return list(results)
