@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
+from dataclasses import astuple
 from typing import Protocol
 
 import numpy as np
@@ -35,9 +37,13 @@ class StepRunner(Protocol):
 class StepLoop:
     """Add requests at any time, and call `step` while it is `busy`. It starts with an empty prefix cache."""
 
-    def __init__(self, runner: StepRunner) -> None:
+    def __init__(self, runner: StepRunner, limits: Limits | None = None) -> None:
+        """`limits` confines the loop to part of the runner, so that a check can bring on preemption."""
+        limits = limits or runner.limits
+        if any(map(operator.gt, astuple(limits), astuple(runner.limits))):
+            raise ValueError(f"{limits} do not fit in the runner's {runner.limits}")
         self._runner = runner
-        self._scheduler = Scheduler(runner.limits)
+        self._scheduler = Scheduler(limits)
         self._in_flight: tuple[Step, PendingStep] | None = None
         self._outputs: list[Output] = []  # for the next `step` to return
 

@@ -1,0 +1,190 @@
+"""What the scheduler decides in named situations."""
+
+import random
+from collections import defaultdict
+
+import pytest
+
+from nybble.gpu.spans import Limits
+from nybble.server.engine.loop import StepLoop
+from nybble.server.engine.messages import Generate
+from support.fake_runner import POISON, VOCAB, FakeRunner, solo
+
+SESSION_LEN = 512
+
+
+def start(slots=4, pages=32, step_tokens=100, step_picks=10):
+    runner = FakeRunner(Limits(slots, SESSION_LEN, pages, step_tokens, step_picks))
+    return runner, StepLoop(runner)
+
+
+def text(seed, length):
+    return random.Random(seed).choices(range(VOCAB), k=length)
+
+
+def run(loop, *requests):
+    """Run until the loop is idle, and check these requests' answers. Returns everyone's outputs."""
+    outputs = defaultdict(list)
+    for request in requests:
+        loop.add(request)
+    while loop.busy:
+        for output in loop.step():
+            outputs[output.id].append(output)
+    for request in requests:
+        got = outputs[request.id]
+        scores = [token for output in got for token in output.prompt_tokens]
+        answer = [token for output in got for token in output.tokens]
+        assert (scores, answer, got[-1].finish) == solo(request, SESSION_LEN)
+    return outputs
+
+
+def cached(loop, prompt):
+    return run(loop, Generate(99, prompt, 1))[99][-1].cached_tokens
+
+
+def shapes(step):
+    return [(span.start, span.stop, span.picks) for span in step]
+
+
+def test_a_step_is_submitted_before_the_one_ahead_of_it_is_read():
+    runner, loop = start()
+    loop.add(Generate(0, text(0, 5), 9))
+    assert loop.step() == []
+    assert len(loop.step()) == 1
+    assert [shapes(step) for step in runner.steps] == [[(0, 5, 1)], [(5, 6, 1)]]
+    assert len(runner.pending) == 1
+
+
+def test_a_long_prompt_gets_what_the_decodes_leave():
+    runner, loop = start()
+    run(loop, Generate(0, text(0, 5), 5), Generate(1, text(1, 250), 2))
+    assert [shapes(step) for step in runner.steps] == [
+        [(0, 5, 1), (0, 95, 0)],
+        [(5, 6, 1), (95, 194, 0)],
+        [(6, 7, 1), (194, 250, 1)],
+        [(7, 8, 1), (250, 251, 1)],
+        [(8, 9, 1)],
+    ]
+
+
+def test_a_slot_is_refilled_in_the_step_after_its_last():
+    runner, loop = start(slots=1)
+    loop.add(Generate(0, text(0, 5), 1))
+    loop.add(Generate(1, text(1, 7), 1))
+    loop.step()
+    loop.step()
+    assert [shapes(step) for step in runner.steps] == [[(0, 5, 1)], [(0, 7, 1)]]
+
+
+def test_the_token_after_a_stop_is_computed_and_dropped():
+    runner, loop = start()
+    first = solo(Generate(0, [1, 2], 1), SESSION_LEN)[1][0].id
+    outputs = run(loop, Generate(0, [1, 2], 50, stop_ids=frozenset([first])))
+    assert len(runner.steps) == 2
+    assert [output.finish for output in outputs[0]] == ["stop"]
+
+
+@pytest.mark.parametrize(("length", "hit"), [(63, 0), (64, 0), (65, 64), (127, 64), (128, 64), (129, 128)])
+def test_a_repeated_prompt_hits_whole_pages_and_computes_at_least_one_position(length, hit):
+    runner, loop = start()
+    assert cached(loop, text(0, length)) == 0
+    assert cached(loop, text(0, length)) == hit
+    assert shapes(runner.steps[-1]) == [(hit, length, 1)]
+
+
+def test_an_equal_page_after_a_different_one_is_no_hit():
+    _, loop = start()
+    cached(loop, text(0, 64) + text(2, 65))
+    cached(loop, text(1, 65))
+    assert cached(loop, text(1, 64) + text(2, 65)) == 64
+
+
+def test_the_next_turn_hits_the_pages_of_the_answer():
+    _, loop = start()
+    outputs = run(loop, Generate(0, text(0, 10), 119))
+    assert cached(loop, text(0, 10) + [output.tokens[0].id for output in outputs[0]]) == 128
+
+
+def test_a_request_hits_pages_that_the_step_in_flight_is_writing():
+    _, loop = start(step_tokens=200)
+    outputs = run(loop, Generate(0, text(0, 200), 3), Generate(1, text(0, 200), 3))
+    assert outputs[1][-1].cached_tokens == 192
+
+
+def test_a_request_cancelled_in_mid_prompt_leaves_only_the_pages_it_filled():
+    _, loop = start()
+    loop.add(Generate(0, text(0, 300), 1))
+    loop.step()
+    loop.cancel(0)
+    assert loop.free_pages == 32
+    assert cached(loop, text(0, 300)) == 64
+
+
+def test_the_cache_loses_its_oldest_prefix_first_and_from_the_end():
+    _, loop = start(pages=8)
+    cached(loop, text(0, 193))
+    cached(loop, text(1, 193))
+    cached(loop, text(2, 129))  # takes the two pages with nothing to lose, and one more
+    assert cached(loop, text(1, 193)) == 192
+    assert cached(loop, text(0, 193)) == 128
+
+
+def test_scoring_keeps_to_the_picks_of_a_step_and_skips_the_cache():
+    runner, loop = start(step_picks=50)
+    cached(loop, text(0, 130))
+    runner.steps.clear()
+    run(loop, Generate(0, text(0, 130), 0, score_prompt=True))
+    assert [shapes(step) for step in runner.steps] == [[(0, 50, 50)], [(50, 100, 50)], [(100, 129, 29)]]
+
+
+def test_a_one_token_prompt_has_nothing_to_score():
+    runner, loop = start()
+    run(loop, Generate(0, [7], 0, score_prompt=True))
+    assert not runner.steps
+    run(loop, Generate(1, [7], 2, score_prompt=True))
+
+
+@pytest.mark.parametrize("length", [0, SESSION_LEN + 1])
+def test_a_prompt_that_can_never_run_fails_alone(length):
+    _, loop = start()
+    loop.add(Generate(0, text(0, length), 1))
+    (output,) = run(loop, Generate(1, text(1, 5), 3))[0]
+    assert (output.finish, output.error) == ("error", f"a prompt must have 1 to 512 tokens, not {length}")
+
+
+def test_logits_that_are_not_finite_end_one_request_and_its_pages_are_not_cached():
+    _, loop = start()
+    outputs = run(loop, Generate(0, [*text(0, 150), POISON], 5), Generate(1, text(1, 20), 9))
+    assert "not finite" in outputs[0][-1].error
+    assert "--dtype bfloat16" in outputs[0][-1].error
+    assert cached(loop, text(0, 150)) == 0
+
+
+def test_requests_that_each_fill_the_pool_finish_in_order_of_arrival():
+    _, loop = start(pages=8)
+    requests = [Generate(id, text(id, 60), 450) for id in range(4)]
+    for request in requests:
+        loop.add(request)
+    finished = []
+    while loop.busy:
+        finished += [output.id for output in loop.step() if output.finish]
+    assert finished == [0, 1, 2, 3]
+    assert 0 < loop.preemptions < 10
+
+
+def test_an_endless_stream_of_small_requests_does_not_starve_a_large_one():
+    _, loop = start(pages=8)
+    for step in range(200):
+        loop.add(Generate(step, text(step, 500 if step == 5 else 60), 10))
+        if any(output.id == 5 and output.finish for output in loop.step()):
+            return
+    pytest.fail("the large request never finished")
+
+
+def test_an_id_can_be_used_again_while_its_cancelled_step_is_in_flight():
+    _, loop = start()
+    loop.add(Generate(0, text(0, 5), 9))
+    loop.step()
+    loop.cancel(0)
+    loop.cancel(0)
+    run(loop, Generate(0, text(1, 9), 4))

@@ -1,0 +1,131 @@
+"""Random traffic on small pools, against a device that notices every page that is used wrongly."""
+
+import random
+from collections import defaultdict
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nybble.gpu.sampling import Sampling
+from nybble.gpu.spans import PAGE_TOKENS, Limits
+from nybble.server.engine.loop import StepLoop
+from nybble.server.engine.messages import Generate
+from support.fake_runner import POISON, VOCAB, FakeRunner, solo
+
+# Prompts are strung from a few blocks, so equal pages turn up after both equal and different beginnings.
+BLOCKS = [random.Random(block).choices(range(VOCAB), k=PAGE_TOKENS) for block in range(2)]
+NEAR_PAGE_ENDS = [1, 2, 20, 55, 60, 62, 63, 64, 65, 66, 120, 126, 127, 128, 129, 190, 192, 193]
+
+
+def make_traffic(rng, roomy):
+    """Limits, and what happens before each step. A `roomy` pool holds every request at once."""
+    slots = rng.choice([1, 2, 3, 4, 6, 8])
+    session_pages = rng.randint(2, 5)
+    limits = Limits(
+        slots=slots,
+        session_len=session_pages * PAGE_TOKENS - rng.choice([0, 0, 1, 20]),
+        pages=session_pages * slots if roomy else session_pages + rng.choice([0, 0, 1, 2]),
+        step_tokens=slots + rng.choice([0, 7, 60, 64, 130, 500]),
+        step_picks=slots + rng.choice([0, 3, 50, 500]),
+    )
+    requests, events, step = [], defaultdict(list), 0
+    for id in range(rng.randint(2, 14)):
+        prompt = [token for _ in range(4) for token in rng.choice(BLOCKS)][: rng.choice(NEAR_PAGE_ENDS)]
+        if requests and rng.random() < 0.3:  # the next turn of a conversation
+            earlier = rng.choice(requests)
+            prompt = earlier.prompt + [token.id for token in solo(earlier, limits.session_len)[1]] + [3]
+        prompt = prompt[: limits.session_len]
+        if rng.random() < 0.08:
+            prompt[rng.randrange(len(prompt))] = POISON
+        score_prompt = rng.random() < 0.3
+        request = Generate(
+            id,
+            prompt,
+            max_tokens=rng.choice([0 if score_prompt else 1, 1, 2, 3, 12, 12, 70, 140, 140]),
+            sampling=Sampling(seed=id, top_logprobs=rng.choice([0, 0, 0, 2])),
+            stop_ids=frozenset(rng.sample(range(VOCAB), rng.choice([0, 0, 0, 1, 10]))),
+            score_prompt=score_prompt,
+        )
+        requests.append(request)
+        step += rng.choice([0, 0, 0, 0, 1, 2, 30])
+        events[step].append(request)
+        if rng.random() < 0.25:
+            events[step + rng.choice([0, 1, 2, 3, 10, 70])].append(id)
+    return limits, requests, events
+
+
+def play(limits, events):
+    """Run to the end. Returns each request's outputs with their step numbers, and who was cancelled."""
+    runner = FakeRunner(limits)
+    loop = StepLoop(runner)
+    outputs, cancelled = defaultdict(list), set()
+    step = idle = 0
+    while loop.busy or step <= max(events):
+        for event in events.get(step, ()):
+            if isinstance(event, Generate):
+                loop.add(event)
+            else:
+                loop.cancel(event)
+                cancelled.add(event)
+        submitted = len(runner.steps)
+        for output in loop.step():
+            assert output.id not in cancelled
+            outputs[output.id].append((step, output))
+        idle = idle + 1 if loop.busy and len(runner.steps) == submitted else 0
+        assert idle < 2, "the device is idle while there is work"
+        step += 1
+        assert step < 20_000, "a livelock"
+    assert not runner.pending
+    return runner, loop, outputs, cancelled
+
+
+@settings(max_examples=600)
+@given(st.integers(0, 2**32))
+def test_every_request_gets_its_solo_output_and_nothing_leaks(seed):
+    limits, requests, events = make_traffic(random.Random(seed), roomy=False)
+    runner, loop, outputs, cancelled = play(limits, events)
+
+    for request in requests:
+        owed_scores, owed_answer, owed_finish = solo(request, limits.session_len)
+        got = [output for _, output in outputs[request.id]]
+        scores = [token for output in got for token in output.prompt_tokens]
+        answer = [token for output in got for token in output.tokens]
+        finish = got[-1].finish if got else None
+        assert all(output.finish is None for output in got[:-1])
+        assert finish == owed_finish or (finish is None and request.id in cancelled)
+        if finish in ("stop", "length"):
+            assert (scores, answer) == (owed_scores, owed_answer)
+        else:
+            assert (scores, answer) == (owed_scores[: len(scores)], owed_answer[: len(answer)])
+        assert runner.reach[request.id] < len(request.prompt) + request.max_tokens
+        assert len({output.cached_tokens for output in got}) <= 1
+        assert all(output.cached_tokens < len(request.prompt) for output in got)
+
+    assert loop.free_pages == limits.pages
+    for id in range(limits.slots + 1):
+        loop.add(Generate(-1 - id, [0], max_tokens=1))
+    loop.step()
+    assert len(runner.steps[-1]) == min(limits.slots, limits.pages), "a slot was lost or freed twice"
+
+
+@settings(max_examples=150)
+@given(st.integers(0, 2**32))
+def test_with_room_in_the_pool_a_stream_gets_a_token_every_step(seed):
+    limits, _, events = make_traffic(random.Random(seed), roomy=True)
+    _, loop, outputs, _ = play(limits, events)
+    assert loop.preemptions == 0
+    for got in outputs.values():
+        steps = [step for step, output in got if output.tokens]
+        assert not steps or steps == list(range(steps[0], steps[-1] + 1))
+
+
+def test_the_traffic_reaches_the_hard_cases():
+    preempted = hit = failed = 0
+    for seed in range(60):
+        limits, _, events = make_traffic(random.Random(seed), roomy=False)
+        _, loop, outputs, _ = play(limits, events)
+        last = [got[-1][1] for got in outputs.values()]
+        preempted += loop.preemptions > 0
+        hit += any(output.cached_tokens for output in last)
+        failed += any(output.error for output in last)
+    assert min(preempted, hit, failed) >= 10
