@@ -1,0 +1,107 @@
+"""From the timings of a run to its figures, and from those to a table."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise
+
+import msgspec
+import numpy as np
+
+from .load_run import Timing
+
+_REASONS_SHOWN = 10
+
+
+class Spread(msgspec.Struct):
+    """In milliseconds."""
+
+    mean: float
+    p50: float
+    p90: float
+    p99: float
+    max: float
+
+
+class Report(msgspec.Struct):
+    """Failed requests count in the duration, and in no other figure. A spread with no samples is None."""
+
+    completed: int
+    failed: int
+    failures: dict[str, int]  # how many for each reason, commonest first
+    duration_s: float
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    requests_per_s: float
+    output_tokens_per_s: float
+    total_tokens_per_s: float
+    time_to_first_token_ms: Spread | None
+    time_between_tokens_ms: Spread | None
+    time_per_output_token_ms: Spread | None
+    end_to_end_ms: Spread | None
+
+
+def summarize(timings: Sequence[Timing]) -> Report:
+    duration = max(timing.end for timing in timings) - min(timing.start for timing in timings)
+    failures = Counter(timing.failure for timing in timings if timing.failure is not None)
+    done = [(timing, timing.usage) for timing in timings if timing.usage]
+    prompt_tokens = sum(usage.prompt_tokens for _, usage in done)
+    output_tokens = sum(usage.completion_tokens for _, usage in done)
+    details = [usage.prompt_tokens_details for _, usage in done if usage.prompt_tokens_details]
+    with_text = [(timing, usage.completion_tokens) for timing, usage in done if timing.chunks]
+    return Report(
+        completed=len(done),
+        failed=failures.total(),
+        failures=dict(failures.most_common()),
+        duration_s=duration,
+        prompt_tokens=prompt_tokens,
+        cached_tokens=sum(detail.cached_tokens or 0 for detail in details),
+        output_tokens=output_tokens,
+        requests_per_s=len(done) / duration,
+        output_tokens_per_s=output_tokens / duration,
+        total_tokens_per_s=(prompt_tokens + output_tokens) / duration,
+        time_to_first_token_ms=_spread([timing.chunks[0] - timing.start for timing, _ in with_text]),
+        time_between_tokens_ms=_spread(
+            [b - a for timing, _ in with_text for a, b in pairwise(timing.chunks)]
+        ),
+        time_per_output_token_ms=_spread(
+            [(timing.end - timing.chunks[0]) / (tokens - 1) for timing, tokens in with_text if tokens > 1]
+        ),
+        end_to_end_ms=_spread([timing.end - timing.start for timing, _ in done]),
+    )
+
+
+def _spread(seconds: Sequence[float]) -> Spread | None:
+    if not seconds:
+        return None
+    samples = np.array(seconds) * 1000
+    return Spread(float(samples.mean()), *np.percentile(samples, [50, 90, 99, 100]).tolist())
+
+
+def format_table(report: Report) -> str:
+    lines = [
+        f"requests    {report.completed:,} completed, {report.failed:,} failed, in {report.duration_s:.2f} s",
+        f"tokens      {report.prompt_tokens:,} in ({report.cached_tokens:,} cached), "
+        f"{report.output_tokens:,} out",
+        f"throughput  {report.requests_per_s:,.2f} requests/s, "
+        f"{report.output_tokens_per_s:,.1f} output tokens/s, {report.total_tokens_per_s:,.1f} total tokens/s",
+        "",
+        f"{'milliseconds':<22}" + "".join(f"{name:>11}" for name in Spread.__struct_fields__),
+    ]
+    for name, spread in [
+        ("time to first token", report.time_to_first_token_ms),
+        ("time between tokens", report.time_between_tokens_ms),
+        ("time per output token", report.time_per_output_token_ms),
+        ("end to end", report.end_to_end_ms),
+    ]:
+        cells = [f"{value:,.2f}" for value in msgspec.structs.astuple(spread)] if spread else ["-"] * 5
+        lines.append(f"{name:<22}" + "".join(f"{cell:>11}" for cell in cells))
+
+    if report.failures:
+        reasons = [f"{count:>6}  {reason}" for reason, count in report.failures.items()]
+        lines += ["", "failed  reason", *reasons[:_REASONS_SHOWN]]
+        if len(reasons) > _REASONS_SHOWN:
+            lines.append(f"        and {len(reasons) - _REASONS_SHOWN} more reasons, which --json lists")
+    return "\n".join(lines)

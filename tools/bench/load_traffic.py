@@ -1,0 +1,67 @@
+"""The requests that the load generator sends, and when. Everything follows from one seed."""
+
+from __future__ import annotations
+
+import random
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Api = Literal["chat", "completions"]
+Json = dict[str, Any]
+
+# Each is one token, with its leading space, in the usual vocabularies. So no tokenizer is needed.
+_WORDS = """
+    the of and to in is that for it as with was on be by at this have from or one had not but what all were
+    when we there can an your which their said if do will each about how up out them then she many some so
+    these would other into has more her two like him see time could no make than first been its who now people
+    my made over did down only way find use may water long little very after words called just where most know
+"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traffic:
+    api: Api
+    requests: int
+    concurrency: int | None  # keep this many open, or else
+    rate: float | None  # start this many a second on average, however many are open
+    prompt_tokens: tuple[int, int]  # least and most
+    output_tokens: tuple[int, int]
+    vocab_size: int | None  # if given, prompts are token ids below it and not words
+    extra_body: Json  # a field set to None is left out
+    seed: int
+
+    def bodies(self, model: str) -> list[Json]:
+        """Each prompt is random from its first token, so a prefix cache has nothing to reuse."""
+        rng = random.Random(self.seed)
+        words = _WORDS.split()
+        bodies = []
+        for _ in range(self.requests):
+            length = rng.randint(*self.prompt_tokens)
+            prompt: str | list[int]
+            if self.vocab_size:
+                prompt = rng.choices(range(self.vocab_size), k=length)
+            else:
+                prompt = " ".join(rng.choices(words, k=length))
+            body: Json = {
+                "model": model,
+                "max_tokens": rng.randint(*self.output_tokens),
+                "ignore_eos": True,
+                "stream": True,
+                "stream_options": {"include_usage": True},
+            }
+            if self.api == "chat":
+                body["messages"] = [{"role": "user", "content": prompt}]
+            else:
+                body["prompt"] = prompt
+            bodies.append(
+                {key: value for key, value in (body | self.extra_body).items() if value is not None}
+            )
+        return bodies
+
+    def arrivals(self) -> list[float]:
+        """The earliest that each request may start, in seconds: a Poisson process, if there is a rate."""
+        rng = random.Random(f"arrivals {self.seed}")
+        times = [0.0]
+        while len(times) < self.requests:
+            times.append(times[-1] + rng.expovariate(self.rate) if self.rate else 0.0)
+        return times
