@@ -1,0 +1,77 @@
+"""What a checkpoint says about its tokenizer outside tokenizer.json: named tokens and the chat template."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from ... import NybbleError
+from ...models.json_file import read_json
+
+_File = TypeVar("_File")
+
+
+@dataclass(frozen=True, slots=True)
+class TokenizerSettings:
+    special_tokens: dict[str, str]  # by the names that templates use: "bos_token", "eos_token", ...
+    add_bos_token: bool | None  # None leaves it to tokenizer.json
+    chat_template: str | None
+
+
+class _TokenObject(msgspec.Struct):
+    content: str
+
+
+class _NamedTemplate(msgspec.Struct):
+    name: str
+    template: str
+
+
+class _SpecialTokens(msgspec.Struct):
+    bos_token: str | _TokenObject | None = None
+    eos_token: str | _TokenObject | None = None
+    unk_token: str | _TokenObject | None = None
+    sep_token: str | _TokenObject | None = None
+    pad_token: str | _TokenObject | None = None
+    cls_token: str | _TokenObject | None = None
+    mask_token: str | _TokenObject | None = None
+
+
+class _Config(_SpecialTokens):
+    add_bos_token: bool | None = None
+    chat_template: str | list[_NamedTemplate] | None = None
+
+
+def read_settings(folder: Path) -> TokenizerSettings:
+    config = _read(folder / "tokenizer_config.json", _Config)
+    older = _read(folder / "special_tokens_map.json", _SpecialTokens)
+    special_tokens = {
+        name: token if isinstance(token, str) else token.content
+        for name in _SpecialTokens.__struct_fields__
+        if (token := getattr(config, name) or getattr(older, name))
+    }
+    return TokenizerSettings(special_tokens, config.add_bos_token, _read_template(folder, config))
+
+
+def _read_template(folder: Path, config: _Config) -> str | None:
+    path = folder / "chat_template.jinja"
+    if path.exists():
+        try:
+            return path.read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise NybbleError(f"cannot read {path}: {error}") from None
+    stored = config.chat_template or _read(folder / "chat_template.json", _Config).chat_template
+    if isinstance(stored, list):
+        return next((entry.template for entry in stored if entry.name == "default"), None)
+    return stored or None
+
+
+def _read(path: Path, shape: type[_File]) -> _File:
+    """Each of these files is optional."""
+    try:
+        return msgspec.convert(read_json(path) if path.exists() else {}, shape)
+    except msgspec.ValidationError as error:
+        raise NybbleError(f"{path}: {error}") from None

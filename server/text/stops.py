@@ -1,0 +1,43 @@
+"""Stop strings, found in text that arrives in pieces."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterable
+
+
+class StopStrings:
+    """Lets text through up to the first stop string, and holds back only what may yet become one.
+
+    The first is the one that ends first, and then the longest, so how the text is cut does not matter.
+    """
+
+    def __init__(self, stops: Iterable[str]) -> None:
+        self._stops = sorted({stop for stop in stops if stop})
+        self._held = ""
+        self.found = False
+
+    def feed(self, text: str) -> str:
+        """The text that is now known to come before any stop string. Not to be called once one is found."""
+        if not self._stops:
+            return text
+        text = self._held + text
+        matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        if matches:
+            self.found, self._held = True, ""
+            return text[: min(matches)[1]]
+        safe = 0
+        while not self._begins_a_stop(text[safe:]):  # ends, since "" begins them all
+            safe += 1
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        """A false start, when no more text will come."""
+        held, self._held = self._held, ""
+        return held
+
+    def _begins_a_stop(self, text: str) -> bool:
+        # In sorted order, the strings that begin with a text come straight after it.
+        index = bisect_left(self._stops, text)
+        return index < len(self._stops) and self._stops[index].startswith(text)
