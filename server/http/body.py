@@ -1,0 +1,35 @@
+"""Bytes from a client to a JSON object."""
+
+from __future__ import annotations
+
+import re
+from codecs import BOM_UTF8
+from typing import Any
+
+import msgspec
+
+from .errors import ApiError
+
+# An escaped backslash and a whole pair are matched only so that the search steps over them.
+_SURROGATE_ESCAPE = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(?P<lone>\\ud[89a-f]..)", re.IGNORECASE)
+
+
+def read_object(data: bytes) -> dict[str, Any]:
+    try:
+        value = _decode(data.removeprefix(BOM_UTF8))
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ApiError(f"The body is not valid JSON in UTF-8: {error}") from None
+    except RecursionError:
+        raise ApiError("The body is nested too deeply.") from None
+    if not isinstance(value, dict):
+        raise ApiError("The body must be a JSON object.")
+    return value
+
+
+def _decode(data: bytes) -> Any:
+    try:
+        return msgspec.json.decode(data)
+    except msgspec.DecodeError:
+        # JavaScript clients cut strings by UTF-16 unit, which can leave half an emoji. It becomes U+FFFD.
+        mended = _SURROGATE_ESCAPE.sub(lambda match: rb"\ufffd" if match["lone"] else match[0], data)
+        return msgspec.json.decode(mended)

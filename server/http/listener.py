@@ -1,0 +1,34 @@
+"""The listening socket."""
+
+from __future__ import annotations
+
+import errno
+import socket
+
+from ... import NybbleError
+
+BACKLOG = 4096  # load tests open thousands of connections at once
+STALLED_READER_SECONDS = 120
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Take the port. Port 0 takes any free one."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
+    except (OSError, TypeError) as error:  # TypeError: a host name that cannot be encoded
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            raise NybbleError(
+                f"port {port} on {host} is already in use; choose another with --port"
+            ) from None
+        raise NybbleError(f"cannot listen on {host} port {port}: {error}") from None
+    # aiohttp would wait for ever on a client that has stopped reading. With this option, which connections
+    # inherit, Linux drops one whose data stays undelivered, at no cost for each write.
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_READER_SECONDS * 1000)
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -1,0 +1,67 @@
+"""A reply as server-sent events."""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import aclosing, suppress
+
+import msgspec
+from aiohttp import web
+
+from .errors import as_api_error
+from .service import Reply
+
+PING_SECONDS = 15.0  # proxies drop a connection that stays silent, as one does while it waits its turn
+HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",
+}
+
+
+class EventStream:
+    def __init__(self, request: web.Request) -> None:
+        self._request = request
+        self._response = web.StreamResponse(headers=HEADERS)
+        self._silent = True
+
+    async def send(self, reply: Reply) -> web.StreamResponse:
+        pings = asyncio.create_task(self._ping_while_silent())
+        try:
+            with suppress(ConnectionError):
+                await self._response.prepare(self._request)
+                await self._send_chunks(reply)
+                await self._response.write(b"data: [DONE]\n\n")
+        finally:
+            pings.cancel()
+        return self._response
+
+    async def _send_chunks(self, reply: Reply) -> None:
+        try:
+            async with aclosing(reply.chunks()) as chunks:
+                async for chunk in chunks:
+                    self._silent = False
+                    await self._response.write(_event(chunk))
+        except ConnectionError:
+            raise
+        except Exception as error:  # too late for a status; clients raise on an event that holds `error`
+            await self._response.write(_event(as_api_error(error).body))
+
+    async def _ping_while_silent(self) -> None:
+        with suppress(ConnectionError):
+            while True:
+                await asyncio.sleep(PING_SECONDS)
+                # Never behind unsent data: blocked writes share one future, and cancelling this task while
+                # it waited would cancel the reply too.
+                transport = self._request.transport
+                if self._silent and transport and not transport.get_write_buffer_size():
+                    await self._response.write(b": ping\n\n")
+                self._silent = True
+
+
+def _event(value: object) -> bytes:
+    data = msgspec.json.encode(value)
+    if not data.isascii():  # JSON allows these three raw, but clients that use `splitlines` break at them
+        data = data.replace(b"\xc2\x85", rb"\u0085")
+        data = data.replace(b"\xe2\x80\xa8", rb"\u2028").replace(b"\xe2\x80\xa9", rb"\u2029")
+    return b"data: %b\n\n" % data

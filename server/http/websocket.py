@@ -1,0 +1,135 @@
+"""Many requests at once on one WebSocket.
+
+    in   {"id", "type": "chat.completions" | "completions", "body"}, or {"id", "type": "cancel"}
+    out  {"id", "type": "chunk", "body"} ..., then {"id", "type": "done"} or {"id", "type": "error", "body"}
+
+Each request ends exactly once, and its id is then free. An error that belongs to no request has a null id.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import aclosing, suppress
+from typing import Any, Literal
+
+import msgspec
+from aiohttp import WSCloseCode, WSMsgType, web
+from msgspec import UNSET
+
+from .body import read_object
+from .errors import ApiError, as_api_error
+from .requests import ChatRequest, CompletionRequest, RequestType
+from .service import Service
+
+MAX_OPEN_REQUESTS = 4096
+MAX_ID_CHARACTERS = 256
+HEARTBEAT_SECONDS = 60.0
+OUTBOX_MESSAGES = 256
+SHAPES: dict[str, RequestType] = {"chat.completions": ChatRequest, "completions": CompletionRequest}
+
+RequestId = str | int
+
+
+class Outgoing(msgspec.Struct):
+    id: RequestId | None
+    type: Literal["chunk", "done", "error"]
+    body: object = UNSET
+
+
+class Connection:
+    """One task reads, one writes, and each request has its own.
+
+    Requests do not write for themselves. In aiohttp, writes that wait for a slow reader share one future,
+    so cancelling one request would cancel the others.
+    """
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._socket = web.WebSocketResponse(
+            heartbeat=HEARTBEAT_SECONDS, max_msg_size=service.max_body_bytes, compress=False
+        )
+        self._outbox: asyncio.Queue[Outgoing] = asyncio.Queue(OUTBOX_MESSAGES)
+        self._open: dict[RequestId, asyncio.Task[None]] = {}
+
+    async def serve(self, request: web.Request) -> web.StreamResponse:
+        if not self._socket.can_prepare(request):
+            raise ApiError("This route takes a WebSocket connection.")
+        await self._socket.prepare(request)
+        writer = asyncio.create_task(self._write())
+        try:
+            async for message in self._socket:
+                if message.type is WSMsgType.TEXT:
+                    await self._receive(message.data.encode())
+                elif message.type is WSMsgType.BINARY:
+                    await self._receive(message.data)
+        finally:
+            for task in (writer, *self._open.values()):
+                task.cancel()
+        return self._socket
+
+    async def close(self) -> None:
+        """Say goodbye, once the open requests have sent their last messages."""
+        await asyncio.gather(*self._open.values(), return_exceptions=True)
+        await self._outbox.join()
+        await self._socket.close(code=WSCloseCode.GOING_AWAY)
+
+    async def _write(self) -> None:
+        while True:
+            message = await self._outbox.get()
+            with suppress(ConnectionError):
+                await self._socket.send_frame(msgspec.json.encode(message), WSMsgType.TEXT)
+            self._outbox.task_done()
+
+    async def _receive(self, data: bytes) -> None:
+        request_id = None
+        try:
+            message = read_object(data)
+            given_id = _read_id(message)
+            if message.get("type") == "cancel":
+                await self._cancel(given_id)
+            elif given_id in self._open:
+                raise ApiError(f"The id {given_id!r} belongs to a request that is still open.", param="id")
+            else:
+                request_id = given_id
+                self._start(request_id, message, len(data))
+        except ApiError as error:
+            await self._outbox.put(Outgoing(request_id, "error", error.body))
+
+    async def _cancel(self, request_id: RequestId) -> None:
+        # An unknown id is no error: the request may have ended while the cancel was on its way.
+        if task := self._open.pop(request_id, None):
+            task.cancel()
+            await self._outbox.put(Outgoing(request_id, "done"))
+
+    def _start(self, request_id: RequestId, message: dict[str, Any], size: int) -> None:
+        kind, body = message.get("type"), message.get("body")
+        if not isinstance(kind, str) or kind not in SHAPES:
+            raise ApiError("`type` must be 'chat.completions', 'completions' or 'cancel'.", param="type")
+        if not isinstance(body, dict):
+            raise ApiError("`body` must be a JSON object.", param="body")
+        if len(self._open) >= MAX_OPEN_REQUESTS:
+            raise ApiError(f"A WebSocket carries at most {MAX_OPEN_REQUESTS} requests at once.", status=429)
+        self._open[request_id] = asyncio.create_task(self._answer(request_id, body, SHAPES[kind], size))
+
+    async def _answer(
+        self, request_id: RequestId, body: dict[str, Any], shape: RequestType, size: int
+    ) -> None:
+        last = Outgoing(request_id, "done")
+        try:
+            reply = await self._service.accept(body, shape, size)
+            async with aclosing(reply.chunks()) as chunks:
+                async for chunk in chunks:
+                    await self._outbox.put(Outgoing(request_id, "chunk", chunk))
+        except Exception as error:
+            last = Outgoing(request_id, "error", as_api_error(error).body)
+        await self._outbox.put(last)
+        del self._open[request_id]
+
+
+def _read_id(message: dict[str, Any]) -> RequestId:
+    given = message.get("id")
+    if isinstance(given, str | int) and not isinstance(given, bool) and len(str(given)) <= MAX_ID_CHARACTERS:
+        return given
+    raise ApiError(
+        f"`id` must be an integer or a string of at most {MAX_ID_CHARACTERS} characters.", param="id"
+    )
