@@ -16,7 +16,7 @@ from .job import Job
 
 # Tokens pile up behind a slow reader. This many, with 20 alternatives each, stay under the 128 KiB that
 # some clients allow a line.
-PART_TOKENS = 16
+PART_TOKENS = 8
 
 FinishReason = Literal["stop", "length"]
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import tokenizers
 
 from ... import NybbleError
+from ...models.json_file import refuse_lfs_pointer
 from .settings import TokenizerSettings, read_settings
 from .template import ChatTemplate
 from .vocabulary import read_vocabulary
@@ -59,7 +60,9 @@ def _load(folder: Path) -> tuple[tokenizers.CompiledTokenizer, tokenizers.decode
             "transformers: AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
         )
     try:
-        tokenizer = tokenizers.Tokenizer.from_file(path)
+        data = path.read_bytes()
+        refuse_lfs_pointer(path, data)
+        tokenizer = tokenizers.Tokenizer.from_str(data.decode("utf-8-sig"))
         # Quantizing and training scripts leave these on in the file, and they would alter prompts silently.
         tokenizer.truncation = tokenizer.padding = None
         return tokenizer.compile(), tokenizer.decoder
