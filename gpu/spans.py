@@ -32,3 +32,7 @@ class Limits:
     pages: int  # in the KV pool
     step_tokens: int  # positions in one step, at least `slots`
     step_picks: int  # picks in one step, at least `slots`
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,5 +52,26 @@ class Int4Weight:
     def group(self) -> int:
         return self.inputs // len(self.scales)
 
+    def dequantized(self) -> DenseWeight:
+        codes = _unpack(self.codes).reshape(len(self.scales), self.group, self.outputs)
+        values = (codes - _unpack(self.zeros)[:, None]) * self.scales[:, None].astype(np.float32)
+        return DenseWeight(self.name, values.reshape(self.inputs, self.outputs).T, self.bias)
+
 
 Weight = DenseWeight | Int4Weight
+
+
+def _unpack(words: NDArray[np.uint32]) -> NDArray[np.int8]:
+    shifts = np.array([0, 16, 4, 20, 8, 24, 12, 28], np.uint32)
+    return (words[..., None] >> shifts & 15).astype(np.int8).reshape(len(words), -1)
+
+
+def as_dense(weight: Weight) -> DenseWeight:
+    return weight.dequantized() if isinstance(weight, Int4Weight) else weight
+
+
+def joined_bias(parts: Sequence[Weight]) -> NDArray[np.float32] | None:
+    """The parts' biases end to end, with zeros for a part that has none."""
+    if all(part.bias is None for part in parts):
+        return None
+    return np.concatenate([np.zeros(part.outputs, np.float32) if part.bias is None else part.bias for part in parts])

@@ -1,0 +1,40 @@
+// residual += partial + bias, then out = RMSNorm(residual) * gain. Bound by memory.
+//
+//   residual  f32   [*][hidden]
+//   picked    i32   [rows]           which rows of the residual to take, or null for the first ones
+//   partial   f32   [rows][hidden]   a matmul's bare sums, or null to add nothing
+//   bias      f32   [hidden]         or null. It is added here so that it counts once when ranks share the matmul.
+//   out       half  [rows][hidden]
+//
+// Work:  a block for each row. A thread reads back only what it wrote itself.
+// Needs: hidden % 8 == 0.
+#include "norm.cuh"
+
+constexpr int THREADS = 256;
+
+DEVICE void add(Floats8& x, Floats8 more) {
+#pragma unroll
+  for (int i = 0; i < 8; ++i) x.at[i] += more.at[i];
+}
+
+KERNEL(THREADS) add_norm(float* residual, const int* picked, const float* partial, const float* bias,
+                         const float* gain, float epsilon, int hidden, half* out) {
+  const size_t row = blockIdx.x;
+  Floats8* values = reinterpret_cast<Floats8*>(residual + (picked ? picked[row] : row) * hidden);
+
+  float squares = 0;
+  for (int chunk = threadIdx.x; chunk < hidden / 8; chunk += THREADS) {
+    Floats8 x = values[chunk];
+    if (partial) {
+      add(x, reinterpret_cast<const Floats8*>(partial + row * hidden)[chunk]);
+      if (bias) add(x, reinterpret_cast<const Floats8*>(bias)[chunk]);
+      values[chunk] = x;
+    }
+    squares = add_squares(squares, x);
+  }
+  const float scale = inverse_rms(block_reduce<THREADS>(squares, Sum()), hidden, epsilon);
+
+  for (int chunk = threadIdx.x; chunk < hidden / 8; chunk += THREADS)
+    reinterpret_cast<uint4*>(out + row * hidden)[chunk] =
+        normalised(values[chunk], scale, reinterpret_cast<const Floats8*>(gain)[chunk]);
+}

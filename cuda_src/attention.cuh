@@ -1,0 +1,141 @@
+// What decode and prefill attention share: a warp's running softmax over tiles of keys, on the tensor cores.
+// Queries, keys and values lie in shared memory as swizzled tiles, a head to a row.
+#pragma once
+#include "kv_cache.cuh"
+
+// Scores are kept in base 2: log2(e) / sqrt(HEAD).
+constexpr float SCORE_SCALE = 1.44269504f * (HEAD == 64 ? 0.125f : 0.0883883476f);
+static_assert(HEAD == 64 || HEAD == 128, "SCORE_SCALE knows two head sizes");
+// The maximum of no scores. It is finite so that two of them subtract to 0, and not to NaN.
+constexpr float NO_SCORE = -1e30f;
+
+DEVICE void store_query(u8* tile, int row, int part, ChunkPair query) {
+  *reinterpret_cast<uint4*>(tile + swizzled(row, part, HEAD_BYTES)) = query.low;
+  *reinterpret_cast<uint4*>(tile + swizzled(row, part + ROPE_THREADS, HEAD_BYTES)) = query.high;
+}
+
+// Start THREADS threads copying KEYS keys, and then their values, into a stage. Rows from `written` on become
+// zeros: the page may hold anything there, and a weight of zero does not cancel a NaN.
+template <int KEYS, int THREADS>
+DEVICE void fetch_keys(u8* stage, const half* keys, int written, int thread) {
+  const int chunk = thread % HEAD_CHUNKS;
+#pragma unroll
+  for (int first = 0; first < KEYS; first += THREADS / HEAD_CHUNKS) {
+    const int row = first + thread / HEAD_CHUNKS;
+    u8* to = stage + swizzled(row, chunk, HEAD_BYTES);
+    const half* from = keys + row * HEAD + chunk * 8;
+    copy_async_or_zero(to, from, row < written);
+    copy_async_or_zero(to + KEYS * HEAD_BYTES, from + VALUES, row < written);
+  }
+}
+
+// A lane's place in the four matrices of a 16 x 16 block of a swizzled tile, `step` blocks along the head.
+DEVICE int block_offset(int row, int half_block, int step) {
+  return swizzled(row, step % 4 * 2 + half_block, HEAD_BYTES) + step / 4 * 128;
+}
+
+// Attention so far for TILES tiles of 16 queries. A lane holds parts of two queries in each: h = 0 and 1 are
+// rows g and g + 8.
+template <int TILES>
+struct Attention {
+  float out[TILES][HEAD / 8][4] = {};  // C fragments, not yet divided by the sum
+  float max[TILES][2];
+  float sum[TILES][2] = {};  // of this lane's columns alone, until `total`
+
+  DEVICE Attention() {
+#pragma unroll
+    for (int m = 0; m < TILES; ++m) max[m][0] = max[m][1] = NO_SCORE;
+  }
+
+  DEVICE float total(int m, int h) const { return warp_reduce<4>(sum[m][h], Sum()); }
+
+  // Take in KEYS more keys. If `masked`, query (m, h) sees only the first visible(m, h) of them.
+  template <int KEYS, class Visible>
+  DEVICE void add(const u8* queries, const u8* keys, const u8* values, bool masked, Visible visible) {
+    float scores[TILES][KEYS / 8][4] = {};
+    score(scores, queries, keys);
+    if (masked) {
+#pragma unroll
+      for (int m = 0; m < TILES; ++m)
+#pragma unroll
+        for (int i = 0; i < KEYS / 2; ++i)
+          if (i / 4 * 8 + lane_id() % 4 * 2 + i % 2 >= visible(m, i % 4 / 2)) scores[m][i / 4][i % 4] = -infinity();
+    }
+    soften(scores);
+    weigh(scores, values);
+  }
+
+ private:
+  // scores = Q * K^T
+  template <int BLOCKS>
+  DEVICE void score(float (&scores)[TILES][BLOCKS][4], const u8* queries, const u8* keys) {
+    const int lane = lane_id();
+#pragma unroll
+    for (int step = 0; step < HEAD / 16; ++step) {
+      half2 q[TILES][4];
+#pragma unroll
+      for (int m = 0; m < TILES; ++m)
+        load_matrices(q[m], queries + m * 16 * HEAD_BYTES + block_offset(lane % 16, lane / 16, step));
+#pragma unroll
+      for (int n = 0; n < BLOCKS; n += 2) {
+        half2 k[4];
+        load_matrices(k, keys + n * 8 * HEAD_BYTES + block_offset(lane % 8 + lane / 16 * 8, lane / 8 % 2, step));
+#pragma unroll
+        for (int m = 0; m < TILES; ++m) {
+          mma(scores[m][n], q[m], k[0], k[1]);
+          mma(scores[m][n + 1], q[m], k[2], k[3]);
+        }
+      }
+    }
+  }
+
+  // Turn scores into weights under the new maximum, and bring what was summed under the old one into line.
+  template <int BLOCKS>
+  DEVICE void soften(float (&scores)[TILES][BLOCKS][4]) {
+#pragma unroll
+    for (int m = 0; m < TILES; ++m) {
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        float best = -infinity();
+#pragma unroll
+        for (int n = 0; n < BLOCKS; ++n) best = fmaxf(best, fmaxf(scores[m][n][2 * h], scores[m][n][2 * h + 1]));
+        best = fmaxf(max[m][h], warp_reduce<4>(best, Max()) * SCORE_SCALE);
+        const float shrink = fast_exp2(max[m][h] - best);
+        max[m][h] = best;
+        sum[m][h] *= shrink;
+#pragma unroll
+        for (int n = 0; n < HEAD / 8; ++n) out[m][n][2 * h] *= shrink, out[m][n][2 * h + 1] *= shrink;
+#pragma unroll
+        for (int i = 0; i < 2 * BLOCKS; ++i) {
+          float& score = scores[m][i / 2][2 * h + i % 2];
+          score = fast_exp2(fmaf(score, SCORE_SCALE, -best));
+          sum[m][h] += score;
+        }
+      }
+    }
+  }
+
+  // out += P * V. Two C fragments side by side are laid out as one A fragment, so P never leaves its lane.
+  template <int BLOCKS>
+  DEVICE void weigh(const float (&weights)[TILES][BLOCKS][4], const u8* values) {
+    const int lane = lane_id();
+#pragma unroll
+    for (int n = 0; n < BLOCKS; n += 2) {
+      half2 p[TILES][4];
+#pragma unroll
+      for (int m = 0; m < TILES; ++m)
+#pragma unroll
+        for (int i = 0; i < 4; ++i) p[m][i] = pack(weights[m][n + i / 2][i % 2 * 2], weights[m][n + i / 2][i % 2 * 2 + 1]);
+#pragma unroll
+      for (int step = 0; step < HEAD / 16; ++step) {
+        half2 v[4];
+        load_matrices_transposed(v, values + n * 8 * HEAD_BYTES + block_offset(lane % 16, lane / 16, step));
+#pragma unroll
+        for (int m = 0; m < TILES; ++m) {
+          mma(out[m][2 * step], p[m], v[0], v[1]);
+          mma(out[m][2 * step + 1], p[m], v[2], v[3]);
+        }
+      }
+    }
+  }
+};

@@ -1,0 +1,75 @@
+// RoPE of the queries and causal attention over the pages, for spans of any length, in the manner of
+// FlashAttention-2. Bound by the tensor cores. kv_append has stored the step's keys. Layouts are in kv_cache.cuh.
+//
+//   out  half  [rows][heads][HEAD]
+//
+// Work:   the grid is (KV heads, items), and an item is 128 queries: neighbouring tokens times the heads that
+//         share the KV head. The block reads a page at a time, and each warp takes 32 queries over it.
+// Shared: the queries, then two pages.
+#include "attention.cuh"
+
+constexpr int WARPS = 4, THREADS = 32 * WARPS, TILES = 2, WARP_QUERIES = 16 * TILES, QUERIES = WARPS * WARP_QUERIES;
+constexpr int QUERY_BYTES = QUERIES * HEAD_BYTES, STAGE_BYTES = 2 * PAGE_TOKENS * HEAD_BYTES;
+constexpr int KEYS = 4096 / HEAD;  // scored at once: as many as the registers hold beside the output
+
+KERNEL(THREADS) attention_prefill(const Counts* counts, const PrefillItem* items, const int* pages, int slot_pages,
+                                  const half* qkv, const float* rope, int heads, int kv_heads, const half* cache,
+                                  half* out) {
+  extern __shared__ __align__(128) u8 shared[];
+  if (blockIdx.y >= counts->prefill_items) return;
+  const PrefillItem item = items[blockIdx.y];
+  const int kv_head = blockIdx.x, group = heads / kv_heads;
+  // The tile's queries are numbered from 0. Those past the span act as its last token, and are not stored.
+  const auto inside = [&](int query) { return item.first_query + query < item.tokens * group; };
+  const auto token = [&](int query) { return min((item.first_query + query) / group, item.tokens - 1); };
+  const auto head = [&](int query) { return kv_head * group + (item.first_query + query) % group; };
+  const auto sees = [&](int query) { return item.start + token(query) + 1; };
+
+  const int length = sees(QUERIES - 1);
+  const auto stage = [&](int page) { return shared + QUERY_BYTES + page % 2 * STAGE_BYTES; };
+  const auto fetch = [&](int page) {
+    const half* keys = page_keys(cache, pages[item.slot * slot_pages + page], kv_head, kv_heads);
+    fetch_keys<PAGE_TOKENS, THREADS>(stage(page), keys, length - page * PAGE_TOKENS, threadIdx.x);
+    commit_copies();
+  };
+  fetch(0);
+
+#pragma unroll 2
+  for (int query = threadIdx.x / ROPE_THREADS; query < QUERIES; query += THREADS / ROPE_THREADS) {
+    const int part = threadIdx.x % ROPE_THREADS;
+    const half* projected = qkv + (size_t(item.row + token(query)) * (heads + 2 * kv_heads) + head(query)) * HEAD;
+    store_query(shared, query, part, rotate(load_chunks(projected, part), rope, item.start + token(query), part));
+  }
+
+  const int first_query = warp_id() * WARP_QUERIES;
+  const auto own_query = [&](int m, int h) { return first_query + 16 * m + 8 * h + lane_id() / 4; };
+  const int all_see = sees(first_query), any_sees = inside(first_query) ? sees(first_query + WARP_QUERIES - 1) : 0;
+  int own_sees[TILES][2];
+#pragma unroll
+  for (int i = 0; i < 2 * TILES; ++i) own_sees[i / 2][i % 2] = sees(own_query(i / 2, i % 2));
+
+  Attention<TILES> attention;
+#pragma unroll 1
+  for (int page = 0; page * PAGE_TOKENS < length; ++page) {
+    wait_copies<0>();
+    __syncthreads();  // this page has landed, and every warp has left the one before
+    if ((page + 1) * PAGE_TOKENS < length) fetch(page + 1);
+#pragma unroll 1
+    for (int key = page * PAGE_TOKENS; key < min((page + 1) * PAGE_TOKENS, any_sees); key += KEYS) {
+      const u8* keys = stage(page) + key % PAGE_TOKENS * HEAD_BYTES;
+      attention.add<KEYS>(shared + first_query * HEAD_BYTES, keys, keys + PAGE_TOKENS * HEAD_BYTES,
+                          key + KEYS > all_see, [&](int m, int h) { return own_sees[m][h] - key; });
+    }
+  }
+
+#pragma unroll
+  for (int i = 0; i < 2 * TILES; ++i) {
+    const int m = i / 2, h = i % 2, query = own_query(m, h);
+    const float scale = 1 / attention.total(m, h);
+    if (!inside(query)) continue;
+    half2* pairs = reinterpret_cast<half2*>(out + (size_t(item.row + token(query)) * heads + head(query)) * HEAD);
+#pragma unroll
+    for (int n = 0; n < HEAD / 8; ++n)
+      pairs[4 * n + lane_id() % 4] = pack(attention.out[m][n][2 * h] * scale, attention.out[m][n][2 * h + 1] * scale);
+  }
+}

@@ -1,0 +1,21 @@
+// What the host says about a step. Graphs freeze a kernel's arguments, so all that changes between steps
+// is read from these tables, and blocks past a count do nothing. Mirrored in gpu/batch.py.
+#pragma once
+#include "ptx.cuh"
+
+constexpr int PAGE_TOKENS = 64;
+
+struct Counts { int rows, page_writes, decode_items, prefill_items, picks; };
+
+// One token of the step: a row of every activation buffer.
+struct alignas(8) Row { int slot, position; };
+
+// A change to the page table, as an index into [slots][slot_pages].
+struct alignas(8) PageWrite { int index, page; };
+
+// One of `splits` neighbouring items that share out the pages of a one-token span.
+struct alignas(16) DecodeItem { int row, slot, position, first_page, stop_page, split, splits; };
+
+// A tile of a longer span's queries. The span starts at `row`, and its queries are counted token by token,
+// through the heads that share one KV head.
+struct alignas(16) PrefillItem { int row, slot, start, tokens, first_query; };

@@ -1,0 +1,131 @@
+// out = x * W^T for up to 8 tokens. Bound by reading W once, so nothing in the main loop makes warps wait
+// for each other, and nothing passes between blocks.
+//
+//   x         half  [tokens][inputs]   or null, to take RMSNorm(residual) * gain in its place
+//   residual  f32   [*][inputs]        its rows `picked`, or its first rows if that is null
+//   weights   records (records.cuh)
+//   out       as `epilogue` says (matmul.cuh)
+//
+// Work:   a block owns a run of whole strips, which is one run of records. Each warp streams an equal part
+//         of it through a ring of its own, and the warps' sums are added in warp order.
+//
+//             strips   |------- 0 -------|------- 1 -------|------- 2 -------|
+//             warps    |---- 0 ----|---- 1 -----|---- 2 -----|----- 3 -------|
+//             sums     |     0     |  1  |  2   |     3    |4|       5       |   index = strip + warp
+//
+// Shared: the rings, then all of x, then the sums.
+// Needs:  inputs % 8 == 0. STAGES records in each ring.
+#include "matmul.cuh"
+#include "norm.cuh"
+
+constexpr int WARPS = 16, THREADS = 32 * WARPS;
+constexpr int RING_BYTES = STAGES * Record::BYTES;
+
+DEVICE void fetch_record(u8* stage, const u8* record) {
+#pragma unroll
+  for (int first = 0; first < Record::BYTES; first += 512) {
+    const int offset = first + lane_id() * 16;
+    if (first + 512 <= Record::BYTES || offset < Record::BYTES) copy_async(stage + offset, record + offset);
+  }
+}
+
+// Fill `tile` with the block's input, zero-padded to whole records. A team of warps takes each token.
+DEVICE void load_input(u8* tile, int row_bytes, float* scratch, const half* x, const float* residual,
+                       const int* picked, const float* gain, float epsilon, int tokens, int inputs) {
+  const int team = WARPS / tokens, token = warp_id() / team;
+  const int first = threadIdx.x - token * team * 32, stride = team * 32;
+  const int chunks = token < tokens ? inputs / 8 : 0;
+  const auto place = [&](int chunk) -> uint4& {
+    return *reinterpret_cast<uint4*>(tile + swizzled(token, chunk, row_bytes));
+  };
+
+  if (x) {
+#pragma unroll 4
+    for (int chunk = first; chunk < chunks; chunk += stride)
+      place(chunk) = reinterpret_cast<const uint4*>(x + token * inputs)[chunk];
+  } else {
+    const size_t row = picked && token < tokens ? picked[token] : token;
+    const Floats8* values = reinterpret_cast<const Floats8*>(residual + row * inputs);
+    float squares = 0;
+#pragma unroll 2
+    for (int chunk = first; chunk < chunks; chunk += stride) squares = add_squares(squares, values[chunk]);
+    squares = warp_reduce(squares, Sum());
+    if (lane_id() == 0) scratch[warp_id()] = squares;
+    __syncthreads();
+
+    const bool in_team = lane_id() < team && token < tokens;
+    squares = warp_reduce(in_team ? scratch[token * team + lane_id()] : 0.0f, Sum());
+    const float scale = inverse_rms(squares, inputs, epsilon);
+#pragma unroll 2
+    for (int chunk = first; chunk < chunks; chunk += stride)
+      place(chunk) = normalised(values[chunk], scale, reinterpret_cast<const Floats8*>(gain)[chunk]);
+  }
+  if (token < tokens && chunks + first < row_bytes / 16) place(chunks + first) = {0, 0, 0, 0};
+  __syncthreads();
+}
+
+KERNEL(THREADS) matmul_stream(const half* x, const float* residual, const int* picked, const float* gain,
+                              float epsilon, const u8* weights, const float* bias, int tokens, int inputs,
+                              int outputs, int epilogue, void* out) {
+  extern __shared__ __align__(128) u8 shared[];
+  const int records = ceil_div(inputs, Record::K), row_bytes = records * X_ROW_BYTES;
+  u8* ring = shared + warp_id() * RING_BYTES;
+  u8* tile = shared + WARPS * RING_BYTES;
+  float2* partials = reinterpret_cast<float2*>(tile + tokens * row_bytes);  // [strip + warp][tokens][8]
+
+  const int all_strips = ceil_div(outputs, STRIP), first_strip = all_strips * blockIdx.x / gridDim.x;
+  const int strips = all_strips * (blockIdx.x + 1) / gridDim.x - first_strip;
+  const auto run_start = [&](int warp) { return strips * records * warp / WARPS; };
+  const int start = run_start(warp_id()), count = run_start(warp_id() + 1) - start;
+  const u8* run = weights + (size_t(first_strip) * records + start) * Record::BYTES;
+
+  // The weights depend on nothing, so they are on their way while the input is read and normed.
+#pragma unroll
+  for (int i = 0; i < STAGES - 1; ++i) {
+    if (i < count) fetch_record(ring + i * Record::BYTES, run + i * Record::BYTES);
+    commit_copies();
+  }
+  load_input(tile, row_bytes, reinterpret_cast<float*>(partials), x, residual, picked, gain, epsilon, tokens, inputs);
+
+  const int x_row = min(lane_id() % 8, tokens - 1);  // the mma's spare columns repeat the last token
+  int strip = start / records, record = start % records;
+  int stage = 0, free_stage = STAGES - 1;
+  float sums[1][1][4] = {};
+  for (int i = 0; i < count; ++i) {
+    wait_copies<STAGES - 2>();
+    __syncwarp();
+    if (i + STAGES - 1 < count) fetch_record(ring + free_stage * Record::BYTES, run + (i + STAGES - 1) * Record::BYTES);
+    commit_copies();
+
+    multiply_records(sums, ring + stage * Record::BYTES, tile + record * X_ROW_BYTES, x_row, row_bytes);
+    free_stage = stage;
+    stage = stage + 1 == STAGES ? 0 : stage + 1;
+
+    if (++record == records || i + 1 == count) {
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        const int token = lane_id() % 4 * 2 + j;
+        if (token < tokens)
+          partials[((strip + warp_id()) * tokens + token) * 8 + lane_id() / 4] = {sums[0][0][j], sums[0][0][j + 2]};
+        sums[0][0][j] = sums[0][0][j + 2] = 0;
+      }
+      ++strip, record = 0;
+    }
+  }
+  __syncthreads();
+
+  const Output output{out, bias, outputs, epilogue};
+  for (int i = threadIdx.x; i < strips * tokens * 8; i += THREADS) {
+    const int pair = i % 8, strip = i / 8 % strips, token = i / 8 / strips;
+    float2 sum = {0, 0};
+#pragma unroll
+    for (int warp = 0; warp < WARPS; ++warp) {
+      if (max(run_start(warp), strip * records) < min(run_start(warp + 1), (strip + 1) * records)) {
+        const float2 part = partials[((strip + warp) * tokens + token) * 8 + pair];
+        sum.x += part.x, sum.y += part.y;
+      }
+    }
+    const int channel = (first_strip + strip) * STRIP + 2 * pair;
+    if (channel < outputs) output.write(token, channel, sum);
+  }
+}

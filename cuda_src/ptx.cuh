@@ -1,0 +1,133 @@
+// Every line of inline PTX, each behind a name. No CUDA header is needed, so NVRTC alone builds us.
+//
+// BF16 (0 or 1) says what `half` means in this build. Arithmetic is fp32 unless a wrapper says otherwise.
+//
+// Tensor-core fragments, for lane = 4g + t. A 16-bit register holds two neighbours, the first in its low half.
+//   A  16 x 16   a[i] is row g + 8(i % 2), columns 8(i / 2) + 2t and the next
+//   B  16 x 8    b[i] is column g, rows 8i + 2t and the next
+//   C  16 x 8    c[i] is row g + 8(i / 2), column 2t + i % 2
+#pragma once
+
+#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads) void
+#define DEVICE __device__ __forceinline__
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+struct half { u16 bits; };
+struct fp16 { u16 bits; };  // AWQ's scales are fp16 in every build
+using half2 = u32;
+
+#if BF16
+#define HALF_TYPE "bf16"
+#else
+#define HALF_TYPE "f16"
+#endif
+
+// ---- Conversions, rounding to nearest even
+
+DEVICE half2 pack(float low, float high) {
+  half2 pair;
+  asm("cvt.rn." HALF_TYPE "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE float2 unpack_fp16(u32 pair) {
+  float2 values;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(values.x) : "h"(u16(pair)));
+  asm("cvt.f32.f16 %0, %1;" : "=f"(values.y) : "h"(u16(pair >> 16)));
+  return values;
+}
+
+DEVICE float2 unpack(half2 pair) {
+  return BF16 ? float2{__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)} : unpack_fp16(pair);
+}
+
+// ---- Arithmetic
+
+// a * b + c on both halves, rounded once. It is the only packed bf16 arithmetic that sm_80 has.
+DEVICE half2 fma2(half2 a, half2 b, half2 c) {
+  half2 result;
+  asm("fma.rn." HALF_TYPE "x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+// (bits & mask) | fill in one instruction. With two constants the compiler would spend two.
+DEVICE u32 mask_or(u32 bits, u32 mask, u32 fill) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(bits), "r"(mask), "r"(fill));
+  return result;
+}
+
+// 2^x to within 2 ulp, and 0 for minus infinity.
+DEVICE float fast_exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+// C += A * B across the warp, summed in fp32.
+DEVICE void mma(float (&c)[4], const half2 (&a)[4], half2 b0, half2 b1) {
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." HALF_TYPE "." HALF_TYPE ".f32 "
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// ---- Shared memory to fragments
+
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Four 8 x 8 matrices. Lane 8i + r points at the 16 bytes of row r of matrix i,
+// and m[i] receives row g, columns 2t and the next.
+DEVICE void load_matrices(half2 (&m)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+// The same, but m[i] receives column g, rows 2t and the next.
+DEVICE void load_matrices_transposed(half2 (&m)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+// ---- Global to shared memory, in the background
+
+// Start copying 16 aligned bytes.
+DEVICE void copy_async(void* shared, const void* global) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
+}
+
+// The same if `wanted`. Otherwise write zeros, and read nothing.
+DEVICE void copy_async_or_zero(void* shared, const void* global, bool wanted) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
+               "r"(wanted ? 16 : 0)
+               : "memory");
+}
+
+// Close a group of this thread's copies. An empty group counts too.
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Wait for all but this thread's newest PENDING groups. Other threads need a barrier after it to see the data.
+template <int PENDING>
+DEVICE void wait_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// ---- Between blocks
+
+// Read what another block of this launch wrote. L1 is not coherent, so this goes to L2.
+DEVICE float4 load_coherent(const float4* pointer) {
+  float4 v;
+  asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+               : "l"(pointer)
+               : "memory");
+  return v;
+}

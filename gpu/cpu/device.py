@@ -1,0 +1,94 @@
+"""The `cpu` device. Work runs as it is enqueued, and overflow flows on to the logits as it does on a GPU."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ..batch import AttentionWork, Batch
+from ..device import Capacity, Epilogue, Norm, Normed
+from ..tables import Tables
+from ..weights import Weight
+from . import attention, matmul, sampling
+from .matmul import FloatMatrix, Floats
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True, slots=True)
+class _Rerun:
+    replay: Callable[[], None]
+
+
+class CpuDevice:
+    description = "cpu"
+    dtype: np.dtype[Any] = np.dtype(np.float32)
+
+    def __init__(self, capacity: Capacity) -> None:
+        self.attention_work = AttentionWork(capacity.heads // capacity.kv_heads, wave=1)
+        self._vocab_size = capacity.vocab_size
+        self._free_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+    def free_bytes(self) -> int:
+        """The machine's memory less our own: what others hold now, the system may well reclaim."""
+        return self._free_bytes
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        array = np.empty(shape, dtype)
+        self._free_bytes -= array.nbytes
+        return array
+
+    def write(self, array: Array, values: Array) -> None:
+        array[...] = values
+
+    def start_read(self, array: Array) -> Callable[[], Array]:
+        values = array.copy()
+        return lambda: values
+
+    def read(self, array: Array) -> Array:
+        return array.copy()
+
+    def capture(self, enqueue: Callable[[], None]) -> _Rerun:
+        return _Rerun(enqueue)
+
+    def matrix_bytes(self, outputs: int, inputs: int, group: int | None) -> int:
+        return 4 * outputs * inputs
+
+    def load_matrix(self, parts: Sequence[Weight], *, gated: bool = False) -> FloatMatrix:
+        matrix = matmul.load_matrix(parts)
+        self._free_bytes -= matrix.values.nbytes
+        return matrix
+
+    def gather(self, batch: Batch[Array], tables: Tables[Array], embedding: FloatMatrix, residual: Floats) -> None:
+        counts = batch.counts[0]
+        rows, writes = batch.rows[: counts["rows"]], batch.page_writes[: counts["page_writes"]]
+        tables.pages.put(writes["index"], writes["page"])
+        residual[: len(rows)] = embedding.values[tables.tokens[rows["slot"], rows["position"]]]
+
+    def matmul(self, x: Floats | Normed[Floats], matrix: FloatMatrix, out: Floats, epilogue: Epilogue) -> None:
+        with np.errstate(all="ignore"):
+            matmul.matmul(x, matrix, out, epilogue)
+
+    def add_norm(self, partial: Floats, bias: Floats | None, residual: Floats, norm: Norm[Floats], out: Floats) -> None:
+        with np.errstate(all="ignore"):
+            matmul.add_norm(partial, bias, residual, norm, out)
+
+    def attend(
+        self, batch: Batch[Array], tables: Tables[Array], qkv: Floats, rope: Floats, cache: Floats, out: Floats
+    ) -> None:
+        with np.errstate(all="ignore"):
+            attention.attend(batch.rows[: batch.counts[0]["rows"]], tables.pages, qkv, rope, cache, out)
+
+    def sample(
+        self, batch: Batch[Array], tables: Tables[Array], logits: Floats, picks: Array, *, known: int, plain: bool
+    ) -> None:
+        with np.errstate(all="ignore"):
+            for index, row in enumerate(batch.picked[: batch.counts[0]["picks"]]):
+                slot, position = batch.rows[row].item()
+                real = logits[index, : self._vocab_size]
+                sampling.pick(real, known, tables.settings[slot], tables.tokens[slot], position, picks[index])

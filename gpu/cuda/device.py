@@ -1,0 +1,113 @@
+"""The `cuda` and `emulator` devices: the same launchers, over either driver."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ..batch import AttentionWork, Batch
+from ..device import Capacity, Epilogue, Norm, Normed
+from ..driver import Driver, Graph
+from ..sampling import PICK
+from ..tables import Tables
+from ..weights import Weight
+from . import tiling
+from .array import DeviceArray, expect
+from .attention import Attention, attention_build
+from .compiler import Source
+from .kernel import Kernels, source_of
+from .matmul import Matmuls
+from .memory import Memory
+from .records import MatrixShape, PackedMatrix, Repacker, repack_source
+from .sampling import SAMPLING_SOURCES, Sampler
+
+Array = DeviceArray
+
+
+def sources(dtype: np.dtype[Any], groups: Iterable[int], head_size: int, shared_bytes: int) -> list[Source]:
+    """Every kernel that a model may need. Sizes are arguments and not macros, so this set is small."""
+    attention = attention_build(dtype, head_size, shared_bytes)
+    found = [attention.prefill, attention.decode, attention.append]
+    for group in groups:
+        found += [variant.source(dtype) for variant in tiling.variants(group, shared_bytes)]
+        found.append(repack_source(dtype, group))
+    return [*found, source_of("gather", dtype), source_of("add_norm", dtype), *SAMPLING_SOURCES]
+
+
+class KernelDevice:
+    def __init__(self, driver: Driver, dtype: DTypeLike, capacity: Capacity) -> None:
+        self.driver, self.capacity = driver, capacity
+        self.dtype: np.dtype[Any] = np.dtype(dtype)
+        self.description = f"{driver.card.name} (sm_{driver.card.arch})"
+        self.kernels = Kernels(driver)
+        self.memory = Memory(driver, result_bytes=capacity.picks * PICK.itemsize)
+        self.matmuls = Matmuls(self.kernels, self.memory, driver.card, self.dtype, capacity)
+        self.attention = Attention(self.kernels, self.memory, driver.card, self.dtype, capacity)
+        self._sampler = Sampler(self.kernels, self.memory, capacity)
+        self._repacker = Repacker(self.kernels, self.memory, self.dtype)
+
+    def load_kernels(self, groups: Iterable[int]) -> None:
+        """Compile and load at once what would otherwise be loaded at its first use."""
+        self.kernels.load(sources(self.dtype, groups, self.capacity.head_size, self.driver.card.shared_bytes))
+
+    @property
+    def attention_work(self) -> AttentionWork:
+        return self.attention.work
+
+    def free_bytes(self) -> int:
+        return self.driver.free_bytes()
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        return self.memory.empty(shape, dtype)
+
+    def write(self, array: Array, values: NDArray[Any]) -> None:
+        self.memory.write(array, values)
+
+    def start_read(self, array: Array) -> Callable[[], NDArray[Any]]:
+        return self.memory.start_read(array)
+
+    def read(self, array: Array) -> NDArray[Any]:
+        return self.memory.read(array)
+
+    def capture(self, enqueue: Callable[[], None]) -> Graph:
+        return self.driver.capture(enqueue)
+
+    def matrix_bytes(self, outputs: int, inputs: int, group: int | None) -> int:
+        return MatrixShape(outputs, inputs, group or 0).nbytes
+
+    def load_matrix(self, parts: Sequence[Weight], *, gated: bool = False) -> PackedMatrix:
+        return self._repacker.load(parts, gated)
+
+    def gather(self, batch: Batch[Array], tables: Tables[Array], embedding: PackedMatrix, residual: Array) -> None:
+        expect(residual, (len(batch.rows), embedding.inputs), np.float32)
+        self.kernels[source_of("gather", self.dtype)].launch(
+            (len(residual),),
+            counts=batch.counts,
+            rows=batch.rows,
+            page_writes=batch.page_writes,
+            tokens=tables.tokens,
+            session_len=tables.tokens.shape[1],
+            embedding=embedding.records,
+            hidden=embedding.inputs,
+            pages=tables.pages,
+            residual=residual,
+        )
+
+    def matmul(self, x: Array | Normed[Array], matrix: PackedMatrix, out: Array, epilogue: Epilogue) -> None:
+        self.matmuls.matmul(x, matrix, out, epilogue)
+
+    def add_norm(self, partial: Array, bias: Array | None, residual: Array, norm: Norm[Array], out: Array) -> None:
+        self.matmuls.add_norm(partial, bias, residual, norm, out)
+
+    def attend(
+        self, batch: Batch[Array], tables: Tables[Array], qkv: Array, rope: Array, cache: Array, out: Array
+    ) -> None:
+        self.attention.attend(batch, tables, qkv, rope, cache, out)
+
+    def sample(
+        self, batch: Batch[Array], tables: Tables[Array], logits: Array, picks: Array, *, known: int, plain: bool
+    ) -> None:
+        self._sampler.sample(batch, tables, logits, picks, known, plain)

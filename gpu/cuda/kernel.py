@@ -1,0 +1,122 @@
+"""The one way to launch a kernel.
+
+CUDA checks neither the number nor the types of a kernel's arguments. So we read the signature from the
+source, take arguments by name, and check each against its C type.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from .. import batch
+from ..driver import Argument, Driver, Function, Grid
+from ..sampling import PICK
+from ..tables import SETTINGS
+from .array import DeviceArray
+from .compiler import Compiler, Source
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+FLOAT4 = np.dtype([(name, np.float32) for name in "xyzw"])
+PROGRESS = np.dtype("V28")  # passes between the sampling kernels, and the host never looks inside
+
+ELEMENT_TYPES: dict[str, np.dtype[Any]] = {
+    "float": np.dtype(np.float32),
+    "float4": FLOAT4,
+    "int": np.dtype(np.int32),
+    "u8": np.dtype(np.uint8),
+    "fp16": np.dtype(np.float16),
+    "u32": np.dtype(np.uint32),
+    "u64": np.dtype(np.uint64),
+    "Counts": batch.COUNTS,
+    "Row": batch.ROW,
+    "PageWrite": batch.PAGE_WRITE,
+    "DecodeItem": batch.DECODE_ITEM,
+    "PrefillItem": batch.PREFILL_ITEM,
+    "Settings": SETTINGS,
+    "Pick": PICK,
+    "Progress": PROGRESS,
+}
+
+
+def source_of(name: str, dtype: np.dtype[Any], **defines: int) -> Source:
+    """cuda_src/<name>.cu, which holds the kernel <name>, built for this type of activations."""
+    return Source(f"{name}.cu", (("BF16", int(dtype == BFLOAT16)), *defines.items()))
+
+
+@dataclass(frozen=True, slots=True)
+class Parameter:
+    name: str
+    c_type: str
+    is_pointer: bool
+    element: np.dtype[Any] | None  # what a pointer points at, unless it is void
+
+    def convert(self, value: DeviceArray | float | None) -> Argument:
+        if self.is_pointer:
+            if value is None:
+                return np.uint64(0)
+            if isinstance(value, DeviceArray) and (self.element is None or value.dtype == self.element):
+                return np.uint64(value.address)
+        elif self.c_type == "int" and isinstance(value, int):
+            return np.int32(value)  # raises if it does not fit
+        elif self.c_type == "float" and isinstance(value, float):
+            return np.float32(value)
+        raise TypeError(f"{self.name} is {self.c_type}{'*' * self.is_pointer}, and was given {value!r}")
+
+
+def signature(source: Source) -> tuple[str, list[Parameter]]:
+    """The name and parameters of the source's one kernel."""
+    ((entry, declarations),) = re.findall(r"^KERNEL\(\w+\) (\w+)\(([^)]*)\)", source.read(), re.MULTILINE)
+    half = BFLOAT16 if dict(source.defines)["BF16"] else np.dtype(np.float16)
+    elements = {**ELEMENT_TYPES, "half": half, "void": None}
+    found = re.findall(r"(\w+)(\*?) (\w+)\s*(?:,|$)", declarations)
+    return entry, [Parameter(name, c_type, bool(star), elements[c_type]) for c_type, star, name in found]
+
+
+@dataclass(frozen=True, slots=True)
+class Kernel:
+    entry: str
+    parameters: list[Parameter]
+    threads: int
+    digest: str
+    function: Function
+
+    def launch(self, grid: tuple[int, ...], shared_bytes: int = 0, /, **given: DeviceArray | float | None) -> None:
+        """Enqueue the kernel, with the block size that it declares."""
+        if len(given) != len(self.parameters):
+            raise TypeError(f"{self.entry} takes {[p.name for p in self.parameters]}, not {list(given)}")
+        arguments = [parameter.convert(given[parameter.name]) for parameter in self.parameters]
+        x, y, z, *_ = (*grid, 1, 1)
+        whole: Grid = (x, y, z)
+        self.function.launch(whole, self.threads, shared_bytes, arguments)
+
+
+class Kernels:
+    """The kernels that are loaded on one card."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._compiler = Compiler(driver.card.arch)
+        self._loaded: dict[Source, Kernel] = {}
+
+    def load(self, sources: Iterable[Source]) -> None:
+        """Compile side by side. All that a graph will use must be loaded before its capture."""
+        missing = [source for source in dict.fromkeys(sources) if source not in self._loaded]
+        for source, binary in zip(missing, self._compiler.compile_all(missing), strict=True):
+            entry, parameters = signature(source)
+            (threads,) = re.findall(r"\.maxntid (\d+)", binary.ptx)
+            function = self._driver.load(binary, entry)
+            self._loaded[source] = Kernel(entry, parameters, int(threads), binary.digest, function)
+
+    def __getitem__(self, source: Source) -> Kernel:
+        if source not in self._loaded:
+            self.load([source])
+        return self._loaded[source]
+
+    def digests(self) -> list[str]:
+        return sorted(kernel.digest for kernel in self._loaded.values())

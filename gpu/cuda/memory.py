@@ -1,0 +1,87 @@
+"""Device memory, and copies to and from it through fixed pinned buffers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ..driver import Driver, Event
+from .array import DeviceArray, expect
+
+SEGMENTS, SEGMENT_BYTES = 4, 4 << 20
+
+
+class Memory:
+    def __init__(self, driver: Driver, result_bytes: int) -> None:
+        self._driver = driver
+        self._addresses: list[int] = []
+        # Copies take turns through a ring. A segment is reused only after the event that closed it.
+        self._ring = driver.allocate_pinned(SEGMENTS * SEGMENT_BYTES).reshape(SEGMENTS, SEGMENT_BYTES)
+        self._closed: list[Event | None] = [None] * SEGMENTS
+        self._segment, self._used = 0, 0
+        self._results = [driver.allocate_pinned(result_bytes) for _ in range(2)]
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> DeviceArray:
+        kind = np.dtype(dtype)
+        self._addresses.append(self._driver.allocate(max(1, math.prod(shape) * kind.itemsize)))
+        return DeviceArray(self._addresses[-1], shape, kind)
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> DeviceArray:
+        array = self.empty(shape, dtype)
+        self._driver.fill(array.address, 0, array.nbytes)
+        return array
+
+    @contextmanager
+    def scratch(self) -> Iterator[None]:
+        """Free, at the end of the block, every array that was allocated within it."""
+        kept = len(self._addresses)
+        yield
+        while len(self._addresses) > kept:
+            self._driver.release(self._addresses.pop())
+
+    def write(self, array: DeviceArray, values: NDArray[Any]) -> None:
+        expect(array, values.shape, values.dtype)
+        data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+        for start in range(0, len(data), SEGMENT_BYTES):
+            piece = data[start : start + SEGMENT_BYTES]
+            pinned = self._take(len(piece))
+            pinned[:] = piece
+            self._driver.copy_to_device(array.address + start, pinned)
+
+    def read(self, array: DeviceArray) -> NDArray[Any]:
+        data = np.empty(array.nbytes, np.uint8)
+        for start in range(0, len(data), SEGMENT_BYTES):
+            piece = data[start : start + SEGMENT_BYTES]
+            pinned = self._take(len(piece))
+            self._driver.copy_to_host(pinned, array.address + start)
+            self._driver.record().wait()
+            piece[:] = pinned
+        return data.view(array.dtype).reshape(array.shape)
+
+    def start_read(self, array: DeviceArray) -> Callable[[], NDArray[Any]]:
+        self._results.reverse()
+        pinned = self._results[0][: array.nbytes]
+        if array.nbytes:
+            self._driver.copy_to_host(pinned, array.address)
+        copied = self._driver.record()
+
+        def result() -> NDArray[Any]:
+            copied.wait()
+            return pinned.copy().view(array.dtype).reshape(array.shape)
+
+        return result
+
+    def _take(self, nbytes: int) -> NDArray[np.uint8]:
+        if self._used + nbytes > SEGMENT_BYTES:
+            self._closed[self._segment] = self._driver.record()
+            self._segment, self._used = (self._segment + 1) % SEGMENTS, 0
+            if closed := self._closed[self._segment]:
+                closed.wait()
+        start = self._used
+        self._used += -(-nbytes // 256) * 256
+        return self._ring[self._segment, start : start + nbytes]

@@ -1,0 +1,160 @@
+"""Loads weights into the layout of cuda_src/records.cuh, a piece at a time through one staging buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ... import NybbleError
+from ..weights import DenseWeight, Int4Weight, Weight, as_dense, joined_bias
+from .array import DeviceArray
+from .compiler import Source
+from .kernel import Kernels, source_of
+from .memory import Memory
+
+STRIP = 16
+STAGING_BYTES = 32 << 20
+
+
+def record_inputs(group: int) -> int:
+    """A group of 0 stands for 16-bit weights, here and in the kernels."""
+    return 128 if group else 64
+
+
+def record_bytes(group: int) -> int:
+    return 1024 + -(-40 * (128 // group) // 16) * 16 if group else 2048
+
+
+@dataclass(frozen=True, slots=True)
+class MatrixShape:
+    outputs: int
+    inputs: int
+    group: int
+
+    @property
+    def strips(self) -> int:
+        return -(-self.outputs // STRIP)
+
+    @property
+    def records(self) -> int:
+        """In each strip."""
+        return -(-self.inputs // record_inputs(self.group))
+
+    @property
+    def nbytes(self) -> int:
+        return self.strips * self.records * record_bytes(self.group)
+
+
+def shape_of(parts: Sequence[Weight]) -> MatrixShape:
+    """Parts that are not all quantized alike share a matrix in 16 bits."""
+    groups = {part.group if isinstance(part, Int4Weight) else 0 for part in parts}
+    return MatrixShape(sum(part.outputs for part in parts), parts[0].inputs, groups.pop() if len(groups) == 1 else 0)
+
+
+@dataclass(frozen=True, slots=True)
+class PackedMatrix:
+    shape: MatrixShape
+    records: DeviceArray  # uint8 [strips][records][record bytes]
+    bias: DeviceArray | None  # float32, in the records' order of channels
+
+    @property
+    def outputs(self) -> int:
+        return self.shape.outputs
+
+    @property
+    def inputs(self) -> int:
+        return self.shape.inputs
+
+
+def repack_source(dtype: np.dtype[Any], group: int) -> Source:
+    return source_of("repack_int4", dtype, GROUP=group) if group else source_of("repack_dense", dtype)
+
+
+class Repacker:
+    def __init__(self, kernels: Kernels, memory: Memory, dtype: np.dtype[Any]) -> None:
+        self._kernels, self._memory, self._dtype = kernels, memory, dtype
+        self._staging = memory.empty((STAGING_BYTES,), np.uint8)
+
+    def load(self, parts: Sequence[Weight], gated: bool) -> PackedMatrix:
+        shape = shape_of(parts)
+        records = self._memory.empty((shape.strips, shape.records, record_bytes(shape.group)), np.uint8)
+        if shape.group:
+            self._load_int4([part for part in parts if isinstance(part, Int4Weight)], gated, shape, records)
+        else:
+            self._load_dense([as_dense(part) for part in parts], gated, shape, records)
+
+        bias = None
+        if (values := joined_bias(parts)) is not None:
+            bias = self._memory.zeros((shape.strips * STRIP,), np.float32)
+            self._memory.write(bias[: shape.outputs], values.reshape(2, -1).T.ravel() if gated else values)
+        return PackedMatrix(shape, records, bias)
+
+    def _load_int4(self, parts: list[Int4Weight], gated: bool, shape: MatrixShape, records: DeviceArray) -> None:
+        step = (STAGING_BYTES - 1024) // (shape.strips * record_bytes(shape.group))
+        for first in range(0, shape.records, step):
+            inputs = slice(first * 128, (first + step) * 128)
+            groups = slice(inputs.start // shape.group, inputs.stop // shape.group)
+            codes, zeros, scales = self._stage(
+                np.hstack([part.codes[inputs] for part in parts]),
+                np.hstack([part.zeros[groups] for part in parts]),
+                np.hstack([part.scales[groups] for part in parts]),
+            )
+            self._kernels[repack_source(self._dtype, shape.group)].launch(
+                (shape.strips, -(-len(codes) // 128)),
+                codes=codes,
+                zeros=zeros,
+                scales=scales,
+                inputs=len(codes),
+                outputs=shape.outputs,
+                gated=gated,
+                weights=records,
+                first_record=first,
+                records=shape.records,
+            )
+
+    def _load_dense(self, parts: list[DenseWeight], gated: bool, shape: MatrixShape, records: DeviceArray) -> None:
+        step = STAGING_BYTES // (2 * shape.inputs) // STRIP * STRIP
+        for start in range(0, shape.outputs, step):
+            if gated:
+                pairs = [self._narrowed(part, start // 2, (start + step) // 2) for part in parts]
+                piece = np.stack(pairs, axis=1).reshape(-1, shape.inputs)
+            else:
+                piece = np.concatenate(list(self._rows(parts, start, start + step)))
+            (values,) = self._stage(piece)
+            self._kernels[repack_source(self._dtype, 0)].launch(
+                (-(-len(piece) // STRIP), shape.records),
+                values=values,
+                inputs=shape.inputs,
+                outputs=len(piece),
+                weights=records[start // STRIP :],
+            )
+
+    def _rows(self, parts: list[DenseWeight], start: int, stop: int) -> Iterator[NDArray[Any]]:
+        """Rows [start, stop) of the parts laid end to end."""
+        for part in parts:
+            yield self._narrowed(part, max(start, 0), max(stop, 0))
+            start, stop = start - part.outputs, stop - part.outputs
+
+    def _narrowed(self, part: DenseWeight, start: int, stop: int) -> NDArray[Any]:
+        rows = part.values[start:stop]
+        if rows.dtype == self._dtype:
+            return rows
+        wide = rows.astype(np.float32)
+        if self._dtype == np.float16 and (largest := np.abs(wide).max(initial=0)) > np.finfo(np.float16).max:
+            raise NybbleError(
+                f"{part.name} holds a value of {largest:g}, and float16 ends at 65504: use --dtype bfloat16"
+            )
+        return wide.astype(self._dtype)
+
+    def _stage(self, *arrays: NDArray[Any]) -> list[DeviceArray]:
+        """Upload side by side. The stream's order keeps this behind the kernel that reads the last piece."""
+        staged, free = [], self._staging
+        for values in arrays:
+            staged.append(DeviceArray(free.address, values.shape, values.dtype))
+            self._memory.write(staged[-1], values)
+            free = free[-(-values.nbytes // 256) * 256 :]
+        return staged

@@ -1,0 +1,74 @@
+"""Launchers for sampling. cuda_src/sampling.cuh tells how the kernels fit together."""
+
+from __future__ import annotations
+
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from ..batch import Batch
+from ..device import Capacity
+from ..driver import DeviceError
+from ..tables import Tables
+from .array import DeviceArray, expect
+from .compiler import Source
+from .kernel import FLOAT4, PROGRESS, Kernels, source_of
+from .memory import Memory
+
+SLICE, MAX_SLICES, BINS = 4096, 256, 2048
+
+# Logits are fp32 whatever the activations are, so one build serves both types.
+SCORE, CUTOFF, DRAW, TOP = SAMPLING_SOURCES = tuple[Source, ...](
+    source_of(f"sample_{name}", np.dtype(np.float16)) for name in ("score", "cutoff", "draw", "top")
+)
+
+
+class Sampler:
+    def __init__(self, kernels: Kernels, memory: Memory, capacity: Capacity) -> None:
+        self._kernels, self._vocab = kernels, capacity.vocab_size
+        self._slices = -(-self._vocab // SLICE)
+        if self._slices > MAX_SLICES:
+            raise DeviceError(f"the vocabulary has {self._vocab} tokens, and sampling takes {SLICE * MAX_SLICES}")
+        picks = capacity.picks
+        self._scores = memory.empty((picks, self._vocab + self._vocab % 2), np.float32)
+        self._summaries = memory.empty((picks, self._slices), FLOAT4)
+        self._progress = memory.empty((picks,), PROGRESS)
+        self._histograms = memory.zeros((picks, BINS), np.uint64)
+        self._counters = memory.zeros((picks,), np.uint32)
+
+    def sample(
+        self,
+        batch: Batch[DeviceArray],
+        tables: Tables[DeviceArray],
+        logits: DeviceArray,
+        picks: DeviceArray,
+        known: int,
+        plain: bool,
+    ) -> None:
+        count, kernels = len(batch.picked), self._kernels
+        expect(logits, self._scores[:count].shape, np.float32)
+        grid = (self._slices, count)
+        common: dict[str, Any] = {
+            "counts": batch.counts,
+            "rows": batch.rows,
+            "picked": batch.picked,
+            "slot_settings": tables.settings,
+            "stride": logits.shape[1],
+            "known": known,
+            "progress": self._progress,
+        }
+        sliced = {**common, "scores": self._scores, "counters": self._counters}
+        with_tokens = {
+            **sliced,
+            "tokens": tables.tokens,
+            "session_len": tables.tokens.shape[1],
+            "logits": logits,
+            "summaries": self._summaries,
+        }
+        kernels[SCORE].launch(grid, vocab=self._vocab, **with_tokens)
+        if not plain:
+            for by_mass, fine in product((False, True), repeat=2):
+                kernels[CUTOFF].launch(grid, by_mass=by_mass, fine=fine, histograms=self._histograms, **sliced)
+            kernels[TOP].launch((count,), logits=logits, picks=picks, **common)
+        kernels[DRAW].launch(grid, picks=picks, **with_tokens)

@@ -1,0 +1,146 @@
+"""The operations that the decoder is written in. gpu/cpu says what each means, and gpu/cuda makes it fast."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, Generic, Protocol
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from .batch import A, AttentionWork, Batch, BatchWriter
+from .driver import Graph
+from .spans import Span
+from .tables import Tables
+from .weights import Weight
+
+# A device's own array type. It has `shape`, `dtype`, `len`, `view`, and indexing along the first axis.
+Array = Any
+# A device's own form of a weight matrix. It has `outputs`, `inputs`, `bias` (an Array or None), and a `shape`
+# that is equal between matrices which run the same code.
+Matrix = Any
+
+
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    """The most that a device will be asked to do at once. It sizes its workspaces from this, once."""
+
+    rows: int
+    slots: int
+    picks: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocab_size: int
+
+
+class Epilogue(Enum):
+    """What a matmul does with its fp32 sums. All but PARTIAL add the matrix's bias first."""
+
+    ACTIVATION = auto()  # out = sums, in the activations' type
+    SWIGLU = auto()  # out = silu(gate) * up, for a gated matrix
+    FLOAT = auto()  # out = sums, in fp32. Its rows are padded to an even length.
+    RESIDUAL = auto()  # out += sums, in fp32
+    PARTIAL = auto()  # out = sums, in fp32, for `add_norm` to finish
+
+
+@dataclass(frozen=True, slots=True)
+class Norm(Generic[A]):
+    gain: A  # float32 [hidden]
+    epsilon: float
+
+
+@dataclass(frozen=True, slots=True)
+class Normed(Generic[A]):
+    """RMSNorm of the residual, not yet computed, so that the matmul which takes it can fuse it."""
+
+    residual: A
+    norm: Norm[A]
+    picked: A | None = None  # int32: take only these rows
+
+
+@dataclass(frozen=True, slots=True)
+class MatmulUse:
+    """A loaded matrix, the weights that it came from, and how the decoder multiplies by it."""
+
+    matrix: Matrix
+    parts: Sequence[Weight]
+    epilogues: tuple[Epilogue, ...]
+    most_rows: int
+    normed: bool = False  # whether its input may be `Normed`
+
+
+class Device(Protocol):
+    """Operations are enqueued and run in order. None of them allocates or waits, so all can be captured."""
+
+    @property
+    def description(self) -> str: ...
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """Of activations and the KV cache. The residual, the logits and every sum are float32."""
+
+    @property
+    def attention_work(self) -> AttentionWork: ...
+
+    def free_bytes(self) -> int: ...
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array: ...
+
+    def write(self, array: Array, values: NDArray[Any]) -> None:
+        """Enqueue a copy to the device. The caller may change `values` at once."""
+
+    def start_read(self, array: Array) -> Callable[[], NDArray[Any]]:
+        """Enqueue a copy of a step's picks to the host. The result waits for it. Two may be outstanding."""
+
+    def read(self, array: Array) -> NDArray[Any]:
+        """Wait for all work so far, and return a copy."""
+
+    def capture(self, enqueue: Callable[[], None]) -> Graph: ...
+
+    def matrix_bytes(self, outputs: int, inputs: int, group: int | None) -> int: ...
+
+    def load_matrix(self, parts: Sequence[Weight], *, gated: bool = False) -> Matrix:
+        """One matrix with the outputs of all the parts. A gated one has two parts: gate and up."""
+
+    def gather(self, batch: Batch[Array], tables: Tables[Array], embedding: Matrix, residual: Array) -> None:
+        """Begin a step: enter its new pages, and set each row of the residual to its token's embedding."""
+
+    def matmul(self, x: Array | Normed[Array], matrix: Matrix, out: Array, epilogue: Epilogue) -> None:
+        """x @ matrix.T, into `out` as the epilogue says."""
+
+    def add_norm(self, partial: Array, bias: Array | None, residual: Array, norm: Norm[Array], out: Array) -> None:
+        """residual += partial + bias, then out = RMSNorm(residual)."""
+
+    def attend(
+        self, batch: Batch[Array], tables: Tables[Array], qkv: Array, rope: Array, cache: Array, out: Array
+    ) -> None:
+        """Rotate queries and keys, append keys and values to `cache`, and attend causally over it.
+
+        `cache` is one layer's [pages][kv_heads][2][PAGE_TOKENS][head_size].
+        """
+
+    def sample(
+        self, batch: Batch[Array], tables: Tables[Array], logits: Array, picks: Array, *, known: int, plain: bool
+    ) -> None:
+        """Fill a PICK for each row of logits, and store each sampled token in its slot.
+
+        Only the first `known` ids are sampled. `plain` promises that every request `is_plain`.
+        """
+
+
+def upload(device: Device, values: NDArray[Any]) -> Array:
+    array = device.empty(values.shape, values.dtype)
+    device.write(array, values)
+    return array
+
+
+def upload_batch(device: Device, spans: Sequence[Span], work: AttentionWork, slot_pages: int) -> Batch[Array]:
+    """A step in a buffer of its own, for checks and benchmarks that run one operation."""
+    rows = sum(span.stop - span.start for span in spans)
+    writer = BatchWriter(work.most(rows, len(spans), rows), slot_pages)
+    extent, _ = writer.write(spans, work)
+    return extent.of(writer.views(upload(device, writer.buffer)))

@@ -1,0 +1,24 @@
+"""The measure that every comparison uses: the error as a share of what rounding can explain."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+
+def rounding(dtype: np.dtype[Any]) -> float:
+    """The greatest relative error of one rounding to this type."""
+    return float(ml_dtypes.finfo(dtype).eps) / 2
+
+
+def excess(got: NDArray[Any], wanted: NDArray[Any], allowed: ArrayLike) -> float:
+    """At most 1 if the two agree. A NaN in `got` is an infinite error."""
+    ratios = np.abs(got.astype(np.float64) - wanted) / allowed
+    return float(np.nan_to_num(ratios, nan=np.inf, posinf=np.inf).max(initial=0))
+
+
+def random_values(rng: np.random.Generator, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    return rng.standard_normal(shape, np.float32).astype(dtype)

@@ -1,0 +1,99 @@
+"""The kernels that read a step's tables: each runs on the device and on the CPU, from the same inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..batch import AttentionWork
+from ..cpu.device import CpuDevice
+from ..cuda.device import KernelDevice
+from ..device import Array, Device, Matrix, upload, upload_batch
+from ..sampling import MAX_TOP_LOGPROBS, NOT_FINITE, PICK, Sampling
+from ..spans import PAGE_TOKENS, Span, pages_for
+from ..tables import SETTINGS, Tables, settings_row
+from ..weights import DenseWeight
+from .error import excess, random_values, rounding
+
+SAMPLINGS = (
+    Sampling(temperature=0, repetition_penalty=1.3, presence_penalty=0.5, frequency_penalty=0.25, top_logprobs=3),
+    Sampling(temperature=0.8, seed=1),
+    Sampling(temperature=4, top_k=9, top_p=0.6, seed=2, top_logprobs=MAX_TOP_LOGPROBS),
+    Sampling(temperature=2, min_p=0.3, seed=2**64 - 1),
+)
+
+
+def _tables(device: Device, tokens: NDArray[Any], pages: NDArray[Any], settings: Any = None) -> Tables[Array]:
+    rows = np.zeros(len(tokens), SETTINGS) if settings is None else settings
+    return Tables(upload(device, tokens.astype(np.int32)), upload(device, pages.astype(np.int32)), upload(device, rows))
+
+
+def gather_excess(device: KernelDevice, embedding: Matrix, source: DenseWeight) -> float:
+    tokens = np.array([[0, source.outputs // 3, source.outputs - 1]])
+    with device.memory.scratch():
+        tables = _tables(device, tokens, np.zeros((1, 1)))
+        residual = device.empty((3, source.inputs), np.float32)
+        batch = upload_batch(device, [Span(0, 0, 3, 0, new_pages=(7,))], device.attention_work, slot_pages=1)
+        device.gather(batch, tables, embedding, residual)
+        got, pages = device.read(residual), device.read(tables.pages)
+    wanted = source.values[tokens[0]].astype(np.float32).astype(device.dtype).astype(np.float32)
+    return 0.0 if np.array_equal(got, wanted, equal_nan=True) and pages.item() == 7 else np.inf
+
+
+def attention_excess(device: KernelDevice, spans: Sequence[Span], work: AttentionWork) -> float:
+    """Spans take slots 0, 1, 2 and so on. Pages are shuffled, and hold NaN wherever nothing has been written."""
+    rng, capacity = np.random.default_rng(0), device.capacity
+    heads, kv_heads, size = capacity.heads, capacity.kv_heads, capacity.head_size
+    rows, longest = sum(span.stop - span.start for span in spans), max(span.stop for span in spans)
+    pages = rng.permutation(len(spans) * pages_for(longest)).reshape(len(spans), -1)
+    cache = np.full((pages.size, kv_heads, 2, PAGE_TOKENS, size), np.nan, device.dtype)
+    for span in spans:
+        page, offset = np.divmod(np.arange(span.start), PAGE_TOKENS)
+        cache[pages[span.slot, page], :, :, offset] = random_values(rng, (span.start, kv_heads, 2, size), device.dtype)
+    qkv = random_values(rng, (rows, (heads + 2 * kv_heads) * size), device.dtype)
+    angles = rng.uniform(0, 2 * np.pi, (longest, size // 2))
+    rope = np.stack([np.cos(angles), np.sin(angles)], axis=-1).astype(np.float32)
+
+    def run(on: Device) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        batch, tables = upload_batch(on, spans, work, pages.shape[1]), _tables(on, pages, pages)
+        held, out = upload(on, cache.astype(on.dtype)), on.empty((rows, heads * size), on.dtype)
+        on.attend(batch, tables, upload(on, qkv.astype(on.dtype)), upload(on, rope), held, out)
+        return on.read(out).astype(np.float32), np.nan_to_num(on.read(held).astype(np.float32), nan=99)
+
+    with device.memory.scratch():
+        got, got_cache = run(device)
+    wanted, wanted_cache = run(CpuDevice(capacity))
+    unit = rounding(device.dtype)
+    spread = np.sqrt(np.square(wanted).mean(axis=1, keepdims=True))
+    return max(
+        excess(got, wanted, 32 * unit * spread),
+        excess(got_cache, wanted_cache, 2 * unit * np.abs(wanted_cache) + 1e-5),
+    )
+
+
+def sampling_excess(device: KernelDevice, samplings: Sequence[Sampling]) -> float:
+    """A row for each of `samplings`, and then again with a NaN among its logits."""
+    rng, vocab, count = np.random.default_rng(0), device.capacity.vocab_size, len(samplings)
+    logits = 3 * rng.standard_normal((count, vocab + vocab % 2), np.float32)
+    tokens = np.argsort(-logits[:, :vocab])[:, [0, 1, 1, 0, 2, 3]]  # the penalties hit the likeliest
+    settings = np.concatenate([settings_row(sampling, prompt_len=2) for sampling in samplings])
+    spans = [Span(slot, 4, 5, picks=1) for slot in range(count)]
+
+    def run(on: Device, values: NDArray[np.float32]) -> tuple[NDArray[Any], NDArray[Any]]:
+        batch, tables = upload_batch(on, spans, on.attention_work, 1), _tables(on, tokens, tokens, settings)
+        picks = upload(on, np.zeros(count, PICK))
+        on.sample(batch, tables, upload(on, values), picks, known=vocab, plain=False)
+        return on.read(picks), on.read(tables.tokens)
+
+    spoiled = logits.copy()
+    spoiled[:, vocab - 1] = np.nan
+    with device.memory.scratch():
+        (got, got_tokens), (failed, _) = run(device, logits), run(device, spoiled)
+    wanted, wanted_tokens = run(CpuDevice(device.capacity), logits)
+    same = np.array_equal(got_tokens, wanted_tokens) and (failed["token"] == NOT_FINITE).all()
+    if not same or any(not np.array_equal(got[field], wanted[field]) for field in ("token", "top_tokens")):
+        return np.inf
+    return max(excess(got[field], wanted[field], 1e-4) for field in ("logprob", "top_logprobs"))

@@ -1,0 +1,26 @@
+"""Remembers a clean pass, so that the same kernels, shapes, card and driver are checked once."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+
+from ... import __version__
+from ..cache import cache_folder, write_atomically
+from ..cuda.device import KernelDevice
+from ..device import MatmulUse
+
+
+class Verdict:
+    """A failure is never kept: it is found, and warned of, at every start."""
+
+    def __init__(self, device: KernelDevice, uses: Sequence[MatmulUse]) -> None:
+        shapes = [(use.matrix.shape, use.matrix.bias is not None) for use in uses]
+        subject = (__version__, device.kernels.digests(), device.driver.card, device.capacity, shapes)
+        self._path = cache_folder("verdicts") / hashlib.sha256(repr(subject).encode()).hexdigest()
+
+    def passed_before(self) -> bool:
+        return self._path.exists()
+
+    def record_pass(self) -> None:
+        write_atomically(self._path, b"")

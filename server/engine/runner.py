@@ -1,0 +1,125 @@
+"""Turns the scheduler's spans into work on a device: one copy in, two graphs, one copy out."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...gpu.batch import BatchWriter, Extent
+from ...gpu.device import upload
+from ...gpu.driver import Graph
+from ...gpu.sampling import PICK, Sampling
+from ...gpu.spans import Limits, Span, pages_for
+from ...gpu.tables import SETTINGS, Tables, is_plain, settings_row
+from ...models.decoder import Decoder
+
+# A larger step keeps a GPU busy for longer than Python takes to launch it, and padding it would cost more.
+MAX_GRAPH_ROWS = 512
+
+
+def buckets(most: int) -> list[int]:
+    """The step sizes that get a graph. A step is padded to the next one."""
+    sizes = [1, 2, 4, 8, 16, 24, 32, 48, 64, *range(96, 257, 32), *range(320, MAX_GRAPH_ROWS + 1, 64)]
+    top = min(most, MAX_GRAPH_ROWS)
+    return [*(size for size in sizes if size < top), top]
+
+
+@dataclass(frozen=True, slots=True)
+class Pending:
+    result: Callable[[], NDArray[Any]]  # waits for the step, and gives a PICK for each pick in span order
+
+
+class Runner:
+    def __init__(self, decoder: Decoder, limits: Limits, known_tokens: int) -> None:
+        self.decoder, self.limits = decoder, limits
+        self._device = device = decoder.device
+        self._known_tokens = known_tokens
+        self._context = decoder.new_context(limits.pages, limits.session_len)
+        slot_pages = pages_for(limits.session_len)
+        self._tables = Tables(
+            tokens=device.empty((limits.slots, limits.session_len), np.int32),
+            pages=device.empty((limits.slots, slot_pages), np.int32),
+            settings=device.empty((limits.slots,), SETTINGS),
+        )
+        self._plain_slots = [True] * limits.slots
+        self._writer = BatchWriter(self._room(limits.step_tokens, limits.step_picks), slot_pages)
+        self._buffer = upload(device, self._writer.buffer)
+        self._batch = self._writer.views(self._buffer)
+        self._picks = device.empty((limits.step_picks,), PICK)
+        self._forward_graphs: dict[bool, _Graphs] = {}  # by whether the step has prefill items
+        self._sample_graphs: dict[bool, _Graphs] = {}  # by whether all its requests are plain
+
+    def admit(
+        self, slot: int, tokens: Sequence[int], prompt_len: int, pages: Sequence[int], sampling: Sampling
+    ) -> None:
+        """Fill a slot with a request's tokens so far, and the pages that it found in the prefix cache."""
+        write, tables = self._device.write, self._tables
+        write(tables.tokens[slot][: len(tokens)], np.array(tokens, np.int32))
+        write(tables.pages[slot][: len(pages)], np.array(pages, np.int32))
+        write(tables.settings[slot : slot + 1], settings_row(sampling, prompt_len))
+        self._plain_slots[slot] = is_plain(sampling)
+
+    def submit(self, spans: Sequence[Span]) -> Pending:
+        """Enqueue a step, and return without waiting. Two steps may be pending."""
+        extent, message = self._writer.write(spans, self._device.attention_work)
+        self._device.write(self._buffer[: len(message)], message)
+
+        if graph := _covering(self._forward_graphs.get(extent.prefill_items > 0), extent.rows):
+            graph.replay()
+        else:
+            self._forward(extent)
+        if extent.picks:
+            plain = all(self._plain_slots[span.slot] for span in spans if span.picks)
+            if graph := _covering(self._sample_graphs.get(plain), extent.picks):
+                graph.replay()
+            else:
+                self._sample(extent, plain)
+        return Pending(self._device.start_read(self._picks[: extent.picks]))
+
+    def capture_graphs(self) -> None:
+        limits = self.limits
+
+        def capture(most: int, enqueue: Callable[[int], None]) -> _Graphs:
+            sizes = buckets(most)
+            return _Graphs(sizes, [self._device.capture(partial(enqueue, size)) for size in sizes])
+
+        self._forward_graphs = {
+            False: capture(limits.slots, lambda rows: self._forward(replace(self._room(rows), prefill_items=0))),
+            True: capture(limits.step_tokens, lambda rows: self._forward(self._room(rows))),
+        }
+        self._sample_graphs = {
+            True: capture(limits.step_picks, lambda picks: self._sample(self._room(0, picks), plain=True)),
+            False: capture(limits.step_picks, lambda picks: self._sample(self._room(0, picks), plain=False)),
+        }
+
+    def drop_graphs(self) -> None:
+        self._forward_graphs, self._sample_graphs = {}, {}
+
+    def _room(self, rows: int, picks: int = 0) -> Extent:
+        return self._device.attention_work.most(rows, self.limits.slots, picks)
+
+    def _forward(self, extent: Extent) -> None:
+        self.decoder.forward(extent.of(self._batch), self._tables, self._context)
+
+    def _sample(self, extent: Extent, plain: bool) -> None:
+        batch = replace(self._batch, picked=self._batch.picked[: extent.picks])
+        logits = self.decoder.logits(batch)
+        self._device.sample(batch, self._tables, logits, self._picks, known=self._known_tokens, plain=plain)
+
+
+@dataclass(frozen=True, slots=True)
+class _Graphs:
+    sizes: list[int]
+    graphs: list[Graph]
+
+
+def _covering(graphs: _Graphs | None, size: int) -> Graph | None:
+    if graphs is None or size > graphs.sizes[-1]:
+        return None
+    return graphs.graphs[bisect_left(graphs.sizes, size)]
