@@ -1,0 +1,64 @@
+"""Builds the C++ core with the system's compiler, once for each version of it and each kind of CPU."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from ... import NybbleError
+from ..cache import cache_folder
+
+SOURCE_FOLDER = Path(__file__).parent / "core"
+FLAGS = (
+    *("-std=c++20", "-O3", "-march=native", "-fPIC", "-fvisibility=hidden"),
+    *("-fno-strict-aliasing", "-fwrapv"),  # a register has no type, and its integers wrap
+    "-ffp-contract=off",  # round exactly where PTX does
+    *("-fno-math-errno", "-fno-trapping-math"),  # let loops over floats vectorise
+)
+REMEDY = "Install g++ 11 or later, name a C++20 compiler in CXX, or use --device cpu."
+
+
+def build_core() -> Path:
+    """The path of the shared library."""
+    compiler = [*_find_compiler(), *FLAGS]
+    # The predefined macros name the compiler's version and the instructions that -march=native stands for.
+    macros = sorted(_run([*compiler, "-dM", "-E", "-x", "c++", os.devnull]).splitlines())
+    paths = sorted([*SOURCE_FOLDER.glob("*.h"), *SOURCE_FOLDER.glob("*.cpp")])
+    key = hashlib.sha256(repr((FLAGS, macros, [path.read_bytes() for path in paths])).encode()).hexdigest()
+    library = cache_folder("emulator") / f"core-{key[:24]}.so"
+    if not library.exists():
+        with library.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # processes that start together share one build
+            if not library.exists():
+                _compile(compiler, library)
+    return library
+
+
+def _find_compiler() -> list[str]:
+    named = shlex.split(os.environ.get("CXX", ""))
+    candidates = [named] if named else [["c++"], ["g++"], ["clang++"]]
+    for command in candidates:
+        if shutil.which(command[0]):
+            return command
+    tried = ", ".join(command[0] for command in candidates)
+    raise NybbleError(f"The emulator needs a C++ compiler, and found none (tried {tried}). {REMEDY}")
+
+
+def _compile(compiler: list[str], library: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+        output = Path(folder) / library.name
+        _run([*compiler, "-shared", str(SOURCE_FOLDER / "machine.cpp"), "-o", str(output)])
+        output.replace(library)
+
+
+def _run(command: list[str]) -> str:
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode != 0:
+        raise NybbleError(f"{command[0]} could not build the emulator. {REMEDY}\n{result.stderr[:2000]}")
+    return result.stdout

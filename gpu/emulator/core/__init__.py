@@ -1,0 +1,1 @@
+"""The C++ sources of the interpreter. Start reading at program.h, then schedule.h."""

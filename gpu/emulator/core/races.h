@@ -1,0 +1,152 @@
+// The race detector for shared memory.
+//
+// Two accesses to a byte race unless both are reads, both are atomics, or they are ordered. They are
+// ordered only if one thread makes both, or if a barrier or a __syncwarp of both threads lies between them.
+// The verdict does not depend on the order in which the warps happen to run.
+//
+// A clock ticks at every synchronisation, and each byte remembers who last read and wrote it, and when.
+// The start of a block counts as a barrier, so that history goes stale and never needs to be cleared.
+#pragma once
+
+#include <algorithm>
+#include <cstdlib>
+#include <memory>
+
+#include "lanes.h"
+
+constexpr u32 MAX_SHARED_BYTES = 228 << 10;
+
+// What the __syncwarps of one warp have ordered.
+class WarpOrder {
+ public:
+  void synchronise(Mask lanes, bool is_whole_warp, u32 now) {
+    any_sync = now;
+    if (is_whole_warp) {
+      whole_sync = now;
+      return;
+    }
+    u32 joined[LANES] = {};
+    for_lanes(lanes, [&](int lane) {
+      for (int other = 0; other < LANES; ++other) joined[other] = std::max(joined[other], seen[lane][other]);
+      joined[lane] = now;
+    });
+    for_lanes(lanes, [&](int lane) { std::copy_n(joined, LANES, seen[lane]); });
+  }
+
+  // The lanes whose accesses at `time` come before whatever `lane` does now.
+  Mask ordered_before(int lane, u32 time) const {
+    if (time < whole_sync) return ALL_LANES;
+    Mask lanes = 1u << lane;
+    if (time < any_sync) [[unlikely]]
+      for (int other = 0; other < LANES; ++other) lanes |= time < seen[lane][other] ? LANE_BIT[other] : 0;
+    return lanes;
+  }
+
+ private:
+  u32 whole_sync = 0, any_sync = 0;
+  u32 seen[LANES][LANES] = {};  // vector clocks, for syncs of part of the warp
+};
+
+// One instruction of one warp, as the detector sees it.
+struct Accessor {
+  const WarpOrder& order;
+  u16 warp;
+  Access access;
+  u32 line;
+};
+
+class RaceDetector {
+ public:
+  u32 tick() { return ++now; }
+  void pass_barrier() { last_barrier = tick(); }
+  bool is_worn_out() const { return now > IN_FLIGHT / 2; }
+
+  // Check and record an aligned access of 1, 2, 4, 8 or 16 bytes.
+  [[gnu::always_inline]] void touch(const Accessor& who, int lane, u32 offset, u32 bytes) {
+    u32 chunk = offset / CHUNK;
+    if (CHUNK >> splits[chunk] > bytes) [[unlikely]] split(chunk, bytes);
+    int shift = CHUNK_SHIFT - splits[chunk];
+    u32 part = offset % CHUNK >> shift;
+    for (u32 stop = part + (bytes >> shift); part < stop; ++part) visit(cell(chunk, part), who, lane, offset);
+    if (bytes == CHUNK && who.access != Access::Read) splits[chunk] = 0;  // the parts are alike again
+  }
+
+  // The thread has waited for its cp.async, which from here on is an ordinary write made just now.
+  void land(u32 offset, u32 bytes) {
+    u32 chunk = offset / CHUNK;
+    int shift = CHUNK_SHIFT - splits[chunk];
+    u32 part = offset % CHUNK >> shift;
+    for (u32 stop = part + (bytes >> shift); part < stop; ++part) cell(chunk, part).write.time = now;
+  }
+
+ private:
+  static constexpr u32 CHUNK_SHIFT = 4, CHUNK = 1 << CHUNK_SHIFT, CHUNKS = MAX_SHARED_BYTES / CHUNK + 1;
+  static constexpr u32 IN_FLIGHT = ~0u;  // the time of a cp.async that has not been waited for
+
+  // Accesses that are not ordered among themselves: one write, or any number of reads or of atomics.
+  struct Touch {
+    u32 time;  // of the latest
+    Mask lanes;
+    u32 line;
+    u8 warp;
+    bool has_other_warps;
+    Access access;
+  };
+  struct Cell {
+    Touch read, write;
+  };
+
+  // Most accesses move 16 bytes, so a chunk of 16 has a single cell until a narrower access splits it.
+  u8 splits[CHUNKS] = {};  // a chunk has 2^splits cells
+  std::unique_ptr<Cell[], decltype(&free)> cells{static_cast<Cell*>(calloc(CHUNKS * CHUNK, sizeof(Cell))), free};
+  u32 now = 0, last_barrier = 0;
+
+  Cell& cell(u32 chunk, u32 part) { return cells[part * CHUNKS + chunk]; }
+
+  [[gnu::noinline]] void split(u32 chunk, u32 bytes) {
+    int wanted = CHUNK_SHIFT - std::countr_zero(bytes);
+    for (u32 part = (1u << wanted) - 1; part > 0; --part)
+      cell(chunk, part) = cell(chunk, part >> (wanted - splits[chunk]));
+    splits[chunk] = wanted;
+  }
+
+  [[gnu::always_inline]] void visit(Cell& cell, const Accessor& who, int lane, u32 offset) {
+    bool both_atomic = who.access == Access::Atomic && cell.write.access == Access::Atomic;
+    if (!both_atomic) require_order(cell.write, who, lane, offset);
+    if (who.access == Access::Read) return join(cell.read, who, lane);
+    require_order(cell.read, who, lane, offset);
+    if (both_atomic) return join(cell.write, who, lane);
+    u32 time = who.access == Access::AsyncCopy ? IN_FLIGHT : now;
+    cell.write = {time, 1u << lane, who.line, u8(who.warp), false, who.access};
+    cell.read.time = 0;  // whatever follows the write also follows those reads
+  }
+
+  [[gnu::always_inline]] void require_order(const Touch& past, const Accessor& who, int lane, u32 offset) const {
+    if (past.time < last_barrier) return;
+    if (past.time == IN_FLIGHT || past.warp != who.warp || past.has_other_warps ||
+        past.lanes & ~who.order.ordered_before(lane, past.time)) [[unlikely]]
+      refuse(past, who, lane, offset);
+  }
+
+  [[gnu::always_inline]] void join(Touch& past, const Accessor& who, int lane) const {
+    if (past.time < last_barrier) {
+      past = {now, 1u << lane, who.line, u8(who.warp), false, who.access};
+    } else if (past.warp != who.warp) {
+      past.has_other_warps = true;
+    } else {
+      past.lanes = (past.lanes & ~who.order.ordered_before(lane, past.time)) | 1u << lane;
+      past.time = now;
+      past.line = who.line;
+    }
+  }
+
+  [[noreturn, gnu::cold]] static void refuse(const Touch& past, const Accessor& who, int lane, u32 offset) {
+    bool is_settled = past.warp == who.warp && past.time != IN_FLIGHT;
+    Mask rivals = past.lanes & ~(is_settled ? who.order.ordered_before(lane, past.time) : 0);
+    std::string rival = rivals ? text("thread %d", past.warp * LANES + first_lane(rivals)) : "another warp";
+    const char* flaw = past.time == IN_FLIGHT ? "that it has not waited for" : "with no barrier between";
+    throw Fault{text("shared-memory race: %s of byte %u follows the %s by %s %s", name_of(who.access), offset,
+                     name_of(past.access), rival.c_str(), flaw),
+                lane, past.line};
+  }
+};

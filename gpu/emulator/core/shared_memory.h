@@ -1,0 +1,54 @@
+// A block's shared memory. An address is ((variable + 1) << 20) + offset, where the offset counts from the
+// start of the block's memory. Banks and alignment are as on a card, yet an overrun of one array into the
+// next is seen for what it is.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <span>
+
+#include "program.h"
+#include "races.h"
+
+class SharedMemory {
+ public:
+  static constexpr int VARIABLE_SHIFT = 20;
+  RaceDetector races;
+
+  SharedMemory() { memset(bytes, POISON, sizeof bytes); }
+
+  // Poisons only what the last block wrote, so a block that exits at once costs nothing.
+  void start_block(std::span<const Extent> block_variables) {
+    variables = block_variables;
+    memset(bytes, POISON, written_bytes);
+    written_bytes = 0;
+    races.pass_barrier();
+  }
+
+  static u32 offset_of(u32 address) { return address & ((1u << VARIABLE_SHIFT) - 1); }
+
+  [[gnu::always_inline]] u8* touch(const Accessor& who, int lane, u32 address, u32 count) {
+    u32 variable = (address >> VARIABLE_SHIFT) - 1, offset = offset_of(address);
+    if (variable >= variables.size() || offset < variables[variable].start ||
+        offset + count > variables[variable].stop) [[unlikely]]
+      refuse(who.access, lane, address, count);
+    races.touch(who, lane, offset, count);
+    if (who.access != Access::Read) written_bytes = std::max(written_bytes, offset + count);
+    return bytes + offset;
+  }
+
+ private:
+  alignas(64) u8 bytes[MAX_SHARED_BYTES];
+  u32 written_bytes = 0;
+  std::span<const Extent> variables;
+
+  [[noreturn, gnu::cold]] void refuse(Access access, int lane, u32 address, u32 count) const {
+    u32 nearest = ((address + (1u << (VARIABLE_SHIFT - 1))) >> VARIABLE_SHIFT) - 1;
+    std::string what = text("out-of-bounds shared %s of %u bytes", name_of(access), count);
+    if (nearest >= variables.size()) throw Fault{what + text(" at %#x, near no array", address), lane};
+    auto [start, stop] = variables[nearest];
+    s32 offset = address - ((nearest + 1) << VARIABLE_SHIFT) - start;
+    const char* kind = nearest == 0 ? "dynamic" : "static";
+    throw Fault{what + text(" at offset %d of a %s array of %u bytes", offset, kind, stop - start), lane};
+  }
+};

@@ -1,0 +1,83 @@
+// mma and ldmatrix. Lane 4g + t holds these parts of each fragment, the first of a pair in the low half:
+//
+//   A 16x16  register i: row g + 8(i % 2), columns 8(i / 2) + 2t and the next
+//   B 16x8   register i: column g,         rows    8i + 2t and the next
+//   C 16x8   register i: row g + 8(i / 2), column  2t + i % 2
+#pragma once
+
+#include "addressing.h"
+#include "rounding.h"
+#include "rules.h"
+
+// d[4], a[4], b[2], c[4]. Products are exact in float, and are added in the order of k.
+template <class Format>
+[[gnu::flatten]] void mma_m16n8k16(Warp& warp, Instruction& in, Mask) {
+  const u32 *d_rows = in.operand, *ab_rows = in.operand + 4, *c_rows = in.operand + 10;
+  float ab[6][2][LANES];  // [register of A, then of B][half][lane]
+  for (int i = 0; i < 6; ++i) {
+    const u32* pairs = warp.words<u32>(ab_rows[i]);
+    for (int lane = 0; lane < LANES; ++lane) {
+      ab[i][0][lane] = Format::widen(pairs[lane]);
+      ab[i][1][lane] = Format::widen(pairs[lane] >> 16);
+    }
+  }
+
+  // A row of B or C is one vector, with the even columns first, as that is how C lies in registers.
+  using Columns = float __attribute__((vector_size(32)));
+  alignas(32) float b[16][8], d[16][8];
+  for (int k = 0; k < 16; ++k)
+    for (int g = 0; g < 8; ++g) b[k][g % 2 * 4 + g / 2] = ab[4 + k / 8][k % 2][4 * g + k % 8 / 2];
+
+  for (int half = 0; half < 2; ++half) {  // rows 0 to 7, then 8 to 15
+    const float* even = reinterpret_cast<const float*>(warp.words<float>(c_rows[2 * half]));
+    const float* odd = reinterpret_cast<const float*>(warp.words<float>(c_rows[2 * half + 1]));
+    Columns sums[8];
+    for (int g = 0; g < 8; ++g) {
+      const float *e = even + 4 * g, *o = odd + 4 * g;
+      sums[g] = Columns{e[0], e[1], e[2], e[3], o[0], o[1], o[2], o[3]};
+    }
+    for (int k = 0; k < 16; ++k) {
+      const float* a = &ab[k / 8 * 2 + half][k % 2][k % 8 / 2];
+      for (int g = 0; g < 8; ++g) sums[g] += a[4 * g] * *reinterpret_cast<const Columns*>(b[k]);
+    }
+    memcpy(d[8 * half], sums, sizeof sums);
+  }
+
+  for (int i = 0; i < 4; ++i) {
+    u32* target = warp.words<float>(d_rows[i]);
+    for (int g = 0; g < 8; ++g) memcpy(target + 4 * g, &d[g + 8 * (i / 2)][i % 2 * 4], 4 * sizeof(float));
+  }
+}
+
+// Lane 8i + r gives the address of row r of matrix i, and counts as its reader. Register i receives
+// elements 2t and 2t + 1 of row g, or with `.trans` of column g.
+template <int MATRICES, bool TRANSPOSES>
+void load_matrices(Warp& warp, Instruction& in, Mask) {
+  Addresses source(warp, in);
+  source.resolve<Access::Read>(in.space, ALL_LANES >> (LANES - 8 * MATRICES), 16);
+  for (int i = 0; i < MATRICES; ++i) {
+    u16* target = reinterpret_cast<u16*>(warp.words<u32>(in.operand[i]));  // as [8][8]
+    for (int row = 0; row < 8; ++row) {
+      const u16* elements = reinterpret_cast<const u16*>(source.host[8 * i + row]);
+      if (TRANSPOSES) for (int column = 0; column < 8; ++column) target[8 * column + row] = elements[column];
+      else memcpy(target + 8 * row, elements, 16);
+    }
+  }
+}
+
+template <int MATRICES>
+void add_ldmatrix(Rules& rules) {
+  string shape = "(.m8n8)?.x" + std::to_string(MATRICES), rest = "(.m8n8)?(.shared(::cta)?)?.b16";
+  string signature = string(MATRICES, 'R') + "a";
+  rules.add("ldmatrix.sync.aligned" + shape + rest, signature, load_matrices<MATRICES, false>, Flow::WholeWarp);
+  rules.add("ldmatrix.sync.aligned" + shape + ".trans" + rest, signature, load_matrices<MATRICES, true>, Flow::WholeWarp);
+}
+
+inline void add_tensor_core_rules(Rules& rules) {
+  string mma = "mma.sync.aligned.m16n8k16.row.col.f32", signature = "RRRRrrrrrrrrrr";
+  rules.add(mma + ".f16.f16.f32", signature, mma_m16n8k16<F16>, Flow::WholeWarp);
+  rules.add(mma + ".bf16.bf16.f32", signature, mma_m16n8k16<BF16>, Flow::WholeWarp);
+  add_ldmatrix<1>(rules);
+  add_ldmatrix<2>(rules);
+  add_ldmatrix<4>(rules);
+}

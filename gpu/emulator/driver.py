@@ -1,0 +1,103 @@
+"""The emulated card. It is stricter than a real one, so that what passes here has no luck in it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ... import __version__
+from ..driver import SHARED_BYTES, Binary, Card, DeviceError, Event, Function, Graph
+from .counters import Counters
+from .fault import EmulatorFault
+from .function import EmulatedFunction
+from .lowering import lower
+from .machine import Machine
+from .ptx import parse
+from .stream import Stream
+
+__all__ = ["EmulatedDriver", "EmulatorFault"]
+
+POISON = 0xFF
+
+
+class EmulatedDriver:
+    """Implements `Driver`. With `reverse`, blocks and the warps within them run last to first."""
+
+    def __init__(
+        self, *, arch: int = 90, sms: int = 4, memory_bytes: int = 16 << 30, reverse: bool = False
+    ) -> None:
+        if arch not in SHARED_BYTES:
+            raise DeviceError(f"the emulator has no sm_{arch}; choose from {sorted(SHARED_BYTES)}")
+        self._card = Card(f"Emulated sm_{arch}", arch, sms, SHARED_BYTES[arch], f"emulator {__version__}")
+        self._free_bytes = memory_bytes
+        self._reverse = reverse
+        self._machine = Machine()
+        self._stream = Stream()
+        self._allocations: dict[int, int] = {}  # address: size
+        self._pinned: list[NDArray[np.uint8]] = []
+        self.counters = Counters()
+
+    @property
+    def card(self) -> Card:
+        return self._card
+
+    def free_bytes(self) -> int:
+        return self._free_bytes
+
+    def allocate(self, nbytes: int) -> int:
+        self._stream.forbid_in_capture("allocation")
+        if not 0 <= nbytes <= self._free_bytes:
+            raise DeviceError(f"out of device memory: {nbytes} bytes wanted, {self._free_bytes} free")
+        address = self._machine.allocate(nbytes)
+        self._allocations[address] = nbytes
+        self._free_bytes -= nbytes
+        return address
+
+    def release(self, address: int) -> None:
+        self._stream.forbid_in_capture("releasing memory")
+        if address not in self._allocations:
+            raise EmulatorFault(f"release of {address:#x}, which is not a live allocation")
+        self._stream.record().wait()
+        self._machine.release(address)
+        self._free_bytes += self._allocations.pop(address)
+
+    def allocate_pinned(self, nbytes: int) -> NDArray[np.uint8]:
+        self._stream.forbid_in_capture("allocation")
+        self._pinned.append(np.full(nbytes, POISON, np.uint8))
+        return self._pinned[-1]
+
+    def copy_to_device(self, address: int, pinned: NDArray[np.uint8]) -> None:
+        self._check_copy(pinned)
+        self._stream.enqueue(partial(self._machine.copy_to_device, address, pinned))
+
+    def copy_to_host(self, pinned: NDArray[np.uint8], address: int) -> None:
+        self._check_copy(pinned)
+        self._stream.enqueue(partial(self._machine.copy_to_host, pinned, address))
+
+    def fill(self, address: int, byte: int, nbytes: int) -> None:
+        if nbytes < 0 or not 0 <= byte <= 0xFF:
+            raise EmulatorFault(f"cannot fill {nbytes} bytes with the byte {byte}")
+        self._stream.enqueue(partial(self._machine.fill, address, byte, nbytes))
+
+    def load(self, binary: Binary, entry: str) -> Function:
+        self._stream.forbid_in_capture("loading a kernel")
+        program = lower(parse(binary.ptx, entry), self._machine.rules, self._machine.place)
+        self.counters.watch(program)
+        return EmulatedFunction(program, self._card, self._machine, self._stream, self._reverse)
+
+    def record(self) -> Event:
+        return self._stream.record()
+
+    def capture(self, enqueue: Callable[[], None]) -> Graph:
+        return self._stream.capture(enqueue)
+
+    def _check_copy(self, host: NDArray[np.uint8]) -> None:
+        self._stream.forbid_in_capture("a copy")
+        start = host.ctypes.data
+        if not host.flags.c_contiguous or not any(
+            0 <= start - pinned.ctypes.data <= pinned.nbytes - host.nbytes for pinned in self._pinned
+        ):
+            raise EmulatorFault("a copy needs a contiguous slice of this driver's pinned memory")

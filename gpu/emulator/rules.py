@@ -1,0 +1,52 @@
+"""The core's table of instructions. core/rules.h explains patterns and signatures."""
+
+from __future__ import annotations
+
+import ctypes
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+
+from .abi import Flow, Space
+
+SPACES = {
+    "global": Space.GLOBAL,
+    "const": Space.GLOBAL,
+    "shared": Space.SHARED,
+    "local": Space.LOCAL,
+    "param": Space.PARAM,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    pattern: str
+    signature: str
+    handler: int  # the address of a C++ function
+    flow: Flow
+
+
+class Rules:
+    def __init__(self, core: ctypes.CDLL) -> None:
+        self._by_initials: dict[str, list[Rule]] = defaultdict(list)  # so that few patterns need compiling
+        self._found: dict[tuple[str, int], Rule | None] = {}
+
+        def add(pattern: bytes, signature: bytes, handler: int, flow: int) -> None:
+            expression = pattern.decode().replace(".", r"\.")
+            self._by_initials[expression[:2]].append(
+                Rule(expression, signature.decode(), handler, Flow(flow))
+            )
+
+        visitor = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_uint32)
+        core.list_rules(visitor(add))
+
+    def find(self, opcode: str, operands: int) -> Rule | None:
+        if (opcode, operands) not in self._found:
+            candidates = (rule for rule in self._by_initials[opcode[:2]] if len(rule.signature) == operands)
+            matches = (rule for rule in candidates if re.fullmatch(rule.pattern, opcode))
+            self._found[opcode, operands] = next(matches, None)
+        return self._found[opcode, operands]
+
+
+def space_of(opcode: str) -> Space:
+    return next((SPACES[word] for word in re.split(r"[.:]", opcode) if word in SPACES), Space.GENERIC)
