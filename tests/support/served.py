@@ -1,0 +1,90 @@
+"""Runs `nybble serve` as a user would, on a free loopback port."""
+
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from contextlib import contextmanager
+from pathlib import Path
+
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+PATIENCE_SECONDS = 300  # bounds a hang; no test depends on how long anything takes
+
+
+class Server:
+    def __init__(self, process, port, log_path):
+        self.process = process
+        self.url = f"http://127.0.0.1:{port}"
+        self._log_path = log_path
+
+    @property
+    def log(self):
+        """Everything that it has printed, on either stream."""
+        return self._log_path.read_text()
+
+    def open(self, route, body=None):
+        """The response, whatever its status, with its body still to be read."""
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + route, data, {"Content-Type": "application/json"})
+        try:
+            return DIRECT.open(request, timeout=PATIENCE_SECONDS)
+        except urllib.error.HTTPError as error:
+            return error
+
+    def post(self, route, **body):
+        with self.open(route, body) as response:
+            assert response.status == 200, response.read()
+            return json.load(response)
+
+    def health(self):
+        """The status of /health, or None if nothing is listening."""
+        try:
+            with self.open("/health") as response:
+                return response.status
+        except OSError:
+            return None
+
+    def children(self):
+        """The ids of the processes that it has started. Linux only."""
+        pid = self.process.pid
+        return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
+    def wait_until(self, condition):
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not condition():
+            assert self.process.poll() is None, f"the server exited:\n{self.log}"
+            assert time.monotonic() < deadline, f"the server hung:\n{self.log}"
+            time.sleep(0.02)
+
+    def exit_status(self):
+        return self.process.wait(PATIENCE_SECONDS)
+
+
+@contextmanager
+def launched(model, *flags, port=None):
+    """The server as it starts, for tests of start-up itself."""
+    if port is None:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "nybble", "serve", str(model), "--port", str(port), *flags]
+    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+        try:
+            yield Server(process, port, Path(log.name))
+        finally:
+            process.terminate()
+            try:
+                process.wait(30)
+            finally:
+                process.kill()
+
+
+@contextmanager
+def served(model, *flags):
+    """The server, once it is healthy."""
+    with launched(model, *flags) as server:
+        server.wait_until(lambda: server.health() == 200)
+        yield server
