@@ -10,10 +10,6 @@ from hashlib import sha256
 from ...gpu.spans import PAGE_TOKENS
 
 
-def pages_for(positions: int) -> int:
-    return -(-positions // PAGE_TOKENS)
-
-
 def extend_keys(keys: list[bytes], tokens: Sequence[int], pages: int) -> None:
     """Grow `keys` to name the first `pages` full pages of `tokens`.
 

@@ -18,9 +18,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ...gpu.sampling import NOT_FINITE, Sampling
-from ...gpu.spans import PAGE_TOKENS, Limits, Span
+from ...gpu.spans import PAGE_TOKENS, Limits, Span, pages_for
 from .messages import Finish, Generate, Output, Token
-from .pages import PagePool, extend_keys, pages_for
+from .pages import PagePool, extend_keys
 
 NOT_FINITE_ERROR = "the model's logits were not finite; if it overflows float16, try --dtype bfloat16"
 
@@ -122,14 +122,12 @@ class Scheduler:
                 self._publish(request)
 
         step = Step(self._limits.step_tokens, self._limits.step_picks)
-        preemptions = self.preemptions
         for request in list(self._running.values()):
             if request.id not in self._running or not self._advance(request, step):
+                # Admit nobody: pages are short, and one preempted just now may have a token in flight.
                 return step
-        # A request that was preempted just now may have a token in flight, and cannot start again without it.
-        if self.preemptions == preemptions:
-            while step.tokens_left and step.picks_left and (admitted := self._admit(step)):
-                self._advance(admitted, step)
+        while step.tokens_left and step.picks_left and (admitted := self._admit(step)):
+            self._advance(admitted, step)
         return step
 
     def commit(self, step: Step, picks: Sequence[Token]) -> list[Output]:

@@ -172,6 +172,29 @@ def test_requests_that_each_fill_the_pool_finish_in_order_of_arrival():
     assert 0 < loop.preemptions < 10
 
 
+def test_a_preempted_request_waits_for_its_token_in_flight_though_there_is_room():
+    _, loop = start(pages=8, step_tokens=512)
+    # Twins in one step each write their own pages. Once preempted, the second fits by sharing the first's.
+    run(loop, Generate(0, text(0, 250), 20), Generate(1, text(0, 250), 20))
+    assert loop.preemptions == 1
+
+
+def test_recomputed_pages_go_back_in_the_cache():
+    _, loop = start(pages=8)
+    run(loop, Generate(0, text(0, 60), 450), Generate(1, text(1, 200), 300))
+    assert loop.preemptions == 1
+    assert cached(loop, text(1, 200)) == 192
+
+
+def test_free_pages_that_a_request_would_hit_are_not_counted_twice():
+    _, loop = start(pages=8, step_tokens=512)
+    cached(loop, text(0, 193))
+    loop.add(Generate(0, text(1, 200), 9))
+    loop.add(Generate(1, text(0, 300), 9))  # three hits and two new pages, where four are free
+    loop.step()
+    assert loop.free_pages == 4
+
+
 def test_an_endless_stream_of_small_requests_does_not_starve_a_large_one():
     _, loop = start(pages=8)
     for step in range(200):

@@ -1,0 +1,139 @@
+"""On a real decoder, neither how a request is scheduled nor who is beside it changes its tokens."""
+
+import random
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from nybble.gpu.sampling import Sampling
+from nybble.models.synthetic import write_checkpoint
+from nybble.server.engine.loop import StepLoop
+from nybble.server.engine.messages import EngineOptions, Generate
+from nybble.server.engine.startup import start_runner
+from support import oracle
+
+SAMPLINGS = {
+    "greedy": Sampling(temperature=0),
+    "seed 0": Sampling(seed=0),
+    "filters and penalties": Sampling(
+        repetition_penalty=1.3,
+        presence_penalty=0.8,
+        frequency_penalty=0.6,
+        temperature=0.7,
+        top_k=30,
+        top_p=0.9,
+        min_p=0.02,
+        seed=2**64 - 1,
+    ),
+}
+
+
+def text(seed, length):
+    return random.Random(seed).choices(range(320), k=length)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def runner(folder):
+    options = EngineOptions(
+        folder=str(folder), device="cpu", session_len=256, max_batch_size=8, kv_tokens=2048, step_tokens=256
+    )
+    return start_runner(options)[0]
+
+
+@pytest.fixture(scope="module", params=SAMPLINGS)
+def subject(request):
+    return Generate(0, text(0, 100), 40, SAMPLINGS[request.param])
+
+
+@pytest.fixture(scope="module")
+def alone(runner, subject):
+    return answer(run(StepLoop(runner), subject)[0])
+
+
+def run(loop, *requests):
+    outputs = defaultdict(list)
+    for request in requests:
+        loop.add(request)
+    while loop.busy:
+        for output in loop.step():
+            outputs[output.id].append(output)
+    return outputs
+
+
+def answer(outputs):
+    return [token for output in outputs for token in output.tokens]
+
+
+def assert_same(got, expected):
+    assert [token.id for token in got] == [token.id for token in expected]
+    np.testing.assert_allclose([t.logprob for t in got], [t.logprob for t in expected], atol=5e-3)
+
+
+def test_alone_it_matches_the_oracle(folder, subject, alone):
+    ids = [token.id for token in alone]
+    expected = oracle.logprobs(folder, subject.prompt + ids)[99:-1]
+    np.testing.assert_allclose([token.logprob for token in alone], expected[np.arange(40), ids], atol=2e-2)
+
+
+def test_in_a_crowd(runner, subject, alone):
+    crowd = [Generate(id, text(id, 13 * id), 6 * id, Sampling(top_k=id, seed=id)) for id in range(1, 11)]
+    assert_same(answer(run(StepLoop(runner), *crowd[:4], subject, *crowd[4:])[0]), alone)
+
+
+def test_in_chunks(runner, subject, alone):
+    assert_same(answer(run(StepLoop(runner, replace(runner.limits, step_tokens=9)), subject)[0]), alone)
+
+
+def test_from_the_prefix_cache(runner, subject, alone):
+    loop = StepLoop(runner)
+    run(loop, Generate(1, subject.prompt[:70] + text(1, 9), 1))
+    outputs = run(loop, subject)[0]
+    assert outputs[-1].cached_tokens == 64
+    assert_same(answer(outputs), alone)
+
+
+@pytest.mark.parametrize("rival_tokens", [20, 140], ids=["part of it cached", "all recomputed"])
+def test_after_preemption_in_mid_answer(runner, subject, alone, rival_tokens):
+    loop = StepLoop(runner, replace(runner.limits, pages=4))
+    rival = Generate(1, text(1, 115), rival_tokens)  # older, and wants its third page first
+    outputs = run(loop, rival, subject)[0]
+    assert loop.preemptions == 1
+    assert_same(answer(outputs), alone)
+
+
+def test_a_prompt_scored_in_chunks_and_across_preemption_matches_the_oracle(folder, runner):
+    loop = StepLoop(runner, replace(runner.limits, pages=4, step_picks=8))
+    prompt = text(0, 120)
+    outputs = run(loop, Generate(1, text(1, 117), 20), Generate(0, prompt, 0, score_prompt=True))[0]
+    scores = [token for output in outputs for token in output.prompt_tokens]
+    assert loop.preemptions == 1
+    assert [token.id for token in scores] == prompt[1:]
+    expected = oracle.logprobs(folder, prompt)[np.arange(119), prompt[1:]]
+    np.testing.assert_allclose([token.logprob for token in scores], expected, atol=2e-2)
+
+
+@pytest.mark.parametrize("device", ["cpu", "emulator"])
+def test_a_request_with_nan_logits_harms_neither_its_neighbour_nor_the_next_in_its_pages(tmp_path, device):
+    file = write_checkpoint(tmp_path) / "model.safetensors"
+    tensors = load_file(file)
+    tensors["model.embed_tokens.weight"][319] = np.nan
+    save_file(tensors, file)
+    options = EngineOptions(
+        folder=str(tmp_path), device=device, session_len=64, max_batch_size=2, kv_tokens=128, step_tokens=32
+    )
+    loop = StepLoop(start_runner(options)[0])
+    healthy = [Generate(id, [5, 6, 7], 3, SAMPLINGS["greedy"]) for id in range(3)]
+    expected = answer(run(loop, healthy[0])[0])
+
+    outputs = run(loop, Generate(9, [319] * 20, 5), *healthy[1:])
+    assert [(output.finish, output.tokens) for output in outputs[9]] == [("error", ())]
+    assert_same(answer(outputs[1]), expected)
+    assert_same(answer(outputs[2]), expected)

@@ -1,0 +1,103 @@
+"""Batching must not change an answer: staggered requests on a tight pool, each against a run on its own.
+
+The solo run scores the tokens that the crowded run chose. So a near tie that falls the other way costs only
+its rounding error, and does not send the two runs apart.
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ... import NybbleError
+from ...gpu.sampling import Sampling
+from ...gpu.spans import PAGE_TOKENS, Limits, Span, pages_for
+from ...server.engine.loop import StepLoop, StepRunner
+from ...server.engine.messages import Generate, Output
+
+# The scenario uses this much of the runner, however large that is, and so takes the same steps everywhere.
+LIMITS = Limits(slots=6, session_len=3 * PAGE_TOKENS, pages=7, step_tokens=96, step_picks=6)
+REQUESTS = 20
+_CANCEL_AT = {2: 0, 7: 1, 12: 3, 17: 0}  # these requests are cancelled once they have this many tokens
+
+
+@dataclass(frozen=True)
+class BatchingResult:
+    worst_error: float  # between log-probabilities; NaN if any was
+    tokens: int  # that were compared
+    prefix_hits: int  # requests that began from the cache
+    preemptions: int
+    cancellations: int  # requests that were cut short
+    leaked_pages: int
+
+
+def check_batching(runner: StepRunner, vocab_size: int) -> BatchingResult:
+    """Run the scenario on an idle runner that is at least as large as `LIMITS`."""
+    requests = _make_requests(vocab_size)
+    loop = StepLoop(runner, LIMITS)
+    outputs = _run_crowded(loop, requests)
+
+    errors: list[float] = []
+    for request in requests:
+        answer = [token for output in outputs[request.id] for token in output.tokens]
+        if answer:
+            alone = _score_alone(runner, request.prompt, [token.id for token in answer])
+            errors += [abs(token.logprob - logprob) for token, logprob in zip(answer, alone, strict=True)]
+    return BatchingResult(
+        worst_error=float(np.max(errors)),
+        tokens=len(errors),
+        prefix_hits=sum(any(output.cached_tokens for output in got) for got in outputs.values()),
+        preemptions=loop.preemptions,
+        cancellations=sum(not any(output.finish for output in got) for got in outputs.values()),
+        leaked_pages=LIMITS.pages - loop.free_pages,
+    )
+
+
+def _make_requests(vocab_size: int) -> list[Generate]:
+    """Prompts end just short of a page, so each answer soon needs another. Half open with a common page."""
+    lengths, ids = random.Random(0), random.Random(1)
+    common = ids.choices(range(vocab_size), k=PAGE_TOKENS)
+    requests = []
+    for id in range(REQUESTS):
+        own = ids.choices(range(vocab_size), k=PAGE_TOKENS - lengths.randint(1, 5))
+        sampling = Sampling(temperature=0.8 if id % 3 else 0.0, seed=id)
+        requests.append(Generate(id, own if id % 2 else common + own, lengths.randint(5, 9), sampling))
+    return requests
+
+
+def _run_crowded(loop: StepLoop, requests: Sequence[Generate]) -> dict[int, list[Output]]:
+    """One request arrives before each step. Returns the outputs of each."""
+    outputs: dict[int, list[Output]] = {}
+    while loop.busy or len(outputs) < len(requests):
+        if len(outputs) < len(requests):
+            arrival = requests[len(outputs)]
+            outputs[arrival.id] = []
+            loop.add(arrival)
+        for output in loop.step():
+            if output.error:
+                raise NybbleError(f"request {output.id} of the batching check failed: {output.error}")
+            outputs[output.id].append(output)
+        for id, tokens in _CANCEL_AT.items():
+            if id in outputs and len(outputs[id]) == tokens:
+                loop.cancel(id)
+    return outputs
+
+
+def _score_alone(runner: StepRunner, prompt: list[int], answer: list[int]) -> list[float]:
+    """The answer's log-probabilities from one slot with its pages in order, and no scheduler."""
+    tokens = prompt + answer
+    runner.admit(0, tokens, len(tokens), (), Sampling())
+    limits = runner.limits
+    logprobs: list[float] = []
+    start = 0
+    while start < len(tokens) - 1:
+        first_pick = max(start, len(prompt) - 1)
+        stop = min(len(tokens) - 1, start + limits.step_tokens, first_pick + limits.step_picks)
+        new_pages = tuple(range(pages_for(start), pages_for(stop)))
+        span = Span(0, start, stop, max(stop - first_pick, 0), new_pages)
+        logprobs += runner.submit([span]).result()["logprob"].tolist()
+        start = stop
+    return logprobs
