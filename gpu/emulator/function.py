@@ -45,7 +45,8 @@ class EmulatedFunction:
             raise self._fault(f"the grid must be a tuple of three sizes, not {grid}")
         if not all(1 <= size <= most for size, most in zip(grid, MAX_GRID, strict=True)):
             raise self._fault(f"a grid of {grid} is not between (1, 1, 1) and {MAX_GRID}")
-        if not 1 <= threads <= (most_threads := bounds.get("maxntid", MAX_THREADS)):
+        most_threads = min(bounds.get("maxntid", MAX_THREADS), MAX_THREADS)
+        if not 1 <= threads <= most_threads:
             raise self._fault(f"{threads} threads are outside the launch bounds of 1 to {most_threads}")
         if threads != bounds.get("reqntid", threads):
             raise self._fault(f"{threads} threads are outside the launch bounds of just {bounds['reqntid']}")
@@ -62,9 +63,8 @@ class EmulatedFunction:
         packed = bytearray(layout.parameter_bytes)
         for index, (parameter, argument) in enumerate(zip(parameters, arguments, strict=True)):
             if not isinstance(argument, ARGUMENT_TYPES.get(parameter.type, ())):
-                given = (
-                    type(argument).__name__ if isinstance(argument, np.generic) else f"bare {type(argument)}"
-                )
+                origin = "NumPy" if isinstance(argument, np.generic) else "bare Python"
+                given = f"{origin} {type(argument).__name__}"
                 raise self._fault(f"argument {index} is .{parameter.type}, and was given a {given}")
             start = layout.addresses[parameter.name]
             packed[start : start + argument.nbytes] = argument.tobytes()

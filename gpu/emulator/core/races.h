@@ -93,7 +93,7 @@ class RaceDetector {
     Access access;
   };
   struct Cell {
-    Touch read, write;
+    Touch write, reads, atomics;
   };
 
   // Most accesses move 16 bytes, so a chunk of 16 has a single cell until a narrower access splits it.
@@ -111,14 +111,14 @@ class RaceDetector {
   }
 
   [[gnu::always_inline]] void visit(Cell& cell, const Accessor& who, int lane, u32 offset) {
-    bool both_atomic = who.access == Access::Atomic && cell.write.access == Access::Atomic;
-    if (!both_atomic) require_order(cell.write, who, lane, offset);
-    if (who.access == Access::Read) return join(cell.read, who, lane);
-    require_order(cell.read, who, lane, offset);
-    if (both_atomic) return join(cell.write, who, lane);
+    require_order(cell.write, who, lane, offset);
+    if (who.access != Access::Read) require_order(cell.reads, who, lane, offset);
+    if (who.access != Access::Atomic) require_order(cell.atomics, who, lane, offset);
+    if (who.access == Access::Read) return join(cell.reads, who, lane);
+    if (who.access == Access::Atomic) return join(cell.atomics, who, lane);
     u32 time = who.access == Access::AsyncCopy ? IN_FLIGHT : now;
     cell.write = {time, 1u << lane, who.line, u8(who.warp), false, who.access};
-    cell.read.time = 0;  // whatever follows the write also follows those reads
+    cell.reads.time = cell.atomics.time = 0;  // whatever follows the write also follows those
   }
 
   [[gnu::always_inline]] void require_order(const Touch& past, const Accessor& who, int lane, u32 offset) const {

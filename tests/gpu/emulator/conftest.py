@@ -27,7 +27,7 @@ class Bench:
 
     def upload(self, array):
         pinned, address = self.driver.allocate_pinned(array.nbytes), self.driver.allocate(array.nbytes)
-        pinned[:] = array.reshape(-1).view(np.uint8)
+        pinned[:] = array.ravel().view(np.uint8)
         self.driver.copy_to_device(address, pinned)
         return np.uint64(address)
 
