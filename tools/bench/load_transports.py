@@ -70,13 +70,12 @@ async def over_websocket(session: aiohttp.ClientSession, url: str, api: Api) -> 
         socket = await session.ws_connect(f"{url}/v1/ws")
     except (aiohttp.ClientError, TimeoutError) as error:
         raise NybbleError(f"cannot open a WebSocket at {url}/v1/ws: {str(error) or 'no answer'}") from error
-    async with socket:
-        shared = _SharedSocket(socket, "chat.completions" if api == "chat" else "completions")
-        try:
-            yield shared.stream
-        finally:
-            shared.reader.cancel()
-            await asyncio.wait([shared.reader])
+    shared = _SharedSocket(socket, "chat.completions" if api == "chat" else "completions")
+    try:
+        yield shared.stream
+    finally:
+        await socket.close()  # the handshake also waits until the server has read our last cancellations
+        await shared.reader
 
 
 class _Message(msgspec.Struct):
