@@ -1,0 +1,185 @@
+"""A real card. This is the only code that needs a GPU to run, so it is kept small.
+
+CuPy loads the modules. The rest goes straight to NVIDIA's driver, because CuPy's streams and launches pass
+through a statically linked runtime that does not start on a stub driver, and so could not be tested.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..cache import cache_folder
+from ..driver import SHARED_BYTES, Argument, Binary, Card, DeviceError, Event, Function, Graph, Grid
+from . import nvrtc
+from .context import Context
+from .detect import driver_release
+
+
+class CudaDriver:
+    """Implements `Driver`. Its stream, its modules and its pinned memory last until the process ends."""
+
+    def __init__(self, index: int = 0) -> None:
+        self._cuda = cuda = Context(index)
+        self._card = _read_card(cuda)
+        if self._card.arch < (oldest := min(SHARED_BYTES)):
+            raise DeviceError(
+                f"{self._card.name} is sm_{self._card.arch}, and the kernels need sm_{oldest} or newer: "
+                "use --device cpu"
+            )
+        self._cupy = _import_cupy(cuda.cuda_version[0])
+        nvrtc.check_driver(cuda.cuda_version[0])
+        self._stream = cuda("cuStreamCreate", cuda.api.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
+
+    @property
+    def card(self) -> Card:
+        return self._card
+
+    def free_bytes(self) -> int:
+        free, _total = self._cuda("cuMemGetInfo")
+        return int(free)
+
+    def allocate(self, nbytes: int) -> int:
+        try:
+            return int(self._cuda("cuMemAlloc", max(nbytes, 1)))  # the driver refuses 0
+        except DeviceError as error:  # after a fault, free_bytes() raises that fault instead
+            message = f"out of device memory: {nbytes} bytes wanted, {self.free_bytes()} free"
+            raise DeviceError(f"{message} ({error})") from None
+
+    def release(self, address: int) -> None:
+        self._cuda("cuStreamSynchronize", self._stream)
+        self._cuda("cuMemFree", address)
+
+    def allocate_pinned(self, nbytes: int) -> NDArray[np.uint8]:
+        address = self._cuda("cuMemHostAlloc", max(nbytes, 1), 0)
+        return np.frombuffer(memoryview((ctypes.c_uint8 * nbytes).from_address(int(address))), np.uint8)
+
+    def copy_to_device(self, address: int, pinned: NDArray[np.uint8]) -> None:
+        self._cuda("cuMemcpyHtoDAsync", address, _start_of(pinned), pinned.nbytes, self._stream)
+
+    def copy_to_host(self, pinned: NDArray[np.uint8], address: int) -> None:
+        self._cuda("cuMemcpyDtoHAsync", _start_of(pinned), address, pinned.nbytes, self._stream)
+
+    def fill(self, address: int, byte: int, nbytes: int) -> None:
+        if nbytes:  # a graph may not hold an empty memset
+            self._cuda("cuMemsetD8Async", address, byte, nbytes, self._stream)
+
+    def load(self, binary: Binary, entry: str) -> Function:
+        self._cuda.select()  # CuPy loads onto the card of the current context
+        try:
+            # CuPy remembers modules by path, which is safe because a cubin is named by its digest.
+            kernel = self._cupy.RawModule(path=str(binary.cubin)).get_function(entry)
+            kernel.max_dynamic_shared_size_bytes = self._card.shared_bytes - kernel.shared_size_bytes
+        except RuntimeError as error:  # the base of CuPy's driver and runtime errors
+            raise DeviceError(f"cannot load {entry} from {binary.cubin}: {error}") from error
+        return _Function(self._cuda, self._stream, kernel.kernel, entry)
+
+    def record(self) -> Event:
+        return _Event(self._cuda, self._stream)
+
+    def capture(self, enqueue: Callable[[], None]) -> Graph:
+        cuda = self._cuda
+        # In the stricter modes, an old graph that the collector frees meanwhile could spoil the capture.
+        cuda(
+            "cuStreamBeginCapture", self._stream, cuda.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        )
+        try:
+            enqueue()
+        except BaseException:
+            with suppress(DeviceError):  # the first fault is the one to report
+                cuda("cuGraphDestroy", cuda("cuStreamEndCapture", self._stream))
+            raise
+        recording = cuda("cuStreamEndCapture", self._stream)
+        try:
+            return _Graph(cuda, self._stream, recording)
+        finally:
+            cuda("cuGraphDestroy", recording)
+
+
+class _Function:
+    def __init__(self, cuda: Context, stream: Any, function: Any, entry: str) -> None:
+        self._cuda, self._stream, self._entry = cuda, stream, entry
+        self._function = function  # CuPy's, which keeps its module loaded
+
+    def launch(self, grid: Grid, threads: int, shared_bytes: int, arguments: Sequence[Argument]) -> None:
+        # The driver takes a pointer to each value, and has copied the values when it returns.
+        values = np.frombuffer(b"".join(value.tobytes().ljust(8, b"\0") for value in arguments), np.uint64)
+        pointers = values.ctypes.data + 8 * np.arange(len(values), dtype=np.uint64)
+        shape = (*grid, threads, 1, 1, shared_bytes)
+        try:
+            self._cuda("cuLaunchKernel", self._function.ptr, *shape, self._stream, pointers.ctypes.data, 0)
+        except DeviceError as error:
+            raise DeviceError(f"{self._entry}<<<{grid}, {threads}, {shared_bytes}>>>: {error}") from None
+
+
+class _Event:
+    def __init__(self, cuda: Context, stream: Any) -> None:
+        self._cuda = cuda
+        self._handle = cuda("cuEventCreate", 0)
+        _destroy_with(self, cuda.api.cuEventDestroy, self._handle)
+        cuda("cuEventRecord", self._handle, stream)
+
+    def wait(self) -> None:
+        self._cuda("cuEventSynchronize", self._handle)
+
+    def seconds_since(self, earlier: Event) -> float:
+        assert isinstance(earlier, _Event)
+        return float(self._cuda("cuEventElapsedTime", earlier._handle, self._handle)) / 1000
+
+
+class _Graph:
+    def __init__(self, cuda: Context, stream: Any, recording: Any) -> None:
+        self._cuda, self._stream = cuda, stream
+        self._handle = cuda("cuGraphInstantiate", recording, 0)
+        _destroy_with(self, cuda.api.cuGraphExecDestroy, self._handle)
+        cuda("cuGraphUpload", self._handle, stream)  # or the first replay would pay for it
+
+    def replay(self) -> None:
+        self._cuda("cuGraphLaunch", self._handle, self._stream)
+
+
+def _destroy_with(owner: object, destroy: Callable[[Any], object], handle: Any) -> None:
+    """The driver defers it while work is in flight. At exit, it cleans up for itself."""
+    weakref.finalize(owner, destroy, handle).atexit = False
+
+
+def _start_of(pinned: NDArray[np.uint8]) -> int:
+    if not pinned.flags.c_contiguous:
+        raise ValueError("a copy needs a contiguous slice of pinned memory")
+    return int(pinned.ctypes.data)
+
+
+def _read_card(cuda: Context) -> Card:
+    major, minor = cuda.cuda_version
+    return Card(
+        name=cuda("cuDeviceGetName", 256, cuda.device).partition(b"\0")[0].decode(),
+        arch=10 * cuda.attribute("COMPUTE_CAPABILITY_MAJOR") + cuda.attribute("COMPUTE_CAPABILITY_MINOR"),
+        sms=cuda.attribute("MULTIPROCESSOR_COUNT"),
+        shared_bytes=cuda.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        driver_version=f"{driver_release()} (CUDA {major}.{minor})",
+    )
+
+
+def _import_cupy(cuda_major: int) -> Any:
+    extra = f"'nybble[cuda{13 if cuda_major >= 13 else 12}]'"
+    try:
+        # Importing CuPy makes its cache folder, and fails if that is in a read-only home.
+        os.environ.setdefault("CUPY_CACHE_DIR", str(cache_folder("cupy")))
+        import cupy
+    except OSError as error:
+        raise DeviceError(f"{error}: set NYBBLE_CACHE_DIR to a folder that can be written") from error
+    except ImportError as error:
+        raise DeviceError(f"CuPy cannot be imported: install {extra}. {str(error).strip()}") from error
+    if (built_for := cupy.cuda.driver.get_build_version() // 1000) > cuda_major:
+        raise DeviceError(
+            f"CuPy is built for CUDA {built_for}, but the NVIDIA driver runs only CUDA {cuda_major} code: "
+            + (f"update the driver, or install {extra} instead" if cuda_major >= 12 else "update the driver")
+        )
+    return cupy

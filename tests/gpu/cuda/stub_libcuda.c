@@ -1,0 +1,229 @@
+// A stand-in for NVIDIA's libcuda.so.1, with two cards whose memory is the host's.
+//
+// It writes each call to the file STUB_LOG as a line of JSON, and refuses what a real driver documents
+// that it refuses. Kernels do not run; fills and copies run at once. STUB_VERSION, STUB_ARCH and STUB_SHARED
+// describe the machine, and STUB_FAIL=name:status makes one function fail.
+//
+// A kernel's name gives the width of each parameter: "scale_844" takes 8, 4 and 4 bytes.
+
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, INVALID_CONTEXT = 201, FILE_NOT_FOUND = 301,
+       ILLEGAL_STATE = 401, NOT_FOUND = 500, CAPTURE_UNSUPPORTED = 900, CAPTURE_INVALIDATED = 901 };
+enum { STATIC_SHARED = 1024, TOTAL_BYTES = 1 << 26, FIRST_CONTEXT = 0xC0 };
+
+typedef struct { char name[64]; int dynamic_shared; } Function;
+typedef struct { int count; char nodes[16][512]; } Graph;
+typedef size_t Handle;
+
+static __thread Handle context;
+static int initialized, spoiled;
+static Graph* capture;
+static size_t used_bytes, next_handle = 0x1000;
+
+static int setting(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
+
+static void write_line(const char* line) {
+    FILE* file = fopen(getenv("STUB_LOG"), "a");
+    fprintf(file, "%s\n", line);
+    fclose(file);
+}
+
+static int planted(const char* function) {
+    const char* fail = getenv("STUB_FAIL");
+    size_t length = strlen(function);
+    return fail && !strncmp(fail, function, length) && fail[length] == ':' ? atoi(fail + length + 1) : 0;
+}
+
+#define FAIL_IF_PLANTED if (planted(__func__)) return planted(__func__)
+#define NEED_CONTEXT FAIL_IF_PLANTED; if (!context) return INVALID_CONTEXT
+#define NOT_IN_CAPTURE if (capture) return spoiled = 1, CAPTURE_UNSUPPORTED
+#define FORMAT(line, fields, ...) snprintf(line, 512, "{\"call\": \"%s\", " fields "}", __func__, __VA_ARGS__)
+#define LOG(...) do { char line[512]; FORMAT(line, __VA_ARGS__); write_line(line); } while (0)
+// Work for the stream: logged now, or kept for each replay.
+#define ENQUEUE(...) if (capture) FORMAT(capture->nodes[capture->count++], __VA_ARGS__); else LOG(__VA_ARGS__)
+
+// Entry points are found by name. Asking for a newer CUDA than the driver's finds nothing.
+int cuGetProcAddress_v2(const char* name, void** function, int version, uint64_t flags, int* status) {
+    void* self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+    if (!strcmp(name, "cuGetProcAddress") && version >= 12000) name = "cuGetProcAddress_v2";
+    *function = version <= setting("STUB_VERSION", 13000) ? dlsym(self, name) : NULL;
+    if (status) *status = !*function;
+    return 0;
+}
+int cuGetProcAddress(const char* name, void** function, int version, uint64_t flags) {
+    return cuGetProcAddress_v2(name, function, version, flags, NULL);
+}
+int cuGetErrorName(int status, const char** name) {
+    *name = status == FILE_NOT_FOUND ? "CUDA_ERROR_FILE_NOT_FOUND" : "CUDA_ERROR_UNKNOWN";
+    return 0;
+}
+int cuGetErrorString(int status, const char** text) { return *text = "from the stub", 0; }
+
+// Cards and contexts
+
+int cuInit(unsigned flags) { FAIL_IF_PLANTED; return initialized = 1, 0; }
+int cuDriverGetVersion(int* version) { return *version = setting("STUB_VERSION", 13000), 0; }
+int cuDeviceGetCount(int* count) { return *count = 2, initialized ? 0 : NOT_INITIALIZED; }
+int cuDeviceGet(int* device, int index) { return *device = index, 0; }
+int cuDeviceGetName(char* name, int length, int device) {
+    return snprintf(name, length, "Stub %d", device), 0;
+}
+int cuDeviceGetAttribute(int* value, int attribute, int device) {
+    switch (attribute) {
+        case 16: return *value = 132 + device, 0;
+        case 75: return *value = setting("STUB_ARCH", 90) / 10, 0;
+        case 76: return *value = setting("STUB_ARCH", 90) % 10, 0;
+        case 97: return *value = setting("STUB_SHARED", 227 << 10), 0;
+        default: return INVALID_VALUE;
+    }
+}
+int cuDevicePrimaryCtxRetain(Handle* out, int device) {
+    FAIL_IF_PLANTED;
+    return *out = FIRST_CONTEXT + device, 0;
+}
+int cuCtxSetCurrent(Handle handle) { return context = handle, 0; }
+
+// Memory
+
+int cuMemGetInfo(size_t* available, size_t* total) {
+    NEED_CONTEXT;
+    return *available = TOTAL_BYTES - used_bytes, *total = TOTAL_BYTES, 0;
+}
+int cuMemAlloc(char** address, size_t bytes) {
+    NEED_CONTEXT;
+    if (!bytes) return INVALID_VALUE;
+    if (bytes > TOTAL_BYTES - used_bytes) return OUT_OF_MEMORY;
+    size_t* block = aligned_alloc(256, (bytes + 511) / 256 * 256);
+    used_bytes += *block = bytes;
+    *address = (char*)block + 256;
+    LOG("\"card\": %zu", context - FIRST_CONTEXT);
+    return 0;
+}
+int cuMemFree(char* address) {
+    NEED_CONTEXT;
+    LOG("\"address\": %zu", (size_t)address);
+    used_bytes -= *(size_t*)(address - 256);
+    return free(address - 256), 0;
+}
+int cuMemHostAlloc(void** address, size_t bytes, unsigned flags) {
+    NEED_CONTEXT;
+    *address = malloc(bytes);
+    LOG("\"address\": %zu, \"bytes\": %zu", (size_t)*address, bytes);
+    return 0;
+}
+int cuMemcpyHtoDAsync(void* device, void* host, size_t bytes, Handle stream) {
+    NEED_CONTEXT;
+    LOG("\"host\": %zu, \"bytes\": %zu, \"stream\": %zu", (size_t)host, bytes, stream);
+    return memcpy(device, host, bytes), 0;
+}
+int cuMemcpyDtoHAsync(void* host, void* device, size_t bytes, Handle stream) {
+    NEED_CONTEXT;
+    LOG("\"host\": %zu, \"bytes\": %zu, \"stream\": %zu", (size_t)host, bytes, stream);
+    return memcpy(host, device, bytes), 0;
+}
+int cuMemsetD8Async(void* device, unsigned char byte, size_t bytes, Handle stream) {
+    NEED_CONTEXT;
+    ENQUEUE("\"byte\": %d, \"bytes\": %zu, \"stream\": %zu", byte, bytes, stream);
+    if (!capture) memset(device, byte, bytes);
+    return 0;
+}
+
+// Kernels
+
+int cuModuleLoad(Handle* module, const char* path) {
+    NEED_CONTEXT;
+    if (access(path, R_OK)) return FILE_NOT_FOUND;
+    LOG("\"path\": \"%s\", \"card\": %zu", path, context - FIRST_CONTEXT);
+    return *module = next_handle++, 0;
+}
+int cuModuleUnload(Handle module) { LOG("\"module\": %zu", module); return 0; }
+int cuModuleGetFunction(Function** function, Handle module, const char* name) {
+    *function = calloc(1, sizeof(Function));
+    strncpy((*function)->name, name, 63);
+    (*function)->dynamic_shared = (48 << 10) - STATIC_SHARED;
+    return 0;
+}
+int cuFuncGetAttribute(int* value, int attribute, Function* function) {
+    return *value = STATIC_SHARED, attribute == 1 ? 0 : INVALID_VALUE;
+}
+int cuFuncSetAttribute(Function* function, int attribute, int value) {
+    if (attribute != 8 || value + STATIC_SHARED > setting("STUB_SHARED", 227 << 10)) return INVALID_VALUE;
+    return function->dynamic_shared = value, 0;
+}
+int cuLaunchKernel(Function* function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
+                   unsigned bz, unsigned shared, Handle stream, unsigned char** values, void** extra) {
+    NEED_CONTEXT;
+    if (!gx || !gy || !gz || extra || shared > (unsigned)function->dynamic_shared) return INVALID_VALUE;
+    char hex[256] = "", *end = hex;
+    for (const char* width = strrchr(function->name, '_') + 1; *width; ++width, ++values)
+        for (int i = 0; i < *width - '0'; ++i) end += sprintf(end, "%02x", (*values)[i]);
+    ENQUEUE("\"grid\": [%u, %u, %u], \"block\": [%u, %u, %u], \"shared\": %u, \"arguments\": \"%s\", "
+            "\"stream\": %zu", gx, gy, gz, bx, by, bz, shared, hex, stream);
+    return 0;
+}
+
+// Streams and events. An event's time in milliseconds is 250 times its handle.
+
+int cuStreamCreate(Handle* stream, unsigned flags) {
+    NEED_CONTEXT;
+    *stream = next_handle++;
+    LOG("\"stream\": %zu, \"flags\": %u", *stream, flags);
+    return 0;
+}
+int cuStreamSynchronize(Handle stream) {
+    NEED_CONTEXT;
+    NOT_IN_CAPTURE;
+    LOG("\"stream\": %zu", stream);
+    return 0;
+}
+int cuEventCreate(Handle* event, unsigned flags) {
+    NEED_CONTEXT;
+    return *event = next_handle++, flags ? INVALID_VALUE : 0;
+}
+int cuEventRecord(Handle event, Handle stream) {
+    LOG("\"event\": %zu, \"stream\": %zu", event, stream);
+    return 0;
+}
+int cuEventSynchronize(Handle event) {
+    NEED_CONTEXT;
+    int (*holds_gil)(void) = dlsym(RTLD_DEFAULT, "PyGILState_Check");
+    LOG("\"event\": %zu, \"gil\": %d", event, holds_gil());
+    return 0;
+}
+int cuEventElapsedTime(float* ms, Handle start, Handle end) { return *ms = 250.0f * (int)(end - start), 0; }
+int cuEventDestroy(Handle event) { LOG("\"event\": %zu", event); return 0; }
+
+// Graphs
+
+int cuStreamBeginCapture(Handle stream, int mode) {
+    NEED_CONTEXT;
+    if (capture || !stream) return ILLEGAL_STATE;
+    LOG("\"stream\": %zu, \"mode\": %d", stream, mode);
+    return capture = calloc(1, sizeof(Graph)), spoiled = 0, 0;
+}
+int cuStreamEndCapture(Handle stream, Graph** graph) {
+    if (!capture) return ILLEGAL_STATE;
+    LOG("\"stream\": %zu", stream);
+    *graph = spoiled ? NULL : capture;
+    return capture = NULL, spoiled ? CAPTURE_INVALIDATED : 0;
+}
+int cuGraphInstantiateWithFlags(Graph** executable, Graph* graph, uint64_t flags) {
+    NEED_CONTEXT;
+    return *executable = memcpy(malloc(sizeof(Graph)), graph, sizeof(Graph)), 0;
+}
+int cuGraphUpload(Graph* executable, Handle stream) { LOG("\"stream\": %zu", stream); return 0; }
+int cuGraphLaunch(Graph* executable, Handle stream) {
+    NEED_CONTEXT;
+    LOG("\"stream\": %zu", stream);
+    for (int i = 0; i < executable->count; ++i) write_line(executable->nodes[i]);
+    return 0;
+}
+int cuGraphDestroy(Graph* graph) { LOG("\"nodes\": %d", graph->count); return graph->count = 0, 0; }
+int cuGraphExecDestroy(Graph* graph) { LOG("\"nodes\": %d", graph->count); return graph->count = 0, 0; }
