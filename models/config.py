@@ -140,7 +140,7 @@ def _read_stop_ids(folder: Path, config: Settings, vocab_size: int) -> tuple[int
     for settings in (config, Settings.read(generation)) if generation.exists() else (config,):
         value = settings.values.get("eos_token_id")
         listed = [token for token in (value if isinstance(value, list) else [value]) if token is not None]
-        if any(type(token) is not int for token in listed):
+        if any(type(token) not in (int, float) or token % 1 for token in listed):
             raise settings.fault("eos_token_id", "a token id or a list of them")
-        ids.update(listed)
+        ids.update(map(int, listed))
     return tuple(sorted(token for token in ids if 0 <= token < vocab_size))  # some write -1 for none

@@ -141,7 +141,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(read, changes, message):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_edited_on_windows_reads_like_a_clean_one(read, tmp_path, encoding):
     clean = read(quantization_config=AWQ)
-    edited = LLAMA_2 | {"model_type": "LLaMA", "vocab_size": 32000.0}
+    edited = LLAMA_2 | {"model_type": "LLaMA", "vocab_size": 32000.0, "eos_token_id": 2.0}
     edited["quantization_config"] = AWQ | {"quant_method": "AWQ", "version": "GEMM"}
     (tmp_path / "config.json").write_text(json.dumps(edited, indent=2), encoding, newline="\r\n")
     assert read_config(tmp_path) == clean
