@@ -112,7 +112,9 @@ class Device(Protocol):
     def matmul(self, x: Array | Normed[Array], matrix: Matrix, out: Array, epilogue: Epilogue) -> None:
         """x @ matrix.T, into `out` as the epilogue says."""
 
-    def add_norm(self, partial: Array, bias: Array | None, residual: Array, norm: Norm[Array], out: Array) -> None:
+    def add_norm(
+        self, partial: Array, bias: Array | None, residual: Array, norm: Norm[Array], out: Array
+    ) -> None:
         """residual += partial + bias, then out = RMSNorm(residual)."""
 
     def attend(
@@ -124,7 +126,14 @@ class Device(Protocol):
         """
 
     def sample(
-        self, batch: Batch[Array], tables: Tables[Array], logits: Array, picks: Array, *, known: int, plain: bool
+        self,
+        batch: Batch[Array],
+        tables: Tables[Array],
+        logits: Array,
+        picks: Array,
+        *,
+        known: int,
+        plain: bool,
     ) -> None:
         """Fill a PICK for each row of logits, and store each sampled token in its slot.
 

@@ -16,7 +16,11 @@ _INTEGERS = ("top_k", "top_logprobs", "prompt_len")
 
 # Mirrored in cuda_src/sampling.cuh.
 SETTINGS = np.dtype(
-    [("seed", np.uint64), *((name, np.float32) for name in _FLOATS), *((name, np.int32) for name in _INTEGERS)],
+    [
+        ("seed", np.uint64),
+        *((name, np.float32) for name in _FLOATS),
+        *((name, np.int32) for name in _INTEGERS),
+    ],
     align=True,
 )
 
@@ -33,7 +37,9 @@ def settings_row(sampling: Sampling, prompt_len: int) -> NDArray[np.void]:
     temperature = 0.0 if sampling.top_k == 1 or sampling.top_p == 0 else sampling.temperature
     penalties = (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty)
     filters = (sampling.top_p, sampling.min_p, min(sampling.top_k, 2**31 - 1))
-    return np.array([(sampling.seed, *penalties, temperature, *filters, sampling.top_logprobs, prompt_len)], SETTINGS)
+    return np.array(
+        [(sampling.seed, *penalties, temperature, *filters, sampling.top_logprobs, prompt_len)], SETTINGS
+    )
 
 
 def is_plain(sampling: Sampling) -> bool:

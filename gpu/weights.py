@@ -74,4 +74,6 @@ def joined_bias(parts: Sequence[Weight]) -> NDArray[np.float32] | None:
     """The parts' biases end to end, with zeros for a part that has none."""
     if all(part.bias is None for part in parts):
         return None
-    return np.concatenate([np.zeros(part.outputs, np.float32) if part.bias is None else part.bias for part in parts])
+    return np.concatenate(
+        [np.zeros(part.outputs, np.float32) if part.bias is None else part.bias for part in parts]
+    )

@@ -40,10 +40,14 @@ class Context:
 
 
 class Decoder:
-    def __init__(self, device: Device, config: ModelConfig, weights: ModelWeights, capacity: Capacity) -> None:
+    def __init__(
+        self, device: Device, config: ModelConfig, weights: ModelWeights, capacity: Capacity
+    ) -> None:
         self.device, self.config = device, config
         self.embedding = device.load_matrix([weights.embedding()])
-        indices = tqdm(range(config.layers), "Loading weights", unit="layer", delay=2, leave=False, disable=None)
+        indices = tqdm(
+            range(config.layers), "Loading weights", unit="layer", delay=2, leave=False, disable=None
+        )
         self._layers = [self._load_layer(weights.layer(index)) for index in indices]
         self._final_norm = self._load_norm(weights.final_norm())
         head = weights.head()
@@ -66,7 +70,9 @@ class Decoder:
 
         device.gather(batch, tables, self.embedding, residual)
         x = Normed(residual, self._layers[0].attention_norm)
-        for layer, cache, following in zip(self._layers, context.caches, [*self._layers[1:], None], strict=True):
+        for layer, cache, following in zip(
+            self._layers, context.caches, [*self._layers[1:], None], strict=True
+        ):
             device.matmul(x, layer.qkv, qkv, Epilogue.ACTIVATION)
             device.attend(batch, tables, qkv, context.rope, cache, attended)
             x = self._add_and_norm(attended, layer.o, layer.mlp_norm)
@@ -79,7 +85,9 @@ class Decoder:
     def logits(self, batch: Batch[Array]) -> Array:
         """Enqueue the output head for the step's picks."""
         logits = self._logits[: len(batch.picked)]
-        self.device.matmul(Normed(self._residual, self._final_norm, batch.picked), self._head, logits, Epilogue.FLOAT)
+        self.device.matmul(
+            Normed(self._residual, self._final_norm, batch.picked), self._head, logits, Epilogue.FLOAT
+        )
         return logits
 
     def _add_and_norm(self, x: Array, matrix: Matrix, norm: Norm[Array]) -> Array | Normed[Array]:
@@ -96,7 +104,9 @@ class Decoder:
 
     def page_bytes(self) -> int:
         config = self.config
-        return config.layers * config.kv_heads * 2 * PAGE_TOKENS * config.head_size * self.device.dtype.itemsize
+        return (
+            config.layers * config.kv_heads * 2 * PAGE_TOKENS * config.head_size * self.device.dtype.itemsize
+        )
 
     def new_context(self, pages: int, session_len: int) -> Context:
         shape = (pages, self.config.kv_heads, 2, PAGE_TOKENS, self.config.head_size)
@@ -109,7 +119,9 @@ class Decoder:
         kinds = [(each.qkv.shape, each.o.shape, each.gate_up.shape, each.down.shape) for each in self._layers]
         for index in map(kinds.index, dict.fromkeys(kinds)):
             layer, source = self._layers[index], weights.layer(index)
-            yield MatmulUse(layer.qkv, (source.q, source.k, source.v), (Epilogue.ACTIVATION,), rows, normed=True)
+            yield MatmulUse(
+                layer.qkv, (source.q, source.k, source.v), (Epilogue.ACTIVATION,), rows, normed=True
+            )
             yield MatmulUse(layer.o, (source.o,), added, rows)
             yield MatmulUse(layer.gate_up, (source.gate, source.up), (Epilogue.SWIGLU,), rows, normed=True)
             yield MatmulUse(layer.down, (source.down,), added, rows)

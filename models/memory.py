@@ -48,5 +48,7 @@ def size_pool(
             "lower --session-len, or raise --kv-tokens"
         )
     if wanted_len > pool_tokens:
-        log.info("Sessions are limited to the KV pool's %d tokens; the model allows %d", pool_tokens, wanted_len)
+        log.info(
+            "Sessions are limited to the KV pool's %d tokens; the model allows %d", pool_tokens, wanted_len
+        )
     return pages, min(wanted_len, pool_tokens)

@@ -19,7 +19,9 @@ def rotate(x: Floats, turns: Floats) -> Floats:
     return np.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
 
 
-def attend(rows: NDArray[Any], pages: NDArray[np.int32], qkv: Floats, rope: Floats, cache: Floats, out: Floats) -> None:
+def attend(
+    rows: NDArray[Any], pages: NDArray[np.int32], qkv: Floats, rope: Floats, cache: Floats, out: Floats
+) -> None:
     _, kv_heads, _, _, head_size = cache.shape
     slots, positions = rows["slot"], rows["position"]
     projected = qkv[: len(rows)].reshape(len(rows), -1, head_size)

@@ -64,28 +64,47 @@ class CpuDevice:
         self._free_bytes -= matrix.values.nbytes
         return matrix
 
-    def gather(self, batch: Batch[Array], tables: Tables[Array], embedding: FloatMatrix, residual: Floats) -> None:
+    def gather(
+        self, batch: Batch[Array], tables: Tables[Array], embedding: FloatMatrix, residual: Floats
+    ) -> None:
         counts = batch.counts[0]
         rows, writes = batch.rows[: counts["rows"]], batch.page_writes[: counts["page_writes"]]
         tables.pages.put(writes["index"], writes["page"])
         residual[: len(rows)] = embedding.values[tables.tokens[rows["slot"], rows["position"]]]
 
-    def matmul(self, x: Floats | Normed[Floats], matrix: FloatMatrix, out: Floats, epilogue: Epilogue) -> None:
+    def matmul(
+        self, x: Floats | Normed[Floats], matrix: FloatMatrix, out: Floats, epilogue: Epilogue
+    ) -> None:
         with np.errstate(all="ignore"):
             matmul.matmul(x, matrix, out, epilogue)
 
-    def add_norm(self, partial: Floats, bias: Floats | None, residual: Floats, norm: Norm[Floats], out: Floats) -> None:
+    def add_norm(
+        self, partial: Floats, bias: Floats | None, residual: Floats, norm: Norm[Floats], out: Floats
+    ) -> None:
         with np.errstate(all="ignore"):
             matmul.add_norm(partial, bias, residual, norm, out)
 
     def attend(
-        self, batch: Batch[Array], tables: Tables[Array], qkv: Floats, rope: Floats, cache: Floats, out: Floats
+        self,
+        batch: Batch[Array],
+        tables: Tables[Array],
+        qkv: Floats,
+        rope: Floats,
+        cache: Floats,
+        out: Floats,
     ) -> None:
         with np.errstate(all="ignore"):
             attention.attend(batch.rows[: batch.counts[0]["rows"]], tables.pages, qkv, rope, cache, out)
 
     def sample(
-        self, batch: Batch[Array], tables: Tables[Array], logits: Floats, picks: Array, *, known: int, plain: bool
+        self,
+        batch: Batch[Array],
+        tables: Tables[Array],
+        logits: Floats,
+        picks: Array,
+        *,
+        known: int,
+        plain: bool,
     ) -> None:
         with np.errstate(all="ignore"):
             for index, row in enumerate(batch.picked[: batch.counts[0]["picks"]]):

@@ -14,7 +14,9 @@ GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 MAX_DISTANCE = 32  # tokens this far below the best, after temperature, are never drawn
 
 
-def pick(logits: Floats, known: int, settings: Any, tokens: NDArray[np.int32], position: int, out: Any) -> None:
+def pick(
+    logits: Floats, known: int, settings: Any, tokens: NDArray[np.int32], position: int, out: Any
+) -> None:
     """Fill one PICK with the token that follows `position` in a slot's `tokens`."""
     finite = bool(np.isfinite(logits).all())
     if position + 1 < settings["prompt_len"]:
@@ -38,7 +40,9 @@ def pick(logits: Floats, known: int, settings: Any, tokens: NDArray[np.int32], p
 
 
 def _penalised(logits: Floats, settings: Any, tokens: NDArray[np.int32]) -> Floats:
-    repetition, presence, frequency = (settings[f"{kind}_penalty"] for kind in ("repetition", "presence", "frequency"))
+    repetition, presence, frequency = (
+        settings[f"{kind}_penalty"] for kind in ("repetition", "presence", "frequency")
+    )
     if (repetition, presence, frequency) == (1, 0, 0):
         return logits
     scores = logits.copy()

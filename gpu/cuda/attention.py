@@ -43,11 +43,15 @@ def attention_build(dtype: np.dtype[Any], head_size: int, shared_bytes: int) -> 
 
 
 class Attention:
-    def __init__(self, kernels: Kernels, memory: Memory, card: Card, dtype: np.dtype[Any], capacity: Capacity) -> None:
+    def __init__(
+        self, kernels: Kernels, memory: Memory, card: Card, dtype: np.dtype[Any], capacity: Capacity
+    ) -> None:
         self._kernels, self._dtype, self._capacity = kernels, dtype, capacity
         self.build = attention_build(dtype, capacity.head_size, card.shared_bytes)
         blocks = card.sms * min(2, card.shared_bytes // self.build.decode_shared_bytes)
-        self.work = AttentionWork(capacity.heads // capacity.kv_heads, wave=max(1, blocks // capacity.kv_heads))
+        self.work = AttentionWork(
+            capacity.heads // capacity.kv_heads, wave=max(1, blocks // capacity.kv_heads)
+        )
         items = self.work.most(capacity.rows, capacity.slots, 0).decode_items
         self._partials = memory.empty((items, capacity.heads, capacity.head_size + 8), np.float32)
         self._counters = memory.zeros((items, capacity.kv_heads), np.uint32)

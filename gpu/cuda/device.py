@@ -41,7 +41,7 @@ class KernelDevice:
     def __init__(self, driver: Driver, dtype: DTypeLike, capacity: Capacity) -> None:
         self.driver, self.capacity = driver, capacity
         self.dtype: np.dtype[Any] = np.dtype(dtype)
-        self.description = f"{driver.card.name} (sm_{driver.card.arch})"
+        self.description = driver.card.name
         self.kernels = Kernels(driver)
         self.memory = Memory(driver, result_bytes=capacity.picks * PICK.itemsize)
         self.matmuls = Matmuls(self.kernels, self.memory, driver.card, self.dtype, capacity)
@@ -81,7 +81,9 @@ class KernelDevice:
     def load_matrix(self, parts: Sequence[Weight], *, gated: bool = False) -> PackedMatrix:
         return self._repacker.load(parts, gated)
 
-    def gather(self, batch: Batch[Array], tables: Tables[Array], embedding: PackedMatrix, residual: Array) -> None:
+    def gather(
+        self, batch: Batch[Array], tables: Tables[Array], embedding: PackedMatrix, residual: Array
+    ) -> None:
         expect(residual, (len(batch.rows), embedding.inputs), np.float32)
         self.kernels[source_of("gather", self.dtype)].launch(
             (len(residual),),
@@ -99,7 +101,9 @@ class KernelDevice:
     def matmul(self, x: Array | Normed[Array], matrix: PackedMatrix, out: Array, epilogue: Epilogue) -> None:
         self.matmuls.matmul(x, matrix, out, epilogue)
 
-    def add_norm(self, partial: Array, bias: Array | None, residual: Array, norm: Norm[Array], out: Array) -> None:
+    def add_norm(
+        self, partial: Array, bias: Array | None, residual: Array, norm: Norm[Array], out: Array
+    ) -> None:
         self.matmuls.add_norm(partial, bias, residual, norm, out)
 
     def attend(
@@ -108,6 +112,13 @@ class KernelDevice:
         self.attention.attend(batch, tables, qkv, rope, cache, out)
 
     def sample(
-        self, batch: Batch[Array], tables: Tables[Array], logits: Array, picks: Array, *, known: int, plain: bool
+        self,
+        batch: Batch[Array],
+        tables: Tables[Array],
+        logits: Array,
+        picks: Array,
+        *,
+        known: int,
+        plain: bool,
     ) -> None:
         self._sampler.sample(batch, tables, logits, picks, known, plain)

@@ -86,7 +86,9 @@ class Kernel:
     digest: str
     function: Function
 
-    def launch(self, grid: tuple[int, ...], shared_bytes: int = 0, /, **given: DeviceArray | float | None) -> None:
+    def launch(
+        self, grid: tuple[int, ...], shared_bytes: int = 0, /, **given: DeviceArray | float | None
+    ) -> None:
         """Enqueue the kernel, with the block size that it declares."""
         if len(given) != len(self.parameters):
             raise TypeError(f"{self.entry} takes {[p.name for p in self.parameters]}, not {list(given)}")

@@ -16,11 +16,19 @@ from .memory import Memory
 from .records import MatrixShape, PackedMatrix
 
 # The kernels' numbering, from cuda_src/matmul.cuh.
-EPILOGUES = {Epilogue.ACTIVATION: 0, Epilogue.SWIGLU: 1, Epilogue.FLOAT: 2, Epilogue.PARTIAL: 2, Epilogue.RESIDUAL: 3}
+EPILOGUES = {
+    Epilogue.ACTIVATION: 0,
+    Epilogue.SWIGLU: 1,
+    Epilogue.FLOAT: 2,
+    Epilogue.PARTIAL: 2,
+    Epilogue.RESIDUAL: 3,
+}
 
 
 class Matmuls:
-    def __init__(self, kernels: Kernels, memory: Memory, card: Card, dtype: np.dtype[Any], capacity: Capacity) -> None:
+    def __init__(
+        self, kernels: Kernels, memory: Memory, card: Card, dtype: np.dtype[Any], capacity: Capacity
+    ) -> None:
         self._kernels, self._card, self._dtype = kernels, card, dtype
         self.allowed = {group: tiling.variants(group, card.shared_bytes) for group in (0, *GROUP_SIZES)}
         self._plans: dict[tuple[int, MatrixShape], tiling.Plan] = {}
@@ -31,7 +39,9 @@ class Matmuls:
 
     def plan(self, tokens: int, shape: MatrixShape) -> tiling.Plan:
         if (plan := self._plans.get((tokens, shape))) is None:
-            plan = self._plans[tokens, shape] = tiling.choose(tokens, shape, self._card, self.allowed[shape.group])
+            plan = self._plans[tokens, shape] = tiling.choose(
+                tokens, shape, self._card, self.allowed[shape.group]
+            )
         return plan
 
     def forbid(self, variant: tiling.Variant) -> bool:

@@ -52,7 +52,9 @@ class MatrixShape:
 def shape_of(parts: Sequence[Weight]) -> MatrixShape:
     """Parts that are not all quantized alike share a matrix in 16 bits."""
     groups = {part.group if isinstance(part, Int4Weight) else 0 for part in parts}
-    return MatrixShape(sum(part.outputs for part in parts), parts[0].inputs, groups.pop() if len(groups) == 1 else 0)
+    return MatrixShape(
+        sum(part.outputs for part in parts), parts[0].inputs, groups.pop() if len(groups) == 1 else 0
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,7 +95,9 @@ class Repacker:
             self._memory.write(bias[: shape.outputs], values.reshape(2, -1).T.ravel() if gated else values)
         return PackedMatrix(shape, records, bias)
 
-    def _load_int4(self, parts: list[Int4Weight], gated: bool, shape: MatrixShape, records: DeviceArray) -> None:
+    def _load_int4(
+        self, parts: list[Int4Weight], gated: bool, shape: MatrixShape, records: DeviceArray
+    ) -> None:
         step = (STAGING_BYTES - 1024) // (shape.strips * record_bytes(shape.group))
         for first in range(0, shape.records, step):
             inputs = slice(first * 128, (first + step) * 128)
@@ -116,7 +120,9 @@ class Repacker:
                 records=shape.records,
             )
 
-    def _load_dense(self, parts: list[DenseWeight], gated: bool, shape: MatrixShape, records: DeviceArray) -> None:
+    def _load_dense(
+        self, parts: list[DenseWeight], gated: bool, shape: MatrixShape, records: DeviceArray
+    ) -> None:
         step = STAGING_BYTES // (2 * shape.inputs) // STRIP * STRIP
         for start in range(0, shape.outputs, step):
             if gated:

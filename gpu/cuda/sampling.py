@@ -29,7 +29,9 @@ class Sampler:
         self._kernels, self._vocab = kernels, capacity.vocab_size
         self._slices = -(-self._vocab // SLICE)
         if self._slices > MAX_SLICES:
-            raise DeviceError(f"the vocabulary has {self._vocab} tokens, and sampling takes {SLICE * MAX_SLICES}")
+            raise DeviceError(
+                f"the vocabulary has {self._vocab} tokens, and sampling takes {SLICE * MAX_SLICES}"
+            )
         picks = capacity.picks
         self._scores = memory.empty((picks, self._vocab + self._vocab % 2), np.float32)
         self._summaries = memory.empty((picks, self._slices), FLOAT4)
@@ -69,6 +71,8 @@ class Sampler:
         kernels[SCORE].launch(grid, vocab=self._vocab, **with_tokens)
         if not plain:
             for by_mass, fine in product((False, True), repeat=2):
-                kernels[CUTOFF].launch(grid, by_mass=by_mass, fine=fine, histograms=self._histograms, **sliced)
+                kernels[CUTOFF].launch(
+                    grid, by_mass=by_mass, fine=fine, histograms=self._histograms, **sliced
+                )
             kernels[TOP].launch((count,), logits=logits, picks=picks, **common)
         kernels[DRAW].launch(grid, picks=picks, **with_tokens)

@@ -119,7 +119,9 @@ def choose(tokens: int, shape: MatrixShape, card: Card, allowed: Collection[Vari
     useful = [
         (tile, plan)
         for tile, plan in zip(tiles, plans, strict=True)
-        if 2 * tile.sum_bytes <= MAX_JOINED_BYTES or 4 * plan.grid[0] * plan.grid[1] >= 3 * card.sms or tile is tiles[0]
+        if 2 * tile.sum_bytes <= MAX_JOINED_BYTES
+        or 4 * plan.grid[0] * plan.grid[1] >= 3 * card.sms
+        or tile is tiles[0]
     ]
     return next((plan for tile, plan in useful if tile.tokens >= tokens), useful[-1][1])
 

@@ -19,7 +19,12 @@ log = logging.getLogger(__name__)
 
 
 def check_kernels(
-    device: KernelDevice, uses: Sequence[MatmulUse], embedding: Matrix, source: DenseWeight, *, smallest_only: bool
+    device: KernelDevice,
+    uses: Sequence[MatmulUse],
+    embedding: Matrix,
+    source: DenseWeight,
+    *,
+    smallest_only: bool,
 ) -> bool:
     """True if every kernel agreed, and False if some were replaced. Raises if one has no replacement."""
     _require(device, "gather", gather_excess(device, embedding, source))
@@ -49,7 +54,9 @@ def token_counts(device: KernelDevice, use: MatmulUse) -> list[int]:
     return sorted({1, *chosen.values()})
 
 
-def _first_failure(device: KernelDevice, uses: Sequence[MatmulUse], smallest_only: bool) -> tuple[Variant, float] | None:
+def _first_failure(
+    device: KernelDevice, uses: Sequence[MatmulUse], smallest_only: bool
+) -> tuple[Variant, float] | None:
     for use in uses:
         for tokens in [1] if smallest_only else token_counts(device, use):
             if (error := max(matmul_excess(device, use, tokens, epilogue) for epilogue in use.epilogues)) > 1:
@@ -59,7 +66,11 @@ def _first_failure(device: KernelDevice, uses: Sequence[MatmulUse], smallest_onl
 
 def _check_attention(device: KernelDevice, smallest_only: bool) -> bool:
     work = device.attention_work
-    long = [Span(0, 60, 66, 0)] if smallest_only else [Span(0, 100, 300, 0), Span(1, 0, 3, 0), Span(2, 64, 65, 0)]
+    long = (
+        [Span(0, 60, 66, 0)]
+        if smallest_only
+        else [Span(0, 100, 300, 0), Span(1, 0, 3, 0), Span(2, 64, 65, 0)]
+    )
     _require(device, "attention_prefill", attention_excess(device, long, replace(work, use_decode=False)))
     if (error := max(_decode_excesses(device, 200 if smallest_only else 700))) > 1:
         _warn(device, "attention_decode", error, "the prefill kernel")
@@ -80,7 +91,9 @@ def _finding(device: KernelDevice, kernel: str, error: float) -> str:
 
 def _warn(device: KernelDevice, kernel: str, error: float, replacement: str) -> None:
     finding = _finding(device, kernel, error)
-    log.warning("WARNING: %s. Using %s in its place, which is slower. Please report this.", finding, replacement)
+    log.warning(
+        "WARNING: %s. Using %s in its place, which is slower. Please report this.", finding, replacement
+    )
 
 
 def _require(device: KernelDevice, kernel: str, error: float) -> None:

@@ -42,7 +42,9 @@ def matmul_excess(device: KernelDevice, use: MatmulUse, tokens: int, epilogue: E
     wanted = np.tile(before[columns].astype(np.float32), (len(rows), 1))
     with np.errstate(all="ignore"):
         reference.matmul(inputs, matrix, wanted, epilogue)
-        allowed = _allowed(inputs, matrix, gated, rounding(device.dtype)) + 2 * rounding(out_type) * np.abs(wanted)
+        allowed = _allowed(inputs, matrix, gated, rounding(device.dtype)) + 2 * rounding(out_type) * np.abs(
+            wanted
+        )
     # Weights that overflow are the checkpoint's fault and not the kernel's. They show as logits that are not finite.
     sane = np.abs(wanted) + allowed < 6e4
     return excess(got[sane], wanted[sane], allowed[sane])
@@ -90,7 +92,9 @@ def add_norm_excess(device: KernelDevice) -> float:
     bias, gain = rng.standard_normal((2, device.capacity.hidden), np.float32)
     with device.memory.scratch():
         summed, out = upload(device, residual), device.empty(residual.shape, device.dtype)
-        device.add_norm(upload(device, partial), upload(device, bias), summed, Norm(upload(device, gain), 1e-5), out)
+        device.add_norm(
+            upload(device, partial), upload(device, bias), summed, Norm(upload(device, gain), 1e-5), out
+        )
         got_residual, got = device.read(summed), device.read(out)
     wanted = np.empty_like(residual)
     reference.add_norm(partial, bias, residual, Norm(gain, 1e-5), wanted)

@@ -19,7 +19,9 @@ from ..weights import DenseWeight
 from .error import excess, random_values, rounding
 
 SAMPLINGS = (
-    Sampling(temperature=0, repetition_penalty=1.3, presence_penalty=0.5, frequency_penalty=0.25, top_logprobs=3),
+    Sampling(
+        temperature=0, repetition_penalty=1.3, presence_penalty=0.5, frequency_penalty=0.25, top_logprobs=3
+    ),
     Sampling(temperature=0.8, seed=1),
     Sampling(temperature=4, top_k=9, top_p=0.6, seed=2, top_logprobs=MAX_TOP_LOGPROBS),
     Sampling(temperature=2, min_p=0.3, seed=2**64 - 1),
@@ -28,7 +30,9 @@ SAMPLINGS = (
 
 def _tables(device: Device, tokens: NDArray[Any], pages: NDArray[Any], settings: Any = None) -> Tables[Array]:
     rows = np.zeros(len(tokens), SETTINGS) if settings is None else settings
-    return Tables(upload(device, tokens.astype(np.int32)), upload(device, pages.astype(np.int32)), upload(device, rows))
+    return Tables(
+        upload(device, tokens.astype(np.int32)), upload(device, pages.astype(np.int32)), upload(device, rows)
+    )
 
 
 def gather_excess(device: KernelDevice, embedding: Matrix, source: DenseWeight) -> float:
@@ -52,7 +56,9 @@ def attention_excess(device: KernelDevice, spans: Sequence[Span], work: Attentio
     cache = np.full((pages.size, kv_heads, 2, PAGE_TOKENS, size), np.nan, device.dtype)
     for span in spans:
         page, offset = np.divmod(np.arange(span.start), PAGE_TOKENS)
-        cache[pages[span.slot, page], :, :, offset] = random_values(rng, (span.start, kv_heads, 2, size), device.dtype)
+        cache[pages[span.slot, page], :, :, offset] = random_values(
+            rng, (span.start, kv_heads, 2, size), device.dtype
+        )
     qkv = random_values(rng, (rows, (heads + 2 * kv_heads) * size), device.dtype)
     angles = rng.uniform(0, 2 * np.pi, (longest, size // 2))
     rope = np.stack([np.cos(angles), np.sin(angles)], axis=-1).astype(np.float32)

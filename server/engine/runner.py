@@ -90,7 +90,9 @@ class Runner:
             return _Graphs(sizes, [self._device.capture(partial(enqueue, size)) for size in sizes])
 
         self._forward_graphs = {
-            False: capture(limits.slots, lambda rows: self._forward(replace(self._room(rows), prefill_items=0))),
+            False: capture(
+                limits.slots, lambda rows: self._forward(replace(self._room(rows), prefill_items=0))
+            ),
             True: capture(limits.step_tokens, lambda rows: self._forward(self._room(rows))),
         }
         self._sample_graphs = {

@@ -41,7 +41,9 @@ def start_runner(options: EngineOptions, driver: Driver | None = None) -> tuple[
     config = read_config(folder)
     weights = RandomWeights(config) if options.random_weights else open_weights(folder, config)
     if options.session_len and not 2 <= options.session_len <= config.context:
-        raise NybbleError(f"--session-len is {options.session_len}, and this model takes 2 to {config.context}")
+        raise NybbleError(
+            f"--session-len is {options.session_len}, and this model takes 2 to {config.context}"
+        )
 
     driver = driver or open_driver(options.device)
     on_gpu = driver is not None and not isinstance(driver, EmulatedDriver)
@@ -56,9 +58,13 @@ def start_runner(options: EngineOptions, driver: Driver | None = None) -> tuple[
         uses = list(decoder.matmul_uses(weights))
         if not (verdict := Verdict(device, uses)).passed_before():
             unproved = verdict
-            clean = check_kernels(device, uses, decoder.embedding, weights.embedding(), smallest_only=not on_gpu)
+            clean = check_kernels(
+                device, uses, decoder.embedding, weights.embedding(), smallest_only=not on_gpu
+            )
 
-    pages, session_len = size_pool(decoder, capacity.slots, options.session_len, options.kv_tokens, on_gpu=on_gpu)
+    pages, session_len = size_pool(
+        decoder, capacity.slots, options.session_len, options.kv_tokens, on_gpu=on_gpu
+    )
     limits = Limits(capacity.slots, session_len, pages, capacity.rows, capacity.picks)
     runner = Runner(decoder, limits, min(options.known_tokens or config.vocab_size, config.vocab_size))
     if unproved:
@@ -80,11 +86,17 @@ def _capacity(options: EngineOptions, config: ModelConfig, on_gpu: bool) -> Capa
     slots = options.max_batch_size or (GPU_SLOTS if on_gpu else HOST_SLOTS)
     rows = max(options.step_tokens or (GPU_STEP_TOKENS if on_gpu else HOST_STEP_TOKENS), slots, 2)
     picks = max(slots, min(MIN_STEP_PICKS, rows))
-    return Capacity(rows, slots, picks, config.hidden, config.heads, config.kv_heads, config.head_size, config.vocab_size)
+    return Capacity(
+        rows, slots, picks, config.hidden, config.heads, config.kv_heads, config.head_size, config.vocab_size
+    )
 
 
 def _open_device(
-    driver: Driver | None, options: EngineOptions, config: ModelConfig, weights: ModelWeights, capacity: Capacity
+    driver: Driver | None,
+    options: EngineOptions,
+    config: ModelConfig,
+    weights: ModelWeights,
+    capacity: Capacity,
 ) -> Device:
     device: Device
     if driver is None:

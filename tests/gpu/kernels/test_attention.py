@@ -1,0 +1,124 @@
+"""Gather, RoPE, KV append and both attention kernels against float64, on keys that were never paged."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from nybble.gpu.device import upload, upload_batch
+from nybble.gpu.spans import Span
+from nybble.gpu.tables import Tables
+from nybble.gpu.weights import DenseWeight
+from support.devices import EMULATED, assert_close, every_device, open_device, rounding
+
+
+def turned(x, angles):
+    """Channel i and channel i + half are one complex number."""
+    half = x.shape[-1] // 2
+    z = (x[..., :half] + 1j * x[..., half:]) * np.exp(1j * angles[:, None])
+    return np.concatenate([z.real, z.imag], axis=-1)
+
+
+def check(device, ranges, heads, kv_heads, size, *, sharpness=1.0, **work):
+    rng, longest = np.random.default_rng(0), max(stop for _, stop in ranges)
+    slot_pages = -(-longest // 64)
+    pages = rng.permutation(len(ranges) * slot_pages).reshape(len(ranges), -1).astype(np.int32)
+    cache = np.full((pages.size, kv_heads, 2, 64, size), np.nan, device.dtype)
+    angles = np.arange(longest)[:, None] * 100.0 ** -np.linspace(0, 1, size // 2)
+    rope = np.stack([np.cos(angles), np.sin(angles)], axis=-1).astype(np.float32)
+
+    def narrow(x):
+        return x.astype(np.float32).astype(device.dtype)
+
+    new_rows, wanted, held = [], [], []
+    for slot, (start, stop) in enumerate(ranges):
+        qkv = narrow(rng.standard_normal((stop, heads + 2 * kv_heads, size))).astype(np.float64)
+        qkv[:, :heads] *= sharpness
+        q, k, v = np.split(qkv, [heads, heads + kv_heads], axis=1)
+        q, k = turned(q, angles[:stop]), turned(k, angles[:stop])
+        for position in range(start):
+            cache[pages[slot, position // 64], :, :, position % 64] = narrow(
+                np.stack([k[position], v[position]], 1)
+            )
+        new_rows.append(qkv[start:].reshape(stop - start, -1))
+        held.append(np.stack([k, v], axis=2))
+        k, v = k.repeat(heads // kv_heads, axis=1), v.repeat(heads // kv_heads, axis=1)
+        for position in range(start, stop):
+            scores = np.einsum("hd,thd->ht", q[position], k[: position + 1]) / size**0.5
+            weights = np.exp(scores - scores.max(axis=1, keepdims=True))
+            wanted.append(
+                np.einsum("ht,thd->hd", weights / weights.sum(1, keepdims=True), v[: position + 1]).ravel()
+            )
+
+    spans = [Span(slot, start, stop, 0) for slot, (start, stop) in enumerate(ranges)]
+    batch = upload_batch(device, spans, replace(device.attention_work, **work), slot_pages)
+    arrays = upload(device, narrow(np.vstack(new_rows))), upload(device, rope), upload(device, cache)
+    out = device.empty((len(wanted), heads * size), device.dtype)
+    device.attend(batch, Tables(None, upload(device, pages), None), *arrays, out)
+
+    wanted = np.array(wanted)
+    assert_close(
+        device.read(out), wanted, 16 * sharpness * rounding(device) * wanted.std(axis=1, keepdims=True)
+    )
+    after = device.read(arrays[2]).astype(np.float64)
+    for slot, (_, stop) in enumerate(ranges):
+        stored = after[pages[slot]].transpose(0, 3, 1, 2, 4).reshape(-1, kv_heads, 2, size)
+        assert_close(stored[:stop], held[slot], rounding(device) * np.abs(held[slot]) + 1e-6)
+        assert np.isnan(stored[stop:]).all()
+    return batch
+
+
+def device_for(kind, heads, kv_heads, size):
+    return open_device(kind, sms=132, heads=heads, kv_heads=kv_heads, head_size=size)
+
+
+shapes = pytest.mark.parametrize("shape", [(2, 2, 64), (6, 2, 64), (7, 1, 128), (16, 1, 128)], ids=str)
+
+
+@every_device
+@shapes
+@pytest.mark.parametrize("split", [False, True])
+def test_decode_at_the_edges_of_tiles_and_pages(kind, shape, split):
+    ranges = [(position, position + 1) for position in (0, 15, 16, 63, 64, 65, 128, 470)]
+    batch = check(device_for(kind, *shape), ranges, *shape, wave=12 if split else 1)
+    assert (len(batch.decode_items) > len(ranges)) == split
+    assert not len(batch.prefill_items)
+
+
+@every_device
+@shapes
+def test_prefill_chunks_beside_decodes(kind, shape):
+    ranges = [(0, 2), (200, 201), (0, 67), (61, 66), (128, 163), (5, 6)]
+    batch = check(device_for(kind, *shape), ranges, *shape)
+    assert len(batch.decode_items)
+    assert len(batch.prefill_items)
+
+
+@every_device
+def test_a_long_prompt_with_one_head_for_each_kv_head(kind):
+    check(device_for(kind, 1, 1, 128), [(10, 300)], 1, 1, 128)
+
+
+@pytest.mark.parametrize("kind", EMULATED[:2])
+def test_a_group_too_large_for_the_decode_kernel(kind):
+    batch = check(device_for(kind, 20, 1, 64), [(70, 71), (0, 1)], 20, 1, 64)
+    assert not len(batch.decode_items)
+
+
+@pytest.mark.parametrize("kind", ["cpu", *EMULATED[:2]])
+def test_scores_whose_exponentials_overflow(kind):
+    check(device_for(kind, 4, 2, 64), [(300, 301), (100, 140)], 4, 2, 64, sharpness=64)
+
+
+@every_device
+def test_gather_looks_up_tokens_and_enters_new_pages(kind):
+    rng, device = np.random.default_rng(0), open_device(kind)
+    table = rng.integers(-100, 100, (37, 584)).astype(np.float16)
+    tokens = rng.integers(0, 37, (3, 192)).astype(np.int32)
+    tables = Tables(upload(device, tokens), upload(device, np.full((3, 3), -1, np.int32)), None)
+    spans = [Span(2, 60, 130, 0, new_pages=(5, 9)), Span(0, 3, 4, 0), Span(1, 64, 65, 0, new_pages=(7,))]
+    residual = device.empty((72, 584), np.float32)
+    batch = upload_batch(device, spans, device.attention_work, slot_pages=3)
+    device.gather(batch, tables, device.load_matrix([DenseWeight("table", table)]), residual)
+    assert np.array_equal(device.read(residual), table[[*tokens[2, 60:130], tokens[0, 3], tokens[1, 64]]])
+    assert device.read(tables.pages).tolist() == [[-1, -1, -1], [-1, 7, -1], [-1, 5, 9]]

@@ -1,0 +1,186 @@
+"""Both matmul kernels, the repacking and the norm against float64. The emulator stops at any hazard."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from nybble import NybbleError
+from nybble.gpu.cuda import records
+from nybble.gpu.device import Epilogue, Norm, Normed, upload
+from nybble.gpu.weights import DenseWeight, Int4Weight
+from support.devices import EMULATED, assert_close, every_device, open_device, rounding
+
+
+def awq_words(nibbles):
+    runs = nibbles.reshape(len(nibbles), -1, 8)[:, :, [0, 2, 4, 6, 1, 3, 5, 7]].astype(np.uint32)
+    return (runs << 4 * np.arange(8, dtype=np.uint32)).sum(axis=2, dtype=np.uint32)
+
+
+def make_weight(rng, outputs, inputs, group, *, bias=True):
+    """A weight, and what it stands for in float64 as [outputs][inputs + 1] with the bias last."""
+    offsets = rng.standard_normal(outputs).astype(np.float32) if bias else None
+    if group:
+        codes, zeros = rng.integers(0, 16, (inputs, outputs)), rng.integers(0, 16, (inputs // group, outputs))
+        scales = (rng.uniform(0.05, 0.25, zeros.shape) / inputs**0.5).astype(np.float16)
+        values = ((codes - zeros.repeat(group, 0)) * scales.astype(np.float64).repeat(group, 0)).T
+        weight = Int4Weight("w", awq_words(codes), awq_words(zeros), scales, offsets)
+    else:
+        values = (rng.standard_normal((outputs, inputs)) / inputs**0.5).astype(np.float16)
+        weight = DenseWeight("w", values, offsets)
+    return weight, np.column_stack([values, offsets if bias else np.zeros(outputs)]).astype(np.float64)
+
+
+def rms_norm(x, gain):
+    x = x.astype(np.float64)
+    return x / np.sqrt((x * x).mean(axis=1, keepdims=True) + 1e-5) * gain
+
+
+def check(device, rng, matrix, exact, tokens, epilogue, *, normed=False):
+    inputs, outputs = exact.shape[1] - 1, len(exact)
+    if normed:
+        residual = (1e5 * rng.standard_normal((tokens + 3, inputs))).astype(
+            np.float32
+        )  # past float16's range
+        gain, picked = rng.uniform(0.5, 1.5, inputs).astype(np.float32), rng.permutation(tokens + 3)[:tokens]
+        given = Normed(
+            upload(device, residual), Norm(upload(device, gain), 1e-5), upload(device, picked.astype("i4"))
+        )
+        x = rms_norm(residual[picked], gain)
+    else:
+        x = rng.standard_normal((tokens, inputs)).astype(device.dtype)
+        given, x = upload(device, x), x.astype(np.float64)
+
+    wanted = x @ exact[:, :-1].T + (0 if epilogue is Epilogue.PARTIAL else exact[:, -1])
+    allowed = 6 * rounding(device) * (1 + np.abs(wanted))
+    if epilogue is Epilogue.SWIGLU:
+        gate, up = np.hsplit(wanted, 2)
+        wanted = gate / (1 + np.exp(-gate)) * up
+        allowed = 6 * rounding(device) * (1 + np.abs(gate)) * (1 + np.abs(up))
+    is_half = epilogue in (Epilogue.ACTIVATION, Epilogue.SWIGLU)
+    width = wanted.shape[1] + (outputs % 2)
+    before = rng.standard_normal((tokens, width)).astype(device.dtype if is_half else np.float32)
+    if epilogue is Epilogue.RESIDUAL:
+        wanted += before
+    out = upload(device, before)
+    device.matmul(given, matrix, out, epilogue)
+    assert_close(device.read(out)[:, : wanted.shape[1]], wanted, allowed)
+
+
+@every_device
+@pytest.mark.parametrize("group", [0, 32, 64, 128])
+def test_every_variant_on_ragged_sizes(kind, group):
+    """K ends inside a record, N inside a strip, and the tokens inside a tile. K is long enough to go round each ring."""
+    rng, inputs = np.random.default_rng(group), {0: 456, 32: 928, 64: 960, 128: 896}[group]
+    device = open_device(kind, sms=1, hidden=inputs)
+    weight, exact = make_weight(rng, 168, inputs, group)
+    matrix = device.load_matrix([weight])
+    counts = (1, 3, 8, 9, 27, 50, 131)
+    for tokens in counts:
+        check(device, rng, matrix, exact, tokens, Epilogue.ACTIVATION)
+    if kind != "cpu":
+        assert {device.matmuls.plan(n, matrix.shape).variant for n in counts} == set(
+            device.matmuls.allowed[group]
+        )
+
+
+@every_device
+@pytest.mark.parametrize("group", [0, 64])
+@pytest.mark.parametrize("tokens", [5, 19])
+def test_every_epilogue_and_the_fused_norm(kind, group, tokens):
+    rng, device = np.random.default_rng(1), open_device(kind, hidden=192)
+    (first, exact_first), (second, exact_second) = (
+        make_weight(rng, 72, 192, group, bias=b) for b in (False, True)
+    )
+    exact = np.vstack([exact_first, exact_second])
+    joined, gated = device.load_matrix([first, second]), device.load_matrix([first, second], gated=True)
+    for epilogue in Epilogue:
+        matrix = gated if epilogue is Epilogue.SWIGLU else joined
+        check(device, rng, matrix, exact, tokens, epilogue, normed=epilogue is not Epilogue.RESIDUAL)
+
+
+@every_device
+@pytest.mark.parametrize("tokens", [2, 12])
+def test_an_odd_vocabulary(kind, tokens):
+    rng, device = np.random.default_rng(2), open_device(kind, hidden=72)
+    weight, exact = make_weight(rng, 257, 72, 0, bias=False)
+    check(device, rng, device.load_matrix([weight]), exact, tokens, Epilogue.FLOAT, normed=True)
+
+
+@pytest.mark.parametrize("kind", EMULATED)
+@pytest.mark.parametrize("group", [0, 128])
+def test_k_split_between_blocks(kind, group):
+    rng, device = np.random.default_rng(3), open_device(kind, sms=132)
+    weight, exact = make_weight(rng, 136, 13 * records.record_inputs(group), group)
+    matrix = device.load_matrix([weight])
+    for tokens in (11, 30, 70, 11):  # each launch relies on the counters that the last one reset
+        assert device.matmuls.plan(tokens, matrix.shape).grid[2] == 3
+        check(device, rng, matrix, exact, tokens, Epilogue.RESIDUAL)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("tokens", [1, 16])
+def test_a_long_sum_is_kept_in_fp32_and_in_one_order(dtype, tokens):
+    """Qwen2-72B's 231 groups, all of one sign: a 16-bit sum would stall or overflow long before the end."""
+    rng, inputs = np.random.default_rng(4), 29568
+    codes, scales = rng.integers(8, 16, (inputs, 16)), rng.uniform(0.5, 1, (231, 16)).astype(np.float16)
+    weight = Int4Weight("w", awq_words(codes), awq_words(np.zeros((231, 16), int)), scales)
+    x, results = rng.uniform(0.5, 1, (tokens, inputs)).astype(ml_dtypes.bfloat16), []
+    for order in ("forward", "reverse"):
+        device = open_device(f"{dtype}-{order}", sms=8)
+        out = device.empty((tokens, 16), np.float32)
+        device.matmul(
+            upload(device, x.astype("f4").astype(device.dtype)),
+            device.load_matrix([weight]),
+            out,
+            Epilogue.PARTIAL,
+        )
+        results.append(device.read(out))
+    wanted = x.astype(np.float64) @ (codes * scales.astype(np.float64).repeat(128, 0))
+    assert wanted.min() > 65504
+    assert_close(results[0], wanted, 2e-6 * wanted)
+    if tokens > 1:  # one token takes another kernel on the small card, which has no room for this x
+        assert results[0].tobytes() == results[1].tobytes()
+
+
+@pytest.mark.parametrize("kind", EMULATED[::2])
+def test_every_code_and_zero_point_dequantizes_exactly(kind):
+    device = open_device(kind)
+    codes = (np.arange(128)[:, None] + np.arange(32) // 16) % 16
+    zeros = np.arange(32)[None] // 2  # even and odd channels take different routes
+    matrix = device.load_matrix(
+        [Int4Weight("w", awq_words(codes), awq_words(zeros), np.ones((1, 32), np.float16))]
+    )
+    out = device.empty((128, 32), np.float32)
+    device.matmul(upload(device, np.eye(128).astype(device.dtype)), matrix, out, Epilogue.FLOAT)
+    assert np.array_equal(device.read(out), codes - zeros)
+
+
+@pytest.mark.parametrize("groups", [(0, 0, 0), (32, 32, 32), (64, 0, 64)])
+def test_a_matrix_larger_than_the_staging_buffer(monkeypatch, groups):
+    monkeypatch.setattr(records, "STAGING_BYTES", 21_000)
+    rng, device = np.random.default_rng(5), open_device(EMULATED[0])
+    weights, exact = zip(*(make_weight(rng, 40, 320, group) for group in groups), strict=True)
+    check(device, rng, device.load_matrix(weights), np.vstack(exact), 2, Epilogue.FLOAT)
+    check(device, rng, device.load_matrix(weights[:2], gated=True), np.vstack(exact[:2]), 2, Epilogue.SWIGLU)
+
+
+def test_a_weight_too_large_for_float16_is_refused():
+    weight = DenseWeight("layer.weight", np.full((16, 64), 1e5, ml_dtypes.bfloat16))
+    with pytest.raises(NybbleError, match=r"layer\.weight .* 65504.*--dtype bfloat16"):
+        open_device(EMULATED[0]).load_matrix([weight])
+
+
+@every_device
+@pytest.mark.parametrize("hidden", [8, 2056])
+def test_add_norm(kind, hidden):
+    rng, device = np.random.default_rng(6), open_device(kind, hidden=hidden)
+    partial, residual = rng.standard_normal((2, 3, hidden), np.float32)
+    bias, gain = rng.standard_normal((2, hidden), np.float32)
+    summed, out = upload(device, residual), device.empty((3, hidden), device.dtype)
+    device.add_norm(
+        upload(device, partial), upload(device, bias), summed, Norm(upload(device, gain), 1e-5), out
+    )
+    total = residual.astype(np.float64) + partial + bias
+    assert_close(device.read(summed), total, 1e-6)
+    wanted = rms_norm(total, gain)
+    assert_close(device.read(out), wanted, rounding(device) * np.abs(wanted) + 2e-6)

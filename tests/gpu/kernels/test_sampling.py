@@ -1,0 +1,192 @@
+"""The sampling kernels and their NumPy reference against the definitions, in float64."""
+
+import numpy as np
+import pytest
+
+from nybble.gpu.device import upload, upload_batch
+from nybble.gpu.sampling import NOT_FINITE, PICK, Sampling
+from nybble.gpu.spans import Span
+from nybble.gpu.tables import Tables, is_plain, settings_row
+from support.devices import EMULATED, open_device
+
+every_sampler = pytest.mark.parametrize("kind", ["cpu", *EMULATED[:2]])
+VOCAB = 9001  # three slices, the last one short and odd
+
+
+def sample(kind, logits, samplings, *, history=(0, 0), prompt_len=1, known=None, position=None):
+    """A pick for each sampling, after `history`. Returns the picks and the slots' tokens."""
+    count, vocab = len(samplings), logits.shape[-1]
+    device = open_device(kind, vocab_size=vocab, picks=count, slots=count)
+    position = len(history) - 1 if position is None else position
+    rows = np.full((count, vocab + vocab % 2), np.nan, np.float32)
+    rows[:, :vocab] = logits
+    settings = np.concatenate([settings_row(sampling, prompt_len) for sampling in samplings])
+    tables = Tables(
+        upload(device, np.tile(np.int32([*history, -7]), (count, 1))), None, upload(device, settings)
+    )
+    spans = [Span(slot, position, position + 1, 1) for slot in range(count)]
+    batch = upload_batch(device, spans, device.attention_work, 1)
+    for _ in range(2):  # the second time relies on the counters and histograms that the first one reset
+        picks, plain = upload(device, np.zeros(count, PICK)), all(map(is_plain, samplings))
+        device.sample(batch, tables, upload(device, rows), picks, known=known or vocab, plain=plain)
+    return device.read(picks), device.read(tables.tokens)
+
+
+def random_logits(seed, vocab=VOCAB, spread=3):
+    return spread * np.random.default_rng(seed).standard_normal(vocab, np.float32)
+
+
+def log_softmax(logits):
+    return logits.astype(np.float64) - np.logaddexp.reduce(logits.astype(np.float64))
+
+
+def distribution(logits, sampling):
+    """Each filter in turn on the sorted probabilities, as transformers defines them."""
+    order = np.argsort(-logits)
+    p = np.exp(log_softmax(logits[order].astype(np.float64) / sampling.temperature))
+    if sampling.top_k:
+        p[sampling.top_k :] = 0
+    p[(np.cumsum(p) - p) / p.sum() >= sampling.top_p] = 0
+    p[p < sampling.min_p * p[0]] = 0
+    return (p / p.sum())[np.argsort(order)]
+
+
+@every_sampler
+def test_greedy_with_log_probabilities(kind):
+    logits = random_logits(0) + 1000
+    order = np.argsort(-logits, kind="stable")
+    logits[[order[0] % 512 + 512, order[0] % 512 + 1024]] = logits[order[1]]  # ties within one thread's share
+    order, wanted = np.argsort(-logits, kind="stable"), log_softmax(logits)
+    greedy = [
+        Sampling(temperature=0, top_p=0.1, top_logprobs=20),
+        Sampling(temperature=1e-30),
+        Sampling(top_k=1),
+        Sampling(top_p=0),
+    ]
+    picks, tokens = sample(kind, logits, greedy)
+    assert (picks["token"] == order[0]).all()
+    assert tokens.tolist() == [[0, 0, order[0]]] * 4
+    np.testing.assert_allclose(picks["logprob"], wanted[order[0]], atol=1e-5)
+    assert picks["top_tokens"][0].tolist() == order[:20].tolist()
+    np.testing.assert_allclose(picks["top_logprobs"][0], wanted[order[:20]], atol=1e-5)
+    assert picks["top_logprobs"][0, 0] == picks["logprob"][0]
+
+
+@every_sampler
+@pytest.mark.parametrize(
+    "filters",
+    [
+        {},
+        {"temperature": 0.5},
+        {"top_k": 4},
+        {"top_p": 0.7},
+        {"min_p": 0.2},
+        {"temperature": 2, "top_k": 6, "top_p": 0.8},
+    ],
+    ids=str,
+)
+def test_draws_follow_the_distribution(kind, filters):
+    logits, draws = random_logits(1, vocab=12, spread=1), 400
+    picks, _ = sample(kind, logits, [Sampling(seed=seed, **filters) for seed in range(draws)])
+    p, counts = distribution(logits, Sampling(**filters)), np.bincount(picks["token"], minlength=12)
+    assert not counts[p == 0].any()
+    assert counts[p > 0.03].all()
+    assert (np.abs(counts - draws * p) <= 4 * np.sqrt(draws * p * (1 - p)) + 1).all()
+
+
+@every_sampler
+@pytest.mark.parametrize("filters", [{"top_k": 5}, {"top_p": 0.5}, {"top_k": 8, "top_p": 0.6}], ids=str)
+def test_the_cutoff_falls_between_close_neighbours_in_different_slices(kind, filters):
+    logits = random_logits(2) - 40
+    logits[np.arange(10) * 997] = np.arange(10) * 1e-4  # all in one coarse bin
+    picks, _ = sample(kind, logits, [Sampling(seed=seed, **filters) for seed in range(40)])
+    assert set(picks["token"]) == set(np.flatnonzero(distribution(logits, Sampling(**filters))))
+
+
+@pytest.mark.parametrize("kind", EMULATED[:2])
+def test_a_seed_draws_the_same_token_on_every_device(kind):
+    rng = np.random.default_rng(3)
+    samplings = [
+        Sampling(
+            temperature=rng.uniform(0.5, 3),
+            top_k=int(rng.choice([0, 2, 50, 3000, 10**12])),
+            top_p=rng.choice([1, 0.3, 0.9, 0.999]),
+            min_p=rng.choice([0, 1e-3]),
+            seed=int(rng.integers(2**64, dtype=np.uint64)),
+        )
+        for _ in range(40)
+    ]
+    logits = np.stack([random_logits(seed) for seed in range(40)])
+    got, wanted = (sample(each, logits, samplings)[0]["token"] for each in (kind, "cpu"))
+    assert got.tolist() == wanted.tolist()
+
+
+@every_sampler
+def test_a_draw_depends_on_the_position_and_not_on_the_row(kind):
+    logits, samplings = random_logits(4, vocab=500, spread=0.1), [Sampling(seed=0)] * 3
+    first, second = (sample(kind, logits, samplings, history=[0] * length)[0]["token"] for length in (2, 3))
+    assert len(set(first)) == len(set(second)) == 1
+    assert first[0] != second[0]
+
+
+@every_sampler
+@pytest.mark.parametrize(
+    ("penalties", "shift", "winner"),
+    [
+        ({}, 0, 8500),
+        ({"repetition_penalty": 1.3}, 0, 7),  # 10, 9.5 and 9 all fall below 8
+        ({"repetition_penalty": 1.05}, 0, 8500),
+        ({"repetition_penalty": 1.3}, -20, 7),  # a negative logit is multiplied
+        ({"presence_penalty": 0.6}, 0, 8500 - 4096 * 2),  # once however often, and never for the prompt
+        ({"presence_penalty": 0.4}, 0, 8500),
+        ({"frequency_penalty": 0.2}, 0, 8500 - 4096 * 2),
+        ({"frequency_penalty": 0.15}, 0, 8500),
+    ],
+)
+def test_penalties(kind, penalties, shift, winner):
+    logits = np.zeros(VOCAB, np.float32)
+    logits[[8500, 308, 5000, 7]] = 10, 9.5, 9, 8
+    history = [308, 8500, 8500, 5000, 8500, 8500]
+    picks, _ = sample(
+        kind, logits + shift, [Sampling(temperature=0, **penalties)], history=history, prompt_len=2
+    )
+    assert picks["token"][0] == winner
+    assert picks["logprob"][0] == pytest.approx(log_softmax(logits)[winner], abs=1e-5)
+
+
+@every_sampler
+def test_a_token_with_no_text_is_never_sampled(kind):
+    logits = random_logits(5)
+    logits[4000:] += 20
+    samplings = [Sampling(temperature=0, top_logprobs=5), Sampling(), Sampling(top_k=3, top_p=0.9)]
+    picks, _ = sample(kind, logits, samplings, known=4000)
+    assert picks["token"].max() < 4000
+    assert picks["top_tokens"][0, :5].tolist() == np.argsort(-logits[:4000])[:5].tolist()
+    np.testing.assert_allclose(picks["logprob"], log_softmax(logits)[picks["token"]], atol=1e-4)
+
+
+@every_sampler
+def test_inside_the_prompt_the_next_token_is_scored_and_kept(kind):
+    logits = random_logits(6)
+    picks, tokens = sample(kind, logits, [Sampling(top_k=2)], history=[1, 8999, 3], prompt_len=3, position=0)
+    assert (picks["token"][0], tokens.tolist()) == (8999, [[1, 8999, 3, -7]])
+    assert picks["logprob"][0] == pytest.approx(log_softmax(logits)[8999], abs=1e-5)
+
+
+@every_sampler
+def test_the_last_position_of_a_session_writes_to_no_other_slot(kind):
+    _, tokens = sample(kind, random_logits(7, 50), [Sampling()] * 2, history=[1], position=1)
+    assert tokens.tolist() == [[1, -7]] * 2
+
+
+@every_sampler
+@pytest.mark.parametrize("spoiled", [np.nan, np.inf, -np.inf])
+def test_logits_that_are_not_finite_fail_their_row_alone(kind, spoiled):
+    logits = np.tile(random_logits(8), (4, 1))
+    logits[0, 8000] = logits[2, :] = spoiled
+    picks, tokens = sample(
+        kind, logits, [Sampling(temperature=0)] * 2 + [Sampling(top_k=2, top_logprobs=2)] * 2
+    )
+    assert picks["token"][[0, 2]].tolist() == [NOT_FINITE] * 2
+    assert tokens[[0, 2], -1].tolist() == [0, 0]
+    assert picks["token"][1] == picks["top_tokens"][3, 0] == logits[1].argmax()

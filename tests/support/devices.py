@@ -1,0 +1,42 @@
+"""Devices for the tests of single operations."""
+
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from nybble.gpu.cpu.device import CpuDevice
+from nybble.gpu.cuda.device import KernelDevice
+from nybble.gpu.device import Capacity
+from nybble.gpu.emulator.driver import EmulatedDriver
+
+CAPACITY = Capacity(
+    rows=320, slots=16, picks=16, hidden=328, heads=4, kv_heads=2, head_size=64, vocab_size=300
+)
+
+# Both types in both warp orders. One order runs a large card's pipelines, and the other a small card's.
+EMULATED = [f"{dtype}-{order}" for dtype in ("float16", "bfloat16") for order in ("forward", "reverse")]
+every_device = pytest.mark.parametrize("kind", ["cpu", *EMULATED])
+
+
+def open_device(kind, *, sms=4, **sizes):
+    capacity = replace(CAPACITY, **sizes)
+    if kind == "cpu":
+        return CpuDevice(capacity)
+    dtype, order = kind.split("-")
+    driver = EmulatedDriver(arch=90 if order == "forward" else 86, sms=sms, reverse=order == "reverse")
+    return KernelDevice(driver, np.float16 if dtype == "float16" else ml_dtypes.bfloat16, capacity)
+
+
+def rounding(device):
+    """Relative, for one rounding of an activation. Sums of many float32 terms set the floor."""
+    return max(float(ml_dtypes.finfo(device.dtype).eps) / 2, 1e-6)
+
+
+def assert_close(got, wanted, allowed):
+    ratios = np.abs(got.astype(np.float64) - wanted) / allowed
+    assert np.isfinite(ratios).all()
+    assert ratios.max() <= 1, (
+        f"{ratios.max():.3g} times the bound at {np.unravel_index(ratios.argmax(), ratios.shape)}"
+    )
