@@ -37,7 +37,7 @@ class EmulatedDriver:
         self._machine = Machine()
         self._stream = Stream()
         self._allocations: dict[int, int] = {}  # address: size
-        self._pinned: list[NDArray[np.uint8]] = []
+        self._pinned: dict[int, NDArray[np.uint8]] = {}  # by host address
         self.counters = Counters()
 
     @property
@@ -66,8 +66,9 @@ class EmulatedDriver:
 
     def allocate_pinned(self, nbytes: int) -> NDArray[np.uint8]:
         self._stream.forbid_in_capture("allocation")
-        self._pinned.append(np.full(nbytes, POISON, np.uint8))
-        return self._pinned[-1]
+        pinned = np.full(nbytes, POISON, np.uint8)
+        self._pinned[pinned.ctypes.data] = pinned
+        return pinned
 
     def copy_to_device(self, address: int, pinned: NDArray[np.uint8]) -> None:
         self._check_copy(pinned)
@@ -96,8 +97,7 @@ class EmulatedDriver:
 
     def _check_copy(self, host: NDArray[np.uint8]) -> None:
         self._stream.forbid_in_capture("a copy")
-        start = host.ctypes.data
-        if not host.flags.c_contiguous or not any(
-            0 <= start - pinned.ctypes.data <= pinned.nbytes - host.nbytes for pinned in self._pinned
-        ):
+        start, newest_first = host.ctypes.data, reversed(self._pinned.items())
+        is_pinned = any(0 <= start - base <= pinned.nbytes - host.nbytes for base, pinned in newest_first)
+        if not (is_pinned and host.flags.c_contiguous):
             raise EmulatorFault("a copy needs a contiguous slice of this driver's pinned memory")

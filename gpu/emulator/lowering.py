@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,7 @@ from .selection import Selector, Step
 
 @dataclass(frozen=True, slots=True)
 class Program:
-    kernel: Kernel
+    kernel: Kernel  # without its body
     layout: Layout
     code: NDArray[np.void]  # of abi.INSTRUCTION; the core adds to its counts
     is_counted: NDArray[np.bool_]  # false for the steps that selection added
@@ -32,7 +32,8 @@ def lower(kernel: Kernel, rules: Rules, place: Callable[[bytes], int]) -> Progra
     encoder = _Encoder(kernel, layout, registers, _label_positions(steps))
     code = np.array([encoder.encode(statement, rule) for statement, rule, _ in steps if rule], INSTRUCTION)
     is_counted = np.array([step.is_counted for step in steps if step.rule])
-    return Program(kernel, layout, code, is_counted, registers.image())
+    heading = replace(kernel, statements=[], registers={})  # kept, they would slow every garbage collection
+    return Program(heading, layout, code, is_counted, registers.image())
 
 
 def _label_positions(steps: list[Step]) -> dict[str, int]:

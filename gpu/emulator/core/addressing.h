@@ -12,8 +12,11 @@ class Addresses {
 
   Addresses(Warp& warp, Instruction& in, int operand = 0) : warp(warp), in(in) {
     auto [row, is_wide, offset] = in.address[operand];
-    if (is_wide) for (int lane = 0; lane < LANES; ++lane) address[lane] = warp.read<u64>(row, lane) + offset;
-    else for (int lane = 0; lane < LANES; ++lane) address[lane] = u32(warp.read<u32>(row, lane) + offset);
+    if (is_wide) {
+      for (int lane = 0; lane < LANES; ++lane) address[lane] = warp.read<u64>(row, lane) + offset;
+    } else {
+      for (int lane = 0; lane < LANES; ++lane) address[lane] = u32(warp.read<u32>(row, lane) + offset);
+    }
   }
 
   // Fills in `host`.
@@ -34,10 +37,9 @@ class Addresses {
   }
 
   void require_alignment(Mask lanes, u32 bytes, Access access) const {
-    Mask misaligned = 0;
-    for (int lane = 0; lane < LANES; ++lane) misaligned |= u32(address[lane]) & (bytes - 1) ? LANE_BIT[lane] : 0;
-    if (!(misaligned & lanes)) return;
-    int lane = first_lane(misaligned & lanes);
+    Mask misaligned = lanes & lanes_where([&](int lane) { return (u32(address[lane]) & (bytes - 1)) != 0; });
+    if (!misaligned) return;
+    int lane = first_lane(misaligned);
     throw Fault{text("misaligned %s of %u bytes at %#" PRIx64, name_of(access), bytes, address[lane]), lane};
   }
 
@@ -46,12 +48,19 @@ class Addresses {
     GlobalMemory& global = warp.block->global;
     u64 total = 0;
     for_lanes(lanes, [&](int lane) {
-      host[lane] = global.find(address[lane], bytes_of(lane), access, lane).at(global.offset_of(address[lane]));
-      total += bytes_of(lane);
+      u64 at = address[lane], bytes = bytes_of(lane);
+      host[lane] = global.find(at, bytes, access, lane).at(GlobalMemory::offset_of(at));
+      total += bytes;
     });
     u32 sectors = count_sectors(address, lanes);
-    if (access != Access::Write) in.traffic.bytes_read += total, in.traffic.sectors_read += sectors;
-    if (access != Access::Read) in.traffic.bytes_written += total, in.traffic.sectors_written += sectors;
+    if (access != Access::Write) {
+      in.traffic.bytes_read += total;
+      in.traffic.sectors_read += sectors;
+    }
+    if (access != Access::Read) {
+      in.traffic.bytes_written += total;
+      in.traffic.sectors_written += sectors;
+    }
   }
 
  private:
@@ -60,9 +69,7 @@ class Addresses {
 
   template <Access access>
   void in_shared(Mask lanes, u32 bytes) {
-    SharedMemory& shared = warp.block->shared;
-    const Accessor who{warp.order, warp.index, access, in.line};
-    for_lanes(lanes, [&](int lane) { host[lane] = shared.touch(who, lane, address[lane], bytes); });
+    warp.block->shared.touch<access>({warp.order, u8(warp.index), in.line}, address, lanes, bytes, host);
     count_wavefronts(address, lanes, bytes, in.traffic);
   }
 

@@ -37,7 +37,8 @@ void vote(Warp& warp, Instruction& in, Mask lanes) {
   for_lanes(lanes, [&](int lane) {
     Mask voters = lanes & warp.read<Mask>(in.members, lane);
     auto result = Tally()(ayes & voters, voters);
-    if constexpr (std::is_same_v<decltype(result), bool>) warp.write_predicate(in.operand[0], -Mask(result), 1u << lane);
+    if constexpr (std::is_same_v<decltype(result), bool>)
+      warp.write_predicate(in.operand[0], -Mask(result), 1u << lane);
     else warp.words<u32>(in.operand[0])[lane] = result;
   });
 }

@@ -29,7 +29,9 @@ void with_ftz(Rules& rules, const string& pattern, Function function) {
 }
 
 // These ignore a NaN operand, and put -0 below +0.
-inline float minimum(float a, float b) { return a == b ? as_float(to_word(a) | to_word(b)) : (a < b) | (b != b) ? a : b; }
+inline float minimum(float a, float b) {
+  return a == b ? as_float(to_word(a) | to_word(b)) : (a < b) | (b != b) ? a : b;
+}
 inline float maximum(float a, float b) { return -minimum(-a, -b); }
 
 inline float saturate(float a) { return a > 0 ? std::min(a, 1.0f) : 0.0f; }
@@ -77,32 +79,40 @@ inline void add_comparisons(Rules& rules) {
   rules.lanewise("setp.nan(.ftz)?.f32", [](float a, float b) { return std::isunordered(a, b); });
 }
 
-// A 16-bit operation is a float one whose single rounding is the final narrowing.
-template <class Format, class Function, class... Halves>
-void add_half_rule(Rules& rules, const string& opcode, const char* type, Function) {
-  auto single = [](Halves... halves) { return Format::narrow(Function()(Format::widen(halves)...)); };
-  using Single = decltype(single);
-  rules.lanewise((opcode + ".#").c_str(), type, single);
-  rules.lanewise((opcode + ".#x2").c_str(), type,
-                 [](Halves... pairs) { return Single()(pairs...) | Single()(pairs >> 16 ...) << 16; });
+// A 16-bit operation is a float one, narrowed. It does both halves even if the register has only a low one.
+template <class Format, class Function, int SOURCES>
+[[gnu::flatten]] void on_halves(Warp& warp, Instruction& in, Mask lanes) {
+  alignas(32) float x[SOURCES][HALVES], results[HALVES];
+  for (int source = 0; source < SOURCES; ++source)
+    widen_row<Format>(warp.words<u32>(in.operand[1 + source]), x[source]);
+  for (int i = 0; i < HALVES; ++i) {
+    if constexpr (SOURCES == 2) results[i] = Function()(x[0][i], x[1][i]);
+    else results[i] = Function()(x[0][i], x[1][i], x[2][i]);
+  }
+  alignas(32) u32 row[LANES];
+  narrow_row<Format>(results, row);
+  warp.write(in.operand[0], row, lanes);
 }
 
 template <class Format>
 void add_half_rules(Rules& rules, const char* type) {
-  auto binary = [&]<class F>(const char* opcode, F f) { add_half_rule<Format, F, u32, u32>(rules, opcode, type, f); };
+  auto binary = [&]<class F>(const char* pattern, F) {
+    rules.add_typed(pattern, type, "Rrr", on_halves<Format, F, 2>);
+  };
   // A float has over twice the digits, so for a lone sum or product the second rounding is harmless.
-  binary("add(.rn)?", [](float a, float b) { return a + b; });
-  binary("sub(.rn)?", [](float a, float b) { return a - b; });
-  binary("mul(.rn)?", [](float a, float b) { return a * b; });
-  binary("min", [](float a, float b) { return minimum(a, b); });
-  binary("max", [](float a, float b) { return maximum(a, b); });
+  binary("add(.rn)?.#(x2)?", [](float a, float b) { return a + b; });
+  binary("sub(.rn)?.#(x2)?", [](float a, float b) { return a - b; });
+  binary("mul(.rn)?.#(x2)?", [](float a, float b) { return a * b; });
+  binary("min.#(x2)?", [](float a, float b) { return minimum(a, b); });
+  binary("max.#(x2)?", [](float a, float b) { return maximum(a, b); });
   auto fma = [](float a, float b, float c) { return sum_to_odd(a * b, c); };
-  add_half_rule<Format, decltype(fma), u32, u32, u32>(rules, "fma.rn", type, fma);
+  rules.add_typed("fma.rn.#(x2)?", type, "Rrrr", on_halves<Format, decltype(fma), 3>);
   rules.lanewise("neg.#(x2)?", type, [](u32 a) { return a ^ 0x80008000; });
   rules.lanewise("abs.#(x2)?", type, [](u32 a) { return a & 0x7FFF7FFF; });
   rules.lanewise("cvt.f32.#", type, [](u32 a) { return Format::widen(a); });
   rules.lanewise("cvt.rn.#.f32", type, [](float a) { return Format::narrow(a); });
-  rules.lanewise("cvt.rn.#x2.f32", type, [](float high, float low) { return Format::narrow(high) << 16 | Format::narrow(low); });
+  rules.lanewise("cvt.rn.#x2.f32", type,
+                 [](float high, float low) { return Format::narrow(high) << 16 | Format::narrow(low); });
 }
 
 inline void add_float_rules(Rules& rules) {

@@ -26,7 +26,8 @@ class Buffer {
 
   // For an aligned access of one thread, which cannot cross chunks.
   u8* at(u64 offset) {
-    if (owed[offset / CHUNK] != SETTLED) [[unlikely]] settle(offset / CHUNK);
+    if (owed[offset / CHUNK] != SETTLED) [[unlikely]]
+      settle(offset / CHUNK);
     return &bytes[offset];
   }
 

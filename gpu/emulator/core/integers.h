@@ -9,11 +9,12 @@
 template <class T>
 constexpr u32 BITS = 8 * sizeof(T);
 
+template <class T, class For16, class For32, class For64>
+using BySize = std::conditional_t<sizeof(T) == 2, For16, std::conditional_t<sizeof(T) == 4, For32, For64>>;
+
 // The type of a full product.
 template <class T>
-using Wide = std::conditional_t<
-    std::is_signed_v<T>, std::conditional_t<sizeof(T) == 2, s32, std::conditional_t<sizeof(T) == 4, s64, __int128>>,
-    std::conditional_t<sizeof(T) == 2, u32, std::conditional_t<sizeof(T) == 4, u64, unsigned __int128>>>;
+using Wide = std::conditional_t<std::is_signed_v<T>, BySize<T, s32, s64, __int128>, BySize<T, u32, u64, __uint128_t>>;
 
 template <class U>
 U low_bits(u32 count) {
@@ -72,7 +73,7 @@ inline u32 permute_bytes(u32 a, u32 b, u32 selector) {
 
 // Bit 4a + 2b + c of the table is the result for bits a, b and c.
 inline u32 look_up_bits(u32 a, u32 b, u32 c, u32 table) {
-  auto choose = [](u32 bits, u32 ones, u32 zeros) { return (bits & ones) | (~bits & zeros); };
+  auto choose = [](u32 bits, u32 ones, u32 zeros) { return zeros ^ (bits & (ones ^ zeros)); };
   auto by_c = [&](int row) { return choose(c, -(table >> (row + 1) & 1), -(table >> row & 1)); };
   return choose(a, choose(b, by_c(6), by_c(4)), choose(b, by_c(2), by_c(0)));
 }
@@ -123,7 +124,7 @@ template <class T>
 void add_sign_aware_rules(Rules& rules, const char* type) {
   rules.lanewise("shr.#", type, [](T a, u32 count) { return shift_right(a, count); });
   rules.lanewise("mul.hi.#", type, [](T a, T b) { return T(Wide<T>(a) * b >> BITS<T>); });
-  rules.lanewise("mad.hi.#", type, [](T a, T b, T c) { return T((Wide<T>(a) * b >> BITS<T>) + c); });
+  rules.lanewise("mad.hi.#", type, [](T a, T b, T c) { return T((Wide<T>(a) * b >> BITS<T>)+c); });
   rules.lanewise("div.#", type, [](T a, T b) { return quotient(a, b); });
   rules.lanewise("rem.#", type, [](T a, T b) { return T(a - quotient(a, b) * b); });
   rules.lanewise("min.#", type, [](T a, T b) { return a < b ? a : b; });

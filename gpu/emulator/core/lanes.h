@@ -37,6 +37,14 @@ template <class Visit>
   for (; lanes; lanes &= lanes - 1) visit(first_lane(lanes));
 }
 
+// Asks all 32 lanes, idle or not.
+template <class Test>
+[[gnu::always_inline]] inline Mask lanes_where(Test test) {
+  Mask lanes = 0;
+  for (int lane = 0; lane < LANES; ++lane) lanes |= LANE_BIT[lane] & -Mask(test(lane));
+  return lanes;
+}
+
 struct Fault {
   std::string what;
   int lane = 0;

@@ -48,11 +48,10 @@ void copy_async(Warp& warp, Instruction& in, Mask lanes) {
   u32 bytes = warp.immediate(in.operand[0]);
   if (bytes != 4 && bytes != 8 && bytes != 16) throw Fault{text("cp.async of %u bytes", bytes), first_lane(lanes)};
   const u32* source_bytes = warp.words<u32>(in.operand[HAS_SOURCE_SIZE]);
-  Mask reading = 0;  // a lane that only fills with zeros may have any source address
-  for_lanes(lanes, [&](int lane) {
-    if (source_bytes[lane] > bytes) throw Fault{text("cp.async of %u bytes into %u", source_bytes[lane], bytes), lane};
-    reading |= source_bytes[lane] ? 1u << lane : 0;
-  });
+  Mask too_long = lanes & lanes_where([&](int lane) { return source_bytes[lane] > bytes; });
+  if (too_long) throw Fault{text("cp.async has a source size above %u", bytes), first_lane(too_long)};
+  // A lane that only fills with zeros may have any source address.
+  Mask reading = lanes & lanes_where([&](int lane) { return source_bytes[lane] > 0; });
   Addresses target(warp, in, 0), source(warp, in, 1);
   source.require_alignment(reading, bytes, Access::Read);
   source.in_global(reading, Access::Read, [&](int lane) { return source_bytes[lane]; });
@@ -64,8 +63,12 @@ void copy_async(Warp& warp, Instruction& in, Mask lanes) {
       memset(target.host[lane], 0, bytes);
       if (source_bytes[lane]) memcpy(target.host[lane], source.host[lane], source_bytes[lane]);
     }
-    warp.copies[lane].push_back({SharedMemory::offset_of(target.address[lane]), bytes, warp.committed_groups[lane]});
   });
+  AsyncCopy& copy = warp.copies.emplace_back();
+  copy.lanes = lanes;
+  copy.bytes = bytes;
+  for (int lane = 0; lane < LANES; ++lane) copy.offset[lane] = SharedMemory::offset_of(target.address[lane]);
+  std::ranges::copy(warp.committed_groups, copy.group);
 }
 
 inline void commit_group(Warp& warp, Instruction&, Mask lanes) {
@@ -75,14 +78,17 @@ inline void commit_group(Warp& warp, Instruction&, Mask lanes) {
 // Lands each lane's copies, but for its `spared` newest groups and those not yet in a group.
 inline void land_copies(Warp& warp, Mask lanes, u32 spared) {
   RaceDetector& races = warp.block->shared.races;
-  for_lanes(lanes, [&](int lane) {
-    auto& copies = warp.copies[lane];
-    for (; !copies.empty() && copies.front().group + spared < warp.committed_groups[lane]; copies.pop_front())
-      races.land(copies.front().offset, copies.front().bytes);
-  });
+  for (AsyncCopy& copy : warp.copies) {
+    Mask due = lanes_where([&](int lane) { return copy.group[lane] + spared < warp.committed_groups[lane]; });
+    for_lanes(due & lanes & copy.lanes, [&](int lane) { races.land(copy.offset[lane], copy.bytes); });
+    copy.lanes &= ~(due & lanes);
+  }
+  std::erase_if(warp.copies, [](const AsyncCopy& copy) { return !copy.lanes; });
 }
 
-inline void wait_group(Warp& warp, Instruction& in, Mask lanes) { land_copies(warp, lanes, warp.immediate(in.operand[0])); }
+inline void wait_group(Warp& warp, Instruction& in, Mask lanes) {
+  land_copies(warp, lanes, warp.immediate(in.operand[0]));
+}
 
 inline void wait_all(Warp& warp, Instruction& in, Mask lanes) {
   commit_group(warp, in, lanes);
@@ -97,7 +103,8 @@ inline void wait_all(Warp& warp, Instruction& in, Mask lanes) {
 template <class T, int COUNT>
 void add_vector_rules(Rules& rules, const string& vector, const string& type) {
   if constexpr (sizeof(T) * COUNT <= 16) {
-    rules.add("ld(.global|" SHARED "|.local|.param(::entry)?|.const|.nc|.ca|.cg|.cs|.lu|.cv|" ORDERING "|" CACHING ")*" +
+    rules.add("ld(.global|" SHARED "|.local|.param(::entry)?|.const|.nc|.ca|.cg|.cs|.lu|.cv|" ORDERING "|" CACHING
+              ")*" +
                   vector + type,
               string(COUNT, TARGET<T>) + "a", load<T, COUNT>);
     rules.add("st(.global|" SHARED "|.local|.wb|.cg|.cs|.wt|" ORDERING "|" CACHING ")*" + vector + type,

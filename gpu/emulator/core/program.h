@@ -18,7 +18,7 @@ enum class Space : u32 { Generic, Global, Shared, Local, Param };
 // What an instruction asks of the scheduler.
 enum class Flow : u32 {
   Plain,
-  Branch,     // to the instruction whose index is operand 0
+  Branch,  // to the instruction whose index is operand 0
   Exit,
   Members,    // waits for the lanes of its member mask: shfl, vote, __syncwarp
   WholeWarp,  // waits for all 32 lanes: mma, ldmatrix

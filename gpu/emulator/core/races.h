@@ -50,8 +50,7 @@ class WarpOrder {
 // One instruction of one warp, as the detector sees it.
 struct Accessor {
   const WarpOrder& order;
-  u16 warp;
-  Access access;
+  u8 warp;
   u32 line;
 };
 
@@ -62,21 +61,18 @@ class RaceDetector {
   bool is_worn_out() const { return now > IN_FLIGHT / 2; }
 
   // Check and record an aligned access of 1, 2, 4, 8 or 16 bytes.
-  [[gnu::always_inline]] void touch(const Accessor& who, int lane, u32 offset, u32 bytes) {
+  template <Access access>
+  void touch(Accessor who, int lane, u32 offset, u32 bytes) {
     u32 chunk = offset / CHUNK;
-    if (CHUNK >> splits[chunk] > bytes) [[unlikely]] split(chunk, bytes);
-    int shift = CHUNK_SHIFT - splits[chunk];
-    u32 part = offset % CHUNK >> shift;
-    for (u32 stop = part + (bytes >> shift); part < stop; ++part) visit(cell(chunk, part), who, lane, offset);
-    if (bytes == CHUNK && who.access != Access::Read) splits[chunk] = 0;  // the parts are alike again
+    if (CHUNK >> splits[chunk] > bytes) [[unlikely]]
+      split(chunk, bytes);
+    for_cells(offset, bytes, [&](Cell& cell) { visit<access>(cell, who, lane, offset); });
+    if (bytes == CHUNK && access != Access::Read) splits[chunk] = 0;  // the parts are alike again
   }
 
   // The thread has waited for its cp.async, which from here on is an ordinary write made just now.
   void land(u32 offset, u32 bytes) {
-    u32 chunk = offset / CHUNK;
-    int shift = CHUNK_SHIFT - splits[chunk];
-    u32 part = offset % CHUNK >> shift;
-    for (u32 stop = part + (bytes >> shift); part < stop; ++part) cell(chunk, part).write.time = now;
+    for_cells(offset, bytes, [&](Cell& cell) { cell.write.time = now; });
   }
 
  private:
@@ -103,6 +99,14 @@ class RaceDetector {
 
   Cell& cell(u32 chunk, u32 part) { return cells[part * CHUNKS + chunk]; }
 
+  template <class Visit>
+  void for_cells(u32 offset, u32 bytes, Visit visit) {
+    u32 chunk = offset / CHUNK, shift = CHUNK_SHIFT - splits[chunk], part = offset % CHUNK >> shift;
+    if (bytes >> shift == 1) [[likely]]
+      return visit(cell(chunk, part));
+    for (u32 stop = part + (bytes >> shift); part < stop; ++part) visit(cell(chunk, part));
+  }
+
   [[gnu::noinline]] void split(u32 chunk, u32 bytes) {
     int wanted = CHUNK_SHIFT - std::countr_zero(bytes);
     for (u32 part = (1u << wanted) - 1; part > 0; --part)
@@ -110,42 +114,48 @@ class RaceDetector {
     splits[chunk] = wanted;
   }
 
-  [[gnu::always_inline]] void visit(Cell& cell, const Accessor& who, int lane, u32 offset) {
-    require_order(cell.write, who, lane, offset);
-    if (who.access != Access::Read) require_order(cell.reads, who, lane, offset);
-    if (who.access != Access::Atomic) require_order(cell.atomics, who, lane, offset);
-    if (who.access == Access::Read) return join(cell.reads, who, lane);
-    if (who.access == Access::Atomic) return join(cell.atomics, who, lane);
-    u32 time = who.access == Access::AsyncCopy ? IN_FLIGHT : now;
-    cell.write = {time, 1u << lane, who.line, u8(who.warp), false, who.access};
+  template <Access access>
+  void visit(Cell& cell, Accessor who, int lane, u32 offset) {
+    auto require_order = [&](const Touch& past) {
+      if (!is_ordered(past, who, lane)) [[unlikely]]
+        refuse(past, access, who, lane, offset);
+    };
+    require_order(cell.write);
+    if (access != Access::Read) require_order(cell.reads);
+    if (access != Access::Atomic) require_order(cell.atomics);
+
+    Touch touch{access == Access::AsyncCopy ? IN_FLIGHT : now, 1u << lane, who.line, who.warp, false, access};
+    if (access == Access::Read) return join(cell.reads, touch, who, lane);
+    if (access == Access::Atomic) return join(cell.atomics, touch, who, lane);
+    cell.write = touch;
     cell.reads.time = cell.atomics.time = 0;  // whatever follows the write also follows those
   }
 
-  [[gnu::always_inline]] void require_order(const Touch& past, const Accessor& who, int lane, u32 offset) const {
-    if (past.time < last_barrier) return;
-    if (past.time == IN_FLIGHT || past.warp != who.warp || past.has_other_warps ||
-        past.lanes & ~who.order.ordered_before(lane, past.time)) [[unlikely]]
-      refuse(past, who, lane, offset);
+  bool is_ordered(const Touch& past, Accessor who, int lane) const {
+    if (past.time < last_barrier) return true;
+    if (past.time == IN_FLIGHT || past.warp != who.warp || past.has_other_warps) return false;
+    return !(past.lanes & ~who.order.ordered_before(lane, past.time));
   }
 
-  [[gnu::always_inline]] void join(Touch& past, const Accessor& who, int lane) const {
+  void join(Touch& past, Touch touch, Accessor who, int lane) const {
     if (past.time < last_barrier) {
-      past = {now, 1u << lane, who.line, u8(who.warp), false, who.access};
+      past = touch;
     } else if (past.warp != who.warp) {
       past.has_other_warps = true;
     } else {
-      past.lanes = (past.lanes & ~who.order.ordered_before(lane, past.time)) | 1u << lane;
-      past.time = now;
-      past.line = who.line;
+      past.lanes = (past.lanes & ~who.order.ordered_before(lane, past.time)) | touch.lanes;
+      past.time = touch.time;
+      past.line = touch.line;
     }
   }
 
-  [[noreturn, gnu::cold]] static void refuse(const Touch& past, const Accessor& who, int lane, u32 offset) {
+  [[noreturn, gnu::cold, gnu::noinline]]
+  static void refuse(const Touch& past, Access access, Accessor who, int lane, u32 offset) {
     bool is_settled = past.warp == who.warp && past.time != IN_FLIGHT;
     Mask rivals = past.lanes & ~(is_settled ? who.order.ordered_before(lane, past.time) : 0);
     std::string rival = rivals ? text("thread %d", past.warp * LANES + first_lane(rivals)) : "another warp";
     const char* flaw = past.time == IN_FLIGHT ? "that it has not waited for" : "with no barrier between";
-    throw Fault{text("shared-memory race: %s of byte %u follows the %s by %s %s", name_of(who.access), offset,
+    throw Fault{text("shared-memory race: %s of byte %u follows the %s by %s %s", name_of(access), offset,
                      name_of(past.access), rival.c_str(), flaw),
                 lane, past.line};
   }

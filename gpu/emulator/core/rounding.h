@@ -1,9 +1,13 @@
-// The 16-bit float formats and directed rounding, in branch-free code that vectorises on any CPU.
+// The 16-bit float formats and directed rounding, in code without branches so that it vectorises.
 #pragma once
 
 #include <cmath>
 
 #include "warp.h"
+
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
 
 inline float as_float(u32 bits) { return std::bit_cast<float>(bits); }
 
@@ -35,6 +39,37 @@ struct BF16 {
     return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
   }
 };
+
+// The 64 halves of a row: lane 0's low half, its high half, lane 1's low half, and so on.
+constexpr int HALVES = 2 * LANES;
+
+template <class Format>
+void widen_row(const u32* row, float* values) {
+  const u16* halves = reinterpret_cast<const u16*>(row);
+  for (int i = 0; i < HALVES; ++i) values[i] = Format::widen(halves[i]);
+}
+
+template <class Format>
+void narrow_row(const float* values, u32* row) {
+  u16* halves = reinterpret_cast<u16*>(row);
+  for (int i = 0; i < HALVES; ++i) halves[i] = Format::narrow(values[i]);
+}
+
+#ifdef __F16C__  // dequantizing is mostly these conversions, and x86 has instructions for them
+template <>
+inline void widen_row<F16>(const u32* row, float* values) {
+  for (int i = 0; i < HALVES; i += 8)
+    _mm256_storeu_ps(values + i, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(row + i / 2))));
+}
+
+template <>
+inline void narrow_row<F16>(const float* values, u32* row) {
+  for (int i = 0; i < HALVES; i += 8) {
+    __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(values + i), _MM_FROUND_TO_NEAREST_INT);
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(row + i / 2), halves);
+  }
+}
+#endif
 
 // a + b, with the last bit set if anything was lost. Rounding that to a narrower format gives what rounding
 // the exact sum would, whereas rounding to nearest twice may not.

@@ -20,7 +20,9 @@ struct Rule {
 };
 
 template <class T>
-constexpr char SOURCE = std::is_same_v<T, bool> ? 'p' : sizeof(T) == 8 ? 'l' : 'r';
+constexpr char SOURCE = std::is_same_v<T, bool> ? 'p'
+                        : sizeof(T) == 8        ? 'l'
+                                                : 'r';
 template <class T>
 constexpr char TARGET = SOURCE<T> - 'a' + 'A';
 
@@ -41,9 +43,7 @@ struct LaneWise<Function, Result (Function::*)(Sources...) const> {
   static void apply(Warp& warp, Instruction& in, Mask lanes, std::index_sequence<i...>) {
     auto result = [&](int lane) { return Function()(warp.read<Sources>(in.operand[i + 1], lane)...); };
     if constexpr (std::is_same_v<Result, bool>) {
-      Mask values = 0;
-      for (int lane = 0; lane < LANES; ++lane) values |= LANE_BIT[lane] & -Mask(result(lane));
-      warp.write_predicate(in.operand[0], values, lanes);
+      warp.write_predicate(in.operand[0], lanes_where(result), lanes);
     } else {
       alignas(32) Word<Result> values[LANES];
       for (int lane = 0; lane < LANES; ++lane) values[lane] = to_word(result(lane));
@@ -59,10 +59,10 @@ struct Rules {
     all.push_back({pattern, signature, run, flow});
   }
 
-  // Each "#" in the pattern stands for `type`.
+  // A "#" in the pattern stands for `type`.
   [[gnu::noinline]] void add_typed(const char* pattern, const char* type, const char* signature, Handler run) {
-    string spelt;
-    for (; *pattern; ++pattern) *pattern == '#' ? spelt += type : spelt += *pattern;
+    string spelt = pattern;
+    if (size_t mark = spelt.find('#'); mark != string::npos) spelt.replace(mark, 1, type);
     add(spelt, signature, run);
   }
 

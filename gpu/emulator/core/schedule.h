@@ -23,7 +23,8 @@ inline void park(Warp& warp, Path path) {
 inline u32 switch_path(Warp& warp) {
   park(warp, warp.path);
   auto& parked = warp.parked;
-  auto next = std::ranges::min_element(parked, {}, [](const Path& path) { return path.is_waiting ? NOWHERE : path.pc; });
+  auto next =
+      std::ranges::min_element(parked, {}, [](const Path& path) { return path.is_waiting ? NOWHERE : path.pc; });
   warp.path = *next;
   parked.erase(next);
   if (warp.path.is_waiting)
@@ -54,7 +55,8 @@ inline Mask awaited_lanes(Warp& warp, const Instruction& in, Mask lanes) {
 inline void run_warp(Warp& warp) {
   Instruction* code = warp.block->launch.code;
   Path& path = warp.path;
-  for (u32 meeting = NOWHERE;;) {
+  u32 meeting = NOWHERE;  // the pc at which to choose a path again; 0 means at once
+  while (warp.alive) {
     if (path.pc >= meeting) meeting = switch_path(warp);
     Instruction& in = code[path.pc];
     Mask lanes = path.lanes & (warp.predicate(in.guard) ^ in.negate);
@@ -87,10 +89,10 @@ inline void run_warp(Warp& warp) {
       ++path.pc;
     }
     ++in.executed;
-    if (!warp.alive) return;
   }
 }
 
+// Runs one launch.
 class Scheduler {
  public:
   Scheduler(const Launch& launch, GlobalMemory& global, SharedMemory& shared, std::span<Warp> warps)
@@ -152,7 +154,8 @@ class Scheduler {
       block.shared.races.pass_barrier();
       for (Warp& warp : block.warps) ++warp.path.pc;
     }
-    for (Warp& warp : block.warps) wait_all(warp, launch.code[0], ALL_LANES);  // copies that nobody waited for
+    // A copy that nobody waited for must not look like a hazard to the next block.
+    for (Warp& warp : block.warps) wait_all(warp, launch.code[0], ALL_LANES);
   }
 
   // Returns a warp that stands at the barrier, or null once all have exited.
@@ -160,7 +163,7 @@ class Scheduler {
     Warp* first = nullptr;
     for (size_t turn = 0, count = block.warps.size(); turn < count; ++turn) {
       running = &block.warps[launch.reverse ? count - 1 - turn : turn];
-      if (running->alive) run_warp(*running);
+      run_warp(*running);
       if (!running->alive) continue;
       if (!first) first = running;
       if (running->path.pc != first->path.pc)

@@ -27,14 +27,20 @@ class SharedMemory {
 
   static u32 offset_of(u32 address) { return address & ((1u << VARIABLE_SHIFT) - 1); }
 
-  [[gnu::always_inline]] u8* touch(const Accessor& who, int lane, u32 address, u32 count) {
-    u32 variable = (address >> VARIABLE_SHIFT) - 1, offset = offset_of(address);
-    if (variable >= variables.size() || offset < variables[variable].start ||
-        offset + count > variables[variable].stop) [[unlikely]]
-      refuse(who.access, lane, address, count);
-    races.touch(who, lane, offset, count);
-    if (who.access != Access::Read) written_bytes = std::max(written_bytes, offset + count);
-    return bytes + offset;
+  // Checks each lane's access of `count` bytes, and says where on the host they are.
+  template <Access access>
+  [[gnu::flatten]] void touch(Accessor who, const u64* addresses, Mask lanes, u32 count, u8** host) {
+    const std::span<const Extent> extents = variables;
+    u32 highest = 0;
+    for_lanes(lanes, [&](int lane) {
+      u32 address = addresses[lane], variable = (address >> VARIABLE_SHIFT) - 1, offset = offset_of(address);
+      if (variable >= extents.size() || offset < extents[variable].start || offset + count > extents[variable].stop)
+        refuse(access, lane, address, count);
+      races.touch<access>(who, lane, offset, count);
+      host[lane] = bytes + offset;
+      highest = std::max(highest, offset + count);
+    });
+    if (access != Access::Read) written_bytes = std::max(written_bytes, highest);
   }
 
  private:
@@ -42,7 +48,7 @@ class SharedMemory {
   u32 written_bytes = 0;
   std::span<const Extent> variables;
 
-  [[noreturn, gnu::cold]] void refuse(Access access, int lane, u32 address, u32 count) const {
+  [[noreturn, gnu::cold, gnu::noinline]] void refuse(Access access, int lane, u32 address, u32 count) const {
     u32 nearest = ((address + (1u << (VARIABLE_SHIFT - 1))) >> VARIABLE_SHIFT) - 1;
     std::string what = text("out-of-bounds shared %s of %u bytes", name_of(access), count);
     if (nearest >= variables.size()) throw Fault{what + text(" at %#x, near no array", address), lane};

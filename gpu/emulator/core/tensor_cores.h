@@ -13,20 +13,14 @@
 template <class Format>
 [[gnu::flatten]] void mma_m16n8k16(Warp& warp, Instruction& in, Mask) {
   const u32 *d_rows = in.operand, *ab_rows = in.operand + 4, *c_rows = in.operand + 10;
-  float ab[6][2][LANES];  // [register of A, then of B][half][lane]
-  for (int i = 0; i < 6; ++i) {
-    const u32* pairs = warp.words<u32>(ab_rows[i]);
-    for (int lane = 0; lane < LANES; ++lane) {
-      ab[i][0][lane] = Format::widen(pairs[lane]);
-      ab[i][1][lane] = Format::widen(pairs[lane] >> 16);
-    }
-  }
+  alignas(32) float ab[6][8][8];  // [register of A, then of B][g][2t + half]
+  for (int i = 0; i < 6; ++i) widen_row<Format>(warp.words<u32>(ab_rows[i]), ab[i][0]);
 
   // A row of B or C is one vector, with the even columns first, as that is how C lies in registers.
   using Columns = float __attribute__((vector_size(32)));
   alignas(32) float b[16][8], d[16][8];
   for (int k = 0; k < 16; ++k)
-    for (int g = 0; g < 8; ++g) b[k][g % 2 * 4 + g / 2] = ab[4 + k / 8][k % 2][4 * g + k % 8 / 2];
+    for (int g = 0; g < 8; ++g) b[k][g % 2 * 4 + g / 2] = ab[4 + k / 8][g][k % 8];
 
   for (int half = 0; half < 2; ++half) {  // rows 0 to 7, then 8 to 15
     const float* even = reinterpret_cast<const float*>(warp.words<float>(c_rows[2 * half]));
@@ -36,10 +30,8 @@ template <class Format>
       const float *e = even + 4 * g, *o = odd + 4 * g;
       sums[g] = Columns{e[0], e[1], e[2], e[3], o[0], o[1], o[2], o[3]};
     }
-    for (int k = 0; k < 16; ++k) {
-      const float* a = &ab[k / 8 * 2 + half][k % 2][k % 8 / 2];
-      for (int g = 0; g < 8; ++g) sums[g] += a[4 * g] * *reinterpret_cast<const Columns*>(b[k]);
-    }
+    for (int k = 0; k < 16; ++k)
+      for (int g = 0; g < 8; ++g) sums[g] += ab[k / 8 * 2 + half][g][k % 8] * *reinterpret_cast<const Columns*>(b[k]);
     memcpy(d[8 * half], sums, sizeof sums);
   }
 
@@ -59,8 +51,11 @@ void load_matrices(Warp& warp, Instruction& in, Mask) {
     u16* target = reinterpret_cast<u16*>(warp.words<u32>(in.operand[i]));  // as [8][8]
     for (int row = 0; row < 8; ++row) {
       const u16* elements = reinterpret_cast<const u16*>(source.host[8 * i + row]);
-      if (TRANSPOSES) for (int column = 0; column < 8; ++column) target[8 * column + row] = elements[column];
-      else memcpy(target + 8 * row, elements, 16);
+      if constexpr (TRANSPOSES) {
+        for (int column = 0; column < 8; ++column) target[8 * column + row] = elements[column];
+      } else {
+        memcpy(target + 8 * row, elements, 16);
+      }
     }
   }
 }
@@ -70,7 +65,8 @@ void add_ldmatrix(Rules& rules) {
   string shape = "(.m8n8)?.x" + std::to_string(MATRICES), rest = "(.m8n8)?(.shared(::cta)?)?.b16";
   string signature = string(MATRICES, 'R') + "a";
   rules.add("ldmatrix.sync.aligned" + shape + rest, signature, load_matrices<MATRICES, false>, Flow::WholeWarp);
-  rules.add("ldmatrix.sync.aligned" + shape + ".trans" + rest, signature, load_matrices<MATRICES, true>, Flow::WholeWarp);
+  rules.add("ldmatrix.sync.aligned" + shape + ".trans" + rest, signature, load_matrices<MATRICES, true>,
+            Flow::WholeWarp);
 }
 
 inline void add_tensor_core_rules(Rules& rules) {

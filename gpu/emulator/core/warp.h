@@ -1,7 +1,6 @@
 // The state of a running block and of its warps, and typed views of their registers.
 #pragma once
 
-#include <deque>
 #include <span>
 #include <type_traits>
 #include <vector>
@@ -33,9 +32,11 @@ struct Path {
   bool is_waiting = false;  // at a collective, for other lanes
 };
 
-// A cp.async of one thread, from its issue until the wait that covers its group.
+// One cp.async instruction. Each lane stays in it until that lane's wait covers its group.
 struct AsyncCopy {
-  u32 offset, bytes, group;
+  Mask lanes;
+  u32 bytes;
+  u32 offset[LANES], group[LANES];
 };
 
 struct Block {
@@ -57,7 +58,7 @@ struct Warp {
   u32 loop_turns;
 
   WarpOrder order;
-  std::deque<AsyncCopy> copies[LANES];
+  std::vector<AsyncCopy> copies;
   u32 committed_groups[LANES];
 
   template <class T>
@@ -78,7 +79,8 @@ struct Warp {
 
   template <class W>
   void write(u32 row, const W (&values)[LANES], Mask lanes) {
-    if (lanes == ALL_LANES) [[likely]] memcpy(words<W>(row), values, sizeof values);
+    if (lanes == ALL_LANES) [[likely]]
+      copy_row(words<W>(row), values);
     else blend(words<W>(row), values, lanes);
   }
 
@@ -87,6 +89,12 @@ struct Warp {
   }
 
  private:
+  template <class W>
+  static void copy_row(W* __restrict target, const W* __restrict values) {
+#pragma GCC unroll 32  // so that results go straight from the host's vector registers to the row
+    for (int lane = 0; lane < LANES; ++lane) target[lane] = values[lane];
+  }
+
   template <class W>
   [[gnu::noinline]] static void blend(W* __restrict target, const W* __restrict values, Mask lanes) {
     for (int lane = 0; lane < LANES; ++lane) target[lane] = lanes & LANE_BIT[lane] ? values[lane] : target[lane];

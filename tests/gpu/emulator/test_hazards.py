@@ -36,7 +36,7 @@ FAULTS = {
     "if (t == 0) copy_async((int*)a, data + one);": "misaligned read of 16 bytes",
     "if (t == 0) copy_async((int*)a + one, data);": "misaligned cp.async of 16 bytes",
     "half2 m[4]; load_matrices(m, (int*)a + t);": "misaligned read of 16 bytes",
-    "if (t < 32) { a[t] = 1; __syncthreads(); a[t] = 2; } else { b[t] = 3; __syncthreads_or(t); }": "divergent",
+    "if (t < 32) __syncthreads(); else data[t] = __syncthreads_or(t);": "divergent barrier",
     "if (t % 2) __syncthreads(); else __syncwarp();": "deadlock: lanes of one warp",
     "data[t] = t % 2 ? __shfl_xor_sync(~0u, t, 1) : __ballot_sync(~0u, one);": "deadlock: lanes of one warp",
     "data[t] = __shfl_sync(0xffff, t, 0);": "not in its own member mask",
@@ -60,24 +60,36 @@ RACES = {
     "within a warp": "a[t] = 1; «__syncwarp();» data[t] = a[t ^ 1];",
     "within one instruction": "«if (t == 0)» a[0] = t;",
     "syncwarp across warps": "a[t] = 1; __syncwarp(); «__syncthreads();» data[t] = a[t ^ 32];",
-    "a shuffle orders nothing": "a[t] = 1; data[t] = __shfl_sync(~0u, t, 0); «__syncwarp();» b[t] = a[t ^ 1];",
-    "half a warp": "a[t] = 1; __syncwarp(0xffffu << (t & 16)); b[t] = a[t ^ 1]; «__syncwarp();» b[t] = a[t ^ 16];",
+    "a shuffle orders nothing": """
+        a[t] = 1; data[t] = __shfl_sync(~0u, t, 0); «__syncwarp();» b[t] = a[t ^ 1];""",
+    "half a warp": """
+        a[t] = 1; __syncwarp(0xffffu << (t & 16)); b[t] = a[t ^ 1]; «__syncwarp();» b[t] = a[t ^ 16];""",
     "one of many readers": "data[t] = a[0]; __syncwarp(); «__syncthreads();» if (t == 63) a[0] = 1;",
     "a lane among readers": "if (t < 32) data[t] = a[0]; «__syncwarp();» if (t == 31) a[0] = 1;",
-    "the next turn of a loop": "for (int i = 0; i <= one; ++i) { a[t] = i; __syncthreads(); b[t] = a[0]; «__syncthreads();» }",
-    "bytes of one word": "((volatile u8*)a)[t] = 1; b[t] = ((volatile u8*)a)[t]; «__syncwarp();» b[t] = a[t / 4];",
+    "the next turn of a loop": """
+        for (int i = 0; i <= one; ++i) { a[t] = i; __syncthreads(); b[t] = a[0]; «__syncthreads();» }""",
+    "bytes of one word": """
+        ((volatile u8*)a)[t] = 1; b[t] = ((volatile u8*)a)[t]; «__syncwarp();» b[t] = a[t / 4];""",
     "a word of a vector": "if (t == 0) *(int4*)a = {}; «__syncthreads();» if (t == 63) data[0] = a[3];",
     "a vector over a word": "if (t == 0) data[0] = a[3]; «__syncthreads();» if (t == 63) *(int4*)a = {};",
-    "read after atomics": "atomicAdd((int*)a, 1); __syncwarp(); «__syncthreads();» if (t == 0) data[0] = a[0];",
+    "read after atomics": """
+        atomicAdd((int*)a, 1); __syncwarp(); «__syncthreads();» if (t == 0) data[0] = a[0];""",
     "atomics after write": "if (t == 0) a[0] = 0; «__syncthreads();» atomicAdd((int*)a, 1);",
     "atomics after read": "if (t == 0) data[0] = a[0]; «__syncthreads();» atomicAdd((int*)a, 1);",
     "no wait": "if (t < 32) { fetch(t); commit_copies(); «wait_copies<0>();» data[t] = a[4 * t]; }",
     "no commit": "if (t < 32) { fetch(t); «commit_copies();» wait_copies<0>(); data[t] = a[4 * t]; }",
-    "the newest group": "if (t < 32) { fetch(t); commit_copies(); «commit_copies();» wait_copies<1>(); b[t] = a[4 * t]; }",
-    "a barrier is no wait": "if (t < 32) fetch(t); commit_copies(); «wait_copies<0>();» __syncthreads(); b[t] = a[t];",
-    "a wait is no barrier": "if (t < 32) fetch(t); commit_copies(); __syncthreads(); wait_copies<0>(); «__syncthreads();» b[t] = a[t];",
-    "another's wait": "if (t == 0) fetch(0); commit_copies(); if (t != 0 «|| one») wait_copies<0>(); __syncthreads(); b[t] = a[0];",
-    "refilled too soon": "half2 m[4]; load_matrices(m, (int*)a + t % 32 * 4); «__syncthreads();» if (t < 32) fetch(t);",
+    "the newest group": """
+        if (t < 32) { fetch(t); commit_copies(); «commit_copies();» wait_copies<1>(); b[t] = a[4 * t]; }""",
+    "a barrier is no wait": """
+        if (t < 32) fetch(t); commit_copies(); «wait_copies<0>();» __syncthreads(); b[t] = a[t];""",
+    "a wait is no barrier": """
+        if (t < 32) fetch(t); commit_copies(); __syncthreads(); wait_copies<0>(); «__syncthreads();»
+        b[t] = a[t];""",
+    "another's wait": """
+        if (t == 0) fetch(0); commit_copies(); if (t != 0 «|| one») wait_copies<0>(); __syncthreads();
+        b[t] = a[0];""",
+    "refilled too soon": """
+        half2 m[4]; load_matrices(m, (int*)a + t % 32 * 4); «__syncthreads();» if (t < 32) fetch(t);""",
 }
 
 
@@ -85,7 +97,7 @@ RACES = {
 def test_a_race_is_caught_and_its_mended_twin_passes(either_order, name):
     run(either_order, re.sub("[«»]", "", RACES[name]))
     with pytest.raises(EmulatorFault, match="shared-memory race"):
-        run(either_order, re.sub("«.*»", "", RACES[name]))
+        run(either_order, re.sub("«.*?»", "", RACES[name]))
 
 
 def test_a_chain_of_partial_syncwarps_orders_its_ends(either_order):

@@ -117,7 +117,8 @@ def test_barriers_do_not_wait_for_threads_that_returned(bench):
         if (t >= 70) return;
         values[t] = t;
         int count = __syncthreads_count(t % 3 == 0);
-        out[t] = values[69 - t] + 100 * count + 10000 * !!__syncthreads_or(t == 69) + __syncthreads_and(t > 0);"""
+        int any = __syncthreads_or(t == 69), all = __syncthreads_and(t > 0);
+        out[t] = values[69 - t] + 100 * count + 10000 * !!any + all;"""
     out = np.zeros(70, np.int32)
     bench.run(bench.cuda("int* out", body), out, threads=128)
     np.testing.assert_array_equal(out, np.arange(70)[::-1] + 2400 + 10000)
@@ -172,7 +173,8 @@ def test_cp_async_fills_past_its_source_size_with_zeros(bench):
     body = """
         extern __shared__ uint4 tile[];
         asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;"
-                     :: "r"(shared_address(&tile[t])), "l"(t % 17 ? &data[t] : nullptr), "r"(t % 17) : "memory");
+                     :: "r"(shared_address(&tile[t])), "l"(t % 17 ? &data[t] : nullptr), "r"(t % 17)
+                     : "memory");
         commit_copies();
         commit_copies();
         wait_copies<1>();
