@@ -4,10 +4,11 @@
 #include "kv_cache.cuh"
 
 // Scores are kept in base 2: log2(e) / sqrt(HEAD).
-constexpr float SCORE_SCALE = 1.44269504f * (HEAD == 64 ? 0.125f : 0.0883883476f);
+constexpr float SCORE_SCALE = LOG2_E * (HEAD == 64 ? 0.125f : 0.0883883476f);
 static_assert(HEAD == 64 || HEAD == 128, "SCORE_SCALE knows two head sizes");
-// The maximum of no scores. It is finite so that two of them subtract to 0, and not to NaN.
+// The base before any score. It is finite so that two of them subtract to 0, and not to NaN.
 constexpr float NO_SCORE = -1e30f;
+constexpr float HEADROOM = 8;  // weights stay under 256, well inside fp16
 
 DEVICE void store_query(u8* tile, int row, int part, ChunkPair query) {
   *reinterpret_cast<uint4*>(tile + swizzled(row, part, HEAD_BYTES)) = query.low;
@@ -18,14 +19,13 @@ DEVICE void store_query(u8* tile, int row, int part, ChunkPair query) {
 // zeros: the page may hold anything there, and a weight of zero does not cancel a NaN.
 template <int KEYS, int THREADS>
 DEVICE void fetch_keys(u8* stage, const half* keys, int written, int thread) {
-  const int chunk = thread % HEAD_CHUNKS;
+  const int chunk = thread % HEAD_CHUNKS, first = thread / HEAD_CHUNKS;
+  const half* from = opaque(keys + thread * 8);
 #pragma unroll
-  for (int first = 0; first < KEYS; first += THREADS / HEAD_CHUNKS) {
-    const int row = first + thread / HEAD_CHUNKS;
-    u8* to = stage + swizzled(row, chunk, HEAD_BYTES);
-    const half* from = keys + row * HEAD + chunk * 8;
-    copy_async_or_zero(to, from, row < written);
-    copy_async_or_zero(to + KEYS * HEAD_BYTES, from + VALUES, row < written);
+  for (int row = 0; row < KEYS; row += THREADS / HEAD_CHUNKS) {
+    u8* to = stage + swizzled(first + row % 8, chunk, HEAD_BYTES) + row / 8 * 8 * HEAD_BYTES;
+    copy_async_or_zero(to, from + row * HEAD, row < written - first);
+    copy_async_or_zero(to + KEYS * HEAD_BYTES, from + row * HEAD + VALUES, row < written - first);
   }
 }
 
@@ -39,12 +39,12 @@ DEVICE int block_offset(int row, int half_block, int step) {
 template <int TILES>
 struct Attention {
   float out[TILES][HEAD / 8][4] = {};  // C fragments, not yet divided by the sum
-  float max[TILES][2];
+  float base[TILES][2];                // a weight is 2^(score - base)
   float sum[TILES][2] = {};  // of this lane's columns alone, until `total`
 
   DEVICE Attention() {
 #pragma unroll
-    for (int m = 0; m < TILES; ++m) max[m][0] = max[m][1] = NO_SCORE;
+    for (int m = 0; m < TILES; ++m) base[m][0] = base[m][1] = NO_SCORE;
   }
 
   DEVICE float total(int m, int h) const { return warp_reduce<4>(sum[m][h], Sum()); }
@@ -89,30 +89,43 @@ struct Attention {
     }
   }
 
-  // Turn scores into weights under the new maximum, and bring what was summed under the old one into line.
+  // Turn scores into weights. Any base near the greatest score will do, so it is raised, and what was summed
+  // under it scaled down, only when a weight would pass 2^HEADROOM. After the first keys that is rare.
   template <int BLOCKS>
   DEVICE void soften(float (&scores)[TILES][BLOCKS][4]) {
+    float best[TILES][2];
+    bool outgrown = false;
+#pragma unroll
+    for (int i = 0; i < 2 * TILES; ++i) {
+      const int m = i / 2, h = i % 2;
+      float own = -infinity();
+#pragma unroll
+      for (int n = 0; n < BLOCKS; ++n) own = fmaxf(own, fmaxf(scores[m][n][2 * h], scores[m][n][2 * h + 1]));
+      best[m][h] = own * SCORE_SCALE;
+      outgrown |= best[m][h] > base[m][h] + HEADROOM;
+    }
+    if (__any_sync(ALL_LANES, outgrown)) {
+#pragma unroll
+      for (int i = 0; i < 2 * TILES; ++i) raise_base(i / 2, i % 2, warp_reduce<4>(best[i / 2][i % 2], Max()));
+    }
 #pragma unroll
     for (int m = 0; m < TILES; ++m) {
 #pragma unroll
-      for (int h = 0; h < 2; ++h) {
-        float best = -infinity();
-#pragma unroll
-        for (int n = 0; n < BLOCKS; ++n) best = fmaxf(best, fmaxf(scores[m][n][2 * h], scores[m][n][2 * h + 1]));
-        best = fmaxf(max[m][h], warp_reduce<4>(best, Max()) * SCORE_SCALE);
-        const float shrink = fast_exp2(max[m][h] - best);
-        max[m][h] = best;
-        sum[m][h] *= shrink;
-#pragma unroll
-        for (int n = 0; n < HEAD / 8; ++n) out[m][n][2 * h] *= shrink, out[m][n][2 * h + 1] *= shrink;
-#pragma unroll
-        for (int i = 0; i < 2 * BLOCKS; ++i) {
-          float& score = scores[m][i / 2][2 * h + i % 2];
-          score = fast_exp2(fmaf(score, SCORE_SCALE, -best));
-          sum[m][h] += score;
-        }
+      for (int i = 0; i < 4 * BLOCKS; ++i) {
+        float& score = scores[m][i / 4][i % 4];
+        score = fast_exp2(fmaf(score, SCORE_SCALE, -base[m][i % 4 / 2]));
+        sum[m][i % 4 / 2] += score;
       }
     }
+  }
+
+  // A query's base moves for its own scores alone, so its bits do not depend on its neighbours in the tile.
+  DEVICE void raise_base(int m, int h, float best) {
+    const float raised = best > base[m][h] + HEADROOM ? best : base[m][h], shrink = fast_exp2(base[m][h] - raised);
+    base[m][h] = raised;
+    sum[m][h] *= shrink;
+#pragma unroll
+    for (int n = 0; n < HEAD / 8; ++n) out[m][n][2 * h] *= shrink, out[m][n][2 * h + 1] *= shrink;
   }
 
   // out += P * V. Two C fragments side by side are laid out as one A fragment, so P never leaves its lane.

@@ -14,19 +14,19 @@
 
 constexpr int WARPS = 4, THREADS = 32 * WARPS, KEYS = PAGE_TOKENS / WARPS;
 constexpr int QUERY_BYTES = 16 * HEAD_BYTES, STAGE_BYTES = 2 * KEYS * HEAD_BYTES, RING_BYTES = STAGES * STAGE_BYTES;
-constexpr int PARTIAL = HEAD + 8;  // a head's undivided output, its maximum and sum, and padding against bank conflicts
+constexpr int PARTIAL = HEAD + 8;  // a head's undivided output, its base and sum, and padding against bank conflicts
 static_assert(16 * PARTIAL * 4 <= RING_BYTES, "a warp leaves its result in its ring");
 
 // Four channels of a head, over some of the keys.
 struct Partial {
   float4 out = {0, 0, 0, 0};
-  float max = NO_SCORE, sum = 0;
+  float base = NO_SCORE, sum = 0;
 
   DEVICE void merge(float4 more, float4 statistics) {
-    const float best = fmaxf(max, statistics.x), a = fast_exp2(max - best), b = fast_exp2(statistics.x - best);
+    const float best = fmaxf(base, statistics.x), a = fast_exp2(base - best), b = fast_exp2(statistics.x - best);
     out = {out.x * a + more.x * b, out.y * a + more.y * b, out.z * a + more.z * b, out.w * a + more.w * b};
     sum = sum * a + statistics.y * b;
-    max = best;
+    base = best;
   }
 
   DEVICE uint2 finished() const {
@@ -44,7 +44,7 @@ DEVICE void leave_result(float* result, const Attention<1>& attention, int group
     float2* pairs = reinterpret_cast<float2*>(result + head * PARTIAL);
 #pragma unroll
     for (int n = 0; n < HEAD / 8; ++n) pairs[4 * n + t] = {attention.out[0][n][2 * h], attention.out[0][n][2 * h + 1]};
-    pairs[HEAD / 2 + t] = {attention.max[0][h], sum};
+    pairs[HEAD / 2 + t] = {attention.base[0][h], sum};
   }
 }
 
@@ -65,7 +65,7 @@ DEVICE void merge_results(const u8* rings, DecodeItem item, int heads, int group
       out[i] = partial.finished();
     } else {
       partials[head + quad] = partial.out;
-      if (quad == 0) partials[head + QUADS] = {partial.max, partial.sum, 0, 0};
+      if (quad == 0) partials[head + QUADS] = {partial.base, partial.sum, 0, 0};
     }
   }
   if (item.splits == 1 || !last_to_arrive(counter, item.splits)) return;
@@ -85,15 +85,15 @@ KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, 
                                  const half* qkv, const float* rope, int heads, int kv_heads, half* cache,
                                  half* out, float* partials, u32* counters) {
   extern __shared__ __align__(128) u8 shared[];
-  const int kv_head = blockIdx.x, index = blockIdx.y, group = heads / kv_heads;
+  const int kv_head = blockIdx.x, index = blockIdx.y, group = heads / kv_heads, warp = uniform_warp_id();
   const DecodeItem item = items[index];  // read beside the count, not after it: short attention is all latency
   if (index >= counts->decode_items) return;
   const half* projected = qkv + size_t(item.row) * (heads + 2 * kv_heads) * HEAD;
   const auto keys = [&](int page) { return page_keys(cache, pages[item.slot * slot_pages + page], kv_head, kv_heads); };
-  const auto written = [&](int page) { return item.position + 1 - page * PAGE_TOKENS - warp_id() * KEYS; };
+  const auto written = [&](int page) { return item.position + 1 - page * PAGE_TOKENS - warp * KEYS; };
 
   // The one warp that will read the new token stores it, just before it fetches that page.
-  u8* ring = shared + QUERY_BYTES + warp_id() * RING_BYTES;
+  u8* ring = shared + QUERY_BYTES + warp * RING_BYTES;
   const auto fetch = [&](int page, int stage) {
     if (page < item.stop_page && written(page) > 0) {
       if (written(page) <= KEYS) {
@@ -102,7 +102,7 @@ KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, 
         __threadfence();  // the copy reads L2
         __syncwarp();
       }
-      fetch_keys<KEYS, 32>(ring + stage * STAGE_BYTES, keys(page) + warp_id() * KEYS * HEAD, written(page), lane_id());
+      fetch_keys<KEYS, 32>(ring + stage * STAGE_BYTES, keys(page) + warp * KEYS * HEAD, written(page), lane_id());
     }
     commit_copies();
   };

@@ -4,13 +4,13 @@
 //   out  half  [rows][heads][HEAD]
 //
 // Work:   the grid is (KV heads, items), and an item is 128 queries: neighbouring tokens times the heads that
-//         share the KV head. The block reads a page at a time, and each warp takes 32 queries over it.
+//         share the KV head. The block reads a page at a time, and each warp takes WARP_TILES * 16 queries.
 // Shared: the queries, then two pages.
 #include "attention.cuh"
 
-constexpr int WARPS = 4, THREADS = 32 * WARPS, TILES = 2, WARP_QUERIES = 16 * TILES, QUERIES = WARPS * WARP_QUERIES;
+constexpr int QUERIES = 128, WARP_QUERIES = 16 * WARP_TILES, THREADS = 32 * QUERIES / WARP_QUERIES;
 constexpr int QUERY_BYTES = QUERIES * HEAD_BYTES, STAGE_BYTES = 2 * PAGE_TOKENS * HEAD_BYTES;
-constexpr int KEYS = 4096 / HEAD;  // scored at once: as many as the registers hold beside the output
+constexpr int KEYS = HEAD * WARP_TILES > 128 ? 32 : 64;  // scored at once: what the registers hold beside the output
 
 KERNEL(THREADS) attention_prefill(const Counts* counts, const PrefillItem* items, const int* pages, int slot_pages,
                                   const half* qkv, const float* rope, int heads, int kv_heads, const half* cache,
@@ -41,14 +41,11 @@ KERNEL(THREADS) attention_prefill(const Counts* counts, const PrefillItem* items
     store_query(shared, query, part, rotate(load_chunks(projected, part), rope, item.start + token(query), part));
   }
 
-  const int first_query = warp_id() * WARP_QUERIES;
+  const int first_query = uniform_warp_id() * WARP_QUERIES;
   const auto own_query = [&](int m, int h) { return first_query + 16 * m + 8 * h + lane_id() / 4; };
   const int all_see = sees(first_query), any_sees = inside(first_query) ? sees(first_query + WARP_QUERIES - 1) : 0;
-  int own_sees[TILES][2];
-#pragma unroll
-  for (int i = 0; i < 2 * TILES; ++i) own_sees[i / 2][i % 2] = sees(own_query(i / 2, i % 2));
 
-  Attention<TILES> attention;
+  Attention<WARP_TILES> attention;
 #pragma unroll 1
   for (int page = 0; page * PAGE_TOKENS < length; ++page) {
     wait_copies<0>();
@@ -58,12 +55,12 @@ KERNEL(THREADS) attention_prefill(const Counts* counts, const PrefillItem* items
     for (int key = page * PAGE_TOKENS; key < min((page + 1) * PAGE_TOKENS, any_sees); key += KEYS) {
       const u8* keys = stage(page) + key % PAGE_TOKENS * HEAD_BYTES;
       attention.add<KEYS>(shared + first_query * HEAD_BYTES, keys, keys + PAGE_TOKENS * HEAD_BYTES,
-                          key + KEYS > all_see, [&](int m, int h) { return own_sees[m][h] - key; });
+                          key + KEYS > all_see, [&](int m, int h) { return sees(own_query(m, h)) - key; });
     }
   }
 
 #pragma unroll
-  for (int i = 0; i < 2 * TILES; ++i) {
+  for (int i = 0; i < 2 * WARP_TILES; ++i) {
     const int m = i / 2, h = i % 2, query = own_query(m, h);
     const float scale = 1 / attention.total(m, h);
     if (!inside(query)) continue;

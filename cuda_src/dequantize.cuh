@@ -33,7 +33,7 @@ struct RecordReader {
 
   // code - zero, and with SCALED times the scale.
   template <bool SCALED>
-  DEVICE void fragment(half2 (&a)[4], const u8* record, int tile) {
+  DEVICE void fragment(half2 (&a)[4], const u8* record, u32 tile) {
     if (tile % (GROUP / 16) == 0) begin_group(record, tile / (GROUP / 16));
     if (tile % 4 == 0) words = reinterpret_cast<const uint4*>(record)[tile / 4 * 32 + lane_id()];
     const u32 word = tile % 4 == 0 ? words.x : tile % 4 == 1 ? words.y : tile % 4 == 2 ? words.z : words.w;
@@ -54,7 +54,7 @@ struct RecordReader {
   float2 scales;  // never applied
 
   template <bool SCALED>
-  DEVICE void fragment(half2 (&a)[4], const u8* record, int tile) {
+  DEVICE void fragment(half2 (&a)[4], const u8* record, u32 tile) {
     const uint4 words = reinterpret_cast<const uint4*>(record)[tile * 32 + lane_id()];
     a[0] = words.x, a[1] = words.y, a[2] = words.z, a[3] = words.w;
   }

@@ -21,12 +21,12 @@
 constexpr int WARPS = 16, THREADS = 32 * WARPS;
 constexpr int RING_BYTES = STAGES * Record::BYTES;
 
-DEVICE void fetch_record(u8* stage, const u8* record) {
+// Start copying the record at `next`, which points at this lane's first 16 bytes, and step to the one after it.
+DEVICE void fetch_record(u8* stage, const u8*& next) {
 #pragma unroll
-  for (int first = 0; first < Record::BYTES; first += 512) {
-    const int offset = first + lane_id() * 16;
-    if (first + 512 <= Record::BYTES || offset < Record::BYTES) copy_async(stage + offset, record + offset);
-  }
+  for (int i = 0; i < Record::BYTES; i += 512)
+    if (i + 512 <= Record::BYTES || lane_id() < Record::BYTES % 512 / 16) copy_async(stage + i + lane_id() * 16, next + i);
+  next += Record::BYTES;
 }
 
 // Fill `tile` with the block's input, zero-padded to whole records. A team of warps takes each token.
@@ -69,20 +69,21 @@ KERNEL(THREADS) matmul_stream(const half* x, const float* residual, const int* p
                               int outputs, int epilogue, void* out) {
   extern __shared__ __align__(128) u8 shared[];
   const int records = ceil_div(inputs, Record::K), row_bytes = records * X_ROW_BYTES;
-  u8* ring = shared + warp_id() * RING_BYTES;
+  const int own_warp = uniform_warp_id();
+  u8* ring = shared + own_warp * RING_BYTES;
   u8* tile = shared + WARPS * RING_BYTES;
   float2* partials = reinterpret_cast<float2*>(tile + tokens * row_bytes);  // [strip + warp][tokens][8]
 
   const int all_strips = ceil_div(outputs, STRIP), first_strip = all_strips * blockIdx.x / gridDim.x;
   const int strips = all_strips * (blockIdx.x + 1) / gridDim.x - first_strip;
   const auto run_start = [&](int warp) { return strips * records * warp / WARPS; };
-  const int start = run_start(warp_id()), count = run_start(warp_id() + 1) - start;
-  const u8* run = weights + (size_t(first_strip) * records + start) * Record::BYTES;
+  const int start = run_start(own_warp), count = run_start(own_warp + 1) - start;
+  const u8* next = weights + (size_t(first_strip) * records + start) * Record::BYTES + lane_id() * 16;
 
   // The weights depend on nothing, so they are on their way while the input is read and normed.
 #pragma unroll
   for (int i = 0; i < STAGES - 1; ++i) {
-    if (i < count) fetch_record(ring + i * Record::BYTES, run + i * Record::BYTES);
+    if (i < count) fetch_record(ring + i * Record::BYTES, next);
     commit_copies();
   }
   load_input(tile, row_bytes, reinterpret_cast<float*>(partials), x, residual, picked, gain, epsilon, tokens, inputs);
@@ -94,7 +95,7 @@ KERNEL(THREADS) matmul_stream(const half* x, const float* residual, const int* p
   for (int i = 0; i < count; ++i) {
     wait_copies<STAGES - 2>();
     __syncwarp();
-    if (i + STAGES - 1 < count) fetch_record(ring + free_stage * Record::BYTES, run + (i + STAGES - 1) * Record::BYTES);
+    if (i + STAGES - 1 < count) fetch_record(ring + free_stage * Record::BYTES, next);
     commit_copies();
 
     multiply_records(sums, ring + stage * Record::BYTES, tile + record * X_ROW_BYTES, x_row, row_bytes);
@@ -106,7 +107,7 @@ KERNEL(THREADS) matmul_stream(const half* x, const float* residual, const int* p
       for (int j = 0; j < 2; ++j) {
         const int token = lane_id() % 4 * 2 + j;
         if (token < tokens)
-          partials[((strip + warp_id()) * tokens + token) * 8 + lane_id() / 4] = {sums[0][0][j], sums[0][0][j + 2]};
+          partials[((strip + own_warp) * tokens + token) * 8 + lane_id() / 4] = {sums[0][0][j], sums[0][0][j + 2]};
         sums[0][0][j] = sums[0][0][j + 2] = 0;
       }
       ++strip, record = 0;
@@ -114,18 +115,15 @@ KERNEL(THREADS) matmul_stream(const half* x, const float* residual, const int* p
   }
   __syncthreads();
 
-  const Output output{out, bias, outputs, epilogue};
   for (int i = threadIdx.x; i < strips * tokens * 8; i += THREADS) {
     const int pair = i % 8, strip = i / 8 % strips, token = i / 8 / strips;
+    const int channel = (first_strip + strip) * STRIP + 2 * pair;
+    if (channel >= outputs) continue;
     float2 sum = {0, 0};
 #pragma unroll
-    for (int warp = 0; warp < WARPS; ++warp) {
-      if (max(run_start(warp), strip * records) < min(run_start(warp + 1), (strip + 1) * records)) {
-        const float2 part = partials[((strip + warp) * tokens + token) * 8 + pair];
-        sum.x += part.x, sum.y += part.y;
-      }
-    }
-    const int channel = (first_strip + strip) * STRIP + 2 * pair;
-    if (channel < outputs) output.write(token, channel, sum);
+    for (int warp = 0; warp < WARPS; ++warp)
+      if (max(run_start(warp), strip * records) < min(run_start(warp + 1), (strip + 1) * records))
+        sum = sum + partials[((strip + warp) * tokens + token) * 8 + pair];
+    with_writer(epilogue, out, outputs, [&](auto write) { write(token, channel, sum + bias_of(bias, channel)); });
   }
 }

@@ -11,7 +11,7 @@
 //         together. A block is STRIP_WARPS x TOKEN_WARPS warps, each with WARP_STRIPS strips and WARP_TILES
 //         tiles of eight tokens. The last split to finish adds up all of them in order.
 // Shared: a ring of STAGES stages. Each holds one record's inputs for every token, then a record of every strip.
-// Needs:  inputs % 8 == 0, and no more splits than records.
+// Needs:  inputs % 8 == 0, and no more splits than records. One split unless CAN_SPLIT.
 #include "matmul.cuh"
 
 constexpr int THREADS = 32 * STRIP_WARPS * TOKEN_WARPS;
@@ -100,6 +100,7 @@ KERNEL(THREADS) matmul_tiled(const half* x, const u8* weights, const float* bias
     commit_copies();
   }
 
+  const int x_row = warp_token + lane_id() / 16 * 8 + lane_id() % 8;
   Sums sums = {};
   int stage = 0, free_stage = STAGES - 1;
 #pragma unroll 1
@@ -111,21 +112,23 @@ KERNEL(THREADS) matmul_tiled(const half* x, const u8* weights, const float* bias
 
     const u8* tile = shared + stage * STAGE_BYTES;
     if (first_token < tokens)
-      multiply_records(sums, tile + X_BYTES + warp_strip * Record::BYTES, tile, warp_token + lane_id() % 8, X_ROW_BYTES);
+      multiply_records(sums, tile + X_BYTES + warp_strip * Record::BYTES, tile, x_row, X_ROW_BYTES);
     free_stage = stage;
     stage = stage + 1 == STAGES ? 0 : stage + 1;
   }
-  if (gridDim.z > 1 && !join_splits(sums, partials, counters)) return;
+  if (CAN_SPLIT && gridDim.z > 1 && !join_splits(sums, partials, counters)) return;
 
-  const Output output{out, bias, outputs, epilogue};
+  with_writer(epilogue, out, outputs, [&](auto write) {
 #pragma unroll
-  for (int s = 0; s < WARP_STRIPS; ++s) {
-    const int channel = (blockIdx.y * BLOCK_STRIPS + warp_strip + s) * STRIP + lane_id() / 4 * 2;
+    for (int s = 0; s < WARP_STRIPS; ++s) {
+      const int channel = (blockIdx.y * BLOCK_STRIPS + warp_strip + s) * STRIP + lane_id() / 4 * 2;
+      if (channel >= outputs) break;
+      const float2 offset = bias_of(bias, channel);
 #pragma unroll
-    for (int j = 0; j < 2 * WARP_TILES; ++j) {
-      const int token = first_token + j / 2 * 8 + lane_id() % 4 * 2 + j % 2;
-      if (token < tokens && channel < outputs)
-        output.write(token, channel, {sums[s][j / 2][j % 2], sums[s][j / 2][j % 2 + 2]});
+      for (int j = 0; j < 2 * WARP_TILES; ++j) {
+        const int token = first_token + j / 2 * 8 + lane_id() % 4 * 2 + j % 2;
+        if (token < tokens) write(token, channel, float2{sums[s][j / 2][j % 2], sums[s][j / 2][j % 2 + 2]} + offset);
+      }
     }
-  }
+  });
 }

@@ -8,7 +8,8 @@
 //   C  16 x 8    c[i] is row g + 8(i / 2), column 2t + i % 2
 #pragma once
 
-#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads) void
+// Shared memory is what limits our occupancy. The 1 stops the assembler from spilling to fit more blocks.
+#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, 1) void
 #define DEVICE __device__ __forceinline__
 
 using u8 = unsigned char;
@@ -98,6 +99,14 @@ DEVICE void load_matrices_transposed(half2 (&m)[4], const void* row) {
 }
 
 // ---- Global to shared memory, in the background
+
+// The same pointer, with its history hidden. Constants added to it then become offsets within the copies,
+// where the optimiser would have folded each into the index and worked out a 64-bit address of its own.
+template <class T>
+DEVICE const T* opaque(const T* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
 
 // Start copying 16 aligned bytes.
 DEVICE void copy_async(void* shared, const void* global) {

@@ -3,9 +3,13 @@
 #include "ptx.cuh"
 
 constexpr u32 ALL_LANES = 0xffffffff;
+constexpr float LOG2_E = 1.44269504f;
 
 DEVICE int lane_id() { return threadIdx.x % 32; }
 DEVICE int warp_id() { return threadIdx.x / 32; }
+// The same, but the assembler then knows that a warp agrees on it, and keeps what follows from it out of the
+// main loop. All lanes must call it together.
+DEVICE int uniform_warp_id() { return __shfl_sync(ALL_LANES, warp_id(), 0); }
 DEVICE float infinity() { return __uint_as_float(0x7f800000); }
 
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
@@ -56,6 +60,8 @@ DEVICE bool last_to_arrive(u32* counter, int blocks) {
   }
   return __syncthreads_or(last);
 }
+
+DEVICE float2 operator+(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
 
 // Eight neighbouring values: one 16-byte chunk in 16 bits, and two in fp32.
 struct alignas(16) Floats8 { float at[8]; };

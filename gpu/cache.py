@@ -4,19 +4,35 @@ from __future__ import annotations
 
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from .driver import DeviceError
 
 
 def cache_folder(name: str) -> Path:
-    """A writable folder under NYBBLE_CACHE_DIR or the user's cache."""
+    """A folder under NYBBLE_CACHE_DIR or the user's cache."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = Path(os.environ.get("NYBBLE_CACHE_DIR") or home / "nybble") / name
-    folder.mkdir(parents=True, exist_ok=True)
+    with _explained(folder):
+        folder.mkdir(parents=True, exist_ok=True)
     return folder
 
 
 def write_atomically(path: Path, data: bytes) -> None:
     """Another process sees the whole file or none of it."""
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-        file.write(data)
-    Path(file.name).replace(path)
+    with _explained(path.parent), tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        draft = Path(scratch) / path.name
+        draft.write_bytes(data)
+        draft.replace(path)
+
+
+@contextmanager
+def _explained(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DeviceError(
+            f"cannot write to the cache {folder}: {error.strerror}. Point NYBBLE_CACHE_DIR elsewhere."
+        ) from error

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 
-from .cuda.driver import CudaDriver
 from .cuda.detect import why_no_gpu
+from .cuda.driver import CudaDriver
 from .driver import Driver
 from .emulator.driver import EmulatedDriver
 

@@ -92,4 +92,4 @@ class Driver(Protocol):
     def record(self) -> Event: ...
 
     def capture(self, enqueue: Callable[[], None]) -> Graph:
-        """Record, without running them, the launches and fills that `enqueue` makes. It may do nothing else."""
+        """Record, without running them, the launches and fills of `enqueue`, which may do nothing else."""

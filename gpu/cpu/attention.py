@@ -1,4 +1,4 @@
-"""Paged causal attention. It reads the step's rows and not its items, so it shares no planning with the kernels."""
+"""Paged causal attention. It reads the step's rows, so it shares no planning with the kernels."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Sampling by its definition, with a sort. The noise is the kernels' own, so a seed means the same on each device."""
+"""Sampling by its definition, with a sort. The noise is the kernels' own, so seeds carry over."""
 
 from __future__ import annotations
 

@@ -33,11 +33,14 @@ def attention_build(dtype: np.dtype[Any], head_size: int, shared_bytes: int) -> 
     head_bytes = 2 * head_size
     page_bytes, query_bytes = 2 * PAGE_TOKENS * head_bytes, MAX_DECODE_GROUP * head_bytes
     stages = 3 if 2 * (query_bytes + 3 * page_bytes) < shared_bytes else 2  # two blocks to an SM come first
+    # Two tiles to a warp halve the reads of shared memory, which is what holds back a data-centre card's
+    # tensor cores. The other cards fit one block to an SM, and do better with twice the warps.
+    tiles = 2 if shared_bytes > 100 << 10 else 1
     return AttentionBuild(
         append=source_of("kv_append", dtype, HEAD=head_size),
         decode=source_of("attention_decode", dtype, HEAD=head_size, STAGES=stages),
         decode_shared_bytes=query_bytes + stages * page_bytes,
-        prefill=source_of("attention_prefill", dtype, HEAD=head_size),
+        prefill=source_of("attention_prefill", dtype, HEAD=head_size, WARP_TILES=tiles),
         prefill_shared_bytes=PREFILL_QUERIES * head_bytes + 2 * page_bytes,
     )
 

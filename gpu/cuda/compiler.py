@@ -48,6 +48,7 @@ class Compiler:
         options = [
             f"-arch=sm_{self.arch}",  # a compute_XX target would skip the assembler and its checks
             "-std=c++17",
+            "-default-device",  # NVRTC takes a generic lambda for host code otherwise
             "--no-cache",  # NVRTC's own cache starts the driver, and a hit in it has no report
             "--ptxas-options=-v",
             *(f"-D{name}={value:d}" for name, value in source.defines),

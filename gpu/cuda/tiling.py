@@ -1,7 +1,8 @@
-"""Which matmul kernel suits a shape, and how it is spread over the card. Pure, so it is tested without one."""
+"""Which matmul kernel suits a shape, and how it is spread over the card. Pure, so tests need no card."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -58,8 +59,8 @@ class Tile:
         return self.tokens * 2 * record_inputs(self.group) + self.strips * record_bytes(self.group)
 
     @property
-    def sum_bytes(self) -> int:
-        return 4 * self.tokens * self.strips * STRIP
+    def most_splits(self) -> int:
+        return MAX_JOINED_BYTES // (4 * self.tokens * self.strips * STRIP)
 
     def source(self, dtype: np.dtype[Any]) -> Source:
         return source_of(
@@ -71,6 +72,7 @@ class Tile:
             WARP_TILES=self.warp_tiles,
             STRIP_WARPS=self.strip_warps,
             TOKEN_WARPS=self.token_warps,
+            CAN_SPLIT=self.most_splits > 1,
         )
 
     def __str__(self) -> str:
@@ -115,13 +117,11 @@ def choose(tokens: int, shape: MatrixShape, card: Card, allowed: Collection[Vari
 
     tiles = sorted((tile for tile in allowed if isinstance(tile, Tile)), key=lambda tile: tile.tokens)
     plans = [plan_tile(tile, tokens, shape, card) for tile in tiles]
-    # A tile too large to split is worth having only when there are enough of them for most of the SMs.
+    # A tile too large to split pays only when there are enough of them for most of the SMs.
     useful = [
         (tile, plan)
         for tile, plan in zip(tiles, plans, strict=True)
-        if 2 * tile.sum_bytes <= MAX_JOINED_BYTES
-        or 4 * plan.grid[0] * plan.grid[1] >= 3 * card.sms
-        or tile is tiles[0]
+        if tile.most_splits > 1 or math.prod(plan.grid) >= 0.75 * card.sms or tile is tiles[0]
     ]
     return next((plan for tile, plan in useful if tile.tokens >= tokens), useful[-1][1])
 
@@ -142,6 +142,6 @@ def plan_tile(tile: Tile, tokens: int, shape: MatrixShape, card: Card) -> Plan:
     splits = min(
         SPLIT_BLOCKS * card.sms // (across * down),
         shape.records // MIN_SPLIT_RECORDS,
-        MAX_JOINED_BYTES // tile.sum_bytes,
+        tile.most_splits,
     )
     return Plan(tile, (across, down, max(splits, 1)), tile.stages * tile.stage_bytes)

@@ -86,7 +86,7 @@ def _decode_excesses(device: KernelDevice, context: int) -> Iterator[float]:
 
 
 def _finding(device: KernelDevice, kernel: str, error: float) -> str:
-    return f"{kernel} disagrees with the NumPy reference on {device.description}, by {error:.3g} times what is allowed"
+    return f"on {device.description}, {kernel} differs from NumPy by {error:.3g} times what is allowed"
 
 
 def _warn(device: KernelDevice, kernel: str, error: float, replacement: str) -> None:

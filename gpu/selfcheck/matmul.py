@@ -1,4 +1,4 @@
-"""A matmul on the model's own weights, at sampled rows and columns, and the norm kernel. Both test the repacking too."""
+"""The norm, and matmuls at sampled rows and columns of the model's own weights, which tests repacking too."""
 
 from __future__ import annotations
 
@@ -45,13 +45,13 @@ def matmul_excess(device: KernelDevice, use: MatmulUse, tokens: int, epilogue: E
         allowed = _allowed(inputs, matrix, gated, rounding(device.dtype)) + 2 * rounding(out_type) * np.abs(
             wanted
         )
-    # Weights that overflow are the checkpoint's fault and not the kernel's. They show as logits that are not finite.
+    # Weights that overflow are no fault of the kernel's. They will show as logits that are not finite.
     sane = np.abs(wanted) + allowed < 6e4
     return excess(got[sane], wanted[sane], allowed[sane])
 
 
 def _allowed(x: Floats, matrix: FloatMatrix, gated: bool, rounding: float) -> Floats:
-    """Each product is off by up to three roundings, which add up as noise does. The floor is for subnormals."""
+    """A product is off by up to three roundings, which add up as noise. The floor is for subnormals."""
     noise: Floats = 10 * rounding * np.sqrt(np.square(x) @ np.square(matrix.values).T) + 1e-4
     if not gated:
         return noise

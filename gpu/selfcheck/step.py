@@ -48,7 +48,7 @@ def gather_excess(device: KernelDevice, embedding: Matrix, source: DenseWeight) 
 
 
 def attention_excess(device: KernelDevice, spans: Sequence[Span], work: AttentionWork) -> float:
-    """Spans take slots 0, 1, 2 and so on. Pages are shuffled, and hold NaN wherever nothing has been written."""
+    """Spans take slots 0, 1, 2 and so on. Pages are shuffled, and hold NaN where nothing was written."""
     rng, capacity = np.random.default_rng(0), device.capacity
     heads, kv_heads, size = capacity.heads, capacity.kv_heads, capacity.head_size
     rows, longest = sum(span.stop - span.start for span in spans), max(span.stop for span in spans)

@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 # Requests at once, and positions in a step. A step should be short enough that running streams keep flowing.
 GPU_SLOTS, GPU_STEP_TOKENS = 256, 2048
 HOST_SLOTS, HOST_STEP_TOKENS = 32, 256
+MAX_SLOTS = 4096
 MIN_STEP_PICKS = 64  # a prompt is scored this many positions at a time, however few the slots
 
 
@@ -84,6 +85,8 @@ def start_runner(options: EngineOptions, driver: Driver | None = None) -> tuple[
 
 def _capacity(options: EngineOptions, config: ModelConfig, on_gpu: bool) -> Capacity:
     slots = options.max_batch_size or (GPU_SLOTS if on_gpu else HOST_SLOTS)
+    if slots > MAX_SLOTS:
+        raise NybbleError(f"--max-batch-size is {slots}, and at most {MAX_SLOTS} requests can run at once")
     rows = max(options.step_tokens or (GPU_STEP_TOKENS if on_gpu else HOST_STEP_TOKENS), slots, 2)
     picks = max(slots, min(MIN_STEP_PICKS, rows))
     return Capacity(
@@ -106,10 +109,10 @@ def _open_device(
     else:
         device = KernelDevice(driver, _activation_type(options, config, weights), capacity)
     if (needed := weight_bytes(device, config)) > device.free_bytes():
-        hint = ", since the CPU holds them in float32" if driver is None else ""
+        hint = " in float32" if driver is None else ""
         raise NybbleError(
-            f"the weights take {gib(needed)}{hint}, and {device.description} has {gib(device.free_bytes())} free: "
-            "serve a smaller or quantized model, or use a card with more free memory"
+            f"the weights take {gib(needed)}{hint}, and {device.description} has {gib(device.free_bytes())} "
+            "free: serve a smaller or quantized model, or use a card with more free memory"
         )
     if isinstance(device, KernelDevice):
         device.load_kernels({0, config.group_size or 0})
@@ -140,7 +143,7 @@ def _capture_and_check_graphs(runner: Runner) -> bool:
 
 
 def _trial_steps(runner: Runner) -> list[bytes]:
-    """Both kinds of forward and sampling graph. Each step overwrites the other's buffers, so nothing stale passes."""
+    """Every kind of graph. Each step overwrites the other's buffers, so stale results cannot pass."""
     results = []
     for prompt, sampling in (([1, 0], Sampling(temperature=0)), ([2], Sampling(top_k=5, top_p=0.9))):
         runner.admit(0, prompt, len(prompt), (), sampling)

@@ -69,7 +69,7 @@ def check(device, rng, matrix, exact, tokens, epilogue, *, normed=False):
 @every_device
 @pytest.mark.parametrize("group", [0, 32, 64, 128])
 def test_every_variant_on_ragged_sizes(kind, group):
-    """K ends inside a record, N inside a strip, and the tokens inside a tile. K is long enough to go round each ring."""
+    """K ends inside a record where it can, N inside a strip, and the tokens inside a tile."""
     rng, inputs = np.random.default_rng(group), {0: 456, 32: 928, 64: 960, 128: 896}[group]
     device = open_device(kind, sms=1, hidden=inputs)
     weight, exact = make_weight(rng, 168, inputs, group)
@@ -115,6 +115,14 @@ def test_k_split_between_blocks(kind, group):
     for tokens in (11, 30, 70, 11):  # each launch relies on the counters that the last one reset
         assert device.matmuls.plan(tokens, matrix.shape).grid[2] == 3
         check(device, rng, matrix, exact, tokens, Epilogue.RESIDUAL)
+
+
+@pytest.mark.parametrize("kind", EMULATED)
+@pytest.mark.parametrize("group", [0, 32, 64, 128])
+def test_a_stream_goes_round_its_rings_and_across_strips(kind, group):
+    rng, device = np.random.default_rng(7), open_device(kind, sms=2)
+    weight, exact = make_weight(rng, 16 * 35, 7 * records.record_inputs(group), group)
+    check(device, rng, device.load_matrix([weight]), exact, 6, Epilogue.FLOAT)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

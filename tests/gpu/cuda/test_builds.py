@@ -1,0 +1,89 @@
+"""Every kernel variant, built for every architecture by the NVRTC that is installed."""
+
+import re
+from itertools import product
+
+import numpy as np
+import pytest
+
+from nybble.gpu.cuda import records, sampling, tiling
+from nybble.gpu.cuda.attention import attention_build
+from nybble.gpu.cuda.compiler import SOURCE_FOLDER, Compiler, Source, usage
+from nybble.gpu.cuda.device import sources
+from nybble.gpu.cuda.kernel import BFLOAT16, ELEMENT_TYPES, signature
+from nybble.gpu.driver import SHARED_BYTES
+from nybble.gpu.sampling import MAX_TOP_LOGPROBS, NOT_FINITE
+from nybble.gpu.spans import PAGE_TOKENS
+
+DTYPES = (np.dtype(np.float16), BFLOAT16)
+GROUPS = (0, 32, 64, 128)
+# From the CUDA programming guide, and on purpose not from the table that the product reads.
+CARD_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+
+
+def every_source(arch):
+    found = (sources(dtype, GROUPS, head, SHARED_BYTES[arch]) for dtype, head in product(DTYPES, (64, 128)))
+    return list(dict.fromkeys(source for group in found for source in group))
+
+
+def dynamic_shared_bytes(arch):
+    """The stream's depends on the shape: tests/gpu/cuda/test_tiling.py bounds it."""
+    sizes = {}
+    for dtype in DTYPES:
+        for head in (64, 128):
+            build = attention_build(dtype, head, SHARED_BYTES[arch])
+            sizes |= {build.decode: build.decode_shared_bytes, build.prefill: build.prefill_shared_bytes}
+        for group in GROUPS:
+            stream, *tiles = tiling.variants(group, SHARED_BYTES[arch])
+            sizes[stream.source(dtype)] = SHARED_BYTES[arch]
+            sizes |= {tile.source(dtype): tile.stages * tile.stage_bytes for tile in tiles}
+    return sizes
+
+
+@pytest.mark.builds
+@pytest.mark.parametrize("arch", CARD_KIB)
+def test_every_variant_builds_without_spills_and_fits_the_card(arch):
+    wanted, dynamic = every_source(arch), dynamic_shared_bytes(arch)
+    faults = []
+    for source, binary in zip(wanted, Compiler(arch).compile_all(wanted), strict=True):
+        entry, parameters = signature(source)
+        used, threads = usage(binary)[entry], int(re.search(r"\.maxntid (\d+)", binary.ptx)[1])
+        assert 0 < used.registers * threads <= 65536
+        if used.spill_bytes or used.stack_bytes:
+            faults.append((source, used))
+        assert used.static_shared_bytes + dynamic.get(source, 0) <= CARD_KIB[arch] << 10, source
+
+        declared = re.findall(rf"\.param \.(\w+) [^,)]*?{entry}_param_\d+", binary.ptx)
+        kinds = ["u64" if p.is_pointer else {"int": "u32", "float": "f32"}[p.c_type] for p in parameters]
+        assert declared == kinds, source
+    assert not faults
+
+
+def test_every_source_file_is_among_the_variants():
+    assert {source.file for source in every_source(90)} == {path.name for path in SOURCE_FOLDER.glob("*.cu")}
+
+
+def test_inline_ptx_is_in_one_header():
+    users = [path.name for path in SOURCE_FOLDER.glob("*.cu*") if re.search(r"\basm\b", path.read_text())]
+    assert users == ["ptx.cuh"]
+
+
+def test_python_and_cuda_agree_on_layouts_and_constants():
+    claims = [
+        f"PAGE_TOKENS == {PAGE_TOKENS}",
+        f"MAX_TOP_LOGPROBS == {MAX_TOP_LOGPROBS} && NOT_FINITE == {NOT_FINITE}",
+        f"SLICE == {sampling.SLICE} && THREADS == {sampling.MAX_SLICES}",
+    ]
+    for group in GROUPS:
+        claims.append(f"RecordLayout<{group}>::BYTES == {records.record_bytes(group)}")
+        claims.append(f"RecordLayout<{group}>::K == {records.record_inputs(group)}")
+    for name, dtype in ELEMENT_TYPES.items():
+        claims.append(f"sizeof({name}) == {dtype.itemsize}")
+        for field, (_, offset) in (dtype.fields or {}).items():
+            if not field.startswith("padding"):
+                claims.append(f"OFFSET({name}, {field}) == {offset}")
+    text = '#include "records.cuh"\n#include "sampling.cuh"\n#define OFFSET(T, f) __INTADDR__(&((T*)0)->f)\n'
+    text += "".join(f'static_assert({claim}, "{claim}");\n' for claim in claims)
+    Compiler(90).compile(
+        Source("claims.cu", (("BF16", 0),), text + "KERNEL(1) claims() {}")
+    )  # raises if one is false

@@ -1,0 +1,125 @@
+"""Plant a fault in one kernel's source, and see start-up replace that kernel or refuse to serve."""
+
+from dataclasses import replace
+
+import pytest
+
+from nybble.gpu.cuda.compiler import SOURCE_FOLDER, Compiler
+from nybble.gpu.driver import DeviceError
+from nybble.gpu.emulator.driver import EmulatedDriver
+from nybble.gpu.selfcheck import kernels, verdict
+from nybble.models.synthetic import write_checkpoint
+from nybble.server.engine import startup
+from nybble.server.engine.messages import EngineOptions
+from support.scoring import worst_error
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    verdicts = tmp_path / "verdicts"
+    verdicts.mkdir()
+    monkeypatch.setattr(verdict, "cache_folder", lambda _: verdicts)
+    return write_checkpoint(tmp_path / "model", group_size=128, attention_bias=True)
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    def plant(file, right, wrong, **only):
+        text, compile = (SOURCE_FOLDER / file).read_text(), Compiler.compile
+        assert right in text
+
+        def compile_faulty(self, source):
+            if source.file == file and only.items() <= dict(source.defines).items():
+                source = replace(source, text=text.replace(right, wrong))
+            return compile(self, source)
+
+        monkeypatch.setattr(Compiler, "compile", compile_faulty)
+
+    return plant
+
+
+def start(folder, driver=None):
+    options = EngineOptions(folder=str(folder), device="emulator", max_batch_size=2, step_tokens=64)
+    return startup.start_runner(options, driver)[0]
+
+
+def assert_serves_correctly_but_keeps_no_verdict(runner, folder):
+    assert worst_error(runner, folder, prompt_lengths=(40,)) < 0.03
+    assert not list((folder.parent / "verdicts").iterdir())
+
+
+def check_as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(
+        startup, "check_kernels", lambda *given, **_: kernels.check_kernels(*given, smallest_only=False)
+    )
+
+
+@pytest.mark.parametrize(
+    ("file", "right", "wrong", "warning"),
+    [
+        ("matmul_stream.cu", "sum + bias_of(bias, channel)", "sum", "matmul_stream for 4-bit weights"),
+        (
+            "attention_decode.cu",
+            "split < item.splits",
+            "split < item.splits - 1",
+            "the prefill kernel in its place",
+        ),
+    ],
+)
+def test_a_wrong_kernel_is_replaced_with_a_warning(folder, plant, caplog, file, right, wrong, warning):
+    plant(file, right, wrong)
+    runner = start(folder)
+    assert warning in caplog.text
+    assert_serves_correctly_but_keeps_no_verdict(runner, folder)
+
+
+def test_the_full_check_finds_a_fault_in_a_larger_tile(folder, plant, caplog, monkeypatch):
+    check_as_on_a_gpu(monkeypatch)
+    plant(
+        "matmul_tiled.cu", "first_token + j / 2 * 8", "first_token + j / 2 % 4 * 8", GROUP=128, WARP_TILES=8
+    )
+    runner = start(folder)
+    assert "matmul_tiled for 4-bit weights in groups of 128 and 64 tokens" in caplog.text
+    assert len(caplog.records) == 1
+    assert_serves_correctly_but_keeps_no_verdict(runner, folder)
+
+
+@pytest.mark.parametrize(
+    ("file", "right", "wrong", "named"),
+    [
+        ("repack_int4.cu", "output % 8 / 2 * 4 + output % 2 * 16", "output % 8 * 4", "matmul_tiled"),
+        ("attention_prefill.cu", "key + KEYS > all_see", "false", "attention_prefill"),
+        ("kv_append.cu", "rope, row.position,", "rope, row.position / 2 * 2,", "attention_prefill"),
+        ("add_norm.cu", "if (bias)", "if (!bias)", "add_norm"),
+        ("gather.cu", "dense_index(token,", "dense_index(token / 2 * 2,", "gather"),
+        ("sample_score.cu", "+ logit * 0", "+ 0.001f", "sampling"),
+        ("sample_draw.cu", "key_of(distance) <= so_far.cutoff &&", "", "sampling"),
+    ],
+)
+def test_a_wrong_kernel_with_no_replacement_stops_the_server(folder, plant, file, right, wrong, named):
+    plant(file, right, wrong)
+    with pytest.raises(DeviceError, match=f"{named}.* differs from NumPy .* will not start"):
+        start(folder)
+
+
+def test_graphs_that_disagree_are_dropped(folder, caplog):
+    class LosesGraphs(EmulatedDriver):
+        def capture(self, enqueue):
+            return super().capture(lambda: None)
+
+    runner = start(folder, LosesGraphs())
+    assert "Serving without graphs" in caplog.text
+    assert_serves_correctly_but_keeps_no_verdict(runner, folder)
+
+
+def test_a_pass_is_remembered_for_one_card_and_one_set_of_cubins(folder, plant, monkeypatch):
+    start(folder)
+    checks = []
+    monkeypatch.setattr(startup, "check_kernels", lambda *_, **__: checks.append(1))
+    start(folder)
+    assert len(checks) == 0
+    start(folder, EmulatedDriver(sms=5))
+    assert len(checks) == 1
+    plant("gather.cu", "THREADS = 256", "THREADS = 128")
+    start(folder)
+    assert len(checks) == 2
