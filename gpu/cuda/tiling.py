@@ -108,7 +108,7 @@ def variants(group: int, shared_bytes: int) -> list[Variant]:
 
 
 def choose(tokens: int, shape: MatrixShape, card: Card, allowed: Collection[Variant]) -> Plan:
-    """The stream if it fits, and otherwise the smallest tile that holds the tokens. Some tile must be allowed."""
+    """The stream if it fits, or else the smallest tile that holds the tokens. A tile must be allowed."""
     for variant in allowed:
         if isinstance(variant, Stream) and tokens <= STREAM_TOKENS:
             plan = plan_stream(variant, tokens, shape, card)

@@ -1,0 +1,41 @@
+# Each target sets up what it needs in .venv, the first time and whenever pyproject.toml changes.
+
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+ARGS ?=
+VENV ?= .venv
+PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
+
+# CUDA 13 needs driver 580. With no driver this is empty, and the server runs on the CPU.
+CUDA ?= $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
+	| awk -F. 'NR == 1 && /^[0-9]/ { print ($$1 >= 580 ? "cuda13" : "cuda12") }')
+# The emulator runs what NVRTC compiles, so it needs a CUDA extra even where there is no card.
+COMPILER := $(or $(CUDA),cuda12)
+SERVER := $(if $(findstring emulator,$(ARGS)),$(COMPILER),$(or $(CUDA),base))
+
+.PHONY: serve test lint gpu-check
+
+serve: $(VENV)/has-$(SERVER)
+	@exec $(VENV)/bin/nybble serve "$(MODEL)" $(ARGS)
+
+test: $(VENV)/has-$(COMPILER) $(VENV)/has-test
+	$(VENV)/bin/pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+gpu-check: $(VENV)/has-$(COMPILER)
+	$(VENV)/bin/nybble gpu-check $(ARGS)
+
+# mypy needs the folders under one package, as they are once installed.
+lint: $(VENV)/has-lint
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	rm -rf build
+	$(VENV)/bin/pip install --quiet --no-deps --target build/typed .
+	$(VENV)/bin/mypy --strict build/typed/nybble
+
+$(VENV)/bin/pip:
+	$(or $(PYTHON),$(error nybble needs Python 3.11 or newer: install it, or name it with PYTHON=)) -m venv $(VENV)
+
+$(VENV)/has-%: pyproject.toml | $(VENV)/bin/pip
+	@echo "Installing nybble ($*) in $(VENV)"
+	@$(VENV)/bin/pip install --quiet --editable ".$(if $(filter-out base,$*),[$*])"
+	@touch $@
