@@ -11,11 +11,9 @@ from .quantization import SIDE_FILES
 from .tensor_files import INDEX, SINGLE, STRAYS, read_index
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+CONFIG_FILES = ["config.json", "generation_config.json", "adapter_config.json", *SIDE_FILES]
 SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
-    "adapter_config.json",
-    *SIDE_FILES,
+    *CONFIG_FILES,
     INDEX,
     "tokenizer.json",
     "tokenizer_config.json",
@@ -25,7 +23,7 @@ SMALL_FILES = [
 ]
 
 
-def resolve_model(name: str, *, weights: bool = True) -> Path:
+def resolve_model(name: str, *, weights: bool = True, tokenizer: bool = True) -> Path:
     """The folder itself, or a hub model's folder in the hub's cache, downloading what it lacks."""
     try:
         path = Path(name).expanduser()
@@ -45,7 +43,7 @@ def resolve_model(name: str, *, weights: bool = True) -> Path:
             f"there is no folder {path.name!r} in {path.parent.resolve()}; "
             f"if {name} is a hub id, run from a place that has no folder {path.parent.name!r}"
         )
-    folder = _download(name, SMALL_FILES)
+    folder = _download(name, SMALL_FILES if weights or tokenizer else CONFIG_FILES)
     read_config(folder)  # refuse a model before fetching its weights, not after
     if weights:
         _download_weights(name, folder)

@@ -10,6 +10,38 @@ import click
 from ..server.engine.messages import DeviceName, DtypeName
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
+_COUNT = click.IntRange(1, 2**31 - 1)  # the device's tables are int32
+
+device_flag = click.option(
+    "--device",
+    type=click.Choice(get_args(DeviceName)),
+    default="auto",
+    help="auto takes cuda where there is an NVIDIA card, and otherwise cpu.",
+)
+dtype_flag = click.option(
+    "--dtype",
+    type=click.Choice(get_args(DtypeName)),
+    default="auto",
+    help="Precision of activations and the KV cache. auto follows the checkpoint.",
+)
+session_len_flag = click.option(
+    "--session-len",
+    type=_COUNT,
+    metavar="N",
+    help="Most tokens in a prompt and its answer. By default, the model's context, if it fits.",
+)
+max_batch_size_flag = click.option(
+    "--max-batch-size", type=_COUNT, metavar="N", help="Most requests that run at once."
+)
+kv_tokens_flag = click.option(
+    "--kv-tokens",
+    type=_COUNT,
+    metavar="N",
+    help="Tokens in the KV pool. By default, a GPU's free memory, and at most 1 GiB elsewhere.",
+)
+random_weights_flag = click.option(
+    "--random-weights", is_flag=True, help="For benchmarks: make up the weights, and read or fetch none."
+)
 
 
 class EngineFlags(TypedDict):
@@ -20,37 +52,18 @@ class EngineFlags(TypedDict):
     session_len: int | None
     max_batch_size: int | None
     kv_tokens: int | None
+    random_weights: bool
 
 
 def engine_flags(command: _Command) -> _Command:
-    count = click.IntRange(1, 2**31 - 1)  # the device's tables are int32
-    options = [
-        click.option(
-            "--device",
-            type=click.Choice(get_args(DeviceName)),
-            default="auto",
-            help="auto takes cuda where there is an NVIDIA card, and otherwise cpu.",
-        ),
-        click.option(
-            "--dtype",
-            type=click.Choice(get_args(DtypeName)),
-            default="auto",
-            help="Precision of activations and the KV cache. auto follows the checkpoint.",
-        ),
-        click.option(
-            "--session-len",
-            type=count,
-            metavar="N",
-            help="Most tokens in a prompt and its answer. By default, the model's context, if it fits.",
-        ),
-        click.option("--max-batch-size", type=count, metavar="N", help="Most requests that run at once."),
-        click.option(
-            "--kv-tokens",
-            type=count,
-            metavar="N",
-            help="Tokens in the KV pool. By default, a GPU's free memory, and at most 1 GiB elsewhere.",
-        ),
-    ]
-    for option in reversed(options):
-        command = option(command)
+    flags = (
+        device_flag,
+        dtype_flag,
+        session_len_flag,
+        max_batch_size_flag,
+        kv_tokens_flag,
+        random_weights_flag,
+    )
+    for flag in reversed(flags):
+        command = flag(command)
     return command

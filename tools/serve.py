@@ -53,7 +53,9 @@ async def _run(model: str, listener: socket.socket, flags: EngineFlags) -> None:
     await runner.setup()
     try:
         await web.SockSite(runner, listener, backlog=BACKLOG).start()
-        folder, tokenizer = await asyncio.to_thread(_fetch, model)
+        folder, tokenizer = await asyncio.to_thread(_fetch, model, flags["random_weights"])
+        if flags["random_weights"]:
+            log.info("The weights are random, so every answer will be nonsense")
         options = EngineOptions(folder=str(folder), known_tokens=tokenizer.vocabulary.known_tokens, **flags)
         stop = _stop_on_signal()
         engine = await _start_engine(options, stop)
@@ -73,8 +75,8 @@ async def _run(model: str, listener: socket.socket, flags: EngineFlags) -> None:
         await runner.cleanup()
 
 
-def _fetch(model: str) -> tuple[Path, Tokenizer]:
-    folder = resolve_model(model)
+def _fetch(model: str, random_weights: bool) -> tuple[Path, Tokenizer]:
+    folder = resolve_model(model, weights=not random_weights)
     config = read_config(folder)
     return folder, Tokenizer(folder, vocab_size=config.vocab_size, stop_ids=config.stop_ids)
 

@@ -1,0 +1,116 @@
+"""One operation of the decoder, set up with random inputs to be launched over and over."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ...gpu.device import (
+    Array,
+    Capacity,
+    Device,
+    Epilogue,
+    MatmulUse,
+    Matrix,
+    Norm,
+    Normed,
+    upload,
+    upload_batch,
+)
+from ...gpu.sampling import PICK, Sampling
+from ...gpu.selfcheck.error import random_values
+from ...gpu.spans import PAGE_TOKENS, Span, pages_for
+from ...gpu.tables import SETTINGS, Tables, is_plain, settings_row
+from ...models.decoder import FUSED_NORM_ROWS
+from .timing import Launch
+
+RANDOM_ROWS = 16  # a larger array repeats them, since drawing gigabytes would take longer than the benchmark
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    launches: Sequence[Launch]  # the same work, each on its own copy of the weights or the KV cache
+    input: Array
+    output: Array
+    nbytes: int  # the least that one launch must read and write
+    flops: int = 0
+
+
+def matmul(
+    device: Device, use: MatmulUse, copies: Sequence[Matrix], matrix_bytes: int, tokens: int
+) -> Workload:
+    """With the input and the epilogue that the decoder uses for this many tokens."""
+    inputs, outputs, fused = use.matrix.inputs, use.matrix.outputs, tokens <= FUSED_NORM_ROWS
+    epilogue = use.epilogues[0 if fused else -1]
+    is_head = epilogue is Epilogue.FLOAT
+    normed = use.normed and (fused or is_head)
+    x = _random(device, (tokens, inputs), np.float32 if normed else device.dtype)
+    width = outputs // 2 if epilogue is Epilogue.SWIGLU else outputs + outputs % 2
+    is_half = epilogue in (Epilogue.ACTIVATION, Epilogue.SWIGLU)
+    out = _random(device, (tokens, width), device.dtype if is_half else np.float32)
+    picked = upload(device, np.arange(tokens, dtype=np.int32)) if is_head else None
+    given = Normed(x, _norm(device, inputs), picked) if normed else x
+    launches = [partial(device.matmul, given, matrix, out, epilogue) for matrix in copies]
+    return Workload(launches, x, out, matrix_bytes + x.nbytes + out.nbytes, 2 * tokens * inputs * outputs)
+
+
+def add_norm(device: Device, hidden: int, tokens: int) -> Workload:
+    sums, residual = (_random(device, (tokens, hidden), np.float32) for _ in range(2))
+    out = device.empty((tokens, hidden), device.dtype)
+    launch = partial(device.add_norm, sums, None, residual, _norm(device, hidden), out)
+    return Workload([launch], sums, out, sums.nbytes + 2 * residual.nbytes + out.nbytes)
+
+
+def attention(
+    device: Device, capacity: Capacity, requests: int, start: int, stop: int, copies: Callable[[int], int]
+) -> Workload:
+    """Positions [start, stop) of each request. `copies` says how many caches of a given size take turns."""
+    heads, kv_heads, size = capacity.heads, capacity.kv_heads, capacity.head_size
+    rows, pool = requests * (stop - start), requests * pages_for(stop)
+    kv_bytes = requests * stop * kv_heads * 2 * size * device.dtype.itemsize
+    caches = _random(device, (copies(kv_bytes) * pool, kv_heads, 2, PAGE_TOKENS, size), device.dtype)
+    pages = np.random.default_rng(0).permutation(pool).astype(np.int32).reshape(requests, -1)
+    tables = _tables(device, pages, pages, np.zeros(requests, SETTINGS))
+    spans = [Span(slot, start, stop, 0) for slot in range(requests)]
+    batch = upload_batch(device, spans, device.attention_work, pages_for(stop))
+    qkv = _random(device, (rows, (heads + 2 * kv_heads) * size), device.dtype)
+    rope = upload(device, np.full((stop, size // 2, 2), 0.5**0.5, np.float32))
+    out = device.empty((rows, heads * size), device.dtype)
+    launches = [
+        partial(device.attend, batch, tables, qkv, rope, caches[first : first + pool], out)
+        for first in range(0, len(caches), pool)
+    ]
+    pairs = requests * sum(range(start + 1, stop + 1))  # of a query and a key that it may see
+    return Workload(launches, qkv, out, kv_bytes + qkv.nbytes + out.nbytes, 4 * pairs * heads * size)
+
+
+def sample(device: Device, vocab_size: int, sampling: Sampling, requests: int) -> Workload:
+    tokens = np.zeros((requests, 2), np.int32)
+    tables = _tables(device, tokens, tokens, settings_row(sampling, prompt_len=1).repeat(requests))
+    batch = upload_batch(device, [Span(slot, 0, 1, 1) for slot in range(requests)], device.attention_work, 1)
+    logits = _random(device, (requests, vocab_size + vocab_size % 2), np.float32)
+    picks = device.empty((requests,), PICK)
+    launch = partial(device.sample, batch, tables, logits, picks, known=vocab_size, plain=is_plain(sampling))
+    return Workload([launch], logits, picks, logits.nbytes)
+
+
+def _random(device: Device, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """Not zeros, on which a card draws less power and so runs faster than it would in earnest."""
+    array = device.empty(shape, dtype)
+    rows = random_values(np.random.default_rng(0), (min(shape[0], RANDOM_ROWS), *shape[1:]), array.dtype)
+    for first in range(0, len(array), RANDOM_ROWS):
+        device.write(array[first : first + RANDOM_ROWS], rows[: len(array) - first])
+    return array
+
+
+def _norm(device: Device, hidden: int) -> Norm[Array]:
+    return Norm(upload(device, np.ones(hidden, np.float32)), 1e-5)
+
+
+def _tables(device: Device, *values: Any) -> Tables[Array]:
+    return Tables(*(upload(device, each) for each in values))
