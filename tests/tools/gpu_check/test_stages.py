@@ -1,0 +1,201 @@
+"""A rehearsal of each stage on the emulator, and a planted fault for each to find."""
+
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from nybble.gpu.cuda.matmul import Matmuls
+from nybble.gpu.cuda.memory import Memory
+from nybble.gpu.device import Epilogue
+from nybble.gpu.emulator.driver import EmulatedDriver
+from nybble.models.config import read_config
+from nybble.tools.gpu_check.check import Target
+from nybble.tools.gpu_check.probes import PROBES
+from nybble.tools.gpu_check.shapes import large_model
+from nybble.tools.gpu_check.stages import bench, driver, kernels, models, ptx, sanitizer
+from nybble.tools.gpu_check.worker import run_check
+
+
+@pytest.fixture
+def target(tmp_path):
+    return Target("emulator", EmulatedDriver(), tmp_path, tmp_path)
+
+
+def run(stage, target, *parts):
+    """The checks whose names hold one of these parts."""
+    checks = [check for check in stage.checks(target) if any(part in check.name for part in parts)]
+    assert all(any(part in check.name for check in checks) for part in parts)
+    return {check.name: run_check(check) for check in checks}
+
+
+def failures(outcomes):
+    return {name: outcome.detail for name, outcome in outcomes.items() if outcome.status != "pass"}
+
+
+class Miscompiling(EmulatedDriver):
+    """A card that runs one kernel with some of its PTX changed."""
+
+    def __init__(self, entry, old, new):
+        super().__init__()
+        self.fault = entry, old, new
+
+    def load(self, binary, entry):
+        name, old, new = self.fault
+        assert entry != name or old in binary.ptx
+        return super().load(
+            replace(binary, ptx=binary.ptx.replace(old, new)) if entry == name else binary, entry
+        )
+
+
+def test_driver_finds_graphs_that_capture_nothing(target):
+    class Forgetful(EmulatedDriver):
+        def capture(self, enqueue):
+            return super().capture(lambda: None)
+
+    assert list(failures(run(driver, replace(target, driver=Forgetful()), ""))) == ["graphs"]
+
+
+def test_driver_finds_a_fill_that_runs_over(target):
+    class Overfilling(EmulatedDriver):
+        def fill(self, address, byte, nbytes):
+            super().fill(address, byte, -(-nbytes // 4) * 4)
+
+    assert failures(run(driver, replace(target, driver=Overfilling()), "fills"))
+
+
+def test_ptx_finds_the_one_wrong_instruction_and_saves_every_output(target):
+    card = Miscompiling("probe_load_matrices_transposed", ".trans", "")
+    wrong = failures(run(ptx, replace(target, driver=card), ""))
+    assert list(wrong) == ["load_matrices_transposed, float16", "load_matrices_transposed, bfloat16"]
+    saved = np.load(target.out / "ptx-emulator.npz")
+    assert len(saved) == 1 + 4 * len(PROBES) and saved["card"] == card.card.name
+    assert np.array_equal(saved["load_coherent.float16.out"], saved["load_coherent.float16.in"][..., 4:8])
+
+
+def test_ptx_with_no_compiler_for_the_emulator_is_skipped(target, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    (outcome,) = run(ptx, target, "mask_or, float16").values()
+    assert outcome.status == "skip" and "C++ compiler" in outcome.detail
+
+
+def test_kernels_lists_every_variant(target):
+    names = [check.name for check in kernels.checks(target)]
+    assert len(set(names)) == len(names)
+    assert sum(name.startswith("matmul_") for name in names) == 2 * 4 * 5
+
+
+def test_kernels_pass(target):
+    parts = (
+        "matmul_stream for 16-bit weights, float16",
+        "groups of 32 and 32 tokens, bfloat16",
+        "heads of 128, bfloat16",
+        "shapes: gather, add_norm and sampling, float16",
+        "matmuls for groups of 128, float16",
+        "repeats",
+    )
+    assert not failures(run(kernels, target, *parts))
+
+
+def test_kernels_finds_a_wrong_matmul(target):
+    card = Miscompiling("matmul_tiled", "0xea", "0xe8")
+    parts = ("groups of 128 and 16 tokens, float16", "stream for 4-bit weights in groups of 128, float16")
+    ((name, detail),) = failures(run(kernels, replace(target, driver=card), *parts)).items()
+    assert "tiled" in name and "times what is allowed" in detail
+
+
+def test_repeats_find_one_result_that_is_the_previous_runs(target, monkeypatch):
+    matmul, write, inputs = Matmuls.matmul, Memory.write, []
+
+    def stale_once(self, x, matrix, out, epilogue):
+        inputs.append(written[x.address][1])
+        if len(inputs) == 5:
+            write(written[x.address][0], x, inputs[-2])
+        matmul(self, x, matrix, out, epilogue)
+
+    def noting(self, array, values):
+        written[array.address] = self, values
+        write(self, array, values)
+
+    written = {}
+    monkeypatch.setattr(Memory, "write", noting)
+    monkeypatch.setattr(Matmuls, "matmul", stale_once)
+    (detail,) = failures(run(kernels, target, "matmul of 16 tokens, float16")).values()
+    assert detail.startswith("1 of 4 repeats")
+
+
+def test_models_pass(target):
+    assert not failures(run(models, target, "qwen2, AWQ 32", "nybble serve", "batching of qwen2"))
+
+
+def test_models_finds_what_the_self_check_cannot(target, monkeypatch):
+    """On the emulator, the self-check runs only one token."""
+    matmul = Matmuls.matmul
+
+    def forgetful(self, x, matrix, out, epilogue):
+        wrong = epilogue is Epilogue.RESIDUAL and len(out) > 8
+        matmul(self, x, matrix, out, Epilogue.PARTIAL if wrong else epilogue)
+
+    monkeypatch.setattr(Matmuls, "matmul", forgetful)
+    (detail,) = failures(run(models, target, "llama, float16")).values()
+    assert "log-probabilities" in detail
+
+
+def test_a_fallback_fails_the_model_even_if_its_verdict_was_once_cached(target, monkeypatch):
+    monkeypatch.setattr(models, "PROMPT_TOKENS", (3, 2, 1))
+    assert not failures(run(models, target, "llama, float16"))
+    card = Miscompiling("attention_decode", "ex2.approx.ftz.f32", "abs.f32")
+    (detail,) = failures(run(models, replace(target, driver=card), "llama, float16")).values()
+    assert "WARNING" in detail and "attention_decode" in detail
+
+
+def test_the_sanitized_program_runs(capsys):
+    sanitizer.run_small_shapes(EmulatedDriver())
+    assert capsys.readouterr().out.count("the worst at") == 2
+
+
+@pytest.mark.parametrize(
+    ("said", "code", "status"),
+    [
+        ("ERROR SUMMARY: 0 errors", 0, "pass"),
+        ("RACECHECK SUMMARY: 0 hazards displayed (0 errors, 0 warnings)", 0, "pass"),
+        ("RACECHECK SUMMARY: 2 hazards displayed (0 errors, 2 warnings)", 0, "fail"),
+        ("ERROR SUMMARY: 10 errors", 1, "fail"),
+        ("ERROR SUMMARY: 0 errors", 1, "fail"),
+        ("", 0, "fail"),
+        ("Error: Device not supported", 1, "skip"),
+        (None, 0, "skip"),
+    ],
+)
+def test_the_sanitizers_report_decides(target, tmp_path, monkeypatch, said, code, status):
+    monkeypatch.setenv("PATH", str(tmp_path / "empty"))
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    if said is not None:
+        (tmp_path / "bin").mkdir()
+        script = tmp_path / "bin/compute-sanitizer"
+        script.write_text(
+            f'#!/bin/sh\necho "$@" > {tmp_path}/arguments\necho "========= {said}"\nexit {code}\n'
+        )
+        script.chmod(0o755)
+    (outcome,) = run(sanitizer, replace(target, device="cuda"), "racecheck").values()
+    assert outcome.status == status
+    if said is None:
+        assert "set CUDA_HOME" in outcome.detail
+    else:
+        arguments = (tmp_path / "arguments").read_text()
+        assert arguments.startswith("--tool racecheck")
+        assert arguments.endswith(f"{sys.executable} -P -m nybble.tools.gpu_check.stages.sanitizer cuda\n")
+
+
+def test_bench_passes(target):
+    outcomes = run(bench, target, "")
+    assert not failures(outcomes)
+    assert all("nothing about a GPU" in outcome.detail for outcome in outcomes.values())
+
+
+def test_on_a_card_the_large_model_has_the_weights_of_llama_3_8b(target):
+    config = read_config(large_model(replace(target, device="cuda")))
+    layer = sum(outputs * inputs for outputs, inputs in config.linear_shapes.values()) + 2 * config.hidden
+    assert config.layers * layer + (2 * config.vocab_size + 1) * config.hidden == 8_030_261_248
+    assert config.group_size == 128

@@ -1,0 +1,125 @@
+"""Runs the comparisons of gpu/selfcheck on every variant of a kernel, whichever a model would choose.
+
+Each function returns errors by the name of the case, as shares of what rounding can explain.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from copy import copy
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...gpu.cuda.device import KernelDevice
+from ...gpu.cuda.matmul import Matmuls
+from ...gpu.cuda.records import record_inputs
+from ...gpu.cuda.tiling import MIN_SPLIT_RECORDS, STREAM_TOKENS, Tile, Variant
+from ...gpu.device import Capacity, Epilogue, MatmulUse
+from ...gpu.selfcheck.matmul import add_norm_excess, matmul_excess
+from ...gpu.selfcheck.step import SAMPLINGS, attention_excess, gather_excess, sampling_excess
+from ...gpu.spans import Span
+from ...gpu.weights import DenseWeight, Int4Weight, Weight
+from .check import require
+
+Errors = dict[str, float]
+
+# No size is a multiple of a tile, the vocabulary is odd and in two slices, and three heads share a KV head.
+RAGGED = Capacity(rows=320, slots=4, picks=4, hidden=328, heads=6, kv_heads=2, head_size=64, vocab_size=4201)
+
+
+def judge(errors: Errors) -> str:
+    wrong = [f"{case}: {error:.3g} times what is allowed" for case, error in errors.items() if not error <= 1]
+    require(not wrong, "\n".join(wrong))
+    return f"{len(errors)} cases, the worst at {max(errors.values()):.2f} of what is allowed"
+
+
+def variant_errors(device: KernelDevice, variant: Variant) -> Errors:
+    """One matmul kernel on ragged sizes, with every epilogue. K is too short to split, then not."""
+    group, errors, splits = variant.group, Errors(), set[bool]()
+    most = variant.tokens + 3 if isinstance(variant, Tile) else STREAM_TOKENS
+    for records, outputs, tokens in (
+        (2 * MIN_SPLIT_RECORDS - 1, 264, most),
+        (2 * MIN_SPLIT_RECORDS + 1, 40, 5),
+    ):
+        inputs = (records - 1) * record_inputs(group) + (group or 8)
+        with device.memory.scratch():
+            confined = _confined_to(device, variant, inputs)
+            for use in _uses(confined, outputs, inputs, group, tokens):
+                splits.add(confined.matmuls.plan(tokens, use.matrix.shape).grid[2] > 1)
+                errors |= use_errors(confined, use, [tokens])
+    if isinstance(variant, Tile) and variant.most_splits > 1:
+        require(splits == {False, True}, "the shapes of this check no longer run K both whole and split")
+    return errors
+
+
+def use_errors(device: KernelDevice, use: MatmulUse, counts: list[int]) -> Errors:
+    errors = {}
+    for tokens, epilogue in product(counts, use.epilogues):
+        plan = device.matmuls.plan(tokens, use.matrix.shape)
+        case = f"{tokens} x {use.matrix.inputs} to {use.matrix.outputs}, {epilogue.name}"
+        errors[f"{case}, {plan.variant}, grid {plan.grid}"] = matmul_excess(device, use, tokens, epilogue)
+    return errors
+
+
+def attention_errors(device: KernelDevice, context: int) -> Errors:
+    work = device.attention_work
+    mixed = [Span(0, context - 70, context, 0), Span(1, 0, 3, 0), Span(2, 64, 65, 0)]
+    decodes = [Span(slot, start, start + 1, 0) for slot, start in enumerate((context, 0, 63, 64))]
+    require(
+        len(work.decode_items(list(enumerate(decodes)))) > len(decodes), "no decode of this check is split"
+    )
+    return {
+        "prefill": attention_excess(device, mixed, replace(work, use_decode=False)),
+        "prefill beside a decode": attention_excess(device, mixed, work),
+        "decode, whole": attention_excess(device, decodes, replace(work, wave=1)),
+        "decode, split between blocks": attention_excess(device, decodes, work),
+    }
+
+
+def other_errors(device: KernelDevice) -> Errors:
+    table = DenseWeight("embedding", _normal(np.random.default_rng(0), 301, device.capacity.hidden))
+    with device.memory.scratch():
+        gather = gather_excess(device, device.load_matrix([table]), table)
+    return {
+        "gather": gather,
+        "add_norm": add_norm_excess(device),
+        "sampling": sampling_excess(device, SAMPLINGS),
+    }
+
+
+def _confined_to(device: KernelDevice, variant: Variant, hidden: int) -> KernelDevice:
+    """The same device, with one matmul kernel to choose from."""
+    confined, capacity = copy(device), replace(device.capacity, hidden=hidden)
+    confined.matmuls = Matmuls(device.kernels, device.memory, device.driver.card, device.dtype, capacity)
+    confined.matmuls.allowed[variant.group] = [variant]
+    return confined
+
+
+def _uses(device: KernelDevice, outputs: int, inputs: int, group: int, rows: int) -> Iterator[MatmulUse]:
+    rng = np.random.default_rng(inputs)
+    for sizes, epilogues, normed in (
+        ([outputs], (Epilogue.ACTIVATION, Epilogue.RESIDUAL, Epilogue.PARTIAL), False),
+        ([outputs, outputs], (Epilogue.SWIGLU,), True),
+        ([outputs if group else outputs + 1], (Epilogue.FLOAT,), True),
+    ):
+        parts = [_weight(rng, size, inputs, group) for size in sizes]
+        yield MatmulUse(device.load_matrix(parts, gated=len(parts) == 2), parts, epilogues, rows, normed)
+
+
+def _weight(rng: np.random.Generator, outputs: int, inputs: int, group: int) -> Weight:
+    """Every value is drawn afresh. The rows of `RandomWeights` overlap, and could hide a transposed tile."""
+    bias = rng.standard_normal(outputs, np.float32)
+    if not group:
+        return DenseWeight("weight", _normal(rng, outputs, inputs), bias)
+    codes, zeros = (
+        rng.integers(1 << 32, size=(n, outputs // 8), dtype=np.uint32) for n in (inputs, inputs // group)
+    )
+    scales = rng.uniform(0.05, 0.25, (inputs // group, outputs)) / inputs**0.5
+    return Int4Weight("weight", codes, zeros, scales.astype(np.float16), bias)
+
+
+def _normal(rng: np.random.Generator, outputs: int, inputs: int) -> NDArray[np.float16]:
+    return rng.normal(0, inputs**-0.5, (outputs, inputs)).astype(np.float16)

@@ -1,0 +1,45 @@
+"""A real `nybble serve` on a free loopback port."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from .check import Failed, Target, require
+
+
+@contextmanager
+def serving(target: Target, model: Path, *flags: str) -> Iterator[str]:
+    """Its URL, once it is healthy. The supervisor's deadline bounds every wait here."""
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "nybble",
+        "serve",
+        str(model),
+        "--port",
+        "0",
+        "--device",
+        target.device,
+    ]
+    with subprocess.Popen([*command, *flags], stderr=subprocess.PIPE, text=True) as server:
+        assert server.stderr
+        said = ""
+        try:
+            while not (ready := re.search(r"serving .* at (http://127\.0\.0\.1:\d+)", said)):
+                if not (line := server.stderr.readline()):
+                    raise Failed(f"the server did not start:\n{said.strip()}")
+                said += line
+            yield ready[1]
+        finally:
+            server.terminate()
+            said += server.stderr.read()
+            print(said, file=sys.stderr)
+    require(
+        "WARNING" not in said and server.returncode == 0, f"exit status {server.returncode}:\n{said.strip()}"
+    )

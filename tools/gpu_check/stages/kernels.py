@@ -1,0 +1,141 @@
+"""The `kernels` stage: every variant against NumPy, at ragged and real sizes, then run after run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache, partial
+from itertools import product
+
+import numpy as np
+
+from ....gpu.cuda import tiling
+from ....gpu.cuda.compiler import Compiler, usage
+from ....gpu.cuda.device import KernelDevice, sources
+from ....gpu.sampling import Sampling
+from ....gpu.selfcheck.error import random_values
+from ....gpu.selfcheck.kernels import token_counts
+from ....gpu.weights import GROUP_SIZES
+from ....models.config import HEAD_SIZES, ModelConfig, read_config
+from ....models.random_weights import RandomWeights
+from ....server.engine.startup import GPU_STEP_TOKENS
+from ...bench import workloads
+from ...bench.kernels import capacity_for, matmul_uses
+from ...bench.workloads import Workload
+from ..check import Check, Target, require
+from ..comparisons import RAGGED, Errors, attention_errors, judge, other_errors, use_errors, variant_errors
+from ..shapes import HALF_TYPES, format_name, large_model
+
+GROUPS = (0, *GROUP_SIZES)
+SMALL_VOCAB = 512  # where the head is not the subject, since a real one takes seconds to load
+
+Open = Callable[[], KernelDevice]  # a check opens its device when it runs, and shares it with later ones
+
+
+def checks(target: Target) -> Iterator[Check]:
+    driver, config = target.driver, read_config(large_model(target))
+    rows, context, repeats = (GPU_STEP_TOKENS, 4000, 500) if target.on_gpu else (40, 300, 4)
+    large = "8B shapes" if target.on_gpu else "stand-in shapes"
+
+    def compare(name: str, device: Open, errors: Callable[[KernelDevice], Errors]) -> Check:
+        return Check(name, lambda: judge(errors(device())))
+
+    yield Check("compile", partial(_compile_all, target))
+    for half in HALF_TYPES:
+        ragged = {
+            size: cache(partial(KernelDevice, driver, half, replace(RAGGED, head_size=size)))
+            for size in HEAD_SIZES
+        }
+        device = ragged[RAGGED.head_size]
+        yield compare(f"gather, add_norm and sampling, {half.name}", device, other_errors)
+        for group in GROUPS:
+            for variant in tiling.variants(group, driver.card.shared_bytes):
+                yield compare(f"{variant}, {half.name}", device, partial(variant_errors, variant=variant))
+        for size, device in ragged.items():
+            yield compare(
+                f"attention with heads of {size}, {half.name}", device, partial(attention_errors, context=300)
+            )
+
+    for half in HALF_TYPES:
+        device = cache(partial(KernelDevice, driver, half, capacity_for(config, rows)))
+        yield compare(f"{large}: gather, add_norm and sampling, {half.name}", device, other_errors)
+        yield compare(f"{large}: attention, {half.name}", device, partial(attention_errors, context=context))
+        for group in GROUPS:
+            errors = partial(_model_errors, config=config, group=group)
+            yield compare(f"{large}: matmuls for {format_name(group)}, {half.name}", device, errors)
+        for name, prepare in _between_blocks(config, context).items():
+            yield Check(
+                f"{large}: repeats of {name}, {half.name}", partial(_repeat, device, prepare, repeats)
+            )
+
+
+def _compile_all(target: Target) -> str:
+    """On every core at once. If this fails, each later check compiles what it needs."""
+    card = target.driver.card
+    wanted = {
+        source
+        for half, size in product(HALF_TYPES, HEAD_SIZES)
+        for source in sources(half, GROUPS, size, card.shared_bytes)
+    }
+    binaries = Compiler(card.arch).compile_all(wanted)
+    spilled = sorted(
+        {entry for binary in binaries for entry, use in usage(binary).items() if use.spill_bytes}
+    )
+    require(not spilled, f"registers spill in {', '.join(spilled)}")
+    return f"{len(binaries)} kernels for sm_{card.arch}, with no spills"
+
+
+def _model_errors(device: KernelDevice, config: ModelConfig, group: int) -> Errors:
+    """A layer and the head, in each way that the launcher would run them."""
+    vocab_size = SMALL_VOCAB if group else config.vocab_size
+    config = replace(
+        config, group_size=group or None, dtype=device.dtype.name, vocab_size=vocab_size, tied_embeddings=True
+    )
+    errors = Errors()
+    with device.memory.scratch():
+        for use in matmul_uses(device, config, RandomWeights(config), device.capacity).values():
+            errors |= use_errors(device, use, token_counts(device, use))
+    return errors
+
+
+def _between_blocks(config: ModelConfig, context: int) -> dict[str, Callable[[KernelDevice], Workload]]:
+    """The kernels whose last block reads what the others wrote."""
+    small = replace(config, vocab_size=SMALL_VOCAB)
+
+    def matmul(device: KernelDevice, tokens: int) -> Workload:
+        use = matmul_uses(device, small, RandomWeights(small), device.capacity)["down"]
+        require(device.matmuls.plan(tokens, use.matrix.shape).grid[2] > 1, "this shape no longer splits K")
+        return workloads.matmul(device, use, [use.matrix], use.matrix.shape.nbytes, tokens)
+
+    def attention(device: KernelDevice) -> Workload:
+        return workloads.attention(device, device.capacity, 1, context - 1, context, copies=lambda _: 1)
+
+    def sampling(device: KernelDevice) -> Workload:
+        return workloads.sample(device, config.vocab_size, Sampling(top_k=50, top_p=0.9, top_logprobs=5), 2)
+
+    return {
+        "a split matmul of 16 tokens": partial(matmul, tokens=16),
+        "a split matmul of 40 tokens": partial(matmul, tokens=40),
+        "split attention": attention,
+        "sampling": sampling,
+    }
+
+
+def _repeat(open_device: Open, prepare: Callable[[KernelDevice], Workload], repeats: int) -> str:
+    """Two inputs take turns. With one, a block that read too early would find the last run's equal sums."""
+    device, rng = open_device(), np.random.default_rng(0)
+    with device.memory.scratch():
+        work = prepare(device)
+        inputs = [random_values(rng, work.input.shape, work.input.dtype) for _ in range(2)]
+
+        def run(turn: int) -> bytes:
+            device.write(work.input, inputs[turn % 2])
+            device.driver.fill(work.output.address, 0, work.output.nbytes)
+            work.launches[0]()
+            return device.read(work.output).tobytes()
+
+        first = [run(0), run(1)]
+        changed = sum(run(turn) != first[turn % 2] for turn in range(repeats))
+    require(first[0] != first[1], "two different inputs gave the same output")
+    require(not changed, f"{changed} of {repeats} repeats gave other bits than the first run")
+    return f"{repeats} repeats gave the same bits"

@@ -1,0 +1,83 @@
+"""The `sanitizer` stage: NVIDIA's compute-sanitizer watches the kernels run on small shapes.
+
+The program that it watches is this module: `python -m nybble.tools.gpu_check.stages.sanitizer DEVICE`.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from ....gpu.choice import open_driver
+from ....gpu.cuda import tiling
+from ....gpu.cuda.device import KernelDevice
+from ....gpu.driver import Driver
+from ..check import Check, Failed, Skipped, Target
+from ..comparisons import RAGGED, attention_errors, judge, other_errors, variant_errors
+from ..shapes import HALF_TYPES
+
+TOOLS = {
+    # The bindings probe the driver for calls that it may lack. Our own calls raise when they fail.
+    "memcheck": ["--report-api-errors", "no"],
+    "racecheck": [],
+    "synccheck": [],
+}
+LINES_SHOWN = 20
+
+
+def checks(target: Target) -> Iterator[Check]:
+    for tool in TOOLS:
+        yield Check(tool, partial(_sanitize, target, tool))
+
+
+def _sanitize(target: Target, tool: str) -> str:
+    if not target.on_gpu:
+        raise Skipped(
+            "compute-sanitizer needs a card: use --device cuda. The emulator makes such checks itself"
+        )
+    options = ["--tool", tool, "--error-exitcode", "1", "--print-limit", "20", *TOOLS[tool]]
+    command = [_find_sanitizer(), *options, sys.executable, "-P", "-m", __name__, target.device]
+    run = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
+    print(run.stdout)
+    if "Device not supported" in run.stdout:
+        raise Skipped("compute-sanitizer does not support this card: update it, and run outside any sandbox")
+    # A race that is only a warning leaves the exit status at 0.
+    clean = re.search(r"\w+ SUMMARY: 0 (errors|hazards).*", run.stdout)
+    if clean and run.returncode == 0:
+        return clean[0]
+    lines = run.stdout.splitlines()
+    shown = lines if len(lines) <= LINES_SHOWN else [*lines[: LINES_SHOWN - 4], "...", *lines[-3:]]
+    raise Failed("\n".join([f"exit status {run.returncode}", *shown]))
+
+
+def _find_sanitizer() -> str:
+    home = os.environ.get("CUDA_HOME", "/usr/local/cuda")
+    places = [*os.get_exec_path(), f"{home}/bin", f"{home}/compute-sanitizer"]
+    if found := shutil.which("compute-sanitizer", path=os.pathsep.join(places)):
+        return found
+    raise Skipped(
+        f"compute-sanitizer is not on PATH or under {home}: install the CUDA toolkit, or set CUDA_HOME"
+    )
+
+
+def run_small_shapes(driver: Driver) -> None:
+    """Each tiling with 4-bit and 16-bit weights, and each head size. The types share their addressing."""
+    for half, group, head_size in zip(HALF_TYPES, (128, 0), (128, 64), strict=True):
+        device = KernelDevice(driver, half, replace(RAGGED, head_size=head_size))
+        device.load_kernels({0, group})
+        errors = other_errors(device) | attention_errors(device, context=260)
+        for variant in tiling.variants(group, driver.card.shared_bytes):
+            errors |= variant_errors(device, variant)
+        print(f"{half.name}: {judge(errors)}", flush=True)
+
+
+if __name__ == "__main__":
+    opened = open_driver(sys.argv[1])
+    assert opened is not None
+    run_small_shapes(opened)

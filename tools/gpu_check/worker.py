@@ -1,0 +1,98 @@
+"""A stage's process: `python -m nybble.tools.gpu_check.worker PIPE MODULE FIRST_CHECK DEVICE OUT SCRATCH`."""
+
+from __future__ import annotations
+
+import faulthandler
+import importlib
+import logging
+import os
+import platform
+import signal
+import sys
+import traceback
+from collections.abc import Iterator
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from typing import cast
+
+import msgspec
+
+from ... import NybbleError, __version__
+from ...gpu.choice import open_driver
+from ...gpu.cuda import nvrtc
+from ...gpu.driver import Card
+from ...server.engine.messages import DeviceName
+from .check import Check, Failed, Skipped, Target
+from .messages import Outcome, Plan
+
+
+def main() -> None:
+    pipe, module, first, device, out, scratch = sys.argv[1:]
+    faulthandler.enable()
+    faulthandler.register(signal.SIGTERM, chain=True)  # so that the log says where a hung check was
+    with os.fdopen(int(pipe), "wb") as supervisor:
+        for message in _messages(module, int(first), cast(DeviceName, device), Path(out), Path(scratch)):
+            supervisor.write(msgspec.json.encode(message) + b"\n")
+            supervisor.flush()
+
+
+def _messages(
+    module: str, first: int, device: DeviceName, out: Path, scratch: Path
+) -> Iterator[Plan | Outcome]:
+    try:
+        driver = open_driver(device)
+        assert driver is not None
+        checks: list[Check] = list(
+            importlib.import_module(module).checks(Target(device, driver, out, scratch))
+        )
+        yield Plan(_machine(driver.card), [check.name for check in checks])
+    except Exception as error:
+        yield _fault(error)
+        return
+    for check in checks[first:]:
+        yield (outcome := run_check(check))
+        if outcome.last:
+            return
+
+
+def run_check(check: Check) -> Outcome:
+    """A warning fails the check. The server gives one when it falls back to a slower way, and carries on."""
+    warnings, logger = BufferingHandler(capacity=sys.maxsize), logging.getLogger("nybble")
+    warnings.setLevel(logging.WARNING)
+    logger.addHandler(warnings)
+    try:
+        outcome = Outcome("pass", check.run())
+    except Skipped as reason:
+        outcome = Outcome("skip", str(reason))
+    except Failed as finding:
+        outcome = Outcome("fail", str(finding))
+    except Exception as error:
+        outcome = _fault(error)
+    finally:
+        logger.removeHandler(warnings)
+    if warnings.buffer:
+        lines = [*(record.getMessage() for record in warnings.buffer), outcome.detail]
+        return Outcome("fail", "\n".join(lines), outcome.last)
+    return outcome
+
+
+def _fault(error: Exception) -> Outcome:
+    """After some errors CUDA fails every later call, and only a new process can use the card again."""
+    traceback.print_exception(error)
+    detail = str(error) if isinstance(error, NybbleError) else f"{type(error).__name__}: {error}"
+    return Outcome("fail", detail, last=True)
+
+
+def _machine(card: Card) -> dict[str, str]:
+    return {
+        "card": f"{card.name} (sm_{card.arch}, {card.sms} SMs)",
+        "driver": card.driver_version,
+        "NVRTC": ".".join(map(str, nvrtc.version())),
+        "CuPy": getattr(sys.modules.get("cupy"), "__version__", "not loaded"),
+        "Python": platform.python_version(),
+        "nybble": __version__,
+    }
+
+
+if __name__ == "__main__":
+    main()
