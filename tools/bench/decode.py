@@ -16,7 +16,7 @@ from ...gpu.driver import Driver
 from ...gpu.sampling import Sampling
 from ...gpu.spans import PAGE_TOKENS, pages_for
 from ...models.config import read_config
-from ...models.decoder import Decoder, weight_bytes
+from ...models.decoder import Decoder
 from ...server.engine.loop import StepLoop
 from ...server.engine.messages import EngineOptions, Generate
 from ...server.engine.runner import Runner
@@ -137,7 +137,8 @@ def _step(loop: StepLoop) -> list[int]:
 
 
 def _step_bytes(decoder: Decoder, kv_tokens: float) -> int:
-    """A step reads every matrix once, but only a few rows of an embedding that is not also the head."""
+    """A step reads each layer and the head once. Of the embedding it reads only a few rows."""
     config, device = decoder.config, decoder.device
-    unread = 0 if config.tied_embeddings else device.matrix_bytes(config.vocab_size, config.hidden, None)
-    return weight_bytes(device, config) - unread + round(kv_tokens * decoder.page_bytes() / PAGE_TOKENS)
+    layer = sum(device.matrix_bytes(*shape, config.group_size) for shape in config.linear_shapes.values())
+    head = device.matrix_bytes(config.vocab_size, config.hidden, None)
+    return config.layers * layer + head + round(kv_tokens * decoder.page_bytes() / PAGE_TOKENS)
