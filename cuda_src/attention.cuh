@@ -138,7 +138,8 @@ struct Attention {
 #pragma unroll
       for (int m = 0; m < TILES; ++m)
 #pragma unroll
-        for (int i = 0; i < 4; ++i) p[m][i] = pack(weights[m][n + i / 2][i % 2 * 2], weights[m][n + i / 2][i % 2 * 2 + 1]);
+        for (int i = 0; i < 4; ++i)
+          p[m][i] = pack(weights[m][n + i / 2][i % 2 * 2], weights[m][n + i / 2][i % 2 * 2 + 1]);
 #pragma unroll
       for (int step = 0; step < HEAD / 16; ++step) {
         half2 v[4];

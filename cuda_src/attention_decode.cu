@@ -72,7 +72,7 @@ DEVICE void merge_results(const u8* rings, DecodeItem item, int heads, int group
 
   for (int i = threadIdx.x; i < group * QUADS; i += THREADS) {
     Partial partial;
-#pragma unroll 4
+#pragma unroll 8
     for (int split = 0; split < item.splits; ++split) {
       const float4* result = partials + ((split - item.split) * heads + i / QUADS) * (PARTIAL / 4);
       partial.merge(load_coherent(result + i % QUADS), load_coherent(result + QUADS));
@@ -86,8 +86,10 @@ KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, 
                                  half* out, float* partials, u32* counters) {
   extern __shared__ __align__(128) u8 shared[];
   const int kv_head = blockIdx.x, index = blockIdx.y, group = heads / kv_heads, warp = uniform_warp_id();
-  const DecodeItem item = items[index];  // read beside the count, not after it: short attention is all latency
-  if (index >= counts->decode_items) return;
+  // Short attention is all latency, so loads go out as early as they can. No live item is negative: that half
+  // of the test only makes the compiler read the item beside the count, and not after it.
+  const DecodeItem item = items[index];
+  if ((index >= counts->decode_items) | ((item.row | item.stop_page) < 0)) return;
   const half* projected = qkv + size_t(item.row) * (heads + 2 * kv_heads) * HEAD;
   const auto keys = [&](int page) { return page_keys(cache, pages[item.slot * slot_pages + page], kv_head, kv_heads); };
   const auto written = [&](int page) { return item.position + 1 - page * PAGE_TOKENS - warp * KEYS; };
@@ -106,16 +108,17 @@ KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, 
     }
     commit_copies();
   };
+
+  const int head = threadIdx.x / ROPE_THREADS, part = threadIdx.x % ROPE_THREADS;
+  ChunkPair query = {};  // the tile's spare rows are zeros
+  Turns turns = {};
+  if (head < group) {
+    query = load_chunks(projected + (kv_head * group + head) * HEAD, part);
+    turns = load_turns(rope, item.position, part);
+  }
 #pragma unroll 1
   for (int stage = 0; stage < STAGES - 1; ++stage) fetch(item.first_page + stage, stage);
-
-  if (threadIdx.x < 16 * ROPE_THREADS) {
-    const int head = threadIdx.x / ROPE_THREADS, part = threadIdx.x % ROPE_THREADS;
-    ChunkPair query = {};
-    if (head < group)
-      query = rotate(load_chunks(projected + (kv_head * group + head) * HEAD, part), rope, item.position, part);
-    store_query(shared, head, part, query);
-  }
+  if (head < 16) store_query(shared, head, part, rotate(query, turns));
   __syncthreads();
 
   Attention<1> attention;
@@ -126,7 +129,8 @@ KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, 
     __syncwarp();
     fetch(page + STAGES - 1, free_stage);
     const u8* tile = ring + stage * STAGE_BYTES;
-    attention.add<KEYS>(shared, tile, tile + KEYS * HEAD_BYTES, written(page) < KEYS, [&](int, int) { return written(page); });
+    const int visible = written(page);
+    attention.add<KEYS>(shared, tile, tile + KEYS * HEAD_BYTES, visible < KEYS, [&](int, int) { return visible; });
     free_stage = stage;
     stage = stage + 1 == STAGES ? 0 : stage + 1;
   }

@@ -38,7 +38,8 @@ KERNEL(THREADS) attention_prefill(const Counts* counts, const PrefillItem* items
   for (int query = threadIdx.x / ROPE_THREADS; query < QUERIES; query += THREADS / ROPE_THREADS) {
     const int part = threadIdx.x % ROPE_THREADS;
     const half* projected = qkv + (size_t(item.row + token(query)) * (heads + 2 * kv_heads) + head(query)) * HEAD;
-    store_query(shared, query, part, rotate(load_chunks(projected, part), rope, item.start + token(query), part));
+    const Turns turns = load_turns(rope, item.start + token(query), part);
+    store_query(shared, query, part, rotate(load_chunks(projected, part), turns));
   }
 
   const int first_query = uniform_warp_id() * WARP_QUERIES;

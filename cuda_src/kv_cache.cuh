@@ -23,14 +23,18 @@ DEVICE ChunkPair load_chunks(const half* head, int part) {
   return {chunks[part], chunks[part + ROPE_THREADS]};
 }
 
-DEVICE ChunkPair rotate(ChunkPair chunks, const float* rope, int position, int part) {
-  const float4* turns = reinterpret_cast<const float4*>(rope + size_t(position) * HEAD) + part * 4;
+struct alignas(16) Turns { float2 at[8]; };  // the cosine and sine for each channel of a chunk
+
+DEVICE Turns load_turns(const float* rope, int position, int part) {
+  return reinterpret_cast<const Turns*>(rope + size_t(position) * HEAD)[part];
+}
+
+DEVICE ChunkPair rotate(ChunkPair chunks, Turns turns) {
   const Floats8 x = unpack(chunks.low), y = unpack(chunks.high);
   Floats8 low, high;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    const float4 two = turns[i / 2];
-    const float cos = i % 2 ? two.z : two.x, sin = i % 2 ? two.w : two.y;
+    const float cos = turns.at[i].x, sin = turns.at[i].y;
     low.at[i] = fmaf(x.at[i], cos, -y.at[i] * sin);
     high.at[i] = fmaf(y.at[i], cos, x.at[i] * sin);
   }
@@ -39,7 +43,7 @@ DEVICE ChunkPair rotate(ChunkPair chunks, const float* rope, int position, int p
 
 // Store a token's key and value for one KV head. ROPE_THREADS threads share it, each with its own `part`.
 DEVICE void append_head(half* keys, const half* key, int kv_heads, const float* rope, int position, int part) {
-  const ChunkPair k = rotate(load_chunks(key, part), rope, position, part);
+  const ChunkPair k = rotate(load_chunks(key, part), load_turns(rope, position, part));
   const ChunkPair v = load_chunks(key + kv_heads * HEAD, part);
   uint4* to = reinterpret_cast<uint4*>(keys + position % PAGE_TOKENS * HEAD) + part;
   to[0] = k.low, to[ROPE_THREADS] = k.high;

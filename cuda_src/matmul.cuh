@@ -64,14 +64,14 @@ enum Epilogue {
   ADD_FLOAT,    // f32  [tokens][outputs]       added to what is there: the residual
 };
 
+// Outputs are finished in pairs: an even channel and the next, for one token. `outputs` is even.
+DEVICE size_t pair_index(u32 token, u32 channel, u32 outputs) { return size_t(token) * (outputs / 2) + channel / 2; }
+
 template <Epilogue EPILOGUE>
 struct Writer {
   void* out;
-  int outputs;  // even
 
-  // Finish an even channel and the next, for one token.
-  DEVICE void operator()(int token, int channel, float2 sum) const {
-    const size_t pair = size_t(token) * (outputs / 2) + channel / 2;
+  DEVICE void operator()(size_t pair, float2 sum) const {
     if constexpr (EPILOGUE == STORE_HALF) {
       static_cast<half2*>(out)[pair] = pack(sum.x, sum.y);
     } else if constexpr (EPILOGUE == SWIGLU) {
@@ -86,11 +86,11 @@ struct Writer {
 
 // Call finish(writer). The epilogue is an argument, so one build serves all four, and it is tested only here.
 template <class Finish>
-DEVICE void with_writer(int epilogue, void* out, int outputs, Finish finish) {
-  if (epilogue == STORE_HALF) finish(Writer<STORE_HALF>{out, outputs});
-  else if (epilogue == SWIGLU) finish(Writer<SWIGLU>{out, outputs});
-  else if (epilogue == STORE_FLOAT) finish(Writer<STORE_FLOAT>{out, outputs});
-  else finish(Writer<ADD_FLOAT>{out, outputs});
+DEVICE void with_writer(int epilogue, void* out, Finish finish) {
+  if (epilogue == STORE_HALF) finish(Writer<STORE_HALF>{out});
+  else if (epilogue == SWIGLU) finish(Writer<SWIGLU>{out});
+  else if (epilogue == STORE_FLOAT) finish(Writer<STORE_FLOAT>{out});
+  else finish(Writer<ADD_FLOAT>{out});
 }
 
 DEVICE float2 bias_of(const float* bias, int channel) {

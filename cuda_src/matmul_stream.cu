@@ -25,44 +25,55 @@ constexpr int RING_BYTES = STAGES * Record::BYTES;
 DEVICE void fetch_record(u8* stage, const u8*& next) {
 #pragma unroll
   for (int i = 0; i < Record::BYTES; i += 512)
-    if (i + 512 <= Record::BYTES || lane_id() < Record::BYTES % 512 / 16) copy_async(stage + i + lane_id() * 16, next + i);
+    if (i + 512 <= Record::BYTES || lane_id() < Record::BYTES % 512 / 16)
+      copy_async(stage + i + lane_id() * 16, next + i);
   next += Record::BYTES;
 }
 
-// Fill `tile` with the block's input, zero-padded to whole records. A team of warps takes each token.
-DEVICE void load_input(u8* tile, int row_bytes, float* scratch, const half* x, const float* residual,
-                       const int* picked, const float* gain, float epsilon, int tokens, int inputs) {
-  const int team = WARPS / tokens, token = warp_id() / team;
-  const int first = threadIdx.x - token * team * 32, stride = team * 32;
-  const int chunks = token < tokens ? inputs / 8 : 0;
-  const auto place = [&](int chunk) -> uint4& {
-    return *reinterpret_cast<uint4*>(tile + swizzled(token, chunk, row_bytes));
-  };
+// A thread's share of filling shared memory with the block's input. A team of warps takes each token.
+struct InputLoader {
+  u8* tile;
+  int row_bytes, inputs;
+  int team, token;    // warps in a team, and this team's token
+  int first, stride;  // of this thread's chunks
+  bool idle;          // the warps left over when the tokens do not divide them
 
-  if (x) {
-#pragma unroll 4
-    for (int chunk = first; chunk < chunks; chunk += stride)
-      place(chunk) = reinterpret_cast<const uint4*>(x + token * inputs)[chunk];
-  } else {
-    const size_t row = picked && token < tokens ? picked[token] : token;
+  DEVICE InputLoader(u8* tile, int row_bytes, int tokens, int inputs)
+      : tile(tile), row_bytes(row_bytes), inputs(inputs), team(WARPS / tokens), token(warp_id() / team),
+        first(threadIdx.x - token * team * 32), stride(team * 32), idle(token >= tokens) {}
+
+  DEVICE int chunks() const { return idle ? 0 : inputs / 8; }
+  DEVICE uint4* place(int chunk) const { return reinterpret_cast<uint4*>(tile + swizzled(token, chunk, row_bytes)); }
+
+  // The last record's spare inputs must be zeros, since a zero weight does not cancel a NaN.
+  DEVICE void pad() const {
+    if (!idle && chunks() + first < row_bytes / 16) *place(chunks() + first) = {0, 0, 0, 0};
+  }
+
+  DEVICE void start_copy(const half* x) const {
+    for (int chunk = first; chunk < chunks(); chunk += stride) copy_async(place(chunk), x + token * inputs + chunk * 8);
+  }
+
+  DEVICE void norm(const float* residual, const int* picked, const float* gain, float epsilon, float* scratch) const {
+    const size_t row = picked && !idle ? picked[token] : token;
     const Floats8* values = reinterpret_cast<const Floats8*>(residual + row * inputs);
+    const Floats8* gains = reinterpret_cast<const Floats8*>(gain);
+    const Floats8 first_gain = gains[first < chunks() ? first : 0];  // from DRAM, so asked for before the barrier
     float squares = 0;
 #pragma unroll 2
-    for (int chunk = first; chunk < chunks; chunk += stride) squares = add_squares(squares, values[chunk]);
+    for (int chunk = first; chunk < chunks(); chunk += stride) squares = add_squares(squares, values[chunk]);
     squares = warp_reduce(squares, Sum());
     if (lane_id() == 0) scratch[warp_id()] = squares;
     __syncthreads();
 
-    const bool in_team = lane_id() < team && token < tokens;
-    squares = warp_reduce(in_team ? scratch[token * team + lane_id()] : 0.0f, Sum());
+    squares = warp_reduce(lane_id() < team && !idle ? scratch[token * team + lane_id()] : 0.0f, Sum());
     const float scale = inverse_rms(squares, inputs, epsilon);
+    if (first < chunks()) *place(first) = normalised(values[first], scale, first_gain);
 #pragma unroll 2
-    for (int chunk = first; chunk < chunks; chunk += stride)
-      place(chunk) = normalised(values[chunk], scale, reinterpret_cast<const Floats8*>(gain)[chunk]);
+    for (int chunk = first + stride; chunk < chunks(); chunk += stride)
+      *place(chunk) = normalised(values[chunk], scale, gains[chunk]);
   }
-  if (token < tokens && chunks + first < row_bytes / 16) place(chunks + first) = {0, 0, 0, 0};
-  __syncthreads();
-}
+};
 
 KERNEL(THREADS) matmul_stream(const half* x, const float* residual, const int* picked, const float* gain,
                               float epsilon, const u8* weights, const float* bias, int tokens, int inputs,
@@ -80,13 +91,19 @@ KERNEL(THREADS) matmul_stream(const half* x, const float* residual, const int* p
   const int start = run_start(own_warp), count = run_start(own_warp + 1) - start;
   const u8* next = weights + (size_t(first_strip) * records + start) * Record::BYTES + lane_id() * 16;
 
-  // The weights depend on nothing, so they are on their way while the input is read and normed.
+  // The weights depend on nothing, so they are on their way while the input lands or is normed.
+  const InputLoader input(tile, row_bytes, tokens, inputs);
+  if (x) input.start_copy(x);
+  commit_copies();
 #pragma unroll
   for (int i = 0; i < STAGES - 1; ++i) {
     if (i < count) fetch_record(ring + i * Record::BYTES, next);
     commit_copies();
   }
-  load_input(tile, row_bytes, reinterpret_cast<float*>(partials), x, residual, picked, gain, epsilon, tokens, inputs);
+  if (!x) input.norm(residual, picked, gain, epsilon, reinterpret_cast<float*>(partials));
+  input.pad();
+  wait_copies<STAGES - 1>();
+  __syncthreads();
 
   const int x_row = min(lane_id() % 8, tokens - 1);  // the mma's spare columns repeat the last token
   int strip = start / records, record = start % records;
@@ -124,6 +141,7 @@ KERNEL(THREADS) matmul_stream(const half* x, const float* residual, const int* p
     for (int warp = 0; warp < WARPS; ++warp)
       if (max(run_start(warp), strip * records) < min(run_start(warp + 1), (strip + 1) * records))
         sum = sum + partials[((strip + warp) * tokens + token) * 8 + pair];
-    with_writer(epilogue, out, outputs, [&](auto write) { write(token, channel, sum + bias_of(bias, channel)); });
+    sum = sum + bias_of(bias, channel);
+    with_writer(epilogue, out, [&](auto write) { write(pair_index(token, channel, outputs), sum); });
   }
 }

@@ -85,6 +85,27 @@ DEVICE bool join_splits(Sums& sums, float* partials, u32* counters) {
   return true;
 }
 
+// A token at a time, so that its test and its address are shared by all the warp's strips.
+template <class Write>
+DEVICE void write_sums(const Sums& sums, Write write, const float* bias, int first_token, int tokens,
+                       int first_channel, int outputs) {
+  const int channel = first_channel + lane_id() / 4 * 2;
+  float2 offsets[WARP_STRIPS];
+#pragma unroll
+  for (int s = 0; s < WARP_STRIPS; ++s)
+    offsets[s] = bias_of(channel + s * STRIP < outputs ? bias : nullptr, channel + s * STRIP);
+#pragma unroll
+  for (int j = 0; j < 2 * WARP_TILES; ++j) {
+    const int token = first_token + j / 2 * 8 + lane_id() % 4 * 2 + j % 2;
+    if (token >= tokens) break;
+    const size_t pair = pair_index(token, channel, outputs);
+#pragma unroll
+    for (int s = 0; s < WARP_STRIPS; ++s)
+      if (channel + s * STRIP < outputs)
+        write(pair + s * STRIP / 2, float2{sums[s][j / 2][j % 2], sums[s][j / 2][j % 2 + 2]} + offsets[s]);
+  }
+}
+
 KERNEL(THREADS) matmul_tiled(const half* x, const u8* weights, const float* bias, int tokens, int inputs,
                              int outputs, int epilogue, void* out, float* partials, u32* counters) {
   extern __shared__ __align__(128) u8 shared[];
@@ -118,17 +139,8 @@ KERNEL(THREADS) matmul_tiled(const half* x, const u8* weights, const float* bias
   }
   if (CAN_SPLIT && gridDim.z > 1 && !join_splits(sums, partials, counters)) return;
 
-  with_writer(epilogue, out, outputs, [&](auto write) {
-#pragma unroll
-    for (int s = 0; s < WARP_STRIPS; ++s) {
-      const int channel = (blockIdx.y * BLOCK_STRIPS + warp_strip + s) * STRIP + lane_id() / 4 * 2;
-      if (channel >= outputs) break;
-      const float2 offset = bias_of(bias, channel);
-#pragma unroll
-      for (int j = 0; j < 2 * WARP_TILES; ++j) {
-        const int token = first_token + j / 2 * 8 + lane_id() % 4 * 2 + j % 2;
-        if (token < tokens) write(token, channel, float2{sums[s][j / 2][j % 2], sums[s][j / 2][j % 2 + 2]} + offset);
-      }
-    }
+  const int first_channel = (blockIdx.y * BLOCK_STRIPS + warp_strip) * STRIP;
+  with_writer(epilogue, out, [&](auto write) {
+    write_sums(sums, write, bias, first_token, tokens, first_channel, outputs);
   });
 }

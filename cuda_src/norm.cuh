@@ -2,7 +2,8 @@
 #pragma once
 #include "threads.cuh"
 
-DEVICE float add_squares(float squares, const Floats8& x) {
+// By value: through a reference, the compiler reads the eight one at a time.
+DEVICE float add_squares(float squares, Floats8 x) {
 #pragma unroll
   for (int i = 0; i < 8; ++i) squares = fmaf(x.at[i], x.at[i], squares);
   return squares;

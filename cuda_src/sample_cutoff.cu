@@ -47,11 +47,12 @@ KERNEL(THREADS) sample_cutoff(const Counts* counts, const Row* rows, const int* 
   const Progress so_far = progress[pick];
   if (!is_drawn(settings, row, so_far) || (by_mass ? settings.top_p >= 1 : settings.top_k <= 0)) return;
   u64* histogram = histograms + pick * BINS;
+  scores += size_t(pick) * stride;
 
   for (int bin = threadIdx.x; bin < BINS; bin += THREADS) bins[bin] = 0;
   __syncthreads();
   for_slice(known, [&](int token) {
-    const int key = key_of(distance_below(so_far.best_score, scores[size_t(pick) * stride + token], settings.temperature));
+    const int key = key_of(distance_below(so_far.best_score, scores[token], settings.temperature));
     if (key <= so_far.cutoff && (!fine || key / BINS == so_far.coarse_bin))
       atomicAdd(bins + (fine ? key % BINS : key / BINS), by_mass ? mass_in_bin(key) : 1);
   });

@@ -30,6 +30,7 @@ class Card:
     sms: int
     shared_bytes: int  # for one block, after opting in
     driver_version: str
+    graph_launch_bytes: int = 0  # the device memory that a graph takes for each launch in it
 
 
 @dataclass(frozen=True, slots=True)

@@ -141,10 +141,3 @@ class Decoder:
             gate_up=load([weights.gate, weights.up], gated=True),
             down=load([weights.down]),
         )
-
-
-def weight_bytes(device: Device, config: ModelConfig) -> int:
-    """What the matrices will take on the device, from the config alone."""
-    layer = sum(device.matrix_bytes(*shape, config.group_size) for shape in config.linear_shapes.values())
-    table = device.matrix_bytes(config.vocab_size, config.hidden, None)
-    return config.layers * layer + table * (1 if config.tied_embeddings else 2)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,9 +48,9 @@ def rms_norm(x: Floats, norm: Norm[Floats]) -> Floats:
     return normed
 
 
-def matmul(x: Floats | Normed[Floats], matrix: FloatMatrix, out: Floats, epilogue: Epilogue) -> None:
+def matmul(x: Floats | Normed[NDArray[Any]], matrix: FloatMatrix, out: Floats, epilogue: Epilogue) -> None:
     if isinstance(x, Normed):
-        x = rms_norm(x.residual if x.picked is None else np.take(x.residual, x.picked, axis=0), x.norm)
+        x = rms_norm(x.residual if x.picked is None else x.residual[x.picked], x.norm)
     sums = x @ matrix.values.T
     if matrix.bias is not None and epilogue is not Epilogue.PARTIAL:
         sums += matrix.bias

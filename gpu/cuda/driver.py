@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import struct
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -21,6 +22,9 @@ from ..driver import SHARED_BYTES, Argument, Binary, Card, DeviceError, Event, F
 from . import nvrtc
 from .context import Context
 from .detect import driver_release
+
+MAX_ARGUMENTS = 32
+EIGHT_BYTES = {np.uint64: "Q", np.int32: "i4x", np.uint32: "I4x", np.float32: "f4x"}  # for `struct`
 
 
 class CudaDriver:
@@ -104,17 +108,23 @@ class CudaDriver:
 
 
 class _Function:
+    """One thread at a time may launch it."""
+
     def __init__(self, cuda: Context, stream: Any, function: Any, entry: str) -> None:
         self._cuda, self._stream, self._entry = cuda, stream, entry
         self._function = function  # CuPy's, which keeps its module loaded
+        # The driver takes a pointer to each argument, and has copied the values when it returns.
+        self._values = (ctypes.c_uint64 * MAX_ARGUMENTS)()
+        first = ctypes.addressof(self._values)
+        self._pointers = (ctypes.c_void_p * MAX_ARGUMENTS)(*range(first, first + 8 * MAX_ARGUMENTS, 8))
 
     def launch(self, grid: Grid, threads: int, shared_bytes: int, arguments: Sequence[Argument]) -> None:
-        # The driver takes a pointer to each value, and has copied the values when it returns.
-        values = np.frombuffer(b"".join(value.tobytes().ljust(8, b"\0") for value in arguments), np.uint64)
-        pointers = values.ctypes.data + 8 * np.arange(len(values), dtype=np.uint64)
+        layout = "".join([EIGHT_BYTES[type(value)] for value in arguments])
+        struct.pack_into(layout, self._values, 0, *arguments)
+        pointers = ctypes.addressof(self._pointers)
         shape = (*grid, threads, 1, 1, shared_bytes)
         try:
-            self._cuda("cuLaunchKernel", self._function.ptr, *shape, self._stream, pointers.ctypes.data, 0)
+            self._cuda("cuLaunchKernel", self._function.ptr, *shape, self._stream, pointers, 0)
         except DeviceError as error:
             raise DeviceError(f"{self._entry}<<<{grid}, {threads}, {shared_bytes}>>>: {error}") from None
 
@@ -164,11 +174,12 @@ def _read_card(cuda: Context) -> Card:
         sms=cuda.attribute("MULTIPROCESSOR_COUNT"),
         shared_bytes=cuda.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         driver_version=f"{driver_release()} (CUDA {major}.{minor})",
+        graph_launch_bytes=(10 if (major, minor) >= (12, 4) else 64) << 10,  # as PyTorch and CCCL report
     )
 
 
 def _import_cupy(cuda_major: int) -> Any:
-    extra = f"'nybble[cuda{13 if cuda_major >= 13 else 12}]'"
+    extra = f"nybble's cuda{13 if cuda_major >= 13 else 12} extra"
     try:
         # Importing CuPy makes its cache folder, and fails if that is in a read-only home.
         os.environ.setdefault("CUPY_CACHE_DIR", str(cache_folder("cupy")))

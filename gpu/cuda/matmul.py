@@ -31,6 +31,8 @@ class Matmuls:
     ) -> None:
         self._kernels, self._card, self._dtype = kernels, card, dtype
         self.allowed = {group: tiling.variants(group, card.shared_bytes) for group in (0, *GROUP_SIZES)}
+        self._sources = {each: each.source(dtype) for group in self.allowed.values() for each in group}
+        self._norm_source = source_of("add_norm", dtype)
         self._plans: dict[tuple[int, MatrixShape], tiling.Plan] = {}
         self._normed = memory.empty((max(capacity.rows, capacity.picks), capacity.hidden), dtype)
         split_blocks = tiling.SPLIT_BLOCKS * card.sms
@@ -73,7 +75,7 @@ class Matmuls:
             arguments = {"x": None, "residual": x.residual, "picked": x.picked, **norm}
         else:
             arguments = {"x": x, "residual": None, "picked": None, "gain": None, "epsilon": 0.0}
-        self._kernels[plan.variant.source(self._dtype)].launch(
+        self._kernels[self._sources[plan.variant]].launch(
             plan.grid,
             plan.shared_bytes,
             **arguments,
@@ -107,7 +109,7 @@ class Matmuls:
     def _launch_norm(
         self, x: Normed[DeviceArray], partial: DeviceArray | None, bias: DeviceArray | None, out: DeviceArray
     ) -> None:
-        self._kernels[source_of("add_norm", self._dtype)].launch(
+        self._kernels[self._norm_source].launch(
             (len(out),),
             residual=x.residual,
             picked=x.picked,

@@ -8,7 +8,7 @@ from typing import Any
 from ..driver import DeviceError
 
 OLDEST = (12, 9)  # the first with --no-cache
-INSTALL = "install 'nybble[cuda13]' for driver 580 or newer, or 'nybble[cuda12]' for 525 or newer"
+INSTALL = "in nybble's checkout, run pip install '.[cuda12]', or '.[cuda13]' with driver 580 or newer"
 
 
 class CompileError(DeviceError):
@@ -38,7 +38,7 @@ def check_driver(cuda_major: int) -> None:
     if major > cuda_major:
         raise DeviceError(
             f"NVRTC {major}.{minor} is loaded, but the NVIDIA driver runs only CUDA {cuda_major} code: "
-            f"update the driver, or install 'nybble[cuda{cuda_major}]' in an environment without "
+            f"update the driver, or install nybble's cuda{cuda_major} extra in an environment without "
             f"nvidia-cuda-nvrtc {major} (torch may have brought it)"
         )
 

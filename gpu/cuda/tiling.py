@@ -18,6 +18,7 @@ STREAM_TOKENS, STREAM_WARPS = 8, 16
 MAX_STREAM_STRIPS = 64  # for one block, which bounds its sums in shared memory
 MIN_SPLIT_RECORDS = 4  # a shorter split of K never fills its pipeline
 MAX_JOINED_BYTES = 128 << 10  # one block reads all of a tile's splits, while the rest of the card idles
+MIN_WAVE_USE = 0.75  # below this, the tile that is too large to split should lose to the next smaller
 SPLIT_BLOCKS = 2  # for each SM, when K is split
 
 
@@ -117,13 +118,18 @@ def choose(tokens: int, shape: MatrixShape, card: Card, allowed: Collection[Vari
 
     tiles = sorted((tile for tile in allowed if isinstance(tile, Tile)), key=lambda tile: tile.tokens)
     plans = [plan_tile(tile, tokens, shape, card) for tile in tiles]
-    # A tile too large to split pays only when there are enough of them for most of the SMs.
     useful = [
         (tile, plan)
         for tile, plan in zip(tiles, plans, strict=True)
-        if tile.most_splits > 1 or math.prod(plan.grid) >= 0.75 * card.sms or tile is tiles[0]
+        if tile.most_splits > 1 or _wave_use(plan, card) >= MIN_WAVE_USE or tile is tiles[0]
     ]
     return next((plan for tile, plan in useful if tile.tokens >= tokens), useful[-1][1])
+
+
+def _wave_use(plan: Plan, card: Card) -> float:
+    """The share of the SMs that is busy, on average, when each runs one block at a time."""
+    waves = math.prod(plan.grid) / card.sms
+    return waves / math.ceil(waves)
 
 
 def plan_stream(stream: Stream, tokens: int, shape: MatrixShape, card: Card) -> Plan:

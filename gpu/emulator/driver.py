@@ -24,7 +24,7 @@ POISON = 0xFF
 
 
 class EmulatedDriver:
-    """Implements `Driver`. With `reverse`, blocks and the warps within them run last to first."""
+    """Implements `Driver`. With `reverse`, warps run last to first, and blocks in a scattered order."""
 
     def __init__(
         self, *, arch: int = 90, sms: int = 4, memory_bytes: int = 16 << 30, reverse: bool = False

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 
 def rounding(dtype: np.dtype[Any]) -> float:
     """The greatest relative error of one rounding to this type."""
-    return float(ml_dtypes.finfo(dtype).eps) / 2
+    return 2.0 ** -{"bfloat16": 8, "float16": 11, "float32": 24}[dtype.name]
 
 
 def excess(got: NDArray[Any], wanted: NDArray[Any], allowed: ArrayLike) -> float:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from ..cuda.device import KernelDevice
 from ..cuda.tiling import Tile, Variant
@@ -27,18 +28,18 @@ def check_kernels(
     smallest_only: bool,
 ) -> bool:
     """True if every kernel agreed, and False if some were replaced. Raises if one has no replacement."""
-    _require(device, "gather", gather_excess(device, embedding, source))
-    _require(device, "add_norm", add_norm_excess(device))
+    _require(device, "gather, or the repacking before it,", partial(gather_excess, device, embedding, source))
+    _require(device, "add_norm", partial(add_norm_excess, device))
     at_once = device.capacity.picks
     for first in range(0, len(SAMPLINGS), at_once):
-        _require(device, "sampling", sampling_excess(device, SAMPLINGS[first : first + at_once]))
+        _require(device, "sampling", partial(sampling_excess, device, SAMPLINGS[first : first + at_once]))
     clean = _check_attention(device, smallest_only)
 
-    while failure := _first_failure(device, uses, smallest_only):
-        variant, error = failure
+    while failure := _first_matmul_failure(device, uses, smallest_only):
+        variant, finding = failure
         if not device.matmuls.forbid(variant):
-            _require(device, str(variant), error)
-        _warn(device, str(variant), error, "another matmul kernel")
+            raise _refusal(finding)
+        _warn(finding, "another matmul kernel")
         clean = False
     return clean
 
@@ -54,51 +55,64 @@ def token_counts(device: KernelDevice, use: MatmulUse) -> list[int]:
     return sorted({1, *chosen.values()})
 
 
-def _first_failure(
+def _first_matmul_failure(
     device: KernelDevice, uses: Sequence[MatmulUse], smallest_only: bool
-) -> tuple[Variant, float] | None:
+) -> tuple[Variant, str] | None:
     for use in uses:
         for tokens in [1] if smallest_only else token_counts(device, use):
-            if (error := max(matmul_excess(device, use, tokens, epilogue) for epilogue in use.epilogues)) > 1:
-                return device.matmuls.plan(tokens, use.matrix.shape).variant, error
+            variant = device.matmuls.plan(tokens, use.matrix.shape).variant
+            subject = f"{variant}, at {tokens} x {use.matrix.inputs} x {use.matrix.outputs},"
+            for epilogue in use.epilogues:
+                if finding := _compare(
+                    device, subject, partial(matmul_excess, device, use, tokens, epilogue)
+                ):
+                    return variant, finding
     return None
 
 
 def _check_attention(device: KernelDevice, smallest_only: bool) -> bool:
     work = device.attention_work
+    without_decode = replace(work, use_decode=False)
     long = (
         [Span(0, 60, 66, 0)]
         if smallest_only
         else [Span(0, 100, 300, 0), Span(1, 0, 3, 0), Span(2, 64, 65, 0)]
     )
-    _require(device, "attention_prefill", attention_excess(device, long, replace(work, use_decode=False)))
-    if (error := max(_decode_excesses(device, 200 if smallest_only else 700))) > 1:
-        _warn(device, "attention_decode", error, "the prefill kernel")
-        device.attention.work = replace(work, use_decode=False)
-    return error <= 1
+    _require(device, "attention_prefill", partial(attention_excess, device, long, without_decode))
+
+    short = [Span(0, 200, 201, 0) if smallest_only else Span(0, 700, 701, 0)]
+    for wave in (1, max(work.wave, 2)):  # whole, which goes round the ring, and split between blocks
+        comparison = partial(attention_excess, device, short, replace(work, wave=wave))
+        if finding := _compare(device, "attention_decode", comparison):
+            _warn(finding, "the prefill kernel")
+            device.attention.work = without_decode
+            return False
+    return True
 
 
-def _decode_excesses(device: KernelDevice, context: int) -> Iterator[float]:
-    """Whole, which goes round the ring of stages, and split, which merges between blocks."""
-    work = device.attention_work
-    for wave in (1, max(work.wave, 2)):
-        yield attention_excess(device, [Span(0, context, context + 1, 0)], replace(work, wave=wave))
+def _compare(device: KernelDevice, subject: str, comparison: Callable[[], float]) -> str | None:
+    """What is wrong, if anything. A fault leaves the card unusable, and so nothing to fall back on."""
+    where = f"on {device.description}, {subject}"
+    try:
+        error = comparison()
+    except DeviceError as fault:
+        raise _refusal(f"{where} failed its check ({fault})") from fault
+    return f"{where} differs from NumPy by {error:.3g} times what is allowed" if error > 1 else None
 
 
-def _finding(device: KernelDevice, kernel: str, error: float) -> str:
-    return f"on {device.description}, {kernel} differs from NumPy by {error:.3g} times what is allowed"
+def _require(device: KernelDevice, subject: str, comparison: Callable[[], float]) -> None:
+    if finding := _compare(device, subject, comparison):
+        raise _refusal(finding)
 
 
-def _warn(device: KernelDevice, kernel: str, error: float, replacement: str) -> None:
-    finding = _finding(device, kernel, error)
+def _warn(finding: str, replacement: str) -> None:
     log.warning(
         "WARNING: %s. Using %s in its place, which is slower. Please report this.", finding, replacement
     )
 
 
-def _require(device: KernelDevice, kernel: str, error: float) -> None:
-    if error > 1:
-        raise DeviceError(
-            f"{_finding(device, kernel, error)}, and nothing can replace it, so the server will not start. "
-            "Please report this with the output of `nybble gpu-check`; --device cpu avoids the kernels."
-        )
+def _refusal(finding: str) -> DeviceError:
+    return DeviceError(
+        f"{finding}, so the server will not start. "
+        "Please report this with the output of `nybble gpu-check`; --device cpu avoids the kernels."
+    )

@@ -7,10 +7,11 @@ import pytest
 from nybble.gpu.cuda.compiler import SOURCE_FOLDER, Compiler
 from nybble.gpu.driver import DeviceError
 from nybble.gpu.emulator.driver import EmulatedDriver
-from nybble.gpu.selfcheck import kernels, verdict
+from nybble.gpu.selfcheck import verdict
 from nybble.models.synthetic import write_checkpoint
 from nybble.server.engine import startup
 from nybble.server.engine.messages import EngineOptions
+from support.devices import GPU_BYTES, AsGpu
 from support.scoring import worst_error
 
 
@@ -48,12 +49,6 @@ def assert_serves_correctly_but_keeps_no_verdict(runner, folder):
     assert not list((folder.parent / "verdicts").iterdir())
 
 
-def check_as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(
-        startup, "check_kernels", lambda *given, **_: kernels.check_kernels(*given, smallest_only=False)
-    )
-
-
 @pytest.mark.parametrize(
     ("file", "right", "wrong", "warning"),
     [
@@ -73,12 +68,11 @@ def test_a_wrong_kernel_is_replaced_with_a_warning(folder, plant, caplog, file, 
     assert_serves_correctly_but_keeps_no_verdict(runner, folder)
 
 
-def test_the_full_check_finds_a_fault_in_a_larger_tile(folder, plant, caplog, monkeypatch):
-    check_as_on_a_gpu(monkeypatch)
+def test_the_full_check_finds_a_fault_in_a_larger_tile(folder, plant, caplog):
     plant(
         "matmul_tiled.cu", "first_token + j / 2 * 8", "first_token + j / 2 % 4 * 8", GROUP=128, WARP_TILES=8
     )
-    runner = start(folder)
+    runner = start(folder, AsGpu(memory_bytes=GPU_BYTES))
     assert "matmul_tiled for 4-bit weights in groups of 128 and 64 tokens" in caplog.text
     assert len(caplog.records) == 1
     assert_serves_correctly_but_keeps_no_verdict(runner, folder)
@@ -123,3 +117,21 @@ def test_a_pass_is_remembered_for_one_card_and_one_set_of_cubins(folder, plant, 
     plant("gather.cu", "THREADS = 256", "THREADS = 128")
     start(folder)
     assert len(checks) == 2
+
+
+def test_a_kernel_that_faults_is_named(folder, plant):
+    plant("matmul_stream.cu", "if (i < count) fetch_record", "fetch_record")
+    with pytest.raises(
+        DeviceError, match=r"(?s)matmul_stream for .* at 1 x 128 x 256, failed .* will not start"
+    ):
+        start(folder)
+
+
+def test_graphs_that_do_not_fit_are_done_without(folder, caplog):
+    class Full(EmulatedDriver):
+        def capture(self, enqueue):
+            raise DeviceError("out of memory")
+
+    runner = start(folder, Full())
+    assert "(out of memory); a lower --kv-tokens" in caplog.text
+    assert_serves_correctly_but_keeps_no_verdict(runner, folder)

@@ -6,14 +6,17 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from nybble.gpu.batch import BatchWriter
 from nybble.gpu.cpu.device import CpuDevice
 from nybble.gpu.cuda.device import KernelDevice
-from nybble.gpu.device import Capacity
+from nybble.gpu.device import Capacity, upload
 from nybble.gpu.emulator.driver import EmulatedDriver
 
 CAPACITY = Capacity(
     rows=320, slots=16, picks=16, hidden=328, heads=4, kv_heads=2, head_size=64, vocab_size=300
 )
+
+SPARE = 3
 
 # Both types in both warp orders. One order runs a large card's pipelines, and the other a small card's.
 EMULATED = [f"{dtype}-{order}" for dtype in ("float16", "bfloat16") for order in ("forward", "reverse")]
@@ -29,6 +32,16 @@ def open_device(kind, *, sms=4, **sizes):
     return KernelDevice(driver, np.float16 if dtype == "float16" else ml_dtypes.bfloat16, capacity)
 
 
+def padded_batch(device, spans, work, slot_pages):
+    """A step as a graph sees it: every table has spare entries, and these point far out of bounds."""
+    rows, picks = sum(span.stop - span.start for span in spans), sum(span.picks for span in spans)
+    room = work.most(rows + SPARE, len(spans) + SPARE, picks + SPARE)
+    writer = BatchWriter(room, slot_pages)
+    writer.buffer[:] = 0x3F
+    writer.write(spans, work)
+    return room.of(writer.views(upload(device, writer.buffer)))
+
+
 def rounding(device):
     """Relative, for one rounding of an activation. Sums of many float32 terms set the floor."""
     return max(float(ml_dtypes.finfo(device.dtype).eps) / 2, 1e-6)
@@ -40,3 +53,16 @@ def assert_close(got, wanted, allowed):
     assert ratios.max() <= 1, (
         f"{ratios.max():.3g} times the bound at {np.unravel_index(ratios.argmax(), ratios.shape)}"
     )
+
+
+GPU_BYTES = 640 << 20  # a little more than start-up keeps in reserve
+
+
+class AsGpu:
+    """An emulator that start-up takes for a real card, so that it sizes and checks as it does on one."""
+
+    def __init__(self, **options):
+        self._driver = EmulatedDriver(**options)
+
+    def __getattr__(self, name):
+        return getattr(self._driver, name)

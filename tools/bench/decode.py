@@ -17,6 +17,7 @@ from ...gpu.sampling import Sampling
 from ...gpu.spans import PAGE_TOKENS, pages_for
 from ...models.config import read_config
 from ...models.decoder import Decoder
+from ...models.memory import weight_bytes
 from ...server.engine.loop import StepLoop
 from ...server.engine.messages import EngineOptions, Generate
 from ...server.engine.runner import Runner
@@ -138,7 +139,5 @@ def _step(loop: StepLoop) -> list[int]:
 
 def _step_bytes(decoder: Decoder, kv_tokens: float) -> int:
     """A step reads each layer and the head once. Of the embedding it reads only a few rows."""
-    config, device = decoder.config, decoder.device
-    layer = sum(device.matrix_bytes(*shape, config.group_size) for shape in config.linear_shapes.values())
-    head = device.matrix_bytes(config.vocab_size, config.hidden, None)
-    return config.layers * layer + head + round(kv_tokens * decoder.page_bytes() / PAGE_TOKENS)
+    weights = weight_bytes(decoder.device, decoder.config, tables=1)
+    return weights + round(kv_tokens * decoder.page_bytes() / PAGE_TOKENS)

@@ -15,11 +15,11 @@ from ...gpu.cuda.records import shape_of
 from ...gpu.device import Capacity, Device, Epilogue, MatmulUse
 from ...gpu.driver import Driver
 from ...gpu.sampling import Sampling
-from ...models.config import DTYPES, ModelConfig
+from ...models.config import ModelConfig
 from ...models.decoder import Decoder
 from ...models.weights import ModelWeights
 from ...server.engine.messages import DtypeName
-from ...server.engine.startup import GPU_SLOTS
+from ...server.engine.startup import GPU_SLOTS, activation_type
 from . import workloads
 from .report import Report, figure, warning_for
 from .timing import cold_copies, measure_bandwidth, seconds_each
@@ -66,8 +66,7 @@ def bench_kernels(
     device: Device = CpuDevice(capacity)
     scratch: Callable[[], AbstractContextManager[None]] = nullcontext
     if driver:
-        automatic = "bfloat16" if config.dtype == "bfloat16" else "float16"
-        device = KernelDevice(driver, DTYPES[automatic if dtype == "auto" else dtype], capacity)
+        device = KernelDevice(driver, activation_type(dtype, config, weights), capacity)
         device.load_kernels({0, config.group_size or 0})
         scratch = device.memory.scratch
 

@@ -86,16 +86,6 @@ def _halves(rng: np.random.Generator, half: Half) -> NDArray[Any]:
     return values
 
 
-def _terms(rng: np.random.Generator, half: Half) -> NDArray[Any]:
-    """The emulator multiplies in fp32, so products that only bf16 can take beyond that range are left out."""
-    values = _halves(rng, half)
-    a, b, _ = np.split(values, 3, axis=2)
-    with np.errstate(invalid="ignore"):
-        _, exponents = np.frexp(a.astype(np.float64) * b.astype(np.float64))
-    b[np.abs(exponents) > 125] = 1
-    return values
-
-
 def _exponents(rng: np.random.Generator, half: Half) -> NDArray[np.float32]:
     values = rng.uniform(-20, 1, WORDS)  # where a softmax has its weight
     values[::2] = rng.uniform(-120, 120, WORDS)[::2]
@@ -121,7 +111,7 @@ PROBES = {
     "pack": Probe("pack", _to_round, "half"),
     "unpack": Probe("unpack", _halves, "float32"),
     "unpack_fp16": Probe("unpack_fp16", lambda rng, _: _halves(rng, np.dtype(np.float16)), "float32"),
-    "fma2": Probe("fma2", _terms, "half"),
+    "fma2": Probe("fma2", _halves, "half"),
     "mask_or": Probe("mask_or", _any_bits, "uint32"),
     "fast_exp2": Probe("fast_exp2", _exponents, "float32", relative=2**-21),  # 2 ulp for each side
     "mma_exact": Probe("mma", _whole_fragments, "float32"),

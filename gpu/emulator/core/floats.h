@@ -105,7 +105,7 @@ void add_half_rules(Rules& rules, const char* type) {
   binary("mul(.rn)?.#(x2)?", [](float a, float b) { return a * b; });
   binary("min.#(x2)?", [](float a, float b) { return minimum(a, b); });
   binary("max.#(x2)?", [](float a, float b) { return maximum(a, b); });
-  auto fma = [](float a, float b, float c) { return sum_to_odd(a * b, c); };
+  auto fma = [](float a, float b, float c) { return fma_to_odd<Format>(a, b, c); };
   rules.add_typed("fma.rn.#(x2)?", type, "Rrrr", on_halves<Format, decltype(fma), 3>);
   rules.lanewise("neg.#(x2)?", type, [](u32 a) { return a ^ 0x80008000; });
   rules.lanewise("abs.#(x2)?", type, [](u32 a) { return a & 0x7FFF7FFF; });

@@ -97,3 +97,12 @@ float directed_fma(float a, float b, float c) {
   double sign = direction == Toward::Down ? -1 : 1;  // when rounding down, x - x is -0
   return round_to_float<direction>(sign * sum_to_odd(sign * a * b, sign * c));
 }
+
+// a * b + c, ready to be narrowed to 16 bits. A product of two bf16 can leave a float's range; one of two fp16 cannot.
+template <class Format>
+float fma_to_odd(float a, float b, float c) {
+  if constexpr (std::is_same_v<Format, F16>) return sum_to_odd(a * b, c);
+  double sum = sum_to_odd(double(a) * b, double(c));
+  float truncated = round_to_float<Toward::Zero>(sum);
+  return as_float(to_word(truncated) | u32(truncated != sum));
+}

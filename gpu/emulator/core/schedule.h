@@ -2,6 +2,7 @@
 // next barrier, which is as far ahead of the others as a card could let it get. Within a warp, the lanes
 // that are furthest behind run first, and paths merge where they meet.
 #pragma once
+#include <numeric>
 
 #include <algorithm>
 
@@ -102,8 +103,11 @@ class Scheduler {
 
   void run_grid() {
     u64 blocks = u64(launch.grid[0]) * launch.grid[1] * launch.grid[2];
+    // In reverse, blocks go by long strides from the last, so that those of different tiles interleave.
+    u64 stride = blocks * 3 / 8 + 1;
+    while (std::gcd(stride, blocks) > 1) ++stride;
     for (u64 turn = 0; turn < blocks; ++turn) {
-      u64 index = launch.reverse ? blocks - 1 - turn : turn;
+      u64 index = launch.reverse ? blocks - 1 - turn * stride % blocks : turn;
       for (int axis = 0; axis < 3; index /= launch.grid[axis++]) position[axis] = index % launch.grid[axis];
       run_block();
     }

@@ -1,10 +1,12 @@
 """CudaDriver, CuPy and cuda-bindings on stub_libcuda.c. test_driver.py runs this file in a child process."""
 
+import ctypes
 import gc
 import json
 import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.machinery import ExtensionFileLoader
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,6 +20,32 @@ from nybble.gpu.driver import Binary, DeviceError
 ARGUMENTS = [np.int32(-7), np.uint64(0xFEDCBA9876543210), np.float32(1e-5), np.uint32(2**32 - 1)]
 ENTRY = "kernel_4844"  # the widths of those
 SHARED = (227 << 10) - 1024  # what the stub's kernels leave of an H100's shared memory
+
+
+@pytest.fixture(autouse=True, scope="session")
+def without_the_runtime():
+    """CUDA's runtime will not start on a stub. RawModule asks it three things, which we answer in its place.
+
+    Cython modules find each other's functions in `__pyx_capi__` as they are imported.
+    """
+    name_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+    capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCapsule_New", ctypes.pythonapi))
+    answers = {
+        "getDevice": ctypes.PYFUNCTYPE(ctypes.c_int)(lambda: 0),
+        "getDeviceCount": ctypes.PYFUNCTYPE(ctypes.c_int)(lambda: 1),
+        "_ensure_context": ctypes.PYFUNCTYPE(ctypes.py_object)(lambda: None),
+    }
+    execute = ExtensionFileLoader.exec_module
+
+    def execute_and_answer(loader, module):
+        execute(loader, module)
+        if module.__name__ == "cupy_backends.cuda.api.runtime":
+            for name, answer in answers.items():
+                module.__pyx_capi__[name] = capsule(answer, name_of(module.__pyx_capi__[name]), None)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ExtensionFileLoader, "exec_module", execute_and_answer)
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -50,25 +78,7 @@ def binary(tmp_path):
 
 
 @pytest.fixture
-def raw_module(driver, monkeypatch):
-    """CuPy's own classes, less their two steps that ask the runtime for the current device."""
-    import cupy
-
-    class RawKernel(cupy.RawKernel):
-        kernel = None  # a property of CuPy's that looks up a cache for each device
-
-    class RawModule(cupy.RawModule):
-        def get_function(self, name):
-            module, kernel = cupy.cuda.Module(), RawKernel(None, name)
-            module.ptr = cupy.cuda.driver.moduleLoad(self.file_path)
-            kernel.kernel = module.get_function(name)
-            return kernel
-
-    monkeypatch.setattr(cupy, "RawModule", RawModule)
-
-
-@pytest.fixture
-def function(driver, stream, binary, raw_module, calls):
+def function(driver, stream, binary, calls):
     function = driver.load(binary, ENTRY)
     gc.collect()
     assert [(call.call, call.path) for call in calls()] == [("cuModuleLoad", str(binary.cubin))]
@@ -99,7 +109,7 @@ def test_a_launch_passes_exact_bytes_on_our_stream(function, stream, calls):
     assert launch.stream == stream
 
 
-def test_a_kernel_may_have_no_arguments(driver, binary, raw_module, calls):
+def test_a_kernel_may_have_no_arguments(driver, binary, calls):
     driver.load(binary, "kernel_").launch((1, 1, 1), 32, 0, [])
     assert [call.arguments for call in calls() if call.call == "cuLaunchKernel"] == [""]
 
@@ -200,7 +210,7 @@ def test_a_failed_capture_reports_its_first_fault_and_frees_the_stream(driver, s
     assert names(calls())[-1] == "cuGraphDestroy"
 
 
-def test_each_call_reaches_its_own_card_from_any_thread(driver, binary, raw_module, calls):
+def test_each_call_reaches_its_own_card_from_any_thread(driver, binary, calls):
     second = CudaDriver(1)
     calls()
     driver.allocate(8)
@@ -216,14 +226,16 @@ def test_a_fault_in_a_kernel_is_reported_by_the_wait(driver, monkeypatch):
         driver.record().wait()
 
 
-def test_an_error_of_cupys_driver_layer_becomes_ours(driver, binary, raw_module):
+def test_an_error_of_cupys_driver_layer_becomes_ours(driver, binary):
     binary.cubin.unlink()
     with pytest.raises(DeviceError, match=rf"{ENTRY} from .*digest\.cubin.*FILE_NOT_FOUND"):
         driver.load(binary, ENTRY)
 
 
-def test_an_error_of_cupys_runtime_becomes_ours(driver, binary):
-    """With RawModule untouched, the call gets as far as the runtime, which needs a real driver."""
+def test_an_error_of_cupys_runtime_becomes_ours(driver, binary, monkeypatch):
+    import cupy
+
+    monkeypatch.setattr(cupy, "RawModule", lambda path: cupy.cuda.runtime.memGetInfo())
     with pytest.raises(DeviceError, match=f"cannot load {ENTRY}.*cudaError"):
         driver.load(binary, ENTRY)
 
@@ -256,7 +268,7 @@ def test_a_card_that_is_not_there_is_refused():
 @pytest.mark.parametrize("module", ["cupy", "cuda.bindings"])
 def test_a_missing_package_names_the_extra(monkeypatch, module):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(DeviceError, match=r"nybble\[cuda1[23]\]"):
+    with pytest.raises(DeviceError, match=r"\.\[cuda12\]|cuda1[23] extra"):
         CudaDriver()
 
 

@@ -59,6 +59,26 @@ def test_every_variant_builds_without_spills_and_fits_the_card(arch):
     assert not faults
 
 
+def test_what_passes_between_blocks_is_fenced():
+    """The emulator has no caches and runs a block at a time, so it cannot miss these."""
+    built = sources(DTYPES[0], [128], 128, SHARED_BYTES[90])
+    joining = set()
+    for source, binary in zip(built, Compiler(90).compile_all(built), strict=True):
+        assert ".nc." not in binary.ptx, source
+        steps = re.findall(
+            r"membar\.gl|bar\.sync|bar\.red|bar\.warp|atom\.global\.inc|st\.global", binary.ptx
+        )
+        order = " ".join(steps)
+        if "atom.global.inc" in order:
+            joining.add(source.file)
+            assert "membar.gl bar.sync atom.global.inc membar.gl bar.red" in order, source
+        if source.file == "attention_decode.cu":
+            assert (
+                order.count("st.global membar.gl bar.warp") == 2
+            )  # the new token, in both places that fetch
+    assert len(joining) == 5
+
+
 def test_every_source_file_is_among_the_variants():
     assert {source.file for source in every_source(90)} == {path.name for path in SOURCE_FOLDER.glob("*.cu")}
 

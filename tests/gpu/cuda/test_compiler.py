@@ -133,7 +133,7 @@ def test_an_unknown_architecture_is_refused():
 
 def test_a_missing_nvrtc_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
-    with pytest.raises(NybbleError, match=r"nybble\[cuda12\]"):
+    with pytest.raises(NybbleError, match=r"\.\[cuda12\]|cuda12 extra"):
         Compiler(80)
 
 

@@ -49,6 +49,7 @@ def test_llama_3_8b_keeps_an_h100_busy_at_every_batch_size():
         shape = MatrixShape(outputs, inputs, 128)
         assert isinstance(plan_for(1, shape, H100).variant, tiling.Stream)
         assert plan_for(2048, shape, H100).variant.tokens == 128
+        assert plan_for(1152, MatrixShape(4096, inputs, 128), H100).variant.tokens == 64  # not 144 blocks
         for tokens in (1, 4, 8, 16, 32, 64, 128, 256, 512, 2048):
             blocks = math.prod(plan_for(tokens, shape, H100).grid)
             assert blocks >= (0.95 if tokens <= 64 else 0.75) * H100.sms, (shape, tokens)

@@ -214,6 +214,14 @@ def test_fma_rounds_once(bench, rng, opcode, dtype):
     np.testing.assert_array_equal(got.astype(np.float64), wanted.astype(np.float64))
 
 
+def test_a_bf16_product_may_leave_the_range_of_a_float(bench):
+    tiny, huge = 2.0**-133, 2.0**127
+    cases = [(-(2.0**-126), tiny, 0.0, -0.0), (huge, 2.5, -1.5 * huge, huge)]
+    a, b, c, wanted = np.array(cases * 32).T.astype(BF16, order="C")
+    got = execute(bench, "fma.rn.bf16x2", np.uint32, *(x.view(np.uint32) for x in (a, b, c)))
+    assert got.tobytes() == wanted.tobytes()
+
+
 @pytest.mark.parametrize(("name", "dtype"), [("f16", np.float16), ("bf16", BF16)])
 def test_half_conversions_of_every_value_and_every_tie(bench, name, dtype):
     halves = np.arange(1 << 16, dtype=np.uint16).view(dtype)

@@ -5,11 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from nybble.gpu.device import upload, upload_batch
+from nybble.gpu.cuda.array import DeviceArray
+from nybble.gpu.device import upload
 from nybble.gpu.spans import Span
 from nybble.gpu.tables import Tables
 from nybble.gpu.weights import DenseWeight
-from support.devices import EMULATED, assert_close, every_device, open_device, rounding
+from support.devices import EMULATED, SPARE, assert_close, every_device, open_device, padded_batch, rounding
+
+FAR_PAGE = 1 << 20
 
 
 def turned(x, angles):
@@ -51,21 +54,26 @@ def check(device, ranges, heads, kv_heads, size, *, sharpness=1.0, **work):
             )
 
     spans = [Span(slot, start, stop, 0) for slot, (start, stop) in enumerate(ranges)]
-    batch = upload_batch(device, spans, replace(device.attention_work, **work), slot_pages)
-    arrays = upload(device, narrow(np.vstack(new_rows))), upload(device, rope), upload(device, cache)
-    out = device.empty((len(wanted), heads * size), device.dtype)
-    device.attend(batch, Tables(None, upload(device, pages), None), *arrays, out)
+    batch = padded_batch(device, spans, replace(device.attention_work, **work), slot_pages)
+    qkv = narrow(np.vstack([*new_rows, np.full((SPARE, new_rows[0].shape[1]), np.nan)]))
+    qkv, rope, cache = upload(device, qkv), upload(device, rope), upload(device, cache)
+    table, pool = pages, cache
+    if isinstance(cache, DeviceArray):  # as if these were the last pages of a pool of many gigabytes
+        table = pages + FAR_PAGE
+        pool = replace(cache, address=(cache.address - FAR_PAGE * cache[0].nbytes) % 2**64)
 
     wanted = np.array(wanted)
-    assert_close(
-        device.read(out), wanted, 16 * sharpness * rounding(device) * wanted.std(axis=1, keepdims=True)
-    )
-    after = device.read(arrays[2]).astype(np.float64)
+    for _ in range(2):  # the second launch relies on the counters that the first one reset
+        out = upload(device, np.full((len(qkv), heads * size), np.nan, device.dtype))
+        device.attend(batch, Tables(None, upload(device, table), None), qkv, rope, pool, out)
+    allowed = 16 * sharpness * rounding(device) * wanted.std(axis=1, keepdims=True)
+    assert_close(device.read(out)[:-SPARE], wanted, allowed)
+    after = device.read(cache).astype(np.float64)
     for slot, (_, stop) in enumerate(ranges):
         stored = after[pages[slot]].transpose(0, 3, 1, 2, 4).reshape(-1, kv_heads, 2, size)
         assert_close(stored[:stop], held[slot], rounding(device) * np.abs(held[slot]) + 1e-6)
         assert np.isnan(stored[stop:]).all()
-    return batch
+    return device.read(batch.counts)[0]
 
 
 def device_for(kind, heads, kv_heads, size):
@@ -79,19 +87,19 @@ shapes = pytest.mark.parametrize("shape", [(2, 2, 64), (6, 2, 64), (7, 1, 128), 
 @shapes
 @pytest.mark.parametrize("split", [False, True])
 def test_decode_at_the_edges_of_tiles_and_pages(kind, shape, split):
-    ranges = [(position, position + 1) for position in (0, 15, 16, 63, 64, 65, 128, 470)]
-    batch = check(device_for(kind, *shape), ranges, *shape, wave=12 if split else 1)
-    assert (len(batch.decode_items) > len(ranges)) == split
-    assert not len(batch.prefill_items)
+    ranges = [(position, position + 1) for position in (0, 15, 16, 63, 64, 65, 128, 470, 200, 330)]
+    counts = check(device_for(kind, *shape), ranges, *shape, wave=16 if split else 1)
+    assert (counts["decode_items"] > len(ranges)) == split
+    assert not counts["prefill_items"]
 
 
 @every_device
 @shapes
 def test_prefill_chunks_beside_decodes(kind, shape):
     ranges = [(0, 2), (200, 201), (0, 67), (61, 66), (128, 163), (5, 6)]
-    batch = check(device_for(kind, *shape), ranges, *shape)
-    assert len(batch.decode_items)
-    assert len(batch.prefill_items)
+    counts = check(device_for(kind, *shape), ranges, *shape)
+    assert counts["decode_items"]
+    assert counts["prefill_items"]
 
 
 @every_device
@@ -101,13 +109,18 @@ def test_a_long_prompt_with_one_head_for_each_kv_head(kind):
 
 @pytest.mark.parametrize("kind", EMULATED[:2])
 def test_a_group_too_large_for_the_decode_kernel(kind):
-    batch = check(device_for(kind, 20, 1, 64), [(70, 71), (0, 1)], 20, 1, 64)
-    assert not len(batch.decode_items)
+    counts = check(device_for(kind, 20, 1, 64), [(70, 71), (0, 1)], 20, 1, 64)
+    assert not counts["decode_items"]
 
 
 @pytest.mark.parametrize("kind", ["cpu", *EMULATED[:2]])
 def test_scores_whose_exponentials_overflow(kind):
     check(device_for(kind, 4, 2, 64), [(300, 301), (100, 140)], 4, 2, 64, sharpness=64)
+
+
+@pytest.mark.parametrize("kind", EMULATED[:2])
+def test_a_base_that_rises_after_many_keys(kind):
+    check(device_for(kind, 16, 1, 64), [(700, 701), (900, 901), (400, 410)], 16, 1, 64, sharpness=8, wave=1)
 
 
 @every_device
@@ -117,8 +130,10 @@ def test_gather_looks_up_tokens_and_enters_new_pages(kind):
     tokens = rng.integers(0, 37, (3, 192)).astype(np.int32)
     tables = Tables(upload(device, tokens), upload(device, np.full((3, 3), -1, np.int32)), None)
     spans = [Span(2, 60, 130, 0, new_pages=(5, 9)), Span(0, 3, 4, 0), Span(1, 64, 65, 0, new_pages=(7,))]
-    residual = device.empty((72, 584), np.float32)
-    batch = upload_batch(device, spans, device.attention_work, slot_pages=3)
+    residual = device.empty((72 + SPARE, 584), np.float32)
+    batch = padded_batch(device, spans, device.attention_work, slot_pages=3)
     device.gather(batch, tables, device.load_matrix([DenseWeight("table", table)]), residual)
-    assert np.array_equal(device.read(residual), table[[*tokens[2, 60:130], tokens[0, 3], tokens[1, 64]]])
+    assert np.array_equal(
+        device.read(residual)[:72], table[[*tokens[2, 60:130], tokens[0, 3], tokens[1, 64]]]
+    )
     assert device.read(tables.pages).tolist() == [[-1, -1, -1], [-1, 7, -1], [-1, 5, 9]]

@@ -192,3 +192,21 @@ def test_add_norm(kind, hidden):
     assert_close(device.read(summed), total, 1e-6)
     wanted = rms_norm(total, gain)
     assert_close(device.read(out), wanted, rounding(device) * np.abs(wanted) + 2e-6)
+
+
+@every_device
+@pytest.mark.parametrize("tokens", [3, 12])
+def test_a_residual_as_small_as_epsilon_and_gates_whose_exponentials_overflow(kind, tokens):
+    device, eye = open_device(kind, hidden=64), np.eye(64, dtype=np.float16)
+    matrix = device.load_matrix([DenseWeight("gate", 128 * eye), DenseWeight("up", eye)], gated=True)
+    residual, gain = (
+        3e-3 * np.random.default_rng(8).standard_normal((tokens, 64), np.float32),
+        np.ones(64, np.float32),
+    )
+    out = device.empty((tokens, 64), device.dtype)
+    device.matmul(
+        Normed(upload(device, residual), Norm(upload(device, gain), 1e-5)), matrix, out, Epilogue.SWIGLU
+    )
+    x = rms_norm(residual, gain)
+    wanted = 128 * x * x / (1 + np.exp(-128 * x))
+    assert_close(device.read(out), wanted, 4 * rounding(device) * (wanted + 0.1))

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from nybble.gpu.device import upload, upload_batch
+from nybble.gpu.device import upload
 from nybble.gpu.sampling import NOT_FINITE, PICK, Sampling
 from nybble.gpu.spans import Span
 from nybble.gpu.tables import Tables, is_plain, settings_row
-from support.devices import EMULATED, open_device
+from support.devices import EMULATED, SPARE, open_device, padded_batch
 
 every_sampler = pytest.mark.parametrize("kind", ["cpu", *EMULATED[:2]])
 VOCAB = 9001  # three slices, the last one short and odd
@@ -16,20 +16,21 @@ VOCAB = 9001  # three slices, the last one short and odd
 def sample(kind, logits, samplings, *, history=(0, 0), prompt_len=1, known=None, position=None):
     """A pick for each sampling, after `history`. Returns the picks and the slots' tokens."""
     count, vocab = len(samplings), logits.shape[-1]
-    device = open_device(kind, vocab_size=vocab, picks=count, slots=count)
+    device = open_device(kind, vocab_size=vocab, picks=count + SPARE, slots=count)
     position = len(history) - 1 if position is None else position
-    rows = np.full((count, vocab + vocab % 2), np.nan, np.float32)
-    rows[:, :vocab] = logits
-    settings = np.concatenate([settings_row(sampling, prompt_len) for sampling in samplings])
+    rows = np.full((count + SPARE, vocab + vocab % 2), np.nan, np.float32)
+    rows[:count, :vocab] = logits
+    settings = np.concatenate([settings_row(sampling, prompt_len) for sampling in reversed(samplings)])
     tables = Tables(
         upload(device, np.tile(np.int32([*history, -7]), (count, 1))), None, upload(device, settings)
     )
-    spans = [Span(slot, position, position + 1, 1) for slot in range(count)]
-    batch = upload_batch(device, spans, device.attention_work, 1)
+    # A pick's index, its row and its slot all differ: the slots are in reverse, and a span starts at 0.
+    spans = [Span(slot, 0, position + 1, 1) for slot in reversed(range(count))]
+    batch = padded_batch(device, spans, device.attention_work, 1)
     for _ in range(2):  # the second time relies on the counters and histograms that the first one reset
         picks, plain = upload(device, np.zeros(count, PICK)), all(map(is_plain, samplings))
         device.sample(batch, tables, upload(device, rows), picks, known=known or vocab, plain=plain)
-    return device.read(picks), device.read(tables.tokens)
+    return device.read(picks), device.read(tables.tokens)[::-1]
 
 
 def random_logits(seed, vocab=VOCAB, spread=3):
@@ -190,3 +191,14 @@ def test_logits_that_are_not_finite_fail_their_row_alone(kind, spoiled):
     assert picks["token"][[0, 2]].tolist() == [NOT_FINITE] * 2
     assert tokens[[0, 2], -1].tolist() == [0, 0]
     assert picks["token"][1] == picks["top_tokens"][3, 0] == logits[1].argmax()
+
+
+@every_sampler
+def test_equal_logits_tie_to_the_lowest_id_and_pass_a_filter_together(kind):
+    logits = np.zeros(VOCAB, np.float32)
+    logits[0], logits[4096:] = -2, -1  # the first slice has 62% of the mass, all in one bin
+    picks, _ = sample(
+        kind, logits, [Sampling(temperature=0), *(Sampling(top_p=0.5, seed=n) for n in range(15))]
+    )
+    assert picks["token"][0] == 1
+    assert 2048 < picks["token"].max() < 4096

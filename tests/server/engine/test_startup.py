@@ -14,6 +14,7 @@ from nybble.models.synthetic import write_checkpoint
 from nybble.server.engine.messages import EngineOptions
 from nybble.server.engine.runner import buckets
 from nybble.server.engine.startup import start_runner
+from support.devices import GPU_BYTES, AsGpu
 from support.scoring import worst_error
 
 MODELS = {
@@ -72,6 +73,15 @@ def test_buckets_end_at_the_limit_and_waste_little():
     assert all(min(size for size in sizes if size >= rows) <= max(1.5 * rows, 16) for rows in range(1, 513))
 
 
+def test_on_a_gpu_the_pool_takes_all_but_the_reserve(tmp_path, caplog):
+    driver, folder = AsGpu(memory_bytes=GPU_BYTES), write_checkpoint(tmp_path, group_size=128)
+    runner, _ = start(folder, driver)
+    assert (runner.limits.slots, runner.limits.step_tokens) == (256, 2048)
+    assert 512 << 20 < driver.free_bytes() < 517 << 20
+    assert worst_error(runner, folder, prompt_lengths=(150, 90, 9)) < 0.03
+    assert not caplog.records
+
+
 def test_the_default_pool_off_a_gpu_is_at_most_a_gibibyte(tmp_path, caplog):
     caplog.set_level(logging.INFO)
     runner, ready = start(write_checkpoint(tmp_path, max_position_embeddings=2**21), max_batch_size=1)
@@ -101,5 +111,5 @@ def test_weights_that_cannot_fit_are_refused_before_loading(tmp_path):
         (folder / "config.json").read_text().replace('"num_hidden_layers": 2', '"num_hidden_layers": 4000')
     )
     (folder / "config.json").write_text(config)
-    with pytest.raises(NybbleError, match=r"the weights take 1\.10 GiB, and .* has 0\.2\d GiB free"):
+    with pytest.raises(NybbleError, match=r"the weights take 1\.10 GiB on .*, which has 0\.2\d GiB"):
         start(folder, EmulatedDriver(memory_bytes=2**28), random_weights=True)

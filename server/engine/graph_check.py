@@ -1,0 +1,67 @@
+"""Captures a runner's graphs, and makes sure that replays give the bits of eager steps."""
+
+from __future__ import annotations
+
+import logging
+
+from ...gpu.driver import DeviceError
+from ...gpu.sampling import Sampling
+from ...gpu.spans import PAGE_TOKENS, Span
+from .runner import Runner, buckets
+
+log = logging.getLogger(__name__)
+
+
+def capture_graphs(runner: Runner) -> bool:
+    """False if the runner has to do without them."""
+    try:
+        runner.capture_graphs()
+    except DeviceError as error:
+        _drop_graphs(
+            runner, f"graphs cannot be captured ({error}); a lower --kv-tokens leaves them more memory"
+        )
+        return False
+    return True
+
+
+def capture_checked_graphs(runner: Runner, *, smallest_only: bool) -> bool:
+    eager = _trial_steps(runner, smallest_only)
+    if not capture_graphs(runner):
+        return False
+    agree = _trial_steps(runner, smallest_only) == eager
+    if not agree:
+        _drop_graphs(runner, "a graph replay disagrees with the eager step; please report this")
+    return agree
+
+
+def _drop_graphs(runner: Runner, reason: str) -> None:
+    runner.drop_graphs()
+    log.warning(
+        "WARNING: on %s, %s. Serving without graphs, which is slower.",
+        runner.decoder.device.description,
+        reason,
+    )
+
+
+def _trial_steps(runner: Runner, smallest_only: bool) -> list[bytes]:
+    """Every kind of graph. Each step overwrites the last one's buffers, so stale results cannot pass.
+
+    The sizes are those of buckets, since padding could change the kernels and so the last bits.
+    """
+    limits = runner.limits
+    trials = [(2, 1, Sampling(temperature=0)), (1, 1, Sampling(top_k=5, top_p=0.9))]
+    if not smallest_only:
+        rows = max(
+            size for size in buckets(limits.step_tokens) if size <= min(limits.session_len, PAGE_TOKENS)
+        )
+        trials.append(
+            (rows, max(size for size in buckets(limits.step_picks) if size <= min(rows, 16)), Sampling())
+        )
+
+    results = []
+    for index, (rows, picks, sampling) in enumerate(trials):
+        prompt = [(index + 7 * row) % runner.decoder.config.vocab_size for row in range(rows)]
+        runner.admit(0, prompt, rows, (), sampling)
+        got = runner.submit([Span(0, 0, rows, picks, new_pages=(0,))]).result()
+        results.append(got["token"].tobytes() + got["logprob"].tobytes())
+    return results
