@@ -1,5 +1,4 @@
 // What decode and prefill attention share: a warp's running softmax over tiles of keys, on the tensor cores.
-// Queries, keys and values lie in shared memory as swizzled tiles, a head to a row.
 #pragma once
 #include "kv_cache.cuh"
 
@@ -10,28 +9,10 @@ static_assert(HEAD == 64 || HEAD == 128, "SCORE_SCALE knows two head sizes");
 constexpr float NO_SCORE = -1e30f;
 constexpr float HEADROOM = 8;  // weights stay under 256, well inside fp16
 
-DEVICE void store_query(u8* tile, int row, int part, ChunkPair query) {
-  *reinterpret_cast<uint4*>(tile + swizzled(row, part, HEAD_BYTES)) = query.low;
-  *reinterpret_cast<uint4*>(tile + swizzled(row, part + ROPE_THREADS, HEAD_BYTES)) = query.high;
-}
-
-// Start THREADS threads copying KEYS keys, and then their values, into a stage. Rows from `written` on become
-// zeros: the page may hold anything there, and a weight of zero does not cancel a NaN.
-template <int KEYS, int THREADS>
-DEVICE void fetch_keys(u8* stage, const half* keys, int written, int thread) {
-  const int chunk = thread % HEAD_CHUNKS, first = thread / HEAD_CHUNKS;
-  const half* from = opaque(keys + thread * 8);
-#pragma unroll
-  for (int row = 0; row < KEYS; row += THREADS / HEAD_CHUNKS) {
-    u8* to = stage + swizzled(first + row % 8, chunk, HEAD_BYTES) + row / 8 * 8 * HEAD_BYTES;
-    copy_async_or_zero(to, from + row * HEAD, row < written - first);
-    copy_async_or_zero(to + KEYS * HEAD_BYTES, from + row * HEAD + VALUES, row < written - first);
-  }
-}
-
-// A lane's place in the four matrices of a 16 x 16 block of a swizzled tile, `step` blocks along the head.
-DEVICE int block_offset(int row, int half_block, int step) {
-  return swizzled(row, step % 4 * 2 + half_block, HEAD_BYTES) + step / 4 * 128;
+// Put a thread's slice of a query into a swizzled tile.
+DEVICE void store_query(u8* tile, int row, int part, const Slice& query) {
+  *reinterpret_cast<uint4*>(tile + swizzled(row, part, HEAD_BYTES)) = chunk_of<TILE_BF16>(query, 0);
+  *reinterpret_cast<uint4*>(tile + swizzled(row, part + HEAD_THREADS, HEAD_BYTES)) = chunk_of<TILE_BF16>(query, 1);
 }
 
 // Attention so far for TILES tiles of 16 queries. A lane holds parts of two queries in each: h = 0 and 1 are
@@ -50,10 +31,10 @@ struct Attention {
   DEVICE float total(int m, int h) const { return warp_reduce<4>(sum[m][h], Sum()); }
 
   // Take in KEYS more keys. If `masked`, query (m, h) sees only the first visible(m, h) of them.
-  template <int KEYS, class Visible>
-  DEVICE void add(const u8* queries, const u8* keys, const u8* values, bool masked, Visible visible) {
+  template <int KEYS, class Reader, class Visible>
+  DEVICE void add(const u8* queries, Reader reader, bool masked, Visible visible) {
     float scores[TILES][KEYS / 8][4] = {};
-    score(scores, queries, keys);
+    score(scores, queries, reader);
     if (masked) {
 #pragma unroll
       for (int m = 0; m < TILES; ++m)
@@ -62,13 +43,13 @@ struct Attention {
           if (i / 4 * 8 + lane_id() % 4 * 2 + i % 2 >= visible(m, i % 4 / 2)) scores[m][i / 4][i % 4] = -infinity();
     }
     soften(scores);
-    weigh(scores, values);
+    weigh(scores, reader);
   }
 
  private:
   // scores = Q * K^T
-  template <int BLOCKS>
-  DEVICE void score(float (&scores)[TILES][BLOCKS][4], const u8* queries, const u8* keys) {
+  template <int BLOCKS, class Reader>
+  DEVICE void score(float (&scores)[TILES][BLOCKS][4], const u8* queries, Reader& reader) {
     const int lane = lane_id();
 #pragma unroll
     for (int step = 0; step < HEAD / 16; ++step) {
@@ -79,11 +60,11 @@ struct Attention {
 #pragma unroll
       for (int n = 0; n < BLOCKS; n += 2) {
         half2 k[4];
-        load_matrices(k, keys + n * 8 * HEAD_BYTES + block_offset(lane % 8 + lane / 16 * 8, lane / 8 % 2, step));
+        reader.keys(k, n / 2, step);
 #pragma unroll
         for (int m = 0; m < TILES; ++m) {
-          mma(scores[m][n], q[m], k[0], k[1]);
-          mma(scores[m][n + 1], q[m], k[2], k[3]);
+          mma<TILE_BF16>(scores[m][n], q[m], k[0], k[1]);
+          mma<TILE_BF16>(scores[m][n + 1], q[m], k[2], k[3]);
         }
       }
     }
@@ -129,9 +110,8 @@ struct Attention {
   }
 
   // out += P * V. Two C fragments side by side are laid out as one A fragment, so P never leaves its lane.
-  template <int BLOCKS>
-  DEVICE void weigh(const float (&weights)[TILES][BLOCKS][4], const u8* values) {
-    const int lane = lane_id();
+  template <int BLOCKS, class Reader>
+  DEVICE void weigh(const float (&weights)[TILES][BLOCKS][4], Reader& reader) {
 #pragma unroll
     for (int n = 0; n < BLOCKS; n += 2) {
       half2 p[TILES][4];
@@ -139,15 +119,15 @@ struct Attention {
       for (int m = 0; m < TILES; ++m)
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          p[m][i] = pack(weights[m][n + i / 2][i % 2 * 2], weights[m][n + i / 2][i % 2 * 2 + 1]);
+          p[m][i] = pack<TILE_BF16>(weights[m][n + i / 2][i % 2 * 2], weights[m][n + i / 2][i % 2 * 2 + 1]);
 #pragma unroll
       for (int step = 0; step < HEAD / 16; ++step) {
         half2 v[4];
-        load_matrices_transposed(v, values + n * 8 * HEAD_BYTES + block_offset(lane % 16, lane / 16, step));
+        reader.values(v, n / 2, step);
 #pragma unroll
         for (int m = 0; m < TILES; ++m) {
-          mma(out[m][2 * step], p[m], v[0], v[1]);
-          mma(out[m][2 * step + 1], p[m], v[2], v[3]);
+          mma<TILE_BF16>(out[m][2 * step], p[m], v[0], v[1]);
+          mma<TILE_BF16>(out[m][2 * step + 1], p[m], v[2], v[3]);
         }
       }
     }

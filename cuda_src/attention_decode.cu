@@ -5,17 +5,18 @@
 //   partials  f32   [items][heads][PARTIAL]   only for spans that are split
 //   counters  u32   [items][kv_heads]
 //
-// Work:   the grid is (KV heads, items), and an item is a run of one request's pages. Each warp streams 16
-//         tokens of every page through a ring of its own. The warps' results merge in order, and so do the
-//         items', in the last block of a request to finish.
-// Shared: the queries, then the rings.
-// Needs:  heads / kv_heads <= 16. STAGES pages in each ring.
+// Work:   the grid is (KV heads, items), and an item is a run of one request's pages. Each warp takes 16
+//         tokens of every page, and decodes packed ones in its registers. The warps' results merge in order,
+//         and so do the items', in the last block of a request to finish.
+// Shared: the queries, then a ring of STAGES pages.
+// Needs:  heads / kv_heads <= 16.
 #include "attention.cuh"
 
 constexpr int WARPS = 4, THREADS = 32 * WARPS, KEYS = PAGE_TOKENS / WARPS;
-constexpr int QUERY_BYTES = 16 * HEAD_BYTES, STAGE_BYTES = 2 * KEYS * HEAD_BYTES, RING_BYTES = STAGES * STAGE_BYTES;
+constexpr int QUERY_BYTES = 16 * HEAD_BYTES, QUADS = HEAD / 4;
 constexpr int PARTIAL = HEAD + 8;  // a head's undivided output, its base and sum, and padding against bank conflicts
-static_assert(16 * PARTIAL * 4 <= RING_BYTES, "a warp leaves its result in its ring");
+constexpr int RESULT_BYTES = 16 * PARTIAL * 4;
+static_assert(WARPS * RESULT_BYTES <= STAGES * STAGE_BYTES, "the warps leave their results in the ring");
 
 // Four channels of a head, over some of the keys.
 struct Partial {
@@ -29,9 +30,12 @@ struct Partial {
     base = best;
   }
 
-  DEVICE uint2 finished() const {
+  // The whole warp must call it.
+  DEVICE void finish(uint2* head, int quad, const KvHead& kv, bool live) const {
     const float scale = 1 / sum;
-    return {pack(out.x * scale, out.y * scale), pack(out.z * scale, out.w * scale)};
+    float x[4] = {out.x * scale, out.y * scale, out.z * scale, out.w * scale};
+    from_cache_basis<QUADS, 4>(x, kv);
+    if (live) head[quad] = {pack(x[0], x[1]), pack(x[2], x[3])};
   }
 };
 
@@ -49,98 +53,103 @@ DEVICE void leave_result(float* result, const Attention<1>& attention, int group
 }
 
 // Merge the warps' results, and then the items'. `partials` is this item's and `out` this row's, from the
-// group's first head on.
-DEVICE void merge_results(const u8* rings, DecodeItem item, int heads, int group, float4* partials, u32* counter,
-                          uint2* out) {
-  constexpr int QUADS = HEAD / 4;
-  for (int i = threadIdx.x; i < group * QUADS; i += THREADS) {
-    const int head = i / QUADS * (PARTIAL / 4), quad = i % QUADS;
+// group's first head on. Warps stay whole for the sake of `finish`, so spare lanes repeat the last head.
+DEVICE void merge_results(const u8* results, DecodeItem item, const KvHead& kv, int heads, float4* partials,
+                          u32* counter, uint2* out) {
+  const int group = heads / kv.kv_heads, quad = threadIdx.x % QUADS;
+  const auto for_heads = [&](auto visit) {
+    for (int first = warp_id() * 32 / QUADS; first < group; first += THREADS / QUADS) {
+      const int head = first + lane_id() / QUADS;
+      visit(min(head, group - 1), head < group);
+    }
+  };
+
+  for_heads([&](int head, bool live) {
     Partial partial;
 #pragma unroll
     for (int warp = 0; warp < WARPS; ++warp) {
-      const float4* result = reinterpret_cast<const float4*>(rings + warp * RING_BYTES) + head;
+      const float4* result = reinterpret_cast<const float4*>(results + warp * RESULT_BYTES) + head * (PARTIAL / 4);
       partial.merge(result[quad], result[QUADS]);
     }
     if (item.splits == 1) {
-      out[i] = partial.finished();
-    } else {
-      partials[head + quad] = partial.out;
-      if (quad == 0) partials[head + QUADS] = {partial.base, partial.sum, 0, 0};
+      partial.finish(out + head * QUADS, quad, kv, live);
+    } else if (live) {
+      partials[head * (PARTIAL / 4) + quad] = partial.out;
+      if (quad == 0) partials[head * (PARTIAL / 4) + QUADS] = {partial.base, partial.sum, 0, 0};
     }
-  }
+  });
   if (item.splits == 1 || !last_to_arrive(counter, item.splits)) return;
 
-  for (int i = threadIdx.x; i < group * QUADS; i += THREADS) {
+  for_heads([&](int head, bool live) {
     Partial partial;
 #pragma unroll 8
     for (int split = 0; split < item.splits; ++split) {
-      const float4* result = partials + ((split - item.split) * heads + i / QUADS) * (PARTIAL / 4);
-      partial.merge(load_coherent(result + i % QUADS), load_coherent(result + QUADS));
+      const float4* result = partials + ((split - item.split) * heads + head) * (PARTIAL / 4);
+      partial.merge(load_coherent(result + quad), load_coherent(result + QUADS));
     }
-    out[i] = partial.finished();
-  }
+    partial.finish(out + head * QUADS, quad, kv, live);
+  });
 }
 
 KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, const int* pages, int slot_pages,
-                                 const half* qkv, const float* rope, int heads, int kv_heads, half* cache,
-                                 half* out, float* partials, u32* counters) {
+                                 const half* qkv, const float* rope, int heads, int kv_heads, u8* pool,
+                                 const float* scales, const fp16* centres, half* out, float* partials,
+                                 u32* counters) {
   extern __shared__ __align__(128) u8 shared[];
+  u8* ring = shared + QUERY_BYTES;
   const int kv_head = blockIdx.x, index = blockIdx.y, group = heads / kv_heads, warp = uniform_warp_id();
   // Short attention is all latency, so loads go out as early as they can. No live item is negative: that half
   // of the test only makes the compiler read the item beside the count, and not after it.
   const DecodeItem item = items[index];
   if ((index >= counts->decode_items) | ((item.row | item.stop_page) < 0)) return;
+  const KvHead kv = {pool, scales, centres, pages + item.slot * slot_pages, kv_head, kv_heads, slot_pages};
   const half* projected = qkv + size_t(item.row) * (heads + 2 * kv_heads) * HEAD;
-  const auto keys = [&](int page) { return page_keys(cache, pages[item.slot * slot_pages + page], kv_head, kv_heads); };
-  const auto written = [&](int page) { return item.position + 1 - page * PAGE_TOKENS - warp * KEYS; };
-
-  // The one warp that will read the new token stores it, just before it fetches that page.
-  u8* ring = shared + QUERY_BYTES + warp * RING_BYTES;
+  const auto written = [&](int page) { return item.position + 1 - page * PAGE_TOKENS; };
   const auto fetch = [&](int page, int stage) {
-    if (page < item.stop_page && written(page) > 0) {
-      if (written(page) <= KEYS) {
-        if (lane_id() < ROPE_THREADS)
-          append_head(keys(page), projected + (heads + kv_head) * HEAD, kv_heads, rope, item.position, lane_id());
-        __threadfence();  // the copy reads L2
-        __syncwarp();
-      }
-      fetch_keys<KEYS, 32>(ring + stage * STAGE_BYTES, keys(page) + warp * KEYS * HEAD, written(page), lane_id());
-    }
+    if (page < item.stop_page) fetch_page<THREADS>(ring + stage * STAGE_BYTES, kv, page, written(page));
     commit_copies();
   };
 
-  const int head = threadIdx.x / ROPE_THREADS, part = threadIdx.x % ROPE_THREADS;
-  ChunkPair query = {};  // the tile's spare rows are zeros
-  Turns turns = {};
-  if (head < group) {
-    query = load_chunks(projected + (kv_head * group + head) * HEAD, part);
-    turns = load_turns(rope, item.position, part);
-  }
+  const int head = threadIdx.x / HEAD_THREADS, part = threadIdx.x % HEAD_THREADS;
+  Slice query = {};  // the tile's spare rows are zeros
+  if (head < group) query = load_slice(projected + (kv_head * group + head) * HEAD, part);
+
+  // The pages before the new token's are on their way while that token is stored and the queries are made.
+  const int new_page = item.position / PAGE_TOKENS;
+  int ahead = 0;
 #pragma unroll 1
-  for (int stage = 0; stage < STAGES - 1; ++stage) fetch(item.first_page + stage, stage);
-  if (head < 16) store_query(shared, head, part, rotate(query, turns));
+  for (; ahead < STAGES - 1 && item.first_page + ahead < new_page; ++ahead) fetch(item.first_page + ahead, ahead);
+  if (head < group) query = rotate(query, rope, item.position, part);
+  if (warp * 32 < group * HEAD_THREADS) to_cache_basis(query, kv, QUERY, part);
+  if (head < 16) store_query(shared, head, part, query);
+  if (warp == WARPS - 1 && new_page < item.stop_page) {
+    append(kv, projected, heads, rope, item.position, lane_id() < APPEND_THREADS);
+    __threadfence();  // the copy reads L2
+  }
   __syncthreads();
+#pragma unroll 1
+  for (; ahead < STAGES - 1; ++ahead) fetch(item.first_page + ahead, ahead);
 
   Attention<1> attention;
   int stage = 0, free_stage = STAGES - 1;
 #pragma unroll 1
-  for (int page = item.first_page; page < item.stop_page && written(page) > 0; ++page) {
+  for (int page = item.first_page; page < item.stop_page; ++page) {
     wait_copies<STAGES - 2>();
-    __syncwarp();
+    __syncthreads();  // this page has landed, and every warp has left the one before
     fetch(page + STAGES - 1, free_stage);
-    const u8* tile = ring + stage * STAGE_BYTES;
-    const int visible = written(page);
-    attention.add<KEYS>(shared, tile, tile + KEYS * HEAD_BYTES, visible < KEYS, [&](int, int) { return visible; });
+    if (const int visible = written(page) - warp * KEYS; visible > 0) {
+      const PageReader reader(ring + stage * STAGE_BYTES, warp * KEYS, page, written(page));
+      attention.add<KEYS>(shared, reader, visible < KEYS, [&](int, int) { return visible; });
+    }
     free_stage = stage;
     stage = stage + 1 == STAGES ? 0 : stage + 1;
   }
 
-  __syncwarp();
-  leave_result(reinterpret_cast<float*>(ring), attention, group);
+  __syncthreads();
+  leave_result(reinterpret_cast<float*>(ring + warp * RESULT_BYTES), attention, group);
   __syncthreads();
   const int first_head = kv_head * group;
-  merge_results(shared + QUERY_BYTES, item, heads, group,
-                reinterpret_cast<float4*>(partials + (index * heads + first_head) * PARTIAL),
+  merge_results(ring, item, kv, heads, reinterpret_cast<float4*>(partials + (index * heads + first_head) * PARTIAL),
                 counters + (index - item.split) * kv_heads + kv_head,
                 reinterpret_cast<uint2*>(out + (size_t(item.row) * heads + first_head) * HEAD));
 }

@@ -5,16 +5,17 @@
 //
 // Work:   the grid is (KV heads, items), and an item is 128 queries: neighbouring tokens times the heads that
 //         share the KV head. The block reads a page at a time, and each warp takes WARP_TILES * 16 queries.
-// Shared: the queries, then two pages.
+//         Every warp needs all of a packed page, so the block decodes it once, and not each warp for itself.
+// Shared: the queries, then two pages: both 16-bit, or one decoded and one packed.
 #include "attention.cuh"
 
 constexpr int QUERIES = 128, WARP_QUERIES = 16 * WARP_TILES, THREADS = 32 * QUERIES / WARP_QUERIES;
-constexpr int QUERY_BYTES = QUERIES * HEAD_BYTES, STAGE_BYTES = 2 * PAGE_TOKENS * HEAD_BYTES;
+constexpr int QUERY_BYTES = QUERIES * HEAD_BYTES;
 constexpr int KEYS = HEAD * WARP_TILES > 128 ? 32 : 64;  // scored at once: what the registers hold beside the output
 
 KERNEL(THREADS) attention_prefill(const Counts* counts, const PrefillItem* items, const int* pages, int slot_pages,
-                                  const half* qkv, const float* rope, int heads, int kv_heads, const half* cache,
-                                  half* out) {
+                                  const half* qkv, const float* rope, int heads, int kv_heads, u8* pool,
+                                  const float* scales, const fp16* centres, half* out) {
   extern __shared__ __align__(128) u8 shared[];
   if (blockIdx.y >= counts->prefill_items) return;
   const PrefillItem item = items[blockIdx.y];
@@ -26,20 +27,21 @@ KERNEL(THREADS) attention_prefill(const Counts* counts, const PrefillItem* items
   const auto sees = [&](int query) { return item.start + token(query) + 1; };
 
   const int length = sees(QUERIES - 1);
-  const auto stage = [&](int page) { return shared + QUERY_BYTES + page % 2 * STAGE_BYTES; };
+  const KvHead kv = {pool, scales, centres, pages + item.slot * slot_pages, kv_head, kv_heads, slot_pages};
+  const auto stage = [&](int page) { return shared + QUERY_BYTES + (KV_BITS == 16 ? page % 2 : 1) * TILE_BYTES; };
   const auto fetch = [&](int page) {
-    const half* keys = page_keys(cache, pages[item.slot * slot_pages + page], kv_head, kv_heads);
-    fetch_keys<PAGE_TOKENS, THREADS>(stage(page), keys, length - page * PAGE_TOKENS, threadIdx.x);
+    if (page * PAGE_TOKENS < length) fetch_page<THREADS>(stage(page), kv, page, length - page * PAGE_TOKENS);
     commit_copies();
   };
   fetch(0);
 
 #pragma unroll 2
-  for (int query = threadIdx.x / ROPE_THREADS; query < QUERIES; query += THREADS / ROPE_THREADS) {
-    const int part = threadIdx.x % ROPE_THREADS;
+  for (int query = threadIdx.x / HEAD_THREADS; query < QUERIES; query += THREADS / HEAD_THREADS) {
+    const int part = threadIdx.x % HEAD_THREADS;
     const half* projected = qkv + (size_t(item.row + token(query)) * (heads + 2 * kv_heads) + head(query)) * HEAD;
-    const Turns turns = load_turns(rope, item.start + token(query), part);
-    store_query(shared, query, part, rotate(load_chunks(projected, part), turns));
+    Slice x = rotate(load_slice(projected, part), rope, item.start + token(query), part);
+    to_cache_basis(x, kv, QUERY, part);
+    store_query(shared, query, part, x);
   }
 
   const int first_query = uniform_warp_id() * WARP_QUERIES;
@@ -51,23 +53,31 @@ KERNEL(THREADS) attention_prefill(const Counts* counts, const PrefillItem* items
   for (int page = 0; page * PAGE_TOKENS < length; ++page) {
     wait_copies<0>();
     __syncthreads();  // this page has landed, and every warp has left the one before
-    if ((page + 1) * PAGE_TOKENS < length) fetch(page + 1);
+#if KV_BITS == 16
+    const u8* tile = stage(page);
+#else
+    u8* tile = shared + QUERY_BYTES;
+    expand_page<THREADS>(tile, stage(page), page, length - page * PAGE_TOKENS);
+    __syncthreads();
+#endif
+    fetch(page + 1);
 #pragma unroll 1
-    for (int key = page * PAGE_TOKENS; key < min((page + 1) * PAGE_TOKENS, any_sees); key += KEYS) {
-      const u8* keys = stage(page) + key % PAGE_TOKENS * HEAD_BYTES;
-      attention.add<KEYS>(shared + first_query * HEAD_BYTES, keys, keys + PAGE_TOKENS * HEAD_BYTES,
-                          key + KEYS > all_see, [&](int m, int h) { return sees(own_query(m, h)) - key; });
-    }
+    for (int key = page * PAGE_TOKENS; key < min((page + 1) * PAGE_TOKENS, any_sees); key += KEYS)
+      attention.add<KEYS>(shared + first_query * HEAD_BYTES, TileReader(tile, key % PAGE_TOKENS), key + KEYS > all_see,
+                          [&](int m, int h) { return sees(own_query(m, h)) - key; });
   }
 
 #pragma unroll
   for (int i = 0; i < 2 * WARP_TILES; ++i) {
-    const int m = i / 2, h = i % 2, query = own_query(m, h);
+    const int m = i / 2, h = i % 2, query = own_query(m, h), t = lane_id() % 4;
     const float scale = 1 / attention.total(m, h);
+    float x[HEAD / 4];
+#pragma unroll
+    for (int j = 0; j < HEAD / 4; ++j) x[j] = attention.out[m][j / 2][2 * h + j % 2] * scale;
+    from_cache_basis<4, 2>(x, kv);
     if (!inside(query)) continue;
     half2* pairs = reinterpret_cast<half2*>(out + (size_t(item.row + token(query)) * heads + head(query)) * HEAD);
 #pragma unroll
-    for (int n = 0; n < HEAD / 8; ++n)
-      pairs[4 * n + lane_id() % 4] = pack(attention.out[m][n][2 * h] * scale, attention.out[m][n][2 * h + 1] * scale);
+    for (int n = 0; n < HEAD / 8; ++n) pairs[4 * n + t] = pack(x[2 * n], x[2 * n + 1]);
   }
 }

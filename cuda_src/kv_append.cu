@@ -4,15 +4,18 @@
 // Work: a block for each row.
 #include "kv_cache.cuh"
 
-constexpr int THREADS = 64;
+constexpr int THREADS = 128;
 
 KERNEL(THREADS) kv_append(const Counts* counts, const Row* rows, const int* pages, int slot_pages, const half* qkv,
-                          const float* rope, int heads, int kv_heads, half* cache) {
+                          const float* rope, int heads, int kv_heads, u8* pool, const float* scales,
+                          const fp16* centres) {
   if (blockIdx.x >= counts->rows) return;
   const Row row = rows[blockIdx.x];
-  const int page = pages[row.slot * slot_pages + row.position / PAGE_TOKENS];
-  const half* keys = qkv + (size_t(blockIdx.x) * (heads + 2 * kv_heads) + heads) * HEAD;
-  for (int kv_head = threadIdx.x / ROPE_THREADS; kv_head < kv_heads; kv_head += THREADS / ROPE_THREADS)
-    append_head(page_keys(cache, page, kv_head, kv_heads), keys + kv_head * HEAD, kv_heads, rope, row.position,
-                threadIdx.x % ROPE_THREADS);
+  const half* projected = qkv + size_t(blockIdx.x) * (heads + 2 * kv_heads) * HEAD;
+  const int* own_pages = pages + row.slot * slot_pages;
+  for (int first = warp_id() * 32 / APPEND_THREADS; first < kv_heads; first += THREADS / APPEND_THREADS) {
+    const int kv_head = first + lane_id() / APPEND_THREADS;
+    const KvHead kv = {pool, scales, centres, own_pages, min(kv_head, kv_heads - 1), kv_heads, slot_pages};
+    append(kv, projected, heads, rope, row.position, kv_head < kv_heads);
+  }
 }

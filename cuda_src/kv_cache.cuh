@@ -1,51 +1,71 @@
-// One layer's keys and values, and the rotation that queries and keys get on their way in.
+// One layer's keys and values. KV_BITS picks the format, and each format's header gives the same names:
 //
-//   qkv    half  [rows][heads + 2 * kv_heads][HEAD]         straight from the projection
-//   cache  half  [pages][kv_heads][2][PAGE_TOKENS][HEAD]    rotated keys, then values
-//   rope   f32   [positions][HEAD / 2][2]                   cosine and sine; channel i pairs with i + HEAD / 2
+//   RECORD_BYTES, STAGE_BYTES   one KV head's share of a page, in the pool and in shared memory
+//   TILE_BF16                   the type that attention multiplies in
+//   to_cache_basis, from_cache_basis, store_token, fetch_page, PageReader
+//
+//   qkv   half  [rows][heads + 2 * kv_heads][HEAD]   straight from the projection
+//   pool  u8    [pages][kv_heads][RECORD_BYTES]
 #pragma once
 #include "batch.cuh"
-#include "threads.cuh"
+#include "head.cuh"
 
-constexpr int HEAD_BYTES = HEAD * 2, HEAD_CHUNKS = HEAD / 8;
-constexpr int ROPE_THREADS = HEAD_CHUNKS / 2;  // to rotate one head, each with a chunk from either half
-constexpr int VALUES = PAGE_TOKENS * HEAD;     // from a key to its value
+enum Role { KEY, VALUE, QUERY, OUTPUT };
 
-template <class Half>
-DEVICE Half* page_keys(Half* cache, int page, int kv_head, int kv_heads) {
-  return cache + (size_t(page) * kv_heads + kv_head) * 2 * VALUES;
+// What a block needs of one KV head. `scales` and `centres` are for the packed formats (kv_packed.cuh).
+struct KvHead {
+  u8* pool;
+  const float* scales;
+  const fp16* centres;
+  const int* pages;  // of one request
+  int kv_head, kv_heads, slot_pages;
+
+  DEVICE u8* record(int page, int bytes) const { return pool + (size_t(pages[page]) * kv_heads + kv_head) * bytes; }
+  DEVICE const float* scale(int role) const { return scales + (kv_head * 4 + role) * HEAD; }
+  DEVICE const fp16* centre(int row) const { return centres + (size_t(kv_head) * (1 + slot_pages) + row) * HEAD; }
+};
+
+// A lane's place in the four matrices of a 16 x 16 block of a swizzled tile, `step` blocks along the head.
+DEVICE int block_offset(int row, int half_block, int step) {
+  return swizzled(row, step % 4 * 2 + half_block, HEAD_BYTES) + step / 4 * 128;
 }
 
-struct ChunkPair { uint4 low, high; };  // chunks `part` and `part + ROPE_THREADS` of a head
+// B fragments from a page of 16-bit keys and then values in shared memory: a swizzled tile, with a head to a row.
+// Each call covers keys [16 * block, 16 * block + 16) from `first_key`, and channels [16 * step, 16 * step + 16).
+struct TileReader {
+  const u8* rows;
 
-DEVICE ChunkPair load_chunks(const half* head, int part) {
-  const uint4* chunks = reinterpret_cast<const uint4*>(head);
-  return {chunks[part], chunks[part + ROPE_THREADS]};
-}
+  DEVICE TileReader(const u8* tile, int first_key) : rows(tile + first_key * HEAD_BYTES) {}
 
-struct alignas(16) Turns { float2 at[8]; };  // the cosine and sine for each channel of a chunk
-
-DEVICE Turns load_turns(const float* rope, int position, int part) {
-  return reinterpret_cast<const Turns*>(rope + size_t(position) * HEAD)[part];
-}
-
-DEVICE ChunkPair rotate(ChunkPair chunks, Turns turns) {
-  const Floats8 x = unpack(chunks.low), y = unpack(chunks.high);
-  Floats8 low, high;
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const float cos = turns.at[i].x, sin = turns.at[i].y;
-    low.at[i] = fmaf(x.at[i], cos, -y.at[i] * sin);
-    high.at[i] = fmaf(y.at[i], cos, x.at[i] * sin);
+  // k[0], k[1] are the first eight keys, and k[2], k[3] the rest.
+  DEVICE void keys(half2 (&k)[4], int block, int step) {
+    const int lane = lane_id();
+    load_matrices(k, rows + block * 16 * HEAD_BYTES + block_offset(lane % 8 + lane / 16 * 8, lane / 8 % 2, step));
   }
-  return {pack(low), pack(high)};
-}
 
-// Store a token's key and value for one KV head. ROPE_THREADS threads share it, each with its own `part`.
-DEVICE void append_head(half* keys, const half* key, int kv_heads, const float* rope, int position, int part) {
-  const ChunkPair k = rotate(load_chunks(key, part), load_turns(rope, position, part));
-  const ChunkPair v = load_chunks(key + kv_heads * HEAD, part);
-  uint4* to = reinterpret_cast<uint4*>(keys + position % PAGE_TOKENS * HEAD) + part;
-  to[0] = k.low, to[ROPE_THREADS] = k.high;
-  to[VALUES / 8] = v.low, to[VALUES / 8 + ROPE_THREADS] = v.high;
+  // v[0], v[1] are the first eight channels, and v[2], v[3] the rest.
+  DEVICE void values(half2 (&v)[4], int block, int step) {
+    const int lane = lane_id();
+    const u8* first = rows + (PAGE_TOKENS + block * 16) * HEAD_BYTES;
+    load_matrices_transposed(v, first + block_offset(lane % 16, lane / 16, step));
+  }
+};
+
+constexpr int TILE_BYTES = 2 * PAGE_TOKENS * HEAD_BYTES;
+
+#if KV_BITS == 16
+#include "kv_plain.cuh"
+#else
+#include "kv_packed.cuh"
+#endif
+
+constexpr int APPEND_THREADS = 2 * HEAD_THREADS;  // for one token and KV head: first its key, then its value
+
+// Store a token's key and value. The whole warp must call it, and only `live` threads write.
+DEVICE void append(const KvHead& kv, const half* projected, int heads, const float* rope, int position, bool live) {
+  const int role = lane_id() / HEAD_THREADS % 2, part = lane_id() % HEAD_THREADS;
+  Slice x = load_slice(projected + (heads + role * kv.kv_heads + kv.kv_head) * HEAD, part);
+  if (role == KEY) x = rotate(x, rope, position, part);
+  to_cache_basis(x, kv, role, part);
+  store_token(kv, x, role, position, part, live);
 }

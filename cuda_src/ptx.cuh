@@ -1,6 +1,6 @@
 // Every line of inline PTX, each behind a name. No CUDA header is needed, so NVRTC alone builds us.
 //
-// BF16 (0 or 1) says what `half` means in this build. Arithmetic is fp32 unless a wrapper says otherwise.
+// BF16 (0 or 1) says what `half` means in this build, and so what the 16-bit wrappers take by default.
 //
 // Tensor-core fragments, for lane = 4g + t. A 16-bit register holds two neighbours, the first in its low half.
 //   A  16 x 16   a[i] is row g + 8(i % 2), columns 8(i / 2) + 2t and the next
@@ -18,20 +18,16 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 
 struct half { u16 bits; };
-struct fp16 { u16 bits; };  // AWQ's scales are fp16 in every build
+struct fp16 { u16 bits; };  // for what is fp16 in every build
 using half2 = u32;
-
-#if BF16
-#define HALF_TYPE "bf16"
-#else
-#define HALF_TYPE "f16"
-#endif
 
 // ---- Conversions, rounding to nearest even
 
+template <bool IS_BF16 = BF16>
 DEVICE half2 pack(float low, float high) {
   half2 pair;
-  asm("cvt.rn." HALF_TYPE "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  if (IS_BF16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
 
@@ -42,16 +38,19 @@ DEVICE float2 unpack_fp16(u32 pair) {
   return values;
 }
 
+template <bool IS_BF16 = BF16>
 DEVICE float2 unpack(half2 pair) {
-  return BF16 ? float2{__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)} : unpack_fp16(pair);
+  return IS_BF16 ? float2{__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)} : unpack_fp16(pair);
 }
 
 // ---- Arithmetic
 
 // a * b + c on both halves, rounded once. It is the only packed bf16 arithmetic that sm_80 has.
+template <bool IS_BF16 = BF16>
 DEVICE half2 fma2(half2 a, half2 b, half2 c) {
   half2 result;
-  asm("fma.rn." HALF_TYPE "x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  if (IS_BF16) asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  else asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
   return result;
 }
 
@@ -70,11 +69,16 @@ DEVICE float fast_exp2(float x) {
 }
 
 // C += A * B across the warp, summed in fp32.
+template <bool IS_BF16 = BF16>
 DEVICE void mma(float (&c)[4], const half2 (&a)[4], half2 b0, half2 b1) {
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." HALF_TYPE "." HALF_TYPE ".f32 "
-               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#define MMA(TYPE)                                                                    \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 "        \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"     \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                      \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if (IS_BF16) MMA("bf16");
+  else MMA("f16");
+#undef MMA
 }
 
 // ---- Shared memory to fragments

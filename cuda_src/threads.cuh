@@ -70,7 +70,9 @@ DEVICE uint4 pack(const Floats8& v) {
   return {pack(v.at[0], v.at[1]), pack(v.at[2], v.at[3]), pack(v.at[4], v.at[5]), pack(v.at[6], v.at[7])};
 }
 
+template <bool IS_BF16>
 DEVICE Floats8 unpack(uint4 chunk) {
-  const float2 a = unpack(chunk.x), b = unpack(chunk.y), c = unpack(chunk.z), d = unpack(chunk.w);
+  const float2 a = unpack<IS_BF16>(chunk.x), b = unpack<IS_BF16>(chunk.y);
+  const float2 c = unpack<IS_BF16>(chunk.z), d = unpack<IS_BF16>(chunk.w);
   return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, Generic, Protocol
@@ -12,6 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from .batch import A, AttentionWork, Batch, BatchWriter
 from .driver import Graph
+from .kv_cache import KvFormat, LayerCache
 from .spans import Span
 from .tables import Tables
 from .weights import Weight
@@ -81,7 +83,7 @@ class Device(Protocol):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """Of activations and the KV cache. The residual, the logits and every sum are float32."""
+        """Of activations and an unpacked KV cache. The residual, the logits and every sum are float32."""
 
     @property
     def attention_work(self) -> AttentionWork: ...
@@ -89,6 +91,9 @@ class Device(Protocol):
     def free_bytes(self) -> int: ...
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array: ...
+
+    def scratch(self) -> AbstractContextManager[None]:
+        """What is allocated within the block is freed at its end."""
 
     def write(self, array: Array, values: NDArray[Any]) -> None:
         """Enqueue a copy to the device. The caller may change `values` at once."""
@@ -118,12 +123,15 @@ class Device(Protocol):
         """residual += partial + bias, then out = RMSNorm(residual)."""
 
     def attend(
-        self, batch: Batch[Array], tables: Tables[Array], qkv: Array, rope: Array, cache: Array, out: Array
+        self,
+        batch: Batch[Array],
+        tables: Tables[Array],
+        qkv: Array,
+        rope: Array,
+        cache: LayerCache[Array],
+        out: Array,
     ) -> None:
-        """Rotate queries and keys, append keys and values to `cache`, and attend causally over it.
-
-        `cache` is one layer's [pages][kv_heads][2][PAGE_TOKENS][head_size].
-        """
+        """Rotate queries and keys, append keys and values to `cache`, and attend causally over it."""
 
     def sample(
         self,
@@ -145,6 +153,13 @@ def upload(device: Device, values: NDArray[Any]) -> Array:
     array = device.empty(values.shape, values.dtype)
     device.write(array, values)
     return array
+
+
+def upload_format(device: Device, format: KvFormat[NDArray[Any]]) -> KvFormat[Array]:
+    arrays = (
+        None if values is None else upload(device, values) for values in (format.scales, format.centres)
+    )
+    return KvFormat(format.bits, *arrays)
 
 
 def upload_batch(device: Device, spans: Sequence[Span], work: AttentionWork, slot_pages: int) -> Batch[Array]:

@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
 from ..gpu.batch import Batch
-from ..gpu.device import Array, Capacity, Device, Epilogue, MatmulUse, Matrix, Norm, Normed, upload
-from ..gpu.spans import PAGE_TOKENS
+from ..gpu.device import (
+    Array,
+    Capacity,
+    Device,
+    Epilogue,
+    MatmulUse,
+    Matrix,
+    Norm,
+    Normed,
+    upload,
+    upload_format,
+)
+from ..gpu.kv_cache import KvFormat, LayerCache, record_type
 from ..gpu.tables import Tables
 from .config import ModelConfig
 from .rope import rope_table
@@ -35,7 +47,7 @@ class Layer:
 class Context:
     """What attention needs beyond the step: it is sized last, from the memory that is left."""
 
-    caches: Sequence[Array]  # for each layer, [pages][kv_heads][2][PAGE_TOKENS][head_size]
+    caches: Sequence[LayerCache[Array]]
     rope: Array  # float32 [session_len][head_size / 2][2]
 
 
@@ -43,7 +55,7 @@ class Decoder:
     def __init__(
         self, device: Device, config: ModelConfig, weights: ModelWeights, capacity: Capacity
     ) -> None:
-        self.device, self.config = device, config
+        self.device, self.config, self.capacity = device, config, capacity
         self.embedding = device.load_matrix([weights.embedding()])
         indices = tqdm(
             range(config.layers), "Loading weights", unit="layer", delay=2, leave=False, disable=None
@@ -62,23 +74,32 @@ class Decoder:
         self._gated = device.empty((rows, first.down.inputs), device.dtype)
         self._logits = device.empty((capacity.picks, config.vocab_size + config.vocab_size % 2), np.float32)
 
-    def forward(self, batch: Batch[Array], tables: Tables[Array], context: Context) -> None:
-        """Enqueue the step's rows through every layer, leaving their final residual for `logits`."""
+    def forward(
+        self,
+        batch: Batch[Array],
+        tables: Tables[Array],
+        context: Context,
+        observe: Callable[[int, NDArray[Any]], None] | None = None,
+    ) -> None:
+        """Enqueue the step's rows through every layer, leaving their final residual for `logits`.
+
+        `observe` is for calibration: it is given each layer's index and qkv, which means waiting for them.
+        """
         device, rows = self.device, len(batch.rows)
         residual, qkv = self._residual[:rows], self._qkv[:rows]
         attended, gated = self._attended[:rows], self._gated[:rows]
 
         device.gather(batch, tables, self.embedding, residual)
         x = Normed(residual, self._layers[0].attention_norm)
-        for layer, cache, following in zip(
-            self._layers, context.caches, [*self._layers[1:], None], strict=True
-        ):
+        for index, (layer, cache) in enumerate(zip(self._layers, context.caches, strict=True)):
             device.matmul(x, layer.qkv, qkv, Epilogue.ACTIVATION)
+            if observe:
+                observe(index, device.read(qkv))
             device.attend(batch, tables, qkv, context.rope, cache, attended)
             x = self._add_and_norm(attended, layer.o, layer.mlp_norm)
             device.matmul(x, layer.gate_up, gated, Epilogue.SWIGLU)
-            if following:
-                x = self._add_and_norm(gated, layer.down, following.attention_norm)
+            if index + 1 < len(self._layers):
+                x = self._add_and_norm(gated, layer.down, self._layers[index + 1].attention_norm)
             else:  # the final norm is for the picked rows alone
                 device.matmul(gated, layer.down, residual, Epilogue.RESIDUAL)
 
@@ -102,16 +123,26 @@ class Decoder:
         self.device.add_norm(partial, matrix.bias, residual, norm, normed)
         return normed
 
-    def page_bytes(self) -> int:
-        config = self.config
-        return (
-            config.layers * config.kv_heads * 2 * PAGE_TOKENS * config.head_size * self.device.dtype.itemsize
-        )
+    def read_logits(self, picks: int) -> NDArray[np.float32]:
+        """Wait for the last step, and return the logits of its picks."""
+        return self.device.read(self._logits[:picks])[:, : self.config.vocab_size]
 
-    def new_context(self, pages: int, session_len: int) -> Context:
-        shape = (pages, self.config.kv_heads, 2, PAGE_TOKENS, self.config.head_size)
-        caches = [self.device.empty(shape, self.device.dtype) for _ in self._layers]
-        return Context(caches, upload(self.device, rope_table(self.config, session_len)))
+    def page_bytes(self, kv_bits: Sequence[int]) -> int:
+        """Of one page, over layers with these formats."""
+        return self.config.kv_heads * sum(map(self._record_bytes, kv_bits))
+
+    def new_context(
+        self, pages: int, session_len: int, formats: Sequence[KvFormat[NDArray[Any]]] | None = None
+    ) -> Context:
+        """With no `formats`, no layer is packed."""
+        device, caches = self.device, []
+        for format in formats or [KvFormat() for _ in self._layers]:
+            pool = device.empty((pages, self.config.kv_heads, self._record_bytes(format.bits)), np.uint8)
+            caches.append(LayerCache(pool, upload_format(device, format)))
+        return Context(caches, upload(device, rope_table(self.config, session_len)))
+
+    def _record_bytes(self, bits: int) -> int:
+        return record_type(bits, self.config.head_size, self.device.dtype).itemsize
 
     def matmul_uses(self, weights: ModelWeights) -> Iterator[MatmulUse]:
         """For the self-check: one layer of each kind, and the head."""

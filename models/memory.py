@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
 
 from .. import NybbleError
 from ..gpu.device import Device
 from ..gpu.driver import Card
+from ..gpu.kv_cache import PLAIN
 from ..gpu.spans import PAGE_TOKENS, pages_for
 from .config import ModelConfig
 from .decoder import Decoder
@@ -41,14 +43,20 @@ def require_room_for_weights(device: Device, config: ModelConfig, gpu: Card | No
 
 
 def size_pool(
-    decoder: Decoder, slots: int, session_len: int | None, kv_tokens: int | None, gpu: Card | None
+    decoder: Decoder,
+    kv_bits: Sequence[int],
+    slots: int,
+    session_len: int | None,
+    kv_tokens: int | None,
+    gpu: Card | None,
 ) -> tuple[int, int]:
     """The pool's pages and the session length. A size that was asked for is met or refused, never changed."""
-    config, page_bytes = decoder.config, decoder.page_bytes()
+    config, page_bytes = decoder.config, decoder.page_bytes(kv_bits)
     wanted_len, room = session_len or config.context, _room(decoder.device, config, gpu)
     longest = min(wanted_len, room // page_bytes * PAGE_TOKENS)
     table_bytes = 4 * longest * (slots + config.head_size) + 4 * slots * pages_for(longest)
-    free = max(room - table_bytes, 0)
+    centre_bytes = 2 * config.kv_heads * config.head_size * (1 + pages_for(longest))  # in a packed layer
+    free = max(room - table_bytes - centre_bytes * sum(bits != PLAIN for bits in kv_bits), 0)
 
     if kv_tokens:
         pages = pages_for(kv_tokens)
@@ -62,7 +70,7 @@ def size_pool(
         raise NybbleError(
             f"a KV pool of {pool_tokens} tokens takes {gib(pages * page_bytes)}, and {gib(free)} is left "
             f"beside the weights, enough for {free // page_bytes * PAGE_TOKENS}: "
-            "lower --kv-tokens, --session-len or --max-batch-size"
+            "lower --kv-tokens, --session-len or --max-batch-size, or pack the pool with --kv-cache"
         )
     if wanted_len > pool_tokens and session_len:
         raise NybbleError(

@@ -7,7 +7,7 @@ from typing import TypedDict, TypeVar, get_args
 
 import click
 
-from ..server.engine.messages import DeviceName, DtypeName
+from ..server.engine.messages import DeviceName, DtypeName, KvCacheName
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 _COUNT = click.IntRange(1, 2**31 - 1)  # the device's tables are int32
@@ -22,7 +22,13 @@ dtype_flag = click.option(
     "--dtype",
     type=click.Choice(get_args(DtypeName)),
     default="auto",
-    help="Precision of activations and the KV cache. auto follows the checkpoint.",
+    help="Precision of activations. auto follows the checkpoint.",
+)
+kv_cache_flag = click.option(
+    "--kv-cache",
+    type=click.Choice(get_args(KvCacheName)),
+    default="auto",
+    help="int8 and int4 hold about 1.9 and 3.6 times as many tokens. auto is the activations' type.",
 )
 session_len_flag = click.option(
     "--session-len",
@@ -49,6 +55,7 @@ class EngineFlags(TypedDict):
 
     device: DeviceName
     dtype: DtypeName
+    kv_cache: KvCacheName
     session_len: int | None
     max_batch_size: int | None
     kv_tokens: int | None
@@ -59,6 +66,7 @@ def engine_flags(command: _Command) -> _Command:
     flags = (
         device_flag,
         dtype_flag,
+        kv_cache_flag,
         session_len_flag,
         max_batch_size_flag,
         kv_tokens_flag,

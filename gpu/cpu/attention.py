@@ -8,8 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..kv_cache import KEY, PLAIN, QUERY, VALUE, KvFormat, LayerCache, record_type
 from ..spans import PAGE_TOKENS, pages_for
+from . import packed_kv
 from .matmul import Floats
+
+Records = NDArray[np.void]  # [pages][kv_heads]
 
 
 def rotate(x: Floats, turns: Floats) -> Floats:
@@ -20,22 +24,66 @@ def rotate(x: Floats, turns: Floats) -> Floats:
 
 
 def attend(
-    rows: NDArray[Any], pages: NDArray[np.int32], qkv: Floats, rope: Floats, cache: Floats, out: Floats
+    rows: NDArray[Any],
+    pages: NDArray[np.int32],
+    qkv: Floats,
+    rope: Floats,
+    cache: LayerCache[Any],
+    out: Floats,
 ) -> None:
-    _, kv_heads, _, _, head_size = cache.shape
-    slots, positions = rows["slot"], rows["position"]
-    projected = qkv[: len(rows)].reshape(len(rows), -1, head_size)
-    rotated = rotate(projected[:, :-kv_heads], rope[positions])
-    own_pages, offsets = pages[slots, positions // PAGE_TOKENS], positions % PAGE_TOKENS
-    cache[own_pages, :, 0, offsets] = rotated[:, -kv_heads:]
-    cache[own_pages, :, 1, offsets] = projected[:, -kv_heads:]
+    format, head_size = cache.format, 2 * rope.shape[1]
+    records = cache.pool.view(record_type(format.bits, head_size, qkv.dtype))[..., 0]
+    queries, heads = project(qkv[: len(rows)], rope[rows["position"]], format, records.shape[1], head_size)
+    store(records, format, rows, pages, heads)
+    attend_stored(records, format, rows, pages, queries, out[: len(rows)])
 
-    queries = rotated[:, :-kv_heads] * np.float32(head_size**-0.5)
+
+def project(
+    qkv: Floats, turns: Floats, format: KvFormat[Any], kv_heads: int, head_size: int
+) -> tuple[Floats, Floats]:
+    """The queries, and [rows][kv_heads][2][head_size] keys and values: after RoPE, in the cache's basis."""
+    projected = qkv.reshape(len(qkv), -1, head_size)
+    rotated = rotate(projected[:, :-kv_heads], turns)
+    roles = {QUERY: rotated[:, :-kv_heads], KEY: rotated[:, -kv_heads:], VALUE: projected[:, -kv_heads:]}
+    if format.bits != PLAIN:
+        roles = {role: packed_kv.to_cache_basis(heads, format, role) for role, heads in roles.items()}
+    return roles[QUERY], np.stack([roles[KEY], roles[VALUE]], axis=2)
+
+
+def store(
+    records: Records, format: KvFormat[Any], rows: NDArray[Any], pages: NDArray[np.int32], heads: Floats
+) -> None:
+    positions = rows["position"]
+    own_pages = pages[rows["slot"], positions // PAGE_TOKENS]
+    if format.bits == PLAIN:
+        records["heads"][own_pages, :, :, positions % PAGE_TOKENS] = heads
+    else:
+        packed_kv.store(records, format, own_pages, positions, heads)
+
+
+def load(records: Records, format: KvFormat[Any], pages: NDArray[np.int32], length: int) -> Floats:
+    """One request's keys and values, as [2][kv_heads][length][head_size]."""
+    own_pages = pages[: pages_for(length)]
+    if format.bits != PLAIN:
+        return packed_kv.load(records[own_pages], format, length)
+    held: Floats = records["heads"][own_pages].astype(np.float32, copy=False).transpose(2, 1, 0, 3, 4)
+    return held.reshape(2, records.shape[1], len(own_pages) * PAGE_TOKENS, -1)[:, :, :length]
+
+
+def attend_stored(
+    records: Records,
+    format: KvFormat[Any],
+    rows: NDArray[Any],
+    pages: NDArray[np.int32],
+    queries: Floats,
+    out: Floats,
+) -> None:
+    slots, scaled = rows["slot"], queries * np.float32(queries.shape[2] ** -0.5)
     for start, stop in pairwise([0, *(np.flatnonzero(np.diff(slots)) + 1), len(rows)]):
-        length = int(positions[stop - 1]) + 1
-        held = cache[pages[slots[start], : pages_for(length)]].transpose(2, 1, 0, 3, 4)
-        keys, values = held.reshape(2, kv_heads, -1, head_size)[:, :, :length]
-        out[start:stop] = _attend_span(queries[start:stop], keys, values)
+        keys, values = load(records, format, pages[slots[start]], int(rows["position"][stop - 1]) + 1)
+        out[start:stop] = _attend_span(scaled[start:stop], keys, values)
+    if format.bits != PLAIN:
+        out[:] = packed_kv.from_cache_basis(out.reshape(queries.shape), format).reshape(out.shape)
 
 
 def _attend_span(queries: Floats, keys: Floats, values: Floats) -> Floats:

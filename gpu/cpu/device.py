@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from ..batch import AttentionWork, Batch
 from ..device import Capacity, Epilogue, Norm, Normed
+from ..kv_cache import LayerCache
 from ..tables import Tables
 from ..weights import Weight
 from . import attention, matmul, sampling
@@ -42,6 +44,12 @@ class CpuDevice:
         array = np.empty(shape, dtype)
         self._free_bytes -= array.nbytes
         return array
+
+    @contextmanager
+    def scratch(self) -> Iterator[None]:
+        before = self._free_bytes
+        yield
+        self._free_bytes = before
 
     def write(self, array: Array, values: Array) -> None:
         array[...] = values
@@ -90,7 +98,7 @@ class CpuDevice:
         tables: Tables[Array],
         qkv: Floats,
         rope: Floats,
-        cache: Floats,
+        cache: LayerCache[Array],
         out: Floats,
     ) -> None:
         with np.errstate(all="ignore"):

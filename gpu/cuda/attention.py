@@ -10,6 +10,7 @@ import numpy as np
 from ..batch import MAX_DECODE_GROUP, PREFILL_QUERIES, AttentionWork, Batch
 from ..device import Capacity
 from ..driver import Card
+from ..kv_cache import KV_BITS, PLAIN, LayerCache, record_type
 from ..spans import PAGE_TOKENS
 from ..tables import Tables
 from .array import DeviceArray, expect
@@ -17,10 +18,12 @@ from .compiler import Source
 from .kernel import Kernels, source_of
 from .memory import Memory
 
+DECODE_BLOCKS = 2  # for each SM, where they fit: one streams while the other starts or merges
+
 
 @dataclass(frozen=True, slots=True)
 class AttentionBuild:
-    """The three kernels, for one head size on one kind of card."""
+    """The three kernels, for one head size and KV format on one kind of card."""
 
     append: Source
     decode: Source
@@ -29,19 +32,20 @@ class AttentionBuild:
     prefill_shared_bytes: int
 
 
-def attention_build(dtype: np.dtype[Any], head_size: int, shared_bytes: int) -> AttentionBuild:
+def attention_build(dtype: np.dtype[Any], head_size: int, bits: int, shared_bytes: int) -> AttentionBuild:
     head_bytes = 2 * head_size
-    page_bytes, query_bytes = 2 * PAGE_TOKENS * head_bytes, MAX_DECODE_GROUP * head_bytes
-    stages = 3 if 2 * (query_bytes + 3 * page_bytes) < shared_bytes else 2  # two blocks to an SM come first
+    tile_bytes, query_bytes = 2 * PAGE_TOKENS * head_bytes, MAX_DECODE_GROUP * head_bytes
+    stage_bytes = record_type(bits, head_size, dtype).itemsize + (0 if bits == PLAIN else 2 * head_bytes)
+    stages = min(max((shared_bytes // DECODE_BLOCKS - 1024 - query_bytes) // stage_bytes, 2), 8)
     # Two tiles to a warp halve the reads of shared memory, which is what holds back a data-centre card's
     # tensor cores. The other cards fit one block to an SM, and do better with twice the warps.
     tiles = 2 if shared_bytes > 100 << 10 else 1
     return AttentionBuild(
-        append=source_of("kv_append", dtype, HEAD=head_size),
-        decode=source_of("attention_decode", dtype, HEAD=head_size, STAGES=stages),
-        decode_shared_bytes=query_bytes + stages * page_bytes,
-        prefill=source_of("attention_prefill", dtype, HEAD=head_size, WARP_TILES=tiles),
-        prefill_shared_bytes=PREFILL_QUERIES * head_bytes + 2 * page_bytes,
+        append=source_of("kv_append", dtype, HEAD=head_size, KV_BITS=bits),
+        decode=source_of("attention_decode", dtype, HEAD=head_size, KV_BITS=bits, STAGES=stages),
+        decode_shared_bytes=query_bytes + stages * stage_bytes,
+        prefill=source_of("attention_prefill", dtype, HEAD=head_size, KV_BITS=bits, WARP_TILES=tiles),
+        prefill_shared_bytes=PREFILL_QUERIES * head_bytes + tile_bytes + stage_bytes,
     )
 
 
@@ -50,11 +54,12 @@ class Attention:
         self, kernels: Kernels, memory: Memory, card: Card, dtype: np.dtype[Any], capacity: Capacity
     ) -> None:
         self._kernels, self._dtype, self._capacity = kernels, dtype, capacity
-        self.build = attention_build(dtype, capacity.head_size, card.shared_bytes)
-        blocks = card.sms * min(2, card.shared_bytes // self.build.decode_shared_bytes)
-        self.work = AttentionWork(
-            capacity.heads // capacity.kv_heads, wave=max(1, blocks // capacity.kv_heads)
-        )
+        self._builds = {
+            bits: attention_build(dtype, capacity.head_size, bits, card.shared_bytes) for bits in KV_BITS
+        }
+        self._record_bytes = {bits: record_type(bits, capacity.head_size, dtype).itemsize for bits in KV_BITS}
+        wave = max(1, DECODE_BLOCKS * card.sms // capacity.kv_heads)
+        self.work = AttentionWork(capacity.heads // capacity.kv_heads, wave)
         items = self.work.most(capacity.rows, capacity.slots, 0).decode_items
         self._partials = memory.empty((items, capacity.heads, capacity.head_size + 8), np.float32)
         self._counters = memory.zeros((items, capacity.kv_heads), np.uint32)
@@ -65,14 +70,17 @@ class Attention:
         tables: Tables[DeviceArray],
         qkv: DeviceArray,
         rope: DeviceArray,
-        cache: DeviceArray,
+        cache: LayerCache[DeviceArray],
         out: DeviceArray,
     ) -> None:
         heads, kv_heads, head_size = self._capacity.heads, self._capacity.kv_heads, self._capacity.head_size
-        rows, build = len(batch.rows), self.build
+        rows, format = len(batch.rows), cache.format
+        build = self._builds[format.bits]
         expect(qkv, (rows, (heads + 2 * kv_heads) * head_size), self._dtype)
         expect(out, (rows, heads * head_size), self._dtype)
-        expect(cache, (len(cache), kv_heads, 2, PAGE_TOKENS, head_size), self._dtype)
+        expect(cache.pool, (len(cache.pool), kv_heads, self._record_bytes[format.bits]), np.uint8)
+        if format.centres is not None:
+            expect(format.centres, (kv_heads, 1 + tables.pages.shape[1], head_size), np.float16)
         common: dict[str, Any] = {
             "counts": batch.counts,
             "pages": tables.pages,
@@ -81,7 +89,9 @@ class Attention:
             "rope": rope,
             "heads": heads,
             "kv_heads": kv_heads,
-            "cache": cache,
+            "pool": cache.pool,
+            "scales": format.scales,
+            "centres": format.centres,
         }
         if items := batch.prefill_items:
             self._kernels[build.append].launch((rows,), rows=batch.rows, **common)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 from ..batch import AttentionWork, Batch
 from ..device import Capacity, Epilogue, Norm, Normed
 from ..driver import Driver, Graph
+from ..kv_cache import PLAIN, LayerCache
 from ..sampling import PICK
 from ..tables import Tables
 from ..weights import Weight
@@ -27,10 +29,18 @@ from .sampling import SAMPLING_SOURCES, Sampler
 Array = DeviceArray
 
 
-def sources(dtype: np.dtype[Any], groups: Iterable[int], head_size: int, shared_bytes: int) -> list[Source]:
+def sources(
+    dtype: np.dtype[Any],
+    groups: Iterable[int],
+    head_size: int,
+    shared_bytes: int,
+    kv_bits: Iterable[int] = (PLAIN,),
+) -> list[Source]:
     """Every kernel that a model may need. Sizes are arguments and not macros, so this set is small."""
-    attention = attention_build(dtype, head_size, shared_bytes)
-    found = [attention.prefill, attention.decode, attention.append]
+    found = []
+    for bits in kv_bits:
+        attention = attention_build(dtype, head_size, bits, shared_bytes)
+        found += [attention.prefill, attention.decode, attention.append]
     for group in groups:
         found += [variant.source(dtype) for variant in tiling.variants(group, shared_bytes)]
         found.append(repack_source(dtype, group))
@@ -49,9 +59,11 @@ class KernelDevice:
         self._sampler = Sampler(self.kernels, self.memory, capacity)
         self._repacker = Repacker(self.kernels, self.memory, self.dtype)
 
-    def load_kernels(self, groups: Iterable[int]) -> None:
+    def load_kernels(self, groups: Iterable[int], kv_bits: Iterable[int] = (PLAIN,)) -> None:
         """Compile and load at once what would otherwise be loaded at its first use."""
-        self.kernels.load(sources(self.dtype, groups, self.capacity.head_size, self.driver.card.shared_bytes))
+        self.kernels.load(
+            sources(self.dtype, groups, self.capacity.head_size, self.driver.card.shared_bytes, kv_bits)
+        )
 
     @property
     def attention_work(self) -> AttentionWork:
@@ -62,6 +74,9 @@ class KernelDevice:
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         return self.memory.empty(shape, dtype)
+
+    def scratch(self) -> AbstractContextManager[None]:
+        return self.memory.scratch()
 
     def write(self, array: Array, values: NDArray[Any]) -> None:
         self.memory.write(array, values)
@@ -107,7 +122,13 @@ class KernelDevice:
         self.matmuls.add_norm(partial, bias, residual, norm, out)
 
     def attend(
-        self, batch: Batch[Array], tables: Tables[Array], qkv: Array, rope: Array, cache: Array, out: Array
+        self,
+        batch: Batch[Array],
+        tables: Tables[Array],
+        qkv: Array,
+        rope: Array,
+        cache: LayerCache[Array],
+        out: Array,
     ) -> None:
         self.attention.attend(batch, tables, qkv, rope, cache, out)
 

@@ -13,8 +13,9 @@ from ..device import MatmulUse, Matrix
 from ..driver import DeviceError
 from ..spans import Span
 from ..weights import DenseWeight
+from .attention import attention_excess
 from .matmul import add_norm_excess, matmul_excess
-from .step import SAMPLINGS, attention_excess, gather_excess, sampling_excess
+from .step import SAMPLINGS, gather_excess, sampling_excess
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ def check_kernels(
     uses: Sequence[MatmulUse],
     embedding: Matrix,
     source: DenseWeight,
+    kv_bits: Sequence[int],
     *,
     smallest_only: bool,
 ) -> bool:
@@ -33,7 +35,9 @@ def check_kernels(
     at_once = device.capacity.picks
     for first in range(0, len(SAMPLINGS), at_once):
         _require(device, "sampling", partial(sampling_excess, device, SAMPLINGS[first : first + at_once]))
-    clean = _check_attention(device, smallest_only)
+    clean = True
+    for bits in kv_bits:
+        clean &= _check_attention(device, bits, smallest_only)
 
     while failure := _first_matmul_failure(device, uses, smallest_only):
         variant, finding = failure
@@ -70,7 +74,7 @@ def _first_matmul_failure(
     return None
 
 
-def _check_attention(device: KernelDevice, smallest_only: bool) -> bool:
+def _check_attention(device: KernelDevice, bits: int, smallest_only: bool) -> bool:
     work = device.attention_work
     without_decode = replace(work, use_decode=False)
     long = (
@@ -78,12 +82,16 @@ def _check_attention(device: KernelDevice, smallest_only: bool) -> bool:
         if smallest_only
         else [Span(0, 100, 300, 0), Span(1, 0, 3, 0), Span(2, 64, 65, 0)]
     )
-    _require(device, "attention_prefill", partial(attention_excess, device, long, without_decode))
+    _require(
+        device,
+        f"attention_prefill on {bits}-bit pages",
+        partial(attention_excess, device, long, without_decode, bits),
+    )
 
     short = [Span(0, 200, 201, 0) if smallest_only else Span(0, 700, 701, 0)]
     for wave in (1, max(work.wave, 2)):  # whole, which goes round the ring, and split between blocks
-        comparison = partial(attention_excess, device, short, replace(work, wave=wave))
-        if finding := _compare(device, "attention_decode", comparison):
+        comparison = partial(attention_excess, device, short, replace(work, wave=wave), bits)
+        if finding := _compare(device, f"attention_decode on {bits}-bit pages", comparison):
             _warn(finding, "the prefill kernel")
             device.attention.work = without_decode
             return False

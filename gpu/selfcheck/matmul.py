@@ -29,7 +29,7 @@ def matmul_excess(device: KernelDevice, use: MatmulUse, tokens: int, epilogue: E
     x = random_values(rng, (tokens, matrix.inputs), np.dtype(np.float32) if use.normed else device.dtype)
     norm = Norm(rng.uniform(0.5, 1.5, matrix.inputs).astype(np.float32), 1e-5)
 
-    with device.memory.scratch():
+    with device.scratch():
         out, given = device.memory.zeros((tokens, width), out_type), upload(device, x)
         for row in rows:
             device.write(out[row], before)
@@ -90,7 +90,7 @@ def add_norm_excess(device: KernelDevice) -> float:
     rng = np.random.default_rng(0)
     partial, residual = rng.standard_normal((2, 3, device.capacity.hidden), np.float32)
     bias, gain = rng.standard_normal((2, device.capacity.hidden), np.float32)
-    with device.memory.scratch():
+    with device.scratch():
         summed, out = upload(device, residual), device.empty(residual.shape, device.dtype)
         device.add_norm(
             upload(device, partial), upload(device, bias), summed, Norm(upload(device, gain), 1e-5), out

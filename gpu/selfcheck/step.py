@@ -1,4 +1,4 @@
-"""The kernels that read a step's tables: each runs on the device and on the CPU, from the same inputs."""
+"""The first and last operations of a step, gathering and sampling, against the CPU's."""
 
 from __future__ import annotations
 
@@ -8,15 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..batch import AttentionWork
 from ..cpu.device import CpuDevice
 from ..cuda.device import KernelDevice
 from ..device import Array, Device, Matrix, upload, upload_batch
 from ..sampling import MAX_TOP_LOGPROBS, NOT_FINITE, PICK, Sampling
-from ..spans import PAGE_TOKENS, Span, pages_for
+from ..spans import Span
 from ..tables import SETTINGS, Tables, settings_row
 from ..weights import DenseWeight
-from .error import excess, random_values, rounding
+from .error import excess
 
 SAMPLINGS = (
     Sampling(
@@ -37,7 +36,7 @@ def _tables(device: Device, tokens: NDArray[Any], pages: NDArray[Any], settings:
 
 def gather_excess(device: KernelDevice, embedding: Matrix, source: DenseWeight) -> float:
     tokens = np.array([[0, source.outputs // 3, source.outputs - 1]])
-    with device.memory.scratch():
+    with device.scratch():
         tables = _tables(device, tokens, np.zeros((1, 1)))
         residual = device.empty((3, source.inputs), np.float32)
         batch = upload_batch(device, [Span(0, 0, 3, 0, new_pages=(7,))], device.attention_work, slot_pages=1)
@@ -45,39 +44,6 @@ def gather_excess(device: KernelDevice, embedding: Matrix, source: DenseWeight) 
         got, pages = device.read(residual), device.read(tables.pages)
     wanted = source.values[tokens[0]].astype(np.float32).astype(device.dtype).astype(np.float32)
     return 0.0 if np.array_equal(got, wanted, equal_nan=True) and pages.item() == 7 else np.inf
-
-
-def attention_excess(device: KernelDevice, spans: Sequence[Span], work: AttentionWork) -> float:
-    """Spans take slots 0, 1, 2 and so on. Pages are shuffled, and hold NaN where nothing was written."""
-    rng, capacity = np.random.default_rng(0), device.capacity
-    heads, kv_heads, size = capacity.heads, capacity.kv_heads, capacity.head_size
-    rows, longest = sum(span.stop - span.start for span in spans), max(span.stop for span in spans)
-    pages = rng.permutation(len(spans) * pages_for(longest)).reshape(len(spans), -1)
-    cache = np.full((pages.size, kv_heads, 2, PAGE_TOKENS, size), np.nan, device.dtype)
-    for span in spans:
-        page, offset = np.divmod(np.arange(span.start), PAGE_TOKENS)
-        cache[pages[span.slot, page], :, :, offset] = random_values(
-            rng, (span.start, kv_heads, 2, size), device.dtype
-        )
-    qkv = random_values(rng, (rows, (heads + 2 * kv_heads) * size), device.dtype)
-    angles = rng.uniform(0, 2 * np.pi, (longest, size // 2))
-    rope = np.stack([np.cos(angles), np.sin(angles)], axis=-1).astype(np.float32)
-
-    def run(on: Device) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-        batch, tables = upload_batch(on, spans, work, pages.shape[1]), _tables(on, pages, pages)
-        held, out = upload(on, cache.astype(on.dtype)), on.empty((rows, heads * size), on.dtype)
-        on.attend(batch, tables, upload(on, qkv.astype(on.dtype)), upload(on, rope), held, out)
-        return on.read(out).astype(np.float32), np.nan_to_num(on.read(held).astype(np.float32), nan=99)
-
-    with device.memory.scratch():
-        got, got_cache = run(device)
-    wanted, wanted_cache = run(CpuDevice(capacity))
-    unit = rounding(device.dtype)
-    spread = np.sqrt(np.square(wanted).mean(axis=1, keepdims=True))
-    return max(
-        excess(got, wanted, 32 * unit * spread),
-        excess(got_cache, wanted_cache, 2 * unit * np.abs(wanted_cache) + 1e-5),
-    )
 
 
 def sampling_excess(device: KernelDevice, samplings: Sequence[Sampling]) -> float:
@@ -96,7 +62,7 @@ def sampling_excess(device: KernelDevice, samplings: Sequence[Sampling]) -> floa
 
     spoiled = logits.copy()
     spoiled[:, vocab - 1] = np.nan
-    with device.memory.scratch():
+    with device.scratch():
         (got, got_tokens), (failed, _) = run(device, logits), run(device, spoiled)
     wanted, wanted_tokens = run(CpuDevice(device.capacity), logits)
     same = np.array_equal(got_tokens, wanted_tokens) and (failed["token"] == NOT_FINITE).all()

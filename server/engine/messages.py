@@ -10,6 +10,7 @@ from ...gpu.sampling import Sampling
 
 DeviceName = Literal["auto", "cuda", "emulator", "cpu"]
 DtypeName = Literal["auto", "float16", "bfloat16"]
+KvCacheName = Literal["auto", "int8", "int4"]
 Finish = Literal["stop", "length", "error"]
 
 
@@ -21,6 +22,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     random_weights: bool = False
     device: DeviceName = "auto"
     dtype: DtypeName = "auto"
+    kv_cache: KvCacheName = "auto"
     session_len: int | None = None
     max_batch_size: int | None = None
     kv_tokens: int | None = None

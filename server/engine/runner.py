@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from ...gpu.batch import BatchWriter, Extent
 from ...gpu.device import upload
 from ...gpu.driver import Graph
+from ...gpu.kv_cache import KvFormat
 from ...gpu.sampling import PICK, Sampling
 from ...gpu.spans import Limits, Span, pages_for
 from ...gpu.tables import SETTINGS, Tables, is_plain, settings_row
@@ -36,11 +37,14 @@ class Pending:
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, limits: Limits, known_tokens: int) -> None:
+    def __init__(
+        self, decoder: Decoder, limits: Limits, known_tokens: int, formats: Sequence[KvFormat[NDArray[Any]]]
+    ) -> None:
         self.decoder, self.limits = decoder, limits
         self._device = device = decoder.device
         self._known_tokens = known_tokens
-        self._context = decoder.new_context(limits.pages, limits.session_len)
+        self._context = decoder.new_context(limits.pages, limits.session_len, formats)
+        self.kv_bits = [format.bits for format in formats]
         slot_pages = pages_for(limits.session_len)
         self._tables = Tables(
             tokens=device.empty((limits.slots, limits.session_len), np.int32),

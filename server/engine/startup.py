@@ -16,6 +16,7 @@ from ...gpu.cuda.device import KernelDevice
 from ...gpu.device import Capacity, Device
 from ...gpu.driver import Driver
 from ...gpu.emulator.driver import EmulatedDriver
+from ...gpu.kv_cache import KV_BITS
 from ...gpu.selfcheck.kernels import check_kernels
 from ...gpu.selfcheck.verdict import Verdict
 from ...gpu.spans import PAGE_TOKENS, Limits
@@ -25,7 +26,8 @@ from ...models.memory import gib, require_room_for_weights, size_pool
 from ...models.random_weights import RandomWeights
 from ...models.weights import ModelWeights, open_weights
 from .graph_check import capture_checked_graphs, capture_graphs
-from .messages import DtypeName, EngineOptions, Ready
+from .kv_choice import ASKED_BITS, choose_kv, describe
+from .messages import DtypeName, EngineOptions, KvCacheName, Ready
 from .runner import Runner
 
 log = logging.getLogger(__name__)
@@ -60,26 +62,36 @@ def start_runner(options: EngineOptions, driver: Driver | None = None) -> tuple[
     require_room_for_weights(device, config, gpu)
 
     def make_runner(decoder: Decoder) -> Runner:
-        pages, session_len = size_pool(decoder, capacity.slots, options.session_len, options.kv_tokens, gpu)
+        kv = choose_kv(decoder, options)
+        pages, session_len = size_pool(
+            decoder, kv.bits, capacity.slots, options.session_len, options.kv_tokens, gpu
+        )
         limits = Limits(capacity.slots, session_len, pages, capacity.rows, capacity.picks)
-        return Runner(decoder, limits, min(options.known_tokens or config.vocab_size, config.vocab_size))
+        known_tokens = min(options.known_tokens or config.vocab_size, config.vocab_size)
+        return Runner(decoder, limits, known_tokens, kv.formats(session_len))
 
     if isinstance(device, KernelDevice):
-        runner = _start_on_kernels(device, config, weights, make_runner, smallest_only=gpu is None)
+        runner = _start_on_kernels(
+            device, config, weights, options.kv_cache, make_runner, smallest_only=gpu is None
+        )
     else:
         runner = make_runner(Decoder(device, config, weights, capacity))
-    return runner, Ready(runner.limits.session_len, config.vocab_size, _summary(runner))
+    return runner, Ready(runner.limits.session_len, config.vocab_size, _summary(runner, options.kv_cache))
 
 
 def _start_on_kernels(
     device: KernelDevice,
     config: ModelConfig,
     weights: ModelWeights,
+    kv_cache: KvCacheName,
     make_runner: Callable[[Decoder], Runner],
     *,
     smallest_only: bool,
 ) -> Runner:
-    device.load_kernels({0, config.group_size or 0})
+    kv_bits = [
+        bits for bits in KV_BITS if bits >= ASKED_BITS[kv_cache]
+    ]  # a layer may keep more than was asked
+    device.load_kernels({0, config.group_size or 0}, kv_bits)
     decoder = Decoder(device, config, weights, device.capacity)
     uses = list(decoder.matmul_uses(weights))
     verdict = Verdict(device, uses)
@@ -89,19 +101,23 @@ def _start_on_kernels(
         return runner
 
     # The kernels are checked before the pool takes the memory that the check needs.
-    clean = check_kernels(device, uses, decoder.embedding, weights.embedding(), smallest_only=smallest_only)
+    clean = check_kernels(
+        device, uses, decoder.embedding, weights.embedding(), kv_bits, smallest_only=smallest_only
+    )
     runner = make_runner(decoder)
     if capture_checked_graphs(runner, smallest_only=smallest_only) and clean:
         verdict.record_pass()
     return runner
 
 
-def _summary(runner: Runner) -> str:
+def _summary(runner: Runner, kv_cache: KvCacheName) -> str:
     decoder, limits = runner.decoder, runner.limits
+    pool = gib(limits.pages * decoder.page_bytes(runner.kv_bits))
     stored = f"AWQ 4-bit in groups of {decoder.config.group_size}, " if decoder.config.group_size else ""
     return (
         f"{decoder.device.description}, {stored}{decoder.device.dtype.name}, "
-        f"KV pool of {limits.pages * PAGE_TOKENS} tokens ({gib(limits.pages * decoder.page_bytes())}), "
+        f"KV pool of {limits.pages * PAGE_TOKENS} tokens ({pool}) "
+        f"in {describe(kv_cache, runner.kv_bits, decoder.device.dtype.name)}; "
         f"sessions of {limits.session_len}, batches of {limits.slots}"
     )
 

@@ -39,8 +39,8 @@ def plant(monkeypatch):
     return plant
 
 
-def start(folder, driver=None):
-    options = EngineOptions(folder=str(folder), device="emulator", max_batch_size=2, step_tokens=64)
+def start(folder, driver=None, **more):
+    options = EngineOptions(folder=str(folder), device="emulator", max_batch_size=2, step_tokens=64, **more)
     return startup.start_runner(options, driver)[0]
 
 
@@ -135,3 +135,10 @@ def test_graphs_that_do_not_fit_are_done_without(folder, caplog):
     runner = start(folder, Full())
     assert "(out of memory); a lower --kv-tokens" in caplog.text
     assert_serves_correctly_but_keeps_no_verdict(runner, folder)
+
+
+def test_the_kernels_of_a_packed_cache_are_checked_when_it_is_asked_for(folder, plant):
+    plant("attention_prefill.cu", "stage(page), page, length", "stage(page), 1, length", KV_BITS=4)
+    start(folder, kv_cache="int8")
+    with pytest.raises(DeviceError, match=r"attention_prefill on 4-bit pages differs"):
+        start(folder, kv_cache="int4")

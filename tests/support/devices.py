@@ -66,3 +66,10 @@ class AsGpu:
 
     def __getattr__(self, name):
         return getattr(self._driver, name)
+
+
+def turned(x, angles):
+    """RoPE: channel i and channel i + half are one complex number."""
+    half = x.shape[-1] // 2
+    z = (x[..., :half] + 1j * x[..., half:]) * np.exp(1j * angles[:, None])
+    return np.concatenate([z.real, z.imag], axis=-1)

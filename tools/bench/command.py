@@ -11,8 +11,8 @@ from ...models.config import read_config
 from ...models.random_weights import RandomWeights
 from ...models.source import resolve_model
 from ...models.weights import open_weights
-from ...server.engine.messages import DeviceName, DtypeName, EngineOptions
-from ..options import device_flag, dtype_flag, kv_tokens_flag, random_weights_flag
+from ...server.engine.messages import DeviceName, DtypeName, EngineOptions, KvCacheName
+from ..options import device_flag, dtype_flag, kv_cache_flag, kv_tokens_flag, random_weights_flag
 from .decode import bench_decode
 from .kernels import bench_kernels
 from .serve import serve
@@ -54,6 +54,7 @@ def bench() -> None:
     help="Tokens in a step. Default: 1,8,16,64,256,2048 on a GPU, and 1,16 elsewhere.",
 )
 @_context_flag
+@click.option("--only", default="", metavar="TEXT", help="Time only the rows with this in their name.")
 @_json_flag
 def kernels(
     model: str,
@@ -62,6 +63,7 @@ def kernels(
     dtype: DtypeName,
     tokens: list[int] | None,
     context: int | None,
+    only: str,
     as_json: bool,
 ) -> None:
     """Time each operation of a step on its own, at the shapes of MODEL.
@@ -74,7 +76,7 @@ def kernels(
     driver = open_driver(device)
     tokens = tokens or ([1, 8, 16, 64, 256, 2048] if is_gpu(driver) else [1, 16])
     report = bench_kernels(
-        driver, config, weights, dtype, tokens, context or (1024 if is_gpu(driver) else 128)
+        driver, config, weights, dtype, tokens, context or (1024 if is_gpu(driver) else 128), only
     )
     click.echo(report.json() if as_json else report.table())
 
@@ -92,6 +94,7 @@ def kernels(
 )
 @_context_flag
 @click.option("--steps", type=click.IntRange(min=1), metavar="N", default=32, help="Steps to time.")
+@kv_cache_flag
 @kv_tokens_flag
 @_json_flag
 def decode(
@@ -102,6 +105,7 @@ def decode(
     batch: list[int] | None,
     context: int | None,
     steps: int,
+    kv_cache: KvCacheName,
     kv_tokens: int | None,
     as_json: bool,
 ) -> None:
@@ -116,6 +120,7 @@ def decode(
         random_weights=random_weights,
         device=device if driver else "cpu",
         dtype=dtype,
+        kv_cache=kv_cache,
         kv_tokens=kv_tokens,
     )
     batch = batch or ([1, 16, 64] if is_gpu(driver) else [1, 16])

@@ -16,7 +16,6 @@ from ...gpu.driver import Driver
 from ...gpu.sampling import Sampling
 from ...gpu.spans import PAGE_TOKENS, pages_for
 from ...models.config import read_config
-from ...models.decoder import Decoder
 from ...models.memory import weight_bytes
 from ...server.engine.loop import StepLoop
 from ...server.engine.messages import EngineOptions, Generate
@@ -99,7 +98,7 @@ def _measure(runner: Runner, batch: int, context: int, steps: int, bandwidth: fl
         loop.step()
 
     mean_context = context + made.total() / batch + (steps - 1) / 2
-    nbytes = _step_bytes(runner.decoder, batch * mean_context)
+    nbytes = _step_bytes(runner, batch * mean_context)
     floor = nbytes / bandwidth
     return DecodeRow(
         batch=batch,
@@ -137,7 +136,8 @@ def _step(loop: StepLoop) -> list[int]:
     return [output.id for output in outputs]
 
 
-def _step_bytes(decoder: Decoder, kv_tokens: float) -> int:
+def _step_bytes(runner: Runner, kv_tokens: float) -> int:
     """A step reads each layer and the head once. Of the embedding it reads only a few rows."""
+    decoder = runner.decoder
     weights = weight_bytes(decoder.device, decoder.config, tables=1)
-    return weights + round(kv_tokens * decoder.page_bytes() / PAGE_TOKENS)
+    return weights + round(kv_tokens * decoder.page_bytes(runner.kv_bits) / PAGE_TOKENS)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 
 import msgspec
 
+from ... import NybbleError
 from ...gpu.cpu.device import CpuDevice
 from ...gpu.cuda.device import KernelDevice
 from ...gpu.cuda.records import shape_of
 from ...gpu.device import Capacity, Device, Epilogue, MatmulUse
 from ...gpu.driver import Driver
+from ...gpu.kv_cache import PLAIN
 from ...gpu.sampling import Sampling
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder
@@ -26,6 +27,7 @@ from .timing import cold_copies, measure_bandwidth, seconds_each
 from .workloads import Workload
 
 MATMULS = ("qkv", "o", "gate_up", "down", "head")  # in the order of `Decoder.matmul_uses`
+KV_FORMATS = {PLAIN: "", 8: " int8", 4: " int4"}
 SAMPLINGS = {"sample greedy": Sampling(temperature=0), "sample top-p": Sampling(top_p=0.9)}
 
 # A name, a number of tokens, and how to set the work up.
@@ -60,18 +62,17 @@ def bench_kernels(
     dtype: DtypeName,
     tokens: Sequence[int],
     context: int,
+    only: str = "",
 ) -> Report:
     bandwidth = measure_bandwidth(driver)
     capacity = capacity_for(config, max(tokens))
     device: Device = CpuDevice(capacity)
-    scratch: Callable[[], AbstractContextManager[None]] = nullcontext
     if driver:
         device = KernelDevice(driver, activation_type(dtype, config, weights), capacity)
-        device.load_kernels({0, config.group_size or 0})
-        scratch = device.memory.scratch
+        device.load_kernels({0, config.group_size or 0}, KV_FORMATS)
 
     def measure(name: str, count: int, prepare: Callable[[], Workload]) -> KernelRow:
-        with scratch():
+        with device.scratch():
             work = prepare()
             seconds = seconds_each(driver, work.launches)
         speed, rate = work.nbytes / seconds, work.flops / seconds
@@ -80,11 +81,17 @@ def bench_kernels(
         )
 
     copies, rows = partial(cold_copies, driver), list[KernelRow]()
-    with scratch():
-        for name, use in matmul_uses(device, config, weights, capacity).items():
-            with scratch():
-                rows += [measure(*case) for case in _matmul_cases(device, name, use, tokens, copies)]
-    rows += [measure(*case) for case in _other_cases(device, capacity, tokens, context, copies)]
+    with device.scratch():
+        wanted = [name for name in MATMULS if only in name]
+        uses = matmul_uses(device, config, weights, capacity) if wanted else {}
+        for name in wanted:
+            with device.scratch():
+                rows += [measure(*case) for case in _matmul_cases(device, name, uses[name], tokens, copies)]
+    rows += [
+        measure(*case) for case in _other_cases(device, capacity, tokens, context, copies) if only in case[0]
+    ]
+    if not rows:
+        raise NybbleError(f"no kernel has {only!r} in its name: try attention, sample or gate_up")
     return Report(device.description, device.dtype.name, warning_for(driver), context, bandwidth / 1e9, rows)
 
 
@@ -122,15 +129,12 @@ def _other_cases(
     attention = partial(workloads.attention, device, capacity, copies=copies)
     for count in tokens:
         yield "add_norm", count, partial(workloads.add_norm, device, capacity.hidden, count)
-    for count in batches:
-        yield "attention decode", count, partial(attention, count, context - 1, context)
-    for count in tokens:
-        if count > 1:
-            yield (
-                "attention prefill",
-                count,
-                partial(attention, 1, max(context - count, 0), max(context, count)),
-            )
+    for bits, suffix in KV_FORMATS.items():
+        for count in batches:
+            yield f"attention decode{suffix}", count, partial(attention, bits, count, context - 1, context)
+        for count in (count for count in tokens if count > 1):
+            start, stop = max(context - count, 0), max(context, count)
+            yield f"attention prefill{suffix}", count, partial(attention, bits, 1, start, stop)
     for name, sampling in SAMPLINGS.items():
         for count in batches:
             yield name, count, partial(workloads.sample, device, capacity.vocab_size, sampling, count)

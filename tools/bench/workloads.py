@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from ...gpu.device import (
     Array,
@@ -21,8 +21,11 @@ from ...gpu.device import (
     Normed,
     upload,
     upload_batch,
+    upload_format,
 )
+from ...gpu.kv_cache import PLAIN, LayerCache, record_type
 from ...gpu.sampling import PICK, Sampling
+from ...gpu.selfcheck.attention import random_format
 from ...gpu.selfcheck.error import random_values
 from ...gpu.spans import PAGE_TOKENS, Span, pages_for
 from ...gpu.tables import SETTINGS, Tables, is_plain, settings_row
@@ -67,13 +70,21 @@ def add_norm(device: Device, hidden: int, tokens: int) -> Workload:
 
 
 def attention(
-    device: Device, capacity: Capacity, requests: int, start: int, stop: int, copies: Callable[[int], int]
+    device: Device,
+    capacity: Capacity,
+    bits: int,
+    requests: int,
+    start: int,
+    stop: int,
+    copies: Callable[[int], int],
 ) -> Workload:
     """Positions [start, stop) of each request. `copies` says how many caches of a given size take turns."""
     heads, kv_heads, size = capacity.heads, capacity.kv_heads, capacity.head_size
     rows, pool = requests * (stop - start), requests * pages_for(stop)
-    kv_bytes = requests * stop * kv_heads * 2 * size * device.dtype.itemsize
-    caches = _random(device, (copies(kv_bytes) * pool, kv_heads, 2, PAGE_TOKENS, size), device.dtype)
+    record = record_type(bits, size, device.dtype)
+    kv_bytes = requests * stop * kv_heads * record.itemsize // PAGE_TOKENS
+    caches = _tiled(device, copies(kv_bytes) * pool, _random_pages(record, bits, kv_heads))
+    format = upload_format(device, random_format(bits, kv_heads, size, pages_for(stop)))
     pages = np.random.default_rng(0).permutation(pool).astype(np.int32).reshape(requests, -1)
     tables = _tables(device, pages, pages, np.zeros(requests, SETTINGS))
     spans = [Span(slot, start, stop, 0) for slot in range(requests)]
@@ -82,7 +93,9 @@ def attention(
     rope = upload(device, np.full((stop, size // 2, 2), 0.5**0.5, np.float32))
     out = device.empty((rows, heads * size), device.dtype)
     launches = [
-        partial(device.attend, batch, tables, qkv, rope, caches[first : first + pool], out)
+        partial(
+            device.attend, batch, tables, qkv, rope, LayerCache(caches[first : first + pool], format), out
+        )
         for first in range(0, len(caches), pool)
     ]
     pairs = requests * sum(range(start + 1, stop + 1))  # of a query and a key that it may see
@@ -101,8 +114,23 @@ def sample(device: Device, vocab_size: int, sampling: Sampling, requests: int) -
 
 def _random(device: Device, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """Not zeros, on which a card draws less power and so runs faster than it would in earnest."""
-    array = device.empty(shape, dtype)
-    rows = random_values(np.random.default_rng(0), (min(shape[0], RANDOM_ROWS), *shape[1:]), array.dtype)
+    rows = random_values(np.random.default_rng(0), (min(shape[0], RANDOM_ROWS), *shape[1:]), np.dtype(dtype))
+    return _tiled(device, shape[0], rows)
+
+
+def _random_pages(record: np.dtype[np.void], bits: int, kv_heads: int) -> NDArray[np.uint8]:
+    rng = np.random.default_rng(0)
+    pages = rng.integers(256, size=(RANDOM_ROWS, kv_heads, record.itemsize), dtype=np.uint8)
+    records = pages.view(record)
+    if bits == PLAIN:
+        records["heads"] = random_values(rng, records["heads"].shape, records["heads"].dtype)
+    else:
+        records["ranges"] = 4 / 2**bits, -2
+    return pages
+
+
+def _tiled(device: Device, length: int, rows: NDArray[Any]) -> Array:
+    array = device.empty((length, *rows.shape[1:]), rows.dtype)
     for first in range(0, len(array), RANDOM_ROWS):
         device.write(array[first : first + RANDOM_ROWS], rows[: len(array) - first])
     return array

@@ -18,8 +18,10 @@ from ...gpu.cuda.matmul import Matmuls
 from ...gpu.cuda.records import record_inputs
 from ...gpu.cuda.tiling import MIN_SPLIT_RECORDS, STREAM_TOKENS, Tile, Variant
 from ...gpu.device import Capacity, Epilogue, MatmulUse
+from ...gpu.kv_cache import KV_BITS
+from ...gpu.selfcheck.attention import attention_excess
 from ...gpu.selfcheck.matmul import add_norm_excess, matmul_excess
-from ...gpu.selfcheck.step import SAMPLINGS, attention_excess, gather_excess, sampling_excess
+from ...gpu.selfcheck.step import SAMPLINGS, gather_excess, sampling_excess
 from ...gpu.spans import Span
 from ...gpu.weights import DenseWeight, Int4Weight, Weight
 from .check import require
@@ -45,7 +47,7 @@ def variant_errors(device: KernelDevice, variant: Variant) -> Errors:
         (2 * MIN_SPLIT_RECORDS + 1, 40, 5),
     ):
         inputs = (records - 1) * record_inputs(group) + (group or 8)
-        with device.memory.scratch():
+        with device.scratch():
             confined = _confined_to(device, variant, inputs)
             for use in _uses(confined, outputs, inputs, group, tokens):
                 splits.add(confined.matmuls.plan(tokens, use.matrix.shape).grid[2] > 1)
@@ -71,17 +73,22 @@ def attention_errors(device: KernelDevice, context: int) -> Errors:
     require(
         len(work.decode_items(list(enumerate(decodes)))) > len(decodes), "no decode of this check is split"
     )
+    cases = {
+        "prefill": (mixed, replace(work, use_decode=False)),
+        "prefill beside a decode": (mixed, work),
+        "decode, whole": (decodes, replace(work, wave=1)),
+        "decode, split between blocks": (decodes, work),
+    }
     return {
-        "prefill": attention_excess(device, mixed, replace(work, use_decode=False)),
-        "prefill beside a decode": attention_excess(device, mixed, work),
-        "decode, whole": attention_excess(device, decodes, replace(work, wave=1)),
-        "decode, split between blocks": attention_excess(device, decodes, work),
+        f"{name}, {bits}-bit pages": attention_excess(device, *case, bits)
+        for bits in KV_BITS
+        for name, case in cases.items()
     }
 
 
 def other_errors(device: KernelDevice) -> Errors:
     table = DenseWeight("embedding", _normal(np.random.default_rng(0), 301, device.capacity.hidden))
-    with device.memory.scratch():
+    with device.scratch():
         gather = gather_excess(device, device.load_matrix([table]), table)
     return {
         "gather": gather,

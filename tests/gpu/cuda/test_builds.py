@@ -22,7 +22,10 @@ CARD_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 
 
 def every_source(arch):
-    found = (sources(dtype, GROUPS, head, SHARED_BYTES[arch]) for dtype, head in product(DTYPES, (64, 128)))
+    found = (
+        sources(dtype, GROUPS, head, SHARED_BYTES[arch], (16, 8, 4))
+        for dtype, head in product(DTYPES, (64, 128))
+    )
     return list(dict.fromkeys(source for group in found for source in group))
 
 
@@ -30,8 +33,8 @@ def dynamic_shared_bytes(arch):
     """The stream's depends on the shape: tests/gpu/cuda/test_tiling.py bounds it."""
     sizes = {}
     for dtype in DTYPES:
-        for head in (64, 128):
-            build = attention_build(dtype, head, SHARED_BYTES[arch])
+        for head, bits in product((64, 128), (16, 8, 4)):
+            build = attention_build(dtype, head, bits, SHARED_BYTES[arch])
             sizes |= {build.decode: build.decode_shared_bytes, build.prefill: build.prefill_shared_bytes}
         for group in GROUPS:
             stream, *tiles = tiling.variants(group, SHARED_BYTES[arch])
@@ -61,7 +64,7 @@ def test_every_variant_builds_without_spills_and_fits_the_card(arch):
 
 def test_what_passes_between_blocks_is_fenced():
     """The emulator has no caches and runs a block at a time, so it cannot miss these."""
-    built = sources(DTYPES[0], [128], 128, SHARED_BYTES[90])
+    built = sources(DTYPES[0], [128], 128, SHARED_BYTES[90], (16, 4))
     joining = set()
     for source, binary in zip(built, Compiler(90).compile_all(built), strict=True):
         assert ".nc." not in binary.ptx, source
@@ -73,9 +76,7 @@ def test_what_passes_between_blocks_is_fenced():
             joining.add(source.file)
             assert "membar.gl bar.sync atom.global.inc membar.gl bar.red" in order, source
         if source.file == "attention_decode.cu":
-            assert (
-                order.count("st.global membar.gl bar.warp") == 2
-            )  # the new token, in both places that fetch
+            assert "st.global membar.gl bar.sync" in order  # the new token, before its page is fetched
     assert len(joining) == 5
 
 

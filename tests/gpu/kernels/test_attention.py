@@ -7,19 +7,26 @@ import pytest
 
 from nybble.gpu.cuda.array import DeviceArray
 from nybble.gpu.device import upload
+from nybble.gpu.kv_cache import KvFormat, LayerCache
 from nybble.gpu.spans import Span
 from nybble.gpu.tables import Tables
 from nybble.gpu.weights import DenseWeight
-from support.devices import EMULATED, SPARE, assert_close, every_device, open_device, padded_batch, rounding
+from support.devices import (
+    EMULATED,
+    SPARE,
+    assert_close,
+    every_device,
+    open_device,
+    padded_batch,
+    rounding,
+    turned,
+)
 
 FAR_PAGE = 1 << 20
 
 
-def turned(x, angles):
-    """Channel i and channel i + half are one complex number."""
-    half = x.shape[-1] // 2
-    z = (x[..., :half] + 1j * x[..., half:]) * np.exp(1j * angles[:, None])
-    return np.concatenate([z.real, z.imag], axis=-1)
+def as_bytes(cache):
+    return cache.reshape(*cache.shape[:2], -1).view(np.uint8)
 
 
 def check(device, ranges, heads, kv_heads, size, *, sharpness=1.0, **work):
@@ -56,7 +63,7 @@ def check(device, ranges, heads, kv_heads, size, *, sharpness=1.0, **work):
     spans = [Span(slot, start, stop, 0) for slot, (start, stop) in enumerate(ranges)]
     batch = padded_batch(device, spans, replace(device.attention_work, **work), slot_pages)
     qkv = narrow(np.vstack([*new_rows, np.full((SPARE, new_rows[0].shape[1]), np.nan)]))
-    qkv, rope, cache = upload(device, qkv), upload(device, rope), upload(device, cache)
+    qkv, rope, cache = upload(device, qkv), upload(device, rope), upload(device, as_bytes(cache))
     table, pool = pages, cache
     if isinstance(cache, DeviceArray):  # as if these were the last pages of a pool of many gigabytes
         table = pages + FAR_PAGE
@@ -65,10 +72,12 @@ def check(device, ranges, heads, kv_heads, size, *, sharpness=1.0, **work):
     wanted = np.array(wanted)
     for _ in range(2):  # the second launch relies on the counters that the first one reset
         out = upload(device, np.full((len(qkv), heads * size), np.nan, device.dtype))
-        device.attend(batch, Tables(None, upload(device, table), None), qkv, rope, pool, out)
+        device.attend(
+            batch, Tables(None, upload(device, table), None), qkv, rope, LayerCache(pool, KvFormat()), out
+        )
     allowed = 16 * sharpness * rounding(device) * wanted.std(axis=1, keepdims=True)
     assert_close(device.read(out)[:-SPARE], wanted, allowed)
-    after = device.read(cache).astype(np.float64)
+    after = device.read(cache).view(device.dtype).reshape(-1, kv_heads, 2, 64, size).astype(np.float64)
     for slot, (_, stop) in enumerate(ranges):
         stored = after[pages[slot]].transpose(0, 3, 1, 2, 4).reshape(-1, kv_heads, 2, size)
         assert_close(stored[:stop], held[slot], rounding(device) * np.abs(held[slot]) + 1e-6)

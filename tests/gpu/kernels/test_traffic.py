@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 
-from nybble.gpu.device import Epilogue, upload, upload_batch
-from nybble.gpu.spans import Span
-from nybble.gpu.tables import Tables
+from nybble.gpu.device import Epilogue, upload
 from nybble.gpu.weights import DenseWeight, Int4Weight
+from nybble.tools.bench import workloads
 from support.devices import open_device
 
 
@@ -38,15 +37,16 @@ def test_a_matmul_reads_each_weight_once_without_bank_conflicts(group, tokens):
 
 
 @pytest.mark.parametrize("size", [64, 128])
-@pytest.mark.parametrize(("kernel", "tokens"), [("attention_decode", 1), ("attention_prefill", 16)])
-def test_attention_reads_a_kv_head_once_for_its_whole_group(size, kernel, tokens):
-    device, length = open_device("float16-forward", heads=8, kv_heads=1, head_size=size), 4096
-    cache = upload(device, np.zeros((64, 1, 2, 64, size), np.float16))
-    batch = upload_batch(device, [Span(0, length - tokens, length, 0)], device.attention_work, 64)
-    tables = Tables(None, upload(device, np.arange(64, dtype=np.int32)[None]), None)
-    qkv = upload(device, np.zeros((tokens, 10 * size), np.float16))
-    rope = upload(device, np.zeros((length, size // 2, 2), np.float32))
-    out = device.empty((tokens, 8 * size), np.float16)
-    read, conflicts = traffic(device, kernel, lambda: device.attend(batch, tables, qkv, rope, cache, out))
-    assert cache.nbytes <= read <= 1.15 * cache.nbytes
-    assert conflicts == 0
+@pytest.mark.parametrize("bits", [16, 8, 4])
+@pytest.mark.parametrize(
+    ("kernel", "tokens", "length"), [("attention_decode", 1, 4096), ("attention_prefill", 4, 16384)]
+)
+def test_attention_reads_a_kv_head_once_for_its_whole_group(size, bits, kernel, tokens, length):
+    """Counted in sectors, as memory delivers them: a page's id is one read for a warp, and not 32."""
+    device = open_device("float16-forward", sms=1, heads=4, kv_heads=1, head_size=size)
+    work = workloads.attention(device, device.capacity, bits, 1, length - tokens, length, copies=lambda _: 1)
+    _, conflicts = traffic(device, kernel, work.launches[0])
+    stored = 2 * length * (size * bits / 8 + (4 if bits < 16 else 0))
+    assert stored <= 32 * device.driver.counters.by_kernel()[kernel].sectors_read <= 1.1 * stored
+    # Position 0 has a centre of its own, which one warp reads beside its page's.
+    assert conflicts <= (size // 8 if bits < 16 else 0)

@@ -9,10 +9,19 @@ from nybble.tools.gpu_check.batching import LIMITS, check_batching
 from support.fake_runner import VOCAB, FakeRunner
 
 
-@pytest.mark.parametrize(("device", "tolerance"), [("cpu", 5e-3), ("emulator", 3e-2)])
-def test_twenty_staggered_requests_match_their_solo_runs(tmp_path, device, tolerance):
+@pytest.mark.parametrize(
+    ("device", "kv_cache", "layers", "tolerance"),
+    [
+        ("cpu", "auto", 2, 5e-3),
+        ("emulator", "auto", 2, 3e-2),
+        # With one layer, a key does not depend on the rounding of earlier attention, which could change a code.
+        *((device, kv_cache, 1, 3e-2) for device in ("cpu", "emulator") for kv_cache in ("int8", "int4")),
+    ],
+)
+def test_twenty_staggered_requests_match_their_solo_runs(tmp_path, device, kv_cache, layers, tolerance):
     options = EngineOptions(
-        folder=str(write_checkpoint(tmp_path, group_size=64)),
+        folder=str(write_checkpoint(tmp_path, group_size=64, num_hidden_layers=layers)),
+        kv_cache=kv_cache,
         device=device,
         session_len=LIMITS.session_len,
         max_batch_size=LIMITS.slots,

@@ -12,6 +12,7 @@ import numpy as np
 from ....gpu.cuda import tiling
 from ....gpu.cuda.compiler import Compiler, usage
 from ....gpu.cuda.device import KernelDevice, sources
+from ....gpu.kv_cache import KV_BITS
 from ....gpu.sampling import Sampling
 from ....gpu.selfcheck.error import random_values
 from ....gpu.selfcheck.kernels import token_counts
@@ -75,7 +76,7 @@ def _compile_all(target: Target) -> str:
     wanted = {
         source
         for half, size in product(HALF_TYPES, HEAD_SIZES)
-        for source in sources(half, GROUPS, size, card.shared_bytes)
+        for source in sources(half, GROUPS, size, card.shared_bytes, KV_BITS)
     }
     binaries = Compiler(card.arch).compile_all(wanted)
     spilled = sorted(
@@ -92,7 +93,7 @@ def _model_errors(device: KernelDevice, config: ModelConfig, group: int) -> Erro
         config, group_size=group or None, dtype=device.dtype.name, vocab_size=vocab_size, tied_embeddings=True
     )
     errors = Errors()
-    with device.memory.scratch():
+    with device.scratch():
         for use in matmul_uses(device, config, RandomWeights(config), device.capacity).values():
             errors |= use_errors(device, use, token_counts(device, use))
     return errors
@@ -107,8 +108,8 @@ def _between_blocks(config: ModelConfig, context: int) -> dict[str, Callable[[Ke
         require(device.matmuls.plan(tokens, use.matrix.shape).grid[2] > 1, "this shape no longer splits K")
         return workloads.matmul(device, use, [use.matrix], use.matrix.shape.nbytes, tokens)
 
-    def attention(device: KernelDevice) -> Workload:
-        return workloads.attention(device, device.capacity, 1, context - 1, context, copies=lambda _: 1)
+    def attention(device: KernelDevice, bits: int) -> Workload:
+        return workloads.attention(device, device.capacity, bits, 1, context - 1, context, copies=lambda _: 1)
 
     def sampling(device: KernelDevice) -> Workload:
         return workloads.sample(device, config.vocab_size, Sampling(top_k=50, top_p=0.9, top_logprobs=5), 2)
@@ -116,7 +117,7 @@ def _between_blocks(config: ModelConfig, context: int) -> dict[str, Callable[[Ke
     return {
         "a split matmul of 16 tokens": partial(matmul, tokens=16),
         "a split matmul of 40 tokens": partial(matmul, tokens=40),
-        "split attention": attention,
+        **{f"split attention on {bits}-bit pages": partial(attention, bits=bits) for bits in KV_BITS},
         "sampling": sampling,
     }
 
@@ -124,7 +125,7 @@ def _between_blocks(config: ModelConfig, context: int) -> dict[str, Callable[[Ke
 def _repeat(open_device: Open, prepare: Callable[[KernelDevice], Workload], repeats: int) -> str:
     """Two inputs take turns. With one, a block that read too early would find the last run's equal sums."""
     device, rng = open_device(), np.random.default_rng(0)
-    with device.memory.scratch():
+    with device.scratch():
         work = prepare(device)
         inputs = [random_values(rng, work.input.shape, work.input.dtype) for _ in range(2)]
 

@@ -13,13 +13,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from ....gpu.cache import cache_folder
 from ....gpu.sampling import Sampling
 from ....models.config import read_config
 from ....models.synthetic import write_checkpoint
 from ....server.engine.loop import StepLoop
-from ....server.engine.messages import EngineOptions, Generate, Token
+from ....server.engine.messages import EngineOptions, Generate, KvCacheName, Token
 from ....server.engine.runner import Runner
 from ....server.engine.startup import start_runner
 from ..batching import check_batching
@@ -45,6 +46,8 @@ MODELS: dict[str, dict[str, Any]] = {
 def checks(target: Target) -> Iterator[Check]:
     for name in MODELS:
         yield Check(name, partial(_against_cpu, target, name))
+    for kv_cache in ("int8", "int4"):
+        yield Check(f"--kv-cache {kv_cache}", partial(_packed, target, kv_cache))
     yield Check("nybble serve", partial(_served, target, "llama, AWQ 64, float16"))
     for name in ("llama, AWQ 64, float16", "qwen2, bfloat16"):
         yield Check(f"batching of {name}", partial(_batching, target, name))
@@ -60,6 +63,26 @@ def _against_cpu(target: Target, name: str) -> str:
         [prompt[0], *(token.id for token in tokens)] for prompt, tokens in zip(prompts, scored, strict=True)
     ]
     return _compare(folder, texts, [token.logprob for tokens in scored for token in tokens])
+
+
+def _packed(target: Target, kv_cache: KvCacheName) -> str:
+    """Rounding changes some codes, so the device and the CPU must lose about as much, and not the same."""
+    folder = _write(target, "qwen2, AWQ 32, float16")
+    prompts, options = (
+        _prompts(folder)[:2],
+        EngineOptions(folder=str(folder), device="cpu", kv_tokens=KV_TOKENS),
+    )
+    runners = [start_runner(each)[0] for each in (options, replace(options, kv_cache=kv_cache))]
+    exact, *packed = (
+        np.array(
+            [token.logprob for tokens in _score(runner, prompts, 0, [Sampling()] * 2) for token in tokens]
+        )
+        for runner in (*runners, _start(target, folder, kv_cache))
+    )
+    theirs, ours = (np.abs(each - exact).mean() for each in packed)
+    found = f"log-probabilities move by {ours:.2g} on average, and on the CPU by {theirs:.2g}"
+    require(ours <= 1.3 * theirs, found)
+    return found
 
 
 def _served(target: Target, name: str) -> str:
@@ -99,9 +122,11 @@ def _prompts(folder: Path) -> list[list[int]]:
     return [rng.integers(vocab_size, size=length).tolist() for length in PROMPT_TOKENS]
 
 
-def _start(target: Target, folder: Path) -> Runner:
+def _start(target: Target, folder: Path, kv_cache: KvCacheName = "auto") -> Runner:
     with _self_check_must_pass(target):
-        options = EngineOptions(folder=str(folder), device=target.device, kv_tokens=KV_TOKENS)
+        options = EngineOptions(
+            folder=str(folder), device=target.device, kv_cache=kv_cache, kv_tokens=KV_TOKENS
+        )
         return start_runner(options, target.driver)[0]
 
 

@@ -18,6 +18,7 @@ from ....gpu.choice import open_driver
 from ....gpu.cuda import tiling
 from ....gpu.cuda.device import KernelDevice
 from ....gpu.driver import Driver
+from ....gpu.kv_cache import KV_BITS
 from ..check import Check, Failed, Skipped, Target
 from ..comparisons import RAGGED, attention_errors, judge, other_errors, variant_errors
 from ..shapes import HALF_TYPES
@@ -70,7 +71,7 @@ def run_small_shapes(driver: Driver) -> None:
     """Each tiling with 4-bit and 16-bit weights, and each head size. The types share their addressing."""
     for half, group, head_size in zip(HALF_TYPES, (128, 0), (128, 64), strict=True):
         device = KernelDevice(driver, half, replace(RAGGED, head_size=head_size))
-        device.load_kernels({0, group})
+        device.load_kernels({0, group}, KV_BITS)
         errors = other_errors(device) | attention_errors(device, context=260)
         for variant in tiling.variants(group, driver.card.shared_bytes):
             errors |= variant_errors(device, variant)

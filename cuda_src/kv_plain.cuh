@@ -1,0 +1,38 @@
+// The 16-bit format of the KV cache. kv_cache.cuh includes it, and says what a format provides.
+//
+//   record  half  [2][PAGE_TOKENS][HEAD]   rotated keys, then values
+#pragma once
+
+constexpr int RECORD_BYTES = TILE_BYTES, STAGE_BYTES = TILE_BYTES;
+constexpr bool TILE_BF16 = BF16;
+
+DEVICE void to_cache_basis(Slice&, const KvHead&, int, int) {}
+
+template <int LANES, int RUN, int OWN>
+DEVICE void from_cache_basis(float (&)[OWN], const KvHead&) {}
+
+DEVICE void store_token(const KvHead& kv, const Slice& x, int role, int position, int part, bool live) {
+  if (!live) return;
+  u8* record = kv.record(position / PAGE_TOKENS, RECORD_BYTES);
+  u8* row = record + (role * PAGE_TOKENS + position % PAGE_TOKENS) * HEAD_BYTES;
+  reinterpret_cast<uint4*>(row)[part] = chunk_of(x, 0);
+  reinterpret_cast<uint4*>(row)[part + HEAD_THREADS] = chunk_of(x, 1);
+}
+
+// Start the block copying a page into a stage. Rows from `written` on become zeros: the page may hold anything
+// there, and a weight of zero does not cancel a NaN.
+template <int THREADS>
+DEVICE void fetch_page(u8* stage, const KvHead& kv, int page, int written) {
+  constexpr int ROWS_AT_ONCE = THREADS / HEAD_CHUNKS;
+  static_assert(ROWS_AT_ONCE % 8 == 0, "a thread keeps one swizzle");
+  const int first = threadIdx.x / HEAD_CHUNKS;
+  const u8* from = opaque(kv.record(page, RECORD_BYTES) + threadIdx.x * 16);
+  u8* to = stage + swizzled(first, threadIdx.x % HEAD_CHUNKS, HEAD_BYTES);
+#pragma unroll
+  for (int row = 0; row < 2 * PAGE_TOKENS; row += ROWS_AT_ONCE)
+    copy_async_or_zero(to + row * HEAD_BYTES, from + row * HEAD_BYTES, row % PAGE_TOKENS < written - first);
+}
+
+struct PageReader : TileReader {
+  DEVICE PageReader(const u8* stage, int first_key, int, int) : TileReader(stage, first_key) {}
+};

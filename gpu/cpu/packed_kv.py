@@ -1,0 +1,109 @@
+"""The 8-bit and 4-bit KV formats, in the bytes that cuda_src/kv_packed.cuh describes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..kv_cache import KEY, OUTPUT, KvFormat, hadamard
+from ..spans import PAGE_TOKENS
+from .matmul import Floats
+
+LARGEST = 16384
+
+
+def to_cache_basis(heads: Floats, format: KvFormat[Any], role: int) -> Floats:
+    """`heads` is [tokens][a multiple of kv_heads][head_size]. A value that is not finite spreads NaN."""
+    scaled = heads * _scale(format, role, heads.shape[1])
+    return _turned(np.clip(scaled, -1e30, 1e30) + heads * 0)
+
+
+def from_cache_basis(heads: Floats, format: KvFormat[Any]) -> Floats:
+    return _turned(heads) * _scale(format, OUTPUT, heads.shape[1])
+
+
+def _turned(heads: Floats) -> Floats:
+    return (heads.reshape(-1, heads.shape[-1]) @ hadamard(heads.shape[-1])).reshape(heads.shape)
+
+
+def _scale(format: KvFormat[Any], role: int, heads: int) -> Floats:
+    assert format.scales is not None
+    scale: Floats = format.scales[:, role].repeat(heads // len(format.scales), axis=0)
+    return scale
+
+
+def _centres(format: KvFormat[Any], positions: NDArray[Any]) -> Floats:
+    """[kv_heads][positions][head_size]"""
+    assert format.centres is not None
+    rows = np.where(positions == 0, 0, 1 + positions // PAGE_TOKENS)
+    centres: Floats = format.centres[:, : rows.max() + 1].astype(np.float32)[:, rows]
+    return centres
+
+
+def store(
+    records: NDArray[np.void],
+    format: KvFormat[Any],
+    pages: NDArray[Any],
+    positions: NDArray[Any],
+    heads: Floats,
+) -> None:
+    """`heads` is [tokens][kv_heads][2][head_size], in the cache's basis, and `pages` is each token's."""
+    heads = heads.copy()
+    heads[:, :, KEY] -= _centres(format, positions).transpose(1, 0, 2)
+    codes, ranges = quantize(heads, format.bits)
+    fields = codes.reshape(*codes.shape[:-1], -1, 16 // format.bits, 8) << _shifts(format.bits)[:, None]
+    records["codes"][pages, :, :, :, positions % PAGE_TOKENS] = np.bitwise_or.reduce(fields, axis=-2)
+    records["ranges"][pages, :, :, positions % PAGE_TOKENS] = ranges
+
+
+def load(records: NDArray[np.void], format: KvFormat[Any], length: int) -> Floats:
+    """From [pages][kv_heads] records, their [2][kv_heads][length][head_size] in the cache's basis."""
+    kv_heads = records.shape[1]
+    words = records["codes"].transpose(2, 1, 0, 4, 3, 5)  # role, head, page, token, chunk, element
+    codes = words[..., None, :] >> _shifts(format.bits)[:, None] & (1 << format.bits) - 1
+    heads = codes.reshape(2, kv_heads, len(records) * PAGE_TOKENS, -1)[:, :, :length].astype(np.float32)
+    ranges = (
+        records["ranges"]
+        .transpose(2, 1, 0, 3, 4)
+        .reshape(2, kv_heads, -1, 2)[:, :, :length]
+        .astype(np.float32)
+    )
+    heads *= ranges[..., :1]
+    heads += ranges[..., 1:]
+    heads[KEY] += _centres(format, np.arange(length))
+    return heads
+
+
+def _shifts(bits: int) -> NDArray[np.uint16]:
+    return np.arange(0, 16, bits, dtype=np.uint16)
+
+
+def quantize(x: Floats, bits: int) -> tuple[NDArray[np.uint16], NDArray[np.float16]]:
+    """Codes, and for each vector on the last axis a step and a least value: x = code * step + least.
+
+    Sixteen levels do best when they leave the extremes a little outside, and are fitted by least squares.
+    """
+    top, (margin, fits) = (1 << bits) - 1, (0.3, 2) if bits == 4 else (0.0, 0)
+    x = np.clip(x, -LARGEST, LARGEST)
+
+    def codes_for(step: Floats, least: Floats) -> Floats:
+        inverse = np.divide(1, step, out=np.zeros_like(step), where=step > 1e-20)
+        return np.fmin(np.fmax(np.rint((x - least) * inverse), 0), top)
+
+    low, mean = x.min(axis=-1, keepdims=True), x.mean(axis=-1, keepdims=True)
+    step = (x.max(axis=-1, keepdims=True) - low) / (top + 2 * margin)
+    least = low + margin * step
+    for _ in range(fits):
+        codes = codes_for(step, least)
+        variance, covariance = (
+            codes.var(axis=-1, keepdims=True),
+            (codes * (x - mean)).mean(axis=-1, keepdims=True),
+        )
+        step = np.divide(covariance, variance, out=np.zeros_like(step), where=variance > 0)
+        least = mean - step * codes.mean(axis=-1, keepdims=True)
+
+    ranges = np.concatenate([step, least], axis=-1).astype(np.float16)
+    stored = ranges.astype(np.float32)
+    return codes_for(stored[..., :1], stored[..., 1:]).astype(np.uint16), ranges

@@ -1,0 +1,93 @@
+"""Attention in two halves: what the device stores, and what it makes of the pages that it then holds.
+
+A value that rounds the other way changes a code, so the two sides' own pages would differ by far more than
+the rounding that a kernel is allowed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..batch import ROW, AttentionWork
+from ..cpu import attention as reference
+from ..cpu.matmul import Floats
+from ..cuda.device import KernelDevice
+from ..device import upload, upload_batch, upload_format
+from ..kv_cache import PLAIN, KvFormat, LayerCache, record_type, scales_for
+from ..spans import Span, pages_for
+from ..tables import Tables
+from .error import excess, random_values, rounding
+
+
+def random_format(bits: int, kv_heads: int, head_size: int, slot_pages: int) -> KvFormat[NDArray[Any]]:
+    """One that suits heads of normal values."""
+    if bits == PLAIN:
+        return KvFormat()
+    rng, shape = np.random.default_rng(bits), (2, kv_heads, head_size)
+    keys, values = rng.choice([-1, 1], shape) * rng.uniform(0.7, 1.4, shape) / head_size**0.5
+    centres = rng.normal(0, 0.5, (kv_heads, 1 + slot_pages, head_size)).astype(np.float16)
+    return KvFormat(bits, scales_for(keys, values), centres)
+
+
+def attention_excess(device: KernelDevice, spans: Sequence[Span], work: AttentionWork, bits: int) -> float:
+    """Spans take slots 0, 1, 2 and so on. Pages are shuffled, and hold NaN where nothing was written."""
+    rng, capacity = np.random.default_rng(0), device.capacity
+    heads, kv_heads, size = capacity.heads, capacity.kv_heads, capacity.head_size
+    longest = max(span.stop for span in spans)
+    pages = rng.permutation(len(spans) * pages_for(longest)).astype(np.int32).reshape(len(spans), -1)
+    format, record = (
+        random_format(bits, kv_heads, size, pages.shape[1]),
+        record_type(bits, size, device.dtype),
+    )
+    angles = rng.uniform(0, 2 * np.pi, (longest, size // 2))
+    rope = np.stack([np.cos(angles), np.sin(angles)], axis=-1).astype(np.float32)
+    pool = np.full((pages.size, kv_heads, record.itemsize), 0xFF, np.uint8)
+    records = pool.view(record)[..., 0]
+
+    earlier = np.array([(span.slot, position) for span in spans for position in range(span.start)], ROW)
+    if len(earlier):
+        history = rng.standard_normal((len(earlier), kv_heads, 2, size), np.float32)
+        reference.store(records, format, earlier, pages, history)
+    rows = np.array(
+        [(span.slot, position) for span in spans for position in range(span.start, span.stop)], ROW
+    )
+    qkv = random_values(rng, (len(rows), (heads + 2 * kv_heads) * size), device.dtype)
+
+    with device.scratch():
+        batch, out = (
+            upload_batch(device, spans, work, pages.shape[1]),
+            device.empty((len(rows), heads * size), device.dtype),
+        )
+        cache, table = LayerCache(upload(device, pool), upload_format(device, format)), upload(device, pages)
+        device.attend(
+            batch, Tables(table, table, table), upload(device, qkv), upload(device, rope), cache, out
+        )
+        got, stored = device.read(out), device.read(cache.pool).view(record)[..., 0]
+
+    queries, exact = reference.project(qkv.astype(np.float32), rope[rows["position"]], format, kv_heads, size)
+    reference.store(records, format, rows, pages, exact)
+    wanted = np.empty(got.shape, np.float32)
+    with np.errstate(all="ignore"):
+        reference.attend_stored(stored, format, rows, pages, queries, wanted)
+        ours, theirs = (_step_heads(each, format, spans, pages) for each in (stored, records))
+
+    unit, spread = rounding(device.dtype), np.sqrt(np.square(wanted).mean(axis=1, keepdims=True))
+    # Each stored head must be about as near to the exact one as the reference's own is.
+    misses = [np.linalg.norm(each - exact, axis=-1) for each in (ours, theirs)]
+    return max(
+        excess(misses[0], np.zeros(1), 1.4 * misses[1] + 1e-5), excess(got, wanted, 32 * unit * spread)
+    )
+
+
+def _step_heads(
+    records: NDArray[np.void], format: KvFormat[Any], spans: Sequence[Span], pages: NDArray[np.int32]
+) -> Floats:
+    """[rows][kv_heads][2][head_size], as they are read back."""
+    loaded = [
+        reference.load(records, format, pages[span.slot], span.stop)[:, :, span.start :] for span in spans
+    ]
+    return np.concatenate(loaded, axis=2).transpose(2, 1, 0, 3)

@@ -1,0 +1,1 @@
+"""The algorithms of quantization. They are handed token ids, and run the serving decoder."""

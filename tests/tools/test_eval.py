@@ -1,0 +1,81 @@
+"""`nybble eval` against the float64 oracle, and what it refuses."""
+
+import json
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from nybble.models.synthetic import write_checkpoint
+from nybble.server.text.tokenizer import Tokenizer
+from nybble.tools.cli import nybble
+from support import oracle
+
+TEXT = "The quick brown fox jumps over the lazy dog; größer, 更大.\n" * 20
+
+
+@pytest.fixture
+def model(tmp_path):
+    return write_checkpoint(tmp_path / "model")
+
+
+@pytest.fixture
+def evaluate(tmp_path, model):
+    def evaluate(*flags, text=None):
+        (tmp_path / "text").write_bytes(TEXT.encode() if text is None else text)
+        command = ["eval", model, "--text", tmp_path / "text", "--device", "cpu", *flags]
+        return CliRunner().invoke(nybble, list(map(str, command)))
+
+    return evaluate
+
+
+def test_every_figure_matches_the_oracle(tmp_path, model, evaluate):
+    reference = write_checkpoint(tmp_path / "reference", rope_theta=9000.0)
+    result = json.loads(
+        evaluate("--reference", reference, "--windows", 2, "--window-tokens", 300, "--json").stdout
+    )
+    windows = np.reshape(Tokenizer(model, vocab_size=320, stop_ids=()).encode(TEXT)[:600], (2, 300))
+    ours, theirs = (
+        np.vstack([oracle.logprobs(m, list(w))[:-1] for w in windows]) for m in (model, reference)
+    )
+    targets = np.arange(598), windows[:, 1:].ravel()
+    assert result["scored_tokens"] == 598
+    assert result["perplexity"] == pytest.approx(np.exp(-ours[targets].mean()), rel=1e-4)
+    assert result["reference_perplexity"] == pytest.approx(np.exp(-theirs[targets].mean()), rel=1e-4)
+    assert result["kl"] == pytest.approx((np.exp(theirs) * (theirs - ours)).sum(axis=1).mean(), rel=1e-3)
+    assert result["top1_agreement"] == pytest.approx((ours.argmax(1) == theirs.argmax(1)).mean())
+    assert result["top1_agreement"] < 1
+
+
+def test_with_no_reference_it_gives_perplexity_over_the_windows_that_there_are(evaluate):
+    printed = evaluate().stdout
+    assert "1022 tokens scored, in 2 windows of 512" in printed
+    assert "perplexity" in printed
+    assert "kl" not in printed.split()
+
+
+def test_a_file_saved_on_windows_reads_like_a_clean_one(evaluate):
+    saved = TEXT.replace("\n", "\r\n").encode("utf-8-sig")
+    assert evaluate("--json", text=saved).stdout == evaluate("--json").stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "text", "message"),
+    [
+        ([], b"", "has 0 tokens, and 1 x 512 = 512 are needed"),
+        (["--windows", 3, "--window-tokens", 4], b"0123456789", "has 10 tokens, and 3 x 4 = 12 are needed"),
+        ([], "größer".encode("latin-1"), "is not UTF-8"),
+        (["--window-tokens", 2000], None, "takes at most 1024"),
+        (["--session-len", 100], None, "--window-tokens is 512, and --session-len is only 100"),
+    ],
+)
+def test_what_cannot_be_measured_is_refused_with_the_figures(evaluate, flags, text, message):
+    result = evaluate(*flags, text=text)
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert message in result.stderr
+
+
+def test_a_reference_with_another_vocabulary_is_refused(tmp_path, evaluate):
+    result = evaluate("--reference", write_checkpoint(tmp_path / "other", vocab_size=400))
+    assert result.exit_code == 1
+    assert "the model has 320 tokens and the reference 400" in result.stderr

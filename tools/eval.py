@@ -1,0 +1,169 @@
+"""`nybble eval`: what a setting costs in accuracy, through the serving path, on the user's own text."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Unpack
+
+import click
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from .. import NybbleError
+from ..gpu.sampling import NOT_FINITE, Sampling
+from ..gpu.spans import Span, pages_for
+from ..models.config import read_config
+from ..models.source import resolve_model
+from ..server.engine.messages import EngineOptions
+from ..server.engine.runner import Runner
+from ..server.engine.scheduler import NOT_FINITE_ERROR
+from ..server.engine.startup import start_runner
+from ..server.text.tokenizer import Tokenizer
+from .options import EngineFlags, engine_flags
+
+DEFAULT_WINDOWS = 16
+STEP_TOKENS = 256  # scored at once, which bounds the logits that are held
+LONGEST_TOKEN = 128  # characters; it bounds how much of a large file is read
+
+
+class Result(msgspec.Struct, omit_defaults=True):
+    model: str
+    engine: str
+    windows: int
+    window_tokens: int
+    scored_tokens: int
+    perplexity: float
+    reference: str | None = None
+    reference_perplexity: float | None = None
+    kl: float | None = None  # the mean of KL(reference || model), in nats
+    top1_agreement: float | None = None
+
+    def lines(self) -> Iterator[str]:
+        yield f"{self.model} ({self.engine})"
+        yield f"{self.scored_tokens} tokens scored, in {self.windows} windows of {self.window_tokens}\n"
+        yield f"perplexity       {self.perplexity:.3f}"
+        if self.reference:
+            yield f"  of reference   {self.reference_perplexity:.3f}"
+            yield f"kl               {self.kl:.3g} nats"
+            yield f"top-1 agreement  {self.top1_agreement:.1%}"
+
+
+@click.command("eval")
+@click.argument("model")
+@click.option(
+    "--text", required=True, type=click.Path(exists=True, dir_okay=False, path_type=Path), help="In UTF-8."
+)
+@click.option("--reference", metavar="MODEL", help="Compare with this model, run with its 16-bit cache.")
+@click.option(
+    "--windows", type=click.IntRange(1), metavar="N", help="By default 16, or as many as the text has."
+)
+@click.option(
+    "--window-tokens", type=click.IntRange(2), metavar="N", default=512, help="Each window runs alone."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
+@engine_flags
+def evaluate(
+    model: str,
+    text: Path,
+    reference: str | None,
+    windows: int | None,
+    window_tokens: int,
+    as_json: bool,
+    **flags: Unpack[EngineFlags],
+) -> None:
+    """Measure a model's perplexity on a text, and its divergence from a reference."""
+    folders = [resolve_model(name) for name in (model, reference) if name]
+    tokenizer = _shared_tokenizer(folders, window_tokens)
+    texts = _read_windows(text, tokenizer, windows, window_tokens)
+    if (session_len := flags["session_len"] or window_tokens) < window_tokens:
+        raise NybbleError(f"--window-tokens is {window_tokens}, and --session-len is only {session_len}")
+
+    # The pool holds one window and no more, so that both models fit on one card.
+    flags["session_len"], flags["kv_tokens"] = session_len, flags["kv_tokens"] or session_len
+    flags["max_batch_size"] = flags["max_batch_size"] or STEP_TOKENS
+    options = EngineOptions(folder=str(folders[0]), **flags)
+    runner, ready = start_runner(options)
+    runners = [runner]
+    if reference:
+        plain = msgspec.structs.replace(options, folder=str(folders[1]), dtype="auto", kv_cache="auto")
+        runners.append(start_runner(plain)[0])
+
+    result = Result(model, ready.summary, len(texts), window_tokens, len(texts) * (window_tokens - 1), 0.0)
+    losses, divergence, agreement = _compare(runners, texts)
+    result.perplexity = math.exp(losses[0])
+    if reference:
+        result.reference, result.reference_perplexity = reference, math.exp(losses[1])
+        result.kl, result.top1_agreement = divergence, agreement
+    click.echo(msgspec.json.encode(result).decode() if as_json else "\n".join(result.lines()))
+
+
+def _shared_tokenizer(folders: Sequence[Path], window_tokens: int) -> Tokenizer:
+    """Refuse, before any weights load, models that cannot be compared or cannot take a window."""
+    tokenizers = []
+    for folder in folders:
+        config = read_config(folder)
+        if window_tokens > config.context:
+            raise NybbleError(
+                f"--window-tokens is {window_tokens}, and {folder} takes at most {config.context}"
+            )
+        tokenizers.append(Tokenizer(folder, vocab_size=config.vocab_size, stop_ids=()))
+    ours, theirs = tokenizers[0].vocabulary.pieces, tokenizers[-1].vocabulary.pieces
+    if ours != theirs:
+        differing = sum(a != b for a, b in zip(ours, theirs, strict=False)) + abs(len(ours) - len(theirs))
+        raise NybbleError(
+            f"the model has {len(ours)} tokens and the reference {len(theirs)}, and {differing} of them "
+            "differ: choose a reference with the same vocabulary"
+        )
+    return tokenizers[0]
+
+
+def _read_windows(path: Path, tokenizer: Tokenizer, windows: int | None, size: int) -> list[list[int]]:
+    """The text's first tokens, with no special tokens added."""
+    most = windows or DEFAULT_WINDOWS
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            ids = tokenizer.encode(file.read(most * size * LONGEST_TOKEN))
+    except UnicodeDecodeError as error:
+        raise NybbleError(f"{path} is not UTF-8 ({error.reason}): save it as UTF-8") from None
+    if len(ids) < (needed := (windows or 1) * size):
+        raise NybbleError(
+            f"{path} has {len(ids)} tokens, and {windows or 1} x {size} = {needed} are needed: "
+            "give more text, or lower --windows or --window-tokens"
+        )
+    return [ids[first * size : (first + 1) * size] for first in range(min(most, len(ids) // size))]
+
+
+def _compare(runners: Sequence[Runner], texts: Sequence[list[int]]) -> tuple[list[float], float, float]:
+    """Each runner's mean loss; and between the last and the first, mean divergence and top-1 agreement."""
+    losses, divergence, agreed = np.zeros(len(runners)), 0.0, 0
+    total = sum(len(text) - 1 for text in texts)
+    with tqdm(total=total, desc="Scoring", unit="token", leave=False) as progress:
+        for text in texts:
+            for chunks in zip(*(_predictions(runner, text) for runner in runners), strict=True):
+                losses -= [scores.sum(dtype=np.float64) for scores, _ in chunks]
+                ours, theirs = chunks[0][1], chunks[-1][1]
+                divergence += float((np.exp(theirs) * (theirs - ours)).sum(dtype=np.float64))
+                agreed += int((ours.argmax(axis=1) == theirs.argmax(axis=1)).sum())
+                progress.update(len(ours))
+    return (losses / total).tolist(), divergence / total, agreed / total
+
+
+def _predictions(
+    runner: Runner, text: list[int]
+) -> Iterator[tuple[NDArray[np.float32], NDArray[np.float32]]]:
+    """A step at a time: log-probabilities of the text's next tokens, and of every token in their place."""
+    runner.admit(0, text, len(text), (), Sampling())
+    for start in range(0, len(text) - 1, runner.limits.step_picks):
+        stop = min(start + runner.limits.step_picks, len(text) - 1)
+        new_pages = tuple(range(pages_for(start), pages_for(stop)))
+        picks = runner.submit([Span(0, start, stop, stop - start, new_pages)]).result()
+        if (picks["token"] == NOT_FINITE).any():
+            raise NybbleError(NOT_FINITE_ERROR)
+        logits = runner.decoder.read_logits(stop - start)
+        logits -= logits.max(axis=1, keepdims=True)
+        logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True, dtype=np.float64)).astype(np.float32)
+        yield picks["logprob"], logits
