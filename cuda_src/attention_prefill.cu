@@ -30,7 +30,7 @@ KERNEL(THREADS) attention_prefill(const Counts* counts, const PrefillItem* items
   const KvHead kv = {pool, scales, centres, pages + item.slot * slot_pages, kv_head, kv_heads, slot_pages};
   const auto stage = [&](int page) { return shared + QUERY_BYTES + (KV_BITS == 16 ? page % 2 : 1) * TILE_BYTES; };
   const auto fetch = [&](int page) {
-    if (page * PAGE_TOKENS < length) fetch_page<THREADS>(stage(page), kv, page, length - page * PAGE_TOKENS);
+    fetch_page<THREADS>(stage(page), kv, page, length - page * PAGE_TOKENS);
     commit_copies();
   };
   fetch(0);
@@ -60,7 +60,7 @@ KERNEL(THREADS) attention_prefill(const Counts* counts, const PrefillItem* items
     expand_page<THREADS>(tile, stage(page), page, length - page * PAGE_TOKENS);
     __syncthreads();
 #endif
-    fetch(page + 1);
+    if ((page + 1) * PAGE_TOKENS < length) fetch(page + 1);
 #pragma unroll 1
     for (int key = page * PAGE_TOKENS; key < min((page + 1) * PAGE_TOKENS, any_sees); key += KEYS)
       attention.add<KEYS>(shared + first_query * HEAD_BYTES, TileReader(tile, key % PAGE_TOKENS), key + KEYS > all_see,

@@ -1,6 +1,6 @@
 """From a model's statistics to each layer's KV format: how many bits, and the basis to spend them in.
 
-docs/kv-cache.md gives the reasons, and what each step is worth.
+docs/kv-cache.md gives the reasons.
 """
 
 from __future__ import annotations

@@ -63,7 +63,9 @@ def load(records: NDArray[np.void], format: KvFormat[Any], length: int) -> Float
     kv_heads = records.shape[1]
     words = records["codes"].transpose(2, 1, 0, 4, 3, 5)  # role, head, page, token, chunk, element
     codes = words[..., None, :] >> _shifts(format.bits)[:, None] & (1 << format.bits) - 1
-    heads = codes.reshape(2, kv_heads, len(records) * PAGE_TOKENS, -1)[:, :, :length].astype(np.float32)
+    heads: Floats = codes.reshape(2, kv_heads, len(records) * PAGE_TOKENS, -1)[:, :, :length].astype(
+        np.float32
+    )
     ranges = (
         records["ranges"]
         .transpose(2, 1, 0, 3, 4)
@@ -90,7 +92,8 @@ def quantize(x: Floats, bits: int) -> tuple[NDArray[np.uint16], NDArray[np.float
 
     def codes_for(step: Floats, least: Floats) -> Floats:
         inverse = np.divide(1, step, out=np.zeros_like(step), where=step > 1e-20)
-        return np.fmin(np.fmax(np.rint((x - least) * inverse), 0), top)
+        codes: Floats = np.fmin(np.fmax(np.rint((x - least) * inverse), 0), top)
+        return codes
 
     low, mean = x.min(axis=-1, keepdims=True), x.mean(axis=-1, keepdims=True)
     step = (x.max(axis=-1, keepdims=True) - low) / (top + 2 * margin)

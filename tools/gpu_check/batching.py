@@ -34,8 +34,11 @@ class BatchingResult:
     leaked_pages: int
 
 
-def check_batching(runner: StepRunner, vocab_size: int) -> BatchingResult:
-    """Run the scenario on an idle runner that is at least as large as `LIMITS`."""
+def check_batching(runner: StepRunner, vocab_size: int, solo: StepRunner | None = None) -> BatchingResult:
+    """Run the scenario on an idle runner that is at least as large as `LIMITS`.
+
+    The solo runs are on the same runner, unless another is given.
+    """
     requests = _make_requests(vocab_size)
     loop = StepLoop(runner, LIMITS)
     outputs = _run_crowded(loop, requests)
@@ -44,7 +47,7 @@ def check_batching(runner: StepRunner, vocab_size: int) -> BatchingResult:
     for request in requests:
         answer = [token for output in outputs[request.id] for token in output.tokens]
         if answer:
-            alone = _score_alone(runner, request.prompt, [token.id for token in answer])
+            alone = _score_alone(solo or runner, request.prompt, [token.id for token in answer])
             errors += [abs(token.logprob - logprob) for token, logprob in zip(answer, alone, strict=True)]
     return BatchingResult(
         worst_error=float(np.max(errors)),

@@ -39,13 +39,16 @@ def test_the_rows_count_the_bytes_and_flops_of_the_shapes(config):
         "sample greedy",
         "sample top-p",
     ]
-    assert set(rows) == {(name, tokens) for name in names for tokens in (1, 9)} | {("attention prefill", 9)}
+    names += ["attention decode int8", "attention decode int4"]
+    prefills = {(f"attention prefill{format}", 9) for format in ("", " int8", " int4")}
+    assert set(rows) == {(name, tokens) for name in names for tokens in (1, 9)} | prefills
 
     weights = {"qkv": 256 * 128, "o": 128 * 128, "gate_up": 512 * 128, "down": 128 * 256, "head": 320 * 128}
     for name, count in weights.items():
         assert rows[name, 9]["flops"] == 2 * 9 * count
         assert rows[name, 1]["bytes"] == pytest.approx(count * (2 if name == "head" else 0.52), rel=0.1)
     assert rows["attention decode", 9]["bytes"] == 9 * 2 * (70 * 2 * 64 + 256 + 128)
+    assert rows["attention decode int4", 9]["bytes"] == 9 * 2 * (70 * (32 + 4) + 256 + 128)
     assert rows["attention prefill", 9]["flops"] == 4 * 128 * (62 + 70) * 9 // 2
     for row in rows.values():
         assert row["gb_per_s"] == pytest.approx(row["bytes"] / row["microseconds"] / 1e3)
@@ -60,6 +63,14 @@ def test_the_table_names_its_device(tmp_path, monkeypatch, device):
     assert result.stdout.startswith("cpu, float32" if device == "cpu" else "Emulated sm_90, bfloat16")
     assert ("nothing about a GPU" in result.stdout) == (device == "emulator")
     assert "GB/s" in result.stdout and "attention decode" in result.stdout
+
+
+def test_only_picks_rows_by_name(tmp_path):
+    flags = (write_checkpoint(tmp_path), "--device", "cpu", "--tokens", 1, "--json", "--only")
+    assert [row["kernel"] for row in json.loads(bench(*flags, "int4").stdout)["rows"]] == [
+        "attention decode int4"
+    ]
+    assert "no kernel has 'gemm' in its name" in bench(*flags, "gemm").stderr
 
 
 def test_on_a_card_copies_take_turns_in_a_graph_and_the_warm_up_is_not_timed():
