@@ -56,6 +56,7 @@ def size_pool(
     longest = min(wanted_len, room // page_bytes * PAGE_TOKENS)
     table_bytes = 4 * longest * (slots + config.head_size) + 4 * slots * pages_for(longest)
     centre_bytes = 2 * config.kv_heads * config.head_size * (1 + pages_for(longest))  # in a packed layer
+    centre_bytes += ALLOCATION_BYTES if gpu else 0
     free = max(room - table_bytes - centre_bytes * sum(bits != PLAIN for bits in kv_bits), 0)
 
     if kv_tokens:

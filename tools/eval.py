@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Unpack
 
@@ -76,7 +76,7 @@ def evaluate(
     **flags: Unpack[EngineFlags],
 ) -> None:
     """Measure a model's perplexity on a text, and its divergence from a reference."""
-    folders = [resolve_model(name) for name in (model, reference) if name]
+    folders = [resolve_model(name) for name in ([model, reference] if reference else [model])]
     tokenizer = _shared_tokenizer(folders, window_tokens)
     texts = _read_windows(text, tokenizer, windows, window_tokens)
     if (session_len := flags["session_len"] or window_tokens) < window_tokens:
@@ -93,10 +93,10 @@ def evaluate(
         runners.append(start_runner(plain)[0])
 
     result = Result(model, ready.summary, len(texts), window_tokens, len(texts) * (window_tokens - 1), 0.0)
-    losses, divergence, agreement = _compare(runners, texts)
-    result.perplexity = math.exp(losses[0])
+    perplexities, divergence, agreement = _compare(runners, texts)
+    result.perplexity = perplexities[0]
     if reference:
-        result.reference, result.reference_perplexity = reference, math.exp(losses[1])
+        result.reference, result.reference_perplexity = reference, perplexities[1]
         result.kl, result.top1_agreement = divergence, agreement
     click.echo(msgspec.json.encode(result).decode() if as_json else "\n".join(result.lines()))
 
@@ -126,7 +126,8 @@ def _read_windows(path: Path, tokenizer: Tokenizer, windows: int | None, size: i
     most = windows or DEFAULT_WINDOWS
     try:
         with path.open(encoding="utf-8-sig") as file:
-            ids = tokenizer.encode(file.read(most * size * LONGEST_TOKEN))
+            pieces = iter(partial(file.read, size * LONGEST_TOKEN), "")
+            ids = tokenizer.encode("".join(piece for _, piece in zip(range(most), pieces, strict=False)))
     except UnicodeDecodeError as error:
         raise NybbleError(f"{path} is not UTF-8 ({error.reason}): save it as UTF-8") from None
     if len(ids) < (needed := (windows or 1) * size):
@@ -134,11 +135,14 @@ def _read_windows(path: Path, tokenizer: Tokenizer, windows: int | None, size: i
             f"{path} has {len(ids)} tokens, and {windows or 1} x {size} = {needed} are needed: "
             "give more text, or lower --windows or --window-tokens"
         )
+    rows = len(tokenizer.vocabulary.pieces)
+    if (highest := max(ids[: most * size])) >= rows:
+        raise NybbleError(f"{path} holds token {highest}, and the model has only {rows}: remove that token")
     return [ids[first * size : (first + 1) * size] for first in range(min(most, len(ids) // size))]
 
 
 def _compare(runners: Sequence[Runner], texts: Sequence[list[int]]) -> tuple[list[float], float, float]:
-    """Each runner's mean loss; and between the last and the first, mean divergence and top-1 agreement."""
+    """Each runner's perplexity; and between the last and the first, mean divergence and top-1 agreement."""
     losses, divergence, agreed = np.zeros(len(runners)), 0.0, 0
     total = sum(len(text) - 1 for text in texts)
     with tqdm(total=total, desc="Scoring", unit="token", leave=False) as progress:
@@ -149,7 +153,7 @@ def _compare(runners: Sequence[Runner], texts: Sequence[list[int]]) -> tuple[lis
                 divergence += float((np.exp(theirs) * (theirs - ours)).sum(dtype=np.float64))
                 agreed += int((ours.argmax(axis=1) == theirs.argmax(axis=1)).sum())
                 progress.update(len(ours))
-    return (losses / total).tolist(), divergence / total, agreed / total
+    return np.exp(losses / total).tolist(), divergence / total, agreed / total
 
 
 def _predictions(

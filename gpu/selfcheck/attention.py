@@ -73,7 +73,11 @@ def attention_excess(device: KernelDevice, spans: Sequence[Span], work: Attentio
     wanted = np.empty(got.shape, np.float32)
     with np.errstate(all="ignore"):
         reference.attend_stored(stored, format, rows, pages, queries, wanted)
-        ours, theirs = (_step_heads(each, format, spans, pages) for each in (stored, records))
+        (kept, ours), (history, theirs) = (
+            _read_back(each, format, spans, pages) for each in (stored, records)
+        )
+    if not np.array_equal(kept, history):
+        return np.inf
 
     unit, spread = rounding(device.dtype), np.sqrt(np.square(wanted).mean(axis=1, keepdims=True))
     # Each stored head must be about as near to the exact one as the reference's own is.
@@ -83,11 +87,12 @@ def attention_excess(device: KernelDevice, spans: Sequence[Span], work: Attentio
     )
 
 
-def _step_heads(
+def _read_back(
     records: NDArray[np.void], format: KvFormat[Any], spans: Sequence[Span], pages: NDArray[np.int32]
-) -> Floats:
-    """[rows][kv_heads][2][head_size], as they are read back."""
-    loaded = [
-        reference.load(records, format, pages[span.slot], span.stop)[:, :, span.start :] for span in spans
-    ]
-    return np.concatenate(loaded, axis=2).transpose(2, 1, 0, 3)
+) -> list[Floats]:
+    """The heads from before the step, and the step's own, each as [tokens][kv_heads][2][head_size]."""
+    loaded = (
+        reference.load(records, format, pages[span.slot], span.stop).transpose(2, 1, 0, 3) for span in spans
+    )
+    parts = [np.split(heads, [span.start]) for heads, span in zip(loaded, spans, strict=True)]
+    return [np.concatenate(each) for each in zip(*parts, strict=True)]

@@ -67,11 +67,11 @@ def _statistics(decoder: Decoder, options: EngineOptions) -> KvStatistics:
     """Any change to a file of the checkpoint gathers them anew, and so does a damaged entry."""
     folder, device = Path(options.folder).resolve(), decoder.device
     files = [
-        (p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in sorted(folder.iterdir()) if p.is_file()
+        (p.name, p.stat().st_size, p.stat().st_ctime_ns) for p in sorted(folder.iterdir()) if p.is_file()
     ]
     subject = (
         __version__,
-        PASSAGE.read_bytes(),
+        (PASSAGE.read_bytes(), PASSAGE_TOKENS, OPENERS),
         folder,
         files,
         options.random_weights,

@@ -84,6 +84,12 @@ def test_the_full_check_finds_a_fault_in_a_larger_tile(folder, plant, caplog):
         ("repack_int4.cu", "output % 8 / 2 * 4 + output % 2 * 16", "output % 8 * 4", "matmul_tiled"),
         ("attention_prefill.cu", "key + KEYS > all_see", "false", "attention_prefill"),
         ("kv_append.cu", "rope, row.position,", "rope, row.position / 2 * 2,", "attention_prefill"),
+        (
+            "kv_append.cu",
+            "    append(kv,",
+            "    append(kv, projected, heads, rope, 7, !blockIdx.x);append(kv,",
+            "attention_prefill",
+        ),
         ("add_norm.cu", "if (bias)", "if (!bias)", "add_norm"),
         ("gather.cu", "dense_index(token,", "dense_index(token / 2 * 2,", "gather"),
         ("sample_score.cu", "+ logit * 0", "+ 0.001f", "sampling"),

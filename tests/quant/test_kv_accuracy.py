@@ -59,6 +59,17 @@ def test_int4_survives_a_qwen2_key_bias_that_ruins_min_max(tmp_path, monkeypatch
     assert evaluate(biased, "int4")["kl"] > 10 * usual
 
 
+def test_the_kernels_survive_it_too(tmp_path):
+    """They round a key with its centre to float16, which NumPy does not."""
+    flags = ("--device", "emulator", "--windows", "1", "--window-tokens", "200", "--max-batch-size", "1")
+    usual = evaluate(write_checkpoint(tmp_path / "usual", **QWEN), "int4", *flags)["kl"]
+    result = evaluate(
+        add_key_bias(write_checkpoint(tmp_path / "biased", **QWEN), 40 * KEY_SIZE), "int4", *flags
+    )
+    assert "in int4;" in result["engine"]
+    assert 0 < result["kl"] < 2 * usual
+
+
 def test_a_bias_that_turns_within_a_page_costs_its_layers_more_bits(tmp_path):
     usual = evaluate(write_checkpoint(tmp_path / "usual", **QWEN), "int4")["kl"]
     biased = add_key_bias(write_checkpoint(tmp_path / "biased", **QWEN), 40 * KEY_SIZE, slow_only=False)

@@ -65,6 +65,7 @@ def test_a_file_saved_on_windows_reads_like_a_clean_one(evaluate):
         ([], b"", "has 0 tokens, and 1 x 512 = 512 are needed"),
         (["--windows", 3, "--window-tokens", 4], b"0123456789", "has 10 tokens, and 3 x 4 = 12 are needed"),
         ([], "größer".encode("latin-1"), "is not UTF-8"),
+        (["--windows", 10**20], b"0123456789", "has 10 tokens"),
         (["--window-tokens", 2000], None, "takes at most 1024"),
         (["--session-len", 100], None, "--window-tokens is 512, and --session-len is only 100"),
     ],
@@ -79,3 +80,10 @@ def test_a_reference_with_another_vocabulary_is_refused(tmp_path, evaluate):
     result = evaluate("--reference", write_checkpoint(tmp_path / "other", vocab_size=400))
     assert result.exit_code == 1
     assert "the model has 320 tokens and the reference 400" in result.stderr
+
+
+def test_a_token_that_the_model_has_no_row_for_is_refused(tmp_path, model, evaluate):
+    larger = write_checkpoint(tmp_path / "larger", vocab_size=321)
+    (larger / "tokenizer.json").replace(model / "tokenizer.json")
+    result = evaluate("--window-tokens", 3, text=b"a<|im_end|>b")
+    assert "holds token 320, and the model has only 320" in result.stderr

@@ -34,7 +34,7 @@ def test_twenty_staggered_requests_match_their_solo_runs(tmp_path, device, toler
 
 @pytest.mark.parametrize("kv_cache", ["int8", "int4"])
 def test_packed_pages_survive_eviction_and_preemption(tmp_path, monkeypatch, kv_cache):
-    """A last bit can change a code. One 16-bit layer keeps that rare, and both devices share one transform."""
+    """A last bit can change a code. One 16-bit layer keeps that rare, and the devices share a transform."""
     folder, gathered, gather = write_checkpoint(tmp_path, num_hidden_layers=1), [], kv_choice._statistics
     monkeypatch.setattr(
         kv_choice, "_statistics", lambda *given: gathered.append(gather(*given)) or gathered[0]
