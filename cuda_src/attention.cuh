@@ -30,7 +30,7 @@ struct Attention {
 
   DEVICE float total(int m, int h) const { return warp_reduce<4>(sum[m][h], Sum()); }
 
-  // Take in KEYS more keys. If `masked`, query (m, h) sees only the first visible(m, h) of them.
+  // Take in KEYS more keys. If `masked`, query (m, h) sees only those for which visible(m, h, key).
   template <int KEYS, class Reader, class Visible>
   DEVICE void add(const u8* queries, Reader reader, bool masked, Visible visible) {
     float scores[TILES][KEYS / 8][4] = {};
@@ -40,7 +40,7 @@ struct Attention {
       for (int m = 0; m < TILES; ++m)
 #pragma unroll
         for (int i = 0; i < KEYS / 2; ++i)
-          if (i / 4 * 8 + lane_id() % 4 * 2 + i % 2 >= visible(m, i % 4 / 2)) scores[m][i / 4][i % 4] = -infinity();
+          if (!visible(m, i % 4 / 2, i / 4 * 8 + lane_id() % 4 * 2 + i % 2)) scores[m][i / 4][i % 4] = -infinity();
     }
     soften(scores);
     weigh(scores, reader);

@@ -139,7 +139,7 @@ KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, 
     fetch(page + STAGES - 1, free_stage);
     if (const int visible = written(page) - warp * KEYS; visible > 0) {
       const PageReader reader(ring + stage * STAGE_BYTES, warp * KEYS, page, written(page));
-      attention.add<KEYS>(shared, reader, visible < KEYS, [&](int, int) { return visible; });
+      attention.add<KEYS>(shared, reader, visible < KEYS, [&](int, int, int key) { return key < visible; });
     }
     free_stage = stage;
     stage = stage + 1 == STAGES ? 0 : stage + 1;

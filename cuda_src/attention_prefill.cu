@@ -62,9 +62,14 @@ KERNEL(THREADS) attention_prefill(const Counts* counts, const PrefillItem* items
 #endif
     if ((page + 1) * PAGE_TOKENS < length) fetch(page + 1);
 #pragma unroll 1
-    for (int key = page * PAGE_TOKENS; key < min((page + 1) * PAGE_TOKENS, any_sees); key += KEYS)
-      attention.add<KEYS>(shared + first_query * HEAD_BYTES, TileReader(tile, key % PAGE_TOKENS), key + KEYS > all_see,
-                          [&](int m, int h) { return sees(own_query(m, h)) - key; });
+    for (int key = page * PAGE_TOKENS; key < min((page + 1) * PAGE_TOKENS, any_sees); key += KEYS) {
+      // With no division, whose results would stay in registers that the loop cannot spare.
+      const auto visible = [&](int m, int h, int offset) {
+        return (key + offset - item.start) * group <= item.first_query + own_query(m, h);
+      };
+      const TileReader reader(tile, key % PAGE_TOKENS);
+      attention.add<KEYS>(shared + first_query * HEAD_BYTES, reader, key + KEYS > all_see, visible);
+    }
   }
 
 #pragma unroll

@@ -211,7 +211,7 @@ template <int THREADS>
 DEVICE void expand_page(u8* tile, const u8* stage, int page, int written) {
   const int token = threadIdx.x % PAGE_TOKENS;
   const uint4* centres = reinterpret_cast<const uint4*>(centre_of(stage, page, token));
-#pragma unroll
+#pragma unroll 1
   for (int role = KEY; role <= VALUE; ++role) {
     const u32 range = range_of(stage, role, token, written);
     const Decoder decode(range, range);

@@ -196,9 +196,9 @@ def test_logits_that_are_not_finite_fail_their_row_alone(kind, spoiled):
 @every_sampler
 def test_equal_logits_tie_to_the_lowest_id_and_pass_a_filter_together(kind):
     logits = np.zeros(VOCAB, np.float32)
-    logits[0], logits[4096:] = -2, -1  # the first slice has 62% of the mass, all in one bin
+    logits[0], logits[3100:] = -2, -1  # the tied best have 59% of the mass, all in one bin
     picks, _ = sample(
         kind, logits, [Sampling(temperature=0), *(Sampling(top_p=0.5, seed=n) for n in range(15))]
     )
     assert picks["token"][0] == 1
-    assert 2048 < picks["token"].max() < 4096
+    assert 2048 < picks["token"].max() < 3100
