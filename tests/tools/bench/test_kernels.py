@@ -65,7 +65,8 @@ def test_the_table_names_its_device(tmp_path, monkeypatch, device):
     assert "GB/s" in result.stdout and "attention decode" in result.stdout
 
 
-def test_only_picks_rows_by_name(tmp_path):
+def test_only_picks_rows_by_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(timing, "COLD_BYTES", 1 << 18)
     flags = (write_checkpoint(tmp_path), "--device", "cpu", "--tokens", 1, "--json", "--only")
     assert [row["kernel"] for row in json.loads(bench(*flags, "int4").stdout)["rows"]] == [
         "attention decode int4"
