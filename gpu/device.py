@@ -15,7 +15,7 @@ from .batch import A, AttentionWork, Batch, BatchWriter
 from .driver import Graph
 from .kv_cache import KvFormat, LayerCache
 from .spans import Span
-from .tables import Tables
+from .tables import SETTINGS, Tables
 from .weights import Weight
 
 # A device's own array type. It has `shape`, `dtype`, `len`, `view`, and indexing along the first axis.
@@ -153,6 +153,14 @@ def upload(device: Device, values: NDArray[Any]) -> Array:
     array = device.empty(values.shape, values.dtype)
     device.write(array, values)
     return array
+
+
+def upload_tables(
+    device: Device, tokens: NDArray[Any], pages: NDArray[Any], settings: NDArray[Any] | None = None
+) -> Tables[Array]:
+    """Slots that are filled in advance, for work outside the engine. With no `settings`, they are zeros."""
+    rows = np.zeros(len(tokens), SETTINGS) if settings is None else settings
+    return Tables(*(upload(device, each) for each in (tokens.astype(np.int32), pages.astype(np.int32), rows)))
 
 
 def upload_format(device: Device, format: KvFormat[NDArray[Any]]) -> KvFormat[Array]:

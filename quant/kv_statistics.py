@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import NybbleError
-from ..gpu.device import upload, upload_batch
+from ..gpu.device import upload_batch, upload_tables
 from ..gpu.spans import Span, pages_for
-from ..gpu.tables import SETTINGS, Tables
 from ..models.decoder import Decoder
 
 CHUNK_TOKENS = 256
@@ -74,8 +73,7 @@ def _moments(decoder: Decoder, texts: Sequence[Sequence[int]], skip: int) -> tup
     with device.scratch(), np.errstate(all="ignore"):
         context = decoder.new_context(len(texts) * slot_pages, length)
         pages = np.arange(len(texts) * slot_pages, dtype=np.int32).reshape(len(texts), -1)
-        held = (np.array(texts, np.int32), pages, np.zeros(len(texts), SETTINGS))
-        tables = Tables(*(upload(device, values) for values in held))
+        tables = upload_tables(device, np.array(texts), pages)
         together = max(1, chunk // length)
         for first in range(0, len(texts), together):
             for start in range(0, length, chunk):

@@ -29,7 +29,7 @@ def choose_bits(statistics: KvStatistics, config: ModelConfig, asked: int) -> li
     spread = (
         np.sqrt(_key_spread(statistics, config) * _paired(statistics.query_power)).mean(axis=2).max(axis=1)
     )
-    spread *= np.abs(_turns(config, 1)[0][0, 0]) ** 2  # yarn lengthens both queries and keys
+    spread *= config.rope.attention_factor**2  # yarn lengthens both queries and keys
     widths = [bits for bits in sorted(NOISE) if bits >= asked]
     return [next((b for b in widths if layer * NOISE[b] <= TOLERATED[asked]), PLAIN) for layer in spread]
 

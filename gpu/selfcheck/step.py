@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from ..cpu.device import CpuDevice
 from ..cuda.device import KernelDevice
-from ..device import Array, Device, Matrix, upload, upload_batch
+from ..device import Device, Matrix, upload, upload_batch, upload_tables
 from ..sampling import MAX_TOP_LOGPROBS, NOT_FINITE, PICK, Sampling
 from ..spans import Span
-from ..tables import SETTINGS, Tables, settings_row
+from ..tables import settings_row
 from ..weights import DenseWeight
 from .error import excess
 
@@ -27,17 +27,10 @@ SAMPLINGS = (
 )
 
 
-def _tables(device: Device, tokens: NDArray[Any], pages: NDArray[Any], settings: Any = None) -> Tables[Array]:
-    rows = np.zeros(len(tokens), SETTINGS) if settings is None else settings
-    return Tables(
-        upload(device, tokens.astype(np.int32)), upload(device, pages.astype(np.int32)), upload(device, rows)
-    )
-
-
 def gather_excess(device: KernelDevice, embedding: Matrix, source: DenseWeight) -> float:
     tokens = np.array([[0, source.outputs // 3, source.outputs - 1]])
     with device.scratch():
-        tables = _tables(device, tokens, np.zeros((1, 1)))
+        tables = upload_tables(device, tokens, np.zeros((1, 1)))
         residual = device.empty((3, source.inputs), np.float32)
         batch = upload_batch(device, [Span(0, 0, 3, 0, new_pages=(7,))], device.attention_work, slot_pages=1)
         device.gather(batch, tables, embedding, residual)
@@ -55,7 +48,10 @@ def sampling_excess(device: KernelDevice, samplings: Sequence[Sampling]) -> floa
     spans = [Span(slot, 4, 5, picks=1) for slot in range(count)]
 
     def run(on: Device, values: NDArray[np.float32]) -> tuple[NDArray[Any], NDArray[Any]]:
-        batch, tables = upload_batch(on, spans, on.attention_work, 1), _tables(on, tokens, tokens, settings)
+        batch, tables = (
+            upload_batch(on, spans, on.attention_work, 1),
+            upload_tables(on, tokens, tokens, settings),
+        )
         picks = upload(on, np.zeros(count, PICK))
         on.sample(batch, tables, upload(on, values), picks, known=vocab, plain=False)
         return on.read(picks), on.read(tables.tokens)

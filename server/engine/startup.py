@@ -88,9 +88,8 @@ def _start_on_kernels(
     *,
     smallest_only: bool,
 ) -> Runner:
-    kv_bits = [
-        bits for bits in KV_BITS if bits >= ASKED_BITS[kv_cache]
-    ]  # a layer may keep more than was asked
+    # A layer may keep more bits than were asked for.
+    kv_bits = [bits for bits in KV_BITS if bits >= ASKED_BITS[kv_cache]]
     device.load_kernels({0, config.group_size or 0}, kv_bits)
     decoder = Decoder(device, config, weights, device.capacity)
     uses = list(decoder.matmul_uses(weights))

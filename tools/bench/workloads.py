@@ -22,13 +22,14 @@ from ...gpu.device import (
     upload,
     upload_batch,
     upload_format,
+    upload_tables,
 )
 from ...gpu.kv_cache import PLAIN, LayerCache, record_type
 from ...gpu.sampling import PICK, Sampling
 from ...gpu.selfcheck.attention import random_format
 from ...gpu.selfcheck.error import random_values
 from ...gpu.spans import PAGE_TOKENS, Span, pages_for
-from ...gpu.tables import SETTINGS, Tables, is_plain, settings_row
+from ...gpu.tables import is_plain, settings_row
 from ...models.decoder import FUSED_NORM_ROWS
 from .timing import Launch
 
@@ -86,7 +87,7 @@ def attention(
     caches = _tiled(device, copies(kv_bytes) * pool, _random_pages(record, bits, kv_heads))
     format = upload_format(device, random_format(bits, kv_heads, size, pages_for(stop)))
     pages = np.random.default_rng(0).permutation(pool).astype(np.int32).reshape(requests, -1)
-    tables = _tables(device, pages, pages, np.zeros(requests, SETTINGS))
+    tables = upload_tables(device, pages, pages)
     spans = [Span(slot, start, stop, 0) for slot in range(requests)]
     batch = upload_batch(device, spans, device.attention_work, pages_for(stop))
     qkv = _random(device, (rows, (heads + 2 * kv_heads) * size), device.dtype)
@@ -104,7 +105,7 @@ def attention(
 
 def sample(device: Device, vocab_size: int, sampling: Sampling, requests: int) -> Workload:
     tokens = np.zeros((requests, 2), np.int32)
-    tables = _tables(device, tokens, tokens, settings_row(sampling, prompt_len=1).repeat(requests))
+    tables = upload_tables(device, tokens, tokens, settings_row(sampling, prompt_len=1).repeat(requests))
     batch = upload_batch(device, [Span(slot, 0, 1, 1) for slot in range(requests)], device.attention_work, 1)
     logits = _random(device, (requests, vocab_size + vocab_size % 2), np.float32)
     picks = device.empty((requests,), PICK)
@@ -138,7 +139,3 @@ def _tiled(device: Device, length: int, rows: NDArray[Any]) -> Array:
 
 def _norm(device: Device, hidden: int) -> Norm[Array]:
     return Norm(upload(device, np.ones(hidden, np.float32)), 1e-5)
-
-
-def _tables(device: Device, *values: Any) -> Tables[Array]:
-    return Tables(*(upload(device, each) for each in values))
