@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from itertools import pairwise
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,20 @@ from numpy.typing import NDArray
 from ..kv_cache import KEY, PLAIN, QUERY, VALUE, KvFormat, LayerCache, record_type
 from ..spans import PAGE_TOKENS, pages_for
 from . import packed_kv
+from .attention_decode import Lone, attend_in_place
 from .matmul import Floats
 
 Records = NDArray[np.void]  # [pages][kv_heads]
 
+SINE_SIGNS = np.array([[-1], [1]], np.float32)  # for the two halves of a head
+
 
 def rotate(x: Floats, turns: Floats) -> Floats:
     """`x` is [rows][heads][head_size], and `turns` each row's cosines and sines."""
-    cos, sin = turns[:, None, :, 0], turns[:, None, :, 1]
-    low, high = x[..., : x.shape[-1] // 2], x[..., x.shape[-1] // 2 :]
-    return np.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
+    halves = x.reshape(*x.shape[:2], 2, -1)
+    rotated: Floats = halves * turns[:, None, None, :, 0]
+    rotated += halves[:, :, ::-1] * (turns[:, None, None, :, 1] * SINE_SIGNS)
+    return rotated.reshape(x.shape)
 
 
 def attend(
@@ -47,7 +52,8 @@ def project(
     roles = {QUERY: rotated[:, :-kv_heads], KEY: rotated[:, -kv_heads:], VALUE: projected[:, -kv_heads:]}
     if format.bits != PLAIN:
         roles = {role: packed_kv.to_cache_basis(heads, format, role) for role, heads in roles.items()}
-    return roles[QUERY], np.stack([roles[KEY], roles[VALUE]], axis=2)
+    paired = np.concatenate([roles[KEY], roles[VALUE]], axis=2)
+    return roles[QUERY], paired.reshape(len(qkv), kv_heads, 2, head_size)
 
 
 def store(
@@ -78,10 +84,20 @@ def attend_stored(
     queries: Floats,
     out: Floats,
 ) -> None:
-    slots, scaled = rows["slot"], queries * np.float32(queries.shape[2] ** -0.5)
-    for start, stop in pairwise([0, *(np.flatnonzero(np.diff(slots)) + 1), len(rows)]):
-        keys, values = load(records, format, pages[slots[start]], int(rows["position"][stop - 1]) + 1)
-        out[start:stop] = _attend_span(scaled[start:stop], keys, values)
+    scaled = queries * queries.shape[2] ** -0.5
+    lone: dict[int, list[Lone]] = {}  # those of like length go together, so that little is padding
+    start = 0
+    for slot, span in groupby(rows.tolist(), itemgetter(0)):
+        positions = [position for _, position in span]
+        stop, length = start + len(positions), positions[-1] + 1
+        if len(positions) == 1 and format.bits == PLAIN:
+            own = pages[slot, : pages_for(length)].tolist()
+            lone.setdefault(len(own).bit_length(), []).append(Lone(start, own, length))
+        else:
+            out[start:stop] = _attend_span(scaled[start:stop], *load(records, format, pages[slot], length))
+        start = stop
+    for alike in lone.values():
+        attend_in_place(records["heads"], alike, scaled, out)
     if format.bits != PLAIN:
         out[:] = packed_kv.from_cache_basis(out.reshape(queries.shape), format).reshape(out.shape)
 

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..device import Epilogue, Norm, Normed
-from ..weights import Weight, as_dense, joined_bias
+from ..weights import DenseWeight, Weight, joined_bias
 
 Floats = NDArray[np.float32]
+
+LOAD_OUTPUTS = 256  # are converted at a time, which bounds the temporaries and keeps a transpose in the cache
 
 
 @dataclass(frozen=True, slots=True)
 class FloatMatrix:
-    values: Floats  # [outputs][inputs]. 4-bit weights are expanded, since BLAS is what makes a CPU usable.
+    """4-bit weights are expanded, since BLAS is what makes a CPU usable."""
+
+    values: Floats  # [outputs][inputs], in column order: OpenBLAS reads that faster for a few tokens
     bias: Floats | None
 
     @property
@@ -34,24 +38,35 @@ class FloatMatrix:
 
 
 def load_matrix(parts: Sequence[Weight]) -> FloatMatrix:
-    values = np.empty((sum(part.outputs for part in parts), parts[0].inputs), np.float32)
+    values = np.empty((sum(part.outputs for part in parts), parts[0].inputs), np.float32, order="F")
     start = 0
     for part in parts:
-        values[start : start + part.outputs] = as_dense(part).values
-        start += part.outputs
+        for first in range(0, part.outputs, LOAD_OUTPUTS):
+            piece = _some_outputs(part, first, first + LOAD_OUTPUTS)
+            values[start : start + len(piece)] = piece
+            start += len(piece)
     return FloatMatrix(values, joined_bias(parts))
 
 
+def _some_outputs(part: Weight, start: int, stop: int) -> NDArray[Any]:
+    if isinstance(part, DenseWeight):
+        return part.values[start:stop].astype(np.float32, copy=False)
+    words = slice(start // 8, stop // 8)
+    codes, zeros, scales = part.codes[:, words], part.zeros[:, words], part.scales[:, start:stop]
+    return replace(part, codes=codes, zeros=zeros, scales=scales).dequantized().values
+
+
 def rms_norm(x: Floats, norm: Norm[Floats]) -> Floats:
-    mean_square = np.vecdot(x, x)[:, None] / np.float32(x.shape[1])
-    normed: Floats = x / np.sqrt(mean_square + np.float32(norm.epsilon)) * norm.gain
+    normed: Floats = x / np.sqrt(np.vecdot(x, x)[:, None] / x.shape[1] + norm.epsilon)
+    normed *= norm.gain
     return normed
 
 
 def matmul(x: Floats | Normed[NDArray[Any]], matrix: FloatMatrix, out: Floats, epilogue: Epilogue) -> None:
     if isinstance(x, Normed):
         x = rms_norm(x.residual if x.picked is None else x.residual[x.picked], x.norm)
-    sums = x @ matrix.values.T
+    direct = epilogue not in (Epilogue.SWIGLU, Epilogue.RESIDUAL)
+    sums = np.matmul(x, matrix.values.T, out=out[:, : matrix.outputs] if direct else None)
     if matrix.bias is not None and epilogue is not Epilogue.PARTIAL:
         sums += matrix.bias
     if epilogue is Epilogue.SWIGLU:
@@ -59,8 +74,6 @@ def matmul(x: Floats | Normed[NDArray[Any]], matrix: FloatMatrix, out: Floats, e
         np.multiply(gate / (1 + np.exp(-gate)), up, out=out)
     elif epilogue is Epilogue.RESIDUAL:
         out += sums
-    else:
-        out[:, : matrix.outputs] = sums
 
 
 def add_norm(partial: Floats, bias: Floats | None, residual: Floats, norm: Norm[Floats], out: Floats) -> None:
