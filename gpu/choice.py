@@ -12,11 +12,17 @@ from .emulator.driver import EmulatedDriver
 log = logging.getLogger(__name__)
 
 
-def open_driver(name: str) -> Driver | None:
-    """None stands for the CPU. A card that is present but unusable is an error, even for `auto`."""
-    if name == "auto" and (reason := why_no_gpu()):
+def resolve_device(name: str) -> str:
+    """A card that is present but unusable is still chosen, so that its owner hears of the remedy."""
+    if name != "auto":
+        return name
+    if reason := why_no_gpu():
         log.info("Using the CPU: %s", reason)
-        return None
-    if name == "cpu":
-        return None
-    return EmulatedDriver() if name == "emulator" else CudaDriver()
+        return "cpu"
+    return "cuda"
+
+
+def open_driver(name: str, index: int = 0) -> Driver | None:
+    """None stands for the CPU."""
+    name = resolve_device(name)
+    return None if name == "cpu" else EmulatedDriver() if name == "emulator" else CudaDriver(index)

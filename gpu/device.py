@@ -65,6 +65,15 @@ class Normed(Generic[A]):
 
 
 @dataclass(frozen=True, slots=True)
+class TablePart(Generic[A]):
+    """For a rank that holds only some rows of the embedding."""
+
+    tokens: A  # int32, of each row of the step
+    first: int  # the token in the first row that it holds
+    own: range  # the tokens that it answers for; the others' embeddings are zeros here
+
+
+@dataclass(frozen=True, slots=True)
 class MatmulUse:
     """A loaded matrix, the weights that it came from, and how the decoder multiplies by it."""
 
@@ -88,8 +97,6 @@ class Device(Protocol):
     @property
     def attention_work(self) -> AttentionWork: ...
 
-    def free_bytes(self) -> int: ...
-
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array: ...
 
     def scratch(self) -> AbstractContextManager[None]:
@@ -108,11 +115,27 @@ class Device(Protocol):
 
     def matrix_bytes(self, outputs: int, inputs: int, group: int | None) -> int: ...
 
-    def load_matrix(self, parts: Sequence[Weight], *, gated: bool = False) -> Matrix:
+    def load_matrix(self, parts: Sequence[Weight], *, gated: bool = False, on_host: bool = False) -> Matrix:
         """One matrix with the outputs of all the parts. A gated one has two parts: gate and up."""
 
-    def gather(self, batch: Batch[Array], tables: Tables[Array], embedding: Matrix, residual: Array) -> None:
+    def gather(
+        self,
+        batch: Batch[Array],
+        tables: Tables[Array],
+        embedding: Matrix,
+        residual: Array,
+        part: TablePart[Array] | None = None,
+    ) -> None:
         """Begin a step: enter its new pages, and set each row of the residual to its token's embedding."""
+
+    def row_tokens(self, batch: Batch[Array], tables: Tables[Array], out: Array) -> None:
+        """The token of each row, for a `TablePart`."""
+
+    def join_logits(self, parts: Array, width: int, vocab: int, out: Array) -> None:
+        """From [ranks * picks] rows to whole ones. Rank r's begin at token min(r * width, vocab - width)."""
+
+    def convert(self, source: Array, out: Array) -> None:
+        """From float32 to bfloat16, or back."""
 
     def matmul(self, x: Array | Normed[Array], matrix: Matrix, out: Array, epilogue: Epilogue) -> None:
         """x @ matrix.T, into `out` as the epilogue says."""

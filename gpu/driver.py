@@ -78,6 +78,9 @@ class Driver(Protocol):
     def allocate_pinned(self, nbytes: int) -> NDArray[np.uint8]:
         """Host memory that copies can use. It lives as long as the driver."""
 
+    def allocate_mapped(self, nbytes: int) -> int:
+        """The address of host memory that kernels can use, over the bus. It lives as long as the driver."""
+
     def copy_to_device(self, address: int, pinned: NDArray[np.uint8]) -> None:
         """Enqueue a copy from a slice of pinned memory, which must not change until the copy has run."""
 

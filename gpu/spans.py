@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 PAGE_TOKENS = 64
+MAX_GRAPH_ROWS = 512
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +33,12 @@ class Limits:
     pages: int  # in the KV pool
     step_tokens: int  # positions in one step, at least `slots`
     step_picks: int  # picks in one step, at least `slots`
+    # A larger step keeps a GPU busy for longer than Python takes to launch it, and padding would cost more.
+    graph_rows: int = MAX_GRAPH_ROWS
+
+    @property
+    def pool_tokens(self) -> int:
+        return self.pages * PAGE_TOKENS
 
 
 def pages_for(tokens: int) -> int:

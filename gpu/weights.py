@@ -2,14 +2,32 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 GROUP_SIZES = (32, 64, 128)
+
+
+@dataclass(frozen=True, slots=True)
+class Cut:
+    """A rectangle of a matrix. In a quantized one, its outputs begin and end at multiples of eight."""
+
+    outputs: range
+    inputs: range
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.outputs), len(self.inputs)
+
+    def group_within(self, group: int | None) -> int | None:
+        """A cut through groups makes smaller ones. None if they would be too small to stay in 4 bits."""
+        smaller = math.gcd(group, self.inputs.start, self.inputs.stop) if group else None
+        return smaller if smaller in GROUP_SIZES else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +43,11 @@ class DenseWeight:
     @property
     def inputs(self) -> int:
         return int(self.values.shape[1])
+
+    def cut(self, cut: Cut) -> DenseWeight:
+        outputs = _slice(cut.outputs)
+        bias = None if self.bias is None else self.bias[outputs]
+        return DenseWeight(self.name, self.values[outputs, _slice(cut.inputs)], bias)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +75,26 @@ class Int4Weight:
     def group(self) -> int:
         return self.inputs // len(self.scales)
 
+    def cut(self, cut: Cut) -> Weight:
+        """Views, unless the cut splits a group: each piece of that gets a copy of its zeros and scales."""
+        outputs, words = _slice(cut.outputs), slice(cut.outputs.start // 8, cut.outputs.stop // 8)
+        first, stop = cut.inputs.start, cut.inputs.stop
+        group = cut.group_within(self.group)
+        groups = (
+            slice(first // group, stop // group)
+            if group == self.group
+            else np.arange(first, stop, group or 8) // self.group
+        )
+        bias = None if self.bias is None else self.bias[outputs]
+        part = Int4Weight(
+            self.name,
+            self.codes[first:stop, words],
+            self.zeros[groups, words],
+            self.scales[groups, outputs],
+            bias,
+        )
+        return part if group else part.dequantized()
+
     def dequantized(self) -> DenseWeight:
         codes = _unpack(self.codes).reshape(len(self.scales), self.group, self.outputs)
         values = (codes - _unpack(self.zeros)[:, None]) * self.scales[:, None].astype(np.float32)
@@ -61,6 +104,15 @@ class Int4Weight:
 Weight = DenseWeight | Int4Weight
 
 
+def blank(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """Zeros that take no memory."""
+    return np.ndarray(shape, dtype, bytes(np.dtype(dtype).itemsize), strides=(0,) * len(shape))
+
+
+def _slice(span: range) -> slice:
+    return slice(span.start, span.stop)
+
+
 def _unpack(words: NDArray[np.uint32]) -> NDArray[np.int8]:
     shifts = np.array([0, 16, 4, 20, 8, 24, 12, 28], np.uint32)
     return (words[..., None] >> shifts & 15).astype(np.int8).reshape(len(words), -1)
@@ -68,6 +120,17 @@ def _unpack(words: NDArray[np.uint32]) -> NDArray[np.int8]:
 
 def as_dense(weight: Weight) -> DenseWeight:
     return weight.dequantized() if isinstance(weight, Int4Weight) else weight
+
+
+def dense_rows(weight: Weight, start: int, stop: int) -> NDArray[Any]:
+    """Some outputs' values, so that a large matrix can be expanded a piece at a time."""
+    rows = range(weight.outputs)[start:stop]
+    if isinstance(weight, DenseWeight):
+        return weight.values[start:stop]
+    if not rows:
+        return np.empty((0, weight.inputs), np.float32)
+    words = range(rows.start // 8 * 8, -(-rows.stop // 8) * 8)
+    return as_dense(weight.cut(Cut(words, range(weight.inputs)))).values[rows.start % 8 :][: len(rows)]
 
 
 def joined_bias(parts: Sequence[Weight]) -> NDArray[np.float32] | None:

@@ -1,9 +1,10 @@
-"""The one decoder: a pre-norm transformer, written in the operations of gpu/device.py."""
+"""The one decoder: the embedding, the layers and the output head, whole or as one rank's share."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,36 +12,16 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from ..gpu.batch import Batch
-from ..gpu.device import (
-    Array,
-    Capacity,
-    Device,
-    Epilogue,
-    MatmulUse,
-    Matrix,
-    Norm,
-    Normed,
-    upload,
-    upload_format,
-)
+from ..gpu.device import Array, Capacity, Device, Epilogue, MatmulUse, Matrix, Normed, upload, upload_format
 from ..gpu.kv_cache import KvFormat, LayerCache, record_type
 from ..gpu.tables import Tables
 from .config import ModelConfig
+from .exchange import Exchange, Rank
+from .layers import FUSED_NORM_ROWS as FUSED_NORM_ROWS
+from .layers import Activations, Input, load_layer, load_norm
+from .roles import ModelWeights
 from .rope import rope_table
-from .weights import LayerWeights, ModelWeights
-
-# Up to this many rows a matmul can norm its own input, which makes a layer five launches.
-FUSED_NORM_ROWS = 8
-
-
-@dataclass(frozen=True, slots=True)
-class Layer:
-    attention_norm: Norm[Array]
-    qkv: Matrix
-    o: Matrix
-    mlp_norm: Norm[Array]
-    gate_up: Matrix
-    down: Matrix
+from .sharding import Shard
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,27 +32,47 @@ class Context:
     rope: Array  # float32 [session_len][head_size / 2][2]
 
 
-class Decoder:
-    def __init__(
-        self, device: Device, config: ModelConfig, weights: ModelWeights, capacity: Capacity
-    ) -> None:
-        self.device, self.config, self.capacity = device, config, capacity
-        self.embedding = device.load_matrix([weights.embedding()])
-        indices = tqdm(
-            range(config.layers), "Loading weights", unit="layer", delay=2, leave=False, disable=None
-        )
-        self._layers = [self._load_layer(weights.layer(index)) for index in indices]
-        self._final_norm = self._load_norm(weights.final_norm())
-        head = weights.head()
-        self._head = self.embedding if head is None else device.load_matrix([head])
+class Loaded:
+    """A model's weights on a device. A step reads few rows of the embedding, so the host can keep that."""
 
-        rows, first = capacity.rows, self._layers[0]
-        self._residual = device.empty((rows, config.hidden), np.float32)
-        self._partial = device.empty((rows, config.hidden), np.float32)
-        self._normed = device.empty((rows, config.hidden), device.dtype)
-        self._qkv = device.empty((rows, first.qkv.outputs), device.dtype)
-        self._attended = device.empty((rows, first.o.inputs), device.dtype)
-        self._gated = device.empty((rows, first.down.inputs), device.dtype)
+    def __init__(
+        self,
+        device: Device,
+        config: ModelConfig,
+        weights: ModelWeights,
+        shard: Shard | None = None,
+        *,
+        embedding_on_host: bool = False,
+    ) -> None:
+        self.embedding = device.load_matrix([weights.embedding(shard)], on_host=embedding_on_host)
+        quiet = True if shard and shard.heads.start else None  # one bar speaks for all the ranks
+        indices = tqdm(
+            range(config.layers), "Loading weights", unit="layer", delay=2, leave=False, disable=quiet
+        )
+        self.layers = [load_layer(device, config, weights.layer(index, shard)) for index in indices]
+        self.final_norm = load_norm(device, config, weights.final_norm())
+        head = weights.head(shard)
+        self.head: Matrix = self.embedding if head is None else device.load_matrix([head])
+
+
+class Decoder:
+    """`config` is the whole model's. As one of several ranks, `self.config` counts only this rank's heads."""
+
+    def __init__(
+        self,
+        device: Device,
+        config: ModelConfig,
+        weights: ModelWeights | Loaded,
+        capacity: Capacity,
+        rank: Rank | None = None,
+    ) -> None:
+        self.device, self.capacity, self.shard = device, capacity, rank.shard if rank else None
+        self.config = self.shard.config if self.shard else config
+        self.samples = rank is None or rank.index == 0
+        self.loaded = weights if isinstance(weights, Loaded) else Loaded(device, config, weights, self.shard)
+        self._exchange = Exchange(device, rank, capacity) if rank else None
+        add_up = self._exchange.add_up if self._exchange else None
+        self._activations = Activations(device, self.config, capacity.rows, add_up)
         self._logits = device.empty((capacity.picks, config.vocab_size + config.vocab_size % 2), np.float32)
 
     def forward(
@@ -79,49 +80,36 @@ class Decoder:
         batch: Batch[Array],
         tables: Tables[Array],
         context: Context,
-        observe: Callable[[int, NDArray[Any]], None] | None = None,
+        observe: Callable[[int, str, Input], None] = lambda layer, name, value: None,
     ) -> None:
-        """Enqueue the step's rows through every layer, leaving their final residual for `logits`.
-
-        `observe` is for calibration: it is given each layer's index and qkv, which means waiting for them.
-        """
-        device, rows = self.device, len(batch.rows)
-        residual, qkv = self._residual[:rows], self._qkv[:rows]
-        attended, gated = self._attended[:rows], self._gated[:rows]
-
-        device.gather(batch, tables, self.embedding, residual)
-        x = Normed(residual, self._layers[0].attention_norm)
-        for index, (layer, cache) in enumerate(zip(self._layers, context.caches, strict=True)):
-            device.matmul(x, layer.qkv, qkv, Epilogue.ACTIVATION)
-            if observe:
-                observe(index, device.read(qkv))
-            device.attend(batch, tables, qkv, context.rope, cache, attended)
-            x = self._add_and_norm(attended, layer.o, layer.mlp_norm)
-            device.matmul(x, layer.gate_up, gated, Epilogue.SWIGLU)
-            if index + 1 < len(self._layers):
-                x = self._add_and_norm(gated, layer.down, self._layers[index + 1].attention_norm)
-            else:  # the final norm is for the picked rows alone
-                device.matmul(gated, layer.down, residual, Epilogue.RESIDUAL)
+        """Enqueue the step's rows through every layer, leaving their final residual for `logits`."""
+        layers, residual = self.loaded.layers, self._activations.residual[: len(batch.rows)]
+        embed = self._exchange.embed if self._exchange else self.device.gather
+        embed(batch, tables, self.loaded.embedding, residual)
+        x = None
+        for index, (layer, cache) in enumerate(zip(layers, context.caches, strict=True)):
+            # The final norm is for the picked rows alone.
+            next_norm = layers[index + 1].attention_norm if index + 1 < len(layers) else None
+            x = self._activations.run(
+                layer,
+                batch,
+                tables,
+                context.rope,
+                cache,
+                x=x,
+                next_norm=next_norm,
+                observe=partial(observe, index),
+            )
 
     def logits(self, batch: Batch[Array]) -> Array:
-        """Enqueue the output head for the step's picks."""
+        """Enqueue the output head for the step's picks. Only the rank that `samples` gets the result."""
         logits = self._logits[: len(batch.picked)]
-        self.device.matmul(
-            Normed(self._residual, self._final_norm, batch.picked), self._head, logits, Epilogue.FLOAT
-        )
+        own = self._exchange.own_logits[: len(logits)] if self._exchange else logits
+        x = Normed(self._activations.residual, self.loaded.final_norm, batch.picked)
+        self.device.matmul(x, self.loaded.head, own, Epilogue.FLOAT)
+        if self._exchange:
+            self._exchange.join(logits)
         return logits
-
-    def _add_and_norm(self, x: Array, matrix: Matrix, norm: Norm[Array]) -> Array | Normed[Array]:
-        """Add x @ matrix.T to the residual, and return the residual normed for the next matmul."""
-        rows = len(x)
-        residual = self._residual[:rows]
-        if rows <= FUSED_NORM_ROWS:
-            self.device.matmul(x, matrix, residual, Epilogue.RESIDUAL)
-            return Normed(residual, norm)
-        partial, normed = self._partial[:rows], self._normed[:rows]
-        self.device.matmul(x, matrix, partial, Epilogue.PARTIAL)
-        self.device.add_norm(partial, matrix.bias, residual, norm, normed)
-        return normed
 
     def read_logits(self, picks: int) -> NDArray[np.float32]:
         """Wait for the last step, and return the logits of its picks."""
@@ -136,39 +124,28 @@ class Decoder:
     ) -> Context:
         """With no `formats`, no layer is packed."""
         device, caches = self.device, []
-        for format in formats or [KvFormat() for _ in self._layers]:
+        for format in formats or [KvFormat() for _ in self.loaded.layers]:
             pool = device.empty((pages, self.config.kv_heads, self._record_bytes(format.bits)), np.uint8)
             caches.append(LayerCache(pool, upload_format(device, format)))
-        return Context(caches, upload(device, rope_table(self.config, session_len)))
-
-    def _record_bytes(self, bits: int) -> int:
-        return record_type(bits, self.config.head_size, self.device.dtype).itemsize
+        return Context(caches, upload(device, self._rope_table(session_len)))
 
     def matmul_uses(self, weights: ModelWeights) -> Iterator[MatmulUse]:
         """For the self-check: one layer of each kind, and the head."""
-        rows, added = len(self._residual), (Epilogue.RESIDUAL, Epilogue.PARTIAL)
-        kinds = [(each.qkv.shape, each.o.shape, each.gate_up.shape, each.down.shape) for each in self._layers]
+        layers, rows, added = self.loaded.layers, self.capacity.rows, (Epilogue.RESIDUAL, Epilogue.PARTIAL)
+        kinds = [(each.qkv.shape, each.o.shape, each.gate_up.shape, each.down.shape) for each in layers]
         for index in map(kinds.index, dict.fromkeys(kinds)):
-            layer, source = self._layers[index], weights.layer(index)
+            layer, source = layers[index], weights.layer(index, self.shard)
             yield MatmulUse(
                 layer.qkv, (source.q, source.k, source.v), (Epilogue.ACTIVATION,), rows, normed=True
             )
             yield MatmulUse(layer.o, (source.o,), added, rows)
             yield MatmulUse(layer.gate_up, (source.gate, source.up), (Epilogue.SWIGLU,), rows, normed=True)
             yield MatmulUse(layer.down, (source.down,), added, rows)
-        head = weights.head() or weights.embedding()
-        yield MatmulUse(self._head, (head,), (Epilogue.FLOAT,), len(self._logits), normed=True)
+        head = weights.head(self.shard) or weights.embedding(self.shard)
+        yield MatmulUse(self.loaded.head, (head,), (Epilogue.FLOAT,), len(self._logits), normed=True)
 
-    def _load_norm(self, gain: NDArray[np.float32]) -> Norm[Array]:
-        return Norm(upload(self.device, gain), self.config.norm_eps)
+    def _record_bytes(self, bits: int) -> int:
+        return record_type(bits, self.config.head_size, self.device.dtype).itemsize
 
-    def _load_layer(self, weights: LayerWeights) -> Layer:
-        load = self.device.load_matrix
-        return Layer(
-            attention_norm=self._load_norm(weights.attention_norm),
-            qkv=load([weights.q, weights.k, weights.v]),
-            o=load([weights.o]),
-            mlp_norm=self._load_norm(weights.mlp_norm),
-            gate_up=load([weights.gate, weights.up], gated=True),
-            down=load([weights.down]),
-        )
+    def _rope_table(self, session_len: int) -> NDArray[np.float32]:
+        return rope_table(self.config, session_len)

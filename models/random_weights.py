@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 from ..gpu.weights import DenseWeight, Int4Weight, Weight
 from .config import DTYPES, ModelConfig
 from .families import FAMILIES
+from .outline import Outline
 from .quantization import count_groups
-from .weights import LayerWeights
+from .roles import LayerWeights
+from .sharding import Shard, whole
 
 CODE_DEVIATION = 4.64  # of a uniform code less a zero of 7 or 8
 
@@ -29,24 +31,32 @@ class RandomWeights:
         self._seed = seed
         self._names = FAMILIES[config.family].names
 
-    def embedding(self) -> DenseWeight:
-        return self._dense(self._names.embedding, self._config.vocab_size, self._config.hidden, biased=False)
+    def outline(self) -> Outline:
+        return Outline(self._config, self._config.tied_embeddings)
 
-    def head(self) -> Weight | None:
-        config = self._config
-        if config.tied_embeddings:
-            return None
-        return self._dense(self._names.head, config.vocab_size, config.hidden, biased=False)
+    def embedding(self, shard: Shard | None = None) -> DenseWeight:
+        return self._table(self._names.embedding, shard)
+
+    def head(self, shard: Shard | None = None) -> Weight | None:
+        return None if self._config.tied_embeddings else self._table(self._names.head, shard)
 
     def final_norm(self) -> NDArray[np.float32]:
         return np.ones(self._config.hidden, np.float32)
 
-    def layer(self, index: int) -> LayerWeights:
+    def layer(self, index: int, shard: Shard | None = None) -> LayerWeights:
+        shard = shard or whole(self._config)
         linears = {
-            role: self._linear(self._names.of(index, role), *shape, biased=role in self._config.biases)
+            role: self._linear(self._names.of(index, role), *shape, biased=role in self._config.biases).cut(
+                shard.cut(role)
+            )
             for role, shape in self._config.linear_shapes.items()
         }
         return LayerWeights(attention_norm=self.final_norm(), mlp_norm=self.final_norm(), **linears)
+
+    def _table(self, name: str, shard: Shard | None) -> DenseWeight:
+        config = self._config
+        table = self._dense(name, config.vocab_size, config.hidden, biased=False)
+        return table.cut((shard or whole(config)).cut("table"))
 
     def _linear(self, name: str, outputs: int, inputs: int, *, biased: bool) -> Weight:
         if self._config.group_size is None:

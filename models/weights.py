@@ -1,50 +1,30 @@
-"""A model's weights by their role in the decoder, and the reader that finds them in a checkpoint."""
+"""The reader that finds a model's weights in a checkpoint."""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .. import NybbleError
-from ..gpu.weights import DenseWeight, Int4Weight, Weight
+from ..gpu.weights import Cut, DenseWeight, Int4Weight, Weight
 from .config import ModelConfig
 from .families import FAMILIES
 from .inventory import FLOATS, WORDS, Inventory
+from .outline import Outline, Stored
 from .quantization import count_groups
-from .tensor_files import StoredTensor
+from .roles import LayerWeights
+from .roles import ModelWeights as ModelWeights
+from .sharding import Shard, whole
+from .tensor_files import DTYPES, StoredTensor
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, slots=True)
-class LayerWeights:
-    attention_norm: NDArray[np.float32]
-    q: Weight
-    k: Weight
-    v: Weight
-    o: Weight
-    mlp_norm: NDArray[np.float32]
-    gate: Weight
-    up: Weight
-    down: Weight
-
-
-class ModelWeights(Protocol):
-    def embedding(self) -> DenseWeight: ...
-
-    def head(self) -> Weight | None:
-        """None if the embedding serves as the head."""
-
-    def final_norm(self) -> NDArray[np.float32]: ...
-
-    def layer(self, index: int) -> LayerWeights: ...
 
 
 def open_weights(folder: Path, config: ModelConfig) -> ModelWeights:
@@ -57,6 +37,7 @@ class _Checkpoint:
         names = FAMILIES[config.family].names
         self._config = config
         self._stock = stock = Inventory(folder, names)
+        self._stored: dict[str, Stored] = {}
 
         table = (config.vocab_size, config.hidden)
         embedding, head = f"{names.embedding}.weight", f"{names.head}.weight"
@@ -84,21 +65,28 @@ class _Checkpoint:
         self._final_norm = self._norm(names.final_norm)
         stock.refuse_the_rest(config.layers)
 
-    def embedding(self) -> DenseWeight:
-        return DenseWeight(self._embedding.name, self._embedding.array())
+    def outline(self) -> Outline:
+        tied = self._head is None or self._head_is_a_copy
+        return Outline(self._config, tied, self._stored, DTYPES[self._embedding.dtype].name)
 
-    def head(self) -> Weight | None:
-        return self._head() if self._head and not self._head_is_a_copy else None
+    def embedding(self, shard: Shard | None = None) -> DenseWeight:
+        table = DenseWeight(self._embedding.name, self._embedding.array())
+        return table.cut((shard or whole(self._config)).cut("table"))
+
+    def head(self, shard: Shard | None = None) -> Weight | None:
+        if self._head is None or self._head_is_a_copy:
+            return None
+        return self._head((shard or whole(self._config)).cut("table"))
 
     def final_norm(self) -> NDArray[np.float32]:
         return _read_vector(self._final_norm)
 
-    def layer(self, index: int) -> LayerWeights:
-        norms = self._norms[index]
+    def layer(self, index: int, shard: Shard | None = None) -> LayerWeights:
+        norms, shard = self._norms[index], shard or whole(self._config)
         return LayerWeights(
             attention_norm=_read_vector(norms["attention_norm"]),
             mlp_norm=_read_vector(norms["mlp_norm"]),
-            **{role: read() for role, read in self._linears[index].items()},
+            **{role: read(shard.cut(role)) for role, read in self._linears[index].items()},
         )
 
     @cached_property
@@ -106,7 +94,7 @@ class _Checkpoint:
         """Tied models often store the head as well. If tuning has changed it, transformers 5 unties them."""
         if not (self._head and self._config.tied_embeddings):
             return False
-        head, table = self._head(), self._embedding.array()
+        head, table = self._head(whole(self._config).cut("table")), self._embedding.array()
         if isinstance(head, DenseWeight) and head.bias is None:
             blocks = (slice(row, row + 1024) for row in range(0, len(table), 1024))
             if all(np.array_equal(head.values[rows].astype(table.dtype), table[rows]) for rows in blocks):
@@ -117,8 +105,8 @@ class _Checkpoint:
     def _norm(self, name: str) -> StoredTensor:
         return self._stock.take(f"{name}.weight", FLOATS, (self._config.hidden,))
 
-    def _linear(self, name: str, outputs: int, inputs: int, *, biased: bool) -> Callable[[], Weight]:
-        """Claim a layer's tensors now, and read them when the result is called.
+    def _linear(self, name: str, outputs: int, inputs: int, *, biased: bool) -> Callable[[Cut], Weight]:
+        """Claim a layer's tensors now, and read a part of them when the result is called.
 
         Its own tensors say whether a layer is quantized: tools leave some as they were.
         """
@@ -132,23 +120,29 @@ class _Checkpoint:
             )
         if group_size is None or f"{name}.weight" in stock:
             values = stock.take(f"{name}.weight", FLOATS, (outputs, inputs))
-            return lambda: DenseWeight(name, values.array(), _read_bias(bias, biased))
+            self._stored[name] = Stored(None, has_bias)
+            return lambda cut: DenseWeight(name, values.array(), _read_bias(bias, biased)).cut(cut)
 
         groups = count_groups(name, outputs, inputs, group_size)
         codes = stock.take(f"{name}.qweight", WORDS, (inputs, outputs // 8))
         zeros = stock.take(f"{name}.qzeros", WORDS, (groups, outputs // 8))
         scales = stock.take(f"{name}.scales", FLOATS, (groups, outputs))
-        return lambda: Int4Weight(
-            name,
-            codes.array().view(np.uint32),
-            zeros.array().view(np.uint32),
-            _read_scales(scales),
-            _read_bias(bias, biased),
-        )
+        self._stored[name] = Stored(group_size, has_bias)
+
+        def read(cut: Cut) -> Weight:
+            words = (tensor.array().view(np.uint32) for tensor in (codes, zeros))
+            part = Int4Weight(name, next(words), next(words), scales.array(), _read_bias(bias, biased)).cut(
+                cut
+            )
+            if isinstance(part, DenseWeight):
+                return part
+            return replace(part, scales=_checked_scales(scales, part.scales))
+
+        return read
 
 
-def _read_vector(tensor: StoredTensor) -> NDArray[np.float32]:
-    values = tensor.array().astype(np.float32)
+def _read_vector(tensor: StoredTensor, part: NDArray[Any] | None = None) -> NDArray[np.float32]:
+    values = (tensor.array() if part is None else part).astype(np.float32)
     if not (finite := np.isfinite(values)).all():
         raise NybbleError(f"{tensor.path}: {tensor.name} holds {values[~finite][0]}, expected finite numbers")
     return values
@@ -167,11 +161,11 @@ def _read_bias(tensor: StoredTensor | None, declared: bool) -> NDArray[np.float3
     return bias
 
 
-def _read_scales(tensor: StoredTensor) -> NDArray[np.float16]:
+def _checked_scales(tensor: StoredTensor, part: NDArray[Any]) -> NDArray[np.float16]:
     """Wider scales are narrowed, if that moves none by more than bfloat16 would move the largest."""
-    exact = _read_vector(tensor)
+    exact = _read_vector(tensor, part)
     with np.errstate(over="ignore"):
-        scales = tensor.array().astype(np.float16, copy=False)
+        scales = part.astype(np.float16, copy=False)
     if tensor.dtype != "F16":
         error = np.abs(scales.astype(np.float32) - exact)
         if error.max() > np.abs(exact).max() / 256:

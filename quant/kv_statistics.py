@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import NybbleError
-from ..gpu.device import upload_batch, upload_tables
+from ..gpu.device import Array, upload_batch, upload_tables
 from ..gpu.spans import Span, pages_for
 from ..models.decoder import Decoder
+from ..models.sharding import Shard
 
 CHUNK_TOKENS = 256
 
@@ -30,6 +31,20 @@ class KvStatistics:
 
     def arrays(self) -> dict[str, Channels]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def of_heads(self, kv_heads: range) -> KvStatistics:
+        return KvStatistics(**{name: array[:, kv_heads] for name, array in self.arrays().items()})
+
+
+def join_statistics(parts: Sequence[KvStatistics], shards: Sequence[Shard]) -> KvStatistics:
+    """The ranks that share a KV head saw the same keys, and each its own share of the queries."""
+    model = shards[0].model
+    joined = {name: np.zeros((model.layers, model.kv_heads, model.head_size)) for name in parts[0].arrays()}
+    for part, shard in zip(parts, shards, strict=True):
+        share = len(shard.heads) * model.kv_heads / (len(shard.kv_heads) * model.heads)
+        for name, array in part.arrays().items():
+            joined[name][:, shard.kv_heads] += share * array
+    return KvStatistics(**joined)
 
 
 def gather_statistics(decoder: Decoder, text: Sequence[int], openers: Sequence[int]) -> KvStatistics:
@@ -64,11 +79,14 @@ def _moments(decoder: Decoder, texts: Sequence[Sequence[int]], skip: int) -> tup
     def run(spans: Sequence[Span]) -> None:
         wanted = np.concatenate([np.arange(span.start, span.stop) for span in spans]) >= skip
 
-        def observe(layer: int, qkv: NDArray[np.float32]) -> None:
-            rows = qkv[wanted].astype(np.float64).reshape(-1, *moments.shape[2:])
-            moments[:, layer] += rows.sum(axis=0), np.square(rows).sum(axis=0)
+        def observe(layer: int, name: str, qkv: Array) -> None:
+            if name == "heads":
+                rows = device.read(qkv)[wanted].astype(np.float64).reshape(-1, *moments.shape[2:])
+                moments[:, layer] += rows.sum(axis=0), np.square(rows).sum(axis=0)
 
-        decoder.forward(upload_batch(device, spans, work, slot_pages), tables, context, observe)
+        with device.scratch():
+            decoder.forward(upload_batch(device, spans, work, slot_pages), tables, context, observe)
+            device.read(tables.pages)  # so that no other rank is left waiting in a collective
 
     with device.scratch(), np.errstate(all="ignore"):
         context = decoder.new_context(len(texts) * slot_pages, length)

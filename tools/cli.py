@@ -13,6 +13,7 @@ from .. import NybbleError, __version__
 # "module:attribute" in this package. A module is imported only when its command is wanted.
 COMMANDS = {
     "serve": "serve:serve",
+    "plan": "plan:plan",
     "eval": "eval:evaluate",
     "bench": "bench.command:bench",
     "gpu-check": "gpu_check.command:gpu_check",

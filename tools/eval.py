@@ -19,9 +19,10 @@ from ..gpu.spans import Span, pages_for
 from ..models.config import read_config
 from ..models.source import resolve_model
 from ..server.engine.messages import EngineOptions
+from ..server.engine.ranks.group import RankGroup
+from ..server.engine.ranks.launch import start_model
 from ..server.engine.runner import Runner
 from ..server.engine.scheduler import NOT_FINITE_ERROR
-from ..server.engine.startup import start_runner
 from ..server.text.tokenizer import Tokenizer
 from .options import EngineFlags, engine_flags
 
@@ -86,11 +87,11 @@ def evaluate(
     flags["session_len"], flags["kv_tokens"] = session_len, flags["kv_tokens"] or session_len
     flags["max_batch_size"] = flags["max_batch_size"] or STEP_TOKENS
     options = EngineOptions(folder=str(folders[0]), **flags)
-    runner, ready = start_runner(options)
+    runner, ready = start_model(options)
     runners = [runner]
     if reference:
         plain = msgspec.structs.replace(options, folder=str(folders[1]), dtype="auto", kv_cache="auto")
-        runners.append(start_runner(plain)[0])
+        runners.append(start_model(plain)[0])
 
     result = Result(model, ready.summary, len(texts), window_tokens, len(texts) * (window_tokens - 1), 0.0)
     perplexities, divergence, agreement = _compare(runners, texts)
@@ -141,7 +142,9 @@ def _read_windows(path: Path, tokenizer: Tokenizer, windows: int | None, size: i
     return [ids[first * size : (first + 1) * size] for first in range(min(most, len(ids) // size))]
 
 
-def _compare(runners: Sequence[Runner], texts: Sequence[list[int]]) -> tuple[list[float], float, float]:
+def _compare(
+    runners: Sequence[Runner | RankGroup], texts: Sequence[list[int]]
+) -> tuple[list[float], float, float]:
     """Each runner's perplexity; and between the last and the first, mean divergence and top-1 agreement."""
     losses, divergence, agreed = np.zeros(len(runners)), 0.0, 0
     total = sum(len(text) - 1 for text in texts)
@@ -157,7 +160,7 @@ def _compare(runners: Sequence[Runner], texts: Sequence[list[int]]) -> tuple[lis
 
 
 def _predictions(
-    runner: Runner, text: list[int]
+    runner: Runner | RankGroup, text: list[int]
 ) -> Iterator[tuple[NDArray[np.float32], NDArray[np.float32]]]:
     """A step at a time: log-probabilities of the text's next tokens, and of every token in their place."""
     runner.admit(0, text, len(text), (), Sampling())
@@ -167,7 +170,7 @@ def _predictions(
         picks = runner.submit([Span(0, start, stop, stop - start, new_pages)]).result()
         if (picks["token"] == NOT_FINITE).any():
             raise NybbleError(NOT_FINITE_ERROR)
-        logits = runner.decoder.read_logits(stop - start)
+        logits = runner.read_logits(stop - start)
         logits -= logits.max(axis=1, keepdims=True)
         logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True, dtype=np.float64)).astype(np.float32)
         yield picks["logprob"], logits

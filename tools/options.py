@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Callable
-from typing import TypedDict, TypeVar, get_args
+from typing import Any, TypedDict, TypeVar, get_args
 
 import click
 
-from ..server.engine.messages import DeviceName, DtypeName, KvCacheName
+from ..server.engine.messages import DeviceName, DtypeName, KvCacheName, SumDtypeName
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 _COUNT = click.IntRange(1, 2**31 - 1)  # the device's tables are int32
@@ -50,6 +52,63 @@ random_weights_flag = click.option(
 )
 
 
+class _Positive(click.FloatRange):
+    """click's own range lets NaN through."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a number", param, ctx)
+        return number
+
+
+def _cards(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple[int, ...] | None:
+    if text is None:
+        return None
+    if not re.fullmatch(r"\s*\d{1,4}(\s*,\s*\d{1,4}){0,63}\s*", text, re.ASCII):
+        raise click.BadParameter(f"{text!r} is not a list of GPU numbers, such as 0,1")
+    return tuple(map(int, text.split(",")))
+
+
+def _ranks(ctx: click.Context, param: click.Parameter, count: int | None) -> int:
+    return count or len(ctx.params.get("devices") or [0])
+
+
+_RANK_FLAGS = (
+    click.option(
+        "--tp",
+        type=click.IntRange(1, 64),
+        callback=_ranks,
+        metavar="N",
+        help="Split the model over N GPUs. By default, as many as --devices names, or one.",
+    ),
+    click.option(
+        "--devices",
+        callback=_cards,
+        is_eager=True,  # for --tp to count
+        metavar="0,1",
+        help="The GPU of each rank. By default, the first N.",
+    ),
+    click.option(
+        "--gpu-memory-gib",
+        type=_Positive(0, 1e6, min_open=True),
+        metavar="X",
+        help="Most memory for each rank, overhead included. By default, what is free.",
+    ),
+    click.option(
+        "--all-reduce-dtype",
+        type=click.Choice(get_args(SumDtypeName)),
+        default="float32",
+        help="bfloat16 halves what a long prompt sends between ranks, which helps over PCIe.",
+    ),
+    click.option(
+        "--step-timeout",
+        type=_Positive(0, 1e6, min_open=True),
+        metavar="SECONDS",
+        help="With --tp, a rank has hung if a step takes longer. By default, 60 on GPUs and 600 elsewhere.",
+    ),
+)
+
+
 class EngineFlags(TypedDict):
     """What `engine_flags` passes to a command. Each is a field of `EngineOptions`."""
 
@@ -60,6 +119,11 @@ class EngineFlags(TypedDict):
     max_batch_size: int | None
     kv_tokens: int | None
     random_weights: bool
+    tp: int
+    devices: tuple[int, ...] | None
+    gpu_memory_gib: float | None
+    all_reduce_dtype: SumDtypeName
+    step_timeout: float | None
 
 
 def engine_flags(command: _Command) -> _Command:
@@ -70,6 +134,7 @@ def engine_flags(command: _Command) -> _Command:
         session_len_flag,
         max_batch_size_flag,
         kv_tokens_flag,
+        *_RANK_FLAGS,
         random_weights_flag,
     )
     for flag in reversed(flags):

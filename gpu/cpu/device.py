@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ..batch import AttentionWork, Batch
-from ..device import Capacity, Epilogue, Norm, Normed
+from ..device import Capacity, Epilogue, Norm, Normed, TablePart
 from ..kv_cache import LayerCache
 from ..tables import Tables
 from ..weights import Weight
@@ -34,22 +33,18 @@ class CpuDevice:
     def __init__(self, capacity: Capacity) -> None:
         self.attention_work = AttentionWork(capacity.heads // capacity.kv_heads, wave=1)
         self._vocab_size = capacity.vocab_size
-        self._free_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-    def free_bytes(self) -> int:
-        """The machine's memory less our own: what others hold now, the system may well reclaim."""
-        return self._free_bytes
+        self.used_bytes = 0
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         array = np.empty(shape, dtype)
-        self._free_bytes -= array.nbytes
+        self.used_bytes += array.nbytes
         return array
 
     @contextmanager
     def scratch(self) -> Iterator[None]:
-        before = self._free_bytes
+        before = self.used_bytes
         yield
-        self._free_bytes = before
+        self.used_bytes = before
 
     def write(self, array: Array, values: Array) -> None:
         array[...] = values
@@ -67,18 +62,44 @@ class CpuDevice:
     def matrix_bytes(self, outputs: int, inputs: int, group: int | None) -> int:
         return 4 * outputs * inputs
 
-    def load_matrix(self, parts: Sequence[Weight], *, gated: bool = False) -> FloatMatrix:
+    def load_matrix(
+        self, parts: Sequence[Weight], *, gated: bool = False, on_host: bool = False
+    ) -> FloatMatrix:
         matrix = matmul.load_matrix(parts)
-        self._free_bytes -= matrix.values.nbytes
+        self.used_bytes += matrix.values.nbytes
         return matrix
 
     def gather(
-        self, batch: Batch[Array], tables: Tables[Array], embedding: FloatMatrix, residual: Floats
+        self,
+        batch: Batch[Array],
+        tables: Tables[Array],
+        embedding: FloatMatrix,
+        residual: Floats,
+        part: TablePart[Array] | None = None,
     ) -> None:
         counts = batch.counts[0]
         rows, writes = batch.rows[: counts["rows"]], batch.page_writes[: counts["page_writes"]]
         tables.pages.put(writes["index"], writes["page"])
-        residual[: len(rows)] = embedding.values[tables.tokens[rows["slot"], rows["position"]]]
+        if part is None:
+            residual[: len(rows)] = embedding.values[tables.tokens[rows["slot"], rows["position"]]]
+            return
+        tokens = part.tokens[: len(rows)]
+        own = np.flatnonzero((tokens >= part.own.start) & (tokens < part.own.stop))
+        residual[: len(rows)] = 0
+        residual[own] = embedding.values[tokens[own] - part.first]
+
+    def row_tokens(self, batch: Batch[Array], tables: Tables[Array], out: Array) -> None:
+        rows = batch.rows[: batch.counts[0]["rows"]]
+        out[: len(rows)] = tables.tokens[rows["slot"], rows["position"]]
+
+    def join_logits(self, parts: Floats, width: int, vocab: int, out: Floats) -> None:
+        for rank, part in reversed(list(enumerate(np.split(parts, len(parts) // len(out))))):
+            first = min(rank * width, vocab - width)
+            out[:, first : first + width] = part[:, :width]
+
+    def convert(self, source: Array, out: Array) -> None:
+        with np.errstate(all="ignore"):
+            out[...] = source
 
     def matmul(
         self, x: Floats | Normed[Floats], matrix: FloatMatrix, out: Floats, epilogue: Epilogue

@@ -29,6 +29,14 @@ def why_no_gpu(root: Path = Path("/")) -> str | None:
     return None
 
 
+def count_gpus() -> int | None:
+    """None if there is no driver to say."""
+    count = ctypes.c_int()
+    if _driver_starts() and ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(count)) == 0:
+        return count.value
+    return None
+
+
 def driver_release() -> str:
     """Such as 580.65.06. The driver's own API gives only the version of CUDA."""
     try:

@@ -10,13 +10,14 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ..batch import AttentionWork, Batch
-from ..device import Capacity, Epilogue, Norm, Normed
+from ..device import Capacity, Epilogue, Norm, Normed, TablePart
 from ..driver import Driver, Graph
 from ..kv_cache import PLAIN, LayerCache
 from ..sampling import PICK
 from ..tables import Tables
 from ..weights import Weight
-from . import tiling
+from . import ranks, tiling
+from .arena import Allocator
 from .array import DeviceArray, expect
 from .attention import Attention, attention_build
 from .compiler import Source
@@ -36,7 +37,7 @@ def sources(
     shared_bytes: int,
     kv_bits: Iterable[int] = (PLAIN,),
 ) -> list[Source]:
-    """Every kernel that a model may need. Sizes are arguments and not macros, so this set is small."""
+    """Every kernel that one rank may need. Sizes are arguments and not macros, so this set is small."""
     found = []
     for bits in kv_bits:
         attention = attention_build(dtype, head_size, bits, shared_bytes)
@@ -48,16 +49,18 @@ def sources(
 
 
 class KernelDevice:
-    def __init__(self, driver: Driver, dtype: DTypeLike, capacity: Capacity) -> None:
+    def __init__(
+        self, driver: Driver, dtype: DTypeLike, capacity: Capacity, allocator: Allocator | None = None
+    ) -> None:
         self.driver, self.capacity = driver, capacity
         self.dtype: np.dtype[Any] = np.dtype(dtype)
         self.description = driver.card.name
         self.kernels = Kernels(driver)
-        self.memory = Memory(driver, result_bytes=capacity.picks * PICK.itemsize)
+        self.memory = Memory(driver, capacity.picks * PICK.itemsize, allocator)
         self.matmuls = Matmuls(self.kernels, self.memory, driver.card, self.dtype, capacity)
         self.attention = Attention(self.kernels, self.memory, driver.card, self.dtype, capacity)
         self._sampler = Sampler(self.kernels, self.memory, capacity)
-        self._repacker = Repacker(self.kernels, self.memory, self.dtype)
+        self.repacker = Repacker(self.kernels, self.memory, self.dtype)
 
     def load_kernels(self, groups: Iterable[int], kv_bits: Iterable[int] = (PLAIN,)) -> None:
         """Compile and load at once what would otherwise be loaded at its first use."""
@@ -68,9 +71,6 @@ class KernelDevice:
     @property
     def attention_work(self) -> AttentionWork:
         return self.attention.work
-
-    def free_bytes(self) -> int:
-        return self.driver.free_bytes()
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         return self.memory.empty(shape, dtype)
@@ -93,13 +93,23 @@ class KernelDevice:
     def matrix_bytes(self, outputs: int, inputs: int, group: int | None) -> int:
         return MatrixShape(outputs, inputs, group or 0).nbytes
 
-    def load_matrix(self, parts: Sequence[Weight], *, gated: bool = False) -> PackedMatrix:
-        return self._repacker.load(parts, gated)
+    def load_matrix(
+        self, parts: Sequence[Weight], *, gated: bool = False, on_host: bool = False
+    ) -> PackedMatrix:
+        matrix = self.repacker.allocate(parts, on_host)
+        self.repacker.fill(matrix, parts, gated)
+        return matrix
 
     def gather(
-        self, batch: Batch[Array], tables: Tables[Array], embedding: PackedMatrix, residual: Array
+        self,
+        batch: Batch[Array],
+        tables: Tables[Array],
+        embedding: PackedMatrix,
+        residual: Array,
+        part: TablePart[Array] | None = None,
     ) -> None:
         expect(residual, (len(batch.rows), embedding.inputs), np.float32)
+        own = part.own if part else range(embedding.outputs)
         self.kernels[source_of("gather", self.dtype)].launch(
             (len(residual),),
             counts=batch.counts,
@@ -107,11 +117,24 @@ class KernelDevice:
             page_writes=batch.page_writes,
             tokens=tables.tokens,
             session_len=tables.tokens.shape[1],
+            given=part.tokens if part else None,
             embedding=embedding.records,
+            first=part.first if part else 0,
+            own_start=own.start,
+            own_stop=own.stop,
             hidden=embedding.inputs,
             pages=tables.pages,
             residual=residual,
         )
+
+    def row_tokens(self, batch: Batch[Array], tables: Tables[Array], out: Array) -> None:
+        ranks.row_tokens(self.kernels, batch, tables, out)
+
+    def join_logits(self, parts: Array, width: int, vocab: int, out: Array) -> None:
+        ranks.join_logits(self.kernels, parts, width, vocab, out)
+
+    def convert(self, source: Array, out: Array) -> None:
+        ranks.convert(self.kernels, source, out)
 
     def matmul(self, x: Array | Normed[Array], matrix: PackedMatrix, out: Array, epilogue: Epilogue) -> None:
         self.matmuls.matmul(x, matrix, out, epilogue)

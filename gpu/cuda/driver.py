@@ -65,6 +65,15 @@ class CudaDriver:
         address = self._cuda("cuMemHostAlloc", max(nbytes, 1), 0)
         return np.frombuffer(memoryview((ctypes.c_uint8 * nbytes).from_address(int(address))), np.uint8)
 
+    def allocate_mapped(self, nbytes: int) -> int:
+        # Addressing is unified on every 64-bit Linux, so the card knows the memory by the host's address.
+        return int(self._cuda("cuMemHostAlloc", max(nbytes, 1), self._cuda.api.CU_MEMHOSTALLOC_DEVICEMAP))
+
+    def stream_handle(self) -> int:
+        """For a library that enqueues its own work. It takes the card that this thread has selected."""
+        self._cuda.select()
+        return int(self._stream)
+
     def copy_to_device(self, address: int, pinned: NDArray[np.uint8]) -> None:
         self._cuda("cuMemcpyHtoDAsync", address, _start_of(pinned), pinned.nbytes, self._stream)
 

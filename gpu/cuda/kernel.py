@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import ml_dtypes
@@ -103,8 +104,12 @@ class Kernels:
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._compiler = Compiler(driver.card.arch)
         self._loaded: dict[Source, Kernel] = {}
+
+    @cached_property
+    def _compiler(self) -> Compiler:
+        """Made at its first use, since planning memory must not need NVRTC."""
+        return Compiler(self._driver.card.arch)
 
     def load(self, sources: Iterable[Source]) -> None:
         """Compile side by side. All that a graph will use must be loaded before its capture."""

@@ -11,15 +11,16 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ..driver import Driver, Event
+from .arena import ALIGNMENT, Allocator
 from .array import DeviceArray, expect
 
 SEGMENTS, SEGMENT_BYTES = 4, 4 << 20
 
 
 class Memory:
-    def __init__(self, driver: Driver, result_bytes: int) -> None:
-        self._driver = driver
-        self._addresses: list[int] = []
+    def __init__(self, driver: Driver, result_bytes: int, allocator: Allocator | None = None) -> None:
+        self._driver, self._allocator = driver, allocator or driver
+        self._arrays: list[DeviceArray] = []
         # Copies take turns through a ring. A segment is reused only after the event that closed it.
         self._ring = driver.allocate_pinned(SEGMENTS * SEGMENT_BYTES).reshape(SEGMENTS, SEGMENT_BYTES)
         self._closed: list[Event | None] = [None] * SEGMENTS
@@ -28,8 +29,17 @@ class Memory:
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> DeviceArray:
         kind = np.dtype(dtype)
-        self._addresses.append(self._driver.allocate(max(1, math.prod(shape) * kind.itemsize)))
-        return DeviceArray(self._addresses[-1], shape, kind)
+        address = self._allocator.allocate(max(1, math.prod(shape) * kind.itemsize))
+        self._arrays.append(DeviceArray(address, shape, kind))
+        return self._arrays[-1]
+
+    @property
+    def used_bytes(self) -> int:
+        return sum(-(-max(1, array.nbytes) // ALIGNMENT) * ALIGNMENT for array in self._arrays)
+
+    def on_host(self, shape: tuple[int, ...]) -> DeviceArray:
+        """Bytes in the host's memory that kernels can address. They are never freed."""
+        return DeviceArray(self._driver.allocate_mapped(math.prod(shape)), shape, np.dtype(np.uint8))
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> DeviceArray:
         array = self.empty(shape, dtype)
@@ -39,10 +49,10 @@ class Memory:
     @contextmanager
     def scratch(self) -> Iterator[None]:
         """Free, at the end of the block, every array that was allocated within it."""
-        kept = len(self._addresses)
+        kept = len(self._arrays)
         yield
-        while len(self._addresses) > kept:
-            self._driver.release(self._addresses.pop())
+        while len(self._arrays) > kept:
+            self._allocator.release(self._arrays.pop().address)
 
     def write(self, array: DeviceArray, values: NDArray[Any]) -> None:
         expect(array, values.shape, values.dtype)

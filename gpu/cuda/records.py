@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ... import NybbleError
-from ..weights import DenseWeight, Int4Weight, Weight, as_dense, joined_bias
+from ..weights import Int4Weight, Weight, dense_rows, joined_bias
 from .array import DeviceArray
 from .compiler import Source
 from .kernel import Kernels, source_of
@@ -18,6 +18,7 @@ from .memory import Memory
 
 STRIP = 16
 STAGING_BYTES = 32 << 20
+PADDING = 1024  # between the arrays of one piece
 
 
 def record_inputs(group: int) -> int:
@@ -47,6 +48,11 @@ class MatrixShape:
     @property
     def nbytes(self) -> int:
         return self.strips * self.records * record_bytes(self.group)
+
+
+def least_staging_bytes(shape: MatrixShape) -> int:
+    """For the smallest piece: a record of every strip, or in 16 bits, one strip."""
+    return (shape.strips if shape.group else shape.records) * record_bytes(shape.group) + PADDING
 
 
 def shape_of(parts: Sequence[Weight]) -> MatrixShape:
@@ -79,30 +85,44 @@ def repack_source(dtype: np.dtype[Any], group: int) -> Source:
 class Repacker:
     def __init__(self, kernels: Kernels, memory: Memory, dtype: np.dtype[Any]) -> None:
         self._kernels, self._memory, self._dtype = kernels, memory, dtype
-        self._staging = memory.empty((STAGING_BYTES,), np.uint8)
+        self.staging_bytes = STAGING_BYTES  # taken while a matrix is filled, from what will be the KV pool
 
-    def load(self, parts: Sequence[Weight], gated: bool) -> PackedMatrix:
-        shape = shape_of(parts)
-        records = self._memory.empty((shape.strips, shape.records, record_bytes(shape.group)), np.uint8)
-        if shape.group:
-            self._load_int4([part for part in parts if isinstance(part, Int4Weight)], gated, shape, records)
-        else:
-            self._load_dense([as_dense(part) for part in parts], gated, shape, records)
+    def allocate(self, parts: Sequence[Weight], on_host: bool) -> PackedMatrix:
+        memory, shape = self._memory, shape_of(parts)
+        size = (shape.strips, shape.records, record_bytes(shape.group))
+        records = memory.on_host(size) if on_host else memory.empty(size, np.uint8)
+        biased = any(part.bias is not None for part in parts)
+        return PackedMatrix(
+            shape, records, memory.zeros((shape.strips * STRIP,), np.float32) if biased else None
+        )
 
-        bias = None
-        if (values := joined_bias(parts)) is not None:
-            bias = self._memory.zeros((shape.strips * STRIP,), np.float32)
-            self._memory.write(bias[: shape.outputs], values.reshape(2, -1).T.ravel() if gated else values)
-        return PackedMatrix(shape, records, bias)
+    def fill(self, matrix: PackedMatrix, parts: Sequence[Weight], gated: bool) -> None:
+        shape, records = matrix.shape, matrix.records
+        with self._memory.scratch():
+            staging = self._memory.empty((min(self.staging_bytes, shape.nbytes + PADDING),), np.uint8)
+            if shape.group:
+                packed = [part for part in parts if isinstance(part, Int4Weight)]
+                self._load_int4(packed, gated, shape, records, staging)
+            else:
+                self._load_dense(parts, gated, shape, records, staging)
+        if matrix.bias is not None and (values := joined_bias(parts)) is not None:
+            ordered = values.reshape(2, -1).T.ravel() if gated else values
+            self._memory.write(matrix.bias[: shape.outputs], ordered)
 
     def _load_int4(
-        self, parts: list[Int4Weight], gated: bool, shape: MatrixShape, records: DeviceArray
+        self,
+        parts: list[Int4Weight],
+        gated: bool,
+        shape: MatrixShape,
+        records: DeviceArray,
+        staging: DeviceArray,
     ) -> None:
-        step = (STAGING_BYTES - 1024) // (shape.strips * record_bytes(shape.group))
+        step = (len(staging) - PADDING) // (shape.strips * record_bytes(shape.group))
         for first in range(0, shape.records, step):
             inputs = slice(first * 128, (first + step) * 128)
             groups = slice(inputs.start // shape.group, inputs.stop // shape.group)
             codes, zeros, scales = self._stage(
+                staging,
                 np.hstack([part.codes[inputs] for part in parts]),
                 np.hstack([part.zeros[groups] for part in parts]),
                 np.hstack([part.scales[groups] for part in parts]),
@@ -121,16 +141,21 @@ class Repacker:
             )
 
     def _load_dense(
-        self, parts: list[DenseWeight], gated: bool, shape: MatrixShape, records: DeviceArray
+        self,
+        parts: Sequence[Weight],
+        gated: bool,
+        shape: MatrixShape,
+        records: DeviceArray,
+        staging: DeviceArray,
     ) -> None:
-        step = STAGING_BYTES // (2 * shape.inputs) // STRIP * STRIP
+        step = len(staging) // (2 * shape.inputs) // STRIP * STRIP
         for start in range(0, shape.outputs, step):
             if gated:
                 pairs = [self._narrowed(part, start // 2, (start + step) // 2) for part in parts]
                 piece = np.stack(pairs, axis=1).reshape(-1, shape.inputs)
             else:
                 piece = np.concatenate(list(self._rows(parts, start, start + step)))
-            (values,) = self._stage(piece)
+            (values,) = self._stage(staging, piece)
             self._kernels[repack_source(self._dtype, 0)].launch(
                 (-(-len(piece) // STRIP), shape.records),
                 values=values,
@@ -139,14 +164,14 @@ class Repacker:
                 weights=records[start // STRIP :],
             )
 
-    def _rows(self, parts: list[DenseWeight], start: int, stop: int) -> Iterator[NDArray[Any]]:
+    def _rows(self, parts: Sequence[Weight], start: int, stop: int) -> Iterator[NDArray[Any]]:
         """Rows [start, stop) of the parts laid end to end."""
         for part in parts:
             yield self._narrowed(part, max(start, 0), max(stop, 0))
             start, stop = start - part.outputs, stop - part.outputs
 
-    def _narrowed(self, part: DenseWeight, start: int, stop: int) -> NDArray[Any]:
-        rows = part.values[start:stop]
+    def _narrowed(self, part: Weight, start: int, stop: int) -> NDArray[Any]:
+        rows = dense_rows(part, start, stop)
         if rows.dtype == self._dtype:
             return rows
         wide = rows.astype(np.float32)
@@ -156,9 +181,9 @@ class Repacker:
             )
         return wide.astype(self._dtype)
 
-    def _stage(self, *arrays: NDArray[Any]) -> list[DeviceArray]:
+    def _stage(self, staging: DeviceArray, *arrays: NDArray[Any]) -> list[DeviceArray]:
         """Upload side by side. The stream's order keeps this behind the kernel that reads the last piece."""
-        staged, free = [], self._staging
+        staged, free = [], staging
         for values in arrays:
             staged.append(DeviceArray(free.address, values.shape, values.dtype))
             self._memory.write(staged[-1], values)

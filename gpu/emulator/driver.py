@@ -32,7 +32,7 @@ class EmulatedDriver:
         if arch not in SHARED_BYTES:
             raise DeviceError(f"the emulator has no sm_{arch}; choose from {sorted(SHARED_BYTES)}")
         self._card = Card(f"Emulated sm_{arch}", arch, sms, SHARED_BYTES[arch], f"emulator {__version__}")
-        self._free_bytes = memory_bytes
+        self._free_bytes = self.least_free_bytes = memory_bytes
         self._reverse = reverse
         self._machine = Machine()
         self._stream = Stream()
@@ -54,6 +54,7 @@ class EmulatedDriver:
         address = self._machine.allocate(nbytes)
         self._allocations[address] = nbytes
         self._free_bytes -= nbytes
+        self.least_free_bytes = min(self.least_free_bytes, self._free_bytes)
         return address
 
     def release(self, address: int) -> None:
@@ -69,6 +70,22 @@ class EmulatedDriver:
         pinned = np.full(nbytes, POISON, np.uint8)
         self._pinned[pinned.ctypes.data] = pinned
         return pinned
+
+    def allocate_mapped(self, nbytes: int) -> int:
+        self._stream.forbid_in_capture("allocation")
+        return self._machine.allocate(nbytes)
+
+    def enqueue_on_host(
+        self, source: int, nbytes: int, change: Callable[[NDArray[np.uint8]], NDArray[np.uint8]], target: int
+    ) -> None:
+        """Stands for a library's kernel: in its turn, store at `target` what `change` returns."""
+
+        def work() -> None:
+            data = np.empty(nbytes, np.uint8)
+            self._machine.copy_to_host(data, source)
+            self._machine.copy_to_device(target, change(data))
+
+        self._stream.enqueue(work)
 
     def copy_to_device(self, address: int, pinned: NDArray[np.uint8]) -> None:
         self._check_copy(pinned)

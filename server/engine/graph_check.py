@@ -7,28 +7,31 @@ import logging
 from ...gpu.driver import DeviceError
 from ...gpu.sampling import Sampling
 from ...gpu.spans import PAGE_TOKENS, Span
+from .ranks.team import Team
 from .runner import Runner, buckets
 
 log = logging.getLogger(__name__)
 
 
-def capture_graphs(runner: Runner) -> bool:
-    """False if the runner has to do without them."""
+def capture_graphs(runner: Runner, team: Team) -> bool:
+    """False if the runner has to do without them. A graph pads its step, so all ranks have them or none."""
+    fault = None
     try:
         runner.capture_graphs()
     except DeviceError as error:
+        fault = str(error)
+    if fault := next(filter(None, team.share(fault)), None):
         _drop_graphs(
-            runner, f"graphs cannot be captured ({error}); a lower --kv-tokens leaves them more memory"
+            runner, f"graphs cannot be captured ({fault}); a lower --kv-tokens leaves them more memory"
         )
-        return False
-    return True
+    return not fault
 
 
-def capture_checked_graphs(runner: Runner, *, smallest_only: bool) -> bool:
+def capture_checked_graphs(runner: Runner, team: Team, *, smallest_only: bool) -> bool:
     eager = _trial_steps(runner, smallest_only)
-    if not capture_graphs(runner):
+    if not capture_graphs(runner, team):
         return False
-    agree = _trial_steps(runner, smallest_only) == eager
+    agree = team.all(_trial_steps(runner, smallest_only) == eager)
     if not agree:
         _drop_graphs(runner, "a graph replay disagrees with the eager step; please report this")
     return agree

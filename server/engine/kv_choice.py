@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import logging
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,14 +20,16 @@ from ...gpu.cache import cache_folder, write_atomically
 from ...gpu.kv_cache import PLAIN, KvFormat
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder
-from ...quant.kv_statistics import KvStatistics, gather_statistics
+from ...models.sharding import Shard
+from ...quant.kv_statistics import KvStatistics, gather_statistics, join_statistics
 from ...quant.kv_transform import choose_bits, make_formats
 from ..text.tokenizer import Tokenizer
 from .messages import EngineOptions, KvCacheName
+from .plan.planner import ASKED_BITS
+from .ranks.team import Team
 
 log = logging.getLogger(__name__)
 
-ASKED_BITS: dict[KvCacheName, int] = {"auto": PLAIN, "int8": 8, "int4": 4}
 PASSAGE = Path(__file__).with_name("passage.txt")  # prose, dialogue, sums, code and four other languages
 PASSAGE_TOKENS, OPENERS = 512, 8
 
@@ -43,12 +46,14 @@ class KvChoice:
         return list(make_formats(self.statistics, self.config, self.bits, session_len))
 
 
-def choose_kv(decoder: Decoder, options: EngineOptions) -> KvChoice:
+def choose_kv(decoder: Decoder, options: EngineOptions, shards: Sequence[Shard], team: Team) -> KvChoice:
+    """The bits follow from the whole model's heads, so they are the same however it is split."""
     config, asked = decoder.config, ASKED_BITS[options.kv_cache]
     if asked == PLAIN:
         return KvChoice(config, [PLAIN] * config.layers)
-    statistics = _statistics(decoder, options)
-    return KvChoice(config, choose_bits(statistics, config, asked), statistics)
+    statistics = _statistics(decoder, options, shards, team)
+    bits = choose_bits(statistics, config, asked)
+    return KvChoice(config, bits, statistics.of_heads(shards[team.rank].kv_heads))
 
 
 def describe(name: KvCacheName, bits: list[int], plain_type: str) -> str:
@@ -63,7 +68,9 @@ def describe(name: KvCacheName, bits: list[int], plain_type: str) -> str:
     return f"{name} but for {' and '.join(kept)}, which {name} would ruin"
 
 
-def _statistics(decoder: Decoder, options: EngineOptions) -> KvStatistics:
+def _statistics(
+    decoder: Decoder, options: EngineOptions, shards: Sequence[Shard], team: Team
+) -> KvStatistics:
     """Any change to a file of the checkpoint gathers them anew, and so does a damaged entry."""
     folder, device = Path(options.folder).resolve(), decoder.device
     files = [
@@ -79,18 +86,25 @@ def _statistics(decoder: Decoder, options: EngineOptions) -> KvStatistics:
         device.dtype,
     )
     entry = cache_folder("kv") / hashlib.sha256(repr(subject).encode()).hexdigest()
-    with suppress(OSError):
-        stored = entry.read_bytes()
-        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
-            return KvStatistics(**safetensors.numpy.load(stored[32:]))
+    if cached := team.share(_read(entry))[0]:
+        return cached
 
     log.info("Measuring the model's keys and values, once, for --kv-cache %s", options.kv_cache)
-    statistics = gather_statistics(decoder, *_tokens(folder, decoder.config, options.random_weights))
+    own = gather_statistics(decoder, *_tokens(folder, decoder.config, options.random_weights))
+    statistics = join_statistics(team.share(own), shards)
     data = safetensors.numpy.save(
         {name: np.ascontiguousarray(array) for name, array in statistics.arrays().items()}
     )
     write_atomically(entry, hashlib.sha256(data).digest() + data)
     return statistics
+
+
+def _read(entry: Path) -> KvStatistics | None:
+    with suppress(OSError):
+        stored = entry.read_bytes()
+        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
+            return KvStatistics(**safetensors.numpy.load(stored[32:]))
+    return None
 
 
 def _tokens(folder: Path, config: ModelConfig, random_weights: bool) -> tuple[list[int], list[int]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import Protocol
 
 import numpy as np
@@ -40,7 +40,7 @@ class StepLoop:
     def __init__(self, runner: StepRunner, limits: Limits | None = None) -> None:
         """`limits` confines the loop to part of the runner, so that a check can bring on preemption."""
         limits = limits or runner.limits
-        if any(map(operator.gt, astuple(limits), astuple(runner.limits))):
+        if any(map(operator.gt, astuple(replace(limits, graph_rows=0)), astuple(runner.limits))):
             raise ValueError(f"{limits} do not fit in the runner's {runner.limits}")
         self._runner = runner
         self._scheduler = Scheduler(limits)

@@ -11,6 +11,7 @@ from ...gpu.sampling import Sampling
 DeviceName = Literal["auto", "cuda", "emulator", "cpu"]
 DtypeName = Literal["auto", "float16", "bfloat16"]
 KvCacheName = Literal["auto", "int8", "int4"]
+SumDtypeName = Literal["float32", "bfloat16"]
 Finish = Literal["stop", "length", "error"]
 
 
@@ -27,6 +28,16 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     max_batch_size: int | None = None
     kv_tokens: int | None = None
     step_tokens: int | None = None
+    tp: int = 1
+    devices: tuple[int, ...] | None = None
+    gpu_memory_gib: float | None = None
+    all_reduce_dtype: SumDtypeName = "float32"
+    step_timeout: float | None = None
+
+    @property
+    def cards(self) -> tuple[int, ...]:
+        """The GPU of each rank."""
+        return self.devices or tuple(range(self.tp))
 
 
 class Ready(msgspec.Struct, frozen=True, tag=True):

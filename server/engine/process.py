@@ -13,6 +13,7 @@ import sys
 import threading
 import traceback
 from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
 import msgspec
@@ -27,9 +28,8 @@ def main() -> None:
     front = socket.socket(fileno=int(sys.argv[1]))
     front.set_inheritable(False)  # a compiler that outlives us must not hide our exit from the front
     threading.Thread(target=_exit_with, args=(front,), daemon=True).start()
-    notices = logging.getLogger("nybble")
-    notices.addHandler(logging.StreamHandler())
-    notices.setLevel(logging.INFO)
+    logging.basicConfig(format="nybble: %(message)s")
+    logging.getLogger("nybble").setLevel(logging.INFO)
 
     channel = Channel(front)
     with suppress(FrontGone):
@@ -59,9 +59,14 @@ def serve(channel: Channel, loop: StepLoop) -> NoReturn:
 
 
 def _start(channel: Channel) -> StepLoop:
-    from .startup import start_runner  # here, so that the front hears of a library that fails to load
+    # Here, so that the front hears of a library that fails to load.
+    from .ranks.group import RankGroup
+    from .ranks.launch import start_model
 
-    runner, ready = start_runner(msgspec.msgpack.decode(channel.receive(), type=EngineOptions))
+    runner, ready = start_model(msgspec.msgpack.decode(channel.receive(), type=EngineOptions))
+    if isinstance(runner, RankGroup):  # an idle rank has nothing to say but that it has ended
+        for rank, orders in enumerate(runner.children.orders):
+            channel.watch(orders.fileno(), partial(runner.children.receive, rank))
     channel.send(ready)
     return StepLoop(runner)
 

@@ -16,12 +16,9 @@ from ...gpu.device import upload
 from ...gpu.driver import Graph
 from ...gpu.kv_cache import KvFormat
 from ...gpu.sampling import PICK, Sampling
-from ...gpu.spans import Limits, Span, pages_for
+from ...gpu.spans import MAX_GRAPH_ROWS, Limits, Span, pages_for
 from ...gpu.tables import SETTINGS, Tables, is_plain, settings_row
 from ...models.decoder import Decoder
-
-# A larger step keeps a GPU busy for longer than Python takes to launch it, and padding it would cost more.
-MAX_GRAPH_ROWS = 512
 
 
 def buckets(most: int) -> list[int]:
@@ -84,18 +81,26 @@ class Runner:
                 graph.replay()
             else:
                 self._sample(extent, plain)
-        return Pending(self._device.start_read(self._picks[: extent.picks]))
+        return Pending(self._device.start_read(self._picks[: extent.picks if self.decoder.samples else 0]))
+
+    def read_logits(self, picks: int) -> NDArray[np.float32]:
+        """Wait for the last step, and return the logits of its picks."""
+        return self.decoder.read_logits(picks if self.decoder.samples else 0)
 
     def capture_graphs(self) -> None:
         limits = self.limits
 
         def capture(most: int, enqueue: Callable[[int], None]) -> _Graphs:
-            sizes = buckets(most)
+            sizes = buckets(min(most, limits.graph_rows))
             return _Graphs(sizes, [self._device.capture(partial(enqueue, size)) for size in sizes])
 
+        # Ranks may differ on whether a step has prefill items, and must still pad it to the same size.
+        decode_rows = next(
+            (size for size in buckets(limits.step_tokens) if size >= limits.slots), limits.slots
+        )
         self._forward_graphs = {
             False: capture(
-                limits.slots, lambda rows: self._forward(replace(self._room(rows), prefill_items=0))
+                decode_rows, lambda rows: self._forward(replace(self._room(rows), prefill_items=0))
             ),
             True: capture(limits.step_tokens, lambda rows: self._forward(self._room(rows))),
         }
@@ -116,7 +121,10 @@ class Runner:
     def _sample(self, extent: Extent, plain: bool) -> None:
         batch = replace(self._batch, picked=self._batch.picked[: extent.picks])
         logits = self.decoder.logits(batch)
-        self._device.sample(batch, self._tables, logits, self._picks, known=self._known_tokens, plain=plain)
+        if self.decoder.samples:
+            self._device.sample(
+                batch, self._tables, logits, self._picks, known=self._known_tokens, plain=plain
+            )
 
 
 @dataclass(frozen=True, slots=True)

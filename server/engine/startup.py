@@ -1,140 +1,164 @@
-"""From options to a runner that has been proved on its device."""
+"""From options to a runner that has been proved on its device. Every rank of a split model runs all of it."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from ... import NybbleError
 from ...gpu.choice import open_driver
 from ...gpu.cpu.device import CpuDevice
+from ...gpu.cuda.arena import Arena
 from ...gpu.cuda.device import KernelDevice
+from ...gpu.cuda.ranks import RANK_SOURCES
+from ...gpu.cuda.records import shape_of
 from ...gpu.device import Capacity, Device
 from ...gpu.driver import Driver
-from ...gpu.emulator.driver import EmulatedDriver
 from ...gpu.kv_cache import KV_BITS
 from ...gpu.selfcheck.kernels import check_kernels
+from ...gpu.selfcheck.ranks import check_rank_kernels
 from ...gpu.selfcheck.verdict import Verdict
-from ...gpu.spans import PAGE_TOKENS, Limits
-from ...models.config import DTYPES, ModelConfig, read_config
-from ...models.decoder import Decoder
-from ...models.memory import gib, require_room_for_weights, size_pool
+from ...models.config import read_config
+from ...models.decoder import Decoder, Loaded
+from ...models.exchange import Rank
 from ...models.random_weights import RandomWeights
-from ...models.weights import ModelWeights, open_weights
+from ...models.roles import ModelWeights
+from ...models.weights import open_weights
 from .graph_check import capture_checked_graphs, capture_graphs
-from .kv_choice import ASKED_BITS, choose_kv, describe
-from .messages import DtypeName, EngineOptions, KvCacheName, Ready
+from .kv_choice import choose_kv, describe
+from .messages import EngineOptions, Ready
+from .plan.planner import ASKED_BITS, Plan, Planner
+from .plan.planner import GPU_SLOTS as GPU_SLOTS
+from .plan.planner import GPU_STEP_TOKENS as GPU_STEP_TOKENS
+from .plan.planner import HOST_STEP_TOKENS as HOST_STEP_TOKENS
+from .plan.planner import activation_type as activation_type
+from .plan.remedies import gib, require_fit, shortfall
+from .plan.site import find_site, is_gpu
+from .plan.tally import capacity_of
+from .ranks.link import check_link, connect
+from .ranks.team import Team
 from .runner import Runner
 
 log = logging.getLogger(__name__)
 
-# Requests at once, and positions in a step. A step should be short enough that running streams keep flowing.
-GPU_SLOTS, GPU_STEP_TOKENS = 256, 2048
-HOST_SLOTS, HOST_STEP_TOKENS = 32, 256
-MAX_SLOTS = 4096
-MIN_STEP_PICKS = 64  # a prompt is scored this many positions at a time, however few the slots
 
-
-def start_runner(options: EngineOptions, driver: Driver | None = None) -> tuple[Runner, Ready]:
-    """`driver` stands in for the one that `options.device` names."""
+def start_runner(
+    options: EngineOptions, driver: Driver | None = None, team: Team | None = None
+) -> tuple[Runner, Ready]:
+    """One rank, in this process. `driver` stands in for the one that the options name."""
+    team = team or Team()
+    if options.tp != team.size:
+        raise NybbleError(f"--tp is {options.tp}, and this command runs on one device: leave --tp out")
     folder = Path(options.folder)
     config = read_config(folder)
     weights = RandomWeights(config) if options.random_weights else open_weights(folder, config)
-    if options.session_len and not 2 <= options.session_len <= config.context:
-        raise NybbleError(
-            f"--session-len is {options.session_len}, and this model takes 2 to {config.context}"
-        )
+    driver = driver or open_driver(options.device, options.cards[team.rank])
+    collective = connect(driver, team) if team.size > 1 else None
 
-    driver = driver or open_driver(options.device)
-    gpu = None if driver is None or isinstance(driver, EmulatedDriver) else driver.card
-    capacity = _capacity(options, config, on_gpu=gpu is not None)
-    device: Device
-    if driver:
-        device = KernelDevice(driver, activation_type(options.dtype, config, weights), capacity)
-    else:
-        device = CpuDevice(capacity)
-        if options.dtype != "auto":
-            log.info("The CPU computes in float32, whatever --dtype says")
-    require_room_for_weights(device, config, gpu)
+    planner = Planner(options, config, weights.outline(), team.share(find_site(driver, options, team.rank)))
+    plan = planner.plan()
+    require_fit(planner, plan)
+    limits, shard = plan.limits, planner.shards[team.rank]
+    capacity = capacity_of(shard, limits.step_tokens, limits.slots, limits.step_picks)
+    device = _open_device(driver, planner, plan, capacity, team)
 
-    def make_runner(decoder: Decoder) -> Runner:
-        kv = choose_kv(decoder, options)
-        pages, session_len = size_pool(
-            decoder, kv.bits, capacity.slots, options.session_len, options.kv_tokens, gpu
-        )
-        limits = Limits(capacity.slots, session_len, pages, capacity.rows, capacity.picks)
-        known_tokens = min(options.known_tokens or config.vocab_size, config.vocab_size)
-        return Runner(decoder, limits, known_tokens, kv.formats(session_len))
+    rank = None
+    if collective:
+        seconds = check_link(device, collective, team, capacity)
+        log.info("%d ranks are linked: an all-reduce of one token takes %.0f µs", team.size, seconds * 1e6)
+        rank = Rank(team.rank, team.size, shard, collective, options.all_reduce_dtype == "bfloat16")
+    loaded = Loaded(device, config, weights, shard, embedding_on_host=plan.embedding_on_host)
+    decoder = Decoder(device, config, loaded, capacity, rank)
 
     if isinstance(device, KernelDevice):
-        runner = _start_on_kernels(
-            device, config, weights, options.kv_cache, make_runner, smallest_only=gpu is None
-        )
+        runner = _prove(device, decoder, weights, planner, plan, team)
     else:
-        runner = make_runner(Decoder(device, config, weights, capacity))
-    return runner, Ready(runner.limits.session_len, config.vocab_size, _summary(runner, options.kv_cache))
+        runner = _make_runner(decoder, planner, plan, team)
+    return runner, Ready(runner.limits.session_len, config.vocab_size, _summary(runner, options, plan))
 
 
-def _start_on_kernels(
-    device: KernelDevice,
-    config: ModelConfig,
-    weights: ModelWeights,
-    kv_cache: KvCacheName,
-    make_runner: Callable[[Decoder], Runner],
-    *,
-    smallest_only: bool,
+def _open_device(
+    driver: Driver | None, planner: Planner, plan: Plan, capacity: Capacity, team: Team
+) -> Device:
+    if driver is None:
+        if planner.options.dtype != "auto":
+            log.info("The CPU computes in float32, whatever --dtype says")
+        return CpuDevice(capacity)
+
+    # The emulator checks the bounds of each allocation, which an arena would hide from it.
+    memory = plan.ranks[team.rank]
+    arena = Arena(driver.allocate(memory.allocated), memory.allocated) if is_gpu(driver) else None
+    device = KernelDevice(driver, planner.dtype, capacity, arena)
+    room = memory.allocated - memory.weights - device.memory.used_bytes
+    device.repacker.staging_bytes = min(device.repacker.staging_bytes, room)
+
+    layer = planner.outline.layer(0, planner.shards[team.rank])
+    groups = {0, planner.config.group_size or 0, *(shape_of([each]).group for each in (layer.o, layer.down))}
+    device.load_kernels(groups, _possible_bits(planner.options))
+    device.kernels.load(RANK_SOURCES if team.size > 1 else ())
+    return device
+
+
+def _possible_bits(options: EngineOptions) -> list[int]:
+    """A layer may keep more bits than were asked for."""
+    return [bits for bits in KV_BITS if bits >= ASKED_BITS[options.kv_cache]]
+
+
+def _prove(
+    device: KernelDevice, decoder: Decoder, weights: ModelWeights, planner: Planner, plan: Plan, team: Team
 ) -> Runner:
-    # A layer may keep more bits than were asked for.
-    kv_bits = [bits for bits in KV_BITS if bits >= ASKED_BITS[kv_cache]]
-    device.load_kernels({0, config.group_size or 0}, kv_bits)
-    decoder = Decoder(device, config, weights, device.capacity)
-    uses = list(decoder.matmul_uses(weights))
+    uses, smallest_only = list(decoder.matmul_uses(weights)), not is_gpu(device.driver)
     verdict = Verdict(device, uses)
-    if verdict.passed_before():
-        runner = make_runner(decoder)
-        capture_graphs(runner)
+    if team.all(verdict.passed_before()):
+        runner = _make_runner(decoder, planner, plan, team)
+        capture_graphs(runner, team)
         return runner
 
     # The kernels are checked before the pool takes the memory that the check needs.
+    source, kv_bits = weights.embedding(decoder.shard), _possible_bits(planner.options)
     clean = check_kernels(
-        device, uses, decoder.embedding, weights.embedding(), kv_bits, smallest_only=smallest_only
+        device, uses, decoder.loaded.embedding, source, kv_bits, smallest_only=smallest_only
     )
-    runner = make_runner(decoder)
-    if capture_checked_graphs(runner, smallest_only=smallest_only) and clean:
+    if team.size > 1:
+        check_rank_kernels(device)
+    runner = _make_runner(decoder, planner, plan, team)
+    if capture_checked_graphs(runner, team, smallest_only=smallest_only) and clean:
         verdict.record_pass()
     return runner
 
 
-def _summary(runner: Runner, kv_cache: KvCacheName) -> str:
-    decoder, limits = runner.decoder, runner.limits
+def _make_runner(decoder: Decoder, planner: Planner, plan: Plan, team: Team) -> Runner:
+    options, config = planner.options, planner.config
+    kv = choose_kv(decoder, options, planner.shards, team)
+    if set(kv.bits) != {ASKED_BITS[options.kv_cache]}:
+        plan = planner.with_bits(plan, kv.bits)
+        if not plan.fits:
+            cache = describe(options.kv_cache, kv.bits, decoder.device.dtype.name)
+            raise NybbleError(
+                f"the KV cache is {cache}, so {shortfall(plan)}. Lower --session-len or --kv-tokens to "
+                f"{plan.kv_tokens}"
+            )
+    limits = plan.limits
+    if not options.session_len and limits.session_len < config.context:
+        log.info(
+            "Sessions are limited to the KV pool's %d tokens; the model allows %d",
+            limits.session_len,
+            config.context,
+        )
+    known_tokens = min(options.known_tokens or config.vocab_size, config.vocab_size)
+    return Runner(decoder, limits, known_tokens, kv.formats(limits.session_len))
+
+
+def _summary(runner: Runner, options: EngineOptions, plan: Plan) -> str:
+    decoder, limits, dtype = runner.decoder, runner.limits, runner.decoder.device.dtype.name
     pool = gib(limits.pages * decoder.page_bytes(runner.kv_bits))
     stored = f"AWQ 4-bit in groups of {decoder.config.group_size}, " if decoder.config.group_size else ""
+    ranks, each = (f"{options.tp} x ", " on rank 0") if options.tp > 1 else ("", "")
+    economies = f", steps of {limits.step_tokens} tokens to save memory" if plan.tight else ""
     return (
-        f"{decoder.device.description}, {stored}{decoder.device.dtype.name}, "
-        f"KV pool of {limits.pages * PAGE_TOKENS} tokens ({pool}) "
-        f"in {describe(kv_cache, runner.kv_bits, decoder.device.dtype.name)}; "
-        f"sessions of {limits.session_len}, batches of {limits.slots}"
+        f"{ranks}{decoder.device.description}, {stored}{dtype}, "
+        f"KV pool of {limits.pool_tokens} tokens ({pool}{each}) "
+        f"in {describe(options.kv_cache, runner.kv_bits, dtype)}; "
+        f"sessions of {limits.session_len}, batches of {limits.slots}{economies}"
+        f"{', embedding on the host' if plan.embedding_on_host else ''}"
     )
-
-
-def _capacity(options: EngineOptions, config: ModelConfig, *, on_gpu: bool) -> Capacity:
-    slots = options.max_batch_size or (GPU_SLOTS if on_gpu else HOST_SLOTS)
-    if slots > MAX_SLOTS:
-        raise NybbleError(f"--max-batch-size is {slots}, and at most {MAX_SLOTS} requests can run at once")
-    rows = max(options.step_tokens or (GPU_STEP_TOKENS if on_gpu else HOST_STEP_TOKENS), slots, 2)
-    picks = max(slots, min(MIN_STEP_PICKS, rows))
-    return Capacity(
-        rows, slots, picks, config.hidden, config.heads, config.kv_heads, config.head_size, config.vocab_size
-    )
-
-
-def activation_type(asked: DtypeName, config: ModelConfig, weights: ModelWeights) -> np.dtype[Any]:
-    """A model that may need bfloat16's range keeps it. For the rest, float16 is eight times as precise."""
-    if asked != "auto":
-        return np.dtype(DTYPES[asked])
-    needs_range = "bfloat16" in (config.dtype, weights.embedding().values.dtype.name)
-    return np.dtype(DTYPES["bfloat16" if needs_range else "float16"])

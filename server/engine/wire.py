@@ -9,6 +9,7 @@ from __future__ import annotations
 import select
 import socket
 import struct
+from collections.abc import Callable
 
 import msgspec
 
@@ -38,8 +39,15 @@ class Channel:
         self._front = front
         self._incoming = bytearray()
         self._outgoing = bytearray()
+        self._watched: dict[int, Callable[[], object]] = {}
+
+    def watch(self, descriptor: int, react: Callable[[], object]) -> None:
+        """Call `react` if the descriptor becomes readable during a `receive`. That ends all watching."""
+        self._watched[descriptor] = react
 
     def send(self, report: Report) -> None:
+        if isinstance(report, Failed):
+            self._watched.clear()
         self._outgoing += frame(report)
         self._write()
 
@@ -55,7 +63,12 @@ class Channel:
         while (body := self.poll()) is None:
             ready = select.poll()
             ready.register(self._front, select.POLLIN | (select.POLLOUT if self._outgoing else 0))
-            ready.poll()
+            for descriptor in self._watched:
+                ready.register(descriptor, select.POLLIN)
+            for descriptor, _ in ready.poll():
+                if react := self._watched.get(descriptor):
+                    self._watched.clear()
+                    react()
         return body
 
     def _take(self) -> bytes | None:

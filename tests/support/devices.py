@@ -55,7 +55,7 @@ def assert_close(got, wanted, allowed):
     )
 
 
-GPU_BYTES = 640 << 20  # a little more than start-up keeps in reserve
+GPU_BYTES = 384 << 20  # a little more than start-up keeps in reserve
 
 
 class AsGpu:

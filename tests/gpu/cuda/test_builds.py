@@ -11,6 +11,7 @@ from nybble.gpu.cuda.attention import attention_build
 from nybble.gpu.cuda.compiler import SOURCE_FOLDER, Compiler, Source, usage
 from nybble.gpu.cuda.device import sources
 from nybble.gpu.cuda.kernel import BFLOAT16, ELEMENT_TYPES, signature
+from nybble.gpu.cuda.ranks import RANK_SOURCES
 from nybble.gpu.driver import SHARED_BYTES
 from nybble.gpu.sampling import MAX_TOP_LOGPROBS, NOT_FINITE
 from nybble.gpu.spans import PAGE_TOKENS
@@ -26,7 +27,7 @@ def every_source(arch):
         sources(dtype, GROUPS, head, SHARED_BYTES[arch], (16, 8, 4))
         for dtype, head in product(DTYPES, (64, 128))
     )
-    return list(dict.fromkeys(source for group in found for source in group))
+    return [*dict.fromkeys(source for group in found for source in group), *RANK_SOURCES]
 
 
 def dynamic_shared_bytes(arch):

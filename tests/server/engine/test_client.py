@@ -159,7 +159,7 @@ async def test_a_bug_gives_a_message_and_a_traceback_and_notices_are_plain_lines
     )
     with pytest.raises(NybbleError, match="the engine failed with KeyError: 'lost'"):
         await Engine.start(options)
-    assert capfd.readouterr().err.startswith("a notice\nTraceback")
+    assert capfd.readouterr().err.startswith("nybble: a notice\nTraceback")
 
 
 async def test_a_crash_while_loading_gives_the_exit_status(options, plant):

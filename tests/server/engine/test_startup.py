@@ -77,7 +77,7 @@ def test_on_a_gpu_the_pool_takes_all_but_the_reserve(tmp_path, caplog):
     driver, folder = AsGpu(memory_bytes=GPU_BYTES), write_checkpoint(tmp_path, group_size=128)
     runner, _ = start(folder, driver)
     assert (runner.limits.slots, runner.limits.step_tokens) == (256, 2048)
-    assert 512 << 20 < driver.free_bytes() < 517 << 20
+    assert 256 << 20 < driver.free_bytes() < 257 << 20
     assert worst_error(runner, folder, prompt_lengths=(150, 90, 9)) < 0.03
     assert not caplog.records
 
@@ -96,7 +96,7 @@ def test_the_default_pool_off_a_gpu_is_at_most_a_gibibyte(tmp_path, caplog):
         ({"session_len": 2000}, "--session-len is 2000, and this model takes 2 to 1024"),
         ({"session_len": 1}, "--session-len is 1,"),
         ({"session_len": 500, "kv_tokens": 200}, "--session-len is 500, and the KV pool holds 256 tokens"),
-        ({"kv_tokens": 2**31 - 1}, r"a KV pool of 2147483648 tokens takes 2048\.00 GiB, and .* GiB is left"),
+        ({"kv_tokens": 2**31 - 1}, r"2048\.00 GiB for 2147483648 tokens of KV.* --kv-tokens \d+"),
         ({"max_batch_size": 2**31 - 1}, "--max-batch-size is 2147483647, and at most 4096"),
     ],
 )
@@ -111,5 +111,5 @@ def test_weights_that_cannot_fit_are_refused_before_loading(tmp_path):
         (folder / "config.json").read_text().replace('"num_hidden_layers": 2', '"num_hidden_layers": 4000')
     )
     (folder / "config.json").write_text(config)
-    with pytest.raises(NybbleError, match=r"the weights take 1\.10 GiB on .*, which has 0\.2\d GiB"):
+    with pytest.raises(NybbleError, match=r"needs \d\.\d+ GiB and has 0\.25 GiB: 1\.10 GiB of weights"):
         start(folder, EmulatedDriver(memory_bytes=2**28), random_weights=True)

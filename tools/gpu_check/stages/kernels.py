@@ -19,7 +19,7 @@ from ....gpu.selfcheck.kernels import token_counts
 from ....gpu.weights import GROUP_SIZES
 from ....models.config import HEAD_SIZES, ModelConfig, read_config
 from ....models.random_weights import RandomWeights
-from ....server.engine.startup import GPU_STEP_TOKENS
+from ....server.engine.plan.planner import GPU_STEP_TOKENS
 from ...bench import workloads
 from ...bench.kernels import capacity_for, matmul_uses
 from ...bench.workloads import Workload

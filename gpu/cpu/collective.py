@@ -1,0 +1,102 @@
+"""Collectives on host arrays, through loopback sockets that meet at rank 0. They stand in for NCCL."""
+
+from __future__ import annotations
+
+import hmac
+import secrets
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..driver import DeviceError
+
+KEY_BYTES = 32
+GREETING_SECONDS = 5
+
+
+class SocketCollective:
+    """Implements `Collective`. `share` hands every rank what each has given it."""
+
+    def __init__(self, rank: int, size: int, share: Callable[[Any], list[Any]]) -> None:
+        self._rank = rank
+        self._peers: dict[int, socket.socket] = {}  # rank 0 has all the others, and they have only it
+        if rank == 0:
+            with socket.create_server(("127.0.0.1", 0)) as listener:
+                key = secrets.token_bytes(KEY_BYTES)
+                share((listener.getsockname(), key))
+                while len(self._peers) < size - 1:
+                    self._admit(listener.accept()[0], key)
+            self._peers = dict(sorted(self._peers.items()))  # sums are taken in rank order
+        else:
+            address, key = share(None)[0]
+            self._peers[0] = socket.create_connection(address)
+            self._peers[0].sendall(key + bytes([rank]))
+        for peer in self._peers.values():
+            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def all_reduce(self, array: NDArray[Any]) -> None:
+        if self._rank:
+            self._send(0, array)
+        else:
+            received = np.empty_like(array)
+            for peer in self._peers:
+                self._receive(peer, received)
+                with np.errstate(all="ignore"):  # a graph's spare rows hold anything
+                    array += received
+        self.broadcast(array)
+
+    def all_gather(self, own: NDArray[Any], out: NDArray[Any]) -> None:
+        if self._rank:
+            self._send(0, own)
+        else:
+            parts = out.reshape(-1, *own.shape)
+            parts[0] = own
+            for peer in self._peers:
+                self._receive(peer, parts[peer])
+        self.broadcast(out)
+
+    def broadcast(self, array: NDArray[Any]) -> None:
+        for peer in self._peers:
+            (self._receive if self._rank else self._send)(peer, array)
+
+    def _admit(self, caller: socket.socket, key: bytes) -> None:
+        """Anyone on this machine can reach the port, and only the ranks know the key."""
+        caller.settimeout(GREETING_SECONDS)
+        with suppress(OSError):
+            greeting = caller.recv(KEY_BYTES + 1, socket.MSG_WAITALL)
+            if hmac.compare_digest(greeting[:-1], key):
+                caller.settimeout(None)
+                self._peers[greeting[-1]] = caller
+                return
+        caller.close()
+
+    def _send(self, peer: int, array: NDArray[Any]) -> None:
+        with self._with(peer) as connection:
+            connection.sendall(array.nbytes.to_bytes(8, "little") + array.tobytes())
+
+    def _receive(self, peer: int, array: NDArray[Any]) -> None:
+        """NCCL would hang or corrupt memory if the ranks' sizes differed, so here that is an error."""
+        with self._with(peer) as connection:
+            length = bytearray(8)
+            _fill(connection, memoryview(length))
+            if (sent := int.from_bytes(length, "little")) != array.nbytes:
+                raise DeviceError(f"rank {peer} sent {sent} bytes to a collective of {array.nbytes}")
+            _fill(connection, array.reshape(-1, copy=False).view(np.uint8).data)
+
+    @contextmanager
+    def _with(self, peer: int) -> Iterator[socket.socket]:
+        try:
+            yield self._peers[peer]
+        except OSError as error:
+            raise DeviceError(f"the link to rank {peer} broke: {error}") from None
+
+
+def _fill(connection: socket.socket, rest: memoryview) -> None:
+    while rest:
+        if not (count := connection.recv_into(rest)):
+            raise ConnectionError("it has closed")
+        rest = rest[count:]

@@ -1,0 +1,76 @@
+"""Devices that hold nothing and count what they are asked for.
+
+The memory plan builds the server on one of these, so the plan and the server cannot disagree.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from .cpu.device import CpuDevice
+from .cpu.matmul import FloatMatrix
+from .cuda.arena import Arena
+from .cuda.device import KernelDevice
+from .cuda.records import PackedMatrix
+from .device import Array, Capacity
+from .driver import Card, Driver
+from .weights import Weight, blank, joined_bias
+
+BOUNDLESS = 1 << 62
+
+
+class DryKernelDevice(KernelDevice):
+    def __init__(self, card: Card, dtype: DTypeLike, capacity: Capacity) -> None:
+        self._arena, self._host = Arena(0, BOUNDLESS), Arena(0, BOUNDLESS)
+        super().__init__(cast(Driver, _NoDriver(card, self._host)), dtype, capacity, self._arena)
+
+    @property
+    def used_bytes(self) -> int:
+        return self._arena.used
+
+    @property
+    def host_bytes(self) -> int:
+        return self._host.used
+
+    def write(self, array: Array, values: NDArray[Any]) -> None:
+        pass
+
+    def load_matrix(
+        self, parts: Sequence[Weight], *, gated: bool = False, on_host: bool = False
+    ) -> PackedMatrix:
+        return self.repacker.allocate(parts, on_host)
+
+
+class DryCpuDevice(CpuDevice):
+    host_bytes = 0
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        array = blank(shape, dtype)
+        self.used_bytes += array.nbytes
+        return array if array.ndim > 1 else np.empty(shape, dtype)  # a flat one may be viewed as another type
+
+    def write(self, array: Array, values: NDArray[Any]) -> None:
+        pass
+
+    def load_matrix(
+        self, parts: Sequence[Weight], *, gated: bool = False, on_host: bool = False
+    ) -> FloatMatrix:
+        shape = (sum(part.outputs for part in parts), parts[0].inputs)
+        return FloatMatrix(self.empty(shape, np.float32), joined_bias(parts))
+
+
+class _NoDriver:
+    """As much of a `Driver` as it takes to set a device up."""
+
+    def __init__(self, card: Card, host: Arena) -> None:
+        self.card, self.allocate_mapped = card, host.allocate
+
+    def allocate_pinned(self, nbytes: int) -> NDArray[np.uint8]:
+        return np.empty(nbytes, np.uint8)
+
+    def fill(self, address: int, byte: int, nbytes: int) -> None:
+        pass

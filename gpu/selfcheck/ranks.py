@@ -1,0 +1,52 @@
+"""The kernels on either side of a collective, against the CPU's. Their bits must match."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from ..cpu.device import CpuDevice
+from ..cuda.device import KernelDevice
+from ..device import Device, TablePart, upload, upload_batch, upload_tables
+from ..driver import DeviceError
+from ..spans import Span
+from ..weights import DenseWeight
+
+RANKS, PICKS, WIDTH, VOCAB = 3, 2, 112, 301
+
+
+def check_rank_kernels(device: KernelDevice) -> None:
+    with device.scratch():
+        got, wanted = _results(device), _results(CpuDevice(device.capacity))
+    for name in wanted:
+        if not np.array_equal(got[name], wanted[name]):
+            raise DeviceError(
+                f"on {device.description}, {name} differs from NumPy, so the server will not start. "
+                "Please report this with the output of `nybble gpu-check`."
+            )
+
+
+def _results(device: Device) -> dict[str, NDArray[Any]]:
+    rng = np.random.default_rng(0)
+    tables = upload_tables(device, np.array([[0, 0, 0, 0], [9, 30, 19, 20]]), np.zeros((2, 1)))
+    batch = upload_batch(device, [Span(1, 0, 4, 0)], device.attention_work, slot_pages=1)
+    tokens, residual = device.empty((4,), np.int32), device.empty((4, 64), np.float32)
+    table = DenseWeight("table", rng.integers(1, 100, (16, 64)).astype(np.float32))
+    device.row_tokens(batch, tables, tokens)
+    device.gather(batch, tables, device.load_matrix([table]), residual, TablePart(tokens, 14, range(20, 30)))
+
+    parts = upload(device, rng.standard_normal((RANKS, PICKS, WIDTH), np.float32).reshape(-1, WIDTH))
+    joined = device.empty((PICKS, VOCAB + 1), np.float32)
+    narrow, wide = (device.empty(parts.shape, dtype) for dtype in (ml_dtypes.bfloat16, np.float32))
+    device.join_logits(parts, WIDTH, VOCAB, joined)
+    device.convert(parts, narrow)
+    device.convert(narrow, wide)
+    return {
+        "ranks_tokens": device.read(tokens),
+        "gather": device.read(residual),
+        "ranks_join": device.read(joined)[:, :VOCAB],
+        "ranks_convert": device.read(wide),
+    }

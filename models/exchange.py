@@ -1,0 +1,66 @@
+"""The three places in a step where the ranks of a split model meet."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from ..gpu.batch import Batch
+from ..gpu.collective import Collective
+from ..gpu.device import Array, Capacity, Device, Matrix, TablePart
+from ..gpu.tables import Tables
+from .sharding import Shard
+
+NARROW_ROWS = 256  # below this a sum's time is latency, and fewer bytes would gain nothing
+
+
+@dataclass(frozen=True, slots=True)
+class Rank:
+    index: int
+    count: int
+    shard: Shard
+    collective: Collective
+    narrow_sums: bool = False  # whether a long step's sums cross in bfloat16
+
+
+class Exchange:
+    def __init__(self, device: Device, rank: Rank, capacity: Capacity) -> None:
+        self._device, self._rank, self._collective = device, rank, rank.collective
+        self._vocab, self._width = capacity.vocab_size, len(rank.shard.table_rows)
+        even = self._width + self._width % 2
+        self._tokens = device.empty((capacity.rows,), np.int32)
+        self.own_logits = device.empty((capacity.picks, even), np.float32)
+        self._all_logits = device.empty((rank.count * capacity.picks, even), np.float32)
+        narrows = rank.narrow_sums and capacity.rows >= NARROW_ROWS
+        self._narrow = device.empty((capacity.rows, capacity.hidden), ml_dtypes.bfloat16) if narrows else None
+
+    def embed(self, batch: Batch[Array], tables: Tables[Array], embedding: Matrix, residual: Array) -> None:
+        """Rank 0 alone samples, and tells the others, so the ranks cannot disagree on a token.
+
+        The rank that has a token gives its embedding and the rest give zeros, which makes the sum exact.
+        """
+        tokens, held = self._tokens[: len(residual)], self._rank.shard.table_rows
+        if self._rank.index == 0:
+            self._device.row_tokens(batch, tables, tokens)
+        self._collective.broadcast(tokens)
+        part = TablePart(tokens, held.start, range(self._rank.index * self._width, held.stop))
+        self._device.gather(batch, tables, embedding, residual, part)
+        self._collective.all_reduce(residual)
+
+    def add_up(self, partial: Array) -> None:
+        if self._narrow is None or len(partial) < NARROW_ROWS:
+            self._collective.all_reduce(partial)
+            return
+        narrow = self._narrow[: len(partial)]
+        self._device.convert(partial, narrow)
+        self._collective.all_reduce(narrow)
+        self._device.convert(narrow, partial)
+
+    def join(self, logits: Array) -> None:
+        """From each rank's `own_logits` to rank 0's whole rows."""
+        parts = self._all_logits[: self._rank.count * len(logits)]
+        self._collective.all_gather(self.own_logits[: len(logits)], parts)
+        if self._rank.index == 0:
+            self._device.join_logits(parts, self._width, self._vocab, logits)

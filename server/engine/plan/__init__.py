@@ -1,0 +1,1 @@
+"""The memory plan: what each rank will hold, settled before anything is loaded."""

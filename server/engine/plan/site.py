@@ -1,0 +1,45 @@
+"""Where a rank runs, and how much of the memory there is not ours to plan."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+from ....gpu.driver import Card, Driver
+from ....gpu.emulator.driver import EmulatedDriver
+from ..messages import EngineOptions
+
+# Allowances, from what other servers report. A running server measures what is free after both exist.
+CONTEXT_BYTES = 512 << 20
+NCCL_BYTES = 512 << 20
+SPARE_BYTES = 256 << 20  # for the kernels' code, and the driver's own later needs
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    card: Card | None  # None is the CPU
+    is_gpu: bool
+    memory_bytes: int  # all that the rank may take, its overhead included
+
+
+def held_bytes(ranks: int) -> int:
+    """What a rank has taken of a GPU before it plans."""
+    return CONTEXT_BYTES + (NCCL_BYTES if ranks > 1 else 0)
+
+
+def is_gpu(driver: Driver | None) -> bool:
+    return driver is not None and not isinstance(driver, EmulatedDriver)
+
+
+def find_site(driver: Driver | None, options: EngineOptions, rank: int = 0, *, linked: bool = True) -> Site:
+    """Ranks on one device divide it equally. Once `linked`, NCCL has taken its share of what was free."""
+    if driver is None:  # what others hold of the machine's memory now, the system may well reclaim
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // options.tp
+    elif is_gpu(driver):
+        sharers = options.cards.count(options.cards[rank])
+        memory = driver.free_bytes() // sharers + held_bytes(options.tp if linked else 1)
+    else:
+        memory = driver.free_bytes()
+    if options.gpu_memory_gib:
+        memory = min(memory, int(options.gpu_memory_gib * 2**30))
+    return Site(driver.card if driver else None, is_gpu(driver), memory)

@@ -1,0 +1,122 @@
+"""What one rank would allocate, found by building it on a device that only counts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ....gpu.cuda.records import least_staging_bytes
+from ....gpu.device import Capacity
+from ....gpu.driver import Card
+from ....gpu.dry import DryCpuDevice, DryKernelDevice
+from ....gpu.kv_cache import PLAIN, KvFormat
+from ....gpu.spans import Limits, pages_for
+from ....gpu.weights import blank
+from ....models.decoder import Decoder, Loaded
+from ....models.exchange import Rank
+from ....models.roles import ModelWeights
+from ....models.sharding import Shard
+from ..runner import Runner, buckets
+from .site import SPARE_BYTES, Site, held_bytes
+
+LAYER_LAUNCHES, COLLECTIVE_LAUNCHES = 9, 3  # the most that a graph holds for each
+CHECK_PAGES, CHECK_ROWS = 16, 256  # the most that the self-check and the KV statistics use
+
+
+@dataclass(frozen=True, slots=True)
+class RankMemory:
+    """In bytes."""
+
+    weights: int
+    workspace: int
+    kv: int
+    overhead: int  # of a GPU: its context, NCCL, the graphs and a reserve
+    memory: int  # that it may take
+    on_host: int  # the embedding, if it is kept there
+
+    @property
+    def allocated(self) -> int:
+        return self.weights + self.workspace + self.kv
+
+    @property
+    def spare(self) -> int:
+        return self.memory - self.allocated - self.overhead
+
+
+def capacity_of(shard: Shard, rows: int, slots: int, picks: int) -> Capacity:
+    own = shard.config
+    return Capacity(rows, slots, picks, own.hidden, own.heads, own.kv_heads, own.head_size, own.vocab_size)
+
+
+class Tally:
+    """For one shard on one site. Its weights are counted once, and the rest for each size that is tried."""
+
+    def __init__(
+        self, site: Site, rank: Rank, outline: ModelWeights, dtype: np.dtype[Any], embedding_on_host: bool
+    ) -> None:
+        self._site, self._rank, self._dtype = site, rank, dtype
+        device = self._device(site.card, capacity_of(rank.shard, 1, 1, 1))
+        before = device.used_bytes
+        self._loaded = Loaded(
+            device, rank.shard.model, outline, rank.shard, embedding_on_host=embedding_on_host
+        )
+        self._weights, self._on_host = device.used_bytes - before, device.host_bytes
+
+    def memory(self, limits: Limits, kv_bits: Sequence[int]) -> RankMemory:
+        rank, shard = self._rank, self._rank.shard
+        capacity = capacity_of(shard, limits.step_tokens, limits.slots, limits.step_picks)
+        device = self._device(self._site.card, capacity)
+        decoder = _DryDecoder(device, shard.model, self._loaded, capacity, rank if rank.count > 1 else None)
+        while_starting = device.used_bytes + self._starting_bytes(decoder, kv_bits)
+        formats = [_blank_format(bits, capacity, limits.session_len) for bits in kv_bits]
+        Runner(decoder, limits, capacity.vocab_size, formats)
+        kv = limits.pages * decoder.page_bytes(kv_bits)
+        workspace = max(device.used_bytes, while_starting) - kv
+        return RankMemory(
+            self._weights, workspace, kv, self._overhead(limits), self._site.memory_bytes, self._on_host
+        )
+
+    def _device(self, card: Card | None, capacity: Capacity) -> DryKernelDevice | DryCpuDevice:
+        return DryKernelDevice(card, self._dtype, capacity) if card else DryCpuDevice(capacity)
+
+    def _starting_bytes(self, decoder: Decoder, kv_bits: Sequence[int]) -> int:
+        """A bound on what staging, the self-check and the KV statistics borrow before the pool is made."""
+        capacity, config, loaded = decoder.capacity, decoder.config, self._loaded
+        heads = (config.heads + 2 * config.kv_heads) * config.head_size
+        plain_layers = config.layers if min(kv_bits) < PLAIN else 1
+        attention = CHECK_PAGES * decoder.page_bytes([PLAIN] * plain_layers) + 4 * CHECK_ROWS * heads
+        needs = [attention, 16 * 4 * config.vocab_size]
+        if self._site.card:
+            layer = loaded.layers[0]
+            uses = [(each, capacity.rows) for each in (layer.qkv, layer.o, layer.gate_up, layer.down)]
+            for matrix, rows in (*uses, (loaded.head, capacity.picks)):
+                needs += [4 * rows * (matrix.inputs + matrix.outputs), least_staging_bytes(matrix.shape)]
+        return max(needs) + (1 << 20)
+
+    def _overhead(self, limits: Limits) -> int:
+        site, ranks = self._site, self._rank.count
+        if not (site.card and site.is_gpu):
+            return 0
+        graphs = sum(
+            len(buckets(min(most, limits.graph_rows))) for most in (limits.slots, limits.step_tokens)
+        )
+        launches = LAYER_LAUNCHES + 2 * COLLECTIVE_LAUNCHES * (ranks > 1)
+        graph_bytes = graphs * len(self._loaded.layers) * launches * site.card.graph_launch_bytes
+        return held_bytes(ranks) + SPARE_BYTES + graph_bytes
+
+
+class _DryDecoder(Decoder):
+    def _rope_table(self, session_len: int) -> NDArray[np.float32]:
+        return blank((session_len, self.config.head_size // 2, 2), np.float32)
+
+
+def _blank_format(bits: int, capacity: Capacity, session_len: int) -> KvFormat[NDArray[Any]]:
+    if bits == PLAIN:
+        return KvFormat()
+    heads, size = capacity.kv_heads, capacity.head_size
+    centres = blank((heads, 1 + pages_for(session_len), size), np.float16)
+    return KvFormat(bits, blank((heads, 4, size), np.float32), centres)

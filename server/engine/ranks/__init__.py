@@ -1,0 +1,1 @@
+"""Tensor parallelism: a process for each rank, and the engine's handle on them all."""

@@ -1,0 +1,102 @@
+"""One rank's process: `python -P -m nybble.server.engine.ranks.process ORDERS PULSE`, two socket descriptors.
+
+Down the first come the options, what the ranks share, and then lists of calls to make on the runner. Both
+ends are ours, so messages are pickled. The second answers from a thread, which shows that the process lives.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import logging
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections import deque
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from .... import NybbleError
+from ..messages import Failed
+from .team import Share, Team
+
+if TYPE_CHECKING:
+    from ..runner import Pending, Runner
+
+PR_SET_PDEATHSIG = 1
+Call = tuple[str, tuple[Any, ...]]  # a method of the runner, or "result" for the oldest step's picks
+
+
+class RankServer:
+    def __init__(self, orders: Connection[Any, Any]) -> None:
+        self._orders = orders
+        self.calls_begun = 0
+
+    def run(self) -> None:
+        try:
+            self._serve(self._start())
+        except (EOFError, ConnectionError):  # the engine has gone
+            return
+        except NybbleError as error:
+            reason = str(error)
+        except Exception as error:
+            traceback.print_exc()
+            reason = f"{type(error).__name__}: {error}"
+        with suppress(EOFError, OSError):
+            self._orders.send(Failed(reason))
+            while True:  # an exit would break the others' links, and hide who failed first
+                self._orders.recv()
+
+    def _start(self) -> Runner:
+        from ..startup import start_runner  # here, so that the engine hears of a library that fails to load
+
+        options, rank = self._orders.recv()
+        logging.basicConfig(format=f"nybble: {f'rank {rank}: ' if rank else ''}%(message)s")
+        logging.getLogger("nybble").setLevel(logging.WARNING if rank else logging.INFO)
+        runner, ready = start_runner(options, team=Team(rank, options.tp, self._meet))
+        self._orders.send((runner.limits, ready))
+        return runner
+
+    def _meet(self, share: Share) -> list[Any]:
+        self._orders.send(share)
+        values: list[Any] = self._orders.recv()
+        return values
+
+    def _serve(self, runner: Runner) -> NoReturn:
+        pending: deque[Pending] = deque()
+        while True:
+            for name, arguments in self._orders.recv():
+                self.calls_begun += 1
+                if name == "result":
+                    self._orders.send(pending.popleft().result())
+                elif name == "submit":
+                    pending.append(runner.submit(*arguments))
+                elif name == "read_logits":
+                    self._orders.send(runner.read_logits(*arguments))
+                else:
+                    getattr(runner, name)(*arguments)
+
+
+def main() -> NoReturn:
+    # A closed socket ends the process too, but only this ends one that is stopped, or stuck in a driver.
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    for descriptor in sys.argv[1:]:
+        os.set_inheritable(int(descriptor), False)
+    server = RankServer(Connection(int(sys.argv[1])))
+    threading.Thread(target=_answer, args=(Connection(int(sys.argv[2])), server), daemon=True).start()
+    server.run()
+    os._exit(0)  # tearing NCCL down can hang
+
+
+def _answer(pulse: Connection[Any, Any], server: RankServer) -> NoReturn:
+    with suppress(EOFError, OSError):
+        while True:
+            pulse.recv()
+            pulse.send(server.calls_begun)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""`nybble plan`: whether a model fits, with no GPU and no weights."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Unpack
+
+import click
+import msgspec
+
+from ..gpu.choice import open_driver
+from ..gpu.cuda.detect import why_no_gpu
+from ..gpu.driver import SHARED_BYTES, Card
+from ..models.config import ModelConfig, read_config
+from ..models.outline import Outline
+from ..models.roles import ModelWeights
+from ..models.source import resolve_model
+from ..models.weights import open_weights
+from ..server.engine.messages import EngineOptions
+from ..server.engine.plan.planner import Plan, Planner
+from ..server.engine.plan.remedies import gib, remedies, shortfall
+from ..server.engine.plan.site import Site, find_site
+from .options import EngineFlags, engine_flags
+
+# No card that we know needs more workspace than this one.
+ASSUMED_CARD = Card("an H100", 90, 132, SHARED_BYTES[90], "", graph_launch_bytes=10 << 10)
+ASSUMED_GIB = 79.1
+COLUMNS = ("weights", "workspace", "overhead", "kv")
+
+
+@click.command()
+@click.argument("model")
+@click.option("--json", "as_json", is_flag=True, help="Print the plan as JSON, with sizes in bytes.")
+@engine_flags
+def plan(model: str, as_json: bool, **flags: Unpack[EngineFlags]) -> None:
+    """Show what `serve` would allocate with the same flags, and whether that fits.
+
+    It plans for cards of --gpu-memory-gib; without that, for this machine's, or if it has none, for H100s.
+    """
+    folder = resolve_model(model, weights=False, tokenizer=False)
+    options, config = EngineOptions(folder=str(folder), **flags), read_config(folder)
+    sites, where = _sites(options)
+    planner = Planner(options, config, _outline(folder, config, options), sites)
+    planned = planner.plan()
+    ways = [] if planned.fits else remedies(planner, planned)
+    if as_json:
+        click.echo(msgspec.json.format(msgspec.json.encode(_figures(planned, ways))).decode())
+    else:
+        click.echo("\n".join([f"{model} on {where}", "", *_table(planned), "", *_verdict(planned, ways)]))
+
+
+def _outline(folder: Path, config: ModelConfig, options: EngineOptions) -> ModelWeights:
+    """From the tensors' headers if they are at hand, which show any layer that was left unquantized."""
+    if options.random_weights or not any(folder.glob("*.safetensors")):
+        return Outline(config, config.tied_embeddings)
+    return open_weights(folder, config).outline()
+
+
+def _sites(options: EngineOptions) -> tuple[list[Site], str]:
+    ranks = f"{options.tp} rank{'s' * (options.tp > 1)}"
+    if options.device in ("auto", "cuda") and (options.gpu_memory_gib or why_no_gpu()):
+        size = options.gpu_memory_gib or ASSUMED_GIB
+        assumed = "" if options.gpu_memory_gib else f", as {ASSUMED_CARD.name} has (see --gpu-memory-gib)"
+        return [Site(ASSUMED_CARD, True, int(size * 2**30))] * options.tp, f"{ranks} of {size:g} GiB{assumed}"
+    drivers = {index: open_driver(options.device, index) for index in set(options.cards)}
+    sites = [
+        find_site(drivers[index], options, rank, linked=False) for rank, index in enumerate(options.cards)
+    ]
+    return sites, f"{ranks} of {sites[0].card.name if sites[0].card else 'the CPU'}"
+
+
+def _figures(planned: Plan, ways: list[str]) -> dict[str, Any]:
+    limits = planned.limits
+    return {
+        "fits": planned.fits,
+        "kv_tokens": planned.kv_tokens,
+        "session_len": limits.session_len,
+        "max_batch_size": limits.slots,
+        "step_tokens": limits.step_tokens,
+        "graph_tokens": limits.graph_rows,
+        "embedding_on_host": planned.embedding_on_host,
+        "ranks": [{f"{name}_bytes": size for name, size in asdict(rank).items()} for rank in planned.ranks],
+        "remedies": ways,
+    }
+
+
+def _table(planned: Plan) -> list[str]:
+    rows = [["rank", *COLUMNS[:-1], "KV", "total", "of"]]
+    for index, rank in enumerate(planned.ranks):
+        sizes = [*(getattr(rank, name) for name in COLUMNS), rank.memory - rank.spare, rank.memory]
+        rows.append([str(index), *map(gib, sizes)])
+    return [row[0].rjust(4) + "".join(cell.rjust(12) for cell in row[1:]) for row in rows]
+
+
+def _verdict(planned: Plan, ways: list[str]) -> list[str]:
+    limits = planned.limits
+    lines = [f"fits: {'yes' if planned.fits else 'no'}", f"kv_tokens: {planned.kv_tokens}"]
+    if not planned.fits:
+        lines.append(f"Even at its most frugal, {shortfall(planned)}.")
+        return [*lines, *(["It would fit with any one of:"] if ways else []), *(f"  {way}" for way in ways)]
+    lines.append(
+        f"Sessions of {limits.session_len} tokens, batches of {limits.slots}, steps of {limits.step_tokens}."
+    )
+    if planned.embedding_on_host:
+        lines.append(f"The embedding stays on the host: {gib(planned.ranks[0].on_host)} for each rank.")
+    return lines
