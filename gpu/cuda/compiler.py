@@ -44,7 +44,7 @@ class Compiler:
 
     def compile(self, source: Source) -> Binary:
         text = source.read()
-        headers = {path.name: path.read_text("utf-8") for path in sorted(SOURCE_FOLDER.glob("*.cuh"))}
+        headers = _headers_of(text)
         options = [
             f"-arch=sm_{self.arch}",  # a compute_XX target would skip the assembler and its checks
             "-std=c++17",
@@ -63,6 +63,18 @@ class Compiler:
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             built = dict(zip(distinct, pool.map(self.compile, distinct), strict=True))
         return [built[source] for source in wanted]
+
+
+def _headers_of(text: str) -> dict[str, str]:
+    """Ours that it includes, at any depth and under any condition. NVRTC is given no others."""
+    headers: dict[str, str] = {}
+    unread = [text]
+    while unread:
+        for name in re.findall(r'^\s*#\s*include\s*"([^"]+)"', unread.pop(), re.MULTILINE):
+            if name not in headers and (path := SOURCE_FOLDER / name).is_file():
+                headers[name] = path.read_text("utf-8")
+                unread.append(headers[name])
+    return headers
 
 
 def _hash_of(*parts: object) -> str:

@@ -77,6 +77,17 @@ def test_whatever_changes_the_code_misses_the_cache(sources, builds, monkeypatch
     assert len(builds) == 6
 
 
+def test_only_the_headers_that_a_source_reaches_are_in_its_key(sources, builds):
+    (sources / "answer.cuh").write_text('#pragma once\n#include "inner.cuh"\n')
+    (sources / "inner.cuh").write_text('#include "answer.cuh"\n#define ANSWER 4200\n')
+    Compiler(80).compile(store())
+    (sources / "other.cuh").write_text("#define ANSWER 1\n")
+    Compiler(80).compile(store())
+    assert len(builds) == 1
+    (sources / "inner.cuh").write_text("#define ANSWER 5300\n")
+    assert "5300" in Compiler(80).compile(store()).ptx
+
+
 @pytest.mark.parametrize(
     ("suffix", "damage"),
     [
