@@ -21,7 +21,7 @@ serve: $(VENV)/has-$(SERVER)
 test: $(VENV)/has-$(COMPILER) $(VENV)/has-test
 	$(VENV)/bin/pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
 
-gpu-check: $(VENV)/has-$(COMPILER)
+gpu-check: $(VENV)/has-$(COMPILER) $(VENV)/has-plot
 	$(VENV)/bin/nybble gpu-check $(ARGS)
 
 # mypy needs the folders under one package, as they are once installed.

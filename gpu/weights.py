@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -62,6 +62,7 @@ class Int4Weight:
     zeros: NDArray[np.uint32]  # [inputs / group][outputs / 8]
     scales: NDArray[np.float16]  # [inputs / group][outputs]
     bias: NDArray[np.float32] | None = None  # [outputs]
+    order: NDArray[np.int32] | None = None  # GPTQ's act-order: row i of the codes multiplies input order[i]
 
     @property
     def outputs(self) -> int:
@@ -93,15 +94,46 @@ class Int4Weight:
             self.scales[groups, outputs],
             bias,
         )
+        part = part if self.order is None else replace(part, order=self.order[first:stop])
         return part if group else part.dequantized()
 
     def dequantized(self) -> DenseWeight:
         codes = _unpack(self.codes).reshape(len(self.scales), self.group, self.outputs)
         values = (codes - _unpack(self.zeros)[:, None]) * self.scales[:, None].astype(np.float32)
-        return DenseWeight(self.name, values.reshape(self.inputs, self.outputs).T, self.bias)
+        values = values.reshape(self.inputs, self.outputs)
+        if self.order is not None:  # rows of zeros may pad it, so an input can come up more than once
+            rows, values = values, np.zeros((int(self.order.max()) + 1, self.outputs), np.float32)
+            np.add.at(values, self.order, rows)
+        return DenseWeight(self.name, values.T, self.bias)
 
 
-Weight = DenseWeight | Int4Weight
+@dataclass(frozen=True, slots=True)
+class Int8Weight:
+    """weight = code * scale, for W8A8: whatever multiplies it is rounded to 8 bits too, token by token."""
+
+    name: str
+    codes: NDArray[np.int8]  # [outputs][inputs]
+    scales: NDArray[np.float32]  # [outputs]
+    bias: NDArray[np.float32] | None = None  # [outputs]
+
+    @property
+    def outputs(self) -> int:
+        return int(self.codes.shape[0])
+
+    @property
+    def inputs(self) -> int:
+        return int(self.codes.shape[1])
+
+    def cut(self, cut: Cut) -> Int8Weight:
+        outputs = _slice(cut.outputs)
+        bias = None if self.bias is None else self.bias[outputs]
+        return Int8Weight(self.name, self.codes[outputs, _slice(cut.inputs)], self.scales[outputs], bias)
+
+    def dequantized(self) -> DenseWeight:
+        return DenseWeight(self.name, self.codes * self.scales[:, None], self.bias)
+
+
+Weight = DenseWeight | Int4Weight | Int8Weight
 
 
 def blank(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
@@ -119,7 +151,7 @@ def _unpack(words: NDArray[np.uint32]) -> NDArray[np.int8]:
 
 
 def as_dense(weight: Weight) -> DenseWeight:
-    return weight.dequantized() if isinstance(weight, Int4Weight) else weight
+    return weight if isinstance(weight, DenseWeight) else weight.dequantized()
 
 
 def dense_rows(weight: Weight, start: int, stop: int) -> NDArray[Any]:
@@ -129,7 +161,7 @@ def dense_rows(weight: Weight, start: int, stop: int) -> NDArray[Any]:
         return weight.values[start:stop]
     if not rows:
         return np.empty((0, weight.inputs), np.float32)
-    words = range(rows.start // 8 * 8, -(-rows.stop // 8) * 8)
+    words = range(rows.start // 8 * 8, min(-(-rows.stop // 8) * 8, weight.outputs))
     return as_dense(weight.cut(Cut(words, range(weight.inputs)))).values[rows.start % 8 :][: len(rows)]
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 FOLDERS = ["tools", "server", "quant", "models", "gpu", "cuda_src"]
+PEERS = Path("tools/bench/peers")  # scripts that `nybble bench` runs under another Python
 
 
 def imports():
@@ -31,6 +32,11 @@ def test_imports_run_downwards():
 
 
 def test_no_framework_is_imported():
-    packages = {module.split(".")[0] for _, module in imports()}
+    packages = {module.split(".")[0] for path, module in imports() if path.parent != PEERS}
     assert "numpy" in packages
     assert not packages & {"torch", "transformers", "triton"}
+
+
+def test_the_peers_scripts_and_the_product_do_not_import_each_other():
+    for path, module in imports():
+        assert not module.startswith("nybble." if path.parent == PEERS else "nybble.tools.bench.peers."), path

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..device import Epilogue, Norm, Normed
-from ..weights import DenseWeight, Weight, joined_bias
+from ..weights import Int8Weight, Weight, dense_rows, joined_bias
 
 Floats = NDArray[np.float32]
 
@@ -23,6 +23,7 @@ class FloatMatrix:
 
     values: Floats  # [outputs][inputs], in column order: OpenBLAS reads that faster for a few tokens
     bias: Floats | None
+    rounds_input: bool = False  # W8A8
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -42,18 +43,17 @@ def load_matrix(parts: Sequence[Weight]) -> FloatMatrix:
     start = 0
     for part in parts:
         for first in range(0, part.outputs, LOAD_OUTPUTS):
-            piece = _some_outputs(part, first, first + LOAD_OUTPUTS)
+            piece = dense_rows(part, first, first + LOAD_OUTPUTS)
             values[start : start + len(piece)] = piece
             start += len(piece)
-    return FloatMatrix(values, joined_bias(parts))
+    return FloatMatrix(values, joined_bias(parts), all(isinstance(part, Int8Weight) for part in parts))
 
 
-def _some_outputs(part: Weight, start: int, stop: int) -> NDArray[Any]:
-    if isinstance(part, DenseWeight):
-        return part.values[start:stop].astype(np.float32, copy=False)
-    words = slice(start // 8, stop // 8)
-    codes, zeros, scales = part.codes[:, words], part.zeros[:, words], part.scales[:, start:stop]
-    return replace(part, codes=codes, zeros=zeros, scales=scales).dequantized().values
+def in_8_bits(x: Floats) -> Floats:
+    """Each row rounded to 256 levels, as compressed-tensors does. Mirrored in cuda_src/quantize_rows.cu."""
+    scales = np.maximum(np.abs(x).max(axis=1, keepdims=True), np.float32(1e-30)) / np.float32(127.5)
+    rounded: Floats = np.rint(x / scales).clip(-128, 127) * scales
+    return rounded
 
 
 def rms_norm(x: Floats, norm: Norm[Floats]) -> Floats:
@@ -65,6 +65,8 @@ def rms_norm(x: Floats, norm: Norm[Floats]) -> Floats:
 def matmul(x: Floats | Normed[NDArray[Any]], matrix: FloatMatrix, out: Floats, epilogue: Epilogue) -> None:
     if isinstance(x, Normed):
         x = rms_norm(x.residual if x.picked is None else x.residual[x.picked], x.norm)
+    if matrix.rounds_input:
+        x = in_8_bits(x)
     direct = epilogue not in (Epilogue.SWIGLU, Epilogue.RESIDUAL)
     sums = np.matmul(x, matrix.values.T, out=out[:, : matrix.outputs] if direct else None)
     if matrix.bias is not None and epilogue is not Epilogue.PARTIAL:

@@ -27,6 +27,7 @@ from ...models.weights import open_weights
 from .graph_check import capture_checked_graphs, capture_graphs
 from .kv_choice import choose_kv, describe
 from .messages import EngineOptions, Ready
+from .milestones import finished
 from .plan.planner import ASKED_BITS, Plan, Planner
 from .plan.planner import GPU_SLOTS as GPU_SLOTS
 from .plan.planner import GPU_STEP_TOKENS as GPU_STEP_TOKENS
@@ -46,6 +47,7 @@ def start_runner(
     options: EngineOptions, driver: Driver | None = None, team: Team | None = None
 ) -> tuple[Runner, Ready]:
     """One rank, in this process. `driver` stands in for the one that the options name."""
+    finished("engine's imports")
     team = team or Team()
     if options.tp != team.size:
         raise NybbleError(f"--tp is {options.tp}, and this command runs on one device: leave --tp out")
@@ -54,13 +56,16 @@ def start_runner(
     weights = RandomWeights(config) if options.random_weights else open_weights(folder, config)
     driver = driver or open_driver(options.device, options.cards[team.rank])
     collective = connect(driver, team) if team.size > 1 else None
+    finished("device")
 
     planner = Planner(options, config, weights.outline(), team.share(find_site(driver, options, team.rank)))
     plan = planner.plan()
     require_fit(planner, plan)
+    finished("plan")
     limits, shard = plan.limits, planner.shards[team.rank]
     capacity = capacity_of(shard, limits.step_tokens, limits.slots, limits.step_picks)
     device = _open_device(driver, planner, plan, capacity, team)
+    finished("kernels")
 
     rank = None
     if collective:
@@ -69,9 +74,11 @@ def start_runner(
         rank = Rank(team.rank, team.size, shard, collective, options.all_reduce_dtype == "bfloat16")
     loaded = Loaded(device, config, weights, shard, embedding_on_host=plan.embedding_on_host)
     decoder = Decoder(device, config, loaded, capacity, rank)
+    finished("weights")
 
     if isinstance(device, KernelDevice):
         runner = _prove(device, decoder, weights, planner, plan, team)
+        finished("graphs")
     else:
         runner = _make_runner(decoder, planner, plan, team)
     return runner, Ready(runner.limits.session_len, config.vocab_size, _summary(runner, options, plan))
@@ -121,6 +128,7 @@ def _prove(
     )
     if team.size > 1:
         check_rank_kernels(device)
+    finished("self-check")
     runner = _make_runner(decoder, planner, plan, team)
     if capture_checked_graphs(runner, team, smallest_only=smallest_only) and clean:
         verdict.record_pass()
@@ -146,7 +154,9 @@ def _make_runner(decoder: Decoder, planner: Planner, plan: Plan, team: Team) -> 
             config.context,
         )
     known_tokens = min(options.known_tokens or config.vocab_size, config.vocab_size)
-    return Runner(decoder, limits, known_tokens, kv.formats(limits.session_len))
+    runner = Runner(decoder, limits, known_tokens, kv.formats(limits.session_len))
+    finished("KV pool")
+    return runner
 
 
 def _summary(runner: Runner, options: EngineOptions, plan: Plan) -> str:

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -27,18 +28,22 @@ def serving(target: Target, model: Path, *flags: str) -> Iterator[str]:
         "--device",
         target.device,
     ]
-    with subprocess.Popen([*command, *flags], stderr=subprocess.PIPE, text=True) as server:
+    with (
+        subprocess.Popen([*command, *flags], stderr=subprocess.PIPE, text=True) as server,
+        ThreadPoolExecutor(1) as reader,
+    ):
         assert server.stderr
-        said = ""
+        said, rest = "", None
         try:
             while not (ready := re.search(r"serving .* at (http://127\.0\.0\.1:\d+)", said)):
                 if not (line := server.stderr.readline()):
                     raise Failed(f"the server did not start:\n{said.strip()}")
                 said += line
+            rest = reader.submit(server.stderr.read)  # a full pipe would block the server
             yield ready[1]
         finally:
             server.terminate()
-            said += server.stderr.read()
+            said += rest.result() if rest else server.stderr.read()
             print(said, file=sys.stderr)
     require(
         "WARNING" not in said and server.returncode == 0, f"exit status {server.returncode}:\n{said.strip()}"
