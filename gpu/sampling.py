@@ -6,6 +6,7 @@ import msgspec
 import numpy as np
 
 MAX_TOP_LOGPROBS = 20
+MAX_BIASES, MAX_BANNED = 1024, 256  # ids, for one request
 NOT_FINITE = -1  # in place of a token whose logits held a NaN or an infinity
 
 # One choice of a token. Log-probabilities are the model's own, before penalties, temperature and filters.

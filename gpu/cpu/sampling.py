@@ -7,11 +7,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..batch import Batch
 from ..sampling import NOT_FINITE
+from ..tables import Tables
 from .matmul import Floats
 
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 MAX_DISTANCE = 32  # tokens this far below the best, after temperature, are never drawn
+
+
+def sample(batch: Batch[Any], tables: Tables[Any], logits: Floats, picks: NDArray[Any], known: int) -> None:
+    for index, row in enumerate(batch.picked[: batch.counts[0]["picks"]]):
+        slot, position = batch.rows[row].item()
+        pick(logits[index], known, tables.settings[slot], tables.tokens[slot], position, picks[index])
 
 
 def pick(

@@ -7,7 +7,7 @@ import itertools
 import signal
 import socket
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Self
 
@@ -15,7 +15,7 @@ import msgspec
 
 from ... import NybbleError
 from ...gpu.sampling import Sampling
-from .messages import Cancel, EngineOptions, Failed, Generate, Output, Ready
+from .messages import Cancel, EngineOptions, Failed, Generate, News, Output, Pieces, Ready, Stats
 from .wire import LENGTH, Command, Report, frame
 
 _EXIT_SECONDS = 5  # for the process to end once its socket has closed; then it is killed
@@ -27,7 +27,7 @@ class Generation:
     def __init__(self, on_cancel: Callable[[], None]) -> None:
         self._on_cancel = on_cancel
         self._unread: list[Output] = []
-        self._changed = asyncio.Event()
+        self._waiter: asyncio.Future[None] | None = None
         self._open = True  # more may arrive
 
     def __aiter__(self) -> Self:
@@ -38,8 +38,8 @@ class Generation:
         while not self._unread:
             if not self._open:
                 raise StopAsyncIteration
-            self._changed.clear()
-            await self._changed.wait()
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
         unread, self._unread = self._unread, []
         if len(unread) == 1:
             return unread[0]
@@ -48,6 +48,7 @@ class Generation:
             tokens=tuple(token for output in unread for token in output.tokens),
             prompt_tokens=tuple(token for output in unread for token in output.prompt_tokens),
             cached_tokens=unread[0].cached_tokens,
+            queue_seconds=unread[0].queue_seconds,
         )
 
     def cancel(self) -> None:
@@ -56,19 +57,24 @@ class Generation:
             self._on_cancel()
         self._open = False
         self._unread.clear()
-        self._changed.set()
+        self._wake()
 
     def _deliver(self, output: Output) -> None:
         self._unread.append(output)
         self._open = output.finish is None
-        self._changed.set()
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
 
 
 class Engine:
     """A running engine process. Make one with `await Engine.start(options)`."""
 
-    def __init__(self, child: _Child, ready: Ready) -> None:
+    def __init__(self, child: Child, ready: Ready) -> None:
         self.ready = ready
+        self.stats = Stats()
         self._child = child
         self._ids = itertools.count()
         self._generations: dict[int, Generation] = {}  # those that are owed an output
@@ -76,11 +82,15 @@ class Engine:
         self._listener = asyncio.create_task(self._listen())
 
     @classmethod
-    async def start(cls, options: EngineOptions) -> Self:
-        """Return once the model is loaded and checked. A failed or cancelled start leaves no process."""
-        child = await _Child.spawn()
+    async def start(cls, options: EngineOptions, pieces: Awaitable[Pieces] | None = None) -> Self:
+        """Return once the model is loaded and checked. A failed or cancelled start leaves no process.
+
+        The engine starts while `pieces` is awaited. Without them, a request that has a grammar fails.
+        """
+        child = await Child.spawn()
         try:
             child.send(options)
+            child.send(None if pieces is None else await pieces)
             report = await child.receive()
         except BaseException:
             child.kill()
@@ -99,6 +109,9 @@ class Engine:
         sampling: Sampling = Sampling(),  # noqa: B008 (it is frozen)
         stop_ids: Iterable[int] = (),
         score_prompt: bool = False,
+        grammar: str | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        min_tokens: int = 0,
     ) -> Generation:
         """Queue a request now. It runs to its end, read or not, unless it is cancelled."""
         id = next(self._ids)
@@ -106,8 +119,11 @@ class Engine:
         if self._listener.done():
             generation._deliver(Output(id, finish="error", error=self._listener.result()))
         else:
+            stops, bias = frozenset(stop_ids), dict(logit_bias or {})
             self._child.send(
-                Generate(id, list(prompt), max_tokens, sampling, frozenset(stop_ids), score_prompt)
+                Generate(
+                    id, list(prompt), max_tokens, sampling, stops, score_prompt, grammar, bias, min_tokens
+                )
             )
             self._generations[id] = generation
         return generation
@@ -127,8 +143,9 @@ class Engine:
         self._child.send(Cancel(id))
 
     async def _listen(self) -> str:
-        while isinstance(report := await self._child.receive(), list):
-            for output in report:
+        while isinstance(report := await self._child.receive(), News):
+            self.stats = report.stats
+            for output in report.outputs:
                 if generation := self._generations.get(output.id):  # else its cancellation is on the way
                     generation._deliver(output)
                     if output.finish:
@@ -145,7 +162,7 @@ class Engine:
         return reason
 
 
-class _Child:
+class Child:
     """The engine's process, and the socket to it."""
 
     def __init__(
@@ -174,7 +191,7 @@ class _Child:
                 raise
         return cls(process, reader, writer)
 
-    def send(self, message: EngineOptions | Command) -> None:
+    def send(self, message: EngineOptions | Pieces | Command | None) -> None:
         if not self._writer.is_closing():
             self._writer.write(frame(message))
 

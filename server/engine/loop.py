@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ...gpu.sampling import Sampling
 from ...gpu.spans import Limits, Span
-from .messages import Generate, Output, Token
+from .messages import Generate, Output, Stats, Token
 from .scheduler import Scheduler, Step
 
 
@@ -59,6 +59,10 @@ class StepLoop:
     def free_pages(self) -> int:
         """Pages that no request holds, those in the prefix cache among them."""
         return self._scheduler.pool.free
+
+    @property
+    def stats(self) -> Stats:
+        return self._scheduler.stats
 
     def add(self, request: Generate) -> None:
         if output := self._scheduler.add(request):

@@ -12,6 +12,7 @@ DeviceName = Literal["auto", "cuda", "emulator", "cpu"]
 DtypeName = Literal["auto", "float16", "bfloat16"]
 KvCacheName = Literal["auto", "int8", "int4"]
 SumDtypeName = Literal["float32", "bfloat16"]
+SpeculateName = Literal["off", "ngram"]
 Finish = Literal["stop", "length", "error"]
 
 
@@ -33,11 +34,20 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     gpu_memory_gib: float | None = None
     all_reduce_dtype: SumDtypeName = "float32"
     step_timeout: float | None = None
+    speculate: SpeculateName = "off"
 
     @property
     def cards(self) -> tuple[int, ...]:
         """The GPU of each rank."""
         return self.devices or tuple(range(self.tp))
+
+
+class Pieces(msgspec.Struct, frozen=True):
+    """The second message, or None in its place: what the tokens spell. Grammars need it."""
+
+    pieces: list[bytes]  # by id, for every row of the model; empty where the tokenizer has no token
+    special_ids: frozenset[int]  # a grammar names these by id, and its text never matches them
+    known_tokens: int  # takes the place of `EngineOptions.known_tokens`
 
 
 class Ready(msgspec.Struct, frozen=True, tag=True):
@@ -46,6 +56,7 @@ class Ready(msgspec.Struct, frozen=True, tag=True):
     session_len: int
     vocab_size: int
     summary: str  # device, precision and pool size, for the start-up line
+    pages: int = 0  # in the KV pool
 
 
 class Generate(msgspec.Struct, frozen=True, tag=True):
@@ -57,19 +68,22 @@ class Generate(msgspec.Struct, frozen=True, tag=True):
     sampling: Sampling = Sampling()
     stop_ids: frozenset[int] = frozenset()
     score_prompt: bool = False  # report prompt[1:] with log-probabilities, ahead of the answer
+    grammar: str | None = None  # llguidance's Lark. The answer matches it, unless `max_tokens` cuts it short.
+    logit_bias: dict[int, float] = {}  # added to the logits of at most MAX_BIASES ids
+    min_tokens: int = 0  # the stop ids are banned until the answer has this many tokens
 
 
 class Cancel(msgspec.Struct, frozen=True, tag=True):
     id: int
 
 
-class Token(msgspec.Struct, frozen=True, array_like=True):
+class Token(msgspec.Struct, frozen=True, array_like=True, gc=False):
     id: int
     logprob: float
     top: tuple[tuple[int, float], ...] = ()  # the likeliest ids and their log-probabilities, best first
 
 
-class Output(msgspec.Struct, frozen=True, array_like=True):
+class Output(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """One request's news from one step. A request's last output, and no other, has a `finish`."""
 
     id: int
@@ -78,6 +92,27 @@ class Output(msgspec.Struct, frozen=True, array_like=True):
     cached_tokens: int = 0  # how much of the prompt came from the prefix cache
     finish: Finish | None = None
     error: str | None = None
+    queue_seconds: float = 0.0  # on a request's first output: from its arrival to its first step
+
+
+class Stats(msgspec.Struct, frozen=True, array_like=True):
+    """The engine after its latest step. From `cache_queries` on, the fields are totals since it started."""
+
+    running: int = 0
+    waiting: int = 0  # for a slot, for pages, or for a grammar to compile
+    kv_usage: float = 0.0  # the share of the pool that requests hold
+    cache_queries: int = 0  # tokens of prompts
+    cache_hits: int = 0  # those of them that were in the prefix cache
+    preemptions: int = 0
+    drafted: int = 0  # tokens
+    accepted: int = 0
+
+
+class News(msgspec.Struct, frozen=True, tag=True):
+    """One message for each step that changes anything."""
+
+    outputs: list[Output]
+    stats: Stats
 
 
 class Failed(msgspec.Struct, frozen=True, tag=True):

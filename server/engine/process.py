@@ -20,7 +20,7 @@ import msgspec
 
 from ... import NybbleError
 from .loop import StepLoop
-from .messages import EngineOptions, Failed, Generate
+from .messages import EngineOptions, Failed, Generate, News, Pieces
 from .wire import Channel, Command, FrontGone
 
 
@@ -47,6 +47,7 @@ def main() -> None:
 def serve(channel: Channel, loop: StepLoop) -> NoReturn:
     """Take every command that has come, run a step, send its outputs. Sleep when there is no work."""
     commands: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
+    told = loop.stats
     while True:
         while body := channel.poll() if loop.busy else channel.receive():
             command = commands.decode(body)
@@ -54,8 +55,9 @@ def serve(channel: Channel, loop: StepLoop) -> NoReturn:
                 loop.add(command)
             else:
                 loop.cancel(command.id)
-        if outputs := loop.step():
-            channel.send(outputs)
+        outputs, stats = loop.step(), loop.stats
+        if outputs or stats != told:
+            channel.send(News(outputs, told := stats))
 
 
 def _start(channel: Channel) -> StepLoop:
@@ -63,11 +65,14 @@ def _start(channel: Channel) -> StepLoop:
     from .ranks.group import RankGroup
     from .ranks.launch import start_model
 
-    runner, ready = start_model(msgspec.msgpack.decode(channel.receive(), type=EngineOptions))
+    options = msgspec.msgpack.decode(channel.receive(), type=EngineOptions)
+    if pieces := msgspec.msgpack.decode(channel.receive(), type=Pieces | None):
+        options = msgspec.structs.replace(options, known_tokens=pieces.known_tokens)
+    runner, ready = start_model(options)
     if isinstance(runner, RankGroup):  # an idle rank has nothing to say but that it has ended
         for rank, orders in enumerate(runner.children.orders):
             channel.watch(orders.fileno(), partial(runner.children.receive, rank))
-    channel.send(ready)
+    channel.send(msgspec.structs.replace(ready, pages=runner.limits.pages))
     return StepLoop(runner)
 
 

@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 
 from ...gpu.sampling import NOT_FINITE, Sampling
 from ...gpu.spans import PAGE_TOKENS, Limits, Span, pages_for
-from .messages import Finish, Generate, Output, Token
+from .messages import Finish, Generate, Output, Stats, Token
 from .pages import PagePool, extend_keys
 
 NOT_FINITE_ERROR = "the model's logits were not finite; if it overflows float16, try --dtype bfloat16"
@@ -76,7 +76,7 @@ class Scheduler:
 
     def __init__(self, limits: Limits) -> None:
         self.pool = PagePool(limits.pages)
-        self.preemptions = 0
+        self.preemptions = self._cache_queries = self._cache_hits = 0
         self._limits = limits
         self._free_slots = list(reversed(range(limits.slots)))
         self._open: dict[int, Request] = {}  # waiting, running, or with nothing left but a step in flight
@@ -86,6 +86,13 @@ class Scheduler:
     @property
     def busy(self) -> bool:
         return bool(self._open)
+
+    @property
+    def stats(self) -> Stats:
+        waiting, usage = len(self._waiting), 1 - self.pool.free / self._limits.pages
+        return Stats(
+            len(self._open) - waiting, waiting, usage, self._cache_queries, self._cache_hits, self.preemptions
+        )
 
     def add(self, message: Generate) -> Output | None:
         """Queue a request. One that needs no step, or cannot have one, gets its only output at once."""
@@ -189,6 +196,8 @@ class Scheduler:
         request.published = len(hits)
         if request.cached_tokens is None:
             request.cached_tokens = request.planned
+            self._cache_queries += request.prompt_len
+            self._cache_hits += request.planned
         step.admissions.append(
             Admission(request.slot, tuple(request.tokens), request.prompt_len, tuple(hits), request.sampling)
         )

@@ -1,7 +1,7 @@
 """How messages cross the socket between the front and the engine: a length, then that much msgpack.
 
-Down go the `EngineOptions`, then commands. Up comes `Ready`, then a list of outputs for each step that has
-any. `Failed` may come at any time, and is the last.
+Down go the `EngineOptions`, the `Pieces`, and then commands. Up comes `Ready`, and then the `News` of each
+step. `Failed` may come at any time, and is the last.
 """
 
 from __future__ import annotations
@@ -13,16 +13,16 @@ from collections.abc import Callable
 
 import msgspec
 
-from .messages import Cancel, EngineOptions, Failed, Generate, Output, Ready
+from .messages import Cancel, EngineOptions, Failed, Generate, News, Pieces, Ready
 
 Command = Generate | Cancel
-Report = Ready | Failed | list[Output]
+Report = Ready | Failed | News
 
 LENGTH = struct.Struct("<I")
 _READ_BYTES = 1 << 16
 
 
-def frame(message: EngineOptions | Command | Report) -> bytes:
+def frame(message: EngineOptions | Pieces | Command | Report | None) -> bytes:
     body = msgspec.msgpack.encode(message)
     return LENGTH.pack(len(body)) + body
 

@@ -11,7 +11,7 @@ import pytest
 from nybble.gpu.sampling import Sampling
 from nybble.gpu.spans import Limits
 from nybble.server.engine.loop import StepLoop
-from nybble.server.engine.messages import Cancel, Generate, Output
+from nybble.server.engine.messages import Cancel, Generate, News
 from nybble.server.engine.process import serve
 from nybble.server.engine.wire import Channel, FrontGone, frame
 from support.fake_runner import FakeRunner, solo
@@ -55,7 +55,7 @@ def served():
 
 def read_outputs(replies):
     (length,) = struct.unpack("<I", replies.read(4))
-    return msgspec.msgpack.decode(replies.read(length), type=list[Output])
+    return msgspec.msgpack.decode(replies.read(length), type=News).outputs
 
 
 def read_answer(replies):
