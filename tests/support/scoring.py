@@ -8,9 +8,9 @@ from nybble.server.engine.messages import Generate
 from support import oracle
 
 
-def worst_error(runner, folder, *, prompt_lengths, new_tokens=3):
+def worst_error(runner, folder, *, prompt_lengths, new_tokens=3, vocab=300):
     rng, loop = np.random.default_rng(0), StepLoop(runner)
-    prompts = [rng.integers(0, 300, length).tolist() for length in prompt_lengths]
+    prompts = [rng.integers(0, vocab, length).tolist() for length in prompt_lengths]
     for id, prompt in enumerate(prompts):
         loop.add(Generate(id, prompt, new_tokens, Sampling(seed=id), score_prompt=True))
     tokens = [[] for _ in prompts]

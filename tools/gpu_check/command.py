@@ -21,8 +21,9 @@ STAGES = [
         ("ptx", 60, 50),  # builds the emulator
         ("kernels", 110, 60),  # builds every kernel
         ("models", 60, 30),
+        ("ranks", 150, 100),  # ranks on one card take turns, so a collective takes milliseconds
         ("sanitizer", 90, 45),
-        ("bench", 105, 60),
+        ("bench", 200, 90),
     )
 ]
 EMULATOR_PATIENCE = 10
@@ -46,8 +47,8 @@ EMULATOR_PATIENCE = 10
 def gpu_check(stages: tuple[str, ...], device: str, out: Path, patience: int | None) -> None:
     """Prove the driver, the kernels and whole models on this machine's GPU.
 
-    The stages are driver, ptx, kernels, models, sanitizer and bench. All run unless some are named, and
-    they end within 8 minutes. The exit status is 1 if any check fails.
+    The stages are driver, ptx, kernels, models, ranks, sanitizer and bench. All run unless some are named.
+    Each ends within 4 minutes. The exit status is 1 if any check fails.
     """
     factor = patience or (1 if device == "cuda" else EMULATOR_PATIENCE)
     chosen = [

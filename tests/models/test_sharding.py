@@ -1,0 +1,84 @@
+"""Shards cover the model exactly, and a cut of a matrix holds the values of the whole."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nybble import NybbleError
+from nybble.gpu.weights import Cut, DenseWeight, Int4Weight, as_dense, dense_rows
+from nybble.models.config import read_config
+from nybble.models.sharding import split_model
+from nybble.models.synthetic import write_checkpoint
+from nybble.models.weights import open_weights
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    sizes = {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 64, "intermediate_size": 384}
+    return write_checkpoint(tmp_path_factory.mktemp("model"), model_type="qwen2", group_size=128, **sizes)
+
+
+@given(st.data())
+def test_every_head_channel_and_token_is_held(folder, data):
+    kv_heads, group = data.draw(st.integers(1, 9)), data.draw(st.integers(1, 7))
+    config = replace(
+        read_config(folder),
+        heads=kv_heads * group,
+        kv_heads=kv_heads,
+        intermediate=128 * data.draw(st.integers(4, 240)),
+        vocab_size=data.draw(st.integers(1, 40_000)),
+        group_size=data.draw(st.sampled_from([None, 32, 64, 128])),
+    )
+    shards = split_model(config, data.draw(st.integers(1, config.heads)))
+    assert [head for shard in shards for head in shard.heads] == list(range(config.heads))
+    assert [channel for shard in shards for channel in shard.channels] == list(range(config.intermediate))
+    assert {token for shard in shards for token in shard.table_rows} == set(range(config.vocab_size))
+    assert len({len(shard.table_rows) for shard in shards}) == 1
+    for shard in shards:
+        assert shard.channels
+        own_group = len(shard.heads) // len(shard.kv_heads)
+        kv_of_each = [shard.kv_heads[index // own_group] for index in range(len(shard.heads))]
+        assert kv_of_each == [head // group for head in shard.heads]
+
+
+@pytest.mark.parametrize(
+    ("groups", "ranks", "shares"),
+    [(231, 2, [115, 116]), (231, 4, [57, 58, 58, 58]), (107, 2, [53, 54]), (107, 4, [26, 27, 27, 27])],
+)
+def test_an_odd_number_of_groups_splits_between_groups(folder, groups, ranks, shares):
+    shards = split_model(replace(read_config(folder), intermediate=128 * groups), ranks)
+    assert [len(shard.channels) / 128 for shard in shards] == shares
+
+
+def test_more_ranks_than_heads_are_refused(folder):
+    with pytest.raises(NybbleError, match=r"--tp is 7, .* only 6 query heads .* --tp 6 or fewer"):
+        split_model(read_config(folder), 7)
+
+
+@pytest.mark.parametrize(
+    ("first", "stop", "group"), [(128, 384, 128), (192, 384, 64), (96, 192, 32), (80, 160, 0)]
+)
+def test_a_cut_through_groups_keeps_the_values(folder, first, stop, group):
+    whole = open_weights(folder, read_config(folder)).layer(0).down
+    part = whole.cut(Cut(range(8, 40), range(first, stop)))
+    assert part.group == group if group else isinstance(part, DenseWeight)
+    assert np.array_equal(as_dense(part).values, whole.dequantized().values[8:40, first:stop])
+    assert np.array_equal(dense_rows(whole, 3, 21), whole.dequantized().values[3:21])
+
+
+def test_a_rank_takes_views_of_its_own_slices_and_the_outline_has_their_shapes(folder):
+    config = read_config(folder)
+    weights, held = open_weights(folder, config), 0
+    for shard in split_model(config, 4):
+        read, outline = weights.layer(0, shard), weights.outline().layer(0, shard)
+        for role in config.linear_shapes:
+            real, blank = getattr(read, role), getattr(outline, role)
+            assert isinstance(real, Int4Weight)
+            assert not real.codes.flags.writeable  # still the mapped file
+            assert (real.codes.shape, real.group) == (blank.codes.shape, blank.group)
+            assert (real.bias is None) == (blank.bias is None)
+        held += read.gate.codes.size
+    assert held == weights.layer(0).gate.codes.size

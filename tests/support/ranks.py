@@ -1,0 +1,27 @@
+"""Models on several rank processes."""
+
+from contextlib import contextmanager
+from pathlib import Path
+
+from nybble.server.engine.messages import EngineOptions
+from nybble.server.engine.ranks.launch import start_model
+
+
+@contextmanager
+def on_ranks(folder, tp, **options):
+    """The runner, and what it said when it was ready."""
+    options = {"device": "cpu", "max_batch_size": 4, **options}
+    runner, ready = start_model(EngineOptions(folder=str(folder), tp=tp, **options))
+    try:
+        yield runner, ready
+    finally:
+        if tp > 1:
+            runner.children.end()
+
+
+def is_alive(pid):
+    """A process that has ended but has not been waited for counts as gone."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
