@@ -35,7 +35,7 @@ class Capacity:
     hidden: int
     heads: int
     kv_heads: int
-    head_size: int
+    head_size: int  # as attention stores it
     vocab_size: int
 
 
@@ -144,6 +144,15 @@ class Device(Protocol):
         self, partial: Array, bias: Array | None, residual: Array, norm: Norm[Array], out: Array
     ) -> None:
         """residual += partial + bias, then out = RMSNorm(residual)."""
+
+    def reorder(self, x: Array | Normed[Array], order: Array, out: Array) -> None:
+        """out = x[:, order]."""
+
+    def prepare_heads(self, qkv: Array, norm: Norm[Array] | None, out: Array) -> None:
+        """Norm each query and key head, by the two rows of the gain, and pad heads to the capacity's size.
+
+        Each half of a head is padded apart, and queries are lengthened so that scores stay as they were.
+        """
 
     def attend(
         self,

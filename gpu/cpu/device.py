@@ -15,7 +15,7 @@ from ..device import Capacity, Epilogue, Norm, Normed, TablePart
 from ..kv_cache import LayerCache
 from ..tables import Tables
 from ..weights import Weight
-from . import attention, matmul, sampling
+from . import attention, heads, matmul, sampling
 from .matmul import FloatMatrix, Floats
 
 Array = NDArray[Any]
@@ -32,7 +32,7 @@ class CpuDevice:
 
     def __init__(self, capacity: Capacity) -> None:
         self.attention_work = AttentionWork(capacity.heads // capacity.kv_heads, wave=1)
-        self._vocab_size = capacity.vocab_size
+        self._capacity = capacity
         self.used_bytes = 0
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
@@ -113,6 +113,14 @@ class CpuDevice:
         with np.errstate(all="ignore"):
             matmul.add_norm(partial, bias, residual, norm, out)
 
+    def reorder(self, x: Floats | Normed[Floats], order: Array, out: Floats) -> None:
+        with np.errstate(all="ignore"):
+            out[:] = (matmul.rms_norm(x.residual, x.norm) if isinstance(x, Normed) else x)[:, order]
+
+    def prepare_heads(self, qkv: Floats, norm: Norm[Floats] | None, out: Floats) -> None:
+        with np.errstate(all="ignore"):
+            heads.prepare_heads(self._capacity, qkv, norm, out)
+
     def attend(
         self,
         batch: Batch[Array],
@@ -138,5 +146,5 @@ class CpuDevice:
         with np.errstate(all="ignore"):
             for index, row in enumerate(batch.picked[: batch.counts[0]["picks"]]):
                 slot, position = batch.rows[row].item()
-                real = logits[index, : self._vocab_size]
+                real = logits[index, : self._capacity.vocab_size]
                 sampling.pick(real, known, tables.settings[slot], tables.tokens[slot], position, picks[index])

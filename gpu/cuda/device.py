@@ -16,7 +16,7 @@ from ..kv_cache import PLAIN, LayerCache
 from ..sampling import PICK
 from ..tables import Tables
 from ..weights import Weight
-from . import ranks, tiling
+from . import adapters, ranks, tiling
 from .arena import Allocator
 from .array import DeviceArray, expect
 from .attention import Attention, attention_build
@@ -45,6 +45,7 @@ def sources(
     for group in groups:
         found += [variant.source(dtype) for variant in tiling.variants(group, shared_bytes)]
         found.append(repack_source(dtype, group))
+    found += adapters.adapter_sources(dtype)
     return [*found, source_of("gather", dtype), source_of("add_norm", dtype), *SAMPLING_SOURCES]
 
 
@@ -143,6 +144,12 @@ class KernelDevice:
         self, partial: Array, bias: Array | None, residual: Array, norm: Norm[Array], out: Array
     ) -> None:
         self.matmuls.add_norm(partial, bias, residual, norm, out)
+
+    def reorder(self, x: Array | Normed[Array], order: Array, out: Array) -> None:
+        adapters.reorder(self.kernels, x, order, out)
+
+    def prepare_heads(self, qkv: Array, norm: Norm[Array] | None, out: Array) -> None:
+        adapters.prepare_heads(self.kernels, self.capacity, qkv, norm, out)
 
     def attend(
         self,

@@ -55,7 +55,8 @@ class NcclCollective:
     """Implements `Collective`. `share` hands every rank what each has given it."""
 
     def __init__(self, driver: CudaDriver, rank: int, size: int, share: Callable[[Any], list[Any]]) -> None:
-        nccl, self._stream = load_nccl(), driver.stream_handle()
+        nccl, self._stream = load_nccl(), driver.stream_handle
+        self._stream()  # which selects the card
         with _translated("start"):
             identity = share(nccl.get_unique_id() if rank == 0 else None)[0]
             self._communicator = nccl.NcclCommunicator(size, identity, rank)
@@ -63,15 +64,15 @@ class NcclCollective:
 
     def all_reduce(self, array: DeviceArray) -> None:
         with _translated("all-reduce"):
-            self._communicator.allReduce(array.address, array.address, *_content(array), SUM, self._stream)
+            self._communicator.allReduce(array.address, array.address, *_content(array), SUM, self._stream())
 
     def all_gather(self, own: DeviceArray, out: DeviceArray) -> None:
         with _translated("all-gather"):
-            self._communicator.allGather(own.address, out.address, *_content(own), self._stream)
+            self._communicator.allGather(own.address, out.address, *_content(own), self._stream())
 
     def broadcast(self, array: DeviceArray) -> None:
         with _translated("broadcast"):
-            self._communicator.broadcast(array.address, array.address, *_content(array), 0, self._stream)
+            self._communicator.broadcast(array.address, array.address, *_content(array), 0, self._stream())
 
 
 def _content(array: DeviceArray) -> tuple[int, int]:

@@ -1,18 +1,25 @@
 """The plan against what a device is really asked for, and `nybble plan`."""
 
 import json
+import tracemalloc
 
 import pytest
 from click.testing import CliRunner
 
 from nybble import NybbleError
+from nybble.gpu.cuda import records
+from nybble.gpu.cuda.kernel import Kernel
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.sampling import Sampling
+from nybble.models.config import read_config
+from nybble.models.decoder import Loaded
 from nybble.models.synthetic import write_checkpoint
+from nybble.models.weights import open_weights
 from nybble.server.engine.loop import StepLoop
 from nybble.server.engine.messages import EngineOptions, Generate
 from nybble.server.engine.startup import start_runner
 from nybble.tools.cli import nybble
+from support.devices import EMULATED, open_device
 from support.scoring import worst_error
 
 # The published sizes of Qwen2-72B, whose MLP has 231 groups.
@@ -125,3 +132,18 @@ def test_a_server_that_cannot_fit_says_so_before_it_allocates(tmp_path):
     with pytest.raises(NybbleError, match=r"needs .* and has 10\.2 MiB: .* --gpu-memory-gib 0\.0\d"):
         start_runner(EngineOptions(folder=str(heavy), device="emulator", gpu_memory_gib=0.01), driver)
     assert driver.least_free_bytes == 16 << 30
+
+
+def test_loading_holds_about_one_staging_buffer_on_the_host(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "STAGING_BYTES", 256 << 10)
+    folder = write_checkpoint(tmp_path, group_size=128, hidden_size=1024, intermediate_size=4096, head_dim=64)
+    config, device = read_config(folder), open_device(EMULATED[0])
+    weights = open_weights(folder, config)
+    device.kernels.load(records.repack_source(device.dtype, group) for group in (0, 128))
+    device.driver.copy_to_device = lambda *_: None
+    monkeypatch.setattr(Kernel, "launch", lambda *_, **__: None)
+    tracemalloc.start()
+    Loaded(device, config, weights)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 3 * records.STAGING_BYTES < weights.layer(0).gate.codes.nbytes

@@ -1,0 +1,52 @@
+"""Launchers for the two kernels that bring unusual checkpoints into the shapes that the rest take."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ..device import Capacity, Norm, Normed
+from .array import DeviceArray, expect
+from .compiler import Source
+from .kernel import Kernels, source_of
+
+HEADS_IN_A_BLOCK = 4
+
+
+def adapter_sources(dtype: np.dtype[Any]) -> list[Source]:
+    return [source_of("heads_prepare", dtype), source_of("reorder", dtype)]
+
+
+def prepare_heads(
+    kernels: Kernels, capacity: Capacity, qkv: DeviceArray, norm: Norm[DeviceArray] | None, out: DeviceArray
+) -> None:
+    heads = capacity.heads + 2 * capacity.kv_heads
+    size = qkv.shape[1] // heads
+    expect(out, (len(qkv), heads * capacity.head_size), qkv.dtype)
+    if norm:
+        expect(norm.gain, (2, size), np.float32)
+    kernels[source_of("heads_prepare", out.dtype)].launch(
+        (len(qkv), -(-heads // HEADS_IN_A_BLOCK)),
+        qkv=qkv,
+        gains=norm.gain if norm else None,
+        epsilon=norm.epsilon if norm else 0.0,
+        heads=capacity.heads,
+        kv_heads=capacity.kv_heads,
+        size=size,
+        stored=capacity.head_size,
+        out=out,
+    )
+
+
+def reorder(
+    kernels: Kernels, x: DeviceArray | Normed[DeviceArray], order: DeviceArray, out: DeviceArray
+) -> None:
+    source = x.residual if isinstance(x, Normed) else x
+    expect(out, (len(source), len(order)), out.dtype)
+    inputs: dict[str, Any] = {"x": x, "residual": None, "gain": None, "epsilon": 0.0}
+    if isinstance(x, Normed):
+        inputs = {"x": None, "residual": source, "gain": x.norm.gain, "epsilon": x.norm.epsilon}
+    kernels[source_of("reorder", out.dtype)].launch(
+        (len(out),), **inputs, width=source.shape[1], order=order, outputs=len(order), out=out
+    )

@@ -1,0 +1,50 @@
+"""The norm and padding of heads, and the reordering of inputs, against the CPU's."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..cpu.device import CpuDevice
+from ..cuda.device import KernelDevice
+from ..device import Device, Norm, Normed, upload
+from ..driver import DeviceError
+from .error import excess, random_values, rounding
+
+ROWS = 3
+
+
+def check_adapters(device: KernelDevice, head_size: int) -> None:
+    with device.scratch():
+        got, wanted = (_results(on, device, head_size) for on in (device, CpuDevice(device.capacity)))
+    for name, values in wanted.items():
+        if excess(got[name], values, 2 * rounding(device.dtype) * np.abs(values) + 1e-6) > 1:
+            raise DeviceError(
+                f"on {device.description}, {name} differs from NumPy, so the server will not start. "
+                "Please report this with the output of `nybble gpu-check`; --device cpu avoids the kernels."
+            )
+
+
+def _results(on: Device, device: KernelDevice, head_size: int) -> dict[str, NDArray[Any]]:
+    rng, capacity = np.random.default_rng(0), device.capacity
+    heads = capacity.heads + 2 * capacity.kv_heads
+    values = random_values(rng, (ROWS, heads * head_size), device.dtype)
+    qkv, residual = upload(on, values.astype(on.dtype)), upload(on, values.astype(np.float32))
+    head_norm, norm = (
+        Norm(upload(on, rng.uniform(0.5, 1.5, shape).astype(np.float32)), 1e-5)
+        for shape in ((2, head_size), values.shape[1:])
+    )
+    order = upload(on, rng.integers(values.shape[1], size=600, dtype=np.int32))
+
+    results = {}
+    for name, given in (("heads_prepare", None), ("heads_prepare with norms", head_norm)):
+        out = on.empty((ROWS, heads * capacity.head_size), on.dtype)
+        on.prepare_heads(qkv, given, out)
+        results[name] = on.read(out)
+    for name, x in (("reorder", qkv), ("reorder with a norm", Normed(residual, norm))):
+        out = on.empty((ROWS, len(order)), on.dtype)
+        on.reorder(x, order, out)
+        results[name] = on.read(out)
+    return results
