@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import ml_dtypes
@@ -11,8 +12,10 @@ import numpy as np
 from .. import NybbleError
 from .families import FAMILIES, Family
 from .json_file import Settings
-from .quantization import read_group_size
+from .quantization import Quantization, read_quantization
 from .rope import Rope, read_rope
+
+log = logging.getLogger(__name__)
 
 DTYPES: dict[str, type[np.generic]] = {
     "float16": np.float16,
@@ -20,6 +23,18 @@ DTYPES: dict[str, type[np.generic]] = {
     "float32": np.float32,
 }
 HEAD_SIZES = (64, 128)
+MOST_LAYERS = MOST_EXPERTS = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Experts:
+    """A router's softmax picks `chosen` of `count` MLPs for each token, and weighs their outputs."""
+
+    count: int
+    chosen: int
+    normalise: bool  # the chosen weights are scaled to add up to 1
+    dense_layers: frozenset[int] = frozenset()  # these have no router, and one MLP of `dense_width`
+    dense_width: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +42,7 @@ class ModelConfig:
     family: str  # a key of FAMILIES
     layers: int
     hidden: int
-    intermediate: int
+    intermediate: int  # the width of the MLP, or of one expert
     heads: int
     kv_heads: int
     head_size: int
@@ -37,9 +52,18 @@ class ModelConfig:
     tied_embeddings: bool
     biases: frozenset[str]  # the roles that must have one
     dtype: str  # as declared: each tensor has a type of its own
-    group_size: int | None  # of AWQ; None if the model is not quantized
+    quantization: Quantization | None  # of the files
+    group_size: int | None  # that 4-bit weights have once they are read; None if there are none
     rope: Rope
+    windows: tuple[int | None, ...]  # by layer: a token sees itself and the window - 1 before it
+    qk_norm: bool  # each query and key head is normed before RoPE
+    experts: Experts | None
     stop_ids: tuple[int, ...]
+
+    @property
+    def stored_head_size(self) -> int:
+        """In attention and the cache, a head is padded to a power of two."""
+        return max(1 << (self.head_size - 1).bit_length(), 64)
 
     @property
     def linear_shapes(self) -> dict[str, tuple[int, int]]:
@@ -55,42 +79,69 @@ class ModelConfig:
             "down": (self.hidden, self.intermediate),
         }
 
+    def experts_in(self, layer: int) -> int:
+        """0 for a layer with no router."""
+        return self.experts.count if self.experts and layer not in self.experts.dense_layers else 0
+
 
 def read_config(folder: Path) -> ModelConfig:
     if not (folder / "config.json").exists() and (folder / "adapter_config.json").exists():
         raise NybbleError(f"{folder} holds an adapter, not a model: merge it into its base model first")
-    config = Settings.read(folder / "config.json")
-    name = config.choice("model_type", tuple(FAMILIES))
+    written = Settings.read(folder / "config.json")
+    name = written.choice("model_type", tuple(FAMILIES))
     family = FAMILIES[name]
+    config, key = Settings({**family.defaults, **written.values}, written.place), family.key
     config.choice("hidden_act", ("silu", "swish"), "silu")  # two names for one function
+    for switch, wanted in family.required.items():
+        if (config.values.get(switch) or False) != wanted:
+            raise config.fault(switch, str(wanted).lower())
 
-    layers, vocab_size = config.count("num_hidden_layers"), config.count("vocab_size")
-    heads, kv_heads, head_size = _read_heads(config)
-    context = config.count("max_position_embeddings", family.default_context)
-    rope = read_rope(config, context)
+    layers = config.count(key("num_hidden_layers"), most=MOST_LAYERS)
+    hidden, vocab_size = _read_width(config, "hidden_size"), config.count(key("vocab_size"))
+    heads, kv_heads, head_size = _read_heads(config, family)
+    context = config.count(key("max_position_embeddings"), 2048)
+    rope = read_rope(config, family, context, head_size)
     if rope.kind == "yarn":  # Qwen's instructions add the scaling and leave the length as it was
         context = max(context, int(rope.original_context * rope.factor))
-    _refuse_sliding_window(config, family, layers, context)
-
-    switched_on = (roles for key, roles in family.bias_switches.items() if config.flag(key, False))
+    quantization = read_quantization(folder, config)
+    switched_on = (roles for switch, roles in family.bias_switches.items() if config.flag(switch, False))
     return ModelConfig(
         family=name,
         layers=layers,
-        hidden=_read_width(config, "hidden_size"),
-        intermediate=_read_width(config, "intermediate_size"),
+        hidden=hidden,
+        intermediate=_read_width(config, key("intermediate_size")),
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
         vocab_size=vocab_size,
         context=context,
-        norm_eps=config.positive("rms_norm_eps", 1e-6),
+        norm_eps=config.positive(key("rms_norm_eps"), 1e-6),
         tied_embeddings=config.flag("tie_word_embeddings", False),
         biases=frozenset(family.biases).union(*switched_on),
         dtype=config.choice(config.spelling("dtype", "torch_dtype"), tuple(DTYPES), "float32"),
-        group_size=read_group_size(folder, config),
+        quantization=quantization,
+        group_size=quantization.served_group(hidden) if quantization else None,
         rope=rope,
+        windows=_read_windows(config, family, layers, None if rope.kind == "dynamic" else context),
+        qk_norm="q_norm" in family.names.in_layer,
+        experts=_read_experts(config, layers) if "router" in family.names.in_layer else None,
         stop_ids=_read_stop_ids(folder, config, vocab_size),
     )
+
+
+def for_session(config: ModelConfig, session_len: int | None) -> ModelConfig:
+    """Dynamic RoPE lets a session outgrow the trained length. Any other config is returned as it is."""
+    if config.rope.kind != "dynamic" or not session_len or session_len <= config.context:
+        return config
+    log.info(
+        "Dynamic RoPE: sessions of %d tokens pass the trained %d, so the base is fixed at %.0f instead of "
+        "%.0f for every request, and cached keys stay valid",
+        session_len,
+        config.rope.original_context,
+        config.rope.base_for(session_len),
+        config.rope.base,
+    )
+    return replace(config, context=session_len)
 
 
 def _read_width(config: Settings, key: str) -> int:
@@ -100,37 +151,51 @@ def _read_width(config: Settings, key: str) -> int:
     return width
 
 
-def _read_heads(config: Settings) -> tuple[int, int, int]:
+def _read_heads(config: Settings, family: Family) -> tuple[int, int, int]:
     hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
-    kv_heads = config.count("num_key_value_heads", heads)
+    kv_key, size_key = family.key("num_key_value_heads"), family.key("head_dim")
+    kv_heads = config.count(kv_key, heads)
     if heads % kv_heads:
-        raise config.fault("num_key_value_heads", f"a divisor of num_attention_heads, {heads}")
-    given = "head_dim" in config
-    size = config.count("head_dim") if given else hidden / heads
+        raise config.fault(kv_key, f"a divisor of num_attention_heads, {heads}")
+    given = size_key in config
+    size = config.count(size_key) if given else hidden / heads
     if size not in HEAD_SIZES:
-        origin = "head_dim" if given else f"hidden_size {hidden} / num_attention_heads {heads}"
+        origin = size_key if given else f"hidden_size {hidden} / num_attention_heads {heads}"
         expected = " or ".join(map(str, HEAD_SIZES))
         raise NybbleError(f"{config.place}the head size is {size:g} ({origin}), expected {expected}")
     return heads, kv_heads, int(size)
 
 
-def _refuse_sliding_window(config: Settings, family: Family, layers: int, context: int) -> None:
-    """Many configs name a window that no layer uses, or that is as long as the context."""
+def _read_windows(config: Settings, family: Family, layers: int, reach: int | None) -> tuple[int | None, ...]:
+    """Many configs name a window that no layer uses, or that covers the `reach` of any session."""
     kinds = config.values.get("layer_types") or []
-    if not isinstance(kinds, list) or any(k not in ("full_attention", "sliding_attention") for k in kinds):
-        raise config.fault("layer_types", "a list of full_attention")
-    if family.window_switch is None:
-        used, window = True, config.count("sliding_window", context)
-    elif config.flag(family.window_switch, False):
-        used = "sliding_attention" in kinds if kinds else config.number("max_window_layers", 28) < layers
-        window = config.count("sliding_window", context if "sliding_window" in config.values else 4096)
-    else:
-        return
-    if used and window < context:
-        raise NybbleError(
-            f"{config.place}sliding_window is {window} in a context of {context}, and windowed attention is "
-            f"not supported: set max_position_embeddings to {window} to serve requests that fit the window"
-        )
+    known = ("full_attention", "sliding_attention")
+    if not isinstance(kinds, list) or len(kinds) not in (0, layers) or any(k not in known for k in kinds):
+        raise config.fault("layer_types", f"a list of {' or '.join(known)} for each of {layers} layers")
+    switched_off = family.window_switch and not config.flag(family.window_switch, False)
+    window = None if switched_off or "sliding_window" not in config else config.count("sliding_window")
+    if window is None or (reach and window >= reach):
+        return (None,) * layers
+    if not family.windowed:
+        raise config.fault("sliding_window", "null, as this model_type has no window: mistral has one")
+    first = config.number("max_window_layers", 0) if "max_window_layers" in family.defaults else 0
+    slides = [kind == "sliding_attention" for kind in kinds] or [n >= first for n in range(layers)]
+    return tuple(window if each else None for each in slides)
+
+
+def _read_experts(config: Settings, layers: int) -> Experts:
+    count = config.count(config.spelling("num_experts", "num_local_experts"), most=MOST_EXPERTS)
+    listed, step = config.values.get("mlp_only_layers") or [], config.count("decoder_sparse_step", 1)
+    if not isinstance(listed, list) or any(type(layer) is not int for layer in listed):
+        raise config.fault("mlp_only_layers", "a list of layer numbers")
+    dense = frozenset(layer for layer in range(layers) if layer in listed or (layer + 1) % step)
+    return Experts(
+        count,
+        chosen=config.count("num_experts_per_tok", most=count),
+        normalise=config.flag("norm_topk_prob", False),
+        dense_layers=dense,
+        dense_width=_read_width(config, "intermediate_size") if dense else 0,
+    )
 
 
 def _read_stop_ids(folder: Path, config: Settings, vocab_size: int) -> tuple[int, ...]:

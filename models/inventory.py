@@ -32,13 +32,18 @@ class Inventory:
     def __contains__(self, name: str) -> bool:
         return name in self._unclaimed
 
-    def take(self, name: str, dtypes: tuple[str, ...], shape: tuple[int, ...]) -> StoredTensor:
+    def dtype_of(self, name: str) -> str | None:
+        return self._unclaimed[name].dtype if name in self else None
+
+    def take(
+        self, name: str, dtypes: tuple[str, ...], shape: tuple[int, ...], *others: tuple[int, ...]
+    ) -> StoredTensor:
         tensor = self._unclaimed.pop(name, None)
         if tensor is None:
             raise NybbleError(f"{self.folder}: {name} is missing, expected with shape {list(shape)}")
         if tensor.dtype not in dtypes:
             raise NybbleError(f"{tensor.path}: {name} is {tensor.dtype}, expected {' or '.join(dtypes)}")
-        if tensor.shape != shape:
+        if tensor.shape not in (shape, *others):
             raise NybbleError(
                 f"{tensor.path}: {name} has shape {list(tensor.shape)}, the config needs {list(shape)}"
             )
@@ -52,7 +57,7 @@ class Inventory:
         if stored > layers:
             raise NybbleError(
                 f"{self.folder}: the weights have {stored} layers, up to {names.layer}.{stored - 1}, "
-                f"but num_hidden_layers is {layers}"
+                f"but config.json has {layers}"
             )
         for name, tensor in sorted(self._unclaimed.items()):
             if name.startswith((names.body, f"{names.head}.")):

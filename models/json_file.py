@@ -66,10 +66,12 @@ class Settings:
             return value
         raise self.fault(key, "a number above 0")
 
-    def count(self, key: str, default: int | None = None) -> int:
+    def count(self, key: str, default: int | None = None, *, most: float = math.inf) -> int:
         value = self._get(key, default)
         if type(value) not in (int, float) or value < 1 or value % 1:
             raise self.fault(key, "a whole number above 0")
+        if value > most:
+            raise self.fault(key, f"at most {most}")
         return int(value)
 
     def flag(self, key: str, default: bool) -> bool:

@@ -3,25 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..gpu.weights import Cut, DenseWeight, Int4Weight, Weight, blank
+from ..gpu.weights import Cut, DenseWeight, Int4Weight, Int8Weight, Weight, blank
 from .config import DTYPES, ModelConfig
 from .families import FAMILIES
+from .places import Place
 from .quantization import count_groups
-from .roles import LayerWeights
+from .roles import LayerWeights, assemble_layer
 from .sharding import Shard, whole
-
-
-@dataclass(frozen=True, slots=True)
-class Stored:
-    """How a checkpoint holds one matrix."""
-
-    group: int | None
-    biased: bool
+from .stored import Stored
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,32 +37,46 @@ class Outline:
     def head(self, shard: Shard | None = None) -> Weight | None:
         config = self.config
         name, cut = FAMILIES[config.family].names.head, (shard or whole(config)).cut("table")
-        shape = (config.vocab_size, config.hidden)
-        return None if self.tied else self._linear(name, shape, Stored(None, biased=False), cut)
+        stored = self.stored.get(name) or Stored(16, config.hidden, biased=False)
+        return None if self.tied else _blank_matrix(name, stored, cut)
 
     def final_norm(self) -> NDArray[np.float32]:
         return blank((self.config.hidden,), np.float32)
 
     def layer(self, index: int, shard: Shard | None = None) -> LayerWeights:
-        config, shard = self.config, shard or whole(self.config)
-        names = FAMILIES[config.family].names
-        linears = {
-            role: self._linear(
-                names.of(index, role),
-                shape,
-                Stored(config.group_size, role in config.biases),
-                shard.cut(role),
-            )
-            for role, shape in config.linear_shapes.items()
-        }
-        return LayerWeights(attention_norm=self.final_norm(), mlp_norm=self.final_norm(), **linears)
+        return assemble_layer(
+            self.config,
+            index,
+            shard,
+            matrix=lambda place, cut: _blank_matrix(
+                place.module, self.stored.get(place.module) or usually_stored(place), cut
+            ),
+            norm=lambda _, size: blank((size,), np.float32),
+            router=lambda name, *shape: DenseWeight(name, blank(shape, np.float16)),
+        )
 
-    def _linear(self, name: str, shape: tuple[int, int], usual: Stored, cut: Cut) -> Weight:
-        stored, (outputs, inputs) = self.stored.get(name, usual), cut.shape
-        bias = blank((outputs,), np.float32) if stored.biased else None
-        if stored.group:
-            count_groups(name, *shape, stored.group)
-        if not (group := cut.group_within(stored.group)):
-            return DenseWeight(name, blank(cut.shape, np.float16), bias)
-        codes, zeros = (blank((rows, outputs // 8), np.uint32) for rows in (inputs, inputs // group))
-        return Int4Weight(name, codes, zeros, blank((inputs // group, outputs), np.float16), bias)
+
+def usually_stored(place: Place) -> Stored:
+    """As the config alone describes a matrix."""
+    config, how = place.config, place.config.quantization
+    (outputs, inputs), biased = place.shape, place.role in config.biases
+    if not config.group_size:
+        return Stored(8 if how and how.bits == 8 else 16, inputs, biased)
+    if how is None or how.method == "awq":
+        count_groups(place.module, outputs, inputs, config.group_size)
+    if how and how.group and how.act_order and place.role != "down":
+        return Stored(4, inputs, biased, how.group, ordered=True)
+    return Stored(4, inputs, biased, config.group_size)
+
+
+def _blank_matrix(name: str, stored: Stored, cut: Cut) -> Weight:
+    outputs, inputs = cut.shape
+    bias = blank((outputs,), np.float32) if stored.biased else None
+    if stored.bits == 8:
+        return Int8Weight(name, blank(cut.shape, np.int8), blank((outputs,), np.float32), bias)
+    if stored.bits == 16 or not (group := stored.group_of(cut)):
+        return DenseWeight(name, blank(cut.shape, np.float16), bias)
+    rows = stored.rows_of(cut)
+    codes, zeros = (blank((count, outputs // 8), np.uint32) for count in (rows, rows // group))
+    weight = Int4Weight(name, codes, zeros, blank((rows // group, outputs), np.float16), bias)
+    return replace(weight, order=np.arange(rows, dtype=np.int32) % inputs) if stored.ordered else weight

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from ..gpu.weights import DenseWeight, Int4Weight, Weight
+from ..gpu.weights import DenseWeight, Int4Weight, Int8Weight, Weight
 from .config import DTYPES, ModelConfig
 from .families import FAMILIES
-from .outline import Outline
+from .outline import Outline, usually_stored
+from .places import Place
 from .quantization import count_groups
-from .roles import LayerWeights
+from .roles import LayerWeights, assemble_layer
 from .sharding import Shard, whole
 
 CODE_DEVIATION = 4.64  # of a uniform code less a zero of 7 or 8
+BYTE_DEVIATION = 73.6
 
 
 class RandomWeights:
@@ -27,6 +30,8 @@ class RandomWeights:
     """
 
     def __init__(self, config: ModelConfig, seed: int = 0) -> None:
+        if config.quantization:  # rows that overlap in memory cannot be sorted
+            config = replace(config, quantization=replace(config.quantization, act_order=False))
         self._config = config
         self._seed = seed
         self._names = FAMILIES[config.family].names
@@ -44,25 +49,31 @@ class RandomWeights:
         return np.ones(self._config.hidden, np.float32)
 
     def layer(self, index: int, shard: Shard | None = None) -> LayerWeights:
-        shard = shard or whole(self._config)
-        linears = {
-            role: self._linear(self._names.of(index, role), *shape, biased=role in self._config.biases).cut(
-                shard.cut(role)
-            )
-            for role, shape in self._config.linear_shapes.items()
-        }
-        return LayerWeights(attention_norm=self.final_norm(), mlp_norm=self.final_norm(), **linears)
+        return assemble_layer(
+            self._config,
+            index,
+            shard,
+            matrix=lambda place, cut: self._linear(place).cut(cut),
+            norm=lambda _, size: np.ones(size, np.float32),
+            router=lambda name, *shape: self._dense(name, *shape, biased=False),
+        )
 
     def _table(self, name: str, shard: Shard | None) -> DenseWeight:
         config = self._config
         table = self._dense(name, config.vocab_size, config.hidden, biased=False)
         return table.cut((shard or whole(config)).cut("table"))
 
-    def _linear(self, name: str, outputs: int, inputs: int, *, biased: bool) -> Weight:
-        if self._config.group_size is None:
+    def _linear(self, place: Place) -> Weight:
+        (outputs, inputs), stored = place.shape, usually_stored(place)
+        name = place.module if place.shape == place.module_shape else f"{place.module}.{place.role}"
+        biased, rng = stored.biased, self._generator(name)
+        if stored.bits == 16:
             return self._dense(name, outputs, inputs, biased=biased)
-        rng = self._generator(name)
-        groups, words = count_groups(name, outputs, inputs, self._config.group_size), outputs // 8
+        if stored.bits == 8:
+            run = rng.integers(-127, 128, outputs + inputs, dtype=np.int8)
+            steps = (rng.uniform(0.8, 1.2, outputs) / (BYTE_DEVIATION * inputs**0.5)).astype(np.float32)
+            return Int8Weight(name, _windows(run, inputs), steps, _bias(rng, outputs) if biased else None)
+        groups, words = count_groups(name, outputs, inputs, stored.group), outputs // 8
         codes = rng.integers(1 << 32, size=inputs + words, dtype=np.uint32)
         zeros = 0x77777777 + (rng.integers(1 << 32, size=groups + words, dtype=np.uint32) & 0x11111111)
         scales = rng.uniform(0.8, 1.2, groups + outputs) / (CODE_DEVIATION * inputs**0.5)

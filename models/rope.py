@@ -9,22 +9,25 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from .families import Family
 from .json_file import Settings
 
 if TYPE_CHECKING:
     from .config import ModelConfig
 
-KINDS = ("default", "linear", "llama3", "yarn")
+KINDS = ("default", "linear", "dynamic", "llama3", "yarn")
 
 
 @dataclass(frozen=True, slots=True)
 class Rope:
-    """Pair i of a head of size D turns by base^(-2i/D) a position, unless scaling slows it.
+    """Pair i turns by base^(-i/pairs) a position, unless scaling slows it. A head's later pairs do not turn.
 
     `linear` slows every pair by `factor`. `llama3` and `yarn` count a pair's turns over `original_context`:
     under `slow_turns` it is slowed in full, over `fast_turns` not at all, and in between by a blend.
+    `dynamic` raises the base for a context that is longer than the original.
     """
 
+    pairs: int
     kind: str = "default"
     base: float = 10000.0
     factor: float = 1.0
@@ -34,37 +37,62 @@ class Rope:
     truncate: bool = True  # yarn's blend starts and ends on whole pairs
     attention_factor: float = 1.0  # multiplies cos and sin
 
+    def base_for(self, context: int) -> float:
+        if self.kind != "dynamic" or context <= self.original_context:
+            return self.base
+        stretch = self.factor * (context / self.original_context - 1) + 1
+        return self.base * math.pow(stretch, self.pairs / (self.pairs - 1))
 
-def read_rope(config: Settings, context: int) -> Rope:
+
+def read_rope(config: Settings, family: Family, context: int, head_size: int) -> Rope:
     """transformers 4 has `rope_scaling` beside `rope_theta`; 5 has everything in `rope_parameters`."""
     parameters, scaling = config.section("rope_parameters"), config.section("rope_scaling")
-    for settings in (config, parameters, scaling):
-        if settings.number("partial_rotary_factor", 1.0) != 1.0:
-            raise settings.fault("partial_rotary_factor", "1")
-    base = 10000.0
+    base, pairs = 10000.0 * config.positive("rope_ratio", 1), head_size // 2
     for settings in (config, parameters, scaling):  # the last to give it wins
-        base = settings.number("rope_theta", base)
-        if base <= 1:
-            raise settings.fault("rope_theta", "a number above 1")
+        base = _read_base(settings, "rope_theta", base)
+        if "partial_rotary_factor" in settings:
+            pairs = _read_pairs(settings, family, head_size)
 
     settings = scaling if scaling.values else parameters
+    if not settings.values and (rotary := config.section("rotary")).values:  # InternLM's spelling
+        base = _read_base(rotary, "base", base)
+        if rotary.choice("type", ("origin", "dynamic")) == "origin":
+            return Rope(pairs, "default", base)
+        return Rope(pairs, "dynamic", base, rotary.positive("scaling_factor", 1), context)
     unscaled = settings.values.keys() <= {"rope_theta", "partial_rotary_factor"}
     kind = settings.choice(settings.spelling("rope_type", "type"), KINDS, "default" if unscaled else None)
     if kind == "default":
-        return Rope(kind, base)
-    if kind == "linear":
-        return Rope(kind, base, settings.positive("factor"))
+        return Rope(pairs, kind, base)
+    if kind in ("linear", "dynamic"):
+        return Rope(pairs, kind, base, settings.positive("factor"), context)
 
     key = "original_max_position_embeddings"
     original = config.count(key, settings.count(key, context))
     if kind == "yarn":
-        return _with_yarn(
-            Rope(kind, base, settings.positive("factor", context / original), original), settings
-        )
+        factor = settings.positive("factor", context / original)
+        return _with_yarn(Rope(pairs, kind, base, factor, original), settings)
     slow, fast = settings.positive("low_freq_factor"), settings.positive("high_freq_factor")
     if fast < slow:
         raise settings.fault("high_freq_factor", f"at least low_freq_factor, {slow}")
-    return Rope(kind, base, settings.positive("factor"), original, slow, fast)
+    return Rope(pairs, kind, base, settings.positive("factor"), original, slow, fast)
+
+
+def _read_base(settings: Settings, key: str, default: float) -> float:
+    if (base := settings.number(key, default)) <= 1:
+        raise settings.fault(key, "a number above 1")
+    return base
+
+
+def _read_pairs(settings: Settings, family: Family, head_size: int) -> int:
+    key = "partial_rotary_factor"
+    pairs = settings.positive(key) * head_size / 2
+    if not family.adjacent_pairs and pairs != head_size / 2:
+        raise settings.fault(key, "1 for this model_type")
+    if pairs % 1 or not 2 <= pairs <= head_size / 2:
+        raise settings.fault(
+            key, f"a share of the head's {head_size} elements that is two or more whole pairs"
+        )
+    return int(pairs)
 
 
 def _with_yarn(rope: Rope, settings: Settings) -> Rope:
@@ -83,15 +111,16 @@ def _with_yarn(rope: Rope, settings: Settings) -> Rope:
 
 
 def rope_table(config: ModelConfig, positions: int) -> NDArray[np.float32]:
-    """[positions][head_size / 2][cos, sin]. Pair i is elements i and i + head_size / 2."""
-    rope, pairs = config.rope, config.head_size // 2
-    frequencies = rope.base ** -(np.arange(pairs) / pairs)
+    """[positions][stored_head_size / 2][cos, sin]. Pair i is element i of each half of a head."""
+    rope, pairs = config.rope, config.rope.pairs
+    frequencies = rope.base_for(config.context) ** -(np.arange(pairs) / pairs)
     slowed = _slowed_share(rope, frequencies)
     # In float32, an angle at position 100,000 would be out by 0.004.
     angles = np.outer(np.arange(positions), frequencies * (1 - slowed + slowed / rope.factor))
-    table = np.empty((positions, pairs, 2), np.float32)
-    table[..., 0] = np.cos(angles) * rope.attention_factor
-    table[..., 1] = np.sin(angles) * rope.attention_factor
+    table = np.empty((positions, config.stored_head_size // 2, 2), np.float32)
+    table[:, :pairs, 0] = np.cos(angles) * rope.attention_factor
+    table[:, :pairs, 1] = np.sin(angles) * rope.attention_factor
+    table[:, pairs:] = 1, 0
     return table
 
 
@@ -106,4 +135,4 @@ def _slowed_share(rope: Rope, frequencies: NDArray[np.float64]) -> NDArray[np.fl
             first, last = math.floor(first), math.ceil(last)
         first, last = max(first, 0), min(last, 2 * pairs - 1)
         return np.clip((np.arange(pairs) - first) / (last - first or 0.001), 0, 1)
-    return np.ones(pairs)
+    return np.full(pairs, float(rope.kind == "linear"))

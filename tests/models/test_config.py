@@ -91,13 +91,13 @@ def test_awq_is_detected_in_either_place(read):
     ],
 )
 def test_a_window_that_never_applies_is_accepted(read, changes):
-    assert read(**changes).context == 4096
+    assert read(**changes).windows == (None,) * 32
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, 'model_type is "gpt2", expected llama or qwen2'),
+        ({"model_type": "gpt2"}, 'model_type is "gpt2", expected llama or mistral or'),
         ({"hidden_size": None}, "hidden_size is null"),
         ({"vocab_size": "many"}, 'vocab_size is "many", expected a whole number'),
         ({"num_hidden_layers": 0}, "num_hidden_layers is 0"),
@@ -118,19 +118,19 @@ def test_a_window_that_never_applies_is_accepted(read, changes):
         ({"rope_scaling": {"factor": 2}}, "rope_scaling.rope_type is missing"),
         ({"rope_scaling": {"type": "linear"}}, "rope_scaling.factor is missing"),
         ({"rope_scaling": "yarn"}, 'rope_scaling is "yarn", expected an object'),
-        ({"sliding_window": 512}, "sliding_window is 512 in a context of 4096"),
-        (QWEN_WINDOW | {"max_window_layers": 31}, "sliding_window is 512"),
-        (QWEN_WINDOW | {"max_window_layers": 32, "layer_types": ["sliding_attention"]}, "sliding_window"),
+        ({"sliding_window": 512}, "sliding_window is 512, expected null"),
+        (QWEN_WINDOW | {"layer_types": ["sliding_attention"]}, "layer_types .* each of 32 layers"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000, expected at most 1024"),
         ({"layer_types": ["linear_attention"]}, "layer_types is .*linear_attention"),
-        ({"quantization_config": AWQ | {"quant_method": "gptq"}}, '"gptq", expected awq'),
+        ({"quantization_config": AWQ | {"quant_method": "fp8"}}, '"fp8", expected awq or gptq'),
         ({"quantization_config": {"bits": 4, "group_size": 64}}, "quant_method is missing"),
         ({"quantization_config": AWQ | {"version": "GEMV"}}, 'version is "GEMV", expected gemm'),
         ({"quantization_config": AWQ | {"format": "marlin"}}, 'format is "marlin"'),
         ({"quantization_config": AWQ | {"backend": "llm-awq"}}, 'backend is "llm-awq"'),
         ({"quantization_config": AWQ | {"bits": 8}}, "bits is 8, expected 4"),
-        ({"quantization_config": AWQ | {"group_size": -1}}, "group_size is -1, expected 32 or 64 or 128"),
+        ({"quantization_config": AWQ | {"group_size": 16}}, "group_size is 16, expected a multiple of 32"),
         ({"quantization_config": AWQ | {"zero_point": False}}, "zero_point is false"),
-        ({"files": {"quantize_config.json": {"bits": 4}}}, '"gptq", expected awq'),
+        ({"files": {"quantize_config.json": {"bits": 3}}}, "bits is 3, expected 4"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(read, changes, message):

@@ -167,7 +167,7 @@ def test_values_that_would_give_garbage_are_refused(tmp_path, name, values, mess
         ({"lm_head.weight": np.ones((320, 128), np.int8)}, "lm_head.weight is I8, expected F16"),
         ({f"{Q}.g_idx": np.ones(128, np.int32)}, f"{Q}.g_idx.* no place"),
         ({"model.layers.0.self_attn.q_norm.weight": half(64)}, "q_norm.weight.* no place"),
-        ({"model.layers.2.input_layernorm.weight": half(128)}, "3 layers.*num_hidden_layers is 2"),
+        ({"model.layers.2.input_layernorm.weight": half(128)}, "3 layers.*config.json has 2"),
     ],
 )
 def test_a_wrong_tensor_is_named_before_anything_loads(tmp_path, changes, message):
@@ -181,7 +181,7 @@ def test_a_wrong_tensor_is_named_before_anything_loads(tmp_path, changes, messag
     [
         ({"quantization_config": None}, "q_proj is quantized, but config.json has no quantization_config"),
         ({"quantization_config": {"quant_method": "awq", "group_size": 128}}, "192 inputs.*group size, 128"),
-        ({"num_hidden_layers": 10**9}, r"model\.layers\.2\..* is missing"),
+        ({"num_hidden_layers": 1000}, r"model\.layers\.2\..* is missing"),
     ],
 )
 def test_a_config_that_describes_other_weights_is_refused(tmp_path, changes, message):
