@@ -135,8 +135,8 @@ def test_a_server_that_cannot_fit_says_so_before_it_allocates(tmp_path):
 
 
 def test_loading_holds_about_one_staging_buffer_on_the_host(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "STAGING_BYTES", 256 << 10)
-    folder = write_checkpoint(tmp_path, group_size=128, hidden_size=1024, intermediate_size=4096, head_dim=64)
+    monkeypatch.setattr(records, "STAGING_BYTES", 300 << 10)
+    folder = write_checkpoint(tmp_path, group_size=128, hidden_size=4096, intermediate_size=1024, head_dim=64)
     config, device = read_config(folder), open_device(EMULATED[0])
     weights = open_weights(folder, config)
     device.kernels.load(records.repack_source(device.dtype, group) for group in (0, 128))
