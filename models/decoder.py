@@ -18,7 +18,7 @@ from ..gpu.tables import Tables
 from .config import ModelConfig
 from .exchange import Exchange, Rank
 from .layers import FUSED_NORM_ROWS as FUSED_NORM_ROWS
-from .layers import Activations, Input, load_layer, load_norm
+from .layers import Activations, Input, load_layer, load_norm, matrices
 from .roles import ModelWeights
 from .rope import rope_table
 from .sharding import Shard
@@ -72,7 +72,7 @@ class Decoder:
         self.loaded = weights if isinstance(weights, Loaded) else Loaded(device, config, weights, self.shard)
         self._exchange = Exchange(device, rank, capacity) if rank else None
         add_up = self._exchange.add_up if self._exchange else None
-        self._activations = Activations(device, self.config, capacity.rows, add_up)
+        self._activations = Activations(device, self.config, capacity.rows, add_up, self.loaded.layers)
         self._logits = device.empty((capacity.picks, config.vocab_size + config.vocab_size % 2), np.float32)
 
     def forward(
@@ -134,18 +134,17 @@ class Decoder:
         layers, rows, added = self.loaded.layers, self.capacity.rows, (Epilogue.RESIDUAL, Epilogue.PARTIAL)
         kinds = [(each.qkv.shape, each.o.shape, each.gate_up.shape, each.down.shape) for each in layers]
         for index in map(kinds.index, dict.fromkeys(kinds)):
-            layer, source = layers[index], weights.layer(index, self.shard)
-            yield MatmulUse(
-                layer.qkv, (source.q, source.k, source.v), (Epilogue.ACTIVATION,), rows, normed=True
-            )
-            yield MatmulUse(layer.o, (source.o,), added, rows)
-            yield MatmulUse(layer.gate_up, (source.gate, source.up), (Epilogue.SWIGLU,), rows, normed=True)
-            yield MatmulUse(layer.down, (source.down,), added, rows)
+            layer, parts = layers[index], matrices(weights.layer(index, self.shard))
+            yield MatmulUse(layer.qkv, parts["qkv"], (Epilogue.ACTIVATION,), rows, "qkv" not in layer.orders)
+            yield MatmulUse(layer.o, parts["o"], added, rows)
+            normed = "gate_up" not in layer.orders
+            yield MatmulUse(layer.gate_up, parts["gate_up"], (Epilogue.SWIGLU,), rows, normed)
+            yield MatmulUse(layer.down, parts["down"], added, rows)
         head = weights.head(self.shard) or weights.embedding(self.shard)
         yield MatmulUse(self.loaded.head, (head,), (Epilogue.FLOAT,), len(self._logits), normed=True)
 
     def _record_bytes(self, bits: int) -> int:
-        return record_type(bits, self.config.head_size, self.device.dtype).itemsize
+        return record_type(bits, self.config.stored_head_size, self.device.dtype).itemsize
 
     def _rope_table(self, session_len: int) -> NDArray[np.float32]:
         return rope_table(self.config, session_len)

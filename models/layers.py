@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import NybbleError
 from ..gpu.batch import Batch
 from ..gpu.device import Array, Device, Epilogue, Matrix, Norm, Normed, upload
 from ..gpu.kv_cache import LayerCache
 from ..gpu.tables import Tables
+from ..gpu.weights import Int4Weight, Weight
 from .config import ModelConfig
 from .roles import LayerWeights
 
@@ -19,8 +21,12 @@ from .roles import LayerWeights
 FUSED_NORM_ROWS = 8
 
 Input = Array | Normed[Array]
-# For calibration. It is shown what goes into "qkv", "o", "gate_up" and "down", and qkv's output as "heads".
+# For calibration. It sees what goes into "qkv", "o", "gate_up" and "down", and into attention, "heads".
 Observer = Callable[[str, Input], None]
+
+
+def _unobserved(name: str, value: Input) -> None:
+    pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +37,8 @@ class Layer:
     mlp_norm: Norm[Array]
     gate_up: Matrix
     down: Matrix
+    head_norm: Norm[Array] | None  # with a gain for queries and one for keys
+    orders: Mapping[str, Array]  # for each matrix that does not take its input as it comes
 
 
 def load_norm(device: Device, config: ModelConfig, gain: NDArray[np.float32]) -> Norm[Array]:
@@ -38,30 +46,75 @@ def load_norm(device: Device, config: ModelConfig, gain: NDArray[np.float32]) ->
 
 
 def load_layer(device: Device, config: ModelConfig, weights: LayerWeights) -> Layer:
+    if any(config.windows) or config.experts or config.head_size > 128:
+        raise NybbleError("sliding windows, experts and heads of 256 are not supported")
+    head_norm = None
+    if weights.q_norm is not None and weights.k_norm is not None:
+        head_norm = load_norm(device, config, np.stack([weights.q_norm, weights.k_norm]))
     return Layer(
         attention_norm=load_norm(device, config, weights.attention_norm),
-        qkv=device.load_matrix([weights.q, weights.k, weights.v]),
-        o=device.load_matrix([weights.o]),
         mlp_norm=load_norm(device, config, weights.mlp_norm),
-        gate_up=device.load_matrix([weights.gate, weights.up], gated=True),
-        down=device.load_matrix([weights.down]),
+        head_norm=head_norm,
+        orders={name: upload(device, order) for name, order in _orders(config, weights).items()},
+        **{
+            name: device.load_matrix(parts, gated=name == "gate_up")
+            for name, parts in matrices(weights).items()
+        },
     )
 
 
+def matrices(weights: LayerWeights) -> dict[str, list[Weight]]:
+    """The parts of each of a layer's four matrices, with their inputs in the order stored."""
+    parts = {
+        "qkv": [weights.q, weights.k, weights.v],
+        "o": [weights.o],
+        "gate_up": [weights.gate, weights.up],
+        "down": [weights.down],
+    }
+    return {
+        name: [replace(part, order=None) if isinstance(part, Int4Weight) else part for part in each]
+        for name, each in parts.items()
+    }
+
+
+def _orders(config: ModelConfig, weights: LayerWeights) -> dict[str, NDArray[np.int32]]:
+    firsts = {"qkv": weights.q, "o": weights.o, "gate_up": weights.gate}
+    orders = {n: w.order for n, w in firsts.items() if isinstance(w, Int4Weight) and w.order is not None}
+    if config.head_size < config.stored_head_size:
+        halves = np.arange(config.heads * config.stored_head_size, dtype=np.int32).reshape(
+            2 * config.heads, -1
+        )
+        real = halves[:, : config.head_size // 2].ravel()
+        orders["o"] = real[orders["o"]] if "o" in orders else real
+    return orders
+
+
 class Activations:
-    """The residual, and the buffers that a layer works in. `add_up` sums an array over the ranks, if any."""
+    """The residual, and the buffers that a layer works in."""
 
     def __init__(
-        self, device: Device, config: ModelConfig, rows: int, add_up: Callable[[Array], None] | None = None
+        self,
+        device: Device,
+        config: ModelConfig,
+        rows: int,
+        add_up: Callable[[Array], None] | None = None,
+        layers: Sequence[Layer] = (),
     ) -> None:
+        """`add_up` sums an array over the ranks. Some `layers` may be wider than the config says."""
         self._device, self._add_up = device, add_up
-        queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
+        heads, stored = config.heads + 2 * config.kv_heads, config.stored_head_size
+        padded = config.head_size < stored
+        gated = max([config.intermediate, *(layer.down.inputs for layer in layers)])
+        orders = (len(order) for layer in layers for order in layer.orders.values())
+        reordered = max([config.heads * config.head_size * padded, *orders])
         self.residual = device.empty((rows, config.hidden), np.float32)
         self._partial = device.empty((rows, config.hidden), np.float32)
         self._normed = device.empty((rows, config.hidden), device.dtype)
-        self._qkv = device.empty((rows, queries + 2 * keys), device.dtype)
-        self._attended = device.empty((rows, queries), device.dtype)
-        self._gated = device.empty((rows, config.intermediate), device.dtype)
+        self._qkv = device.empty((rows, heads * config.head_size), device.dtype)
+        self._heads = device.empty((rows, heads * stored), device.dtype) if padded or config.qk_norm else None
+        self._attended = device.empty((rows, config.heads * stored), device.dtype)
+        self._gated = device.empty((rows * gated,), device.dtype)
+        self._reordered = device.empty((rows * reordered,), device.dtype)
 
     def run(
         self,
@@ -73,26 +126,53 @@ class Activations:
         *,
         x: Input | None = None,
         next_norm: Norm[Array] | None = None,
-        observe: Observer = lambda name, value: None,
+        observe: Observer = _unobserved,
     ) -> Input:
         """Add the layer's work to the residual of the step's rows.
 
         Layers are chained by passing on, as `x`, what the last one returned: the residual under `next_norm`.
         """
-        device, rows = self._device, len(batch.rows)
-        qkv, attended, gated = self._qkv[:rows], self._attended[:rows], self._gated[:rows]
+        x = self.attention(layer, batch, tables, rope, cache, x=x, observe=observe)
+        return self.mlp(layer, x, next_norm=next_norm, observe=observe)
 
+    def attention(
+        self,
+        layer: Layer,
+        batch: Batch[Array],
+        tables: Tables[Array],
+        rope: Array,
+        cache: LayerCache[Array],
+        *,
+        x: Input | None = None,
+        observe: Observer = _unobserved,
+    ) -> Input:
+        device, rows = self._device, len(batch.rows)
+        qkv, attended = self._qkv[:rows], self._attended[:rows]
         x = Normed(self.residual[:rows], layer.attention_norm) if x is None else x
-        observe("qkv", x)
-        device.matmul(x, layer.qkv, qkv, Epilogue.ACTIVATION)
+        device.matmul(self._input(layer, "qkv", x, observe), layer.qkv, qkv, Epilogue.ACTIVATION)
+        if self._heads is not None:
+            device.prepare_heads(qkv, layer.head_norm, self._heads[:rows])
+            qkv = self._heads[:rows]
         observe("heads", qkv)
         device.attend(batch, tables, qkv, rope, cache, attended)
-        observe("o", attended)
-        x = self._add_and_norm(attended, layer.o, layer.mlp_norm)
-        observe("gate_up", x)
-        device.matmul(x, layer.gate_up, gated, Epilogue.SWIGLU)
+        return self._add_and_norm(self._input(layer, "o", attended, observe), layer.o, layer.mlp_norm)
+
+    def mlp(
+        self, layer: Layer, x: Input, *, next_norm: Norm[Array] | None = None, observe: Observer = _unobserved
+    ) -> Input:
+        gated = _first(self._gated, _rows(x), layer.down.inputs)
+        self._device.matmul(self._input(layer, "gate_up", x, observe), layer.gate_up, gated, Epilogue.SWIGLU)
         observe("down", gated)
         return self._add_and_norm(gated, layer.down, next_norm or layer.mlp_norm, wanted=bool(next_norm))
+
+    def _input(self, layer: Layer, name: str, x: Input, observe: Observer) -> Input:
+        """`x` in the order that the named matrix takes it."""
+        if (order := layer.orders.get(name)) is not None:
+            reordered = _first(self._reordered, _rows(x), len(order))
+            self._device.reorder(x, order, reordered)
+            x = reordered
+        observe(name, x)
+        return x
 
     def _add_and_norm(self, x: Array, matrix: Matrix, norm: Norm[Array], *, wanted: bool = True) -> Input:
         """Add x @ matrix.T to the residual, and return the residual normed for the next matmul."""
@@ -107,3 +187,11 @@ class Activations:
             self._add_up(partial)
         self._device.add_norm(partial, matrix.bias, residual, norm, normed)
         return normed
+
+
+def _first(buffer: Array, rows: int, width: int) -> Array:
+    return buffer[: rows * width].reshape(rows, width)
+
+
+def _rows(x: Input) -> int:
+    return len(x.residual if isinstance(x, Normed) else x)

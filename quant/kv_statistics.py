@@ -39,7 +39,9 @@ class KvStatistics:
 def join_statistics(parts: Sequence[KvStatistics], shards: Sequence[Shard]) -> KvStatistics:
     """The ranks that share a KV head saw the same keys, and each its own share of the queries."""
     model = shards[0].model
-    joined = {name: np.zeros((model.layers, model.kv_heads, model.head_size)) for name in parts[0].arrays()}
+    joined = {
+        name: np.zeros((model.layers, model.kv_heads, model.stored_head_size)) for name in parts[0].arrays()
+    }
     for part, shard in zip(parts, shards, strict=True):
         share = len(shard.heads) * model.kv_heads / (len(shard.kv_heads) * model.heads)
         for name, array in part.arrays().items():
@@ -54,7 +56,7 @@ def gather_statistics(decoder: Decoder, text: Sequence[int], openers: Sequence[i
 
     config = decoder.config
     keys = slice(config.heads, config.heads + config.kv_heads)
-    queries = squares[:, : config.heads].reshape(config.layers, config.kv_heads, -1, config.head_size)
+    queries = squares[:, : config.heads].reshape(config.layers, config.kv_heads, -1, config.stored_head_size)
     if not (finite := np.isfinite(squares + firsts).all(axis=(1, 2))).all():
         raise NybbleError(
             f"the keys or values of layer {finite.argmin()} are not finite in {decoder.device.dtype.name}: "
@@ -72,7 +74,7 @@ def gather_statistics(decoder: Decoder, text: Sequence[int], openers: Sequence[i
 def _moments(decoder: Decoder, texts: Sequence[Sequence[int]], skip: int) -> tuple[Channels, Channels]:
     """Each qkv channel's mean and mean square, over equally long texts less their first `skip` tokens."""
     device, config, length = decoder.device, decoder.config, len(texts[0])
-    moments = np.zeros((2, config.layers, config.heads + 2 * config.kv_heads, config.head_size))
+    moments = np.zeros((2, config.layers, config.heads + 2 * config.kv_heads, config.stored_head_size))
     chunk, slot_pages = min(CHUNK_TOKENS, decoder.capacity.rows), pages_for(length)
     work = replace(device.attention_work, use_decode=False)
 

@@ -37,7 +37,7 @@ def choose_bits(statistics: KvStatistics, config: ModelConfig, asked: int) -> li
 def make_formats(
     statistics: KvStatistics, config: ModelConfig, bits: list[int], session_len: int
 ) -> Iterator[KvFormat[NDArray[Any]]]:
-    size = config.head_size
+    size = config.stored_head_size
     # Random signs keep a pattern in the channels from lining up with one row of the Hadamard matrix.
     signs = np.where(np.random.PCG64(0).random_raw(size) & 1, -1, 1)
     # Key and query errors weigh least when each channel's spread is shared equally between them.

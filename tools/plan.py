@@ -12,7 +12,7 @@ import msgspec
 from ..gpu.choice import open_driver
 from ..gpu.cuda.detect import why_no_gpu
 from ..gpu.driver import SHARED_BYTES, Card
-from ..models.config import ModelConfig, read_config
+from ..models.config import ModelConfig, for_session, read_config
 from ..models.outline import Outline
 from ..models.roles import ModelWeights
 from ..models.source import resolve_model
@@ -39,7 +39,8 @@ def plan(model: str, as_json: bool, **flags: Unpack[EngineFlags]) -> None:
     It plans for cards of --gpu-memory-gib; without that, for this machine's, or if it has none, for H100s.
     """
     folder = resolve_model(model, weights=False, tokenizer=False)
-    options, config = EngineOptions(folder=str(folder), **flags), read_config(folder)
+    options = EngineOptions(folder=str(folder), **flags)
+    config = for_session(read_config(folder), options.session_len)
     sites, where = _sites(options)
     planner = Planner(options, config, _outline(folder, config, options), sites)
     planned = planner.plan()
@@ -52,7 +53,7 @@ def plan(model: str, as_json: bool, **flags: Unpack[EngineFlags]) -> None:
 
 def _outline(folder: Path, config: ModelConfig, options: EngineOptions) -> ModelWeights:
     """From the tensors' headers if they are at hand, which show any layer that was left unquantized."""
-    if options.random_weights or not any(folder.glob("*.safetensors")):
+    if options.random_weights or not any([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
         return Outline(config, config.tied_embeddings)
     return open_weights(folder, config).outline()
 

@@ -33,6 +33,11 @@ class DeviceArray:
             raise ValueError("a device array cannot be sliced with a step")
         return DeviceArray(self.address + rows.start * row_bytes, (len(rows), *self.shape[1:]), self.dtype)
 
+    def reshape(self, *shape: int) -> DeviceArray:
+        if math.prod(shape) != math.prod(self.shape):
+            raise ValueError(f"cannot reshape {self.shape} to {shape}")
+        return DeviceArray(self.address, shape, self.dtype)
+
     def view(self, dtype: DTypeLike) -> DeviceArray:
         """The same bytes as a flat array of another type."""
         kind = np.dtype(dtype)

@@ -15,12 +15,14 @@ from ...gpu.cuda.records import shape_of
 from ...gpu.device import Capacity, Device
 from ...gpu.driver import Driver
 from ...gpu.kv_cache import KV_BITS
+from ...gpu.selfcheck.adapters import check_adapters
 from ...gpu.selfcheck.kernels import check_kernels
 from ...gpu.selfcheck.ranks import check_rank_kernels
 from ...gpu.selfcheck.verdict import Verdict
-from ...models.config import read_config
+from ...models.config import for_session, read_config
 from ...models.decoder import Decoder, Loaded
 from ...models.exchange import Rank
+from ...models.layers import matrices
 from ...models.random_weights import RandomWeights
 from ...models.roles import ModelWeights
 from ...models.weights import open_weights
@@ -52,7 +54,7 @@ def start_runner(
     if options.tp != team.size:
         raise NybbleError(f"--tp is {options.tp}, and this command runs on one device: leave --tp out")
     folder = Path(options.folder)
-    config = read_config(folder)
+    config = for_session(read_config(folder), options.session_len)
     weights = RandomWeights(config) if options.random_weights else open_weights(folder, config)
     driver = driver or open_driver(options.device, options.cards[team.rank])
     collective = connect(driver, team) if team.size > 1 else None
@@ -99,8 +101,8 @@ def _open_device(
     room = memory.allocated - memory.weights - device.memory.used_bytes
     device.repacker.staging_bytes = min(device.repacker.staging_bytes, room)
 
-    layer = planner.outline.layer(0, planner.shards[team.rank])
-    groups = {0, planner.config.group_size or 0, *(shape_of([each]).group for each in (layer.o, layer.down))}
+    layer = matrices(planner.outline.layer(0, planner.shards[team.rank]))
+    groups = {0, planner.config.group_size or 0, *(shape_of(parts).group for parts in layer.values())}
     device.load_kernels(groups, _possible_bits(planner.options))
     device.kernels.load(RANK_SOURCES if team.size > 1 else ())
     return device
@@ -126,6 +128,7 @@ def _prove(
     clean = check_kernels(
         device, uses, decoder.loaded.embedding, source, kv_bits, smallest_only=smallest_only
     )
+    check_adapters(device, decoder.config.head_size)
     if team.size > 1:
         check_rank_kernels(device)
     finished("self-check")
@@ -162,7 +165,7 @@ def _make_runner(decoder: Decoder, planner: Planner, plan: Plan, team: Team) -> 
 def _summary(runner: Runner, options: EngineOptions, plan: Plan) -> str:
     decoder, limits, dtype = runner.decoder, runner.limits, runner.decoder.device.dtype.name
     pool = gib(limits.pages * decoder.page_bytes(runner.kv_bits))
-    stored = f"AWQ 4-bit in groups of {decoder.config.group_size}, " if decoder.config.group_size else ""
+    stored = f"{decoder.config.quantization}, " if decoder.config.quantization else ""
     ranks, each = (f"{options.tp} x ", " on rank 0") if options.tp > 1 else ("", "")
     economies = f", steps of {limits.step_tokens} tokens to save memory" if plan.tight else ""
     return (

@@ -49,7 +49,9 @@ class RankMemory:
 
 def capacity_of(shard: Shard, rows: int, slots: int, picks: int) -> Capacity:
     own = shard.config
-    return Capacity(rows, slots, picks, own.hidden, own.heads, own.kv_heads, own.head_size, own.vocab_size)
+    return Capacity(
+        rows, slots, picks, own.hidden, own.heads, own.kv_heads, own.stored_head_size, own.vocab_size
+    )
 
 
 class Tally:
@@ -86,7 +88,7 @@ class Tally:
     def _starting_bytes(self, decoder: Decoder, kv_bits: Sequence[int]) -> int:
         """A bound on what staging, the self-check and the KV statistics borrow before the pool is made."""
         capacity, config, loaded = decoder.capacity, decoder.config, self._loaded
-        heads = (config.heads + 2 * config.kv_heads) * config.head_size
+        heads = (config.heads + 2 * config.kv_heads) * config.stored_head_size
         plain_layers = config.layers if min(kv_bits) < PLAIN else 1
         attention = CHECK_PAGES * decoder.page_bytes([PLAIN] * plain_layers) + 4 * CHECK_ROWS * heads
         needs = [attention, 16 * 4 * config.vocab_size]
@@ -111,7 +113,7 @@ class Tally:
 
 class _DryDecoder(Decoder):
     def _rope_table(self, session_len: int) -> NDArray[np.float32]:
-        return blank((session_len, self.config.head_size // 2, 2), np.float32)
+        return blank((session_len, self.config.stored_head_size // 2, 2), np.float32)
 
 
 def _blank_format(bits: int, capacity: Capacity, session_len: int) -> KvFormat[NDArray[Any]]:
