@@ -5,16 +5,20 @@
 
 constexpr int PAGE_TOKENS = 64;
 
-struct Counts { int rows, page_writes, decode_items, prefill_items, picks; };
+struct Counts { int rows, page_writes, decode_items, prefill_items, picks, drafts; };
 
 // One token of the step: a row of every activation buffer.
 struct alignas(8) Row { int slot, position; };
 
+// The draft that a row reads in place of its slot's token, or -1.
+DEVICE int draft_of(const Counts* counts, const int* drafts, int row) { return row < counts->drafts ? drafts[row] : -1; }
+
 // A change to the page table, as an index into [slots][slot_pages].
 struct alignas(8) PageWrite { int index, page; };
 
-// One of `splits` neighbouring items that share out the pages of a one-token span.
-struct alignas(16) DecodeItem { int row, slot, position, first_page, stop_page, split, splits; };
+// One of `splits` neighbouring items that share out the pages of one row: a one-token span, or a token of a
+// span with drafts. Those read each other's keys and values, which are `stored` before attention begins.
+struct alignas(16) DecodeItem { int row, slot, position, first_page, stop_page, split, splits, stored; };
 
 // A tile of a longer span's queries. The span starts at `row`, and its queries are counted token by token,
 // through the heads that share one KV head.

@@ -55,10 +55,11 @@ KERNEL(THREADS) sample_draw(const Counts* counts, const Row* rows, const int* pi
 
   // The next step may be enqueued already, so even a failed row leaves a token that can be looked up.
   const bool finite = !isnan(so_far.log_sum);
-  if (!finite) token = 0;
+  const bool allowed = row.position + 1 < settings.prompt_len || so_far.best_score > -infinity();
+  if (!finite || !allowed) token = 0;
   int* next = tokens + size_t(row.slot) * session_len + row.position + 1;
   if (row.position + 1 < settings.prompt_len) token = *next;
   else if (row.position + 1 < session_len) *next = token;
-  picks[pick].token = finite ? token : NOT_FINITE;
+  picks[pick].token = !finite ? NOT_FINITE : allowed ? token : NO_TOKEN;
   picks[pick].logprob = logprob_of(logits[token], so_far);
 }

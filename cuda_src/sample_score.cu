@@ -1,8 +1,11 @@
-// scores = logits with penalties, and for each row the best score and the denominator of the logits' softmax.
-// Layouts and the work split are in sampling.cuh.
+// scores = logits with penalties, biases and masks, and for each row the best score and the denominator of the
+// logits' softmax. Layouts and the work split are in sampling.cuh.
 //
 // Penalties keep no state: a block counts, afresh, the request's tokens that fall in its slice.
 //
+//   biases     Bias   [slots]
+//   mask_of    i32    [picks]           the index of each pick's mask, or -1; null if there are never any
+//   masks      i32    [][vocab / 32 + 1]  a set bit allows its token
 //   summaries  f32x4  [picks][slices]   greatest logit, sum under it, best score, its token
 #include "sampling.cuh"
 
@@ -29,12 +32,32 @@ DEVICE float penalised(float logit, u32 seen, const Settings& settings) {
   return fminf(fmaxf(score, -1e30f), 1e30f);
 }
 
+// Change the slice's scores as the request asks, and find this thread's best again. Few rows need it, so the
+// usual pass knows nothing of it.
+DEVICE Candidate steer(float* scores, int known, const Bias& bias, int biases, int banned, const int* mask) {
+  __syncthreads();
+  for (int i = threadIdx.x; i < biases; i += THREADS)
+    if (const int token = bias.tokens[i]; token / SLICE == blockIdx.x) scores[token] += bias.values[i];
+  __syncthreads();
+  for (int i = threadIdx.x; i < banned; i += THREADS)
+    if (const int token = bias.banned[i]; token / SLICE == blockIdx.x) scores[token] = -infinity();
+  __syncthreads();
+  Candidate best = nobody();
+  for_slice(known, [&](int token) {
+    if (mask && !(mask[token / 32] >> token % 32 & 1)) scores[token] = -infinity();
+    else best = Better()(best, {scores[token], token});
+  });
+  return best;
+}
+
 KERNEL(THREADS) sample_score(const Counts* counts, const Row* rows, const int* picked, const Settings* slot_settings,
                              const int* tokens, int session_len, const float* logits, int stride, int vocab,
-                             int known, float* scores, float4* summaries, u32* counters, Progress* progress) {
+                             int known, const void* biases, const int* mask_of, const int* masks, float* scores,
+                             float4* summaries, u32* counters, Progress* progress) {
   __shared__ u32 seen[SLICE];
   const int pick = blockIdx.y, slices = gridDim.x;
   if (pick >= counts->picks) return;
+  const int mask = mask_of ? mask_of[pick] : -1;
   const Row row = rows[picked[pick]];
   const Settings settings = slot_settings[row.slot];
   logits += size_t(pick) * stride, scores += size_t(pick) * stride, summaries += pick * slices;
@@ -54,6 +77,10 @@ KERNEL(THREADS) sample_score(const Counts* counts, const Row* rows, const int* p
     scores[token] = score;
     if (token < known) best = Better()(best, {score, token});
   });
+  const int banned = row.position + 1 - settings.prompt_len < settings.min_tokens ? settings.banned : 0;
+  if (settings.biases || banned || mask >= 0)
+    best = steer(scores, known, static_cast<const Bias*>(biases)[row.slot], settings.biases, banned,
+                 mask < 0 ? nullptr : masks + size_t(mask) * (vocab / 32 + 1));
   sum = block_reduce<THREADS>(sum, Sum());
   best = block_reduce<THREADS>(best, Better());
   if (threadIdx.x == 0) summaries[blockIdx.x] = {max_logit, sum, best.value, __int_as_float(best.token)};

@@ -1,6 +1,6 @@
 // What the sampling kernels share. They run in this order, and none of them sorts:
 //
-//   sample_score    penalties, the best score, and the softmax's denominator
+//   sample_score    penalties, biases and masks, the best score, and the softmax's denominator
 //   sample_cutoff   top-k and top-p, as a bound on a token's distance below the best    (only if a row asks)
 //   sample_draw     the token, into the request's slot and out to the host
 //   sample_top      the likeliest tokens                                                (only if a row asks)
@@ -14,12 +14,20 @@
 #include "threads.cuh"
 
 constexpr int THREADS = 256, SLICE = 4096;
-constexpr int MAX_TOP_LOGPROBS = 20, NOT_FINITE = -1;
+constexpr int MAX_TOP_LOGPROBS = 20, MAX_BIASES = 1024, MAX_BANNED = 256;
+constexpr int NOT_FINITE = -1, NO_TOKEN = -2;
 
 struct Settings {  // for each slot
   u64 seed;
   float repetition_penalty, presence_penalty, frequency_penalty, temperature, top_p, min_p;
   int top_k, top_logprobs, prompt_len;
+  int biases, banned, min_tokens;  // how much of the slot's Bias is live, and the answer's length that ends the ban
+};
+
+struct Bias {  // for each slot
+  int tokens[MAX_BIASES];
+  float values[MAX_BIASES];
+  int banned[MAX_BANNED];
 };
 
 struct Pick {
@@ -30,7 +38,7 @@ struct Pick {
 };
 
 struct Progress {  // for each pick, from one kernel to the next
-  float best_score;
+  float best_score;  // a token that is not allowed scores minus infinity, and so does this if none is
   int best_token;
   float max_logit, log_sum;  // logprob = logit - max_logit - log_sum, and log_sum is NaN if a logit is not finite
   int cutoff;                // the greatest key that may be drawn
@@ -47,7 +55,8 @@ DEVICE int key_of(float distance) { return int(fminf(distance * KEY_ONE, KEYS));
 
 // Whether a pick is left to chance. Inside the prompt the next token is given.
 DEVICE bool is_drawn(const Settings& settings, Row row, const Progress& progress) {
-  return row.position + 1 >= settings.prompt_len && settings.temperature > 0 && !isnan(progress.log_sum);
+  return row.position + 1 >= settings.prompt_len && settings.temperature > 0 && !isnan(progress.log_sum) &&
+         progress.best_score > -infinity();
 }
 
 DEVICE float logprob_of(float logit, const Progress& progress) { return logit - progress.max_logit - progress.log_sum; }

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, repeat
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .spans import PAGE_TOKENS, Span, pages_for
+from .spans import PAGE_TOKENS, VERIFY_ROWS, Span, pages_for
 
 A = TypeVar("A")  # a device's array type
 
@@ -22,10 +24,10 @@ def _integers(fields: str) -> np.dtype[np.void]:
     return np.dtype([(name, np.int32) for name in fields.split()])
 
 
-COUNTS = _integers("rows page_writes decode_items prefill_items picks")
+COUNTS = _integers("rows page_writes decode_items prefill_items picks drafts")
 ROW = _integers("slot position")
 PAGE_WRITE = _integers("index page")
-DECODE_ITEM = _integers("row slot position first_page stop_page split splits padding")
+DECODE_ITEM = _integers("row slot position first_page stop_page split splits stored")
 PREFILL_ITEM = _integers("row slot start tokens first_query padding0 padding1 padding2")
 
 
@@ -35,6 +37,7 @@ class Batch(Generic[A]):
 
     counts: A
     picked: A  # the row of each pick
+    drafts: A  # int32, for the first rows: the draft that each reads, or -1. Empty if there can be none.
     page_writes: A
     decode_items: A
     prefill_items: A
@@ -49,6 +52,7 @@ class Extent:
     decode_items: int
     prefill_items: int
     picks: int
+    drafts: int = 0
 
     def of(self, batch: Batch[Any]) -> Batch[Any]:
         return replace(
@@ -57,6 +61,7 @@ class Extent:
             decode_items=batch.decode_items[: self.decode_items],
             prefill_items=batch.prefill_items[: self.prefill_items],
             picked=batch.picked[: self.picks],
+            drafts=batch.drafts[: self.drafts],
         )
 
 
@@ -68,19 +73,30 @@ class AttentionWork:
     wave: int  # the decode items that would just fill the card
     use_decode: bool = True  # the prefill kernel is slower for one token, but takes any span
 
-    def is_decode(self, span: Span) -> bool:
-        return span.stop - span.start == 1 and self.use_decode and self.group <= MAX_DECODE_GROUP
+    @property
+    def decodes(self) -> bool:
+        """Whether a span of one token, with any drafts after it, is for the decode kernel."""
+        return self.use_decode and self.group <= MAX_DECODE_GROUP
 
     def decode_items(self, spans: Sequence[tuple[int, Span]]) -> list[tuple[int, ...]]:
-        """Cut the contexts into runs of pages, just short enough that a small batch still fills the card."""
-        run = max(MIN_SPLIT_PAGES, -(-sum(pages_for(span.stop) for _, span in spans) // self.wave))
-        items: list[tuple[int, ...]] = []
+        """Cut each row's context into runs of pages, just short enough that a small batch fills the card."""
+        whole: list[tuple[int, ...]] = []
         for row, span in spans:
-            pages = pages_for(span.stop)
+            if not span.drafts:
+                whole.append((row, span.slot, span.start, 0, span.start // PAGE_TOKENS + 1, 0, 1, 0))
+                continue
+            for own, position in enumerate(range(span.start, span.stop), row):
+                whole.append((own, span.slot, position, 0, position // PAGE_TOKENS + 1, 0, 1, 1))
+        lengths = [item[4] for item in whole]
+        run = max(MIN_SPLIT_PAGES, -(-sum(lengths) // self.wave))
+        if max(lengths, default=0) <= run:
+            return whole
+        items: list[tuple[int, ...]] = []
+        for row, slot, position, _, pages, _, _, stored in whole:
             splits = -(-pages // run)
             for split in range(splits):
                 first, stop = pages * split // splits, pages * (split + 1) // splits
-                items.append((row, span.slot, span.start, first, stop, split, splits, 0))
+                items.append((row, slot, position, first, stop, split, splits, stored))
         return items
 
     def prefill_items(self, spans: Sequence[tuple[int, Span]]) -> list[tuple[int, ...]]:
@@ -92,10 +108,11 @@ class AttentionWork:
         ]
         return sorted(items, key=lambda item: -(item[2] + item[4] // self.group))
 
-    def most(self, rows: int, slots: int, picks: int) -> Extent:
-        """Room for any step of this size."""
-        spans = min(rows, slots)
-        return Extent(rows, spans + self.wave, spans + rows * self.group // PREFILL_QUERIES, picks)
+    def most(self, rows: int, slots: int, picks: int, *, drafts: bool = True) -> Extent:
+        """Room for any step of this size, or for any that has no drafts."""
+        spans, verified = min(rows, slots), min(rows, VERIFY_ROWS) if drafts else 0
+        prefill_items = spans + rows * self.group // PREFILL_QUERIES
+        return Extent(rows, max(spans, verified) + self.wave, prefill_items, picks, verified)
 
 
 class BatchWriter:
@@ -108,6 +125,7 @@ class BatchWriter:
         for count, dtype in (
             (1, COUNTS),
             (room.picks, np.dtype(np.int32)),
+            (room.drafts, np.dtype(np.int32)),
             (min(room.rows, room.decode_items + room.rows // PAGE_TOKENS), PAGE_WRITE),
             (room.decode_items, DECODE_ITEM),
             (room.prefill_items, PREFILL_ITEM),
@@ -117,7 +135,7 @@ class BatchWriter:
             end = start + count * dtype.itemsize
             self._sections.append((start, end, dtype))
         self.buffer = np.zeros(end, np.uint8)
-        self._host = self.views(self.buffer)
+        self._host = [self.buffer[start:stop].data for start, stop, _ in self._sections]
 
     def views(self, buffer: Any) -> Batch[Any]:
         """The tables within this buffer, or within its copy on a device."""
@@ -125,27 +143,34 @@ class BatchWriter:
 
     def write(self, spans: Sequence[Span], work: AttentionWork) -> tuple[Extent, NDArray[np.uint8]]:
         """What the step uses, and the part of the buffer that must be sent."""
-        rows: list[tuple[int, int]] = []
+        rows: list[int] = []  # like `writes`, pairs laid end to end
         picked: list[int] = []
-        writes: list[tuple[int, int]] = []
+        writes: list[int] = []
+        drafts: list[int] = []
         short: list[tuple[int, Span]] = []
         long: list[tuple[int, Span]] = []
+        row, decodes = 0, work.decodes
         for span in spans:
-            (short if work.is_decode(span) else long).append((len(rows), span))
-            rows.extend((span.slot, position) for position in range(span.start, span.stop))
-            picked.extend(range(len(rows) - span.picks, len(rows)))
+            length = span.stop - span.start
+            (short if decodes and length == 1 + len(span.drafts) else long).append((row, span))
+            if length == span.picks == 1:
+                rows += (span.slot, span.start)
+                picked.append(row)
+            else:
+                rows += chain.from_iterable(zip(repeat(span.slot), range(span.start, span.stop)))
+                picked += range(row + length - span.picks, row + length)
+            row += length
+            if span.drafts:
+                drafts += (*repeat(-1, row - len(span.drafts) - len(drafts)), *span.drafts)
             if span.new_pages:
                 first = span.slot * self._slot_pages + pages_for(span.stop) - len(span.new_pages)
-                writes.extend(enumerate(span.new_pages, first))
+                writes += chain.from_iterable(enumerate(span.new_pages, first))
         decode, prefill = work.decode_items(short), work.prefill_items(long)
 
-        host = self._host
-        host.counts[0] = (len(rows), len(writes), len(decode), len(prefill), len(picked))
-        host.picked[: len(picked)] = picked
-        host.page_writes[: len(writes)] = writes
-        host.decode_items[: len(decode)] = decode
-        host.prefill_items[: len(prefill)] = prefill
-        host.rows[: len(rows)] = rows
-        unused = (len(host.rows) - len(rows)) * ROW.itemsize
-        extent = Extent(len(rows), len(decode), len(prefill), len(picked))
-        return extent, self.buffer[: len(self.buffer) - unused]
+        counts = [row, len(writes) // 2, len(decode), len(prefill), len(picked), len(drafts)]
+        items = (list(chain.from_iterable(each)) for each in (decode, prefill))
+        for section, values in zip(self._host, (counts, picked, drafts, writes, *items, rows), strict=True):
+            if values:
+                struct.pack_into(f"{len(values)}i", section, 0, *values)
+        extent = Extent(row, len(decode), len(prefill), len(picked), len(drafts))
+        return extent, self.buffer[: self._sections[-1][0] + row * ROW.itemsize]

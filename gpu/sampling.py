@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 MAX_TOP_LOGPROBS = 20
 MAX_BIASES, MAX_BANNED = 1024, 256  # ids, for one request
 NOT_FINITE = -1  # in place of a token whose logits held a NaN or an infinity
+NO_TOKEN = -2  # or where the mask and the bans left none to choose
 
-# One choice of a token. Log-probabilities are the model's own, before penalties, temperature and filters.
+# One choice of a token. Log-probabilities are the model's own, whatever then shapes the choice.
 # Only the first `Sampling.top_logprobs` entries of the two lists are meaningful; the likeliest comes first.
 PICK = np.dtype(
     [
@@ -22,7 +24,7 @@ PICK = np.dtype(
 
 
 class Sampling(msgspec.Struct, frozen=True):
-    """Applied in this order: penalties, temperature, top-k, top-p, min-p. The defaults change nothing."""
+    """Applied in this order: penalties, `Bias` and `Masks`, temperature, top-k, top-p, min-p."""
 
     repetition_penalty: float = 1.0  # on tokens of the prompt and the answer
     presence_penalty: float = 0.0  # on tokens of the answer
@@ -33,3 +35,31 @@ class Sampling(msgspec.Struct, frozen=True):
     min_p: float = 0.0
     seed: int = 0  # in [0, 2**64); a draw depends on the seed, the position and the logits alone
     top_logprobs: int = 0  # how many of the likeliest tokens to report
+
+
+class Bias(msgspec.Struct, frozen=True):
+    """What a request says about particular ids."""
+
+    added: dict[int, float] = {}  # to their scores
+    banned: tuple[int, ...] = ()
+    min_tokens: int = 0  # the ban ends once the answer has this many
+
+    def within(self, known: int) -> Bias:
+        """Without the ids that could never be sampled."""
+        added = {id: value for id, value in self.added.items() if 0 <= id < known}
+        return Bias(added, tuple(id for id in self.banned if 0 <= id < known), self.min_tokens)
+
+
+NO_BIAS = Bias()
+
+
+class Masks(msgspec.Struct, frozen=True):
+    """The tokens that some of a step's picks may choose from."""
+
+    picks: list[int]
+    bits: NDArray[np.int32]  # [len(picks)][mask_words]: token t is bit t % 32 of word t // 32
+
+
+def mask_words(vocab_size: int) -> int:
+    """With room for one more id, which is a grammar's end of text."""
+    return vocab_size // 32 + 1

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import msgspec
+
 PAGE_TOKENS = 64
 MAX_GRAPH_ROWS = 512
+MAX_DRAFTS = 7  # with the token before them, they fill the tile of the matmul that one token pays for
+VERIFY_ROWS = 48  # the most in a step that has drafts: up to here, a GPU's time goes on reading the weights
 
 
-@dataclass(frozen=True, slots=True)
-class Span:
+class Span(msgspec.Struct, frozen=True, gc=False):
     """Positions [start, stop) of the request in one slot. A decode is a span of length one.
 
     The last `picks` positions each yield the token that follows them, with its log-probability. Inside the
     prompt that is the prompt's own next token. Past it the token is sampled, and stored in the slot for
     the next step to read.
+
+    The last positions may read `drafts`, which are guesses, in place of the slot's tokens. Then every
+    position is picked, and the slot's next span starts after the last one that read a right guess.
     """
 
     slot: int
@@ -22,6 +28,7 @@ class Span:
     stop: int
     picks: int
     new_pages: tuple[int, ...] = ()  # the slot's last pages, which make it ceil(stop / PAGE_TOKENS) long
+    drafts: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +42,7 @@ class Limits:
     step_picks: int  # picks in one step, at least `slots`
     # A larger step keeps a GPU busy for longer than Python takes to launch it, and padding would cost more.
     graph_rows: int = MAX_GRAPH_ROWS
+    drafts: int = 0  # the most in a span; 0 is no speculation
 
     @property
     def pool_tokens(self) -> int:

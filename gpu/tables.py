@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Generic
+from typing import Any, Generic
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .batch import A
-from .sampling import Sampling
+from .sampling import MAX_BANNED, MAX_BIASES, NO_BIAS, Bias, Masks, Sampling, mask_words
 
 _FLOATS = ("repetition_penalty", "presence_penalty", "frequency_penalty", "temperature", "top_p", "min_p")
-_INTEGERS = ("top_k", "top_logprobs", "prompt_len")
+_INTEGERS = ("top_k", "top_logprobs", "prompt_len", "biases", "banned", "min_tokens")
 
 # Mirrored in cuda_src/sampling.cuh.
 SETTINGS = np.dtype(
@@ -23,6 +23,9 @@ SETTINGS = np.dtype(
     ],
     align=True,
 )
+BIAS = np.dtype(
+    [("tokens", np.int32, MAX_BIASES), ("values", np.float32, MAX_BIASES), ("banned", np.int32, MAX_BANNED)]
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,19 +33,56 @@ class Tables(Generic[A]):
     tokens: A  # int32 [slots][session_len], the prompt and then the answer
     pages: A  # int32 [slots][slot_pages], where the keys and values of each run of positions lie
     settings: A  # SETTINGS [slots]
+    biases: A | None = None  # BIAS [slots]; the settings say how much of each is live
+    mask_of: A | None = None  # int32 [picks], for this step: the index of each pick's mask, or -1
+    masks: A | None = None  # int32, `mask_words` for each
 
 
-def settings_row(sampling: Sampling, prompt_len: int) -> NDArray[np.void]:
+def settings_row(sampling: Sampling, prompt_len: int, bias: Bias = NO_BIAS) -> NDArray[np.void]:
     # Keeping only the best token is the greedy choice. Saying so settles ties as greedy does, at no cost.
     temperature = 0.0 if sampling.top_k == 1 or sampling.top_p == 0 else sampling.temperature
     penalties = (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty)
-    filters = (sampling.top_p, sampling.min_p, min(sampling.top_k, 2**31 - 1))
+    filters = (sampling.top_p, sampling.min_p, _clamped(sampling.top_k))
+    lengths = (prompt_len, len(bias.added), len(bias.banned), _clamped(bias.min_tokens))
     return np.array(
-        [(sampling.seed, *penalties, temperature, *filters, sampling.top_logprobs, prompt_len)], SETTINGS
+        [(sampling.seed, *penalties, temperature, *filters, sampling.top_logprobs, *lengths)], SETTINGS
     )
+
+
+def bias_row(bias: Bias) -> NDArray[np.void]:
+    row = np.zeros(1, BIAS)
+    row["tokens"][0, : len(bias.added)] = list(bias.added)
+    row["values"][0, : len(bias.added)] = np.clip(list(bias.added.values()), -1e30, 1e30)
+    row["banned"][0, : len(bias.banned)] = bias.banned
+    return row
 
 
 def is_plain(sampling: Sampling) -> bool:
     """Whether the request needs neither a cutoff nor a list of the likeliest tokens."""
     cuts = sampling.temperature > 0 and (sampling.top_k > 1 or sampling.top_p < 1)
     return not cuts and sampling.top_logprobs == 0
+
+
+def _clamped(count: int) -> int:
+    return min(max(count, 0), 2**31 - 1)
+
+
+class MaskWriter:
+    """Lays out `mask_of` and then the masks, for one copy. They hold until the next is written."""
+
+    def __init__(self, picks: int, vocab_size: int) -> None:
+        self._picks, self._words = picks, mask_words(vocab_size)
+        self.size = picks * (1 + self._words)
+        self.in_use = False
+
+    def views(self, buffer: Any) -> tuple[Any, Any]:
+        return buffer[: self._picks], buffer[self._picks :]
+
+    def write(self, masks: Masks | None) -> NDArray[np.int32]:
+        """The part of the buffer that must be sent."""
+        self.in_use = masks is not None
+        mask_of = np.full(self._picks, -1, np.int32)
+        if masks is None:
+            return mask_of
+        mask_of[masks.picks] = np.arange(len(masks.picks))
+        return np.concatenate([mask_of, masks.bits.reshape(len(masks.picks) * self._words)])

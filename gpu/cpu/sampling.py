@@ -1,14 +1,15 @@
-"""Sampling by its definition, with a sort. The noise is the kernels' own, so seeds carry over."""
+"""Sampling by its definition, with a sort for top-p. The noise is the kernels' own, so seeds carry over."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..batch import Batch
-from ..sampling import NOT_FINITE
+from ..sampling import NO_TOKEN, NOT_FINITE, mask_words
 from ..tables import Tables
 from .matmul import Floats
 
@@ -17,34 +18,55 @@ MAX_DISTANCE = 32  # tokens this far below the best, after temperature, are neve
 
 
 def sample(batch: Batch[Any], tables: Tables[Any], logits: Floats, picks: NDArray[Any], known: int) -> None:
+    words = mask_words(logits.shape[1])
     for index, row in enumerate(batch.picked[: batch.counts[0]["picks"]]):
         slot, position = batch.rows[row].item()
-        pick(logits[index], known, tables.settings[slot], tables.tokens[slot], position, picks[index])
+        bias, mask = None if tables.biases is None else tables.biases[slot], None
+        if tables.mask_of is not None and tables.masks is not None and (own := tables.mask_of[index]) >= 0:
+            mask = tables.masks[own * words : (own + 1) * words]
+        settings, tokens = tables.settings[slot], tables.tokens[slot]
+        pick(logits[index], known, settings, tokens, position, picks[index], bias, mask)
 
 
 def pick(
-    logits: Floats, known: int, settings: Any, tokens: NDArray[np.int32], position: int, out: Any
+    logits: Floats,
+    known: int,
+    settings: Any,
+    tokens: NDArray[np.int32],
+    position: int,
+    out: Any,
+    bias: Any = None,
+    mask: NDArray[np.int32] | None = None,
 ) -> None:
     """Fill one PICK with the token that follows `position` in a slot's `tokens`."""
-    finite = bool(np.isfinite(logits).all())
-    if position + 1 < settings["prompt_len"]:
+    best = int(logits.argmax())  # which takes a NaN for the greatest
+    answered = position + 1 - int(settings["prompt_len"])
+    if not (math.isfinite(logits[best]) and math.isfinite(logits.min())):
+        token = NOT_FINITE
+    elif answered < 0:
         token = int(tokens[position + 1])
     else:
-        scores = _penalised(logits, settings, tokens[: position + 1])[:known]
-        token = _draw(scores, settings, position) if finite else 0
-        tokens[position + 1 : position + 2] = token  # an empty slice at the end of the session
-    out["token"] = token if finite else NOT_FINITE
-    if not finite:
-        return
+        scores = _steered(
+            _penalised(logits, settings, tokens[: position + 1]), settings, answered, bias, mask
+        )
+        top = best if scores is logits and best < known else int(scores[:known].argmax())
+        token = NO_TOKEN if scores[top] == -np.inf else _draw(scores[:known], top, settings, position)
+    if answered >= 0:
+        tokens[position + 1 : position + 2] = max(token, 0)  # an empty slice at the end of the session
+    out["token"] = token
+    if token >= 0:
+        _report(logits, best, known, min(int(settings["top_logprobs"]), known), out)
 
-    shifted = logits - logits.max()
-    log_sum = np.log(np.exp(shifted).sum())
-    out["logprob"] = shifted[token] - log_sum
-    if wanted := min(int(settings["top_logprobs"]), known):
+
+def _report(logits: Floats, best: int, known: int, wanted: int, out: Any) -> None:
+    weights = logits - logits[best]
+    log_sum = np.log(np.exp(weights, out=weights).sum())
+    out["logprob"] = logits[out["token"]] - logits[best] - log_sum
+    if wanted:
         contenders = np.flatnonzero(logits[:known] >= np.partition(logits[:known], -wanted)[-wanted])
         top = contenders[np.argsort(-logits[contenders], kind="stable")[:wanted]]
         out["top_tokens"][:wanted] = top
-        out["top_logprobs"][:wanted] = shifted[top] - log_sum
+        out["top_logprobs"][:wanted] = logits[top] - logits[best] - log_sum
 
 
 def _penalised(logits: Floats, settings: Any, tokens: NDArray[np.int32]) -> Floats:
@@ -60,12 +82,46 @@ def _penalised(logits: Floats, settings: Any, tokens: NDArray[np.int32]) -> Floa
     return np.clip(scores, -1e30, 1e30)
 
 
-def _draw(scores: Floats, settings: Any, position: int) -> int:
-    if settings["temperature"] == 0:
-        return int(scores.argmax())
-    distances = (scores.max() - scores).astype(np.float64) / float(settings["temperature"])
-    kept = np.flatnonzero((distances < MAX_DISTANCE) & (distances <= _cutoff(distances, settings)))
-    return int(kept[np.argmax(gumbel(settings["seed"], position, kept) - distances[kept])])
+def _steered(
+    scores: Floats, settings: Any, answered: int, bias: Any, mask: NDArray[np.int32] | None
+) -> Floats:
+    biases, banned = settings["biases"], settings["banned"] if answered < settings["min_tokens"] else 0
+    if biases or banned:
+        scores = scores.copy()
+        scores[bias["tokens"][:biases]] += bias["values"][:biases]
+        scores[bias["banned"][:banned]] = -np.inf
+    if mask is None:
+        return scores
+    allowed = np.unpackbits(mask.view(np.uint8), count=len(scores), bitorder="little")
+    return np.where(allowed.view(bool), scores, -np.inf)
+
+
+def _draw(scores: Floats, best: int, settings: Any, position: int) -> int:
+    temperature = settings["temperature"]
+    if temperature == 0:
+        return best
+    stream = _stream(int(settings["seed"]), position)
+    if settings["top_k"] > 0 or settings["top_p"] < 1 or settings["min_p"] > 0:
+        distances = (scores[best] - scores).astype(np.float64) / float(temperature)
+        kept = np.flatnonzero(distances <= _cutoff(distances, settings))
+    else:
+        kept = _rivals(scores, best, temperature, stream)
+    distances = (scores[best] - scores[kept]).astype(np.float64) / float(temperature)
+    return int(
+        kept[np.argmax(np.where(distances < MAX_DISTANCE, _gumbel(stream, kept) - distances, -np.inf))]
+    )
+
+
+def _rivals(scores: Floats, best: int, temperature: float, stream: int) -> NDArray[np.intp]:
+    """The few tokens whose noise might lift them to the best one's, found with no logarithms.
+
+    Noise is at most -log(uniform), so a token needs uniform <= exp(-distance - the best one's noise).
+    """
+    bounds = scores - scores[best]
+    bounds /= temperature
+    bounds += np.float32(math.log(2.0**32 * 1.01) - _gumbel(stream, np.array([best]))[0])  # 1% for rounding
+    bits = _bits(stream, np.arange(len(scores), dtype=np.uint64))
+    return np.flatnonzero(bits.astype(np.float32) <= np.exp(bounds, out=bounds))
 
 
 def _cutoff(distances: NDArray[np.float64], settings: Any) -> float:
@@ -80,16 +136,29 @@ def _cutoff(distances: NDArray[np.float64], settings: Any) -> float:
     return float(min(cutoff, -np.log(settings["min_p"])))
 
 
-def gumbel(seed: int, position: int, tokens: NDArray[np.intp]) -> NDArray[np.float64]:
-    """Mirrored in cuda_src/sample_draw.cu."""
-    stream = _splitmix64(_splitmix64(np.array([seed], np.uint64)) + np.uint64(position))
-    bits = _splitmix64(stream + tokens.astype(np.uint64) * GOLDEN) >> np.uint64(32)
-    noise: NDArray[np.float64] = -np.log(-np.log1p(-np.minimum((bits + 0.5) * 2.0**-32, 1 - 2.0**-24)))
+def _stream(seed: int, position: int) -> int:
+    """The noise is mirrored in cuda_src/sample_draw.cu."""
+    return int(_mix(_mix(np.array([seed], np.uint64) + GOLDEN) + np.uint64(position) + GOLDEN)[0])
+
+
+def _gumbel(stream: int, tokens: NDArray[np.intp]) -> NDArray[np.float64]:
+    uniform = np.minimum((_bits(stream, tokens.astype(np.uint64)) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    noise: NDArray[np.float64] = -np.log(-np.log1p(-uniform))
     return noise
 
 
-def _splitmix64(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    x = x + GOLDEN
-    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return x ^ x >> np.uint64(31)
+def _bits(stream: int, tokens: NDArray[np.uint64]) -> NDArray[np.uint32]:
+    """The high half of splitmix64(stream + token * GOLDEN). It overwrites `tokens`."""
+    tokens *= GOLDEN
+    tokens += np.uint64((stream + int(GOLDEN)) % 2**64)
+    return _mix(tokens).view(np.uint32)[1::2]
+
+
+def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """splitmix64 after its addition of GOLDEN, in place."""
+    shifted = np.empty_like(x)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        x ^= np.right_shift(x, shift, out=shifted)
+        x *= np.uint64(factor)
+    x ^= np.right_shift(x, 31, out=shifted)
+    return x

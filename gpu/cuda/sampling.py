@@ -68,7 +68,8 @@ class Sampler:
             "logits": logits,
             "summaries": self._summaries,
         }
-        kernels[SCORE].launch(grid, vocab=self._vocab, **with_tokens)
+        steering = {"biases": tables.biases, "mask_of": tables.mask_of, "masks": tables.masks}
+        kernels[SCORE].launch(grid, vocab=self._vocab, **steering, **with_tokens)
         if not plain:
             for by_mass, fine in product((False, True), repeat=2):
                 kernels[CUTOFF].launch(

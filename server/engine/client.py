@@ -82,14 +82,16 @@ class Engine:
         self._listener = asyncio.create_task(self._listen())
 
     @classmethod
-    async def start(cls, options: EngineOptions, pieces: Awaitable[Pieces] | None = None) -> Self:
+    async def start(
+        cls, options: EngineOptions | Awaitable[EngineOptions], pieces: Awaitable[Pieces] | None = None
+    ) -> Self:
         """Return once the model is loaded and checked. A failed or cancelled start leaves no process.
 
-        The engine starts while `pieces` is awaited. Without them, a request that has a grammar fails.
+        The engine starts while the arguments are awaited. Without `pieces`, any grammar is an error.
         """
         child = await Child.spawn()
         try:
-            child.send(options)
+            child.send(options if isinstance(options, EngineOptions) else await options)
             child.send(None if pieces is None else await pieces)
             report = await child.receive()
         except BaseException:

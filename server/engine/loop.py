@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import operator
+import time
 from collections.abc import Sequence
 from dataclasses import astuple, replace
 from typing import Protocol
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from ...gpu.sampling import Sampling
+from ...gpu.sampling import NO_BIAS, Bias, Masks, Sampling
 from ...gpu.spans import Limits, Span
-from .messages import Generate, Output, Stats, Token
-from .scheduler import Scheduler, Step
+from .guides import Guides
+from .messages import Generate, Output, Pieces, Stats, Token
+from .request import Step
+from .scheduler import Scheduler
+
+COMPILE_WAIT_SECONDS = 0.002  # with only grammars to wait for, `step` returns this often for new commands
 
 
 class PendingStep(Protocol):
@@ -28,16 +34,29 @@ class StepRunner(Protocol):
     def limits(self) -> Limits: ...
 
     def admit(
-        self, slot: int, tokens: Sequence[int], prompt_len: int, pages: Sequence[int], sampling: Sampling
+        self,
+        slot: int,
+        tokens: Sequence[int],
+        prompt_len: int,
+        pages: Sequence[int],
+        sampling: Sampling,
+        bias: Bias = NO_BIAS,
     ) -> None: ...
 
-    def submit(self, spans: Sequence[Span]) -> PendingStep: ...
+    def submit(self, spans: Sequence[Span]) -> PendingStep:
+        """`forward`, and then `sample` with no masks."""
+
+    def forward(self, spans: Sequence[Span]) -> None: ...
+
+    def sample(self, masks: Masks | None) -> PendingStep: ...
 
 
 class StepLoop:
     """Add requests at any time, and call `step` while it is `busy`. It starts with an empty prefix cache."""
 
-    def __init__(self, runner: StepRunner, limits: Limits | None = None) -> None:
+    def __init__(
+        self, runner: StepRunner, limits: Limits | None = None, pieces: Pieces | None = None
+    ) -> None:
         """`limits` confines the loop to part of the runner, so that a check can bring on preemption."""
         limits = limits or runner.limits
         if any(map(operator.gt, astuple(replace(limits, graph_rows=0)), astuple(runner.limits))):
@@ -46,10 +65,13 @@ class StepLoop:
         self._scheduler = Scheduler(limits)
         self._in_flight: tuple[Step, PendingStep] | None = None
         self._outputs: list[Output] = []  # for the next `step` to return
+        self._guides = Guides(pieces)
+        self._arrivals: dict[int, float] = {}  # of requests that have had no step
+        self._queue_seconds: dict[int, float] = {}  # of those that have had a step, and no output
 
     @property
     def busy(self) -> bool:
-        return self._scheduler.busy or self._in_flight is not None or bool(self._outputs)
+        return self._scheduler.busy or bool(self._in_flight or self._outputs or self._guides.compiling)
 
     @property
     def preemptions(self) -> int:
@@ -62,33 +84,87 @@ class StepLoop:
 
     @property
     def stats(self) -> Stats:
-        return self._scheduler.stats
+        stats = self._scheduler.stats
+        if compiling := len(self._guides.compiling):
+            return msgspec.structs.replace(stats, waiting=stats.waiting + compiling)
+        return stats
 
     def add(self, request: Generate) -> None:
-        if output := self._scheduler.add(request):
-            self._outputs.append(output)
+        self._arrivals[request.id] = time.monotonic()
+        if request.grammar is None:
+            self._queue(request)
+        else:
+            self._guides.add(request, request.grammar)
 
     def cancel(self, id: int) -> None:
-        self._scheduler.cancel(id)
+        self._forget(id)
         self._outputs = [output for output in self._outputs if output.id != id]
 
     def step(self) -> list[Output]:
-        """Submit a step, then wait for the one before it and return that one's outputs."""
-        earlier, self._in_flight = self._in_flight, self._submit()
+        """Submit a step, and return the outputs of the one before, which is waited for as late as can be."""
+        if self._guides.compiling:
+            idle = not (self._scheduler.busy or self._in_flight or self._outputs)
+            for compiled in self._guides.compiled(COMPILE_WAIT_SECONDS if idle else 0):
+                self._queue(compiled)
+        if self._in_flight and self._in_flight[0].drafted:
+            self._commit()
+
+        step, pending, guided = self._plan(), None, self._guides.active
+        if guided and any(request.id in guided for request in step.requests):
+            # A mask needs the token before it, and the forward pass does not: it runs while they are made.
+            self._runner.forward(step.spans)
+            self._commit()
+            pending = self._runner.sample(self._guides.masks(step))
+        else:
+            if step.spans:
+                pending = self._runner.submit(step.spans)
+            self._commit()
+        self._in_flight = (step, pending) if pending else None
         outputs, self._outputs = self._outputs, []
-        if earlier:
-            step, pending = earlier
-            outputs += self._scheduler.commit(step, _read_picks(step, pending.result()))
         return outputs
 
-    def _submit(self) -> tuple[Step, PendingStep] | None:
+    def _queue(self, request: Generate | Output) -> None:
+        if output := self._scheduler.add(request) if isinstance(request, Generate) else request:
+            self._forget(output.id)
+            self._outputs.append(output)
+
+    def _forget(self, id: int) -> None:
+        self._scheduler.cancel(id)
+        self._guides.drop(id)
+        self._arrivals.pop(id, None)
+        self._queue_seconds.pop(id, None)
+
+    def _plan(self) -> Step:
         step = self._scheduler.plan()
         for new in step.admissions:
-            self._runner.admit(new.slot, new.tokens, new.prompt_len, new.pages, new.sampling)
-        return (step, self._runner.submit(step.spans)) if step.spans else None
+            own = new.request
+            self._runner.admit(own.slot, new.tokens, own.prompt_len, new.pages, own.sampling, own.bias)
+            if own.id in self._arrivals:
+                self._queue_seconds[own.id] = time.monotonic() - self._arrivals.pop(own.id)
+        return step
+
+    def _commit(self) -> None:
+        """Wait for the step in flight, if there is one, and keep its outputs."""
+        if not self._in_flight:
+            return
+        (step, pending), self._in_flight = self._in_flight, None
+        outputs = self._scheduler.commit(step, _read_picks(step, pending.result()))
+        if self._guides.active or self._queue_seconds:
+            outputs = list(map(self._amend, outputs))
+        self._outputs += outputs
+
+    def _amend(self, output: Output) -> Output:
+        """With what the scheduler knows nothing of: the clock and the grammar."""
+        if output.id in self._queue_seconds:
+            output = msgspec.structs.replace(output, queue_seconds=self._queue_seconds.pop(output.id))
+        if guide := self._guides.active.get(output.id):
+            output = guide.follow(output)
+            if output.finish:
+                self._forget(output.id)
+        return output
 
 
-def _read_picks(step: Step, rows: NDArray[np.void]) -> list[Token]:
+def _read_picks(step: Step, rows: NDArray[np.void]) -> tuple[Token, ...]:
     """Convert whole columns at once, and the lists of likeliest tokens only for those who asked."""
     picks = list(map(Token, rows["token"].tolist(), rows["logprob"].tolist()))
     taken = 0
@@ -101,4 +177,4 @@ def _read_picks(step: Step, rows: NDArray[np.void]) -> list[Token]:
                 picks[index] = Token(
                     picks[index].id, picks[index].logprob, tuple(zip(ids, logprobs, strict=True))
                 )
-    return picks
+    return tuple(picks)

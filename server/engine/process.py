@@ -14,14 +14,16 @@ import threading
 import traceback
 from contextlib import suppress
 from functools import partial
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 
 from ... import NybbleError
-from .loop import StepLoop
 from .messages import EngineOptions, Failed, Generate, News, Pieces
 from .wire import Channel, Command, FrontGone
+
+if TYPE_CHECKING:
+    from .loop import StepLoop
 
 
 def main() -> None:
@@ -62,6 +64,7 @@ def serve(channel: Channel, loop: StepLoop) -> NoReturn:
 
 def _start(channel: Channel) -> StepLoop:
     # Here, so that the front hears of a library that fails to load.
+    from .loop import StepLoop
     from .ranks.group import RankGroup
     from .ranks.launch import start_model
 
@@ -73,7 +76,7 @@ def _start(channel: Channel) -> StepLoop:
         for rank, orders in enumerate(runner.children.orders):
             channel.watch(orders.fileno(), partial(runner.children.receive, rank))
     channel.send(msgspec.structs.replace(ready, pages=runner.limits.pages))
-    return StepLoop(runner)
+    return StepLoop(runner, pieces=pieces)
 
 
 def _exit_with(front: socket.socket) -> NoReturn:

@@ -1,4 +1,7 @@
-"""Turns the scheduler's spans into work on a device: one copy in, two graphs, one copy out."""
+"""Turns the scheduler's spans into work on a device: one copy in, two graphs, one copy out.
+
+A step that has masks sends them in one more copy, between the graphs.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,10 +18,12 @@ from ...gpu.batch import BatchWriter, Extent
 from ...gpu.device import upload
 from ...gpu.driver import Graph
 from ...gpu.kv_cache import KvFormat
-from ...gpu.sampling import PICK, Sampling
-from ...gpu.spans import MAX_GRAPH_ROWS, Limits, Span, pages_for
-from ...gpu.tables import SETTINGS, Tables, is_plain, settings_row
+from ...gpu.sampling import NO_BIAS, PICK, Bias, Masks, Sampling
+from ...gpu.spans import MAX_GRAPH_ROWS, VERIFY_ROWS, Limits, Span, pages_for
+from ...gpu.tables import BIAS, SETTINGS, MaskWriter, Tables, bias_row, is_plain, settings_row
 from ...models.decoder import Decoder
+
+_Kind = Literal["decode", "verify", "mixed"]  # of step: lone tokens, some with drafts, or some longer spans
 
 
 def buckets(most: int) -> list[int]:
@@ -43,45 +48,70 @@ class Runner:
         self._context = decoder.new_context(limits.pages, limits.session_len, formats)
         self.kv_bits = [format.bits for format in formats]
         slot_pages = pages_for(limits.session_len)
+        self._masks = MaskWriter(limits.step_picks, decoder.capacity.vocab_size)
+        self._mask_buffer = device.empty((self._masks.size,), np.int32)
         self._tables = Tables(
-            tokens=device.empty((limits.slots, limits.session_len), np.int32),
-            pages=device.empty((limits.slots, slot_pages), np.int32),
-            settings=device.empty((limits.slots,), SETTINGS),
+            device.empty((limits.slots, limits.session_len), np.int32),
+            device.empty((limits.slots, slot_pages), np.int32),
+            device.empty((limits.slots,), SETTINGS),
+            device.empty((limits.slots,), BIAS),
+            *self._masks.views(self._mask_buffer),
         )
-        self._plain_slots = [True] * limits.slots
+        self._write_masks(None)
+        self._filtering: set[int] = set()  # the slots whose requests are not plain
         self._writer = BatchWriter(self._room(limits.step_tokens, limits.step_picks), slot_pages)
         self._buffer = upload(device, self._writer.buffer)
         self._batch = self._writer.views(self._buffer)
         self._picks = device.empty((limits.step_picks,), PICK)
-        self._forward_graphs: dict[bool, _Graphs] = {}  # by whether the step has prefill items
-        self._sample_graphs: dict[bool, _Graphs] = {}  # by whether all its requests are plain
+        self._begun = (0, True)  # the picks of the last `forward`, and whether they are all plain
+        self._forward_graphs: dict[_Kind, _Graphs] = {}
+        self._sample_graphs: dict[bool, _Graphs] = {}  # by whether all the step's requests are plain
 
     def admit(
-        self, slot: int, tokens: Sequence[int], prompt_len: int, pages: Sequence[int], sampling: Sampling
+        self,
+        slot: int,
+        tokens: Sequence[int],
+        prompt_len: int,
+        pages: Sequence[int],
+        sampling: Sampling,
+        bias: Bias = NO_BIAS,
     ) -> None:
         """Fill a slot with a request's tokens so far, and the pages that it found in the prefix cache."""
-        write, tables = self._device.write, self._tables
+        write, tables, bias = self._device.write, self._tables, bias.within(self._known_tokens)
         write(tables.tokens[slot][: len(tokens)], np.array(tokens, np.int32))
         write(tables.pages[slot][: len(pages)], np.array(pages, np.int32))
-        write(tables.settings[slot : slot + 1], settings_row(sampling, prompt_len))
-        self._plain_slots[slot] = is_plain(sampling)
+        write(tables.settings[slot : slot + 1], settings_row(sampling, prompt_len, bias))
+        if tables.biases is not None and (bias.added or bias.banned):
+            write(tables.biases[slot : slot + 1], bias_row(bias))
+        (self._filtering.discard if is_plain(sampling) else self._filtering.add)(slot)
 
     def submit(self, spans: Sequence[Span]) -> Pending:
         """Enqueue a step, and return without waiting. Two steps may be pending."""
+        self.forward(spans)
+        return self.sample(None)
+
+    def forward(self, spans: Sequence[Span]) -> None:
+        """Enqueue the first half of a step. `sample` must be the next call."""
         extent, message = self._writer.write(spans, self._device.attention_work)
         self._device.write(self._buffer[: len(message)], message)
-
-        if graph := _covering(self._forward_graphs.get(extent.prefill_items > 0), extent.rows):
+        kind: _Kind = "mixed" if extent.prefill_items else "verify" if extent.drafts else "decode"
+        if graph := _covering(self._forward_graphs.get(kind), extent.rows):
             graph.replay()
         else:
             self._forward(extent)
-        if extent.picks:
-            plain = all(self._plain_slots[span.slot] for span in spans if span.picks)
-            if graph := _covering(self._sample_graphs.get(plain), extent.picks):
+        filtering = self._filtering
+        self._begun = extent.picks, not (filtering and any(s.slot in filtering for s in spans if s.picks))
+
+    def sample(self, masks: Masks | None) -> Pending:
+        picks, plain = self._begun
+        if masks or self._masks.in_use:
+            self._write_masks(masks)
+        if picks:
+            if graph := _covering(self._sample_graphs.get(plain), picks):
                 graph.replay()
             else:
-                self._sample(extent, plain)
-        return Pending(self._device.start_read(self._picks[: extent.picks if self.decoder.samples else 0]))
+                self._sample(picks, plain)
+        return Pending(self._device.start_read(self._picks[: picks if self.decoder.samples else 0]))
 
     def read_logits(self, picks: int) -> NDArray[np.float32]:
         """Wait for the last step, and return the logits of its picks."""
@@ -98,28 +128,35 @@ class Runner:
         decode_rows = next(
             (size for size in buckets(limits.step_tokens) if size >= limits.slots), limits.slots
         )
+        most_rows: dict[_Kind, int] = {"decode": decode_rows, "mixed": limits.step_tokens}
+        if limits.drafts:
+            most_rows["verify"] = min(VERIFY_ROWS, limits.step_tokens)
         self._forward_graphs = {
-            False: capture(
-                decode_rows, lambda rows: self._forward(replace(self._room(rows), prefill_items=0))
-            ),
-            True: capture(limits.step_tokens, lambda rows: self._forward(self._room(rows))),
+            kind: capture(most, partial(self._forward_padded, kind)) for kind, most in most_rows.items()
         }
         self._sample_graphs = {
-            True: capture(limits.step_picks, lambda picks: self._sample(self._room(0, picks), plain=True)),
-            False: capture(limits.step_picks, lambda picks: self._sample(self._room(0, picks), plain=False)),
+            plain: capture(limits.step_picks, partial(self._sample, plain=plain)) for plain in (True, False)
         }
 
     def drop_graphs(self) -> None:
         self._forward_graphs, self._sample_graphs = {}, {}
 
-    def _room(self, rows: int, picks: int = 0) -> Extent:
-        return self._device.attention_work.most(rows, self.limits.slots, picks)
+    def _room(self, rows: int, picks: int = 0, *, drafts: bool = True) -> Extent:
+        return self._device.attention_work.most(rows, self.limits.slots, picks, drafts=drafts)
+
+    def _write_masks(self, masks: Masks | None) -> None:
+        message = self._masks.write(masks)
+        self._device.write(self._mask_buffer[: len(message)], message)
 
     def _forward(self, extent: Extent) -> None:
         self.decoder.forward(extent.of(self._batch), self._tables, self._context)
 
-    def _sample(self, extent: Extent, plain: bool) -> None:
-        batch = replace(self._batch, picked=self._batch.picked[: extent.picks])
+    def _forward_padded(self, kind: _Kind, rows: int) -> None:
+        room = self._room(rows, drafts=self.limits.drafts > 0 and kind != "decode")
+        self._forward(room if kind == "mixed" else replace(room, prefill_items=0))
+
+    def _sample(self, picks: int, plain: bool) -> None:
+        batch = replace(self._batch, picked=self._batch.picked[:picks])
         logits = self.decoder.logits(batch)
         if self.decoder.samples:
             self._device.sample(

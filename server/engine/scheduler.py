@@ -14,69 +14,27 @@ step spends its budget on them, oldest request first. Three rules carry the rest
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
 
-from ...gpu.sampling import NOT_FINITE, Sampling
-from ...gpu.spans import PAGE_TOKENS, Limits, Span, pages_for
-from .messages import Finish, Generate, Output, Stats, Token
+import msgspec
+
+from ...gpu.spans import PAGE_TOKENS, VERIFY_ROWS, Limits, Span, pages_for
+from .messages import Generate, Output, Stats, Token
 from .pages import PagePool, extend_keys
+from .request import NOT_FINITE_ERROR as NOT_FINITE_ERROR
+from .request import Admission, Request, Step, refusal
 
-NOT_FINITE_ERROR = "the model's logits were not finite; if it overflows float16, try --dtype bfloat16"
-
-
-@dataclass(slots=True, eq=False)
-class Request:
-    """A request's progress. Position p reads token p, and its pick yields token p + 1."""
-
-    id: int
-    sampling: Sampling
-    stop_ids: frozenset[int]
-    tokens: list[int]  # the prompt, and the answer as far as it is committed
-    prompt_len: int
-    positions: int  # how many to compute at most: the very last token is never read
-    next_pick: int  # the first position still to be picked; preemption keeps it, so no pick is repeated
-    keys: list[bytes] = field(default_factory=list)  # of its full pages, hashed as they are needed
-    cached_tokens: int | None = None  # the prefix hit of its first admission
-
-    # While it runs:
-    slot: int = 0
-    pages: list[int] = field(default_factory=list)
-    planned: int = 0  # positions that are in its pages, or will be before the next step
-    published: int = 0  # pages that the prefix cache has been offered
-
-    @property
-    def horizon(self) -> int:
-        """How many positions the device has tokens for. The host may not have seen the last one yet."""
-        return min(max(self.prompt_len, self.next_pick + 1), self.positions)
-
-
-@dataclass(frozen=True, slots=True)
-class Admission:
-    """What the device must put in a slot before the slot's first span."""
-
-    slot: int
-    tokens: tuple[int, ...]
-    prompt_len: int
-    pages: tuple[int, ...]  # hit in the prefix cache
-    sampling: Sampling
-
-
-@dataclass(slots=True)
-class Step:
-    tokens_left: int
-    picks_left: int
-    admissions: list[Admission] = field(default_factory=list)
-    spans: list[Span] = field(default_factory=list)
-    requests: list[Request] = field(default_factory=list)  # one for each span
+MOST_DRAFTING_SPANS = 8  # in a fuller step, drafts would take more from the others than they give
 
 
 class Scheduler:
-    """Every step that has spans must be run, and committed in order. `plan` may be one step ahead."""
+    """Every step that has spans must be run, and committed in order.
+
+    `plan` may be one step ahead of `commit`, unless that step is `drafted`.
+    """
 
     def __init__(self, limits: Limits) -> None:
         self.pool = PagePool(limits.pages)
-        self.preemptions = self._cache_queries = self._cache_hits = 0
+        self.preemptions = self._cache_queries = self._cache_hits = self._drafted = self._accepted = 0
         self._limits = limits
         self._free_slots = list(reversed(range(limits.slots)))
         self._open: dict[int, Request] = {}  # waiting, running, or with nothing left but a step in flight
@@ -90,25 +48,14 @@ class Scheduler:
     @property
     def stats(self) -> Stats:
         waiting, usage = len(self._waiting), 1 - self.pool.free / self._limits.pages
-        return Stats(
-            len(self._open) - waiting, waiting, usage, self._cache_queries, self._cache_hits, self.preemptions
-        )
+        totals = (self._cache_queries, self._cache_hits, self.preemptions, self._drafted, self._accepted)
+        return Stats(len(self._open) - waiting, waiting, usage, *totals)
 
     def add(self, message: Generate) -> Output | None:
         """Queue a request. One that needs no step, or cannot have one, gets its only output at once."""
-        prompt_len, session_len = len(message.prompt), self._limits.session_len
-        if not 0 < prompt_len <= session_len:
-            error = f"a prompt must have 1 to {session_len} tokens, not {prompt_len}"
+        if error := refusal(message, self._limits.session_len):
             return Output(message.id, finish="error", error=error)
-        request = Request(
-            message.id,
-            message.sampling,
-            message.stop_ids,
-            tokens=list(message.prompt),
-            prompt_len=prompt_len,
-            positions=min(prompt_len + message.max_tokens, session_len) - 1,
-            next_pick=0 if message.score_prompt else prompt_len - 1,
-        )
+        request = Request.of(message, self._limits.session_len)
         if request.next_pick >= request.positions:
             return Output(request.id, finish="length")
         self._open[request.id] = self._waiting[request.id] = request
@@ -135,39 +82,47 @@ class Scheduler:
                 return step
         while step.tokens_left and step.picks_left and (admitted := self._admit(step)):
             self._advance(admitted, step)
+        if self._limits.drafts:
+            self._draft(step)
         return step
 
-    def commit(self, step: Step, picks: Sequence[Token]) -> list[Output]:
+    def commit(self, step: Step, picks: tuple[Token, ...]) -> list[Output]:
         """Take in a step's picks, which are in span order, and return the news for each request."""
         outputs = []
         taken = 0
         for span, request in zip(step.spans, step.requests, strict=True):
-            taken += span.picks
+            first, taken = taken, taken + span.picks
             # A request that stopped or was cancelled after this step was planned has no use for its picks.
-            if span.picks and self._open.get(request.id) is request:
-                output = self._accept(request, span, tuple(picks[taken - span.picks : taken]))
-                outputs.append(output)
-                if output.finish:
-                    self.cancel(request.id)
-                if output.error:
+            if first == taken or self._open.get(request.id) is not request:
+                continue
+            if span.drafts:
+                output = self._verify(request, span.drafts, picks[first:taken])
+            else:
+                output = request.accept(span.stop, picks[first:taken])
+            outputs.append(output)
+            if output.finish:
+                self.cancel(request.id)
+                if output.error == NOT_FINITE_ERROR:
                     self.pool.withdraw(request.keys)
         return outputs
 
     def _advance(self, request: Request, step: Step) -> bool:
         """Give a running request its span. False if there are no pages for it until an older one ends."""
         start = request.planned
-        stop = min(request.horizon, start + step.tokens_left, request.next_pick + step.picks_left)
+        if start == request.next_pick >= request.prompt_len:  # a decode, for which there is always budget
+            stop, picks = start + 1, 1
+        else:
+            stop = min(request.horizon, start + step.tokens_left, request.next_pick + step.picks_left)
+            picks = max(stop - request.next_pick, 0)
         new_pages: tuple[int, ...] = ()
-        if missing := pages_for(stop) - len(request.pages):
-            while self.pool.free < missing:
+        if stop > len(request.pages) * PAGE_TOKENS:
+            while self.pool.free < pages_for(stop) - len(request.pages):
                 newest = next(reversed(self._running.values()))
                 if newest is request:
                     return False
                 self._preempt(newest)
-            new_pages = self.pool.allocate(missing)
-            request.pages += new_pages
+            new_pages = self._grow(request, stop)
 
-        picks = max(stop - request.next_pick, 0)
         request.planned = stop
         request.next_pick += picks
         step.tokens_left -= stop - start
@@ -175,6 +130,35 @@ class Scheduler:
         step.spans.append(Span(request.slot, start, stop, picks, new_pages))
         step.requests.append(request)
         return True
+
+    def _grow(self, request: Request, stop: int) -> tuple[int, ...]:
+        new_pages = self.pool.allocate(max(pages_for(stop) - len(request.pages), 0))
+        request.pages += new_pages
+        return new_pages
+
+    def _draft(self, step: Step) -> None:
+        """Lengthen a small step's decodes with drafts. They take only budget and pages that are to spare."""
+        count = len(step.spans)
+        if not 0 < count <= MOST_DRAFTING_SPANS or any(span.stop - span.start > 1 for span in step.spans):
+            return
+        share = min(self._limits.drafts, min(step.tokens_left, step.picks_left, VERIFY_ROWS - count) // count)
+        for index, (span, request) in enumerate(zip(step.spans, step.requests, strict=True)):
+            if not span.picks or span.stop < request.prompt_len:
+                continue
+            room = min(request.positions, (len(request.pages) + self.pool.free) * PAGE_TOKENS) - span.stop
+            unseen = span.stop - len(request.tokens)
+            if drafts := request.drafter.propose(request.tokens, unseen, min(share, room)):
+                stop = span.stop + len(drafts)
+                new_pages = span.new_pages + self._grow(request, stop)
+                step.spans[index] = Span(span.slot, span.start, stop, stop - span.start, new_pages, drafts)
+                step.drafted = True
+
+    def _verify(self, request: Request, drafts: tuple[int, ...], picks: tuple[Token, ...]) -> Output:
+        count = request.verify(drafts, picks)
+        self._drafted += len(drafts)
+        self._accepted += count
+        last = request.accept(request.planned, picks[count : count + 1])
+        return msgspec.structs.replace(last, tokens=picks[:count] + last.tokens)
 
     def _admit(self, step: Step) -> Request | None:
         """Start the oldest waiting request, if there is a slot and the pool has room for all its tokens."""
@@ -198,9 +182,7 @@ class Scheduler:
             request.cached_tokens = request.planned
             self._cache_queries += request.prompt_len
             self._cache_hits += request.planned
-        step.admissions.append(
-            Admission(request.slot, tuple(request.tokens), request.prompt_len, tuple(hits), request.sampling)
-        )
+        step.admissions.append(Admission(request, tuple(request.tokens), tuple(hits)))
         return request
 
     def _preempt(self, request: Request) -> None:
@@ -224,18 +206,3 @@ class Scheduler:
         for index in range(request.published, full):
             self.pool.publish(request.keys[index], request.pages[index])
         request.published = full
-
-    @staticmethod
-    def _accept(request: Request, span: Span, picks: tuple[Token, ...]) -> Output:
-        """Report a span's picks. All but the last score the prompt; the last may be a token of the answer."""
-        cached = request.cached_tokens or 0
-        for pick in picks:
-            if pick.id == NOT_FINITE:
-                return Output(request.id, cached_tokens=cached, finish="error", error=NOT_FINITE_ERROR)
-        finish: Finish | None = "length" if span.stop == request.positions else None
-        if span.stop < request.prompt_len:
-            return Output(request.id, (), picks, cached, finish)
-        request.tokens.append(picks[-1].id)
-        if picks[-1].id in request.stop_ids:
-            finish = "stop"
-        return Output(request.id, picks[-1:], picks[:-1], cached, finish)

@@ -69,7 +69,7 @@ class FakeRunner:
         self._slots = {}
         self._pool = [bytearray(b"\xff" * CELL_BYTES * PAGE_TOKENS) for _ in range(limits.pages)]
 
-    def admit(self, slot, tokens, prompt_len, pages, sampling):
+    def admit(self, slot, tokens, prompt_len, pages, sampling, bias=None):
         assert 0 <= slot < self.limits.slots
         assert prompt_len <= len(tokens) <= self.limits.session_len
         self._slots[slot] = Slot(list(tokens), prompt_len, list(pages), sampling, len(pages) * PAGE_TOKENS)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ....gpu.sampling import Sampling
+from ....gpu.sampling import NO_BIAS, Bias, Masks, Sampling
 from ....gpu.spans import Limits, Span
 from ..runner import Pending
 from .children import Children
@@ -23,13 +23,28 @@ class RankGroup:
         self._calls: list[Call] = []  # to go with the next message
 
     def admit(
-        self, slot: int, tokens: Sequence[int], prompt_len: int, pages: Sequence[int], sampling: Sampling
+        self,
+        slot: int,
+        tokens: Sequence[int],
+        prompt_len: int,
+        pages: Sequence[int],
+        sampling: Sampling,
+        bias: Bias = NO_BIAS,
     ) -> None:
-        self._calls.append(("admit", (slot, list(tokens), prompt_len, list(pages), sampling)))
+        self._calls.append(("admit", (slot, list(tokens), prompt_len, list(pages), sampling, bias)))
 
     def submit(self, spans: Sequence[Span]) -> Pending:
         """Results must be asked for in the order of their steps, and once each."""
         self._send("submit", spans)
+        return Pending(lambda: self._ask("result"))
+
+    def forward(self, spans: Sequence[Span]) -> None:
+        self._send("forward", spans)
+
+    def sample(self, masks: Masks | None) -> Pending:
+        """Every rank has a share in the logits, but only rank 0 samples, so only it is sent the masks."""
+        for rank in reversed(range(len(self.children.orders))):
+            self.children.send(rank, [("sample", (None if rank else masks,))])
         return Pending(lambda: self._ask("result"))
 
     def read_logits(self, picks: int) -> NDArray[np.float32]:

@@ -71,8 +71,8 @@ class RankServer:
                 self.calls_begun += 1
                 if name == "result":
                     self._orders.send(pending.popleft().result())
-                elif name == "submit":
-                    pending.append(runner.submit(*arguments))
+                elif name in ("submit", "sample"):
+                    pending.append(getattr(runner, name)(*arguments))
                 elif name == "read_logits":
                     self._orders.send(runner.read_logits(*arguments))
                 else:

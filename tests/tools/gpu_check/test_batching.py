@@ -50,8 +50,8 @@ def test_packed_pages_survive_eviction_and_preemption(tmp_path, monkeypatch, kv_
 
 def test_a_device_that_mistakes_a_cached_page_is_caught():
     class Faulty(FakeRunner):
-        def admit(self, slot, tokens, prompt_len, pages, sampling):
-            super().admit(slot, tokens, prompt_len, [LIMITS.pages for _ in pages], sampling)
+        def admit(self, slot, tokens, prompt_len, pages, *settings):
+            super().admit(slot, tokens, prompt_len, [LIMITS.pages for _ in pages], *settings)
 
     limits = replace(LIMITS, pages=LIMITS.pages + 1)
     assert check_batching(FakeRunner(limits), VOCAB).worst_error == 0

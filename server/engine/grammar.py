@@ -1,0 +1,102 @@
+"""Which tokens a grammar allows next, by llguidance."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+
+import msgspec
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from llguidance.numpy import fill_next_token_bitmask
+from numpy.typing import NDArray
+
+from .messages import Output, Pieces
+from .request import NO_TOKEN_ERROR
+
+# Left to itself, llguidance encodes the text that a grammar forces, and allows only that spelling. With this
+# the model chooses among the spellings, so the engine needs no encoder.
+NO_FORCING = '%llguidance {"no_forcing": true}\n'
+
+
+class _Spelling(SimpleNamespace):
+    def __call__(self, text: bytes) -> list[int]:
+        return []
+
+
+def grammar_tokenizer(pieces: Pieces) -> LLTokenizer:
+    """Its end of text is an id past the model's, since each request has its own stop ids."""
+    end = len(pieces.pieces)
+    special = [id for id in pieces.special_ids if id < end and pieces.pieces[id]]
+    spelling = _Spelling(
+        tokens=[*pieces.pieces, b"<end>"],
+        special_token_ids=[*special, end],
+        eos_token_id=end,
+        bos_token_id=None,
+    )
+    return LLTokenizer(TokenizerWrapper(spelling))
+
+
+class Guide:
+    """One request's place in its grammar. Only committed tokens move it, so it is blind to preemption.
+
+    Making one may take seconds, during which the GIL is free. A fault shows as a mask that allows nothing.
+    """
+
+    def __init__(self, tokenizer: LLTokenizer, grammar: str, stop_ids: frozenset[int]) -> None:
+        self.matcher = LLMatcher(tokenizer, NO_FORCING + grammar, log_level=0)
+        self._end = tokenizer.eos_token
+        self._stop_ids = [id for id in stop_ids if 0 <= id < self._end]
+        self.matcher.compute_bitmask()  # the first is the slowest, and the matcher remembers it
+        self.fault = _fault_of(self.matcher)
+
+    def complete(self, masks: NDArray[np.int32], drafts: Sequence[int]) -> None:
+        """Given the matcher's mask and then zeros, make one for the next token and one after each draft."""
+        self.fault = None
+        matcher = self.matcher.deep_copy() if drafts else self.matcher
+        for index, words in enumerate(masks.view(np.uint32)):
+            if matcher.is_error():
+                self.fault, words[:] = _fault_of(matcher), 0
+                return
+            self._place_stops(matcher, words.data)
+            if index == len(drafts) or not _has(words.data, drafts[index]):
+                return  # a draft that is not allowed is not picked, so no later pick counts
+            matcher.consume_token(drafts[index])
+            fill_next_token_bitmask(matcher, masks, index + 1)
+
+    def follow(self, output: Output) -> Output:
+        """Move past an output's tokens. The result ends where the grammar does, or says why that failed."""
+        matcher = self.matcher
+        for index, token in enumerate(output.tokens[: -1 if output.finish == "stop" else None]):
+            if not matcher.consume_token(token.id):
+                tokens, error = output.tokens[:index], _fault_of(matcher)
+                return msgspec.structs.replace(output, tokens=tokens, finish="error", error=error)
+            if matcher.is_stopped():
+                tokens = output.tokens[: index + 1]
+                return msgspec.structs.replace(output, tokens=tokens, finish="stop", error=None)
+        if output.error != NO_TOKEN_ERROR:
+            return output
+        if not self.fault and matcher.is_accepting():  # it is complete, and the request has no stop id
+            return msgspec.structs.replace(output, finish="stop", error=None)
+        return msgspec.structs.replace(output, error=self.fault or NO_TOKEN_ERROR)
+
+    def _place_stops(self, matcher: LLMatcher, words: memoryview) -> None:
+        """A stop id ends the answer, so it is allowed only where the grammar ends before or after it."""
+        complete = _has(words, self._end)
+        for id in self._stop_ids:
+            if complete:
+                words[id // 32] |= 1 << id % 32
+            elif _has(words, id) and matcher.validate_tokens([id, self._end]) < 2:
+                words[id // 32] ^= 1 << id % 32
+
+
+def _has(words: memoryview, id: int) -> bool:
+    return bool(words[id // 32] >> id % 32 & 1)
+
+
+def _fault_of(matcher: LLMatcher) -> str | None:
+    """llguidance's message goes on with the parser's state and the whole grammar."""
+    if not matcher.is_error():
+        return None
+    reason = matcher.get_error().partition("\n")[0][:300]
+    return f"the grammar failed ({reason}); try a simpler schema or pattern"
