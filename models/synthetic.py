@@ -14,7 +14,8 @@ from safetensors.numpy import save_file
 
 from .config import DTYPES, ModelConfig, read_config
 from .families import FAMILIES
-from .quantization import count_groups
+from .places import norm_sizes, places_in
+from .synthetic_formats import FORMATS, quantized
 from .tensor_files import INDEX, SINGLE
 
 CONFIG: Mapping[str, Any] = {
@@ -40,6 +41,7 @@ CHAT_TEMPLATE = (
 )
 LOGIT_DEVIATION = 2.5
 QUERY_KEY_GAIN = 1.3  # scores then spread over about two nats, so that a wrong position or page shows
+INPUT_NUMBERS = {"q": 0, "k": 0, "v": 0, "o": 1, "gate": 2, "up": 2, "down": 3}  # an input has one act-order
 
 
 def write_checkpoint(
@@ -51,14 +53,16 @@ def write_checkpoint(
     shards: int = 1,
     **config_overrides: Any,
 ) -> Path:
-    """Write a model, in AWQ's format if it has a `group_size`. The overrides are keys of config.json."""
+    """Write a model, in AWQ's format if it has a `group_size`, or as its `quantization_config` says.
+
+    The overrides are keys of config.json. Llama's keys serve for every family.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     settings = {**CONFIG, "torch_dtype": dtype, **config_overrides}
     settings.setdefault("eos_token_id", settings["vocab_size"] - 1)
     if group_size is not None:
-        awq = {"quant_method": "awq", "bits": 4, "version": "gemm", "zero_point": True}
-        settings["quantization_config"] = awq | {"group_size": group_size}
-    _write_json(folder / "config.json", settings)
+        settings["quantization_config"] = {**FORMATS["awq"], "group_size": group_size}
+    _write_json(folder / "config.json", _as_published(settings))
     _write_json(folder / "generation_config.json", {"eos_token_id": settings["eos_token_id"]})
     _write_json(folder / "tokenizer.json", _tokenizer(settings["vocab_size"]))
     _write_json(
@@ -69,48 +73,55 @@ def write_checkpoint(
     return folder
 
 
+def _as_published(settings: dict[str, Any]) -> dict[str, Any]:
+    name = settings["model_type"]
+    family, own = FAMILIES[name], dict(settings)
+    if "head_dim" in (*family.defaults, *family.keys):
+        own.setdefault("head_dim", own["hidden_size"] // own["num_attention_heads"])
+    if name == "chatglm":
+        own.setdefault("rope_ratio", own.pop("rope_theta") / 10000)
+        own = {"multi_query_attention": True, "add_qkv_bias": True} | {
+            family.key(k): v for k, v in own.items()
+        }
+    elif name == "internlm":
+        own.setdefault("rotary", {"base": own.pop("rope_theta"), "type": "dynamic"})
+    elif name == "mixtral":
+        own = {"num_local_experts": 4, "num_experts_per_tok": 2} | own
+    elif name == "qwen3_moe":
+        own = {
+            "num_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": own["intermediate_size"],
+        } | own
+    return own
+
+
 def _tensors(config: ModelConfig, rng: np.random.Generator) -> Iterator[tuple[str, NDArray[Any]]]:
     names, dtype = FAMILIES[config.family].names, DTYPES[config.dtype]
 
     def matrix(outputs: int, inputs: int, gain: float) -> NDArray[np.float32]:
         return rng.standard_normal((outputs, inputs), np.float32) * np.float32(gain / inputs**0.5)
 
-    def norm() -> NDArray[Any]:
-        return rng.uniform(0.6, 1.4, config.hidden).astype(dtype)
+    def norm(size: int) -> NDArray[Any]:
+        return rng.uniform(0.6, 1.4, size).astype(dtype)
 
     for name in (names.embedding,) if config.tied_embeddings else (names.embedding, names.head):
         yield f"{name}.weight", matrix(config.vocab_size, config.hidden, LOGIT_DEVIATION).astype(dtype)
     for layer in range(config.layers):
-        for role in ("attention_norm", "mlp_norm"):
-            yield f"{names.of(layer, role)}.weight", norm()
-        for role, (outputs, inputs) in config.linear_shapes.items():
-            name = names.of(layer, role)
-            values = matrix(outputs, inputs, QUERY_KEY_GAIN if role in ("q", "k") else 1.0)
-            if config.group_size is None:
-                yield f"{name}.weight", values.astype(dtype)
+        for role, size in norm_sizes(config).items():
+            yield f"{names.of(layer, role)}.weight", norm(size)
+        if experts := config.experts_in(layer):
+            yield f"{names.of(layer, 'router')}.weight", matrix(experts, config.hidden, 1.0).astype(dtype)
+        for name, place in {place.module: place for place in places_in(config, layer)}.items():
+            values = matrix(*place.module_shape, QUERY_KEY_GAIN if place.role in ("q", "k") else 1.0)
+            if how := config.quantization:
+                ends = quantized(name, values, how, seed=4 * layer + INPUT_NUMBERS[place.role])
+                yield from ((f"{name}.{end}", tensor) for end, tensor in ends.items())
             else:
-                yield from _quantize(name, values, config.group_size)
-            if role in config.biases:
-                yield f"{name}.bias", rng.normal(0, 0.3, outputs).astype(dtype)
-    yield f"{names.final_norm}.weight", norm()
-
-
-def _quantize(name: str, values: NDArray[np.float32], group_size: int) -> Iterator[tuple[str, NDArray[Any]]]:
-    """Round to the nearest of 16 levels that span each group."""
-    outputs, inputs = values.shape
-    groups = values.T.reshape(count_groups(name, outputs, inputs, group_size), group_size, outputs)
-    scales = (np.ptp(groups, axis=1) / 15).astype(np.float16, order="C")
-    zeros = np.round(-groups.min(axis=1) / scales).clip(0, 15)
-    codes = (np.round(groups / scales[:, None]) + zeros[:, None]).clip(0, 15)
-    yield f"{name}.qweight", _pack(codes.reshape(inputs, outputs))
-    yield f"{name}.qzeros", _pack(zeros)
-    yield f"{name}.scales", scales
-
-
-def _pack(nibbles: NDArray[Any]) -> NDArray[np.int32]:
-    shifts = 4 * np.array([0, 4, 1, 5, 2, 6, 3, 7], np.uint32)  # of each output in a run of eight
-    runs = nibbles.astype(np.uint32).reshape(len(nibbles), -1, 8)
-    return np.ascontiguousarray(np.bitwise_or.reduce(runs << shifts, axis=2)).view(np.int32)
+                yield f"{name}.weight", values.astype(dtype)
+            if place.role in config.biases:
+                yield f"{name}.bias", rng.normal(0, 0.3, len(values)).astype(dtype)
+    yield f"{names.final_norm}.weight", norm(config.hidden)
 
 
 def _write_shards(folder: Path, tensors: dict[str, NDArray[Any]], shards: int) -> None:

@@ -8,29 +8,32 @@ import pytest
 from nybble.models.config import read_config
 from nybble.models.weights import open_weights
 from support import oracle
-
-CASES = [
-    "llama_mha",
-    "llama_gqa_odd_vocab_sharded",
-    "llama3_rope_tied_bf16",
-    "llama_awq_g64",
-    "qwen2",
-    "qwen2_yarn",
-    "qwen2_awq_g128_odd_groups",
-]
+from support.golden import CASES
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_oracle_agrees_with_other_implementations(fixtures, case):
     folder = fixtures / "golden" / case
-    for prompt in json.loads((folder / "expected.json").read_text())["prompts"]:
+    expected = json.loads((folder / "expected.json").read_text())
+    for prompt in expected.get("prompts_weight_only", expected["prompts"]):
         ids = prompt["prompt_ids"]
-        rows = oracle.logprobs(folder, ids + prompt["greedy_ids"][:-1])
+        rows = oracle.logprobs(folder, ids + prompt["greedy_ids"][:-1], weights_only=True)
         np.testing.assert_allclose(
             rows[range(len(ids) - 1), ids[1:]], prompt["prompt_logprobs"][1:], atol=1e-4
         )
         top = np.take_along_axis(rows[len(ids) - 1 :], np.array(prompt["top_ids"]), axis=1)
         np.testing.assert_allclose(top, prompt["top_logprobs"], atol=1e-4)
+
+
+def test_the_oracle_rounds_activations_as_compressed_tensors_does(fixtures):
+    """The two agree exactly until one rounding falls the other way, which every later token then feels."""
+    folder = fixtures / "golden/llama_ct_w8a8"
+    prompt = json.loads((folder / "expected.json").read_text())["prompts"][0]
+    ids, wanted = prompt["prompt_ids"], prompt["prompt_logprobs"][1:3]
+    rounded, unrounded = (
+        oracle.logprobs(folder, ids, weights_only=w)[[0, 1], ids[1:3]] for w in (False, True)
+    )
+    assert np.abs(rounded - wanted).max() < 1e-4 < 1e-2 < np.abs(unrounded - wanted).min()
 
 
 @pytest.mark.parametrize("case", [*(f"golden/{case}" for case in CASES), "models/SmolLM2-135M-Instruct-AWQ"])

@@ -1,51 +1,148 @@
 """A decoder in float64, written from the equations. It shares no code with nybble."""
 
 import json
+import re
 from pathlib import Path
 
 import ml_dtypes  # noqa: F401 (safetensors reads bfloat16 only once this is imported)
 import numpy as np
 from safetensors.numpy import load_file
 
+LLAMAS_WORDS = {  # for those of InternLM2, ChatGLM and Mixtral
+    r"transformer\.(embedding\.|encoder\.)": "model.",
+    r"^(output|transformer\.output_layer)\.": "lm_head.",
+    r"tok_embeddings|word_embeddings": "embed_tokens",
+    r"final_layernorm": "norm",
+    r"\.attention_norm": ".input_layernorm",
+    r"ffn_norm": "post_attention_layernorm",
+    r"attention\.wqkv|self_attention\.query_key_value": "self_attn.qkv_proj",
+    r"attention\.wo|self_attention\.dense": "self_attn.o_proj",
+    r"feed_forward|block_sparse_moe": "mlp",
+    r"dense_h_to_4h": "gate_up_proj",
+    r"w1": "gate_proj",
+    r"w3": "up_proj",
+    r"w2|dense_4h_to_h": "down_proj",
+}
 
-def logprobs(folder, ids):
-    """[len(ids)][vocab]: row t is the distribution of the token that follows ids[: t + 1]."""
-    config = json.loads((Path(folder) / "config.json").read_text())
-    tensors = {}
-    for path in Path(folder).glob("model*.safetensors"):
-        tensors |= load_file(path)
-    heads = config["num_attention_heads"]
-    size = config.get("head_dim") or config["hidden_size"] // heads
-    frequencies, gain = rope_frequencies(config, size)
-    turn = gain * np.exp(1j * np.arange(len(ids))[:, None] * frequencies)
 
-    def norm(x, name):
-        rms = np.sqrt((x * x).mean(-1, keepdims=True) + config["rms_norm_eps"])
-        return x / rms * tensors[f"{name}.weight"].astype(np.float64)
+def logprobs(folder, ids, session_len=0, weights_only=False):
+    """[len(ids)][vocab]: row t is the distribution of the token that follows ids[: t + 1].
 
-    def linear(x, name):
-        return x @ matrix(tensors, name).T + tensors.get(f"{name}.bias", np.zeros(1)).astype(np.float64)
+    `session_len` fixes the base of dynamic RoPE. With `weights_only`, W8A8 leaves its activations unrounded.
+    """
+    model = Model(Path(folder), len(ids), session_len, weights_only)
+    x = model.tensors["model.embed_tokens.weight"][list(ids)].astype(np.float64)
+    for n in range(model.config["num_hidden_layers"]):
+        layer = f"model.layers.{n}"
+        x = x + model.attention(model.norm(x, f"{layer}.input_layernorm"), f"{layer}.self_attn", n)
+        x = x + model.mlp(model.norm(x, f"{layer}.post_attention_layernorm"), f"{layer}.mlp")
+    head = "model.embed_tokens" if model.config.get("tie_word_embeddings") else "lm_head"
+    return log_softmax(model.linear(model.norm(x, "model.norm"), head))
 
-    def split_heads(x):
-        x = x.reshape(len(ids), -1, size).transpose(1, 0, 2)
-        return x.repeat(heads // len(x), axis=0)
 
-    def rotate(x):
-        z = (x[..., : size // 2] + 1j * x[..., size // 2 :]) * turn
-        return np.concatenate([z.real, z.imag], -1)
+class Model:
+    def __init__(self, folder, tokens, session_len, weights_only):
+        self.weights_only = weights_only
+        self.config = config = in_llamas_keys(json.loads((folder / "config.json").read_text()))
+        self.tensors = {}
+        for path in folder.glob("model*.safetensors"):
+            for name, tensor in load_file(path).items():
+                for theirs, llamas in LLAMAS_WORDS.items():
+                    name = re.sub(theirs, llamas, name)
+                self.tensors[name] = tensor
+        self.family, self.heads = config["model_type"], config["num_attention_heads"]
+        self.size = config.get("head_dim") or config["hidden_size"] // self.heads
+        turned = self.size * (config.get("partial_rotary_factor", 0.5) if "glm" in self.family else 1)
+        frequencies, gain = rope_frequencies(config, int(turned), session_len)
+        self.turn = gain * np.exp(1j * np.arange(tokens)[:, None] * frequencies)
 
-    x = tensors["model.embed_tokens.weight"][list(ids)].astype(np.float64)
-    for layer in (f"model.layers.{n}" for n in range(config["num_hidden_layers"])):
-        h = norm(x, f"{layer}.input_layernorm")
-        q, k, v = (split_heads(linear(h, f"{layer}.self_attn.{part}_proj")) for part in "qkv")
-        scores = rotate(q) @ rotate(k).transpose(0, 2, 1) / np.sqrt(size)
-        weights = np.exp(log_softmax(np.where(np.tri(len(ids), dtype=bool), scores, -np.inf)))
-        x = x + linear((weights @ v).transpose(1, 0, 2).reshape(len(ids), -1), f"{layer}.self_attn.o_proj")
-        h = norm(x, f"{layer}.post_attention_layernorm")
-        gate, up = linear(h, f"{layer}.mlp.gate_proj"), linear(h, f"{layer}.mlp.up_proj")
-        x = x + linear(gate * (1 + np.tanh(gate / 2)) / 2 * up, f"{layer}.mlp.down_proj")
-    head = "model.embed_tokens" if config.get("tie_word_embeddings") else "lm_head"
-    return log_softmax(linear(norm(x, "model.norm"), head))
+    def has(self, module):
+        return any(name.startswith(f"{module}.") for name in self.tensors)
+
+    def norm(self, x, name):
+        rms = np.sqrt((x * x).mean(-1, keepdims=True) + self.config["rms_norm_eps"])
+        return x / rms * self.tensors[f"{name}.weight"].astype(np.float64)
+
+    def linear(self, x, name):
+        if self.tensors.get(f"{name}.weight", x).dtype == np.int8 and not self.weights_only:
+            step = np.abs(x).max(-1, keepdims=True) / 127.5
+            x = np.clip(np.round(x / step), -128, 127) * step
+        weight = matrix(self.tensors, name, self.config.get("quantization_config"))
+        return x @ weight.T + self.tensors.get(f"{name}.bias", np.zeros(1)).astype(np.float64)
+
+    def attention(self, x, name, layer):
+        q, k, v = (part.reshape(len(x), -1, self.size).transpose(1, 0, 2) for part in self.project(x, name))
+        if self.family.startswith("qwen3"):
+            q, k = self.norm(q, f"{name}.q_norm"), self.norm(k, f"{name}.k_norm")
+        k, v = (part.repeat(self.heads // len(part), axis=0) for part in (k, v))
+        scores = self.rotate(q) @ self.rotate(k).transpose(0, 2, 1) / np.sqrt(self.size)
+        behind = np.subtract.outer(range(len(x)), range(len(x)))
+        weights = np.exp(
+            log_softmax(np.where((behind >= 0) & (behind < self.window(layer)), scores, -np.inf))
+        )
+        return self.linear((weights @ v).transpose(1, 0, 2).reshape(len(x), -1), f"{name}.o_proj")
+
+    def project(self, x, name):
+        if not self.has(f"{name}.qkv_proj"):
+            return [self.linear(x, f"{name}.{part}_proj") for part in "qkv"]
+        heads = self.linear(x, f"{name}.qkv_proj").reshape(len(x), -1, self.size)
+        kv_heads = (heads.shape[1] - self.heads) // 2
+        if self.family == "chatglm":
+            return np.split(heads, [self.heads, self.heads + kv_heads], axis=1)
+        blocks = heads.reshape(len(x), kv_heads, -1, self.size)
+        return blocks[:, :, :-2], blocks[:, :, -2], blocks[:, :, -1]
+
+    def rotate(self, x):
+        pairs = self.turn.shape[1]
+        if "glm" in self.family:
+            first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+        else:
+            first, second = slice(0, pairs), slice(pairs, None)
+        z, x = (x[..., first] + 1j * x[..., second]) * self.turn, x.copy()
+        x[..., first], x[..., second] = z.real, z.imag
+        return x
+
+    def window(self, layer):
+        config = self.config
+        if self.family.startswith("qwen") and not config.get("use_sliding_window"):
+            return np.inf
+        if config.get("layer_types"):
+            slides = config["layer_types"][layer] == "sliding_attention"
+        else:
+            slides = self.family not in ("qwen2", "qwen3") or layer >= config["max_window_layers"]
+        return (slides and config.get("sliding_window")) or np.inf
+
+    def mlp(self, x, name):
+        if self.has(f"{name}.gate"):
+            return self.mixture(x, name)
+        if self.has(f"{name}.gate_up_proj"):
+            gate, up = np.split(self.linear(x, f"{name}.gate_up_proj"), 2, axis=1)
+        else:
+            gate, up = self.linear(x, f"{name}.gate_proj"), self.linear(x, f"{name}.up_proj")
+        return self.linear(gate * (1 + np.tanh(gate / 2)) / 2 * up, f"{name}.down_proj")
+
+    def mixture(self, x, name):
+        shares = np.exp(log_softmax(self.linear(x, f"{name}.gate")))
+        shares[shares < np.sort(shares)[:, -self.config["num_experts_per_tok"], None]] = 0
+        if self.family == "mixtral" or self.config.get("norm_topk_prob"):
+            shares /= shares.sum(-1, keepdims=True)
+        return sum(share[:, None] * self.mlp(x, f"{name}.experts.{n}") for n, share in enumerate(shares.T))
+
+
+def in_llamas_keys(config):
+    if config["model_type"] == "chatglm":
+        return config | {
+            "num_hidden_layers": config["num_layers"],
+            "head_dim": config["kv_channels"],
+            "rms_norm_eps": config["layernorm_epsilon"],
+            "max_position_embeddings": config["seq_length"],
+            "rope_theta": 10000 * config.get("rope_ratio", 1),
+        }
+    if config["model_type"] == "internlm":
+        rotary = config.get("rotary", {"base": 10000, "type": "dynamic"})
+        scaling = {"type": "dynamic", "factor": 1} if rotary["type"] == "dynamic" else None
+        return config | {"rope_theta": rotary["base"], "rope_scaling": scaling}
+    return config
 
 
 def log_softmax(x):
@@ -53,23 +150,34 @@ def log_softmax(x):
     return x - np.log(np.exp(x).sum(-1, keepdims=True))
 
 
-def matrix(tensors, name):
-    """[outputs][inputs], from a plain weight or from AWQ's three tensors."""
-    if f"{name}.weight" in tensors:
-        return tensors[f"{name}.weight"].astype(np.float64)
+def matrix(tensors, name, quantization=None):
+    """[outputs][inputs], from a plain weight or from the tensors of a format. AWQ needs no `quantization`."""
+    own = {key[len(name) + 1 :]: tensor for key, tensor in tensors.items() if key.startswith(f"{name}.")}
+    if "weight" in own:
+        scale = own.get("weight_scale", own.get("scale", np.ones(1)))
+        return own["weight"].astype(np.float64) * scale.astype(np.float64)
 
-    def unpack(words):
+    def unpack(words, columns=range(8)):
         values = np.empty((len(words), words.shape[1] * 8))
-        for nibble, column in enumerate([0, 2, 4, 6, 1, 3, 5, 7]):
+        for nibble, column in enumerate(columns):
             values[:, column::8] = (words >> (4 * nibble)) & 15
         return values
 
-    codes, zeros = unpack(tensors[f"{name}.qweight"]), unpack(tensors[f"{name}.qzeros"])
-    group = np.arange(len(codes)) // (len(codes) // len(zeros))
-    return ((codes - zeros[group]) * tensors[f"{name}.scales"].astype(np.float64)[group]).T
+    # Codes are [inputs][outputs]; zeros and scales are [groups][outputs].
+    if "weight_packed" in own:
+        codes, scales = unpack(own["weight_packed"]).T, own["weight_scale"].T
+        zeros = unpack(own["weight_zero_point"].T) if "weight_zero_point" in own else np.full(scales.shape, 8)
+    elif quantization and quantization["quant_method"] == "gptq":
+        codes, scales = unpack(own["qweight"].T).T, own["scales"]
+        zeros = unpack(own["qzeros"]) + (quantization.get("checkpoint_format") != "gptq_v2")
+    else:
+        order = [0, 2, 4, 6, 1, 3, 5, 7]
+        codes, zeros, scales = unpack(own["qweight"], order), unpack(own["qzeros"], order), own["scales"]
+    group = own.get("g_idx", own.get("weight_g_idx", np.arange(len(codes)) // (len(codes) // len(zeros))))
+    return ((codes - zeros[group]) * scales.astype(np.float64)[group]).T
 
 
-def rope_frequencies(config, size):
+def rope_frequencies(config, size, session_len=0):
     """The radians that each pair turns by in one position, and the factor on cos and sin."""
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     base = rope.get("rope_theta", config.get("rope_theta", 10000))
@@ -78,6 +186,9 @@ def rope_frequencies(config, size):
     plain = base ** (-np.arange(0, size, 2) / size)
     if kind == "default":
         return plain, 1
+    if kind == "dynamic":
+        growth = factor * max(session_len, original) / original - (factor - 1)
+        return (base * growth ** (size / (size - 2))) ** (-np.arange(0, size, 2) / size), 1
     if kind == "linear":
         return plain / factor, 1
     if kind == "llama3":
