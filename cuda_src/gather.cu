@@ -2,6 +2,7 @@
 // step's new pages in the page table.
 //
 //   tokens     i32  [slots][session_len]   the sampler of the step before may have written the newest
+//   drafts     i32  [counts->drafts]       they go into `tokens` too, where the penalties count them
 //   given      i32  [rows]                 the rows' tokens, or null to look them up
 //   embedding  16-bit records (records.cuh) from token `first` on, so that a tied output head is the same memory
 //   residual   f32  [rows][hidden]         zeros for a token outside [own_start, own_stop), which another rank has
@@ -12,15 +13,18 @@
 
 constexpr int THREADS = 256;
 
-KERNEL(THREADS) gather(const Counts* counts, const Row* rows, const PageWrite* page_writes, const int* tokens,
-                       int session_len, const int* given, const u8* embedding, int first, int own_start,
+KERNEL(THREADS) gather(const Counts* counts, const Row* rows, const PageWrite* page_writes, const int* drafts,
+                       int* tokens, int session_len, const int* given, const u8* embedding, int first, int own_start,
                        int own_stop, int hidden, int* pages, float* residual) {
   const int index = blockIdx.x;
   if (index >= counts->rows) return;
   if (index < counts->page_writes && threadIdx.x == 0) pages[page_writes[index].index] = page_writes[index].page;
 
   const Row row = rows[index];
-  const int token = given ? given[index] : tokens[size_t(row.slot) * session_len + row.position];
+  int* held = tokens + size_t(row.slot) * session_len + row.position;
+  const int draft = draft_of(counts, drafts, index);
+  if (draft >= 0 && threadIdx.x == 0) *held = draft;
+  const int token = given ? given[index] : draft >= 0 ? draft : *held;
   const bool own = token >= own_start && token < own_stop;
   const half2* table = reinterpret_cast<const half2*>(embedding);
   float2* out = reinterpret_cast<float2*>(residual + size_t(index) * hidden);

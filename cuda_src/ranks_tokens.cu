@@ -6,7 +6,10 @@
 
 constexpr int THREADS = 256;
 
-KERNEL(THREADS) ranks_tokens(const Counts* counts, const Row* rows, const int* tokens, int session_len, int* out) {
+KERNEL(THREADS) ranks_tokens(const Counts* counts, const Row* rows, const int* drafts, const int* tokens,
+                             int session_len, int* out) {
   const int index = blockIdx.x * THREADS + threadIdx.x;
-  if (index < counts->rows) out[index] = tokens[size_t(rows[index].slot) * session_len + rows[index].position];
+  if (index >= counts->rows) return;
+  const int draft = draft_of(counts, drafts, index);
+  out[index] = draft >= 0 ? draft : tokens[size_t(rows[index].slot) * session_len + rows[index].position];
 }

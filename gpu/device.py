@@ -126,7 +126,7 @@ class Device(Protocol):
         residual: Array,
         part: TablePart[Array] | None = None,
     ) -> None:
-        """Begin a step: enter its new pages, and set each row of the residual to its token's embedding."""
+        """Begin a step: enter its new pages and drafts, and set each row's residual to its embedding."""
 
     def row_tokens(self, batch: Batch[Array], tables: Tables[Array], out: Array) -> None:
         """The token of each row, for a `TablePart`."""

@@ -26,6 +26,12 @@ class _Rerun:
     replay: Callable[[], None]
 
 
+def _enter_drafts(batch: Batch[Array], tables: Tables[Array]) -> None:
+    for row, draft in enumerate(batch.drafts[: batch.counts[0]["drafts"]].tolist()):
+        if draft >= 0:
+            tables.tokens[batch.rows[row].item()] = draft
+
+
 class CpuDevice:
     description = "cpu"
     dtype: np.dtype[Any] = np.dtype(np.float32)
@@ -80,6 +86,7 @@ class CpuDevice:
         counts = batch.counts[0]
         rows, writes = batch.rows[: counts["rows"]], batch.page_writes[: counts["page_writes"]]
         tables.pages.put(writes["index"], writes["page"])
+        _enter_drafts(batch, tables)
         if part is None:
             residual[: len(rows)] = embedding.values[tables.tokens[rows["slot"], rows["position"]]]
             return
@@ -89,6 +96,7 @@ class CpuDevice:
         residual[own] = embedding.values[tokens[own] - part.first]
 
     def row_tokens(self, batch: Batch[Array], tables: Tables[Array], out: Array) -> None:
+        _enter_drafts(batch, tables)
         rows = batch.rows[: batch.counts[0]["rows"]]
         out[: len(rows)] = tables.tokens[rows["slot"], rows["position"]]
 
@@ -144,7 +152,4 @@ class CpuDevice:
         plain: bool,
     ) -> None:
         with np.errstate(all="ignore"):
-            for index, row in enumerate(batch.picked[: batch.counts[0]["picks"]]):
-                slot, position = batch.rows[row].item()
-                real = logits[index, : self._capacity.vocab_size]
-                sampling.pick(real, known, tables.settings[slot], tables.tokens[slot], position, picks[index])
+            sampling.sample(batch, tables, logits[:, : self._capacity.vocab_size], picks, known)

@@ -116,6 +116,7 @@ class KernelDevice:
             counts=batch.counts,
             rows=batch.rows,
             page_writes=batch.page_writes,
+            drafts=batch.drafts,
             tokens=tables.tokens,
             session_len=tables.tokens.shape[1],
             given=part.tokens if part else None,

@@ -27,6 +27,7 @@ def row_tokens(
         (-(-len(out) // THREADS),),
         counts=batch.counts,
         rows=batch.rows,
+        drafts=batch.drafts,
         tokens=tables.tokens,
         session_len=tables.tokens.shape[1],
         out=out,

@@ -11,7 +11,7 @@ import numpy as np
 from .... import NybbleError
 from ....gpu.collective import Collective
 from ....gpu.kv_cache import PLAIN
-from ....gpu.spans import PAGE_TOKENS, Limits, pages_for
+from ....gpu.spans import MAX_DRAFTS, PAGE_TOKENS, Limits, pages_for
 from ....models.config import DTYPES, ModelConfig
 from ....models.exchange import Rank
 from ....models.roles import ModelWeights
@@ -106,11 +106,12 @@ class Planner:
         options, on_gpu = self.options, self.sites[0].is_gpu
         usual_rows, usual_slots = (GPU_STEP_TOKENS, GPU_SLOTS) if on_gpu else (HOST_STEP_TOKENS, HOST_SLOTS)
         can_move = self.sites[0].card is not None and self.outline.head() is not None
+        drafts = MAX_DRAFTS if options.speculate == "ngram" else 0
         for most_rows, most_slots, graph_rows, on_host in ECONOMIES:
             slots = options.max_batch_size or min(usual_slots, most_slots)
             rows = max(options.step_tokens or min(usual_rows, most_rows), slots, 2)
             picks = max(slots, min(MIN_STEP_PICKS, rows, most_slots))
-            yield Limits(slots, 2, 1, rows, picks, min(graph_rows, rows)), on_host and can_move
+            yield Limits(slots, 2, 1, rows, picks, min(graph_rows, rows), drafts), on_host and can_move
 
     def _with_pool(self, sizes: Limits, on_host: bool, bits: Sequence[int], tight: bool) -> Plan:
         def of(pages: int) -> Plan:

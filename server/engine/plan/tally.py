@@ -14,7 +14,7 @@ from ....gpu.device import Capacity
 from ....gpu.driver import Card
 from ....gpu.dry import DryCpuDevice, DryKernelDevice
 from ....gpu.kv_cache import PLAIN, KvFormat
-from ....gpu.spans import Limits, pages_for
+from ....gpu.spans import VERIFY_ROWS, Limits, pages_for
 from ....gpu.weights import blank
 from ....models.decoder import Decoder, Loaded
 from ....models.exchange import Rank
@@ -103,9 +103,8 @@ class Tally:
         site, ranks = self._site, self._rank.count
         if not (site.card and site.is_gpu):
             return 0
-        graphs = sum(
-            len(buckets(min(most, limits.graph_rows))) for most in (limits.slots, limits.step_tokens)
-        )
+        kinds = [limits.slots, limits.step_tokens, *([VERIFY_ROWS] if limits.drafts else [])]
+        graphs = sum(len(buckets(min(most, limits.graph_rows))) for most in kinds)
         launches = LAYER_LAUNCHES + 2 * COLLECTIVE_LAUNCHES * (ranks > 1)
         graph_bytes = graphs * len(self._loaded.layers) * launches * site.card.graph_launch_bytes
         return held_bytes(ranks) + SPARE_BYTES + graph_bytes
