@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import time
+import math
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from statistics import median
 
-import msgspec
 import numpy as np
 from msgspec.structs import replace
 
@@ -16,51 +17,46 @@ from ...gpu.driver import Driver
 from ...gpu.sampling import Sampling
 from ...gpu.spans import PAGE_TOKENS, pages_for
 from ...models.config import read_config
-from ...models.memory import weight_bytes
 from ...server.engine.loop import StepLoop
 from ...server.engine.messages import EngineOptions, Generate
+from ...server.engine.plan.planner import GPU_STEP_TOKENS, HOST_STEP_TOKENS
+from ...server.engine.plan.site import is_gpu
 from ...server.engine.runner import Runner
-from ...server.engine.startup import GPU_STEP_TOKENS, HOST_STEP_TOKENS, start_runner
-from .report import Report, figure, warning_for
-from .timing import is_gpu, measure_bandwidth
+from ...server.engine.startup import start_runner
+from .ceilings import Ceilings, measure_ceilings
+from .decode_rows import DecodeRow
+from .peer_process import Peers
+from .report import Report, warning_for
+from .step_parts import bare_products, record_step
+from .timing import host_seconds, seconds_each
 
 WARM_UP_STEPS = 3
 # The first requests decode while the last are admitted. Each of those computes at most a page, and they have
 # half of a step or more between them, so that takes at most a step for each token of a page.
-SPARE_TOKENS = PAGE_TOKENS + WARM_UP_STEPS + 4
-
-
-class DecodeRow(msgspec.Struct):
-    batch: int
-    mean_context: float  # over the timed steps
-    step_bytes: int  # of weights and KV that a step must read
-    step_ms: float
-    tokens_per_s: float
-    floor_ms: float  # for reading `step_bytes`
-    floor_share: float
-    prefill_tokens_per_s: float
-
-    def cells(self) -> dict[str, str]:
-        return {
-            "batch": str(self.batch),
-            "ms a step": figure(self.step_ms),
-            "tok/s": figure(self.tokens_per_s),
-            "floor, ms": figure(self.floor_ms),
-            "of the floor": f"{self.floor_share:.0%}",
-            "prefill tok/s": figure(self.prefill_tokens_per_s),
-        }
+SPARE_TOKENS = PAGE_TOKENS + WARM_UP_STEPS + 6
 
 
 def bench_decode(
-    driver: Driver | None, options: EngineOptions, batches: Sequence[int], context: int, steps: int
-) -> Report:
+    driver: Driver | None,
+    options: EngineOptions,
+    batches: Sequence[int],
+    context: int,
+    steps: int,
+    peers: Peers,
+    *,
+    breakdown: bool = False,
+) -> Report[DecodeRow]:
     session_len, most = context + steps + SPARE_TOKENS, max(batches)
     if session_len > (allowed := read_config(Path(options.folder)).context):
         raise NybbleError(
             f"a context of {context}, {steps} steps and {SPARE_TOKENS} spare tokens make {session_len}, "
             f"and this model takes {allowed}: lower --context or --steps"
         )
-    bandwidth = measure_bandwidth(driver)  # before the KV pool takes the memory
+    # These two come before the KV pool takes the memory.
+    ceilings = measure_ceilings(driver)
+    case = {"peer": "transformers", "folder": options.folder, "context": context, "steps": steps}
+    peer_seconds = peers.seconds("decoding.py", [case | {"batch": batch} for batch in batches])
+
     step_tokens = max(GPU_STEP_TOKENS if is_gpu(driver) else HOST_STEP_TOKENS, 2 * most)
     options = replace(options, session_len=session_len, max_batch_size=most, step_tokens=step_tokens)
     runner, _ = start_runner(options, driver)
@@ -71,45 +67,86 @@ def bench_decode(
         )
 
     _prefill(StepLoop(runner), _requests(runner, 1, context))  # a warm-up
-    rows = [_measure(runner, batch, context, steps, bandwidth) for batch in batches]
-    device = runner.decoder.device
-    return Report(device.description, device.dtype.name, warning_for(driver), context, bandwidth / 1e9, rows)
+    rows = [_measure(driver, runner, batch, context, steps, ceilings, breakdown) for batch in batches]
+    for row, seconds in zip(rows, peer_seconds, strict=True):
+        if seconds:
+            row.peers["transformers"] = row.batch / seconds
+    titles = {"transformers": peers.titles()["transformers"]} if any(peer_seconds) else {}
+    names = runner.decoder.device.description, runner.decoder.device.dtype.name
+    return Report(*names, warning_for(driver), context, ceilings, titles, peers.notes, rows)
 
 
-def _measure(runner: Runner, batch: int, context: int, steps: int, bandwidth: float) -> DecodeRow:
-    """The prompts run twice. The second time they hit the prefix cache, so all start nearly together."""
+def _measure(
+    driver: Driver | None,
+    runner: Runner,
+    batch: int,
+    context: int,
+    steps: int,
+    ceilings: Ceilings,
+    breakdown: bool,
+) -> DecodeRow:
     loop, requests = StepLoop(runner), _requests(runner, batch, context)
     prefill_seconds = _prefill(loop, requests)
-
-    made = Counter[int]()
-    for request in requests:
-        loop.add(replace(request, max_tokens=runner.limits.session_len - context))
-    while len(made) < batch:
-        made.update(_step(loop))
-    for _ in range(WARM_UP_STEPS):
-        made.update(_step(loop))
-
-    start = time.perf_counter()
-    tokens = sum(len(_step(loop)) for _ in range(steps))
-    seconds = (time.perf_counter() - start) / steps
+    made = _start_decoding(loop, requests, runner.limits.session_len - context)
+    if driver:
+        seconds, bare_seconds = host_seconds(lambda: [_step(loop) for _ in range(steps)]) / steps, None
+    else:
+        seconds, bare_seconds = _beside_bare_products(runner, loop, steps)
+        made += batch  # in the step that was recorded
+    kernel_ms = _kernel_ms(driver, runner, loop) if breakdown else {}
     for request in requests:
         loop.cancel(request.id)
     while loop.busy:
         loop.step()
 
-    mean_context = context + made.total() / batch + (steps - 1) / 2
-    nbytes = _step_bytes(runner, batch * mean_context)
-    floor = nbytes / bandwidth
+    mean_context = context + made / batch + (steps + 1) / 2  # the loop submits a step ahead
+    nbytes, flops = _step_work(runner, batch, batch * mean_context)
+    floor = ceilings.floor(nbytes, flops)
     return DecodeRow(
         batch=batch,
         mean_context=mean_context,
         step_bytes=nbytes,
+        step_flops=flops,
         step_ms=seconds * 1e3,
-        tokens_per_s=tokens / steps / seconds,
+        tokens_per_s=batch / seconds,
         floor_ms=floor * 1e3,
         floor_share=floor / seconds,
         prefill_tokens_per_s=batch * context / prefill_seconds,
+        bare_products_share=bare_seconds and bare_seconds / seconds,
+        kernel_ms=kernel_ms,
     )
+
+
+def _start_decoding(loop: StepLoop, requests: Sequence[Generate], max_tokens: int) -> int:
+    """The prompts have run before and hit the prefix cache, so all start nearly together. Tokens so far."""
+    made = Counter[int]()
+    for request in requests:
+        loop.add(replace(request, max_tokens=max_tokens))
+    while len(made) < len(requests):
+        made.update(_step(loop))
+    for _ in range(WARM_UP_STEPS):
+        made.update(_step(loop))
+    return made.total()
+
+
+def _beside_bare_products(runner: Runner, loop: StepLoop, steps: int) -> tuple[float, float]:
+    """Median seconds of a step on the CPU, and of its products. They take turns, so noise meets both."""
+    step = partial(_step, loop)
+    bare = bare_products(record_step(runner.decoder.device, step))
+    stepping, multiplying = zip(
+        *((host_seconds(step), host_seconds(bare)) for _ in range(steps)), strict=True
+    )
+    return median(stepping), median(multiplying)
+
+
+def _kernel_ms(driver: Driver | None, runner: Runner, loop: StepLoop) -> dict[str, float]:
+    """A kernel's launches from all the layers run back to back, each on its own weights as in a step."""
+    runner.drop_graphs()
+    calls = record_step(runner.decoder.device, partial(_step, loop))
+    times = {name: seconds_each(driver, launches) * len(launches) * 1e3 for name, launches in calls.items()}
+    if driver:
+        runner.capture_graphs()
+    return times
 
 
 def _requests(runner: Runner, batch: int, context: int) -> list[Generate]:
@@ -119,12 +156,14 @@ def _requests(runner: Runner, batch: int, context: int) -> list[Generate]:
 
 def _prefill(loop: StepLoop, requests: Sequence[Generate]) -> float:
     """Seconds until every request has its first token."""
-    start = time.perf_counter()
-    for request in requests:
-        loop.add(request)
-    while loop.busy:
-        _step(loop)
-    return time.perf_counter() - start
+
+    def run() -> None:
+        for request in requests:
+            loop.add(request)
+        while loop.busy:
+            _step(loop)
+
+    return host_seconds(run)
 
 
 def _step(loop: StepLoop) -> list[int]:
@@ -136,8 +175,14 @@ def _step(loop: StepLoop) -> list[int]:
     return [output.id for output in outputs]
 
 
-def _step_bytes(runner: Runner, kv_tokens: float) -> int:
-    """A step reads each layer and the head once. Of the embedding it reads only a few rows."""
+def _step_work(runner: Runner, batch: int, kv_tokens: float) -> tuple[int, int]:
+    """Bytes and operations. A step reads each layer and the head once, and little of the embedding."""
     decoder = runner.decoder
-    weights = weight_bytes(decoder.device, decoder.config, tables=1)
-    return weights + round(kv_tokens * decoder.page_bytes(runner.kv_bits) / PAGE_TOKENS)
+    config, size = decoder.config, decoder.device.matrix_bytes
+    shapes, head = config.linear_shapes.values(), (config.vocab_size, config.hidden)
+    nbytes = config.layers * sum(size(*shape, config.group_size) for shape in shapes) + size(*head, None)
+    weights = config.layers * sum(map(math.prod, shapes)) + math.prod(head)
+    return (
+        nbytes + round(kv_tokens * decoder.page_bytes(runner.kv_bits) / PAGE_TOKENS),
+        2 * batch * weights + round(4 * kv_tokens * config.layers * config.heads * config.head_size),
+    )

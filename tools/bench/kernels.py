@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-
-import msgspec
 
 from ... import NybbleError
 from ...gpu.cpu.device import CpuDevice
@@ -18,41 +16,30 @@ from ...gpu.kv_cache import PLAIN
 from ...gpu.sampling import Sampling
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder
-from ...models.weights import ModelWeights
+from ...models.roles import ModelWeights
 from ...server.engine.messages import DtypeName
-from ...server.engine.startup import GPU_SLOTS, activation_type
+from ...server.engine.plan.planner import GPU_SLOTS, activation_type
 from . import workloads
-from .report import Report, figure, warning_for
-from .timing import cold_copies, measure_bandwidth, seconds_each
+from .ceilings import Ceilings, measure_ceilings
+from .kernel_rows import LAYER, KernelRow, layer_rows
+from .peer_process import PeerCase, Peers
+from .report import Report, warning_for
+from .timing import cold_copies, seconds_each
 from .workloads import Workload
 
-MATMULS = ("qkv", "o", "gate_up", "down", "head")  # in the order of `Decoder.matmul_uses`
+MATMULS = (*LAYER, "head")  # in the order of `Decoder.matmul_uses`
 KV_FORMATS = {PLAIN: "", 8: " int8", 4: " int4"}
 SAMPLINGS = {"sample greedy": Sampling(temperature=0), "sample top-p": Sampling(top_p=0.9)}
+MOST_INT4_TOKENS = 256  # torch's kernel is for small batches, and far beyond them it takes seconds
+SQUARE = {"peer": "dense", "tokens": 8192, "outputs": 8192, "inputs": 8192}  # the best that cuBLAS can do
 
-# A name, a number of tokens, and how to set the work up.
-Case = tuple[str, int, Callable[[], Workload]]
 
-
-class KernelRow(msgspec.Struct):
-    kernel: str
+@dataclass(frozen=True, slots=True)
+class Case:
+    name: str
     tokens: int
-    bytes: int
-    flops: int
-    microseconds: float
-    gb_per_s: float
-    tflops: float
-    bandwidth_share: float
-
-    def cells(self) -> dict[str, str]:
-        return {
-            "kernel": self.kernel,
-            "tokens": str(self.tokens),
-            "microseconds": figure(self.microseconds),
-            "GB/s": figure(self.gb_per_s),
-            "TFLOPS": figure(self.tflops) if self.flops else "-",
-            "of bandwidth": f"{self.bandwidth_share:.0%}",
-        }
+    prepare: Callable[[], Workload]
+    for_peers: Sequence[PeerCase] = ()
 
 
 def bench_kernels(
@@ -62,37 +49,48 @@ def bench_kernels(
     dtype: DtypeName,
     tokens: Sequence[int],
     context: int,
-    only: str = "",
-) -> Report:
-    bandwidth = measure_bandwidth(driver)
+    only: str,
+    peers: Peers,
+) -> Report[KernelRow]:
     capacity = capacity_for(config, max(tokens))
     device: Device = CpuDevice(capacity)
     if driver:
         device = KernelDevice(driver, activation_type(dtype, config, weights), capacity)
         device.load_kernels({0, config.group_size or 0}, KV_FORMATS)
 
-    def measure(name: str, count: int, prepare: Callable[[], Workload]) -> KernelRow:
+    rows, asked = list[KernelRow](), list[tuple[KernelRow, PeerCase]]()
+    for case in _cases(driver, device, config, weights, capacity, tokens, context, only):
         with device.scratch():
-            work = prepare()
+            work = case.prepare()
             seconds = seconds_each(driver, work.launches)
-        speed, rate = work.nbytes / seconds, work.flops / seconds
-        return KernelRow(
-            name, count, work.nbytes, work.flops, seconds * 1e6, speed / 1e9, rate / 1e12, speed / bandwidth
-        )
-
-    copies, rows = partial(cold_copies, driver), list[KernelRow]()
-    with device.scratch():
-        wanted = [name for name in MATMULS if only in name]
-        uses = matmul_uses(device, config, weights, capacity) if wanted else {}
-        for name in wanted:
-            with device.scratch():
-                rows += [measure(*case) for case in _matmul_cases(device, name, uses[name], tokens, copies)]
-    rows += [
-        measure(*case) for case in _other_cases(device, capacity, tokens, context, copies) if only in case[0]
-    ]
+        rows.append(KernelRow(case.name, case.tokens, work.nbytes, work.flops, seconds * 1e6))
+        asked += [(rows[-1], each) for each in case.for_peers]
     if not rows:
-        raise NybbleError(f"no kernel has {only!r} in its name: try attention, sample or gate_up")
-    return Report(device.description, device.dtype.name, warning_for(driver), context, bandwidth / 1e9, rows)
+        raise NybbleError(f"no kernel has {only!r} in its name: try layer, attention, sample or gate_up")
+
+    ceilings = _ask_peers(peers, asked, measure_ceilings(driver))
+    rows += layer_rows(rows)
+    for row in rows:
+        row.floor_microseconds = ceilings.floor(row.bytes, row.flops) * 1e6
+    titles = {peer: title for peer, title in peers.titles().items() if any(peer in row.peers for row in rows)}
+    names = device.description, device.dtype.name
+    return Report(*names, warning_for(driver), context, ceilings, titles, peers.notes, rows)
+
+
+def _ask_peers(peers: Peers, asked: list[tuple[KernelRow, PeerCase]], ceilings: Ceilings) -> Ceilings:
+    """Enter their times in the rows. cuBLAS may raise the matrix rate: it has instructions that we lack."""
+    square = [SQUARE] if peers.on_gpu else []
+    times = peers.seconds("operations.py", [*(case for _, case in asked), *square])
+    for (row, case), seconds in zip(asked, times, strict=False):
+        if seconds:
+            row.peers[case["peer"]] = seconds * 1e6
+    if square and times[-1]:
+        return Ceilings(
+            ceilings.read_gb_per_s,
+            ceilings.copy_gb_per_s,
+            max(ceilings.tflops, 2 * 8192**3 / times[-1] / 1e12),
+        )
+    return ceilings
 
 
 def capacity_for(config: ModelConfig, rows: int) -> Capacity:
@@ -110,31 +108,61 @@ def matmul_uses(
     return dict(zip(MATMULS, decoder.matmul_uses(weights), strict=True))
 
 
+def _cases(
+    driver: Driver | None,
+    device: Device,
+    config: ModelConfig,
+    weights: ModelWeights,
+    capacity: Capacity,
+    tokens: Sequence[int],
+    context: int,
+    only: str,
+) -> Iterator[Case]:
+    """A matrix's copies are freed once its last case has been taken."""
+    copies = partial(cold_copies, driver)
+    with device.scratch():
+        wanted = LAYER if only == "layer" else [name for name in MATMULS if only in name]
+        uses = matmul_uses(device, config, weights, capacity) if wanted else {}
+        for name in wanted:
+            with device.scratch():
+                yield from _matmul_cases(device, name, uses[name], tokens, copies)
+    yield from (case for case in _other_cases(device, capacity, tokens, context, copies) if only in case.name)
+
+
 def _matmul_cases(
     device: Device, name: str, use: MatmulUse, tokens: Sequence[int], copies: Callable[[int], int]
 ) -> Iterator[Case]:
     shape, gated = shape_of(use.parts), Epilogue.SWIGLU in use.epilogues
     nbytes = device.matrix_bytes(shape.outputs, shape.inputs, shape.group)
     matrices = [use.matrix, *(device.load_matrix(use.parts, gated=gated) for _ in range(copies(nbytes) - 1))]
-    for count in tokens:
-        if count <= use.most_rows:
-            yield name, count, partial(workloads.matmul, device, use, matrices, nbytes, count)
+    for count in (count for count in tokens if count <= use.most_rows):
+        sizes = {"tokens": count, "outputs": shape.outputs, "inputs": shape.inputs}
+        for_peers = [{"peer": "dense", **sizes}]
+        if shape.group and count <= MOST_INT4_TOKENS:
+            for_peers.append({"peer": "int4", **sizes, "group": shape.group})
+        yield Case(name, count, partial(workloads.matmul, device, use, matrices, nbytes, count), for_peers)
 
 
 def _other_cases(
     device: Device, capacity: Capacity, tokens: Sequence[int], context: int, copies: Callable[[int], int]
 ) -> Iterator[Case]:
     """Decoding and sampling take a token from each of many requests, and prefill takes the last of one."""
+    heads = {"heads": capacity.heads, "kv_heads": capacity.kv_heads, "head_size": capacity.head_size}
+
+    def attention(phase: str, bits: int, requests: int, start: int, stop: int) -> Case:
+        prepare = partial(workloads.attention, device, capacity, bits, requests, start, stop, copies)
+        fused = {"peer": "attention", "requests": requests, "start": start, "stop": stop, **heads}
+        name = f"attention {phase}{KV_FORMATS[bits]}"
+        return Case(name, requests * (stop - start), prepare, [fused] if bits == PLAIN else [])
+
     batches = [count for count in tokens if count <= capacity.slots]
-    attention = partial(workloads.attention, device, capacity, copies=copies)
     for count in tokens:
-        yield "add_norm", count, partial(workloads.add_norm, device, capacity.hidden, count)
-    for bits, suffix in KV_FORMATS.items():
+        yield Case("add_norm", count, partial(workloads.add_norm, device, capacity.hidden, count))
+    for bits in KV_FORMATS:
         for count in batches:
-            yield f"attention decode{suffix}", count, partial(attention, bits, count, context - 1, context)
+            yield attention("decode", bits, count, context - 1, context)
         for count in (count for count in tokens if count > 1):
-            start, stop = max(context - count, 0), max(context, count)
-            yield f"attention prefill{suffix}", count, partial(attention, bits, 1, start, stop)
+            yield attention("prefill", bits, 1, max(context - count, 0), max(context, count))
     for name, sampling in SAMPLINGS.items():
         for count in batches:
-            yield name, count, partial(workloads.sample, device, capacity.vocab_size, sampling, count)
+            yield Case(name, count, partial(workloads.sample, device, capacity.vocab_size, sampling, count))

@@ -98,10 +98,11 @@ def format_table(report: Report) -> str:
     ]:
         cells = [f"{value:,.2f}" for value in msgspec.structs.astuple(spread)] if spread else ["-"] * 5
         lines.append(f"{name:<22}" + "".join(f"{cell:>11}" for cell in cells))
+    return "\n".join([*lines, *failure_lines(report.failures)])
 
-    if report.failures:
-        reasons = [f"{count:>6}  {reason}" for reason, count in report.failures.items()]
-        lines += ["", "failed  reason", *reasons[:_REASONS_SHOWN]]
-        if len(reasons) > _REASONS_SHOWN:
-            lines.append(f"        and {len(reasons) - _REASONS_SHOWN} more reasons, which --json lists")
-    return "\n".join(lines)
+
+def failure_lines(failures: dict[str, int]) -> list[str]:
+    reasons = [f"{count:>6}  {reason}" for reason, count in failures.items()]
+    if (more := len(reasons) - _REASONS_SHOWN) > 0:
+        reasons[_REASONS_SHOWN:] = [f"        and {more} more reasons, which --json lists"]
+    return ["", "failed  reason", *reasons] if reasons else []

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
+
+from .sharegpt import Exchange
 
 Api = Literal["chat", "completions"]
 Json = dict[str, Any]
@@ -29,22 +32,15 @@ class Traffic:
     vocab_size: int | None  # if given, prompts are token ids below it and not words
     extra_body: Json  # a field set to None is left out
     seed: int
+    exchanges: Sequence[Exchange] = ()  # one for each request, in place of random prompts and lengths
 
     def bodies(self, model: str) -> list[Json]:
-        """Each prompt is random from its first token, so a prefix cache has nothing to reuse."""
-        rng = random.Random(self.seed)
-        words = _WORDS.split()
+        given = [(each.prompt, each.output_tokens) for each in self.exchanges]
         bodies = []
-        for _ in range(self.requests):
-            length = rng.randint(*self.prompt_tokens)
-            prompt: str | list[int]
-            if self.vocab_size:
-                prompt = rng.choices(range(self.vocab_size), k=length)
-            else:
-                prompt = " ".join(rng.choices(words, k=length))
+        for prompt, max_tokens in given or self._random_requests():
             body: Json = {
                 "model": model,
-                "max_tokens": rng.randint(*self.output_tokens),
+                "max_tokens": max_tokens,
                 "ignore_eos": True,
                 "stream": True,
                 "stream_options": {"include_usage": True},
@@ -57,6 +53,16 @@ class Traffic:
                 {key: value for key, value in (body | self.extra_body).items() if value is not None}
             )
         return bodies
+
+    def _random_requests(self) -> Iterator[tuple[str | list[int], int]]:
+        """Each prompt is random from its first token, so a prefix cache has nothing to reuse."""
+        rng, words = random.Random(self.seed), _WORDS.split()
+        for _ in range(self.requests):
+            length = rng.randint(*self.prompt_tokens)
+            if self.vocab_size:
+                yield rng.choices(range(self.vocab_size), k=length), rng.randint(*self.output_tokens)
+            else:
+                yield " ".join(rng.choices(words, k=length)), rng.randint(*self.output_tokens)
 
     def arrivals(self) -> list[float]:
         """The earliest that each request may start, in seconds: a Poisson process, if there is a rate."""

@@ -1,53 +1,57 @@
-"""The result of `bench kernels` or `bench decode`, as a table or as JSON."""
+"""The result of `bench kernels` or `bench decode`."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from typing import Generic, Protocol, TypeVar
 
 import msgspec
 
 from ...gpu.driver import Driver
 from ...gpu.emulator.driver import EmulatedDriver
+from .ceilings import Ceilings
+from .tables import columns, figure
 
 EMULATED = "These are the host's times for emulating the kernels. They mean nothing about a GPU."
+RATIOS = "Beside a peer's figure is how many times as fast nybble is."
 
 
 class Row(Protocol):
-    def cells(self) -> dict[str, str]:
+    def cells(self, peer_titles: Mapping[str, str]) -> dict[str, str]:
         """By heading."""
 
 
-class Report(msgspec.Struct):
+R = TypeVar("R", bound=Row)
+
+
+class Report(msgspec.Struct, Generic[R]):
     device: str
     dtype: str
     warning: str | None
     context: int
-    bandwidth_gb_per_s: float  # measured in the same run
-    rows: Sequence[Row]
+    ceilings: Ceilings
+    peer_titles: dict[str, str]  # of the peers that have a time in some row
+    notes: list[str]
+    rows: Sequence[R]
+
+    @property
+    def title(self) -> str:
+        return f"{self.device}, {self.dtype}, {self.context} tokens of context"
 
     def table(self) -> str:
-        cells = [row.cells() for row in self.rows]
-        columns = [[heading, *(row[heading] for row in cells)] for heading in cells[0]]
-        padded = [
-            [(cell.rjust if index else cell.ljust)(max(map(len, column))) for cell in column]
-            for index, column in enumerate(columns)
+        best = self.ceilings
+        heading = [
+            self.title,
+            self.warning,
+            f"At best it reads {figure(best.read_gb_per_s)} GB/s, copies {figure(best.copy_gb_per_s)} GB/s "
+            f"and multiplies at {figure(best.tflops)} TFLOPS.",
+            *self.notes,
+            RATIOS if self.peer_titles else None,
         ]
-        title = (
-            f"{self.device}, {self.dtype}, {self.context} tokens of context; "
-            f"memory reads at {figure(self.bandwidth_gb_per_s)} GB/s"
+        return "\n".join(
+            [*filter(None, heading), "", columns([row.cells(self.peer_titles) for row in self.rows])]
         )
-        body = ["  ".join(line) for line in zip(*padded, strict=True)]
-        return "\n".join([title, *filter(None, [self.warning]), "", *body])
-
-    def json(self) -> str:
-        return msgspec.json.format(msgspec.json.encode(self).decode())
 
 
 def warning_for(driver: Driver | None) -> str | None:
     return EMULATED if isinstance(driver, EmulatedDriver) else None
-
-
-def figure(value: float) -> str:
-    """At least three significant digits."""
-    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"

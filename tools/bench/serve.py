@@ -2,21 +2,33 @@
 
 from __future__ import annotations
 
+import math
 import random
 import re
 import resource
+from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import click
 import msgspec
 import uvloop
+from click.core import ParameterSource
 
+from ...models.config import read_config
+from ...models.source import resolve_model
+from ...server.text.tokenizer import Tokenizer
+from .flags import counts, json_flag, plot_flag
 from .load_report import format_table, summarize
 from .load_run import TRANSPORTS, run_load
+from .load_sweep import sweep_panels, sweep_table
 from .load_traffic import Json, Traffic
+from .plot import draw
+from .sharegpt import estimate_tokens, sample_exchanges
+from .tables import json_text
 
-_DEFAULT_CONCURRENCY = 16
+_CONCURRENCY = 16
 _POSITIVE = click.FloatRange(min=0, min_open=True)
 
 
@@ -34,6 +46,14 @@ def _lengths(text: str) -> tuple[int, int]:
     raise ValueError(f"{text!r} is not a length such as 200, or a range such as 100:300")
 
 
+def _rates(text: str) -> list[float]:
+    with suppress(ValueError):
+        rates = sorted(set(map(float, text.split(","))))
+        if all(0 < rate < math.inf for rate in rates):
+            return rates
+    raise ValueError(f"{text!r} is not a rate such as 2.5, or a list such as 5,10,20")
+
+
 def _json_object(text: str) -> Json:
     try:
         return msgspec.json.decode(text, type=Json)
@@ -48,10 +68,19 @@ def _json_object(text: str) -> Json:
 @click.option("--transport", type=click.Choice(list(TRANSPORTS)), default="sse")
 @click.option("--requests", type=click.IntRange(min=1), default=100)
 @click.option(
-    "--concurrency", type=click.IntRange(min=1), help=f"Requests kept open. Default: {_DEFAULT_CONCURRENCY}."
+    "--concurrency", type=counts, metavar="N[,N...]", help=f"Requests kept open. Default: {_CONCURRENCY}."
 )
 @click.option(
-    "--rate", type=_POSITIVE, help="Requests a second, as Poisson arrivals, in place of --concurrency."
+    "--rate",
+    type=_rates,
+    metavar="X[,X...]",
+    help="Requests a second, as Poisson arrivals, in place of --concurrency.",
+)
+@click.option("--sharegpt", metavar="FILE", help="Take prompts and answer lengths from these conversations.")
+@click.option(
+    "--tokenizer",
+    metavar="MODEL",
+    help="Count --sharegpt's tokens with this model's. Default: estimate them.",
 )
 @click.option("--prompt-tokens", type=_lengths, default="200", metavar="N[:M]", help="A length or a range.")
 @click.option("--output-tokens", type=_lengths, default="180", metavar="N[:M]", help="A length or a range.")
@@ -64,49 +93,99 @@ def _json_object(text: str) -> Json:
 @click.option("--seed", type=int, help="Default: a new one, so that a second run misses the prefix cache.")
 @click.option("--api-key", help="Sent as a bearer token.")
 @click.option("--timeout", type=_POSITIVE, default=600, help="Seconds for each request.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
+@plot_flag
+@json_flag
 def serve(
     url: str,
     model: str | None,
     transport: str,
     api_key: str | None,
     timeout: float,
+    plot: Path | None,
     as_json: bool,
     **options: Any,
 ) -> None:
     """Load the OpenAI-compatible server at URL, and report its throughput and latency.
 
-    URL defaults to http://127.0.0.1:23333. The exit status is 1 if any request fails.
+    URL defaults to http://127.0.0.1:23333. A list for --rate or --concurrency makes a run for each.
+    The exit status is 1 if any request fails.
     """
-    traffic = _traffic(options)
     _allow_many_sockets()
-    model, timings = uvloop.run(
-        run_load(traffic, url, transport=transport, model=model, api_key=api_key, timeout=timeout)
-    )
-    report = summarize(timings)
-    if as_json:
-        settings = {"url": url, "model": model, "transport": transport} | msgspec.to_builtins(traffic)
-        click.echo(
-            msgspec.json.format(msgspec.json.encode({"settings": settings} | msgspec.to_builtins(report)))
+    runs = []
+    for traffic in _traffic(**options):
+        model, timings = uvloop.run(
+            run_load(traffic, url, transport=transport, model=model, api_key=api_key, timeout=timeout)
         )
+        runs.append((traffic, summarize(timings)))
+
+    first, report = runs[0]
+    title = f"{model} at {url}: {first.api} over {transport}"
+    if as_json:
+        common = {"url": url, "model": model, "transport": transport, "sharegpt": options["sharegpt"]}
+        whole = [{"settings": common | _settings(each)} | msgspec.to_builtins(got) for each, got in runs]
+        click.echo(json_text(whole if len(runs) > 1 else whole[0]))
+    elif len(runs) > 1:
+        click.echo(f"{title}, {first.requests} requests a run, seed {first.seed}\n\n{sweep_table(runs)}")
     else:
-        pace = f"{traffic.rate:g} requests/s" if traffic.rate else f"concurrency {traffic.concurrency}"
-        click.echo(f"{model} at {url}: {traffic.api} over {transport}, {pace}, seed {traffic.seed}\n")
-        click.echo(format_table(report))
-    if report.failed:
+        pace = f"{first.rate:g} requests/s" if first.rate else f"concurrency {first.concurrency}"
+        click.echo(f"{title}, {pace}, seed {first.seed}\n\n{format_table(report)}")
+    if plot:
+        draw(plot, [title], sweep_panels(runs))
+    if any(report.failed for _, report in runs):
         raise SystemExit(1)
 
 
-def _traffic(options: dict[str, Any]) -> Traffic:
-    if options["rate"] and options["concurrency"]:
+def _traffic(
+    rate: list[float] | None,
+    concurrency: list[int] | None,
+    seed: int | None,
+    sharegpt: str | None,
+    tokenizer: str | None,
+    **common: Any,
+) -> list[Traffic]:
+    """For each run. No two have the same prompts, or the later would find them in the prefix cache."""
+    if rate and concurrency:
         raise click.UsageError("give --concurrency or --rate, not both")
-    if options["vocab_size"] and options["api"] == "chat":
+    if common["vocab_size"] and common["api"] == "chat":
         raise click.UsageError("--vocab-size sends token ids, which only --api completions takes")
-    if not options["rate"]:
-        options["concurrency"] = options["concurrency"] or _DEFAULT_CONCURRENCY
-    if options["seed"] is None:
-        options["seed"] = random.randrange(10**9)
-    return Traffic(**options)
+    if tokenizer and not sharegpt:
+        raise click.UsageError("--tokenizer counts the tokens of --sharegpt, which is not given")
+    source = click.get_current_context().get_parameter_source
+    for name in ("prompt_tokens", "output_tokens", "vocab_size") if sharegpt else ():
+        if source(name) is ParameterSource.COMMANDLINE:
+            raise click.UsageError(
+                f"--sharegpt sets prompts and lengths: leave out --{name.replace('_', '-')}"
+            )
+
+    seed = random.randrange(10**9) if seed is None else seed
+    paces: list[tuple[int | None, float | None]] = [(None, each) for each in rate or ()]
+    paces = paces or [(each, None) for each in concurrency or [_CONCURRENCY]]
+    count, exchanges = common["requests"], []
+    if sharegpt:
+        exchanges = sample_exchanges(Path(sharegpt), count * len(paces), seed, _token_counter(tokenizer))
+    return [
+        Traffic(
+            concurrency=open_at_once,
+            rate=each_second,
+            seed=seed + index,
+            exchanges=exchanges[index * count : (index + 1) * count],
+            **common,
+        )
+        for index, (open_at_once, each_second) in enumerate(paces)
+    ]
+
+
+def _token_counter(model: str | None) -> Callable[[str], int]:
+    if model is None:
+        return estimate_tokens
+    folder = resolve_model(model, weights=False)
+    tokenizer = Tokenizer(folder, vocab_size=read_config(folder).vocab_size, stop_ids=())
+    return lambda text: len(tokenizer.encode(text))
+
+
+def _settings(traffic: Traffic) -> Json:
+    unused = ("prompt_tokens", "output_tokens") if traffic.exchanges else ()
+    return {name: value for name, value in vars(traffic).items() if name not in ("exchanges", *unused)}
 
 
 def _allow_many_sockets() -> None:

@@ -3,51 +3,75 @@
 import json
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
 
 from nybble.models.synthetic import CONFIG
 from nybble.server.engine.runner import Runner
-from nybble.tools.bench import decode
+from nybble.tools.bench import decode, step_parts, timing
+from nybble.tools.bench.ceilings import Ceilings
 from nybble.tools.cli import nybble
 
 
 @pytest.fixture
 def bench(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
-    monkeypatch.setattr(decode, "measure_bandwidth", lambda driver: 1e9)
-    command = ["bench", "decode", str(tmp_path), "--random-weights"]
+    monkeypatch.setattr(decode, "measure_ceilings", lambda driver: Ceilings(1.0, 0.5, 0.005))
+    command = ["bench", "decode", str(tmp_path), "--random-weights", "--no-peers"]
     return lambda flags: CliRunner().invoke(nybble, [*command, *flags.split()])
 
 
 def test_the_timed_steps_are_whole_batches_of_single_tokens(bench, monkeypatch):
-    steps, readings, submit = [], [], Runner.submit
+    """A step takes 10 ms, and each product that NumPy is asked for outside one takes 0.5 ms."""
+    steps, readings, products, submit = [], [], [], Runner.submit
 
     def clock():
         readings.append(len(steps))
-        return len(steps) / 100
+        return len(steps) / 100 + len(products) / 2000
+
+    def matmul(x, weights, out):
+        products.append((*x.shape, weights.shape[1]))
 
     monkeypatch.setattr(Runner, "submit", lambda self, spans: steps.append(spans) or submit(self, spans))
-    monkeypatch.setattr(decode, "time", SimpleNamespace(perf_counter=clock))
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=clock))
+    monkeypatch.setattr(
+        step_parts, "np", SimpleNamespace(**vars(np) | {"random": np.random, "matmul": matmul})
+    )
     report = json.loads(bench("--device cpu --batch 1,20 --context 128 --steps 5 --json").stdout)
     assert report["device"] == "cpu" and report["warning"] is None
 
-    timed = [span for step in steps[readings[-2] : readings[-1]] for span in step]
+    timed = [span for step in steps[readings[-20] : readings[-1]] for span in step]
     assert [span.stop - span.start for span in timed] == [1] * 100
     one, twenty = report["rows"]
     assert (one["step_ms"], one["tokens_per_s"], twenty["tokens_per_s"]) == pytest.approx((10, 100, 2000))
     assert twenty["prefill_tokens_per_s"] == pytest.approx(256 * 100)  # full steps, so no prefix hits
-    assert twenty["mean_context"] == pytest.approx(sum(span.stop for span in timed) / 100, abs=1)
+    assert twenty["mean_context"] == pytest.approx(sum(span.stop for span in timed) / 100)
+
+    layer = [(20, 128, 256), (20, 128, 128), (20, 128, 512), (20, 256, 128)]
+    assert products[-9:] == [*layer, *layer, (20, 128, 320)]
+    assert twenty["bare_products_share"] == pytest.approx(0.45)
 
     weights, kv_token = 2 * 128 * (256 + 128 + 3 * 256) + 320 * 128, 2 * 2 * 64
     assert twenty["step_bytes"] == round(4 * (weights + kv_token * 20 * twenty["mean_context"]))
-    assert twenty["floor_share"] == pytest.approx(twenty["step_bytes"] / 1e9 / 0.01)
+    assert twenty["step_flops"] == round(2 * 20 * (weights + 2 * kv_token * twenty["mean_context"]))
+    assert one["floor_share"] == pytest.approx(one["step_bytes"] / 1e9 / 0.01)
+    assert twenty["floor_share"] == pytest.approx(max(twenty["step_bytes"], twenty["step_flops"] / 5) / 1e7)
 
 
-def test_the_emulator_says_that_its_times_mean_nothing(bench):
-    lines = bench("--device emulator --batch 2 --context 5 --steps 1").stdout.splitlines()
-    assert lines[0].startswith("Emulated sm_90") and "nothing about a GPU" in lines[1]
-    assert "ms a step" in lines[3] and lines[4].startswith("2 ")
+def test_the_breakdown_has_every_launch_of_a_step(bench, monkeypatch):
+    monkeypatch.setattr(decode, "seconds_each", lambda driver, launches: 1e-3)
+    flags = "--device cpu --batch 1,9 --context 4 --steps 1 --breakdown"
+    one, nine = json.loads(bench(f"{flags} --json").stdout)["rows"]
+    fused = dict.fromkeys(["qkv", "attention", "o", "gate_up", "down"], 2) | {
+        "gather": 1,
+        "head": 1,
+        "sample": 1,
+    }
+    assert one["kernel_ms"] == fused
+    assert nine["kernel_ms"] == fused | {"add_norm": 3}
+    *_, norms, rest = bench(flags).stdout.splitlines()
+    assert norms.split()[:3] == ["add_norm", "-", "3.00"] and rest.startswith("the rest")
 
 
 @pytest.mark.parametrize(
@@ -60,3 +84,8 @@ def test_the_emulator_says_that_its_times_mean_nothing(bench):
 def test_what_does_not_fit_is_refused_with_the_remedy(bench, flags, words):
     result = bench(f"--device cpu {flags}")
     assert result.exit_code == 1 and words in result.output
+
+
+def test_several_ranks_are_refused(bench):
+    result = bench("--tp 2")
+    assert result.exit_code == 2 and "--tp" in result.output

@@ -7,12 +7,12 @@ from click.testing import CliRunner
 
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.models.synthetic import CONFIG, write_checkpoint
-from nybble.tools.bench import timing
+from nybble.tools.bench import ceilings, timing
 from nybble.tools.cli import nybble
 
 
 def bench(*arguments):
-    return CliRunner().invoke(nybble, ["bench", "kernels", *map(str, arguments)])
+    return CliRunner().invoke(nybble, ["bench", "kernels", "--no-peers", *map(str, arguments)])
 
 
 @pytest.fixture
@@ -38,6 +38,7 @@ def test_the_rows_count_the_bytes_and_flops_of_the_shapes(config):
         "attention decode",
         "sample greedy",
         "sample top-p",
+        "layer",
     ]
     names += ["attention decode int8", "attention decode int4"]
     prefills = {(f"attention prefill{format}", 9) for format in ("", " int8", " int4")}
@@ -50,31 +51,32 @@ def test_the_rows_count_the_bytes_and_flops_of_the_shapes(config):
     assert rows["attention decode", 9]["bytes"] == 9 * 2 * (70 * 2 * 64 + 256 + 128)
     assert rows["attention decode int4", 9]["bytes"] == 9 * 2 * (70 * (32 + 4) + 256 + 128)
     assert rows["attention prefill", 9]["flops"] == 4 * 128 * (62 + 70) * 9 // 2
+    assert rows["layer", 9]["flops"] == 2 * 9 * 128 * (256 + 128 + 3 * 256)
+    read, copy, tflops = report["ceilings"].values()
     for row in rows.values():
-        assert row["gb_per_s"] == pytest.approx(row["bytes"] / row["microseconds"] / 1e3)
-        assert row["tflops"] == pytest.approx(row["flops"] / row["microseconds"] / 1e6)
-        assert row["bandwidth_share"] == pytest.approx(row["gb_per_s"] / report["bandwidth_gb_per_s"])
+        floor = max(row["bytes"] / max(read, copy) / 1e3, row["flops"] / tflops / 1e6)
+        assert row["floor_microseconds"] == pytest.approx(floor)
 
 
-@pytest.mark.parametrize("device", ["cpu", "emulator"])
-def test_the_table_names_its_device(tmp_path, monkeypatch, device):
-    monkeypatch.setattr(timing, "COLD_BYTES", 1 << 18)
-    result = bench(write_checkpoint(tmp_path, dtype="bfloat16"), "--device", device, "--tokens", 1)
-    assert result.stdout.startswith("cpu, float32" if device == "cpu" else "Emulated sm_90, bfloat16")
-    assert ("nothing about a GPU" in result.stdout) == (device == "emulator")
+def test_the_table_names_its_device(tmp_path):
+    result = bench(write_checkpoint(tmp_path, dtype="bfloat16"), "--device", "cpu", "--tokens", 1)
+    assert result.stdout.startswith("cpu, float32") and "nothing about a GPU" not in result.stdout
     assert "GB/s" in result.stdout and "attention decode" in result.stdout
 
 
-def test_only_picks_rows_by_name(tmp_path, monkeypatch):
-    monkeypatch.setattr(timing, "COLD_BYTES", 1 << 18)
+def test_only_picks_rows_by_name(tmp_path):
     flags = (write_checkpoint(tmp_path), "--device", "cpu", "--tokens", 1, "--json", "--only")
-    assert [row["kernel"] for row in json.loads(bench(*flags, "int4").stdout)["rows"]] == [
-        "attention decode int4"
-    ]
+    for only, names in {
+        "int4": ["attention decode int4"],
+        "layer": ["qkv", "o", "gate_up", "down", "layer"],
+    }.items():
+        assert [row["kernel"] for row in json.loads(bench(*flags, only).stdout)["rows"]] == names
     assert "no kernel has 'gemm' in its name" in bench(*flags, "gemm").stderr
 
 
-def test_on_a_card_copies_take_turns_in_a_graph_and_the_warm_up_is_not_timed():
+def test_on_a_card_copies_take_turns_in_a_graph_and_the_warm_up_is_not_timed(monkeypatch):
+    monkeypatch.undo()  # the real sizes
+
     class Card:
         """A launch takes 3 microseconds, and the first replay a second more."""
 
@@ -108,16 +110,25 @@ def test_on_a_card_copies_take_turns_in_a_graph_and_the_warm_up_is_not_timed():
     assert len(launched) % copies == 0  # or a replay would begin with a copy that the last had just read
 
 
-def test_the_bandwidth_kernel_reads_the_bytes_that_it_is_credited_with(monkeypatch):
-    driver = EmulatedDriver()
+def test_the_ceilings_kernels_do_the_work_that_they_are_credited_with(monkeypatch):
+    driver, totals = EmulatedDriver(), []
 
     def one_second(driver, launches):
         launches[0]()
         driver.record().wait()
+        totals.append(driver.counters.total())
         return 1
 
-    monkeypatch.setattr(timing, "seconds_each", one_second)
-    assert timing.measure_bandwidth(driver) == driver.counters.total().bytes_read
+    monkeypatch.setattr(ceilings, "seconds_each", one_second)
+    best = ceilings.measure_ceilings(driver)
+    read, copied, _ = totals
+    assert best.read_gb_per_s * 1e9 == pytest.approx(read.bytes_read) and not read.bytes_written
+    assert best.copy_gb_per_s * 1e9 == pytest.approx(
+        copied.bytes_read - read.bytes_read + copied.bytes_written
+    )
+    lines = driver.counters.by_line("multiply_registers")
+    products = sum(counts.instructions for line, counts in lines.items() if "m16n8k16" in line)
+    assert best.tflops * 1e12 == pytest.approx(products * 2 * 16 * 8 * 16)
 
 
 @pytest.mark.parametrize("tokens", ["0", "1,,2", "8-16", "99999", ""])

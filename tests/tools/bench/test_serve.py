@@ -12,6 +12,7 @@ from aiohttp.test_utils import TestServer
 from click.testing import CliRunner
 
 from nybble import NybbleError
+from nybble.models.synthetic import write_checkpoint
 from nybble.tools.bench.load_report import format_table, summarize
 from nybble.tools.bench.load_run import Timing, Usage, run_load
 from nybble.tools.bench.load_traffic import Traffic
@@ -234,6 +235,9 @@ async def test_a_server_that_cannot_be_used_is_one_message(mock):
         ("--output-tokens 0", "range such as"),
         ("--extra-body [1]", "not a JSON object"),
         ("--vocab-size 9", "--api completions"),
+        ("--rate 1,nan", "a list such as"),
+        ("--sharegpt chats.json --output-tokens 9", "leave out --output-tokens"),
+        ("--tokenizer model", "--sharegpt, which is not given"),
     ],
 )
 async def test_bad_options_are_refused(mock, options, message):
@@ -289,3 +293,28 @@ def test_figures_match_a_worked_example():
     assert rows["time between tokens"] == ["500.00"] * 5
     assert rows["time per output token"] == ["250.00"] * 5
     assert rows["end to end"] == ["2,500.00", "2,500.00", "2,900.00", "2,990.00", "3,000.00"]
+
+
+async def test_a_sweep_makes_a_run_for_each_level_with_prompts_of_its_own(mock):
+    mock.faults = {5: "error"}
+    result = await bench(mock.url, "--rate 4000,2000 --requests 4 --output-tokens 4 --seed 0")
+    rows = [line.split()[:2] for line in result.stdout.splitlines()]
+    assert rows[2:5] == [["rate", "failed"], ["2000", "0"], ["4000", "1"]]
+    assert result.exit_code == 1 and "1  the engine fell over" in result.stdout
+    assert len({body["messages"][0]["content"] for body in mock.bodies}) == 8
+
+
+async def test_conversations_set_the_prompts_and_lengths(mock, tmp_path):
+    wanted = {f"question {index} of the six": 4 + index for index in range(6)}
+    turns = [
+        [{"from": "human", "value": ask}, {"from": "gpt", "value": "abcd" * n}] for ask, n in wanted.items()
+    ]
+    (tmp_path / "chats.json").write_text(json.dumps([{"conversations": each} for each in turns]))
+    flags = f"--sharegpt {tmp_path}/chats.json --requests 3 --concurrency 1,2 --json"
+    runs = json.loads((await bench(mock.url, flags)).stdout)
+    assert [(run["settings"]["concurrency"], run["completed"]) for run in runs] == [(1, 3), (2, 3)]
+    assert {body["messages"][0]["content"]: body["max_tokens"] for body in mock.bodies} == wanted
+
+    bytewise = write_checkpoint(tmp_path / "model", vocab_size=259)
+    runs = json.loads((await bench(mock.url, f"{flags} --tokenizer {bytewise}")).stdout)
+    assert sum(run["output_tokens"] for run in runs) == 4 * sum(wanted.values())

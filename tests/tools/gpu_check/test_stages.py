@@ -1,5 +1,6 @@
 """A rehearsal of each stage on the emulator, and a planted fault for each to find."""
 
+import re
 import sys
 from dataclasses import replace
 
@@ -188,10 +189,16 @@ def test_the_sanitizers_report_decides(target, tmp_path, monkeypatch, said, code
         assert arguments.endswith(f"{sys.executable} -P -m nybble.tools.gpu_check.stages.sanitizer cuda\n")
 
 
-def test_bench_passes(target):
-    outcomes = run(bench, target, "")
+def test_bench_fills_in_the_targets(target, monkeypatch):
+    monkeypatch.delenv("NYBBLE_PEER_PYTHON", raising=False)
+    outcomes = run(bench, target, "decode", "matmuls", "serve", "start", "targets")
     assert not failures(outcomes)
     assert all("nothing about a GPU" in outcome.detail for outcome in outcomes.values())
+    lines = outcomes["targets"].detail.splitlines()[-8:]
+    assert [
+        bool(re.search(r"  [\d.,]+(e-\d+)?( tok/s|%|/s| s)( |$)", line)) for line in lines[:2] + lines[6:]
+    ] == [True] * 4
+    assert "MISSED" not in outcomes["targets"].detail  # a rehearsal is not judged
 
 
 def test_on_a_card_the_large_model_has_the_weights_of_llama_3_8b(target):

@@ -1,0 +1,72 @@
+"""What the device can do at best, measured in the same run as the times that are set beside it."""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from ...gpu.cuda.array import DeviceArray
+from ...gpu.cuda.compiler import Source
+from ...gpu.cuda.kernel import Kernels
+from ...gpu.driver import Driver
+from ...server.engine.plan.site import is_gpu
+from .timing import COLD_BYTES, seconds_each
+
+THREADS, LOADS, CHAINS = 256, 8, 8
+BLOCK_BYTES = 16 * THREADS * LOADS
+MMA_FLOPS = 2 * 16 * 8 * 16
+HOST_MATRIX = 1024  # rows and columns
+
+
+class Ceilings(msgspec.Struct, frozen=True):
+    read_gb_per_s: float
+    copy_gb_per_s: float  # of bytes read and bytes written
+    tflops: float
+
+    def floor(self, nbytes: float, flops: float) -> float:
+        """The fewest seconds that such work can take."""
+        return max(nbytes / max(self.read_gb_per_s, self.copy_gb_per_s) / 1e9, flops / self.tflops / 1e12)
+
+
+def measure_ceilings(driver: Driver | None) -> Ceilings:
+    read, copy, flops = _on_kernels(driver) if driver else _on_host()
+    return Ceilings(read / 1e9, copy / 1e9, flops / 1e12)
+
+
+def _on_host() -> tuple[float, float, float]:
+    data = np.ones((COLD_BYTES // 4 // 4096, 4096), np.float32)
+    half = len(data) // 2
+    square = np.random.default_rng(0).random((HOST_MATRIX, HOST_MATRIX), np.float32)
+    return (
+        data.nbytes / seconds_each(None, [partial(np.dot, data, data[0])]),
+        data.nbytes / seconds_each(None, [partial(np.copyto, data[:half], data[half:])]),
+        2 * HOST_MATRIX**3 / seconds_each(None, [partial(np.dot, square, square)]),
+    )
+
+
+def _on_kernels(driver: Driver) -> tuple[float, float, float]:
+    defines = (("BF16", 0), ("THREADS", THREADS), ("LOADS", LOADS), ("CHAINS", CHAINS))
+    files = ("read_memory.cu", "copy_memory.cu", "multiply_registers.cu")
+    sources = [Source(file, defines, Path(__file__).with_name(file).read_text("utf-8")) for file in files]
+    kernels = Kernels(driver)
+    kernels.load(sources)
+    read, copy, multiply = (kernels[source].launch for source in sources)
+
+    nbytes, rounds = (4 * COLD_BYTES, 2048) if is_gpu(driver) else (4 * BLOCK_BYTES, 1)
+    data = DeviceArray(driver.allocate(nbytes), (nbytes // 4,), np.dtype(np.uint32))
+    driver.fill(data.address, 0x5A, nbytes)  # equal words cancel, so the sink is never written
+    chunks, half, blocks = nbytes // BLOCK_BYTES, len(data) // 2, 2 * driver.card.sms
+    work = (
+        (nbytes, partial(read, (chunks,), data=data, sink=data)),
+        (nbytes, partial(copy, (chunks // 2,), data=data[:half], copy=data[half:])),
+        (
+            blocks * THREADS // 32 * rounds * CHAINS * MMA_FLOPS,
+            partial(multiply, (blocks,), rounds=rounds, sums=data.view(np.float32)),
+        ),
+    )
+    reading, copying, multiplying = (amount / seconds_each(driver, [launch]) for amount, launch in work)
+    driver.release(data.address)
+    return reading, copying, multiplying

@@ -1,0 +1,64 @@
+"""The figures of `bench decode`, and how they are shown."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import msgspec
+
+from .plot import LIMIT, Panel
+from .report import Report
+from .tables import columns, figure
+
+
+class DecodeRow(msgspec.Struct):
+    batch: int
+    mean_context: float  # over the timed steps
+    step_bytes: int  # of weights and KV that a step must read
+    step_flops: int
+    step_ms: float
+    tokens_per_s: float
+    floor_ms: float
+    floor_share: float
+    prefill_tokens_per_s: float
+    bare_products_share: float | None  # on the CPU
+    kernel_ms: dict[str, float]  # with --breakdown
+    peers: dict[str, float] = {}  # their tokens a second
+
+    def cells(self, peer_titles: Mapping[str, str]) -> dict[str, str]:
+        ours = self.tokens_per_s
+        cells = {
+            "batch": str(self.batch),
+            "ms a step": figure(self.step_ms),
+            "tok/s": figure(ours),
+            "floor, ms": figure(self.floor_ms),
+            "of the limit": f"{self.floor_share:.0%}",
+        }
+        if self.bare_products_share:
+            cells["of bare products"] = f"{self.bare_products_share:.0%}"
+        cells["prefill tok/s"] = figure(self.prefill_tokens_per_s)
+        for peer, speed in self.peers.items():
+            cells[f"{peer_titles[peer]} tok/s"] = f"{figure(speed)} ({ours / speed:.2f}x)"
+        return cells
+
+
+def breakdown_table(report: Report[DecodeRow]) -> str:
+    """To follow the report's own table. It is empty without --breakdown."""
+    lines: dict[str, dict[str, str]] = {}
+    for row in (row for row in report.rows if row.kernel_ms):
+        for name, ms in (row.kernel_ms | {"the rest": row.step_ms - sum(row.kernel_ms.values())}).items():
+            line = lines.setdefault(name, {"ms of a step": name})
+            line[f"batch {row.batch}"] = f"{figure(ms)} {ms / row.step_ms:4.0%}"
+    names = sorted(lines, key="the rest".__eq__)
+    return f"\n\n{columns([lines[name] for name in names])}" if lines else ""
+
+
+def decode_panels(report: Report[DecodeRow]) -> list[Panel]:
+    lines: dict[str, dict[float, float]] = {}
+    for row in report.rows:
+        speeds = {"nybble": row.tokens_per_s, LIMIT: row.batch / row.floor_ms * 1e3}
+        for name, speed in (
+            speeds | {report.peer_titles[peer]: at for peer, at in row.peers.items()}
+        ).items():
+            lines.setdefault(name, {})[row.batch] = speed
+    return [Panel("decoding", "requests at once", "tokens a second", lines)]

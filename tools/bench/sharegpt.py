@@ -1,0 +1,102 @@
+"""Prompts and answer lengths from a ShareGPT file: the first exchange of each conversation."""
+
+from __future__ import annotations
+
+import json
+import random
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice, pairwise
+from pathlib import Path
+
+from ... import NybbleError
+
+MOST_BYTES = 2 << 30
+# The bounds, in tokens, with which serving figures on ShareGPT are usually published.
+LEAST, MOST_PROMPT, MOST_TOTAL = 4, 1024, 2048
+CHARACTERS_A_TOKEN = 4
+
+TURN_LISTS = ("conversations", "conversation", "messages", "items")
+ASKERS = ("human", "user")
+ANSWERERS = ("gpt", "assistant", "chatgpt", "bard", "bing", "model")
+EXAMPLE = '{"conversations": [{"from": "human", "value": "..."}, {"from": "gpt", "value": "..."}]}'
+_NEXT_VALUE = re.compile(r"[^\s\ufeff]")  # files that were joined have a BOM before each
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    prompt: str
+    output_tokens: int
+
+
+def estimate_tokens(text: str) -> int:
+    return -(-len(text) // CHARACTERS_A_TOKEN)
+
+
+def sample_exchanges(path: Path, count: int, seed: int, tokens: Callable[[str], int]) -> list[Exchange]:
+    """No prompt comes twice, since the second would find the first in a prefix cache."""
+    answers = dict(filter(None, map(_first_exchange, _records(path))))
+    if not answers:
+        raise NybbleError(f"{path} has no conversation with a question and its answer, such as {EXAMPLE}")
+    pairs = list(answers.items())
+    random.Random(seed).shuffle(pairs)
+    sized = ((prompt, tokens(prompt), tokens(answer)) for prompt, answer in pairs)
+    usable = (
+        Exchange(prompt, answer_tokens)
+        for prompt, prompt_tokens, answer_tokens in sized
+        if LEAST <= prompt_tokens <= MOST_PROMPT and LEAST <= answer_tokens <= MOST_TOTAL - prompt_tokens
+    )
+    if len(chosen := list(islice(usable, count))) < count:
+        raise NybbleError(
+            f"{count} requests are wanted, and {path} has {len(chosen)} distinct prompts of {LEAST} to "
+            f"{MOST_PROMPT} tokens whose answers have {LEAST} or more and end by {MOST_TOTAL}: "
+            "lower --requests"
+        )
+    return chosen
+
+
+def _records(path: Path) -> Iterator[object]:
+    """From one list, or from values one after another, as in JSON Lines."""
+    try:
+        with path.open("rb") as file:
+            if path.stat().st_size > MOST_BYTES or len(data := file.read(MOST_BYTES + 1)) > MOST_BYTES:
+                raise NybbleError(f"{path} is over {MOST_BYTES >> 30} GiB: give a part of it")
+        text, end = data.decode(json.detect_encoding(data)), 0
+        decoder = json.JSONDecoder(strict=False)
+        while found := _NEXT_VALUE.search(text, end):
+            value, end = decoder.raw_decode(text, found.start())
+            yield from value if isinstance(value, list) else [value]
+    except OSError as error:
+        raise NybbleError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise NybbleError(
+            f"{path} is not text in UTF-8 (at byte {error.start}): unpack it, or save it so"
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise NybbleError(
+            f"{path} is not JSON or JSON Lines ({error}): expected records like {EXAMPLE}"
+        ) from None
+
+
+def _first_exchange(record: object) -> tuple[str, str] | None:
+    """Long conversations were often cut in pieces, so one may begin with an answer."""
+    turns = _field(record, *TURN_LISTS)
+    spoken = [_turn(turn) for turn in turns] if isinstance(turns, list) else []
+    for (asker, prompt), (answerer, answer) in pairwise(spoken):
+        if asker in ASKERS and answerer in ANSWERERS and prompt and answer:
+            # Scraped text has halves of surrogate pairs, which no server would take.
+            return prompt.encode(errors="replace").decode(), answer.encode(errors="replace").decode()
+    return None
+
+
+def _turn(turn: object) -> tuple[str, str]:
+    text = _field(turn, "value", "content", "text")
+    if isinstance(text, list):  # parts, as in OpenAI's messages
+        text = "".join(str(_field(part, "text") or "") for part in text)
+    return str(_field(turn, "from", "role")).strip().lower(), text if isinstance(text, str) else ""
+
+
+def _field(record: object, *names: str) -> object:
+    fields = record.items() if isinstance(record, dict) else ()
+    return next((value for key, value in fields if key.strip().lower() in names and value is not None), None)

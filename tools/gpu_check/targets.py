@@ -1,0 +1,94 @@
+"""The speed targets, which are for Llama-3-8B AWQ on an H100, beside what this card did."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..bench.decode_rows import DecodeRow
+from ..bench.kernel_rows import KernelRow
+from ..bench.load_report import Report as LoadReport
+from ..bench.report import Report
+from ..bench.start import StartReport
+from ..bench.tables import columns, figure
+
+SMALL_TOKENS, MIDDLE_TOKENS = (1, 8, 16), 64
+
+
+@dataclass(frozen=True, slots=True)
+class Measured:
+    """With one install. What is None was not measured."""
+
+    decode: Report[DecodeRow] | None = None
+    matmuls: Report[KernelRow] | None = None
+    serve: LoadReport | None = None
+    start: StartReport | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    row: int
+    work: str
+    target: float
+    unit: str
+    value: float | None
+    rule: str = "at least"  # or "over", or "at most"
+    uses_cublas: bool = False
+
+    def shown(self, *, judged: bool) -> str:
+        if self.value is None:
+            return "not measured"
+        value, target = self.value, self.target
+        met = {"at least": value >= target, "over": value > target, "at most": value <= target}[self.rule]
+        return f"{figure(value)}{self.unit}" + ("" if not judged else "    met" if met else " MISSED")
+
+
+def target_table(default: Measured, with_cublas: Measured, large_tokens: int, *, judged: bool) -> str:
+    """Only two lines depend on cuBLAS, so the others leave its column empty.
+
+    A rehearsal has a smaller stand-in for the largest GEMMs, with `large_tokens`.
+    """
+    rows = []
+    for ours, theirs in zip(_lines(default, large_tokens), _lines(with_cublas, large_tokens), strict=True):
+        rows.append(
+            {
+                "": str(ours.row),
+                "work": ours.work,
+                "H100 target": f"{ours.rule} {ours.target:g}{ours.unit}",
+                "default install": ours.shown(judged=judged),
+                "with cuBLAS": theirs.shown(judged=judged) if ours.uses_cublas else "",
+            }
+        )
+    return columns(rows, left=3)
+
+
+def _lines(measured: Measured, large_tokens: int) -> list[Line]:
+    alone = next(row for row in measured.decode.rows if row.batch == 1) if measured.decode else None
+    speed, share = (alone.tokens_per_s, 100 * alone.floor_share) if alone else (None, None)
+    rate = measured.serve.requests_per_s if measured.serve else None
+    start = measured.start.runs[-1].seconds if measured.start else None
+
+    def gemms(peer: str, *tokens: int) -> float | None:
+        """The least speed-up at these sizes, if there is one for each."""
+        rows = [row for row in (measured.matmuls.rows if measured.matmuls else ()) if row.kernel == "layer"]
+        ratios = [
+            row.peers[peer] / row.microseconds for row in rows if row.tokens in tokens and peer in row.peers
+        ]
+        return min(ratios) if len(ratios) == len(tokens) else None
+
+    return [
+        Line(1, "Batch-1 decode at 1,024 tokens of context", 500, " tok/s", speed),
+        Line(1, "  as a share of the bandwidth floor", 80, "%", share),
+        Line(2, "A layer's GEMMs up to 16 tokens, over cuBLAS fp16", 3, "x", gemms("dense", *SMALL_TOKENS)),
+        Line(2, "  over torch's int4", 1, "x", gemms("int4", *SMALL_TOKENS), "over"),
+        Line(3, "The same at 64 tokens, over cuBLAS fp16", 1.5, "x", gemms("dense", MIDDLE_TOKENS)),
+        Line(
+            3,
+            "  at 2,048 tokens, over cuBLAS fp16",
+            0.85,
+            "x",
+            gemms("dense", large_tokens),
+            uses_cublas=True,
+        ),
+        Line(4, "1,000 requests at once, 200 in and 180 out, by SSE", 70, "/s", rate, uses_cublas=True),
+        Line(5, "From the command to the first token", 5, " s", start, "at most"),
+    ]
