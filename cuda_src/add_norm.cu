@@ -19,6 +19,9 @@ DEVICE void add(Floats8& x, Floats8 more) {
 
 KERNEL(THREADS) add_norm(float* residual, const int* picked, const float* partial, const float* bias,
                          const float* gain, float epsilon, int hidden, half* out) {
+  for (int i = 32 * threadIdx.x; i < hidden; i += 32 * THREADS) prefetch(gain + i);
+  wait_for_inputs();
+  let_next_start();
   const size_t row = blockIdx.x;
   Floats8* values = reinterpret_cast<Floats8*>(residual + (picked ? picked[row] : row) * hidden);
 

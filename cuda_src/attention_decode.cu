@@ -9,6 +9,7 @@
 //         tokens of every page, and decodes packed ones in its registers. The warps' results merge in order,
 //         and so do the items', in the last block of a request to finish.
 // Shared: the queries, then a ring of STAGES pages.
+// Early:  before the wait it reads the host's `counts` and `items`, and page ids for hints.
 // Needs:  heads / kv_heads <= 16.
 #include "attention.cuh"
 
@@ -82,13 +83,24 @@ DEVICE void merge_results(const u8* results, DecodeItem item, const KvHead& kv, 
 
   for_heads([&](int head, bool live) {
     Partial partial;
-#pragma unroll 8
+#pragma unroll 16
     for (int split = 0; split < item.splits; ++split) {
       const float4* result = partials + ((split - item.split) * heads + head) * (PARTIAL / 4);
       partial.merge(load_coherent(result + quad), load_coherent(result + QUADS));
     }
     partial.finish(out + head * QUADS, quad, kv, live);
   });
+}
+
+// Ask L2 for what the block needs first. The page ids are read again after the wait, so a stale one does no harm.
+DEVICE void prefetch_first_pages(DecodeItem item, const KvHead& kv, const float* rope) {
+  if (threadIdx.x < HEAD / 32) prefetch(rope + size_t(item.position) * HEAD + 32 * threadIdx.x);
+  const int page = item.first_page + warp_id();
+  if (warp_id() >= STAGES - 1 || page >= item.stop_page) return;
+  const u8* record = kv.pool + (size_t(load_coherent(kv.pages + page)) * kv.kv_heads + kv.kv_head) * RECORD_BYTES;
+#pragma unroll
+  for (int i = 0; i < RECORD_BYTES; i += 32 * 128)
+    if (i + lane_id() * 128 < RECORD_BYTES) prefetch(record + i + lane_id() * 128);
 }
 
 KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, const int* pages, int slot_pages,
@@ -101,12 +113,17 @@ KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, 
   // Short attention is all latency, so loads go out as early as they can. No live item is negative: that half
   // of the test only makes the compiler read the item beside the count, and not after it.
   const DecodeItem item = items[index];
-  if ((index >= counts->decode_items) | ((item.row | item.stop_page) < 0)) return;
+  const bool spare = (index >= counts->decode_items) | ((item.row | item.stop_page) < 0);
   const KvHead kv = {pool, scales, centres, pages + item.slot * slot_pages, kv_head, kv_heads, slot_pages};
+  if (OVERLAP && !spare) prefetch_first_pages(item, kv, rope);
+  wait_for_inputs();
+  if (spare) return;
+  if (item.stop_page - item.first_page < STAGES) let_next_start();
   const half* projected = qkv + size_t(item.row) * (heads + 2 * kv_heads) * HEAD;
   const auto written = [&](int page) { return item.position + 1 - page * PAGE_TOKENS; };
   const auto fetch = [&](int page, int stage) {
     if (page < item.stop_page) fetch_page<THREADS>(ring + stage * STAGE_BYTES, kv, page, written(page));
+    else let_next_start();
     commit_copies();
   };
 

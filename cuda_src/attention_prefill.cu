@@ -17,6 +17,8 @@ KERNEL(THREADS) attention_prefill(const Counts* counts, const PrefillItem* items
                                   const half* qkv, const float* rope, int heads, int kv_heads, u8* pool,
                                   const float* scales, const fp16* centres, half* out) {
   extern __shared__ __align__(128) u8 shared[];
+  wait_for_inputs();
+  let_next_start();
   if (blockIdx.y >= counts->prefill_items) return;
   const PrefillItem item = items[blockIdx.y];
   const int kv_head = blockIdx.x, group = heads / kv_heads;

@@ -17,6 +17,8 @@ KERNEL(THREADS) gather(const Counts* counts, const Row* rows, const PageWrite* p
                        int* tokens, int session_len, const int* given, const u8* embedding, int first, int own_start,
                        int own_stop, int hidden, int* pages, float* residual) {
   const int index = blockIdx.x;
+  wait_for_inputs();
+  let_next_start();
   if (index >= counts->rows) return;
   if (index < counts->page_writes && threadIdx.x == 0) pages[page_writes[index].index] = page_writes[index].page;
 

@@ -9,6 +9,8 @@ constexpr int THREADS = 128;
 KERNEL(THREADS) kv_append(const Counts* counts, const Row* rows, const int* pages, int slot_pages, const half* qkv,
                           const float* rope, int heads, int kv_heads, u8* pool, const float* scales,
                           const fp16* centres) {
+  wait_for_inputs();
+  let_next_start();
   if (blockIdx.x >= counts->rows) return;
   const Row row = rows[blockIdx.x];
   const half* projected = qkv + size_t(blockIdx.x) * (heads + 2 * kv_heads) * HEAD;

@@ -1,6 +1,7 @@
 // Every line of inline PTX, each behind a name. No CUDA header is needed, so NVRTC alone builds us.
 //
 // BF16 (0 or 1) says what `half` means in this build, and so what the 16-bit wrappers take by default.
+// OVERLAP is set by gpu/cuda/compiler.py for the cards that have it, unless the source's own macros say otherwise.
 //
 // Tensor-core fragments, for lane = 4g + t. A 16-bit register holds two neighbours, the first in its low half.
 //   A  16 x 16   a[i] is row g + 8(i % 2), columns 8(i / 2) + 2t and the next
@@ -133,6 +134,27 @@ DEVICE void wait_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
+// Start bringing the line at this address into L2. It is a hint: no address and no timing can make it wrong.
+DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
+// ---- Between launches
+//
+// With OVERLAP (programmatic dependent launch, from sm_90) a kernel that calls wait_for_inputs() may start while
+// the one before it still runs. Until that call it may read only what no kernel of a step writes, and may write
+// nothing. Every thread must make the call, since the next kernel's wait covers earlier ones only through ours.
+// Never put __restrict__ on what a kernel writes: the compiler would move its loads above the wait.
+
+// Return once the kernel before has ended, and its writes can be seen.
+DEVICE void wait_for_inputs() {
+  if constexpr (OVERLAP) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+// The next kernel may start once every block has called this or left. Call it on asking for the last bytes, so that
+// the next one's weights keep memory busy through our last sums and its first. Further calls do nothing.
+DEVICE void let_next_start() {
+  if constexpr (OVERLAP) asm volatile("griddepcontrol.launch_dependents;");
+}
+
 // ---- Between blocks
 
 // Read what another block of this launch wrote. L1 is not coherent, so this goes to L2.
@@ -143,4 +165,10 @@ DEVICE float4 load_coherent(const float4* pointer) {
                : "l"(pointer)
                : "memory");
   return v;
+}
+
+DEVICE int load_coherent(const int* pointer) {
+  int value;
+  asm volatile("ld.global.cg.s32 %0, [%1];" : "=r"(value) : "l"(pointer) : "memory");
+  return value;
 }

@@ -17,6 +17,8 @@ Grid = tuple[int, int, int]
 
 # The most shared memory that one block may opt in to, for each architecture that we build for.
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
+BLOCK_RESERVE = 1 << 10  # an SM has this much more, and each block takes this much more than it asks for
+OVERLAP_ARCH = 90  # the first on which a kernel can start before the one before it has ended
 
 
 class DeviceError(NybbleError):
@@ -31,6 +33,7 @@ class Card:
     shared_bytes: int  # for one block, after opting in
     driver_version: str
     graph_launch_bytes: int = 0  # the device memory that a graph takes for each launch in it
+    overlaps: bool = False  # whether the card and its driver can overlap launches, in graphs too
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,10 +45,25 @@ class Binary:
     ptx: str
     report: str  # the assembler's account of registers, spills and static shared memory
 
+    @property
+    def waits(self) -> bool:
+        """Whether it calls wait_for_inputs() of cuda_src/ptx.cuh, and so may be launched with `overlap`."""
+        return "griddepcontrol.wait" in self.ptx
+
 
 class Function(Protocol):
-    def launch(self, grid: Grid, threads: int, shared_bytes: int, arguments: Sequence[Argument]) -> None:
-        """Enqueue the kernel, with `shared_bytes` of dynamic shared memory for each block."""
+    def launch(
+        self,
+        grid: Grid,
+        threads: int,
+        shared_bytes: int,
+        arguments: Sequence[Argument],
+        overlap: bool = False,
+    ) -> None:
+        """Enqueue the kernel, with `shared_bytes` of dynamic shared memory for each block.
+
+        With `overlap` it may start before the last such launch has ended, so it must wait for that itself.
+        """
 
 
 class Event(Protocol):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ... import cuda_src
 from ..cache import cache_folder, write_atomically
-from ..driver import Binary, DeviceError
+from ..driver import OVERLAP_ARCH, Binary, DeviceError
 from . import nvrtc
 
 SOURCE_FOLDER = Path(cuda_src.__file__).parent
@@ -45,13 +45,14 @@ class Compiler:
     def compile(self, source: Source) -> Binary:
         text = source.read()
         headers = _headers_of(text)
+        defines = {"OVERLAP": int(self.arch >= OVERLAP_ARCH), **dict(source.defines)}
         options = [
             f"-arch=sm_{self.arch}",  # a compute_XX target would skip the assembler and its checks
             "-std=c++17",
             "-default-device",  # NVRTC takes a generic lambda for host code otherwise
             "--no-cache",  # NVRTC's own cache starts the driver, and a hit in it has no report
             "--ptxas-options=-v",
-            *(f"-D{name}={value:d}" for name, value in source.defines),
+            *(f"-D{name}={value:d}" for name, value in defines.items()),
         ]
         entry = self._folder / f"{_hash_of(self.version, source.file, text, headers, options)}.json"
         return _read_entry(entry) or _write_entry(entry, *nvrtc.build(source.file, text, headers, options))

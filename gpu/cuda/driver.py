@@ -18,7 +18,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..cache import cache_folder
-from ..driver import SHARED_BYTES, Argument, Binary, Card, DeviceError, Event, Function, Graph, Grid
+from ..driver import (
+    OVERLAP_ARCH,
+    SHARED_BYTES,
+    Argument,
+    Binary,
+    Card,
+    DeviceError,
+    Event,
+    Function,
+    Graph,
+    Grid,
+)
 from . import nvrtc
 from .context import Context
 from .detect import driver_release
@@ -40,7 +51,7 @@ class CudaDriver:
             )
         self._cupy = _import_cupy(cuda.cuda_version[0])
         nvrtc.check_driver(cuda.cuda_version[0])
-        self._stream = cuda("cuStreamCreate", cuda.api.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
+        self._stream = _Stream(cuda)
 
     @property
     def card(self) -> Card:
@@ -58,7 +69,7 @@ class CudaDriver:
             raise DeviceError(f"{message} ({error})") from None
 
     def release(self, address: int) -> None:
-        self._cuda("cuStreamSynchronize", self._stream)
+        self._cuda("cuStreamSynchronize", self._stream.next())
         self._cuda("cuMemFree", address)
 
     def allocate_pinned(self, nbytes: int) -> NDArray[np.uint8]:
@@ -70,19 +81,19 @@ class CudaDriver:
         return int(self._cuda("cuMemHostAlloc", max(nbytes, 1), self._cuda.api.CU_MEMHOSTALLOC_DEVICEMAP))
 
     def stream_handle(self) -> int:
-        """For a library that enqueues its own work. It takes the card that this thread has selected."""
+        """A library asks before each piece of its own work. It takes the card that this thread has selected."""
         self._cuda.select()
-        return int(self._stream)
+        return int(self._stream.next())
 
     def copy_to_device(self, address: int, pinned: NDArray[np.uint8]) -> None:
-        self._cuda("cuMemcpyHtoDAsync", address, _start_of(pinned), pinned.nbytes, self._stream)
+        self._cuda("cuMemcpyHtoDAsync", address, _start_of(pinned), pinned.nbytes, self._stream.next())
 
     def copy_to_host(self, pinned: NDArray[np.uint8], address: int) -> None:
-        self._cuda("cuMemcpyDtoHAsync", _start_of(pinned), address, pinned.nbytes, self._stream)
+        self._cuda("cuMemcpyDtoHAsync", _start_of(pinned), address, pinned.nbytes, self._stream.next())
 
     def fill(self, address: int, byte: int, nbytes: int) -> None:
         if nbytes:  # a graph may not hold an empty memset
-            self._cuda("cuMemsetD8Async", address, byte, nbytes, self._stream)
+            self._cuda("cuMemsetD8Async", address, byte, nbytes, self._stream.next())
 
     def load(self, binary: Binary, entry: str) -> Function:
         self._cuda.select()  # CuPy loads onto the card of the current context
@@ -90,52 +101,94 @@ class CudaDriver:
             # CuPy remembers modules by path, which is safe because a cubin is named by its digest.
             kernel = self._cupy.RawModule(path=str(binary.cubin)).get_function(entry)
             kernel.max_dynamic_shared_size_bytes = self._card.shared_bytes - kernel.shared_size_bytes
+            if binary.waits:  # an SM must be empty to change how it divides L1 and shared memory
+                kernel.preferred_shared_memory_carveout = 100
         except RuntimeError as error:  # the base of CuPy's driver and runtime errors
             raise DeviceError(f"cannot load {entry} from {binary.cubin}: {error}") from error
         return _Function(self._cuda, self._stream, kernel.kernel, entry)
 
     def record(self) -> Event:
-        return _Event(self._cuda, self._stream)
+        return _Event(self._cuda, self._stream.next())
 
     def capture(self, enqueue: Callable[[], None]) -> Graph:
-        cuda = self._cuda
+        cuda, stream = self._cuda, self._stream
         # In the stricter modes, an old graph that the collector frees meanwhile could spoil the capture.
         cuda(
-            "cuStreamBeginCapture", self._stream, cuda.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            "cuStreamBeginCapture", stream.next(), cuda.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         )
         try:
             enqueue()
         except BaseException:
             with suppress(DeviceError):  # the first fault is the one to report
-                cuda("cuGraphDestroy", cuda("cuStreamEndCapture", self._stream))
+                cuda("cuGraphDestroy", cuda("cuStreamEndCapture", stream.next()))
             raise
-        recording = cuda("cuStreamEndCapture", self._stream)
+        recording = cuda("cuStreamEndCapture", stream.next())
         try:
-            return _Graph(cuda, self._stream, recording)
+            return _Graph(cuda, stream, recording)
         finally:
             cuda("cuGraphDestroy", recording)
+
+
+class _Stream:
+    """A launch overlaps only another that asked to. All else, such as the repacking of weights that a kernel reads
+    before its wait, or a library's kernel, has then ended before either starts.
+    """
+
+    def __init__(self, cuda: Context) -> None:
+        self._handle = cuda("cuStreamCreate", cuda.api.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
+        self.last_overlaps = False
+
+    def next(self, overlaps: bool = False) -> Any:
+        """The handle, for one more piece of work."""
+        self.last_overlaps = overlaps
+        return self._handle
 
 
 class _Function:
     """One thread at a time may launch it."""
 
-    def __init__(self, cuda: Context, stream: Any, function: Any, entry: str) -> None:
+    def __init__(self, cuda: Context, stream: _Stream, function: Any, entry: str) -> None:
         self._cuda, self._stream, self._entry = cuda, stream, entry
         self._function = function  # CuPy's, which keeps its module loaded
         # The driver takes a pointer to each argument, and has copied the values when it returns.
         self._values = (ctypes.c_uint64 * MAX_ARGUMENTS)()
         first = ctypes.addressof(self._values)
         self._pointers = (ctypes.c_void_p * MAX_ARGUMENTS)(*range(first, first + 8 * MAX_ARGUMENTS, 8))
+        self._overlapping = _overlapping_launch(cuda.api)
 
-    def launch(self, grid: Grid, threads: int, shared_bytes: int, arguments: Sequence[Argument]) -> None:
+    def launch(
+        self,
+        grid: Grid,
+        threads: int,
+        shared_bytes: int,
+        arguments: Sequence[Argument],
+        overlap: bool = False,
+    ) -> None:
         layout = "".join([EIGHT_BYTES[type(value)] for value in arguments])
         struct.pack_into(layout, self._values, 0, *arguments)
         pointers = ctypes.addressof(self._pointers)
-        shape = (*grid, threads, 1, 1, shared_bytes)
+        starts_early = overlap and self._stream.last_overlaps
+        stream = self._stream.next(overlap)
         try:
-            self._cuda("cuLaunchKernel", self._function.ptr, *shape, self._stream, pointers, 0)
+            if starts_early:
+                config = self._overlapping
+                config.gridDimX, config.gridDimY, config.gridDimZ = grid
+                config.blockDimX, config.sharedMemBytes, config.hStream = threads, shared_bytes, stream
+                self._cuda("cuLaunchKernelEx", config, self._function.ptr, pointers, 0)
+            else:
+                shape = (*grid, threads, 1, 1, shared_bytes)
+                self._cuda("cuLaunchKernel", self._function.ptr, *shape, stream, pointers, 0)
         except DeviceError as error:
             raise DeviceError(f"{self._entry}<<<{grid}, {threads}, {shared_bytes}>>>: {error}") from None
+
+
+def _overlapping_launch(api: Any) -> Any:
+    attribute, config = api.CUlaunchAttribute(), api.CUlaunchConfig()
+    attribute.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    config.attrs, config.numAttrs = [attribute], 1
+    config.blockDimY = config.blockDimZ = 1
+    return config
 
 
 class _Event:
@@ -154,14 +207,14 @@ class _Event:
 
 
 class _Graph:
-    def __init__(self, cuda: Context, stream: Any, recording: Any) -> None:
+    def __init__(self, cuda: Context, stream: _Stream, recording: Any) -> None:
         self._cuda, self._stream = cuda, stream
         self._handle = cuda("cuGraphInstantiate", recording, 0)
         _destroy_with(self, cuda.api.cuGraphExecDestroy, self._handle)
-        cuda("cuGraphUpload", self._handle, stream)  # or the first replay would pay for it
+        cuda("cuGraphUpload", self._handle, stream.next())  # or the first replay would pay for it
 
     def replay(self) -> None:
-        self._cuda("cuGraphLaunch", self._handle, self._stream)
+        self._cuda("cuGraphLaunch", self._handle, self._stream.next())
 
 
 def _destroy_with(owner: object, destroy: Callable[[Any], object], handle: Any) -> None:
@@ -177,13 +230,15 @@ def _start_of(pinned: NDArray[np.uint8]) -> int:
 
 def _read_card(cuda: Context) -> Card:
     major, minor = cuda.cuda_version
+    arch = 10 * cuda.attribute("COMPUTE_CAPABILITY_MAJOR") + cuda.attribute("COMPUTE_CAPABILITY_MINOR")
     return Card(
         name=cuda("cuDeviceGetName", 256, cuda.device).partition(b"\0")[0].decode(),
-        arch=10 * cuda.attribute("COMPUTE_CAPABILITY_MAJOR") + cuda.attribute("COMPUTE_CAPABILITY_MINOR"),
+        arch=arch,
         sms=cuda.attribute("MULTIPROCESSOR_COUNT"),
         shared_bytes=cuda.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         driver_version=f"{driver_release()} (CUDA {major}.{minor})",
         graph_launch_bytes=(10 if (major, minor) >= (12, 4) else 64) << 10,  # as PyTorch and CCCL report
+        overlaps=arch >= OVERLAP_ARCH and (major, minor) >= (12, 3),  # which brought it to graphs
     )
 
 

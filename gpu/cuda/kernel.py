@@ -7,7 +7,7 @@ source, take arguments by name, and check each against its C type.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -86,6 +86,7 @@ class Kernel:
     threads: int
     digest: str
     function: Function
+    overlaps: Callable[[], bool]
 
     def launch(
         self, grid: tuple[int, ...], shared_bytes: int = 0, /, **given: DeviceArray | float | None
@@ -96,7 +97,7 @@ class Kernel:
         arguments = [parameter.convert(given[parameter.name]) for parameter in self.parameters]
         x, y, z, *_ = (*grid, 1, 1)
         whole: Grid = (x, y, z)
-        self.function.launch(whole, self.threads, shared_bytes, arguments)
+        self.function.launch(whole, self.threads, shared_bytes, arguments, self.overlaps())
 
 
 class Kernels:
@@ -105,6 +106,7 @@ class Kernels:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._loaded: dict[Source, Kernel] = {}
+        self.overlap = False  # programmatic dependent launch, for the kernels that wait for their inputs
 
     @cached_property
     def _compiler(self) -> Compiler:
@@ -118,7 +120,8 @@ class Kernels:
             entry, parameters = signature(source)
             (threads,) = re.findall(r"\.maxntid (\d+)", binary.ptx)
             function = self._driver.load(binary, entry)
-            self._loaded[source] = Kernel(entry, parameters, int(threads), binary.digest, function)
+            overlaps = (lambda: self.overlap) if binary.waits else (lambda: False)
+            self._loaded[source] = Kernel(entry, parameters, int(threads), binary.digest, function, overlaps)
 
     def __getitem__(self, source: Source) -> Kernel:
         if source not in self._loaded:

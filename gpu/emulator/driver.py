@@ -104,7 +104,7 @@ class EmulatedDriver:
         self._stream.forbid_in_capture("loading a kernel")
         program = lower(parse(binary.ptx, entry), self._machine.rules, self._machine.place)
         self.counters.watch(program)
-        return EmulatedFunction(program, self._card, self._machine, self._stream, self._reverse)
+        return EmulatedFunction(program, self._card, self._machine, self._stream, self._reverse, binary.waits)
 
     def record(self) -> Event:
         return self._stream.record()

@@ -31,8 +31,19 @@ class EmulatedFunction:
     machine: Machine
     stream: Stream
     reverse: bool
+    waits: bool
 
-    def launch(self, grid: Grid, threads: int, shared_bytes: int, arguments: Sequence[Argument]) -> None:
+    def launch(
+        self,
+        grid: Grid,
+        threads: int,
+        shared_bytes: int,
+        arguments: Sequence[Argument],
+        overlap: bool = False,
+    ) -> None:
+        """Kernels run one after another, whatever `overlap` says."""
+        if overlap and not self.waits:
+            raise self._fault("it was launched to overlap the kernel before, and never waits for that")
         self._check_shape(grid, threads, shared_bytes)
         parameters = self._pack(arguments)  # a copy, so the arguments are frozen from here on
         self.stream.enqueue(

@@ -12,7 +12,7 @@ from ..cpu import matmul as reference
 from ..cpu.matmul import FloatMatrix, Floats
 from ..cuda.device import KernelDevice
 from ..device import Epilogue, MatmulUse, Norm, Normed, upload
-from ..weights import DenseWeight, Weight
+from ..weights import DenseWeight, Int8Weight, Weight
 from .error import excess, random_values, rounding
 
 SAMPLED_ROWS, SAMPLED_RUNS = 16, 24  # a run is eight columns, which AWQ packs together
@@ -78,6 +78,8 @@ def _sample_columns(parts: Sequence[Weight], gated: bool) -> tuple[FloatMatrix, 
         bias = None if part.bias is None else part.bias[own]
         if isinstance(part, DenseWeight):
             pieces.append(replace(part, values=part.values[own], bias=bias))
+        elif isinstance(part, Int8Weight):
+            pieces.append(replace(part, codes=part.codes[own], scales=part.scales[own], bias=bias))
         else:
             codes, zeros, scales = part.codes[:, runs], part.zeros[:, runs], part.scales[:, own]
             pieces.append(replace(part, codes=codes, zeros=zeros, scales=scales, bias=bias))

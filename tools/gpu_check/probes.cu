@@ -100,7 +100,12 @@ PROBE(copy_async_or_zero) {
   store(out, rows[threadIdx.x]);
 }
 
+// The hints and the wait beside it must change nothing.
 PROBE(load_coherent) {
+  prefetch(&in[4]);
+  wait_for_inputs();
+  let_next_start();
   const float4 v = load_coherent(reinterpret_cast<const float4*>(&in[4]));
   store(out, {v.x, v.y}, {v.z, v.w});
+  out[3] = load_coherent(reinterpret_cast<const int*>(&in[7]));
 }

@@ -170,6 +170,7 @@ inline void add_memory_rules(Rules& rules) {
 
   rules.add("membar.(cta|gl|sys)", "", do_nothing);
   rules.add("fence(.sc|" ORDERING ")+", "", do_nothing);
+  rules.add("griddepcontrol.(wait|launch_dependents)", "", do_nothing);
   rules.add("prefetch(.global)?(.L1|.L2|" CACHING ")", "a", do_nothing);
   rules.add("createpolicy.fractional(" CACHING ")+.b64", "L", do_nothing);
   rules.add("createpolicy.fractional(" CACHING ")+.b64", "Lr", do_nothing);

@@ -6,6 +6,7 @@ import json
 import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from importlib.machinery import ExtensionFileLoader
 from types import SimpleNamespace
 
@@ -13,8 +14,9 @@ import numpy as np
 import pytest
 
 from nybble.gpu.cuda import nvrtc
+from nybble.gpu.cuda.context import Context
 from nybble.gpu.cuda.detect import why_no_gpu
-from nybble.gpu.cuda.driver import CudaDriver
+from nybble.gpu.cuda.driver import CudaDriver, _read_card
 from nybble.gpu.driver import Binary, DeviceError
 
 ARGUMENTS = [np.int32(-7), np.uint64(0xFEDCBA9876543210), np.float32(1e-5), np.uint32(2**32 - 1)]
@@ -109,9 +111,74 @@ def test_a_launch_passes_exact_bytes_on_our_stream(function, stream, calls):
     assert launch.stream == stream
 
 
+@pytest.mark.parametrize(
+    ("arch", "version", "overlaps"),
+    [(89, 13000, False), (90, 12020, False), (90, 12030, True), (120, 13000, True)],
+)
+def test_overlap_needs_the_card_and_the_driver(driver, monkeypatch, arch, version, overlaps):
+    monkeypatch.setenv("STUB_ARCH", str(arch))
+    context = Context(0)
+    context.cuda_version = divmod(version // 10, 100)
+    assert _read_card(context).overlaps is overlaps
+
+
+def test_an_overlapping_launch_differs_by_its_attribute_alone_and_is_captured(driver, binary, calls):
+    function = driver.load(replace(binary, ptx="griddepcontrol.wait;"), ENTRY)
+    calls()
+
+    def enqueue():
+        for grid in ((5, 2, 3), (5, 2, 3), (7, 1, 1)):
+            function.launch(grid, 128, 4096, ARGUMENTS, overlap=True)
+
+    enqueue()
+    first, second, third = eager = calls()
+    assert vars(second) == vars(first) | {"early": 1}
+    assert (first.early, first.carveout, third.early, third.grid) == (0, 100, 1, [7, 1, 1])
+    graph = driver.capture(enqueue)
+    calls()
+    graph.replay()
+    assert calls()[1:] == eager
+
+
+def test_a_launch_overlaps_nothing_but_another_that_asked_to(driver, function, calls, monkeypatch):
+    address, pinned, graph = driver.allocate(8), driver.allocate_pinned(8), driver.capture(lambda: None)
+    for between in (
+        lambda: function.launch((1, 1, 1), 32, 0, ARGUMENTS),
+        lambda: driver.fill(address, 0, 8),
+        lambda: driver.copy_to_device(address, pinned),
+        lambda: driver.copy_to_host(pinned, address),
+        driver.record,
+        driver.stream_handle,
+        graph.replay,
+    ):
+        between()
+        function.launch((1, 1, 1), 32, 0, ARGUMENTS, overlap=True)
+        assert not any(call.early for call in calls() if call.call == "launch")
+    monkeypatch.setenv("STUB_FAIL", "cuLaunchKernelEx:801")
+    with pytest.raises(DeviceError, match=f"{ENTRY}.*NOT_SUPPORTED"):
+        function.launch((1, 1, 1), 32, 0, ARGUMENTS, overlap=True)
+
+
+def test_mapped_memory_is_host_memory_that_the_card_can_address(driver, stream, calls):
+    address = driver.allocate_mapped(48)
+    (made,) = calls()
+    assert (made.call, made.address, made.bytes, made.flags) == ("cuMemHostAlloc", address, 48, 2)
+    assert driver.allocate_mapped(0) and calls()[0].bytes == 1
+
+
+def test_a_library_gets_our_stream_with_our_card_selected(driver, stream):
+    def ask(driver):
+        return driver.stream_handle(), int(api.cuCtxGetCurrent()[1])
+
+    api, second = Context(0).api, CudaDriver(1)
+    with ThreadPoolExecutor(1) as thread:
+        ours, theirs = thread.map(ask, (driver, second))
+    assert ours == (stream, 0xC0) and theirs[0] != stream and theirs[1] == 0xC1
+
+
 def test_a_kernel_may_have_no_arguments(driver, binary, calls):
     driver.load(binary, "kernel_").launch((1, 1, 1), 32, 0, [])
-    assert [call.arguments for call in calls() if call.call == "cuLaunchKernel"] == [""]
+    assert [call.arguments for call in calls() if call.call == "launch"] == [""]
 
 
 def test_a_kernel_is_opted_in_to_all_the_shared_memory_there_is(function):

@@ -18,7 +18,7 @@ enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, INVALID_CONTEX
        ILLEGAL_STATE = 401, NOT_FOUND = 500, CAPTURE_UNSUPPORTED = 900, CAPTURE_INVALIDATED = 901 };
 enum { STATIC_SHARED = 1024, TOTAL_BYTES = 1 << 26, FIRST_CONTEXT = 0xC0 };
 
-typedef struct { char name[64]; int dynamic_shared; } Function;
+typedef struct { char name[64]; int dynamic_shared, carveout; } Function;
 typedef struct { int count; char nodes[16][512]; } Graph;
 typedef size_t Handle;
 
@@ -88,6 +88,7 @@ int cuDevicePrimaryCtxRetain(Handle* out, int device) {
     FAIL_IF_PLANTED;
     return *out = FIRST_CONTEXT + device, 0;
 }
+int cuCtxGetCurrent(Handle* handle) { return *handle = context, 0; }
 int cuCtxSetCurrent(Handle handle) { return context = handle, 0; }
 
 // Memory
@@ -115,7 +116,7 @@ int cuMemFree(char* address) {
 int cuMemHostAlloc(void** address, size_t bytes, unsigned flags) {
     NEED_CONTEXT;
     *address = malloc(bytes);
-    LOG("\"address\": %zu, \"bytes\": %zu", (size_t)*address, bytes);
+    LOG("\"address\": %zu, \"bytes\": %zu, \"flags\": %u", (size_t)*address, bytes, flags);
     return 0;
 }
 int cuMemcpyHtoDAsync(void* device, void* host, size_t bytes, Handle stream) {
@@ -154,19 +155,35 @@ int cuFuncGetAttribute(int* value, int attribute, Function* function) {
     return *value = STATIC_SHARED, attribute == 1 ? 0 : INVALID_VALUE;
 }
 int cuFuncSetAttribute(Function* function, int attribute, int value) {
+    if (attribute == 9) return function->carveout = value, 0;
     if (attribute != 8 || value + STATIC_SHARED > setting("STUB_SHARED", 227 << 10)) return INVALID_VALUE;
     return function->dynamic_shared = value, 0;
 }
-int cuLaunchKernel(Function* function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
-                   unsigned bz, unsigned shared, Handle stream, unsigned char** values, void** extra) {
-    NEED_CONTEXT;
-    if (!gx || !gy || !gz || extra || shared > (unsigned)function->dynamic_shared) return INVALID_VALUE;
+typedef struct { int id; _Alignas(8) int value; char rest[60]; } Attribute;
+typedef struct { unsigned grid[3], block[3], shared; Handle stream; Attribute* attributes; unsigned count; } Config;
+
+static int launch(const Config* config, Function* function, unsigned char** values, void** extra) {
+    const unsigned *g = config->grid, *b = config->block;
+    if (!g[0] || !g[1] || !g[2] || !b[0] || !b[1] || !b[2] || extra) return INVALID_VALUE;
+    if (config->shared > (unsigned)function->dynamic_shared) return INVALID_VALUE;
+    // The one attribute that it knows is programmatic stream serialization.
+    if (config->count > 1 || (config->count && config->attributes->id != 6)) return INVALID_VALUE;
     char hex[256] = "", *end = hex;
     for (const char* width = strrchr(function->name, '_') + 1; *width; ++width, ++values)
         for (int i = 0; i < *width - '0'; ++i) end += sprintf(end, "%02x", (*values)[i]);
     ENQUEUE("\"grid\": [%u, %u, %u], \"block\": [%u, %u, %u], \"shared\": %u, \"arguments\": \"%s\", "
-            "\"stream\": %zu", gx, gy, gz, bx, by, bz, shared, hex, stream);
+            "\"stream\": %zu, \"early\": %d, \"carveout\": %d", g[0], g[1], g[2], b[0], b[1], b[2],
+            config->shared, hex, config->stream, config->count ? config->attributes->value : 0, function->carveout);
     return 0;
+}
+int cuLaunchKernel(Function* function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
+                   unsigned bz, unsigned shared, Handle stream, unsigned char** values, void** extra) {
+    NEED_CONTEXT;
+    return launch(&(Config){{gx, gy, gz}, {bx, by, bz}, shared, stream}, function, values, extra);
+}
+int cuLaunchKernelEx(const Config* config, Function* function, unsigned char** values, void** extra) {
+    NEED_CONTEXT;
+    return launch(config, function, values, extra);
 }
 
 // Streams and events. An event's time in milliseconds is 250 times its handle.
