@@ -1,11 +1,11 @@
-// RoPE, KV append and attention for one-token spans. Bound by reading each key and value once: the query
-// heads that share a KV head are the rows of one mma tile. Layouts are in kv_cache.cuh.
+// RoPE, KV append and attention for spans of up to 8 tokens. Bound by reading each key and value once: the span's
+// tokens times the query heads that share a KV head are the rows of an mma tile. Layouts are in kv_cache.cuh.
 //
 //   out       half  [rows][heads][HEAD]
-//   partials  f32   [items][heads][PARTIAL]   only for spans that are split
+//   partials  f32   [items][kv_heads][QUERIES][PARTIAL]   only for items that are split
 //   counters  u32   [items][kv_heads]
 //
-// Work:   the grid is (KV heads, items), and an item is a run of one request's pages. Each warp takes 16
+// Work:   the grid is (KV heads, items), and an item is 16 queries and a run of pages. Each warp takes 16
 //         tokens of every page, and decodes packed ones in its registers. The warps' results merge in order,
 //         and so do the items', in the last block of a request to finish.
 // Shared: the queries, then a ring of STAGES pages.
@@ -14,10 +14,11 @@
 #include "attention.cuh"
 
 constexpr int WARPS = 4, THREADS = 32 * WARPS, KEYS = PAGE_TOKENS / WARPS;
-constexpr int QUERY_BYTES = 16 * HEAD_BYTES, QUADS = HEAD / 4;
+constexpr int QUERIES = 16, QUERY_BYTES = QUERIES * HEAD_BYTES, QUADS = HEAD / 4;
 constexpr int PARTIAL = HEAD + 8;  // a head's undivided output, its base and sum, and padding against bank conflicts
-constexpr int RESULT_BYTES = 16 * PARTIAL * 4;
+constexpr int RESULT_BYTES = QUERIES * PARTIAL * 4;
 static_assert(WARPS * RESULT_BYTES <= STAGES * STAGE_BYTES, "the warps leave their results in the ring");
+static_assert(THREADS / APPEND_THREADS >= 8, "the block appends a span in one pass");
 
 // Four channels of a head, over some of the keys.
 struct Partial {
@@ -40,56 +41,69 @@ struct Partial {
   }
 };
 
-DEVICE void leave_result(float* result, const Attention<1>& attention, int group) {
+DEVICE void leave_result(float* result, const Attention<1>& attention, int queries) {
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
-    const int head = lane_id() / 4 + 8 * h, t = lane_id() % 4;
+    const int query = lane_id() / 4 + 8 * h, t = lane_id() % 4;
     const float sum = attention.total(0, h);
-    if (head >= group) continue;
-    float2* pairs = reinterpret_cast<float2*>(result + head * PARTIAL);
+    if (query >= queries) continue;
+    float2* pairs = reinterpret_cast<float2*>(result + query * PARTIAL);
 #pragma unroll
     for (int n = 0; n < HEAD / 8; ++n) pairs[4 * n + t] = {attention.out[0][n][2 * h], attention.out[0][n][2 * h + 1]};
     pairs[HEAD / 2 + t] = {attention.base[0][h], sum};
   }
 }
 
-// Merge the warps' results, and then the items'. `partials` is this item's and `out` this row's, from the
-// group's first head on. Warps stay whole for the sake of `finish`, so spare lanes repeat the last head.
-DEVICE void merge_results(const u8* results, DecodeItem item, const KvHead& kv, int heads, float4* partials,
-                          u32* counter, uint2* out) {
-  const int group = heads / kv.kv_heads, quad = threadIdx.x % QUADS;
-  const auto for_heads = [&](auto visit) {
-    for (int first = warp_id() * 32 / QUADS; first < group; first += THREADS / QUADS) {
-      const int head = first + lane_id() / QUADS;
-      visit(min(head, group - 1), head < group);
+// Merge the warps' results, and then the items'. `partials` is this item's, and out(query) is where a query's
+// head goes. Warps stay whole for the sake of `finish`, so spare lanes repeat the last query.
+template <class Out>
+DEVICE void merge_results(const u8* results, DecodeItem item, const KvHead& kv, int queries, float4* partials,
+                          u32* counter, Out out) {
+  const int quad = threadIdx.x % QUADS;
+  const auto for_queries = [&](auto visit) {
+    for (int first = warp_id() * 32 / QUADS; first < queries; first += THREADS / QUADS) {
+      const int query = first + lane_id() / QUADS;
+      visit(min(query, queries - 1), query < queries);
     }
   };
 
-  for_heads([&](int head, bool live) {
+  for_queries([&](int query, bool live) {
     Partial partial;
 #pragma unroll
     for (int warp = 0; warp < WARPS; ++warp) {
-      const float4* result = reinterpret_cast<const float4*>(results + warp * RESULT_BYTES) + head * (PARTIAL / 4);
+      const float4* result = reinterpret_cast<const float4*>(results + warp * RESULT_BYTES) + query * (PARTIAL / 4);
       partial.merge(result[quad], result[QUADS]);
     }
     if (item.splits == 1) {
-      partial.finish(out + head * QUADS, quad, kv, live);
+      partial.finish(out(query), quad, kv, live);
     } else if (live) {
-      partials[head * (PARTIAL / 4) + quad] = partial.out;
-      if (quad == 0) partials[head * (PARTIAL / 4) + QUADS] = {partial.base, partial.sum, 0, 0};
+      partials[query * (PARTIAL / 4) + quad] = partial.out;
+      if (quad == 0) partials[query * (PARTIAL / 4) + QUADS] = {partial.base, partial.sum, 0, 0};
     }
   });
   if (item.splits == 1 || !last_to_arrive(counter, item.splits)) return;
 
-  for_heads([&](int head, bool live) {
+  for_queries([&](int query, bool live) {
     Partial partial;
 #pragma unroll 16
     for (int split = 0; split < item.splits; ++split) {
-      const float4* result = partials + ((split - item.split) * heads + head) * (PARTIAL / 4);
+      const float4* result = partials + ((split - item.split) * kv.kv_heads * QUERIES + query) * (PARTIAL / 4);
       partial.merge(load_coherent(result + quad), load_coherent(result + QUADS));
     }
-    partial.finish(out + head * QUADS, quad, kv, live);
+    partial.finish(out(query), quad, kv, live);
   });
+}
+
+// Store those of the span's tokens that lie in the item's pages. The last warps go first, as the first ones have
+// the queries to make. Items with other queries of the span store the same bytes, so none waits for another.
+DEVICE void append_span(DecodeItem item, const KvHead& kv, const half* projected, int heads, const float* rope,
+                        int warp) {
+  const int first = (WARPS - 1 - warp) * (32 / APPEND_THREADS), own = first + lane_id() / APPEND_THREADS;
+  if (first >= item.tokens || item.position / PAGE_TOKENS >= item.stop_page) return;
+  const int token = min(own, item.tokens - 1), page = (item.position + token) / PAGE_TOKENS;
+  append(kv, projected + token * (heads + 2 * kv.kv_heads) * HEAD, heads, rope, item.position + token,
+         own == token && page >= item.first_page && page < item.stop_page);
+  __threadfence();  // the copy reads L2
 }
 
 // Ask L2 for what the block needs first. The page ids are read again after the wait, so a stale one does no harm.
@@ -120,33 +134,37 @@ KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, 
   if (spare) return;
   if (item.stop_page - item.first_page < STAGES) let_next_start();
   const half* projected = qkv + size_t(item.row) * (heads + 2 * kv_heads) * HEAD;
-  const auto written = [&](int page) { return item.position + 1 - page * PAGE_TOKENS; };
+  const auto written = [&](int page) { return item.position + item.tokens - page * PAGE_TOKENS; };
   const auto fetch = [&](int page, int stage) {
     if (page < item.stop_page) fetch_page<THREADS>(ring + stage * STAGE_BYTES, kv, page, written(page));
     else let_next_start();
     commit_copies();
   };
 
-  const int head = threadIdx.x / HEAD_THREADS, part = threadIdx.x % HEAD_THREADS;
-  Slice query = {};  // the tile's spare rows are zeros
-  if (head < group) query = load_slice(projected + (kv_head * group + head) * HEAD, part);
+  const int queries = min(item.tokens * group - item.first_query, QUERIES);
+  const auto token = [&](int query) { return (item.first_query + query) / group; };
+  const auto head = [&](int query) { return kv_head * group + (item.first_query + query) % group; };
 
-  // The pages before the new token's are on their way while that token is stored and the queries are made.
+  const int own = threadIdx.x / HEAD_THREADS, part = threadIdx.x % HEAD_THREADS;
+  Slice query = {};  // the tile's spare rows are zeros
+  if (own < queries) query = load_slice(projected + (token(own) * (heads + 2 * kv_heads) + head(own)) * HEAD, part);
+
+  // The pages before the new tokens' are on their way while those are stored and the queries are made.
   const int new_page = item.position / PAGE_TOKENS;
   int ahead = 0;
 #pragma unroll 1
   for (; ahead < STAGES - 1 && item.first_page + ahead < new_page; ++ahead) fetch(item.first_page + ahead, ahead);
-  if (head < group) query = rotate(query, rope, item.position, part);
-  if (warp * 32 < group * HEAD_THREADS) to_cache_basis(query, kv, QUERY, part);
-  if (head < 16) store_query(shared, head, part, query);
-  if (warp == WARPS - 1 && new_page < item.stop_page) {
-    append(kv, projected, heads, rope, item.position, lane_id() < APPEND_THREADS);
-    __threadfence();  // the copy reads L2
-  }
+  if (own < queries) query = rotate(query, rope, item.position + token(own), part);
+  if (warp * 32 < queries * HEAD_THREADS) to_cache_basis(query, kv, QUERY, part);
+  if (own < QUERIES) store_query(shared, own, part, query);
+  append_span(item, kv, projected, heads, rope, warp);
   __syncthreads();
 #pragma unroll 1
   for (; ahead < STAGES - 1; ++ahead) fetch(item.first_page + ahead, ahead);
 
+  // How many of the last keys are ahead of each of the lane's two queries.
+  const int hidden[2] = {max(item.tokens - 1 - token(lane_id() / 4), 0),
+                         max(item.tokens - 1 - token(lane_id() / 4 + 8), 0)};
   Attention<1> attention;
   int stage = 0, free_stage = STAGES - 1;
 #pragma unroll 1
@@ -156,17 +174,20 @@ KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, 
     fetch(page + STAGES - 1, free_stage);
     if (const int visible = written(page) - warp * KEYS; visible > 0) {
       const PageReader reader(ring + stage * STAGE_BYTES, warp * KEYS, page, written(page));
-      attention.add<KEYS>(shared, reader, visible < KEYS, [&](int, int, int key) { return key < visible; });
+      attention.add<KEYS>(shared, reader, visible - (item.tokens - 1) < KEYS,
+                          [&](int, int h, int key) { return key < visible - hidden[h]; });
     }
     free_stage = stage;
     stage = stage + 1 == STAGES ? 0 : stage + 1;
   }
 
   __syncthreads();
-  leave_result(reinterpret_cast<float*>(ring + warp * RESULT_BYTES), attention, group);
+  leave_result(reinterpret_cast<float*>(ring + warp * RESULT_BYTES), attention, queries);
   __syncthreads();
-  const int first_head = kv_head * group;
-  merge_results(ring, item, kv, heads, reinterpret_cast<float4*>(partials + (index * heads + first_head) * PARTIAL),
-                counters + (index - item.split) * kv_heads + kv_head,
-                reinterpret_cast<uint2*>(out + (size_t(item.row) * heads + first_head) * HEAD));
+  const auto out_of = [&](int query) {
+    return reinterpret_cast<uint2*>(out + (size_t(item.row + token(query)) * heads + head(query)) * HEAD);
+  };
+  merge_results(ring, item, kv, queries,
+                reinterpret_cast<float4*>(partials + (index * kv_heads + kv_head) * QUERIES * PARTIAL),
+                counters + (index - item.split) * kv_heads + kv_head, out_of);
 }

@@ -16,9 +16,12 @@ DEVICE int draft_of(const Counts* counts, const int* drafts, int row) { return r
 // A change to the page table, as an index into [slots][slot_pages].
 struct alignas(8) PageWrite { int index, page; };
 
-// One of `splits` neighbouring items that share out the pages of one row: a one-token span, or a token of a
-// span with drafts. Those read each other's keys and values, which are `stored` before attention begins.
-struct alignas(16) DecodeItem { int row, slot, position, first_page, stop_page, split, splits, stored; };
+// One of `splits` neighbouring items that share out the pages of a token and its drafts, for 16 of their queries,
+// which are counted as below. `row` and `position` are the span's first. Items that are split come first.
+struct alignas(16) DecodeItem {
+  int row, slot, position, first_page, stop_page, split, splits;
+  short tokens, first_query;
+};
 
 // A tile of a longer span's queries. The span starts at `row`, and its queries are counted token by token,
 // through the heads that share one KV head.

@@ -17,7 +17,6 @@ A = TypeVar("A")  # a device's array type
 
 PREFILL_QUERIES = 128  # in one prefill item
 MAX_DECODE_GROUP = 16  # the query heads of one KV head that decode attention takes
-MIN_SPLIT_PAGES = 2  # below this, merging a split costs more than the split saves
 
 
 def _integers(fields: str) -> np.dtype[np.void]:
@@ -27,7 +26,12 @@ def _integers(fields: str) -> np.dtype[np.void]:
 COUNTS = _integers("rows page_writes decode_items prefill_items picks drafts")
 ROW = _integers("slot position")
 PAGE_WRITE = _integers("index page")
-DECODE_ITEM = _integers("row slot position first_page stop_page split splits stored")
+DECODE_ITEM = np.dtype(
+    [
+        *_integers("row slot position first_page stop_page split splits").descr,
+        *((name, np.int16) for name in ("tokens", "first_query")),  # written as one int32
+    ]
+)
 PREFILL_ITEM = _integers("row slot start tokens first_query padding0 padding1 padding2")
 
 
@@ -79,25 +83,26 @@ class AttentionWork:
         return self.use_decode and self.group <= MAX_DECODE_GROUP
 
     def decode_items(self, spans: Sequence[tuple[int, Span]]) -> list[tuple[int, ...]]:
-        """Cut each row's context into runs of pages, just short enough that a small batch fills the card."""
+        """Cut the contexts into runs of pages, just short enough that a small batch fills the card."""
         whole: list[tuple[int, ...]] = []
         for row, span in spans:
             if not span.drafts:
-                whole.append((row, span.slot, span.start, 0, span.start // PAGE_TOKENS + 1, 0, 1, 0))
+                whole.append((row, span.slot, span.start, 0, span.start // PAGE_TOKENS + 1, 0, 1, 1))
                 continue
-            for own, position in enumerate(range(span.start, span.stop), row):
-                whole.append((own, span.slot, position, 0, position // PAGE_TOKENS + 1, 0, 1, 1))
+            tokens, pages = span.stop - span.start, pages_for(span.stop)
+            for query in range(0, tokens * self.group, MAX_DECODE_GROUP):
+                whole.append((row, span.slot, span.start, 0, pages, 0, 1, tokens | query << 16))
         lengths = [item[4] for item in whole]
-        run = max(MIN_SPLIT_PAGES, -(-sum(lengths) // self.wave))
+        run = -(-sum(lengths) // self.wave)
         if max(lengths, default=0) <= run:
             return whole
-        items: list[tuple[int, ...]] = []
-        for row, slot, position, _, pages, _, _, stored in whole:
+        items: list[tuple[int, ...]] = []  # under two waves, which is all that has room for partial sums
+        for row, slot, position, _, pages, _, _, queries in (item for item in whole if item[4] > run):
             splits = -(-pages // run)
             for split in range(splits):
                 first, stop = pages * split // splits, pages * (split + 1) // splits
-                items.append((row, slot, position, first, stop, split, splits, stored))
-        return items
+                items.append((row, slot, position, first, stop, split, splits, queries))
+        return items + [item for item in whole if item[4] <= run]
 
     def prefill_items(self, spans: Sequence[tuple[int, Span]]) -> list[tuple[int, ...]]:
         """The tiles that see the most keys come first, so that none of them is left to run alone."""

@@ -58,10 +58,14 @@ class Attention:
             bits: attention_build(dtype, capacity.head_size, bits, card.shared_bytes) for bits in KV_BITS
         }
         self._record_bytes = {bits: record_type(bits, capacity.head_size, dtype).itemsize for bits in KV_BITS}
-        wave = max(1, DECODE_BLOCKS * card.sms // capacity.kv_heads)
+        wave = max(2, DECODE_BLOCKS * card.sms // capacity.kv_heads)
         self.work = AttentionWork(capacity.heads // capacity.kv_heads, wave)
-        items = self.work.most(capacity.rows, capacity.slots, 0).decode_items
-        self._partials = memory.empty((items, capacity.heads, capacity.head_size + 8), np.float32)
+        items = (
+            2 * wave
+        )  # a context is split only if it is longer than a run, so it less than doubles its share
+        self._partials = memory.empty(
+            (items, capacity.kv_heads, MAX_DECODE_GROUP, capacity.head_size + 8), np.float32
+        )
         self._counters = memory.zeros((items, capacity.kv_heads), np.uint32)
 
     def attend(

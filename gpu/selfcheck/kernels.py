@@ -89,8 +89,9 @@ def _check_attention(device: KernelDevice, bits: int, smallest_only: bool) -> bo
     )
 
     short = [Span(0, 200, 201, 0) if smallest_only else Span(0, 700, 701, 0)]
-    for wave in (1, max(work.wave, 2)):  # whole, which goes round the ring, and split between blocks
-        comparison = partial(attention_excess, device, short, replace(work, wave=wave), bits)
+    drafts = [Span(0, 61, 66, 0, drafts=(0,) * 4)]  # across the end of a page
+    for spans, wave in ((short, 1), (short, work.wave), (drafts, work.wave)):  # round the ring, and split
+        comparison = partial(attention_excess, device, spans, replace(work, wave=wave), bits)
         if finding := _compare(device, f"attention_decode on {bits}-bit pages", comparison):
             _warn(finding, "the prefill kernel")
             device.attention.work = without_decode

@@ -29,7 +29,7 @@ def as_bytes(cache):
     return cache.reshape(*cache.shape[:2], -1).view(np.uint8)
 
 
-def check(device, ranges, heads, kv_heads, size, *, sharpness=1.0, **work):
+def check(device, ranges, heads, kv_heads, size, *, sharpness=1.0, drafts=False, **work):
     rng, longest = np.random.default_rng(0), max(stop for _, stop in ranges)
     slot_pages = -(-longest // 64)
     pages = rng.permutation(len(ranges) * slot_pages).reshape(len(ranges), -1).astype(np.int32)
@@ -61,6 +61,11 @@ def check(device, ranges, heads, kv_heads, size, *, sharpness=1.0, **work):
             )
 
     spans = [Span(slot, start, stop, 0) for slot, (start, stop) in enumerate(ranges)]
+    if drafts:
+        spans = [
+            Span(each.slot, each.start, each.stop, 0, drafts=(0,) * (each.stop - each.start - 1))
+            for each in spans
+        ]
     batch = padded_batch(device, spans, replace(device.attention_work, **work), slot_pages)
     qkv = narrow(np.vstack([*new_rows, np.full((SPARE, new_rows[0].shape[1]), np.nan)]))
     qkv, rope, cache = upload(device, qkv), upload(device, rope), upload(device, as_bytes(cache))
@@ -99,6 +104,16 @@ def test_decode_at_the_edges_of_tiles_and_pages(kind, shape, split):
     ranges = [(position, position + 1) for position in (0, 15, 16, 63, 64, 65, 128, 470, 200, 330)]
     counts = check(device_for(kind, *shape), ranges, *shape, wave=16 if split else 1)
     assert (counts["decode_items"] > len(ranges)) == split
+    assert not counts["prefill_items"]
+
+
+@pytest.mark.parametrize("kind", EMULATED[::3])
+@shapes
+@pytest.mark.parametrize("wave", [1, 64])
+def test_decode_takes_drafts_and_appends_them_itself(kind, shape, wave):
+    """They cross pages and tiles of keys, and some of their queries see nothing of an item's pages."""
+    ranges = [(0, 8), (13, 18), (63, 65), (59, 67), (127, 130), (190, 191), (185, 192)]
+    counts = check(device_for(kind, *shape), ranges, *shape, wave=wave, drafts=True)
     assert not counts["prefill_items"]
 
 
