@@ -9,7 +9,7 @@ from typing import Any, TypedDict, TypeVar, get_args
 
 import click
 
-from ..server.engine.messages import DeviceName, DtypeName, KvCacheName, SumDtypeName
+from ..server.engine.messages import DeviceName, DtypeName, KvCacheName, SpeculateName, SumDtypeName
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 _COUNT = click.IntRange(1, 2**31 - 1)  # the device's tables are int32
@@ -46,6 +46,15 @@ kv_tokens_flag = click.option(
     type=_COUNT,
     metavar="N",
     help="Tokens in the KV pool. By default, a GPU's free memory, and at most 1 GiB elsewhere.",
+)
+speculate_flag = click.option(
+    "--speculate",
+    type=click.Choice(get_args(SpeculateName)),
+    default="off",
+    help="ngram guesses tokens from a request's own text. It speeds up editing, and changes no answer.",
+)
+model_format_flag = click.option(
+    "--model-format", metavar="NAME", help="Such as awq. It is checked against the files, and never needed."
 )
 random_weights_flag = click.option(
     "--random-weights", is_flag=True, help="For benchmarks: make up the weights, and read or fetch none."
@@ -118,6 +127,8 @@ class EngineFlags(TypedDict):
     session_len: int | None
     max_batch_size: int | None
     kv_tokens: int | None
+    speculate: SpeculateName
+    model_format: str | None
     random_weights: bool
     tp: int
     devices: tuple[int, ...] | None
@@ -134,7 +145,9 @@ def engine_flags(command: _Command) -> _Command:
         session_len_flag,
         max_batch_size_flag,
         kv_tokens_flag,
+        speculate_flag,
         *_RANK_FLAGS,
+        model_format_flag,
         random_weights_flag,
     )
     for flag in reversed(flags):

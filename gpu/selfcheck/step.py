@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,10 @@ from numpy.typing import NDArray
 
 from ..cpu.device import CpuDevice
 from ..cuda.device import KernelDevice
-from ..device import Device, Matrix, upload, upload_batch, upload_tables
-from ..sampling import MAX_TOP_LOGPROBS, NOT_FINITE, PICK, Sampling
+from ..device import Array, Device, Matrix, upload, upload_batch, upload_tables
+from ..sampling import MAX_TOP_LOGPROBS, NO_BIAS, NOT_FINITE, PICK, Bias, Masks, Sampling, mask_words
 from ..spans import Span
-from ..tables import settings_row
+from ..tables import MaskWriter, Tables, bias_row, settings_row
 from ..weights import DenseWeight
 from .error import excess
 
@@ -28,40 +29,77 @@ SAMPLINGS = (
 
 
 def gather_excess(device: KernelDevice, embedding: Matrix, source: DenseWeight) -> float:
-    tokens = np.array([[0, source.outputs // 3, source.outputs - 1]])
+    """The last of three tokens comes as a draft."""
+    tokens = [0, source.outputs // 3, source.outputs - 1]
+    span = Span(0, 0, 3, 0, new_pages=(7,), drafts=(tokens[-1],))
     with device.scratch():
-        tables = upload_tables(device, tokens, np.zeros((1, 1)))
+        tables = upload_tables(device, np.array([[*tokens[:-1], 0]]), np.zeros((1, 1)))
         residual = device.empty((3, source.inputs), np.float32)
-        batch = upload_batch(device, [Span(0, 0, 3, 0, new_pages=(7,))], device.attention_work, slot_pages=1)
-        device.gather(batch, tables, embedding, residual)
-        got, pages = device.read(residual), device.read(tables.pages)
-    wanted = source.values[tokens[0]].astype(np.float32).astype(device.dtype).astype(np.float32)
-    return 0.0 if np.array_equal(got, wanted, equal_nan=True) and pages.item() == 7 else np.inf
+        device.gather(upload_batch(device, [span], device.attention_work, 1), tables, embedding, residual)
+        got, entered = (
+            device.read(residual),
+            (device.read(tables.pages).item(), *device.read(tables.tokens)[0]),
+        )
+    wanted = source.values[tokens].astype(np.float32).astype(device.dtype).astype(np.float32)
+    return 0.0 if np.array_equal(got, wanted, equal_nan=True) and entered == (7, *tokens) else np.inf
 
 
 def sampling_excess(device: KernelDevice, samplings: Sequence[Sampling]) -> float:
-    """A row for each of `samplings`, and then again with a NaN among its logits."""
+    """A row for each of `samplings`: as it is, with a bias and a mask, and with a NaN among its logits."""
     rng, vocab, count = np.random.default_rng(0), device.capacity.vocab_size, len(samplings)
     logits = 3 * rng.standard_normal((count, vocab + vocab % 2), np.float32)
-    tokens = np.argsort(-logits[:, :vocab])[:, [0, 1, 1, 0, 2, 3]]  # the penalties hit the likeliest
-    settings = np.concatenate([settings_row(sampling, prompt_len=2) for sampling in samplings])
+    ranked = np.argsort(-logits[:, :vocab])
+    tokens = ranked[:, [0, 1, 1, 0, 2, 3]]  # the penalties hit the likeliest
     spans = [Span(slot, 4, 5, picks=1) for slot in range(count)]
 
-    def run(on: Device, values: NDArray[np.float32]) -> tuple[NDArray[Any], NDArray[Any]]:
-        batch, tables = (
-            upload_batch(on, spans, on.attention_work, 1),
-            upload_tables(on, tokens, tokens, settings),
-        )
-        picks = upload(on, np.zeros(count, PICK))
-        on.sample(batch, tables, upload(on, values), picks, known=vocab, plain=False)
-        return on.read(picks), on.read(tables.tokens)
+    def run(on: Device, values: NDArray[np.float32], steered: bool) -> tuple[NDArray[Any], NDArray[Any]]:
+        with on.scratch():
+            biases, masks = _steering(ranked) if steered else ([NO_BIAS] * count, None)
+            tables = upload_requests(on, tokens, samplings, biases, masks, prompt_len=2, vocab=vocab)
+            batch, picks = upload_batch(on, spans, on.attention_work, 1), upload(on, np.zeros(count, PICK))
+            on.sample(batch, tables, upload(on, values), picks, known=vocab, plain=False)
+            return on.read(picks), on.read(tables.tokens)
 
     spoiled = logits.copy()
     spoiled[:, vocab - 1] = np.nan
-    with device.scratch():
-        (got, got_tokens), (failed, _) = run(device, logits), run(device, spoiled)
-    wanted, wanted_tokens = run(CpuDevice(device.capacity), logits)
-    same = np.array_equal(got_tokens, wanted_tokens) and (failed["token"] == NOT_FINITE).all()
-    if not same or any(not np.array_equal(got[field], wanted[field]) for field in ("token", "top_tokens")):
-        return np.inf
-    return max(excess(got[field], wanted[field], 1e-4) for field in ("logprob", "top_logprobs"))
+    worst = 0.0 if (run(device, spoiled, False)[0]["token"] == NOT_FINITE).all() else np.inf
+    for steered in (False, True):
+        (got, got_tokens), (wanted, wanted_tokens) = (
+            run(on, logits, steered) for on in (device, CpuDevice(device.capacity))
+        )
+        same = all(np.array_equal(got[field], wanted[field]) for field in ("token", "top_tokens"))
+        if not same or not np.array_equal(got_tokens, wanted_tokens):
+            return np.inf
+        worst = max(
+            worst, *(excess(got[field], wanted[field], 1e-4) for field in ("logprob", "top_logprobs"))
+        )
+    return worst
+
+
+def _steering(ranked: NDArray[np.intp]) -> tuple[list[Bias], Masks]:
+    """Lift each row's three least likely tokens far above the rest. Then ban one, and mask out another."""
+    bits = np.full((len(ranked), mask_words(ranked.shape[1])), -1, np.int32)
+    biases = []
+    for words, (banned, masked, left) in zip(bits.view(np.uint32), ranked[:, -3:].tolist(), strict=True):
+        words[masked // 32] ^= 1 << masked % 32
+        biases.append(Bias({banned: 400, masked: 400, left: 200}, (banned,), min_tokens=4))
+    return biases, Masks(list(range(len(ranked))), bits)
+
+
+def upload_requests(
+    device: Device,
+    tokens: NDArray[Any],
+    samplings: Sequence[Sampling],
+    biases: Sequence[Bias],
+    masks: Masks | None,
+    *,
+    prompt_len: int,
+    vocab: int,
+) -> Tables[Array]:
+    """A slot for each row of `tokens`, with all that sampling reads for a step of as many picks."""
+    settings = [settings_row(each, prompt_len, bias) for each, bias in zip(samplings, biases, strict=True)]
+    writer = MaskWriter(len(tokens), vocab)
+    mask_of, bits = writer.views(upload(device, writer.write(masks)))
+    tables = upload_tables(device, tokens, np.zeros((len(tokens), 1)), np.concatenate(settings))
+    rows = upload(device, np.concatenate([bias_row(bias) for bias in biases]))
+    return replace(tables, biases=rows, mask_of=mask_of, masks=bits)

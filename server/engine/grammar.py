@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
+from itertools import accumulate
 from types import SimpleNamespace
 
 import msgspec
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
-from llguidance.numpy import fill_next_token_bitmask
+from llguidance import LLExecutor, LLMatcher, LLTokenizer, TokenizerWrapper
+from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
+from ...gpu.sampling import mask_words
 from .messages import Output, Pieces
 from .request import NO_TOKEN_ERROR
 
 # Left to itself, llguidance encodes the text that a grammar forces, and allows only that spelling. With this
 # the model chooses among the spellings, so the engine needs no encoder.
 NO_FORCING = '%llguidance {"no_forcing": true}\n'
+MASK_THREADS, PARALLEL_MASKS = 8, 8  # fewer masks are not worth waking the threads for
 
 
 class _Spelling(SimpleNamespace):
@@ -24,17 +28,35 @@ class _Spelling(SimpleNamespace):
         return []
 
 
-def grammar_tokenizer(pieces: Pieces) -> LLTokenizer:
-    """Its end of text is an id past the model's, since each request has its own stop ids."""
-    end = len(pieces.pieces)
-    special = [id for id in pieces.special_ids if id < end and pieces.pieces[id]]
-    spelling = _Spelling(
-        tokens=[*pieces.pieces, b"<end>"],
-        special_token_ids=[*special, end],
-        eos_token_id=end,
-        bos_token_id=None,
-    )
-    return LLTokenizer(TokenizerWrapper(spelling))
+class Grammars:
+    """What the guides share."""
+
+    def __init__(self, pieces: Pieces) -> None:
+        end = len(pieces.pieces)  # an id past the model's, since each request has its own stop ids
+        special = [id for id in pieces.special_ids if id < end and pieces.pieces[id]]
+        spelling = _Spelling(
+            tokens=[*pieces.pieces, b"<end>"],
+            special_token_ids=[*special, end],
+            eos_token_id=end,
+            bos_token_id=None,
+        )
+        self.tokenizer = LLTokenizer(TokenizerWrapper(spelling))
+        self._words = mask_words(end)
+        self._threads = LLExecutor(min(len(os.sched_getaffinity(0)), MASK_THREADS))
+
+    def masks(self, guided: Sequence[tuple[Guide, Sequence[int]]]) -> NDArray[np.int32]:
+        """For each guide in turn: a mask for its next token, and one after each of its drafts."""
+        *firsts, count = accumulate((1 + len(drafts) for _, drafts in guided), initial=0)
+        bits = np.zeros((count, self._words), np.int32)
+        matchers = [(guide.matcher, first) for (guide, _), first in zip(guided, firsts, strict=True)]
+        if len(matchers) >= PARALLEL_MASKS:
+            fill_next_token_bitmask_par(self._threads, matchers, bits)
+        else:
+            for matcher, first in matchers:
+                fill_next_token_bitmask(matcher, bits, first)
+        for (guide, drafts), first in zip(guided, firsts, strict=True):
+            guide.complete(bits[first : first + 1 + len(drafts)], drafts)
+        return bits
 
 
 class Guide:

@@ -67,4 +67,8 @@ def _trial_steps(runner: Runner, smallest_only: bool) -> list[bytes]:
         runner.admit(0, prompt, rows, (), sampling)
         got = runner.submit([Span(0, 0, rows, picks, new_pages=(0,))]).result()
         results.append(got["token"].tobytes() + got["logprob"].tobytes())
+    if limits.drafts and min(limits.session_len, limits.step_picks) > 2:
+        runner.admit(0, [1], 1, (), Sampling())
+        got = runner.submit([Span(0, 0, 2, 2, new_pages=(0,), drafts=(2,))]).result()
+        results.append(got["token"].tobytes() + got["logprob"].tobytes())
     return results

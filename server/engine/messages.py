@@ -21,6 +21,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
 
     folder: str
     known_tokens: int | None = None  # ids from here up have no text, and are never sampled
+    model_format: str | None = None  # a claim, which is checked against the files
     random_weights: bool = False
     device: DeviceName = "auto"
     dtype: DtypeName = "auto"

@@ -7,31 +7,44 @@ page table, and picks come from that checksum. So any stale, foreign or unwritte
 
 from collections import Counter
 from dataclasses import dataclass
+from itertools import count
 from zlib import crc32
 
 import numpy as np
 
-from nybble.gpu.sampling import NOT_FINITE, PICK, Sampling
-from nybble.gpu.spans import PAGE_TOKENS
-from nybble.server.engine.messages import Token
+from nybble.gpu.sampling import NO_BIAS, NO_TOKEN, NOT_FINITE, PICK, Bias, Sampling
+from nybble.gpu.spans import PAGE_TOKENS, VERIFY_ROWS
+from nybble.server.engine.messages import Pieces, Token
 
 VOCAB = 40
 POISON = VOCAB  # never sampled; once it is in the context, the logits are not finite
 CELL_BYTES = 4
+LETTERS = "abcdefghijklmnopqrstuvwxyz0123456789-+*"
+END = VOCAB - 1
+PIECES = Pieces([*(letter.encode() for letter in LETTERS), b"<end>", b""], frozenset([END]), VOCAB)
 
 
 def make_cell(context, token):
     return (hash((context, token)) % 2**32).to_bytes(CELL_BYTES, "little")
 
 
-def make_pick(context, forced, sampling):
-    token = hash((context, sampling.seed)) % VOCAB if forced is None else forced
+def make_pick(context, history, forced, sampling, allowed=range(VOCAB)):
+    """The token after `history`. A model with `top_k` repeats itself, but for a slip in one of that many."""
+    luck = hash((context, sampling.seed))
+    if forced is None and not allowed:
+        return Token(NO_TOKEN, 0.0)
+    if forced is None:
+        habit = history[-1] * 7 + 1 if sampling.top_k and luck // 1000 % sampling.top_k else luck
+        forced = allowed[habit % len(allowed)]
     top = tuple(((context + rank) % VOCAB, -float(rank)) for rank in range(sampling.top_logprobs))
-    return Token(token, -float(context % 2**20), top)
+    return Token(forced, -float(context % 2**20), top)
 
 
-def solo(request, session_len):
-    """The scored prompt, the answer and the finish that a request is owed."""
+def solo(request, session_len, spell=None):
+    """The scored prompt, the answer and the finish that a request is owed.
+
+    `spell` stands for its grammar: from the answer so far, the ids that may follow, or none if it is complete.
+    """
     tokens, scored, answer = list(request.prompt), [], []
     context = 0
     for position in range(min(len(tokens) + request.max_tokens, session_len) - 1):
@@ -42,11 +55,14 @@ def solo(request, session_len):
         if POISON in tokens[: position + 1]:
             return scored, answer, "error"
         if in_prompt:
-            scored.append(make_pick(context, tokens[position + 1], request.sampling))
+            scored.append(make_pick(context, None, tokens[position + 1], request.sampling))
             continue
-        answer.append(make_pick(context, None, request.sampling))
+        allowed = spell(tokens[len(request.prompt) :]) if spell else range(VOCAB)
+        if len(answer) < request.min_tokens:
+            allowed = [id for id in allowed if id not in request.stop_ids]
+        answer.append(make_pick(context, tokens, None, request.sampling, allowed))
         tokens.append(answer[-1].id)
-        if tokens[-1] in request.stop_ids:
+        if tokens[-1] in request.stop_ids or (spell and not spell(tokens[len(request.prompt) :])):
             return scored, answer, "stop"
     return scored, answer, "length"
 
@@ -57,6 +73,7 @@ class Slot:
     prompt_len: int
     pages: list
     sampling: Sampling
+    bias: Bias
     computed: int
 
 
@@ -64,18 +81,29 @@ class FakeRunner:
     def __init__(self, limits):
         self.limits = limits
         self.steps = []  # the spans of each
+        self.ahead = []  # whether each began before the one before it was read
         self.reach = Counter()  # by seed: how far any span went
         self.pending = []
         self._slots = {}
         self._pool = [bytearray(b"\xff" * CELL_BYTES * PAGE_TOKENS) for _ in range(limits.pages)]
 
-    def admit(self, slot, tokens, prompt_len, pages, sampling, bias=None):
+    def admit(self, slot, tokens, prompt_len, pages, sampling, bias=NO_BIAS):
         assert 0 <= slot < self.limits.slots
         assert prompt_len <= len(tokens) <= self.limits.session_len
-        self._slots[slot] = Slot(list(tokens), prompt_len, list(pages), sampling, len(pages) * PAGE_TOKENS)
+        self._slots[slot] = Slot(
+            list(tokens), prompt_len, list(pages), sampling, bias, len(pages) * PAGE_TOKENS
+        )
 
     def submit(self, spans):
+        self.forward(spans)
+        return self.sample(None)
+
+    def forward(self, spans):
         assert len(self.pending) < 2
+        self.ahead.append(bool(self.pending))
+        if any(span.drafts for span in spans):
+            assert sum(span.picks for span in spans) <= VERIFY_ROWS
+            assert all(span.stop - span.start - 1 == len(span.drafts) <= self.limits.drafts for span in spans)
         assert 0 < len(spans) == len({span.slot for span in spans})
         assert sum(span.stop - span.start for span in spans) <= self.limits.step_tokens
         assert sum(span.picks for span in spans) <= self.limits.step_picks
@@ -86,34 +114,53 @@ class FakeRunner:
         for span in spans:
             written = self._slots[span.slot].pages[span.start // PAGE_TOKENS :]
             assert all(readers[page] == 1 for page in written), "a shared page is written"
-        self.pending.append(Pending(self, [pick for span in spans for pick in self._compute(span)]))
+
+    def sample(self, masks):
+        each = map(dict(zip(masks.picks, masks.bits.tolist(), strict=True) if masks else ()).get, count())
+        picks = [pick for span in self.steps[-1] for pick in self._compute(span, each)]
+        self.pending.append(Pending(self, picks))
         return self.pending[-1]
 
-    def _compute(self, span):
+    def _compute(self, span, masks):
         slot = self._slots[span.slot]
-        assert span.start == slot.computed < span.stop <= len(slot.tokens)
+        guessed = span.stop - len(span.drafts)
+        assert span.start == slot.computed < guessed <= len(slot.tokens)
         assert span.stop < self.limits.session_len
         assert 0 <= span.picks <= span.stop - span.start
-        assert len(slot.pages) == -(-span.stop // PAGE_TOKENS)
+        assert len(slot.pages) * PAGE_TOKENS - self.limits.drafts < span.stop + PAGE_TOKENS
+        assert not span.new_pages or len(slot.pages) == -(-span.stop // PAGE_TOKENS)
         slot.computed = span.stop
         self.reach[slot.sampling.seed] = max(self.reach[slot.sampling.seed], span.stop)
 
         context = crc32(b"".join(self._pool[page] for page in slot.pages)[: span.start * CELL_BYTES])
+        read, right = slot.tokens[:guessed] + list(span.drafts), True
         for position in range(span.start, span.stop):
-            cell = make_cell(context, slot.tokens[position])
+            cell = make_cell(context, read[position])
             page, row = divmod(position, PAGE_TOKENS)
             self._pool[slot.pages[page]][row * CELL_BYTES : (row + 1) * CELL_BYTES] = cell
             context = crc32(cell, context)
             if position < span.stop - span.picks:
                 continue
-            in_prompt = position + 1 < slot.prompt_len
-            pick = make_pick(context, slot.tokens[position + 1] if in_prompt else None, slot.sampling)
-            if POISON in slot.tokens[: position + 1]:
-                pick = Token(NOT_FINITE, float("nan"))
-            if not in_prompt:
+            pick = self._pick(slot, read[: position + 1], context, next(masks))
+            right = right and read[position] == slot.tokens[position]
+            if position + 1 >= slot.prompt_len and right:
                 assert len(slot.tokens) == position + 1, "a token is sampled twice"
-                slot.tokens.append(pick.id)
+                slot.tokens.append(max(pick.id, 0))
+                slot.computed = position + 1
             yield pick
+
+    @staticmethod
+    def _pick(slot, history, context, mask):
+        if POISON in history:
+            return Token(NOT_FINITE, float("nan"))
+        if len(history) < slot.prompt_len:
+            return make_pick(context, history, slot.tokens[len(history)], slot.sampling)
+        allowed = range(VOCAB)
+        if mask is not None:
+            allowed = [id for id in allowed if mask[id // 32] >> id % 32 & 1]
+        if len(history) - slot.prompt_len < slot.bias.min_tokens:
+            allowed = [id for id in allowed if id not in slot.bias.banned]
+        return make_pick(context, history, None, slot.sampling, allowed)
 
 
 class Pending:

@@ -4,25 +4,51 @@ import numpy as np
 import pytest
 
 from nybble.gpu.device import upload
-from nybble.gpu.sampling import NOT_FINITE, PICK, Sampling
+from nybble.gpu.sampling import (
+    MAX_BIASES,
+    NO_BIAS,
+    NO_TOKEN,
+    NOT_FINITE,
+    PICK,
+    Bias,
+    Masks,
+    Sampling,
+    mask_words,
+)
+from nybble.gpu.selfcheck.step import upload_requests
 from nybble.gpu.spans import Span
-from nybble.gpu.tables import Tables, is_plain, settings_row
+from nybble.gpu.tables import is_plain
 from support.devices import EMULATED, SPARE, open_device, padded_batch
 
 every_sampler = pytest.mark.parametrize("kind", ["cpu", *EMULATED[:2]])
 VOCAB = 9001  # three slices, the last one short and odd
 
 
-def sample(kind, logits, samplings, *, history=(0, 0), prompt_len=1, known=None, position=None):
-    """A pick for each sampling, after `history`. Returns the picks and the slots' tokens."""
+def sample(
+    kind,
+    logits,
+    samplings,
+    *,
+    history=(0, 0),
+    prompt_len=1,
+    known=None,
+    position=None,
+    biases=(),
+    allowed=None,
+):
+    """A pick for each sampling, after `history`. Returns the picks and the slots' tokens.
+
+    `allowed` gives the ids that some of the picks may choose from.
+    """
     count, vocab = len(samplings), logits.shape[-1]
     device = open_device(kind, vocab_size=vocab, picks=count + SPARE, slots=count)
     position = len(history) - 1 if position is None else position
     rows = np.full((count + SPARE, vocab + vocab % 2), np.nan, np.float32)
     rows[:count, :vocab] = logits
-    settings = np.concatenate([settings_row(sampling, prompt_len) for sampling in reversed(samplings)])
-    tables = Tables(
-        upload(device, np.tile(np.int32([*history, -7]), (count, 1))), None, upload(device, settings)
+    tokens, biases = np.tile([*history, -7], (count, 1)), biases or [NO_BIAS] * count
+    masks = allowed and Masks(list(allowed), np.stack([mask(ids, vocab) for ids in allowed.values()]))
+    tables = upload_requests(
+        device, tokens, samplings[::-1], biases[::-1], masks, prompt_len=prompt_len, vocab=vocab
     )
     # A pick's index, its row and its slot all differ: the slots are in reverse, and a span starts at 0.
     spans = [Span(slot, 0, position + 1, 1) for slot in reversed(range(count))]
@@ -31,6 +57,10 @@ def sample(kind, logits, samplings, *, history=(0, 0), prompt_len=1, known=None,
         picks, plain = upload(device, np.zeros(count, PICK)), all(map(is_plain, samplings))
         device.sample(batch, tables, upload(device, rows), picks, known=known or vocab, plain=plain)
     return device.read(picks), device.read(tables.tokens)[::-1]
+
+
+def mask(ids, vocab):
+    return np.packbits(np.isin(np.arange(32 * mask_words(vocab)), ids), bitorder="little").view(np.int32)
 
 
 def random_logits(seed, vocab=VOCAB, spread=3):
@@ -202,3 +232,67 @@ def test_equal_logits_tie_to_the_lowest_id_and_pass_a_filter_together(kind):
     )
     assert picks["token"][0] == 1
     assert 2048 < picks["token"].max() < 3100
+
+
+@every_sampler
+def test_a_tiny_temperature_is_greedy_and_filters_that_are_off_change_no_draw(kind):
+    logits = random_logits(9, spread=1)
+    cold = [Sampling(temperature=1e-4), Sampling(temperature=1e-30, top_k=50, top_p=0.9)]
+    cold.append(Sampling(temperature=0, top_k=50, top_p=0.9, min_p=0.1, seed=5))
+    off = [Sampling(top_k=k, top_p=1) for k in (0, -1, -(10**12), VOCAB, VOCAB + 1)]
+    tokens = sample(kind, logits, cold + off)[0]["token"].tolist()
+    assert tokens[:3] == [logits.argmax()] * 3
+    assert tokens[3:] == [tokens[3]] * 5 != [logits.argmax()] * 5
+
+
+@every_sampler
+def test_masked_rows_share_a_batch_and_each_is_as_if_alone_with_only_its_tokens(kind):
+    logits = random_logits(10)
+    samplings = [
+        Sampling(temperature=0),
+        Sampling(seed=1),
+        Sampling(seed=2),
+        Sampling(top_k=3, top_p=0.9),
+    ] * 2
+    allowed = {4: range(31, 9000, 32), 0: [5, VOCAB - 1], 1: range(4000, 4200), 3: range(1, VOCAB, 2), 7: [8]}
+    picks, _ = sample(kind, logits, samplings, allowed=allowed)
+    for index, sampling in enumerate(samplings):
+        only = np.where(np.isin(np.arange(VOCAB), allowed.get(index, range(VOCAB))), logits, -1e4)
+        assert picks["token"][index] == sample("cpu", only, [sampling])[0]["token"][0]
+    np.testing.assert_allclose(picks["logprob"], log_softmax(logits)[picks["token"]], atol=1e-4)
+
+
+@every_sampler
+def test_a_bias_is_added_to_the_logits_and_left_out_of_the_log_probabilities(kind):
+    logits, rng = random_logits(11), np.random.default_rng(0)
+    ids, values = rng.permutation(VOCAB)[:MAX_BIASES], rng.uniform(-9, 9, MAX_BIASES).astype(np.float32)
+    ids[-1], values[-1] = logits.argmin(), np.ptp(logits) + 9
+    samplings = [Sampling(temperature=0), *(Sampling(temperature=2, seed=seed) for seed in range(4))]
+    bias, moved = Bias(dict(zip(ids.tolist(), values.tolist(), strict=True))), logits.copy()
+    moved[ids] += values
+    picks, _ = sample(kind, logits, [*samplings, samplings[0]], biases=[bias] * 5 + [NO_BIAS])
+    assert picks["token"].tolist() == [*sample("cpu", moved, samplings)[0]["token"], logits.argmax()]
+    assert picks["token"][0] == logits.argmin()
+    np.testing.assert_allclose(picks["logprob"], log_softmax(logits)[picks["token"]], atol=1e-4)
+
+
+@every_sampler
+def test_a_ban_beats_any_bias_until_the_answer_is_long_enough(kind):
+    logits = random_logits(12)
+    first, second, third = np.argsort(-logits)[:3].tolist()
+    biases = [Bias({first: 1e300}, (second, first), least) for least in (2, 3)]
+    picks, _ = sample(kind, logits, [Sampling(temperature=0)] * 2, history=[0] * 3, biases=biases)
+    assert picks["token"].tolist() == [first, third]
+
+
+@every_sampler
+def test_a_row_with_no_token_left_fails_alone_and_a_prompt_ignores_its_mask(kind):
+    logits, samplings = (
+        random_logits(13),
+        [Sampling(temperature=0), Sampling(top_p=0.5), Sampling(), Sampling()],
+    )
+    allowed, biases = {0: [], 1: [7], 2: [VOCAB - 1], 3: [7]}, [NO_BIAS, Bias({}, (7,), 9), NO_BIAS, NO_BIAS]
+    picks, tokens = sample(kind, logits, samplings, known=VOCAB - 1, allowed=allowed, biases=biases)
+    assert (picks["token"].tolist(), tokens[:, -1].tolist()) == ([NO_TOKEN] * 3 + [7], [0, 0, 0, 7])
+    picks, _ = sample(kind, logits, samplings[:1], history=[1, 2], prompt_len=2, position=0, allowed={0: []})
+    assert picks["token"].tolist() == [2]

@@ -3,6 +3,7 @@
 import random
 from collections import defaultdict
 
+import msgspec
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -10,11 +11,24 @@ from nybble.gpu.sampling import Sampling
 from nybble.gpu.spans import PAGE_TOKENS, Limits
 from nybble.server.engine.loop import StepLoop
 from nybble.server.engine.messages import Generate
-from support.fake_runner import POISON, VOCAB, FakeRunner, solo
+from support.fake_runner import END, PIECES, POISON, VOCAB, FakeRunner, solo
 
 # Prompts are strung from a few blocks, so equal pages turn up after both equal and different beginnings.
 BLOCKS = [random.Random(block).choices(range(VOCAB), k=PAGE_TOKENS) for block in range(2)]
 NEAR_PAGE_ENDS = [1, 2, 20, 55, 60, 62, 63, 64, 65, 66, 120, 126, 127, 128, 129, 190, 192, 193]
+
+GRAMMAR = "start: /[a-c]{3}([d-f][a-b]){1,40}/"
+
+
+def spell(answer):
+    """What GRAMMAR allows next, if END is the stop id."""
+    if len(answer) < 3 or len(answer) % 2 == 0:
+        return [0, 1, 2] if len(answer) < 3 else [0, 1]
+    return [] if len(answer) == 83 else [3, 4, 5] + [END] * (len(answer) > 3)
+
+
+def owed(request, limits):
+    return solo(request, limits.session_len, spell if request.grammar else None)
 
 
 def make_traffic(rng, roomy):
@@ -27,13 +41,14 @@ def make_traffic(rng, roomy):
         pages=session_pages * slots if roomy else session_pages + rng.choice([0, 0, 1, 2]),
         step_tokens=slots + rng.choice([0, 7, 60, 64, 130, 500]),
         step_picks=slots + rng.choice([0, 3, 50, 500]),
+        drafts=rng.choice([0, 7]),
     )
     requests, events, step = [], defaultdict(list), 0
     for id in range(rng.randint(2, 14)):
         prompt = [token for _ in range(4) for token in rng.choice(BLOCKS)][: rng.choice(NEAR_PAGE_ENDS)]
         if requests and rng.random() < 0.3:  # the next turn of a conversation
             earlier = rng.choice(requests)
-            prompt = earlier.prompt + [token.id for token in solo(earlier, limits.session_len)[1]] + [3]
+            prompt = earlier.prompt + [token.id for token in owed(earlier, limits)[1]] + [3]
         prompt = prompt[: limits.session_len]
         if rng.random() < 0.08:
             prompt[rng.randrange(len(prompt))] = POISON
@@ -42,10 +57,15 @@ def make_traffic(rng, roomy):
             id,
             prompt,
             max_tokens=rng.choice([0 if score_prompt else 1, 1, 2, 3, 12, 12, 70, 140, 140]),
-            sampling=Sampling(seed=id, top_logprobs=rng.choice([0, 0, 0, 2])),
+            sampling=Sampling(seed=id, top_k=rng.choice([0, 4, 30]), top_logprobs=rng.choice([0, 0, 0, 2])),
             stop_ids=frozenset(rng.sample(range(VOCAB), rng.choice([0, 0, 0, 1, 10]))),
             score_prompt=score_prompt,
+            min_tokens=rng.choice([0, 0, 9]),
         )
+        if rng.random() < 0.15:
+            request = msgspec.structs.replace(
+                request, grammar=GRAMMAR, stop_ids=frozenset([END]), min_tokens=0
+            )
         requests.append(request)
         step += rng.choice([0, 0, 0, 0, 1, 2, 30])
         events[step].append(request)
@@ -57,7 +77,7 @@ def make_traffic(rng, roomy):
 def play(limits, events):
     """Run to the end. Returns each request's outputs with their step numbers, and who was cancelled."""
     runner = FakeRunner(limits)
-    loop = StepLoop(runner)
+    loop = StepLoop(runner, pieces=PIECES)
     outputs, cancelled = defaultdict(list), set()
     step = idle = 0
     while loop.busy or step <= max(events):
@@ -67,6 +87,8 @@ def play(limits, events):
             else:
                 loop.cancel(event)
                 cancelled.add(event)
+        for _, compiled in loop._guides.compiling.values():  # so that a seed always plays the same way
+            compiled.result()
         submitted = len(runner.steps)
         for output in loop.step():
             assert output.id not in cancelled
@@ -86,7 +108,7 @@ def test_every_request_gets_its_solo_output_and_nothing_leaks(seed):
     runner, loop, outputs, cancelled = play(limits, events)
 
     for request in requests:
-        owed_scores, owed_answer, owed_finish = solo(request, limits.session_len)
+        owed_scores, owed_answer, owed_finish = owed(request, limits)
         got = [output for _, output in outputs[request.id]]
         scores = [token for output in got for token in output.prompt_tokens]
         answer = [token for output in got for token in output.tokens]
@@ -102,6 +124,10 @@ def test_every_request_gets_its_solo_output_and_nothing_leaks(seed):
         assert all(output.cached_tokens < len(request.prompt) for output in got)
 
     assert loop.free_pages == limits.pages
+    assert (loop.stats.running, loop.stats.waiting, loop.stats.kv_usage) == (0, 0, 0)
+    assert not (loop._guides.active or loop._arrivals or loop._queue_seconds)
+    for before, ahead in zip(runner.steps, runner.ahead[1:], strict=False):
+        assert not (ahead and any(span.drafts for span in before))
     for id in range(limits.slots + 1):
         loop.add(Generate(-1 - id, [0], max_tokens=1))
     loop.step()
@@ -120,7 +146,7 @@ def test_with_room_in_the_pool_a_stream_gets_a_token_every_step(seed):
 
 
 def test_the_traffic_reaches_the_hard_cases():
-    preempted = hit = failed = 0
+    preempted = hit = failed = guessed = 0
     for seed in range(60):
         limits, _, events = make_traffic(random.Random(seed), roomy=False)
         _, loop, outputs, _ = play(limits, events)
@@ -128,4 +154,5 @@ def test_the_traffic_reaches_the_hard_cases():
         preempted += loop.preemptions > 0
         hit += any(output.cached_tokens for output in last)
         failed += any(output.error for output in last)
-    assert min(preempted, hit, failed) >= 10
+        guessed += 0 < loop.stats.accepted < loop.stats.drafted
+    assert min(preempted, hit, failed, guessed) >= 10
