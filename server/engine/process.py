@@ -13,17 +13,19 @@ import sys
 import threading
 import traceback
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 
 from ... import NybbleError
-from .messages import EngineOptions, Failed, Generate, News, Pieces
+from .messages import EngineOptions, Failed, Generate, News, Pieces, Stats
 from .wire import Channel, Command, FrontGone
 
 if TYPE_CHECKING:
     from .loop import StepLoop
+
+_COMMANDS: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
 
 
 def main() -> None:
@@ -47,19 +49,23 @@ def main() -> None:
 
 
 def serve(channel: Channel, loop: StepLoop) -> NoReturn:
-    """Take every command that has come, run a step, send its outputs. Sleep when there is no work."""
-    commands: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
     told = loop.stats
     while True:
-        while body := channel.poll() if loop.busy else channel.receive():
-            command = commands.decode(body)
-            if isinstance(command, Generate):
-                loop.add(command)
-            else:
-                loop.cancel(command.id)
-        outputs, stats = loop.step(), loop.stats
-        if outputs or stats != told:
-            channel.send(News(outputs, told := stats))
+        told = take_turn(channel, loop, told)
+
+
+def take_turn(channel: Channel, loop: StepLoop, told: Stats) -> Stats:
+    """Take every command that has come, run a step, and send what is new. Sleep when there is no work."""
+    while body := channel.poll() if loop.busy or loop.stats != told else channel.receive():
+        command = _COMMANDS.decode(body)
+        if isinstance(command, Generate):
+            loop.add(command)
+        else:
+            loop.cancel(command.id)
+    outputs, stats = loop.step() if loop.busy else [], loop.stats
+    if outputs or stats != told:
+        channel.send(News(outputs, stats))
+    return stats
 
 
 def _start(channel: Channel) -> StepLoop:
@@ -69,14 +75,13 @@ def _start(channel: Channel) -> StepLoop:
     from .ranks.launch import start_model
 
     options = msgspec.msgpack.decode(channel.receive(), type=EngineOptions)
-    if pieces := msgspec.msgpack.decode(channel.receive(), type=Pieces | None):
-        options = msgspec.structs.replace(options, known_tokens=pieces.known_tokens)
-    runner, ready = start_model(options)
+    pieces = cache(lambda: msgspec.msgpack.decode(channel.receive(), type=Pieces | None))
+    runner, ready = start_model(options, lambda: pieces() and pieces().known_tokens)
     if isinstance(runner, RankGroup):  # an idle rank has nothing to say but that it has ended
         for rank, orders in enumerate(runner.children.orders):
             channel.watch(orders.fileno(), partial(runner.children.receive, rank))
     channel.send(msgspec.structs.replace(ready, pages=runner.limits.pages))
-    return StepLoop(runner, pieces=pieces)
+    return StepLoop(runner, pieces=pieces())
 
 
 def _exit_with(front: socket.socket) -> NoReturn:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
 
 from ... import NybbleError
@@ -44,9 +45,15 @@ from .runner import Runner
 
 log = logging.getLogger(__name__)
 
+# Gives what takes the place of `EngineOptions.known_tokens`. It may wait, so it is called as late as can be.
+KnownTokens = Callable[[], int | None]
+
 
 def start_runner(
-    options: EngineOptions, driver: Driver | None = None, team: Team | None = None
+    options: EngineOptions,
+    driver: Driver | None = None,
+    team: Team | None = None,
+    known_tokens: KnownTokens = lambda: None,
 ) -> tuple[Runner, Ready]:
     """One rank, in this process. `driver` stands in for the one that the options name."""
     finished("engine's imports")
@@ -79,10 +86,10 @@ def start_runner(
     finished("weights")
 
     if isinstance(device, KernelDevice):
-        runner = _prove(device, decoder, weights, planner, plan, team)
+        runner = _prove(device, decoder, weights, planner, plan, team, known_tokens)
         finished("graphs")
     else:
-        runner = _make_runner(decoder, planner, plan, team)
+        runner = _make_runner(decoder, planner, plan, team, known_tokens)
     return runner, Ready(runner.limits.session_len, config.vocab_size, _summary(runner, options, plan))
 
 
@@ -114,12 +121,18 @@ def _possible_bits(options: EngineOptions) -> list[int]:
 
 
 def _prove(
-    device: KernelDevice, decoder: Decoder, weights: ModelWeights, planner: Planner, plan: Plan, team: Team
+    device: KernelDevice,
+    decoder: Decoder,
+    weights: ModelWeights,
+    planner: Planner,
+    plan: Plan,
+    team: Team,
+    known_tokens: KnownTokens,
 ) -> Runner:
     uses, smallest_only = list(decoder.matmul_uses(weights)), not is_gpu(device.driver)
     verdict = Verdict(device, uses)
     if team.all(verdict.passed_before()):
-        runner = _make_runner(decoder, planner, plan, team)
+        runner = _make_runner(decoder, planner, plan, team, known_tokens)
         capture_graphs(runner, team)
         return runner
 
@@ -132,13 +145,15 @@ def _prove(
     if team.size > 1:
         check_rank_kernels(device)
     finished("self-check")
-    runner = _make_runner(decoder, planner, plan, team)
+    runner = _make_runner(decoder, planner, plan, team, known_tokens)
     if capture_checked_graphs(runner, team, smallest_only=smallest_only) and clean:
         verdict.record_pass()
     return runner
 
 
-def _make_runner(decoder: Decoder, planner: Planner, plan: Plan, team: Team) -> Runner:
+def _make_runner(
+    decoder: Decoder, planner: Planner, plan: Plan, team: Team, known_tokens: KnownTokens
+) -> Runner:
     options, config = planner.options, planner.config
     kv = choose_kv(decoder, options, planner.shards, team)
     if set(kv.bits) != {ASKED_BITS[options.kv_cache]}:
@@ -156,8 +171,8 @@ def _make_runner(decoder: Decoder, planner: Planner, plan: Plan, team: Team) -> 
             limits.session_len,
             config.context,
         )
-    known_tokens = min(options.known_tokens or config.vocab_size, config.vocab_size)
-    runner = Runner(decoder, limits, known_tokens, kv.formats(limits.session_len))
+    known = min(known_tokens() or options.known_tokens or config.vocab_size, config.vocab_size)
+    runner = Runner(decoder, limits, known, kv.formats(limits.session_len))
     finished("KV pool")
     return runner
 

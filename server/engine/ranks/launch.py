@@ -17,7 +17,7 @@ from ....models.config import read_config
 from ....models.sharding import split_model
 from ..messages import EngineOptions, Ready
 from ..runner import Runner
-from ..startup import start_runner
+from ..startup import KnownTokens, start_runner
 from .children import Children, RankError
 from .group import RankGroup
 from .team import Share
@@ -33,16 +33,20 @@ class LinkError(NybbleError):
     pass
 
 
-def start_model(options: EngineOptions) -> tuple[Runner | RankGroup, Ready]:
+def start_model(
+    options: EngineOptions, known_tokens: KnownTokens = lambda: None
+) -> tuple[Runner | RankGroup, Ready]:
     """One rank runs in this process, and several each in its own."""
     if len(options.cards) != options.tp:
         raise NybbleError(
             f"--devices names {len(options.cards)}, and --tp is {options.tp}: name one card for each rank"
         )
     if options.tp == 1:
-        return start_runner(options)
+        return start_runner(options, known_tokens=known_tokens)
     split_model(read_config(Path(options.folder)), options.tp)
-    options = msgspec.structs.replace(options, device=resolve_device(options.device))
+    options = msgspec.structs.replace(
+        options, device=resolve_device(options.device), known_tokens=known_tokens() or options.known_tokens
+    )
     if options.device != "cuda":
         return _launch(options, {})
     _require_cards(options)
