@@ -41,7 +41,7 @@ class Batch(Generic[A]):
 
     counts: A
     picked: A  # the row of each pick
-    drafts: A  # int32, for the first rows: the draft that each reads, or -1. Empty if there can be none.
+    drafts: A  # int32, for the first rows: the draft that each reads, or -1.
     page_writes: A
     decode_items: A
     prefill_items: A

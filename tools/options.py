@@ -53,6 +53,11 @@ speculate_flag = click.option(
     default="off",
     help="ngram guesses tokens from a request's own text. It speeds up editing, and changes no answer.",
 )
+pdl_flag = click.option(
+    "--pdl/--no-pdl",
+    default=True,
+    help="Start a kernel while the one before it ends (programmatic dependent launch, sm_90 and later).",
+)
 model_format_flag = click.option(
     "--model-format", metavar="NAME", help="Such as awq. It is checked against the files, and never needed."
 )
@@ -128,6 +133,7 @@ class EngineFlags(TypedDict):
     max_batch_size: int | None
     kv_tokens: int | None
     speculate: SpeculateName
+    pdl: bool
     model_format: str | None
     random_weights: bool
     tp: int
@@ -146,6 +152,7 @@ def engine_flags(command: _Command) -> _Command:
         max_batch_size_flag,
         kv_tokens_flag,
         speculate_flag,
+        pdl_flag,
         *_RANK_FLAGS,
         model_format_flag,
         random_weights_flag,

@@ -36,6 +36,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     all_reduce_dtype: SumDtypeName = "float32"
     step_timeout: float | None = None
     speculate: SpeculateName = "off"
+    pdl: bool = True  # whether a kernel may start while the one before it ends
 
     @property
     def cards(self) -> tuple[int, ...]:

@@ -76,7 +76,7 @@ def _start(channel: Channel) -> StepLoop:
 
     options = msgspec.msgpack.decode(channel.receive(), type=EngineOptions)
     pieces = cache(lambda: msgspec.msgpack.decode(channel.receive(), type=Pieces | None))
-    runner, ready = start_model(options, lambda: pieces() and pieces().known_tokens)
+    runner, ready = start_model(options, lambda: sent.known_tokens if (sent := pieces()) else None)
     if isinstance(runner, RankGroup):  # an idle rank has nothing to say but that it has ended
         for rank, orders in enumerate(runner.children.orders):
             channel.watch(orders.fileno(), partial(runner.children.receive, rank))

@@ -9,7 +9,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,8 +22,6 @@ from ...gpu.sampling import NO_BIAS, PICK, Bias, Masks, Sampling
 from ...gpu.spans import MAX_GRAPH_ROWS, VERIFY_ROWS, Limits, Span, pages_for
 from ...gpu.tables import BIAS, SETTINGS, MaskWriter, Tables, bias_row, is_plain, settings_row
 from ...models.decoder import Decoder
-
-_Kind = Literal["decode", "verify", "mixed"]  # of step: lone tokens, some with drafts, or some longer spans
 
 
 def buckets(most: int) -> list[int]:
@@ -64,7 +62,7 @@ class Runner:
         self._batch = self._writer.views(self._buffer)
         self._picks = device.empty((limits.step_picks,), PICK)
         self._begun = (0, True)  # the picks of the last `forward`, and whether they are all plain
-        self._forward_graphs: dict[_Kind, _Graphs] = {}
+        self._forward_graphs: dict[bool, _Graphs] = {}  # by whether the step has prefill items
         self._sample_graphs: dict[bool, _Graphs] = {}  # by whether all the step's requests are plain
 
     def admit(
@@ -94,8 +92,7 @@ class Runner:
         """Enqueue the first half of a step. `sample` must be the next call."""
         extent, message = self._writer.write(spans, self._device.attention_work)
         self._device.write(self._buffer[: len(message)], message)
-        kind: _Kind = "mixed" if extent.prefill_items else "verify" if extent.drafts else "decode"
-        if graph := _covering(self._forward_graphs.get(kind), extent.rows):
+        if graph := _covering(self._forward_graphs.get(extent.prefill_items > 0), extent.rows):
             graph.replay()
         else:
             self._forward(extent)
@@ -125,14 +122,11 @@ class Runner:
             return _Graphs(sizes, [self._device.capture(partial(enqueue, size)) for size in sizes])
 
         # Ranks may differ on whether a step has prefill items, and must still pad it to the same size.
-        decode_rows = next(
-            (size for size in buckets(limits.step_tokens) if size >= limits.slots), limits.slots
-        )
-        most_rows: dict[_Kind, int] = {"decode": decode_rows, "mixed": limits.step_tokens}
-        if limits.drafts:
-            most_rows["verify"] = min(VERIFY_ROWS, limits.step_tokens)
+        most = max(limits.slots, VERIFY_ROWS if limits.drafts else 0)
+        decode_rows = next((size for size in buckets(limits.step_tokens) if size >= most), limits.step_tokens)
         self._forward_graphs = {
-            kind: capture(most, partial(self._forward_padded, kind)) for kind, most in most_rows.items()
+            mixed: capture(rows, partial(self._forward_padded, mixed=mixed))
+            for mixed, rows in ((False, decode_rows), (True, limits.step_tokens))
         }
         self._sample_graphs = {
             plain: capture(limits.step_picks, partial(self._sample, plain=plain)) for plain in (True, False)
@@ -141,8 +135,9 @@ class Runner:
     def drop_graphs(self) -> None:
         self._forward_graphs, self._sample_graphs = {}, {}
 
-    def _room(self, rows: int, picks: int = 0, *, drafts: bool = True) -> Extent:
-        return self._device.attention_work.most(rows, self.limits.slots, picks, drafts=drafts)
+    def _room(self, rows: int, picks: int = 0) -> Extent:
+        work, limits = self._device.attention_work, self.limits
+        return work.most(rows, limits.slots, picks, drafts=limits.drafts > 0)
 
     def _write_masks(self, masks: Masks | None) -> None:
         message = self._masks.write(masks)
@@ -151,9 +146,9 @@ class Runner:
     def _forward(self, extent: Extent) -> None:
         self.decoder.forward(extent.of(self._batch), self._tables, self._context)
 
-    def _forward_padded(self, kind: _Kind, rows: int) -> None:
-        room = self._room(rows, drafts=self.limits.drafts > 0 and kind != "decode")
-        self._forward(room if kind == "mixed" else replace(room, prefill_items=0))
+    def _forward_padded(self, rows: int, mixed: bool) -> None:
+        room = self._room(rows)
+        self._forward(room if mixed else replace(room, prefill_items=0))
 
     def _sample(self, picks: int, plain: bool) -> None:
         batch = replace(self._batch, picked=self._batch.picked[:picks])

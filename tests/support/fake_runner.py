@@ -43,7 +43,7 @@ def make_pick(context, history, forced, sampling, allowed=range(VOCAB)):
 def solo(request, session_len, spell=None):
     """The scored prompt, the answer and the finish that a request is owed.
 
-    `spell` stands for its grammar: from the answer so far, the ids that may follow, or none if it is complete.
+    `spell` stands for its grammar: the ids that may follow an answer, or none if that is complete.
     """
     tokens, scored, answer = list(request.prompt), [], []
     context = 0

@@ -11,6 +11,8 @@ COMMANDS = {
     "decode": "bench.model_commands:decode",
     "serve": "bench.serve:serve",
     "start": "bench.start:start",
+    "host": "bench.host:host",
+    "speculate": "bench.speculate:speculate",
 }
 
 

@@ -1,0 +1,119 @@
+"""`nybble bench speculate`: a model answers the same greedy requests without drafts and with them."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+
+import click
+import msgspec
+
+from ...gpu.sampling import Sampling
+from ...models.config import read_config
+from ...models.source import resolve_model
+from ...server.engine.loop import StepLoop
+from ...server.engine.messages import DeviceName, DtypeName, EngineOptions, Generate
+from ...server.engine.startup import start_runner
+from ...server.text.tokenizer import Tokenizer
+from ..options import device_flag, dtype_flag
+from .flags import json_flag
+from .tables import columns, figure
+
+PASSAGE = (
+    "The ferry leaves the north pier at seven every morning, weather permitting. Tickets is sold at the "
+    "green kiosk beside the fish market, and children under five travels free. The crossing takes about "
+    "forty minutes. On the island, a bus meet each boat and runs to the lighthouse, stopping at the village "
+    "and the old quarry on the way. Visitors who wants to see the seals should bring binoculars and keep to "
+    "the marked path. The last ferry back leave at six, and there is no hotel on the island."
+)
+CODE = """def total_price(items, tax):
+    total = 0
+    for item in items:
+        if item.quantity > 0:
+            total += item.price * item.quantity
+    if total > 100:
+        total -= total * 0.05
+    return round(total * (1 + tax), 2)"""
+TASKS = {
+    "edit a passage": f"Correct the grammar of this passage, and change nothing else.\n\n{PASSAGE}",
+    "edit code": f"Rename the variable total to amount in this function.\n\n```python\n{CODE}\n```",
+    "open chat": "Tell me about the history of lighthouses.",
+}
+
+
+class SpeculateRow(msgspec.Struct):
+    task: str
+    tokens: int
+    steps: int  # with drafts, that gave a token
+    drafted: int
+    accepted: int
+    same_text: bool
+    speedup: float  # from the first token to the last, in wall time
+    text: str
+
+    def cells(self) -> dict[str, str]:
+        return {
+            "task": self.task,
+            "tokens": str(self.tokens),
+            "tokens a step": figure(self.tokens / self.steps),
+            "drafts accepted": f"{self.accepted} of {self.drafted}",
+            "same text": "yes" if self.same_text else "NO",
+            "times as fast": figure(self.speedup),
+        }
+
+
+def _answer(loop: StepLoop, request: Generate) -> tuple[list[int], int, float]:
+    """The tokens, the steps that gave them, and the seconds."""
+    loop.add(request)
+    tokens, times = list[int](), []
+    while loop.busy:
+        for output in loop.step():
+            if output.error:
+                raise click.ClickException(output.error)
+            tokens += (token.id for token in output.tokens)
+            times.append(time.perf_counter())
+    return tokens, len(times), time.perf_counter() - times[0]
+
+
+def compare(options: EngineOptions, tokenizer: Tokenizer, max_tokens: int) -> list[SpeculateRow]:
+    runner, rows = start_runner(options)[0], []
+    for task, text in TASKS.items():
+        if tokenizer.template:
+            text = tokenizer.template.render([{"role": "user", "content": text}])
+        request = Generate(0, tokenizer.encode(text), max_tokens, Sampling(temperature=0), tokenizer.stop_ids)
+        plain, _, plain_seconds = _answer(StepLoop(runner, replace(runner.limits, drafts=0)), request)
+        tokens, steps, seconds = _answer(loop := StepLoop(runner), request)
+        answer = b"".join(tokenizer.vocabulary.pieces[id] for id in tokens).decode(errors="replace")
+        drafts = (loop.stats.drafted, loop.stats.accepted)
+        rows.append(
+            SpeculateRow(task, len(tokens), steps, *drafts, tokens == plain, plain_seconds / seconds, answer)
+        )
+    return rows
+
+
+@click.command()
+@click.argument("model")
+@device_flag
+@dtype_flag
+@click.option("--max-tokens", type=click.IntRange(2, 4096), default=128, metavar="N", help="In each answer.")
+@json_flag
+def speculate(model: str, device: DeviceName, dtype: DtypeName, max_tokens: int, as_json: bool) -> None:
+    """Count the tokens a step that --speculate ngram gets from MODEL, and check that its text is the same.
+
+    MODEL is a folder or a Hugging Face id, of a model that follows instructions.
+    """
+    folder = resolve_model(model)
+    config = read_config(folder)
+    tokenizer = Tokenizer(folder, vocab_size=config.vocab_size, stop_ids=config.stop_ids)
+    options = EngineOptions(
+        folder=str(folder),
+        known_tokens=tokenizer.vocabulary.known_tokens,
+        device=device,
+        dtype=dtype,
+        session_len=min(1024 + max_tokens, config.context),
+        max_batch_size=1,
+        speculate="ngram",
+    )
+    rows = compare(options, tokenizer, max_tokens)
+    table = columns([row.cells() for row in rows])
+    click.echo(msgspec.json.format(msgspec.json.encode(rows).decode()) if as_json else table)
