@@ -22,7 +22,8 @@ DTYPES: dict[str, type[np.generic]] = {
     "bfloat16": ml_dtypes.bfloat16,
     "float32": np.float32,
 }
-HEAD_SIZES = (64, 128)
+MODEL_HEAD_SIZES = (64, 80, 96, 128, 256)
+HEAD_SIZES = (64, 128)  # that attention is compiled for; see `stored_head_size`
 MOST_LAYERS = MOST_EXPERTS = 1024
 
 
@@ -159,9 +160,9 @@ def _read_heads(config: Settings, family: Family) -> tuple[int, int, int]:
         raise config.fault(kv_key, f"a divisor of num_attention_heads, {heads}")
     given = size_key in config
     size = config.count(size_key) if given else hidden / heads
-    if size not in HEAD_SIZES:
+    if size not in MODEL_HEAD_SIZES:
         origin = size_key if given else f"hidden_size {hidden} / num_attention_heads {heads}"
-        expected = " or ".join(map(str, HEAD_SIZES))
+        expected = " or ".join(map(str, MODEL_HEAD_SIZES))
         raise NybbleError(f"{config.place}the head size is {size:g} ({origin}), expected {expected}")
     return heads, kv_heads, int(size)
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from .. import NybbleError
 from .families import Names
-from .tensor_files import StoredTensor, map_tensors
+from .stored_tensor import StoredTensor
+from .tensor_files import map_tensors
 
 log = logging.getLogger(__name__)
 

@@ -8,14 +8,15 @@ from pathlib import Path
 from .. import NybbleError
 from .config import read_config
 from .quantization import SIDE_FILES
-from .tensor_files import INDEX, SINGLE, STRAYS, read_index
+from .tensor_files import LAYOUTS, STRAYS, read_index
 
-HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w./-]*))?", re.ASCII)
 CONFIG_FILES = ["config.json", "generation_config.json", "adapter_config.json", *SIDE_FILES]
 SMALL_FILES = [
     *CONFIG_FILES,
-    INDEX,
     "tokenizer.json",
+    "tokenizer.model",
+    "added_tokens.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -35,15 +36,17 @@ def resolve_model(name: str, *, weights: bool = True, tokenizer: bool = True) ->
         if path.name == "config.json":
             return path.parent
         raise NybbleError(f"{name} is a file, expected a model's folder or a hub id")
-    if not HUB_ID.fullmatch(name):
-        raise NybbleError(f"there is no folder {name!r}, and a hub id has the form owner/name")
+    if not (hub_id := HUB_ID.fullmatch(name)):
+        raise NybbleError(f"there is no folder {name!r}, and a hub id has the form owner/name[@revision]")
 
+    name, revision = hub_id.groups()
+    path = Path(name)
     if path.parent.is_dir():  # a slip in models/llama must not fetch what a stranger keeps under that name
         raise NybbleError(
             f"there is no folder {path.name!r} in {path.parent.resolve()}; "
             f"if {name} is a hub id, run from a place that has no folder {path.parent.name!r}"
         )
-    folder = _download(name, SMALL_FILES if weights or tokenizer else CONFIG_FILES)
+    folder = _download(name, SMALL_FILES if weights or tokenizer else CONFIG_FILES, revision)
     read_config(folder)  # refuse a model before fetching its weights, not after
     if weights:
         _download_weights(name, folder)
@@ -53,14 +56,17 @@ def resolve_model(name: str, *, weights: bool = True, tokenizer: bool = True) ->
 def _download_weights(name: str, folder: Path) -> None:
     """Repositories often hold the same weights several times, in other formats and subfolders."""
     commit = folder.name
-    shards = set(read_index(folder).values()) if (folder / INDEX).exists() else set()
-    _download(name, [SINGLE, *sorted(shards)], commit)
-    if not shards and not (folder / SINGLE).exists():
-        _download(name, ["*.safetensors"], commit, skip=["*/*", *(f"{stray}*" for stray in STRAYS)])
-        if not any(folder.glob("*.safetensors")):
-            raise NybbleError(
-                f"{name} has no {SINGLE} or {INDEX}: weights in .bin or GGUF files are not read"
-            )
+    for single, index, pattern in LAYOUTS:
+        _download(name, [single, index], commit)
+        if (folder / single).exists():
+            return
+        if (folder / index).exists():
+            _download(name, sorted(set(read_index(folder / index).values())), commit)
+            return
+        _download(name, [pattern], commit, skip=["*/*", *(f"{stray}*" for stray in STRAYS)])
+        if any(folder.glob(pattern)):
+            return
+    raise NybbleError(f"{name} has no safetensors or pytorch_model*.bin files: GGUF and others are not read")
 
 
 def _download(
@@ -73,6 +79,8 @@ def _download(
         return Path(snapshot_download(name, revision=commit, allow_patterns=patterns, ignore_patterns=skip))
     except errors.GatedRepoError:
         reason = "it is gated: accept its terms on the hub, then set HF_TOKEN or run `hf auth login`"
+    except errors.RevisionNotFoundError:
+        reason = f"it has no branch, tag or commit {commit!r}"
     except errors.RepositoryNotFoundError:
         reason = "the hub has no such model, or it is private and HF_TOKEN gives no access"
     except errors.LocalEntryNotFoundError as error:

@@ -1,65 +1,40 @@
-"""The safetensors files of a folder, mapped into memory.
+"""The weight files of a folder, mapped into memory: safetensors, or failing that PyTorch's own.
 
-A file is a little-endian u64, a JSON header of that many bytes, and then the data, from whose start the
-header's offsets count. We parse it ourselves because the safetensors library copies every tensor.
+A safetensors file is a little-endian u64, a JSON header of that many bytes, and then the data, from whose
+start the header's offsets count. We parse it ourselves because the safetensors library copies every tensor.
 """
 
 from __future__ import annotations
 
+import fnmatch
 import json
 import math
 import mmap
-from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path, PurePosixPath
-from typing import Any
-
-import ml_dtypes
-import numpy as np
-from numpy.typing import NDArray
 
 from .. import NybbleError
 from .json_file import Settings, refuse_lfs_pointer
+from .stored_tensor import DTYPES, StoredTensor
+from .torch_files import torch_tensors
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+TORCH_SINGLE = "pytorch_model.bin"
+TORCH_INDEX = "pytorch_model.bin.index.json"
+# In order of preference: one file, or an index of shards, or else all the files that match.
+LAYOUTS = ((SINGLE, INDEX, "*.safetensors"), (TORCH_SINGLE, TORCH_INDEX, "pytorch_model*.bin"))
 # Mistral's own layout, LoRA weights, a trainer's state, and macOS's metadata.
 STRAYS = ("consolidated", "adapter_", "optimizer", "training_args", "._")
 OTHER_FORMATS = (".bin", ".pt", ".pth", ".gguf")
 MOST_HEADER_BYTES = 100_000_000  # the format's limit
 
-DTYPES: dict[str, np.dtype[Any]] = {
-    "F16": np.dtype(np.float16),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F32": np.dtype(np.float32),
-    "I8": np.dtype(np.int8),
-    "I64": np.dtype(np.int64),
-    "I32": np.dtype(np.int32),
-    "U32": np.dtype(np.uint32),
-}
-
-
-@dataclass(frozen=True, slots=True)
-class StoredTensor:
-    name: str
-    path: Path
-    dtype: str  # as the header spells it; only those of DTYPES can be read
-    shape: tuple[int, ...]
-    data: memoryview
-
-    def array(self) -> NDArray[Any]:
-        """A read-only view of the file, or a copy if the file leaves the tensor misaligned."""
-        view = np.frombuffer(self.data, DTYPES[self.dtype]).reshape(self.shape)
-        return view if view.flags.aligned else view.copy()
-
 
 def map_tensors(folder: Path) -> dict[str, StoredTensor]:
     """Every tensor of the checkpoint, by name. Only the headers are read."""
-    present = [path.name for path in folder.glob("*")]
-    # As in transformers, a single file wins: an index beside it is left over from an earlier save.
-    index = read_index(folder) if INDEX in present and SINGLE not in present else {}
+    files, index = _find_files(folder)
     tensors: dict[str, StoredTensor] = {}
-    for file in sorted(set(index.values())) or _unindexed_files(folder, present):
+    for file in files:
         for tensor in _map_file(folder / file):
             if tensor.name in tensors and tensor.name not in index:
                 raise NybbleError(f"{tensor.name} is in both {tensors[tensor.name].path} and {tensor.path}")
@@ -68,26 +43,34 @@ def map_tensors(folder: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
-def read_index(folder: Path) -> dict[str, str]:
+def read_index(path: Path) -> dict[str, str]:
     """The file of each tensor."""
-    files = Settings.read(folder / INDEX).section("weight_map")
+    files, suffix = (
+        Settings.read(path).section("weight_map"),
+        ".bin" if path.name == TORCH_INDEX else ".safetensors",
+    )
     for name, file in files.values.items():
         # Judged by its spelling: in the hub's cache, every file is a link that leads out of the folder.
-        path = PurePosixPath(str(file))
-        if path.is_absolute() or ".." in path.parts or path.suffix != ".safetensors":
-            raise files.fault(name, "a .safetensors file inside the folder")
+        home = PurePosixPath(str(file))
+        if home.is_absolute() or ".." in home.parts or home.suffix != suffix:
+            raise files.fault(name, f"a {suffix} file inside the folder")
     return files.values
 
 
-def _unindexed_files(folder: Path, present: list[str]) -> list[str]:
-    """Which files hold the weights, where no index says."""
-    if SINGLE in present:
-        return [SINGLE]
-    candidates = sorted(name for name in present if not name.startswith(STRAYS))
-    if files := [name for name in candidates if name.endswith(".safetensors")]:
-        return files
-    if others := [name for name in candidates if name.endswith(OTHER_FORMATS)]:
-        raise NybbleError(f"{folder} has {others[0]}, expected {SINGLE}: convert the weights to safetensors")
+def _find_files(folder: Path) -> tuple[list[str], dict[str, str]]:
+    """The files that hold the weights, and their index if they have one."""
+    present = sorted(path.name for path in folder.glob("*") if not path.name.startswith(STRAYS))
+    for single, listing, pattern in LAYOUTS:
+        if single in present:  # as in transformers: an index beside it is left over from an earlier save
+            return [single], {}
+        if listing in present and (index := read_index(folder / listing)):
+            return sorted(set(index.values())), index
+        if files := fnmatch.filter(present, pattern):
+            return files, {}
+    if others := [name for name in present if name.endswith(OTHER_FORMATS)]:
+        raise NybbleError(
+            f"{folder} has {others[0]}, expected {SINGLE} or {TORCH_SINGLE}: convert it to safetensors"
+        )
     raise NybbleError(f"{folder} has no weights: expected {SINGLE}, or shards and {INDEX}")
 
 
@@ -95,13 +78,20 @@ def _map_file(path: Path) -> list[StoredTensor]:
     try:
         with path.open("rb") as file:
             start = file.read(64)
-            content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if start else b"")
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if start else None
     except (OSError, ValueError) as error:
         raise NybbleError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
     refuse_lfs_pointer(path, start)
+    if mapped is None:
+        raise NybbleError(f"{path} is truncated: it has 0 bytes")
+    return torch_tensors(path, mapped) if path.suffix == ".bin" else _safetensors(path, memoryview(mapped))
+
+
+def _safetensors(path: Path, content: memoryview) -> list[StoredTensor]:
+    start = bytes(content[:16])
     data_start = 8 + int.from_bytes(start[:8], "little")
     if data_start > MOST_HEADER_BYTES:
-        raise NybbleError(f"{path} is not a safetensors file: it starts with {start[:16]!r}")
+        raise NybbleError(f"{path} is not a safetensors file: it starts with {start!r}")
     if data_start > len(content):
         raise NybbleError(f"{path} is truncated: it has {len(content)} bytes, its header needs {data_start}")
 

@@ -21,7 +21,7 @@ from .places import Place, norm_sizes, places_in
 from .roles import LayerWeights, assemble_layer
 from .roles import ModelWeights as ModelWeights
 from .sharding import Shard, whole
-from .tensor_files import DTYPES, StoredTensor
+from .stored_tensor import DTYPES, StoredTensor
 
 log = logging.getLogger(__name__)
 

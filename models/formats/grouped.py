@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ... import NybbleError
 from ...gpu.weights import Cut, Int4Weight, Weight
 from ..stored import PADDED_GROUP, Stored
-from ..tensor_files import StoredTensor
+from ..stored_tensor import StoredTensor
 from .module import Index, finite
 from .packings import Packing
 

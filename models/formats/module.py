@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ... import NybbleError
 from ...gpu.weights import Cut, Weight
 from ..stored import Stored
-from ..tensor_files import StoredTensor
+from ..stored_tensor import StoredTensor
 
 Index = slice | NDArray[np.intp]  # a slice keeps the result a view of the file
 

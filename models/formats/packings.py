@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ..inventory import FLOATS, WORDS, Inventory
 from ..nibbles import Words, pack_awq, to_awq, unpack, unpack_awq
 from ..quantization import Quantization
-from ..tensor_files import StoredTensor
+from ..stored_tensor import StoredTensor
 from .module import Index
 
 

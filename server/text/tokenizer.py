@@ -5,26 +5,37 @@ from __future__ import annotations
 from collections.abc import Iterable
 from pathlib import Path
 
+import msgspec
 import tokenizers
 
 from ... import NybbleError
-from ...models.json_file import refuse_lfs_pointer
+from ...models.json_file import read_json, refuse_lfs_pointer
+from .builtin_templates import OF_FAMILY
+from .conversion import convert_tokenizer
 from .settings import TokenizerSettings, read_settings
 from .template import ChatTemplate
 from .vocabulary import read_vocabulary
+
+REMEDY = (
+    "Copy tokenizer.json from the base model, or write it with transformers: "
+    "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
+)
 
 
 class Tokenizer:
     """Never changed once loaded, so threads can share it. `encode` releases the GIL."""
 
-    def __init__(self, folder: Path, *, vocab_size: int, stop_ids: Iterable[int]) -> None:
-        """`vocab_size` and `stop_ids` are those of the model's config."""
-        self._compiled, decoder = _load(folder)
+    def __init__(
+        self, folder: Path, *, vocab_size: int, stop_ids: Iterable[int], template: str | None = None
+    ) -> None:
+        """`vocab_size` and `stop_ids` are the model's config's. A `template` replaces the checkpoint's."""
+        settings, family = read_settings(folder), _read_family(folder)
+        self._compiled, decoder = _load(folder, family, settings)
         self.vocabulary = read_vocabulary(self._compiled, decoder, vocab_size)
-        settings = read_settings(folder)
-        source = settings.chat_template
+        usual, end_of_turn = self._usual_chat(family)
+        source = template or settings.chat_template or usual
         self.template = None if source is None else ChatTemplate(source, settings.special_tokens)
-        self.stop_ids = frozenset([*stop_ids, *self._ids_named("eos_token", settings)])
+        self.stop_ids = frozenset([*stop_ids, *self._ids_named("eos_token", settings), *end_of_turn])
         self._opening = self._find_opening(settings)
 
     def encode(self, text: str) -> list[int]:
@@ -34,6 +45,13 @@ class Tokenizer:
     def missing_opening(self, ids: list[int]) -> list[int]:
         """What must go before a raw prompt: BOS or its like, unless the model has none or it is there."""
         return [] if ids[: len(self._opening)] == self._opening else self._opening
+
+    def _usual_chat(self, family: str | None) -> tuple[str | None, list[int]]:
+        """The family's template and the ids that end its turns, if this vocabulary has those tokens."""
+        if (usual := OF_FAMILY.get(family or "")) is None:
+            return None, []
+        ids = [n for n in map(self._compiled.token_to_id, usual.end_of_turn) if n is not None]
+        return (usual.source, ids) if len(ids) == len(usual.end_of_turn) else (None, [])
 
     def _find_opening(self, settings: TokenizerSettings) -> list[int]:
         # Only what goes before a text. Some fine-tunes also append EOS, which suits training, not a prompt.
@@ -51,20 +69,29 @@ class Tokenizer:
         return [] if token_id is None else [token_id]
 
 
-def _load(folder: Path) -> tuple[tokenizers.CompiledTokenizer, tokenizers.decoders.Decoder | None]:
-    path = folder / "tokenizer.json"
-    if not path.exists():
-        found = " (only tokenizer.model)" if (folder / "tokenizer.model").exists() else ""
-        raise NybbleError(
-            f"{folder} has no tokenizer.json{found}. Copy it from the base model, or write it with "
-            "transformers: AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
-        )
+def _read_family(folder: Path) -> str | None:
+    path = folder / "config.json"
+    return str(read_json(path).get("model_type")).strip().lower() if path.exists() else None
+
+
+def _load(
+    folder: Path, family: str | None, settings: TokenizerSettings
+) -> tuple[tokenizers.CompiledTokenizer, tokenizers.decoders.Decoder | None]:
+    path = next(
+        (path for path in (folder / "tokenizer.json", folder / "tokenizer.model") if path.exists()), None
+    )
+    if path is None:
+        raise NybbleError(f"{folder} has no tokenizer.json or tokenizer.model. {REMEDY}")
     try:
-        data = path.read_bytes()
-        refuse_lfs_pointer(path, data)
+        if path.suffix == ".model":
+            data = msgspec.json.encode(
+                convert_tokenizer(path, family, settings.special_tokens.get("bos_token"))
+            )
+        else:
+            refuse_lfs_pointer(path, data := path.read_bytes())
         tokenizer = tokenizers.Tokenizer.from_str(data.decode("utf-8-sig"))
         # Quantizing and training scripts leave these on in the file, and they would alter prompts silently.
         tokenizer.truncation = tokenizer.padding = None
         return tokenizer.compile(), tokenizer.decoder
     except (OSError, ValueError) as error:
-        raise NybbleError(f"cannot read {path}: {error}") from None
+        raise NybbleError(f"cannot read {path}: {error}. {REMEDY}") from None

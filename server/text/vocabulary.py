@@ -18,7 +18,7 @@ from ... import NybbleError
 
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
-_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
+BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + rank): byte for rank, byte in enumerate(_UNPRINTABLE)
 }
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -77,7 +77,7 @@ def _strips_first_space(stage: decoders.Decoder) -> bool:
 
 def _byte_level_piece(token: str) -> bytes:
     try:
-        return bytes([_BYTE_OF_LETTER[letter] for letter in token])
+        return bytes([BYTE_OF_LETTER[letter] for letter in token])
     except KeyError:  # written into the vocabulary by hand, as plain text
         return token.encode()
 

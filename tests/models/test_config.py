@@ -3,7 +3,9 @@ import json
 import pytest
 
 from nybble import NybbleError
-from nybble.models.config import read_config
+from nybble.models.config import Experts, for_session, read_config
+from nybble.models.quantization import check_model_format
+from nybble.models.synthetic_formats import FORMATS
 
 LLAMA_2 = {
     "model_type": "llama",
@@ -21,6 +23,20 @@ LLAMA_2 = {
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 64, "version": "gemm", "zero_point": True}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 4096}
 QWEN_WINDOW = {"model_type": "qwen2", "sliding_window": 512, "use_sliding_window": True}
+MIXTRAL = {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
+CHATGLM = {"model_type": "chatglm", "multi_query_attention": True}
+
+
+def gptq(**changes):
+    return {"quantization_config": FORMATS["gptq"] | changes}
+
+
+def compressed(name, part=None, **changes):
+    """With changes to the whole section, to its scheme, or to a part of that."""
+    section = json.loads(json.dumps(FORMATS[name]))
+    scheme = section["config_groups"]["group_0"]
+    (section if part is None else scheme if part == "scheme" else scheme[part]).update(changes)
+    return {"quantization_config": section}
 
 
 @pytest.fixture
@@ -95,6 +111,59 @@ def test_a_window_that_never_applies_is_accepted(read, changes):
 
 
 @pytest.mark.parametrize(
+    ("changes", "windows"),
+    [
+        ({"model_type": "mistral", "sliding_window": 512}, (512, 512, 512)),
+        ({"model_type": "mistral", "max_position_embeddings": 8192}, (4096, 4096, 4096)),
+        ({"model_type": "mistral", "max_position_embeddings": 8192, "sliding_window": None}, (None,) * 3),
+        (QWEN_WINDOW | {"max_window_layers": 2}, (None, None, 512)),
+        (QWEN_WINDOW | {"layer_types": ["sliding_attention", *["full_attention"] * 2]}, (512, None, None)),
+    ],
+)
+def test_each_layer_has_its_window(read, changes, windows):
+    assert read(num_hidden_layers=3, **changes).windows == windows
+
+
+def test_experts(read):
+    assert read(**MIXTRAL).experts == Experts(8, 2, normalise=True)
+    qwen = {
+        "model_type": "qwen3_moe",
+        "num_experts": 16,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 768,
+    }
+    config = read(**qwen, num_hidden_layers=4, decoder_sparse_step=2, mlp_only_layers=[3])
+    assert (config.experts, config.intermediate) == (Experts(16, 4, False, {0, 2, 3}, 11008), 768)
+
+
+def test_only_dynamic_rope_lets_a_session_outgrow_the_trained_length(read, caplog):
+    caplog.set_level("INFO")
+    plain, dynamic = read(), read(rope_scaling={"type": "dynamic", "factor": 2})
+    assert for_session(plain, 8192) is plain
+    assert for_session(dynamic, None) is for_session(dynamic, 4096) is dynamic and not caplog.text
+    assert for_session(dynamic, 8192).context == 8192
+    assert "base is fixed at 30528 instead of 10000" in caplog.text  # 3^(128/126)
+
+
+@pytest.mark.parametrize(
+    ("format", "right", "wrong", "found"),
+    [
+        (None, "hf", "awq", "not quantized"),
+        ("awq", "AWQ", "hf", "AWQ 4-bit in groups of 64"),
+        ("gptq-act-order", "gptq", "awq", "GPTQ 4-bit in groups of 64 with act-order"),
+        ("w4a16-per-channel", "compressed-tensors", "w8a8", "compressed-tensors 4-bit per channel"),
+        ("smooth-quant", "w8a8", "fp8", "SmoothQuant W8A8"),
+    ],
+)
+def test_a_claimed_format_is_held_to_the_files(read, format, right, wrong, found):
+    quantization = read(quantization_config=FORMATS.get(format)).quantization
+    check_model_format(None, quantization)
+    check_model_format(right, quantization)
+    with pytest.raises(NybbleError, match=f"--model-format is {wrong}, but the weights are {found}: leave"):
+        check_model_format(wrong, quantization)
+
+
+@pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"model_type": "gpt2"}, 'model_type is "gpt2", expected llama or mistral or'),
@@ -130,6 +199,36 @@ def test_a_window_that_never_applies_is_accepted(read, changes):
         ({"quantization_config": AWQ | {"bits": 8}}, "bits is 8, expected 4"),
         ({"quantization_config": AWQ | {"group_size": 16}}, "group_size is 16, expected a multiple of 32"),
         ({"quantization_config": AWQ | {"zero_point": False}}, "zero_point is false"),
+        (MIXTRAL | {"num_experts_per_tok": 9}, "num_experts_per_tok is 9, expected at most 8"),
+        (MIXTRAL | {"norm_topk_prob": False}, "norm_topk_prob is false, expected true"),
+        (MIXTRAL | {"mlp_only_layers": "all"}, 'mlp_only_layers is "all"'),
+        ({"model_type": "chatglm"}, "multi_query_attention is missing, expected true"),
+        (CHATGLM | {"rmsnorm": False}, "rmsnorm is false, expected true"),
+        (CHATGLM | {"post_layer_norm": False}, "post_layer_norm is false"),
+        (CHATGLM | {"apply_residual_connection_post_layernorm": True}, "layernorm is true, expected false"),
+        (CHATGLM | {"quantization_bit": 4}, "quantization_bit is 4"),
+        (CHATGLM | {"pre_seq_len": 128}, "pre_seq_len is 128"),
+        (CHATGLM, "num_layers is missing"),
+        ({"model_type": "glm", "partial_rotary_factor": 0.3}, "partial_rotary_factor is 0.3, .*whole pairs"),
+        ({"model_type": "internlm", "rotary": {"type": "xpos"}}, "rotary.type .*origin or dynamic"),
+        (gptq(bits=8), "bits is 8, expected 4"),
+        (gptq(checkpoint_format="marlin"), '"marlin", expected gptq or gptq_v2'),
+        (gptq(is_marlin_format=True), "is_marlin_format is true"),
+        (gptq(dynamic={"+:.*down.*": {"bits": 8}}), "dynamic is .*leave a module unquantized"),
+        ({"quantization_config": {"quant_method": "smooth_quant", "quant_dtype": "float8_e4m3fn"}}, "int8"),
+        (compressed("w8a8", format="float-quantized"), "expected pack-quantized or int-quantized"),
+        (compressed("w8a8", kv_cache_scheme={"num_bits": 8}), "kv_cache_scheme is"),
+        (compressed("w8a8", transform_config={"config_groups": {}}), "transform_config is"),
+        (compressed("w8a8", sparsity_config={"format": "sparse-24-bitmask"}), "sparsity_config.format"),
+        (compressed("w8a8", config_groups={}), "config_groups is {}, expected one scheme"),
+        (compressed("w8a8", "scheme", input_activations=None), "input_activations is null"),
+        (compressed("w8a8", "scheme", output_activations={}), "output_activations is"),
+        (compressed("w8a8", "input_activations", dynamic=False), "input_activations.dynamic is false"),
+        (compressed("w8a8", "input_activations", symmetric=False), "input_activations.symmetric is false"),
+        (compressed("w8a8", "weights", strategy="block"), "expected channel or tensor"),
+        (compressed("w4a16", "weights", num_bits=8), "group_0.weights.num_bits is 8, expected 4"),
+        (compressed("w4a16", "weights", type="float"), 'type is "float", expected int'),
+        (compressed("w4a16", "scheme", input_activations={"num_bits": 8}), "input_activations is"),
         ({"files": {"quantize_config.json": {"bits": 3}}}, "bits is 3, expected 4"),
     ],
 )

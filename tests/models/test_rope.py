@@ -24,6 +24,7 @@ def table_for(folder, settings, positions):
     [
         None,
         {"type": "linear", "factor": 2.5},
+        {"type": "dynamic", "factor": 2},
         LLAMA3,
         LLAMA3 | {"original_max_position_embeddings": 256},
         YARN,

@@ -28,6 +28,8 @@ class Hub(BaseHTTPRequestHandler):
         files = {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
         if NAME not in route:
             self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
+        elif "/revision/" in route and route.rpartition("/")[2] not in ("main", "v1.0", COMMIT):
+            self.reply(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
         elif "/tree/" in route:
             tree = [{"type": "file", "path": n, "size": len(b), "oid": digest(b)} for n, b in files.items()]
             self.reply(200, json.dumps(tree).encode())
@@ -95,6 +97,30 @@ def test_only_what_is_needed_is_fetched_and_then_works_offline(hub, monkeypatch,
     assert resolve_model(NAME) == folder
 
 
+@pytest.mark.parametrize("indexed", [True, False])
+def test_older_files_are_fetched_where_there_are_no_others(hub, indexed):
+    write_checkpoint(hub.folder)
+    (hub.folder / "tokenizer.json").rename(hub.folder / "tokenizer.model")
+    (hub.folder / "model.safetensors").rename(hub.folder / "pytorch_model-1.bin")
+    (hub.folder / "added_tokens.json").write_text("{}")
+    if indexed:
+        (hub.folder / "pytorch_model.bin.index.json").write_text(
+            '{"weight_map": {"a": "pytorch_model-1.bin"}}'
+        )
+    needed = {path.name for path in hub.folder.iterdir()}
+    for spare in ("training_args.bin", "tokenization_internlm.py"):
+        (hub.folder / spare).write_text(spare)
+    resolve_model(NAME)
+    assert hub.sent == needed
+
+
+def test_a_hub_id_may_name_a_revision(hub):
+    write_checkpoint(hub.folder)
+    assert resolve_model(f"{NAME}@v1.0").name == COMMIT
+    with pytest.raises(NybbleError, match="no branch, tag or commit 'v2'"):
+        resolve_model(f"{NAME}@v2")
+
+
 def test_a_model_is_refused_before_its_weights_are_fetched(hub):
     (write_checkpoint(hub.folder) / "config.json").write_text('{"model_type": "gpt2"}')
     with pytest.raises(NybbleError, match="gpt2"):
@@ -109,8 +135,8 @@ def test_a_benchmark_can_do_without_the_weights(hub):
 
 
 def test_each_reason_for_no_download_is_told_apart(hub, monkeypatch):
-    (write_checkpoint(hub.folder) / "model.safetensors").rename(hub.folder / "pytorch_model.bin")
-    with pytest.raises(NybbleError, match=r"has no model\.safetensors.*\.bin"):
+    (write_checkpoint(hub.folder) / "model.safetensors").rename(hub.folder / "model.gguf")
+    with pytest.raises(NybbleError, match=r"has no safetensors or pytorch_model\*\.bin"):
         resolve_model(NAME)
     shutil.rmtree(constants.HF_HUB_CACHE)
     with pytest.raises(NybbleError, match=r"someone/else.*no such model"):

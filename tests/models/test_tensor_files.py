@@ -75,8 +75,8 @@ def test_a_shard_may_be_a_link_but_the_index_may_not_leave_the_folder(tmp_path):
 def test_missing_weights_are_explained(tmp_path):
     with pytest.raises(NybbleError, match="no weights"):
         map_tensors(tmp_path)
-    (tmp_path / "pytorch_model.bin").touch()
-    with pytest.raises(NybbleError, match=r"pytorch_model\.bin, expected model\.safetensors"):
+    (tmp_path / "model.gguf").touch()
+    with pytest.raises(NybbleError, match=r"model\.gguf, expected model\.safetensors"):
         map_tensors(tmp_path)
     write_index(tmp_path, {"a": "model-2.safetensors"})
     with pytest.raises(NybbleError, match=r"cannot read .*model-2\.safetensors: No such file"):

@@ -82,9 +82,8 @@ def test_an_added_token_is_its_own_text(load, llama):
     assert Detokenizer(load().vocabulary).feed(268) == "<é>"
 
 
-def test_only_a_sentencepiece_file(tmp_path):
-    (tmp_path / "tokenizer.model").touch()
-    with pytest.raises(NybbleError, match=r"no tokenizer.json \(only tokenizer.model\).*save_pretrained"):
+def test_a_folder_with_no_tokenizer(tmp_path):
+    with pytest.raises(NybbleError, match=r"no tokenizer.json or tokenizer.model.*save_pretrained"):
         Tokenizer(tmp_path, vocab_size=1, stop_ids=())
 
 

@@ -1,0 +1,112 @@
+"""A sentencepiece `tokenizer.model`: a protocol buffer, of which we need a dozen fields."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+
+# Field numbers: of the model, of a piece, of the trainer's settings and of the normaliser's.
+PIECES, TRAINER, NORMALISER = 1, 2, 3
+TEXT, SCORE, KIND = 1, 2, 3
+ALGORITHM, SPACE_AS_SUFFIX, BYTE_FALLBACK, BOS_ID = 3, 24, 35, 41
+CHARACTER_MAP, DUMMY_PREFIX, SQUEEZE_SPACES, ESCAPE_SPACES = 2, 3, 4, 5
+UNIGRAM, BPE = 1, 2
+
+
+class Kind(IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4  # matched whole, before any merging
+    UNUSED = 5
+    BYTE = 6
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    text: str
+    score: float  # of two pairs that could merge, the one that makes the higher piece goes first
+    kind: Kind
+
+
+@dataclass(frozen=True, slots=True)
+class SentencePieceModel:
+    pieces: list[Piece]  # by id
+    byte_fallback: bool
+    dummy_prefix: bool
+    bos_id: int | None
+
+
+def parse_sentencepiece(data: bytes) -> SentencePieceModel:
+    """Raises ValueError for a damaged file, and for options that we would not follow."""
+    pieces, settings = [], {TRAINER: b"", NORMALISER: b""}
+    for number, value in _fields(data):
+        if number == PIECES:
+            pieces.append(_piece(dict(_fields(value))))
+        elif number in settings:
+            settings[number] = value
+    trainer, normaliser = (dict(_fields(settings[number])) for number in (TRAINER, NORMALISER))
+    if not pieces or not trainer:
+        raise ValueError(
+            "it has no pieces or no settings, so it is cut short or is not a sentencepiece model"
+        )
+    unsupported = {
+        "a model_type other than bpe": _number(trainer, ALGORITHM, UNIGRAM) != BPE,
+        "treat_whitespace_as_suffix": _number(trainer, SPACE_AS_SUFFIX, 0),
+        "a normalization rule other than identity": normaliser.get(CHARACTER_MAP),
+        "remove_extra_whitespaces": _number(normaliser, SQUEEZE_SPACES, 1),
+        "unescaped whitespace": not _number(normaliser, ESCAPE_SPACES, 1),
+    }
+    if used := [option for option, is_set in unsupported.items() if is_set]:
+        raise ValueError(f"it uses {' and '.join(used)}, and only plain BPE is converted")
+    bos_id = _number(trainer, BOS_ID, 1)  # -1 reads as 2^64 - 1
+    return SentencePieceModel(
+        pieces,
+        byte_fallback=bool(_number(trainer, BYTE_FALLBACK, 0)),
+        dummy_prefix=bool(_number(normaliser, DUMMY_PREFIX, 1)),
+        bos_id=bos_id if bos_id < len(pieces) else None,
+    )
+
+
+def _piece(fields: dict[int, bytes]) -> Piece:
+    score = fields.get(SCORE, bytes(4))
+    if TEXT not in fields or len(score) != 4:
+        raise ValueError("a piece is damaged")
+    return Piece(
+        fields[TEXT].decode(), struct.unpack("<f", score)[0], Kind(_number(fields, KIND, Kind.NORMAL))
+    )
+
+
+def _number(fields: dict[int, bytes], number: int, default: int) -> int:
+    return _varint(fields[number], 0)[0] if number in fields else default
+
+
+def _fields(data: bytes) -> Iterator[tuple[int, bytes]]:
+    """(number, bytes) of each field in a message. Its tag's low three bits say how its length is known."""
+    at = 0
+    while at < len(data):
+        tag, at = _varint(data, at)
+        if tag & 7 == 0:
+            length = _varint(data, at)[1] - at
+        elif tag & 7 == 2:
+            length, at = _varint(data, at)
+        elif tag & 7 in (1, 5):
+            length = 8 if tag & 7 == 1 else 4
+        else:
+            raise ValueError("it is neither a sentencepiece model nor a tiktoken file")
+        if at + length > len(data):
+            raise ValueError("it is cut short")
+        yield tag >> 3, data[at : at + length]
+        at += length
+
+
+def _varint(data: bytes, at: int) -> tuple[int, int]:
+    """The value, seven bits to a byte, and where the next thing starts."""
+    value = 0
+    for count, byte in enumerate(data[at : at + 10]):
+        value |= (byte & 127) << 7 * count
+        if byte < 128:
+            return value, at + count + 1
+    raise ValueError("it is cut short")
