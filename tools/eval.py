@@ -21,8 +21,8 @@ from ..models.source import resolve_model
 from ..server.engine.messages import EngineOptions
 from ..server.engine.ranks.group import RankGroup
 from ..server.engine.ranks.launch import start_model
+from ..server.engine.request import NOT_FINITE_ERROR
 from ..server.engine.runner import Runner
-from ..server.engine.scheduler import NOT_FINITE_ERROR
 from ..server.text.tokenizer import Tokenizer
 from .options import EngineFlags, engine_flags
 

@@ -1,0 +1,58 @@
+"""H = XᵀX, for the inputs X of a matrix. A change D to its weights costs trace(DᵀHD) in squared output."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .arrays import Arrays, Tensor
+
+BLOCK = 128  # the side of the squares that the host factorizes
+LEAST_DAMPING, DAMPING = 0.01, 0.6
+
+
+class Covariance:
+    """Damped, with its inputs in `order` of rising power, and factorized as L·Lᵀ.
+
+    Inputs are rounded last to first, so the strongest have the most others to make up for their errors.
+    """
+
+    def __init__(self, arrays: Arrays, sums: Tensor, tokens: int) -> None:
+        xp, power = arrays.xp, arrays.host(sums.diagonal())
+        self._arrays = arrays
+        self.order = np.argsort(power, kind="stable")
+        self.places = np.argsort(self.order)  # of each input, in `order`
+
+        # With few tokens for each input, most correlations are chance. And a dead input may wake later.
+        damping = LEAST_DAMPING + DAMPING * len(power) / max(tokens, 1)
+        usual = np.median(power) or power.mean() or 1.0
+        added = damping * (power[self.order] + usual) / 2
+        order = xp.asarray(self.order)
+        self.lower = sums.take(order, axis=0).take(order, axis=1)  # only on and below the diagonal blocks
+        self._inverses: list[Tensor] = []
+        pivots = [self._factorize(start, added) for start in range(0, len(power), BLOCK)]
+        # What an error in each input costs, once those rounded after it have made up for what they can.
+        self.costs = np.square(np.concatenate(pivots))[self.places].astype(np.float32)
+
+    def solve(self, right: Tensor) -> Tensor:
+        """H⁻¹·right, both in the inputs' own order."""
+        xp, lower = self._arrays.xp, self.lower
+        x = right.take(xp.asarray(self.order), axis=0)
+        blocks = [(n * BLOCK, (n + 1) * BLOCK, inverse) for n, inverse in enumerate(self._inverses)]
+        for start, stop, inverse in blocks:
+            x[start:stop] = inverse @ (x[start:stop] - lower[start:stop, :start] @ x[:start])
+        for start, stop, inverse in reversed(blocks):
+            x[start:stop] = inverse.T @ (x[start:stop] - lower[stop:, start:stop].T @ x[stop:])
+        return x.take(xp.asarray(self.places), axis=0)
+
+    def _factorize(self, start: int, added: NDArray[Any]) -> NDArray[Any]:
+        """One column of blocks, in place. Nearly all of the work is in its two products."""
+        arrays, lower, own = self._arrays, self.lower, slice(start, start + BLOCK)
+        column = lower[start:, own] - lower[start:, :start] @ lower[own, :start].T
+        corner = np.linalg.cholesky(arrays.host(column[:BLOCK]).astype(np.float64) + np.diag(added[own]))
+        self._inverses.append(arrays.floats(np.linalg.inv(corner)))
+        lower[own, own] = arrays.floats(corner)
+        lower[own.stop :, own] = column[BLOCK:] @ self._inverses[-1].T
+        return corner.diagonal()

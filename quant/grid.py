@@ -1,0 +1,60 @@
+"""The 16 levels of each group of weights. Matrices are [inputs][outputs] here, as AWQ stores them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .arrays import Arrays, Floats, Tensor
+
+TOP = 15
+LEAST_STEP, MOST_STEP = 2.0**-24, 65504.0  # float16's range
+SHRINKS = (1.0, 0.975, 0.95, 0.925, 0.9)
+
+
+@dataclass(frozen=True, slots=True)
+class Grid:
+    """weight = (code - zero) * step. Both are float32 [groups][outputs], and the steps exact in float16."""
+
+    steps: Tensor
+    zeros: Tensor
+
+
+def spanning_grid(arrays: Arrays, groups: Tensor) -> Grid:
+    """From each group's least weight to its greatest. `groups` is [groups][group][outputs]."""
+    return _shrunk(arrays, *_ends(arrays, groups), 1.0)
+
+
+def search_grid(arrays: Arrays, groups: Tensor, costs: Floats) -> Grid:
+    """The clip search: a narrower range loses the extremes, and has finer steps for all the rest."""
+    xp, (count, group, outputs) = arrays.xp, groups.shape
+    found = Grid(xp.empty((count, outputs), np.float32), xp.empty((count, outputs), np.float32))
+    weights = arrays.floats(costs.reshape(count, 1, group))
+    together = max(1, arrays.piece // (group * outputs))
+    for some in (slice(first, first + together) for first in range(0, count, together)):
+        ends, least = _ends(arrays, groups[some]), None
+        for shrink in SHRINKS:
+            grid = _shrunk(arrays, *ends, shrink)
+            exact = groups[some] / grid.steps[:, None]
+            exact += grid.zeros[:, None]
+            exact -= xp.rint(exact).clip(0, TOP)
+            exact *= exact
+            loss = (weights[some] @ exact)[:, 0] * grid.steps * grid.steps
+            if least is None:
+                least, found.steps[some], found.zeros[some] = loss, grid.steps, grid.zeros
+                continue
+            found.steps[some] = xp.where(loss < least, grid.steps, found.steps[some])
+            found.zeros[some] = xp.where(loss < least, grid.zeros, found.zeros[some])
+            least = xp.minimum(loss, least)
+    return found
+
+
+def _ends(arrays: Arrays, groups: Tensor) -> tuple[Tensor, Tensor]:
+    """Zero is always a level, so the range must reach it."""
+    return arrays.xp.minimum(groups.min(axis=1), 0), arrays.xp.maximum(groups.max(axis=1), 0)
+
+
+def _shrunk(arrays: Arrays, low: Tensor, high: Tensor, shrink: float) -> Grid:
+    steps = ((high - low) * (shrink / TOP)).clip(LEAST_STEP, MOST_STEP).astype(np.float16).astype(np.float32)
+    return Grid(steps, arrays.xp.rint(TOP / 2 - (low + high) / (2 * steps)).clip(0, TOP))

@@ -1,0 +1,179 @@
+"""Calibration files as people save them, and the named sets through the real client on a small local hub."""
+
+import gzip
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+from huggingface_hub import constants
+
+from nybble import NybbleError
+from nybble.server.text.tokenizer import Tokenizer
+from nybble.tools.quantize import corpus, self_written
+from nybble.tools.quantize.windows import Sizes, from_text
+from support import oracle
+from support.devices import AsGpu
+
+LINES = ["Café one.", "  二 two\u2028half", "three"]
+CLEAN = "".join(f"{line}\n" for line in LINES)
+RECORDS = [{"id": 1, "text": line} for line in LINES]
+JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+TURNS = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"}]
+
+
+@pytest.fixture(scope="module")
+def tokenizer(model):
+    return Tokenizer(Path(model), vocab_size=320, stop_ids=())
+
+
+def read(path, data, template=None):
+    path.write_bytes(data if isinstance(data, bytes) else data.encode())
+    return "".join(corpus.read_text(path, template))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r", "\n\n \t\n"])
+def test_files_read_like_clean_ones(encoding, ending, tmp_path):
+    files = {
+        "a.txt": CLEAN,
+        "a.JSONL": JSONL,
+        "lines.json": JSONL,
+        "a.json": json.dumps(RECORDS, indent=1),
+        "strings.json": json.dumps(["", *LINES, None]),
+        "wrapped.json": json.dumps({"data": [{"Text ": line} for line in LINES]}),
+    }
+    for name, content in files.items():
+        assert read(tmp_path / name, f"\n{content}".replace("\n", ending).encode(encoding)) == CLEAN, name
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        TURNS,
+        {"messages": TURNS},
+        {"id": 3, "conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yes?"}]},
+        {"messages": [{"Role": "User", "Content": [{"type": "text", "text": "Hi"}]}, TURNS[1]]},
+        {"instruction": "Hi", "input": "", "output": "Yes?"},
+        {"prompt": "Hi", "completion": "Yes?"},
+    ],
+)
+def test_chats_go_through_the_template(record, tokenizer, tmp_path):
+    wanted = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nYes?<|im_end|>\n<|im_start|>assistant\n"
+    assert read(tmp_path / "a.jsonl", json.dumps(record), tokenizer.template) == wanted
+    assert read(tmp_path / "a.json", json.dumps([record, record], indent=1), tokenizer.template) == 2 * wanted
+    assert read(tmp_path / "a.jsonl", json.dumps(record)) == "Hi\nYes?\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.txt", "café au lait".encode("latin-1"), "save it as UTF-8"),
+        ("a.txt", b"PK\3\4\0\0", "is not text"),
+        ("a.txt", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        ("a.jsonl", JSONL + '\n{"text": "cut', "line 5, is not JSON"),
+        ("a.json", '[\n"a",\n"b" "c"]', "line 3, is not JSON"),
+        ("a.jsonl", JSONL + '{"body": "a"}', r"line 4: expected .* found \['body'\]"),
+        ("a.json", "[1, 2]", "record 1: expected text"),
+        ("a.json", "[" * 100_000, "nested too deeply"),
+        ("a.txt.gz", gzip.compress(CLEAN.encode())[:-9], "cannot read"),
+        ("a.parquet", CLEAN, "cannot read"),
+    ],
+    ids=range(10),
+)
+def test_a_bad_file_is_named_with_the_place(name, data, message, tmp_path):
+    with pytest.raises(NybbleError, match=f"{name}.*{message}|cannot read .*{name}"):
+        read(tmp_path / name, data)
+
+
+def test_one_long_line_is_split_and_read_only_as_far_as_needed(tokenizer, text, tmp_path):
+    line = text.read_text().replace("\n", " ") * 50
+    (tmp_path / "long.txt").write_bytes(line.encode() + b"\xff")
+    found, ids = from_text(str(tmp_path / "long.txt"), tokenizer, Sizes(60, 4, 100)), tokenizer.encode(line)
+    wanted = [ids[start : start + 100] for start in range(0, 64 * 1600, 1600)]
+    assert (found.windows.tolist(), found.held_out.tolist()) == (wanted[:60], wanted[60:])
+
+
+def test_just_enough_text_is_shared_out_with_no_overlap(tokenizer, tmp_path):
+    (tmp_path / "a.txt").write_text("ABCDEFGHIJKL")
+    found = from_text(str(tmp_path / "a.txt"), tokenizer, Sizes(2, 1, 4))
+    assert [bytes(ids) for ids in (*found.windows.tolist(), *found.held_out.tolist())] == [
+        b"ABCD",
+        b"EFGH",
+        b"IJKL",
+    ]
+
+
+def test_the_model_writes_samples_of_its_own_distribution(model, tokenizer):
+    found = self_written.write_text(Path(model), tokenizer, Sizes(5, 1, 120), "cpu", None)
+    assert len({ids.tobytes() for ids in (*found.windows, *found.held_out)}) == 6
+    logprobs = np.array([oracle.logprobs(model, ids)[59:-1] for ids in found.windows])
+    surprise = -np.take_along_axis(logprobs, found.windows[:, 60:, None], 2).mean()
+    assert surprise == pytest.approx(-(np.exp(logprobs) * logprobs).sum(-1).mean(), rel=0.1)
+
+
+def test_a_card_gets_its_memory_back_after_writing():
+    driver = AsGpu()
+    free = driver.free_bytes()
+    with self_written._lent(driver) as lent:
+        lent.release(lent.allocate(100))
+        lent.allocate(1000)
+        assert lent.free_bytes() == free - 1000
+    assert driver.free_bytes() == free
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        body = self.server.files.get(self.path.replace("c0" * 20, "main"))
+        self.send_response(404 if body is None else 200)
+        found = {"X-Repo-Commit": "c0" * 20, "ETag": hashlib.sha1(body or b"").hexdigest()}
+        for name, value in {"Content-Length": len(body or b""), **found}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if body and self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+
+def test_the_named_sets_come_from_the_hub(tmp_path, monkeypatch):
+    table = pyarrow.table({"text": ["", *(f"{line}\n" for line in LINES)]})
+    pyarrow.parquet.write_table(table, parquet := pyarrow.BufferOutputStream())
+    wikitext = "/datasets/Salesforce/wikitext/resolve/main/wikitext-2-raw-v1/train-00000-of-00001.parquet"
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.files = {
+        wikitext: parquet.getvalue().to_pybytes(),
+        "/datasets/allenai/c4/resolve/main/en/c4-validation.00000-of-00008.json.gz": gzip.compress(
+            JSONL.encode()
+        ),
+        "/datasets/mit-han-lab/pile-val-backup/resolve/main/val.jsonl.zst": pyarrow.compress(
+            JSONL.encode(), "zstd", asbytes=True
+        ),
+    }
+    address = f"http://127.0.0.1:{server.server_port}"
+    settings = {
+        "ENDPOINT": address,
+        "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(constants, name, value)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    try:
+        for name in ("WikiText-2", "c4", "pileval"):
+            assert "".join(corpus.read_text(corpus.find_text(name), None)) == CLEAN
+        server.files.clear()
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "empty"))
+        with pytest.raises(NybbleError, match=r"cannot download c4 from allenai/c4 .* write its own text"):
+            corpus.find_text("c4")
+    finally:
+        server.shutdown()
+        server.server_close()

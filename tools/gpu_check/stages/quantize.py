@@ -1,0 +1,42 @@
+"""The `quantize` stage: a small model quantized on the card by each method, against the same on the CPU."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from ....models.synthetic import write_checkpoint
+from ....quant.layerwise import Method
+from ...quantize.job import Options, calibrate, quantize
+from ..check import Check, Target, require
+
+CASES: list[tuple[Method, str]] = [
+    ("awq", "float16"),
+    ("awq", "bfloat16"),
+    ("rtn", "float16"),
+    ("smooth", "float16"),
+]
+# Rounding is chaotic, so the two must lose about as much, and not the same. Plain rounding loses far more.
+TOLERANCE = 0.25
+
+
+def checks(target: Target) -> Iterator[Check]:
+    for method, dtype in CASES if target.on_gpu else CASES[:1]:
+        yield Check(f"--method {method}, {dtype}", partial(_against_cpu, target, method, dtype))
+
+
+def _against_cpu(target: Target, method: Method, dtype: str) -> str:
+    """The card writes the text too. If cuBLAS is missing, the warning that says so fails the check."""
+    folder = Path(tempfile.mkdtemp(dir=target.scratch))
+    model = str(write_checkpoint(folder / "model", dtype=dtype, num_hidden_layers=2 if target.on_gpu else 1))
+    samples, length = (16, 128) if target.on_gpu else (4, 32)
+    options = Options(calib_samples=samples, calib_seqlen=length, eval_samples=samples, device=target.device)
+    options = replace(options, calib_dataset=str(calibrate(model, folder / "text", options, target.driver)))
+    ours = quantize(model, folder / "card", options, method=method, driver=target.driver)
+    theirs = quantize(model, folder / "cpu", replace(options, device="cpu"), method=method)
+    found = f"KL is {ours.accuracy.kl:.3g} after {ours.seconds} s, and on the CPU {theirs.accuracy.kl:.3g}"
+    require(abs(ours.accuracy.kl / theirs.accuracy.kl - 1) <= TOLERANCE, found)
+    return found

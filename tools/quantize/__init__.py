@@ -1,0 +1,1 @@
+"""`nybble quantize` and `nybble calibrate`."""

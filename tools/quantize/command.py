@@ -1,0 +1,118 @@
+"""The flags of `nybble quantize` and `nybble calibrate`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+
+from ...quant.layerwise import Method
+from ...quant.work_dir import PARTIAL
+from ..options import device_flag
+from . import job
+from .corpus import NAMED
+from .windows import LEAST_LENGTH
+
+_COUNT = click.IntRange(1, 1 << 20)
+_SHARED = (
+    click.argument("model"),
+    click.option(
+        "--work-dir",
+        required=True,
+        type=click.Path(path_type=Path),
+        metavar="DIR",
+        help="A new or empty folder, for the output.",
+    ),
+    click.option(
+        "--calib-dataset",
+        metavar="NAME_OR_FILE",
+        help=f"A .txt, .json, .jsonl or .parquet file; what `calibrate` saved; or {', '.join(NAMED)}. "
+        "By default, the model writes its own text.",
+    ),
+    click.option(
+        "--calib-samples",
+        type=_COUNT,
+        metavar="N",
+        help=f"Windows to calibrate on. By default, {job.GPU_SAMPLES} on a GPU, or else {job.HOST_SAMPLES}.",
+    ),
+    click.option(
+        "--calib-seqlen",
+        type=click.IntRange(LEAST_LENGTH, 1 << 20),
+        metavar="N",
+        help=f"Tokens in a window. By default, {job.LENGTH}.",
+    ),
+    click.option(
+        "--eval-samples",
+        type=_COUNT,
+        metavar="N",
+        help=f"Other windows, for the report. By default, {job.HELD_OUT}.",
+    ),
+    click.option(
+        "--batch-size",
+        type=_COUNT,
+        metavar="N",
+        help="Windows that run at once. It changes only speed and memory.",
+    ),
+    device_flag,
+)
+
+
+def _shared_flags(command: Callable[..., None]) -> Callable[..., None]:
+    for flag in reversed(_SHARED):
+        command = flag(command)
+    return command
+
+
+@click.command()
+@_shared_flags
+@click.option(
+    "--method",
+    type=click.Choice(get_args(Method), case_sensitive=False),
+    default="awq",
+    help="awq and rtn (plain rounding) give 4-bit weights, and smooth gives W8A8.",
+)
+@click.option(
+    "--group-size",
+    type=int,
+    metavar="N",
+    help="128, 64 or 32. By default, the largest that divides the model's widths.",
+)
+@click.option(
+    "--eval-text",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Make the report on this file. By default, on calibration text that was held out.",
+)
+def quantize(
+    model: str, work_dir: Path, method: Method, group_size: int | None, eval_text: Path | None, **flags: Any
+) -> None:
+    """Quantize a model, and report what that cost in accuracy."""
+    with _resumable(work_dir):
+        options = job.Options(**flags)
+        report = job.quantize(
+            model, work_dir, options, method=method, group_size=group_size, eval_text=eval_text
+        )
+    click.echo("\n".join([f"{model} is quantized, in {work_dir}\n", *report.lines()]))
+
+
+@click.command()
+@_shared_flags
+def calibrate(model: str, work_dir: Path, **flags: Any) -> None:
+    """Save calibration text and each channel's statistics, for `quantize` to reuse."""
+    with _resumable(work_dir):
+        path = job.calibrate(model, work_dir, job.Options(**flags))
+    click.echo(
+        f"Saved {path}. Give it to `nybble quantize` as --calib-dataset, or quantize into the same folder."
+    )
+
+
+@contextmanager
+def _resumable(work_dir: Path) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        if (work_dir / PARTIAL).exists():
+            click.echo("\nnybble: interrupted. The same command will resume.", err=True)
+        raise SystemExit(130) from None

@@ -1,0 +1,209 @@
+"""`quantize` and `calibrate` as functions. Whatever can be refused is, before any of the model runs."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+
+from ... import NybbleError, __version__
+from ...gpu.choice import open_driver, resolve_device
+from ...gpu.driver import Driver
+from ...models.config import read_config
+from ...models.source import resolve_model
+from ...models.weights import open_weights
+from ...quant import calibration, checkpoint, report, survey
+from ...quant.calibration import Calibration
+from ...quant.layerwise import STREAMS, Method, measure_layers, quantize_layers
+from ...quant.report import Report
+from ...quant.work_dir import WorkDir, claim, write
+from ...server.engine.messages import DeviceName
+from ...server.engine.plan.site import is_gpu
+from ...server.text.tokenizer import Tokenizer
+from . import self_written
+from .machine import open_stepper, require_memory
+from .windows import Sizes, first_windows, from_saved, from_text, trimmed
+
+log = logging.getLogger(__name__)
+
+GPU_SAMPLES, HOST_SAMPLES, HELD_OUT, LENGTH = 128, 16, 4, 512
+GPU_STEP_TOKENS = 4096
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Options:
+    """The flags that the two commands share. What is left as None is chosen to suit the device."""
+
+    calib_dataset: str | None = None
+    calib_samples: int | None = None
+    calib_seqlen: int | None = None
+    eval_samples: int | None = None
+    batch_size: int | None = None
+    device: DeviceName = "auto"
+
+
+def calibrate(model: str, work_dir: Path, options: Options, driver: Driver | None = None) -> Path:
+    """Returns the file that it wrote. `driver` stands in for the one that the options name."""
+    with claim(work_dir) as work:
+        run = _Run(model, options, driver)
+        run.prepare(
+            work, {"method": "calibrate"}, streams=1, output_bytes=survey.statistics_bytes(run.config)
+        )
+        if not work.is_ready:
+            text = run.text(work)
+            with open_stepper(run.driver, run.config, run.weights, text.windows, run.batch) as stepper:
+                statistics = measure_layers(stepper, run.weights, text.windows)
+            write(
+                work.draft / calibration.FILE,
+                replace(text, weights=run.digest, statistics=statistics).encode(),
+            )
+        work.publish()
+    return work_dir / calibration.FILE
+
+
+def quantize(
+    model: str,
+    work_dir: Path,
+    options: Options,
+    *,
+    method: Method = "awq",
+    group_size: int | None = None,
+    eval_text: Path | None = None,
+    driver: Driver | None = None,
+) -> Report:
+    """With no data named, it uses what `calibrate` left in the folder, or else has the model write some."""
+    started = time.monotonic(), time.process_time()
+    if method == "smooth" and group_size is not None:
+        raise NybbleError(
+            "--method smooth has one scale for each output, and no groups: leave out --group-size"
+        )
+    with claim(work_dir, [calibration.FILE]) as work:
+        if options.calib_dataset is None and (work_dir / calibration.FILE).exists():
+            options = replace(options, calib_dataset=str(work_dir / calibration.FILE))
+        folder = _small_files(model)  # so that a wrong size is refused before the weights are fetched
+        group = None if method == "smooth" else survey.choose_group(read_config(folder), group_size)
+        run = _Run(model, options, driver, calibrated=method != "rtn", eval_text=eval_text)
+        copied = sum(path.stat().st_size for path in checkpoint.copied_files(run.folder))
+        needed = survey.output_bytes(run.config, run.weights, group) + copied
+        run.prepare(work, {"method": method, "the group size": group}, STREAMS[method], needed)
+        if not work.is_ready:
+            result = _quantize(run, work, method, group, started)
+            write(work.draft / report.FILE, msgspec.json.format(msgspec.json.encode(result)) + b"\n")
+        work.publish()
+        return msgspec.json.decode((work_dir / report.FILE).read_bytes(), type=Report)
+
+
+def _quantize(
+    run: _Run, work: WorkDir, method: Method, group: int | None, started: tuple[float, float]
+) -> Report:
+    config, weights, text = run.config, run.weights, run.text(work)
+    held_out = text.held_out if run.eval_windows is None else run.eval_windows
+    with open_stepper(run.driver, config, weights, held_out, run.batch) as stepper:
+        quantize_layers(stepper, weights, text, work, method, group or 0)
+        size = checkpoint.write_the_rest(work.draft, run.folder, config, weights, group)
+        seconds, cpu_seconds = time.monotonic() - started[0], time.process_time() - started[1]
+        accuracy = report.measure(
+            stepper, weights, open_weights(work.draft, read_config(work.draft)), held_out
+        )
+    return Report(
+        nybble=__version__,
+        method=method,
+        group_size=group,
+        device=stepper.device.description,
+        calibration_text=text.source if len(text.windows) else None,
+        calibration_windows=len(text.windows),
+        held_out_text=run.eval_text.name if run.eval_text else text.source,
+        original_bytes=checkpoint.tensor_bytes(run.folder),
+        bytes=size,
+        seconds=round(seconds, 1),
+        cpu_seconds=round(cpu_seconds, 1),
+        accuracy=accuracy,
+    )
+
+
+def _small_files(model: str) -> Path:
+    survey.refuse_quantized(folder := resolve_model(model, weights=False))
+    return folder
+
+
+class _Run:
+    """A model, a device and a text that have been found to suit each other."""
+
+    def __init__(
+        self,
+        model: str,
+        options: Options,
+        driver: Driver | None,
+        *,
+        calibrated: bool = True,
+        eval_text: Path | None = None,
+    ) -> None:
+        self.folder, self.eval_text = _small_files(model), eval_text
+        self.config = config = read_config(self.folder)
+        self._tokenizer = Tokenizer(self.folder, vocab_size=config.vocab_size, stop_ids=())
+        self._device: DeviceName = options.device if driver else resolve_device(options.device)  # type: ignore[assignment]
+        self.driver = driver or open_driver(self._device)
+        self._sizes, self._given = self._find_text(options, calibrated)
+        length, count = self._sizes.length, options.eval_samples or HELD_OUT
+        self.eval_windows = first_windows(eval_text, self._tokenizer, count, length) if eval_text else None
+        usual = max(1, GPU_STEP_TOKENS // length) if is_gpu(self.driver) else 1
+        self.batch = min(options.batch_size or usual, max(self._sizes.samples, count))
+        self.weights, self.digest = open_weights(resolve_model(model), config), ""
+
+    def prepare(self, work: WorkDir, job: dict[str, object], streams: int, output_bytes: int) -> None:
+        """The last checks, and then the first change to the folder."""
+        sizes, given = self._sizes, self._given
+        residuals = 4 * streams * sizes.samples * sizes.length * self.config.hidden
+        working = survey.working_bytes(self.config, self.batch * sizes.length, covariances=streams > 1)
+        require_memory(self.driver, working, residuals)
+        work.require_space(output_bytes + 2 * residuals)  # saved progress, and the draft that replaces it
+        self.digest = survey.scan(self.config, self.weights)
+        if given and given.statistics and given.weights != self.digest:
+            log.info("The saved statistics are of other weights, so only the saved text is used")
+            self._given = replace(given, statistics=[])
+        tokens = given and hashlib.sha256(given.windows.tobytes() + given.held_out.tobytes()).hexdigest()[:8]
+        described = {
+            "nybble": __version__,
+            "the model": f"{self.digest[:16]} by its digest",
+            "the text": f"{given.source} ({tokens})" if given else self_written.SOURCE,
+            "the use of saved statistics": bool(self._given and self._given.statistics),
+            "--calib-samples": sizes.samples,
+            "--calib-seqlen": sizes.length,
+            "the count of held-out windows": sizes.held_out,
+        }
+        work.begin(job | described)
+
+    def text(self, work: WorkDir) -> Calibration:
+        if self._given:
+            return self._given
+        if not (saved := work.partial / calibration.FILE).exists():
+            text = self_written.write_text(
+                self.folder, self._tokenizer, self._sizes, self._device, self.driver
+            )
+            write(saved, text.encode())
+        return from_saved(saved, self._tokenizer, self.config)
+
+    def _find_text(self, options: Options, calibrated: bool) -> tuple[Sizes, Calibration | None]:
+        name, context, saved = options.calib_dataset, self.config.context, None
+        usual = Sizes(GPU_SAMPLES if is_gpu(self.driver) else HOST_SAMPLES, HELD_OUT, min(LENGTH, context))
+        if name is not None:
+            path = Path(name).expanduser()
+            path = path / calibration.FILE if (path / calibration.FILE).is_file() else path
+            if path.suffix.lower() == ".safetensors":
+                log.info("Using the calibration in %s", path)
+                saved = from_saved(path, self._tokenizer, self.config)
+                usual = Sizes(len(saved.windows), len(saved.held_out), saved.windows.shape[1])
+        sizes = Sizes(
+            (options.calib_samples or usual.samples) if calibrated else 0,
+            0 if self.eval_text else options.eval_samples or usual.held_out,
+            options.calib_seqlen or usual.length,
+        )
+        if sizes.length > context:
+            raise NybbleError(f"--calib-seqlen is {sizes.length}, and the model takes at most {context}")
+        if saved:
+            return sizes, trimmed(path, saved, sizes)
+        return sizes, None if name is None else from_text(name, self._tokenizer, sizes)

@@ -1,0 +1,136 @@
+"""Calibration text that the model writes itself, sampled as it is served and with nothing filtered out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+from tqdm import tqdm
+
+from ... import NybbleError
+from ...gpu.driver import Driver
+from ...gpu.sampling import Sampling
+from ...quant.calibration import Calibration
+from ...server.engine.loop import StepLoop
+from ...server.engine.messages import DeviceName, EngineOptions, Generate
+from ...server.engine.plan.site import is_gpu
+from ...server.engine.startup import start_runner
+from ...server.text.template import ConversationRefused
+from ...server.text.tokenizer import Tokenizer
+from .windows import Sizes, vocabulary_digest
+
+SOURCE = "the model's own text"
+# Left to itself a model keeps to a few subjects. Windows take turns: a text to continue, then a request.
+OPENINGS = (
+    "The history of",
+    "In 1962, the",
+    "She opened the door and",
+    "= Career =\n",
+    "def ",
+    "According to a report published on Tuesday,",
+    "Abstract. We",
+    "The film was released in",
+    "I have been",
+    "The species is",
+    "Chapter 3\n",
+    "The city lies",
+    "Let x be",
+    "The team won",
+    "Le gouvernement",
+    "中国的",
+)
+REQUESTS = (
+    "Write a short story with dialogue.",
+    "Write a program that solves a useful problem, and explain it.",
+    "Describe a historical event in detail, with names and dates.",
+    "Make up a word problem in arithmetic, and solve it step by step.",
+    "Explain an idea from science to a student.",
+    "Write an email to a colleague about a delayed project.",
+    "Compare two products in a table, and give the result as JSON.",
+    "请介绍一座城市的历史和文化。",
+)
+
+
+def write_text(
+    folder: Path, tokenizer: Tokenizer, sizes: Sizes, device: DeviceName, driver: Driver | None
+) -> Calibration:
+    """Seeded, so a device writes the same each time. An answer that ends runs on into whatever follows it."""
+    texts = [_prompt(tokenizer, n)[: sizes.length - 1] for n in range(sizes.samples + sizes.held_out)]
+    if texts:
+        known = tokenizer.vocabulary.known_tokens
+        options = EngineOptions(
+            folder=str(folder),
+            device=device,
+            known_tokens=known,
+            session_len=sizes.length,
+            max_batch_size=min(len(texts), 256),
+        )
+        with _lent(driver) as lent:
+            _continue(options, lent, texts, sizes.length)
+    windows = np.array(texts, np.int32).reshape(-1, sizes.length)
+    return Calibration(
+        windows[: sizes.samples], windows[sizes.samples :], SOURCE, vocabulary_digest(tokenizer)
+    )
+
+
+def _prompt(tokenizer: Tokenizer, number: int) -> list[int]:
+    if number % 3 == 2 and tokenizer.template:
+        with suppress(ConversationRefused):
+            request = REQUESTS[number // 3 % len(REQUESTS)]
+            return tokenizer.encode(tokenizer.template.render([{"role": "user", "content": request}]))
+    ids = tokenizer.encode(OPENINGS[number % len(OPENINGS)])
+    return tokenizer.missing_opening(ids) + ids
+
+
+def _continue(options: EngineOptions, driver: Driver | None, texts: list[list[int]], length: int) -> None:
+    try:
+        loop = StepLoop(start_runner(options, driver)[0])
+    except NybbleError as error:
+        raise NybbleError(
+            "to write its own calibration text the whole model must be served, so give --calib-dataset "
+            f"instead, such as wikitext2. Serving failed: {error}"
+        ) from None
+    for id, text in enumerate(texts):
+        loop.add(Generate(id, list(text), length - len(text), Sampling(seed=id)))
+    with tqdm(
+        desc="Writing text", total=sum(length - len(text) for text in texts), unit="token", leave=False
+    ) as bar:
+        while loop.busy:
+            for output in loop.step():
+                if output.error:
+                    raise NybbleError(f"the model cannot write calibration text: {output.error}")
+                texts[output.id] += [token.id for token in output.tokens]
+                bar.update(len(output.tokens))
+
+
+class _Borrower:
+    """A driver that notes what is allocated, because a server never frees its weights and its pool."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver, self.held = driver, set[int]()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._driver, name)
+
+    def allocate(self, nbytes: int) -> int:
+        self.held.add(address := self._driver.allocate(nbytes))
+        return address
+
+    def release(self, address: int) -> None:
+        self.held.remove(address)
+        self._driver.release(address)
+
+
+@contextmanager
+def _lent(driver: Driver | None) -> Iterator[Driver | None]:
+    """A GPU gets all of its memory back for quantizing."""
+    if driver is None or not is_gpu(driver):
+        yield driver
+        return
+    borrower = _Borrower(driver)
+    yield cast(Driver, borrower)
+    for address in borrower.held:
+        driver.release(address)
