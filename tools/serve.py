@@ -1,97 +1,215 @@
-"""`nybble serve`: the front process, from taking the port to its exit."""
+"""`nybble serve`: the front process, from taking the port to its exit.
+
+Start-up is a race between two processes, so the engine's is spawned first. Only then does the front import
+aiohttp, Jinja and tokenizers and load the tokenizer, while the engine imports its own and loads the weights.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import gc
 import logging
 import os
+import re
 import signal
 import socket
+import ssl
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
 import click
 import uvloop
-from aiohttp import web
 
 from .. import NybbleError
-from ..models.config import read_config
-from ..models.source import resolve_model
 from ..server.engine.client import Engine
-from ..server.engine.messages import EngineOptions
-from ..server.http.listener import BACKLOG, listen, url_of
-from ..server.http.routes import Routes
-from ..server.http.service import Service
-from ..server.text.tokenizer import Tokenizer
+from ..server.engine.messages import EngineOptions, Pieces
+from ..server.engine.milestones import finished
+from ..server.http.listener import BACKLOG, listen, tls_context, url_of
 from .options import EngineFlags, engine_flags
+
+if TYPE_CHECKING:
+    from ..server.http.model import Model
+    from ..server.http.routes import Routes
 
 log = logging.getLogger(__name__)
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+KEYS_VARIABLE = "NYBBLE_API_KEYS"
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+@dataclass(frozen=True, slots=True)
+class _Site:
+    names: list[str]
+    keys: list[str]
+    origins: list[str]
+    tls: ssl.SSLContext | None
+
+
+def _items(values: tuple[str, ...]) -> list[str]:
+    return [item for value in values for item in re.split(r"[\s,]+", value) if item]
+
+
+def _keys(context: click.Context, flag: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    """An empty value is most likely a secret that failed to arrive, and must not open the server."""
+    if not values and KEYS_VARIABLE in os.environ:
+        values = (os.environ[KEYS_VARIABLE],)
+    if values and not _items(values):
+        raise click.BadParameter(
+            f"it holds no key. To serve without one, leave it out and unset {KEYS_VARIABLE}."
+        )
+    return _items(values)
+
+
+def _origins(context: click.Context, flag: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    for origin in _items(values):
+        if not re.fullmatch(r"\*|[a-zA-Z][\w+.-]*://[^/*]*/?", origin):
+            raise click.BadParameter(f"{origin!r} is neither * nor an origin such as http://localhost:3000")
+    return _items(values)
 
 
 @click.command()
 @click.argument("model")
 @click.option("--host", default="127.0.0.1", help="Address to listen on. 0.0.0.0 is open to the network.")
 @click.option("--port", type=click.IntRange(0, 65535), default=23333, help="0 takes any free port.")
+@click.option(
+    "--model-name",
+    multiple=True,
+    metavar="NAME",
+    help="A name that requests may use besides MODEL. May be repeated; replies carry the first.",
+)
+@click.option(
+    "--api-keys",
+    multiple=True,
+    callback=_keys,
+    metavar="KEY,...",
+    help=f"Requests must bear one of these. {KEYS_VARIABLE} does the same, out of sight of `ps`.",
+)
+@click.option(
+    "--allow-origins",
+    multiple=True,
+    callback=_origins,
+    metavar="ORIGIN,...",
+    help="Web pages of these origins may use the server. * is any.",
+)
+@click.option("--ssl-certfile", type=_FILE, help="Serve HTTPS with this PEM certificate chain.")
+@click.option("--ssl-keyfile", type=_FILE, help="Its private key, if that is not in the same file.")
 @engine_flags
-def serve(model: str, host: str, port: int, **flags: Unpack[EngineFlags]) -> None:
+def serve(
+    model: str,
+    host: str,
+    port: int,
+    model_name: tuple[str, ...],
+    api_keys: list[str],
+    allow_origins: list[str],
+    ssl_certfile: Path | None,
+    ssl_keyfile: Path | None,
+    **flags: Unpack[EngineFlags],
+) -> None:
     """Serve a model over an OpenAI-compatible API.
 
     MODEL is a folder, or a Hugging Face id such as HuggingFaceTB/SmolLM2-135M-Instruct.
     """
-    # Until there is an engine there is nothing to put away, and a download's threads cannot be interrupted.
+    finished("front's imports")
+    if ssl_keyfile and not ssl_certfile:
+        raise click.UsageError("--ssl-keyfile needs --ssl-certfile.")
+    tls = tls_context(ssl_certfile, ssl_keyfile) if ssl_certfile else None
+    site = _Site([*filter(None, model_name), model], api_keys, allow_origins, tls)
+    # Until the files are here there is nothing to put away, and a download's threads cannot be interrupted.
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: os._exit(0))
     with listen(host, port) as listener:  # first, so that a taken port fails before a long load
-        uvloop.run(_run(model, listener, flags))
+        uvloop.run(_run(model, site, listener, flags))
 
 
-async def _run(model: str, listener: socket.socket, flags: EngineFlags) -> None:
-    routes = Routes()
+async def _run(model: str, site: _Site, listener: socket.socket, flags: EngineFlags) -> None:
+    stop = asyncio.Event()
+    folder = asyncio.create_task(_fetch(model, flags["random_weights"], stop))
+    loading = asyncio.create_task(_load(folder))
+    starting = asyncio.create_task(_start_engine(folder, loading, flags))
+    # Connections wait in the backlog during this import. After it they get 503 until the engine is ready.
+    routes = await asyncio.to_thread(_make_routes, site)
+    from aiohttp import web
+
     runner = routes.runner()
     await runner.setup()
     try:
-        await web.SockSite(runner, listener, backlog=BACKLOG).start()
-        folder, tokenizer = await asyncio.to_thread(_fetch, model, flags["random_weights"])
-        if flags["random_weights"]:
-            log.info("The weights are random, so every answer will be nonsense")
-        options = EngineOptions(folder=str(folder), known_tokens=tokenizer.vocabulary.known_tokens, **flags)
-        stop = _stop_on_signal()
-        engine = await _start_engine(options, stop)
-        if engine is None:
-            return
-        try:
-            routes.service = Service(model, tokenizer, engine)
-            log.info("serving %s at %s (%s)", model, url_of(listener), engine.ready.summary)
-            ended = asyncio.create_task(engine.stopped())
-            await asyncio.wait([ended, stop], return_when=asyncio.FIRST_COMPLETED)
-            if not stop.done():
-                raise NybbleError(ended.result())
-        finally:
-            routes.service = None
-            await engine.close()  # ends open requests with an error, which they send during the cleanup
+        await web.SockSite(runner, listener, backlog=BACKLOG, ssl_context=site.tls).start()
+        stopping = asyncio.create_task(stop.wait())
+        stopping.add_done_callback(lambda _: starting.cancel())
+        await asyncio.wait([starting])
+        if not starting.cancelled():
+            url = url_of(listener, "https" if site.tls else "http")
+            await _serve(starting.result(), await loading, routes, site.names, url, stopping)
     finally:
         await runner.cleanup()
 
 
-def _fetch(model: str, random_weights: bool) -> tuple[Path, Tokenizer]:
-    folder = resolve_model(model, weights=not random_weights)
-    config = read_config(folder)
-    return folder, Tokenizer(folder, vocab_size=config.vocab_size, stop_ids=config.stop_ids)
+async def _serve(
+    engine: Engine, model: Model, routes: Routes, names: list[str], url: str, stopping: asyncio.Task[object]
+) -> None:
+    from ..server.http.service import Service
+
+    service = routes.service = Service(names, model, engine)
+    try:
+        gc.freeze()  # or each full collection would walk all that is loaded, and hold up the streams
+        log.info("serving %s at %s (%s)", names[0], url, engine.ready.summary)
+        ended = asyncio.create_task(engine.stopped())
+        await asyncio.wait([ended, stopping], return_when=asyncio.FIRST_COMPLETED)
+        if not stopping.done():
+            raise NybbleError(ended.result())
+    finally:
+        routes.service = None
+        await engine.close()  # ends open requests with an error, which they send during the cleanup
+        service.close()
 
 
-def _stop_on_signal() -> asyncio.Task[object]:
-    """Done at the first signal. Later ones change nothing, so that they cannot cut the cleanup short."""
-    signalled = asyncio.Event()
+async def _fetch(model: str, random_weights: bool, stop: asyncio.Event) -> Path:
+    """Afterwards a signal sets `stop`. Later ones change nothing, so they cannot cut the cleanup short."""
+
+    def fetch() -> Path:
+        from ..models.config import read_config
+        from ..models.source import resolve_model
+
+        folder = resolve_model(model, weights=not random_weights)
+        read_config(folder)  # so that a fault in it is not found by both processes
+        return folder
+
+    folder = await asyncio.to_thread(fetch)
     for number in STOP_SIGNALS:
-        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
-    return asyncio.create_task(signalled.wait())
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    if random_weights:
+        log.info("The weights are random, so every answer will be nonsense")
+    return folder
 
 
-async def _start_engine(options: EngineOptions, stop: asyncio.Task[object]) -> Engine | None:
-    """None, with no process left, if a signal comes first."""
-    starting = asyncio.create_task(Engine.start(options))
-    stop.add_done_callback(lambda _: starting.cancel())
-    await asyncio.wait([starting])
-    return None if starting.cancelled() else starting.result()
+async def _load(folder: asyncio.Task[Path]) -> Model:
+    def load(folder: Path) -> Model:
+        from ..server.http.model import Model
+
+        return Model(folder)
+
+    model = await asyncio.to_thread(load, await folder)
+    finished("tokenizer")
+    return model
+
+
+async def _start_engine(folder: asyncio.Task[Path], model: asyncio.Task[Model], flags: EngineFlags) -> Engine:
+    async def pieces() -> Pieces:
+        vocabulary = (await model).tokenizer.vocabulary
+        return Pieces(vocabulary.pieces, vocabulary.special_ids, vocabulary.known_tokens)
+
+    spelled = asyncio.create_task(pieces())
+    try:
+        return await Engine.start(EngineOptions(folder=str(await folder), **flags), spelled)
+    finally:  # after a failure, whatever else goes wrong is not news
+        spelled.cancel()
+        await asyncio.gather(spelled, model, return_exceptions=True)
+
+
+def _make_routes(site: _Site) -> Routes:
+    from ..server.http.access import Access
+    from ..server.http.routes import Routes
+
+    return Routes(Access(site.keys, site.origins))

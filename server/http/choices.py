@@ -2,107 +2,111 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+import secrets
 
-import msgspec
 from msgspec import UNSET, UnsetType
 
 from ..engine.messages import Token
-from .answer import FinishReason, Part
+from .answer import CallPiece, Part
+from .responses import (
+    AssistantMessage,
+    ChatChoice,
+    ChatLogprobs,
+    FunctionCall,
+    TextChoice,
+    TextLogprobs,
+    TokenLogprob,
+    ToolCall,
+)
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
-class Choice(msgspec.Struct, kw_only=True):
-    """A field left UNSET is not sent. Each choice has just one of `text`, `delta` and `message`."""
-
-    index: int = 0
-    text: str | UnsetType = UNSET
-    delta: dict[str, str] | UnsetType = UNSET
-    message: dict[str, str | None] | UnsetType = UNSET
-    logprobs: dict[str, Any] | None = None
-    finish_reason: FinishReason | None = None
-    token_ids: list[int] | UnsetType = UNSET
-
-
-class Choices:
-    """Writes a completion's choices. A plain reply's is that of one chunk holding everything."""
-
-    id_prefix: ClassVar[str] = "cmpl"
-    whole_object: ClassVar[str] = "text_completion"
-    chunk_object: ClassVar[str] = "text_completion"
-
+class _Choices:
     def __init__(self, pieces: list[bytes], *, logprobs: bool, token_ids: bool) -> None:
         self._pieces = pieces
         self._with_logprobs = logprobs
         self._with_token_ids = token_ids
 
-    def whole(self, part: Part) -> Choice:
-        return self.chunk(part, first=True)
+    def _token_ids(self, part: Part) -> list[int] | UnsetType:
+        return [token.id for token in part.tokens[part.echoed :]] if self._with_token_ids else UNSET
 
-    def chunk(self, part: Part, *, first: bool) -> Choice:
-        choice = self._without_text(part, first)
-        choice.text = part.text
-        return choice
 
-    def _without_text(self, part: Part, first: bool) -> Choice:
-        choice = Choice(finish_reason=part.finish)
-        if self._with_logprobs:
-            choice.logprobs = self._logprobs(part, first)
-        if self._with_token_ids:
-            choice.token_ids = [token.id for token in part.tokens[part.echoed :]]
-        return choice
+class TextChoices(_Choices):
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
 
-    def _logprobs(self, part: Part, first: bool) -> dict[str, Any]:
+    def whole(self, index: int, part: Part) -> TextChoice:
+        return self.chunk(index, part, first=True)
+
+    def chunk(self, index: int, part: Part, *, first: bool) -> TextChoice:
+        logprobs = self._logprobs(part, first) if self._with_logprobs else None
+        return TextChoice(index, part.text, logprobs, part.finish, self._token_ids(part))
+
+    def _logprobs(self, part: Part, first: bool) -> TextLogprobs:
         values: list[float | None] = [max(token.logprob, LOWEST_LOGPROB) for token in part.tokens]
         tops: list[dict[str, float] | None] = [self._top(token) for token in part.tokens]
         if first and part.echoed:  # nothing predicts the prompt's first token
             values[0] = tops[0] = None
-        names = [self._name(token.id) for token in part.tokens]
-        return {"tokens": names, "token_logprobs": values, "top_logprobs": tops, "text_offset": part.offsets}
+        names = [token_name(self._pieces[token.id]) for token in part.tokens]
+        return TextLogprobs(names, values, tops, list(part.offsets))
 
     def _top(self, token: Token) -> dict[str, float]:
         """The likeliest tokens and the chosen one. Where two share a name, the likelier keeps it."""
         top: dict[str, float] = {}
         for token_id, logprob in (*token.top, (token.id, token.logprob)):
-            top.setdefault(self._name(token_id), max(logprob, LOWEST_LOGPROB))
+            top.setdefault(token_name(self._pieces[token_id]), max(logprob, LOWEST_LOGPROB))
         return top
 
-    def _name(self, token_id: int) -> str:
-        """A token's text, or OpenAI's spelling of one that is not whole characters."""
-        piece = self._pieces[token_id]
-        try:
-            return piece.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
-
-class ChatChoices(Choices):
+class ChatChoices(_Choices):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def whole(self, part: Part) -> Choice:
-        choice = self._without_text(part, True)
-        choice.message = {"role": "assistant", "content": part.text, "refusal": None}
-        return choice
+    def whole(self, index: int, part: Part) -> ChatChoice:
+        content = None if part.calls and not part.text else part.text
+        calls = [_tool_call(call, UNSET) for call in part.calls]
+        message = AssistantMessage(
+            "assistant", content, part.reasoning or UNSET, calls or UNSET, refusal=None
+        )
+        return ChatChoice(index, self._logprobs(part), part.finish, self._token_ids(part), message=message)
 
-    def chunk(self, part: Part, *, first: bool) -> Choice:
+    def chunk(self, index: int, part: Part, *, first: bool) -> ChatChoice:
         # The role goes with the first token and not before it: load generators time the first chunk.
-        choice = self._without_text(part, first)
-        choice.delta = {"role": "assistant", "content": part.text} if first else {"content": part.text}
-        return choice
+        delta = AssistantMessage("assistant" if first else UNSET)
+        if part.reasoning:
+            delta.reasoning_content = part.reasoning
+        elif part.calls:
+            delta.tool_calls = [_tool_call(call, call.index) for call in part.calls]
+        else:
+            delta.content = part.text
+        return ChatChoice(index, self._logprobs(part), part.finish, self._token_ids(part), delta)
 
-    def _logprobs(self, part: Part, first: bool) -> dict[str, Any]:
-        content = [
-            self._entry(token.id, token.logprob) | {"top_logprobs": [self._entry(*top) for top in token.top]}
-            for token in part.tokens
-        ]
-        return {"content": content, "refusal": None}
+    def _logprobs(self, part: Part) -> ChatLogprobs | None:
+        if not self._with_logprobs:
+            return None
+        content = [self._entry(token.id, token.logprob) for token in part.tokens]
+        for entry, token in zip(content, part.tokens, strict=True):
+            entry.top_logprobs = [self._entry(*top) for top in token.top]
+        return ChatLogprobs(content)
 
-    def _entry(self, token_id: int, logprob: float) -> dict[str, Any]:
-        return {
-            "token": self._name(token_id),
-            "logprob": max(logprob, LOWEST_LOGPROB),
-            "bytes": list(self._pieces[token_id]),
-        }
+    def _entry(self, token_id: int, logprob: float) -> TokenLogprob:
+        piece = self._pieces[token_id]
+        return TokenLogprob(token_name(piece), max(logprob, LOWEST_LOGPROB), list(piece))
+
+
+def _tool_call(piece: CallPiece, index: int | UnsetType) -> ToolCall:
+    if piece.name is None:
+        return ToolCall(index=index, function=FunctionCall(arguments=piece.arguments))
+    function = FunctionCall(name=piece.name, arguments=piece.arguments)
+    return ToolCall(index=index, id=f"call_{secrets.token_hex(12)}", type="function", function=function)
+
+
+def token_name(piece: bytes) -> str:
+    """A token's text, or OpenAI's spelling of one that is not whole characters."""
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)

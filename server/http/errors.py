@@ -3,9 +3,21 @@
 from __future__ import annotations
 
 import logging
-from typing import Any
+
+import msgspec
 
 log = logging.getLogger(__name__)
+
+
+class ErrorDetails(msgspec.Struct):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorBody(msgspec.Struct):
+    error: ErrorDetails
 
 
 class ApiError(Exception):
@@ -17,9 +29,7 @@ class ApiError(Exception):
         super().__init__(message)
         self.status = status
         kind = "invalid_request_error" if status < 500 else "server_error"
-        self.body: dict[str, Any] = {
-            "error": {"message": message, "type": kind, "param": param, "code": code}
-        }
+        self.body = ErrorBody(ErrorDetails(message, kind, param, code))
 
 
 def as_api_error(error: Exception) -> ApiError:

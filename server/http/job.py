@@ -2,94 +2,162 @@
 
 from __future__ import annotations
 
+import hashlib
 from dataclasses import dataclass
 
+import msgspec
+
 from ...gpu.sampling import Sampling
-from ..engine.messages import Ready
-from ..text.template import ConversationRefused
-from ..text.tokenizer import Tokenizer
+from ..text.grammar import Grammar, make_grammar
+from ..text.message_parser import END_THINK, THINK, Thinking
+from ..text.tool_formats import ToolUse
+from .constraints import answer_constraint, choose_tools
 from .errors import ApiError
+from .model import Model
 from .requests import ChatRequest, CompletionRequest
 
 DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's; a chat has no default but the end of the session
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
-    prompt: list[int]
-    added_tokens: int  # how many of the prompt's first ids the client did not send
-    continues_prompt: bool  # the answer is more of the prompt's text, and not a message of its own
+class Prompt:
+    ids: list[int]
+    added_tokens: int  # how many of the first ids the client did not send
     max_tokens: int
+
+
+@dataclass(slots=True, kw_only=True)
+class Job:
+    """Each prompt is answered `samples` times. Choice i answers prompt i // samples."""
+
+    prompts: list[Prompt]
+    samples: int
     sampling: Sampling
+    logit_bias: dict[int, float]
+    min_tokens: int
     stop_ids: frozenset[int]
     stops: list[str]
-    echo: bool
     logprobs: bool
+    print_special: bool
+    grammar: Grammar | None = None
+    # Completions
+    continues_prompt: bool = False  # the answer is more of the prompt's text, and not a message of its own
+    echo: bool = False
+    # Chat
+    thinking: Thinking = "never"
+    tool_use: ToolUse | None = None
+    marker_ids: frozenset[int] = frozenset()  # special tokens that the message parser must see
 
-    @property
-    def score_prompt(self) -> bool:
-        return self.echo and self.logprobs and len(self.prompt) > 1
+    def scores(self, prompt: Prompt) -> bool:
+        return self.echo and self.logprobs and len(prompt.ids) > 1
+
+    def sampling_of(self, choice: int) -> Sampling:
+        """The first choice has the request's seed. Adding to it would make seeds 1 and 2 share choices."""
+        if not choice:
+            return self.sampling
+        digest = hashlib.blake2b(f"{self.sampling.seed} {choice}".encode(), digest_size=8).digest()
+        return msgspec.structs.replace(self.sampling, seed=int.from_bytes(digest))
 
 
-def make_job(request: ChatRequest | CompletionRequest, tokenizer: Tokenizer, ready: Ready) -> Job:
+def make_job(request: ChatRequest | CompletionRequest, model: Model, session_len: int) -> Job:
     if isinstance(request, ChatRequest):
-        param, default_tokens = "messages", ready.session_len
-        added, given = list[int](), _chat_ids(request, tokenizer)
-        top_logprobs = request.top_logprobs if request.logprobs else None
+        job = _chat_job(request, model, session_len)
     else:
-        param, default_tokens = "prompt", DEFAULT_COMPLETION_TOKENS
-        added, given = _completion_ids(request, tokenizer)
-        top_logprobs = request.logprobs
-    _check_ids(given, ready.vocab_size, param)
-    prompt = added + given
-
-    asked = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
-    room = ready.session_len - len(prompt)
-    max_tokens = max(1, min(default_tokens, room)) if asked is None else asked
-    if max_tokens > room:
+        job = _completion_job(request, model, session_len)
+    if job.grammar and (request.ignore_eos or job.min_tokens):
         raise ApiError(
-            f"This model's maximum context length is {ready.session_len} tokens, but the request needs "
-            f"{len(prompt) + max_tokens}: {len(prompt)} for the prompt and {max_tokens} for the answer.",
-            param=param,
-            code="context_length_exceeded",
+            "A format or an enforced tool call decides where the answer ends, "
+            "so it cannot go with `ignore_eos` or a least number of tokens.",
+            param="ignore_eos" if request.ignore_eos else _min_tokens_field(request),
+        )
+    return job
+
+
+def _chat_job(request: ChatRequest, model: Model, session_len: int) -> Job:
+    chat = model.chat
+    tools, use = choose_tools(request, chat.tool_format)
+    text = model.render(request.messages, tools, request.chat_template_kwargs)
+    prompt = _prompt([], model.tokenizer.encode(text), request, model, session_len)
+    job = _job(request, [prompt], request.top_logprobs if request.logprobs else None, model)
+    job.thinking, job.tool_use = chat.thinking(text), use
+    job.grammar = make_grammar(
+        answer_constraint(request.response_format), use, job.thinking, chat.special_markers
+    )
+    markers = [*(use.format.markers if use else ()), *(() if job.thinking == "never" else (THINK, END_THINK))]
+    job.marker_ids = frozenset(token for marker, token in chat.special_markers.items() if marker in markers)
+    return job
+
+
+def _completion_job(request: CompletionRequest, model: Model, session_len: int) -> Job:
+    prompts = []
+    for given in request.prompts():
+        ids = model.tokenizer.encode(given) if isinstance(given, str) else given
+        opened = isinstance(given, str) and request.add_special_tokens  # ids are taken exactly as they are
+        added = model.tokenizer.missing_opening(ids) if opened else []
+        prompts.append(_prompt(added, ids, request, model, session_len))
+    job = _job(request, prompts, request.logprobs, model)
+    job.continues_prompt, job.echo = True, request.echo
+    job.grammar = make_grammar(answer_constraint(request.response_format))
+    return job
+
+
+def _job(
+    request: ChatRequest | CompletionRequest, prompts: list[Prompt], top_logprobs: int | None, model: Model
+) -> Job:
+    biases = request.biases()
+    model.check_ids(list(biases), "logit_bias")
+    model.check_ids(request.stop_token_ids, "stop_token_ids")
+    min_tokens = max(request.min_tokens, request.min_new_tokens)
+    if min_tokens > (most := min(prompt.max_tokens for prompt in prompts)):
+        raise ApiError(
+            f"The answer cannot have at least {min_tokens} tokens and at most {most}.",
+            param=_min_tokens_field(request),
         )
     return Job(
-        prompt=prompt,
-        added_tokens=len(added),
-        continues_prompt=isinstance(request, CompletionRequest),
-        max_tokens=max_tokens,
-        sampling=request.sampling(ready.vocab_size, top_logprobs or 0),
-        stop_ids=frozenset() if request.ignore_eos else tokenizer.stop_ids,
+        prompts=prompts,
+        samples=request.n,
+        sampling=request.sampling(len(model.tokenizer.vocabulary.pieces), top_logprobs or 0),
+        logit_bias=biases,
+        min_tokens=min_tokens,
+        stop_ids=frozenset(
+            [*request.stop_token_ids, *(() if request.ignore_eos else model.tokenizer.stop_ids)]
+        ),
         stops=request.stops(),
-        echo=request.echo,
         logprobs=top_logprobs is not None,
+        print_special=not request.skip_special_tokens,
     )
 
 
-def _chat_ids(request: ChatRequest, tokenizer: Tokenizer) -> list[int]:
-    if tokenizer.template is None:
-        raise ApiError("This model has no chat template. Use /v1/completions.", param="messages")
-    messages = [message.for_template() for message in request.messages]
-    try:
-        return tokenizer.encode(tokenizer.template.render(messages))
-    except ConversationRefused as error:
-        raise ApiError(f"The model's chat template refused the messages: {error}", param="messages") from None
-
-
-def _completion_ids(request: CompletionRequest, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-    """The ids to put first, and the prompt's own. A prompt of ids is taken exactly as it is."""
-    prompt = request.single_prompt()
-    if not isinstance(prompt, str):
-        return [], prompt
-    ids = tokenizer.encode(prompt)
-    return tokenizer.missing_opening(ids), ids
-
-
-def _check_ids(ids: list[int], vocab_size: int, param: str) -> None:
-    if not ids:
+def _prompt(
+    added: list[int],
+    given: list[int],
+    request: ChatRequest | CompletionRequest,
+    model: Model,
+    session_len: int,
+) -> Prompt:
+    if isinstance(request, ChatRequest):
+        param, default_tokens = "messages", session_len
+    else:
+        param, default_tokens = (
+            "prompt",
+            max(DEFAULT_COMPLETION_TOKENS, request.min_tokens, request.min_new_tokens),
+        )
+    if not given:
         raise ApiError("The prompt is empty.", param=param)
-    for token in (min(ids), max(ids)):
-        if not 0 <= token < vocab_size:
-            raise ApiError(
-                f"Token id {token} is outside the model's vocabulary of {vocab_size}.", param=param
-            )
+    model.check_ids(given, param)
+    ids = added + given
+    asked = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
+    room = session_len - len(ids)
+    max_tokens = max(1, min(default_tokens, room)) if asked is None else asked
+    if max_tokens > room:
+        raise ApiError(
+            f"This model's maximum context length is {session_len} tokens, but the request needs "
+            f"{len(ids) + max_tokens}: {len(ids)} for the prompt and {max_tokens} for the answer.",
+            param=param,
+            code="context_length_exceeded",
+        )
+    return Prompt(ids, len(added), max_tokens)
+
+
+def _min_tokens_field(request: ChatRequest | CompletionRequest) -> str:
+    return "min_tokens" if request.min_tokens > request.min_new_tokens else "min_new_tokens"

@@ -1,9 +1,12 @@
-"""The listening socket."""
+"""The listening socket, and its TLS."""
 
 from __future__ import annotations
 
 import errno
 import socket
+import ssl
+from pathlib import Path
+from typing import NoReturn
 
 from ... import NybbleError
 
@@ -29,6 +32,21 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def url_of(listener: socket.socket) -> str:
+def tls_context(certificate: Path, key: Path | None) -> ssl.SSLContext:
+    """With no file of its own, the key is in the certificate's."""
+
+    def refuse_password() -> NoReturn:  # OpenSSL would ask on the terminal, and a service has none
+        raise NybbleError(f"the key in {key or certificate} is encrypted; decrypt it with `openssl pkey`")
+
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(certificate, key, refuse_password)
+    except OSError as error:
+        files = f"{certificate} and {key}" if key else f"{certificate} (there is no --ssl-keyfile)"
+        raise NybbleError(f"cannot read a PEM certificate and its key from {files}: {error}") from None
+    return context
+
+
+def url_of(listener: socket.socket, scheme: str = "http") -> str:
     host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

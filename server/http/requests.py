@@ -1,86 +1,61 @@
-"""The fields of a request: their types and bounds, and which ones are refused."""
+"""The fields of each request, with their types and bounds."""
 
 from __future__ import annotations
 
-import logging
-import re
 import secrets
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
 
-from ...gpu.sampling import MAX_TOP_LOGPROBS, Sampling
+from ...gpu.sampling import MAX_BIASES, MAX_TOP_LOGPROBS, Sampling
+from ..text.template import OWN_VARIABLES
 from .errors import ApiError
-
-log = logging.getLogger(__name__)
+from .messages import FunctionTool, Message, ResponseFormat, ToolChoice
 
 MAX_MESSAGES = 16_384
+MAX_TOOLS = 512
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
-MAX_LOGGED_FIELDS = 100
+MAX_SAMPLES = 128
+MAX_CHOICES = 1024  # prompts times samples
 GREEDY_BELOW = 1e-3  # dividing logits by less could overflow, and would only ever choose between ties
 
-# Fields of OpenAI's API and its common extensions that change what a request means and are not supported.
-# Each is refused unless it has one of the values that change nothing.
-UNSUPPORTED: dict[str, list[object]] = {
-    "n": [1],
-    "best_of": [1],
-    "suffix": [""],
-    "logit_bias": [{}],
-    "tools": [[]],
-    "tool_choice": ["none", "auto"],
-    "functions": [[]],
-    "function_call": ["none", "auto"],
-    "response_format": [{"type": "text"}],
-    "modalities": [["text"]],
-    "audio": [],
-    "web_search_options": [],
-    "add_generation_prompt": [True],
-    "add_special_tokens": [],
-    "allowed_token_ids": [],
-    "bad_words": [[]],
-    "chat_template": [],
-    "chat_template_kwargs": [{}],
-    "continue_final_message": [False],
-    "do_sample": [True],
-    "documents": [[]],
-    "grammar": [""],
-    "guided_choice": [],
-    "guided_grammar": [],
-    "guided_json": [],
-    "guided_regex": [],
-    "include_stop_str_in_output": [False],
-    "json_schema": [],
-    "min_new_tokens": [0],
-    "min_tokens": [0],
-    "prompt_logprobs": [],
-    "skip_special_tokens": [True],
-    "stop_token_ids": [[]],
-    "structured_outputs": [],
-    "truncate_prompt_tokens": [],
-    "use_beam_search": [False],
-}
-
+Count = Annotated[int, Meta(ge=0)]
 Probability = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
 TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 Stop = Annotated[str, Meta(max_length=MAX_STOP_CHARACTERS)]
+Messages = Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
+Tools = Annotated[list[FunctionTool], Meta(max_length=MAX_TOOLS)]
 
 
 class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class Request(msgspec.Struct, kw_only=True):
+    model: str = ""
+
+
+class GenerationRequest(Request, kw_only=True):
     """What chat and completions share."""
 
-    model: str = ""
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
+    n: Annotated[int, Meta(ge=1, le=MAX_SAMPLES)] = 1
+    best_of: int | None = None
     stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)] = ""
+    stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOPS)] = []
     ignore_eos: bool = False
+    min_tokens: Count = 0
+    min_new_tokens: Count = 0
+    skip_special_tokens: bool = True
     return_token_ids: bool = False
+    response_format: ResponseFormat | None = None
+    logit_bias: Annotated[dict[str, Bias], Meta(max_length=MAX_BIASES)] = {}
     temperature: Annotated[float, Meta(ge=0, le=100)] = 1.0
     top_k: Annotated[int, Meta(ge=-1)] = 0
     top_p: Probability = 1.0
@@ -90,8 +65,22 @@ class Request(msgspec.Struct, kw_only=True):
     frequency_penalty: Penalty = 0.0
     seed: int | None = None
 
+    def __post_init__(self) -> None:
+        if self.best_of not in (None, 1, self.n):
+            raise ApiError(
+                "`best_of` is not supported unless it equals `n`.",
+                param="best_of",
+                code="unsupported_parameter",
+            )
+
     def stops(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop
+
+    def biases(self) -> dict[int, float]:
+        try:
+            return {int(token): bias for token, bias in self.logit_bias.items()}
+        except ValueError:
+            raise ApiError("The keys of `logit_bias` must be token ids.", param="logit_bias") from None
 
     def sampling(self, vocab_size: int, top_logprobs: int) -> Sampling:
         return Sampling(
@@ -107,97 +96,70 @@ class Request(msgspec.Struct, kw_only=True):
         )
 
 
-class CompletionRequest(Request, kw_only=True):
-    # A union may hold only one kind of list, so `single_prompt` tells the four forms apart.
+class CompletionRequest(GenerationRequest, kw_only=True):
+    # A union may hold only one kind of list, so `prompts` tells the four forms apart.
     prompt: str | list[str | int | list[int]]
-    max_tokens: Annotated[int, Meta(ge=0)] | None = None
-    max_completion_tokens: Annotated[int, Meta(ge=0)] | None = None
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    add_special_tokens: bool = True
     echo: bool = False
     logprobs: TopCount | None = None
 
-    def single_prompt(self) -> str | list[int]:
+    def prompts(self) -> list[str | list[int]]:
         if isinstance(self.prompt, str):
-            return self.prompt
-        if len(self.prompt) == 1 and not isinstance(self.prompt[0], int):
-            return self.prompt[0]
-        ids = [item for item in self.prompt if isinstance(item, int)]
-        if len(ids) < len(self.prompt):
-            raise ApiError("Give one prompt in a request: a string or a list of token ids.", param="prompt")
-        return ids
+            return [self.prompt]
+        prompts = [item for item in self.prompt if not isinstance(item, int)]
+        if not prompts:
+            return [[item for item in self.prompt if isinstance(item, int)]]
+        if len(prompts) < len(self.prompt):
+            raise ApiError("`prompt` is a list of token ids or a list of prompts, not both.", param="prompt")
+        if len(prompts) * self.n > MAX_CHOICES:
+            raise ApiError(f"The number of prompts times `n` must be at most {MAX_CHOICES}.", param="prompt")
+        return prompts
 
 
-class ContentPart(msgspec.Struct):
-    type: str
-    text: str | None = None
-
-
-class Message(msgspec.Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[ContentPart] | None = None
-    name: str | None = None
-    tool_calls: list[Any] | None = None
-    function_call: Any = None
-
-    def for_template(self) -> dict[str, str]:
-        if self.role in ("tool", "function") or self.tool_calls or self.function_call:
-            raise ApiError("Tool calls and their results are not supported.", param="messages")
-        if self.content is None and self.role != "assistant":
-            raise ApiError(f"A {self.role} message needs content.", param="messages")
-        text = "".join(map(_text_of, self.content)) if isinstance(self.content, list) else self.content
-        return {"role": self.role, "content": text or ""} | ({"name": self.name} if self.name else {})
-
-
-def _text_of(part: ContentPart) -> str:
-    if part.type != "text":
-        raise ApiError(f"Only text content is supported, not {part.type[:64]!r}.", param="messages")
-    if part.text is None:
-        raise ApiError("A content part of type 'text' needs `text`.", param="messages")
-    return part.text
-
-
-class ChatRequest(Request, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
+class ChatRequest(GenerationRequest, kw_only=True):
+    messages: Messages
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
-    echo: bool = False
+    tools: Tools = []
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+    enable_thinking: bool | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.top_logprobs and not self.logprobs:
             raise ApiError("`top_logprobs` needs `logprobs: true`.", param="top_logprobs")
-        if self.echo:
-            raise ApiError("`echo` is supported only by /v1/completions.", param="echo")
+        _check_variables(self.chat_template_kwargs)
+        if self.enable_thinking is not None:
+            self.chat_template_kwargs.setdefault("enable_thinking", self.enable_thinking)
+
+
+class TokenizeRequest(Request, kw_only=True):
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    messages: Messages | None = None
+    tools: Tools = []
+    chat_template_kwargs: dict[str, Any] = {}
+    return_token_strs: bool = False
+
+    def __post_init__(self) -> None:
+        if (self.prompt is None) == (self.messages is None):
+            raise ApiError("Give either `prompt` or `messages`.", param="prompt")
+        _check_variables(self.chat_template_kwargs)
+
+
+class DetokenizeRequest(Request, kw_only=True):
+    tokens: list[int]
+
+
+def _check_variables(variables: dict[str, Any]) -> None:
+    if name := next((name for name in OWN_VARIABLES if name in variables), None):
+        raise ApiError(f"`chat_template_kwargs` cannot set `{name}`.", param="chat_template_kwargs")
 
 
 RequestType = type[ChatRequest] | type[CompletionRequest]
-
-
-class RequestReader:
-    """Checks requests, and logs the name of each unknown field the first time that it is sent."""
-
-    def __init__(self) -> None:
-        self._logged: set[str] = set()
-
-    def read(self, body: dict[str, Any], shape: RequestType) -> ChatRequest | CompletionRequest:
-        fields = {}
-        for name, value in body.items():
-            if value is None:
-                continue
-            if name in shape.__struct_fields__:
-                # JSON has one kind of number, and some clients write 100 as 100.0.
-                fields[name] = int(value) if isinstance(value, float) and value.is_integer() else value
-            elif name not in UNSUPPORTED:
-                self._log_once(name[:64])
-            elif value not in UNSUPPORTED[name]:
-                raise ApiError(f"`{name}` is not supported.", param=name, code="unsupported_parameter")
-        try:
-            return msgspec.convert(fields, shape)
-        except msgspec.ValidationError as error:
-            field = re.search(r"at `\$\.(\w+)[^`]*`$", str(error))
-            raise ApiError(str(error), param=field[1] if field else None) from None
-
-    def _log_once(self, name: str) -> None:
-        if name not in self._logged and len(self._logged) < MAX_LOGGED_FIELDS:
-            self._logged.add(name)
-            log.info("ignoring the unknown request field %a", name)

@@ -3,117 +3,111 @@
 from __future__ import annotations
 
 import asyncio
-import secrets
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from typing import Any
-
-import msgspec
-from msgspec import UNSET, UnsetType
+from collections.abc import Callable, Sequence
+from pathlib import PurePosixPath
+from typing import Any, TypeVar
 
 from ..engine.client import Engine
-from ..engine.messages import Output
-from ..text.tokenizer import Tokenizer
-from .answer import Answer, Part, join
-from .choices import ChatChoices, Choice, Choices
-from .job import Job, make_job
-from .requests import ChatRequest, Request, RequestReader, RequestType
+from ..text.grammar import Grammar
+from ..text.grammar_check import GrammarChecker, GrammarRefused
+from .errors import ApiError
+from .fields import RequestReader
+from .job import make_job
+from .metrics import Metrics
+from .model import Model
+from .record import Record
+from .reply import Reply
+from .requests import DetokenizeRequest, Request, RequestType, TokenizeRequest
+from .responses import Detokenized, ModelCard, ModelList, Tokenized
+from .tokens import detokenize, tokenize
+
+_Request = TypeVar("_Request", bound=Request)
+_Result = TypeVar("_Result")
 
 # A body up to this size is tokenized in less time than it takes to hand it to a thread and get it back.
 INLINE_BYTES = 8 << 10
 
 
-class Usage(msgspec.Struct):
-    prompt_tokens: int
-    completion_tokens: int
-    total_tokens: int
-
-
-class Completion(msgspec.Struct):
-    """A plain reply or one chunk of a stream, for either route."""
-
-    id: str
-    object: str
-    created: int
-    model: str
-    choices: list[Choice]
-    usage: Usage | UnsetType = UNSET
-
-
 class Service:
-    """A loaded model under its served name."""
+    """A loaded model under its served names. Every fault in a request is an `ApiError` from here."""
 
-    def __init__(self, name: str, tokenizer: Tokenizer, engine: Engine) -> None:
-        self.name = name
-        self.tokenizer = tokenizer
+    def __init__(self, names: Sequence[str], model: Model, engine: Engine) -> None:
+        """Replies carry the first of the names."""
+        self.model = model
         self.engine = engine
-        self.created = int(time.time())
+        self.metrics = Metrics(names[0], engine)
         self.max_body_bytes = (4 << 20) + 32 * engine.ready.session_len
-        self._reader = RequestReader()
-
-    async def accept(self, body: dict[str, Any], shape: RequestType, body_bytes: int) -> Reply:
-        """Every fault in a request is an `ApiError` here, before a byte is sent or the engine is asked."""
-        request = self._reader.read(body, shape)
-        if body_bytes <= INLINE_BYTES:
-            job = make_job(request, self.tokenizer, self.engine.ready)
-        else:
-            job = await asyncio.to_thread(make_job, request, self.tokenizer, self.engine.ready)
-        return Reply(self, request, job)
-
-
-class Reply:
-    """Read once, by `whole` or by `chunks`. The engine works on it only while it is being read."""
-
-    def __init__(self, service: Service, request: Request, job: Job) -> None:
-        vocabulary = service.tokenizer.vocabulary
-        writer = ChatChoices if isinstance(request, ChatRequest) else Choices
-        self.request = request
-        self._service = service
-        self._job = job
-        self._answer = Answer(job, vocabulary)
-        self._choices = writer(vocabulary.pieces, logprobs=job.logprobs, token_ids=request.return_token_ids)
-        self._id = f"{writer.id_prefix}-{secrets.token_hex(12)}"
+        self._names = list(dict.fromkeys(names))
+        self._accepted_names = {"", *names, *(PurePosixPath(name).name for name in names)}
         self._created = int(time.time())
+        self._reader = RequestReader(model.defaults)
+        self._grammars = GrammarChecker()
 
-    async def whole(self) -> Completion:
-        choice = self._choices.whole(join([part async for part in self._parts()]))
-        kind = self._choices.whole_object
-        return Completion(self._id, kind, self._created, self._service.name, [choice], self._usage())
+    def close(self) -> None:
+        self._grammars.close()
 
-    async def chunks(self) -> AsyncGenerator[Completion]:
-        """Closing this generator cancels the work."""
-        head = (self._id, self._choices.chunk_object, self._created, self._service.name)
-        first = True
-        async with aclosing(self._parts()) as parts:
-            async for part in parts:
-                yield Completion(*head, [self._choices.chunk(part, first=first)])
-                first = False
-        if self.request.stream_options.include_usage:
-            yield Completion(*head, [], self._usage())
+    def models(self) -> ModelList:
+        length = self.engine.ready.session_len
+        cards = [ModelCard(id=name, created=self._created, max_model_len=length) for name in self._names]
+        return ModelList(data=cards)
 
-    async def _parts(self) -> AsyncGenerator[Part]:
-        job = self._job
-        if not job.max_tokens and not job.score_prompt:  # nothing to compute
-            for part in self._answer.feed(Output(0, finish="length")):
-                yield part
-            return
-        generation = self._service.engine.generate(
-            job.prompt,
-            max_tokens=job.max_tokens,
-            sampling=job.sampling,
-            stop_ids=job.stop_ids,
-            score_prompt=job.score_prompt,
+    def card(self, name: str) -> ModelCard:
+        self._check_name(name)
+        return ModelCard(id=name, created=self._created, max_model_len=self.engine.ready.session_len)
+
+    async def accept(self, body: dict[str, Any], shape: RequestType, size: int, record: Record) -> Reply:
+        """Nothing has been sent, and the engine has not been asked, until the reply is read."""
+        request = self._read(body, shape)
+        job = await self._work(make_job, request, size)
+        if job.grammar:
+            await self._check(job.grammar, "tools" if job.tool_use else "response_format")
+        return Reply(
+            request,
+            job,
+            record,
+            model_name=self._names[0],
+            vocabulary=self.model.tokenizer.vocabulary,
+            engine=self.engine,
+            metrics=self.metrics,
         )
-        try:
-            async for output in generation:
-                for part in self._answer.feed(output):
-                    yield part
-                if self._answer.finished:
-                    return
-        finally:  # a stop string, a lost client or a cancel; nothing here may wait
-            generation.cancel()
 
-    def _usage(self) -> Usage:
-        prompt_tokens, new_tokens = len(self._job.prompt), self._answer.new_tokens
-        return Usage(prompt_tokens, new_tokens, prompt_tokens + new_tokens)
+    async def tokenize(self, body: dict[str, Any], size: int) -> Tokenized:
+        return await self._work(tokenize, self._read(body, TokenizeRequest), size)
+
+    async def detokenize(self, body: dict[str, Any], size: int) -> Detokenized:
+        return await self._work(detokenize, self._read(body, DetokenizeRequest), size)
+
+    def _read(self, body: dict[str, Any], shape: type[_Request]) -> _Request:
+        request = self._reader.read(body, shape)
+        self._check_name(request.model)
+        return request
+
+    def _check_name(self, name: str) -> None:
+        if name not in self._accepted_names:
+            raise ApiError(
+                f"There is no model {name[:200]!r}. This server has {self._names[0]!r}; "
+                "--model-name gives it other names.",
+                status=404,
+                param="model",
+                code="model_not_found",
+            )
+
+    async def _work(
+        self, task: Callable[[_Request, Model, int], _Result], request: _Request, size: int
+    ) -> _Result:
+        arguments = (request, self.model, self.engine.ready.session_len)
+        try:
+            return task(*arguments) if size <= INLINE_BYTES else await asyncio.to_thread(task, *arguments)
+        except RecursionError:  # the decoder allowed it, with less on the stack
+            raise ApiError("The body is nested too deeply.") from None
+
+    async def _check(self, grammar: Grammar, param: str) -> None:
+        """`param` takes the blame for a fault of the whole, such as its size."""
+        try:
+            await self._grammars.check(grammar)
+        except GrammarRefused as refusal:
+            if culprit := refusal.constraint:
+                param = "tools" if culprit.tool else "response_format"
+            subject = f"The parameters of {culprit.tool!r}" if culprit and culprit.tool else f"`{param}`"
+            raise ApiError(f"{subject} cannot be enforced: {refusal}", param=param) from None

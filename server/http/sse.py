@@ -9,7 +9,7 @@ import msgspec
 from aiohttp import web
 
 from .errors import as_api_error
-from .service import Reply
+from .reply import Reply
 
 PING_SECONDS = 15.0  # proxies drop a connection that stays silent, as one does while it waits its turn
 HEADERS = {
@@ -42,10 +42,13 @@ class EventStream:
                 async for chunk in chunks:
                     self._silent = False
                     await self._response.write(_event(chunk))
+            reply.record.status = 200
         except ConnectionError:
             raise
-        except Exception as error:  # too late for a status; clients raise on an event that holds `error`
-            await self._response.write(_event(as_api_error(error).body))
+        except Exception as fault:  # too late for a status; clients raise on an event that holds `error`
+            error = as_api_error(fault)
+            reply.record.failed(error)
+            await self._response.write(_event(error.body))
 
     async def _ping_while_silent(self) -> None:
         with suppress(ConnectionError):

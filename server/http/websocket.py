@@ -16,8 +16,10 @@ import msgspec
 from aiohttp import WSCloseCode, WSMsgType, web
 from msgspec import UNSET
 
+from .access import offered_protocols
 from .body import read_object
 from .errors import ApiError, as_api_error
+from .record import Record
 from .requests import ChatRequest, CompletionRequest, RequestType
 from .service import Service
 
@@ -43,18 +45,23 @@ class Connection:
     so cancelling one request would cancel the others.
     """
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, request: web.Request) -> None:
         self._service = service
+        self._request = request
         self._socket = web.WebSocketResponse(
-            heartbeat=HEARTBEAT_SECONDS, max_msg_size=service.max_body_bytes, compress=False
+            heartbeat=HEARTBEAT_SECONDS,
+            max_msg_size=service.max_body_bytes,
+            compress=False,
+            # A browser wants one of its offers back. aiohttp would log those that it refused, key and all.
+            protocols=offered_protocols(request),
         )
         self._outbox: asyncio.Queue[Outgoing] = asyncio.Queue(OUTBOX_MESSAGES)
         self._open: dict[RequestId, asyncio.Task[None]] = {}
 
-    async def serve(self, request: web.Request) -> web.StreamResponse:
-        if not self._socket.can_prepare(request):
+    async def serve(self) -> web.StreamResponse:
+        if not self._socket.can_prepare(self._request):
             raise ApiError("This route takes a WebSocket connection.")
-        await self._socket.prepare(request)
+        await self._socket.prepare(self._request)
         writer = asyncio.create_task(self._write())
         try:
             async for message in self._socket:
@@ -109,19 +116,22 @@ class Connection:
             raise ApiError("`body` must be a JSON object.", param="body")
         if len(self._open) >= MAX_OPEN_REQUESTS:
             raise ApiError(f"A WebSocket carries at most {MAX_OPEN_REQUESTS} requests at once.", status=429)
-        self._open[request_id] = asyncio.create_task(self._answer(request_id, body, SHAPES[kind], size))
+        self._open[request_id] = asyncio.create_task(self._answer(request_id, body, kind, size))
 
-    async def _answer(
-        self, request_id: RequestId, body: dict[str, Any], shape: RequestType, size: int
-    ) -> None:
-        last = Outgoing(request_id, "done")
+    async def _answer(self, request_id: RequestId, body: dict[str, Any], kind: str, size: int) -> None:
+        last, record = Outgoing(request_id, "done"), Record(f"WS {kind}")
         try:
-            reply = await self._service.accept(body, shape, size)
+            reply = await self._service.accept(body, SHAPES[kind], size, record)
             async with aclosing(reply.chunks()) as chunks:
                 async for chunk in chunks:
                     await self._outbox.put(Outgoing(request_id, "chunk", chunk))
-        except Exception as error:
-            last = Outgoing(request_id, "error", as_api_error(error).body)
+            record.status = 200
+        except Exception as fault:
+            error = as_api_error(fault)
+            record.failed(error)
+            last = Outgoing(request_id, "error", error.body)
+        finally:
+            record.write()
         await self._outbox.put(last)
         del self._open[request_id]
 

@@ -1,1 +1,1 @@
-"""Between text and token ids: templates, tokenizing, detokenizing and stop strings."""
+"""Between text and token ids: templates, tokenizing, stop strings, tool calls and grammars."""

@@ -18,10 +18,13 @@ class Detokenizer:
     character that the context began is completed. Bytes that are not UTF-8 become U+FFFD.
     """
 
-    def __init__(self, vocabulary: Vocabulary, context: Sequence[int] = ()) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, context: Sequence[int] = (), *, verbatim: bool = False
+    ) -> None:
+        """`verbatim` keeps a first space even with no context, for text that a grammar has chosen."""
         self._pieces = vocabulary.pieces
         self._special_ids = vocabulary.special_ids
-        self._strip_space = vocabulary.dummy_space
+        self._strip_space = vocabulary.dummy_space and not verbatim
         self._unfinished = b""  # the first bytes of a character
 
         printed = (token for token in reversed(context) if token not in self._special_ids)

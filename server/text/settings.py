@@ -65,8 +65,17 @@ def _read_template(folder: Path, config: _Config) -> str | None:
             raise NybbleError(f"cannot read {path}: {error}") from None
     stored = config.chat_template or _read(folder / "chat_template.json", _Config).chat_template
     if isinstance(stored, list):
-        return next((entry.template for entry in stored if entry.name == "default"), None)
+        return _one_template({entry.name: entry.template for entry in stored})
     return stored or None
+
+
+def _one_template(named: dict[str, str]) -> str | None:
+    """Where there is one named tool_use, it takes the conversations that have tools."""
+    if "default" not in named or "tool_use" not in named:
+        return named.get("default")
+    # Jinja drops a template's last newline, and the one after each of these tags.
+    tool_use, default = (named[name].removesuffix("\n") for name in ("tool_use", "default"))
+    return "{% if tools %}\n" + tool_use + "{%+ else %}\n" + default + "{%+ endif %}"
 
 
 def _read(path: Path, shape: type[_File]) -> _File:

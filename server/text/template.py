@@ -15,6 +15,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ... import NybbleError
 
+OWN_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt")  # a caller cannot set these
+
 
 class ConversationRefused(Exception):
     """The template would not or could not render these messages."""
@@ -24,6 +26,7 @@ class ChatTemplate:
     """A template comes with the checkpoint, so it runs in Jinja's sandbox."""
 
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self.source = source
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlock]
         )
@@ -36,7 +39,12 @@ class ChatTemplate:
         # OpenAI renamed the system role. A template that does not know the new name may drop the message.
         self._developer_role = "developer" if "'developer'" in source.replace('"', "'") else "system"
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
         """The prompt after which the model speaks as the assistant."""
         messages = [
             {**message, "role": self._developer_role} if message["role"] == "developer" else message
@@ -44,7 +52,7 @@ class ChatTemplate:
         ]
         try:
             return self._template.render(
-                messages=messages, tools=None, documents=None, add_generation_prompt=True
+                variables or {}, messages=messages, tools=tools, documents=None, add_generation_prompt=True
             )
         except Exception as error:  # a template's expressions can raise anything that Python's can
             raise ConversationRefused(str(error)) from error

@@ -1,15 +1,20 @@
 """`nybble serve --device cpu` from end to end, against the float64 oracle and the official client."""
 
+import asyncio
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
+import jsonschema
 import numpy as np
 import openai
+import pydantic
 import pytest
 
 from nybble.models.synthetic import write_checkpoint
 from support import oracle
+from support.replies import gather
 from support.served import served
 
 PROMPT = np.random.default_rng(0).integers(0, 320, 70).tolist()
@@ -111,6 +116,127 @@ async def test_the_official_client_and_a_websocket_get_the_plain_reply(server):
     plain = [(choice["message"]["content"], choice["finish_reason"]) for choice in choices]
     assert [await over_openai(server, **body) for body in bodies] == plain
     assert await over_websocket(server, bodies) == plain
+
+
+def test_samples_of_two_prompts_differ_and_repeat(server):
+    body = {"prompt": [PROMPT, PROMPT[:9]], "n": 3, "seed": 0, "ignore_eos": True, "return_token_ids": True}
+    first, again = (server.post("/v1/completions", **body) for _ in range(2))
+    assert [choice["index"] for choice in first["choices"]] == list(range(6))
+    assert first["choices"] == again["choices"] and len({str(c["token_ids"]) for c in first["choices"]}) == 6
+    assert (again["usage"]["prompt_tokens"], again["usage"]["completion_tokens"]) == (79, 6 * 16)
+    assert again["usage"]["prompt_tokens_details"] == {"cached_tokens": 64}
+
+
+def test_a_bias_forces_or_bans_and_a_minimum_outlasts_it(server):
+    best = complete(server, temperature=0)["token_ids"][0]
+    assert best not in complete(server, temperature=0, logit_bias={best: -100})["token_ids"]
+    assert complete(server, logit_bias={"65": 100})["text"] == "A" * 16
+    ids = complete(server, ignore_eos=False, logit_bias={"319": 100}, min_new_tokens=4)["token_ids"]
+    assert ids.index(319) == 4 == len(ids) - 1
+
+
+def test_logprobs_are_finite_whatever_the_filters_remove(server):
+    pattern = {"response_format": {"type": "regex_schema", "regex_schema": "a{9}"}, "ignore_eos": False}
+    for fields in ({"top_k": 1}, pattern):
+        logprobs = complete(server, logprobs=5, **fields)["logprobs"]
+        values = [*logprobs["token_logprobs"], *(v for top in logprobs["top_logprobs"] for v in top.values())]
+        assert all(-100 < value <= 0 for value in values)
+
+
+def test_masked_greedy_and_sampled_requests_share_a_batch(server):
+    pattern = {
+        "response_format": {"type": "regex_schema", "regex_schema": "[a-h]{9,12}é"},
+        "ignore_eos": False,
+    }
+    kinds = [{}, pattern, {"logit_bias": {"65": 4}}, {"min_tokens": 16, "ignore_eos": False}]
+    bodies = [kind | {"temperature": heat, "seed": 3} for kind in kinds for heat in (0, 1)]
+
+    def text(body):
+        return complete(server, **body)["text"]
+
+    alone = list(map(text, bodies))
+    with ThreadPoolExecutor(len(bodies)) as crowd:
+        assert list(crowd.map(text, bodies)) == alone
+    assert all(re.fullmatch("[a-h]{9,12}é", each) for each in alone[2:4])
+
+
+def test_what_benchmarks_and_harnesses_send(server):
+    guidellm = {"stop": None, "ignore_eos": True, "max_completion_tokens": 5, "stream": True}
+    guidellm["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
+    with server.open("/v1/chat/completions", {"messages": MESSAGES} | guidellm) as response:
+        chunks = [json.loads(line[6:]) for line in response if line.startswith(b"data: {")]
+    assert (gather(chunks)[0]["finish"], chunks[-1]["usage"]["completion_tokens"]) == ("length", 5)
+
+    lm_eval = {"prompt": [PROMPT, PROMPT[:5]], "echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
+    scores = [choice["logprobs"] for choice in server.post("/v1/completions", **lm_eval)["choices"]]
+    assert [len(each["token_logprobs"]) for each in scores] == [71, 6]
+    assert all(each["token_logprobs"][-1] == max(each["top_logprobs"][-1].values()) for each in scores)
+
+
+class Wind(pydantic.BaseModel):
+    force: int = pydantic.Field(ge=0, le=12)
+    gusts: list[bool] = pydantic.Field(max_length=2)
+
+
+class Forecast(pydantic.BaseModel):
+    place: str = pydantic.Field(max_length=4)
+    wind: Wind | None
+
+
+def test_the_official_client_gets_objects_and_calls_from_a_model_of_noise(server):
+    with openai.OpenAI(base_url=server.url + "/v1", api_key="none", max_retries=0) as client:
+        ask = {"model": "", "messages": MESSAGES, "seed": 0, "logit_bias": dict.fromkeys(b" \t\n", -100)}
+        reply = client.chat.completions.parse(**ask, response_format=Forecast, n=4)
+        assert all(isinstance(choice.message.parsed, Forecast) for choice in reply.choices)
+
+        tool = openai.pydantic_function_tool(Wind)
+        ask |= {"tools": [tool], "tool_choice": {"type": "function", "function": {"name": "Wind"}}}
+        with client.chat.completions.stream(**ask, parallel_tool_calls=False) as stream:
+            (choice,) = stream.get_final_completion().choices
+        (call,) = choice.message.tool_calls
+        assert isinstance(call.function.parsed_arguments, Wind) and choice.finish_reason == "tool_calls"
+
+
+def test_200_samples_fit_a_nested_schema_or_run_out(server):
+    schema = Forecast.model_json_schema() | {"additionalProperties": False}
+    schema["$defs"]["Wind"]["additionalProperties"] = False
+    format = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
+    body = {"prompt": ["X", '{"place":"a","wind":{"force":1,"gusts":[]}}' * 2], "n": 100, "seed": 0}
+    choices = server.post("/v1/completions", **body, max_tokens=60, response_format=format)["choices"]
+    finished = [choice["text"] for choice in choices if choice["finish_reason"] != "length"]
+    assert len(choices) == 200 and len(finished) > 20
+    for text in finished:
+        jsonschema.validate(json.loads(text), schema)
+
+
+@pytest.mark.parametrize("transport", ["plain", "sse", "websocket"])
+async def test_300_clients_leave_and_every_page_comes_back(server, transport):
+    def metric(name):
+        with server.open("/metrics") as response:
+            return float(re.search(rf"^vllm:{name}.*}} (.*)", response.read().decode(), re.MULTILINE)[1])
+
+    def state():
+        return [metric(name) for name in ("num_requests_running", "num_requests_waiting", "kv_cache_usage")]
+
+    body = {"prompt": PROMPT * 4, "max_tokens": 700, "ignore_eos": True, "stream": transport == "sse"}
+    async with aiohttp.ClientSession(server.url, connector=aiohttp.TCPConnector(limit=0)) as session:
+
+        async def wait_for_ever():
+            if transport == "websocket":
+                connection = await session.ws_connect("/v1/ws")
+                await connection.send_json({"id": 0, "type": "completions", "body": body})
+            else:
+                connection = await session.post("/v1/completions", json=body)
+            await asyncio.Event().wait()
+
+        clients = [asyncio.create_task(wait_for_ever()) for _ in range(300)]
+        await asyncio.to_thread(server.wait_until, lambda: state()[0] and state()[1] > 250)
+        for client in clients:
+            client.cancel()
+    await asyncio.sleep(0.1)  # for the sockets to close
+    before = metric("generation_tokens")
+    server.wait_until(lambda: state() == [0, 0, 0])
+    assert metric("generation_tokens") - before < 700
 
 
 async def test_smollm2_answers_as_transformers_does(fixtures):

@@ -2,17 +2,21 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 from pathlib import Path
 
 import aiohttp
 import pytest
+from click.testing import CliRunner
 from safetensors.numpy import load_file, save_file
 
 from nybble.models.synthetic import write_checkpoint
+from nybble.tools.cli import nybble
 from support.served import launched, served
 
 FLAGS = ("--device", "cpu", "--kv-tokens", "65536")
@@ -53,6 +57,69 @@ def test_a_missing_tensor(model):
 def test_a_truncated_file(model):
     os.truncate(model / "model.safetensors", 100_000)
     assert "model.safetensors" in failure(model)
+
+
+def test_a_broken_tokenizer_is_reported_once_and_leaves_nothing(model):
+    (model / "tokenizer.json").write_text("{")
+    assert "tokenizer.json" in failure(model)
+
+
+@pytest.mark.parametrize(
+    ("flags", "variable", "words"),
+    [
+        (["--api-keys", " ,"], None, "holds no key"),
+        ([], "", "holds no key"),
+        (["--allow-origins", "localhost:3000"], None, "neither * nor an origin"),
+        (["--ssl-keyfile", __file__], None, "needs --ssl-certfile"),
+        (["--ssl-certfile", __file__], None, "cannot read a PEM certificate"),
+    ],
+)
+def test_a_flag_that_would_not_protect_stops_the_start(flags, variable, words):
+    result = CliRunner().invoke(nybble, ["serve", "absent", *flags], env={"NYBBLE_API_KEYS": variable})
+    assert result.exit_code and words in result.output
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="makes its certificate with openssl")
+async def test_tls_keys_origins_and_aliases(model, tmp_path, monkeypatch):
+    certificate, key, locked = (str(tmp_path / name) for name in ("certificate", "key", "locked"))
+    make = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=test -addext"
+    files = ["-out", certificate, "-keyout", key]
+    subprocess.run([*make.split(), "subjectAltName=IP:127.0.0.1", *files], check=True, capture_output=True)
+    subprocess.run(
+        ["openssl", "pkey", "-in", key, "-out", locked, "-aes128", "-passout", "pass:word"], check=True
+    )
+    assert "is encrypted" in failure(model, "--ssl-certfile", certificate, "--ssl-keyfile", locked)
+
+    monkeypatch.setenv("NYBBLE_API_KEYS", "one,two")
+    flags = [
+        "--ssl-certfile",
+        certificate,
+        "--ssl-keyfile",
+        key,
+        "--model-name",
+        "alias",
+        "--allow-origins",
+        "*",
+    ]
+    with launched(model, *FLAGS, *flags) as server:
+        url = server.url.replace("http", "https")
+        server.wait_until(lambda: f"serving alias at {url} " in server.log)
+        connector = aiohttp.TCPConnector(ssl=ssl.create_default_context(cafile=certificate))
+        async with aiohttp.ClientSession(url, connector=connector, headers={"Origin": "null"}) as session:
+            assert (await session.get("/v1/models")).status == 401
+            session.headers["Authorization"] = "Bearer two"
+            listed = await (await session.get("/v1/models")).json()
+            assert [card["id"] for card in listed["data"]] == ["alias", str(model)]
+            async with session.ws_connect("/v1/ws") as connection:
+                await connection.send_json({"id": 0, "type": "completions", "body": {"prompt": "X"}})
+                assert (await connection.receive_json())["body"]["model"] == "alias"
+        assert server.health() is None  # which asks in plain HTTP
+
+
+def test_the_engine_can_be_spawned_before_the_front_has_its_libraries():
+    late = "{'aiohttp', 'jinja2', 'tokenizers', 'llguidance', 'prometheus_client'}"
+    code = f"import sys, nybble.tools.serve; assert not {late} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_the_command_line_imports_nothing_heavy_until_a_command_runs():
@@ -108,5 +175,6 @@ async def test_open_requests_get_an_error_and_nothing_is_left(model, target, num
         assert reason in message["body"]["error"]["message"]
         assert connection.close_code == aiohttp.WSCloseCode.GOING_AWAY
         assert server.exit_status() == status
-        assert len(server.log.splitlines()) == 1 + status, server.log
+        notices = [line for line in server.log.splitlines() if " id=" not in line]
+        assert len(notices) == 1 + status, server.log
         assert not Path(f"/proc/{engine}").exists()

@@ -4,6 +4,7 @@ The tokenizer is the synthetic checkpoint's: token b is the byte b, and ids 317 
 """
 
 import asyncio
+import copy
 import json
 from types import SimpleNamespace
 
@@ -11,12 +12,14 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from nybble.models.synthetic import write_checkpoint
-from nybble.server.engine.messages import Output, Ready, Token
+from nybble.models.synthetic import CHAT_TEMPLATE, SPECIAL_TOKENS, write_checkpoint
+from nybble.server.engine.messages import Output, Ready, Stats, Token
+from nybble.server.http.access import Access
 from nybble.server.http.listener import listen, url_of
+from nybble.server.http.model import Model
 from nybble.server.http.routes import Routes
 from nybble.server.http.service import Service
-from nybble.server.text.tokenizer import Tokenizer
+from nybble.server.text.grammar_check import GrammarChecker
 
 
 class ScriptedGeneration:
@@ -40,7 +43,8 @@ class ScriptedGeneration:
 
 
 class ScriptedEngine:
-    ready = Ready(session_len=20_000, vocab_size=320, summary="scripted")
+    ready = Ready(session_len=20_000, vocab_size=320, summary="scripted", pages=40)
+    stats = Stats()
 
     def __init__(self):
         self.started = asyncio.Queue()
@@ -94,8 +98,59 @@ class Client:
 
 
 @pytest.fixture(scope="session")
-def tokenizer(tmp_path_factory):
-    return Tokenizer(write_checkpoint(tmp_path_factory.mktemp("model")), vocab_size=320, stop_ids=[0])
+def model(tmp_path_factory):
+    return Model(write_checkpoint(tmp_path_factory.mktemp("model"), eos_token_id=0))
+
+
+@pytest.fixture(scope="session")
+def grammar_checker():
+    """One process for all the tests."""
+    checker = GrammarChecker()
+    yield checker
+    checker.close()
+
+
+@pytest.fixture
+def access():
+    return Access()
+
+
+@pytest.fixture
+def sent(client, engine):
+    """What the engine is asked, for a request."""
+
+    async def sent(body):
+        await client.plain(body)
+        return engine.started.get_nowait().request
+
+    return sent
+
+
+@pytest.fixture
+def own_tokenizer(client):
+    """The served one, for a test to change."""
+    model = client.routes.service.model = copy.copy(client.routes.service.model)
+    model.tokenizer = copy.copy(model.tokenizer)
+    return model.tokenizer
+
+
+@pytest.fixture
+def serve_checkpoint(client, tmp_path):
+    """Swap in a model with this template, these names for tokens 317 and 318, and this generation config."""
+
+    def swap(template=CHAT_TEMPLATE, special=(), generation=None):
+        folder = write_checkpoint(tmp_path, eos_token_id=0, num_hidden_layers=1)
+        text = (folder / "tokenizer.json").read_text("utf-8")
+        for old, new in zip(SPECIAL_TOKENS, special, strict=False):
+            text = text.replace(old, new)
+        (folder / "tokenizer.json").write_text(text, "utf-8")
+        (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+        (folder / "generation_config.json").write_text(json.dumps(generation or {}))
+        old = client.routes.service
+        client.routes.service = Service(["tiny"], Model(folder), old.engine)
+        client.routes.service._grammars = old._grammars
+
+    return swap
 
 
 @pytest.fixture
@@ -104,9 +159,10 @@ async def engine():
 
 
 @pytest.fixture
-async def client(engine, tokenizer):
-    routes = Routes()
-    routes.service = Service("tiny", tokenizer, engine)
+async def client(engine, model, access, grammar_checker):
+    routes = Routes(access)
+    routes.service = Service(["tiny", "owner/long-name"], model, engine)
+    routes.service._grammars = grammar_checker
     runner = routes.runner()
     await runner.setup()
     with listen("127.0.0.1", 0) as listener:

@@ -1,6 +1,5 @@
 """What comes back, in each of the three ways."""
 
-import copy
 import json
 import math
 
@@ -61,6 +60,9 @@ async def agreed(client, body):
         (b"aEND", "length", {"stop": ["", "END"]}, ("a", "stop", 4)),
         (b"aEN", "length", {"stop": ["END"]}, ("aEN", "length", 3)),
         ([*b"aEN", END], "stop", {"stop": ["END"]}, ("aEN", "stop", 4)),
+        ([97, 98], "stop", {"stop_token_ids": [98]}, ("a", "stop", 2)),
+        ([START, 97, END], "stop", {"skip_special_tokens": False}, ("<|im_start|>a", "stop", 3)),
+        (b"a.b.c", None, {"stop": ".", "min_tokens": 3}, ("a.b", "stop", 4)),
         ("a北京".encode(), None, {"stop": "京"}, ("a北", "stop", 7)),
     ],
 )
@@ -76,6 +78,7 @@ async def test_the_three_ways_agree(client, engine, body, together, said, finish
         "prompt_tokens": prompt,
         "completion_tokens": count,
         "total_tokens": prompt + count,
+        "prompt_tokens_details": {"cached_tokens": 0},
     }
     assert generation.cancelled.is_set()
 
@@ -118,9 +121,8 @@ async def test_echo_with_a_prompt_scored_over_two_steps(client, engine):
     }
 
 
-async def test_echo_alone_does_not_score_or_print_an_added_bos(client, engine):
-    client.routes.service.tokenizer = copy.copy(client.routes.service.tokenizer)
-    client.routes.service.tokenizer.missing_opening = lambda ids: [START]
+async def test_echo_alone_does_not_score_or_print_an_added_bos(client, engine, own_tokenizer):
+    own_tokenizer.missing_opening = lambda ids: [START]
     assert (await agreed(client, {"prompt": "X" * 40, "echo": True}))["text"] == "X" * 40 + "ok"
     request = (await engine.started.get()).request
     assert (request.prompt, request.score_prompt) == ([START, *b"X" * 40], False)
@@ -167,5 +169,5 @@ async def test_replies_pass_the_official_clients_own_types(client, engine):
     for chunk in await client.sse(chat):
         openai.types.chat.ChatCompletionChunk.model_validate(chunk, strict=True)
     openai.types.Completion.model_validate(await client.plain(COMPLETION | {"logprobs": 1}), strict=True)
-    (model,) = (await (await client.session.get("/v1/models")).json())["data"]
+    model, _ = (await (await client.session.get("/v1/models")).json())["data"]
     assert openai.types.Model.model_validate(model, strict=True).id == "tiny"

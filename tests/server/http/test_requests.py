@@ -1,6 +1,5 @@
 """What reaches the engine, and what is refused before it does."""
 
-import copy
 import io
 import logging
 import threading
@@ -8,27 +7,12 @@ import threading
 import pytest
 
 from nybble.gpu.sampling import Sampling
-from nybble.server.http.requests import UNSUPPORTED, ChatRequest, CompletionRequest
-from nybble.server.text.template import ChatTemplate
+from nybble.server.http.fields import UNSUPPORTED
+from nybble.server.http.requests import ChatRequest, CompletionRequest
 
 CHAT = {"messages": [{"role": "user", "content": "XY"}]}
 COMPLETION = {"prompt": "XY"}
 SESSION = 20_000
-
-
-@pytest.fixture
-def sent(client, engine):
-    async def sent(body):
-        await client.plain(body)
-        return engine.started.get_nowait().request
-
-    return sent
-
-
-@pytest.fixture
-def own_tokenizer(client):
-    client.routes.service.tokenizer = copy.copy(client.routes.service.tokenizer)
-    return client.routes.service.tokenizer
 
 
 def chat(content, role="user", **fields):
@@ -75,15 +59,16 @@ async def test_null_and_harmless_values_are_as_if_absent(sent, body, shape):
         "response_format": {"type": "text"},
         "logit_bias": {},
     }
-    harmless |= {"stream_options": {"include_usage": None, "continuous_usage_stats": True}, "stop": []}
+    harmless |= {"stream_options": {"include_usage": None}, "stop": [], "best_of": 1, "echo": False}
     assert await sent(nulls | body) == await sent(harmless | body) == await sent(body)
 
 
 async def test_unknown_fields_are_logged_once_as_text(sent, caplog):
-    caplog.set_level(logging.INFO)
+    caplog.set_level(logging.INFO, "nybble.server.http.fields")
     for _ in range(2):
-        await sent(CHAT | {"num_ctx": 1, "a\n\x1b[2J": 1})
-    assert [message.split()[-1] for message in caplog.messages] == ["'num_ctx'", "'a\\n\\x1b[2J'"]
+        await sent(CHAT | {"num_ctx": 1, "reasoning_effort": "low", "a\n\x1b[2J": 1})
+    names = [message.split()[-1] for message in caplog.messages]
+    assert names == ["'num_ctx'", "'reasoning_effort'", "'a\\n\\x1b[2J'"]
     await sent(CHAT | {f"field{n}": 1 for n in range(500)})
     assert len(caplog.messages) == 100
 
@@ -93,7 +78,7 @@ async def test_the_forms_of_one_prompt(sent, prompt):
     assert (await sent({"prompt": prompt})).prompt == [88, 89]
 
 
-@pytest.mark.parametrize("role", ["system", "user", "assistant"])
+@pytest.mark.parametrize("role", ["system", "developer", "user", "assistant", "tool"])
 async def test_text_parts_give_the_prompt_of_a_string(sent, role):
     parts = [{"type": "text", "text": "X"}, {"type": "text", "text": "Y"}]
     assert (await sent(chat(parts, role))).prompt == (await sent(chat("XY", role))).prompt
@@ -106,6 +91,71 @@ async def test_the_limits_on_an_answer(sent):
     assert (await sent(CHAT | {"max_tokens": 9, "max_completion_tokens": 5})).max_tokens == 5
     request = await sent(CHAT)
     assert len(request.prompt) + request.max_tokens == SESSION
+
+
+async def test_biases_and_the_ends_of_an_answer_arrive(sent):
+    request = await sent(CHAT | {"logit_bias": {"5": -100, "319": 0.5}, "min_new_tokens": 2})
+    assert (request.logit_bias, request.min_tokens, request.grammar) == ({5: -100, 319: 0.5}, 2, None)
+    assert (await sent(CHAT | {"stop_token_ids": [7]})).stop_ids == {0, 7, 319}
+    assert (await sent(CHAT | {"stop_token_ids": [7], "ignore_eos": True})).stop_ids == {7}
+    request = await sent(COMPLETION | {"min_tokens": 20})
+    assert (request.min_tokens, request.max_tokens) == (20, 20)
+
+
+async def test_a_developer_message_reaches_the_prompt(sent):
+    assert (await sent(chat("XY", "developer"))).prompt == (await sent(chat("XY", "system"))).prompt
+
+
+async def test_the_callers_variables_reach_the_template(sent, serve_checkpoint):
+    serve_checkpoint("{{ mood }}{{ 'Y' if enable_thinking is false else 'Z' }}")
+    assert (await sent(CHAT | {"chat_template_kwargs": {"mood": "X"}})).prompt == [*b"XZ"]
+    assert (await sent(CHAT | {"enable_thinking": False})).prompt == [*b"Y"]
+    assert (await sent(CHAT)).prompt == [*b"Z"]
+
+
+async def test_bos_can_be_left_out(sent, own_tokenizer):
+    own_tokenizer.missing_opening = lambda ids: [318]
+    assert (await sent(COMPLETION)).prompt == [318, 88, 89]
+    assert (await sent(COMPLETION | {"add_special_tokens": False})).prompt == [88, 89]
+
+
+async def test_the_checkpoints_defaults_fill_only_what_is_left_out(sent, serve_checkpoint):
+    stored = {"temperature": 0.7, "top_k": 20.0, "top_p": 0.8, "repetition_penalty": 1.05}
+    serve_checkpoint(generation=stored | {"max_new_tokens": 3})
+    request = await sent(CHAT | {"seed": 0, "top_p": None})
+    assert request.sampling == Sampling(**stored) and request.max_tokens > 3
+    own = {"temperature": 1, "top_k": 0, "top_p": 1, "repetition_penalty": 1, "seed": 0}
+    assert (await sent(COMPLETION | own)).sampling == Sampling()
+
+
+@pytest.mark.parametrize(
+    ("stored", "wanted", "warned"),
+    [
+        ({"top_k": -1}, {}, False),
+        ({"top_k": 0, "top_p": None}, {}, False),
+        ({"top_k": 5000}, {}, False),
+        ({"do_sample": False, "temperature": 0.6}, {"temperature": 0}, False),
+        ({"top_p": 7, "min_p": 0.1}, {"min_p": 0.1}, True),
+    ],
+)
+async def test_awkward_defaults(sent, serve_checkpoint, caplog, stored, wanted, warned):
+    serve_checkpoint(generation=stored)
+    assert (await sent(CHAT | {"seed": 0})).sampling == Sampling(**wanted)
+    assert ("generation_config.json" in caplog.text) == warned
+
+
+@pytest.mark.parametrize("name", ["tiny", "owner/long-name", "long-name", "", None])
+async def test_the_names_of_the_model(client, name):
+    assert (await client.plain(CHAT | {"model": name}))["model"] == "tiny"
+
+
+async def test_an_unknown_model_is_a_404(client, engine):
+    error = (await client.plain(CHAT | {"model": "gpt-4o", "stream": True}, 404))["error"]
+    assert (error["param"], error["code"]) == ("model", "model_not_found")
+    assert "'tiny'" in error["message"] and "--model-name" in error["message"]
+    assert engine.started.empty()
+    assert (await client.session.get("/v1/models/gpt-4o")).status == 404
+    assert (await (await client.session.get("/v1/models/owner/long-name")).json())["id"] == "owner/long-name"
 
 
 async def test_only_a_long_prompt_is_tokenized_off_the_loop(sent, own_tokenizer):
@@ -122,8 +172,9 @@ async def test_only_a_long_prompt_is_tokenized_off_the_loop(sent, own_tokenizer)
         ({}, None, "`prompt`"),
         ({"prompt": ""}, "prompt", "empty"),
         ({"prompt": []}, "prompt", "empty"),
-        ({"prompt": ["a", "b"]}, "prompt", "one prompt"),
-        ({"prompt": [1, "b"]}, "prompt", "one prompt"),
+        ({"prompt": ["a", ""]}, "prompt", "empty"),
+        ({"prompt": [1, "b"]}, "prompt", "not both"),
+        ({"prompt": ["a"] * 9, "n": 128}, "prompt", "at most 1024"),
         ({"prompt": [True]}, "prompt", "bool"),
         ({"prompt": [1, 320]}, "prompt", "id 320 is outside the model's vocabulary of 320"),
         ({"prompt": [-1, 1]}, "prompt", "id -1"),
@@ -145,16 +196,25 @@ async def test_only_a_long_prompt_is_tokenized_off_the_loop(sent, own_tokenizer)
         (CHAT | {"stop": "x" * 1025}, "stop", "<= 1024"),
         (CHAT | {"top_logprobs": 2}, "top_logprobs", "logprobs: true"),
         (CHAT | {"echo": True}, "echo", "/v1/completions"),
-        (CHAT | {"n": 2}, "n", "not supported"),
-        (CHAT | {"tools": [{"type": "function"}]}, "tools", "not supported"),
-        (CHAT | {"tool_choice": "required"}, "tool_choice", "not supported"),
-        (CHAT | {"response_format": {"type": "json_object"}}, "response_format", "not supported"),
-        (CHAT | {"logit_bias": {"1": 5}}, "logit_bias", "not supported"),
+        (CHAT | {"n": 0}, "n", ">= 1"),
+        (CHAT | {"n": 129}, "n", "<= 128"),
+        (COMPLETION | {"n": 2, "best_of": 3}, "best_of", "not supported"),
+        (COMPLETION | {"tools": [{}]}, "tools", "Use /v1/chat/completions"),
+        (CHAT | {"functions": [{}]}, "functions", "Use `tools`"),
+        (CHAT | {"guided_json": {}}, "guided_json", "Use `response_format`"),
+        (CHAT | {"logit_bias": {"320": 5}}, "logit_bias", "id 320 is outside"),
+        (CHAT | {"logit_bias": {"-1": 5}}, "logit_bias", "id -1 is outside"),
+        (CHAT | {"logit_bias": {"yes": 5}}, "logit_bias", "token ids"),
+        (CHAT | {"logit_bias": {"1": 101}}, "logit_bias", "<= 100"),
+        (CHAT | {"logit_bias": {str(n): 1 for n in range(1025)}}, "logit_bias", "<= 1024"),
+        (CHAT | {"stop_token_ids": [320]}, "stop_token_ids", "id 320 is outside"),
+        (CHAT | {"min_new_tokens": 6, "max_tokens": 5}, "min_new_tokens", "at least 6 tokens and at most 5"),
+        (CHAT | {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs", "cannot set"),
         ({"messages": []}, "messages", ">= 1"),
         (chat(None), "messages", "needs content"),
         (chat("X", "robot"), "messages", "robot"),
-        (chat("X", "tool"), "messages", "Tool calls"),
-        (chat(None, "assistant", tool_calls=[{}]), "messages", "Tool calls"),
+        (chat(None, "assistant", tool_calls=[{}]), "messages", "`function`"),
+        (chat(None, "assistant", function_call={"name": "f"}), "messages", "Use `tool_calls`"),
         (chat([{"type": "image_url", "image_url": {"url": "data:,"}}]), "messages", "image_url"),
         (chat([{"type": "text"}]), "messages", "needs `text`"),
     ],
@@ -167,10 +227,10 @@ async def test_a_bad_request_is_a_400_before_any_stream(client, engine, body, pa
     assert engine.started.empty()
 
 
-async def test_a_template_that_refuses_or_is_missing(client, own_tokenizer):
-    own_tokenizer.template = ChatTemplate("{{ raise_exception('Roles must alternate') }}", {})
+async def test_a_template_that_refuses_or_is_missing(client, serve_checkpoint):
+    serve_checkpoint("{{ raise_exception('Roles must alternate') }}")
     assert "Roles must alternate" in (await client.plain(CHAT, 400))["error"]["message"]
-    own_tokenizer.template = None
+    serve_checkpoint(None)
     assert "no chat template" in (await client.plain(CHAT, 400))["error"]["message"]
     await client.plain(COMPLETION)
 

@@ -1,0 +1,72 @@
+"""What a request's `tools`, `tool_choice` and `response_format` demand of the answer."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from ..text.grammar import Constraint, json_constraint, regex_constraint
+from ..text.tool_formats import LLAMA3, Tool, ToolFormat, ToolUse
+from .errors import ApiError
+from .messages import (
+    AllowedToolsChoice,
+    FunctionTool,
+    JsonObjectFormat,
+    JsonSchemaFormat,
+    NamedTool,
+    RegexFormat,
+    ResponseFormat,
+)
+from .requests import ChatRequest
+
+
+def answer_constraint(format: ResponseFormat | None) -> Constraint | None:
+    match format:
+        case JsonObjectFormat(schema):
+            return json_constraint(schema or {"type": "object"})
+        case JsonSchemaFormat(given):
+            return json_constraint(given.schema)
+        case RegexFormat(pattern):
+            return regex_constraint(pattern)
+    return None
+
+
+def choose_tools(request: ChatRequest, format: ToolFormat) -> tuple[list[FunctionTool], ToolUse | None]:
+    """The tools that the prompt lists, which are those that may be called, and how."""
+    choice, tools, several = request.tool_choice, request.tools, request.parallel_tool_calls
+    for name, count in Counter(tool.function.name for tool in tools).most_common(1):
+        if count > 1:
+            raise ApiError(f"There are {count} tools named {name!r}.", param="tools")
+    if isinstance(choice, NamedTool):
+        tools, mode, several = _only([choice], tools), "required", False
+    elif isinstance(choice, AllowedToolsChoice):
+        tools, mode = _only(choice.allowed_tools.tools, tools), choice.allowed_tools.mode
+    else:
+        mode = choice
+    required = mode == "required"
+    if required and not tools:
+        raise ApiError("`tool_choice` requires a call, but there are no tools.", param="tool_choice")
+    if mode == "none" or not tools:
+        return [], None
+    if format is LLAMA3 and not required and answer_constraint(request.response_format):
+        raise ApiError(
+            "This model writes a call as bare JSON, which cannot be told from a formatted answer. "
+            "Leave out `response_format`, or set `tool_choice`.",
+            param="response_format",
+        )
+    return tools, ToolUse(format, [_tool(tool, required) for tool in tools], required, several)
+
+
+def _only(wanted: list[NamedTool], tools: list[FunctionTool]) -> list[FunctionTool]:
+    names = {each.function.name for each in wanted}
+    if missing := names - {tool.function.name for tool in tools}:
+        raise ApiError(
+            f"`tool_choice` names {min(missing)[:128]!r}, which is not in `tools`.", param="tool_choice"
+        )
+    return [tool for tool in tools if tool.function.name in names]
+
+
+def _tool(tool: FunctionTool, required: bool) -> Tool:
+    function = tool.function
+    if (required or function.strict) and (function.parameters or {}).get("type", "object") != "object":
+        raise ApiError(f"The parameters of {function.name!r} must have the type 'object'.", param="tools")
+    return Tool(function.name, function.parameters, bool(function.strict))

@@ -1,0 +1,147 @@
+"""The parts of a chat request that are objects of their own: messages, tools and the response format."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from .errors import ApiError
+
+_TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
+
+
+class ContentPart(msgspec.Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+    def as_text(self) -> str:
+        if self.type not in ("text", "refusal"):
+            raise ApiError(f"Only text content is supported, not {self.type[:64]!r}.", param="messages")
+        text = self.text if self.type == "text" else self.refusal
+        if text is None:
+            raise ApiError(f"A content part of type '{self.type}' needs `{self.type}`.", param="messages")
+        return text
+
+
+class EarlierFunctionCall(msgspec.Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class EarlierToolCall(msgspec.Struct):
+    function: EarlierFunctionCall
+    id: str | None = None
+    type: Literal["function"] | None = None
+
+    def for_template(self) -> dict[str, Any]:
+        """Templates write the arguments as JSON themselves, so a string would be quoted twice."""
+        arguments: object = self.function.arguments or {}
+        if isinstance(arguments, str):
+            try:
+                arguments = msgspec.json.decode(arguments)
+            except msgspec.DecodeError:
+                arguments = None
+        if not isinstance(arguments, dict):
+            raise ApiError(
+                f"The arguments of the earlier call of {self.function.name[:128]!r} are not a JSON object.",
+                param="messages",
+            )
+        function = {"name": self.function.name, "arguments": arguments}
+        return {"id": self.id or "", "type": "function", "function": function}
+
+
+class Message(msgspec.Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[ContentPart] | None = None
+    name: str | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[EarlierToolCall] | None = None
+    tool_call_id: str | None = None
+    function_call: Any = None
+
+    def for_template(self) -> dict[str, Any]:
+        if self.function_call:
+            raise ApiError("`function_call` is not supported. Use `tool_calls`.", param="messages")
+        if self.role != "assistant" and self.tool_calls:
+            raise ApiError("Only an assistant message can have `tool_calls`.", param="messages")
+        if self.role != "assistant" and self.content is None:
+            raise ApiError(f"A {self.role} message needs content.", param="messages")
+        text = self.content
+        if isinstance(text, list):
+            text = "".join(part.as_text() for part in text)
+        message: dict[str, Any] = {"role": self.role, "content": text or self.refusal or ""}
+        if self.name:
+            message["name"] = self.name
+        if self.reasoning_content:
+            message["reasoning_content"] = self.reasoning_content
+        if self.tool_calls:
+            message["tool_calls"] = [call.for_template() for call in self.tool_calls]
+        if self.role == "tool":
+            message["tool_call_id"] = self.tool_call_id or ""
+        return message
+
+
+class Function(msgspec.Struct, omit_defaults=True):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+    def __post_init__(self) -> None:
+        if not _TOOL_NAME.fullmatch(self.name):
+            raise ValueError("A function's name is 1 to 128 letters, digits or any of _ . : / -")
+
+
+class FunctionTool(msgspec.Struct):
+    type: Literal["function"]
+    function: Function
+
+
+class FunctionName(msgspec.Struct):
+    name: str
+
+
+class NamedTool(msgspec.Struct, tag="function"):
+    function: FunctionName
+
+
+class AllowedTools(msgspec.Struct):
+    mode: Literal["auto", "required"]
+    tools: list[NamedTool]
+
+
+class AllowedToolsChoice(msgspec.Struct, tag="allowed_tools"):
+    allowed_tools: AllowedTools
+
+
+ToolChoice = Literal["none", "auto", "required"] | NamedTool | AllowedToolsChoice
+
+
+class TextFormat(msgspec.Struct, tag="text"):
+    pass
+
+
+class JsonObjectFormat(msgspec.Struct, tag="json_object"):
+    schema: dict[str, Any] | None = None  # where llama.cpp's clients put one
+
+
+class JsonSchema(msgspec.Struct):
+    """A schema is always enforced, so `strict` changes nothing."""
+
+    schema: dict[str, Any]
+
+
+class JsonSchemaFormat(msgspec.Struct, tag="json_schema"):
+    json_schema: JsonSchema
+
+
+class RegexFormat(msgspec.Struct, tag="regex_schema"):
+    regex_schema: Annotated[str, Meta(min_length=1)]
+
+
+ResponseFormat = TextFormat | JsonObjectFormat | JsonSchemaFormat | RegexFormat

@@ -1,0 +1,52 @@
+"""What the front process knows of a checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ...models.config import read_config
+from ..text.conversation import ChatFormat
+from ..text.template import ConversationRefused
+from ..text.tokenizer import Tokenizer
+from .errors import ApiError
+from .fields import read_defaults
+from .messages import FunctionTool, Message
+
+
+class Model:
+    """Never changed once loaded, so threads can share it."""
+
+    def __init__(self, folder: Path) -> None:
+        config = read_config(folder)
+        self.tokenizer = Tokenizer(folder, vocab_size=config.vocab_size, stop_ids=config.stop_ids)
+        self.defaults = read_defaults(folder)
+        template = self.tokenizer.template
+        self._chat = ChatFormat(template, self.tokenizer.vocabulary) if template else None
+
+    @property
+    def chat(self) -> ChatFormat:
+        if self._chat is None:
+            raise ApiError("This model has no chat template. Use /v1/completions.", param="messages")
+        return self._chat
+
+    def render(
+        self, messages: Sequence[Message], tools: Sequence[FunctionTool], variables: Mapping[str, Any]
+    ) -> str:
+        try:
+            return self.chat.render(
+                [message.for_template() for message in messages], msgspec.to_builtins(tools), variables
+            )
+        except ConversationRefused as error:
+            raise ApiError(
+                f"The model's chat template refused the messages: {error}", param="messages"
+            ) from None
+
+    def check_ids(self, ids: Sequence[int], param: str) -> None:
+        size = len(self.tokenizer.vocabulary.pieces)
+        for token in (min(ids), max(ids)) if ids else ():
+            if not 0 <= token < size:
+                raise ApiError(f"Token id {token} is outside the model's vocabulary of {size}.", param=param)

@@ -1,0 +1,32 @@
+"""The one line that the log has for each request. It never holds anything that a client wrote."""
+
+from __future__ import annotations
+
+import logging
+import secrets
+import time
+
+from .errors import ApiError
+
+log = logging.getLogger(__name__)
+
+CLIENT_LEFT = 499  # as nginx writes it
+
+
+class Record:
+    def __init__(self, route: str) -> None:
+        self.id = secrets.token_hex(12)
+        self.arrived = time.monotonic()
+        self.status = CLIENT_LEFT
+        self.notes: dict[str, object] = {}
+        self._route = route
+
+    def failed(self, error: ApiError) -> None:
+        """The message may quote the request, so only the field and the code are kept."""
+        self.status = error.status
+        self.notes |= {"param": error.body.error.param, "code": error.body.error.code}
+
+    def write(self) -> None:
+        notes = "".join(f" {name}={value}" for name, value in self.notes.items() if value is not None)
+        seconds = time.monotonic() - self.arrived
+        log.info("%s %d id=%s%s seconds=%.3f", self._route, self.status, self.id, notes, seconds)

@@ -1,0 +1,12 @@
+import json
+import subprocess
+import sys
+
+
+def test_both_servers_are_measured_at_each_load():
+    flags = ["--streams", "2", "--tokens", "3", "--rounds", "1", "--json"]
+    run = subprocess.run([sys.executable, "-m", "nybble", "bench", "front", *flags], capture_output=True)
+    assert (run.returncode, run.stderr) == (0, b"")
+    rows = json.loads(run.stdout)
+    assert [(row["streams"], row["tokens"]) for row in rows] == [(2, 3), (20, 3), (2, 30)]
+    assert all(row["nybble_us"] > 0 and row["bare_us"] > 0 for row in rows)
