@@ -7,7 +7,6 @@ aiohttp, Jinja and tokenizers and load the tokenizer, while the engine imports i
 from __future__ import annotations
 
 import asyncio
-import gc
 import logging
 import os
 import re
@@ -149,11 +148,11 @@ async def _run(model: str, site: _Site, listener: socket.socket, flags: EngineFl
 async def _serve(
     engine: Engine, model: Model, routes: Routes, names: list[str], url: str, stopping: asyncio.Task[object]
 ) -> None:
-    from ..server.http.service import Service
+    from ..server.http.service import Service, tune_collector
 
     service = routes.service = Service(names, model, engine)
     try:
-        gc.freeze()  # or each full collection would walk all that is loaded, and hold up the streams
+        tune_collector()
         log.info("serving %s at %s (%s)", names[0], url, engine.ready.summary)
         ended = asyncio.create_task(engine.stopped())
         await asyncio.wait([ended, stopping], return_when=asyncio.FIRST_COMPLETED)

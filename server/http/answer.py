@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
 import msgspec
@@ -12,7 +12,6 @@ from ..text.detokenizer import Detokenizer
 from ..text.message_parser import MessageParser
 from ..text.stops import StopStrings
 from ..text.vocabulary import Vocabulary
-from .errors import ApiError
 from .job import Job, Prompt
 
 # Tokens pile up behind a slow reader, and text behind a call that is not yet whole. This many tokens with
@@ -76,21 +75,23 @@ class Answer:
         self._echoed = 0
         self._calls = 0
 
-    def feed(self, output: Output) -> Iterator[Part]:
+    def feed(self, output: Output) -> Iterable[Part]:
         """The last part of all, and no other, has a `finish`. It may come before the engine's last output."""
+        if len(output.tokens) == 1 and self.new_tokens and not output.finish and not self._parser:
+            return (self._write(output.tokens, None),)  # nearly every step, and so worth a short way
+        return self._parts(output)
+
+    def _parts(self, output: Output) -> Iterator[Part]:
         self.cached_tokens = self.cached_tokens or output.cached_tokens
         if self._job.echo:
             yield from map(self._echo, _runs(self._tokens_to_echo(output)))
-        tokens, finish = output.tokens, None if output.finish == "error" else output.finish
-        while (tokens or finish) and not self.finish:
-            run, tokens = tokens[:PART_TOKENS], tokens[PART_TOKENS:]
-            part = self._write(run, None if tokens else finish)
-            if self._parser:
-                yield from self._parsed(part, self._parser)
-            else:
-                yield part
-        if output.finish == "error" and not self.finish:
-            raise ApiError(output.error or "The engine failed.", status=500)
+        finish = None if output.finish == "error" else output.finish
+        runs = _runs(output.tokens) or ([()] if finish else [])
+        for index, run in enumerate(runs, 1):
+            part = self._write(run, finish if index == len(runs) else None)
+            yield from self._parsed(part, self._parser) if self._parser else (part,)
+            if self.finish:
+                return
 
     def _tokens_to_echo(self, output: Output) -> list[Token]:
         """The engine scores prompt[1:] or nothing. The ids that it does not report go out first."""
@@ -119,7 +120,7 @@ class Answer:
             shown = job.print_special or token.id in job.marker_ids
             characters = self._detokenizer.feed(token.id, print_special=shown)
             self._characters += len(characters)
-            if self.new_tokens >= job.min_tokens:
+            if job.stops and self.new_tokens >= job.min_tokens:
                 characters = stops.feed(characters)
             text += characters
             if parser:

@@ -4,26 +4,32 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable
 from typing import Any
+
+from msgspec import UNSET
+from msgspec.json import encode
 
 from ..engine.client import Engine
 from ..engine.messages import Output
 from ..text.vocabulary import Vocabulary
 from .answer import Answer, Part, join
 from .choices import ChatChoices, TextChoices
+from .errors import ApiError
 from .job import Job
 from .metrics import Meter, Metrics
 from .record import Record
 from .requests import ChatRequest, GenerationRequest
 from .responses import Completion, PromptTokensDetails, Usage
 
-Parts = AsyncGenerator[tuple[int, Part]]  # each with the index of its choice
+Send = Callable[[bytes], Awaitable[None]]  # takes a chunk, as JSON
+Deliver = Callable[[int, Part], Awaitable[None]]  # takes the index of a choice, and its next part
+
+_BLANK = "\0"
 
 
 class Reply:
-    """Read once, by `whole` or by `chunks`. The engine works on it only while it is being read."""
+    """Read once, by `whole`, `stream` or `run`. The engine works on it only while it is being read."""
 
     def __init__(
         self,
@@ -50,43 +56,59 @@ class Reply:
 
     async def whole(self) -> Completion[Any]:
         parts: list[list[Part]] = [[] for _ in self._answers]
-        try:
-            async for index, part in self._all_parts():
-                parts[index].append(part)
-        finally:
-            self._note_outcome()
+
+        async def keep(index: int, part: Part) -> None:
+            parts[index].append(part)
+
+        await self.run(keep)
         choices = [self._choices.whole(index, join(each)) for index, each in enumerate(parts)]
         kind = self._choices.whole_object
-        return Completion(self._id, kind, self._created, self._model_name, choices, self._usage())
+        return Completion(self._id, kind, self._created, self._model_name, choices, self.usage())
 
-    async def chunks(self) -> AsyncGenerator[Completion[Any]]:
-        """Closing this generator cancels the work."""
-        head = (self._id, self._choices.chunk_object, self._created, self._model_name)
-        options = self.request.stream_options
-        first = [True] * len(self._answers)
-        try:
-            async with aclosing(self._all_parts()) as parts:
-                async for index, part in parts:
-                    chunk = Completion(*head, [self._choices.chunk(index, part, first=first[index])])
-                    first[index] = False
-                    if options.continuous_usage_stats:
-                        chunk.usage = self._usage()
-                    yield chunk
-        finally:
-            self._note_outcome()
+    async def stream(self, send: Send) -> None:
+        """Choices send at the same time, and are only ever cancelled together."""
+        job, options = self._job, self.request.stream_options
+        reusable = not (job.logprobs or self.request.return_token_ids or options.continuous_usage_stats)
+        # Most chunks differ only in their text, so each choice keeps the bytes on either side of that.
+        frames: list[list[bytes] | None] = [None] * len(self._answers)
+
+        def send_part(index: int, part: Part) -> Awaitable[None]:
+            frame = frames[index]
+            if frame and reusable and not (part.finish or part.reasoning or part.calls):
+                return send(encode(part.text).join(frame))
+            if not frame:
+                blank = self._chunk([self._choices.chunk(index, Part(_BLANK), first=False)])
+                frames[index] = blank.rsplit(encode(_BLANK), 1)
+            choice = self._choices.chunk(index, part, first=not frame)
+            return send(self._chunk([choice], with_usage=options.continuous_usage_stats))
+
+        await self.run(send_part)
         if options.include_usage:
-            yield Completion(*head, [], self._usage())
+            await send(self._chunk([], with_usage=True))
 
-    def _all_parts(self) -> Parts:
-        streams = [self._parts(index) for index in range(len(self._answers))]
-        return streams[0] if len(streams) == 1 else _interleave(streams)
+    def _chunk(self, choices: list[Any], *, with_usage: bool | None = False) -> bytes:
+        kind, usage = self._choices.chunk_object, self.usage() if with_usage else UNSET
+        return encode(Completion(self._id, kind, self._created, self._model_name, choices, usage))
 
-    async def _parts(self, index: int) -> Parts:
+    async def run(self, deliver: Deliver) -> None:
+        """The first error ends all the choices.
+
+        Even a lone choice has a task, so that waking it does not pass through every caller's frame.
+        """
+        tasks = [asyncio.create_task(self._answer(index, deliver)) for index in range(len(self._answers))]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+            self._note_outcome()
+
+    async def _answer(self, index: int, deliver: Deliver) -> None:
         job, answer = self._job, self._answers[index]
         prompt = answer.prompt
         if not prompt.max_tokens and not job.scores(prompt):  # nothing to compute
             for part in answer.feed(Output(0, finish="length")):
-                yield index, part
+                await deliver(index, part)
             return
         generation = self._engine.generate(
             prompt.ids,
@@ -103,14 +125,16 @@ class Reply:
             async for output in generation:
                 meter.saw(output)
                 for part in answer.feed(output):
-                    yield index, part
+                    await deliver(index, part)
                 if answer.finish:
                     return
+                if output.finish == "error":
+                    raise ApiError(output.error or "The engine failed.", status=500)
         finally:  # a stop string, a lost client or a cancel; nothing here may wait
             generation.cancel()
             meter.close(answer.finish, prompt.max_tokens)
 
-    def _usage(self) -> Usage:
+    def usage(self) -> Usage:
         """A prompt counts once, however many times it is answered."""
         firsts = self._answers[:: self._job.samples]
         prompt_tokens = sum(len(answer.prompt.ids) for answer in firsts)
@@ -119,36 +143,10 @@ class Reply:
         return Usage(prompt_tokens, new_tokens, prompt_tokens + new_tokens, details)
 
     def _note_outcome(self) -> None:
-        usage = self._usage()
+        usage = self.usage()
         self.record.notes |= {
             "prompt_tokens": usage.prompt_tokens,
             "cached_tokens": usage.prompt_tokens_details.cached_tokens,
             "new_tokens": usage.completion_tokens,
             "finish": ",".join(sorted({answer.finish or "none" for answer in self._answers})),
         }
-
-
-async def _interleave(streams: list[Parts]) -> Parts:
-    """Parts as they come. The first error ends them all."""
-    arrivals: asyncio.Queue[tuple[int, Part] | Exception] = asyncio.Queue(len(streams))
-
-    async def forward(stream: Parts) -> None:
-        try:
-            async with aclosing(stream):
-                async for item in stream:
-                    await arrivals.put(item)
-        except Exception as error:
-            await arrivals.put(error)
-
-    tasks = [asyncio.create_task(forward(stream)) for stream in streams]
-    try:
-        unfinished = len(streams)
-        while unfinished:
-            item = await arrivals.get()
-            if isinstance(item, Exception):
-                raise item
-            unfinished -= item[1].finish is not None
-            yield item
-    finally:
-        for task in tasks:
-            task.cancel()

@@ -119,7 +119,7 @@ class Routes:
         body, size = await _read_body(request, service)
         reply = await service.accept(body, shape, size, request[RECORD])
         if reply.request.stream:
-            return await EventStream(request).send(reply)
+            return await EventStream(request).send(reply.stream, reply.record)
         return _json(await reply.whole())
 
     async def _websocket(self, request: web.Request) -> web.StreamResponse:

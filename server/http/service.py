@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import time
 from collections.abc import Callable, Sequence
 from pathlib import PurePosixPath
@@ -13,12 +14,12 @@ from ..text.grammar import Grammar
 from ..text.grammar_check import GrammarChecker, GrammarRefused
 from .errors import ApiError
 from .fields import RequestReader
-from .job import make_job
+from .job import Job, make_job
 from .metrics import Metrics
 from .model import Model
 from .record import Record
 from .reply import Reply
-from .requests import DetokenizeRequest, Request, RequestType, TokenizeRequest
+from .requests import DetokenizeRequest, GenerationRequest, Request, RequestType, TokenizeRequest
 from .responses import Detokenized, ModelCard, ModelList, Tokenized
 from .tokens import detokenize, tokenize
 
@@ -27,6 +28,15 @@ _Result = TypeVar("_Result")
 
 # A body up to this size is tokenized in less time than it takes to hand it to a thread and get it back.
 INLINE_BYTES = 8 << 10
+
+
+def tune_collector() -> None:
+    """For a process that has finished loading, and will now hold thousands of requests' objects.
+
+    Otherwise Python would walk all of them, and every module, again and again, and hold up each stream.
+    """
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 class Service:
@@ -58,10 +68,18 @@ class Service:
 
     async def accept(self, body: dict[str, Any], shape: RequestType, size: int, record: Record) -> Reply:
         """Nothing has been sent, and the engine has not been asked, until the reply is read."""
-        request = self._read(body, shape)
-        job = await self._work(make_job, request, size)
+        return self.reply(*await self.prepare(body, shape, size), record)
+
+    async def prepare(
+        self, body: dict[str, Any], shape: RequestType, size: int
+    ) -> tuple[GenerationRequest, Job]:
+        request = self.read(body, shape)
+        job = await self.work(make_job, request, size)
         if job.grammar:
             await self._check(job.grammar, "tools" if job.tool_use else "response_format")
+        return request, job
+
+    def reply(self, request: GenerationRequest, job: Job, record: Record) -> Reply:
         return Reply(
             request,
             job,
@@ -73,12 +91,12 @@ class Service:
         )
 
     async def tokenize(self, body: dict[str, Any], size: int) -> Tokenized:
-        return await self._work(tokenize, self._read(body, TokenizeRequest), size)
+        return await self.work(tokenize, self.read(body, TokenizeRequest), size)
 
     async def detokenize(self, body: dict[str, Any], size: int) -> Detokenized:
-        return await self._work(detokenize, self._read(body, DetokenizeRequest), size)
+        return await self.work(detokenize, self.read(body, DetokenizeRequest), size)
 
-    def _read(self, body: dict[str, Any], shape: type[_Request]) -> _Request:
+    def read(self, body: dict[str, Any], shape: type[_Request]) -> _Request:
         request = self._reader.read(body, shape)
         self._check_name(request.model)
         return request
@@ -93,7 +111,7 @@ class Service:
                 code="model_not_found",
             )
 
-    async def _work(
+    async def work(
         self, task: Callable[[_Request, Model, int], _Result], request: _Request, size: int
     ) -> _Result:
         arguments = (request, self.model, self.engine.ready.session_len)

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-from contextlib import aclosing, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 import msgspec
 from aiohttp import web
 
 from .errors import as_api_error
-from .reply import Reply
+from .record import Record
+from .reply import Send
+
+Stream = Callable[[Send], Awaitable[None]]  # such as `Reply.stream`
 
 PING_SECONDS = 15.0  # proxies drop a connection that stays silent, as one does while it waits its turn
 HEADERS = {
@@ -25,30 +29,34 @@ class EventStream:
         self._response = web.StreamResponse(headers=HEADERS)
         self._silent = True
 
-    async def send(self, reply: Reply) -> web.StreamResponse:
+    async def send(self, stream: Stream, record: Record) -> web.StreamResponse:
         pings = asyncio.create_task(self._ping_while_silent())
         try:
             with suppress(ConnectionError):
                 await self._response.prepare(self._request)
-                await self._send_chunks(reply)
+                await self._send_chunks(stream, record)
                 await self._response.write(b"data: [DONE]\n\n")
         finally:
             pings.cancel()
         return self._response
 
-    async def _send_chunks(self, reply: Reply) -> None:
+    async def _send_chunks(self, stream: Stream, record: Record) -> None:
         try:
-            async with aclosing(reply.chunks()) as chunks:
-                async for chunk in chunks:
-                    self._silent = False
-                    await self._response.write(_event(chunk))
-            reply.record.status = 200
+            await stream(self._send_event)
+            record.status = 200
         except ConnectionError:
             raise
         except Exception as fault:  # too late for a status; clients raise on an event that holds `error`
             error = as_api_error(fault)
-            reply.record.failed(error)
-            await self._response.write(_event(error.body))
+            record.failed(error)
+            await self._send_event(msgspec.json.encode(error.body))
+
+    def _send_event(self, data: bytes) -> Awaitable[None]:
+        if not data.isascii():  # JSON allows these three raw, but clients that use `splitlines` break at them
+            data = data.replace(b"\xc2\x85", rb"\u0085")
+            data = data.replace(b"\xe2\x80\xa8", rb"\u2028").replace(b"\xe2\x80\xa9", rb"\u2029")
+        self._silent = False
+        return self._response.write(b"data: %b\n\n" % data)
 
     async def _ping_while_silent(self) -> None:
         with suppress(ConnectionError):
@@ -60,11 +68,3 @@ class EventStream:
                 if self._silent and transport and not transport.get_write_buffer_size():
                     await self._response.write(b": ping\n\n")
                 self._silent = True
-
-
-def _event(value: object) -> bytes:
-    data = msgspec.json.encode(value)
-    if not data.isascii():  # JSON allows these three raw, but clients that use `splitlines` break at them
-        data = data.replace(b"\xc2\x85", rb"\u0085")
-        data = data.replace(b"\xe2\x80\xa8", rb"\u2028").replace(b"\xe2\x80\xa9", rb"\u2029")
-    return b"data: %b\n\n" % data

@@ -9,12 +9,12 @@ Each request ends exactly once, and its id is then free. An error that belongs t
 from __future__ import annotations
 
 import asyncio
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from typing import Any, Literal
 
 import msgspec
 from aiohttp import WSCloseCode, WSMsgType, web
-from msgspec import UNSET
+from msgspec import UNSET, Raw
 
 from .access import offered_protocols
 from .body import read_object
@@ -122,9 +122,7 @@ class Connection:
         last, record = Outgoing(request_id, "done"), Record(f"WS {kind}")
         try:
             reply = await self._service.accept(body, SHAPES[kind], size, record)
-            async with aclosing(reply.chunks()) as chunks:
-                async for chunk in chunks:
-                    await self._outbox.put(Outgoing(request_id, "chunk", chunk))
+            await reply.stream(lambda chunk: self._outbox.put(Outgoing(request_id, "chunk", Raw(chunk))))
             record.status = 200
         except Exception as fault:
             error = as_api_error(fault)

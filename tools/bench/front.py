@@ -7,7 +7,6 @@ step only when every stream has had the last. So each token is a write of its ow
 from __future__ import annotations
 
 import asyncio
-import gc
 import logging
 import os
 import resource
@@ -32,7 +31,7 @@ from ...server.http import record
 from ...server.http.listener import BACKLOG, listen
 from ...server.http.model import Model
 from ...server.http.routes import Routes
-from ...server.http.service import Service
+from ...server.http.service import Service, tune_collector
 from ...server.http.sse import HEADERS
 from .front_peer import ROUTE, Received
 
@@ -60,7 +59,7 @@ def front(streams: int, tokens: int, rounds: int, as_json: bool) -> None:
     _allow_open_files(SCALE * streams + 100)
     with tempfile.TemporaryDirectory() as folder:
         model = Model(write_checkpoint(Path(folder)))
-    gc.freeze()  # as `nybble serve` does
+    tune_collector()  # as `nybble serve` does; the bare handler gains by it too
     loads = [(streams, tokens), (SCALE * streams, tokens), (streams, SCALE * tokens)]
     with _requests_logged_to_nowhere():
         rows = [uvloop.run(_measure(model, *load, rounds)) for load in loads]
