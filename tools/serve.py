@@ -195,16 +195,20 @@ async def _load(folder: asyncio.Task[Path]) -> Model:
 
 
 async def _start_engine(folder: asyncio.Task[Path], model: asyncio.Task[Model], flags: EngineFlags) -> Engine:
+    async def options() -> EngineOptions:
+        return EngineOptions(folder=str(await folder), **flags)
+
     async def pieces() -> Pieces:
         vocabulary = (await model).tokenizer.vocabulary
         return Pieces(vocabulary.pieces, vocabulary.special_ids, vocabulary.known_tokens)
 
-    spelled = asyncio.create_task(pieces())
+    messages = asyncio.create_task(options()), asyncio.create_task(pieces())
     try:
-        return await Engine.start(EngineOptions(folder=str(await folder), **flags), spelled)
+        return await Engine.start(*messages)
     finally:  # after a failure, whatever else goes wrong is not news
-        spelled.cancel()
-        await asyncio.gather(spelled, model, return_exceptions=True)
+        for task in messages:
+            task.cancel()
+        await asyncio.gather(*messages, model, return_exceptions=True)
 
 
 def _make_routes(site: _Site) -> Routes:

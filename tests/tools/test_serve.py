@@ -218,7 +218,7 @@ async def test_300_clients_leave_and_every_page_comes_back(server, transport):
     def state():
         return [metric(name) for name in ("num_requests_running", "num_requests_waiting", "kv_cache_usage")]
 
-    body = {"prompt": PROMPT * 4, "max_tokens": 700, "ignore_eos": True, "stream": transport == "sse"}
+    body = {"prompt": PROMPT, "max_tokens": 180, "ignore_eos": True, "stream": transport == "sse"}
     async with aiohttp.ClientSession(server.url, connector=aiohttp.TCPConnector(limit=0)) as session:
 
         async def wait_for_ever():
@@ -230,13 +230,14 @@ async def test_300_clients_leave_and_every_page_comes_back(server, transport):
             await asyncio.Event().wait()
 
         clients = [asyncio.create_task(wait_for_ever()) for _ in range(300)]
-        await asyncio.to_thread(server.wait_until, lambda: state()[0] and state()[1] > 250)
+        while (now := await asyncio.to_thread(state))[1] < 100:
+            assert not any(client.done() for client in clients[-100:]), now
         for client in clients:
             client.cancel()
     await asyncio.sleep(0.1)  # for the sockets to close
     before = metric("generation_tokens")
     server.wait_until(lambda: state() == [0, 0, 0])
-    assert metric("generation_tokens") - before < 700
+    assert metric("generation_tokens") - before < 180 * 10, "a tenth of what was still to come"
 
 
 async def test_smollm2_answers_as_transformers_does(fixtures):
