@@ -115,18 +115,16 @@ def serve(
         raise click.UsageError("--ssl-keyfile needs --ssl-certfile.")
     tls = tls_context(ssl_certfile, ssl_keyfile) if ssl_certfile else None
     site = _Site([*filter(None, model_name), model], api_keys, allow_origins, tls)
-    # Until the files are here there is nothing to put away, and a download's threads cannot be interrupted.
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: os._exit(0))
     with listen(host, port) as listener:  # first, so that a taken port fails before a long load
         uvloop.run(_run(model, site, listener, flags))
 
 
 async def _run(model: str, site: _Site, listener: socket.socket, flags: EngineFlags) -> None:
-    stop = asyncio.Event()
-    folder = asyncio.create_task(_fetch(model, flags["random_weights"], stop))
+    stop = _stop_on_signal()
+    folder = asyncio.create_task(asyncio.to_thread(_fetch, model, flags["random_weights"]))
     loading = asyncio.create_task(_load(folder))
     starting = asyncio.create_task(_start_engine(folder, loading, flags))
+    stop.add_done_callback(lambda _: starting.cancel())
     # Connections wait in the backlog during this import. After it they get 503 until the engine is ready.
     routes = await asyncio.to_thread(_make_routes, site)
     from aiohttp import web
@@ -135,18 +133,17 @@ async def _run(model: str, site: _Site, listener: socket.socket, flags: EngineFl
     await runner.setup()
     try:
         await web.SockSite(runner, listener, backlog=BACKLOG, ssl_context=site.tls).start()
-        stopping = asyncio.create_task(stop.wait())
-        stopping.add_done_callback(lambda _: starting.cancel())
         await asyncio.wait([starting])
-        if not starting.cancelled():
-            url = url_of(listener, "https" if site.tls else "http")
-            await _serve(starting.result(), await loading, routes, site.names, url, stopping)
+        if starting.cancelled():  # the engine's process is gone, and a download's threads cannot be stopped
+            os._exit(0)
+        url = url_of(listener, "https" if site.tls else "http")
+        await _serve(starting.result(), await loading, routes, site.names, url, stop)
     finally:
         await runner.cleanup()
 
 
 async def _serve(
-    engine: Engine, model: Model, routes: Routes, names: list[str], url: str, stopping: asyncio.Task[object]
+    engine: Engine, model: Model, routes: Routes, names: list[str], url: str, stop: asyncio.Task[object]
 ) -> None:
     from ..server.http.service import Service, tune_collector
 
@@ -155,8 +152,8 @@ async def _serve(
         tune_collector()
         log.info("serving %s at %s (%s)", names[0], url, engine.ready.summary)
         ended = asyncio.create_task(engine.stopped())
-        await asyncio.wait([ended, stopping], return_when=asyncio.FIRST_COMPLETED)
-        if not stopping.done():
+        await asyncio.wait([ended, stop], return_when=asyncio.FIRST_COMPLETED)
+        if not stop.done():
             raise NybbleError(ended.result())
     finally:
         routes.service = None
@@ -164,20 +161,20 @@ async def _serve(
         service.close()
 
 
-async def _fetch(model: str, random_weights: bool, stop: asyncio.Event) -> Path:
-    """Afterwards a signal sets `stop`. Later ones change nothing, so they cannot cut the cleanup short."""
-
-    def fetch() -> Path:
-        from ..models.config import read_config
-        from ..models.source import resolve_model
-
-        folder = resolve_model(model, weights=not random_weights)
-        read_config(folder)  # so that a fault in it is not found by both processes
-        return folder
-
-    folder = await asyncio.to_thread(fetch)
+def _stop_on_signal() -> asyncio.Task[object]:
+    """Done at the first signal. Later ones change nothing, so that they cannot cut the cleanup short."""
+    signalled = asyncio.Event()
     for number in STOP_SIGNALS:
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+    return asyncio.create_task(signalled.wait())
+
+
+def _fetch(model: str, random_weights: bool) -> Path:
+    from ..models.config import read_config
+    from ..models.source import resolve_model
+
+    folder = resolve_model(model, weights=not random_weights)
+    read_config(folder)  # so that a fault in it is not found by both processes
     if random_weights:
         log.info("The weights are random, so every answer will be nonsense")
     return folder

@@ -17,6 +17,7 @@ from support import oracle
 from support.replies import gather
 from support.served import served
 
+SESSION = 576
 PROMPT = np.random.default_rng(0).integers(0, 320, 70).tolist()
 MESSAGES = [{"role": "user", "content": "北京"}]
 
@@ -28,7 +29,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(model):
-    with served(model, "--device", "cpu", "--session-len", "256", "--kv-tokens", "1024") as server:
+    with served(model, "--device", "cpu", "--session-len", str(SESSION), "--kv-tokens", "1024") as server:
         yield server
 
 
@@ -61,7 +62,7 @@ async def over_websocket(server, bodies):
 def test_it_says_what_it_serves_and_where(server, model):
     with server.open("/v1/models") as response:
         (listed,) = json.load(response)["data"]
-    assert (listed["id"], listed["max_model_len"]) == (str(model), 256)
+    assert (listed["id"], listed["max_model_len"]) == (str(model), SESSION)
     server.wait_until(lambda: f"serving {model} at {server.url} (cpu" in server.log)
 
 
@@ -104,9 +105,11 @@ def test_a_seed_gives_one_answer_alone_or_in_a_crowd(server):
 
 
 def test_an_answer_may_fill_the_session_and_no_more(server):
-    assert len(complete(server, max_tokens=256 - len(PROMPT))["token_ids"]) == 256 - len(PROMPT)
-    assert complete(server, prompt=[1] * 256, max_tokens=0, echo=True, logprobs=0)["token_ids"] == []
-    with server.open("/v1/completions", {"prompt": PROMPT, "max_tokens": 257 - len(PROMPT)}) as response:
+    assert len(complete(server, max_tokens=SESSION - len(PROMPT))["token_ids"]) == SESSION - len(PROMPT)
+    assert complete(server, prompt=[1] * SESSION, max_tokens=0, echo=True, logprobs=0)["token_ids"] == []
+    with server.open(
+        "/v1/completions", {"prompt": PROMPT, "max_tokens": SESSION + 1 - len(PROMPT)}
+    ) as response:
         assert response.status == 400
 
 

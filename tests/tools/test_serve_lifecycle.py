@@ -142,6 +142,7 @@ def test_a_signal_while_the_engine_is_loading(model):
     with launched(model, *FLAGS) as server:
         server.wait_until(server.children)
         (engine,) = server.children()
+        server.wait_until(lambda: b"engine.process" in Path(f"/proc/{engine}/cmdline").read_bytes())
         os.kill(engine, signal.SIGSTOP)
         server.process.send_signal(signal.SIGTERM)
         assert (server.exit_status(), server.log) == (0, "")

@@ -72,6 +72,13 @@ async def test_requests_are_counted_and_timed(client, engine):
     assert 0 < got["request_decode_time_seconds_sum"] < got["e2e_request_latency_seconds_sum"]
 
 
+async def logged(caplog, count):
+    async with asyncio.timeout(60):
+        while len(caplog.messages) < count:
+            await asyncio.sleep(0.001)
+    return caplog.messages
+
+
 async def test_one_line_for_each_request_with_its_id_and_without_its_text(client, engine, caplog):
     caplog.set_level(logging.INFO, "nybble")
     engine.say(b"SECRET")
@@ -86,8 +93,7 @@ async def test_one_line_for_each_request_with_its_id_and_without_its_text(client
     await client.sse(SECRET)
     engine.say(b"ok")
     await client.websocket({"prompt": "SECRET"})
-    while len(caplog.messages) < 8:
-        await asyncio.sleep(0.01)
+    await logged(caplog, 8)
 
     assert id in caplog.messages[0] and streamed in caplog.messages[1]
     lines = [
@@ -113,7 +119,7 @@ async def test_a_client_that_leaves_is_logged_as_such(client, engine, caplog, st
     generation = await engine.started.get()
     asking.cancel()
     await generation.cancelled.wait()
-    (line,) = caplog.messages
+    (line,) = await logged(caplog, 1)
     assert " 499 " in line and "new_tokens=1 finish=none" in line
 
 
