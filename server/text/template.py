@@ -44,15 +44,21 @@ class ChatTemplate:
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Mapping[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
+        *,
+        add_generation_prompt: bool = True,
     ) -> str:
-        """The prompt after which the model speaks as the assistant."""
+        """The prompt after which the model speaks as the assistant, or else the messages alone."""
         messages = [
             {**message, "role": self._developer_role} if message["role"] == "developer" else message
             for message in messages
         ]
         try:
             return self._template.render(
-                variables or {}, messages=messages, tools=tools, documents=None, add_generation_prompt=True
+                variables or {},
+                messages=messages,
+                tools=tools,
+                documents=None,
+                add_generation_prompt=add_generation_prompt,
             )
         except Exception as error:  # a template's expressions can raise anything that Python's can
             raise ConversationRefused(str(error)) from error

@@ -29,7 +29,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(model):
-    with served(model, "--device", "cpu", "--session-len", str(SESSION), "--kv-tokens", "1024") as server:
+    with served(model, "--device", "cpu", "--session-len", str(SESSION), "--kv-tokens", "4096") as server:
         yield server
 
 
@@ -205,7 +205,8 @@ def test_200_samples_fit_a_nested_schema_or_run_out(server):
     schema["$defs"]["Wind"]["additionalProperties"] = False
     format = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
     body = {"prompt": ["X", '{"place":"a","wind":{"force":1,"gusts":[]}}' * 2], "n": 100, "seed": 0}
-    choices = server.post("/v1/completions", **body, max_tokens=60, response_format=format)["choices"]
+    body["logit_bias"] = dict.fromkeys(b" \t\n", -3) | {ord("n"): -2}  # less padding, and fewer nulls
+    choices = server.post("/v1/completions", **body, max_tokens=44, response_format=format)["choices"]
     finished = [choice["text"] for choice in choices if choice["finish_reason"] != "length"]
     assert len(choices) == 200 and len(finished) > 20
     for text in finished:

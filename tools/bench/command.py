@@ -10,6 +10,7 @@ COMMANDS = {
     "kernels": "bench.model_commands:kernels",
     "decode": "bench.model_commands:decode",
     "serve": "bench.serve:serve",
+    "front": "bench.front:front",
     "start": "bench.start:start",
     "host": "bench.host:host",
     "speculate": "bench.speculate:speculate",

@@ -29,6 +29,14 @@ def test_what_templates_rely_on(source, wanted):
     assert render(source) == wanted
 
 
+def test_a_finished_chat_has_no_prompt_to_speak():
+    template = ChatTemplate("{{ messages[0].content }}{% if add_generation_prompt %}>{% endif %}", {})
+    assert (template.render(HELLO), template.render(HELLO, add_generation_prompt=False)) == (
+        "hello>",
+        "hello",
+    )
+
+
 def test_the_date():
     assert re.fullmatch(r"\d\d [A-Z][a-z]{2} \d{4}", render("{{ strftime_now('%d %b %Y') }}"))
 
