@@ -2,7 +2,7 @@
 // without the host. Layouts and the work split are in sampling.cuh.
 //
 // The argmax of score / temperature plus Gumbel noise is a draw from the softmax. The noise is a hash of the
-// seed, the position and the token, so nothing else in the batch can change it. Mirrored in gpu/cpu/sampling.py.
+// seed, the position and the token, so nothing else in the batch can change it. Mirrored in gpu/cpu/noise.py.
 //
 //   summaries  f32x4  [picks][slices]   the best noisy score and its token
 #include "sampling.cuh"

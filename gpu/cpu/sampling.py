@@ -12,8 +12,8 @@ from ..batch import Batch
 from ..sampling import NO_TOKEN, NOT_FINITE, mask_words
 from ..tables import Tables
 from .matmul import Floats
+from .noise import Noise
 
-GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 MAX_DISTANCE = 32  # tokens this far below the best, after temperature, are never drawn
 
 
@@ -97,68 +97,31 @@ def _steered(
 
 
 def _draw(scores: Floats, best: int, settings: Any, position: int) -> int:
-    temperature = settings["temperature"]
-    if temperature == 0:
+    if settings["temperature"] == 0:
         return best
-    stream = _stream(int(settings["seed"]), position)
+    distances = scores[best] - scores
+    distances /= settings["temperature"]
+    noise = Noise(int(settings["seed"]), position)
     if settings["top_k"] > 0 or settings["top_p"] < 1 or settings["min_p"] > 0:
-        distances = (scores[best] - scores).astype(np.float64) / float(temperature)
         kept = np.flatnonzero(distances <= _cutoff(distances, settings))
     else:
-        kept = _rivals(scores, best, temperature, stream)
-    distances = (scores[best] - scores[kept]).astype(np.float64) / float(temperature)
-    return int(
-        kept[np.argmax(np.where(distances < MAX_DISTANCE, _gumbel(stream, kept) - distances, -np.inf))]
-    )
+        kept = noise.rivals(distances, best)
+    kept = kept[distances[kept] < MAX_DISTANCE]
+    return int(kept[np.argmax(noise.gumbel(kept) - distances[kept])])
 
 
-def _rivals(scores: Floats, best: int, temperature: float, stream: int) -> NDArray[np.intp]:
-    """The few tokens whose noise might lift them to the best one's, found with no logarithms.
-
-    Noise is at most -log(uniform), so a token needs uniform <= exp(-distance - the best one's noise).
-    """
-    bounds = scores - scores[best]
-    bounds /= temperature
-    bounds += np.float32(math.log(2.0**32 * 1.01) - _gumbel(stream, np.array([best]))[0])  # 1% for rounding
-    bits = _bits(stream, np.arange(len(scores), dtype=np.uint64))
-    return np.flatnonzero(bits.astype(np.float32) <= np.exp(bounds, out=bounds))
-
-
-def _cutoff(distances: NDArray[np.float64], settings: Any) -> float:
+def _cutoff(distances: Floats, settings: Any) -> float:
     """The greatest distance that top-k, then top-p, then min-p let through."""
     cutoff = np.inf
     if 0 < (top_k := int(settings["top_k"])) < len(distances):
         cutoff = np.partition(distances, top_k - 1)[top_k - 1]
-    if settings["top_p"] < 1:
-        ranked = np.sort(distances[distances <= cutoff])
-        mass = np.cumsum(np.exp(-ranked))
-        cutoff = ranked[np.searchsorted(mass, float(settings["top_p"]) * mass[-1])]
+        distances = distances[distances <= cutoff]
+    if (top_p := float(settings["top_p"])) < 1:
+        weights = np.exp(-distances)
+        total = float(weights.sum(dtype=np.float64))
+        # Tokens lighter than this weigh less, all together, than what top-p leaves out.
+        heavy = weights >= (1 - top_p) * total / len(weights) / 2
+        mass = np.cumsum(np.sort(weights[heavy])[::-1], dtype=np.float64)
+        rank = min(int(np.searchsorted(mass, top_p * total)), len(mass) - 1)
+        cutoff = np.partition(distances[heavy], rank)[rank]
     return float(min(cutoff, -np.log(settings["min_p"])))
-
-
-def _stream(seed: int, position: int) -> int:
-    """The noise is mirrored in cuda_src/sample_draw.cu."""
-    return int(_mix(_mix(np.array([seed], np.uint64) + GOLDEN) + np.uint64(position) + GOLDEN)[0])
-
-
-def _gumbel(stream: int, tokens: NDArray[np.intp]) -> NDArray[np.float64]:
-    uniform = np.minimum((_bits(stream, tokens.astype(np.uint64)) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-    noise: NDArray[np.float64] = -np.log(-np.log1p(-uniform))
-    return noise
-
-
-def _bits(stream: int, tokens: NDArray[np.uint64]) -> NDArray[np.uint32]:
-    """The high half of splitmix64(stream + token * GOLDEN). It overwrites `tokens`."""
-    tokens *= GOLDEN
-    tokens += np.uint64((stream + int(GOLDEN)) % 2**64)
-    return _mix(tokens).view(np.uint32)[1::2]
-
-
-def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """splitmix64 after its addition of GOLDEN, in place."""
-    shifted = np.empty_like(x)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        x ^= np.right_shift(x, shift, out=shifted)
-        x *= np.uint64(factor)
-    x ^= np.right_shift(x, 31, out=shifted)
-    return x

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 import click
 import msgspec
 
+from ...gpu.cpu.device import CpuDevice
 from ...gpu.sampling import Sampling
 from ...models.config import read_config
 from ...models.source import resolve_model
@@ -48,7 +50,7 @@ class SpeculateRow(msgspec.Struct):
     drafted: int
     accepted: int
     same_text: bool
-    speedup: float  # from the first token to the last, in wall time
+    speedup: float  # from the first token to the last, in CPU time on the CPU
     text: str
 
     def cells(self) -> dict[str, str]:
@@ -62,7 +64,7 @@ class SpeculateRow(msgspec.Struct):
         }
 
 
-def _answer(loop: StepLoop, request: Generate) -> tuple[list[int], int, float]:
+def _answer(loop: StepLoop, request: Generate, clock: Callable[[], float]) -> tuple[list[int], int, float]:
     """The tokens, the steps that gave them, and the seconds."""
     loop.add(request)
     tokens, times = list[int](), []
@@ -71,18 +73,19 @@ def _answer(loop: StepLoop, request: Generate) -> tuple[list[int], int, float]:
             if output.error:
                 raise click.ClickException(output.error)
             tokens += (token.id for token in output.tokens)
-            times.append(time.perf_counter())
-    return tokens, len(times), time.perf_counter() - times[0]
+            times.append(clock())
+    return tokens, len(times), clock() - times[0]
 
 
 def compare(options: EngineOptions, tokenizer: Tokenizer, max_tokens: int) -> list[SpeculateRow]:
     runner, rows = start_runner(options)[0], []
+    clock = time.thread_time if isinstance(runner.decoder.device, CpuDevice) else time.perf_counter
     for task, text in TASKS.items():
         if tokenizer.template:
             text = tokenizer.template.render([{"role": "user", "content": text}])
         request = Generate(0, tokenizer.encode(text), max_tokens, Sampling(temperature=0), tokenizer.stop_ids)
-        plain, _, plain_seconds = _answer(StepLoop(runner, replace(runner.limits, drafts=0)), request)
-        tokens, steps, seconds = _answer(loop := StepLoop(runner), request)
+        plain, _, plain_seconds = _answer(StepLoop(runner, replace(runner.limits, drafts=0)), request, clock)
+        tokens, steps, seconds = _answer(loop := StepLoop(runner), request, clock)
         answer = b"".join(tokenizer.vocabulary.pieces[id] for id in tokens).decode(errors="replace")
         drafts = (loop.stats.drafted, loop.stats.accepted)
         rows.append(

@@ -12,7 +12,7 @@ from nybble import NybbleError
 from nybble.gpu.sampling import Sampling
 from nybble.models.synthetic import write_checkpoint
 from nybble.server.engine.client import Engine
-from nybble.server.engine.messages import EngineOptions
+from nybble.server.engine.messages import EngineOptions, Pieces
 from support import oracle
 
 GREEDY = Sampling(temperature=0)
@@ -104,6 +104,47 @@ async def test_outputs_that_pile_up_come_as_one_and_match_the_oracle(engine, opt
     assert [output.finish for output in streamed] == [None] * (len(streamed) - 1) + ["length"]
     assert (merged.finish, merged.cached_tokens, streamed[-1].cached_tokens) == ("length", 0, 64)
     assert (engine.ready.session_len, engine.ready.vocab_size) == (SESSION_LEN, 320)
+
+
+async def later(value):
+    await asyncio.sleep(0.01)
+    if isinstance(value, Exception):
+        raise value
+    return value
+
+
+async def test_grammars_biases_and_statistics_cross_the_socket(options):
+    pieces = Pieces([bytes([byte]) for byte in range(256)] + [b""] * 64, frozenset(), known_tokens=256)
+    engine = await Engine.start(later(options), later(pieces))
+    try:
+        asked = [
+            {"logit_bias": {7: 50, 9: 99, 300: 200}, "min_tokens": 2, "stop_ids": [9]},
+            {"grammar": 'start: "né" /[0-9]{2}/'},
+            {"grammar": "start: nowhere"},
+        ]
+        answers = [engine.generate([1] * 65, max_tokens=9, **fields) for fields in asked]
+        biased, guided, failed = [await read(answer) for answer in answers]
+        assert [token.id for output in biased for token in output.tokens] == [7, 7, 9]
+        text = bytes(token.id for output in guided for token in output.tokens).decode()
+        assert (text[:2], text[2:].isdigit(), len(text), guided[-1].finish) == ("né", True, 4, "stop")
+        assert failed[-1].finish == "error"
+        assert guided[0].queue_seconds > biased[0].queue_seconds > 0
+        assert (engine.stats.cache_queries, engine.stats.cache_hits, engine.ready.pages) == (130, 64, 512)
+
+        running = endless(engine)
+        await anext(running)
+        assert engine.stats.running == 1
+        running.cancel()
+        async with asyncio.timeout(60):
+            while engine.stats.running or engine.stats.kv_usage:
+                await asyncio.sleep(0.01)
+    finally:
+        await engine.close()
+
+
+async def test_a_tokenizer_that_fails_ends_the_start(options):
+    with pytest.raises(KeyError, match="lost"):
+        await Engine.start(options, later(KeyError("lost")))
 
 
 async def test_cancelling_ends_the_iteration_and_frees_the_slot(engine):
