@@ -105,6 +105,11 @@ def read_config(folder: Path) -> ModelConfig:
     if rope.kind == "yarn":  # Qwen's instructions add the scaling and leave the length as it was
         context = max(context, int(rope.original_context * rope.factor))
     quantization = read_quantization(folder, config)
+    routed = "router" in family.names.in_layer
+    if routed and quantization and quantization.act_order:
+        raise NybbleError(
+            f"{config.place}the weights are {quantization}, and experts are served only without act-order"
+        )
     switched_on = (roles for switch, roles in family.bias_switches.items() if config.flag(switch, False))
     return ModelConfig(
         family=name,
@@ -125,7 +130,7 @@ def read_config(folder: Path) -> ModelConfig:
         rope=rope,
         windows=_read_windows(config, family, layers, None if rope.kind == "dynamic" else context),
         qk_norm="q_norm" in family.names.in_layer,
-        experts=_read_experts(config, layers) if "router" in family.names.in_layer else None,
+        experts=_read_experts(config, layers) if routed else None,
         stop_ids=_read_stop_ids(folder, config, vocab_size),
     )
 

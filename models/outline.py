@@ -38,6 +38,7 @@ class Outline:
         config = self.config
         name, cut = FAMILIES[config.family].names.head, (shard or whole(config)).cut("table")
         stored = self.stored.get(name) or Stored(16, config.hidden, biased=False)
+        stored = Stored(16, config.hidden, stored.biased) if stored.ordered else stored
         return None if self.tied else _blank_matrix(name, stored, cut)
 
     def final_norm(self) -> NDArray[np.float32]:

@@ -9,6 +9,7 @@ from typing import Any, Protocol, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import NybbleError
 from ..gpu.weights import Cut, DenseWeight, Weight
 from .config import ModelConfig
 from .families import ATTENTION, FAMILIES, MLP
@@ -92,6 +93,8 @@ def _cut(shard: Shard, place: Place) -> Cut:
         return shard.cut(place.role)
     width, ends = config.experts.dense_width, (shard.channels.start, shard.channels.stop)
     channels = range(*(end * width // config.intermediate // 8 * 8 for end in ends))
+    if not channels:
+        raise NybbleError(f"{place.module} has only {width} channels to share out: use a smaller --tp")
     hidden = range(config.hidden)
     return Cut(hidden, channels) if place.role == "down" else Cut(channels, hidden)
 

@@ -24,8 +24,10 @@ SMALL_FILES = [
 ]
 
 
-def resolve_model(name: str, *, weights: bool = True, tokenizer: bool = True) -> Path:
-    """The folder itself, or a hub model's folder in the hub's cache, downloading what it lacks."""
+def resolve_model(
+    name: str, *, weights: bool = True, tokenizer: bool = True, cache: str | None = None
+) -> Path:
+    """The folder itself, or a hub model's folder in `cache` or the hub's own, downloading what it lacks."""
     try:
         path = Path(name).expanduser()
         if name and path.is_dir():
@@ -46,37 +48,41 @@ def resolve_model(name: str, *, weights: bool = True, tokenizer: bool = True) ->
             f"there is no folder {path.name!r} in {path.parent.resolve()}; "
             f"if {name} is a hub id, run from a place that has no folder {path.parent.name!r}"
         )
-    folder = _download(name, SMALL_FILES if weights or tokenizer else CONFIG_FILES, revision)
+    folder = _download(name, SMALL_FILES if weights or tokenizer else CONFIG_FILES, revision, cache)
     read_config(folder)  # refuse a model before fetching its weights, not after
     if weights:
-        _download_weights(name, folder)
+        _download_weights(name, folder, cache)
     return folder
 
 
-def _download_weights(name: str, folder: Path) -> None:
+def _download_weights(name: str, folder: Path, cache: str | None) -> None:
     """Repositories often hold the same weights several times, in other formats and subfolders."""
     commit = folder.name
     for single, index, pattern in LAYOUTS:
-        _download(name, [single, index], commit)
+        _download(name, [single, index], commit, cache)
         if (folder / single).exists():
             return
         if (folder / index).exists():
-            _download(name, sorted(set(read_index(folder / index).values())), commit)
+            _download(name, sorted(set(read_index(folder / index).values())), commit, cache)
             return
-        _download(name, [pattern], commit, skip=["*/*", *(f"{stray}*" for stray in STRAYS)])
+        _download(name, [pattern], commit, cache, skip=["*/*", *(f"{stray}*" for stray in STRAYS)])
         if any(folder.glob(pattern)):
             return
     raise NybbleError(f"{name} has no safetensors or pytorch_model*.bin files: GGUF and others are not read")
 
 
 def _download(
-    name: str, patterns: list[str], commit: str | None = None, skip: list[str] | None = None
+    name: str, patterns: list[str], commit: str | None, cache: str | None, skip: list[str] | None = None
 ) -> Path:
     """The hub's client shows the progress, and answers from its cache when the hub is out of reach."""
     from huggingface_hub import errors, snapshot_download  # slow to import, and a folder does not need it
 
     try:
-        return Path(snapshot_download(name, revision=commit, allow_patterns=patterns, ignore_patterns=skip))
+        return Path(
+            snapshot_download(
+                name, revision=commit, allow_patterns=patterns, ignore_patterns=skip, cache_dir=cache
+            )
+        )
     except errors.GatedRepoError:
         reason = "it is gated: accept its terms on the hub, then set HF_TOKEN or run `hf auth login`"
     except errors.RevisionNotFoundError:

@@ -64,8 +64,11 @@ class _Checkpoint:
         return table.cut((shard or whole(self._config)).cut("table"))
 
     def head(self, shard: Shard | None = None) -> Weight | None:
-        cut = (shard or whole(self._config)).cut("table")
-        return None if self._tied else self._linears[self._names.head].read(cut)
+        if self._tied:
+            return None
+        linear = self._linears[self._names.head]
+        head = linear.read((shard or whole(self._config)).cut("table"))
+        return as_dense(head) if linear.module.stored.ordered else head  # only layers reorder their inputs
 
     def final_norm(self) -> NDArray[np.float32]:
         return finite(self._norms[self._names.final_norm])
@@ -92,7 +95,7 @@ class _Checkpoint:
     def _require_one_order(self, *names: str) -> None:
         """Matrices that read the same input run as one. Quantizers sort that input once for all of them."""
         one, other = (self._linears[name].module.sorted_inputs() for name in names)
-        if one is not None and other is not None and not np.array_equal(one, other):
+        if (one is None) != (other is None) or np.any(one != other):
             raise NybbleError(
                 f"{self._stock.folder}: {' and '.join(names)} read one input, but differ in act-order"
             )

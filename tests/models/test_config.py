@@ -201,6 +201,7 @@ def test_a_claimed_format_is_held_to_the_files(read, format, right, wrong, found
         ({"quantization_config": AWQ | {"zero_point": False}}, "zero_point is false"),
         (MIXTRAL | {"num_experts_per_tok": 9}, "num_experts_per_tok is 9, expected at most 8"),
         (MIXTRAL | {"norm_topk_prob": False}, "norm_topk_prob is false, expected true"),
+        (MIXTRAL | gptq(desc_act=True), "experts are served only without act-order"),
         (MIXTRAL | {"mlp_only_layers": "all"}, 'mlp_only_layers is "all"'),
         ({"model_type": "chatglm"}, "multi_query_attention is missing, expected true"),
         (CHATGLM | {"rmsnorm": False}, "rmsnorm is false, expected true"),

@@ -21,6 +21,7 @@ from support import oracle
 
 SIZES = {"num_hidden_layers": 1, "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64}
 LAYER = "model.layers.0"
+GPTQ_ENDS = ("qweight", "qzeros", "scales", "g_idx")
 ROLES = ("q", "k", "v", "o", "gate", "up", "down")
 
 
@@ -34,7 +35,9 @@ def write(folder, format, **options):
 
 
 def edit(folder, changes):
-    save_file(load_file(folder / "model.safetensors") | changes, folder / "model.safetensors")
+    """Add, replace or, given None, remove tensors."""
+    tensors = load_file(folder / "model.safetensors") | changes
+    save_file({name: t for name, t in tensors.items() if t is not None}, folder / "model.safetensors")
     return folder
 
 
@@ -139,6 +142,21 @@ def test_a_group_index_that_cannot_be_followed_is_refused(tmp_path, format, modu
     _, weights = load(edit(write(tmp_path, format), {f"{LAYER}.{module}.g_idx": index.astype(np.int32)}))
     with pytest.raises(NybbleError, match=f"{module}.* {message}"):
         weights.layer(0)
+
+
+def test_an_act_order_is_not_shared_with_a_matrix_of_floats(tmp_path):
+    q = f"{LAYER}.self_attn.q_proj"
+    changes = {f"{q}.{end}": None for end in GPTQ_ENDS} | {f"{q}.weight": np.ones((512, 128), np.float16)}
+    with pytest.raises(NybbleError, match="differ in act-order"):
+        load(edit(write(tmp_path, "gptq-act-order"), changes))[1].layer(0)
+
+
+def test_a_head_with_an_act_order_is_expanded(tmp_path):
+    tensors = load_file(write(tmp_path, "gptq-act-order", vocab_size=512) / "model.safetensors")
+    head = {f"lm_head.{end}": tensors[f"{LAYER}.self_attn.q_proj.{end}"] for end in GPTQ_ENDS}
+    _, weights = load(edit(tmp_path, head | {"lm_head.weight": None}))
+    assert np.array_equal(weights.head().values, oracle.matrix(head, "lm_head", FORMATS["gptq"]))
+    assert form(weights.outline().head()) == form(weights.head())
 
 
 @pytest.mark.parametrize("format", ["gptq", "w4a16", "w8a8", "smooth-quant"])

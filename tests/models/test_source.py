@@ -114,9 +114,14 @@ def test_older_files_are_fetched_where_there_are_no_others(hub, indexed):
     assert hub.sent == needed
 
 
-def test_a_hub_id_may_name_a_revision(hub):
+def test_a_hub_id_may_name_a_revision_and_a_cache(hub, tmp_path):
     write_checkpoint(hub.folder)
-    assert resolve_model(f"{NAME}@v1.0").name == COMMIT
+    folder = resolve_model(f"{NAME}@v1.0", cache=str(tmp_path / "other"))
+    assert (
+        folder.name == COMMIT
+        and (folder / "model.safetensors").exists()
+        and not (tmp_path / "cache/models--someone--tiny").exists()
+    )
     with pytest.raises(NybbleError, match="no branch, tag or commit 'v2'"):
         resolve_model(f"{NAME}@v2")
 
