@@ -28,7 +28,7 @@ from .decode_rows import DecodeRow
 from .peer_process import Peers
 from .report import Report, warning_for
 from .step_parts import bare_products, record_step
-from .timing import host_seconds, seconds_each
+from .timing import host_seconds, seconds_each, thread_seconds
 
 WARM_UP_STEPS = 3
 # The first requests decode while the last are admitted. Each of those computes at most a page, and they have
@@ -89,9 +89,9 @@ def _measure(
     prefill_seconds = _prefill(loop, requests)
     made = _start_decoding(loop, requests, runner.limits.session_len - context)
     if driver:
-        seconds, bare_seconds = host_seconds(lambda: [_step(loop) for _ in range(steps)]) / steps, None
+        seconds, bare_share = host_seconds(lambda: [_step(loop) for _ in range(steps)]) / steps, None
     else:
-        seconds, bare_seconds = _beside_bare_products(runner, loop, steps)
+        seconds, bare_share = _beside_bare_products(runner, loop, steps)
         made += batch  # in the step that was recorded
     kernel_ms = _kernel_ms(driver, runner, loop) if breakdown else {}
     for request in requests:
@@ -112,7 +112,7 @@ def _measure(
         floor_ms=floor * 1e3,
         floor_share=floor / seconds,
         prefill_tokens_per_s=batch * context / prefill_seconds,
-        bare_products_share=bare_seconds and bare_seconds / seconds,
+        bare_products_share=bare_share,
         kernel_ms=kernel_ms,
     )
 
@@ -130,13 +130,17 @@ def _start_decoding(loop: StepLoop, requests: Sequence[Generate], max_tokens: in
 
 
 def _beside_bare_products(runner: Runner, loop: StepLoop, steps: int) -> tuple[float, float]:
-    """Median seconds of a step on the CPU, and of its products. They take turns, so noise meets both."""
+    """The seconds of a step on the CPU, and its speed as a share of its products'. Both are medians.
+
+    The two take turns, and the share goes by this thread's CPU time, so that a busy machine matters little.
+    """
     step = partial(_step, loop)
     bare = bare_products(record_step(runner.decoder.device, step))
-    stepping, multiplying = zip(
-        *((host_seconds(step), host_seconds(bare)) for _ in range(steps)), strict=True
-    )
-    return median(stepping), median(multiplying)
+    times, shares = list[float](), list[float]()
+    for _ in range(steps):
+        stepping = thread_seconds(lambda: times.append(host_seconds(step)))
+        shares.append(thread_seconds(bare) / stepping)
+    return median(times), median(shares)
 
 
 def _kernel_ms(driver: Driver | None, runner: Runner, loop: StepLoop) -> dict[str, float]:

@@ -34,14 +34,14 @@ def test_the_timed_steps_are_whole_batches_of_single_tokens(bench, monkeypatch):
         products.append((*x.shape, weights.shape[1]))
 
     monkeypatch.setattr(Runner, "submit", lambda self, spans: steps.append(spans) or submit(self, spans))
-    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=clock))
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=clock, thread_time=clock))
     monkeypatch.setattr(
         step_parts, "np", SimpleNamespace(**vars(np) | {"random": np.random, "matmul": matmul})
     )
     report = json.loads(bench("--device cpu --batch 1,20 --context 128 --steps 5 --json").stdout)
     assert report["device"] == "cpu" and report["warning"] is None
 
-    timed = [span for step in steps[readings[-20] : readings[-1]] for span in step]
+    timed = [span for step in steps[readings[-30] : readings[-1]] for span in step]
     assert [span.stop - span.start for span in timed] == [1] * 100
     one, twenty = report["rows"]
     assert (one["step_ms"], one["tokens_per_s"], twenty["tokens_per_s"]) == pytest.approx((10, 100, 2000))
