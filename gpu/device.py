@@ -14,15 +14,18 @@ from numpy.typing import DTypeLike, NDArray
 from .batch import A, AttentionWork, Batch, BatchWriter
 from .driver import Graph
 from .kv_cache import KvFormat, LayerCache
+from .routes import BUNDLE, VISIT, Routes, bundle_room
 from .spans import Span
 from .tables import SETTINGS, Tables
 from .weights import Weight
 
 # A device's own array type. It has `shape`, `dtype`, `len`, `view`, and indexing along the first axis.
 Array = Any
-# A device's own form of a weight matrix. It has `outputs`, `inputs`, `bias` (an Array or None), and a `shape`
-# that is equal between matrices which run the same code.
+# A device's own form of a weight matrix. It has `outputs`, `inputs`, `bias` (an Array or None),
+# `rounds_input` (for W8A8), and a `shape` that is equal between matrices which run the same code.
+# A stack holds one matrix of each of a layer's experts. Where a plain matrix is expected, it is the first.
 Matrix = Any
+ReadExpert = Callable[[int], tuple[Weight, Weight, Weight]]  # gate, up and down
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +40,9 @@ class Capacity:
     kv_heads: int
     head_size: int  # as attention stores it
     vocab_size: int
+    experts: int = 0  # in a layer
+    chosen: int = 1  # of them, for each token
+    rounded_inputs: int = 0  # the most for one token, of any W8A8 matmul: an expert's count `chosen` times
 
 
 class Epilogue(Enum):
@@ -118,6 +124,9 @@ class Device(Protocol):
     def load_matrix(self, parts: Sequence[Weight], *, gated: bool = False, on_host: bool = False) -> Matrix:
         """One matrix with the outputs of all the parts. A gated one has two parts: gate and up."""
 
+    def load_experts(self, count: int, read: ReadExpert) -> tuple[Matrix, Matrix]:
+        """A gated stack, and one of the downs. All experts have the first one's format, and no bias."""
+
     def gather(
         self,
         batch: Batch[Array],
@@ -139,6 +148,20 @@ class Device(Protocol):
 
     def matmul(self, x: Array | Normed[Array], matrix: Matrix, out: Array, epilogue: Epilogue) -> None:
         """x @ matrix.T, into `out` as the epilogue says."""
+
+    def route(self, logits: Array, counts: Array | None, routes: Routes[Array], *, normalise: bool) -> None:
+        """Send each row to its likeliest experts, but for the padding past a batch's `counts`.
+
+        Shares are the softmax of the logits: of all, or with `normalise` of the chosen ones.
+        """
+
+    def matmul_experts(
+        self, x: Array | Normed[Array], stack: Matrix, routes: Routes[Array], out: Array, epilogue: Epilogue
+    ) -> None:
+        """Each place by its expert's matrix. An array has a row for each, and a `Normed` their sources."""
+
+    def combine(self, outputs: Array, routes: Routes[Array], out: Array, epilogue: Epilogue) -> None:
+        """Each row's sum of share * output over its visits, as a RESIDUAL or a PARTIAL."""
 
     def add_norm(
         self, partial: Array, bias: Array | None, residual: Array, norm: Norm[Array], out: Array
@@ -185,6 +208,13 @@ def upload(device: Device, values: NDArray[Any]) -> Array:
     array = device.empty(values.shape, values.dtype)
     device.write(array, values)
     return array
+
+
+def empty_routes(device: Device, experts: int, rows: int, chosen: int) -> Routes[Array]:
+    """Take the `first` rows for a step."""
+    places = rows * chosen
+    visits, sources = device.empty((rows, chosen), VISIT), device.empty((places,), np.int32)
+    return Routes(experts, visits, sources, device.empty((bundle_room(experts, places),), BUNDLE))
 
 
 def upload_tables(

@@ -16,7 +16,7 @@ from .cpu.matmul import FloatMatrix
 from .cuda.arena import Arena
 from .cuda.device import KernelDevice
 from .cuda.records import PackedMatrix
-from .device import Array, Capacity
+from .device import Array, Capacity, ReadExpert
 from .driver import Card, Driver
 from .weights import Weight, blank, joined_bias
 
@@ -44,6 +44,9 @@ class DryKernelDevice(KernelDevice):
     ) -> PackedMatrix:
         return self.repacker.allocate(parts, on_host)
 
+    def load_experts(self, count: int, read: ReadExpert) -> tuple[PackedMatrix, PackedMatrix]:
+        return self.repacker.allocate_stacks(count, *read(0))
+
 
 class DryCpuDevice(CpuDevice):
     host_bytes = 0
@@ -61,6 +64,12 @@ class DryCpuDevice(CpuDevice):
     ) -> FloatMatrix:
         shape = (sum(part.outputs for part in parts), parts[0].inputs)
         return FloatMatrix(self.empty(shape, np.float32), joined_bias(parts))
+
+    def load_experts(self, count: int, read: ReadExpert) -> tuple[FloatMatrix, FloatMatrix]:
+        gate, up, down = read(0)
+        stacks = self.load_matrix([gate, up]), self.load_matrix([down])
+        self.used_bytes += (count - 1) * sum(stack.values.nbytes for stack in stacks)
+        return stacks
 
 
 class _NoDriver:

@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 
 from .. import NybbleError
 from ..gpu.batch import Batch
-from ..gpu.device import Array, Device, Epilogue, Matrix, Norm, Normed, upload
+from ..gpu.device import Array, Capacity, Device, Epilogue, Matrix, Norm, Normed, upload
 from ..gpu.kv_cache import LayerCache
 from ..gpu.tables import Tables
 from ..gpu.weights import Int4Weight, Weight
-from .config import ModelConfig
+from .config import Experts, ModelConfig
+from .experts import Mixture, load_experts
 from .roles import LayerWeights
 
 # Up to this many rows a matmul can norm its own input, which makes a layer five launches.
@@ -22,6 +23,7 @@ FUSED_NORM_ROWS = 8
 
 Input = Array | Normed[Array]
 # For calibration. It sees what goes into "qkv", "o", "gate_up" and "down", and into attention, "heads".
+# It does not see into a routed MLP.
 Observer = Callable[[str, Input], None]
 
 
@@ -37,6 +39,7 @@ class Layer:
     mlp_norm: Norm[Array]
     gate_up: Matrix
     down: Matrix
+    router: Matrix | None  # with one, gate_up and down are stacks of experts
     head_norm: Norm[Array] | None  # with a gain for queries and one for keys
     orders: Mapping[str, Array]  # for each matrix that does not take its input as it comes
 
@@ -46,20 +49,26 @@ def load_norm(device: Device, config: ModelConfig, gain: NDArray[np.float32]) ->
 
 
 def load_layer(device: Device, config: ModelConfig, weights: LayerWeights) -> Layer:
-    if any(config.windows) or config.experts or config.head_size > 128:
-        raise NybbleError("sliding windows, experts and heads of 256 are not supported")
+    if any(config.windows) or config.head_size > 128:
+        raise NybbleError("sliding windows and heads of 256 are not supported")
+    parts = matrices(weights)
+    if weights.experts:
+        gate_up, down = load_experts(device, weights.experts)
+    else:
+        gate_up, down = device.load_matrix(parts["gate_up"], gated=True), device.load_matrix(parts["down"])
     head_norm = None
     if weights.q_norm is not None and weights.k_norm is not None:
         head_norm = load_norm(device, config, np.stack([weights.q_norm, weights.k_norm]))
     return Layer(
         attention_norm=load_norm(device, config, weights.attention_norm),
+        qkv=device.load_matrix(parts["qkv"]),
+        o=device.load_matrix(parts["o"]),
         mlp_norm=load_norm(device, config, weights.mlp_norm),
+        gate_up=gate_up,
+        down=down,
+        router=device.load_matrix([weights.router]) if weights.router else None,
         head_norm=head_norm,
         orders={name: upload(device, order) for name, order in _orders(config, weights).items()},
-        **{
-            name: device.load_matrix(parts, gated=name == "gate_up")
-            for name, parts in matrices(weights).items()
-        },
     )
 
 
@@ -104,7 +113,9 @@ class Activations:
         self._device, self._add_up = device, add_up
         heads, stored = config.heads + 2 * config.kv_heads, config.stored_head_size
         padded = config.head_size < stored
-        gated = max([config.intermediate, *(layer.down.inputs for layer in layers)])
+        experts = config.experts
+        widths = [layer.down.inputs for layer in layers if not layer.router]
+        gated = max(widths, default=experts.dense_width if experts else config.intermediate)
         orders = (len(order) for layer in layers for order in layer.orders.values())
         reordered = max([config.heads * config.head_size * padded, *orders])
         self.residual = device.empty((rows, config.hidden), np.float32)
@@ -115,6 +126,7 @@ class Activations:
         self._attended = device.empty((rows, config.heads * stored), device.dtype)
         self._gated = device.empty((rows * gated,), device.dtype)
         self._reordered = device.empty((rows * reordered,), device.dtype)
+        self._mixture = experts and Mixture(device, experts, rows, config.hidden, config.intermediate)
 
     def run(
         self,
@@ -133,7 +145,7 @@ class Activations:
         Layers are chained by passing on, as `x`, what the last one returned: the residual under `next_norm`.
         """
         x = self.attention(layer, batch, tables, rope, cache, x=x, observe=observe)
-        return self.mlp(layer, x, next_norm=next_norm, observe=observe)
+        return self.mlp(layer, x, counts=batch.counts, next_norm=next_norm, observe=observe)
 
     def attention(
         self,
@@ -158,12 +170,33 @@ class Activations:
         return self._add_and_norm(self._input(layer, "o", attended, observe), layer.o, layer.mlp_norm)
 
     def mlp(
-        self, layer: Layer, x: Input, *, next_norm: Norm[Array] | None = None, observe: Observer = _unobserved
+        self,
+        layer: Layer,
+        x: Input,
+        *,
+        counts: Array | None = None,
+        next_norm: Norm[Array] | None = None,
+        observe: Observer = _unobserved,
     ) -> Input:
+        """A batch's `counts` keep its padding from the experts."""
+        if layer.router:
+            return self._mix(layer, x, counts, next_norm or layer.mlp_norm)
         gated = _first(self._gated, _rows(x), layer.down.inputs)
         self._device.matmul(self._input(layer, "gate_up", x, observe), layer.gate_up, gated, Epilogue.SWIGLU)
         observe("down", gated)
         return self._add_and_norm(gated, layer.down, next_norm or layer.mlp_norm, wanted=bool(next_norm))
+
+    def _mix(self, layer: Layer, x: Input, counts: Array | None, norm: Norm[Array]) -> Input:
+        """Each rank has a slice of every expert, so the ranks still meet once."""
+        assert self._mixture
+        residual, sums = self.residual[: _rows(x)], self._partial[: _rows(x)]
+        routes = self._mixture.route(x, layer.router, len(residual), counts)
+        outputs = self._mixture.outputs(Normed(residual, layer.mlp_norm), layer.gate_up, layer.down, routes)
+        if not self._add_up:
+            self._device.combine(outputs, routes, residual, Epilogue.RESIDUAL)
+            return Normed(residual, norm)
+        self._device.combine(outputs, routes, sums, Epilogue.PARTIAL)
+        return self._finish(sums, None, norm)
 
     def _input(self, layer: Layer, name: str, x: Input, observe: Observer) -> Input:
         """`x` in the order that the named matrix takes it."""
@@ -178,15 +211,29 @@ class Activations:
         """Add x @ matrix.T to the residual, and return the residual normed for the next matmul."""
         rows = len(x)
         residual = self.residual[:rows]
-        if not self._add_up and (rows <= FUSED_NORM_ROWS or not wanted):
+        # In W8A8 the next matmul's input is rounded by a kernel that also norms it, at any size.
+        if not self._add_up and (rows <= FUSED_NORM_ROWS or matrix.rounds_input or not wanted):
             self._device.matmul(x, matrix, residual, Epilogue.RESIDUAL)
             return Normed(residual, norm)
-        partial, normed = self._partial[:rows], self._normed[:rows]
-        self._device.matmul(x, matrix, partial, Epilogue.PARTIAL)
+        self._device.matmul(x, matrix, self._partial[:rows], Epilogue.PARTIAL)
+        return self._finish(self._partial[:rows], matrix.bias, norm)
+
+    def _finish(self, partial: Array, bias: Array | None, norm: Norm[Array]) -> Array:
+        normed = self._normed[: len(partial)]
         if self._add_up:
             self._add_up(partial)
-        self._device.add_norm(partial, matrix.bias, residual, norm, normed)
+        self._device.add_norm(partial, bias, self.residual[: len(partial)], norm, normed)
         return normed
+
+
+def capacity_of(config: ModelConfig, rows: int, slots: int, picks: int, *, w8a8: bool = False) -> Capacity:
+    """What a device needs for this model, or for a rank's share. With `w8a8`, for its W8A8 form too."""
+    sizes = (config.hidden, config.heads, config.kv_heads, config.stored_head_size, config.vocab_size)
+    experts = config.experts or Experts(0, 1, normalise=False)
+    rounds = w8a8 or (config.quantization and config.quantization.bits == 8)
+    mlp = max(experts.chosen * max(config.hidden, config.intermediate), experts.dense_width)
+    rounded = max(config.heads * config.head_size, mlp) if rounds else 0
+    return Capacity(rows, slots, picks, *sizes, experts.count, experts.chosen, rounded)
 
 
 def _first(buffer: Array, rows: int, width: int) -> Array:

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ..batch import AttentionWork, Batch
-from ..device import Capacity, Epilogue, Norm, Normed, TablePart
+from ..device import Capacity, Epilogue, Norm, Normed, ReadExpert, TablePart
 from ..kv_cache import LayerCache
+from ..routes import Routes
 from ..tables import Tables
 from ..weights import Weight
-from . import attention, heads, matmul, sampling
+from . import attention, experts, heads, matmul, sampling
 from .matmul import FloatMatrix, Floats
 
 Array = NDArray[Any]
@@ -75,6 +76,13 @@ class CpuDevice:
         self.used_bytes += matrix.values.nbytes
         return matrix
 
+    def load_experts(self, count: int, read: ReadExpert) -> tuple[FloatMatrix, FloatMatrix]:
+        gate_ups, downs = [], []
+        for gate, up, down in map(read, range(count)):
+            gate_ups.append(self.load_matrix([gate, up], gated=True))
+            downs.append(self.load_matrix([down]))
+        return replace(gate_ups[0], experts=gate_ups), replace(downs[0], experts=downs)
+
     def gather(
         self,
         batch: Batch[Array],
@@ -114,6 +122,26 @@ class CpuDevice:
     ) -> None:
         with np.errstate(all="ignore"):
             matmul.matmul(x, matrix, out, epilogue)
+
+    def route(self, logits: Floats, counts: Array | None, routes: Routes[Array], *, normalise: bool) -> None:
+        rows = len(logits) if counts is None else counts[0]["rows"]
+        with np.errstate(all="ignore"):
+            experts.route(logits[:rows, : routes.experts], routes, normalise)
+
+    def matmul_experts(
+        self,
+        x: Floats | Normed[Array],
+        stack: FloatMatrix,
+        routes: Routes[Array],
+        out: Floats,
+        epilogue: Epilogue,
+    ) -> None:
+        with np.errstate(all="ignore"):
+            experts.matmul_experts(x, stack, routes, out, epilogue)
+
+    def combine(self, outputs: Floats, routes: Routes[Array], out: Floats, epilogue: Epilogue) -> None:
+        with np.errstate(all="ignore"):
+            experts.combine(outputs, routes, out, epilogue)
 
     def add_norm(
         self, partial: Floats, bias: Floats | None, residual: Floats, norm: Norm[Floats], out: Floats

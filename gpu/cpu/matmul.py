@@ -24,6 +24,7 @@ class FloatMatrix:
     values: Floats  # [outputs][inputs], in column order: OpenBLAS reads that faster for a few tokens
     bias: Floats | None
     rounds_input: bool = False  # W8A8
+    experts: Sequence[FloatMatrix] = ()  # of a stack
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from ... import NybbleError
 from ..batch import AttentionWork, Batch
-from ..device import Capacity, Epilogue, Norm, Normed, TablePart
+from ..device import Capacity, Epilogue, Norm, Normed, ReadExpert, TablePart
 from ..driver import Driver, Graph
 from ..kv_cache import PLAIN, LayerCache
+from ..routes import Routes
 from ..sampling import PICK
 from ..tables import Tables
 from ..weights import Weight
@@ -101,6 +103,9 @@ class KernelDevice:
         self.repacker.fill(matrix, parts, gated)
         return matrix
 
+    def load_experts(self, count: int, read: ReadExpert) -> tuple[PackedMatrix, PackedMatrix]:
+        raise NybbleError("experts need --device cpu")
+
     def gather(
         self,
         batch: Batch[Array],
@@ -140,6 +145,22 @@ class KernelDevice:
 
     def matmul(self, x: Array | Normed[Array], matrix: PackedMatrix, out: Array, epilogue: Epilogue) -> None:
         self.matmuls.matmul(x, matrix, out, epilogue)
+
+    def route(self, logits: Array, counts: Array | None, routes: Routes[Array], *, normalise: bool) -> None:
+        raise NybbleError("experts need --device cpu")
+
+    def matmul_experts(
+        self,
+        x: Array | Normed[Array],
+        stack: PackedMatrix,
+        routes: Routes[Array],
+        out: Array,
+        epilogue: Epilogue,
+    ) -> None:
+        raise NybbleError("experts need --device cpu")
+
+    def combine(self, outputs: Array, routes: Routes[Array], out: Array, epilogue: Epilogue) -> None:
+        raise NybbleError("experts need --device cpu")
 
     def add_norm(
         self, partial: Array, bias: Array | None, residual: Array, norm: Norm[Array], out: Array

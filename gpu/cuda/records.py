@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -68,6 +68,15 @@ class PackedMatrix:
     shape: MatrixShape
     records: DeviceArray  # uint8 [strips][records][record bytes]
     bias: DeviceArray | None  # float32, in the records' order of channels
+    experts: int = 1  # in a stack, whose records are those of each in turn
+
+    @property
+    def rounds_input(self) -> bool:
+        return False
+
+    def expert(self, index: int) -> PackedMatrix:
+        strips = self.shape.strips
+        return replace(self, records=self.records[index * strips :][:strips], experts=1)
 
     @property
     def outputs(self) -> int:
@@ -87,14 +96,18 @@ class Repacker:
         self._kernels, self._memory, self._dtype = kernels, memory, dtype
         self.staging_bytes = STAGING_BYTES  # taken while a matrix is filled, from what will be the KV pool
 
-    def allocate(self, parts: Sequence[Weight], on_host: bool) -> PackedMatrix:
+    def allocate(self, parts: Sequence[Weight], on_host: bool = False, experts: int = 1) -> PackedMatrix:
         memory, shape = self._memory, shape_of(parts)
-        size = (shape.strips, shape.records, record_bytes(shape.group))
+        size = (experts * shape.strips, shape.records, record_bytes(shape.group))
         records = memory.on_host(size) if on_host else memory.empty(size, np.uint8)
         biased = any(part.bias is not None for part in parts)
-        return PackedMatrix(
-            shape, records, memory.zeros((shape.strips * STRIP,), np.float32) if biased else None
-        )
+        bias = memory.zeros((shape.strips * STRIP,), np.float32) if biased else None
+        return PackedMatrix(shape, records, bias, experts)
+
+    def allocate_stacks(
+        self, count: int, gate: Weight, up: Weight, down: Weight
+    ) -> tuple[PackedMatrix, PackedMatrix]:
+        return self.allocate([gate, up], experts=count), self.allocate([down], experts=count)
 
     def fill(self, matrix: PackedMatrix, parts: Sequence[Weight], gated: bool) -> None:
         shape, records = matrix.shape, matrix.records

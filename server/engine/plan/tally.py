@@ -16,6 +16,7 @@ from ....gpu.dry import DryCpuDevice, DryKernelDevice
 from ....gpu.kv_cache import PLAIN, KvFormat
 from ....gpu.spans import VERIFY_ROWS, Limits, pages_for
 from ....gpu.weights import blank
+from ....models import layers
 from ....models.decoder import Decoder, Loaded
 from ....models.exchange import Rank
 from ....models.roles import ModelWeights
@@ -48,10 +49,7 @@ class RankMemory:
 
 
 def capacity_of(shard: Shard, rows: int, slots: int, picks: int) -> Capacity:
-    own = shard.config
-    return Capacity(
-        rows, slots, picks, own.hidden, own.heads, own.kv_heads, own.stored_head_size, own.vocab_size
-    )
+    return layers.capacity_of(shard.config, rows, slots, picks)
 
 
 class Tally:

@@ -1,0 +1,75 @@
+"""A mixture of experts: many MLPs in place of a layer's one, and a router that picks a few for each token."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from .. import NybbleError
+from ..gpu.device import Array, Device, Epilogue, Matrix, Normed, empty_routes
+from ..gpu.routes import MOST_CHOSEN, Routes
+from ..gpu.weights import Int4Weight, Int8Weight, Weight
+from .config import Experts
+from .roles import Mlp
+
+
+def load_experts(device: Device, experts: Sequence[Mlp]) -> tuple[Matrix, Matrix]:
+    """The stacks of gate_up and of down."""
+    first = experts[0]
+
+    def read(index: int) -> tuple[Weight, Weight, Weight]:
+        own = experts[index] if index else first
+        return _like(first.gate, own.gate), _like(first.up, own.up), _like(first.down, own.down)
+
+    return device.load_experts(len(experts), read)
+
+
+def _like(first: Weight, weight: Weight) -> Weight:
+    """One launch runs all of a layer's experts, so they may differ in nothing but their values."""
+    if _format(weight) != _format(first):
+        raise NybbleError(
+            f"{weight.name} is {_format(weight)}, and {first.name} is {_format(first)}: "
+            "all the experts of a layer must be stored alike"
+        )
+    if weight.bias is not None:
+        raise NybbleError(f"{weight.name} has a bias, and experts with biases are not supported")
+    if isinstance(weight, Int4Weight) and weight.order is not None:
+        raise NybbleError(
+            f"{weight.name} is in act-order, which experts do not support: use a checkpoint in AWQ, "
+            "or in GPTQ with desc_act false"
+        )
+    return weight
+
+
+def _format(weight: Weight) -> str:
+    if isinstance(weight, Int4Weight):
+        return f"in 4-bit groups of {weight.group}"
+    return "in 8 bits" if isinstance(weight, Int8Weight) else "not quantized"
+
+
+class Mixture:
+    """The buffers that a routed MLP works in. Those of the experts have a row for each visit."""
+
+    def __init__(self, device: Device, experts: Experts, rows: int, hidden: int, width: int) -> None:
+        if experts.chosen > MOST_CHOSEN:
+            raise NybbleError(f"num_experts_per_tok is {experts.chosen}, expected at most {MOST_CHOSEN}")
+        self._device, self._normalise = device, experts.normalise
+        self._routes = empty_routes(device, experts.count, rows, experts.chosen)
+        self._logits = device.empty((rows, experts.count + experts.count % 2), np.float32)
+        self._gated = device.empty((rows * experts.chosen, width), device.dtype)
+        self._outputs = device.empty((rows * experts.chosen, hidden), np.float32)
+
+    def route(
+        self, x: Array | Normed[Array], router: Matrix, rows: int, counts: Array | None
+    ) -> Routes[Array]:
+        routes, logits = self._routes.first(rows), self._logits[:rows]
+        self._device.matmul(x, router, logits, Epilogue.FLOAT)
+        self._device.route(logits, counts, routes, normalise=self._normalise)
+        return routes
+
+    def outputs(self, x: Normed[Array], gate_up: Matrix, down: Matrix, routes: Routes[Array]) -> Array:
+        gated, outputs = self._gated[: len(routes.sources)], self._outputs[: len(routes.sources)]
+        self._device.matmul_experts(x, gate_up, routes, gated, Epilogue.SWIGLU)
+        self._device.matmul_experts(gated, down, routes, outputs, Epilogue.PARTIAL)
+        return outputs
