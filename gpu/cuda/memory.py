@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -62,6 +62,17 @@ class Memory:
             pinned = self._take(len(piece))
             pinned[:] = piece
             self._driver.copy_to_device(array.address + start, pinned)
+
+    def write_joined(self, array: DeviceArray, parts: Sequence[NDArray[Any]]) -> None:
+        """Matrices side by side. They are joined in pinned memory, so the host copies each byte once."""
+        expect(array, (len(parts[0]), sum(part.shape[1] for part in parts)), parts[0].dtype)
+        step = SEGMENT_BYTES // array[:1].nbytes if len(array) else 1
+        for start in range(0, len(array), step):
+            rows = array[start : start + step]
+            pinned = self._take(rows.nbytes)
+            joined = pinned.view(rows.dtype).reshape(rows.shape)
+            np.concatenate([part[start : start + step] for part in parts], axis=1, out=joined)
+            self._driver.copy_to_device(rows.address, pinned)
 
     def read(self, array: DeviceArray) -> NDArray[Any]:
         data = np.empty(array.nbytes, np.uint8)

@@ -136,9 +136,9 @@ class Repacker:
             groups = slice(inputs.start // shape.group, inputs.stop // shape.group)
             codes, zeros, scales = self._stage(
                 staging,
-                np.hstack([part.codes[inputs] for part in parts]),
-                np.hstack([part.zeros[groups] for part in parts]),
-                np.hstack([part.scales[groups] for part in parts]),
+                [part.codes[inputs] for part in parts],
+                [part.zeros[groups] for part in parts],
+                [part.scales[groups] for part in parts],
             )
             self._kernels[repack_source(self._dtype, shape.group)].launch(
                 (shape.strips, -(-len(codes) // 128)),
@@ -163,17 +163,18 @@ class Repacker:
     ) -> None:
         step = len(staging) // (2 * shape.inputs) // STRIP * STRIP
         for start in range(0, shape.outputs, step):
-            if gated:
-                pairs = [self._narrowed(part, start // 2, (start + step) // 2) for part in parts]
-                piece = np.stack(pairs, axis=1).reshape(-1, shape.inputs)
+            if gated:  # side by side, a gate's row comes just before its partner's
+                piece = [self._narrowed(part, start // 2, (start + step) // 2) for part in parts]
             else:
-                piece = np.concatenate(list(self._rows(parts, start, start + step)))
+                piece = list(self._rows(parts, start, start + step))
+                piece = piece if len(piece) == 1 else [np.concatenate(piece)]
             (values,) = self._stage(staging, piece)
+            outputs = len(values) * len(piece)
             self._kernels[repack_source(self._dtype, 0)].launch(
-                (-(-len(piece) // STRIP), shape.records),
+                (-(-outputs // STRIP), shape.records),
                 values=values,
                 inputs=shape.inputs,
-                outputs=len(piece),
+                outputs=outputs,
                 weights=records[start // STRIP :],
             )
 
@@ -194,11 +195,12 @@ class Repacker:
             )
         return wide.astype(self._dtype)
 
-    def _stage(self, staging: DeviceArray, *arrays: NDArray[Any]) -> list[DeviceArray]:
-        """Upload side by side. The stream's order keeps this behind the kernel that reads the last piece."""
+    def _stage(self, staging: DeviceArray, *matrices: Sequence[NDArray[Any]]) -> list[DeviceArray]:
+        """Upload each from its parts. The stream keeps this behind the kernel that reads the last piece."""
         staged, free = [], staging
-        for values in arrays:
-            staged.append(DeviceArray(free.address, values.shape, values.dtype))
-            self._memory.write(staged[-1], values)
-            free = free[-(-values.nbytes // 256) * 256 :]
+        for parts in matrices:
+            shape = (len(parts[0]), sum(part.shape[1] for part in parts))
+            staged.append(DeviceArray(free.address, shape, parts[0].dtype))
+            self._memory.write_joined(staged[-1], parts)
+            free = free[-(-staged[-1].nbytes // 256) * 256 :]
         return staged
