@@ -3,8 +3,8 @@
 #include "kv_cache.cuh"
 
 // Scores are kept in base 2: log2(e) / sqrt(HEAD).
-constexpr float SCORE_SCALE = LOG2_E * (HEAD == 64 ? 0.125f : 0.0883883476f);
-static_assert(HEAD == 64 || HEAD == 128, "SCORE_SCALE knows two head sizes");
+constexpr float SCORE_SCALE = LOG2_E * (HEAD == 64 ? 0.125f : HEAD == 128 ? 0.0883883476f : 0.0625f);
+static_assert(HEAD == 64 || HEAD == 128 || HEAD == 256, "other sizes are padded, by heads_prepare.cu");
 // The base before any score. It is finite so that two of them subtract to 0, and not to NaN.
 constexpr float NO_SCORE = -1e30f;
 constexpr float HEADROOM = 8;  // weights stay under 256, well inside fp16

@@ -8,7 +8,8 @@
 // Work:   the grid is (KV heads, items), and an item is 16 queries and a run of pages. Each warp takes 16
 //         tokens of every page, and decodes packed ones in its registers. The warps' results merge in order,
 //         and so do the items', in the last block of a request to finish.
-// Shared: the queries, then a ring of STAGES pages.
+// Window: a query sees itself and the `window` - 1 keys before it. The items share out only the pages that it reaches.
+// Shared: the queries, then a ring of STAGES pages, where the warps leave their results at the end.
 // Early:  before the wait it reads the host's `counts` and `items`, and page ids for hints.
 // Needs:  heads / kv_heads <= 16.
 #include "attention.cuh"
@@ -17,27 +18,47 @@ constexpr int WARPS = 4, THREADS = 32 * WARPS, KEYS = PAGE_TOKENS / WARPS;
 constexpr int QUERIES = 16, QUERY_BYTES = QUERIES * HEAD_BYTES, QUADS = HEAD / 4;
 constexpr int PARTIAL = HEAD + 8;  // a head's undivided output, its base and sum, and padding against bank conflicts
 constexpr int RESULT_BYTES = QUERIES * PARTIAL * 4;
-static_assert(WARPS * RESULT_BYTES <= STAGES * STAGE_BYTES, "the warps leave their results in the ring");
-static_assert(THREADS / APPEND_THREADS >= 8, "the block appends a span in one pass");
+constexpr int HEAD_LANES = QUADS < 32 ? QUADS : 32, OWN_QUADS = QUADS / HEAD_LANES;  // of a head being merged
+constexpr int MOST_TOKENS = 8;
 
-// Four channels of a head, over some of the keys.
+// A lane's channels of a head, over some of the keys. With no keys it is zero, and merging it changes nothing.
 struct Partial {
-  float4 out = {0, 0, 0, 0};
+  float out[4 * OWN_QUADS] = {};
   float base = NO_SCORE, sum = 0;
 
-  DEVICE void merge(float4 more, float4 statistics) {
+  // load(i) gives the other's quad i, and its base and sum at QUADS.
+  template <class Load>
+  DEVICE void merge(int quad, Load load) {
+    const float4 statistics = load(QUADS);
     const float best = fmaxf(base, statistics.x), a = fast_exp2(base - best), b = fast_exp2(statistics.x - best);
-    out = {out.x * a + more.x * b, out.y * a + more.y * b, out.z * a + more.z * b, out.w * a + more.w * b};
+#pragma unroll
+    for (int i = 0; i < OWN_QUADS; ++i) {
+      const float4 more = load(quad + i * HEAD_LANES);
+      float* x = out + 4 * i;
+      x[0] = x[0] * a + more.x * b, x[1] = x[1] * a + more.y * b;
+      x[2] = x[2] * a + more.z * b, x[3] = x[3] * a + more.w * b;
+    }
     sum = sum * a + statistics.y * b;
     base = best;
   }
 
+  DEVICE void publish(float4* result, int quad) const {
+#pragma unroll
+    for (int i = 0; i < OWN_QUADS; ++i)
+      result[quad + i * HEAD_LANES] = {out[4 * i], out[4 * i + 1], out[4 * i + 2], out[4 * i + 3]};
+    if (quad == 0) result[QUADS] = {base, sum, 0, 0};
+  }
+
   // The whole warp must call it.
-  DEVICE void finish(uint2* head, int quad, const KvHead& kv, bool live) const {
+  DEVICE void finish(uint2* head, int quad, const KvHead& kv, bool live) {
     const float scale = 1 / sum;
-    float x[4] = {out.x * scale, out.y * scale, out.z * scale, out.w * scale};
-    from_cache_basis<QUADS, 4>(x, kv);
-    if (live) head[quad] = {pack(x[0], x[1]), pack(x[2], x[3])};
+#pragma unroll
+    for (int i = 0; i < 4 * OWN_QUADS; ++i) out[i] *= scale;
+    from_cache_basis<HEAD_LANES, 4>(out, kv);
+    if (!live) return;
+#pragma unroll
+    for (int i = 0; i < OWN_QUADS; ++i)
+      head[quad + i * HEAD_LANES] = {pack(out[4 * i], out[4 * i + 1]), pack(out[4 * i + 2], out[4 * i + 3])};
   }
 };
 
@@ -59,10 +80,10 @@ DEVICE void leave_result(float* result, const Attention<1>& attention, int queri
 template <class Out>
 DEVICE void merge_results(const u8* results, DecodeItem item, const KvHead& kv, int queries, float4* partials,
                           u32* counter, Out out) {
-  const int quad = threadIdx.x % QUADS;
+  const int quad = threadIdx.x % HEAD_LANES;
   const auto for_queries = [&](auto visit) {
-    for (int first = warp_id() * 32 / QUADS; first < queries; first += THREADS / QUADS) {
-      const int query = first + lane_id() / QUADS;
+    for (int first = warp_id() * 32 / HEAD_LANES; first < queries; first += THREADS / HEAD_LANES) {
+      const int query = first + lane_id() / HEAD_LANES;
       visit(min(query, queries - 1), query < queries);
     }
   };
@@ -72,23 +93,19 @@ DEVICE void merge_results(const u8* results, DecodeItem item, const KvHead& kv, 
 #pragma unroll
     for (int warp = 0; warp < WARPS; ++warp) {
       const float4* result = reinterpret_cast<const float4*>(results + warp * RESULT_BYTES) + query * (PARTIAL / 4);
-      partial.merge(result[quad], result[QUADS]);
+      partial.merge(quad, [&](int i) { return result[i]; });
     }
-    if (item.splits == 1) {
-      partial.finish(out(query), quad, kv, live);
-    } else if (live) {
-      partials[query * (PARTIAL / 4) + quad] = partial.out;
-      if (quad == 0) partials[query * (PARTIAL / 4) + QUADS] = {partial.base, partial.sum, 0, 0};
-    }
+    if (item.splits == 1) partial.finish(out(query), quad, kv, live);
+    else if (live) partial.publish(partials + query * (PARTIAL / 4), quad);
   });
   if (item.splits == 1 || !last_to_arrive(counter, item.splits)) return;
 
   for_queries([&](int query, bool live) {
     Partial partial;
-#pragma unroll 16
+#pragma unroll(16 / OWN_QUADS)
     for (int split = 0; split < item.splits; ++split) {
       const float4* result = partials + ((split - item.split) * kv.kv_heads * QUERIES + query) * (PARTIAL / 4);
-      partial.merge(load_coherent(result + quad), load_coherent(result + QUADS));
+      partial.merge(quad, [&](int i) { return load_coherent(result + i); });
     }
     partial.finish(out(query), quad, kv, live);
   });
@@ -98,12 +115,25 @@ DEVICE void merge_results(const u8* results, DecodeItem item, const KvHead& kv, 
 // the queries to make. Items with other queries of the span store the same bytes, so none waits for another.
 DEVICE void append_span(DecodeItem item, const KvHead& kv, const half* projected, int heads, const float* rope,
                         int warp) {
-  const int first = (WARPS - 1 - warp) * (32 / APPEND_THREADS), own = first + lane_id() / APPEND_THREADS;
-  if (first >= item.tokens || item.position / PAGE_TOKENS >= item.stop_page) return;
-  const int token = min(own, item.tokens - 1), page = (item.position + token) / PAGE_TOKENS;
-  append(kv, projected + token * (heads + 2 * kv.kv_heads) * HEAD, heads, rope, item.position + token,
-         own == token && page >= item.first_page && page < item.stop_page);
-  __threadfence();  // the copy reads L2
+#pragma unroll 1
+  for (int pass = 0; pass < MOST_TOKENS; pass += THREADS / APPEND_THREADS) {
+    const int first = pass + (WARPS - 1 - warp) * (32 / APPEND_THREADS), own = first + lane_id() / APPEND_THREADS;
+    if (first >= item.tokens || item.position / PAGE_TOKENS >= item.stop_page) return;
+    const int token = min(own, item.tokens - 1), page = (item.position + token) / PAGE_TOKENS;
+    append(kv, projected + token * (heads + 2 * kv.kv_heads) * HEAD, heads, rope, item.position + token,
+           own == token && page >= item.first_page && page < item.stop_page);
+    __threadfence();  // the copy reads L2
+  }
+}
+
+// The host deals out a request's pages once for all the layers. One with a window deals those in reach again.
+DEVICE DecodeItem within_window(DecodeItem item, int window) {
+  if (item.position < window) return item;
+  const int first = (item.position + 1 - window) / PAGE_TOKENS;
+  const int pages = ceil_div(item.position + item.tokens, PAGE_TOKENS) - first;
+  item.first_page = first + pages * item.split / item.splits;
+  item.stop_page = first + pages * (item.split + 1) / item.splits;
+  return item;
 }
 
 // Ask L2 for what the block needs first. The page ids are read again after the wait, so a stale one does no harm.
@@ -119,16 +149,17 @@ DEVICE void prefetch_first_pages(DecodeItem item, const KvHead& kv, const float*
 
 KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, const int* pages, int slot_pages,
                                  const half* qkv, const float* rope, int heads, int kv_heads, u8* pool,
-                                 const float* scales, const fp16* centres, half* out, float* partials,
+                                 const float* scales, const fp16* centres, int window, half* out, float* partials,
                                  u32* counters) {
   extern __shared__ __align__(128) u8 shared[];
   u8* ring = shared + QUERY_BYTES;
   const int kv_head = blockIdx.x, index = blockIdx.y, group = heads / kv_heads, warp = uniform_warp_id();
   // Short attention is all latency, so loads go out as early as they can. No live item is negative: that half
   // of the test only makes the compiler read the item beside the count, and not after it.
-  const DecodeItem item = items[index];
+  DecodeItem item = items[index];
   const bool spare = (index >= counts->decode_items) | ((item.row | item.stop_page) < 0);
   const KvHead kv = {pool, scales, centres, pages + item.slot * slot_pages, kv_head, kv_heads, slot_pages};
+  if (!spare) item = within_window(item, window);
   if (OVERLAP && !spare) prefetch_first_pages(item, kv, rope);
   wait_for_inputs();
   if (spare) return;
@@ -146,17 +177,24 @@ KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, 
   const auto head = [&](int query) { return kv_head * group + (item.first_query + query) % group; };
 
   const int own = threadIdx.x / HEAD_THREADS, part = threadIdx.x % HEAD_THREADS;
-  Slice query = {};  // the tile's spare rows are zeros
-  if (own < queries) query = load_slice(projected + (token(own) * (heads + 2 * kv_heads) + head(own)) * HEAD, part);
+  const auto load_query = [&](int query) {  // the tile's spare rows are zeros
+    if (query >= queries) return Slice{};
+    return load_slice(projected + (token(query) * (heads + 2 * kv_heads) + head(query)) * HEAD, part);
+  };
+  const auto make_query = [&](int first, Slice x) {
+    if (first + own < queries) x = rotate(x, rope, item.position + token(first + own), part);
+    if (warp * 32 < (queries - first) * HEAD_THREADS) to_cache_basis(x, kv, QUERY, part);
+    if (first + own < QUERIES) store_query(shared, first + own, part, x);
+  };
+  const Slice query = load_query(own);
 
   // The pages before the new tokens' are on their way while those are stored and the queries are made.
   const int new_page = item.position / PAGE_TOKENS;
   int ahead = 0;
 #pragma unroll 1
   for (; ahead < STAGES - 1 && item.first_page + ahead < new_page; ++ahead) fetch(item.first_page + ahead, ahead);
-  if (own < queries) query = rotate(query, rope, item.position + token(own), part);
-  if (warp * 32 < queries * HEAD_THREADS) to_cache_basis(query, kv, QUERY, part);
-  if (own < QUERIES) store_query(shared, own, part, query);
+  make_query(0, query);
+  if (constexpr int DONE = THREADS / HEAD_THREADS; DONE < QUERIES) make_query(DONE, load_query(DONE + own));
   append_span(item, kv, projected, heads, rope, warp);
   __syncthreads();
 #pragma unroll 1
@@ -169,13 +207,14 @@ KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, 
   int stage = 0, free_stage = STAGES - 1;
 #pragma unroll 1
   for (int page = item.first_page; page < item.stop_page; ++page) {
-    wait_copies<STAGES - 2>();
-    __syncthreads();  // this page has landed, and every warp has left the one before
+    if constexpr (STAGES > 1) wait_copies<STAGES - 2>();
+    __syncthreads();  // every warp has left the page before, and in a ring, this one has landed
     fetch(page + STAGES - 1, free_stage);
+    if constexpr (STAGES == 1) wait_copies<0>(), __syncthreads();
     if (const int visible = written(page) - warp * KEYS; visible > 0) {
       const PageReader reader(ring + stage * STAGE_BYTES, warp * KEYS, page, written(page));
-      attention.add<KEYS>(shared, reader, visible - (item.tokens - 1) < KEYS,
-                          [&](int, int h, int key) { return key < visible - hidden[h]; });
+      attention.add<KEYS>(shared, reader, visible - (item.tokens - 1) < KEYS || visible > window,
+                          [&](int, int h, int key) { return u32(visible - hidden[h] - 1 - key) < u32(window); });
     }
     free_stage = stage;
     stage = stage + 1 == STAGES ? 0 : stage + 1;

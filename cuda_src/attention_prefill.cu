@@ -6,36 +6,44 @@
 // Work:   the grid is (KV heads, items), and an item is 128 queries: neighbouring tokens times the heads that
 //         share the KV head. The block reads a page at a time, and each warp takes WARP_TILES * 16 queries.
 //         Every warp needs all of a packed page, so the block decodes it once, and not each warp for itself.
-// Shared: the queries, then two pages: both 16-bit, or one decoded and one packed.
+// Window: a query sees itself and the `window` - 1 keys before it. Pages behind that are not read. `group` is
+//         heads / kv_heads, and `reach` window * group: as arguments they take no register.
+// Shared: the queries, then two pages: both 16-bit, or one decoded and one packed. Where that would not fit, the
+//         build is COMPACT: an item takes two blocks, each with one page, which its warps decode for themselves.
 #include "attention.cuh"
 
-constexpr int QUERIES = 128, WARP_QUERIES = 16 * WARP_TILES, THREADS = 32 * QUERIES / WARP_QUERIES;
+constexpr int QUERIES = COMPACT ? 64 : 128, WARP_QUERIES = 16 * WARP_TILES, THREADS = 32 * QUERIES / WARP_QUERIES;
 constexpr int QUERY_BYTES = QUERIES * HEAD_BYTES;
-constexpr int KEYS = HEAD * WARP_TILES > 128 ? 32 : 64;  // scored at once: what the registers hold beside the output
+// Scored at once: what the registers hold beside the output, or what a PageReader decodes.
+constexpr int KEYS = COMPACT && KV_BITS < 16 ? 16 : HEAD * WARP_TILES > 128 ? 32 : 64;
 
 KERNEL(THREADS) attention_prefill(const Counts* counts, const PrefillItem* items, const int* pages, int slot_pages,
                                   const half* qkv, const float* rope, int heads, int kv_heads, u8* pool,
-                                  const float* scales, const fp16* centres, half* out) {
+                                  const float* scales, const fp16* centres, int group, int window, int reach,
+                                  half* out) {
   extern __shared__ __align__(128) u8 shared[];
   wait_for_inputs();
   let_next_start();
   if (blockIdx.y >= counts->prefill_items) return;
-  const PrefillItem item = items[blockIdx.y];
-  const int kv_head = blockIdx.x, group = heads / kv_heads;
+  PrefillItem item = items[blockIdx.y];
+  const int kv_head = blockIdx.x;
+  if (COMPACT && (item.first_query += blockIdx.z * QUERIES) >= item.tokens * group) return;
   // The tile's queries are numbered from 0. Those past the span act as its last token, and are not stored.
   const auto inside = [&](int query) { return item.first_query + query < item.tokens * group; };
   const auto token = [&](int query) { return min((item.first_query + query) / group, item.tokens - 1); };
   const auto head = [&](int query) { return kv_head * group + (item.first_query + query) % group; };
   const auto sees = [&](int query) { return item.start + token(query) + 1; };
 
-  const int length = sees(QUERIES - 1);
+  const int length = sees(QUERIES - 1), first_page = max(sees(0) - window, 0) / PAGE_TOKENS;
   const KvHead kv = {pool, scales, centres, pages + item.slot * slot_pages, kv_head, kv_heads, slot_pages};
-  const auto stage = [&](int page) { return shared + QUERY_BYTES + (KV_BITS == 16 ? page % 2 : 1) * TILE_BYTES; };
+  const auto stage = [&](int page) {
+    return shared + QUERY_BYTES + (COMPACT ? 0 : KV_BITS == 16 ? page % 2 : 1) * TILE_BYTES;
+  };
   const auto fetch = [&](int page) {
     fetch_page<THREADS>(stage(page), kv, page, length - page * PAGE_TOKENS);
     commit_copies();
   };
-  fetch(0);
+  fetch(first_page);
 
 #pragma unroll 2
   for (int query = threadIdx.x / HEAD_THREADS; query < QUERIES; query += THREADS / HEAD_THREADS) {
@@ -52,26 +60,33 @@ KERNEL(THREADS) attention_prefill(const Counts* counts, const PrefillItem* items
 
   Attention<WARP_TILES> attention;
 #pragma unroll 1
-  for (int page = 0; page * PAGE_TOKENS < length; ++page) {
+  for (int page = first_page; page * PAGE_TOKENS < length; ++page) {
     wait_copies<0>();
     __syncthreads();  // this page has landed, and every warp has left the one before
-#if KV_BITS == 16
+#if KV_BITS == 16 || COMPACT
     const u8* tile = stage(page);
 #else
     u8* tile = shared + QUERY_BYTES;
     expand_page<THREADS>(tile, stage(page), page, length - page * PAGE_TOKENS);
     __syncthreads();
 #endif
-    if ((page + 1) * PAGE_TOKENS < length) fetch(page + 1);
+    const bool more = (page + 1) * PAGE_TOKENS < length;
+    if (!COMPACT && more) fetch(page + 1);
 #pragma unroll 1
     for (int key = page * PAGE_TOKENS; key < min((page + 1) * PAGE_TOKENS, any_sees); key += KEYS) {
       // With no division, whose results would stay in registers that the loop cannot spare.
       const auto visible = [&](int m, int h, int offset) {
-        return (key + offset - item.start) * group <= item.first_query + own_query(m, h);
+        return u32(item.first_query + own_query(m, h) - (key + offset - item.start) * group) < u32(reach);
       };
+#if COMPACT
+      const PageReader reader(tile, key % PAGE_TOKENS, page, length - page * PAGE_TOKENS);
+#else
       const TileReader reader(tile, key % PAGE_TOKENS);
-      attention.add<KEYS>(shared + first_query * HEAD_BYTES, reader, key + KEYS > all_see, visible);
+#endif
+      const bool masked = key + KEYS > all_see || key + window < any_sees;
+      attention.add<KEYS>(shared + first_query * HEAD_BYTES, reader, masked, visible);
     }
+    if (COMPACT && more) __syncthreads(), fetch(page + 1);
   }
 
 #pragma unroll

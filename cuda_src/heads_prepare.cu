@@ -15,6 +15,8 @@ constexpr int WARPS = 4, THREADS = 32 * WARPS;
 
 KERNEL(THREADS) heads_prepare(const half* qkv, const float* gains, float epsilon, int heads, int kv_heads, int size,
                               int stored, half* out) {
+  wait_for_inputs();
+  let_next_start();
   const int head = blockIdx.y * WARPS + warp_id(), all_heads = heads + 2 * kv_heads;
   if (head >= all_heads) return;
   const size_t index = size_t(blockIdx.x) * all_heads + head;

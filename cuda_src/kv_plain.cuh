@@ -24,13 +24,14 @@ DEVICE void store_token(const KvHead& kv, const Slice& x, int role, int position
 template <int THREADS>
 DEVICE void fetch_page(u8* stage, const KvHead& kv, int page, int written) {
   constexpr int ROWS_AT_ONCE = THREADS / HEAD_CHUNKS;
-  static_assert(ROWS_AT_ONCE % 8 == 0, "a thread keeps one swizzle");
   const int first = threadIdx.x / HEAD_CHUNKS;
   const u8* from = opaque(kv.record(page, RECORD_BYTES) + threadIdx.x * 16);
-  u8* to = stage + swizzled(first, threadIdx.x % HEAD_CHUNKS, HEAD_BYTES);
 #pragma unroll
-  for (int row = 0; row < 2 * PAGE_TOKENS; row += ROWS_AT_ONCE)
-    copy_async_or_zero(to + row * HEAD_BYTES, from + row * HEAD_BYTES, row % PAGE_TOKENS < written - first);
+  for (int row = 0; row < 2 * PAGE_TOKENS; row += ROWS_AT_ONCE) {
+    // The swizzle repeats every eight rows, so a thread works it out only once or twice.
+    u8* to = stage + swizzled(first + row % 8, threadIdx.x % HEAD_CHUNKS, HEAD_BYTES) + row / 8 * 8 * HEAD_BYTES;
+    copy_async_or_zero(to, from + row * HEAD_BYTES, row % PAGE_TOKENS < written - first);
+  }
 }
 
 struct PageReader : TileReader {

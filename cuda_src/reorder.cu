@@ -13,6 +13,8 @@ constexpr int THREADS = 256;
 
 KERNEL(THREADS) reorder(const half* x, const float* residual, const float* gain, float epsilon, int width,
                         const int* order, int outputs, half* out) {
+  wait_for_inputs();
+  let_next_start();
   const size_t first = size_t(blockIdx.x) * width;
   float scale = 0;
   if (!x) {

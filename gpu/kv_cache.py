@@ -29,6 +29,7 @@ class KvFormat(Generic[A]):
 class LayerCache(Generic[A]):
     pool: A  # uint8 [pages][kv_heads][record bytes]
     format: KvFormat[A]
+    window: int | None = None  # a token sees itself and the window - 1 before it
 
 
 def record_type(bits: int, head_size: int, dtype: np.dtype[Any]) -> np.dtype[np.void]:

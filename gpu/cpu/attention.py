@@ -40,7 +40,7 @@ def attend(
     records = cache.pool.view(record_type(format.bits, head_size, qkv.dtype))[..., 0]
     queries, heads = project(qkv[: len(rows)], rope[rows["position"]], format, records.shape[1], head_size)
     store(records, format, rows, pages, heads)
-    attend_stored(records, format, rows, pages, queries, out[: len(rows)])
+    attend_stored(records, format, rows, pages, queries, out[: len(rows)], cache.window)
 
 
 def project(
@@ -83,6 +83,7 @@ def attend_stored(
     pages: NDArray[np.int32],
     queries: Floats,
     out: Floats,
+    window: int | None = None,
 ) -> None:
     scaled = queries * queries.shape[2] ** -0.5
     lone: dict[int, list[Lone]] = {}  # those of like length go together, so that little is padding
@@ -90,11 +91,13 @@ def attend_stored(
     for slot, span in groupby(rows.tolist(), itemgetter(0)):
         positions = [position for _, position in span]
         stop, length = start + len(positions), positions[-1] + 1
-        if len(positions) == 1 and format.bits == PLAIN:
+        behind = max(positions[0] + 1 - window, 0) if window else 0
+        if len(positions) == 1 and format.bits == PLAIN and not behind:
             own = pages[slot, : pages_for(length)].tolist()
             lone.setdefault(len(own).bit_length(), []).append(Lone(start, own, length))
         else:
-            out[start:stop] = _attend_span(scaled[start:stop], *load(records, format, pages[slot], length))
+            keys, values = load(records, format, pages[slot], length)[:, :, behind:]
+            out[start:stop] = _attend_span(scaled[start:stop], keys, values, window)
         start = stop
     for alike in lone.values():
         attend_in_place(records["heads"], alike, scaled, out)
@@ -102,7 +105,7 @@ def attend_stored(
         out[:] = packed_kv.from_cache_basis(out.reshape(queries.shape), format).reshape(out.shape)
 
 
-def _attend_span(queries: Floats, keys: Floats, values: Floats) -> Floats:
+def _attend_span(queries: Floats, keys: Floats, values: Floats, window: int | None) -> Floats:
     """The queries, [tokens][heads][head_size], are those of the last keys, [kv_heads][length][head_size]."""
     tokens = len(queries)
     kv_heads, length, head_size = keys.shape
@@ -110,6 +113,8 @@ def _attend_span(queries: Floats, keys: Floats, values: Floats) -> Floats:
     scores = (grouped @ keys.transpose(0, 2, 1)).reshape(kv_heads, -1, tokens, length)
     if tokens > 1:
         np.copyto(scores[..., -tokens:], -np.inf, where=~np.tri(tokens, dtype=bool))
+    if window and length > window:
+        np.copyto(scores, -np.inf, where=np.tri(tokens, length, length - tokens - window, dtype=bool))
     scores -= scores.max(axis=-1, keepdims=True)
     weights = np.exp(scores, out=scores).reshape(kv_heads, -1, length)
     mixed: Floats = weights @ values / weights.sum(axis=-1, keepdims=True)

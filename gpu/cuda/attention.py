@@ -9,7 +9,7 @@ import numpy as np
 
 from ..batch import MAX_DECODE_GROUP, PREFILL_QUERIES, AttentionWork, Batch
 from ..device import Capacity
-from ..driver import Card
+from ..driver import Card, DeviceError
 from ..kv_cache import KV_BITS, PLAIN, LayerCache, record_type
 from ..spans import PAGE_TOKENS
 from ..tables import Tables
@@ -18,6 +18,7 @@ from .compiler import Source
 from .kernel import Kernels, source_of
 from .memory import Memory
 
+DECODE_WARPS = 4
 DECODE_BLOCKS = 2  # for each SM, where they fit: one streams while the other starts or merges
 
 
@@ -30,23 +31,39 @@ class AttentionBuild:
     decode_shared_bytes: int
     prefill: Source
     prefill_shared_bytes: int
+    prefill_blocks: int  # for each item
 
 
 def attention_build(dtype: np.dtype[Any], head_size: int, bits: int, shared_bytes: int) -> AttentionBuild:
-    head_bytes = 2 * head_size
+    if head_size > largest_head(shared_bytes):
+        raise DeviceError(
+            f"the model has heads of {head_size}, and this card's {shared_bytes >> 10} KiB of shared memory "
+            f"take at most {largest_head(shared_bytes)}: use another card, or --device cpu"
+        )
+    head_bytes, format = 2 * head_size, {"HEAD": head_size, "KV_BITS": bits}
     tile_bytes, query_bytes = 2 * PAGE_TOKENS * head_bytes, MAX_DECODE_GROUP * head_bytes
     stage_bytes = record_type(bits, head_size, dtype).itemsize + (0 if bits == PLAIN else 2 * head_bytes)
     stages = min(max((shared_bytes // DECODE_BLOCKS - 1024 - query_bytes) // stage_bytes, 2), 8)
+    stages = min(stages, (shared_bytes - query_bytes) // stage_bytes)
+    result_bytes = DECODE_WARPS * MAX_DECODE_GROUP * (head_size + 8) * 4
+
+    prefill_bytes = PREFILL_QUERIES * head_bytes + tile_bytes + stage_bytes
+    compact = prefill_bytes > shared_bytes or head_size > 128
     # Two tiles to a warp halve the reads of shared memory, which is what holds back a data-centre card's
     # tensor cores. The other cards fit one block to an SM, and do better with twice the warps.
-    tiles = 2 if shared_bytes > 100 << 10 else 1
+    tiles = 2 if shared_bytes > 100 << 10 and not compact else 1
     return AttentionBuild(
-        append=source_of("kv_append", dtype, HEAD=head_size, KV_BITS=bits),
-        decode=source_of("attention_decode", dtype, HEAD=head_size, KV_BITS=bits, STAGES=stages),
-        decode_shared_bytes=query_bytes + stages * stage_bytes,
-        prefill=source_of("attention_prefill", dtype, HEAD=head_size, KV_BITS=bits, WARP_TILES=tiles),
-        prefill_shared_bytes=PREFILL_QUERIES * head_bytes + tile_bytes + stage_bytes,
+        append=source_of("kv_append", dtype, **format),
+        decode=source_of("attention_decode", dtype, **format, STAGES=stages),
+        decode_shared_bytes=query_bytes + max(stages * stage_bytes, result_bytes),
+        prefill=source_of("attention_prefill", dtype, **format, WARP_TILES=tiles, COMPACT=compact),
+        prefill_shared_bytes=PREFILL_QUERIES // 2 * head_bytes + stage_bytes if compact else prefill_bytes,
+        prefill_blocks=2 if compact else 1,
     )
+
+
+def largest_head(shared_bytes: int) -> int:
+    return 256 if shared_bytes >= 96 << 10 else 128
 
 
 class Attention:
@@ -60,9 +77,8 @@ class Attention:
         self._record_bytes = {bits: record_type(bits, capacity.head_size, dtype).itemsize for bits in KV_BITS}
         wave = max(2, DECODE_BLOCKS * card.sms // capacity.kv_heads)
         self.work = AttentionWork(capacity.heads // capacity.kv_heads, wave)
-        items = (
-            2 * wave
-        )  # a context is split only if it is longer than a run, so it less than doubles its share
+        # A context is split only if it is longer than a run, so it less than doubles its share.
+        items = 2 * wave
         self._partials = memory.empty(
             (items, capacity.kv_heads, MAX_DECODE_GROUP, capacity.head_size + 8), np.float32
         )
@@ -97,16 +113,25 @@ class Attention:
             "scales": format.scales,
             "centres": format.centres,
         }
+        window = min(cache.window or 2**31, tables.pages.shape[1] * PAGE_TOKENS)
         if items := batch.prefill_items:
             self._kernels[build.append].launch((rows,), rows=batch.rows, **common)
             self._kernels[build.prefill].launch(
-                (kv_heads, len(items)), build.prefill_shared_bytes, items=items, out=out, **common
+                (kv_heads, len(items), build.prefill_blocks),
+                build.prefill_shared_bytes,
+                items=items,
+                group=self.work.group,
+                window=window,
+                reach=min(window * self.work.group, 2**31 - 1),
+                out=out,
+                **common,
             )
         if items := batch.decode_items:
             self._kernels[build.decode].launch(
                 (kv_heads, len(items)),
                 build.decode_shared_bytes,
                 items=items,
+                window=window,
                 out=out,
                 partials=self._partials,
                 counters=self._counters,

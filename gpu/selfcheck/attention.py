@@ -33,7 +33,9 @@ def random_format(bits: int, kv_heads: int, head_size: int, slot_pages: int) -> 
     return KvFormat(bits, scales_for(keys, values), centres)
 
 
-def attention_excess(device: KernelDevice, spans: Sequence[Span], work: AttentionWork, bits: int) -> float:
+def attention_excess(
+    device: KernelDevice, spans: Sequence[Span], work: AttentionWork, bits: int, window: int | None = None
+) -> float:
     """Spans take slots 0, 1, 2 and so on. Pages are shuffled, and hold NaN where nothing was written."""
     rng, capacity = np.random.default_rng(0), device.capacity
     heads, kv_heads, size = capacity.heads, capacity.kv_heads, capacity.head_size
@@ -62,7 +64,10 @@ def attention_excess(device: KernelDevice, spans: Sequence[Span], work: Attentio
             upload_batch(device, spans, work, pages.shape[1]),
             device.empty((len(rows), heads * size), device.dtype),
         )
-        cache, table = LayerCache(upload(device, pool), upload_format(device, format)), upload(device, pages)
+        cache, table = (
+            LayerCache(upload(device, pool), upload_format(device, format), window),
+            upload(device, pages),
+        )
         device.attend(
             batch, Tables(table, table, table), upload(device, qkv), upload(device, rope), cache, out
         )
@@ -72,7 +77,7 @@ def attention_excess(device: KernelDevice, spans: Sequence[Span], work: Attentio
     reference.store(records, format, rows, pages, exact)
     wanted = np.empty(got.shape, np.float32)
     with np.errstate(all="ignore"):
-        reference.attend_stored(stored, format, rows, pages, queries, wanted)
+        reference.attend_stored(stored, format, rows, pages, queries, wanted, window)
         (kept, ours), (history, theirs) = (
             _read_back(each, format, spans, pages) for each in (stored, records)
         )

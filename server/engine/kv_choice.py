@@ -23,7 +23,6 @@ from ...models.decoder import Decoder
 from ...models.sharding import Shard
 from ...quant.kv_statistics import KvStatistics, gather_statistics, join_statistics
 from ...quant.kv_transform import choose_bits, make_formats
-from ..text.tokenizer import Tokenizer
 from .messages import EngineOptions, KvCacheName
 from .plan.planner import ASKED_BITS
 from .ranks.team import Team
@@ -112,6 +111,8 @@ def _tokens(folder: Path, config: ModelConfig, random_weights: bool) -> tuple[li
     if random_weights:
         opening, text = [], np.random.default_rng(0).integers(config.vocab_size, size=PASSAGE_TOKENS).tolist()
     else:
+        from ..text.tokenizer import Tokenizer  # slow to import, and only a packed cache needs it
+
         tokenizer = Tokenizer(folder, vocab_size=config.vocab_size, stop_ids=())
         text = [token for token in tokenizer.encode(PASSAGE.read_text("utf-8")) if token < config.vocab_size]
         opening = tokenizer.missing_opening(text)

@@ -22,6 +22,7 @@ STAGES = [
         ("kernels", 110, 60),  # builds every kernel
         ("models", 60, 30),
         ("ranks", 150, 100),  # ranks on one card take turns, so a collective takes milliseconds
+        ("quantize", 120, 90),  # CuPy compiles each of its kernels at first use
         ("sanitizer", 90, 45),
         ("bench", 200, 90),
     )
@@ -47,8 +48,8 @@ EMULATOR_PATIENCE = 10
 def gpu_check(stages: tuple[str, ...], device: str, out: Path, patience: int | None) -> None:
     """Prove the driver, the kernels and whole models on this machine's GPU.
 
-    The stages are driver, ptx, kernels, models, ranks, sanitizer and bench. All run unless some are named.
-    Each ends within 4 minutes. The exit status is 1 if any check fails.
+    The stages are driver, ptx, kernels, models, ranks, quantize, sanitizer and bench. All run unless some
+    are named. Each ends within 4 minutes. The exit status is 1 if any check fails.
     """
     factor = patience or (1 if device == "cuda" else EMULATOR_PATIENCE)
     chosen = [

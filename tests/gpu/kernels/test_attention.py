@@ -29,7 +29,7 @@ def as_bytes(cache):
     return cache.reshape(*cache.shape[:2], -1).view(np.uint8)
 
 
-def check(device, ranges, heads, kv_heads, size, *, sharpness=1.0, drafts=False, **work):
+def check(device, ranges, heads, kv_heads, size, *, sharpness=1.0, drafts=False, window=None, **work):
     rng, longest = np.random.default_rng(0), max(stop for _, stop in ranges)
     slot_pages = -(-longest // 64)
     pages = rng.permutation(len(ranges) * slot_pages).reshape(len(ranges), -1).astype(np.int32)
@@ -54,11 +54,10 @@ def check(device, ranges, heads, kv_heads, size, *, sharpness=1.0, drafts=False,
         held.append(np.stack([k, v], axis=2))
         k, v = k.repeat(heads // kv_heads, axis=1), v.repeat(heads // kv_heads, axis=1)
         for position in range(start, stop):
-            scores = np.einsum("hd,thd->ht", q[position], k[: position + 1]) / size**0.5
+            seen = slice(max(position + 1 - (window or stop), 0), position + 1)
+            scores = np.einsum("hd,thd->ht", q[position], k[seen]) / size**0.5
             weights = np.exp(scores - scores.max(axis=1, keepdims=True))
-            wanted.append(
-                np.einsum("ht,thd->hd", weights / weights.sum(1, keepdims=True), v[: position + 1]).ravel()
-            )
+            wanted.append(np.einsum("ht,thd->hd", weights / weights.sum(1, keepdims=True), v[seen]).ravel())
 
     spans = [Span(slot, start, stop, 0) for slot, (start, stop) in enumerate(ranges)]
     if drafts:
@@ -69,16 +68,23 @@ def check(device, ranges, heads, kv_heads, size, *, sharpness=1.0, drafts=False,
     batch = padded_batch(device, spans, replace(device.attention_work, **work), slot_pages)
     qkv = narrow(np.vstack([*new_rows, np.full((SPARE, new_rows[0].shape[1]), np.nan)]))
     qkv, rope, cache = upload(device, qkv), upload(device, rope), upload(device, as_bytes(cache))
-    table, pool = pages, cache
+    table, pool = pages.copy(), cache
+    for slot, (start, _) in enumerate(ranges if window and isinstance(cache, DeviceArray) else ()):
+        table[slot, : max(start + 1 - window, 0) // 64] = FAR_PAGE  # a fault, if a page behind it is read
     if isinstance(cache, DeviceArray):  # as if these were the last pages of a pool of many gigabytes
-        table = pages + FAR_PAGE
+        table += FAR_PAGE
         pool = replace(cache, address=(cache.address - FAR_PAGE * cache[0].nbytes) % 2**64)
 
     wanted = np.array(wanted)
     for _ in range(2):  # the second launch relies on the counters that the first one reset
         out = upload(device, np.full((len(qkv), heads * size), np.nan, device.dtype))
         device.attend(
-            batch, Tables(None, upload(device, table), None), qkv, rope, LayerCache(pool, KvFormat()), out
+            batch,
+            Tables(None, upload(device, table), None),
+            qkv,
+            rope,
+            LayerCache(pool, KvFormat(), window),
+            out,
         )
     allowed = 16 * sharpness * rounding(device) * wanted.std(axis=1, keepdims=True)
     assert_close(device.read(out)[:-SPARE], wanted, allowed)
@@ -124,6 +130,26 @@ def test_prefill_chunks_beside_decodes(kind, shape):
     counts = check(device_for(kind, *shape), ranges, *shape)
     assert counts["decode_items"]
     assert counts["prefill_items"]
+
+
+@pytest.mark.parametrize("kind", ["cpu", *EMULATED[::3]])
+@pytest.mark.parametrize("window", [1, 20, 64, 150])
+def test_a_window_hides_older_keys_and_skips_their_pages(kind, window):
+    """Split many ways, some of a decode's items have no page, and some have only hidden keys."""
+    device, decodes = (
+        device_for(kind, 6, 2, 64),
+        [(position, position + 1) for position in (19, 20, 63, 64, 470)],
+    )
+    check(device, [*decodes, (0, 90), (250, 330)], 6, 2, 64, window=window, wave=64)
+    check(device, [(18, 23), (253, 261)], 6, 2, 64, window=window, wave=64, drafts=True)
+
+
+@pytest.mark.parametrize("kind", EMULATED[::3])
+def test_heads_of_256(kind):
+    """On the smaller card decode has room for one page, and no ring."""
+    device = device_for(kind, 12, 1, 256)
+    check(device, [(0, 1), (200, 201), (60, 75), (130, 132)], 12, 1, 256, wave=4)
+    check(device, [(123, 131)], 12, 1, 256, drafts=True, window=100)
 
 
 @every_device

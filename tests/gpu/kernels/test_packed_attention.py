@@ -112,6 +112,11 @@ def test_prefill_then_decode_across_the_edges_of_tiles_and_pages(kind, bits, sha
     bench.check([(64, 65), (17, 90), (129, 130), (71, 72)], wave=16)
 
 
+@pytest.mark.parametrize(("kind", "bits"), [(EMULATED[0], 8), (EMULATED[3], 4)])
+def test_heads_of_256(kind, bits):
+    test_prefill_then_decode_across_the_edges_of_tiles_and_pages(kind, bits, (3, 1, 256))
+
+
 @pytest.mark.parametrize("kind", EMULATED[:2])
 @packed
 def test_a_context_that_goes_round_the_ring_whole_and_split(kind, bits):
