@@ -15,7 +15,7 @@
 constexpr int QUERIES = COMPACT ? 64 : 128, WARP_QUERIES = 16 * WARP_TILES, THREADS = 32 * QUERIES / WARP_QUERIES;
 constexpr int QUERY_BYTES = QUERIES * HEAD_BYTES;
 // Scored at once: what the registers hold beside the output, or what a PageReader decodes.
-constexpr int KEYS = COMPACT && KV_BITS < 16 ? 16 : HEAD * WARP_TILES > 128 ? 32 : 64;
+constexpr int KEYS = HEAD > 128 || (COMPACT && KV_BITS < 16) ? 16 : HEAD * WARP_TILES > 128 ? 32 : 64;
 
 KERNEL(THREADS) attention_prefill(const Counts* counts, const PrefillItem* items, const int* pages, int slot_pages,
                                   const half* qkv, const float* rope, int heads, int kv_heads, u8* pool,
@@ -89,6 +89,8 @@ KERNEL(THREADS) attention_prefill(const Counts* counts, const PrefillItem* items
     if (COMPACT && more) __syncthreads(), fetch(page + 1);
   }
 
+  item = *opaque(items + blockIdx.y);  // read again, so that the loop need not keep it
+  if (COMPACT) item.first_query += blockIdx.z * QUERIES;
 #pragma unroll
   for (int i = 0; i < 2 * WARP_TILES; ++i) {
     const int m = i / 2, h = i % 2, query = own_query(m, h), t = lane_id() % 4;

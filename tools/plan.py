@@ -14,6 +14,7 @@ from ..gpu.cuda.detect import why_no_gpu
 from ..gpu.driver import SHARED_BYTES, Card
 from ..models.config import ModelConfig, for_session, read_config
 from ..models.outline import Outline
+from ..models.quantization import check_model_format
 from ..models.roles import ModelWeights
 from ..models.source import resolve_model
 from ..models.weights import open_weights
@@ -41,6 +42,7 @@ def plan(model: str, as_json: bool, **flags: Unpack[EngineFlags]) -> None:
     folder = resolve_model(model, weights=False, tokenizer=False)
     options = EngineOptions(folder=str(folder), **flags)
     config = for_session(read_config(folder), options.session_len)
+    check_model_format(options.model_format, config.quantization)
     sites, where = _sites(options)
     planner = Planner(options, config, _outline(folder, config, options), sites)
     planned = planner.plan()

@@ -17,6 +17,7 @@ from ...gpu.device import Capacity, Device
 from ...gpu.driver import Driver
 from ...gpu.kv_cache import KV_BITS
 from ...gpu.selfcheck.adapters import check_adapters
+from ...gpu.selfcheck.attention import check_windows
 from ...gpu.selfcheck.kernels import check_kernels
 from ...gpu.selfcheck.ranks import check_rank_kernels
 from ...gpu.selfcheck.verdict import Verdict
@@ -24,6 +25,7 @@ from ...models.config import for_session, read_config
 from ...models.decoder import Decoder, Loaded
 from ...models.exchange import Rank
 from ...models.layers import matrices
+from ...models.quantization import check_model_format
 from ...models.random_weights import RandomWeights
 from ...models.roles import ModelWeights
 from ...models.weights import open_weights
@@ -62,6 +64,7 @@ def start_runner(
         raise NybbleError(f"--tp is {options.tp}, and this command runs on one device: leave --tp out")
     folder = Path(options.folder)
     config = for_session(read_config(folder), options.session_len)
+    check_model_format(options.model_format, config.quantization)
     weights = RandomWeights(config) if options.random_weights else open_weights(folder, config)
     driver = driver or open_driver(options.device, options.cards[team.rank])
     collective = connect(driver, team) if team.size > 1 else None
@@ -142,6 +145,8 @@ def _prove(
         device, uses, decoder.loaded.embedding, source, kv_bits, smallest_only=smallest_only
     )
     check_adapters(device, decoder.config.head_size)
+    if any(decoder.config.windows):
+        check_windows(device, kv_bits)
     if team.size > 1:
         check_rank_kernels(device)
     finished("self-check")
