@@ -44,6 +44,11 @@ class WorkDir:
         """Whether only `publish` is left to do."""
         return self._ready.exists()
 
+    @property
+    def has_work(self) -> bool:
+        """Whether there is anything to lose."""
+        return self.is_ready or any(self.partial.rglob("*.safetensors"))
+
     def require_space(self, needed: int) -> None:
         needed -= sum(path.stat().st_size for path in self.partial.rglob("*") if path.is_file())
         if (free := shutil.disk_usage(self.folder).free) < needed:
@@ -54,7 +59,7 @@ class WorkDir:
 
     def begin(self, job: Mapping[str, Any]) -> None:
         """Start the job, or take it up again."""
-        if not self._job.exists():
+        if not self.has_work or not self._job.exists():
             self.draft.mkdir(parents=True, exist_ok=True)
             write(self._job, json.dumps(job).encode())
         earlier = read_json(self._job)
@@ -104,7 +109,11 @@ def claim(folder: Path, welcome: Sequence[str] = ()) -> Iterator[WorkDir]:
                     f"{folder} is in use: it holds {len(others)} file{'s' * (len(others) > 1)}, such as "
                     f"{others[0]}. Give a new or empty folder as --work-dir"
                 )
-            yield work
+            try:
+                yield work
+            finally:
+                if not work.has_work:
+                    shutil.rmtree(work.partial, ignore_errors=True)
     except OSError as error:
         raise NybbleError(
             f"cannot work in {folder} ({error}). Mend that and repeat the command, which will resume"

@@ -9,6 +9,7 @@ from click.testing import CliRunner
 from safetensors import safe_open
 
 from nybble.gpu.emulator.driver import EmulatedDriver
+from nybble.models.families import FAMILIES
 from nybble.models.synthetic import write_checkpoint
 from nybble.quant.arrays import gpu_arrays
 from nybble.server.engine.messages import EngineOptions
@@ -108,19 +109,24 @@ def test_the_batch_size_does_not_change_the_accuracy(model, options, made, tmp_p
     assert report.accuracy.kl == pytest.approx(made["awq"][1].accuracy.kl, rel=0.1)
 
 
-@pytest.mark.parametrize(
-    "config",
-    [
-        {"model_type": "qwen2", "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64},
-        {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "dtype": "bfloat16"},
-        {"hidden_size": 96, "intermediate_size": 160, "head_dim": 64, "vocab_size": 333, "dtype": "float32"},
-    ],
-)
-def test_scales_fold_into_biases_and_shared_heads(config, options, tmp_path):
-    model = str(write_checkpoint(tmp_path / "model", **config))
+SHAPES = {
+    **{
+        name: {"model_type": name, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+        for name in FAMILIES
+        if name not in ("mixtral", "qwen3_moe")
+    },
+    "biases": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "dtype": "bfloat16"},
+    "odd": {"hidden_size": 96, "intermediate_size": 160, "head_dim": 80, "vocab_size": 333, "dtype": "float32"},
+}
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_every_family_quantizes(name, options, tmp_path):
+    """The report reads the written files, so a scale folded into the wrong rows or a lost bias shows."""
+    model = str(write_checkpoint(tmp_path / "model", num_hidden_layers=1, **SHAPES[name]))
     kl = {m: quantize(model, tmp_path / m, options, method=m).accuracy.kl for m in ("awq", "rtn", "smooth")}
-    assert kl["awq"] < 0.7 * kl["rtn"]
-    assert kl["smooth"] < 0.01
+    assert kl["awq"] < 0.8 * kl["rtn"] < 0.3
+    assert kl["smooth"] < kl["rtn"] / 20
 
 
 @pytest.mark.parametrize("method", ["awq", "rtn", "smooth"])

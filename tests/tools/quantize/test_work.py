@@ -103,6 +103,17 @@ def test_a_folder_in_use_is_left_alone(model, options, tmp_path):
         quantize(model, tmp_path, options)
 
 
+def test_a_model_too_large_to_write_text_is_told_to_bring_some(model, options, tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise NybbleError("it does not fit")
+
+    monkeypatch.setattr(self_written, "start_runner", refuse)
+    with pytest.raises(NybbleError, match=r"give --calib-dataset .* it does not fit"):
+        quantize(model, tmp_path, Options(device="cpu"))
+    assert not names(tmp_path)
+    quantize(model, tmp_path, options, method="rtn")
+
+
 def test_kernels_that_disagree_with_the_cpu_do_not_quantize(model, options, tmp_path, monkeypatch):
     monkeypatch.setattr(KernelDevice, "attend", lambda *arguments: None)
     with pytest.raises(NybbleError, match="first layer is off"):
