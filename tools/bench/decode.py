@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
@@ -27,7 +26,7 @@ from .ceilings import Ceilings, measure_ceilings
 from .decode_rows import DecodeRow
 from .peer_process import Peers
 from .report import Report, warning_for
-from .step_parts import bare_products, record_step
+from .step_parts import bare_products, least_work, record_step
 from .timing import host_seconds, seconds_each, thread_seconds
 
 WARM_UP_STEPS = 3
@@ -88,7 +87,7 @@ def _measure(
     loop, requests = StepLoop(runner), _requests(runner, batch, context)
     prefill_seconds = _prefill(loop, requests)
     made = _start_decoding(loop, requests, runner.limits.session_len - context)
-    if driver:
+    if driver or runner.decoder.config.experts:  # a mixture's products differ from step to step
         seconds, bare_share = host_seconds(lambda: [_step(loop) for _ in range(steps)]) / steps, None
     else:
         seconds, bare_share = _beside_bare_products(runner, loop, steps)
@@ -100,7 +99,7 @@ def _measure(
         loop.step()
 
     mean_context = context + made / batch + (steps + 1) / 2  # the loop submits a step ahead
-    nbytes, flops = _step_work(runner, batch, batch * mean_context)
+    nbytes, flops = least_work(runner.decoder, runner.kv_bits, batch, mean_context)
     floor = ceilings.floor(nbytes, flops)
     return DecodeRow(
         batch=batch,
@@ -135,7 +134,7 @@ def _beside_bare_products(runner: Runner, loop: StepLoop, steps: int) -> tuple[f
     The two take turns, and the share goes by this thread's CPU time, so that a busy machine matters little.
     """
     step = partial(_step, loop)
-    bare = bare_products(record_step(runner.decoder.device, step))
+    bare = bare_products(record_step(runner.decoder, step))
     times, shares = list[float](), list[float]()
     for _ in range(steps):
         stepping = thread_seconds(lambda: times.append(host_seconds(step)))
@@ -146,7 +145,7 @@ def _beside_bare_products(runner: Runner, loop: StepLoop, steps: int) -> tuple[f
 def _kernel_ms(driver: Driver | None, runner: Runner, loop: StepLoop) -> dict[str, float]:
     """A kernel's launches from all the layers run back to back, each on its own weights as in a step."""
     runner.drop_graphs()
-    calls = record_step(runner.decoder.device, partial(_step, loop))
+    calls = record_step(runner.decoder, partial(_step, loop))
     times = {name: seconds_each(driver, launches) * len(launches) * 1e3 for name, launches in calls.items()}
     if driver:
         runner.capture_graphs()
@@ -177,16 +176,3 @@ def _step(loop: StepLoop) -> list[int]:
         if output.error:
             raise NybbleError(f"a request of the benchmark failed: {output.error}")
     return [output.id for output in outputs]
-
-
-def _step_work(runner: Runner, batch: int, kv_tokens: float) -> tuple[int, int]:
-    """Bytes and operations. A step reads each layer and the head once, and little of the embedding."""
-    decoder = runner.decoder
-    config, size = decoder.config, decoder.device.matrix_bytes
-    shapes, head = config.linear_shapes.values(), (config.vocab_size, config.hidden)
-    nbytes = config.layers * sum(size(*shape, config.group_size) for shape in shapes) + size(*head, None)
-    weights = config.layers * sum(map(math.prod, shapes)) + math.prod(head)
-    return (
-        nbytes + round(kv_tokens * decoder.page_bytes(runner.kv_bits) / PAGE_TOKENS),
-        2 * batch * weights + round(4 * kv_tokens * config.layers * config.heads * config.head_size),
-    )

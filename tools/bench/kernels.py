@@ -16,6 +16,7 @@ from ...gpu.kv_cache import PLAIN
 from ...gpu.sampling import Sampling
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder
+from ...models.layers import capacity_of
 from ...models.roles import ModelWeights
 from ...server.engine.messages import DtypeName
 from ...server.engine.plan.planner import GPU_SLOTS, activation_type
@@ -95,9 +96,7 @@ def _ask_peers(peers: Peers, asked: list[tuple[KernelRow, PeerCase]], ceilings: 
 
 def capacity_for(config: ModelConfig, rows: int) -> Capacity:
     slots = min(rows, GPU_SLOTS)
-    return Capacity(
-        rows, slots, slots, config.hidden, config.heads, config.kv_heads, config.head_size, config.vocab_size
-    )
+    return capacity_of(config, rows, slots, slots)
 
 
 def matmul_uses(
@@ -138,7 +137,7 @@ def _matmul_cases(
     for count in (count for count in tokens if count <= use.most_rows):
         sizes = {"tokens": count, "outputs": shape.outputs, "inputs": shape.inputs}
         for_peers = [{"peer": "dense", **sizes}]
-        if shape.group and count <= MOST_INT4_TOKENS:
+        if shape.group > 0 and count <= MOST_INT4_TOKENS:
             for_peers.append({"peer": "int4", **sizes, "group": shape.group})
         yield Case(name, count, partial(workloads.matmul, device, use, matrices, nbytes, count), for_peers)
 

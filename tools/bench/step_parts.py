@@ -1,48 +1,80 @@
-"""The operations of one real step, recorded so that they can be timed apart from it."""
+"""What a decode step is made of: the least that it must do, and its operations, to be timed apart."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ...gpu.device import Device, Epilogue
+from ...gpu.cuda.records import PackedMatrix
+from ...gpu.device import Matrix
+from ...gpu.spans import PAGE_TOKENS
+from ...models.decoder import Decoder
 
 Call = partial[None]
 
-NAMES = {
-    "gather": "gather",
-    "attend": "attention",
-    "add_norm": "add_norm",
-    "sample": "sample",
-    "matmul": None,
-}
-MATMULS = {Epilogue.ACTIVATION: "qkv", Epilogue.SWIGLU: "gate_up", Epilogue.FLOAT: "head"}
+OPERATIONS = [
+    "gather",
+    "matmul",
+    "reorder",
+    "prepare_heads",
+    "attend",
+    "add_norm",
+    "route",
+    "matmul_experts",
+    "combine",
+    "sample",
+]
+MATRICES = ("qkv", "o", "router", "gate_up", "down")  # of a layer
 
 
-def record_step(device: Device, step: Callable[[], object]) -> dict[str, list[Call]]:
+def least_work(decoder: Decoder, kv_bits: Sequence[int], batch: int, context: float) -> tuple[int, int]:
+    """The bytes that a decode step must read, and its operations.
+
+    Of the embedding it reads next to nothing. Of the experts, it may be that all its tokens choose the same.
+    """
+    config = decoder.config
+    matrices = [decoder.loaded.head]
+    for layer in decoder.loaded.layers:
+        visits = config.experts.chosen if config.experts and layer.router else 1
+        matrices += [layer.qkv, layer.o, *filter(None, [layer.router]), *[layer.gate_up, layer.down] * visits]
+    seen = [batch * min(context, window or context) for window in config.windows]
+    kv_bytes = sum(tokens * decoder.page_bytes([bits]) for tokens, bits in zip(seen, kv_bits, strict=True))
+    weights = sum(matrix.outputs * matrix.inputs for matrix in matrices)
+    return (
+        sum(map(_nbytes, matrices)) + round(kv_bytes / PAGE_TOKENS),
+        2 * batch * weights + round(4 * sum(seen) * config.heads * config.head_size),
+    )
+
+
+def _nbytes(matrix: Matrix) -> int:
+    return (
+        matrix.shape.nbytes if isinstance(matrix, PackedMatrix) else 4 * int(matrix.outputs * matrix.inputs)
+    )
+
+
+def record_step(decoder: Decoder, step: Callable[[], object]) -> dict[str, list[Call]]:
     """Each kernel's calls, in every layer. They can be made again until the next step overwrites the batch.
 
     The step must not be a replay of graphs, which would call nothing.
     """
-    calls: dict[str, list[Call]] = {}
-    last = ""
+    device, calls = decoder.device, dict[str, list[Call]]()
+    names = {id(getattr(layer, name)): name for layer in decoder.loaded.layers for name in MATRICES}
 
-    def record(name: str | None, operation: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
-        nonlocal last
-        last = name or MATMULS.get(arguments[-1], "o" if last == "attention" else "down")
-        calls.setdefault(last, []).append(partial(operation, *arguments, **keywords))
-        calls[last][-1]()
+    def record(name: str, operation: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
+        name = names.get(id(arguments[1]), "head") if name.startswith("matmul") else name
+        calls.setdefault(name, []).append(partial(operation, *arguments, **keywords))
+        calls[name][-1]()
 
-    for method, name in NAMES.items():
-        setattr(device, method, partial(record, name, getattr(device, method)))
+    for name in OPERATIONS:
+        setattr(device, name, partial(record, name, getattr(device, name)))
     try:
         step()
     finally:
-        for method in NAMES:
-            delattr(device, method)
+        for name in OPERATIONS:
+            delattr(device, name)
     return calls
 
 

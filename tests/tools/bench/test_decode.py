@@ -63,7 +63,7 @@ def test_the_breakdown_has_every_launch_of_a_step(bench, monkeypatch):
     monkeypatch.setattr(decode, "seconds_each", lambda driver, launches: 1e-3)
     flags = "--device cpu --batch 1,9 --context 4 --steps 1 --breakdown"
     one, nine = json.loads(bench(f"{flags} --json").stdout)["rows"]
-    fused = dict.fromkeys(["qkv", "attention", "o", "gate_up", "down"], 2) | {
+    fused = dict.fromkeys(["qkv", "attend", "o", "gate_up", "down"], 2) | {
         "gather": 1,
         "head": 1,
         "sample": 1,
@@ -89,3 +89,14 @@ def test_what_does_not_fit_is_refused_with_the_remedy(bench, flags, words):
 def test_several_ranks_are_refused(bench):
     result = bench("--tp 2")
     assert result.exit_code == 2 and "--tp" in result.output
+
+
+def test_the_floor_counts_only_chosen_experts_and_keys_within_the_window(bench, tmp_path):
+    mixture = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 3}
+    (tmp_path / "config.json").write_text(json.dumps({**CONFIG, **mixture, "sliding_window": 10}))
+    (row,) = json.loads(bench("--device cpu --batch 2 --context 20 --steps 1 --breakdown --json").stdout)[
+        "rows"
+    ]
+    weights = 2 * 128 * (256 + 128 + 4 + 3 * 3 * 256) + 320 * 128
+    assert row["step_bytes"] == 4 * (weights + 2 * 2 * 64 * 2 * 10)
+    assert {"router", "route", "gate_up", "down", "combine"} < set(row["kernel_ms"])
