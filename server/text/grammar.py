@@ -14,7 +14,16 @@ from .tool_formats import MARKER, Tool, ToolUse, as_json, words
 # itself, which could switch its own keywords off.
 _JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": r"[ \t\n]{1,40}"}}
 _ANY_OBJECT = {"type": "object"}
-_NO_PARAMETERS = {"type": "object", "additionalProperties": False}
+_PLAIN_KEYWORDS = {
+    "type",
+    "properties",
+    "required",
+    "title",
+    "description",
+    "$schema",
+    "$defs",
+    "definitions",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +74,17 @@ def make_grammar(
     return rules.finish(f"{opened} ({body})")
 
 
+def _arguments_schema(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON Schema allows properties that it does not list, but a function seldom survives being given one."""
+    listed, required = (
+        parameters.get("properties", None if parameters else {}),
+        parameters.get("required", []),
+    )
+    plain = parameters.keys() <= _PLAIN_KEYWORDS and isinstance(listed, dict) and isinstance(required, list)
+    closed = plain and all(isinstance(name, str) and name in listed for name in required)
+    return {**parameters, **_ANY_OBJECT} | ({"additionalProperties": False} if closed else {})
+
+
 class _Rules:
     """Each method returns an expression, and notes any rules that it needs."""
 
@@ -106,9 +126,7 @@ class _Rules:
         return f"NO_CALL | {self.calls(use, '')}"
 
     def _call(self, tool: Tool, use: ToolUse) -> str:
-        schema: Mapping[str, Any] = _ANY_OBJECT
-        if use.required or tool.strict:
-            schema = {**tool.parameters, **_ANY_OBJECT} if tool.parameters else _NO_PARAMETERS
+        schema = _arguments_schema(tool.parameters or {}) if use.required or tool.strict else _ANY_OBJECT
         before, after = map(self.literal, use.format.frame(tool.name))
         return f"{before} {self.constrained(json_constraint(schema, tool.name))} {after}"
 

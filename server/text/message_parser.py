@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from .scanner import Reading, Scanner
-from .tool_formats import ToolUse, words
+from .tagged_call import OPENING, read_tagged_call
+from .tool_formats import QWEN, ToolUse, as_json, words
 
 THINK, END_THINK = "<think>", "</think>"
 Thinking = Literal["never", "maybe", "begun"]  # as the prompt leaves it
@@ -15,7 +16,7 @@ Thinking = Literal["never", "maybe", "begun"]  # as the prompt leaves it
 
 class Call(NamedTuple):
     name: str
-    arguments: str  # a JSON object, as the model wrote it
+    arguments: str  # a JSON object, as the model wrote it if it wrote JSON
 
 
 class MessageParser:
@@ -95,6 +96,9 @@ class MessageParser:
         if not (yield from scanner.spaced(words(before))):
             return None
         yield from scanner.spaces()
+        if use.format is QWEN and (yield from scanner.word(OPENING)):
+            tagged = yield from read_tagged_call(scanner, use.tools)
+            return Call(tagged[0], as_json(tagged[1])) if tagged else None
         name = None
         if use.format.arguments_key is None:
             name = yield from scanner.word(*names)

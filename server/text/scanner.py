@@ -55,6 +55,15 @@ class Scanner:
                 return False
         return True
 
+    def through(self, marker: str) -> Reading[str | None]:
+        """Read up to and including a marker, and return what came before it."""
+        first = len(self._held)
+        if not (yield from self.pass_until(marker, self._held.append)):
+            return None
+        text = "".join(self._held[first:])
+        self._advance(len(marker))
+        return text
+
     def json_object(self) -> Reading[str | None]:
         """Read from a brace to its partner. Whether that is valid JSON is left to a decoder."""
         first, depth, quoted = len(self._held), 0, False

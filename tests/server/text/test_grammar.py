@@ -110,6 +110,21 @@ def test_with_tools_and_a_format_the_answer_is_one_or_the_other(model, format):
     assert not model.may_say("Hello", *request)
 
 
+@pytest.mark.parametrize(
+    ("parameters", "open"),
+    [
+        ({"properties": {"a": {}}, "required": ["a"]}, False),
+        ({"type": "object", "properties": {}}, False),
+        ({"type": "object"}, True),
+        ({"properties": {"a": {}}, "additionalProperties": True}, True),
+        ({"properties": {"a": {}}, "required": ["b"]}, True),
+    ],
+)
+def test_a_call_has_only_the_listed_parameters_unless_the_schema_wants_more(model, parameters, open):
+    use = ToolUse(QWEN, [Tool("f", parameters)], required=True)
+    assert model.may_say(QWEN.write([("f", {"a": 1, "b": 2})]), None, use) == open
+
+
 def test_reasoning_is_free_and_the_answer_is_not(model):
     digits = regex_constraint(r"\d+/\d")
     for thinking, allowed in [("never", "1/2"), ("maybe", "1/2"), ("begun", "Hm <b>\n</think>\n\n1/2")]:

@@ -19,7 +19,12 @@ from nybble.server.text.tool_formats import (
 )
 
 FORMATS = [QWEN, LLAMA3, MISTRAL, MISTRAL_ARGS, INTERNLM, GLM4]
-TOOLS = [Tool("get"), Tool("get_all")]
+TYPES = {
+    "s": {"type": "string"},
+    "o": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+    "n": {"type": "number"},
+}
+TOOLS = [Tool("get", {"properties": TYPES}), Tool("get_all")]
 A, B = '{"city":"Köln","n":1e-2}', r'{"code": "}</tool_call>\\\"{", "deep": {"x": [{}]}}'
 BOTH = [("get", A), ("get_all", B)]
 
@@ -30,6 +35,11 @@ def named(name, arguments, key="arguments"):
 
 def qwen(name, arguments):
     return f"<tool_call>\n{named(name, arguments)}\n</tool_call>"
+
+
+def tagged(name, **values):
+    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
 
 def parse(pieces, format, thinking="never", **use):
@@ -88,6 +98,9 @@ def test_calls(format, text, content, calls):
         (QWEN, '<tool_call>{"name": "get", "args": {"a": 1}}</tool_call>'),
         (QWEN, '<tool_call>{"name": "get", "arguments": {"a": "\\'),
         (QWEN, " Write <tool_call> tags, <tool_call><tool_call> or < tool_call>. "),
+        (QWEN, tagged("unknown", s=1)),
+        (QWEN, tagged("get", s=1).replace("</parameter>", "")),
+        (QWEN, tagged("get", s=1, n=2).replace("=n", "=s")),
         (LLAMA3, '{"name": "Ada", "age": 36} is she.'),
         (LLAMA3, f"Say {named('get', A, 'parameters')}"),
         (MISTRAL, "[TOOL_CALLS] []"),
@@ -99,6 +112,19 @@ def test_calls(format, text, content, calls):
 )
 def test_what_does_not_parse_is_content(format, text):
     assert parse_every_way(text, format) == ("", text, [])
+
+
+def test_qwen3_coders_values_take_their_types_from_the_schema():
+    code = "\n  if a < b: </function>\n"
+    text = (
+        f"{tagged('get', s=3, n=3, o=None, b=True)}\n{tagged('get', s=code, o=[1], n='?')}{tagged('get_all')}"
+    )
+    _, content, calls = parse_every_way(text, QWEN)
+    assert content == "" and [(name, json.loads(arguments)) for name, arguments in calls] == [
+        ("get", {"s": "3", "n": 3, "o": None, "b": True}),
+        ("get", {"s": code, "o": "[1]", "n": "?"}),
+        ("get_all", {}),
+    ]
 
 
 def test_arguments_nested_without_end_are_content():
@@ -163,6 +189,7 @@ SCRAPS = [
     ",",
     ";",
 ]
+SCRAPS += ["<function=get>", "</function>"]
 SCRAPS += [marker for format in FORMATS for marker in (format.opening, *format.markers)]
 
 
