@@ -27,7 +27,7 @@ def measure_layers(stepper: Stepper, weights: ModelWeights, windows: Windows) ->
     residuals, found = embed(weights, windows), []
     for index in tqdm(range(stepper.config.layers), "Calibrating", unit="layer", leave=False):
         with layer_of(weights, index) as layer:
-            found.append(measure_layer(stepper, layer, residuals))
+            found.append(measure_layer(stepper.at(index), layer, residuals))
     return found
 
 
@@ -44,10 +44,10 @@ def quantize_layers(
 
     def quantized(index: int, layer: LayerWeights, streams: list[Floats]) -> LayerWeights:
         if method == "awq":
-            return quantize_layer(stepper, layer, Streams(*streams), group)
+            return quantize_layer(stepper.at(index), layer, Streams(*streams), group)
         if method == "rtn":
             return round_layer(stepper.arrays, layer, group)
-        statistics = known[index] if known else measure_layer(stepper, layer, *streams)
+        statistics = known[index] if known else measure_layer(stepper.at(index), layer, *streams)
         return smooth_layer(stepper.arrays, config, layer, statistics)
 
     done, streams = work.progress()

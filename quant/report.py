@@ -78,7 +78,7 @@ def measure(stepper: Stepper, original: ModelWeights, quantized: ModelWeights, w
         for run in runs:
             with layer_of(run.weights, index) as weights, stepper.loaded(weights) as layer:
                 for half in HALVES:
-                    stepper.advance(layer, half, run.residuals)
+                    stepper.at(index).advance(layer, half, run.residuals)
             require_finite(weights.o.name, run.residuals)
         theirs, gap = runs[0].residuals, runs[1].residuals - runs[0].residuals
         drift.append(float((np.vecdot(gap, gap) / (np.vecdot(theirs, theirs) + 1e-30)).mean()))

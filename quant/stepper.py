@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import mmap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,7 +18,7 @@ from ..gpu.kv_cache import PLAIN, KvFormat, LayerCache, record_type
 from ..gpu.spans import Span, pages_for
 from ..gpu.weights import DenseWeight
 from ..models.config import ModelConfig
-from ..models.layers import Activations, Input, Layer, load_layer
+from ..models.layers import Activations, Input, Layer, capacity_of, load_layer
 from ..models.roles import LayerWeights, ModelWeights
 from ..models.rope import rope_table
 from .arrays import Arrays, Floats, Tensor
@@ -30,8 +31,7 @@ HEAD_ROWS = 128  # are scored at once, which bounds the logits that are held
 
 
 def capacity_for(config: ModelConfig, length: int, batch: int) -> Capacity:
-    sizes = (config.hidden, config.heads, config.kv_heads, config.stored_head_size, config.vocab_size)
-    return Capacity(length * batch, batch, HEAD_ROWS, *sizes)
+    return capacity_of(config, length * batch, batch, HEAD_ROWS, w8a8=True)
 
 
 class Stepper:
@@ -47,6 +47,12 @@ class Stepper:
         record_bytes = record_type(PLAIN, config.stored_head_size, device.dtype).itemsize
         pool = device.empty((pages.size, config.kv_heads, record_bytes), np.uint8)
         self._cache: LayerCache[Array] = LayerCache(pool, KvFormat())
+
+    def at(self, index: int) -> Stepper:
+        """The stepper for one layer, which may see only a sliding window. They share their buffers."""
+        own = copy.copy(self)
+        own._cache = replace(self._cache, window=self.config.windows[index])
+        return own
 
     def batches(self, residuals: Floats) -> Iterator[Floats]:
         return (residuals[first : first + self._batch] for first in range(0, len(residuals), self._batch))

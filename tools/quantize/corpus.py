@@ -148,7 +148,7 @@ def _text_of(record: Any, template: ChatTemplate | None) -> str:
     if isinstance(record, list):
         messages = [_message(each) for each in record]
         if template and messages:
-            return template.render(messages)
+            return template.render(messages, add_generation_prompt=False)
         return "\n".join(message["content"] for message in messages)
     fields = _fields(record)
     for key in (*CHATS, *TEXTS):

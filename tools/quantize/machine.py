@@ -92,7 +92,7 @@ def _compare_with_cpu(stepper: Stepper, weights: ModelWeights, window: Windows) 
     for each, residuals in ((stepper, ours), (_on_cpu(stepper.config, window.shape[1], 1), theirs)):
         with layer_of(weights, 0) as first, each.loaded(first) as layer:
             for half in HALVES:
-                each.advance(layer, half, residuals)
+                each.at(0).advance(layer, half, residuals)
     error, size = np.linalg.norm(ours - theirs), np.linalg.norm(theirs - start)
     if not error <= MOST_DISAGREEMENT * size:
         raise NybbleError(

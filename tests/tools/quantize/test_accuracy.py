@@ -35,7 +35,8 @@ def test_calibration_beats_plain_rounding_and_eight_bits_beat_both(made):
     assert kl["smooth"] < 0.008  # with no smoothing, the outliers make it 0.1
 
 
-def test_the_report_is_printed_and_saved_and_agrees_with_the_oracle(model, text, tmp_path):
+def test_the_report_is_printed_and_saved_and_agrees_with_the_oracle(text, tmp_path, tmp_path_factory):
+    model = str(write_checkpoint(tmp_path_factory.mktemp("model"), model_type="mistral"))
     flags = f"--calib-samples 2 --calib-seqlen 150 --eval-samples 2 --eval-text {text} --group-size 64"
     result = CliRunner().invoke(nybble, ["quantize", model, "--work-dir", str(tmp_path), *flags.split()])
     assert result.exit_code == 0, result.output
@@ -113,10 +114,15 @@ SHAPES = {
     **{
         name: {"model_type": name, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
         for name in FAMILIES
-        if name not in ("mixtral", "qwen3_moe")
     },
     "biases": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "dtype": "bfloat16"},
-    "odd": {"hidden_size": 96, "intermediate_size": 160, "head_dim": 80, "vocab_size": 333, "dtype": "float32"},
+    "odd": {
+        "hidden_size": 96,
+        "intermediate_size": 160,
+        "head_dim": 80,
+        "vocab_size": 333,
+        "dtype": "float32",
+    },
 }
 
 
@@ -126,7 +132,7 @@ def test_every_family_quantizes(name, options, tmp_path):
     model = str(write_checkpoint(tmp_path / "model", num_hidden_layers=1, **SHAPES[name]))
     kl = {m: quantize(model, tmp_path / m, options, method=m).accuracy.kl for m in ("awq", "rtn", "smooth")}
     assert kl["awq"] < 0.8 * kl["rtn"] < 0.3
-    assert kl["smooth"] < kl["rtn"] / 20
+    assert kl["smooth"] < kl["rtn"] / 10  # among experts, a few tokens change their route
 
 
 @pytest.mark.parametrize("method", ["awq", "rtn", "smooth"])

@@ -64,7 +64,7 @@ def test_files_read_like_clean_ones(encoding, ending, tmp_path):
     ],
 )
 def test_chats_go_through_the_template(record, tokenizer, tmp_path):
-    wanted = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nYes?<|im_end|>\n<|im_start|>assistant\n"
+    wanted = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nYes?<|im_end|>\n"
     assert read(tmp_path / "a.jsonl", json.dumps(record), tokenizer.template) == wanted
     assert read(tmp_path / "a.json", json.dumps([record, record], indent=1), tokenizer.template) == 2 * wanted
     assert read(tmp_path / "a.jsonl", json.dumps(record)) == "Hi\nYes?\n"
