@@ -124,9 +124,9 @@ class Decoder:
     ) -> Context:
         """With no `formats`, no layer is packed."""
         device, caches = self.device, []
-        for format in formats or [KvFormat() for _ in self.loaded.layers]:
+        for index, format in enumerate(formats or [KvFormat() for _ in self.loaded.layers]):
             pool = device.empty((pages, self.config.kv_heads, self._record_bytes(format.bits)), np.uint8)
-            caches.append(LayerCache(pool, upload_format(device, format)))
+            caches.append(LayerCache(pool, upload_format(device, format), self.config.windows[index]))
         return Context(caches, upload(device, self._rope_table(session_len)))
 
     def matmul_uses(self, weights: ModelWeights) -> Iterator[MatmulUse]:

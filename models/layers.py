@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import NybbleError
 from ..gpu.batch import Batch
 from ..gpu.device import Array, Capacity, Device, Epilogue, Matrix, Norm, Normed, upload
 from ..gpu.kv_cache import LayerCache
@@ -49,8 +48,6 @@ def load_norm(device: Device, config: ModelConfig, gain: NDArray[np.float32]) ->
 
 
 def load_layer(device: Device, config: ModelConfig, weights: LayerWeights) -> Layer:
-    if any(config.windows) or config.head_size > 128:
-        raise NybbleError("sliding windows and heads of 256 are not supported")
     parts = matrices(weights)
     if weights.experts:
         gate_up, down = load_experts(device, weights.experts)
