@@ -82,6 +82,15 @@ DEVICE void mma(float (&c)[4], const half2 (&a)[4], half2 b0, half2 b1) {
 #undef MMA
 }
 
+// The same on signed bytes, summed exactly in int32. A is 16 x 32 and B is 32 x 8, laid out byte for byte as above:
+// a register holds four neighbours in place of two.
+DEVICE void mma(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+               : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
 // ---- Shared memory to fragments
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }

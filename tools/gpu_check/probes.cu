@@ -50,6 +50,13 @@ PROBE(mma) {
   for (int i = 0; i < 4; ++i) out[i] = bits(c[i]);
 }
 
+PROBE(mma_int8) {
+  const u32 a[4] = {in[0], in[1], in[2], in[3]};
+  int c[4] = {int(in[8]), int(in[9]), int(in[10]), int(in[11])};
+  mma(c, a, in[4], in[5]);
+  for (int i = 0; i < 4; ++i) out[i] = c[i];
+}
+
 // Where shared memory begins is the card's own affair, so this gives distances.
 PROBE(shared_address) {
   __shared__ u8 bytes[1024];

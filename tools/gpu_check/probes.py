@@ -117,6 +117,7 @@ PROBES = {
     "mma_exact": Probe("mma", _whole_fragments, "float32"),
     # Tensor cores truncate each of the 17 terms, none above 1, to the precision of the largest.
     "mma": Probe("mma", _real_fragments, "float32", relative=2**-21, absolute=17 * 2**-22),
+    "mma_int8": Probe("mma_int8", _any_bits, "uint32"),
     "shared_address": Probe("shared_address", _any_bits, "uint32"),
     "load_matrices": Probe("load_matrices", _any_bits, "uint32"),
     "load_matrices_transposed": Probe("load_matrices_transposed", _any_bits, "uint32"),

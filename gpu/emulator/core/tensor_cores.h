@@ -41,6 +41,28 @@ template <class Format>
   }
 }
 
+// The same operands, with four signed bytes in each register of A and B. Sums wrap, as they do without `.satfinite`.
+[[gnu::flatten]] inline void mma_m16n8k32_s8(Warp& warp, Instruction& in, Mask) {
+  const u32 *d_rows = in.operand, *ab_rows = in.operand + 4, *c_rows = in.operand + 10;
+  alignas(32) short a[16][32], b[8][32];  // [row of A, or column of B][k]
+  for (int i = 0; i < 6; ++i) {
+    const auto* bytes = reinterpret_cast<const signed char*>(warp.words<u32>(ab_rows[i]));
+    for (int g = 0; g < 8; ++g) {
+      short* half_row = i < 4 ? &a[g + 8 * (i % 2)][16 * (i / 2)] : &b[g][16 * (i - 4)];
+      for (int k = 0; k < 16; ++k) half_row[k] = bytes[16 * g + k];
+    }
+  }
+
+  u32 d[4][LANES];
+  for (int i = 0; i < 4; ++i)
+    for (int lane = 0; lane < LANES; ++lane) {
+      int sum = 0;
+      for (int k = 0; k < 32; ++k) sum += a[lane / 4 + 8 * (i / 2)][k] * b[lane % 4 * 2 + i % 2][k];
+      d[i][lane] = warp.words<u32>(c_rows[i])[lane] + u32(sum);
+    }
+  for (int i = 0; i < 4; ++i) memcpy(warp.words<u32>(d_rows[i]), d[i], sizeof d[i]);
+}
+
 // Lane 8i + r gives the address of row r of matrix i, and counts as its reader. Register i receives
 // elements 2t and 2t + 1 of row g, or with `.trans` of column g.
 template <int MATRICES, bool TRANSPOSES>
@@ -73,6 +95,7 @@ inline void add_tensor_core_rules(Rules& rules) {
   string mma = "mma.sync.aligned.m16n8k16.row.col.f32", signature = "RRRRrrrrrrrrrr";
   rules.add(mma + ".f16.f16.f32", signature, mma_m16n8k16<F16>, Flow::WholeWarp);
   rules.add(mma + ".bf16.bf16.f32", signature, mma_m16n8k16<BF16>, Flow::WholeWarp);
+  rules.add("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32", signature, mma_m16n8k32_s8, Flow::WholeWarp);
   add_ldmatrix<1>(rules);
   add_ldmatrix<2>(rules);
   add_ldmatrix<4>(rules);

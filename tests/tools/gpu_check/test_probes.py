@@ -56,6 +56,17 @@ def mma(words, half):
     return np.stack([c[:, G + 8 * (i // 2), 2 * T + i % 2] for i in range(4)], axis=-1).astype(np.float32)
 
 
+def mma_int8(words, half):
+    codes = np.ascontiguousarray(words[..., :6]).view(np.int8)
+    a, b = np.zeros((TRIALS, 16, 32), np.int64), np.zeros((TRIALS, 32, 8), np.int64)
+    for i, byte in np.ndindex(4, 4):
+        a[:, G + 8 * (i % 2), 16 * (i // 2) + 4 * T + byte] = codes[..., 4 * i + byte]
+        if i < 2:
+            b[:, 16 * i + 4 * T + byte, G] = codes[..., 16 + 4 * i + byte]
+    sums = np.stack([(a @ b)[:, G + 8 * (i // 2), 2 * T + i % 2] for i in range(4)], axis=-1)
+    return (sums + words[..., 8:]).astype(np.uint32)
+
+
 def load_matrices(words, transposed):
     rows = np.take_along_axis(words[..., :4], words[..., 4:5] % 32, axis=1)
     matrices = np.ascontiguousarray(rows).view(np.uint16).reshape(TRIALS, 4, 8, 8)
@@ -72,6 +83,7 @@ EXPECTED = {
     "fast_exp2": fast_exp2,
     "mma_exact": mma,
     "mma": mma,
+    "mma_int8": mma_int8,
     "shared_address": lambda words, _: words[..., :4] % 1024,
     "load_matrices": lambda words, _: load_matrices(words, transposed=False),
     "load_matrices_transposed": lambda words, _: load_matrices(words, transposed=True),
