@@ -4,7 +4,7 @@
 //   x         half  [tokens][inputs]   or null, to take RMSNorm(residual) * gain in its place
 //   residual  f32   [*][inputs]        its rows `picked`, or its first rows if that is null
 //   weights   records (records.cuh)
-//   out       as `epilogue` says (matmul.cuh)
+//   out       as `epilogue` says (epilogue.cuh)
 //
 // Work:   a block owns a run of whole strips, which is one run of records. Each warp streams an equal part
 //         of it through a ring of its own, and the warps' sums are added in warp order.
@@ -13,13 +13,21 @@
 //             warps    |---- 0 ----|---- 1 -----|---- 2 -----|----- 3 -------|
 //             sums     |     0     |  1  |  2   |     3    |4|       5       |   index = strip + warp
 //
-// Shared: the rings, then all of x, then the sums.
-// Needs:  inputs % 8 == 0. STAGES records in each ring.
+// Shared: the rings, of `stages` records each, then all of x, then the sums.
+// Early:  the rings are filled, and the gain asked for, before the wait.
+// Needs:  inputs % 8 == 0, and 2 to 4 stages.
 #include "matmul.cuh"
 #include "norm.cuh"
 
 constexpr int WARPS = 16, THREADS = 32 * WARPS;
-constexpr int RING_BYTES = STAGES * Record::BYTES;
+
+// Wait for the oldest record of a ring. Its depth is an argument, so that a launch can leave room for the next one.
+DEVICE void wait_for_record(int stages) {
+  if (stages == 4) wait_copies<3>();
+  else if (stages == 3) wait_copies<2>();
+  else wait_copies<1>();
+  __syncwarp();
+}
 
 // Start copying the record at `next`, which points at this lane's first 16 bytes, and step to the one after it.
 DEVICE void fetch_record(u8* stage, const u8*& next) {
@@ -28,6 +36,13 @@ DEVICE void fetch_record(u8* stage, const u8*& next) {
     if (i + 512 <= Record::BYTES || lane_id() < Record::BYTES % 512 / 16)
       copy_async(stage + i + lane_id() * 16, next + i);
   next += Record::BYTES;
+}
+
+// Where a pair of channels lies among a warp's sums for one strip. The even tokens come first, so that what a warp
+// stores at once is contiguous.
+DEVICE int sum_index(int token, int pair, int tokens) {
+  const int even = (tokens + 1) / 2;
+  return token % 2 ? 8 * even + pair * (tokens - even) + token / 2 : pair * even + token / 2;
 }
 
 // A thread's share of filling shared memory with the block's input. A team of warps takes each token.
@@ -50,15 +65,26 @@ struct InputLoader {
     if (!idle && chunks() + first < row_bytes / 16) *place(chunks() + first) = {0, 0, 0, 0};
   }
 
-  DEVICE void start_copy(const half* x) const {
-    for (int chunk = first; chunk < chunks(); chunk += stride) copy_async(place(chunk), x + token * inputs + chunk * 8);
+  // Through registers, since a wait for a background copy would also wait for all the weights ahead of it.
+  DEVICE void copy(const half* x) const {
+    const uint4* row = reinterpret_cast<const uint4*>(x + token * inputs);
+#pragma unroll 1
+    for (int chunk = first; chunk < chunks(); chunk += 4 * stride) {
+      uint4 held[4] = {};
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        if (chunk + i * stride < chunks()) held[i] = row[chunk + i * stride];
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        if (chunk + i * stride < chunks()) *place(chunk + i * stride) = held[i];
+    }
   }
 
   DEVICE void norm(const float* residual, const int* picked, const float* gain, float epsilon, float* scratch) const {
     const size_t row = picked && !idle ? picked[token] : token;
     const Floats8* values = reinterpret_cast<const Floats8*>(residual + row * inputs);
     const Floats8* gains = reinterpret_cast<const Floats8*>(gain);
-    const Floats8 first_gain = gains[first < chunks() ? first : 0];  // from DRAM, so asked for before the barrier
+    const Floats8 first_gain = gains[first < chunks() ? first : 0];  // asked for before the barrier
     float squares = 0;
 #pragma unroll 2
     for (int chunk = first; chunk < chunks(); chunk += stride) squares = add_squares(squares, values[chunk]);
@@ -75,15 +101,16 @@ struct InputLoader {
   }
 };
 
-KERNEL(THREADS) matmul_stream(const half* x, const float* residual, const int* picked, const float* gain,
-                              float epsilon, const u8* weights, const float* bias, int tokens, int inputs,
-                              int outputs, int epilogue, void* out) {
+SHARING_KERNEL(THREADS, 2) matmul_stream(const half* x, const float* residual, const int* picked, const float* gain,
+                                         float epsilon, const u8* weights, const float* bias, int tokens, int inputs,
+                                         int outputs, int epilogue, void* out, int stages) {
   extern __shared__ __align__(128) u8 shared[];
   const int records = ceil_div(inputs, Record::K), row_bytes = records * X_ROW_BYTES;
   const int own_warp = uniform_warp_id();
-  u8* ring = shared + own_warp * RING_BYTES;
-  u8* tile = shared + WARPS * RING_BYTES;
-  float2* partials = reinterpret_cast<float2*>(tile + tokens * row_bytes);  // [strip + warp][tokens][8]
+  const int ring_bytes = stages * Record::BYTES;
+  u8* ring = shared + own_warp * ring_bytes;
+  u8* tile = shared + WARPS * ring_bytes;
+  float2* partials = reinterpret_cast<float2*>(tile + tokens * row_bytes);  // [strip + warp][8 * tokens]
 
   const int all_strips = ceil_div(outputs, STRIP), first_strip = all_strips * blockIdx.x / gridDim.x;
   const int strips = all_strips * (blockIdx.x + 1) / gridDim.x - first_strip;
@@ -91,40 +118,40 @@ KERNEL(THREADS) matmul_stream(const half* x, const float* residual, const int* p
   const int start = run_start(own_warp), count = run_start(own_warp + 1) - start;
   const u8* next = weights + (size_t(first_strip) * records + start) * Record::BYTES + lane_id() * 16;
 
-  // The weights depend on nothing, so they are on their way while the input lands or is normed.
-  const InputLoader input(tile, row_bytes, tokens, inputs);
-  if (x) input.start_copy(x);
-  commit_copies();
-#pragma unroll
-  for (int i = 0; i < STAGES - 1; ++i) {
+  // The weights depend on nothing, so they are on their way while the input is made, lands and is normed.
+#pragma unroll 1
+  for (int i = 0; i < stages; ++i) {
     if (i < count) fetch_record(ring + i * Record::BYTES, next);
     commit_copies();
   }
-  if (!x) input.norm(residual, picked, gain, epsilon, reinterpret_cast<float*>(partials));
+  if (!x && 32 * threadIdx.x < inputs) prefetch(gain + 32 * threadIdx.x);
+  const InputLoader input(tile, row_bytes, tokens, inputs);
   input.pad();
-  wait_copies<STAGES - 1>();
+  wait_for_inputs();
+  if (count <= stages) let_next_start();
+  if (x) input.copy(x);
+  else input.norm(residual, picked, gain, epsilon, reinterpret_cast<float*>(partials));
   __syncthreads();
 
   const int x_row = min(lane_id() % 8, tokens - 1);  // the mma's spare columns repeat the last token
   int strip = start / records, record = start % records;
-  int stage = 0, free_stage = STAGES - 1;
+  int stage = 0;  // in bytes
   float sums[1][1][4] = {};
   for (int i = 0; i < count; ++i) {
-    wait_copies<STAGES - 2>();
+    wait_for_record(stages);
+    multiply_records(sums, ring + stage, tile + record * X_ROW_BYTES, x_row, row_bytes);
     __syncwarp();
-    if (i + STAGES - 1 < count) fetch_record(ring + free_stage * Record::BYTES, next);
+    if (i + stages < count) fetch_record(ring + stage, next);
+    if (i + stages + 1 == count) let_next_start();
     commit_copies();
-
-    multiply_records(sums, ring + stage * Record::BYTES, tile + record * X_ROW_BYTES, x_row, row_bytes);
-    free_stage = stage;
-    stage = stage + 1 == STAGES ? 0 : stage + 1;
+    stage = stage + Record::BYTES == ring_bytes ? 0 : stage + Record::BYTES;
 
     if (++record == records || i + 1 == count) {
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
         const int token = lane_id() % 4 * 2 + j;
-        if (token < tokens)
-          partials[((strip + own_warp) * tokens + token) * 8 + lane_id() / 4] = {sums[0][0][j], sums[0][0][j + 2]};
+        float2* own = partials + (strip + own_warp) * 8 * tokens;
+        if (token < tokens) own[sum_index(token, lane_id() / 4, tokens)] = {sums[0][0][j], sums[0][0][j + 2]};
         sums[0][0][j] = sums[0][0][j + 2] = 0;
       }
       ++strip, record = 0;
@@ -140,7 +167,7 @@ KERNEL(THREADS) matmul_stream(const half* x, const float* residual, const int* p
 #pragma unroll
     for (int warp = 0; warp < WARPS; ++warp)
       if (max(run_start(warp), strip * records) < min(run_start(warp + 1), (strip + 1) * records))
-        sum = sum + partials[((strip + warp) * tokens + token) * 8 + pair];
+        sum = sum + partials[(strip + warp) * 8 * tokens + sum_index(token, pair, tokens)];
     sum = sum + bias_of(bias, channel);
     with_writer(epilogue, out, [&](auto write) { write(pair_index(token, channel, outputs), sum); });
   }

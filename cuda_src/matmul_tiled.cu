@@ -3,15 +3,21 @@
 //
 //   x         half  [tokens][inputs]
 //   weights   records (records.cuh)
-//   out       as `epilogue` says (matmul.cuh)
-//   partials  f32   [tiles][splits][a block's sums]   only if the grid has several splits
-//   counters  u32   [tiles]
+//   out       as `epilogue` says (epilogue.cuh)
+//   partials  f32   [sharing blocks][2][a tile's sums]   of the tile that a block ends, and the one that it begins
+//   counters  u32   [sharing blocks]                     for the tile that a block begins
 //
-// Work:   the grid is (token tiles, channel tiles, splits of K), so that blocks which share weights run
-//         together. A block is STRIP_WARPS x TOKEN_WARPS warps, each with WARP_STRIPS strips and WARP_TILES
-//         tiles of eight tokens. The last split to finish adds up all of them in order.
+// Work:   a tile is STRIP_WARPS x TOKEN_WARPS warps, each with WARP_STRIPS strips and WARP_TILES tiles of eight
+//         tokens. Tiles are numbered along the tokens first, so that those which share weights run together.
+//         The first `whole` blocks take a tile each. The others share the rest equally, record by record
+//         (stream-K), and the last to finish a part of a tile adds up all its parts in order.
+//
+//             tiles    |---- 0 ----|---- 1 ----|---- 2 ----|---- 3 ----|---- 4 ----|
+//             blocks   |---- 0 ----|---- 1 ----|-- 2 ---|-- 3 ---|-- 4 ---|-- 5 ---|   whole = 2
+//
 // Shared: a ring of STAGES stages. Each holds one record's inputs for every token, then a record of every strip.
-// Needs:  inputs % 8 == 0, and no more splits than records. One split unless CAN_SPLIT.
+// Early:  the ring's first weights are asked for before the wait.
+// Needs:  inputs % 8 == 0, and a record for each block.
 #include "matmul.cuh"
 
 constexpr int THREADS = 32 * STRIP_WARPS * TOKEN_WARPS;
@@ -22,63 +28,97 @@ static_assert(STAGE_BYTES % 128 == 0, "the swizzle needs every stage to start in
 
 using Sums = float[WARP_STRIPS][WARP_TILES][4];
 
-// One thread's share of filling a stage. Its addresses are worked out once, and step along K.
+struct Shape {
+  int tokens, inputs, outputs;
+
+  DEVICE u32 records() const { return ceil_div(inputs, Record::K); }
+  DEVICE u32 across() const { return ceil_div(tokens, BLOCK_TOKENS); }
+  DEVICE u32 tiles() const { return across() * ceil_div(outputs, BLOCK_STRIPS * STRIP); }
+  DEVICE int first_token(u32 tile) const { return tile % across() * BLOCK_TOKENS; }
+  DEVICE int first_strip(u32 tile) const { return tile / across() * BLOCK_STRIPS; }
+};
+
+// The records of the tiles from `first_tile` on, laid end to end and cut between `blocks`, of which this is `own`.
+struct Share {
+  u32 first_tile, records, blocks, own;
+
+  DEVICE static Share of(Shape shape, u32 whole) {
+    if (blockIdx.x < whole) return {blockIdx.x, shape.records(), 1, 0};
+    return {whole, (shape.tiles() - whole) * shape.records(), gridDim.x - whole, blockIdx.x - whole};
+  }
+
+  DEVICE u32 start(u32 block) const { return records * block / blocks; }
+  DEVICE u32 owner(u32 record) const { return ((record + 1) * blocks - 1) / records; }
+};
+
+// One thread's share of filling the stages, a record at a time, through the end of one tile and on into the next.
 struct StageFetcher {
   static constexpr int ROW_CHUNKS = X_ROW_BYTES / 16, ROWS_AT_ONCE = THREADS / ROW_CHUNKS;
   static constexpr int STRIP_THREADS = THREADS / BLOCK_STRIPS;
-  static_assert(ROWS_AT_ONCE % 8 == 0 && BLOCK_TOKENS % ROWS_AT_ONCE == 0, "a thread keeps one swizzle");
+  static_assert(ROWS_AT_ONCE % 8 == 0, "a thread keeps one swizzle");
 
-  const half* x;     // this thread's first row
-  const u8* strip;   // the strip that it helps to fetch
-  int rows, inputs;  // rows from its first to the end of x
+  const half* x;
+  const u8* weights;
+  Shape shape;
+  u32 tile, record;
+  int row;    // this thread's first
+  u32 strip;  // the first record of the strip that it helps to fetch
 
-  DEVICE StageFetcher(const half* all_x, const u8* weights, int tokens, int inputs, int outputs) : inputs(inputs) {
-    const int row = blockIdx.x * BLOCK_TOKENS + threadIdx.x / ROW_CHUNKS;
-    x = all_x + size_t(row) * inputs;
-    rows = tokens - row;
+  DEVICE void enter(u32 new_tile, u32 new_record) {
+    tile = new_tile, record = new_record;
+    row = shape.first_token(tile) + threadIdx.x / ROW_CHUNKS;
     // Strips past the end repeat the last one, and their sums are dropped.
-    const size_t index = min(int(blockIdx.y * BLOCK_STRIPS + threadIdx.x / STRIP_THREADS), (outputs - 1) / STRIP);
-    strip = weights + index * ceil_div(inputs, Record::K) * Record::BYTES;
+    const int wanted = shape.first_strip(tile) + threadIdx.x / STRIP_THREADS;
+    strip = min(wanted, (shape.outputs - 1) / STRIP) * shape.records();
   }
 
-  DEVICE void fetch(u8* stage, int record) const {
+  DEVICE void advance() {
+    if (++record == shape.records()) enter(tile + 1, 0);
+  }
+
+  DEVICE void fetch_weights(u8* stage) const {
     const int lead = threadIdx.x % STRIP_THREADS * 16;
     u8* to = stage + X_BYTES + threadIdx.x / STRIP_THREADS * Record::BYTES + lead;
-    const u8* from = strip + record * Record::BYTES + lead;
+    const u8* from = opaque(weights + size_t(strip + record) * Record::BYTES + lead);
 #pragma unroll
     for (int i = 0; i < Record::BYTES; i += STRIP_THREADS * 16)
       if (i + STRIP_THREADS * 16 <= Record::BYTES || i + lead < Record::BYTES) copy_async(to + i, from + i);
+  }
 
-    // Rows past the last token keep stale bytes, which reach no other token's sums.
-    // Inputs past the end must be zeros, since a zero weight does not cancel a NaN.
+  // Rows past the last token keep stale bytes, which reach no other token's sums.
+  // Inputs past the end must be zeros, since a zero weight does not cancel a NaN.
+  DEVICE void fetch_inputs(u8* stage) const {
+    if (ROWS_AT_ONCE > BLOCK_TOKENS && threadIdx.x / ROW_CHUNKS >= BLOCK_TOKENS) return;
     const int chunk = threadIdx.x % ROW_CHUNKS, k = record * Record::K + chunk * 8;
-    u8* x_to = stage + swizzled(threadIdx.x / ROW_CHUNKS, chunk, X_ROW_BYTES);
-    const half* x_from = x + (k < inputs ? k : 0);
+    u8* to = stage + swizzled(threadIdx.x / ROW_CHUNKS, chunk, X_ROW_BYTES);
+    const half* from = x + size_t(row) * shape.inputs + (k < shape.inputs ? k : 0);
 #pragma unroll
-    for (int row = 0; row < BLOCK_TOKENS; row += ROWS_AT_ONCE)
-      if (row < rows) copy_async_or_zero(x_to + row * X_ROW_BYTES, x_from + row * inputs, k < inputs);
+    for (int i = 0; i < BLOCK_TOKENS; i += ROWS_AT_ONCE)
+      if (i < shape.tokens - row) copy_async_or_zero(to + i * X_ROW_BYTES, from + i * shape.inputs, k < shape.inputs);
   }
 };
 
-// Publish this split's sums. In the tile's last block to do so, replace them with the total and return true.
-DEVICE bool join_splits(Sums& sums, float* partials, u32* counters) {
+// Publish this block's part of a tile that blocks [first, last] share. In the last of them to do so, replace the
+// sums with the total and return true.
+DEVICE bool join_parts(Sums& sums, u32 own, u32 first, u32 last, float* partials, u32* counters) {
   constexpr int FRAGMENTS = WARP_STRIPS * WARP_TILES;
-  const int tile = blockIdx.y * gridDim.x + blockIdx.x, splits = gridDim.z;
-  float4* first = reinterpret_cast<float4*>(partials) + tile * splits * FRAGMENTS * THREADS + threadIdx.x;
+  const auto part_of = [&](u32 block) {
+    return reinterpret_cast<float4*>(partials) + (2 * block + (block == first)) * FRAGMENTS * THREADS + threadIdx.x;
+  };
 #pragma unroll
   for (int f = 0; f < FRAGMENTS; ++f) {
     float(&c)[4] = sums[f / WARP_TILES][f % WARP_TILES];
-    first[(blockIdx.z * FRAGMENTS + f) * THREADS] = {c[0], c[1], c[2], c[3]};
+    part_of(own)[f * THREADS] = {c[0], c[1], c[2], c[3]};
     c[0] = c[1] = c[2] = c[3] = 0;
   }
-  if (!last_to_arrive(counters + tile, splits)) return false;
+  if (!last_to_arrive(counters + first, last - first + 1)) return false;
 
 #pragma unroll(FRAGMENTS <= 2 ? 4 : 1)
-  for (int split = 0; split < splits; ++split) {
+  for (u32 block = first; block <= last; ++block) {
 #pragma unroll
     for (int f = 0; f < FRAGMENTS; ++f) {
       float(&c)[4] = sums[f / WARP_TILES][f % WARP_TILES];
-      const float4 part = load_coherent(first + (split * FRAGMENTS + f) * THREADS);
+      const float4 part = load_coherent(part_of(block) + f * THREADS);
       c[0] += part.x, c[1] += part.y, c[2] += part.z, c[3] += part.w;
     }
   }
@@ -106,41 +146,69 @@ DEVICE void write_sums(const Sums& sums, Write write, const float* bias, int fir
   }
 }
 
-KERNEL(THREADS) matmul_tiled(const half* x, const u8* weights, const float* bias, int tokens, int inputs,
-                             int outputs, int epilogue, void* out, float* partials, u32* counters) {
-  extern __shared__ __align__(128) u8 shared[];
-  const int records = ceil_div(inputs, Record::K);
-  const int start = records * blockIdx.z / gridDim.z, stop = records * (blockIdx.z + 1) / gridDim.z;
-  const int warp_strip = warp_id() % STRIP_WARPS * WARP_STRIPS, warp_token = warp_id() / STRIP_WARPS * WARP_TILES * 8;
-  const int first_token = blockIdx.x * BLOCK_TOKENS + warp_token;
-
-  const StageFetcher fetcher(x, weights, tokens, inputs, outputs);
+// Wait for the inputs, and leave all but one stage of the ring on their way.
+DEVICE void fill_ring(u8* ring, StageFetcher& fetcher, int records) {
+  if (OVERLAP) {
+    StageFetcher early = fetcher;
+#pragma unroll 1
+    for (int i = 0; i < min(STAGES - 1, records); ++i, early.advance()) early.fetch_weights(ring + i * STAGE_BYTES);
+  }
+  wait_for_inputs();
 #pragma unroll 1
   for (int i = 0; i < STAGES - 1; ++i) {
-    if (start + i < stop) fetcher.fetch(shared + i * STAGE_BYTES, start + i);
+    if (i < records) {
+      if (!OVERLAP) fetcher.fetch_weights(ring + i * STAGE_BYTES);
+      fetcher.fetch_inputs(ring + i * STAGE_BYTES);
+      fetcher.advance();
+    }
     commit_copies();
   }
+}
 
+SHARING_KERNEL(THREADS, RESIDENT) matmul_tiled(const half* x, const u8* weights, const float* bias, int tokens,
+                                               int inputs, int outputs, int epilogue, void* out, int whole,
+                                               float* partials, u32* counters) {
+  extern __shared__ __align__(128) u8 shared[];
+  const Shape shape = {tokens, inputs, outputs};
+  const Share share = Share::of(shape, whole);
+  const u32 records = shape.records(), start = share.start(share.own), stop = share.start(share.own + 1);
+  StageFetcher fetcher = {x, weights, shape};
+  fetcher.enter(share.first_tile + start / records, start % records);
+  fill_ring(shared, fetcher, stop - start);
+
+  const int warp = uniform_warp_id();
+  const int warp_strip = warp % STRIP_WARPS * WARP_STRIPS, warp_token = warp / STRIP_WARPS * WARP_TILES * 8;
   const int x_row = warp_token + lane_id() / 16 * 8 + lane_id() % 8;
-  Sums sums = {};
   int stage = 0, free_stage = STAGES - 1;
 #pragma unroll 1
-  for (int record = start; record < stop; ++record) {
-    wait_copies<STAGES - 2>();
-    __syncthreads();  // this stage has landed, and every warp has left the one before
-    if (record + STAGES - 1 < stop) fetcher.fetch(shared + free_stage * STAGE_BYTES, record + STAGES - 1);
-    commit_copies();
+  for (u32 record = start; record < stop;) {
+    const u32 tile = share.first_tile + record / records, tile_start = record - record % records;
+    const int first_token = shape.first_token(tile) + warp_token;
+    Sums sums = {};
+#pragma unroll 1
+    for (const u32 end = min(stop, tile_start + records); record < end; ++record) {
+      wait_copies<STAGES - 2>();
+      __syncthreads();  // this stage has landed, and every warp has left the one before
+      if (record + STAGES - 1 < stop) {
+        fetcher.fetch_weights(shared + free_stage * STAGE_BYTES);
+        fetcher.fetch_inputs(shared + free_stage * STAGE_BYTES);
+        fetcher.advance();
+      } else {
+        let_next_start();
+      }
+      commit_copies();
 
-    const u8* tile = shared + stage * STAGE_BYTES;
-    if (first_token < tokens)
-      multiply_records(sums, tile + X_BYTES + warp_strip * Record::BYTES, tile, x_row, X_ROW_BYTES);
-    free_stage = stage;
-    stage = stage + 1 == STAGES ? 0 : stage + 1;
+      const u8* landed = shared + stage * STAGE_BYTES;
+      if (TOKEN_WARPS == 1 || first_token < tokens)
+        multiply_records(sums, landed + X_BYTES + warp_strip * Record::BYTES, landed, x_row, X_ROW_BYTES);
+      free_stage = stage;
+      stage = stage + 1 == STAGES ? 0 : stage + 1;
+    }
+
+    const u32 first = share.owner(tile_start), last = share.owner(tile_start + records - 1);
+    if (first < last && !join_parts(sums, share.own, first, last, partials, counters)) continue;
+    with_writer(epilogue, out, [&](auto write) {
+      write_sums(sums, write, bias, first_token, tokens, (shape.first_strip(tile) + warp_strip) * STRIP, outputs);
+    });
   }
-  if (CAN_SPLIT && gridDim.z > 1 && !join_splits(sums, partials, counters)) return;
-
-  const int first_channel = (blockIdx.y * BLOCK_STRIPS + warp_strip) * STRIP;
-  with_writer(epilogue, out, [&](auto write) {
-    write_sums(sums, write, bias, first_token, tokens, first_channel, outputs);
-  });
 }

@@ -72,7 +72,8 @@ class Parameter:
 
 def signature(source: Source) -> tuple[str, list[Parameter]]:
     """The name and parameters of the source's one kernel."""
-    ((entry, declarations),) = re.findall(r"^KERNEL\(\w+\) (\w+)\(([^)]*)\)", source.read(), re.MULTILINE)
+    pattern = r"^\w*KERNEL\([\w, ]+\) (\w+)\(([^)]*)\)"
+    ((entry, declarations),) = re.findall(pattern, source.read(), re.MULTILINE)
     half = BFLOAT16 if dict(source.defines)["BF16"] else np.dtype(np.float16)
     elements = {**ELEMENT_TYPES, "half": half, "void": None}
     found = re.findall(r"(\w+)(\*?) (\w+)\s*(?:,|$)", declarations)

@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from ..device import Capacity, Epilogue, Norm, Normed
-from ..driver import Card
+from ..driver import Card, DeviceError, Driver
 from ..weights import GROUP_SIZES
-from . import tiling
+from . import cublas, tiling, tuned
 from .array import DeviceArray, expect
 from .kernel import Kernels, source_of
 from .memory import Memory
 from .records import MatrixShape, PackedMatrix
+from .slabs import SlabMatmul, finish_source
+from .tiling import Plan, Problem
+from .variants import EPILOGUES, Library, Stream, Tile, Variant, variants
 
-# The kernels' numbering, from cuda_src/matmul.cuh.
-EPILOGUES = {
-    Epilogue.ACTIVATION: 0,
-    Epilogue.SWIGLU: 1,
-    Epilogue.FLOAT: 2,
-    Epilogue.PARTIAL: 2,
-    Epilogue.RESIDUAL: 3,
-}
+log = logging.getLogger(__name__)
 
 
 class Matmuls:
@@ -30,28 +28,64 @@ class Matmuls:
         self, kernels: Kernels, memory: Memory, card: Card, dtype: np.dtype[Any], capacity: Capacity
     ) -> None:
         self._kernels, self._card, self._dtype = kernels, card, dtype
-        self.allowed = {group: tiling.variants(group, card.shared_bytes) for group in (0, *GROUP_SIZES)}
-        self._sources = {each: each.source(dtype) for group in self.allowed.values() for each in group}
+        self.allowed: dict[int, list[Variant]] = {
+            group: [*variants(group, card.shared_bytes)] for group in (0, *GROUP_SIZES)
+        }
+        every = [each for group in self.allowed.values() for each in group]
+        self._sources = {each: each.source(dtype) for each in every}
         self._norm_source = source_of("add_norm", dtype)
-        self._plans: dict[tuple[int, MatrixShape], tiling.Plan] = {}
+        self.winners: dict[str, str] = {}
+        self._plans: dict[Problem, Plan] = {}
         self._normed = memory.empty((max(capacity.rows, capacity.picks), capacity.hidden), dtype)
-        split_blocks = tiling.SPLIT_BLOCKS * card.sms
-        self._partials = memory.empty((split_blocks, tiling.MAX_JOINED_BYTES // 2 // 4), np.float32)
-        self._counters = memory.zeros((split_blocks,), np.uint32)
+        tiles = [each for each in every if isinstance(each, Tile)]
+        sm_bytes = max(2 * tile.blocks * tile.sum_bytes for tile in tiles)
+        self._partials = memory.empty((card.sms, sm_bytes // 4), np.float32)
+        self._counters = memory.zeros((card.sms * max(tile.blocks for tile in tiles),), np.uint32)
+        wants_slabs = capacity.rows >= tiling.CROSSOVER and cublas.installed()
+        self._slabs = SlabMatmul(kernels, memory, card, dtype, capacity) if wants_slabs else None
 
-    def plan(self, tokens: int, shape: MatrixShape) -> tiling.Plan:
-        if (plan := self._plans.get((tokens, shape))) is None:
-            plan = self._plans[tokens, shape] = tiling.choose(
-                tokens, shape, self._card, self.allowed[shape.group]
-            )
+    def start(self, driver: Driver, groups: Collection[int]) -> None:
+        """Take up what this machine adds to our kernels: tuned plans, and on a real card, cuBLAS."""
+        self.winners = tuned.read(self._card, self._dtype)
+        self._plans.clear()
+        stream = getattr(driver, "stream_handle", None)
+        if not (self._slabs and stream):
+            return
+        try:
+            if not self._slabs.library:
+                self._slabs.start(stream)
+        except DeviceError as error:
+            log.warning("WARNING: %s. Long prompts use our own kernels, which are slower.", error)
+            return
+        self._kernels.load([finish_source(self._dtype), *(Library(g).source(self._dtype) for g in groups)])
+        for group in groups:
+            if Library(group) not in self.allowed[group]:
+                self.allowed[group].append(Library(group))
+
+    @property
+    def cublas_version(self) -> int | None:
+        return self._slabs.library.version if self._slabs and self._slabs.library else None
+
+    def candidates(self, problem: Problem) -> list[Plan]:
+        return tiling.candidates(problem, self._card, self.allowed[problem.shape.group])
+
+    def plan(self, tokens: int, shape: MatrixShape, normed: bool = False) -> Plan:
+        problem = Problem.of(tokens, shape, normed)
+        if (plan := self._plans.get(problem)) is None:
+            plan = self._plans[problem] = tuned.choose(problem, self.candidates(problem), self.winners)
         return plan
 
-    def forbid(self, variant: tiling.Variant) -> bool:
+    def prefer(self, problem: Problem, plan: Plan) -> None:
+        """Use this one of the problem's candidates from now on."""
+        self.winners[tuned.key_of(problem)] = str(plan)
+        self._plans.pop(problem, None)
+
+    def forbid(self, variant: Variant) -> bool:
         """Stop using a variant. False if that leaves no tile, and so nothing that takes every shape."""
         allowed = self.allowed[variant.group]
         allowed.remove(variant)
         self._plans.clear()
-        return any(isinstance(other, tiling.Tile) for other in allowed)
+        return any(isinstance(other, Tile) for other in allowed)
 
     def matmul(
         self, x: DeviceArray | Normed[DeviceArray], matrix: PackedMatrix, out: DeviceArray, epilogue: Epilogue
@@ -65,22 +99,23 @@ class Matmuls:
         else:
             expect(x, (tokens, matrix.inputs), self._dtype)
 
-        plan = self.plan(tokens, matrix.shape)
+        plan = self.plan(tokens, matrix.shape, isinstance(x, Normed))
+        bias = None if epilogue is Epilogue.PARTIAL else matrix.bias
         arguments: dict[str, Any]
-        if isinstance(plan.variant, tiling.Tile):
-            x = self._norm_now(x, tokens) if isinstance(x, Normed) else x
-            arguments = {"x": x, "partials": self._partials, "counters": self._counters}
-        elif isinstance(x, Normed):
-            norm = {"gain": x.norm.gain, "epsilon": x.norm.epsilon}
-            arguments = {"x": None, "residual": x.residual, "picked": x.picked, **norm}
+        if isinstance(plan.variant, Stream):
+            arguments = {**_stream_input(x), "stages": plan.stages}
         else:
-            arguments = {"x": x, "residual": None, "picked": None, "gain": None, "epsilon": 0.0}
+            x = self._norm_now(x, tokens) if isinstance(x, Normed) else x
+            if self._slabs and isinstance(plan.variant, Library):
+                self._slabs.matmul(x, matrix, bias, out, epilogue)
+                return
+            arguments = {"x": x, "whole": plan.whole, "partials": self._partials, "counters": self._counters}
         self._kernels[self._sources[plan.variant]].launch(
-            plan.grid,
+            (plan.blocks,),
             plan.shared_bytes,
             **arguments,
             weights=matrix.records,
-            bias=None if epilogue is Epilogue.PARTIAL else matrix.bias,
+            bias=bias,
             tokens=tokens,
             inputs=matrix.inputs,
             outputs=outputs,
@@ -120,3 +155,15 @@ class Matmuls:
             hidden=out.shape[1],
             out=out,
         )
+
+
+def _stream_input(x: DeviceArray | Normed[DeviceArray]) -> dict[str, Any]:
+    if isinstance(x, Normed):
+        return {
+            "x": None,
+            "residual": x.residual,
+            "picked": x.picked,
+            "gain": x.norm.gain,
+            "epsilon": x.norm.epsilon,
+        }
+    return {"x": x, "residual": None, "picked": None, "gain": None, "epsilon": 0.0}

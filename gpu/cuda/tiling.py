@@ -2,152 +2,159 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-
-from ..driver import Card
-from .compiler import Source
-from .kernel import source_of
+from ..driver import OVERLAP_ARCH, Card
 from .records import STRIP, MatrixShape, record_bytes, record_inputs
+from .variants import STREAM_TOKENS, STREAM_WARPS, Library, Stream, Tile, Variant, share_of_sm
+from .variants import variants as variants
 
-STREAM_TOKENS, STREAM_WARPS = 8, 16
+CROSSOVER = 768  # the tokens from which cuBLAS should repay the unpacking and the launches that it needs
+DECODE_TOKENS = 64  # about where the tensor cores take over from memory as the limit
 MAX_STREAM_STRIPS = 64  # for one block, which bounds its sums in shared memory
-MIN_SPLIT_RECORDS = 4  # a shorter split of K never fills its pipeline
-MAX_JOINED_BYTES = 128 << 10  # one block reads all of a tile's splits, while the rest of the card idles
-MIN_WAVE_USE = 0.75  # below this, the tile that is too large to split should lose to the next smaller
-SPLIT_BLOCKS = 2  # for each SM, when K is split
+MIN_PART_RECORDS = 2  # a block with less would spend longer on the join than on its part
+
+# Estimates of an H100's SM, in its clocks. They rank plans, and `nybble bench tune` replaces them by timing.
+MEMORY_BYTES, FILL_BYTES, JOIN_BYTES = 13, 128, 48  # a clock: from DRAM, into a stage, and of partial sums
+MMA_CLOCKS, DEQUANTIZE_CLOCKS = 1.4, 2.5  # for 16 x 16 weights: with 8 tokens, and once
+START_CLOCKS, JOIN_CLOCKS = 1500, 1500  # of waiting for a block's first bytes, and for a fence and a counter
+FEW_WARPS = 1.3  # how much slower an SM is with under two warps for each of its four schedulers
 
 
 @dataclass(frozen=True, slots=True)
-class Stream:
-    """cuda_src/matmul_stream.cu, built for one format of weights."""
+class Problem:
+    tokens: int
+    shape: MatrixShape
+    normed: bool  # whether the input is still to be normed, which costs all but the stream a launch
 
-    group: int
-    stages: int
-
-    def source(self, dtype: np.dtype[Any]) -> Source:
-        return source_of("matmul_stream", dtype, GROUP=self.group, STAGES=self.stages)
-
-    def __str__(self) -> str:
-        return f"matmul_stream for {_format(self.group)}"
-
-
-@dataclass(frozen=True, slots=True)
-class Tile:
-    """cuda_src/matmul_tiled.cu, built for one format of weights and one size of tile."""
-
-    group: int
-    stages: int
-    warp_strips: int
-    warp_tiles: int
-    strip_warps: int
-    token_warps: int
-
-    @property
-    def tokens(self) -> int:
-        return 8 * self.warp_tiles * self.token_warps
-
-    @property
-    def strips(self) -> int:
-        return self.warp_strips * self.strip_warps
-
-    @property
-    def stage_bytes(self) -> int:
-        return self.tokens * 2 * record_inputs(self.group) + self.strips * record_bytes(self.group)
-
-    @property
-    def most_splits(self) -> int:
-        return MAX_JOINED_BYTES // (4 * self.tokens * self.strips * STRIP)
-
-    def source(self, dtype: np.dtype[Any]) -> Source:
-        return source_of(
-            "matmul_tiled",
-            dtype,
-            GROUP=self.group,
-            STAGES=self.stages,
-            WARP_STRIPS=self.warp_strips,
-            WARP_TILES=self.warp_tiles,
-            STRIP_WARPS=self.strip_warps,
-            TOKEN_WARPS=self.token_warps,
-            CAN_SPLIT=self.most_splits > 1,
-        )
-
-    def __str__(self) -> str:
-        return f"matmul_tiled for {_format(self.group)} and {self.tokens} tokens"
-
-
-Variant = Stream | Tile
+    @staticmethod
+    def of(tokens: int, shape: MatrixShape, normed: bool = False) -> Problem:
+        """Counts of tokens that need the same tiles are one problem."""
+        if tokens <= STREAM_TOKENS:
+            return Problem(tokens, shape, normed)
+        return Problem(-(-tokens // 16) * 16, shape, False)
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
     variant: Variant
-    grid: tuple[int, int, int]
-    shared_bytes: int
+    blocks: int = 0
+    shared_bytes: int = 0
+    stages: int = 0
+    whole: int = 0  # the blocks that have a tile to themselves
+    parts: int = 1  # the most blocks that share one tile
+
+    def __str__(self) -> str:
+        if isinstance(self.variant, Library):
+            return "cuBLAS"
+        if isinstance(self.variant, Stream):
+            return f"stream, {self.blocks} blocks, {self.stages} stages"
+        sharing = f", {self.blocks - self.whole} sharing" if self.whole < self.blocks else ""
+        return f"tile of {self.variant.tokens}, {self.blocks} blocks{sharing}"
 
 
-def _format(group: int) -> str:
-    return f"4-bit weights in groups of {group}" if group else "16-bit weights"
-
-
-def variants(group: int, shared_bytes: int) -> list[Variant]:
-    """All that may run for one format on a card with this much shared memory, from few tokens to many."""
-    # The stream's rings take at most half of shared memory, and leave the rest for its input.
-    ring_stages = shared_bytes // 2 // (STREAM_WARPS * record_bytes(group))
-    found: list[Variant] = [Stream(group, min(max(ring_stages, 2), 4))]
-    # Two blocks of a small tile share an SM. The large one has it alone, with 64 x 64 sums in each warp.
-    for warps, blocks in (((2, 2, 4, 1), 2), ((2, 4, 4, 1), 2), ((2, 8, 4, 1), 2), ((4, 8, 4, 2), 1)):
-        stage_bytes = Tile(group, 0, *warps).stage_bytes
-        if 2 * stage_bytes <= shared_bytes:
-            room = shared_bytes // blocks - 1024
-            found.append(Tile(group, min(max(room // stage_bytes, 2), 6), *warps))
-    return found
-
-
-def choose(tokens: int, shape: MatrixShape, card: Card, allowed: Collection[Variant]) -> Plan:
-    """The stream if it fits, or else the smallest tile that holds the tokens. A tile must be allowed."""
-    for variant in allowed:
-        if isinstance(variant, Stream) and tokens <= STREAM_TOKENS:
-            plan = plan_stream(variant, tokens, shape, card)
-            if plan.shared_bytes <= card.shared_bytes:
-                return plan
-
+def candidates(problem: Problem, card: Card, allowed: Collection[Variant]) -> list[Plan]:
+    """Every plan worth timing, the likeliest to win first. With a tile allowed, there is always one."""
     tiles = sorted((tile for tile in allowed if isinstance(tile, Tile)), key=lambda tile: tile.tokens)
-    plans = [plan_tile(tile, tokens, shape, card) for tile in tiles]
-    useful = [
-        (tile, plan)
-        for tile, plan in zip(tiles, plans, strict=True)
-        if tile.most_splits > 1 or _wave_use(plan, card) >= MIN_WAVE_USE or tile is tiles[0]
+    enough = next((tile.tokens for tile in tiles if tile.tokens >= problem.tokens), problem.tokens)
+    tiled = [plan for tile in tiles if tile.tokens <= enough for plan in _tile_plans(tile, problem, card)]
+    # A decode step reads each weight once. Smaller tiles would win only if L2 caught their second reading.
+    once = enough if problem.tokens <= DECODE_TOKENS else 0
+    tiled.sort(key=lambda plan: (_tile_of(plan).tokens < once, _clocks(plan, problem, card)))
+
+    library = [Plan(each) for each in allowed if isinstance(each, Library) and problem.tokens >= CROSSOVER]
+    streams = [
+        plan
+        for stream in allowed
+        if isinstance(stream, Stream) and problem.tokens <= STREAM_TOKENS
+        for stages in (4, 3, 2)
+        if (plan := _stream_plan(stream, stages, problem, card)).shared_bytes <= card.shared_bytes
     ]
-    return next((plan for tile, plan in useful if tile.tokens >= tokens), useful[-1][1])
+    # A stream must keep memory busy, and should leave half of the SM to the kernel that overlaps it.
+    in_flight = (32 if card.shared_bytes > 100 << 10 else 16) << 10
+    deep = [plan for plan in streams if weights_in_flight(plan, card) >= in_flight]
+    room = share_of_sm(card.shared_bytes, 2) if card.arch >= OVERLAP_ARCH else card.shared_bytes
+    best = [plan for plan in deep if plan.shared_bytes <= room]
+    if problem.normed:
+        best += deep[::-1] + streams
+    return list(dict.fromkeys([*library, *best, *tiled, *streams]))
 
 
-def _wave_use(plan: Plan, card: Card) -> float:
-    """The share of the SMs that is busy, on average, when each runs one block at a time."""
-    waves = math.prod(plan.grid) / card.sms
-    return waves / math.ceil(waves)
+def _stream_plan(stream: Stream, stages: int, problem: Problem, card: Card) -> Plan:
+    """A block for each SM, or several waves of them for a very tall matrix.
 
-
-def plan_stream(stream: Stream, tokens: int, shape: MatrixShape, card: Card) -> Plan:
-    """A block for each SM, or several waves of them for a very tall matrix."""
-    waves = -(-shape.strips // (card.sms * MAX_STREAM_STRIPS))
-    blocks = -(-shape.strips // -(-shape.strips // (card.sms * waves)))
-    rings = STREAM_WARPS * stream.stages * record_bytes(shape.group)
+    Fewer blocks would often end as soon, but an idle SM would draw two blocks of the next kernel.
+    """
+    shape, tokens = problem.shape, problem.tokens
+    blocks = min(shape.strips, card.sms * -(-shape.strips // (card.sms * MAX_STREAM_STRIPS)))
+    rings = STREAM_WARPS * stages * record_bytes(shape.group)
     inputs = tokens * 2 * shape.records * record_inputs(shape.group)
     sums = (-(-shape.strips // blocks) + STREAM_WARPS) * tokens * STRIP * 4
-    return Plan(stream, (blocks, 1, 1), rings + inputs + sums)
+    return Plan(stream, blocks, rings + inputs + sums, stages)
 
 
-def plan_tile(tile: Tile, tokens: int, shape: MatrixShape, card: Card) -> Plan:
-    """K is split when the tiles alone would leave SMs idle."""
-    across, down = -(-tokens // tile.tokens), -(-shape.strips // tile.strips)
-    splits = min(
-        SPLIT_BLOCKS * card.sms // (across * down),
-        shape.records // MIN_SPLIT_RECORDS,
-        tile.most_splits,
+def _tile_plans(tile: Tile, problem: Problem, card: Card) -> Iterator[Plan]:
+    """A tile for each block, and then ways to share out what would be the last wave or two."""
+    tiles, records, wave = _tiles(tile, problem), problem.shape.records, tile.blocks * card.sms
+    yield Plan(tile, tiles, tile.shared_bytes, tile.stages, whole=tiles)
+    whole = max(tiles // wave - 1, 0) * wave
+    rest = tiles - whole
+    most = min(wave, rest * records // MIN_PART_RECORDS)
+    even = [rest * (limit // rest) for limit in (most, min(most, card.sms), most // 4)]
+    for sharing in dict.fromkeys([*even, most, min(most, card.sms)]):
+        if sharing and rest % sharing:
+            parts = sharing // rest if sharing % rest == 0 else -(-sharing // rest) + 1
+            yield Plan(tile, whole + sharing, tile.shared_bytes, tile.stages, whole, parts)
+
+
+def _tile_of(plan: Plan) -> Tile:
+    assert isinstance(plan.variant, Tile)
+    return plan.variant
+
+
+def _tiles(tile: Tile, problem: Problem) -> int:
+    return -(-problem.tokens // tile.tokens) * -(-problem.shape.strips // tile.strips)
+
+
+def _busiest_records(plan: Plan, tile: Tile, problem: Problem, card: Card) -> int:
+    """The records of a tile that the busiest SM takes, if blocks are dealt out evenly."""
+    records, sharing = problem.shape.records, plan.blocks - plan.whole
+    own = -(-plan.whole // card.sms) * records
+    if sharing:
+        own += -(-sharing // card.sms) * -(-(_tiles(tile, problem) - plan.whole) * records // sharing)
+    return own
+
+
+def busy_share(plan: Plan, problem: Problem, card: Card) -> float:
+    """The work of the average SM as a share of the busiest one's."""
+    if isinstance(plan.variant, Tile):
+        work = _tiles(plan.variant, problem) * problem.shape.records
+        return work / card.sms / _busiest_records(plan, plan.variant, problem, card)
+    strips = problem.shape.strips
+    return strips / card.sms / (-(-plan.blocks // card.sms) * -(-strips // plan.blocks))
+
+
+def weights_in_flight(plan: Plan, card: Card) -> int:
+    """The bytes that a busy SM has asked for while it multiplies."""
+    variant = plan.variant
+    strips = (
+        variant.strips * min(variant.blocks, -(-plan.blocks // card.sms))
+        if isinstance(variant, Tile)
+        else STREAM_WARPS
     )
-    return Plan(tile, (across, down, max(splits, 1)), tile.stages * tile.stage_bytes)
+    return (plan.stages - 1) * strips * record_bytes(variant.group)
+
+
+def _clocks(plan: Plan, problem: Problem, card: Card) -> float:
+    tile, group = _tile_of(plan), problem.shape.group
+    fragments = tile.strips * record_inputs(group) // 16
+    multiply = fragments * (MMA_CLOCKS * tile.tokens / 8 + DEQUANTIZE_CLOCKS * tile.token_warps * bool(group))
+    if tile.warps < 8 and plan.blocks <= card.sms:
+        multiply *= FEW_WARPS
+    rate = min(MEMORY_BYTES, weights_in_flight(plan, card) / START_CLOCKS)
+    read = tile.strips * record_bytes(group) / rate / -(-problem.tokens // tile.tokens)
+    record = max(read, multiply + tile.stage_bytes / FILL_BYTES)
+    join = JOIN_CLOCKS + (1 + plan.parts) * tile.sum_bytes / JOIN_BYTES if plan.parts > 1 else 0
+    starts = -(-plan.blocks // (tile.blocks * card.sms)) * START_CLOCKS
+    return _busiest_records(plan, tile, problem, card) * record + starts + join

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from ..cuda.device import KernelDevice
-from ..cuda.tiling import Tile, Variant
+from ..cuda.variants import Tile, Variant
 from ..device import MatmulUse, Matrix
 from ..driver import DeviceError
 from ..spans import Span
@@ -38,7 +38,11 @@ def check_kernels(
     clean = True
     for bits in kv_bits:
         clean &= _check_attention(device, bits, smallest_only)
+    return check_matmuls(device, uses, smallest_only=smallest_only) and clean
 
+
+def check_matmuls(device: KernelDevice, uses: Sequence[MatmulUse], *, smallest_only: bool) -> bool:
+    clean = True
     while failure := _first_matmul_failure(device, uses, smallest_only):
         variant, finding = failure
         if not device.matmuls.forbid(variant):
@@ -50,10 +54,10 @@ def check_kernels(
 
 def token_counts(device: KernelDevice, use: MatmulUse) -> list[int]:
     """One token, and for each way that the matmul can run, a count that fills as much of its tile as any."""
-    chosen: dict[tuple[Variant, bool], int] = {}
+    chosen: dict[tuple[Variant, int, bool, bool], int] = {}
     for tokens in range(1, use.most_rows + 1):
-        plan = device.matmuls.plan(tokens, use.matrix.shape)
-        way = (plan.variant, plan.grid[2] > 1)
+        plan = device.matmuls.plan(tokens, use.matrix.shape, use.normed)
+        way = (plan.variant, plan.stages, plan.whole > 0, plan.parts > 1)
         if way not in chosen or not isinstance(plan.variant, Tile) or tokens <= plan.variant.tokens:
             chosen[way] = tokens
     return sorted({1, *chosen.values()})
@@ -64,7 +68,7 @@ def _first_matmul_failure(
 ) -> tuple[Variant, str] | None:
     for use in uses:
         for tokens in [1] if smallest_only else token_counts(device, use):
-            variant = device.matmuls.plan(tokens, use.matrix.shape).variant
+            variant = device.matmuls.plan(tokens, use.matrix.shape, use.normed).variant
             subject = f"{variant}, at {tokens} x {use.matrix.inputs} x {use.matrix.outputs},"
             for epilogue in use.epilogues:
                 if finding := _compare(

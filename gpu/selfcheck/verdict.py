@@ -14,9 +14,10 @@ from ..device import MatmulUse
 class Verdict:
     """A failure is never kept: it is found, and warned of, at every start."""
 
-    def __init__(self, device: KernelDevice, uses: Sequence[MatmulUse]) -> None:
+    def __init__(self, device: KernelDevice, uses: Sequence[MatmulUse], claim: str = "kernels") -> None:
         shapes = [(use.matrix.shape, use.matrix.bias is not None) for use in uses]
-        subject = (__version__, device.kernels.digests(), device.driver.card, device.capacity, shapes)
+        code = (__version__, device.kernels.digests(), device.matmuls.cublas_version, device.matmuls.winners)
+        subject = (claim, code, device.driver.card, device.capacity, shapes)
         self._path = cache_folder("verdicts") / hashlib.sha256(repr(subject).encode()).hexdigest()
 
     def passed_before(self) -> bool:

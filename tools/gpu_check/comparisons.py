@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 from ...gpu.cuda.device import KernelDevice
 from ...gpu.cuda.matmul import Matmuls
 from ...gpu.cuda.records import record_inputs
-from ...gpu.cuda.tiling import MIN_SPLIT_RECORDS, STREAM_TOKENS, Tile, Variant
+from ...gpu.cuda.tiling import Problem
+from ...gpu.cuda.variants import STREAM_TOKENS, Tile, Variant
 from ...gpu.device import Capacity, Epilogue, MatmulUse
 from ...gpu.kv_cache import KV_BITS
 from ...gpu.selfcheck.attention import attention_excess
@@ -39,20 +40,20 @@ def judge(errors: Errors) -> str:
 
 
 def variant_errors(device: KernelDevice, variant: Variant) -> Errors:
-    """One matmul kernel on ragged sizes, with every epilogue. K is too short to split, then not."""
+    """One matmul kernel on ragged sizes, with every epilogue, and with tiles both whole and shared."""
     group, errors, splits = variant.group, Errors(), set[bool]()
     most = variant.tokens + 3 if isinstance(variant, Tile) else STREAM_TOKENS
-    for records, outputs, tokens in (
-        (2 * MIN_SPLIT_RECORDS - 1, 264, most),
-        (2 * MIN_SPLIT_RECORDS + 1, 40, 5),
-    ):
+    for records, outputs, tokens, pick in ((7, 264, most, min), (9, 40, 5, max)):
         inputs = (records - 1) * record_inputs(group) + (group or 8)
         with device.scratch():
             confined = _confined_to(device, variant, inputs)
             for use in _uses(confined, outputs, inputs, group, tokens):
-                splits.add(confined.matmuls.plan(tokens, use.matrix.shape).grid[2] > 1)
+                problem = Problem.of(tokens, use.matrix.shape, use.normed)
+                plan = pick(confined.matmuls.candidates(problem), key=lambda each: each.parts)
+                confined.matmuls.prefer(problem, plan)
+                splits.add(plan.parts > 1)
                 errors |= use_errors(confined, use, [tokens])
-    if isinstance(variant, Tile) and variant.most_splits > 1:
+    if isinstance(variant, Tile):
         require(splits == {False, True}, "the shapes of this check no longer run K both whole and split")
     return errors
 
@@ -60,9 +61,9 @@ def variant_errors(device: KernelDevice, variant: Variant) -> Errors:
 def use_errors(device: KernelDevice, use: MatmulUse, counts: list[int]) -> Errors:
     errors = {}
     for tokens, epilogue in product(counts, use.epilogues):
-        plan = device.matmuls.plan(tokens, use.matrix.shape)
+        plan = device.matmuls.plan(tokens, use.matrix.shape, use.normed)
         case = f"{tokens} x {use.matrix.inputs} to {use.matrix.outputs}, {epilogue.name}"
-        errors[f"{case}, {plan.variant}, grid {plan.grid}"] = matmul_excess(device, use, tokens, epilogue)
+        errors[f"{case}, {plan}"] = matmul_excess(device, use, tokens, epilogue)
     return errors
 
 

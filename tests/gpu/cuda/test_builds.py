@@ -12,6 +12,8 @@ from nybble.gpu.cuda.compiler import SOURCE_FOLDER, Compiler, Source, usage
 from nybble.gpu.cuda.device import sources
 from nybble.gpu.cuda.kernel import BFLOAT16, ELEMENT_TYPES, signature
 from nybble.gpu.cuda.ranks import RANK_SOURCES
+from nybble.gpu.cuda.slabs import finish_source
+from nybble.gpu.cuda.variants import Library
 from nybble.gpu.driver import SHARED_BYTES
 from nybble.gpu.sampling import MAX_TOP_LOGPROBS, NOT_FINITE
 from nybble.gpu.spans import PAGE_TOKENS
@@ -27,7 +29,9 @@ def every_source(arch):
         sources(dtype, GROUPS, head, SHARED_BYTES[arch], (16, 8, 4))
         for dtype, head in product(DTYPES, (64, 128))
     )
-    return [*dict.fromkeys(source for group in found for source in group), *RANK_SOURCES]
+    blas = [Library(group).source(dtype) for dtype, group in product(DTYPES, GROUPS)]
+    own = dict.fromkeys(source for group in found for source in group)
+    return [*own, *blas, *map(finish_source, DTYPES), *RANK_SOURCES]
 
 
 def dynamic_shared_bytes(arch):
@@ -40,7 +44,7 @@ def dynamic_shared_bytes(arch):
         for group in GROUPS:
             stream, *tiles = tiling.variants(group, SHARED_BYTES[arch])
             sizes[stream.source(dtype)] = SHARED_BYTES[arch]
-            sizes |= {tile.source(dtype): tile.stages * tile.stage_bytes for tile in tiles}
+            sizes |= {tile.source(dtype): tile.shared_bytes for tile in tiles}
     return sizes
 
 
@@ -63,22 +67,14 @@ def test_every_variant_builds_without_spills_and_fits_the_card(arch):
     assert not faults
 
 
-def test_what_passes_between_blocks_is_fenced():
-    """The emulator has no caches and runs a block at a time, so it cannot miss these."""
+def test_no_load_can_move_above_a_wait_and_new_tokens_are_fenced():
+    """test_ordering.py reads the machine code for the rest."""
     built = sources(DTYPES[0], [128], 128, SHARED_BYTES[90], (16, 4))
-    joining = set()
     for source, binary in zip(built, Compiler(90).compile_all(built), strict=True):
         assert ".nc." not in binary.ptx, source
-        steps = re.findall(
-            r"membar\.gl|bar\.sync|bar\.red|bar\.warp|atom\.global\.inc|st\.global", binary.ptx
-        )
-        order = " ".join(steps)
-        if "atom.global.inc" in order:
-            joining.add(source.file)
-            assert "membar.gl bar.sync atom.global.inc membar.gl bar.red" in order, source
-        if source.file == "attention_decode.cu":
-            assert "st.global membar.gl bar.sync" in order  # the new token, before its page is fetched
-    assert len(joining) == 5
+        if source.file == "attention_decode.cu":  # the new token, before its page is fetched
+            steps = re.findall(r"membar\.gl|bar\.sync|st\.global", binary.ptx)
+            assert "st.global membar.gl bar.sync" in " ".join(steps)
 
 
 def test_every_source_file_is_among_the_variants():

@@ -1,20 +1,31 @@
 """Whatever the shape and card, a plan covers the matrix and stays inside the card and the workspaces."""
 
-import math
+import re
+from itertools import pairwise
 
+import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from nybble.gpu.cuda import tiling
+from nybble.gpu.cuda.attention import attention_build
+from nybble.gpu.cuda.compiler import Compiler, usage
 from nybble.gpu.cuda.records import MatrixShape
+from nybble.gpu.cuda.tiling import Problem
+from nybble.gpu.cuda.variants import Library, Stream, variants
 from nybble.gpu.driver import SHARED_BYTES, Card
 
 H100 = Card("H100", 90, 132, SHARED_BYTES[90], "")
-LLAMA_3_8B = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
+LLAMA_3_8B = [(6144, 4096, True), (4096, 4096, False), (28672, 4096, True), (4096, 14336, False)]
 
 
-def plan_for(tokens, shape, card):
-    return tiling.choose(tokens, shape, card, tiling.variants(shape.group, card.shared_bytes))
+def plans_for(problem, card):
+    return tiling.candidates(problem, card, variants(problem.shape.group, card.shared_bytes))
+
+
+def layer(tokens):
+    return [Problem.of(tokens, MatrixShape(n, k, 128), normed) for n, k, normed in LLAMA_3_8B]
 
 
 @given(
@@ -22,34 +33,61 @@ def plan_for(tokens, shape, card):
     outputs=st.integers(1, 260_000),
     inputs=st.integers(1, 7000).map(lambda chunks: 8 * chunks),
     group=st.sampled_from([0, 32, 64, 128]),
+    normed=st.booleans(),
     arch=st.sampled_from(sorted(SHARED_BYTES)),
     sms=st.integers(1, 200),
 )
-def test_a_plan_is_always_launchable(tokens, outputs, inputs, group, arch, sms):
+def test_every_candidate_is_launchable(tokens, outputs, inputs, group, normed, arch, sms):
     shape, card = MatrixShape(outputs, inputs, group), Card("", arch, sms, SHARED_BYTES[arch], "")
-    plan = plan_for(tokens, shape, card)
-    across, down, splits = plan.grid
-    assert plan.shared_bytes <= card.shared_bytes
-    assert min(plan.grid) >= 1
-    assert down < 65536
-    if isinstance(plan.variant, tiling.Stream):
-        assert tokens <= 8
-        assert across <= shape.strips <= 64 * across
-        return
-    assert across * plan.variant.tokens >= tokens
-    assert down * plan.variant.strips * 16 >= outputs
-    assert splits <= shape.records
-    if splits > 1:
-        sums = math.prod(plan.grid) * plan.variant.tokens * plan.variant.strips * 16
-        assert 4 * sums <= tiling.SPLIT_BLOCKS * sms * tiling.MAX_JOINED_BYTES // 2
+    plans = plans_for(Problem.of(tokens, shape, normed), card)
+    assert 0 < len(plans) == len(set(map(str, plans)))
+    for plan in plans:
+        assert plan.shared_bytes <= card.shared_bytes and plan.blocks >= 1
+        if isinstance(plan.variant, Stream):
+            assert tokens <= 8 and plan.blocks <= shape.strips <= 64 * plan.blocks
+            continue
+        tiles = -(-tokens // plan.variant.tokens) * -(-outputs // (16 * plan.variant.strips))
+        sharing, records = plan.blocks - plan.whole, (tiles - plan.whole) * shape.records
+        assert 0 <= sharing <= min(records, plan.variant.blocks * sms) and bool(sharing) == bool(records)
+        assert records * (sharing + 1) < 2**32
 
 
-def test_llama_3_8b_keeps_an_h100_busy_at_every_batch_size():
-    for outputs, inputs in LLAMA_3_8B:
-        shape = MatrixShape(outputs, inputs, 128)
-        assert isinstance(plan_for(1, shape, H100).variant, tiling.Stream)
-        assert plan_for(2048, shape, H100).variant.tokens == 128
-        assert plan_for(1152, MatrixShape(4096, inputs, 128), H100).variant.tokens == 64  # not 144 blocks
-        for tokens in (1, 4, 8, 16, 32, 64, 128, 256, 512, 2048):
-            blocks = math.prod(plan_for(tokens, shape, H100).grid)
-            assert blocks >= (0.95 if tokens <= 64 else 0.75) * H100.sms, (shape, tokens)
+@pytest.mark.parametrize("tokens", [1, 4, 8, 16, 32, 64, 128, 256, 512, 1152, 2048])
+def test_llama_3_8b_keeps_an_h100_busy_at_every_batch_size(tokens):
+    for problem in layer(tokens):
+        plan = plans_for(problem, H100)[0]
+        assert tiling.busy_share(plan, problem, H100) >= 0.9, plan
+        assert isinstance(plan.variant, Stream) or not (problem.normed or tokens == 1)
+        assert tokens < 2048 or plan.variant.tokens == 128
+
+
+def test_busy_counts_the_last_wave():
+    problem = Problem.of(1152, MatrixShape(4096, 4096, 128))
+    (plan,) = (each for each in plans_for(problem, H100) if each.whole == each.blocks == 144)
+    assert tiling.busy_share(plan, problem, H100) == pytest.approx(144 / 264)
+
+
+def test_cublas_comes_first_from_the_crossover_and_is_no_candidate_below():
+    for tokens, wanted in ((512, False), (tiling.CROSSOVER, True)):
+        plans = tiling.candidates(layer(tokens)[0], H100, [*variants(128, H100.shared_bytes), Library(128)])
+        assert [plan.variant == Library(128) for plan in plans] == [wanted] + [False] * (len(plans) - 1)
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 4, 8, 16, 32])
+def test_each_kernel_of_a_layer_fits_an_h100s_sm_beside_the_next(tokens):
+    """An SM has 228 KiB, takes 1 KiB more for each block, and deals out its 65,536 registers in eights."""
+    half = np.dtype(np.float16)
+
+    def needs(source, shared_bytes, blocks):
+        binary = Compiler(90).compile(source)
+        (used,), threads = usage(binary).values(), int(re.search(r"\.maxntid (\d+)", binary.ptx)[1])
+        registers = -(-used.registers // 8) * 8 * threads
+        return blocks * np.array([shared_bytes + used.static_shared_bytes + 1024, registers])
+
+    plans = [plans_for(problem, H100)[0] for problem in layer(tokens)]
+    qkv, *rest = (
+        needs(plan.variant.source(half), plan.shared_bytes, -(-plan.blocks // 132)) for plan in plans
+    )
+    build = attention_build(half, 128, 16, H100.shared_bytes)
+    for first, second in pairwise([qkv, needs(build.decode, build.decode_shared_bytes, 1), *rest, qkv]):
+        assert (first + second <= [228 << 10, 65536]).all()

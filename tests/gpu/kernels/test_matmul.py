@@ -6,64 +6,12 @@ import pytest
 
 from nybble import NybbleError
 from nybble.gpu.cuda import records
+from nybble.gpu.cuda.tiling import Problem
+from nybble.gpu.cuda.variants import Stream
 from nybble.gpu.device import Epilogue, Norm, Normed, upload
 from nybble.gpu.weights import DenseWeight, Int4Weight
 from support.devices import EMULATED, assert_close, every_device, open_device, rounding
-
-
-def awq_words(nibbles):
-    runs = nibbles.reshape(len(nibbles), -1, 8)[:, :, [0, 2, 4, 6, 1, 3, 5, 7]].astype(np.uint32)
-    return (runs << 4 * np.arange(8, dtype=np.uint32)).sum(axis=2, dtype=np.uint32)
-
-
-def make_weight(rng, outputs, inputs, group, *, bias=True):
-    """A weight, and what it stands for in float64 as [outputs][inputs + 1] with the bias last."""
-    offsets = rng.standard_normal(outputs).astype(np.float32) if bias else None
-    if group:
-        codes, zeros = rng.integers(0, 16, (inputs, outputs)), rng.integers(0, 16, (inputs // group, outputs))
-        scales = (rng.uniform(0.05, 0.25, zeros.shape) / inputs**0.5).astype(np.float16)
-        values = ((codes - zeros.repeat(group, 0)) * scales.astype(np.float64).repeat(group, 0)).T
-        weight = Int4Weight("w", awq_words(codes), awq_words(zeros), scales, offsets)
-    else:
-        values = (rng.standard_normal((outputs, inputs)) / inputs**0.5).astype(np.float16)
-        weight = DenseWeight("w", values, offsets)
-    return weight, np.column_stack([values, offsets if bias else np.zeros(outputs)]).astype(np.float64)
-
-
-def rms_norm(x, gain):
-    x = x.astype(np.float64)
-    return x / np.sqrt((x * x).mean(axis=1, keepdims=True) + 1e-5) * gain
-
-
-def check(device, rng, matrix, exact, tokens, epilogue, *, normed=False):
-    inputs, outputs = exact.shape[1] - 1, len(exact)
-    if normed:
-        residual = (1e5 * rng.standard_normal((tokens + 3, inputs))).astype(
-            np.float32
-        )  # past float16's range
-        gain, picked = rng.uniform(0.5, 1.5, inputs).astype(np.float32), rng.permutation(tokens + 3)[:tokens]
-        given = Normed(
-            upload(device, residual), Norm(upload(device, gain), 1e-5), upload(device, picked.astype("i4"))
-        )
-        x = rms_norm(residual[picked], gain)
-    else:
-        x = rng.standard_normal((tokens, inputs)).astype(device.dtype)
-        given, x = upload(device, x), x.astype(np.float64)
-
-    wanted = x @ exact[:, :-1].T + (0 if epilogue is Epilogue.PARTIAL else exact[:, -1])
-    allowed = 6 * rounding(device) * (1 + np.abs(wanted))
-    if epilogue is Epilogue.SWIGLU:
-        gate, up = np.hsplit(wanted, 2)
-        wanted = gate / (1 + np.exp(-gate)) * up
-        allowed = 6 * rounding(device) * (1 + np.abs(gate)) * (1 + np.abs(up))
-    is_half = epilogue in (Epilogue.ACTIVATION, Epilogue.SWIGLU)
-    width = wanted.shape[1] + (outputs % 2)
-    before = rng.standard_normal((tokens, width)).astype(device.dtype if is_half else np.float32)
-    if epilogue is Epilogue.RESIDUAL:
-        wanted += before
-    out = upload(device, before)
-    device.matmul(given, matrix, out, epilogue)
-    assert_close(device.read(out)[:, : wanted.shape[1]], wanted, allowed)
+from support.matmuls import awq_words, check, make_weight, rms_norm
 
 
 @every_device
@@ -74,7 +22,7 @@ def test_every_variant_on_ragged_sizes(kind, group):
     device = open_device(kind, sms=1, hidden=inputs)
     weight, exact = make_weight(rng, 168, inputs, group)
     matrix = device.load_matrix([weight])
-    counts = (1, 3, 8, 9, 27, 50, 131)
+    counts = (1, 3, 8, 9, 27, 50, 249)
     for tokens in counts:
         check(device, rng, matrix, exact, tokens, Epilogue.ACTIVATION)
     if kind != "cpu":
@@ -112,8 +60,26 @@ def test_k_split_between_blocks(kind, group):
     rng, device = np.random.default_rng(3), open_device(kind, sms=132)
     weight, exact = make_weight(rng, 136, 13 * records.record_inputs(group), group)
     matrix = device.load_matrix([weight])
-    for tokens in (11, 30, 70, 11):  # each launch relies on the counters that the last one reset
-        assert device.matmuls.plan(tokens, matrix.shape).grid[2] == 3
+    for tokens in (11, 30, 11):  # each launch relies on the counters that the last one reset
+        assert device.matmuls.plan(tokens, matrix.shape).parts > 2
+        check(device, rng, matrix, exact, tokens, Epilogue.RESIDUAL)
+
+
+@pytest.mark.parametrize("kind", EMULATED[::3])
+@pytest.mark.parametrize(("tokens", "outputs"), [(13, 1288), (40, 1544), (130, 520)])
+def test_every_plan_that_tuning_may_pick(kind, tokens, outputs):
+    """Blocks run through the ends of tiles, beside others that have a tile to themselves."""
+    rng, device = np.random.default_rng(9), open_device(kind, sms=4 if tokens > 64 else 3)
+    weight, exact = make_weight(rng, outputs, 384, 128)
+    matrix = device.load_matrix([weight])
+    problem = Problem.of(tokens, matrix.shape)
+    plans = [plan for plan in device.matmuls.candidates(problem) if plan.parts > 1]
+    assert any(plan.whole for plan in plans) and any(
+        plan.variant.tokens >= min(tokens, 128) for plan in plans
+    )
+    for plan in plans:
+        device.matmuls.prefer(problem, plan)
+        assert device.matmuls.plan(tokens, matrix.shape) == plan
         check(device, rng, matrix, exact, tokens, Epilogue.RESIDUAL)
 
 
@@ -122,7 +88,13 @@ def test_k_split_between_blocks(kind, group):
 def test_a_stream_goes_round_its_rings_and_across_strips(kind, group):
     rng, device = np.random.default_rng(7), open_device(kind, sms=2)
     weight, exact = make_weight(rng, 16 * 35, 7 * records.record_inputs(group), group)
-    check(device, rng, device.load_matrix([weight]), exact, 6, Epilogue.FLOAT)
+    matrix = device.load_matrix([weight])
+    problem = Problem.of(6, matrix.shape)
+    plans = [plan for plan in device.matmuls.candidates(problem) if isinstance(plan.variant, Stream)]
+    assert len(plans) == 3 or not group
+    for plan in plans if group == 128 else plans[:1]:
+        device.matmuls.prefer(problem, plan)
+        check(device, rng, matrix, exact, 6, Epilogue.FLOAT)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

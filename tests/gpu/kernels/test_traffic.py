@@ -32,7 +32,8 @@ def test_a_matmul_reads_each_weight_once_without_bank_conflicts(group, tokens):
     kernel = "matmul_stream" if tokens <= 8 else "matmul_tiled"
     read, conflicts = traffic(device, kernel, lambda: device.matmul(x, matrix, out, Epilogue.ACTIVATION))
     stored = outputs * inputs * (0.5 + 2.5 / 128 if group else 2)
-    assert stored <= read - device.matmuls.plan(tokens, matrix.shape).grid[1] * x.nbytes <= 1.01 * stored
+    passes = 1 if tokens <= 8 else outputs // (16 * device.matmuls.plan(tokens, matrix.shape).variant.strips)
+    assert stored <= read - passes * x.nbytes <= 1.01 * stored
     assert conflicts == 0
 
 

@@ -93,6 +93,7 @@ def _model_errors(device: KernelDevice, config: ModelConfig, group: int) -> Erro
         config, group_size=group or None, dtype=device.dtype.name, vocab_size=vocab_size, tied_embeddings=True
     )
     errors = Errors()
+    device.matmuls.start(device.driver, [group])
     with device.scratch():
         for use in matmul_uses(device, config, RandomWeights(config), device.capacity).values():
             errors |= use_errors(device, use, token_counts(device, use))
@@ -105,7 +106,10 @@ def _between_blocks(config: ModelConfig, context: int) -> dict[str, Callable[[Ke
 
     def matmul(device: KernelDevice, tokens: int) -> Workload:
         use = matmul_uses(device, small, RandomWeights(small), device.capacity)["down"]
-        require(device.matmuls.plan(tokens, use.matrix.shape).grid[2] > 1, "this shape no longer splits K")
+        problem = tiling.Problem.of(tokens, use.matrix.shape)
+        shared = [plan for plan in device.matmuls.candidates(problem) if plan.parts > 1]
+        require(bool(shared), "this shape no longer splits K")
+        device.matmuls.prefer(problem, shared[0])
         return workloads.matmul(device, use, [use.matrix], use.matrix.shape.nbytes, tokens)
 
     def attention(device: KernelDevice, bits: int) -> Workload:

@@ -1,0 +1,95 @@
+"""Long prefills through cuBLAS. A matrix is unpacked a slab at a time, so the buffers suit any model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..device import Capacity, Epilogue
+from ..driver import Card
+from . import cublas
+from .array import DeviceArray
+from .compiler import Source
+from .kernel import Kernels, source_of
+from .memory import Memory
+from .records import STRIP, PackedMatrix, record_inputs
+from .variants import EPILOGUES, Library
+
+SLAB_SIDE = 4096  # channels and inputs: 32 MiB, which an H100's L2 can hold between the two kernels
+SLAB_TOKENS = 2048  # with more, a slab has fewer channels
+UNPACK_WARPS = 8
+
+
+def finish_source(dtype: np.dtype[Any]) -> Source:
+    return source_of("blas_finish", dtype)
+
+
+class SlabMatmul:
+    def __init__(
+        self, kernels: Kernels, memory: Memory, card: Card, dtype: np.dtype[Any], capacity: Capacity
+    ) -> None:
+        self._kernels, self._dtype = kernels, dtype
+        self._side = side = min(SLAB_SIDE, 4 * -(-capacity.hidden // 128) * 128)
+        self._weights = memory.empty((side * side,), dtype)
+        sums = max(side * min(capacity.rows, SLAB_TOKENS), 128 * capacity.rows)
+        self._sums = memory.empty((sums,), np.float32)
+        self._workspace = memory.empty(((32 if card.arch >= 90 else 4) << 20,), np.uint8)  # as NVIDIA advises
+        self.library: cublas.Cublas | None = None
+
+    def start(self, stream: Callable[[], int]) -> None:
+        self.library = cublas.Cublas(cublas.load(), stream, self._workspace)
+
+    def matmul(
+        self,
+        x: DeviceArray,
+        matrix: PackedMatrix,
+        bias: DeviceArray | None,
+        out: DeviceArray,
+        epilogue: Epilogue,
+    ) -> None:
+        """cuBLAS writes `out` itself, unless that would skip a step or add up slabs in 16 bits."""
+        tokens, outputs = len(x), matrix.outputs + matrix.outputs % 2
+        is_plain = out.dtype == np.float32 or (
+            epilogue is Epilogue.ACTIVATION and matrix.inputs <= self._side
+        )
+        most = min(self._side, len(self._sums) // tokens // 128 * 128)
+        for first in range(0, outputs, most):
+            channels = min(most, outputs - first)
+            if is_plain and bias is None:
+                self._sum(x, matrix, first, channels, cublas.Rows(out, first), epilogue is Epilogue.RESIDUAL)
+                continue
+            sums = self._sums[: tokens * channels].reshape(tokens, channels)
+            self._sum(x, matrix, first, channels, cublas.Rows(sums), add=False)
+            self._kernels[finish_source(self._dtype)].launch(
+                (tokens,),
+                sums=sums,
+                first=first,
+                channels=channels,
+                bias=bias,
+                outputs=outputs,
+                epilogue=EPILOGUES[epilogue],
+                out=out,
+            )
+
+    def _sum(
+        self, x: DeviceArray, matrix: PackedMatrix, first: int, channels: int, sums: cublas.Rows, add: bool
+    ) -> None:
+        assert self.library
+        shape, strips, size = matrix.shape, -(-channels // STRIP), record_inputs(matrix.shape.group)
+        for start in range(0, shape.inputs, self._side):
+            inputs = min(self._side, shape.inputs - start)
+            records = -(-inputs // size)
+            slab = self._weights[: strips * STRIP * records * size].reshape(strips * STRIP, records * size)
+            self._kernels[Library(shape.group).source(self._dtype)].launch(
+                (-(-strips * records // UNPACK_WARPS),),
+                weights=matrix.records[first // STRIP][start // size],
+                strip_records=shape.records,
+                strips=strips,
+                records=records,
+                out=slab,
+            )
+            self.library.multiply(
+                cublas.Rows(x, start), cublas.Rows(slab), sums, inputs, channels, add=add or start > 0
+            )

@@ -1,0 +1,49 @@
+"""The plans that `nybble bench tune` found fastest on a card, kept between starts.
+
+An entry only names one of a problem's candidates, so no stale or damaged file can cause a bad launch.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ... import __version__
+from ..cache import cache_folder, write_atomically
+from ..driver import Card
+from .tiling import Plan, Problem
+
+
+def key_of(problem: Problem) -> str:
+    shape, normed = problem.shape, ", normed" * problem.normed
+    return f"{problem.tokens} x {shape.inputs} x {shape.outputs}, group {shape.group}{normed}"
+
+
+def choose(problem: Problem, candidates: Sequence[Plan], winners: Mapping[str, str]) -> Plan:
+    winner = winners.get(key_of(problem))
+    return next((plan for plan in candidates if str(plan) == winner), candidates[0])
+
+
+def path_of(card: Card, dtype: np.dtype[Any]) -> Path:
+    subject = repr((__version__, card.name, card.arch, card.sms, dtype.name))
+    return cache_folder("tunings") / f"{hashlib.sha256(subject.encode()).hexdigest()[:16]}.json"
+
+
+def read(card: Card, dtype: np.dtype[Any]) -> dict[str, str]:
+    try:
+        winners = json.loads(path_of(card, dtype).read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return {}
+    entries = winners.items() if isinstance(winners, dict) else ()
+    return {key: name for key, name in entries if isinstance(name, str)}
+
+
+def add(card: Card, dtype: np.dtype[Any], winners: Mapping[str, str]) -> None:
+    """Other models' entries stay."""
+    merged = {**read(card, dtype), **winners}
+    write_atomically(path_of(card, dtype), json.dumps(merged, indent=1, sort_keys=True).encode())

@@ -1,0 +1,133 @@
+"""The ways to multiply by a matrix: each is one build of one kernel, for one format of weights."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ..device import Epilogue
+from ..driver import BLOCK_RESERVE
+from .compiler import Source
+from .kernel import source_of
+from .records import STRIP, record_bytes, record_inputs
+
+STREAM_TOKENS, STREAM_WARPS = 8, 16
+
+# The kernels' numbering, from cuda_src/epilogue.cuh.
+EPILOGUES = {
+    Epilogue.ACTIVATION: 0,
+    Epilogue.SWIGLU: 1,
+    Epilogue.FLOAT: 2,
+    Epilogue.PARTIAL: 2,
+    Epilogue.RESIDUAL: 3,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Stream:
+    """cuda_src/matmul_stream.cu"""
+
+    group: int
+
+    def source(self, dtype: np.dtype[Any]) -> Source:
+        return source_of("matmul_stream", dtype, GROUP=self.group)
+
+    def __str__(self) -> str:
+        return f"matmul_stream for {_format(self.group)}"
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    """cuda_src/matmul_tiled.cu, for one size of tile."""
+
+    group: int
+    warp_strips: int
+    warp_tiles: int
+    strip_warps: int
+    token_warps: int
+    blocks: int  # that it takes to fill an SM
+    stages: int = 2
+    leaves_half: bool = False  # of the SM's shared memory and registers, to the kernel that overlaps it
+
+    @property
+    def warps(self) -> int:
+        return self.strip_warps * self.token_warps
+
+    @property
+    def tokens(self) -> int:
+        return 8 * self.warp_tiles * self.token_warps
+
+    @property
+    def strips(self) -> int:
+        return self.warp_strips * self.strip_warps
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.tokens * 2 * record_inputs(self.group) + self.strips * record_bytes(self.group)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * self.stage_bytes
+
+    @property
+    def sum_bytes(self) -> int:
+        return 4 * self.tokens * self.strips * STRIP
+
+    def source(self, dtype: np.dtype[Any]) -> Source:
+        return source_of(
+            "matmul_tiled",
+            dtype,
+            GROUP=self.group,
+            STAGES=self.stages,
+            WARP_STRIPS=self.warp_strips,
+            WARP_TILES=self.warp_tiles,
+            STRIP_WARPS=self.strip_warps,
+            TOKEN_WARPS=self.token_warps,
+            RESIDENT=2 * self.blocks if self.leaves_half else 1,
+        )
+
+    def __str__(self) -> str:
+        return f"matmul_tiled for {_format(self.group)} and {self.tokens} tokens"
+
+
+@dataclass(frozen=True, slots=True)
+class Library:
+    """cuda_src/blas_unpack.cu, and then cuBLAS."""
+
+    group: int
+
+    def source(self, dtype: np.dtype[Any]) -> Source:
+        return source_of("blas_unpack", dtype, GROUP=self.group)
+
+    def __str__(self) -> str:
+        return f"cuBLAS for {_format(self.group)}"
+
+
+Variant = Stream | Tile | Library
+
+
+def _format(group: int) -> str:
+    return f"4-bit weights in groups of {group}" if group else "16-bit weights"
+
+
+def share_of_sm(shared_bytes: int, blocks: int) -> int:
+    """The shared memory of each of so many blocks, on a card that gives one block `shared_bytes`."""
+    return (shared_bytes + BLOCK_RESERVE) // blocks - BLOCK_RESERVE
+
+
+def variants(group: int, shared_bytes: int) -> list[Stream | Tile]:
+    """Our own kernels for one format on a card with this much shared memory, from few tokens to many."""
+    found: list[Stream | Tile] = [Stream(group)]
+    # The largest has 64 x 64 sums in each warp, which takes all of an SM's registers.
+    for sizes in ((1, 2, 8, 1, 1), (2, 4, 4, 1, 2), (2, 8, 4, 1, 2), (4, 8, 4, 2, 1)):
+        tile = Tile(group, *sizes)
+        if tile.shared_bytes > shared_bytes:
+            continue
+        alone, beside = (share_of_sm(shared_bytes, tile.blocks * n) // tile.stage_bytes for n in (1, 2))
+        # Those that are bound by memory leave half of the SM to the next kernel, if their ring stays deep.
+        leaves_half = tile.tokens <= 32 and beside >= 3
+        stages = min(max(beside if leaves_half else alone, 2), 6)
+        found.append(replace(tile, stages=stages, leaves_half=leaves_half))
+    return found

@@ -1,0 +1,159 @@
+"""The calls to cuBLAS, through ctypes, to a stand-in that follows its C header and column-major contract."""
+
+from ctypes import CFUNCTYPE, POINTER, c_float, c_int, c_size_t, c_void_p
+from dataclasses import replace
+from types import SimpleNamespace
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from nybble.gpu.cuda import cublas, slabs, tiling
+from nybble.gpu.cuda.device import KernelDevice
+from nybble.gpu.cuda.variants import Library
+from nybble.gpu.device import Epilogue, MatmulUse
+from nybble.gpu.driver import DeviceError
+from nybble.gpu.dry import DryKernelDevice
+from nybble.gpu.emulator.driver import EmulatedDriver
+from nybble.gpu.selfcheck.kernels import check_matmuls
+from support.devices import CAPACITY
+from support.matmuls import check, make_weight
+
+STREAM, HANDLE = 0x7F00_0000_1000, 0x7F00_0000_2000  # too wide for an int
+TYPES = {0: np.float32, 2: np.float16, 14: ml_dtypes.bfloat16}
+MATRIX = (c_void_p, c_int, c_int)
+SIZES = replace(CAPACITY, rows=32, hidden=640)
+
+
+class WithCublas(EmulatedDriver):
+    def __init__(self, error=1.0, create_status=0):
+        super().__init__()
+        self.error, self.state, self.products = error, {}, 0
+
+        def function(body, *arguments):
+            return CFUNCTYPE(c_int, *arguments)(lambda *values: body(*values) or 0)
+
+        def set_stream(handle, stream):
+            self.state.update(stream=(handle, stream), workspace=None)
+
+        scalar = POINTER(c_float)
+        self.library = SimpleNamespace(
+            cublasCreate_v2=function(
+                lambda out: out.__setitem__(0, HANDLE) or create_status, POINTER(c_void_p)
+            ),
+            cublasGetVersion_v2=function(lambda _, out: out.__setitem__(0, 120901), c_void_p, POINTER(c_int)),
+            cublasSetStream_v2=function(set_stream, c_void_p, c_void_p),
+            cublasSetWorkspace_v2=function(
+                lambda _, address, size: self.state.update(workspace=(address % 256, size)),
+                *(c_void_p, c_void_p, c_size_t),
+            ),
+            cublasSetMathMode=function(lambda _, mode: self.state.update(mode=mode), c_void_p, c_int),
+            cublasGemmEx=function(
+                self.gemm, c_void_p, *[c_int] * 5, scalar, *MATRIX, *MATRIX, scalar, *MATRIX, c_int, c_int
+            ),
+        )
+
+    def stream_handle(self):
+        return STREAM
+
+    def gemm(self, handle, turn_a, turn_b, m, n, k, alpha, *rest):
+        a, b, beta, c, compute = rest[:3], rest[3:6], rest[6][0], rest[7:10], rest[10]
+        alpha, a_shape, b_shape = alpha[0], (k, m) if turn_a else (m, k), (n, k) if turn_b else (k, n)
+        if (handle, compute) != (HANDLE, 68) or a[1] != b[1] or c[1] not in (0, a[1]):
+            return 15  # not supported
+        if a[2] < a_shape[0] or b[2] < b_shape[0] or c[2] < m:
+            return 7  # invalid value
+
+        def work():
+            left, right = (
+                self.columns(*each)[1].astype(np.float32) for each in ((*a, a_shape), (*b, b_shape))
+            )
+            flat, out = self.columns(*c, (m, n))
+            product = self.error * alpha * (left.T if turn_a else left) @ (right.T if turn_b else right)
+            out[:] = product + beta * out.astype(np.float32) if beta else product
+            self._machine.copy_to_device(c[0], flat.view(np.uint8))
+
+        self.products += 1
+        return self._stream.enqueue(work)
+
+    def columns(self, address, kind, stride, shape):
+        flat = np.empty(stride * (shape[1] - 1) + shape[0], TYPES[kind])
+        self._machine.copy_to_host(flat.view(np.uint8), address)
+        return flat, flat_view(flat, shape, stride)
+
+
+def flat_view(flat, shape, stride):
+    return np.ndarray(shape, flat.dtype, flat, strides=(flat.itemsize, stride * flat.itemsize))
+
+
+@pytest.fixture
+def open_with(monkeypatch):
+    monkeypatch.setattr(tiling, "CROSSOVER", 32)
+    monkeypatch.setattr(slabs, "SLAB_SIDE", 256)
+    monkeypatch.setattr(cublas, "installed", lambda: True)
+
+    def open_with(driver, group, dtype=np.float16):
+        monkeypatch.setattr(cublas, "load", lambda: driver.library)
+        device = KernelDevice(driver, dtype, SIZES)
+        device.matmuls.start(driver, [group])
+        return device
+
+    return open_with
+
+
+@pytest.mark.parametrize(
+    ("group", "dtype", "inputs", "bias"),
+    [(128, np.float16, 640, False), (32, ml_dtypes.bfloat16, 224, False), (0, np.float16, 328, True)],
+)
+def test_every_epilogue_over_ragged_slabs(open_with, group, dtype, inputs, bias):
+    rng, driver = np.random.default_rng(0), WithCublas()
+    device = open_with(driver, group, dtype)
+    assert driver.state == {"stream": (HANDLE, STREAM), "workspace": (0, 32 << 20), "mode": 16}
+    weights, exact = zip(
+        *(make_weight(rng, 152 + 8 * bias, inputs, group, bias=bias) for _ in "gu"), strict=True
+    )
+    for epilogue in Epilogue:
+        matrix = device.load_matrix(weights, gated=epilogue is Epilogue.SWIGLU)
+        check(device, rng, matrix, np.vstack(exact), 27, epilogue, normed=inputs == SIZES.hidden)
+    assert driver.products == len(Epilogue) * 2 * -(-inputs // 256)
+
+
+def test_an_odd_vocabulary(open_with):
+    rng, driver = np.random.default_rng(0), WithCublas()
+    device, (weight, exact) = open_with(driver, 0), make_weight(rng, 257, 72, 0, bias=False)
+    check(device, rng, device.load_matrix([weight]), exact, 20, Epilogue.FLOAT)
+    assert driver.products == 2
+
+
+@pytest.mark.parametrize("error", [1.0, 1.1])
+def test_the_self_check_covers_it_and_falls_back(open_with, caplog, error):
+    rng, device = np.random.default_rng(0), open_with(WithCublas(error), 128)
+    weight, exact = make_weight(rng, 64, 128, 128)
+    use = MatmulUse(device.load_matrix([weight]), [weight], (Epilogue.RESIDUAL,), SIZES.rows)
+    right = error == 1
+    assert check_matmuls(device, [use], smallest_only=False) == right
+    assert ("cuBLAS for 4-bit weights" not in caplog.text) == right
+    assert (device.matmuls.plan(32, use.matrix.shape).variant == Library(128)) == right
+    check(device, rng, use.matrix, exact, 32, Epilogue.RESIDUAL)
+
+
+def test_a_library_that_will_not_start_is_done_without(open_with, caplog):
+    device = open_with(WithCublas(create_status=3), 128)
+    assert "cublasCreate_v2 failed with status 3" in caplog.text
+    assert Library(128) not in device.matmuls.allowed[128]
+
+
+def test_the_plan_counts_bounded_buffers_only_where_they_can_be_used(monkeypatch, tmp_path):
+    def planned(rows):
+        sizes = replace(CAPACITY, rows=rows, hidden=8192)
+        return DryKernelDevice(EmulatedDriver().card, np.float16, sizes).used_bytes
+
+    counts, damaged = (tiling.CROSSOVER - 1, 2048, 16384), tmp_path / "libcublas.so.12"
+    damaged.write_text("not a library")
+    monkeypatch.setattr(cublas, "_find", lambda: damaged)
+    monkeypatch.setenv("NYBBLE_CUBLAS", "0")
+    without = np.array([planned(rows) for rows in counts])
+    monkeypatch.delenv("NYBBLE_CUBLAS")
+    assert ([planned(rows) for rows in counts] - without).tolist() == [0, 96 << 20, 96 << 20]
+    with pytest.raises(DeviceError, match="cannot be loaded"):
+        cublas.load()

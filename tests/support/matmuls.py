@@ -1,0 +1,62 @@
+"""Random weights, and a device's matmul by them against float64."""
+
+import numpy as np
+
+from nybble.gpu.device import Epilogue, Norm, Normed, upload
+from nybble.gpu.weights import DenseWeight, Int4Weight
+from support.devices import assert_close, rounding
+
+
+def awq_words(nibbles):
+    runs = nibbles.reshape(len(nibbles), -1, 8)[:, :, [0, 2, 4, 6, 1, 3, 5, 7]].astype(np.uint32)
+    return (runs << 4 * np.arange(8, dtype=np.uint32)).sum(axis=2, dtype=np.uint32)
+
+
+def make_weight(rng, outputs, inputs, group, *, bias=True):
+    """A weight, and what it stands for in float64 as [outputs][inputs + 1] with the bias last."""
+    offsets = rng.standard_normal(outputs).astype(np.float32) if bias else None
+    if group:
+        codes, zeros = rng.integers(0, 16, (inputs, outputs)), rng.integers(0, 16, (inputs // group, outputs))
+        scales = (rng.uniform(0.05, 0.25, zeros.shape) / inputs**0.5).astype(np.float16)
+        values = ((codes - zeros.repeat(group, 0)) * scales.astype(np.float64).repeat(group, 0)).T
+        weight = Int4Weight("w", awq_words(codes), awq_words(zeros), scales, offsets)
+    else:
+        values = (rng.standard_normal((outputs, inputs)) / inputs**0.5).astype(np.float16)
+        weight = DenseWeight("w", values, offsets)
+    return weight, np.column_stack([values, offsets if bias else np.zeros(outputs)]).astype(np.float64)
+
+
+def rms_norm(x, gain):
+    x = x.astype(np.float64)
+    return x / np.sqrt((x * x).mean(axis=1, keepdims=True) + 1e-5) * gain
+
+
+def check(device, rng, matrix, exact, tokens, epilogue, *, normed=False):
+    inputs, outputs = exact.shape[1] - 1, len(exact)
+    if normed:
+        residual = (1e5 * rng.standard_normal((tokens + 3, inputs))).astype(
+            np.float32
+        )  # past float16's range
+        gain, picked = rng.uniform(0.5, 1.5, inputs).astype(np.float32), rng.permutation(tokens + 3)[:tokens]
+        given = Normed(
+            upload(device, residual), Norm(upload(device, gain), 1e-5), upload(device, picked.astype("i4"))
+        )
+        x = rms_norm(residual[picked], gain)
+    else:
+        x = rng.standard_normal((tokens, inputs)).astype(device.dtype)
+        given, x = upload(device, x), x.astype(np.float64)
+
+    wanted = x @ exact[:, :-1].T + (0 if epilogue is Epilogue.PARTIAL else exact[:, -1])
+    allowed = 6 * rounding(device) * (1 + np.abs(wanted))
+    if epilogue is Epilogue.SWIGLU:
+        gate, up = np.hsplit(wanted, 2)
+        wanted = gate / (1 + np.exp(-gate)) * up
+        allowed = 6 * rounding(device) * (1 + np.abs(gate)) * (1 + np.abs(up))
+    is_half = epilogue in (Epilogue.ACTIVATION, Epilogue.SWIGLU)
+    width = wanted.shape[1] + (outputs % 2)
+    before = rng.standard_normal((tokens, width)).astype(device.dtype if is_half else np.float32)
+    if epilogue is Epilogue.RESIDUAL:
+        wanted += before
+    out = upload(device, before)
+    device.matmul(given, matrix, out, epilogue)
+    assert_close(device.read(out)[:, : wanted.shape[1]], wanted, allowed)
