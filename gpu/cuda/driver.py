@@ -81,7 +81,7 @@ class CudaDriver:
         return int(self._cuda("cuMemHostAlloc", max(nbytes, 1), self._cuda.api.CU_MEMHOSTALLOC_DEVICEMAP))
 
     def stream_handle(self) -> int:
-        """A library asks before each piece of its own work. It takes the card that this thread has selected."""
+        """A library asks before each piece of its work, and takes the card that this thread has selected."""
         self._cuda.select()
         return int(self._stream.next())
 
@@ -130,8 +130,8 @@ class CudaDriver:
 
 
 class _Stream:
-    """A launch overlaps only another that asked to. All else, such as the repacking of weights that a kernel reads
-    before its wait, or a library's kernel, has then ended before either starts.
+    """A launch overlaps only another that asked to. All else, such as a library's kernel or the repacking of
+    weights that a kernel reads before its wait, has then ended before either starts.
     """
 
     def __init__(self, cuda: Context) -> None:

@@ -1,0 +1,100 @@
+"""What the emulator cannot see, read from the machine code: waits for the kernel before, and fences."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from nybble.gpu.cuda.compiler import SOURCE_FOLDER, Compiler
+from nybble.gpu.cuda.device import sources
+from nybble.gpu.cuda.disassembly import SIGNAL, disassemble, fence_faults, overlap_faults
+from nybble.gpu.cuda.kernel import signature
+from nybble.gpu.driver import SHARED_BYTES
+
+LAYER = {
+    "gather",
+    "matmul_stream",
+    "matmul_tiled",
+    "add_norm",
+    "kv_append",
+    "attention_prefill",
+    "attention_decode",
+}
+# What each kernel may read before its wait. No kernel writes these, but for `pages`, which gives only hints.
+EARLY = {
+    "matmul_stream": {"weights"},
+    "matmul_tiled": {"weights"},
+    "attention_decode": {"counts", "items", "pages"},
+}
+
+
+def model_sources(arch):
+    return sources(np.dtype(np.float16), [128], 128, SHARED_BYTES[arch])
+
+
+def faults_of(source, binary, arch):
+    (entry, parameters), code = signature(source), disassemble(binary)
+    faults = fence_faults(code)
+    if binary.waits:
+        faults += overlap_faults(code, arch, parameters, frozenset(EARLY.get(entry, ())))
+        faults += [] if any(each.name == SIGNAL for each in code) else ["it never lets the next one start"]
+    return faults
+
+
+@pytest.mark.parametrize("arch", [90, pytest.param(120, marks=pytest.mark.builds)])
+def test_a_layers_kernels_wait_before_they_touch_activations_and_fence_their_counters(arch):
+    wanted = model_sources(arch)
+    built = dict(zip(wanted, Compiler(arch).compile_all(wanted), strict=True))
+    assert {signature(source)[0] for source, binary in built.items() if binary.waits} >= LAYER
+    for source, binary in built.items():
+        if binary.waits or "atom.global.inc" in binary.ptx:
+            assert not faults_of(source, binary, arch), source
+
+
+WAIT = "  wait_for_inputs();\n"
+COPY = "  if (x) input.copy(x);\n"
+
+
+@pytest.mark.parametrize(
+    ("file", "right", "wrong", "fault"),
+    [
+        ("matmul_stream.cu", WAIT, COPY + WAIT, "a read of ['x']"),
+        ("add_norm.cu", WAIT, "  residual[0] = 0;\n" + WAIT, "before the wait: STG"),
+        ("add_norm.cu", WAIT, "  if (blockIdx.x == 9) return;\n" + WAIT, "EXIT"),
+        ("add_norm.cu", WAIT, "  if (partial) wait_for_inputs();\n", "'residual']: "),
+        ("add_norm.cu", WAIT, "  let_next_start();\n" + WAIT, "before the wait: PREEXIT"),
+    ],
+)
+def test_a_misplaced_wait_is_found(file, right, wrong, fault):
+    source = next(each for each in model_sources(90) if each.file == file)
+    assert right in source.read()
+    source = replace(source, text=source.read().replace(right, wrong))
+    assert any(fault in each for each in faults_of(source, Compiler(90).compile(source), 90))
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "fault"),
+    [
+        ("  __threadfence();\n  __syncthreads();", "  __syncthreads();", "no fence before"),
+        (
+            "  __threadfence();\n  __syncthreads();",
+            "  __threadfence_block();__syncthreads();",
+            "no fence before",
+        ),
+        ("  __threadfence();\n  __syncthreads();", "  __syncthreads();__threadfence();", "no barrier before"),
+        ("    __threadfence();\n  }", "  }", "no fence between"),
+    ],
+)
+def test_a_missing_fence_is_found(right, wrong, fault):
+    header = (SOURCE_FOLDER / "threads.cuh").read_text()
+    assert right in header
+    kernel = """
+KERNEL(64) join(float4* parts, u32* counter) {
+  parts[64 * blockIdx.x + threadIdx.x] = {1, 2, 3, 4};
+  if (last_to_arrive(counter, gridDim.x)) parts[threadIdx.x] = load_coherent(parts + 64 + threadIdx.x);
+}"""
+    good, bad = (
+        fence_faults(disassemble(Compiler(90).compile(replace(model_sources(90)[0], text=text + kernel))))
+        for text in (header, header.replace(right, wrong))
+    )
+    assert not good and any(fault in each for each in bad)
