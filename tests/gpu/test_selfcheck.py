@@ -69,9 +69,8 @@ def test_a_wrong_kernel_is_replaced_with_a_warning(folder, plant, caplog, file, 
 
 
 def test_the_full_check_finds_a_fault_in_a_larger_tile(folder, plant, caplog):
-    plant(
-        "matmul_tiled.cu", "first_token + j / 2 * 8", "first_token + j / 2 % 4 * 8", GROUP=128, WARP_TILES=8
-    )
+    tile = {"GROUP": 128, "WARP_TILES": 8, "TOKEN_WARPS": 1}
+    plant("matmul_tiled.cu", "first_token + j / 2 * 8", "first_token + j / 2 % 4 * 8", **tile)
     runner = start(folder, AsGpu(memory_bytes=GPU_BYTES))
     assert "matmul_tiled for 4-bit weights in groups of 128 and 64 tokens" in caplog.text
     assert len(caplog.records) == 1

@@ -9,6 +9,8 @@ from ..lazy import LazyGroup
 COMMANDS = {
     "kernels": "bench.model_commands:kernels",
     "decode": "bench.model_commands:decode",
+    "tune": "bench.tune:tune",
+    "audit": "bench.audit:audit",
     "serve": "bench.serve:serve",
     "front": "bench.front:front",
     "start": "bench.start:start",
