@@ -1,4 +1,4 @@
-"""Log-probabilities and greedy tokens against those that transformers and AutoAWQ gave."""
+"""Log-probabilities and greedy tokens against those that transformers and the formats' own libraries gave."""
 
 import json
 
@@ -9,17 +9,9 @@ from nybble.gpu.sampling import Sampling
 from nybble.server.engine.loop import StepLoop
 from nybble.server.engine.messages import EngineOptions, Generate
 from nybble.server.engine.startup import start_runner
+from support import golden
 
-CASES = [
-    "models/SmolLM2-135M-Instruct-AWQ",
-    "golden/llama_mha",
-    "golden/llama_gqa_odd_vocab_sharded",
-    "golden/llama3_rope_tied_bf16",
-    "golden/llama_awq_g64",
-    "golden/qwen2",
-    "golden/qwen2_yarn",
-    "golden/qwen2_awq_g128_odd_groups",
-]
+CASES = ["models/SmolLM2-135M-Instruct-AWQ", *(f"golden/{case}" for case in golden.CASES)]
 
 
 @pytest.mark.parametrize("device", ["cpu", "emulator"])
@@ -28,6 +20,8 @@ def test_golden(fixtures, case, device):
     prompts = json.loads((fixtures / case / "expected.json").read_text("utf-8"))["prompts"]
     runner, ready = start_runner(EngineOptions(folder=str(fixtures / case), device=device, max_batch_size=4))
     allowed = 1e-3 if device == "cpu" else 0.15 if "bfloat16" in ready.summary else 0.05
+    if "w8a8" in case:  # transformers in float16 is 0.31 from itself in float32, as roundings fall otherwise
+        allowed = 0.6
 
     loop, scored = StepLoop(runner), [[] for _ in prompts]
     for id, prompt in enumerate(prompts):

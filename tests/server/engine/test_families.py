@@ -1,0 +1,68 @@
+"""Each family and format, served on the CPU, against the float64 oracle and the manual's table."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from nybble.gpu.sampling import Sampling
+from nybble.gpu.spans import Span
+from nybble.models.families import FAMILIES
+from nybble.models.synthetic import write_checkpoint
+from nybble.tools.cli import nybble
+from support import oracle
+from support.ranks import on_ranks
+from support.scoring import worst_error
+
+MANUAL = Path(__file__).parents[3] / "docs/models.md"
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+PARTICULARS = {
+    "mistral": {"sliding_window": 24},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1},
+    "qwen3_moe": {"moe_intermediate_size": 64, "mlp_only_layers": [1]},
+    "mixtral": {"intermediate_size": 64},
+    "internlm": {"num_key_value_heads": 4},
+}
+TOKENS = np.random.default_rng(0).integers(300, size=48).tolist()
+
+
+def write(folder, family, **options):
+    return write_checkpoint(folder, model_type=family, **HEADS | PARTICULARS.get(family, {}) | options)
+
+
+def served_logprobs(runner):
+    runner.admit(0, TOKENS, len(TOKENS), range(1), Sampling())
+    runner.submit([Span(0, 0, len(TOKENS), len(TOKENS))]).result()
+    logits = runner.read_logits(len(TOKENS)).astype(np.float64)
+    return oracle.log_softmax(logits)
+
+
+def divergence(exact, other):
+    return np.median((np.exp(exact) * (exact - other)).sum(axis=1))  # a router's near ties are outliers
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_serves_quantizes_and_splits_with_a_packed_cache(tmp_path, monkeypatch, family):
+    monkeypatch.setenv("NYBBLE_CACHE_DIR", str(tmp_path / "cache"))
+    dense, awq = write(tmp_path / "dense", family), tmp_path / "awq"
+    with on_ranks(dense, 1, step_tokens=32) as (runner, _):
+        assert worst_error(runner, dense, prompt_lengths=(70, 3)) < 1e-4
+
+    flags = ["--device", "cpu", "--calib-samples", "2", "--calib-seqlen", "32", "--eval-samples", "1"]
+    flags += ["--group-size", "32"]
+    result = CliRunner().invoke(nybble, ["quantize", str(dense), "--work-dir", str(awq), *flags])
+    assert result.exit_code == 0, result.output
+    exact, rounded = (oracle.logprobs(folder, TOKENS) for folder in (dense, awq))
+    with on_ranks(awq, 2, kv_cache="int8") as (runner, ready):
+        served = served_logprobs(runner)
+    assert 0 < divergence(exact, rounded) < 0.5
+    assert "int8" in ready.summary.lower() and divergence(rounded, served) < 0.002
+
+
+def test_the_manual_claims_what_that_test_shows():
+    rows = re.findall(
+        r"^\| `(\w+)` \|.*\| (\w+) \| (\w+) \| (\w+) \|$", MANUAL.read_text("utf-8"), re.MULTILINE
+    )
+    assert rows == [(family, "yes", "yes", "yes") for family in FAMILIES]
