@@ -1,6 +1,8 @@
 """Every family and format, read whole and in shards, against the oracle's own reading of the files."""
 
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from nybble import NybbleError
 from nybble.gpu.weights import DenseWeight, Int4Weight, as_dense
-from nybble.models import nibbles
+from nybble.models import families, nibbles
 from nybble.models.config import read_config
 from nybble.models.families import FAMILIES
 from nybble.models.outline import Outline
@@ -206,3 +208,12 @@ def test_experts_and_plain_layers_each_split_by_their_own_width(tmp_path, ranks)
         for role, axis in (("gate", 0), ("up", 0), ("down", 1)):
             joined = np.concatenate([as_dense(getattr(mlp, role)).values for mlp in mlps], axis)
             assert np.array_equal(joined, oracle.matrix(tensors, f"model.layers.{name}.{role}_proj"))
+
+
+def test_the_manuals_new_family_works_as_written(tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs/models.md").read_text("utf-8")
+    row = re.search(r'"fused_llama": (.*),', manual)[1]
+    monkeypatch.setitem(FAMILIES, "fused_llama", eval(row, dict(vars(families))))
+    layer = load(write(tmp_path, None, model_type="fused_llama"))[1].layer(0)
+    fused = load_file(tmp_path / "model.safetensors")[f"{LAYER}.self_attn.qkv_proj.weight"]
+    assert np.array_equal(np.concatenate([layer.q.values, layer.k.values, layer.v.values]), fused)
