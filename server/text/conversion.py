@@ -21,7 +21,7 @@ from .vocabulary import BYTE_OF_LETTER
 
 Json = dict[str, Any]
 
-MOST_BYTES = 64 << 20
+MOST_BYTES, MOST_IDS, MOST_TOKEN_LETTERS = 64 << 20, 1 << 22, 1024
 TIKTOKEN_LINE = re.compile(rb"(\xef\xbb\xbf)?\s*[A-Za-z0-9+/]+=* \d+\s")
 # A tiktoken file does not say how text is split before merging. These families' code has this pattern.
 TIKTOKEN_FAMILIES = ("chatglm", "glm", "llama")
@@ -73,12 +73,13 @@ def _read_config(folder: Path) -> _Config:
     try:
         config = msgspec.convert(read_json(path) if path.exists() else {}, _Config, str_keys=True)
         path = older
-        for content, number in msgspec.convert(
-            read_json(path) if path.exists() else {}, dict[str, int]
-        ).items():
+        numbers = msgspec.convert(read_json(path) if path.exists() else {}, dict[str, int])
+        for content, number in numbers.items():
             config.added_tokens_decoder.setdefault(number, _Added(content))
     except msgspec.ValidationError as error:
         raise NybbleError(f"{path}: {error}") from None
+    if wild := [number for number in config.added_tokens_decoder if not 0 <= number < MOST_IDS]:
+        raise ValueError(f"an added token has the id {wild[0]}, expected 0 to {MOST_IDS - 1}")
     return config
 
 
@@ -124,9 +125,8 @@ def _from_sentencepiece(model: SentencePieceModel, config: _Config) -> Json:
     merges.sort(key=lambda pair: (scores[pair[0] + pair[1]], len(pair[0]), len(pair[1])), reverse=True)
 
     unknown = next((added[n].content for n, piece in enumerate(pieces) if piece.kind == Kind.UNKNOWN), None)
-    opening = (
-        [added[model.bos_id].content] if model.bos_id in added and config.add_bos_token is not False else []
-    )
+    bos_id = None if config.add_bos_token is False else model.bos_id
+    opening = [added[bos_id].content] if bos_id in added else []
     options = {"byte_fallback": model.byte_fallback, "unk_token": unknown, "fuse_unk": True}
     user_defined = [token.content for token in added.values() if token.normalized]
     return _tokenizer(vocabulary, added, opening, merges=merges, **options) | _spaces(
@@ -163,6 +163,8 @@ def _spaces(dummy_prefix: bool, legacy: bool, user_defined: Iterable[str]) -> Js
 
 
 def _splits(token: str, known: Mapping[str, object]) -> list[tuple[str, str]]:
+    if len(token) > MOST_TOKEN_LETTERS:
+        raise ValueError(f"it has a token of length {len(token)}, expected at most {MOST_TOKEN_LETTERS}")
     return [
         (token[:at], token[at:]) for at in range(1, len(token)) if token[:at] in known and token[at:] in known
     ]

@@ -182,6 +182,8 @@ def test_no_template_is_guessed_for_a_vocabulary_without_its_markers(tmp_path):
         (lambda: trained(model_type="char"), {}, "a model_type other than bpe"),
         (lambda: trained(normalization_rule_name="nmt_nfkc"), {}, "normalization rule"),
         (lambda: trained(remove_extra_whitespaces=True), {}, "remove_extra_whitespaces"),
+        (trained, {"named": ["<far>"], "first": 10**9}, "has the id 1000000000"),
+        (lambda: tiktoken_file() + base64.b64encode(bytes(2000)) + b" 956\n", {}, "token of length 2000"),
         (trained, {"family": "chatglm"}, "ChatGLM2's or 3's"),
         (tiktoken_file, {"family": "qwen2"}, "converted only for chatglm"),
         (tiktoken_file, {"family": "chatglm"}, r"lacks \[gMASK\]"),
