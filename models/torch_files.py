@@ -40,7 +40,7 @@ def torch_tensors(path: Path, file: mmap.mmap) -> list[StoredTensor]:
         return [_locate(path, name, t, content[extents[t.storage.key]]) for name, t in tensors.items()]
     except Refused as error:
         raise NybbleError(
-            f"{path} asks for {error}, and only tensors are read from a pickle: get the weights as safetensors"
+            f"{path} asks for {error}, and only tensors are read from a pickle: get the model as safetensors"
         ) from None
     except KeyError as error:
         raise NybbleError(f"{path} is damaged: it lacks the storage {error}") from None
