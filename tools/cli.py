@@ -9,20 +9,31 @@ import click
 
 from .. import NybbleError, __version__
 from .lazy import LazyGroup
+from .lmdeploy.commands import adopt
 
 # "module:attribute" in this package. A module is imported only when its command is wanted.
 COMMANDS = {
     "serve": "serve:serve",
+    "chat": "chat:chat",
     "plan": "plan:plan",
     "quantize": "quantize.command:quantize",
     "calibrate": "quantize.command:calibrate",
+    "convert": "convert:convert",
     "eval": "eval:evaluate",
     "bench": "bench.command:bench",
     "gpu-check": "gpu_check.command:gpu_check",
+    "check_env": "check_env.command:check_env",
+    "list": "lmdeploy.templates:list_templates",  # this and the next are LMDeploy's, and are hidden
+    "page": "lmdeploy.page:page",
 }
 
 
 class Commands(LazyGroup):
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        return super().resolve_command(ctx, adopt(ctx, args))
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)

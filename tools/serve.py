@@ -25,6 +25,7 @@ from ..server.engine.client import Engine
 from ..server.engine.messages import EngineOptions, Pieces
 from ..server.engine.milestones import finished
 from ..server.http.listener import BACKLOG, listen, tls_context, url_of
+from ..server.text.template_choice import TemplateChoice, choose_template
 from .options import EngineFlags, engine_flags
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ class _Site:
     keys: list[str]
     origins: list[str]
     tls: ssl.SSLContext | None
+    template: TemplateChoice
 
 
 def _items(values: tuple[str, ...]) -> list[str]:
@@ -94,6 +96,7 @@ def _origins(context: click.Context, flag: click.Parameter, values: tuple[str, .
 )
 @click.option("--ssl-certfile", type=_FILE, help="Serve HTTPS with this PEM certificate chain.")
 @click.option("--ssl-keyfile", type=_FILE, help="Its private key, if that is not in the same file.")
+@click.option("--chat-template", metavar="NAME_OR_FILE", help="A built-in name, Jinja, or LMDeploy's JSON.")
 @engine_flags
 def serve(
     model: str,
@@ -104,6 +107,7 @@ def serve(
     allow_origins: list[str],
     ssl_certfile: Path | None,
     ssl_keyfile: Path | None,
+    chat_template: str | None,
     **flags: Unpack[EngineFlags],
 ) -> None:
     """Serve a model over an OpenAI-compatible API.
@@ -114,7 +118,9 @@ def serve(
     if ssl_keyfile and not ssl_certfile:
         raise click.UsageError("--ssl-keyfile needs --ssl-certfile.")
     tls = tls_context(ssl_certfile, ssl_keyfile) if ssl_certfile else None
-    site = _Site([*filter(None, model_name), model], api_keys, allow_origins, tls)
+    site = _Site(
+        [*filter(None, model_name), model], api_keys, allow_origins, tls, choose_template(chat_template)
+    )
     with listen(host, port) as listener:  # first, so that a taken port fails before a long load
         uvloop.run(_run(model, site, listener, flags))
 
@@ -122,7 +128,7 @@ def serve(
 async def _run(model: str, site: _Site, listener: socket.socket, flags: EngineFlags) -> None:
     stop = _stop_on_signal()
     folder = asyncio.create_task(asyncio.to_thread(_fetch, model, flags["random_weights"]))
-    loading = asyncio.create_task(_load(folder))
+    loading = asyncio.create_task(_load(folder, site.template))
     starting = asyncio.create_task(_start_engine(folder, loading, flags))
     stop.add_done_callback(lambda _: starting.cancel())
     # Connections wait in the backlog during this import. After it they get 503 until the engine is ready.
@@ -180,11 +186,11 @@ def _fetch(model: str, random_weights: bool) -> Path:
     return folder
 
 
-async def _load(folder: asyncio.Task[Path]) -> Model:
+async def _load(folder: asyncio.Task[Path], template: TemplateChoice) -> Model:
     def load(folder: Path) -> Model:
         from ..server.http.model import Model
 
-        return Model(folder)
+        return Model(folder, template)
 
     model = await asyncio.to_thread(load, await folder)
     finished("tokenizer")

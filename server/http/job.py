@@ -77,8 +77,9 @@ def _chat_job(request: ChatRequest, model: Model, session_len: int) -> Job:
     chat = model.chat
     tools, use = choose_tools(request, chat.tool_format)
     text = model.render(request.messages, tools, request.chat_template_kwargs)
-    prompt = _prompt([], model.tokenizer.encode(text), request, model, session_len)
+    prompt = _prompt([], model.encode_chat(text), request, model, session_len)
     job = _job(request, [prompt], request.top_logprobs if request.logprobs else None, model)
+    job.stops = [*job.stops, *(() if request.ignore_eos else model.chat_stops)]
     job.thinking, job.tool_use = chat.thinking(text), use
     job.grammar = make_grammar(
         answer_constraint(request.response_format), use, job.thinking, chat.special_markers

@@ -9,9 +9,10 @@ from typing import Any
 import msgspec
 
 from ...models.config import read_config
+from ..text.chosen_tokenizer import open_tokenizer
 from ..text.conversation import ChatFormat
 from ..text.template import ConversationRefused
-from ..text.tokenizer import Tokenizer
+from ..text.template_choice import TemplateChoice
 from .errors import ApiError
 from .fields import read_defaults
 from .messages import FunctionTool, Message
@@ -20,9 +21,9 @@ from .messages import FunctionTool, Message
 class Model:
     """Never changed once loaded, so threads can share it."""
 
-    def __init__(self, folder: Path) -> None:
-        config = read_config(folder)
-        self.tokenizer = Tokenizer(folder, vocab_size=config.vocab_size, stop_ids=config.stop_ids)
+    def __init__(self, folder: Path, template_choice: TemplateChoice | None = None) -> None:
+        self.template_choice = template_choice or TemplateChoice()
+        self.tokenizer, self.chat_stops = open_tokenizer(folder, read_config(folder), self.template_choice)
         self.defaults = read_defaults(folder)
         template = self.tokenizer.template
         self._chat = ChatFormat(template, self.tokenizer.vocabulary) if template else None
@@ -30,7 +31,9 @@ class Model:
     @property
     def chat(self) -> ChatFormat:
         if self._chat is None:
-            raise ApiError("This model has no chat template. Use /v1/completions.", param="messages")
+            raise ApiError(
+                "This model has no chat template. Use /v1/completions, or --chat-template.", param="messages"
+            )
         return self._chat
 
     def render(
@@ -44,6 +47,10 @@ class Model:
             raise ApiError(
                 f"The model's chat template refused the messages: {error}", param="messages"
             ) from None
+
+    def encode_chat(self, rendered: str) -> list[int]:
+        ids = self.tokenizer.encode(rendered)
+        return self.tokenizer.missing_opening(ids) + ids if self.template_choice.needs_opening else ids
 
     def check_ids(self, ids: Sequence[int], param: str) -> None:
         size = len(self.tokenizer.vocabulary.pieces)

@@ -8,6 +8,7 @@ import msgspec
 
 from ... import __version__
 from .errors import ErrorBody
+from .lmdeploy import Encoded, EncodeRequest, Generated, GenerateRequest, Ppl, PplRequest
 from .requests import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from .responses import (
     ChatChoice,
@@ -41,6 +42,9 @@ _OPERATIONS = {
     "/v1/models/{model}": _Operation("Describe the model", response=ModelCard),
     "/tokenize": _Operation("Text or messages to token ids", TokenizeRequest, Tokenized),
     "/detokenize": _Operation("Token ids to text", DetokenizeRequest, Detokenized),
+    "/v1/encode": _Operation("LMDeploy's: texts to token ids", EncodeRequest, Encoded),
+    "/generate": _Operation("LMDeploy's: continue a text", GenerateRequest, Generated, _STREAMED),
+    "/get_ppl": _Operation("LMDeploy's: a text's mean cross-entropy", PplRequest, Ppl),
     "/health": _Operation("Whether requests can be served", response=Health),
     "/metrics": _Operation("Prometheus metrics", media=("text/plain",)),
     "/openapi.json": _Operation("This document", response=dict[str, Any]),

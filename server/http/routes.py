@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from ..page.files import PAGE_ROUTES, add_page
 from . import metrics, openapi
 from .access import Access
 from .body import read_object
 from .errors import ApiError, as_api_error
+from .lmdeploy import LMDEPLOY_ROUTES, Route
 from .record import Record
 from .requests import ChatRequest, CompletionRequest, RequestType
 from .responses import Health
@@ -46,6 +49,9 @@ class Routes:
         app.router.add_get("/health", self._health)
         app.router.add_get("/metrics", self._metrics)
         app.router.add_get("/openapi.json", self._openapi)
+        for path, route in LMDEPLOY_ROUTES.items():
+            app.router.add_post(path, partial(self._lmdeploy, route))
+        add_page(app.router)
         app.on_response_prepare.append(self._add_headers)
         app.on_shutdown.append(self._close_websockets)
         # Without `handler_cancellation`, a plain request would run on after its client had gone.
@@ -61,7 +67,7 @@ class Routes:
         try:
             response: web.StreamResponse | None = self._access.preflight(request)
             if response is None:
-                if route != "/health":
+                if route != "/health" and route not in PAGE_ROUTES:
                     self._access.check_key(request)
                 response = await handler(request)
             if response.content_type != "text/event-stream":  # a stream knows better how it ended
@@ -121,6 +127,11 @@ class Routes:
         if reply.request.stream:
             return await EventStream(request).send(reply.stream, reply.record)
         return _json(await reply.whole())
+
+    async def _lmdeploy(self, route: Route, request: web.Request) -> web.StreamResponse:
+        service, record = self._ready(), request[RECORD]
+        result = await route(service, *await _read_body(request, service), record)
+        return await EventStream(request).send(result, record) if callable(result) else _json(result)
 
     async def _websocket(self, request: web.Request) -> web.StreamResponse:
         self._access.check_origin(request)

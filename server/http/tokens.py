@@ -13,7 +13,7 @@ def tokenize(request: TokenizeRequest, model: Model, session_len: int) -> Tokeni
     """The ids that the same prompt or messages would give the engine."""
     tokenizer = model.tokenizer
     if request.messages:
-        ids = tokenizer.encode(model.render(request.messages, request.tools, request.chat_template_kwargs))
+        ids = model.encode_chat(model.render(request.messages, request.tools, request.chat_template_kwargs))
     else:
         ids = tokenizer.encode(request.prompt or "")
         ids = tokenizer.missing_opening(ids) + ids if request.add_special_tokens else ids

@@ -6,6 +6,7 @@ import aiohttp
 import pytest
 
 from nybble.server.http.access import Access
+from nybble.server.page.files import PAGE_ROUTES
 
 KEY = {"Authorization": "Bearer second"}
 PAGE, STRANGER = "http://localhost:3000", "http://localhost:3000.example"
@@ -23,12 +24,12 @@ async def handshake(client, **options):
 
 
 @locked
-async def test_every_route_but_health_needs_a_key(client, engine):
+async def test_every_route_but_health_and_the_page_needs_a_key(client, engine):
     routes = {(each.method, each.resource.canonical) for each in client.routes.runner().app.router.routes()}
     assert len(routes) > 10
     for method, path in [*routes, ("GET", "/nothing"), ("GET", "/health/"), ("OPTIONS", "/v1/models")]:
         response = await client.session.request(method, path)
-        assert response.status == (200 if path == "/health" else 401), (method, path)
+        assert response.status == (200 if path in ("/health", *PAGE_ROUTES) else 401), (method, path)
         assert (await client.session.request(method, path, headers=KEY)).status != 401
     assert engine.started.empty()
 

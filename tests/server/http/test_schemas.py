@@ -5,6 +5,8 @@ import json
 import jsonschema
 import pytest
 
+from nybble.server.page.files import PAGE_ROUTES
+
 CHAT = {"model": "tiny", "messages": [{"role": "user", "content": "X"}]}
 TOOLS = {"tools": [{"type": "function", "function": {"name": "f"}}]}
 EXTRAS = {"n": 2, "return_token_ids": True, "stream_options": {"include_usage": True}}
@@ -62,7 +64,7 @@ async def test_against_our_own(client):
     document = await (await client.session.get("/openapi.json")).json()
     routes = {(each.method, each.resource.canonical) for each in client.routes.runner().app.router.routes()}
     described = {(method.upper(), path) for path, methods in document["paths"].items() for method in methods}
-    assert described == {route for route in routes if route[0] != "HEAD"}
+    assert described == {route for route in routes if route[0] != "HEAD" and route[1] not in PAGE_ROUTES}
 
     def against(entry, value):
         return faults(value, entry["content"]["application/json"]["schema"], document)

@@ -1,0 +1,136 @@
+"""LMDeploy's own routes: /v1/encode, /generate and /get_ppl."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from .answer import Part, join
+from .choices import LOWEST_LOGPROB
+from .errors import ApiError
+from .messages import Message
+from .model import Model
+from .raw import RawReply, accept_raw, accept_scoring, cross_entropy
+from .record import Record
+from .reply import Send
+from .requests import MAX_CHOICES, GenerationRequest, Request
+from .service import Service
+from .sse import Stream
+
+Route = Callable[[Service, dict[str, Any], int, Record], Awaitable[msgspec.Struct | Stream]]
+
+# Of the /generate of 2023, which kept sessions on the server, and of images.
+REFUSED_FIELDS = ("instance_id", "sequence_start", "sequence_end", "request_output_len", "image_data")
+
+
+class EncodeRequest(Request, kw_only=True):
+    input: str | Annotated[list[str], Meta(max_length=MAX_CHOICES)]
+    do_preprocess: bool = False  # make each text a user's turn
+    add_bos: bool = True
+
+
+class Encoded(msgspec.Struct):
+    input_ids: list[Any]  # a list of ids for each text, if the input was a list
+    length: int | list[int]
+
+
+class PplRequest(Request, kw_only=True):
+    input: str | list[int]
+
+
+class Ppl(msgspec.Struct):
+    ppl: float
+
+
+class GenerateRequest(GenerationRequest, kw_only=True):
+    prompt: str | None = None
+    input_ids: list[int] | None = None
+    max_tokens: Annotated[int, Meta(ge=1)] = 128
+    return_logprob: bool = False
+    session_id: int = -1  # a handle for aborting, which closing the connection does here
+
+
+class Ending(msgspec.Struct):
+    type: str
+
+
+class MetaInfo(msgspec.Struct):
+    prompt_tokens: int
+    completion_tokens: int  # so far
+    finish_reason: Ending | None
+    output_token_logprobs: list[tuple[float, int]] | None
+
+
+class Generated(msgspec.Struct):
+    """A whole answer, or in a stream what is new."""
+
+    text: str
+    output_ids: list[int]
+    meta_info: MetaInfo
+
+
+async def encode(service: Service, body: dict[str, Any], size: int, record: Record) -> Encoded:
+    return await service.work(_encode, service.read(body, EncodeRequest), size)
+
+
+def _encode(request: EncodeRequest, model: Model, session_len: int) -> Encoded:
+    def ids_of(text: str) -> list[int]:
+        if request.do_preprocess:
+            text = model.render([Message("user", text)], [], {})
+            return model.encode_chat(text) if request.add_bos else model.tokenizer.encode(text)
+        ids = model.tokenizer.encode(text)
+        return model.tokenizer.missing_opening(ids) + ids if request.add_bos else ids
+
+    if isinstance(request.input, str):
+        return Encoded(ids := ids_of(request.input), len(ids))
+    return Encoded(lists := list(map(ids_of, request.input)), list(map(len, lists)))
+
+
+async def get_ppl(service: Service, body: dict[str, Any], size: int, record: Record) -> Ppl:
+    scoring = await accept_scoring(service, service.read(body, PplRequest).input, size, record)
+    return Ppl(await cross_entropy(scoring))
+
+
+async def generate(service: Service, body: dict[str, Any], size: int, record: Record) -> Generated | Stream:
+    if name := next((name for name in REFUSED_FIELDS if body.get(name) is not None), None):
+        raise ApiError(
+            f"`{name}` is not supported. Send the whole text as `prompt`, with `max_tokens`.",
+            param=name,
+            code="unsupported_parameter",
+        )
+    request = service.read(body, GenerateRequest)
+    if (request.prompt is None) == (request.input_ids is None):
+        raise ApiError("Give either `prompt` or `input_ids`.", param="prompt")
+    shared = {name: value for name, value in body.items() if name in GenerationRequest.__struct_fields__}
+    prompt = request.input_ids if request.prompt is None else request.prompt
+    raw = await accept_raw(service, shared | {"prompt": prompt}, request.max_tokens, size, record)
+    return partial(_stream, raw, request) if request.stream else await _whole(raw, request)
+
+
+async def _stream(raw: RawReply, request: GenerateRequest, send: Send) -> None:
+    await raw.run(lambda part, so_far: send(msgspec.json.encode(_generated(part, so_far, raw, request))))
+
+
+async def _whole(raw: RawReply, request: GenerateRequest) -> Generated:
+    parts = []
+
+    async def keep(part: Part, so_far: int) -> None:
+        parts.append(part)
+
+    await raw.run(keep)
+    whole = join(parts)
+    return _generated(whole, len(whole.tokens), raw, request)
+
+
+def _generated(part: Part, so_far: int, raw: RawReply, request: GenerateRequest) -> Generated:
+    logprobs = [(max(token.logprob, LOWEST_LOGPROB), token.id) for token in part.tokens]
+    ending = Ending(part.finish) if part.finish else None
+    info = MetaInfo(raw.prompt_tokens, so_far, ending, logprobs if request.return_logprob else None)
+    return Generated(part.text, [token.id for token in part.tokens], info)
+
+
+LMDEPLOY_ROUTES: dict[str, Route] = {"/v1/encode": encode, "/generate": generate, "/get_ppl": get_ppl}

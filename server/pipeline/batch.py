@@ -1,0 +1,136 @@
+"""A batch of prompts, on the host's thread. All are checked before any runs, so a bad one wastes no work."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+from ..http.answer import Part
+from ..http.errors import ApiError
+from ..http.model import Model
+from ..http.raw import RawReply, accept_raw, accept_scoring, cross_entropy
+from ..http.record import Record
+from ..http.reply import Reply
+from ..http.service import Service
+from ..text.chosen_tokenizer import split_stop_words
+from .configs import GenerationConfig
+from .responses import Response
+
+log = logging.getLogger(__name__)
+
+_Task = TypeVar("_Task")
+Prompt = str | Sequence[Mapping[str, Any]]
+
+AT_ONCE = 4096  # in the engine, which is as many as it can ever run together
+BANNED = -1e9  # a bias that no logit outweighs
+
+
+async def generate(
+    prompts: Sequence[Prompt],
+    configs: Sequence[GenerationConfig],
+    preprocess: bool,
+    service: Service,
+    put: Callable[[Response], None],
+) -> None:
+    """Put the pieces of all the answers as they come."""
+    accepted = await _accept_all(
+        _accept(service, prompt, config, preprocess) for prompt, config in zip(prompts, configs, strict=True)
+    )
+    await _run_all(accepted, partial(_answer, put))
+
+
+async def score(
+    texts: Sequence[str | list[int]], service: Service, put: Callable[[tuple[int, float]], None]
+) -> None:
+    async def one(index: int, scoring: Reply) -> None:
+        put((index, await cross_entropy(scoring)))
+
+    await _run_all(await _accept_all(accept_scoring(service, t, 0, Record("get_ppl")) for t in texts), one)
+
+
+async def _accept_all(pending: Iterable[Awaitable[_Task]]) -> list[_Task]:
+    accepted: list[_Task] = []
+    for each in pending:
+        try:
+            accepted.append(await each)
+        except ApiError as error:
+            raise ApiError(f"prompt {len(accepted)}: {error}") from None
+        await asyncio.sleep(0)  # for other callers' streams, and for a cancellation
+    return accepted
+
+
+async def _accept(service: Service, prompt: Prompt, config: GenerationConfig, preprocess: bool) -> RawReply:
+    model = service.model
+    if (
+        isinstance(prompt, str)
+        and preprocess
+        and model.template_choice.wraps_strings
+        and model.tokenizer.template
+    ):
+        prompt = [{"role": "user", "content": prompt}]
+    stop_ids, stops = split_stop_words(_words(config.stop_words), model.tokenizer)
+    stop_ids += map(int, config.stop_token_ids or ())
+    body = config.fields() | {"stop": stops, "stop_token_ids": stop_ids}
+    if isinstance(prompt, str):
+        body |= {"prompt": prompt, "logprobs": config.logprobs}
+    else:
+        body |= {"messages": prompt, "logprobs": config.logprobs is not None, "top_logprobs": config.logprobs}
+    banned = _banned(config, model)
+    body["logit_bias"] = dict.fromkeys(map(str, banned), 0)  # for their number and range to be checked
+    raw = await accept_raw(service, body, config.max_new_tokens, 0, Record("pipeline"))
+    raw.job.logit_bias = dict.fromkeys(banned, BANNED)
+    return raw
+
+
+def _words(given: Sequence[str] | None) -> Sequence[str]:
+    return [given] if isinstance(given, str) else given or ()
+
+
+def _banned(config: GenerationConfig, model: Model) -> list[int]:
+    banned = list(map(int, config.bad_token_ids or ()))
+    for word in _words(config.bad_words):
+        spellings = [ids for text in (word, f" {word}") if len(ids := model.tokenizer.encode(text)) == 1]
+        if not spellings:
+            raise ApiError(f"The bad word {word!r} is not one token, and only single tokens can be banned.")
+        banned += [token for (token,) in spellings]
+    return banned
+
+
+async def _answer(put: Callable[[Response], None], index: int, raw: RawReply) -> None:
+    """A failure ends this answer alone, so that the batch keeps what it has finished."""
+    latest = Response(index=index, input_token_len=raw.prompt_tokens)
+
+    async def deliver(part: Part, so_far: int) -> None:
+        if not latest.generate_token_len:
+            latest.cached_tokens = raw.reply.usage().prompt_tokens_details.cached_tokens
+        latest.generate_token_len = so_far
+        piece = replace(latest, text=part.text, token_ids=[token.id for token in part.tokens])
+        piece.finish_reason = "stop" if part.finish == "tool_calls" else part.finish
+        if raw.job.logprobs:
+            piece.logprobs = [dict([*token.top, (token.id, token.logprob)]) for token in part.tokens]
+        put(piece)
+
+    try:
+        await raw.run(deliver)
+    except ApiError as error:
+        log.error("prompt %d failed: %s", index, error)
+        put(replace(latest, finish_reason="error", error_message=str(error)))
+
+
+async def _run_all(tasks: Sequence[_Task], run: Callable[[int, _Task], Awaitable[None]]) -> None:
+    waiting = enumerate(tasks)  # shared by the workers
+
+    async def work() -> None:
+        for index, task in waiting:
+            await run(index, task)
+
+    workers = [asyncio.create_task(work()) for _ in tasks[:AT_ONCE]]
+    try:
+        await asyncio.gather(*workers)
+    finally:
+        for worker in workers:
+            worker.cancel()

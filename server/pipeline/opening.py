@@ -1,0 +1,75 @@
+"""From the arguments of `pipeline` to a running engine."""
+
+from __future__ import annotations
+
+import logging
+import math
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ... import NybbleError
+from ...models.config import read_config
+from ...models.source import resolve_model
+from ..engine.messages import EngineOptions
+from ..text.template_choice import choose_template
+from .configs import ChatTemplateConfig
+from .engine_config import EngineConfig
+from .host import Host
+from .pipeline import Pipeline
+
+OPTIONS = [name for name in EngineOptions.__struct_fields__ if name not in ("folder", "known_tokens")]
+LARGEST = {"tp": 64, "kv_share": 1}  # the other numbers go into int32 tables
+
+
+def pipeline(
+    model_path: str | PathLike[str],
+    backend_config: EngineConfig | None = None,
+    chat_template_config: ChatTemplateConfig | str | PathLike[str] | None = None,
+    log_level: str | None = None,
+    max_log_len: int | None = None,
+    trust_remote_code: bool = False,
+    speculative_config: None = None,
+    model_name: str | None = None,
+    **options: Any,
+) -> Pipeline:
+    """Load a folder or a hub model in an engine process of its own.
+
+    `options` are the engine's flags of `nybble serve`, such as `device="cpu"` or `kv_cache="int8"`. Nothing
+    depends on `max_log_len`, `trust_remote_code` or `model_name`.
+    """
+    if speculative_config is not None:
+        raise NybbleError('there are no draft models; speculate="ngram" drafts from the prompt itself')
+    if log_level:
+        logging.getLogger("nybble").setLevel(log_level.upper())
+    if isinstance(chat_template_config, ChatTemplateConfig):
+        template = chat_template_config.choice()
+    else:
+        template = choose_template(None if chat_template_config is None else fspath(chat_template_config))
+    config = backend_config or EngineConfig()
+    if not isinstance(config, EngineConfig):
+        raise NybbleError("backend_config must be nybble's TurbomindEngineConfig or PytorchEngineConfig")
+    checked = _checked(config.options() | options)
+
+    name = fspath(model_path)
+    source = f"{name}@{config.revision}" if config.revision and not Path(name).is_dir() else name
+    folder = resolve_model(source, weights=not checked.random_weights, cache=config.download_dir)
+    read_config(folder)  # so that a fault in it is not found by both processes
+    return Pipeline(Host(name, msgspec.structs.replace(checked, folder=str(folder.resolve())), template))
+
+
+def _checked(options: dict[str, Any]) -> EngineOptions:
+    """What the types of the flags see to on the command line."""
+    if unknown := [name for name in options if name not in OPTIONS]:
+        raise NybbleError(f"pipeline has no option {unknown[0]!r}; it has {', '.join(OPTIONS)}")
+    for name, value in options.items():
+        most = LARGEST.get(name, 2**31 - 1)
+        if type(value) in (int, float) and not (math.isfinite(value) and 0 < value <= most):
+            raise NybbleError(f"{name} is {value}, expected a number above 0 and at most {most}")
+    try:
+        checked = msgspec.convert(options | {"folder": ""}, EngineOptions)
+    except msgspec.ValidationError as error:
+        raise NybbleError(f"an option of the pipeline is wrong: {error}") from None
+    return checked if "tp" in options else msgspec.structs.replace(checked, tp=len(checked.cards))

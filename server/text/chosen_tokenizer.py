@@ -1,0 +1,44 @@
+"""A checkpoint's tokenizer, with the chat template that the user chose."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from ... import NybbleError
+from ...models.config import ModelConfig
+from .settings import read_settings
+from .template import ChatTemplate
+from .template_choice import TemplateChoice
+from .tokenizer import Tokenizer
+
+_DEFAULT_SYSTEM = "{% if messages[0].role != 'system' %}{% set messages = [TURN] + messages %}{% endif +%}"
+
+
+def open_tokenizer(folder: Path, config: ModelConfig, choice: TemplateChoice) -> tuple[Tokenizer, list[str]]:
+    """With it, those of the template's stop words that have not joined its stop ids."""
+    tokenizer = Tokenizer(
+        folder, vocab_size=config.vocab_size, stop_ids=config.stop_ids, template=choice.source
+    )
+    if choice.system is not None:
+        if tokenizer.template is None:
+            raise NybbleError("the model has no chat template to put meta_instruction in: name one as well")
+        turn = json.dumps({"role": "system", "content": choice.system}, ensure_ascii=False)
+        source = _DEFAULT_SYSTEM.replace("TURN", turn) + tokenizer.template.source
+        tokenizer.template = ChatTemplate(source, read_settings(folder).special_tokens)
+    ids, texts = split_stop_words(choice.stop_words, tokenizer)
+    tokenizer.stop_ids |= frozenset(ids)
+    return tokenizer, texts
+
+
+def split_stop_words(words: Iterable[str], tokenizer: Tokenizer) -> tuple[list[int], list[str]]:
+    """Ids and strings. A special token prints no text for a string to match, so it stops by its id."""
+    ids, strings = [], []
+    for word in filter(None, words):
+        encoded = tokenizer.encode(word.strip())
+        if encoded and encoded[0] in tokenizer.vocabulary.special_ids:
+            ids.append(encoded[0])
+        else:
+            strings.append(word)
+    return ids, strings

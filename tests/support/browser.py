@@ -1,0 +1,99 @@
+"""Headless Chromium, through the WebDriver protocol that chromedriver speaks on loopback."""
+
+import asyncio
+import json
+import os
+import re
+import shutil
+import subprocess
+import time
+import urllib.error
+import urllib.request
+from contextlib import contextmanager
+
+import pytest
+
+from .served import DIRECT
+
+PATIENCE_SECONDS = 60  # bounds a hang
+ENTER, SHIFT, TAB, ESCAPE, RELEASE = "\ue007", "\ue008", "\ue004", "\ue00c", "\ue000"
+FLAGS = [
+    "--headless=new",
+    "--no-sandbox",  # which cannot start as root, and the page is our own
+    "--disable-gpu",
+    "--disable-dev-shm-usage",
+    "--no-proxy-server",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+
+
+def _call(method, url, body=None):
+    data = None if body is None else json.dumps(body).encode()
+    try:
+        with DIRECT.open(urllib.request.Request(url, data, method=method), timeout=PATIENCE_SECONDS) as reply:
+            return json.load(reply)["value"]
+    except urllib.error.HTTPError as error:
+        raise RuntimeError(json.load(error)["value"]["message"]) from None
+
+
+class Browser:
+    """Its calls wait in a thread, since the server under test may run on the caller's loop."""
+
+    def __init__(self, session):
+        self._session = session
+
+    async def call(self, route, body=None):
+        return await asyncio.to_thread(_call, "GET" if body is None else "POST", self._session + route, body)
+
+    async def open(self, url):
+        await self.call("/url", {"url": url})
+
+    async def value(self, expression):
+        """`$` and `$$` select one element and an array of them."""
+        names = "const $ = (s) => document.querySelector(s), $$ = (s) => [...document.querySelectorAll(s)];"
+        return await self.call("/execute/sync", {"script": f"{names} return {expression}", "args": []})
+
+    async def until(self, expression):
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not (value := await self.value(expression)):
+            assert time.monotonic() < deadline, (expression, await self.value("document.body.innerText"))
+            await asyncio.sleep(0.03)
+        return value
+
+    async def click(self, selector):
+        await self.call(f"/element/{await self._find(selector)}/click", {})
+
+    async def type(self, selector, keys):
+        await self.call(f"/element/{await self._find(selector)}/value", {"text": keys})
+
+    async def devtools(self, command, **parameters):
+        return await self.call("/goog/cdp/execute", {"cmd": command, "params": parameters})
+
+    async def errors(self):
+        """What the console has shown since the last call: exceptions, refusals by policy, failed loads."""
+        return [entry["message"] for entry in await self.call("/se/log", {"type": "browser"})]
+
+    async def _find(self, selector):
+        (element,) = (await self.call("/element", {"using": "css selector", "value": selector})).values()
+        return element
+
+
+@contextmanager
+def chromium():
+    if not shutil.which("chromedriver"):
+        remedy = "the chat page's tests need Chromium: apt install chromium chromium-driver"
+        (pytest.fail if os.environ.get("CI", "").lower() == "true" else pytest.skip)(remedy)
+    with subprocess.Popen(["chromedriver", "--port=0"], stdout=subprocess.PIPE, text=True) as driver:
+        try:
+            found = (re.search(r"successfully on port (\d+)", line) for line in driver.stdout)
+            url = f"http://127.0.0.1:{next(filter(None, found))[1]}/session"
+            wanted = {"goog:chromeOptions": {"args": FLAGS}, "goog:loggingPrefs": {"browser": "SEVERE"}}
+            session = f"{url}/{_call('POST', url, {'capabilities': {'alwaysMatch': wanted}})['sessionId']}"
+            try:
+                yield Browser(session)
+            finally:
+                _call("DELETE", session)
+        finally:
+            driver.terminate()

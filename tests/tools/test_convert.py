@@ -1,0 +1,117 @@
+import json
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from safetensors.numpy import load_file, save_file
+
+from nybble.models.synthetic import write_checkpoint
+from nybble.server.http.messages import Message
+from nybble.server.http.model import Model
+from nybble.tools import convert as module
+from nybble.tools.cli import nybble
+from nybble.tools.convert_folder import drafted
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write_checkpoint(tmp_path / "source", group_size=64, num_hidden_layers=1)
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "deep" / "out"
+
+
+@pytest.fixture
+def convert(source, out):
+    def convert(*flags, model=source):
+        return CliRunner().invoke(nybble, ["convert", str(model), "--dst_path", str(out), *map(str, flags)])
+
+    return convert
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_the_copy_stands_alone_with_the_same_tensors(convert, source, out, tmp_path, monkeypatch):
+    (snapshot := tmp_path / "snapshot").mkdir()
+    for path in source.iterdir():  # as in the hub's cache
+        (snapshot / path.name).symlink_to(path)
+    monkeypatch.setattr(module, "SHARD_BYTES", 100_000)
+    assert "AWQ 4-bit in groups of 64" in convert(model=snapshot).stdout
+    wanted = load_file(source / "model.safetensors")
+    shutil.rmtree(source)
+
+    homes = json.loads((out / "model.safetensors.index.json").read_text())["weight_map"]
+    assert homes.keys() == wanted.keys() and len(set(homes.values())) > 1
+    for name, file in homes.items():
+        np.testing.assert_array_equal(load_file(out / file)[name], wanted[name], strict=True)
+    assert len({path.stat().st_mode for path in out.iterdir()}) == 1
+    assert Model(out).tokenizer.encode("X") == [88]
+
+
+def test_another_tokenizer_and_template(convert, out, tmp_path):
+    other = write_checkpoint(tmp_path / "other", num_hidden_layers=1)
+    (other / "tokenizer_config.json").write_text('{"bos_token": "<|endoftext|>", "add_bos_token": true}')
+    template = '{"user": "U", "assistant": "A", "stop_words": ["<|im_start|>", "Z"]}'
+    assert convert("--tokenizer-path", other / "tokenizer.json", "--chat-template", template).exit_code == 0
+    model = Model(out)
+    assert model.render([Message("user", "X")], [], {}) == "<|endoftext|>UXA"
+    assert model.tokenizer.stop_ids == {ord("Z"), 318, 319}
+
+
+def test_it_overwrites_only_when_asked_and_only_the_model(convert, source, out):
+    write_checkpoint(out, shards=2, num_hidden_layers=1)
+    (out / "notes.txt").write_text("mine")
+    before = contents(out)
+    assert "or --overwrite" in convert().stderr
+    assert "own folder" in convert("--overwrite", model=out).stderr
+    assert "stop word" in convert("--overwrite", "--chat-template", "llama3").stderr
+    assert contents(out) == before
+    (out / ".converting").mkdir()  # what a killed run leaves
+    (out / ".converting" / "model-00009-of-00009.safetensors").touch()
+    assert convert("--overwrite", "True").exit_code == 0
+    assert contents(out).keys() == {*contents(source), "notes.txt"}
+
+
+def spoil(source, name, change):
+    tensors = load_file(source / "model.safetensors")
+    save_file(tensors | {name: change(tensors[name])}, source / "model.safetensors")
+
+
+def fail_with(error):
+    def save(tensors, path, metadata):
+        path.write_bytes(b"half")
+        raise error
+
+    return save
+
+
+FAULTS = {
+    "lm_head.weight holds nan": lambda source, patch: spoil(source, "lm_head.weight", lambda x: x * np.nan),
+    "lm_head.weight has shape [319": lambda source, patch: spoil(source, "lm_head.weight", lambda x: x[1:]),
+    "has no tokenizer.json": lambda source, patch: (source / "tokenizer.json").unlink(),
+    "0.0 MB free": lambda source, patch: patch(shutil, "disk_usage", lambda _: SimpleNamespace(free=9)),
+    "No space left": lambda source, patch: patch(module, "save_file", fail_with(OSError("No space left"))),
+    "Aborted": lambda source, patch: patch(module, "save_file", fail_with(KeyboardInterrupt())),
+}
+
+
+@pytest.mark.parametrize("words", FAULTS)
+def test_a_failure_is_named_and_leaves_nothing(convert, source, out, monkeypatch, words):
+    FAULTS[words](source, monkeypatch.setattr)
+    result = convert()
+    assert result.exit_code == 1 and words in result.stderr and ".converting" not in result.stderr
+    assert not out.parent.exists()
+
+
+def test_claims_that_the_files_contradict_and_a_second_run(convert, out):
+    assert "the weights are AWQ 4-bit in groups of 64" in convert("--model-format", "hf").stderr
+    assert "--group-size is 128, but" in convert("--group-size", 128).stderr
+    assert not out.parent.exists()
+    with drafted(out, overwrite=False):
+        assert "another run" in convert("--overwrite").stderr

@@ -1,0 +1,179 @@
+"""`nybble chat`: a conversation in the terminal, with a model or with a server."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Unpack
+
+import click
+from click.core import ParameterSource
+
+from .. import NybbleError
+from ..server.engine.messages import EngineOptions
+from ..server.text.template_choice import choose_template
+from .chat_remote import Json, RemoteModel
+from .options import EngineFlags, engine_flags
+
+if TYPE_CHECKING:
+    from ..server.http.service import Service
+
+Answerer = Callable[[Json], Generator[Json]]  # from the body of a chat request to its chunks
+
+GUIDE = "An empty line sends. Ctrl-C stops a reply, `end` clears the history, and `exit` or Ctrl-D quits."
+COMMANDS = ("end", "exit")
+CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey them
+
+
+@click.command()
+@click.argument("model", metavar="MODEL_OR_URL")
+@click.option("--system", metavar="TEXT", help="The system prompt.")
+@click.option("--temperature", type=click.FloatRange(0, 100), help="0 is greedy. By default, the model's.")
+@click.option("--max-tokens", type=click.IntRange(1), metavar="N", help="Most tokens in a reply.")
+@click.option("--api-key", envvar="NYBBLE_API_KEY", show_envvar=True, metavar="KEY", help="For a server.")
+@click.option("--model-name", metavar="NAME", help="For a server. By default, the first that it lists.")
+@click.option("--chat-template", metavar="NAME_OR_FILE", help="A built-in name, Jinja, or LMDeploy's JSON.")
+@engine_flags
+def chat(
+    model: str,
+    system: str | None,
+    temperature: float | None,
+    max_tokens: int | None,
+    api_key: str | None,
+    model_name: str | None,
+    chat_template: str | None,
+    **flags: Unpack[EngineFlags],
+) -> None:
+    """Chat in the terminal.
+
+    MODEL_OR_URL is a folder, a Hugging Face id, or a server such as http://localhost:23333.
+    """
+    given = {"temperature": temperature, "max_tokens": max_tokens}
+    settings = {name: value for name, value in given.items() if value is not None}
+    opening = [{"role": "system", "content": system}] if system else []
+    if "://" in model:
+        _refuse_flags(["chat_template", *flags])
+        remote = RemoteModel(model, api_key, model_name)
+        converse(remote.name, remote.chunks, opening, settings)
+    else:
+        with _local(model, chat_template, flags) as answer:
+            converse(model, answer, opening, settings)
+
+
+def converse(name: str, answer: Answerer, opening: list[Json], settings: Json) -> None:
+    """At a terminal an error ends only its turn. A script cannot react to one, and so gets exit status 1."""
+    interactive, messages = sys.stdin.isatty(), opening
+    if interactive:
+        _edit_lines()
+        _remark(f"Chatting with {name}.\n{GUIDE}")
+    while (text := _read_turn(interactive)) not in (None, "exit"):
+        if text == "end":
+            messages = opening
+            _remark("The history is cleared.")
+            continue
+        asked = [*messages, {"role": "user", "content": text}]
+        try:
+            if reply := _print_reply(answer(settings | {"messages": asked})):
+                messages = [*asked, {"role": "assistant", "content": reply}]
+        except NybbleError as error:
+            if not interactive:
+                raise
+            _remark(f"{error}{' `end` clears the history.' if 'context length' in str(error) else ''}")
+
+
+def _read_turn(interactive: bool) -> str | None:
+    """Lines up to an empty one, or a command alone. None at the end of the input."""
+    lines: list[str] = []
+    while True:
+        try:
+            line = input(("... " if lines else "\n>>> ") if interactive else "")
+        except EOFError:
+            return "\n".join(lines) or None
+        except KeyboardInterrupt:
+            if not interactive:
+                raise
+            lines = []
+            _remark("\n`exit` or Ctrl-D quits.")
+            continue
+        # A backspace over half of a character leaves bytes that are not text.
+        line = line.encode(errors="surrogateescape").decode(errors="replace")
+        line = line.removeprefix("\ufeff").removesuffix("\r")
+        if not lines and line.strip().lower() in COMMANDS:
+            return line.strip().lower()
+        if line.strip():
+            lines.append(line)
+        elif lines:
+            return "\n".join(lines)
+
+
+def _print_reply(chunks: Generator[Json]) -> str:
+    """Return what was said, even if Ctrl-C has cut it short."""
+    said, remark = "", None
+    try:
+        with closing(chunks):
+            for choice in (choice for chunk in chunks for choice in chunk.get("choices", ())):
+                reasoning, text = (choice["delta"].get(key) or "" for key in ("reasoning_content", "content"))
+                said += text
+                if reasoning:
+                    click.secho(_plain(reasoning), nl=False, dim=True, err=True)
+                click.echo(_plain(text), nl=False)
+                if choice.get("finish_reason") == "length":
+                    remark = "The reply reached its limit of tokens."
+    except KeyboardInterrupt:
+        remark = "Stopped."
+    finally:
+        click.echo()
+    if remark:
+        _remark(remark)
+    return said
+
+
+@contextmanager
+def _local(model: str, chat_template: str | None, flags: EngineFlags) -> Iterator[Answerer]:
+    # Here, since a chat with a server needs none of this.
+    from ..models.source import resolve_model
+    from ..server.http.record import Record
+    from ..server.http.requests import ChatRequest
+    from ..server.pipeline.host import Host
+
+    async def answer(body: Json, service: Service, put: Callable[[Json], None]) -> None:
+        async def send(chunk: bytes) -> None:
+            put(json.loads(chunk))
+
+        await (await service.accept(body, ChatRequest, 0, Record("chat"))).stream(send)
+
+    template = choose_template(chat_template)
+    folder = resolve_model(model, weights=not flags["random_weights"])
+    with closing(Host(model, EngineOptions(folder=str(folder), **flags), template)) as host:
+        if host.service.model.tokenizer.template is None:
+            raise NybbleError(f"{model} has no chat template: give one with --chat-template")
+        yield lambda body: host.stream(partial(answer, body))
+
+
+def _refuse_flags(names: list[str]) -> None:
+    context = click.get_current_context()
+    for option in context.command.params:
+        if option.name in names and context.get_parameter_source(option.name) == ParameterSource.COMMANDLINE:
+            raise click.UsageError(
+                f"{option.opts[0]} is for a model. Give it to the server when that starts."
+            )
+
+
+def _edit_lines() -> None:
+    """Arrow keys recall earlier lines, and a pasted text is one line, however many empty ones it holds."""
+    with suppress(ImportError):
+        import readline
+
+        readline.parse_and_bind("set enable-bracketed-paste on")
+
+
+def _plain(text: str) -> str:
+    return CONTROLS.sub(lambda match: "" if match[0] == "\r" else repr(match[0])[1:-1], text)
+
+
+def _remark(text: str) -> None:
+    click.secho(_plain(text), dim=True, err=True)

@@ -1,0 +1,172 @@
+"""`nybble convert`: a checked, self-contained copy of a model, in safetensors."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import signal
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+from tqdm import tqdm
+
+from .. import NybbleError
+from ..models.config import ModelConfig, read_config
+from ..models.formats.module import finite
+from ..models.inventory import FLOATS
+from ..models.json_file import read_json
+from ..models.quantization import check_model_format
+from ..models.source import CONFIG_FILES, resolve_model
+from ..models.stored_tensor import DTYPES, StoredTensor
+from ..models.tensor_files import INDEX, SINGLE, map_tensors
+from ..models.weights import open_weights
+from ..quant.checkpoint import copied_files
+from ..server.text.chosen_tokenizer import open_tokenizer
+from ..server.text.template_choice import TemplateChoice, choose_template
+from .convert_folder import TOKENIZER_FILES, drafted, matches
+from .options import model_format_flag
+
+SHARD_BYTES = 2 << 30
+CHECKED_AT_ONCE = 1 << 24  # values
+
+
+@click.command()
+@click.argument("model")
+@click.option("--dst-path", type=click.Path(path_type=Path), default="workspace", help="The folder to write.")
+@click.option("--overwrite", is_flag=True, help="Replace the model in that folder. Other files stay.")
+@model_format_flag
+@click.option("--group-size", type=click.IntRange(1), metavar="N", help="It too is only checked.")
+@click.option("--chat-template", metavar="NAME_OR_FILE", help="Store this in place of the model's own.")
+@click.option(
+    "--tokenizer-path",
+    type=click.Path(exists=True, path_type=Path),
+    help="Take the tokenizer from this folder, or from the folder of this file.",
+)
+def convert(
+    model: str,
+    dst_path: Path,
+    overwrite: bool,
+    model_format: str | None,
+    group_size: int | None,
+    chat_template: str | None,
+    tokenizer_path: Path | None,
+) -> None:
+    """Check a model, and copy it into one self-contained folder.
+
+    Serving never needs this. The weights keep their values, and the copy serves at any --tp.
+    """
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it too clears the draft away
+    choice = choose_template(chat_template)
+    config = read_config(resolve_model(model, weights=False, tokenizer=False))
+    _check_claims(config, model_format, group_size)
+    with drafted(dst_path, overwrite=overwrite) as draft:
+        source = resolve_model(model)
+        if source.samefile(dst_path):
+            raise NybbleError(f"{dst_path} is the model's own folder: give another --dst-path")
+        weights = open_weights(source, config)
+        for path in _small_files(source, tokenizer_path):
+            shutil.copyfile(path, draft / path.name)
+        try:
+            _store_template(draft, config, choice)
+        except NybbleError as error:  # the draft will be gone, so the fault is shown where it came from
+            raise NybbleError(str(error).replace(str(draft), str(tokenizer_path or source))) from None
+        size = _write_weights(draft, [each for each in map_tensors(source).values() if each.dtype in DTYPES])
+        for index in range(config.layers):  # some faults of a packed format show only when it is read
+            weights.layer(index)
+    stored = config.quantization or config.dtype
+    click.echo(f"Wrote {dst_path}: {config.family}, {stored}, {size / 1e6:,.1f} MB. It serves at any --tp.")
+
+
+def _check_claims(config: ModelConfig, model_format: str | None, group_size: int | None) -> None:
+    found = config.quantization
+    check_model_format(model_format, found)
+    if group_size and group_size != (found and found.group):
+        raise NybbleError(
+            f"--group-size is {group_size}, but the weights are {found or 'not quantized'}: leave the flag "
+            "out. `nybble quantize` is what quantizes a model"
+        )
+
+
+def _small_files(source: Path, tokenizer_path: Path | None) -> list[Path]:
+    files = [*(source / name for name in CONFIG_FILES if (source / name).exists()), *copied_files(source)]
+    if tokenizer_path is None:
+        return files
+    other = copied_files(tokenizer_path if tokenizer_path.is_dir() else tokenizer_path.parent)
+    if not any(path.name in ("tokenizer.json", "tokenizer.model") for path in other):
+        raise NybbleError(f"there is no tokenizer.json or tokenizer.model at {tokenizer_path}")
+    return [
+        *(path for path in files if not matches(path, TOKENIZER_FILES)),
+        *(path for path in other if matches(path, TOKENIZER_FILES)),
+    ]
+
+
+def _store_template(draft: Path, config: ModelConfig, choice: TemplateChoice) -> None:
+    """In the files that transformers reads too. Opening the tokenizer is also its check."""
+    tokenizer, stop_texts = open_tokenizer(draft, config, choice)
+    if choice == TemplateChoice() or tokenizer.template is None:
+        return
+    opening = tokenizer.missing_opening([]) if choice.needs_opening else []
+    spelled = b"".join(tokenizer.vocabulary.pieces[token] for token in opening).decode()
+    prefix = f"{{{{ {json.dumps(spelled, ensure_ascii=False)} }}}}" if spelled else ""
+    (draft / "chat_template.jinja").write_text(prefix + tokenizer.template.source, encoding="utf-8")
+    stop_ids = set(tokenizer.stop_ids)
+    for word in stop_texts:
+        if len(ids := tokenizer.encode(word)) != 1:
+            raise NybbleError(
+                f"the template's stop word {word!r} is {len(ids)} tokens, and a checkpoint can store only "
+                "single ones: give --chat-template to `nybble serve` instead"
+            )
+        stop_ids.update(ids)
+    path = draft / "generation_config.json"
+    _write_json(path, (read_json(path) if path.exists() else {}) | {"eos_token_id": sorted(stop_ids)})
+
+
+def _write_weights(draft: Path, tensors: Sequence[StoredTensor]) -> int:
+    total = sum(len(tensor.data) for tensor in tensors)
+    if (free := shutil.disk_usage(draft).free) < total:
+        raise NybbleError(
+            f"the copy needs {total / 1e6:,.1f} MB, and its disk has {free / 1e6:,.1f} MB free: "
+            "make room, give another --dst-path, or serve the model from where it is"
+        )
+    shards, homes = _shards(tensors), dict[str, str]()
+    with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
+        for number, shard in enumerate(shards, 1):
+            name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else SINGLE
+            try:
+                save_file({tensor.name: _checked(tensor) for tensor in shard}, draft / name, {"format": "pt"})
+            except SafetensorError as error:
+                raise OSError(str(error)) from None
+            shutil.copymode(draft / "config.json", draft / name)  # the library's are for their owner alone
+            homes |= dict.fromkeys((tensor.name for tensor in shard), name)
+            bar.update(sum(len(tensor.data) for tensor in shard))
+    if len(shards) > 1:
+        _write_json(draft / INDEX, {"metadata": {"total_size": total}, "weight_map": homes})
+    return total
+
+
+def _shards(tensors: Iterable[StoredTensor]) -> list[list[StoredTensor]]:
+    shards: list[list[StoredTensor]] = []
+    room = 0
+    for tensor in tensors:
+        if not shards or len(tensor.data) > room:
+            shards.append([])
+            room = SHARD_BYTES
+        shards[-1].append(tensor)
+        room -= len(tensor.data)
+    return shards
+
+
+def _checked(tensor: StoredTensor) -> np.ndarray[Any, Any]:
+    values = tensor.array()
+    for start in range(0, values.size if tensor.dtype in FLOATS else 0, CHECKED_AT_ONCE):
+        finite(tensor, values.reshape(-1)[start : start + CHECKED_AT_ONCE])
+    return values
+
+
+def _write_json(path: Path, value: object) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n")

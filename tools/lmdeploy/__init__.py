@@ -1,0 +1,1 @@
+"""LMDeploy's spellings, translated into our own command line. See docs/switching.md."""

@@ -1,0 +1,116 @@
+"""LMDeploy's commands, as ours."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
+
+import click
+
+from . import flags
+from .rules import Line, Rule
+from .words import HELP, did_you_mean, read_words
+
+Rules = Mapping[str, Rule]
+
+URL = re.compile(r"https?://", re.IGNORECASE)
+GRADIO_PORT = 6006
+OURS: dict[str, Rules] = {
+    "serve": flags.SERVE,
+    "plan": flags.ENGINE,
+    "chat": flags.CHAT,
+    "convert": flags.CONVERT,
+}
+LITE: dict[str, tuple[str, list[str], Rules]] = {
+    "auto-awq": ("quantize", ["--method=awq"], flags.FOUR_BITS),
+    "auto-gptq": ("quantize", ["--method=awq"], flags.FOUR_BITS),
+    "smooth-quant": ("quantize", ["--method=smooth"], flags.EIGHT_BITS),
+    "calibrate": ("calibrate", [], flags.LITE),
+}
+LITE_HELP = "`nybble lite` takes auto_awq, auto_gptq, smooth_quant or calibrate, each with --help."
+KV_QPARAMS = (
+    "kv_qparams is not needed: the KV cache is quantized as it is written, with no calibration. "
+    "Serve with --quant-policy 8 (our --kv-cache int8), or with --quant-policy 4 (int4)."
+)
+
+
+def adopt(ctx: click.Context, words: list[str]) -> list[str]:
+    """The words for `nybble` itself to read. The notices have been printed."""
+    group = ctx.command
+    assert isinstance(group, click.Group)
+    line = translate(words, lambda name: group.get_command(ctx, name))
+    if line is None:
+        return words
+    for notice in line.notices:
+        click.echo(f"nybble: {notice}", err=True)
+    os.environ.update(line.environment)
+    return line.argv
+
+
+def translate(words: Sequence[str], find: Callable[[str], click.Command | None]) -> Line | None:
+    """None for a command that LMDeploy lacks. `find` gives ours by name."""
+    first, second = (word.replace("_", "-") for word in [*words, "", ""][:2])
+    if first == "lite":
+        line, rules, rest = *_lite(second), words[2:]
+    elif first == "serve" and second in ("api-server", "api-client", "gradio", "proxy"):
+        line, rules, rest = *_serve(second, words[2:]), words[2:]
+    elif first == "check-env":
+        line, rules, rest = Line("check_env"), {}, words[1:]
+    elif first in OURS:
+        line, rules, rest = Line(first), OURS[first], words[1:]
+    else:
+        return None
+    command = find(line.command)
+    assert command is not None
+    read_words(rest, line, rules, command)
+    _read_arguments(line, second)
+    return line
+
+
+def _lite(name: str) -> tuple[Line, Rules]:
+    if name in ("kv-qparams", *HELP):
+        click.echo(LITE_HELP if name in HELP else KV_QPARAMS)
+        raise click.exceptions.Exit(0)  # so that a script goes on
+    if name not in LITE:
+        known = [each.replace("-", "_") for each in (*LITE, "kv-qparams")]
+        raise click.UsageError(LITE_HELP + did_you_mean(name.replace("-", "_"), known))
+    command, options, rules = LITE[name]
+    line = Line(command, options=[*options, "--work-dir=./work_dir"])  # of two values, the later holds
+    if name == "auto-gptq":
+        line.notices.append("auto_gptq is auto_awq here: it rounds as GPTQ does, and writes AWQ's layout")
+    return line, rules
+
+
+def _serve(name: str, rest: Sequence[str]) -> tuple[Line, Rules]:
+    if name == "proxy":
+        raise click.UsageError(
+            "There is no proxy. Any HTTP load balancer will do, with /health as its probe."
+        )
+    if name == "api-client":
+        return Line("chat"), flags.CHAT
+    if name == "api-server":
+        return Line("serve"), flags.SERVE
+    port = [f"--port={GRADIO_PORT}"]
+    if any(URL.match(word) and not before.startswith("--") for before, word in pairwise(["", *rest])):
+        return Line("page", options=port), flags.ADDRESS
+    return Line("serve", options=port), flags.SERVE | {"--batch-size": flags.SERVE["--instance-num"]}
+
+
+def _read_arguments(line: Line, second: str) -> None:
+    """Where LMDeploy has a word before the model."""
+    arguments = line.arguments
+    if second == "api-client" and arguments and not URL.match(arguments[0]):
+        arguments[0] = f"http://{arguments[0]}"
+    if len(arguments) != 2:
+        return
+    if line.command == "convert":
+        reason = "the model's own chat template is kept, unless --chat-template names another"
+        line.notices.append(f"the name {arguments.pop(0)!r} is not needed: {reason}")
+    elif line.command == "chat" and arguments[0] in ("turbomind", "torch"):
+        line.notices.append(f"{arguments.pop(0)} is not needed: there is one engine")
+    elif line.command == "serve" and (
+        hint := did_you_mean(arguments[0], ["api_server", "api_client", "gradio"])
+    ):
+        raise click.UsageError(f"There is no command `serve {arguments[0]}`.{hint}")

@@ -1,0 +1,62 @@
+"""What a flag of LMDeploy's can become: one of ours, a notice, or an error."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ... import NybbleError
+
+Takes = Literal["switch", "one", "many"]  # a switch's value is "true" or "false"; many are joined by commas
+
+
+@dataclass(slots=True)
+class Line:
+    """A command line in our own terms, as it is built up."""
+
+    command: str
+    arguments: list[str] = field(default_factory=list)
+    options: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    environment: dict[str, str] = field(default_factory=dict)
+    given: dict[str, str] = field(default_factory=dict)  # the flags that have a rule, by their names with -
+
+    @property
+    def argv(self) -> list[str]:
+        return [self.command, *self.options, "--", *self.arguments]
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    """`apply` returns the text of a notice, if any, and raises `NybbleError` for what cannot be honoured."""
+
+    apply: Callable[[str, Line], str | None]
+    takes: Takes = "one"
+
+
+def renamed(ours: str, takes: Takes = "one") -> Rule:
+    return Rule(lambda value, line: line.options.append(f"{ours}={value}"), takes)
+
+
+def needless(reason: str, takes: Takes = "one") -> Rule:
+    return Rule(lambda value, line: reason, takes)
+
+
+def only(*harmless: str, otherwise: str, notice: str | None = None, takes: Takes = "one") -> Rule:
+    """These values ask for what nybble does anyway. Any other is refused."""
+
+    def apply(value: str, line: Line) -> str | None:
+        if value.lower() not in harmless:
+            raise NybbleError(otherwise)
+        return notice
+
+    return Rule(apply, takes)
+
+
+def off(reason: str) -> Rule:
+    return only("false", otherwise=reason, takes="switch")
+
+
+def refused(reason: str, takes: Takes = "one") -> Rule:
+    return only(otherwise=reason, takes=takes)
