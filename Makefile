@@ -21,8 +21,19 @@ serve: $(VENV)/has-$(SERVER)
 test: $(VENV)/has-$(COMPILER) $(VENV)/has-test
 	$(VENV)/bin/pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
 
-gpu-check: $(VENV)/has-$(COMPILER) $(VENV)/has-plot
-	$(VENV)/bin/nybble gpu-check $(ARGS)
+# On a card, the benchmarks' peers get an environment of their own. PEERS=python3 takes a torch that is there.
+PEERS ?= $(VENV)/peers/bin/python
+ON_A_CARD := $(if $(CUDA),$(VENV)/has-$(subst cuda,cublas,$(CUDA)) $(filter $(VENV)/peers/%,$(PEERS)))
+
+gpu-check: $(VENV)/has-$(COMPILER) $(VENV)/has-plot $(ON_A_CARD)
+	$(if $(CUDA),NYBBLE_PEER_PYTHON=$(PEERS)) $(VENV)/bin/nybble gpu-check $(ARGS)
+
+# From 2.11, torch's default wheel needs the driver for CUDA 13.
+$(VENV)/peers/bin/python: | $(VENV)/bin/pip
+	@echo "Installing the benchmarks' peers, torch and transformers, in $(VENV)/peers"
+	@$(PYTHON) -m venv $(VENV)/peers
+	@$(VENV)/peers/bin/pip install --quiet "torch$(if $(filter cuda12,$(CUDA)),<2.11)" transformers \
+		|| (rm -rf $(VENV)/peers; exit 1)
 
 # mypy needs the folders under one package, as they are once installed.
 lint: $(VENV)/has-lint

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from ..kv_cache import KEY, PLAIN, QUERY, VALUE, KvFormat, LayerCache, record_type
 from ..spans import PAGE_TOKENS, pages_for
 from . import packed_kv
-from .attention_decode import Lone, attend_in_place
 from .matmul import Floats
 
 Records = NDArray[np.void]  # [pages][kv_heads]
@@ -86,21 +85,14 @@ def attend_stored(
     window: int | None = None,
 ) -> None:
     scaled = queries * queries.shape[2] ** -0.5
-    lone: dict[int, list[Lone]] = {}  # those of like length go together, so that little is padding
     start = 0
     for slot, span in groupby(rows.tolist(), itemgetter(0)):
         positions = [position for _, position in span]
         stop, length = start + len(positions), positions[-1] + 1
         behind = max(positions[0] + 1 - window, 0) if window else 0
-        if len(positions) == 1 and format.bits == PLAIN and not behind:
-            own = pages[slot, : pages_for(length)].tolist()
-            lone.setdefault(len(own).bit_length(), []).append(Lone(start, own, length))
-        else:
-            keys, values = load(records, format, pages[slot], length)[:, :, behind:]
-            out[start:stop] = _attend_span(scaled[start:stop], keys, values, window)
+        keys, values = load(records, format, pages[slot], length)[:, :, behind:]
+        out[start:stop] = _attend_span(scaled[start:stop], keys, values, window)
         start = stop
-    for alike in lone.values():
-        attend_in_place(records["heads"], alike, scaled, out)
     if format.bits != PLAIN:
         out[:] = packed_kv.from_cache_basis(out.reshape(queries.shape), format).reshape(out.shape)
 

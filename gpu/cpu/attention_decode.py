@@ -1,55 +1,130 @@
-"""Attention for requests that have one token in the step, over pages that are not packed.
+"""A faster way to do attention.py's work, for a step in which every request has one token.
 
-The pages are read where they lie, since a copy would cost as much again. Each query head has a
-matrix-vector product of its own, for which BLAS does not repack the page.
+Between two matmuls the caches are cold, and each call to NumPy costs microseconds. So whatever is the same
+for all the layers is worked out once: indices, buffers and views. The pages are read where they lie, by a
+matrix-vector product for each query head, for which BLAS does not repack them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..spans import PAGE_TOKENS
+from ..device import Capacity
+from ..kv_cache import PLAIN, LayerCache
+from ..spans import PAGE_TOKENS, pages_for
 from .matmul import Floats
 
 
-class Lone(NamedTuple):
-    row: int
-    pages: list[int]
-    length: int
+class DecodeAttention:
+    def __init__(self, capacity: Capacity) -> None:
+        self._capacity = capacity
+        self._key: tuple[bytes, bytes] | None = None
+        self._step: _Step | None = None
 
-    def runs(self) -> Iterator[tuple[slice, slice, int]]:
-        """Pages that one product can take: their places in the pool and in the request, and each's tokens."""
-        full, rest = divmod(self.length, PAGE_TOKENS)
-        pages, first = self.pages, 0
-        for stop in range(1, len(pages) + 1):
-            if stop >= full or pages[stop] != pages[stop - 1] + 1:
-                tokens = PAGE_TOKENS if stop <= full else rest
-                yield slice(pages[first], pages[stop - 1] + 1), slice(first, stop), tokens
-                first = stop
+    def attend(
+        self,
+        rows: NDArray[Any],
+        pages: NDArray[np.int32],
+        qkv: Floats,
+        rope: Floats,
+        cache: LayerCache[Any],
+        out: Floats,
+    ) -> bool:
+        """False, with nothing done, if the step or the layer is not of this kind."""
+        if cache.format.bits != PLAIN:
+            return False
+        own = pages[rows["slot"]]
+        if (key := (rows.tobytes(), own.tobytes())) != self._key or (
+            self._step and self._step.rope is not rope
+        ):
+            lone = 0 < len(rows) == len(set(rows["slot"].tolist()))
+            self._key, self._step = key, _Step(self._capacity, rows["position"], own, rope) if lone else None
+        if self._step is None or (cache.window and cache.window < self._step.longest):
+            return False
+        self._step.attend(qkv, cache.pool, out)
+        return True
 
 
-def attend_in_place(pool: NDArray[Any], requests: Sequence[Lone], queries: Floats, out: Floats) -> None:
-    """`pool` is [pages][kv_heads][2][PAGE_TOKENS][head_size], and `queries` [rows][heads][head_size]."""
-    kv_heads, head_size = pool.shape[1], pool.shape[4]
-    grouped = queries.reshape(len(queries), kv_heads, -1, head_size, 1)
-    count, group, most = len(requests), grouped.shape[2], max(len(each.pages) for each in requests)
-    runs = [(index, each.row, *run) for index, each in enumerate(requests) for run in each.runs()]
+class _Step:
+    def __init__(
+        self, capacity: Capacity, positions: NDArray[Any], pages: NDArray[np.int32], rope: Floats
+    ) -> None:
+        count, heads, kv_heads, size = len(pages), capacity.heads, capacity.kv_heads, 2 * rope.shape[1]
+        lengths: list[int] = (positions + 1).tolist()
+        self.rope, self.longest = rope, max(lengths)
+        self._pool_shape = (-1, kv_heads, 2, PAGE_TOKENS, size)
+        self._places = pages[np.arange(count), positions // PAGE_TOKENS], positions % PAGE_TOKENS
 
-    scores = np.empty((count, kv_heads, group, most * PAGE_TOKENS), np.float32)
-    scores.fill(-np.inf)
-    paged = scores.reshape(count, kv_heads, group, most, PAGE_TOKENS).transpose(0, 3, 1, 2, 4)
-    for index, row, held, own, tokens in runs:
-        np.matmul(pool[held, :, :1, :tokens], grouped[row], out=paged[index, own, ..., :tokens, None])
-    scores -= np.maximum.reduce(scores, axis=3, keepdims=True)
-    np.exp(scores, out=scores)
+        # Factors for the two halves of every head, which also scale the queries and leave the values alone.
+        self._cos, self._sin, self._rotated = np.zeros(
+            (3, count, heads + 2 * kv_heads, 2, size // 2), np.float32
+        )
+        turns = rope[positions][:, None, None]
+        self._cos[:, :-kv_heads], self._cos[:, -kv_heads:] = turns[..., 0], 1
+        self._sin[:, :-kv_heads] = turns[..., 1] * [[-1], [1]]
+        for factors in (self._cos, self._sin):
+            factors[:, :heads] *= size**-0.5
+        self._new = self._rotated[:, heads:].reshape(count, 2, kv_heads, size).swapaxes(1, 2)
 
-    shares = np.zeros((count, most, kv_heads, group, 1, head_size), np.float32)
-    for index, _, held, own, tokens in runs:
-        np.matmul(paged[index, own, ..., None, :tokens], pool[held, :, 1:, :tokens], out=shares[index, own])
-    mixed = np.add.reduce(shares, axis=1) / np.add.reduce(scores, axis=3)[..., None, None]
-    for index, each in enumerate(requests):
-        out[each.row] = mixed[index].ravel()
+        queries = self._rotated[:, :heads].reshape(count, kv_heads, -1, size, 1)
+        alike: dict[int, list[int]] = {}  # requests of like length go together, so that little is padding
+        for row, length in enumerate(lengths):
+            alike.setdefault(pages_for(length).bit_length(), []).append(row)
+        self._groups = [_Group(rows, lengths, pages, queries) for rows in alike.values()]
+
+    def attend(self, qkv: Floats, pool: NDArray[np.uint8], out: Floats) -> None:
+        halves = qkv[: len(self._cos)].reshape(self._cos.shape)
+        np.multiply(halves, self._cos, out=self._rotated)
+        self._rotated += halves[:, :, ::-1] * self._sin
+        held = pool.view(np.float32).reshape(self._pool_shape)
+        held[self._places[0], :, :, self._places[1]] = self._new
+        for group in self._groups:
+            group.attend(held, out)
+
+
+class _Group:
+    """Requests that share a softmax. `queries` is [rows][kv_heads][group][head_size][1]."""
+
+    def __init__(
+        self, rows: list[int], lengths: list[int], pages: NDArray[np.int32], queries: Floats
+    ) -> None:
+        count, most = len(rows), max(pages_for(lengths[row]) for row in rows)
+        _, kv_heads, group, size, _ = queries.shape
+        self._rows = np.array(rows)
+        self._scores = np.empty((count, kv_heads * group, most * PAGE_TOKENS), np.float32)
+        self._shares = np.zeros((most, count, kv_heads * group, size), np.float32)  # of each page
+        scores = self._scores.reshape(count, kv_heads, group, most, PAGE_TOKENS).transpose(0, 3, 1, 2, 4)
+        shares = self._shares.reshape(most, count, kv_heads, group, 1, size)
+        self._of_keys, self._of_values = [], []
+        for index, row in enumerate(rows):
+            for held, own, tokens in _runs(pages[row, : pages_for(lengths[row])].tolist(), lengths[row]):
+                score = scores[index, own, ..., :tokens]
+                self._of_keys.append((np.s_[held, :, :1, :tokens], queries[row], score[..., None]))
+                self._of_values.append((score[..., None, :], np.s_[held, :, 1:, :tokens], shares[own, index]))
+
+    def attend(self, pool: Floats, out: Floats) -> None:
+        scores = self._scores
+        scores.fill(-np.inf)
+        for keys, query, score in self._of_keys:
+            np.matmul(pool[keys], query, score)
+        scores -= np.maximum.reduce(scores, 2, keepdims=True)
+        np.exp(scores, scores)
+        for weights, values, share in self._of_values:
+            np.matmul(weights, pool[values], share)
+        mixed = np.add.reduce(self._shares)
+        mixed /= np.add.reduce(scores, 2, keepdims=True)
+        out[self._rows] = mixed.reshape(len(mixed), -1)
+
+
+def _runs(pages: list[int], length: int) -> Iterator[tuple[slice, slice, int]]:
+    """Pages that one product can take: their places in the pool and in the request, and each one's tokens."""
+    (full, rest), first = divmod(length, PAGE_TOKENS), 0
+    for stop in range(1, len(pages) + 1):
+        if stop >= full or pages[stop] != pages[stop - 1] + 1:
+            tokens = PAGE_TOKENS if stop <= full else rest
+            yield slice(pages[first], pages[stop - 1] + 1), slice(first, stop), tokens
+            first = stop

@@ -17,6 +17,7 @@ from ..routes import Routes
 from ..tables import Tables
 from ..weights import Weight
 from . import attention, experts, heads, matmul, sampling
+from .attention_decode import DecodeAttention
 from .matmul import FloatMatrix, Floats
 
 Array = NDArray[Any]
@@ -40,6 +41,7 @@ class CpuDevice:
     def __init__(self, capacity: Capacity) -> None:
         self.attention_work = AttentionWork(capacity.heads // capacity.kv_heads, wave=1)
         self._capacity = capacity
+        self._decoding = DecodeAttention(capacity)
         self.used_bytes = 0
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
@@ -166,8 +168,10 @@ class CpuDevice:
         cache: LayerCache[Array],
         out: Floats,
     ) -> None:
+        arguments = batch.rows[: batch.counts[0]["rows"]], tables.pages, qkv, rope, cache, out
         with np.errstate(all="ignore"):
-            attention.attend(batch.rows[: batch.counts[0]["rows"]], tables.pages, qkv, rope, cache, out)
+            if not self._decoding.attend(*arguments):
+                attention.attend(*arguments)
 
     def sample(
         self,

@@ -67,6 +67,8 @@ class KernelDevice:
 
     def load_kernels(self, groups: Iterable[int], kv_bits: Iterable[int] = (PLAIN,)) -> None:
         """Compile and load at once what would otherwise be loaded at its first use."""
+        groups = list(groups)
+        self.matmuls.start(self.driver, groups)
         self.kernels.load(
             sources(self.dtype, groups, self.capacity.head_size, self.driver.card.shared_bytes, kv_bits)
         )

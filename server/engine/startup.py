@@ -19,6 +19,7 @@ from ...gpu.kv_cache import KV_BITS
 from ...gpu.selfcheck.adapters import check_adapters
 from ...gpu.selfcheck.attention import check_windows
 from ...gpu.selfcheck.kernels import check_kernels
+from ...gpu.selfcheck.overlap import overlap_is_safe
 from ...gpu.selfcheck.ranks import check_rank_kernels
 from ...gpu.selfcheck.verdict import Verdict
 from ...models.config import for_session, read_config
@@ -34,10 +35,6 @@ from .kv_choice import choose_kv, describe
 from .messages import EngineOptions, Ready
 from .milestones import finished
 from .plan.planner import ASKED_BITS, Plan, Planner
-from .plan.planner import GPU_SLOTS as GPU_SLOTS
-from .plan.planner import GPU_STEP_TOKENS as GPU_STEP_TOKENS
-from .plan.planner import HOST_STEP_TOKENS as HOST_STEP_TOKENS
-from .plan.planner import activation_type as activation_type
 from .plan.remedies import gib, require_fit, shortfall
 from .plan.site import find_site, is_gpu
 from .plan.tally import capacity_of
@@ -133,14 +130,21 @@ def _prove(
     known_tokens: KnownTokens,
 ) -> Runner:
     uses, smallest_only = list(decoder.matmul_uses(weights)), not is_gpu(device.driver)
-    verdict = Verdict(device, uses)
+    verdict, kv_bits = Verdict(device, uses), _possible_bits(planner.options)
+    device.load_kernels({use.matrix.shape.group for use in uses}, kv_bits)  # layer 0 may not show them all
+
+    def choose_overlap() -> None:
+        safe = planner.options.pdl and overlap_is_safe(device, uses, decoder.loaded.embedding, kv_bits)
+        device.kernels.overlap = team.all(safe)
+
     if team.all(verdict.passed_before()):
+        choose_overlap()
         runner = _make_runner(decoder, planner, plan, team, known_tokens)
         capture_graphs(runner, team)
         return runner
 
     # The kernels are checked before the pool takes the memory that the check needs.
-    source, kv_bits = weights.embedding(decoder.shard), _possible_bits(planner.options)
+    source = weights.embedding(decoder.shard)
     clean = check_kernels(
         device, uses, decoder.loaded.embedding, source, kv_bits, smallest_only=smallest_only
     )
@@ -149,6 +153,7 @@ def _prove(
         check_windows(device, kv_bits)
     if team.size > 1:
         check_rank_kernels(device)
+    choose_overlap()
     finished("self-check")
     runner = _make_runner(decoder, planner, plan, team, known_tokens)
     if capture_checked_graphs(runner, team, smallest_only=smallest_only) and clean:

@@ -161,7 +161,9 @@ class Planner:
 def _form(shard: Shard) -> object:
     """All that a shard's size depends on. Where it cuts a matrix decides the size of its groups."""
     groups = [shard.cut(role).group_within(shard.model.group_size) for role in ("o", "down")]
-    return len(shard.heads), len(shard.kv_heads), len(shard.channels), *groups
+    experts = shard.model.experts
+    channels = shard.channels if experts and experts.dense_layers else len(shard.channels)
+    return len(shard.heads), len(shard.kv_heads), channels, *groups
 
 
 def _check(options: EngineOptions, config: ModelConfig) -> None:

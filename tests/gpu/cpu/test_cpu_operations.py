@@ -1,30 +1,42 @@
-"""What the CPU does for speed, against plain float64."""
+"""What the CPU does for speed, against the plain way."""
 
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
-import pytest
 
-from nybble.gpu.cpu.attention_decode import Lone, attend_in_place
+from nybble.gpu.batch import ROW
+from nybble.gpu.cpu.attention import attend
+from nybble.gpu.cpu.attention_decode import DecodeAttention
 from nybble.gpu.cpu.matmul import load_matrix
+from nybble.gpu.device import Capacity
+from nybble.gpu.kv_cache import KvFormat, LayerCache
 from nybble.gpu.weights import DenseWeight, Int4Weight
 
 
-def test_pages_in_any_order_are_read_in_place_and_only_as_far_as_they_are_filled():
-    rng = np.random.default_rng(0)
-    requests = [Lone(3, [4, 5, 6, 1, 2], 300), Lone(0, [4, 5], 128), Lone(1, [8, 7, 9], 192), Lone(4, [0], 1)]
-    pool = rng.standard_normal((11, 2, 2, 64, 64), np.float32)
-    pool[2, :, :, 44:] = pool[0, :, :, 1:] = pool[3] = pool[10] = np.nan
-    queries, out = rng.standard_normal((5, 6, 64), np.float32) / 4, np.full((5, 384), 7, np.float32)
-    attend_in_place(pool, requests, queries, out)
+def test_the_fast_way_to_decode_agrees_with_the_plain_one():
+    """Pages in any order, a shared prefix, NaN past each end, and the same rows again over other pages."""
+    rng, fast = np.random.default_rng(0), DecodeAttention(Capacity(5, 5, 5, 8, 6, 2, 64, 8))
+    rows = np.array([(3, 299), (0, 191), (1, 128), (4, 0)], ROW)
+    pages = np.array(
+        [[4, 5, 3, -9, -9], [8, 7, 9, -9, -9], [-9] * 5, [4, 5, 6, 1, 2], [0, *[-9] * 4]], np.int32
+    )
+    angles = rng.uniform(0, 7, (300, 32))
+    rope = np.stack([np.cos(angles), np.sin(angles)], axis=-1).astype(np.float32)
+    for table in (pages, pages, np.where(pages == 7, 10, pages)):
+        pool = rng.standard_normal((11, 2, 2, 64, 64), np.float32)
+        pool[2, :, :, 43:] = pool[3, :, :, 63:] = pool[9] = pool[0] = np.nan
+        ours, plain = (
+            LayerCache(pool.copy().reshape(11, 2, -1).view(np.uint8), KvFormat()) for _ in range(2)
+        )
+        qkv, (got, wanted) = rng.standard_normal((5, 640), np.float32), np.full((2, 5, 384), 7, np.float32)
+        assert fast.attend(rows, table, qkv, rope, ours, got)
+        attend(rows, table, qkv, rope, plain, wanted)
+        assert np.abs(got - wanted).max() < 1e-5
+        np.testing.assert_allclose(ours.pool.view(np.float32), plain.pool.view(np.float32), atol=1e-6)
 
-    assert (out[2] == 7).all()
-    for row, pages, length in requests:
-        held = np.concatenate(pool[pages], axis=2)[:, :, :length].astype(np.float64)
-        for head, got in enumerate(out[row].reshape(6, 64)):
-            keys, values = held[head // 3]
-            weights = np.exp(keys @ queries[row, head])
-            assert got == pytest.approx(weights @ values / weights.sum(), abs=1e-5)
+    assert not fast.attend(rows, pages, qkv, rope, replace(ours, window=299), got)
+    assert not fast.attend(np.array([(3, 0), (3, 1)], ROW), pages, qkv, rope, ours, got)
 
 
 def test_a_matrix_loads_in_pieces_with_little_memory_beyond_its_own():
