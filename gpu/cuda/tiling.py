@@ -59,9 +59,15 @@ def candidates(problem: Problem, card: Card, allowed: Collection[Variant]) -> li
     tiles = sorted((tile for tile in allowed if isinstance(tile, Tile)), key=lambda tile: tile.tokens)
     enough = next((tile.tokens for tile in tiles if tile.tokens >= problem.tokens), problem.tokens)
     tiled = [plan for tile in tiles if tile.tokens <= enough for plan in _tile_plans(tile, problem, card)]
-    # A decode step reads each weight once. Smaller tiles would win only if L2 caught their second reading.
-    once = enough if problem.tokens <= DECODE_TOKENS else 0
-    tiled.sort(key=lambda plan: (_tile_of(plan).tokens < once, _clocks(plan, problem, card)))
+    in_flight = (32 if card.shared_bytes > 100 << 10 else 16) << 10  # what keeps such a card's memory busy
+
+    def rank(plan: Plan) -> tuple[bool, bool, float]:
+        """Reading weights twice wins only if L2 catches it, and a shallow ring only if latency is low."""
+        rereads = problem.tokens <= DECODE_TOKENS and _tile_of(plan).tokens < enough
+        starves = problem.tokens <= DECODE_TOKENS // 2 and weights_in_flight(plan, card) < in_flight
+        return rereads, starves, _clocks(plan, problem, card)
+
+    tiled.sort(key=rank)
 
     library = [Plan(each) for each in allowed if isinstance(each, Library) and problem.tokens >= CROSSOVER]
     streams = [
@@ -72,7 +78,6 @@ def candidates(problem: Problem, card: Card, allowed: Collection[Variant]) -> li
         if (plan := _stream_plan(stream, stages, problem, card)).shared_bytes <= card.shared_bytes
     ]
     # A stream must keep memory busy, and should leave half of the SM to the kernel that overlaps it.
-    in_flight = (32 if card.shared_bytes > 100 << 10 else 16) << 10
     deep = [plan for plan in streams if weights_in_flight(plan, card) >= in_flight]
     room = share_of_sm(card.shared_bytes, 2) if card.arch >= OVERLAP_ARCH else card.shared_bytes
     best = [plan for plan in deep if plan.shared_bytes <= room]

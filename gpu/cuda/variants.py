@@ -123,7 +123,8 @@ def variants(group: int, shared_bytes: int) -> list[Stream | Tile]:
     # The largest has 64 x 64 sums in each warp, which takes all of an SM's registers.
     for sizes in ((1, 2, 8, 1, 1), (2, 4, 4, 1, 2), (2, 8, 4, 1, 2), (4, 8, 4, 2, 1)):
         tile = Tile(group, *sizes)
-        if tile.shared_bytes > shared_bytes:
+        spills = tile.tokens == 128 and group == 64 and shared_bytes < 100 << 10  # on sm_120
+        if tile.shared_bytes > shared_bytes or spills:
             continue
         alone, beside = (share_of_sm(shared_bytes, tile.blocks * n) // tile.stage_bytes for n in (1, 2))
         # Those that are bound by memory leave half of the SM to the next kernel, if their ring stays deep.

@@ -7,6 +7,7 @@ code gives the loops, and the launch plans give the rest.
 from __future__ import annotations
 
 import click
+from tqdm import tqdm
 
 from .audit_rows import audit_rows
 from .flags import counts, json_flag
@@ -29,7 +30,7 @@ def audit(tokens: list[int], only: str, as_json: bool) -> None:
 
     The exit status is 1 if a row misses a target. The time grows with the tokens.
     """
-    rows = list(audit_rows(tokens, only))
+    rows = list(tqdm(audit_rows(tokens, only), "Emulating", unit="row", delay=2, leave=False, disable=None))
     if not rows:
         raise click.UsageError(f"no kernel has {only!r} in its name: try qkv, gate_up or attention")
     click.echo(json_text(rows) if as_json else f"{HEADING}\n{columns([row.cells() for row in rows], left=2)}")

@@ -141,7 +141,7 @@ class Auditor:
         runs = [item[4] - item[3] for item in device.attention_work.decode_items(spans)] * sizes.kv_heads
         with device.scratch():
             work = workloads.attention(device, sizes, PLAIN, requests, CONTEXT - 1, CONTEXT, lambda _: 1)
-            plan = f"{len(runs)} blocks, {max(runs)} pages each"
+            plan = f"{len(runs)} blocks, runs of {max(runs)}"
             row, lines = self._run(
                 "attention decode", requests, plan, build.decode, build.decode_shared_bytes, work.launches[0]
             )

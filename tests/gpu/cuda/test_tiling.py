@@ -58,6 +58,7 @@ def test_llama_3_8b_keeps_an_h100_busy_at_every_batch_size(tokens):
         plan = plans_for(problem, H100)[0]
         assert tiling.busy_share(plan, problem, H100) >= 0.9, plan
         assert isinstance(plan.variant, Stream) or not (problem.normed or tokens == 1)
+        assert tokens > 32 or tiling.weights_in_flight(plan, H100) >= 32 << 10
         assert tokens < 2048 or plan.variant.tokens == 128
 
 
