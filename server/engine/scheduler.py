@@ -20,8 +20,7 @@ import msgspec
 from ...gpu.spans import PAGE_TOKENS, VERIFY_ROWS, Limits, Span, pages_for
 from .messages import Generate, Output, Stats, Token
 from .pages import PagePool, extend_keys
-from .request import NOT_FINITE_ERROR as NOT_FINITE_ERROR
-from .request import Admission, Request, Step, refusal
+from .request import NOT_FINITE_ERROR, Admission, Request, Step, refusal
 
 MOST_DRAFTING_SPANS = 8  # in a fuller step, drafts would take more from the others than they give
 
