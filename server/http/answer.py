@@ -77,8 +77,9 @@ class Answer:
 
     def feed(self, output: Output) -> Iterable[Part]:
         """The last part of all, and no other, has a `finish`. It may come before the engine's last output."""
-        if len(output.tokens) == 1 and self.new_tokens and not output.finish and not self._parser:
-            return (self._write(output.tokens, None),)  # nearly every step, and so worth a short way
+        if len(output.tokens) == 1 and self.new_tokens and not output.finish:  # nearly every step
+            part = self._write(output.tokens, None)
+            return self._parsed(part, self._parser) if self._parser else (part,)
         return self._parts(output)
 
     def _parts(self, output: Output) -> Iterator[Part]:
@@ -139,6 +140,12 @@ class Answer:
     def _parsed(self, raw: Part, parser: MessageParser) -> list[Part]:
         """In place of a part of raw text, one or more that each hold one kind."""
         reasoning, content, calls = parser.take()
+        if (
+            not (calls or self.finish or (reasoning and content))
+            and len(reasoning or content) < PART_CHARACTERS
+        ):
+            raw.text, raw.reasoning = content, reasoning
+            return [raw]
         parts = [Part(reasoning=text) for text in _slices(reasoning)] + list(map(Part, _slices(content)))
         for name, arguments in calls:
             for start, text in enumerate(_slices(arguments)):

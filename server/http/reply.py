@@ -69,22 +69,30 @@ class Reply:
         """Choices send at the same time, and are only ever cancelled together."""
         job, options = self._job, self.request.stream_options
         reusable = not (job.logprobs or self.request.return_token_ids or options.continuous_usage_stats)
-        # Most chunks differ only in their text, so each choice keeps the bytes on either side of that.
-        frames: list[list[bytes] | None] = [None] * len(self._answers)
+        begun: set[int] = set()
+        # Most chunks differ only in their text, so the bytes on either side of it are kept, for each choice.
+        text_frames: dict[int, list[bytes]] = {}
+        reasoning_frames: dict[int, list[bytes]] = {}
 
         def send_part(index: int, part: Part) -> Awaitable[None]:
-            frame = frames[index]
-            if frame and reusable and not (part.finish or part.reasoning or part.calls):
-                return send(encode(part.text).join(frame))
-            if not frame:
-                blank = self._chunk([self._choices.chunk(index, Part(_BLANK), first=False)])
-                frames[index] = blank.rsplit(encode(_BLANK), 1)
-            choice = self._choices.chunk(index, part, first=not frame)
+            first = index not in begun
+            if reusable and not (first or part.finish or part.calls):
+                frames = reasoning_frames if part.reasoning else text_frames
+                if index not in frames:
+                    frames[index] = self._frame(
+                        index, Part(reasoning=_BLANK) if part.reasoning else Part(_BLANK)
+                    )
+                return send(encode(part.reasoning or part.text).join(frames[index]))
+            begun.add(index)
+            choice = self._choices.chunk(index, part, first=first)
             return send(self._chunk([choice], with_usage=options.continuous_usage_stats))
 
         await self.run(send_part)
         if options.include_usage:
             await send(self._chunk([], with_usage=True))
+
+    def _frame(self, index: int, blank: Part) -> list[bytes]:
+        return self._chunk([self._choices.chunk(index, blank, first=False)]).rsplit(encode(_BLANK), 1)
 
     def _chunk(self, choices: list[Any], *, with_usage: bool | None = False) -> bytes:
         kind, usage = self._choices.chunk_object, self.usage() if with_usage else UNSET

@@ -41,9 +41,10 @@ class MessageParser:
 
     def take(self) -> tuple[str, str, list[Call]]:
         """The reasoning, content and calls found since the last time."""
-        found = "".join(self._reasoning), "".join(self._content), self._calls.copy()
-        for kind in (self._reasoning, self._content, self._calls):
-            kind.clear()
+        found = "".join(self._reasoning), "".join(self._content), self._calls
+        self._reasoning.clear()  # in place, since the reader holds their `append`
+        self._content.clear()
+        self._calls = []
         return found
 
     def _message(self, thinking: Thinking, use: ToolUse | None) -> Reading[None]:

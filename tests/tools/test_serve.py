@@ -82,7 +82,16 @@ def test_echoed_and_greedy_logprobs_are_the_oracles(server, model, max_tokens):
     assert values[len(PROMPT) :] == [top[-1] for top in best[len(PROMPT) - 1 :]]
 
 
-@pytest.mark.parametrize("fields", [{"top_k": 1}, {"top_p": 0}, {"min_p": 1}, {"temperature": 1e-30}])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"top_k": 1},
+        {"top_p": 0},
+        {"min_p": 1},
+        {"temperature": 1e-30},
+        {"temperature": 0, "top_k": 9, "top_p": 0.9},
+    ],
+)
 def test_the_edges_of_sampling_are_greedy(server, fields):
     assert complete(server, **fields)["token_ids"] == complete(server, temperature=0)["token_ids"]
 
@@ -200,27 +209,61 @@ def test_the_official_client_gets_objects_and_calls_from_a_model_of_noise(server
         assert isinstance(call.function.parsed_arguments, Wind) and choice.finish_reason == "tool_calls"
 
 
-def test_200_samples_fit_a_nested_schema_or_run_out(server):
-    schema = Forecast.model_json_schema() | {"additionalProperties": False}
-    schema["$defs"]["Wind"]["additionalProperties"] = False
+def metric(server, name):
+    with server.open("/metrics") as response:
+        return float(re.search(rf"^vllm:{name}.*}} (.*)", response.read().decode(), re.MULTILINE)[1])
+
+
+def closed(**properties):
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": [*properties],
+        "additionalProperties": False,
+    }
+
+
+def check_200_samples(server):
+    item = closed(t={"enum": ["a", None, 7]})
+    schema = closed(s={"type": "array", "items": item, "minItems": 2, "maxItems": 3})
     format = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
-    body = {"prompt": ["X", '{"place":"a","wind":{"force":1,"gusts":[]}}' * 2], "n": 100, "seed": 0}
-    body["logit_bias"] = dict.fromkeys(b" \t\n", -3) | {ord("n"): -2}  # less padding, and fewer nulls
-    choices = server.post("/v1/completions", **body, max_tokens=44, response_format=format)["choices"]
+    body = {"prompt": ["X", '{"s":[{"t":"a"},{"t":null},{"t":7}]}'], "n": 100, "seed": 0, "max_tokens": 30}
+    body["logit_bias"] = dict.fromkeys(b" \t\n", -14) | {ord("]"): 6}  # noise would pad, and go on
+    choices = server.post("/v1/completions", **body, response_format=format)["choices"]
     finished = [choice["text"] for choice in choices if choice["finish_reason"] != "length"]
-    assert len(choices) == 200 and len(finished) > 20
+    assert len(choices) == 200 and len(finished) > 50
     for text in finished:
         jsonschema.validate(json.loads(text), schema)
 
 
+def test_200_samples_fit_a_nested_schema_or_run_out(server):
+    check_200_samples(server)
+
+
+def test_200_samples_with_speculation(model):
+    flags = (
+        "--kv-tokens",
+        "4096",
+        "--speculate",
+        "ngram",
+        "--max-batch-size",
+        "8",
+    )  # a fuller step has no drafts
+    with served(model, "--device", "cpu", *flags) as server:
+        check_200_samples(server)
+        drafted, accepted = (
+            metric(server, f"spec_decode_num_{kind}_tokens") for kind in ("draft", "accepted")
+        )
+    assert drafted > accepted > 200
+
+
 @pytest.mark.parametrize("transport", ["plain", "sse", "websocket"])
 async def test_300_clients_leave_and_every_page_comes_back(server, transport):
-    def metric(name):
-        with server.open("/metrics") as response:
-            return float(re.search(rf"^vllm:{name}.*}} (.*)", response.read().decode(), re.MULTILINE)[1])
-
     def state():
-        return [metric(name) for name in ("num_requests_running", "num_requests_waiting", "kv_cache_usage")]
+        return [
+            metric(server, name)
+            for name in ("num_requests_running", "num_requests_waiting", "kv_cache_usage")
+        ]
 
     body = {"prompt": PROMPT, "max_tokens": 180, "ignore_eos": True, "stream": transport == "sse"}
     async with aiohttp.ClientSession(server.url, connector=aiohttp.TCPConnector(limit=0)) as session:
@@ -239,9 +282,9 @@ async def test_300_clients_leave_and_every_page_comes_back(server, transport):
         for client in clients:
             client.cancel()
     await asyncio.sleep(0.1)  # for the sockets to close
-    before = metric("generation_tokens")
+    before = metric(server, "generation_tokens")
     server.wait_until(lambda: state() == [0, 0, 0])
-    assert metric("generation_tokens") - before < 180 * 10, "a tenth of what was still to come"
+    assert metric(server, "generation_tokens") - before < 180 * 10, "a tenth of what was still to come"
 
 
 async def test_smollm2_answers_as_transformers_does(fixtures):
