@@ -52,12 +52,15 @@ def bench_kernels(
     context: int,
     only: str,
     peers: Peers,
+    *,
+    pdl: bool,
 ) -> Report[KernelRow]:
     capacity = capacity_for(config, max(tokens))
     device: Device = CpuDevice(capacity)
     if driver:
         device = KernelDevice(driver, activation_type(dtype, config, weights), capacity)
         device.load_kernels({0, config.group_size or 0}, KV_FORMATS)
+        device.kernels.overlap = pdl and driver.card.overlaps
 
     rows, asked = list[KernelRow](), list[tuple[KernelRow, PeerCase]]()
     for case in _cases(driver, device, config, weights, capacity, tokens, context, only):

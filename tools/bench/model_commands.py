@@ -13,7 +13,7 @@ from ...models.source import resolve_model
 from ...models.weights import open_weights
 from ...server.engine.messages import DeviceName, DtypeName, EngineOptions, KvCacheName
 from ...server.engine.plan.site import is_gpu
-from ..options import device_flag, dtype_flag, kv_cache_flag, kv_tokens_flag, random_weights_flag
+from ..options import device_flag, dtype_flag, kv_cache_flag, kv_tokens_flag, pdl_flag, random_weights_flag
 from .decode import bench_decode
 from .decode_rows import breakdown_table, decode_panels
 from .flags import context_flag, counts, json_flag, peer_python_flag, peers_flag, plot_flag
@@ -29,6 +29,7 @@ from .tables import json_text
 @random_weights_flag
 @device_flag
 @dtype_flag
+@pdl_flag
 @click.option(
     "--tokens",
     type=counts,
@@ -46,6 +47,7 @@ def kernels(
     random_weights: bool,
     device: DeviceName,
     dtype: DtypeName,
+    pdl: bool,
     tokens: list[int] | None,
     context: int | None,
     only: str,
@@ -65,7 +67,7 @@ def kernels(
     tokens = tokens or ([1, 8, 16, 64, 256, 2048] if is_gpu(driver) else [1, 16])
     context = context or (1024 if is_gpu(driver) else 128)
     others = Peers(driver, wanted=peers, python=peer_python)
-    report = bench_kernels(driver, config, weights, dtype, tokens, context, only, others)
+    report = bench_kernels(driver, config, weights, dtype, tokens, context, only, others, pdl=pdl)
     click.echo(json_text(report) if as_json else report.table())
     if plot:
         draw(plot, [report.title, report.warning], kernel_panels(report))
@@ -76,6 +78,7 @@ def kernels(
 @random_weights_flag
 @device_flag
 @dtype_flag
+@pdl_flag
 @click.option(
     "--batch",
     type=counts,
@@ -96,6 +99,7 @@ def decode(
     random_weights: bool,
     device: DeviceName,
     dtype: DtypeName,
+    pdl: bool,
     batch: list[int] | None,
     context: int | None,
     steps: int,
@@ -118,6 +122,7 @@ def decode(
         random_weights=random_weights,
         device=device if driver else "cpu",
         dtype=dtype,
+        pdl=pdl,
         kv_cache=kv_cache,
         kv_tokens=kv_tokens,
     )

@@ -15,7 +15,7 @@ from ... import NybbleError
 MOST_BYTES = 2 << 30
 # The bounds, in tokens, with which serving figures on ShareGPT are usually published.
 LEAST, MOST_PROMPT, MOST_TOTAL = 4, 1024, 2048
-CHARACTERS_A_TOKEN = 4
+BYTES_A_TOKEN = 4  # of UTF-8, which holds for more scripts than a count of characters would
 
 TURN_LISTS = ("conversations", "conversation", "messages", "items")
 ASKERS = ("human", "user")
@@ -31,7 +31,7 @@ class Exchange:
 
 
 def estimate_tokens(text: str) -> int:
-    return -(-len(text) // CHARACTERS_A_TOKEN)
+    return -(-len(text.encode()) // BYTES_A_TOKEN)
 
 
 def sample_exchanges(path: Path, count: int, seed: int, tokens: Callable[[str], int]) -> list[Exchange]:

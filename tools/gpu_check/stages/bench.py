@@ -15,6 +15,7 @@ from typing import TypeVar
 
 import msgspec
 
+from ....gpu.cuda import cublas
 from ...bench.decode_rows import DecodeRow, breakdown_table
 from ...bench.kernel_rows import KernelRow
 from ...bench.load_report import Report as LoadReport
@@ -22,7 +23,7 @@ from ...bench.load_report import format_table
 from ...bench.report import Report, warning_for
 from ...bench.server_process import running_server
 from ...bench.start import StartReport
-from ..check import Check, Target, require
+from ..check import Check, Skipped, Target, require
 from ..shapes import large_model
 from ..targets import Measured, target_table
 
@@ -61,7 +62,7 @@ ENVIRONMENTS = {DEFAULT: {"NYBBLE_CUBLAS": "0"}, WITH_CUBLAS: {"NYBBLE_CUBLAS": 
 def checks(target: Target) -> Iterator[Check]:
     yield Check("decode", partial(_decode, target))
     for name, run in (("matmuls", _matmuls), ("serve", _serve)):
-        for install in (DEFAULT,):
+        for install in (DEFAULT, WITH_CUBLAS):
             yield Check(name + install, partial(run, target, install))
     yield Check("start", partial(_start, target))
     yield Check("targets", partial(_targets, target))
@@ -76,10 +77,12 @@ def _decode(target: Target) -> str:
 
 
 def _matmuls(target: Target, install: str) -> str:
+    _need(target, install)
     return _measure(target, Report[KernelRow], "matmuls", install, *_model(target)).table()
 
 
 def _serve(target: Target, install: str) -> str:
+    _need(target, install)
     with running_server(_model(target), ENVIRONMENTS[install]) as server:
         report = _measure(target, LoadReport, "serve", install, server.url)
     require("WARNING" not in server.log and not server.status, f"exit status {server.status}:\n{server.log}")
@@ -115,6 +118,13 @@ def _targets(target: Target) -> str:
     notes = [] if target.on_gpu else [REHEARSAL]
     notes += default.matmuls.notes if default.matmuls else []
     return _titled(target, "\n".join([*notes, "", table]))
+
+
+def _need(target: Target, install: str) -> None:
+    if install == WITH_CUBLAS and not target.on_gpu:
+        raise Skipped("cuBLAS needs a real card")
+    if install == WITH_CUBLAS and not cublas.installed():
+        raise Skipped("cuBLAS is not installed: add nybble's cublas12 or cublas13 extra")
 
 
 def _titled(target: Target, text: str) -> str:
