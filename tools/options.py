@@ -109,6 +109,12 @@ _RANK_FLAGS = (
         help="Most memory for each rank, overhead included. By default, what is free.",
     ),
     click.option(
+        "--kv-share",
+        type=_Positive(0, 1, min_open=True),
+        metavar="X",
+        help="The KV pool takes at most this share of what the weights and the workspace leave.",
+    ),
+    click.option(
         "--all-reduce-dtype",
         type=click.Choice(get_args(SumDtypeName)),
         default="float32",
@@ -139,6 +145,7 @@ class EngineFlags(TypedDict):
     tp: int
     devices: tuple[int, ...] | None
     gpu_memory_gib: float | None
+    kv_share: float | None
     all_reduce_dtype: SumDtypeName
     step_timeout: float | None
 

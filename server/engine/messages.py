@@ -29,6 +29,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     session_len: int | None = None
     max_batch_size: int | None = None
     kv_tokens: int | None = None
+    kv_share: float | None = None
     step_tokens: int | None = None
     tp: int = 1
     devices: tuple[int, ...] | None = None

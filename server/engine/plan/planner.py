@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
+import msgspec
 import numpy as np
 
 from .... import NybbleError
@@ -80,7 +81,8 @@ class Planner:
         self._tallies: dict[object, Tally] = {}
         self._context = options.session_len or config.context
         asked = options.kv_tokens or options.session_len
-        self._wanted_pages = pages_for(asked or min(config.context, WANTED_TOKENS))
+        usual = max(int(WANTED_TOKENS * (options.kv_share or 1)), LEAST_TOKENS)
+        self._wanted_pages = pages_for(asked or min(config.context, usual))
         self._least_pages = pages_for(asked or min(config.context, LEAST_TOKENS))
 
     def plan(self) -> Plan:
@@ -99,7 +101,8 @@ class Planner:
         if self.sites[0].is_gpu:
             taken = zip(self.sites, plan.ranks, strict=True)
             sites = [replace(site, memory_bytes=rank.memory - rank.spare) for site, rank in taken]
-            planner = Planner(self.options, self.config, self.outline, sites)
+            options = msgspec.structs.replace(self.options, kv_share=None)  # which has been withheld already
+            planner = Planner(options, self.config, self.outline, sites)
         return planner._with_pool(plan.limits, plan.embedding_on_host, kv_bits, plan.tight)
 
     def _candidates(self) -> Iterator[tuple[Limits, bool]]:
@@ -155,7 +158,13 @@ class Planner:
                 rank = Rank(index, len(kinds), shard, cast(Collective, None), narrow)
                 self._tallies[kind] = Tally(self.sites[index], rank, self.outline, self.dtype, on_host)
         counted = {kind: self._tallies[kind].memory(limits, bits) for kind in set(kinds)}
-        return [counted[kind] for kind in kinds]
+        return [_within_share(counted[kind], self.options.kv_share) for kind in kinds]
+
+
+def _within_share(rank: RankMemory, kv_share: float | None) -> RankMemory:
+    """What the pool may not take of the room for it is not the rank's to plan."""
+    room = max(rank.spare + rank.kv, 0)
+    return replace(rank, memory=rank.memory - int(room * (1 - kv_share))) if kv_share else rank
 
 
 def _form(shard: Shard) -> object:

@@ -43,13 +43,17 @@ def remedies(planner: Planner, plan: Plan) -> list[str]:
         most = {"session_len": options.session_len or planner.config.context, "kv_tokens": plan.kv_tokens}
         asked = [name for name in lengths if getattr(options, name)] or ["session_len"]
         kinds.append([{name: min(most[name], plan.kv_tokens) for name in asked}])
+    if options.kv_share:
+        kinds.append([{"kv_share": share} for share in (0.8, 1) if share > options.kv_share])
     if options.max_batch_size:
         kinds.append([{"max_batch_size": size} for size in (64, 8, 1) if size < options.max_batch_size])
     if site.card:  # the CPU's ranks share one memory
         kinds.append([{"tp": count} for count in RANK_COUNTS if count > options.tp])
     found = [flags for changes in kinds if (flags := _first_that_fits(planner, changes))]
     if site.card:
-        needed = math.ceil(max(rank.memory - rank.spare for rank in plan.ranks) / 2**30 * 100) / 100
+        withheld = 1 / (options.kv_share or 1) - 1  # for each byte of the pool
+        most_bytes = max(rank.memory - rank.spare + withheld * rank.kv for rank in plan.ranks)
+        needed = math.ceil(most_bytes / 2**30 * 100) / 100
         found.append(f"--gpu-memory-gib {needed:g}, on a card that has so much free")
     return found
 
