@@ -24,7 +24,7 @@ from .. import NybbleError
 from ..server.engine.client import Engine
 from ..server.engine.messages import EngineOptions, Pieces
 from ..server.engine.milestones import finished
-from ..server.http.listener import BACKLOG, listen, tls_context, url_of
+from ..server.http.listener import BACKLOG, allow_open_files, listen, tls_context, url_of
 from ..server.text.template_choice import TemplateChoice, choose_template
 from .options import EngineFlags, engine_flags
 
@@ -121,6 +121,7 @@ def serve(
     site = _Site(
         [*filter(None, model_name), model], api_keys, allow_origins, tls, choose_template(chat_template)
     )
+    allow_open_files()
     with listen(host, port) as listener:  # first, so that a taken port fails before a long load
         uvloop.run(_run(model, site, listener, flags))
 

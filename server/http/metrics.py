@@ -130,14 +130,14 @@ class Meter:
         self._failed = False
 
     def saw(self, output: Output) -> None:
-        now = time.monotonic()
+        now, count = time.monotonic(), len(output.tokens)
         if self._tokens:
             self._gaps.add(now - self._last)
         else:
             self._before_tokens(output, now)
         self._last = now
-        self._tokens += len(output.tokens)
-        self._metrics.generation_tokens += len(output.tokens)
+        self._tokens += count
+        self._metrics.generation_tokens += count
         self._failed = output.finish == "error"
 
     def close(self, finish: FinishReason | None, max_tokens: int) -> None:

@@ -105,7 +105,7 @@ class Reply:
         """
         tasks = [asyncio.create_task(self._answer(index, deliver)) for index in range(len(self._answers))]
         try:
-            await asyncio.gather(*tasks)
+            await (asyncio.gather(*tasks) if len(tasks) > 1 else tasks[0])
         finally:
             for task in tasks:
                 task.cancel()

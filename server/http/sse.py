@@ -27,6 +27,7 @@ class EventStream:
     def __init__(self, request: web.Request) -> None:
         self._request = request
         self._response = web.StreamResponse(headers=HEADERS)
+        self._write = request.writer.write  # what the response's own does, less a coroutine for each token
         self._silent = True
 
     async def send(self, stream: Stream, record: Record) -> web.StreamResponse:
@@ -56,7 +57,7 @@ class EventStream:
             data = data.replace(b"\xc2\x85", rb"\u0085")
             data = data.replace(b"\xe2\x80\xa8", rb"\u2028").replace(b"\xe2\x80\xa9", rb"\u2029")
         self._silent = False
-        return self._response.write(b"data: %b\n\n" % data)
+        return self._write(b"data: %b\n\n" % data)
 
     async def _ping_while_silent(self) -> None:
         with suppress(ConnectionError):

@@ -3,6 +3,8 @@
 import asyncio
 import json
 import re
+import resource
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
@@ -29,7 +31,10 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(model):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))  # for it to inherit
     with served(model, "--device", "cpu", "--session-len", str(SESSION), "--kv-tokens", "4096") as server:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         yield server
 
 
@@ -57,6 +62,12 @@ async def over_websocket(server, bodies):
                 choices[message["id"]] += message["body"]["choices"]
             assert message["type"] == "done"
     return [("".join(c["delta"]["content"] for c in each), each[-1]["finish_reason"]) for each in choices]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads another process's limit")
+def test_it_may_open_as_many_connections_as_the_system_allows(server):
+    allowed, most = resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE)
+    assert allowed == most
 
 
 def test_it_says_what_it_serves_and_where(server, model):

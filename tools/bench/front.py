@@ -9,7 +9,6 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
-import resource
 import socket
 import sys
 import tempfile
@@ -28,7 +27,7 @@ from ...models.synthetic import write_checkpoint
 from ...server.engine.client import Child, Engine
 from ...server.engine.messages import Ready
 from ...server.http import record
-from ...server.http.listener import BACKLOG, listen
+from ...server.http.listener import BACKLOG, allow_open_files, listen
 from ...server.http.model import Model
 from ...server.http.routes import Routes
 from ...server.http.service import Service, tune_collector
@@ -56,7 +55,8 @@ def front(streams: int, tokens: int, rounds: int, as_json: bool) -> None:
     A bare aiohttp handler then writes the same bytes. Both run again with ten times the streams, and with ten
     times the tokens.
     """
-    _allow_open_files(SCALE * streams + 100)
+    if (allowed := allow_open_files()) < SCALE * streams + 100:
+        raise NybbleError(f"{allowed} open files are too few for {SCALE * streams} streams; lower --streams")
     with tempfile.TemporaryDirectory() as folder:
         model = Model(write_checkpoint(Path(folder)))
     tune_collector()  # as `nybble serve` does; the bare handler gains by it too
@@ -165,14 +165,6 @@ def _requests_logged_to_nowhere() -> Iterator[None]:
         record.log.propagate = True
         record.log.removeHandler(handler)
         handler.close()
-
-
-def _allow_open_files(count: int) -> None:
-    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if most != resource.RLIM_INFINITY and most < count:
-        raise NybbleError(f"this needs {count} open files, and the limit is {most}; lower --streams")
-    if allowed != resource.RLIM_INFINITY and allowed < count:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (count, most))
 
 
 def _table(rows: list[Row]) -> str:
