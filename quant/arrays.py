@@ -48,6 +48,9 @@ class Arrays:
         """A float32 copy of one of the decoder's arrays."""
         return self.floats(self._device.read(array))
 
+    def make_room(self) -> None:
+        """For the decoder, which allocates from the same card."""
+
     def round_run(self, *, codes: Tensor, errors: Tensor, **given: Tensor) -> None:
         """Fill `codes` and `errors`. round_run.cu describes the arrays."""
         weights, feedback = given["weights"], given["feedback"]
@@ -82,6 +85,9 @@ class GpuArrays(Arrays):
         view = self.xp.ndarray(array.shape, np.uint16 if is_bfloat16 else array.dtype, pointer)
         return self._widened(view) if is_bfloat16 else view.astype(np.float32)
 
+    def make_room(self) -> None:
+        self.xp.get_default_memory_pool().free_all_blocks()
+
     def round_run(self, **tensors: Tensor) -> None:
         """One launch, where array operations would take several for each input."""
         assert all(tensor.flags.c_contiguous for tensor in tensors.values())
@@ -109,7 +115,4 @@ def gpu_arrays(device: KernelDevice, cupy: Any, stream: int) -> Iterator[GpuArra
             (square @ square).get()
         except Exception as error:  # a missing library or header comes up as one of many kinds
             raise NoCublas(f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}") from error
-        try:
-            yield GpuArrays(device, cupy)
-        finally:
-            cupy.get_default_memory_pool().free_all_blocks()
+        yield GpuArrays(device, cupy)

@@ -59,6 +59,7 @@ class Stepper:
 
     @contextmanager
     def loaded(self, weights: LayerWeights) -> Iterator[Layer]:
+        self.arrays.make_room()
         with self.device.scratch():
             yield load_layer(self.device, self.config, weights)
 

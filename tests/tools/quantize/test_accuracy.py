@@ -36,7 +36,7 @@ def test_calibration_beats_plain_rounding_and_eight_bits_beat_both(made):
 
 
 def test_the_report_is_printed_and_saved_and_agrees_with_the_oracle(text, tmp_path, tmp_path_factory):
-    model = str(write_checkpoint(tmp_path_factory.mktemp("model"), model_type="mistral"))
+    model = str(write_checkpoint(tmp_path_factory.mktemp("model"), model_type="mistral", sliding_window=40))
     flags = f"--calib-samples 2 --calib-seqlen 150 --eval-samples 2 --eval-text {text} --group-size 64"
     result = CliRunner().invoke(nybble, ["quantize", model, "--work-dir", str(tmp_path), *flags.split()])
     assert result.exit_code == 0, result.output
