@@ -1,7 +1,7 @@
 // residual += partial + bias, then out = RMSNorm(residual) * gain. Bound by memory.
 //
 //   residual  f32   [*][hidden]
-//   picked    i32   [rows]           which rows of the residual to take, or null for the first ones
+//   picked    i32   [rows]           which rows of the residual to take (NOWHERE for none), or null for the first ones
 //   partial   f32   [rows][hidden]   a matmul's bare sums, or null to add nothing
 //   bias      f32   [hidden]         or null. It is added here so that it counts once when ranks share the matmul.
 //   out       half  [rows][hidden]
@@ -9,6 +9,7 @@
 // Work:  a block for each row. A thread reads back only what it wrote itself.
 // Needs: hidden % 8 == 0.
 #include "norm.cuh"
+#include "routes.cuh"
 
 constexpr int THREADS = 256;
 
@@ -23,7 +24,9 @@ KERNEL(THREADS) add_norm(float* residual, const int* picked, const float* partia
   wait_for_inputs();
   let_next_start();
   const size_t row = blockIdx.x;
-  Floats8* values = reinterpret_cast<Floats8*>(residual + (picked ? picked[row] : row) * hidden);
+  const int source = picked ? picked[row] : row;
+  if (source == NOWHERE) return;
+  Floats8* values = reinterpret_cast<Floats8*>(residual + size_t(source) * hidden);
 
   float squares = 0;
   for (int chunk = threadIdx.x; chunk < hidden / 8; chunk += THREADS) {

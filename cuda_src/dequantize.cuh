@@ -1,10 +1,10 @@
-// From a record in shared memory to A fragments in registers. GROUP is 32, 64 or 128, or 0 for 16-bit weights.
+// From a record in shared memory to A fragments in registers. GROUP is 32, 64 or 128; 0 for 16 bits; -1 for 8.
 #pragma once
 #include "records.cuh"
 
 using Record = RecordLayout<GROUP>;
 
-#if GROUP
+#if GROUP > 0
 
 // A nibble becomes a float without a conversion: set into the mantissa of a power of two, it reads as that
 // power plus the nibble. Subtracting the power plus the zero point then gives code - zero exactly.

@@ -1,22 +1,52 @@
-// What the two matmul kernels share: the inner product over one record.
+// What the two matmul kernels share: the inner product over one record, and the type of its sums.
 #pragma once
 #include "dequantize.cuh"
 #include "epilogue.cuh"
+#include "routes.cuh"
 
 // A kernel that keeps to its share of the registers, so that `blocks` blocks, of it or of the next, fit an SM.
 #define SHARING_KERNEL(threads, blocks) extern "C" __global__ __launch_bounds__(threads, blocks) void
 
 constexpr int X_ROW_BYTES = Record::K * 2;  // one token's inputs to one record
 
+// W8A8 sums are integers to the very end, so no way of splitting K changes them.
+constexpr bool INT8 = GROUP < 0;
+#if GROUP < 0
+using Total = int;
+#else
+using Total = float;
+#endif
+struct alignas(8) Totals { Total even, odd; };  // of two neighbouring channels
+
+DEVICE Totals operator+(Totals a, Totals b) { return {a.even + b.even, a.odd + b.odd}; }
+
+// What turns two channels' sums into values. Only W8A8 has scales: one for each channel, and one for each token.
+struct ChannelTerms {
+  float2 scales, bias;
+
+  DEVICE static ChannelTerms of(const float* scales, const float* bias, int channel) {
+    return {INT8 ? *reinterpret_cast<const float2*>(scales + channel) : float2{}, bias_of(bias, channel)};
+  }
+
+  DEVICE float2 applied(Totals sums, float token_scale) const {
+    const float2 values = {float(sums.even), float(sums.odd)};
+    if (!INT8) return values + bias;
+    return {fmaf(values.x * scales.x, token_scale, bias.x), fmaf(values.y * scales.y, token_scale, bias.y)};
+  }
+};
+
+// The shuffle tells the assembler that a warp agrees on it.
+DEVICE u32 in_use(const Bundle* bundles) { return __shfl_sync(ALL_LANES, bundles->total, 0); }
+
 // sums += W * x^T, for a warp's STRIPS neighbouring records and TILES tiles of eight tokens, all in shared memory.
 // sums[s][j][i] is channel 2g + i / 2 of strip s, for token 2t + i % 2 of tile j.
 //
 // `x` is a swizzled tile, and `x_row` the row of the warp's first 8 or 16 that this lane gives to ldmatrix.
 template <int STRIPS, int TILES>
-DEVICE void multiply_records(float (&sums)[STRIPS][TILES][4], const u8* records, const u8* x, int x_row,
+DEVICE void multiply_records(Total (&sums)[STRIPS][TILES][4], const u8* records, const u8* x, int x_row,
                              int x_row_bytes) {
   // With few tokens it is cheaper, and more exact, to scale a group's fp32 sum than each of its weights.
-  constexpr bool SCALE_SUMS = GROUP && TILES <= 2;
+  constexpr bool SCALE_SUMS = GROUP > 0 && TILES <= 2;
   constexpr int SUMMED_K = SCALE_SUMS ? GROUP : 64;
   // One ldmatrix brings two B fragments: of two tiles, or if there is only one, of two steps along K.
   constexpr int STEPS = TILES == 1 ? 2 : 1;
@@ -25,7 +55,7 @@ DEVICE void multiply_records(float (&sums)[STRIPS][TILES][4], const u8* records,
   // Unrolled whole, the largest tile tempts the assembler to dequantize so far ahead that it spills.
 #pragma unroll(STRIPS * TILES > 16 ? 1 : 4)
   for (int first_k = 0; first_k < Record::K; first_k += SUMMED_K) {
-    float unscaled[STRIPS][TILES][4] = {};
+    Total unscaled[STRIPS][TILES][4] = {};
     auto& into = SCALE_SUMS ? unscaled : sums;
 #pragma unroll
     for (int offset = 0; offset < SUMMED_K; offset += 16 * STEPS) {
@@ -48,7 +78,7 @@ DEVICE void multiply_records(float (&sums)[STRIPS][TILES][4], const u8* records,
         }
       }
     }
-    if (SCALE_SUMS) {
+    if constexpr (SCALE_SUMS) {
 #pragma unroll
       for (int s = 0; s < STRIPS; ++s)
 #pragma unroll

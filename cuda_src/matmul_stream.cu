@@ -5,6 +5,9 @@
 //   residual  f32   [*][inputs]        its rows `picked`, or its first rows if that is null
 //   weights   records (records.cuh)
 //   out       as `epilogue` says (epilogue.cuh)
+//   scales    f32   [strips][16]       for W8A8, with `token_scales` and no norm (quantize_rows.cu)
+//   bundles   Bundle                   or null. With them, `weights` and `scales` have each expert's strips in turn,
+//                                      the rows of x, `picked` and `out` are places, and `tokens` is not used.
 //
 // Work:   a block owns a run of whole strips, which is one run of records. Each warp streams an equal part
 //         of it through a ring of its own, and the warps' sums are added in warp order.
@@ -13,9 +16,10 @@
 //             warps    |---- 0 ----|---- 1 -----|---- 2 -----|----- 3 -------|
 //             sums     |     0     |  1  |  2   |     3    |4|       5       |   index = strip + warp
 //
+//         The bundles that are in use share the grid equally, and each is a matmul of its own.
 // Shared: the rings, of `stages` records each, then all of x, then the sums.
-// Early:  the rings are filled, and the gain asked for, before the wait.
-// Needs:  inputs % 8 == 0, and 2 to 4 stages.
+// Early:  the rings are filled, and the gain asked for, before the wait, unless a router picks the weights.
+// Needs:  inputs % 8 == 0, 2 to 4 stages, and a block for each bundle.
 #include "matmul.cuh"
 #include "norm.cuh"
 
@@ -103,20 +107,33 @@ struct InputLoader {
 
 SHARING_KERNEL(THREADS, 2) matmul_stream(const half* x, const float* residual, const int* picked, const float* gain,
                                          float epsilon, const u8* weights, const float* bias, int tokens, int inputs,
-                                         int outputs, int epilogue, void* out, int stages) {
+                                         int outputs, int epilogue, void* out, int stages, const float* scales,
+                                         const float* token_scales, const Bundle* bundles) {
   extern __shared__ __align__(128) u8 shared[];
+  const int all_strips = ceil_div(outputs, STRIP);
+  Bundle rows = {0, 0, tokens};
+  u32 block = blockIdx.x, blocks = gridDim.x;
+  if (bundles) {
+    wait_for_inputs();
+    const u32 total = in_use(bundles);
+    blocks = min(blocks / max(total, 1u), u32(all_strips));
+    if (block >= total * blocks) return;
+    rows = bundles[block / blocks], block %= blocks;
+    tokens = __shfl_sync(ALL_LANES, rows.tokens, 0);
+  }
+
   const int records = ceil_div(inputs, Record::K), row_bytes = records * X_ROW_BYTES;
   const int own_warp = uniform_warp_id();
   const int ring_bytes = stages * Record::BYTES;
   u8* ring = shared + own_warp * ring_bytes;
   u8* tile = shared + WARPS * ring_bytes;
-  float2* partials = reinterpret_cast<float2*>(tile + tokens * row_bytes);  // [strip + warp][8 * tokens]
+  Totals* partials = reinterpret_cast<Totals*>(tile + tokens * row_bytes);  // [strip + warp][8 * tokens]
 
-  const int all_strips = ceil_div(outputs, STRIP), first_strip = all_strips * blockIdx.x / gridDim.x;
-  const int strips = all_strips * (blockIdx.x + 1) / gridDim.x - first_strip;
+  const int first_strip = all_strips * block / blocks, strips = all_strips * (block + 1) / blocks - first_strip;
+  const size_t earlier_strips = rows.expert * all_strips;
   const auto run_start = [&](int warp) { return strips * records * warp / WARPS; };
   const int start = run_start(own_warp), count = run_start(own_warp + 1) - start;
-  const u8* next = weights + (size_t(first_strip) * records + start) * Record::BYTES + lane_id() * 16;
+  const u8* next = weights + ((earlier_strips + first_strip) * records + start) * Record::BYTES + lane_id() * 16;
 
   // The weights depend on nothing, so they are on their way while the input is made, lands and is normed.
 #pragma unroll 1
@@ -124,19 +141,19 @@ SHARING_KERNEL(THREADS, 2) matmul_stream(const half* x, const float* residual, c
     if (i < count) fetch_record(ring + i * Record::BYTES, next);
     commit_copies();
   }
-  if (!x && 32 * threadIdx.x < inputs) prefetch(gain + 32 * threadIdx.x);
+  if (!INT8 && !x && 32 * threadIdx.x < inputs) prefetch(gain + 32 * threadIdx.x);
   const InputLoader input(tile, row_bytes, tokens, inputs);
   input.pad();
   wait_for_inputs();
   if (count <= stages) let_next_start();
-  if (x) input.copy(x);
-  else input.norm(residual, picked, gain, epsilon, reinterpret_cast<float*>(partials));
+  if (INT8 || x) input.copy(x + size_t(rows.first) * inputs);
+  else input.norm(residual, picked + rows.first, gain, epsilon, reinterpret_cast<float*>(partials));
   __syncthreads();
 
   const int x_row = min(lane_id() % 8, tokens - 1);  // the mma's spare columns repeat the last token
   int strip = start / records, record = start % records;
   int stage = 0;  // in bytes
-  float sums[1][1][4] = {};
+  Total sums[1][1][4] = {};
   for (int i = 0; i < count; ++i) {
     wait_for_record(stages);
     multiply_records(sums, ring + stage, tile + record * X_ROW_BYTES, x_row, row_bytes);
@@ -150,7 +167,7 @@ SHARING_KERNEL(THREADS, 2) matmul_stream(const half* x, const float* residual, c
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
         const int token = lane_id() % 4 * 2 + j;
-        float2* own = partials + (strip + own_warp) * 8 * tokens;
+        Totals* own = partials + (strip + own_warp) * 8 * tokens;
         if (token < tokens) own[sum_index(token, lane_id() / 4, tokens)] = {sums[0][0][j], sums[0][0][j + 2]};
         sums[0][0][j] = sums[0][0][j + 2] = 0;
       }
@@ -163,12 +180,14 @@ SHARING_KERNEL(THREADS, 2) matmul_stream(const half* x, const float* residual, c
     const int pair = i % 8, strip = i / 8 % strips, token = i / 8 / strips;
     const int channel = (first_strip + strip) * STRIP + 2 * pair;
     if (channel >= outputs) continue;
-    float2 sum = {0, 0};
+    Totals sum = {};
 #pragma unroll
     for (int warp = 0; warp < WARPS; ++warp)
       if (max(run_start(warp), strip * records) < min(run_start(warp + 1), (strip + 1) * records))
         sum = sum + partials[(strip + warp) * 8 * tokens + sum_index(token, pair, tokens)];
-    sum = sum + bias_of(bias, channel);
-    with_writer(epilogue, out, [&](auto write) { write(pair_index(token, channel, outputs), sum); });
+    const int row = rows.first + token;
+    const ChannelTerms terms = ChannelTerms::of(scales + earlier_strips * STRIP, bias, channel);
+    const float2 values = terms.applied(sum, INT8 ? token_scales[row] : 1);
+    with_writer(epilogue, out, [&](auto write) { write(pair_index(row, channel, outputs), values); });
   }
 }

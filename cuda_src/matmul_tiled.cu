@@ -6,6 +6,9 @@
 //   out       as `epilogue` says (epilogue.cuh)
 //   partials  f32   [sharing blocks][2][a tile's sums]   of the tile that a block ends, and the one that it begins
 //   counters  u32   [sharing blocks]                     for the tile that a block begins
+//   scales    f32   [strips][16]   for W8A8, with `token_scales` (quantize_rows.cu)
+//   bundles   Bundle               or null. With them, `weights` and `scales` have each expert's strips in turn, the
+//                                  rows of x and `out` are places, and `tokens` is the most in a bundle.
 //
 // Work:   a tile is STRIP_WARPS x TOKEN_WARPS warps, each with WARP_STRIPS strips and WARP_TILES tiles of eight
 //         tokens. Tiles are numbered along the tokens first, so that those which share weights run together.
@@ -15,9 +18,10 @@
 //             tiles    |---- 0 ----|---- 1 ----|---- 2 ----|---- 3 ----|---- 4 ----|
 //             blocks   |---- 0 ----|---- 1 ----|-- 2 ---|-- 3 ---|-- 4 ---|-- 5 ---|   whole = 2
 //
+//         Only the device knows how many bundles are in use. The grid is for the most, and spare blocks leave.
 // Shared: a ring of STAGES stages. Each holds one record's inputs for every token, then a record of every strip.
-// Early:  the ring's first weights are asked for before the wait.
-// Needs:  inputs % 8 == 0, and a record for each block.
+// Early:  the ring's first weights are asked for before the wait, unless a router picks them.
+// Needs:  inputs % 8 == 0, and without bundles, a record for each block.
 #include "matmul.cuh"
 
 constexpr int THREADS = 32 * STRIP_WARPS * TOKEN_WARPS;
@@ -26,16 +30,29 @@ constexpr int X_BYTES = BLOCK_TOKENS * X_ROW_BYTES;
 constexpr int STAGE_BYTES = X_BYTES + BLOCK_STRIPS * Record::BYTES;
 static_assert(STAGE_BYTES % 128 == 0, "the swizzle needs every stage to start in bank 0");
 
-using Sums = float[WARP_STRIPS][WARP_TILES][4];
+using Sums = Total[WARP_STRIPS][WARP_TILES][4];
 
 struct Shape {
   int tokens, inputs, outputs;
+  const Bundle* bundles;
+  u32 across;  // tiles along the tokens
 
   DEVICE u32 records() const { return ceil_div(inputs, Record::K); }
-  DEVICE u32 across() const { return ceil_div(tokens, BLOCK_TOKENS); }
-  DEVICE u32 tiles() const { return across() * ceil_div(outputs, BLOCK_STRIPS * STRIP); }
-  DEVICE int first_token(u32 tile) const { return tile % across() * BLOCK_TOKENS; }
-  DEVICE int first_strip(u32 tile) const { return tile / across() * BLOCK_STRIPS; }
+  DEVICE u32 strips() const { return ceil_div(outputs, STRIP); }
+  DEVICE u32 tiles() const { return across * ceil_div(outputs, BLOCK_STRIPS * STRIP); }
+  DEVICE int first_strip(u32 tile) const { return tile / across * BLOCK_STRIPS; }
+
+  // From the tile's first row to the end of x, or of its bundle.
+  DEVICE Bundle rows(u32 tile) const {
+    u32 index = tile % across;
+    Bundle all = {0, 0, tokens};
+    if (bundles) {
+      const u32 each = ceil_div(tokens, BLOCK_TOKENS);
+      all = bundles[index / each], index %= each;
+    }
+    const int skipped = index * BLOCK_TOKENS;
+    return {all.expert, all.first + skipped, all.tokens - skipped};
+  }
 };
 
 // The records of the tiles from `first_tile` on, laid end to end and cut between `blocks`, of which this is `own`.
@@ -43,8 +60,12 @@ struct Share {
   u32 first_tile, records, blocks, own;
 
   DEVICE static Share of(Shape shape, u32 whole) {
+    u32 sharing = gridDim.x - whole;
+    if (shape.bundles) whole = min(whole, (max(shape.tiles() / sharing, 1u) - 1) * sharing);
     if (blockIdx.x < whole) return {blockIdx.x, shape.records(), 1, 0};
-    return {whole, (shape.tiles() - whole) * shape.records(), gridDim.x - whole, blockIdx.x - whole};
+    const u32 records = (shape.tiles() - whole) * shape.records();
+    if (shape.bundles) sharing = min(sharing, (records + 1) / 2);
+    return {whole, records, sharing, blockIdx.x - whole};
   }
 
   DEVICE u32 start(u32 block) const { return records * block / blocks; }
@@ -59,17 +80,18 @@ struct StageFetcher {
 
   const half* x;
   const u8* weights;
-  Shape shape;
+  const Shape& shape;
   u32 tile, record;
-  int row;    // this thread's first
-  u32 strip;  // the first record of the strip that it helps to fetch
+  int row, rows;  // this thread's first, and the count from there to the end
+  u32 strip;      // the first record of the strip that it helps to fetch
 
   DEVICE void enter(u32 new_tile, u32 new_record) {
     tile = new_tile, record = new_record;
-    row = shape.first_token(tile) + threadIdx.x / ROW_CHUNKS;
+    const Bundle own = shape.rows(tile);
+    row = own.first + threadIdx.x / ROW_CHUNKS, rows = own.tokens - threadIdx.x / ROW_CHUNKS;
     // Strips past the end repeat the last one, and their sums are dropped.
-    const int wanted = shape.first_strip(tile) + threadIdx.x / STRIP_THREADS;
-    strip = min(wanted, (shape.outputs - 1) / STRIP) * shape.records();
+    const u32 wanted = shape.first_strip(tile) + threadIdx.x / STRIP_THREADS;
+    strip = (own.expert * shape.strips() + min(wanted, shape.strips() - 1)) * shape.records();
   }
 
   DEVICE void advance() {
@@ -94,9 +116,12 @@ struct StageFetcher {
     const half* from = x + size_t(row) * shape.inputs + (k < shape.inputs ? k : 0);
 #pragma unroll
     for (int i = 0; i < BLOCK_TOKENS; i += ROWS_AT_ONCE)
-      if (i < shape.tokens - row) copy_async_or_zero(to + i * X_ROW_BYTES, from + i * shape.inputs, k < shape.inputs);
+      if (i < rows) copy_async_or_zero(to + i * X_ROW_BYTES, from + i * shape.inputs, k < shape.inputs);
   }
 };
+
+DEVICE float bits_of(Total sum) { return INT8 ? __int_as_float(sum) : sum; }
+DEVICE Total total_of(float bits) { return INT8 ? Total(__float_as_int(bits)) : Total(bits); }
 
 // Publish this block's part of a tile that blocks [first, last] share. In the last of them to do so, replace the
 // sums with the total and return true.
@@ -107,8 +132,8 @@ DEVICE bool join_parts(Sums& sums, u32 own, u32 first, u32 last, float* partials
   };
 #pragma unroll
   for (int f = 0; f < FRAGMENTS; ++f) {
-    float(&c)[4] = sums[f / WARP_TILES][f % WARP_TILES];
-    part_of(own)[f * THREADS] = {c[0], c[1], c[2], c[3]};
+    Total(&c)[4] = sums[f / WARP_TILES][f % WARP_TILES];
+    part_of(own)[f * THREADS] = {bits_of(c[0]), bits_of(c[1]), bits_of(c[2]), bits_of(c[3])};
     c[0] = c[1] = c[2] = c[3] = 0;
   }
   if (!last_to_arrive(counters + first, last - first + 1)) return false;
@@ -117,9 +142,9 @@ DEVICE bool join_parts(Sums& sums, u32 own, u32 first, u32 last, float* partials
   for (u32 block = first; block <= last; ++block) {
 #pragma unroll
     for (int f = 0; f < FRAGMENTS; ++f) {
-      float(&c)[4] = sums[f / WARP_TILES][f % WARP_TILES];
+      Total(&c)[4] = sums[f / WARP_TILES][f % WARP_TILES];
       const float4 part = load_coherent(part_of(block) + f * THREADS);
-      c[0] += part.x, c[1] += part.y, c[2] += part.z, c[3] += part.w;
+      c[0] += total_of(part.x), c[1] += total_of(part.y), c[2] += total_of(part.z), c[3] += total_of(part.w);
     }
   }
   return true;
@@ -127,37 +152,38 @@ DEVICE bool join_parts(Sums& sums, u32 own, u32 first, u32 last, float* partials
 
 // A token at a time, so that its test and its address are shared by all the warp's strips.
 template <class Write>
-DEVICE void write_sums(const Sums& sums, Write write, const float* bias, int first_token, int tokens,
-                       int first_channel, int outputs) {
+DEVICE void write_sums(const Sums& sums, Write write, const float* bias, const float* scales,
+                       const float* token_scales, int first_token, int tokens, int first_channel, int outputs) {
   const int channel = first_channel + lane_id() / 4 * 2;
-  float2 offsets[WARP_STRIPS];
+  ChannelTerms terms[WARP_STRIPS];
 #pragma unroll
   for (int s = 0; s < WARP_STRIPS; ++s)
-    offsets[s] = bias_of(channel + s * STRIP < outputs ? bias : nullptr, channel + s * STRIP);
+    terms[s] = ChannelTerms::of(scales, bias, min(channel + s * STRIP, outputs - 2));
 #pragma unroll
   for (int j = 0; j < 2 * WARP_TILES; ++j) {
     const int token = first_token + j / 2 * 8 + lane_id() % 4 * 2 + j % 2;
     if (token >= tokens) break;
     const size_t pair = pair_index(token, channel, outputs);
+    const float token_scale = INT8 ? token_scales[token] : 1;
 #pragma unroll
     for (int s = 0; s < WARP_STRIPS; ++s)
       if (channel + s * STRIP < outputs)
-        write(pair + s * STRIP / 2, float2{sums[s][j / 2][j % 2], sums[s][j / 2][j % 2 + 2]} + offsets[s]);
+        write(pair + s * STRIP / 2, terms[s].applied({sums[s][j / 2][j % 2], sums[s][j / 2][j % 2 + 2]}, token_scale));
   }
 }
 
-// Wait for the inputs, and leave all but one stage of the ring on their way.
-DEVICE void fill_ring(u8* ring, StageFetcher& fetcher, int records) {
-  if (OVERLAP) {
-    StageFetcher early = fetcher;
+// Ask for the weights of all but one stage of the ring, with a copy of the fetcher.
+DEVICE void start_weights(u8* ring, StageFetcher fetcher, int records) {
 #pragma unroll 1
-    for (int i = 0; i < min(STAGES - 1, records); ++i, early.advance()) early.fetch_weights(ring + i * STAGE_BYTES);
-  }
-  wait_for_inputs();
+  for (int i = 0; i < min(STAGES - 1, records); ++i, fetcher.advance()) fetcher.fetch_weights(ring + i * STAGE_BYTES);
+}
+
+// Leave all but one stage of the ring on their way.
+DEVICE void fill_ring(u8* ring, StageFetcher& fetcher, int records, bool has_weights) {
 #pragma unroll 1
   for (int i = 0; i < STAGES - 1; ++i) {
     if (i < records) {
-      if (!OVERLAP) fetcher.fetch_weights(ring + i * STAGE_BYTES);
+      if (!has_weights) fetcher.fetch_weights(ring + i * STAGE_BYTES);
       fetcher.fetch_inputs(ring + i * STAGE_BYTES);
       fetcher.advance();
     }
@@ -167,14 +193,30 @@ DEVICE void fill_ring(u8* ring, StageFetcher& fetcher, int records) {
 
 SHARING_KERNEL(THREADS, RESIDENT) matmul_tiled(const half* x, const u8* weights, const float* bias, int tokens,
                                                int inputs, int outputs, int epilogue, void* out, int whole,
-                                               float* partials, u32* counters) {
+                                               float* partials, u32* counters, const float* scales,
+                                               const float* token_scales, const Bundle* bundles) {
   extern __shared__ __align__(128) u8 shared[];
-  const Shape shape = {tokens, inputs, outputs};
-  const Share share = Share::of(shape, whole);
-  const u32 records = shape.records(), start = share.start(share.own), stop = share.start(share.own + 1);
+  Shape shape = {tokens, inputs, outputs, nullptr, u32(ceil_div(tokens, BLOCK_TOKENS))};
+  Share share = Share::of(shape, whole);
   StageFetcher fetcher = {x, weights, shape};
-  fetcher.enter(share.first_tile + start / records, start % records);
-  fill_ring(shared, fetcher, stop - start);
+  const u32 records = shape.records();
+  u32 start, stop;
+  const auto begin = [&] {
+    start = share.start(share.own), stop = share.start(share.own + 1);
+    fetcher.enter(share.first_tile + start / records, start % records);
+  };
+  const bool early = OVERLAP && !bundles;
+  if (!bundles) begin();
+  if (early) start_weights(shared, fetcher, stop - start);
+  wait_for_inputs();
+  shape.bundles = bundles;
+  if (bundles) {
+    shape.across *= in_use(bundles);
+    share = Share::of(shape, whole);
+    if (share.own >= share.blocks) return;
+    begin();
+  }
+  fill_ring(shared, fetcher, stop - start, early);
 
   const int warp = uniform_warp_id();
   const int warp_strip = warp % STRIP_WARPS * WARP_STRIPS, warp_token = warp / STRIP_WARPS * WARP_TILES * 8;
@@ -182,11 +224,11 @@ SHARING_KERNEL(THREADS, RESIDENT) matmul_tiled(const half* x, const u8* weights,
   int stage = 0, free_stage = STAGES - 1;
 #pragma unroll 1
   for (u32 record = start; record < stop;) {
-    const u32 tile = share.first_tile + record / records, tile_start = record - record % records;
-    const int first_token = shape.first_token(tile) + warp_token;
+    const bool has_tokens =
+        TOKEN_WARPS == 1 || __any_sync(ALL_LANES, warp_token < shape.rows(share.first_tile + record / records).tokens);
     Sums sums = {};
 #pragma unroll 1
-    for (const u32 end = min(stop, tile_start + records); record < end; ++record) {
+    for (const u32 end = min(stop, record - record % records + records); record < end; ++record) {
       wait_copies<STAGES - 2>();
       __syncthreads();  // this stage has landed, and every warp has left the one before
       if (record + STAGES - 1 < stop) {
@@ -199,16 +241,20 @@ SHARING_KERNEL(THREADS, RESIDENT) matmul_tiled(const half* x, const u8* weights,
       commit_copies();
 
       const u8* landed = shared + stage * STAGE_BYTES;
-      if (TOKEN_WARPS == 1 || first_token < tokens)
-        multiply_records(sums, landed + X_BYTES + warp_strip * Record::BYTES, landed, x_row, X_ROW_BYTES);
+      if (has_tokens) multiply_records(sums, landed + X_BYTES + warp_strip * Record::BYTES, landed, x_row, X_ROW_BYTES);
       free_stage = stage;
       stage = stage + 1 == STAGES ? 0 : stage + 1;
     }
 
+    // Worked out only now, since the largest tile has no registers to keep them in.
+    const u32 tile = share.first_tile + (record - 1) / records, tile_start = (record - 1) / records * records;
     const u32 first = share.owner(tile_start), last = share.owner(tile_start + records - 1);
     if (first < last && !join_parts(sums, share.own, first, last, partials, counters)) continue;
+    const Bundle rows = shape.rows(tile);
+    const float* own_scales = scales + rows.expert * shape.strips() * STRIP;
     with_writer(epilogue, out, [&](auto write) {
-      write_sums(sums, write, bias, first_token, tokens, (shape.first_strip(tile) + warp_strip) * STRIP, outputs);
+      write_sums(sums, write, bias, own_scales, token_scales, rows.first + warp_token, rows.first + rows.tokens,
+                 (shape.first_strip(tile) + warp_strip) * STRIP, outputs);
     });
   }
 }

@@ -31,6 +31,11 @@ struct RecordLayout<0> {
 };
 using DenseLayout = RecordLayout<0>;
 
+// W8A8, as GROUP -1. Two neighbouring codes lie where one 16-bit value would, in the weights and in x alike, and
+// count as one input. So all that moves them is the code for 16 bits, and only the mma and the sums differ.
+template <>
+struct RecordLayout<-1> : DenseLayout {};
+
 // Where inputs k and k + 1 of a channel lie in a 16-bit matrix, in half2. `k` is even.
 DEVICE size_t dense_index(int channel, int k, int inputs) {
   const size_t tile = size_t(channel / STRIP) * ceil_div(inputs, DenseLayout::K) * 4 + k / 16;

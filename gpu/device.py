@@ -88,6 +88,13 @@ class MatmulUse:
     epilogues: tuple[Epilogue, ...]
     most_rows: int
     normed: bool = False  # whether its input may be `Normed`
+    routing: Routing | None = None  # for a stack, whose `parts` are the first expert's
+
+
+@dataclass(frozen=True, slots=True)
+class Routing:
+    router: MatmulUse
+    parts_of: Callable[[int], Sequence[Weight]]  # an expert
 
 
 class Device(Protocol):

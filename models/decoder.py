@@ -17,6 +17,7 @@ from ..gpu.kv_cache import KvFormat, LayerCache, record_type
 from ..gpu.tables import Tables
 from .config import ModelConfig
 from .exchange import Exchange, Rank
+from .experts import expert_uses
 from .layers import FUSED_NORM_ROWS as FUSED_NORM_ROWS
 from .layers import Activations, Input, load_layer, load_norm, matrices
 from .roles import ModelWeights
@@ -132,11 +133,15 @@ class Decoder:
     def matmul_uses(self, weights: ModelWeights) -> Iterator[MatmulUse]:
         """For the self-check: one layer of each kind, and the head."""
         layers, rows, added = self.loaded.layers, self.capacity.rows, (Epilogue.RESIDUAL, Epilogue.PARTIAL)
-        kinds = [(each.qkv.shape, each.o.shape, each.gate_up.shape, each.down.shape) for each in layers]
+        kinds = [(it.qkv.shape, it.o.shape, it.gate_up.shape, it.down.shape, not it.router) for it in layers]
         for index in map(kinds.index, dict.fromkeys(kinds)):
-            layer, parts = layers[index], matrices(weights.layer(index, self.shard))
+            layer, own = layers[index], weights.layer(index, self.shard)
+            parts = matrices(own)
             yield MatmulUse(layer.qkv, parts["qkv"], (Epilogue.ACTIVATION,), rows, "qkv" not in layer.orders)
             yield MatmulUse(layer.o, parts["o"], added, rows)
+            if layer.router:
+                yield from expert_uses(own, layer.router, layer.gate_up, layer.down, rows)
+                continue
             normed = "gate_up" not in layer.orders
             yield MatmulUse(layer.gate_up, parts["gate_up"], (Epilogue.SWIGLU,), rows, normed)
             yield MatmulUse(layer.down, parts["down"], added, rows)

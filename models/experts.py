@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from .. import NybbleError
-from ..gpu.device import Array, Device, Epilogue, Matrix, Normed, empty_routes
+from ..gpu.device import Array, Device, Epilogue, MatmulUse, Matrix, Normed, Routing, empty_routes
 from ..gpu.routes import MOST_CHOSEN, Routes
 from ..gpu.weights import Int4Weight, Int8Weight, Weight
 from .config import Experts
-from .roles import Mlp
+from .roles import LayerWeights, Mlp
 
 
 def load_experts(device: Device, experts: Sequence[Mlp]) -> tuple[Matrix, Matrix]:
@@ -46,6 +46,18 @@ def _format(weight: Weight) -> str:
     if isinstance(weight, Int4Weight):
         return f"in 4-bit groups of {weight.group}"
     return "in 8 bits" if isinstance(weight, Int8Weight) else "not quantized"
+
+
+def expert_uses(
+    weights: LayerWeights, router: Matrix, gate_up: Matrix, down: Matrix, rows: int
+) -> Iterator[MatmulUse]:
+    """For the self-check."""
+    assert weights.router
+    chooser = MatmulUse(router, [weights.router], (Epilogue.FLOAT,), rows, normed=True)
+    gated = Routing(chooser, lambda index: [(mlp := weights.experts[index]).gate, mlp.up])
+    yield MatmulUse(gate_up, [weights.gate, weights.up], (Epilogue.SWIGLU,), rows, True, gated)
+    downs = Routing(chooser, lambda index: [weights.experts[index].down])
+    yield MatmulUse(down, [weights.down], (Epilogue.PARTIAL,), rows, False, downs)
 
 
 class Mixture:

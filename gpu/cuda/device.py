@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ... import NybbleError
 from ..batch import AttentionWork, Batch
 from ..device import Capacity, Epilogue, Norm, Normed, ReadExpert, TablePart
 from ..driver import Driver, Graph
@@ -23,10 +22,11 @@ from .arena import Allocator
 from .array import DeviceArray, expect
 from .attention import Attention, attention_build
 from .compiler import Source
+from .experts import COMBINE, ROUTE, Router, combine
 from .kernel import Kernels, source_of
 from .matmul import Matmuls
 from .memory import Memory
-from .records import MatrixShape, PackedMatrix, Repacker, repack_source
+from .records import INT8, MatrixShape, PackedMatrix, Repacker, repack_source
 from .sampling import SAMPLING_SOURCES, Sampler
 
 Array = DeviceArray
@@ -47,7 +47,8 @@ def sources(
     for group in groups:
         found += [variant.source(dtype) for variant in tiling.variants(group, shared_bytes)]
         found.append(repack_source(dtype, group))
-    found += adapters.adapter_sources(dtype)
+        found += [source_of("quantize_rows", dtype)] if group == INT8 else []
+    found += [*adapters.adapter_sources(dtype), ROUTE, COMBINE]
     return [*found, source_of("gather", dtype), source_of("add_norm", dtype), *SAMPLING_SOURCES]
 
 
@@ -63,6 +64,7 @@ class KernelDevice:
         self.matmuls = Matmuls(self.kernels, self.memory, driver.card, self.dtype, capacity)
         self.attention = Attention(self.kernels, self.memory, driver.card, self.dtype, capacity)
         self._sampler = Sampler(self.kernels, self.memory, capacity)
+        self._router = Router(self.kernels, self.memory, capacity) if capacity.experts else None
         self.repacker = Repacker(self.kernels, self.memory, self.dtype)
 
     def load_kernels(self, groups: Iterable[int], kv_bits: Iterable[int] = (PLAIN,)) -> None:
@@ -106,7 +108,12 @@ class KernelDevice:
         return matrix
 
     def load_experts(self, count: int, read: ReadExpert) -> tuple[PackedMatrix, PackedMatrix]:
-        raise NybbleError("experts need --device cpu")
+        gate_ups, downs = self.repacker.allocate_stacks(count, *read(0))
+        for index in range(count):
+            gate, up, down = read(index)
+            self.repacker.fill(gate_ups.expert(index), [gate, up], gated=True)
+            self.repacker.fill(downs.expert(index), [down], gated=False)
+        return gate_ups, downs
 
     def gather(
         self,
@@ -149,7 +156,8 @@ class KernelDevice:
         self.matmuls.matmul(x, matrix, out, epilogue)
 
     def route(self, logits: Array, counts: Array | None, routes: Routes[Array], *, normalise: bool) -> None:
-        raise NybbleError("experts need --device cpu")
+        assert self._router, "the capacity has no experts"
+        self._router.route(logits, counts, routes, normalise)
 
     def matmul_experts(
         self,
@@ -159,10 +167,10 @@ class KernelDevice:
         out: Array,
         epilogue: Epilogue,
     ) -> None:
-        raise NybbleError("experts need --device cpu")
+        self.matmuls.matmul(x, stack, out, epilogue, routes)
 
     def combine(self, outputs: Array, routes: Routes[Array], out: Array, epilogue: Epilogue) -> None:
-        raise NybbleError("experts need --device cpu")
+        combine(self.kernels, outputs, routes, out, epilogue)
 
     def add_norm(
         self, partial: Array, bias: Array | None, residual: Array, norm: Norm[Array], out: Array

@@ -17,6 +17,7 @@ import numpy as np
 
 from .. import batch
 from ..driver import Argument, Driver, Function, Grid
+from ..routes import BUNDLE, VISIT
 from ..sampling import PICK
 from ..tables import SETTINGS
 from .array import DeviceArray
@@ -39,6 +40,8 @@ ELEMENT_TYPES: dict[str, np.dtype[Any]] = {
     "PageWrite": batch.PAGE_WRITE,
     "DecodeItem": batch.DECODE_ITEM,
     "PrefillItem": batch.PREFILL_ITEM,
+    "Visit": VISIT,
+    "Bundle": BUNDLE,
     "Settings": SETTINGS,
     "Pick": PICK,
     "Progress": PROGRESS,

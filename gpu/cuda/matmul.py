@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ..device import Capacity, Epilogue, Norm, Normed
 from ..driver import Card, DeviceError, Driver
+from ..routes import Routes
 from ..weights import GROUP_SIZES
 from . import cublas, tiling, tuned
 from .array import DeviceArray, expect
+from .inputs import Input, Rounder, input_arguments
 from .kernel import Kernels, source_of
 from .memory import Memory
-from .records import MatrixShape, PackedMatrix
+from .records import INT8, MatrixShape, PackedMatrix
 from .slabs import SlabMatmul, finish_source
 from .tiling import Plan, Problem
 from .variants import EPILOGUES, Library, Stream, Tile, Variant, variants
@@ -29,14 +32,16 @@ class Matmuls:
     ) -> None:
         self._kernels, self._card, self._dtype = kernels, card, dtype
         self.allowed: dict[int, list[Variant]] = {
-            group: [*variants(group, card.shared_bytes)] for group in (0, *GROUP_SIZES)
+            group: [*variants(group, card.shared_bytes)] for group in (0, INT8, *GROUP_SIZES)
         }
         every = [each for group in self.allowed.values() for each in group]
         self._sources = {each: each.source(dtype) for each in every}
         self._norm_source = source_of("add_norm", dtype)
         self.winners: dict[str, str] = {}
         self._plans: dict[Problem, Plan] = {}
-        self._normed = memory.empty((max(capacity.rows, capacity.picks), capacity.hidden), dtype)
+        rows = max(capacity.rows, capacity.picks)
+        self._normed = memory.empty((rows * capacity.chosen, capacity.hidden), dtype)
+        self._rounder = Rounder(kernels, memory, dtype, capacity) if capacity.rounded_inputs else None
         tiles = [each for each in every if isinstance(each, Tile)]
         sm_bytes = max(2 * tile.blocks * tile.sum_bytes for tile in tiles)
         self._partials = memory.empty((card.sms, sm_bytes // 4), np.float32)
@@ -57,6 +62,7 @@ class Matmuls:
         except DeviceError as error:
             log.warning("WARNING: %s. Long prompts use our own kernels, which are slower.", error)
             return
+        groups = set(groups) - {INT8}
         self._kernels.load([finish_source(self._dtype), *(Library(g).source(self._dtype) for g in groups)])
         for group in groups:
             if Library(group) not in self.allowed[group]:
@@ -69,8 +75,8 @@ class Matmuls:
     def candidates(self, problem: Problem) -> list[Plan]:
         return tiling.candidates(problem, self._card, self.allowed[problem.shape.group])
 
-    def plan(self, tokens: int, shape: MatrixShape, normed: bool = False) -> Plan:
-        problem = Problem.of(tokens, shape, normed)
+    def plan(self, tokens: int, shape: MatrixShape, normed: bool = False, bundles: int = 0) -> Plan:
+        problem = Problem.of(tokens, shape, normed, bundles)
         if (plan := self._plans.get(problem)) is None:
             plan = self._plans[problem] = tuned.choose(problem, self.candidates(problem), self.winners)
         return plan
@@ -88,24 +94,28 @@ class Matmuls:
         return any(isinstance(other, Tile) for other in allowed)
 
     def matmul(
-        self, x: DeviceArray | Normed[DeviceArray], matrix: PackedMatrix, out: DeviceArray, epilogue: Epilogue
+        self,
+        x: Input,
+        matrix: PackedMatrix,
+        out: DeviceArray,
+        epilogue: Epilogue,
+        routes: Routes[DeviceArray] | None = None,
     ) -> None:
-        tokens, outputs = len(out), matrix.outputs + matrix.outputs % 2
-        is_half = epilogue in (Epilogue.ACTIVATION, Epilogue.SWIGLU)
-        width = outputs // 2 if epilogue is Epilogue.SWIGLU else outputs
-        expect(out, (tokens, width), self._dtype if is_half else np.float32)
-        if isinstance(x, Normed):
-            expect(x.residual, (tokens if x.picked is None else len(x.residual), matrix.inputs), np.float32)
-        else:
-            expect(x, (tokens, matrix.inputs), self._dtype)
+        if routes and isinstance(x, Normed):
+            x = replace(x, picked=routes.sources)
+        self._expect(x, matrix, out, epilogue)
+        tokens, bundles = (routes.bundle_tokens, len(routes.bundles)) if routes else (len(out), 0)
+        plan = self.plan(tokens, matrix.shape, isinstance(x, Normed), bundles)
+        bias, token_scales = None if epilogue is Epilogue.PARTIAL else matrix.bias, None
+        if matrix.rounds_input:
+            assert self._rounder, "the capacity has no room for rounded inputs"
+            x, token_scales = self._rounder.round(x, len(out))
 
-        plan = self.plan(tokens, matrix.shape, isinstance(x, Normed))
-        bias = None if epilogue is Epilogue.PARTIAL else matrix.bias
         arguments: dict[str, Any]
         if isinstance(plan.variant, Stream):
-            arguments = {**_stream_input(x), "stages": plan.stages}
+            arguments = {**input_arguments(x), "stages": plan.stages}
         else:
-            x = self._norm_now(x, tokens) if isinstance(x, Normed) else x
+            x = self._norm_now(x, len(out)) if isinstance(x, Normed) else x
             if self._slabs and isinstance(plan.variant, Library):
                 self._slabs.matmul(x, matrix, bias, out, epilogue)
                 return
@@ -117,11 +127,24 @@ class Matmuls:
             weights=matrix.records,
             bias=bias,
             tokens=tokens,
-            inputs=matrix.inputs,
-            outputs=outputs,
+            inputs=matrix.inputs if isinstance(x, Normed) else x.shape[1],
+            outputs=matrix.outputs + matrix.outputs % 2,
             epilogue=EPILOGUES[epilogue],
             out=out,
+            scales=matrix.scales,
+            token_scales=token_scales,
+            bundles=routes.bundles if routes else None,
         )
+
+    def _expect(self, x: Input, matrix: PackedMatrix, out: DeviceArray, epilogue: Epilogue) -> None:
+        tokens, outputs = len(out), matrix.outputs + matrix.outputs % 2
+        is_half = epilogue in (Epilogue.ACTIVATION, Epilogue.SWIGLU)
+        width = outputs // 2 if epilogue is Epilogue.SWIGLU else outputs
+        expect(out, (tokens, width), self._dtype if is_half else np.float32)
+        if isinstance(x, Normed):
+            expect(x.residual, (tokens if x.picked is None else len(x.residual), matrix.inputs), np.float32)
+        else:
+            expect(x, (tokens, matrix.inputs), self._dtype)
 
     def add_norm(
         self,
@@ -155,15 +178,3 @@ class Matmuls:
             hidden=out.shape[1],
             out=out,
         )
-
-
-def _stream_input(x: DeviceArray | Normed[DeviceArray]) -> dict[str, Any]:
-    if isinstance(x, Normed):
-        return {
-            "x": None,
-            "residual": x.residual,
-            "picked": x.picked,
-            "gain": x.norm.gain,
-            "epsilon": x.norm.epsilon,
-        }
-    return {"x": x, "residual": None, "picked": None, "gain": None, "epsilon": 0.0}

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ... import NybbleError
-from ..weights import Int4Weight, Weight, dense_rows, joined_bias
+from ..weights import DenseWeight, Int4Weight, Int8Weight, Weight, dense_rows, joined_bias
 from .array import DeviceArray
 from .compiler import Source
 from .kernel import Kernels, source_of
@@ -20,14 +20,22 @@ STRIP = 16
 STAGING_BYTES = 32 << 20
 PADDING = 1024  # between the arrays of one piece
 
+# Here and in the kernels, a format is a `group`: the size of 4-bit groups, 0 for 16 bits, or this for W8A8.
+INT8 = -1
+MOST_INT8_INPUTS = (2**31 - 1) // 128**2  # with more, a sum could overflow
+
 
 def record_inputs(group: int) -> int:
-    """A group of 0 stands for 16-bit weights, here and in the kernels."""
     return 128 if group else 64
 
 
 def record_bytes(group: int) -> int:
-    return 1024 + -(-40 * (128 // group) // 16) * 16 if group else 2048
+    return 1024 + -(-40 * (128 // group) // 16) * 16 if group > 0 else 2048
+
+
+def input_bytes(group: int) -> int:
+    """Of one token's inputs to a record."""
+    return 256 if group > 0 else 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,16 +59,22 @@ class MatrixShape:
 
 
 def least_staging_bytes(shape: MatrixShape) -> int:
-    """For the smallest piece: a record of every strip, or in 16 bits, one strip."""
-    return (shape.strips if shape.group else shape.records) * record_bytes(shape.group) + PADDING
+    """For the smallest piece: a record of every strip, or in 8 or 16 bits, one strip."""
+    return (shape.strips if shape.group > 0 else shape.records) * record_bytes(shape.group) + PADDING
 
 
 def shape_of(parts: Sequence[Weight]) -> MatrixShape:
     """Parts that are not all quantized alike share a matrix in 16 bits."""
-    groups = {part.group if isinstance(part, Int4Weight) else 0 for part in parts}
+    groups = set(map(_group_of, parts))
     return MatrixShape(
         sum(part.outputs for part in parts), parts[0].inputs, groups.pop() if len(groups) == 1 else 0
     )
+
+
+def _group_of(weight: Weight) -> int:
+    if isinstance(weight, Int4Weight):
+        return weight.group
+    return INT8 if isinstance(weight, Int8Weight) and weight.inputs <= MOST_INT8_INPUTS else 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,15 +82,16 @@ class PackedMatrix:
     shape: MatrixShape
     records: DeviceArray  # uint8 [strips][records][record bytes]
     bias: DeviceArray | None  # float32, in the records' order of channels
-    experts: int = 1  # in a stack, whose records are those of each in turn
+    scales: DeviceArray | None = None  # of W8A8: float32 [strips][16]
 
     @property
     def rounds_input(self) -> bool:
-        return False
+        return self.shape.group == INT8
 
     def expert(self, index: int) -> PackedMatrix:
-        strips = self.shape.strips
-        return replace(self, records=self.records[index * strips :][:strips], experts=1)
+        """Of a stack, which has the strips of each expert in turn."""
+        own = slice(index * self.shape.strips, (index + 1) * self.shape.strips)
+        return replace(self, records=self.records[own], scales=self.scales and self.scales[own])
 
     @property
     def outputs(self) -> int:
@@ -88,7 +103,7 @@ class PackedMatrix:
 
 
 def repack_source(dtype: np.dtype[Any], group: int) -> Source:
-    return source_of("repack_int4", dtype, GROUP=group) if group else source_of("repack_dense", dtype)
+    return source_of("repack_int4", dtype, GROUP=group) if group > 0 else source_of("repack_dense", dtype)
 
 
 class Repacker:
@@ -102,7 +117,8 @@ class Repacker:
         records = memory.on_host(size) if on_host else memory.empty(size, np.uint8)
         biased = any(part.bias is not None for part in parts)
         bias = memory.zeros((shape.strips * STRIP,), np.float32) if biased else None
-        return PackedMatrix(shape, records, bias, experts)
+        scales = memory.zeros((len(records), STRIP), np.float32) if shape.group == INT8 else None
+        return PackedMatrix(shape, records, bias, scales)
 
     def allocate_stacks(
         self, count: int, gate: Weight, up: Weight, down: Weight
@@ -113,14 +129,27 @@ class Repacker:
         shape, records = matrix.shape, matrix.records
         with self._memory.scratch():
             staging = self._memory.empty((min(self.staging_bytes, shape.nbytes + PADDING),), np.uint8)
-            if shape.group:
+            if shape.group > 0:
                 packed = [part for part in parts if isinstance(part, Int4Weight)]
                 self._load_int4(packed, gated, shape, records, staging)
-            else:
+            elif matrix.scales is None:
                 self._load_dense(parts, gated, shape, records, staging)
+            else:
+                rounded = [part for part in parts if isinstance(part, Int8Weight)]
+                in_pairs = MatrixShape(shape.outputs, shape.inputs // 2, 0)
+                self._load_dense(list(map(self._in_pairs, rounded)), gated, in_pairs, records, staging)
+                self._load_channels(matrix.scales, np.concatenate([part.scales for part in rounded]), gated)
         if matrix.bias is not None and (values := joined_bias(parts)) is not None:
-            ordered = values.reshape(2, -1).T.ravel() if gated else values
-            self._memory.write(matrix.bias[: shape.outputs], ordered)
+            self._load_channels(matrix.bias, values, gated)
+
+    def _in_pairs(self, weight: Int8Weight) -> DenseWeight:
+        """Two codes lie in a fragment where one 16-bit value would."""
+        codes = weight.codes if weight.codes.strides[1] == 1 else np.ascontiguousarray(weight.codes)
+        return DenseWeight(weight.name, codes.view(self._dtype))
+
+    def _load_channels(self, array: DeviceArray, values: NDArray[np.float32], gated: bool) -> None:
+        ordered = values.reshape(2, -1).T.ravel() if gated else values
+        self._memory.write(array.view(np.float32)[: len(values)], ordered)
 
     def _load_int4(
         self,

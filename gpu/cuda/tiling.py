@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from ..driver import OVERLAP_ARCH, Card
-from .records import STRIP, MatrixShape, record_bytes, record_inputs
+from .records import INT8, STRIP, MatrixShape, input_bytes, record_bytes
 from .variants import STREAM_TOKENS, STREAM_WARPS, Library, Stream, Tile, Variant, share_of_sm
 from .variants import variants as variants
 
@@ -27,13 +27,14 @@ class Problem:
     tokens: int
     shape: MatrixShape
     normed: bool  # whether the input is still to be normed, which costs all but the stream a launch
+    bundles: int = 0  # for a stack of experts: the most that may be in use, each of up to `tokens`
 
     @staticmethod
-    def of(tokens: int, shape: MatrixShape, normed: bool = False) -> Problem:
+    def of(tokens: int, shape: MatrixShape, normed: bool = False, bundles: int = 0) -> Problem:
         """Counts of tokens that need the same tiles are one problem."""
         if tokens <= STREAM_TOKENS:
-            return Problem(tokens, shape, normed)
-        return Problem(-(-tokens // 16) * 16, shape, False)
+            return Problem(tokens, shape, normed and shape.group != INT8, bundles)
+        return Problem(-(-tokens // 16) * 16, shape, False, bundles)
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +59,11 @@ def candidates(problem: Problem, card: Card, allowed: Collection[Variant]) -> li
     """Every plan worth timing, the likeliest to win first. With a tile allowed, there is always one."""
     tiles = sorted((tile for tile in allowed if isinstance(tile, Tile)), key=lambda tile: tile.tokens)
     enough = next((tile.tokens for tile in tiles if tile.tokens >= problem.tokens), problem.tokens)
-    tiled = [plan for tile in tiles if tile.tokens <= enough for plan in _tile_plans(tile, problem, card)]
+    useful = [tile for tile in tiles if tile.tokens <= enough]
+    if problem.bundles:
+        tiled = [_bundles_plan(useful[-1], problem, card)]
+    else:
+        tiled = [plan for tile in useful for plan in _tile_plans(tile, problem, card)]
     in_flight = (32 if card.shared_bytes > 100 << 10 else 16) << 10  # what keeps such a card's memory busy
 
     def rank(plan: Plan) -> tuple[bool, bool, float]:
@@ -91,11 +96,12 @@ def _stream_plan(stream: Stream, stages: int, problem: Problem, card: Card) -> P
 
     Fewer blocks would often end as soon, but an idle SM would draw two blocks of the next kernel.
     """
-    shape, tokens = problem.shape, problem.tokens
-    blocks = min(shape.strips, card.sms * -(-shape.strips // (card.sms * MAX_STREAM_STRIPS)))
+    shape, tokens, matmuls = problem.shape, problem.tokens, problem.bundles or 1
+    least = matmuls * -(-shape.strips // MAX_STREAM_STRIPS)
+    blocks = min(matmuls * shape.strips, card.sms * -(-least // card.sms))
     rings = STREAM_WARPS * stages * record_bytes(shape.group)
-    inputs = tokens * 2 * shape.records * record_inputs(shape.group)
-    sums = (-(-shape.strips // blocks) + STREAM_WARPS) * tokens * STRIP * 4
+    inputs = tokens * shape.records * input_bytes(shape.group)
+    sums = (-(-shape.strips // (blocks // matmuls)) + STREAM_WARPS) * tokens * STRIP * 4
     return Plan(stream, blocks, rings + inputs + sums, stages)
 
 
@@ -113,13 +119,25 @@ def _tile_plans(tile: Tile, problem: Problem, card: Card) -> Iterator[Plan]:
             yield Plan(tile, whole + sharing, tile.shared_bytes, tile.stages, whole, parts)
 
 
+def _bundles_plan(tile: Tile, problem: Problem, card: Card) -> Plan:
+    """For the most bundles: the kernel scales it down to those in use.
+
+    Small bundles are many short tiles, which one ring should run through without a pause. Large ones often
+    share an expert, whose weights L2 can serve to all of them if their tiles run side by side.
+    """
+    wave = tile.blocks * card.sms
+    whole = max(_tiles(tile, problem) // wave - 1, 0) * wave if problem.tokens > DECODE_TOKENS else 0
+    return Plan(tile, whole + wave, tile.shared_bytes, tile.stages, whole, parts=wave)
+
+
 def _tile_of(plan: Plan) -> Tile:
     assert isinstance(plan.variant, Tile)
     return plan.variant
 
 
 def _tiles(tile: Tile, problem: Problem) -> int:
-    return -(-problem.tokens // tile.tokens) * -(-problem.shape.strips // tile.strips)
+    across = (problem.bundles or 1) * -(-problem.tokens // tile.tokens)
+    return across * -(-problem.shape.strips // tile.strips)
 
 
 def _busiest_records(plan: Plan, tile: Tile, problem: Problem, card: Card) -> int:
@@ -136,8 +154,9 @@ def busy_share(plan: Plan, problem: Problem, card: Card) -> float:
     if isinstance(plan.variant, Tile):
         work = _tiles(plan.variant, problem) * problem.shape.records
         return work / card.sms / _busiest_records(plan, plan.variant, problem, card)
-    strips = problem.shape.strips
-    return strips / card.sms / (-(-plan.blocks // card.sms) * -(-strips // plan.blocks))
+    strips, matmuls = problem.shape.strips, problem.bundles or 1
+    busiest = -(-plan.blocks // card.sms) * -(-strips // (plan.blocks // matmuls))
+    return matmuls * strips / card.sms / busiest
 
 
 def weights_in_flight(plan: Plan, card: Card) -> int:
@@ -153,8 +172,8 @@ def weights_in_flight(plan: Plan, card: Card) -> int:
 
 def _clocks(plan: Plan, problem: Problem, card: Card) -> float:
     tile, group = _tile_of(plan), problem.shape.group
-    fragments = tile.strips * record_inputs(group) // 16
-    multiply = fragments * (MMA_CLOCKS * tile.tokens / 8 + DEQUANTIZE_CLOCKS * tile.token_warps * bool(group))
+    fragments = tile.strips * input_bytes(group) // 32
+    multiply = fragments * (MMA_CLOCKS * tile.tokens / 8 + DEQUANTIZE_CLOCKS * tile.token_warps * (group > 0))
     if tile.warps < 8 and plan.blocks <= card.sms:
         multiply *= FEW_WARPS
     rate = min(MEMORY_BYTES, weights_in_flight(plan, card) / START_CLOCKS)

@@ -21,7 +21,8 @@ from .tiling import Plan, Problem
 
 def key_of(problem: Problem) -> str:
     shape, normed = problem.shape, ", normed" * problem.normed
-    return f"{problem.tokens} x {shape.inputs} x {shape.outputs}, group {shape.group}{normed}"
+    bundles = f", {problem.bundles} bundles" * bool(problem.bundles)
+    return f"{problem.tokens} x {shape.inputs} x {shape.outputs}, group {shape.group}{normed}{bundles}"
 
 
 def choose(problem: Problem, candidates: Sequence[Plan], winners: Mapping[str, str]) -> Plan:

@@ -11,7 +11,7 @@ from ..device import Epilogue
 from ..driver import BLOCK_RESERVE
 from .compiler import Source
 from .kernel import source_of
-from .records import STRIP, record_bytes, record_inputs
+from .records import INT8, STRIP, input_bytes, record_bytes
 
 STREAM_TOKENS, STREAM_WARPS = 8, 16
 
@@ -65,7 +65,7 @@ class Tile:
 
     @property
     def stage_bytes(self) -> int:
-        return self.tokens * 2 * record_inputs(self.group) + self.strips * record_bytes(self.group)
+        return self.tokens * input_bytes(self.group) + self.strips * record_bytes(self.group)
 
     @property
     def shared_bytes(self) -> int:
@@ -109,7 +109,7 @@ Variant = Stream | Tile | Library
 
 
 def _format(group: int) -> str:
-    return f"4-bit weights in groups of {group}" if group else "16-bit weights"
+    return {0: "16-bit weights", INT8: "W8A8"}.get(group, f"4-bit weights in groups of {group}")
 
 
 def share_of_sm(shared_bytes: int, blocks: int) -> int:
@@ -124,7 +124,8 @@ def variants(group: int, shared_bytes: int) -> list[Stream | Tile]:
     for sizes in ((1, 2, 8, 1, 1), (2, 4, 4, 1, 2), (2, 8, 4, 1, 2), (4, 8, 4, 2, 1)):
         tile = Tile(group, *sizes)
         spills = tile.tokens == 128 and group == 64 and shared_bytes < 100 << 10  # on sm_120
-        if tile.shared_bytes > shared_bytes or spills:
+        needless = tile.tokens == 32 and group == INT8  # the next is still bound by memory
+        if tile.shared_bytes > shared_bytes or spills or needless:
             continue
         alone, beside = (share_of_sm(shared_bytes, tile.blocks * n) // tile.stage_bytes for n in (1, 2))
         # Those that are bound by memory leave half of the SM to the next kernel, if their ring stays deep.

@@ -14,6 +14,7 @@ from ..driver import DeviceError
 from ..spans import Span
 from ..weights import DenseWeight
 from .attention import attention_excess
+from .experts import experts_excess, plan_of, routing_excess, row_counts
 from .matmul import add_norm_excess, matmul_excess
 from .step import SAMPLINGS, gather_excess, sampling_excess
 
@@ -32,6 +33,9 @@ def check_kernels(
     """True if every kernel agreed, and False if some were replaced. Raises if one has no replacement."""
     _require(device, "gather, or the repacking before it,", partial(gather_excess, device, embedding, source))
     _require(device, "add_norm", partial(add_norm_excess, device))
+    if device.capacity.experts:
+        rows = min(device.capacity.rows, 3 if smallest_only else 70)
+        _require(device, "the routing to experts", partial(routing_excess, device, rows))
     at_once = device.capacity.picks
     for first in range(0, len(SAMPLINGS), at_once):
         _require(device, "sampling", partial(sampling_excess, device, SAMPLINGS[first : first + at_once]))
@@ -66,14 +70,15 @@ def token_counts(device: KernelDevice, use: MatmulUse) -> list[int]:
 def _first_matmul_failure(
     device: KernelDevice, uses: Sequence[MatmulUse], smallest_only: bool
 ) -> tuple[Variant, str] | None:
-    for use in uses:
-        for tokens in [1] if smallest_only else token_counts(device, use):
-            variant = device.matmuls.plan(tokens, use.matrix.shape, use.normed).variant
-            subject = f"{variant}, at {tokens} x {use.matrix.inputs} x {use.matrix.outputs},"
+    for use in (*uses, *(use.routing.router for use in uses if use.routing and use.normed)):
+        counts, compared = (row_counts, experts_excess) if use.routing else (token_counts, matmul_excess)
+        for tokens in [1] if smallest_only else counts(device, use):
+            plain = device.matmuls.plan(tokens, use.matrix.shape, use.normed)
+            variant = (plan_of(device, use, tokens) if use.routing else plain).variant
+            sizes = f"{tokens} x {use.matrix.inputs} x {use.matrix.outputs}"
+            subject = f"{variant}, at {sizes}{' for experts' * bool(use.routing)},"
             for epilogue in use.epilogues:
-                if finding := _compare(
-                    device, subject, partial(matmul_excess, device, use, tokens, epilogue)
-                ):
+                if finding := _compare(device, subject, partial(compared, device, use, tokens, epilogue)):
                     return variant, finding
     return None
 

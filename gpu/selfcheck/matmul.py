@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,43 +12,76 @@ from numpy.typing import NDArray
 from ..cpu import matmul as reference
 from ..cpu.matmul import FloatMatrix, Floats
 from ..cuda.device import KernelDevice
-from ..device import Epilogue, MatmulUse, Norm, Normed, upload
+from ..device import Array, Epilogue, MatmulUse, Norm, Normed, upload
 from ..weights import DenseWeight, Int8Weight, Weight
 from .error import excess, random_values, rounding
 
 SAMPLED_ROWS, SAMPLED_RUNS = 16, 24  # a run is eight columns, which AWQ packs together
+INT8_ROUNDING = 2.0**-19  # the kernel's sums are exact, so this is for NumPy's, in float32
 
 
 def matmul_excess(device: KernelDevice, use: MatmulUse, tokens: int, epilogue: Epilogue) -> float:
-    rng = np.random.default_rng(tokens)
-    gated = epilogue is Epilogue.SWIGLU
-    matrix, columns = _sample_columns(use.parts, gated)
-    rows = _spread(tokens, SAMPLED_ROWS)
-    width = use.matrix.outputs // 2 if gated else use.matrix.outputs + use.matrix.outputs % 2
-    out_type = device.dtype if epilogue in (Epilogue.ACTIVATION, Epilogue.SWIGLU) else np.dtype(np.float32)
-    before = random_values(rng, (width,), out_type)
-    x = random_values(rng, (tokens, matrix.inputs), np.dtype(np.float32) if use.normed else device.dtype)
-    norm = Norm(rng.uniform(0.5, 1.5, matrix.inputs).astype(np.float32), 1e-5)
-
+    rng, rows = np.random.default_rng(tokens), spread(tokens, SAMPLED_ROWS)
+    before = output_row(rng, device, use, epilogue)
+    x, norm = draw_input(rng, device, use, tokens)
     with device.scratch():
-        out, given = device.memory.zeros((tokens, width), out_type), upload(device, x)
+        out = device.memory.zeros((tokens, len(before)), before.dtype)
         for row in rows:
             device.write(out[row], before)
-        if use.normed:
-            given = Normed(given, Norm(upload(device, norm.gain), norm.epsilon))
-        device.matmul(given, use.matrix, out, epilogue)
-        got = np.stack([device.read(out[row])[columns] for row in rows])
+        device.matmul(upload_input(device, x, norm), use.matrix, out, epilogue)
+        got = np.stack([device.read(out[row]) for row in rows])
+    return rows_excess(device, use.parts, epilogue, x[rows], norm, before, got)
 
-    inputs = reference.rms_norm(x[rows], norm) if use.normed else x[rows].astype(np.float32)
-    wanted = np.tile(before[columns].astype(np.float32), (len(rows), 1))
+
+def output_row(
+    rng: np.random.Generator, device: KernelDevice, use: MatmulUse, epilogue: Epilogue
+) -> NDArray[Any]:
+    """For the output to hold beforehand."""
+    outputs = use.matrix.outputs
+    width = outputs // 2 if epilogue is Epilogue.SWIGLU else outputs + outputs % 2
+    is_half = epilogue in (Epilogue.ACTIVATION, Epilogue.SWIGLU)
+    return random_values(rng, (width,), device.dtype if is_half else np.dtype(np.float32))
+
+
+def draw_input(
+    rng: np.random.Generator, device: KernelDevice, use: MatmulUse, rows: int
+) -> tuple[NDArray[Any], Norm[Floats] | None]:
+    """For W8A8 no value lies near half way between two codes, so that there is one right way to round."""
+    x = random_values(rng, (rows, use.matrix.inputs), np.dtype(np.float32))
+    gain = rng.uniform(0.5, 1.5, use.matrix.inputs).astype(np.float32)
+    if use.matrix.rounds_input:
+        x = np.rint(32 * x).clip(-127, 127) + (rng.random(x.shape, np.float32) - 0.5) * 0.4
+        x[np.arange(rows), rng.integers(x.shape[1], size=rows)] = 127.5
+        x = np.ldexp(x / gain if use.normed else x, -5 - np.arange(rows)[:, None] % 3)
+    return (x, Norm(gain, 1e-5)) if use.normed else (x.astype(device.dtype), None)
+
+
+def upload_input(device: KernelDevice, x: NDArray[Any], norm: Norm[Floats] | None) -> Array | Normed[Array]:
+    given = upload(device, x)
+    return Normed(given, Norm(upload(device, norm.gain), norm.epsilon)) if norm else given
+
+
+def rows_excess(
+    device: KernelDevice,
+    parts: Sequence[Weight],
+    epilogue: Epilogue,
+    x: NDArray[Any],
+    norm: Norm[Floats] | None,
+    before: NDArray[Any],
+    got: NDArray[Any],
+) -> float:
+    """Of some rows of the output, given the rows of the input that made them."""
+    gated = epilogue is Epilogue.SWIGLU
+    matrix, columns = _sample_columns(parts, gated)
+    inputs = reference.rms_norm(x, norm) if norm else x.astype(np.float32)
+    wanted = np.tile(before[columns].astype(np.float32), (len(x), 1))
+    products = INT8_ROUNDING if matrix.rounds_input else rounding(device.dtype)
     with np.errstate(all="ignore"):
         reference.matmul(inputs, matrix, wanted, epilogue)
-        allowed = _allowed(inputs, matrix, gated, rounding(device.dtype)) + 2 * rounding(out_type) * np.abs(
-            wanted
-        )
+        allowed = _allowed(inputs, matrix, gated, products) + 2 * rounding(before.dtype) * np.abs(wanted)
     # Weights that overflow are no fault of the kernel's. They will show as logits that are not finite.
     sane = np.abs(wanted) + allowed < 6e4
-    return excess(got[sane], wanted[sane], allowed[sane])
+    return excess(got[:, columns][sane], wanted[sane], allowed[sane])
 
 
 def _allowed(x: Floats, matrix: FloatMatrix, gated: bool, rounding: float) -> Floats:
@@ -62,7 +96,7 @@ def _allowed(x: Floats, matrix: FloatMatrix, gated: bool, rounding: float) -> Fl
     return allowed
 
 
-def _spread(count: int, most: int) -> list[int]:
+def spread(count: int, most: int) -> list[int]:
     """The first, the last, and others between at no regular stride."""
     return sorted({0, count - 1, *np.random.default_rng(count).permutation(count)[: most - 2].tolist()})
 
@@ -73,7 +107,7 @@ def _sample_columns(parts: Sequence[Weight], gated: bool) -> tuple[FloatMatrix, 
     columns: list[int] = []
     first = 0
     for part in parts:
-        runs = _spread(-(-part.outputs // 8), SAMPLED_RUNS)
+        runs = spread(-(-part.outputs // 8), SAMPLED_RUNS)
         own = [column for run in runs for column in range(8 * run, min(8 * run + 8, part.outputs))]
         bias = None if part.bias is None else part.bias[own]
         if isinstance(part, DenseWeight):

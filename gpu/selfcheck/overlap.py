@@ -19,6 +19,7 @@ from ..device import (
     Matrix,
     Norm,
     Normed,
+    empty_routes,
     upload,
     upload_batch,
     upload_format,
@@ -51,7 +52,7 @@ def overlap_is_safe(
     verdict = Verdict(device, uses, f"overlap with {sorted(kv_bits)}")
     if verdict.passed_before():
         return True
-    finding = _first_finding(device, [use.matrix for use in uses[:4]], embedding, kv_bits)
+    finding = _first_finding(device, _one_layer(uses), embedding, kv_bits)
     device.kernels.overlap = False
     if finding:
         log.warning(
@@ -63,6 +64,14 @@ def overlap_is_safe(
         return False
     verdict.record_pass()
     return True
+
+
+def _one_layer(uses: Sequence[MatmulUse]) -> list[Matrix]:
+    """Four matrices, and a router after them if any layer has one."""
+    for index, use in enumerate(uses):
+        if use.routing:
+            return [each.matrix for each in (*uses[index - 2 : index + 2], use.routing.router)]
+    return [use.matrix for use in uses[:4]]
 
 
 def _first_finding(
@@ -108,7 +117,8 @@ class _Trial:
         # A small gain keeps any model's activations finite.
         self._norm = Norm(upload(device, np.full(sizes.hidden, 0.25, np.float32)), 1e-5)
 
-        rows, (qkv, o, gate_up, down) = len(self._batch.rows), matrices
+        rows, (qkv, o, gate_up, down, *router) = len(self._batch.rows), matrices
+        self._experts = _Experts(device, router[0], gate_up, down, rows) if router else None
         self._residual, self._partial = (device.empty((rows, sizes.hidden), np.float32) for _ in range(2))
         # A model may have an adapter between two kernels of different widths, so a buffer takes the wider.
         self._heads = ((sizes.heads + 2 * sizes.kv_heads) * sizes.head_size, sizes.heads * sizes.head_size)
@@ -141,7 +151,7 @@ class _Trial:
         return self._device.read(self._residual).tobytes()
 
     def _enqueue(self) -> None:
-        device, (qkv, o, gate_up, down) = self._device, self._matrices
+        device, (qkv, o, gate_up, down, *_) = self._device, self._matrices
         device.gather(self._batch, self._tables, self._embedding, self._residual)
         x: DeviceArray | Normed[DeviceArray] = Normed(self._residual, self._norm)
         for _ in range(2):
@@ -149,6 +159,9 @@ class _Trial:
             heads, attended = map(self._rows, (self._qkv, self._attended), self._heads)
             device.attend(self._batch, self._tables, heads, self._rope, self._cache, attended)
             x = self._add(self._attended, o)
+            if self._experts:
+                x = self._experts.add(x, Normed(self._residual, self._norm))
+                continue
             device.matmul(x, gate_up, self._rows(self._gated, gate_up.outputs // 2), Epilogue.SWIGLU)
             x = self._add(self._gated, down)
 
@@ -165,3 +178,23 @@ class _Trial:
     def _rows(self, buffer: DeviceArray, width: int) -> DeviceArray:
         rows = len(self._residual)
         return buffer[: rows * width].reshape(rows, width)
+
+
+class _Experts:
+    def __init__(
+        self, device: KernelDevice, router: Matrix, gate_up: Matrix, down: Matrix, rows: int
+    ) -> None:
+        self._device, self._matrices, sizes = device, (router, gate_up, down), device.capacity
+        self._routes = empty_routes(device, sizes.experts, rows, sizes.chosen).first(rows)
+        self._logits = device.empty((rows, sizes.experts + sizes.experts % 2), np.float32)
+        self._gated = device.empty((rows * sizes.chosen, down.inputs), device.dtype)
+        self._outputs = device.empty((rows * sizes.chosen, sizes.hidden), np.float32)
+
+    def add(self, x: DeviceArray | Normed[DeviceArray], normed: Normed[DeviceArray]) -> Normed[DeviceArray]:
+        device, routes, (router, gate_up, down) = self._device, self._routes, self._matrices
+        device.matmul(x, router, self._logits, Epilogue.FLOAT)
+        device.route(self._logits, None, routes, normalise=True)
+        device.matmul_experts(normed, gate_up, routes, self._gated, Epilogue.SWIGLU)
+        device.matmul_experts(self._gated, down, routes, self._outputs, Epilogue.PARTIAL)
+        device.combine(self._outputs, routes, normed.residual, Epilogue.RESIDUAL)
+        return normed

@@ -9,6 +9,7 @@ from nybble.gpu.driver import DeviceError
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.selfcheck import verdict
 from nybble.models.synthetic import write_checkpoint
+from nybble.models.synthetic_formats import FORMATS
 from nybble.server.engine import startup
 from nybble.server.engine.messages import EngineOptions
 from support.devices import GPU_BYTES, AsGpu
@@ -52,7 +53,12 @@ def assert_serves_correctly_but_keeps_no_verdict(runner, folder):
 @pytest.mark.parametrize(
     ("file", "right", "wrong", "warning"),
     [
-        ("matmul_stream.cu", "sum + bias_of(bias, channel)", "sum", "matmul_stream for 4-bit weights"),
+        (
+            "matmul_stream.cu",
+            "STRIP, bias, channel)",
+            "STRIP, nullptr, channel)",
+            "matmul_stream for 4-bit weights",
+        ),
         (
             "attention_decode.cu",
             "split < item.splits",
@@ -99,6 +105,32 @@ def test_a_wrong_kernel_with_no_replacement_stops_the_server(folder, plant, file
     plant(file, right, wrong)
     with pytest.raises(DeviceError, match=f"{named}.* differs from NumPy .* will not start"):
         start(folder)
+
+
+MIXTURE = {"model_type": "mixtral", "group_size": 128, "num_hidden_layers": 1}
+W8A8 = {"quantization_config": FORMATS["w8a8"], "num_hidden_layers": 1}
+
+
+@pytest.mark.parametrize(
+    ("model", "file", "right", "wrong", "named"),
+    [
+        (MIXTURE, "experts_route.cu", "normalise && lane_id() < chosen", "normalise", "routing"),
+        (MIXTURE, "experts_combine.cu", "add ? *target", "!add ? *target", "routing"),
+        (W8A8, "quantize_rows.cu", "__float2int_rn", "__float2int_rz", "matmul_tiled for W8A8"),
+    ],
+)
+def test_wrong_routing_or_rounding_stops_the_server(folder, plant, model, file, right, wrong, named):
+    plant(file, right, wrong)
+    with pytest.raises(DeviceError, match=f"{named}.* differs from NumPy .* will not start"):
+        start(write_checkpoint(folder.with_name("other"), **model))
+
+
+def test_a_stream_that_reads_the_wrong_expert_is_replaced(folder, plant, caplog):
+    plant("matmul_stream.cu", "rows.expert * all_strips", "0", GROUP=128)
+    mixture = write_checkpoint(folder.with_name("other"), **MIXTURE)
+    runner = start(mixture)
+    assert "for experts, differs" in caplog.text
+    assert worst_error(runner, mixture, prompt_lengths=(3,)) < 0.03
 
 
 def test_graphs_that_disagree_are_dropped(folder, caplog):

@@ -15,16 +15,17 @@ from numpy.typing import NDArray
 
 from ...gpu.cuda.device import KernelDevice
 from ...gpu.cuda.matmul import Matmuls
-from ...gpu.cuda.records import record_inputs
+from ...gpu.cuda.records import INT8, record_inputs
 from ...gpu.cuda.tiling import Problem
 from ...gpu.cuda.variants import STREAM_TOKENS, Tile, Variant
 from ...gpu.device import Capacity, Epilogue, MatmulUse
 from ...gpu.kv_cache import KV_BITS
 from ...gpu.selfcheck.attention import attention_excess
+from ...gpu.selfcheck.experts import experts_excess, plan_of, row_counts
 from ...gpu.selfcheck.matmul import add_norm_excess, matmul_excess
 from ...gpu.selfcheck.step import SAMPLINGS, gather_excess, sampling_excess
 from ...gpu.spans import Span
-from ...gpu.weights import DenseWeight, Int4Weight, Weight
+from ...gpu.weights import DenseWeight, Int4Weight, Int8Weight, Weight
 from .check import require
 
 Errors = dict[str, float]
@@ -44,7 +45,7 @@ def variant_errors(device: KernelDevice, variant: Variant) -> Errors:
     group, errors, splits = variant.group, Errors(), set[bool]()
     most = variant.tokens + 3 if isinstance(variant, Tile) else STREAM_TOKENS
     for records, outputs, tokens, pick in ((7, 264, most, min), (9, 40, 5, max)):
-        inputs = (records - 1) * record_inputs(group) + (group or 8)
+        inputs = (records - 1) * record_inputs(group) + max(group, 8)
         with device.scratch():
             confined = _confined_to(device, variant, inputs)
             for use in _uses(confined, outputs, inputs, group, tokens):
@@ -65,6 +66,15 @@ def use_errors(device: KernelDevice, use: MatmulUse, counts: list[int]) -> Error
         case = f"{tokens} x {use.matrix.inputs} to {use.matrix.outputs}, {epilogue.name}"
         errors[f"{case}, {plan}"] = matmul_excess(device, use, tokens, epilogue)
     return errors
+
+
+def stack_errors(device: KernelDevice, use: MatmulUse) -> Errors:
+    """One matrix of all the experts, in each way that the launcher would run it."""
+    sizes = f"{use.matrix.inputs} to {use.matrix.outputs}"
+    return {
+        f"{rows} x {sizes}, {plan_of(device, use, rows)}": experts_excess(device, use, rows, *use.epilogues)
+        for rows in row_counts(device, use)
+    }
 
 
 def attention_errors(device: KernelDevice, context: int) -> Errors:
@@ -100,7 +110,7 @@ def other_errors(device: KernelDevice) -> Errors:
 
 def _confined_to(device: KernelDevice, variant: Variant, hidden: int) -> KernelDevice:
     """The same device, with one matmul kernel to choose from."""
-    confined, capacity = copy(device), replace(device.capacity, hidden=hidden)
+    confined, capacity = copy(device), replace(device.capacity, hidden=hidden, rounded_inputs=hidden)
     confined.matmuls = Matmuls(device.kernels, device.memory, device.driver.card, device.dtype, capacity)
     confined.matmuls.allowed[variant.group] = [variant]
     return confined
@@ -111,7 +121,7 @@ def _uses(device: KernelDevice, outputs: int, inputs: int, group: int, rows: int
     for sizes, epilogues, normed in (
         ([outputs], (Epilogue.ACTIVATION, Epilogue.RESIDUAL, Epilogue.PARTIAL), False),
         ([outputs, outputs], (Epilogue.SWIGLU,), True),
-        ([outputs if group else outputs + 1], (Epilogue.FLOAT,), True),
+        ([outputs if group > 0 else outputs + 1], (Epilogue.FLOAT,), True),
     ):
         parts = [_weight(rng, size, inputs, group) for size in sizes]
         yield MatmulUse(device.load_matrix(parts, gated=len(parts) == 2), parts, epilogues, rows, normed)
@@ -122,6 +132,9 @@ def _weight(rng: np.random.Generator, outputs: int, inputs: int, group: int) -> 
     bias = rng.standard_normal(outputs, np.float32)
     if not group:
         return DenseWeight("weight", _normal(rng, outputs, inputs), bias)
+    if group == INT8:
+        steps = rng.uniform(0.005, 0.02, outputs).astype(np.float32) / inputs**0.5
+        return Int8Weight("weight", rng.integers(-128, 128, (outputs, inputs), np.int8), steps, bias)
     codes, zeros = (
         rng.integers(1 << 32, size=(n, outputs // 8), dtype=np.uint32) for n in (inputs, inputs // group)
     )

@@ -20,6 +20,7 @@ from .check import Target, require
 
 # In a log-probability. The emulator comes within 0.015 and 0.2.
 TOLERANCE = {"float16": 0.05, "bfloat16": 0.5}
+W8A8_TOLERANCE = 0.6  # the least difference in an input can move its code by a whole step
 KV_TOKENS = 2048
 PROMPT_TOKENS, ANSWER_TOKENS = (150, 70, 1), 6
 
@@ -71,7 +72,10 @@ def score(
 def compare(folder: Path, texts: Sequence[list[int]], logprobs: Sequence[float]) -> str:
     cpu, _ = start_runner(EngineOptions(folder=str(folder), device="cpu", kv_tokens=KV_TOKENS))
     wanted = [token.logprob for tokens in score(cpu, texts, 0, [Sampling()] * len(texts)) for token in tokens]
-    error, allowed = np.abs(np.subtract(logprobs, wanted)).max(), TOLERANCE[read_config(folder).dtype]
+    error, config = np.abs(np.subtract(logprobs, wanted)).max(), read_config(folder)
+    allowed = (
+        W8A8_TOLERANCE if config.quantization and config.quantization.bits == 8 else TOLERANCE[config.dtype]
+    )
     found = f"{len(wanted)} log-probabilities are within {error:.2g} of the CPU's, and {allowed} is allowed"
     require(error <= allowed, found)
     return found

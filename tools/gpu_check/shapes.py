@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from ...gpu.cuda.kernel import BFLOAT16
+from ...gpu.cuda.records import INT8
+from ...models.config import Experts, ModelConfig
+from ...models.quantization import Quantization
 from ...models.synthetic import write_checkpoint
 from .check import Target
 
@@ -25,6 +29,8 @@ LLAMA_3_8B = {
 }
 # Small enough to emulate, and large enough to split K and to sample in two slices.
 STAND_IN = {"intermediate_size": 1024, "vocab_size": 4200}
+# The hidden width, an expert's width, the experts, and how many of them a token visits.
+MIXTURES = {"Qwen3-30B-A3B": (2048, 768, 128, 8), "Mixtral-8x7B": (4096, 14336, 8, 2)}
 
 
 def large_model(target: Target) -> Path:
@@ -42,4 +48,20 @@ def large_model(target: Target) -> Path:
 
 
 def format_name(group: int) -> str:
-    return f"groups of {group}" if group else "16-bit weights"
+    return {0: "16-bit weights", INT8: "W8A8"}.get(group, f"groups of {group}")
+
+
+def in_format(config: ModelConfig, group: int) -> ModelConfig:
+    w8a8 = Quantization("compressed-tensors", 8) if group == INT8 else None
+    return replace(config, group_size=group if group > 0 else None, quantization=w8a8)
+
+
+def mixtures(config: ModelConfig, on_gpu: bool) -> dict[str, ModelConfig]:
+    """The routed MLPs of two published models, or a small one, in place of the large model's own."""
+    found = MIXTURES if on_gpu else {"stand-in": (128, 64, 5, 2)}
+    return {
+        name: replace(
+            config, family="mixtral", hidden=hidden, intermediate=width, experts=Experts(count, chosen, True)
+        )
+        for name, (hidden, width, count, chosen) in found.items()
+    }

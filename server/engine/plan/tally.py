@@ -24,7 +24,8 @@ from ....models.sharding import Shard
 from ..runner import Runner, buckets
 from .site import SPARE_BYTES, Site, held_bytes
 
-LAYER_LAUNCHES, COLLECTIVE_LAUNCHES = 9, 3  # the most that a graph holds for each
+# The most that a graph holds for each. Routing and W8A8's rounding are on top of a layer's own.
+LAYER_LAUNCHES, COLLECTIVE_LAUNCHES, ROUTING_LAUNCHES, ROUNDING_LAUNCHES = 9, 3, 4, 4
 CHECK_PAGES, CHECK_ROWS = 16, 256  # the most that the self-check and the KV statistics use
 
 
@@ -91,10 +92,13 @@ class Tally:
         attention = CHECK_PAGES * decoder.page_bytes([PLAIN] * plain_layers) + 4 * CHECK_ROWS * heads
         needs = [attention, 16 * 4 * config.vocab_size]
         if self._site.card:
-            layer = loaded.layers[0]
-            uses = [(each, capacity.rows) for each in (layer.qkv, layer.o, layer.gate_up, layer.down)]
-            for matrix, rows in (*uses, (loaded.head, capacity.picks)):
-                needs += [4 * rows * (matrix.inputs + matrix.outputs), least_staging_bytes(matrix.shape)]
+            uses = {(loaded.head.shape, capacity.picks)}
+            for layer in loaded.layers:
+                places = capacity.rows * (capacity.chosen if layer.router else 1)
+                uses |= {(each.shape, capacity.rows) for each in (layer.qkv, layer.o, layer.router) if each}
+                uses |= {(layer.gate_up.shape, places), (layer.down.shape, places)}
+            for shape, rows in uses:
+                needs += [4 * rows * (shape.inputs + shape.outputs), least_staging_bytes(shape)]
         return max(needs) + (1 << 20)
 
     def _overhead(self, limits: Limits) -> int:
@@ -104,6 +108,8 @@ class Tally:
         kinds = [limits.slots, limits.step_tokens, *([VERIFY_ROWS] if limits.drafts else [])]
         graphs = sum(len(buckets(min(most, limits.graph_rows))) for most in kinds)
         launches = LAYER_LAUNCHES + 2 * COLLECTIVE_LAUNCHES * (ranks > 1)
+        launches += ROUTING_LAUNCHES * bool(self._rank.shard.model.experts)
+        launches += ROUNDING_LAUNCHES * any(layer.down.rounds_input for layer in self._loaded.layers)
         graph_bytes = graphs * len(self._loaded.layers) * launches * site.card.graph_launch_bytes
         return held_bytes(ranks) + SPARE_BYTES + graph_bytes
 

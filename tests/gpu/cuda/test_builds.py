@@ -15,18 +15,20 @@ from nybble.gpu.cuda.ranks import RANK_SOURCES
 from nybble.gpu.cuda.slabs import finish_source
 from nybble.gpu.cuda.variants import Library
 from nybble.gpu.driver import SHARED_BYTES
+from nybble.gpu.routes import NOWHERE
 from nybble.gpu.sampling import MAX_TOP_LOGPROBS, NOT_FINITE
 from nybble.gpu.spans import PAGE_TOKENS
 
 DTYPES = (np.dtype(np.float16), BFLOAT16)
 GROUPS = (0, 32, 64, 128)
+FORMATS = (*GROUPS, records.INT8)
 # From the CUDA programming guide, and on purpose not from the table that the product reads.
 CARD_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 
 
 def every_source(arch):
     found = (
-        sources(dtype, GROUPS, head, SHARED_BYTES[arch], (16, 8, 4))
+        sources(dtype, FORMATS, head, SHARED_BYTES[arch], (16, 8, 4))
         for dtype, head in product(DTYPES, (64, 128))
     )
     blas = [Library(group).source(dtype) for dtype, group in product(DTYPES, GROUPS)]
@@ -41,7 +43,7 @@ def dynamic_shared_bytes(arch):
         for head, bits in product((64, 128), (16, 8, 4)):
             build = attention_build(dtype, head, bits, SHARED_BYTES[arch])
             sizes |= {build.decode: build.decode_shared_bytes, build.prefill: build.prefill_shared_bytes}
-        for group in GROUPS:
+        for group in FORMATS:
             stream, *tiles = tiling.variants(group, SHARED_BYTES[arch])
             sizes[stream.source(dtype)] = SHARED_BYTES[arch]
             sizes |= {tile.source(dtype): tile.shared_bytes for tile in tiles}
@@ -88,7 +90,7 @@ def test_inline_ptx_is_in_one_header():
 
 def test_python_and_cuda_agree_on_layouts_and_constants():
     claims = [
-        f"PAGE_TOKENS == {PAGE_TOKENS}",
+        f"PAGE_TOKENS == {PAGE_TOKENS} && NOWHERE == {NOWHERE}",
         f"MAX_TOP_LOGPROBS == {MAX_TOP_LOGPROBS} && NOT_FINITE == {NOT_FINITE}",
         f"SLICE == {sampling.SLICE} && THREADS == {sampling.MAX_SLICES}",
     ]
@@ -100,7 +102,8 @@ def test_python_and_cuda_agree_on_layouts_and_constants():
         for field, (_, offset) in (dtype.fields or {}).items():
             if not field.startswith("padding"):
                 claims.append(f"OFFSET({name}, {field}) == {offset}")
-    text = '#include "records.cuh"\n#include "sampling.cuh"\n#define OFFSET(T, f) __INTADDR__(&((T*)0)->f)\n'
+    text = '#include "records.cuh"\n#include "routes.cuh"\n#include "sampling.cuh"\n'
+    text += "#define OFFSET(T, f) __INTADDR__(&((T*)0)->f)\n"
     text += "".join(f'static_assert({claim}, "{claim}");\n' for claim in claims)
     Compiler(90).compile(
         Source("claims.cu", (("BF16", 0),), text + "KERNEL(1) claims() {}")

@@ -9,6 +9,7 @@ from nybble.gpu.cuda.compiler import SOURCE_FOLDER, Compiler
 from nybble.gpu.cuda.device import sources
 from nybble.gpu.cuda.disassembly import SIGNAL, disassemble, fence_faults, overlap_faults
 from nybble.gpu.cuda.kernel import signature
+from nybble.gpu.cuda.records import INT8
 from nybble.gpu.driver import SHARED_BYTES
 
 LAYER = {
@@ -19,17 +20,21 @@ LAYER = {
     "kv_append",
     "attention_prefill",
     "attention_decode",
+    "quantize_rows",
+    "experts_route",
+    "experts_combine",
 }
 # What each kernel may read before its wait. No kernel writes these, but for `pages`, which gives only hints.
 EARLY = {
     "matmul_stream": {"weights"},
     "matmul_tiled": {"weights"},
     "attention_decode": {"counts", "items", "pages"},
+    "experts_route": {"counts"},
 }
 
 
 def model_sources(arch):
-    return sources(np.dtype(np.float16), [128], 128, SHARED_BYTES[arch])
+    return sources(np.dtype(np.float16), [128, INT8], 128, SHARED_BYTES[arch])
 
 
 def faults_of(source, binary, arch):

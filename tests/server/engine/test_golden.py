@@ -17,8 +17,6 @@ CASES = ["models/SmolLM2-135M-Instruct-AWQ", *(f"golden/{case}" for case in gold
 @pytest.mark.parametrize("device", ["cpu", "emulator"])
 @pytest.mark.parametrize("case", CASES)
 def test_golden(fixtures, case, device):
-    if device == "emulator" and ("moe" in case or "w8a8" in case):
-        pytest.skip("the kernels do not serve it")
     prompts = json.loads((fixtures / case / "expected.json").read_text("utf-8"))["prompts"]
     runner, ready = start_runner(EngineOptions(folder=str(fixtures / case), device=device, max_batch_size=4))
     allowed = 1e-3 if device == "cpu" else 0.15 if "bfloat16" in ready.summary else 0.05

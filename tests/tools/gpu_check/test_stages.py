@@ -84,7 +84,7 @@ def test_ptx_with_no_compiler_for_the_emulator_is_skipped(target, monkeypatch):
 def test_kernels_lists_every_variant(target):
     names = [check.name for check in kernels.checks(target)]
     assert len(set(names)) == len(names)
-    assert sum(name.startswith("matmul_") for name in names) == 2 * 4 * 5
+    assert sum(name.startswith("matmul_") for name in names) == 2 * (4 * 5 + 4)
 
 
 def test_kernels_pass(target):
@@ -95,6 +95,9 @@ def test_kernels_pass(target):
         "shapes: gather, add_norm and sampling, float16",
         "matmuls for groups of 128, float16",
         "repeats",
+        "W8A8 and 16 tokens, float16",
+        "experts: routing, float16",
+        "experts: groups of 64, float16",
     )
     assert not failures(run(kernels, target, *parts))
 

@@ -12,9 +12,11 @@ import numpy as np
 from ....gpu.cuda import tiling
 from ....gpu.cuda.compiler import Compiler, usage
 from ....gpu.cuda.device import KernelDevice, sources
+from ....gpu.cuda.records import INT8
 from ....gpu.kv_cache import KV_BITS
 from ....gpu.sampling import Sampling
 from ....gpu.selfcheck.error import random_values
+from ....gpu.selfcheck.experts import routing_excess
 from ....gpu.selfcheck.kernels import token_counts
 from ....gpu.weights import GROUP_SIZES
 from ....models.config import HEAD_SIZES, ModelConfig, read_config
@@ -24,10 +26,19 @@ from ...bench import workloads
 from ...bench.kernels import capacity_for, matmul_uses
 from ...bench.workloads import Workload
 from ..check import Check, Target, require
-from ..comparisons import RAGGED, Errors, attention_errors, judge, other_errors, use_errors, variant_errors
-from ..shapes import HALF_TYPES, format_name, large_model
+from ..comparisons import (
+    RAGGED,
+    Errors,
+    attention_errors,
+    judge,
+    other_errors,
+    stack_errors,
+    use_errors,
+    variant_errors,
+)
+from ..shapes import HALF_TYPES, format_name, in_format, large_model, mixtures
 
-GROUPS = (0, *GROUP_SIZES)
+GROUPS = (0, INT8, *GROUP_SIZES)
 SMALL_VOCAB = 512  # where the head is not the subject, since a real one takes seconds to load
 
 Open = Callable[[], KernelDevice]  # a check opens its device when it runs, and shares it with later ones
@@ -58,7 +69,7 @@ def checks(target: Target) -> Iterator[Check]:
             )
 
     for half in HALF_TYPES:
-        device = cache(partial(KernelDevice, driver, half, capacity_for(config, rows)))
+        device = cache(partial(KernelDevice, driver, half, capacity_for(in_format(config, INT8), rows)))
         yield compare(f"{large}: gather, add_norm and sampling, {half.name}", device, other_errors)
         yield compare(f"{large}: attention, {half.name}", device, partial(attention_errors, context=context))
         for group in GROUPS:
@@ -68,6 +79,12 @@ def checks(target: Target) -> Iterator[Check]:
             yield Check(
                 f"{large}: repeats of {name}, {half.name}", partial(_repeat, device, prepare, repeats)
             )
+    for (name, mixture), half in product(mixtures(config, target.on_gpu).items(), HALF_TYPES):
+        device = cache(partial(KernelDevice, driver, half, capacity_for(in_format(mixture, INT8), rows)))
+        yield compare(f"{name} experts: routing, {half.name}", device, _routing_errors)
+        for group in (0, INT8, 64):
+            errors = partial(_model_errors, config=mixture, group=group)
+            yield compare(f"{name} experts: {format_name(group)}, {half.name}", device, errors)
 
 
 def _compile_all(target: Target) -> str:
@@ -88,16 +105,24 @@ def _compile_all(target: Target) -> str:
 
 def _model_errors(device: KernelDevice, config: ModelConfig, group: int) -> Errors:
     """A layer and the head, in each way that the launcher would run them."""
-    vocab_size = SMALL_VOCAB if group else config.vocab_size
+    vocab_size = SMALL_VOCAB if group or config.experts else config.vocab_size
     config = replace(
-        config, group_size=group or None, dtype=device.dtype.name, vocab_size=vocab_size, tied_embeddings=True
+        in_format(config, group), dtype=device.dtype.name, vocab_size=vocab_size, tied_embeddings=True
     )
     errors = Errors()
     device.matmuls.start(device.driver, [group])
     with device.scratch():
         for use in matmul_uses(device, config, RandomWeights(config), device.capacity).values():
-            errors |= use_errors(device, use, token_counts(device, use))
+            if use.routing:
+                errors |= stack_errors(device, use)
+            elif not config.experts:
+                errors |= use_errors(device, use, token_counts(device, use))
     return errors
+
+
+def _routing_errors(device: KernelDevice) -> Errors:
+    """In one block, in two, and in as many as a step can have."""
+    return {f"{rows} rows": routing_excess(device, rows) for rows in (1, 8, 33, device.capacity.rows)}
 
 
 def _between_blocks(config: ModelConfig, context: int) -> dict[str, Callable[[KernelDevice], Workload]]:

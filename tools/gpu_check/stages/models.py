@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from ....gpu.sampling import Sampling
 from ....models.config import read_config
 from ....models.synthetic import write_checkpoint
+from ....models.synthetic_formats import FORMATS
 from ....server.engine.messages import EngineOptions, KvCacheName
 from ....server.engine.runner import Runner
 from ....server.engine.startup import start_runner
@@ -41,6 +42,9 @@ MODELS: dict[str, dict[str, Any]] = {
     "llama, AWQ 64, float16": {"group_size": 64, "intermediate_size": 1088, "shards": 2},
     "qwen2, bfloat16": {"dtype": "bfloat16", "tie_word_embeddings": True, **_QWEN},
     "qwen2, AWQ 32, float16": {"group_size": 32, "intermediate_size": 224, **_QWEN, **_WIDE},
+    # A token visits every expert, so that no near tie in the router can send it apart from the CPU.
+    "mixtral, AWQ 64, float16": {"model_type": "mixtral", "group_size": 64, "num_experts_per_tok": 4},
+    "llama, W8A8, float16": {"quantization_config": FORMATS["w8a8"]},
 }
 
 

@@ -1,0 +1,60 @@
+"""Launchers for the two kernels around the experts' matmuls: routing, and weighing what the experts give."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..device import Capacity, Epilogue
+from ..routes import Routes
+from .array import DeviceArray, expect
+from .kernel import Kernels, source_of
+from .memory import Memory
+
+ROUTE, COMBINE = (source_of(name, np.dtype(np.float16)) for name in ("experts_route", "experts_combine"))
+ROUTE_ROWS, COMBINE_CHANNELS = 32, 512  # in a block
+
+
+class Router:
+    def __init__(self, kernels: Kernels, memory: Memory, capacity: Capacity) -> None:
+        self._kernels = kernels
+        self._tallies = memory.empty((capacity.experts * -(-capacity.rows // ROUTE_ROWS),), np.int32)
+        self._counter = memory.zeros((1,), np.uint32)
+
+    def route(
+        self, logits: DeviceArray, counts: DeviceArray | None, routes: Routes[DeviceArray], normalise: bool
+    ) -> None:
+        rows, chosen = routes.visits.shape
+        blocks = -(-rows // ROUTE_ROWS)
+        expect(logits, (rows, routes.experts + routes.experts % 2), np.float32)
+        self._kernels[ROUTE].launch(
+            (blocks,),
+            logits=logits,
+            counts=counts,
+            rows=rows,
+            experts=routes.experts,
+            chosen=chosen,
+            normalise=normalise,
+            bundle_tokens=routes.bundle_tokens,
+            visits=routes.visits,
+            sources=routes.sources,
+            bundles=routes.bundles,
+            tallies=self._tallies[: routes.experts * blocks].reshape(routes.experts, blocks),
+            counter=self._counter,
+        )
+
+
+def combine(
+    kernels: Kernels, outputs: DeviceArray, routes: Routes[DeviceArray], out: DeviceArray, epilogue: Epilogue
+) -> None:
+    (rows, chosen), hidden = routes.visits.shape, outputs.shape[1]
+    expect(outputs, (rows * chosen, hidden), np.float32)
+    expect(out, (rows, hidden), np.float32)
+    kernels[COMBINE].launch(
+        (rows, -(-hidden // COMBINE_CHANNELS)),
+        outputs=outputs,
+        visits=routes.visits,
+        chosen=chosen,
+        hidden=hidden,
+        add=epilogue is Epilogue.RESIDUAL,
+        out=out,
+    )

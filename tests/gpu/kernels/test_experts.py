@@ -1,0 +1,216 @@
+"""Routing against plain Python, and whole routed MLPs against float64. The emulator stops at any hazard."""
+
+import math
+from functools import cache
+from itertools import groupby
+
+import numpy as np
+import pytest
+
+from nybble.gpu.batch import COUNTS
+from nybble.gpu.cuda import tiling
+from nybble.gpu.cuda.device import KernelDevice
+from nybble.gpu.cuda.records import INT8, MatrixShape
+from nybble.gpu.cuda.variants import Stream, variants
+from nybble.gpu.device import Epilogue, Norm, Normed, empty_routes, upload
+from nybble.gpu.driver import SHARED_BYTES, Card
+from nybble.gpu.emulator.driver import EmulatedDriver
+from nybble.gpu.routes import NOWHERE
+from nybble.gpu.weights import Int8Weight
+from support.devices import assert_close, open_device, rounding
+from support.matmuls import make_weight, rms_norm
+
+KINDS = ["float16-forward", "bfloat16-reverse"]
+EXPERTS, CHOSEN, HIDDEN, WIDTH = 5, 2, 320, 192
+
+
+def route(device, logits, chosen, live, normalise=True):
+    rows, experts = logits.shape
+    counts, routes = np.zeros(1, COUNTS), empty_routes(device, experts, rows, chosen).first(rows)
+    counts["rows"] = live
+    padded = np.pad(logits.astype(np.float32), ((0, 0), (0, experts % 2)), constant_values=99)
+    device.route(upload(device, padded), upload(device, counts), routes, normalise=normalise)
+    return routes
+
+
+@pytest.mark.parametrize("kind", ["cpu", *KINDS])
+@pytest.mark.parametrize(
+    ("experts", "chosen", "rows", "live"),
+    [(8, 2, 1, 1), (7, 7, 8, 6), (128, 8, 70, 65), (1024, 32, 2, 2), (3, 1, 1060, 1059), (4, 2, 40, 0)],
+)
+def test_routes_for_any_logits(kind, experts, chosen, rows, live):
+    rng, device = np.random.default_rng(rows), open_device(kind, rows=rows, experts=experts, chosen=chosen)
+    logits = np.round(4 * rng.standard_normal((rows, experts))) / 2  # with many ties
+    if rows > 4:
+        logits[1], logits[2], logits[3, ::2], logits[4, 1:] = np.nan, np.inf, np.nan, -np.inf
+    picks = [
+        sorted(range(experts), key=lambda e, row=row: math.inf if np.isnan(row[e]) else -row[e])[:chosen]
+        for row in logits[:live]
+    ]
+    places = sorted((expert, row) for row in range(live) for expert in picks[row])
+
+    for normalise in (True, False):  # the second launch relies on the counter that the first reset
+        routes = route(device, logits, chosen, live, normalise)
+        visits, sources, bundles = map(device.read, (routes.visits, routes.sources, routes.bundles))
+        assert visits["expert"][:live].tolist() == picks
+        assert [[places[place] for place in row] for row in visits["place"][:live]] == [
+            [(expert, row) for expert in picks[row]] for row in range(live)
+        ]
+        assert (visits["place"][live:] == NOWHERE).all()
+        assert sources.tolist() == [row for _, row in places] + [NOWHERE] * (rows - live) * chosen
+
+        wanted, size = [], routes.bundle_tokens
+        for expert, run in groupby(range(len(places)), key=lambda place: places[place][0]):
+            own = list(run)
+            wanted += [(expert, own[i], len(own[i : i + size])) for i in range(0, len(own), size)]
+        assert bundles[0]["total"] == len(wanted)
+        assert bundles[: len(wanted)].tolist() == [(*bundle, len(wanted)) for bundle in wanted]
+
+        for row in np.flatnonzero(np.isfinite(logits[:live]).all(axis=1)):
+            weights = np.exp(logits[row])
+            shares = weights[picks[row]] / (weights[picks[row]] if normalise else weights).sum()
+            np.testing.assert_allclose(visits["share"][row], shares, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("experts", "chosen"), [(128, 8), (8, 2), (3, 3), (60, 4)])
+def test_a_step_has_room_for_the_most_bundles_that_any_choice_makes(experts, chosen):
+    whole = empty_routes(open_device("cpu"), experts, 600, chosen)
+    for rows in range(1, 601):
+        routes = whole.first(rows)
+        size, counts = routes.bundle_tokens, np.zeros(experts, int)
+        for level in range(1, rows + 1, size):  # each count that opens one more bundle, while visits last
+            step = level - counts[0]
+            counts[: (rows * chosen - counts.sum()) // step] += step
+            if counts[-1] < level:
+                break
+        assert (-(-counts // size)).sum() <= len(routes.bundles) <= rows * chosen
+
+
+@cache
+def expert_weights(group):
+    """For each expert, gate, up and down, each with what it stands for in float64."""
+    rng = np.random.default_rng(0)
+
+    def draw(outputs, inputs):
+        if group != INT8:
+            weight, exact = make_weight(rng, outputs, inputs, group, bias=False)
+            return weight, exact[:, :-1]
+        codes = rng.integers(-128, 128, (outputs, inputs), np.int8)
+        steps = rng.uniform(0.005, 0.02, outputs).astype(np.float32) / inputs**0.5
+        return Int8Weight("w", codes, steps), codes * steps[:, None].astype(np.float64)
+
+    return [[draw(WIDTH, HIDDEN), draw(WIDTH, HIDDEN), draw(HIDDEN, WIDTH)] for _ in range(EXPERTS)]
+
+
+class Mlp:
+    def __init__(self, kind, group, *, reverse=False, **sizes):
+        room = {"hidden": HIDDEN, "experts": EXPERTS, "chosen": CHOSEN, "rounded_inputs": CHOSEN * HIDDEN}
+        self.device, self.weights = open_device(kind, **room, **sizes), expert_weights(group)
+        if reverse:  # on the same card, so that the plans are the same
+            driver = EmulatedDriver(sms=sizes["sms"], reverse=True)
+            self.device = KernelDevice(driver, self.device.dtype, self.device.capacity)
+        self.stacks = self.device.load_experts(EXPERTS, lambda e: [weight for weight, _ in self.weights[e]])
+        self.gain = np.linspace(0.5, 1.5, HIDDEN, dtype=np.float32)
+
+    def run(self, x, logits, live):
+        device, places = self.device, len(x) * CHOSEN
+        self.routes, residual = route(device, logits, CHOSEN, live), upload(device, x.astype(np.float32))
+        self.gated = upload(device, np.full((places, WIDTH), 7, device.dtype))
+        outputs, normed = device.empty((places, HIDDEN), np.float32), Norm(upload(device, self.gain), 1e-5)
+        device.matmul_experts(
+            Normed(residual, normed), self.stacks[0], self.routes, self.gated, Epilogue.SWIGLU
+        )
+        device.matmul_experts(self.gated, self.stacks[1], self.routes, outputs, Epilogue.PARTIAL)
+        device.combine(outputs, self.routes, residual, Epilogue.RESIDUAL)
+        return device.read(residual)
+
+    def exact(self, x, logits):
+        shares = np.exp(logits) * (logits >= np.sort(logits)[:, -CHOSEN, None])
+        normed, total = rms_norm(x, self.gain), x.copy()
+        for share, ((_, gate), (_, up), (_, down)) in zip(
+            shares.T / shares.sum(1), self.weights, strict=True
+        ):
+            gates = normed @ gate.T
+            total += share[:, None] * ((gates / (1 + np.exp(-gates)) * (normed @ up.T)) @ down.T)
+        return total
+
+    def variant(self):
+        routes = self.routes
+        return self.device.matmuls.plan(
+            routes.bundle_tokens, self.stacks[0].shape, True, len(routes.bundles)
+        ).variant
+
+
+def draw_step(rows):
+    """One expert is a favourite, which gives it several bundles, and one is never chosen."""
+    rng = np.random.default_rng(rows)
+    x = rng.standard_normal((rows, HIDDEN), np.float32).astype(np.float64)
+    return x, rng.standard_normal((rows, EXPERTS)) + np.array([0, -30, 0, 3, 0])
+
+
+@pytest.mark.parametrize("kind", ["cpu", *KINDS])
+@pytest.mark.parametrize("group", [0, 64, INT8])
+def test_a_routed_mlp_in_every_variant(kind, group):
+    mlp, ran = Mlp(kind, group, sms=2), set()
+    for rows, live in ((1, 1), (10, 10), (20, 19), (40, 36), (80, 70), (170, 160), (2, 0), (30, 0)):
+        x, logits = draw_step(rows)
+        got, wanted = mlp.run(x, logits, live), mlp.exact(x, logits)
+        if live:
+            noise = 0.08 if group == INT8 else 6 * rounding(mlp.device)  # the reference rounds no input
+            assert_close(got[:live], wanted[:live], noise * (1 + np.abs(wanted[:live])))
+        assert (got[live:] == x[live:]).all() and (mlp.device.read(mlp.gated)[live * CHOSEN :] == 7).all()
+        ran |= set() if kind == "cpu" else {mlp.variant()}
+    assert kind == "cpu" or ran == set(mlp.device.matmuls.allowed[group])
+
+
+def test_bundles_larger_than_any_tile_that_is_left():
+    mlp, (x, logits) = Mlp(KINDS[0], 64, sms=2), draw_step(90)
+    del mlp.device.matmuls.allowed[64][3:]
+    wanted = mlp.exact(x, logits)
+    assert_close(mlp.run(x, logits, 90), wanted, 6 * rounding(mlp.device) * (1 + np.abs(wanted)))
+    assert mlp.variant().tokens < mlp.routes.bundle_tokens
+
+
+@pytest.mark.parametrize("group", [64, INT8])
+@pytest.mark.parametrize("rows", [4, 36])
+def test_bits_depend_on_no_schedule_and_a_nan_on_no_other_row(group, rows):
+    forward, backward = (Mlp(KINDS[0], group, sms=7, reverse=reverse) for reverse in (False, True))
+    x, logits = draw_step(rows)
+    clean = forward.run(x, logits, rows)
+    assert backward.run(x, logits, rows).tobytes() == clean.tobytes()
+
+    x[2, 5] = logits[2] = np.nan
+    got = forward.run(x, logits, rows)
+    assert np.isnan(got[2]).all()
+    np.testing.assert_allclose(np.delete(got, 2, axis=0), np.delete(clean, 2, axis=0), atol=2e-3)
+
+
+@pytest.mark.parametrize("group", [0, 64, INT8])
+@pytest.mark.parametrize(("rows", "live"), [(1, 1), (8, 3), (32, 17)])
+def test_only_the_chosen_experts_are_read_and_each_once(group, rows, live):
+    mlp, (x, logits) = Mlp(KINDS[0], group), draw_step(rows)
+    logits[:live, [0, 3]] += 20  # the padding would choose others
+    logits[live:, [1, 4]] += 60
+    mlp.run(x, logits, live)
+    counters = mlp.device.driver.counters
+    lines = [
+        line for name in counters.by_kernel() if "matmul" in name for line in counters.by_line(name).items()
+    ]
+    # Inputs are copied in the form that can write zeros, which has one more operand.
+    fetched = sum(counts.bytes_read for line, counts in lines if "cp.async.cg" in line and "], 16;" in line)
+    at_once = 1 if rows <= 8 else 8  # strips: a tile that passes the end reads the last one again
+    strips = [(-(-stack.shape.strips // at_once) * at_once, stack.records[0].nbytes) for stack in mlp.stacks]
+    assert fetched == CHOSEN * sum(count * nbytes for count, nbytes in strips)
+
+
+@pytest.mark.parametrize("group", [0, 128, INT8])
+@pytest.mark.parametrize(
+    ("chosen", "hidden", "width"), [(8, 2048, 768), (2, 4096, 14336)], ids=["qwen3", "mixtral"]
+)
+def test_one_token_streams_its_experts_over_a_whole_h100(group, chosen, hidden, width):
+    card = Card("H100", 90, 132, SHARED_BYTES[90], "")
+    for shape in (MatrixShape(2 * width, hidden, group), MatrixShape(hidden, width, group)):
+        problem = tiling.Problem.of(1, shape, shape.inputs == hidden, bundles=chosen)
+        plan = tiling.candidates(problem, card, variants(group, card.shared_bytes))[0]
+        assert plan.variant == Stream(group) and tiling.weights_in_flight(plan, card) >= 32 << 10
+        assert tiling.busy_share(plan, problem, card) > 0.95

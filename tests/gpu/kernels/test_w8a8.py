@@ -1,0 +1,118 @@
+"""The rounding of inputs to 8 bits, and the integer matmuls, against int64 and float64."""
+
+import numpy as np
+import pytest
+
+from nybble.gpu.cuda.records import INT8
+from nybble.gpu.cuda.tiling import Problem
+from nybble.gpu.device import Epilogue, Norm, Normed, upload
+from nybble.gpu.weights import Int8Weight
+from support.devices import assert_close, open_device, rounding
+from support.matmuls import rms_norm
+
+KINDS = ["float16-forward", "bfloat16-reverse"]
+
+
+def open_for(kind, inputs, **sizes):
+    return open_device(kind, hidden=inputs, rounded_inputs=inputs, **sizes)
+
+
+def unscaled(codes):
+    return Int8Weight("w", codes.astype(np.int8), np.ones(len(codes), np.float32))
+
+
+def product(device, x, matrix):
+    out = device.empty((len(x), matrix.outputs + matrix.outputs % 2), np.float32)
+    device.matmul(upload(device, x.astype(device.dtype)), matrix, out, Epilogue.FLOAT)
+    return device.read(out)[:, : matrix.outputs]
+
+
+def with_a_scale_of_one(codes):
+    """The first input sets the scale, and itself becomes 127."""
+    x = codes.astype(np.float32)
+    x[:, 0], codes[:, 0] = 127.5, 127
+    return x
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_plan_gives_the_exact_integer_sums(kind):
+    """K ends inside a chunk of 16 bytes, N inside a pair, and the tokens inside a tile."""
+    rng, device, ran = np.random.default_rng(0), open_for(kind, 904, sms=3), set()
+    weights = rng.integers(-128, 128, (153, 904))
+    matrix = device.load_matrix([unscaled(weights)])
+    for tokens in (1, 7, 13, 50, 131):
+        codes, problem = rng.integers(-127, 128, (tokens, 904)), Problem.of(tokens, matrix.shape)
+        x = with_a_scale_of_one(codes)
+        for plan in {(it.variant, it.parts > 1): it for it in device.matmuls.candidates(problem)}.values():
+            device.matmuls.prefer(problem, plan)
+            np.testing.assert_array_equal(product(device, x, matrix), codes @ weights.T, str(plan))
+            ran.add((plan.variant, plan.parts > 1))
+    stream, *tiles = device.matmuls.allowed[INT8]
+    assert ran == {(stream, False), *((tile, shared) for tile in tiles for shared in (False, True))}
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_parts_that_float32_could_not_hold_cancel_exactly(tokens):
+    device = open_for(KINDS[0], 40960, rows=16)
+    weights = np.repeat([[127, -127]], 20480, axis=1).repeat(16, axis=0)
+    weights[:, 1::2047] -= 1
+    codes = np.full((tokens, 40960), 127)
+    got = product(device, with_a_scale_of_one(codes), device.load_matrix([unscaled(weights)]))
+    np.testing.assert_array_equal(got, codes @ weights.T)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_rows_round_as_compressed_tensors_does_and_overflow_stays_in_its_row(kind):
+    rng, device = np.random.default_rng(1), open_for(kind, 136)
+    x = rng.standard_normal((8, 136)).astype(device.dtype).astype(np.float32)
+    x[0] = np.arange(136) - 127.5  # all ties, and the largest is negative
+    x[1], x[2, 135], x[3, 7] = 0, np.nan, -np.inf
+    got = product(device, x, device.load_matrix([unscaled(np.eye(136))]))
+
+    assert not got[1].any() and not np.isfinite(got[2:4]).any()
+    scales = np.abs(x[[0, 4, 5, 6, 7]]).max(axis=1, keepdims=True) / np.float32(127.5)
+    wanted = np.rint(x[[0, 4, 5, 6, 7]] / scales).clip(-128, 127) * scales
+    assert wanted[0, :3].tolist() == [-128, -126, -126]
+    np.testing.assert_array_equal(got[[0, 4, 5, 6, 7]], wanted)
+
+
+@pytest.mark.parametrize("kind", ["cpu", *KINDS])
+@pytest.mark.parametrize("tokens", [5, 19])
+@pytest.mark.parametrize("epilogue", Epilogue)
+def test_scales_biases_and_the_norm_with_every_epilogue(kind, tokens, epilogue):
+    rng, device = np.random.default_rng(2), open_for(kind, 200)
+    codes, bias = rng.integers(-128, 128, (144, 200), np.int8), rng.standard_normal(144, np.float32)
+    steps = rng.uniform(5e-4, 2e-3, 144).astype(np.float32)
+    parts = [Int8Weight("w", codes[half], steps[half], bias[half]) for half in np.split(np.arange(144), 2)]
+    residual, gain = 1e5 * rng.standard_normal((30, 200), np.float32), rng.uniform(0.5, 1.5, 200).astype("f4")
+    residual[:, 3] = rng.uniform(2e6, 3e6, 30)  # the largest is positive, as a negative one would be a tie
+    picked = rng.permutation(30)[:tokens].astype(np.int32)
+
+    x = rms_norm(residual[picked], gain)
+    step = np.abs(x).max(axis=1, keepdims=True) / 127.5
+    wanted = np.rint(x / step).clip(-128, 127) @ codes.T * step * steps + bias * (
+        epilogue is not Epilogue.PARTIAL
+    )
+    if gated := epilogue is Epilogue.SWIGLU:
+        wanted = wanted[:, :72] / (1 + np.exp(-wanted[:, :72])) * wanted[:, 72:]
+    is_half = gated or epilogue is Epilogue.ACTIVATION
+    before = rng.standard_normal(wanted.shape).astype(device.dtype if is_half else np.float32)
+    wanted += before if epilogue is Epilogue.RESIDUAL else 0
+
+    given = Normed(upload(device, residual), Norm(upload(device, gain), 1e-5), upload(device, picked))
+    out = upload(device, before)
+    device.matmul(given, device.load_matrix(parts, gated=gated), out, epilogue)
+    assert_close(device.read(out), wanted, 1e-5 + 1.1 * is_half * rounding(device) * np.abs(wanted))
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 64])
+def test_a_weight_is_read_once_as_one_byte(tokens):
+    device = open_for(KINDS[0], 1024, sms=1)
+    matrix = device.load_matrix([unscaled(np.ones((128, 1024)))])
+    assert matrix.records.nbytes == 128 * 1024
+    product(device, np.ones((tokens, 1024)), matrix)
+    kernel = "matmul_stream" if tokens == 1 else "matmul_tiled"
+    lines = device.driver.counters.by_line(kernel)
+    fetched = sum(counts.bytes_read for line, counts in lines.items() if "cp.async.cg" in line)
+    assert fetched == 128 * 1024 + (tokens * 1024 if tokens > 1 else 0)
+    assert not sum(counts.bank_conflicts for line, counts in lines.items() if "ldmatrix" in line)
