@@ -1,4 +1,4 @@
-"""`nybble chat URL` and `serve api_client`, against the real routes and an engine that says what it is told."""
+"""`nybble chat URL` and `serve api_client`, on the real routes and an engine that says what it is told."""
 
 import asyncio
 import os
