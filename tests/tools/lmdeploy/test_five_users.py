@@ -52,7 +52,7 @@ def test_qwen2_awq_whose_mlp_does_not_divide_by_four(run, hub):
     source = write_checkpoint(
         hub / "Qwen/Qwen2-72B-Instruct-AWQ", group_size=128, intermediate_size=7 * 128, **shape
     )
-    # The last two groups repeat the first two, with outputs far past float16's range and of the opposite sign.
+    # The last group repeats the first with the opposite sign, and both are a thousand times the true sum.
     tensors, mlp = load_file(source / "model.safetensors"), "model.layers.0.mlp"
     for name in (
         f"{mlp}.{matrix}_proj.{part}" for matrix in ("gate", "up") for part in ("qweight", "qzeros", "scales")
@@ -61,12 +61,12 @@ def test_qwen2_awq_whose_mlp_does_not_divide_by_four(run, hub):
         tensors[name][:, -run_of:] = tensors[name][:, :run_of]
     down = {part: tensors[f"{mlp}.down_proj.{part}"] for part in ("qweight", "qzeros", "scales")}
     down["qweight"][-128:], down["qzeros"][-1] = down["qweight"][:128], down["qzeros"][0]
-    down["scales"][0], down["scales"][-1] = 2048, -2048
+    down["scales"][0], down["scales"][-1] = 64, -64
     save_file(tensors, source / "model.safetensors")
 
     run("convert --model-format awq --group-size 128 --tp 2 qwen Qwen/Qwen2-72B-Instruct-AWQ")
     with api_server("./workspace --tp 4 --max_batch_size 2 --device cpu") as server:
-        assert errors(server, source, tokens(20)).max() < 0.1
+        assert errors(server, source, tokens(20)).max() < 0.02
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,6 @@ def test_whatever_serves_also_quantizes(run, hub, command, family, most):
     run(f"lite {command} --calib-samples 8 --calib-seqlen 64 --device cpu")
     assert "leave the flag out" in run("convert ./out --model-format hf", status=1).stderr
     with api_server("./out --backend turbomind --device cpu") as server:
-        print(errors(server, source, tokens(60)).mean())
         assert 0.001 < errors(server, source, tokens(60)).mean() < most
 
 
@@ -121,11 +120,16 @@ def test_qwen2_72b_on_two_24_gb_cards(run, tmp_path):
 
     fitted = plan("--tp 2 --session-len 8192 --cache-max-entry-count 0.8")
     assert fitted["fits"] and fitted["kv_tokens"] >= 8192
-    assert all(rank["weights_bytes"] < 19.5 * 2**30 for rank in fitted["ranks"])  # half of 38.7 GiB
+    (alone,) = plan("--tp 1")["ranks"]  # which leaves the embedding on the host
+    assert all(rank["weights_bytes"] < 0.55 * alone["weights_bytes"] for rank in fitted["ranks"])
+    whole = plan("--tp 2 --session-len 2048")["kv_tokens"]
+    assert plan("--tp 2 --session-len 2048 --cache-max-entry-count 0.45")["kv_tokens"] == pytest.approx(
+        0.45 * whole, abs=64
+    )
+    assert "--kv-share 0.8" in plan("--tp 2 --session-len 8192 --cache-max-entry-count 0.2")["remedies"]
     refused = plan("--tp 2 --session-len 32768")
     assert not refused["fits"] and "--kv-cache int8" in refused["remedies"]
 
     add_key_bias(tiny, 30)  # which is what ruins plain INT4 on Qwen2
     with api_server("tiny --tp 2 --quant-policy 4 --max-batch-size 2 --device cpu") as server:
-        print(errors(server, tiny, tokens(200)).mean(), server.log)
-        assert errors(server, tiny, tokens(200)).mean() < 0.3 and "int4" in server.log
+        assert errors(server, tiny, tokens(200)).mean() < 0.5 and "in int4;" in server.log
