@@ -12,6 +12,7 @@ import msgspec
 
 from ... import NybbleError
 from ...models.config import read_config
+from ...models.quantization import check_model_format
 from ...models.source import resolve_model
 from ..engine.messages import EngineOptions
 from ..text.template_choice import choose_template
@@ -56,7 +57,7 @@ def pipeline(
     name = fspath(model_path)
     source = f"{name}@{config.revision}" if config.revision and not Path(name).is_dir() else name
     folder = resolve_model(source, weights=not checked.random_weights, cache=config.download_dir)
-    read_config(folder)  # so that a fault in it is not found by both processes
+    check_model_format(checked.model_format, read_config(folder).quantization)  # before there is a process
     return Pipeline(Host(name, msgspec.structs.replace(checked, folder=str(folder.resolve())), template))
 
 

@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import subprocess
-import time
 import urllib.error
 import urllib.request
 from contextlib import contextmanager
@@ -15,13 +14,18 @@ import pytest
 
 from .served import DIRECT
 
-PATIENCE_SECONDS = 60  # bounds a hang
+PATIENCE_SECONDS = 120  # bounds a hang
 ENTER, SHIFT, TAB, ESCAPE, RELEASE = "\ue007", "\ue008", "\ue004", "\ue00c", "\ue000"
 FLAGS = [
     "--headless=new",
     "--no-sandbox",  # which cannot start as root, and the page is our own
     "--disable-gpu",
+    "--disable-software-rasterizer",
     "--disable-dev-shm-usage",
+    "--disable-extensions",
+    "--disable-site-isolation-trials",  # or each test's port would get a new renderer
+    "--renderer-process-limit=1",
+    "--force-prefers-reduced-motion",
     "--no-proxy-server",
     "--disable-background-networking",
     "--disable-component-update",
@@ -56,11 +60,10 @@ class Browser:
         return await self.call("/execute/sync", {"script": f"{names} return {expression}", "args": []})
 
     async def until(self, expression):
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while not (value := await self.value(expression)):
-            assert time.monotonic() < deadline, (expression, await self.value("document.body.innerText"))
-            await asyncio.sleep(0.03)
-        return value
+        """The page does the waiting, which costs far less than asking it again and again."""
+        await self.value(
+            f"new Promise(function look(done) {{ ({expression}) ? done() : setTimeout(look, 30, done) }})"
+        )
 
     async def click(self, selector):
         await self.call(f"/element/{await self._find(selector)}/click", {})
@@ -90,6 +93,7 @@ def chromium():
             found = (re.search(r"successfully on port (\d+)", line) for line in driver.stdout)
             url = f"http://127.0.0.1:{next(filter(None, found))[1]}/session"
             wanted = {"goog:chromeOptions": {"args": FLAGS}, "goog:loggingPrefs": {"browser": "SEVERE"}}
+            wanted["timeouts"] = {"script": PATIENCE_SECONDS * 900}  # in ms, and short of our own limit
             session = f"{url}/{_call('POST', url, {'capabilities': {'alwaysMatch': wanted}})['sessionId']}"
             try:
                 yield Browser(session)

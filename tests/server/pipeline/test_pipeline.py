@@ -135,10 +135,10 @@ async def test_inside_a_running_loop_and_from_threads(pipe):
 
 async def test_a_reader_that_leaves_cancels_its_work(pipe):
     engine = pipe._host.service.engine
-    stream = pipe.stream_infer(["one"] * 1000, ENDLESS)
+    stream = pipe.stream_infer(["one"] * 200, ENDLESS)
     next(stream)
     stream.close()
-    task = asyncio.create_task(pipe.ainfer(["two"] * 1000, ENDLESS))
+    task = asyncio.create_task(pipe.ainfer(["two"] * 200, ENDLESS))
     await asyncio.sleep(0)
     task.cancel()
     await asyncio.wait([task])

@@ -5,8 +5,10 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
+import tokenizers
 from safetensors.numpy import load_file, save_file
 
+from nybble import GenerationConfig, TurbomindEngineConfig, pipeline
 from nybble.models.synthetic import write_checkpoint
 from support import oracle
 from support.key_bias import add_key_bias
@@ -81,8 +83,15 @@ def test_whatever_serves_also_quantizes(run, hub, command, family, most):
     source = write_checkpoint(hub / command.split()[1], model_type=family, num_hidden_layers=1)
     run(f"lite {command} --calib-samples 8 --calib-seqlen 64 --device cpu")
     assert "leave the flag out" in run("convert ./out --model-format hf", status=1).stderr
-    with api_server("./out --backend turbomind --device cpu") as server:
-        assert 0.001 < errors(server, source, tokens(60)).mean() < most
+    with pipeline("./out", TurbomindEngineConfig(), device="cpu") as pipe:
+        prompts = [f"{number} is a number" for number in range(8)]
+        answers = pipe(prompts, GenerationConfig(max_new_tokens=8, ignore_eos=True, logprobs=0), False)
+        tokenizer = tokenizers.Tokenizer.from_file(str(source / "tokenizer.json")).compile()
+    misses = []
+    for prompt, answer in zip(prompts, answers, strict=True):
+        rows = oracle.logprobs(source, tokenizer.encode(prompt).ids + answer.token_ids)[-9:-1]
+        misses += [top[id] - row[id] for top, row in zip(answer.logprobs, rows, strict=True) for id in top]
+    assert 0.001 < np.abs(misses).mean() < most
 
 
 def test_llama_2_with_an_odd_vocabulary_on_eight_ranks(run, tmp_path):
@@ -130,6 +139,6 @@ def test_qwen2_72b_on_two_24_gb_cards(run, tmp_path):
     refused = plan("--tp 2 --session-len 32768")
     assert not refused["fits"] and "--kv-cache int8" in refused["remedies"]
 
-    add_key_bias(tiny, 30)  # which is what ruins plain INT4 on Qwen2
+    add_key_bias(tiny, 30)  # with which plain min-max INT4 is off by 2 nats a token
     with api_server("tiny --tp 2 --quant-policy 4 --max-batch-size 2 --device cpu") as server:
         assert errors(server, tiny, tokens(200)).mean() < 0.5 and "in int4;" in server.log
