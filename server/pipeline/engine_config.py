@@ -27,10 +27,10 @@ class EngineConfig:
     max_batch_size: int | None = None
     cache_max_entry_count: float | None = None
     quant_policy: int | str = 0
-    max_prefill_token_num: int | None = None
     download_dir: str | None = None
     revision: str | None = None
     # These mean nothing here.
+    max_prefill_token_num: int = 8192
     enable_prefix_caching: bool = True
     enable_metrics: bool = True
     model_name: str | None = None
@@ -50,7 +50,7 @@ class EngineConfig:
                 raise NybbleError(f"{each.name}={value!r} cannot be honoured: {each.metadata['refusal']}")
         same = ("dtype", "model_format", "tp", "devices", "session_len", "max_batch_size")
         options = {name: getattr(self, name) for name in same}
-        options |= {"kv_cache": kv_cache_of(self.quant_policy), "step_tokens": self.max_prefill_token_num}
+        options["kv_cache"] = kv_cache_of(self.quant_policy)
         if self.cache_max_entry_count is not None:
             options.update([pool_of(self.cache_max_entry_count, self.block_tokens)])
         return {name: value for name, value in options.items() if value is not None}

@@ -5,7 +5,9 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
+import tempfile
 import urllib.error
 import urllib.request
 from contextlib import contextmanager
@@ -88,11 +90,19 @@ def chromium():
     if not shutil.which("chromedriver"):
         remedy = "the chat page's tests need Chromium: apt install chromium chromium-driver"
         (pytest.fail if os.environ.get("CI", "").lower() == "true" else pytest.skip)(remedy)
-    with subprocess.Popen(["chromedriver", "--port=0"], stdout=subprocess.PIPE, text=True) as driver:
+    shell = shutil.which("chromium-headless-shell")  # the same engine, for less CPU time
+    options = {"args": FLAGS} | ({"binary": shell} if shell else {})
+    settings = {"stdout": subprocess.PIPE, "text": True, "process_group": 0}
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+        subprocess.Popen(
+            ["chromedriver", "--port=0"], env=os.environ | {"TMPDIR": scratch}, **settings
+        ) as driver,
+    ):
         try:
             found = (re.search(r"successfully on port (\d+)", line) for line in driver.stdout)
             url = f"http://127.0.0.1:{next(filter(None, found))[1]}/session"
-            wanted = {"goog:chromeOptions": {"args": FLAGS}, "goog:loggingPrefs": {"browser": "SEVERE"}}
+            wanted = {"goog:chromeOptions": options, "goog:loggingPrefs": {"browser": "SEVERE"}}
             wanted["timeouts"] = {"script": PATIENCE_SECONDS * 900}  # in ms, and short of our own limit
             session = f"{url}/{_call('POST', url, {'capabilities': {'alwaysMatch': wanted}})['sessionId']}"
             try:
@@ -100,4 +110,4 @@ def chromium():
             finally:
                 _call("DELETE", session)
         finally:
-            driver.terminate()
+            os.killpg(driver.pid, signal.SIGKILL)  # Debian starts the shell by a script, which it outlives

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -46,6 +47,8 @@ def adopt(ctx: click.Context, words: list[str]) -> list[str]:
     for notice in line.notices:
         click.echo(f"nybble: {notice}", err=True)
     os.environ.update(line.environment)
+    if line.log_level:
+        logging.disable(line.log_level - 1)
     return line.argv
 
 
@@ -66,6 +69,8 @@ def translate(words: Sequence[str], find: Callable[[str], click.Command | None])
     assert command is not None
     read_words(rest, line, rules, command)
     _read_arguments(line, second)
+    if len(rest) == len(words) - 2 and any(word in HELP for word in line.options):
+        line.notices.append("these are nybble's own flags; docs/switching.md has LMDeploy's, which work too")
     return line
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 from pathlib import Path
 
@@ -39,6 +40,12 @@ def _quant_policy(value: str, line: Line) -> None:
 def _pool(value: str, line: Line) -> None:
     name, size = pool_of(value, line.given.get("--cache-block-seq-len", "64"))
     line.options.append(f"--{name.replace('_', '-')}={size}")
+
+
+def _log_level(value: str, line: Line) -> None:
+    line.log_level = logging.getLevelNamesMapping().get(value.upper())
+    if line.log_level is None:
+        raise NybbleError("expected DEBUG, INFO, WARNING, ERROR or CRITICAL")
 
 
 def _ssl(value: str, line: Line) -> None:
@@ -121,7 +128,7 @@ ENGINE = MODEL | {
     "--language-model-only": needless(NO_VISION, "switch"),
     "--allowed-media-domains": needless(NO_VISION, "many"),
     "--cap": only("chat", otherwise="set capability in the JSON of --chat-template"),
-    "--log-level": needless("the log has one level"),
+    "--log-level": Rule(_log_level),
 }
 ADDRESS = {
     "--server-name": renamed("--host"),

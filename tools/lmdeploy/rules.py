@@ -20,6 +20,7 @@ class Line:
     options: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     environment: dict[str, str] = field(default_factory=dict)
+    log_level: int | None = None
     given: dict[str, str] = field(default_factory=dict)  # the flags that have a rule, by their names with -
 
     @property

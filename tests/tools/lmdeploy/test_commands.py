@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import logging
 
 import numpy as np
 import pytest
@@ -37,15 +38,35 @@ def test_api_server_and_its_client_say_what_chat_says(run, tmp_path):
     assert local.stdout == remote.stdout and len(local.stdout) > 10
 
 
+def test_cache_max_entry_count_is_a_share_of_what_the_weights_leave(run, tmp_path):
+    write_checkpoint(tmp_path / "M", num_hidden_layers=1, max_position_embeddings=1 << 20)
+
+    def plan(flags):
+        return json.loads(run(f"plan M --gpu-memory-gib 2 --json {flags}").stdout)
+
+    whole = plan("--session-len 64")["kv_tokens"]
+    share = plan("--session-len 64 --cache-max-entry-count 0.45")["kv_tokens"]
+    assert share == pytest.approx(0.45 * whole, abs=64)
+    assert "--kv-share 0.8" in plan("--session-len 1000000 --cache-max-entry-count 0.1")["remedies"]
+
+
+def test_log_level(run):
+    try:
+        run("serve api_server --log-level error --help")
+        assert not logging.getLogger("nybble").isEnabledFor(logging.WARNING)
+        assert logging.getLogger("nybble").isEnabledFor(logging.ERROR)
+    finally:
+        logging.disable(logging.NOTSET)
+
+
 def test_calibrate_and_then_auto_awq_in_the_same_folder(run, hub, tmp_path):
     write_checkpoint(tmp_path / "MODEL", num_hidden_layers=1)
     (c4 := hub / "allenai/c4/en/c4-validation.00000-of-00008.json.gz").parent.mkdir(parents=True)
     rng = np.random.default_rng(0)
     lines = [json.dumps({"text": "".join(rng.choice(list("etaoin shrdlu "), 900))}) for _ in range(20)]
     c4.write_bytes(gzip.compress("\n".join(lines).encode()))
-    run(
-        "lite calibrate MODEL --calib_dataset c4 --calib_samples 8 --calib_seqlen 64 --work_dir ./w4 --device cpu"
-    )
+    sizes = "--calib_samples 8 --calib_seqlen 64"
+    run(f"lite calibrate MODEL --calib_dataset c4 {sizes} --work_dir ./w4 --device cpu")
     c4.unlink()
     run("lite auto_awq MODEL --w_bits 4 --w_group_size 64 --work_dir ./w4 --device cpu")
     stored = json.loads((tmp_path / "w4/config.json").read_text())["quantization_config"]
