@@ -39,7 +39,12 @@ class SlabMatmul:
         self.library: cublas.Cublas | None = None
 
     def start(self, stream: Callable[[], int]) -> None:
-        self.library = cublas.Cublas(cublas.load(), stream, self._workspace)
+        """cuBLAS loads its kernels at their first use, so a small product shows now whether it can."""
+        library = cublas.Cublas(cublas.load(), stream, self._workspace)
+        square, sums = self._weights[: 128 * 128].reshape(128, 128), self._sums[: 16 * 128].reshape(16, 128)
+        x, weights, out = map(cublas.Rows, (square[:16], square, sums))
+        library.multiply(x, weights, out, 128, 128, add=False)
+        self.library = library
 
     def matmul(
         self,

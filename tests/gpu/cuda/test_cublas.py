@@ -96,6 +96,7 @@ def open_with(monkeypatch):
         monkeypatch.setattr(cublas, "load", lambda: driver.library)
         device = KernelDevice(driver, dtype, SIZES)
         device.matmuls.start(driver, [group])
+        driver.products = 0
         return device
 
     return open_with
@@ -141,6 +142,13 @@ def test_a_library_that_will_not_start_is_done_without(open_with, caplog):
     device = open_with(WithCublas(create_status=3), 128)
     assert "cublasCreate_v2 failed with status 3" in caplog.text
     assert Library(128) not in device.matmuls.allowed[128]
+
+
+def test_a_library_that_starts_but_cannot_multiply_is_done_without(open_with, caplog, monkeypatch):
+    monkeypatch.setattr(WithCublas, "gemm", lambda *_: 13)
+    device = open_with(WithCublas(), 128)
+    assert "cublasGemmEx failed with status 13" in caplog.text
+    assert Library(128) not in device.matmuls.allowed[128] and device.matmuls.cublas_version is None
 
 
 def test_the_plan_counts_bounded_buffers_only_where_they_can_be_used(monkeypatch, tmp_path):

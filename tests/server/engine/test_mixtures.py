@@ -72,7 +72,7 @@ def test_log_probabilities_match_the_oracle_in_the_planned_memory(tmp_path, capl
 
 @pytest.mark.parametrize(
     ("model", "device"),
-    [("mixtral", "cpu"), ("qwen3_moe-awq-with-a-dense-layer", "emulator"), ("llama-w8a8", "emulator")],
+    [("qwen3_moe-awq-with-a-dense-layer", "cpu"), ("qwen3_moe-w8a8", "emulator")],
 )
 def test_two_ranks(tmp_path, model, device):
     folder = write_checkpoint(tmp_path, **MODELS[model])
