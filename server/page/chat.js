@@ -174,7 +174,7 @@ $("composer").onsubmit = (event) => {
     send(content);
   }
 };
-$("message").oninput = () => write($("message").value);
+$("message").oninput = window.onresize = () => write($("message").value);
 $("message").onkeydown = (event) => {
   // An input method's Enter chooses a character, and a phone has no Shift to make a new line with.
   const composing = event.isComposing || event.keyCode === 229;
