@@ -6,7 +6,7 @@ import logging
 
 from .cuda.detect import why_no_gpu
 from .cuda.driver import CudaDriver
-from .driver import Driver
+from .driver import DeviceError, Driver
 from .emulator.driver import EmulatedDriver
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,13 @@ def resolve_device(name: str) -> str:
     return "cuda"
 
 
-def open_driver(name: str, index: int = 0) -> Driver | None:
+def open_driver(name: str, index: int = 0, arch: int | None = None) -> Driver | None:
     """None stands for the CPU."""
     name = resolve_device(name)
-    return None if name == "cpu" else EmulatedDriver() if name == "emulator" else CudaDriver(index)
+    if name == "cpu":
+        if arch:
+            raise DeviceError(
+                f"--arch sm_{arch} chooses kernels, and the CPU runs none: add --device emulator"
+            )
+        return None
+    return EmulatedDriver(arch=arch or 90) if name == "emulator" else CudaDriver(index, arch)

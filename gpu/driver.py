@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -16,8 +16,18 @@ Argument = np.uint64 | np.int32 | np.uint32 | np.float32  # exact widths: a Pyth
 Grid = tuple[int, int, int]
 
 # The most shared memory that one block may opt in to, for each architecture that we build for.
-SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
+SHARED_BYTES = {
+    70: 96 << 10,
+    75: 64 << 10,
+    80: 163 << 10,
+    86: 99 << 10,
+    89: 99 << 10,
+    90: 227 << 10,
+    100: 227 << 10,
+    120: 99 << 10,
+}
 BLOCK_RESERVE = 1 << 10  # an SM has this much more, and each block takes this much more than it asks for
+BFLOAT16_ARCH = 80  # the first with arithmetic in bfloat16, and with copies that run in the background
 OVERLAP_ARCH = 90  # the first on which a kernel can start before the one before it has ended
 
 
@@ -34,6 +44,25 @@ class Card:
     driver_version: str
     graph_launch_bytes: int = 0  # the device memory that a graph takes for each launch in it
     overlaps: bool = False  # whether the card and its driver can overlap launches, in graphs too
+    real_arch: int | None = None  # if the card stands in for an older one
+
+    def standing_in_for(self, arch: int) -> Card:
+        """The card as it runs an older architecture's kernels, within that one's shared memory."""
+        if arch == self.arch:
+            return self
+        if arch > self.arch or SHARED_BYTES[arch] > self.shared_bytes:
+            raise DeviceError(
+                f"--arch is sm_{arch}, and {self.name}, which is sm_{self.arch} with {self.shared_bytes >> 10} "
+                "KiB of shared memory, cannot run its kernels: leave --arch out"
+            )
+        return replace(
+            self,
+            name=f"{self.name} as sm_{arch}",
+            arch=arch,
+            shared_bytes=SHARED_BYTES[arch],
+            overlaps=self.overlaps and arch >= OVERLAP_ARCH,
+            real_arch=self.arch,
+        )
 
 
 @dataclass(frozen=True, slots=True)

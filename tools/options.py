@@ -9,6 +9,7 @@ from typing import Any, TypedDict, TypeVar, get_args
 
 import click
 
+from ..gpu.driver import SHARED_BYTES
 from ..server.engine.messages import DeviceName, DtypeName, KvCacheName, SpeculateName, SumDtypeName
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
@@ -19,6 +20,12 @@ device_flag = click.option(
     type=click.Choice(get_args(DeviceName)),
     default="auto",
     help="auto takes cuda where there is an NVIDIA card, and otherwise cpu.",
+)
+arch_flag = click.option(
+    "--arch",
+    type=click.Choice([f"sm_{arch}" for arch in SHARED_BYTES], case_sensitive=False),
+    callback=lambda _context, _flag, name: int(name[3:]) if name else None,
+    help="Run this architecture's kernels, on the emulator or on a newer card.",
 )
 dtype_flag = click.option(
     "--dtype",
@@ -133,6 +140,7 @@ class EngineFlags(TypedDict):
     """What `engine_flags` passes to a command. Each is a field of `EngineOptions`."""
 
     device: DeviceName
+    arch: int | None
     dtype: DtypeName
     kv_cache: KvCacheName
     session_len: int | None
@@ -153,6 +161,7 @@ class EngineFlags(TypedDict):
 def engine_flags(command: _Command) -> _Command:
     flags = (
         device_flag,
+        arch_flag,
         dtype_flag,
         kv_cache_flag,
         session_len_flag,

@@ -63,10 +63,11 @@ def _outline(folder: Path, config: ModelConfig, options: EngineOptions) -> Model
 def _sites(options: EngineOptions) -> tuple[list[Site], str]:
     ranks = f"{options.tp} rank{'s' * (options.tp > 1)}"
     if options.device in ("auto", "cuda") and (options.gpu_memory_gib or why_no_gpu()):
+        card = ASSUMED_CARD.standing_in_for(options.arch or 90) if (options.arch or 0) <= 90 else ASSUMED_CARD
         size = options.gpu_memory_gib or ASSUMED_GIB
         assumed = "" if options.gpu_memory_gib else f", as {ASSUMED_CARD.name} has (see --gpu-memory-gib)"
-        return [Site(ASSUMED_CARD, True, int(size * 2**30))] * options.tp, f"{ranks} of {size:g} GiB{assumed}"
-    drivers = {index: open_driver(options.device, index) for index in set(options.cards)}
+        return [Site(card, True, int(size * 2**30))] * options.tp, f"{ranks} of {size:g} GiB{assumed}"
+    drivers = {index: open_driver(options.device, index, options.arch) for index in set(options.cards)}
     sites = [
         find_site(drivers[index], options, rank, linked=False) for rank, index in enumerate(options.cards)
     ]

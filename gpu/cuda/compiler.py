@@ -13,10 +13,11 @@ from pathlib import Path
 
 from ... import cuda_src
 from ..cache import cache_folder, write_atomically
-from ..driver import OVERLAP_ARCH, Binary, DeviceError
+from ..driver import BFLOAT16_ARCH, OVERLAP_ARCH, Binary, DeviceError
 from . import nvrtc
 
 SOURCE_FOLDER = Path(cuda_src.__file__).parent
+SAME_CODE = {89: 86}  # sm_89 runs sm_86's cubins, and adds only fp8, which we do not use
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,22 +33,27 @@ class Source:
 
 
 class Compiler:
-    def __init__(self, arch: int) -> None:
-        self.arch = arch
-        self.version = nvrtc.version()
-        if arch not in (known := nvrtc.architectures()):
+    def __init__(self, arch: int, real_arch: int | None = None) -> None:
+        """It builds the kernels of `arch`, for a card of `real_arch` if that is given."""
+        self.arch, self.version = arch, nvrtc.version()
+        self._target = target = SAME_CODE.get(real_arch or arch, real_arch or arch)
+        if target not in (known := nvrtc.architectures()):
+            remedy = (
+                "a V100 needs CUDA 12: install nybble's cuda12 extra where no CUDA 13 package is installed"
+            )
             raise DeviceError(
-                f"NVRTC {self.version[0]}.{self.version[1]} cannot build for sm_{arch}: "
-                f"it knows {', '.join(f'sm_{number}' for number in known)}"
+                f"NVRTC {self.version[0]}.{self.version[1]} cannot build for sm_{target}: "
+                + (remedy if target == 70 else f"it knows {', '.join(f'sm_{number}' for number in known)}")
             )
         self._folder = cache_folder("kernels")
 
     def compile(self, source: Source) -> Binary:
         text = source.read()
         headers = _headers_of(text)
-        defines = {"OVERLAP": int(self.arch >= OVERLAP_ARCH), **dict(source.defines)}
+        tier = 70 if self.arch < 75 else min(self.arch, BFLOAT16_ARCH)
+        defines = {"TIER": tier, "OVERLAP": int(self.arch >= OVERLAP_ARCH), **dict(source.defines)}
         options = [
-            f"-arch=sm_{self.arch}",  # a compute_XX target would skip the assembler and its checks
+            f"-arch=sm_{self._target}",  # a compute_XX target would skip the assembler and its checks
             "-std=c++17",
             "-default-device",  # NVRTC takes a generic lambda for host code otherwise
             "--no-cache",  # NVRTC's own cache starts the driver, and a hit in it has no report

@@ -41,7 +41,7 @@ EIGHT_BYTES = {np.uint64: "Q", np.int32: "i4x", np.uint32: "I4x", np.float32: "f
 class CudaDriver:
     """Implements `Driver`. Its stream, its modules and its pinned memory last until the process ends."""
 
-    def __init__(self, index: int = 0) -> None:
+    def __init__(self, index: int = 0, arch: int | None = None) -> None:
         self._cuda = cuda = Context(index)
         self._card = _read_card(cuda)
         if self._card.arch < (oldest := min(SHARED_BYTES)):
@@ -49,6 +49,7 @@ class CudaDriver:
                 f"{self._card.name} is sm_{self._card.arch}, and the kernels need sm_{oldest} or newer: "
                 "use --device cpu"
             )
+        self._card = self._card.standing_in_for(arch or self._card.arch)
         self._cupy = _import_cupy(cuda.cuda_version[0])
         nvrtc.check_driver(cuda.cuda_version[0])
         self._stream = _Stream(cuda)

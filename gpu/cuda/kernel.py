@@ -115,7 +115,7 @@ class Kernels:
     @cached_property
     def _compiler(self) -> Compiler:
         """Made at its first use, since planning memory must not need NVRTC."""
-        return Compiler(self._driver.card.arch)
+        return Compiler(self._driver.card.arch, self._driver.card.real_arch)
 
     def load(self, sources: Iterable[Source]) -> None:
         """Compile side by side. All that a graph will use must be loaded before its capture."""

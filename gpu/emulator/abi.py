@@ -8,7 +8,7 @@ from enum import IntEnum
 import numpy as np
 
 LANES = 32
-OPERANDS = 14
+OPERANDS = 20
 SHARED_VARIABLE_SHIFT = 20  # see core/shared_memory.h
 SPECIAL_ROWS = (
     *("%tid.x", "%ntid.x"),

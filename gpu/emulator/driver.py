@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ... import __version__
+from ..cuda import nvrtc
 from ..driver import SHARED_BYTES, Binary, Card, DeviceError, Event, Function, Graph
 from .counters import Counters
 from .fault import EmulatorFault
@@ -32,6 +34,8 @@ class EmulatedDriver:
         if arch not in SHARED_BYTES:
             raise DeviceError(f"the emulator has no sm_{arch}; choose from {sorted(SHARED_BYTES)}")
         self._card = Card(f"Emulated sm_{arch}", arch, sms, SHARED_BYTES[arch], f"emulator {__version__}")
+        if arch == 70 and 70 not in nvrtc.architectures():  # CUDA 13 can still write a V100's instructions
+            self._card = replace(self._card, real_arch=75)
         self._free_bytes = self.least_free_bytes = memory_bytes
         self._reverse = reverse
         self._machine = Machine()

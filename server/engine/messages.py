@@ -24,6 +24,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     model_format: str | None = None  # a claim, which is checked against the files
     random_weights: bool = False
     device: DeviceName = "auto"
+    arch: int | None = None  # whose kernels to run, if not the card's own
     dtype: DtypeName = "auto"
     kv_cache: KvCacheName = "auto"
     session_len: int | None = None

@@ -34,7 +34,7 @@ from .graph_check import capture_checked_graphs, capture_graphs
 from .kv_choice import choose_kv, describe
 from .messages import EngineOptions, Ready
 from .milestones import finished
-from .plan.planner import ASKED_BITS, Plan, Planner
+from .plan.planner import ASKED_BITS, Plan, Planner, activation_type
 from .plan.remedies import gib, require_fit, shortfall
 from .plan.site import find_site, is_gpu
 from .plan.tally import capacity_of
@@ -63,7 +63,7 @@ def start_runner(
     config = for_session(read_config(folder), options.session_len)
     check_model_format(options.model_format, config.quantization)
     weights = RandomWeights(config) if options.random_weights else open_weights(folder, config)
-    driver = driver or open_driver(options.device, options.cards[team.rank])
+    driver = driver or open_driver(options.device, options.cards[team.rank], options.arch)
     collective = connect(driver, team) if team.size > 1 else None
     finished("device")
 
@@ -101,6 +101,11 @@ def _open_device(
             log.info("The CPU computes in float32, whatever --dtype says")
         return CpuDevice(capacity)
 
+    if planner.dtype != activation_type(planner.options.dtype, planner.config, planner.outline):
+        log.info(
+            "%s has no bfloat16, so the model runs in float16; a request that overflows it ends with an error",
+            driver.card.name,
+        )
     # The emulator checks the bounds of each allocation, which an arena would hide from it.
     memory = plan.ranks[team.rank]
     arena = Arena(driver.allocate(memory.allocated), memory.allocated) if is_gpu(driver) else None

@@ -21,6 +21,8 @@ HALVES = (TRIALS, 32, 24)
 
 Words = NDArray[np.uint32]
 Half = np.dtype[Any]  # what `half` means in a build
+FLOAT16 = np.dtype(np.float16)
+BUILDS = ((FLOAT16, None), (BFLOAT16, None), (FLOAT16, 75), (FLOAT16, 70))  # None is the card's own
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,10 +36,12 @@ class Probe:
     def inputs(self, half: Half) -> Words:
         return self.draw(np.random.default_rng(0), half).view(np.uint32)
 
-    def run(self, driver: Driver, memory: Memory, half: Half) -> Words:
+    def run(self, driver: Driver, memory: Memory, half: Half, arch: int | None = None) -> Words:
+        """`arch` is an older one, whose wrappers are to run."""
+        card = driver.card.standing_in_for(arch or driver.card.arch)
         text = Path(__file__).with_suffix(".cu").read_text("utf-8")
         source = Source("probes.cu", (("BF16", int(half == BFLOAT16)),), text)
-        function = driver.load(Compiler(driver.card.arch).compile(source), f"probe_{self.kernel}")
+        function = driver.load(Compiler(card.arch, card.real_arch).compile(source), f"probe_{self.kernel}")
         given, out = memory.empty(WORDS, np.uint32), memory.zeros((TRIALS, 32, 4), np.uint32)
         memory.write(given, self.inputs(half))
         function.launch((TRIALS, 1, 1), 32, 0, [np.uint64(given.address), np.uint64(out.address)])

@@ -46,7 +46,7 @@ struct Instruction {
   Flow flow;
   u32 guard;        // the row of a predicate; unguarded instructions name one that is always true
   Mask negate;      // flips the guard
-  u32 operand[14];  // rows, in PTX order, without the addresses and the member mask
+  u32 operand[20];  // rows, in PTX order, without the addresses and the member mask
   u32 members;      // the row of the member mask
   Space space;
   u32 line;

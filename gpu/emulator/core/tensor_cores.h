@@ -63,6 +63,60 @@ template <class Format>
   for (int i = 0; i < 4; ++i) memcpy(warp.words<u32>(d_rows[i]), d[i], sizeof d[i]);
 }
 
+// sm_75's half of m16n8k16: d[4], a[2], b[1], c[4].
+[[gnu::flatten]] inline void mma_m16n8k8(Warp& warp, Instruction& in, Mask) {
+  alignas(32) float ab[3][8][8], d[4][LANES];
+  for (int i = 0; i < 3; ++i) widen_row<F16>(warp.words<u32>(in.operand[4 + i]), ab[i][0]);
+  for (int i = 0; i < 4; ++i) {
+    memcpy(d[i], warp.words<float>(in.operand[7 + i]), sizeof d[i]);
+    for (int lane = 0; lane < LANES; ++lane)
+      for (int k = 0; k < 8; ++k) d[i][lane] += ab[i / 2][lane / 4][k] * ab[2][lane % 4 * 2 + i % 2][k];
+  }
+  for (int i = 0; i < 4; ++i) memcpy(warp.words<float>(in.operand[i]), d[i], sizeof d[i]);
+}
+
+// sm_75's quarter of m16n8k32: d[2], a[1], b[1], c[2].
+[[gnu::flatten]] inline void mma_m8n8k16_s8(Warp& warp, Instruction& in, Mask) {
+  const auto* a = reinterpret_cast<const signed char*>(warp.words<u32>(in.operand[2]));
+  const auto* b = reinterpret_cast<const signed char*>(warp.words<u32>(in.operand[3]));
+  u32 d[2][LANES];
+  for (int i = 0; i < 2; ++i)
+    for (int lane = 0; lane < LANES; ++lane) {
+      int sum = 0;
+      for (int k = 0; k < 16; ++k) sum += a[lane / 4 * 16 + k] * b[(lane % 4 * 2 + i) * 16 + k];
+      d[i][lane] = warp.words<u32>(in.operand[4 + i])[lane] + u32(sum);
+    }
+  for (int i = 0; i < 2; ++i) memcpy(warp.words<u32>(in.operand[i]), d[i], sizeof d[i]);
+}
+
+// sm_70's four 8x8x4 products: d[8], a[2], b[2], c[8]. Each is done by four lanes of the low half of the warp, which
+// give rows and columns 0 to 3, and the four that lie 16 above them, which give 4 to 7.
+[[gnu::flatten]] inline void mma_m8n8k4(Warp& warp, Instruction& in, Mask) {
+  alignas(32) float ab[4][LANES][2], d[8][LANES];
+  for (int i = 0; i < 4; ++i) widen_row<F16>(warp.words<u32>(in.operand[8 + i]), ab[i][0]);
+  for (int i = 0; i < 8; ++i) {
+    memcpy(d[i], warp.words<float>(in.operand[12 + i]), sizeof d[i]);
+    for (int lane = 0; lane < LANES; ++lane) {
+      const int row = (lane & 1) + (i & 2) + (lane < 16 ? 0 : 4), column = (i & 4) + (lane & 2) + (i & 1);
+      const auto giver = [&](int index) { return (lane & 12) + index % 4 + index / 4 * 16; };
+      for (int k = 0; k < 4; ++k) d[i][lane] += ab[k / 2][giver(row)][k % 2] * ab[2 + k / 2][giver(column)][k % 2];
+    }
+  }
+  for (int i = 0; i < 8; ++i) memcpy(warp.words<float>(in.operand[i]), d[i], sizeof d[i]);
+}
+
+// d = c + the products of four pairs of signed bytes. We use it only in whole warps, in place of an mma.
+inline void dp4a(Warp& warp, Instruction& in, Mask) {
+  const auto* a = reinterpret_cast<const signed char*>(warp.words<u32>(in.operand[1]));
+  const auto* b = reinterpret_cast<const signed char*>(warp.words<u32>(in.operand[2]));
+  u32 d[LANES];
+  for (int lane = 0; lane < LANES; ++lane) {
+    d[lane] = warp.words<u32>(in.operand[3])[lane];
+    for (int k = 4 * lane; k < 4 * lane + 4; ++k) d[lane] += u32(a[k] * b[k]);
+  }
+  memcpy(warp.words<u32>(in.operand[0]), d, sizeof d);
+}
+
 // Lane 8i + r gives the address of row r of matrix i, and counts as its reader. Register i receives
 // elements 2t and 2t + 1 of row g, or with `.trans` of column g.
 template <int MATRICES, bool TRANSPOSES>
@@ -96,6 +150,11 @@ inline void add_tensor_core_rules(Rules& rules) {
   rules.add(mma + ".f16.f16.f32", signature, mma_m16n8k16<F16>, Flow::WholeWarp);
   rules.add(mma + ".bf16.bf16.f32", signature, mma_m16n8k16<BF16>, Flow::WholeWarp);
   rules.add("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32", signature, mma_m16n8k32_s8, Flow::WholeWarp);
+  rules.add("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32", "RRRRrrrrrrr", mma_m16n8k8, Flow::WholeWarp);
+  rules.add("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32", "RRrrrr", mma_m8n8k16_s8, Flow::WholeWarp);
+  rules.add("mma.sync.aligned.m8n8k4.row.col.f32.f16.f16.f32", string(8, 'R') + string(12, 'r'), mma_m8n8k4,
+            Flow::WholeWarp);
+  rules.add("dp4a.s32.s32", "Rrrr", dp4a, Flow::WholeWarp);
   add_ldmatrix<1>(rules);
   add_ldmatrix<2>(rules);
   add_ldmatrix<4>(rules);

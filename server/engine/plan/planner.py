@@ -11,6 +11,7 @@ import numpy as np
 
 from .... import NybbleError
 from ....gpu.collective import Collective
+from ....gpu.driver import BFLOAT16_ARCH, Card
 from ....gpu.kv_cache import PLAIN
 from ....gpu.spans import MAX_DRAFTS, PAGE_TOKENS, Limits, pages_for
 from ....models.config import DTYPES, ModelConfig
@@ -60,8 +61,14 @@ class Plan:
         return all(rank.spare >= 0 for rank in self.ranks)
 
 
-def activation_type(asked: DtypeName, config: ModelConfig, weights: ModelWeights) -> np.dtype[Any]:
+def activation_type(
+    asked: DtypeName, config: ModelConfig, weights: ModelWeights, card: Card | None = None
+) -> np.dtype[Any]:
     """A model that may need bfloat16's range keeps it. For the rest, float16 is eight times as precise."""
+    if card and card.arch < BFLOAT16_ARCH:
+        if asked == "bfloat16":
+            raise NybbleError(f"--dtype is bfloat16, which {card.name} does not have: leave --dtype out")
+        return np.dtype(np.float16)
     if asked != "auto":
         return np.dtype(DTYPES[asked])
     needs_range = "bfloat16" in (config.dtype, weights.outline().embedding().values.dtype.name)
@@ -77,7 +84,8 @@ class Planner:
         _check(options, config)
         self.options, self.config, self.outline, self.sites = options, config, outline, sites
         self.shards = split_model(config, len(sites))
-        self.dtype = activation_type(options.dtype, config, outline)
+        oldest = min((site.card for site in sites if site.card), key=lambda card: card.arch, default=None)
+        self.dtype = activation_type(options.dtype, config, outline, oldest)
         self._tallies: dict[object, Tally] = {}
         self._context = options.session_len or config.context
         asked = options.kv_tokens or options.session_len

@@ -100,13 +100,13 @@ def device():
     return driver, Memory(driver, 0)
 
 
-@pytest.mark.parametrize("half", HALF_TYPES, ids=str)
+@pytest.mark.parametrize(("half", "arch"), probes.BUILDS, ids=str)
 @pytest.mark.parametrize("name", PROBES)
-def test_a_probe_gives_what_ptx_cuh_documents(device, name, half):
+def test_a_probe_gives_what_ptx_cuh_documents(device, name, half, arch):
     probe = PROBES[name]
     with np.errstate(all="ignore"):
         wanted = np.ascontiguousarray(EXPECTED[name](probe.inputs(half), half)).view(np.uint32)
-    got = probe.run(*device, half)
+    got = probe.run(*device, half, arch)
     assert probe.disagreement(got, wanted, half) is None
     assert probe.disagreement(np.roll(got, 1, axis=1), wanted, half)
 
@@ -119,6 +119,7 @@ def test_every_wrapper_is_probed():
     wrappers = set(re.findall(r"^(?:DEVICE|__device__)[^(]*?(\w+)\(", header, re.MULTILINE))
     assert {"mma", "wait_copies"} <= wrappers
     unprobed = wrappers - set(re.findall(r"(?<!PROBE\()\b(\w+)(?:<\d+>)?\(", kernels))
+    unprobed -= set(re.findall(r"(\w+)\(", code(SOURCE_FOLDER / "volta.cuh")))  # reached with a TIER of 70
     assert not unprobed, "add a kernel to tools/gpu_check/probes.cu"
     assert set(re.findall(r"^PROBE\((\w+)\)", kernels, re.MULTILINE)) == {
         probe.kernel for probe in PROBES.values()

@@ -13,25 +13,30 @@ from ....gpu.cuda.memory import Memory
 from ....gpu.driver import Driver
 from ....gpu.emulator.driver import EmulatedDriver
 from ..check import Check, Failed, Skipped, Target
-from ..probes import PROBES, Half, Words
-from ..shapes import HALF_TYPES
+from ..probes import BUILDS, PROBES, Half, Words
+from ..shapes import half_types
 
 Open = Callable[[], tuple[Driver, Memory]]
 
 
 def checks(target: Target) -> Iterator[Check]:
     device, emulator = cache(partial(_with_memory, target.driver)), cache(_open_emulator)
-    for (name, probe), half in product(PROBES.items(), HALF_TYPES):
+    own = target.driver.card.arch
+    builds = [(half, arch) for half, arch in BUILDS if (arch or 0) < own and half in half_types(target)]
+    for (name, probe), (half, arch) in product(PROBES.items(), builds):
         exact = not probe.relative and not probe.absolute
         verdict = "the emulator's bits" if exact else "within rounding of the emulator"
-        yield Check(f"{name}, {half.name}", partial(_compare, target, device, emulator, name, half, verdict))
+        title = f"{name}, {half.name}" + (f", as sm_{arch}" if arch else "")
+        yield Check(title, partial(_compare, target, device, emulator, name, half, arch, verdict))
 
 
-def _compare(target: Target, device: Open, emulator: Open, name: str, half: Half, verdict: str) -> str:
+def _compare(
+    target: Target, device: Open, emulator: Open, name: str, half: Half, arch: int | None, verdict: str
+) -> str:
     probe = PROBES[name]
-    got = probe.run(*device(), half)
-    _save(target, {f"{name}.{half.name}.in": probe.inputs(half), f"{name}.{half.name}.out": got})
-    if finding := probe.disagreement(got, probe.run(*emulator(), half), half):
+    got, key = probe.run(*device(), half, arch), f"{name}.{f'sm_{arch}' if arch else half.name}"
+    _save(target, {f"{key}.in": probe.inputs(half), f"{key}.out": got})
+    if finding := probe.disagreement(got, probe.run(*emulator(), half, arch), half):
         raise Failed(finding)
     return verdict
 
