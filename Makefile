@@ -13,13 +13,16 @@ CUDA ?= $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/d
 COMPILER := $(or $(CUDA),cuda12)
 SERVER := $(if $(findstring emulator,$(ARGS)),$(COMPILER),$(or $(CUDA),base))
 
-.PHONY: serve test lint gpu-check
+.PHONY: serve test test-all lint gpu-check
 
 serve: $(VENV)/has-$(SERVER)
 	@exec $(VENV)/bin/nybble serve "$(MODEL)" $(ARGS)
 
 test: $(VENV)/has-$(COMPILER) $(VENV)/has-test
 	$(VENV)/bin/pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+test-all: ARGS += -m ""
+test-all: test
 
 # On a card, the benchmarks' peers get an environment of their own. PEERS=python3 takes a torch that is there.
 PEERS ?= $(VENV)/peers/bin/python

@@ -5,7 +5,8 @@
 #include "routes.cuh"
 
 // A kernel that keeps to its share of the registers, so that `blocks` blocks, of it or of the next, fit an SM.
-#define SHARING_KERNEL(threads, blocks) extern "C" __global__ __launch_bounds__(threads, blocks) void
+// The older cards overlap no launches, and need the registers for their copies.
+#define SHARING_KERNEL(threads, blocks) extern "C" __global__ __launch_bounds__(threads, TIER < 80 ? 1 : blocks) void
 
 constexpr int X_ROW_BYTES = Record::K * 2;  // one token's inputs to one record
 
@@ -52,8 +53,9 @@ DEVICE void multiply_records(Total (&sums)[STRIPS][TILES][4], const u8* records,
   constexpr int STEPS = TILES == 1 ? 2 : 1;
   RecordReader readers[STRIPS];
 
-  // Unrolled whole, the largest tile tempts the assembler to dequantize so far ahead that it spills.
-#pragma unroll(STRIPS * TILES > 16 ? 1 : 4)
+  // Unrolled whole, the largest tile tempts the assembler to dequantize so far ahead that it spills. A V100's
+  // mma is fifty instructions, and its loop would outgrow the instruction cache.
+#pragma unroll(STRIPS * TILES > (TIER == 70 ? 1 : 16) ? 1 : 4)
   for (int first_k = 0; first_k < Record::K; first_k += SUMMED_K) {
     Total unscaled[STRIPS][TILES][4] = {};
     auto& into = SCALE_SUMS ? unscaled : sums;
@@ -89,3 +91,28 @@ DEVICE void multiply_records(Total (&sums)[STRIPS][TILES][4], const u8* records,
     }
   }
 }
+
+#if TIER == 70 && GROUP >= 0
+// The same for one token, whose inputs are the first row of `x`. On a V100 the mma's shuffles would take as long as
+// reading the weights, so each lane multiplies its own fragment, and the four that share a channel add up at the end.
+DEVICE void multiply_one_token(float (&sums)[4], const u8* record, const u8* x) {
+  constexpr int GROUP_TILES = (GROUP ? GROUP : Record::K) / 16;
+  RecordReader reader;
+  float own[2] = {}, unscaled[2] = {};
+#pragma unroll
+  for (int tile = 0; tile < Record::K / 16; ++tile) {
+    half2 a[4];
+    reader.fragment<false>(a, record, tile);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float2 w = unpack(a[i]);
+      const float2 v = unpack(reinterpret_cast<const half2*>(x)[8 * tile + i / 2 * 4 + lane_id() % 4]);
+      unscaled[i % 2] = fmaf(w.y, v.y, fmaf(w.x, v.x, unscaled[i % 2]));
+    }
+    if ((tile + 1) % GROUP_TILES) continue;
+    own[0] += unscaled[0] * (GROUP ? reader.scales.x : 1), own[1] += unscaled[1] * (GROUP ? reader.scales.y : 1);
+    unscaled[0] = unscaled[1] = 0;
+  }
+  sums[0] += warp_reduce<4>(own[0], Sum()), sums[2] += warp_reduce<4>(own[1], Sum());
+}
+#endif

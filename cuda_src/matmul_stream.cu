@@ -156,6 +156,10 @@ SHARING_KERNEL(THREADS, 2) matmul_stream(const half* x, const float* residual, c
   Total sums[1][1][4] = {};
   for (int i = 0; i < count; ++i) {
     wait_for_record(stages);
+#if TIER == 70 && GROUP >= 0
+    if (tokens == 1) multiply_one_token(sums[0][0], ring + stage, tile + record * X_ROW_BYTES);
+    else
+#endif
     multiply_records(sums, ring + stage, tile + record * X_ROW_BYTES, x_row, row_bytes);
     __syncwarp();
     if (i + stages < count) fetch_record(ring + stage, next);

@@ -25,9 +25,12 @@ class Arena:
     def __init__(self, address: int, nbytes: int) -> None:
         self._address, self._nbytes = address, nbytes
         self.used = 0
+        self.overflow: Allocator | None = None  # for lasting buffers that a later plan has added
 
     def allocate(self, nbytes: int) -> int:
         if self.used + nbytes > self._nbytes:
+            if self.overflow:
+                return self.overflow.allocate(nbytes)
             raise DeviceError(
                 f"the memory plan is short: {nbytes} bytes wanted, {self._nbytes - self.used} left of "
                 f"{self._nbytes}. Please report this with the output of `nybble plan`"

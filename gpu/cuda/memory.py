@@ -19,7 +19,7 @@ SEGMENTS, SEGMENT_BYTES = 4, 4 << 20
 
 class Memory:
     def __init__(self, driver: Driver, result_bytes: int, allocator: Allocator | None = None) -> None:
-        self._driver, self._allocator = driver, allocator or driver
+        self._driver, self.allocator = driver, allocator or driver
         self._arrays: list[DeviceArray] = []
         # Copies take turns through a ring. A segment is reused only after the event that closed it.
         self._ring = driver.allocate_pinned(SEGMENTS * SEGMENT_BYTES).reshape(SEGMENTS, SEGMENT_BYTES)
@@ -29,7 +29,7 @@ class Memory:
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> DeviceArray:
         kind = np.dtype(dtype)
-        address = self._allocator.allocate(max(1, math.prod(shape) * kind.itemsize))
+        address = self.allocator.allocate(max(1, math.prod(shape) * kind.itemsize))
         self._arrays.append(DeviceArray(address, shape, kind))
         return self._arrays[-1]
 
@@ -52,7 +52,7 @@ class Memory:
         kept = len(self._arrays)
         yield
         while len(self._arrays) > kept:
-            self._allocator.release(self._arrays.pop().address)
+            self.allocator.release(self._arrays.pop().address)
 
     def write(self, array: DeviceArray, values: NDArray[Any]) -> None:
         expect(array, values.shape, values.dtype)

@@ -24,6 +24,7 @@ DEFAULTS = {
     "NCCL_RAS_ENABLE": "0",  # and on a fixed port
     "NCCL_RUNTIME_CONNECT": "0",  # connect and allocate now, before the memory is planned
     "NCCL_GRAPH_REGISTER": "0",  # a graph would map the whole arena into every peer
+    "NCCL_NVLS_ENABLE": "0",  # a switch adds in no fixed order, so runs would not repeat
     "NCCL_DEBUG": "WARN",
 }
 # Stock drivers give GeForce cards no peer access, and IOMMU or ACS can hang it on any card.
@@ -37,7 +38,7 @@ def on_a_shared_card(rank: int) -> dict[str, str]:
         "NCCL_NET": "Socket",
         "NCCL_SOCKET_FAMILY": "AF_INET",
         **{f"NCCL_{transport}_DISABLE": "1" for transport in ("IB", "P2P", "SHM")},
-        **{f"NCCL_{feature}_ENABLE": "0" for feature in ("NVLS", "MNNVL")},
+        "NCCL_MNNVL_ENABLE": "0",
     }
 
 

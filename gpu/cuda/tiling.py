@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from ..driver import OVERLAP_ARCH, Card
+from ..driver import BFLOAT16_ARCH, OVERLAP_ARCH, Card
 from .records import INT8, STRIP, MatrixShape, input_bytes, record_bytes
 from .variants import STREAM_TOKENS, STREAM_WARPS, Library, Stream, Tile, Variant, share_of_sm
 from .variants import variants as variants
@@ -86,7 +86,9 @@ def candidates(problem: Problem, card: Card, allowed: Collection[Variant]) -> li
     deep = [plan for plan in streams if weights_in_flight(plan, card) >= in_flight]
     room = share_of_sm(card.shared_bytes, 2) if card.arch >= OVERLAP_ARCH else card.shared_bytes
     best = [plan for plan in deep if plan.shared_bytes <= room]
-    if problem.normed:
+    if card.arch < BFLOAT16_ARCH:  # only warps hide latency there, and the stream has the most
+        best = streams[::-1]
+    elif problem.normed:
         best += deep[::-1] + streams
     return list(dict.fromkeys([*library, *best, *tiled, *streams]))
 

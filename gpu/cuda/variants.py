@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..device import Epilogue
-from ..driver import BLOCK_RESERVE
+from ..driver import BLOCK_RESERVE, SHARED_BYTES
 from .compiler import Source
 from .kernel import source_of
 from .records import INT8, STRIP, input_bytes, record_bytes
@@ -120,16 +120,17 @@ def share_of_sm(shared_bytes: int, blocks: int) -> int:
 def variants(group: int, shared_bytes: int) -> list[Stream | Tile]:
     """Our own kernels for one format on a card with this much shared memory, from few tokens to many."""
     found: list[Stream | Tile] = [Stream(group)]
+    is_old = shared_bytes <= SHARED_BYTES[70]  # copies pass through registers, so a deep ring gains nothing
     # The largest has 64 x 64 sums in each warp, which takes all of an SM's registers.
     for sizes in ((1, 2, 8, 1, 1), (2, 4, 4, 1, 2), (2, 8, 4, 1, 2), (4, 8, 4, 2, 1)):
         tile = Tile(group, *sizes)
         spills = tile.tokens == 128 and group == 64 and shared_bytes < 100 << 10  # on sm_120
         needless = tile.tokens == 32 and group == INT8  # the next is still bound by memory
-        if tile.shared_bytes > shared_bytes or spills or needless:
+        if tile.shared_bytes > shared_bytes or spills or needless or (is_old and tile.tokens == 128):
             continue
         alone, beside = (share_of_sm(shared_bytes, tile.blocks * n) // tile.stage_bytes for n in (1, 2))
         # Those that are bound by memory leave half of the SM to the next kernel, if their ring stays deep.
-        leaves_half = tile.tokens <= 32 and beside >= 3
-        stages = min(max(beside if leaves_half else alone, 2), 6)
+        leaves_half = tile.tokens <= 32 and beside >= 3 and not is_old
+        stages = min(max(beside if leaves_half else alone, 2), 2 if is_old else 6)
         found.append(replace(tile, stages=stages, leaves_half=leaves_half))
     return found

@@ -98,8 +98,8 @@ def check_windows(device: KernelDevice, kv_bits: Sequence[int]) -> None:
     for bits in kv_bits:
         if attention_excess(device, spans, device.attention_work, bits, window=70) > 1:
             raise DeviceError(
-                f"on {device.description}, attention with a window on {bits}-bit pages differs from NumPy, so "
-                "the server will not start. Please report this with the output of `nybble gpu-check`."
+                f"on {device.description}, attention with a window on {bits}-bit pages differs from NumPy, "
+                "so the server will not start. Please report this with the output of `nybble gpu-check`."
             )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from contextlib import nullcontext
 
 from ...gpu.driver import DeviceError
 from ...gpu.sampling import Sampling
@@ -28,10 +29,15 @@ def capture_graphs(runner: Runner, team: Team) -> bool:
 
 
 def capture_checked_graphs(runner: Runner, team: Team, *, smallest_only: bool) -> bool:
-    eager = _trial_steps(runner, smallest_only)
+    def trial() -> list[bytes]:
+        # On a GPU, this is the first time that collectives run in a graph, so it gets their deadline.
+        with nullcontext() if smallest_only else team.link_trial():
+            return _trial_steps(runner, smallest_only)
+
+    eager = trial()
     if not capture_graphs(runner, team):
         return False
-    agree = team.all(_trial_steps(runner, smallest_only) == eager)
+    agree = team.all(trial() == eager)
     if not agree:
         _drop_graphs(runner, "a graph replay disagrees with the eager step; please report this")
     return agree

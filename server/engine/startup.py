@@ -169,16 +169,18 @@ def _prove(
 def _make_runner(
     decoder: Decoder, planner: Planner, plan: Plan, team: Team, known_tokens: KnownTokens
 ) -> Runner:
-    options, config = planner.options, planner.config
+    options, config, device = planner.options, planner.config, decoder.device
     kv = choose_kv(decoder, options, planner.shards, team)
     if set(kv.bits) != {ASKED_BITS[options.kv_cache]}:
         plan = planner.with_bits(plan, kv.bits)
         if not plan.fits:
-            cache = describe(options.kv_cache, kv.bits, decoder.device.dtype.name)
+            cache = describe(options.kv_cache, kv.bits, device.dtype.name)
             raise NybbleError(
                 f"the KV cache is {cache}, so {shortfall(plan)}. Lower --session-len or --kv-tokens to "
                 f"{plan.kv_tokens}"
             )
+        if isinstance(device, KernelDevice) and isinstance(arena := device.memory.allocator, Arena):
+            arena.overflow = device.driver
     limits = plan.limits
     if not options.session_len and limits.session_len < config.context:
         log.info(

@@ -96,7 +96,7 @@ def test_the_full_check_finds_a_fault_in_a_larger_tile(folder, plant, caplog):
             "attention_prefill",
         ),
         ("add_norm.cu", "if (bias)", "if (!bias)", "add_norm"),
-        ("gather.cu", "dense_index(token,", "dense_index(token / 2 * 2,", "gather"),
+        ("gather.cu", "dense_index(token - first,", "dense_index((token - first) / 2 * 2,", "gather"),
         ("sample_score.cu", "+ logit * 0", "+ 0.001f", "sampling"),
         ("sample_draw.cu", "key_of(distance) <= so_far.cutoff &&", "", "sampling"),
     ],

@@ -58,7 +58,7 @@ def bench_kernels(
     capacity = capacity_for(config, max(tokens))
     device: Device = CpuDevice(capacity)
     if driver:
-        device = KernelDevice(driver, activation_type(dtype, config, weights), capacity)
+        device = KernelDevice(driver, activation_type(dtype, config, weights, driver.card), capacity)
         device.load_kernels({0, config.group_size or 0}, KV_FORMATS)
         device.kernels.overlap = pdl and driver.card.overlaps
 

@@ -72,7 +72,7 @@ def tune(model: str, device: DeviceName, dtype: DtypeName, tokens: list[int] | N
         raise NybbleError("the CPU has no kernels to tune: run this on the machine with the GPU")
     tokens = tokens or ([*buckets(512), 1024, GPU_STEP_TOKENS] if is_gpu(driver) else [1, 16])
     weights, capacity = RandomWeights(config), capacity_for(config, max(tokens))
-    card = KernelDevice(driver, activation_type(dtype, config, weights), capacity)
+    card = KernelDevice(driver, activation_type(dtype, config, weights, driver.card), capacity)
     uses = matmul_uses(card, config, weights, capacity)
     card.matmuls.start(driver, {use.matrix.shape.group for use in uses.values()})
     card.kernels.overlap = driver.card.overlaps

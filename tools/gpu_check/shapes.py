@@ -5,17 +5,24 @@ from __future__ import annotations
 import json
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ...gpu.cuda.kernel import BFLOAT16
 from ...gpu.cuda.records import INT8
+from ...gpu.driver import BFLOAT16_ARCH, Card
 from ...models.config import Experts, ModelConfig
 from ...models.quantization import Quantization
 from ...models.synthetic import write_checkpoint
 from .check import Target
 
 HALF_TYPES = (np.dtype(np.float16), BFLOAT16)
+
+
+def half_types(card: Card) -> tuple[np.dtype[Any], ...]:
+    return HALF_TYPES if card.arch >= BFLOAT16_ARCH else HALF_TYPES[:1]
+
 
 LLAMA_3_8B = {
     "num_hidden_layers": 32,

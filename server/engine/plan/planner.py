@@ -104,14 +104,15 @@ class Planner:
         return next((plan for plan in tried if plan.fits and plan.kv_tokens >= 0.9 * most), tried[-1])
 
     def with_bits(self, plan: Plan, kv_bits: Sequence[int]) -> Plan:
-        """For layers that prove to need more bits than were asked for, within what the ranks have taken."""
-        planner = self
+        """For layers that prove to need more bits: within what a GPU's rank has taken, if that will do."""
+        sizes = (plan.limits, plan.embedding_on_host, kv_bits, plan.tight)
         if self.sites[0].is_gpu:
             taken = zip(self.sites, plan.ranks, strict=True)
             sites = [replace(site, memory_bytes=rank.memory - rank.spare) for site, rank in taken]
-            options = msgspec.structs.replace(self.options, kv_share=None)  # which has been withheld already
-            planner = Planner(options, self.config, self.outline, sites)
-        return planner._with_pool(plan.limits, plan.embedding_on_host, kv_bits, plan.tight)
+            options = msgspec.structs.replace(self.options, kv_share=None)  # the share has been taken
+            if (within := Planner(options, self.config, self.outline, sites)._with_pool(*sizes)).fits:
+                return within
+        return self._with_pool(*sizes)
 
     def _candidates(self) -> Iterator[tuple[Limits, bool]]:
         options, on_gpu = self.options, self.sites[0].is_gpu

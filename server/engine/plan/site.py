@@ -12,6 +12,7 @@ from ..messages import EngineOptions
 # Allowances, from what other servers report. A running server measures what is free after both exist.
 CONTEXT_BYTES = 512 << 20
 NCCL_BYTES = 512 << 20
+CUBLAS_BYTES = 256 << 20  # its handle and its kernels, if it is installed
 SPARE_BYTES = 256 << 20  # for the kernels' code, and the driver's own later needs
 
 

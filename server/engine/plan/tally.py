@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ....gpu.cuda import cublas
 from ....gpu.cuda.records import least_staging_bytes
+from ....gpu.cuda.tiling import CROSSOVER
 from ....gpu.device import Capacity
 from ....gpu.driver import Card
 from ....gpu.dry import DryCpuDevice, DryKernelDevice
@@ -22,7 +24,7 @@ from ....models.exchange import Rank
 from ....models.roles import ModelWeights
 from ....models.sharding import Shard
 from ..runner import Runner, buckets
-from .site import SPARE_BYTES, Site, held_bytes
+from .site import CUBLAS_BYTES, SPARE_BYTES, Site, held_bytes
 
 # The most that a graph holds for each. Routing and W8A8's rounding are on top of a layer's own.
 LAYER_LAUNCHES, COLLECTIVE_LAUNCHES, ROUTING_LAUNCHES, ROUNDING_LAUNCHES = 9, 3, 4, 4
@@ -111,7 +113,8 @@ class Tally:
         launches += ROUTING_LAUNCHES * bool(self._rank.shard.model.experts)
         launches += ROUNDING_LAUNCHES * any(layer.down.rounds_input for layer in self._loaded.layers)
         graph_bytes = graphs * len(self._loaded.layers) * launches * site.card.graph_launch_bytes
-        return held_bytes(ranks) + SPARE_BYTES + graph_bytes
+        library_bytes = CUBLAS_BYTES if limits.step_tokens >= CROSSOVER and cublas.installed() else 0
+        return held_bytes(ranks) + SPARE_BYTES + library_bytes + graph_bytes
 
 
 class _DryDecoder(Decoder):

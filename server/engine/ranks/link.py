@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from typing import cast
 
+import ml_dtypes
 import numpy as np
 
 from ....gpu.collective import Collective
@@ -60,10 +61,13 @@ def _check_size(device: Device, collective: Collective, team: Team, count: int) 
     shared = device.read(array[:part])
     device.write(array[:part], pattern[:part] * weights[team.rank])
     collective.all_reduce(array)
+    narrow = upload(device, (pattern[:part] % 4 * (team.rank % 2)).astype(ml_dtypes.bfloat16))
+    collective.all_reduce(narrow)
     for name, got, wanted in (
         ("all-gather", device.read(gathered), np.outer(weights, pattern[:part]).ravel()),
         ("broadcast", shared, pattern[:part]),
         ("all-reduce", device.read(array), pattern * weights.sum()),
+        ("all-reduce in bfloat16", device.read(narrow), pattern[:part] % 4 * (team.size // 2)),
     ):
         if wrong := int((got != wanted).sum()):
             raise DeviceError(f"{wrong} of the {len(wanted)} values of a trial {name} were wrong")

@@ -310,7 +310,7 @@ def test_an_error_of_cupys_runtime_becomes_ours(driver, binary, monkeypatch):
 @pytest.mark.parametrize(
     ("variable", "value", "message"),
     [
-        ("STUB_ARCH", "75", "Stub 0 is sm_75.*sm_80.*--device cpu"),
+        ("STUB_ARCH", "61", "Stub 0 is sm_61.*sm_70.*--device cpu"),
         ("STUB_VERSION", "11080", "CuPy is built for CUDA 1[23].*only CUDA 11.*update the driver"),
         ("STUB_FAIL", "cuInit:100", "NO_DEVICE.*nvidia-smi"),
         ("STUB_FAIL", "cuInit:34", "LD_LIBRARY_PATH"),

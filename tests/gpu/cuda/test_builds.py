@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from nybble.gpu.cuda import records, sampling, tiling
+from nybble.gpu.cuda import nvrtc, records, sampling, tiling
 from nybble.gpu.cuda.attention import attention_build
 from nybble.gpu.cuda.compiler import SOURCE_FOLDER, Compiler, Source, usage
 from nybble.gpu.cuda.device import sources
@@ -23,37 +23,49 @@ DTYPES = (np.dtype(np.float16), BFLOAT16)
 GROUPS = (0, 32, 64, 128)
 FORMATS = (*GROUPS, records.INT8)
 # From the CUDA programming guide, and on purpose not from the table that the product reads.
-CARD_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
-
-
-def every_source(arch):
-    found = (
-        sources(dtype, FORMATS, head, SHARED_BYTES[arch], (16, 8, 4))
-        for dtype, head in product(DTYPES, (64, 128))
+CARD_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 90: 227, 100: 227, 120: 99}  # sm_89 runs sm_86's cubins
+FP16, BF16 = DTYPES
+# What `make test` builds with each NVRTC: between them, every architecture. `make test-all` does the rest.
+USUAL = {
+    12: {(70, FP16), (75, FP16), (86, FP16), (90, FP16), (90, BF16), (100, BF16)},
+    13: {(80, BF16), (90, FP16), (120, FP16)},
+}
+BUILDS = [
+    pytest.param(
+        arch, dtype, marks=() if (arch, dtype) in USUAL[nvrtc.version()[0]] else pytest.mark.exhaustive
     )
-    blas = [Library(group).source(dtype) for dtype, group in product(DTYPES, GROUPS)]
+    for arch, dtype in product(CARD_KIB, DTYPES)
+    if arch in nvrtc.architectures() and (arch >= 80 or dtype == FP16)
+]
+
+
+def heads(arch):
+    return (64, 128) if arch == 75 else (64, 128, 256)
+
+
+def every_source(arch, dtype):
+    found = (sources(dtype, FORMATS, head, SHARED_BYTES[arch], (16, 8, 4)) for head in heads(arch))
     own = dict.fromkeys(source for group in found for source in group)
-    return [*own, *blas, *map(finish_source, DTYPES), *RANK_SOURCES]
+    return [*own, *(Library(group).source(dtype) for group in GROUPS), finish_source(dtype), *RANK_SOURCES]
 
 
-def dynamic_shared_bytes(arch):
+def dynamic_shared_bytes(arch, dtype):
     """The stream's depends on the shape: tests/gpu/cuda/test_tiling.py bounds it."""
     sizes = {}
-    for dtype in DTYPES:
-        for head, bits in product((64, 128), (16, 8, 4)):
-            build = attention_build(dtype, head, bits, SHARED_BYTES[arch])
-            sizes |= {build.decode: build.decode_shared_bytes, build.prefill: build.prefill_shared_bytes}
-        for group in FORMATS:
-            stream, *tiles = tiling.variants(group, SHARED_BYTES[arch])
-            sizes[stream.source(dtype)] = SHARED_BYTES[arch]
-            sizes |= {tile.source(dtype): tile.shared_bytes for tile in tiles}
+    for head, bits in product(heads(arch), (16, 8, 4)):
+        build = attention_build(dtype, head, bits, SHARED_BYTES[arch])
+        sizes |= {build.decode: build.decode_shared_bytes, build.prefill: build.prefill_shared_bytes}
+    for group in FORMATS:
+        stream, *tiles = tiling.variants(group, SHARED_BYTES[arch])
+        sizes[stream.source(dtype)] = SHARED_BYTES[arch]
+        sizes |= {tile.source(dtype): tile.shared_bytes for tile in tiles}
     return sizes
 
 
 @pytest.mark.builds
-@pytest.mark.parametrize("arch", CARD_KIB)
-def test_every_variant_builds_without_spills_and_fits_the_card(arch):
-    wanted, dynamic = every_source(arch), dynamic_shared_bytes(arch)
+@pytest.mark.parametrize(("arch", "dtype"), BUILDS, ids=str)
+def test_every_variant_builds_without_spills_and_fits_the_card(arch, dtype):
+    wanted, dynamic = every_source(arch, dtype), dynamic_shared_bytes(arch, dtype)
     faults = []
     for source, binary in zip(wanted, Compiler(arch).compile_all(wanted), strict=True):
         entry, parameters = signature(source)
@@ -61,12 +73,13 @@ def test_every_variant_builds_without_spills_and_fits_the_card(arch):
         assert 0 < used.registers * threads <= 65536
         if used.spill_bytes or used.stack_bytes:
             faults.append((source, used))
-        assert used.static_shared_bytes + dynamic.get(source, 0) <= CARD_KIB[arch] << 10, source
+        if used.static_shared_bytes + dynamic.get(source, 0) > CARD_KIB[arch] << 10:
+            faults.append((source, "shared memory"))
 
         declared = re.findall(rf"\.param \.(\w+) [^,)]*?{entry}_param_\d+", binary.ptx)
         kinds = ["u64" if p.is_pointer else {"int": "u32", "float": "f32"}[p.c_type] for p in parameters]
         assert declared == kinds, source
-    assert not faults
+    assert not faults, "\n".join(map(str, faults))
 
 
 def test_no_load_can_move_above_a_wait_and_new_tokens_are_fenced():
@@ -80,7 +93,9 @@ def test_no_load_can_move_above_a_wait_and_new_tokens_are_fenced():
 
 
 def test_every_source_file_is_among_the_variants():
-    assert {source.file for source in every_source(90)} == {path.name for path in SOURCE_FOLDER.glob("*.cu")}
+    assert {source.file for source in every_source(90, FP16)} == {
+        path.name for path in SOURCE_FOLDER.glob("*.cu")
+    }
 
 
 def test_inline_ptx_is_in_one_header():

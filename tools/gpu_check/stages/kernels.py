@@ -36,7 +36,7 @@ from ..comparisons import (
     use_errors,
     variant_errors,
 )
-from ..shapes import HALF_TYPES, format_name, in_format, large_model, mixtures
+from ..shapes import format_name, half_types, in_format, large_model, mixtures
 
 GROUPS = (0, INT8, *GROUP_SIZES)
 SMALL_VOCAB = 512  # where the head is not the subject, since a real one takes seconds to load
@@ -53,7 +53,7 @@ def checks(target: Target) -> Iterator[Check]:
         return Check(name, lambda: judge(errors(device())))
 
     yield Check("compile", partial(_compile_all, target))
-    for half in HALF_TYPES:
+    for half in half_types(driver.card):
         ragged = {
             size: cache(partial(KernelDevice, driver, half, replace(RAGGED, head_size=size)))
             for size in HEAD_SIZES
@@ -68,7 +68,7 @@ def checks(target: Target) -> Iterator[Check]:
                 f"attention with heads of {size}, {half.name}", device, partial(attention_errors, context=300)
             )
 
-    for half in HALF_TYPES:
+    for half in half_types(driver.card):
         device = cache(partial(KernelDevice, driver, half, capacity_for(in_format(config, INT8), rows)))
         yield compare(f"{large}: gather, add_norm and sampling, {half.name}", device, other_errors)
         yield compare(f"{large}: attention, {half.name}", device, partial(attention_errors, context=context))
@@ -92,7 +92,7 @@ def _compile_all(target: Target) -> str:
     card = target.driver.card
     wanted = {
         source
-        for half, size in product(HALF_TYPES, HEAD_SIZES)
+        for half, size in product(half_types(card), HEAD_SIZES)
         for source in sources(half, GROUPS, size, card.shared_bytes, KV_BITS)
     }
     binaries = Compiler(card.arch).compile_all(wanted)

@@ -44,6 +44,13 @@ MODELS: dict[str, dict[str, Any]] = {
     "qwen2, AWQ 32, float16": {"group_size": 32, "intermediate_size": 224, **_QWEN, **_WIDE},
     # A token visits every expert, so that no near tie in the router can send it apart from the CPU.
     "mixtral, AWQ 64, float16": {"model_type": "mixtral", "group_size": 64, "num_experts_per_tok": 4},
+    "mistral, a window, heads of 80, act-order": {
+        "model_type": "mistral",
+        "sliding_window": 40,
+        "head_dim": 80,
+        "num_attention_heads": 8,
+        "quantization_config": FORMATS["gptq-act-order"],
+    },
     "llama, W8A8, float16": {"quantization_config": FORMATS["w8a8"]},
 }
 
@@ -51,6 +58,9 @@ MODELS: dict[str, dict[str, Any]] = {
 def checks(target: Target) -> Iterator[Check]:
     for name in MODELS:
         yield Check(name, partial(_against_cpu, target, name))
+    for arch in (75, 70) if target.on_gpu else ():  # the tests run these on the emulator
+        if arch < target.driver.card.arch:
+            yield Check(f"--arch sm_{arch}", partial(_as_older, target, "qwen2, AWQ 32, float16", arch))
     for kv_cache in ("int8", "int4"):
         yield Check(f"--kv-cache {kv_cache}", partial(_packed, target, kv_cache))
     yield Check("nybble serve", partial(_served, target, "llama, AWQ 64, float16"))
@@ -61,6 +71,13 @@ def checks(target: Target) -> Iterator[Check]:
 def _against_cpu(target: Target, name: str) -> str:
     folder = _write(target, name)
     return against_cpu(_start(target, folder), folder)
+
+
+def _as_older(target: Target, name: str, arch: int) -> str:
+    folder = _write(target, name)
+    options = EngineOptions(folder=str(folder), device=target.device, arch=arch, kv_tokens=KV_TOKENS)
+    with self_check_must_pass(target):
+        return against_cpu(start_runner(options)[0], folder)
 
 
 def _packed(target: Target, kv_cache: KvCacheName) -> str:

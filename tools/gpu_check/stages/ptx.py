@@ -21,8 +21,8 @@ Open = Callable[[], tuple[Driver, Memory]]
 
 def checks(target: Target) -> Iterator[Check]:
     device, emulator = cache(partial(_with_memory, target.driver)), cache(_open_emulator)
-    own = target.driver.card.arch
-    builds = [(half, arch) for half, arch in BUILDS if (arch or 0) < own and half in half_types(target)]
+    card = target.driver.card
+    builds = [(half, arch) for half, arch in BUILDS if (arch or 0) < card.arch and half in half_types(card)]
     for (name, probe), (half, arch) in product(PROBES.items(), builds):
         exact = not probe.relative and not probe.absolute
         verdict = "the emulator's bits" if exact else "within rounding of the emulator"

@@ -13,6 +13,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import cycle
 
 from ....gpu.choice import open_driver
 from ....gpu.cuda import tiling
@@ -21,7 +22,7 @@ from ....gpu.driver import Driver
 from ....gpu.kv_cache import KV_BITS
 from ..check import Check, Failed, Skipped, Target
 from ..comparisons import RAGGED, attention_errors, judge, other_errors, variant_errors
-from ..shapes import HALF_TYPES
+from ..shapes import half_types
 
 TOOLS = {
     # The bindings probe the driver for calls that it may lack. Our own calls raise when they fail.
@@ -69,7 +70,7 @@ def _find_sanitizer() -> str:
 
 def run_small_shapes(driver: Driver) -> None:
     """Each tiling with 4-bit and 16-bit weights, and each head size. The types share their addressing."""
-    for half, group, head_size in zip(HALF_TYPES, (128, 0), (128, 64), strict=True):
+    for half, group, head_size in zip(cycle(half_types(driver.card)), (128, 0), (128, 64), strict=False):
         device = KernelDevice(driver, half, replace(RAGGED, head_size=head_size))
         device.load_kernels({0, group}, KV_BITS)
         errors = other_errors(device) | attention_errors(device, context=260)

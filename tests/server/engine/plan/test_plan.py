@@ -19,7 +19,8 @@ from nybble.server.engine.loop import StepLoop
 from nybble.server.engine.messages import EngineOptions, Generate
 from nybble.server.engine.startup import start_runner
 from nybble.tools.cli import nybble
-from support.devices import EMULATED, open_device
+from support.devices import EMULATED, AsGpu, open_device
+from support.key_bias import add_key_bias
 from support.scoring import worst_error
 
 # The published sizes of Qwen2-72B, whose MLP has 231 groups.
@@ -147,3 +148,14 @@ def test_loading_holds_about_one_staging_buffer_on_the_host(tmp_path, monkeypatc
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 3 * records.STAGING_BYTES < weights.layer(0).gate.codes.nbytes
+
+
+def test_on_a_gpu_a_pool_of_a_given_size_grows_for_layers_that_need_more_bits(tmp_path):
+    folder = add_key_bias(
+        write_checkpoint(tmp_path, model_type="qwen2", num_hidden_layers=3), 50, slow_only=False
+    )
+    sizes = {"kv_tokens": 100_032, "max_batch_size": 1, "step_tokens": 8}
+    options = EngineOptions(folder=str(folder), device="emulator", kv_cache="int4", pdl=False, **sizes)
+    runner, _ = start_runner(options, AsGpu(arch=86))
+    assert max(runner.kv_bits) > 4
+    assert runner.limits.pool_tokens == 100_032

@@ -118,7 +118,7 @@ def test_a_bad_link_is_tried_again_without_p2p(folder, tmp_path, monkeypatch, ca
 def test_the_trial_checks_each_collective(broken):
     class SecondOfTwo:
         def all_reduce(self, array):
-            array *= 1.5
+            array *= 1.5 if array.dtype == np.float32 else 1
 
         def all_gather(self, own, out):
             out[:] = np.concatenate([own / 2, own])
