@@ -52,8 +52,8 @@ class Card:
             return self
         if arch > self.arch or SHARED_BYTES[arch] > self.shared_bytes:
             raise DeviceError(
-                f"--arch is sm_{arch}, and {self.name}, which is sm_{self.arch} with {self.shared_bytes >> 10} "
-                "KiB of shared memory, cannot run its kernels: leave --arch out"
+                f"--arch is sm_{arch}, and {self.name}, which is sm_{self.arch} with "
+                f"{self.shared_bytes >> 10} KiB of shared memory, cannot run its kernels: leave --arch out"
             )
         return replace(
             self,

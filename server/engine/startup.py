@@ -103,7 +103,7 @@ def _open_device(
 
     if planner.dtype != activation_type(planner.options.dtype, planner.config, planner.outline):
         log.info(
-            "%s has no bfloat16, so the model runs in float16; a request that overflows it ends with an error",
+            "%s has no bfloat16, so the model runs in float16. An overflow ends its request with an error",
             driver.card.name,
         )
     # The emulator checks the bounds of each allocation, which an arena would hide from it.

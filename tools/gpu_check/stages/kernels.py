@@ -79,7 +79,7 @@ def checks(target: Target) -> Iterator[Check]:
             yield Check(
                 f"{large}: repeats of {name}, {half.name}", partial(_repeat, device, prepare, repeats)
             )
-    for (name, mixture), half in product(mixtures(config, target.on_gpu).items(), HALF_TYPES):
+    for (name, mixture), half in product(mixtures(config, target.on_gpu).items(), half_types(driver.card)):
         device = cache(partial(KernelDevice, driver, half, capacity_for(in_format(mixture, INT8), rows)))
         yield compare(f"{name} experts: routing, {half.name}", device, _routing_errors)
         for group in (0, INT8, 64):
