@@ -18,7 +18,6 @@ from ..gpu.tables import Tables
 from .config import ModelConfig
 from .exchange import Exchange, Rank
 from .experts import expert_uses
-from .layers import FUSED_NORM_ROWS as FUSED_NORM_ROWS
 from .layers import Activations, Input, load_layer, load_norm, matrices
 from .roles import ModelWeights
 from .rope import rope_table

@@ -76,6 +76,8 @@ def _split_channels(config: ModelConfig, ranks: int) -> list[range]:
     """Between quantization groups if that gives every rank some, and otherwise within them."""
     width, group = config.intermediate, config.group_size
     units = [size for size in reversed(GROUP_SIZES) if size <= group] if group else [64]
+    if config.experts:  # an expert has few groups, so equal shares are worth repeating some scales
+        units.sort(key=lambda unit: width % (unit * ranks) > 0)
     for unit in (*units, 8):
         if (count := -(-width // unit)) >= ranks:
             # Reversed, so that the ranks with a spare head are not also those with a spare unit.

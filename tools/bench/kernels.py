@@ -9,7 +9,7 @@ from functools import partial
 from ... import NybbleError
 from ...gpu.cpu.device import CpuDevice
 from ...gpu.cuda.device import KernelDevice
-from ...gpu.cuda.records import shape_of
+from ...gpu.cuda.records import INT8, shape_of
 from ...gpu.device import Capacity, Device, Epilogue, MatmulUse
 from ...gpu.driver import Driver
 from ...gpu.kv_cache import PLAIN
@@ -58,8 +58,13 @@ def bench_kernels(
     capacity = capacity_for(config, max(tokens))
     device: Device = CpuDevice(capacity)
     if driver:
+<<<<<<< ours
         device = KernelDevice(driver, activation_type(dtype, config, weights, driver.card), capacity)
         device.load_kernels({0, config.group_size or 0}, KV_FORMATS)
+=======
+        device = KernelDevice(driver, activation_type(dtype, config, weights), capacity)
+        device.load_kernels({0, INT8 if capacity.rounded_inputs else config.group_size or 0}, KV_FORMATS)
+>>>>>>> theirs
         device.kernels.overlap = pdl and driver.card.overlaps
 
     rows, asked = list[KernelRow](), list[tuple[KernelRow, PeerCase]]()
@@ -142,6 +147,8 @@ def _matmul_cases(
         for_peers = [{"peer": "dense", **sizes}]
         if shape.group > 0 and count <= MOST_INT4_TOKENS:
             for_peers.append({"peer": "int4", **sizes, "group": shape.group})
+        if shape.group == INT8:
+            for_peers.append({"peer": "int8", **sizes})
         yield Case(name, count, partial(workloads.matmul, device, use, matrices, nbytes, count), for_peers)
 
 

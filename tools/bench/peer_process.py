@@ -51,6 +51,7 @@ class Peers:
         return {
             "dense": "cuBLAS fp16" if self.on_gpu else "torch fp32",
             "int4": "torch int4",
+            "int8": "cuBLAS int8" if self.on_gpu else "torch int8",
             "attention": "torch fused",
             "transformers": "transformers",
         }

@@ -19,7 +19,7 @@ STAGES = [
     for name, seconds, check_seconds in (
         ("driver", 40, 15),  # the first import of CuPy
         ("ptx", 60, 50),  # builds the emulator
-        ("kernels", 110, 60),  # builds every kernel
+        ("kernels", 200, 60),  # builds every kernel
         ("models", 100, 40),
         ("ranks", 150, 100),  # ranks on one card take turns, so a collective takes milliseconds
         ("quantize", 120, 90),  # CuPy compiles each of its kernels at first use

@@ -15,6 +15,7 @@ from ...gpu.driver import BFLOAT16_ARCH, Card
 from ...models.config import Experts, ModelConfig
 from ...models.quantization import Quantization
 from ...models.synthetic import write_checkpoint
+from ...models.synthetic_formats import FORMATS
 from .check import Target
 
 HALF_TYPES = (np.dtype(np.float16), BFLOAT16)
@@ -40,15 +41,17 @@ STAND_IN = {"intermediate_size": 1024, "vocab_size": 4200}
 MIXTURES = {"Qwen3-30B-A3B": (2048, 768, 128, 8), "Mixtral-8x7B": (4096, 14336, 8, 2)}
 
 
-def large_model(target: Target) -> Path:
+def large_model(target: Target, *, w8a8: bool = False) -> Path:
     """The config and a tokenizer of Llama-3-8B AWQ, or of its stand-in on the emulator, with no weights."""
-    folder, sizes = target.scratch / "large", LLAMA_3_8B if target.on_gpu else STAND_IN
+    folder = target.scratch / ("large-w8a8" if w8a8 else "large")
+    sizes = LLAMA_3_8B if target.on_gpu else STAND_IN
+    format = {"quantization_config": FORMATS["w8a8"]} if w8a8 else {}
     if not folder.exists():
         draft = write_checkpoint(
             target.scratch / "draft", group_size=128, vocab_size=int(sizes["vocab_size"])
         )
         config = draft / "config.json"
-        config.write_text(json.dumps(json.loads(config.read_text()) | sizes))
+        config.write_text(json.dumps(json.loads(config.read_text()) | sizes | format))
         (draft / "model.safetensors").unlink()
         draft.rename(folder)
     return folder

@@ -194,7 +194,7 @@ def test_the_sanitizers_report_decides(target, tmp_path, monkeypatch, said, code
 
 def test_bench_fills_in_the_targets(target, monkeypatch):
     monkeypatch.delenv("NYBBLE_PEER_PYTHON", raising=False)
-    outcomes = run(bench, target, "decode", "matmuls", "serve", "start", "targets")
+    outcomes = run(bench, target, "decode", "matmuls", "serve", "start", "targets", "W8A8")
     assert [outcomes.pop(f"{name} with cuBLAS").status for name in ("matmuls", "serve")] == ["skip"] * 2
     assert not failures(outcomes)
     assert all("nothing about a GPU" in outcome.detail for outcome in outcomes.values())

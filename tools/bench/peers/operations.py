@@ -46,6 +46,18 @@ def int4(bench: Bench, tokens: int, outputs: int, inputs: int, group: int) -> fl
     return float(seconds)
 
 
+def int8(bench: Bench, tokens: int, outputs: int, inputs: int) -> float:
+    """cuBLAS on a GPU, which takes no fewer than 17 tokens. Only the integer sums: no rounding or scaling."""
+    x, weights = (
+        torch.randint(-128, 128, (rows, inputs), dtype=torch.int8, device=bench.device)
+        for rows in (max(tokens, 32), outputs)
+    )
+    launches = [partial(torch._int_mm, x, copy.T) for (copy,) in bench.cold_copies(weights)]
+    seconds, got = bench.seconds_each(launches)
+    check(got[-CHECKED_ROWS:], x[-CHECKED_ROWS:].float() @ weights.float().T, 1e-4)
+    return float(seconds)
+
+
 def attention(
     bench: Bench, requests: int, start: int, stop: int, heads: int, kv_heads: int, head_size: int
 ) -> float:
@@ -68,4 +80,4 @@ def attention(
 
 
 if __name__ == "__main__":
-    serve({"dense": dense, "int4": int4, "attention": attention})
+    serve({"dense": dense, "int4": int4, "int8": int8, "attention": attention})

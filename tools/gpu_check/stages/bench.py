@@ -39,6 +39,7 @@ RUNS = {
         "decode --batch 1 --context 8 --steps 2 --breakdown --no-peers",
     ),
     "matmuls": tuple(f"kernels --only layer --tokens 1,8,16,64,{large}" for large in LARGE_TOKENS),
+    "W8A8": ("kernels --only layer --tokens 1,16,64,256,2048", "kernels --only qkv --tokens 1"),
     "serve": (
         f"serve {IDS} --requests 1000 --concurrency 1000 --prompt-tokens 200 --output-tokens 180",
         f"serve {IDS} --requests 3 --concurrency 3 --prompt-tokens 8 --output-tokens 2",
@@ -66,6 +67,7 @@ def checks(target: Target) -> Iterator[Check]:
             yield Check(name + install, partial(run, target, install))
     yield Check("start", partial(_start, target))
     yield Check("targets", partial(_targets, target))
+    yield Check("W8A8", lambda: _bench(target, "W8A8", *_model(target, w8a8=True)))
     yield Check("batches", partial(_plotted, target, "batches"))
     yield Check("kernels", partial(_plotted, target, "kernels"))
     yield Check("KV formats", lambda: _bench(target, "KV formats", *_model(target)))
@@ -131,8 +133,8 @@ def _titled(target: Target, text: str) -> str:
     return "\n".join(filter(None, [target.driver.card.name, warning_for(target.driver), text]))
 
 
-def _model(target: Target) -> tuple[str, ...]:
-    return str(large_model(target)), "--random-weights", "--device", target.device
+def _model(target: Target, *, w8a8: bool = False) -> tuple[str, ...]:
+    return str(large_model(target, w8a8=w8a8)), "--random-weights", "--device", target.device
 
 
 def _measure(target: Target, kind: type[T], name: str, install: str, *arguments: str) -> T:
