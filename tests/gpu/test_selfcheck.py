@@ -2,17 +2,21 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from nybble.gpu.cuda.compiler import SOURCE_FOLDER, Compiler
+from nybble.gpu.device import Epilogue, MatmulUse
 from nybble.gpu.driver import DeviceError
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.selfcheck import verdict
+from nybble.gpu.selfcheck.experts import routing_excess
+from nybble.gpu.selfcheck.matmul import matmul_excess
+from nybble.gpu.weights import Int8Weight
 from nybble.models.synthetic import write_checkpoint
-from nybble.models.synthetic_formats import FORMATS
 from nybble.server.engine import startup
 from nybble.server.engine.messages import EngineOptions
-from support.devices import GPU_BYTES, AsGpu
+from support.devices import GPU_BYTES, AsGpu, open_device
 from support.scoring import worst_error
 
 
@@ -107,30 +111,22 @@ def test_a_wrong_kernel_with_no_replacement_stops_the_server(folder, plant, file
         start(folder)
 
 
-MIXTURE = {"model_type": "mixtral", "group_size": 128, "num_hidden_layers": 1}
-W8A8 = {"quantization_config": FORMATS["w8a8"], "num_hidden_layers": 1}
-
-
-@pytest.mark.parametrize(
-    ("model", "file", "right", "wrong", "named"),
-    [
-        (MIXTURE, "experts_route.cu", "normalise && lane_id() < chosen", "normalise", "routing"),
-        (MIXTURE, "experts_combine.cu", "add ? *target", "!add ? *target", "routing"),
-        (W8A8, "quantize_rows.cu", "__float2int_rn", "__float2int_rz", "matmul_tiled for W8A8"),
-    ],
-)
-def test_wrong_routing_or_rounding_stops_the_server(folder, plant, model, file, right, wrong, named):
-    plant(file, right, wrong)
-    with pytest.raises(DeviceError, match=f"{named}.* differs from NumPy .* will not start"):
-        start(write_checkpoint(folder.with_name("other"), **model))
-
-
 def test_a_stream_that_reads_the_wrong_expert_is_replaced(folder, plant, caplog):
     plant("matmul_stream.cu", "rows.expert * all_strips", "0", GROUP=128)
-    mixture = write_checkpoint(folder.with_name("other"), **MIXTURE)
+    sizes = {"group_size": 128, "num_hidden_layers": 1}
+    mixture = write_checkpoint(folder.with_name("mixture"), model_type="mixtral", **sizes)
     runner = start(mixture)
     assert "for experts, differs" in caplog.text
     assert worst_error(runner, mixture, prompt_lengths=(3,)) < 0.03
+
+
+def test_wrong_shares_and_wrong_rounding_are_seen(plant):
+    plant("experts_route.cu", "normalise && lane_id() < chosen", "normalise")
+    plant("quantize_rows.cu", "__float2int_rn", "__float2int_rz")
+    device = open_device("float16-forward", experts=4, chosen=2, rounded_inputs=64)
+    weight = Int8Weight("w", np.eye(64, dtype=np.int8), np.ones(64, np.float32))
+    use = MatmulUse(device.load_matrix([weight]), [weight], (Epilogue.FLOAT,), 1, normed=True)
+    assert routing_excess(device, 3) > 1 and matmul_excess(device, use, 1, Epilogue.FLOAT) > 1
 
 
 def test_graphs_that_disagree_are_dropped(folder, caplog):

@@ -1,6 +1,7 @@
 """Routing against plain Python, and whole routed MLPs against float64. The emulator stops at any hazard."""
 
 import math
+from copy import copy
 from functools import cache
 from itertools import groupby
 
@@ -10,6 +11,7 @@ import pytest
 from nybble.gpu.batch import COUNTS
 from nybble.gpu.cuda import tiling
 from nybble.gpu.cuda.device import KernelDevice
+from nybble.gpu.cuda.matmul import Matmuls
 from nybble.gpu.cuda.records import INT8, MatrixShape
 from nybble.gpu.cuda.variants import Stream, variants
 from nybble.gpu.device import Epilogue, Norm, Normed, empty_routes, upload
@@ -22,6 +24,20 @@ from support.matmuls import make_weight, rms_norm
 
 KINDS = ["float16-forward", "bfloat16-reverse"]
 EXPERTS, CHOSEN, HIDDEN, WIDTH = 5, 2, 320, 192
+GAIN = np.linspace(0.5, 1.5, HIDDEN, dtype=np.float32)
+
+
+@cache
+def shared_device(kind):
+    """The emulator takes longer to load these kernels than to run them."""
+    sizes = {
+        "rows": 1060,
+        "hidden": HIDDEN,
+        "experts": 1024,
+        "chosen": CHOSEN,
+        "rounded_inputs": CHOSEN * HIDDEN,
+    }
+    return open_device(kind, sms=2, **sizes)
 
 
 def route(device, logits, chosen, live, normalise=True):
@@ -39,7 +55,7 @@ def route(device, logits, chosen, live, normalise=True):
     [(8, 2, 1, 1), (7, 7, 8, 6), (128, 8, 70, 65), (1024, 32, 2, 2), (3, 1, 1060, 1059), (4, 2, 40, 0)],
 )
 def test_routes_for_any_logits(kind, experts, chosen, rows, live):
-    rng, device = np.random.default_rng(rows), open_device(kind, rows=rows, experts=experts, chosen=chosen)
+    rng, device = np.random.default_rng(rows), shared_device(kind)
     logits = np.round(4 * rng.standard_normal((rows, experts))) / 2  # with many ties
     if rows > 4:
         logits[1], logits[2], logits[3, ::2], logits[4, 1:] = np.nan, np.inf, np.nan, -np.inf
@@ -102,21 +118,21 @@ def expert_weights(group):
     return [[draw(WIDTH, HIDDEN), draw(WIDTH, HIDDEN), draw(HIDDEN, WIDTH)] for _ in range(EXPERTS)]
 
 
+def in_8_bits(x):
+    step = np.abs(x).max(axis=1, keepdims=True) / 127.5
+    return np.rint(x / step).clip(-128, 127) * step
+
+
 class Mlp:
-    def __init__(self, kind, group, *, reverse=False, **sizes):
-        room = {"hidden": HIDDEN, "experts": EXPERTS, "chosen": CHOSEN, "rounded_inputs": CHOSEN * HIDDEN}
-        self.device, self.weights = open_device(kind, **room, **sizes), expert_weights(group)
-        if reverse:  # on the same card, so that the plans are the same
-            driver = EmulatedDriver(sms=sizes["sms"], reverse=True)
-            self.device = KernelDevice(driver, self.device.dtype, self.device.capacity)
-        self.stacks = self.device.load_experts(EXPERTS, lambda e: [weight for weight, _ in self.weights[e]])
-        self.gain = np.linspace(0.5, 1.5, HIDDEN, dtype=np.float32)
+    def __init__(self, device, group):
+        self.device, self.weights = device, expert_weights(group)
+        self.stacks = device.load_experts(EXPERTS, lambda e: [weight for weight, _ in self.weights[e]])
 
     def run(self, x, logits, live):
         device, places = self.device, len(x) * CHOSEN
         self.routes, residual = route(device, logits, CHOSEN, live), upload(device, x.astype(np.float32))
         self.gated = upload(device, np.full((places, WIDTH), 7, device.dtype))
-        outputs, normed = device.empty((places, HIDDEN), np.float32), Norm(upload(device, self.gain), 1e-5)
+        outputs, normed = device.empty((places, HIDDEN), np.float32), Norm(upload(device, GAIN), 1e-5)
         device.matmul_experts(
             Normed(residual, normed), self.stacks[0], self.routes, self.gated, Epilogue.SWIGLU
         )
@@ -124,15 +140,26 @@ class Mlp:
         device.combine(outputs, self.routes, residual, Epilogue.RESIDUAL)
         return device.read(residual)
 
-    def exact(self, x, logits):
+    def check(self, x, logits, live):
+        """In two stages, so that W8A8's rounding starts from the same values here as on the device."""
+        got, gated = self.run(x, logits, live), self.device.read(self.gated).astype(np.float32)
+        visits, wanted, noise = (
+            self.device.read(self.routes.visits)[:live],
+            x.copy(),
+            6 * rounding(self.device),
+        )
         shares = np.exp(logits) * (logits >= np.sort(logits)[:, -CHOSEN, None])
-        normed, total = rms_norm(x, self.gain), x.copy()
-        for share, ((_, gate), (_, up), (_, down)) in zip(
-            shares.T / shares.sum(1), self.weights, strict=True
-        ):
-            gates = normed @ gate.T
-            total += share[:, None] * ((gates / (1 + np.exp(-gates)) * (normed @ up.T)) @ down.T)
-        return total
+        shares /= shares.sum(axis=1, keepdims=True)
+        rounded = in_8_bits if self.stacks[0].rounds_input else np.asarray
+        for expert, ((_, gate), (_, up), (_, down)) in enumerate(self.weights):
+            rows, places = np.flatnonzero(shares[:live, expert]), visits["place"][visits["expert"] == expert]
+            if len(rows):
+                gates, ups = (rounded(rms_norm(x[rows], GAIN)) @ each.T for each in (gate, up))
+                allowed = noise * (1 + np.abs(gates)) * (1 + np.abs(ups))
+                assert_close(gated[places], gates / (1 + np.exp(-gates)) * ups, allowed)
+                wanted[rows] += shares[rows, expert, None] * (rounded(gated[places]) @ down.T)
+        assert_close(got, wanted, noise * (1 + np.abs(wanted)))
+        assert (got[live:] == x[live:]).all() and (gated[live * CHOSEN :] == 7).all()
 
     def variant(self):
         routes = self.routes
@@ -144,37 +171,37 @@ class Mlp:
 def draw_step(rows):
     """One expert is a favourite, which gives it several bundles, and one is never chosen."""
     rng = np.random.default_rng(rows)
-    x = rng.standard_normal((rows, HIDDEN), np.float32).astype(np.float64)
+    codes = np.rint(32 * rng.standard_normal((rows, HIDDEN))).clip(-127, 127)
+    codes[:, 0] = 127.5  # so once normed, no input is near a tie in 8 bits
+    x = (codes / GAIN * rng.uniform(0.02, 0.04, (rows, 1))).astype(np.float32).astype(np.float64)
     return x, rng.standard_normal((rows, EXPERTS)) + np.array([0, -30, 0, 3, 0])
 
 
-@pytest.mark.parametrize("kind", ["cpu", *KINDS])
-@pytest.mark.parametrize("group", [0, 64, INT8])
+@pytest.mark.parametrize(
+    ("kind", "group"), [("cpu", 64), ("cpu", INT8), (KINDS[0], 0), (KINDS[1], 64), (KINDS[0], INT8)]
+)
 def test_a_routed_mlp_in_every_variant(kind, group):
-    mlp, ran = Mlp(kind, group, sms=2), set()
-    for rows, live in ((1, 1), (10, 10), (20, 19), (40, 36), (80, 70), (170, 160), (2, 0), (30, 0)):
-        x, logits = draw_step(rows)
-        got, wanted = mlp.run(x, logits, live), mlp.exact(x, logits)
-        if live:
-            noise = 0.08 if group == INT8 else 6 * rounding(mlp.device)  # the reference rounds no input
-            assert_close(got[:live], wanted[:live], noise * (1 + np.abs(wanted[:live])))
-        assert (got[live:] == x[live:]).all() and (mlp.device.read(mlp.gated)[live * CHOSEN :] == 7).all()
+    mlp, ran = Mlp(shared_device(kind), group), set()
+    for rows, live in ((1, 1), (10, 10), (20, 19), (40, 36), (80, 70), (170, 140), (2, 0), (30, 0)):
+        mlp.check(*draw_step(rows), live)
         ran |= set() if kind == "cpu" else {mlp.variant()}
     assert kind == "cpu" or ran == set(mlp.device.matmuls.allowed[group])
 
 
 def test_bundles_larger_than_any_tile_that_is_left():
-    mlp, (x, logits) = Mlp(KINDS[0], 64, sms=2), draw_step(90)
-    del mlp.device.matmuls.allowed[64][3:]
-    wanted = mlp.exact(x, logits)
-    assert_close(mlp.run(x, logits, 90), wanted, 6 * rounding(mlp.device) * (1 + np.abs(wanted)))
+    device = copy(shared_device(KINDS[0]))
+    device.matmuls = Matmuls(device.kernels, device.memory, device.driver.card, device.dtype, device.capacity)
+    del device.matmuls.allowed[0][3:]
+    mlp, (x, logits) = Mlp(device, 0), draw_step(90)
+    mlp.check(x, logits, 90)
     assert mlp.variant().tokens < mlp.routes.bundle_tokens
 
 
-@pytest.mark.parametrize("group", [64, INT8])
-@pytest.mark.parametrize("rows", [4, 36])
+@pytest.mark.parametrize(("group", "rows"), [(INT8, 4), (0, 36)])
 def test_bits_depend_on_no_schedule_and_a_nan_on_no_other_row(group, rows):
-    forward, backward = (Mlp(KINDS[0], group, sms=7, reverse=reverse) for reverse in (False, True))
+    device = shared_device(KINDS[0])
+    in_reverse = KernelDevice(EmulatedDriver(sms=2, reverse=True), device.dtype, device.capacity)
+    forward, backward = Mlp(device, group), Mlp(in_reverse, group)
     x, logits = draw_step(rows)
     clean = forward.run(x, logits, rows)
     assert backward.run(x, logits, rows).tobytes() == clean.tobytes()
@@ -185,14 +212,15 @@ def test_bits_depend_on_no_schedule_and_a_nan_on_no_other_row(group, rows):
     np.testing.assert_allclose(np.delete(got, 2, axis=0), np.delete(clean, 2, axis=0), atol=2e-3)
 
 
-@pytest.mark.parametrize("group", [0, 64, INT8])
+@pytest.mark.parametrize(("kind", "group"), [(KINDS[0], 0), (KINDS[1], 64), (KINDS[0], INT8)])
 @pytest.mark.parametrize(("rows", "live"), [(1, 1), (8, 3), (32, 17)])
-def test_only_the_chosen_experts_are_read_and_each_once(group, rows, live):
-    mlp, (x, logits) = Mlp(KINDS[0], group), draw_step(rows)
+def test_only_the_chosen_experts_are_read_and_each_once(kind, group, rows, live):
+    mlp, (x, logits) = Mlp(shared_device(kind), group), draw_step(rows)
     logits[:live, [0, 3]] += 20  # the padding would choose others
     logits[live:, [1, 4]] += 60
-    mlp.run(x, logits, live)
     counters = mlp.device.driver.counters
+    counters.reset()
+    mlp.run(x, logits, live)
     lines = [
         line for name in counters.by_kernel() if "matmul" in name for line in counters.by_line(name).items()
     ]

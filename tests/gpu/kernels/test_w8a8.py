@@ -1,5 +1,7 @@
 """The rounding of inputs to 8 bits, and the integer matmuls, against int64 and float64."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 
@@ -13,8 +15,10 @@ from support.matmuls import rms_norm
 KINDS = ["float16-forward", "bfloat16-reverse"]
 
 
-def open_for(kind, inputs, **sizes):
-    return open_device(kind, hidden=inputs, rounded_inputs=inputs, **sizes)
+@cache
+def shared_device(kind):
+    """The emulator takes longer to load these kernels than to run them."""
+    return open_device(kind, sms=3, rounded_inputs=1200)
 
 
 def unscaled(codes):
@@ -37,7 +41,7 @@ def with_a_scale_of_one(codes):
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_plan_gives_the_exact_integer_sums(kind):
     """K ends inside a chunk of 16 bytes, N inside a pair, and the tokens inside a tile."""
-    rng, device, ran = np.random.default_rng(0), open_for(kind, 904, sms=3), set()
+    rng, device, ran = np.random.default_rng(0), shared_device(kind), set()
     weights = rng.integers(-128, 128, (153, 904))
     matrix = device.load_matrix([unscaled(weights)])
     for tokens in (1, 7, 13, 50, 131):
@@ -53,7 +57,7 @@ def test_every_plan_gives_the_exact_integer_sums(kind):
 
 @pytest.mark.parametrize("tokens", [1, 9])
 def test_parts_that_float32_could_not_hold_cancel_exactly(tokens):
-    device = open_for(KINDS[0], 40960, rows=16)
+    device = shared_device(KINDS[0])
     weights = np.repeat([[127, -127]], 20480, axis=1).repeat(16, axis=0)
     weights[:, 1::2047] -= 1
     codes = np.full((tokens, 40960), 127)
@@ -63,7 +67,7 @@ def test_parts_that_float32_could_not_hold_cancel_exactly(tokens):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_rows_round_as_compressed_tensors_does_and_overflow_stays_in_its_row(kind):
-    rng, device = np.random.default_rng(1), open_for(kind, 136)
+    rng, device = np.random.default_rng(1), shared_device(kind)
     x = rng.standard_normal((8, 136)).astype(device.dtype).astype(np.float32)
     x[0] = np.arange(136) - 127.5  # all ties, and the largest is negative
     x[1], x[2, 135], x[3, 7] = 0, np.nan, -np.inf
@@ -80,7 +84,7 @@ def test_rows_round_as_compressed_tensors_does_and_overflow_stays_in_its_row(kin
 @pytest.mark.parametrize("tokens", [5, 19])
 @pytest.mark.parametrize("epilogue", Epilogue)
 def test_scales_biases_and_the_norm_with_every_epilogue(kind, tokens, epilogue):
-    rng, device = np.random.default_rng(2), open_for(kind, 200)
+    rng, device = np.random.default_rng(2), shared_device(kind)
     codes, bias = rng.integers(-128, 128, (144, 200), np.int8), rng.standard_normal(144, np.float32)
     steps = rng.uniform(5e-4, 2e-3, 144).astype(np.float32)
     parts = [Int8Weight("w", codes[half], steps[half], bias[half]) for half in np.split(np.arange(144), 2)]
@@ -107,9 +111,10 @@ def test_scales_biases_and_the_norm_with_every_epilogue(kind, tokens, epilogue):
 
 @pytest.mark.parametrize("tokens", [1, 16, 64])
 def test_a_weight_is_read_once_as_one_byte(tokens):
-    device = open_for(KINDS[0], 1024, sms=1)
+    device = shared_device(KINDS[0])
     matrix = device.load_matrix([unscaled(np.ones((128, 1024)))])
     assert matrix.records.nbytes == 128 * 1024
+    device.driver.counters.reset()
     product(device, np.ones((tokens, 1024)), matrix)
     kernel = "matmul_stream" if tokens == 1 else "matmul_tiled"
     lines = device.driver.counters.by_line(kernel)

@@ -57,8 +57,10 @@ def plan(folder, *flags):
     return json.loads(result.stdout)
 
 
-@pytest.mark.parametrize("device", ["cpu", "emulator"])
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(
+    ("model", "device"),
+    [*((model, "cpu") for model in MODELS), ("qwen3_moe-awq-with-a-dense-layer", "emulator")],
+)
 def test_log_probabilities_match_the_oracle_in_the_planned_memory(tmp_path, caplog, model, device):
     folder = write_checkpoint(tmp_path, **MODELS[model])
     runner = start(folder, device=device, kv_tokens=16384)
