@@ -17,6 +17,7 @@ with tempfile.TemporaryDirectory() as folder:
     model, prompt = write_checkpoint(Path(folder), group_size=64), list(range(20))
     with served(model, "--device", sys.argv[1]) as server:
         reply = server.post("/v1/completions", prompt=prompt, max_tokens=0, echo=True, logprobs=1)
+        assert server.open("/page/chat.js").status == 200, "the chat page is not in the package"
         print(server.log, end="")
     got = reply["choices"][0]["logprobs"]["token_logprobs"][1:]
     error = abs(oracle.logprobs(model, prompt)[range(19), prompt[1:]] - got).max()

@@ -14,8 +14,9 @@
 
 constexpr int QUERIES = COMPACT ? 64 : 128, WARP_QUERIES = 16 * WARP_TILES, THREADS = 32 * QUERIES / WARP_QUERIES;
 constexpr int QUERY_BYTES = QUERIES * HEAD_BYTES;
-// Scored at once: what the registers hold beside the output, or what a PageReader decodes.
-constexpr int KEYS = HEAD > 128 || (COMPACT && KV_BITS < 16) ? 16 : HEAD * WARP_TILES > 128 ? 32 : 64;
+// Scored at once: what the registers hold beside the output, what a PageReader decodes, or on a V100, what the
+// instruction cache holds.
+constexpr int KEYS = HEAD > 128 || (COMPACT && KV_BITS < 16) || TIER == 70 ? 16 : HEAD * WARP_TILES > 128 ? 32 : 64;
 
 KERNEL(THREADS) attention_prefill(const Counts* counts, const PrefillItem* items, const int* pages, int slot_pages,
                                   const half* qkv, const float* rope, int heads, int kv_heads, u8* pool,

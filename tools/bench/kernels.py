@@ -58,13 +58,8 @@ def bench_kernels(
     capacity = capacity_for(config, max(tokens))
     device: Device = CpuDevice(capacity)
     if driver:
-<<<<<<< ours
         device = KernelDevice(driver, activation_type(dtype, config, weights, driver.card), capacity)
-        device.load_kernels({0, config.group_size or 0}, KV_FORMATS)
-=======
-        device = KernelDevice(driver, activation_type(dtype, config, weights), capacity)
         device.load_kernels({0, INT8 if capacity.rounded_inputs else config.group_size or 0}, KV_FORMATS)
->>>>>>> theirs
         device.kernels.overlap = pdl and driver.card.overlaps
 
     rows, asked = list[KernelRow](), list[tuple[KernelRow, PeerCase]]()
