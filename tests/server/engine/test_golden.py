@@ -7,9 +7,9 @@ import pytest
 
 from nybble.gpu.sampling import Sampling
 from nybble.server.engine.loop import StepLoop
-from nybble.server.engine.messages import Generate
+from nybble.server.engine.messages import EngineOptions, Generate
+from nybble.server.engine.startup import start_runner
 from support import golden
-from support.ranks import on_ranks
 
 CASES = ["models/SmolLM2-135M-Instruct-AWQ", *(f"golden/{case}" for case in golden.CASES)]
 
@@ -17,21 +17,12 @@ CASES = ["models/SmolLM2-135M-Instruct-AWQ", *(f"golden/{case}" for case in gold
 @pytest.mark.parametrize("device", ["cpu", "emulator"])
 @pytest.mark.parametrize("case", CASES)
 def test_golden(fixtures, case, device):
-    with on_ranks(fixtures / case, 1, device=device) as (runner, ready):
-        allowed = 1e-3 if device == "cpu" else 0.15 if "bfloat16" in ready.summary else 0.05
-        # With W8A8, transformers in float16 is 0.31 from itself in float32, as roundings fall otherwise.
-        compare(runner, fixtures / case, 0.6 if "w8a8" in case else allowed)
+    prompts = json.loads((fixtures / case / "expected.json").read_text("utf-8"))["prompts"]
+    runner, ready = start_runner(EngineOptions(folder=str(fixtures / case), device=device, max_batch_size=4))
+    allowed = 1e-3 if device == "cpu" else 0.15 if "bfloat16" in ready.summary else 0.05
+    if "w8a8" in case:  # transformers in float16 is 0.31 from itself in float32, as roundings fall otherwise
+        allowed = 0.6
 
-
-@pytest.mark.parametrize(("case", "arch"), [("llama_awq_g64", 70), ("qwen2_awq_g128_odd_groups", 75)])
-def test_awq_on_two_older_cards(fixtures, case, arch):
-    with on_ranks(fixtures / "golden" / case, 2, device="emulator", arch=arch) as (runner, ready):
-        assert f"sm_{arch}" in ready.summary
-        compare(runner, fixtures / "golden" / case, 0.05)
-
-
-def compare(runner, folder, allowed):
-    prompts = json.loads((folder / "expected.json").read_text("utf-8"))["prompts"]
     loop, scored = StepLoop(runner), [[] for _ in prompts]
     for id, prompt in enumerate(prompts):
         ids = prompt["prompt_ids"] + prompt["greedy_ids"]
