@@ -83,6 +83,7 @@ def measure(stepper: Stepper, original: ModelWeights, quantized: ModelWeights, w
         theirs, gap = runs[0].residuals, runs[1].residuals - runs[0].residuals
         drift.append(float((np.vecdot(gap, gap) / (np.vecdot(theirs, theirs) + 1e-30)).mean()))
 
+    stepper.arrays.make_room()
     with stepper.device.scratch():
         kl, loss, original_loss, agreed = _compare(stepper, runs, windows) / windows[:, 1:].size
     if not np.isfinite(kl):

@@ -53,7 +53,7 @@ def open_stepper(
         yield _on_cpu(config, length, batch)
         return
     device = KernelDevice(
-        driver, activation_type("auto", config, weights), capacity_for(config, length, batch)
+        driver, activation_type("auto", config, weights, driver.card), capacity_for(config, length, batch)
     )
     with ExitStack() as stack:
         stepper = Stepper(device, _open_arrays(stack, device), config, length, batch)

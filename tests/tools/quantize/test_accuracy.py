@@ -98,10 +98,12 @@ def test_the_layout_of_a_checkpoint_is_pinned(made, method, section, tensors):
         assert {name: (each.get_dtype(), each.get_shape()) for name, each in found.items()} == tensors
 
 
-def test_the_output_serves_with_no_flags(made):
-    folder = made["awq"][0]
+@pytest.mark.parametrize(("method", "allowed"), [("awq", 1e-3), ("smooth", 0.2)])
+def test_the_output_serves_with_no_flags(made, method, allowed):
+    """In W8A8, an activation on the edge between two codes may round the other way than in float64."""
+    folder = made[method][0]
     runner, _ = start_runner(EngineOptions(folder=str(folder), device="cpu"))
-    assert worst_error(runner, folder, prompt_lengths=[20]) < 1e-3
+    assert worst_error(runner, folder, prompt_lengths=[20]) < allowed
 
 
 @pytest.mark.parametrize("batch_size", [3, 8])
@@ -157,13 +159,16 @@ def test_dead_channels_and_empty_groups_give_finite_scales(method, options, tmp_
                 assert np.isfinite(values).all() and ("scale" not in name or (values > 0).all()), name
 
 
-@pytest.mark.parametrize(("method", "dtype"), [("awq", "float16"), ("awq", "bfloat16"), ("rtn", "float16")])
-def test_cupy_and_the_kernels_do_as_well_as_numpy(method, dtype, options, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("method", "config"),
+    [("awq", {"dtype": "bfloat16"}), ("awq", {"model_type": "qwen3_moe"}), ("rtn", {}), ("smooth", {})],
+)
+def test_cupy_and_the_kernels_do_as_well_as_numpy(method, config, options, tmp_path, monkeypatch):
     def on_cupy(stack, device):
         return stack.enter_context(gpu_arrays(device, StrictCupy(device), 7))
 
     monkeypatch.setattr(machine, "_open_arrays", on_cupy)
-    model = str(write_checkpoint(tmp_path / "model", dtype=dtype, num_hidden_layers=1, intermediate_size=160))
+    model = str(write_checkpoint(tmp_path / "model", num_hidden_layers=1, intermediate_size=160, **config))
     options = replace(options, calib_samples=4, batch_size=3)
     on_card = quantize(
         model, tmp_path / "card", replace(options, device="emulator"), method=method, driver=EmulatedDriver()
