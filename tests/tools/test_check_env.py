@@ -8,7 +8,6 @@ from importlib.metadata import version
 import pytest
 from click.testing import CliRunner
 
-from nybble.gpu.driver import SHARED_BYTES
 from nybble.tools.check_env import command
 from nybble.tools.check_env.conflicts import conflicts
 from nybble.tools.check_env.facts import Facts, Gpu
@@ -108,8 +107,7 @@ def test_a_kernel_that_had_to_be_replaced_is_a_failure(monkeypatch):
         ({"no_gpu": "none", "faults": {"cache": "read-only: move it"}}, "read-only", "move it"),
     ],
 )
-def test_each_conflict_has_its_remedy(changes, cause, remedy, monkeypatch):
-    monkeypatch.setitem(SHARED_BYTES, 70, 96 << 10)
+def test_each_conflict_has_its_remedy(changes, cause, remedy):
     assert not list(conflicts(Facts(**HEALTHY)))
     (conflict,) = conflicts(Facts(**HEALTHY | changes))
     assert cause in conflict and remedy in conflict

@@ -9,8 +9,12 @@ import tokenizers
 from safetensors.numpy import load_file, save_file
 
 from nybble import GenerationConfig, TurbomindEngineConfig, pipeline
+from nybble.gpu.cuda.device import KernelDevice
+from nybble.gpu.emulator.driver import EmulatedDriver
+from nybble.gpu.kv_cache import PLAIN
 from nybble.models.synthetic import write_checkpoint
 from support import oracle
+from support.devices import CAPACITY
 from support.key_bias import add_key_bias
 from support.served import served
 
@@ -32,6 +36,21 @@ def errors(server, reference, prompt, new_tokens=2):
 
 def tokens(count):
     return np.random.default_rng(0).integers(0, 300, count).tolist()
+
+
+def test_llama_2_with_awq_and_int8_kv_on_two_v100s(run, tmp_path):
+    """They got gibberish and no error, from kernels that needed sm_80."""
+    shape = {"num_key_value_heads": 2, "num_hidden_layers": 1, "max_position_embeddings": 96}
+    source = write_checkpoint(tmp_path / "llama2", group_size=128, **shape)
+    # Or each rank would compile them all, which with a cold cache can outlast the wait for the server.
+    KernelDevice(EmulatedDriver(arch=70), np.float16, CAPACITY).load_kernels([0, 128], [8, PLAIN])
+    run("convert llama2 llama2 --model-format awq --group-size 128 --tp 2")
+    with api_server(
+        "./workspace --model-format awq --tp 2 --max-batch-size 32 --session-len 96 --quant-policy 8 "
+        "--cache-max-entry-count 0.45 --enable-prefix-caching --device emulator --arch sm_70"
+    ) as server:
+        assert errors(server, source, tokens(20)).max() < 0.1
+        assert "sm_70" in server.log and "in int8;" in server.log and "WARNING" not in server.log
 
 
 def test_qwen2_awq_whose_mlp_does_not_divide_by_four(run, hub):
