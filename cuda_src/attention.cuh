@@ -51,7 +51,7 @@ struct Attention {
   template <int BLOCKS, class Reader>
   DEVICE void score(float (&scores)[TILES][BLOCKS][4], const u8* queries, Reader& reader) {
     const int lane = lane_id();
-#pragma unroll
+#pragma unroll(TIER == 70 && Reader::TAKES_ANY_STEP ? 1 : HEAD / 16)  // a V100's mma is fifty instructions
     for (int step = 0; step < HEAD / 16; ++step) {
       half2 q[TILES][4];
 #pragma unroll

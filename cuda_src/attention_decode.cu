@@ -102,10 +102,20 @@ DEVICE void merge_results(const u8* results, DecodeItem item, const KvHead& kv, 
 
   for_queries([&](int query, bool live) {
     Partial partial;
-#pragma unroll(16 / OWN_QUADS)
-    for (int split = 0; split < item.splits; ++split) {
-      const float4* result = partials + ((split - item.split) * kv.kv_heads * QUERIES + query) * (PARTIAL / 4);
-      partial.merge(quad, [&](int i) { return load_coherent(result + i); });
+    // Several splits to a trip to L2. No test may stand between the loads, so spare ones repeat the last, weightless.
+    constexpr int AT_ONCE = 8 / OWN_QUADS;
+#pragma unroll 1
+    for (int first = 0; first < item.splits; first += AT_ONCE) {
+#pragma unroll
+      for (int step = 0; step < AT_ONCE; ++step) {
+        const int split = min(first + step, item.splits - 1);
+        const float4* result = partials + ((split - item.split) * kv.kv_heads * QUERIES + query) * (PARTIAL / 4);
+        partial.merge(quad, [&](int i) {
+          float4 loaded = load_coherent(result + i);
+          if (i == QUADS && split < first + step) loaded.x = -infinity();
+          return loaded;
+        });
+      }
     }
     partial.finish(out(query), quad, kv, live);
   });

@@ -33,6 +33,7 @@ DEVICE int block_offset(int row, int half_block, int step) {
 // B fragments from a page of 16-bit keys and then values in shared memory: a swizzled tile, with a head to a row.
 // Each call covers keys [16 * block, 16 * block + 16) from `first_key`, and channels [16 * step, 16 * step + 16).
 struct TileReader {
+  static constexpr bool TAKES_ANY_STEP = true;  // even one that is not known until run time
   const u8* rows;
 
   DEVICE TileReader(const u8* tile, int first_key) : rows(tile + first_key * HEAD_BYTES) {}

@@ -165,6 +165,7 @@ DEVICE const u8* centre_of(const u8* stage, int page, int token) {
 
 // TileReader's fragments for 16 keys, decoded in registers. Ask for steps in order, in an unrolled loop.
 struct PageReader {
+  static constexpr bool TAKES_ANY_STEP = false;
   const u8 *codes, *centre;
   Decoder key_decoders[2], value_decoders[2];  // for each eight of the keys
   u32 words[4];                                // the two eights, of one chunk and then of the next

@@ -138,12 +138,16 @@ DEVICE bool join_parts(Sums& sums, u32 own, u32 first, u32 last, float* partials
   }
   if (!last_to_arrive(counters + first, last - first + 1)) return false;
 
-#pragma unroll(FRAGMENTS <= 2 ? 4 : 1)
-  for (u32 block = first; block <= last; ++block) {
+  // Small parts are fetched four to a trip to L2. No test may stand between the loads, so spare ones repeat the last.
+  constexpr int AT_ONCE = FRAGMENTS <= 2 ? 4 : 1;
+#pragma unroll 1
+  for (u32 block = first; block <= last; block += AT_ONCE) {
 #pragma unroll
-    for (int f = 0; f < FRAGMENTS; ++f) {
+    for (int i = 0; i < AT_ONCE * FRAGMENTS; ++i) {
+      const int f = i % FRAGMENTS;
       Total(&c)[4] = sums[f / WARP_TILES][f % WARP_TILES];
-      const float4 part = load_coherent(part_of(block) + f * THREADS);
+      float4 part = load_coherent(part_of(min(block + i / FRAGMENTS, last)) + f * THREADS);
+      if (i >= FRAGMENTS && block + i / FRAGMENTS > last) part = {0, 0, 0, 0};
       c[0] += total_of(part.x), c[1] += total_of(part.y), c[2] += total_of(part.z), c[3] += total_of(part.w);
     }
   }

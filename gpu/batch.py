@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, repeat
@@ -96,6 +97,12 @@ class AttentionWork:
         run = -(-sum(lengths) // self.wave)
         if max(lengths, default=0) <= run:
             return whole
+        if len(lengths) < self.wave:  # a few items past the wave would run on an empty card
+            longer = range(run, 2 * run)
+            index = bisect_left(
+                longer, True, key=lambda size: sum(-(-n // size) for n in lengths) <= self.wave
+            )
+            run = longer[index] if index < len(longer) else run
         items: list[tuple[int, ...]] = []  # under two waves, which is all that has room for partial sums
         for row, slot, position, _, pages, _, _, queries in (item for item in whole if item[4] > run):
             splits = -(-pages // run)

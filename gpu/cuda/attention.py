@@ -63,7 +63,7 @@ def attention_build(dtype: np.dtype[Any], head_size: int, bits: int, shared_byte
 
 
 def largest_head(shared_bytes: int) -> int:
-    return 256 if shared_bytes >= 96 << 10 else 128
+    return 256 if shared_bytes > 96 << 10 else 128
 
 
 class Attention:

@@ -40,7 +40,7 @@ BUILDS = [
 
 
 def heads(arch):
-    return (64, 128) if arch == 75 else (64, 128, 256)
+    return (64, 128) if arch < 80 else (64, 128, 256)
 
 
 def every_source(arch, dtype):

@@ -57,7 +57,7 @@ def test_a_layers_kernels_wait_before_they_touch_activations_and_fence_their_cou
 
 
 WAIT = "  wait_for_inputs();\n"
-COPY = "  if (x) input.copy(x);\n"
+COPY = "  if (x) copy_async(shared, x);\n"
 
 
 @pytest.mark.parametrize(
