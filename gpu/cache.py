@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from .driver import DeviceError
@@ -26,6 +27,20 @@ def write_atomically(path: Path, data: bytes) -> None:
         draft = Path(scratch) / path.name
         draft.write_bytes(data)
         draft.replace(path)
+
+
+@contextmanager
+def making(path: Path) -> Iterator[None]:
+    """Take turns at a missing entry, so that ranks which start together share one build of it."""
+    with _explained(path.parent):
+        lock = path.with_suffix(".lock").open("w")
+    with lock:
+        with suppress(OSError):  # some network file systems have no locks, and a second build does no harm
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            path.with_suffix(".lock").unlink(missing_ok=True)
 
 
 @contextmanager

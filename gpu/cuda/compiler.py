@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ... import cuda_src
-from ..cache import cache_folder, write_atomically
+from ..cache import cache_folder, making, write_atomically
 from ..driver import BFLOAT16_ARCH, OVERLAP_ARCH, Binary, DeviceError
 from . import nvrtc
 
@@ -61,7 +61,12 @@ class Compiler:
             *(f"-D{name}={value:d}" for name, value in defines.items()),
         ]
         entry = self._folder / f"{_hash_of(self.version, source.file, text, headers, options)}.json"
-        return _read_entry(entry) or _write_entry(entry, *nvrtc.build(source.file, text, headers, options))
+        if binary := _read_entry(entry):
+            return binary
+        with making(entry):
+            return _read_entry(entry) or _write_entry(
+                entry, *nvrtc.build(source.file, text, headers, options)
+            )
 
     def compile_all(self, sources: Iterable[Source]) -> list[Binary]:
         """In the order given. NVRTC releases the GIL, so threads use every core."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
 import os
 import shlex
@@ -12,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from ... import NybbleError
-from ..cache import cache_folder
+from ..cache import cache_folder, making
 
 SOURCE_FOLDER = Path(__file__).parent / "core"
 FLAGS = (
@@ -33,8 +32,7 @@ def build_core() -> Path:
     key = hashlib.sha256(repr((FLAGS, macros, [path.read_bytes() for path in paths])).encode()).hexdigest()
     library = cache_folder("emulator") / f"core-{key[:24]}.so"
     if not library.exists():
-        with library.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # processes that start together share one build
+        with making(library):
             if not library.exists():
                 _compile(compiler, library)
     return library
