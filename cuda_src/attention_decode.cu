@@ -102,7 +102,7 @@ DEVICE void merge_results(const u8* results, DecodeItem item, const KvHead& kv, 
 
   for_queries([&](int query, bool live) {
     Partial partial;
-    // Several splits to a trip to L2. No test may stand between the loads, so spare ones repeat the last, weightless.
+    // Several splits to a trip to L2. No test may stand between the loads, so spare ones read a sector and weigh 0.
     constexpr int AT_ONCE = 8 / OWN_QUADS;
 #pragma unroll 1
     for (int first = 0; first < item.splits; first += AT_ONCE) {
@@ -111,8 +111,9 @@ DEVICE void merge_results(const u8* results, DecodeItem item, const KvHead& kv, 
         const int split = min(first + step, item.splits - 1);
         const float4* result = partials + ((split - item.split) * kv.kv_heads * QUERIES + query) * (PARTIAL / 4);
         partial.merge(quad, [&](int i) {
-          float4 loaded = load_coherent(result + i);
-          if (i == QUADS && split < first + step) loaded.x = -infinity();
+          const bool spare = split < first + step;
+          float4 loaded = load_coherent(result + (spare ? QUADS : i));
+          if (i == QUADS && spare) loaded.x = -infinity();
           return loaded;
         });
       }

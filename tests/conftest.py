@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -9,6 +10,12 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def usual_log_level():
+    """A command that runs in this process turns its notices on, which the next test must not inherit."""
+    logging.getLogger("nybble").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

@@ -121,14 +121,13 @@ def variants(group: int, shared_bytes: int) -> list[Stream | Tile]:
     """Our own kernels for one format on a card with this much shared memory, from few tokens to many."""
     found: list[Stream | Tile] = [Stream(group)]
     is_old = shared_bytes <= SHARED_BYTES[70]  # copies pass through registers, so a deep ring gains nothing
-    # A V100 is bound by its shuffles, which a larger tile would not lessen.
-    most_tokens = 16 if shared_bytes == SHARED_BYTES[70] else 64 if is_old else 128
-    # The largest has 64 x 64 sums in each warp, which takes all of an SM's registers.
+    # The largest tile has 64 x 64 sums in each warp, which takes all of an SM's registers, and spills on the
+    # cards with less shared memory. A V100 is bound by its shuffles, which no larger tile would lessen.
+    most_tokens = 16 if shared_bytes == SHARED_BYTES[70] else 128 if shared_bytes > 100 << 10 else 64
     for sizes in ((1, 2, 8, 1, 1), (2, 4, 4, 1, 2), (2, 8, 4, 1, 2), (4, 8, 4, 2, 1)):
         tile = Tile(group, *sizes)
-        spills = tile.tokens == 128 and group == 64 and shared_bytes < 100 << 10  # on sm_120
         needless = tile.tokens == 32 and group == INT8  # the next is still bound by memory
-        if tile.shared_bytes > shared_bytes or spills or needless or tile.tokens > most_tokens:
+        if tile.shared_bytes > shared_bytes or needless or tile.tokens > most_tokens:
             continue
         alone, beside = (share_of_sm(shared_bytes, tile.blocks * n) // tile.stage_bytes for n in (1, 2))
         # Those that are bound by memory leave half of the SM to the next kernel, if their ring stays deep.

@@ -65,8 +65,8 @@ def assert_serves_correctly_but_keeps_no_verdict(runner, folder):
         ),
         (
             "attention_decode.cu",
-            "split < item.splits",
-            "split < item.splits - 1",
+            "min(first + step, item.splits - 1)",
+            "min(first + step, item.splits - 2)",
             "the prefill kernel in its place",
         ),
     ],

@@ -40,10 +40,13 @@ class RankServer:
         except (EOFError, ConnectionError):  # the engine has gone
             return
         except NybbleError as error:
-            reason = str(error)
+            self._fail(str(error))
         except Exception as error:
             traceback.print_exc()
-            reason = f"{type(error).__name__}: {error}"
+            self._fail(f"{type(error).__name__}: {error}")
+
+    def _fail(self, reason: str) -> None:
+        """Call it while the exception is alive, since its frames keep this rank's links open."""
         with suppress(EOFError, OSError):
             self._orders.send(Failed(reason))
             while True:  # an exit would break the others' links, and hide who failed first

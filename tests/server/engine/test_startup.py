@@ -108,8 +108,8 @@ def test_sizes_that_cannot_be_met_are_refused_with_both_figures(tmp_path, option
 def test_weights_that_cannot_fit_are_refused_before_loading(tmp_path):
     folder = write_checkpoint(tmp_path)
     config = (
-        (folder / "config.json").read_text().replace('"num_hidden_layers": 2', '"num_hidden_layers": 4000')
+        (folder / "config.json").read_text().replace('"num_hidden_layers": 2', '"num_hidden_layers": 1000')
     )
     (folder / "config.json").write_text(config)
-    with pytest.raises(NybbleError, match=r"needs \d\.\d+ GiB and has 0\.25 GiB: 1\.10 GiB of weights"):
+    with pytest.raises(NybbleError, match=r"needs \d\.\d+ GiB and has 0\.25 GiB: 0\.28 GiB of weights"):
         start(folder, EmulatedDriver(memory_bytes=2**28), random_weights=True)

@@ -6,6 +6,7 @@ import pty
 import signal
 import socket
 import sys
+from functools import partial
 
 import pytest
 from click.testing import CliRunner
@@ -41,8 +42,9 @@ async def test_a_script_of_lmdeploys(client, engine, model):
 
 async def test_at_a_terminal_ctrl_c_stops_the_reply_and_not_the_program(client, engine, model):
     keyboard, terminal = pty.openpty()
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # tests run in the background ignore it
     command = [sys.executable, "-m", "nybble", "chat", client.url]
-    process = await asyncio.create_subprocess_exec(*command, stdin=terminal, stdout=-1, stderr=-2)
+    process = await asyncio.create_subprocess_exec(*command, stdin=terminal, stdout=-1, stderr=-2, preexec_fn=heed)
     try:
         async with asyncio.timeout(120):
             engine.say(b"half", finish=None)

@@ -12,6 +12,7 @@ from nybble.gpu.cuda.memory import Memory
 from nybble.gpu.device import Epilogue
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.models.config import read_config
+from nybble.tools.gpu_check import scoring
 from nybble.tools.gpu_check.check import Target
 from nybble.tools.gpu_check.probes import PROBES
 from nybble.tools.gpu_check.shapes import large_model
@@ -69,15 +70,16 @@ def test_driver_finds_a_fill_that_runs_over(target):
 def test_ptx_finds_the_one_wrong_instruction_and_saves_every_output(target):
     card = Miscompiling("probe_load_matrices_transposed", ".trans", "")
     wrong = failures(run(ptx, replace(target, driver=card), ""))
-    assert list(wrong) == ["load_matrices_transposed, float16", "load_matrices_transposed, bfloat16"]
+    builds = ["float16", "bfloat16", "float16, as sm_75", "float16, as sm_70"]
+    assert list(wrong) == [f"load_matrices_transposed, {build}" for build in builds]
     saved = np.load(target.out / "ptx-emulator.npz")
-    assert len(saved) == 1 + 4 * len(PROBES) and saved["card"] == card.card.name
+    assert len(saved) == 1 + 8 * len(PROBES) and saved["card"] == card.card.name
     assert np.array_equal(saved["load_coherent.float16.out"], saved["load_coherent.float16.in"][..., 4:8])
 
 
 def test_ptx_with_no_compiler_for_the_emulator_is_skipped(target, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    (outcome,) = run(ptx, target, "mask_or, float16").values()
+    (outcome,) = run(ptx, target, "mask_or, bfloat16").values()
     assert outcome.status == "skip" and "C++ compiler" in outcome.detail
 
 
@@ -147,7 +149,7 @@ def test_models_finds_what_the_self_check_cannot(target, monkeypatch):
 
 
 def test_a_fallback_fails_the_model_even_if_its_verdict_was_once_cached(target, monkeypatch):
-    monkeypatch.setattr(models, "PROMPT_TOKENS", (3, 2, 1))
+    monkeypatch.setattr(scoring, "PROMPT_TOKENS", (3, 2, 1))
     assert not failures(run(models, target, "llama, float16"))
     card = Miscompiling("attention_decode", "ex2.approx.ftz.f32", "abs.f32")
     (detail,) = failures(run(models, replace(target, driver=card), "llama, float16")).values()

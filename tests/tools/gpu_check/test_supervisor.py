@@ -2,6 +2,7 @@
 
 import json
 import os
+import pkgutil
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from nybble.tools.gpu_check import stages
 from nybble.tools.gpu_check.command import STAGES
 from nybble.tools.gpu_check.results import Results
 from nybble.tools.gpu_check.supervisor import Stage, run_stages
@@ -113,9 +115,9 @@ def test_a_stage_out_of_time_fails_what_it_did_not_reach(stage, tmp_path):
     assert outcomes[-1] == ("b", "pass") and set(outcomes[:-1]) == {("a", "fail")}
 
 
-def test_the_deadlines_sum_to_under_eight_minutes():
-    assert [stage.name for stage in STAGES] == ["driver", "ptx", "kernels", "models", "sanitizer", "bench"]
-    assert sum(stage.seconds for stage in STAGES) + 10 < 8 * 60
+def test_every_stage_is_listed_and_ends_within_four_minutes():
+    assert {stage.name for stage in STAGES} == {module.name for module in pkgutil.iter_modules(stages.__path__)}
+    assert max(stage.seconds for stage in STAGES) + 10 < 4 * 60
 
 
 def test_stopping_the_command_stops_its_workers(stage, tmp_path):
