@@ -24,6 +24,8 @@
 #include "norm.cuh"
 
 constexpr int WARPS = 16, THREADS = 32 * WARPS;
+// Half of the registers are left to the next kernel, except where Blackwell's assembler would then spill.
+constexpr int BLOCKS = __CUDA_ARCH__ >= 1000 && (GROUP == 32 || GROUP == 64) ? 1 : 2;
 
 // Wait for the oldest record of a ring. Its depth is an argument, so that a launch can leave room for the next one.
 DEVICE void wait_for_record(int stages) {
@@ -105,7 +107,7 @@ struct InputLoader {
   }
 };
 
-SHARING_KERNEL(THREADS, 2) matmul_stream(const half* x, const float* residual, const int* picked, const float* gain,
+SHARING_KERNEL(THREADS, BLOCKS) matmul_stream(const half* x, const float* residual, const int* picked, const float* gain,
                                          float epsilon, const u8* weights, const float* bias, int tokens, int inputs,
                                          int outputs, int epilogue, void* out, int stages, const float* scales,
                                          const float* token_scales, const Bundle* bundles) {

@@ -8,6 +8,7 @@ import socket
 import ssl
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import aiohttp
@@ -140,9 +141,14 @@ def test_a_signal_while_the_model_is_being_fetched(model):
 @linux_only
 def test_a_signal_while_the_engine_is_loading(model):
     with launched(model, *FLAGS) as server:
-        server.wait_until(server.children)
-        (engine,) = server.children()
-        server.wait_until(lambda: b"engine.process" in Path(f"/proc/{engine}/cmdline").read_bytes())
+
+        def engines():
+            with suppress(OSError):  # an import may start a short-lived process of its own
+                children = {pid: Path(f"/proc/{pid}/cmdline").read_bytes() for pid in server.children()}
+                return [pid for pid, command in children.items() if b"engine.process" in command]
+
+        server.wait_until(engines)
+        (engine,) = engines()
         os.kill(engine, signal.SIGSTOP)
         server.process.send_signal(signal.SIGTERM)
         assert (server.exit_status(), server.log) == (0, "")

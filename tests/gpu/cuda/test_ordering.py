@@ -47,7 +47,9 @@ def faults_of(source, binary, arch):
     return faults
 
 
-@pytest.mark.parametrize("arch", [90, pytest.param(120, marks=[] if nvrtc.version() >= (13, 0) else pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    "arch", [90, pytest.param(120, marks=[] if nvrtc.version() >= (13, 0) else pytest.mark.exhaustive)]
+)
 def test_a_layers_kernels_wait_before_they_touch_activations_and_fence_their_counters(arch):
     wanted = model_sources(arch)
     built = dict(zip(wanted, Compiler(arch).compile_all(wanted), strict=True))

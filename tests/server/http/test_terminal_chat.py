@@ -44,7 +44,9 @@ async def test_at_a_terminal_ctrl_c_stops_the_reply_and_not_the_program(client, 
     keyboard, terminal = pty.openpty()
     heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # tests run in the background ignore it
     command = [sys.executable, "-m", "nybble", "chat", client.url]
-    process = await asyncio.create_subprocess_exec(*command, stdin=terminal, stdout=-1, stderr=-2, preexec_fn=heed)
+    process = await asyncio.create_subprocess_exec(
+        *command, stdin=terminal, stdout=-1, stderr=-2, preexec_fn=heed
+    )
     try:
         async with asyncio.timeout(120):
             engine.say(b"half", finish=None)

@@ -116,7 +116,9 @@ def test_a_stage_out_of_time_fails_what_it_did_not_reach(stage, tmp_path):
 
 
 def test_every_stage_is_listed_and_ends_within_four_minutes():
-    assert {stage.name for stage in STAGES} == {module.name for module in pkgutil.iter_modules(stages.__path__)}
+    assert {stage.name for stage in STAGES} == {
+        module.name for module in pkgutil.iter_modules(stages.__path__)
+    }
     assert max(stage.seconds for stage in STAGES) + 10 < 4 * 60
 
 
