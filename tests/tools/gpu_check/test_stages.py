@@ -45,7 +45,7 @@ class Miscompiling(EmulatedDriver):
 
     def load(self, binary, entry):
         name, old, new = self.fault
-        assert entry != name or old in binary.ptx
+        assert entry != name or old in binary.ptx or "m8n8k4" in binary.ptx  # a V100 has its own instructions
         return super().load(
             replace(binary, ptx=binary.ptx.replace(old, new)) if entry == name else binary, entry
         )
@@ -70,7 +70,7 @@ def test_driver_finds_a_fill_that_runs_over(target):
 def test_ptx_finds_the_one_wrong_instruction_and_saves_every_output(target):
     card = Miscompiling("probe_load_matrices_transposed", ".trans", "")
     wrong = failures(run(ptx, replace(target, driver=card), ""))
-    builds = ["float16", "bfloat16", "float16, as sm_75", "float16, as sm_70"]
+    builds = ["float16", "bfloat16", "float16, as sm_75"]
     assert list(wrong) == [f"load_matrices_transposed, {build}" for build in builds]
     saved = np.load(target.out / "ptx-emulator.npz")
     assert len(saved) == 1 + 8 * len(PROBES) and saved["card"] == card.card.name
