@@ -18,8 +18,7 @@ from .formats.module import finite
 from .inventory import FLOATS, Inventory
 from .outline import Outline
 from .places import Place, norm_sizes, places_in
-from .roles import LayerWeights, assemble_layer
-from .roles import ModelWeights as ModelWeights
+from .roles import LayerWeights, ModelWeights, assemble_layer
 from .sharding import Shard, whole
 from .stored_tensor import DTYPES, StoredTensor
 

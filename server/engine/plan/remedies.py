@@ -39,9 +39,8 @@ def remedies(planner: Planner, plan: Plan) -> list[str]:
     packed = [name for name, bits in ASKED_BITS.items() if bits < ASKED_BITS[options.kv_cache]]
     kinds: list[list[dict[str, Any]]] = [[{"kv_cache": name} for name in packed]]
     if plan.kv_tokens:
-        lengths = ("session_len", "kv_tokens") if options.kv_tokens else ("session_len",)
         most = {"session_len": options.session_len or planner.config.context, "kv_tokens": plan.kv_tokens}
-        asked = [name for name in lengths if getattr(options, name)] or ["session_len"]
+        asked = [name for name in most if getattr(options, name)] or ["session_len"]
         kinds.append([{name: min(most[name], plan.kv_tokens) for name in asked}])
     if options.kv_share:
         kinds.append([{"kv_share": share} for share in (0.8, 1) if share > options.kv_share])

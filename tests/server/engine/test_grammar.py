@@ -2,7 +2,6 @@
 
 import re
 import threading
-from collections import defaultdict
 
 import pytest
 
@@ -11,6 +10,7 @@ from nybble.gpu.spans import Limits
 from nybble.server.engine import grammar
 from nybble.server.engine.loop import StepLoop
 from nybble.server.engine.messages import Generate, Stats
+from support.draining import drain
 from support.fake_runner import END, LETTERS, PIECES, FakeRunner, solo
 
 LIMITS = Limits(slots=16, session_len=256, pages=64, step_tokens=64, step_picks=16)
@@ -27,12 +27,7 @@ def ask(id, text, stop_ids=(END,), max_tokens=200):
 
 def run(loop, *requests):
     """Each request's text, finish and error."""
-    outputs = defaultdict(list)
-    for request in requests:
-        loop.add(request)
-    while loop.busy:
-        for output in loop.step():
-            outputs[output.id].append(output)
+    outputs = drain(loop, *requests)
     letters = [*LETTERS, "$"]
     return {
         id: (

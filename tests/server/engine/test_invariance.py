@@ -1,7 +1,6 @@
 """On a real decoder, neither how a request is scheduled nor who is beside it changes its tokens."""
 
 import random
-from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +13,7 @@ from nybble.server.engine.loop import StepLoop
 from nybble.server.engine.messages import EngineOptions, Generate
 from nybble.server.engine.startup import start_runner
 from support import oracle
+from support.draining import drain
 
 SAMPLINGS = {
     "greedy": Sampling(temperature=0),
@@ -55,17 +55,7 @@ def subject(request):
 
 @pytest.fixture(scope="module")
 def alone(runner, subject):
-    return answer(run(StepLoop(runner), subject)[0])
-
-
-def run(loop, *requests):
-    outputs = defaultdict(list)
-    for request in requests:
-        loop.add(request)
-    while loop.busy:
-        for output in loop.step():
-            outputs[output.id].append(output)
-    return outputs
+    return answer(drain(StepLoop(runner), subject)[0])
 
 
 def answer(outputs):
@@ -85,17 +75,17 @@ def test_alone_it_matches_the_oracle(folder, subject, alone):
 
 def test_in_a_crowd(runner, subject, alone):
     crowd = [Generate(id, text(id, 13 * id), 6 * id, Sampling(top_k=id, seed=id)) for id in range(1, 11)]
-    assert_same(answer(run(StepLoop(runner), *crowd[:4], subject, *crowd[4:])[0]), alone)
+    assert_same(answer(drain(StepLoop(runner), *crowd[:4], subject, *crowd[4:])[0]), alone)
 
 
 def test_in_chunks(runner, subject, alone):
-    assert_same(answer(run(StepLoop(runner, replace(runner.limits, step_tokens=9)), subject)[0]), alone)
+    assert_same(answer(drain(StepLoop(runner, replace(runner.limits, step_tokens=9)), subject)[0]), alone)
 
 
 def test_from_the_prefix_cache(runner, subject, alone):
     loop = StepLoop(runner)
-    run(loop, Generate(1, subject.prompt[:70] + text(1, 9), 1))
-    outputs = run(loop, subject)[0]
+    drain(loop, Generate(1, subject.prompt[:70] + text(1, 9), 1))
+    outputs = drain(loop, subject)[0]
     assert outputs[-1].cached_tokens == 64
     assert_same(answer(outputs), alone)
 
@@ -104,7 +94,7 @@ def test_from_the_prefix_cache(runner, subject, alone):
 def test_after_preemption_in_mid_answer(runner, subject, alone, rival_tokens):
     loop = StepLoop(runner, replace(runner.limits, pages=4))
     rival = Generate(1, text(1, 115), rival_tokens)  # older, and wants its third page first
-    outputs = run(loop, rival, subject)[0]
+    outputs = drain(loop, rival, subject)[0]
     assert loop.preemptions == 1
     assert_same(answer(outputs), alone)
 
@@ -112,7 +102,7 @@ def test_after_preemption_in_mid_answer(runner, subject, alone, rival_tokens):
 def test_a_prompt_scored_in_chunks_and_across_preemption_matches_the_oracle(folder, runner):
     loop = StepLoop(runner, replace(runner.limits, pages=4, step_picks=8))
     prompt = text(0, 120)
-    outputs = run(loop, Generate(1, text(1, 117), 20), Generate(0, prompt, 0, score_prompt=True))[0]
+    outputs = drain(loop, Generate(1, text(1, 117), 20), Generate(0, prompt, 0, score_prompt=True))[0]
     scores = [token for output in outputs for token in output.prompt_tokens]
     assert loop.preemptions == 1
     assert [token.id for token in scores] == prompt[1:]
@@ -131,9 +121,9 @@ def test_a_request_with_nan_logits_harms_neither_its_neighbour_nor_the_next_in_i
     )
     loop = StepLoop(start_runner(options)[0])
     healthy = [Generate(id, [5, 6, 7], 3, SAMPLINGS["greedy"]) for id in range(3)]
-    expected = answer(run(loop, healthy[0])[0])
+    expected = answer(drain(loop, healthy[0])[0])
 
-    outputs = run(loop, Generate(9, [319] * 20, 5), *healthy[1:])
+    outputs = drain(loop, Generate(9, [319] * 20, 5), *healthy[1:])
     assert [(output.finish, output.tokens) for output in outputs[9]] == [("error", ())]
     assert_same(answer(outputs[1]), expected)
     assert_same(answer(outputs[2]), expected)

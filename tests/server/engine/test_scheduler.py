@@ -1,13 +1,13 @@
 """What the scheduler decides in named situations."""
 
 import random
-from collections import defaultdict
 
 import pytest
 
 from nybble.gpu.spans import Limits
 from nybble.server.engine.loop import StepLoop
 from nybble.server.engine.messages import Generate
+from support.draining import drain
 from support.fake_runner import POISON, VOCAB, FakeRunner, solo
 
 SESSION_LEN = 512
@@ -24,12 +24,7 @@ def text(seed, length):
 
 def run(loop, *requests):
     """Run until the loop is idle, and check these requests' answers. Returns everyone's outputs."""
-    outputs = defaultdict(list)
-    for request in requests:
-        loop.add(request)
-    while loop.busy:
-        for output in loop.step():
-            outputs[output.id].append(output)
+    outputs = drain(loop, *requests)
     for request in requests:
         got = outputs[request.id]
         scores = [token for output in got for token in output.prompt_tokens]

@@ -2,7 +2,6 @@
 
 import json
 import random
-from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +15,7 @@ from nybble.server.engine.loop import StepLoop
 from nybble.server.engine.messages import EngineOptions, Generate, Pieces
 from nybble.server.engine.startup import start_runner
 from support import oracle
+from support.draining import drain
 from support.fake_runner import VOCAB, FakeRunner
 from support.ranks import on_ranks
 
@@ -26,12 +26,7 @@ FEW = {5: 30.0, 6: 29.5}  # a random model that has only these to say soon repea
 
 
 def run(loop, *requests):
-    outputs = defaultdict(list)
-    for request in requests:
-        loop.add(request)
-    while loop.busy:
-        for output in loop.step():
-            outputs[output.id].append(output)
+    outputs = drain(loop, *requests)
     return {
         id: ([token for each in got for token in each.tokens], got[-1].finish) for id, got in outputs.items()
     }
