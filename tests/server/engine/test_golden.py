@@ -1,15 +1,17 @@
 """Log-probabilities and greedy tokens against those that transformers and the formats' own libraries gave."""
 
 import json
+from itertools import product
 
 import numpy as np
 import pytest
 
 from nybble.gpu.sampling import Sampling
+from nybble.models.config import read_config
 from nybble.server.engine.loop import StepLoop
-from nybble.server.engine.messages import EngineOptions, Generate
-from nybble.server.engine.startup import start_runner
+from nybble.server.engine.messages import Generate
 from support import golden
+from support.ranks import on_ranks
 
 CASES = ["models/SmolLM2-135M-Instruct-AWQ", *(f"golden/{case}" for case in golden.CASES)]
 
@@ -17,8 +19,32 @@ CASES = ["models/SmolLM2-135M-Instruct-AWQ", *(f"golden/{case}" for case in gold
 @pytest.mark.parametrize("device", ["cpu", "emulator"])
 @pytest.mark.parametrize("case", CASES)
 def test_golden(fixtures, case, device):
+    check(fixtures, case, device, tp=1)
+
+
+def split_cases():
+    """CI runs the one whose groups divide by nothing."""
+    for case, (device, tp) in product(golden.CASES, [("cpu", 2), ("cpu", 3), ("cpu", 4), ("emulator", 2)]):
+        marks = () if "odd_groups" in case else pytest.mark.exhaustive
+        yield pytest.param(case, device, tp, None, marks=marks)
+    for case, arch, tp in product([case for case in golden.CASES if "awq" in case], (70, 75), (1, 2)):
+        yield pytest.param(case, "emulator", tp, arch, marks=pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize(("case", "device", "tp", "arch"), list(split_cases()))
+def test_golden_on_several_ranks_and_older_cards(fixtures, case, device, tp, arch):
+    if tp > read_config(fixtures / "golden" / case).heads:
+        pytest.skip("it has fewer query heads")
+    check(fixtures, f"golden/{case}", device, tp, arch=arch)
+
+
+def check(fixtures, case, device, tp, **options):
+    with on_ranks(fixtures / case, tp, device=device, **options) as (runner, ready):
+        compare(fixtures, case, device, runner, ready)
+
+
+def compare(fixtures, case, device, runner, ready):
     prompts = json.loads((fixtures / case / "expected.json").read_text("utf-8"))["prompts"]
-    runner, ready = start_runner(EngineOptions(folder=str(fixtures / case), device=device, max_batch_size=4))
     allowed = 1e-3 if device == "cpu" else 0.15 if "bfloat16" in ready.summary else 0.05
     if "w8a8" in case:  # transformers in float16 is 0.31 from itself in float32, as roundings fall otherwise
         allowed = 0.6
