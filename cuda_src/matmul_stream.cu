@@ -25,7 +25,7 @@
 
 constexpr int WARPS = 16, THREADS = 32 * WARPS;
 // Half of the registers are left to the next kernel, except where Blackwell's assembler would then spill.
-constexpr int BLOCKS = __CUDA_ARCH__ >= 1000 && (GROUP == 32 || GROUP == 64) ? 1 : 2;
+constexpr int BLOCKS = GROUP > 0 && __CUDA_ARCH__ >= (GROUP < 128 ? 1000 : 1200) ? 1 : 2;
 
 // Wait for the oldest record of a ring. Its depth is an argument, so that a launch can leave room for the next one.
 DEVICE void wait_for_record(int stages) {
