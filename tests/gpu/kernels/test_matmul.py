@@ -74,9 +74,9 @@ def test_every_plan_that_tuning_may_pick(kind, tokens, outputs):
     matrix = device.load_matrix([weight])
     problem = Problem.of(tokens, matrix.shape)
     plans = [plan for plan in device.matmuls.candidates(problem) if plan.parts > 1]
-    assert any(plan.whole for plan in plans) and any(
-        plan.variant.tokens >= min(tokens, 128) for plan in plans
-    )
+    largest = 128 if kind.endswith("forward") else 64  # the smaller card has no tile of 128
+    assert any(plan.whole for plan in plans)
+    assert any(plan.variant.tokens >= min(tokens, largest) for plan in plans)
     for plan in plans:
         device.matmuls.prefer(problem, plan)
         assert device.matmuls.plan(tokens, matrix.shape) == plan
