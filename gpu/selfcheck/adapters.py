@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from ..cpu.device import CpuDevice
 from ..cuda.device import KernelDevice
 from ..device import Device, Norm, Normed, upload
-from ..driver import DeviceError
-from .error import excess, random_values, rounding
+from .error import excess, random_values, refusal, rounding
 
 ROWS = 3
 
@@ -21,10 +20,7 @@ def check_adapters(device: KernelDevice, head_size: int) -> None:
         got, wanted = (_results(on, device, head_size) for on in (device, CpuDevice(device.capacity)))
     for name, values in wanted.items():
         if excess(got[name], values, 2 * rounding(device.dtype) * np.abs(values) + 1e-6) > 1:
-            raise DeviceError(
-                f"on {device.description}, {name} differs from NumPy, so the server will not start. "
-                "Please report this with the output of `nybble gpu-check`; --device cpu avoids the kernels."
-            )
+            raise refusal(f"on {device.description}, {name} differs from NumPy")
 
 
 def _results(on: Device, device: KernelDevice, head_size: int) -> dict[str, NDArray[Any]]:

@@ -17,11 +17,10 @@ from ..cpu import attention as reference
 from ..cpu.matmul import Floats
 from ..cuda.device import KernelDevice
 from ..device import upload, upload_batch, upload_format
-from ..driver import DeviceError
 from ..kv_cache import PLAIN, KvFormat, LayerCache, record_type, scales_for
 from ..spans import Span, pages_for
 from ..tables import Tables
-from .error import excess, random_values, rounding
+from .error import excess, random_values, refusal, rounding
 
 
 def random_format(bits: int, kv_heads: int, head_size: int, slot_pages: int) -> KvFormat[NDArray[Any]]:
@@ -97,9 +96,8 @@ def check_windows(device: KernelDevice, kv_bits: Sequence[int]) -> None:
     spans = [Span(0, 200, 201, 0), Span(1, 120, 132, 0)]
     for bits in kv_bits:
         if attention_excess(device, spans, device.attention_work, bits, window=70) > 1:
-            raise DeviceError(
-                f"on {device.description}, attention with a window on {bits}-bit pages differs from NumPy, "
-                "so the server will not start. Please report this with the output of `nybble gpu-check`."
+            raise refusal(
+                f"on {device.description}, attention with a window on {bits}-bit pages differs from NumPy"
             )
 
 

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ..driver import DeviceError
+
 
 def rounding(dtype: np.dtype[Any]) -> float:
     """The greatest relative error of one rounding to this type."""
@@ -21,3 +23,10 @@ def excess(got: NDArray[Any], wanted: NDArray[Any], allowed: ArrayLike) -> float
 
 def random_values(rng: np.random.Generator, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     return rng.standard_normal(shape, np.float32).astype(dtype)
+
+
+def refusal(finding: str) -> DeviceError:
+    return DeviceError(
+        f"{finding}, so the server will not start. "
+        "Please report this with the output of `nybble gpu-check`; --device cpu avoids the kernels."
+    )

@@ -14,6 +14,7 @@ from ..driver import DeviceError
 from ..spans import Span
 from ..weights import DenseWeight
 from .attention import attention_excess
+from .error import refusal
 from .experts import experts_excess, plan_of, routing_excess, row_counts
 from .matmul import add_norm_excess, matmul_excess
 from .step import SAMPLINGS, gather_excess, sampling_excess
@@ -50,7 +51,7 @@ def check_matmuls(device: KernelDevice, uses: Sequence[MatmulUse], *, smallest_o
     while failure := _first_matmul_failure(device, uses, smallest_only):
         variant, finding = failure
         if not device.matmuls.forbid(variant):
-            raise _refusal(finding)
+            raise refusal(finding)
         _warn(finding, "another matmul kernel")
         clean = False
     return clean
@@ -114,23 +115,16 @@ def _compare(device: KernelDevice, subject: str, comparison: Callable[[], float]
     try:
         error = comparison()
     except DeviceError as fault:
-        raise _refusal(f"{where} failed its check ({fault})") from fault
+        raise refusal(f"{where} failed its check ({fault})") from fault
     return f"{where} differs from NumPy by {error:.3g} times what is allowed" if error > 1 else None
 
 
 def _require(device: KernelDevice, subject: str, comparison: Callable[[], float]) -> None:
     if finding := _compare(device, subject, comparison):
-        raise _refusal(finding)
+        raise refusal(finding)
 
 
 def _warn(finding: str, replacement: str) -> None:
     log.warning(
         "WARNING: %s. Using %s in its place, which is slower. Please report this.", finding, replacement
-    )
-
-
-def _refusal(finding: str) -> DeviceError:
-    return DeviceError(
-        f"{finding}, so the server will not start. "
-        "Please report this with the output of `nybble gpu-check`; --device cpu avoids the kernels."
     )

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from ..cpu.device import CpuDevice
 from ..cuda.device import KernelDevice
 from ..device import Device, TablePart, upload, upload_batch, upload_tables
-from ..driver import DeviceError
 from ..spans import Span
 from ..weights import DenseWeight
+from .error import refusal
 
 RANKS, PICKS, WIDTH, VOCAB = 3, 2, 112, 301
 
@@ -23,10 +23,7 @@ def check_rank_kernels(device: KernelDevice) -> None:
         got, wanted = _results(device), _results(CpuDevice(device.capacity))
     for name in wanted:
         if not np.array_equal(got[name], wanted[name]):
-            raise DeviceError(
-                f"on {device.description}, {name} differs from NumPy, so the server will not start. "
-                "Please report this with the output of `nybble gpu-check`."
-            )
+            raise refusal(f"on {device.description}, {name} differs from NumPy")
 
 
 def _results(device: Device) -> dict[str, NDArray[Any]]:
