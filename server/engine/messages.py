@@ -13,6 +13,7 @@ DtypeName = Literal["auto", "float16", "bfloat16"]
 KvCacheName = Literal["auto", "int8", "int4"]
 SumDtypeName = Literal["float32", "bfloat16"]
 SpeculateName = Literal["off", "ngram"]
+ExecutorName = Literal["local", "ray"]
 Finish = Literal["stop", "length", "error"]
 
 
@@ -39,6 +40,9 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     step_timeout: float | None = None
     speculate: SpeculateName = "off"
     pdl: bool = True  # whether a kernel may start while the one before it ends
+    batch_invariant: bool = False  # a request's bits do not depend on what else is in its steps
+    executor: ExecutorName = "local"
+    ray_address: str | None = None
 
     @property
     def cards(self) -> tuple[int, ...]:
@@ -63,6 +67,17 @@ class Ready(msgspec.Struct, frozen=True, tag=True):
     pages: int = 0  # in the KV pool
 
 
+class View(msgspec.Struct, frozen=True):
+    """One tile of a picture. Its embeddings take the place of the prompt's tokens from `start` to `stop`."""
+
+    start: int
+    stop: int
+    height: int
+    width: int
+    pixels: bytes  # uint8 [height][width][3], RGB
+    digest: bytes  # SHA-256 of the size and the pixels, for the prefix cache
+
+
 class Generate(msgspec.Struct, frozen=True, tag=True):
     """The front has checked that the ids are in the vocabulary, and that prompt and answer fit a session."""
 
@@ -75,6 +90,7 @@ class Generate(msgspec.Struct, frozen=True, tag=True):
     grammar: str | None = None  # llguidance's Lark. The answer matches it, unless `max_tokens` cuts it short.
     logit_bias: dict[int, float] = {}  # added to the logits of at most MAX_BIASES ids
     min_tokens: int = 0  # the stop ids are banned until the answer has this many tokens
+    views: tuple[View, ...] = ()  # in the prompt's order
 
 
 class Cancel(msgspec.Struct, frozen=True, tag=True):
