@@ -15,7 +15,7 @@ import msgspec
 
 from ... import NybbleError
 from ...gpu.sampling import Sampling
-from .messages import Cancel, EngineOptions, Failed, Generate, News, Output, Pieces, Ready, Stats
+from .messages import Cancel, EngineOptions, Failed, Generate, News, Output, Pieces, Ready, Stats, View
 from .wire import LENGTH, Command, Report, frame
 
 _EXIT_SECONDS = 5  # for the process to end once its socket has closed; then it is killed
@@ -114,6 +114,7 @@ class Engine:
         grammar: str | None = None,
         logit_bias: Mapping[int, float] | None = None,
         min_tokens: int = 0,
+        views: Sequence[View] = (),
     ) -> Generation:
         """Queue a request now. It runs to its end, read or not, unless it is cancelled."""
         id = next(self._ids)
@@ -121,12 +122,19 @@ class Engine:
         if self._listener.done():
             generation._deliver(Output(id, finish="error", error=self._listener.result()))
         else:
-            stops, bias = frozenset(stop_ids), dict(logit_bias or {})
-            self._child.send(
-                Generate(
-                    id, list(prompt), max_tokens, sampling, stops, score_prompt, grammar, bias, min_tokens
-                )
+            request = Generate(
+                id=id,
+                prompt=list(prompt),
+                max_tokens=max_tokens,
+                sampling=sampling,
+                stop_ids=frozenset(stop_ids),
+                score_prompt=score_prompt,
+                grammar=grammar,
+                logit_bias=dict(logit_bias or {}),
+                min_tokens=min_tokens,
+                views=tuple(views),
             )
+            self._child.send(request)
             self._generations[id] = generation
         return generation
 
