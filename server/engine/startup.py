@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from ... import NybbleError
@@ -11,25 +12,20 @@ from ...gpu.choice import open_driver
 from ...gpu.cpu.device import CpuDevice
 from ...gpu.cuda.arena import Arena
 from ...gpu.cuda.device import KernelDevice
-from ...gpu.cuda.ranks import RANK_SOURCES
-from ...gpu.cuda.records import shape_of
 from ...gpu.device import Capacity, Device
 from ...gpu.driver import Driver
-from ...gpu.kv_cache import KV_BITS
 from ...gpu.selfcheck.adapters import check_adapters
 from ...gpu.selfcheck.attention import check_windows
 from ...gpu.selfcheck.kernels import check_kernels
 from ...gpu.selfcheck.overlap import overlap_is_safe
 from ...gpu.selfcheck.ranks import check_rank_kernels
 from ...gpu.selfcheck.verdict import Verdict
-from ...models.config import for_session, read_config
 from ...models.decoder import Decoder, Loaded
 from ...models.exchange import Rank
-from ...models.layers import matrices
-from ...models.quantization import check_model_format
 from ...models.random_weights import RandomWeights
 from ...models.roles import ModelWeights
 from ...models.weights import open_weights
+from .checkpoint import config_of
 from .graph_check import capture_checked_graphs, capture_graphs
 from .kv_choice import choose_kv, describe
 from .messages import EngineOptions, Ready
@@ -41,6 +37,7 @@ from .plan.tally import capacity_of
 from .ranks.link import check_link, connect
 from .ranks.team import Team
 from .runner import Runner
+from .sources import matrix_groups, possible_bits, rank_sources
 
 log = logging.getLogger(__name__)
 
@@ -59,10 +56,8 @@ def start_runner(
     team = team or Team()
     if options.tp != team.size:
         raise NybbleError(f"--tp is {options.tp}, and this command runs on one device: leave --tp out")
-    folder = Path(options.folder)
-    config = for_session(read_config(folder), options.session_len)
-    check_model_format(options.model_format, config.quantization)
-    weights = RandomWeights(config) if options.random_weights else open_weights(folder, config)
+    config = config_of(options)
+    weights = RandomWeights(config) if options.random_weights else open_weights(Path(options.folder), config)
     driver = driver or open_driver(options.device, options.cards[team.rank], options.arch)
     collective = connect(driver, team) if team.size > 1 else None
     finished("device")
@@ -71,9 +66,9 @@ def start_runner(
     plan = planner.plan()
     require_fit(planner, plan)
     finished("plan")
-    limits, shard = plan.limits, planner.shards[team.rank]
+    start, limits, shard = _Start(planner, plan, team, known_tokens), plan.limits, planner.shards[team.rank]
     capacity = capacity_of(shard, limits.step_tokens, limits.slots, limits.step_picks)
-    device = _open_device(driver, planner, plan, capacity, team)
+    device = start.open_device(driver, capacity)
     finished("kernels")
 
     rank = None
@@ -86,112 +81,104 @@ def start_runner(
     finished("weights")
 
     if isinstance(device, KernelDevice):
-        runner = _prove(device, decoder, weights, planner, plan, team, known_tokens)
+        runner = start.proved_runner(device, decoder, weights)
         finished("graphs")
     else:
-        runner = _make_runner(decoder, planner, plan, team, known_tokens)
+        runner = start.runner(decoder)
     return runner, Ready(runner.limits.session_len, config.vocab_size, _summary(runner, options, plan))
 
 
-def _open_device(
-    driver: Driver | None, planner: Planner, plan: Plan, capacity: Capacity, team: Team
-) -> Device:
-    if driver is None:
-        if planner.options.dtype != "auto":
-            log.info("The CPU computes in float32, whatever --dtype says")
-        return CpuDevice(capacity)
+@dataclass(frozen=True, slots=True)
+class _Start:
+    """The stages that follow a plan."""
 
-    if planner.dtype != activation_type(planner.options.dtype, planner.config, planner.outline):
-        log.info(
-            "%s has no bfloat16, so the model runs in float16. An overflow ends its request with an error",
-            driver.card.name,
-        )
-    # The emulator checks the bounds of each allocation, which an arena would hide from it.
-    memory = plan.ranks[team.rank]
-    arena = Arena(driver.allocate(memory.allocated), memory.allocated) if is_gpu(driver) else None
-    device = KernelDevice(driver, planner.dtype, capacity, arena)
-    room = memory.allocated - memory.weights - device.memory.used_bytes
-    device.repacker.staging_bytes = min(device.repacker.staging_bytes, room)
+    planner: Planner
+    plan: Plan
+    team: Team
+    known_tokens: KnownTokens
 
-    layer = matrices(planner.outline.layer(0, planner.shards[team.rank]))
-    groups = {0, planner.config.group_size or 0, *(shape_of(parts).group for parts in layer.values())}
-    device.load_kernels(groups, _possible_bits(planner.options))
-    device.kernels.load(RANK_SOURCES if team.size > 1 else ())
-    return device
+    def open_device(self, driver: Driver | None, capacity: Capacity) -> Device:
+        planner, rank = self.planner, self.team.rank
+        if driver is None:
+            if planner.options.dtype != "auto":
+                log.info("The CPU computes in float32, whatever --dtype says")
+            return CpuDevice(capacity)
 
+        if planner.dtype != activation_type(planner.options.dtype, planner.config, planner.outline):
+            log.info(
+                "%s has no bfloat16, so the model runs in float16. "
+                "An overflow ends its request with an error",
+                driver.card.name,
+            )
+        # The emulator checks the bounds of each allocation, which an arena would hide from it.
+        memory = self.plan.ranks[rank]
+        arena = Arena(driver.allocate(memory.allocated), memory.allocated) if is_gpu(driver) else None
+        device = KernelDevice(driver, planner.dtype, capacity, arena)
+        room = memory.allocated - memory.weights - device.memory.used_bytes
+        device.repacker.staging_bytes = min(device.repacker.staging_bytes, room)
+        device.matmuls.start(driver, matrix_groups(planner, rank))
+        device.kernels.load(rank_sources(planner, rank))
+        return device
 
-def _possible_bits(options: EngineOptions) -> list[int]:
-    """A layer may keep more bits than were asked for."""
-    return [bits for bits in KV_BITS if bits >= ASKED_BITS[options.kv_cache]]
+    def proved_runner(self, device: KernelDevice, decoder: Decoder, weights: ModelWeights) -> Runner:
+        options, team, embedding = self.planner.options, self.team, decoder.loaded.embedding
+        uses, smallest_only = list(decoder.matmul_uses(weights)), not is_gpu(device.driver)
+        verdict, kv_bits = Verdict(device, uses), possible_bits(options)
 
+        def choose_overlap() -> None:
+            device.kernels.overlap = team.all(
+                options.pdl and overlap_is_safe(device, uses, embedding, kv_bits)
+            )
 
-def _prove(
-    device: KernelDevice,
-    decoder: Decoder,
-    weights: ModelWeights,
-    planner: Planner,
-    plan: Plan,
-    team: Team,
-    known_tokens: KnownTokens,
-) -> Runner:
-    uses, smallest_only = list(decoder.matmul_uses(weights)), not is_gpu(device.driver)
-    verdict, kv_bits = Verdict(device, uses), _possible_bits(planner.options)
-    device.load_kernels({use.matrix.shape.group for use in uses}, kv_bits)  # layer 0 may not show them all
+        if team.all(verdict.passed_before()):
+            choose_overlap()
+            runner = self.runner(decoder)
+            capture_graphs(runner, team)
+            return runner
 
-    def choose_overlap() -> None:
-        safe = planner.options.pdl and overlap_is_safe(device, uses, decoder.loaded.embedding, kv_bits)
-        device.kernels.overlap = team.all(safe)
-
-    if team.all(verdict.passed_before()):
+        # The kernels are checked before the pool takes the memory that the check needs.
+        source = weights.embedding(decoder.shard)
+        clean = check_kernels(device, uses, embedding, source, kv_bits, smallest_only=smallest_only)
+        check_adapters(device, decoder.config.head_size)
+        if any(decoder.config.windows):
+            check_windows(device, kv_bits)
+        if team.size > 1:
+            check_rank_kernels(device)
         choose_overlap()
-        runner = _make_runner(decoder, planner, plan, team, known_tokens)
-        capture_graphs(runner, team)
+        finished("self-check")
+        runner = self.runner(decoder)
+        if capture_checked_graphs(runner, team, smallest_only=smallest_only) and clean:
+            verdict.record_pass()
         return runner
 
-    # The kernels are checked before the pool takes the memory that the check needs.
-    source = weights.embedding(decoder.shard)
-    clean = check_kernels(
-        device, uses, decoder.loaded.embedding, source, kv_bits, smallest_only=smallest_only
-    )
-    check_adapters(device, decoder.config.head_size)
-    if any(decoder.config.windows):
-        check_windows(device, kv_bits)
-    if team.size > 1:
-        check_rank_kernels(device)
-    choose_overlap()
-    finished("self-check")
-    runner = _make_runner(decoder, planner, plan, team, known_tokens)
-    if capture_checked_graphs(runner, team, smallest_only=smallest_only) and clean:
-        verdict.record_pass()
-    return runner
+    def runner(self, decoder: Decoder) -> Runner:
+        options, config = self.planner.options, self.planner.config
+        kv = choose_kv(decoder, options, self.planner.shards, self.team)
+        as_planned = set(kv.bits) == {ASKED_BITS[options.kv_cache]}
+        limits = (self.plan if as_planned else self._plan_again(decoder.device, kv.bits)).limits
+        if not options.session_len and limits.session_len < config.context:
+            log.info(
+                "Sessions are limited to the KV pool's %d tokens; the model allows %d",
+                limits.session_len,
+                config.context,
+            )
+        known = min(self.known_tokens() or options.known_tokens or config.vocab_size, config.vocab_size)
+        runner = Runner(decoder, limits, known, kv.formats(limits.session_len))
+        finished("KV pool")
+        return runner
 
-
-def _make_runner(
-    decoder: Decoder, planner: Planner, plan: Plan, team: Team, known_tokens: KnownTokens
-) -> Runner:
-    options, config, device = planner.options, planner.config, decoder.device
-    kv = choose_kv(decoder, options, planner.shards, team)
-    if set(kv.bits) != {ASKED_BITS[options.kv_cache]}:
-        plan = planner.with_bits(plan, kv.bits)
+    def _plan_again(self, device: Device, kv_bits: list[int]) -> Plan:
+        """For a KV cache of which some layers need more bits than were asked for."""
+        plan = self.planner.with_bits(self.plan, kv_bits)
         if not plan.fits:
-            cache = describe(options.kv_cache, kv.bits, device.dtype.name)
+            cache = describe(self.planner.options.kv_cache, kv_bits, device.dtype.name)
             raise NybbleError(
                 f"the KV cache is {cache}, so {shortfall(plan)}. Lower --session-len or --kv-tokens to "
                 f"{plan.kv_tokens}"
             )
         if isinstance(device, KernelDevice) and isinstance(arena := device.memory.allocator, Arena):
             arena.overflow = device.driver
-    limits = plan.limits
-    if not options.session_len and limits.session_len < config.context:
-        log.info(
-            "Sessions are limited to the KV pool's %d tokens; the model allows %d",
-            limits.session_len,
-            config.context,
-        )
-    known = min(known_tokens() or options.known_tokens or config.vocab_size, config.vocab_size)
-    runner = Runner(decoder, limits, known, kv.formats(limits.session_len))
-    finished("KV pool")
-    return runner
+        return plan
 
 
 def _summary(runner: Runner, options: EngineOptions, plan: Plan) -> str:
