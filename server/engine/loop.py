@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ...gpu.sampling import NO_BIAS, Bias, Masks, Sampling
 from ...gpu.spans import Limits, Span
 from .guides import Guides
-from .messages import Generate, Output, Pieces, Stats, Token
+from .messages import Generate, Output, Pieces, Stats, Token, View
 from .request import Step
 from .scheduler import Scheduler
 
@@ -41,6 +41,7 @@ class StepRunner(Protocol):
         pages: Sequence[int],
         sampling: Sampling,
         bias: Bias = NO_BIAS,
+        views: Sequence[View] = (),
     ) -> None: ...
 
     def submit(self, spans: Sequence[Span]) -> PendingStep:
@@ -138,7 +139,9 @@ class StepLoop:
         step = self._scheduler.plan()
         for new in step.admissions:
             own = new.request
-            self._runner.admit(own.slot, new.tokens, own.prompt_len, new.pages, own.sampling, own.bias)
+            self._runner.admit(
+                own.slot, new.tokens, own.prompt_len, new.pages, own.sampling, own.bias, new.views
+            )
             if own.id in self._arrivals:
                 self._queue_seconds[own.id] = time.monotonic() - self._arrivals.pop(own.id)
         return step

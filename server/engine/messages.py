@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from operator import attrgetter
 from typing import Literal
 
 import msgspec
@@ -76,6 +79,12 @@ class View(msgspec.Struct, frozen=True):
     width: int
     pixels: bytes  # uint8 [height][width][3], RGB
     digest: bytes  # SHA-256 of the size and the pixels, for the prefix cache
+
+
+def views_in(views: Sequence[View], start: int, stop: int) -> Sequence[View]:
+    """Those of a prompt's views that have a position from `start` to `stop`."""
+    first = bisect_right(views, start, key=attrgetter("stop"))
+    return views[first : bisect_left(views, stop, key=attrgetter("start"))]
 
 
 class Generate(msgspec.Struct, frozen=True, tag=True):

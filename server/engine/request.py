@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ...gpu.sampling import MAX_BANNED, MAX_BIASES, NO_TOKEN, Bias, Sampling
 from ...gpu.spans import Span
 from .drafts import Drafter
-from .messages import Finish, Generate, Output, Token
+from .messages import Finish, Generate, Output, Token, View
 
 NOT_FINITE_ERROR = "the model's logits were not finite; if it overflows float16, try --dtype bfloat16"
 NO_TOKEN_ERROR = "the request's grammar, stop ids and min_tokens allow no token at this point"
@@ -24,6 +25,9 @@ def refusal(message: Generate, session_len: int) -> str | None:
         return "the values of logit_bias must be finite"
     if message.min_tokens > 0 and len(message.stop_ids) > MAX_BANNED:
         return f"min_tokens can hold back {MAX_BANNED} stop ids, not {len(message.stop_ids)}"
+    edges = [edge for view in message.views for edge in (view.start, view.stop - 1)]
+    if edges and not (edges == sorted(edges) and edges[0] >= 0 and edges[-1] < len(message.prompt)):
+        return "a picture's positions must be in order, and within the prompt"
     return None
 
 
@@ -39,6 +43,7 @@ class Request:
     prompt_len: int
     positions: int  # how many to compute at most: the very last token is never read
     next_pick: int  # the first position still to be picked; preemption keeps it, so no pick is repeated
+    views: tuple[View, ...] = ()
     keys: list[bytes] = field(default_factory=list)  # of its full pages, hashed as they are needed
     cached_tokens: int | None = None  # the prefix hit of its first admission
     drafter: Drafter = field(default_factory=Drafter)
@@ -46,6 +51,7 @@ class Request:
     # While it runs:
     slot: int = 0
     pages: list[int] = field(default_factory=list)
+    entered: int = 0  # how many of them the device has in its table
     planned: int = 0  # positions that are in its pages, or will be before the next step; never a mere draft
     published: int = 0  # pages that the prefix cache has been offered
 
@@ -61,7 +67,13 @@ class Request:
             prompt_len=prompt_len,
             positions=min(prompt_len + message.max_tokens, session_len) - 1,
             next_pick=0 if message.score_prompt else prompt_len - 1,
+            views=message.views,
         )
+
+    @property
+    def decoding(self) -> bool:
+        """Whether its next position reads the token that its last one yielded."""
+        return self.planned == self.next_pick >= self.prompt_len
 
     @property
     def horizon(self) -> int:
@@ -105,13 +117,19 @@ class Admission:
     request: Request
     tokens: tuple[int, ...]
     pages: tuple[int, ...]  # hit in the prefix cache
+    views: Sequence[View]  # those that end past these pages
 
 
 @dataclass(slots=True)
 class Step:
     tokens_left: int
     picks_left: int
+    views_left: int  # that it may still begin to encode
     admissions: list[Admission] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     requests: list[Request] = field(default_factory=list)  # one for each span
     drafted: bool = False  # if so, where the next step starts depends on this one's picks
+
+    @property
+    def has_room(self) -> bool:
+        return bool(self.tokens_left and self.picks_left and self.views_left)

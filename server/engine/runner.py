@@ -22,6 +22,7 @@ from ...gpu.sampling import NO_BIAS, PICK, Bias, Masks, Sampling
 from ...gpu.spans import MAX_GRAPH_ROWS, VERIFY_ROWS, Limits, Span, pages_for
 from ...gpu.tables import BIAS, SETTINGS, MaskWriter, Tables, bias_row, is_plain, settings_row
 from ...models.decoder import Decoder
+from .messages import View
 
 
 def buckets(most: int) -> list[int]:
@@ -73,6 +74,7 @@ class Runner:
         pages: Sequence[int],
         sampling: Sampling,
         bias: Bias = NO_BIAS,
+        views: Sequence[View] = (),
     ) -> None:
         """Fill a slot with a request's tokens so far, and the pages that it found in the prefix cache."""
         write, tables, bias = self._device.write, self._tables, bias.within(self._known_tokens)

@@ -1,12 +1,13 @@
 """Decides what each step computes. Integers in, integers out: no device, clock or I/O.
 
 There is no prefill or decode phase. Each request has positions that the device could compute next, and a
-step spends its budget on them, oldest request first. Three rules carry the rest:
+step spends its budget on them. Four rules carry the rest:
 
 - Requests keep their order of arrival: the running ones, then the waiting ones. Only the newest running
   request is ever preempted, and the pool holds a whole session, so the oldest always advances.
-- A request is admitted only into a step that has given every running request all it could use. So none but
-  the newest is ever in mid-prompt: decodes come first, and a huge prompt gets what they leave.
+- Decodes come first, so a huge prompt never stalls a stream. At most one request is left in mid-prompt.
+- Short prompts may pass that one, if they fit whole in half of what the decodes leave. It holds all its
+  pages from its admission, so they cannot take those from it.
 - The device runs steps and admissions in order. Whatever an earlier step was told to write counts as
   written, and a slot or page can be given away while an earlier step is still using it.
 """
@@ -18,11 +19,12 @@ from collections import OrderedDict
 import msgspec
 
 from ...gpu.spans import PAGE_TOKENS, VERIFY_ROWS, Limits, Span, pages_for
-from .messages import Generate, Output, Stats, Token
+from .messages import Generate, Output, Stats, Token, views_in
 from .pages import PagePool, extend_keys
 from .request import NOT_FINITE_ERROR, Admission, Request, Step, refusal
 
 MOST_DRAFTING_SPANS = 8  # in a fuller step, drafts would take more from the others than they give
+VIEW_TOKENS = 256  # a step encodes one view for this much of its budget, so pictures cannot make it long
 
 
 class Scheduler:
@@ -74,14 +76,25 @@ class Scheduler:
             elif request.planned >= (request.published + 1) * PAGE_TOKENS:
                 self._publish(request)
 
-        step = Step(self._limits.step_tokens, self._limits.step_picks)
+        limits, preemptions = self._limits, self.preemptions
+        step = Step(limits.step_tokens, limits.step_picks, max(limits.step_tokens // VIEW_TOKENS, 1))
+        in_prompt, roomy = None, True
         for request in list(self._running.values()):
-            if request.id not in self._running or not self._advance(request, step):
-                # Admit nobody: pages are short, and one preempted just now may have a token in flight.
-                return step
-        while step.tokens_left and step.picks_left and (admitted := self._admit(step)):
-            self._advance(admitted, step)
-        if self._limits.drafts:
+            if request.id not in self._running:
+                break
+            if request.decoding:
+                roomy = self._decode(request, step)
+            else:
+                in_prompt = request
+        # When pages are short nobody is admitted: one preempted just now may have a token in flight.
+        roomy = roomy and self.preemptions == preemptions
+        if in_prompt and in_prompt.id in self._running:
+            if roomy and in_prompt.horizon - in_prompt.planned > step.tokens_left:
+                self._let_short_ones_pass(step)
+            self._read_prompt(in_prompt, step)
+        while roomy and step.has_room and (admitted := self._admit(step)):
+            self._read_prompt(admitted, step)
+        if roomy and limits.drafts:
             self._draft(step)
         return step
 
@@ -105,35 +118,50 @@ class Scheduler:
                     self.pool.withdraw(request.keys)
         return outputs
 
-    def _advance(self, request: Request, step: Step) -> bool:
-        """Give a running request its span. False if there are no pages for it until an older one ends."""
+    def _decode(self, request: Request, step: Step) -> bool:
+        """There is always budget for it. False if there is no page for it until an older request ends."""
         start = request.planned
-        if start == request.next_pick >= request.prompt_len:  # a decode, for which there is always budget
-            stop, picks = start + 1, 1
-        else:
-            stop = min(request.horizon, start + step.tokens_left, request.next_pick + step.picks_left)
-            picks = max(stop - request.next_pick, 0)
-        new_pages: tuple[int, ...] = ()
-        if stop > len(request.pages) * PAGE_TOKENS:
-            while self.pool.free < pages_for(stop) - len(request.pages):
+        if start == len(request.pages) * PAGE_TOKENS:
+            while not self.pool.free:
                 newest = next(reversed(self._running.values()))
                 if newest is request:
                     return False
                 self._preempt(newest)
-            new_pages = self._grow(request, stop)
-
-        request.planned = stop
-        request.next_pick += picks
-        step.tokens_left -= stop - start
-        step.picks_left -= picks
-        step.spans.append(Span(request.slot, start, stop, picks, new_pages))
-        step.requests.append(request)
+            request.pages += self.pool.allocate(1)
+        self._add_span(request, step, start + 1, 1)
         return True
 
-    def _grow(self, request: Request, stop: int) -> tuple[int, ...]:
-        new_pages = self.pool.allocate(max(pages_for(stop) - len(request.pages), 0))
-        request.pages += new_pages
-        return new_pages
+    def _read_prompt(self, request: Request, step: Step) -> None:
+        """As far as the budget goes. After a preemption, the answer so far counts as prompt."""
+        start = request.planned
+        stop = min(request.horizon, start + step.tokens_left, request.next_pick + step.picks_left)
+        if views := views_in(request.views, start, stop):
+            begun = [view for view in views if view.start >= start]
+            if len(begun) > step.views_left:
+                stop = begun[step.views_left].start
+            step.views_left = max(step.views_left - len(begun), 0)
+        self._add_span(request, step, stop, max(stop - request.next_pick, 0))
+
+    def _let_short_ones_pass(self, step: Step) -> None:
+        kept_tokens, kept_picks = -(-step.tokens_left // 2), -(-step.picks_left // 2)
+        while step.picks_left > kept_picks and (
+            admitted := self._admit(step, step.tokens_left - kept_tokens)
+        ):
+            self._read_prompt(admitted, step)
+
+    def _add_span(self, request: Request, step: Step, stop: int, picks: int) -> None:
+        new_pages = self._enter(request, stop) if stop > request.entered * PAGE_TOKENS else ()
+        step.spans.append(Span(request.slot, request.planned, stop, picks, new_pages))
+        step.requests.append(request)
+        step.tokens_left -= stop - request.planned
+        step.picks_left -= picks
+        request.planned = stop
+        request.next_pick += picks
+
+    def _enter(self, request: Request, stop: int) -> tuple[int, ...]:
+        """The pages up to `stop` that the device has not been told of."""
+        first, request.entered = request.entered, max(request.entered, pages_for(stop))
+        return tuple(request.pages[first : request.entered])
 
     def _draft(self, step: Step) -> None:
         """Lengthen a small step's decodes with drafts. They take only budget and pages that are to spare."""
@@ -148,7 +176,8 @@ class Scheduler:
             unseen = span.stop - len(request.tokens)
             if drafts := request.drafter.propose(request.tokens, unseen, min(share, room)):
                 stop = span.stop + len(drafts)
-                new_pages = span.new_pages + self._grow(request, stop)
+                request.pages += self.pool.allocate(max(pages_for(stop) - len(request.pages), 0))
+                new_pages = span.new_pages + self._enter(request, stop)
                 step.spans[index] = Span(span.slot, span.start, stop, stop - span.start, new_pages, drafts)
                 step.drafted = True
 
@@ -159,29 +188,36 @@ class Scheduler:
         last = request.accept(request.planned, picks[count : count + 1])
         return msgspec.structs.replace(last, tokens=picks[:count] + last.tokens)
 
-    def _admit(self, step: Step) -> Request | None:
-        """Start the oldest waiting request, if there is a slot and the pool has room for all its tokens."""
+    def _admit(self, step: Step, within: int | None = None) -> Request | None:
+        """Start the oldest waiting request, if there is a slot and the pool has room for all its tokens.
+
+        With `within`, it must also reach its answer in that many positions, one pick and no picture.
+        """
         if not self._waiting or not self._free_slots:
             return None
         request = next(iter(self._waiting.values()))
         # The cache holds no logits, so a hit ends before the next pick. Hits are whole pages: the request
         # writes from the start of a page of its own.
-        extend_keys(request.keys, request.tokens, request.next_pick // PAGE_TOKENS)
+        extend_keys(request.keys, request.tokens, request.views, request.next_pick // PAGE_TOKENS)
         hits = self.pool.lookup(request.keys[: request.next_pick // PAGE_TOKENS])
-        if self.pool.free_besides(hits) < pages_for(request.horizon) - len(hits):
+        start, stop = len(hits) * PAGE_TOKENS, request.horizon
+        if self.pool.free_besides(hits) < pages_for(stop) - len(hits):
+            return None
+        views = views_in(request.views, start, stop)
+        if within is not None and (stop - start > within or stop - request.next_pick > 1 or views):
             return None
 
         self.pool.share(hits)
         self._running[request.id] = self._waiting.pop(request.id)
         request.slot = self._free_slots.pop()
-        request.pages = hits
-        request.planned = len(hits) * PAGE_TOKENS
-        request.published = len(hits)
+        request.pages = [*hits, *self.pool.allocate(pages_for(stop) - len(hits))]
+        request.planned = start
+        request.entered = request.published = len(hits)
         if request.cached_tokens is None:
             request.cached_tokens = request.planned
             self._cache_queries += request.prompt_len
             self._cache_hits += request.planned
-        step.admissions.append(Admission(request, tuple(request.tokens), tuple(hits)))
+        step.admissions.append(Admission(request, tuple(request.tokens), tuple(hits), views))
         return request
 
     def _preempt(self, request: Request) -> None:
@@ -201,7 +237,7 @@ class Scheduler:
     def _publish(self, request: Request) -> None:
         """Offer the cache each page that earlier steps fill, once the host knows all its tokens."""
         full = min(request.planned, len(request.tokens)) // PAGE_TOKENS
-        extend_keys(request.keys, request.tokens, full)
+        extend_keys(request.keys, request.tokens, request.views, full)
         for index in range(request.published, full):
             self.pool.publish(request.keys[index], request.pages[index])
         request.published = full

@@ -7,6 +7,7 @@ page table, and picks come from that checksum. So any stale, foreign or unwritte
 
 from collections import Counter
 from dataclasses import dataclass
+from hashlib import sha256
 from itertools import count
 from zlib import crc32
 
@@ -14,7 +15,7 @@ import numpy as np
 
 from nybble.gpu.sampling import NO_BIAS, NO_TOKEN, NOT_FINITE, PICK, Bias, Sampling
 from nybble.gpu.spans import PAGE_TOKENS, VERIFY_ROWS
-from nybble.server.engine.messages import Pieces, Token
+from nybble.server.engine.messages import Pieces, Token, View
 
 VOCAB = 40
 POISON = VOCAB  # never sampled; once it is in the context, the logits are not finite
@@ -26,6 +27,19 @@ PIECES = Pieces([*(letter.encode() for letter in LETTERS), b"<end>", b""], froze
 
 def make_cell(context, token):
     return (hash((context, token)) % 2**32).to_bytes(CELL_BYTES, "little")
+
+
+def embedded(tokens, views):
+    """What each position reads: its token, or its part of a picture."""
+    read = list(tokens)
+    for view in views:
+        for position in range(view.start, min(view.stop, len(read))):
+            read[position] = crc32(view.pixels, position - view.start)
+    return read
+
+
+def make_view(start, stop, pixels):
+    return View(start, stop, 1, 1, pixels, sha256(pixels).digest())
 
 
 def make_pick(context, history, forced, sampling, allowed=range(VOCAB)):
@@ -46,9 +60,9 @@ def solo(request, session_len, spell=None):
     `spell` stands for its grammar: the ids that may follow an answer, or none if that is complete.
     """
     tokens, scored, answer = list(request.prompt), [], []
-    context = 0
+    context, prompt = 0, embedded(request.prompt, request.views)
     for position in range(min(len(tokens) + request.max_tokens, session_len) - 1):
-        context = crc32(make_cell(context, tokens[position]), context)
+        context = crc32(make_cell(context, (prompt if position < len(prompt) else tokens)[position]), context)
         in_prompt = position + 1 < len(request.prompt)
         if in_prompt and not request.score_prompt:
             continue
@@ -75,6 +89,7 @@ class Slot:
     sampling: Sampling
     bias: Bias
     computed: int
+    views: list
 
 
 class FakeRunner:
@@ -87,11 +102,11 @@ class FakeRunner:
         self._slots = {}
         self._pool = [bytearray(b"\xff" * CELL_BYTES * PAGE_TOKENS) for _ in range(limits.pages)]
 
-    def admit(self, slot, tokens, prompt_len, pages, sampling, bias=NO_BIAS):
+    def admit(self, slot, tokens, prompt_len, pages, sampling, bias=NO_BIAS, views=()):
         assert 0 <= slot < self.limits.slots
         assert prompt_len <= len(tokens) <= self.limits.session_len
         self._slots[slot] = Slot(
-            list(tokens), prompt_len, list(pages), sampling, bias, len(pages) * PAGE_TOKENS
+            list(tokens), prompt_len, list(pages), sampling, bias, len(pages) * PAGE_TOKENS, views
         )
 
     def submit(self, spans):
@@ -134,8 +149,9 @@ class FakeRunner:
 
         context = crc32(b"".join(self._pool[page] for page in slot.pages)[: span.start * CELL_BYTES])
         read, right = slot.tokens[:guessed] + list(span.drafts), True
+        inputs = embedded(read, slot.views)
         for position in range(span.start, span.stop):
-            cell = make_cell(context, read[position])
+            cell = make_cell(context, inputs[position])
             page, row = divmod(position, PAGE_TOKENS)
             self._pool[slot.pages[page]][row * CELL_BYTES : (row + 1) * CELL_BYTES] = cell
             context = crc32(cell, context)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ....gpu.sampling import NO_BIAS, Bias, Masks, Sampling
 from ....gpu.spans import Limits, Span
+from ..messages import View
 from ..runner import Pending
 from .children import Children
 from .process import Call
@@ -30,8 +31,9 @@ class RankGroup:
         pages: Sequence[int],
         sampling: Sampling,
         bias: Bias = NO_BIAS,
+        views: Sequence[View] = (),
     ) -> None:
-        self._calls.append(("admit", (slot, list(tokens), prompt_len, list(pages), sampling, bias)))
+        self._calls.append(("admit", (slot, list(tokens), prompt_len, list(pages), sampling, bias, views)))
 
     def submit(self, spans: Sequence[Span]) -> Pending:
         """Results must be asked for in the order of their steps, and once each."""

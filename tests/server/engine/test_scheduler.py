@@ -8,7 +8,7 @@ from nybble.gpu.spans import Limits
 from nybble.server.engine.loop import StepLoop
 from nybble.server.engine.messages import Generate
 from support.draining import drain
-from support.fake_runner import POISON, VOCAB, FakeRunner, solo
+from support.fake_runner import POISON, VOCAB, FakeRunner, make_view, solo
 
 SESSION_LEN = 512
 
@@ -60,6 +60,37 @@ def test_a_long_prompt_gets_what_the_decodes_leave():
         [(7, 8, 1), (250, 251, 1)],
         [(8, 9, 1)],
     ]
+
+
+def test_short_prompts_pass_a_long_one_with_at_most_half_of_each_step():
+    runner, loop = start()
+    run(loop, Generate(0, text(0, 400), 1), *(Generate(id, text(id, 30), 1) for id in (1, 2)))
+    assert [shapes(step) for step in runner.steps] == [
+        [(0, 100, 0)],
+        [(0, 30, 1), (100, 170, 0)],
+        [(0, 30, 1), (170, 240, 0)],
+        [(240, 340, 0)],
+        [(340, 400, 1)],
+    ]
+
+
+def test_a_step_encodes_only_its_share_of_views():
+    runner, loop = start(step_tokens=512)
+    views = tuple(make_view(at, at + 8, bytes([at])) for at in range(2, 52, 10))
+    run(loop, Generate(0, text(0, 60), 1, views=views), Generate(1, text(1, 12), 1, views=views[:1]))
+    assert [shapes(step) for step in runner.steps] == [[(0, 22, 0)], [(22, 42, 0)], [(42, 60, 1), (0, 12, 1)]]
+
+
+def test_a_hit_needs_the_same_picture_in_the_same_place():
+    _, loop = start()
+
+    def hit(*view):
+        request = Generate(0, text(0, 300), 1, views=(make_view(*view),))
+        return run(loop, request)[0][-1].cached_tokens
+
+    assert hit(100, 200, b"cat") == 0
+    assert hit(100, 200, b"dog") == hit(101, 201, b"cat") == cached(loop, text(0, 300)) == 64
+    assert hit(100, 200, b"cat") == 256
 
 
 def test_a_slot_is_refilled_in_the_step_after_its_last():

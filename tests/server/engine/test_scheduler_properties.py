@@ -11,7 +11,7 @@ from nybble.gpu.sampling import Sampling
 from nybble.gpu.spans import PAGE_TOKENS, Limits
 from nybble.server.engine.loop import StepLoop
 from nybble.server.engine.messages import Generate
-from support.fake_runner import END, PIECES, POISON, VOCAB, FakeRunner, solo
+from support.fake_runner import END, PIECES, POISON, VOCAB, FakeRunner, make_view, solo
 
 # Prompts are strung from a few blocks, so equal pages turn up after both equal and different beginnings.
 BLOCKS = [random.Random(block).choices(range(VOCAB), k=PAGE_TOKENS) for block in range(2)]
@@ -66,6 +66,10 @@ def make_traffic(rng, roomy):
             request = msgspec.structs.replace(
                 request, grammar=GRAMMAR, stop_ids=frozenset([END]), min_tokens=0
             )
+        if rng.random() < 0.2:  # from few places and pictures, so that equal ones meet
+            places = sorted(rng.sample([(0, 9), (9, 40), (50, 70), (70, 128), (130, 190)], 3))
+            views = [make_view(*at, rng.choice([b"cat", b"dog"])) for at in places if at[1] <= len(prompt)]
+            request = msgspec.structs.replace(request, views=tuple(views))
         requests.append(request)
         step += rng.choice([0, 0, 0, 0, 1, 2, 30])
         events[step].append(request)
