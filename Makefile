@@ -18,7 +18,7 @@ SERVER := $(if $(findstring emulator,$(ARGS)),$(COMPILER),$(or $(CUDA),base))
 serve: $(VENV)/has-$(SERVER)
 	@exec $(VENV)/bin/nybble serve "$(MODEL)" $(ARGS)
 
-test: $(VENV)/has-$(COMPILER) $(VENV)/has-test
+test: $(VENV)/has-$(COMPILER) $(VENV)/has-test $(VENV)/has-ray
 	$(VENV)/bin/pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 test-all: ARGS += -m ""

@@ -10,7 +10,14 @@ from typing import Any, TypedDict, TypeVar, get_args
 import click
 
 from ..gpu.driver import SHARED_BYTES
-from ..server.engine.messages import DeviceName, DtypeName, KvCacheName, SpeculateName, SumDtypeName
+from ..server.engine.messages import (
+    DeviceName,
+    DtypeName,
+    ExecutorName,
+    KvCacheName,
+    SpeculateName,
+    SumDtypeName,
+)
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 _COUNT = click.IntRange(1, 2**31 - 1)  # the device's tables are int32
@@ -133,6 +140,24 @@ _RANK_FLAGS = (
         metavar="SECONDS",
         help="With --tp, a rank has hung if a step takes longer. By default, 60 on GPUs and 600 elsewhere.",
     ),
+    click.option(
+        "--executor",
+        type=click.Choice(get_args(ExecutorName)),
+        default="local",
+        help="ray places the ranks on a Ray cluster's GPUs, across its nodes if need be.",
+    ),
+    click.option(
+        "--ray-address",
+        metavar="HOST:PORT",
+        help="The cluster's head, or auto. By default, a Ray is started on this machine.",
+    ),
+    click.option(
+        "--ray-timeout",
+        type=_Positive(0, 1e6, min_open=True),
+        default=60.0,
+        metavar="SECONDS",
+        help="How long to wait for the cluster to answer, and then for it to have room.",
+    ),
 )
 
 
@@ -156,6 +181,9 @@ class EngineFlags(TypedDict):
     kv_share: float | None
     all_reduce_dtype: SumDtypeName
     step_timeout: float | None
+    executor: ExecutorName
+    ray_address: str | None
+    ray_timeout: float
 
 
 def engine_flags(command: _Command) -> _Command:

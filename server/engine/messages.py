@@ -45,7 +45,8 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     pdl: bool = True  # whether a kernel may start while the one before it ends
     batch_invariant: bool = False  # a request's bits do not depend on what else is in its steps
     executor: ExecutorName = "local"
-    ray_address: str | None = None
+    ray_address: str | None = None  # None starts a Ray on this machine
+    ray_timeout: float = 60.0  # seconds for a cluster to answer, and again for it to have room
 
     @property
     def cards(self) -> tuple[int, ...]:
