@@ -79,7 +79,7 @@ def test_a_bias_that_turns_within_a_page_costs_its_layers_more_bits(tmp_path):
     assert result["kl"] < 2 * usual
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float16", pytest.param("bfloat16", marks=pytest.mark.exhaustive)])
 def test_the_kernels_lose_what_numpy_loses(tmp_path, dtype):
     folder = write_checkpoint(tmp_path / "model", dtype=dtype, group_size=128)
     flags = ("--windows", "2", "--window-tokens", "130", "--max-batch-size", "1", "--device")
@@ -118,7 +118,9 @@ def test_statistics_are_cached_until_the_checkpoint_changes_and_are_the_same_eac
     assert measures()
 
 
-@pytest.mark.parametrize(("kv_cache", "most"), [("int8", 0.0005), ("int4", 0.022)])
+@pytest.mark.parametrize(
+    ("kv_cache", "most"), [pytest.param("int8", 0.0005, marks=pytest.mark.exhaustive), ("int4", 0.022)]
+)
 def test_a_real_model(fixtures, kv_cache, most):
     model, text = fixtures / "models/SmolLM2-135M-Instruct-AWQ", fixtures / "text/evaluation.txt"
     command = ["eval", model, "--reference", model, "--text", text, "--kv-cache", kv_cache, "--windows", 1]

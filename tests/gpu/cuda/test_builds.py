@@ -26,16 +26,18 @@ FORMATS = (*GROUPS, records.INT8)
 CARD_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 90: 227, 100: 227, 120: 99}  # sm_89 runs sm_86's cubins
 FP16, BF16 = DTYPES
 # What `make test` builds with each NVRTC: between them, every architecture. `make test-all` does the rest.
+# Heads of 128 and groups of 128 are "common". The "other" variants are built where the emulator's tests do.
 USUAL = {
-    12: {(70, FP16), (75, FP16), (86, FP16), (90, FP16), (90, BF16), (100, BF16)},
-    13: {(80, BF16), (90, FP16), (120, FP16)},
+    (12, "common"): {(70, FP16), (75, FP16), (86, FP16), (90, FP16), (90, BF16), (100, BF16)},
+    (12, "other"): {(86, FP16), (90, FP16), (90, BF16)},
+    (13, "common"): {(80, BF16), (90, FP16), (120, FP16)},
+    (13, "other"): set(),
 }
 BUILDS = [
-    pytest.param(
-        arch, dtype, marks=() if (arch, dtype) in USUAL[nvrtc.version()[0]] else pytest.mark.exhaustive
-    )
-    for arch, dtype in product(CARD_KIB, DTYPES)
-    if arch in nvrtc.architectures() and (arch >= 80 or dtype == FP16)
+    pytest.param(*case, part, marks=() if case in USUAL[nvrtc.version()[0], part] else pytest.mark.exhaustive)
+    for case in product(CARD_KIB, DTYPES)
+    for part in ("common", "other")
+    if case[0] in nvrtc.architectures() and (case[0] >= 80 or case[1] == FP16)
 ]
 
 
@@ -63,10 +65,11 @@ def dynamic_shared_bytes(arch, dtype):
 
 
 @pytest.mark.builds
-@pytest.mark.parametrize(("arch", "dtype"), BUILDS, ids=str)
-def test_every_variant_builds_without_spills_and_fits_the_card(arch, dtype):
-    wanted, dynamic = every_source(arch, dtype), dynamic_shared_bytes(arch, dtype)
-    faults = []
+@pytest.mark.parametrize(("arch", "dtype", "part"), BUILDS, ids=str)
+def test_every_variant_builds_without_spills_and_fits_the_card(arch, dtype, part):
+    common = sources(dtype, [0, 128], 128, SHARED_BYTES[arch], (16, 4))
+    wanted = common if part == "common" else [it for it in every_source(arch, dtype) if it not in common]
+    dynamic, faults = dynamic_shared_bytes(arch, dtype), []
     for source, binary in zip(wanted, Compiler(arch).compile_all(wanted), strict=True):
         entry, parameters = signature(source)
         used, threads = usage(binary)[entry], int(re.search(r"\.maxntid (\d+)", binary.ptx)[1])

@@ -13,11 +13,15 @@ from nybble.server.engine.messages import Generate
 from support import golden
 from support.ranks import on_ranks
 
-CASES = ["models/SmolLM2-135M-Instruct-AWQ", *(f"golden/{case}" for case in golden.CASES)]
+REAL = "models/SmolLM2-135M-Instruct-AWQ"
+CASES = [
+    (REAL, "cpu"),
+    pytest.param(REAL, "emulator", marks=pytest.mark.exhaustive),
+    *product((f"golden/{case}" for case in golden.CASES), ("cpu", "emulator")),
+]
 
 
-@pytest.mark.parametrize("device", ["cpu", "emulator"])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("case", "device"), CASES)
 def test_golden(fixtures, case, device):
     check(fixtures, case, device, tp=1)
 
