@@ -5,15 +5,19 @@ from __future__ import annotations
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import ml_dtypes
 import numpy as np
 
 from .. import NybbleError
-from .families import FAMILIES, Family
+from .families import FAMILIES, Family, Names
 from .json_file import Settings
 from .quantization import Quantization, read_quantization
 from .rope import Rope, read_rope
+
+if TYPE_CHECKING:
+    from .vision.config import VisionConfig
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +64,13 @@ class ModelConfig:
     qk_norm: bool  # each query and key head is normed before RoPE
     experts: Experts | None
     stop_ids: tuple[int, ...]
+    vision: VisionConfig | None = None  # all the rest is then about the language model
+
+    @property
+    def names(self) -> Names:
+        """As this checkpoint spells them."""
+        names = FAMILIES[self.family].names
+        return self.vision.layout.language_names(names) if self.vision else names
 
     @property
     def stored_head_size(self) -> int:
@@ -89,6 +100,17 @@ def read_config(folder: Path) -> ModelConfig:
     if not (folder / "config.json").exists() and (folder / "adapter_config.json").exists():
         raise NybbleError(f"{folder} holds an adapter, not a model: merge it into its base model first")
     written = Settings.read(folder / "config.json")
+    if str(written.values.get("model_type")).strip().lower() in FAMILIES:
+        return _read_decoder(folder, written)
+    from .vision.config import language_settings, read_vision
+    from .vision.families import VISION_FAMILIES
+
+    name = written.choice("model_type", (*FAMILIES, *VISION_FAMILIES))
+    config = _read_decoder(folder, language_settings(name, written))
+    return replace(config, vision=read_vision(folder, name, written, config.hidden))
+
+
+def _read_decoder(folder: Path, written: Settings) -> ModelConfig:
     name = written.choice("model_type", tuple(FAMILIES))
     family = FAMILIES[name]
     config, key = Settings({**family.defaults, **written.values}, written.place), family.key

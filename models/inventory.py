@@ -36,6 +36,9 @@ class Inventory:
     def dtype_of(self, name: str) -> str | None:
         return self._unclaimed[name].dtype if name in self else None
 
+    def under(self, *prefixes: str) -> dict[str, StoredTensor]:
+        return {name: tensor for name, tensor in self._unclaimed.items() if name.startswith(prefixes)}
+
     def take(
         self, name: str, dtypes: tuple[str, ...], shape: tuple[int, ...], *others: tuple[int, ...]
     ) -> StoredTensor:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..gpu.weights import Cut, DenseWeight, Int4Weight, Int8Weight, Weight, blank
 from .config import DTYPES, ModelConfig
-from .families import FAMILIES
 from .places import Place
 from .quantization import count_groups
 from .roles import LayerWeights, assemble_layer
@@ -36,7 +36,7 @@ class Outline:
 
     def head(self, shard: Shard | None = None) -> Weight | None:
         config = self.config
-        name, cut = FAMILIES[config.family].names.head, (shard or whole(config)).cut("table")
+        name, cut = config.names.head, (shard or whole(config)).cut("table")
         stored = self.stored.get(name) or Stored(16, config.hidden, biased=False)
         stored = Stored(16, config.hidden, stored.biased) if stored.ordered else stored
         return None if self.tied else _blank_matrix(name, stored, cut)
@@ -55,6 +55,13 @@ class Outline:
             norm=lambda _, size: blank((size,), np.float32),
             router=lambda name, *shape: DenseWeight(name, blank(shape, np.float16)),
         )
+
+    def encoder_tensors(self) -> Mapping[str, NDArray[Any]]:
+        if not self.config.vision:
+            return {}
+        from .vision.tensors import blank_tensors
+
+        return blank_tensors(self.config.vision)
 
 
 def usually_stored(place: Place) -> Stored:

@@ -25,7 +25,7 @@ class Place:
 
     @property
     def module(self) -> str:
-        return FAMILIES[self.config.family].names.of(self.layer, self.role, self.expert)
+        return self.config.names.of(self.layer, self.role, self.expert)
 
     @property
     def shape(self) -> tuple[int, int]:

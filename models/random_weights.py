@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,6 @@ from numpy.typing import NDArray
 
 from ..gpu.weights import DenseWeight, Int4Weight, Int8Weight, Weight
 from .config import DTYPES, ModelConfig
-from .families import FAMILIES
 from .outline import Outline, usually_stored
 from .places import Place
 from .quantization import count_groups
@@ -34,7 +34,7 @@ class RandomWeights:
             config = replace(config, quantization=replace(config.quantization, act_order=False))
         self._config = config
         self._seed = seed
-        self._names = FAMILIES[config.family].names
+        self._names = config.names
 
     def outline(self) -> Outline:
         return Outline(self._config, self._config.tied_embeddings)
@@ -57,6 +57,13 @@ class RandomWeights:
             norm=lambda _, size: np.ones(size, np.float32),
             router=lambda name, *shape: self._dense(name, *shape, biased=False),
         )
+
+    def encoder_tensors(self) -> dict[str, NDArray[Any]]:
+        shapes = {name: tensor.shape for name, tensor in self.outline().encoder_tensors().items()}
+        return {
+            name: self._dense(name, shape[0], math.prod(shape[1:]), biased=False).values.reshape(shape)
+            for name, shape in shapes.items()
+        }
 
     def _table(self, name: str, shard: Shard | None) -> DenseWeight:
         config = self._config

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, overload
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from .. import NybbleError
 from ..gpu.weights import Cut, DenseWeight, Weight
 from .config import ModelConfig
-from .families import ATTENTION, FAMILIES, MLP
+from .families import ATTENTION, MLP
 from .places import Place, norm_sizes
 from .sharding import Shard, whole
 
@@ -58,6 +58,9 @@ class ModelWeights(Protocol):
 
     def layer(self, index: int, shard: Shard | None = None) -> LayerWeights: ...
 
+    def encoder_tensors(self) -> Mapping[str, NDArray[Any]]:
+        """Of a vision model, by name and as they are stored. A text-only model has none."""
+
 
 def assemble_layer(
     config: ModelConfig,
@@ -69,7 +72,7 @@ def assemble_layer(
     router: Callable[[str, int, int], DenseWeight],
 ) -> LayerWeights:
     """A layer, from the ways in which a source makes each kind of part. The last two get a name and sizes."""
-    names, count, own = FAMILIES[config.family].names, config.experts_in(index), shard or whole(config)
+    names, count, own = config.names, config.experts_in(index), shard or whole(config)
 
     def part(role: str, expert: int | None = None) -> Weight:
         place = Place(config, index, role, expert)

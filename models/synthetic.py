@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import count, islice, product
 from pathlib import Path
 from typing import Any
@@ -62,14 +62,14 @@ def write_checkpoint(
     settings.setdefault("eos_token_id", settings["vocab_size"] - 1)
     if group_size is not None:
         settings["quantization_config"] = {**FORMATS["awq"], "group_size": group_size}
-    _write_json(folder / "config.json", _as_published(settings))
-    _write_json(folder / "generation_config.json", {"eos_token_id": settings["eos_token_id"]})
-    _write_json(folder / "tokenizer.json", _tokenizer(settings["vocab_size"]))
-    _write_json(
+    write_json(folder / "config.json", _as_published(settings))
+    write_json(folder / "generation_config.json", {"eos_token_id": settings["eos_token_id"]})
+    write_json(folder / "tokenizer.json", tokenizer(settings["vocab_size"]))
+    write_json(
         folder / "tokenizer_config.json",
         {"eos_token": SPECIAL_TOKENS[-1], "pad_token": SPECIAL_TOKENS[0], "chat_template": CHAT_TEMPLATE},
     )
-    _write_shards(folder, dict(_tensors(read_config(folder), np.random.default_rng(seed))), shards)
+    write_shards(folder, dict(decoder_tensors(read_config(folder), np.random.default_rng(seed))), shards)
     return folder
 
 
@@ -96,8 +96,8 @@ def _as_published(settings: dict[str, Any]) -> dict[str, Any]:
     return own
 
 
-def _tensors(config: ModelConfig, rng: np.random.Generator) -> Iterator[tuple[str, NDArray[Any]]]:
-    names, dtype = FAMILIES[config.family].names, DTYPES[config.dtype]
+def decoder_tensors(config: ModelConfig, rng: np.random.Generator) -> Iterator[tuple[str, NDArray[Any]]]:
+    names, dtype = config.names, DTYPES[config.dtype]
 
     def matrix(outputs: int, inputs: int, gain: float) -> NDArray[np.float32]:
         return rng.standard_normal((outputs, inputs), np.float32) * np.float32(gain / inputs**0.5)
@@ -124,7 +124,7 @@ def _tensors(config: ModelConfig, rng: np.random.Generator) -> Iterator[tuple[st
     yield f"{names.final_norm}.weight", norm(config.hidden)
 
 
-def _write_shards(folder: Path, tensors: dict[str, NDArray[Any]], shards: int) -> None:
+def write_shards(folder: Path, tensors: dict[str, NDArray[Any]], shards: int) -> None:
     """Tensors are dealt out in turn, so every layer spans several shards."""
     files = (
         [f"model-{n + 1:05}-of-{shards:05}.safetensors" for n in range(shards)] if shards > 1 else [SINGLE]
@@ -136,19 +136,19 @@ def _write_shards(folder: Path, tensors: dict[str, NDArray[Any]], shards: int) -
         )
     if shards > 1:
         total = sum(tensor.nbytes for tensor in tensors.values())
-        _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": homes})
+        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": homes})
 
 
-def _tokenizer(vocab_size: int) -> dict[str, Any]:
+def tokenizer(vocab_size: int, special: Sequence[str] = SPECIAL_TOKENS) -> dict[str, Any]:
     """Byte-level BPE. Token b is byte b; short runs of common letters fill the ids up to the special ones."""
     printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
     stand_ins = count(256)  # GPT-2's spelling of the other bytes
     alphabet = [chr(byte if byte in printable else next(stand_ins)) for byte in range(256)]
     letters = "etaoinshrdlu"
     runs = ("".join(run) for n in count(1) for run in product(alphabet[ord(" ")] + letters, *[letters] * n))
-    ordinary = vocab_size - len(SPECIAL_TOKENS)
+    ordinary = vocab_size - len(special)
     merged = list(islice(runs, max(ordinary - 256, 0)))
-    tokens = [*alphabet[:ordinary], *merged, *SPECIAL_TOKENS]
+    tokens = [*alphabet[:ordinary], *merged, *special]
 
     exact = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
@@ -156,7 +156,7 @@ def _tokenizer(vocab_size: int) -> dict[str, Any]:
         "version": "1.0",
         "added_tokens": [
             {"id": ordinary + n, "content": token, "special": True, **exact}
-            for n, token in enumerate(SPECIAL_TOKENS)
+            for n, token in enumerate(special)
         ],
         "pre_tokenizer": byte_level,
         "decoder": byte_level,
@@ -168,5 +168,5 @@ def _tokenizer(vocab_size: int) -> dict[str, Any]:
     }
 
 
-def _write_json(path: Path, value: Mapping[str, Any]) -> None:
+def write_json(path: Path, value: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n")

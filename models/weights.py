@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,6 @@ from numpy.typing import NDArray
 from .. import NybbleError
 from ..gpu.weights import Cut, DenseWeight, Weight, as_dense
 from .config import ModelConfig
-from .families import FAMILIES
 from .formats.linear import MATRICES, Linear
 from .formats.module import finite
 from .inventory import FLOATS, Inventory
@@ -32,7 +32,7 @@ def open_weights(folder: Path, config: ModelConfig) -> ModelWeights:
 
 class _Checkpoint:
     def __init__(self, folder: Path, config: ModelConfig) -> None:
-        self._config, self._names = config, (names := FAMILIES[config.family].names)
+        self._config, self._names = config, (names := config.names)
         self._stock = stock = Inventory(folder, names)
         self._norms: dict[str, StoredTensor] = {}  # both by module name
         self._linears: dict[str, Linear] = {}
@@ -52,6 +52,11 @@ class _Checkpoint:
         for index in range(config.layers):
             self._claim_layer(index)
         self._claim_norm(names.final_norm, config.hidden)
+        self._encoder: dict[str, StoredTensor] = {}
+        if config.vision:
+            from .vision.tensors import claim_tensors
+
+            self._encoder = claim_tensors(stock, config.vision)
         stock.refuse_the_rest(config.layers)
 
     def outline(self) -> Outline:
@@ -81,6 +86,9 @@ class _Checkpoint:
             norm=lambda name, _: finite(self._norms[name]),
             router=lambda name, *shape: as_dense(self._linears[name].read(Cut(*map(range, shape)))),
         )
+
+    def encoder_tensors(self) -> dict[str, NDArray[Any]]:
+        return {name: tensor.array() for name, tensor in self._encoder.items()}
 
     def _read_matrix(self, place: Place, cut: Cut) -> Weight:
         linear, rows = self._linears[place.module], place.rows()
