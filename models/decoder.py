@@ -81,11 +81,17 @@ class Decoder:
         tables: Tables[Array],
         context: Context,
         observe: Callable[[int, str, Input], None] = lambda layer, name, value: None,
+        place: Callable[[Array], None] | None = None,
     ) -> None:
-        """Enqueue the step's rows through every layer, leaving their final residual for `logits`."""
+        """Enqueue the step's rows through every layer, leaving their final residual for `logits`.
+
+        `place` may write over some rows' embeddings, as a picture does.
+        """
         layers, residual = self.loaded.layers, self._activations.residual[: len(batch.rows)]
         embed = self._exchange.embed if self._exchange else self.device.gather
         embed(batch, tables, self.loaded.embedding, residual)
+        if place:
+            place(residual)
         x = None
         for index, (layer, cache) in enumerate(zip(layers, context.caches, strict=True)):
             # The final norm is for the picked rows alone.

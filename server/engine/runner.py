@@ -1,6 +1,7 @@
 """Turns the scheduler's spans into work on a device: one copy in, two graphs, one copy out.
 
-A step that has masks sends them in one more copy, between the graphs.
+A step that has masks sends them in one more copy, between the graphs. One that reads a picture launches its
+forward pass eagerly, with the encoder in it.
 """
 
 from __future__ import annotations
@@ -9,13 +10,13 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...gpu.batch import BatchWriter, Extent
-from ...gpu.device import upload
+from ...gpu.device import Array, upload
 from ...gpu.driver import Graph
 from ...gpu.kv_cache import KvFormat
 from ...gpu.sampling import NO_BIAS, PICK, Bias, Masks, Sampling
@@ -23,6 +24,9 @@ from ...gpu.spans import MAX_GRAPH_ROWS, VERIFY_ROWS, Limits, Span, pages_for
 from ...gpu.tables import BIAS, SETTINGS, MaskWriter, Tables, bias_row, is_plain, settings_row
 from ...models.decoder import Decoder
 from .messages import View
+
+if TYPE_CHECKING:
+    from .pictures import Pictures
 
 
 def buckets(most: int) -> list[int]:
@@ -39,9 +43,14 @@ class Pending:
 
 class Runner:
     def __init__(
-        self, decoder: Decoder, limits: Limits, known_tokens: int, formats: Sequence[KvFormat[NDArray[Any]]]
+        self,
+        decoder: Decoder,
+        limits: Limits,
+        known_tokens: int,
+        formats: Sequence[KvFormat[NDArray[Any]]],
+        pictures: Pictures | None = None,
     ) -> None:
-        self.decoder, self.limits = decoder, limits
+        self.decoder, self.limits, self._pictures = decoder, limits, pictures
         self._device = device = decoder.device
         self._known_tokens = known_tokens
         self._context = decoder.new_context(limits.pages, limits.session_len, formats)
@@ -84,6 +93,10 @@ class Runner:
         if tables.biases is not None and (bias.added or bias.banned):
             write(tables.biases[slot : slot + 1], bias_row(bias))
         (self._filtering.discard if is_plain(sampling) else self._filtering.add)(slot)
+        if self._pictures:
+            self._pictures.admit(slot, views)
+        elif views:
+            raise ValueError("this model has no encoder for pictures")
 
     def submit(self, spans: Sequence[Span]) -> Pending:
         """Enqueue a step, and return without waiting. Two steps may be pending."""
@@ -94,7 +107,9 @@ class Runner:
         """Enqueue the first half of a step. `sample` must be the next call."""
         extent, message = self._writer.write(spans, self._device.attention_work)
         self._device.write(self._buffer[: len(message)], message)
-        if graph := _covering(self._forward_graphs.get(extent.prefill_items > 0), extent.rows):
+        if self._pictures and (placings := self._pictures.take(spans)):
+            self._forward(extent, partial(self._pictures.place, placings))
+        elif graph := _covering(self._forward_graphs.get(extent.prefill_items > 0), extent.rows):
             graph.replay()
         else:
             self._forward(extent)
@@ -145,8 +160,8 @@ class Runner:
         message = self._masks.write(masks)
         self._device.write(self._mask_buffer[: len(message)], message)
 
-    def _forward(self, extent: Extent) -> None:
-        self.decoder.forward(extent.of(self._batch), self._tables, self._context)
+    def _forward(self, extent: Extent, place: Callable[[Array], None] | None = None) -> None:
+        self.decoder.forward(extent.of(self._batch), self._tables, self._context, place=place)
 
     def _forward_padded(self, rows: int, mixed: bool) -> None:
         room = self._room(rows)
