@@ -22,6 +22,7 @@ from .work_dir import write
 COPIED = (
     *("generation_config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*"),
     *("merges.txt", "*.tiktoken", "chat_template.*", "*.py", "LICENSE*", "NOTICE*"),
+    *("preprocessor_config.json", "processor_config.json"),
 )
 
 
@@ -31,7 +32,7 @@ def copied_files(source: Path) -> list[Path]:
 
 
 def shard_path(folder: Path, config: ModelConfig, index: int) -> Path:
-    """The shard after the layers' holds the embedding, the final norm and the head."""
+    """The shard after the layers' holds the embedding, the final norm, the head and any vision encoder."""
     return folder / f"model-{index + 1:05}-of-{config.layers + 1:05}.safetensors"
 
 
@@ -43,7 +44,8 @@ def write_the_rest(
     folder: Path, source: Path, config: ModelConfig, weights: ModelWeights, group: int | None
 ) -> int:
     """After the last layer. With no `group` the weights are in 8 bits. Returns the bytes of the tensors."""
-    _write_shard(shard_path(folder, config, config.layers), outer_tensors(config, weights))
+    rest = {**outer_tensors(config, weights), **weights.encoder_tensors()}
+    _write_shard(shard_path(folder, config, config.layers), rest)
     (folder / INDEX).unlink(missing_ok=True)
     tensors = map_tensors(folder)
     total = tensor_bytes(folder)
@@ -53,8 +55,10 @@ def write_the_rest(
         write(folder / path.name, path.read_bytes())
 
     settings = read_json(source / "config.json")
-    if weights.head() is not None and settings.get("tie_word_embeddings"):  # tuning has parted them
-        settings["tie_word_embeddings"] = False
+    language = settings.get((config.vision and config.vision.layout.language_key) or "", {})
+    for section in (settings, language):
+        if weights.head() is not None and section.get("tie_word_embeddings"):  # tuning has parted them
+            section["tie_word_embeddings"] = False
     _write_json(
         folder / "config.json",
         settings | {"quantization_config": quantization_config(config, 4 if group else 8, group)},

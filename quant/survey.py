@@ -28,7 +28,9 @@ HEADER_BYTES = 1 << 20
 def refuse_quantized(folder: Path) -> None:
     """By the config alone, and whether or not we could read the format."""
     config = Settings.read(folder / "config.json")
-    section = config.section(config.spelling("quantization_config", "compression_config")).values
+    places = (config, *map(config.section, ("llm_config", "text_config")))  # a vision model has two configs
+    found = (at.section(at.spelling("quantization_config", "compression_config")).values for at in places)
+    section = next(filter(None, found), {})
     methods = [method for name, method in SIDE_FILES.items() if (folder / name).exists()]
     if section or methods:
         method = section.get("quant_method", "an unnamed method") if section else methods[0]
@@ -60,7 +62,9 @@ def output_bytes(config: ModelConfig, weights: ModelWeights, group: int | None) 
     )
     tables = 1 if weights.outline().head() is None else 2
     rows = tables * config.vocab_size + sum(3 + config.experts_in(index) for index in range(config.layers))
-    return int(matrices) + rows * config.hidden * np.dtype(DTYPES[config.dtype]).itemsize + HEADER_BYTES
+    floats = rows * config.hidden * np.dtype(DTYPES[config.dtype]).itemsize
+    encoder = sum(tensor.nbytes for tensor in weights.encoder_tensors().values())
+    return int(matrices) + floats + encoder + HEADER_BYTES
 
 
 def statistics_bytes(config: ModelConfig) -> int:
@@ -97,6 +101,9 @@ def scan(config: ModelConfig, weights: ModelWeights) -> str:
 
     for table in filter(None, (weights.embedding(), weights.head())):
         check(table)
+    for name, tensor in weights.encoder_tensors().items():
+        if not _all_finite(tensor):
+            raise NybbleError(f"{name} holds weights that are not finite: give an earlier checkpoint")
     for index in tqdm(range(config.layers), "Checking weights", unit="layer", delay=2, leave=False):
         with layer_of(weights, index) as layer:
             digest.update(layer.attention_norm.tobytes() + layer.mlp_norm.tobytes())
