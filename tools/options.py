@@ -138,7 +138,7 @@ _RANK_FLAGS = (
         "--step-timeout",
         type=_Positive(0, 1e6, min_open=True),
         metavar="SECONDS",
-        help="With --tp, a rank has hung if a step takes longer. By default, 60 on GPUs and 600 elsewhere.",
+        help="The engine has hung if a step takes longer. By default, 60 on GPUs and 600 elsewhere.",
     ),
     click.option(
         "--executor",

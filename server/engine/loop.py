@@ -62,6 +62,7 @@ class StepLoop:
         limits = limits or runner.limits
         if any(map(operator.gt, astuple(replace(limits, graph_rows=0)), astuple(runner.limits))):
             raise ValueError(f"{limits} do not fit in the runner's {runner.limits}")
+        self.steps = 0  # that have been committed; the watchdog looks for this to grow
         self._runner = runner
         self._scheduler = Scheduler(limits)
         self._in_flight: tuple[Step, PendingStep] | None = None
@@ -152,6 +153,7 @@ class StepLoop:
             return
         (step, pending), self._in_flight = self._in_flight, None
         outputs = self._scheduler.commit(step, _read_picks(step, pending.result()))
+        self.steps += 1
         if self._guides.active or self._queue_seconds:
             outputs = list(map(self._amend, outputs))
         self._outputs += outputs
