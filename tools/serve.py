@@ -1,51 +1,28 @@
-"""`nybble serve`: the front process, from taking the port to its exit.
-
-Start-up is a race between two processes, so the engine's is spawned first. Only then does the front import
-aiohttp, Jinja and tokenizers and load the tokenizer, while the engine imports its own and loads the weights.
-"""
+"""`nybble serve`: its flags, and the front process's first and last moments."""
 
 from __future__ import annotations
 
-import asyncio
-import logging
 import os
 import re
-import signal
-import socket
-import ssl
-from dataclasses import dataclass
+import sys
+from collections.abc import Coroutine
 from pathlib import Path
-from typing import TYPE_CHECKING, Unpack
+from typing import Unpack
 
 import click
 import uvloop
 
 from .. import NybbleError
-from ..server.engine.client import Engine
-from ..server.engine.messages import EngineOptions, Pieces
+from ..server.engine.messages import EngineOptions
 from ..server.engine.milestones import finished
-from ..server.http.listener import BACKLOG, allow_open_files, listen, tls_context, url_of
-from ..server.text.template_choice import TemplateChoice, choose_template
+from ..server.front import Site, run_front
+from ..server.http.listener import allow_open_files, listen, tls_context
+from ..server.limits import DEFAULT_GRACE_SECONDS, DEFAULT_QUEUE
+from ..server.text.template_choice import choose_template
 from .options import EngineFlags, engine_flags
 
-if TYPE_CHECKING:
-    from ..server.http.model import Model
-    from ..server.http.routes import Routes
-
-log = logging.getLogger(__name__)
-
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 KEYS_VARIABLE = "NYBBLE_API_KEYS"
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-
-
-@dataclass(frozen=True, slots=True)
-class _Site:
-    names: list[str]
-    keys: list[str]
-    origins: list[str]
-    tls: ssl.SSLContext | None
-    template: TemplateChoice
 
 
 def _items(values: tuple[str, ...]) -> list[str]:
@@ -68,6 +45,12 @@ def _origins(context: click.Context, flag: click.Parameter, values: tuple[str, .
         if not re.fullmatch(r"\*|[a-zA-Z][\w+.-]*://[^/*]*/?", origin):
             raise click.BadParameter(f"{origin!r} is neither * nor an origin such as http://localhost:3000")
     return _items(values)
+
+
+def _seconds(context: click.Context, flag: click.Parameter, value: float) -> float:
+    if not 0 <= value <= 1e6:  # click's own range lets NaN through
+        raise click.BadParameter(f"{value:g} is not from 0 to 1000000")
+    return value
 
 
 @click.command()
@@ -97,6 +80,21 @@ def _origins(context: click.Context, flag: click.Parameter, values: tuple[str, .
 @click.option("--ssl-certfile", type=_FILE, help="Serve HTTPS with this PEM certificate chain.")
 @click.option("--ssl-keyfile", type=_FILE, help="Its private key, if that is not in the same file.")
 @click.option("--chat-template", metavar="NAME_OR_FILE", help="A built-in name, Jinja, or LMDeploy's JSON.")
+@click.option(
+    "--max-queue",
+    type=click.IntRange(min=1),
+    default=DEFAULT_QUEUE,
+    metavar="SEQUENCES",
+    help="Most sequences in the server, running or waiting. A request past it gets a 429.",
+)
+@click.option(
+    "--grace-period",
+    type=float,
+    default=DEFAULT_GRACE_SECONDS,
+    callback=_seconds,
+    metavar="SECONDS",
+    help="After SIGTERM, open requests have so long to end.",
+)
 @engine_flags
 def serve(
     model: str,
@@ -108,6 +106,8 @@ def serve(
     ssl_certfile: Path | None,
     ssl_keyfile: Path | None,
     chat_template: str | None,
+    max_queue: int,
+    grace_period: float,
     **flags: Unpack[EngineFlags],
 ) -> None:
     """Serve a model over an OpenAI-compatible API.
@@ -118,105 +118,27 @@ def serve(
     if ssl_keyfile and not ssl_certfile:
         raise click.UsageError("--ssl-keyfile needs --ssl-certfile.")
     tls = tls_context(ssl_certfile, ssl_keyfile) if ssl_certfile else None
-    site = _Site(
-        [*filter(None, model_name), model], api_keys, allow_origins, tls, choose_template(chat_template)
+    site = Site(
+        names=[*filter(None, model_name), model],
+        keys=api_keys,
+        origins=allow_origins,
+        tls=tls,
+        template=choose_template(chat_template),
+        max_queue=max_queue,
+        grace_seconds=grace_period,
     )
     allow_open_files()
     with listen(host, port) as listener:  # first, so that a taken port fails before a long load
-        uvloop.run(_run(model, site, listener, flags))
+        uvloop.run(_exit_after(run_front(EngineOptions(folder=model, **flags), site, listener)))
 
 
-async def _run(model: str, site: _Site, listener: socket.socket, flags: EngineFlags) -> None:
-    stop = _stop_on_signal()
-    folder = asyncio.create_task(asyncio.to_thread(_fetch, model, flags["random_weights"]))
-    loading = asyncio.create_task(_load(folder, site.template))
-    starting = asyncio.create_task(_start_engine(folder, loading, flags))
-    stop.add_done_callback(lambda _: starting.cancel())
-    # Connections wait in the backlog during this import. After it they get 503 until the engine is ready.
-    routes = await asyncio.to_thread(_make_routes, site)
-    from aiohttp import web
-
-    runner = routes.runner()
-    await runner.setup()
+async def _exit_after(front: Coroutine[None, None, None]) -> None:
+    """An orderly exit would wait for a download's threads, and let a late Ctrl-C print a traceback."""
+    status = 0
     try:
-        await web.SockSite(runner, listener, backlog=BACKLOG, ssl_context=site.tls).start()
-        await asyncio.wait([starting])
-        if starting.cancelled():  # the engine's process is gone, and a download's threads cannot be stopped
-            os._exit(0)
-        url = url_of(listener, "https" if site.tls else "http")
-        await _serve(starting.result(), await loading, routes, site.names, url, stop)
-    finally:
-        await runner.cleanup()
-
-
-async def _serve(
-    engine: Engine, model: Model, routes: Routes, names: list[str], url: str, stop: asyncio.Task[object]
-) -> None:
-    from ..server.http.service import Service, tune_collector
-
-    service = routes.service = Service(names, model, engine)
-    try:
-        tune_collector()
-        log.info("serving %s at %s (%s)", names[0], url, engine.ready.summary)
-        ended = asyncio.create_task(engine.stopped())
-        await asyncio.wait([ended, stop], return_when=asyncio.FIRST_COMPLETED)
-        if not stop.done():
-            raise NybbleError(ended.result())
-    finally:
-        routes.service = None
-        await engine.close()  # ends open requests with an error, which they send during the cleanup
-        service.close()
-
-
-def _stop_on_signal() -> asyncio.Task[object]:
-    """Done at the first signal. Later ones change nothing, so that they cannot cut the cleanup short."""
-    signalled = asyncio.Event()
-    for number in STOP_SIGNALS:
-        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
-    return asyncio.create_task(signalled.wait())
-
-
-def _fetch(model: str, random_weights: bool) -> Path:
-    from ..models.config import read_config
-    from ..models.source import resolve_model
-
-    folder = resolve_model(model, weights=not random_weights)
-    read_config(folder)  # so that a fault in it is not found by both processes
-    if random_weights:
-        log.info("The weights are random, so every answer will be nonsense")
-    return folder
-
-
-async def _load(folder: asyncio.Task[Path], template: TemplateChoice) -> Model:
-    def load(folder: Path) -> Model:
-        from ..server.http.model import Model
-
-        return Model(folder, template)
-
-    model = await asyncio.to_thread(load, await folder)
-    finished("tokenizer")
-    return model
-
-
-async def _start_engine(folder: asyncio.Task[Path], model: asyncio.Task[Model], flags: EngineFlags) -> Engine:
-    async def options() -> EngineOptions:
-        return EngineOptions(folder=str(await folder), **flags)
-
-    async def pieces() -> Pieces:
-        vocabulary = (await model).tokenizer.vocabulary
-        return Pieces(vocabulary.pieces, vocabulary.special_ids, vocabulary.known_tokens)
-
-    messages = asyncio.create_task(options()), asyncio.create_task(pieces())
-    try:
-        return await Engine.start(*messages)
-    finally:  # after a failure, whatever else goes wrong is not news
-        for task in messages:
-            task.cancel()
-        await asyncio.gather(*messages, model, return_exceptions=True)
-
-
-def _make_routes(site: _Site) -> Routes:
-    from ..server.http.access import Access
-    from ..server.http.routes import Routes
-
-    return Routes(Access(site.keys, site.origins))
+        await front
+    except NybbleError as error:
+        click.ClickException(str(error)).show()
+        status = 1
+    sys.stdout.flush()
+    os._exit(status)

@@ -138,6 +138,14 @@ class Engine:
             self._generations[id] = generation
         return generation
 
+    @property
+    def ending(self) -> bool:
+        return self._listener.done()
+
+    @property
+    def trouble(self) -> str | None:
+        return self._listener.result() if self._listener.done() else None
+
     async def stopped(self) -> str:
         """Wait until the process has ended, and say why it did."""
         return await asyncio.shield(self._listener)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import gc
 import re
 from codecs import BOM_UTF8
 from typing import Any
 
 import msgspec
 
+from ..limits import MAX_NESTING
 from .errors import ApiError
+
+_TOO_DEEP = f"The body is nested too deeply: the limit is {MAX_NESTING} levels."
 
 # An escaped backslash and a whole pair are matched only so that the search steps over them.
 _SURROGATE_ESCAPE = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(?P<lone>\\ud[89a-f]..)", re.IGNORECASE)
@@ -20,10 +24,21 @@ def read_object(data: bytes) -> dict[str, Any]:
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ApiError(f"The body is not valid JSON in UTF-8: {error}") from None
     except RecursionError:
-        raise ApiError("The body is nested too deeply.") from None
+        raise ApiError(_TOO_DEEP) from None
     if not isinstance(value, dict):
         raise ApiError("The body must be a JSON object.")
+    if data.count(b"[") + data.count(b"{") > MAX_NESTING and _too_deep(value):
+        raise ApiError(_TOO_DEEP)
     return value
+
+
+def _too_deep(value: dict[str, Any]) -> bool:
+    """Level by level. The collector lists a container's items far faster than a loop could."""
+    level: list[Any] = [value]
+    for _ in range(MAX_NESTING - 1):
+        if not (level := gc.get_referents(*level)):
+            return False
+    return any(isinstance(item, list | dict) for item in gc.get_referents(*level))
 
 
 def _decode(data: bytes) -> Any:

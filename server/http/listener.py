@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from ... import NybbleError
+from ..limits import STALLED_READER_SECONDS
 
 BACKLOG = 4096  # load tests open thousands of connections at once
-STALLED_READER_SECONDS = 120
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -45,7 +45,8 @@ _OPERATIONS = {
     "/v1/encode": _Operation("LMDeploy's: texts to token ids", EncodeRequest, Encoded),
     "/generate": _Operation("LMDeploy's: continue a text", GenerateRequest, Generated, _STREAMED),
     "/get_ppl": _Operation("LMDeploy's: a text's mean cross-entropy", PplRequest, Ppl),
-    "/health": _Operation("Whether requests can be served", response=Health),
+    "/health": _Operation("Whether the engine is loaded and making progress", response=Health),
+    "/ready": _Operation("Whether new requests are taken", response=Health),
     "/metrics": _Operation("Prometheus metrics", media=("text/plain",)),
     "/openapi.json": _Operation("This document", response=dict[str, Any]),
 }
@@ -88,7 +89,7 @@ def _path(path: str, operation: _Operation, schemas: dict[Any, Any]) -> dict[str
         entry["parameters"] = [
             {"name": "model", "in": "path", "required": True, "schema": {"type": "string"}}
         ]
-    if path == "/health":
+    if path in ("/health", "/ready"):
         entry["security"] = []
     if not operation.request:
         return {"get": entry}

@@ -9,16 +9,12 @@ import msgspec
 from msgspec import Meta
 
 from ...gpu.sampling import MAX_BIASES, MAX_TOP_LOGPROBS, Sampling
+from ..limits import MAX_CHOICES as MAX_CHOICES
+from ..limits import MAX_MESSAGES, MAX_SAMPLES, MAX_STOP_CHARACTERS, MAX_STOPS, MAX_TOOLS
 from ..text.template import OWN_VARIABLES
 from .errors import ApiError
 from .messages import FunctionTool, Message, ResponseFormat, ToolChoice
 
-MAX_MESSAGES = 16_384
-MAX_TOOLS = 512
-MAX_STOPS = 64
-MAX_STOP_CHARACTERS = 1024
-MAX_SAMPLES = 128
-MAX_CHOICES = 1024  # prompts times samples
 GREEDY_BELOW = 1e-3  # dividing logits by less could overflow, and would only ever choose between ties
 
 Count = Annotated[int, Meta(ge=0)]

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import msgspec
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
+from ..limits import GOODBYE_SECONDS, HEADER_SECONDS, RETRY_SECONDS
 from ..page.files import PAGE_ROUTES, add_page
 from . import metrics, openapi
 from .access import Access
+from .admission import Admission
 from .body import read_object
 from .errors import ApiError, as_api_error
 from .lmdeploy import LMDEPLOY_ROUTES, Route
@@ -21,42 +25,52 @@ from .record import Record
 from .requests import ChatRequest, CompletionRequest, RequestType
 from .responses import Health
 from .service import Service
-from .sse import EventStream
+from .sse import EventStream, Stream
+from .upload import receive_body
 from .websocket import Connection
 
-GOODBYE_SECONDS = 1.0  # for open connections to send their last words when the server stops
-POLLED = ("/health", "/metrics")  # by machines, so often that the log would hold little else
+log = logging.getLogger(__name__)
+
+PROBES = ("/health", "/ready")
+POLLED = (*PROBES, "/metrics")  # by machines, so often that the log would hold little else
+TEXT_ONLY = ("/tokenize", "/detokenize", "/v1/encode")  # which ask nothing of the engine
 RECORD = web.RequestKey("record", Record)
+_RETRY = {"Retry-After": str(RETRY_SECONDS)}
+_REFUSAL_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
 
 
 class Routes:
     """They answer 503 while `service` is None: until the model has loaded, and while the server stops."""
 
-    def __init__(self, access: Access | None = None) -> None:
+    def __init__(self, access: Access | None = None, admission: Admission | None = None) -> None:
         self.service: Service | None = None
+        self.admission = admission or Admission()
         self._access = access or Access()
         self._connections: set[Connection] = set()
 
     def runner(self) -> web.AppRunner:
         app = web.Application(middlewares=[self._every_request])
-        app.router.add_post("/v1/chat/completions", self._chat)
-        app.router.add_post("/v1/completions", self._completions)
+        for path, route in _POSTS.items():
+            app.router.add_post(path, partial(self._post, route))
         app.router.add_get("/v1/ws", self._websocket)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/v1/models/{model:.+}", self._model)
-        app.router.add_post("/tokenize", self._tokenize)
-        app.router.add_post("/detokenize", self._detokenize)
         app.router.add_get("/health", self._health)
+        app.router.add_get("/ready", self._ready)
         app.router.add_get("/metrics", self._metrics)
         app.router.add_get("/openapi.json", self._openapi)
-        for path, route in LMDEPLOY_ROUTES.items():
-            app.router.add_post(path, partial(self._lmdeploy, route))
         add_page(app.router)
         app.on_response_prepare.append(self._add_headers)
         app.on_shutdown.append(self._close_websockets)
-        # Without `handler_cancellation`, a plain request would run on after its client had gone.
+        log.addFilter(_is_our_fault)
         return web.AppRunner(
-            app, handler_cancellation=True, access_log=None, shutdown_timeout=GOODBYE_SECONDS
+            app,
+            handler_cancellation=True,  # or a plain request would run on after its client had gone
+            auto_decompress=False,
+            keepalive_timeout=HEADER_SECONDS,
+            shutdown_timeout=GOODBYE_SECONDS,
+            access_log=None,
+            logger=log,
         )
 
     @web.middleware
@@ -67,7 +81,7 @@ class Routes:
         try:
             response: web.StreamResponse | None = self._access.preflight(request)
             if response is None:
-                if route != "/health" and route not in PAGE_ROUTES:
+                if route not in PROBES and route not in PAGE_ROUTES:
                     self._access.check_key(request)
                 response = await handler(request)
             if response.content_type != "text/event-stream":  # a stream knows better how it ended
@@ -84,58 +98,56 @@ class Routes:
             response.headers["X-Request-Id"] = record.id
         self._access.add_cors_headers(request, response)
 
-    def _ready(self) -> Service:
+    def _loaded(self) -> Service:
         if self.service is None:
             raise ApiError("The server is starting or stopping.", status=503)
         return self.service
 
     async def _health(self, request: web.Request) -> web.StreamResponse:
-        self._ready()
+        if trouble := self._loaded().engine.trouble:
+            raise ApiError(f"The server is not healthy: {trouble}.", status=503)
         return _json(Health())
 
+    async def _ready(self, request: web.Request) -> web.StreamResponse:
+        self.admission.check_open()
+        return await self._health(request)
+
     async def _metrics(self, request: web.Request) -> web.StreamResponse:
-        return web.Response(body=self._ready().metrics.text(), headers={"Content-Type": metrics.CONTENT_TYPE})
+        text = self._loaded().metrics.text()
+        return web.Response(body=text, headers={"Content-Type": metrics.CONTENT_TYPE})
 
     async def _openapi(self, request: web.Request) -> web.StreamResponse:
-        self._ready()
+        self._loaded()
         return _json(openapi.document(needs_key=self._access.needs_key))
 
     async def _models(self, request: web.Request) -> web.StreamResponse:
-        return _json(self._ready().models())
+        return _json(self._loaded().models())
 
     async def _model(self, request: web.Request) -> web.StreamResponse:
-        return _json(self._ready().card(request.match_info["model"]))
+        return _json(self._loaded().card(request.match_info["model"]))
 
-    async def _tokenize(self, request: web.Request) -> web.StreamResponse:
-        service = self._ready()
-        return _json(await service.tokenize(*await _read_body(request, service)))
-
-    async def _detokenize(self, request: web.Request) -> web.StreamResponse:
-        service = self._ready()
-        return _json(await service.detokenize(*await _read_body(request, service)))
-
-    async def _chat(self, request: web.Request) -> web.StreamResponse:
-        return await self._answer(request, ChatRequest)
-
-    async def _completions(self, request: web.Request) -> web.StreamResponse:
-        return await self._answer(request, CompletionRequest)
-
-    async def _answer(self, request: web.Request, shape: RequestType) -> web.StreamResponse:
-        service = self._ready()
-        body, size = await _read_body(request, service)
-        reply = await service.accept(body, shape, size, request[RECORD])
-        if reply.request.stream:
-            return await EventStream(request).send(reply.stream, reply.record)
-        return _json(await reply.whole())
-
-    async def _lmdeploy(self, route: Route, request: web.Request) -> web.StreamResponse:
-        service, record = self._ready(), request[RECORD]
-        result = await route(service, *await _read_body(request, service), record)
-        return await EventStream(request).send(result, record) if callable(result) else _json(result)
+    async def _post(self, route: Route, request: web.Request) -> web.StreamResponse:
+        """The request keeps its place until its reply is written, so that a drain waits for that too."""
+        service, record = self._loaded(), request[RECORD]
+        with self.admission.enter(service.max_body_bytes) as place:
+            data = await receive_body(request, service.max_body_bytes, place)
+            body, size = read_object(data), len(data)
+            del data
+            if request.path not in TEXT_ONLY:
+                place.hold_sequences(body)
+            result = await route(service, body, size, record)
+            if callable(result):
+                return await EventStream(request).send(result, record)
+            response = _json(result)
+            with suppress(ConnectionError):
+                await response.prepare(request)
+                await response.write_eof()
+            return response
 
     async def _websocket(self, request: web.Request) -> web.StreamResponse:
         self._access.check_origin(request)
-        connection = Connection(self._ready(), request)
+        self.admission.check_open()
+        connection = Connection(self._loaded(), self.admission, request)
         self._connections.add(connection)
         try:
             return await connection.serve()
@@ -148,16 +160,21 @@ class Routes:
                 await asyncio.gather(*(connection.close() for connection in self._connections))
 
 
-async def _read_body(request: web.Request, service: Service) -> tuple[dict[str, Any], int]:
-    """The object, and its size in bytes."""
-    limit = service.max_body_bytes
-    try:
-        data = await request.clone(client_max_size=limit).read()
-    except web.HTTPRequestEntityTooLarge:
-        raise ApiError(f"The body is larger than the limit of {limit} bytes.", status=413) from None
-    except (web.RequestPayloadError, ConnectionError):
-        raise ApiError("The body is cut short, or does not match its Content-Encoding.") from None
-    return read_object(data), len(data)
+async def _answer(
+    shape: RequestType, service: Service, body: dict[str, Any], size: int, record: Record
+) -> msgspec.Struct | Stream:
+    reply = await service.accept(body, shape, size, record)
+    body.clear()  # parsed JSON can take many times its size
+    return reply.stream if reply.request.stream else await reply.whole()
+
+
+_POSTS: dict[str, Route] = {
+    "/v1/chat/completions": partial(_answer, ChatRequest),
+    "/v1/completions": partial(_answer, CompletionRequest),
+    "/tokenize": lambda service, body, size, _: service.tokenize(body, size),
+    "/detokenize": lambda service, body, size, _: service.detokenize(body, size),
+    **LMDEPLOY_ROUTES,
+}
 
 
 def _refusal(request: web.Request, fault: Exception) -> web.Response:
@@ -168,8 +185,15 @@ def _refusal(request: web.Request, fault: Exception) -> web.Response:
     error = as_api_error(fault)
     request[RECORD].failed(error)
     response = _json(error.body, error.status)
-    response.headers.update({"WWW-Authenticate": "Bearer"} if error.status == 401 else headers)
+    response.headers.update(_REFUSAL_HEADERS.get(error.status, headers))
+    if error.status in (408, 503):  # a load balancer's next connection may reach another server
+        response.force_close()
     return response
+
+
+def _is_our_fault(line: logging.LogRecord) -> bool:
+    """aiohttp logs malformed HTTP with a traceback that quotes the client. The 400 says enough."""
+    return not (line.exc_info and isinstance(line.exc_info[1], HttpProcessingError | web.RequestPayloadError))
 
 
 def _json(value: object, status: int = 200) -> web.Response:

@@ -6,10 +6,12 @@ import asyncio
 import gc
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
 from ..engine.client import Engine
+from ..limits import BODY_BYTES, BODY_BYTES_PER_TOKEN, TOKENIZER_THREADS
 from ..text.grammar import Grammar
 from ..text.grammar_check import GrammarChecker, GrammarRefused
 from .errors import ApiError
@@ -47,12 +49,13 @@ class Service:
         self.model = model
         self.engine = engine
         self.metrics = Metrics(names[0], engine)
-        self.max_body_bytes = (4 << 20) + 32 * engine.ready.session_len
+        self.max_body_bytes = BODY_BYTES + BODY_BYTES_PER_TOKEN * engine.ready.session_len
         self._names = list(dict.fromkeys(names))
         self._accepted_names = {"", *names, *(PurePosixPath(name).name for name in names)}
         self._created = int(time.time())
         self._reader = RequestReader(model.defaults)
         self._grammars = GrammarChecker()
+        self._threads = ThreadPoolExecutor(TOKENIZER_THREADS, "tokenizer")
 
     def close(self) -> None:
         self._grammars.close()
@@ -116,7 +119,9 @@ class Service:
     ) -> _Result:
         arguments = (request, self.model, self.engine.ready.session_len)
         try:
-            return task(*arguments) if size <= INLINE_BYTES else await asyncio.to_thread(task, *arguments)
+            if size <= INLINE_BYTES:
+                return task(*arguments)
+            return await asyncio.get_running_loop().run_in_executor(self._threads, task, *arguments)
         except RecursionError:  # the decoder allowed it, with less on the stack
             raise ApiError("The body is nested too deeply.") from None
 

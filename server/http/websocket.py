@@ -16,17 +16,15 @@ import msgspec
 from aiohttp import WSCloseCode, WSMsgType, web
 from msgspec import UNSET, Raw
 
+from ..limits import HEARTBEAT_SECONDS, MAX_ID_CHARACTERS, MAX_OPEN_REQUESTS, OUTBOX_MESSAGES
 from .access import offered_protocols
+from .admission import Admission
 from .body import read_object
 from .errors import ApiError, as_api_error
 from .record import Record
 from .requests import ChatRequest, CompletionRequest, RequestType
 from .service import Service
 
-MAX_OPEN_REQUESTS = 4096
-MAX_ID_CHARACTERS = 256
-HEARTBEAT_SECONDS = 60.0
-OUTBOX_MESSAGES = 256
 SHAPES: dict[str, RequestType] = {"chat.completions": ChatRequest, "completions": CompletionRequest}
 
 RequestId = str | int
@@ -45,12 +43,13 @@ class Connection:
     so cancelling one request would cancel the others.
     """
 
-    def __init__(self, service: Service, request: web.Request) -> None:
+    def __init__(self, service: Service, admission: Admission, request: web.Request) -> None:
         self._service = service
+        self._admission = admission
         self._request = request
         self._socket = web.WebSocketResponse(
             heartbeat=HEARTBEAT_SECONDS,
-            max_msg_size=service.max_body_bytes,
+            max_msg_size=service.max_body_bytes + 1,  # the least that aiohttp refuses
             compress=False,
             # A browser wants one of its offers back. aiohttp would log those that it refused, key and all.
             protocols=offered_protocols(request),
@@ -121,8 +120,12 @@ class Connection:
     async def _answer(self, request_id: RequestId, body: dict[str, Any], kind: str, size: int) -> None:
         last, record = Outgoing(request_id, "done"), Record(f"WS {kind}")
         try:
-            reply = await self._service.accept(body, SHAPES[kind], size, record)
-            await reply.stream(lambda chunk: self._outbox.put(Outgoing(request_id, "chunk", Raw(chunk))))
+            with self._admission.enter(self._service.max_body_bytes) as place:
+                place.hold_bytes(size)
+                place.hold_sequences(body)
+                reply = await self._service.accept(body, SHAPES[kind], size, record)
+                body.clear()  # parsed JSON can take many times its size
+                await reply.stream(lambda chunk: self._outbox.put(Outgoing(request_id, "chunk", Raw(chunk))))
             record.status = 200
         except Exception as fault:
             error = as_api_error(fault)

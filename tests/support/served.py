@@ -1,6 +1,7 @@
 """Runs `nybble serve` as a user would, on a free loopback port."""
 
 import json
+import signal
 import socket
 import subprocess
 import sys
@@ -75,7 +76,7 @@ def launched(model, *flags, port=None):
         try:
             yield Server(process, port, Path(log.name))
         finally:
-            process.terminate()
+            process.send_signal(signal.SIGINT)  # which has no grace period
             try:
                 process.wait(30)
             finally:

@@ -165,7 +165,7 @@ def test_a_signal_while_the_engine_is_loading(model):
     ],
 )
 async def test_open_requests_get_an_error_and_nothing_is_left(model, target, number, status, reason):
-    with served(model, *FLAGS) as server:
+    with served(model, *FLAGS, "--grace-period", "0") as server:
         (engine,) = server.children()
         async with aiohttp.ClientSession(server.url) as session, session.ws_connect("/v1/ws") as connection:
             await connection.send_json({"id": 0, "type": "completions", "body": ENDLESS})
@@ -182,6 +182,6 @@ async def test_open_requests_get_an_error_and_nothing_is_left(model, target, num
         assert reason in message["body"]["error"]["message"]
         assert connection.close_code == aiohttp.WSCloseCode.GOING_AWAY
         assert server.exit_status() == status
-        notices = [line for line in server.log.splitlines() if " id=" not in line]
+        notices = [line for line in server.log.splitlines() if " id=" not in line and "stopping" not in line]
         assert len(notices) == 1 + status, server.log
         assert not Path(f"/proc/{engine}").exists()

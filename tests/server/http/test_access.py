@@ -29,7 +29,8 @@ async def test_every_route_but_health_and_the_page_needs_a_key(client, engine):
     assert len(routes) > 10
     for method, path in [*routes, ("GET", "/nothing"), ("GET", "/health/"), ("OPTIONS", "/v1/models")]:
         response = await client.session.request(method, path)
-        assert response.status == (200 if path in ("/health", *PAGE_ROUTES) else 401), (method, path)
+        is_open = path in ("/health", "/ready", *PAGE_ROUTES)
+        assert response.status == (200 if is_open else 401), (method, path)
         assert (await client.session.request(method, path, headers=KEY)).status != 401
     assert engine.started.empty()
 

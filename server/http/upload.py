@@ -1,0 +1,71 @@
+"""Receives a request's body, within limits on its size and on the time that it takes."""
+
+from __future__ import annotations
+
+import asyncio
+import zlib
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from ..limits import BODY_BYTES_PER_SECOND, BODY_SECONDS
+from .admission import Place
+from .errors import ApiError
+
+_ANY_WRAPPER = zlib.MAX_WBITS | 32  # gzip's or zlib's
+
+
+async def receive_body(request: web.Request, limit: int, place: Place) -> bytes:
+    """Decompressed here: aiohttp would inflate all of a body that had been refused, only to drop it."""
+    encoding = request.headers.get("Content-Encoding", "").strip().lower()
+    if encoding not in ("", "identity", "gzip", "x-gzip", "deflate"):
+        raise ApiError("The Content-Encoding must be gzip or deflate, or absent.", status=415)
+    _check_size(request.content_length or 0, limit)
+    try:
+        if request.content.is_eof():  # as for most, which need no timer
+            data = request.content.read_nowait()
+        else:
+            data = await _receive_slowly(request, limit, place)
+    except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
+        raise ApiError("The body is cut short, or its chunks are malformed.") from None
+    _check_size(len(data), limit)
+    if encoding not in ("", "identity"):
+        data = _inflate(data, limit)
+    place.hold_bytes(len(data))
+    return data
+
+
+async def _receive_slowly(request: web.Request, limit: int, place: Place) -> bytes:
+    data, deadline = bytearray(), asyncio.get_running_loop().time() + BODY_SECONDS
+    try:
+        async with asyncio.timeout_at(deadline) as timer:
+            while chunk := await request.content.readany():
+                data += chunk
+                _check_size(len(data), limit)
+                place.hold_bytes(len(data))
+                timer.reschedule(deadline + len(data) / BODY_BYTES_PER_SECOND)
+    except TimeoutError:
+        raise ApiError(
+            f"The body came too slowly. It has {BODY_SECONDS:g} s, and a second more for each "
+            f"{BODY_BYTES_PER_SECOND} bytes.",
+            status=408,
+        ) from None
+    return bytes(data)
+
+
+def _inflate(data: bytes, limit: int) -> bytes:
+    for wrapper in (_ANY_WRAPPER, -zlib.MAX_WBITS):  # some clients' "deflate" has none
+        inflater = zlib.decompressobj(wrapper)
+        try:
+            plain = inflater.decompress(data, limit + 1)
+        except zlib.error:
+            continue
+        _check_size(len(plain), limit)
+        if inflater.eof and not inflater.unused_data:
+            return plain
+    raise ApiError("The body is cut short, or does not match its Content-Encoding.")
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise ApiError(f"The body is larger than the limit of {limit} bytes.", status=413)

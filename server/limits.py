@@ -1,0 +1,44 @@
+"""The server's limits and deadlines. docs/reliability.md says what happens past each."""
+
+from __future__ import annotations
+
+# One request
+BODY_BYTES = 4 << 20  # once decompressed; also of a WebSocket's message
+BODY_BYTES_PER_TOKEN = 32  # more, for each token of the session length
+MAX_NESTING = 256  # levels of JSON
+MAX_MESSAGES = 16_384
+MAX_TOOLS = 512
+MAX_STOPS = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_SAMPLES = 128
+MAX_CHOICES = 1024  # prompts times samples
+
+# All the open requests together
+DEFAULT_QUEUE = 8192  # sequences, running or waiting
+QUEUE_BYTES = 256 << 20  # of their bodies
+QUEUE_BODIES = 16  # where so many of the largest bodies are more than that
+RETRY_SECONDS = 1
+TOKENIZER_THREADS = 8  # the largest prompt takes hundreds of MB while it is tokenized
+
+# One WebSocket
+MAX_OPEN_REQUESTS = 4096
+MAX_ID_CHARACTERS = 256
+HEARTBEAT_SECONDS = 60.0
+OUTBOX_MESSAGES = 256
+
+# Slow clients
+HEADER_SECONDS = 620.0  # it also closes idle connections, which a load balancer may keep for 600 s
+BODY_SECONDS = 30.0
+BODY_BYTES_PER_SECOND = 64 << 10  # each so many that arrive earn another second
+MAX_UNREAD_STEPS = 16_384  # that a reader may fall behind the engine
+STALLED_READER_SECONDS = 120
+
+# The watchdog
+DOUBT_SECONDS = 3.0  # with no sign of life from the engine: /health fails
+SILENCE_SECONDS = 10.0  # and now it is ended
+LOAD_STALL_SECONDS = 600.0  # in start-up, with no CPU used
+
+# Stopping
+DEFAULT_GRACE_SECONDS = 25.0  # with the next two, within the 30 s that Kubernetes gives
+EXIT_SECONDS = 2.0  # for the engine's process to end once its socket has closed; then it is killed
+GOODBYE_SECONDS = 0.5  # for open connections to send their last words; aiohttp may spend it three times
