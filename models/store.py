@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from .. import NybbleError
 from ..gpu.weights import DenseWeight, Int4Weight, Int8Weight, Weight, joined_bias
 from .config import DTYPES, ModelConfig
-from .families import FAMILIES
 from .nibbles import pack_awq, unpack_awq
 from .places import norm_sizes, places_in
 from .roles import LayerWeights, ModelWeights
@@ -25,7 +24,7 @@ Tensors = dict[str, NDArray[Any]]
 
 def layer_tensors(config: ModelConfig, index: int, layer: LayerWeights) -> Tensors:
     """Of a whole layer. Floats are written as `config.dtype`."""
-    names, experts = FAMILIES[config.family].names, list(layer.experts)
+    names, experts = config.names, list(layer.experts)
     tensors = {
         (name := f"{names.of(index, role)}.weight"): _floats(config, name, getattr(layer, role))
         for role in norm_sizes(config)
@@ -45,7 +44,7 @@ def layer_tensors(config: ModelConfig, index: int, layer: LayerWeights) -> Tenso
 
 def outer_tensors(config: ModelConfig, weights: ModelWeights) -> Tensors:
     """The embedding, the final norm, and the head unless the embedding serves as that."""
-    names, head = FAMILIES[config.family].names, weights.head()
+    names, head = config.names, weights.head()
     norm = f"{names.final_norm}.weight"
     tensors = _module_tensors(config, names.embedding, [weights.embedding()])
     tensors[norm] = _floats(config, norm, weights.final_norm())
@@ -56,9 +55,12 @@ def quantization_config(
     config: ModelConfig, bits: int, group_size: int | None = None, unquantized: Iterable[str] = ()
 ) -> dict[str, Any]:
     """The section of config.json. The head and the routers stay in floats, with the modules named here."""
-    names = FAMILIES[config.family].names
+    names = config.names
     routers = [names.of(index, "router") for index in range(config.layers) if config.experts_in(index)]
     kept = list(dict.fromkeys([names.head, *routers, *unquantized]))
+    if config.vision:  # AWQ's readers look for these within a name, and compressed-tensors wants a pattern
+        prefixes = (config.vision.layout.tower_prefix, config.vision.layout.connector_prefix)
+        kept += [prefix.rstrip(".") if bits == 4 else f"re:{prefix}*" for prefix in prefixes]
     if bits == 4:
         awq = {"quant_method": "awq", "bits": 4, "group_size": group_size, "version": "gemm"}
         return awq | {"zero_point": True, "modules_to_not_convert": kept}
