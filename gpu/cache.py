@@ -1,53 +1,172 @@
-"""Where compiled code and verdicts are kept between starts."""
+"""Where compiled code, verdicts and measurements are kept between starts.
+
+Everything here can be made again, so a cache that is damaged, full or read-only costs only time. What it
+cannot take goes to a spare: a folder of this user's alone, in the temporary folder or in shared memory.
+"""
 
 from __future__ import annotations
 
 import fcntl
+import hashlib
+import logging
 import os
+import shutil
+import stat
 import tempfile
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from .driver import DeviceError
 
+log = logging.getLogger(__name__)
+
+SHARED_MEMORY = "/dev/shm"  # which a container with a read-only root still has
+LOCK_SECONDS = 120.0  # a maker that takes longer may be frozen, and a second build does no harm
+SEAL_BYTES = 32
+
 
 def cache_folder(name: str) -> Path:
-    """A folder under NYBBLE_CACHE_DIR or the user's cache."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = Path(os.environ.get("NYBBLE_CACHE_DIR") or home / "nybble") / name
-    with _explained(folder):
+    """A folder under NYBBLE_CACHE_DIR or the user's cache, which may be read-only, or else its spare."""
+    folder = _root() / name
+    try:
         folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        mistaken = os.environ.get("NYBBLE_CACHE_DIR") and not os.path.isdir(_root())  # noqa: PTH112
+        if mistaken or not (spare := next(_spares(folder, make=True), None)):
+            raise _unwritable(folder, error) from error
+        _warn_once(_root(), error.strerror, spare.parent)
+        return spare
     return folder
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """Another process sees the whole file or none of it."""
-    with _explained(path.parent), tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        draft = Path(scratch) / path.name
-        draft.write_bytes(data)
-        draft.replace(path)
+def require_writable(name: str) -> Path:
+    """`cache_folder` with no spare, for a command whose whole purpose is to fill the cache."""
+    folder = _root() / name
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise _unwritable(folder, error) from error
+    return folder
+
+
+def write_atomically(path: Path, data: bytes) -> Path:
+    """Another process sees the whole file or none of it. Returns where it went: `path`, or a spare."""
+    try:
+        return _replace(path, data)
+    except OSError as error:
+        for spare in _spares(path.parent, make=True):
+            with suppress(OSError):
+                written = _replace(spare / path.name, data)
+                _warn_once(_root(), error.strerror, spare.parent)
+                return written
+        raise _unwritable(path.parent, error) from error
+
+
+def copies(path: Path) -> Iterator[Path]:
+    """The files that `write_atomically(path)` may have left. Any of them may be damaged."""
+    for folder in (path.parent, *_spares(path.parent, make=False)):
+        if os.path.isfile(folder / path.name):  # noqa: PTH113 (`is_file` raises where it may not look)
+            yield folder / path.name
+
+
+def sealed(data: bytes) -> bytes:
+    """The digest goes last, where the loader of a shared library does not mind it."""
+    return data + hashlib.sha256(data).digest()
+
+
+def find_sealed(path: Path) -> tuple[Path, bytes] | None:
+    """The first intact copy, and its data."""
+    for copy in copies(path):
+        with suppress(OSError):
+            stored = copy.read_bytes()
+            if sealed(data := stored[:-SEAL_BYTES]) == stored:
+                return copy, data
+    return None
+
+
+def remember(path: Path, data: bytes) -> None:
+    """Seal and write what this start can do without."""
+    try:
+        write_atomically(path, sealed(data))
+    except DeviceError as error:
+        log.warning("%s", error)
 
 
 @contextmanager
 def making(path: Path) -> Iterator[None]:
-    """Take turns at a missing entry, so that ranks which start together share one build of it."""
-    with _explained(path.parent):
-        lock = path.with_suffix(".lock").open("w")
-    with lock:
-        with suppress(OSError):  # some network file systems have no locks, and a second build does no harm
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            path.with_suffix(".lock").unlink(missing_ok=True)
-
-
-@contextmanager
-def _explained(folder: Path) -> Iterator[None]:
-    try:
+    """Take turns at an entry, so that processes which start together share one build of it."""
+    lock, deadline = path.with_suffix(".lock"), time.monotonic() + LOCK_SECONDS
+    with ExitStack() as stack:
+        with suppress(OSError):  # a read-only folder, or a network file system with no locks
+            while not _try_lock(lock, stack) and time.monotonic() < deadline:
+                time.sleep(0.01)
         yield
-    except OSError as error:
-        raise DeviceError(
-            f"cannot write to the cache {folder}: {error.strerror}. Point NYBBLE_CACHE_DIR elsewhere."
-        ) from error
+
+
+def _try_lock(lock: Path, stack: ExitStack) -> bool:
+    """The holder removes the file as it leaves, so a lock counts only if its file is still the named one."""
+    with ExitStack() as attempt:
+        file = attempt.enter_context(lock.open("w"))
+        with suppress(BlockingIOError, FileNotFoundError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.path.samestat(os.fstat(file.fileno()), lock.stat()):
+                attempt.callback(_remove, lock)
+                stack.push(attempt.pop_all())
+                return True
+    return False
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
+
+
+def _replace(path: Path, data: bytes) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)  # the cache may be deleted while a server starts
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        draft = Path(scratch) / path.name
+        draft.write_bytes(data)
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        return draft.replace(path)
+
+
+def _root() -> Path:
+    if named := os.environ.get("NYBBLE_CACHE_DIR"):
+        return Path(named)
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nybble"
+    except RuntimeError:  # a container's user may have neither HOME nor an account
+        return Path("/nonexistent/.cache/nybble")
+
+
+def _spares(folder: Path, *, make: bool) -> Iterator[Path]:
+    """Code is loaded from them, so one that another user made, or could write to, is passed over."""
+    name = f"{folder.name}-{hashlib.sha256(os.fsencode(folder.absolute())).hexdigest()[:16]}"
+    for place in (os.environ.get("TMPDIR") or "/tmp", SHARED_MEMORY):
+        own = Path(place) / f"nybble-{os.geteuid()}"
+        with suppress(OSError):
+            if make:
+                own.mkdir(0o700, exist_ok=True)
+            status = own.lstat()
+            if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o077:
+                if make:
+                    (own / name).mkdir(exist_ok=True)
+                yield own / name
+
+
+@cache
+def _warn_once(root: Path, reason: str | None, spare: Path) -> None:
+    log.warning(
+        "cannot write to the cache %s: %s. Using %s; set NYBBLE_CACHE_DIR to choose.", root, reason, spare
+    )
+
+
+def _unwritable(folder: Path, error: OSError) -> DeviceError:
+    return DeviceError(
+        f"cannot write to the cache {folder}: {error.strerror}. Point NYBBLE_CACHE_DIR elsewhere."
+    )

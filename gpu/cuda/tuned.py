@@ -8,13 +8,14 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ... import __version__
-from ..cache import cache_folder, write_atomically
+from ..cache import cache_folder, copies, making, write_atomically
 from ..driver import Card
 from .tiling import Plan, Problem
 
@@ -36,15 +37,18 @@ def path_of(card: Card, dtype: np.dtype[Any]) -> Path:
 
 
 def read(card: Card, dtype: np.dtype[Any]) -> dict[str, str]:
-    try:
-        winners = json.loads(path_of(card, dtype).read_bytes())
-    except (OSError, ValueError, RecursionError):
-        return {}
-    entries = winners.items() if isinstance(winners, dict) else ()
-    return {key: name for key, name in entries if isinstance(name, str)}
+    winners: dict[str, str] = {}
+    for copy in reversed([*copies(path_of(card, dtype))]):  # the cache has the last word, over its spares
+        with suppress(OSError, ValueError, RecursionError):
+            stored = json.loads(copy.read_bytes())
+            entries = stored.items() if isinstance(stored, dict) else ()
+            winners |= {key: name for key, name in entries if isinstance(name, str)}
+    return winners
 
 
 def add(card: Card, dtype: np.dtype[Any], winners: Mapping[str, str]) -> None:
-    """Other models' entries stay."""
-    merged = {**read(card, dtype), **winners}
-    write_atomically(path_of(card, dtype), json.dumps(merged, indent=1, sort_keys=True).encode())
+    """Other models' entries stay, even those that are being added at this moment."""
+    path = path_of(card, dtype)
+    with making(path):
+        merged = {**read(card, dtype), **winners}
+        write_atomically(path, json.dumps(merged, indent=1, sort_keys=True).encode())

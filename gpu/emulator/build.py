@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from ... import NybbleError
-from ..cache import cache_folder, making
+from ..cache import cache_folder, find_sealed, making, sealed, write_atomically
 
 SOURCE_FOLDER = Path(__file__).parent / "core"
 FLAGS = (
@@ -30,12 +30,10 @@ def build_core() -> Path:
     macros = sorted(_run([*compiler, "-dM", "-E", "-x", "c++", os.devnull]).splitlines())
     paths = sorted([*SOURCE_FOLDER.glob("*.h"), *SOURCE_FOLDER.glob("*.cpp")])
     key = hashlib.sha256(repr((FLAGS, macros, [path.read_bytes() for path in paths])).encode()).hexdigest()
-    library = cache_folder("emulator") / f"core-{key[:24]}.so"
-    if not library.exists():
-        with making(library):
-            if not library.exists():
-                _compile(compiler, library)
-    return library
+    library = cache_folder("emulator") / f"core-{key[:32]}.so"
+    with making(library):
+        found = find_sealed(library)
+        return found[0] if found else write_atomically(library, sealed(_compile(compiler)))
 
 
 def _find_compiler() -> list[str]:
@@ -48,11 +46,14 @@ def _find_compiler() -> list[str]:
     raise NybbleError(f"The emulator needs a C++ compiler, and found none (tried {tried}). {REMEDY}")
 
 
-def _compile(compiler: list[str], library: Path) -> None:
-    with tempfile.TemporaryDirectory(dir=library.parent) as folder:
-        output = Path(folder) / library.name
-        _run([*compiler, "-shared", str(SOURCE_FOLDER / "machine.cpp"), "-o", str(output)])
-        output.replace(library)
+def _compile(compiler: list[str]) -> bytes:
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            output = Path(folder) / "core.so"
+            _run([*compiler, "-shared", str(SOURCE_FOLDER / "machine.cpp"), "-o", str(output)])
+            return output.read_bytes()
+    except OSError as error:
+        raise NybbleError(f"cannot build the emulator: {error}. Name a folder with room in TMPDIR.") from None
 
 
 def _run(command: list[str]) -> str:

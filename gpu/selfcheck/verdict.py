@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Sequence
 
 from ... import __version__
-from ..cache import cache_folder, write_atomically
+from ..cache import cache_folder, find_sealed, remember
 from ..cuda.device import KernelDevice
 from ..device import MatmulUse
 
@@ -21,7 +21,7 @@ class Verdict:
         self._path = cache_folder("verdicts") / hashlib.sha256(repr(subject).encode()).hexdigest()
 
     def passed_before(self) -> bool:
-        return self._path.exists()
+        return find_sealed(self._path) is not None
 
     def record_pass(self) -> None:
-        write_atomically(self._path, b"")
+        remember(self._path, b"passed")

@@ -6,7 +6,6 @@ import hashlib
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from ... import __version__
-from ...gpu.cache import cache_folder, write_atomically
+from ...gpu.cache import cache_folder, find_sealed, remember
 from ...gpu.kv_cache import PLAIN, KvFormat
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder
@@ -94,16 +93,13 @@ def _statistics(
     data = safetensors.numpy.save(
         {name: np.ascontiguousarray(array) for name, array in statistics.arrays().items()}
     )
-    write_atomically(entry, hashlib.sha256(data).digest() + data)
+    remember(entry, data)
     return statistics
 
 
 def _read(entry: Path) -> KvStatistics | None:
-    with suppress(OSError):
-        stored = entry.read_bytes()
-        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
-            return KvStatistics(**safetensors.numpy.load(stored[32:]))
-    return None
+    found = find_sealed(entry)
+    return KvStatistics(**safetensors.numpy.load(found[1])) if found else None
 
 
 def _tokens(folder: Path, config: ModelConfig, random_weights: bool) -> tuple[list[int], list[int]]:
