@@ -11,10 +11,14 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ... import NybbleError
+from .allowance import VALUE_SIZE, Allowance
+from .sandbox import Sandbox, allowance
 
+MOST_SOURCE_CHARACTERS = 256 << 10  # the longest in use have about 20,000
+MOST_REASON_CHARACTERS = 1000
+MOST_NESTING = 1000  # which Python's stack allows
 OWN_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt")  # a caller cannot set these
 
 
@@ -23,19 +27,22 @@ class ConversationRefused(Exception):
 
 
 class ChatTemplate:
-    """A template comes with the checkpoint, so it runs in Jinja's sandbox."""
+    """A template comes with the checkpoint, so it runs in a sandbox."""
 
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self.source = source
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlock]
-        )
-        environment.filters["tojson"] = _to_json
+        if len(source) > MOST_SOURCE_CHARACTERS:
+            raise NybbleError(
+                f"the chat template has {len(source)} characters, and the limit is {MOST_SOURCE_CHARACTERS}"
+            )
+        environment = Sandbox({"tojson": _to_json}, [loopcontrols, _GenerationBlock])
         environment.globals.update(special_tokens, raise_exception=_refuse, strftime_now=_strftime_now)
         try:
-            self._template = environment.from_string(source)
+            self._template = environment.load(source)
         except jinja2.TemplateSyntaxError as error:
             raise NybbleError(f"the chat template has an error on line {error.lineno}: {error}") from None
+        except Exception as error:  # Jinja writes Python, whose compiler has rules and limits of its own
+            raise NybbleError(f"the chat template cannot be compiled: {_reason(error)}") from None
         # OpenAI renamed the system role. A template that does not know the new name may drop the message.
         self._developer_role = "developer" if "'developer'" in source.replace('"', "'") else "system"
 
@@ -52,16 +59,21 @@ class ChatTemplate:
             {**message, "role": self._developer_role} if message["role"] == "developer" else message
             for message in messages
         ]
+        outer = allowance.set(Allowance((messages, tools, variables)))
         try:
-            return self._template.render(
+            text = self._template.render(
                 variables or {},
                 messages=messages,
                 tools=tools,
                 documents=None,
                 add_generation_prompt=add_generation_prompt,
             )
+            text.encode()  # a template can spell half of a surrogate pair, which no tokenizer takes
         except Exception as error:  # a template's expressions can raise anything that Python's can
-            raise ConversationRefused(str(error)) from error
+            raise ConversationRefused(_reason(error)) from error
+        finally:
+            allowance.reset(outer)
+        return text
 
 
 class _GenerationBlock(Extension):
@@ -82,9 +94,19 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which is not what models were trained on."""
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    encoder = json.JSONEncoder(
+        ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
+    budget = allowance.get()
+    if indent is None and sum(map(len, separators or ())) <= VALUE_SIZE:
+        return encoder.encode(value)
+    budget.require(MOST_NESTING * (indent if isinstance(indent, int) else len(indent or "")))
+    return budget.join(encoder.iterencode(value))  # piece by piece, as padding can outgrow the value
+
+
+def _reason(error: Exception) -> str:
+    text = str(error)[:MOST_REASON_CHARACTERS] or type(error).__name__
+    return text.encode(errors="replace").decode()
 
 
 def _refuse(message: str) -> NoReturn:
@@ -92,4 +114,5 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _strftime_now(format: str) -> str:
+    allowance.get().require(256 * len(format))  # a field can have a width, and Python gives up at this
     return datetime.now().strftime(format)
