@@ -43,6 +43,7 @@ class Capacity:
     experts: int = 0  # in a layer
     chosen: int = 1  # of them, for each token
     rounded_inputs: int = 0  # the most for one token, of any W8A8 matmul: an expert's count `chosen` times
+    batch_invariant: bool = False  # whether a row's bits must not depend on the other rows of its step
 
 
 class Epilogue(Enum):

@@ -76,7 +76,7 @@ def language_settings(name: str, written: Settings) -> Settings:
     family = VISION_FAMILIES[name]
     if family.language_key is None:
         _require_minicpmv_2_5(written)
-        return Settings(family.language_defaults | written.values | {"model_type": "llama"}, written.place)
+        return Settings({**family.language_defaults, **written.values, "model_type": "llama"}, written.place)
     own = written.section(family.language_key)
     # Tools differ on where they put the quantization. Idefics3's head lies outside its language model.
     outer = ["quantization_config", "compression_config", *["tie_word_embeddings"] * (not family.head_prefix)]

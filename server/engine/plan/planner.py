@@ -166,7 +166,8 @@ class Planner:
                 narrow = self.options.all_reduce_dtype == "bfloat16"
                 rank = Rank(index, len(kinds), shard, cast(Collective, None), narrow)
                 self._tallies[kind] = Tally(self.sites[index], rank, self.outline, self.dtype, on_host)
-        counted = {kind: self._tallies[kind].memory(limits, bits) for kind in set(kinds)}
+        invariant = self.options.batch_invariant
+        counted = {kind: self._tallies[kind].memory(limits, bits, invariant) for kind in set(kinds)}
         return [_within_share(counted[kind], self.options.kv_share) for kind in kinds]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -51,8 +51,8 @@ class RankMemory:
         return self.memory - self.allocated - self.overhead
 
 
-def capacity_of(shard: Shard, rows: int, slots: int, picks: int) -> Capacity:
-    return layers.capacity_of(shard.config, rows, slots, picks)
+def capacity_of(shard: Shard, rows: int, slots: int, picks: int, batch_invariant: bool = False) -> Capacity:
+    return replace(layers.capacity_of(shard.config, rows, slots, picks), batch_invariant=batch_invariant)
 
 
 class Tally:
@@ -69,9 +69,9 @@ class Tally:
         )
         self._weights, self._on_host = device.used_bytes - before, device.host_bytes
 
-    def memory(self, limits: Limits, kv_bits: Sequence[int]) -> RankMemory:
+    def memory(self, limits: Limits, kv_bits: Sequence[int], batch_invariant: bool = False) -> RankMemory:
         rank, shard = self._rank, self._rank.shard
-        capacity = capacity_of(shard, limits.step_tokens, limits.slots, limits.step_picks)
+        capacity = capacity_of(shard, limits.step_tokens, limits.slots, limits.step_picks, batch_invariant)
         device = self._device(self._site.card, capacity)
         decoder = _DryDecoder(device, shard.model, self._loaded, capacity, rank if rank.count > 1 else None)
         while_starting = device.used_bytes + self._starting_bytes(decoder, kv_bits)
