@@ -19,6 +19,7 @@ from ..server.front import Site, run_front
 from ..server.http.listener import allow_open_files, listen, tls_context
 from ..server.limits import DEFAULT_GRACE_SECONDS, DEFAULT_QUEUE
 from ..server.text.template_choice import choose_template
+from .environment import FromEnvironment
 from .options import EngineFlags, engine_flags
 
 KEYS_VARIABLE = "NYBBLE_API_KEYS"
@@ -53,7 +54,7 @@ def _seconds(context: click.Context, flag: click.Parameter, value: float) -> flo
     return value
 
 
-@click.command()
+@click.command(cls=FromEnvironment)
 @click.argument("model")
 @click.option("--host", default="127.0.0.1", help="Address to listen on. 0.0.0.0 is open to the network.")
 @click.option("--port", type=click.IntRange(0, 65535), default=23333, help="0 takes any free port.")
