@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -13,10 +15,14 @@ from ..text.message_parser import END_THINK, THINK, Thinking
 from ..text.tool_formats import ToolUse
 from .constraints import answer_constraint, choose_tools
 from .errors import ApiError
-from .model import Model
+from .model import Model, Views, no_views
 from .requests import ChatRequest, CompletionRequest
 
+if TYPE_CHECKING:
+    from ..images.intake import Picture
+
 DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's; a chat has no default but the end of the session
+FEWER_TILES = ' Images count as well: send fewer, or give them `"detail": "low"`.'
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +50,7 @@ class Job:
     continues_prompt: bool = False  # the answer is more of the prompt's text, and not a message of its own
     echo: bool = False
     # Chat
+    views: Views = no_views
     thinking: Thinking = "never"
     tool_use: ToolUse | None = None
     marker_ids: frozenset[int] = frozenset()  # special tokens that the message parser must see
@@ -59,9 +66,11 @@ class Job:
         return msgspec.structs.replace(self.sampling, seed=int.from_bytes(digest))
 
 
-def make_job(request: ChatRequest | CompletionRequest, model: Model, session_len: int) -> Job:
+def make_job(
+    request: ChatRequest | CompletionRequest, model: Model, session_len: int, pictures: Sequence[Picture] = ()
+) -> Job:
     if isinstance(request, ChatRequest):
-        job = _chat_job(request, model, session_len)
+        job = _chat_job(request, model, session_len, pictures)
     else:
         job = _completion_job(request, model, session_len)
     if job.grammar and (request.ignore_eos or job.min_tokens):
@@ -73,14 +82,14 @@ def make_job(request: ChatRequest | CompletionRequest, model: Model, session_len
     return job
 
 
-def _chat_job(request: ChatRequest, model: Model, session_len: int) -> Job:
+def _chat_job(request: ChatRequest, model: Model, session_len: int, pictures: Sequence[Picture]) -> Job:
     chat = model.chat
     tools, use = choose_tools(request, chat.tool_format)
-    text = model.render(request.messages, tools, request.chat_template_kwargs)
-    prompt = _prompt([], model.encode_chat(text), request, model, session_len)
+    text, ids, views = model.chat_prompt(request.messages, tools, request.chat_template_kwargs, pictures)
+    prompt = _prompt([], ids, request, model, session_len, FEWER_TILES if pictures else "")
     job = _job(request, [prompt], request.top_logprobs if request.logprobs else None, model)
     job.stops = [*job.stops, *(() if request.ignore_eos else model.chat_stops)]
-    job.thinking, job.tool_use = chat.thinking(text), use
+    job.views, job.thinking, job.tool_use = views, chat.thinking(text), use
     job.grammar = make_grammar(
         answer_constraint(request.response_format), use, job.thinking, chat.special_markers
     )
@@ -135,6 +144,7 @@ def _prompt(
     request: ChatRequest | CompletionRequest,
     model: Model,
     session_len: int,
+    advice: str = "",
 ) -> Prompt:
     if isinstance(request, ChatRequest):
         param, default_tokens = "messages", session_len
@@ -153,7 +163,7 @@ def _prompt(
     if max_tokens > room:
         raise ApiError(
             f"This model's maximum context length is {session_len} tokens, but the request needs "
-            f"{len(ids) + max_tokens}: {len(ids)} for the prompt and {max_tokens} for the answer.",
+            f"{len(ids) + max_tokens}: {len(ids)} for the prompt and {max_tokens} for the answer.{advice}",
             param=param,
             code="context_length_exceeded",
         )

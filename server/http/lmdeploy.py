@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
+from ..limits import MAX_CHOICES
 from .answer import Part, join
 from .choices import LOWEST_LOGPROB
 from .errors import ApiError
@@ -17,7 +18,7 @@ from .model import Model
 from .raw import RawReply, accept_raw, accept_scoring, cross_entropy
 from .record import Record
 from .reply import Send
-from .requests import MAX_CHOICES, GenerationRequest, Request
+from .requests import GenerationRequest, Request
 from .service import Service
 from .sse import Stream
 
@@ -80,8 +81,8 @@ async def encode(service: Service, body: dict[str, Any], size: int, record: Reco
 def _encode(request: EncodeRequest, model: Model, session_len: int) -> Encoded:
     def ids_of(text: str) -> list[int]:
         if request.do_preprocess:
-            text = model.render([Message("user", text)], [], {})
-            return model.encode_chat(text) if request.add_bos else model.tokenizer.encode(text)
+            prompt = model.chat_prompt([Message("user", text)], [], {})
+            return prompt.ids if request.add_bos else model.tokenizer.encode(prompt.text)
         ids = model.tokenizer.encode(text)
         return model.tokenizer.missing_opening(ids) + ids if request.add_bos else ids
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -10,17 +11,36 @@ from msgspec import Meta
 
 from .errors import ApiError
 
+MAX_TILES = 128
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
+
+
+class ImageUrl(msgspec.Struct):
+    url: Annotated[Any, Meta(extra_json_schema={"type": "string"})]  # from `pipeline`, also a path or an image
+    detail: str | None = None
+    max_dynamic_patch: Annotated[int, Meta(ge=1, le=MAX_TILES)] | None = None  # LMDeploy's name
+
+    @property
+    def most_tiles(self) -> int | None:
+        return self.max_dynamic_patch or (1 if self.detail == "low" else None)
 
 
 class ContentPart(msgspec.Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: ImageUrl | str | None = None
+
+    def as_image(self) -> ImageUrl:
+        if self.image_url is None:
+            raise ApiError("A content part of type 'image_url' needs `image_url`.", param="messages")
+        return ImageUrl(self.image_url) if isinstance(self.image_url, str) else self.image_url
 
     def as_text(self) -> str:
         if self.type not in ("text", "refusal"):
-            raise ApiError(f"Only text content is supported, not {self.type[:64]!r}.", param="messages")
+            raise ApiError(
+                f"A content part's type is 'text' or 'image_url', not {self.type[:64]!r}.", param="messages"
+            )
         text = self.text if self.type == "text" else self.refusal
         if text is None:
             raise ApiError(f"A content part of type '{self.type}' needs `{self.type}`.", param="messages")
@@ -64,7 +84,15 @@ class Message(msgspec.Struct):
     tool_call_id: str | None = None
     function_call: Any = None
 
-    def for_template(self) -> dict[str, Any]:
+    def images(self) -> list[ImageUrl]:
+        parts = self.content if isinstance(self.content, list) else ()
+        images = [part.as_image() for part in parts if part.type == "image_url"]
+        if images and self.role not in ("user", "tool"):
+            raise ApiError(f"Images go in user and tool messages, not in {self.role} ones.", param="messages")
+        return images
+
+    def for_template(self, join: Callable[[Sequence[str | None]], str] | None = None) -> dict[str, Any]:
+        """`join` makes the content of a message that has images, which it is given as None."""
         if self.function_call:
             raise ApiError("`function_call` is not supported. Use `tool_calls`.", param="messages")
         if self.role != "assistant" and self.tool_calls:
@@ -72,7 +100,9 @@ class Message(msgspec.Struct):
         if self.role != "assistant" and self.content is None:
             raise ApiError(f"A {self.role} message needs content.", param="messages")
         text = self.content
-        if isinstance(text, list):
+        if isinstance(text, list) and join and self.images():
+            text = join([None if part.type == "image_url" else part.as_text() for part in text])
+        elif isinstance(text, list):
             text = "".join(part.as_text() for part in text)
         message: dict[str, Any] = {"role": self.role, "content": text or self.refusal or ""}
         if self.name:

@@ -11,7 +11,7 @@ from msgspec import UNSET
 from msgspec.json import encode
 
 from ..engine.client import Engine
-from ..engine.messages import Output
+from ..engine.messages import Output, View
 from ..text.vocabulary import Vocabulary
 from .answer import Answer, Part, join
 from .choices import ChatChoices, TextChoices
@@ -118,6 +118,12 @@ class Reply:
             for part in answer.feed(Output(0, finish="length")):
                 await deliver(index, part)
             return
+        async with job.views() as views:
+            await self._generate(index, views, deliver)
+
+    async def _generate(self, index: int, views: tuple[View, ...], deliver: Deliver) -> None:
+        job, answer = self._job, self._answers[index]
+        prompt = answer.prompt
         generation = self._engine.generate(
             prompt.ids,
             max_tokens=prompt.max_tokens,
@@ -127,6 +133,7 @@ class Reply:
             grammar=job.grammar.text if job.grammar else None,
             logit_bias=job.logit_bias,
             min_tokens=job.min_tokens,
+            views=views,
         )
         meter = Meter(self._metrics, self.record.arrived, len(prompt.ids))
         try:

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
 from ..text.detokenizer import Detokenizer
 from .choices import token_name
 from .model import Model
 from .requests import DetokenizeRequest, TokenizeRequest
 from .responses import Detokenized, Tokenized
 
+if TYPE_CHECKING:
+    from ..images.intake import Picture
 
-def tokenize(request: TokenizeRequest, model: Model, session_len: int) -> Tokenized:
+
+def tokenize(request: TokenizeRequest, model: Model, session_len: int, pictures: Sequence[Picture] = ()) -> Tokenized:
     """The ids that the same prompt or messages would give the engine."""
     tokenizer = model.tokenizer
     if request.messages:
-        ids = model.encode_chat(model.render(request.messages, request.tools, request.chat_template_kwargs))
+        ids = model.chat_prompt(request.messages, request.tools, request.chat_template_kwargs, pictures).ids
     else:
         ids = tokenizer.encode(request.prompt or "")
         ids = tokenizer.missing_opening(ids) + ids if request.add_special_tokens else ids

@@ -4,16 +4,36 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from ... import NybbleError
 from ...models.config import ModelConfig
+from ...models.json_file import Settings
+from .builtin_templates import INTERNVL
 from .settings import read_settings
 from .template import ChatTemplate
 from .template_choice import TemplateChoice
 from .tokenizer import Tokenizer
 
 _DEFAULT_SYSTEM = "{% if messages[0].role != 'system' %}{% set messages = [TURN] + messages %}{% endif +%}"
+
+
+def with_named_template(folder: Path, config: ModelConfig, choice: TemplateChoice) -> TemplateChoice:
+    """InternVL names its format in config.json. Its tokenizer still has that of the language model."""
+    chosen = choice.source or (folder / "chat_template.jinja").exists()
+    if chosen or config.vision is None or config.vision.family != "internvl_chat":
+        return choice
+    if "template" not in (settings := Settings.read(folder / "config.json")):
+        return choice
+    try:
+        markers = INTERNVL[settings.choice("template", tuple(INTERNVL))]
+    except NybbleError as error:
+        raise NybbleError(f"{error}; --chat-template takes any other format") from None
+    if isinstance(own := settings.values.get("system_message"), str):
+        markers = replace(markers, meta_instruction=own)
+    stop_words = (*choice.stop_words, *markers.stop_words)
+    return replace(choice, source=markers.jinja(), needs_opening=True, stop_words=stop_words)
 
 
 def open_tokenizer(folder: Path, config: ModelConfig, choice: TemplateChoice) -> tuple[Tokenizer, list[str]]:

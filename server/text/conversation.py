@@ -18,6 +18,7 @@ from .vocabulary import Vocabulary
 Json = dict[str, Any]
 
 _PROBE = "nybble_probe"
+_PICTURE = "<image>"  # what a template writes for a part of type "image"
 _USER = {"role": "user", "content": "?"}
 _FUNCTION = {"name": _PROBE, "description": "", "parameters": {"type": "object", "properties": {}}}
 _TOOLS = [{"type": "function", "function": _FUNCTION}]
@@ -45,13 +46,20 @@ class ChatFormat:
         called = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
         result = {"role": "tool", "content": "!", "tool_call_id": _CALL["id"]}
         self._takes_calls = self._shows([_USER, called, result])
+        self._takes_pictures = self._shows([_in_parts(_USER | {"content": _PROBE}, _PROBE)], before=_PICTURE)
 
-    def render(self, messages: Sequence[Json], tools: list[Json], variables: Mapping[str, Any]) -> str:
+    def render(
+        self, messages: Sequence[Json], tools: list[Json], variables: Mapping[str, Any], mark: str = ""
+    ) -> str:
+        """If there are pictures, `mark` stands for each of them, in the messages and in the prompt."""
         adapt = self._fit_calls if self._takes_calls else self._spell_calls
         messages = list(adapt(messages))
         if tools and not self._takes_tools:
-            return self._template.render(self._with_tools(messages, tools), None, variables)
-        return self._template.render(messages, tools or None, variables)
+            messages, tools = self._with_tools(messages, tools), []
+        if not (mark and self._takes_pictures):
+            return self._template.render(messages, tools or None, variables)
+        messages = [_in_parts(message, mark) for message in messages]
+        return self._template.render(messages, tools or None, variables).replace(_PICTURE + mark, mark)
 
     def thinking(self, prompt: str) -> Thinking:
         end = prompt.rstrip()
@@ -59,9 +67,9 @@ class ChatFormat:
             return "begun"
         return "maybe" if self._thinks and not end.endswith(END_THINK) else "never"
 
-    def _shows(self, messages: Sequence[Json], tools: list[Json] | None = None) -> bool:
+    def _shows(self, messages: Sequence[Json], tools: list[Json] | None = None, before: str = "") -> bool:
         try:
-            return _PROBE in self._template.render(messages, tools)
+            return before + _PROBE in self._template.render(messages, tools)
         except ConversationRefused:
             return False
 
@@ -122,6 +130,15 @@ class ChatFormat:
                 yield {"role": "assistant", "metadata": name, "content": as_json(arguments)}
         else:
             yield {"role": "assistant", "content": "\n".join([*said, self.tool_format.write(calls)])}
+
+
+def _in_parts(message: Json, mark: str) -> Json:
+    """For a template that lays out pictures itself. The marks stay, to tell its <image> from a typed one."""
+    first, *others = message["content"].split(mark)
+    parts = [{"type": "text", "text": first}] if first else []
+    for text in others:
+        parts += [{"type": "image"}, {"type": "text", "text": mark + text}]
+    return message | {"content": parts} if others else message
 
 
 def _tools_message(tools: list[Json]) -> Json:

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from ... import NybbleError
-from .builtin_templates import TEMPLATES
+from .builtin_templates import INTERNVL, TEMPLATES
 from .lmdeploy_template import BUILT_IN, Markers
 
 OWN = "hf"  # LMDeploy's name for the checkpoint's own template
+MARKED = BUILT_IN | INTERNVL
 MAX_FILE_BYTES = 1 << 20
 KEYS = ("model_name", "model_path", "capability", *(field.name for field in fields(Markers)))
 _JSON_START = re.compile(r'\s*\{\s*["\'}]')  # where Jinja has {{, {% or {#
@@ -32,7 +33,7 @@ class TemplateChoice:
 
 
 def template_names() -> list[str]:
-    return sorted({OWN, *BUILT_IN, *TEMPLATES})
+    return sorted({OWN, *MARKED, *TEMPLATES})
 
 
 def choose_template(text: str | None) -> TemplateChoice:
@@ -91,8 +92,8 @@ def from_keys(keys: Mapping[str, Any], place: str) -> TemplateChoice:
     wraps = capability == "chat"
     if name in TEMPLATES and not given:  # a family's own knows the roles that its tool calls need
         return TemplateChoice(TEMPLATES[name].source, False, None, TEMPLATES[name].end_of_turn, wraps)
-    if name in BUILT_IN or given.keys() - {"meta_instruction", "stop_words"}:
-        markers = replace(BUILT_IN.get(name, Markers(meta_instruction="")), **given)
+    if name in MARKED or given.keys() - {"meta_instruction", "stop_words"}:
+        markers = replace(MARKED.get(name, Markers(meta_instruction="")), **given)
         return TemplateChoice(markers.jinja(), True, None, markers.stop_words, wraps)
     if name != OWN:
         raise NybbleError(

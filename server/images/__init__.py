@@ -1,0 +1,7 @@
+"""From a picture in a message to the views that the encoder takes. Only a vision model imports this.
+
+    source ──▶ file ──▶ header ──▶ layout ──▶ prompt, which must fit ──▶ pixels ──▶ tiles
+        sources.py    reading.py   tiling.py        prompt.py          reading.py   layout.py
+
+`intake.py` runs those steps off the event loop, within its bounds.
+"""

@@ -1,0 +1,150 @@
+"""A request's pictures, off the event loop and within bounds.
+
+A small file can make megabytes of tiles, so a request that waits holds only its files. Tiles are in a cache of
+fixed size, or on loan to requests that are in the engine.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import os
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Awaitable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from PIL import Image
+
+from ..engine.messages import View
+from .allowance import Allowance
+from .layout import Layout, Tile, digest_of
+from .prompt import Place
+from .reading import Content, ImageRefused, read_pixels, read_size
+from .sources import fetch, is_remote, read_data_url, read_file
+from .tiling import Tiling
+
+_Result = TypeVar("_Result")
+
+MAX_PICTURES = 64  # in a request
+MAX_REQUEST_BYTES = 48 << 20  # of files
+AT_ONCE = 4  # pictures of one request
+MAX_DECODERS = 4
+MAX_FETCHES = 32
+CACHE_BYTES = 256 << 20
+LOAN_BYTES = 1 << 30
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    content: Content | Path  # a path is read again when it is needed, so a batch of any length can wait
+    digest: bytes
+    layout: Layout
+
+
+class Intake:
+    """For one event loop. An `ImageRefused` from here is a whole sentence."""
+
+    def __init__(self, tiling: Tiling, domains: Sequence[str] | None) -> None:
+        """`domains` are the hosts that pictures may be fetched from. None allows any."""
+        self._tiling = tiling
+        self._domains = domains
+        self._decoders = ThreadPoolExecutor(min(MAX_DECODERS, os.cpu_count() or 1), "nybble-images")
+        self._fetches = asyncio.Semaphore(MAX_FETCHES)
+        self._loans = Allowance(LOAN_BYTES)
+        self._cache: OrderedDict[tuple[bytes, Layout], tuple[Tile, ...]] = OrderedDict()  # the oldest first
+        self._cached_bytes = 0
+
+    async def open(self, given: Sequence[tuple[object, int | None]]) -> list[Picture]:
+        """Each is a source and the most tiles that it may have. No pixel of a file is decoded yet."""
+        if len(given) > MAX_PICTURES:
+            raise ImageRefused(f"There are {len(given)} images, and a request may have {MAX_PICTURES}.")
+        held = 0
+
+        async def open_one(source: object, most_tiles: int | None) -> Picture:
+            nonlocal held
+            if isinstance(source, str) and is_remote(source):
+                async with self._fetches:
+                    source = await fetch(source, self._domains)
+            picture = await asyncio.to_thread(self._measure, source, most_tiles)
+            held += len(picture.content) if isinstance(picture.content, bytes) else 0
+            if held > MAX_REQUEST_BYTES:
+                raise ImageRefused(f"takes the request past its limit of {MAX_REQUEST_BYTES >> 20} MiB of images")
+            return picture
+
+        return await _each(open_one(*each) for each in given)
+
+    async def check(self, pictures: Sequence[Picture]) -> None:
+        """Only decoding finds a file that is cut short. The work is not lost, as the cache keeps it."""
+
+        async def check_one(picture: Picture) -> None:
+            await self._tiles(picture)
+
+        await _each(map(check_one, pictures))
+
+    @asynccontextmanager
+    async def views(self, pictures: Sequence[Picture], places: Sequence[Place]) -> AsyncIterator[tuple[View, ...]]:
+        """For as long as the engine has them."""
+        async with self._loans.lend(sum(picture.layout.tile_bytes for picture in pictures)):
+            tiles = [tile for each in await _each(map(self._tiles, pictures)) for tile in each]
+            yield tuple(View(*place, *tile) for place, tile in zip(places, tiles, strict=True))
+
+    def _measure(self, source: object, most_tiles: int | None) -> Picture:
+        source = read_data_url(source) if isinstance(source, str) else source
+        if not isinstance(source, bytes | Image.Image | Path):  # which JSON cannot make
+            raise ImageRefused(f"needs a URL, and has a value of type {type(source).__name__}")
+        content = read_file(source) if isinstance(source, Path) else source
+        layout = self._tiling.layout(read_size(content), most_tiles)
+        return Picture(source, _digest(content), layout)
+
+    async def _tiles(self, picture: Picture) -> tuple[Tile, ...]:
+        """A conversation sends its pictures again with every turn."""
+        key = (picture.digest, picture.layout)
+        if key not in self._cache:
+            tiles = await asyncio.get_running_loop().run_in_executor(self._decoders, _cut, picture)
+            self._cached_bytes += 0 if key in self._cache else picture.layout.tile_bytes
+            self._cache[key] = tiles
+        self._cache.move_to_end(key)
+        tiles = self._cache[key]
+        while self._cached_bytes > CACHE_BYTES:
+            (_, layout), _ = self._cache.popitem(last=False)
+            self._cached_bytes -= layout.tile_bytes
+        return tiles
+
+
+def _digest(content: Content) -> bytes:
+    if isinstance(content, bytes):
+        return hashlib.sha256(content).digest()
+    pixels = read_pixels(content)
+    return digest_of(pixels, pixels.tobytes())
+
+
+def _cut(picture: Picture) -> tuple[Tile, ...]:
+    content = read_file(picture.content) if isinstance(picture.content, Path) else picture.content
+    if not isinstance(picture.content, bytes) and _digest(content) != picture.digest:
+        raise ImageRefused("was changed while its prompt waited")
+    return picture.layout.cut(read_pixels(content))
+
+
+async def _each(steps: Iterable[Awaitable[_Result]]) -> list[_Result]:
+    """A step for each picture, a few at a time. The first refusal ends them all, and names its picture."""
+    results: dict[int, _Result] = {}
+    waiting = enumerate(steps)  # shared by the workers
+
+    async def work() -> None:
+        for index, step in waiting:
+            try:
+                results[index] = await step
+            except ImageRefused as refusal:
+                raise ImageRefused(f"Image {index + 1} {refusal}.") from None
+
+    workers = [asyncio.create_task(work()) for _ in range(AT_ONCE)]
+    try:
+        await asyncio.gather(*workers)
+    finally:
+        for worker in workers:
+            worker.cancel()
+    return [results[index] for index in sorted(results)]

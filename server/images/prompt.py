@@ -1,0 +1,66 @@
+"""Pictures among a prompt's tokens.
+
+While the chat template runs, a picture is a mark that no client can guess. So only a real picture gets
+placeholders, and a marker that a user has typed, such as HTML's <img>, is spelled out as the text that it is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ... import NybbleError
+from ..text.tokenizer import Tokenizer
+from .layout import Layout
+from .tiling import Tiling
+
+Place = tuple[int, int]  # the start and stop of a view's placeholders
+
+
+class PictureFormat:
+    def __init__(self, tiling: Tiling, view_tokens: int, tokenizer: Tokenizer) -> None:
+        self._view_tokens = view_tokens
+        self._tokenizer = tokenizer
+        self._separator = tiling.separator
+        self._placeholder = tiling.markers[0]
+        if len(ids := tokenizer.encode(self._placeholder)) != 1:
+            raise NybbleError(
+                f"the tokenizer has no token {self._placeholder}, which stands for a picture: "
+                "copy the tokenizer's files from the vision model, not from its language model"
+            )
+        self._placeholder_id = ids[0]
+        self._spellings = {
+            ids[0]: self._encode_on(marker[0]) + self._encode_on(marker[1:])
+            for marker in tiling.markers
+            if len(ids := tokenizer.encode(marker)) == 1
+        }
+
+    def join(self, mark: str, parts: Sequence[str | None]) -> str:
+        """A message's content, from its texts and a None for each picture."""
+        before, after = self._separator
+        content = ""
+        for part in filter(None, (mark if part is None else part for part in parts)):
+            gap = after if content.endswith(mark) else before if part == mark and content else ""
+            content += part if content.endswith(gap) or part.startswith(gap) else gap + part
+        return content
+
+    def encode(
+        self, opening: list[int], texts: Sequence[str], layouts: Sequence[Layout]
+    ) -> tuple[list[int], list[Place]]:
+        """A picture goes between each two texts. `opening` is the ids of the first, and `texts` the others."""
+        ids, places = self._as_text(opening), []
+        for layout, text in zip(layouts, texts, strict=True):
+            for token in self._tokenizer.encode(layout.text):
+                if token == self._placeholder_id:
+                    places.append((len(ids), len(ids) + self._view_tokens))
+                    ids += [token] * self._view_tokens
+                else:
+                    ids.append(token)
+            ids += self._as_text(self._encode_on(text))
+        return ids, places
+
+    def _encode_on(self, text: str) -> list[int]:
+        """As it is encoded after a marker. Some tokenizers put a space before a text that stands alone."""
+        return self._tokenizer.encode(self._placeholder + text)[1:]
+
+    def _as_text(self, ids: list[int]) -> list[int]:
+        return [each for token in ids for each in self._spellings.get(token, (token,))]

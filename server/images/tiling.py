@@ -1,0 +1,174 @@
+"""Each family's way from a picture's size to its layout.
+
+A model was trained on exactly these sizes, so each rounding here is its publisher's, and in the same order.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from PIL import Image
+
+from ...models.json_file import Settings
+from ...models.vision.config import PREPROCESSOR, VisionConfig
+from .layout import Layout, Sheet
+from .reading import Size
+
+MOST_TILES = 128
+LONGEST_EDGE = 4096  # Idefics3 never goes past it, whatever its settings say
+
+
+@dataclass(frozen=True, slots=True)
+class InternVl:
+    """The grid of squares that is nearest to the picture's shape, and then the whole as one square."""
+
+    markers: ClassVar = ("<IMG_CONTEXT>", "<img>", "</img>")  # in each family, the placeholder is the first
+    separator: ClassVar = ("", "\n")  # before a picture and after it, where the message goes on
+
+    side: int
+    fewest: int
+    most: int
+    thumbnail: bool
+
+    def layout(self, size: Size, most: int | None = None) -> Layout:
+        columns, rows = self._grid(size, most or self.most)
+        sheets = [Sheet(((columns * self.side, rows * self.side),), columns, rows)]
+        if self.thumbnail and columns * rows > 1:
+            sheets.append(Sheet(((self.side, self.side),)))
+        views = columns * rows + len(sheets) - 1
+        return Layout(tuple(sheets), f"<img>{'<IMG_CONTEXT>' * views}</img>")
+
+    def _grid(self, size: Size, most: int) -> Size:
+        width, height = size
+        grids = [grid for count in range(min(self.fewest, most), most + 1) for grid in _grids_of(count)]
+        errors = [abs(width / height - columns / rows) for columns, rows in grids]
+        least = min(errors)
+        nearest = [grid for grid, error in zip(grids, errors, strict=True) if error == least]
+        # Of grids that are as near, the largest that the picture would fill by more than half.
+        filled = [(columns, rows) for columns, rows in nearest if 2 * width * height > columns * rows * self.side**2]
+        return filled[-1] if filled else nearest[0]
+
+
+@dataclass(frozen=True, slots=True)
+class MiniCpm:
+    """The whole, and then a large picture's slices. Each keeps its shape, at about the area of a square."""
+
+    markers: ClassVar = ("<unk>", "<image>", "</image>", "<slice>", "</slice>")
+    separator: ClassVar = ("\n", "\n")
+
+    side: int
+    patch: int
+    most_patches: int
+    most: int
+
+    def layout(self, size: Size, most: int | None = None) -> Layout:
+        width, height = size
+        most = min(most or self.most, self.most)
+        whole, view = Sheet((self._view(width, height),)), "<image><unk></image>"
+        wanted = min(math.ceil(width * height / self.side**2), most)
+        if wanted == 1:
+            return Layout((whole,), view)
+        grids = [grid for count in range(max(wanted - 1, 2), min(wanted + 1, most) + 1) for grid in _grids_of(count)]
+        columns, rows = min(grids, key=lambda grid: abs(math.log(width / height) - math.log(grid[0] / grid[1])))
+        across, down = self._view(max(round(width / columns), 1), max(round(height / rows), 1))
+        slices = Sheet(((columns * across, rows * down),), columns, rows)
+        lines = "\n".join([view * columns] * rows)
+        return Layout((whole, slices), f"{view}<slice>{lines}</slice>")
+
+    def _view(self, width: int, height: int) -> Size:
+        ratio = width / height
+        high = int(self.side / math.sqrt(ratio)) or 1
+        columns, rows = (max(round(length / self.patch), 1) for length in (int(high * ratio), high))
+        # A sliver, some 2,000 times as long as it is wide, is squeezed into what the encoder has room for.
+        columns = min(columns, max(self.most_patches // rows, 1))
+        return columns * self.patch, min(rows, self.most_patches // columns) * self.patch
+
+
+@dataclass(frozen=True, slots=True)
+class Idefics3:
+    """Every picture is scaled to one length and stretched to whole squares. Then comes the whole as one."""
+
+    markers: ClassVar = ("<image>", "<fake_token_around_image>", "<global-img>")
+    separator: ClassVar = ("", "")
+
+    side: int
+    longest: int | None  # None leaves a picture at its own size
+    split: bool
+    resample: Image.Resampling
+
+    def layout(self, size: Size, most: int | None = None) -> Layout:
+        split, longest = self.split and (most is None or most >= 4), self.longest
+        if split and most:
+            longest = min(longest or max(size), math.isqrt(most) * self.side)
+        scaled = _scaled(size, longest) if longest else size
+        scaled = _shrunk(scaled, LONGEST_EDGE)
+        square = (self.side, self.side)
+        columns, rows = self._grid(scaled) if split else (1, 1)
+        whole = "<fake_token_around_image><global-img><image><fake_token_around_image>"
+        if columns * rows == 1:
+            return Layout((Sheet((scaled, square)),), whole, self.resample)
+        steps = (scaled, (columns * self.side, rows * self.side))
+        lines = "".join(
+            "".join(f"<fake_token_around_image><row_{row + 1}_col_{n + 1}><image>" for n in range(columns)) + "\n"
+            for row in range(rows)
+        )
+        return Layout((Sheet(steps, columns, rows), Sheet((*steps, square))), f"{lines}\n{whole}", self.resample)
+
+    def _grid(self, size: Size) -> Size:
+        stretched = _with_longest(size, math.ceil(max(size) / self.side) * self.side)
+        columns, rows = (max(math.ceil(length / self.side), 1) for length in stretched)
+        return columns, rows
+
+
+Tiling = InternVl | MiniCpm | Idefics3
+
+
+def read_tiling(folder: Path, vision: VisionConfig) -> Tiling:
+    config, path = Settings.read(folder / "config.json"), folder / PREPROCESSOR
+    processor = Settings.read(path) if path.exists() else Settings({}, f"{path}: ")
+    if vision.family == "internvl_chat":
+        most = config.count("max_dynamic_patch", 6, most=MOST_TILES)
+        fewest = config.count("min_dynamic_patch", 1, most=most)
+        most = most if config.flag("dynamic_image_size", False) else 1
+        return InternVl(vision.side, fewest, most, config.flag("use_thumbnail", False))
+    if vision.family == "minicpmv":
+        most = config.section("slice_config").count("max_slice_nums", 9, most=MOST_TILES)
+        most = processor.count("max_slice_nums", most, most=MOST_TILES)
+        return MiniCpm(vision.side, vision.patch, vision.most_patches, most if config.flag("slice_mode", True) else 1)
+    if (tile := processor.section("max_image_size")).count("longest_edge", vision.side) != vision.side:
+        raise tile.fault("longest_edge", f"{vision.side}, the encoder's image_size")
+    if (resample := processor.number("resample", Image.Resampling.LANCZOS.value)) not in list(Image.Resampling):
+        raise processor.fault("resample", "one of Pillow's filters, 0 to 5")
+    longest = processor.section("size").count("longest_edge", 4 * vision.side)
+    return Idefics3(
+        vision.side,
+        longest if processor.flag("do_resize", True) else None,
+        processor.flag("do_image_splitting", True),
+        Image.Resampling(int(resample)),
+    )
+
+
+def _grids_of(count: int) -> list[Size]:
+    """(columns, rows)"""
+    return [(columns, count // columns) for columns in range(1, count + 1) if count % columns == 0]
+
+
+def _with_longest(size: Size, longest: int) -> Size:
+    ratio = size[0] / size[1]
+    return (longest, int(longest / ratio)) if ratio >= 1 else (int(longest * ratio), longest)
+
+
+def _scaled(size: Size, longest: int) -> Size:
+    """The shorter side is made even."""
+    width, height = _with_longest(size, longest)
+    if size[0] >= size[1]:
+        return width, max(height + height % 2, 1)
+    return max(width + width % 2, 1), height
+
+
+def _shrunk(size: Size, longest: int) -> Size:
+    width, height = _with_longest(size, longest) if max(size) > longest else size
+    return max(width, 1), max(height, 1)
