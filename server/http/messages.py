@@ -16,7 +16,9 @@ _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 
 
 class ImageUrl(msgspec.Struct):
-    url: Annotated[Any, Meta(extra_json_schema={"type": "string"})]  # from `pipeline`, also a path or an image
+    url: Annotated[
+        Any, Meta(extra_json_schema={"type": "string"})
+    ]  # from `pipeline`, also a path or an image
     detail: str | None = None
     max_dynamic_patch: Annotated[int, Meta(ge=1, le=MAX_TILES)] | None = None  # LMDeploy's name
 

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
-from ... import NybbleError
 from ...models.config import read_config
 from ..engine.messages import View
 from ..text.chosen_tokenizer import open_tokenizer, with_named_template
@@ -20,7 +19,7 @@ from ..text.template import ConversationRefused
 from ..text.template_choice import TemplateChoice
 from .errors import ApiError
 from .fields import read_defaults
-from .messages import FunctionTool, Message
+from .messages import FunctionTool, ImageUrl, Message
 from .requests import ChatRequest, Request, TokenizeRequest
 
 if TYPE_CHECKING:
@@ -82,8 +81,7 @@ class Model:
 
     async def open_pictures(self, request: Request) -> list[Picture]:
         """Fetched and measured, which is all that the prompt needs."""
-        messages = request.messages if isinstance(request, ChatRequest | TokenizeRequest) else None
-        if not (images := [image for message in messages or () for image in message.images()]):
+        if not (images := _images_of(request)):
             return []
         if self._intake is None:
             raise ApiError("This is a text model, so it cannot take an `image_url`.", param="messages")
@@ -152,9 +150,24 @@ class Model:
                 yield views
 
 
+def url_bytes(request: Request) -> int:
+    """How much of its body is pictures."""
+    return sum(len(image.url) for image in _images_of(request) if isinstance(image.url, str))
+
+
+def _images_of(request: Request) -> list[ImageUrl]:
+    messages = request.messages if isinstance(request, ChatRequest | TokenizeRequest) else None
+    return [image for message in messages or () for image in message.images()]
+
+
 @contextmanager
 def _blaming_messages() -> Iterator[None]:
+    from ..images.intake import IntakeFull
+    from ..images.reading import ImageRefused
+
     try:
         yield
-    except NybbleError as refusal:
+    except ImageRefused as refusal:
         raise ApiError(str(refusal), param="messages") from None
+    except IntakeFull as full:
+        raise ApiError(str(full), status=429, code="queue_full") from None

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from ..images.intake import Picture
 
 
-def tokenize(request: TokenizeRequest, model: Model, session_len: int, pictures: Sequence[Picture] = ()) -> Tokenized:
+def tokenize(
+    request: TokenizeRequest, model: Model, session_len: int, pictures: Sequence[Picture] = ()
+) -> Tokenized:
     """The ids that the same prompt or messages would give the engine."""
     tokenizer = model.tokenizer
     if request.messages:

@@ -36,6 +36,11 @@ MAX_DECODERS = 4
 MAX_FETCHES = 32
 CACHE_BYTES = 256 << 20
 LOAN_BYTES = 1 << 30
+FETCHED_BYTES = 1 << 30  # of all the open requests. The queue counts only what came in their bodies.
+
+
+class IntakeFull(Exception):
+    """The request is sound, and can be sent again."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +59,7 @@ class Intake:
         self._domains = domains
         self._decoders = ThreadPoolExecutor(min(MAX_DECODERS, os.cpu_count() or 1), "nybble-images")
         self._fetches = asyncio.Semaphore(MAX_FETCHES)
+        self._fetched_bytes = 0
         self._loans = Allowance(LOAN_BYTES)
         self._cache: OrderedDict[tuple[bytes, Layout], tuple[Tile, ...]] = OrderedDict()  # the oldest first
         self._cached_bytes = 0
@@ -62,17 +68,19 @@ class Intake:
         """Each is a source and the most tiles that it may have. No pixel of a file is decoded yet."""
         if len(given) > MAX_PICTURES:
             raise ImageRefused(f"There are {len(given)} images, and a request may have {MAX_PICTURES}.")
-        held = 0
+        held, request = 0, asyncio.current_task()
+        assert request
 
         async def open_one(source: object, most_tiles: int | None) -> Picture:
             nonlocal held
             if isinstance(source, str) and is_remote(source):
-                async with self._fetches:
-                    source = await fetch(source, self._domains)
+                source = await self._fetch(source, request)
             picture = await asyncio.to_thread(self._measure, source, most_tiles)
             held += len(picture.content) if isinstance(picture.content, bytes) else 0
             if held > MAX_REQUEST_BYTES:
-                raise ImageRefused(f"takes the request past its limit of {MAX_REQUEST_BYTES >> 20} MiB of images")
+                raise ImageRefused(
+                    f"takes the request past its limit of {MAX_REQUEST_BYTES >> 20} MiB of images"
+                )
             return picture
 
         return await _each(open_one(*each) for each in given)
@@ -86,11 +94,28 @@ class Intake:
         await _each(map(check_one, pictures))
 
     @asynccontextmanager
-    async def views(self, pictures: Sequence[Picture], places: Sequence[Place]) -> AsyncIterator[tuple[View, ...]]:
+    async def views(
+        self, pictures: Sequence[Picture], places: Sequence[Place]
+    ) -> AsyncIterator[tuple[View, ...]]:
         """For as long as the engine has them."""
         async with self._loans.lend(sum(picture.layout.tile_bytes for picture in pictures)):
             tiles = [tile for each in await _each(map(self._tiles, pictures)) for tile in each]
             yield tuple(View(*place, *tile) for place, tile in zip(places, tiles, strict=True))
+
+    async def _fetch(self, url: str, request: asyncio.Task[object]) -> bytes:
+        """The file counts as held until the task that answers the request has ended."""
+        async with self._fetches:
+            if self._domains is not None and self._fetched_bytes > FETCHED_BYTES:
+                raise IntakeFull(f"The server holds {FETCHED_BYTES >> 20} MiB of fetched images. Try again.")
+            data = await fetch(url, self._domains)
+        size = len(data)
+
+        def forget(task: object) -> None:
+            self._fetched_bytes -= size
+
+        self._fetched_bytes += size
+        request.add_done_callback(forget)
+        return data
 
     def _measure(self, source: object, most_tiles: int | None) -> Picture:
         source = read_data_url(source) if isinstance(source, str) else source

@@ -96,7 +96,9 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
     white = Image.new("RGBA", image.size, "white")
-    return Image.alpha_composite(white, image if image.mode == "RGBA" else image.convert("RGBA")).convert("RGB")
+    return Image.alpha_composite(white, image if image.mode == "RGBA" else image.convert("RGBA")).convert(
+        "RGB"
+    )
 
 
 def _to_8_bits(grey: Image.Image) -> Image.Image:

@@ -17,7 +17,7 @@ from ...models.vision.config import PREPROCESSOR, VisionConfig
 from .layout import Layout, Sheet
 from .reading import Size
 
-MOST_TILES = 128
+MOST_TILES = 1024
 LONGEST_EDGE = 4096  # Idefics3 never goes past it, whatever its settings say
 
 
@@ -48,7 +48,9 @@ class InternVl:
         least = min(errors)
         nearest = [grid for grid, error in zip(grids, errors, strict=True) if error == least]
         # Of grids that are as near, the largest that the picture would fill by more than half.
-        filled = [(columns, rows) for columns, rows in nearest if 2 * width * height > columns * rows * self.side**2]
+        filled = [
+            (columns, rows) for columns, rows in nearest if 2 * width * height > columns * rows * self.side**2
+        ]
         return filled[-1] if filled else nearest[0]
 
 
@@ -71,8 +73,14 @@ class MiniCpm:
         wanted = min(math.ceil(width * height / self.side**2), most)
         if wanted == 1:
             return Layout((whole,), view)
-        grids = [grid for count in range(max(wanted - 1, 2), min(wanted + 1, most) + 1) for grid in _grids_of(count)]
-        columns, rows = min(grids, key=lambda grid: abs(math.log(width / height) - math.log(grid[0] / grid[1])))
+        grids = [
+            grid
+            for count in range(max(wanted - 1, 2), min(wanted + 1, most) + 1)
+            for grid in _grids_of(count)
+        ]
+        columns, rows = min(
+            grids, key=lambda grid: abs(math.log(width / height) - math.log(grid[0] / grid[1]))
+        )
         across, down = self._view(max(round(width / columns), 1), max(round(height / rows), 1))
         slices = Sheet(((columns * across, rows * down),), columns, rows)
         lines = "\n".join([view * columns] * rows)
@@ -112,10 +120,13 @@ class Idefics3:
             return Layout((Sheet((scaled, square)),), whole, self.resample)
         steps = (scaled, (columns * self.side, rows * self.side))
         lines = "".join(
-            "".join(f"<fake_token_around_image><row_{row + 1}_col_{n + 1}><image>" for n in range(columns)) + "\n"
+            "".join(f"<fake_token_around_image><row_{row + 1}_col_{n + 1}><image>" for n in range(columns))
+            + "\n"
             for row in range(rows)
         )
-        return Layout((Sheet(steps, columns, rows), Sheet((*steps, square))), f"{lines}\n{whole}", self.resample)
+        return Layout(
+            (Sheet(steps, columns, rows), Sheet((*steps, square))), f"{lines}\n{whole}", self.resample
+        )
 
     def _grid(self, size: Size) -> Size:
         stretched = _with_longest(size, math.ceil(max(size) / self.side) * self.side)
@@ -137,10 +148,14 @@ def read_tiling(folder: Path, vision: VisionConfig) -> Tiling:
     if vision.family == "minicpmv":
         most = config.section("slice_config").count("max_slice_nums", 9, most=MOST_TILES)
         most = processor.count("max_slice_nums", most, most=MOST_TILES)
-        return MiniCpm(vision.side, vision.patch, vision.most_patches, most if config.flag("slice_mode", True) else 1)
+        return MiniCpm(
+            vision.side, vision.patch, vision.most_patches, most if config.flag("slice_mode", True) else 1
+        )
     if (tile := processor.section("max_image_size")).count("longest_edge", vision.side) != vision.side:
         raise tile.fault("longest_edge", f"{vision.side}, the encoder's image_size")
-    if (resample := processor.number("resample", Image.Resampling.LANCZOS.value)) not in list(Image.Resampling):
+    if (resample := processor.number("resample", Image.Resampling.LANCZOS.value)) not in list(
+        Image.Resampling
+    ):
         raise processor.fault("resample", "one of Pillow's filters, 0 to 5")
     longest = processor.section("size").count("longest_edge", 4 * vision.side)
     return Idefics3(
