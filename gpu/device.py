@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, Generic, Protocol
+from typing import TYPE_CHECKING, Any, Generic, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -18,6 +18,9 @@ from .routes import BUNDLE, VISIT, Routes, bundle_room
 from .spans import Span
 from .tables import SETTINGS, Tables
 from .weights import Weight
+
+if TYPE_CHECKING:
+    from .vision import VisionOperations
 
 # A device's own array type. It has `shape`, `dtype`, `len`, `view`, and indexing along the first axis.
 Array = Any
@@ -111,6 +114,9 @@ class Device(Protocol):
     @property
     def attention_work(self) -> AttentionWork: ...
 
+    @property
+    def vision(self) -> VisionOperations: ...
+
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array: ...
 
     def scratch(self) -> AbstractContextManager[None]:
@@ -124,6 +130,9 @@ class Device(Protocol):
 
     def read(self, array: Array) -> NDArray[Any]:
         """Wait for all work so far, and return a copy."""
+
+    def copy(self, source: Array, out: Array) -> None:
+        """Rows of float32, within the device: a picture's embeddings, into the residual."""
 
     def capture(self, enqueue: Callable[[], None]) -> Graph: ...
 

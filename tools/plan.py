@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any, Unpack
 
 import click
@@ -12,12 +11,8 @@ import msgspec
 from ..gpu.choice import open_driver
 from ..gpu.cuda.detect import why_no_gpu
 from ..gpu.driver import SHARED_BYTES, Card
-from ..models.config import ModelConfig, for_session, read_config
-from ..models.outline import Outline
-from ..models.quantization import check_model_format
-from ..models.roles import ModelWeights
 from ..models.source import resolve_model
-from ..models.weights import open_weights
+from ..server.engine.checkpoint import config_of, outline_of
 from ..server.engine.messages import EngineOptions
 from ..server.engine.plan.planner import Plan, Planner
 from ..server.engine.plan.remedies import gib, remedies, shortfall
@@ -41,23 +36,15 @@ def plan(model: str, as_json: bool, **flags: Unpack[EngineFlags]) -> None:
     """
     folder = resolve_model(model, weights=False, tokenizer=False)
     options = EngineOptions(folder=str(folder), **flags)
-    config = for_session(read_config(folder), options.session_len)
-    check_model_format(options.model_format, config.quantization)
+    config = config_of(options)
     sites, where = _sites(options)
-    planner = Planner(options, config, _outline(folder, config, options), sites)
+    planner = Planner(options, config, outline_of(options, config), sites)
     planned = planner.plan()
     ways = [] if planned.fits else remedies(planner, planned)
     if as_json:
         click.echo(msgspec.json.format(msgspec.json.encode(_figures(planned, ways))).decode())
     else:
         click.echo("\n".join([f"{model} on {where}", "", *_table(planned), "", *_verdict(planned, ways)]))
-
-
-def _outline(folder: Path, config: ModelConfig, options: EngineOptions) -> ModelWeights:
-    """From the tensors' headers if they are at hand, which show any layer that was left unquantized."""
-    if options.random_weights or not any([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
-        return Outline(config, config.tied_embeddings)
-    return open_weights(folder, config).outline()
 
 
 def _sites(options: EngineOptions) -> tuple[list[Site], str]:
@@ -106,6 +93,8 @@ def _verdict(planned: Plan, ways: list[str]) -> list[str]:
     lines.append(
         f"Sessions of {limits.session_len} tokens, batches of {limits.slots}, steps of {limits.step_tokens}."
     )
+    if encoder := planned.ranks[0].encoder:
+        lines.append(f"Each rank's weights include the vision encoder, with its buffers: {gib(encoder)}.")
     if planned.embedding_on_host:
         lines.append(f"The embedding stays on the host: {gib(planned.ranks[0].on_host)} for each rank.")
     return lines

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -19,6 +20,9 @@ from ..weights import Weight
 from . import attention, experts, heads, matmul, sampling
 from .attention_decode import DecodeAttention
 from .matmul import FloatMatrix, Floats
+
+if TYPE_CHECKING:
+    from .vision import CpuVision
 
 Array = NDArray[Any]
 
@@ -44,6 +48,12 @@ class CpuDevice:
         self._decoding = DecodeAttention(capacity)
         self.used_bytes = 0
 
+    @cached_property
+    def vision(self) -> CpuVision:
+        from .vision import CpuVision
+
+        return CpuVision()
+
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         array = np.empty(shape, dtype)
         self.used_bytes += array.nbytes
@@ -64,6 +74,9 @@ class CpuDevice:
 
     def read(self, array: Array) -> Array:
         return array.copy()
+
+    def copy(self, source: Floats, out: Floats) -> None:
+        out[...] = source
 
     def capture(self, enqueue: Callable[[], None]) -> _Rerun:
         return _Rerun(enqueue)

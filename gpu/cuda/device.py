@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -28,6 +29,9 @@ from .matmul import Matmuls
 from .memory import Memory
 from .records import INT8, MatrixShape, PackedMatrix, Repacker, repack_source
 from .sampling import SAMPLING_SOURCES, Sampler
+
+if TYPE_CHECKING:
+    from .vision import KernelVision
 
 Array = DeviceArray
 
@@ -79,6 +83,12 @@ class KernelDevice:
     def attention_work(self) -> AttentionWork:
         return self.attention.work
 
+    @cached_property
+    def vision(self) -> KernelVision:
+        from .vision import KernelVision
+
+        return KernelVision(self.kernels, self.driver.card, self.dtype)
+
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         return self.memory.empty(shape, dtype)
 
@@ -93,6 +103,9 @@ class KernelDevice:
 
     def read(self, array: Array) -> NDArray[Any]:
         return self.memory.read(array)
+
+    def copy(self, source: Array, out: Array) -> None:
+        self.vision.take_rows(source, None, out)
 
     def capture(self, enqueue: Callable[[], None]) -> Graph:
         return self.driver.capture(enqueue)

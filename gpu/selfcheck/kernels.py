@@ -32,14 +32,14 @@ def check_kernels(
     smallest_only: bool,
 ) -> bool:
     """True if every kernel agreed, and False if some were replaced. Raises if one has no replacement."""
-    _require(device, "gather, or the repacking before it,", partial(gather_excess, device, embedding, source))
-    _require(device, "add_norm", partial(add_norm_excess, device))
+    require(device, "gather, or the repacking before it,", partial(gather_excess, device, embedding, source))
+    require(device, "add_norm", partial(add_norm_excess, device))
     if device.capacity.experts:
         rows = min(device.capacity.rows, 3 if smallest_only else 70)
-        _require(device, "the routing to experts", partial(routing_excess, device, rows))
+        require(device, "the routing to experts", partial(routing_excess, device, rows))
     at_once = device.capacity.picks
     for first in range(0, len(SAMPLINGS), at_once):
-        _require(device, "sampling", partial(sampling_excess, device, SAMPLINGS[first : first + at_once]))
+        require(device, "sampling", partial(sampling_excess, device, SAMPLINGS[first : first + at_once]))
     clean = True
     for bits in kv_bits:
         clean &= _check_attention(device, bits, smallest_only)
@@ -92,7 +92,7 @@ def _check_attention(device: KernelDevice, bits: int, smallest_only: bool) -> bo
         if smallest_only
         else [Span(0, 100, 300, 0), Span(1, 0, 3, 0), Span(2, 64, 65, 0)]
     )
-    _require(
+    require(
         device,
         f"attention_prefill on {bits}-bit pages",
         partial(attention_excess, device, long, without_decode, bits),
@@ -119,7 +119,7 @@ def _compare(device: KernelDevice, subject: str, comparison: Callable[[], float]
     return f"{where} differs from NumPy by {error:.3g} times what is allowed" if error > 1 else None
 
 
-def _require(device: KernelDevice, subject: str, comparison: Callable[[], float]) -> None:
+def require(device: KernelDevice, subject: str, comparison: Callable[[], float]) -> None:
     if finding := _compare(device, subject, comparison):
         raise refusal(finding)
 

@@ -50,6 +50,11 @@ class VisionConfig:
         return self.width // self.heads
 
     @property
+    def head_sizes(self) -> tuple[int, ...]:
+        """Of all its attention."""
+        return (self.head_size,) if self.fold else (self.head_size, RESAMPLER_HEAD)
+
+    @property
     def class_rows(self) -> int:
         """Before the patches."""
         return int(self.layout.tower.class_token is not None)

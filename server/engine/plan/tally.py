@@ -29,6 +29,7 @@ from .site import CUBLAS_BYTES, SPARE_BYTES, Site, held_bytes
 # The most that a graph holds for each. Routing and W8A8's rounding are on top of a layer's own.
 LAYER_LAUNCHES, COLLECTIVE_LAUNCHES, ROUTING_LAUNCHES, ROUNDING_LAUNCHES = 9, 3, 4, 4
 CHECK_PAGES, CHECK_ROWS = 16, 256  # the most that the self-check and the KV statistics use
+ENCODER_CHECK_BYTES = 2 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +42,7 @@ class RankMemory:
     overhead: int  # of a GPU: its context, NCCL, the graphs and a reserve
     memory: int  # that it may take
     on_host: int  # the embedding, if it is kept there
+    encoder: int = 0  # of the weights: a vision model's encoder, with its buffers
 
     @property
     def allocated(self) -> int:
@@ -67,7 +69,14 @@ class Tally:
         self._loaded = Loaded(
             device, rank.shard.model, outline, rank.shard, embedding_on_host=embedding_on_host
         )
+        language, self._encoder_uses = device.used_bytes, set[tuple[Any, int]]()
+        if rank.shard.model.vision:  # its buffers are for one view, whatever the limits
+            from ....models.vision.encoder import Encoder
+
+            uses = Encoder(device, rank.shard.model, outline).matmul_uses()
+            self._encoder_uses = {(use.matrix.shape, use.most_rows) for use in uses}
         self._weights, self._on_host = device.used_bytes - before, device.host_bytes
+        self._encoder = device.used_bytes - language
 
     def memory(self, limits: Limits, kv_bits: Sequence[int], batch_invariant: bool = False) -> RankMemory:
         rank, shard = self._rank, self._rank.shard
@@ -79,9 +88,8 @@ class Tally:
         Runner(decoder, limits, capacity.vocab_size, formats)
         kv = limits.pages * decoder.page_bytes(kv_bits)
         workspace = max(device.used_bytes, while_starting) - kv
-        return RankMemory(
-            self._weights, workspace, kv, self._overhead(limits), self._site.memory_bytes, self._on_host
-        )
+        overhead, memory = self._overhead(limits), self._site.memory_bytes
+        return RankMemory(self._weights, workspace, kv, overhead, memory, self._on_host, self._encoder)
 
     def _device(self, card: Card | None, capacity: Capacity) -> DryKernelDevice | DryCpuDevice:
         return DryKernelDevice(card, self._dtype, capacity) if card else DryCpuDevice(capacity)
@@ -94,7 +102,8 @@ class Tally:
         attention = CHECK_PAGES * decoder.page_bytes([PLAIN] * plain_layers) + 4 * CHECK_ROWS * heads
         needs = [attention, 16 * 4 * config.vocab_size]
         if self._site.card:
-            uses = {(loaded.head.shape, capacity.picks)}
+            needs += [ENCODER_CHECK_BYTES] if config.vision else []
+            uses = {(loaded.head.shape, capacity.picks), *self._encoder_uses}
             for layer in loaded.layers:
                 places = capacity.rows * (capacity.chosen if layer.router else 1)
                 uses |= {(each.shape, capacity.rows) for each in (layer.qkv, layer.o, layer.router) if each}

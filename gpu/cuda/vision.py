@@ -1,0 +1,107 @@
+"""Launchers for a vision encoder's kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..driver import BFLOAT16_ARCH, Card
+from ..vision import Columns, Gelu, LayerNorm
+from .array import DeviceArray, expect
+from .compiler import Source
+from .kernel import BFLOAT16, Kernels, source_of
+
+Array = DeviceArray
+
+GELU_THREADS, TILE_KEYS = 256, 64
+TAKE_ROWS = source_of("vision_rows", BFLOAT16)  # it has no 16-bit values, so one build serves both types
+
+
+@dataclass(frozen=True, slots=True)
+class FullAttentionBuild:
+    source: Source
+    queries: int  # for a block
+    shared_bytes: int
+
+
+def full_attention_build(dtype: np.dtype[Any], size: int, arch: int, shared_bytes: int) -> FullAttentionBuild:
+    """Tiles are chosen as for the decoder's prefill. Older cards cannot copy ahead, and keep one stage."""
+    head = 64 if size <= 64 else 128
+    tiles, stages = 2 if shared_bytes > 100 << 10 else 1, 2 if arch >= BFLOAT16_ARCH else 1
+    source = source_of("vision_attention", dtype, HEAD=head, KV_BITS=16, WARP_TILES=tiles, STAGES=stages)
+    return FullAttentionBuild(source, 64 * tiles, (64 * tiles + stages * 2 * TILE_KEYS) * 2 * head)
+
+
+def vision_sources(
+    dtype: np.dtype[Any], head_sizes: Iterable[int], arch: int, shared_bytes: int
+) -> list[Source]:
+    """All that an encoder needs beside the matmuls."""
+    attention = (full_attention_build(dtype, size, arch, shared_bytes).source for size in head_sizes)
+    small = (source_of(f"vision_{name}", dtype) for name in ("patches", "norm", "gelu"))
+    return [*dict.fromkeys(attention), *small, TAKE_ROWS]
+
+
+class KernelVision:
+    def __init__(self, kernels: Kernels, card: Card, dtype: np.dtype[Any]) -> None:
+        self._kernels, self._card, self._dtype = kernels, card, dtype
+
+    def cut_patches(self, pixels: Array, patch: int, out: Array) -> None:
+        rows, columns = (side // patch for side in pixels.shape[:2])
+        expect(pixels, (rows * patch, columns * patch, 3), np.uint8)
+        expect(out, (rows * columns, max(out.shape[1], 3 * patch * patch)), self._dtype)
+        self._kernels[source_of("vision_patches", self._dtype)].launch(
+            (len(out),), pixels=pixels, patch=patch, columns=columns, width=out.shape[1], out=out
+        )
+
+    def take_rows(self, source: Array, rows: Array | None, out: Array) -> None:
+        expect(out, (len(source if rows is None else rows), source.shape[1]), np.float32)
+        self._kernels[TAKE_ROWS].launch((len(out),), source=source, rows=rows, width=out.shape[1], out=out)
+
+    def layer_norm(self, x: Array, norm: LayerNorm[Array], out: Array, plus: Array | None = None) -> None:
+        expect(out, x.shape, self._dtype)
+        expect(norm.gain, x.shape[1:], np.float32)
+        if plus is not None:
+            expect(plus, x.shape, np.float32)
+        self._kernels[source_of("vision_norm", self._dtype)].launch(
+            (len(x),),
+            x=x,
+            gain=norm.gain,
+            bias=norm.bias,
+            epsilon=norm.epsilon,
+            plus=plus,
+            width=x.shape[1],
+            out=out,
+        )
+
+    def gelu(self, x: Array, kind: Gelu) -> None:
+        chunks, coefficients = math.prod(x.shape) // 8, {f"c{n}": c for n, c in enumerate(kind.value)}
+        self._kernels[source_of("vision_gelu", self._dtype)].launch(
+            (-(-chunks // GELU_THREADS),), x=x, chunks=chunks, **coefficients
+        )
+
+    def attend_all(
+        self, queries: Columns[Array], keys: Columns[Array], values: Columns[Array], heads: int, out: Array
+    ) -> None:
+        width, count = out.shape[1], len(keys.array)
+        build = full_attention_build(self._dtype, width // heads, self._card.arch, self._card.shared_bytes)
+        expect(queries.array, (len(out), max(queries.array.shape[1], queries.first + width)), self._dtype)
+        for each in (keys, values):
+            expect(each.array, (count, max(keys.array.shape[1], each.first + width)), self._dtype)
+        q, k, v = (each.array.view(self._dtype)[each.first :] for each in (queries, keys, values))
+        self._kernels[build.source].launch(
+            (heads, -(-len(out) // build.queries)),
+            build.shared_bytes,
+            q=q,
+            queries=len(out),
+            query_stride=queries.array.shape[1],
+            k=k,
+            v=v,
+            keys=count,
+            key_stride=keys.array.shape[1],
+            size=width // heads,
+            out=out,
+        )

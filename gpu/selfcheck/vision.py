@@ -1,0 +1,95 @@
+"""A vision encoder's kernels against the CPU's, each on inputs of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..cpu.device import CpuDevice
+from ..cuda.device import KernelDevice
+from ..device import Array, Device, MatmulUse, upload
+from ..vision import Columns, Gelu, LayerNorm
+from .error import excess, random_values, rounding
+from .kernels import check_matmuls, require
+
+Draw = Callable[[int, int], NDArray[Any]]  # values that the card's 16-bit type holds exactly
+Operation = Callable[[Device, Draw], Array]
+
+HEADS, WIDTH = 2, 1160  # the width takes some threads twice round their loop
+
+
+def check_encoder(
+    device: KernelDevice, uses: Sequence[MatmulUse], head_sizes: Iterable[int], *, smallest_only: bool
+) -> bool:
+    """As `check_kernels`: False if a matmul kernel was replaced, and an error if any other differs."""
+    for subject, comparison in comparisons(device, head_sizes, 70 if smallest_only else 1025).items():
+        require(device, subject, comparison)
+    return check_matmuls(device, uses, smallest_only=smallest_only)
+
+
+def comparisons(device: KernelDevice, head_sizes: Iterable[int], rows: int) -> dict[str, Callable[[], float]]:
+    """Each has a floor, in roundings. Attention's is for its weights and lengthened queries, in 16 bits."""
+    operations: dict[str, tuple[Operation, float]] = {
+        "vision_patches": (_patches, 0),
+        "vision_rows": (_rows, 0),
+        "vision_norm": (partial(_norm, centred=True), 0),
+        "vision_norm with no bias": (partial(_norm, centred=False), 0),
+        **{f"vision_gelu by {kind.name.lower()}": (partial(_gelu, kind=kind), 0) for kind in Gelu},
+        **{
+            f"vision_attention on heads of {n}": (partial(_attention, size=n, rows=rows), 8)
+            for n in head_sizes
+        },
+    }
+    return {subject: partial(_excess, device, *each) for subject, each in operations.items()}
+
+
+def _excess(device: KernelDevice, operation: Operation, floor: float) -> float:
+    def result(on: Device) -> NDArray[Any]:
+        rng = np.random.default_rng(0)
+        with on.scratch():
+            return on.read(operation(on, lambda *shape: random_values(rng, shape, device.dtype)))
+
+    got, wanted = result(device), result(CpuDevice(device.capacity))
+    return excess(got, wanted, rounding(got.dtype) * (2 * np.abs(wanted) + floor) + 1e-5)
+
+
+def _patches(on: Device, draw: Draw) -> Array:
+    pixels, out = (
+        np.random.default_rng(0).integers(0, 256, (28, 42, 3), np.uint8),
+        on.empty((6, 592), on.dtype),
+    )
+    on.vision.cut_patches(upload(on, pixels), 14, out)
+    return out
+
+
+def _rows(on: Device, draw: Draw) -> Array:
+    source, out = upload(on, draw(4, WIDTH).astype(np.float32)), on.empty((5, WIDTH), np.float32)
+    on.vision.take_rows(source, upload(on, np.array([3, 0, 3], np.int32)), out[:3])
+    on.copy(source[1:3], out[3:])
+    return out
+
+
+def _norm(on: Device, draw: Draw, centred: bool) -> Array:
+    x, plus, vectors = (upload(on, draw(3, WIDTH).astype(np.float32) + 1) for _ in range(3))
+    norm, out = LayerNorm(vectors[0], vectors[1] if centred else None, 1e-6), on.empty((3, WIDTH), on.dtype)
+    on.vision.layer_norm(x, norm, out, plus if centred else None)
+    return out
+
+
+def _gelu(on: Device, draw: Draw, kind: Gelu) -> Array:
+    x = upload(on, 2 * draw(3, WIDTH).astype(on.dtype))
+    on.vision.gelu(x, kind)
+    return x
+
+
+def _attention(on: Device, draw: Draw, size: int, rows: int) -> Array:
+    """Long queries give each a few keys that matter, so that one which is lost or misplaced shows."""
+    width, values = HEADS * size, draw(rows, 3 * HEADS * size).astype(on.dtype)
+    values[:, :width] *= 2
+    qkv, out = upload(on, values), on.empty((rows, width), on.dtype)
+    on.vision.attend_all(Columns(qkv), Columns(qkv, width), Columns(qkv, 2 * width), HEADS, out)
+    return out

@@ -1,0 +1,81 @@
+"""Puts an encoder's tensors on a device, by their names in the checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ... import NybbleError
+from ...gpu.device import Array, Device, Epilogue, MatmulUse, Matrix, upload
+from ...gpu.vision import LayerNorm
+from ...gpu.weights import DenseWeight
+from .tensors import Tensors
+
+ReadParts = Callable[[], Sequence[DenseWeight]]
+
+
+@dataclass(frozen=True, slots=True)
+class Linear:
+    device: Device
+    matrix: Matrix
+    epilogue: Epilogue
+
+    def __call__(self, x: Array, out: Array) -> None:
+        self.device.matmul(x, self.matrix, out, self.epilogue)
+
+
+class Loader:
+    def __init__(self, device: Device, tensors: Tensors) -> None:
+        self.device, self.tensors = device, tensors
+        self._kinds: dict[object, tuple[Linear, ReadParts, int]] = {}
+
+    def floats(self, name: str) -> NDArray[np.float32]:
+        values = self.tensors[name].astype(np.float32)
+        if not (good := np.isfinite(values)).all():
+            raise NybbleError(f"{name} holds {values[~good][0]}, expected finite numbers")
+        return values
+
+    def bias(self, module: str) -> NDArray[np.float32] | None:
+        return self.floats(f"{module}.bias") if f"{module}.bias" in self.tensors else None
+
+    def weight(self, module: str, gain: str | None = None) -> DenseWeight:
+        """A `gain` on its outputs is folded in, but not into the blanks that the memory plan loads."""
+        values, bias = self.tensors[f"{module}.weight"], self.bias(module)
+        if gain and any(values.strides):
+            gains = self.floats(gain)
+            values, bias = values * gains[:, None], None if bias is None else bias * gains
+        return DenseWeight(module, values, bias)
+
+    def norm(self, module: str, epsilon: float) -> LayerNorm[Array]:
+        gain, bias = upload(self.device, self.floats(f"{module}.weight")), self.bias(module)
+        return LayerNorm(gain, None if bias is None else upload(self.device, bias), epsilon)
+
+    def linear(self, read: ReadParts, epilogue: Epilogue, most_rows: int) -> Linear:
+        """The self-check calls `read` again, so that no folded copy stays on the host."""
+        linear = Linear(self.device, self.device.load_matrix(read()), epilogue)
+        kind = (linear.matrix.shape, linear.matrix.bias is None, epilogue, most_rows)
+        self._kinds.setdefault(kind, (linear, read, most_rows))
+        return linear
+
+    def module(self, name: str, epilogue: Epilogue, most_rows: int, gain: str | None = None) -> Linear:
+        return self.linear(lambda: [self.weight(name, gain)], epilogue, most_rows)
+
+    def activations(self, rows: int, width: int) -> Array:
+        return self.device.empty((rows, width), self.device.dtype)
+
+    def sums(self, rows: int, width: int) -> Array:
+        return self.device.empty((rows, width), np.float32)
+
+    def matmul_uses(self) -> Iterator[MatmulUse]:
+        """One for each kind of product."""
+        for linear, read, most_rows in self._kinds.values():
+            yield MatmulUse(linear.matrix, read(), (linear.epilogue,), most_rows)
+
+
+def third_of(name: str, values: NDArray[Any], bias: NDArray[np.float32] | None, third: int) -> DenseWeight:
+    """The queries', keys' or values' part of a fused projection."""
+    return DenseWeight(name, np.split(values, 3)[third], None if bias is None else np.split(bias, 3)[third])

@@ -1,0 +1,128 @@
+"""The vision transformer: from the pixels of a view to a row for each patch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...gpu.device import Array, Epilogue, upload
+from ...gpu.vision import PIXEL_CENTRE, PIXEL_SCALE, Columns, Gelu, LayerNorm
+from ...gpu.weights import DenseWeight
+from ..families import QKV
+from .config import VisionConfig
+from .loader import Linear, Loader, third_of
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    attention_norm: LayerNorm[Array]
+    qkv: list[Linear]  # one that gives all three, or one for each if queries and keys are normed
+    qk_norms: list[LayerNorm[Array]]
+    o: Linear
+    mlp_norm: LayerNorm[Array]
+    up: Linear
+    down: Linear
+
+
+class Tower:
+    def __init__(self, load: Loader, vision: VisionConfig) -> None:
+        self._device, self._ops, self._vision = load.device, load.device.vision, vision
+        rows, width = vision.most_rows, vision.width
+        self._embed = load.linear(
+            lambda: [_patch_weight(load, vision)], Epilogue.RESIDUAL, vision.most_patches
+        )
+        self._positions = upload(load.device, _position_table(load, vision))
+        self._layers = [_load_layer(load, vision, index) for index in range(vision.layers)]
+
+        self._pixels = load.device.empty((vision.most_patches * vision.patch**2 * 3,), np.uint8)
+        self._places = load.device.empty((rows,), np.int32)
+        self._patches = load.activations(vision.most_patches, self._embed.matrix.inputs)
+        self._residual, self._x = load.sums(rows, width), load.activations(rows, width)
+        self._qkv = [load.activations(rows, w) for w in ([width] * 3 if vision.qk_norm else [3 * width])]
+        self._before_norm = load.sums(rows * vision.qk_norm, width)
+        self._inner = load.activations(rows, vision.intermediate)
+
+    def run(self, pixels: NDArray[np.uint8], patches: int) -> Array:
+        """float32 [patches][width], before any final norm."""
+        vision, ops, rows = self._vision, self._ops, self._vision.class_rows + patches
+        view, places = self._pixels[: pixels.size].reshape(*pixels.shape), self._places[:rows]
+        residual, x, inner = self._residual[:rows], self._x[:rows], self._inner[:rows]
+        self._device.write(view, pixels)
+        self._device.write(places, position_rows(rows, vision))
+
+        ops.take_rows(self._positions, places, residual)
+        ops.cut_patches(view, vision.patch, self._patches[:patches])
+        self._embed(self._patches[:patches], residual[vision.class_rows :])
+        for layer in self._layers:
+            ops.layer_norm(residual, layer.attention_norm, x)
+            queries, keys, values = self._project(layer, x)
+            ops.attend_all(queries, keys, values, vision.heads, x)
+            layer.o(x, residual)
+            ops.layer_norm(residual, layer.mlp_norm, x)
+            layer.up(x, inner)
+            ops.gelu(inner, Gelu.TANH if vision.tanh_gelu else Gelu.ERF)
+            layer.down(inner, residual)
+        return residual[vision.class_rows :]
+
+    def _project(self, layer: Layer, x: Array) -> list[Columns[Array]]:
+        outs, sums = [out[: len(x)] for out in self._qkv], self._before_norm[: len(x)]
+        for linear, norm, out in zip(layer.qkv, layer.qk_norms, outs, strict=False):
+            linear(x, sums)
+            self._ops.layer_norm(sums, norm, out)
+        layer.qkv[-1](x, outs[-1])
+        return [Columns(out, first) for out in outs for first in range(0, out.shape[1], self._vision.width)]
+
+
+def position_rows(rows: int, vision: VisionConfig) -> NDArray[np.int32]:
+    """MiniCPM-V 2.5 hands its tower a view's patches as one strip, so they share the table's first row.
+
+    That loses most of their places, but it was trained so, and its resampler adds the true ones.
+    """
+    numbers = np.arange(rows, dtype=np.int32)
+    return numbers if vision.fold else numbers * vision.table_side // rows
+
+
+def _position_table(load: Loader, vision: VisionConfig) -> NDArray[np.float32]:
+    tower, prefix = vision.layout.tower, vision.layout.tower_prefix
+    table = load.floats(prefix + tower.positions).reshape(-1, vision.width)
+    if tower.class_token:
+        table[0] += load.floats(prefix + tower.class_token).ravel()
+    return table if vision.fold else table[: vision.table_side]
+
+
+def _patch_weight(load: Loader, vision: VisionConfig) -> DenseWeight:
+    """The convolution as a matrix on what `cut_patches` gives, with the normalising of pixels folded in."""
+    name = vision.layout.tower_prefix + vision.layout.tower.patches
+    kernel = load.floats(f"{name}.weight").transpose(0, 2, 3, 1) / np.array(vision.deviation, np.float32)
+    offsets = (kernel * (PIXEL_CENTRE / 255 - np.array(vision.mean))).sum(axis=(1, 2, 3))
+    values = kernel.reshape(vision.width, -1) * (PIXEL_SCALE / 255)
+    padded = np.pad(values, ((0, 0), (0, -values.shape[1] % 8)))
+    return DenseWeight(name, padded, (load.floats(f"{name}.bias") + offsets).astype(np.float32))
+
+
+def _load_layer(load: Loader, vision: VisionConfig, index: int) -> Layer:
+    layout, rows = vision.layout, vision.most_rows
+    names = {role: layout.in_layer(index, name) for role, name in layout.tower.in_layer.items()}
+    gains = {role: layout.in_layer(index, name) for role, name in layout.tower.gains.items()}
+
+    def projections(*roles: str) -> list[DenseWeight]:
+        if names["q"] != names["k"]:
+            return [load.weight(names[role]) for role in roles]
+        fused = load.weight(names["q"])
+        return [third_of(fused.name, fused.values, fused.bias, QKV.index(role)) for role in roles]
+
+    normed = ("q", "k") if vision.qk_norm else ()
+    qkv = [load.linear(partial(projections, role), Epilogue.FLOAT, rows) for role in normed]
+    qkv.append(load.linear(partial(projections, *QKV[len(normed) :]), Epilogue.ACTIVATION, rows))
+    return Layer(
+        attention_norm=load.norm(names["attention_norm"], vision.norm_eps),
+        qkv=qkv,
+        qk_norms=[load.norm(names[f"{role}_norm"], vision.norm_eps) for role in normed],
+        o=load.module(names["o"], Epilogue.RESIDUAL, rows, gains.get("o")),
+        mlp_norm=load.norm(names["mlp_norm"], vision.norm_eps),
+        up=load.module(names["up"], Epilogue.ACTIVATION, rows),
+        down=load.module(names["down"], Epilogue.RESIDUAL, rows, gains.get("down")),
+    )
