@@ -80,7 +80,7 @@ async def run_front(options: EngineOptions, site: Site, listener: socket.socket)
     try:
         await web.SockSite(runner, listener, backlog=BACKLOG, ssl_context=site.tls).start()
         await asyncio.wait([starting])
-        if not starting.cancelled():
+        if not (starting.cancelled() or (starting.exception() and signals.stop.done())):
             url = url_of(listener, "https" if site.tls else "http")
             await _serve(starting.result(), await loading, routes, site, url, signals)
     finally:

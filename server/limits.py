@@ -40,5 +40,5 @@ LOAD_STALL_SECONDS = 600.0  # in start-up, with no CPU used
 
 # Stopping
 DEFAULT_GRACE_SECONDS = 25.0  # with the next two, within the 30 s that Kubernetes gives
-EXIT_SECONDS = 2.0  # for the engine's process to end once its socket has closed; then it is killed
+EXIT_SECONDS = 1.5  # for the engine's process to end once its socket has closed; then it is killed
 GOODBYE_SECONDS = 0.5  # for open connections to send their last words; aiohttp may spend it three times

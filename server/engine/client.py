@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-import signal
-import socket
-import sys
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from typing import Self
 
 import msgspec
 
 from ... import NybbleError
 from ...gpu.sampling import Sampling
+from ..limits import MAX_UNREAD_STEPS
+from .child import Child as Child
 from .messages import Cancel, EngineOptions, Failed, Generate, News, Output, Pieces, Ready, Stats, View
-from .wire import LENGTH, Command, Report, frame
-
-_EXIT_SECONDS = 5  # for the process to end once its socket has closed; then it is killed
+from .wire import Report
 
 
 class Generation:
@@ -60,6 +56,10 @@ class Generation:
         self._wake()
 
     def _deliver(self, output: Output) -> None:
+        if len(self._unread) >= MAX_UNREAD_STEPS and output.finish is None:
+            self._on_cancel()
+            error = f"the client reads too slowly: it is {MAX_UNREAD_STEPS} steps behind the engine"
+            output = Output(output.id, finish="error", error=error)
         self._unread.append(output)
         self._open = output.finish is None
         self._wake()
@@ -79,6 +79,7 @@ class Engine:
         self._ids = itertools.count()
         self._generations: dict[int, Generation] = {}  # those that are owed an output
         self._closing = False
+        self.ending: str | None = None  # why the engine has stopped, once it has
         self._listener = asyncio.create_task(self._listen())
 
     @classmethod
@@ -91,9 +92,7 @@ class Engine:
         """
         child = await Child.spawn()
         try:
-            child.send(options if isinstance(options, EngineOptions) else await options)
-            child.send(None if pieces is None else await pieces)
-            report = await child.receive()
+            report = await _introduce(child, options, pieces)
         except BaseException:
             child.kill()
             await child.end()
@@ -116,11 +115,11 @@ class Engine:
         min_tokens: int = 0,
         views: Sequence[View] = (),
     ) -> Generation:
-        """Queue a request now. It runs to its end, read or not, unless it is cancelled."""
+        """Queue a request now. It runs whether it is read or not, up to MAX_UNREAD_STEPS ahead."""
         id = next(self._ids)
         generation = Generation(lambda: self._cancel(id))
-        if self._listener.done():
-            generation._deliver(Output(id, finish="error", error=self._listener.result()))
+        if self.ending is not None:
+            generation._deliver(Output(id, finish="error", error=self.ending))
         else:
             request = Generate(
                 id=id,
@@ -139,12 +138,9 @@ class Engine:
         return generation
 
     @property
-    def ending(self) -> bool:
-        return self._listener.done()
-
-    @property
     def trouble(self) -> str | None:
-        return self._listener.result() if self._listener.done() else None
+        """Why it cannot be relied on at this moment. An engine that is only busy has no trouble."""
+        return self.ending or self._child.doubt
 
     async def stopped(self) -> str:
         """Wait until the process has ended, and say why it did."""
@@ -169,75 +165,32 @@ class Engine:
                     if output.finish:
                         del self._generations[output.id]
 
-        reason = await self._child.end()
         if isinstance(report, Failed):
-            reason = report.reason
-        elif self._closing:
-            reason = "the engine was shut down"
-        for id, generation in self._generations.items():
-            generation._deliver(Output(id, finish="error", error=reason))
+            self.ending = report.reason
+        else:
+            self.ending = "the engine was shut down" if self._closing else await self._child.end()
+        for id, generation in self._generations.items():  # first, as a hung process is slow to end
+            generation._deliver(Output(id, finish="error", error=self.ending))
         self._generations.clear()
-        return reason
+        await self._child.end()
+        return self.ending
 
 
-class Child:
-    """The engine's process, and the socket to it."""
+async def _introduce(
+    child: Child, options: EngineOptions | Awaitable[EngineOptions], pieces: Awaitable[Pieces] | None
+) -> Report | None:
+    """Send the first two messages, and return the answer. A death or a hang does not wait for a download."""
 
-    def __init__(
-        self, process: asyncio.subprocess.Process, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-    ) -> None:
-        self._process = process
-        self._reader = reader
-        self._writer = writer
-        self._decoder: msgspec.msgpack.Decoder[Report] = msgspec.msgpack.Decoder(Report)
+    async def send() -> None:
+        child.send(options if isinstance(options, EngineOptions) else await options)
+        child.send(None if pieces is None else await pieces)
 
-    @classmethod
-    async def spawn(cls) -> Self:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            reader, writer = await asyncio.open_unix_connection(sock=ours)
-            try:
-                process = await asyncio.create_subprocess_exec(
-                    # -P keeps the working directory, and any models.py in it, off the module path.
-                    *(sys.executable, "-P", "-m", f"{__package__}.process", str(theirs.fileno())),
-                    stdin=asyncio.subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno()],
-                    start_new_session=True,  # the terminal's Ctrl-C is for the front alone
-                )
-            except BaseException:
-                writer.close()
-                raise
-        return cls(process, reader, writer)
-
-    def send(self, message: EngineOptions | Pieces | Command | None) -> None:
-        if not self._writer.is_closing():
-            self._writer.write(frame(message))
-
-    async def receive(self) -> Report | None:
-        """The next report, or None once the socket has closed."""
-        try:
-            (length,) = LENGTH.unpack(await self._reader.readexactly(LENGTH.size))
-            return self._decoder.decode(await self._reader.readexactly(length))
-        except (asyncio.IncompleteReadError, ConnectionError):
-            return None
-
-    def hang_up(self) -> None:
-        """Close the socket, which is the process's signal to exit."""
-        self._writer.transport.abort()
-
-    def kill(self) -> None:
-        with suppress(ProcessLookupError):
-            self._process.kill()
-
-    async def end(self) -> str:
-        """Make the process end, and describe how it did."""
-        self.hang_up()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._process.wait(), _EXIT_SECONDS)
-        if self._process.returncode is None:
-            self.kill()
-        status = await self._process.wait()
-        if status >= 0:
-            return f"the engine process exited with status {status}"
-        hint = "; the machine may have run out of memory" if -status == signal.SIGKILL else ""
-        return f"the engine process was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
+    sending, answer = asyncio.create_task(send()), asyncio.create_task(child.receive())
+    try:
+        await asyncio.wait([sending, answer], return_when=asyncio.FIRST_COMPLETED)
+        if sending.done():
+            sending.result()
+        return await answer
+    finally:
+        sending.cancel()
+        answer.cancel()

@@ -1,4 +1,4 @@
-"""The engine's process: `python -P -m nybble.server.engine.process SOCKET_DESCRIPTOR`.
+"""The engine's process: `python -P -m nybble.server.engine.process SOCKET BEATS`, two descriptors.
 
 The step loop has an interpreter to itself, so that HTTP and tokenizing never hold up a step.
 """
@@ -6,12 +6,15 @@ The step loop has an interpreter to itself, so that HTTP and tokenizing never ho
 from __future__ import annotations
 
 import logging
+import math
 import os
 import select
 import socket
 import sys
 import threading
+import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from typing import TYPE_CHECKING, NoReturn
@@ -19,26 +22,63 @@ from typing import TYPE_CHECKING, NoReturn
 import msgspec
 
 from ... import NybbleError
+from ..limits import LOAD_STALL_SECONDS
+from ..orphans import die_with_parent
 from .messages import EngineOptions, Failed, Generate, News, Pieces, Stats
+from .watchdog import BEAT, BEAT_SECONDS
 from .wire import Channel, Command, FrontGone
 
 if TYPE_CHECKING:
     from .loop import StepLoop
+    from .ranks.group import RankGroup
+    from .runner import Runner
 
 _COMMANDS: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
+_NAMING_SECONDS = 30.0  # for the ranks' own watch to come first, as it can say which of them has hung
+
+
+class Pulse:
+    """The engine's side of the watchdog. Its thread also ends the process when the front hangs up."""
+
+    def __init__(self, channel: Channel, front: socket.socket, pipe: int) -> None:
+        os.set_blocking(pipe, False)
+        self._channel, self._front, self._pipe = channel, front, pipe
+        self.expect(_work_done, LOAD_STALL_SECONDS, loading=True)
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def expect(self, progress: Callable[[], float], seconds: float, *, loading: bool = False) -> None:
+        """From now on `progress` must change so often, except while the engine waits for the front."""
+        self._promise = loading, progress, seconds
+
+    def _run(self) -> NoReturn:
+        hang_up = select.poll()
+        hang_up.register(self._front, select.POLLHUP)
+        while not hang_up.poll(BEAT_SECONDS * 1000):
+            loading, progress, seconds = self._promise
+            mark = time.monotonic() if self._channel.waiting else progress()
+            with suppress(BlockingIOError, BrokenPipeError):  # the front is frozen, or has stopped watching
+                os.write(self._pipe, BEAT.pack(loading, mark, seconds))
+        os._exit(0)  # even in mid-load or in a stuck step
+
+
+def _work_done() -> float:
+    """The other threads' CPU time. A load that is only slow uses some, and one that has hung uses none."""
+    return round(time.process_time() - time.thread_time(), 2)
 
 
 def main() -> None:
-    front = socket.socket(fileno=int(sys.argv[1]))
-    front.set_inheritable(False)  # a compiler that outlives us must not hide our exit from the front
-    threading.Thread(target=_exit_with, args=(front,), daemon=True).start()
+    die_with_parent()
+    front, beats = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2])
+    for descriptor in (front.fileno(), beats):
+        os.set_inheritable(descriptor, False)  # a compiler that outlives us must not hide our exit
+    channel = Channel(front)
+    pulse = Pulse(channel, front, beats)
     logging.basicConfig(format="nybble: %(message)s")
     logging.getLogger("nybble").setLevel(logging.INFO)
 
-    channel = Channel(front)
     with suppress(FrontGone):
         try:
-            serve(channel, _start(channel))
+            serve(channel, _start(channel, pulse))
         except NybbleError as error:
             channel.send(Failed(str(error)))
         except Exception as error:
@@ -68,28 +108,37 @@ def take_turn(channel: Channel, loop: StepLoop, told: Stats) -> Stats:
     return stats
 
 
-def _start(channel: Channel) -> StepLoop:
+def _start(channel: Channel, pulse: Pulse) -> StepLoop:
     # Here, so that the front hears of a library that fails to load.
     from .loop import StepLoop
     from .ranks.group import RankGroup
     from .ranks.launch import start_model
 
     options = msgspec.msgpack.decode(channel.receive(), type=EngineOptions)
+    if options.tp > 1 or options.executor != "local":  # the work is in other processes, which are watched
+        pulse.expect(_work_done, math.inf, loading=True)
     pieces = cache(lambda: msgspec.msgpack.decode(channel.receive(), type=Pieces | None))
     runner, ready = start_model(options, lambda: sent.known_tokens if (sent := pieces()) else None)
     if isinstance(runner, RankGroup):  # an idle rank has nothing to say but that it has ended
         for rank, orders in enumerate(runner.children.orders):
             channel.watch(orders.fileno(), partial(runner.children.receive, rank))
+    loop = StepLoop(runner, pieces=pieces())
+    pulse.expect(lambda: loop.steps, _step_seconds(options, runner))
     channel.send(msgspec.structs.replace(ready, pages=runner.limits.pages))
-    return StepLoop(runner, pieces=pieces())
+    return loop
 
 
-def _exit_with(front: socket.socket) -> NoReturn:
-    """End the process when the front closes its socket or dies, even in mid-load or in a stuck step."""
-    poll = select.poll()
-    poll.register(front, select.POLLHUP)
-    poll.poll()
-    os._exit(0)
+def _step_seconds(options: EngineOptions, runner: Runner | RankGroup) -> float:
+    from ...gpu.cuda.device import KernelDevice
+    from .plan.site import is_gpu
+    from .ranks.group import RankGroup
+    from .ranks.launch import GPU_STEP_SECONDS, HOST_STEP_SECONDS
+
+    if isinstance(runner, RankGroup):
+        return (options.step_timeout or HOST_STEP_SECONDS) + _NAMING_SECONDS
+    device = runner.decoder.device
+    on_gpu = isinstance(device, KernelDevice) and is_gpu(device.driver)
+    return options.step_timeout or (GPU_STEP_SECONDS if on_gpu else HOST_STEP_SECONDS)
 
 
 if __name__ == "__main__":

@@ -36,6 +36,7 @@ class Channel:
 
     def __init__(self, front: socket.socket) -> None:
         front.setblocking(False)
+        self.waiting = False  # for the front, in `receive`
         self._front = front
         self._incoming = bytearray()
         self._outgoing = bytearray()
@@ -60,6 +61,7 @@ class Channel:
 
     def receive(self) -> bytes:
         """Sleep until a message has come, and return its body."""
+        self.waiting = True
         while (body := self.poll()) is None:
             ready = select.poll()
             ready.register(self._front, select.POLLIN | (select.POLLOUT if self._outgoing else 0))
@@ -69,6 +71,7 @@ class Channel:
                 if react := self._watched.get(descriptor):
                     self._watched.clear()
                     react()
+        self.waiting = False
         return body
 
     def _take(self) -> bytes | None:
