@@ -1,7 +1,7 @@
 """A request's pictures, off the event loop and within bounds.
 
-A small file can make megabytes of tiles, so a request that waits holds only its files. Tiles are in a cache of
-fixed size, or on loan to requests that are in the engine.
+A small file can make megabytes of tiles, so a request that waits holds only its files. Tiles are in a cache
+of fixed size, or on loan to requests that are in the engine.
 """
 
 from __future__ import annotations
@@ -100,7 +100,7 @@ class Intake:
         """For as long as the engine has them."""
         async with self._loans.lend(sum(picture.layout.tile_bytes for picture in pictures)):
             tiles = [tile for each in await _each(map(self._tiles, pictures)) for tile in each]
-            yield tuple(View(*place, *tile) for place, tile in zip(places, tiles, strict=True))
+            yield tuple(View(start, stop, *tile) for (start, stop), tile in zip(places, tiles, strict=True))
 
     async def _fetch(self, url: str, request: asyncio.Task[object]) -> bytes:
         """The file counts as held until the task that answers the request has ended."""

@@ -46,7 +46,7 @@ class PictureFormat:
     def encode(
         self, opening: list[int], texts: Sequence[str], layouts: Sequence[Layout]
     ) -> tuple[list[int], list[Place]]:
-        """A picture goes between each two texts. `opening` is the ids of the first, and `texts` the others."""
+        """After the ids of the text that opens the prompt, each picture and the text that follows it."""
         ids, places = self._as_text(opening), []
         for layout, text in zip(layouts, texts, strict=True):
             for token in self._tokenizer.encode(layout.text):

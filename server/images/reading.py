@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from io import BytesIO
 
@@ -17,7 +18,7 @@ Size = tuple[int, int]  # width and height
 Content = bytes | Image.Image  # a file, or what a caller in Python has opened
 
 # By how a file begins, whatever its name or type claims. No other decoder of Pillow's sees a client's bytes.
-_DECODERS = {
+_DECODERS: dict[bytes, Callable[[BytesIO], Image.Image]] = {
     b"\xff\xd8\xff": JpegImagePlugin.JpegImageFile,
     b"\x89PNG\r\n\x1a\n": PngImagePlugin.PngImageFile,
     b"RIFF": WebPImagePlugin.WebPImageFile,
@@ -70,10 +71,10 @@ def _open(content: Content) -> Image.Image:
 
 def _open_file(data: bytes) -> Image.Image:
     decoder = next((each for start, each in _DECODERS.items() if data.startswith(start)), None)
-    if decoder is None or (decoder.format == "WEBP" and data[8:12] != b"WEBP"):
+    if decoder is None or (data.startswith(b"RIFF") and data[8:12] != b"WEBP"):
         found = f"it begins with {data[:12]!r}" if data else "it is empty"
         raise ImageRefused(f"is not a JPEG, PNG, WebP or GIF file: {found}")
-    if decoder.format == "JPEG" and data.count(b"\xff\xda") > MAX_JPEG_SCANS:
+    if decoder is JpegImagePlugin.JpegImageFile and data.count(b"\xff\xda") > MAX_JPEG_SCANS:
         raise ImageRefused(f"is a JPEG of more than {MAX_JPEG_SCANS} scans; save it again")
     try:
         return decoder(BytesIO(data))

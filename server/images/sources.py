@@ -12,6 +12,7 @@ import aiohttp
 from yarl import URL
 
 from ... import __version__
+from .domains import covers
 from .reading import ImageRefused
 
 MAX_FILE_BYTES = 20 << 20
@@ -84,19 +85,12 @@ def _allowed(url: URL, domains: Sequence[str] | None, verb: str) -> URL:
     """The very object that is checked is the one that is fetched, so no two parsers can disagree."""
     if url.scheme not in ("http", "https") or not url.raw_host:
         raise ImageRefused(f"{verb} a URL that is not http(s)://host/...")
-    if domains is None or any(_covers(URL(f"//{domain}"), url) for domain in domains):
+    if domains is None or any(covers(domain, url) for domain in domains):
         return url
     raise ImageRefused(
         f"{verb} {url.host_port_subcomponent!s:.200}, which the server's --allowed-media-domains does not "
         "list; send it as a data URL"
     )
-
-
-def _covers(domain: URL, url: URL) -> bool:
-    """A name with no port stands for the usual one, and not for every service of that host."""
-    name, host = (str(each.raw_host).lower().removesuffix(".") for each in (domain, url))
-    named = host.endswith(name[1:]) if name.startswith("*.") else host == name
-    return named and (url.port == domain.explicit_port if domain.explicit_port else url.is_default_port())
 
 
 async def _body(response: aiohttp.ClientResponse) -> bytes:
