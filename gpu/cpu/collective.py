@@ -1,42 +1,38 @@
-"""Collectives on host arrays, through loopback sockets that meet at rank 0. They stand in for NCCL."""
+"""Collectives on host arrays, through sockets that meet at rank 0. They stand in for NCCL."""
 
 from __future__ import annotations
 
-import hmac
-import secrets
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..driver import DeviceError
-
-KEY_BYTES = 32
-GREETING_SECONDS = 5
+from .gate import Gate
 
 
 class SocketCollective:
     """Implements `Collective`. `share` hands every rank what each has given it."""
 
-    def __init__(self, rank: int, size: int, share: Callable[[Any], list[Any]]) -> None:
+    def __init__(self, rank: int, size: int, share: Callable[[Any], list[Any]], host: str) -> None:
+        """`host` is where the others can reach this rank."""
         self._rank = rank
-        self._peers: dict[int, socket.socket] = {}  # rank 0 has all the others, and they have only it
+        self._peers: dict[int, socket.socket]  # rank 0 has all the others, and they have only it
         if rank == 0:
-            with socket.create_server(("127.0.0.1", 0)) as listener:
-                key = secrets.token_bytes(KEY_BYTES)
-                share((listener.getsockname(), key))
-                while len(self._peers) < size - 1:
-                    self._admit(listener.accept()[0], key)
-            self._peers = dict(sorted(self._peers.items()))  # sums are taken in rank order
+            gate = Gate(host)
+            share(gate.pass_)
+            self._peers = dict(enumerate(gate.admit(range(1, size)), 1))  # sums are taken in this order
         else:
-            address, key = share(None)[0]
-            self._peers[0] = socket.create_connection(address)
-            self._peers[0].sendall(key + bytes([rank]))
-        for peer in self._peers.values():
-            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            first = share(None)[0]
+            try:
+                self._peers = {0: first.dial(rank)}
+            except OSError as error:
+                raise DeviceError(
+                    f"cannot reach rank 0 at {first.host}, port {first.port}: {error}"
+                ) from None
 
     def all_reduce(self, array: NDArray[Any]) -> None:
         if self._rank:
@@ -62,17 +58,6 @@ class SocketCollective:
     def broadcast(self, array: NDArray[Any]) -> None:
         for peer in self._peers:
             (self._receive if self._rank else self._send)(peer, array)
-
-    def _admit(self, caller: socket.socket, key: bytes) -> None:
-        """Anyone on this machine can reach the port, and only the ranks know the key."""
-        caller.settimeout(GREETING_SECONDS)
-        with suppress(OSError):
-            greeting = caller.recv(KEY_BYTES + 1, socket.MSG_WAITALL)
-            if hmac.compare_digest(greeting[:-1], key):
-                caller.settimeout(None)
-                self._peers[greeting[-1]] = caller
-                return
-        caller.close()
 
     def _send(self, peer: int, array: NDArray[Any]) -> None:
         with self._with(peer) as connection:

@@ -18,15 +18,15 @@ from .driver import CudaDriver
 TYPES = {"int32": 2, "float32": 7, "bfloat16": 9}  # ncclDataType_t
 SUM = 0
 
-# What the ranks of one machine start with, unless the user has set it.
+# What ranks start with, unless the user has set it.
 DEFAULTS = {
-    "NCCL_SOCKET_IFNAME": "lo",  # NCCL would listen on an outside interface
-    "NCCL_RAS_ENABLE": "0",  # and on a fixed port
+    "NCCL_RAS_ENABLE": "0",  # NCCL would listen on a fixed port
     "NCCL_RUNTIME_CONNECT": "0",  # connect and allocate now, before the memory is planned
     "NCCL_GRAPH_REGISTER": "0",  # a graph would map the whole arena into every peer
     "NCCL_NVLS_ENABLE": "0",  # a switch adds in no fixed order, so runs would not repeat
     "NCCL_DEBUG": "WARN",
 }
+ON_ONE_MACHINE = {"NCCL_SOCKET_IFNAME": "lo"}  # or it would listen on an outside interface
 # Stock drivers give GeForce cards no peer access, and IOMMU or ACS can hang it on any card.
 WITHOUT_P2P = {"NCCL_P2P_DISABLE": "1", "NCCL_CUMEM_HOST_ENABLE": "0"}
 

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from ....gpu.driver import Card, Driver
 from ....gpu.emulator.driver import EmulatedDriver
@@ -32,12 +35,26 @@ def is_gpu(driver: Driver | None) -> bool:
     return driver is not None and not isinstance(driver, EmulatedDriver)
 
 
+def host_bytes(root: Path = Path("/")) -> int:
+    """The machine's memory, or the limit of our container or service if that is lower."""
+    limits, groups = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")], root / "sys/fs/cgroup"
+    files = [groups / "memory.max", groups / "memory/memory.limit_in_bytes"]  # versions 2 and 1
+    with suppress(OSError):
+        if own := re.search(r"^0::/(.+)", (root / "proc/self/cgroup").read_text(), re.MULTILINE):
+            files += [groups / group / "memory.max" for group in (Path(own[1]), *Path(own[1]).parents)]
+    for file in files:
+        with suppress(OSError, ValueError):  # "max" is no limit
+            limits.append(int(file.read_text()))
+    return min(limits)
+
+
 def find_site(driver: Driver | None, options: EngineOptions, rank: int = 0, *, linked: bool = True) -> Site:
     """Ranks on one device divide it equally. Once `linked`, NCCL has taken its share of what was free."""
     if driver is None:  # what others hold of the machine's memory now, the system may well reclaim
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // options.tp
+        memory = host_bytes() // options.tp
     elif is_gpu(driver):
-        sharers = options.cards.count(options.cards[rank])
+        # Ray gives each rank a whole card, though cards on different nodes have the same numbers.
+        sharers = 1 if options.executor == "ray" else options.cards.count(options.cards[rank])
         memory = driver.free_bytes() // sharers + held_bytes(options.tp if linked else 1)
     else:
         memory = driver.free_bytes()

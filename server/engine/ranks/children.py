@@ -1,23 +1,23 @@
-"""The ranks' processes: starting them, hearing from all of them, and naming the one that died or hung."""
+"""The ranks' processes: hearing from all of them, and naming the one that died or hung."""
 
 from __future__ import annotations
 
-import os
-import signal
+import math
 import socket
 import struct
-import subprocess
-import sys
 import time
 import weakref
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from multiprocessing.connection import Connection, wait
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from .... import NybbleError
 from ..messages import Failed
+from .pulses import Pulse
+from .team import Seat
 
+CHECK_SECONDS = 1.0
+SILENCE_SECONDS = 10.0
 PULSE_SECONDS = 5.0  # for a live process to answer
 EXIT_SECONDS = 0.3  # for a dying one to be seen, once another has reported the broken link
 
@@ -26,33 +26,32 @@ class RankError(NybbleError):
     """All the ranks have been ended."""
 
 
-class Children:
-    """They last only as long as the thread that made them."""
+class Child(Protocol):
+    """One rank's process, wherever it runs."""
 
-    def __init__(self, environments: Sequence[Mapping[str, str]], seconds: float) -> None:
+    seat: Seat
+    sockets: Sequence[socket.socket]  # for its orders, and for its pulse
+
+    def ending(self) -> str | None:
+        """How it has ended, as words to follow its name, or None if it runs."""
+
+    def activity(self) -> object:
+        """A value that changes while the process works. It does not wait, and may be out of date."""
+
+    def kill(self) -> None:
+        """It does not wait."""
+
+    def release(self) -> None:
+        """Give back what it held, once all the ranks have been killed."""
+
+
+class Children:
+    def __init__(self, members: Sequence[Child], seconds: float) -> None:
         """`seconds` is how long a rank may keep us waiting in the middle of a message."""
-        self.orders: list[Connection[Any, Any]] = []
-        self._pulses: list[Connection[Any, Any]] = []
-        self.processes: list[subprocess.Popen[bytes]] = []
-        self.end = weakref.finalize(self, _kill, self.processes)
-        for environment in environments:
-            pairs = [socket.socketpair(), socket.socketpair()]
-            descriptors = [theirs.fileno() for _, theirs in pairs]
-            command = [sys.executable, "-P", "-m", f"{__package__}.process", *map(str, descriptors)]
-            self.processes.append(
-                subprocess.Popen(
-                    command,
-                    stdin=subprocess.DEVNULL,
-                    pass_fds=descriptors,
-                    env=environment,
-                    start_new_session=True,  # the terminal's Ctrl-C is for the front alone
-                )
-            )
-            for connections, (ours, theirs) in zip((self.orders, self._pulses), pairs, strict=True):
-                theirs.close()
-                for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
-                    ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", max(int(seconds), 1), 0))
-                connections.append(Connection(ours.detach()))
+        self.members = members
+        self.end = weakref.finalize(self, _end, members)
+        self.orders = [_connection(member.sockets[0], seconds) for member in members]
+        self._pulses = [Pulse(_connection(member.sockets[1], seconds), member.activity) for member in members]
 
     def send(self, rank: int, message: object) -> None:
         try:
@@ -60,21 +59,28 @@ class Children:
         except OSError:
             self._fail(self._deaths() or self._hang([rank], "has stopped taking orders"))
 
-    def gather(self, seconds: float, task: str, *, patient: bool = False) -> list[Any]:
-        """One message from each. A `patient` wait has no end, so long as every process answers its pulse."""
+    def gather(self, seconds: float | None, task: str) -> list[Any]:
+        """One message from each. With no `seconds` it waits for as long as every rank shows signs of life."""
         messages: dict[int, Any] = {}
-        deadline = time.monotonic() + seconds
+        deadline = time.monotonic() + (seconds or math.inf)
         while late := [rank for rank in range(len(self.orders)) if rank not in messages]:
             # Those that have answered are watched too: the rest may be waiting for one that has since died.
-            ready = wait(self.orders, max(deadline - time.monotonic(), 0))
+            ready = wait(self.orders, min(max(deadline - time.monotonic(), 0), CHECK_SECONDS))
             for rank, orders in enumerate(self.orders):
                 if orders in ready:
                     messages[rank] = self.receive(rank)
             if not ready:
-                if not patient or len(self._progress(seconds)) < len(self.orders):
+                if time.monotonic() >= deadline:
                     self._fail(self._hang(late, f"did not finish {task} within {seconds:g} s"))
-                deadline = time.monotonic() + seconds
+                self._check_pulses()
         return [messages[rank] for rank in range(len(self.orders))]
+
+    def check(self) -> None:
+        """For when no message is due. It does not wait, and fails if a rank has ended or frozen."""
+        for rank, orders in enumerate(self.orders):
+            if orders.poll():  # an idle rank has nothing to say but that it has ended
+                self.receive(rank)
+        self._check_pulses()
 
     def receive(self, rank: int) -> Any:
         try:
@@ -87,8 +93,8 @@ class Children:
 
     def _deaths(self) -> str:
         time.sleep(EXIT_SECONDS)
-        ended = [(rank, process.poll()) for rank, process in enumerate(self.processes)]
-        return "; ".join(f"rank {rank} {_ending(status)}" for rank, status in ended if status is not None)
+        endings = [member.ending() for member in self.members]
+        return "; ".join(f"rank {rank} {ending}" for rank, ending in enumerate(endings) if ending)
 
     def _hang(self, late: Sequence[int], what: str) -> str:
         """One hung rank keeps the others waiting. It is the one that is silent, or else furthest behind."""
@@ -98,38 +104,36 @@ class Children:
         least = min(progress[rank] for rank in late)
         return f"{_named([rank for rank in late if progress[rank] == least])} {what}"
 
+    def _check_pulses(self) -> None:
+        frozen = [rank for rank, pulse in enumerate(self._pulses) if pulse.silent_seconds() > SILENCE_SECONDS]
+        if frozen:
+            self._fail(self._deaths() or f"{_named(frozen)} gave no sign of life for {SILENCE_SECONDS:g} s")
+
     def _progress(self, seconds: float) -> dict[int, int]:
         """The calls begun by each rank that answers."""
-        progress, deadline = {}, time.monotonic() + seconds
+        deadline = time.monotonic() + seconds
         for pulse in self._pulses:
-            with suppress(OSError):
-                pulse.send(None)
-        for rank, pulse in enumerate(self._pulses):
-            with suppress(EOFError, OSError):
-                if pulse.poll(max(deadline - time.monotonic(), 0)):
-                    progress[rank] = pulse.recv()
-        return progress
+            pulse.ask()
+        answers = [pulse.answer(deadline) for pulse in self._pulses]
+        return {rank: calls for rank, calls in enumerate(answers) if calls is not None}
 
     def _fail(self, reason: str) -> NoReturn:
         self.end()
         raise RankError(reason) from None
 
 
-def _kill(processes: Sequence[subprocess.Popen[bytes]]) -> None:
-    for process in processes:
-        if process.poll() is None:
-            os.killpg(process.pid, signal.SIGKILL)  # with any compiler that it has started
-    for process in processes:
-        with suppress(subprocess.TimeoutExpired):  # the driver of a hung card may not let go
-            process.wait(PULSE_SECONDS)
+def _connection(ours: socket.socket, seconds: float) -> Connection[Any, Any]:
+    for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+        ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", max(int(seconds), 1), 0))
+    return Connection(ours.detach())
+
+
+def _end(members: Sequence[Child]) -> None:
+    for member in members:
+        member.kill()
+    for member in members:
+        member.release()
 
 
 def _named(ranks: Sequence[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
-
-
-def _ending(status: int) -> str:
-    if status >= 0:
-        return f"exited with status {status}"
-    hint = " (the machine may have run out of memory)" if -status == signal.SIGKILL else ""
-    return f"was ended by {signal.Signals(-status).name}{hint}"

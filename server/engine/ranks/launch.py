@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-import os
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +15,21 @@ from ....gpu.cuda import nccl
 from ....gpu.cuda.detect import count_gpus
 from ....models.config import read_config
 from ....models.sharding import split_model
+from ..cluster.joining import join
 from ..messages import EngineOptions, Ready
 from ..runner import Runner
 from ..startup import KnownTokens, start_runner
-from .children import Children, RankError
+from .children import Child, Children, RankError
 from .group import RankGroup
+from .local import start_here
 from .team import Share
 
 log = logging.getLogger(__name__)
 
 LINK_SECONDS = 90.0  # NCCL has no timeout of its own
 GPU_STEP_SECONDS, HOST_STEP_SECONDS = 60.0, 600.0
-PATIENCE_SECONDS = 30.0  # loading takes as long as it takes, but a rank must answer its pulse this often
+
+Start = Callable[[EngineOptions, Mapping[str, str]], list[Child]]  # the mapping overrides their environment
 
 
 class LinkError(NybbleError):
@@ -36,31 +39,54 @@ class LinkError(NybbleError):
 def start_model(
     options: EngineOptions, known_tokens: KnownTokens = lambda: None
 ) -> tuple[Runner | RankGroup, Ready]:
-    """One rank runs in this process, and several each in its own."""
+    """One rank runs in this process, and several, or those of a cluster, each in its own."""
+    _check_placement(options)
+    if options.tp == 1 and options.executor == "local":
+        return start_runner(options, known_tokens=known_tokens)
+    split_model(read_config(Path(options.folder)), options.tp)
+    device, start = _cluster(options) if options.executor == "ray" else _this_machine(options)
+    options = msgspec.structs.replace(
+        options, device=device, known_tokens=known_tokens() or options.known_tokens
+    )
+    if options.device != "cuda":
+        return _launch(options, start(options, {}))
+    try:
+        return _launch(options, start(options, {}))
+    except LinkError as error:
+        log.warning("WARNING: %s. Trying again without peer-to-peer copies, which is slower.", error)
+    try:
+        return _launch(options, start(options, nccl.WITHOUT_P2P))
+    except LinkError as error:
+        across = "Across nodes, NCCL_SOCKET_IFNAME must name an interface that joins them. "
+        raise NybbleError(
+            f"{error}, even without peer-to-peer copies. {across * bool(options.ray_address)}In a container, "
+            "give it --shm-size=1g and --ulimit memlock=-1; NCCL_DEBUG=INFO shows what NCCL tried"
+        ) from None
+
+
+def _check_placement(options: EngineOptions) -> None:
+    if options.executor == "ray" and options.devices:
+        raise NybbleError("Ray chooses the cards: leave --devices out, and give --tp")
+    if options.executor != "ray" and options.ray_address is not None:
+        raise NybbleError("--ray-address needs --executor ray")
     if len(options.cards) != options.tp:
         raise NybbleError(
             f"--devices names {len(options.cards)}, and --tp is {options.tp}: name one card for each rank"
         )
-    if options.tp == 1:
-        return start_runner(options, known_tokens=known_tokens)
-    split_model(read_config(Path(options.folder)), options.tp)
-    options = msgspec.structs.replace(
-        options, device=resolve_device(options.device), known_tokens=known_tokens() or options.known_tokens
-    )
-    if options.device != "cuda":
-        return _launch(options, {})
-    _require_cards(options)
-    try:
-        return _launch(options, {})
-    except LinkError as error:
-        log.warning("WARNING: %s. Trying again without peer-to-peer copies, which is slower.", error)
-    try:
-        return _launch(options, nccl.WITHOUT_P2P)
-    except LinkError as error:
-        raise NybbleError(
-            f"{error}, even without peer-to-peer copies. In a container, give it --shm-size=1g and "
-            "--ulimit memlock=-1; NCCL_DEBUG=INFO shows what NCCL tried"
-        ) from None
+
+
+def _cluster(options: EngineOptions) -> tuple[str, Start]:
+    join(options.ray_address, options.ray_timeout)
+    from ..cluster.ranks import start_on_cluster  # these import Ray
+    from ..cluster.room import choose_device
+
+    return choose_device(options), start_on_cluster
+
+
+def _this_machine(options: EngineOptions) -> tuple[str, Start]:
+    if (device := resolve_device(options.device)) == "cuda":
+        _require_cards(options)
+    return device, start_here
 
 
 def _require_cards(options: EngineOptions) -> None:
@@ -73,12 +99,12 @@ def _require_cards(options: EngineOptions) -> None:
         )
 
 
-def _launch(options: EngineOptions, overrides: dict[str, str]) -> tuple[RankGroup, Ready]:
+def _launch(options: EngineOptions, members: Sequence[Child]) -> tuple[RankGroup, Ready]:
     seconds = options.step_timeout or (GPU_STEP_SECONDS if options.device == "cuda" else HOST_STEP_SECONDS)
-    children = Children([_environment(options, rank) | overrides for rank in range(options.tp)], seconds)
+    children = Children(members, seconds)
     try:
-        for rank in range(options.tp):
-            children.send(rank, (options, rank))
+        for rank, member in enumerate(members):
+            children.send(rank, member.seat)
         trying_link = False
         while isinstance((messages := _next_round(children, trying_link))[0], Share):
             trying_link = messages[0].tries_link
@@ -93,14 +119,8 @@ def _launch(options: EngineOptions, overrides: dict[str, str]) -> tuple[RankGrou
 
 def _next_round(children: Children, trying_link: bool) -> list[Any]:
     if not trying_link:
-        return children.gather(PATIENCE_SECONDS, "a stage of start-up", patient=True)
+        return children.gather(None, "start-up")  # loading takes as long as it takes
     try:
         return children.gather(LINK_SECONDS, "the trial")
     except RankError as error:
         raise LinkError(f"the link between the ranks does not work: {error}") from None
-
-
-def _environment(options: EngineOptions, rank: int) -> dict[str, str]:
-    threads = {"OPENBLAS_NUM_THREADS": str(max(len(os.sched_getaffinity(0)) // options.tp, 1))}
-    shared = nccl.on_a_shared_card(rank) if len(set(options.cards)) < options.tp else {}
-    return {**threads, **nccl.DEFAULTS, **os.environ, **shared}

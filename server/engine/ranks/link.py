@@ -25,7 +25,7 @@ TIMED_SUMS = 20
 def connect(driver: Driver | None, team: Team) -> Collective:
     collective: Collective
     if driver is None or isinstance(driver, EmulatedDriver):
-        collective = SocketCollective(team.rank, team.size, team.share_for_trial)
+        collective = SocketCollective(team.rank, team.size, team.share_for_trial, team.host)
         collective = EmulatedCollective(driver, collective) if driver else collective
     else:
         collective = NcclCollective(cast(CudaDriver, driver), team.rank, team.size, team.share_for_trial)

@@ -1,6 +1,6 @@
 """One rank's process: `python -P -m nybble.server.engine.ranks.process ORDERS PULSE`, two socket descriptors.
 
-Down the first come the options, what the ranks share, and then lists of calls to make on the runner. Both
+Down the first come its `Seat`, what the ranks share, and then lists of calls to make on the runner. Both
 ends are ours, so messages are pickled. The second answers from a thread, which shows that the process lives.
 """
 
@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from .... import NybbleError
 from ..messages import Failed
-from .team import Share, Team
+from .team import Seat, Share, Team
 
 if TYPE_CHECKING:
     from ..runner import Pending, Runner
@@ -55,10 +55,11 @@ class RankServer:
     def _start(self) -> Runner:
         from ..startup import start_runner  # here, so that the engine hears of a library that fails to load
 
-        options, rank = self._orders.recv()
+        seat: Seat = self._orders.recv()
+        options, rank = seat.options, seat.rank
         logging.basicConfig(format=f"nybble: {f'rank {rank}: ' if rank else ''}%(message)s")
         logging.getLogger("nybble").setLevel(logging.WARNING if rank else logging.INFO)
-        runner, ready = start_runner(options, team=Team(rank, options.tp, self._meet))
+        runner, ready = start_runner(options, team=Team(rank, options.tp, self._meet, seat.host))
         self._orders.send((runner.limits, ready))
         return runner
 

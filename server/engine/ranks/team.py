@@ -7,7 +7,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from ....gpu.cpu.gate import LOOPBACK
+from ..messages import EngineOptions
+
 T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Seat:
+    """The first thing that a rank is told."""
+
+    options: EngineOptions  # with the folder and the cards as its own machine has them
+    rank: int
+    host: str  # where the other ranks can reach it
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +35,7 @@ class Team:
     rank: int = 0
     size: int = 1
     meet: Callable[[Share], list[Any]] = lambda share: [share.value]
+    host: str = LOOPBACK
 
     def share(self, value: T) -> list[T]:
         """Wait for the others, and return what each rank gave."""

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import time
+from multiprocessing import Pipe
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from nybble.models.synthetic import write_checkpoint
 from nybble.server.engine.messages import EngineOptions
 from nybble.server.engine.ranks import children, launch
 from nybble.server.engine.ranks.link import check_link
+from nybble.server.engine.ranks.pulses import Pulse
 from nybble.server.engine.ranks.team import Team
 from support.devices import CAPACITY
 from support.ranks import is_alive, on_ranks
@@ -69,7 +71,7 @@ def test_even_a_stopped_rank_does_not_outlive_a_killed_server(folder):
 def test_a_frozen_rank_is_named_though_all_are_waiting(folder, monkeypatch):
     monkeypatch.setattr(children, "PULSE_SECONDS", 2)
     with on_ranks(folder, 2, step_timeout=0.5) as (runner, _):
-        pids = [process.pid for process in runner.children.processes]
+        pids = [member.process.pid for member in runner.children.members]
         os.kill(pids[1], signal.SIGSTOP)
         runner.admit(0, [1, 2], 2, [0], Sampling())
         with pytest.raises(
@@ -77,6 +79,28 @@ def test_a_frozen_rank_is_named_though_all_are_waiting(folder, monkeypatch):
         ):
             runner.submit([Span(0, 0, 2, 1)]).result()
         assert_all_end(pids)
+
+
+@pytest.mark.parametrize("busy", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_a_frozen_rank_is_named_long_before_the_step_times_out(folder, monkeypatch, busy):
+    with on_ranks(folder, 2) as (runner, _):
+        monkeypatch.setattr(children, "SILENCE_SECONDS", 1)
+        os.kill(runner.children.members[1].process.pid, signal.SIGSTOP)
+        runner.admit(0, [1, 2], 2, [0], Sampling())
+        with pytest.raises(NybbleError, match=r"^rank 1 gave no sign of life for 1 s"):
+            if busy:
+                runner.submit([Span(0, 0, 2, 1)]).result()
+            for _ in range(600):
+                runner.children.check()
+                time.sleep(0.1)
+
+
+def test_a_rank_that_works_without_answering_is_not_silent():
+    ours, _theirs = Pipe()
+    work = iter([1, 2, 2])
+    pulse = Pulse(ours, lambda: next(work))
+    silences = [(time.sleep(0.2), pulse.silent_seconds())[1] for _ in range(4)]
+    assert max(silences[:3]) < 0.2 <= silences[3]
 
 
 FAULTY_RANKS = """
@@ -140,10 +164,12 @@ def test_the_trial_checks_each_collective(broken):
         ({"tp": 2, "device": "cuda"}, "--tp is 2, and the driver sees 1 GPU, .* use --tp 1"),
         ({"tp": 2, "devices": (0, 5), "device": "cuda"}, "--devices names GPU 5, and the driver sees 1"),
         ({"tp": 2, "devices": (0,)}, "--devices names 1, and --tp is 2"),
+        ({"tp": 2, "devices": (0, 1), "executor": "ray"}, "Ray chooses the cards"),
+        ({"ray_address": "auto"}, "--ray-address needs --executor ray"),
     ],
 )
 def test_too_many_ranks_are_refused_before_any_starts(folder, monkeypatch, options, message):
     monkeypatch.setattr(launch, "count_gpus", lambda: 1)
-    monkeypatch.delattr(launch, "Children")
+    monkeypatch.setattr(launch, "start_here", None)
     with pytest.raises(NybbleError, match=message):
         launch.start_model(EngineOptions(folder=str(folder), **options))

@@ -14,7 +14,7 @@ from nybble.gpu.cuda.array import DeviceArray
 from nybble.gpu.cuda.kernel import BFLOAT16
 from nybble.gpu.driver import DeviceError
 from nybble.server.engine.messages import EngineOptions
-from nybble.server.engine.ranks.launch import _environment
+from nybble.server.engine.ranks.local import _environment
 
 STREAM = 77
 

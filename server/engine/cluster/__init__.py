@@ -1,0 +1,1 @@
+"""Ranks on a Ray cluster. Call `joining.join` before importing the modules that import Ray."""
