@@ -13,6 +13,8 @@ import numpy as np
 
 from ...gpu.device import Array, Device
 from ...gpu.spans import Span
+from ...models.config import ModelConfig
+from ...models.roles import ModelWeights
 from ...models.vision.encoder import Encoder
 from .messages import View, views_in
 
@@ -25,8 +27,8 @@ class Placing:
 
 
 class Pictures:
-    def __init__(self, device: Device, encoder: Encoder) -> None:
-        self._device, self._encoder = device, encoder
+    def __init__(self, device: Device, config: ModelConfig, weights: ModelWeights) -> None:
+        self._device, self.encoder = device, Encoder(device, config, weights)
         self._unread: dict[int, Sequence[View]] = {}  # by slot
         self._last: tuple[bytes, Array] | None = None  # so a view that a step cut in two is encoded once
 
@@ -55,5 +57,5 @@ class Pictures:
     def _encode(self, view: View) -> Array:
         if self._last is None or self._last[0] != view.digest:
             pixels = np.frombuffer(view.pixels, np.uint8).reshape(view.height, view.width, 3)
-            self._last = view.digest, self._encoder.encode(pixels)
+            self._last = view.digest, self.encoder.encode(pixels)
         return self._last[1]

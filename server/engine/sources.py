@@ -17,6 +17,10 @@ def rank_sources(planner: Planner, rank: int) -> list[Source]:
     assert card, "the CPU has no kernels"
     groups, bits = matrix_groups(planner, rank), possible_bits(planner.options)
     found = sources(planner.dtype, groups, config.stored_head_size, card.shared_bytes, bits)
+    if config.vision:
+        from ...gpu.cuda.vision import vision_sources  # a text model never imports it
+
+        found += vision_sources(planner.dtype, config.vision.head_sizes, card.arch, card.shared_bytes)
     return [*found, *(RANK_SOURCES if len(planner.sites) > 1 else ())]
 
 

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ... import NybbleError
 from ...gpu.choice import open_driver
@@ -20,6 +21,7 @@ from ...gpu.selfcheck.kernels import check_kernels
 from ...gpu.selfcheck.overlap import overlap_is_safe
 from ...gpu.selfcheck.ranks import check_rank_kernels
 from ...gpu.selfcheck.verdict import Verdict
+from ...models.config import ModelConfig
 from ...models.decoder import Decoder, Loaded
 from ...models.exchange import Rank
 from ...models.random_weights import RandomWeights
@@ -38,6 +40,9 @@ from .ranks.link import check_link, connect
 from .ranks.team import Team
 from .runner import Runner
 from .sources import matrix_groups, possible_bits, rank_sources
+
+if TYPE_CHECKING:
+    from .pictures import Pictures
 
 log = logging.getLogger(__name__)
 
@@ -77,14 +82,15 @@ def start_runner(
         log.info("%d ranks are linked: an all-reduce of one token takes %.0f µs", team.size, seconds * 1e6)
         rank = Rank(team.rank, team.size, shard, collective, options.all_reduce_dtype == "bfloat16")
     loaded = Loaded(device, config, weights, shard, embedding_on_host=plan.embedding_on_host)
+    pictures = _load_encoder(device, config, weights)
     decoder = Decoder(device, config, loaded, capacity, rank)
     finished("weights")
 
     if isinstance(device, KernelDevice):
-        runner = start.proved_runner(device, decoder, weights)
+        runner = start.proved_runner(device, decoder, pictures, weights)
         finished("graphs")
     else:
-        runner = start.runner(decoder)
+        runner = start.runner(decoder, pictures)
     return runner, Ready(runner.limits.session_len, config.vocab_size, _summary(runner, options, plan))
 
 
@@ -120,10 +126,13 @@ class _Start:
         device.kernels.load(rank_sources(planner, rank))
         return device
 
-    def proved_runner(self, device: KernelDevice, decoder: Decoder, weights: ModelWeights) -> Runner:
+    def proved_runner(
+        self, device: KernelDevice, decoder: Decoder, pictures: Pictures | None, weights: ModelWeights
+    ) -> Runner:
         options, team, embedding = self.planner.options, self.team, decoder.loaded.embedding
         uses, smallest_only = list(decoder.matmul_uses(weights)), not is_gpu(device.driver)
-        verdict, kv_bits = Verdict(device, uses), possible_bits(options)
+        encoder_uses = pictures.encoder.matmul_uses() if pictures else []
+        verdict, kv_bits = Verdict(device, [*uses, *encoder_uses]), possible_bits(options)
 
         def choose_overlap() -> None:
             device.kernels.overlap = team.all(
@@ -132,7 +141,7 @@ class _Start:
 
         if team.all(verdict.passed_before()):
             choose_overlap()
-            runner = self.runner(decoder)
+            runner = self.runner(decoder, pictures)
             capture_graphs(runner, team)
             return runner
 
@@ -144,14 +153,19 @@ class _Start:
             check_windows(device, kv_bits)
         if team.size > 1:
             check_rank_kernels(device)
+        if pictures:
+            from ...gpu.selfcheck.vision import check_encoder
+
+            sizes = pictures.encoder.config.head_sizes
+            clean &= check_encoder(device, encoder_uses, sizes, smallest_only=smallest_only)
         choose_overlap()
         finished("self-check")
-        runner = self.runner(decoder)
+        runner = self.runner(decoder, pictures)
         if capture_checked_graphs(runner, team, smallest_only=smallest_only) and clean:
             verdict.record_pass()
         return runner
 
-    def runner(self, decoder: Decoder) -> Runner:
+    def runner(self, decoder: Decoder, pictures: Pictures | None) -> Runner:
         options, config = self.planner.options, self.planner.config
         kv = choose_kv(decoder, options, self.planner.shards, self.team)
         as_planned = set(kv.bits) == {ASKED_BITS[options.kv_cache]}
@@ -163,7 +177,7 @@ class _Start:
                 config.context,
             )
         known = min(self.known_tokens() or options.known_tokens or config.vocab_size, config.vocab_size)
-        runner = Runner(decoder, limits, known, kv.formats(limits.session_len))
+        runner = Runner(decoder, limits, known, kv.formats(limits.session_len), pictures)
         finished("KV pool")
         return runner
 
@@ -179,6 +193,14 @@ class _Start:
         if isinstance(device, KernelDevice) and isinstance(arena := device.memory.allocator, Arena):
             arena.overflow = device.driver
         return plan
+
+
+def _load_encoder(device: Device, config: ModelConfig, weights: ModelWeights) -> Pictures | None:
+    if not config.vision:
+        return None
+    from .pictures import Pictures  # a text model imports nothing of vision
+
+    return Pictures(device, config, weights)
 
 
 def _summary(runner: Runner, options: EngineOptions, plan: Plan) -> str:

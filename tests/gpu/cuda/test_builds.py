@@ -14,6 +14,7 @@ from nybble.gpu.cuda.kernel import BFLOAT16, ELEMENT_TYPES, signature
 from nybble.gpu.cuda.ranks import RANK_SOURCES
 from nybble.gpu.cuda.slabs import finish_source
 from nybble.gpu.cuda.variants import Library
+from nybble.gpu.cuda.vision import full_attention_build, vision_sources
 from nybble.gpu.driver import SHARED_BYTES
 from nybble.gpu.routes import NOWHERE
 from nybble.gpu.sampling import MAX_TOP_LOGPROBS, NOT_FINITE
@@ -48,6 +49,7 @@ def heads(arch):
 def every_source(arch, dtype):
     found = (sources(dtype, FORMATS, head, SHARED_BYTES[arch], (16, 8, 4)) for head in heads(arch))
     own = dict.fromkeys(source for group in found for source in group)
+    own |= dict.fromkeys(vision_sources(dtype, (64, 128), arch, SHARED_BYTES[arch]))
     return [*own, *(Library(group).source(dtype) for group in GROUPS), finish_source(dtype), *RANK_SOURCES]
 
 
@@ -57,6 +59,9 @@ def dynamic_shared_bytes(arch, dtype):
     for head, bits in product(heads(arch), (16, 8, 4)):
         build = attention_build(dtype, head, bits, SHARED_BYTES[arch])
         sizes |= {build.decode: build.decode_shared_bytes, build.prefill: build.prefill_shared_bytes}
+    for head in (64, 128):
+        build = full_attention_build(dtype, head, arch, SHARED_BYTES[arch])
+        sizes[build.source] = build.shared_bytes
     for group in FORMATS:
         stream, *tiles = tiling.variants(group, SHARED_BYTES[arch])
         sizes[stream.source(dtype)] = SHARED_BYTES[arch]
@@ -68,6 +73,7 @@ def dynamic_shared_bytes(arch, dtype):
 @pytest.mark.parametrize(("arch", "dtype", "part"), BUILDS, ids=str)
 def test_every_variant_builds_without_spills_and_fits_the_card(arch, dtype, part):
     common = sources(dtype, [0, 128], 128, SHARED_BYTES[arch], (16, 4))
+    common += vision_sources(dtype, [128], arch, SHARED_BYTES[arch])
     wanted = common if part == "common" else [it for it in every_source(arch, dtype) if it not in common]
     dynamic, faults = dynamic_shared_bytes(arch, dtype), []
     for source, binary in zip(wanted, Compiler(arch).compile_all(wanted), strict=True):
