@@ -124,7 +124,8 @@ class AttentionWork:
         """Room for any step of this size, or for any that has no drafts."""
         spans, verified = min(rows, slots), min(rows, VERIFY_ROWS) if drafts else 0
         prefill_items = spans + rows * self.group // PREFILL_QUERIES
-        return Extent(rows, max(spans, verified) + self.wave, prefill_items, picks, verified)
+        decode_items = max(spans, verified) + self.wave if self.decodes else 0
+        return Extent(rows, decode_items, prefill_items, picks, verified)
 
 
 class BatchWriter:
@@ -133,12 +134,12 @@ class BatchWriter:
     def __init__(self, room: Extent, slot_pages: int) -> None:
         self._slot_pages = slot_pages
         self._sections: list[tuple[int, int, np.dtype[Any]]] = []
-        end = 0
+        spans, end = room.decode_items or room.prefill_items, 0  # each span has an item
         for count, dtype in (
             (1, COUNTS),
             (room.picks, np.dtype(np.int32)),
             (room.drafts, np.dtype(np.int32)),
-            (min(room.rows, room.decode_items + room.rows // PAGE_TOKENS), PAGE_WRITE),
+            (min(room.rows, spans + room.rows // PAGE_TOKENS), PAGE_WRITE),
             (room.decode_items, DECODE_ITEM),
             (room.prefill_items, PREFILL_ITEM),
             (room.rows, ROW),

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
+from .. import NybbleError
 from ..gpu.batch import Batch
 from ..gpu.collective import Collective
 from ..gpu.device import Array, Capacity, Device, Matrix, TablePart
+from ..gpu.ordered_sum import OrderedSum
 from ..gpu.tables import Tables
 from .sharding import Shard
 
@@ -35,6 +37,13 @@ class Exchange:
         self._all_logits = device.empty((rank.count * capacity.picks, even), np.float32)
         narrows = rank.narrow_sums and capacity.rows >= NARROW_ROWS
         self._narrow = device.empty((capacity.rows, capacity.hidden), ml_dtypes.bfloat16) if narrows else None
+        if capacity.batch_invariant and rank.narrow_sums:
+            raise NybbleError(
+                "--all-reduce-dtype bfloat16 rounds the sums of long steps only, so it cannot go with "
+                "--batch-invariant: leave one of them out"
+            )
+        ordered = capacity.batch_invariant and rank.count > 2  # two numbers have one sum in either order
+        self._ordered = OrderedSum(device, rank.count, capacity.rows, capacity.hidden) if ordered else None
 
     def embed(self, batch: Batch[Array], tables: Tables[Array], embedding: Matrix, residual: Array) -> None:
         """Rank 0 alone samples, and tells the others, so the ranks cannot disagree on a token.
@@ -50,6 +59,9 @@ class Exchange:
         self._collective.all_reduce(residual)
 
     def add_up(self, partial: Array) -> None:
+        if self._ordered:
+            self._ordered.all_reduce(self._collective, partial)
+            return
         if self._narrow is None or len(partial) < NARROW_ROWS:
             self._collective.all_reduce(partial)
             return

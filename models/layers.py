@@ -105,9 +105,12 @@ class Activations:
         rows: int,
         add_up: Callable[[Array], None] | None = None,
         layers: Sequence[Layer] = (),
+        *,
+        batch_invariant: bool = False,
     ) -> None:
         """`add_up` sums an array over the ranks. Some `layers` may be wider than the config says."""
         self._device, self._add_up = device, add_up
+        self._fused_rows = 0 if batch_invariant else FUSED_NORM_ROWS  # the two ways round differently
         heads, stored = config.heads + 2 * config.kv_heads, config.stored_head_size
         padded = config.head_size < stored
         experts = config.experts
@@ -209,7 +212,7 @@ class Activations:
         rows = len(x)
         residual = self.residual[:rows]
         # In W8A8 the next matmul's input is rounded by a kernel that also norms it, at any size.
-        if not self._add_up and (rows <= FUSED_NORM_ROWS or matrix.rounds_input or not wanted):
+        if not self._add_up and (rows <= self._fused_rows or matrix.rounds_input or not wanted):
             self._device.matmul(x, matrix, residual, Epilogue.RESIDUAL)
             return Normed(residual, norm)
         self._device.matmul(x, matrix, self._partial[:rows], Epilogue.PARTIAL)

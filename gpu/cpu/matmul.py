@@ -15,6 +15,7 @@ from ..weights import Int8Weight, Weight, dense_rows, joined_bias
 Floats = NDArray[np.float32]
 
 LOAD_OUTPUTS = 256  # are converted at a time, which bounds the temporaries and keeps a transpose in the cache
+PANEL_WEIGHTS, PANEL_INPUTS = 1 << 17, 16  # about what L2 holds, and the least
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +26,7 @@ class FloatMatrix:
     bias: Floats | None
     rounds_input: bool = False  # W8A8
     experts: Sequence[FloatMatrix] = ()  # of a stack
+    by_rows: bool = False  # whether a row's bits must not depend on the rows beside it
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -69,7 +71,8 @@ def matmul(x: Floats | Normed[NDArray[Any]], matrix: FloatMatrix, out: Floats, e
     if matrix.rounds_input:
         x = in_8_bits(x)
     direct = epilogue not in (Epilogue.SWIGLU, Epilogue.RESIDUAL)
-    sums = np.matmul(x, matrix.values.T, out=out[:, : matrix.outputs] if direct else None)
+    product = _product_by_rows if matrix.by_rows else np.matmul
+    sums = product(x, matrix.values.T, out=out[:, : matrix.outputs] if direct else None)
     if matrix.bias is not None and epilogue is not Epilogue.PARTIAL:
         sums += matrix.bias
     if epilogue is Epilogue.SWIGLU:
@@ -77,6 +80,16 @@ def matmul(x: Floats | Normed[NDArray[Any]], matrix: FloatMatrix, out: Floats, e
         np.multiply(gate / (1 + np.exp(-gate)), up, out=out)
     elif epilogue is Epilogue.RESIDUAL:
         out += sums
+
+
+def _product_by_rows(x: Floats, weights: Floats, out: Floats | None) -> Floats:
+    """A matrix-vector product for each row, with a panel of the weights at a time so that it is read once."""
+    inputs = max(PANEL_WEIGHTS // weights.shape[1], PANEL_INPUTS)
+    sums = np.empty((len(x), weights.shape[1]), np.float32) if out is None else out
+    sums[:] = 0
+    for first in range(0, len(weights), inputs):
+        sums += (x[:, None, first : first + inputs] @ weights[first : first + inputs])[:, 0]
+    return sums
 
 
 def add_norm(partial: Floats, bias: Floats | None, residual: Floats, norm: Norm[Floats], out: Floats) -> None:

@@ -71,12 +71,18 @@ class Attention:
         self, kernels: Kernels, memory: Memory, card: Card, dtype: np.dtype[Any], capacity: Capacity
     ) -> None:
         self._kernels, self._dtype, self._capacity = kernels, dtype, capacity
+        if capacity.batch_invariant and card.arch == 70:  # see volta_mma
+            raise DeviceError(
+                f"--batch-invariant cannot hold on {card.name}, whose attention adds in an order that "
+                "depends on a query's place in its tile: leave the flag out, or use a card from sm_75 on"
+            )
         self._builds = {
             bits: attention_build(dtype, capacity.head_size, bits, card.shared_bytes) for bits in KV_BITS
         }
         self._record_bytes = {bits: record_type(bits, capacity.head_size, dtype).itemsize for bits in KV_BITS}
         wave = max(2, DECODE_BLOCKS * card.sms // capacity.kv_heads)
-        self.work = AttentionWork(capacity.heads // capacity.kv_heads, wave)
+        # The prefill kernel takes a query's keys in one order, whatever its span and its step.
+        self.work = AttentionWork(capacity.heads // capacity.kv_heads, wave, not capacity.batch_invariant)
         # A context is split only if it is longer than a run, so it less than doubles its share.
         items = 2 * wave
         self._partials = memory.empty(

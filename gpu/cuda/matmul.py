@@ -13,7 +13,7 @@ from ..device import Capacity, Epilogue, Norm, Normed
 from ..driver import Card, DeviceError, Driver
 from ..routes import Routes
 from ..weights import GROUP_SIZES
-from . import cublas, tiling, tuned
+from . import cublas, invariant, tiling, tuned
 from .array import DeviceArray, expect
 from .inputs import Input, Rounder, input_arguments
 from .kernel import Kernels, source_of
@@ -31,6 +31,7 @@ class Matmuls:
         self, kernels: Kernels, memory: Memory, card: Card, dtype: np.dtype[Any], capacity: Capacity
     ) -> None:
         self._kernels, self._card, self._dtype = kernels, card, dtype
+        self._invariant = capacity.batch_invariant
         self.allowed: dict[int, list[Variant]] = {
             group: [*variants(group, card.shared_bytes)] for group in (0, INT8, *GROUP_SIZES)
         }
@@ -44,9 +45,13 @@ class Matmuls:
         self._rounder = Rounder(kernels, memory, dtype, capacity) if capacity.rounded_inputs else None
         tiles = [each for each in every if isinstance(each, Tile)]
         sm_bytes = max(2 * tile.blocks * tile.sum_bytes for tile in tiles)
+        sm_counters = max(tile.blocks for tile in tiles)
+        self._launch_tokens = invariant.launch_tokens(rows)
+        if self._invariant:
+            sm_bytes, sm_counters = map(max, (sm_bytes, sm_counters), invariant.room(self._launch_tokens))
         self._partials = memory.empty((card.sms, sm_bytes // 4), np.float32)
-        self._counters = memory.zeros((card.sms * max(tile.blocks for tile in tiles),), np.uint32)
-        wants_slabs = capacity.rows >= tiling.CROSSOVER and cublas.installed()
+        self._counters = memory.zeros((card.sms * sm_counters,), np.uint32)
+        wants_slabs = capacity.rows >= tiling.CROSSOVER and not self._invariant and cublas.installed()
         self._slabs = SlabMatmul(kernels, memory, card, dtype, capacity) if wants_slabs else None
 
     def start(self, driver: Driver, groups: Collection[int]) -> None:
@@ -73,7 +78,8 @@ class Matmuls:
         return self._slabs.library.version if self._slabs and self._slabs.library else None
 
     def candidates(self, problem: Problem) -> list[Plan]:
-        return tiling.candidates(problem, self._card, self.allowed[problem.shape.group])
+        find = invariant.candidates if self._invariant else tiling.candidates
+        return find(problem, self._card, self.allowed[problem.shape.group])
 
     def plan(self, tokens: int, shape: MatrixShape, normed: bool = False, bundles: int = 0) -> Plan:
         problem = Problem.of(tokens, shape, normed, bundles)
@@ -104,6 +110,26 @@ class Matmuls:
         if routes and isinstance(x, Normed):
             x = replace(x, picked=routes.sources)
         self._expect(x, matrix, out, epilogue)
+        if routes or not self._needs_several_launches(len(out), matrix):
+            self._launch(x, matrix, out, epilogue, routes)
+            return
+        x = self._norm_now(x, len(out)) if isinstance(x, Normed) else x
+        for first in range(0, len(out), self._launch_tokens):
+            rows = slice(first, first + self._launch_tokens)
+            self._launch(x[rows], matrix, out[rows], epilogue, None)
+
+    def _needs_several_launches(self, tokens: int, matrix: PackedMatrix) -> bool:
+        fixed = self._invariant and not matrix.rounds_input
+        return fixed and tokens > self._launch_tokens and invariant.parts_of(matrix.shape, self._card) > 1
+
+    def _launch(
+        self,
+        x: Input,
+        matrix: PackedMatrix,
+        out: DeviceArray,
+        epilogue: Epilogue,
+        routes: Routes[DeviceArray] | None,
+    ) -> None:
         tokens, bundles = (routes.bundle_tokens, len(routes.bundles)) if routes else (len(out), 0)
         plan = self.plan(tokens, matrix.shape, isinstance(x, Normed), bundles)
         bias, token_scales = None if epilogue is Epilogue.PARTIAL else matrix.bias, None

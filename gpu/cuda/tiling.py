@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from ..driver import BFLOAT16_ARCH, OVERLAP_ARCH, Card
@@ -57,23 +57,8 @@ class Plan:
 
 def candidates(problem: Problem, card: Card, allowed: Collection[Variant]) -> list[Plan]:
     """Every plan worth timing, the likeliest to win first. With a tile allowed, there is always one."""
-    tiles = sorted((tile for tile in allowed if isinstance(tile, Tile)), key=lambda tile: tile.tokens)
-    enough = next((tile.tokens for tile in tiles if tile.tokens >= problem.tokens), problem.tokens)
-    useful = [tile for tile in tiles if tile.tokens <= enough]
-    if problem.bundles:
-        tiled = [_bundles_plan(useful[-1], problem, card)]
-    else:
-        tiled = [plan for tile in useful for plan in _tile_plans(tile, problem, card)]
-    in_flight = (32 if card.shared_bytes > 100 << 10 else 16) << 10  # what keeps such a card's memory busy
-
-    def rank(plan: Plan) -> tuple[bool, bool, float]:
-        """Reading weights twice wins only if L2 catches it, and a shallow ring only if latency is low."""
-        rereads = problem.tokens <= DECODE_TOKENS and _tile_of(plan).tokens < enough
-        starves = problem.tokens <= DECODE_TOKENS // 2 and weights_in_flight(plan, card) < in_flight
-        return rereads, starves, _clocks(plan, problem, card)
-
-    tiled.sort(key=rank)
-
+    tiles = [tile for tile in allowed if isinstance(tile, Tile)]
+    tiled = ranked(problem, card, tiles, _bundles_plans if problem.bundles else _tile_plans)
     library = [Plan(each) for each in allowed if isinstance(each, Library) and problem.tokens >= CROSSOVER]
     streams = [
         plan
@@ -83,7 +68,7 @@ def candidates(problem: Problem, card: Card, allowed: Collection[Variant]) -> li
         if (plan := _stream_plan(stream, stages, problem, card)).shared_bytes <= card.shared_bytes
     ]
     # A stream must keep memory busy, and should leave half of the SM to the kernel that overlaps it.
-    deep = [plan for plan in streams if weights_in_flight(plan, card) >= in_flight]
+    deep = [plan for plan in streams if weights_in_flight(plan, card) >= _enough_in_flight(card)]
     room = share_of_sm(card.shared_bytes, 2) if card.arch >= OVERLAP_ARCH else card.shared_bytes
     best = [plan for plan in deep if plan.shared_bytes <= room]
     if card.arch < BFLOAT16_ARCH:  # only warps hide latency there, and the stream has the most
@@ -91,6 +76,29 @@ def candidates(problem: Problem, card: Card, allowed: Collection[Variant]) -> li
     elif problem.normed:
         best += deep[::-1] + streams
     return list(dict.fromkeys([*library, *best, *tiled, *streams]))
+
+
+def ranked(
+    problem: Problem, card: Card, tiles: list[Tile], plans_of: Callable[[Tile, Problem, Card], Iterable[Plan]]
+) -> list[Plan]:
+    """The plans of the least tile that holds the tokens, and without bundles, of the smaller ones."""
+    sizes = [tile.tokens for tile in tiles]
+    enough = min((size for size in sizes if size >= problem.tokens), default=problem.tokens)
+    useful = sorted((tile for tile in tiles if tile.tokens <= enough), key=lambda tile: tile.tokens)
+
+    def rank(plan: Plan) -> tuple[bool, bool, float]:
+        """Reading weights twice wins only if L2 catches it, and a shallow ring only if latency is low."""
+        rereads = problem.tokens <= DECODE_TOKENS and _tile_of(plan).tokens < enough
+        starves = weights_in_flight(plan, card) < _enough_in_flight(card)
+        return rereads, starves and problem.tokens <= DECODE_TOKENS // 2, _clocks(plan, problem, card)
+
+    tried = useful[-1:] if problem.bundles else useful
+    return sorted((plan for tile in tried for plan in plans_of(tile, problem, card)), key=rank)
+
+
+def _enough_in_flight(card: Card) -> int:
+    """The bytes that each SM must have asked for, to keep such a card's memory busy."""
+    return (32 if card.shared_bytes > 100 << 10 else 16) << 10
 
 
 def _stream_plan(stream: Stream, stages: int, problem: Problem, card: Card) -> Plan:
@@ -109,7 +117,7 @@ def _stream_plan(stream: Stream, stages: int, problem: Problem, card: Card) -> P
 
 def _tile_plans(tile: Tile, problem: Problem, card: Card) -> Iterator[Plan]:
     """A tile for each block, and then ways to share out what would be the last wave or two."""
-    tiles, records, wave = _tiles(tile, problem), problem.shape.records, tile.blocks * card.sms
+    tiles, records, wave = tile_count(tile, problem), problem.shape.records, tile.blocks * card.sms
     yield Plan(tile, tiles, tile.shared_bytes, tile.stages, whole=tiles)
     whole = max(tiles // wave - 1, 0) * wave
     rest = tiles - whole
@@ -121,15 +129,15 @@ def _tile_plans(tile: Tile, problem: Problem, card: Card) -> Iterator[Plan]:
             yield Plan(tile, whole + sharing, tile.shared_bytes, tile.stages, whole, parts)
 
 
-def _bundles_plan(tile: Tile, problem: Problem, card: Card) -> Plan:
+def _bundles_plans(tile: Tile, problem: Problem, card: Card) -> Iterator[Plan]:
     """For the most bundles: the kernel scales it down to those in use.
 
     Small bundles are many short tiles, which one ring should run through without a pause. Large ones often
     share an expert, whose weights L2 can serve to all of them if their tiles run side by side.
     """
     wave = tile.blocks * card.sms
-    whole = max(_tiles(tile, problem) // wave - 1, 0) * wave if problem.tokens > DECODE_TOKENS else 0
-    return Plan(tile, whole + wave, tile.shared_bytes, tile.stages, whole, parts=wave)
+    whole = max(tile_count(tile, problem) // wave - 1, 0) * wave if problem.tokens > DECODE_TOKENS else 0
+    yield Plan(tile, whole + wave, tile.shared_bytes, tile.stages, whole, parts=wave)
 
 
 def _tile_of(plan: Plan) -> Tile:
@@ -137,7 +145,7 @@ def _tile_of(plan: Plan) -> Tile:
     return plan.variant
 
 
-def _tiles(tile: Tile, problem: Problem) -> int:
+def tile_count(tile: Tile, problem: Problem) -> int:
     across = (problem.bundles or 1) * -(-problem.tokens // tile.tokens)
     return across * -(-problem.shape.strips // tile.strips)
 
@@ -147,14 +155,14 @@ def _busiest_records(plan: Plan, tile: Tile, problem: Problem, card: Card) -> in
     records, sharing = problem.shape.records, plan.blocks - plan.whole
     own = -(-plan.whole // card.sms) * records
     if sharing:
-        own += -(-sharing // card.sms) * -(-(_tiles(tile, problem) - plan.whole) * records // sharing)
+        own += -(-sharing // card.sms) * -(-(tile_count(tile, problem) - plan.whole) * records // sharing)
     return own
 
 
 def busy_share(plan: Plan, problem: Problem, card: Card) -> float:
     """The work of the average SM as a share of the busiest one's."""
     if isinstance(plan.variant, Tile):
-        work = _tiles(plan.variant, problem) * problem.shape.records
+        work = tile_count(plan.variant, problem) * problem.shape.records
         return work / card.sms / _busiest_records(plan, plan.variant, problem, card)
     strips, matmuls = problem.shape.strips, problem.bundles or 1
     busiest = -(-plan.blocks // card.sms) * -(-strips // (plan.blocks // matmuls))

@@ -64,6 +64,11 @@ class Tile:
         return self.warp_strips * self.strip_warps
 
     @property
+    def scales_sums(self) -> bool:
+        """Whether a group's scale multiplies its sum, and not each weight. From cuda_src/matmul.cuh."""
+        return self.group > 0 and self.warp_tiles <= 2
+
+    @property
     def stage_bytes(self) -> int:
         return self.tokens * input_bytes(self.group) + self.strips * record_bytes(self.group)
 

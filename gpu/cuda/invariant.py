@@ -1,0 +1,55 @@
+"""The matmul's plans under --batch-invariant. docs/batch-invariance.md lists all that the mode fixes.
+
+A tile adds its products in the order of K, whatever its size and wherever a token lies in it. So two things
+decide a sum's bits: where K is cut between blocks, and whether a group's scale multiplies its weights or its
+sum. The usual plans choose both to suit the step. These choose them from the matrix and the card alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from ..driver import Card
+from ..spans import MAX_GRAPH_ROWS
+from . import tiling
+from .records import INT8, STRIP, MatrixShape
+from .tiling import Plan, Problem
+from .variants import Tile, Variant
+
+NARROW_STRIPS, WIDE_STRIPS = 8, 16  # of the tiles
+LEAST_TOKENS, MOST_TOKENS = 16, 128  # and their tokens
+PART_RECORDS = 4  # the least. Here a long prompt pays for every join too.
+
+
+def parts_of(shape: MatrixShape, card: Card) -> int:
+    """How many blocks share each tile: enough that one token keeps the card's SMs reading."""
+    strips = -(-shape.strips // WIDE_STRIPS) * WIDE_STRIPS
+    return max(min(card.sms * NARROW_STRIPS // strips, shape.records // PART_RECORDS), 1)
+
+
+def candidates(problem: Problem, card: Card, allowed: Collection[Variant]) -> list[Plan]:
+    """Like `tiling.candidates`, but all of them give the same bits, for any count of tokens."""
+    if problem.shape.group == INT8:  # sums of integers are exact in any order
+        return tiling.candidates(problem, card, allowed)
+    tiles = [each for each in allowed if isinstance(each, Tile)]
+    alike = [tile for tile in tiles if not tile.scales_sums] or tiles
+    return tiling.ranked(problem, card, alike, _plans)
+
+
+def _plans(tile: Tile, problem: Problem, card: Card) -> list[Plan]:
+    tiles = tiling.tile_count(tile, problem)
+    if problem.bundles:  # the kernel shares the last tile in use between the blocks past `whole`: here, one
+        return [Plan(tile, tiles, tile.shared_bytes, tile.stages, whole=tiles - 1)]
+    # With as many blocks for each tile, the kernel's equal runs cut every tile at the same records.
+    parts = parts_of(problem.shape, card)
+    return [Plan(tile, tiles * parts, tile.shared_bytes, tile.stages, tiles if parts == 1 else 0, parts)]
+
+
+def launch_tokens(rows: int) -> int:
+    """The most in one launch, for a matrix that is cut. It bounds the partial sums, and splits no graph's."""
+    return min(-(-rows // MOST_TOKENS) * MOST_TOKENS, MAX_GRAPH_ROWS)
+
+
+def room(tokens: int) -> tuple[int, int]:
+    """For each SM, the bytes of partial sums and the counters that such a launch needs."""
+    return 2 * 4 * tokens * NARROW_STRIPS * STRIP, tokens // LEAST_TOKENS
