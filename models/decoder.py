@@ -72,7 +72,14 @@ class Decoder:
         self.loaded = weights if isinstance(weights, Loaded) else Loaded(device, config, weights, self.shard)
         self._exchange = Exchange(device, rank, capacity) if rank else None
         add_up = self._exchange.add_up if self._exchange else None
-        self._activations = Activations(device, self.config, capacity.rows, add_up, self.loaded.layers)
+        self._activations = Activations(
+            device,
+            self.config,
+            capacity.rows,
+            add_up,
+            self.loaded.layers,
+            batch_invariant=capacity.batch_invariant,
+        )
         self._logits = device.empty((capacity.picks, config.vocab_size + config.vocab_size % 2), np.float32)
 
     def forward(

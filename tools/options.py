@@ -67,6 +67,11 @@ speculate_flag = click.option(
     default="off",
     help="ngram guesses tokens from a request's own text. It speeds up editing, and changes no answer.",
 )
+batch_invariant_flag = click.option(
+    "--batch-invariant",
+    is_flag=True,
+    help="Give a request the same bits whatever else is running, cached or preempted. It is slower.",
+)
 pdl_flag = click.option(
     "--pdl/--no-pdl",
     default=True,
@@ -172,6 +177,7 @@ class EngineFlags(TypedDict):
     max_batch_size: int | None
     kv_tokens: int | None
     speculate: SpeculateName
+    batch_invariant: bool
     pdl: bool
     model_format: str | None
     random_weights: bool
@@ -196,6 +202,7 @@ def engine_flags(command: _Command) -> _Command:
         max_batch_size_flag,
         kv_tokens_flag,
         speculate_flag,
+        batch_invariant_flag,
         pdl_flag,
         *_RANK_FLAGS,
         model_format_flag,

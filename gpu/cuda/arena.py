@@ -23,7 +23,7 @@ class Allocator(Protocol):
 
 class Arena:
     def __init__(self, address: int, nbytes: int) -> None:
-        self._address, self._nbytes = address, nbytes
+        self.address, self._nbytes = address, nbytes
         self.used = 0
         self.overflow: Allocator | None = None  # for lasting buffers that a later plan has added
 
@@ -35,10 +35,10 @@ class Arena:
                 f"the memory plan is short: {nbytes} bytes wanted, {self._nbytes - self.used} left of "
                 f"{self._nbytes}. Please report this with the output of `nybble plan`"
             )
-        address = self._address + self.used
+        address = self.address + self.used
         self.used += -(-nbytes // ALIGNMENT) * ALIGNMENT
         return address
 
     def release(self, address: int) -> None:
         """The newest allocation. It needs no wait, since its next user is behind its last on the stream."""
-        self.used = address - self._address
+        self.used = address - self.address

@@ -144,6 +144,7 @@ class Runner:
         self._forward_graphs = {
             mixed: capture(rows, partial(self._forward_padded, mixed=mixed))
             for mixed, rows in ((False, decode_rows), (True, limits.step_tokens))
+            if mixed or self._device.attention_work.decodes
         }
         self._sample_graphs = {
             plain: capture(limits.step_picks, partial(self._sample, plain=plain)) for plain in (True, False)

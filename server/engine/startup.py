@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from ... import NybbleError
 from ...gpu.choice import open_driver
 from ...gpu.cpu.device import CpuDevice
+from ...gpu.cpu.invariant import InvariantCpuDevice
 from ...gpu.cuda.arena import Arena
 from ...gpu.cuda.device import KernelDevice
 from ...gpu.device import Capacity, Device
@@ -29,6 +30,7 @@ from ...models.roles import ModelWeights
 from ...models.weights import open_weights
 from .checkpoint import config_of
 from .graph_check import capture_checked_graphs, capture_graphs
+from .invariance_check import check_invariance
 from .kv_choice import choose_kv, describe
 from .messages import EngineOptions, Ready
 from .milestones import finished
@@ -72,7 +74,8 @@ def start_runner(
     require_fit(planner, plan)
     finished("plan")
     start, limits, shard = _Start(planner, plan, team, known_tokens), plan.limits, planner.shards[team.rank]
-    capacity = capacity_of(shard, limits.step_tokens, limits.slots, limits.step_picks)
+    sizes = (limits.step_tokens, limits.slots, limits.step_picks)
+    capacity = capacity_of(shard, *sizes, options.batch_invariant)
     device = start.open_device(driver, capacity)
     finished("kernels")
 
@@ -91,6 +94,8 @@ def start_runner(
         finished("graphs")
     else:
         runner = start.runner(decoder, pictures)
+    if options.batch_invariant:
+        check_invariance(runner, team, on_gpu=is_gpu(driver))
     return runner, Ready(runner.limits.session_len, config.vocab_size, _summary(runner, options, plan))
 
 
@@ -108,7 +113,7 @@ class _Start:
         if driver is None:
             if planner.options.dtype != "auto":
                 log.info("The CPU computes in float32, whatever --dtype says")
-            return CpuDevice(capacity)
+            return InvariantCpuDevice(capacity) if capacity.batch_invariant else CpuDevice(capacity)
 
         if planner.dtype != activation_type(planner.options.dtype, planner.config, planner.outline):
             log.info(
@@ -215,4 +220,5 @@ def _summary(runner: Runner, options: EngineOptions, plan: Plan) -> str:
         f"in {describe(options.kv_cache, runner.kv_bits, dtype)}; "
         f"sessions of {limits.session_len}, batches of {limits.slots}{economies}"
         f"{', embedding on the host' if plan.embedding_on_host else ''}"
+        f"{'; batch-invariant' if options.batch_invariant else ''}"
     )
