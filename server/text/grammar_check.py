@@ -11,11 +11,13 @@ import hashlib
 import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import msgspec
 
+from ..limits import SILENCE_SECONDS
 from .grammar import Constraint, Grammar
 
 MAX_GRAMMAR_CHARACTERS = 256 << 10
@@ -33,6 +35,7 @@ class GrammarChecker:
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1)  # one trial at a time, each seen through even if its client goes
         self._process: subprocess.Popen[bytes] | None = None
+        self._closed = False
         self._sound: dict[bytes, None] = {}  # digests, oldest first: agents send the same tools every turn
 
     async def check(self, grammar: Grammar) -> None:
@@ -41,26 +44,29 @@ class GrammarChecker:
                 f"it is too large: {len(grammar.text)} characters, and the limit is {MAX_GRAMMAR_CHARACTERS}"
             )
         digest = hashlib.sha256(grammar.text.encode()).digest()
-        if digest not in self._sound:
+        if digest not in self._sound and not self._closed:
             await asyncio.get_running_loop().run_in_executor(self._thread, self._try, grammar, digest)
 
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        """Call it once the engine has gone: grammars that wait are let through, to be told so."""
+        self._closed = True
+        if process := self._process:
+            process.kill()
+        self._thread.shutdown()
         self._end_process()
 
     def _try(self, grammar: Grammar, digest: bytes) -> None:
-        if digest in self._sound:  # it waited behind its twin
-            return
-        process = self._running_process()
-        assert process.stdin and process.stdout
-        process.stdin.write(msgspec.json.encode([each.expression for each in grammar.constraints]) + b"\n")
-        process.stdin.flush()
-        if not (line := process.stdout.readline()):
-            status = process.wait()
-            if status == -signal.SIGPROF:
+        for _ in range(2):  # a process that was killed or frozen from outside says nothing of the grammar
+            if digest in self._sound or self._closed:  # it may have waited behind its twin
+                return
+            process = self._running_process()
+            if line := _ask(process, msgspec.json.encode([each.expression for each in grammar.constraints])):
+                break
+            if (status := process.wait()) == -signal.SIGPROF:
                 raise GrammarRefused(f"it is too complex: it takes over {TRIAL_SECONDS:g} s to compile")
             if status in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):
                 raise GrammarRefused("it is too complex: its references are nested too deeply")
+        else:
             raise RuntimeError(f"the process that tries grammars exited with status {status}")
         if fault := msgspec.json.decode(line):
             raise GrammarRefused(fault[1], grammar.constraints[fault[0]])
@@ -83,3 +89,18 @@ class GrammarChecker:
         if self._process:
             with suppress(BrokenPipeError), self._process:
                 self._process.kill()
+
+
+def _ask(process: subprocess.Popen[bytes], question: bytes) -> bytes:
+    """A line in answer, or nothing if the process has ended. One that stays silent is killed."""
+    assert process.stdin and process.stdout
+    deadline = threading.Timer(SILENCE_SECONDS, process.kill)
+    deadline.start()
+    try:
+        process.stdin.write(question + b"\n")
+        process.stdin.flush()
+        return process.stdout.readline()
+    except BrokenPipeError:
+        return b""
+    finally:
+        deadline.cancel()

@@ -15,6 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+from ..orphans import die_with_parent
+
 STACK_BYTES = 1 << 20  # less than any thread of the engine has, so what would overflow there does so here
 
 
@@ -30,6 +32,7 @@ class _Bytes:
 
 
 def main() -> None:
+    die_with_parent()
     seconds = float(sys.argv[1])
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(STACK_BYTES)

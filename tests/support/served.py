@@ -9,7 +9,7 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -41,18 +41,26 @@ class Server:
             assert response.status == 200, response.read()
             return json.load(response)
 
-    def health(self):
-        """The status of /health, or None if nothing is listening."""
+    def health(self, route="/health"):
+        """The status of /health or /ready, or None if nothing is listening."""
         try:
-            with self.open("/health") as response:
+            with self.open(route) as response:
                 return response.status
         except OSError:
             return None
 
     def children(self):
         """The ids of the processes that it has started. Linux only."""
-        pid = self.process.pid
-        return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+        return _children(self.process.pid)
+
+    def family(self):
+        """The command line of each process below it, by id, oldest first. Linux only."""
+        pids, commands = self.children(), {}
+        for pid in pids:
+            with suppress(OSError):  # it has ended
+                commands[pid] = Path(f"/proc/{pid}/cmdline").read_text().replace("\0", " ")
+                pids += _children(pid)
+        return commands
 
     def wait_until(self, condition):
         deadline = time.monotonic() + PATIENCE_SECONDS
@@ -65,14 +73,25 @@ class Server:
         return self.process.wait(PATIENCE_SECONDS)
 
 
+def _children(pid):
+    children = []
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        with suppress(OSError):
+            children += map(int, (thread / "children").read_text().split())
+    return sorted(children)
+
+
 @contextmanager
-def launched(model, *flags, port=None):
-    """The server as it starts, for tests of start-up itself."""
+def launched(model, *flags, port=None, own_group=False):
+    """The server as it starts. With `own_group`, a test can signal it as a terminal would."""
     if port is None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
     command = [sys.executable, "-m", "nybble", "serve", str(model), "--port", str(port), *flags]
-    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        subprocess.Popen(command, stdout=log, stderr=log, process_group=0 if own_group else None) as process,
+    ):
         try:
             yield Server(process, port, Path(log.name))
         finally:
