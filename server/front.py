@@ -40,6 +40,7 @@ class Site:
     origins: list[str]
     tls: ssl.SSLContext | None
     template: TemplateChoice
+    media_domains: list[str]
     max_queue: int
     grace_seconds: float
 
@@ -68,7 +69,7 @@ async def run_front(options: EngineOptions, site: Site, listener: socket.socket)
     """
     signals = _Signals()
     folder = asyncio.create_task(asyncio.to_thread(_fetch, options.folder, options.random_weights))
-    loading = asyncio.create_task(_load(folder, site.template))
+    loading = asyncio.create_task(_load(folder, site))
     starting = asyncio.create_task(_start_engine(options, folder, loading))
     signals.stop.add_done_callback(lambda _: starting.cancel())
     # Connections wait in the backlog during this import. After it they get 503 until the engine is ready.
@@ -126,11 +127,11 @@ def _fetch(model: str, random_weights: bool) -> Path:
     return folder
 
 
-async def _load(folder: asyncio.Task[Path], template: TemplateChoice) -> Model:
+async def _load(folder: asyncio.Task[Path], site: Site) -> Model:
     def load(folder: Path) -> Model:
         from .http.model import Model
 
-        return Model(folder, template)
+        return Model(folder, site.template, site.media_domains)
 
     model = await asyncio.to_thread(load, await folder)
     finished("tokenizer")

@@ -6,6 +6,7 @@ from __future__ import annotations
 BODY_BYTES = 4 << 20  # once decompressed; also of a WebSocket's message
 BODY_BYTES_PER_TOKEN = 32  # more, for each token of the session length
 MAX_NESTING = 256  # levels of JSON
+MAX_SEPARATORS = 4 << 20  # commas, [ and {: a bound on the values in a body that has room for pictures
 MAX_MESSAGES = 16_384
 MAX_TOOLS = 512
 MAX_STOPS = 64

@@ -48,6 +48,17 @@ def _origins(context: click.Context, flag: click.Parameter, values: tuple[str, .
     return _items(values)
 
 
+def _domains(context: click.Context, flag: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    if not values:
+        return []
+    from ..server.images.domains import check_domains
+
+    try:
+        return check_domains(_items(values))
+    except NybbleError as error:
+        raise click.BadParameter(str(error)) from None
+
+
 def _seconds(context: click.Context, flag: click.Parameter, value: float) -> float:
     if not 0 <= value <= 1e6:  # click's own range lets NaN through
         raise click.BadParameter(f"{value:g} is not from 0 to 1000000")
@@ -78,6 +89,13 @@ def _seconds(context: click.Context, flag: click.Parameter, value: float) -> flo
     metavar="ORIGIN,...",
     help="Web pages of these origins may use the server. * is any.",
 )
+@click.option(
+    "--allowed-media-domains",
+    multiple=True,
+    callback=_domains,
+    metavar="HOST,...",
+    help="Images are fetched only from these hosts, such as *.example.com or store:9000.",
+)
 @click.option("--ssl-certfile", type=_FILE, help="Serve HTTPS with this PEM certificate chain.")
 @click.option("--ssl-keyfile", type=_FILE, help="Its private key, if that is not in the same file.")
 @click.option("--chat-template", metavar="NAME_OR_FILE", help="A built-in name, Jinja, or LMDeploy's JSON.")
@@ -104,6 +122,7 @@ def serve(
     model_name: tuple[str, ...],
     api_keys: list[str],
     allow_origins: list[str],
+    allowed_media_domains: list[str],
     ssl_certfile: Path | None,
     ssl_keyfile: Path | None,
     chat_template: str | None,
@@ -125,6 +144,7 @@ def serve(
         origins=allow_origins,
         tls=tls,
         template=choose_template(chat_template),
+        media_domains=allowed_media_domains,
         max_queue=max_queue,
         grace_seconds=grace_period,
     )

@@ -16,7 +16,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
@@ -119,9 +119,8 @@ def _start(channel: Channel, pulse: Pulse) -> StepLoop:
         pulse.expect(_work_done, math.inf, loading=True)
     pieces = cache(lambda: msgspec.msgpack.decode(channel.receive(), type=Pieces | None))
     runner, ready = start_model(options, lambda: sent.known_tokens if (sent := pieces()) else None)
-    if isinstance(runner, RankGroup):  # an idle rank has nothing to say but that it has ended
-        for rank, orders in enumerate(runner.children.orders):
-            channel.watch(orders.fileno(), partial(runner.children.receive, rank))
+    if isinstance(runner, RankGroup):
+        channel.while_idle = runner.children.check
     loop = StepLoop(runner, pieces=pieces())
     pulse.expect(lambda: loop.steps, _step_seconds(options, runner))
     channel.send(msgspec.structs.replace(ready, pages=runner.limits.pages))

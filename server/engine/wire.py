@@ -20,6 +20,7 @@ Report = Ready | Failed | News
 
 LENGTH = struct.Struct("<I")
 _READ_BYTES = 1 << 16
+_IDLE_MILLISECONDS = 500
 
 
 def frame(message: EngineOptions | Pieces | Command | Report | None) -> bytes:
@@ -37,18 +38,14 @@ class Channel:
     def __init__(self, front: socket.socket) -> None:
         front.setblocking(False)
         self.waiting = False  # for the front, in `receive`
+        self.while_idle: Callable[[], None] | None = None  # called now and then in `receive`, until `Failed`
         self._front = front
         self._incoming = bytearray()
         self._outgoing = bytearray()
-        self._watched: dict[int, Callable[[], object]] = {}
-
-    def watch(self, descriptor: int, react: Callable[[], object]) -> None:
-        """Call `react` if the descriptor becomes readable during a `receive`. That ends all watching."""
-        self._watched[descriptor] = react
 
     def send(self, report: Report) -> None:
         if isinstance(report, Failed):
-            self._watched.clear()
+            self.while_idle = None
         self._outgoing += frame(report)
         self._write()
 
@@ -65,12 +62,8 @@ class Channel:
         while (body := self.poll()) is None:
             ready = select.poll()
             ready.register(self._front, select.POLLIN | (select.POLLOUT if self._outgoing else 0))
-            for descriptor in self._watched:
-                ready.register(descriptor, select.POLLIN)
-            for descriptor, _ in ready.poll():
-                if react := self._watched.get(descriptor):
-                    self._watched.clear()
-                    react()
+            if not ready.poll(_IDLE_MILLISECONDS) and self.while_idle:
+                self.while_idle()
         self.waiting = False
         return body
 

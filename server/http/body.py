@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from ..limits import MAX_NESTING
+from ..limits import MAX_NESTING, MAX_SEPARATORS
 from .errors import ApiError
 
 _TOO_DEEP = f"The body is nested too deeply: the limit is {MAX_NESTING} levels."
@@ -19,6 +19,9 @@ _SURROGATE_ESCAPE = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(?P<lone>\\ud[89a
 
 
 def read_object(data: bytes) -> dict[str, Any]:
+    containers = data.count(b"[") + data.count(b"{")  # at most, since strings may hold them too
+    if containers + data.count(b",") > MAX_SEPARATORS:
+        raise ApiError(f"The body has more than {MAX_SEPARATORS} commas and brackets.", status=413)
     try:
         value = _decode(data.removeprefix(BOM_UTF8))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -27,7 +30,7 @@ def read_object(data: bytes) -> dict[str, Any]:
         raise ApiError(_TOO_DEEP) from None
     if not isinstance(value, dict):
         raise ApiError("The body must be a JSON object.")
-    if data.count(b"[") + data.count(b"{") > MAX_NESTING and _too_deep(value):
+    if containers > MAX_NESTING and _too_deep(value):
         raise ApiError(_TOO_DEEP)
     return value
 

@@ -9,8 +9,7 @@ import msgspec
 from msgspec import Meta
 
 from ...gpu.sampling import MAX_BIASES, MAX_TOP_LOGPROBS, Sampling
-from ..limits import MAX_CHOICES as MAX_CHOICES
-from ..limits import MAX_MESSAGES, MAX_SAMPLES, MAX_STOP_CHARACTERS, MAX_STOPS, MAX_TOOLS
+from ..limits import MAX_CHOICES, MAX_MESSAGES, MAX_SAMPLES, MAX_STOP_CHARACTERS, MAX_STOPS, MAX_TOOLS
 from ..text.template import OWN_VARIABLES
 from .errors import ApiError
 from .messages import FunctionTool, Message, ResponseFormat, ToolChoice

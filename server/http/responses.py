@@ -100,6 +100,7 @@ class ModelCard(msgspec.Struct, kw_only=True):
     created: int
     owned_by: str = "nybble"
     max_model_len: int
+    input_modalities: list[str] | UnsetType = UNSET  # of a vision model
 
 
 class ModelList(msgspec.Struct, kw_only=True):

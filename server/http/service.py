@@ -7,8 +7,11 @@ import gc
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
+
+from msgspec import UNSET
 
 from ..engine.client import Engine
 from ..limits import BODY_BYTES, BODY_BYTES_PER_TOKEN, TOKENIZER_THREADS
@@ -18,7 +21,7 @@ from .errors import ApiError
 from .fields import RequestReader
 from .job import Job, make_job
 from .metrics import Metrics
-from .model import Model
+from .model import Model, url_bytes
 from .record import Record
 from .reply import Reply
 from .requests import DetokenizeRequest, GenerationRequest, Request, RequestType, TokenizeRequest
@@ -49,7 +52,8 @@ class Service:
         self.model = model
         self.engine = engine
         self.metrics = Metrics(names[0], engine)
-        self.max_body_bytes = BODY_BYTES + BODY_BYTES_PER_TOKEN * engine.ready.session_len
+        self._max_text_bytes = BODY_BYTES + BODY_BYTES_PER_TOKEN * engine.ready.session_len
+        self.max_body_bytes = self._max_text_bytes + model.picture_bytes
         self._names = list(dict.fromkeys(names))
         self._accepted_names = {"", *names, *(PurePosixPath(name).name for name in names)}
         self._created = int(time.time())
@@ -61,13 +65,16 @@ class Service:
         self._grammars.close()
 
     def models(self) -> ModelList:
-        length = self.engine.ready.session_len
-        cards = [ModelCard(id=name, created=self._created, max_model_len=length) for name in self._names]
-        return ModelList(data=cards)
+        return ModelList(data=[self.card(name) for name in self._names])
 
     def card(self, name: str) -> ModelCard:
         self._check_name(name)
-        return ModelCard(id=name, created=self._created, max_model_len=self.engine.ready.session_len)
+        return ModelCard(
+            id=name,
+            created=self._created,
+            max_model_len=self.engine.ready.session_len,
+            input_modalities=["text", "image"] if self.model.picture_bytes else UNSET,
+        )
 
     async def accept(self, body: dict[str, Any], shape: RequestType, size: int, record: Record) -> Reply:
         """Nothing has been sent, and the engine has not been asked, until the reply is read."""
@@ -77,9 +84,11 @@ class Service:
         self, body: dict[str, Any], shape: RequestType, size: int
     ) -> tuple[GenerationRequest, Job]:
         request = self.read(body, shape)
-        job = await self.work(make_job, request, size)
+        pictures = await self.model.open_pictures(request)
+        job = await self.work(partial(make_job, pictures=pictures), request, size)
         if job.grammar:
             await self._check(job.grammar, "tools" if job.tool_use else "response_format")
+        await self.model.check_pictures(pictures)
         return request, job
 
     def reply(self, request: GenerationRequest, job: Job, record: Record) -> Reply:
@@ -94,7 +103,9 @@ class Service:
         )
 
     async def tokenize(self, body: dict[str, Any], size: int) -> Tokenized:
-        return await self.work(tokenize, self.read(body, TokenizeRequest), size)
+        request = self.read(body, TokenizeRequest)
+        pictures = await self.model.open_pictures(request)
+        return await self.work(partial(tokenize, pictures=pictures), request, size)
 
     async def detokenize(self, body: dict[str, Any], size: int) -> Detokenized:
         return await self.work(detokenize, self.read(body, DetokenizeRequest), size)
@@ -117,6 +128,11 @@ class Service:
     async def work(
         self, task: Callable[[_Request, Model, int], _Result], request: _Request, size: int
     ) -> _Result:
+        if size > self._max_text_bytes and size - url_bytes(request) > self._max_text_bytes:
+            raise ApiError(
+                f"Without its images, the body is larger than the limit of {self._max_text_bytes} bytes.",
+                status=413,
+            )
         arguments = (request, self.model, self.engine.ready.session_len)
         try:
             if size <= INLINE_BYTES:

@@ -71,6 +71,9 @@ class Connection:
         finally:
             for task in (writer, *self._open.values()):
                 task.cancel()
+            # For a lost peer this never waits. Its heartbeat would keep all of the connection for a minute.
+            if self._request.transport is None:
+                await self._socket.close()
         return self._socket
 
     async def close(self) -> None:

@@ -1,9 +1,11 @@
 """Clients that wait, leave, stall, or share a WebSocket."""
 
 import asyncio
+import gc
 import json
 import socket
 import sys
+import weakref
 
 import aiohttp
 import pytest
@@ -163,3 +165,17 @@ async def test_the_limits_of_a_websocket(client, engine, monkeypatch):
         await connection.send_str(" " * 1001)
         assert (await connection.receive()).data == aiohttp.WSCloseCode.MESSAGE_TOO_BIG
     await cancelled(await engine.started.get())
+
+
+async def test_nothing_is_kept_of_a_websocket_that_was_dropped(client, engine):
+    engine.say(b"a", None)
+    socket = await client.session.ws_connect("/v1/ws")
+    await socket.send_json({"id": 0, "type": "completions", "body": {"prompt": "X"}})
+    generation = await engine.started.get()
+    (theirs,) = (weakref.ref(each._socket) for each in client.routes._connections)
+    socket._conn.transport.abort()
+    await generation.cancelled.wait()
+    for _ in range(20):
+        await asyncio.sleep(0)
+    gc.collect()
+    assert theirs() is None
