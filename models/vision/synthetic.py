@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -153,6 +154,8 @@ def _processor_files(vision: VisionConfig) -> dict[str, Any]:
 
 def _encoder_tensors(vision: VisionConfig, rng: np.random.Generator) -> Iterator[tuple[str, NDArray[Any]]]:
     """Every tensor matters, and attention is sharp, so that a wrong position or a lost bias shows."""
+    if vision.family == "internvl_chat":  # it keeps the layers after the one that it selects
+        vision = replace(vision, layers=vision.stored_layers)
     for name, shape in tensor_shapes(vision).items():
         if name.endswith("bias"):
             yield name, rng.normal(0, 0.2, shape)

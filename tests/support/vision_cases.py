@@ -1,0 +1,63 @@
+"""Tiny vision models and a prompt with pictures for each, of which vision_answers/ has the log-probabilities."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from nybble.models.config import read_config
+from nybble.models.vision.synthetic import LARGE_TOWER, write_vision_checkpoint
+
+ANSWERS = Path(__file__).parent / "vision_answers" / "answers.json"
+PLACEHOLDER = 318  # stands in the prompt for each embedding
+
+
+@dataclass(frozen=True)
+class Case:
+    family: str
+    sizes: tuple  # the height and width of each view
+    options: dict = field(default_factory=dict)
+
+    def write(self, folder):
+        return write_vision_checkpoint(folder, self.family, **self.options)
+
+    def views(self, seed=0):
+        rng = np.random.default_rng(seed)
+        return [rng.integers(0, 256, (*size, 3), np.uint8) for size in self.sizes]
+
+    def prompt(self, folder):
+        """The ids, and where each view starts and stops."""
+        rng, tokens = np.random.default_rng(1), read_config(folder).vision.tokens
+        ids, bounds = [], []
+        for _ in self.sizes:
+            ids += rng.integers(0, 256, 3).tolist()
+            bounds.append((len(ids), len(ids) + tokens))
+            ids += [PLACEHOLDER] * tokens
+        return ids + rng.integers(0, 256, 8).tolist(), bounds
+
+
+TILES = ((56, 56),) * 2
+CASES = {
+    "internvl-internlm2": Case("internvl_chat", TILES),
+    "internvl-large-llama": Case(
+        "internvl_chat", TILES, {"tower": LARGE_TOWER, "language": {"model_type": "llama"}}
+    ),
+    "internvl-first-version-qwen2": Case(
+        "internvl_chat",
+        TILES,
+        {
+            "tower": {"num_hidden_layers": 3, "qk_normalization": True},
+            "language": {"model_type": "qwen2"},
+            "ps_version": "v1",
+            "select_layer": -2,
+        },
+    ),
+    # Its publisher pads the views of a batch to one length and attends to the padding, so these have one length.
+    "minicpmv": Case("minicpmv", ((42, 70), (70, 42)), {"language": {"hidden_size": 256}}),
+    "minicpmv-view-by-view": Case(
+        "minicpmv",
+        ((56, 84), (14, 70)),
+        {"tower": {"hidden_size": 128}, "batch_vision_input": False, "drop_vision_last_layer": True},
+    ),
+    "idefics3": Case("idefics3", ((64, 64),) * 2),
+}
