@@ -16,6 +16,7 @@ COMMANDS = {
     "serve": "serve:serve",
     "chat": "chat:chat",
     "plan": "plan:plan",
+    "compile": "compile:compile_kernels",
     "quantize": "quantize.command:quantize",
     "calibrate": "quantize.command:calibrate",
     "convert": "convert:convert",

@@ -36,7 +36,8 @@ class FromEnvironment(click.Command):
             if error.param and source is ParameterSource.DEFAULT_MAP:
                 error.param_hint = variable_of(error.param)
             elif isinstance(error, click.MissingParameter) and error.param:
-                error.message = f"Give it here, or in {variable_of(error.param)}."
+                advice = f"Give it here, or in {variable_of(error.param)}."
+                raise click.MissingParameter(advice, ctx, error.param) from None
             raise
 
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

@@ -6,16 +6,20 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from ... import cuda_src
-from ..cache import cache_folder, making, write_atomically
+from ..cache import cache_folder, copies, making, write_atomically
 from ..driver import BFLOAT16_ARCH, OVERLAP_ARCH, Binary, DeviceError
 from . import nvrtc
 
+BAKED_VARIABLE = "NYBBLE_KERNEL_DIR"  # a folder from `nybble compile --output`, read before the cache
 SOURCE_FOLDER = Path(cuda_src.__file__).parent
 SAME_CODE = {89: 86}  # sm_89 runs sm_86's cubins, and adds only fp8, which we do not use
 
@@ -32,6 +36,15 @@ class Source:
         return (SOURCE_FOLDER / self.file).read_text("utf-8") if self.text is None else self.text
 
 
+class _Recipe(NamedTuple):
+    """All that NVRTC is given."""
+
+    file: str
+    text: str
+    headers: dict[str, str]
+    options: list[str]
+
+
 class Compiler:
     def __init__(self, arch: int, real_arch: int | None = None) -> None:
         """It builds the kernels of `arch`, for a card of `real_arch` if that is given."""
@@ -45,11 +58,44 @@ class Compiler:
                 f"NVRTC {self.version[0]}.{self.version[1]} cannot build for sm_{target}: "
                 + (remedy if target == 70 else f"it knows {', '.join(f'sm_{number}' for number in known)}")
             )
-        self._folder = cache_folder("kernels")
+        self.baked = Path(named) if (named := os.environ.get(BAKED_VARIABLE)) else None
+
+    @cached_property
+    def _folder(self) -> Path:
+        """The cache is left alone while every kernel is baked."""
+        return cache_folder("kernels")
 
     def compile(self, source: Source) -> Binary:
+        recipe = self._recipe(source)
+        name = self._name_of(recipe)
+        if self.baked and (binary := _read_entry(self.baked / name)):
+            return binary
+        entry = self._folder / name
+        if binary := _read_entry(entry):
+            return binary
+        with making(entry):
+            return _read_entry(entry) or _write_entry(entry, *nvrtc.build(*recipe))
+
+    def compile_all(self, sources: Iterable[Source]) -> list[Binary]:
+        """In the order given. NVRTC releases the GIL, so threads use every core."""
+        wanted = list(sources)
+        distinct = list(dict.fromkeys(wanted))
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            built = dict(zip(distinct, pool.map(self.compile, distinct), strict=True))
+        return [built[source] for source in wanted]
+
+    def bake(self, sources: Sequence[Source], folder: Path) -> list[Binary]:
+        """Leave their entries in a folder that can be moved, and that BAKED_VARIABLE may then name."""
+        saved = []
+        for source, binary in zip(sources, self.compile_all(sources), strict=True):
+            entry = folder / self._name_of(self._recipe(source))
+            saved.append(_write_entry(entry, binary.cubin.read_bytes(), binary.ptx, binary.report))
+            if saved[-1].cubin.parent != folder or not entry.is_file():  # it went to the cache's spare
+                raise DeviceError(f"cannot write to {folder}: it is full or read-only")
+        return saved
+
+    def _recipe(self, source: Source) -> _Recipe:
         text = source.read()
-        headers = _headers_of(text)
         tier = 70 if self.arch < 75 else min(self.arch, BFLOAT16_ARCH)
         defines = {"TIER": tier, "OVERLAP": int(self.arch >= OVERLAP_ARCH), **dict(source.defines)}
         options = [
@@ -60,21 +106,10 @@ class Compiler:
             "--ptxas-options=-v",
             *(f"-D{name}={value:d}" for name, value in defines.items()),
         ]
-        entry = self._folder / f"{_hash_of(self.version, source.file, text, headers, options)}.json"
-        if binary := _read_entry(entry):
-            return binary
-        with making(entry):
-            return _read_entry(entry) or _write_entry(
-                entry, *nvrtc.build(source.file, text, headers, options)
-            )
+        return _Recipe(source.file, text, _headers_of(text), options)
 
-    def compile_all(self, sources: Iterable[Source]) -> list[Binary]:
-        """In the order given. NVRTC releases the GIL, so threads use every core."""
-        wanted = list(sources)
-        distinct = list(dict.fromkeys(wanted))
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            built = dict(zip(distinct, pool.map(self.compile, distinct), strict=True))
-        return [built[source] for source in wanted]
+    def _name_of(self, recipe: _Recipe) -> str:
+        return f"{_hash_of(self.version, *recipe)}.json"
 
 
 def _headers_of(text: str) -> dict[str, str]:
@@ -96,22 +131,21 @@ def _hash_of(*parts: object) -> str:
 def _write_entry(entry: Path, cubin: bytes, ptx: str, report: str) -> Binary:
     """The cubin is named by its digest and written first, so processes that race cannot mix their parts."""
     digest = hashlib.sha256(cubin).hexdigest()
-    binary = Binary(digest, entry.with_name(f"{digest}.cubin"), ptx, report)
-    write_atomically(binary.cubin, cubin)
+    binary = Binary(digest, write_atomically(entry.with_name(f"{digest}.cubin"), cubin), ptx, report)
     write_atomically(entry, json.dumps([digest, ptx, report, _hash_of(digest, ptx, report)]).encode())
     return binary
 
 
 def _read_entry(entry: Path) -> Binary | None:
     """None if the entry is absent or damaged in any part."""
-    try:
-        digest, ptx, report, checksum = json.loads(entry.read_bytes())
-        cubin = entry.with_name(f"{digest}.cubin")
-        intact = checksum == _hash_of(digest, ptx, report)
-        if intact and hashlib.sha256(cubin.read_bytes()).hexdigest() == digest:
-            return Binary(digest, cubin, ptx, report)
-    except (OSError, ValueError, TypeError):
-        pass
+    for copy in copies(entry):
+        with suppress(OSError, ValueError, TypeError, RecursionError):
+            digest, ptx, report, checksum = json.loads(copy.read_bytes())
+            if checksum != _hash_of(digest, ptx, report):
+                continue
+            for cubin in copies(entry.with_name(f"{digest}.cubin")):
+                if hashlib.sha256(cubin.read_bytes()).hexdigest() == digest:
+                    return Binary(digest, cubin, ptx, report)
     return None
 
 

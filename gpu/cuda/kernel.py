@@ -6,6 +6,7 @@ source, take arguments by name, and check each against its C type.
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -16,12 +17,14 @@ import ml_dtypes
 import numpy as np
 
 from .. import batch
-from ..driver import Argument, Driver, Function, Grid
+from ..driver import Argument, Binary, Driver, Function, Grid
 from ..routes import BUNDLE, VISIT
 from ..sampling import PICK
 from ..tables import SETTINGS
 from .array import DeviceArray
 from .compiler import Compiler, Source
+
+log = logging.getLogger(__name__)
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOAT4 = np.dtype([(name, np.float32) for name in "xyzw"])
@@ -120,12 +123,22 @@ class Kernels:
     def load(self, sources: Iterable[Source]) -> None:
         """Compile side by side. All that a graph will use must be loaded before its capture."""
         missing = [source for source in dict.fromkeys(sources) if source not in self._loaded]
-        for source, binary in zip(missing, self._compiler.compile_all(missing), strict=True):
+        binaries = self._compiler.compile_all(missing)
+        self._tell_if_unbaked(binaries)
+        for source, binary in zip(missing, binaries, strict=True):
             entry, parameters = signature(source)
             (threads,) = re.findall(r"\.maxntid (\d+)", binary.ptx)
             function = self._driver.load(binary, entry)
             overlaps = (lambda: self.overlap) if binary.waits else (lambda: False)
             self._loaded[source] = Kernel(entry, parameters, int(threads), binary.digest, function, overlaps)
+
+    def _tell_if_unbaked(self, binaries: list[Binary]) -> None:
+        """An image names the folder whether or not anything was baked."""
+        baked = self._compiler.baked
+        lacking = sum(binary.cubin.parent != baked for binary in binaries)
+        if baked and lacking and any(baked.glob("*.cubin")):
+            advice = "give `nybble compile` this model and these flags"
+            log.info("%s lacks %d kernels for sm_%d: %s", baked, lacking, self._compiler.arch, advice)
 
     def __getitem__(self, source: Source) -> Kernel:
         if source not in self._loaded:

@@ -1,0 +1,76 @@
+"""`nybble compile`: a model's cubins ahead of time, with no GPU and no weights."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import click
+
+from .. import NybbleError
+from ..gpu.cache import require_writable
+from ..gpu.cuda.compiler import BAKED_VARIABLE, Compiler, Source
+from ..gpu.driver import OVERLAP_ARCH, SHARED_BYTES, Card
+from ..models.source import resolve_model
+from ..server.engine.checkpoint import config_of, outline_of
+from ..server.engine.messages import EngineOptions
+from ..server.engine.plan.planner import Planner
+from ..server.engine.plan.site import Site
+from ..server.engine.sources import rank_sources
+from .options import engine_flags
+
+
+@click.command("compile")
+@click.argument("model")
+@click.option(
+    "--arch",
+    "archs",
+    type=click.Choice([f"sm_{arch}" for arch in SHARED_BYTES], case_sensitive=False),
+    callback=lambda _context, _flag, names: [int(name[3:]) for name in dict.fromkeys(names)],
+    multiple=True,
+    required=True,
+    help="The card that will serve: sm_80 is an A100, sm_89 an L4 or RTX 40, sm_90 an H100. May be repeated.",
+)
+@click.option(
+    "--output",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="FOLDER",
+    help=f"Also write them here. A server reads, and never writes, the folder that {BAKED_VARIABLE} names.",
+)
+@engine_flags
+def compile_kernels(model: str, archs: list[int], output: Path | None, **flags: Any) -> None:
+    """Build the kernels that `serve` would build at start-up with the same flags.
+
+    It needs a CUDA extra, but no GPU, and of a hub model it fetches only the config.
+    """
+    if flags["device"] == "cpu":
+        raise click.UsageError("The CPU runs no kernels: leave --device out.")
+    options = EngineOptions(folder=str(resolve_model(model, weights=False, tokenizer=False)), **flags)
+    jobs = [(Compiler(arch), _sources(options, arch)) for arch in archs]  # refusals come before any build
+    folder = _writable(output) if output else require_writable("kernels")
+    for compiler, sources in jobs:
+        compiler.bake(sources, folder)
+        click.echo(f"sm_{compiler.arch}: {len(sources)} kernels in {folder}")
+
+
+# The engine's own --arch names one architecture to stand in for, and ours takes its place.
+compile_kernels.params = [parameter for parameter in compile_kernels.params if parameter.name != "arch"]
+
+
+def _sources(options: EngineOptions, arch: int) -> list[Source]:
+    """Of every rank. Kernels take their sizes as arguments, so the card's SMs and memory do not matter."""
+    card = Card(f"sm_{arch}", arch, 1, SHARED_BYTES[arch], "", overlaps=arch >= OVERLAP_ARCH)
+    config = config_of(options)
+    sites = [Site(card, options.device != "emulator", 0)] * options.tp
+    planner = Planner(options, config, outline_of(options, config), sites)
+    return list(dict.fromkeys(source for rank in range(options.tp) for source in rank_sources(planner, rank)))
+
+
+def _writable(folder: Path) -> Path:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise NybbleError(f"cannot write to {folder}: {error.strerror}. Choose another --output.") from None
+    return folder
