@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from ...gpu.cuda import cublas
 from ...gpu.cuda.compiler import Source
 from ...gpu.cuda.device import sources
 from ...gpu.cuda.ranks import RANK_SOURCES
-from ...gpu.cuda.records import shape_of
+from ...gpu.cuda.records import INT8, shape_of
+from ...gpu.cuda.slabs import finish_source
+from ...gpu.cuda.variants import Library
 from ...gpu.kv_cache import KV_BITS
 from ...models.layers import matrices
 from .messages import EngineOptions
@@ -17,6 +20,9 @@ def rank_sources(planner: Planner, rank: int) -> list[Source]:
     assert card, "the CPU has no kernels"
     groups, bits = matrix_groups(planner, rank), possible_bits(planner.options)
     found = sources(planner.dtype, groups, config.stored_head_size, card.shared_bytes, bits)
+    if planner.sites[rank].is_gpu and cublas.installed():
+        found += [Library(group).source(planner.dtype) for group in groups if group != INT8]
+        found.append(finish_source(planner.dtype))
     if config.vision:
         from ...gpu.cuda.vision import vision_sources  # a text model never imports it
 
