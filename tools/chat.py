@@ -136,6 +136,7 @@ def _print_reply(chunks: Generator[Json]) -> str:
 def _local(model: str, chat_template: str | None, flags: EngineFlags) -> Iterator[Answerer]:
     # Here, since a chat with a server needs none of this.
     from ..models.source import resolve_model
+    from ..server.http.model import Model
     from ..server.http.record import Record
     from ..server.http.requests import ChatRequest
     from ..server.pipeline.host import Host
@@ -148,7 +149,8 @@ def _local(model: str, chat_template: str | None, flags: EngineFlags) -> Iterato
 
     template = choose_template(chat_template)
     folder = resolve_model(model, weights=not flags["random_weights"])
-    with closing(Host(model, EngineOptions(folder=str(folder), **flags), template)) as host:
+    options = EngineOptions(folder=str(folder), **flags)
+    with closing(Host(model, options, partial(Model, folder, template))) as host:
         if host.service.model.tokenizer.template is None:
             raise NybbleError(f"{model} has no chat template: give one with --chat-template")
         yield lambda body: host.stream(partial(answer, body))

@@ -59,13 +59,13 @@ def read_file(path: Path) -> bytes:
 
 
 async def fetch(address: str, domains: Sequence[str] | None) -> bytes:
-    """`domains` of None allows any host. No proxy, cookie or stored password is used."""
+    """`domains` of None is for a local user: any host, through the proxy that the environment names."""
     headers = {"Accept": "image/*", "Accept-Encoding": "identity", "User-Agent": f"nybble/{__version__}"}
     try:
         url = _allowed(URL(address.strip()), domains, "is at")
         async with (
             asyncio.timeout(FETCH_SECONDS),
-            aiohttp.ClientSession(headers=headers, cookie_jar=aiohttp.DummyCookieJar()) as session,
+            aiohttp.ClientSession(headers=headers, trust_env=domains is None) as session,
         ):
             for _ in range(1 + MAX_REDIRECTS):
                 async with session.get(url, allow_redirects=False, auto_decompress=False) as response:

@@ -23,7 +23,7 @@ from .responses import Response
 log = logging.getLogger(__name__)
 
 _Task = TypeVar("_Task")
-Prompt = str | Sequence[Mapping[str, Any]]
+Prompt = str | tuple[Any, Any] | Sequence[Mapping[str, Any]]  # a tuple is a text and its images
 
 AT_ONCE = 4096  # in the engine, which is as many as it can ever run together
 BANNED = -1e9  # a bias that no logit outweighs

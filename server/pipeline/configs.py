@@ -64,6 +64,14 @@ class GenerationConfig:
 
 
 @dataclass(slots=True)
+class VisionConfig:
+    """Neither means anything here: the encoder takes a view at a time, and threads may share a pipeline."""
+
+    max_batch_size: int = 1
+    thread_safe: bool = False
+
+
+@dataclass(slots=True)
 class ChatTemplateConfig:
     """`model_name` is a built-in template, and the other fields change it or describe a new one."""
 

@@ -8,7 +8,6 @@ import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from concurrent.futures import Future
 from contextlib import suppress
-from pathlib import Path
 from typing import TypeVar
 
 from ... import NybbleError
@@ -17,7 +16,6 @@ from ..engine.messages import EngineOptions, Pieces
 from ..http.errors import ApiError
 from ..http.model import Model
 from ..http.service import Service
-from ..text.template_choice import TemplateChoice
 
 _Item = TypeVar("_Item")
 Work = Callable[
@@ -30,12 +28,12 @@ CLOSED = "the pipeline is closed"
 class Host:
     """Any thread may use it. Work runs ahead of its reader, and is cancelled when the reader leaves."""
 
-    def __init__(self, name: str, options: EngineOptions, template: TemplateChoice) -> None:
+    def __init__(self, name: str, options: EngineOptions, load: Callable[[], Model]) -> None:
         self._lock = threading.Lock()  # so that no work is handed to a loop that has been told to stop
         self._closed = False
         self._loop = asyncio.SelectorEventLoop()  # whatever policy the caller has set
         started: Future[Service] = Future()
-        self._life = self._loop.create_task(_live(name, options, template, started))
+        self._life = self._loop.create_task(_live(name, options, load, started))
         self._thread = threading.Thread(target=self._run, name="nybble", daemon=True)
         self._thread.start()
         try:
@@ -95,10 +93,10 @@ class Host:
 
 
 async def _live(
-    name: str, options: EngineOptions, template: TemplateChoice, started: Future[Service]
+    name: str, options: EngineOptions, load: Callable[[], Model], started: Future[Service]
 ) -> None:
     try:
-        service = await _start(name, options, template)
+        service = await _start(name, options, load)
     except Exception as fault:
         started.set_exception(fault)
         return
@@ -110,12 +108,12 @@ async def _live(
         service.close()
 
 
-async def _start(name: str, options: EngineOptions, template: TemplateChoice) -> Service:
+async def _start(name: str, options: EngineOptions, load: Callable[[], Model]) -> Service:
     """The tokenizer loads while the engine's process starts."""
     models = []
 
     async def pieces() -> Pieces:
-        models.append(await asyncio.to_thread(Model, Path(options.folder), template))
+        models.append(await asyncio.to_thread(load))
         vocabulary = models[0].tokenizer.vocabulary
         return Pieces(vocabulary.pieces, vocabulary.special_ids, vocabulary.known_tokens)
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import logging
 import math
+from collections.abc import Iterable
+from functools import partial
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
@@ -15,8 +17,9 @@ from ...models.config import read_config
 from ...models.quantization import check_model_format
 from ...models.source import resolve_model
 from ..engine.messages import EngineOptions
+from ..http.model import Model
 from ..text.template_choice import choose_template
-from .configs import ChatTemplateConfig
+from .configs import ChatTemplateConfig, VisionConfig
 from .engine_config import EngineConfig
 from .host import Host
 from .pipeline import Pipeline
@@ -34,12 +37,15 @@ def pipeline(
     trust_remote_code: bool = False,
     speculative_config: None = None,
     model_name: str | None = None,
+    vision_config: VisionConfig | None = None,
+    allowed_media_domains: Iterable[str] | None = None,
     **options: Any,
 ) -> Pipeline:
     """Load a folder or a hub model in an engine process of its own.
 
     `options` are the engine's flags of `nybble serve`, such as `device="cpu"` or `kv_cache="int8"`. Nothing
-    depends on `max_log_len`, `trust_remote_code` or `model_name`.
+    depends on `max_log_len`, `trust_remote_code`, `model_name` or `vision_config`. Images are fetched from
+    any host, unless `allowed_media_domains` lists some.
     """
     if speculative_config is not None:
         raise NybbleError('there are no draft models; speculate="ngram" drafts from the prompt itself')
@@ -53,12 +59,17 @@ def pipeline(
     if not isinstance(config, EngineConfig):
         raise NybbleError("backend_config must be nybble's TurbomindEngineConfig or PytorchEngineConfig")
     checked = _checked(config.options() | options)
+    if allowed_media_domains is not None:
+        from ..images.domains import check_domains
+
+        allowed_media_domains = check_domains(allowed_media_domains)
 
     name = fspath(model_path)
     source = f"{name}@{config.revision}" if config.revision and not Path(name).is_dir() else name
     folder = resolve_model(source, weights=not checked.random_weights, cache=config.download_dir)
     check_model_format(checked.model_format, read_config(folder).quantization)  # before there is a process
-    return Pipeline(Host(name, msgspec.structs.replace(checked, folder=str(folder.resolve())), template))
+    load = partial(Model, folder, template, allowed_media_domains)
+    return Pipeline(Host(name, msgspec.structs.replace(checked, folder=str(folder.resolve())), load))
 
 
 def _checked(options: dict[str, Any]) -> EngineOptions:

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequen
 from contextlib import aclosing, closing
 from functools import partial
 from numbers import Integral
-from typing import Any, Literal, NoReturn, Self, overload
+from typing import Any, Literal, NoReturn, Self, TypeGuard, overload
 
 from tqdm import tqdm
 
@@ -20,6 +20,7 @@ from .host import Host, Work
 from .responses import Response, Session
 
 Prompts = Prompt | Iterable[Prompt]
+Turn = str | tuple[Any, Any]
 Configs = GenerationConfig | Sequence[GenerationConfig] | None
 
 PROGRESS_FROM = 32  # prompts
@@ -30,6 +31,7 @@ class Pipeline:
 
     def __init__(self, host: Host) -> None:
         self._host = host
+        self._sees = bool(host.service.model.picture_bytes)
         weakref.finalize(self, host.close)  # also at exit
 
     @overload
@@ -43,11 +45,11 @@ class Pipeline:
     def infer(
         self, prompts: Prompts, gen_config: Configs = None, do_preprocess: bool = True, **more: Any
     ) -> Response | list[Response]:
-        """One answer for a string or a list of messages, and a list of answers for a list of either.
+        """One answer for a string, a (text, images) tuple or a list of messages; a list for a list of those.
 
         `use_tqdm` shows or hides the progress bar. By default, a terminal shows one for a large batch.
         """
-        call = _Call(prompts, gen_config, do_preprocess, **more)
+        call = _Call(self._sees, prompts, gen_config, do_preprocess, **more)
         with call.progress() as bar, closing(self._host.stream(call.work)) as pieces:
             for piece in pieces:
                 bar.update(call.add(piece))
@@ -66,7 +68,7 @@ class Pipeline:
     async def ainfer(
         self, prompts: Prompts, gen_config: Configs = None, do_preprocess: bool = True, **more: Any
     ) -> Response | list[Response]:
-        call = _Call(prompts, gen_config, do_preprocess, **more)
+        call = _Call(self._sees, prompts, gen_config, do_preprocess, **more)
         with call.progress() as bar:
             async with aclosing(self._host.astream(call.work)) as pieces:
                 async for piece in pieces:
@@ -83,7 +85,7 @@ class Pipeline:
         **more: Any,
     ) -> Generator[Response]:
         """Pieces of the answers as they come, or without `stream_response`, each answer once it is whole."""
-        call = _Call(prompts, gen_config, do_preprocess, **more)
+        call = _Call(self._sees, prompts, gen_config, do_preprocess, **more)
         with closing(self._host.stream(call.work)) as pieces:
             for piece in pieces:
                 if stream_response:
@@ -94,7 +96,7 @@ class Pipeline:
     async def astream_infer(
         self, prompts: Prompts, gen_config: Configs = None, do_preprocess: bool = True, **more: Any
     ) -> AsyncGenerator[Response]:
-        call = _Call(prompts, gen_config, do_preprocess, **more)
+        call = _Call(self._sees, prompts, gen_config, do_preprocess, **more)
         async with aclosing(self._host.astream(call.work)) as pieces:
             async for piece in pieces:
                 yield piece
@@ -102,7 +104,7 @@ class Pipeline:
     @overload
     def chat(
         self,
-        prompt: str,
+        prompt: Turn,
         session: Session | None = ...,
         gen_config: GenerationConfig | None = ...,
         stream_response: Literal[False] = ...,
@@ -110,7 +112,7 @@ class Pipeline:
     @overload
     def chat(
         self,
-        prompt: str,
+        prompt: Turn,
         session: Session | None = ...,
         gen_config: GenerationConfig | None = ...,
         *,
@@ -118,7 +120,7 @@ class Pipeline:
     ) -> Generator[Response]: ...
     def chat(
         self,
-        prompt: str,
+        prompt: Turn,
         session: Session | None = None,
         gen_config: GenerationConfig | None = None,
         stream_response: bool = False,
@@ -160,9 +162,11 @@ class Pipeline:
     async def __aexit__(self, *fault: object) -> None:
         await asyncio.to_thread(self.close)
 
-    def _turn(self, prompt: str, session: Session, config: GenerationConfig | None) -> Generator[Response]:
-        texts = [*(text for turn in session.history for text in turn), prompt]
-        messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+    def _turn(self, prompt: Turn, session: Session, config: GenerationConfig | None) -> Generator[Response]:
+        messages = []
+        for asked, answer in session.history:
+            messages += [_user_turn(self._sees, asked), {"role": "assistant", "content": answer}]
+        messages.append(_user_turn(self._sees, prompt))
         whole = Response()
         with closing(self.stream_infer(messages, config)) as pieces:
             for piece in pieces:
@@ -179,6 +183,7 @@ class _Call:
 
     def __init__(
         self,
+        sees: bool,
         prompts: Prompts,
         gen_config: Configs,
         do_preprocess: bool,
@@ -188,11 +193,11 @@ class _Call:
     ) -> None:
         if adapter_name:
             raise NybbleError("LoRA adapters are not served; merge one into the model first")
-        if isinstance(prompts, tuple) and not all(isinstance(each, str | list | Mapping) for each in prompts):
-            raise NybbleError("a prompt with an image is not supported")
-        given: Any = prompts if isinstance(prompts, str) else _listed(prompts)
-        self._single = isinstance(given, str) or (bool(given) and isinstance(given[0], Mapping))
-        listed = [given] if self._single else given
+        # To a text model, a tuple of two strings is a batch.
+        whole = isinstance(prompts, str) or (_has_images(prompts) and (sees or not _all_text(prompts)))
+        given: Any = prompts if whole else _listed(prompts)
+        self._single = whole or (bool(given) and isinstance(given[0], Mapping))
+        listed = [_with_images(sees, prompt) for prompt in ([given] if self._single else given)]
         configs = _configs(gen_config, len(listed))
         self.answers = [Response() for _ in listed]
         self.work: Work[Response] = partial(batch.generate, listed, configs, do_preprocess)
@@ -208,6 +213,37 @@ class _Call:
 
     def result(self) -> Response | list[Response]:
         return self.answers[0] if self._single else self.answers
+
+
+def _has_images(prompt: object) -> TypeGuard[tuple[Any, Any]]:
+    """Whether it is a text and its images, and not two messages or two prompts of other kinds."""
+    if not isinstance(prompt, tuple) or len(prompt) != 2:
+        return False
+    inner = [item for each in prompt for item in (each if isinstance(each, list | tuple) else [each])]
+    return any(isinstance(each, str) for each in prompt) and not any(isinstance(i, Mapping) for i in inner)
+
+
+def _all_text(prompts: Iterable[object]) -> bool:
+    return all(isinstance(each, str) for each in prompts)
+
+
+def _user_turn(sees: bool, prompt: Turn) -> dict[str, Any]:
+    if not _has_images(prompt):
+        return {"role": "user", "content": prompt}
+    if not sees:
+        raise NybbleError("this is a text model, so a prompt cannot have an image")
+    from ..images.local import user_turn
+
+    return user_turn(prompt)
+
+
+def _with_images(sees: bool, prompt: Any) -> Any:
+    messages = [_user_turn(sees, prompt)] if _has_images(prompt) else prompt
+    if not sees or not isinstance(messages, list | tuple):
+        return messages
+    from ..images.local import with_sources
+
+    return list(map(with_sources, messages))
 
 
 def _configs(given: Configs, count: int) -> list[GenerationConfig]:

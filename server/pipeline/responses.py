@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 
 @dataclass(slots=True, kw_only=True)
@@ -37,7 +37,7 @@ class Response:
 class Session:
     """A conversation. It lives here and not in the engine, whose prefix cache makes a further turn cheap."""
 
-    history: list[tuple[str, str]] = field(default_factory=list)  # prompts and their replies
+    history: list[tuple[str | tuple[Any, Any], str]] = field(default_factory=list)  # prompts and replies
     response: Response | None = None  # the latest
 
     def close(self) -> None:

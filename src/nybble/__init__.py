@@ -1,6 +1,7 @@
 """A torch-free server for 4-bit language models."""
 
 __all__ = [
+    "IMAGE_TOKEN",
     "ChatTemplateConfig",
     "GenerationConfig",
     "NybbleError",
@@ -9,7 +10,10 @@ __all__ = [
     "Response",
     "Session",
     "TurbomindEngineConfig",
+    "VisionConfig",
     "__version__",
+    "encode_image_base64",
+    "load_image",
     "pipeline",
 ]
 __version__ = "0.1.0"
@@ -17,14 +21,12 @@ __version__ = "0.1.0"
 # Every command and every engine process imports this file, so it imports nothing, not even `typing`.
 TYPE_CHECKING = False
 _MODULES = {
-    "ChatTemplateConfig": "configs",
-    "GenerationConfig": "configs",
-    "Pipeline": "pipeline",
-    "PytorchEngineConfig": "engine_config",
-    "Response": "responses",
-    "Session": "responses",
-    "TurbomindEngineConfig": "engine_config",
-    "pipeline": "opening",
+    **dict.fromkeys(("ChatTemplateConfig", "GenerationConfig", "VisionConfig"), "pipeline.configs"),
+    **dict.fromkeys(("PytorchEngineConfig", "TurbomindEngineConfig"), "pipeline.engine_config"),
+    **dict.fromkeys(("Response", "Session"), "pipeline.responses"),
+    **dict.fromkeys(("IMAGE_TOKEN", "encode_image_base64", "load_image"), "images.local"),
+    "Pipeline": "pipeline.pipeline",
+    "pipeline": "pipeline.opening",
 }
 
 
@@ -33,7 +35,8 @@ class NybbleError(Exception):
 
 
 if TYPE_CHECKING:
-    from .server.pipeline.configs import ChatTemplateConfig, GenerationConfig
+    from .server.images.local import IMAGE_TOKEN, encode_image_base64, load_image
+    from .server.pipeline.configs import ChatTemplateConfig, GenerationConfig, VisionConfig
     from .server.pipeline.engine_config import PytorchEngineConfig, TurbomindEngineConfig
     from .server.pipeline.opening import pipeline
     from .server.pipeline.pipeline import Pipeline
@@ -45,7 +48,7 @@ else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from importlib import import_module
 
-        return getattr(import_module(f".server.pipeline.{_MODULES[name]}", __name__), name)
+        return getattr(import_module(f".server.{_MODULES[name]}", __name__), name)
 
     def __dir__():
         return __all__
