@@ -1,0 +1,66 @@
+"""Each family of vision models, through the engine, against its publisher's code or transformers."""
+
+import json
+from hashlib import sha256
+
+import numpy as np
+import pytest
+
+from nybble.models.vision.families import VISION_FAMILIES
+from nybble.server.engine.loop import StepLoop
+from nybble.server.engine.messages import EngineOptions, Generate, View
+from nybble.server.engine.startup import start_runner
+from support.devices import GPU_BYTES, AsGpu
+from support.draining import drain
+from support.vision_cases import ANSWERS, CASES
+
+BOUNDS = {"cpu": 1e-3, "emulator": 0.05}
+EMULATED_IN_CI = ("internvl-internlm2", "internvl-large-llama", "minicpmv")
+RUNS = [
+    *((name, "cpu") for name in CASES),
+    *(
+        pytest.param(name, "emulator", marks=() if name in EMULATED_IN_CI else pytest.mark.exhaustive)
+        for name in CASES
+    ),
+]
+
+
+def start(folder, device, driver=None, **more):
+    sizes = {"kv_tokens": 256, "max_batch_size": 2, "step_tokens": 32}
+    return start_runner(EngineOptions(folder=str(folder), device=device, **sizes, **more), driver)[0]
+
+
+def errors(runner, folder, name, pictures=0):
+    ids, bounds = CASES[name].prompt(folder)
+    views = tuple(
+        View(*bound, *view.shape[:2], view.tobytes(), sha256(view).digest())
+        for bound, view in zip(bounds, CASES[name].views(pictures), strict=True)
+    )
+    (outputs,) = drain(StepLoop(runner), Generate(0, ids, 0, score_prompt=True, views=views)).values()
+    got = [token.logprob for output in outputs for token in output.prompt_tokens]
+    return np.abs(np.subtract(got, json.loads(ANSWERS.read_text())[name]))
+
+
+@pytest.mark.parametrize(("name", "device"), RUNS)
+def test_log_probabilities_match_and_depend_on_the_pictures(tmp_path, name, device):
+    runner = start(CASES[name].write(tmp_path), device)
+    assert errors(runner, tmp_path, name).max() < BOUNDS[device]
+    if device == "cpu":
+        moved = errors(runner, tmp_path, name, pictures=1)
+        assert moved.max() > 20 * BOUNDS["emulator"]
+        assert moved[-7:].max() > 5 * BOUNDS["emulator"]  # in the text after them, too
+
+
+def test_every_family_has_a_case():
+    assert {case.family for case in CASES.values()} == set(VISION_FAMILIES)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", EMULATED_IN_CI)
+@pytest.mark.parametrize(
+    "options", [{}, {"arch": 70}, {"arch": 75}, {"arch": 120}, {"batch_invariant": True}], ids=str
+)
+def test_they_match_within_a_planned_arena_and_after_the_full_check(tmp_path, name, options):
+    driver = AsGpu(memory_bytes=GPU_BYTES, arch=options.get("arch", 90))
+    runner = start(CASES[name].write(tmp_path), "emulator", driver, **options)
+    assert errors(runner, tmp_path, name).max() < BOUNDS["emulator"]
