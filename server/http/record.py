@@ -6,7 +6,7 @@ import logging
 import secrets
 import time
 
-from .errors import ApiError
+from .errors import ApiError, ErrorBody
 
 log = logging.getLogger(__name__)
 
@@ -21,10 +21,11 @@ class Record:
         self.notes: dict[str, object] = {}
         self._route = route
 
-    def failed(self, error: ApiError) -> None:
+    def failed(self, error: ApiError) -> ErrorBody:
         """The message may quote the request, so only the field and the code are kept."""
         self.status = error.status
         self.notes |= {"param": error.body.error.param, "code": error.body.error.code}
+        return error.body
 
     def write(self) -> None:
         notes = "".join(f" {name}={value}" for name, value in self.notes.items() if value is not None)

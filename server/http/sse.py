@@ -48,9 +48,7 @@ class EventStream:
         except ConnectionError:
             raise
         except Exception as fault:  # too late for a status; clients raise on an event that holds `error`
-            error = as_api_error(fault)
-            record.failed(error)
-            await self._send_event(msgspec.json.encode(error.body))
+            await self._send_event(msgspec.json.encode(record.failed(as_api_error(fault))))
 
     def _send_event(self, data: bytes) -> Awaitable[None]:
         if not data.isascii():  # JSON allows these three raw, but clients that use `splitlines` break at them

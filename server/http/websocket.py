@@ -123,21 +123,25 @@ class Connection:
     async def _answer(self, request_id: RequestId, body: dict[str, Any], kind: str, size: int) -> None:
         last, record = Outgoing(request_id, "done"), Record(f"WS {kind}")
         try:
-            with self._admission.enter(self._service.max_body_bytes) as place:
-                place.hold_bytes(size)
-                place.hold_sequences(body)
-                reply = await self._service.accept(body, SHAPES[kind], size, record)
-                body.clear()  # parsed JSON can take many times its size
-                await reply.stream(lambda chunk: self._outbox.put(Outgoing(request_id, "chunk", Raw(chunk))))
+            await self._stream(request_id, body, SHAPES[kind], size, record)
             record.status = 200
         except Exception as fault:
-            error = as_api_error(fault)
-            record.failed(error)
-            last = Outgoing(request_id, "error", error.body)
+            last = Outgoing(request_id, "error", record.failed(as_api_error(fault)))
         finally:
             record.write()
+        body.clear()  # it has no place in the queue now, and may wait long for the reader
         await self._outbox.put(last)
         del self._open[request_id]
+
+    async def _stream(
+        self, request_id: RequestId, body: dict[str, Any], shape: RequestType, size: int, record: Record
+    ) -> None:
+        with self._admission.enter(self._service.max_body_bytes) as place:
+            place.hold_bytes(size)
+            place.hold_sequences(body)
+            reply = await self._service.accept(body, shape, size, record)
+            body.clear()  # parsed JSON can take many times its size
+            await reply.stream(lambda chunk: self._outbox.put(Outgoing(request_id, "chunk", Raw(chunk))))
 
 
 def _read_id(message: dict[str, Any]) -> RequestId:

@@ -12,6 +12,8 @@ import urllib.request
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from support.ranks import is_alive
+
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 PATIENCE_SECONDS = 300  # bounds a hang; no test depends on how long anything takes
 
@@ -71,6 +73,13 @@ class Server:
 
     def exit_status(self):
         return self.process.wait(PATIENCE_SECONDS)
+
+
+def wait_for_all_to_end(pids):
+    deadline = time.monotonic() + 60
+    while any(map(is_alive, pids)):
+        assert time.monotonic() < deadline, "a process is left"
+        time.sleep(0.02)
 
 
 def _children(pid):

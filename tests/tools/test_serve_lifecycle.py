@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import socket
 import ssl
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,7 +20,7 @@ from safetensors.numpy import load_file, save_file
 
 from nybble.models.synthetic import write_checkpoint
 from nybble.tools.cli import nybble
-from support.served import launched, served
+from support.served import launched, served, wait_for_all_to_end
 
 FLAGS = ("--device", "cpu", "--kv-tokens", "65536")
 ENDLESS = {"prompt": "X", "max_tokens": 30_000, "ignore_eos": True}
@@ -155,12 +157,49 @@ def test_a_signal_while_the_engine_is_loading(model):
         assert not Path(f"/proc/{engine}").exists()
 
 
+def handles_sigterm(server):
+    """Python catches only SIGINT, so this is the first sign of our own code."""
+    caught = re.search(r"SigCgt:\s*(\w+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]
+    return int(caught, 16) >> signal.SIGTERM - 1 & 1
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("moments", "flags"),
+    [
+        (3, ()),
+        pytest.param(80, (), marks=pytest.mark.exhaustive),
+        pytest.param(20, ("--tp", "2"), marks=pytest.mark.exhaustive),
+    ],
+)
+def test_ctrl_c_at_any_moment_of_start_up(model, moments, flags):
+    """Pressed again and again, and sent to the whole group, as a terminal does."""
+
+    def interrupt(wait):
+        with launched(model, *FLAGS, *flags, own_group=True) as server:
+            server.wait_until(lambda: handles_sigterm(server))
+            began = time.monotonic()
+            wait(server)
+            seconds, family = time.monotonic() - began, server.family()
+            while server.process.poll() is None:
+                os.killpg(server.process.pid, signal.SIGINT)
+                time.sleep(0.005)
+            noise = [line for line in server.log.splitlines() if not re.search("serving|linked", line)]
+            assert (server.exit_status(), noise) == (0, []), f"after {seconds:.3f} s"
+            wait_for_all_to_end(family)
+        return seconds
+
+    whole = interrupt(lambda server: server.wait_until(lambda: "serving" in server.log))
+    for moment in range(moments):
+        interrupt(lambda _, moment=moment: time.sleep(whole * moment / moments))
+
+
 @linux_only
 @pytest.mark.parametrize(
     ("target", "number", "status", "reason"),
     [
         ("front", signal.SIGINT, 0, "shut down"),
-        ("front", signal.SIGTERM, 0, "shut down"),
+        pytest.param("front", signal.SIGTERM, 0, "shut down", marks=pytest.mark.exhaustive),
         ("engine", signal.SIGKILL, 1, "signal 9"),
     ],
 )

@@ -5,12 +5,14 @@ import os
 import signal
 import sys
 
+import msgspec
 import numpy as np
 import pytest
 
 from nybble import NybbleError
 from nybble.gpu.sampling import Sampling
 from nybble.models.synthetic import write_checkpoint
+from nybble.server.engine import client
 from nybble.server.engine.client import Engine
 from nybble.server.engine.messages import EngineOptions, Pieces
 from support import oracle
@@ -231,3 +233,33 @@ async def test_the_engine_exits_in_mid_load_when_the_front_is_killed(stuck_loadi
         front.kill()
     async with asyncio.timeout(60):
         await front.communicate()  # the engine shares the pipe, which ends only when both have gone
+
+
+async def test_a_load_that_works_is_waited_for_and_one_that_has_hung_is_not(options, plant, tmp_path):
+    """In place of a slow disk, it does a little now and then, for twice the limit."""
+    (tmp_path / "sitecustomize.py").write_text("import nybble.server.limits as it\nit.LOAD_STALL_SECONDS = 1")
+    plant(
+        "import os, time\n"
+        "for _ in range(8):\n"
+        "    time.sleep(0.25)\n"
+        "    until = time.thread_time() + 0.02\n"
+        "    while time.thread_time() < until: pass\n"
+        f"os.symlink(str(os.getpid()), {str(tmp_path / 'pid')!r})\n"
+        "time.sleep(600)"
+    )
+    with pytest.raises(NybbleError, match="start-up did no work for 1 s"):
+        await Engine.start(options)
+    assert_gone(int((tmp_path / "pid").readlink().name))
+
+
+async def test_waiting_for_the_front_is_no_stall_and_a_slow_reader_is_cut_off(options, monkeypatch):
+    monkeypatch.setattr(client, "MAX_UNREAD_STEPS", 5)
+    engine = await Engine.start(msgspec.structs.replace(options, step_timeout=1))
+    try:
+        await asyncio.sleep(2)
+        unread = endless(engine)
+        assert (await read(engine.generate([1], max_tokens=2)))[-1].finish == "length"  # in the one slot
+        (output,) = await read(unread)
+        assert (len(output.tokens), output.finish) == (5, "error") and "too slowly" in output.error
+    finally:
+        await engine.close()

@@ -15,7 +15,7 @@ from aiohttp import web
 from nybble.models.synthetic import CHAT_TEMPLATE, SPECIAL_TOKENS, write_checkpoint
 from nybble.server.engine.messages import Output, Ready, Stats, Token
 from nybble.server.http.access import Access
-from nybble.server.http.listener import listen, url_of
+from nybble.server.http.listener import BACKLOG, listen, url_of
 from nybble.server.http.model import Model
 from nybble.server.http.routes import Routes
 from nybble.server.http.service import Service
@@ -167,7 +167,7 @@ async def client(engine, model, access, grammar_checker):
     runner = routes.runner()
     await runner.setup()
     with listen("127.0.0.1", 0) as listener:
-        await web.SockSite(runner, listener).start()
+        await web.SockSite(runner, listener, backlog=BACKLOG).start()
         timeout = aiohttp.ClientTimeout(total=60)
         async with aiohttp.ClientSession(url_of(listener), timeout=timeout) as session:
             yield Client(session, url_of(listener), routes)
