@@ -11,6 +11,7 @@ from ..vision import PIXEL_CENTRE, PIXEL_SCALE, Columns, Gelu, LayerNorm
 from .matmul import Floats
 
 CACHED_VALUES = 1 << 16
+SCORES = 3 << 19  # at once: BLAS gains more from long products than it loses to the cache
 
 
 def _pieces(rows: int, width: int, values: int = CACHED_VALUES) -> list[slice]:
@@ -64,12 +65,16 @@ class CpuVision:
         heads: int,
         out: Floats,
     ) -> None:
-        size = out.shape[1] // heads
+        size, count = out.shape[1] // heads, len(keys.array)
+        pieces, ones = _pieces(len(out), count, SCORES), np.ones(count, np.float32)
+        scores = np.empty((len(out[pieces[0]]), count), np.float32)
         for start in range(0, heads * size, size):
-            q, k, v = (each.array[:, each.first + start :][:, :size] for each in (queries, keys, values))
-            q, ones = q * size**-0.5, np.ones(len(k), np.float32)
-            for rows in _pieces(len(q), len(k), 4 * CACHED_VALUES):
-                weights = q[rows] @ k.T
+            q, k, v = (
+                each.array[:, each.first + start :][:, :size].copy() for each in (queries, keys, values)
+            )
+            q *= size**-0.5
+            for rows in pieces:
+                weights = np.matmul(q[rows], k.T, out=scores[: len(q[rows])])
                 weights -= weights.max(axis=1, keepdims=True)
                 np.exp(weights, out=weights)
                 out[rows, start : start + size] = weights @ v / (weights @ ones)[:, None]

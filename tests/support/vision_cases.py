@@ -1,4 +1,4 @@
-"""Tiny vision models and a prompt with pictures for each, of which vision_answers/ has the log-probabilities."""
+"""Tiny vision models, and for each a prompt with pictures. vision_answers/ has their log-probabilities."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -52,7 +52,7 @@ CASES = {
             "select_layer": -2,
         },
     ),
-    # Its publisher pads the views of a batch to one length and attends to the padding, so these have one length.
+    # Its publisher pads the views of a batch and attends to the padding, so these have one length.
     "minicpmv": Case("minicpmv", ((42, 70), (70, 42)), {"language": {"hidden_size": 256}}),
     "minicpmv-view-by-view": Case(
         "minicpmv",
