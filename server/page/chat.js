@@ -1,12 +1,14 @@
 // The conversation, the settings and the figures.
 
 import { element, render } from "./markdown.js";
+import { Attachments, thumbnail } from "./pictures.js";
 import { Refusal, chunks, firstModel, poolUsage } from "./server.js";
 
 const POLL_MS = 500;
 const $ = (id) => document.getElementById(id);
 const fields = [...$("settings").querySelectorAll("[name]")];
 const key = () => $("key").value.trim();
+const attachments = new Attachments(complain);
 
 let model = null;
 let history = [];
@@ -77,9 +79,12 @@ function request(messages) {
   return { model: model.id, messages: [...(system ? [{ role: "system", content: system }] : []), ...messages], ...numbers };
 }
 
-async function send(content) {
-  const turns = history, asked = { role: "user", content }, reply = new Reply(), show = figures();
-  const question = element("article", { className: "user", ariaLabel: "You", dir: "auto" }, content);
+async function send(text, pictures) {
+  const parts = [...pictures.map(({ url }) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
+  const asked = { role: "user", content: pictures.length ? parts : text };
+  const turns = history, reply = new Reply(), show = figures();
+  const question = element("article", { className: "user", ariaLabel: "You", dir: "auto" }, text);
+  if (pictures.length) question.prepend(element("div", { className: "pictures" }, ...pictures.map(thumbnail)));
   $("turns").append(question, reply.node);
   $("scroller").scrollTop = $("scroller").scrollHeight;
   setRunning(new AbortController());
@@ -102,7 +107,8 @@ async function send(content) {
   } else if (turns === history) { // nothing came of it, so the message goes back to be sent again
     question.remove();
     reply.node.remove();
-    write([content, $("message").value].filter(Boolean).join("\n"));
+    write([text, $("message").value].filter(Boolean).join("\n"));
+    attachments.putBack(pictures);
   }
 }
 
@@ -124,6 +130,7 @@ async function identify() {
   model = await firstModel(key());
   $("model").title = model.id;
   $("model").textContent = model.id.split("/").findLast(Boolean);
+  $("attach").hidden = !model.input_modalities?.includes("image");
   $("problem").hidden = true;
 }
 
@@ -162,16 +169,16 @@ function remember(field, storage) {
 
 $("composer").onsubmit = (event) => {
   event.preventDefault();
-  const content = $("message").value;
+  const text = $("message").value;
   if (running) {
     running.abort();
   } else if (!$("settings").checkValidity()) {
     showSettings(true);
     $("settings").reportValidity();
-  } else if (content.trim()) {
+  } else if (text.trim() || attachments.waiting) {
     write("");
     $("message").focus();
-    send(content);
+    send(text, attachments.take());
   }
 };
 $("message").oninput = window.onresize = () => write($("message").value);

@@ -6,17 +6,18 @@ from importlib.resources import files
 
 from aiohttp import web
 
+SCRIPTS = ("chat", "markdown", "pictures", "server")
 PAGE_ROUTES = {
     "/": ("index.html", "text/html"),
     "/page/style.css": ("style.css", "text/css"),
-    **{f"/page/{name}.js": (f"{name}.js", "text/javascript") for name in ("chat", "markdown", "server")},
+    **{f"/page/{name}.js": (f"{name}.js", "text/javascript") for name in SCRIPTS},
 }
 POLICY = (
     "default-src 'none'",
     "script-src 'self'",
     "style-src 'self'",
     "connect-src 'self'",
-    "img-src data:",  # the icon
+    "img-src data:",  # the icon, and the user's own pictures
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",

@@ -5,9 +5,13 @@ import sys
 
 import pytest
 
+from nybble.models.vision.synthetic import write_vision_checkpoint
 from nybble.server.engine.messages import Output, Stats, Token
 from nybble.server.http.access import Access
+from nybble.server.http.model import Model
+from nybble.server.http.service import Service
 from support.browser import ENTER, ESCAPE, RELEASE, SHIFT, TAB, chromium
+from support.drawings import noise, saved
 
 DONE = "$('[aria-busy=false]') && !$('[aria-busy=true]')"
 
@@ -153,3 +157,44 @@ async def test_serve_gradio_puts_the_page_in_front_of_a_server(browser, client, 
     finally:
         process.terminate()
         assert await process.wait() == 0
+
+
+async def test_pictures_are_chosen_pasted_and_dropped(page, client, engine, tmp_path):
+    assert await page.value("$('#attach').hidden")
+    model = Model(write_vision_checkpoint(tmp_path, "internvl_chat"))
+    client.routes.service = Service(["tiny"], model, engine)
+    await page.open(client.url)
+    await page.until("!$('#attach').hidden")
+    pictures = [noise(56, 56, seed) for seed in "abcd"]
+
+    async def give(event, data, kind="image/png"):
+        await page.value(
+            f"""(() => {{
+                const given = new DataTransfer();
+                given.items.add(new File([new Uint8Array({list(data)})], "<b>.png", {{ type: "{kind}" }}));
+                $("#message").dispatchEvent(new {event}: given, bubbles: true }}));
+            }})()"""
+        )
+
+    paste, drop = "ClipboardEvent('paste', { clipboardData", "DragEvent('drop', { dataTransfer"
+    pictures[0].save(tmp_path / "a.png")
+    await page.type("#files", str(tmp_path / "a.png"))
+    for count, event in enumerate((paste, drop, drop), 1):
+        await page.until(f"$$('#attached img').length == {count}")
+        await give(event, saved(pictures[count]))
+    await page.until("$$('#attached img').length == 4")
+    await give(drop, b"text", "text/plain")
+    await page.until("$('#problem').textContent == '<b>.png is not a JPEG, PNG, WebP or GIF.'")
+    await page.click("#attached li:nth-child(3) button")
+    for text in ("", "And then?"):  # pictures are a message by themselves, and stay in the conversation
+        await page.type("#message", text + ENTER)
+        views = (await engine.started.get()).request.views
+        assert [view.pixels for view in views] == [pictures[n].tobytes() for n in (0, 1, 3)]
+        await page.until(DONE)
+    assert await page.value("$$('img').map((each) => each.closest('.user') && each.naturalWidth)") == [56] * 3
+    assert await page.errors() == []
+
+    await give(paste, saved(pictures[0])[:-100])
+    await page.until("$('#attached img')")
+    await page.type("#message", ENTER)
+    await page.until("$('#problem').textContent.startsWith('Image 4 is corrupt') && $('#attached img')")

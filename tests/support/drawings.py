@@ -1,0 +1,95 @@
+"""Pictures for tests: noise, files and data URLs, and a few scenes that a real model can describe."""
+
+import base64
+import hashlib
+from io import BytesIO
+
+from PIL import Image, ImageDraw, ImageFont
+
+
+def noise(width, height, seed=""):
+    data = hashlib.shake_128(f"{width} {height}{seed}".encode()).digest(3 * width * height)
+    return Image.frombytes("RGB", (width, height), data)
+
+
+def saved(image, kind="PNG", **options):
+    image.save(file := BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def data_url(picture):
+    data = picture if isinstance(picture, bytes) else saved(picture)
+    return "data:image/png;base64," + base64.b64encode(data).decode()
+
+
+def part(picture, **fields):
+    url = picture if isinstance(picture, str) else data_url(picture)
+    return {"type": "image_url", "image_url": {"url": url, **fields}}
+
+
+def user(*parts):
+    content = [{"type": "text", "text": each} if isinstance(each, str) else each for each in parts]
+    return {"role": "user", "content": content}
+
+
+def _canvas(size, colour):
+    return (image := Image.new("RGB", size, colour)), ImageDraw.Draw(image)
+
+
+def circle():
+    image, pen = _canvas((400, 400), "white")
+    pen.ellipse((80, 80, 320, 320), "red")
+    return image
+
+
+def triangle():
+    image, pen = _canvas((300, 260), "yellow")
+    pen.polygon([(150, 30), (270, 230), (30, 230)], "blue")
+    return image
+
+
+def sign():
+    image, pen = _canvas((800, 200), "darkgreen")
+    pen.text((400, 100), "OPEN 24 HOURS", "white", ImageFont.load_default(90), anchor="mm")
+    return image
+
+
+def traffic_light():
+    image, pen = _canvas((150, 600), "skyblue")
+    pen.rectangle((65, 380, 85, 600), "grey")
+    pen.rounded_rectangle((15, 30, 135, 390), 20, "black")
+    for top, colour in ((50, "red"), (165, "yellow"), (280, "lime")):
+        pen.ellipse((30, top, 120, top + 90), colour)
+    return image
+
+
+def house():
+    image, pen = _canvas((640, 320), "skyblue")
+    pen.rectangle((0, 250, 640, 320), "green")
+    pen.ellipse((520, 20, 600, 100), "yellow")
+    pen.rectangle((200, 140, 380, 270), "white")
+    pen.polygon([(180, 140), (290, 50), (400, 140)], "red")
+    pen.rectangle((270, 200, 310, 270), "brown")
+    for left in (220, 330):
+        pen.rectangle((left, 165, left + 32, 197), "blue")
+    return image
+
+
+def questions():
+    """By name: a conversation, and the detail to ask for in its pictures."""
+    return {
+        "circle": ([user(part(circle()), "What shape and colour is this?")], "low"),
+        "text first": ([user("Describe this picture.", part(triangle()))], "low"),
+        "two turns": (
+            [
+                user(part(circle()), "What is this?"),
+                {"role": "assistant", "content": "A red circle."},
+                user(part(triangle()), "And what is this?"),
+            ],
+            "low",
+        ),
+        "sign": ([user(part(sign()), "What does the sign say?")], "auto"),
+        "traffic light": ([user(part(traffic_light()), "What is in this picture?")], "auto"),
+        "house": ([user(part(house()), "Describe this picture in one sentence.")], "auto"),
+        "no picture": ([{"role": "user", "content": "What is the capital of France?"}], "auto"),
+    }
