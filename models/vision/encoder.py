@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import logging
+
 import numpy as np
 from numpy.typing import NDArray
 
 from ...gpu.device import Array, Device, MatmulUse
+from ...gpu.driver import DeviceError, Graph
 from ..config import ModelConfig
 from ..roles import ModelWeights
 from .connectors import CONNECTORS
 from .loader import Loader
 from .tower import Tower
+
+log = logging.getLogger(__name__)
 
 
 class Encoder:
@@ -22,12 +27,48 @@ class Encoder:
         self._loader = load = Loader(device, weights.encoder_tensors())
         self._tower, self._connect = Tower(load, vision), CONNECTORS[vision.family](load, vision)
         self._embeddings = load.sums(vision.tokens, vision.hidden)
+        self._device = device
+        self._graph: Graph | None = None
 
     def encode(self, pixels: NDArray[np.uint8]) -> Array:
         """Enqueue one view, RGB [height][width][3]. Its float32 [tokens][hidden] last until the next call."""
         rows, columns = self.config.grid(*pixels.shape[:2])
-        self._connect(self._tower.run(pixels, rows * columns), (rows, columns), self._embeddings)
+        self._tower.take_in(pixels, rows * columns)
+        if self._graph:
+            self._graph.replay()
+        else:
+            self._run(rows, columns)
         return self._embeddings
+
+    def capture(self, *, checked: bool) -> None:
+        """Where all views have one size, a graph takes the place of their hundreds of launches."""
+        if not self.config.fold:
+            return
+        eager, side = self._trial() if checked else [], self.config.table_side
+        try:
+            self._graph = self._device.capture(lambda: self._run(side, side))
+        except DeviceError as error:
+            self._do_without_graph(f"cannot be captured ({error})")
+        if checked and self._graph and self._trial() != eager:
+            self._do_without_graph("disagrees with its launches; please report this")
 
     def matmul_uses(self) -> list[MatmulUse]:
         return list(self._loader.matmul_uses())
+
+    def _run(self, rows: int, columns: int) -> None:
+        self._connect(self._tower.run(rows * columns), (rows, columns), self._embeddings)
+
+    def _trial(self) -> list[bytes]:
+        """Two views, so that what the last one left cannot pass for a result."""
+        views = np.random.default_rng(0).integers(
+            0, 256, (2, self.config.side, self.config.side, 3), np.uint8
+        )
+        return [self._device.read(self.encode(view)).tobytes() for view in views]
+
+    def _do_without_graph(self, reason: str) -> None:
+        self._graph = None
+        log.warning(
+            "WARNING: on %s, the encoder's graph %s. Pictures will be slower.",
+            self._device.description,
+            reason,
+        )

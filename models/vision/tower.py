@@ -45,16 +45,18 @@ class Tower:
         self._before_norm = load.sums(rows * vision.qk_norm, width)
         self._inner = load.activations(rows, vision.intermediate)
 
-    def run(self, pixels: NDArray[np.uint8], patches: int) -> Array:
-        """float32 [patches][width], before any final norm."""
-        vision, ops, rows = self._vision, self._ops, self._vision.class_rows + patches
-        view, places = self._pixels[: pixels.size].reshape(*pixels.shape), self._places[:rows]
-        residual, x, inner = self._residual[:rows], self._x[:rows], self._inner[:rows]
+    def take_in(self, pixels: NDArray[np.uint8], patches: int) -> None:
+        vision, rows = self._vision, self._vision.class_rows + patches
+        view = self._pixels[: pixels.size].reshape(*pixels.shape)
         self._device.write(view, pixels)
-        self._device.write(places, position_rows(rows, vision))
+        self._device.write(self._places[:rows], position_rows(rows, vision))
+        self._ops.cut_patches(view, vision.patch, self._patches[:patches])
 
-        ops.take_rows(self._positions, places, residual)
-        ops.cut_patches(view, vision.patch, self._patches[:patches])
+    def run(self, patches: int) -> Array:
+        """What was taken in last, as float32 [patches][width], before any final norm."""
+        vision, ops, rows = self._vision, self._ops, self._vision.class_rows + patches
+        residual, x, inner = self._residual[:rows], self._x[:rows], self._inner[:rows]
+        ops.take_rows(self._positions, self._places[:rows], residual)
         self._embed(self._patches[:patches], residual[vision.class_rows :])
         for layer in self._layers:
             ops.layer_norm(residual, layer.attention_norm, x)

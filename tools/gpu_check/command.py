@@ -20,7 +20,7 @@ STAGES = [
         ("driver", 40, 15),  # the first import of CuPy
         ("ptx", 60, 50),  # builds the emulator
         ("kernels", 200, 60),  # builds every kernel
-        ("models", 100, 40),
+        ("models", 140, 40),
         ("ranks", 150, 100),  # ranks on one card take turns, so a collective takes milliseconds
         ("quantize", 120, 90),  # CuPy compiles each of its kernels at first use
         ("sanitizer", 90, 45),

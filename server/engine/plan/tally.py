@@ -30,6 +30,7 @@ from .site import CUBLAS_BYTES, SPARE_BYTES, Site, held_bytes
 LAYER_LAUNCHES, COLLECTIVE_LAUNCHES, ROUTING_LAUNCHES, ROUNDING_LAUNCHES = 9, 3, 4, 4
 CHECK_PAGES, CHECK_ROWS = 16, 256  # the most that the self-check and the KV statistics use
 ENCODER_CHECK_BYTES = 2 << 20
+ENCODER_LAUNCHES = 40  # in a layer: cuBLAS takes a few for each slab of a matrix
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,6 +123,8 @@ class Tally:
         launches += ROUTING_LAUNCHES * bool(self._rank.shard.model.experts)
         launches += ROUNDING_LAUNCHES * any(layer.down.rounds_input for layer in self._loaded.layers)
         graph_bytes = graphs * len(self._loaded.layers) * launches * site.card.graph_launch_bytes
+        if vision := self._rank.shard.model.vision:
+            graph_bytes += vision.layers * ENCODER_LAUNCHES * site.card.graph_launch_bytes
         library_bytes = CUBLAS_BYTES if limits.step_tokens >= CROSSOVER and cublas.installed() else 0
         return held_bytes(ranks) + SPARE_BYTES + library_bytes + graph_bytes
 

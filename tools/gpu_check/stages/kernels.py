@@ -13,11 +13,13 @@ from ....gpu.cuda import tiling
 from ....gpu.cuda.compiler import Compiler, usage
 from ....gpu.cuda.device import KernelDevice, sources
 from ....gpu.cuda.records import INT8
+from ....gpu.cuda.vision import vision_sources
 from ....gpu.kv_cache import KV_BITS
 from ....gpu.sampling import Sampling
 from ....gpu.selfcheck.error import random_values
 from ....gpu.selfcheck.experts import routing_excess
 from ....gpu.selfcheck.kernels import token_counts
+from ....gpu.selfcheck.vision import comparisons
 from ....gpu.weights import GROUP_SIZES
 from ....models.config import HEAD_SIZES, ModelConfig, read_config
 from ....models.random_weights import RandomWeights
@@ -63,6 +65,8 @@ def checks(target: Target) -> Iterator[Check]:
         for group in GROUPS:
             for variant in tiling.variants(group, driver.card.shared_bytes):
                 yield compare(f"{variant}, {half.name}", device, partial(variant_errors, variant=variant))
+        errors = partial(_vision_errors, rows=1025 if target.on_gpu else 70)
+        yield compare(f"the vision encoder's kernels, {half.name}", device, errors)
         for size, device in ragged.items():
             yield compare(
                 f"attention with heads of {size}, {half.name}", device, partial(attention_errors, context=300)
@@ -93,7 +97,10 @@ def _compile_all(target: Target) -> str:
     wanted = {
         source
         for half, size in product(half_types(card), HEAD_SIZES)
-        for source in sources(half, GROUPS, size, card.shared_bytes, KV_BITS)
+        for source in (
+            *sources(half, GROUPS, size, card.shared_bytes, KV_BITS),
+            *vision_sources(half, [size], card.arch, card.shared_bytes),
+        )
     }
     binaries = Compiler(card.arch).compile_all(wanted)
     spilled = sorted(
@@ -118,6 +125,10 @@ def _model_errors(device: KernelDevice, config: ModelConfig, group: int) -> Erro
             elif not config.experts:
                 errors |= use_errors(device, use, token_counts(device, use))
     return errors
+
+
+def _vision_errors(device: KernelDevice, rows: int) -> Errors:
+    return {name: comparison() for name, comparison in comparisons(device, (64, 72, 128), rows).items()}
 
 
 def _routing_errors(device: KernelDevice) -> Errors:

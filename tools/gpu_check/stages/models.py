@@ -22,6 +22,7 @@ from ....server.engine.runner import Runner
 from ....server.engine.startup import start_runner
 from ..batching import check_batching
 from ..check import Check, Target, require
+from ..encoders import ENCODERS, encoder_against_cpu
 from ..scoring import (
     ANSWER_TOKENS,
     KV_TOKENS,
@@ -61,6 +62,8 @@ def checks(target: Target) -> Iterator[Check]:
     for arch in (75, 70) if target.on_gpu else ():  # the tests run these on the emulator
         if arch < target.driver.card.arch:
             yield Check(f"--arch sm_{arch}", partial(_as_older, target, "qwen2, AWQ 32, float16", arch))
+    for name in ENCODERS:
+        yield Check(f"the encoder of {name}", partial(encoder_against_cpu, target, name))
     for kv_cache in ("int8", "int4"):
         yield Check(f"--kv-cache {kv_cache}", partial(_packed, target, kv_cache))
     yield Check("nybble serve", partial(_served, target, "llama, AWQ 64, float16"))
