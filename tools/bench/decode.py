@@ -12,6 +12,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from ... import NybbleError
+from ...gpu.cuda.arena import Arena
+from ...gpu.cuda.device import KernelDevice
 from ...gpu.driver import Driver
 from ...gpu.sampling import Sampling
 from ...gpu.spans import PAGE_TOKENS, pages_for
@@ -45,6 +47,7 @@ def bench_decode(
     *,
     breakdown: bool = False,
 ) -> Report[DecodeRow]:
+    """If the options ask for batch invariance, each row has that mode beside the default."""
     session_len, most = context + steps + SPARE_TOKENS, max(batches)
     if session_len > (allowed := read_config(Path(options.folder)).context):
         raise NybbleError(
@@ -58,21 +61,35 @@ def bench_decode(
 
     step_tokens = max(GPU_STEP_TOKENS if is_gpu(driver) else HOST_STEP_TOKENS, 2 * most)
     options = replace(options, session_len=session_len, max_batch_size=most, step_tokens=step_tokens)
-    runner, _ = start_runner(options, driver)
-    if (pages := most * pages_for(session_len)) > runner.limits.pages:
-        raise NybbleError(
-            f"a batch of {most} needs {pages * PAGE_TOKENS} tokens of KV, and the pool holds "
-            f"{runner.limits.pages * PAGE_TOKENS}: lower --batch or --context, or raise --kv-tokens"
-        )
 
-    _prefill(StepLoop(runner), _requests(runner, 1, context))  # a warm-up
-    rows = [_measure(driver, runner, batch, context, steps, ceilings, breakdown) for batch in batches]
+    def run(batch_invariant: bool) -> tuple[tuple[str, str], list[DecodeRow]]:
+        runner = _start(driver, replace(options, batch_invariant=batch_invariant), session_len, most)
+        device = runner.decoder.device
+        _prefill(StepLoop(runner), _requests(runner, 1, context))  # a warm-up
+        rows = [_measure(driver, runner, batch, context, steps, ceilings, breakdown) for batch in batches]
+        if isinstance(device, KernelDevice) and isinstance(arena := device.memory.allocator, Arena):
+            device.driver.release(arena.address)  # the next runner needs the card's memory
+        return (device.description, device.dtype.name), rows
+
+    names, rows = run(batch_invariant=False)
+    if options.batch_invariant:
+        for row, invariant in zip(rows, run(batch_invariant=True)[1], strict=True):
+            row.invariant = invariant
     for row, seconds in zip(rows, peer_seconds, strict=True):
         if seconds:
             row.peers["transformers"] = row.batch / seconds
     titles = {"transformers": peers.titles()["transformers"]} if any(peer_seconds) else {}
-    names = runner.decoder.device.description, runner.decoder.device.dtype.name
     return Report(*names, warning_for(driver), context, ceilings, titles, peers.notes, rows)
+
+
+def _start(driver: Driver | None, options: EngineOptions, session_len: int, batch: int) -> Runner:
+    runner, _ = start_runner(options, driver)
+    if (pages := batch * pages_for(session_len)) > runner.limits.pages:
+        raise NybbleError(
+            f"a batch of {batch} needs {pages * PAGE_TOKENS} tokens of KV, and the pool holds "
+            f"{runner.limits.pages * PAGE_TOKENS}: lower --batch or --context, or raise --kv-tokens"
+        )
+    return runner
 
 
 def _measure(

@@ -24,6 +24,7 @@ class DecodeRow(msgspec.Struct):
     bare_products_share: float | None  # on the CPU
     kernel_ms: dict[str, float]  # with --breakdown
     peers: dict[str, float] = {}  # their tokens a second
+    invariant: DecodeRow | None = None  # the same work with --batch-invariant
 
     def cells(self, peer_titles: Mapping[str, str]) -> dict[str, str]:
         ours = self.tokens_per_s
@@ -37,9 +38,16 @@ class DecodeRow(msgspec.Struct):
         if self.bare_products_share:
             cells["of bare products"] = f"{self.bare_products_share:.0%}"
         cells["prefill tok/s"] = figure(self.prefill_tokens_per_s)
+        if other := self.invariant:
+            cells["invariant tok/s"] = _beside(other.tokens_per_s, ours)
+            cells["invariant prefill"] = _beside(other.prefill_tokens_per_s, self.prefill_tokens_per_s)
         for peer, speed in self.peers.items():
             cells[f"{peer_titles[peer]} tok/s"] = f"{figure(speed)} ({ours / speed:.2f}x)"
         return cells
+
+
+def _beside(speed: float, default: float) -> str:
+    return f"{figure(speed)} ({speed / default:.0%})"
 
 
 def breakdown_table(report: Report[DecodeRow]) -> str:
@@ -57,6 +65,8 @@ def decode_panels(report: Report[DecodeRow]) -> list[Panel]:
     lines: dict[str, dict[float, float]] = {}
     for row in report.rows:
         speeds = {"nybble": row.tokens_per_s, LIMIT: row.batch / row.floor_ms * 1e3}
+        if row.invariant:
+            speeds["nybble, batch-invariant"] = row.invariant.tokens_per_s
         for name, speed in (
             speeds | {report.peer_titles[peer]: at for peer, at in row.peers.items()}
         ).items():
