@@ -13,6 +13,7 @@ from ... import NybbleError
 MAX_PIXELS = 8192 * 8192
 MAX_SIDE = 32_768  # resizing takes memory by the side, however thin the picture
 MAX_JPEG_SCANS = 1000  # each is a pass over every pixel, and encoders write about ten
+MAX_READS = 200_000  # Pillow walks a file's chunks in Python, which holds up every other thread
 
 Size = tuple[int, int]  # width and height
 Content = bytes | Image.Image  # a file, or what a caller in Python has opened
@@ -39,6 +40,16 @@ _TOO_LARGE = f"and the limits are {MAX_PIXELS:,} in all and {MAX_SIDE:,} on a si
 
 class ImageRefused(NybbleError):
     """The message goes on from the picture's name, as in "Image 2 ..."."""
+
+
+class _File(BytesIO):
+    reads = 0
+
+    def read(self, size: int | None = -1) -> bytes:
+        self.reads += 1
+        if self.reads > MAX_READS:
+            raise ValueError("it is in far more pieces than any encoder writes")
+        return super().read(size)
 
 
 def read_size(content: Content) -> Size:
@@ -77,7 +88,7 @@ def _open_file(data: bytes) -> Image.Image:
     if decoder is JpegImagePlugin.JpegImageFile and data.count(b"\xff\xda") > MAX_JPEG_SCANS:
         raise ImageRefused(f"is a JPEG of more than {MAX_JPEG_SCANS} scans; save it again")
     try:
-        return decoder(BytesIO(data))
+        return decoder(_File(data))
     except Image.DecompressionBombError:
         raise ImageRefused(f"has too many pixels, {_TOO_LARGE}") from None
     except Exception as fault:
@@ -96,10 +107,10 @@ def _as_rgb(image: Image.Image) -> Image.Image:
         image = _to_8_bits(image)
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
-    white = Image.new("RGBA", image.size, "white")
-    return Image.alpha_composite(white, image if image.mode == "RGBA" else image.convert("RGBA")).convert(
-        "RGB"
-    )
+    image = image if image.mode == "RGBA" else image.convert("RGBA")
+    white = Image.new("RGB", image.size, "white")
+    white.paste(image, mask=image)
+    return white
 
 
 def _to_8_bits(grey: Image.Image) -> Image.Image:

@@ -76,20 +76,15 @@ def house():
 
 
 def questions():
-    """By name: a conversation, and the detail to ask for in its pictures."""
+    """Conversations by name. A picture in low detail is one view, which saves seconds on a CPU."""
+    red, blue = part(circle(), detail="low"), part(triangle(), detail="low")
+    said = {"role": "assistant", "content": "A red circle."}
     return {
-        "circle": ([user(part(circle()), "What shape and colour is this?")], "low"),
-        "text first": ([user("Describe this picture.", part(triangle()))], "low"),
-        "two turns": (
-            [
-                user(part(circle()), "What is this?"),
-                {"role": "assistant", "content": "A red circle."},
-                user(part(triangle()), "And what is this?"),
-            ],
-            "low",
-        ),
-        "sign": ([user(part(sign()), "What does the sign say?")], "auto"),
-        "traffic light": ([user(part(traffic_light()), "What is in this picture?")], "auto"),
-        "house": ([user(part(house()), "Describe this picture in one sentence.")], "auto"),
-        "no picture": ([{"role": "user", "content": "What is the capital of France?"}], "auto"),
+        "circle": [user(red, "What shape and colour is this?")],
+        "text first": [user("Describe this picture.", blue)],
+        "two turns": [user(red, "What is this?"), said, user(blue, "And what is this?")],
+        "sign": [user(part(sign()), "What does the sign say?")],
+        "traffic light": [user(part(traffic_light()), "What is in this picture?")],
+        "house": [user(part(house()), "Describe this picture in one sentence.")],
+        "no picture": [{"role": "user", "content": "What is the capital of France?"}],
     }

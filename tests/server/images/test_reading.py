@@ -125,6 +125,7 @@ def test_a_size_is_read_without_decoding(kind, monkeypatch):
         (png(2**31 - 1, 2**31 - 1, 1, 0), "limits"),
         (png(1, 32769, 1, 0), "32,768 on a side"),
         (saved(noise(8, 8), "JPEG") + b"\xff\xda" * 1000, "scans"),
+        (b"\xff\xd8\xff" + bytes(1 << 20), "far more pieces"),
     ],
     ids=lambda value: "",
 )
