@@ -6,7 +6,8 @@ from __future__ import annotations
 BODY_BYTES = 4 << 20  # once decompressed; also of a WebSocket's message
 BODY_BYTES_PER_TOKEN = 32  # more, for each token of the session length
 MAX_NESTING = 256  # levels of JSON
-MAX_SEPARATORS = 4 << 20  # commas, [ and {: a bound on the values in a body that has room for pictures
+MAX_CONTAINERS = 1 << 18  # arrays and objects, which cost the most to parse
+MAX_SEPARATORS = 4 << 20  # commas and quotes: a bound on the values in a body that has room for pictures
 MAX_MESSAGES = 16_384
 MAX_TOOLS = 512
 MAX_STOPS = 64
@@ -19,7 +20,7 @@ DEFAULT_QUEUE = 8192  # sequences, running or waiting
 QUEUE_BYTES = 256 << 20  # of their bodies
 QUEUE_BODIES = 16  # where so many of the largest bodies are more than that
 RETRY_SECONDS = 1
-TOKENIZER_THREADS = 8  # the largest prompt takes hundreds of MB while it is tokenized
+TOKENIZER_THREADS = 4  # the largest prompt takes hundreds of MB while it is tokenized
 
 # One WebSocket
 MAX_OPEN_REQUESTS = 4096

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from ..limits import MAX_NESTING, MAX_SEPARATORS
+from ..limits import MAX_CONTAINERS, MAX_NESTING, MAX_SEPARATORS
 from .errors import ApiError
 
 _TOO_DEEP = f"The body is nested too deeply: the limit is {MAX_NESTING} levels."
@@ -19,9 +19,12 @@ _SURROGATE_ESCAPE = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(?P<lone>\\ud[89a
 
 
 def read_object(data: bytes) -> dict[str, Any]:
-    containers = data.count(b"[") + data.count(b"{")  # at most, since strings may hold them too
-    if containers + data.count(b",") > MAX_SEPARATORS:
-        raise ApiError(f"The body has more than {MAX_SEPARATORS} commas and brackets.", status=413)
+    """Parsing holds up every stream, so what would make it slow is refused first."""
+    if len(data) > MAX_SEPARATORS and data.count(b",") + data.count(b'"') > MAX_SEPARATORS:
+        raise ApiError(f"The body has more than {MAX_SEPARATORS} commas and quotes.", status=413)
+    brackets = _count_brackets(data)
+    if brackets > MAX_CONTAINERS and _count_brackets(_without_strings(data)) > MAX_CONTAINERS:
+        raise ApiError(f"The body has more than {MAX_CONTAINERS} arrays and objects.", status=413)
     try:
         value = _decode(data.removeprefix(BOM_UTF8))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -30,9 +33,17 @@ def read_object(data: bytes) -> dict[str, Any]:
         raise ApiError(_TOO_DEEP) from None
     if not isinstance(value, dict):
         raise ApiError("The body must be a JSON object.")
-    if containers > MAX_NESTING and _too_deep(value):
+    if brackets > MAX_NESTING and _too_deep(value):
         raise ApiError(_TOO_DEEP)
     return value
+
+
+def _count_brackets(data: bytes) -> int:
+    return data.count(b"[") + data.count(b"{")
+
+
+def _without_strings(data: bytes) -> bytes:
+    return b"".join(data.replace(rb"\\", b"").replace(rb"\"", b"").split(b'"')[::2])
 
 
 def _too_deep(value: dict[str, Any]) -> bool:

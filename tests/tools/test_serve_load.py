@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import os
+import re
 import signal
 import sys
 import time
@@ -103,3 +105,24 @@ async def test_what_is_left_of_a_drain_gets_an_error(model, how):
         assert "shut down" in json.loads(event[6:])["error"]["message"]
         assert how == "Ctrl-C" or time.monotonic() > began + 1
         assert server.exit_status() == 0
+
+
+@pytest.mark.exhaustive
+def test_neither_a_stalled_reader_nor_a_frozen_engine_holds_up_the_exit(model):
+    with served(model, *FLAGS, "--grace-period", "1") as server:
+        family = server.family()
+        with server.open("/v1/completions", ENDLESS | {"logprobs": 20, "n": 32}):
+
+            def sent():
+                with server.open("/metrics") as response:
+                    return re.search(rb"generation_tokens_total\S* (\S+)", response.read())[1]
+
+            before = None
+            while (now := sent()) != before:  # until the sockets are full
+                before = now
+                time.sleep(2)
+            os.kill(min(family), signal.SIGSTOP)
+            began = time.monotonic()
+            server.process.terminate()
+            assert server.exit_status() == 0 and not any(map(is_alive, family))
+            assert time.monotonic() < began + 1 + 5 and "Traceback" not in server.log

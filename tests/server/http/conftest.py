@@ -66,8 +66,8 @@ class ScriptedEngine:
 
 
 class Client:
-    def __init__(self, session, url, routes):
-        self.session, self.url, self.routes = session, url, routes
+    def __init__(self, session, url, routes, runner):
+        self.session, self.url, self.routes, self.runner = session, url, routes, runner
 
     @staticmethod
     def kind(body):
@@ -170,5 +170,5 @@ async def client(engine, model, access, grammar_checker):
         await web.SockSite(runner, listener, backlog=BACKLOG).start()
         timeout = aiohttp.ClientTimeout(total=60)
         async with aiohttp.ClientSession(url_of(listener), timeout=timeout) as session:
-            yield Client(session, url_of(listener), routes)
+            yield Client(session, url_of(listener), routes, runner)
         await runner.cleanup()

@@ -8,6 +8,7 @@ import sys
 import weakref
 
 import aiohttp
+import openai
 import pytest
 
 from nybble.server.engine.messages import Output, Token
@@ -179,3 +180,42 @@ async def test_nothing_is_kept_of_a_websocket_that_was_dropped(client, engine):
         await asyncio.sleep(0)
     gc.collect()
     assert theirs() is None
+
+
+async def test_a_client_lost_during_a_blocked_write_is_no_fault(client, engine, caplog):
+    flood(engine)
+    with post_without_reading(client, FLOOD):
+        generation = await engine.started.get()
+        (connection,) = client.runner.server.connections
+        while not connection.writing_paused:
+            await asyncio.sleep(0.01)
+    await cancelled(generation)
+    await asyncio.sleep(0.01)
+    assert not caplog.records and not client.routes.admission.places
+
+
+async def test_a_websocket_is_not_compressed_and_must_answer_pings(client, engine, monkeypatch):
+    monkeypatch.setattr(websocket, "HEARTBEAT_SECONDS", 0.2)
+    engine.say(b"", None)
+    async with client.session.ws_connect("/v1/ws", compress=15, autoping=False) as connection:
+        await connection.send_json(ask("a"))
+        assert not connection.compress
+        assert (await connection.receive(timeout=60)).type is aiohttp.WSMsgType.PING
+        await cancelled(await engine.started.get())
+
+
+async def test_the_official_client_retries_a_full_queue_and_not_a_bad_request(client, engine):
+    statuses, queue = [], client.routes.admission
+
+    async def saw(response):
+        statuses.append(response.status_code)
+        queue.sequences = 0
+
+    http = openai.DefaultAsyncHttpxClient(event_hooks={"response": [saw]})
+    async with openai.AsyncOpenAI(base_url=client.url + "/v1", api_key="none", http_client=http) as official:
+        queue.sequences = queue.max_sequences
+        chat = {"model": "tiny", "messages": [{"role": "user", "content": "X"}]}
+        assert (await official.chat.completions.create(**chat)).choices[0].message.content == "ok"
+        with pytest.raises(openai.BadRequestError):
+            await official.chat.completions.create(**chat, max_tokens=10**6)
+    assert statuses == [429, 200, 400]

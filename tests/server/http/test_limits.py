@@ -158,10 +158,22 @@ async def test_nesting(client, levels, status, opening, closing):
     assert (await client.session.post("/v1/completions", data=data)).status == status
 
 
-async def test_the_values_in_a_body_are_bounded_whatever_its_size(client):
-    client.routes.service.max_body_bytes = 64 << 20
-    response = await client.session.post("/v1/completions", data=io.BytesIO(b'{"a": [' + b"[]," * (3 << 20)))
-    assert response.status == 413 and "commas" in await response.text()
+@pytest.mark.parametrize(
+    ("item", "count", "words"),
+    [
+        (0, 4 << 20, "commas and quotes"),
+        ([], 1 << 18, "arrays and objects"),
+        ('"' + "[" * 64 + "\\", 8192, None),
+    ],
+)
+async def test_the_values_in_a_body_are_bounded_whatever_its_size(client, item, count, words):
+    service = client.routes.service
+    service.max_body_bytes = 64 << 20
+    data = json.dumps(BODY | {"a": "\\", "unknown": "*"}).replace(
+        '"*"', f"[{(json.dumps(item) + ',') * count}0]"
+    )
+    response = await client.session.post("/v1/completions", data=io.BytesIO(data.encode()))
+    assert response.status == (413 if words else 200) and (words or "ok") in await response.text()
 
 
 async def test_a_slow_body_has_a_deadline_which_its_bytes_put_off(client, queue, monkeypatch):

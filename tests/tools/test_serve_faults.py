@@ -1,0 +1,242 @@
+"""Each process of a server is killed or frozen, and the engine is made to hang. Linux only."""
+
+import json
+import os
+import signal
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from nybble.models.synthetic import write_checkpoint
+from support.ranks import is_alive
+from support.served import launched, served, wait_for_all_to_end
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds the processes in /proc")
+
+FLAGS = ("--device", "cpu", "--kv-tokens", "65536")
+ENDLESS = {"prompt": "X", "max_tokens": 30_000, "ignore_eos": True}
+KILL, STOP = signal.SIGKILL, signal.SIGSTOP
+MODULES = {"engine": "engine.process", "rank": "ranks.process", "grammar": "grammar_trial"}
+DEADLINES = {KILL: 5, STOP: 20}  # as docs/reliability.md states them
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("model"), max_position_embeddings=32768)
+
+
+@pytest.fixture
+def within(request):
+    """Checks a deadline. CI's machine may be crowded, so only the exhaustive cases are held to it exactly."""
+
+    def within(seconds, since):
+        taken = time.monotonic() - since
+        print(f"{request.node.name}: {taken:.1f} s")
+        assert taken < seconds + (0 if request.node.get_closest_marker("exhaustive") else 60)
+
+    return within
+
+
+def cases(*rows, in_ci=()):
+    return [
+        pytest.param(
+            *row,
+            id="-".join(getattr(part, "name", part) for part in row),
+            marks=() if row in in_ci else pytest.mark.exhaustive,
+        )
+        for row in rows
+    ]
+
+
+def find(server, target, count=1):
+    """The last of so many such processes, as soon as they exist."""
+
+    def found():
+        return [pid for pid, command in server.family().items() if MODULES[target] in command]
+
+    server.wait_until(lambda: len(found()) >= count)
+    return found()[-1]
+
+
+def begin_stream(server):
+    stream = server.open("/v1/completions", ENDLESS | {"stream": True})
+    stream.readline()
+    return stream
+
+
+def last_error(stream):
+    with stream:
+        *_, event, done = filter(bytes.strip, stream)
+    assert done == b"data: [DONE]\n"
+    return json.loads(event.removeprefix(b"data: "))["error"]["message"]
+
+
+def matching(pattern):
+    return {"prompt": "X", "response_format": {"type": "regex_schema", "regex_schema": pattern}}
+
+
+@pytest.mark.parametrize(
+    ("target", "number", "moment"),
+    cases(
+        *[
+            (target, number, moment)
+            for target in ("engine", "engine of ranks", "rank")
+            for number in (KILL, STOP)
+            for moment in ("start", "idle", "step")
+        ],
+        in_ci=[("engine", STOP, "step")],
+    ),
+)
+def test_a_lost_process_ends_the_requests_and_the_server(model, within, target, number, moment):
+    with launched(model, *FLAGS, "--tp", "1" if target == "engine" else "2") as server:
+        pid = find(server, "engine") if target == "engine" else find(server, "rank", 2)
+        pid = find(server, "engine") if target == "engine of ranks" else pid
+        if moment != "start":
+            server.wait_until(lambda: server.health() == 200)
+        stream = begin_stream(server) if moment == "step" else None
+        family, began = server.family(), time.monotonic()
+        os.kill(pid, number)
+
+        if number == STOP and target != "rank" and moment != "start":
+            server.wait_until(lambda: server.health() == server.health("/ready") == 503)
+        error = stream and last_error(stream)
+        assert server.exit_status() == 1
+        wait_for_all_to_end(family)
+        within(DEADLINES[number], began)
+        reason = server.log.splitlines()[-1]
+        assert reason.startswith("Error: rank 1 " if target == "rank" else "Error: the engine process ")
+        assert reason.endswith(error or "") and "Traceback" not in server.log
+
+
+@pytest.mark.parametrize("number", [KILL, pytest.param(STOP, marks=pytest.mark.exhaustive)])
+def test_an_engine_lost_during_a_download_does_not_wait_for_it(tmp_path, within, number):
+    os.mkfifo(tmp_path / "config.json")  # reading it never returns
+    with launched(tmp_path, *FLAGS) as server:
+        server.wait_until(lambda: server.health() == server.health("/ready") == 503)
+        engine, began = find(server, "engine"), time.monotonic()
+        os.kill(engine, number)
+        assert server.exit_status() == 1
+        within(DEADLINES[number], began)
+        assert server.log.startswith("Error: the engine process ") and not is_alive(engine)
+
+
+@pytest.mark.parametrize(
+    ("others", "moment"),
+    cases(
+        *[(others, moment) for others in ("running", "frozen") for moment in ("start", "idle", "step")],
+        in_ci=[("frozen", "idle")],
+    ),
+)
+def test_nothing_outlives_a_killed_front(model, within, others, moment):
+    with launched(model, *FLAGS, "--tp", "2" if moment != "idle" else "1") as server:
+        if moment == "start":
+            server.wait_until(lambda: "ranks are linked" in server.log)
+        else:
+            server.wait_until(lambda: server.health() == 200)
+            server.post("/v1/completions", **matching("a"))
+        stream = begin_stream(server) if moment == "step" else None
+        family, began = server.family(), time.monotonic()
+        assert len(family) == {"start": 3, "idle": 2, "step": 4}[moment]
+        for pid in family if others == "frozen" else ():
+            os.kill(pid, STOP)
+        server.process.kill()
+        wait_for_all_to_end(family)
+        within(DEADLINES[KILL], began)
+        if stream:
+            stream.close()
+
+
+@pytest.mark.parametrize("moment", cases(("start",), ("idle",), ("step",)))
+def test_a_frozen_front_goes_on_when_it_is_woken(model, moment):
+    """For longer than the engine may be silent. It must not blame the engine for the time that has passed."""
+    with launched(model, *FLAGS, "--step-timeout", "5") as server:
+        find(server, "engine")
+        if moment != "start":
+            server.wait_until(lambda: server.health() == 200)
+        stream = begin_stream(server) if moment == "step" else None
+        server.process.send_signal(STOP)
+        time.sleep(12)
+        server.process.send_signal(signal.SIGCONT)
+        server.wait_until(lambda: server.health() == 200)
+        if stream:
+            with stream:
+                assert all(b'"error"' not in stream.readline() for _ in range(2000))
+        time.sleep(1)
+        assert server.post("/v1/completions", prompt="X")["choices"]
+
+
+@pytest.mark.parametrize(
+    ("number", "moment"),
+    cases(*[(number, moment) for number in (KILL, STOP) for moment in ("start", "idle", "trial")]),
+)
+def test_a_lost_grammar_checker_is_replaced(model, within, number, moment):
+    with served(model, *FLAGS) as server, ThreadPoolExecutor() as threads:
+        if moment != "start":
+            server.post("/v1/completions", **matching("a"))
+        if moment == "idle":
+            os.kill(checker := find(server, "grammar"), number)
+        pattern = "a?" * 30_000 if moment == "trial" else "b"  # the first uses up its second of CPU
+        began, asked = time.monotonic(), threads.submit(server.open, "/v1/completions", matching(pattern))
+        if moment != "idle":
+            time.sleep(0.3 if moment == "trial" else 0)
+            os.kill(checker := find(server, "grammar"), number)
+        with asked.result() as response:
+            reply = json.load(response)
+        within(DEADLINES[number], began)
+        if moment == "trial":
+            assert "too complex" in reply["error"]["message"]
+        else:
+            assert reply["choices"][0]["text"] == "b"
+        assert not is_alive(checker) and server.health() == 200 and "Traceback" not in server.log
+
+
+FAULTY_ENGINE = """
+import sys, time
+if "nybble.server.engine.process" in sys.orig_argv:
+    from nybble.gpu.driver import DeviceError
+    from nybble.server.engine.runner import Runner
+    from nybble.server.engine.scheduler import Scheduler
+
+    submit, plan, steps = Runner.submit, Scheduler.plan, []
+
+    def slow_and_then_faulty(self, spans):
+        steps.append(time.sleep(0.5))
+        if len(steps) == 8:
+            {fault}
+        return submit(self, spans)
+
+    Runner.submit = slow_and_then_faulty
+"""
+TIMED_OUT = "the engine did not finish a step within 2 s (see --step-timeout)"
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        pytest.param("time.sleep(600)", TIMED_OUT, id="waits"),
+        pytest.param("raise DeviceError('an illegal address')", "an illegal address", id="device error"),
+        pytest.param("sum(range(10**12))", TIMED_OUT, id="holds the lock", marks=pytest.mark.exhaustive),
+        pytest.param(
+            "Scheduler.plan = lambda self: plan(Scheduler(self._limits))",
+            TIMED_OUT,
+            id="plans nothing",
+            marks=pytest.mark.exhaustive,
+        ),
+    ],
+)
+def test_a_busy_engine_is_healthy_and_a_stuck_one_is_ended(model, tmp_path, monkeypatch, fault, reason):
+    """Its steps are slow, and all of one prompt: no token comes for longer than the timeout."""
+    (tmp_path / "sitecustomize.py").write_text(FAULTY_ENGINE.format(fault=fault))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with served(model, *FLAGS, "--step-timeout", "2") as server:
+        family, began = server.family(), time.monotonic()
+        stream = server.open("/v1/completions", {"prompt": [1] * 4000, "stream": True})
+        while time.monotonic() < began + 2.5:
+            assert server.health() == 200
+            time.sleep(0.1)
+        assert reason == last_error(stream)
+        assert time.monotonic() > began + 4, "it was ended before the fault"
+        assert server.exit_status() == 1
+        assert server.log.endswith(f"Error: {reason}\n") and not any(map(is_alive, family))
