@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import secrets
 from collections.abc import Sequence
 
 import click
@@ -10,6 +11,7 @@ import msgspec
 
 from ... import NybbleError
 from ...server.engine import milestones
+from ..environment import KEYS
 from .flags import json_flag
 from .load_run import run_load
 from .load_traffic import Traffic
@@ -63,8 +65,9 @@ def start(arguments: tuple[str, ...], runs: int, as_json: bool) -> None:
 
 
 def _run(arguments: Sequence[str]) -> tuple[Server, Start]:
-    with running_server(arguments, {milestones.SWITCH: "1"}) as server:
-        asking = run_load(ONE_TOKEN, server.url, transport="sse", model=None, api_key=None, timeout=600)
+    key = secrets.token_hex(16)  # in place of any that the environment has for the real server
+    with running_server(arguments, {milestones.SWITCH: "1", KEYS: key}) as server:
+        asking = run_load(ONE_TOKEN, server.url, transport="sse", model=None, api_key=key, timeout=600)
         _, (timing,) = asyncio.run(asking)
     if timing.failure:
         raise NybbleError(f"the first request failed: {timing.failure}")
