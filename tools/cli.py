@@ -14,6 +14,7 @@ from .lmdeploy.commands import adopt
 # "module:attribute" in this package. A module is imported only when its command is wanted.
 COMMANDS = {
     "serve": "serve:serve",
+    "replicas": "replicas.command:replicas",
     "chat": "chat:chat",
     "plan": "plan:plan",
     "compile": "compile:compile_kernels",

@@ -91,7 +91,8 @@ def _lite(name: str) -> tuple[Line, Rules]:
 def _serve(name: str, rest: Sequence[str]) -> tuple[Line, Rules]:
     if name == "proxy":
         raise click.UsageError(
-            "There is no proxy. Any HTTP load balancer will do, with /health as its probe."
+            f"Servers do not register with a proxy: {flags.REPLICAS}. "
+            "For servers that you start yourself, any HTTP load balancer will do, with /ready as its probe."
         )
     if name == "api-client":
         return Line("chat"), flags.CHAT

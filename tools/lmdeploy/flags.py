@@ -11,9 +11,10 @@ from ... import NybbleError
 from ...server.pipeline.engine_config import kv_cache_of, pool_of
 from .rules import Line, Rule, needless, off, only, refused, renamed
 
-ONE_MACHINE = "nybble splits a model by --tp alone, on one machine"
+TP_ALONE = "nybble splits a model by --tp alone"
+ONE_COMMAND = "run one command for all the nodes, with --tp N --executor ray --ray-address HOST:PORT"
+REPLICAS = "`nybble replicas MODEL --replicas N` starts N servers behind one endpoint (docs/cluster.md)"
 PLANNED = "the memory plan sizes each step"
-NO_VISION = "only text is served"
 SPECULATE = "there are no draft models; --speculate ngram drafts from the request's own tokens"
 FROM_TEMPLATE = "the format is found from the chat template"
 
@@ -40,6 +41,12 @@ def _quant_policy(value: str, line: Line) -> None:
 def _pool(value: str, line: Line) -> None:
     name, size = pool_of(value, line.given.get("--cache-block-seq-len", "64"))
     line.options.append(f"--{name.replace('_', '-')}={size}")
+
+
+def _executor(value: str, line: Line) -> None:
+    if value.lower() not in ("uni", "mp", "ray"):
+        raise NybbleError("expected uni, mp or ray")
+    line.options.append(f"--executor={'ray' if value.lower() == 'ray' else 'local'}")
 
 
 def _log_level(value: str, line: Line) -> None:
@@ -110,7 +117,7 @@ ENGINE = MODEL | {
     "--cudagraph-capture-batch-sizes": needless("the memory plan chooses the graphs", "many"),
     "--async": needless("the host always runs a step ahead"),
     "--communicator": needless("ranks always talk through NCCL"),
-    "--distributed-executor-backend": needless("ranks are always processes of this machine"),
+    "--distributed-executor-backend": Rule(_executor),
     "--logprobs-mode": only("raw_logprobs", otherwise="log-probabilities are reported, and never logits"),
     "--rope-scaling-factor": only("0", "0.0", otherwise="set rope_scaling in the model's config.json"),
     "--hf-overrides": only("{}", otherwise="edit config.json, in a copy that `nybble convert` makes"),
@@ -118,15 +125,24 @@ ENGINE = MODEL | {
     "--speculative-algorithm": refused(SPECULATE),
     "--speculative-draft-model": refused(SPECULATE),
     "--speculative-num-draft-tokens": needless("--speculate chooses how many to draft"),
-    **dict.fromkeys(["--dp", "--ep", "--cp", "--nnodes"], only("1", otherwise=ONE_MACHINE)),
-    "--node-rank": only("0", otherwise=ONE_MACHINE),
+    "--dp": only("1", otherwise=REPLICAS),
+    **dict.fromkeys(["--ep", "--cp"], only("1", otherwise=TP_ALONE)),
+    "--nnodes": only("1", otherwise=ONE_COMMAND),
+    "--node-rank": only("0", otherwise=ONE_COMMAND),
     "--role": only("hybrid", otherwise="prefill and decoding share one engine"),
-    "--dist-init-addr": refused(ONE_MACHINE),
+    "--dist-init-addr": refused(ONE_COMMAND),
     "--migration-backend": needless("prefill and decoding share one engine"),
-    **dict.fromkeys(["--enable-microbatch", "--enable-eplb"], needless(ONE_MACHINE, "switch")),
+<<<<<<< ours
+    **dict.fromkeys(["--enable-microbatch", "--enable-eplb"], needless(TP_ALONE, "switch")),
     "--vision-max-batch-size": needless(NO_VISION),
     "--language-model-only": needless(NO_VISION, "switch"),
     "--allowed-media-domains": needless(NO_VISION, "many"),
+=======
+    **dict.fromkeys(["--enable-microbatch", "--enable-eplb"], needless(ONE_MACHINE, "switch")),
+    "--vision-max-batch-size": needless("the encoder takes one tile at a time"),
+    "--language-model-only": needless("the encoder of a vision model is always loaded", "switch"),
+    "--allowed-media-domains": renamed("--allowed-media-domains", "many"),
+>>>>>>> theirs
     "--cap": only("chat", otherwise="set capability in the JSON of --chat-template"),
     "--log-level": Rule(_log_level),
 }
@@ -156,7 +172,7 @@ SERVE = ENGINE | ADDRESS | {
     "--disable-fastapi-docs": needless("there is no Swagger page", "switch"),
     "--enable-abort-handling": off("a client stops its request by closing the connection"),
     "--allow-terminate-by-client": off("only a signal stops the server"),
-    "--proxy-url": refused("there is no proxy to register with; any load balancer can use /health"),
+    "--proxy-url": refused(f"servers do not register with a proxy: {REPLICAS}"),
 }  # fmt: skip
 CHAT = ENGINE | {
     **dict.fromkeys(["--meta-instruction", "--sys-instruct"], renamed("--system")),

@@ -5,56 +5,71 @@ from __future__ import annotations
 import logging
 import os
 import re
+import secrets
 import socket
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import Future
+from importlib.util import find_spec
 from typing import Any
 
 from .... import NybbleError
 
 ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):(\d{1,5})", re.ASCII)
-OBJECT_STORE_BYTES = 512 << 20  # only large requests pass through it, and Ray would take 30% of the memory
+NEEDS_RAY = "this needs Ray: install nybble with its extra `ray`, on every node"
 RETRY_SECONDS = 0.5
-HANDSHAKE_SECONDS = 20.0  # at least, however short the timeout, for a head that has taken the connection
+HANDSHAKE_SECONDS = 30.0  # at least, however short the timeout, for a head that has taken the connection
 
 # Ray reads these as it is imported. What the user has set wins.
-QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0"}
+QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_COLOR_PREFIX": "0",
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it would print a stack at SIGTERM
+}
 LOCAL = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite the name, what makes Ray bind loopback on Linux too
+    "RAY_worker_niceness": "0",  # ranks and replicas would inherit 15
     "RAY_enable_worker_prestart": "0",  # an idle Python for each core
     "RAY_prestart_worker_first_driver": "0",
 }
 
 
 def join(address: str | None, seconds: float) -> None:
-    """A Ray that is started here lasts only as long as the calling thread."""
+    """A Ray that is started here lasts as long as this process."""
     head = _head(address) if address not in (None, "auto") else None
-    for name, value in (QUIET if address else QUIET | LOCAL).items():
+    if find_spec("ray") is None:
+        raise NybbleError(NEEDS_RAY)
+    # Other users of this machine can reach a loopback port, so a Ray of our own asks for a token.
+    own = {} if address else LOCAL | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    for name, value in (QUIET | own).items():
         os.environ.setdefault(name, value)
-    ray = _import_ray()
-    if ray.is_initialized():
-        return
-    if address is None:
-        ray.init(
-            "local",
-            include_dashboard=False,
-            object_store_memory=OBJECT_STORE_BYTES,
-            logging_level=logging.ERROR,
-        )
-        return
     deadline = time.monotonic() + seconds
-    if head:
+    if address and head:
         _await_port(head, address, seconds)
-    _connect(ray, address, max(deadline - time.monotonic(), HANDSHAKE_SECONDS))
+    import ray
+
+    if not ray.is_initialized():
+        _connect(ray, address or _start_local(), max(deadline - time.monotonic(), HANDSHAKE_SECONDS))
 
 
-def _import_ray() -> Any:
-    try:
-        import ray
-    except ImportError:
-        raise NybbleError("this needs Ray: install nybble's extra `ray`, on every node") from None
-    return ray
+def _start_local() -> str:
+    """Returns its address."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        command = [sys.executable, "-P", "-m", f"{__package__}.local_ray", str(theirs.fileno())]
+        subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
+        )
+    with ours.makefile() as lines:
+        said = lines.readline().strip()
+    if not said.startswith("at "):
+        ours.close()
+        raise NybbleError(f"Ray did not start on this machine: {said or 'its process ended'}")
+    ours.detach()  # so that it closes only when this process ends
+    return said.removeprefix("at ")
 
 
 def _head(address: str) -> tuple[str, int]:

@@ -10,7 +10,8 @@ import ray
 
 from .... import NybbleError, __version__
 from ....gpu.cpu.gate import Pass
-from ..ranks.local import activity, blas_threads, spawn
+from ..ranks.local import blas_threads, spawn
+from ..watchdog import activity
 from .copies import Original
 from .layout import Place, Setting
 

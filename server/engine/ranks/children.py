@@ -12,12 +12,12 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn, Protocol
 
 from .... import NybbleError
+from ...limits import SILENCE_SECONDS
 from ..messages import Failed
 from .pulses import Pulse
 from .team import Seat
 
 CHECK_SECONDS = 1.0
-SILENCE_SECONDS = 10.0
 PULSE_SECONDS = 5.0  # for a live process to answer
 EXIT_SECONDS = 0.3  # for a dying one to be seen, once another has reported the broken link
 

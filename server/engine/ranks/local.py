@@ -7,14 +7,13 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from ....gpu.cpu.gate import LOOPBACK
 from ....gpu.cuda import nccl
 from ..messages import EngineOptions
+from ..watchdog import activity
 from .children import Child
 from .team import Seat
 
@@ -73,14 +72,6 @@ def spawn(sockets: Sequence[socket.socket], environment: Mapping[str, str]) -> s
     for each in sockets:
         each.close()
     return process
-
-
-def activity(pid: int) -> object:
-    """Its CPU time and its page faults. While it waits for a disk, the time of day."""
-    with suppress(OSError):
-        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-        return time.monotonic() if fields[0] == "D" else fields[7:13]
-    return None
 
 
 def ending_of(status: int) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 class Pulse:
     def __init__(self, connection: Connection[Any, Any], activity: Callable[[], object]) -> None:
-        """`activity` changes while the kernel sees the process work: a long C call keeps it from answering."""
+        """`activity` changes while the process works, as in a long C call that keeps it from answering."""
         self._connection, self._activity = connection, activity
         self._owed = 0  # answers
         self._calls_begun = 0

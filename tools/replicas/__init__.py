@@ -1,0 +1,1 @@
+"""`nybble replicas`: several servers behind one endpoint, as a Ray Serve application."""

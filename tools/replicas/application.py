@@ -1,0 +1,62 @@
+"""The Ray Serve application: one gateway on the head node, in front of the replicas."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+
+from ...server.engine.cluster.room import resource_of
+from . import gateway
+from .fleet import Fleet
+from .replica import PROBE_SECONDS, Replica
+from .router import Router
+
+HEAD = "node:__internal_head__"  # a resource that only the head has. With it the cluster is lost anyway.
+LOGGING = {"enable_access_log": False, "log_level": "WARNING"}  # each server logs its own requests
+UNLIMITED = 1 << 20  # a server's own --max-queue is the limit, and it answers 429
+UPSCALE_SECONDS, DOWNSCALE_SECONDS = 10.0, 300.0  # that the load must last
+
+
+def application(fleet: Fleet, device: str) -> Any:
+    common = {
+        "max_ongoing_requests": UNLIMITED,
+        "graceful_shutdown_wait_loop_s": 0.5,
+        "graceful_shutdown_timeout_s": fleet.serve["grace_period"],
+        "logging_config": LOGGING,
+    }
+    # With --executor ray, a replica's engine reserves the cards itself, and they may be on several nodes.
+    held = fleet.options.tp if fleet.options.executor == "local" else 0
+    on_gpu = resource_of(device) == "GPU"
+    replicas = serve.deployment(
+        Replica,
+        ray_actor_options={"num_gpus": held * on_gpu, "num_cpus": held * (not on_gpu)},
+        request_router_config=RequestRouterConfig(
+            request_router_class=f"{Router.__module__}.{Router.__name__}",
+            request_router_kwargs={"routing": fleet.routing},
+        ),
+        health_check_period_s=2,
+        health_check_timeout_s=PROBE_SECONDS + 5,
+        max_constructor_retry_count=2,
+        **_size(fleet),
+        **common,
+    ).bind(fleet.serve | {"device": device, "ssl_certfile": None, "ssl_keyfile": None})
+    return serve.deployment(
+        serve.ingress(lambda: gateway.asgi_application)(gateway.Gateway),
+        ray_actor_options={"num_cpus": 0, "resources": {HEAD: 0.001}},
+        **common,
+    ).bind(replicas, fleet.serve["api_keys"], fleet.serve["allow_origins"])
+
+
+def _size(fleet: Fleet) -> dict[str, Any]:
+    if fleet.max_replicas == fleet.replicas:
+        return {"num_replicas": fleet.replicas}
+    scaling = {
+        "min_replicas": fleet.replicas,
+        "max_replicas": fleet.max_replicas,
+        "target_ongoing_requests": fleet.target_requests,
+        "upscale_delay_s": UPSCALE_SECONDS,
+        "downscale_delay_s": DOWNSCALE_SECONDS,
+    }
+    return {"autoscaling_config": scaling}

@@ -1,0 +1,87 @@
+"""`nybble replicas`, and the same application for a config file of Ray Serve's."""
+
+from __future__ import annotations
+
+import shlex
+import signal
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+
+from ... import NybbleError
+from ...models.config import read_config
+from ...models.sharding import split_model
+from ...models.source import resolve_model
+from ...server.engine.cluster.joining import NEEDS_RAY, join
+from ...server.http.listener import tls_context
+from ...server.text.template_choice import choose_template
+from ..environment import FromEnvironment
+from ..serve import serve
+from .fleet import Fleet
+
+_COUNT = click.IntRange(1, 4096)
+
+
+@click.command(cls=FromEnvironment, params=list(serve.params))
+@click.option("--replicas", type=_COUNT, default=2, metavar="N", help="How many to start, and to keep.")
+@click.option("--max-replicas", type=_COUNT, metavar="N", help="Add replicas under load, up to so many.")
+@click.option(
+    "--target-requests",
+    type=_COUNT,
+    default=32,
+    metavar="N",
+    help="With --max-replicas, the open requests that each replica should have.",
+)
+@click.option(
+    "--routing",
+    type=click.Choice(["prefix", "random"]),
+    default="prefix",
+    help="prefix keeps a conversation on the replica that has it cached.",
+)
+def replicas(**parameters: Any) -> None:
+    """Serve several copies of a model behind one endpoint, on Ray.
+
+    It takes the flags of `serve`, which hold for each replica.
+    """
+    fleet = Fleet.of(**parameters)
+    _check(fleet)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        join(fleet.options.ray_address, fleet.options.ray_timeout)
+        from .running import run
+
+        run(fleet)
+
+
+def build(arguments: Mapping[str, Any]) -> Any:
+    """For `import_path`. Its one argument, `command`, is what would follow `nybble replicas`."""
+    from ...server.engine.cluster.room import choose_device
+    from .application import application
+
+    if set(arguments) != {"command"} or not isinstance(arguments["command"], str):
+        raise NybbleError('the args must be just a command, such as {"command": "MODEL --replicas 2"}')
+    try:
+        context = replicas.make_context("replicas", shlex.split(arguments["command"]))
+    except click.ClickException as error:
+        raise NybbleError(error.format_message()) from None
+    for name in ("host", "port", "ssl_certfile", "ray_address"):
+        if context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:
+            raise NybbleError(f"--{name.replace('_', '-')} has no place here: Serve's own config decides it")
+    fleet = Fleet.of(**context.params)
+    return application(fleet, choose_device(msgspec.structs.replace(fleet.options, ray_address="auto")))
+
+
+def _check(fleet: Fleet) -> None:
+    """What can be known before Ray starts, which takes a while."""
+    if not (find_spec("ray") and find_spec("starlette")):
+        raise NybbleError(NEEDS_RAY)
+    if certificate := fleet.serve["ssl_certfile"]:
+        tls_context(Path(certificate), fleet.serve["ssl_keyfile"])
+    choose_template(fleet.serve["chat_template"])
+    folder = resolve_model(fleet.serve["model"], weights=False, tokenizer=False)
+    split_model(read_config(folder), fleet.options.tp)

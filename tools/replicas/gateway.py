@@ -1,0 +1,171 @@
+"""The one endpoint. It checks the key and passes bytes both ways: the API is the replica's."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing
+from typing import Any, cast
+
+import msgspec
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from ...server.http import metrics
+from ...server.http.access import Access
+from ...server.http.errors import ApiError
+from ...server.page.files import PAGE_ROUTES
+from .errand import Errand, Head, passed_on
+from .loopback import stay_on_loopback
+from .marks import prefixes_of
+from .merging import merged_metrics
+
+log = logging.getLogger(__name__)
+
+PROBES = ("/health", "/ready")
+MAX_BODY_BYTES = 64 << 20  # each replica then applies its own limit
+BODY_SECONDS = 120.0
+WAIT_SECONDS, PROBE_SECONDS = 30.0, 5.0  # for any replica to take a request
+ATTEMPTS = 3
+REFUSALS = (429, 503)  # the replica is full, or is stopping. It has begun nothing, so another may try.
+LOST = "The replica that had this request was lost. Send it again."
+THREAD_BYTES = 1 << 16  # a larger body is hashed off the event loop
+
+
+class Gateway:
+    def __init__(self, replicas: Any, keys: Sequence[str], origins: Sequence[str]) -> None:
+        stay_on_loopback()
+        self._replicas = replicas
+        self._relay = replicas.options(method_name="relay", stream=True)
+        self._access = Access(keys, origins)
+
+    async def answer(self, request: Request, send: Send) -> None:
+        try:
+            path = request.scope["path"]
+            if request.method != "OPTIONS" and path not in PROBES and path not in PAGE_ROUTES:
+                self._access.check_key(cast(Any, request))  # here too, or strangers could scale us up
+            if path == "/v1/ws":
+                raise ApiError("Replicas do not serve the WebSocket. Use `stream` over HTTP.", status=404)
+            if (request.method, path) != ("GET", "/metrics"):
+                await self._forward(
+                    await _errand(request), PROBE_SECONDS if path in PROBES else WAIT_SECONDS, send
+                )
+                return
+            response = Response(await self._metrics(), headers={"Content-Type": metrics.CONTENT_TYPE})
+        except ClientDisconnect:
+            return
+        except ApiError as error:
+            response = _refusal(error)
+        self._access.add_cors_headers(cast(Any, request), response)
+        await response(request.scope, request.receive, send)
+
+    async def _forward(self, errand: Errand, seconds: float, send: Send) -> None:
+        try:
+            for attempt in range(1, ATTEMPTS + 1):
+                async with aclosing(self._ask(errand, seconds)) as parts:
+                    head = await anext(parts, None)
+                    if isinstance(head, Head) and (head.status not in REFUSALS or attempt == ATTEMPTS):
+                        await _pass_back(head, parts, send)
+                        return
+                errand.refused_by.add(errand.replica or "")
+            raise ApiError("No replica can take the request now.", status=503)
+        finally:
+            errand.is_open = False
+
+    async def _ask(self, errand: Errand, seconds: float) -> AsyncGenerator[Any, None]:
+        """The head and then the body, or nothing if the replica was gone before it could begin."""
+        parts, taken = self._relay.remote(errand), False
+        try:
+            async with asyncio.timeout(seconds):
+                taken = bool(await anext(parts))
+            async for part in parts:
+                yield part
+        except ConnectionRefusedError:
+            return
+        except TimeoutError:
+            raise ApiError(f"No replica took the request within {seconds:g} s.", status=503) from None
+        except (RayError, RayServeException) as error:
+            if taken:
+                log.warning(
+                    "replica %s was lost with a request open (%s)", errand.replica, type(error).__name__
+                )
+                raise ApiError(LOST, status=502) from None
+        finally:
+            parts.cancel()
+
+    async def _metrics(self) -> bytes:
+        try:
+            async with asyncio.timeout(WAIT_SECONDS):
+                pages = await self._replicas.broadcast("metrics").results_async(
+                    timeout_s=PROBE_SECONDS, return_exceptions=True
+                )
+        except (TimeoutError, RayServeException):
+            raise ApiError("No replica is running.", status=503) from None
+        return merged_metrics(dict(page for page in pages if isinstance(page, tuple)))
+
+
+async def asgi_application(scope: Scope, receive: Receive, send: Send) -> None:
+    """The ASGI application that Serve calls. It cancels the call if the client goes."""
+    if scope["type"] == "http":
+        await serve.get_replica_context().servable_object.answer(Request(scope, receive), send)
+    elif scope["type"] == "websocket":
+        await send({"type": "websocket.close"})
+    else:  # the lifespan: "lifespan.startup", and in the end "lifespan.shutdown"
+        for _ in range(2):
+            await send({"type": f"{(await receive())['type']}.complete"})
+
+
+async def _errand(request: Request) -> Errand:
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    raise ApiError(
+                        f"The body is larger than the limit of {MAX_BODY_BYTES} bytes.", status=413
+                    )
+    except TimeoutError:
+        raise ApiError(f"The body did not arrive within {BODY_SECONDS:g} s.", status=408) from None
+    path, query = request.scope["raw_path"].decode("latin-1"), request.scope["query_string"].decode("latin-1")
+    if not path.startswith("/"):
+        raise ApiError("The request's target must be a path.")
+    errand = Errand(
+        request.method, f"{path}?{query}" if query else path, passed_on(request.headers.items()), bytes(body)
+    )
+    if len(body) > THREAD_BYTES:
+        errand.prefixes = await asyncio.to_thread(prefixes_of, errand.body)
+    elif body:
+        errand.prefixes = prefixes_of(errand.body)
+    return errand
+
+
+async def _pass_back(head: Head, body: AsyncIterator[bytes], send: Send) -> None:
+    """A plain body goes whole or not at all. A stream goes in whole events, and can end with an error."""
+    headers = [(name.encode(), value.encode("latin-1", "replace")) for name, value in head.headers]
+    start = {"type": "http.response.start", "status": head.status, "headers": headers}
+    if not dict(head.headers).get("content-type", "").startswith("text/event-stream"):
+        whole = b"".join([chunk async for chunk in body])
+        await send(start)
+        await send({"type": "http.response.body", "body": whole})
+        return
+    await send(start)
+    rest = b""
+    try:
+        async for chunk in body:
+            events, end, rest = (rest + chunk).rpartition(b"\n\n")
+            if end:
+                await send({"type": "http.response.body", "body": events + end, "more_body": True})
+    except ApiError as error:
+        rest = b"data: %b\n\ndata: [DONE]\n\n" % msgspec.json.encode(error.body)
+    await send({"type": "http.response.body", "body": rest})
+
+
+def _refusal(error: ApiError) -> Response:
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(error.status)
+    return Response(msgspec.json.encode(error.body), error.status, headers, "application/json")

@@ -1,0 +1,17 @@
+"""Keeps a deployment's actor off the network where its node is."""
+
+from __future__ import annotations
+
+import ray
+from ray.serve._private import replica as serves_replica
+
+from ...gpu.cpu.gate import LOOPBACK
+
+
+def stay_on_loopback() -> None:
+    """Call it from the constructor. Serve then opens a gRPC port on every interface, and has no setting."""
+    if ray.util.get_node_ip_address() == LOOPBACK:
+        add_port = serves_replica.add_port_to_grpc_server
+        serves_replica.add_port_to_grpc_server = lambda server, address: add_port(
+            server, address.replace("[::]", LOOPBACK)
+        )

@@ -1,0 +1,124 @@
+"""A replica: the Ray actor that holds the GPUs, runs `nybble serve` on loopback, and passes it requests."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import pickle
+import re
+import sys
+from collections.abc import AsyncIterator
+from typing import Any
+
+import aiohttp
+import ray
+from ray import serve
+from yarl import URL
+
+from ... import NybbleError
+from ...server.http.listener import allow_open_files
+from .errand import Errand, Head, Headers, Taken, passed_on
+from .loopback import stay_on_loopback
+
+READY = re.compile(r"nybble: serving .* at (http://127\.0\.0\.1:\d+) (\(.*\))")
+FAILED = "a replica could not start: "
+PROBE_SECONDS = 10.0
+LINE_BYTES = 1 << 20
+
+
+class Replica:
+    """It ends when its server does, which tells the router at once, and has Serve start another."""
+
+    async def __init__(self, parameters: dict[str, Any]) -> None:  # type: ignore[misc]
+        stay_on_loopback()
+        allow_open_files()
+        self._name: str = serve.get_replica_context().replica_id.unique_id
+        self._tasks: list[asyncio.Task[None]] = []
+        self._keys = parameters["api_keys"]
+        cluster = ray.get_runtime_context().gcs_address if parameters["executor"] == "ray" else None
+        self._server = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", f"{__package__}.server_process"),
+            stdin=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.PIPE,
+            limit=LINE_BYTES,
+            start_new_session=True,
+        )
+        assert self._server.stdin and self._server.stderr
+        own = {"host": "127.0.0.1", "port": 0, "ray_address": cluster}
+        self._server.stdin.write(pickle.dumps(parameters | own))
+        self._url = await self._await_url(self._server.stderr)
+        self._tasks = [
+            asyncio.create_task(_copy_log(self._server.stderr)),
+            asyncio.create_task(self._watch()),
+        ]
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(total=None),
+            auto_decompress=False,
+            skip_auto_headers=["Accept-Encoding", "Content-Type"],
+        )
+
+    async def relay(self, errand: Errand) -> AsyncIterator[Taken | Head | bytes]:
+        """If it is cancelled the connection closes, which is how the server is told to stop."""
+        yield Taken()
+        url, headers = URL(self._url + errand.target, encoded=True), errand.headers
+        try:
+            async with self._session.request(
+                errand.method, url, headers=headers, data=errand.body or None, allow_redirects=False
+            ) as response:
+                yield Head(response.status, self._headers(response))
+                async for chunk in response.content.iter_any():
+                    yield chunk
+        except aiohttp.ClientConnectorError:
+            raise ConnectionRefusedError from None  # so the gateway knows that nothing has begun
+        except aiohttp.ClientError as error:
+            raise ConnectionResetError(str(error)) from None  # aiohttp's own do not all pickle
+
+    async def metrics(self) -> tuple[str, str]:
+        """The replica's name, and its server's page."""
+        headers = {"Authorization": f"Bearer {self._keys[0]}"} if self._keys else {}
+        async with (
+            asyncio.timeout(PROBE_SECONDS),
+            self._session.get(f"{self._url}/metrics", headers=headers, raise_for_status=True) as response,
+        ):
+            return self._name, await response.text()
+
+    async def check_health(self) -> None:
+        """Serve calls it, and replaces a replica that fails three times running."""
+        async with asyncio.timeout(PROBE_SECONDS), self._session.get(f"{self._url}/health") as response:
+            if response.status != 200:
+                raise NybbleError(f"/health answers {response.status}")
+
+    async def __del__(self) -> None:
+        """Serve calls it once the open requests have ended. The server ends with this process."""
+        for task in self._tasks:
+            task.cancel()
+
+    def _headers(self, response: aiohttp.ClientResponse) -> Headers:
+        """Serve adds an X-Request-Id of its own."""
+        renamed = {"x-request-id": "x-replica-request-id"}
+        theirs = [(renamed.get(name, name), value) for name, value in passed_on(response.headers.items())]
+        return [*theirs, ("x-replica", self._name)]
+
+    async def _await_url(self, log: asyncio.StreamReader) -> str:
+        line = ""
+        while data := await log.readline():
+            if ready := READY.match(line := data.decode(errors="replace").rstrip()):
+                print(f"nybble: replica {self._name} is ready {ready[2]}", file=sys.stderr, flush=True)
+                return ready[1]
+            print(line, file=sys.stderr, flush=True)
+        status = await self._server.wait()
+        reason = line.removeprefix("Error: ") if line.startswith("Error: ") else f"its status was {status}"
+        raise NybbleError(FAILED + reason)
+
+    async def _watch(self) -> None:
+        # `wait` would also wait for the log's pipe, which the engine's process shares.
+        while self._server.returncode is None:
+            await asyncio.sleep(0.1)
+        await asyncio.wait(self._tasks[:1], timeout=0.5)  # for its last words
+        os._exit(1)
+
+
+async def _copy_log(log: asyncio.StreamReader) -> None:
+    while data := await log.read(LINE_BYTES):
+        print(data.decode(errors="replace"), end="", file=sys.stderr, flush=True)

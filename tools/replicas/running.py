@@ -1,0 +1,104 @@
+"""Deploys the application, keeps it until a signal comes, and takes it down."""
+
+from __future__ import annotations
+
+import logging
+import re
+import signal
+import time
+from contextlib import ExitStack
+
+import msgspec
+import ray
+from ray import serve
+
+from ... import NybbleError
+from ...server.engine.cluster.room import choose_device, reserve
+from ...server.http.listener import listen
+from .application import HEAD, LOGGING, application
+from .fleet import Fleet
+from .replica import FAILED
+
+log = logging.getLogger(__name__)
+
+NAME = "nybble"
+WATCH_SECONDS = 2.0
+# On a busy machine, Serve's own 5 s would have it kill a proxy that was still importing.
+CONTROLLER = {"runtime_env": {"env_vars": {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60"}}}
+
+
+def run(fleet: Fleet) -> None:
+    """It ends with `KeyboardInterrupt`, or with an error."""
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    if (before := serve.status()).proxies or before.applications:
+        raise NybbleError(
+            "Ray Serve is already running on this cluster, and its address cannot be changed. End it with "
+            "`serve shutdown`, or add nybble to its config file, as docs/cluster.md shows"
+        )
+    device = choose_device(fleet.options)
+    _require_room(fleet, device)
+    with ExitStack() as cleanup:
+        cleanup.callback(_take_down)
+        url = _start_proxy(fleet)
+        try:
+            serve.run(application(fleet, device), name=NAME)
+        except RuntimeError as error:
+            ours = re.search(f"{FAILED}.*", str(error))  # within a traceback
+            raise NybbleError(
+                ours[0] if ours else f"Ray Serve could not start the replicas: {error}"
+            ) from None
+        scaling = f", up to {fleet.max_replicas}" * (fleet.max_replicas > fleet.replicas)
+        name = fleet.serve["model_name"][0]
+        log.info("serving %s at %s (%s%s)", name, url, _counted(fleet.replicas), scaling)
+        _watch(fleet.replicas)
+
+
+def _require_room(fleet: Fleet, device: str) -> None:
+    """Serve would wait for ever, so the first replicas' room is reserved once as a trial."""
+    options = msgspec.structs.replace(fleet.options, device=device)
+    size = options.tp if options.executor == "local" else 1
+    purpose = f"{_counted(fleet.replicas)} with --tp {options.tp}"
+    ray.util.remove_placement_group(reserve(options, fleet.replicas * options.tp // size, size, purpose))
+
+
+def _start_proxy(fleet: Fleet) -> str:
+    """Serve's HTTP server, on the head node. Returns its URL."""
+    host, port = fleet.serve["host"], fleet.serve["port"]
+    head = next(node for node in ray.nodes() if node["Alive"] and HEAD in node["Resources"])
+    if head["NodeID"] == ray.get_runtime_context().get_node_id():
+        with listen(host, port) as trial:  # for a clear error, and to choose a free port
+            port = trial.getsockname()[1]
+    elif not port:
+        raise NybbleError("the endpoint is on the head node, so from here --port must name a port")
+    else:
+        log.info("The endpoint is on the head node, %s", head["NodeManagerAddress"])
+    certificate, key = fleet.serve["ssl_certfile"], fleet.serve["ssl_keyfile"]
+    http = {"host": host, "port": port, "ssl_certfile": certificate, "ssl_keyfile": key or certificate}
+    try:
+        serve.start("HeadOnly", http, logging_config=LOGGING, controller_options=CONTROLLER)
+    except (ray.exceptions.RayError, TimeoutError) as error:
+        reason = str(error).strip().splitlines()[-1]
+        raise NybbleError(f"Ray Serve could not listen on {host} port {port}: {reason}") from None
+    return f"http{'s' * bool(certificate)}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def _watch(running: int) -> None:
+    while state := serve.status().applications.get(NAME):
+        replicas = state.deployments.get("Replica")
+        if (now := replicas.replica_states.get("RUNNING", 0) if replicas else 0) != running:
+            log.info("%s running", _counted(running := now))
+        time.sleep(WATCH_SECONDS)
+    raise NybbleError("the application has been deleted from the cluster")
+
+
+def _take_down() -> None:
+    """Open requests have --grace-period to end. A second signal ends this process at once."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
+    serve.delete(NAME)
+    if not serve.status().applications:
+        serve.shutdown()
+
+
+def _counted(replicas: int) -> str:
+    return f"{replicas} replica{'s' * (replicas != 1)}"
