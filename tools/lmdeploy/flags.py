@@ -132,17 +132,10 @@ ENGINE = MODEL | {
     "--role": only("hybrid", otherwise="prefill and decoding share one engine"),
     "--dist-init-addr": refused(ONE_COMMAND),
     "--migration-backend": needless("prefill and decoding share one engine"),
-<<<<<<< ours
     **dict.fromkeys(["--enable-microbatch", "--enable-eplb"], needless(TP_ALONE, "switch")),
-    "--vision-max-batch-size": needless(NO_VISION),
-    "--language-model-only": needless(NO_VISION, "switch"),
-    "--allowed-media-domains": needless(NO_VISION, "many"),
-=======
-    **dict.fromkeys(["--enable-microbatch", "--enable-eplb"], needless(ONE_MACHINE, "switch")),
     "--vision-max-batch-size": needless("the encoder takes one tile at a time"),
     "--language-model-only": needless("the encoder of a vision model is always loaded", "switch"),
     "--allowed-media-domains": renamed("--allowed-media-domains", "many"),
->>>>>>> theirs
     "--cap": only("chat", otherwise="set capability in the JSON of --chat-template"),
     "--log-level": Rule(_log_level),
 }
