@@ -74,7 +74,7 @@ class _Run:
 def measure(stepper: Stepper, original: ModelWeights, quantized: ModelWeights, windows: Windows) -> Accuracy:
     runs = [_Run(weights, embed(weights, windows)) for weights in (original, quantized)]
     drift = []
-    for index in tqdm(range(stepper.config.layers), "Measuring", unit="layer", leave=False):
+    for index in tqdm(range(stepper.config.layers), "Measuring", unit="layer", leave=False, disable=None):
         for run in runs:
             with layer_of(run.weights, index) as weights, stepper.loaded(weights) as layer:
                 for half in HALVES:

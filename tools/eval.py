@@ -148,7 +148,7 @@ def _compare(
     """Each runner's perplexity; and between the last and the first, mean divergence and top-1 agreement."""
     losses, divergence, agreed = np.zeros(len(runners)), 0.0, 0
     total = sum(len(text) - 1 for text in texts)
-    with tqdm(total=total, desc="Scoring", unit="token", leave=False) as progress:
+    with tqdm(total=total, desc="Scoring", unit="token", leave=False, disable=None) as progress:
         for text in texts:
             for chunks in zip(*(_predictions(runner, text) for runner in runners), strict=True):
                 losses -= [scores.sum(dtype=np.float64) for scores, _ in chunks]

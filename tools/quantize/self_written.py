@@ -95,9 +95,8 @@ def _continue(options: EngineOptions, driver: Driver | None, texts: list[list[in
         ) from None
     for id, text in enumerate(texts):
         loop.add(Generate(id, list(text), length - len(text), Sampling(seed=id)))
-    with tqdm(
-        desc="Writing text", total=sum(length - len(text) for text in texts), unit="token", leave=False
-    ) as bar:
+    total = sum(length - len(text) for text in texts)
+    with tqdm(desc="Writing text", total=total, unit="token", leave=False, disable=None) as bar:
         while loop.busy:
             for output in loop.step():
                 if output.error:
