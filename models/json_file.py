@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import json
-import math
+import re
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from .. import NybbleError
+from .plain_file import read_plain
+from .plain_file import refuse_lfs_pointer as refuse_lfs_pointer
+
+MOST_BYTES = 64 << 20  # an index of 200,000 tensors has 20 MB
+MOST_NESTING = 64
+MOST_COUNT = 1 << 40
+LEAST_NUMBER, MOST_NUMBER = 1e-30, 1e30  # apart from 0. The products of a few of them are finite.
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        data = path.read_bytes()
-        refuse_lfs_pointer(path, data)
-        value = json.loads(data)  # given bytes, it allows for a byte-order mark and UTF-16
-    except OSError as error:
-        raise NybbleError(f"cannot read {path}: {error.strerror}") from None
+        value = json.loads(read_plain(path, MOST_BYTES))  # given bytes, it allows for a BOM and UTF-16
+        _check_parts(value)
     except (ValueError, RecursionError) as error:
         raise NybbleError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
@@ -25,10 +31,17 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def refuse_lfs_pointer(path: Path, start: bytes) -> None:
-    """A clone made without Git LFS has a few lines of text in place of each large file."""
-    if start.startswith(b"version https://git-lfs"):
-        raise NybbleError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` there")
+def _check_parts(value: object) -> None:
+    """Python's parser lets through what later code could neither print nor send."""
+    level = [value]
+    for _ in range(MOST_NESTING + 1):
+        if _SURROGATE.search("".join(part for part in level if isinstance(part, str))):
+            raise ValueError("a string holds half of a surrogate pair")
+        dicts = [part for part in level if isinstance(part, dict)]
+        lists = [part for part in level if isinstance(part, list)]
+        if not (level := list(chain(*lists, *dicts, *map(dict.values, dicts)))):
+            return
+    raise ValueError(f"it is nested over {MOST_NESTING} deep")
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,12 +66,14 @@ class Settings:
         value = self._get(key, {})
         if not isinstance(value, dict):
             raise self.fault(key, "an object")
-        return Settings(value, f"{self.place}{key}.")
+        return Settings(value, f"{self.place}{_short(key)}.")
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._get(key, default)
-        if type(value) not in (int, float) or not 0 <= value < math.inf:
+        if type(value) not in (int, float) or not value >= 0:
             raise self.fault(key, "a number, not negative")
+        if value and not LEAST_NUMBER <= value <= MOST_NUMBER:
+            raise self.fault(key, f"a number from {LEAST_NUMBER} to {MOST_NUMBER}")
         return float(value)
 
     def positive(self, key: str, default: float | None = None) -> float:
@@ -66,7 +81,7 @@ class Settings:
             return value
         raise self.fault(key, "a number above 0")
 
-    def count(self, key: str, default: int | None = None, *, most: float = math.inf) -> int:
+    def count(self, key: str, default: int | None = None, *, most: float = MOST_COUNT) -> int:
         value = self._get(key, default)
         if type(value) not in (int, float) or value < 1 or value % 1:
             raise self.fault(key, "a whole number above 0")
@@ -89,7 +104,13 @@ class Settings:
 
     def fault(self, key: str, expected: str) -> NybbleError:
         found = json.dumps(self.values[key], ensure_ascii=False) if key in self.values else "missing"
-        return NybbleError(f"{self.place}{key} is {found}, expected {expected}")
+        return NybbleError(f"{self.place}{_short(key)} is {_short(found)}, expected {expected}")
 
     def _get(self, key: str, default: object) -> Any:
         return self.values[key] if key in self else default
+
+
+def _short(text: str) -> str:
+    """Fit for a terminal."""
+    text = text if len(text) <= 400 else f"{text[:400]}..."
+    return text if text.isprintable() else ascii(text)

@@ -6,12 +6,13 @@ tensors. It imports nothing and calls nothing, and it refuses a pickle that name
 
 from __future__ import annotations
 
+import io
 import mmap
 import pickletools
 from dataclasses import dataclass
-from typing import Any, BinaryIO, cast
+from typing import Any
 
-MOST_BYTES = 20_000_000  # a tensor takes about 150
+MOST_BYTES, MOST_INSTRUCTIONS = 20_000_000, 2_000_000  # a tensor takes about 150 and 30
 STORAGES = {  # as safetensors spells their types
     "torch HalfStorage": "F16",
     "torch BFloat16Storage": "BF16",
@@ -56,15 +57,16 @@ class Refused(ValueError):
 
 def read_pickle(file: mmap.mmap, start: int) -> Any:
     """Leaves the file at the pickle's end. Raises ValueError if it is damaged."""
-    file.seek(start)
+    stream = io.BytesIO(file[start : start + MOST_BYTES])  # or a damaged length would copy the weights
     machine = _Machine()
     try:
-        for opcode, argument, _ in pickletools.genops(cast(BinaryIO, file)):
-            if file.tell() > start + MOST_BYTES:
-                raise ValueError(f"its pickle is longer than {MOST_BYTES} bytes")
+        for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
+            if count > MOST_INSTRUCTIONS:
+                raise Refused(f"over {MOST_INSTRUCTIONS} instructions")
             machine.run(opcode.name, argument)
+        file.seek(start + stream.tell())
         return machine.stack.pop()
-    except (LookupError, TypeError, AttributeError) as error:
+    except (LookupError, TypeError, AttributeError, OverflowError) as error:
         raise ValueError(f"its pickle is damaged: {type(error).__name__}") from None
 
 
@@ -105,7 +107,7 @@ class _Machine:
             case "BINGET" | "LONG_BINGET":
                 return self._memo[argument]
             case "GLOBAL" | "STACK_GLOBAL":
-                text = argument or " ".join(self._pop(2))
+                text = argument or " ".join(part[:100] for part in self._pop(2))
                 if text not in (*STORAGES, *TENSORS, DICTIONARY, PARAMETER):
                     raise Refused(repr(text.replace(" ", ".")[:100]))
                 return _Name(text)

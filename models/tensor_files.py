@@ -7,15 +7,18 @@ start the header's offsets count. We parse it ourselves because the safetensors 
 from __future__ import annotations
 
 import fnmatch
-import json
 import math
 import mmap
 from itertools import pairwise
 from pathlib import Path, PurePosixPath
+from typing import Annotated
+
+import msgspec
 
 from .. import NybbleError
-from .json_file import Settings, refuse_lfs_pointer
-from .stored_tensor import DTYPES, StoredTensor
+from .json_file import Settings
+from .plain_file import open_plain
+from .stored_tensor import DTYPES, StoredTensor, check_entry, is_name
 from .torch_files import torch_tensors
 
 SINGLE = "model.safetensors"
@@ -28,6 +31,12 @@ LAYOUTS = ((SINGLE, INDEX, "*.safetensors"), (TORCH_SINGLE, TORCH_INDEX, "pytorc
 STRAYS = ("consolidated", "adapter_", "optimizer", "training_args", "._")
 OTHER_FORMATS = (".bin", ".pt", ".pth", ".gguf")
 MOST_HEADER_BYTES = 100_000_000  # the format's limit
+
+
+class _Entry(msgspec.Struct):
+    dtype: Annotated[str, msgspec.Meta(pattern=r"^\w{1,16}\Z")]
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
 
 
 def map_tensors(folder: Path) -> dict[str, StoredTensor]:
@@ -49,12 +58,14 @@ def read_index(path: Path) -> dict[str, str]:
         Settings.read(path).section("weight_map"),
         ".bin" if path.name == TORCH_INDEX else ".safetensors",
     )
+    homes = {}
     for name, file in files.values.items():
         # Judged by its spelling: in the hub's cache, every file is a link that leads out of the folder.
         home = PurePosixPath(str(file))
-        if home.is_absolute() or ".." in home.parts or home.suffix != suffix:
+        if home.is_absolute() or ".." in home.parts or home.suffix != suffix or not is_name(file):
             raise files.fault(name, f"a {suffix} file inside the folder")
-    return files.values
+        homes[name] = str(home)  # ./a and a are one file
+    return homes
 
 
 def _find_files(folder: Path) -> tuple[list[str], dict[str, str]]:
@@ -75,15 +86,11 @@ def _find_files(folder: Path) -> tuple[list[str], dict[str, str]]:
 
 
 def _map_file(path: Path) -> list[StoredTensor]:
-    try:
-        with path.open("rb") as file:
-            start = file.read(64)
-            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if start else None
-    except (OSError, ValueError) as error:
-        raise NybbleError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
-    refuse_lfs_pointer(path, start)
-    if mapped is None:
-        raise NybbleError(f"{path} is truncated: it has 0 bytes")
+    with open_plain(path) as file:
+        try:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except ValueError:
+            raise NybbleError(f"{path} is truncated: it has 0 bytes") from None
     return torch_tensors(path, mapped) if path.suffix == ".bin" else _safetensors(path, memoryview(mapped))
 
 
@@ -115,14 +122,14 @@ def _parse_header(path: Path, text: bytes) -> list[tuple[int, int, str, str, tup
     """(first byte, one past the last, name, dtype, shape) of each tensor, in the order of the data."""
     entries = []
     try:
-        for name, entry in json.loads(text).items():
+        for name, written in msgspec.json.decode(text, type=dict[str, msgspec.Raw]).items():
             if name != "__metadata__":
-                (first, last), shape = entry["data_offsets"], tuple(entry["shape"])
-                if any(type(n) is not int or n < 0 for n in (first, last, last - first, *shape)):
-                    raise ValueError(f"{name} is {entry}")
-                entries.append((first, last, name, str(entry["dtype"]), shape))
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise NybbleError(f"{path} has a damaged header: {type(error).__name__}: {error}") from None
+                entry = msgspec.json.decode(written, type=_Entry)
+                first, last = entry.data_offsets
+                check_entry(name, entry.shape, (first, last, last - first))
+                entries.append((first, last, name, entry.dtype, entry.shape))
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise NybbleError(f"{path} has a damaged header: {error}") from None
     entries.sort()
     for (_, last, name, *_), (first, _, following, *_) in pairwise(entries):
         if first < last:

@@ -7,14 +7,16 @@ key a count of elements in eight bytes and the storage.
 
 from __future__ import annotations
 
+import math
 import mmap
 import struct
 import zipfile
+import zlib
 from pathlib import Path
 
 from .. import NybbleError
 from .pickled import Refused, Tensor, read_pickle
-from .stored_tensor import StoredTensor
+from .stored_tensor import StoredTensor, check_entry
 
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 ELEMENT_BYTES = {
@@ -43,9 +45,16 @@ def torch_tensors(path: Path, file: mmap.mmap) -> list[StoredTensor]:
             f"{path} asks for {error}, and only tensors are read from a pickle: get the model as safetensors"
         ) from None
     except KeyError as error:
-        raise NybbleError(f"{path} is damaged: it lacks the storage {error}") from None
-    except (ValueError, zipfile.BadZipFile, struct.error, NotImplementedError, OSError) as error:
-        raise NybbleError(f"{path} is truncated, damaged or not a PyTorch file: {error}") from None
+        raise NybbleError(f"{path} is damaged: it lacks the storage {error!s:.100}") from None
+    except (
+        ValueError,
+        zipfile.BadZipFile,
+        struct.error,
+        NotImplementedError,
+        OSError,
+        OverflowError,
+    ) as error:
+        raise NybbleError(f"{path} is truncated, damaged or not a PyTorch file: {error!s:.700}") from None
 
 
 def _read_zip(path: Path, file: mmap.mmap) -> Contents:
@@ -57,12 +66,20 @@ def _read_zip(path: Path, file: mmap.mmap) -> Contents:
             # The entry's own header has 30 bytes, which end with the lengths of two fields that follow.
             start = entry.header_offset + 30 + sum(struct.unpack_from("<HH", file, entry.header_offset + 26))
             extents[entry.filename.partition("/")[2]] = slice(start, start + entry.file_size)
+            if entry.filename.endswith("/data.pkl"):
+                _check_pickle(entry, memoryview(file)[start : start + entry.file_size])
     if "data.pkl" not in extents:
         raise ValueError("it has no data.pkl")
     if "byteorder" in extents and file[extents["byteorder"]] != b"little":
         raise ValueError("it is not little-endian")
     storages = {name.removeprefix("data/"): extent for name, extent in extents.items()}
     return _named_tensors(read_pickle(file, extents["data.pkl"].start)), storages
+
+
+def _check_pickle(entry: zipfile.ZipInfo, data: memoryview) -> None:
+    """One changed byte of it could move a tensor and still parse. torch can be told to write 0 for a CRC."""
+    if entry.CRC not in (0, zlib.crc32(data)):
+        raise ValueError("its data.pkl fails its CRC")
 
 
 def _read_legacy(file: mmap.mmap) -> Contents:
@@ -89,10 +106,13 @@ def _named_tensors(saved: object) -> dict[str, Tensor]:
 
 
 def _locate(path: Path, name: str, tensor: Tensor, storage: memoryview) -> StoredTensor:
+    check_entry(name, tensor.shape, (tensor.offset, *tensor.strides))
     size = ELEMENT_BYTES[tensor.storage.dtype]
     last = tensor.offset + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.strides, strict=True))
     if all(tensor.shape) and (last + 1) * size > len(storage):
         raise ValueError(f"{name} ends at byte {(last + 1) * size} of a storage of {len(storage)}")
+    if math.prod(tensor.shape) * size > len(storage):  # a copy of it could be any size
+        raise ValueError(f"{name} has shape {list(tensor.shape)}, in a storage of {len(storage)} bytes")
     strides = tuple(size * step * (n > 1) for n, step in zip(tensor.shape, tensor.strides, strict=True))
     return StoredTensor(
         name, path, tensor.storage.dtype, tensor.shape, storage[tensor.offset * size :], strides

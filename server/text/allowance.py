@@ -11,14 +11,15 @@ import time
 from collections.abc import Iterable, Iterator, MappingView
 from typing import Any, TypeVar
 
+from jinja2.exceptions import SecurityError
 from jinja2.runtime import LoopContext
-from jinja2.sandbox import SecurityError
 from jinja2.utils import Joiner, Namespace
 
 _Value = TypeVar("_Value")
 
 BASE_SIZE, SIZE_PER_INPUT = 1 << 20, 4
 BASE_SECONDS, SECONDS_PER_INPUT, MOST_SECONDS = 0.25, 4e-6, 10.0  # of CPU time
+SECONDS_PER_PAIR = 2e-5  # for each message, some templates look through all the others
 MOST_INPUT = 1 << 26
 VALUE_SIZE = 16
 MOST_INTEGER_BITS = 1024
@@ -27,10 +28,11 @@ HELD_VALUES = 8  # all that is alive at once may be this many times the limit on
 
 
 class Allowance:
-    def __init__(self, inputs: object) -> None:
+    def __init__(self, inputs: object, messages: int) -> None:
         given = size_of(inputs, MOST_INPUT)
         self.most_size = BASE_SIZE + SIZE_PER_INPUT * given
-        self.seconds = min(BASE_SECONDS + SECONDS_PER_INPUT * given, MOST_SECONDS)
+        earned = SECONDS_PER_INPUT * given + SECONDS_PER_PAIR * messages**2
+        self.seconds = min(BASE_SECONDS + earned, MOST_SECONDS)
         self._cpu_deadline = time.thread_time() + self.seconds
         self._next_look = time.monotonic() + self.seconds
         self._held: dict[int, tuple[object, int]] = {}

@@ -15,13 +15,15 @@ from typing import Any
 import msgspec
 
 from ... import NybbleError
-from ...models.json_file import read_json, refuse_lfs_pointer
+from ...models.json_file import read_json
+from ...models.plain_file import read_plain
 from .sentencepiece_file import Kind, SentencePieceModel, parse_sentencepiece
 from .vocabulary import BYTE_OF_LETTER
 
 Json = dict[str, Any]
 
-MOST_BYTES, MOST_IDS, MOST_TOKEN_LETTERS = 64 << 20, 1 << 22, 1024
+MOST_BYTES, MOST_IDS, MOST_TOKEN_LETTERS = 16 << 20, 1 << 22, 1024
+MOST_SPLIT_LETTERS = 100_000_000  # in all the splits of all the tokens
 TIKTOKEN_LINE = re.compile(rb"(\xef\xbb\xbf)?\s*[A-Za-z0-9+/]+=* \d+\s")
 # A tiktoken file does not say how text is split before merging. These families' code has this pattern.
 TIKTOKEN_FAMILIES = ("chatglm", "glm", "llama")
@@ -48,12 +50,8 @@ class _Config(msgspec.Struct):
 
 
 def convert_tokenizer(path: Path, family: str | None, bos_token: str | None) -> Json:
-    """Raises ValueError or OSError for a file that cannot be converted."""
-    with path.open("rb") as file:
-        data = file.read(MOST_BYTES + 1)
-    refuse_lfs_pointer(path, data)
-    if len(data) > MOST_BYTES:
-        raise ValueError(f"it is larger than {MOST_BYTES >> 20} MiB")
+    """Raises ValueError for a file that cannot be converted."""
+    data = read_plain(path, MOST_BYTES)
     config = _read_config(path.parent)
     if TIKTOKEN_LINE.match(data):
         if family not in TIKTOKEN_FAMILIES:
@@ -79,7 +77,7 @@ def _read_config(folder: Path) -> _Config:
     except msgspec.ValidationError as error:
         raise NybbleError(f"{path}: {error}") from None
     if wild := [number for number in config.added_tokens_decoder if not 0 <= number < MOST_IDS]:
-        raise ValueError(f"an added token has the id {wild[0]}, expected 0 to {MOST_IDS - 1}")
+        raise ValueError(f"an added token has the id {wild[0]!s:.30}, expected 0 to {MOST_IDS - 1}")
     return config
 
 
@@ -97,7 +95,7 @@ def _from_tiktoken(data: bytes, added: Mapping[int, _Added], opening: Sequence[s
         raise ValueError("it lacks a token for some single byte")
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     split = {"type": "Split", "pattern": {"Regex": WORDS}, "behavior": "Isolated", "invert": False}
-    merges = [pair for token in sorted(ranks, key=ranks.__getitem__) for pair in _splits(token, ranks)]
+    merges = _splits(dict.fromkeys(sorted(ranks, key=ranks.__getitem__)))
     return _tokenizer(ranks, added, opening, merges=merges, ignore_merges=True) | {
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, byte_level]},
         "decoder": byte_level,
@@ -120,7 +118,7 @@ def _from_sentencepiece(model: SentencePieceModel, config: _Config) -> Json:
         for text, number in vocabulary.items()
         if pieces[number].kind == Kind.NORMAL
     }
-    merges = [pair for text in scores for pair in _splits(text, scores)]
+    merges = _splits(scores)
     # Among equal scores the leftmost pair merges, so a run of spaces grows from its start.
     merges.sort(key=lambda pair: (scores[pair[0] + pair[1]], len(pair[0]), len(pair[1])), reverse=True)
 
@@ -162,11 +160,16 @@ def _spaces(dummy_prefix: bool, legacy: bool, user_defined: Iterable[str]) -> Js
     }
 
 
-def _splits(token: str, known: Mapping[str, object]) -> list[tuple[str, str]]:
-    if len(token) > MOST_TOKEN_LETTERS:
-        raise ValueError(f"it has a token of length {len(token)}, expected at most {MOST_TOKEN_LETTERS}")
+def _splits(tokens: Mapping[str, object]) -> list[tuple[str, str]]:
+    if (longest := max(map(len, tokens), default=0)) > MOST_TOKEN_LETTERS:
+        raise ValueError(f"it has a token of length {longest}, expected at most {MOST_TOKEN_LETTERS}")
+    if sum(len(token) ** 2 for token in tokens) > MOST_SPLIT_LETTERS:
+        raise ValueError("it has too many long tokens to list their merges")
     return [
-        (token[:at], token[at:]) for at in range(1, len(token)) if token[:at] in known and token[at:] in known
+        (token[:at], token[at:])
+        for token in tokens
+        for at in range(1, len(token))
+        if token[:at] in tokens and token[at:] in tokens
     ]
 
 
@@ -177,7 +180,7 @@ def _tokenizer(
     ids = {**vocabulary, **{token.content: number for number, token in added.items()}}
     if missing := [token for token in opening if token not in ids]:
         raise ValueError(
-            f"added_tokens_decoder of tokenizer_config.json lacks {missing[0]}, which opens a prompt"
+            f"added_tokens_decoder of tokenizer_config.json lacks {missing[0]:.100}, which opens a prompt"
         )
     frame = [
         *({"SpecialToken": {"id": t, "type_id": 0}} for t in opening),

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from jinja2.sandbox import SecurityError
+from jinja2.exceptions import SecurityError
 
 from .allowance import MOST_INPUT, MOST_INTEGER_BITS, size_of
 
@@ -97,8 +97,7 @@ FILTERS: dict[str, Bound | None] = {
     "trim": _searched,
 }
 TESTS: dict[str, Bound] = {  # the ones that apply `%` to whatever they are given
-    "divisibleby": lambda value, num: _percent(value, num),
-    **dict.fromkeys(("even", "odd"), lambda value: _percent(value, 2)),
+    name: lambda value, num=2: _percent(value, num) for name in ("divisibleby", "even", "odd")
 }
 METHODS: dict[str, Bound | None] = {  # of texts, numbers, lists and dictionaries
     **dict.fromkeys(("capitalize", "casefold", "copy", "count", "endswith", "find", "get", "index", "items")),

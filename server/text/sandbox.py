@@ -12,9 +12,10 @@ from functools import wraps
 from typing import Any
 
 from jinja2 import Template, nodes, pass_context
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension
 from jinja2.runtime import Context, LoopContext
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
@@ -35,7 +36,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         super().__init__(
             trim_blocks=True, lstrip_blocks=True, extensions=extensions, finalize=_printed, optimized=False
         )
-        known = {**self.filters, **filters}
+        known: dict[str, Any] = {**self.filters, **filters}
         self.filters = {name: _counted(known[name], bound) for name, bound in FILTERS.items()}
         self.filters.update({"<admit>": _admit, "<sliced>": _sliced, "<tick>": _tick, "<printed>": _printed})
         self.tests = {name: _counted(test, TESTS.get(name)) for name, test in self.tests.items()}
@@ -46,14 +47,14 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return self.from_string(_Counting().visit(self.parse(source)).set_environment(self))
 
     @staticmethod
-    def concat(texts: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(texts: Iterable[str]) -> str:
         """Jinja joins the output with this, and that of each macro and block."""
         return allowance.get().join(texts)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         return _run(self.binop_table[operator], OPERATORS[operator], (left, right), {})
 
-    def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:
         method = getattr(function, "__wrapped__", function)  # Jinja wraps `format`
         if isinstance(owner := getattr(method, "__self__", None), _DATA):
             if method.__name__ not in METHODS:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -52,6 +53,8 @@ def parse_sentencepiece(data: bytes) -> SentencePieceModel:
         raise ValueError(
             "it has no pieces or no settings, so it is cut short or is not a sentencepiece model"
         )
+    if len({piece.text for piece in pieces}) < len(pieces):
+        raise ValueError("it has a piece twice")
     unsupported = {
         "a model_type other than bpe": _number(trainer, ALGORITHM, UNIGRAM) != BPE,
         "treat_whitespace_as_suffix": _number(trainer, SPACE_AS_SUFFIX, 0),
@@ -72,7 +75,7 @@ def parse_sentencepiece(data: bytes) -> SentencePieceModel:
 
 def _piece(fields: dict[int, bytes]) -> Piece:
     score = fields.get(SCORE, bytes(4))
-    if TEXT not in fields or len(score) != 4:
+    if not fields.get(TEXT) or len(score) != 4 or math.isnan(struct.unpack("<f", score)[0]):
         raise ValueError("a piece is damaged")
     return Piece(
         fields[TEXT].decode(), struct.unpack("<f", score)[0], Kind(_number(fields, KIND, Kind.NORMAL))

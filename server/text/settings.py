@@ -10,7 +10,9 @@ import msgspec
 
 from ... import NybbleError
 from ...models.json_file import read_json
+from ...models.plain_file import read_plain, refuse_foreign_link
 
+MOST_TEMPLATE_BYTES = 1 << 20
 _File = TypeVar("_File")
 
 
@@ -59,9 +61,10 @@ def read_settings(folder: Path) -> TokenizerSettings:
 def _read_template(folder: Path, config: _Config) -> str | None:
     path = folder / "chat_template.jinja"
     if path.exists():
+        refuse_foreign_link(path)
         try:
-            return path.read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeDecodeError) as error:
+            return read_plain(path, MOST_TEMPLATE_BYTES).decode("utf-8-sig").replace("\r\n", "\n")
+        except UnicodeDecodeError as error:
             raise NybbleError(f"cannot read {path}: {error}") from None
     stored = config.chat_template or _read(folder / "chat_template.json", _Config).chat_template
     if isinstance(stored, list):

@@ -20,6 +20,7 @@ MOST_SOURCE_CHARACTERS = 256 << 10  # the longest in use have about 20,000
 MOST_REASON_CHARACTERS = 1000
 MOST_NESTING = 1000  # which Python's stack allows
 OWN_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt")  # a caller cannot set these
+_PROBE = "nybble_probe"
 
 
 class ConversationRefused(Exception):
@@ -45,6 +46,9 @@ class ChatTemplate:
             raise NybbleError(f"the chat template cannot be compiled: {_reason(error)}") from None
         # OpenAI renamed the system role. A template that does not know the new name may drop the message.
         self._developer_role = "developer" if "'developer'" in source.replace('"', "'") else "system"
+        # Some vision models' templates read only a list of parts, and would make nothing of a string.
+        self._needs_parts = False
+        self._needs_parts = not self._shows(_PROBE) and self._shows([{"type": "text", "text": _PROBE}])
 
     def render(
         self,
@@ -59,7 +63,9 @@ class ChatTemplate:
             {**message, "role": self._developer_role} if message["role"] == "developer" else message
             for message in messages
         ]
-        outer = allowance.set(Allowance((messages, tools, variables)))
+        if self._needs_parts:
+            messages = list(map(_in_parts, messages))
+        outer = allowance.set(Allowance((messages, tools, variables), len(messages)))
         try:
             text = self._template.render(
                 variables or {},
@@ -74,6 +80,17 @@ class ChatTemplate:
         finally:
             allowance.reset(outer)
         return text
+
+    def _shows(self, content: object) -> bool:
+        try:
+            return _PROBE in self.render([{"role": "user", "content": content}])
+        except ConversationRefused:
+            return False
+
+
+def _in_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    text = message.get("content")
+    return {**message, "content": [{"type": "text", "text": text}]} if isinstance(text, str) else message
 
 
 class _GenerationBlock(Extension):

@@ -9,13 +9,17 @@ import msgspec
 import tokenizers
 
 from ... import NybbleError
-from ...models.json_file import read_json, refuse_lfs_pointer
+from ...models.json_file import Settings
+from ...models.plain_file import read_plain
+from ...models.vision.config import language_settings
+from ...models.vision.families import VISION_FAMILIES
 from .builtin_templates import OF_FAMILY
 from .conversion import convert_tokenizer
 from .settings import TokenizerSettings, read_settings
 from .template import ChatTemplate
 from .vocabulary import read_vocabulary
 
+MOST_BYTES = 256 << 20
 REMEDY = (
     "Copy tokenizer.json from the base model, or write it with transformers: "
     "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
@@ -70,8 +74,13 @@ class Tokenizer:
 
 
 def _read_family(folder: Path) -> str | None:
-    path = folder / "config.json"
-    return str(read_json(path).get("model_type")).strip().lower() if path.exists() else None
+    """Of a vision model, that of its language model."""
+    if not (path := folder / "config.json").exists():
+        return None
+    settings = Settings.read(path)
+    if (name := str(settings.values.get("model_type")).strip().lower()) in VISION_FAMILIES:
+        return str(language_settings(name, settings).values["model_type"]).strip().lower()
+    return name
 
 
 def _load(
@@ -88,7 +97,7 @@ def _load(
                 convert_tokenizer(path, family, settings.special_tokens.get("bos_token"))
             )
         else:
-            refuse_lfs_pointer(path, data := path.read_bytes())
+            data = read_plain(path, MOST_BYTES)
         tokenizer = tokenizers.Tokenizer.from_str(data.decode("utf-8-sig"))
         # Quantizing and training scripts leave these on in the file, and they would alter prompts silently.
         tokenizer.truncation = tokenizer.padding = None
