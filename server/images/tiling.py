@@ -19,6 +19,11 @@ from .reading import Size
 
 MOST_TILES = 1024
 LONGEST_EDGE = 4096  # Idefics3 never goes past it, whatever its settings say
+_AROUND = "<fake_token_around_image>"
+
+
+def _cell(row: int, column: int) -> str:
+    return f"<row_{row + 1}_col_{column + 1}>"
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +104,7 @@ class MiniCpm:
 class Idefics3:
     """Every picture is scaled to one length and stretched to whole squares. Then comes the whole as one."""
 
-    markers: ClassVar = ("<image>", "<fake_token_around_image>", "<global-img>")
+    markers: ClassVar = ("<image>", _AROUND, "<global-img>", *(_cell(*divmod(n, 6)) for n in range(36)))
     separator: ClassVar = ("", "")
 
     side: int
@@ -111,22 +116,15 @@ class Idefics3:
         split, longest = self.split and (most is None or most >= 4), self.longest
         if split and most:
             longest = min(longest or max(size), math.isqrt(most) * self.side)
-        scaled = _scaled(size, longest) if longest else size
-        scaled = _shrunk(scaled, LONGEST_EDGE)
-        square = (self.side, self.side)
+        scaled = _shrunk(_scaled(size, longest) if longest else size, LONGEST_EDGE)
         columns, rows = self._grid(scaled) if split else (1, 1)
-        whole = "<fake_token_around_image><global-img><image><fake_token_around_image>"
+        square, whole = (self.side, self.side), f"{_AROUND}<global-img><image>{_AROUND}"
         if columns * rows == 1:
             return Layout((Sheet((scaled, square)),), whole, self.resample)
         steps = (scaled, (columns * self.side, rows * self.side))
-        lines = "".join(
-            "".join(f"<fake_token_around_image><row_{row + 1}_col_{n + 1}><image>" for n in range(columns))
-            + "\n"
-            for row in range(rows)
-        )
-        return Layout(
-            (Sheet(steps, columns, rows), Sheet((*steps, square))), f"{lines}\n{whole}", self.resample
-        )
+        sheets = (Sheet(steps, columns, rows), Sheet((*steps, square)))
+        lines = ["".join(f"{_AROUND}{_cell(row, n)}<image>" for n in range(columns)) for row in range(rows)]
+        return Layout(sheets, "\n".join([*lines, "", whole]), self.resample)
 
     def _grid(self, size: Size) -> Size:
         stretched = _with_longest(size, math.ceil(max(size) / self.side) * self.side)
