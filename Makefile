@@ -13,7 +13,7 @@ CUDA ?= $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/d
 COMPILER := $(or $(CUDA),cuda12)
 SERVER := $(if $(findstring emulator,$(ARGS)),$(COMPILER),$(or $(CUDA),base))
 
-.PHONY: serve test test-all lint gpu-check
+.PHONY: serve test test-all lint gpu-check deploy-check
 
 serve: $(VENV)/has-$(SERVER)
 	@exec $(VENV)/bin/nybble serve "$(MODEL)" $(ARGS)
@@ -30,6 +30,12 @@ ON_A_CARD := $(if $(CUDA),$(VENV)/has-$(subst cuda,cublas,$(CUDA)) $(filter $(VE
 
 gpu-check: $(VENV)/has-$(COMPILER) $(VENV)/has-plot $(ON_A_CARD)
 	$(if $(CUDA),NYBBLE_PEER_PYTHON=$(PEERS)) $(VENV)/bin/nybble gpu-check $(ARGS)
+
+# As root, with debootstrap, bubblewrap, Compose and npx. ARGS=cpu replays one variant.
+deploy-check: $(VENV)/has-base
+	$(VENV)/bin/pip install --quiet kubernetes-validate
+	PATH="$(abspath $(VENV))/bin:$$PATH" deploy/check/validate.sh
+	$(VENV)/bin/python deploy/check/replay.py $(ARGS)
 
 # From 2.11, torch's default wheel needs the driver for CUDA 13.
 $(VENV)/peers/bin/python: | $(VENV)/bin/pip

@@ -104,7 +104,9 @@ def scan(config: ModelConfig, weights: ModelWeights) -> str:
     for name, tensor in weights.encoder_tensors().items():
         if not _all_finite(tensor):
             raise NybbleError(f"{name} holds weights that are not finite: give an earlier checkpoint")
-    for index in tqdm(range(config.layers), "Checking weights", unit="layer", delay=2, leave=False, disable=None):
+    for index in tqdm(
+        range(config.layers), "Checking weights", unit="layer", delay=2, leave=False, disable=None
+    ):
         with layer_of(weights, index) as layer:
             digest.update(layer.attention_norm.tobytes() + layer.mlp_norm.tobytes())
             for weight in _matrices(layer):

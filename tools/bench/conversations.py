@@ -12,10 +12,38 @@ import aiohttp
 
 from ... import NybbleError
 
-WORDS = (
-    "river stone window garden letter market winter engine bridge paper forest island candle mirror harbor "
-    "valley ladder pocket thunder basket copper meadow signal anchor pepper castle needle planet violin lantern"
-).split()
+WORDS = [
+    "river",
+    "stone",
+    "window",
+    "garden",
+    "letter",
+    "market",
+    "winter",
+    "engine",
+    "bridge",
+    "paper",
+    "forest",
+    "island",
+    "candle",
+    "mirror",
+    "harbor",
+    "valley",
+    "ladder",
+    "pocket",
+    "thunder",
+    "basket",
+    "copper",
+    "meadow",
+    "signal",
+    "anchor",
+    "pepper",
+    "castle",
+    "needle",
+    "planet",
+    "violin",
+    "lantern",
+]
 SYSTEM_WORDS, TURN_WORDS, ANSWER_TOKENS = 80, 60, 8
 
 
