@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from msgspec import UNSET
+from msgspec import UNSET, UnsetType
 from msgspec.json import encode
 
 from ..engine.client import Engine
@@ -53,6 +53,9 @@ class Reply:
         self._choices = writer(vocabulary.pieces, logprobs=job.logprobs, token_ids=request.return_token_ids)
         self._id = f"{writer.id_prefix}-{record.id}"
         self._created = int(time.time())
+        self._prompt_tokens = sum(len(prompt.ids) for prompt in job.prompts)
+        self._new_tokens = self._cached_tokens = 0
+        self._counted = [(0, 0)] * len(self._answers)  # each choice's part of those two
 
     async def whole(self) -> Completion[Any]:
         parts: list[list[Part]] = [[] for _ in self._answers]
@@ -85,17 +88,17 @@ class Reply:
                 return send(encode(part.reasoning or part.text).join(frames[index]))
             begun.add(index)
             choice = self._choices.chunk(index, part, first=first)
-            return send(self._chunk([choice], with_usage=options.continuous_usage_stats))
+            return send(self._chunk([choice], self.usage(index) if options.continuous_usage_stats else UNSET))
 
         await self.run(send_part)
         if options.include_usage:
-            await send(self._chunk([], with_usage=True))
+            await send(self._chunk([], self.usage()))
 
     def _frame(self, index: int, blank: Part) -> list[bytes]:
         return self._chunk([self._choices.chunk(index, blank, first=False)]).rsplit(encode(_BLANK), 1)
 
-    def _chunk(self, choices: list[Any], *, with_usage: bool | None = False) -> bytes:
-        kind, usage = self._choices.chunk_object, self.usage() if with_usage else UNSET
+    def _chunk(self, choices: list[Any], usage: Usage | UnsetType = UNSET) -> bytes:
+        kind = self._choices.chunk_object
         return encode(Completion(self._id, kind, self._created, self._model_name, choices, usage))
 
     async def run(self, deliver: Deliver) -> None:
@@ -149,13 +152,15 @@ class Reply:
             generation.cancel()
             meter.close(answer.finish, prompt.max_tokens)
 
-    def usage(self) -> Usage:
-        """A prompt counts once, however many times it is answered."""
-        firsts = self._answers[:: self._job.samples]
-        prompt_tokens = sum(len(answer.prompt.ids) for answer in firsts)
-        new_tokens = sum(answer.new_tokens for answer in self._answers)
-        details = PromptTokensDetails(sum(answer.cached_tokens for answer in firsts))
-        return Usage(prompt_tokens, new_tokens, prompt_tokens + new_tokens, details)
+    def usage(self, changed: int | None = None) -> Usage:
+        """A prompt counts once, however many times it is answered. `changed` is the only choice with news."""
+        for index in range(len(self._answers)) if changed is None else (changed,):
+            answer, (new, cached) = self._answers[index], self._counted[index]
+            self._counted[index] = answer.new_tokens, 0 if index % self._job.samples else answer.cached_tokens
+            self._new_tokens += answer.new_tokens - new
+            self._cached_tokens += self._counted[index][1] - cached
+        prompt, new = self._prompt_tokens, self._new_tokens
+        return Usage(prompt, new, prompt + new, PromptTokensDetails(self._cached_tokens))
 
     def _note_outcome(self) -> None:
         usage = self.usage()
