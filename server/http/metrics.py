@@ -6,6 +6,7 @@ instruments take a lock, which is dear for each token. It formats them, and is i
 
 from __future__ import annotations
 
+import asyncio
 import math
 import time
 from bisect import bisect_left
@@ -79,6 +80,9 @@ class Metrics:
             metric = Metric(f"vllm:{name}", meaning, kind)
             metric.add_sample(metric.name + "_total" * (kind == "counter"), self._labels | labels, value)
             yield metric
+        metric = Metric("nybble:asyncio_tasks", "Tasks on the front's event loop.", "gauge")
+        metric.add_sample(metric.name, {}, len(asyncio.all_tasks()))
+        yield metric
         metric = Metric("vllm:request_success", "Requests that have ended.", "counter")
         for reason, count in self.endings.items():
             metric.add_sample(f"{metric.name}_total", self._labels | {"finished_reason": reason}, count)

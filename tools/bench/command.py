@@ -16,9 +16,10 @@ COMMANDS = {
     "start": "bench.start:start",
     "host": "bench.host:host",
     "speculate": "bench.speculate:speculate",
+    "soak": "bench.soak.command:soak",
 }
 
 
 @click.group(cls=LazyGroup, table=COMMANDS)
 def bench() -> None:
-    """Time the kernels, the step loop, a running server or its start."""
+    """Time the kernels, the step loop, a running server or its start, or soak a server."""

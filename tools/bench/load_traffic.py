@@ -19,6 +19,7 @@ _WORDS = """
     these would other into has more her two like him see time could no make than first been its who now people
     my made over did down only way find use may water long little very after words called just where most know
 """
+WORDS = _WORDS.split()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,13 +57,13 @@ class Traffic:
 
     def _random_requests(self) -> Iterator[tuple[str | list[int], int]]:
         """Each prompt is random from its first token, so a prefix cache has nothing to reuse."""
-        rng, words = random.Random(self.seed), _WORDS.split()
+        rng = random.Random(self.seed)
         for _ in range(self.requests):
             length = rng.randint(*self.prompt_tokens)
             if self.vocab_size:
                 yield rng.choices(range(self.vocab_size), k=length), rng.randint(*self.output_tokens)
             else:
-                yield " ".join(rng.choices(words, k=length)), rng.randint(*self.output_tokens)
+                yield " ".join(rng.choices(WORDS, k=length)), rng.randint(*self.output_tokens)
 
     def arrivals(self) -> list[float]:
         """The earliest that each request may start, in seconds: a Poisson process, if there is a rate."""

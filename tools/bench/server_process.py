@@ -20,6 +20,7 @@ READY = re.compile(r"serving .* at (http://127\.0\.0\.1:\d+)")
 @dataclass
 class Server:
     started: float  # by `time.perf_counter`, as are the times of the lines
+    pid: int = 0
     url: str = ""
     lines: list[tuple[float, str]] = field(default_factory=list)  # its log, which is whole once it has ended
     status: int | None = None
@@ -48,6 +49,7 @@ def running_server(arguments: Sequence[str], environment: Mapping[str, str]) -> 
     process = subprocess.Popen(
         command, stderr=subprocess.PIPE, env={**os.environ, **environment}, text=True, errors="replace"
     )
+    server.pid = process.pid
 
     def read() -> None:
         for line in process.stderr or ():

@@ -1,0 +1,77 @@
+"""`nybble bench soak`."""
+
+from __future__ import annotations
+
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+import click
+import uvloop
+
+from .... import NybbleError
+from ....models.synthetic import write_checkpoint
+from ....server.http.listener import allow_open_files
+from ..flags import json_flag
+from ..server_process import READY, running_server
+from ..tables import json_text
+from .run import ROUNDS, Settings, Soak
+
+# For the tiny model: a pool so small that requests are preempted and the prefix cache always evicts.
+TINY_FLAGS = ("--max-batch-size", "64", "--kv-tokens", "3072")
+FLOAT32_TOLERANCE, NARROW_TOLERANCE = 0.001, 0.1
+
+
+@click.command(context_settings={"ignore_unknown_options": True})
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[MODEL] [SERVE FLAGS]")
+@click.option("--requests", type=click.IntRange(ROUNDS, 10**7), default=10_000, help="How many to send.")
+@click.option("--clients", type=click.IntRange(1, 16_384), default=256, help="The most at once.")
+@click.option("--cases", type=click.IntRange(1, 100_000), default=256, help="Different requests to check.")
+@click.option(
+    "--seconds", type=click.IntRange(min=1), default=3600, help="Send no more after so long, and fail."
+)
+@click.option("--timeout", type=click.IntRange(min=1), default=300, help="Seconds until a request has hung.")
+@click.option(
+    "--tolerance",
+    type=click.FloatRange(0, 1),
+    help=f"How far rounding may move a logit. Default: {FLOAT32_TOLERANCE} if all is float32, or {NARROW_TOLERANCE}.",
+)
+@click.option("--seed", type=int, default=0, help="Fixes the requests, and what each client does.")
+@json_flag
+def soak(
+    arguments: tuple[str, ...],
+    requests: int,
+    clients: int,
+    cases: int,
+    seconds: int,
+    timeout: int,
+    tolerance: float | None,
+    seed: int,
+    as_json: bool,
+) -> None:
+    """Send rough traffic to a server, and fail on a wrong answer, a hang, an error or a leak.
+
+    It starts `nybble serve` on a free loopback port, with MODEL or a tiny random model, and any other flags.
+    """
+    if not Path("/proc/self/fd").is_dir():
+        raise NybbleError("a soak reads the server's memory and descriptors from /proc, so it needs Linux")
+    if (allowed := allow_open_files()) < 2 * clients + 100:
+        raise NybbleError(f"{allowed} open files are too few for {clients} clients; lower --clients")
+    with tempfile.TemporaryDirectory() as folder:
+        if not arguments or arguments[0].startswith("-"):
+            arguments = (str(write_checkpoint(Path(folder))), "--model-name", "tiny", *TINY_FLAGS, *arguments)
+        with running_server(arguments, {}) as server:
+            line = next(line for _, line in server.lines if READY.search(line))
+            if tolerance is None:
+                tolerance = (
+                    FLOAT32_TOLERANCE
+                    if "float32" in line and not re.search(r"\bint[48]", line)
+                    else NARROW_TOLERANCE
+                )
+            run = Soak(server, Settings(requests, clients, cases, seconds, timeout, tolerance, seed))
+            uvloop.run(run.run())
+    report = run.report(line)
+    click.echo(json_text(report) if as_json else report.table())
+    if report.faults:
+        sys.exit(1)

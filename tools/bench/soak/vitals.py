@@ -1,0 +1,75 @@
+"""What a server holds while it has no clients: from its /metrics, and from Linux's /proc."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from prometheus_client.parser import text_string_to_metric_families
+
+MOST_GROWTH = 0.05
+
+
+class Vitals(msgspec.Struct):
+    held: dict[str, int]  # each must come back to where it was
+    memory: dict[str, int]  # bytes of each kind of process: its own, without the files that it maps
+    totals: dict[str, int]  # of the server's counters
+
+
+def read_vitals(pid: int, metrics: str) -> Vitals:
+    values: dict[str, float] = {}
+    for family in text_string_to_metric_families(metrics):
+        for name, labels, value, *_ in family.samples:
+            values[labels.get("finished_reason") or name.partition(":")[2]] = value
+            if "num_gpu_blocks" in labels:
+                values["pages"] = int(labels["num_gpu_blocks"])
+    held = Counter(
+        requests=int(values["num_requests_running"] + values["num_requests_waiting"]),
+        pages=round(values["kv_cache_usage_perc"] * values["pages"]),
+        tasks=int(values["asyncio_tasks"]),
+    )
+    memory = Counter[str]()
+    for role, folder in _processes(pid, "front"):
+        with suppress(FileNotFoundError, ProcessLookupError):  # it has just ended, which the count shows
+            sizes = re.findall(r"^(?:RssAnon|VmSwap):\s*(\d+) kB", (folder / "status").read_text(), re.M)
+            memory[role] += sum(map(int, sizes)) << 10
+            held["descriptors"] += len(list((folder / "fd").iterdir()))
+            held["processes"] += 1
+    totals = {
+        "choices abandoned in the engine": values["abort"],
+        "preemptions": values["num_preemptions_total"],
+        "tokens from the prefix cache": values["prefix_cache_hits_total"],
+        "tokens generated": values["generation_tokens_total"],
+    }
+    return Vitals(dict(held), dict(memory), {name: int(value) for name, value in totals.items()})
+
+
+def leaks(start: Vitals, now: Vitals) -> list[str]:
+    """Nothing at all may be held for a request; the rest may not rise."""
+    allowed = start.held | {"requests": 0, "pages": 0}
+    return [
+        f"leaked {name}: {count} with no client, where there should be {allowed[name]}"
+        for name, count in now.held.items()
+        if count > allowed[name]
+    ]
+
+
+def growth(warm: Vitals, end: Vitals) -> dict[str, float]:
+    return {role: end.memory.get(role, 0) / size - 1 for role, size in warm.memory.items()}
+
+
+def _processes(pid: int, role: str) -> Iterator[tuple[str, Path]]:
+    """Ranks count with the engine, and the process that tries grammars with the front."""
+    folder, children = Path(f"/proc/{pid}"), []
+    with suppress(FileNotFoundError, ProcessLookupError):
+        role = "engine" if b".engine." in (folder / "cmdline").read_bytes() else role
+        children = [
+            int(child) for each in folder.glob("task/*/children") for child in each.read_text().split()
+        ]
+    yield role, folder
+    for child in children:
+        yield from _processes(child, role)
