@@ -1,4 +1,4 @@
-"""Clients that behave as a visit says, over plain HTTP, SSE or a WebSocket, and hold the server to its protocol."""
+"""Clients that behave as a visit says, on each transport, and hold the server to its protocol."""
 
 from __future__ import annotations
 
@@ -127,14 +127,9 @@ async def _post(
     with suppress(TimeoutError):
         async with _patience(visit, patience), session.post(route, data=data) as response:
             if response.status != 200 or isinstance(asks, Malformed):
-                return _check_refusal(response, await response.read(), asks)
-            if streamed:
-                return await _read_stream(response, visit, reply, line)
-            if line:
-                await line.stall(visit.stall_seconds)
-            if not line or visit.ending == "read":
-                reply.add(msgspec.json.decode(await response.read()))
-                reply.whole = True
+                _check_refusal(response, await response.read(), asks)
+            else:
+                await (_read_stream if streamed else _read_plain)(response, visit, reply, line)
 
 
 def _check_refusal(response: aiohttp.ClientResponse, body: bytes, asks: Case | Malformed) -> None:
@@ -146,6 +141,16 @@ def _check_refusal(response: aiohttp.ClientResponse, body: bytes, asks: Case | M
         raise Fault(f"HTTP {response.status}: {explain(body)}")
     if not msgspec.json.decode(body)["error"]["message"]:
         raise Fault("a refusal gave no reason")
+
+
+async def _read_plain(
+    response: aiohttp.ClientResponse, visit: Visit, reply: Reply, line: _Line | None
+) -> None:
+    if line:
+        await line.stall(visit.stall_seconds)
+    if not line or visit.ending == "read":
+        reply.add(msgspec.json.decode(await response.read()))
+        reply.whole = True
 
 
 async def _read_stream(

@@ -11,6 +11,7 @@ import click
 import uvloop
 
 from .... import NybbleError
+from ....gpu.spans import PAGE_TOKENS
 from ....models.synthetic import write_checkpoint
 from ....server.http.listener import allow_open_files
 from ..flags import json_flag
@@ -18,8 +19,6 @@ from ..server_process import READY, running_server
 from ..tables import json_text
 from .run import ROUNDS, Settings, Soak
 
-# For the tiny model: a pool so small that requests are preempted and the prefix cache always evicts.
-TINY_FLAGS = ("--max-batch-size", "64", "--kv-tokens", "3072")
 FLOAT32_TOLERANCE, NARROW_TOLERANCE = 0.001, 0.1
 
 
@@ -35,7 +34,7 @@ FLOAT32_TOLERANCE, NARROW_TOLERANCE = 0.001, 0.1
 @click.option(
     "--tolerance",
     type=click.FloatRange(0, 1),
-    help=f"How far rounding may move a logit. Default: {FLOAT32_TOLERANCE} if all is float32, or {NARROW_TOLERANCE}.",
+    help=f"How far rounding may move a logit. Default: {FLOAT32_TOLERANCE} in float32, or {NARROW_TOLERANCE}.",
 )
 @click.option("--seed", type=int, default=0, help="Fixes the requests, and what each client does.")
 @json_flag
@@ -60,7 +59,7 @@ def soak(
         raise NybbleError(f"{allowed} open files are too few for {clients} clients; lower --clients")
     with tempfile.TemporaryDirectory() as folder:
         if not arguments or arguments[0].startswith("-"):
-            arguments = (str(write_checkpoint(Path(folder))), "--model-name", "tiny", *TINY_FLAGS, *arguments)
+            arguments = (str(write_checkpoint(Path(folder))), *_tiny_flags(clients), *arguments)
         with running_server(arguments, {}) as server:
             line = next(line for _, line in server.lines if READY.search(line))
             if tolerance is None:
@@ -75,3 +74,9 @@ def soak(
     click.echo(json_text(report) if as_json else report.table())
     if report.faults:
         sys.exit(1)
+
+
+def _tiny_flags(clients: int) -> list[str]:
+    """So small that requests are preempted, the prefix cache always evicts, and some clients get a 429."""
+    pool, queue = PAGE_TOKENS * min(48, 8 + clients // 4), max(16, clients * 3 // 4)
+    return f"--model-name tiny --max-batch-size 64 --kv-tokens {pool} --max-queue {queue}".split()

@@ -98,7 +98,7 @@ class Judge:
         at, expected = 0, case.solo.choices[index].ids
         while (agreed := _agreed(ids[at:], expected)) < len(ids) - at:
             at += agreed
-            bias = {rival: -self.tolerance for rival in expected[agreed : agreed + 1]}
+            bias = dict.fromkeys(expected[agreed : agreed + 1], -self.tolerance)
             if not bias or await go_on(at, 1, bias | {ids[at]: self.tolerance}) != [ids[at]]:
                 raise Fault(
                     f"wrong answer: token {at} of {list(ids)} is not the solo run's, nor tied with it"

@@ -113,7 +113,7 @@ class Traffic:
 
     def _case(self, max_tokens: int, **fields: Any) -> Case:
         rng = self._rng
-        body = {"max_tokens": max_tokens, "seed": rng.randrange(1 << 16)} | _UNFILTERED
+        body: Json = {"max_tokens": max_tokens, "seed": rng.randrange(1 << 16)} | _UNFILTERED
         body |= rng.choice(_SAMPLINGS) | self._prompt() | fields
         if rng.random() < 0.1:
             body["n"] = 2
