@@ -14,6 +14,9 @@ class StopStrings:
 
     def __init__(self, stops: Iterable[str]) -> None:
         self._stops = sorted({stop for stop in stops if stop})
+        self._by_last_character: dict[str, tuple[str, ...]] = {}
+        for stop in self._stops:
+            self._by_last_character[stop[-1]] = (*self._by_last_character.get(stop[-1], ()), stop)
         self._held = ""
         self.found = False
 
@@ -21,11 +24,12 @@ class StopStrings:
         """The text that is now known to come before any stop string. Not to be called once one is found."""
         if not self._stops:
             return text
-        text = self._held + text
-        matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
-        if matches:
-            self.found, self._held = True, ""
-            return text[: min(matches)[1]]
+        end, new, text = len(self._held), text, self._held + text
+        for character in new:  # only a new character can end one, so held text is never searched again
+            end += 1
+            if (stops := self._by_last_character.get(character)) and text.endswith(stops, 0, end):
+                self.found, self._held = True, ""
+                return text[: end - max(len(stop) for stop in stops if text.endswith(stop, 0, end))]
         safe = 0
         while not self._begins_a_stop(text[safe:]):  # ends, since "" begins them all
             safe += 1

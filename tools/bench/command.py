@@ -16,6 +16,7 @@ COMMANDS = {
     "start": "bench.start:start",
     "host": "bench.host:host",
     "speculate": "bench.speculate:speculate",
+    "scale": "bench.scale:scale",
     "soak": "bench.soak.command:soak",
 }
 

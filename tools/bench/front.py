@@ -61,7 +61,7 @@ def front(streams: int, tokens: int, rounds: int, as_json: bool) -> None:
         model = Model(write_checkpoint(Path(folder)))
     tune_collector()  # as `nybble serve` does; the bare handler gains by it too
     loads = [(streams, tokens), (SCALE * streams, tokens), (streams, SCALE * tokens)]
-    with _requests_logged_to_nowhere():
+    with requests_logged_to_nowhere():
         rows = [uvloop.run(_measure(model, *load, rounds)) for load in loads]
     click.echo(msgspec.json.format(msgspec.json.encode(rows).decode()) if as_json else _table(rows))
 
@@ -154,7 +154,7 @@ class _Peer(msgspec.Struct):
 
 
 @contextmanager
-def _requests_logged_to_nowhere() -> Iterator[None]:
+def requests_logged_to_nowhere() -> Iterator[None]:
     """The lines are still made, since they are part of the cost."""
     handler = logging.FileHandler(os.devnull)
     record.log.addHandler(handler)

@@ -59,8 +59,8 @@ def soak(
         raise NybbleError(f"{allowed} open files are too few for {clients} clients; lower --clients")
     with tempfile.TemporaryDirectory() as folder:
         if not arguments or arguments[0].startswith("-"):
-            arguments = (str(write_checkpoint(Path(folder))), *_tiny_flags(clients), *arguments)
-        with running_server(arguments, {}) as server:
+            arguments = (str(write_checkpoint(Path(folder))), "--model-name", "tiny", *arguments)
+        with running_server([*_tight_flags(clients), *arguments], {}) as server:
             line = next(line for _, line in server.lines if READY.search(line))
             if tolerance is None:
                 tolerance = (
@@ -76,7 +76,10 @@ def soak(
         sys.exit(1)
 
 
-def _tiny_flags(clients: int) -> list[str]:
-    """So small that requests are preempted, the prefix cache always evicts, and some clients get a 429."""
+def _tight_flags(clients: int) -> list[str]:
+    """So small that requests are preempted, the prefix cache always evicts, and some clients get a 429.
+
+    The warm-up then also touches the whole pool, which on the CPU would otherwise look like a leak.
+    """
     pool, queue = PAGE_TOKENS * min(48, 8 + clients // 4), max(16, clients * 3 // 4)
-    return f"--model-name tiny --max-batch-size 64 --kv-tokens {pool} --max-queue {queue}".split()
+    return f"--max-batch-size 64 --kv-tokens {pool} --max-queue {queue}".split()

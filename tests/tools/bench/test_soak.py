@@ -1,0 +1,146 @@
+"""The soak passes a sound server, and names each fault that is planted in another."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from nybble.tools.bench.soak.answers import Choice, Fault, Reply
+from nybble.tools.bench.soak.judge import Judge
+from nybble.tools.bench.soak.traffic import Case
+
+needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+# Each process of the server runs this first. Only a batch goes wrong, so the solo runs are sound.
+PLANTED = """
+import sys
+
+if "serve" in sys.orig_argv:
+    import asyncio, itertools, os
+    from nybble.server.http.service import Service
+
+    kept, count, reply = [], itertools.count(), Service.reply
+
+    def leaky_reply(self, *arguments):
+        kept.append(b"x" * 100_000)
+        if (number := next(count)) == 40:
+            kept.extend([asyncio.create_task(asyncio.Event().wait()), os.dup(2)])
+        assert number not in (41, 42, 43), "a planted bug"
+        return reply(self, *arguments)
+
+    Service.reply = leaky_reply
+elif "nybble.server.engine.process" in sys.orig_argv:
+    from msgspec.structs import replace
+    from nybble.server.engine.scheduler import Scheduler
+
+    kept, commit = [], Scheduler.commit
+
+    def wrong_commit(self, step, picks):
+        kept.append(b"x" * 20_000)
+        if len(step.spans) > 2 and picks:
+            if not hasattr(self, "lost") and self.pool.free:
+                self.lost = self.pool.allocate(1)
+            picks = (replace(picks[0], id=(picks[0].id + 1) % 300), *picks[1:])
+        return commit(self, step, picks)
+
+    Scheduler.commit = wrong_commit
+"""
+
+
+def soak(*flags, script="", **environment):
+    """In a process of its own, which `script` may change first."""
+    command = [sys.executable, "-c", f"{script}\nfrom nybble.tools.cli import main; main()", "bench", "soak"]
+    done = subprocess.run(
+        [*command, "--device", "cpu", "--json", *flags],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+    )
+    assert done.stderr == ""
+    return done.returncode, json.loads(done.stdout)
+
+
+@needs_proc
+def test_a_sound_server_passes():
+    status, report = soak("--requests", "600", "--clients", "48", "--cases", "24")
+    assert (status, report["faults"]) == (0, {})
+    assert [each["requests"] for each in report["rounds"]] == [0, 120, 240, 360, 480, 600]
+    assert all(sum(counts.values()) for counts in report["manners"].values())
+    assert report["same_answers"] > 450 and report["refusals"] > 0
+    assert report["rounds"][-1]["at_rest"]["totals"]["choices abandoned in the engine"] > 10
+
+
+@needs_proc
+def test_planted_faults_are_each_named(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(PLANTED)
+    impatient = "from nybble.tools.bench.soak import run; run.SETTLE_SECONDS = 0.3"
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    status, report = soak(*"--requests 120 --clients 12 --cases 12".split(), script=impatient, PYTHONPATH=path)
+    assert status == 1
+    for words in (
+        "wrong answer: token",
+        "wrong answer: it has",
+        "leaked pages: 1 ",
+        "leaked tasks",
+        "leaked descriptors",
+        "leaked memory: the front",
+        "leaked memory: the engine",
+        "internal error",
+        "the server logged: AssertionError: a planted bug",
+    ):
+        assert any(words in fault for fault in report["faults"]), (words, report["faults"])
+
+
+async def ask_model(route, body):
+    """A greedy model of three tokens. After a 0, tokens 1 and 2 all but tie, and then each repeats."""
+    logits = np.array([[0, 5, 4.9995], [0, 5, 4.99], [0, 4.99, 5]])
+    bias, ids = [body["logit_bias"].get(token, 0) for token in range(3)], list(body["prompt"])
+    for _ in range(body["max_tokens"]):
+        ids.append(int(np.argmax(logits[ids[-1]] + bias)))
+    return {"choices": [{"token_ids": ids[len(body["prompt"]) :]}]}
+
+
+def reply(whole=True, usage=(1, 3), **changes):
+    fields = {"text": "aaa", "ids": [1, 1, 1], "logprobs": [-1.0] * 3, "finish": "length"} | changes
+    return Reply(choices={0: Choice(**fields)}, usage=usage, whole=whole)
+
+
+async def judged(got):
+    judge = Judge(tolerance=0.001)
+    judge.compare(Case({"prompt": [0], "return_token_ids": True}, reply()), got)
+    while judge.doubts:
+        await judge.settle_one(ask_model)
+    return judge.same, judge.near_ties
+
+
+async def test_rounding_and_a_near_tie_are_right():
+    assert await judged(reply(logprobs=[-1.0015] * 3)) == (1, 0)
+    assert await judged(reply(False, None, text="a", ids=[1], logprobs=[-1.0], finish=None)) == (1, 0)
+    assert await judged(reply(text="bbb", ids=[2, 2, 2], logprobs=[-2.0] * 3)) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    "got",
+    [
+        reply(ids=[0, 1, 1]),
+        reply(ids=[1, 2, 2]),  # close, and not close enough
+        reply(ids=[2, 2, 1]),  # a near-tie excuses nothing after it
+        reply(ids=[1, 1]),
+        reply(ids=[1, 1, 1, 1]),
+        reply(text="aab"),
+        reply(logprobs=[-1.0, -1.003, -1.0]),
+        reply(logprobs=[-1.0, float("nan"), -1.0]),
+        reply(logprobs=[]),
+        reply(finish="stop"),
+        reply(finish=None),
+        reply(usage=(1, 4)),
+        reply(False, None, text="b", ids=[1], logprobs=[-1.0], finish=None),
+        Reply(whole=True, usage=(1, 3)),
+    ],
+)
+async def test_anything_else_is_wrong(got):
+    with pytest.raises(Fault, match="wrong answer"):
+        await judged(got)
