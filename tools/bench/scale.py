@@ -65,7 +65,11 @@ class Row(msgspec.Struct):
     memory: float
 
     def cells(self) -> dict[str, str]:
-        sizes = {"size": self.unit, "usual": f"{self.usual:,}", "its CPU ms": figure(1e3 * self.usual_cpu_seconds)}
+        sizes = {
+            "size": self.unit,
+            "usual": f"{self.usual:,}",
+            "its CPU ms": figure(1e3 * self.usual_cpu_seconds),
+        }
         ratios = {"CPU": self.cpu, "calls": self.calls, "memory": self.memory}
         return sizes | {"job needs": f"{self.needs}x"} | {name: f"{x:.1f}x" for name, x in ratios.items()}
 
@@ -112,7 +116,9 @@ def scale(model: str | None, rounds: int, only: str, as_json: bool) -> None:
     By default it is a tiny one.
     """
     if not (jobs := [job for job in JOBS if only in job.unit]):
-        raise NybbleError(f"no row has {only!r} in its name; there are: {'; '.join(job.unit for job in JOBS)}")
+        raise NybbleError(
+            f"no row has {only!r} in its name; there are: {'; '.join(job.unit for job in JOBS)}"
+        )
     allow_open_files()
     with tempfile.TemporaryDirectory() as folder:
         scaler = Scaler(resolve_model(model, weights=False) if model else write_thinker(Path(folder)))

@@ -116,7 +116,9 @@ class WholePath:
         fields: Json = {"stream": True, "max_tokens": answer_tokens, "ignore_eos": True}
         fields |= {"stream_options": {"include_usage": True}}
         self._port = port
-        self._requests = [(msgspec.json.encode(fields | each), each.get("n", 1) * answer_tokens) for each in bodies]
+        self._requests = [
+            (msgspec.json.encode(fields | each), each.get("n", 1) * answer_tokens) for each in bodies
+        ]
 
     @staticmethod
     @asynccontextmanager

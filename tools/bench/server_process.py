@@ -9,12 +9,13 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from ... import NybbleError
 
 READY = re.compile(r"serving .* at (http://127\.0\.0\.1:\d+)")
+EXIT_SECONDS = 60  # after SIGTERM, until it is killed
 
 
 @dataclass
@@ -69,5 +70,8 @@ def running_server(arguments: Sequence[str], environment: Mapping[str, str]) -> 
             yield server
         finally:
             process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(EXIT_SECONDS)
+            process.kill()
             server.status = process.wait()
             reader.join()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 import socket
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -36,18 +36,19 @@ class Clients:
     """Those that keep to the rules share connections, and the others have one each."""
 
     def __init__(self, session: aiohttp.ClientSession, url: str, sockets: list[Socket]) -> None:
+        self.strays: list[Any] = []  # of the shared WebSockets, once they have closed
         self._session, self._url, self._sockets = session, url, itertools.cycle(sockets)
 
     @staticmethod
     @asynccontextmanager
-    async def open(url: str, on_fault: Callable[[str], None]) -> AsyncIterator[Clients]:
+    async def open(url: str, timeout: float) -> AsyncIterator[Clients]:
         async with new_session(url) as session:
-            sockets = [Socket(await session.ws_connect("/v1/ws")) for _ in range(SHARED_SOCKETS)]
-            yield Clients(session, url, sockets)
+            async with asyncio.timeout(timeout):
+                sockets = [Socket(await session.ws_connect("/v1/ws")) for _ in range(SHARED_SOCKETS)]
+            yield (clients := Clients(session, url, sockets))
             for each in sockets:
                 await each.close()
-                if each.strays:
-                    on_fault(f"a WebSocket had a message for no open request: {each.strays[0]!r:.200}")
+                clients.strays += each.strays
 
     async def visit(self, visit: Visit, reply: Reply, patience_seconds: float) -> None:
         """What arrives goes into `reply`."""

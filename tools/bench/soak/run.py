@@ -27,6 +27,7 @@ from .vitals import MOST_GROWTH, Vitals, growth, leaks, read_vitals
 
 ROUNDS = 5
 FEW_CLIENTS = 8  # send the last fifth of each round, since small steps take other paths
+MOST_BACKOFF = 8  # times the Retry-After
 MOST_FAULTS = 1000  # end the run
 SETTLE_SECONDS = 10.0  # for the server to let go of clients that have gone
 _FAILURES = (Fault, aiohttp.ClientError, OSError, msgspec.DecodeError, LookupError, TypeError)
@@ -47,7 +48,7 @@ class Soak:
     def __init__(self, server: Server, settings: Settings) -> None:
         self._server, self._settings = server, settings
         self._judge = Judge(settings.tolerance)
-        self._began = time.monotonic()
+        self._began = self._last_served = time.monotonic()
         self._faults = Counter[str]()
         self._sent = Counter[tuple[str, str]]()
         self._rounds: list[Round] = []
@@ -100,18 +101,18 @@ class Soak:
             while not self._over and (visit := next(share, None)):
                 await self._visit(clients, visit)
 
-        most = self._settings.clients
-        async with Clients.open(self._server.url, lambda fault: self._faults.update([fault])) as clients:
+        most, self._last_served = self._settings.clients, time.monotonic()
+        async with Clients.open(self._server.url, self._settings.timeout) as clients:
             for at_once, requests in ((most, count - count // 5), (min(most, FEW_CLIENTS), count // 5)):
                 share = islice(visits, requests)
                 await asyncio.gather(*(client(clients, share) for _ in range(at_once)))
+        for stray in clients.strays:
+            self._faults[f"a WebSocket had a message for no open request: {stray!r:.200}"] += 1
 
     async def _visit(self, clients: Clients, visit: Visit) -> None:
         self._sent[visit.manner, visit.transport] += 1
-        began, reply = time.monotonic(), Reply()
         try:
-            async with asyncio.timeout(self._settings.timeout):
-                await self._until_admitted(clients, visit, reply)
+            reply = await self._until_admitted(clients, visit)
             if isinstance(visit.asks, Case):
                 self._judge.compare(visit.asks, reply)
         except TimeoutError:
@@ -119,19 +120,30 @@ class Soak:
             self._stuck = True
         except _FAILURES as fault:
             self._faults[str(fault) if isinstance(fault, Fault) else repr(fault)] += 1
-        self._longest_wait = max(self._longest_wait, time.monotonic() - began)
 
-    async def _until_admitted(self, clients: Clients, visit: Visit, reply: Reply) -> None:
-        while True:
+    async def _until_admitted(self, clients: Clients, visit: Visit) -> Reply:
+        """A client may be refused for any time, as long as others are served."""
+        reply, backoff = Reply(), 1
+        while not self._over:
             began = time.monotonic()
             try:
-                await clients.visit(visit, reply, visit.patience * self._usual_wait)
-                break
+                async with asyncio.timeout(self._settings.timeout):
+                    await clients.visit(visit, reply, visit.patience * self._usual_wait)
             except Busy as busy:
                 self._refusals += 1
-                await asyncio.sleep(busy.args[0] * random.uniform(1, 2))
-        if visit.manner == "read":
-            self._usual_wait += (time.monotonic() - began - self._usual_wait) / 16
+                if began - self._last_served > self._settings.timeout:
+                    raise TimeoutError from None
+                await asyncio.sleep(busy.args[0] * backoff * random.uniform(1, 1.5))
+                backoff = min(2 * backoff, MOST_BACKOFF)
+                continue
+            if reply.whole:
+                self._last_served = time.monotonic()
+                wait = self._last_served - began
+                self._usual_wait += (wait - self._usual_wait) / 16
+                self._longest_wait = max(self._longest_wait, wait)
+            return reply
+        self._sent[visit.manner, visit.transport] -= 1
+        return reply
 
     async def _settle_doubts(self) -> None:
         while self._judge.doubts and self._faults.total() < MOST_FAULTS:
