@@ -57,7 +57,7 @@ def runner(folder, request):
 
 
 def bound(runner):
-    """For a log-probability. Float32's rounding may move a packed code by one step, and float16's often does."""
+    """For a log-probability. Float32's rounding may move a packed code a step, and float16's often does."""
     exact = isinstance(runner.decoder.device, CpuDevice)
     return {4: (0.05, 0.5), 8: (0.005, 0.05)}.get(min(runner.kv_bits), (1e-4, 0.02))[not exact]
 

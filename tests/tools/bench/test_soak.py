@@ -78,9 +78,7 @@ def test_planted_faults_are_each_named(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(PLANTED)
     impatient = "from nybble.tools.bench.soak import run; run.SETTLE_SECONDS = 0.3"
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
-    status, report = soak(
-        *"--requests 120 --clients 12 --cases 12".split(), script=impatient, PYTHONPATH=path
-    )
+    status, report = soak("--requests=120", "--clients=12", "--cases=12", script=impatient, PYTHONPATH=path)
     assert status == 1
     for words in (
         "wrong answer: token",

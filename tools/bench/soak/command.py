@@ -34,7 +34,7 @@ FLOAT32_TOLERANCE, NARROW_TOLERANCE = 0.001, 0.1
 @click.option(
     "--tolerance",
     type=click.FloatRange(0, 1),
-    help=f"How far rounding may move a logit. Default: {FLOAT32_TOLERANCE} in float32, or {NARROW_TOLERANCE}.",
+    help=f"Rounding allowed in a logit. Default: {FLOAT32_TOLERANCE} in float32, or {NARROW_TOLERANCE}.",
 )
 @click.option("--seed", type=int, default=0, help="Fixes the requests, and what each client does.")
 @json_flag

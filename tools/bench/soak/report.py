@@ -47,8 +47,8 @@ class SoakReport(msgspec.Struct, kw_only=True):
             f"Seed {self.seed}, up to {self.clients:,} clients",
             f"The longest wait was {self.longest_wait_seconds:.1f} s",
             *(f"{count:,} {name}" for name, count in totals.items()),
-            f"{self.same_answers:,} answers equal to their solo run, and {self.near_ties:,} that part from it "
-            f"at a near-tie (within {self.tolerance:g})",
+            f"{self.same_answers:,} answers equal to their solo run, and {self.near_ties:,} "
+            f"that part from it at a near-tie (within {self.tolerance:g})",
             f"Log-probabilities differ by at most {self.largest_logprob_difference:.2g}",
             *(
                 f"Memory of the {role} after warm-up: {share:+.1%}"
