@@ -24,7 +24,8 @@ from aiohttp import web
 
 from ... import NybbleError
 from ...models.synthetic import write_checkpoint
-from ...server.engine.client import Child, Engine
+from ...server.engine.child import Child
+from ...server.engine.client import Engine
 from ...server.engine.messages import Ready
 from ...server.http import record
 from ...server.http.listener import BACKLOG, allow_open_files, listen

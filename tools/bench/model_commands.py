@@ -16,7 +16,7 @@ from ...server.engine.plan.site import is_gpu
 from ..options import device_flag, dtype_flag, kv_cache_flag, kv_tokens_flag, pdl_flag, random_weights_flag
 from .decode import bench_decode
 from .decode_rows import breakdown_table, decode_panels
-from .flags import context_flag, counts, json_flag, peer_python_flag, peers_flag, plot_flag
+from .flags import context_flag, counts, invariant_flag, json_flag, peer_python_flag, peers_flag, plot_flag
 from .kernel_rows import kernel_panels
 from .kernels import bench_kernels
 from .peer_process import Peers
@@ -88,6 +88,7 @@ def kernels(
 @context_flag
 @click.option("--steps", type=click.IntRange(min=1), metavar="N", default=32, help="Steps to time.")
 @click.option("--breakdown", is_flag=True, help="Also divide a step's time among its kernels.")
+@invariant_flag
 @kv_cache_flag
 @kv_tokens_flag
 @peers_flag
@@ -104,6 +105,7 @@ def decode(
     context: int | None,
     steps: int,
     breakdown: bool,
+    batch_invariant: bool,
     kv_cache: KvCacheName,
     kv_tokens: int | None,
     peers: bool,
@@ -123,6 +125,7 @@ def decode(
         device=device if driver else "cpu",
         dtype=dtype,
         pdl=pdl,
+        batch_invariant=batch_invariant,
         kv_cache=kv_cache,
         kv_tokens=kv_tokens,
     )

@@ -20,7 +20,8 @@ from numpy.typing import NDArray
 from ... import NybbleError
 from ...gpu.spans import MAX_GRAPH_ROWS, Limits, Span, pages_for
 from ...models.config import ModelConfig
-from ...server.engine.client import Child, Engine
+from ...server.engine.child import Child
+from ...server.engine.client import Engine
 from ...server.engine.loop import StepLoop, StepRunner
 from ...server.engine.messages import News, Ready
 from ...server.engine.process import take_turn

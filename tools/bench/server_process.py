@@ -32,14 +32,16 @@ class Server:
 
 
 @contextmanager
-def running_server(arguments: Sequence[str], environment: Mapping[str, str]) -> Iterator[Server]:
+def running_server(
+    arguments: Sequence[str], environment: Mapping[str, str], subcommand: str = "serve"
+) -> Iterator[Server]:
     """Begins once the server is ready. A thread reads its log, which would otherwise fill the pipe."""
     command = [
         sys.executable,
         "-P",
         "-m",
         "nybble",
-        "serve",
+        subcommand,
         *arguments,
         "--host",
         "127.0.0.1",
