@@ -80,6 +80,7 @@ def _statistics(
         folder,
         files,
         options.random_weights,
+        options.batch_invariant,  # its bits must not depend on what ran here before
         device.description,
         device.dtype,
     )
