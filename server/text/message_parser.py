@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -99,7 +100,9 @@ class MessageParser:
         yield from scanner.spaces()
         if use.format is QWEN and (yield from scanner.word(OPENING)):
             tagged = yield from read_tagged_call(scanner, use.tools)
-            return Call(tagged[0], as_json(tagged[1])) if tagged else None
+            with suppress(RecursionError):  # the decoder has a little more stack than the encoder
+                return Call(tagged[0], as_json(tagged[1])) if tagged else None
+            return None
         name = None
         if use.format.arguments_key is None:
             name = yield from scanner.word(*names)

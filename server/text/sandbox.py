@@ -39,7 +39,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         known: dict[str, Any] = {**self.filters, **filters}
         self.filters = {name: _counted(known[name], bound) for name, bound in FILTERS.items()}
         self.filters.update({"<admit>": _admit, "<sliced>": _sliced, "<tick>": _tick, "<printed>": _printed})
-        self.tests = {name: _counted(test, TESTS.get(name)) for name, test in self.tests.items()}
+        tests: dict[str, Any] = self.tests
+        self.tests = {name: _counted(test, TESTS.get(name)) for name, test in tests.items()}
         del self.globals["lipsum"], self.globals["cycler"]
         self.globals["namespace"] = _Namespace
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
@@ -20,6 +21,7 @@ from .template import ChatTemplate
 from .vocabulary import read_vocabulary
 
 MOST_BYTES = 256 << 20
+TRIAL = "a \u9f98\U000e0001\0"  # some files load, and then fail on a character that they have no token for
 REMEDY = (
     "Copy tokenizer.json from the base model, or write it with transformers: "
     "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
@@ -34,13 +36,21 @@ class Tokenizer:
     ) -> None:
         """`vocab_size` and `stop_ids` are the model's config's. A `template` replaces the checkpoint's."""
         settings, family = read_settings(folder), _read_family(folder)
-        self._compiled, decoder = _load(folder, family, settings)
-        self.vocabulary = read_vocabulary(self._compiled, decoder, vocab_size)
+        with _blaming(path := _find_file(folder)):
+            loaded = _load(path, family, settings)
+            self._compiled = loaded.compile()
+            self.vocabulary = read_vocabulary(self._compiled, loaded.decoder, vocab_size)
+            self.encode(TRIAL)
+            self._opening = self._find_opening(settings)
+            if max(self._opening, default=0) >= vocab_size:
+                raise ValueError(
+                    f"it opens a prompt with id {max(self._opening)}, and the model has {vocab_size}"
+                )
         usual, end_of_turn = self._usual_chat(family)
         source = template or settings.chat_template or usual
         self.template = None if source is None else ChatTemplate(source, settings.special_tokens)
-        self.stop_ids = frozenset([*stop_ids, *self._ids_named("eos_token", settings), *end_of_turn])
-        self._opening = self._find_opening(settings)
+        own_stops = [*self._ids_named("eos_token", settings), *end_of_turn]
+        self.stop_ids = frozenset([*stop_ids, *(token for token in own_stops if token < vocab_size)])
 
     def encode(self, text: str) -> list[int]:
         """The text's own ids. Nothing is added: a chat template writes BOS itself if the model wants it."""
@@ -83,24 +93,32 @@ def _read_family(folder: Path) -> str | None:
     return name
 
 
-def _load(
-    folder: Path, family: str | None, settings: TokenizerSettings
-) -> tuple[tokenizers.CompiledTokenizer, tokenizers.decoders.Decoder | None]:
-    path = next(
-        (path for path in (folder / "tokenizer.json", folder / "tokenizer.model") if path.exists()), None
-    )
-    if path is None:
-        raise NybbleError(f"{folder} has no tokenizer.json or tokenizer.model. {REMEDY}")
+def _find_file(folder: Path) -> Path:
+    for path in (folder / "tokenizer.json", folder / "tokenizer.model"):
+        if path.exists():
+            return path
+    raise NybbleError(f"{folder} has no tokenizer.json or tokenizer.model. {REMEDY}")
+
+
+def _load(path: Path, family: str | None, settings: TokenizerSettings) -> tokenizers.Tokenizer:
+    if path.suffix == ".model":
+        data = msgspec.json.encode(convert_tokenizer(path, family, settings.special_tokens.get("bos_token")))
+    else:
+        data = read_plain(path, MOST_BYTES)
+    tokenizer = tokenizers.Tokenizer.from_str(data.decode("utf-8-sig"))
+    # Quantizing and training scripts leave these on in the file, and they would alter prompts silently.
+    tokenizer.truncation = tokenizer.padding = None
+    return tokenizer
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    """The library raises plain `Exception`, and where it panics, not even that."""
     try:
-        if path.suffix == ".model":
-            data = msgspec.json.encode(
-                convert_tokenizer(path, family, settings.special_tokens.get("bos_token"))
-            )
-        else:
-            data = read_plain(path, MOST_BYTES)
-        tokenizer = tokenizers.Tokenizer.from_str(data.decode("utf-8-sig"))
-        # Quantizing and training scripts leave these on in the file, and they would alter prompts silently.
-        tokenizer.truncation = tokenizer.padding = None
-        return tokenizer.compile(), tokenizer.decoder
-    except (OSError, ValueError) as error:
-        raise NybbleError(f"cannot read {path}: {error}. {REMEDY}") from None
+        yield
+    except NybbleError:
+        raise
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        raise NybbleError(f"cannot read {path}: {error!s:.500}. {REMEDY}") from None

@@ -47,7 +47,7 @@ def read_vocabulary(tokenizer: CompiledTokenizer, decoder: decoders.Decoder | No
         spell = _sentencepiece_piece
     else:
         raise NybbleError(
-            f"tokenizer.json has the decoder {decoder}; nybble reads byte-level and SentencePiece"
+            f"tokenizer.json has the decoder {decoder!s:.300}; nybble reads byte-level and SentencePiece"
         )
 
     pieces = [b""] * rows
