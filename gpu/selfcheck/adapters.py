@@ -10,17 +10,16 @@ from numpy.typing import NDArray
 from ..cpu.device import CpuDevice
 from ..cuda.device import KernelDevice
 from ..device import Device, Norm, Normed, upload
-from .error import excess, random_values, refusal, rounding
+from .error import excess, random_values, rounding
 
 ROWS = 3
 
 
-def check_adapters(device: KernelDevice, head_size: int) -> None:
+def adapters_excess(device: KernelDevice, head_size: int) -> float:
     with device.scratch():
         got, wanted = (_results(on, device, head_size) for on in (device, CpuDevice(device.capacity)))
-    for name, values in wanted.items():
-        if excess(got[name], values, 2 * rounding(device.dtype) * np.abs(values) + 1e-6) > 1:
-            raise refusal(f"on {device.description}, {name} differs from NumPy")
+    share = 2 * rounding(device.dtype)
+    return max(excess(got[name], values, share * np.abs(values) + 1e-6) for name, values in wanted.items())
 
 
 def _results(on: Device, device: KernelDevice, head_size: int) -> dict[str, NDArray[Any]]:

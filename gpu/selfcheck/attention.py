@@ -20,7 +20,7 @@ from ..device import upload, upload_batch, upload_format
 from ..kv_cache import PLAIN, KvFormat, LayerCache, record_type, scales_for
 from ..spans import Span, pages_for
 from ..tables import Tables
-from .error import excess, random_values, refusal, rounding
+from .error import excess, random_values, rounding
 
 
 def random_format(bits: int, kv_heads: int, head_size: int, slot_pages: int) -> KvFormat[NDArray[Any]]:
@@ -90,15 +90,6 @@ def attention_excess(
     return max(
         excess(misses[0], np.zeros(1), 1.4 * misses[1] + 1e-5), excess(got, wanted, 32 * unit * spread)
     )
-
-
-def check_windows(device: KernelDevice, kv_bits: Sequence[int]) -> None:
-    spans = [Span(0, 200, 201, 0), Span(1, 120, 132, 0)]
-    for bits in kv_bits:
-        if attention_excess(device, spans, device.attention_work, bits, window=70) > 1:
-            raise refusal(
-                f"on {device.description}, attention with a window on {bits}-bit pages differs from NumPy"
-            )
 
 
 def _read_back(

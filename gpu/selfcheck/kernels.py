@@ -13,10 +13,12 @@ from ..device import MatmulUse, Matrix
 from ..driver import DeviceError
 from ..spans import Span
 from ..weights import DenseWeight
+from .adapters import adapters_excess
 from .attention import attention_excess
 from .error import refusal
 from .experts import experts_excess, plan_of, routing_excess, row_counts
 from .matmul import add_norm_excess, matmul_excess
+from .ranks import ranks_excess
 from .step import SAMPLINGS, gather_excess, sampling_excess
 
 log = logging.getLogger(__name__)
@@ -29,11 +31,17 @@ def check_kernels(
     source: DenseWeight,
     kv_bits: Sequence[int],
     *,
+    head_size: int,
+    windowed: bool,
+    split: bool,
     smallest_only: bool,
 ) -> bool:
     """True if every kernel agreed, and False if some were replaced. Raises if one has no replacement."""
     require(device, "gather, or the repacking before it,", partial(gather_excess, device, embedding, source))
     require(device, "add_norm", partial(add_norm_excess, device))
+    require(device, "heads_prepare or reorder", partial(adapters_excess, device, head_size))
+    if split:
+        require(device, "a kernel on either side of a collective", partial(ranks_excess, device))
     if device.capacity.experts:
         rows = min(device.capacity.rows, 3 if smallest_only else 70)
         require(device, "the routing to experts", partial(routing_excess, device, rows))
@@ -43,6 +51,10 @@ def check_kernels(
     clean = True
     for bits in kv_bits:
         clean &= _check_attention(device, bits, smallest_only)
+        if windowed:
+            spans, work = [Span(0, 200, 201, 0), Span(1, 120, 132, 0)], device.attention_work
+            comparison = partial(attention_excess, device, spans, work, bits, window=70)
+            require(device, f"attention with a window on {bits}-bit pages", comparison)
     return check_matmuls(device, uses, smallest_only=smallest_only) and clean
 
 

@@ -13,17 +13,14 @@ from ..cuda.device import KernelDevice
 from ..device import Device, TablePart, upload, upload_batch, upload_tables
 from ..spans import Span
 from ..weights import DenseWeight
-from .error import refusal
 
 RANKS, PICKS, WIDTH, VOCAB = 3, 2, 112, 301
 
 
-def check_rank_kernels(device: KernelDevice) -> None:
+def ranks_excess(device: KernelDevice) -> float:
     with device.scratch():
         got, wanted = _results(device), _results(CpuDevice(device.capacity))
-    for name in wanted:
-        if not np.array_equal(got[name], wanted[name]):
-            raise refusal(f"on {device.description}, {name} differs from NumPy")
+    return 0.0 if all(np.array_equal(got[name], wanted[name]) for name in wanted) else np.inf
 
 
 def _results(device: Device) -> dict[str, NDArray[Any]]:

@@ -16,11 +16,8 @@ from ...gpu.cuda.arena import Arena
 from ...gpu.cuda.device import KernelDevice
 from ...gpu.device import Capacity, Device
 from ...gpu.driver import Driver
-from ...gpu.selfcheck.adapters import check_adapters
-from ...gpu.selfcheck.attention import check_windows
 from ...gpu.selfcheck.kernels import check_kernels
 from ...gpu.selfcheck.overlap import overlap_is_safe
-from ...gpu.selfcheck.ranks import check_rank_kernels
 from ...gpu.selfcheck.verdict import Verdict
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder, Loaded
@@ -91,6 +88,8 @@ def start_runner(
 
     if isinstance(device, KernelDevice):
         runner = start.proved_runner(device, decoder, pictures, weights)
+        if pictures:
+            pictures.encoder.capture(checked=is_gpu(driver))
         finished("graphs")
     else:
         runner = start.runner(decoder, pictures)
@@ -152,12 +151,17 @@ class _Start:
 
         # The kernels are checked before the pool takes the memory that the check needs.
         source = weights.embedding(decoder.shard)
-        clean = check_kernels(device, uses, embedding, source, kv_bits, smallest_only=smallest_only)
-        check_adapters(device, decoder.config.head_size)
-        if any(decoder.config.windows):
-            check_windows(device, kv_bits)
-        if team.size > 1:
-            check_rank_kernels(device)
+        clean = check_kernels(
+            device,
+            uses,
+            embedding,
+            source,
+            kv_bits,
+            head_size=decoder.config.head_size,
+            windowed=any(decoder.config.windows),
+            split=team.size > 1,
+            smallest_only=smallest_only,
+        )
         if pictures:
             from ...gpu.selfcheck.vision import check_encoder
 
