@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 import tokenizers
@@ -12,10 +14,8 @@ import tokenizers
 from ... import NybbleError
 from ...models.json_file import Settings
 from ...models.plain_file import read_plain
-from ...models.vision.config import language_settings
-from ...models.vision.families import VISION_FAMILIES
 from .builtin_templates import OF_FAMILY
-from .conversion import convert_tokenizer
+from .conversion import MOST_IDS, convert_tokenizer
 from .settings import TokenizerSettings, read_settings
 from .template import ChatTemplate
 from .vocabulary import read_vocabulary
@@ -26,6 +26,16 @@ REMEDY = (
     "Copy tokenizer.json from the base model, or write it with transformers: "
     "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
 )
+
+
+class _Model(msgspec.Struct):
+    """The library allocates by the highest id, and aborts the process if it cannot."""
+
+    vocab: dict[str, Annotated[int, msgspec.Meta(lt=MOST_IDS)]] | list[msgspec.Raw] = {}
+
+
+class _File(msgspec.Struct):
+    model: _Model
 
 
 class Tokenizer:
@@ -84,13 +94,12 @@ class Tokenizer:
 
 
 def _read_family(folder: Path) -> str | None:
-    """Of a vision model, that of its language model."""
+    """Of a vision model, that of its language model, if that has a section of its own."""
     if not (path := folder / "config.json").exists():
         return None
     settings = Settings.read(path)
-    if (name := str(settings.values.get("model_type")).strip().lower()) in VISION_FAMILIES:
-        return str(language_settings(name, settings).values["model_type"]).strip().lower()
-    return name
+    language = settings.section(settings.spelling("llm_config", "text_config"))
+    return str(language.values.get("model_type") or settings.values.get("model_type")).strip().lower()
 
 
 def _find_file(folder: Path) -> Path:
@@ -104,8 +113,9 @@ def _load(path: Path, family: str | None, settings: TokenizerSettings) -> tokeni
     if path.suffix == ".model":
         data = msgspec.json.encode(convert_tokenizer(path, family, settings.special_tokens.get("bos_token")))
     else:
-        data = read_plain(path, MOST_BYTES)
-    tokenizer = tokenizers.Tokenizer.from_str(data.decode("utf-8-sig"))
+        data = read_plain(path, MOST_BYTES).removeprefix(BOM_UTF8)
+        msgspec.json.decode(data, type=_File)
+    tokenizer = tokenizers.Tokenizer.from_str(data.decode())
     # Quantizing and training scripts leave these on in the file, and they would alter prompts silently.
     tokenizer.truncation = tokenizer.padding = None
     return tokenizer

@@ -51,9 +51,20 @@ def test_ids_that_the_model_lacks_never_reach_it(load, llama):
 
 
 def test_a_panic_of_the_library_names_the_file(load, llama):
-    llama["decoder"] = {"type": "Sequence", "decoders": [llama["decoder"]]}
-    llama["model"] |= {"byte_fallback": False, "unk_token": "<absent>"}
+    llama["decoder"]["decoders"] = 7
     with pytest.raises(NybbleError, match=r"cannot read .*tokenizer\.json"):
+        load()
+
+
+def test_a_tokenizer_that_would_fail_on_a_rare_character_fails_at_load(load, llama):
+    llama["model"] |= {"byte_fallback": False, "unk_token": "<absent>"}
+    with pytest.raises(NybbleError, match=r"tokenizer\.json.*<absent>"):
+        load()
+
+
+def test_one_huge_id_does_not_allocate_for_all_below_it(load, llama):
+    llama["model"]["vocab"]["far"] = 2**26
+    with pytest.raises(NybbleError, match=r"tokenizer\.json.*4194303.*vocab"):
         load()
 
 
