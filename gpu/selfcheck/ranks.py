@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ..cpu.device import CpuDevice
 from ..cuda.device import KernelDevice
 from ..device import Device, TablePart, upload, upload_batch, upload_tables
+from ..ordered_sum import OrderedSum
 from ..spans import Span
 from ..weights import DenseWeight
 
@@ -38,9 +39,12 @@ def _results(device: Device) -> dict[str, NDArray[Any]]:
     device.join_logits(parts, WIDTH, VOCAB, joined)
     device.convert(parts, narrow)
     device.convert(narrow, wide)
+    summed = device.empty((PICKS, WIDTH), np.float32)
+    OrderedSum(device, RANKS, PICKS, WIDTH).add(parts, summed)
     return {
         "ranks_tokens": device.read(tokens),
         "gather": device.read(residual),
         "ranks_join": device.read(joined)[:, :VOCAB],
         "ranks_convert": device.read(wide),
+        "experts_combine": device.read(summed),
     }

@@ -49,6 +49,10 @@ RUNS = {
         "decode --batch 1,4,16,64 --context 1024 --steps 32 --breakdown",
         "decode --batch 1,2 --context 70 --steps 2 --breakdown",
     ),
+    "invariant": (  # its start-up also proves the bits, on these shapes
+        "decode --batch-invariant --batch 1,16,64 --context 1024 --steps 32 --no-peers",
+        "decode --batch-invariant --batch 2 --context 8 --steps 2 --no-peers",
+    ),
     "kernels": ("kernels --tokens 1,16,64,256,2048 --context 1024", "kernels --tokens 1,16 --context 70"),
     "KV formats": (
         "kernels --only attention --tokens 64 --context 4096 --no-peers",
@@ -68,6 +72,7 @@ def checks(target: Target) -> Iterator[Check]:
     yield Check("start", partial(_start, target))
     yield Check("targets", partial(_targets, target))
     yield Check("W8A8", lambda: _bench(target, "W8A8", *_model(target, w8a8=True)))
+    yield Check("--batch-invariant", lambda: _bench(target, "invariant", *_model(target)))
     yield Check("batches", partial(_plotted, target, "batches"))
     yield Check("kernels", partial(_plotted, target, "kernels"))
     yield Check("KV formats", lambda: _bench(target, "KV formats", *_model(target)))

@@ -54,6 +54,7 @@ MODELS: dict[str, dict[str, Any]] = {
     },
     "llama, W8A8, float16": {"quantization_config": FORMATS["w8a8"]},
 }
+INVARIANT: dict[str, KvCacheName] = {"llama, AWQ 64, float16": "auto", "mixtral, AWQ 64, float16": "int4"}
 
 
 def checks(target: Target) -> Iterator[Check]:
@@ -69,6 +70,8 @@ def checks(target: Target) -> Iterator[Check]:
     yield Check("nybble serve", partial(_served, target, "llama, AWQ 64, float16"))
     for name in ("llama, AWQ 64, float16", "qwen2, bfloat16"):
         yield Check(f"batching of {name}", partial(_batching, target, name))
+    for name, kv_cache in INVARIANT.items():
+        yield Check(f"--batch-invariant on {name}", partial(_invariant, target, name, kv_cache))
 
 
 def _against_cpu(target: Target, name: str) -> str:
@@ -131,13 +134,23 @@ def _batching(target: Target, name: str) -> str:
     return found
 
 
+def _invariant(target: Target, name: str, kv_cache: KvCacheName) -> str:
+    folder = _write(target, name)
+    runner = _start(target, folder, kv_cache, batch_invariant=True)
+    result = check_batching(runner, read_config(folder).vocab_size)
+    require(result.worst_error == 0, f"a log-probability is {result.worst_error:.2g} from its solo run's")
+    return f"{result.tokens} tokens have the bits of their solo runs"
+
+
 def _write(target: Target, name: str) -> Path:
     return write_checkpoint(Path(tempfile.mkdtemp(dir=target.scratch)), **MODELS[name])
 
 
-def _start(target: Target, folder: Path, kv_cache: KvCacheName = "auto") -> Runner:
+def _start(
+    target: Target, folder: Path, kv_cache: KvCacheName = "auto", *, batch_invariant: bool = False
+) -> Runner:
     with self_check_must_pass(target):
         options = EngineOptions(
             folder=str(folder), device=target.device, kv_cache=kv_cache, kv_tokens=KV_TOKENS
         )
-        return start_runner(options, target.driver)[0]
+        return start_runner(replace(options, batch_invariant=batch_invariant), target.driver)[0]
