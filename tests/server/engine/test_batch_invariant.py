@@ -126,7 +126,8 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("emulator", marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("device", ["cpu", "emulator"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_other_kinds_of_model(tmp_path, device, kind):
     sizes, options = KINDS[kind]

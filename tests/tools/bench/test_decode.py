@@ -100,3 +100,21 @@ def test_the_floor_counts_only_chosen_experts_and_keys_within_the_window(bench, 
     weights = 2 * 128 * (256 + 128 + 4 + 3 * 3 * 256) + 320 * 128
     assert row["step_bytes"] == 4 * (weights + 2 * 2 * 64 * 2 * 10)
     assert {"router", "route", "gate_up", "down", "combine"} < set(row["kernel_ms"])
+
+
+def test_batch_invariance_is_timed_beside_the_default(bench, monkeypatch):
+    """A step takes 10 ms, or 40 in that mode."""
+    seconds, submit = [], Runner.submit
+
+    def timed(self, spans):
+        seconds.append(0.04 if self.decoder.capacity.batch_invariant else 0.01)
+        return submit(self, spans)
+
+    monkeypatch.setattr(Runner, "submit", timed)
+    clocks = SimpleNamespace(perf_counter=lambda: sum(seconds), thread_time=lambda: sum(seconds))
+    monkeypatch.setattr(timing, "time", clocks)
+    flags = "--device cpu --batch 2 --context 4 --steps 1"
+    heading, row = bench(f"{flags} --batch-invariant").stdout.splitlines()[-2:]
+    assert heading.split()[-4:] == ["invariant", "tok/s", "invariant", "prefill"]
+    assert (row.split()[2], *row.split()[-4:]) == ("200", "50.0", "(25%)", "200", "(25%)")
+    assert "invariant" not in bench(flags).stdout
