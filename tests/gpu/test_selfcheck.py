@@ -99,7 +99,7 @@ def test_the_full_check_finds_a_fault_in_a_larger_tile(folder, plant, caplog):
             "    append(kv, projected, heads, rope, 7, !blockIdx.x);append(kv,",
             "attention_prefill",
         ),
-        ("reorder.cu", "order[", "0 * order[", "reorder"),
+        ("reorder.cu", "(order)[pair]", "(order)[pair / 2]", "reorder"),
         ("add_norm.cu", "if (bias)", "if (!bias)", "add_norm"),
         ("gather.cu", "dense_index(token - first,", "dense_index((token - first) / 2 * 2,", "gather"),
         ("sample_score.cu", "+ logit * 0", "+ 0.001f", "sampling"),
