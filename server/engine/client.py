@@ -12,7 +12,7 @@ import msgspec
 from ... import NybbleError
 from ...gpu.sampling import Sampling
 from ..limits import MAX_UNREAD_STEPS
-from .child import Child as Child
+from .child import Child
 from .messages import Cancel, EngineOptions, Failed, Generate, News, Output, Pieces, Ready, Stats, View
 from .wire import Report
 
