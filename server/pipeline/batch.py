@@ -87,7 +87,13 @@ async def _accept(service: Service, prompt: Prompt, config: GenerationConfig, pr
 
 
 def _words(given: Sequence[str] | None) -> Sequence[str]:
-    return [given] if isinstance(given, str) else given or ()
+    words = [given] if isinstance(given, str) else given or ()
+    for word in words:
+        if not isinstance(word, str) or word.encode(errors="replace").decode() != word:
+            raise ApiError(
+                f"A stop word or a bad word must be a string of whole characters, not {word!a:.80}."
+            )
+    return words
 
 
 def _banned(config: GenerationConfig, model: Model) -> list[int]:

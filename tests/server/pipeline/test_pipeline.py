@@ -160,6 +160,8 @@ async def test_a_reader_that_leaves_cancels_its_work(pipe):
         ("a", GenerationConfig(do_sample=True, top_p=2), "top_p"),
         ("a", GenerationConfig(output_logits="all"), "output_logits is not supported"),
         ("a", GenerationConfig(bad_words=["XYZ"]), "not one token"),
+        ("a", GenerationConfig(stop_words=["\ud83c"]), "whole characters"),
+        ("a", GenerationConfig(bad_words=[3]), "whole characters, not 3"),
         ("a", GenerationConfig(bad_token_ids=[999]), "outside the model's vocabulary"),
     ],
 )
