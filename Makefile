@@ -13,7 +13,7 @@ CUDA ?= $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/d
 COMPILER := $(or $(CUDA),cuda12)
 SERVER := $(if $(findstring emulator,$(ARGS)),$(COMPILER),$(or $(CUDA),base))
 
-.PHONY: serve test test-all lint gpu-check deploy-check
+.PHONY: serve test test-all fuzz lint gpu-check deploy-check
 
 serve: $(VENV)/has-$(SERVER)
 	@exec $(VENV)/bin/nybble serve "$(MODEL)" $(ARGS)
@@ -23,6 +23,10 @@ test: $(VENV)/has-$(COMPILER) $(VENV)/has-test $(VENV)/has-ray
 
 test-all: ARGS += -m ""
 test-all: test
+
+# ARGS=--help lists the targets and the options.
+fuzz: $(VENV)/has-test
+	cd tests && $(abspath $(VENV))/bin/python -m fuzz $(ARGS)
 
 # On a card, the benchmarks' peers get an environment of their own. PEERS=python3 takes a torch that is there.
 PEERS ?= $(VENV)/peers/bin/python

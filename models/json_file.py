@@ -11,7 +11,6 @@ from typing import Any
 
 from .. import NybbleError
 from .plain_file import read_plain
-from .plain_file import refuse_lfs_pointer as refuse_lfs_pointer
 
 MOST_BYTES = 64 << 20  # an index of 200,000 tensors has 20 MB
 MOST_NESTING = 64

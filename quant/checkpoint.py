@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from ..models.config import ModelConfig
 from ..models.json_file import read_json
+from ..models.plain_file import refuse_foreign_link
 from ..models.roles import LayerWeights, ModelWeights
 from ..models.store import layer_tensors, outer_tensors, quantization_config
 from ..models.tensor_files import INDEX, map_tensors
@@ -28,7 +29,10 @@ COPIED = (
 
 def copied_files(source: Path) -> list[Path]:
     files = (path for path in sorted(source.iterdir()) if path.is_file())
-    return [path for path in files if any(fnmatchcase(path.name, pattern) for pattern in COPIED)]
+    copied = [path for path in files if any(fnmatchcase(path.name, pattern) for pattern in COPIED)]
+    for path in copied:  # the output is often published
+        refuse_foreign_link(path)
+    return copied
 
 
 def shard_path(folder: Path, config: ModelConfig, index: int) -> Path:

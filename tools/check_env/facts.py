@@ -13,7 +13,7 @@ from importlib import metadata
 from itertools import permutations
 from typing import Any
 
-from ...gpu.cache import cache_folder
+from ...gpu.cache import cache_folder, require_writable
 from ...gpu.cuda import nvrtc
 from ...gpu.cuda.context import NO_DRIVER, REMEDIES
 from ...gpu.cuda.detect import driver_release, why_no_gpu
@@ -90,8 +90,7 @@ def _cache(facts: Facts) -> None:
     folder = cache_folder("cupy")
     os.environ.setdefault("CUPY_CACHE_DIR", str(folder))  # as the driver does before it imports CuPy
     facts.cache = str(folder.parent)
-    if not os.access(folder.parent, os.W_OK):
-        raise DeviceError(f"cannot write to the cache {folder.parent}. Point NYBBLE_CACHE_DIR elsewhere.")
+    require_writable("")
 
 
 def _driver(facts: Facts) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from ... import NybbleError
-from ...models.json_file import refuse_lfs_pointer
+from ...models.plain_file import refuse_lfs_pointer
 from ...server.text.template import ChatTemplate, ConversationRefused
 
 NAMED = {  # the repository, and one file of it
