@@ -13,6 +13,7 @@ from typing import Any
 
 import aiohttp
 import msgspec
+from tqdm import tqdm
 
 from .... import NybbleError
 from ..load_traffic import WORDS, Json
@@ -55,6 +56,7 @@ class Soak:
         self._refusals = 0
         self._usual_wait = self._longest_wait = 0.0
         self._stuck = False
+        self._progress = tqdm(total=settings.requests, unit=" requests", leave=False, disable=None)
 
     async def run(self) -> None:
         try:
@@ -72,6 +74,7 @@ class Soak:
                     break
         except _FAILURES as fault:
             self._faults[f"the server no longer answers: {fault!r}"] += 1
+        self._progress.close()
 
     @property
     def _over(self) -> bool:
@@ -100,6 +103,7 @@ class Soak:
         async def client(clients: Clients, share: Iterator[Visit]) -> None:
             while not self._over and (visit := next(share, None)):
                 await self._visit(clients, visit)
+                self._progress.update()
 
         most, self._last_served = self._settings.clients, time.monotonic()
         async with Clients.open(self._server.url, self._settings.timeout) as clients:
