@@ -136,8 +136,6 @@ class Device(Protocol):
 
     def capture(self, enqueue: Callable[[], None]) -> Graph: ...
 
-    def matrix_bytes(self, outputs: int, inputs: int, group: int | None) -> int: ...
-
     def load_matrix(self, parts: Sequence[Weight], *, gated: bool = False, on_host: bool = False) -> Matrix:
         """One matrix with the outputs of all the parts. A gated one has two parts: gate and up."""
 

@@ -81,9 +81,6 @@ class CpuDevice:
     def capture(self, enqueue: Callable[[], None]) -> _Rerun:
         return _Rerun(enqueue)
 
-    def matrix_bytes(self, outputs: int, inputs: int, group: int | None) -> int:
-        return 4 * outputs * inputs
-
     def load_matrix(
         self, parts: Sequence[Weight], *, gated: bool = False, on_host: bool = False
     ) -> FloatMatrix:

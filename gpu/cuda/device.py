@@ -27,7 +27,7 @@ from .experts import COMBINE, ROUTE, Router, combine
 from .kernel import Kernels, source_of
 from .matmul import Matmuls
 from .memory import Memory
-from .records import INT8, MatrixShape, PackedMatrix, Repacker, repack_source
+from .records import INT8, PackedMatrix, Repacker, repack_source
 from .sampling import SAMPLING_SOURCES, Sampler
 
 if TYPE_CHECKING:
@@ -109,9 +109,6 @@ class KernelDevice:
 
     def capture(self, enqueue: Callable[[], None]) -> Graph:
         return self.driver.capture(enqueue)
-
-    def matrix_bytes(self, outputs: int, inputs: int, group: int | None) -> int:
-        return MatrixShape(outputs, inputs, group or 0).nbytes
 
     def load_matrix(
         self, parts: Sequence[Weight], *, gated: bool = False, on_host: bool = False

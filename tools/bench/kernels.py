@@ -135,7 +135,7 @@ def _matmul_cases(
     device: Device, name: str, use: MatmulUse, tokens: Sequence[int], copies: Callable[[int], int]
 ) -> Iterator[Case]:
     shape, gated = shape_of(use.parts), Epilogue.SWIGLU in use.epilogues
-    nbytes = device.matrix_bytes(shape.outputs, shape.inputs, shape.group)
+    nbytes = shape.nbytes if isinstance(device, KernelDevice) else use.matrix.values.nbytes
     matrices = [use.matrix, *(device.load_matrix(use.parts, gated=gated) for _ in range(copies(nbytes) - 1))]
     for count in (count for count in tokens if count <= use.most_rows):
         sizes = {"tokens": count, "outputs": shape.outputs, "inputs": shape.inputs}

@@ -37,6 +37,7 @@ def scaler(tmp_path_factory):
     [
         light("words in a prompt", 500, 1, 2),
         light("streams", 5, None, 2),
+        light("choices of a request, with running usage", 12, 1, 4),
         light("stop strings", 6, 1, 200),
         *(pytest.param(job, id=f"all {job.unit}", marks=pytest.mark.exhaustive) for job in JOBS),
     ],

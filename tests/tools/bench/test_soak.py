@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from nybble.tools.bench.soak.answers import Choice, Fault, Reply
+from nybble.tools.bench.soak.command import usual_tolerance
 from nybble.tools.bench.soak.judge import Judge
 from nybble.tools.bench.soak.traffic import Case
 
@@ -92,6 +93,19 @@ def test_planted_faults_are_each_named(tmp_path):
         "the server logged: AssertionError: a planted bug",
     ):
         assert any(words in fault for fault in report["faults"]), (words, report["faults"])
+
+
+@pytest.mark.parametrize(
+    ("engine", "tolerance"),
+    [
+        ("cpu, float32, KV pool of 64 tokens (1 MiB) in float32", 0.001),
+        ("cpu, float32, KV pool of 64 tokens (1 MiB) in int4", 0.1),
+        ("cpu, W8A8, float32, KV pool of 64 tokens (1 MiB) in float32", 0.1),
+        ("NVIDIA H100, bfloat16, KV pool of 64 tokens (1 MiB) in bfloat16", 0.1),
+    ],
+)
+def test_the_tolerance_follows_the_engine_and_not_the_models_name(engine, tolerance):
+    assert usual_tolerance(f"serving a-float16 at http://127.0.0.1:1 ({engine})") == tolerance
 
 
 async def ask_model(route, body):

@@ -62,18 +62,20 @@ def soak(
             arguments = (str(write_checkpoint(Path(folder))), "--model-name", "tiny", *arguments)
         with running_server([*_tight_flags(clients), *arguments], {}) as server:
             line = next(line for _, line in server.lines if READY.search(line))
-            if tolerance is None:
-                tolerance = (
-                    FLOAT32_TOLERANCE
-                    if "float32" in line and not re.search(r"\bint[48]", line)
-                    else NARROW_TOLERANCE
-                )
+            tolerance = usual_tolerance(line) if tolerance is None else tolerance
             run = Soak(server, Settings(requests, clients, cases, seconds, timeout, tolerance, seed))
             uvloop.run(run.run())
     report = run.report(line)
     click.echo(json_text(report) if as_json else report.table())
     if report.faults:
         sys.exit(1)
+
+
+def usual_tolerance(start_line: str) -> float:
+    """Where activations or KV are rounded to a few bits, the least difference can move one a whole step."""
+    engine = READY.split(start_line)[-1]
+    narrow = re.search(r"float16|W8A8| in int[48]", engine, re.IGNORECASE)
+    return NARROW_TOLERANCE if narrow else FLOAT32_TOLERANCE
 
 
 def _tight_flags(clients: int) -> list[str]:
