@@ -4,7 +4,9 @@ import re
 import runpy
 import subprocess
 import sys
+import threading
 import urllib.request
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -98,6 +100,17 @@ def test_the_health_check_follows_the_variables(server):
     assert healthcheck(NYBBLE_SERVE_PORT=port).returncode == 0
     mistaken = healthcheck(NYBBLE_SERVE_PORT=port, NYBBLE_SERVE_SSL_CERTFILE="cert.pem")
     assert mistaken.returncode == 1 and f"No answer on port {port}: [SSL" in mistaken.stderr
+
+
+def test_the_health_check_fails_on_an_error_status():
+    class Stalled(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(503, f"stalled at {self.path}")
+
+    with HTTPServer(("127.0.0.1", 0), Stalled) as stalled:
+        threading.Thread(target=stalled.handle_request, daemon=True).start()
+        checked = healthcheck(NYBBLE_SERVE_PORT=str(stalled.server_port))
+    assert checked.returncode == 1 and "503" in checked.stderr and "stalled at /health" in checked.stderr
 
 
 def test_the_build_arguments_choose_extras():

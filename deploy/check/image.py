@@ -21,7 +21,7 @@ BASE_PATH = "/usr/local/bin:/usr/local/sbin:/usr/sbin:/usr/bin:/sbin:/bin"
 # A build reaches the package index and the hub as this machine does.
 NETWORK_FILES = ("/etc/resolv.conf", "/etc/hosts", "/etc/ssl/certs/ca-certificates.crt")
 NETWORK_VARIABLES = re.compile(
-    r"(https?|no)_proxy|PIP_(INDEX_URL|CERT)|SSL_CERT_FILE|HF_ENDPOINT", re.IGNORECASE
+    r"(https?|no)_proxy|PIP_(INDEX_URL|CERT)|SSL_CERT_FILE|HF_(ENDPOINT|HUB_DISABLE_XET)", re.IGNORECASE
 )
 
 
@@ -50,6 +50,12 @@ class Image:
             *("--unshare-pid", "--unshare-ipc", "--die-with-parent", "--clearenv", *settings),
             *self.as_user(),
         ]
+
+    def run(self, options: Sequence[str | Path], variables: Mapping[str, str], *command: str) -> None:
+        """To its end, with this machine's network."""
+        lent = [word for file in NETWORK_FILES for word in ("--ro-bind", file, file)]
+        network = {name: value for name, value in os.environ.items() if NETWORK_VARIABLES.fullmatch(name)}
+        subprocess.run([*self.sandbox([*options, *lent], {**network, **variables}), *command], check=True)
 
     def as_user(self) -> list[str]:
         user, group = self.user.split(":")
@@ -115,7 +121,9 @@ class Build:
             case "COPY", [] | ["from"]:
                 self._copy(step.flags.get("from"), *self._words(step))
             case "RUN", [] | ["mount"] if step.flags.get("mount", "type=secret").startswith("type=secret"):
-                self._run(step.text)  # a secret that is not given is absent
+                # A secret that is not given is absent.
+                variables = {"HOME": "/root", **self._arguments}
+                self._last.run(["--bind", self._last.root, "/"], variables, "/bin/sh", "-c", step.text)
             case "VOLUME" | "EXPOSE" | "HEALTHCHECK" | "ENTRYPOINT" | "CMD", _:
                 self._last.settings[step.verb] = step.text
             case _:
@@ -141,11 +149,3 @@ class Build:
             copy = target / file.relative_to(source)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(self._checkout / file, copy)
-
-    def _run(self, script: str) -> None:
-        image = self._last
-        lent = [word for file in NETWORK_FILES for word in ("--ro-bind", file, file)]
-        network = {name: value for name, value in os.environ.items() if NETWORK_VARIABLES.fullmatch(name)}
-        variables = {"HOME": "/root", **network, **self._arguments}
-        before = image.sandbox(["--bind", image.root, "/", *lent], variables)
-        subprocess.run([*before, "/bin/sh", "-c", script], check=True)

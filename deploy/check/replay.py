@@ -1,6 +1,6 @@
 """Replays the Dockerfile for each variant, measures it, and serves from it. See docs/deploy.md.
 
-It needs root, debootstrap and bubblewrap, and nybble installed, for the model's download.
+It needs root, debootstrap and bubblewrap.
 """
 
 from __future__ import annotations
@@ -17,14 +17,14 @@ import click
 from container import Container, running
 from image import Build, Image, size_of
 
-from nybble.models.source import resolve_model
-
 CHECKOUT = Path(__file__).resolve().parents[2]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOST_MB = {"cpu": 250, "cuda12": 1400, "cuda13": 1400}
 BAKE = f"{MODEL} --arch sm_90"
+SETTINGS = {"NYBBLE_SERVE_MODEL": MODEL, "NYBBLE_SERVE_DEVICE": "cpu", "HF_HUB_OFFLINE": "1"}
 
-# These run inside. The first is started with the server, and prints the clock when it has a token.
+# These run inside. The second is started with the server, and prints the clock when it has a token.
+DOWNLOAD = f"from nybble.models.source import resolve_model; resolve_model({MODEL!r})"
 FIRST_TOKEN = """
 import json, sys, time, urllib.request
 body = json.dumps({"prompt": "The capital of France is", "max_tokens": 1, "temperature": 0}).encode()
@@ -59,11 +59,11 @@ def succeeds(container: Container, *command: str) -> str:
     return done.stdout
 
 
-def fill_volume(image: Image, volume: Path) -> str:
-    """A new volume starts as the image's folder. Returns the model's place inside."""
-    subprocess.run(["cp", "-aT", image.path(image.settings["VOLUME"]), volume], check=True)
-    shutil.copytree(resolve_model(MODEL), volume / "model")
-    return f"{image.settings['VOLUME']}/model"
+def fill_volume(image: Image, volume: Path) -> None:
+    """A new volume starts as the image's folder. The image then downloads the model into it."""
+    inside = image.settings["VOLUME"]
+    subprocess.run(["cp", "-aT", image.path(inside), volume], check=True)
+    image.run(["--ro-bind", image.root, "/", "--bind", volume, inside], {}, "python", "-c", DOWNLOAD)
 
 
 def check_serving(container: Container) -> float:
@@ -84,10 +84,10 @@ def check_serving(container: Container) -> float:
     return float(answered - container.started)
 
 
-def check_cuda(container: Container, model: str, volume: Path) -> None:
+def check_cuda(container: Container, volume: Path) -> None:
     click.echo(succeeds(container, "python", "-c", LIBRARIES), nl=False)
     for arch, baked in (("sm_90", True), ("sm_80", False)):
-        succeeds(container, "nybble", "compile", model, "--arch", arch, "--output", "/data/out")
+        succeeds(container, "nybble", "compile", MODEL, "--arch", arch, "--output", "/data/out")
         built = any(volume.glob("cache/kernels/*.cubin"))
         require(built != baked, f"{arch} is {'found in the image' if baked else 'built into the volume'}")
 
@@ -97,14 +97,13 @@ def check(variant: str, extras: str, scratch: Path, runs: int) -> str:
     with Build(CHECKOUT, scratch, arguments).image() as image, tempfile.TemporaryDirectory() as folder:
         added, volume = (size_of(image.root) - image.base_bytes) / 1e6, Path(folder, "volume")
         require(extras or added <= MOST_MB[variant], f"{added:.0f} MB are added to the base")
-        model, seconds = fill_volume(image, volume), []
+        fill_volume(image, volume)
+        seconds = []
         for run in range(runs):
-            with running(
-                image, volume, {"NYBBLE_SERVE_MODEL": model, "NYBBLE_SERVE_DEVICE": "cpu"}
-            ) as server:
+            with running(image, volume, SETTINGS) as server:
                 seconds.append(f"{check_serving(server):.2f}")
                 if variant != "cpu" and run == 0:
-                    check_cuda(server, model, volume)
+                    check_cuda(server, volume)
                 require(server.stop() == 0, "SIGTERM ends process 1 with status 0")
         return (
             f"{' + '.join(filter(None, [variant, extras]))}: {added:.0f} MB over a stand-in base of "
