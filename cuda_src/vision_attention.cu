@@ -40,7 +40,8 @@ DEVICE void load_queries(u8* tile, const half* rows, int stride, int count, int 
 KERNEL(THREADS) vision_attention(const half* q, int queries, int query_stride, const half* k, const half* v, int keys,
                                  int key_stride, int size, half* out) {
   extern __shared__ __align__(128) u8 shared[];
-  const int column = blockIdx.x * size, first_row = blockIdx.y * QUERIES, first_query = uniform_warp_id() * WARP_QUERIES;
+  const int column = blockIdx.x * size, first_row = blockIdx.y * QUERIES;
+  const int first_query = uniform_warp_id() * WARP_QUERIES;
   const auto stage = [&](int key) { return shared + QUERIES * HEAD_BYTES + key / PAGE_TOKENS % STAGES * TILE_BYTES; };
   const auto fetch = [&](int key) {
     const size_t start = size_t(key) * key_stride + column;

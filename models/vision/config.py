@@ -11,7 +11,8 @@ from .families import LANGUAGE_FAMILIES, VISION_FAMILIES, Colour, VisionFamily
 
 PREPROCESSOR = "preprocessor_config.json"
 TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new")
-MOST_LAYERS, MOST_PATCHES, LARGEST_HEAD = 1024, 16384, 128
+MOST_LAYERS, LARGEST_HEAD = 1024, 128
+MOST_PATCHES = 3072  # twice any published view's, and the rows that cuBLAS's smallest buffer of sums takes
 RESAMPLER_HEAD = 128
 
 

@@ -51,11 +51,8 @@ class Mlp:
     """InternVL's: the fold, a norm, and two matrices."""
 
     def __init__(self, load: Loader, vision: VisionConfig) -> None:
-        self._ops, self._fold, prefix = (
-            load.device.vision,
-            _Fold(load, vision),
-            vision.layout.connector_prefix,
-        )
+        prefix = vision.layout.connector_prefix
+        self._ops, self._fold = load.device.vision, _Fold(load, vision)
         self._norm = load.norm(f"{prefix}0", MLP_EPSILON)
         self._up = load.module(f"{prefix}1", Epilogue.ACTIVATION, vision.tokens)
         self._down = load.module(f"{prefix}3", Epilogue.FLOAT, vision.tokens)
@@ -106,9 +103,8 @@ class Resampler:
         self._k(x, keys)
         ops.layer_norm(wide, self._in_norm, x)
         self._v(x, values)
-        ops.attend_all(
-            Columns(self._queries), Columns(keys), Columns(values), hidden // RESAMPLER_HEAD, answers
-        )
+        heads = hidden // RESAMPLER_HEAD
+        ops.attend_all(Columns(self._queries), Columns(keys), Columns(values), heads, answers)
         self._o(answers, out)
         ops.layer_norm(out, self._out_norm, answers)
         self._project(answers, out)

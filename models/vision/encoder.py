@@ -44,7 +44,8 @@ class Encoder:
         """Where all views have one size, a graph takes the place of their hundreds of launches."""
         if not self.config.fold:
             return
-        eager, side = self._trial() if checked else [], self.config.table_side
+        side = self.config.table_side
+        eager = self._trial() if checked else []  # it comes first, so that cuBLAS has loaded its kernels
         try:
             self._graph = self._device.capture(lambda: self._run(side, side))
         except DeviceError as error:
@@ -60,9 +61,8 @@ class Encoder:
 
     def _trial(self) -> list[bytes]:
         """Two views, so that what the last one left cannot pass for a result."""
-        views = np.random.default_rng(0).integers(
-            0, 256, (2, self.config.side, self.config.side, 3), np.uint8
-        )
+        side = self.config.side
+        views = np.random.default_rng(0).integers(0, 256, (2, side, side, 3), np.uint8)
         return [self._device.read(self.encode(view)).tobytes() for view in views]
 
     def _do_without_graph(self, reason: str) -> None:

@@ -30,16 +30,14 @@ class Layer:
 class Tower:
     def __init__(self, load: Loader, vision: VisionConfig) -> None:
         self._device, self._ops, self._vision = load.device, load.device.vision, vision
-        rows, width = vision.most_rows, vision.width
-        self._embed = load.linear(
-            lambda: [_patch_weight(load, vision)], Epilogue.RESIDUAL, vision.most_patches
-        )
+        rows, patches, width = vision.most_rows, vision.most_patches, vision.width
+        self._embed = load.linear(lambda: [_patch_weight(load, vision)], Epilogue.RESIDUAL, patches)
         self._positions = upload(load.device, _position_table(load, vision))
         self._layers = [_load_layer(load, vision, index) for index in range(vision.layers)]
 
-        self._pixels = load.device.empty((vision.most_patches * vision.patch**2 * 3,), np.uint8)
+        self._pixels = load.device.empty((patches * vision.patch**2 * 3,), np.uint8)
         self._places = load.device.empty((rows,), np.int32)
-        self._patches = load.activations(vision.most_patches, self._embed.matrix.inputs)
+        self._patches = load.activations(patches, self._embed.matrix.inputs)
         self._residual, self._x = load.sums(rows, width), load.activations(rows, width)
         self._qkv = [load.activations(rows, w) for w in ([width] * 3 if vision.qk_norm else [3 * width])]
         self._before_norm = load.sums(rows * vision.qk_norm, width)
@@ -70,6 +68,7 @@ class Tower:
         return residual[vision.class_rows :]
 
     def _project(self, layer: Layer, x: Array) -> list[Columns[Array]]:
+        """Queries, keys and values. The last matrix gives those of them that are not normed."""
         outs, sums = [out[: len(x)] for out in self._qkv], self._before_norm[: len(x)]
         for linear, norm, out in zip(layer.qkv, layer.qk_norms, outs, strict=False):
             linear(x, sums)
@@ -81,7 +80,7 @@ class Tower:
 def position_rows(rows: int, vision: VisionConfig) -> NDArray[np.int32]:
     """MiniCPM-V 2.5 hands its tower a view's patches as one strip, so they share the table's first row.
 
-    That loses most of their places, but it was trained so, and its resampler adds the true ones.
+    That loses most of their places, but it is what its own code does, and its resampler adds the true ones.
     """
     numbers = np.arange(rows, dtype=np.int32)
     return numbers if vision.fold else numbers * vision.table_side // rows

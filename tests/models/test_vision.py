@@ -64,7 +64,7 @@ def test_layers_past_the_selected_one_are_kept_for_a_copy(tmp_path):
     [
         ("minicpmv", None, {"version": 2.6}, "MiniCPM-V 2.6, and only 2.5"),
         ("minicpmv", None, {"version": None, "scale_emb": 12}, "MiniCPM-V 1 or 2,"),
-        ("minicpmv", None, {"query_num": 10**9}, "at most 16384"),
+        ("minicpmv", None, {"query_num": 10**9}, "at most 3072"),
         ("internvl_chat", "llm_config", {"model_type": "phi3"}, 'llm_config.model_type is "phi3"'),
         ("internvl_chat", "llm_config", {"hidden_act": "relu"}, "llm_config.hidden_act"),
         ("internvl_chat", None, {"force_image_size": 112}, "force_image_size is 112, expected 56"),
