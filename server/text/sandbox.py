@@ -12,7 +12,7 @@ from functools import wraps
 from typing import Any
 
 from jinja2 import Template, nodes, pass_context
-from jinja2.exceptions import SecurityError
+from jinja2.exceptions import SecurityError, TemplateSyntaxError
 from jinja2.ext import Extension
 from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -24,6 +24,7 @@ from .growth import FILTERS, METHODS, OPERATORS, TESTS, Bound
 
 # Unset while a template compiles, so Jinja's folding of constants fails, and leaves the work to be counted.
 allowance: ContextVar[Allowance] = ContextVar("allowance")
+MOST_ARGUMENTS = 256
 _DATA = (str, int, float, list, tuple, dict, set, type)
 
 
@@ -56,6 +57,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return _run(self.binop_table[operator], OPERATORS[operator], (left, right), {})
 
     def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:
+        _check_count(arguments, named)
         method = getattr(function, "__wrapped__", function)  # Jinja wraps `format`
         if isinstance(owner := getattr(method, "__self__", None), _DATA):
             if method.__name__ not in METHODS:
@@ -71,6 +73,10 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
 
 class _Namespace(Namespace):
+    def __init__(self, /, *arguments: Any, **named: Any) -> None:
+        super().__init__(*arguments, **named)
+        _sliced(self._Namespace__attrs)
+
     def __repr__(self) -> str:
         return "<Namespace>"  # its contents have been counted only one by one
 
@@ -81,6 +87,8 @@ class _Counting(NodeTransformer):
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         node = super().generic_visit(node)
         match node:
+            case nodes.EvalContextModifier():
+                raise TemplateSyntaxError("autoescape is not available to chat templates", node.lineno)
             case nodes.For():
                 node.body.insert(0, nodes.ExprStmt(_through("<tick>", nodes.Const(0)), lineno=node.lineno))
                 node.test = node.test and _through("<tick>", node.test)
@@ -131,11 +139,18 @@ def _run(
     skipped: int = 0,
 ) -> Any:
     budget = allowance.get()
+    _check_count(arguments, named)
     if bound:
         arguments = _listed(arguments)
         budget.require(bound(*arguments[skipped:], **named))
     result = function(*arguments, **named)
     return budget.each(result) if _is_lazy(result) else budget.admit(result)
+
+
+def _check_count(arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
+    """`*` and `**` copy what they spread."""
+    if len(arguments) + len(named) > MOST_ARGUMENTS:
+        raise SecurityError(f"it makes a call with over {MOST_ARGUMENTS} arguments")
 
 
 def _listed(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -162,4 +177,4 @@ def _tick(value: Any) -> Any:
 
 @pass_context
 def _printed(_: Context, value: Any) -> str:
-    return value if isinstance(value, str) else allowance.get().admit(str(value))
+    return value if type(value) is str else allowance.get().admit(str(value))

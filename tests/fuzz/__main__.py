@@ -42,13 +42,12 @@ class TooSlow(BaseException):
 
 
 def attempt(check, data):
-    """Whether the input was accepted."""
+    """Whether the input was accepted. A check refuses one by a NybbleError, or by returning False."""
     from nybble import NybbleError  # only now, so that atheris sees it imported
 
     signal.setitimer(signal.ITIMER_PROF, CASE_SECONDS)
     try:
-        check(data)
-        return True
+        return check(data) is not False
     except NybbleError as error:
         assert 0 < len(str(error).encode()) < 4000 and not isinstance(error.__context__, MemoryError)
         return False

@@ -53,7 +53,7 @@ def request(folder):
         session = runner.run(_session(server.url))
 
         def check(data):
-            runner.run(asyncio.wait_for(_send(session, data), PATIENCE_SECONDS))
+            return runner.run(asyncio.wait_for(_send(session, data), PATIENCE_SECONDS))
 
         try:
             yield [json.dumps(seed).encode() for seed in seeds], check
@@ -73,7 +73,7 @@ async def _send(session, data):
                 text = await response.text()
             assert response.status < 500 and '"server_error"' not in text, text
             assert response.status == 200 or json.loads(text)["error"]["message"]
-            return
+            return response.status == 200
     async with session.ws_connect("/v1/ws") as socket:
         await socket.send_bytes(data)
         if b"cancel" in data:  # which may get no answer, so the socket must live to answer another
@@ -81,3 +81,4 @@ async def _send(session, data):
         while (answer := await socket.receive_json())["type"] == "chunk":
             pass
         assert answer["type"] == "done" or answer["body"]["error"]["type"] != "server_error", answer
+    return answer["type"] == "done"

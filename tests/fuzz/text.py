@@ -81,12 +81,15 @@ def template(_):
 
     def check(data):
         source = data.decode(errors="ignore")
-        with suppress(ConversationRefused):
+        try:
             ours = ChatTemplate(source, {}).render(messages)
-            own = ("tojson", "random", "generation", "raise_exception", "strftime_now", "namespace")
-            if not any(word in source for word in own) and " at 0x" not in ours.lower():
-                given = {"tools": None, "documents": None, "add_generation_prompt": True}
-                assert ours == plain.from_string(source).render(messages=messages, **given)
+        except ConversationRefused:
+            return False
+        own = ("tojson", "random", "endgeneration", "raise_exception", "strftime_now", "namespace")
+        if not any(word in source for word in own) and " at 0x" not in ours.lower():
+            given = {"tools": None, "documents": None, "add_generation_prompt": True}
+            assert ours == plain.from_string(source).render(messages=messages, **given)
+        return True
 
     yield [seed.encode() for seed in seeds], check
 

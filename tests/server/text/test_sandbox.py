@@ -79,6 +79,8 @@ STATEMENTS = [
     "{% set ns.v = 3 %}" + repeated("{% set ns.v = ns.v * ns.v %}"),
     repeated("{% set ns.w = namespace(last=ns.w, text=big[1:]) %}", 999),
     "{% macro m(text) %}{{ m(text[1:]) }}{% endmacro %}{{ m(big) }}",
+    "{% set marked = big | safe %}{% set all %}" + repeated("{{ marked }}", 999) + "{% endset %}",
+    "{% macro m() %}{{ m(*big) }}{{ varargs[0] }}{% endmacro %}{{ m() }}",
     "{% macro m() %}{{ m(varargs, varargs) }}{% endmacro %}{{ m(big) }}",
 ]
 
@@ -149,11 +151,12 @@ def test_what_is_out_of_reach(source):
         "{{ " + "(" * 5000 + "1" + ")" * 5000 + " }}",
         "{% for a in b %}" * 30 + "{% endfor %}" * 30,
         "{% break %}",
+        "{% autoescape true %}{% endautoescape %}",
         "{{ " + "9" * 5000 + " }}",
         "{{ [1] | batch(999999999, 0) | list }}",
         "x" * 300_000,
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_what_cannot_be_compiled_is_refused_at_load(source):
     with pytest.raises(NybbleError, match="the chat template"):
