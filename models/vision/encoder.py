@@ -40,10 +40,10 @@ class Encoder:
             self._run(rows, columns)
         return self._embeddings
 
-    def capture(self, *, checked: bool) -> None:
-        """Where all views have one size, a graph takes the place of their hundreds of launches."""
+    def capture(self, *, checked: bool) -> bool:
+        """Where all views have one size, a graph takes the place of their launches. False if it fails."""
         if not self.config.fold:
-            return
+            return True
         side = self.config.table_side
         eager = self._trial() if checked else []  # it comes first, so that cuBLAS has loaded its kernels
         try:
@@ -52,6 +52,7 @@ class Encoder:
             self._do_without_graph(f"cannot be captured ({error})")
         if checked and self._graph and self._trial() != eager:
             self._do_without_graph("disagrees with its launches; please report this")
+        return self._graph is not None
 
     def matmul_uses(self) -> list[MatmulUse]:
         return list(self._loader.matmul_uses())

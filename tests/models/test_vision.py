@@ -142,7 +142,7 @@ def test_a_view_is_one_replay_unless_the_graph_is_at_fault(tmp_path, caplog, mon
 
     write_vision_checkpoint(tmp_path, "idefics3", tower={"num_hidden_layers": 1})
     encoder = encoder_on(device := KernelDevice(Driver(), np.float16, CAPACITY), tmp_path)
-    encoder.capture(checked=True)
+    assert encoder.capture(checked=True) == (fault is None)
     assert fault in caplog.text if fault else not caplog.records
     if not fault:
         monkeypatch.setattr(device, "matmul", None)

@@ -57,7 +57,7 @@ def encoder_against_cpu(target: Target, name: str) -> str:
         encoder = Encoder(device, config, weights)
         launched = device.read(encoder.encode(pixels))
         encoder.encode(~pixels)
-        encoder.capture(checked=False)
+        require(encoder.capture(checked=False), "its graph cannot be captured")
         replayed = device.read(encoder.encode(pixels))
     require(np.array_equal(launched, replayed), "the same view gave other bits the second time")
     error = np.max(np.linalg.norm(launched - wanted, axis=1) / np.linalg.norm(wanted, axis=1)) / rounding(

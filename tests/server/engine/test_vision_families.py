@@ -42,9 +42,10 @@ def errors(runner, folder, name, pictures=0):
 
 
 @pytest.mark.parametrize(("name", "device"), RUNS)
-def test_log_probabilities_match_and_depend_on_the_pictures(tmp_path, name, device):
+def test_log_probabilities_match_and_depend_on_the_pictures(tmp_path, caplog, name, device):
     runner = start(CASES[name].write(tmp_path), device)
     assert errors(runner, tmp_path, name).max() < BOUNDS[device]
+    assert "WARNING" not in caplog.text
     if device == "cpu":
         moved = errors(runner, tmp_path, name, pictures=1)
         assert moved.max() > 20 * BOUNDS["emulator"]

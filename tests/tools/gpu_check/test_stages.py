@@ -135,6 +135,12 @@ def test_models_pass(target):
     assert not failures(run(models, target, "qwen2, AWQ 32", "nybble serve", "batching of qwen2"))
 
 
+def test_models_finds_a_wrong_encoder(target):
+    assert not failures(run(models, target, "encoder of SmolVLM"))
+    card = Miscompiling("vision_norm", "sub.f32", "add.f32")
+    assert failures(run(models, replace(target, driver=card), "encoder of SmolVLM"))
+
+
 def test_models_finds_what_the_self_check_cannot(target, monkeypatch):
     """On the emulator, the self-check runs only one token."""
     matmul = Matmuls.matmul
