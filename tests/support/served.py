@@ -1,6 +1,7 @@
 """Runs `nybble serve` as a user would, on a free loopback port."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -109,6 +110,18 @@ def launched(model, *flags, port=None, own_group=False):
                 process.wait(30)
             finally:
                 process.kill()
+
+
+@contextmanager
+def downloading(folder, monkeypatch):
+    """A server whose download never ends: the hub's library is replaced by one, in `folder`, that sleeps."""
+    (folder / "huggingface_hub.py").write_text(
+        "import time\nerrors = None\ndef snapshot_download(*_, **__):\n    time.sleep(3600)"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+    with launched("owner/model", "--device", "cpu") as server:
+        server.wait_until(lambda: server.health() == server.health("/ready") == 503)
+        yield server
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import pytest
 
 from nybble.models.synthetic import write_checkpoint
 from support.ranks import is_alive
-from support.served import launched, served, wait_for_all_to_end
+from support.served import downloading, launched, served, wait_for_all_to_end
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds the processes in /proc")
 
@@ -111,10 +111,8 @@ def test_a_lost_process_ends_the_requests_and_the_server(model, within, target, 
 
 
 @pytest.mark.parametrize("number", [KILL, pytest.param(STOP, marks=pytest.mark.exhaustive)])
-def test_an_engine_lost_during_a_download_does_not_wait_for_it(tmp_path, within, number):
-    os.mkfifo(tmp_path / "config.json")  # reading it never returns
-    with launched(tmp_path, *FLAGS) as server:
-        server.wait_until(lambda: server.health() == server.health("/ready") == 503)
+def test_an_engine_lost_during_a_download_does_not_wait_for_it(tmp_path, monkeypatch, within, number):
+    with downloading(tmp_path, monkeypatch) as server:
         engine, began = find(server, "engine"), time.monotonic()
         os.kill(engine, number)
         assert server.exit_status() == 1

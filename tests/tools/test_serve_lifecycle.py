@@ -20,7 +20,7 @@ from safetensors.numpy import load_file, save_file
 
 from nybble.models.synthetic import write_checkpoint
 from nybble.tools.cli import nybble
-from support.served import launched, served, wait_for_all_to_end
+from support.served import downloading, launched, served, wait_for_all_to_end
 
 FLAGS = ("--device", "cpu", "--kv-tokens", "65536")
 ENDLESS = {"prompt": "X", "max_tokens": 30_000, "ignore_eos": True}
@@ -131,11 +131,8 @@ def test_the_command_line_imports_nothing_heavy_until_a_command_runs():
 
 
 @linux_only
-def test_a_signal_while_the_model_is_being_fetched(model):
-    (model / "config.json").unlink()
-    os.mkfifo(model / "config.json")  # reading it never returns, like a stalled download
-    with launched(model, *FLAGS) as server:
-        server.wait_until(lambda: server.health() == 503)
+def test_a_signal_while_the_model_is_being_fetched(tmp_path, monkeypatch):
+    with downloading(tmp_path, monkeypatch) as server:
         server.process.send_signal(signal.SIGINT)
         assert (server.exit_status(), server.log) == (0, "")
 
