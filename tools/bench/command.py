@@ -12,6 +12,7 @@ COMMANDS = {
     "tune": "bench.tune:tune",
     "audit": "bench.audit:audit",
     "serve": "bench.serve:serve",
+    "routing": "bench.routing:routing",
     "front": "bench.front:front",
     "start": "bench.start:start",
     "host": "bench.host:host",

@@ -12,38 +12,10 @@ import aiohttp
 
 from ... import NybbleError
 
-WORDS = [
-    "river",
-    "stone",
-    "window",
-    "garden",
-    "letter",
-    "market",
-    "winter",
-    "engine",
-    "bridge",
-    "paper",
-    "forest",
-    "island",
-    "candle",
-    "mirror",
-    "harbor",
-    "valley",
-    "ladder",
-    "pocket",
-    "thunder",
-    "basket",
-    "copper",
-    "meadow",
-    "signal",
-    "anchor",
-    "pepper",
-    "castle",
-    "needle",
-    "planet",
-    "violin",
-    "lantern",
-]
+WORDS = """
+river stone window garden letter market winter engine bridge paper forest island candle mirror harbor
+valley ladder pocket thunder basket copper meadow signal anchor pepper castle needle planet violin lantern
+"""
 SYSTEM_WORDS, TURN_WORDS, ANSWER_TOKENS = 80, 60, 8
 
 
@@ -89,4 +61,4 @@ async def _ask(session: aiohttp.ClientSession, url: str, messages: list[dict[str
 
 
 def _words(rng: random.Random, count: int) -> str:
-    return " ".join(rng.choices(WORDS, k=count))
+    return " ".join(rng.choices(WORDS.split(), k=count))

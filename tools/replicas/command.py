@@ -14,12 +14,8 @@ import click
 import msgspec
 
 from ... import NybbleError
-from ...models.config import read_config
-from ...models.sharding import split_model
-from ...models.source import resolve_model
 from ...server.engine.cluster.joining import NEEDS_RAY, join
 from ...server.http.listener import tls_context
-from ...server.text.template_choice import choose_template
 from ..environment import FromEnvironment
 from ..serve import serve
 from .fleet import Fleet
@@ -49,7 +45,10 @@ def replicas(**parameters: Any) -> None:
     It takes the flags of `serve`, which hold for each replica.
     """
     fleet = Fleet.of(**parameters)
-    _check(fleet)
+    if not (find_spec("ray") and find_spec("starlette")):
+        raise NybbleError(NEEDS_RAY)
+    if certificate := fleet.serve["ssl_certfile"]:
+        tls_context(Path(certificate), fleet.serve["ssl_keyfile"])
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         join(fleet.options.ray_address, fleet.options.ray_timeout)
@@ -74,14 +73,3 @@ def build(arguments: Mapping[str, Any]) -> Any:
             raise NybbleError(f"--{name.replace('_', '-')} has no place here: Serve's own config decides it")
     fleet = Fleet.of(**context.params)
     return application(fleet, choose_device(msgspec.structs.replace(fleet.options, ray_address="auto")))
-
-
-def _check(fleet: Fleet) -> None:
-    """What can be known before Ray starts, which takes a while."""
-    if not (find_spec("ray") and find_spec("starlette")):
-        raise NybbleError(NEEDS_RAY)
-    if certificate := fleet.serve["ssl_certfile"]:
-        tls_context(Path(certificate), fleet.serve["ssl_keyfile"])
-    choose_template(fleet.serve["chat_template"])
-    folder = resolve_model(fleet.serve["model"], weights=False, tokenizer=False)
-    split_model(read_config(folder), fleet.options.tp)

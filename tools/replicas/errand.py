@@ -25,7 +25,7 @@ class Errand:
     method: str
     target: str  # the path and the query, as the client spelt them
     headers: Headers
-    body: bytes
+    body: bytearray
     prefixes: Prefixes = field(default_factory=Prefixes)
     replica: str | None = None  # where the router has sent it
     refused_by: set[str] = field(default_factory=set)

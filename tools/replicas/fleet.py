@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from ... import NybbleError
+from ...models.config import read_config
+from ...models.sharding import split_model
+from ...models.source import resolve_model
 from ...server.engine.messages import EngineOptions
+from ...server.text.template_choice import choose_template
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +27,7 @@ class Fleet:
     def of(
         cls, replicas: int, max_replicas: int | None, target_requests: int, routing: str, **serve: Any
     ) -> Self:
-        """From the command's parameters. A replica starts in another folder, so paths become absolute."""
+        """From the command's parameters. It checks what can be checked before Ray starts."""
         if max_replicas and max_replicas < replicas:
             raise NybbleError(f"--max-replicas is {max_replicas}, which is under --replicas {replicas}")
         if serve["devices"]:
@@ -31,8 +35,11 @@ class Fleet:
         if serve["ssl_keyfile"] and not serve["ssl_certfile"]:
             raise NybbleError("--ssl-keyfile needs --ssl-certfile")
         serve["model_name"] = (*serve["model_name"], serve["model"])
-        for name in ("model", "chat_template", "ssl_certfile", "ssl_keyfile"):
-            serve[name] = _absolute(serve[name])
+        serve["model"] = _pinned(serve["model"], serve["tp"])
+        choose_template(serve["chat_template"])
+        for name in ("chat_template", "ssl_certfile", "ssl_keyfile"):
+            if serve[name] and os.path.isfile(serve[name]):  # noqa: PTH113 (it may be too long for a path)
+                serve[name] = str(Path(serve[name]).absolute())
         return cls(replicas, max_replicas or replicas, target_requests, routing, serve)
 
     @property
@@ -41,9 +48,10 @@ class Fleet:
         return EngineOptions(folder=self.serve["model"], **fields)
 
 
-def _absolute(name: str | Path | None) -> str | Path | None:
-    """A hub id, or a built-in template's name, stays as it is."""
-    with suppress(OSError, RuntimeError):
-        if name and (path := Path(name).expanduser()).exists():
-            return str(path.absolute())
-    return name
+def _pinned(model: str, tp: int) -> str:
+    """A name for the same weights in any working folder, and for a replica that starts next month."""
+    folder = resolve_model(model, weights=False, tokenizer=False)
+    split_model(read_config(folder), tp)
+    if Path(model).expanduser().exists():
+        return str(folder.absolute())
+    return f"{model.partition('@')[0]}@{folder.name}"  # the hub's cache names a folder after its commit

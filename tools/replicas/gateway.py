@@ -19,22 +19,20 @@ from starlette.types import Receive, Scope, Send
 from ...server.http import metrics
 from ...server.http.access import Access
 from ...server.http.errors import ApiError
+from ...server.limits import RETRY_SECONDS
 from ...server.page.files import PAGE_ROUTES
-from .errand import Errand, Head, passed_on
+from .errand import Errand, Head
+from .intake import Intake
 from .loopback import stay_on_loopback
-from .marks import prefixes_of
 from .merging import merged_metrics
 
 log = logging.getLogger(__name__)
 
 PROBES = ("/health", "/ready")
-MAX_BODY_BYTES = 64 << 20  # each replica then applies its own limit
-BODY_SECONDS = 120.0
 WAIT_SECONDS, PROBE_SECONDS = 30.0, 5.0  # for any replica to take a request
 ATTEMPTS = 3
 REFUSALS = (429, 503)  # the replica is full, or is stopping. It has begun nothing, so another may try.
 LOST = "The replica that had this request was lost. Send it again."
-THREAD_BYTES = 1 << 16  # a larger body is hashed off the event loop
 
 
 class Gateway:
@@ -42,6 +40,7 @@ class Gateway:
         stay_on_loopback()
         self._replicas = replicas
         self._relay = replicas.options(method_name="relay", stream=True)
+        self._intake = Intake()
         self._access = Access(keys, origins)
 
     async def answer(self, request: Request, send: Send) -> None:
@@ -52,9 +51,8 @@ class Gateway:
             if path == "/v1/ws":
                 raise ApiError("Replicas do not serve the WebSocket. Use `stream` over HTTP.", status=404)
             if (request.method, path) != ("GET", "/metrics"):
-                await self._forward(
-                    await _errand(request), PROBE_SECONDS if path in PROBES else WAIT_SECONDS, send
-                )
+                async with self._intake.errand(request) as errand:
+                    await self._forward(errand, PROBE_SECONDS if path in PROBES else WAIT_SECONDS, send)
                 return
             response = Response(await self._metrics(), headers={"Content-Type": metrics.CONTENT_TYPE})
         except ClientDisconnect:
@@ -65,17 +63,14 @@ class Gateway:
         await response(request.scope, request.receive, send)
 
     async def _forward(self, errand: Errand, seconds: float, send: Send) -> None:
-        try:
-            for attempt in range(1, ATTEMPTS + 1):
-                async with aclosing(self._ask(errand, seconds)) as parts:
-                    head = await anext(parts, None)
-                    if isinstance(head, Head) and (head.status not in REFUSALS or attempt == ATTEMPTS):
-                        await _pass_back(head, parts, send)
-                        return
-                errand.refused_by.add(errand.replica or "")
-            raise ApiError("No replica can take the request now.", status=503)
-        finally:
-            errand.is_open = False
+        for attempt in range(1, ATTEMPTS + 1):
+            async with aclosing(self._ask(errand, seconds)) as parts:
+                head = await anext(parts, None)
+                if isinstance(head, Head) and (head.status not in REFUSALS or attempt == ATTEMPTS):
+                    await _pass_back(head, parts, send)
+                    return
+            errand.refused_by.add(errand.replica or "")
+        raise ApiError("No replica can take the request now.", status=503)
 
     async def _ask(self, errand: Errand, seconds: float) -> AsyncGenerator[Any, None]:
         """The head and then the body, or nothing if the replica was gone before it could begin."""
@@ -120,31 +115,6 @@ async def asgi_application(scope: Scope, receive: Receive, send: Send) -> None:
             await send({"type": f"{(await receive())['type']}.complete"})
 
 
-async def _errand(request: Request) -> Errand:
-    body = bytearray()
-    try:
-        async with asyncio.timeout(BODY_SECONDS):
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > MAX_BODY_BYTES:
-                    raise ApiError(
-                        f"The body is larger than the limit of {MAX_BODY_BYTES} bytes.", status=413
-                    )
-    except TimeoutError:
-        raise ApiError(f"The body did not arrive within {BODY_SECONDS:g} s.", status=408) from None
-    path, query = request.scope["raw_path"].decode("latin-1"), request.scope["query_string"].decode("latin-1")
-    if not path.startswith("/"):
-        raise ApiError("The request's target must be a path.")
-    errand = Errand(
-        request.method, f"{path}?{query}" if query else path, passed_on(request.headers.items()), bytes(body)
-    )
-    if len(body) > THREAD_BYTES:
-        errand.prefixes = await asyncio.to_thread(prefixes_of, errand.body)
-    elif body:
-        errand.prefixes = prefixes_of(errand.body)
-    return errand
-
-
 async def _pass_back(head: Head, body: AsyncIterator[bytes], send: Send) -> None:
     """A plain body goes whole or not at all. A stream goes in whole events, and can end with an error."""
     headers = [(name.encode(), value.encode("latin-1", "replace")) for name, value in head.headers]
@@ -167,5 +137,6 @@ async def _pass_back(head: Head, body: AsyncIterator[bytes], send: Send) -> None
 
 
 def _refusal(error: ApiError) -> Response:
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(error.status)
+    headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else {}
+    headers |= {"Retry-After": str(RETRY_SECONDS)} if error.status in REFUSALS else {}
     return Response(msgspec.json.encode(error.body), error.status, headers, "application/json")

@@ -12,6 +12,9 @@ from .errand import Errand
 
 
 class Router(RequestRouter):  # type: ignore[misc]
+    # Serve passes over a replica that takes this long to answer. Its own 0.1 s would move conversations.
+    queue_len_response_deadline_s = max_queue_len_response_deadline_s = 2.0
+
     def initialize_state(self, routing: str = "prefix", **unused: Any) -> None:
         self._affinity: Affinity[str] | None = Affinity() if routing == "prefix" else None
         self._random = random.Random(0)

@@ -12,10 +12,12 @@ import sys
 import threading
 
 from ... import NybbleError
+from ...server.orphans import die_with_parent
 from ..serve import serve
 
 
 def main() -> None:
+    die_with_parent()
     parameters = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_exit_with_stdin, daemon=True).start()
     logging.basicConfig(format="nybble: %(message)s")

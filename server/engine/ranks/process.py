@@ -6,10 +6,8 @@ ends are ours, so messages are pickled. The second answers from a thread, which 
 
 from __future__ import annotations
 
-import ctypes
 import logging
 import os
-import signal
 import sys
 import threading
 import traceback
@@ -19,13 +17,13 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from .... import NybbleError
+from ...orphans import die_with_parent
 from ..messages import Failed
 from .team import Seat, Share, Team
 
 if TYPE_CHECKING:
     from ..runner import Pending, Runner
 
-PR_SET_PDEATHSIG = 1
 Call = tuple[str, tuple[Any, ...]]  # a method of the runner, or "result" for the oldest step's picks
 
 
@@ -84,8 +82,7 @@ class RankServer:
 
 
 def main() -> NoReturn:
-    # A closed socket ends the process too, but only this ends one that is stopped, or stuck in a driver.
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
     for descriptor in sys.argv[1:]:
         os.set_inheritable(int(descriptor), False)
     server = RankServer(Connection(int(sys.argv[1])))

@@ -1,0 +1,70 @@
+"""What `nybble replicas` decides with no Ray."""
+
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from prometheus_client.parser import text_string_to_metric_families
+
+from nybble.models.synthetic import write_checkpoint
+from nybble.tools.bench.conversations import Turn
+from nybble.tools.bench.routing import row
+from nybble.tools.cli import nybble
+from nybble.tools.replicas import command
+from nybble.tools.replicas import fleet as fleets
+from nybble.tools.replicas.fleet import Fleet
+from nybble.tools.replicas.merging import merged_metrics
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("model"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--replicas 3 --max-replicas 2", "under --replicas 3"),
+        ("--devices 0,1", "Ray chooses"),
+        ("--tp 63", "query heads"),
+        ("--chat-template nonesuch", "nonesuch"),
+        ("", "its extra `ray`"),
+    ],
+)
+def test_bad_input_is_refused_before_ray_starts(folder, monkeypatch, flags, message):
+    monkeypatch.setattr(command, "find_spec", lambda name: bool(flags))
+    monkeypatch.setattr(command, "join", None)
+    result = CliRunner().invoke(nybble, ["replicas", str(folder), *flags.split()])
+    assert result.exit_code == 1 and message in result.output
+
+
+def test_a_relative_folder_is_found_from_elsewhere_and_keeps_its_name(folder, monkeypatch):
+    monkeypatch.chdir(folder.parent)
+    fleet = Fleet.of(**command.replicas.make_context("", [folder.name, "--kv-cache", "int8"]).params)
+    assert (Path(fleet.options.folder), fleet.options.kv_cache) == (folder, "int8")
+    assert fleet.serve["model_name"] == (folder.name,)
+
+
+def test_a_hub_model_is_pinned_to_its_commit(tmp_path, monkeypatch):
+    snapshot = write_checkpoint(tmp_path / ("a" * 40))
+    monkeypatch.setattr(fleets, "resolve_model", lambda name, **wanted: snapshot)
+    fleet = Fleet.of(**command.replicas.make_context("", ["some/one@main"]).params)
+    assert (fleet.serve["model"], fleet.serve["model_name"]) == (f"some/one@{'a' * 40}", ("some/one@main",))
+
+
+def test_metrics_keep_each_replicas_samples():
+    page = '# TYPE a_total counter\na_total{{m="x"}} {}\n'
+    page += '# TYPE h histogram\nh_bucket{{le="+Inf"}} 3\nh_count 3\n'
+    counter, histogram = text_string_to_metric_families(
+        merged_metrics({"one": page.format(1), "two": page.format(2)}).decode()
+    )
+    assert [(each.name, each.labels, each.value) for each in counter.samples] == [
+        ("a_total", {"m": "x", "replica": "one"}, 1),
+        ("a_total", {"m": "x", "replica": "two"}, 2),
+    ]
+    assert (histogram.type, len(histogram.samples)) == ("histogram", 4)
+
+
+def test_the_benchmarks_row():
+    turns = [Turn(0, "a", 100, 0), Turn(0, "a", 200, 64), Turn(1, "a", 100, 64), Turn(1, "b", 240, 0)]
+    assert " ".join(row("prefix", turns).split()) == "prefix 20.0% 512 1 of 2 3, 1"

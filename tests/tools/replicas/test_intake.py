@@ -1,0 +1,46 @@
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from nybble.server.http.errors import ApiError
+from nybble.tools.replicas import intake
+
+
+def request(*chunks, path=b"/v1/completions", stall=0):
+    async def stream():
+        for chunk in chunks:
+            yield chunk
+        await asyncio.sleep(stall)
+
+    headers = {"Connection": "close", "Authorization": "Bearer k"}
+    scope = {"raw_path": path, "query_string": b"a=%20"}
+    return SimpleNamespace(method="POST", scope=scope, headers=headers, stream=stream)
+
+
+async def status_of(door, given):
+    try:
+        async with door.errand(given):
+            return 200
+    except ApiError as error:
+        return error.status
+
+
+async def test_bodies_are_limited_alone_together_and_in_time(monkeypatch):
+    monkeypatch.setattr(intake, "MAX_BODY_BYTES", 20)
+    monkeypatch.setattr(intake, "HELD_BYTES", 30)
+    door = intake.Intake()
+    async with door.errand(request(b'{"prompt"', b':"hello"}')) as errand:
+        assert (errand.target, errand.body) == ("/v1/completions?a=%20", b'{"prompt":"hello"}')
+        assert errand.headers == [("authorization", "Bearer k")] and errand.prefixes.marks
+        assert await status_of(door, request(bytes(10), bytes(10))) == 429
+    assert not errand.is_open
+    assert await status_of(door, request(bytes(20), bytes(1))) == 413
+    assert await status_of(door, request(bytes(20))) == 200
+    monkeypatch.setattr(intake, "BODY_SECONDS", 0.01)
+    assert await status_of(door, request(b"{", stall=60)) == 408
+
+
+@pytest.mark.parametrize("path", [b"*", b"@elsewhere.invalid/"])
+async def test_a_target_cannot_change_the_replicas_address(path):
+    assert await status_of(intake.Intake(), request(path=path)) == 400

@@ -1,0 +1,64 @@
+"""From a client's request to an errand, within limits of size and time."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
+
+from ...server.http.errors import ApiError
+from ...server.limits import BODY_BYTES_PER_SECOND, BODY_SECONDS
+from .errand import Errand, passed_on
+from .marks import prefixes_of
+
+if TYPE_CHECKING:
+    from starlette.requests import Request
+
+MAX_BODY_BYTES = 96 << 20  # room for pictures. Each replica then applies its own limit.
+HELD_BYTES = 1 << 30  # of all the open requests
+THREAD_BYTES = 1 << 16  # a larger body is hashed off the event loop
+
+
+class Intake:
+    def __init__(self) -> None:
+        self._held_bytes = 0
+
+    @asynccontextmanager
+    async def errand(self, request: Request) -> AsyncIterator[Errand]:
+        path, query = (request.scope[part].decode("latin-1") for part in ("raw_path", "query_string"))
+        if not path.startswith("/"):  # it will be joined to a replica's address
+            raise ApiError("The request's target must be a path.")
+        body = bytearray()
+        errand = Errand(
+            request.method, f"{path}?{query}" if query else path, passed_on(request.headers.items()), body
+        )
+        try:
+            await self._read(request, body)
+            large = len(body) > THREAD_BYTES
+            errand.prefixes = (
+                await asyncio.to_thread(prefixes_of, bytes(body)) if large else prefixes_of(bytes(body))
+            )
+            yield errand
+        finally:
+            errand.is_open, errand.body = False, bytearray()
+            self._held_bytes -= len(body)
+
+    async def _read(self, request: Request, body: bytearray) -> None:
+        deadline = asyncio.get_running_loop().time() + BODY_SECONDS
+        try:
+            async with asyncio.timeout_at(deadline) as timer:
+                async for chunk in request.stream():
+                    if len(body) + len(chunk) > MAX_BODY_BYTES:
+                        raise ApiError(
+                            f"The body is larger than the limit of {MAX_BODY_BYTES} bytes.", status=413
+                        )
+                    if self._held_bytes + len(chunk) > HELD_BYTES:
+                        raise ApiError(
+                            "The open requests hold too many bytes. Try again shortly.", status=429
+                        )
+                    body += chunk
+                    self._held_bytes += len(chunk)
+                    timer.reschedule(deadline + len(body) / BODY_BYTES_PER_SECOND)
+        except TimeoutError:
+            raise ApiError("The body came too slowly.", status=408) from None
