@@ -79,5 +79,5 @@ JOBS = [
     Job("choices of a request, with running usage", 12, 10, _choices),
     Job("stop strings", 6, 1, _stop_strings),
     Job("letters in a stop string that nearly matches", 100, 1, _long_stops),
-    Job("words in a thought and a tool call", 200, 10, _reasoned_call),
+    Job("words in a thought and a tool call", 100, 10, _reasoned_call),
 ]

@@ -51,8 +51,12 @@ elif "nybble.server.engine.process" in sys.orig_argv:
 """
 
 
-def soak(*flags, script="", **environment):
-    """In a process of its own, which `script` may change first."""
+def soak(*flags, folder=None, planted=""):
+    script, environment = "", {}
+    if planted:
+        (folder / "sitecustomize.py").write_text(planted)
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+        script = "from nybble.tools.bench.soak import run; run.SETTLE_SECONDS = 0.3"
     command = [sys.executable, "-c", f"{script}\nfrom nybble.tools.cli import main; main()", "bench", "soak"]
     done = subprocess.run(
         [*command, "--device", "cpu", "--json", *flags],
@@ -76,10 +80,7 @@ def test_a_sound_server_passes():
 
 @needs_proc
 def test_planted_faults_are_each_named(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(PLANTED)
-    impatient = "from nybble.tools.bench.soak import run; run.SETTLE_SECONDS = 0.3"
-    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
-    status, report = soak("--requests=120", "--clients=12", "--cases=12", script=impatient, PYTHONPATH=path)
+    status, report = soak("--requests=120", "--clients=12", "--cases=12", folder=tmp_path, planted=PLANTED)
     assert status == 1
     for words in (
         "wrong answer: token",
@@ -93,6 +94,33 @@ def test_planted_faults_are_each_named(tmp_path):
         "the server logged: AssertionError: a planted bug",
     ):
         assert any(words in fault for fault in report["faults"]), (words, report["faults"])
+
+
+@needs_proc
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("action", "words"), [("await asyncio.Event().wait()", "hang"), ("os._exit(3)", "status 3")]
+)
+def test_a_hang_or_a_death_ends_the_run(tmp_path, action, words):
+    planted = f"""
+import sys
+
+if "serve" in sys.orig_argv:
+    import asyncio, itertools, os
+    from nybble.server.http.reply import Reply
+
+    count, whole = itertools.count(), Reply.whole
+
+    async def broken(self):
+        if next(count) >= 10:
+            {action}
+        return await whole(self)
+
+    Reply.whole = broken
+"""
+    flags = ("--requests=100000", "--clients=4", "--cases=4", "--timeout=10")
+    status, report = soak(*flags, folder=tmp_path, planted=planted)
+    assert status == 1 and any(words in fault for fault in report["faults"]), report["faults"]
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def new_session(url: str, **settings: Any) -> aiohttp.ClientSession:
 
 
 class Clients:
-    """Those that keep to the rules share connections, and the others have one each."""
+    """Clients share connections, but for those that stall one, or drop or garble a WebSocket."""
 
     def __init__(self, session: aiohttp.ClientSession, url: str, sockets: list[Socket]) -> None:
         self.strays: list[Any] = []  # of the shared WebSockets, once they have closed
@@ -87,11 +87,8 @@ class _Line:
                     line._response.close()
 
     async def stall(self, seconds: float) -> None:
-        if (
-            self._response
-            and self._response.connection
-            and (transport := self._response.connection.transport)
-        ):
+        connection = self._response.connection if self._response else None
+        if connection and (transport := connection.transport):
             transport.pause_reading()
             await asyncio.sleep(seconds)
             transport.resume_reading()

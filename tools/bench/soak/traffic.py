@@ -89,6 +89,9 @@ class Traffic:
         return [*self.short, *self.long, self.bulky]
 
     def visits(self) -> Iterator[Visit]:
+        """The largest replies come first, so that even a short warm-up has memory at its peak."""
+        for transport in TRANSPORTS:
+            yield Visit("read slowly", transport, self.bulky, chunks=1, stall_seconds=0.5)
         while True:
             (manner,) = self._rng.choices(list(MANNERS), list(MANNERS.values()))
             yield self._visit(manner, self._rng.choice(TRANSPORTS))
