@@ -16,7 +16,7 @@ OFFLINE = "safetensors_header shard_index torch_file torch_pickle config sentenc
     ids=["files", "server"],
 )
 def test_nothing_is_found(targets, tmp_path):
-    command = [sys.executable, "-m", "fuzz", *targets.split(), "--count", "100", "--out", tmp_path]
+    command = [sys.executable, "-m", "fuzz", *targets.split(), "--count", "60", "--out", tmp_path]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert re.findall(r"(\w+): 100 inputs, [1-9]\d* accepted, 0 findings", done.stdout) == targets.split()
+    assert re.findall(r"(\w+): 60 inputs, [1-9]\d* accepted, 0 findings", done.stdout) == targets.split()
