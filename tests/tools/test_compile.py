@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from functools import partial
 
 import pytest
 from click.testing import CliRunner
@@ -12,12 +13,15 @@ from nybble.gpu.cuda.kernel import Kernels
 from nybble.gpu.cuda.sampling import SAMPLING_SOURCES
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.models.synthetic import write_checkpoint
+from nybble.models.synthetic_formats import FORMATS
+from nybble.models.vision.synthetic import write_vision_checkpoint
 from nybble.server.engine.messages import EngineOptions
 from nybble.server.engine.startup import start_runner
 from nybble.tools.cli import nybble
 from support.served import served
 
 exhaustive = pytest.mark.exhaustive
+MIXTURE = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 
 
 def compile_(*words):
@@ -28,7 +32,8 @@ def bake(model, *flags):
     """From the config alone, and then moved, as into an image."""
     config = model.with_name("config")
     config.mkdir()
-    shutil.copy(model / "config.json", config)
+    for file in model.glob("*config.json"):
+        shutil.copy(file, config)
     result = compile_(config, "--output", model.with_name("built"), *flags)
     assert result.exit_code == 0, result.output
     return model.with_name("built").rename(model.with_name("baked"))
@@ -46,6 +51,9 @@ def contents(folder):
         pytest.param({"group_size": 32}, {"arch": 80, "dtype": "bfloat16"}, marks=exhaustive),
         pytest.param({"dtype": "bfloat16"}, {"arch": 75, "speculate": "ngram"}, marks=exhaustive),
         pytest.param({"model_type": "qwen3", "head_dim": 128}, {"arch": 90}, marks=exhaustive),
+        pytest.param({**MIXTURE, "group_size": 64}, {"arch": 90}, marks=exhaustive),
+        pytest.param({"quantization_config": FORMATS["w8a8"]}, {"arch": 90}, marks=exhaustive),
+        pytest.param({"quantization_config": FORMATS["gptq-act-order"]}, {"arch": 90}, marks=exhaustive),
     ],
 )
 def test_a_start_loads_the_baked_kernels_and_no_others(tmp_path, monkeypatch, settings, options):
@@ -64,11 +72,19 @@ def test_a_start_loads_the_baked_kernels_and_no_others(tmp_path, monkeypatch, se
 
 
 @exhaustive
-def test_a_split_server_compiles_nothing(tmp_path, monkeypatch):
-    model = write_checkpoint(tmp_path / "model", group_size=64)
-    monkeypatch.setenv("NYBBLE_KERNEL_DIR", str(bake(model, "--arch=sm_90", "--tp=2")))
+@pytest.mark.parametrize(
+    ("write", "flag"),
+    [
+        (write_checkpoint, "--tp=2"),
+        (write_checkpoint, "--batch-invariant"),
+        (partial(write_vision_checkpoint, family="idefics3"), "--tp=1"),
+    ],
+)
+def test_a_server_compiles_nothing(tmp_path, monkeypatch, write, flag):
+    model = write(tmp_path / "model", group_size=64)
+    monkeypatch.setenv("NYBBLE_KERNEL_DIR", str(bake(model, "--arch=sm_90", flag)))
     monkeypatch.setenv("NYBBLE_CACHE_DIR", str(tmp_path / "cache"))
-    with served(model, "--device=emulator", "--tp=2", "--max-batch-size=2") as server:
+    with served(model, "--device=emulator", flag, "--max-batch-size=2") as server:
         server.post(
             "/v1/completions", prompt=list(range(70)), max_tokens=2, temperature=1, top_p=0.9, logprobs=2
         )
