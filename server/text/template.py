@@ -41,7 +41,9 @@ class ChatTemplate:
         try:
             self._template = environment.load(source)
         except jinja2.TemplateSyntaxError as error:
-            raise NybbleError(f"the chat template has an error on line {error.lineno}: {error}") from None
+            raise NybbleError(
+                f"the chat template has an error on line {error.lineno}: {_reason(error)}"
+            ) from None
         except Exception as error:  # Jinja writes Python, whose compiler has rules and limits of its own
             raise NybbleError(f"the chat template cannot be compiled: {_reason(error)}") from None
         # OpenAI renamed the system role. A template that does not know the new name may drop the message.

@@ -151,16 +151,18 @@ def test_what_is_out_of_reach(source):
         "{{ " + "(" * 5000 + "1" + ")" * 5000 + " }}",
         "{% for a in b %}" * 30 + "{% endfor %}" * 30,
         "{% break %}",
+        "{% " + "a" * 9999 + " %}",
         "{% autoescape true %}{% endautoescape %}",
         "{{ " + "9" * 5000 + " }}",
         "{{ [1] | batch(999999999, 0) | list }}",
         "x" * 300_000,
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_what_cannot_be_compiled_is_refused_at_load(source):
-    with pytest.raises(NybbleError, match="the chat template"):
+    with pytest.raises(NybbleError, match="the chat template") as refusal:
         ChatTemplate(source, {})
+    assert len(str(refusal.value)) < 1100
 
 
 def test_a_clients_variable_cannot_make_an_honest_template_run_away():
