@@ -45,7 +45,7 @@ class Gateway:
 
     async def answer(self, request: Request, send: Send) -> None:
         try:
-            path = request.scope["path"]
+            path = request.scope["path"].removeprefix(request.scope["root_path"])
             if request.method != "OPTIONS" and path not in PROBES and path not in PAGE_ROUTES:
                 self._access.check_key(cast(Any, request))  # here too, or strangers could scale us up
             if path == "/v1/ws":

@@ -27,6 +27,7 @@ class Intake:
     @asynccontextmanager
     async def errand(self, request: Request) -> AsyncIterator[Errand]:
         path, query = (request.scope[part].decode("latin-1") for part in ("raw_path", "query_string"))
+        path = path.removeprefix(request.scope["root_path"])  # the application's route_prefix
         if not path.startswith("/"):  # it will be joined to a replica's address
             raise ApiError("The request's target must be a path.")
         body = bytearray()

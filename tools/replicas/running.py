@@ -38,15 +38,12 @@ def run(fleet: Fleet) -> None:
     device = choose_device(fleet.options)
     _require_room(fleet, device)
     with ExitStack() as cleanup:
-        cleanup.callback(_take_down)
+        cleanup.callback(_take_down, shared=bool(fleet.options.ray_address))
         url = _start_proxy(fleet)
         try:
             serve.run(application(fleet, device), name=NAME)
         except RuntimeError as error:
-            ours = re.search(f"{FAILED}.*", str(error))  # within a traceback
-            raise NybbleError(
-                ours[0] if ours else f"Ray Serve could not start the replicas: {error}"
-            ) from None
+            raise NybbleError(_why_not_started(error)) from None
         scaling = f", up to {fleet.max_replicas}" * (fleet.max_replicas > fleet.replicas)
         name = fleet.serve["model_name"][0]
         log.info("serving %s at %s (%s%s)", name, url, _counted(fleet.replicas), scaling)
@@ -82,6 +79,15 @@ def _start_proxy(fleet: Fleet) -> str:
     return f"http{'s' * bool(certificate)}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
+def _why_not_started(error: RuntimeError) -> str:
+    """A replica's own error is within a traceback, in its deployment's status."""
+    state = serve.status().applications.get(NAME)
+    for deployment in state.deployments.values() if state else ():
+        if ours := re.search(f"{FAILED}.*", deployment.message):
+            return ours[0]
+    return f"Ray Serve could not start the replicas: {error}"
+
+
 def _watch(running: int) -> None:
     while state := serve.status().applications.get(NAME):
         replicas = state.deployments.get("Replica")
@@ -91,12 +97,12 @@ def _watch(running: int) -> None:
     raise NybbleError("the application has been deleted from the cluster")
 
 
-def _take_down() -> None:
+def _take_down(*, shared: bool) -> None:
     """Open requests have --grace-period to end. A second signal ends this process at once."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
     serve.delete(NAME)
-    if not serve.status().applications:
+    if shared and not serve.status().applications:
         serve.shutdown()
 
 

@@ -32,8 +32,6 @@ QUIET = {
 LOCAL = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite the name, what makes Ray bind loopback on Linux too
     "RAY_worker_niceness": "0",  # ranks and replicas would inherit 15
-    "RAY_raylet_start_wait_time_s": "120",  # for a busy machine
-    "RAY_agent_register_timeout_ms": "120000",
     "RAY_enable_worker_prestart": "0",  # an idle Python for each core
     "RAY_prestart_worker_first_driver": "0",
 }

@@ -14,7 +14,7 @@ def request(*chunks, path=b"/v1/completions", stall=0):
         await asyncio.sleep(stall)
 
     headers = {"Connection": "close", "Authorization": "Bearer k"}
-    scope = {"raw_path": path, "query_string": b"a=%20"}
+    scope = {"root_path": "/m", "raw_path": b"/m" + path, "query_string": b"a=%20"}
     return SimpleNamespace(method="POST", scope=scope, headers=headers, stream=stream)
 
 
