@@ -112,7 +112,7 @@ class Build:
             case "FROM", []:
                 self._begin(*step.words(self._shared)[::2])
             case "ENV", []:
-                self._last.environment.update(word.split("=", 1) for word in self._words(step))
+                self._last.environment.update(word.partition("=")[::2] for word in self._words(step))
             case "WORKDIR", []:
                 (self._last.workdir,) = self._words(step)
                 self._last.path(".").mkdir(parents=True, exist_ok=True)
