@@ -26,7 +26,7 @@ from ....models.sharding import Shard
 from ..runner import Runner, buckets
 from .site import CUBLAS_BYTES, SPARE_BYTES, Site, held_bytes
 
-# The most that a graph holds for each. Routing and W8A8's rounding are on top of a layer's own.
+# The most launches that each part adds to a graph. Routing and W8A8's rounding are on top of a layer's own.
 LAYER_LAUNCHES, COLLECTIVE_LAUNCHES, ROUTING_LAUNCHES, ROUNDING_LAUNCHES = 9, 3, 4, 4
 CHECK_PAGES, CHECK_ROWS = 16, 256  # the most that the self-check and the KV statistics use
 ENCODER_CHECK_BYTES = 2 << 20
@@ -79,17 +79,17 @@ class Tally:
         self._weights, self._on_host = device.used_bytes - before, device.host_bytes
         self._encoder = device.used_bytes - language
 
-    def memory(self, limits: Limits, kv_bits: Sequence[int], batch_invariant: bool = False) -> RankMemory:
+    def memory(self, limits: Limits, kv_bits: Sequence[int], batch_invariant: bool) -> RankMemory:
         rank, shard = self._rank, self._rank.shard
         capacity = capacity_of(shard, limits.step_tokens, limits.slots, limits.step_picks, batch_invariant)
         device = self._device(self._site.card, capacity)
         decoder = _DryDecoder(device, shard.model, self._loaded, capacity, rank if rank.count > 1 else None)
         while_starting = device.used_bytes + self._starting_bytes(decoder, kv_bits)
         formats = [_blank_format(bits, capacity, limits.session_len) for bits in kv_bits]
-        Runner(decoder, limits, capacity.vocab_size, formats)
+        Runner(decoder, limits, capacity.vocab_size, formats)  # for what it allocates
         kv = limits.pages * decoder.page_bytes(kv_bits)
         workspace = max(device.used_bytes, while_starting) - kv
-        overhead, memory = self._overhead(limits), self._site.memory_bytes
+        overhead, memory = self._overhead(limits, batch_invariant), self._site.memory_bytes
         return RankMemory(self._weights, workspace, kv, overhead, memory, self._on_host, self._encoder)
 
     def _device(self, card: Card | None, capacity: Capacity) -> DryKernelDevice | DryCpuDevice:
@@ -113,7 +113,7 @@ class Tally:
                 needs += [4 * rows * (shape.inputs + shape.outputs), least_staging_bytes(shape)]
         return max(needs) + (1 << 20)
 
-    def _overhead(self, limits: Limits) -> int:
+    def _overhead(self, limits: Limits, batch_invariant: bool) -> int:
         site, ranks = self._site, self._rank.count
         if not (site.card and site.is_gpu):
             return 0
@@ -125,8 +125,8 @@ class Tally:
         graph_bytes = graphs * len(self._loaded.layers) * launches * site.card.graph_launch_bytes
         if vision := self._rank.shard.model.vision:
             graph_bytes += vision.layers * ENCODER_LAUNCHES * site.card.graph_launch_bytes
-        library_bytes = CUBLAS_BYTES if limits.step_tokens >= CROSSOVER and cublas.installed() else 0
-        return held_bytes(ranks) + SPARE_BYTES + library_bytes + graph_bytes
+        uses_cublas = limits.step_tokens >= CROSSOVER and not batch_invariant and cublas.installed()
+        return held_bytes(ranks) + SPARE_BYTES + CUBLAS_BYTES * uses_cublas + graph_bytes
 
 
 class _DryDecoder(Decoder):

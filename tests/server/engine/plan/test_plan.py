@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from nybble import NybbleError
-from nybble.gpu.cuda import records
+from nybble.gpu.cuda import cublas, records
 from nybble.gpu.cuda.kernel import Kernel
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.sampling import Sampling
@@ -81,6 +81,16 @@ def test_nothing_is_given_up_where_there_is_room(qwen):
     planned = plan(qwen, "--tp", "4", "--gpu-memory-gib", "23.65")
     sizes = [planned[name] for name in ("step_tokens", "max_batch_size", "graph_tokens", "embedding_on_host")]
     assert sizes == [2048, 256, 512, False]
+
+
+@pytest.mark.parametrize(("flags", "mib"), [([], 256), (["--batch-invariant"], 0)])
+def test_cublas_gets_an_allowance_only_where_it_would_run(tmp_path, monkeypatch, flags, mib):
+    def overhead(installed):
+        monkeypatch.setattr(cublas, "installed", lambda: installed)
+        return plan(tmp_path, "--gpu-memory-gib", "8", *flags)["ranks"][0]["overhead_bytes"]
+
+    write_checkpoint(tmp_path)
+    assert overhead(installed=True) - overhead(installed=False) == mib << 20
 
 
 @pytest.mark.parametrize("flag", ["--tp=0", "--gpu-memory-gib=nan", "--gpu-memory-gib=0", "--devices=0;1"])
