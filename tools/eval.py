@@ -90,7 +90,9 @@ def evaluate(
     runner, ready = start_model(options)
     runners = [runner]
     if reference:
-        plain = msgspec.structs.replace(options, folder=str(folders[1]), dtype="auto", kv_cache="auto")
+        plain = msgspec.structs.replace(
+            options, folder=str(folders[1]), dtype="auto", kv_cache="auto", model_format=None
+        )
         runners.append(start_model(plain)[0])
 
     result = Result(model, ready.summary, len(texts), window_tokens, len(texts) * (window_tokens - 1), 0.0)

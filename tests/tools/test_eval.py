@@ -76,6 +76,13 @@ def test_what_cannot_be_measured_is_refused_with_the_figures(evaluate, flags, te
     assert message in result.stderr
 
 
+def test_the_claimed_format_is_the_models_and_not_the_references(tmp_path, evaluate):
+    reference = write_checkpoint(tmp_path / "reference", group_size=64)
+    flags = ["--reference", reference, "--windows", 1, "--window-tokens", 4, "--model-format"]
+    assert evaluate(*flags, "hf").exit_code == 0
+    assert "the weights are not quantized" in evaluate(*flags, "awq").stderr
+
+
 def test_a_reference_with_another_vocabulary_is_refused(tmp_path, evaluate):
     result = evaluate("--reference", write_checkpoint(tmp_path / "other", vocab_size=400))
     assert result.exit_code == 1
