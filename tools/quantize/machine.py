@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, cast
@@ -20,7 +19,7 @@ from ...quant.arrays import Arrays, NoCublas, gpu_arrays
 from ...quant.stepper import HALVES, Stepper, Windows, capacity_for, embed, layer_of
 from ...server.engine.plan.planner import activation_type
 from ...server.engine.plan.remedies import gib
-from ...server.engine.plan.site import is_gpu
+from ...server.engine.plan.site import host_bytes, is_gpu
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +27,7 @@ MOST_DISAGREEMENT = 0.1  # with the CPU, in what a layer adds to the residual. b
 
 
 def require_memory(driver: Driver | None, working: int, residuals: int) -> None:
+    """Both are in bytes. The residuals stay on the host, and the work is on the GPU if there is one."""
     on_host = residuals
     if driver is None or not is_gpu(driver):
         on_host += working
@@ -36,10 +36,10 @@ def require_memory(driver: Driver | None, working: int, residuals: int) -> None:
             f"one layer needs about {gib(working)} of the GPU, which has {gib(free)} free: "
             "lower --batch-size, or use --method rtn or --device cpu"
         )
-    if on_host > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+    if on_host > (memory := host_bytes()):
         raise NybbleError(
             f"the run needs about {gib(on_host)} of memory, {gib(residuals)} of it for the text, and "
-            f"the machine has {gib(memory)}: lower --calib-samples, --calib-seqlen or --batch-size"
+            f"may take {gib(memory)}: lower --calib-samples, --calib-seqlen or --batch-size"
         )
 
 

@@ -20,7 +20,7 @@ from nybble.models.synthetic import write_checkpoint
 from nybble.quant import layerwise, work_dir
 from nybble.quant.stepper import Stepper
 from nybble.tools.cli import nybble
-from nybble.tools.quantize import self_written
+from nybble.tools.quantize import machine, self_written
 from nybble.tools.quantize.job import Options, calibrate, quantize
 
 
@@ -90,6 +90,12 @@ def test_a_disk_that_cannot_hold_the_output_is_refused(method, model, options, t
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=size - 1))
     with pytest.raises(NybbleError, match=r"needs [\d.]+ MB, and its disk has 0\.\d MB free"):
         quantize(model, tmp_path / "second", options, method=method)
+
+
+def test_a_run_that_its_container_cannot_hold_is_refused(model, options, tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "host_bytes", lambda: 1 << 20)
+    with pytest.raises(NybbleError, match=r"may take 1\.0 MiB: lower --calib-samples"):
+        quantize(model, tmp_path, options)
 
 
 def test_a_folder_in_use_is_left_alone(model, options, tmp_path):
