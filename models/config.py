@@ -27,7 +27,7 @@ DTYPES: dict[str, type[np.generic]] = {
     "float32": np.float32,
 }
 MODEL_HEAD_SIZES = (64, 80, 96, 128, 256)
-HEAD_SIZES = (64, 128)  # that attention is compiled for; see `stored_head_size`
+HEAD_SIZES = (64, 128)  # the values of `stored_head_size` that every card runs; 256 needs sm_80
 MOST_LAYERS = MOST_EXPERTS = 1024
 
 
@@ -195,7 +195,10 @@ def _read_heads(config: Settings, family: Family) -> tuple[int, int, int]:
 
 
 def _read_windows(config: Settings, family: Family, layers: int, reach: int | None) -> tuple[int | None, ...]:
-    """Many configs name a window that no layer uses, or that covers the `reach` of any session."""
+    """Many configs name a window that no layer uses, or one that no session outgrows. Those count as none.
+
+    `reach` is the length of the longest session, if there is a bound.
+    """
     kinds = config.values.get("layer_types") or []
     known = ("full_attention", "sliding_attention")
     if not isinstance(kinds, list) or len(kinds) not in (0, layers) or any(k not in known for k in kinds):

@@ -29,7 +29,7 @@ class Context:
     """What attention needs beyond the step: it is sized last, from the memory that is left."""
 
     caches: Sequence[LayerCache[Array]]
-    rope: Array  # float32 [session_len][head_size / 2][2]
+    rope: Array  # float32 [session_len][stored_head_size / 2][cos, sin]
 
 
 class Loaded:
@@ -45,7 +45,7 @@ class Loaded:
         embedding_on_host: bool = False,
     ) -> None:
         self.embedding = device.load_matrix([weights.embedding(shard)], on_host=embedding_on_host)
-        quiet = True if shard and shard.heads.start else None  # one bar speaks for all the ranks
+        quiet = True if shard and shard.heads.start else None  # only rank 0 shows a bar, on a terminal
         indices = tqdm(
             range(config.layers), "Loading weights", unit="layer", delay=2, leave=False, disable=quiet
         )
@@ -92,7 +92,8 @@ class Decoder:
     ) -> None:
         """Enqueue the step's rows through every layer, leaving their final residual for `logits`.
 
-        `place` may write over some rows' embeddings, as a picture does.
+        `observe` is an `Observer` of layers.py that is also told the layer's index. `place` may write over
+        some rows' embeddings, as a picture does.
         """
         layers, residual = self.loaded.layers, self._activations.residual[: len(batch.rows)]
         embed = self._exchange.embed if self._exchange else self.device.gather
@@ -164,4 +165,5 @@ class Decoder:
         return record_type(bits, self.config.stored_head_size, self.device.dtype).itemsize
 
     def _rope_table(self, session_len: int) -> NDArray[np.float32]:
+        """A method, so that the memory plan can put a blank in its place."""
         return rope_table(self.config, session_len)

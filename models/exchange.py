@@ -1,4 +1,4 @@
-"""The three places in a step where the ranks of a split model meet."""
+"""Where the ranks of a split model meet: at the embedding, after each o and down, and at the logits."""
 
 from __future__ import annotations
 

@@ -55,13 +55,13 @@ def expert_uses(
     assert weights.router
     chooser = MatmulUse(router, [weights.router], (Epilogue.FLOAT,), rows, normed=True)
     gated = Routing(chooser, lambda index: [(mlp := weights.experts[index]).gate, mlp.up])
-    yield MatmulUse(gate_up, [weights.gate, weights.up], (Epilogue.SWIGLU,), rows, True, gated)
+    yield MatmulUse(gate_up, [weights.gate, weights.up], (Epilogue.SWIGLU,), rows, normed=True, routing=gated)
     downs = Routing(chooser, lambda index: [weights.experts[index].down])
-    yield MatmulUse(down, [weights.down], (Epilogue.PARTIAL,), rows, False, downs)
+    yield MatmulUse(down, [weights.down], (Epilogue.PARTIAL,), rows, routing=downs)
 
 
 class Mixture:
-    """The buffers that a routed MLP works in. Those of the experts have a row for each visit."""
+    """The buffers that a routed MLP works in. The experts' have a row for each token and chosen expert."""
 
     def __init__(self, device: Device, experts: Experts, rows: int, hidden: int, width: int) -> None:
         if experts.chosen > MOST_CHOSEN:

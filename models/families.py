@@ -45,8 +45,8 @@ class Family:
     adjacent_pairs: bool = False  # RoPE turns elements 2i and 2i + 1, and may leave the end of a head alone
     qkv_by_kv_head: bool = False  # fused rows go q..q k v for each KV head, not all q, all k, all v
 
-    def key(self, llamas: str) -> str:
-        return self.keys.get(llamas, llamas)
+    def key(self, llama_key: str) -> str:
+        return self.keys.get(llama_key, llama_key)
 
 
 LLAMA = Names(

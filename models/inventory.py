@@ -42,6 +42,7 @@ class Inventory:
     def take(
         self, name: str, dtypes: tuple[str, ...], shape: tuple[int, ...], *others: tuple[int, ...]
     ) -> StoredTensor:
+        """Claim a tensor. It must have one of the `dtypes`, and `shape` or one of the `others`."""
         tensor = self._unclaimed.pop(name, None)
         if tensor is None:
             raise NybbleError(f"{self.folder}: {name} is missing, expected with shape {list(shape)}")

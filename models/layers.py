@@ -84,12 +84,12 @@ def matrices(weights: LayerWeights) -> dict[str, list[Weight]]:
 
 
 def _orders(config: ModelConfig, weights: LayerWeights) -> dict[str, NDArray[np.int32]]:
+    """The input column for each of a matrix's inputs: for act-order, and for o to skip the heads' padding."""
     firsts = {"qkv": weights.q, "o": weights.o, "gate_up": weights.gate}
     orders = {n: w.order for n, w in firsts.items() if isinstance(w, Int4Weight) and w.order is not None}
     if config.head_size < config.stored_head_size:
-        halves = np.arange(config.heads * config.stored_head_size, dtype=np.int32).reshape(
-            2 * config.heads, -1
-        )
+        columns = np.arange(config.heads * config.stored_head_size, dtype=np.int32)
+        halves = columns.reshape(2 * config.heads, -1)  # each half of a head is padded at its end
         real = halves[:, : config.head_size // 2].ravel()
         orders["o"] = real[orders["o"]] if "o" in orders else real
     return orders
@@ -108,7 +108,10 @@ class Activations:
         *,
         batch_invariant: bool = False,
     ) -> None:
-        """`add_up` sums an array over the ranks. Some `layers` may be wider than the config says."""
+        """`add_up` sums an array over the ranks.
+
+        Given the loaded `layers`, buffers are sized by them, as padding can make them wider than the config.
+        """
         self._device, self._add_up = device, add_up
         self._fused_rows = 0 if batch_invariant else FUSED_NORM_ROWS  # the two ways round differently
         heads, stored = config.heads + 2 * config.kv_heads, config.stored_head_size
@@ -178,7 +181,7 @@ class Activations:
         next_norm: Norm[Array] | None = None,
         observe: Observer = _unobserved,
     ) -> Input:
-        """A batch's `counts` keep its padding from the experts."""
+        """A batch's `counts` say which rows are padding, and those are sent to no expert."""
         if layer.router:
             return self._mix(layer, x, counts, next_norm or layer.mlp_norm)
         gated = _first(self._gated, _rows(x), layer.down.inputs)
@@ -208,7 +211,10 @@ class Activations:
         return x
 
     def _add_and_norm(self, x: Array, matrix: Matrix, norm: Norm[Array], *, wanted: bool = True) -> Input:
-        """Add x @ matrix.T to the residual, and return the residual normed for the next matmul."""
+        """Add x @ matrix.T to the residual, and return the residual normed for the next matmul.
+
+        A `Normed` leaves the norm to that matmul, so it costs nothing where the result is not `wanted`.
+        """
         rows = len(x)
         residual = self.residual[:rows]
         # In W8A8 the next matmul's input is rounded by a kernel that also norms it, at any size.
@@ -219,6 +225,7 @@ class Activations:
         return self._finish(self._partial[:rows], matrix.bias, norm)
 
     def _finish(self, partial: Array, bias: Array | None, norm: Norm[Array]) -> Array:
+        """Sum `partial` over the ranks, add it and the bias to the residual, and norm that."""
         normed = self._normed[: len(partial)]
         if self._add_up:
             self._add_up(partial)
@@ -228,12 +235,23 @@ class Activations:
 
 def capacity_of(config: ModelConfig, rows: int, slots: int, picks: int, *, w8a8: bool = False) -> Capacity:
     """What a device needs for this model, or for a rank's share. With `w8a8`, for its W8A8 form too."""
-    sizes = (config.hidden, config.heads, config.kv_heads, config.stored_head_size, config.vocab_size)
     experts = config.experts or Experts(0, 1, normalise=False)
     rounds = w8a8 or (config.quantization and config.quantization.bits == 8)
     mlp = max(experts.chosen * max(config.hidden, config.intermediate), experts.dense_width)
     rounded = max(config.heads * config.head_size, mlp) if rounds else 0
-    return Capacity(rows, slots, picks, *sizes, experts.count, experts.chosen, rounded)
+    return Capacity(
+        rows=rows,
+        slots=slots,
+        picks=picks,
+        hidden=config.hidden,
+        heads=config.heads,
+        kv_heads=config.kv_heads,
+        head_size=config.stored_head_size,
+        vocab_size=config.vocab_size,
+        experts=experts.count,
+        chosen=experts.chosen,
+        rounded_inputs=rounded,
+    )
 
 
 def _first(buffer: Array, rows: int, width: int) -> Array:

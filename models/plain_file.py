@@ -1,4 +1,4 @@
-"""Opens a file of a checkpoint, which is a stranger's until it has been read."""
+"""Opens the files of a checkpoint, which may come from anyone and so may be anything."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _DIGEST = re.compile(r"[0-9a-f]{30,}")
 
 @contextmanager
 def open_plain(path: Path) -> Iterator[BinaryIO]:
-    """A pipe would block for ever, and a device has no end."""
+    """Only a regular file: a pipe would block for ever, and a device has no end."""
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise NybbleError(f"cannot read {path}: it is not a regular file")

@@ -18,7 +18,6 @@ TITLES = {
     "compressed-tensors": "compressed-tensors",
     "smooth_quant": "SmoothQuant",
 }
-MODEL_FORMATS = ("hf", "llama", *TITLES, "w8a8")  # what --model-format may claim
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,7 +19,7 @@ from .roles import LayerWeights, assemble_layer
 from .sharding import Shard, whole
 
 CODE_DEVIATION = 4.64  # of a uniform code less a zero of 7 or 8
-BYTE_DEVIATION = 73.6
+BYTE_DEVIATION = 73.6  # of a uniform byte, from -127 to 127
 
 
 class RandomWeights:

@@ -71,7 +71,10 @@ def assemble_layer(
     norm: Callable[[str, int], NDArray[np.float32]],
     router: Callable[[str, int, int], DenseWeight],
 ) -> LayerWeights:
-    """A layer, from the ways in which a source makes each kind of part. The last two get a name and sizes."""
+    """A layer, from a source's functions for each kind of part: a checkpoint reads, an outline makes blanks.
+
+    `norm` is given the module's name and its size, and `router` the name, the experts and the hidden width.
+    """
     names, count, own = config.names, config.experts_in(index), shard or whole(config)
 
     def part(role: str, expert: int | None = None) -> Weight:
@@ -79,9 +82,8 @@ def assemble_layer(
         return matrix(place, _cut(own, place))
 
     parts: dict[str, Any] = {role: norm(names.of(index, role), n) for role, n in norm_sizes(config).items()}
-    parts |= {role: part(role) for role in ATTENTION} | {
-        role: part(role, 0 if count else None) for role in MLP
-    }
+    parts |= {role: part(role) for role in ATTENTION}
+    parts |= {role: part(role, 0 if count else None) for role in MLP}
     return LayerWeights(
         **parts,
         router=router(names.of(index, "router"), count, config.hidden) if count else None,

@@ -81,8 +81,8 @@ def _split_channels(config: ModelConfig, ranks: int) -> list[range]:
     for unit in (*units, 8):
         if (count := -(-width // unit)) >= ranks:
             # Reversed, so that the ranks with a spare head are not also those with a spare unit.
-            edges = [min(unit * (count - run.start), width) for run in _runs(range(count), ranks)]
-            return [range(start, stop) for start, stop in zip([0, *edges[:0:-1]], edges[::-1], strict=True)]
+            runs = reversed(_runs(range(count), ranks))
+            return [range(unit * (count - run.stop), min(unit * (count - run.start), width)) for run in runs]
     raise NybbleError(
         f"--tp is {ranks}, and the MLP has only {width} channels: use --tp {width // 8} or fewer"
     )

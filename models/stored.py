@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..gpu.weights import GROUP_SIZES, Cut
 
-PADDED_GROUP = min(GROUP_SIZES)
+PADDED_GROUP = min(GROUP_SIZES)  # a rank's share of a scattered group is padded to a multiple of this
 
 
 @dataclass(frozen=True, slots=True)

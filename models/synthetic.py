@@ -80,19 +80,15 @@ def _as_published(settings: dict[str, Any]) -> dict[str, Any]:
         own.setdefault("head_dim", own["hidden_size"] // own["num_attention_heads"])
     if name == "chatglm":
         own.setdefault("rope_ratio", own.pop("rope_theta") / 10000)
-        own = {"multi_query_attention": True, "add_qkv_bias": True} | {
-            family.key(k): v for k, v in own.items()
-        }
+        renamed = {family.key(key): value for key, value in own.items()}
+        own = {"multi_query_attention": True, "add_qkv_bias": True} | renamed
     elif name == "internlm":
         own.setdefault("rotary", {"base": own.pop("rope_theta"), "type": "dynamic"})
     elif name == "mixtral":
         own = {"num_local_experts": 4, "num_experts_per_tok": 2} | own
     elif name == "qwen3_moe":
-        own = {
-            "num_experts": 4,
-            "num_experts_per_tok": 2,
-            "moe_intermediate_size": own["intermediate_size"],
-        } | own
+        experts = {"num_experts": 4, "num_experts_per_tok": 2}
+        own = experts | {"moe_intermediate_size": own["intermediate_size"]} | own
     return own
 
 

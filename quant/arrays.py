@@ -49,10 +49,10 @@ class Arrays:
         return self.floats(self._device.read(array))
 
     def make_room(self) -> None:
-        """For the decoder, which allocates from the same card."""
+        """Give cached memory back, for the decoder, which allocates from the same card."""
 
     def round_run(self, *, codes: Tensor, errors: Tensor, **given: Tensor) -> None:
-        """Fill `codes` and `errors`. round_run.cu describes the arrays."""
+        """Round a run of inputs, filling `codes` and `errors`. round_run.cu describes the arrays."""
         weights, feedback = given["weights"], given["feedback"]
         for j, group in reversed(list(enumerate(given["groups"]))):
             wanted = weights[j] + given["pushed"][j] + feedback[j + 1 :, j] @ errors[j + 1 :]

@@ -28,6 +28,8 @@ ROLES = {"attention": ("attention_norm", ("q", "k", "v"), "o"), "mlp": ("mlp_nor
 
 @dataclass(frozen=True, slots=True)
 class Streams:
+    """The text's residuals, in the original model and in the one that has been quantized so far."""
+
     original: Floats
     quantized: Floats
 
@@ -36,7 +38,7 @@ class Streams:
 
 
 def quantize_layer(stepper: Stepper, weights: LayerWeights, streams: Streams, group: int) -> LayerWeights:
-    """Takes both streams through the layer."""
+    """The layer in 4 bits. Both streams are taken through it, in place."""
     with stepper.loaded(weights) as original:
         for half in HALVES:
             weights = _fit_half(stepper, weights, half, streams, group, original)
@@ -48,7 +50,7 @@ def quantize_layer(stepper: Stepper, weights: LayerWeights, streams: Streams, gr
 def _fit_half(
     stepper: Stepper, weights: LayerWeights, half: Half, streams: Streams, group: int, original: Layer
 ) -> LayerWeights:
-    """Takes the original's stream through the half."""
+    """The weights with one half in 4 bits. The original's stream is taken through that half, in place."""
     arrays, config, (norm, roles, writer) = stepper.arrays, stepper.config, ROLES[half]
     gain, parts = getattr(weights, norm), [getattr(weights, role) for role in roles]
     sums = Sums(arrays, config.hidden, config.hidden)
@@ -76,7 +78,7 @@ def _fit_half(
 
 
 def _writer_sums(stepper: Stepper, weights: LayerWeights, half: Half, streams: Streams, inputs: int) -> Sums:
-    """What is missing is the whole gap that the half would leave between the streams."""
+    """For o or down. What its outputs miss is the whole gap that the half would leave between the streams."""
     arrays, seen = stepper.arrays, list[Tensor]()
     sums = Sums(arrays, inputs, stepper.config.hidden)
     with stepper.loaded(weights) as trial:

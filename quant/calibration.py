@@ -31,11 +31,9 @@ class Calibration:
     statistics: list[Statistics] = field(default_factory=list)  # for each layer, or empty
 
     def encode(self) -> bytes:
-        tensors = {"windows": self.windows, "held_out": self.held_out} | {
-            f"layers.{index}.{name}": values
-            for index, layer in enumerate(self.statistics)
-            for name, values in layer.items()
-        }
+        tensors: dict[str, Windows | Floats] = {"windows": self.windows, "held_out": self.held_out}
+        for index, layer in enumerate(self.statistics):
+            tensors |= {f"layers.{index}.{name}": values for name, values in layer.items()}
         texts = {"source": self.source, "vocabulary": self.vocabulary, "weights": self.weights}
         contiguous = {name: np.ascontiguousarray(values) for name, values in tensors.items()}
         return safetensors.numpy.save(contiguous, {"format": FORMAT, "version": VERSION, **texts})
@@ -87,7 +85,7 @@ class _Channels:
 
 
 def measure_layer(stepper: Stepper, weights: LayerWeights, residuals: Floats) -> Statistics:
-    """Takes the residuals through the layer."""
+    """The statistics of each matrix's inputs. The residuals are taken through the layer, in place."""
     sites = {site: _Channels(stepper.arrays) for site in ("qkv", "o", "gate_up", "down")}
     with stepper.loaded(weights) as layer:
         for some in stepper.batches(residuals):

@@ -21,9 +21,19 @@ from .work_dir import write
 
 # Other tools run the code that some families ship. We only copy it.
 COPIED = (
-    *("generation_config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*"),
-    *("merges.txt", "*.tiktoken", "chat_template.*", "*.py", "LICENSE*", "NOTICE*"),
-    *("preprocessor_config.json", "processor_config.json"),
+    "generation_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+    "*.tiktoken",
+    "chat_template.*",
+    "*.py",
+    "LICENSE*",
+    "NOTICE*",
+    "preprocessor_config.json",
+    "processor_config.json",
 )
 
 

@@ -1,7 +1,7 @@
 """A routed MLP to 4 bits.
 
 Every expert reads one norm, so gate and up are fitted on all the tokens, and an expert that the text seldom
-calls is served as well as any. Each down is fitted on its own expert's tokens.
+calls is fitted as well as any. Each down is fitted on its own expert's tokens.
 """
 
 from __future__ import annotations

@@ -54,10 +54,8 @@ def quantize_layers(
     if done and all(shard_path(work.draft, config, index).exists() for index in range(done)):
         log.info("Resuming after layer %d of %d", done, config.layers)
     else:
-        done, streams = (
-            0,
-            [embed(weights, calibration.windows) for _ in range(0 if known else STREAMS[method])],
-        )
+        done = 0
+        streams = [embed(weights, calibration.windows) for _ in range(0 if known else STREAMS[method])]
     left = range(done, config.layers)
     for index in tqdm(left, "Quantizing", config.layers, initial=done, unit="layer", leave=False):
         with layer_of(weights, index) as layer:

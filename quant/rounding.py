@@ -44,7 +44,7 @@ def round_to_nearest(arrays: Arrays, weight: DenseWeight, group: int) -> Int4Wei
 def round_compensated(
     arrays: Arrays, weight: DenseWeight, values: Tensor, scales: Floats, covariance: Covariance, group: int
 ) -> Int4Weight:
-    """`values`, times each input's scale, in the place of `weight`.
+    """Round `values`, [inputs][outputs], times each input's scale. `weight` gives the name and the bias.
 
     With E the errors and H = L·Lᵀ, the loss is |LᵀE|². Row j of LᵀE holds only errors from j on, so going
     from last to first, each weight can be rounded to whatever leaves its row least. The groups' levels are

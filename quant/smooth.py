@@ -20,7 +20,7 @@ from .calibration import Statistics
 from .mlps import mlps_of, with_mlps
 from .scales import LEAST_SCALE, Sources, fold_into_gain, fold_into_outputs, scaled_router, value_sources
 
-MOST_SCALE = 256
+MOST_SCALE = 256  # over the median channel's
 
 
 def smooth_layer(
@@ -40,10 +40,10 @@ def smooth_layer(
     mlp_norm, at_gate_up = fold_into_gain(config, weights.mlp_norm, wanted)
 
     def smoothed(mlp: Mlp) -> Mlp:
-        inputs = mlp.down.inputs  # An expert sees too few tokens to tell which of its own channels are large.
-        at_down = (
-            np.ones(inputs, np.float32) if weights.router else balanced("down", [mlp.down], np.arange(inputs))
-        )
+        if weights.router:  # an expert sees too few tokens to tell which of its own channels are large
+            at_down: Floats = np.ones(mlp.down.inputs, np.float32)
+        else:
+            at_down = balanced("down", [mlp.down], np.arange(mlp.down.inputs))
         up = fold_into_outputs(_rounded(arrays, mlp.up, at_gate_up), at_down)
         return Mlp(_rounded(arrays, mlp.gate, at_gate_up), up, _rounded(arrays, mlp.down, at_down))
 

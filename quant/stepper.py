@@ -27,7 +27,7 @@ from .mlps import mlps_of
 Half = Literal["attention", "mlp"]
 HALVES: tuple[Half, ...] = ("attention", "mlp")
 Windows = NDArray[np.int32]  # [windows][tokens]
-HEAD_ROWS = 128  # are scored at once, which bounds the logits that are held
+HEAD_ROWS = 128  # positions that are scored at once, which bounds the logits that are held
 
 
 def capacity_for(config: ModelConfig, length: int, batch: int) -> Capacity:
@@ -114,6 +114,7 @@ def embed(weights: ModelWeights, windows: Windows) -> Floats:
 
 @contextmanager
 def layer_of(weights: ModelWeights, index: int) -> Iterator[LayerWeights]:
+    """A layer's weights, whose mapped pages are given back afterwards."""
     layer = weights.layer(index)
     yield layer
     last = mlps_of(layer)[-1]  # a layer may span files
@@ -122,7 +123,7 @@ def layer_of(weights: ModelWeights, index: int) -> Iterator[LayerWeights]:
 
 
 def release_pages(values: Any) -> None:
-    """If the array maps a file, give back what has been read of it. Or we would grow with every layer."""
+    """If the array maps a file, give back what has been read of it, or memory grows with every layer."""
     while isinstance(values, np.ndarray | memoryview):
         values = values.base if isinstance(values, np.ndarray) else values.obj
     if isinstance(values, mmap.mmap):

@@ -55,8 +55,8 @@ def choose_group(config: ModelConfig, asked: int | None) -> int:
 
 
 def output_bytes(config: ModelConfig, weights: ModelWeights, group: int | None) -> int:
-    """A bound, for 4 bits in groups or else for 8 bits."""
-    each = 0.5 + 2.5 / group if group else 1
+    """A bound on the checkpoint, for 4 bits in groups or else for 8 bits."""
+    each = 0.5 + 2.5 / group if group else 1  # a group has a scale of two bytes and a zero of half a byte
     matrices = sum(
         outputs * (inputs * each + 8) for layer in layer_shapes(config) for outputs, inputs in layer
     )
@@ -68,8 +68,9 @@ def output_bytes(config: ModelConfig, weights: ModelWeights, group: int | None) 
 
 
 def statistics_bytes(config: ModelConfig) -> int:
-    """A bound."""
-    return HEADER_BYTES + 8 * sum(inputs for layer in layer_shapes(config) for _, inputs in layer[:7])
+    """A bound on what `calibrate` saves: two floats for each input of attention and of one MLP."""
+    roles = len(ATTENTION + MLP)
+    return HEADER_BYTES + 8 * sum(inputs for layer in layer_shapes(config) for _, inputs in layer[:roles])
 
 
 def working_bytes(config: ModelConfig, rows: int, *, covariances: bool) -> int:

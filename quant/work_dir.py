@@ -10,7 +10,6 @@ Renaming one whole folder would be simpler, but fails if the output is a mounted
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import shutil
@@ -26,6 +25,7 @@ import numpy as np
 from .. import NybbleError
 from ..models.json_file import read_json
 from .arrays import Floats
+from .locked_folder import locked_folder
 
 PARTIAL = ".partial"
 UNSEEN = (PARTIAL, "lost+found", ".DS_Store")
@@ -95,13 +95,11 @@ class WorkDir:
 @contextmanager
 def claim(folder: Path, welcome: Sequence[str] = ()) -> Iterator[WorkDir]:
     """Lock a folder that holds nothing but `welcome` files and unfinished work. It is made if need be."""
-    made = []
+    busy = f"{folder} is in use by another run: wait for it, or give another --work-dir"
     try:
-        made = [path for path in (folder, *folder.parents) if not path.exists()]
         if folder.is_file():
             raise NybbleError(f"{folder} is a file: give a new or empty folder as --work-dir")
-        folder.mkdir(parents=True, exist_ok=True)
-        with _locked(folder):
+        with locked_folder(folder, busy):
             work = WorkDir(folder)
             others = sorted({path.name for path in folder.iterdir()} - {*UNSEEN, *welcome})
             if others and not work.is_ready:
@@ -118,28 +116,6 @@ def claim(folder: Path, welcome: Sequence[str] = ()) -> Iterator[WorkDir]:
         raise NybbleError(
             f"cannot work in {folder} ({error}). Mend that and repeat the command, which will resume"
         ) from None
-    finally:
-        for path in made:
-            with suppress(OSError):  # it stays if there is anything in it
-                path.rmdir()
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """The lock ends with the process, however that ends."""
-    handle = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise NybbleError(
-                f"{folder} is in use by another run: wait for it, or give another --work-dir"
-            ) from None
-        except OSError:
-            pass  # some network file systems cannot lock a folder
-        yield
-    finally:
-        os.close(handle)
 
 
 def write(path: Path, data: bytes) -> None:

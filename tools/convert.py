@@ -40,7 +40,7 @@ CHECKED_AT_ONCE = 1 << 24  # values
 @click.option("--dst-path", type=click.Path(path_type=Path), default="workspace", help="The folder to write.")
 @click.option("--overwrite", is_flag=True, help="Replace the model in that folder. Other files stay.")
 @model_format_flag
-@click.option("--group-size", type=click.IntRange(1), metavar="N", help="It too is only checked.")
+@click.option("--group-size", type=click.IntRange(1), metavar="N", help="Checked, and never needed.")
 @click.option("--chat-template", metavar="NAME_OR_FILE", help="Store this in place of the model's own.")
 @click.option(
     "--tokenizer-path",

@@ -5,21 +5,27 @@ config.json is the first file to go and the last to come, so at no moment does h
 
 from __future__ import annotations
 
-import fcntl
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from .. import NybbleError
 from ..models.source import CONFIG_FILES
+from ..quant.locked_folder import locked_folder
 
 DRAFT = ".converting"
 TOKENIZER_FILES = (
-    *("tokenizer.*", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.*", "merges.txt", "*.tiktoken", "chat_template.*"),
+    "tokenizer.*",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+    "*.tiktoken",
+    "chat_template.*",
 )
 # Left beside a new model, any of these would be read as a part of it.
 MODEL_FILES = (*CONFIG_FILES, *TOKENIZER_FILES, "model*.safetensors*", "pytorch_model*.bin*")
@@ -32,11 +38,8 @@ def matches(path: Path, patterns: Iterable[str]) -> bool:
 @contextmanager
 def drafted(folder: Path, *, overwrite: bool) -> Iterator[Path]:
     """A folder to write in. After a failure, `folder` is as it was."""
-    made = []
     try:
-        made = [path for path in (folder, *folder.parents) if not path.exists()]
-        folder.mkdir(parents=True, exist_ok=True)
-        with _locked(folder):
+        with locked_folder(folder, f"another run is writing to {folder}: give another --dst-path"):
             held = sorted({path.name for path in folder.iterdir()} - {DRAFT, "lost+found"})
             if held and not overwrite:
                 raise NybbleError(
@@ -52,10 +55,6 @@ def drafted(folder: Path, *, overwrite: bool) -> Iterator[Path]:
                 shutil.rmtree(draft, ignore_errors=True)
     except OSError as error:
         raise NybbleError(f"cannot write the model to {folder}: {error}") from None
-    finally:
-        for path in made:
-            with suppress(OSError):  # it stays if there is anything in it
-                path.rmdir()
 
 
 def _publish(draft: Path, folder: Path) -> None:
@@ -68,18 +67,3 @@ def _publish(draft: Path, folder: Path) -> None:
         path.unlink()
     for path in new:
         path.replace(folder / path.name)
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    handle = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise NybbleError(f"another run is writing to {folder}: give another --dst-path") from None
-        except OSError:
-            pass  # some network file systems cannot lock a folder
-        yield
-    finally:
-        os.close(handle)

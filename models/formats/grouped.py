@@ -62,7 +62,10 @@ class Grouped:
         return order
 
     def _read_scattered(self, rows: Index, cut: Cut, group_of_input: NDArray[np.intp]) -> Weight:
-        """Some of the inputs, which hold an uneven share of every group."""
+        """A rank's slice of the inputs, which holds an uneven share of every group.
+
+        They are sorted by group, and each share is padded to whole blocks that repeat its scale and zero.
+        """
         codes, own = self._packing.codes(rows, cut.inputs), group_of_input[cut.inputs.start : cut.inputs.stop]
         if not self.stored.group_of(cut):
             return self._weight(codes, rows, own).dequantized()
@@ -73,7 +76,7 @@ class Grouped:
         groups[: blocks.sum()] = np.arange(len(blocks)).repeat(blocks)
         padding = blocks * PADDED_GROUP - shares
         inputs = np.argsort(own, kind="stable")
-        homes = np.arange(len(own)) + (padding.cumsum() - padding)[own[inputs]]
+        homes = np.arange(len(own)) + (padding.cumsum() - padding)[own[inputs]]  # their rows, once padded
 
         weight = self._weight(codes, rows, groups)
         padded = weight.zeros.repeat(PADDED_GROUP, axis=0)  # a code that equals its zero weighs nothing

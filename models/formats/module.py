@@ -16,6 +16,8 @@ Index = slice | NDArray[np.intp]  # a slice keeps the result a view of the file
 
 
 class Module(Protocol):
+    """The reader of one stored matrix, which may hold several roles fused."""
+
     stored: Stored
 
     def read(self, rows: Index, cut: Cut) -> Weight:

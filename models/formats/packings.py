@@ -1,4 +1,4 @@
-"""The three packings of 4-bit weights. Each gives any of its outputs in AWQ's, which is ours."""
+"""The three packings of 4-bit weights. Each gives the rows asked for in AWQ's packing, which is ours."""
 
 from __future__ import annotations
 

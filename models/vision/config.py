@@ -1,4 +1,7 @@
-"""A vision model's config.json, in its two halves: the language model's settings, and the encoder's."""
+"""A vision model's config.json, in its two halves: the language model's settings, and the encoder's.
+
+An encoder is a tower, which is a vision transformer, and a connector that makes embeddings of its output.
+"""
 
 from __future__ import annotations
 
@@ -52,12 +55,12 @@ class VisionConfig:
 
     @property
     def head_sizes(self) -> tuple[int, ...]:
-        """Of all its attention."""
+        """Of the tower's attention, and of the resampler's if there is one."""
         return (self.head_size,) if self.fold else (self.head_size, RESAMPLER_HEAD)
 
     @property
     def class_rows(self) -> int:
-        """Before the patches."""
+        """1 if a class token comes before the patches, and otherwise 0."""
         return int(self.layout.tower.class_token is not None)
 
     @property
@@ -115,11 +118,8 @@ def read_vision(folder: Path, name: str, written: Settings, hidden: int) -> Visi
 
 
 def _read_tower(name: str, tower: Settings, pictures: Settings, hidden: int) -> VisionConfig:
-    family, width, heads = (
-        VISION_FAMILIES[name],
-        tower.count("hidden_size"),
-        tower.count("num_attention_heads"),
-    )
+    family = VISION_FAMILIES[name]
+    width, heads = tower.count("hidden_size"), tower.count("num_attention_heads")
     if width % (8 * heads) or width > LARGEST_HEAD * heads:
         raise NybbleError(
             f"{tower.place}hidden_size {width} / num_attention_heads {heads} gives heads of "
@@ -178,7 +178,7 @@ def _read_internvl(vision: VisionConfig, written: Settings, tower: Settings) -> 
     for adapter in ("use_backbone_lora", "use_llm_lora"):
         if written.values.get(adapter):
             raise written.fault(adapter, "0: merge the adapter into the model first")
-    chosen = written.values.get("select_layer", -1)  # of the layers' outputs, after the first one's input
+    chosen = written.values.get("select_layer", -1)  # n is the output of layer n, and -1 of the last
     if type(chosen) is not int or not 0 < abs(chosen) <= vision.layers:
         raise written.fault("select_layer", f"one of the {vision.layers} layers")
     return replace(

@@ -94,8 +94,9 @@ class Resampler:
         ops, count, hidden, answers = self._device.vision, len(patches), out.shape[1], self._answers
         coordinates, narrow = self._coordinates[: 2 * count], self._narrow[:count]
         wide, places, x, keys, values = (each[:count] for each in (*self._sums, *self._activations))
+        # A patch's place is the waves of its column, and then those of its row.
         self._device.write(coordinates, np.indices(grid, np.int32)[::-1].reshape(2, -1).T.ravel())
-        ops.take_rows(self._waves, coordinates, places.reshape(2 * count, hidden // 2))  # its column, its row
+        ops.take_rows(self._waves, coordinates, places.reshape(2 * count, hidden // 2))
 
         ops.layer_norm(patches, self._tower_norm, narrow)
         self._widen(narrow, wide)
@@ -143,6 +144,6 @@ def _queries(load: Loader, prefix: str) -> NDArray[np.float32]:
 
 
 def _waves(count: int, width: int) -> NDArray[np.float32]:
-    """For each coordinate, its sines and then its cosines."""
+    """Sinusoidal positions, [count][width]: for each coordinate, its sines and then its cosines."""
     angles = np.outer(np.arange(count), 10000.0 ** -np.linspace(0, 1, width // 2, endpoint=False))
     return np.hstack([np.sin(angles), np.cos(angles)]).astype(np.float32)

@@ -31,7 +31,7 @@ class Encoder:
         self._graph: Graph | None = None
 
     def encode(self, pixels: NDArray[np.uint8]) -> Array:
-        """Enqueue one view, RGB [height][width][3]. Its float32 [tokens][hidden] last until the next call."""
+        """Enqueue one view, RGB [height][width][3]. The next call reuses the float32 [tokens][hidden]."""
         rows, columns = self.config.grid(*pixels.shape[:2])
         self._tower.take_in(pixels, rows * columns)
         if self._graph:
@@ -41,7 +41,10 @@ class Encoder:
         return self._embeddings
 
     def capture(self, *, checked: bool) -> bool:
-        """Where all views have one size, a graph takes the place of their launches. False if it fails."""
+        """Where all views have one size, a graph takes the place of their launches. False if it fails.
+
+        If `checked`, the graph is kept only if it gives the same bits as the launches.
+        """
         if not self.config.fold:
             return True
         side = self.config.table_side

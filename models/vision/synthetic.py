@@ -54,12 +54,24 @@ SETTINGS: Mapping[str, Mapping[str, Any]] = {
 SPECIAL_TOKENS = {
     "internvl_chat": ("<s>", "<img>", "</img>", "<IMG_CONTEXT>", *synthetic.SPECIAL_TOKENS),
     "minicpmv": (
-        *("<|begin_of_text|>", "<unk>", "<image>", "</image>", "<slice>", "</slice>", "<|end_of_text|>"),
-        *("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"),
+        "<|begin_of_text|>",
+        "<unk>",
+        "<image>",
+        "</image>",
+        "<slice>",
+        "</slice>",
+        "<|end_of_text|>",
+        "<|start_header_id|>",
+        "<|end_header_id|>",
+        "<|eot_id|>",
     ),
     "idefics3": (
-        *("<|im_start|>", "<global-img>", *(f"<row_{1 + n // 6}_col_{1 + n % 6}>" for n in range(36))),
-        *("<fake_token_around_image>", "<image>", "<end_of_utterance>"),
+        "<|im_start|>",
+        "<global-img>",
+        *(f"<row_{1 + n // 6}_col_{1 + n % 6}>" for n in range(36)),
+        "<fake_token_around_image>",
+        "<image>",
+        "<end_of_utterance>",
     ),
 }
 CHAT_TEMPLATES = {

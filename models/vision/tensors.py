@@ -34,7 +34,7 @@ def blank_tensors(vision: VisionConfig) -> Tensors:
 
 
 def claim_tensors(stock: Inventory, vision: VisionConfig) -> dict[str, StoredTensor]:
-    """With those of layers that the config stops short of, which a copy of the checkpoint must keep."""
+    """All that the encoder reads, and also buffers and unused layers, which a quantized copy must keep."""
     layout = vision.layout
     own = stock.under(layout.tower_prefix, layout.connector_prefix)
     if packed := [name for name in own if name.endswith((".qweight", ".weight_packed", ".weight_scale"))]:

@@ -44,6 +44,7 @@ class Tower:
         self._inner = load.activations(rows, vision.intermediate)
 
     def take_in(self, pixels: NDArray[np.uint8], patches: int) -> None:
+        """Upload a view and cut it into patches. It is apart from `run` so that a graph can hold that."""
         vision, rows = self._vision, self._vision.class_rows + patches
         view = self._pixels[: pixels.size].reshape(*pixels.shape)
         self._device.write(view, pixels)

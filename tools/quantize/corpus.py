@@ -26,10 +26,8 @@ PIECE = 1 << 16  # characters of a long line that are read at a time
 MOST_RECORD = 1 << 28  # characters in a .json file, or in one line of a .jsonl
 
 TEXTS, CHATS = ("text", "content"), ("messages", "conversations", "conversation")
-QUESTIONS, ANSWERS = (
-    ("instruction", "prompt", "question", "input"),
-    ("output", "completion", "response", "answer"),
-)
+QUESTIONS = ("instruction", "prompt", "question", "input")
+ANSWERS = ("output", "completion", "response", "answer")
 SPEAKERS = {"human": "user", "gpt": "assistant", "bot": "assistant"}  # ShareGPT's names
 
 
@@ -105,12 +103,9 @@ def _records(path: Path, file: TextIO) -> Iterator[tuple[str, Any]]:
             if count:
                 raise
             value = _parse(path, line + file.read(MOST_RECORD - len(line)), number)
-        if (
-            isinstance(value, dict)
-            and len(value) == 1
-            and isinstance(inner := next(iter(value.values())), list)
-        ):
-            value = inner  # {"data": [...]} and {"messages": [...]}
+        if isinstance(value, dict) and len(value) == 1:  # {"data": [...]} and {"messages": [...]}
+            (inner,) = value.values()
+            value = inner if isinstance(inner, list) else value
         if isinstance(value, list) and not (value and _is_message(value[0])):
             yield from ((f"record {n}", each) for n, each in enumerate(value, 1))
         else:

@@ -1,4 +1,4 @@
-"""`quantize` and `calibrate` as functions. Whatever can be refused is, before any of the model runs."""
+"""`quantize` and `calibrate` as functions. Every check comes before any of the model runs."""
 
 from __future__ import annotations
 

@@ -55,7 +55,7 @@ def from_text(name: str, tokenizer: Tokenizer, sizes: Sizes) -> Calibration:
 
 
 def first_windows(path: Path, tokenizer: Tokenizer, count: int, length: int) -> Windows:
-    """End to end from the start of the text, as `nybble eval` takes them."""
+    """End to end from the start of the text, as `nybble eval` takes them, though that adds no BOS."""
     body = _body(tokenizer, length)
     ids = _tokens(path, read_text(path, tokenizer.template, blank_lines=True), tokenizer, count * body)
     if len(ids) < count * body:
@@ -78,10 +78,8 @@ def from_saved(path: Path, tokenizer: Tokenizer, config: ModelConfig) -> Calibra
 
 def trimmed(path: Path, saved: Calibration, sizes: Sizes) -> Calibration:
     """The statistics are of all the windows, so they go if any is left out."""
-    windows, held_out = (
-        saved.windows[: sizes.samples, : sizes.length],
-        saved.held_out[: sizes.held_out, : sizes.length],
-    )
+    windows = saved.windows[: sizes.samples, : sizes.length]
+    held_out = saved.held_out[: sizes.held_out, : sizes.length]
     if (windows.shape, held_out.shape) != ((sizes.samples, sizes.length), (sizes.held_out, sizes.length)):
         raise NybbleError(
             f"{path} allows at most --calib-samples {len(saved.windows)}, --calib-seqlen "
@@ -93,7 +91,7 @@ def trimmed(path: Path, saved: Calibration, sizes: Sizes) -> Calibration:
 
 
 def _body(tokenizer: Tokenizer, length: int) -> int:
-    """Each window opens as a prompt does, with BOS if the model has one."""
+    """The tokens of text in a window. It opens as a prompt does, with BOS if the model has one."""
     return max(length - len(tokenizer.missing_opening([])), 1)
 
 

@@ -104,7 +104,7 @@ class Planner:
         return next((plan for plan in tried if plan.fits and plan.kv_tokens >= 0.9 * most), tried[-1])
 
     def with_bits(self, plan: Plan, kv_bits: Sequence[int]) -> Plan:
-        """For layers that prove to need more bits: within what a GPU's rank has taken, if that will do."""
+        """A new pool, for layers that need more bits. A GPU keeps to what it has taken, if it can."""
         sizes = (plan.limits, plan.embedding_on_host, kv_bits, plan.tight)
         if self.sites[0].is_gpu:
             taken = zip(self.sites, plan.ranks, strict=True)
@@ -115,6 +115,7 @@ class Planner:
         return self._with_pool(*sizes)
 
     def _candidates(self) -> Iterator[tuple[Limits, bool]]:
+        """For each economy, the sizes with the least pool, and whether the embedding is on the host."""
         options, on_gpu = self.options, self.sites[0].is_gpu
         usual_rows, usual_slots = (GPU_STEP_TOKENS, GPU_SLOTS) if on_gpu else (HOST_STEP_TOKENS, HOST_SLOTS)
         can_move = self.sites[0].card is not None and self.outline.head() is not None
@@ -123,9 +124,20 @@ class Planner:
             slots = options.max_batch_size or min(usual_slots, most_slots)
             rows = max(options.step_tokens or min(usual_rows, most_rows), slots, 2)
             picks = max(slots, min(MIN_STEP_PICKS, rows, most_slots))
-            yield Limits(slots, 2, 1, rows, picks, min(graph_rows, rows), drafts), on_host and can_move
+            limits = Limits(
+                slots=slots,
+                session_len=2,
+                pages=1,
+                step_tokens=rows,
+                step_picks=picks,
+                graph_rows=min(graph_rows, rows),
+                drafts=drafts,
+            )
+            yield limits, on_host and can_move
 
     def _with_pool(self, sizes: Limits, on_host: bool, bits: Sequence[int], tight: bool) -> Plan:
+        """These sizes, with the largest pool that fits and is of use."""
+
         def of(pages: int) -> Plan:
             limits = replace(sizes, pages=pages, session_len=min(self._context, pages * PAGE_TOKENS))
             return Plan(limits, on_host, self._memory(limits, on_host, bits), pages * PAGE_TOKENS, tight)
@@ -142,7 +154,8 @@ class Planner:
             usual = HOST_POOL_BYTES // max(rank.kv for rank in one.ranks)
             pages = min(pages, max(min(usual, sizes.slots * pages_for(self._context)), self._least_pages))
 
-        # The tables grow with the session, and the session with the pool, so the largest is searched for.
+        # The tables grow with the session, and the session with the pool, so the largest is found by halving.
+        # Where dropping the excess pages leaves the session as it is, that count is exact and is tried next.
         best, too_many = one, pages + 1
         while best.limits.pages < pages:
             if (plan := of(pages)).fits:
@@ -151,9 +164,11 @@ class Planner:
             else:
                 too_many = pages
                 excess = max(-(rank.spare * pages // rank.kv) for rank in plan.ranks)
-                exact = plan.limits.session_len <= (pages - excess) * PAGE_TOKENS
-                too_many = pages - excess + 1 if exact else too_many
-                pages = too_many - 1 if exact else (best.limits.pages + too_many) // 2
+                if plan.limits.session_len <= (pages - excess) * PAGE_TOKENS:
+                    pages -= excess
+                    too_many = pages + 1
+                else:
+                    pages = (best.limits.pages + too_many) // 2
         if best.limits.pages < self._least_pages:
             return replace(of(self._least_pages), kv_tokens=best.kv_tokens)
         return best
@@ -172,7 +187,7 @@ class Planner:
 
 
 def _within_share(rank: RankMemory, kv_share: float | None) -> RankMemory:
-    """What the pool may not take of the room for it is not the rank's to plan."""
+    """For `--kv-share`: the rank's memory, less the part of the pool's room that must stay free."""
     room = max(rank.spare + rank.kv, 0)
     return replace(rank, memory=rank.memory - int(room * (1 - kv_share))) if kv_share else rank
 

@@ -17,7 +17,7 @@ RANK_COUNTS = (2, 3, 4, 6, 8, 16)
 
 
 def gib(nbytes: float) -> str:
-    """Or MiB, for the little that would read as zero."""
+    """A size in GiB, or in MiB if it is small."""
     return f"{nbytes / 2**30:.2f} GiB" if nbytes >= 2**30 / 10 else f"{nbytes / 2**20:.1f} MiB"
 
 
