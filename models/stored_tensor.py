@@ -44,8 +44,13 @@ class StoredTensor:
     path: Path
     dtype: str  # as safetensors spells it; only those of DTYPES can be read
     shape: tuple[int, ...]
-    data: memoryview
+    data: memoryview  # from its first element on. In PyTorch's files, other tensors may follow in it.
     strides: tuple[int, ...] | None = None  # in bytes; None is row after row
+
+    @property
+    def nbytes(self) -> int:
+        """Of its own elements; for a type that cannot be read, of `data`."""
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize if self.dtype in DTYPES else len(self.data)
 
     def array(self) -> NDArray[Any]:
         """A read-only view of the file, or a copy if the file leaves the tensor misaligned or transposed."""

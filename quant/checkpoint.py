@@ -81,7 +81,7 @@ def write_the_rest(
 
 
 def tensor_bytes(folder: Path) -> int:
-    return sum(len(tensor.data) for tensor in map_tensors(folder).values())
+    return sum(tensor.nbytes for tensor in map_tensors(folder).values())
 
 
 def _write_shard(path: Path, tensors: dict[str, NDArray[Any]]) -> None:

@@ -127,7 +127,7 @@ def _store_template(draft: Path, config: ModelConfig, choice: TemplateChoice) ->
 
 
 def _write_weights(draft: Path, tensors: Sequence[StoredTensor]) -> int:
-    total = sum(len(tensor.data) for tensor in tensors)
+    total = sum(tensor.nbytes for tensor in tensors)
     if (free := shutil.disk_usage(draft).free) < total:
         raise NybbleError(
             f"the copy needs {total / 1e6:,.1f} MB, and its disk has {free / 1e6:,.1f} MB free: "
@@ -143,7 +143,7 @@ def _write_weights(draft: Path, tensors: Sequence[StoredTensor]) -> int:
                 raise OSError(str(error)) from None
             shutil.copymode(draft / "config.json", draft / name)  # the library's are for their owner alone
             homes |= dict.fromkeys((tensor.name for tensor in shard), name)
-            bar.update(sum(len(tensor.data) for tensor in shard))
+            bar.update(sum(tensor.nbytes for tensor in shard))
     if len(shards) > 1:
         _write_json(draft / INDEX, {"metadata": {"total_size": total}, "weight_map": homes})
     return total
@@ -153,11 +153,11 @@ def _shards(tensors: Iterable[StoredTensor]) -> list[list[StoredTensor]]:
     shards: list[list[StoredTensor]] = []
     room = 0
     for tensor in tensors:
-        if not shards or len(tensor.data) > room:
+        if not shards or tensor.nbytes > room:
             shards.append([])
             room = SHARD_BYTES
         shards[-1].append(tensor)
-        room -= len(tensor.data)
+        room -= tensor.nbytes
     return shards
 
 

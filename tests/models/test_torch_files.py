@@ -15,6 +15,7 @@ from nybble.models.config import read_config
 from nybble.models.synthetic import write_checkpoint
 from nybble.models.tensor_files import map_tensors
 from nybble.models.weights import open_weights
+from nybble.quant.checkpoint import tensor_bytes
 from support.torch_saving import Call, saved, tensor, torch_names
 
 RUN = np.arange(24, dtype=np.float32)
@@ -38,6 +39,11 @@ def test_tensors_may_be_any_views_of_a_shared_storage(tmp_path, options):
     state._metadata = OrderedDict({"": {"version": 1}})
     wanted = {"whole": RUN.tolist(), "turned": [[4, 7], [5, 8], [6, 9]], "half": [[1, 1]]}
     assert contents(tmp_path, saved(state, **options)) == wanted
+
+
+def test_tensors_in_one_flat_storage_count_only_their_own_bytes(tmp_path):
+    contents(tmp_path, saved({f"part{n}": tensor(RUN, (6,), offset=6 * n) for n in range(4)}))
+    assert tensor_bytes(tmp_path) == RUN.nbytes
 
 
 def test_a_model_in_shards_loads(tmp_path):
