@@ -12,8 +12,12 @@ from .tensor_files import LAYOUTS, STRAYS, read_index
 
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w./-]*))?", re.ASCII)
 CONFIG_FILES = [
-    *("config.json", "generation_config.json", "adapter_config.json", *SIDE_FILES),
-    *("preprocessor_config.json", "processor_config.json"),
+    "config.json",
+    "generation_config.json",
+    "adapter_config.json",
+    *SIDE_FILES,
+    "preprocessor_config.json",
+    "processor_config.json",
 ]
 SMALL_FILES = [
     *CONFIG_FILES,

@@ -24,7 +24,7 @@ MOST_NAME_CHARACTERS, MOST_DIMENSIONS, MOST_BYTES = 512, 8, 1 << 48
 
 
 def is_name(text: object) -> bool:
-    """Messages print it as it is."""
+    """Whether it is short and printable, so that a message can show it as it is."""
     return isinstance(text, str) and len(text) <= MOST_NAME_CHARACTERS and text.isprintable()
 
 

@@ -54,10 +54,8 @@ def map_tensors(folder: Path) -> dict[str, StoredTensor]:
 
 def read_index(path: Path) -> dict[str, str]:
     """The file of each tensor."""
-    files, suffix = (
-        Settings.read(path).section("weight_map"),
-        ".bin" if path.name == TORCH_INDEX else ".safetensors",
-    )
+    files = Settings.read(path).section("weight_map")
+    suffix = ".bin" if path.name == TORCH_INDEX else ".safetensors"
     homes = {}
     for name, file in files.values.items():
         # Judged by its spelling: in the hub's cache, every file is a link that leads out of the folder.
