@@ -20,7 +20,7 @@ def rank_sources(planner: Planner, rank: int) -> list[Source]:
     assert card, "the CPU has no kernels"
     groups, bits = matrix_groups(planner, rank), possible_bits(planner.options)
     found = sources(planner.dtype, groups, config.stored_head_size, card.shared_bytes, bits)
-    if planner.sites[rank].is_gpu and cublas.installed():
+    if planner.sites[rank].is_gpu and cublas.installed() and not planner.options.batch_invariant:
         found += [Library(group).source(planner.dtype) for group in groups if group != INT8]
         found.append(finish_source(planner.dtype))
     if config.vision:
