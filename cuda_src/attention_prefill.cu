@@ -96,9 +96,11 @@ KERNEL(THREADS) attention_prefill(const Counts* counts, const PrefillItem* items
   for (int i = 0; i < 2 * WARP_TILES; ++i) {
     const int m = i / 2, h = i % 2, query = own_query(m, h), t = lane_id() % 4;
     const float scale = 1 / attention.total(m, h);
+    // Rounded here. The assembler would fuse a plain product into the Hadamard's first sums, and not alike in each
+    // copy of this loop, so a query's bits would depend on its place in the tile.
     float x[HEAD / 4];
 #pragma unroll
-    for (int j = 0; j < HEAD / 4; ++j) x[j] = attention.out[m][j / 2][2 * h + j % 2] * scale;
+    for (int j = 0; j < HEAD / 4; ++j) x[j] = __fmul_rn(attention.out[m][j / 2][2 * h + j % 2], scale);
     from_cache_basis<4, 2>(x, kv);
     if (!inside(query)) continue;
     half2* pairs = reinterpret_cast<half2*>(out + (size_t(item.row + token(query)) * heads + head(query)) * HEAD);

@@ -5,14 +5,14 @@
 //   out   half  [queries][heads][size]
 //
 // Work:   the grid is (heads, tiles of queries). The block reads 64 keys and values at a time, and each of its four
-//         warps takes WARP_TILES * 16 queries.
+//         warps takes 16 queries: a view has so few that larger blocks would leave SMs idle.
 // Shared: the queries, then STAGES tiles laid out as pages. A head is padded with zeros to HEAD here and only here,
 //         so the matmuls on either side keep their true size.
 // Needs:  size <= HEAD, and it and the strides are multiples of 8. Reference: gpu/cpu/vision.py.
 #include "attention.cuh"
 
-constexpr int THREADS = 128, WARP_QUERIES = 16 * WARP_TILES, QUERIES = 4 * WARP_QUERIES;
-constexpr int KEYS = TIER == 70 ? 16 : HEAD * WARP_TILES > 128 ? 32 : 64;  // scored at once, as in prefill
+constexpr int THREADS = 128, WARP_QUERIES = 16, QUERIES = 4 * WARP_QUERIES;
+constexpr int KEYS = TIER == 70 ? 16 : 64;  // scored at once, as in prefill
 
 // Start the block copying a page's worth of rows of one head. Rows from `count` on become zeros.
 DEVICE void fetch_rows(u8* tile, const half* rows, int stride, int count, int size) {
@@ -53,7 +53,7 @@ KERNEL(THREADS) vision_attention(const half* q, int queries, int query_stride, c
   load_queries(shared, q + size_t(first_row) * query_stride + column, query_stride, queries - first_row, size);
 
   const int seen = first_row + first_query < queries ? keys : 0;  // a warp with no query only helps to copy
-  Attention<WARP_TILES> attention;
+  Attention<1> attention;
 #pragma unroll 1
   for (int first = 0; first < keys; first += PAGE_TOKENS) {
     wait_copies<0>();
@@ -70,13 +70,13 @@ KERNEL(THREADS) vision_attention(const half* q, int queries, int query_stride, c
   }
 
 #pragma unroll
-  for (int i = 0; i < 2 * WARP_TILES; ++i) {
-    const int m = i / 2, h = i % 2, row = first_row + first_query + 8 * i + lane_id() / 4;
-    const float scale = 1 / attention.total(m, h);
+  for (int h = 0; h < 2; ++h) {
+    const int row = first_row + first_query + 8 * h + lane_id() / 4;
+    const float scale = 1 / attention.total(0, h);
     half2* pairs = reinterpret_cast<half2*>(out + size_t(row) * gridDim.x * size + column) + lane_id() % 4;
 #pragma unroll
     for (int n = 0; n < HEAD / 8; ++n)
       if (row < queries && 8 * n < size)
-        pairs[4 * n] = pack(attention.out[m][n][2 * h] * scale, attention.out[m][n][2 * h + 1] * scale);
+        pairs[4 * n] = pack(attention.out[0][n][2 * h] * scale, attention.out[0][n][2 * h + 1] * scale);
   }
 }

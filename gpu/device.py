@@ -136,8 +136,14 @@ class Device(Protocol):
 
     def capture(self, enqueue: Callable[[], None]) -> Graph: ...
 
-    def load_matrix(self, parts: Sequence[Weight], *, gated: bool = False, on_host: bool = False) -> Matrix:
-        """One matrix with the outputs of all the parts. A gated one has two parts: gate and up."""
+    def load_matrix(
+        self, parts: Sequence[Weight], *, gated: bool = False, on_host: bool = False, of_encoder: bool = False
+    ) -> Matrix:
+        """One matrix with the outputs of all the parts. A gated one has two parts: gate and up.
+
+        With `on_host` it stays in the host's memory. A vision encoder's matrix only ever takes one whole
+        view, so its bits depend on no batch, and --batch-invariant leaves it alone.
+        """
 
     def load_experts(self, count: int, read: ReadExpert) -> tuple[Matrix, Matrix]:
         """A gated stack, and one of the downs. All experts have the first one's format, and no bias."""

@@ -40,9 +40,9 @@ class DryKernelDevice(KernelDevice):
         pass
 
     def load_matrix(
-        self, parts: Sequence[Weight], *, gated: bool = False, on_host: bool = False
+        self, parts: Sequence[Weight], *, gated: bool = False, on_host: bool = False, of_encoder: bool = False
     ) -> PackedMatrix:
-        return self.repacker.allocate(parts, on_host)
+        return self.repacker.allocate(parts, on_host=on_host, of_encoder=of_encoder)
 
     def load_experts(self, count: int, read: ReadExpert) -> tuple[PackedMatrix, PackedMatrix]:
         return self.repacker.allocate_stacks(count, *read(0))
@@ -60,7 +60,7 @@ class DryCpuDevice(CpuDevice):
         pass
 
     def load_matrix(
-        self, parts: Sequence[Weight], *, gated: bool = False, on_host: bool = False
+        self, parts: Sequence[Weight], *, gated: bool = False, on_host: bool = False, of_encoder: bool = False
     ) -> FloatMatrix:
         shape = (sum(part.outputs for part in parts), parts[0].inputs)
         return FloatMatrix(self.empty(shape, np.float32), joined_bias(parts))

@@ -82,7 +82,7 @@ class CpuDevice:
         return _Rerun(enqueue)
 
     def load_matrix(
-        self, parts: Sequence[Weight], *, gated: bool = False, on_host: bool = False
+        self, parts: Sequence[Weight], *, gated: bool = False, on_host: bool = False, of_encoder: bool = False
     ) -> FloatMatrix:
         matrix = matmul.load_matrix(parts)
         self.used_bytes += matrix.values.nbytes

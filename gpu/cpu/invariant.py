@@ -22,9 +22,9 @@ from .matmul import FloatMatrix, Floats
 
 class InvariantCpuDevice(CpuDevice):
     def load_matrix(
-        self, parts: Sequence[Weight], *, gated: bool = False, on_host: bool = False
+        self, parts: Sequence[Weight], *, gated: bool = False, on_host: bool = False, of_encoder: bool = False
     ) -> FloatMatrix:
-        return replace(super().load_matrix(parts, gated=gated, on_host=on_host), by_rows=True)
+        return replace(super().load_matrix(parts, gated=gated, on_host=on_host), by_rows=not of_encoder)
 
     def attend(
         self,

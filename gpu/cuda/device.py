@@ -111,9 +111,9 @@ class KernelDevice:
         return self.driver.capture(enqueue)
 
     def load_matrix(
-        self, parts: Sequence[Weight], *, gated: bool = False, on_host: bool = False
+        self, parts: Sequence[Weight], *, gated: bool = False, on_host: bool = False, of_encoder: bool = False
     ) -> PackedMatrix:
-        matrix = self.repacker.allocate(parts, on_host)
+        matrix = self.repacker.allocate(parts, on_host=on_host, of_encoder=of_encoder)
         self.repacker.fill(matrix, parts, gated)
         return matrix
 

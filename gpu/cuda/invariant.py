@@ -16,9 +16,14 @@ from .records import INT8, STRIP, MatrixShape
 from .tiling import Plan, Problem
 from .variants import Tile, Variant
 
-NARROW_STRIPS, WIDE_STRIPS = 8, 16  # of the tiles
-LEAST_TOKENS, MOST_TOKENS = 16, 128  # and their tokens
-PART_RECORDS = 4  # the least. Here a long prompt pays for every join too.
+NARROW_STRIPS, WIDE_STRIPS = 8, 16  # the two widths that the tiles of variants.py have
+LEAST_TOKENS, MOST_TOKENS = 16, 128  # in the smallest tile and the largest
+PART_RECORDS = 4  # the least in a part: more than usual, since here a long prompt pays for every join too
+
+
+def applies_to(shape: MatrixShape) -> bool:
+    """W8A8's sums are integers, exact in any order, and an encoder takes each view alone."""
+    return shape.group != INT8 and not shape.of_encoder
 
 
 def parts_of(shape: MatrixShape, card: Card) -> int:
@@ -29,7 +34,7 @@ def parts_of(shape: MatrixShape, card: Card) -> int:
 
 def candidates(problem: Problem, card: Card, allowed: Collection[Variant]) -> list[Plan]:
     """Like `tiling.candidates`, but all of them give the same bits, for any count of tokens."""
-    if problem.shape.group == INT8:  # sums of integers are exact in any order
+    if not applies_to(problem.shape):
         return tiling.candidates(problem, card, allowed)
     tiles = [each for each in allowed if isinstance(each, Tile)]
     alike = [tile for tile in tiles if not tile.scales_sums] or tiles
@@ -46,7 +51,7 @@ def _plans(tile: Tile, problem: Problem, card: Card) -> list[Plan]:
 
 
 def launch_tokens(rows: int) -> int:
-    """The most in one launch, for a matrix that is cut. It bounds the partial sums, and splits no graph's."""
+    """The most in one launch of a matrix that is cut. It bounds the partial sums, and a graph's step fits."""
     return min(-(-rows // MOST_TOKENS) * MOST_TOKENS, MAX_GRAPH_ROWS)
 
 

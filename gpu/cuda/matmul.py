@@ -119,7 +119,7 @@ class Matmuls:
             self._launch(x[rows], matrix, out[rows], epilogue, None)
 
     def _needs_several_launches(self, tokens: int, matrix: PackedMatrix) -> bool:
-        fixed = self._invariant and not matrix.rounds_input
+        fixed = self._invariant and invariant.applies_to(matrix.shape)
         return fixed and tokens > self._launch_tokens and invariant.parts_of(matrix.shape, self._card) > 1
 
     def _launch(

@@ -43,6 +43,7 @@ class MatrixShape:
     outputs: int
     inputs: int
     group: int
+    of_encoder: bool = False  # a vision encoder's, which takes neither cuBLAS nor the batch-invariant plans
 
     @property
     def strips(self) -> int:
@@ -111,8 +112,10 @@ class Repacker:
         self._kernels, self._memory, self._dtype = kernels, memory, dtype
         self.staging_bytes = STAGING_BYTES  # taken while a matrix is filled, from what will be the KV pool
 
-    def allocate(self, parts: Sequence[Weight], on_host: bool = False, experts: int = 1) -> PackedMatrix:
-        memory, shape = self._memory, shape_of(parts)
+    def allocate(
+        self, parts: Sequence[Weight], *, on_host: bool = False, of_encoder: bool = False, experts: int = 1
+    ) -> PackedMatrix:
+        memory, shape = self._memory, replace(shape_of(parts), of_encoder=of_encoder)
         size = (experts * shape.strips, shape.records, record_bytes(shape.group))
         records = memory.on_host(size) if on_host else memory.empty(size, np.uint8)
         biased = any(part.bias is not None for part in parts)

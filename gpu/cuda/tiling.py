@@ -59,7 +59,9 @@ def candidates(problem: Problem, card: Card, allowed: Collection[Variant]) -> li
     """Every plan worth timing, the likeliest to win first. With a tile allowed, there is always one."""
     tiles = [tile for tile in allowed if isinstance(tile, Tile)]
     tiled = ranked(problem, card, tiles, _bundles_plans if problem.bundles else _tile_plans)
-    library = [Plan(each) for each in allowed if isinstance(each, Library) and problem.tokens >= CROSSOVER]
+    # For an encoder, cuBLAS would double the launches, and copy every weight again for each view.
+    repays = problem.tokens >= CROSSOVER and not problem.shape.of_encoder
+    library = [Plan(each) for each in allowed if isinstance(each, Library) and repays]
     streams = [
         plan
         for stream in allowed

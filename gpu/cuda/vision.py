@@ -17,23 +17,23 @@ from .kernel import BFLOAT16, Kernels, source_of
 
 Array = DeviceArray
 
-GELU_THREADS, TILE_KEYS = 256, 64
+GELU_THREADS = 256
+BLOCK_QUERIES, TILE_KEYS = 64, 64  # of attention
 TAKE_ROWS = source_of("vision_rows", BFLOAT16)  # it has no 16-bit values, so one build serves both types
 
 
 @dataclass(frozen=True, slots=True)
 class FullAttentionBuild:
     source: Source
-    queries: int  # for a block
     shared_bytes: int
 
 
 def full_attention_build(dtype: np.dtype[Any], size: int, arch: int, shared_bytes: int) -> FullAttentionBuild:
-    """Tiles are chosen as for the decoder's prefill. Older cards cannot copy ahead, and keep one stage."""
+    """Older cards cannot copy ahead, and keep one stage."""
     head = 64 if size <= 64 else 128
-    tiles, stages = 2 if shared_bytes > 100 << 10 else 1, 2 if arch >= BFLOAT16_ARCH else 1
-    source = source_of("vision_attention", dtype, HEAD=head, KV_BITS=16, WARP_TILES=tiles, STAGES=stages)
-    return FullAttentionBuild(source, 64 * tiles, (64 * tiles + stages * 2 * TILE_KEYS) * 2 * head)
+    stages = 2 if arch >= BFLOAT16_ARCH else 1
+    source = source_of("vision_attention", dtype, HEAD=head, KV_BITS=16, STAGES=stages)
+    return FullAttentionBuild(source, (BLOCK_QUERIES + stages * 2 * TILE_KEYS) * 2 * head)
 
 
 def vision_sources(
@@ -93,7 +93,7 @@ class KernelVision:
             expect(each.array, (count, max(keys.array.shape[1], each.first + width)), self._dtype)
         q, k, v = (each.array.view(self._dtype)[each.first :] for each in (queries, keys, values))
         self._kernels[build.source].launch(
-            (heads, -(-len(out) // build.queries)),
+            (heads, -(-len(out) // BLOCK_QUERIES)),
             build.shared_bytes,
             q=q,
             queries=len(out),

@@ -56,7 +56,7 @@ class Loader:
 
     def linear(self, read: ReadParts, epilogue: Epilogue, most_rows: int) -> Linear:
         """The self-check calls `read` again, so that no folded copy stays on the host."""
-        linear = Linear(self.device, self.device.load_matrix(read()), epilogue)
+        linear = Linear(self.device, self.device.load_matrix(read(), of_encoder=True), epilogue)
         kind = (linear.matrix.shape, linear.matrix.bias is None, epilogue, most_rows)
         self._kinds.setdefault(kind, (linear, read, most_rows))
         return linear

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,30 +22,50 @@ from ...server.engine.plan.planner import GPU_STEP_TOKENS
 from .check import Target, require
 from .shapes import half_types
 
-ROUNDINGS = (
-    10  # that a view's embeddings may be off by, as a share of their length. The emulator is off by 2.
-)
+ROUNDINGS = 10  # that a view's embeddings may be off by, as a share of their length. The emulator's are by 2.
 
 
-def _tower(width: int, intermediate: int, heads: int, side: int) -> dict[str, Any]:
-    sizes = {"hidden_size": width, "intermediate_size": intermediate, "num_attention_heads": heads}
-    return sizes | {"image_size": side}
+@dataclass(frozen=True, slots=True)
+class Published:
+    """A published model's sizes. The language model's width decides the connector's."""
+
+    family: str
+    width: int
+    intermediate: int
+    heads: int
+    side: int
+    language_width: int
+    tower_kind: Mapping[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+    def options(self) -> dict[str, Any]:
+        """For `write_vision_checkpoint`. The language model is never run, so all else about it is tiny."""
+        tower = {
+            **self.tower_kind,
+            "hidden_size": self.width,
+            "intermediate_size": self.intermediate,
+            "num_attention_heads": self.heads,
+            "image_size": self.side,
+        }
+        language = {"hidden_size": self.language_width, "head_dim": 64, "num_hidden_layers": 1}
+        return {"tower": tower, "language": language, **self.settings}
 
 
-# The family, its tower's kind, and for a card, the tower's sizes and the rest of the config's.
-ENCODERS: dict[str, tuple[str, dict[str, Any], dict[str, Any], dict[str, Any]]] = {
-    "InternVL2-8B": ("internvl_chat", {}, _tower(1024, 4096, 16, 448), {}),
-    "InternVL2-26B": ("internvl_chat", LARGE_TOWER, _tower(3200, 12800, 25, 448), {}),
-    "MiniCPM-V 2.5": ("minicpmv", {}, _tower(1152, 4304, 16, 980), {"query_num": 96, "slice_config": {}}),
-    "SmolVLM-256M": ("idefics3", {}, _tower(768, 3072, 12, 512), {"scale_factor": 4}),
+ENCODERS = {
+    "InternVL2-8B": Published("internvl_chat", 1024, 4096, 16, 448, 4096),
+    "InternVL2-26B": Published("internvl_chat", 3200, 12800, 25, 448, 6144, LARGE_TOWER),
+    "MiniCPM-V 2.5": Published(
+        "minicpmv", 1152, 4304, 16, 980, 4096, settings={"query_num": 96, "slice_config": {}}
+    ),
+    "SmolVLM-256M": Published("idefics3", 768, 3072, 12, 512, 576, settings={"scale_factor": 4}),
 }
 
 
 def encoder_against_cpu(target: Target, name: str) -> str:
-    family, kind, sizes, settings = ENCODERS[name]
+    model = ENCODERS[name]
     half, folder = half_types(target.driver.card)[-1], Path(tempfile.mkdtemp(dir=target.scratch))
-    options = {"tower": kind | sizes, **settings} if target.on_gpu else {"tower": kind}
-    config = read_config(write_vision_checkpoint(folder, family, dtype=half.name, **options))
+    options = model.options() if target.on_gpu else {"tower": model.tower_kind}
+    config = read_config(write_vision_checkpoint(folder, model.family, dtype=half.name, **options))
     vision = config.vision
     assert vision
     capacity, weights = capacity_of(config, GPU_STEP_TOKENS, 1, 1), open_weights(folder, config)
@@ -60,9 +82,8 @@ def encoder_against_cpu(target: Target, name: str) -> str:
         require(encoder.capture(checked=False), "its graph cannot be captured")
         replayed = device.read(encoder.encode(pixels))
     require(np.array_equal(launched, replayed), "the same view gave other bits the second time")
-    error = np.max(np.linalg.norm(launched - wanted, axis=1) / np.linalg.norm(wanted, axis=1)) / rounding(
-        half
-    )
+    shares = np.linalg.norm(launched - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
+    error = shares.max() / rounding(half)
     found = f"embeddings are within {error:.2g} roundings of the CPU's, and {ROUNDINGS} are allowed"
     require(error <= ROUNDINGS, found)
     return found

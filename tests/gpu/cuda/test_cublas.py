@@ -119,6 +119,13 @@ def test_every_epilogue_over_ragged_slabs(open_with, group, dtype, inputs, bias)
     assert driver.products == len(Epilogue) * 2 * -(-inputs // 256)
 
 
+def test_an_encoder_does_without_it(open_with):
+    rng, driver = np.random.default_rng(0), WithCublas()
+    device, (weight, exact) = open_with(driver, 0), make_weight(rng, 64, 72, 0)
+    check(device, rng, device.load_matrix([weight], of_encoder=True), exact, 32, Epilogue.FLOAT)
+    assert driver.products == 0
+
+
 def test_an_odd_vocabulary(open_with):
     rng, driver = np.random.default_rng(0), WithCublas()
     device, (weight, exact) = open_with(driver, 0), make_weight(rng, 257, 72, 0, bias=False)

@@ -1,6 +1,8 @@
 """The operations that --batch-invariant changes: right against float64, and the same bits at any size."""
 
+import re
 from dataclasses import replace
+from itertools import chain
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,6 +12,8 @@ from hypothesis import strategies as st
 
 from nybble import NybbleError
 from nybble.gpu.cuda import invariant, tiling
+from nybble.gpu.cuda.attention import attention_build
+from nybble.gpu.cuda.compiler import Compiler
 from nybble.gpu.cuda.device import KernelDevice
 from nybble.gpu.cuda.records import MatrixShape, record_inputs
 from nybble.gpu.cuda.tiling import Problem
@@ -18,6 +22,7 @@ from nybble.gpu.device import Epilogue, Norm, Normed, empty_routes, upload
 from nybble.gpu.driver import SHARED_BYTES, Card
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.models.exchange import Exchange, Rank
+from nybble.models.vision.loader import Loader
 from support.devices import CAPACITY, open_device
 from support.matmuls import check, make_weight
 
@@ -92,14 +97,28 @@ def test_a_visit_has_the_same_bits_in_any_bundle():
     np.testing.assert_allclose(alone, usual, atol=5e-3)
 
 
-def test_more_rows_than_a_step_has_stay_inside_the_workspace():
-    """As a vision encoder's patches are. The emulator checks the bounds."""
-    rng = np.random.default_rng(0)
-    device = open_device("float16-forward", rows=8, batch_invariant=True)
-    weight, exact = make_weight(rng, 256, 8 * record_inputs(0), 0)
-    matrix = device.load_matrix([weight])
-    assert device.matmuls.plan(300, matrix.shape).parts == 2
-    check(device, rng, matrix, exact, 300, Epilogue.RESIDUAL)
+def test_an_encoder_s_matrix_runs_as_it_does_without_the_flag():
+    """Its view has more rows than a step. The emulator checks the workspace's bounds."""
+
+    def work(batch_invariant):
+        rng = np.random.default_rng(0)
+        device = open_device("float16-forward", rows=8, batch_invariant=batch_invariant)
+        weight, exact = make_weight(rng, 128, 8 * record_inputs(0), 0)
+        linear = Loader(device, {}).linear(lambda: [weight], Epilogue.RESIDUAL, 140)
+        check(device, rng, linear.matrix, exact, 140, Epilogue.RESIDUAL)
+        return device.driver.counters.by_kernel()
+
+    assert work(True) == work(False)
+
+
+@pytest.mark.parametrize("bits", [4, pytest.param(8, marks=pytest.mark.exhaustive)])
+def test_prefill_leaves_the_assembler_no_output_to_fuse(bits):
+    """It may fuse a `mul` with no rounding mode into an `add` in one unrolled copy, and not in the next."""
+    ptx = Compiler(90).compile(attention_build(np.dtype(np.float16), 128, bits, SHARED_BYTES[90]).prefill).ptx
+    ending = ptx.rpartition("mma.sync")[2]
+    products = set(re.findall(r"\bmul\.f32\s+(%\w+)", ending))
+    terms = re.findall(r"\b(?:add|sub)\.f32\s+%\w+, (\S+), (\S+);", ending)
+    assert products and terms and not products.intersection(chain(*terms))
 
 
 def test_a_v100_is_refused():
