@@ -12,5 +12,6 @@ KERNEL(THREADS) ranks_join(const float* parts, int width, int vocab, float* out)
   const int token = blockIdx.x * THREADS + threadIdx.x, rank = token / width;
   if (token >= vocab) return;
   const size_t pick = blockIdx.y, part = rank * gridDim.y + pick;
-  out[pick * (vocab + vocab % 2) + token] = parts[part * (width + width % 2) + token - min(rank * width, vocab - width)];
+  out[pick * (vocab + vocab % 2) + token] =
+      parts[part * (width + width % 2) + token - min(rank * width, vocab - width)];
 }

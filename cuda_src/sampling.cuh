@@ -2,8 +2,8 @@
 //
 //   sample_score    penalties, biases and masks, the best score, and the softmax's denominator
 //   sample_cutoff   top-k and top-p, as a bound on a token's distance below the best    (only if a row asks)
-//   sample_draw     the token, into the request's slot and out to the host
 //   sample_top      the likeliest tokens                                                (only if a row asks)
+//   sample_draw     the token, into the request's slot and out to the host
 //
 //   logits, scores  f32  [picks][stride]   the first `vocab` are real, and the first `known` may be sampled
 //

@@ -42,7 +42,7 @@ class Batch(Generic[A]):
 
     counts: A
     picked: A  # the row of each pick
-    drafts: A  # int32, for the first rows: the draft that each reads, or -1.
+    drafts: A  # int32, for the first rows: the draft that each reads, or -1
     page_writes: A
     decode_items: A
     prefill_items: A
@@ -72,7 +72,7 @@ class Extent:
 
 @dataclass(frozen=True, slots=True)
 class AttentionWork:
-    """How spans become attention's items."""
+    """How spans become attention's items. An item is one block's work, for each KV head."""
 
     group: int  # query heads for each KV head
     wave: int  # the decode items that would just fill the card
@@ -84,7 +84,10 @@ class AttentionWork:
         return self.use_decode and self.group <= MAX_DECODE_GROUP
 
     def decode_items(self, spans: Sequence[tuple[int, Span]]) -> list[tuple[int, ...]]:
-        """Cut the contexts into runs of pages, just short enough that a small batch fills the card."""
+        """Cut the contexts into runs of pages, just short enough that a small batch fills the card.
+
+        Each span comes with its first row. A tuple has DECODE_ITEM's fields, the last two in one integer.
+        """
         whole: list[tuple[int, ...]] = []
         for row, span in spans:
             if not span.drafts:

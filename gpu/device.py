@@ -35,9 +35,9 @@ ReadExpert = Callable[[int], tuple[Weight, Weight, Weight]]  # gate, up and down
 class Capacity:
     """The most that a device will be asked to do at once. It sizes its workspaces from this, once."""
 
-    rows: int
-    slots: int
-    picks: int
+    rows: int  # tokens in a step
+    slots: int  # running requests
+    picks: int  # rows of logits: see `Span`
     hidden: int
     heads: int
     kv_heads: int
@@ -45,7 +45,7 @@ class Capacity:
     vocab_size: int
     experts: int = 0  # in a layer
     chosen: int = 1  # of them, for each token
-    rounded_inputs: int = 0  # the most for one token, of any W8A8 matmul: an expert's count `chosen` times
+    rounded_inputs: int = 0  # that any W8A8 matmul takes for one token, over all the experts that it visits
     batch_invariant: bool = False  # whether a row's bits must not depend on the other rows of its step
 
 
@@ -98,7 +98,7 @@ class MatmulUse:
 @dataclass(frozen=True, slots=True)
 class Routing:
     router: MatmulUse
-    parts_of: Callable[[int], Sequence[Weight]]  # an expert
+    parts_of: Callable[[int], Sequence[Weight]]  # from an expert's index to its weights
 
 
 class Device(Protocol):
@@ -179,7 +179,10 @@ class Device(Protocol):
     def matmul_experts(
         self, x: Array | Normed[Array], stack: Matrix, routes: Routes[Array], out: Array, epilogue: Epilogue
     ) -> None:
-        """Each place by its expert's matrix. An array has a row for each, and a `Normed` their sources."""
+        """Multiply each place (see routes.py) by its expert's matrix.
+
+        An array `x` has a row for each place. A `Normed` has the step's rows, and a place takes its source.
+        """
 
     def combine(self, outputs: Array, routes: Routes[Array], out: Array, epilogue: Epilogue) -> None:
         """Each row's sum of share * output over its visits, as a RESIDUAL or a PARTIAL."""

@@ -1,4 +1,4 @@
-"""All that the launchers ask of a card. CuPy provides it on a GPU, and the emulator on a CPU."""
+"""What the launchers ask of a card. cuda/driver.py provides it on a GPU, and the emulator on a CPU."""
 
 from __future__ import annotations
 

@@ -14,7 +14,10 @@ from .spans import MAX_GRAPH_ROWS
 
 
 class OrderedSum:
-    """`combine` does the adding: it takes the rows for one long row, which visits each rank in turn."""
+    """The experts' `combine` does the adding, so the mode needs no kernel of its own.
+
+    It is shown the whole array as one long token, and each rank's part as an expert's output, of share 1.
+    """
 
     def __init__(self, device: Device, ranks: int, rows: int, hidden: int) -> None:
         self._device, self._ranks, self._rows = device, ranks, min(rows, MAX_GRAPH_ROWS)

@@ -38,9 +38,8 @@ class DecodeAttention:
         if cache.format.bits != PLAIN:
             return False
         own = pages[rows["slot"]]
-        if (key := (rows.tobytes(), own.tobytes())) != self._key or (
-            self._step and self._step.rope is not rope
-        ):
+        key = (rows.tobytes(), own.tobytes())  # the same for every layer of a step
+        if key != self._key or (self._step and self._step.rope is not rope):
             lone = 0 < len(rows) == len(set(rows["slot"].tolist()))
             self._key, self._step = key, _Step(self._capacity, rows["position"], own, rope) if lone else None
         if self._step is None or (cache.window and cache.window < self._step.longest):
@@ -60,9 +59,8 @@ class _Step:
         self._places = pages[np.arange(count), positions // PAGE_TOKENS], positions % PAGE_TOKENS
 
         # Factors for the two halves of every head, which also scale the queries and leave the values alone.
-        self._cos, self._sin, self._rotated = np.zeros(
-            (3, count, heads + 2 * kv_heads, 2, size // 2), np.float32
-        )
+        halves = (count, heads + 2 * kv_heads, 2, size // 2)
+        self._cos, self._sin, self._rotated = np.zeros((3, *halves), np.float32)
         turns = rope[positions][:, None, None]
         self._cos[:, :-kv_heads], self._cos[:, -kv_heads:] = turns[..., 0], 1
         self._sin[:, :-kv_heads] = turns[..., 1] * [[-1], [1]]

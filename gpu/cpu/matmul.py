@@ -14,8 +14,8 @@ from ..weights import Int8Weight, Weight, dense_rows, joined_bias
 
 Floats = NDArray[np.float32]
 
-LOAD_OUTPUTS = 256  # are converted at a time, which bounds the temporaries and keeps a transpose in the cache
-PANEL_WEIGHTS, PANEL_INPUTS = 1 << 17, 16  # about what L2 holds, and the least
+LOAD_OUTPUTS = 256  # converted at a time, which bounds the temporaries and keeps a transpose in the cache
+PANEL_WEIGHTS, PANEL_INPUTS = 1 << 17, 16  # a panel has about what L2 holds, and at least so many inputs
 
 
 @dataclass(frozen=True, slots=True)

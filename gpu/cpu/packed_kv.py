@@ -11,7 +11,7 @@ from ..kv_cache import KEY, OUTPUT, KvFormat, hadamard
 from ..spans import PAGE_TOKENS
 from .matmul import Floats
 
-LARGEST = 16384
+LARGEST = 16384  # values are clamped here, so that a range with a centre on top stays inside float16
 
 
 def to_cache_basis(heads: Floats, format: KvFormat[Any], role: int) -> Floats:
@@ -63,15 +63,9 @@ def load(records: NDArray[np.void], format: KvFormat[Any], length: int) -> Float
     kv_heads = records.shape[1]
     words = records["codes"].transpose(2, 1, 0, 4, 3, 5)  # role, head, page, token, chunk, element
     codes = words[..., None, :] >> _shifts(format.bits)[:, None] & (1 << format.bits) - 1
-    heads: Floats = codes.reshape(2, kv_heads, len(records) * PAGE_TOKENS, -1)[:, :, :length].astype(
-        np.float32
-    )
-    ranges = (
-        records["ranges"]
-        .transpose(2, 1, 0, 3, 4)
-        .reshape(2, kv_heads, -1, 2)[:, :, :length]
-        .astype(np.float32)
-    )
+    by_token = (2, kv_heads, len(records) * PAGE_TOKENS, -1)
+    heads: Floats = codes.reshape(by_token)[:, :, :length].astype(np.float32)
+    ranges = records["ranges"].transpose(2, 1, 0, 3, 4).reshape(by_token)[:, :, :length].astype(np.float32)
     heads *= ranges[..., :1]
     heads += ranges[..., 1:]
     heads[KEY] += _centres(format, np.arange(length))
@@ -100,10 +94,8 @@ def quantize(x: Floats, bits: int) -> tuple[NDArray[np.uint16], NDArray[np.float
     least = low + margin * step
     for _ in range(fits):
         codes = codes_for(step, least)
-        variance, covariance = (
-            codes.var(axis=-1, keepdims=True),
-            (codes * (x - mean)).mean(axis=-1, keepdims=True),
-        )
+        variance = codes.var(axis=-1, keepdims=True)
+        covariance = (codes * (x - mean)).mean(axis=-1, keepdims=True)
         step = np.divide(covariance, variance, out=np.zeros_like(step), where=variance > 0)
         least = mean - step * codes.mean(axis=-1, keepdims=True)
 

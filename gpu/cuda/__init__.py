@@ -1,1 +1,1 @@
-"""Our CUDA kernels behind the device interface: compiler, launchers and the CuPy driver."""
+"""Our CUDA kernels behind the device interface: compiler, launchers and the driver for a real card."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..batch import MAX_DECODE_GROUP, PREFILL_QUERIES, AttentionWork, Batch
 from ..device import Capacity
-from ..driver import Card, DeviceError
+from ..driver import BLOCK_RESERVE, Card, DeviceError
 from ..kv_cache import KV_BITS, PLAIN, LayerCache, record_type
 from ..spans import PAGE_TOKENS
 from ..tables import Tables
@@ -19,6 +19,7 @@ from .kernel import Kernels, source_of
 from .memory import Memory
 
 DECODE_WARPS = 4
+PARTIAL_TAIL = 8  # the floats after a head's partial output: PARTIAL in cuda_src/attention_decode.cu
 DECODE_BLOCKS = 2  # for each SM, where they fit: one streams while the other starts or merges
 
 
@@ -43,9 +44,10 @@ def attention_build(dtype: np.dtype[Any], head_size: int, bits: int, shared_byte
     head_bytes, format = 2 * head_size, {"HEAD": head_size, "KV_BITS": bits}
     tile_bytes, query_bytes = 2 * PAGE_TOKENS * head_bytes, MAX_DECODE_GROUP * head_bytes
     stage_bytes = record_type(bits, head_size, dtype).itemsize + (0 if bits == PLAIN else 2 * head_bytes)
-    stages = min(max((shared_bytes // DECODE_BLOCKS - 1024 - query_bytes) // stage_bytes, 2), 8)
+    # Decode's ring is as deep as lets DECODE_BLOCKS share an SM, from 2 pages to 8, or 1 if no more fit.
+    stages = min(max((shared_bytes // DECODE_BLOCKS - BLOCK_RESERVE - query_bytes) // stage_bytes, 2), 8)
     stages = min(stages, (shared_bytes - query_bytes) // stage_bytes)
-    result_bytes = DECODE_WARPS * MAX_DECODE_GROUP * (head_size + 8) * 4
+    result_bytes = DECODE_WARPS * MAX_DECODE_GROUP * (head_size + PARTIAL_TAIL) * 4
 
     prefill_bytes = PREFILL_QUERIES * head_bytes + tile_bytes + stage_bytes
     compact = prefill_bytes > shared_bytes or head_size > 128
@@ -83,10 +85,10 @@ class Attention:
         wave = max(2, DECODE_BLOCKS * card.sms // capacity.kv_heads)
         # The prefill kernel takes a query's keys in one order, whatever its span and its step.
         self.work = AttentionWork(capacity.heads // capacity.kv_heads, wave, not capacity.batch_invariant)
-        # A context is split only if it is longer than a run, so it less than doubles its share.
+        # Only split items have partial sums, and `AttentionWork.decode_items` keeps those under two waves.
         items = 2 * wave
         self._partials = memory.empty(
-            (items, capacity.kv_heads, MAX_DECODE_GROUP, capacity.head_size + 8), np.float32
+            (items, capacity.kv_heads, MAX_DECODE_GROUP, capacity.head_size + PARTIAL_TAIL), np.float32
         )
         self._counters = memory.zeros((items, capacity.kv_heads), np.uint32)
 

@@ -90,15 +90,11 @@ class Cublas:
 
         cuBLAS reads by columns, so it sees each transposed, and is asked for out.T = (weights.T).T @ x.T.
         """
-        self._stream()
-        self._call(
-            "cublasGemmEx",
-            self._handle,
-            *(TRANSPOSED, AS_IT_IS, outputs, len(x.array), inputs),
-            *(byref(c_float(1)), *weights.arguments(), *x.arguments()),
-            *(byref(c_float(add)), *out.arguments()),
-            *(COMPUTE_32F, DEFAULT_ALGORITHM),
-        )
+        self._stream()  # which selects the card, and keeps the next launch from overlapping this work
+        shapes = (TRANSPOSED, AS_IT_IS, outputs, len(x.array), inputs)
+        product = (byref(c_float(1)), *weights.arguments(), *x.arguments())  # alpha, A and B
+        addend = (byref(c_float(add)), *out.arguments())  # beta and C
+        self._call("cublasGemmEx", self._handle, *shapes, *product, *addend, COMPUTE_32F, DEFAULT_ALGORITHM)
 
     def _call(self, name: str, *arguments: object) -> None:
         if status := getattr(self._library, name)(*arguments):

@@ -57,8 +57,7 @@ def _pci_cards(root: Path) -> list[Path]:
     cards = []
     for device in (root / "sys/bus/pci/devices").glob("*"):
         with suppress(OSError):
-            if (device / "vendor").read_text().strip() == NVIDIA and (
-                device / "class"
-            ).read_text().startswith(DISPLAY):
+            vendor, kind = ((device / name).read_text().strip() for name in ("vendor", "class"))
+            if vendor == NVIDIA and kind.startswith(DISPLAY):
                 cards.append(device)
     return cards

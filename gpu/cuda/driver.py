@@ -114,9 +114,8 @@ class CudaDriver:
     def capture(self, enqueue: Callable[[], None]) -> Graph:
         cuda, stream = self._cuda, self._stream
         # In the stricter modes, an old graph that the collector frees meanwhile could spoil the capture.
-        cuda(
-            "cuStreamBeginCapture", stream.next(), cuda.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        )
+        mode = cuda.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        cuda("cuStreamBeginCapture", stream.next(), mode)
         try:
             enqueue()
         except BaseException:
@@ -131,8 +130,10 @@ class CudaDriver:
 
 
 class _Stream:
-    """A launch overlaps only another that asked to. All else, such as a library's kernel or the repacking of
-    weights that a kernel reads before its wait, has then ended before either starts.
+    """The stream, and whether its last piece of work was a launch that asked to overlap.
+
+    A launch starts early only behind another such. So all else, be it a library's kernel or the repacking of
+    weights that a kernel reads before its wait, has ended before either starts.
     """
 
     def __init__(self, cuda: Context) -> None:

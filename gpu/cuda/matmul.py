@@ -38,11 +38,12 @@ class Matmuls:
         every = [each for group in self.allowed.values() for each in group]
         self._sources = {each: each.source(dtype) for each in every}
         self._norm_source = source_of("add_norm", dtype)
-        self.winners: dict[str, str] = {}
+        self.winners: dict[str, str] = {}  # tuned plans, by name: see tuned.py
         self._plans: dict[Problem, Plan] = {}
         rows = max(capacity.rows, capacity.picks)
         self._normed = memory.empty((rows * capacity.chosen, capacity.hidden), dtype)
         self._rounder = Rounder(kernels, memory, dtype, capacity) if capacity.rounded_inputs else None
+        # Room for a wave of blocks that share tiles, each with two parts: see cuda_src/matmul_tiled.cu.
         tiles = [each for each in every if isinstance(each, Tile)]
         sm_bytes = max(2 * tile.blocks * tile.sum_bytes for tile in tiles)
         sm_counters = max(tile.blocks for tile in tiles)

@@ -26,10 +26,12 @@ MOST_INT8_INPUTS = (2**31 - 1) // 128**2  # with more, a sum could overflow
 
 
 def record_inputs(group: int) -> int:
+    """The inputs that one record covers. For W8A8 that is 128 codes, which the kernels count as 64 pairs."""
     return 128 if group else 64
 
 
 def record_bytes(group: int) -> int:
+    """In 4 bits: 1,024 bytes of codes, then 32 of scales and 8 of zeros for each group, padded to 16."""
     return 1024 + -(-40 * (128 // group) // 16) * 16 if group > 0 else 2048
 
 

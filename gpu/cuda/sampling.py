@@ -16,7 +16,8 @@ from .compiler import Source
 from .kernel import FLOAT4, PROGRESS, Kernels, source_of
 from .memory import Memory
 
-SLICE, MAX_SLICES, BINS = 4096, 256, 2048
+SLICE, MAX_SLICES = 4096, 256  # a block takes a slice of the vocabulary, and a thread merges each
+BINS = 2048  # of a histogram in sample_cutoff.cu
 
 # Logits are fp32 whatever the activations are, so one build serves both types.
 SCORE, CUTOFF, DRAW, TOP = SAMPLING_SOURCES = tuple[Source, ...](

@@ -56,9 +56,8 @@ class SlabMatmul:
     ) -> None:
         """cuBLAS writes `out` itself, unless that would skip a step or add up slabs in 16 bits."""
         tokens, outputs = len(x), matrix.outputs + matrix.outputs % 2
-        is_plain = out.dtype == np.float32 or (
-            epilogue is Epilogue.ACTIVATION and matrix.inputs <= self._side
-        )
+        one_slab_deep = matrix.inputs <= self._side
+        is_plain = out.dtype == np.float32 or (epilogue is Epilogue.ACTIVATION and one_slab_deep)
         most = min(self._side, len(self._sums) // tokens // 128 * 128)
         for first in range(0, outputs, most):
             channels = min(most, outputs - first)

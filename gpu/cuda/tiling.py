@@ -16,8 +16,8 @@ MAX_STREAM_STRIPS = 64  # for one block, which bounds its sums in shared memory
 MIN_PART_RECORDS = 2  # a block with less would spend longer on the join than on its part
 
 # Estimates of an H100's SM, in its clocks. They rank plans, and `nybble bench tune` replaces them by timing.
-MEMORY_BYTES, FILL_BYTES, JOIN_BYTES = 13, 128, 48  # a clock: from DRAM, into a stage, and of partial sums
-MMA_CLOCKS, DEQUANTIZE_CLOCKS = 1.4, 2.5  # for 16 x 16 weights: with 8 tokens, and once
+MEMORY_BYTES, FILL_BYTES, JOIN_BYTES = 13, 128, 48  # in one clock: from DRAM, into a stage, of partial sums
+MMA_CLOCKS, DEQUANTIZE_CLOCKS = 1.4, 2.5  # for 16 x 16 weights: to multiply by 8 tokens, and to unpack
 START_CLOCKS, JOIN_CLOCKS = 1500, 1500  # of waiting for a block's first bytes, and for a fence and a counter
 FEW_WARPS = 1.3  # how much slower an SM is with under two warps for each of its four schedulers
 
@@ -39,6 +39,8 @@ class Problem:
 
 @dataclass(frozen=True, slots=True)
 class Plan:
+    """How one problem is launched. cuBLAS needs only the variant."""
+
     variant: Variant
     blocks: int = 0
     shared_bytes: int = 0
@@ -126,7 +128,7 @@ def _tile_plans(tile: Tile, problem: Problem, card: Card) -> Iterator[Plan]:
     most = min(wave, rest * records // MIN_PART_RECORDS)
     even = [rest * (limit // rest) for limit in (most, min(most, card.sms), most // 4)]
     for sharing in dict.fromkeys([*even, most, min(most, card.sms)]):
-        if sharing and rest % sharing:
+        if sharing and rest % sharing:  # or no tile would be shared
             parts = sharing // rest if sharing % rest == 0 else -(-sharing // rest) + 1
             yield Plan(tile, whole + sharing, tile.shared_bytes, tile.stages, whole, parts)
 
@@ -183,6 +185,7 @@ def weights_in_flight(plan: Plan, card: Card) -> int:
 
 
 def _clocks(plan: Plan, problem: Problem, card: Card) -> float:
+    """The busiest SM's time. A record takes the longer of its reading and its arithmetic."""
     tile, group = _tile_of(plan), problem.shape.group
     fragments = tile.strips * input_bytes(group) // 32
     multiply = fragments * (MMA_CLOCKS * tile.tokens / 8 + DEQUANTIZE_CLOCKS * tile.token_warps * (group > 0))

@@ -43,10 +43,10 @@ class Tile:
     """cuda_src/matmul_tiled.cu, for one size of tile."""
 
     group: int
-    warp_strips: int
-    warp_tiles: int
-    strip_warps: int
-    token_warps: int
+    warp_strips: int  # a warp takes this many strips of 16 channels,
+    warp_tiles: int  # by this many tiles of 8 tokens
+    strip_warps: int  # a block has this many warps along the channels,
+    token_warps: int  # by this many along the tokens
     blocks: int  # that it takes to fill an SM
     stages: int = 2
     leaves_half: bool = False  # of the SM's shared memory and registers, to the kernel that overlaps it
@@ -129,7 +129,7 @@ def variants(group: int, shared_bytes: int) -> list[Stream | Tile]:
     # The largest tile has 64 x 64 sums in each warp, which takes all of an SM's registers, and spills on the
     # cards with less shared memory. A V100 is bound by its shuffles, which no larger tile would lessen.
     most_tokens = 16 if shared_bytes == SHARED_BYTES[70] else 128 if shared_bytes > 100 << 10 else 64
-    for sizes in ((1, 2, 8, 1, 1), (2, 4, 4, 1, 2), (2, 8, 4, 1, 2), (4, 8, 4, 2, 1)):
+    for sizes in ((1, 2, 8, 1, 1), (2, 4, 4, 1, 2), (2, 8, 4, 1, 2), (4, 8, 4, 2, 1)):  # 16 to 128 tokens
         tile = Tile(group, *sizes)
         needless = tile.tokens == 32 and group == INT8  # the next is still bound by memory
         if tile.shared_bytes > shared_bytes or needless or tile.tokens > most_tokens:

@@ -11,10 +11,12 @@ LANES = 32
 OPERANDS = 20
 SHARED_VARIABLE_SHIFT = 20  # see core/shared_memory.h
 SPECIAL_ROWS = (
-    *("%tid.x", "%ntid.x"),
-    *("%ctaid.x", "%ctaid.y", "%ctaid.z"),
-    *("%nctaid.x", "%nctaid.y", "%nctaid.z"),
-    *("%warpid", "%dynamic_smem_size"),
+    "%tid.x",
+    "%ntid.x",
+    *(f"%ctaid.{axis}" for axis in "xyz"),
+    *(f"%nctaid.{axis}" for axis in "xyz"),
+    "%warpid",
+    "%dynamic_smem_size",
 )
 TRAFFIC = ("bytes_read", "bytes_written", "sectors_read", "sectors_written", "wavefronts", "bank_conflicts")
 

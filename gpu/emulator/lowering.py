@@ -67,13 +67,17 @@ class _Encoder:
             else:
                 rows.append(self._row(line, name, letter))
         return (
-            *(rule.handler, 0, rule.flow),
+            rule.handler,
+            0,  # times executed
+            rule.flow,
             self._row(line, guard.name if guard else "1", "p"),
             0xFFFFFFFF if guard and guard.is_negated else 0,
             rows + [0] * (OPERANDS - len(rows)),
-            *(members, space_of(opcode) if addresses else Space.GENERIC, line),
+            members,
+            space_of(opcode) if addresses else Space.GENERIC,
+            line,
             addresses + [(0, False, 0)] * (2 - len(addresses)),
-            0,
+            0,  # traffic
         )
 
     def _row(self, line: int, name: str, kind: str) -> int:

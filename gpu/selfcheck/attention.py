@@ -16,7 +16,7 @@ from ..batch import ROW, AttentionWork
 from ..cpu import attention as reference
 from ..cpu.matmul import Floats
 from ..cuda.device import KernelDevice
-from ..device import upload, upload_batch, upload_format
+from ..device import Array, upload, upload_batch, upload_format
 from ..kv_cache import PLAIN, KvFormat, LayerCache, record_type, scales_for
 from ..spans import Span, pages_for
 from ..tables import Tables
@@ -41,10 +41,8 @@ def attention_excess(
     heads, kv_heads, size = capacity.heads, capacity.kv_heads, capacity.head_size
     longest = max(span.stop for span in spans)
     pages = rng.permutation(len(spans) * pages_for(longest)).astype(np.int32).reshape(len(spans), -1)
-    format, record = (
-        random_format(bits, kv_heads, size, pages.shape[1]),
-        record_type(bits, size, device.dtype),
-    )
+    format = random_format(bits, kv_heads, size, pages.shape[1])
+    record = record_type(bits, size, device.dtype)
     angles = rng.uniform(0, 2 * np.pi, (longest, size // 2))
     rope = np.stack([np.cos(angles), np.sin(angles)], axis=-1).astype(np.float32)
     pool = np.full((pages.size, kv_heads, record.itemsize), 0xFF, np.uint8)
@@ -60,17 +58,11 @@ def attention_excess(
     qkv = random_values(rng, (len(rows), (heads + 2 * kv_heads) * size), device.dtype)
 
     with device.scratch():
-        batch, out = (
-            upload_batch(device, spans, work, pages.shape[1]),
-            device.empty((len(rows), heads * size), device.dtype),
-        )
-        cache, table = (
-            LayerCache(upload(device, pool), upload_format(device, format), window),
-            upload(device, pages),
-        )
-        device.attend(
-            batch, Tables(table, table, table), upload(device, qkv), upload(device, rope), cache, out
-        )
+        batch = upload_batch(device, spans, work, pages.shape[1])
+        out = device.empty((len(rows), heads * size), device.dtype)
+        cache = LayerCache(upload(device, pool), upload_format(device, format), window)
+        tables: Tables[Array] = Tables(tokens=None, pages=upload(device, pages), settings=None)
+        device.attend(batch, tables, upload(device, qkv), upload(device, rope), cache, out)
         got, stored = device.read(out), device.read(cache.pool).view(record)[..., 0]
 
     queries, exact = reference.project(qkv.astype(np.float32), rope[rows["position"]], format, kv_heads, size)
@@ -78,9 +70,8 @@ def attention_excess(
     wanted = np.empty(got.shape, np.float32)
     with np.errstate(all="ignore"):
         reference.attend_stored(stored, format, rows, pages, queries, wanted, window)
-        (kept, ours), (history, theirs) = (
-            _read_back(each, format, spans, pages) for each in (stored, records)
-        )
+        kept, ours = _read_back(stored, format, spans, pages)
+        history, theirs = _read_back(records, format, spans, pages)
     if not np.array_equal(kept, history):
         return np.inf
 

@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 REPLAYS = 1000  # of each step
 PAGES = 3  # of each request
-# The streams; the smallest tile beside them, with drafts; and tiles, add_norm and prefill.
+# One token; eight, with drafts, where the smallest tile may join the streams; tiles, add_norm and prefill.
 STEPS = (
     [Span(0, 130, 131, 0)],
     [Span(0, 60, 67, 0, drafts=(0,) * 6), Span(1, 130, 131, 0)],

@@ -36,10 +36,8 @@ def gather_excess(device: KernelDevice, embedding: Matrix, source: DenseWeight) 
         tables = upload_tables(device, np.array([[*tokens[:-1], 0]]), np.zeros((1, 1)))
         residual = device.empty((3, source.inputs), np.float32)
         device.gather(upload_batch(device, [span], device.attention_work, 1), tables, embedding, residual)
-        got, entered = (
-            device.read(residual),
-            (device.read(tables.pages).item(), *device.read(tables.tokens)[0]),
-        )
+        got = device.read(residual)
+        entered = (device.read(tables.pages).item(), *device.read(tables.tokens)[0])
     wanted = source.values[tokens].astype(np.float32).astype(device.dtype).astype(np.float32)
     return 0.0 if np.array_equal(got, wanted, equal_nan=True) and entered == (7, *tokens) else np.inf
 
@@ -64,9 +62,8 @@ def sampling_excess(device: KernelDevice, samplings: Sequence[Sampling]) -> floa
     spoiled[:, vocab - 1] = np.nan
     worst = 0.0 if (run(device, spoiled, False)[0]["token"] == NOT_FINITE).all() else np.inf
     for steered in (False, True):
-        (got, got_tokens), (wanted, wanted_tokens) = (
-            run(on, logits, steered) for on in (device, CpuDevice(device.capacity))
-        )
+        got, got_tokens = run(device, logits, steered)
+        wanted, wanted_tokens = run(CpuDevice(device.capacity), logits, steered)
         same = all(np.array_equal(got[field], wanted[field]) for field in ("token", "top_tokens"))
         if not same or not np.array_equal(got_tokens, wanted_tokens):
             return np.inf

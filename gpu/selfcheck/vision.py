@@ -32,7 +32,10 @@ def check_encoder(
 
 
 def comparisons(device: KernelDevice, head_sizes: Iterable[int], rows: int) -> dict[str, Callable[[], float]]:
-    """Each has a floor, in roundings. Attention's is for its weights and lengthened queries, in 16 bits."""
+    """Beside each operation is the absolute error that it may have, in roundings of the 16-bit type.
+
+    Only attention needs any, as it rounds its weights and its lengthened queries.
+    """
     operations: dict[str, tuple[Operation, float]] = {
         "vision_patches": (_patches, 0),
         "vision_rows": (_rows, 0),
@@ -58,10 +61,8 @@ def _excess(device: KernelDevice, operation: Operation, floor: float) -> float:
 
 
 def _patches(on: Device, draw: Draw) -> Array:
-    pixels, out = (
-        np.random.default_rng(0).integers(0, 256, (28, 42, 3), np.uint8),
-        on.empty((6, 592), on.dtype),
-    )
+    pixels = np.random.default_rng(0).integers(0, 256, (28, 42, 3), np.uint8)
+    out = on.empty((6, 592), on.dtype)
     on.vision.cut_patches(upload(on, pixels), 14, out)
     return out
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,8 @@ from pathlib import Path
 from ... import NybbleError
 from ...gpu.driver import Driver
 from ...server.engine.messages import DeviceName
+
+NYBBLE = (sys.executable, "-P", "-m", "nybble")  # the command, from this installation
 
 
 @dataclass(frozen=True, slots=True)

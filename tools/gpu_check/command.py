@@ -49,7 +49,7 @@ def gpu_check(stages: tuple[str, ...], device: str, out: Path, patience: int | N
     """Prove the driver, the kernels and whole models on this machine's GPU.
 
     The stages are driver, ptx, kernels, models, ranks, quantize, sanitizer and bench. All run unless some
-    are named. Each ends within 4 minutes. The exit status is 1 if any check fails.
+    are named. One alone ends within 4 minutes, and all within 17. The exit status is 1 if any check fails.
     """
     factor = patience or (1 if device == "cuda" else EMULATOR_PATIENCE)
     chosen = [

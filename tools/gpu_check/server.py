@@ -10,24 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-from .check import Failed, Target, require
+from .check import NYBBLE, Failed, Target, require
 
 
 @contextmanager
 def serving(target: Target, model: Path, *flags: str) -> Iterator[str]:
     """Its URL, once it is healthy. The supervisor's deadline bounds every wait here."""
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "nybble",
-        "serve",
-        str(model),
-        "--port",
-        "0",
-        "--device",
-        target.device,
-    ]
+    command = [*NYBBLE, "serve", str(model), "--port", "0", "--device", target.device]
     with (
         subprocess.Popen([*command, *flags], stderr=subprocess.PIPE, text=True) as server,
         ThreadPoolExecutor(1) as reader,

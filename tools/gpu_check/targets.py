@@ -26,7 +26,7 @@ class Measured:
 
 @dataclass(frozen=True, slots=True)
 class Line:
-    row: int
+    row: int  # of the table in docs/performance.md
     work: str
     target: float
     unit: str

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import os
 import subprocess
-import sys
 from collections.abc import Iterator, Mapping
 from functools import partial
 from importlib.util import find_spec
@@ -23,14 +22,14 @@ from ...bench.load_report import format_table
 from ...bench.report import Report, warning_for
 from ...bench.server_process import running_server
 from ...bench.start import StartReport
-from ..check import Check, Skipped, Target, require
+from ..check import NYBBLE, Check, Skipped, Target, require
 from ..shapes import large_model
 from ..targets import Measured, target_table
 
 T = TypeVar("T")
 
 REHEARSAL = "This is a rehearsal: the model and every size are tiny, and the CPU stands in for cuBLAS."
-LARGE_TOKENS = (2048, 72)
+LARGE_TOKENS = (2048, 72)  # on a GPU, and on the emulator
 IDS = "--api completions --vocab-size 4000 --seed 0"
 # A benchmark with its flags on a GPU, and on the emulator. At most, 10 GB of KV lie beside 6 GB of weights.
 RUNS = {
@@ -150,15 +149,7 @@ def _measure(target: Target, kind: type[T], name: str, install: str, *arguments:
 
 def _bench(target: Target, name: str, *arguments: str, environment: Mapping[str, str] = {}) -> str:
     """As a user runs it. Each has a process to itself, and so all of the card's memory."""
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "nybble",
-        "bench",
-        *RUNS[name][not target.on_gpu].split(),
-        *arguments,
-    ]
+    command = [*NYBBLE, "bench", *RUNS[name][not target.on_gpu].split(), *arguments]
     run = subprocess.run(
         command, capture_output=True, text=True, check=False, env={**os.environ, **environment}
     )

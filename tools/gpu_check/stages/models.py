@@ -89,10 +89,8 @@ def _as_older(target: Target, name: str, arch: int) -> str:
 def _packed(target: Target, kv_cache: KvCacheName) -> str:
     """Rounding changes some codes, so the device and the CPU must lose about as much, and not the same."""
     folder = _write(target, "qwen2, AWQ 32, float16")
-    prompts, options = (
-        prompts_for(folder)[:2],
-        EngineOptions(folder=str(folder), device="cpu", kv_tokens=KV_TOKENS),
-    )
+    prompts = prompts_for(folder)[:2]
+    options = EngineOptions(folder=str(folder), device="cpu", kv_tokens=KV_TOKENS)
     runners = [start_runner(each)[0] for each in (options, replace(options, kv_cache=kv_cache))]
     exact, *packed = (
         np.array(
