@@ -92,9 +92,11 @@ async def _serve(
     engine: Engine, model: Model, routes: Routes, site: Site, url: str, signals: _Signals
 ) -> None:
     from .http.service import Service, tune_collector
+    from .http.tidy import keep_tidy
 
     service = routes.service = Service(site.names, model, engine)
     ended = asyncio.create_task(engine.stopped())
+    tidying = asyncio.create_task(keep_tidy(routes.admission))
     try:
         tune_collector()
         log.info("serving %s at %s (%s)", site.names[0], url, engine.ready.summary)
@@ -107,6 +109,7 @@ async def _serve(
         if engine.ending:
             raise NybbleError(await ended)
     finally:
+        tidying.cancel()
         routes.service = None
         await engine.close()  # ends open requests with an error, which they send during the cleanup
         service.close()

@@ -17,6 +17,7 @@ class Admission:
         self.sequences = 0
         self.bytes = 0
         self.places: set[Place] = set()
+        self.departures = 0
         self.draining = False
         self._drained = asyncio.Event()
 
@@ -32,6 +33,7 @@ class Admission:
 
     def leave(self, place: Place) -> None:
         self.places.remove(place)
+        self.departures += 1
         self.sequences -= place.sequences
         self.bytes -= place.bytes
         if self.draining and not self.places:

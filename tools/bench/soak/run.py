@@ -16,6 +16,7 @@ import msgspec
 from tqdm import tqdm
 
 from .... import NybbleError
+from ....server.http.tidy import QUIET_SECONDS
 from ..load_traffic import WORDS, Json
 from ..load_transports import explain
 from ..server_process import Server
@@ -165,7 +166,7 @@ class Soak:
             if (last == now.held and not leaks(start, now)) or time.monotonic() > deadline:
                 break
             last = now.held
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(3 * QUIET_SECONDS)  # in which the front tidies up
         self._rounds.append(Round(self._sent.total(), time.monotonic() - self._began, now))
 
     def report(self, start_line: str) -> SoakReport:
