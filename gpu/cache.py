@@ -74,7 +74,7 @@ def copies(path: Path) -> Iterator[Path]:
 
 
 def sealed(data: bytes) -> bytes:
-    """The digest goes last, where the loader of a shared library does not mind it."""
+    """The data with its digest, so that damage shows. That goes last, where a library's loader ignores it."""
     return data + hashlib.sha256(data).digest()
 
 

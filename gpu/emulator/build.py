@@ -15,10 +15,16 @@ from ..cache import cache_folder, find_sealed, making, sealed, write_atomically
 
 SOURCE_FOLDER = Path(__file__).parent / "core"
 FLAGS = (
-    *("-std=c++20", "-O3", "-march=native", "-fPIC", "-fvisibility=hidden"),
-    *("-fno-strict-aliasing", "-fwrapv"),  # a register has no type, and its integers wrap
+    "-std=c++20",
+    "-O3",
+    "-march=native",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-fno-strict-aliasing",  # a register has no type
+    "-fwrapv",  # and its integers wrap
     "-ffp-contract=off",  # round exactly where PTX does
-    *("-fno-math-errno", "-fno-trapping-math"),  # let loops over floats vectorise
+    "-fno-math-errno",  # with the next, lets loops over floats vectorise
+    "-fno-trapping-math",
 )
 REMEDY = "Install g++ 11 or later, name a C++20 compiler in CXX, or use --device cpu."
 
