@@ -28,7 +28,7 @@ class FullAttentionBuild:
     shared_bytes: int
 
 
-def full_attention_build(dtype: np.dtype[Any], size: int, arch: int, shared_bytes: int) -> FullAttentionBuild:
+def full_attention_build(dtype: np.dtype[Any], size: int, arch: int) -> FullAttentionBuild:
     """Older cards cannot copy ahead, and keep one stage."""
     head = 64 if size <= 64 else 128
     stages = 2 if arch >= BFLOAT16_ARCH else 1
@@ -36,11 +36,9 @@ def full_attention_build(dtype: np.dtype[Any], size: int, arch: int, shared_byte
     return FullAttentionBuild(source, (BLOCK_QUERIES + stages * 2 * TILE_KEYS) * 2 * head)
 
 
-def vision_sources(
-    dtype: np.dtype[Any], head_sizes: Iterable[int], arch: int, shared_bytes: int
-) -> list[Source]:
+def vision_sources(dtype: np.dtype[Any], head_sizes: Iterable[int], arch: int) -> list[Source]:
     """All that an encoder needs beside the matmuls."""
-    attention = (full_attention_build(dtype, size, arch, shared_bytes).source for size in head_sizes)
+    attention = (full_attention_build(dtype, size, arch).source for size in head_sizes)
     small = (source_of(f"vision_{name}", dtype) for name in ("patches", "norm", "gelu"))
     return [*dict.fromkeys(attention), *small, TAKE_ROWS]
 
@@ -87,7 +85,7 @@ class KernelVision:
         self, queries: Columns[Array], keys: Columns[Array], values: Columns[Array], heads: int, out: Array
     ) -> None:
         width, count = out.shape[1], len(keys.array)
-        build = full_attention_build(self._dtype, width // heads, self._card.arch, self._card.shared_bytes)
+        build = full_attention_build(self._dtype, width // heads, self._card.arch)
         expect(queries.array, (len(out), max(queries.array.shape[1], queries.first + width)), self._dtype)
         for each in (keys, values):
             expect(each.array, (count, max(keys.array.shape[1], each.first + width)), self._dtype)

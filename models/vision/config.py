@@ -15,7 +15,7 @@ from .families import LANGUAGE_FAMILIES, VISION_FAMILIES, Colour, VisionFamily
 PREPROCESSOR = "preprocessor_config.json"
 TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new")
 MOST_LAYERS, LARGEST_HEAD = 1024, 128
-MOST_PATCHES = 3072  # twice any published view's, and the rows that cuBLAS's smallest buffer of sums takes
+MOST_PATCHES = 3072  # twice any published view's
 RESAMPLER_HEAD = 128
 
 

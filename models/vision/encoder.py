@@ -48,7 +48,7 @@ class Encoder:
         if not self.config.fold:
             return True
         side = self.config.table_side
-        eager = self._trial() if checked else []  # it comes first, so that cuBLAS has loaded its kernels
+        eager = self._trial() if checked else []
         try:
             self._graph = self._device.capture(lambda: self._run(side, side))
         except DeviceError as error:

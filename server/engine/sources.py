@@ -26,7 +26,7 @@ def rank_sources(planner: Planner, rank: int) -> list[Source]:
     if config.vision:
         from ...gpu.cuda.vision import vision_sources  # a text model never imports it
 
-        found += vision_sources(planner.dtype, config.vision.head_sizes, card.arch, card.shared_bytes)
+        found += vision_sources(planner.dtype, config.vision.head_sizes, card.arch)
     return [*found, *(RANK_SOURCES if len(planner.sites) > 1 else ())]
 
 

@@ -30,7 +30,7 @@ from .site import CUBLAS_BYTES, SPARE_BYTES, Site, held_bytes
 LAYER_LAUNCHES, COLLECTIVE_LAUNCHES, ROUTING_LAUNCHES, ROUNDING_LAUNCHES = 9, 3, 4, 4
 CHECK_PAGES, CHECK_ROWS = 16, 256  # the most that the self-check and the KV statistics use
 ENCODER_CHECK_BYTES = 2 << 20
-ENCODER_LAUNCHES = 40  # in a layer: cuBLAS takes a few for each slab of a matrix
+ENCODER_LAUNCHES = 40  # for each layer: its 12 at most, and ample room for the embedding and the connector
 
 
 @dataclass(frozen=True, slots=True)

@@ -49,7 +49,7 @@ def heads(arch):
 def every_source(arch, dtype):
     found = (sources(dtype, FORMATS, head, SHARED_BYTES[arch], (16, 8, 4)) for head in heads(arch))
     own = dict.fromkeys(source for group in found for source in group)
-    own |= dict.fromkeys(vision_sources(dtype, (64, 128), arch, SHARED_BYTES[arch]))
+    own |= dict.fromkeys(vision_sources(dtype, (64, 128), arch))
     return [*own, *(Library(group).source(dtype) for group in GROUPS), finish_source(dtype), *RANK_SOURCES]
 
 
@@ -60,7 +60,7 @@ def dynamic_shared_bytes(arch, dtype):
         build = attention_build(dtype, head, bits, SHARED_BYTES[arch])
         sizes |= {build.decode: build.decode_shared_bytes, build.prefill: build.prefill_shared_bytes}
     for head in (64, 128):
-        build = full_attention_build(dtype, head, arch, SHARED_BYTES[arch])
+        build = full_attention_build(dtype, head, arch)
         sizes[build.source] = build.shared_bytes
     for group in FORMATS:
         stream, *tiles = tiling.variants(group, SHARED_BYTES[arch])
@@ -73,7 +73,7 @@ def dynamic_shared_bytes(arch, dtype):
 @pytest.mark.parametrize(("arch", "dtype", "part"), BUILDS, ids=str)
 def test_every_variant_builds_without_spills_and_fits_the_card(arch, dtype, part):
     common = sources(dtype, [0, 128], 128, SHARED_BYTES[arch], (16, 4))
-    common += vision_sources(dtype, [128], arch, SHARED_BYTES[arch])
+    common += vision_sources(dtype, [128], arch)
     wanted = common if part == "common" else [it for it in every_source(arch, dtype) if it not in common]
     dynamic, faults = dynamic_shared_bytes(arch, dtype), []
     for source, binary in zip(wanted, Compiler(arch).compile_all(wanted), strict=True):

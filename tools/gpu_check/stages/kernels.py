@@ -99,7 +99,7 @@ def _compile_all(target: Target) -> str:
         for half, size in product(half_types(card), HEAD_SIZES)
         for source in (
             *sources(half, GROUPS, size, card.shared_bytes, KV_BITS),
-            *vision_sources(half, [size], card.arch, card.shared_bytes),
+            *vision_sources(half, [size], card.arch),
         )
     }
     binaries = Compiler(card.arch).compile_all(wanted)
