@@ -35,9 +35,8 @@ class RemoteModel:
         if key:
             if not key.isprintable():
                 raise NybbleError("the API key holds a line break or another control character")
-            self._headers["Authorization"] = f"Bearer {key}".encode(errors="surrogateescape").decode(
-                "latin-1"
-            )
+            # The key goes as UTF-8, and http.client sends each character of a header as one byte.
+            self._headers["Authorization"] = f"Bearer {key}".encode().decode("latin-1")
         with self._call("GET", "/v1/models") as response:
             self.name = name or str(json.loads(response.read(MAX_BYTES))["data"][0]["id"])
 

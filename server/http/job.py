@@ -56,6 +56,7 @@ class Job:
     marker_ids: frozenset[int] = frozenset()  # special tokens that the message parser must see
 
     def scores(self, prompt: Prompt) -> bool:
+        """Whether the engine must give the log-probabilities of the prompt's own tokens."""
         return self.echo and self.logprobs and len(prompt.ids) > 1
 
     def sampling_of(self, choice: int) -> Sampling:
@@ -149,10 +150,8 @@ def _prompt(
     if isinstance(request, ChatRequest):
         param, default_tokens = "messages", session_len
     else:
-        param, default_tokens = (
-            "prompt",
-            max(DEFAULT_COMPLETION_TOKENS, request.min_tokens, request.min_new_tokens),
-        )
+        param = "prompt"
+        default_tokens = max(DEFAULT_COMPLETION_TOKENS, request.min_tokens, request.min_new_tokens)
     if not given:
         raise ApiError("The prompt is empty.", param=param)
     model.check_ids(given, param)

@@ -24,7 +24,7 @@ from .sse import Stream
 
 Route = Callable[[Service, dict[str, Any], int, Record], Awaitable[msgspec.Struct | Stream]]
 
-# Of the /generate of 2023, which kept sessions on the server, and of images.
+# Those of LMDeploy's /generate of 2023, which kept sessions on the server; and its images.
 REFUSED_FIELDS = ("instance_id", "sequence_start", "sequence_end", "request_output_len", "image_data")
 
 
@@ -87,8 +87,10 @@ def _encode(request: EncodeRequest, model: Model, session_len: int) -> Encoded:
         return model.tokenizer.missing_opening(ids) + ids if request.add_bos else ids
 
     if isinstance(request.input, str):
-        return Encoded(ids := ids_of(request.input), len(ids))
-    return Encoded(lists := list(map(ids_of, request.input)), list(map(len, lists)))
+        ids = ids_of(request.input)
+        return Encoded(ids, len(ids))
+    lists = list(map(ids_of, request.input))
+    return Encoded(lists, list(map(len, lists)))
 
 
 async def get_ppl(service: Service, body: dict[str, Any], size: int, record: Record) -> Ppl:

@@ -16,9 +16,8 @@ _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 
 
 class ImageUrl(msgspec.Struct):
-    url: Annotated[
-        Any, Meta(extra_json_schema={"type": "string"})
-    ]  # from `pipeline`, also a path or an image
+    # A string, but from `pipeline` also a path, a file's bytes or a PIL image.
+    url: Annotated[Any, Meta(extra_json_schema={"type": "string"})]
     detail: str | None = None
     max_dynamic_patch: Annotated[int, Meta(ge=1, le=MAX_TILES)] | None = None  # LMDeploy's name
 

@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     from ..images.intake import Intake, Picture
     from ..images.prompt import PictureFormat, Place
 
-Views = Callable[[], AbstractAsyncContextManager[tuple[View, ...]]]  # lent while the engine has them
+# Borrows a prompt's views for as long as one choice is being answered. Until then, it holds only their files.
+Views = Callable[[], AbstractAsyncContextManager[tuple[View, ...]]]
 
 PICTURE_BODY_BYTES = 64 << 20
 
@@ -75,9 +76,14 @@ class Model:
         return self._chat
 
     @property
+    def sees(self) -> bool:
+        """Whether it is a vision model."""
+        return self._intake is not None
+
+    @property
     def picture_bytes(self) -> int:
-        """How much larger a body may be for its pictures. 0 for a text model."""
-        return PICTURE_BODY_BYTES if self._intake else 0
+        """How much larger a body may be for its pictures."""
+        return PICTURE_BODY_BYTES if self.sees else 0
 
     async def open_pictures(self, request: Request) -> list[Picture]:
         """Fetched and measured, which is all that the prompt needs."""
@@ -102,15 +108,17 @@ class Model:
         pictures: Sequence[Picture] = (),
     ) -> ChatPrompt:
         if self._pictures is None:
-            return ChatPrompt(text := self.render(messages, tools, variables), self.encode_chat(text))
-        mark = secrets.token_hex()
-        first, *others = (text := self.render(messages, tools, variables, mark)).split(mark)
+            text = self.render(messages, tools, variables)
+            return ChatPrompt(text, self._encode_chat(text))
+        mark = secrets.token_hex()  # see images/prompt.py
+        text = self.render(messages, tools, variables, mark)
+        first, *others = text.split(mark)
         if len(others) != len(pictures):
             raise ApiError(
                 f"The model's chat template wrote {len(others)} of the {len(pictures)} images.",
                 param="messages",
             )
-        ids, places = self._pictures.encode(self.encode_chat(first), others, [p.layout for p in pictures])
+        ids, places = self._pictures.encode(self._encode_chat(first), others, [p.layout for p in pictures])
         return ChatPrompt(text, ids, partial(self._views, pictures, places) if pictures else no_views)
 
     def render(
@@ -130,7 +138,7 @@ class Model:
                 f"The model's chat template refused the messages: {error}", param="messages"
             ) from None
 
-    def encode_chat(self, rendered: str) -> list[int]:
+    def _encode_chat(self, rendered: str) -> list[int]:
         ids = self.tokenizer.encode(rendered)
         return self.tokenizer.missing_opening(ids) + ids if self.template_choice.needs_opening else ids
 

@@ -25,7 +25,7 @@ from .responses import Completion, PromptTokensDetails, Usage
 Send = Callable[[bytes], Awaitable[None]]  # takes a chunk, as JSON
 Deliver = Callable[[int, Part], Awaitable[None]]  # takes the index of a choice, and its next part
 
-_BLANK = "\0"
+_BLANK = "\0"  # marks where the text goes in a chunk
 
 
 class Reply:
@@ -95,6 +95,7 @@ class Reply:
             await send(self._chunk([], self.usage()))
 
     def _frame(self, index: int, blank: Part) -> list[bytes]:
+        """A chunk's bytes before its text, and after."""
         return self._chunk([self._choices.chunk(index, blank, first=False)]).rsplit(encode(_BLANK), 1)
 
     def _chunk(self, choices: list[Any], usage: Usage | UnsetType = UNSET) -> bytes:

@@ -20,8 +20,8 @@ from typing import TypeVar
 from PIL import Image
 
 from ..engine.messages import View
-from .allowance import Allowance
 from .layout import Layout, Tile, digest_of
+from .lender import Lender
 from .prompt import Place
 from .reading import Content, ImageRefused, read_pixels, read_size
 from .sources import fetch, is_remote, read_data_url, read_file
@@ -34,8 +34,8 @@ MAX_REQUEST_BYTES = 48 << 20  # of files
 AT_ONCE = 4  # pictures of one request
 MAX_DECODERS = 4
 MAX_FETCHES = 32
-CACHE_BYTES = 256 << 20
-LOAN_BYTES = 1 << 30
+CACHE_BYTES = 256 << 20  # of tiles kept for later turns
+LOAN_BYTES = 1 << 30  # of the tiles of the requests being answered
 FETCHED_BYTES = 1 << 30  # of all the open requests. The queue counts only what came in their bodies.
 
 
@@ -45,13 +45,13 @@ class IntakeFull(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Picture:
-    content: Content | Path  # a path is read again when it is needed, so a batch of any length can wait
+    content: Content | Path  # a path is read again when needed, so that a long batch holds no files
     digest: bytes
     layout: Layout
 
 
 class Intake:
-    """For one event loop. An `ImageRefused` from here is a whole sentence."""
+    """For one event loop. An `ImageRefused` from here already names its picture."""
 
     def __init__(self, tiling: Tiling, domains: Sequence[str] | None) -> None:
         """`domains` are the hosts that pictures may be fetched from. None allows any."""
@@ -60,7 +60,7 @@ class Intake:
         self._decoders = ThreadPoolExecutor(min(MAX_DECODERS, os.cpu_count() or 1), "nybble-images")
         self._fetches = asyncio.Semaphore(MAX_FETCHES)
         self._fetched_bytes = 0
-        self._loans = Allowance(LOAN_BYTES)
+        self._loans = Lender(LOAN_BYTES)
         self._cache: OrderedDict[tuple[bytes, Layout], tuple[Tile, ...]] = OrderedDict()  # the oldest first
         self._cached_bytes = 0
 
@@ -97,7 +97,7 @@ class Intake:
     async def views(
         self, pictures: Sequence[Picture], places: Sequence[Place]
     ) -> AsyncIterator[tuple[View, ...]]:
-        """For as long as the engine has them."""
+        """The tiles at their places, on loan until the block ends. It may have to wait for room."""
         async with self._loans.lend(sum(picture.layout.tile_bytes for picture in pictures)):
             tiles = [tile for each in await _each(map(self._tiles, pictures)) for tile in each]
             yield tuple(View(start, stop, *tile) for (start, stop), tile in zip(places, tiles, strict=True))

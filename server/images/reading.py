@@ -43,6 +43,8 @@ class ImageRefused(NybbleError):
 
 
 class _File(BytesIO):
+    """Counts a decoder's reads, to hold it to MAX_READS."""
+
     reads = 0
 
     def read(self, size: int | None = -1) -> bytes:

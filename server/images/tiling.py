@@ -1,6 +1,7 @@
 """Each family's way from a picture's size to its layout.
 
 A model was trained on exactly these sizes, so each rounding here is its publisher's, and in the same order.
+`most` is a number of tiles, besides the one of the whole picture. A request may give its own.
 """
 
 from __future__ import annotations
@@ -151,9 +152,8 @@ def read_tiling(folder: Path, vision: VisionConfig) -> Tiling:
         )
     if (tile := processor.section("max_image_size")).count("longest_edge", vision.side) != vision.side:
         raise tile.fault("longest_edge", f"{vision.side}, the encoder's image_size")
-    if (resample := processor.number("resample", Image.Resampling.LANCZOS.value)) not in list(
-        Image.Resampling
-    ):
+    resample = processor.number("resample", Image.Resampling.LANCZOS.value)
+    if resample not in list(Image.Resampling):
         raise processor.fault("resample", "one of Pillow's filters, 0 to 5")
     longest = processor.section("size").count("longest_edge", 4 * vision.side)
     return Idefics3(

@@ -1,4 +1,7 @@
-"""A batch of prompts, on the host's thread. All are checked before any runs, so a bad one wastes no work."""
+"""A batch of prompts, on the host's thread. All are checked before any runs, so a bad one wastes no work.
+
+There is no body, so each request's size is given as 0, and it takes no place in a queue.
+"""
 
 from __future__ import annotations
 
@@ -46,10 +49,16 @@ async def generate(
 async def score(
     texts: Sequence[str | list[int]], service: Service, put: Callable[[tuple[int, float]], None]
 ) -> None:
-    async def one(index: int, scoring: Reply) -> None:
+    """Put the index and the cross-entropy of each text."""
+
+    async def accept(text: str | list[int]) -> Reply:
+        checked = _whole(text, "A text") if isinstance(text, str) else text
+        return await accept_scoring(service, checked, 0, Record("get_ppl"))
+
+    async def run(index: int, scoring: Reply) -> None:
         put((index, await cross_entropy(scoring)))
 
-    await _run_all(await _accept_all(accept_scoring(service, t, 0, Record("get_ppl")) for t in texts), one)
+    await _run_all(await _accept_all(map(accept, texts)), run)
 
 
 async def _accept_all(pending: Iterable[Awaitable[_Task]]) -> list[_Task]:
@@ -65,18 +74,14 @@ async def _accept_all(pending: Iterable[Awaitable[_Task]]) -> list[_Task]:
 
 async def _accept(service: Service, prompt: Prompt, config: GenerationConfig, preprocess: bool) -> RawReply:
     model = service.model
-    if (
-        isinstance(prompt, str)
-        and preprocess
-        and model.template_choice.wraps_strings
-        and model.tokenizer.template
-    ):
+    wraps = preprocess and model.template_choice.wraps_strings and model.tokenizer.template is not None
+    if isinstance(prompt, str) and wraps:
         prompt = [{"role": "user", "content": prompt}]
     stop_ids, stops = split_stop_words(_words(config.stop_words), model.tokenizer)
-    stop_ids += map(int, config.stop_token_ids or ())
+    stop_ids += _ids(config.stop_token_ids, "stop_token_ids")
     body = config.fields() | {"stop": stops, "stop_token_ids": stop_ids}
     if isinstance(prompt, str):
-        body |= {"prompt": prompt, "logprobs": config.logprobs}
+        body |= {"prompt": _whole(prompt, "A prompt"), "logprobs": config.logprobs}
     else:
         body |= {"messages": prompt, "logprobs": config.logprobs is not None, "top_logprobs": config.logprobs}
     banned = _banned(config, model)
@@ -86,18 +91,27 @@ async def _accept(service: Service, prompt: Prompt, config: GenerationConfig, pr
     return raw
 
 
-def _words(given: Sequence[str] | None) -> Sequence[str]:
+def _whole(text: object, what: str) -> str:
+    """Unlike a request's JSON, a Python string may hold half a surrogate pair, which no tokenizer takes."""
+    if not isinstance(text, str) or text.encode(errors="replace").decode() != text:
+        raise ApiError(f"{what} must be a string of whole characters, not {text!a:.80}.")
+    return text
+
+
+def _words(given: Sequence[str] | None) -> list[str]:
     words = [given] if isinstance(given, str) else given or ()
-    for word in words:
-        if not isinstance(word, str) or word.encode(errors="replace").decode() != word:
-            raise ApiError(
-                f"A stop word or a bad word must be a string of whole characters, not {word!a:.80}."
-            )
-    return words
+    return [_whole(word, "A stop word or a bad word") for word in words]
+
+
+def _ids(given: Sequence[int] | None, field: str) -> list[int]:
+    try:
+        return [] if given is None else list(map(int, given))
+    except (TypeError, ValueError):
+        raise ApiError(f"`{field}` must be a list of token ids, not {given!a:.80}.") from None
 
 
 def _banned(config: GenerationConfig, model: Model) -> list[int]:
-    banned = list(map(int, config.bad_token_ids or ()))
+    banned = _ids(config.bad_token_ids, "bad_token_ids")
     for word in _words(config.bad_words):
         spellings = [ids for text in (word, f" {word}") if len(ids := model.tokenizer.encode(text)) == 1]
         if not spellings:
@@ -128,6 +142,7 @@ async def _answer(put: Callable[[Response], None], index: int, raw: RawReply) ->
 
 
 async def _run_all(tasks: Sequence[_Task], run: Callable[[int, _Task], Awaitable[None]]) -> None:
+    """In order, and at most AT_ONCE together. The first fault cancels the rest."""
     waiting = enumerate(tasks)  # shared by the workers
 
     async def work() -> None:

@@ -18,9 +18,8 @@ from ..http.model import Model
 from ..http.service import Service
 
 _Item = TypeVar("_Item")
-Work = Callable[
-    [Service, Callable[[_Item], None]], Coroutine[None, None, None]
-]  # it is told where to put items
+# What runs on the host's loop. It is given the service, and a function that takes each item for the reader.
+Work = Callable[[Service, Callable[[_Item], None]], Coroutine[None, None, None]]
 
 CLOSED = "the pipeline is closed"
 

@@ -50,7 +50,7 @@ def pipeline(
     if speculative_config is not None:
         raise NybbleError('there are no draft models; speculate="ngram" drafts from the prompt itself')
     if log_level:
-        logging.getLogger("nybble").setLevel(log_level.upper())
+        _set_log_level(log_level)
     if isinstance(chat_template_config, ChatTemplateConfig):
         template = chat_template_config.choice()
     else:
@@ -72,8 +72,15 @@ def pipeline(
     return Pipeline(Host(name, msgspec.structs.replace(checked, folder=str(folder.resolve())), load))
 
 
+def _set_log_level(level: str) -> None:
+    try:
+        logging.getLogger("nybble").setLevel(level.upper() if isinstance(level, str) else level)
+    except (TypeError, ValueError):
+        raise NybbleError(f"log_level is {level!r}, expected one such as INFO or ERROR") from None
+
+
 def _checked(options: dict[str, Any]) -> EngineOptions:
-    """What the types of the flags see to on the command line."""
+    """The checks that the command line makes of the same flags."""
     if unknown := [name for name in options if name not in OPTIONS]:
         raise NybbleError(f"pipeline has no option {unknown[0]!r}; it has {', '.join(OPTIONS)}")
     for name, value in options.items():

@@ -23,7 +23,7 @@ Prompts = Prompt | Iterable[Prompt]
 Turn = str | tuple[Any, Any]
 Configs = GenerationConfig | Sequence[GenerationConfig] | None
 
-PROGRESS_FROM = 32  # prompts
+PROGRESS_FROM = 32  # prompts, for a batch to show a progress bar
 
 
 class Pipeline:
@@ -31,7 +31,7 @@ class Pipeline:
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._sees = bool(host.service.model.picture_bytes)
+        self._sees = host.service.model.sees
         weakref.finalize(self, host.close)  # also at exit
 
     @overload
@@ -134,6 +134,7 @@ class Pipeline:
         return session
 
     def session(self) -> Session:
+        """An empty conversation, for a first turn that is streamed."""
         return Session()
 
     def get_ppl(self, input_ids: str | Iterable[int] | Iterable[str | Iterable[int]]) -> list[float]:
@@ -238,6 +239,7 @@ def _user_turn(sees: bool, prompt: Turn) -> dict[str, Any]:
 
 
 def _with_images(sees: bool, prompt: Any) -> Any:
+    """A tuple becomes a message, and the pictures of any message take the form that a request has."""
     messages = [_user_turn(sees, prompt)] if _has_images(prompt) else prompt
     if not sees or not isinstance(messages, list | tuple):
         return messages

@@ -6,9 +6,12 @@ holds a thing twice counts it twice, as printing or comparing the list would.
 
 from __future__ import annotations
 
+import math
 import sys
 import time
 from collections.abc import Iterable, Iterator, MappingView
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from jinja2.exceptions import SecurityError
@@ -20,11 +23,27 @@ _Value = TypeVar("_Value")
 BASE_SIZE, SIZE_PER_INPUT = 1 << 20, 4
 BASE_SECONDS, SECONDS_PER_INPUT, MOST_SECONDS = 0.25, 4e-6, 10.0  # of CPU time
 SECONDS_PER_PAIR = 2e-5  # for each message, some templates look through all the others
-MOST_INPUT = 1 << 26
+MOST_INPUT = 1 << 26  # a larger input earns no more
 VALUE_SIZE = 16
 MOST_INTEGER_BITS = 1024
 SMALL = 256  # time runs out before values of this size fill much memory
 HELD_VALUES = 8  # all that is alive at once may be this many times the limit on one value
+
+_give_up_at: ContextVar[float] = ContextVar("give_up_at", default=math.inf)
+
+
+class NotQuick(Exception):
+    """A rendering has outlasted `quickly`. It may well be sound, and can be tried again with more time."""
+
+
+@contextmanager
+def quickly(seconds: float) -> Iterator[None]:
+    """For a caller that must not be held up. The time is the wall's, and all renderings inside share it."""
+    outer = _give_up_at.set(time.monotonic() + seconds)
+    try:
+        yield
+    finally:
+        _give_up_at.reset(outer)
 
 
 class Allowance:
@@ -34,16 +53,19 @@ class Allowance:
         earned = SECONDS_PER_INPUT * given + SECONDS_PER_PAIR * messages**2
         self.seconds = min(BASE_SECONDS + earned, MOST_SECONDS)
         self._cpu_deadline = time.thread_time() + self.seconds
-        self._next_look = time.monotonic() + self.seconds
+        self._give_up_at = _give_up_at.get()
+        self._next_look = min(time.monotonic() + self.seconds, self._give_up_at)
         self._held: dict[int, tuple[object, int]] = {}
         self._held_size = 0
 
     def tick(self) -> None:
         """The CPU's clock is slow to read, and cannot run out before the wall's does."""
-        if time.monotonic() > self._next_look:
+        if (now := time.monotonic()) > self._next_look:
+            if now > self._give_up_at:
+                raise NotQuick
             if (left := self._cpu_deadline - time.thread_time()) <= 0:
                 raise SecurityError(f"it takes over {self.seconds:.2f} s of CPU time to render")
-            self._next_look = time.monotonic() + left
+            self._next_look = min(now + left, self._give_up_at)
 
     def require(self, size: int) -> None:
         if size > self.most_size:
@@ -92,7 +114,7 @@ class Allowance:
         self._held[id(value)] = value, size
         self._held_size += size
         if self._held_size > 2 * HELD_VALUES * self.most_size:
-            unused = _references((object(), 0))
+            unused = _references((object(), 0))  # the count for a value that only this table refers to
             self._held = {key: held for key, held in self._held.items() if _references(held) > unused}
             self._held_size = sum(size for _, size in self._held.values())
             if self._held_size > HELD_VALUES * self.most_size:

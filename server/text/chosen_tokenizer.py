@@ -12,7 +12,7 @@ from ...models.config import ModelConfig
 from ...models.json_file import Settings
 from .builtin_templates import INTERNVL
 from .settings import read_settings
-from .template import ChatTemplate
+from .template import ChatTemplate, as_parts
 from .template_choice import TemplateChoice
 from .tokenizer import Tokenizer
 
@@ -37,14 +37,15 @@ def with_named_template(folder: Path, config: ModelConfig, choice: TemplateChoic
 
 
 def open_tokenizer(folder: Path, config: ModelConfig, choice: TemplateChoice) -> tuple[Tokenizer, list[str]]:
-    """With it, those of the template's stop words that have not joined its stop ids."""
+    """The tokenizer, and the stop strings. A stop word that is a special token becomes a stop id instead."""
     tokenizer = Tokenizer(
         folder, vocab_size=config.vocab_size, stop_ids=config.stop_ids, template=choice.source
     )
     if choice.system is not None:
         if tokenizer.template is None:
             raise NybbleError("the model has no chat template to put meta_instruction in: name one as well")
-        turn = json.dumps({"role": "system", "content": choice.system}, ensure_ascii=False)
+        system = {"role": "system", "content": choice.system}
+        turn = json.dumps(as_parts(system) if tokenizer.template.needs_parts else system, ensure_ascii=False)
         source = _DEFAULT_SYSTEM.replace("TURN", turn) + tokenizer.template.source
         tokenizer.template = ChatTemplate(source, read_settings(folder).special_tokens)
     ids, texts = split_stop_words(choice.stop_words, tokenizer)

@@ -17,7 +17,7 @@ from .vocabulary import Vocabulary
 
 Json = dict[str, Any]
 
-_PROBE = "nybble_probe"
+_PROBE = "nybble_probe"  # put in a trial conversation, and looked for in its prompt
 _PICTURE = "<image>"  # what a template writes for a part of type "image"
 _USER = {"role": "user", "content": "?"}
 _FUNCTION = {"name": _PROBE, "description": "", "parameters": {"type": "object", "properties": {}}}
@@ -46,7 +46,8 @@ class ChatFormat:
         called = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
         result = {"role": "tool", "content": "!", "tool_call_id": _CALL["id"]}
         self._takes_calls = self._shows([_USER, called, result])
-        self._takes_pictures = self._shows([_in_parts(_USER | {"content": _PROBE}, _PROBE)], before=_PICTURE)
+        pictured = _USER | {"content": [{"type": "image"}, {"type": "text", "text": _PROBE}]}
+        self._takes_pictures = self._shows([pictured], before=_PICTURE)
 
     def render(
         self, messages: Sequence[Json], tools: list[Json], variables: Mapping[str, Any], mark: str = ""
@@ -62,12 +63,14 @@ class ChatFormat:
         return self._template.render(messages, tools or None, variables).replace(_PICTURE + mark, mark)
 
     def thinking(self, prompt: str) -> Thinking:
+        """Whether the answer starts inside a thought, may open one, or has none."""
         end = prompt.rstrip()
         if end.endswith(THINK):
             return "begun"
         return "maybe" if self._thinks and not end.endswith(END_THINK) else "never"
 
     def _shows(self, messages: Sequence[Json], tools: list[Json] | None = None, before: str = "") -> bool:
+        """Whether the probe reaches the prompt, straight after `before`."""
         try:
             return before + _PROBE in self._template.render(messages, tools)
         except ConversationRefused:

@@ -14,6 +14,7 @@ from .tool_formats import MARKER, Tool, ToolUse, as_json, words
 # itself, which could switch its own keywords off.
 _JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": r"[ \t\n]{1,40}"}}
 _ANY_OBJECT = {"type": "object"}
+# A schema with any other keyword may allow properties that are not in its `properties`.
 _PLAIN_KEYWORDS = {
     "type",
     "properties",
@@ -76,10 +77,8 @@ def make_grammar(
 
 def _arguments_schema(parameters: Mapping[str, Any]) -> dict[str, Any]:
     """JSON Schema allows properties that it does not list, but a function seldom survives being given one."""
-    listed, required = (
-        parameters.get("properties", None if parameters else {}),
-        parameters.get("required", []),
-    )
+    listed = parameters.get("properties", None if parameters else {})
+    required = parameters.get("required", [])
     plain = parameters.keys() <= _PLAIN_KEYWORDS and isinstance(listed, dict) and isinstance(required, list)
     closed = plain and all(isinstance(name, str) and name in listed for name in required)
     return {**parameters, **_ANY_OBJECT} | ({"additionalProperties": False} if closed else {})

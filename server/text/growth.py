@@ -41,11 +41,12 @@ def _joined(value: Any, d: object = "", attribute: object = None) -> int:
 
 
 def _searched(value: object, chars: object = None, *_: object, **named: object) -> int:
-    """These can compare each character of one text with each of another, which is time rather than size."""
+    """These can compare each character of one text with each of another. 64 comparisons count as 1."""
     return len(str(value)) * len(str(chars or named.get("sep", ""))) // 64
 
 
 def _summed(iterable: Any, attribute: object = None, start: object = 0) -> int:
+    """A sum of lists copies all that it has so far for each item, which is counted like those comparisons."""
     return len(iterable) * _size(iterable) // 64 if isinstance(start, list | tuple) else 0
 
 

@@ -8,6 +8,8 @@ from dataclasses import asdict, dataclass, replace
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Markers:
+    """A role's name opens its turn, and "eo" is "end of": `eoh` closes the human's, `eoa` the assistant's."""
+
     system: str = ""
     eosys: str = ""
     user: str = ""

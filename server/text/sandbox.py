@@ -75,7 +75,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 class _Namespace(Namespace):
     def __init__(self, /, *arguments: Any, **named: Any) -> None:
         super().__init__(*arguments, **named)
-        _sliced(self._Namespace__attrs)
+        _sliced(self._Namespace__attrs)  # a new dictionary, of values that were counted before
 
     def __repr__(self) -> str:
         return "<Namespace>"  # its contents have been counted only one by one

@@ -20,11 +20,8 @@ from .scanner import Reading, Scanner
 from .tool_formats import Tool
 
 OPENING = "<function="
-_PYTHON_WORDS = {
-    "True": "true",
-    "False": "false",
-    "None": "null",
-}  # its template prints values as Python does
+# Qwen3-Coder's template prints values as Python does.
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 def read_tagged_call(scanner: Scanner, tools: Sequence[Tool]) -> Reading[tuple[str, dict[str, Any]] | None]:

@@ -13,14 +13,14 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 
 from ... import NybbleError
-from .allowance import VALUE_SIZE, Allowance
+from .allowance import VALUE_SIZE, Allowance, NotQuick
 from .sandbox import Sandbox, allowance
 
 MOST_SOURCE_CHARACTERS = 256 << 10  # the longest in use have about 20,000
 MOST_REASON_CHARACTERS = 1000
-MOST_NESTING = 1000  # which Python's stack allows
+MOST_NESTING = 1000  # of a value that `tojson` indents; Python's stack allows no more
 OWN_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt")  # a caller cannot set these
-_PROBE = "nybble_probe"
+_PROBE = "nybble_probe"  # put in a trial conversation, and looked for in its prompt
 
 
 class ConversationRefused(Exception):
@@ -49,8 +49,8 @@ class ChatTemplate:
         # OpenAI renamed the system role. A template that does not know the new name may drop the message.
         self._developer_role = "developer" if "'developer'" in source.replace('"', "'") else "system"
         # Some vision models' templates read only a list of parts, and would make nothing of a string.
-        self._needs_parts = False
-        self._needs_parts = not self._shows(_PROBE) and self._shows([{"type": "text", "text": _PROBE}])
+        self.needs_parts = False  # while it is being found out
+        self.needs_parts = not self._shows(_PROBE) and self._shows([{"type": "text", "text": _PROBE}])
 
     def render(
         self,
@@ -65,8 +65,8 @@ class ChatTemplate:
             {**message, "role": self._developer_role} if message["role"] == "developer" else message
             for message in messages
         ]
-        if self._needs_parts:
-            messages = list(map(_in_parts, messages))
+        if self.needs_parts:
+            messages = list(map(as_parts, messages))
         outer = allowance.set(Allowance((messages, tools, variables), len(messages)))
         try:
             text = self._template.render(
@@ -77,6 +77,8 @@ class ChatTemplate:
                 add_generation_prompt=add_generation_prompt,
             )
             text.encode()  # a template can spell half of a surrogate pair, which no tokenizer takes
+        except NotQuick:
+            raise
         except Exception as error:  # a template's expressions can raise anything that Python's can
             raise ConversationRefused(_reason(error)) from error
         finally:
@@ -90,7 +92,7 @@ class ChatTemplate:
             return False
 
 
-def _in_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
+def as_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
     text = message.get("content")
     return {**message, "content": [{"type": "text", "text": text}]} if isinstance(text, str) else message
 

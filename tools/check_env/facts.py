@@ -42,9 +42,7 @@ class Facts:
 
     no_gpu: str | None = None  # why there is none
     gpus: list[Gpu] = field(default_factory=list)
-    unlinked: list[tuple[int, int]] = field(
-        default_factory=list
-    )  # the first cannot reach the second's memory
+    unlinked: list[tuple[int, int]] = field(default_factory=list)  # pairs of cards with no peer access
     topology: str | None = None
     driver: str = "unknown"
     cuda: Version | None = None  # the newest that the driver runs

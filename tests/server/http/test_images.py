@@ -198,6 +198,9 @@ async def test_a_template_that_reads_only_parts(sent, see, refused, tmp_path):
     assert shown(await sent({"messages": [HELLO, user("Q")]}), model) == "system: S;user: Q;"
     request = await sent({"messages": [HELLO, user(part(WIDE), "<image>Q")]})
     assert shown(request, model) == f"system: S;user:{idefics([1])}<image>Q;"
+    (write_vision_checkpoint(tmp_path, "idefics3") / "chat_template.jinja").write_text(ONLY_PARTS)
+    model = see(tmp_path, '{"meta_instruction": "M"}')
+    assert shown(await sent({"messages": [user("Q")]}), model) == "system: M;user: Q;"
     path.write_text("{{ messages[0].role }}")
     see("idefics3", str(path))
     assert "template wrote 0 of the 1 images" in await refused(part(WIDE))

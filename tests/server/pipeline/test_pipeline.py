@@ -162,12 +162,19 @@ async def test_a_reader_that_leaves_cancels_its_work(pipe):
         ("a", GenerationConfig(bad_words=["XYZ"]), "not one token"),
         ("a", GenerationConfig(stop_words=["\ud83c"]), "whole characters"),
         ("a", GenerationConfig(bad_words=[3]), "whole characters, not 3"),
+        ("a", GenerationConfig(stop_token_ids=["</s>"]), "`stop_token_ids` must be a list of token ids"),
         ("a", GenerationConfig(bad_token_ids=[999]), "outside the model's vocabulary"),
     ],
 )
 def test_bad_calls(pipe, prompts, config, words):
     with pytest.raises(NybbleError, match=words):
         pipe(prompts, config)
+
+
+def test_half_a_character_is_a_bad_call_without_a_template_too(pipe):
+    for call in (pipe.get_ppl, lambda texts: pipe(texts, do_preprocess=False)):
+        with pytest.raises(NybbleError, match=r"prompt 1: .* whole characters"):
+            call(["fine", "half \ud83c"])
 
 
 @pytest.mark.parametrize(
@@ -177,6 +184,7 @@ def test_bad_calls(pipe, prompts, config, words):
         ({"backend_config": TurbomindEngineConfig(cache_max_entry_count=1.5)}, "share of the free memory"),
         ({"backend_config": TurbomindEngineConfig(rope_scaling_factor=2.0)}, "cannot be honoured"),
         ({"backend_config": TurbomindEngineConfig(tp=0)}, "tp is 0"),
+        ({"log_level": "loud"}, "log_level is 'loud'"),
         ({"backend_config": PytorchEngineConfig(adapters={"a": "b"})}, "LoRA"),
         ({"backend_config": PytorchEngineConfig(device_type="ascend")}, "ascend"),
         ({"chat_template_config": ChatTemplateConfig("lama3")}, "did you mean llama3"),

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 
-class Allowance:
+class Lender:
     def __init__(self, total: int) -> None:
         self.free = self._total = total
         self._queue = asyncio.Lock()  # held by the first that waits, so small loans cannot starve a large one
