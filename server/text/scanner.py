@@ -69,18 +69,22 @@ class Scanner:
         first, depth, quoted = len(self._held), 0, False
         if not (yield from self.word("{")):
             return None
+        at = 0  # text that was put back is all there at once, and to advance at each mark would copy the rest
         while depth >= 0:
-            plain = (_IN_STRING if quoted else _BETWEEN_STRINGS).match(self.unread)
-            self._advance(plain.end() if plain else 0)
-            mark = self.unread[:1]
+            plain = (_IN_STRING if quoted else _BETWEEN_STRINGS).match(self.unread, at)
+            at = plain.end() if plain else at
+            mark = self.unread[at : at + 1]
             if mark in ('"', "{", "}"):
-                self._advance(1)
+                at += 1
                 quoted ^= mark == '"'
                 depth += (mark == "{") - (mark == "}")
-            elif mark == "<" or self.ended:
+                continue
+            self._advance(at)
+            at = 0
+            if mark == "<" or self.ended:
                 return None
-            else:  # nothing is left, or half of an escape
-                yield
+            yield  # nothing is left, or half of an escape
+        self._advance(at)
         return "".join(self._held[first:])
 
     def pass_until(self, marker: str, emit: Callable[[str], None]) -> Reading[bool]:

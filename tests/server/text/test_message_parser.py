@@ -7,6 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from nybble.server.text.message_parser import MessageParser
+from nybble.server.text.scanner import Scanner
 from nybble.server.text.tool_formats import (
     GLM4,
     INTERNLM,
@@ -202,3 +203,11 @@ def test_any_text_is_cut_alike_and_none_is_lost(format, scraps):
     assert content.count("§") == text.count("§")
     assert calls or content == text
     parse_every_way(text, format, "begun")
+
+
+def test_a_broken_call_that_is_read_again_is_not_copied_at_each_quote(monkeypatch):
+    copied, advance = [], Scanner._advance
+    monkeypatch.setattr(Scanner, "_advance", lambda it, n: copied.append(len(it.unread)) or advance(it, n))
+    broken = qwen("get", "{" + '"a",' * 1000 + "}")
+    assert parse(qwen("get", A) + broken, QWEN)[1:] == (broken, BOTH[:1])
+    assert sum(copied) < 20 * len(broken)
