@@ -12,13 +12,13 @@ MAX_MESSAGES = 16_384
 MAX_TOOLS = 512
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
-MAX_SAMPLES = 128
+MAX_SAMPLES = 128  # `n`
 MAX_CHOICES = 1024  # prompts times samples
 
 # All the open requests together
 DEFAULT_QUEUE = 8192  # sequences, running or waiting
 QUEUE_BYTES = 256 << 20  # of their bodies
-QUEUE_BODIES = 16  # where so many of the largest bodies are more than that
+QUEUE_BODIES = 16  # or room for this many of the largest bodies, if that is more
 RETRY_SECONDS = 1
 TOKENIZER_THREADS = 4  # the largest prompt takes hundreds of MB while it is tokenized
 
@@ -31,7 +31,7 @@ OUTBOX_MESSAGES = 256
 # Slow clients
 HEADER_SECONDS = 620.0  # it also closes idle connections, which a load balancer may keep for 600 s
 BODY_SECONDS = 30.0
-BODY_BYTES_PER_SECOND = 64 << 10  # each so many that arrive earn another second
+BODY_BYTES_PER_SECOND = 64 << 10  # a body gets another second for each this many bytes
 MAX_UNREAD_STEPS = 16_384  # that a reader may fall behind the engine
 STALLED_READER_SECONDS = 120
 

@@ -17,7 +17,7 @@ class Admission:
         self.sequences = 0
         self.bytes = 0
         self.places: set[Place] = set()
-        self.departures = 0
+        self.departures = 0  # places given up so far, for tidy.py
         self.draining = False
         self._drained = asyncio.Event()
 
@@ -62,6 +62,7 @@ class Place:
         self._queue.leave(self)
 
     def hold_bytes(self, total: int) -> None:
+        """`total` replaces what it held before."""
         if self._queue.bytes + total - self.bytes > self._max_queue_bytes:
             raise _full(f"{self._max_queue_bytes} bytes of requests")
         self._queue.bytes += total - self.bytes
@@ -78,7 +79,8 @@ class Place:
             )
         if queue.sequences + prompts * samples > queue.max_sequences:
             raise _full(f"{queue.max_sequences} sequences (--max-queue)")
-        self.hold_bytes(min(self.bytes * samples, self._max_queue_bytes // 2))  # so that any can get in
+        # Never over half of the limit, or the largest requests could not get into an empty queue.
+        self.hold_bytes(min(self.bytes * samples, self._max_queue_bytes // 2))
         self.sequences = prompts * samples
         queue.sequences += self.sequences
 

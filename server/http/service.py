@@ -7,6 +7,7 @@ import gc
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ from msgspec import UNSET
 
 from ..engine.client import Engine
 from ..limits import BODY_BYTES, BODY_BYTES_PER_TOKEN, TOKENIZER_THREADS
+from ..text.allowance import NotQuick, quickly
 from ..text.grammar import Grammar
 from ..text.grammar_check import GrammarChecker, GrammarRefused
 from .errors import ApiError
@@ -33,6 +35,7 @@ _Result = TypeVar("_Result")
 
 # A body up to this size is tokenized in less time than it takes to hand it to a thread and get it back.
 INLINE_BYTES = 8 << 10
+INLINE_SECONDS = 0.02  # a chat template that takes longer even so is started again, on a thread
 
 
 def tune_collector() -> None:
@@ -73,7 +76,7 @@ class Service:
             id=name,
             created=self._created,
             max_model_len=self.engine.ready.session_len,
-            input_modalities=["text", "image"] if self.model.picture_bytes else UNSET,
+            input_modalities=["text", "image"] if self.model.sees else UNSET,
         )
 
     async def accept(self, body: dict[str, Any], shape: RequestType, size: int, record: Record) -> Reply:
@@ -83,6 +86,7 @@ class Service:
     async def prepare(
         self, body: dict[str, Any], shape: RequestType, size: int
     ) -> tuple[GenerationRequest, Job]:
+        """Every check, the cheapest first. `size` is that of the body, in bytes."""
         request = self.read(body, shape)
         pictures = await self.model.open_pictures(request)
         job = await self.work(partial(make_job, pictures=pictures), request, size)
@@ -128,6 +132,7 @@ class Service:
     async def work(
         self, task: Callable[[_Request, Model, int], _Result], request: _Request, size: int
     ) -> _Result:
+        """`task(request, model, session_len)`, on a thread if it may be slow. It can be run twice."""
         if size > self._max_text_bytes and size - url_bytes(request) > self._max_text_bytes:
             raise ApiError(
                 f"Without its images, the body is larger than the limit of {self._max_text_bytes} bytes.",
@@ -136,7 +141,8 @@ class Service:
         arguments = (request, self.model, self.engine.ready.session_len)
         try:
             if size <= INLINE_BYTES:
-                return task(*arguments)
+                with suppress(NotQuick), quickly(INLINE_SECONDS):
+                    return task(*arguments)
             return await asyncio.get_running_loop().run_in_executor(self._threads, task, *arguments)
         except RecursionError:  # the decoder allowed it, with less on the stack
             raise ApiError("The body is nested too deeply.") from None

@@ -27,7 +27,7 @@ class EventStream:
     def __init__(self, request: web.Request) -> None:
         self._request = request
         self._response = web.StreamResponse(headers=HEADERS)
-        self._write = request.writer.write  # what the response's own does, less a coroutine for each token
+        self._write = request.writer.write  # the response's own `write` costs a further coroutine
         self._silent = True
 
     async def send(self, stream: Stream, record: Record) -> web.StreamResponse:

@@ -68,6 +68,7 @@ class Connection:
                     await self._receive(message.data.encode())
                 elif message.type is WSMsgType.BINARY:
                     await self._receive(message.data)
+                del message  # or an idle socket would keep its last one, which the queue no longer counts
         finally:
             for task in (writer, *self._open.values()):
                 task.cancel()

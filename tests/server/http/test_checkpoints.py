@@ -1,8 +1,11 @@
 """What a checkpoint's own files decide about a request."""
 
+import threading
+
 import pytest
 
 from nybble.models.synthetic import write_checkpoint
+from nybble.server.http import service
 from nybble.server.http.model import Model
 from nybble.server.http.service import Service
 from nybble.server.text import allowance
@@ -45,3 +48,11 @@ async def test_a_template_that_runs_away_is_a_400(client, serve_checkpoint, vari
             in (await client.plain(CHAT | {"chat_template_kwargs": variables}, 400))["error"]["message"]
         )
     await client.plain(CHAT)
+
+
+async def test_a_slow_template_moves_off_the_loop_and_gives_the_same_prompt(sent, own_tokenizer, monkeypatch):
+    usual, threads, encode = await sent(CHAT), [], own_tokenizer.encode
+    own_tokenizer.encode = lambda text: threads.append(threading.current_thread()) or encode(text)
+    monkeypatch.setattr(service, "INLINE_SECONDS", -1)
+    assert (await sent(CHAT)).prompt == usual.prompt
+    assert threads and threading.current_thread() not in threads

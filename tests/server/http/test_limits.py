@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import io
 import json
+import tracemalloc
 import zlib
 from contextlib import asynccontextmanager
 
@@ -89,6 +90,17 @@ async def test_the_queue_bounds_the_bytes_of_bodies_even_as_they_arrive(client, 
     await until(lambda: not queue.bytes)
     async with client.post(waiting | {"n": 128}) as accepted:  # no retry could make room for its full count
         assert accepted.status == 200
+
+
+async def test_an_idle_websocket_keeps_nothing_of_its_last_message(client, queue):
+    async with client.session.ws_connect("/v1/ws") as connection:
+        tracemalloc.start()
+        try:
+            await over_websocket(connection, BODY | {"padding": "x" * (2 << 20)})
+            kept, _ = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert kept < 1 << 20
 
 
 async def test_a_drain_lets_open_requests_end_and_takes_no_more(client, engine, queue):

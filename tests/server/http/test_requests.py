@@ -7,6 +7,7 @@ import threading
 import pytest
 
 from nybble.gpu.sampling import Sampling
+from nybble.server.http import service
 from nybble.server.http.fields import UNSUPPORTED
 from nybble.server.http.requests import ChatRequest, CompletionRequest
 
@@ -158,7 +159,8 @@ async def test_an_unknown_model_is_a_404(client, engine):
     assert (await (await client.session.get("/v1/models/owner/long-name")).json())["id"] == "owner/long-name"
 
 
-async def test_only_a_long_prompt_is_tokenized_off_the_loop(sent, own_tokenizer):
+async def test_only_a_long_prompt_is_tokenized_off_the_loop(sent, own_tokenizer, monkeypatch):
+    monkeypatch.setattr(service, "INLINE_SECONDS", 60)
     threads = []
     own_tokenizer.encode = lambda text: threads.append(threading.current_thread()) or [1]
     await sent(chat("X"))
