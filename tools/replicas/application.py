@@ -9,6 +9,7 @@ from ray.serve.config import RequestRouterConfig
 
 from ...server.engine.cluster.room import resource_of
 from . import gateway
+from .charter import Charter
 from .fleet import Fleet
 from .replica import PROBE_SECONDS, Replica
 from .router import Router
@@ -41,7 +42,7 @@ def application(fleet: Fleet, device: str) -> Any:
         max_constructor_retry_count=2,
         **_size(fleet),
         **common,
-    ).bind(fleet.serve | {"device": device, "ssl_certfile": None, "ssl_keyfile": None})
+    ).bind(Charter.of(fleet.serve | {"device": device, "ssl_certfile": None, "ssl_keyfile": None}))
     return serve.deployment(
         serve.ingress(lambda: gateway.asgi_application)(gateway.Gateway),
         ray_actor_options={"num_cpus": 0, "resources": {HEAD: 0.001}},

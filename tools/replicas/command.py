@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import click
-import msgspec
 
 from ... import NybbleError
 from ...server.engine.cluster.joining import NEEDS_RAY, join
@@ -59,7 +58,6 @@ def replicas(**parameters: Any) -> None:
 
 def build(arguments: Mapping[str, Any]) -> Any:
     """For `import_path`. Its one argument, `command`, is what would follow `nybble replicas`."""
-    from ...server.engine.cluster.room import choose_device
     from .application import application
 
     if set(arguments) != {"command"} or not isinstance(arguments["command"], str):
@@ -71,5 +69,12 @@ def build(arguments: Mapping[str, Any]) -> Any:
     for name in ("host", "port", "ssl_certfile", "ray_address"):
         if context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:
             raise NybbleError(f"--{name.replace('_', '-')} has no place here: Serve's own config decides it")
-    fleet = Fleet.of(**context.params)
-    return application(fleet, choose_device(msgspec.structs.replace(fleet.options, ray_address="auto")))
+    if context.params["device"] == "auto":
+        raise NybbleError("give --device: the cluster's GPUs may not have joined it yet")
+    return application(Fleet.of(**context.params), context.params["device"])
+
+
+def keys_of_this_node() -> list[str]:
+    """From the environment. Serve may call `build` on a node that lacks the secret, and the head have it."""
+    keys: list[str] = replicas.make_context("replicas", ["MODEL"]).params["api_keys"]
+    return keys

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
 from typing import Any, cast
@@ -21,6 +22,7 @@ from ...server.http.access import Access
 from ...server.http.errors import ApiError
 from ...server.limits import RETRY_SECONDS
 from ...server.page.files import PAGE_ROUTES
+from .command import keys_of_this_node
 from .errand import Errand, Head
 from .intake import Intake
 from .loopback import stay_on_loopback
@@ -29,7 +31,9 @@ from .merging import merged_metrics
 log = logging.getLogger(__name__)
 
 PROBES = ("/health", "/ready")
-WAIT_SECONDS, PROBE_SECONDS = 30.0, 5.0  # for any replica to take a request
+WAIT_SECONDS, PROBE_SECONDS = (30.0, 5.0), (5.0, 2.0)  # for any replica to take a request, and for each one
+SHUN_SECONDS = 15.0  # a silent replica is tried last. Serve takes longer to give it up.
+METRICS_SECONDS = 5.0
 ATTEMPTS = 3
 REFUSALS = (429, 503)  # the replica is full, or is stopping. It has begun nothing, so another may try.
 LOST = "The replica that had this request was lost. Send it again."
@@ -41,7 +45,8 @@ class Gateway:
         self._replicas = replicas
         self._relay = replicas.options(method_name="relay", stream=True)
         self._intake = Intake()
-        self._access = Access(keys, origins)
+        self._access = Access(keys or keys_of_this_node(), origins)
+        self._shunned: dict[str, float] = {}  # until when
 
     async def answer(self, request: Request, send: Send) -> None:
         try:
@@ -52,7 +57,7 @@ class Gateway:
                 raise ApiError("Replicas do not serve the WebSocket. Use `stream` over HTTP.", status=404)
             if (request.method, path) != ("GET", "/metrics"):
                 async with self._intake.errand(request) as errand:
-                    await self._forward(errand, PROBE_SECONDS if path in PROBES else WAIT_SECONDS, send)
+                    await self._forward(errand, send, probe=path in PROBES)
                 return
             response = Response(await self._metrics(), headers={"Content-Type": metrics.CONTENT_TYPE})
         except ClientDisconnect:
@@ -62,13 +67,23 @@ class Gateway:
         self._access.add_cors_headers(cast(Any, request), response)
         await response(request.scope, request.receive, send)
 
-    async def _forward(self, errand: Errand, seconds: float, send: Send) -> None:
-        for attempt in range(1, ATTEMPTS + 1):
-            async with aclosing(self._ask(errand, seconds)) as parts:
-                head = await anext(parts, None)
-                if isinstance(head, Head) and (head.status not in REFUSALS or attempt == ATTEMPTS):
-                    await _pass_back(head, parts, send)
-                    return
+    async def _forward(self, errand: Errand, send: Send, *, probe: bool) -> None:
+        """A replica that has begun nothing is passed over: one that refuses, is gone, or is silent."""
+        seconds, patience = PROBE_SECONDS if probe else WAIT_SECONDS
+        deadline, refusals = time.monotonic() + seconds, 0
+        self._shunned = {name: until for name, until in self._shunned.items() if until > time.monotonic()}
+        errand.refused_by.update(self._shunned)
+        while refusals < ATTEMPTS and (left := deadline - time.monotonic()) > 0:
+            try:
+                async with aclosing(self._ask(errand, min(left, patience))) as parts:
+                    head = await anext(parts, None)
+                    refusals += 1
+                    if isinstance(head, Head) and (head.status not in REFUSALS or refusals == ATTEMPTS):
+                        await _pass_back(head, parts, send)
+                        return
+            except TimeoutError:
+                if errand.replica and not probe:
+                    self._shunned[errand.replica] = time.monotonic() + SHUN_SECONDS
             errand.refused_by.add(errand.replica or "")
         raise ApiError("No replica can take the request now.", status=503)
 
@@ -82,8 +97,6 @@ class Gateway:
                 yield part
         except ConnectionRefusedError:
             return
-        except TimeoutError:
-            raise ApiError(f"No replica took the request within {seconds:g} s.", status=503) from None
         except (RayError, RayServeException) as error:
             if taken:
                 log.warning(
@@ -95,9 +108,9 @@ class Gateway:
 
     async def _metrics(self) -> bytes:
         try:
-            async with asyncio.timeout(WAIT_SECONDS):
+            async with asyncio.timeout(2 * METRICS_SECONDS):
                 pages = await self._replicas.broadcast("metrics").results_async(
-                    timeout_s=PROBE_SECONDS, return_exceptions=True
+                    timeout_s=METRICS_SECONDS, return_exceptions=True
                 )
         except (TimeoutError, RayServeException):
             raise ApiError("No replica is running.", status=503) from None

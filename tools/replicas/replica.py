@@ -6,9 +6,9 @@ import asyncio
 import os
 import pickle
 import re
+import socket
 import sys
 from collections.abc import AsyncIterator
-from typing import Any
 
 import aiohttp
 import ray
@@ -17,29 +17,39 @@ from yarl import URL
 
 from ... import NybbleError
 from ...server.http.listener import allow_open_files
+from .charter import Charter
 from .errand import Errand, Head, Headers, Taken, passed_on
 from .loopback import stay_on_loopback
 
 READY = re.compile(r"nybble: serving .* at (http://127\.0\.0\.1:\d+) (\(.*\))")
 FAILED = "a replica could not start: "
 PROBE_SECONDS = 10.0
+MESSAGES_PER_SECOND = 1000  # from all the replicas. Each costs the gateway about 0.5 ms of CPU.
+MAX_PAUSE_SECONDS = 2.0
 LINE_BYTES = 1 << 20
 
 
 class Replica:
     """It ends when its server does, which tells the router at once, and has Serve start another."""
 
-    async def __init__(self, parameters: dict[str, Any]) -> None:  # type: ignore[misc]
+    async def __init__(self, charter: Charter) -> None:  # type: ignore[misc]
         stay_on_loopback()
         allow_open_files()
         self._name: str = serve.get_replica_context().replica_id.unique_id
         self._tasks: list[asyncio.Task[None]] = []
+        self._open = 0  # requests
+        try:
+            await asyncio.to_thread(charter.check_here)
+        except NybbleError as error:
+            raise _failure(str(error)) from None
+        parameters = charter.parameters
         self._keys = parameters["api_keys"]
         cluster = ray.get_runtime_context().gcs_address if parameters["executor"] == "ray" else None
         self._server = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", f"{__package__}.server_process"),
             stdin=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.PIPE,
+            env={**charter.environment, **os.environ},
             limit=LINE_BYTES,
             start_new_session=True,
         )
@@ -61,6 +71,7 @@ class Replica:
     async def relay(self, errand: Errand) -> AsyncIterator[Taken | Head | bytes]:
         """If it is cancelled the connection closes, which is how the server is told to stop."""
         yield Taken()
+        self._open += 1
         url, headers = URL(self._url + errand.target, encoded=True), errand.headers
         try:
             async with self._session.request(
@@ -69,10 +80,14 @@ class Replica:
                 yield Head(response.status, self._headers(response))
                 async for chunk in response.content.iter_any():
                     yield chunk
+                    if response.content_type == "text/event-stream" and not response.content.is_eof():
+                        await asyncio.sleep(self._pause())
         except aiohttp.ClientConnectorError:
             raise ConnectionRefusedError from None  # so the gateway knows that nothing has begun
         except aiohttp.ClientError as error:
             raise ConnectionResetError(str(error)) from None  # aiohttp's own do not all pickle
+        finally:
+            self._open -= 1
 
     async def metrics(self) -> tuple[str, str]:
         """The replica's name, and its server's page."""
@@ -94,6 +109,11 @@ class Replica:
         for task in self._tasks:
             task.cancel()
 
+    def _pause(self) -> float:
+        """Events that come meanwhile travel together, so the gateway's work does not grow with the tokens."""
+        in_all = self._open * max(int(serve.get_replica_context().world_size), 1)
+        return min(in_all / MESSAGES_PER_SECOND, MAX_PAUSE_SECONDS)
+
     def _headers(self, response: aiohttp.ClientResponse) -> Headers:
         """Serve adds an X-Request-Id of its own."""
         renamed = {"x-request-id": "x-replica-request-id"}
@@ -109,7 +129,7 @@ class Replica:
             print(line, file=sys.stderr, flush=True)
         status = await self._server.wait()
         reason = line.removeprefix("Error: ") if line.startswith("Error: ") else f"its status was {status}"
-        raise NybbleError(FAILED + reason)
+        raise _failure(reason)
 
     async def _watch(self) -> None:
         # `wait` would also wait for the log's pipe, which the engine's process shares.
@@ -117,6 +137,10 @@ class Replica:
             await asyncio.sleep(0.1)
         await asyncio.wait(self._tasks[:1], timeout=0.5)  # for its last words
         os._exit(1)
+
+
+def _failure(reason: str) -> NybbleError:
+    return NybbleError(f"{FAILED}on {socket.gethostname()} ({ray.util.get_node_ip_address()}): {reason}")
 
 
 async def _copy_log(log: asyncio.StreamReader) -> None:

@@ -42,7 +42,7 @@ class Original:
             raise NybbleError(f"there is no folder {self.folder}. {remedy}")
         own, theirs = _digests(self.folder, self.weights), self.digests or {}
         if differing := sorted(name for name in own | theirs if own.get(name) != theirs.get(name)):
-            raise NybbleError(f"{self.folder} differs from the engine's, first in {differing[0]}. {remedy}")
+            raise NybbleError(f"{self.folder} differs from the original, first in {differing[0]}. {remedy}")
         return self.folder
 
 

@@ -10,6 +10,7 @@ import ray
 
 from .... import NybbleError, __version__
 from ....gpu.cpu.gate import Pass
+from ....gpu.cuda import cublas
 from ..ranks.local import blas_threads, spawn
 from ..watchdog import activity
 from .copies import Original
@@ -26,7 +27,8 @@ class Keeper:
 
     def place(self) -> Place:
         node, gpus = ray.get_runtime_context().get_node_id(), tuple(map(str, ray.get_gpu_ids()))
-        return Place(node, socket.gethostname(), ray.util.get_node_ip_address(), gpus, __version__)
+        host = ray.util.get_node_ip_address()
+        return Place(node, socket.gethostname(), host, gpus, __version__, cublas.installed())
 
     def find(self, model: Original) -> str:
         return str(model.find_here())

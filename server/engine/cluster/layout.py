@@ -16,6 +16,7 @@ class Place:
     host: str  # its address
     gpus: tuple[str, ...]  # the one that Ray has given the rank, as CUDA_VISIBLE_DEVICES names it, or none
     version: str  # of nybble
+    has_cublas: bool
 
     def __str__(self) -> str:
         return f"{self.hostname} ({self.host})"
@@ -50,10 +51,18 @@ def reachable_at(host: str, nodes: Sequence[str]) -> str:
 def setting(
     places: Sequence[Place], rank: int, engines: Mapping[str, str], overrides: Mapping[str, str]
 ) -> Setting:
-    """`engines` is the engine's environment, of which only NCCL's variables are passed on."""
+    """`engines` is the engine's environment."""
     here = [place for place in places if place.node == places[rank].node]
     defaults = nccl.DEFAULTS | (nccl.ON_ONE_MACHINE if len(here) == len(places) else {})
-    defaults |= {name: value for name, value in engines.items() if name.startswith("NCCL_")}
+    defaults |= travelling(engines)
     # Ray shows a rank only its own card, and NCCL's peer-to-peer copies need it to see its neighbours'.
     visible = ",".join(gpu for place in here for gpu in place.gpus)
-    return Setting(defaults, {"CUDA_VISIBLE_DEVICES": visible, **overrides}, len(here))
+    # Each rank plans for all, and cuBLAS takes memory, so they must agree on it.
+    cublas = engines.get("NYBBLE_CUBLAS") != "0" and all(place.has_cublas for place in places)
+    ours = {"CUDA_VISIBLE_DEVICES": visible, "NYBBLE_CUBLAS": str(int(cublas))}
+    return Setting(defaults, {**ours, **overrides}, len(here))
+
+
+def travelling(environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables that follow a command to other nodes. Secrets and paths stay behind."""
+    return {name: value for name, value in environment.items() if name.startswith(("NCCL_", "NYBBLE_CUBLAS"))}

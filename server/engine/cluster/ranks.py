@@ -20,7 +20,7 @@ from .... import NybbleError, __version__
 from ....gpu.cpu.gate import DIAL_SECONDS, Gate
 from ..messages import EngineOptions
 from ..ranks.children import Child
-from ..ranks.local import ending_of
+from ..ranks.local import KILL_SECONDS, ending_of
 from ..ranks.team import Seat
 from . import layout
 from .copies import Original
@@ -41,11 +41,11 @@ class RayRank:
     def __init__(
         self, seat: Seat, sockets: Sequence[socket.socket], place: Place, keeper: Any, group: Any
     ) -> None:
-        self.seat, self.sockets = seat, sockets
-        self._place, self._keeper, self._group = place, keeper, group
+        self.seat, self.sockets, self.where = seat, sockets, f" on {place}"
+        self._keeper, self._group = keeper, group
         self._activity: object = None
         self._asked: Future[object] | None = None
-        self._line = sockets[0].dup()
+        self._lines = [each.dup() for each in sockets]
         self._status: Future[int] = keeper.wait.remote().future()
         self._status.add_done_callback(lambda _: self._hang_up())  # a node that loses power closes nothing
 
@@ -53,8 +53,8 @@ class RayRank:
         if not self._status.done() and not self._has_hung_up():
             return None
         if not wait([self._status], NEWS_SECONDS).done or self._status.exception():
-            return f"on {self._place} {LOST}"
-        return f"on {self._place} {ending_of(self._status.result())}"
+            return LOST
+        return ending_of(self._status.result())
 
     def activity(self) -> object:
         if self._asked is None or self._asked.done():
@@ -64,19 +64,22 @@ class RayRank:
         return self._activity
 
     def kill(self) -> None:
+        """The thread that answers the pulse then ends the process, even one that is stuck in NCCL."""
         self._hang_up()
 
     def release(self) -> None:
-        if self.seat.rank == 0 and ray.is_initialized():
+        wait([self._status], KILL_SECONDS)  # or a second try might find the card still full
+        if self.seat.rank == self.seat.options.tp - 1 and ray.is_initialized():
             ray.util.remove_placement_group(self._group)  # and with it every keeper
 
     def _hang_up(self) -> None:
-        with suppress(OSError):
-            self._line.shutdown(socket.SHUT_RDWR)
+        for line in self._lines:
+            with suppress(OSError):
+                line.shutdown(socket.SHUT_RDWR)
 
     def _has_hung_up(self) -> bool:
         try:
-            return not self._line.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+            return not self._lines[0].recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
         except OSError as error:
             return not isinstance(error, BlockingIOError)
 
@@ -93,7 +96,7 @@ def start_on_cluster(options: EngineOptions, overrides: Mapping[str, str]) -> li
 def _start(options: EngineOptions, overrides: Mapping[str, str], group: Any) -> list[Child]:
     own_node, ranks = ray.get_runtime_context().get_node_id(), range(options.tp)
     keepers, places = _place_keepers(options, group, own_node)
-    folders = _find_model(options, keepers, places, own_node)
+    folders = _find_model(options, keepers, places)
 
     nodes = [place.node for place in places]
     gate = Gate(layout.reachable_at(ray.util.get_node_ip_address(), [own_node, *nodes]))
@@ -132,15 +135,12 @@ def _place_keepers(options: EngineOptions, group: Any, own_node: str) -> tuple[l
     return [keepers[index] for index in order], [places[index] for index in order]
 
 
-def _find_model(
-    options: EngineOptions, keepers: Sequence[Any], places: Sequence[Place], own_node: str
-) -> dict[str, str]:
-    """Its folder on each node. A download takes as long as it takes."""
+def _find_model(options: EngineOptions, keepers: Sequence[Any], places: Sequence[Place]) -> dict[str, str]:
+    """Its folder on each node that has a rank. A download takes as long as it takes."""
     model = Original.at(Path(options.folder), weights=not options.random_weights)
-    others = {place.node: rank for rank, place in enumerate(places) if place.node != own_node}
-    calls = [keepers[rank].find.remote(model) for rank in others.values()]
-    found = _results(calls, [places[rank] for rank in others.values()])
-    return {own_node: str(model.folder), **dict(zip(others, found, strict=True))}
+    finders = {place.node: rank for rank, place in enumerate(places)}
+    calls = [keepers[rank].find.remote(model) for rank in finders.values()]
+    return dict(zip(finders, _results(calls, [places[rank] for rank in finders.values()]), strict=True))
 
 
 def _results(calls: Sequence[Any], places: Sequence[Place]) -> list[Any]:

@@ -30,6 +30,7 @@ class Child(Protocol):
     """One rank's process, wherever it runs."""
 
     seat: Seat
+    where: str  # words to follow its name, if it may be on another machine
     sockets: Sequence[socket.socket]  # for its orders, and for its pulse
 
     def ending(self) -> str | None:
@@ -88,26 +89,33 @@ class Children:
         except (EOFError, OSError):
             self._fail(self._deaths() or self._hang([rank], "stopped in the middle of a message"))
         if isinstance(message, Failed):
-            self._fail(self._deaths() or f"rank {rank}: {message.reason}")
+            self._fail(self._deaths() or f"{self.named([rank])}: {message.reason}")
         return message
+
+    def named(self, ranks: Sequence[int]) -> str:
+        return f"rank{'s' * (len(ranks) > 1)} " + ", ".join(
+            f"{rank}{self.members[rank].where}" for rank in ranks
+        )
 
     def _deaths(self) -> str:
         time.sleep(EXIT_SECONDS)
         endings = [member.ending() for member in self.members]
-        return "; ".join(f"rank {rank} {ending}" for rank, ending in enumerate(endings) if ending)
+        return "; ".join(f"{self.named([rank])} {ending}" for rank, ending in enumerate(endings) if ending)
 
     def _hang(self, late: Sequence[int], what: str) -> str:
         """One hung rank keeps the others waiting. It is the one that is silent, or else furthest behind."""
         progress = self._progress(PULSE_SECONDS)
         if silent := [rank for rank in range(len(self.orders)) if rank not in progress]:
-            return f"{_named(silent)} {what}, and the process does not respond"
+            return f"{self.named(silent)} {what}, and the process does not respond"
         least = min(progress[rank] for rank in late)
-        return f"{_named([rank for rank in late if progress[rank] == least])} {what}"
+        return f"{self.named([rank for rank in late if progress[rank] == least])} {what}"
 
     def _check_pulses(self) -> None:
         frozen = [rank for rank, pulse in enumerate(self._pulses) if pulse.silent_seconds() > SILENCE_SECONDS]
         if frozen:
-            self._fail(self._deaths() or f"{_named(frozen)} gave no sign of life for {SILENCE_SECONDS:g} s")
+            self._fail(
+                self._deaths() or f"{self.named(frozen)} gave no sign of life for {SILENCE_SECONDS:g} s"
+            )
 
     def _progress(self, seconds: float) -> dict[int, int]:
         """The calls begun by each rank that answers."""
@@ -133,7 +141,3 @@ def _end(members: Sequence[Child]) -> None:
         member.kill()
     for member in members:
         member.release()
-
-
-def _named(ranks: Sequence[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"

@@ -13,6 +13,7 @@ from .... import NybbleError
 from ....gpu.choice import resolve_device
 from ....gpu.cuda import nccl
 from ....gpu.cuda.detect import count_gpus
+from ....gpu.spans import Limits
 from ....models.config import read_config
 from ....models.sharding import split_model
 from ..cluster.joining import join
@@ -110,11 +111,22 @@ def _launch(options: EngineOptions, members: Sequence[Child]) -> tuple[RankGroup
             trying_link = messages[0].tries_link
             for rank in range(options.tp):
                 children.send(rank, [share.value for share in messages])
+        _require_one_plan(children, [limits for limits, _ in messages])
     except BaseException:
         children.end()
         raise
     limits, ready = messages[0]
     return RankGroup(children, limits, seconds), ready
+
+
+def _require_one_plan(children: Children, plans: Sequence[Limits]) -> None:
+    """The scheduler follows rank 0's. A rank with a smaller pool would write past its end."""
+    for rank, limits in enumerate(plans):
+        if limits != plans[0]:
+            raise NybbleError(
+                f"{children.named([rank])} planned {limits}, and {children.named([0])} planned {plans[0]}: "
+                "install the same nybble, with the same extras, on every node"
+            )
 
 
 def _next_round(children: Children, trying_link: bool) -> list[Any]:

@@ -24,7 +24,7 @@ class LocalRank:
     """Implements `Child`. It lasts only as long as the thread that made it."""
 
     def __init__(self, options: EngineOptions, rank: int, environment: Mapping[str, str]) -> None:
-        self.seat = Seat(options, rank, LOOPBACK)
+        self.seat, self.where = Seat(options, rank, LOOPBACK), ""
         pairs = [socket.socketpair(), socket.socketpair()]
         self.sockets: Sequence[socket.socket] = [ours for ours, _ in pairs]
         self.process = spawn([theirs for _, theirs in pairs], environment)

@@ -1,17 +1,20 @@
 """What `nybble replicas` decides with no Ray."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 from prometheus_client.parser import text_string_to_metric_families
 
+from nybble import NybbleError
 from nybble.models.synthetic import write_checkpoint
 from nybble.tools.bench.conversations import Turn
 from nybble.tools.bench.routing import row
 from nybble.tools.cli import nybble
 from nybble.tools.replicas import command
 from nybble.tools.replicas import fleet as fleets
+from nybble.tools.replicas.charter import Charter
 from nybble.tools.replicas.fleet import Fleet
 from nybble.tools.replicas.merging import merged_metrics
 
@@ -50,6 +53,26 @@ def test_a_hub_model_is_pinned_to_its_commit(tmp_path, monkeypatch):
     monkeypatch.setattr(fleets, "resolve_model", lambda name, **wanted: snapshot)
     fleet = Fleet.of(**command.replicas.make_context("", ["some/one@main"]).params)
     assert (fleet.serve["model"], fleet.serve["model_name"]) == (f"some/one@{'a' * 40}", ("some/one@main",))
+
+
+def test_a_replica_must_have_the_same_weights_and_version(tmp_path, monkeypatch):
+    monkeypatch.setenv("NCCL_DEBUG", "INFO")
+    monkeypatch.setenv("HF_TOKEN", "secret")
+    charter = Charter.of({"model": str(write_checkpoint(tmp_path)), "random_weights": False})
+    assert charter.environment["NCCL_DEBUG"] == "INFO" and "HF_TOKEN" not in charter.environment
+    charter.check_here()
+    with pytest.raises(NybbleError, match="install the same"):
+        replace(charter, version="0").check_here()
+    write_checkpoint(tmp_path, seed=1)
+    with pytest.raises(NybbleError, match="differs from the original"):
+        charter.check_here()
+
+
+@pytest.mark.parametrize("variable", ["NYBBLE_API_KEYS", "NYBBLE_SERVE_API_KEYS"])
+def test_the_gateway_finds_its_nodes_keys(monkeypatch, variable):
+    assert command.keys_of_this_node() == []
+    monkeypatch.setenv(variable, "a,b")
+    assert command.keys_of_this_node() == ["a", "b"]
 
 
 def test_metrics_keep_each_replicas_samples():

@@ -17,7 +17,7 @@ from nybble.server.engine.cluster.layout import Place
 
 
 def place(node, gpu):
-    return Place(node, node, f"{node}.test", (gpu,), "1")
+    return Place(node, node, f"{node}.test", (gpu,), "1", has_cublas=node == "a")
 
 
 def test_ranks_on_two_nodes_see_their_nodes_cards_and_the_network():
@@ -41,6 +41,14 @@ def test_ranks_on_one_node_stay_on_loopback():
     assert layout.reachable_at("a.test", "aa") == "127.0.0.1"
 
 
+@pytest.mark.parametrize(
+    ("nodes", "engines", "used"), [("aa", {}, "1"), ("ab", {}, "0"), ("aa", {"NYBBLE_CUBLAS": "0"}, "0")]
+)
+def test_ranks_use_cublas_only_if_all_can(nodes, engines, used):
+    places = [place(node, "0") for node in nodes]
+    assert layout.setting(places, 0, engines, {}).overrides["NYBBLE_CUBLAS"] == used
+
+
 def test_a_gate_admits_each_holder_of_its_key_once():
     gate = Gate("127.0.0.1")
     socket.create_connection((gate.pass_.host, gate.pass_.port)).close()
@@ -59,7 +67,7 @@ def test_a_folder_must_be_on_the_node_and_hold_the_same_weights(tmp_path):
         original.find_here()
     assert write_checkpoint(folder) == original.find_here()
     write_checkpoint(folder, seed=1)
-    with pytest.raises(NybbleError, match=r"differs from the engine's, first in model\.safetensors"):
+    with pytest.raises(NybbleError, match=r"differs from the original, first in model\.safetensors"):
         original.find_here()
     assert shapes_only.find_here() == folder
 

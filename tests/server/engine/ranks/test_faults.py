@@ -7,6 +7,7 @@ import time
 from multiprocessing import Pipe
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -19,8 +20,9 @@ from nybble.models.synthetic import write_checkpoint
 from nybble.server.engine.messages import EngineOptions
 from nybble.server.engine.ranks import children, launch
 from nybble.server.engine.ranks.link import check_link
+from nybble.server.engine.ranks.local import start_here
 from nybble.server.engine.ranks.pulses import Pulse
-from nybble.server.engine.ranks.team import Team
+from nybble.server.engine.ranks.team import Seat, Team
 from support.devices import CAPACITY
 from support.ranks import is_alive, on_ranks
 from support.served import served
@@ -101,6 +103,20 @@ def test_a_rank_that_works_without_answering_is_not_silent():
     pulse = Pulse(ours, lambda: next(work))
     silences = [(time.sleep(0.2), pulse.silent_seconds())[1] for _ in range(4)]
     assert max(silences[:3]) < 0.2 <= silences[3]
+
+
+def test_ranks_that_plan_differently_do_not_serve(folder, monkeypatch):
+    def start(options, overrides):
+        members = start_here(options, overrides)
+        members[1].seat = Seat(msgspec.structs.replace(options, kv_tokens=2048), 1, "127.0.0.1")
+        return members
+
+    monkeypatch.setattr(launch, "start_here", start)
+    with (
+        pytest.raises(NybbleError, match=r"^rank 1 planned .*pages=32,.* rank 0 planned .*pages=64,"),
+        on_ranks(folder, 2, kv_tokens=4096, session_len=1024),
+    ):
+        pass
 
 
 FAULTY_RANKS = """

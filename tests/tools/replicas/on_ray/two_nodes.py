@@ -44,6 +44,7 @@ def cluster():
     require_isolation()
     os.environ.update(joining.QUIET | joining.LOCAL | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "a" * 64})
     os.environ["RAY_SERVE_CONTROL_LOOP_INTERVAL_S"] = "0.5"  # to spare the CPU
+    os.environ["RAY_worker_register_timeout_seconds"] = "300"  # noqa: SIM112
     from ray.cluster_utils import Cluster
 
     cluster = Cluster(shutdown_at_exit=False)  # it ends with the namespace
@@ -172,6 +173,17 @@ class TestReplicas:
         assert len(processes("engine.process")) == 2
 
     @exhaustive
+    def test_a_silent_replica_is_passed_over(self, endpoint):
+        victim = min(processes("ray::ServeReplica:nybble:Replica"))
+        os.kill(victim, signal.SIGSTOP)
+        try:
+            assert [endpoint.health("/ready") for _ in range(2)] == [200, 200]
+            turns = asyncio.run(converse(endpoint.url, 4, 1, 4, 2, {"Authorization": f"Bearer {KEY}"}))
+            assert len(turns) == 4 and len({turn.replica for turn in turns}) == 1
+        finally:
+            os.kill(victim, signal.SIGCONT)
+
+    @exhaustive
     def test_a_second_command_is_refused(self, cluster, folder, endpoint):
         assert "already running" in refusal("replicas", folder, "--ray-address", cluster.address)
         assert endpoint.health("/ready") == 200
@@ -205,7 +217,7 @@ def test_a_lost_rank_ends_the_requests_and_is_named(cluster, folder, fault):
         os.kill(raylet if fault == "node" else rank, signal.SIGSTOP if fault == "frozen" else signal.SIGKILL)
         said = {
             "killed": "(127.0.0.4) was ended by SIGKILL",
-            "frozen": "no sign of life",
+            "frozen": "(127.0.0.4) gave no sign of life",
             "node": "(127.0.0.4) was lost",
         }
         error = last_error(stream)
@@ -219,7 +231,7 @@ def test_a_different_model_on_a_node_is_refused(cluster, folder, monkeypatch):
     monkeypatch.setattr(copies, "_digest", lambda path: b"as only the engine has it")
     with (
         pytest.raises(
-            NybbleError, match=r"on .* \(127.0.0.3\): .* differs from the engine's, first in config.json"
+            NybbleError, match=r"on .* \(127.0.0.[23]\): .* differs from the original, first in config.json"
         ),
         on_ranks(folder, 2, executor="ray", ray_address=cluster.address),
     ):
@@ -255,7 +267,7 @@ def test_replicas_grow_under_load_and_survive_a_lost_node(cluster, folder):
         replicas(folder, "--ray-address", cluster.address, *sizes) as endpoint,
         further_node(cluster) as node,
     ):
-        load, before = [endpoint.endless(token) for token in range(4)], set(endpoint.running())
+        load, before = [endpoint.endless(token) for token in range(3)], set(endpoint.running())
         (new,) = eventually(lambda: endpoint.running().keys() - before)
         body = {"prompt": [1], "max_tokens": 60000, "ignore_eos": True}
         with ThreadPoolExecutor() as threads:
@@ -273,7 +285,7 @@ def test_a_config_file_starts_a_replica_that_spans_the_nodes(cluster, folder, tm
         "name": "nybble",
         "route_prefix": "/tiny",
         "import_path": "nybble.tools.replicas.command:build",
-        "args": {"command": f"{folder} --replicas 1 --tp 2 --executor ray --api-keys {KEY}"},
+        "args": {"command": f"{folder} --replicas 1 --device cpu --tp 2 --executor ray --api-keys {KEY}"},
     }
     config = {"proxy_location": "HeadOnly", "http_options": {"host": "127.0.0.1", "port": 23333}}
     (tmp_path / "serve.yaml").write_text(json.dumps(config | {"applications": [application]}))
