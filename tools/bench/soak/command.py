@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -57,6 +58,7 @@ def soak(
         raise NybbleError("a soak reads the server's memory and descriptors from /proc, so it needs Linux")
     if (allowed := allow_open_files()) < 2 * clients + 100:
         raise NybbleError(f"{allowed} open files are too few for {clients} clients; lower --clients")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server is not left behind
     with tempfile.TemporaryDirectory() as folder:
         if not arguments or arguments[0].startswith("-"):
             arguments = (str(write_checkpoint(Path(folder))), "--model-name", "tiny", *arguments)
