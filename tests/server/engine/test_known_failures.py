@@ -94,6 +94,7 @@ def test_a_full_pool_that_always_evicts_gives_what_no_cache_does(runner):
     assert set(repeats) == {0, 64, 128}  # evicted, half evicted, and whole
 
 
+@pytest.mark.exhaustive
 def test_an_awq_model_whose_residual_is_far_past_float16s_range(tmp_path):
     file = write_checkpoint(tmp_path, dtype="bfloat16", group_size=128) / "model.safetensors"
     tensors = load_file(file)

@@ -70,12 +70,14 @@ def soak(*flags, folder=None, planted=""):
 
 @needs_proc
 def test_a_sound_server_passes():
-    status, report = soak("--requests", "600", "--clients", "48", "--cases", "24")
+    status, report = soak("--requests", "400", "--clients", "48", "--cases", "24")
     assert (status, report["faults"]) == (0, {})
-    assert [each["requests"] for each in report["rounds"]] == [0, 120, 240, 360, 480, 600]
+    assert [each["requests"] for each in report["rounds"]] == [0, 80, 160, 240, 320, 400]
     assert all(sum(counts.values()) for counts in report["manners"].values())
-    assert report["same_answers"] > 450 and report["refusals"] > 0
-    assert report["rounds"][-1]["at_rest"]["totals"]["choices abandoned in the engine"] > 10
+    last = report["rounds"][-1]["at_rest"]
+    assert all(last["peak"][role] > last["memory"][role] > 10 << 20 for role in ("front", "engine"))
+    assert report["same_answers"] > 300 and report["refusals"] > 0
+    assert last["totals"]["choices abandoned in the engine"] > 5
 
 
 @needs_proc

@@ -42,7 +42,8 @@ class SoakReport(msgspec.Struct, kw_only=True):
             | {f"{role} MiB": f"{size / 2**20:.1f}" for role, size in each.at_rest.memory.items()}
             for each in self.rounds
         ]
-        totals = self.rounds[-1].at_rest.totals | {"refusals with 429": self.refusals}
+        last = self.rounds[-1].at_rest
+        totals = last.totals | {"refusals with 429": self.refusals}
         lines = [
             f"Seed {self.seed}, up to {self.clients:,} clients",
             f"The longest wait was {self.longest_wait_seconds:.1f} s",
@@ -51,7 +52,8 @@ class SoakReport(msgspec.Struct, kw_only=True):
             f"that part from it at a near-tie (within {self.tolerance:g})",
             f"Log-probabilities differ by at most {self.largest_logprob_difference:.2g}",
             *(
-                f"Memory of the {role} after warm-up: {share:+.1%}"
+                f"Memory of the {role} at rest, since the warm-up: {share:+.1%}; "
+                f"its peak, with mapped files, was {last.peak.get(role, 0) / 2**20:.0f} MiB"
                 for role, share in self.memory_growth.items()
             ),
         ]

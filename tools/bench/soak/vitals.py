@@ -17,6 +17,7 @@ MOST_GROWTH = 0.05
 class Vitals(msgspec.Struct):
     held: dict[str, int]  # each must come back to where it was
     memory: dict[str, int]  # bytes of each kind of process: its own, without the files that it maps
+    peak: dict[str, int]  # the most so far, with those files
     totals: dict[str, int]  # of the server's counters
 
 
@@ -32,11 +33,12 @@ def read_vitals(pid: int, metrics: str) -> Vitals:
         pages=round(values["kv_cache_usage_perc"] * values["pages"]),
         tasks=int(values["asyncio_tasks"]),
     )
-    memory = Counter[str]()
+    memory, peak = Counter[str](), Counter[str]()
     for role, folder in _processes(pid, "front"):
         with suppress(FileNotFoundError, ProcessLookupError):  # it has just ended, which the count shows
-            sizes = re.findall(r"^(?:RssAnon|VmSwap):\s*(\d+) kB", (folder / "status").read_text(), re.M)
-            memory[role] += sum(map(int, sizes)) << 10
+            status = (folder / "status").read_text()
+            memory[role] += _bytes("RssAnon|VmSwap", status)
+            peak[role] += _bytes("VmHWM", status)
             held["descriptors"] += len(list((folder / "fd").iterdir()))
             held["processes"] += 1
     totals = {
@@ -45,7 +47,7 @@ def read_vitals(pid: int, metrics: str) -> Vitals:
         "tokens from the prefix cache": values["prefix_cache_hits_total"],
         "tokens generated": values["generation_tokens_total"],
     }
-    return Vitals(dict(held), dict(memory), {name: int(value) for name, value in totals.items()})
+    return Vitals(dict(held), dict(memory), dict(peak), {name: int(value) for name, value in totals.items()})
 
 
 def leaks(start: Vitals, now: Vitals) -> list[str]:
@@ -60,6 +62,10 @@ def leaks(start: Vitals, now: Vitals) -> list[str]:
 
 def growth(warm: Vitals, end: Vitals) -> dict[str, float]:
     return {role: end.memory.get(role, 0) / size - 1 for role, size in warm.memory.items()}
+
+
+def _bytes(names: str, status: str) -> int:
+    return sum(map(int, re.findall(rf"^(?:{names}):\s*(\d+) kB", status, re.MULTILINE))) << 10
 
 
 def _processes(pid: int, role: str) -> Iterator[tuple[str, Path]]:
