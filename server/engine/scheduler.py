@@ -19,7 +19,7 @@ from collections import OrderedDict
 import msgspec
 
 from ...gpu.spans import PAGE_TOKENS, VERIFY_ROWS, Limits, Span, pages_for
-from .messages import Generate, Output, Stats, Token, views_in
+from .messages import Generate, Output, Stats, Token, View, views_in
 from .pages import PagePool, extend_keys
 from .request import NOT_FINITE_ERROR, Admission, Request, Step, refusal
 
@@ -80,7 +80,7 @@ class Scheduler:
         step = Step(limits.step_tokens, limits.step_picks, max(limits.step_tokens // VIEW_TOKENS, 1))
         in_prompt, roomy = None, True
         for request in list(self._running.values()):
-            if request.id not in self._running:
+            if request.id not in self._running:  # preempted just now, and so were all after it
                 break
             if request.decoding:
                 roomy = self._decode(request, step)
@@ -88,8 +88,8 @@ class Scheduler:
                 in_prompt = request
         # When pages are short nobody is admitted: one preempted just now may have a token in flight.
         roomy = roomy and self.preemptions == preemptions
-        if in_prompt and in_prompt.id in self._running:
-            if roomy and in_prompt.horizon - in_prompt.planned > step.tokens_left:
+        if in_prompt:
+            if roomy and _reach(in_prompt, step) < in_prompt.horizon:
                 self._let_short_ones_pass(step)
             self._read_prompt(in_prompt, step)
         while roomy and step.has_room and (admitted := self._admit(step)):
@@ -133,16 +133,12 @@ class Scheduler:
 
     def _read_prompt(self, request: Request, step: Step) -> None:
         """As far as the budget goes. After a preemption, the answer so far counts as prompt."""
-        start = request.planned
-        stop = min(request.horizon, start + step.tokens_left, request.next_pick + step.picks_left)
-        if views := views_in(request.views, start, stop):
-            begun = [view for view in views if view.start >= start]
-            if len(begun) > step.views_left:
-                stop = begun[step.views_left].start
-            step.views_left = max(step.views_left - len(begun), 0)
+        stop = _reach(request, step)
+        step.views_left -= len(_views_begun(request, stop))
         self._add_span(request, step, stop, max(stop - request.next_pick, 0))
 
     def _let_short_ones_pass(self, step: Step) -> None:
+        """Admit whole prompts ahead of the long one, which keeps half of the tokens and of the picks."""
         kept_tokens, kept_picks = -(-step.tokens_left // 2), -(-step.picks_left // 2)
         while step.picks_left > kept_picks and (
             admitted := self._admit(step, step.tokens_left - kept_tokens)
@@ -217,6 +213,8 @@ class Scheduler:
             request.cached_tokens = request.planned
             self._cache_queries += request.prompt_len
             self._cache_hits += request.planned
+        if views and views[0].start < start:  # the hit ends inside a view, which is encoded all the same
+            step.views_left -= 1
         step.admissions.append(Admission(request, tuple(request.tokens), tuple(hits), views))
         return request
 
@@ -241,3 +239,15 @@ class Scheduler:
         for index in range(request.published, full):
             self.pool.publish(request.keys[index], request.pages[index])
         request.published = full
+
+
+def _reach(request: Request, step: Step) -> int:
+    """The position at which a prompt ends, or the step's tokens, picks or views run out."""
+    stop = min(request.horizon, request.planned + step.tokens_left, request.next_pick + step.picks_left)
+    begun = _views_begun(request, stop)
+    return begun[step.views_left].start if len(begun) > step.views_left else stop
+
+
+def _views_begun(request: Request, stop: int) -> list[View]:
+    """By a span up to `stop`. A view that the last step cut in two is already encoded."""
+    return [view for view in views_in(request.views, request.planned, stop) if view.start >= request.planned]

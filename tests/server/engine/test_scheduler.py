@@ -74,6 +74,29 @@ def test_short_prompts_pass_a_long_one_with_at_most_half_of_each_step():
     ]
 
 
+@pytest.mark.parametrize(
+    ("more", "beside"),
+    [
+        ({"score_prompt": True}, (10, 19, 9)),
+        ({"views": tuple(make_view(at, at + 10, bytes([at])) for at in (0, 10, 20))}, (10, 20, 0)),
+    ],
+    ids=["picks", "views"],
+)
+def test_a_short_prompt_passes_one_that_is_long_for_another_reason_than_its_tokens(more, beside):
+    runner, loop = start()
+    run(loop, Generate(0, text(0, 90), 1, **more), Generate(1, text(1, 30), 1))
+    assert shapes(runner.steps[1]) == [(0, 30, 1), beside]
+
+
+def test_a_view_in_which_a_hit_ends_counts_among_those_of_the_step():
+    runner, loop = start(step_tokens=512)
+    requests = [Generate(id, text(0, 80), 1, views=(make_view(2, 70, bytes([id])),)) for id in range(4)]
+    run(loop, *requests)
+    runner.steps.clear()
+    run(loop, *requests)
+    assert [shapes(step) for step in runner.steps] == [[(64, 80, 1)] * 2] * 2
+
+
 def test_a_step_encodes_only_its_share_of_views():
     runner, loop = start(step_tokens=512)
     views = tuple(make_view(at, at + 8, bytes([at])) for at in range(2, 52, 10))
