@@ -18,9 +18,8 @@ def connect() -> http.client.HTTPConnection:
         return http.client.HTTPConnection(host, port, timeout=SECONDS)
     import ssl
 
-    context = ssl.SSLContext(
-        ssl.PROTOCOL_TLS_CLIENT
-    )  # the certificate is for another name, and no key is sent
+    # The certificate is for another name, and no key is sent.
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     return http.client.HTTPSConnection(host, port, timeout=SECONDS, context=context)
 

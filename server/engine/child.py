@@ -46,10 +46,11 @@ class Child:
             reader, writer = await asyncio.open_unix_connection(sock=ours)
             beats, their_beats = os.pipe()
             descriptors = [theirs.fileno(), their_beats]
+            # -P keeps the working directory, and any models.py in it, off the module path.
+            command = [sys.executable, "-P", "-m", f"{__package__}.process", *map(str, descriptors)]
             try:
                 process = await asyncio.create_subprocess_exec(
-                    # -P keeps the working directory, and any models.py in it, off the module path.
-                    *(sys.executable, "-P", "-m", f"{__package__}.process", *map(str, descriptors)),
+                    *command,
                     stdin=asyncio.subprocess.DEVNULL,
                     pass_fds=descriptors,
                     start_new_session=True,  # the terminal's Ctrl-C is for the front alone

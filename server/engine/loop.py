@@ -60,7 +60,8 @@ class StepLoop:
     ) -> None:
         """`limits` confines the loop to part of the runner, so that a check can bring on preemption."""
         limits = limits or runner.limits
-        if any(map(operator.gt, astuple(replace(limits, graph_rows=0)), astuple(runner.limits))):
+        sizes = astuple(replace(limits, graph_rows=0))  # graphs are the runner's affair, and bound nothing
+        if any(map(operator.gt, sizes, astuple(runner.limits))):
             raise ValueError(f"{limits} do not fit in the runner's {runner.limits}")
         self.steps = 0  # that have been committed; the watchdog looks for this to grow
         self._runner = runner
@@ -126,7 +127,9 @@ class StepLoop:
         return outputs
 
     def _queue(self, request: Generate | Output) -> None:
-        if output := self._scheduler.add(request) if isinstance(request, Generate) else request:
+        """An `Output` is the end of a request whose grammar has failed."""
+        output = self._scheduler.add(request) if isinstance(request, Generate) else request
+        if output:
             self._forget(output.id)
             self._outputs.append(output)
 

@@ -95,14 +95,18 @@ def serve(channel: Channel, loop: StepLoop) -> NoReturn:
 
 
 def take_turn(channel: Channel, loop: StepLoop, told: Stats) -> Stats:
-    """Take every command that has come, run a step, and send what is new. Sleep when there is no work."""
-    while body := channel.poll() if loop.busy or loop.stats != told else channel.receive():
+    """Take every command that has come, run a step, and send what is new. Sleep when there is no work.
+
+    `told` and the result are the stats that the front has last been sent.
+    """
+    while body := (channel.poll() if loop.busy or loop.stats != told else channel.receive()):
         command = _COMMANDS.decode(body)
         if isinstance(command, Generate):
             loop.add(command)
         else:
             loop.cancel(command.id)
-    outputs, stats = loop.step() if loop.busy else [], loop.stats
+    outputs = loop.step() if loop.busy else []
+    stats = loop.stats
     if outputs or stats != told:
         channel.send(News(outputs, stats))
     return stats

@@ -122,9 +122,11 @@ class Admission:
 
 @dataclass(slots=True)
 class Step:
+    """The work that is planned, and what is left of its budget."""
+
     tokens_left: int
     picks_left: int
-    views_left: int  # that it may still begin to encode
+    views_left: int  # that it may still encode
     admissions: list[Admission] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     requests: list[Request] = field(default_factory=list)  # one for each span

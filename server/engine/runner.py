@@ -42,6 +42,8 @@ class Pending:
 
 
 class Runner:
+    """Implements `StepRunner` for one rank. Its buffers are all allocated here, before any step."""
+
     def __init__(
         self,
         decoder: Decoder,
@@ -66,7 +68,7 @@ class Runner:
             *self._masks.views(self._mask_buffer),
         )
         self._write_masks(None)
-        self._filtering: set[int] = set()  # the slots whose requests are not plain
+        self._filtering: set[int] = set()  # slots that are not plain: they need a cutoff or top tokens
         self._writer = BatchWriter(self._room(limits.step_tokens, limits.step_picks), slot_pages)
         self._buffer = upload(device, self._writer.buffer)
         self._batch = self._writer.views(self._buffer)
@@ -92,7 +94,10 @@ class Runner:
         write(tables.settings[slot : slot + 1], settings_row(sampling, prompt_len, bias))
         if tables.biases is not None and (bias.added or bias.banned):
             write(tables.biases[slot : slot + 1], bias_row(bias))
-        (self._filtering.discard if is_plain(sampling) else self._filtering.add)(slot)
+        if is_plain(sampling):
+            self._filtering.discard(slot)
+        else:
+            self._filtering.add(slot)
         if self._pictures:
             self._pictures.admit(slot, views)
         elif views:
@@ -154,6 +159,7 @@ class Runner:
         self._forward_graphs, self._sample_graphs = {}, {}
 
     def _room(self, rows: int, picks: int = 0) -> Extent:
+        """The most that a step of so many rows can hold."""
         work, limits = self._device.attention_work, self.limits
         return work.most(rows, limits.slots, picks, drafts=limits.drafts > 0)
 

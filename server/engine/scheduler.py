@@ -78,7 +78,7 @@ class Scheduler:
 
         limits, preemptions = self._limits, self.preemptions
         step = Step(limits.step_tokens, limits.step_picks, max(limits.step_tokens // VIEW_TOKENS, 1))
-        in_prompt, roomy = None, True
+        in_prompt, roomy = None, True  # the request in mid-prompt; whether every decode has found its page
         for request in list(self._running.values()):
             if request.id not in self._running:  # preempted just now, and so were all after it
                 break

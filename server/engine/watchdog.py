@@ -31,7 +31,7 @@ class Watchdog:
 
     @property
     def doubt(self) -> str | None:
-        """It may yet come back."""
+        """Why /health should fail, short of a verdict: the engine may yet come back."""
         return "the engine process does not respond" if self._silent >= DOUBT_SECONDS else None
 
     async def verdict(self) -> str:

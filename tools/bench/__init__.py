@@ -1,1 +1,1 @@
-"""Benchmarks of kernels, of decoding and of a running server."""
+"""Benchmarks of the kernels, the engine and a running server. `command.py` lists them."""

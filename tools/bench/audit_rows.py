@@ -138,7 +138,8 @@ class Auditor:
     def decode(self, requests: int) -> AuditRow:
         device, build, sizes = self._device, self._attention, self._device.capacity
         spans = [(slot, Span(slot, CONTEXT - 1, CONTEXT, 0)) for slot in range(requests)]
-        runs = [item[4] - item[3] for item in device.attention_work.decode_items(spans)] * sizes.kv_heads
+        items = device.attention_work.decode_items(spans)
+        runs = [stop_page - first_page for _, _, _, first_page, stop_page, *_ in items] * sizes.kv_heads
         with device.scratch():
             work = workloads.attention(device, sizes, PLAIN, requests, CONTEXT - 1, CONTEXT, lambda _: 1)
             plan = f"{len(runs)} blocks, runs of {max(runs)}"
@@ -158,12 +159,11 @@ class Auditor:
     def prefill(self, tokens: int) -> AuditRow:
         device, build = self._device, self._attention
         with device.scratch():
-            (launch,) = workloads.attention(
-                device, device.capacity, PLAIN, 1, 128, 128 + tokens, lambda _: 1
-            ).launches
-            return self._run(
-                "attention prefill", tokens, "", build.prefill, build.prefill_shared_bytes, launch
-            )[0]
+            work = workloads.attention(device, device.capacity, PLAIN, 1, 128, 128 + tokens, lambda _: 1)
+            row, _ = self._run(
+                "attention prefill", tokens, "", build.prefill, build.prefill_shared_bytes, work.launches[0]
+            )
+        return row
 
     def _run(
         self,

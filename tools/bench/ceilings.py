@@ -15,7 +15,7 @@ from ...gpu.driver import Driver
 from ...server.engine.plan.site import is_gpu
 from .timing import COLD_BYTES, seconds_each
 
-THREADS, LOADS, CHAINS = 256, 8, 8
+THREADS, LOADS, CHAINS = 256, 8, 8  # a block's threads; a thread's 16-byte loads; a warp's independent sums
 BLOCK_BYTES = 16 * THREADS * LOADS
 MMA_FLOPS = 2 * 16 * 8 * 16
 HOST_MATRIX = 1024  # rows and columns

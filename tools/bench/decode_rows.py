@@ -67,8 +67,7 @@ def decode_panels(report: Report[DecodeRow]) -> list[Panel]:
         speeds = {"nybble": row.tokens_per_s, LIMIT: row.batch / row.floor_ms * 1e3}
         if row.invariant:
             speeds["nybble, batch-invariant"] = row.invariant.tokens_per_s
-        for name, speed in (
-            speeds | {report.peer_titles[peer]: at for peer, at in row.peers.items()}
-        ).items():
+        speeds |= {report.peer_titles[peer]: speed for peer, speed in row.peers.items()}
+        for name, speed in speeds.items():
             lines.setdefault(name, {})[row.batch] = speed
     return [Panel("decoding", "requests at once", "tokens a second", lines)]

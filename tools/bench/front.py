@@ -33,9 +33,11 @@ from ...server.http.model import Model
 from ...server.http.routes import Routes
 from ...server.http.service import Service, tune_collector
 from ...server.http.sse import HEADERS
+from .flags import json_flag
 from .front_peer import ROUTE, Received
+from .tables import json_text
 
-SCALE = 10
+SCALE = 10  # times the streams in the second run, and times the tokens in the third
 
 
 class Row(msgspec.Struct):
@@ -49,7 +51,7 @@ class Row(msgspec.Struct):
 @click.option("--streams", type=click.IntRange(1, BACKLOG // SCALE), default=256, help="Chats at once.")
 @click.option("--tokens", type=click.IntRange(1, 10_000), default=100, help="Tokens in each answer.")
 @click.option("--rounds", type=click.IntRange(min=1), default=3, help="Each figure is the least of so many.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
+@json_flag
 def front(streams: int, tokens: int, rounds: int, as_json: bool) -> None:
     """Measure the HTTP process's CPU for each token, against an engine that takes no time.
 
@@ -64,7 +66,7 @@ def front(streams: int, tokens: int, rounds: int, as_json: bool) -> None:
     loads = [(streams, tokens), (SCALE * streams, tokens), (streams, SCALE * tokens)]
     with requests_logged_to_nowhere():
         rows = [uvloop.run(_measure(model, *load, rounds)) for load in loads]
-    click.echo(msgspec.json.format(msgspec.json.encode(rows).decode()) if as_json else _table(rows))
+    click.echo(json_text(rows) if as_json else _table(rows))
 
 
 async def _measure(model: Model, streams: int, tokens: int, rounds: int) -> Row:
@@ -133,10 +135,9 @@ class _Peer(msgspec.Struct):
             await web.SockSite(runner, listener, backlog=BACKLOG).start()
             with theirs:
                 numbers = map(str, (theirs.fileno(), listener.getsockname()[1], streams, tokens))
+                command = [sys.executable, "-P", "-m", f"{__package__}.front_peer", role, *numbers]
                 process = await asyncio.create_subprocess_exec(
-                    *(sys.executable, "-P", "-m", f"{__package__}.front_peer", role, *numbers),
-                    stdout=asyncio.subprocess.PIPE,
-                    pass_fds=[theirs.fileno()],
+                    *command, stdout=asyncio.subprocess.PIPE, pass_fds=[theirs.fileno()]
                 )
             try:
                 yield _Peer(process, reader, writer)

@@ -35,7 +35,7 @@ from ...server.engine.process import take_turn
 from ...server.engine.runner import Runner
 from ...server.engine.wire import Channel
 from .flags import counts, json_flag
-from .tables import columns, figure
+from .tables import columns, figure, json_text
 
 H100 = Card("H100", 90, 132, SHARED_BYTES[90], "none")
 H100_BYTES_PER_S = 3.35e12  # its rated peak. No kernel reaches that, so the floor is on the short side.
@@ -156,7 +156,7 @@ def host(model: str, batch: list[int], context: list[int], as_json: bool) -> Non
     config = read_config(resolve_model(model, weights=False, tokenizer=False))
     rows = [measure(config, requests, tokens) for requests in batch for tokens in context]
     if as_json:
-        click.echo(msgspec.json.format(msgspec.json.encode(rows).decode()))
+        click.echo(json_text(rows))
         return
     click.echo(
         "CPU time of the engine's process, without the driver's own. The floor is worked out, not timed.\n"

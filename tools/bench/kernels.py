@@ -32,7 +32,8 @@ MATMULS = (*LAYER, "head")  # in the order of `Decoder.matmul_uses`
 KV_FORMATS = {PLAIN: "", 8: " int8", 4: " int4"}
 SAMPLINGS = {"sample greedy": Sampling(temperature=0), "sample top-p": Sampling(top_p=0.9)}
 MOST_INT4_TOKENS = 256  # torch's kernel is for small batches, and far beyond them it takes seconds
-SQUARE = {"peer": "dense", "tokens": 8192, "outputs": 8192, "inputs": 8192}  # the best that cuBLAS can do
+SQUARE_SIDE = 8192  # of the product at which cuBLAS does its best
+SQUARE = {"peer": "dense", "tokens": SQUARE_SIDE, "outputs": SQUARE_SIDE, "inputs": SQUARE_SIDE}
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,11 +90,8 @@ def _ask_peers(peers: Peers, asked: list[tuple[KernelRow, PeerCase]], ceilings: 
         if seconds:
             row.peers[case["peer"]] = seconds * 1e6
     if square and times[-1]:
-        return Ceilings(
-            ceilings.read_gb_per_s,
-            ceilings.copy_gb_per_s,
-            max(ceilings.tflops, 2 * 8192**3 / times[-1] / 1e12),
-        )
+        tflops = max(ceilings.tflops, 2 * SQUARE_SIDE**3 / times[-1] / 1e12)
+        return Ceilings(ceilings.read_gb_per_s, ceilings.copy_gb_per_s, tflops)
     return ceilings
 
 

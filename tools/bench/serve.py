@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import random
 import re
-import resource
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +17,7 @@ from click.core import ParameterSource
 
 from ...models.config import read_config
 from ...models.source import resolve_model
+from ...server.http.listener import allow_open_files
 from ...server.text.tokenizer import Tokenizer
 from .flags import counts, json_flag, plot_flag
 from .load_report import format_table, summarize
@@ -110,7 +110,7 @@ def serve(
     URL defaults to http://127.0.0.1:23333. A list for --rate or --concurrency makes a run for each.
     The exit status is 1 if any request fails.
     """
-    _allow_many_sockets()
+    allow_open_files()
     runs = []
     for traffic in _traffic(**options):
         model, timings = uvloop.run(
@@ -186,10 +186,3 @@ def _token_counter(model: str | None) -> Callable[[str], int]:
 def _settings(traffic: Traffic) -> Json:
     unused = ("prompt_tokens", "output_tokens") if traffic.exchanges else ()
     return {name: value for name, value in vars(traffic).items() if name not in ("exchanges", *unused)}
-
-
-def _allow_many_sockets() -> None:
-    """Each SSE stream takes a descriptor, and the usual soft limit is 1,024."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

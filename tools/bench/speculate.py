@@ -19,7 +19,7 @@ from ...server.engine.startup import start_runner
 from ...server.text.tokenizer import Tokenizer
 from ..options import device_flag, dtype_flag
 from .flags import json_flag
-from .tables import columns, figure
+from .tables import columns, figure, json_text
 
 PASSAGE = (
     "The ferry leaves the north pier at seven every morning, weather permitting. Tickets is sold at the "
@@ -119,4 +119,4 @@ def speculate(model: str, device: DeviceName, dtype: DtypeName, max_tokens: int,
     )
     rows = compare(options, tokenizer, max_tokens)
     table = columns([row.cells() for row in rows])
-    click.echo(msgspec.json.format(msgspec.json.encode(rows).decode()) if as_json else table)
+    click.echo(json_text(rows) if as_json else table)

@@ -80,9 +80,7 @@ def tune(model: str, device: DeviceName, dtype: DtypeName, tokens: list[int] | N
     rows: list[TuneRow] = []
     for name, use in uses.items():
         rows += tune_matmul(card, name, use, tokens)
-        tuned.add(
-            driver.card, card.dtype, card.matmuls.winners
-        )  # at once, so that an interruption loses little
+        tuned.add(driver.card, card.dtype, card.matmuls.winners)  # now, so an interruption loses little
     notes = [warning_for(driver), f"The winners are in {tuned.path_of(driver.card, card.dtype)}"]
     table = "\n".join([columns([row.cells() for row in rows], left=2), "", *filter(None, notes)])
     click.echo(json_text(rows) if as_json else table)

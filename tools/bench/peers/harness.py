@@ -78,9 +78,8 @@ class Bench:
             graph.replay()
             event.record()
         torch.cuda.synchronize()
-        return median(
-            earlier.elapsed_time(later) for earlier, later in pairwise(events)
-        ) / 1e3, result.clone()
+        milliseconds = median(earlier.elapsed_time(later) for earlier, later in pairwise(events))
+        return milliseconds / 1e3, result.clone()
 
 
 def check(got: Tensor, wanted: Tensor, allowed: float) -> None:
