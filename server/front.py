@@ -68,7 +68,7 @@ async def run_front(options: EngineOptions, site: Site, listener: socket.socket)
     It leaves no process, but may leave threads that cannot be stopped, such as a download's.
     """
     signals = _Signals()
-    folder = asyncio.create_task(asyncio.to_thread(_fetch, options.folder, options.random_weights))
+    folder = asyncio.create_task(asyncio.to_thread(_fetch, options))
     loading = asyncio.create_task(_load(folder, site))
     starting = asyncio.create_task(_start_engine(options, folder, loading))
     signals.stop.add_done_callback(lambda _: starting.cancel())
@@ -119,13 +119,14 @@ async def _first_of(*events: asyncio.Future[Any], seconds: float | None = None) 
     await asyncio.wait(events, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
 
 
-def _fetch(model: str, random_weights: bool) -> Path:
+def _fetch(options: EngineOptions) -> Path:
     from ..models.config import read_config
     from ..models.source import resolve_model
 
-    folder = resolve_model(model, weights=not random_weights)
+    # On a cluster the nodes that get ranks fetch the weights, and this may not be one of them.
+    folder = resolve_model(options.folder, weights=not options.random_weights and options.executor != "ray")
     read_config(folder)  # so that a fault in it is not found by both processes
-    if random_weights:
+    if options.random_weights:
         log.info("The weights are random, so every answer will be nonsense")
     return folder
 
