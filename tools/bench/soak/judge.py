@@ -17,6 +17,7 @@ from .traffic import Case
 
 Ask = Callable[[str, Json], Awaitable[Any]]  # posts a body to a route of an idle server
 
+# Fields to leave out when an answer is taken up again from token ids. None bears on which token is picked.
 _OF_THE_WHOLE_TEXT = ("messages", "stop", "echo", "logprobs", "top_logprobs")
 
 
@@ -43,6 +44,7 @@ class Judge:
 
     @property
     def _swing(self) -> float:
+        """How far the gap between two logits may move, and so a log-probability."""
         return 2 * self.tolerance
 
     def compare(self, case: Case, reply: Reply) -> None:

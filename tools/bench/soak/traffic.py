@@ -103,7 +103,7 @@ class Traffic:
         if manner == "read slowly":
             endings: list[Ending] = ["read", "leave", "cancel" if transport == "websocket" else "read"]
             return Visit(manner, transport, self.bulky, rng.choice(endings), 1, 2.0, rng.uniform(0.2, 1))
-        if manner == "leave early":  # with a prompt never seen before, which no cache has room for for ever
+        if manner == "leave early":  # a new prompt, so that a cache that never evicts shows as growth
             return Visit(manner, transport, self._case(8), "leave", None, rng.random() ** 2)
         if manner == "leave in prefill":  # a prompt that is scored gives a chunk for each step of prefill
             return Visit(manner, transport, self._scored(3 * PAGE_TOKENS, logprobs=0), "leave", 1, 1.0)
