@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import os
 import socket
 import struct
 import subprocess
@@ -29,13 +30,13 @@ def require_isolation():
 
 
 def processes(word=""):
-    """The command lines that hold the word, by process id. Only this namespace's are seen."""
+    """The command lines that hold the word, by process id. Only what the tests started is seen."""
     found = {}
     for folder in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             if (line := (folder / "cmdline").read_text().replace("\0", " ")) and word in line:
                 found[int(folder.name)] = line
-    return found
+    return {pid: line for pid, line in found.items() if pid > os.getpid()}
 
 
 def parent_of(pid):

@@ -31,7 +31,8 @@ from .merging import merged_metrics
 log = logging.getLogger(__name__)
 
 PROBES = ("/health", "/ready")
-WAIT_SECONDS, PROBE_SECONDS = (30.0, 5.0), (5.0, 2.0)  # for any replica to take a request, and for each one
+WAIT_SECONDS, TAKE_SECONDS = 30.0, 5.0  # for any replica to take a request, and for the first that is tried
+PROBE_WAIT_SECONDS, PROBE_TAKE_SECONDS = 5.0, 2.0
 SHUN_SECONDS = 15.0  # a silent replica is tried last. Serve takes longer to give it up.
 METRICS_SECONDS = 5.0
 ATTEMPTS = 3
@@ -69,7 +70,9 @@ class Gateway:
 
     async def _forward(self, errand: Errand, send: Send, *, probe: bool) -> None:
         """A replica that has begun nothing is passed over: one that refuses, is gone, or is silent."""
-        seconds, patience = PROBE_SECONDS if probe else WAIT_SECONDS
+        seconds, patience = (
+            (PROBE_WAIT_SECONDS, PROBE_TAKE_SECONDS) if probe else (WAIT_SECONDS, TAKE_SECONDS)
+        )
         deadline, refusals = time.monotonic() + seconds, 0
         self._shunned = {name: until for name, until in self._shunned.items() if until > time.monotonic()}
         errand.refused_by.update(self._shunned)
@@ -82,6 +85,7 @@ class Gateway:
                         await _pass_back(head, parts, send)
                         return
             except TimeoutError:
+                patience *= 2  # they may all be slow, and then more tries only add to it
                 if errand.replica and not probe:
                     self._shunned[errand.replica] = time.monotonic() + SHUN_SECONDS
             errand.refused_by.add(errand.replica or "")

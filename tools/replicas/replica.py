@@ -24,7 +24,7 @@ from .loopback import stay_on_loopback
 READY = re.compile(r"nybble: serving .* at (http://127\.0\.0\.1:\d+) (\(.*\))")
 FAILED = "a replica could not start: "
 PROBE_SECONDS = 10.0
-MESSAGES_PER_SECOND = 1000  # from all the replicas. Each costs the gateway about 0.5 ms of CPU.
+MESSAGES_PER_SECOND = 1000  # from all the replicas. Each costs the gateway up to 0.5 ms of CPU.
 MAX_PAUSE_SECONDS = 2.0
 LINE_BYTES = 1 << 20
 
@@ -45,8 +45,9 @@ class Replica:
         parameters = charter.parameters
         self._keys = parameters["api_keys"]
         cluster = ray.get_runtime_context().gcs_address if parameters["executor"] == "ray" else None
+        command = [sys.executable, "-P", "-m", f"{__package__}.server_process"]
         self._server = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", f"{__package__}.server_process"),
+            *command,
             stdin=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.PIPE,
             env={**charter.environment, **os.environ},

@@ -78,4 +78,5 @@ def ending_of(status: int) -> str:
     if status >= 0:
         return f"exited with status {status}"
     hint = " (the machine may have run out of memory)" if -status == signal.SIGKILL else ""
-    return f"was ended by {signal.Signals(-status).name}{hint}"
+    names = {each.value: each.name for each in signal.Signals}  # most real-time signals have none
+    return f"was ended by {names.get(-status, f'signal {-status}')}{hint}"

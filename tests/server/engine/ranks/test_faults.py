@@ -20,7 +20,7 @@ from nybble.models.synthetic import write_checkpoint
 from nybble.server.engine.messages import EngineOptions
 from nybble.server.engine.ranks import children, launch
 from nybble.server.engine.ranks.link import check_link
-from nybble.server.engine.ranks.local import start_here
+from nybble.server.engine.ranks.local import ending_of, start_here
 from nybble.server.engine.ranks.pulses import Pulse
 from nybble.server.engine.ranks.team import Seat, Team
 from support.devices import CAPACITY
@@ -117,6 +117,10 @@ def test_ranks_that_plan_differently_do_not_serve(folder, monkeypatch):
         on_ranks(folder, 2, kv_tokens=4096, session_len=1024),
     ):
         pass
+
+
+def test_a_signal_with_no_name_is_given_by_number():
+    assert ending_of(-40) == "was ended by signal 40"
 
 
 FAULTY_RANKS = """

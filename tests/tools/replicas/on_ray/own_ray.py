@@ -1,14 +1,20 @@
-"""Commands that start a Ray of their own."""
+"""Commands that start a Ray of their own, and a replica with no cluster."""
 
-import os
+import asyncio
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
+import aiohttp
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
 from nybble.models.synthetic import write_checkpoint
+from nybble.tools.replicas.errand import Errand
 from support.cluster import eventually, processes, refusal, replicas, require_isolation
 from support.served import served
 
@@ -19,7 +25,7 @@ LOOPBACK = ("0100007F", "0000000000000000FFFF00000100007F")  # as /proc/net spel
 def nothing_is_left():
     require_isolation()
     yield
-    eventually(lambda: max(processes()) == os.getpid(), 20)
+    eventually(lambda: not processes(), 20)
 
 
 @pytest.fixture
@@ -91,3 +97,24 @@ def test_a_command_that_is_no_server_exits_cleanly(folder, tmp_path):
     ]
     run = subprocess.run(command, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
+
+
+async def test_a_busy_replica_sends_every_event_in_few_messages(monkeypatch):
+    from nybble.tools.replicas import replica
+
+    async def events(request):
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        for number in range(500):
+            await response.write(b"data: %d\n\n" % number)
+            await asyncio.sleep(0.001)
+        return response
+
+    monkeypatch.setattr(replica.serve, "get_replica_context", lambda: SimpleNamespace(world_size=200))
+    async with RawTestServer(events) as server, aiohttp.ClientSession() as session:
+        one = object.__new__(type("Started", (replica.Replica,), {"__del__": lambda self: None}))
+        vars(one).update(_url=f"http://127.0.0.1:{server.port}", _session=session, _name="one", _open=0)
+        start = time.monotonic()
+        _, _, *chunks = [part async for part in one.relay(Errand("GET", "/", [], bytearray()))]
+    assert b"".join(chunks) == b"".join(b"data: %d\n\n" % number for number in range(500))
+    assert 2 <= len(chunks) <= (time.monotonic() - start) / 0.2 + 2

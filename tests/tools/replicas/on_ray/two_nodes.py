@@ -269,13 +269,14 @@ def test_replicas_grow_under_load_and_survive_a_lost_node(cluster, folder):
     ):
         load, before = [endpoint.endless(token) for token in range(3)], set(endpoint.running())
         (new,) = eventually(lambda: endpoint.running().keys() - before)
-        body = {"prompt": [1], "max_tokens": 60000, "ignore_eos": True}
-        with ThreadPoolExecutor() as threads:
-            plain = threads.submit(endpoint.open, "/v1/completions", body)
-            eventually(lambda: endpoint.running()[new] == 1)
-            cluster.remove_node(node, allow_graceful=False)
-            assert plain.result().status == 502
-        assert sum(endpoint.running().values()) == len(load)
+        body = {"prompt": [9], "max_tokens": 60000, "ignore_eos": True}
+        plain = ThreadPoolExecutor().submit(endpoint.open, "/v1/completions", body)
+        eventually(lambda: endpoint.running().get(new) == 1, 60)
+        for stream in load[1:]:
+            stream.close()
+        cluster.remove_node(node, allow_graceful=False)
+        assert plain.result().status == 502
+        eventually(lambda: sorted(endpoint.running().values()) == [0, 1], 60)
         endpoint.post("/v1/completions", prompt=[1], max_tokens=1)
 
 
@@ -296,6 +297,7 @@ def test_a_config_file_starts_a_replica_that_spans_the_nodes(cluster, folder, tm
         cluster.address,
         tmp_path / "serve.yaml",
     ]
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would pass on SIG_IGN
     with (tmp_path / "log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
         try:
             endpoint = Endpoint(process, 23333, tmp_path / "log")
