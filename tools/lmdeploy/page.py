@@ -16,11 +16,8 @@ from ..chat_remote import CONNECT_SECONDS, server_root
 
 log = logging.getLogger(__name__)
 
-FORWARDED = {
-    "/v1/models": "GET",
-    "/metrics": "GET",
-    "/v1/chat/completions": "POST",
-}  # all that the page calls
+# All that the page calls.
+FORWARDED = {"/v1/models": "GET", "/metrics": "GET", "/v1/chat/completions": "POST"}
 MAX_BODY_BYTES = 16 << 20
 
 
