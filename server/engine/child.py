@@ -14,7 +14,7 @@ import msgspec
 
 from ..limits import EXIT_SECONDS
 from .messages import EngineOptions, Failed, Pieces
-from .watchdog import Watchdog
+from .watchdog import BEAT_SECONDS, Watchdog
 from .wire import LENGTH, Command, Report, frame
 
 
@@ -108,6 +108,10 @@ class Child:
         return self._process.returncode
 
     async def _watch(self, watchdog: Watchdog) -> None:
-        self._hang = Failed(await watchdog.verdict())
+        reason = None
+        while not reason:
+            await asyncio.sleep(BEAT_SECONDS)
+            reason = watchdog.tick()
+        self._hang = Failed(reason)
         self.kill()
         self.hang_up()

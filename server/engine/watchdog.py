@@ -6,7 +6,6 @@ there. The front judges, since a process that is frozen, or stuck with the inter
 
 from __future__ import annotations
 
-import asyncio
 import os
 import struct
 from contextlib import suppress
@@ -34,14 +33,8 @@ class Watchdog:
         """Why /health should fail, short of a verdict: the engine may yet come back."""
         return "the engine process does not respond" if self._silent >= DOUBT_SECONDS else None
 
-    async def verdict(self) -> str:
-        """Return only if the engine has hung, and say how."""
-        while True:
-            await asyncio.sleep(BEAT_SECONDS)
-            if reason := self.tick():
-                return reason
-
     def tick(self) -> str | None:
+        """Call it every BEAT_SECONDS. If the engine has hung, it says how."""
         beat = self._latest_beat()
         self._silent = 0.0 if beat or self._is_active() else self._silent + BEAT_SECONDS
         self._stalled = 0.0 if beat and beat != self._beat else self._stalled + BEAT_SECONDS
