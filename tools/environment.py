@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from difflib import get_close_matches
+from typing import Any
 
 import click
 from click.core import ParameterSource
@@ -25,6 +26,11 @@ def variable_of(parameter: click.Parameter) -> str:
 
 class FromEnvironment(click.Command):
     """Variables stand in for the defaults, so they are checked as flags are, and a flag overrides them."""
+
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        super().__init__(*arguments, **named)
+        # click keeps the help option of a command's first context, and that may have no parent to give `-h`.
+        self.context_settings["help_option_names"] = ["-h", "--help"]
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if set(args).isdisjoint(ctx.help_option_names):  # the help shows defaults, and must not show a key
