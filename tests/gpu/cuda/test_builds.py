@@ -27,10 +27,10 @@ FORMATS = (*GROUPS, records.INT8)
 CARD_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 90: 227, 100: 227, 120: 99}  # sm_89 runs sm_86's cubins
 FP16, BF16 = DTYPES
 # What `make test` builds with each NVRTC: between them, every architecture. `make test-all` does the rest.
-# Heads of 128 and groups of 128 are "common". The "other" variants are built where the emulator's tests do.
+# Heads of 128 and groups of 128 are "common". The "other" variants are built for the H100 alone.
 USUAL = {
     (12, "common"): {(70, FP16), (75, FP16), (86, FP16), (90, FP16), (90, BF16), (100, BF16)},
-    (12, "other"): {(86, FP16), (90, FP16), (90, BF16)},
+    (12, "other"): {(90, FP16), (90, BF16)},
     (13, "common"): {(80, BF16), (90, FP16), (120, FP16)},
     (13, "other"): set(),
 }

@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from nybble.gpu.cuda import nvrtc
 from nybble.gpu.cuda.compiler import SOURCE_FOLDER, Compiler
 from nybble.gpu.cuda.device import sources
 from nybble.gpu.cuda.disassembly import SIGNAL, disassemble, fence_faults, overlap_faults
@@ -47,9 +46,7 @@ def faults_of(source, binary, arch):
     return faults
 
 
-@pytest.mark.parametrize(
-    "arch", [90, pytest.param(120, marks=[] if nvrtc.version() >= (13, 0) else pytest.mark.exhaustive)]
-)
+@pytest.mark.parametrize("arch", [90, pytest.param(120, marks=pytest.mark.exhaustive)])
 def test_a_layers_kernels_wait_before_they_touch_activations_and_fence_their_counters(arch):
     wanted = model_sources(arch)
     built = dict(zip(wanted, Compiler(arch).compile_all(wanted), strict=True))
