@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from .. import NybbleError
@@ -19,6 +21,16 @@ CONFIG_FILES = [
     "preprocessor_config.json",
     "processor_config.json",
 ]
+TOKENIZER_FILES = (
+    "tokenizer.*",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+    "*.tiktoken",
+    "chat_template.*",
+)
 SMALL_FILES = [
     *CONFIG_FILES,
     "tokenizer.json",
@@ -29,6 +41,10 @@ SMALL_FILES = [
     "chat_template.jinja",
     "chat_template.json",
 ]
+
+
+def matches(path: Path, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(path.name, pattern) for pattern in patterns)
 
 
 def resolve_model(

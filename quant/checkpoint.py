@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from ..models.config import ModelConfig
 from ..models.json_file import read_json
 from ..models.plain_file import refuse_foreign_link
 from ..models.roles import LayerWeights, ModelWeights
+from ..models.source import TOKENIZER_FILES, matches
 from ..models.store import layer_tensors, outer_tensors, quantization_config
 from ..models.tensor_files import INDEX, map_tensors
 from .work_dir import write
@@ -23,12 +23,7 @@ from .work_dir import write
 COPIED = (
     "generation_config.json",
     "tokenizer*",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.*",
-    "merges.txt",
-    "*.tiktoken",
-    "chat_template.*",
+    *TOKENIZER_FILES,
     "*.py",
     "LICENSE*",
     "NOTICE*",
@@ -39,7 +34,7 @@ COPIED = (
 
 def copied_files(source: Path) -> list[Path]:
     files = (path for path in sorted(source.iterdir()) if path.is_file())
-    copied = [path for path in files if any(fnmatchcase(path.name, pattern) for pattern in COPIED)]
+    copied = [path for path in files if matches(path, COPIED)]
     for path in copied:  # the output is often published
         refuse_foreign_link(path)
     return copied

@@ -17,7 +17,7 @@ from ..server.engine.checkpoint import config_of, outline_of
 from ..server.engine.messages import EngineOptions
 from ..server.engine.plan.planner import Planner
 from ..server.engine.plan.site import Site
-from ..server.engine.sources import rank_sources
+from ..server.engine.sources import matrix_groups, rank_sources
 from .options import engine_flags
 
 
@@ -64,7 +64,8 @@ def _sources(options: EngineOptions, arch: int) -> list[Source]:
     config = config_of(options)
     sites = [Site(card, options.device != "emulator", 0)] * options.tp
     planner = Planner(options, config, outline_of(options, config), sites)
-    return list(dict.fromkeys(source for rank in range(options.tp) for source in rank_sources(planner, rank)))
+    each = (rank_sources(planner, rank, matrix_groups(planner, rank)) for rank in range(options.tp))
+    return list(dict.fromkeys(source for sources in each for source in sources))
 
 
 def _writable(folder: Path) -> Path:

@@ -21,14 +21,14 @@ from ..models.formats.module import finite
 from ..models.inventory import FLOATS
 from ..models.json_file import read_json
 from ..models.quantization import check_model_format
-from ..models.source import CONFIG_FILES, resolve_model
+from ..models.source import CONFIG_FILES, TOKENIZER_FILES, matches, resolve_model
 from ..models.stored_tensor import DTYPES, StoredTensor
 from ..models.tensor_files import INDEX, SINGLE, map_tensors
 from ..models.weights import open_weights
 from ..quant.checkpoint import copied_files
 from ..server.text.chosen_tokenizer import open_tokenizer
 from ..server.text.template_choice import TemplateChoice, choose_template
-from .convert_folder import TOKENIZER_FILES, drafted, matches
+from .convert_folder import drafted
 from .options import model_format_flag
 
 SHARD_BYTES = 2 << 30

@@ -7,32 +7,17 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from .. import NybbleError
-from ..models.source import CONFIG_FILES
+from ..models.source import CONFIG_FILES, TOKENIZER_FILES, matches
 from ..quant.locked_folder import locked_folder
 
 DRAFT = ".converting"
-TOKENIZER_FILES = (
-    "tokenizer.*",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.*",
-    "merges.txt",
-    "*.tiktoken",
-    "chat_template.*",
-)
 # Left beside a new model, any of these would be read as a part of it.
 MODEL_FILES = (*CONFIG_FILES, *TOKENIZER_FILES, "model*.safetensors*", "pytorch_model*.bin*")
-
-
-def matches(path: Path, patterns: Iterable[str]) -> bool:
-    return any(fnmatchcase(path.name, pattern) for pattern in patterns)
 
 
 @contextmanager

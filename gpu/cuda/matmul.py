@@ -19,7 +19,7 @@ from .inputs import Input, Rounder, input_arguments
 from .kernel import Kernels, source_of
 from .memory import Memory
 from .records import INT8, MatrixShape, PackedMatrix
-from .slabs import SlabMatmul, finish_source
+from .slabs import SlabMatmul, library_sources
 from .tiling import Plan, Problem
 from .variants import EPILOGUES, Library, Stream, Tile, Variant, variants
 
@@ -68,9 +68,8 @@ class Matmuls:
         except DeviceError as error:
             log.warning("WARNING: %s. Long prompts use our own kernels, which are slower.", error)
             return
-        groups = set(groups) - {INT8}
-        self._kernels.load([finish_source(self._dtype), *(Library(g).source(self._dtype) for g in groups)])
-        for group in groups:
+        self._kernels.load(library_sources(self._dtype, groups))
+        for group in set(groups) - {INT8}:
             if Library(group) not in self.allowed[group]:
                 self.allowed[group].append(Library(group))
 

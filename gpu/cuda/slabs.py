@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from .array import DeviceArray
 from .compiler import Source
 from .kernel import Kernels, source_of
 from .memory import Memory
-from .records import STRIP, PackedMatrix, record_inputs
+from .records import INT8, STRIP, PackedMatrix, record_inputs
 from .variants import EPILOGUES, Library
 
 SLAB_SIDE = 4096  # channels and inputs: 32 MiB, which an H100's L2 can hold between the two kernels
@@ -24,6 +24,11 @@ UNPACK_WARPS = 8
 
 def finish_source(dtype: np.dtype[Any]) -> Source:
     return source_of("blas_finish", dtype)
+
+
+def library_sources(dtype: np.dtype[Any], groups: Iterable[int]) -> list[Source]:
+    """Our kernels on either side of cuBLAS, for matrices of these formats. W8A8 never goes through it."""
+    return [*(Library(group).source(dtype) for group in groups if group != INT8), finish_source(dtype)]
 
 
 class SlabMatmul:

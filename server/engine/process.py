@@ -135,13 +135,13 @@ def _step_seconds(options: EngineOptions, runner: Runner | RankGroup) -> float:
     from ...gpu.cuda.device import KernelDevice
     from .plan.site import is_gpu
     from .ranks.group import RankGroup
-    from .ranks.launch import GPU_STEP_SECONDS, HOST_STEP_SECONDS
+    from .ranks.launch import step_seconds
 
     if isinstance(runner, RankGroup):
-        return (options.step_timeout or HOST_STEP_SECONDS) + _NAMING_SECONDS
+        return step_seconds(options, on_gpu=False) + _NAMING_SECONDS
     device = runner.decoder.device
     on_gpu = isinstance(device, KernelDevice) and is_gpu(device.driver)
-    return options.step_timeout or (GPU_STEP_SECONDS if on_gpu else HOST_STEP_SECONDS)
+    return step_seconds(options, on_gpu=on_gpu)
 
 
 if __name__ == "__main__":

@@ -6,23 +6,22 @@ from ...gpu.cuda import cublas
 from ...gpu.cuda.compiler import Source
 from ...gpu.cuda.device import sources
 from ...gpu.cuda.ranks import RANK_SOURCES
-from ...gpu.cuda.records import INT8, shape_of
-from ...gpu.cuda.slabs import finish_source
-from ...gpu.cuda.variants import Library
+from ...gpu.cuda.records import shape_of
+from ...gpu.cuda.slabs import library_sources
 from ...gpu.kv_cache import KV_BITS
 from ...models.layers import matrices
 from .messages import EngineOptions
 from .plan.planner import ASKED_BITS, Planner
 
 
-def rank_sources(planner: Planner, rank: int) -> list[Source]:
+def rank_sources(planner: Planner, rank: int, groups: list[int]) -> list[Source]:
+    """`groups` are its `matrix_groups`."""
     card, config = planner.sites[rank].card, planner.config
     assert card, "the CPU has no kernels"
-    groups, bits = matrix_groups(planner, rank), possible_bits(planner.options)
+    bits = possible_bits(planner.options)
     found = sources(planner.dtype, groups, config.stored_head_size, card.shared_bytes, bits)
     if planner.sites[rank].is_gpu and cublas.installed() and not planner.options.batch_invariant:
-        found += [Library(group).source(planner.dtype) for group in groups if group != INT8]
-        found.append(finish_source(planner.dtype))
+        found += library_sources(planner.dtype, groups)
     if config.vision:
         from ...gpu.cuda.vision import vision_sources  # a text model never imports it
 

@@ -126,8 +126,9 @@ class _Start:
         device = KernelDevice(driver, planner.dtype, capacity, arena)
         room = memory.allocated - memory.weights - device.memory.used_bytes
         device.repacker.staging_bytes = min(device.repacker.staging_bytes, room)
-        device.matmuls.start(driver, matrix_groups(planner, rank))
-        device.kernels.load(rank_sources(planner, rank))
+        groups = matrix_groups(planner, rank)
+        device.matmuls.start(driver, groups)
+        device.kernels.load(rank_sources(planner, rank, groups))
         return device
 
     def proved_runner(

@@ -65,6 +65,11 @@ def start_model(
         ) from None
 
 
+def step_seconds(options: EngineOptions, *, on_gpu: bool) -> float:
+    """A step that takes longer has hung."""
+    return options.step_timeout or (GPU_STEP_SECONDS if on_gpu else HOST_STEP_SECONDS)
+
+
 def _check_placement(options: EngineOptions) -> None:
     if options.executor == "ray" and options.devices:
         raise NybbleError("Ray chooses the cards: leave --devices out, and give --tp")
@@ -101,7 +106,7 @@ def _require_cards(options: EngineOptions) -> None:
 
 
 def _launch(options: EngineOptions, members: Sequence[Child]) -> tuple[RankGroup, Ready]:
-    seconds = options.step_timeout or (GPU_STEP_SECONDS if options.device == "cuda" else HOST_STEP_SECONDS)
+    seconds = step_seconds(options, on_gpu=options.device == "cuda")
     children = Children(members, seconds)
     try:
         for rank, member in enumerate(members):
