@@ -44,7 +44,7 @@ elif "nybble.server.engine.process" in sys.orig_argv:
         if len(step.spans) > 2 and picks:
             if not hasattr(self, "lost") and self.pool.free:
                 self.lost = self.pool.allocate(1)
-            picks = (replace(picks[0], id=(picks[0].id + 1) % 300), *picks[1:])
+            picks = tuple(replace(pick, id=(pick.id + 1) % 300) for pick in picks)
         return commit(self, step, picks)
 
     Scheduler.commit = wrong_commit
