@@ -12,7 +12,7 @@ import msgspec
 from ...gpu.sampling import Sampling
 
 DeviceName = Literal["auto", "cuda", "emulator", "cpu"]
-DtypeName = Literal["auto", "float16", "bfloat16"]
+DtypeName = Literal["auto", "float16", "bfloat16", "float32"]
 KvCacheName = Literal["auto", "int8", "int4"]
 SumDtypeName = Literal["float32", "bfloat16"]
 SpeculateName = Literal["off", "ngram"]
@@ -30,6 +30,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     device: DeviceName = "auto"
     arch: int | None = None  # whose kernels to run, if not the card's own
     dtype: DtypeName = "auto"
+    threads: int | None = None  # of the CPU, for all its ranks together
     kv_cache: KvCacheName = "auto"
     session_len: int | None = None
     max_batch_size: int | None = None
