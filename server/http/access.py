@@ -69,6 +69,15 @@ class Access:
         return bool(origin) and _is_plain(origin) and not self._origins.isdisjoint([origin, "*"])
 
 
+def caller_of(request: web.Request) -> bytes:
+    """The digest of the key that a request bears, or nothing. Callers take turns, and share no cache.
+
+    Keys that this server does not check count as well, since a proxy in front of it may.
+    """
+    key = _given_key(request)
+    return _digest(key) if key else b""
+
+
 def offered_protocols(request: web.Request) -> list[str]:
     offered = request.headers.get("Sec-WebSocket-Protocol", "")
     return [name.strip() for name in offered.split(",") if name and _is_plain(name)]

@@ -15,6 +15,7 @@ from .errors import ApiError
 from .messages import FunctionTool, Message, ResponseFormat, ToolChoice
 
 GREEDY_BELOW = 1e-3  # dividing logits by less could overflow, and would only ever choose between ties
+MAX_SALT_CHARACTERS = 1024
 
 Count = Annotated[int, Meta(ge=0)]
 Probability = Annotated[float, Meta(ge=0, le=1)]
@@ -22,6 +23,8 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 Stop = Annotated[str, Meta(max_length=MAX_STOP_CHARACTERS)]
+Priority = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Salt = Annotated[str, Meta(max_length=MAX_SALT_CHARACTERS)]
 Messages = Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
 Tools = Annotated[list[FunctionTool], Meta(max_length=MAX_TOOLS)]
 
@@ -59,6 +62,8 @@ class GenerationRequest(Request, kw_only=True):
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     seed: int | None = None
+    priority: Priority = 0  # among one caller's requests, the lowest goes first
+    cache_salt: Salt = ""  # cached prefixes are shared only by requests of one caller and one salt
 
     def __post_init__(self) -> None:
         if self.best_of not in (None, 1, self.n):
