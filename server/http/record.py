@@ -14,7 +14,8 @@ CLIENT_LEFT = 499  # as nginx writes it
 
 
 class Record:
-    def __init__(self, route: str) -> None:
+    def __init__(self, route: str, caller: bytes = b"") -> None:
+        self.caller = caller  # a digest of its API key, which is never logged
         self.id = secrets.token_hex(12)
         self.arrived = time.monotonic()
         self.status = CLIENT_LEFT

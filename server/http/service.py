@@ -81,10 +81,10 @@ class Service:
 
     async def accept(self, body: dict[str, Any], shape: RequestType, size: int, record: Record) -> Reply:
         """Nothing has been sent, and the engine has not been asked, until the reply is read."""
-        return self.reply(*await self.prepare(body, shape, size), record)
+        return self.reply(*await self.prepare(body, shape, size, record), record)
 
     async def prepare(
-        self, body: dict[str, Any], shape: RequestType, size: int
+        self, body: dict[str, Any], shape: RequestType, size: int, record: Record | None = None
     ) -> tuple[GenerationRequest, Job]:
         """Every check, the cheapest first. `size` is that of the body, in bytes."""
         request = self.read(body, shape)
@@ -106,12 +106,12 @@ class Service:
             metrics=self.metrics,
         )
 
-    async def tokenize(self, body: dict[str, Any], size: int) -> Tokenized:
+    async def tokenize(self, body: dict[str, Any], size: int, record: Record | None = None) -> Tokenized:
         request = self.read(body, TokenizeRequest)
         pictures = await self.model.open_pictures(request)
         return await self.work(partial(tokenize, pictures=pictures), request, size)
 
-    async def detokenize(self, body: dict[str, Any], size: int) -> Detokenized:
+    async def detokenize(self, body: dict[str, Any], size: int, record: Record | None = None) -> Detokenized:
         return await self.work(detokenize, self.read(body, DetokenizeRequest), size)
 
     def read(self, body: dict[str, Any], shape: type[_Request]) -> _Request:
@@ -130,7 +130,11 @@ class Service:
             )
 
     async def work(
-        self, task: Callable[[_Request, Model, int], _Result], request: _Request, size: int
+        self,
+        task: Callable[[_Request, Model, int], _Result],
+        request: _Request,
+        size: int,
+        record: Record | None = None,
     ) -> _Result:
         """`task(request, model, session_len)`, on a thread if it may be slow. It can be run twice."""
         if size > self._max_text_bytes and size - url_bytes(request) > self._max_text_bytes:

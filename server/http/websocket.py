@@ -17,7 +17,7 @@ from aiohttp import WSCloseCode, WSMsgType, web
 from msgspec import UNSET, Raw
 
 from ..limits import HEARTBEAT_SECONDS, MAX_ID_CHARACTERS, MAX_OPEN_REQUESTS, OUTBOX_MESSAGES
-from .access import offered_protocols
+from .access import caller_of, offered_protocols
 from .admission import Admission
 from .body import read_object
 from .errors import ApiError, as_api_error
@@ -47,6 +47,7 @@ class Connection:
         self._service = service
         self._admission = admission
         self._request = request
+        self._caller = caller_of(request)
         self._socket = web.WebSocketResponse(
             heartbeat=HEARTBEAT_SECONDS,
             max_msg_size=service.max_body_bytes + 1,  # the least that aiohttp refuses
@@ -122,7 +123,7 @@ class Connection:
         self._open[request_id] = asyncio.create_task(self._answer(request_id, body, kind, size))
 
     async def _answer(self, request_id: RequestId, body: dict[str, Any], kind: str, size: int) -> None:
-        last, record = Outgoing(request_id, "done"), Record(f"WS {kind}")
+        last, record = Outgoing(request_id, "done"), Record(f"WS {kind}", self._caller)
         try:
             await self._stream(request_id, body, SHAPES[kind], size, record)
             record.status = 200
