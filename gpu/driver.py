@@ -21,10 +21,16 @@ SHARED_BYTES = {
     75: 64 << 10,
     80: 163 << 10,
     86: 99 << 10,
+    87: 163 << 10,
+    88: 99 << 10,
     89: 99 << 10,
     90: 227 << 10,
     100: 227 << 10,
+    103: 227 << 10,
+    107: 227 << 10,
+    110: 227 << 10,
     120: 99 << 10,
+    121: 99 << 10,
 }
 BLOCK_RESERVE = 1 << 10  # an SM has this much more, and each block takes this much more than it asks for
 BFLOAT16_ARCH = 80  # the first with arithmetic in bfloat16, and with copies that run in the background
@@ -45,12 +51,18 @@ class Card:
     graph_launch_bytes: int = 0  # the device memory that a graph takes for each launch in it
     overlaps: bool = False  # whether the card and its driver can overlap launches, in graphs too
     real_arch: int | None = None  # if the card stands in for an older one
+    integrated: bool = False  # whether its memory is the machine's own, as on a Jetson or a DGX Spark
+    drives_display: bool = False  # or is shared with Windows, under WSL
+
+    def can_run(self, arch: int) -> bool:
+        """Whether it can stand in for that architecture. A T4 is newer than a V100, and has less room."""
+        return arch == self.arch or (arch < self.arch and SHARED_BYTES[arch] <= self.shared_bytes)
 
     def standing_in_for(self, arch: int) -> Card:
         """The card as it runs an older architecture's kernels, within that one's shared memory."""
         if arch == self.arch:
             return self
-        if arch > self.arch or SHARED_BYTES[arch] > self.shared_bytes:
+        if not self.can_run(arch):
             raise DeviceError(
                 f"--arch is sm_{arch}, and {self.name}, which is sm_{self.arch} with "
                 f"{self.shared_bytes >> 10} KiB of shared memory, cannot run its kernels: leave --arch out"

@@ -56,10 +56,27 @@ class Context:
         attribute = getattr(self.api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(self("cuDeviceGetAttribute", attribute, self.device))
 
+    def text(self, function: str) -> str:
+        """Of a call that writes a string about the card."""
+        return str(self(function, 256, self.device).partition(b"\0")[0].decode())
+
+    def is_ready(self, query: str, handle: object) -> bool:
+        """For cuEventQuery and cuStreamQuery, whose "not ready" is an answer and no fault."""
+        self.select()
+        (status,) = getattr(self.api, query)(handle)
+        if status == self.api.CUresult.CUDA_ERROR_NOT_READY:
+            return False
+        _require_success(query, status)
+        return True
+
     def _call(self, function: str, *arguments: object) -> Any:
         """The bindings return a status and then the results. One result comes back bare."""
         status, *results = getattr(self.api, function)(*arguments)
-        if status:
-            remedy = f": {REMEDIES[status.name]}" if status.name in REMEDIES else ""
-            raise DeviceError(f"{function} failed with {status.name}{remedy}")
+        _require_success(function, status)
         return results[0] if len(results) == 1 else results
+
+
+def _require_success(function: str, status: Any) -> None:
+    if status:
+        remedy = f": {REMEDIES[status.name]}" if status.name in REMEDIES else ""
+        raise DeviceError(f"{function} failed with {status.name}{remedy}")

@@ -45,6 +45,14 @@ def driver_release() -> str:
         return "unknown"
 
 
+def has_display(bus_id: str, root: Path = Path("/")) -> bool:
+    """Whether the kernel has lit a screen from the card at this PCI address. Under WSL, Windows may have."""
+    outputs = (root / "sys/bus/pci/devices" / bus_id.lower()).glob("drm/card*/card*/enabled")
+    with suppress(OSError):
+        return (root / "dev/dxg").exists() or any(file.read_text().strip() == "enabled" for file in outputs)
+    return False
+
+
 def _driver_starts() -> bool:
     """WSL and Jetson have other device files, and a server may have none until the driver's first use."""
     try:

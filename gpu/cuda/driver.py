@@ -10,8 +10,8 @@ import ctypes
 import os
 import struct
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,8 @@ from ..driver import (
 )
 from . import nvrtc
 from .context import Context
-from .detect import driver_release
+from .detect import driver_release, has_display
+from .stream import Stream
 
 MAX_ARGUMENTS = 32
 EIGHT_BYTES = {np.uint64: "Q", np.int32: "i4x", np.uint32: "I4x", np.float32: "f4x"}  # for `struct`
@@ -52,11 +53,21 @@ class CudaDriver:
         self._card = self._card.standing_in_for(arch or self._card.arch)
         self._cupy = _import_cupy(cuda.cuda_version[0])
         nvrtc.check_driver(cuda.cuda_version[0])
-        self._stream = _Stream(cuda)
+        self._stream = Stream(cuda)
 
     @property
     def card(self) -> Card:
         return self._card
+
+    @contextmanager
+    def deadline(self, seconds: float) -> Iterator[None]:
+        """Within the block, a wait for the card that lasts longer raises `DeviceError`."""
+        self._stream.deadline_seconds = seconds
+        try:
+            yield
+            self._stream.drain()
+        finally:
+            self._stream.deadline_seconds = None
 
     def free_bytes(self) -> int:
         free, _total = self._cuda("cuMemGetInfo")
@@ -70,6 +81,7 @@ class CudaDriver:
             raise DeviceError(f"{message} ({error})") from None
 
     def release(self, address: int) -> None:
+        self._stream.drain()
         self._cuda("cuStreamSynchronize", self._stream.next())
         self._cuda("cuMemFree", address)
 
@@ -97,6 +109,7 @@ class CudaDriver:
             self._cuda("cuMemsetD8Async", address, byte, nbytes, self._stream.next())
 
     def load(self, binary: Binary, entry: str) -> Function:
+        self._stream.drain()
         self._cuda.select()  # CuPy loads onto the card of the current context
         try:
             # CuPy remembers modules by path, which is safe because a cubin is named by its digest.
@@ -109,47 +122,35 @@ class CudaDriver:
         return _Function(self._cuda, self._stream, kernel.kernel, entry)
 
     def record(self) -> Event:
-        return _Event(self._cuda, self._stream.next())
+        return _Event(self._cuda, self._stream)
 
     def capture(self, enqueue: Callable[[], None]) -> Graph:
         cuda, stream = self._cuda, self._stream
         # In the stricter modes, an old graph that the collector frees meanwhile could spoil the capture.
         mode = cuda.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        stream.drain()
         cuda("cuStreamBeginCapture", stream.next(), mode)
+        stream.capturing = True
         try:
             enqueue()
         except BaseException:
             with suppress(DeviceError):  # the first fault is the one to report
                 cuda("cuGraphDestroy", cuda("cuStreamEndCapture", stream.next()))
             raise
-        recording = cuda("cuStreamEndCapture", stream.next())
+        else:
+            recording = cuda("cuStreamEndCapture", stream.next())
+        finally:
+            stream.capturing = False
         try:
             return _Graph(cuda, stream, recording)
         finally:
             cuda("cuGraphDestroy", recording)
 
 
-class _Stream:
-    """The stream, and whether its last piece of work was a launch that asked to overlap.
-
-    A launch starts early only behind another such. So all else, be it a library's kernel or the repacking of
-    weights that a kernel reads before its wait, has ended before either starts.
-    """
-
-    def __init__(self, cuda: Context) -> None:
-        self._handle = cuda("cuStreamCreate", cuda.api.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
-        self.last_overlaps = False
-
-    def next(self, overlaps: bool = False) -> Any:
-        """The handle, for one more piece of work."""
-        self.last_overlaps = overlaps
-        return self._handle
-
-
 class _Function:
     """One thread at a time may launch it."""
 
-    def __init__(self, cuda: Context, stream: _Stream, function: Any, entry: str) -> None:
+    def __init__(self, cuda: Context, stream: Stream, function: Any, entry: str) -> None:
         self._cuda, self._stream, self._entry = cuda, stream, entry
         self._function = function  # CuPy's, which keeps its module loaded
         # The driver takes a pointer to each argument, and has copied the values when it returns.
@@ -194,14 +195,14 @@ def _overlapping_launch(api: Any) -> Any:
 
 
 class _Event:
-    def __init__(self, cuda: Context, stream: Any) -> None:
-        self._cuda = cuda
+    def __init__(self, cuda: Context, stream: Stream) -> None:
+        self._cuda, self._stream = cuda, stream
         self._handle = cuda("cuEventCreate", 0)
         _destroy_with(self, cuda.api.cuEventDestroy, self._handle)
-        cuda("cuEventRecord", self._handle, stream)
+        cuda("cuEventRecord", self._handle, stream.next())
 
     def wait(self) -> None:
-        self._cuda("cuEventSynchronize", self._handle)
+        self._stream.wait_for(self._handle)
 
     def seconds_since(self, earlier: Event) -> float:
         assert isinstance(earlier, _Event)
@@ -209,7 +210,7 @@ class _Event:
 
 
 class _Graph:
-    def __init__(self, cuda: Context, stream: _Stream, recording: Any) -> None:
+    def __init__(self, cuda: Context, stream: Stream, recording: Any) -> None:
         self._cuda, self._stream = cuda, stream
         self._handle = cuda("cuGraphInstantiate", recording, 0)
         _destroy_with(self, cuda.api.cuGraphExecDestroy, self._handle)
@@ -233,14 +234,17 @@ def _start_of(pinned: NDArray[np.uint8]) -> int:
 def _read_card(cuda: Context) -> Card:
     major, minor = cuda.cuda_version
     arch = 10 * cuda.attribute("COMPUTE_CAPABILITY_MAJOR") + cuda.attribute("COMPUTE_CAPABILITY_MINOR")
+    timed = bool(cuda.attribute("KERNEL_EXEC_TIMEOUT"))  # as X and Windows ask, to keep their screens alive
     return Card(
-        name=cuda("cuDeviceGetName", 256, cuda.device).partition(b"\0")[0].decode(),
+        name=cuda.text("cuDeviceGetName"),
         arch=arch,
         sms=cuda.attribute("MULTIPROCESSOR_COUNT"),
         shared_bytes=cuda.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         driver_version=f"{driver_release()} (CUDA {major}.{minor})",
         graph_launch_bytes=(10 if (major, minor) >= (12, 4) else 64) << 10,  # as PyTorch and CCCL report
         overlaps=arch >= OVERLAP_ARCH and (major, minor) >= (12, 3),  # which brought it to graphs
+        integrated=bool(cuda.attribute("INTEGRATED")),
+        drives_display=timed or has_display(cuda.text("cuDeviceGetPCIBusId")),
     )
 
 

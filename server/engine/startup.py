@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +15,7 @@ from ...gpu.cpu.device import CpuDevice
 from ...gpu.cpu.invariant import InvariantCpuDevice
 from ...gpu.cuda.arena import Arena
 from ...gpu.cuda.device import KernelDevice
+from ...gpu.cuda.driver import CudaDriver
 from ...gpu.device import Capacity, Device
 from ...gpu.driver import Driver
 from ...gpu.selfcheck.kernels import check_kernels
@@ -32,8 +34,9 @@ from .kv_choice import choose_kv, describe
 from .messages import EngineOptions, Ready
 from .milestones import finished
 from .plan.planner import ASKED_BITS, Plan, Planner, activation_type
-from .plan.remedies import gib, require_fit, shortfall
-from .plan.site import find_site, is_gpu
+from .plan.remedies import gib, shortfall
+from .plan.reservation import reserve
+from .plan.site import is_gpu
 from .plan.tally import capacity_of
 from .ranks.link import check_link, connect
 from .ranks.team import Team
@@ -44,6 +47,8 @@ if TYPE_CHECKING:
     from .pictures import Pictures
 
 log = logging.getLogger(__name__)
+
+HANG_SECONDS = 120.0  # for one wait for a GPU. A hung kernel keeps the CPU spinning, which looks like work.
 
 # Gives what takes the place of `EngineOptions.known_tokens`. It may wait, so it is called as late as can be.
 KnownTokens = Callable[[], int | None]
@@ -63,17 +68,28 @@ def start_runner(
     config = config_of(options)
     weights = RandomWeights(config) if options.random_weights else open_weights(Path(options.folder), config)
     driver = driver or open_driver(options.device, options.cards[team.rank], options.arch)
+    seconds = max(HANG_SECONDS, options.step_timeout or 0)
+    with driver.deadline(seconds) if isinstance(driver, CudaDriver) else nullcontext():
+        return _start_on(driver, options, config, weights, team, known_tokens)
+
+
+def _start_on(
+    driver: Driver | None,
+    options: EngineOptions,
+    config: ModelConfig,
+    weights: ModelWeights,
+    team: Team,
+    known_tokens: KnownTokens,
+) -> tuple[Runner, Ready]:
     collective = connect(driver, team) if team.size > 1 else None
     finished("device")
 
-    planner = Planner(options, config, weights.outline(), team.share(find_site(driver, options, team.rank)))
-    plan = planner.plan()
-    require_fit(planner, plan)
+    planner, plan, arena = reserve(driver, options, config, weights.outline(), team)
     finished("plan")
     start, limits, shard = _Start(planner, plan, team, known_tokens), plan.limits, planner.shards[team.rank]
     sizes = (limits.step_tokens, limits.slots, limits.step_picks)
     capacity = capacity_of(shard, *sizes, options.batch_invariant)
-    device = start.open_device(driver, capacity)
+    device = start.open_device(driver, capacity, arena)
     finished("kernels")
 
     rank = None
@@ -107,7 +123,7 @@ class _Start:
     team: Team
     known_tokens: KnownTokens
 
-    def open_device(self, driver: Driver | None, capacity: Capacity) -> Device:
+    def open_device(self, driver: Driver | None, capacity: Capacity, arena: Arena | None) -> Device:
         planner, rank = self.planner, self.team.rank
         if driver is None:
             if planner.options.dtype != "auto":
@@ -120,9 +136,7 @@ class _Start:
                 "An overflow ends its request with an error",
                 driver.card.name,
             )
-        # The emulator checks the bounds of each allocation, which an arena would hide from it.
         memory = self.plan.ranks[rank]
-        arena = Arena(driver.allocate(memory.allocated), memory.allocated) if is_gpu(driver) else None
         device = KernelDevice(driver, planner.dtype, capacity, arena)
         room = memory.allocated - memory.weights - device.memory.used_bytes
         device.repacker.staging_bytes = min(device.repacker.staging_bytes, room)

@@ -103,6 +103,16 @@ def test_each_architecture_is_built_once(tmp_path, monkeypatch):
     }
 
 
+@pytest.mark.parametrize("arch", [87, 103, 110, 121])
+def test_jetsons_and_the_later_blackwells_can_be_named(tmp_path, monkeypatch, arch):
+    monkeypatch.setenv("NYBBLE_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(nvrtc, "architectures", lambda: [arch])
+    monkeypatch.setattr(nvrtc, "build", lambda *recipe: (repr(recipe).encode(), recipe[3][0], ""))
+    assert compile_(write_checkpoint(tmp_path), f"--arch=sm_{arch}").exit_code == 0
+    entries = [path.read_text() for path in (tmp_path / "cache/kernels").glob("*.json")]
+    assert entries and all(f"-arch=sm_{arch}" in entry for entry in entries)
+
+
 def test_a_kernel_that_was_not_baked_is_built_with_a_notice(tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "nybble")
     monkeypatch.setenv("NYBBLE_KERNEL_DIR", str(tmp_path / "baked"))

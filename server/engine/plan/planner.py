@@ -104,21 +104,24 @@ class Planner:
         return next((plan for plan in tried if plan.fits and plan.kv_tokens >= 0.9 * most), tried[-1])
 
     def with_bits(self, plan: Plan, kv_bits: Sequence[int]) -> Plan:
-        """A new pool, for layers that need more bits. A GPU keeps to what it has taken, if it can."""
+        """A new pool, for layers that need more bits. A full GPU keeps to what it has taken, if it can."""
         sizes = (plan.limits, plan.embedding_on_host, kv_bits, plan.tight)
-        if self.sites[0].is_gpu:
+        grown = self._with_pool(*sizes)
+        # Growing past the arena can strand a layer's pool at its end, and that is at most 4 times the mean.
+        if self.sites[0].is_gpu and any(rank.spare < 4 * rank.kv // len(kv_bits) for rank in grown.ranks):
             taken = zip(self.sites, plan.ranks, strict=True)
             sites = [replace(site, memory_bytes=rank.memory - rank.spare) for site, rank in taken]
             options = msgspec.structs.replace(self.options, kv_share=None)  # the share has been taken
             if (within := Planner(options, self.config, self.outline, sites)._with_pool(*sizes)).fits:
                 return within
-        return self._with_pool(*sizes)
+        return grown
 
     def _candidates(self) -> Iterator[tuple[Limits, bool]]:
         """For each economy, the sizes with the least pool, and whether the embedding is on the host."""
         options, on_gpu = self.options, self.sites[0].is_gpu
         usual_rows, usual_slots = (GPU_STEP_TOKENS, GPU_SLOTS) if on_gpu else (HOST_STEP_TOKENS, HOST_SLOTS)
-        can_move = self.sites[0].card is not None and self.outline.head() is not None
+        card = self.sites[0].card
+        can_move = card is not None and not card.integrated and self.outline.head() is not None
         drafts = MAX_DRAFTS if options.speculate == "ngram" else 0
         for most_rows, most_slots, graph_rows, on_host in ECONOMIES:
             slots = options.max_batch_size or min(usual_slots, most_slots)
@@ -148,10 +151,8 @@ class Planner:
         pages = min((rank.memory - rank.overhead - rank.weights) // rank.kv for rank in one.ranks)
         if self.options.kv_tokens:
             pages = min(pages, self._least_pages)
-        elif self.sites[0].is_gpu:
-            pages = min(pages, MAX_PAGES)
         else:
-            usual = HOST_POOL_BYTES // max(rank.kv for rank in one.ranks)
+            usual = MAX_PAGES if self.sites[0].is_gpu else HOST_POOL_BYTES // max(it.kv for it in one.ranks)
             pages = min(pages, max(min(usual, sizes.slots * pages_for(self._context)), self._least_pages))
 
         # The tables grow with the session, and the session with the pool, so the largest is found by halving.

@@ -18,6 +18,10 @@ NCCL_BYTES = 512 << 20
 CUBLAS_BYTES = 256 << 20  # its handle and its kernels, if it is installed
 SPARE_BYTES = 256 << 20  # for the kernels' code, and the driver's own later needs
 
+# What is left to others, as a share of what is free.
+DISPLAY_SHARE = 0.05
+SYSTEM_SHARE, MOST_SYSTEM_BYTES = 0.25, 8 << 30  # of unified memory, without which the machine freezes
+
 
 @dataclass(frozen=True, slots=True)
 class Site:
@@ -48,6 +52,19 @@ def host_bytes(root: Path = Path("/")) -> int:
     return min(limits)
 
 
+def usable_bytes(driver: Driver, root: Path = Path("/")) -> int:
+    """What may be allocated on a GPU now.
+
+    With unified memory, the driver's figure leaves out the page cache, which the system would give up, and
+    includes all that the system needs.
+    """
+    if not driver.card.integrated:
+        return driver.free_bytes()
+    (kib,) = re.findall(r"^MemAvailable:\s*(\d+)", (root / "proc/meminfo").read_text(), re.MULTILINE)
+    available = min(int(kib) << 10, host_bytes(root))
+    return available - min(int(available * SYSTEM_SHARE), MOST_SYSTEM_BYTES)
+
+
 def find_site(driver: Driver | None, options: EngineOptions, rank: int = 0, *, linked: bool = True) -> Site:
     """Ranks on one device divide it equally. Once `linked`, NCCL has taken its share of what was free."""
     if driver is None:  # what others hold of the machine's memory now, the system may well reclaim
@@ -55,7 +72,10 @@ def find_site(driver: Driver | None, options: EngineOptions, rank: int = 0, *, l
     elif is_gpu(driver):
         # Ray gives each rank a whole card, though cards on different nodes have the same numbers.
         sharers = 1 if options.executor == "ray" else options.cards.count(options.cards[rank])
-        memory = driver.free_bytes() // sharers + held_bytes(options.tp if linked else 1)
+        free = usable_bytes(driver)
+        if driver.card.drives_display and not (driver.card.integrated or options.gpu_memory_gib):
+            free -= int(free * DISPLAY_SHARE)
+        memory = free // sharers + held_bytes(options.tp if linked else 1)
     else:
         memory = driver.free_bytes()
     if options.gpu_memory_gib:

@@ -75,9 +75,12 @@ int cuDeviceGet(int* device, int index) { return *device = index, 0; }
 int cuDeviceGetName(char* name, int length, int device) {
     return snprintf(name, length, "Stub %d", device), 0;
 }
+int cuDeviceGetPCIBusId(char* id, int length, int device) { return snprintf(id, length, "FFFF:FF:1F.%d", device), 0; }
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
     switch (attribute) {
         case 16: return *value = 132 + device, 0;
+        case 17: return *value = setting("STUB_TIMEOUT", 0), 0;
+        case 18: return *value = setting("STUB_INTEGRATED", 0), 0;
         case 75: return *value = setting("STUB_ARCH", 90) / 10, 0;
         case 76: return *value = setting("STUB_ARCH", 90) % 10, 0;
         case 97: return *value = setting("STUB_SHARED", 227 << 10), 0;
@@ -200,6 +203,8 @@ int cuStreamSynchronize(Handle stream) {
     LOG("\"stream\": %zu", stream);
     return 0;
 }
+int cuStreamQuery(Handle stream) { NEED_CONTEXT; NOT_IN_CAPTURE; return 0; }
+int cuEventQuery(Handle event) { NEED_CONTEXT; return 0; }
 int cuEventCreate(Handle* event, unsigned flags) {
     NEED_CONTEXT;
     return *event = next_handle++, flags ? INVALID_VALUE : 0;

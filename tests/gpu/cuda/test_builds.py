@@ -25,6 +25,7 @@ GROUPS = (0, 32, 64, 128)
 FORMATS = (*GROUPS, records.INT8)
 # From the CUDA programming guide, and on purpose not from the table that the product reads.
 CARD_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 90: 227, 100: 227, 120: 99}  # sm_89 runs sm_86's cubins
+CARD_KIB |= {87: 163, 88: 99, 103: 227, 107: 227, 110: 227, 121: 99}  # from CCCL's arch_traits.h
 FP16, BF16 = DTYPES
 # What `make test` builds with each NVRTC: between them, every architecture. `make test-all` does the rest.
 # Heads of 128 and groups of 128 are "common". The "other" variants are built for the H100 alone.
@@ -89,6 +90,14 @@ def test_every_variant_builds_without_spills_and_fits_the_card(arch, dtype, part
         kinds = ["u64" if p.is_pointer else {"int": "u32", "float": "f32"}[p.c_type] for p in parameters]
         assert declared == kinds, source
     assert not faults, "\n".join(map(str, faults))
+
+
+def test_every_card_that_nvrtc_knows_can_be_named():
+    """sm_72 has no driver for CUDA 12, and CUDA 13 renamed sm_101 as sm_110."""
+    known = {arch for arch in nvrtc.architectures() if arch >= 70} - {72, 101}
+    assert {arch: SHARED_BYTES.get(arch) for arch in known} == {
+        arch: CARD_KIB[86 if arch == 89 else arch] << 10 for arch in known
+    }
 
 
 def test_no_load_can_move_above_a_wait_and_new_tokens_are_fenced():

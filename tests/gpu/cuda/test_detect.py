@@ -45,3 +45,13 @@ def test_cards_can_be_hidden_on_purpose(tmp_path, monkeypatch, visible):
     plug_in(tmp_path, "card")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert "CUDA_VISIBLE_DEVICES" in why_no_gpu(tmp_path)
+
+
+def test_a_display_is_a_lit_output_of_that_card_or_windows(tmp_path):
+    for slot, state in (("0000:0a:00.0", "enabled"), ("0000:0b:00.0", "disabled")):
+        (output := tmp_path / "sys/bus/pci/devices" / slot / "drm/card1/card1-DP-1").mkdir(parents=True)
+        (output / "enabled").write_text(f"{state}\n")
+    assert [detect.has_display(f"0000:0{bus}:00.0", tmp_path) for bus in "ABC"] == [True, False, False]
+    (tmp_path / "dev").mkdir()
+    (tmp_path / "dev/dxg").touch()
+    assert detect.has_display("0000:0C:00.0", tmp_path)
