@@ -1,10 +1,12 @@
-"""What a request's `tools`, `tool_choice` and `response_format` demand of the answer."""
+"""What a request demands of the answer: its format, its calls, and the tokens that it must not have."""
 
 from __future__ import annotations
 
 from collections import Counter
 
+from ...gpu.sampling import MAX_BIASES
 from ..text.grammar import Constraint, json_constraint, regex_constraint
+from ..text.message_parser import END_THINK, Thinking
 from ..text.tool_formats import LLAMA3, Tool, ToolFormat, ToolUse
 from .errors import ApiError
 from .messages import (
@@ -16,7 +18,44 @@ from .messages import (
     RegexFormat,
     ResponseFormat,
 )
-from .requests import ChatRequest
+from .model import Model
+from .requests import ChatRequest, CompletionRequest, GenerationRequest
+from .unsupported import unsupported
+
+BANNED = -1e9  # a bias that no logit outweighs
+
+
+def token_biases(request: GenerationRequest, model: Model) -> dict[int, float]:
+    """`logit_bias`, and the bad tokens and words."""
+    biases = request.biases()
+    model.check_ids(list(biases), "logit_bias")
+    model.check_ids(request.bad_token_ids, "bad_token_ids")
+    biases |= dict.fromkeys(request.bad_token_ids, BANNED)
+    for word in request.bad_words:
+        spellings = [ids for text in (word, f" {word}") if len(ids := model.tokenizer.encode(text)) == 1]
+        if not word or not spellings:
+            raise ApiError(
+                f"The bad word {word!r} is not one token, and only single tokens can be banned.",
+                param="bad_words",
+            )
+        biases |= {token: BANNED for (token,) in spellings}
+    if len(biases) > MAX_BIASES:
+        raise ApiError(
+            f"`logit_bias`, `bad_token_ids` and `bad_words` may name {MAX_BIASES} tokens in all.",
+            param="bad_words" if request.bad_words else "bad_token_ids",
+        )
+    return biases
+
+
+def check_thinking_budget(request: ChatRequest | CompletionRequest, model: Model, thinking: Thinking) -> None:
+    """A thought is never cut short, so a budget is taken only if no thought could pass it."""
+    budget = request.thinking_token_budget
+    most = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
+    if budget < 0 or (most is not None and most <= budget):
+        return
+    raw = isinstance(request, CompletionRequest)  # whose text is not parsed, but may have a thought
+    if END_THINK.encode() in model.tokenizer.vocabulary.pieces if raw else thinking != "never":
+        raise unsupported("thinking_token_budget", "Use `max_tokens`, or `enable_thinking: false`.")
 
 
 def answer_constraint(format: ResponseFormat | None) -> Constraint | None:

@@ -1,75 +1,27 @@
-"""From a JSON object to a request. A field that would change its meaning is honoured or refused."""
+"""From a JSON object to a request. A field that would change its answer is honoured or refused."""
 
 from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
-from ...models.json_file import read_json
+from ...models.json_file import Settings
+from .aliases import ALIASES, MERGES
 from .errors import ApiError
 from .requests import GenerationRequest, Request
+from .unsupported import UNSUPPORTED, check_unsupported
 
 log = logging.getLogger(__name__)
 
 _Request = TypeVar("_Request", bound=Request)
 
 MAX_LOGGED_FIELDS = 100
-CHECKPOINT_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-
-# Fields of OpenAI's API and its common extensions. Where a request's type lacks one, it is refused unless
-# it has one of these values, which change nothing.
-UNSUPPORTED: dict[str, list[object]] = {
-    "add_generation_prompt": [True],
-    "add_special_tokens": [False],
-    "allowed_token_ids": [],
-    "audio": [],
-    "bad_words": [[]],
-    "chat_template": [],
-    "chat_template_kwargs": [{}],
-    "continue_final_message": [False],
-    "do_preprocess": [True],
-    "do_sample": [True],
-    "documents": [[]],
-    "ebnf": [],
-    "echo": [False],
-    "function_call": ["none", "auto"],
-    "functions": [[]],
-    "grammar": [""],
-    "guided_choice": [],
-    "guided_grammar": [],
-    "guided_json": [],
-    "guided_regex": [],
-    "include_stop_str_in_output": [False],
-    "input_ids": [],
-    "json_schema": [],
-    "modalities": [["text"]],
-    "moderation": [],
-    "prompt_logprobs": [],
-    "regex": [],
-    "repetition_ngram_size": [0],
-    "structured_outputs": [],
-    "suffix": [""],
-    "tool_choice": ["none", "auto"],
-    "tools": [[]],
-    "truncate_prompt_tokens": [],
-    "use_beam_search": [False],
-    "web_search_options": [],
-}
-_REMEDIES = {
-    "echo": "/v1/completions",
-    "function_call": "`tool_choice`",
-    "functions": "`tools`",
-    **dict.fromkeys(["tools", "tool_choice", "chat_template_kwargs"], "/v1/chat/completions"),
-    **dict.fromkeys(
-        ["guided_choice", "guided_json", "guided_regex", "json_schema", "regex", "structured_outputs"],
-        "`response_format`",
-    ),
-}
+CHECKPOINT_DEFAULTS = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 class RequestReader:
@@ -80,24 +32,47 @@ class RequestReader:
         self._logged: set[str] = set()
 
     def read(self, body: dict[str, Any], shape: type[_Request]) -> _Request:
-        fields = dict(self._defaults)
-        for name, value in body.items():
+        fields: dict[str, Any] = {}
+        sent_as: dict[str, str] = {}  # errors use the client's own name for a field
+        for given, name, value in self._translated(body, shape):
+            if name in fields and value != fields[name]:
+                value = MERGES[name](fields[name], value) if name in MERGES else None
+                if value is None:
+                    raise ApiError(f"`{sent_as[name]}` and `{given}` disagree. Send one.", param=given)
+            fields[name], sent_as[name] = value, given
+        if "temperature" in fields:  # which holds over a checkpoint that does not sample
+            fields.setdefault("do_sample", True)
+        if sent_as.get("max_tokens", "max_tokens") != "max_tokens" and "max_completion_tokens" in fields:
+            limits = fields["max_tokens"], fields["max_completion_tokens"]
+            fields["max_completion_tokens"] = MERGES["max_tokens"](*limits) or limits[1]
+        try:
+            request = msgspec.convert({**self._defaults, **fields}, shape)
+        except msgspec.ValidationError as error:
+            found = re.search(r"at `\$\.(\w+)[^`]*`$", str(error))
+            name = found[1] if found else ""
+            given = sent_as.get(name, name)
+            raise ApiError(str(error).replace(f"`$.{name}", f"`$.{given}"), param=given or None) from None
+        for name in sent_as:
+            if name not in shape.__struct_fields__:
+                check_unsupported(name, fields[name], request, sent_as[name])
+        return request
+
+    def _translated(self, body: dict[str, Any], shape: type[Request]) -> Iterator[tuple[str, str, Any]]:
+        """For each field that means something: its name as it was sent, our name, and its value."""
+        for given, value in body.items():
             if value is None:
                 continue
-            if name in shape.__struct_fields__:
-                fields[name] = _whole_if_possible(value)
-            elif name not in UNSUPPORTED:
-                self._log_once(name[:64])
-            elif value not in UNSUPPORTED[name]:
-                remedy = f" Use {_REMEDIES[name]}." if name in _REMEDIES else ""
-                raise ApiError(
-                    f"`{name}` is not supported here.{remedy}", param=name, code="unsupported_parameter"
-                )
-        try:
-            return msgspec.convert(fields, shape)
-        except msgspec.ValidationError as error:
-            field = re.search(r"at `\$\.(\w+)[^`]*`$", str(error))
-            raise ApiError(str(error), param=field[1] if field else None) from None
+            name, value = shape.renamed.get(given, given), _whole_if_possible(value)
+            if alias := ALIASES.get(name):
+                try:
+                    ours = alias.fields(msgspec.convert(value, alias.kind))
+                except (msgspec.ValidationError, ValueError) as error:
+                    raise ApiError(f"`{given}` is wrong: {error}", param=given) from None
+                yield from ((given, *field) for field in ours.items() if field[1] is not None)
+            elif name in shape.__struct_fields__ or name in UNSUPPORTED:
+                yield given, name, value
+            else:
+                self._log_once(given[:64])
 
     def _log_once(self, name: str) -> None:
         if name not in self._logged and len(self._logged) < MAX_LOGGED_FIELDS:
@@ -106,18 +81,25 @@ class RequestReader:
 
 
 def read_defaults(folder: Path) -> dict[str, Any]:
-    """The checkpoint's sampling settings, for the fields that a request leaves out."""
+    """The checkpoint's sampling settings, for the fields that a request leaves out.
+
+    Files that were written by hand have "false", 0 or "0.7", which are taken as they were meant.
+    """
     path = folder / "generation_config.json"
-    stored = read_json(path) if path.exists() else {}
-    defaults = {}
-    for name in CHECKPOINT_DEFAULTS:
-        if (value := _whole_if_possible(stored.get(name))) is not None:
-            try:
-                msgspec.convert({name: value}, GenerationRequest)
-                defaults[name] = value
-            except msgspec.ValidationError as error:
-                log.warning("not using a default of %s: %s", path, error)
-    return defaults | {"temperature": 0} if stored.get("do_sample") is False else defaults
+    if not path.exists():
+        return {}
+    stored, defaults = Settings.read(path), {}
+    for name in filter(stored.__contains__, CHECKPOINT_DEFAULTS):
+        value = _whole_if_possible(stored.values[name])
+        if name == "top_p" and isinstance(value, int | float) and value > 1:
+            log.warning("top_p is %s in %s, which keeps every token", value, path)
+            continue
+        given = {name: value.strip() if isinstance(value, str) else value}
+        try:
+            defaults[name] = getattr(msgspec.convert(given, GenerationRequest, strict=False), name)
+        except msgspec.ValidationError as error:
+            raise stored.fault(name, str(error).removeprefix("Expected ").partition(" - at ")[0]) from None
+    return defaults
 
 
 def _whole_if_possible(value: object) -> object:

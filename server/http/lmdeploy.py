@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 from msgspec import Meta
@@ -15,20 +14,21 @@ from .choices import LOWEST_LOGPROB
 from .errors import ApiError
 from .messages import Message
 from .model import Model
+from .post import Route
 from .raw import RawReply, accept_raw, accept_scoring, cross_entropy
 from .record import Record
 from .reply import Send
-from .requests import GenerationRequest, Request
+from .requests import GenerationRequest, Request, ScheduledRequest
 from .service import Service
 from .sse import Stream
-
-Route = Callable[[Service, dict[str, Any], int, Record], Awaitable[msgspec.Struct | Stream]]
 
 # Those of LMDeploy's /generate of 2023, which kept sessions on the server; and its images.
 REFUSED_FIELDS = ("instance_id", "sequence_start", "sequence_end", "request_output_len", "image_data")
 
 
 class EncodeRequest(Request, kw_only=True):
+    renamed: ClassVar = {"add_special_tokens": "add_bos"}
+
     input: str | Annotated[list[str], Meta(max_length=MAX_CHOICES)]
     do_preprocess: bool = False  # make each text a user's turn
     add_bos: bool = True
@@ -39,8 +39,9 @@ class Encoded(msgspec.Struct):
     length: int | list[int]
 
 
-class PplRequest(Request, kw_only=True):
+class PplRequest(ScheduledRequest, kw_only=True):
     input: str | list[int]
+    add_special_tokens: bool = True
 
 
 class Ppl(msgspec.Struct):
@@ -48,7 +49,10 @@ class Ppl(msgspec.Struct):
 
 
 class GenerateRequest(GenerationRequest, kw_only=True):
+    renamed: ClassVar = {"max_completion_tokens": "max_tokens"}
+
     prompt: str | None = None
+    add_special_tokens: bool = True
     input_ids: list[int] | None = None
     max_tokens: Annotated[int, Meta(ge=1)] = 128
     return_logprob: bool = False
@@ -75,7 +79,7 @@ class Generated(msgspec.Struct):
 
 
 async def encode(service: Service, body: dict[str, Any], size: int, record: Record) -> Encoded:
-    return await service.work(_encode, service.read(body, EncodeRequest), size)
+    return await service.work(_encode, service.read(body, EncodeRequest), size, record)
 
 
 def _encode(request: EncodeRequest, model: Model, session_len: int) -> Encoded:
@@ -94,7 +98,8 @@ def _encode(request: EncodeRequest, model: Model, session_len: int) -> Encoded:
 
 
 async def get_ppl(service: Service, body: dict[str, Any], size: int, record: Record) -> Ppl:
-    scoring = await accept_scoring(service, service.read(body, PplRequest).input, size, record)
+    request = service.read(body, PplRequest)
+    scoring = await accept_scoring(service, request.input, size, record, _shared(request, ScheduledRequest))
     return Ppl(await cross_entropy(scoring))
 
 
@@ -108,10 +113,16 @@ async def generate(service: Service, body: dict[str, Any], size: int, record: Re
     request = service.read(body, GenerateRequest)
     if (request.prompt is None) == (request.input_ids is None):
         raise ApiError("Give either `prompt` or `input_ids`.", param="prompt")
-    shared = {name: value for name, value in body.items() if name in GenerationRequest.__struct_fields__}
+    shared = _shared(request, GenerationRequest)
     prompt = request.input_ids if request.prompt is None else request.prompt
     raw = await accept_raw(service, shared | {"prompt": prompt}, request.max_tokens, size, record)
     return partial(_stream, raw, request) if request.stream else await _whole(raw, request)
+
+
+def _shared(request: GenerateRequest | PplRequest, base: type[Request]) -> dict[str, Any]:
+    """The fields that a completion has too."""
+    names = (*base.__struct_fields__, "add_special_tokens")
+    return {name: msgspec.to_builtins(getattr(request, name)) for name in names}
 
 
 async def _stream(raw: RawReply, request: GenerateRequest, send: Send) -> None:

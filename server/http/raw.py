@@ -43,7 +43,8 @@ async def accept_raw(
     service: Service, body: dict[str, Any], budget: int, size: int, record: Record
 ) -> RawReply:
     """`body` asks for one choice of a chat or a completion, and has no `max_tokens`."""
-    request, job = await service.prepare(body, ChatRequest if "messages" in body else CompletionRequest, size)
+    shape = ChatRequest if "messages" in body else CompletionRequest
+    request, job = await service.prepare(body, shape, size, record)
     if request.n != 1:
         raise ApiError("`n` must be 1 here. Send the prompt once for each answer.", param="n")
     if job.min_tokens > budget:
@@ -56,9 +57,12 @@ async def accept_raw(
     return RawReply(job, service.reply(request, job, record))
 
 
-async def accept_scoring(service: Service, text: str | list[int], size: int, record: Record) -> Reply:
-    body = {"prompt": text, "echo": True, "logprobs": 0, "max_tokens": 0}
-    request, job = await service.prepare(body, CompletionRequest, size)
+async def accept_scoring(
+    service: Service, text: str | list[int], size: int, record: Record, fields: dict[str, Any] | None = None
+) -> Reply:
+    """`fields` are more of a completion's."""
+    body = (fields or {}) | {"prompt": text, "echo": True, "logprobs": 0, "max_tokens": 0}
+    request, job = await service.prepare(body, CompletionRequest, size, record)
     if len(job.prompts) != 1 or not job.scores(job.prompts[0]):
         raise ApiError("A text needs at least 2 tokens to be scored.", param="input")
     return service.reply(request, job, record)

@@ -6,7 +6,6 @@ import asyncio
 import logging
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import msgspec
 from aiohttp import web
@@ -16,24 +15,21 @@ from aiohttp.typedefs import Handler
 from ..limits import GOODBYE_SECONDS, HEADER_SECONDS, RETRY_SECONDS
 from ..page.files import PAGE_ROUTES, add_page
 from . import metrics, openapi
-from .access import Access
+from .access import Access, caller_of
 from .admission import Admission
-from .body import read_object
 from .errors import ApiError, as_api_error
-from .lmdeploy import LMDEPLOY_ROUTES, Route
+from .lmdeploy import LMDEPLOY_ROUTES
+from .post import Route, answer, serve_post
 from .record import Record
-from .requests import ChatRequest, CompletionRequest, RequestType
+from .requests import ChatRequest, CompletionRequest
 from .responses import Health
 from .service import Service
-from .sse import EventStream, Stream
-from .upload import receive_body
 from .websocket import Connection
 
 log = logging.getLogger(__name__)
 
 PROBES = ("/health", "/ready")
 POLLED = (*PROBES, "/metrics")  # by machines, so often that the log would hold little else
-TEXT_ONLY = ("/tokenize", "/detokenize", "/v1/encode")  # which ask nothing of the engine
 RECORD = web.RequestKey("record", Record)
 _RETRY = {"Retry-After": str(RETRY_SECONDS)}
 _REFUSAL_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
@@ -77,7 +73,8 @@ class Routes:
     async def _every_request(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         resource = request.match_info.route.resource
         route = resource.canonical if resource else None  # never the path itself, which is the client's text
-        record = request[RECORD] = Record(f"{request.method} {route}" if route else "no route")
+        name = f"{request.method} {route}" if route else "no route"
+        record = request[RECORD] = Record(name, caller_of(request))
         try:
             response: web.StreamResponse | None = self._access.preflight(request)
             if response is None:
@@ -127,22 +124,7 @@ class Routes:
         return _json(self._loaded().card(request.match_info["model"]))
 
     async def _post(self, route: Route, request: web.Request) -> web.StreamResponse:
-        """The request keeps its place until its reply is written, so that a drain waits for that too."""
-        service, record = self._loaded(), request[RECORD]
-        with self.admission.enter(service.max_body_bytes) as place:
-            data = await receive_body(request, service.max_body_bytes, place)
-            body, size = read_object(data), len(data)
-            del data
-            if request.path not in TEXT_ONLY:
-                place.hold_sequences(body)
-            result = await route(service, body, size, record)
-            if callable(result):
-                return await EventStream(request).send(result, record)
-            response = _json(result)
-            with suppress(ConnectionError):
-                await response.prepare(request)
-                await response.write_eof()
-            return response
+        return await serve_post(route, self._loaded(), self.admission, request, request[RECORD])
 
     async def _websocket(self, request: web.Request) -> web.StreamResponse:
         self._access.check_origin(request)
@@ -160,19 +142,11 @@ class Routes:
                 await asyncio.gather(*(connection.close() for connection in self._connections))
 
 
-async def _answer(
-    shape: RequestType, service: Service, body: dict[str, Any], size: int, record: Record
-) -> msgspec.Struct | Stream:
-    reply = await service.accept(body, shape, size, record)
-    body.clear()  # parsed JSON can take many times its size
-    return reply.stream if reply.request.stream else await reply.whole()
-
-
 _POSTS: dict[str, Route] = {
-    "/v1/chat/completions": partial(_answer, ChatRequest),
-    "/v1/completions": partial(_answer, CompletionRequest),
-    "/tokenize": lambda service, body, size, _: service.tokenize(body, size),
-    "/detokenize": lambda service, body, size, _: service.detokenize(body, size),
+    "/v1/chat/completions": partial(answer, ChatRequest),
+    "/v1/completions": partial(answer, CompletionRequest),
+    "/tokenize": Service.tokenize,
+    "/detokenize": Service.detokenize,
     **LMDEPLOY_ROUTES,
 }
 

@@ -28,6 +28,7 @@ from .sources import fetch, is_remote, read_data_url, read_file
 from .tiling import Tiling
 
 _Result = TypeVar("_Result")
+_Key = tuple[bytes, bytes, Layout]  # a picture's scope, digest and layout
 
 MAX_PICTURES = 64  # in a request
 MAX_REQUEST_BYTES = 48 << 20  # of files
@@ -48,6 +49,7 @@ class Picture:
     content: Content | Path  # a path is read again when needed, so that a long batch holds no files
     digest: bytes
     layout: Layout
+    scope: bytes = b""  # tiles are shared only within one, or a quick answer would tell of another's picture
 
 
 class Intake:
@@ -61,7 +63,7 @@ class Intake:
         self._fetches = asyncio.Semaphore(MAX_FETCHES)
         self._fetched_bytes = 0
         self._loans = Lender(LOAN_BYTES)
-        self._cache: OrderedDict[tuple[bytes, Layout], tuple[Tile, ...]] = OrderedDict()  # the oldest first
+        self._cache: OrderedDict[_Key, tuple[Tile, ...]] = OrderedDict()  # the oldest first
         self._cached_bytes = 0
 
     async def open(self, given: Sequence[tuple[object, int | None]]) -> list[Picture]:
@@ -127,7 +129,7 @@ class Intake:
 
     async def _tiles(self, picture: Picture) -> tuple[Tile, ...]:
         """A conversation sends its pictures again with every turn."""
-        key = (picture.digest, picture.layout)
+        key = (picture.scope, picture.digest, picture.layout)
         if key not in self._cache:
             tiles = await asyncio.get_running_loop().run_in_executor(self._decoders, _cut, picture)
             self._cached_bytes += 0 if key in self._cache else picture.layout.tile_bytes
@@ -135,7 +137,7 @@ class Intake:
         self._cache.move_to_end(key)
         tiles = self._cache[key]
         while self._cached_bytes > CACHE_BYTES:
-            (_, layout), _ = self._cache.popitem(last=False)
+            (_, _, layout), _ = self._cache.popitem(last=False)
             self._cached_bytes -= layout.tile_bytes
         return tiles
 

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from nybble.server.engine.messages import Output, Token
-from nybble.server.http.fields import UNSUPPORTED
 from nybble.server.http.requests import ChatRequest, CompletionRequest
+from nybble.server.http.unsupported import UNSUPPORTED, has_images
 
 CHAT = {"messages": [{"role": "user", "content": "X"}]}
 COMPLETION = {"prompt": "X"}
@@ -18,8 +18,11 @@ COMPLETION = {"prompt": "X"}
 @pytest.mark.parametrize(("body", "shape"), [(CHAT, ChatRequest), (COMPLETION, CompletionRequest)])
 async def test_no_field_that_would_change_the_answer_is_dropped(client, body, shape):
     names = set(UNSUPPORTED) - set(shape.__struct_fields__)
-    assert {"audio", "functions", "guided_json", "modalities", "suffix", "web_search_options"} <= names
-    for name in names:
+    assert {"audio", "functions", "grammar", "modalities", "suffix", "web_search_options"} <= names
+    body = body | {"logprobs": True if shape is ChatRequest else 0, "presence_penalty": 1}
+    body |= {"response_format": {"type": "json_object"}}
+    about_images = {name for name in names if UNSUPPORTED[name].matters is has_images}
+    for name in names - about_images:
         error = (await client.plain(body | {name: "set"}, 400))["error"]
         assert (error["param"], error["code"]) == (name, "unsupported_parameter")
 

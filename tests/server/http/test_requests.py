@@ -8,8 +8,8 @@ import pytest
 
 from nybble.gpu.sampling import Sampling
 from nybble.server.http import service
-from nybble.server.http.fields import UNSUPPORTED
 from nybble.server.http.requests import ChatRequest, CompletionRequest
+from nybble.server.http.unsupported import UNSUPPORTED
 
 CHAT = {"messages": [{"role": "user", "content": "XY"}]}
 COMPLETION = {"prompt": "XY"}
@@ -67,9 +67,9 @@ async def test_null_and_harmless_values_are_as_if_absent(sent, body, shape):
 async def test_unknown_fields_are_logged_once_as_text(sent, caplog):
     caplog.set_level(logging.INFO, "nybble.server.http.fields")
     for _ in range(2):
-        await sent(CHAT | {"num_ctx": 1, "reasoning_effort": "low", "a\n\x1b[2J": 1})
+        await sent(CHAT | {"num_ctx": 1, "metadata": {}, "a\n\x1b[2J": 1})
     names = [message.split()[-1] for message in caplog.messages]
-    assert names == ["'num_ctx'", "'reasoning_effort'", "'a\\n\\x1b[2J'"]
+    assert names == ["'num_ctx'", "'metadata'", "'a\\n\\x1b[2J'"]
     await sent(CHAT | {f"field{n}": 1 for n in range(500)})
     assert len(caplog.messages) == 100
 
@@ -203,7 +203,7 @@ async def test_only_a_long_prompt_is_tokenized_off_the_loop(sent, own_tokenizer,
         (COMPLETION | {"n": 2, "best_of": 3}, "best_of", "not supported"),
         (COMPLETION | {"tools": [{}]}, "tools", "Use /v1/chat/completions"),
         (CHAT | {"functions": [{}]}, "functions", "Use `tools`"),
-        (CHAT | {"guided_json": {}}, "guided_json", "Use `response_format`"),
+        (CHAT | {"ebnf": "root"}, "ebnf", "Use `response_format`"),
         (CHAT | {"logit_bias": {"320": 5}}, "logit_bias", "id 320 is outside"),
         (CHAT | {"logit_bias": {"-1": 5}}, "logit_bias", "id -1 is outside"),
         (CHAT | {"logit_bias": {"yes": 5}}, "logit_bias", "token ids"),

@@ -1,0 +1,152 @@
+"""Fields that change an answer at OpenAI, vLLM, SGLang, LMDeploy or llama.cpp, and that nothing here honours.
+
+Each is refused, unless its value is neutral or the rest of the request leaves it nothing to change. A field
+that only tunes another, as `mirostat_tau` tunes `mirostat`, needs no entry.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .errors import ApiError
+from .requests import GREEDY_BELOW, ChatRequest, GenerationRequest, Request, TokenizeRequest
+
+
+def _always(request: Request, value: Any) -> bool:
+    return True
+
+
+class Rule(NamedTuple):
+    neutral: tuple[object, ...]
+    remedy: str = ""
+    matters: Callable[[Request, Any], bool] = _always
+
+
+def _generates(request: Request, value: Any) -> bool:
+    return isinstance(request, GenerationRequest)
+
+
+def _if_positive(request: Request, value: Any) -> bool:
+    return _generates(request, value) and not (isinstance(value, int | float) and value <= 0)
+
+
+def _unless_negative(request: Request, value: Any) -> bool:
+    return _generates(request, value) and not (isinstance(value, int | float) and value < 0)
+
+
+def _penalizes(request: Request, value: Any) -> bool:
+    return isinstance(request, GenerationRequest) and bool(
+        request.repetition_penalty != 1 or request.presence_penalty or request.frequency_penalty
+    )
+
+
+def _samples_or_penalizes(request: Request, value: Any) -> bool:
+    return _penalizes(request, value) or getattr(request, "temperature", 0) >= GREEDY_BELOW
+
+
+def _has_logprobs(request: Request, value: Any) -> bool:
+    asked = getattr(request, "logprobs", None)
+    return asked is not None and asked is not False
+
+
+def _has_format(request: Request, value: Any) -> bool:
+    return getattr(request, "response_format", None) is not None
+
+
+def has_images(request: Request, value: Any) -> bool:
+    messages = request.messages if isinstance(request, ChatRequest | TokenizeRequest) else None
+    return any(message.images() for message in messages or ())
+
+
+def _differs_from_n(request: Request, value: Any) -> bool:
+    return isinstance(request, GenerationRequest) and value != request.n
+
+
+def _rules(names: str, *neutral: object, remedy: str = "", matters: Any = _generates) -> dict[str, Rule]:
+    return dict.fromkeys(names.split(), Rule(neutral, remedy, matters))
+
+
+_CHAT = "Use /v1/chat/completions."
+_FILTERS = "Use `temperature`, `top_k`, `top_p`, `min_p` and the penalties."
+_FORMAT = "Use `response_format`."
+
+_PROMPT = {
+    **_rules("add_generation_prompt do_preprocess parse_special", True, matters=_always),
+    **_rules("add_special_tokens continue_final_message with_pieces", False, matters=_always),
+    **_rules("chat_template task generation_prompt", "", matters=_always),
+    **_rules("documents", [], matters=_always),
+    **_rules("input_ids input_embeds prompt_embeds session_params", {}, matters=_always),
+    **_rules("truncate_prompt_tokens", matters=_always),
+    **_rules("suffix", ""),
+    **_rules("functions", [], remedy="Use `tools`.", matters=_always),
+    **_rules("function_call", "none", "auto", remedy="Use `tool_choice`.", matters=_always),
+    **_rules("tools", [], remedy=_CHAT, matters=_always),
+    **_rules("tool_choice", "none", "auto", remedy=_CHAT, matters=_always),
+    **_rules("chat_template_kwargs", {}, remedy=_CHAT, matters=_always),
+    **_rules("system", "", [], remedy=_CHAT, matters=_always),
+    **_rules("image_data audio_data video_data", [], remedy="Send a chat with `image_url` parts."),
+    **_rules(
+        "mm_processor_kwargs media_io_kwargs images_config max_dynamic_patch",
+        {},
+        remedy="Give each `image_url` a `max_dynamic_patch` or a `detail`.",
+        matters=has_images,
+    ),
+    **_rules("min_dynamic_patch", 1, matters=has_images),
+}
+_MODEL = {
+    **_rules("adapter_name lora_path lora", "", [], remedy="Merge the adapter first.", matters=_always),
+    **_rules("audio moderation web_search_options"),
+    **_rules("modalities", ["text"]),
+    **_rules("vllm_xargs custom_params kv_transfer_params doc_split_options sampling_params", {}),
+}
+_SAMPLING = {
+    **_rules("typical_p tfs_z", 1, remedy=_FILTERS),
+    **_rules("mirostat dynatemp_range xtc_probability dry_multiplier", 0, remedy=_FILTERS),
+    **_rules("top_n_sigma", remedy=_FILTERS, matters=_if_positive),
+    **_rules("adaptive_target", remedy=_FILTERS, matters=_unless_negative),
+    **_rules("min_keep", 0, 1),
+    **_rules("samplers", remedy="Their order is fixed.", matters=_samples_or_penalizes),
+    **_rules("repeat_last_n", -1, remedy="A penalty sees the whole text.", matters=_penalizes),
+    **_rules("use_beam_search watermark watermarking", False),
+    **_rules("logits_processors custom_logit_processor", "", []),
+    **_rules("allowed_token_ids", remedy="Use `logit_bias` or `response_format`."),
+    **_rules("best_of n_cmpl", 1, remedy="Use `n`.", matters=_differs_from_n),
+    **_rules("grammar ebnf guided_grammar structural_tag", "", remedy=_FORMAT),
+    **_rules("guided_whitespace_pattern", matters=_has_format),
+}
+_ENDING = {
+    **_rules("request_output_len", remedy="Use `max_tokens`."),
+    **_rules("stop_regex", "", [], remedy="Use `stop`."),
+    **_rules("include_stop_str_in_output no_stop_trim", False),
+    **_rules("repetition_ngram_size n_indent t_max_predict_ms", matters=_if_positive),
+    **_rules("repetition_detection", {}),
+}
+_REPLY = {
+    **_rules("echo", False, remedy="Use /v1/completions."),
+    **_rules("prompt_logprobs", remedy="Use /v1/completions, with `echo` and `logprobs`."),
+    **_rules("logprob_start_len", -1, remedy="Use /v1/completions, with `echo` and `logprobs`."),
+    **_rules("logprobs top_logprobs_num", False, remedy="Use /v1/completions."),
+    **_rules("top_logprobs n_probs return_logprob", False, remedy="Use `logprobs`."),
+    **_rules("logprob_token_ids token_ids_logprob preserved_tokens response_fields", []),
+    **_rules("return_tokens_as_token_ids post_sampling_probs", False, matters=_has_logprobs),
+    **_rules("return_hidden_states return_routed_experts return_sampling_mask return_entropy", False),
+    **_rules(
+        "return_prompt_token_ids return_prompt_text return_token_offsets", False, remedy="Use /tokenize."
+    ),
+    **_rules("parse_tool_calls", True),
+}
+UNSUPPORTED = _PROMPT | _MODEL | _SAMPLING | _ENDING | _REPLY
+
+
+def check_unsupported(name: str, value: Any, request: Request, sent_as: str) -> None:
+    """For a field that the request's type lacks."""
+    rule = UNSUPPORTED.get(name)
+    if rule and value not in rule.neutral and rule.matters(request, value):
+        raise unsupported(sent_as, rule.remedy)
+
+
+def unsupported(name: str, remedy: str = "") -> ApiError:
+    """`name` may be a path into an object, such as `a.b`."""
+    message = f"`{name}` is not supported here. {remedy}".rstrip()
+    return ApiError(message, param=name.partition(".")[0], code="unsupported_parameter")
