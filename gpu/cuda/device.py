@@ -62,6 +62,7 @@ class KernelDevice:
     ) -> None:
         self.driver, self.capacity = driver, capacity
         self.dtype: np.dtype[Any] = np.dtype(dtype)
+        self.kv_dtype = self.dtype
         self.description = driver.card.name
         self.kernels = Kernels(driver)
         self.memory = Memory(driver, capacity.picks * PICK.itemsize, allocator)
