@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 QKV, ATTENTION, MLP = ("q", "k", "v"), ("q", "k", "v", "o"), ("gate", "up", "down")
+# transformers 5 keeps a layer's experts in two tensors of [experts][outputs][inputs], with gate's rows first.
+STACKS = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,10 +25,15 @@ class Names:
     final_norm: str
     head: str
     in_expert: Mapping[str, str] = field(default_factory=dict)  # {} stands for the expert's number
+    respelled: Mapping[str, str] = field(default_factory=dict)  # transformers 5's part of a name: ours
 
     def of(self, layer: int, role: str, expert: int | None = None) -> str:
         module = self.in_layer[role] if expert is None else self.in_expert[role].format(expert)
         return f"{self.layer}.{layer}.{module}"
+
+    def stack(self, layer: int, name: str) -> str:
+        """The tensor that a key of STACKS names. It stands where the experts' numbers would."""
+        return f"{self.layer}.{layer}.{self.in_expert['down'].partition('{}')[0]}{name}"
 
     def plus(self, **roles: str) -> Names:
         return replace(self, in_layer={**self.in_layer, **roles})
@@ -69,6 +76,7 @@ QWEN3_MOE = replace(
 MIXTRAL = replace(
     LLAMA.plus(router="block_sparse_moe.gate"),
     in_expert={role: f"block_sparse_moe.experts.{{}}.w{n}" for role, n in zip(MLP, (1, 3, 2), strict=True)},
+    respelled={".mlp.": ".block_sparse_moe."},
 )
 INTERNLM2 = Names(
     body="model.",

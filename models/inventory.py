@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from .. import NybbleError
@@ -29,6 +30,9 @@ class Inventory:
                 name if name.startswith(f"{names.head}.") else names.body + name: tensor
                 for name, tensor in self._unclaimed.items()
             }
+        for theirs, ours in names.respelled.items():
+            for name in [name for name in self._unclaimed if theirs in name]:
+                self._add(name.replace(theirs, ours), self._unclaimed.pop(name))
 
     def __contains__(self, name: str) -> bool:
         return name in self._unclaimed
@@ -53,6 +57,18 @@ class Inventory:
                 f"{tensor.path}: {name} has shape {list(tensor.shape)}, the config needs {list(shape)}"
             )
         return tensor
+
+    def unstack(self, name: str, modules: Sequence[Sequence[str]], shape: tuple[int, int]) -> None:
+        """Replace a stack by the weights of `modules`, [expert][part], each a view of `shape`."""
+        (outputs, inputs), parts = shape, len(modules[0])
+        stack = self.take(name, FLOATS, (len(modules), parts * outputs, inputs))
+        for expert, own in enumerate(modules):
+            for part, module in enumerate(own):
+                self._add(f"{module}.weight", stack.matrix_at(expert, part * outputs, outputs))
+
+    def _add(self, name: str, tensor: StoredTensor) -> None:
+        if (first := self._unclaimed.setdefault(name, tensor)) is not tensor:
+            raise NybbleError(f"{self.folder}: {first.name} and {tensor.name} are one weight, stored twice")
 
     def refuse_the_rest(self, layers: int) -> None:
         """A spare tensor inside the decoder is maths that we would leave out. One outside is another head."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -54,5 +54,14 @@ class StoredTensor:
 
     def array(self) -> NDArray[Any]:
         """A read-only view of the file, or a copy if the file leaves the tensor misaligned or transposed."""
-        view = np.ndarray(self.shape, DTYPES[self.dtype], self.data, strides=self.strides)
+        view = self._view()
         return view if view.flags.aligned and view.flags.c_contiguous else view.copy()
+
+    def matrix_at(self, index: int, first_row: int, rows: int) -> StoredTensor:
+        """Some rows of one matrix in a stack of them. Nothing is read."""
+        strides = self._view().strides
+        start = index * strides[0] + first_row * strides[1]
+        return replace(self, shape=(rows, self.shape[2]), data=self.data[start:], strides=strides[1:])
+
+    def _view(self) -> NDArray[Any]:
+        return np.ndarray(self.shape, DTYPES[self.dtype], self.data, strides=self.strides)

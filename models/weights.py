@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from .. import NybbleError
 from ..gpu.weights import Cut, DenseWeight, Weight, as_dense
 from .config import ModelConfig
+from .families import STACKS
 from .formats.linear import MATRICES, Linear
 from .formats.module import finite
 from .inventory import FLOATS, Inventory
@@ -131,9 +132,17 @@ class _Checkpoint:
         if experts := config.experts_in(index):
             router = self._names.of(index, "router")
             self._linears[router] = Linear(stock, router, (experts, config.hidden), how)
+            self._unstack_experts(index, experts)
         for place in places_in(config, index):
             if (name := place.module) not in self._linears:
                 biased, fed_in_order = place.role in config.biases, place.role == "down"
                 self._linears[name] = Linear(
                     stock, name, place.module_shape, how, biased=biased, fed_in_order=fed_in_order
                 )
+
+    def _unstack_experts(self, index: int, count: int) -> None:
+        names = self._names
+        for stack, roles in STACKS.items():
+            if (name := names.stack(index, stack)) in self._stock:
+                modules = [[names.of(index, role, expert) for role in roles] for expert in range(count)]
+                self._stock.unstack(name, modules, self._config.linear_shapes[roles[0]])
