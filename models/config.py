@@ -97,8 +97,11 @@ class ModelConfig:
 
 
 def read_config(folder: Path) -> ModelConfig:
-    if not (folder / "config.json").exists() and (folder / "adapter_config.json").exists():
-        raise NybbleError(f"{folder} holds an adapter, not a model: merge it into its base model first")
+    if (folder / "adapter_config.json").exists():  # transformers would apply it to any weights beside it
+        raise NybbleError(
+            f"{folder} holds an adapter, and adapters are not served: merge it into its base model, with "
+            "PEFT's merge_and_unload. To use the weights beside it as they are, move adapter_config.json away"
+        )
     written = Settings.read(folder / "config.json")
     if str(written.values.get("model_type")).strip().lower() in FAMILIES:
         return _read_decoder(folder, written)

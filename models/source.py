@@ -4,47 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from .. import NybbleError
 from .config import read_config
-from .quantization import SIDE_FILES
-from .tensor_files import LAYOUTS, STRAYS, read_index
+from .model_files import CONFIG_FILES, NAMED_TEMPLATES, OTHER_VOCABULARIES, TOKENIZER_SETTINGS, VOCABULARIES
+from .tensor_files import LAYOUTS, STRAYS, chosen_weights, read_index
 
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w./-]*))?", re.ASCII)
-CONFIG_FILES = [
-    "config.json",
-    "generation_config.json",
-    "adapter_config.json",
-    *SIDE_FILES,
-    "preprocessor_config.json",
-    "processor_config.json",
-]
-TOKENIZER_FILES = (
-    "tokenizer.*",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.*",
-    "merges.txt",
-    "*.tiktoken",
-    "chat_template.*",
-)
-SMALL_FILES = [
-    *CONFIG_FILES,
-    "tokenizer.json",
-    "tokenizer.model",
-    "added_tokens.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-]
-
-
-def matches(path: Path, patterns: Iterable[str]) -> bool:
-    return any(fnmatchcase(path.name, pattern) for pattern in patterns)
+SMALL_FILES = (*CONFIG_FILES, *VOCABULARIES, *TOKENIZER_SETTINGS, NAMED_TEMPLATES)
 
 
 def resolve_model(
@@ -73,6 +41,8 @@ def resolve_model(
         )
     folder = _download(name, SMALL_FILES if weights or tokenizer else CONFIG_FILES, revision, cache)
     read_config(folder)  # refuse a model before fetching its weights, not after
+    if (weights or tokenizer) and not any((folder / file).exists() for file in VOCABULARIES):
+        _download(name, OTHER_VOCABULARIES, folder.name, cache)
     if weights:
         _download_weights(name, folder, cache)
     return folder
@@ -81,6 +51,11 @@ def resolve_model(
 def _download_weights(name: str, folder: Path, cache: str | None) -> None:
     """Repositories often hold the same weights several times, in other formats and subfolders."""
     commit = folder.name
+    if chosen := chosen_weights(folder):
+        _download(name, [chosen], commit, cache)
+        if chosen.endswith(".json"):
+            _download(name, sorted(set(read_index(folder / chosen).values())), commit, cache)
+        return
     for single, index, pattern in LAYOUTS:
         _download(name, [single, index], commit, cache)
         if (folder / single).exists():
@@ -95,7 +70,7 @@ def _download_weights(name: str, folder: Path, cache: str | None) -> None:
 
 
 def _download(
-    name: str, patterns: list[str], commit: str | None, cache: str | None, skip: list[str] | None = None
+    name: str, patterns: Iterable[str], commit: str | None, cache: str | None, skip: list[str] | None = None
 ) -> Path:
     """The hub's client shows the progress, and answers from its cache when the hub is out of reach."""
     from huggingface_hub import errors, snapshot_download  # slow to import, and a folder does not need it
@@ -103,7 +78,7 @@ def _download(
     try:
         return Path(
             snapshot_download(
-                name, revision=commit, allow_patterns=patterns, ignore_patterns=skip, cache_dir=cache
+                name, revision=commit, allow_patterns=[*patterns], ignore_patterns=skip, cache_dir=cache
             )
         )
     except errors.GatedRepoError:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import fnmatch
 import math
 import mmap
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path, PurePosixPath
 from typing import Annotated
@@ -27,8 +28,8 @@ TORCH_SINGLE = "pytorch_model.bin"
 TORCH_INDEX = "pytorch_model.bin.index.json"
 # In order of preference: one file, or an index of shards, or else all the files that match.
 LAYOUTS = ((SINGLE, INDEX, "*.safetensors"), (TORCH_SINGLE, TORCH_INDEX, "pytorch_model*.bin"))
-# Mistral's own layout, LoRA weights, a trainer's state, and macOS's metadata.
-STRAYS = ("consolidated", "adapter_", "optimizer", "training_args", "._")
+# Mistral's own layout, LoRA weights, a trainer's state, what `calibrate` saves, and macOS's metadata.
+STRAYS = ("consolidated", "adapter_", "optimizer", "training_args", "calibration.", "._")
 OTHER_FORMATS = (".bin", ".pt", ".pth", ".gguf")
 MOST_HEADER_BYTES = 100_000_000  # the format's limit
 
@@ -66,8 +67,31 @@ def read_index(path: Path) -> dict[str, str]:
     return homes
 
 
+def chosen_weights(folder: Path) -> str | None:
+    """The file or index that config.json names. transformers reads that in place of the usual ones."""
+    path, key = folder / "config.json", "transformers_weights"
+    if not path.exists() or key not in (config := Settings.read(path)):
+        return None
+    name = str(config.values[key])
+    if "/" in name or not is_name(name) or not name.endswith((".safetensors", ".safetensors.index.json")):
+        raise config.fault(key, "a .safetensors file or its index, in the same folder")
+    return name
+
+
+def named_weight_files(folder: Path) -> set[str]:
+    """The standard names, and the shards beside them that an index lists. Not all need exist."""
+    names = {SINGLE, INDEX, TORCH_SINGLE, TORCH_INDEX, chosen_weights(folder) or SINGLE}
+    for index in [name for name in names if name.endswith(".json")]:
+        with suppress(NybbleError):
+            names.update(shard for shard in read_index(folder / index).values() if "/" not in shard)
+    return names
+
+
 def _find_files(folder: Path) -> tuple[list[str], dict[str, str]]:
     """The files that hold the weights, and their index if they have one."""
+    if chosen := chosen_weights(folder):
+        index = read_index(folder / chosen) if chosen.endswith(".json") else {}
+        return sorted(set(index.values())) or [chosen], index
     present = sorted(path.name for path in folder.glob("*") if not path.name.startswith(STRAYS))
     for single, listing, pattern in LAYOUTS:
         if single in present:  # as in transformers: an index beside it is left over from an earlier save

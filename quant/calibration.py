@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
+from numpy.typing import NDArray
 
 from .. import NybbleError
 from ..models.roles import LayerWeights
@@ -30,13 +33,19 @@ class Calibration:
     weights: str = ""  # a digest of the model that the statistics are of
     statistics: list[Statistics] = field(default_factory=list)  # for each layer, or empty
 
+    def digest(self) -> str:
+        """Of the windows and the statistics."""
+        return hashlib.sha256(safetensors.numpy.save(self._tensors())).hexdigest()
+
     def encode(self) -> bytes:
+        texts = {"source": self.source, "vocabulary": self.vocabulary, "weights": self.weights}
+        return safetensors.numpy.save(self._tensors(), {"format": FORMAT, "version": VERSION, **texts})
+
+    def _tensors(self) -> dict[str, NDArray[Any]]:
         tensors: dict[str, Windows | Floats] = {"windows": self.windows, "held_out": self.held_out}
         for index, layer in enumerate(self.statistics):
             tensors |= {f"layers.{index}.{name}": values for name, values in layer.items()}
-        texts = {"source": self.source, "vocabulary": self.vocabulary, "weights": self.weights}
-        contiguous = {name: np.ascontiguousarray(values) for name, values in tensors.items()}
-        return safetensors.numpy.save(contiguous, {"format": FORMAT, "version": VERSION, **texts})
+        return {name: np.ascontiguousarray(values) for name, values in tensors.items()}
 
 
 def read_calibration(path: Path) -> Calibration:

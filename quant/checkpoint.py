@@ -11,33 +11,10 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from ..models.config import ModelConfig
-from ..models.json_file import read_json
-from ..models.plain_file import refuse_foreign_link
 from ..models.roles import LayerWeights, ModelWeights
-from ..models.source import TOKENIZER_FILES, matches
 from ..models.store import layer_tensors, outer_tensors, quantization_config
 from ..models.tensor_files import INDEX, map_tensors
 from .work_dir import write
-
-# Other tools run the code that some families ship. We only copy it.
-COPIED = (
-    "generation_config.json",
-    "tokenizer*",
-    *TOKENIZER_FILES,
-    "*.py",
-    "LICENSE*",
-    "NOTICE*",
-    "preprocessor_config.json",
-    "processor_config.json",
-)
-
-
-def copied_files(source: Path) -> list[Path]:
-    files = (path for path in sorted(source.iterdir()) if path.is_file())
-    copied = [path for path in files if matches(path, COPIED)]
-    for path in copied:  # the output is often published
-        refuse_foreign_link(path)
-    return copied
 
 
 def shard_path(folder: Path, config: ModelConfig, index: int) -> Path:
@@ -50,9 +27,12 @@ def write_layer(folder: Path, config: ModelConfig, index: int, layer: LayerWeigh
 
 
 def write_the_rest(
-    folder: Path, source: Path, config: ModelConfig, weights: ModelWeights, group: int | None
+    folder: Path, copied: Mapping[str, bytes], config: ModelConfig, weights: ModelWeights, group: int | None
 ) -> int:
-    """After the last layer. With no `group` the weights are in 8 bits. Returns the bytes of the tensors."""
+    """After the last layer. Returns the bytes of the tensors.
+
+    `copied` has the original's other files, by name. With no `group` the weights are in 8 bits.
+    """
     rest = {**outer_tensors(config, weights), **weights.encoder_tensors()}
     _write_shard(shard_path(folder, config, config.layers), rest)
     (folder / INDEX).unlink(missing_ok=True)
@@ -60,10 +40,11 @@ def write_the_rest(
     total = tensor_bytes(folder)
     homes = {name: tensors[name].path.name for name in sorted(tensors)}
     _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": homes})
-    for path in copied_files(source):
-        write(folder / path.name, path.read_bytes())
+    for name, data in copied.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        write(folder / name, data)
 
-    settings = read_json(source / "config.json")
+    settings = json.loads(copied["config.json"])
     language = settings.get((config.vision and config.vision.layout.language_key) or "", {})
     for section in (settings, language):
         if weights.head() is not None and section.get("tie_word_embeddings"):  # tuning has parted them

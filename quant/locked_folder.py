@@ -20,7 +20,7 @@ def locked_folder(folder: Path, refusal: str) -> Iterator[None]:
     with ExitStack() as stack:
         for path in reversed((folder, *folder.parents)):
             if not path.exists():
-                stack.callback(_remove_if_empty, path)
+                stack.callback(remove_if_empty, path)
         folder.mkdir(parents=True, exist_ok=True)
         handle = os.open(folder, os.O_RDONLY)
         stack.callback(os.close, handle)
@@ -33,6 +33,6 @@ def locked_folder(folder: Path, refusal: str) -> Iterator[None]:
         yield
 
 
-def _remove_if_empty(folder: Path) -> None:
+def remove_if_empty(folder: Path) -> None:
     with suppress(OSError):
         folder.rmdir()

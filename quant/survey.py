@@ -18,10 +18,12 @@ from ..models.json_file import Settings
 from ..models.places import places_in
 from ..models.quantization import SIDE_FILES
 from ..models.roles import LayerWeights, ModelWeights
+from ..models.stored_tensor import DTYPES as STORED_DTYPES
+from ..models.tensor_files import map_tensors
 from .mlps import mlps_of
 from .stepper import layer_of, release_pages
 
-SCANNED_ROWS = 256  # at a time. The first of each such block enters the digest.
+SCANNED_ROWS = 256  # at a time
 HEADER_BYTES = 1 << 20
 
 
@@ -83,21 +85,20 @@ def working_bytes(config: ModelConfig, rows: int, *, covariances: bool) -> int:
     return max(4 * layer + algebra, 4 * config.vocab_size * config.hidden) + 32 * rows * widest
 
 
-def scan(config: ModelConfig, weights: ModelWeights) -> str:
-    """Read every weight once, refusing any that is not finite. Returns a digest of a sample of them."""
-    digest = hashlib.sha256(weights.final_norm().tobytes())
+def scan(config: ModelConfig, weights: ModelWeights) -> None:
+    """Read every weight once, refusing any that is not finite."""
+    weights.final_norm()  # norms and biases are checked as they are read
 
     def check(weight: Weight) -> None:
         if not isinstance(weight, DenseWeight):
             raise NybbleError(f"{weight.name} is already quantized: give the model in 16 or 32 bits")
         for start in range(0, weight.outputs, SCANNED_ROWS):
-            if not _all_finite(rows := weight.values[start : start + SCANNED_ROWS]):
+            if not _all_finite(weight.values[start : start + SCANNED_ROWS]):
                 bad = np.argwhere(~np.isfinite(values := weight.values.astype(np.float32)))
                 raise NybbleError(
                     f"{weight.name} holds {values[tuple(bad[0])]} at {bad[0].tolist()}, and {len(bad)} of "
                     f"its {values.size} weights are not finite: give an earlier checkpoint"
                 )
-            digest.update(rows[0].tobytes())
         release_pages(weight.values)
 
     for table in filter(None, (weights.embedding(), weights.head())):
@@ -109,9 +110,18 @@ def scan(config: ModelConfig, weights: ModelWeights) -> str:
         range(config.layers), "Checking weights", unit="layer", delay=2, leave=False, disable=None
     ):
         with layer_of(weights, index) as layer:
-            digest.update(layer.attention_norm.tobytes() + layer.mlp_norm.tobytes())
             for weight in _matrices(layer):
                 check(weight)
+
+
+def tensors_digest(folder: Path) -> str:
+    """Of every value of every tensor, however the files share them out."""
+    digest, tensors = hashlib.sha256(), sorted(map_tensors(folder).items())
+    for name, tensor in tqdm(tensors, "Hashing weights", unit="tensor", delay=2, leave=False, disable=None):
+        if tensor.dtype in STORED_DTYPES:
+            digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
+            digest.update(tensor.array().reshape(-1).view(np.uint8).data)
+            release_pages(tensor.data)
     return digest.hexdigest()
 
 

@@ -20,15 +20,23 @@ from ..models.config import ModelConfig, read_config
 from ..models.formats.module import finite
 from ..models.inventory import FLOATS
 from ..models.json_file import read_json
+from ..models.model_files import (
+    NAMED_TEMPLATES,
+    OTHER_VOCABULARIES,
+    VOCABULARIES,
+    licence_files,
+    model_files,
+    read_for_copy,
+    tokenizer_files,
+)
 from ..models.quantization import check_model_format
-from ..models.source import CONFIG_FILES, TOKENIZER_FILES, matches, resolve_model
+from ..models.source import resolve_model
 from ..models.stored_tensor import DTYPES, StoredTensor
 from ..models.tensor_files import INDEX, SINGLE, map_tensors
 from ..models.weights import open_weights
-from ..quant.checkpoint import copied_files
 from ..server.text.chosen_tokenizer import open_tokenizer
 from ..server.text.template_choice import TemplateChoice, choose_template
-from .convert_folder import drafted
+from .convert_folder import drafted, files_to_replace, licence_record
 from .options import model_format_flag
 
 SHARD_BYTES = 2 << 30
@@ -69,17 +77,20 @@ def convert(
         if source.samefile(dst_path):
             raise NybbleError(f"{dst_path} is the model's own folder: give another --dst-path")
         weights = open_weights(source, config)
-        for path in _small_files(source, tokenizer_path):
-            shutil.copyfile(path, draft / path.name)
+        for name, data in _small_files(source, tokenizer_path).items():
+            (draft / name).parent.mkdir(exist_ok=True)
+            (draft / name).write_bytes(data)
         try:
             _store_template(draft, config, choice)
         except NybbleError as error:  # the draft will be gone, so the fault is shown where it came from
             raise NybbleError(str(error).replace(str(draft), str(tokenizer_path or source))) from None
+        files_to_replace(dst_path, draft)  # so that a clash shows before the long part
         size = _write_weights(draft, [each for each in map_tensors(source).values() if each.dtype in DTYPES])
         for index in range(config.layers):  # some faults of a packed format show only when it is read
             weights.layer(index)
     stored = config.quantization or config.dtype
-    click.echo(f"Wrote {dst_path}: {config.family}, {stored}, {size / 1e6:,.1f} MB. It serves at any --tp.")
+    shown = click.format_filename(dst_path)
+    click.echo(f"Wrote {shown}: {config.family}, {stored}, {size / 1e6:,.1f} MB. It serves at any --tp.")
 
 
 def _check_claims(config: ModelConfig, model_format: str | None, group_size: int | None) -> None:
@@ -92,17 +103,14 @@ def _check_claims(config: ModelConfig, model_format: str | None, group_size: int
         )
 
 
-def _small_files(source: Path, tokenizer_path: Path | None) -> list[Path]:
-    files = [*(source / name for name in CONFIG_FILES if (source / name).exists()), *copied_files(source)]
+def _small_files(source: Path, tokenizer_path: Path | None) -> dict[str, bytes]:
+    names = model_files(source) | licence_files(source)
     if tokenizer_path is None:
-        return files
-    other = copied_files(tokenizer_path if tokenizer_path.is_dir() else tokenizer_path.parent)
-    if not any(path.name in ("tokenizer.json", "tokenizer.model") for path in other):
-        raise NybbleError(f"there is no tokenizer.json or tokenizer.model at {tokenizer_path}")
-    return [
-        *(path for path in files if not matches(path, TOKENIZER_FILES)),
-        *(path for path in other if matches(path, TOKENIZER_FILES)),
-    ]
+        return read_for_copy(source, names)
+    other = tokenizer_path if tokenizer_path.is_dir() else tokenizer_path.parent
+    if (theirs := tokenizer_files(other)).isdisjoint((*VOCABULARIES, *OTHER_VOCABULARIES)):
+        raise NybbleError(f"there is no tokenizer.json, tokenizer.model or vocab.json at {tokenizer_path}")
+    return read_for_copy(source, names - tokenizer_files(source)) | read_for_copy(other, theirs)
 
 
 def _store_template(draft: Path, config: ModelConfig, choice: TemplateChoice) -> None:
@@ -114,6 +122,8 @@ def _store_template(draft: Path, config: ModelConfig, choice: TemplateChoice) ->
     spelled = b"".join(tokenizer.vocabulary.pieces[token] for token in opening).decode()
     prefix = f"{{{{ {json.dumps(spelled, ensure_ascii=False)} }}}}" if spelled else ""
     (draft / "chat_template.jinja").write_text(prefix + tokenizer.template.source, encoding="utf-8")
+    for named in list(draft.glob(NAMED_TEMPLATES)):  # they would outrank the chosen one
+        named.unlink()
     stop_ids = set(tokenizer.stop_ids)
     for word in stop_texts:
         if len(ids := tokenizer.encode(word)) != 1:
@@ -134,11 +144,12 @@ def _write_weights(draft: Path, tensors: Sequence[StoredTensor]) -> int:
             "make room, give another --dst-path, or serve the model from where it is"
         )
     shards, homes = _shards(tensors), dict[str, str]()
+    metadata = {"format": "pt"} | licence_record(draft)
     with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
         for number, shard in enumerate(shards, 1):
             name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else SINGLE
             try:
-                save_file({tensor.name: _checked(tensor) for tensor in shard}, draft / name, {"format": "pt"})
+                save_file({tensor.name: _checked(tensor) for tensor in shard}, draft / name, metadata)
             except SafetensorError as error:
                 raise OSError(str(error)) from None
             shutil.copymode(draft / "config.json", draft / name)  # the library's are for their owner alone

@@ -1,23 +1,28 @@
 """The folder that `convert` writes. The model is drafted in a hidden folder inside it, and then moves up.
 
-config.json is the first file to go and the last to come, so at no moment does half a model look like one.
+Only an earlier model's own files make way. config.json is the first file to go and the last to come, so at
+no moment does half a model look like one.
 """
 
 from __future__ import annotations
 
+import hashlib
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
+
 from .. import NybbleError
-from ..models.source import CONFIG_FILES, TOKENIZER_FILES, matches
+from ..models.json_file import Settings
+from ..models.model_files import ADAPTER, licence_files, model_files
+from ..models.tensor_files import INDEX, SINGLE, named_weight_files
 from ..quant.locked_folder import locked_folder
 
-DRAFT = ".converting"
-# Left beside a new model, any of these would be read as a part of it.
-MODEL_FILES = (*CONFIG_FILES, *TOKENIZER_FILES, "model*.safetensors*", "pytorch_model*.bin*")
+HIDDEN = ".converting"
+LICENCES = "licences"  # in the weights' metadata: the digests of those that were copied with them
 
 
 @contextmanager
@@ -25,30 +30,86 @@ def drafted(folder: Path, *, overwrite: bool) -> Iterator[Path]:
     """A folder to write in. After a failure, `folder` is as it was."""
     try:
         with locked_folder(folder, f"another run is writing to {folder}: give another --dst-path"):
-            held = sorted({path.name for path in folder.iterdir()} - {DRAFT, "lost+found"})
+            held = sorted({path.name for path in folder.iterdir()} - {HIDDEN, "lost+found"})
             if held and not overwrite:
                 raise NybbleError(
                     f"{folder} is not empty (it holds {held[0]}): give another --dst-path, or --overwrite"
                 )
-            draft = folder / DRAFT
-            shutil.rmtree(draft, ignore_errors=True)  # of a run that was killed
+            hidden = folder / HIDDEN
+            shutil.rmtree(hidden, ignore_errors=True)  # of a run that was killed
+            hidden.mkdir()
             try:
-                draft.mkdir()
+                (draft := hidden / "new").mkdir()
                 yield draft
-                _publish(draft, folder)
+                _publish(draft, folder, hidden / "old")
             finally:
-                shutil.rmtree(draft, ignore_errors=True)
+                shutil.rmtree(hidden, ignore_errors=True)
     except OSError as error:
         raise NybbleError(f"cannot write the model to {folder}: {error}") from None
 
 
-def _publish(draft: Path, folder: Path) -> None:
-    new = sorted(draft.iterdir(), key=lambda path: path.name == "config.json")
-    for path in new:  # or a power cut could keep the renames and lose the data
-        with path.open("rb") as file:
+def files_to_replace(folder: Path, draft: Path) -> set[str]:
+    """Refuses if any other file has a name of the draft's, or would be read as a part of the new model."""
+    old, new = _earlier_model(folder), _names_in(draft)
+    in_the_way = {name for name in {*new, SINGLE, INDEX} if os.path.lexists(folder / name)}
+    others = (in_the_way | model_files(folder)) - old
+    if clashes := sorted(name for name in others if not _same(folder / name, draft / name)):
+        raise NybbleError(
+            f"{folder} holds {', '.join(clashes)}, which the new model would replace or take for its own, "
+            "and --overwrite removes only an earlier model's files: move that, or give another --dst-path"
+        )
+    return old
+
+
+def licence_record(folder: Path) -> dict[str, str]:
+    """By this a later --overwrite tells the model's LICENSE from one that is the user's."""
+    return {LICENCES: " ".join(sorted(_digest(folder / name) for name in licence_files(folder)))}
+
+
+def _earlier_model(folder: Path) -> set[str]:
+    try:
+        if "model_type" not in Settings.read(folder / "config.json"):
+            return set()
+    except NybbleError:
+        return set()
+    weights = {name for name in named_weight_files(folder) if (folder / name).is_file()}
+    recorded = set()
+    for name in weights:
+        with suppress(SafetensorError), safe_open(folder / name, "np") as file:
+            recorded.update((file.metadata() or {}).get(LICENCES, "").split())
+    licences = {name for name in licence_files(folder) if _digest(folder / name) in recorded}
+    return (model_files(folder) - {ADAPTER}) | weights | licences
+
+
+def _publish(draft: Path, folder: Path, aside: Path) -> None:
+    new = sorted(_names_in(draft), key=lambda name: name == "config.json")
+    for name in new:  # or a power cut could keep the renames and lose the data
+        with (draft / name).open("rb") as file:
             os.fsync(file.fileno())
-    old = [path for path in folder.iterdir() if matches(path, MODEL_FILES) and not path.is_dir()]
-    for path in sorted(old, key=lambda path: path.name != "config.json"):
-        path.unlink()
-    for path in new:
-        path.replace(folder / path.name)
+    old = sorted(files_to_replace(folder, draft), key=lambda name: name != "config.json")
+    moves = [(folder / name, aside / name) for name in old]
+    moves += [(draft / name, folder / name) for name in new if name in old or not (folder / name).exists()]
+    with ExitStack() as undo:
+        for source, target in moves:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            undo.callback(_move_back, target, source)
+            source.rename(target)
+        undo.pop_all()
+
+
+def _move_back(target: Path, source: Path) -> None:
+    if not os.path.lexists(source):
+        target.rename(source)
+
+
+def _names_in(draft: Path) -> set[str]:
+    return {str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file()}
+
+
+def _same(one: Path, other: Path) -> bool:
+    return one.is_file() and other.is_file() and _digest(one) == _digest(other)
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -18,6 +18,7 @@ from ..gpu.sampling import NOT_FINITE, Sampling
 from ..gpu.spans import Span, pages_for
 from ..models.config import read_config
 from ..models.source import resolve_model
+from ..models.text_file import as_text
 from ..server.engine.messages import EngineOptions
 from ..server.engine.ranks.group import RankGroup
 from ..server.engine.ranks.launch import start_model
@@ -56,7 +57,10 @@ class Result(msgspec.Struct, omit_defaults=True):
 @click.command("eval")
 @click.argument("model")
 @click.option(
-    "--text", required=True, type=click.Path(exists=True, dir_okay=False, path_type=Path), help="In UTF-8."
+    "--text",
+    required=True,
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="In UTF-8 or UTF-16.",
 )
 @click.option("--reference", metavar="MODEL", help="Compare with this model, run with its 16-bit cache.")
 @click.option(
@@ -95,11 +99,12 @@ def evaluate(
         )
         runners.append(start_model(plain)[0])
 
-    result = Result(model, ready.summary, len(texts), window_tokens, len(texts) * (window_tokens - 1), 0.0)
+    shown, scored = click.format_filename(model), len(texts) * (window_tokens - 1)
+    result = Result(shown, ready.summary, len(texts), window_tokens, scored, 0.0)
     perplexities, divergence, agreement = _compare(runners, texts)
     result.perplexity = perplexities[0]
     if reference:
-        result.reference, result.reference_perplexity = reference, perplexities[1]
+        result.reference, result.reference_perplexity = click.format_filename(reference), perplexities[1]
         result.kl, result.top1_agreement = divergence, agreement
     click.echo(msgspec.json.encode(result).decode() if as_json else "\n".join(result.lines()))
 
@@ -127,12 +132,9 @@ def _shared_tokenizer(folders: Sequence[Path], window_tokens: int) -> Tokenizer:
 def _read_windows(path: Path, tokenizer: Tokenizer, windows: int | None, size: int) -> list[list[int]]:
     """The text's first tokens, with no special tokens added."""
     most = windows or DEFAULT_WINDOWS
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            pieces = iter(partial(file.read, size * LONGEST_TOKEN), "")
-            ids = tokenizer.encode("".join(piece for _, piece in zip(range(most), pieces, strict=False)))
-    except UnicodeDecodeError as error:
-        raise NybbleError(f"{path} is not UTF-8 ({error.reason}): save it as UTF-8") from None
+    with path.open("rb") as stored, as_text(path, stored) as file:
+        pieces = iter(partial(file.read, size * LONGEST_TOKEN), "")
+        ids = tokenizer.encode("".join(piece for _, piece in zip(range(most), pieces, strict=False)))
     if len(ids) < (needed := (windows or 1) * size):
         raise NybbleError(
             f"{path} has {len(ids)} tokens, and {windows or 1} x {size} = {needed} are needed: "

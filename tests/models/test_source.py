@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 from huggingface_hub import constants
 
 from nybble import NybbleError
@@ -15,6 +16,7 @@ from nybble.models.config import read_config
 from nybble.models.source import resolve_model
 from nybble.models.synthetic import write_checkpoint
 from nybble.models.weights import open_weights
+from nybble.tools.cli import nybble
 
 NAME, COMMIT = "someone/tiny", "c0" * 20
 NEEDED = {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"}
@@ -171,3 +173,40 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(hub, name):
     with pytest.raises(NybbleError, match="there is no folder"):
         resolve_model(name)
     assert not hub.sent
+
+
+@pytest.mark.parametrize("command", ["chat", "plan", "convert", "quantize", "calibrate", "eval"])
+def test_weights_with_an_adapter_beside_them_are_refused(hub, command):
+    (adapter := write_checkpoint(hub.folder) / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    flags = {"quantize": "--work-dir out", "calibrate": "--work-dir out", "eval": f"--text {adapter}"}
+    for name in (NAME, str(hub.folder)):
+        result = CliRunner().invoke(nybble, [command, name, *flags.get(command, "").split()])
+        assert result.exit_code == 1 and "holds an adapter" in result.output, result.output
+    assert "model.safetensors" not in hub.sent
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_vocab_and_merges_are_fetched_only_in_place_of_a_whole_tokenizer(hub, whole):
+    (write_checkpoint(hub.folder) / "additional_chat_templates").mkdir()
+    for name in ("vocab.json", "merges.txt", "additional_chat_templates/tool_use.jinja"):
+        (hub.folder / name).write_text(name)
+    if not whole:
+        (hub.folder / "tokenizer.json").unlink()
+    resolve_model(NAME, weights=False)
+    assert "additional_chat_templates/tool_use.jinja" in hub.sent
+    assert hub.sent & {"vocab.json", "merges.txt"} == (set() if whole else {"vocab.json", "merges.txt"})
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_the_weights_that_the_config_names_win(hub, shards):
+    tuned = write_checkpoint(Path("tuned"), seed=1, shards=shards)
+    wanted = open_weights(tuned, read_config(tuned)).final_norm()
+    usual = "model.safetensors" + ".index.json" * (shards > 1)
+    chosen = (tuned / usual).rename(tuned / usual.replace("model", "tuned")).name
+    write_checkpoint(hub.folder, transformers_weights=chosen)
+    for path in tuned.glob("*.safetensors*"):
+        shutil.copy(path, hub.folder)
+    assert CliRunner().invoke(nybble, ["convert", NAME]).exit_code == 0
+    for folder in (hub.folder, resolve_model(NAME), Path("workspace")):
+        assert (open_weights(folder, read_config(folder)).final_norm() == wanted).all()
+    assert "model.safetensors" not in hub.sent

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from nybble.gpu.cuda import nvrtc
 from nybble.gpu.cuda.compiler import Compiler, usage
 from nybble.gpu.driver import SHARED_BYTES
 from nybble.gpu.weights import DenseWeight
@@ -77,7 +78,7 @@ def test_the_kernel_rounds_as_numpy_does_in_few_launches(problem):
 
 
 @pytest.mark.builds
-@pytest.mark.parametrize("arch", SHARED_BYTES)
+@pytest.mark.parametrize("arch", sorted({*SHARED_BYTES} & {*nvrtc.architectures()}))
 def test_the_kernel_builds_for_every_card(arch):
     assert usage(Compiler(arch).compile(ROUND_SOURCE))["round_run"].spill_bytes == 0
 

@@ -1,5 +1,7 @@
+import itertools
 import json
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -115,3 +117,86 @@ def test_claims_that_the_files_contradict_and_a_second_run(convert, out):
     assert not out.parent.exists()
     with drafted(out, overwrite=False):
         assert "another run" in convert("--overwrite").stderr
+
+
+UNRELATED = [
+    "model-finetuned.safetensors",
+    "model.safetensors.bak",
+    "pytorch_model_best.bin",
+    "tokenizer.py",
+    "vocab.csv",
+    "chat_template.md",
+    "words.tiktoken",
+    "LICENSE",
+    "upload.py",
+]
+
+
+def with_code(folder, module, licence):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"auto_map": {"AutoModel": f"{module}.Model"}}))
+    (folder / f"{module}.py").write_text(f"# of {folder.name}")
+    (folder / "LICENSE").write_text(licence)
+    return folder
+
+
+@pytest.mark.parametrize("earlier", [False, True])
+def test_overwrite_touches_no_unrelated_file(convert, source, out, earlier):
+    out.mkdir(parents=True)
+    if earlier:
+        write_checkpoint(out, shards=2, num_hidden_layers=1)
+    for name in UNRELATED:
+        (out / name).write_text("mine")
+    wanted = contents(source).keys() | UNRELATED
+    (source / "upload.py").write_text("theirs")
+    assert convert("--overwrite").exit_code == 0
+    assert contents(out).keys() == wanted
+    assert {(out / name).read_text() for name in UNRELATED} == {"mine"}
+
+
+@pytest.mark.parametrize(
+    ("earlier", "name"),
+    [
+        (False, "config.json"),
+        (False, "tokenizer.json"),
+        (False, "model.safetensors"),
+        (False, "chat_template.jinja"),  # the new model has none, and would use this
+        (True, "LICENSE"),
+        (True, "modeling.py"),
+        (True, "adapter_config.json"),
+    ],
+)
+def test_a_clash_is_an_error_before_anything_changes(convert, source, out, earlier, name, monkeypatch):
+    with_code(source, "modeling", "terms")
+    out.mkdir(parents=True)
+    if earlier:
+        write_checkpoint(out, num_hidden_layers=1)
+    (out / name).write_text('{"mine": true}')
+    before = contents(out)
+    monkeypatch.setattr(module, "save_file", fail_with(AssertionError("too late")))
+    result = convert("--overwrite")
+    assert result.exit_code == 1 and f"holds {name}, " in result.stderr
+    assert contents(out) == before
+
+
+def test_a_converted_models_code_and_licence_go_with_it(convert, source, out, tmp_path):
+    first = with_code(write_checkpoint(tmp_path / "first", num_hidden_layers=1), "modeling_a", "old terms")
+    assert convert(model=first).exit_code == 0
+    assert convert("--overwrite", model=with_code(source, "modeling_b", "new terms")).exit_code == 0
+    assert contents(out).keys() == contents(source).keys() and (out / "LICENSE").read_text() == "new terms"
+
+
+def test_a_swap_that_is_cut_short_is_undone(convert, out, monkeypatch):
+    write_checkpoint(out, shards=2, num_hidden_layers=1)
+    before, rename = contents(out), Path.rename
+    for last in (1, len(before), len(before) + 3):
+        calls = itertools.count(1)
+
+        def cut(source, target, last=last, calls=calls):
+            rename(source, target)
+            if next(calls) == last:
+                raise KeyboardInterrupt
+
+        monkeypatch.setattr(Path, "rename", cut)
+        assert convert("--overwrite").exit_code == 1
+        assert contents(out) == before

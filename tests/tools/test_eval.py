@@ -54,8 +54,9 @@ def test_with_no_reference_it_gives_perplexity_over_the_windows_that_there_are(e
     assert "kl" not in printed.split()
 
 
-def test_a_file_saved_on_windows_reads_like_a_clean_one(evaluate):
-    saved = TEXT.replace("\n", "\r\n").encode("utf-8-sig")
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_like_a_clean_one(evaluate, encoding):
+    saved = TEXT.replace("\n", "\r\n").encode(encoding)
     assert evaluate("--json", text=saved).stdout == evaluate("--json").stdout
 
 

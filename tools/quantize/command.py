@@ -94,7 +94,8 @@ def quantize(
         report = job.quantize(
             model, work_dir, options, method=method, group_size=group_size, eval_text=eval_text
         )
-    click.echo("\n".join([f"{model} is quantized, in {work_dir}\n", *report.lines()]))
+    done = click.format_filename(f"{model} is quantized, in {work_dir}\n")
+    click.echo("\n".join([done, *report.lines()]))
 
 
 @click.command()
@@ -102,7 +103,7 @@ def quantize(
 def calibrate(model: str, work_dir: Path, **flags: Any) -> None:
     """Save calibration text and each channel's statistics, for `quantize` to reuse."""
     with _resumable(work_dir):
-        path = job.calibrate(model, work_dir, job.Options(**flags))
+        path = click.format_filename(job.calibrate(model, work_dir, job.Options(**flags)))
     click.echo(
         f"Saved {path}. Give it to `nybble quantize` as --calib-dataset, or quantize into the same folder."
     )

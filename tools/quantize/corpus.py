@@ -14,6 +14,7 @@ from typing import Any, TextIO
 
 from ... import NybbleError
 from ...models.plain_file import refuse_lfs_pointer
+from ...models.text_file import as_text
 from ...server.text.template import ChatTemplate, ConversationRefused
 
 NAMED = {  # the repository, and one file of it
@@ -52,35 +53,30 @@ def find_text(name: str) -> Path:
     )
 
 
-def read_text(path: Path, template: ChatTemplate | None, *, blank_lines: bool = False) -> Iterator[str]:
+def read_corpus(path: Path, template: ChatTemplate | None, *, blank_lines: bool = False) -> Iterator[str]:
     """The file's text, in pieces, and only as much as is asked for. Chats are rendered by the template."""
     name = Path(path.name.lower().removesuffix(".gz").removesuffix(".zst"))
     try:
         if name.suffix == ".parquet":
-            batches = _pyarrow(path.name).parquet.ParquetFile(path).iter_batches(256)
-            rows = (row for batch in batches for row in batch.to_pylist())
-            yield from _documents(path, ((f"row {n}", row) for n, row in enumerate(rows, 1)), template)
+            with path.open("rb") as table:
+                batches = _pyarrow(path.name).parquet.ParquetFile(table).iter_batches(256)
+                rows = (row for batch in batches for row in batch.to_pylist())
+                yield from _documents(path, ((f"row {n}", row) for n, row in enumerate(rows, 1)), template)
             return
-        with _open(path) as file:
+        with path.open("rb") as stored, as_text(path, _decompressed(path, stored)) as file:
             if name.suffix in JSON_KINDS:
                 yield from _documents(path, _records(path, file), template)
             else:
                 yield from _lines(path, file, blank_lines)
-    except UnicodeDecodeError as error:
-        raise NybbleError(f"{path} is not UTF-8 or UTF-16 ({error.reason}): save it as UTF-8") from None
     except (OSError, EOFError, ValueError, zlib.error) as error:
         raise NybbleError(f"cannot read {path}: {error}") from None
 
 
-def _open(path: Path) -> TextIO:
-    def opened() -> Any:
-        if path.suffix.lower() == ".zst":
-            return io.BufferedReader(_pyarrow(path.name).input_stream(path, "zstd"))
-        return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
-
-    with opened() as file:
-        refuse_lfs_pointer(path, start := file.read(64))
-    return io.TextIOWrapper(opened(), json.detect_encoding(start))
+def _decompressed(path: Path, stored: io.BufferedReader) -> Any:
+    refuse_lfs_pointer(path, stored.peek())
+    if path.suffix.lower() == ".zst":
+        return io.BufferedReader(_pyarrow(path.name).input_stream(stored, "zstd"))
+    return gzip.open(stored) if path.suffix.lower() == ".gz" else stored
 
 
 def _lines(path: Path, file: TextIO, blank_lines: bool) -> Iterator[str]:
@@ -186,9 +182,10 @@ def _message(value: Any) -> dict[str, str]:
 
 
 def _content(value: Any) -> str:
-    """Of OpenAI's list of parts, the text."""
+    """Of OpenAI's list of parts, the texts, each on a line."""
     if isinstance(value, list):
-        return "".join(str(part.get("text") or "") if isinstance(part, dict) else str(part) for part in value)
+        texts = (part.get("text") if isinstance(part, dict) else part for part in value)
+        return "\n".join(str(text) for text in texts if text)
     return "" if value is None else str(value)
 
 

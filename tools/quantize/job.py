@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import logging
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import click
 import msgspec
 
 from ... import NybbleError, __version__
 from ...gpu.choice import open_driver, resolve_device
 from ...gpu.driver import Driver
 from ...models.config import read_config
+from ...models.json_file import read_json
+from ...models.model_files import licence_files, model_files, read_for_copy
 from ...models.source import resolve_model
 from ...models.weights import open_weights
 from ...quant import calibration, checkpoint, report, survey
@@ -26,7 +31,7 @@ from ...server.engine.plan.site import is_gpu
 from ...server.text.tokenizer import Tokenizer
 from . import self_written
 from .machine import open_stepper, require_memory
-from .windows import Sizes, first_windows, from_saved, from_text, trimmed
+from .windows import Sizes, first_windows, from_saved, from_text, trimmed, vocabulary_digest
 
 log = logging.getLogger(__name__)
 
@@ -50,9 +55,8 @@ def calibrate(model: str, work_dir: Path, options: Options, driver: Driver | Non
     """Returns the file that it wrote. `driver` stands in for the one that the options name."""
     with claim(work_dir) as work:
         run = _Run(model, options, driver)
-        run.prepare(
-            work, {"method": "calibrate"}, streams=1, output_bytes=survey.statistics_bytes(run.config)
-        )
+        job = {"method": "calibrate"}
+        run.prepare(work, job, streams=1, output_bytes=survey.statistics_bytes(run.config))
         if not work.is_ready:
             text = run.text(work)
             with open_stepper(run.driver, run.config, run.weights, text.windows, run.batch) as stepper:
@@ -82,29 +86,46 @@ def quantize(
             "--method smooth has one scale for each output, and no groups: leave out --group-size"
         )
     with claim(work_dir, [calibration.FILE]) as work:
-        if options.calib_dataset is None and (work_dir / calibration.FILE).exists():
-            options = replace(options, calib_dataset=str(work_dir / calibration.FILE))
+        work.require_way_out()
+        if (saved := work.calibration) and _names_own_folder(options.calib_dataset, work_dir):
+            options = replace(options, calib_dataset=str(saved))
         folder = _small_files(model)  # so that a wrong size is refused before the weights are fetched
         group = None if method == "smooth" else survey.choose_group(read_config(folder), group_size)
         run = _Run(model, options, driver, calibrated=method != "rtn", eval_text=eval_text)
-        copied = sum(path.stat().st_size for path in checkpoint.copied_files(run.folder))
-        needed = survey.output_bytes(run.config, run.weights, group) + copied
-        run.prepare(work, {"method": method, "the group size": group}, STREAMS[method], needed)
+        copied = read_for_copy(run.folder, model_files(run.folder) | licence_files(run.folder))
+        needed = survey.output_bytes(run.config, run.weights, group) + sum(map(len, copied.values()))
+        files = {name: _described(data) for name, data in copied.items() if name != "config.json"}
+        run.prepare(work, {"method": method, "the group size": group} | files, STREAMS[method], needed)
         if not work.is_ready:
-            result = _quantize(run, work, method, group, started)
+            result = _quantize(run, work, copied, method, group, started)
             write(work.draft / report.FILE, msgspec.json.format(msgspec.json.encode(result)) + b"\n")
-        work.publish()
+        if moved := work.publish():
+            log.info("The calibration file holds your text, so it has moved out, to %s", moved)
         return msgspec.json.decode((work_dir / report.FILE).read_bytes(), type=Report)
 
 
+def _names_own_folder(name: str | None, work_dir: Path) -> bool:
+    own = work_dir.resolve()
+    return name is None or Path(name).expanduser().resolve() in (own, own / calibration.FILE)
+
+
+def _described(*parts: bytes) -> str:
+    return f"{hashlib.sha256(b''.join(parts)).hexdigest()[:16]} by its digest"
+
+
 def _quantize(
-    run: _Run, work: WorkDir, method: Method, group: int | None, started: tuple[float, float]
+    run: _Run,
+    work: WorkDir,
+    copied: dict[str, bytes],
+    method: Method,
+    group: int | None,
+    started: tuple[float, float],
 ) -> Report:
     config, weights, text = run.config, run.weights, run.text(work)
     held_out = text.held_out if run.eval_windows is None else run.eval_windows
     with open_stepper(run.driver, config, weights, held_out, run.batch) as stepper:
         quantize_layers(stepper, weights, text, work, method, group or 0)
-        size = checkpoint.write_the_rest(work.draft, run.folder, config, weights, group)
+        size = checkpoint.write_the_rest(work.draft, copied, config, weights, group)
         seconds, cpu_seconds = time.monotonic() - started[0], time.process_time() - started[1]
         accuracy = report.measure(
             stepper, weights, open_weights(work.draft, read_config(work.draft)), held_out
@@ -116,7 +137,7 @@ def _quantize(
         device=stepper.device.description,
         calibration_text=text.source if len(text.windows) else None,
         calibration_windows=len(text.windows),
-        held_out_text=run.eval_text.name if run.eval_text else text.source,
+        held_out_text=click.format_filename(run.eval_text.name) if run.eval_text else text.source,
         original_bytes=checkpoint.tensor_bytes(run.folder),
         bytes=size,
         seconds=round(seconds, 1),
@@ -144,6 +165,7 @@ class _Run:
     ) -> None:
         self.folder, self.eval_text = _small_files(model), eval_text
         self.config = config = read_config(self.folder)
+        self._settings = json.dumps(read_json(self.folder / "config.json"), sort_keys=True).encode()
         self._tokenizer = Tokenizer(self.folder, vocab_size=config.vocab_size, stop_ids=())
         self._device: DeviceName = options.device if driver else resolve_device(options.device)  # type: ignore[assignment]
         self.driver = driver or open_driver(self._device)
@@ -154,28 +176,32 @@ class _Run:
         self.batch = min(options.batch_size or usual, max(self._sizes.samples, count))
         self.weights, self.digest = open_weights(resolve_model(model), config), ""
 
-    def prepare(self, work: WorkDir, job: dict[str, object], streams: int, output_bytes: int) -> None:
+    def prepare(self, work: WorkDir, job: Mapping[str, object], streams: int, output_bytes: int) -> None:
         """The last checks, and then the first change to the folder."""
         sizes, given = self._sizes, self._given
         residuals = 4 * streams * sizes.samples * sizes.length * self.config.hidden
         working = survey.working_bytes(self.config, self.batch * sizes.length, covariances=streams > 1)
         require_memory(self.driver, working, residuals)
         work.require_space(output_bytes + 2 * residuals)  # saved progress, and the draft that replaces it
-        self.digest = survey.scan(self.config, self.weights)
+        survey.scan(self.config, self.weights)
+        tensors = survey.tensors_digest(self.folder)
+        self.digest = hashlib.sha256(self._settings + tensors.encode()).hexdigest()
         if given and given.statistics and given.weights != self.digest:
-            log.info("The saved statistics are of other weights, so only the saved text is used")
+            log.info("The saved statistics are not known to be this model's, so only the saved text is used")
             self._given = replace(given, statistics=[])
-        tokens = given and hashlib.sha256(given.windows.tobytes() + given.held_out.tobytes()).hexdigest()[:8]
         described = {
             "nybble": __version__,
-            "the model": f"{self.digest[:16]} by its digest",
-            "the text": f"{given.source} ({tokens})" if given else self_written.SOURCE,
+            "the vocabulary": _described(vocabulary_digest(self._tokenizer).encode()),
+            "the model": _described(tensors.encode()),
+            "config.json": _described(self._settings),
+            "the text": f"{given.source} ({given.digest()[:16]})" if given else self_written.SOURCE,
+            "--eval-text": None if self.eval_windows is None else _described(self.eval_windows.tobytes()),
             "the use of saved statistics": bool(self._given and self._given.statistics),
             "--calib-samples": sizes.samples,
             "--calib-seqlen": sizes.length,
             "the count of held-out windows": sizes.held_out,
         }
-        work.begin(job | described)
+        work.begin({**job, **described})
 
     def text(self, work: WorkDir) -> Calibration:
         if self._given:

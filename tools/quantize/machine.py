@@ -19,7 +19,7 @@ from ...quant.arrays import Arrays, NoCublas, gpu_arrays
 from ...quant.stepper import HALVES, Stepper, Windows, capacity_for, embed, layer_of
 from ...server.engine.plan.planner import activation_type
 from ...server.engine.plan.remedies import gib
-from ...server.engine.plan.site import host_bytes, is_gpu
+from ...server.engine.plan.site import host_bytes, is_gpu, usable_bytes
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def require_memory(driver: Driver | None, working: int, residuals: int) -> None:
     on_host = residuals
     if driver is None or not is_gpu(driver):
         on_host += working
-    elif working > (free := driver.free_bytes()):
+    elif working + residuals * driver.card.integrated > (free := usable_bytes(driver)):
         raise NybbleError(
             f"one layer needs about {gib(working)} of the GPU, which has {gib(free)} free: "
             "lower --batch-size, or use --method rtn or --device cpu"

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
+import click
 import numpy as np
+from tqdm import tqdm
 
 from ... import NybbleError
 from ...models.config import ModelConfig
 from ...quant.calibration import Calibration, read_calibration
 from ...quant.stepper import Windows
 from ...server.text.tokenizer import Tokenizer
-from .corpus import find_text, read_text
+from .corpus import find_text, read_corpus
 
-MOST_STRIDE = 16  # in windows, from one to the next. It bounds how much of a file is read.
 LEAST_LENGTH = 4
 CHUNK = 1 << 16  # characters that are tokenized at a time
+PASSAGE = 16  # characters for each token of a window: few texts need a third of that
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,9 +36,14 @@ def vocabulary_digest(tokenizer: Tokenizer) -> str:
 
 
 def from_text(name: str, tokenizer: Tokenizer, sizes: Sizes) -> Calibration:
-    """Windows at even steps through the text. The last are held out."""
+    """Windows at even steps through all the text. Those that are held out lie at even steps among them."""
     path, count, body = find_text(name), sizes.samples + sizes.held_out, _body(tokenizer, sizes.length)
-    ids = _tokens(path, read_text(path, tokenizer.template), tokenizer, count * body * MOST_STRIDE)
+    pieces = read_corpus(path, tokenizer.template) if count else ()
+    passages, whole = _sample(_chunks(pieces, PASSAGE * body), 2 * count)
+    if whole:
+        ids = _tokens(path, passages, tokenizer)
+    else:  # no window should span the gap between two passages
+        ids = [token for passage in passages for token in _tokens(path, [passage], tokenizer, body)]
     if len(ids) < count * body:
         fitting, shorter = len(ids) // body - sizes.held_out, len(ids) // count
         remedy = "more text"
@@ -47,17 +54,19 @@ def from_text(name: str, tokenizer: Tokenizer, sizes: Sizes) -> Calibration:
             f"{sizes.length} and {sizes.held_out} more for the report: give {remedy}, "
             "or leave out --calib-dataset, and the model will write its own"
         )
-    windows = _cut(ids, tokenizer, count, body, len(ids) // max(count, 1))
-    label = path.name if Path(name).expanduser() == path else name
-    return Calibration(
-        windows[: sizes.samples], windows[sizes.samples :], label, vocabulary_digest(tokenizer)
-    )
+    if whole:
+        windows = _cut(ids, tokenizer, count, body, len(ids) // max(count, 1))
+    else:
+        windows = _evenly(_cut(ids, tokenizer, len(ids) // body, body, body), count)
+    held = np.arange(1, sizes.held_out + 1) * count // max(sizes.held_out, 1) - 1
+    label = click.format_filename(path.name if Path(name).expanduser() == path else name)
+    return Calibration(np.delete(windows, held, 0), windows[held], label, vocabulary_digest(tokenizer))
 
 
 def first_windows(path: Path, tokenizer: Tokenizer, count: int, length: int) -> Windows:
     """End to end from the start of the text, as `nybble eval` takes them, though that adds no BOS."""
     body = _body(tokenizer, length)
-    ids = _tokens(path, read_text(path, tokenizer.template, blank_lines=True), tokenizer, count * body)
+    ids = _tokens(path, read_corpus(path, tokenizer.template, blank_lines=True), tokenizer, count * body)
     if len(ids) < count * body:
         raise NybbleError(
             f"{path} has {len(ids)} tokens, and {count} x {body} = {count * body} are needed: "
@@ -78,14 +87,15 @@ def from_saved(path: Path, tokenizer: Tokenizer, config: ModelConfig) -> Calibra
 
 def trimmed(path: Path, saved: Calibration, sizes: Sizes) -> Calibration:
     """The statistics are of all the windows, so they go if any is left out."""
-    windows = saved.windows[: sizes.samples, : sizes.length]
-    held_out = saved.held_out[: sizes.held_out, : sizes.length]
-    if (windows.shape, held_out.shape) != ((sizes.samples, sizes.length), (sizes.held_out, sizes.length)):
+    stored = (len(saved.windows), len(saved.held_out), min(saved.windows.shape[1], saved.held_out.shape[1]))
+    if any(asked > most for asked, most in zip(astuple(sizes), stored, strict=True)):
         raise NybbleError(
             f"{path} allows at most --calib-samples {len(saved.windows)}, --calib-seqlen "
             f"{saved.windows.shape[1]} and --eval-samples {len(saved.held_out)}: "
             "lower these, or calibrate again"
         )
+    windows = _evenly(saved.windows, sizes.samples)[:, : sizes.length]
+    held_out = _evenly(saved.held_out, sizes.held_out)[:, : sizes.length]
     statistics = saved.statistics if windows.shape == saved.windows.shape else []
     return replace(saved, windows=windows, held_out=held_out, statistics=statistics)
 
@@ -101,25 +111,43 @@ def _cut(ids: list[int], tokenizer: Tokenizer, count: int, body: int, stride: in
     return np.array(windows, np.int32).reshape(count, len(opening) + body)
 
 
-def _tokens(path: Path, pieces: Iterator[str], tokenizer: Tokenizer, most: int) -> list[int]:
+def _evenly(windows: Windows, count: int) -> Windows:
+    return windows[np.arange(count) * len(windows) // max(count, 1)]
+
+
+def _sample(passages: Iterator[str], least: int) -> tuple[list[str], bool]:
+    """From `least` to twice as many passages at even steps, in one pass; and whether that is all of them."""
+    kept, step = list[str](), 1
+    for index, passage in enumerate(
+        tqdm(passages, "Reading", unit="passage", delay=2, leave=False, disable=None)
+    ):
+        if index % step == 0:
+            kept.append(passage)
+        if len(kept) > 2 * least:
+            kept, step = kept[::2], 2 * step
+    return kept, step == 1
+
+
+def _tokens(path: Path, pieces: Iterable[str], tokenizer: Tokenizer, most: int | None = None) -> list[int]:
     ids: list[int] = []
-    for chunk in _chunks(pieces):
+    for chunk in _chunks(pieces, CHUNK):
         ids += tokenizer.encode(chunk)
-        if len(ids) >= most:
+        if most and len(ids) >= most:
             break
     if (highest := max(ids[:most], default=0)) >= (rows := len(tokenizer.vocabulary.pieces)):
         raise NybbleError(f"{path} holds token {highest}, and the model has only {rows}: remove that token")
     return ids[:most]
 
 
-def _chunks(pieces: Iterator[str]) -> Iterator[str]:
-    """Cut before a space that follows a word, where tokenizers cut too."""
+def _chunks(pieces: Iterable[str], size: int) -> Iterator[str]:
+    """Of about `size` characters. Cut before a space that follows a word, where tokenizers cut too."""
     text = ""
     for piece in pieces:
-        for start in range(0, len(piece), CHUNK):
-            text += piece[start : start + CHUNK]
-            if len(text) >= CHUNK:
-                cut = len(text.rpartition(" ")[0].rstrip()) or len(text)
+        for start in range(0, len(piece), size):
+            text += piece[start : start + size]
+            while len(text) >= size:
+                cut = len(text[:size].rpartition(" ")[0].rstrip())
+                cut = cut if cut > size // 2 else size
                 yield text[:cut]
                 text = text[cut:]
     yield text

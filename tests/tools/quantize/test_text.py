@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import json
 import threading
+import tracemalloc
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from huggingface_hub import constants
 from nybble import NybbleError
 from nybble.server.text.tokenizer import Tokenizer
 from nybble.tools.quantize import corpus, self_written
-from nybble.tools.quantize.windows import Sizes, from_text
+from nybble.tools.quantize.windows import Sizes, from_text, trimmed
 from support import oracle
 from support.devices import AsGpu
 
@@ -34,7 +35,7 @@ def tokenizer(model):
 
 def read(path, data, template=None):
     path.write_bytes(data if isinstance(data, bytes) else data.encode())
-    return "".join(corpus.read_text(path, template))
+    return "".join(corpus.read_corpus(path, template))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
@@ -91,12 +92,38 @@ def test_a_bad_file_is_named_with_the_place(name, data, message, tmp_path):
         read(tmp_path / name, data)
 
 
-def test_one_long_line_is_split_and_read_only_as_far_as_needed(tokenizer, text, tmp_path):
-    line = text.read_text().replace("\n", " ") * 50
-    (tmp_path / "long.txt").write_bytes(line.encode() + b"\xff")
-    found, ids = from_text(str(tmp_path / "long.txt"), tokenizer, Sizes(60, 4, 100)), tokenizer.encode(line)
-    wanted = [ids[start : start + 100] for start in range(0, 64 * 1600, 1600)]
-    assert (found.windows.tolist(), found.held_out.tolist()) == (wanted[:60], wanted[60:])
+@pytest.mark.parametrize("ending", ["\n", " ", ""])
+@pytest.mark.parametrize("records", [600, 7_000, 250_000])
+def test_windows_come_from_all_of_a_sorted_file(records, ending, tokenizer, tmp_path):
+    """Each record says where it stands. 250,000 of them are 2 MB."""
+    content = "".join(f"#{n:06}{ending}" for n in range(records))
+    (tmp_path / "sorted.txt").write_text(content)
+    found = from_text(str(tmp_path / "sorted.txt"), tokenizer, Sizes(16, 4, 64))
+
+    def places(windows):
+        texts = [b"".join(tokenizer.vocabulary.pieces[token] for token in ids).decode() for ids in windows]
+        return [content.index(text) / len(content) for text in texts]  # so each is one run of the file
+
+    held = [4, 9, 14, 19]
+    assert places(found.held_out) == pytest.approx(np.divide(held, 20), abs=0.03)
+    assert places(found.windows) == pytest.approx(np.delete(np.arange(20), held) / 20, abs=0.03)
+    fewer = trimmed(tmp_path, found, Sizes(4, 2, 32))
+    assert places(fewer.windows) == pytest.approx([0, 0.25, 0.5, 0.75], abs=0.03)
+
+
+def test_a_large_file_is_never_in_memory(tokenizer, text, tmp_path):
+    (tmp_path / "long.txt").write_text(text.read_text().replace("\n", " ") * 1000)  # 8 MB in one line
+    tracemalloc.start()
+    try:
+        from_text(str(tmp_path / "long.txt"), tokenizer, Sizes(16, 4, 100))
+        assert tracemalloc.get_traced_memory()[1] < 2 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_text_parts_do_not_run_together(tmp_path):
+    parts = [{"type": "text", "text": "one"}, {"type": "image_url"}, {"type": "text", "text": "two"}]
+    assert read(tmp_path / "a.jsonl", json.dumps([{"role": "user", "content": parts}])) == "one\ntwo\n"
 
 
 def test_just_enough_text_is_shared_out_with_no_overlap(tokenizer, tmp_path):
@@ -169,7 +196,7 @@ def test_the_named_sets_come_from_the_hub(tmp_path, monkeypatch):
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     try:
         for name in ("WikiText-2", "c4", "pileval"):
-            assert "".join(corpus.read_text(corpus.find_text(name), None)) == CLEAN
+            assert "".join(corpus.read_corpus(corpus.find_text(name), None)) == CLEAN
         server.files.clear()
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "empty"))
         with pytest.raises(NybbleError, match=r"cannot download c4 from allenai/c4 .* write its own text"):

@@ -229,6 +229,8 @@ def test_saved_calibration_is_reused_as_far_as_it_fits(model, options, tmp_path,
     quantize(model, tmp_path / "saved", Options(device="cpu"), method="smooth")
     assert shards(tmp_path / "saved") == shards(tmp_path / "fresh")
 
+    path = tmp_path / "saved-calibration" / path.name
+    saved = replace(saved, calib_dataset=str(path))
     with pytest.raises(NybbleError, match="at most --calib-samples 8, --calib-seqlen 64"):
         quantize(model, tmp_path / "out", replace(saved, calib_samples=9))
     with pytest.raises(NybbleError, match="another vocabulary"):
