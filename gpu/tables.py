@@ -36,6 +36,7 @@ class Tables(Generic[A]):
     biases: A | None = None  # BIAS [slots]; the settings say how much of each is live
     mask_of: A | None = None  # int32 [picks], for this step: the index of each pick's mask, or -1
     masks: A | None = None  # int32, `mask_words` for each
+    rope_starts: A | None = None  # int32 [slots], the row of RoPE's table for position 0; None if all are 0
 
 
 def settings_row(sampling: Sampling, prompt_len: int, bias: Bias = NO_BIAS) -> NDArray[np.void]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,8 +17,6 @@ from .rope import Rope, read_rope
 
 if TYPE_CHECKING:
     from .vision.config import VisionConfig
-
-log = logging.getLogger(__name__)
 
 DTYPES: dict[str, type[np.generic]] = {
     "float16": np.float16,
@@ -76,6 +73,11 @@ class ModelConfig:
     def stored_head_size(self) -> int:
         """In attention and the cache, a head is padded to a power of two."""
         return max(1 << (self.head_size - 1).bit_length(), 64)
+
+    @property
+    def rope_tables(self) -> int:
+        """Prompts that dynamic RoPE lets pass the trained length have a table of their own."""
+        return 1 + (self.rope.kind == "dynamic" and self.context > self.rope.original_context)
 
     @property
     def linear_shapes(self) -> dict[str, tuple[int, int]]:
@@ -164,14 +166,6 @@ def for_session(config: ModelConfig, session_len: int | None) -> ModelConfig:
     """Dynamic RoPE lets a session outgrow the trained length. Any other config is returned as it is."""
     if config.rope.kind != "dynamic" or not session_len or session_len <= config.context:
         return config
-    log.info(
-        "Dynamic RoPE: sessions of %d tokens pass the trained %d, so the base is fixed at %.0f instead of "
-        "%.0f for every request, and cached keys stay valid",
-        session_len,
-        config.rope.original_context,
-        config.rope.base_for(session_len),
-        config.rope.base,
-    )
     return replace(config, context=session_len)
 
 

@@ -24,7 +24,7 @@ class Rope:
 
     `linear` slows every pair by `factor`. `llama3` and `yarn` count a pair's turns over `original_context`:
     under `slow_turns` it is slowed in full, over `fast_turns` not at all, and in between by a blend.
-    `dynamic` raises the base for a context that is longer than the original.
+    `dynamic` raises the base for a context that is longer than the original: see `rope_table`.
     """
 
     pairs: int
@@ -37,11 +37,10 @@ class Rope:
     truncate: bool = True  # yarn's blend starts and ends on whole pairs
     attention_factor: float = 1.0  # multiplies cos and sin
 
-    def base_for(self, context: int) -> float:
-        if self.kind != "dynamic" or context <= self.original_context:
-            return self.base
-        stretch = self.factor * (context / self.original_context - 1) + 1
-        return self.base * math.pow(stretch, self.pairs / (self.pairs - 1))
+    def bases_for(self, contexts: NDArray[np.integer]) -> NDArray[np.float64]:
+        """Under `dynamic`."""
+        stretch = self.factor * np.maximum(contexts / self.original_context - 1, 0) + 1
+        return self.base * stretch ** (self.pairs / (self.pairs - 1))
 
 
 def read_rope(config: Settings, family: Family, context: int, head_size: int) -> Rope:
@@ -111,16 +110,30 @@ def _with_yarn(rope: Rope, settings: Settings) -> Rope:
 
 
 def rope_table(config: ModelConfig, positions: int) -> NDArray[np.float32]:
-    """[positions][stored_head_size / 2][cos, sin]. Pair i is element i of each half of a head."""
-    rope, pairs = config.rope, config.rope.pairs
-    frequencies = rope.base_for(config.context) ** -(np.arange(pairs) / pairs)
-    slowed = _slowed_share(rope, frequencies)
-    # In float32, an angle at position 100,000 would be out by 0.004.
-    angles = np.outer(np.arange(positions), frequencies * (1 - slowed + slowed / rope.factor))
-    table = np.empty((positions, config.stored_head_size // 2, 2), np.float32)
-    table[:, :pairs, 0] = np.cos(angles) * rope.attention_factor
-    table[:, :pairs, 1] = np.sin(angles) * rope.attention_factor
-    table[:, pairs:] = 1, 0
+    """[rope_tables * positions][stored_head_size / 2][cos, sin]. Pair i is element i of each half of a head.
+
+    With dynamic RoPE, transformers takes the base from a prompt's length, and then from each new token's,
+    and leaves cached keys as they are. The first table does just that for a prompt within the trained
+    length. A longer prompt reads as noise unless all of it has one raised base. The second table has the
+    session's, which serves any length, so that such prompts too can share cached pages.
+    """
+    rope, places = config.rope, np.arange(positions)
+    if config.rope_tables == 1:
+        frequencies = rope.base ** -(np.arange(rope.pairs) / rope.pairs)
+        slowed = _slowed_share(rope, frequencies)
+        return _turns(config, np.outer(places, frequencies * (1 - slowed + slowed / rope.factor)))
+    bases = (rope.bases_for(contexts)[:, None] for contexts in (places + 1, np.array([config.context])))
+    angles = (places[:, None] * each ** -(np.arange(rope.pairs) / rope.pairs) for each in bases)
+    return np.concatenate([_turns(config, each) for each in angles])
+
+
+def _turns(config: ModelConfig, angles: NDArray[np.float64]) -> NDArray[np.float32]:
+    """In float32, an angle at position 100,000 would be out by 0.004."""
+    rope = config.rope
+    table = np.empty((len(angles), config.stored_head_size // 2, 2), np.float32)
+    table[:, : rope.pairs, 0] = np.cos(angles) * rope.attention_factor
+    table[:, : rope.pairs, 1] = np.sin(angles) * rope.attention_factor
+    table[:, rope.pairs :] = 1, 0
     return table
 
 

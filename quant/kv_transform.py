@@ -59,9 +59,12 @@ def make_formats(
 
 
 def _turns(config: ModelConfig, pages: int) -> tuple[NDArray[Any], NDArray[Any]]:
-    """RoPE's complex factor for each pair of channels: at position 0, and averaged over each page."""
+    """RoPE's complex factor for each pair of channels: at position 0, and averaged over each page.
+
+    A page's centre serves every request, so the average is over RoPE's tables too.
+    """
     turns = rope_table(config, pages * PAGE_TOKENS).view(np.complex64)[..., 0]
-    return turns[:1], turns.reshape(pages, PAGE_TOKENS, -1).mean(axis=1)
+    return turns[:1], turns.reshape(config.rope_tables, pages, PAGE_TOKENS, -1).mean(axis=(0, 2))
 
 
 def _rotated(keys: NDArray[np.float64], turns: NDArray[Any]) -> NDArray[np.float64]:
@@ -73,8 +76,8 @@ def _rotated(keys: NDArray[np.float64], turns: NDArray[Any]) -> NDArray[np.float
 
 def _key_spread(statistics: KvStatistics, config: ModelConfig) -> Channels:
     """The variance of a rotated key about its page's centre. A mean that turns within a page adds to it."""
-    first_turn, page_turn = _turns(config, 1)
-    turning = 1 - np.square(np.abs(page_turn[0] / first_turn[0]))
+    first_turn, page_turns = _turns(config, 1 if config.rope_tables == 1 else pages_for(config.context))
+    turning = 1 - np.square(np.abs(page_turns / first_turn)).mean(axis=0)  # two tables part as they go on
     # The floor keeps a centre small enough beside the spread for fp16 to hold their sum.
     mean_part = np.square(statistics.key_mean) * np.maximum(np.tile(turning, 2), 1e-6)
     return _floored(_paired(statistics.key_variance + mean_part))

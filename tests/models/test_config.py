@@ -136,13 +136,12 @@ def test_experts(read):
     assert (config.experts, config.intermediate) == (Experts(16, 4, False, {0, 2, 3}, 11008), 768)
 
 
-def test_only_dynamic_rope_lets_a_session_outgrow_the_trained_length(read, caplog):
-    caplog.set_level("INFO")
+def test_only_dynamic_rope_lets_a_session_outgrow_the_trained_length(read):
     plain, dynamic = read(), read(rope_scaling={"type": "dynamic", "factor": 2})
     assert for_session(plain, 8192) is plain
-    assert for_session(dynamic, None) is for_session(dynamic, 4096) is dynamic and not caplog.text
+    assert for_session(dynamic, None) is for_session(dynamic, 4096) is dynamic
     assert for_session(dynamic, 8192).context == 8192
-    assert "base is fixed at 30528 instead of 10000" in caplog.text  # 3^(128/126)
+    assert (dynamic.rope_tables, for_session(dynamic, 8192).rope_tables) == (1, 2)
 
 
 @pytest.mark.parametrize(

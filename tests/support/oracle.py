@@ -25,12 +25,13 @@ LLAMAS_WORDS = {  # for those of InternLM2, ChatGLM and Mixtral
 }
 
 
-def logprobs(folder, ids, session_len=0, weights_only=False):
+def logprobs(folder, ids, contexts=0, weights_only=False):
     """[len(ids)][vocab]: row t is the distribution of the token that follows ids[: t + 1].
 
-    `session_len` fixes the base of dynamic RoPE. With `weights_only`, W8A8 leaves its activations unrounded.
+    `contexts` has the length that sets the base of dynamic RoPE, for all positions or for each. With
+    `weights_only`, W8A8 leaves its activations unrounded.
     """
-    model = Model(Path(folder), len(ids), session_len, weights_only)
+    model = Model(Path(folder), len(ids), contexts, weights_only)
     x = model.tensors["model.embed_tokens.weight"][list(ids)].astype(np.float64)
     for n in range(model.config["num_hidden_layers"]):
         layer = f"model.layers.{n}"
@@ -41,7 +42,7 @@ def logprobs(folder, ids, session_len=0, weights_only=False):
 
 
 class Model:
-    def __init__(self, folder, tokens, session_len, weights_only):
+    def __init__(self, folder, tokens, contexts, weights_only):
         self.weights_only = weights_only
         self.config = config = in_llamas_keys(json.loads((folder / "config.json").read_text()))
         self.tensors = {}
@@ -53,7 +54,7 @@ class Model:
         self.family, self.heads = config["model_type"], config["num_attention_heads"]
         self.size = config.get("head_dim") or config["hidden_size"] // self.heads
         turned = self.size * (config.get("partial_rotary_factor", 0.5) if "glm" in self.family else 1)
-        frequencies, gain = rope_frequencies(config, int(turned), session_len)
+        frequencies, gain = rope_frequencies(config, int(turned), contexts)
         self.turn = gain * np.exp(1j * np.arange(tokens)[:, None] * frequencies)
 
     def has(self, module):
@@ -177,7 +178,7 @@ def matrix(tensors, name, quantization=None):
     return ((codes - zeros[group]) * scales.astype(np.float64)[group]).T
 
 
-def rope_frequencies(config, size, session_len=0):
+def rope_frequencies(config, size, contexts=0):
     """The radians that each pair turns by in one position, and the factor on cos and sin."""
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     base = rope.get("rope_theta", config.get("rope_theta", 10000))
@@ -187,7 +188,7 @@ def rope_frequencies(config, size, session_len=0):
     if kind == "default":
         return plain, 1
     if kind == "dynamic":
-        growth = factor * max(session_len, original) / original - (factor - 1)
+        growth = factor * np.maximum(contexts, original)[..., None] / original - (factor - 1)
         return (base * growth ** (size / (size - 2))) ** (-np.arange(0, size, 2) / size), 1
     if kind == "linear":
         return plain / factor, 1

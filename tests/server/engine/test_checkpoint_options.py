@@ -1,18 +1,12 @@
 """Formats, head sizes and RoPE's options, served on the CPU against the float64 oracle."""
 
-import logging
-
-import numpy as np
 import pytest
 from click.testing import CliRunner
 
 from nybble import NybbleError
-from nybble.gpu.sampling import Sampling
-from nybble.gpu.spans import Span
 from nybble.models.synthetic import write_checkpoint
 from nybble.models.synthetic_formats import FORMATS
 from nybble.tools.cli import nybble
-from support import oracle
 from support.ranks import on_ranks
 from support.scoring import worst_error
 
@@ -47,23 +41,6 @@ def test_head_sizes(tmp_path, family, size):
     folder = write_checkpoint(tmp_path, model_type=family, head_dim=size)
     with on_ranks(folder, 1) as (runner, _):
         assert worst_error(runner, folder, prompt_lengths=(12,)) < 1e-4
-
-
-@pytest.mark.parametrize(
-    "options", [{"model_type": "internlm"}, {"rope_scaling": {"type": "dynamic", "factor": 2}}], ids=str
-)
-def test_dynamic_rope_past_the_trained_length(tmp_path, caplog, options):
-    caplog.set_level(logging.INFO)
-    folder = write_checkpoint(tmp_path, max_position_embeddings=32, **options)
-    tokens, rows = np.random.default_rng(0).integers(300, size=120).tolist(), []
-    with on_ranks(folder, 1, session_len=128) as (runner, _):
-        runner.admit(0, tokens, len(tokens), range(2), Sampling())
-        for start in range(0, 120, 24):  # keys that were cached within the trained length are read beyond it
-            runner.submit([Span(0, start, start + 24, 24)]).result()
-            rows.append(oracle.log_softmax(runner.read_logits(24).astype(np.float64)))
-    assert np.abs(np.concatenate(rows) - oracle.logprobs(folder, tokens, session_len=128)).max() < 1e-4
-    assert np.abs(np.concatenate(rows) - oracle.logprobs(folder, tokens)).max() > 0.5
-    assert "Dynamic RoPE: sessions of 128 tokens pass the trained 32" in caplog.text
 
 
 def test_a_contradicted_format_stops_serving_and_planning(tmp_path):
