@@ -62,7 +62,7 @@ class KernelDevice:
     ) -> None:
         self.driver, self.capacity = driver, capacity
         self.dtype: np.dtype[Any] = np.dtype(dtype)
-        self.kv_dtype = self.dtype
+        self.kv_dtype, self.pads_steps = self.dtype, True
         self.description = driver.card.name
         self.kernels = Kernels(driver)
         self.memory = Memory(driver, capacity.picks * PICK.itemsize, allocator)
@@ -92,6 +92,9 @@ class KernelDevice:
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         return self.memory.empty(shape, dtype)
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> DeviceArray:
+        return self.memory.zeros(shape, dtype)
 
     def scratch(self) -> AbstractContextManager[None]:
         return self.memory.scratch()
