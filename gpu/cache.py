@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 SHARED_MEMORY = "/dev/shm"  # which a container with a read-only root still has
 LOCK_SECONDS = 120.0  # a maker that takes longer may be frozen, and a second build does no harm
 SEAL_BYTES = 32
+BAKED_VARIABLE = "NYBBLE_KERNEL_DIR"  # a folder from `nybble compile --output`, read before the cache
 
 
 def cache_folder(name: str) -> Path:
@@ -40,6 +41,10 @@ def cache_folder(name: str) -> Path:
         _warn_once(_root(), error.strerror, spare.parent)
         return spare
     return folder
+
+
+def baked_folder() -> Path | None:
+    return Path(named) if (named := os.environ.get(BAKED_VARIABLE)) else None
 
 
 def require_writable(name: str) -> Path:

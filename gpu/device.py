@@ -109,7 +109,18 @@ class Device(Protocol):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """Of activations and an unpacked KV cache. The residual, the logits and every sum are float32."""
+        """Of activations. The residual, the logits and every sum are float32."""
+
+    @property
+    def kv_dtype(self) -> np.dtype[Any]:
+        """Of an unpacked KV cache."""
+
+    @property
+    def capacity(self) -> Capacity: ...
+
+    @property
+    def pads_steps(self) -> bool:
+        """Whether a step is padded to the next of a few sizes of graph. If not, every size has its own."""
 
     @property
     def attention_work(self) -> AttentionWork: ...
@@ -118,6 +129,8 @@ class Device(Protocol):
     def vision(self) -> VisionOperations: ...
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array: ...
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array: ...
 
     def scratch(self) -> AbstractContextManager[None]:
         """What is allocated within the block is freed at its end."""

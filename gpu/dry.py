@@ -13,6 +13,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from .cpu.device import CpuDevice
 from .cpu.matmul import FloatMatrix
+from .cpu.native import device as native
+from .cpu.native.matrix import shape_of
 from .cuda.arena import Arena
 from .cuda.device import KernelDevice
 from .cuda.records import PackedMatrix
@@ -51,6 +53,14 @@ class DryKernelDevice(KernelDevice):
 class DryCpuDevice(CpuDevice):
     host_bytes = 0
 
+    def __init__(self, capacity: Capacity, native_kv_dtype: np.dtype[Any] | None) -> None:
+        """Given a type for its KV cache, it counts for a `NativeDevice`."""
+        super().__init__(capacity)
+        self._native = native_kv_dtype is not None
+        if native_kv_dtype is not None:
+            self.kv_dtype, self.attention_work = native_kv_dtype, native.attention_work(capacity)
+            self.used_bytes += native.WORKSPACE_BYTES
+
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         array = blank(shape, dtype)
         self.used_bytes += array.nbytes
@@ -63,13 +73,17 @@ class DryCpuDevice(CpuDevice):
         self, parts: Sequence[Weight], *, gated: bool = False, on_host: bool = False, of_encoder: bool = False
     ) -> FloatMatrix:
         shape = (sum(part.outputs for part in parts), parts[0].inputs)
-        return FloatMatrix(self.empty(shape, np.float32), joined_bias(parts))
+        self.used_bytes += self._matrix_bytes(parts, gated)
+        return FloatMatrix(blank(shape, np.float32), joined_bias(parts))
 
     def load_experts(self, count: int, read: ReadExpert) -> tuple[FloatMatrix, FloatMatrix]:
         gate, up, down = read(0)
-        stacks = self.load_matrix([gate, up]), self.load_matrix([down])
-        self.used_bytes += (count - 1) * sum(stack.values.nbytes for stack in stacks)
-        return stacks
+        self.used_bytes += (count - 1) * (self._matrix_bytes([gate, up], True) + self._matrix_bytes([down]))
+        return self.load_matrix([gate, up], gated=True), self.load_matrix([down])
+
+    def _matrix_bytes(self, parts: Sequence[Weight], gated: bool = False) -> int:
+        shape = shape_of(parts, gated)
+        return shape.nbytes if self._native else 4 * shape.outputs * shape.inputs
 
 
 class _NoDriver:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -172,3 +173,11 @@ def joined_bias(parts: Sequence[Weight]) -> NDArray[np.float32] | None:
     return np.concatenate(
         [np.zeros(part.outputs, np.float32) if part.bias is None else part.bias for part in parts]
     )
+
+
+def release_pages(values: Any) -> None:
+    """If the array maps a file, give back what has been read of it, or memory grows with every layer."""
+    while isinstance(values, np.ndarray | memoryview):
+        values = values.base if isinstance(values, np.ndarray) else values.obj
+    if isinstance(values, mmap.mmap):
+        values.madvise(mmap.MADV_DONTNEED)

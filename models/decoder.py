@@ -162,7 +162,7 @@ class Decoder:
         yield MatmulUse(self.loaded.head, (head,), (Epilogue.FLOAT,), len(self._logits), normed=True)
 
     def _record_bytes(self, bits: int) -> int:
-        return record_type(bits, self.config.stored_head_size, self.device.dtype).itemsize
+        return record_type(bits, self.config.stored_head_size, self.device.kv_dtype).itemsize
 
     def _rope_table(self, session_len: int) -> NDArray[np.float32]:
         """A method, so that the memory plan can put a blank in its place."""

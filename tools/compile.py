@@ -1,4 +1,4 @@
-"""`nybble compile`: a model's cubins ahead of time, with no GPU and no weights."""
+"""`nybble compile`: a model's cubins, or the CPU's kernels, ahead of time, with no GPU and no weights."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ from typing import Any
 import click
 
 from .. import NybbleError
-from ..gpu.cache import require_writable
-from ..gpu.cuda.compiler import BAKED_VARIABLE, Compiler, Source
+from ..gpu.cache import BAKED_VARIABLE, require_writable
+from ..gpu.cpu.native.build import bake
+from ..gpu.cuda.compiler import Compiler, Source
 from ..gpu.driver import OVERLAP_ARCH, SHARED_BYTES, Card
 from ..models.source import resolve_model
 from ..server.engine.checkpoint import config_of, outline_of
@@ -22,14 +23,13 @@ from .options import engine_flags
 
 
 @click.command("compile")
-@click.argument("model")
+@click.argument("model", required=False)
 @click.option(
     "--arch",
     "archs",
     type=click.Choice([f"sm_{arch}" for arch in SHARED_BYTES], case_sensitive=False),
     callback=lambda _context, _flag, names: [int(name[3:]) for name in dict.fromkeys(names)],
     multiple=True,
-    required=True,
     help="The card that will serve: sm_80 is an A100, sm_89 an L4 or RTX 40, sm_90 an H100. May be repeated.",
 )
 @click.option(
@@ -39,13 +39,20 @@ from .options import engine_flags
     help=f"Also write them here. A server reads, and never writes, the folder that {BAKED_VARIABLE} names.",
 )
 @engine_flags
-def compile_kernels(model: str, archs: list[int], output: Path | None, **flags: Any) -> None:
+def compile_kernels(model: str | None, archs: list[int], output: Path | None, **flags: Any) -> None:
     """Build the kernels that `serve` would build at start-up with the same flags.
 
     It needs a CUDA extra, but no GPU, and of a hub model it fetches only the config.
+    With --device cpu it needs only a C++ compiler: those kernels serve any model.
     """
     if flags["device"] == "cpu":
-        raise click.UsageError("The CPU runs no kernels: leave --device out.")
+        if archs:
+            raise click.UsageError("--arch chooses CUDA kernels, and the CPU runs none: leave --device out.")
+        folder = _writable(output) if output else require_writable("kernels")
+        click.echo(f"cpu: {', '.join(isa.name for isa in bake(folder))} kernels in {folder}")
+        return
+    if model is None or not archs:
+        raise click.UsageError("Give MODEL and --arch, or --device cpu.")
     options = EngineOptions(folder=str(resolve_model(model, weights=False, tokenizer=False)), **flags)
     jobs = [(Compiler(arch), _sources(options, arch)) for arch in archs]  # refusals come before any build
     folder = _writable(output) if output else require_writable("kernels")

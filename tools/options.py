@@ -38,7 +38,13 @@ dtype_flag = click.option(
     "--dtype",
     type=click.Choice(get_args(DtypeName)),
     default="auto",
-    help="Precision of activations. auto follows the checkpoint.",
+    help="Precision of activations. auto follows the checkpoint. float32 is the CPU's slow reference path.",
+)
+threads_flag = click.option(
+    "--threads",
+    type=click.IntRange(1, 1024),
+    metavar="N",
+    help="For --device cpu, over all ranks. By default, the cores that the process may use.",
 )
 kv_cache_flag = click.option(
     "--kv-cache",
@@ -59,7 +65,7 @@ kv_tokens_flag = click.option(
     "--kv-tokens",
     type=_COUNT,
     metavar="N",
-    help="Tokens in the KV pool. By default, a GPU's free memory, and at most 1 GiB elsewhere.",
+    help="Tokens in the KV pool. By default, what the batch can use, up to a GPU's memory or else 1 GiB.",
 )
 speculate_flag = click.option(
     "--speculate",
@@ -172,6 +178,7 @@ class EngineFlags(TypedDict):
     device: DeviceName
     arch: int | None
     dtype: DtypeName
+    threads: int | None
     kv_cache: KvCacheName
     session_len: int | None
     max_batch_size: int | None
@@ -197,6 +204,7 @@ def engine_flags(command: _Command) -> _Command:
         device_flag,
         arch_flag,
         dtype_flag,
+        threads_flag,
         kv_cache_flag,
         session_len_flag,
         max_batch_size_flag,

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 import click
 import msgspec
 
-from ..gpu.choice import open_driver
+from ..gpu.choice import open_cpu_kernels, open_driver
 from ..gpu.cuda.detect import why_no_gpu
 from ..gpu.driver import SHARED_BYTES, Card
 from ..models.source import resolve_model
@@ -55,8 +55,10 @@ def _sites(options: EngineOptions) -> tuple[list[Site], str]:
         assumed = "" if options.gpu_memory_gib else f", as {ASSUMED_CARD.name} has (see --gpu-memory-gib)"
         return [Site(card, True, int(size * 2**30))] * options.tp, f"{ranks} of {size:g} GiB{assumed}"
     drivers = {index: open_driver(options.device, index, options.arch) for index in set(options.cards)}
+    native = not any(drivers.values()) and open_cpu_kernels(options.dtype) is not None
     sites = [
-        find_site(drivers[index], options, rank, linked=False) for rank, index in enumerate(options.cards)
+        find_site(drivers[index], options, rank, linked=False, native=native)
+        for rank, index in enumerate(options.cards)
     ]
     return sites, f"{ranks} of {sites[0].card.name if sites[0].card else 'the CPU'}"
 

@@ -1,1 +1,1 @@
-"""The operations in NumPy and float32: the reference for the kernels, and a device for any machine."""
+"""The operations in NumPy and float32, which are the reference for all kernels; native/ makes them fast."""

@@ -66,13 +66,17 @@ def store(
         packed_kv.store(records, format, own_pages, positions, heads)
 
 
-def load(records: Records, format: KvFormat[Any], pages: NDArray[np.int32], length: int) -> Floats:
-    """One request's keys and values, as [2][kv_heads][length][head_size]."""
-    own_pages = pages[: pages_for(length)]
+def load(
+    records: Records, format: KvFormat[Any], pages: NDArray[np.int32], stop: int, start: int = 0
+) -> Floats:
+    """One request's keys and values from `start` to `stop`, as [2][kv_heads][tokens][head_size]."""
+    own_pages, skipped = pages[start // PAGE_TOKENS : pages_for(stop)], start % PAGE_TOKENS
     if format.bits != PLAIN:
-        return packed_kv.load(records[own_pages], format, length)
+        return packed_kv.load(records[own_pages], format, range(start - skipped, stop))[:, :, skipped:]
     held: Floats = records["heads"][own_pages].astype(np.float32, copy=False).transpose(2, 1, 0, 3, 4)
-    return held.reshape(2, records.shape[1], len(own_pages) * PAGE_TOKENS, -1)[:, :, :length]
+    return held.reshape(2, records.shape[1], len(own_pages) * PAGE_TOKENS, -1)[:, :, skipped:][
+        :, :, : stop - start
+    ]
 
 
 def attend_stored(
@@ -90,7 +94,7 @@ def attend_stored(
         positions = [position for _, position in span]
         stop, length = start + len(positions), positions[-1] + 1
         behind = max(positions[0] + 1 - window, 0) if window else 0
-        keys, values = load(records, format, pages[slot], length)[:, :, behind:]
+        keys, values = load(records, format, pages[slot], length, behind)
         out[start:stop] = _attend_span(scaled[start:stop], keys, values, window)
         start = stop
     if format.bits != PLAIN:

@@ -37,12 +37,14 @@ class DecodeAttention:
         """False, with nothing done, if the step or the layer is not of this kind."""
         if cache.format.bits != PLAIN:
             return False
+        if cache.window and cache.window <= rows["position"].max(initial=0):
+            return False
         own = pages[rows["slot"]]
         key = (rows.tobytes(), own.tobytes())  # the same for every layer of a step
         if key != self._key or (self._step and self._step.rope is not rope):
             lone = 0 < len(rows) == len(set(rows["slot"].tolist()))
             self._key, self._step = key, _Step(self._capacity, rows["position"], own, rope) if lone else None
-        if self._step is None or (cache.window and cache.window < self._step.longest):
+        if self._step is None:
             return False
         self._step.attend(qkv, cache.pool, out)
         return True
@@ -54,7 +56,7 @@ class _Step:
     ) -> None:
         count, heads, kv_heads, size = len(pages), capacity.heads, capacity.kv_heads, 2 * rope.shape[1]
         lengths: list[int] = (positions + 1).tolist()
-        self.rope, self.longest = rope, max(lengths)
+        self.rope = rope
         self._pool_shape = (-1, kv_heads, 2, PAGE_TOKENS, size)
         self._places = pages[np.arange(count), positions // PAGE_TOKENS], positions % PAGE_TOKENS
 

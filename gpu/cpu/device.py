@@ -1,18 +1,19 @@
-"""The `cpu` device. Work runs as it is enqueued, and overflow flows on to the logits as it does on a GPU."""
+"""The `cpu` device in NumPy. Work runs as it is enqueued, and overflow flows on to the logits as on a GPU."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from functools import cached_property, partial, wraps
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ..batch import AttentionWork, Batch
 from ..device import Capacity, Epilogue, Norm, Normed, ReadExpert, TablePart
+from ..driver import Graph
 from ..kv_cache import LayerCache
 from ..routes import Routes
 from ..tables import Tables
@@ -25,6 +26,20 @@ if TYPE_CHECKING:
     from .vision import CpuVision
 
 Array = NDArray[Any]
+_Device, _Arguments = TypeVar("_Device", bound="CpuDevice"), ParamSpec("_Arguments")
+
+
+def operation(
+    method: Callable[Concatenate[_Device, _Arguments], None],
+) -> Callable[Concatenate[_Device, _Arguments], None]:
+    """The method goes through `enqueue`, so a device that records its work can inherit it."""
+    quiet = np.errstate(all="ignore")(method)
+
+    @wraps(method)
+    def enqueued(device: _Device, /, *arguments: _Arguments.args, **named: _Arguments.kwargs) -> None:
+        device.enqueue(partial(quiet, device, *arguments, **named))
+
+    return enqueued
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,12 +54,14 @@ def _enter_drafts(batch: Batch[Array], tables: Tables[Array]) -> None:
 
 
 class CpuDevice:
-    description = "cpu"
+    description = "cpu (NumPy)"
+    pads_steps = False
     dtype: np.dtype[Any] = np.dtype(np.float32)
+    kv_dtype = dtype
 
     def __init__(self, capacity: Capacity) -> None:
         self.attention_work = AttentionWork(capacity.heads // capacity.kv_heads, wave=1)
-        self._capacity = capacity
+        self.capacity = capacity
         self._decoding = DecodeAttention(capacity)
         self.used_bytes = 0
 
@@ -57,6 +74,11 @@ class CpuDevice:
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         array = np.empty(shape, dtype)
         self.used_bytes += array.nbytes
+        return array
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        array = self.empty(shape, dtype)
+        array.fill(0)
         return array
 
     @contextmanager
@@ -75,10 +97,14 @@ class CpuDevice:
     def read(self, array: Array) -> Array:
         return array.copy()
 
+    @operation
     def copy(self, source: Floats, out: Floats) -> None:
         out[...] = source
 
-    def capture(self, enqueue: Callable[[], None]) -> _Rerun:
+    def enqueue(self, work: Callable[[], None]) -> None:
+        work()
+
+    def capture(self, enqueue: Callable[[], None]) -> Graph:
         return _Rerun(enqueue)
 
     def load_matrix(
@@ -95,6 +121,7 @@ class CpuDevice:
             downs.append(self.load_matrix([down]))
         return replace(gate_ups[0], experts=gate_ups), replace(downs[0], experts=downs)
 
+    @operation
     def gather(
         self,
         batch: Batch[Array],
@@ -108,38 +135,41 @@ class CpuDevice:
         tables.pages.put(writes["index"], writes["page"])
         _enter_drafts(batch, tables)
         if part is None:
-            residual[: len(rows)] = embedding.values[tables.tokens[rows["slot"], rows["position"]]]
+            residual[: len(rows)] = embedding.rows(tables.tokens[rows["slot"], rows["position"]])
             return
         tokens = part.tokens[: len(rows)]
         own = np.flatnonzero((tokens >= part.own.start) & (tokens < part.own.stop))
         residual[: len(rows)] = 0
-        residual[own] = embedding.values[tokens[own] - part.first]
+        residual[own] = embedding.rows(tokens[own] - part.first)
 
+    @operation
     def row_tokens(self, batch: Batch[Array], tables: Tables[Array], out: Array) -> None:
         _enter_drafts(batch, tables)
         rows = batch.rows[: batch.counts[0]["rows"]]
         out[: len(rows)] = tables.tokens[rows["slot"], rows["position"]]
 
+    @operation
     def join_logits(self, parts: Floats, width: int, vocab: int, out: Floats) -> None:
         for rank, part in reversed(list(enumerate(np.split(parts, len(parts) // len(out))))):
             first = min(rank * width, vocab - width)
             out[:, first : first + width] = part[:, :width]
 
+    @operation
     def convert(self, source: Array, out: Array) -> None:
-        with np.errstate(all="ignore"):
-            out[...] = source
+        out[...] = source
 
+    @operation
     def matmul(
         self, x: Floats | Normed[Floats], matrix: FloatMatrix, out: Floats, epilogue: Epilogue
     ) -> None:
-        with np.errstate(all="ignore"):
-            matmul.matmul(x, matrix, out, epilogue)
+        matmul.matmul(x, matrix, out, epilogue)
 
+    @operation
     def route(self, logits: Floats, counts: Array | None, routes: Routes[Array], *, normalise: bool) -> None:
         rows = len(logits) if counts is None else counts[0]["rows"]
-        with np.errstate(all="ignore"):
-            experts.route(logits[:rows, : routes.experts], routes, normalise)
+        experts.route(logits[:rows, : routes.experts], routes, normalise)
 
+    @operation
     def matmul_experts(
         self,
         x: Floats | Normed[Array],
@@ -148,27 +178,27 @@ class CpuDevice:
         out: Floats,
         epilogue: Epilogue,
     ) -> None:
-        with np.errstate(all="ignore"):
-            experts.matmul_experts(x, stack, routes, out, epilogue)
+        experts.matmul_experts(x, stack, routes, out, epilogue)
 
+    @operation
     def combine(self, outputs: Floats, routes: Routes[Array], out: Floats, epilogue: Epilogue) -> None:
-        with np.errstate(all="ignore"):
-            experts.combine(outputs, routes, out, epilogue)
+        experts.combine(outputs, routes, out, epilogue)
 
+    @operation
     def add_norm(
         self, partial: Floats, bias: Floats | None, residual: Floats, norm: Norm[Floats], out: Floats
     ) -> None:
-        with np.errstate(all="ignore"):
-            matmul.add_norm(partial, bias, residual, norm, out)
+        matmul.add_norm(partial, bias, residual, norm, out)
 
+    @operation
     def reorder(self, x: Floats | Normed[Floats], order: Array, out: Floats) -> None:
-        with np.errstate(all="ignore"):
-            out[:] = (matmul.rms_norm(x.residual, x.norm) if isinstance(x, Normed) else x)[:, order]
+        out[:] = (matmul.rms_norm(x.residual, x.norm) if isinstance(x, Normed) else x)[:, order]
 
+    @operation
     def prepare_heads(self, qkv: Floats, norm: Norm[Floats] | None, out: Floats) -> None:
-        with np.errstate(all="ignore"):
-            heads.prepare_heads(self._capacity, qkv, norm, out)
+        heads.prepare_heads(self.capacity, qkv, norm, out)
 
+    @operation
     def attend(
         self,
         batch: Batch[Array],
@@ -179,10 +209,10 @@ class CpuDevice:
         out: Floats,
     ) -> None:
         arguments = batch.rows[: batch.counts[0]["rows"]], tables.pages, qkv, rope, cache, out
-        with np.errstate(all="ignore"):
-            if not self._decoding.attend(*arguments):
-                attention.attend(*arguments)
+        if not self._decoding.attend(*arguments):
+            attention.attend(*arguments)
 
+    @operation
     def sample(
         self,
         batch: Batch[Array],
@@ -193,5 +223,4 @@ class CpuDevice:
         known: int,
         plain: bool,
     ) -> None:
-        with np.errstate(all="ignore"):
-            sampling.sample(batch, tables, logits[:, : self._capacity.vocab_size], picks, known)
+        sampling.sample(batch, tables, logits[:, : self.capacity.vocab_size], picks, known)

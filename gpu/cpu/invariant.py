@@ -1,4 +1,4 @@
-"""The `cpu` device under --batch-invariant.
+"""The NumPy device under --batch-invariant.
 
 BLAS chooses its blocks, and so its order of sums, by the shapes that it is given. Here it is given one row at
 a time, so the calls that make a row are the same in any step.
@@ -9,14 +9,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from ..batch import Batch
 from ..kv_cache import LayerCache
 from ..tables import Tables
 from ..weights import Weight
 from . import attention
-from .device import Array, CpuDevice
+from .device import Array, CpuDevice, operation
 from .matmul import FloatMatrix, Floats
 
 
@@ -26,6 +24,7 @@ class InvariantCpuDevice(CpuDevice):
     ) -> FloatMatrix:
         return replace(super().load_matrix(parts, gated=gated, on_host=on_host), by_rows=not of_encoder)
 
+    @operation
     def attend(
         self,
         batch: Batch[Array],
@@ -35,7 +34,6 @@ class InvariantCpuDevice(CpuDevice):
         cache: LayerCache[Array],
         out: Floats,
     ) -> None:
-        with np.errstate(all="ignore"):
-            for row in range(batch.counts[0]["rows"]):
-                own = slice(row, row + 1)
-                attention.attend(batch.rows[own], tables.pages, qkv[own], rope, cache, out[own])
+        for row in range(batch.counts[0]["rows"]):
+            own = slice(row, row + 1)
+            attention.attend(batch.rows[own], tables.pages, qkv[own], rope, cache, out[own])

@@ -20,7 +20,7 @@ PANEL_WEIGHTS, PANEL_INPUTS = 1 << 17, 16  # a panel has about what L2 holds, an
 
 @dataclass(frozen=True, slots=True)
 class FloatMatrix:
-    """4-bit weights are expanded, since BLAS is what makes a CPU usable."""
+    """Every format is expanded to float32."""
 
     values: Floats  # [outputs][inputs], in column order: OpenBLAS reads that faster for a few tokens
     bias: Floats | None
@@ -39,6 +39,9 @@ class FloatMatrix:
     @property
     def inputs(self) -> int:
         return int(self.values.shape[1])
+
+    def rows(self, outputs: NDArray[Any]) -> Floats:
+        return self.values[outputs]
 
 
 def load_matrix(parts: Sequence[Weight]) -> FloatMatrix:

@@ -38,7 +38,7 @@ def _centres(format: KvFormat[Any], positions: NDArray[Any]) -> Floats:
     """[kv_heads][positions][head_size]"""
     assert format.centres is not None
     rows = np.where(positions == 0, 0, 1 + positions // PAGE_TOKENS)
-    centres: Floats = format.centres[:, : rows.max() + 1].astype(np.float32)[:, rows]
+    centres: Floats = format.centres[:, rows.min() : rows.max() + 1].astype(np.float32)[:, rows - rows.min()]
     return centres
 
 
@@ -58,9 +58,9 @@ def store(
     records["ranges"][pages, :, :, positions % PAGE_TOKENS] = ranges
 
 
-def load(records: NDArray[np.void], format: KvFormat[Any], length: int) -> Floats:
-    """From [pages][kv_heads] records, their [2][kv_heads][length][head_size] in the cache's basis."""
-    kv_heads = records.shape[1]
+def load(records: NDArray[np.void], format: KvFormat[Any], positions: range) -> Floats:
+    """From [pages][kv_heads] records, their [2][kv_heads][positions][head_size] in the cache's basis."""
+    kv_heads, length = records.shape[1], len(positions)
     words = records["codes"].transpose(2, 1, 0, 4, 3, 5)  # role, head, page, token, chunk, element
     codes = words[..., None, :] >> _shifts(format.bits)[:, None] & (1 << format.bits) - 1
     by_token = (2, kv_heads, len(records) * PAGE_TOKENS, -1)
@@ -68,7 +68,7 @@ def load(records: NDArray[np.void], format: KvFormat[Any], length: int) -> Float
     ranges = records["ranges"].transpose(2, 1, 0, 3, 4).reshape(by_token)[:, :, :length].astype(np.float32)
     heads *= ranges[..., :1]
     heads += ranges[..., 1:]
-    heads[KEY] += _centres(format, np.arange(length))
+    heads[KEY] += _centres(format, np.arange(positions.start, positions.stop))
     return heads
 
 

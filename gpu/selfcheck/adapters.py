@@ -8,21 +8,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..cpu.device import CpuDevice
-from ..cuda.device import KernelDevice
 from ..device import Device, Norm, Normed, upload
-from .error import excess, random_values, rounding
+from .error import activation_rounding, excess, random_values
 
 ROWS = 3
 
 
-def adapters_excess(device: KernelDevice, head_size: int) -> float:
+def adapters_excess(device: Device, head_size: int) -> float:
     with device.scratch():
         got, wanted = (_results(on, device, head_size) for on in (device, CpuDevice(device.capacity)))
-    share = 2 * rounding(device.dtype)
+    share = 2 * activation_rounding(device)
     return max(excess(got[name], values, share * np.abs(values) + 1e-6) for name, values in wanted.items())
 
 
-def _results(on: Device, device: KernelDevice, head_size: int) -> dict[str, NDArray[Any]]:
+def _results(on: Device, device: Device, head_size: int) -> dict[str, NDArray[Any]]:
     rng, capacity = np.random.default_rng(0), device.capacity
     heads = capacity.heads + 2 * capacity.kv_heads
     values = random_values(rng, (ROWS, heads * head_size), device.dtype)

@@ -15,12 +15,11 @@ from numpy.typing import NDArray
 from ..batch import ROW, AttentionWork
 from ..cpu import attention as reference
 from ..cpu.matmul import Floats
-from ..cuda.device import KernelDevice
-from ..device import Array, upload, upload_batch, upload_format
+from ..device import Array, Device, upload, upload_batch, upload_format
 from ..kv_cache import PLAIN, KvFormat, LayerCache, record_type, scales_for
 from ..spans import Span, pages_for
 from ..tables import Tables
-from .error import excess, random_values, rounding
+from .error import activation_rounding, excess, random_values
 
 
 def random_format(bits: int, kv_heads: int, head_size: int, slot_pages: int) -> KvFormat[NDArray[Any]]:
@@ -34,7 +33,7 @@ def random_format(bits: int, kv_heads: int, head_size: int, slot_pages: int) -> 
 
 
 def attention_excess(
-    device: KernelDevice, spans: Sequence[Span], work: AttentionWork, bits: int, window: int | None = None
+    device: Device, spans: Sequence[Span], work: AttentionWork, bits: int, window: int | None = None
 ) -> float:
     """Spans take slots 0, 1, 2 and so on. Pages are shuffled, and hold NaN where nothing was written."""
     rng, capacity = np.random.default_rng(0), device.capacity
@@ -42,7 +41,7 @@ def attention_excess(
     longest = max(span.stop for span in spans)
     pages = rng.permutation(len(spans) * pages_for(longest)).astype(np.int32).reshape(len(spans), -1)
     format = random_format(bits, kv_heads, size, pages.shape[1])
-    record = record_type(bits, size, device.dtype)
+    record = record_type(bits, size, device.kv_dtype)
     angles = rng.uniform(0, 2 * np.pi, (longest, size // 2))
     rope = np.stack([np.cos(angles), np.sin(angles)], axis=-1).astype(np.float32)
     pool = np.full((pages.size, kv_heads, record.itemsize), 0xFF, np.uint8)
@@ -75,7 +74,7 @@ def attention_excess(
     if not np.array_equal(kept, history):
         return np.inf
 
-    unit, spread = rounding(device.dtype), np.sqrt(np.square(wanted).mean(axis=1, keepdims=True))
+    unit, spread = activation_rounding(device), np.sqrt(np.square(wanted).mean(axis=1, keepdims=True))
     # Each stored head must be about as near to the exact one as the reference's own is.
     misses = [np.linalg.norm(each - exact, axis=-1) for each in (ours, theirs)]
     return max(

@@ -7,12 +7,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ..cpu.device import CpuDevice
+from ..device import Device
 from ..driver import DeviceError
 
 
 def rounding(dtype: np.dtype[Any]) -> float:
     """The greatest relative error of one rounding to this type."""
     return 2.0 ** -{"bfloat16": 8, "float16": 11, "float32": 24}[dtype.name]
+
+
+def activation_rounding(device: Device) -> float:
+    """In float32, the many roundings of a long sum outweigh the one of its result."""
+    return max(rounding(device.dtype), 2.0**-16)
 
 
 def excess(got: NDArray[Any], wanted: NDArray[Any], allowed: ArrayLike) -> float:
@@ -25,8 +32,10 @@ def random_values(rng: np.random.Generator, shape: tuple[int, ...], dtype: np.dt
     return rng.standard_normal(shape, np.float32).astype(dtype)
 
 
-def refusal(finding: str) -> DeviceError:
-    return DeviceError(
-        f"{finding}, so the server will not start. "
-        "Please report this with the output of `nybble gpu-check`; --device cpu avoids the kernels."
+def refusal(finding: str, device: Device) -> DeviceError:
+    advice = (
+        "Please report this; --dtype float32 avoids the kernels."
+        if isinstance(device, CpuDevice)
+        else "Please report this with the output of `nybble gpu-check`; --device cpu avoids the kernels."
     )
+    return DeviceError(f"{finding}, so the server will not start. {advice}")

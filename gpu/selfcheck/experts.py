@@ -11,7 +11,7 @@ from ..batch import COUNTS
 from ..cpu import experts as reference
 from ..cuda.device import KernelDevice
 from ..cuda.tiling import Plan
-from ..device import Epilogue, MatmulUse, empty_routes, upload
+from ..device import Device, Epilogue, MatmulUse, empty_routes, upload
 from ..routes import BUNDLE, VISIT, Routes, bundle_room
 from .error import excess
 from .matmul import draw_input, output_row, rows_excess, spread, upload_input
@@ -35,7 +35,7 @@ def row_counts(device: KernelDevice, use: MatmulUse) -> list[int]:
     return list(chosen.values())
 
 
-def routing_excess(device: KernelDevice, rows: int) -> float:
+def routing_excess(device: Device, rows: int) -> float:
     """Choices, places and bundles must be equal, and shares and their weighted sums close."""
     rng, hidden, errors = np.random.default_rng(rows), device.capacity.hidden, []
     for epilogue in (Epilogue.RESIDUAL, Epilogue.PARTIAL):
@@ -61,7 +61,7 @@ def routing_excess(device: KernelDevice, rows: int) -> float:
     return max(errors)
 
 
-def experts_excess(device: KernelDevice, use: MatmulUse, rows: int, epilogue: Epilogue) -> float:
+def experts_excess(device: Device, use: MatmulUse, rows: int, epilogue: Epilogue) -> float:
     """At some places of the first expert that is chosen, the last, and the busiest."""
     assert use.routing
     rng = np.random.default_rng(rows)
@@ -70,7 +70,7 @@ def experts_excess(device: KernelDevice, use: MatmulUse, rows: int, epilogue: Ep
     x, norm = draw_input(rng, device, use, rows if use.normed else len(routes.sources))
     errors = []
     with device.scratch():
-        out = device.memory.zeros((len(routes.sources), len(before)), before.dtype)
+        out = device.zeros((len(routes.sources), len(before)), before.dtype)
         arrays = (upload(device, each) for each in (routes.visits, routes.sources, routes.bundles))
         given = upload_input(device, x, norm)
         device.matmul_experts(given, use.matrix, Routes(routes.experts, *arrays), out, epilogue)
@@ -85,14 +85,14 @@ def experts_excess(device: KernelDevice, use: MatmulUse, rows: int, epilogue: Ep
     return max(errors)
 
 
-def _host_routes(device: KernelDevice, rows: int) -> Routes[NDArray[Any]]:
+def _host_routes(device: Device, rows: int) -> Routes[NDArray[Any]]:
     experts, chosen = device.capacity.experts, device.capacity.chosen
     visits, sources = np.zeros((rows, chosen), VISIT), np.zeros(rows * chosen, np.int32)
     return Routes(experts, visits, sources, np.zeros(bundle_room(experts, rows * chosen), BUNDLE)).first(rows)
 
 
 def _draw_routes(
-    rng: np.random.Generator, device: KernelDevice, rows: int, normalise: bool
+    rng: np.random.Generator, device: Device, rows: int, normalise: bool
 ) -> tuple[NDArray[np.float32], int, Routes[NDArray[Any]]]:
     """Logits, the rows that are not padding, and their routes. Some experts are favourites."""
     routes, live = _host_routes(device, rows), rows - (rows > 2)

@@ -9,7 +9,7 @@ from functools import partial
 
 from ..cuda.device import KernelDevice
 from ..cuda.variants import Tile, Variant
-from ..device import MatmulUse, Matrix
+from ..device import Device, MatmulUse, Matrix
 from ..driver import DeviceError
 from ..spans import Span
 from ..weights import DenseWeight
@@ -63,7 +63,7 @@ def check_matmuls(device: KernelDevice, uses: Sequence[MatmulUse], *, smallest_o
     while failure := _first_matmul_failure(device, uses, smallest_only):
         variant, finding = failure
         if not device.matmuls.forbid(variant):
-            raise refusal(finding)
+            raise refusal(finding, device)
         _warn(finding, "another matmul kernel")
         clean = False
     return clean
@@ -121,19 +121,19 @@ def _check_attention(device: KernelDevice, bits: int, smallest_only: bool) -> bo
     return True
 
 
-def _compare(device: KernelDevice, subject: str, comparison: Callable[[], float]) -> str | None:
+def _compare(device: Device, subject: str, comparison: Callable[[], float]) -> str | None:
     """What is wrong, if anything. A fault leaves the card unusable, and so nothing to fall back on."""
     where = f"on {device.description}, {subject}"
     try:
         error = comparison()
     except DeviceError as fault:
-        raise refusal(f"{where} failed its check ({fault})") from fault
+        raise refusal(f"{where} failed its check ({fault})", device) from fault
     return f"{where} differs from NumPy by {error:.3g} times what is allowed" if error > 1 else None
 
 
-def require(device: KernelDevice, subject: str, comparison: Callable[[], float]) -> None:
+def require(device: Device, subject: str, comparison: Callable[[], float]) -> None:
     if finding := _compare(device, subject, comparison):
-        raise refusal(finding)
+        raise refusal(finding, device)
 
 
 def _warn(finding: str, replacement: str) -> None:

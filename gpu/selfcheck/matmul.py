@@ -11,21 +11,22 @@ from numpy.typing import NDArray
 
 from ..cpu import matmul as reference
 from ..cpu.matmul import FloatMatrix, Floats
-from ..cuda.device import KernelDevice
-from ..device import Array, Epilogue, MatmulUse, Norm, Normed, upload
-from ..weights import DenseWeight, Int8Weight, Weight
-from .error import excess, random_values, rounding
+from ..cpu.native.device import NativeDevice
+from ..device import Array, Device, Epilogue, MatmulUse, Norm, Normed, upload
+from ..weights import DenseWeight, Int4Weight, Int8Weight, Weight
+from .error import activation_rounding, excess, random_values, rounding
 
 SAMPLED_ROWS, SAMPLED_RUNS = 16, 24  # a run is eight columns, which AWQ packs together
 INT8_ROUNDING = 2.0**-19  # the kernel's sums are exact, so this is for NumPy's, in float32
+BLOCK_ROUNDING = 2.0**-8  # normal values in 8 bits, with a scale for each 32, are off about as in bfloat16
 
 
-def matmul_excess(device: KernelDevice, use: MatmulUse, tokens: int, epilogue: Epilogue) -> float:
+def matmul_excess(device: Device, use: MatmulUse, tokens: int, epilogue: Epilogue) -> float:
     rng, rows = np.random.default_rng(tokens), spread(tokens, SAMPLED_ROWS)
     before = output_row(rng, device, use, epilogue)
     x, norm = draw_input(rng, device, use, tokens)
     with device.scratch():
-        out = device.memory.zeros((tokens, len(before)), before.dtype)
+        out = device.zeros((tokens, len(before)), before.dtype)
         for row in rows:
             device.write(out[row], before)
         device.matmul(upload_input(device, x, norm), use.matrix, out, epilogue)
@@ -33,9 +34,7 @@ def matmul_excess(device: KernelDevice, use: MatmulUse, tokens: int, epilogue: E
     return rows_excess(device, use.parts, epilogue, x[rows], norm, before, got)
 
 
-def output_row(
-    rng: np.random.Generator, device: KernelDevice, use: MatmulUse, epilogue: Epilogue
-) -> NDArray[Any]:
+def output_row(rng: np.random.Generator, device: Device, use: MatmulUse, epilogue: Epilogue) -> NDArray[Any]:
     """For the output to hold beforehand."""
     outputs = use.matrix.outputs
     width = outputs // 2 if epilogue is Epilogue.SWIGLU else outputs + outputs % 2
@@ -44,7 +43,7 @@ def output_row(
 
 
 def draw_input(
-    rng: np.random.Generator, device: KernelDevice, use: MatmulUse, rows: int
+    rng: np.random.Generator, device: Device, use: MatmulUse, rows: int
 ) -> tuple[NDArray[Any], Norm[Floats] | None]:
     """For W8A8 no value lies near half way between two codes, so that there is one right way to round."""
     x = random_values(rng, (rows, use.matrix.inputs), np.dtype(np.float32))
@@ -56,13 +55,13 @@ def draw_input(
     return (x, Norm(gain, 1e-5)) if use.normed else (x.astype(device.dtype), None)
 
 
-def upload_input(device: KernelDevice, x: NDArray[Any], norm: Norm[Floats] | None) -> Array | Normed[Array]:
+def upload_input(device: Device, x: NDArray[Any], norm: Norm[Floats] | None) -> Array | Normed[Array]:
     given = upload(device, x)
     return Normed(given, Norm(upload(device, norm.gain), norm.epsilon)) if norm else given
 
 
 def rows_excess(
-    device: KernelDevice,
+    device: Device,
     parts: Sequence[Weight],
     epilogue: Epilogue,
     x: NDArray[Any],
@@ -75,7 +74,9 @@ def rows_excess(
     matrix, columns = _sample_columns(parts, gated)
     inputs = reference.rms_norm(x, norm) if norm else x.astype(np.float32)
     wanted = np.tile(before[columns].astype(np.float32), (len(x), 1))
-    products = INT8_ROUNDING if matrix.rounds_input else rounding(device.dtype)
+    products = INT8_ROUNDING if matrix.rounds_input else activation_rounding(device)
+    if isinstance(device, NativeDevice) and all(isinstance(part, Int4Weight) for part in parts):
+        products = BLOCK_ROUNDING
     with np.errstate(all="ignore"):
         reference.matmul(inputs, matrix, wanted, epilogue)
         allowed = _allowed(inputs, matrix, gated, products) + 2 * rounding(before.dtype) * np.abs(wanted)
@@ -122,7 +123,7 @@ def _sample_columns(parts: Sequence[Weight], gated: bool) -> tuple[FloatMatrix, 
     return reference.load_matrix(pieces), np.array(columns)
 
 
-def add_norm_excess(device: KernelDevice) -> float:
+def add_norm_excess(device: Device) -> float:
     rng = np.random.default_rng(0)
     partial, residual = rng.standard_normal((2, 3, device.capacity.hidden), np.float32)
     bias, gain = rng.standard_normal((2, device.capacity.hidden), np.float32)
@@ -134,5 +135,5 @@ def add_norm_excess(device: KernelDevice) -> float:
         got_residual, got = device.read(summed), device.read(out)
     wanted = np.empty_like(residual)
     reference.add_norm(partial, bias, residual, Norm(gain, 1e-5), wanted)
-    allowed = 2 * rounding(device.dtype) * np.abs(wanted) + 1e-5
+    allowed = 2 * activation_rounding(device) * np.abs(wanted) + 1e-5
     return max(excess(got_residual, residual, 1e-5), excess(got, wanted, allowed))

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..cpu.device import CpuDevice
-from ..cuda.device import KernelDevice
 from ..device import Array, Device, Matrix, upload, upload_batch, upload_tables
 from ..sampling import MAX_TOP_LOGPROBS, NO_BIAS, NOT_FINITE, PICK, Bias, Masks, Sampling, mask_words
 from ..spans import Span
@@ -28,7 +27,7 @@ SAMPLINGS = (
 )
 
 
-def gather_excess(device: KernelDevice, embedding: Matrix, source: DenseWeight) -> float:
+def gather_excess(device: Device, embedding: Matrix, source: DenseWeight) -> float:
     """The last of three tokens comes as a draft."""
     tokens = [0, source.outputs // 3, source.outputs - 1]
     span = Span(0, 0, 3, 0, new_pages=(7,), drafts=(tokens[-1],))
@@ -42,7 +41,7 @@ def gather_excess(device: KernelDevice, embedding: Matrix, source: DenseWeight) 
     return 0.0 if np.array_equal(got, wanted, equal_nan=True) and entered == (7, *tokens) else np.inf
 
 
-def sampling_excess(device: KernelDevice, samplings: Sequence[Sampling]) -> float:
+def sampling_excess(device: Device, samplings: Sequence[Sampling]) -> float:
     """A row for each of `samplings`: as it is, with a bias and a mask, and with a NaN among its logits."""
     rng, vocab, count = np.random.default_rng(0), device.capacity.vocab_size, len(samplings)
     logits = 3 * rng.standard_normal((count, vocab + vocab % 2), np.float32)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from ... import __version__
 from ..cache import cache_folder, find_sealed, remember
+from ..cpu.native.device import NativeDevice
 from ..cuda.device import KernelDevice
 from ..device import MatmulUse
 
@@ -14,10 +15,11 @@ from ..device import MatmulUse
 class Verdict:
     """A failure is never kept: it is found, and warned of, at every start."""
 
-    def __init__(self, device: KernelDevice, uses: Sequence[MatmulUse], claim: str = "kernels") -> None:
+    def __init__(
+        self, device: KernelDevice | NativeDevice, uses: Sequence[MatmulUse], claim: str = "kernels"
+    ) -> None:
         shapes = [(use.matrix.shape, use.matrix.bias is not None) for use in uses]
-        code = (__version__, device.kernels.digests(), device.matmuls.cublas_version, device.matmuls.winners)
-        subject = (claim, code, device.driver.card, device.capacity, shapes)
+        subject = (claim, __version__, _what_runs(device), device.capacity, shapes)
         self._path = cache_folder("verdicts") / hashlib.sha256(repr(subject).encode()).hexdigest()
 
     def passed_before(self) -> bool:
@@ -25,3 +27,9 @@ class Verdict:
 
     def record_pass(self) -> None:
         remember(self._path, b"passed")
+
+
+def _what_runs(device: KernelDevice | NativeDevice) -> object:
+    if isinstance(device, NativeDevice):  # the library's name does not tell which compiler made it
+        return hashlib.sha256(device.library.path.read_bytes()).digest(), device.description, device.kv_dtype
+    return device.kernels.digests(), device.matmuls.cublas_version, device.matmuls.winners, device.driver.card

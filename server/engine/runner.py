@@ -140,7 +140,8 @@ class Runner:
         limits = self.limits
 
         def capture(most: int, enqueue: Callable[[int], None]) -> _Graphs:
-            sizes = buckets(min(most, limits.graph_rows))
+            top = min(most, limits.graph_rows)
+            sizes = buckets(top) if self._device.pads_steps else list(range(1, top + 1))
             return _Graphs(sizes, [self._device.capture(partial(enqueue, size)) for size in sizes])
 
         # Ranks may differ on whether a step has prefill items, and must still pad it to the same size.

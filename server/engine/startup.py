@@ -9,16 +9,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from threadpoolctl import ThreadpoolController
+
 from ... import NybbleError
-from ...gpu.choice import open_driver
+from ...gpu.choice import open_cpu_kernels, open_driver
+from ...gpu.cpu.collective import EnqueuedCollective
 from ...gpu.cpu.device import CpuDevice
 from ...gpu.cpu.invariant import InvariantCpuDevice
+from ...gpu.cpu.native.device import NativeDevice
+from ...gpu.cpu.native.library import Library
 from ...gpu.cuda.arena import Arena
 from ...gpu.cuda.device import KernelDevice
 from ...gpu.cuda.driver import CudaDriver
 from ...gpu.device import Capacity, Device
 from ...gpu.driver import Driver
 from ...gpu.selfcheck.kernels import check_kernels
+from ...gpu.selfcheck.native import check_native
 from ...gpu.selfcheck.overlap import overlap_is_safe
 from ...gpu.selfcheck.verdict import Verdict
 from ...models.config import ModelConfig
@@ -36,7 +42,7 @@ from .milestones import finished
 from .plan.planner import ASKED_BITS, Plan, Planner, activation_type
 from .plan.remedies import gib, shortfall
 from .plan.reservation import reserve
-from .plan.site import is_gpu
+from .plan.site import host_threads, is_gpu
 from .plan.tally import capacity_of
 from .ranks.link import check_link, connect
 from .ranks.team import Team
@@ -82,18 +88,22 @@ def _start_on(
     known_tokens: KnownTokens,
 ) -> tuple[Runner, Ready]:
     collective = connect(driver, team) if team.size > 1 else None
+    library = None if driver else open_cpu_kernels(options.dtype)
+    if not driver and not team.all(library is not None):  # the ranks must all start the same way
+        library = None
     finished("device")
 
-    planner, plan, arena = reserve(driver, options, config, weights.outline(), team)
+    planner, plan, arena = reserve(driver, options, config, weights.outline(), team, native=bool(library))
     finished("plan")
     start, limits, shard = _Start(planner, plan, team, known_tokens), plan.limits, planner.shards[team.rank]
     sizes = (limits.step_tokens, limits.slots, limits.step_picks)
     capacity = capacity_of(shard, *sizes, options.batch_invariant)
-    device = start.open_device(driver, capacity, arena)
+    device = start.open_card(driver, capacity, arena) if driver else start.open_cpu(library, capacity)
     finished("kernels")
 
     rank = None
     if collective:
+        collective = EnqueuedCollective(device, collective) if isinstance(device, CpuDevice) else collective
         seconds = check_link(device, collective, team, capacity)
         log.info("%d ranks are linked: an all-reduce of one token takes %.0f µs", team.size, seconds * 1e6)
         rank = Rank(team.rank, team.size, shard, collective, options.all_reduce_dtype == "bfloat16")
@@ -107,6 +117,8 @@ def _start_on(
         if pictures:
             pictures.encoder.capture(checked=is_gpu(driver))
         finished("graphs")
+    elif isinstance(device, NativeDevice):
+        runner = start.proved_native_runner(device, decoder, pictures, weights)
     else:
         runner = start.runner(decoder, pictures)
     if options.batch_invariant:
@@ -123,13 +135,17 @@ class _Start:
     team: Team
     known_tokens: KnownTokens
 
-    def open_device(self, driver: Driver | None, capacity: Capacity, arena: Arena | None) -> Device:
-        planner, rank = self.planner, self.team.rank
-        if driver is None:
-            if planner.options.dtype != "auto":
-                log.info("The CPU computes in float32, whatever --dtype says")
-            return InvariantCpuDevice(capacity) if capacity.batch_invariant else CpuDevice(capacity)
+    def open_cpu(self, library: Library | None, capacity: Capacity) -> Device:
+        options = self.planner.options
+        threads = max((options.threads or host_threads()) // options.tp, 1)
+        for blas in ThreadpoolController().select(user_api="blas").lib_controllers:  # it knows of no quota
+            blas.set_num_threads(threads if options.threads else min(threads, blas.num_threads))
+        if library:
+            return NativeDevice(library, threads, capacity, self.planner.dtype)
+        return InvariantCpuDevice(capacity) if capacity.batch_invariant else CpuDevice(capacity)
 
+    def open_card(self, driver: Driver, capacity: Capacity, arena: Arena | None) -> Device:
+        planner, rank = self.planner, self.team.rank
         if planner.dtype != activation_type(planner.options.dtype, planner.config, planner.outline):
             log.info(
                 "%s has no bfloat16, so the model runs in float16. "
@@ -189,6 +205,23 @@ class _Start:
             verdict.record_pass()
         return runner
 
+    def proved_native_runner(
+        self, device: NativeDevice, decoder: Decoder, pictures: Pictures | None, weights: ModelWeights
+    ) -> Runner:
+        uses = [*decoder.matmul_uses(weights), *(pictures.encoder.matmul_uses() if pictures else [])]
+        verdict, config = Verdict(device, uses), decoder.config
+        if self.team.all(verdict.passed_before()):
+            runner = self.runner(decoder, pictures)
+            capture_graphs(runner, self.team)
+            return runner
+        source, kv_bits = weights.embedding(decoder.shard), possible_bits(self.planner.options)
+        check_native(device, uses, decoder.loaded.embedding, source, kv_bits, config.head_size)
+        finished("self-check")
+        runner = self.runner(decoder, pictures)
+        if capture_checked_graphs(runner, self.team, smallest_only=True):
+            verdict.record_pass()
+        return runner
+
     def runner(self, decoder: Decoder, pictures: Pictures | None) -> Runner:
         options, config = self.planner.options, self.planner.config
         kv = choose_kv(decoder, options, self.planner.shards, self.team)
@@ -209,7 +242,7 @@ class _Start:
         """For a KV cache of which some layers need more bits than were asked for."""
         plan = self.planner.with_bits(self.plan, kv_bits)
         if not plan.fits:
-            cache = describe(self.planner.options.kv_cache, kv_bits, device.dtype.name)
+            cache = describe(self.planner.options.kv_cache, kv_bits, device.kv_dtype.name)
             raise NybbleError(
                 f"the KV cache is {cache}, so {shortfall(plan)}. Lower --session-len or --kv-tokens to "
                 f"{plan.kv_tokens}"
@@ -236,7 +269,7 @@ def _summary(runner: Runner, options: EngineOptions, plan: Plan) -> str:
     return (
         f"{ranks}{decoder.device.description}, {stored}{dtype}, "
         f"KV pool of {limits.pool_tokens} tokens ({pool}{each}) "
-        f"in {describe(options.kv_cache, runner.kv_bits, dtype)}; "
+        f"in {describe(options.kv_cache, runner.kv_bits, decoder.device.kv_dtype.name)}; "
         f"sessions of {limits.session_len}, batches of {limits.slots}{economies}"
         f"{', embedding on the host' if plan.embedding_on_host else ''}"
         f"{'; batch-invariant' if options.batch_invariant else ''}"

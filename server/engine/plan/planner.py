@@ -65,6 +65,10 @@ def activation_type(
     asked: DtypeName, config: ModelConfig, weights: ModelWeights, card: Card | None = None
 ) -> np.dtype[Any]:
     """A model that may need bfloat16's range keeps it. For the rest, float16 is eight times as precise."""
+    if asked == "float32":
+        raise NybbleError(
+            "--dtype float32 is the CPU's reference path: add --device cpu, or leave --dtype out"
+        )
     if card and card.arch < BFLOAT16_ARCH:
         if asked == "bfloat16":
             raise NybbleError(f"--dtype is bfloat16, which {card.name} does not have: leave --dtype out")
@@ -85,7 +89,9 @@ class Planner:
         self.options, self.config, self.outline, self.sites = options, config, outline, sites
         self.shards = split_model(config, len(sites))
         oldest = min((site.card for site in sites if site.card), key=lambda card: card.arch, default=None)
-        self.dtype = activation_type(options.dtype, config, outline, oldest)
+        # The CPU's activations are float32, so there this is the type of the KV cache.
+        cpu_kv = np.dtype(np.float16 if options.dtype in ("auto", "float16") else np.float32)
+        self.dtype = activation_type(options.dtype, config, outline, oldest) if oldest else cpu_kv
         self._tallies: dict[object, Tally] = {}
         self._context = options.session_len or config.context
         asked = options.kv_tokens or options.session_len

@@ -27,10 +27,17 @@ FIRST_CUT_BYTES = 128 << 20  # it doubles at each refusal, so the tries end with
 
 
 def reserve(
-    driver: Driver | None, options: EngineOptions, config: ModelConfig, outline: ModelWeights, team: Team
+    driver: Driver | None,
+    options: EngineOptions,
+    config: ModelConfig,
+    outline: ModelWeights,
+    team: Team,
+    *,
+    native: bool = False,
 ) -> tuple[Planner, Plan, Arena | None]:
     """Only a GPU gets an arena: the emulator checks the bounds of each allocation, which one would hide."""
-    site, cuts = find_site(driver, options, team.rank), (FIRST_CUT_BYTES << tries for tries in count())
+    site = find_site(driver, options, team.rank, native=native)
+    cuts = (FIRST_CUT_BYTES << tries for tries in count())
     while True:
         planner = Planner(options, config, outline, team.share(site))
         plan = planner.plan()

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
+import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +31,7 @@ class Site:
     card: Card | None  # None is the CPU
     is_gpu: bool
     memory_bytes: int  # all that the rank may take, its overhead included
+    native: bool = False  # whether the CPU has its vector kernels, and so keeps the weights packed
 
 
 def held_bytes(ranks: int) -> int:
@@ -41,15 +45,35 @@ def is_gpu(driver: Driver | None) -> bool:
 
 def host_bytes(root: Path = Path("/")) -> int:
     """The machine's memory, or the limit of our container or service if that is lower."""
-    limits, groups = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")], root / "sys/fs/cgroup"
-    files = [groups / "memory.max", groups / "memory/memory.limit_in_bytes"]  # versions 2 and 1
-    with suppress(OSError):
-        if own := re.search(r"^0::/(.+)", (root / "proc/self/cgroup").read_text(), re.MULTILINE):
-            files += [groups / group / "memory.max" for group in (Path(own[1]), *Path(own[1]).parents)]
-    for file in files:
-        with suppress(OSError, ValueError):  # "max" is no limit
-            limits.append(int(file.read_text()))
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for group in _control_groups(root, "memory"):
+        for name in ("memory.max", "memory.limit_in_bytes"):  # versions 2 and 1
+            with suppress(OSError, ValueError):  # "max" is no limit
+                limits.append(int((group / name).read_text()))
     return min(limits)
+
+
+def host_threads(root: Path = Path("/")) -> int:
+    """The cores that we may run on, or the quota of our container or service if that is lower."""
+    limits = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
+    for group in _control_groups(root, "cpu"):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # versions 2 and 1
+            with suppress(OSError, ValueError):
+                quota, period = (int(word) for name in names for word in (group / name).read_text().split())
+                limits += [math.ceil(quota / period)] if quota > 0 else []
+    return min(limits)
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """Ours and those above it. A container may see only its own, at the top."""
+    top = root / "sys/fs/cgroup"
+    yield from (top, top / controller)
+    with suppress(OSError):
+        for listed, own in re.findall(
+            r"^\d+:(.*?):/(.+)", (root / "proc/self/cgroup").read_text(), re.MULTILINE
+        ):
+            if not listed or controller in listed.split(","):
+                yield from (top / listed / group for group in (Path(own), *Path(own).parents))
 
 
 def usable_bytes(driver: Driver, root: Path = Path("/")) -> int:
@@ -65,7 +89,9 @@ def usable_bytes(driver: Driver, root: Path = Path("/")) -> int:
     return available - min(int(available * SYSTEM_SHARE), MOST_SYSTEM_BYTES)
 
 
-def find_site(driver: Driver | None, options: EngineOptions, rank: int = 0, *, linked: bool = True) -> Site:
+def find_site(
+    driver: Driver | None, options: EngineOptions, rank: int = 0, *, linked: bool = True, native: bool = False
+) -> Site:
     """Ranks on one device divide it equally. Once `linked`, NCCL has taken its share of what was free."""
     if driver is None:  # what others hold of the machine's memory now, the system may well reclaim
         memory = host_bytes() // options.tp
@@ -80,4 +106,4 @@ def find_site(driver: Driver | None, options: EngineOptions, rank: int = 0, *, l
         memory = driver.free_bytes()
     if options.gpu_memory_gib:
         memory = min(memory, int(options.gpu_memory_gib * 2**30))
-    return Site(driver.card if driver else None, is_gpu(driver), memory)
+    return Site(driver.card if driver else None, is_gpu(driver), memory, native)

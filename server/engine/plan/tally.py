@@ -93,7 +93,11 @@ class Tally:
         return RankMemory(self._weights, workspace, kv, overhead, memory, self._on_host, self._encoder)
 
     def _device(self, card: Card | None, capacity: Capacity) -> DryKernelDevice | DryCpuDevice:
-        return DryKernelDevice(card, self._dtype, capacity) if card else DryCpuDevice(capacity)
+        return (
+            DryKernelDevice(card, self._dtype, capacity)
+            if card
+            else DryCpuDevice(capacity, self._dtype if self._site.native else None)
+        )
 
     def _starting_bytes(self, decoder: Decoder, kv_bits: Sequence[int]) -> int:
         """A bound on what staging, the self-check and the KV statistics borrow before the pool is made."""

@@ -1,0 +1,32 @@
+// What Python calls. A program is a run of operations, each an entry point, a count of words, and then those
+// words: the fields of its struct in order, all of 8 bytes. See ../library.py.
+
+#include "attention.h"
+#include "matmul.h"
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+using Entry = void (*)(Threads&, const uint64_t*);
+
+#define OPERATION(Name)                                                                         \
+    EXPORT void nybble_##Name(Threads& threads, const uint64_t* words) { load<Name>(words).run(threads); } \
+    EXPORT const int64_t nybble_##Name##_words = sizeof(Name) / 8;
+
+OPERATION(Repack)
+OPERATION(Matmul)
+OPERATION(AddNorm)
+OPERATION(Reorder)
+OPERATION(PrepareHeads)
+OPERATION(Route)
+OPERATION(Combine)
+OPERATION(Attend)
+
+EXPORT const int64_t nybble_lanes = LANES;
+
+EXPORT Threads* nybble_start(int threads) { return new Threads(threads); }
+EXPORT int nybble_threads(Threads* threads) { return threads->count(); }
+EXPORT void nybble_stop(Threads* threads) { delete threads; }
+
+EXPORT void nybble_run(Threads* threads, const uint64_t* program, int64_t words) {
+    for (const uint64_t* at = program; at < program + words; at += 2 + at[1]) ((Entry)at[0])(*threads, at + 2);
+}

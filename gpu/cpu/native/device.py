@@ -1,0 +1,195 @@
+"""The `cpu` device with vector kernels. An operation that has none is inherited, and runs in NumPy.
+
+Activations are float32, as in the reference. Only a matmul with quantized weights rounds its input.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ...batch import AttentionWork, Batch
+from ...device import Capacity, Epilogue, Matrix, Norm, Normed, ReadExpert
+from ...driver import Graph
+from ...kv_cache import PLAIN, LayerCache
+from ...routes import Routes
+from ...tables import Tables
+from ...weights import Weight, joined_bias
+from ..device import Array, CpuDevice
+from ..matmul import Floats
+from .library import Field, Library, Program, Threads
+from .matrix import Arena, StripMatrix, shape_of
+
+WORKSPACE_BYTES = 1 << 20  # for a matmul's prepared inputs, which should stay in the cache
+STORE, ADD, SWIGLU = range(3)  # `Epilogue` in core/matmul.h
+
+
+def attention_work(capacity: Capacity) -> AttentionWork:
+    """The kernel plans from the step's rows, so steps of one size share a graph whatever their spans."""
+    return AttentionWork(capacity.heads // capacity.kv_heads, wave=1, use_decode=False)
+
+
+class NativeDevice(CpuDevice):
+    """Every row's bits are independent of its batch, so --batch-invariant changes nothing here."""
+
+    def __init__(self, library: Library, threads: int, capacity: Capacity, kv_dtype: DTypeLike) -> None:
+        super().__init__(capacity)
+        self.library, self._threads, self._arena = library, Threads(library, threads), Arena()
+        count = self._threads.count
+        self.description = f"cpu ({library.isa} kernels, {count} thread{'s' * (count > 1)})"
+        self.kv_dtype = np.dtype(kv_dtype)
+        self.attention_work = attention_work(capacity)
+        self._workspace = self.empty((WORKSPACE_BYTES,), np.uint8)
+        self._next_place = self.empty((capacity.experts,), np.int32)
+        self._recording: Program | None = None
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        """It begins at a cache line, so that no vector spans two."""
+        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+        self.used_bytes += nbytes
+        room = np.empty(nbytes + 64, np.uint8)
+        return np.ndarray(shape, dtype, room, -room.ctypes.data % 64)
+
+    def enqueue(self, work: bytes | Callable[[], None]) -> None:
+        if self._recording:
+            self._recording.add(work)
+        elif isinstance(work, bytes):
+            self._threads.run(work)
+        else:
+            work()
+
+    def capture(self, enqueue: Callable[[], None]) -> Graph:
+        def record() -> Program:
+            self._recording = program = Program(self._threads)
+            try:
+                enqueue()
+            finally:
+                self._recording = None
+            return program
+
+        return _Lazy(record)
+
+    def load_matrix(
+        self, parts: Sequence[Weight], *, gated: bool = False, on_host: bool = False, of_encoder: bool = False
+    ) -> Matrix:
+        matrix = self._allocate(parts, gated)
+        self._fill(matrix, parts)
+        return matrix
+
+    def load_experts(self, count: int, read: ReadExpert) -> tuple[Matrix, Matrix]:
+        gate, up, down = read(0)
+        gate_ups, downs = self._allocate([gate, up], True, count), self._allocate([down], False, count)
+        for index, (gate, up, down) in enumerate(map(read, range(count))):
+            self._fill(gate_ups.expert(index), [gate, up])
+            self._fill(downs.expert(index), [down])
+        return gate_ups, downs
+
+    def matmul(self, x: Floats | Normed[Floats], matrix: Matrix, out: Floats, epilogue: Epilogue) -> None:
+        self._multiply(x, x.picked if isinstance(x, Normed) else None, matrix, None, out, epilogue)
+
+    def matmul_experts(
+        self, x: Floats | Normed[Array], stack: Matrix, routes: Routes[Array], out: Floats, epilogue: Epilogue
+    ) -> None:
+        self._multiply(x, routes.sources if isinstance(x, Normed) else None, stack, routes, out, epilogue)
+
+    def route(self, logits: Floats, counts: Array | None, routes: Routes[Array], *, normalise: bool) -> None:
+        rows, chosen = routes.visits.shape
+        sizes = (rows, routes.experts, chosen, normalise, routes.bundle_tokens, logits.shape[1])
+        self._call(
+            "Route", *sizes, logits, counts, routes.visits, routes.sources, routes.bundles, self._next_place
+        )
+
+    def combine(self, outputs: Floats, routes: Routes[Array], out: Floats, epilogue: Epilogue) -> None:
+        adds = epilogue is Epilogue.RESIDUAL
+        self._call("Combine", *routes.visits.shape, out.shape[1], adds, outputs, routes.visits, out)
+
+    def add_norm(
+        self, partial: Floats, bias: Floats | None, residual: Floats, norm: Norm[Floats], out: Floats
+    ) -> None:
+        self._call("AddNorm", *partial.shape, partial, bias, residual, *_fields(norm), out)
+
+    def reorder(self, x: Floats | Normed[Floats], order: Array, out: Floats) -> None:
+        values, norm = _split(x)
+        self._call("Reorder", *values.shape, len(order), values, *_fields(norm), order, out)
+
+    def prepare_heads(self, qkv: Floats, norm: Norm[Floats] | None, out: Floats) -> None:
+        heads, kv_heads = self.capacity.heads, self.capacity.kv_heads
+        sizes = (heads, kv_heads, qkv.shape[1] // (heads + 2 * kv_heads), self.capacity.head_size)
+        self._call("PrepareHeads", len(qkv), *sizes, qkv, *_fields(norm), out)
+
+    def attend(
+        self,
+        batch: Batch[Array],
+        tables: Tables[Array],
+        qkv: Floats,
+        rope: Floats,
+        cache: LayerCache[Array],
+        out: Floats,
+    ) -> None:
+        sizes, format, pool = self.capacity, cache.format, cache.pool
+        if sizes.head_size not in (64, 128, 256):
+            raise ValueError(f"attention has no kernel for heads of {sizes.head_size}")
+        heads = (sizes.heads, sizes.kv_heads, sizes.head_size, cache.window)
+        step = (batch.counts, batch.rows, tables.pages, tables.pages.shape[1], qkv, rope)
+        bits = 8 * self.kv_dtype.itemsize if format.bits == PLAIN else format.bits
+        packing = (format.scales, format.centres, None if format.centres is None else format.centres.shape[1])
+        self._call("Attend", *heads, *step, pool, pool.shape[2], bits, *packing, out)
+
+    def _allocate(self, parts: Sequence[Weight], gated: bool, experts: int = 1) -> StripMatrix:
+        shape = shape_of(parts, gated)
+        self.used_bytes += experts * shape.nbytes
+        strips = self._arena.take(experts * shape.nbytes).reshape(experts, -1)
+        return StripMatrix(shape, self.library.lanes, strips, joined_bias(parts))
+
+    def _fill(self, matrix: StripMatrix, parts: Sequence[Weight]) -> None:
+        for fields in matrix.pieces(parts):
+            self._threads.run(self.library.encode("Repack", *fields))
+
+    def _multiply(
+        self,
+        x: Floats | Normed[Floats],
+        picked: Array | None,
+        matrix: StripMatrix,
+        routes: Routes[Array] | None,
+        out: Floats,
+        epilogue: Epilogue,
+    ) -> None:
+        values, norm = _split(x)
+        rows, gated = len(values if picked is None else picked), epilogue is Epilogue.SWIGLU
+        fits = values.shape[1] == matrix.inputs < WORKSPACE_BYTES // 8 and gated <= matrix.shape.gated
+        if not fits or len(out) < rows or out.shape[1] < matrix.outputs >> gated:
+            raise ValueError(f"{matrix.shape} cannot take {values.shape} to {out.shape} by {epilogue}")
+        bias = None if epilogue is Epilogue.PARTIAL else matrix.bias
+        kind = SWIGLU if gated else ADD if epilogue is Epilogue.RESIDUAL else STORE
+        inputs = (rows, values, picked, *_fields(norm), routes.bundles if routes else None)
+        outputs = (bias, kind, out, out.shape[1])
+        self._call("Matmul", *matrix.fields(), *inputs, *outputs, self._workspace, WORKSPACE_BYTES)
+
+    def _call(self, operation: str, *fields: Field) -> None:
+        if not all(field.flags.c_contiguous for field in fields if isinstance(field, np.ndarray)):
+            raise ValueError(f"{operation} takes only contiguous arrays")
+        self.enqueue(self.library.encode(operation, *fields))
+
+
+class _Lazy:
+    """A graph that is recorded at its first replay, so that every size of step can have one."""
+
+    def __init__(self, record: Callable[[], Program]) -> None:
+        self._record = record
+        self._program: Program | None = None
+
+    def replay(self) -> None:
+        self._program = self._program or self._record()
+        self._program.replay()
+
+
+def _split(x: Floats | Normed[Any]) -> tuple[Floats, Norm[Floats] | None]:
+    return (x.residual, x.norm) if isinstance(x, Normed) else (x, None)
+
+
+def _fields(norm: Norm[Floats] | None) -> tuple[Field, float]:
+    return (norm.gain, float(norm.epsilon)) if norm else (None, 0.0)

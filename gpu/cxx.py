@@ -1,0 +1,42 @@
+"""The system's C++ compiler, which builds the CPU's kernels and the emulator."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from .. import NybbleError
+
+
+class CompileError(NybbleError):
+    """Its first line is the cause, with no remedy. The compiler's own words may follow."""
+
+
+def find_compiler() -> list[str]:
+    named = shlex.split(os.environ.get("CXX", ""))
+    candidates = [named] if named else [["c++"], ["g++"], ["clang++"]]
+    for command in candidates:
+        if shutil.which(command[0]):
+            return command
+    raise CompileError(f"there is no C++ compiler (tried {', '.join(command[0] for command in candidates)})")
+
+
+def compile_library(compiler: list[str], source: Path) -> bytes:
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            output = Path(folder) / "library.so"
+            run([*compiler, "-fPIC", "-shared", str(source), "-o", str(output)])
+            return output.read_bytes()
+    except OSError as error:
+        raise CompileError(f"the build failed ({error}); it needs a folder with room in TMPDIR") from None
+
+
+def run(command: list[str]) -> str:
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if result.returncode != 0:
+        raise CompileError(f"{command[0]} failed\n{result.stderr[:2000]}")
+    return result.stdout

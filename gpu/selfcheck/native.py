@@ -1,0 +1,46 @@
+"""The comparisons for the CPU's vector kernels. None has a stand-in, so a failure refuses the start."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from ..cpu.native.device import NativeDevice
+from ..device import MatmulUse, Matrix
+from ..spans import Span
+from ..weights import DenseWeight, release_pages
+from .adapters import adapters_excess
+from .attention import attention_excess
+from .experts import experts_excess, routing_excess
+from .kernels import require
+from .matmul import add_norm_excess, matmul_excess
+from .step import gather_excess
+
+TOKEN_COUNTS = (1, 15)  # the second makes a full tile and a shorter one
+
+
+def check_native(
+    device: NativeDevice,
+    uses: Sequence[MatmulUse],
+    embedding: Matrix,
+    source: DenseWeight,
+    kv_bits: Sequence[int],
+    head_size: int,
+) -> None:
+    require(device, "gather, or the repacking before it,", partial(gather_excess, device, embedding, source))
+    release_pages(source.values)
+    require(device, "add_norm", partial(add_norm_excess, device))
+    require(device, "prepare_heads or reorder", partial(adapters_excess, device, head_size))
+    if device.capacity.experts:
+        require(device, "the routing to experts", partial(routing_excess, device, TOKEN_COUNTS[-1]))
+    spans = [Span(0, 70, 71, 0), Span(1, 58, 69, 0)]  # across the end of a page
+    for bits in kv_bits:
+        for window in (None, 40):
+            comparison = partial(attention_excess, device, spans, device.attention_work, bits, window)
+            require(device, f"attention on {bits}-bit pages", comparison)
+    for use in (*uses, *(use.routing.router for use in uses if use.routing and use.normed)):
+        compared = experts_excess if use.routing else matmul_excess
+        for tokens in TOKEN_COUNTS:
+            subject = f"the matmul at {tokens} x {use.matrix.inputs} x {use.matrix.outputs}"
+            for epilogue in use.epilogues:
+                require(device, subject, partial(compared, device, use, tokens, epilogue))
