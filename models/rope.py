@@ -40,7 +40,8 @@ class Rope:
     def bases_for(self, contexts: NDArray[np.integer]) -> NDArray[np.float64]:
         """Under `dynamic`."""
         stretch = self.factor * np.maximum(contexts / self.original_context - 1, 0) + 1
-        return self.base * stretch ** (self.pairs / (self.pairs - 1))
+        bases: NDArray[np.float64] = self.base * stretch ** (self.pairs / (self.pairs - 1))
+        return bases
 
 
 def read_rope(config: Settings, family: Family, context: int, head_size: int) -> Rope:

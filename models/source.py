@@ -12,7 +12,7 @@ from .model_files import CONFIG_FILES, NAMED_TEMPLATES, OTHER_VOCABULARIES, TOKE
 from .tensor_files import LAYOUTS, STRAYS, chosen_weights, read_index
 
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w./-]*))?", re.ASCII)
-SMALL_FILES = (*CONFIG_FILES, *VOCABULARIES, *TOKENIZER_SETTINGS, NAMED_TEMPLATES)
+SMALL_FILES = (*CONFIG_FILES, *VOCABULARIES, *TOKENIZER_SETTINGS, NAMED_TEMPLATES, "tokenizer.[0-9]*.json")
 
 
 def resolve_model(

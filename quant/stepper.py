@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import mmap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,7 +15,7 @@ from .. import NybbleError
 from ..gpu.device import Array, Capacity, Device, Normed, upload, upload_batch, upload_tables
 from ..gpu.kv_cache import PLAIN, KvFormat, LayerCache, record_type
 from ..gpu.spans import Span, pages_for
-from ..gpu.weights import DenseWeight
+from ..gpu.weights import DenseWeight, release_pages
 from ..models.config import ModelConfig
 from ..models.layers import Activations, Input, Layer, capacity_of, load_layer
 from ..models.roles import LayerWeights, ModelWeights
@@ -120,14 +119,6 @@ def layer_of(weights: ModelWeights, index: int) -> Iterator[LayerWeights]:
     last = mlps_of(layer)[-1]  # a layer may span files
     for weight in (layer.q, layer.k, layer.v, layer.o, layer.gate, layer.up, layer.down, last.down):
         release_pages(weight.values if isinstance(weight, DenseWeight) else weight.codes)
-
-
-def release_pages(values: Any) -> None:
-    """If the array maps a file, give back what has been read of it, or memory grows with every layer."""
-    while isinstance(values, np.ndarray | memoryview):
-        values = values.base if isinstance(values, np.ndarray) else values.obj
-    if isinstance(values, mmap.mmap):
-        values.madvise(mmap.MADV_DONTNEED)
 
 
 def require_finite(name: str, values: Any) -> None:

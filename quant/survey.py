@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from .. import NybbleError
-from ..gpu.weights import GROUP_SIZES, DenseWeight, Weight
+from ..gpu.weights import GROUP_SIZES, DenseWeight, Weight, release_pages
 from ..models.config import DTYPES, ModelConfig
 from ..models.families import ATTENTION, MLP
 from ..models.json_file import Settings
@@ -21,7 +21,7 @@ from ..models.roles import LayerWeights, ModelWeights
 from ..models.stored_tensor import DTYPES as STORED_DTYPES
 from ..models.tensor_files import map_tensors
 from .mlps import mlps_of
-from .stepper import layer_of, release_pages
+from .stepper import layer_of
 
 SCANNED_ROWS = 256  # at a time
 HEADER_BYTES = 1 << 20

@@ -67,12 +67,14 @@ def licence_record(folder: Path) -> dict[str, str]:
 
 
 def _earlier_model(folder: Path) -> set[str]:
+    """Its files. Other projects have a config.json too, so it takes both a `model_type` and weights."""
     try:
-        if "model_type" not in Settings.read(folder / "config.json"):
-            return set()
+        typed = "model_type" in Settings.read(folder / "config.json")
+        weights = {name for name in named_weight_files(folder) if (folder / name).is_file()}
     except NybbleError:
         return set()
-    weights = {name for name in named_weight_files(folder) if (folder / name).is_file()}
+    if not (typed and weights):
+        return set()
     recorded = set()
     for name in weights:
         with suppress(SafetensorError), safe_open(folder / name, "np") as file:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Unpack
+from typing import Literal, Unpack
 
 import click
 import msgspec
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from .. import NybbleError
+from ..gpu.choice import resolve_device
 from ..gpu.sampling import NOT_FINITE, Sampling
 from ..gpu.spans import Span, pages_for
 from ..models.config import read_config
@@ -62,7 +63,9 @@ class Result(msgspec.Struct, omit_defaults=True):
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="In UTF-8 or UTF-16.",
 )
-@click.option("--reference", metavar="MODEL", help="Compare with this model, run with its 16-bit cache.")
+@click.option(
+    "--reference", metavar="MODEL", help="Compare with this model, with a plain cache; on a CPU, in float32."
+)
 @click.option(
     "--windows", type=click.IntRange(1), metavar="N", help="By default 16, or as many as the text has."
 )
@@ -94,8 +97,9 @@ def evaluate(
     runner, ready = start_model(options)
     runners = [runner]
     if reference:
+        dtype: Literal["float32", "auto"] = "float32" if resolve_device(options.device) == "cpu" else "auto"
         plain = msgspec.structs.replace(
-            options, folder=str(folders[1]), dtype="auto", kv_cache="auto", model_format=None
+            options, folder=str(folders[1]), dtype=dtype, kv_cache="auto", model_format=None
         )
         runners.append(start_model(plain)[0])
 

@@ -171,7 +171,7 @@ def test_a_clash_is_an_error_before_anything_changes(convert, source, out, earli
     out.mkdir(parents=True)
     if earlier:
         write_checkpoint(out, num_hidden_layers=1)
-    (out / name).write_text('{"mine": true}')
+    (out / name).write_text('{"model_type": "llama", "learning_rate": 0.1}')
     before = contents(out)
     monkeypatch.setattr(module, "save_file", fail_with(AssertionError("too late")))
     result = convert("--overwrite")

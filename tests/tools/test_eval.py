@@ -31,9 +31,8 @@ def evaluate(tmp_path, model):
 
 def test_every_figure_matches_the_oracle(tmp_path, model, evaluate):
     reference = write_checkpoint(tmp_path / "reference", rope_theta=9000.0)
-    result = json.loads(
-        evaluate("--reference", reference, "--windows", 2, "--window-tokens", 300, "--json").stdout
-    )
+    flags = ["--windows", 2, "--window-tokens", 300, "--dtype", "float32", "--json"]
+    result = json.loads(evaluate("--reference", reference, *flags).stdout)
     windows = np.reshape(Tokenizer(model, vocab_size=320, stop_ids=()).encode(TEXT)[:600], (2, 300))
     ours, theirs = (
         np.vstack([oracle.logprobs(m, list(w))[:-1] for w in windows]) for m in (model, reference)
