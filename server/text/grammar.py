@@ -10,6 +10,9 @@ from typing import Any
 from .message_parser import END_THINK, THINK, Thinking
 from .tool_formats import MARKER, Tool, ToolUse, as_json, words
 
+JSON_PREFIX = "%json "
+# For llguidance's `LLParserLimits`. Its own would stop an answer at an object with 500 optional properties.
+MATCHER_LIMITS: Mapping[str, Any] = {"max_items_in_row": 40_000, "step_max_items": 400_000}
 # Runs of white space are bounded, or a model could pad for ever. These replace any options in the schema
 # itself, which could switch its own keywords off.
 _JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": r"[ \t\n]{1,40}"}}
@@ -40,9 +43,19 @@ class Grammar:
     text: str
     constraints: list[Constraint]  # valid if they all are
 
+    def with_expressions(self, expressions: Mapping[int, str]) -> Grammar:
+        """With other expressions for the constraints at these indices. Each is the whole body of a rule."""
+        swapped = {self.constraints[index].expression: new for index, new in expressions.items()}
+        rules = (line.partition(": ") for line in self.text.split("\n"))
+        text = "\n".join(name + colon + swapped.get(body, body) for name, colon, body in rules)
+        return Grammar(
+            text,
+            [Constraint(swapped.get(old.expression, old.expression), old.tool) for old in self.constraints],
+        )
+
 
 def json_constraint(schema: Mapping[str, Any], tool: str | None = None) -> Constraint:
-    return Constraint("%json " + as_json({**schema, **_JSON_OPTIONS}), tool)
+    return Constraint(JSON_PREFIX + as_json({**schema, **_JSON_OPTIONS}), tool)
 
 
 def regex_constraint(pattern: str) -> Constraint:

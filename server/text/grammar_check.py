@@ -2,27 +2,32 @@
 
 llguidance overflows its stack on a long chain of `$ref`, and works for minutes on some short patterns.
 A thread could survive neither, so the trial is made in a process of its own, started at the first need.
+
+There are two queues, as in a multilevel feedback scheduler. Every grammar gets a short trial, and the few
+that outlast it start again in the other queue. So a slow grammar costs a quick one only a short trial.
 """
 
 from __future__ import annotations
 
 import asyncio
 import hashlib
-import signal
 import subprocess
 import sys
 import threading
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import msgspec
 
 from ..limits import SILENCE_SECONDS
+from ..turns import Turns
 from .grammar import Constraint, Grammar
 
 MAX_GRAMMAR_CHARACTERS = 256 << 10
-TRIAL_SECONDS = 1.0
+SHORT_TRIAL_SECONDS, TRIAL_SECONDS = 0.1, 2.0  # of CPU time
 REMEMBERED_GRAMMARS = 4096
+REMEMBERED_CHARACTERS = 16 << 20  # of rewritten schemas
 
 
 class GrammarRefused(Exception):
@@ -31,54 +36,118 @@ class GrammarRefused(Exception):
         self.constraint = constraint  # the one at fault, if that is known
 
 
+class Verdict(msgspec.Struct, frozen=True):
+    """Constraints are named by their index."""
+
+    rewritten: dict[int, str] = {}  # the expressions to use in their place
+    fault: str | None = None
+    culprit: int | None = None
+    needs_more_than: float | None = None  # the seconds that ran out, if that is the fault
+
+    def stands_for(self, seconds: float) -> bool:
+        """Whether a trial of so many seconds would end the same way."""
+        return self.needs_more_than is None or self.needs_more_than >= seconds
+
+
 class GrammarChecker:
     def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1)  # one trial at a time, each seen through even if its client goes
-        self._process: subprocess.Popen[bytes] | None = None
-        self._closed = False
-        self._sound: dict[bytes, None] = {}  # digests, oldest first: agents send the same tools every turn
+        self._queues = [_Queue(SHORT_TRIAL_SECONDS), _Queue(TRIAL_SECONDS)]
+        self._verdicts = _Verdicts()
 
-    async def check(self, grammar: Grammar) -> None:
+    async def check(self, grammar: Grammar, caller: bytes = b"", scope: bytes = b"") -> Grammar:
+        """The grammar for the engine. Callers take turns, and a verdict is remembered within its scope."""
         if len(grammar.text) > MAX_GRAMMAR_CHARACTERS:
             raise GrammarRefused(
                 f"it is too large: {len(grammar.text)} characters, and the limit is {MAX_GRAMMAR_CHARACTERS}"
             )
-        digest = hashlib.sha256(grammar.text.encode()).digest()
-        if digest not in self._sound and not self._closed:
-            await asyncio.get_running_loop().run_in_executor(self._thread, self._try, grammar, digest)
+        digest = hashlib.sha256(hashlib.sha256(scope).digest() + grammar.text.encode()).digest()
+        # Sizes take turns too, within a factor of 16, since clients that have no key are all one caller.
+        turn = caller + bytes([len(grammar.text).bit_length() // 4])
+        verdict = self._verdicts.get(digest)
+        for queue in self._queues:
+            if not (verdict and verdict.stands_for(queue.seconds)):
+                async with queue.turns.take(turn):
+                    verdict = await self._wait_for(queue, grammar, digest)
+        if verdict and verdict.fault:
+            culprit = None if verdict.culprit is None else grammar.constraints[verdict.culprit]
+            raise GrammarRefused(verdict.fault, culprit)
+        return grammar.with_expressions(verdict.rewritten) if verdict else grammar
 
     def close(self) -> None:
         """Call it once the engine has gone: grammars that wait are let through, to be told so."""
-        self._closed = True
+        for queue in self._queues:
+            queue.close()
+
+    async def _wait_for(self, queue: _Queue, grammar: Grammar, digest: bytes) -> Verdict | None:
+        def run() -> Verdict | None:
+            verdict = self._verdicts.get(digest)  # it may have waited behind its twin
+            if not (verdict and verdict.stands_for(queue.seconds)) and (verdict := queue.trial(grammar)):
+                self._verdicts.put(digest, verdict)  # here, so that it is kept even if the client has gone
+            return verdict
+
+        return None if queue.closed else await asyncio.get_running_loop().run_in_executor(queue.thread, run)
+
+
+class _Verdicts:
+    """The most recently used, refusals too: agents send the same tools every turn, and clients retry."""
+
+    def __init__(self) -> None:
+        self._kept: OrderedDict[bytes, Verdict] = OrderedDict()
+        self._characters = 0
+        self._lock = threading.Lock()
+
+    def get(self, digest: bytes) -> Verdict | None:
+        with self._lock:
+            if digest in self._kept:
+                self._kept.move_to_end(digest)
+            return self._kept.get(digest)
+
+    def put(self, digest: bytes, verdict: Verdict) -> None:
+        with self._lock:
+            self._characters += _characters(verdict) - _characters(self._kept.pop(digest, Verdict()))
+            self._kept[digest] = verdict
+            while len(self._kept) > REMEMBERED_GRAMMARS or self._characters > REMEMBERED_CHARACTERS:
+                self._characters -= _characters(self._kept.popitem(last=False)[1])
+
+
+def _characters(verdict: Verdict) -> int:
+    return sum(map(len, verdict.rewritten.values()))
+
+
+class _Queue:
+    """One trial at a time, of at most so many seconds, by a thread that talks to a process."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.turns = Turns(1)
+        self.thread = ThreadPoolExecutor(1, "grammar")
+        self.closed = False
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def trial(self, grammar: Grammar) -> Verdict | None:
+        """None once it is closed."""
+        question = msgspec.json.encode([each.expression for each in grammar.constraints])
+        for _ in range(2):  # a process that was killed or frozen from outside says nothing of the grammar
+            if self.closed:
+                return None
+            process = self._running_process()
+            if (line := _ask(process, question)).endswith(b"\n"):
+                return msgspec.json.decode(line, type=Verdict)
+            status = process.wait()
+        raise RuntimeError(f"the process that tries grammars exited with status {status}")
+
+    def close(self) -> None:
+        self.closed = True
         if process := self._process:
             process.kill()
-        self._thread.shutdown()
+        self.thread.shutdown()
         self._end_process()
-
-    def _try(self, grammar: Grammar, digest: bytes) -> None:
-        for _ in range(2):  # a process that was killed or frozen from outside says nothing of the grammar
-            if digest in self._sound or self._closed:  # it may have waited behind its twin
-                return
-            process = self._running_process()
-            if line := _ask(process, msgspec.json.encode([each.expression for each in grammar.constraints])):
-                break
-            if (status := process.wait()) == -signal.SIGPROF:
-                raise GrammarRefused(f"it is too complex: it takes over {TRIAL_SECONDS:g} s to compile")
-            if status in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):
-                raise GrammarRefused("it is too complex: its references are nested too deeply")
-        else:
-            raise RuntimeError(f"the process that tries grammars exited with status {status}")
-        if fault := msgspec.json.decode(line):
-            raise GrammarRefused(fault[1], grammar.constraints[fault[0]])
-        self._sound[digest] = None
-        if len(self._sound) > REMEMBERED_GRAMMARS:
-            del self._sound[next(iter(self._sound))]
 
     def _running_process(self) -> subprocess.Popen[bytes]:
         if self._process is None or self._process.poll() is not None:
             self._end_process()
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.grammar_trial", str(TRIAL_SECONDS)],
+                [sys.executable, "-P", "-m", f"{__package__}.grammar_trial", str(self.seconds)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 start_new_session=True,  # the terminal's Ctrl-C is for the front; this ends with its input
@@ -92,7 +161,7 @@ class GrammarChecker:
 
 
 def _ask(process: subprocess.Popen[bytes], question: bytes) -> bytes:
-    """A line in answer, or nothing if the process has ended. One that stays silent is killed."""
+    """A line in answer, or less if the process has ended. One that stays silent is killed."""
     assert process.stdin and process.stdout
     deadline = threading.Timer(SILENCE_SECONDS, process.kill)
     deadline.start()

@@ -175,11 +175,11 @@ def test_a_lost_grammar_checker_is_replaced(model, within, number, moment):
             server.post("/v1/completions", **matching("a"))
         if moment == "idle":
             os.kill(checker := find(server, "grammar"), number)
-        pattern = "a?" * 30_000 if moment == "trial" else "b"  # the first uses up its second of CPU
+        pattern = "a?" * 30_000 if moment == "trial" else "b"  # the first uses up its CPU time
         began, asked = time.monotonic(), threads.submit(server.open, "/v1/completions", matching(pattern))
         if moment != "idle":
-            time.sleep(0.3 if moment == "trial" else 0)
-            os.kill(checker := find(server, "grammar"), number)
+            # A long trial is the child of the second queue's process.
+            os.kill(checker := find(server, "grammar", 3 if moment == "trial" else 1), number)
         with asked.result() as response:
             reply = json.load(response)
         within(DEADLINES[number], began)

@@ -237,7 +237,7 @@ async def test_a_pattern_that_compiles_for_ever_holds_up_nobody(client, monkeypa
     service._grammars = grammar_check.GrammarChecker()
     try:
         slow = asyncio.create_task(client.plain(CHAT | regex("a?" * 30_000), 400))
-        while service._grammars._process is None:
+        while service._grammars._queues[0]._process is None:
             await asyncio.sleep(0.001)
         await client.plain(CHAT)
         assert not slow.done()
