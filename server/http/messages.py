@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -13,6 +14,17 @@ from .errors import ApiError
 
 MAX_TILES = 128
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_PIXEL_FIELDS = (
+    "max_long_side_pixel",
+    "min_pixels",
+    "max_pixels",
+    "max_slice_nums",
+    "resized_height",
+    "resized_width",
+)
+
+Join = Callable[[Sequence[str | None]], list[str]]
 
 
 class ImageUrl(msgspec.Struct):
@@ -20,6 +32,18 @@ class ImageUrl(msgspec.Struct):
     url: Annotated[Any, Meta(extra_json_schema={"type": "string"})]
     detail: str | None = None
     max_dynamic_patch: Annotated[int, Meta(ge=1, le=MAX_TILES)] | None = None  # LMDeploy's name
+    # Other servers' ways to size a picture
+    min_dynamic_patch: Literal[1] | None = None
+    max_long_side_pixel: Any = None
+    min_pixels: Any = None
+    max_pixels: Any = None
+    max_slice_nums: Any = None
+    resized_height: Any = None
+    resized_width: Any = None
+
+    def __post_init__(self) -> None:
+        for name in _PIXEL_FIELDS:
+            _refuse(self, name, "Use `max_dynamic_patch` or `detail`")
 
     @property
     def most_tiles(self) -> int | None:
@@ -59,18 +83,14 @@ class EarlierToolCall(msgspec.Struct):
     type: Literal["function"] | None = None
 
     def for_template(self) -> dict[str, Any]:
-        """Templates write the arguments as JSON themselves, so a string would be quoted twice."""
-        arguments: object = self.function.arguments or {}
+        """Templates write the arguments as JSON themselves, so a string would be quoted twice.
+
+        Arguments that are no object stay text: a model wrote them, and the conversation must go on.
+        """
+        arguments = self.function.arguments or {}
         if isinstance(arguments, str):
-            try:
-                arguments = msgspec.json.decode(arguments)
-            except msgspec.DecodeError:
-                arguments = None
-        if not isinstance(arguments, dict):
-            raise ApiError(
-                f"The arguments of the earlier call of {self.function.name[:128]!r} are not a JSON object.",
-                param="messages",
-            )
+            with suppress(msgspec.DecodeError, RecursionError):
+                arguments = msgspec.json.decode(arguments, type=dict[str, Any] | None) or {}
         function = {"name": self.function.name, "arguments": arguments}
         return {"id": self.id or "", "type": "function", "function": function}
 
@@ -83,7 +103,19 @@ class Message(msgspec.Struct):
     reasoning_content: str | None = None
     tool_calls: list[EarlierToolCall] | None = None
     tool_call_id: str | None = None
+    reasoning: str | None = None  # vLLM's name for `reasoning_content`
+    thinking: str | None = None  # Ollama's
     function_call: Any = None
+    prefix: Any = None
+    tools: Any = None
+    task: Any = None
+    audio: Any = None
+
+    def __post_init__(self) -> None:
+        _refuse(self, "prefix", "A message cannot be continued: use /v1/completions")
+        _refuse(self, "tools", "Put them in the request's `tools`")
+        _refuse(self, "task", "Say it in `content`")
+        _refuse(self, "audio", "Send its transcript as `content`")
 
     def images(self) -> list[ImageUrl]:
         parts = self.content if isinstance(self.content, list) else ()
@@ -92,29 +124,35 @@ class Message(msgspec.Struct):
             raise ApiError(f"Images go in user and tool messages, not in {self.role} ones.", param="messages")
         return images
 
-    def for_template(self, join: Callable[[Sequence[str | None]], str] | None = None) -> dict[str, Any]:
-        """`join` makes the content of a message that has images, which it is given as None."""
+    def for_template(self, join: Join | None = None) -> dict[str, Any]:
+        """`join` makes the text parts of a message that has images, which it is given as None."""
         if self.function_call:
             raise ApiError("`function_call` is not supported. Use `tool_calls`.", param="messages")
         if self.role != "assistant" and self.tool_calls:
             raise ApiError("Only an assistant message can have `tool_calls`.", param="messages")
         if self.role != "assistant" and self.content is None:
             raise ApiError(f"A {self.role} message needs content.", param="messages")
-        text = self.content
-        if isinstance(text, list) and join and self.images():
-            text = join([None if part.type == "image_url" else part.as_text() for part in text])
-        elif isinstance(text, list):
-            text = "".join(part.as_text() for part in text)
-        message: dict[str, Any] = {"role": self.role, "content": text or self.refusal or ""}
+        message: dict[str, Any] = {"role": self.role, "content": self._content(join) or self.refusal or ""}
         if self.name:
             message["name"] = self.name
-        if self.reasoning_content:
-            message["reasoning_content"] = self.reasoning_content
+        # Templates read it by any of these names.
+        thoughts = {name: text for name in _REASONING_FIELDS if (text := getattr(self, name))}
+        if thoughts:
+            message |= {"reasoning_content": next(iter(thoughts.values())), **thoughts}
         if self.tool_calls:
             message["tool_calls"] = [call.for_template() for call in self.tool_calls]
         if self.role == "tool":
             message["tool_call_id"] = self.tool_call_id or ""
         return message
+
+    def _content(self, join: Join | None) -> str | list[dict[str, str]] | None:
+        if not isinstance(self.content, list):
+            return self.content
+        if join and self.images():
+            texts = join([None if part.type == "image_url" else part.as_text() for part in self.content])
+        else:
+            texts = [text for part in self.content if (text := part.as_text())]
+        return [{"type": "text", "text": text} for text in texts] if len(texts) > 1 else "".join(texts)
 
 
 class Function(msgspec.Struct, omit_defaults=True):
@@ -122,15 +160,21 @@ class Function(msgspec.Struct, omit_defaults=True):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+    defer_loading: bool | None = None
 
     def __post_init__(self) -> None:
+        _load_at_once(self)
         if not _TOOL_NAME.fullmatch(self.name):
             raise ValueError("A function's name is 1 to 128 letters, digits or any of _ . : / -")
 
 
-class FunctionTool(msgspec.Struct):
+class FunctionTool(msgspec.Struct, omit_defaults=True):
     type: Literal["function"]
     function: Function
+    defer_loading: bool | None = None
+
+    def __post_init__(self) -> None:
+        _load_at_once(self)
 
 
 class FunctionName(msgspec.Struct):
@@ -176,3 +220,14 @@ class RegexFormat(msgspec.Struct, tag="regex_schema"):
 
 
 ResponseFormat = TextFormat | JsonObjectFormat | JsonSchemaFormat | RegexFormat
+
+
+def _refuse(fields: msgspec.Struct, name: str, remedy: str) -> None:
+    """For a field that changes the answer at another server."""
+    if getattr(fields, name):
+        raise ValueError(f"`{name}` is not supported. {remedy}")
+
+
+def _load_at_once(tool: Function | FunctionTool) -> None:
+    _refuse(tool, "defer_loading", "Send a tool only when the model is to see it")
+    tool.defer_loading = None  # or a template would print it

@@ -14,6 +14,7 @@ import msgspec
 from ...models.config import read_config
 from ..engine.messages import View
 from ..text.chosen_tokenizer import open_tokenizer, with_named_template
+from ..text.control_tokens import Rendered
 from ..text.conversation import ChatFormat
 from ..text.template import ConversationRefused
 from ..text.template_choice import TemplateChoice
@@ -51,13 +52,15 @@ class Model:
         template_choice: TemplateChoice | None = None,
         media_domains: Sequence[str] | None = (),
     ) -> None:
-        """Pictures are fetched only from `media_domains`, or from any host if that is None."""
+        """Pictures are fetched only from `media_domains`. With None, only the program's own URLs are."""
         config = read_config(folder)
         self.template_choice = with_named_template(folder, config, template_choice or TemplateChoice())
         self.tokenizer, self.chat_stops = open_tokenizer(folder, config, self.template_choice)
         self.defaults = read_defaults(folder)
         template = self.tokenizer.template
-        self._chat = ChatFormat(template, self.tokenizer.vocabulary) if template else None
+        self._chat = (
+            ChatFormat(template, self.tokenizer.vocabulary, self.tokenizer.control) if template else None
+        )
         self._pictures: PictureFormat | None = None
         self._intake: Intake | None = None
         if config.vision:
@@ -106,41 +109,42 @@ class Model:
         tools: Sequence[FunctionTool],
         variables: Mapping[str, Any],
         pictures: Sequence[Picture] = (),
+        *,
+        add_opening: bool = True,
     ) -> ChatPrompt:
+        """`add_opening` puts BOS before the prompt of a template that leaves that to the tokenizer."""
+        mark = secrets.token_hex() if self._pictures else ""  # see images/prompt.py
+        prompt = self._render(messages, tools, variables, mark)
+        first, *others = _cut_at_pictures(prompt, mark, len(pictures)) if mark else [prompt]
+        ids = self.tokenizer.encode_chat(first)
+        if add_opening and self.template_choice.needs_opening:
+            ids = self.tokenizer.missing_opening(ids) + ids
         if self._pictures is None:
-            text = self.render(messages, tools, variables)
-            return ChatPrompt(text, self._encode_chat(text))
-        mark = secrets.token_hex()  # see images/prompt.py
-        text = self.render(messages, tools, variables, mark)
-        first, *others = text.split(mark)
-        if len(others) != len(pictures):
-            raise ApiError(
-                f"The model's chat template wrote {len(others)} of the {len(pictures)} images.",
-                param="messages",
-            )
-        ids, places = self._pictures.encode(self._encode_chat(first), others, [p.layout for p in pictures])
-        return ChatPrompt(text, ids, partial(self._views, pictures, places) if pictures else no_views)
+            return ChatPrompt(prompt.text, ids)
+        ids, places = self._pictures.encode(ids, others, [picture.layout for picture in pictures])
+        return ChatPrompt(prompt.text, ids, partial(self._views, pictures, places) if pictures else no_views)
 
     def render(
+        self, messages: Sequence[Message], tools: Sequence[FunctionTool], variables: Mapping[str, Any]
+    ) -> str:
+        """To read. Encoding it would make control tokens of what the messages spell."""
+        return self._render(messages, tools, variables, "").text
+
+    def _render(
         self,
         messages: Sequence[Message],
         tools: Sequence[FunctionTool],
         variables: Mapping[str, Any],
-        mark: str = "",
-    ) -> str:
-        """`mark` is what stands for a picture."""
-        join = partial(self._pictures.join, mark) if self._pictures else None
+        mark: str,
+    ) -> Rendered:
+        join = partial(self._pictures.join, mark) if self._pictures and mark else None
         try:
             turns = [message.for_template(join) for message in messages]
-            return self.chat.render(turns, msgspec.to_builtins(tools), variables, mark)
+            return self.chat.prompt(turns, msgspec.to_builtins(tools), variables, mark)
         except ConversationRefused as error:
             raise ApiError(
                 f"The model's chat template refused the messages: {error}", param="messages"
             ) from None
-
-    def _encode_chat(self, rendered: str) -> list[int]:
-        ids = self.tokenizer.encode(rendered)
-        return self.tokenizer.missing_opening(ids) + ids if self.template_choice.needs_opening else ids
 
     def check_ids(self, ids: Sequence[int], param: str) -> None:
         size = len(self.tokenizer.vocabulary.pieces)
@@ -161,6 +165,16 @@ class Model:
 def url_bytes(request: Request) -> int:
     """How much of its body is pictures."""
     return sum(len(image.url) for image in _images_of(request) if isinstance(image.url, str))
+
+
+def _cut_at_pictures(prompt: Rendered, mark: str, count: int) -> list[Rendered]:
+    texts, escaped = (each.split(mark) for each in prompt)
+    for written in (len(texts) - 1, len(escaped) - 1):
+        if written != count:
+            raise ApiError(
+                f"The model's chat template wrote {written} of the {count} images.", param="messages"
+            )
+    return list(map(Rendered, texts, escaped))
 
 
 def _images_of(request: Request) -> list[ImageUrl]:

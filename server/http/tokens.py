@@ -24,7 +24,7 @@ def tokenize(
         ids = model.chat_prompt(request.messages, request.tools, request.chat_template_kwargs, pictures).ids
     else:
         ids = tokenizer.encode(request.prompt or "")
-        ids = tokenizer.missing_opening(ids) + ids if request.add_special_tokens else ids
+    ids = tokenizer.missing_opening(ids) + ids if request.add_special_tokens else ids
     model.check_ids(ids, "messages" if request.messages else "prompt")
     pieces = tokenizer.vocabulary.pieces
     names = [token_name(pieces[token]) for token in ids] if request.return_token_strs else None
@@ -34,5 +34,7 @@ def tokenize(
 def detokenize(request: DetokenizeRequest, model: Model, session_len: int) -> Detokenized:
     model.check_ids(request.tokens, "tokens")
     detokenizer = Detokenizer(model.tokenizer.vocabulary)
-    text = "".join(detokenizer.feed(token, print_special=True) for token in request.tokens)
+    text = "".join(
+        detokenizer.feed(token, print_special=not request.skip_special_tokens) for token in request.tokens
+    )
     return Detokenized(text + detokenizer.flush())

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ... import NybbleError
+from ..text.control_tokens import Rendered
 from ..text.tokenizer import Tokenizer
 from .layout import Layout
 from .tiling import Tiling
@@ -29,22 +30,26 @@ class PictureFormat:
             )
         self._placeholder_id = ids[0]
         self._spellings = {
-            ids[0]: self._encode_on(marker[0]) + self._encode_on(marker[1:])
+            ids[0]: self._spell(marker)
             for marker in tiling.markers
             if len(ids := tokenizer.encode(marker)) == 1
         }
 
-    def join(self, mark: str, parts: Sequence[str | None]) -> str:
-        """A message's content, from its texts and a None for each picture."""
+    def join(self, mark: str, parts: Sequence[str | None]) -> list[str]:
+        """A message's text parts, from its texts and a None for each picture, which joins its neighbours."""
         before, after = self._separator
-        content = ""
+        texts: list[list[str]] = []
         for part in filter(None, (mark if part is None else part for part in parts)):
-            gap = after if content.endswith(mark) else before if part == mark and content else ""
-            content += part if content.endswith(gap) or part.startswith(gap) else gap + part
-        return content
+            last = texts[-1][-1] if texts else None
+            if last is None or mark not in (last, part):
+                texts.append([part])
+            else:
+                gap = after if last == mark else before
+                texts[-1] += [part] if last.endswith(gap) or part.startswith(gap) else [gap, part]
+        return list(map("".join, texts))
 
     def encode(
-        self, opening: list[int], texts: Sequence[str], layouts: Sequence[Layout]
+        self, opening: list[int], texts: Sequence[Rendered], layouts: Sequence[Layout]
     ) -> tuple[list[int], list[Place]]:
         """After the ids of the text that opens the prompt, each picture and the text that follows it."""
         ids, places = self._as_text(opening), []
@@ -58,9 +63,13 @@ class PictureFormat:
             ids += self._as_text(self._encode_on(text))
         return ids, places
 
-    def _encode_on(self, text: str) -> list[int]:
+    def _encode_on(self, text: Rendered) -> list[int]:
         """As it is encoded after a marker. Some tokenizers put a space before a text that stands alone."""
-        return self._tokenizer.encode(self._placeholder + text)[1:]
+        return self._tokenizer.encode_chat(Rendered(*(self._placeholder + each for each in text)))[1:]
+
+    def _spell(self, marker: str) -> list[int]:
+        halves = (self._tokenizer.encode(self._placeholder + half)[1:] for half in (marker[0], marker[1:]))
+        return [token for half in halves for token in half]
 
     def _as_text(self, ids: list[int]) -> list[int]:
         return [each for token in ids for each in self._spellings.get(token, (token,))]

@@ -27,6 +27,7 @@ MOST_INPUT = 1 << 26  # a larger input earns no more
 VALUE_SIZE = 16
 MOST_INTEGER_BITS = 1024
 SMALL = 256  # time runs out before values of this size fill much memory
+MOST_NAMESPACES = 3  # in one list
 HELD_VALUES = 8  # all that is alive at once may be this many times the limit on one value
 
 _give_up_at: ContextVar[float] = ContextVar("give_up_at", default=math.inf)
@@ -137,7 +138,9 @@ def size_of(value: object, most: int) -> int:
             unseen += value if size <= most else ()  # type: ignore[arg-type]
         elif isinstance(value, int):
             size += value.bit_length() // 3
-        elif isinstance(value, Namespace | LoopContext | Joiner):  # what these hold changes after the count
+        elif isinstance(value, Namespace):  # what it holds changes after the count, so few fit in one value
+            size += most // (MOST_NAMESPACES + 1)
+        elif isinstance(value, LoopContext | Joiner):
             raise SecurityError(f"it puts a {type(value).__name__} where only data can go")
         elif value is not None:
             size += len(repr(value))

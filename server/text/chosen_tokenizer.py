@@ -11,7 +11,7 @@ from ... import NybbleError
 from ...models.config import ModelConfig
 from ...models.json_file import Settings
 from .builtin_templates import INTERNVL
-from .settings import read_settings
+from .settings import read_template_files
 from .template import ChatTemplate, as_parts
 from .template_choice import TemplateChoice
 from .tokenizer import Tokenizer
@@ -21,7 +21,7 @@ _DEFAULT_SYSTEM = "{% if messages[0].role != 'system' %}{% set messages = [TURN]
 
 def with_named_template(folder: Path, config: ModelConfig, choice: TemplateChoice) -> TemplateChoice:
     """InternVL names its format in config.json. Its tokenizer still has that of the language model."""
-    chosen = choice.source or (folder / "chat_template.jinja").exists()
+    chosen = choice.source or "default" in read_template_files(folder)
     if chosen or config.vision is None or config.vision.family != "internvl_chat":
         return choice
     if "template" not in (settings := Settings.read(folder / "config.json")):
@@ -47,7 +47,7 @@ def open_tokenizer(folder: Path, config: ModelConfig, choice: TemplateChoice) ->
         system = {"role": "system", "content": choice.system}
         turn = json.dumps(as_parts(system) if tokenizer.template.needs_parts else system, ensure_ascii=False)
         source = _DEFAULT_SYSTEM.replace("TURN", turn) + tokenizer.template.source
-        tokenizer.template = ChatTemplate(source, read_settings(folder).special_tokens)
+        tokenizer.template = ChatTemplate(source, tokenizer.template.special_tokens)
     ids, texts = split_stop_words(choice.stop_words, tokenizer)
     tokenizer.stop_ids |= frozenset(ids)
     return tokenizer, texts

@@ -1,66 +1,82 @@
 """A conversation with tools in it, as the prompt of any model.
 
-A template that can list tools and write calls does so. What it cannot do is found by trying it once, and is
-then written into ordinary messages.
+A template that can list tools, write calls and join text parts does so. What it cannot do is then written
+into ordinary messages.
 """
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+from .abilities import PICTURE, find_abilities, kind_of, tools_message
+from .control_tokens import ControlTokens, Rendered, unescape
 from .message_parser import END_THINK, THINK, Thinking
 from .template import ChatTemplate, ConversationRefused
-from .tool_formats import GLM4, as_json, choose_format
+from .tool_formats import GLM4, RESULT_TAGS, as_json, choose_format
 from .vocabulary import Vocabulary
 
 Json = dict[str, Any]
 
-_PROBE = "nybble_probe"  # put in a trial conversation, and looked for in its prompt
-_PICTURE = "<image>"  # what a template writes for a part of type "image"
-_USER = {"role": "user", "content": "?"}
-_FUNCTION = {"name": _PROBE, "description": "", "parameters": {"type": "object", "properties": {}}}
-_TOOLS = [{"type": "function", "function": _FUNCTION}]
-_CALL = {"id": "123456789", "type": "function", "function": {"name": _PROBE, "arguments": {}}}
+_SAID = ("content", "reasoning_content", "reasoning", "thinking")
 
 
 class ChatFormat:
-    """Messages and tools are in OpenAI's shape, with content as a string and arguments as an object."""
+    """Messages and tools are in OpenAI's shape. Arguments are an object, or else the text that is not one."""
 
-    def __init__(self, template: ChatTemplate, vocabulary: Vocabulary) -> None:
-        self._template = template
+    def __init__(self, template: ChatTemplate, vocabulary: Vocabulary, control: ControlTokens) -> None:
+        self._template, self._control = template, control
         self.tool_format = choose_format(template.source, vocabulary.pieces)
         self._thinks = END_THINK in template.source or END_THINK.encode() in vocabulary.pieces
         ours = {marker.encode() for marker in (THINK, END_THINK, *self.tool_format.markers)}
         pieces = vocabulary.pieces
+        specials = {pieces[token]: token for token in vocabulary.special_ids if token < len(pieces)}
         # The markers that are special tokens: a grammar names them by id, and the parser must be shown them.
-        self.special_markers = {
-            pieces[token].decode(): token
-            for token in vocabulary.special_ids
-            if token < len(pieces) and pieces[token] in ours
-        }
-        self._takes_system = self._shows([{"role": "system", "content": _PROBE}, _USER])
-        self._takes_tools = self._shows([_USER], _TOOLS)
-        self._takes_tools_in_a_message = self._shows([_tools_message(_TOOLS), _USER])
-        called = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-        result = {"role": "tool", "content": "!", "tool_call_id": _CALL["id"]}
-        self._takes_calls = self._shows([_USER, called, result])
-        pictured = _USER | {"content": [{"type": "image"}, {"type": "text", "text": _PROBE}]}
-        self._takes_pictures = self._shows([pictured], before=_PICTURE)
+        self.special_markers = {piece.decode(): token for piece, token in specials.items() if piece in ours}
+        self._can = find_abilities(template, control)
+        self._assistants_tags = self._find_assistants_tags(specials)
+
+    def prompt(
+        self, messages: Sequence[Json], tools: list[Json], variables: Mapping[str, Any], mark: str = ""
+    ) -> Rendered:
+        """If there are pictures, `mark` stands for each of them, in the messages and in the prompt."""
+        text, escape = self.render(messages, tools, variables, mark), self._control.escape
+        try:
+            escaped = (
+                [self._escape(message) for message in messages],
+                escape(tools),
+                {name: escape(value) for name, value in variables.items()},
+            )
+            if escaped == (messages, tools, variables):
+                return Rendered(text, text)
+        except RecursionError:
+            raise ConversationRefused("they are nested too deeply") from None
+        return Rendered.of(text, self.render(*escaped, mark, escaped=True))
 
     def render(
-        self, messages: Sequence[Json], tools: list[Json], variables: Mapping[str, Any], mark: str = ""
+        self,
+        messages: Sequence[Json],
+        tools: list[Json],
+        variables: Mapping[str, Any],
+        mark: str = "",
+        *,
+        escaped: bool = False,
     ) -> str:
-        """If there are pictures, `mark` stands for each of them, in the messages and in the prompt."""
-        adapt = self._fit_calls if self._takes_calls else self._spell_calls
-        messages = list(adapt(messages))
-        if tools and not self._takes_tools:
+        can = self._can
+        writes_calls = can.write_calls or bool(tools and can.list_tools and can.write_calls_given_tools)
+        messages = [
+            message if kind_of(message, place) in can.join_parts else _joined(message)
+            for place, message in enumerate(messages)
+        ]
+        messages = list(self._fit_calls(messages) if writes_calls else self._spell_calls(messages))
+        if tools and not can.list_tools:
             messages, tools = self._with_tools(messages, tools), []
-        if not (mark and self._takes_pictures):
-            return self._template.render(messages, tools or None, variables)
+        if not (mark and can.lay_out_pictures):
+            return self._template.render(messages, tools or None, variables, escaped=escaped)
         messages = [_in_parts(message, mark) for message in messages]
-        return self._template.render(messages, tools or None, variables).replace(_PICTURE + mark, mark)
+        text = self._template.render(messages, tools or None, variables, escaped=escaped)
+        return text.replace(PICTURE + mark, mark)
 
     def thinking(self, prompt: str) -> Thinking:
         """Whether the answer starts inside a thought, may open one, or has none."""
@@ -69,18 +85,31 @@ class ChatFormat:
             return "begun"
         return "maybe" if self._thinks and not end.endswith(END_THINK) else "never"
 
-    def _shows(self, messages: Sequence[Json], tools: list[Json] | None = None, before: str = "") -> bool:
-        """Whether the probe reaches the prompt, straight after `before`."""
-        try:
-            return before + _PROBE in self._template.render(messages, tools)
-        except ConversationRefused:
-            return False
+    def _find_assistants_tags(self, specials: Collection[bytes]) -> set[str]:
+        """The control tokens that an earlier answer keeps: those of a thought or a call, and never a turn's.
+
+        An answer prints the ones that are not special, so clients send them back.
+        """
+        literals, can = "\0".join(self._template.literals), self._can
+        tags = set(can.answer_tokens)
+        if can.turn_tokens:  # or else the trials failed, and the template's own turns are not known
+            tags |= {t for t in self._control.tokens if t.encode() not in specials and t in literals}
+        tags -= can.tool_tokens | {*RESULT_TAGS}
+        tags |= {*self.tool_format.markers}
+        return (tags - can.turn_tokens) | {THINK, END_THINK}
+
+    def _escape(self, message: Json) -> Json:
+        kept = self._assistants_tags if message["role"] == "assistant" else ()
+        return {
+            key: value if key == "role" else self._control.escape(value, kept if key in _SAID else ())
+            for key, value in message.items()
+        }
 
     def _with_tools(self, messages: list[Json], tools: list[Json]) -> list[Json]:
-        if self._takes_tools_in_a_message:
-            return [_tools_message(tools), *messages]
+        if self._can.list_tools_of_a_message:
+            return [tools_message(tools), *messages]
         functions = [tool["function"] for tool in tools]
-        first = messages[0]
+        first = _joined(messages[0])
         instructed = first["role"] in ("system", "developer")
         if role := self.tool_format.tools_role:
             listing = {"role": role, "content": as_json(functions)}
@@ -90,14 +119,14 @@ class ChatFormat:
         text = f"You can call these functions:\n{lines}\n\nTo call one, answer in this form:\n{example}"
         if instructed:
             return [first | {"content": f"{first['content']}\n\n{text}"}, *messages[1:]]
-        if self._takes_system:
+        if self._can.take_system:
             return [{"role": "system", "content": text}, *messages]
         return [first | {"content": f"{text}\n\n{first['content']}"}, *messages[1:]]
 
     def _fit_calls(self, messages: Sequence[Json]) -> Iterator[Json]:
         """Keep within what the template accepts."""
         for message in messages:
-            calls = [call | {"id": self._id(call["id"])} for call in message.get("tool_calls", ())]
+            calls = [self._fit_call(call) for call in message.get("tool_calls", ())]
             if "tool_call_id" in message:
                 yield message | {"tool_call_id": self._id(message["tool_call_id"])}
             elif calls and self.tool_format.one_call_a_turn:
@@ -105,21 +134,29 @@ class ChatFormat:
             else:
                 yield message | {"tool_calls": calls} if calls else message
 
+    def _fit_call(self, call: Json) -> Json:
+        function = call["function"]
+        if isinstance(function["arguments"], str) and not self._can.write_text_arguments:
+            function = function | {"arguments": {"arguments": function["arguments"]}}
+        return call | {"id": self._id(call["id"]), "function": function}
+
     def _id(self, given: str) -> str:
-        return hashlib.sha256(given.encode()).hexdigest()[:9] if self.tool_format.short_ids else given
+        if not self.tool_format.short_ids:
+            return given
+        return hashlib.sha256(unescape(given).encode()).hexdigest()[:9]
 
     def _spell_calls(self, messages: Sequence[Json]) -> Iterator[Json]:
         """Results with no role of their own share one user turn, since templates want turns to alternate."""
         results = []
-        for message, following in zip(messages, [*messages[1:], _USER], strict=True):
+        for message, following in zip(messages, [*messages[1:], {"role": "user"}], strict=True):
             if message.get("tool_calls"):
-                yield from self._calling_turns(message)
+                yield from self._calling_turns(_joined(message))
             elif message["role"] != "tool":
                 yield message
             elif role := self.tool_format.result_role:
-                yield {"role": role, "content": message["content"]}
+                yield {"role": role, "content": _joined(message)["content"]}
             else:
-                results.append(f"<tool_response>\n{message['content']}\n</tool_response>")
+                results.append(f"\n{_joined(message)['content']}\n".join(RESULT_TAGS))
                 if following["role"] != "tool":
                     yield {"role": "user", "content": "\n".join(results)}
                     results = []
@@ -135,15 +172,25 @@ class ChatFormat:
             yield {"role": "assistant", "content": "\n".join([*said, self.tool_format.write(calls)])}
 
 
+def _texts(message: Json) -> list[str]:
+    content = message["content"]
+    return [content] if isinstance(content, str) else [part["text"] for part in content]
+
+
+def _joined(message: Json) -> Json:
+    """With a newline between text parts, as in vLLM."""
+    return (
+        message if isinstance(message["content"], str) else message | {"content": "\n".join(_texts(message))}
+    )
+
+
 def _in_parts(message: Json, mark: str) -> Json:
     """For a template that lays out pictures itself. The marks stay, to tell its <image> from a typed one."""
-    first, *others = message["content"].split(mark)
-    parts = [{"type": "text", "text": first}] if first else []
-    for text in others:
-        parts += [{"type": "image"}, {"type": "text", "text": mark + text}]
-    return message | {"content": parts} if others else message
-
-
-def _tools_message(tools: list[Json]) -> Json:
-    """GLM-4's first template looks for them here."""
-    return {"role": "system", "content": "", "tools": tools}
+    if not any(mark in text for text in _texts(message)):
+        return message
+    parts = []
+    for first, *others in (text.split(mark) for text in _texts(message)):
+        parts += [{"type": "text", "text": first}] if first else []
+        for text in others:
+            parts += [{"type": "image"}, {"type": "text", "text": mark + text}]
+    return message | {"content": parts}

@@ -45,8 +45,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         del self.globals["lipsum"], self.globals["cycler"]
         self.globals["namespace"] = _Namespace
 
-    def load(self, source: str) -> Template:
-        return self.from_string(_Counting().visit(self.parse(source)).set_environment(self))
+    def load(self, tree: nodes.Template) -> Template:
+        return self.from_string(_Counting().visit(tree).set_environment(self))
 
     @staticmethod
     def concat(texts: Iterable[str]) -> str:

@@ -35,6 +35,9 @@ class Piece:
 @dataclass(frozen=True, slots=True)
 class SentencePieceModel:
     pieces: list[Piece]  # by id
+    unigram: bool  # or else BPE
+    character_map: bytes  # the rules of normalization, compiled
+    squeeze_spaces: bool
     byte_fallback: bool
     dummy_prefix: bool
     bos_id: int | None
@@ -55,18 +58,20 @@ def parse_sentencepiece(data: bytes) -> SentencePieceModel:
         )
     if len({piece.text for piece in pieces}) < len(pieces):
         raise ValueError("it has a piece twice")
+    algorithm = _number(trainer, ALGORITHM, UNIGRAM)
     unsupported = {
-        "a model_type other than bpe": _number(trainer, ALGORITHM, UNIGRAM) != BPE,
+        "a model_type other than bpe and unigram": algorithm not in (BPE, UNIGRAM),
         "treat_whitespace_as_suffix": _number(trainer, SPACE_AS_SUFFIX, 0),
-        "a normalization rule other than identity": normaliser.get(CHARACTER_MAP),
-        "remove_extra_whitespaces": _number(normaliser, SQUEEZE_SPACES, 1),
         "unescaped whitespace": not _number(normaliser, ESCAPE_SPACES, 1),
     }
     if used := [option for option, is_set in unsupported.items() if is_set]:
-        raise ValueError(f"it uses {' and '.join(used)}, and only plain BPE is converted")
+        raise ValueError(f"it uses {' and '.join(used)}, which is not converted")
     bos_id = _number(trainer, BOS_ID, 1)  # -1 reads as 2^64 - 1
     return SentencePieceModel(
         pieces,
+        unigram=algorithm == UNIGRAM,
+        character_map=normaliser.get(CHARACTER_MAP, b""),
+        squeeze_spaces=bool(_number(normaliser, SQUEEZE_SPACES, 1)),
         byte_fallback=bool(_number(trainer, BYTE_FALLBACK, 0)),
         dummy_prefix=bool(_number(normaliser, DUMMY_PREFIX, 1)),
         bos_id=bos_id if bos_id < len(pieces) else None,

@@ -8,12 +8,13 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node
 from jinja2.parser import Parser
 
 from ... import NybbleError
 from .allowance import VALUE_SIZE, Allowance, NotQuick
+from .control_tokens import unescape
 from .sandbox import Sandbox, allowance
 
 MOST_SOURCE_CHARACTERS = 256 << 10  # the longest in use have about 20,000
@@ -31,7 +32,7 @@ class ChatTemplate:
     """A template comes with the checkpoint, so it runs in a sandbox."""
 
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        self.source = source
+        self.source, self.special_tokens = source, special_tokens
         if len(source) > MOST_SOURCE_CHARACTERS:
             raise NybbleError(
                 f"the chat template has {len(source)} characters, and the limit is {MOST_SOURCE_CHARACTERS}"
@@ -39,7 +40,9 @@ class ChatTemplate:
         environment = Sandbox({"tojson": _to_json}, [loopcontrols, _GenerationBlock])
         environment.globals.update(special_tokens, raise_exception=_refuse, strftime_now=_strftime_now)
         try:
-            self._template = environment.load(source)
+            tree = environment.parse(source)
+            self.literals = _literals(tree)
+            self._template = environment.load(tree)
         except jinja2.TemplateSyntaxError as error:
             raise NybbleError(
                 f"the chat template has an error on line {error.lineno}: {_reason(error)}"
@@ -59,6 +62,7 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
         *,
         add_generation_prompt: bool = True,
+        escaped: bool = False,
     ) -> str:
         """The prompt after which the model speaks as the assistant, or else the messages alone."""
         messages = [
@@ -76,7 +80,8 @@ class ChatTemplate:
                 documents=None,
                 add_generation_prompt=add_generation_prompt,
             )
-            text.encode()  # a template can spell half of a surrogate pair, which no tokenizer takes
+            # A template can spell half of a surrogate pair, which no tokenizer takes.
+            (unescape(text) if escaped else text).encode()
         except NotQuick:
             raise
         except Exception as error:  # a template's expressions can raise anything that Python's can
@@ -92,9 +97,27 @@ class ChatTemplate:
             return False
 
 
+def with_tool_use(default: str | None, tool_use: str | None) -> str | None:
+    """One source, in which a checkpoint's template named tool_use takes the conversations with tools."""
+    if not (default and tool_use):
+        return default or tool_use
+    # Jinja drops a template's last newline, and the one after each of these tags.
+    tool_use, default = (source.removesuffix("\n") for source in (tool_use, default))
+    return "{% if tools %}\n" + tool_use + "{%+ else %}\n" + default + "{%+ endif %}"
+
+
 def as_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
     text = message.get("content")
     return {**message, "content": [{"type": "text", "text": text}]} if isinstance(text, str) else message
+
+
+def _literals(tree: nodes.Template) -> set[str]:
+    """Its text, its strings, and the attributes that it reads."""
+    return {
+        *(node.data for node in tree.find_all(nodes.TemplateData)),
+        *(node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)),
+        *(node.attr for node in tree.find_all(nodes.Getattr)),
+    }
 
 
 class _GenerationBlock(Extension):
@@ -102,7 +125,7 @@ class _GenerationBlock(Extension):
 
     tags = {"generation"}  # noqa: RUF012 (declared by Jinja as an instance attribute)
 
-    def parse(self, parser: Parser) -> list[Node]:
+    def parse(self, parser: Parser) -> list[nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
@@ -126,7 +149,7 @@ def _to_json(
 
 
 def _reason(error: Exception) -> str:
-    text = str(error)[:MOST_REASON_CHARACTERS] or type(error).__name__
+    text = unescape(str(error))[:MOST_REASON_CHARACTERS] or type(error).__name__
     return text.encode(errors="replace").decode()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import re
 from collections.abc import Iterable, Mapping
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ... import NybbleError
+from ...models.text_file import as_text
 from .builtin_templates import INTERNVL, TEMPLATES
 from .lmdeploy_template import BUILT_IN, Markers
 
@@ -52,12 +54,14 @@ def choose_template(text: str | None) -> TemplateChoice:
 
 
 def read_template_file(name: str) -> str:
+    """The user names it, so it may be a pipe."""
     try:
         with Path(name).expanduser().open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise NybbleError(f"{name} is larger than a chat template may be, which is 1 MiB")
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+        with as_text(Path(name), io.BufferedReader(io.BytesIO(data))) as text:
+            return text.read()
     except FileNotFoundError:
         raise NybbleError(
             f"there is no file or built-in chat template {name!r}{_hint(name, template_names())}; "

@@ -57,6 +57,8 @@ INTERNLM = ToolFormat(
     result_role="environment name=<|plugin|>",
 )
 GLM4 = ToolFormat(between="<|assistant|>", after_name="\n", result_role="observation")
+FORMATS = (QWEN, LLAMA3, MISTRAL, MISTRAL_ARGS, INTERNLM, GLM4)
+RESULT_TAGS = ("<tool_response>", "</tool_response>")  # around a result that has no role of its own
 
 
 def choose_format(template: str, pieces: Container[bytes]) -> ToolFormat:

@@ -10,11 +10,13 @@ ways:
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tokenizers import CompiledTokenizer, decoders
+from tokenizers import decoders
 
 from ... import NybbleError
+from .settings import Added
 
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
@@ -39,7 +41,9 @@ class Vocabulary:
     dummy_space: bool  # encoding puts a space before a text, and decoding takes it off
 
 
-def read_vocabulary(tokenizer: CompiledTokenizer, decoder: decoders.Decoder | None, rows: int) -> Vocabulary:
+def read_vocabulary(
+    ids: Mapping[str, int], added: Mapping[str, Added], decoder: decoders.Decoder | None, rows: int
+) -> Vocabulary:
     stages = _stages(decoder)
     if any(isinstance(stage, decoders.ByteLevel) for stage in stages):
         spell = _byte_level_piece
@@ -52,14 +56,13 @@ def read_vocabulary(tokenizer: CompiledTokenizer, decoder: decoders.Decoder | No
 
     pieces = [b""] * rows
     known_tokens = 0
-    added = tokenizer.added_tokens
-    for token, token_id in tokenizer.get_vocab().items():
+    for token, token_id in ids.items():
         if token_id < rows:
             # Added tokens are matched in raw text, so they are not spelled in the byte-level alphabet.
-            raw = token_id in added and (spell is _byte_level_piece or added[token_id].special)
+            raw = token in added and (spell is _byte_level_piece or added[token].special)
             pieces[token_id] = token.encode() if raw else spell(token)
             known_tokens = max(known_tokens, token_id + 1)
-    special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+    special_ids = frozenset(ids[token.content] for token in added.values() if token.special and token.content)
     return Vocabulary(pieces, special_ids, known_tokens, any(map(_strips_first_space, stages)))
 
 

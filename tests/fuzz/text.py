@@ -14,11 +14,12 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from nybble.models.synthetic import CHAT_TEMPLATE, write_checkpoint
 from nybble.server.text import tool_formats
 from nybble.server.text.builtin_templates import TEMPLATES
-from nybble.server.text.conversion import convert_tokenizer
 from nybble.server.text.lmdeploy_template import BUILT_IN
 from nybble.server.text.message_parser import MessageParser
+from nybble.server.text.settings import read_settings
 from nybble.server.text.template import ChatTemplate, ConversationRefused
 from nybble.server.text.tokenizer import Tokenizer
+from nybble.server.text.tokenizer_files import convert
 from nybble.server.text.tool_formats import Tool, ToolFormat, ToolUse
 
 SAMPLE, ROWS = "the rain in Spain, 北京 😀\n  a1<eoa>", 400
@@ -58,7 +59,7 @@ def tokenizer_json(folder):
     """The parser is a library's. The checks around it are ours."""
     (folder / "tokenizer.model").write_bytes(_trained())
     tiny = write_checkpoint(folder / "tiny", vocab_size=270, num_hidden_layers=1) / "tokenizer.json"
-    seeds = [json.loads(tiny.read_bytes()), convert_tokenizer(folder / "tokenizer.model", None, None)]
+    seeds = [json.loads(tiny.read_bytes()), convert(folder / "tokenizer.model", read_settings(folder))]
     yield [json.dumps(seed).encode() for seed in seeds], _reader(folder, "tokenizer.json")
 
 

@@ -82,7 +82,7 @@ async def test_the_forms_of_one_prompt(sent, prompt):
 @pytest.mark.parametrize("role", ["system", "developer", "user", "assistant", "tool"])
 async def test_text_parts_give_the_prompt_of_a_string(sent, role):
     parts = [{"type": "text", "text": "X"}, {"type": "text", "text": "Y"}]
-    assert (await sent(chat(parts, role))).prompt == (await sent(chat("XY", role))).prompt
+    assert (await sent(chat(parts, role))).prompt == (await sent(chat("X\nY", role))).prompt
 
 
 async def test_the_limits_on_an_answer(sent):

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from nybble.server.text import tool_formats
+from nybble.server.text.control_tokens import ControlTokens
 from nybble.server.text.conversation import ChatFormat
 from nybble.server.text.template import ChatTemplate
 from nybble.server.text.vocabulary import Vocabulary
@@ -28,7 +29,7 @@ ROUND = [
 
 def chat(source, *pieces):
     vocabulary = Vocabulary([piece.encode() for piece in pieces], frozenset(range(len(pieces))), 0, False)
-    return ChatFormat(ChatTemplate(source, {}), vocabulary)
+    return ChatFormat(ChatTemplate(source, {}), vocabulary, ControlTokens(pieces if all(pieces) else ()))
 
 
 @pytest.mark.parametrize(

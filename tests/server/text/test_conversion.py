@@ -121,6 +121,14 @@ def test_the_ids_spell_the_text(ours_and_theirs):
     assert text_of(ours, library.encode(text)) == text
 
 
+@pytest.mark.parametrize("model_type", ["bpe", "unigram"])
+def test_a_model_that_normalizes(tmp_path, model_type):
+    model = trained(model_type=model_type, normalization_rule_name="nmt_nfkc", remove_extra_whitespaces=True)
+    ours, library = load(tmp_path, model), sentencepiece.SentencePieceProcessor(model_proto=model)
+    for text in (*LINES[:2], "  the \ufb01ne   weather\tin 龘 ", "tea\n \uff21t the cafe\u0301"):
+        assert ours.encode(text) == library.encode(text)
+
+
 def test_a_tiktoken_file_from_windows_reads_like_a_clean_one(tmp_path):
     clean = load(tmp_path, tiktoken_file()).vocabulary
     assert load(tmp_path, b"\xef\xbb\xbf" + tiktoken_file(b"\r\n\r\n")).vocabulary == clean
@@ -168,6 +176,11 @@ def test_a_familys_template_is_the_last_resort(tmp_path, family, stop, prompt):
     )
 
 
+def test_an_id_that_would_fill_the_memory_is_refused(tmp_path):
+    with pytest.raises(NybbleError, match=r"tokenizer_config\.json.*4194303.*added_tokens_decoder"):
+        load(tmp_path, trained(), named=["<far>"], first=10**9)
+
+
 def test_no_template_is_guessed_for_a_vocabulary_without_its_markers(tmp_path):
     assert load(tmp_path, trained(), "internlm2").template is None
 
@@ -180,12 +193,10 @@ def test_no_template_is_guessed_for_a_vocabulary_without_its_markers(tmp_path):
         (lambda: b"<!DOCTYPE html>", {}, "neither a sentencepiece model nor a tiktoken file"),
         (lambda: b"version https://git-lfs.github.com/spec/v1\n", {}, "git lfs pull"),
         (lambda: trained(model_type="char"), {}, "a model_type other than bpe"),
-        (lambda: trained(normalization_rule_name="nmt_nfkc"), {}, "normalization rule"),
-        (lambda: trained(remove_extra_whitespaces=True), {}, "remove_extra_whitespaces"),
-        (trained, {"named": ["<far>"], "first": 10**9}, "has the id 1000000000"),
+        (lambda: trained(treat_whitespace_as_suffix=True), {}, "treat_whitespace_as_suffix"),
+        (lambda: trained(model_type="unigram"), {"named": ["<far>"], "first": 990}, "with no gap"),
         (lambda: tiktoken_file() + base64.b64encode(bytes(2000)) + b" 956\n", {}, "token of length 2000"),
         (trained, {"family": "chatglm"}, "ChatGLM2's or 3's"),
-        (tiktoken_file, {"family": "qwen2"}, "converted only for chatglm"),
         (tiktoken_file, {"family": "chatglm"}, r"lacks \[gMASK\]"),
         (lambda: tiktoken_file().rsplit(b"\n", 9)[0], {"named": GLM_MARKERS}, "cut short.* below 956"),
     ],

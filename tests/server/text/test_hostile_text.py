@@ -7,11 +7,11 @@ import sys
 import pytest
 
 from nybble import NybbleError
-from nybble.server.text.conversion import convert_tokenizer
 from nybble.server.text.message_parser import MessageParser
 from nybble.server.text.sentencepiece_file import parse_sentencepiece
 from nybble.server.text.settings import read_settings
 from nybble.server.text.tokenizer import Tokenizer
+from nybble.server.text.tokenizer_files import convert
 from nybble.server.text.tool_formats import QWEN, Tool, ToolUse
 
 
@@ -73,7 +73,7 @@ def test_a_small_vocabulary_cannot_ask_for_gigabytes_of_merges(tmp_path):
     lines = (b"%s %d\n" % (base64.b64encode(token), rank) for rank, token in enumerate(tokens))
     (tmp_path / "tokenizer.model").write_bytes(b"".join(lines))
     with pytest.raises(ValueError, match="too many long tokens"):
-        convert_tokenizer(tmp_path / "tokenizer.model", "llama", None)
+        convert(tmp_path / "tokenizer.model", read_settings(tmp_path))
 
 
 @pytest.mark.parametrize(

@@ -128,7 +128,7 @@ def test_the_config_class_goes_through_json(tmp_path):
         (b'{"model_name": "lama3"}', r"not a built-in template \(did you mean llama3"),
         (b'{"capability": "infilling"}', "expected chat or completion"),
         (b"", "neither LMDeploy's JSON nor a Jinja template"),
-        (b"\xff\x01 messages", "cannot read"),
+        (b"\xff\x01 messages", "not UTF-8 or UTF-16"),
         (b" " * (1 << 20) + b"messages", "1 MiB"),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else value,

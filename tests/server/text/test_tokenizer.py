@@ -83,7 +83,7 @@ def test_an_added_token_is_its_own_text(load, llama):
 
 
 def test_a_folder_with_no_tokenizer(tmp_path):
-    with pytest.raises(NybbleError, match=r"no tokenizer.json or tokenizer.model.*save_pretrained"):
+    with pytest.raises(NybbleError, match=r"no tokenizer.json, tokenizer.model.*merges.txt.*save_pretrained"):
         Tokenizer(tmp_path, vocab_size=1, stop_ids=())
 
 
@@ -113,7 +113,7 @@ def test_an_unknown_decoder_is_refused(load, llama):
 
 
 def test_chats_match_transformers(fixtures):
-    files = sorted(fixtures.glob("golden/*/expected.json"))
+    files = [file.with_name("expected.json") for file in sorted(fixtures.glob("golden/*/tokenizer.json"))]
     assert files
     for file in files:
         chat = json.loads(file.read_text())["chat"]

@@ -1,0 +1,58 @@
+"""The parts of a tokenizer.json that every converted file shares.
+
+sentencepiece and tiktoken merge any two neighbours that make a token, best token first. As a list of merges,
+that is every split of every token into two others, in the order of the tokens.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from .settings import Added
+
+Json = dict[str, Any]
+
+MOST_TOKEN_LETTERS = 1024
+MOST_SPLIT_LETTERS = 100_000_000  # in all the splits of all the tokens
+
+
+def splits(tokens: Mapping[str, object]) -> list[tuple[str, str]]:
+    if (longest := max(map(len, tokens), default=0)) > MOST_TOKEN_LETTERS:
+        raise ValueError(f"it has a token of length {longest}, expected at most {MOST_TOKEN_LETTERS}")
+    if sum(len(token) ** 2 for token in tokens) > MOST_SPLIT_LETTERS:
+        raise ValueError("it has too many long tokens to list their merges")
+    return [
+        (token[:at], token[at:])
+        for token in tokens
+        for at in range(1, len(token))
+        if token[:at] in tokens and token[at:] in tokens
+    ]
+
+
+def bpe_tokenizer(
+    vocabulary: Mapping[str, int], added: Mapping[int, Added], opening: Sequence[str], **bpe: object
+) -> Json:
+    """Added tokens go in the model's vocabulary too, which pins their ids."""
+    ids = {**vocabulary, **{token.content: number for number, token in added.items()}}
+    if missing := [token for token in opening if token not in ids]:
+        raise ValueError(
+            f"added_tokens_decoder of tokenizer_config.json lacks {missing[0]:.100}, which opens a prompt"
+        )
+    frame = [
+        *({"SpecialToken": {"id": t, "type_id": 0}} for t in opening),
+        {"Sequence": {"id": "A", "type_id": 0}},
+    ]
+    return {
+        "version": "1.0",
+        "added_tokens": [{"id": number, **msgspec.structs.asdict(added[number])} for number in sorted(added)],
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": frame,
+            "pair": [*frame, {"Sequence": {"id": "B", "type_id": 0}}],
+            "special_tokens": {t: {"id": t, "ids": [ids[t]], "tokens": [t]} for t in opening},
+        },
+        "model": {"type": "BPE", "vocab": ids, **bpe},
+    }
