@@ -21,7 +21,7 @@ from .. import NybbleError
 from .engine.client import Engine
 from .engine.messages import EngineOptions, Pieces
 from .engine.milestones import finished
-from .http.listener import BACKLOG, url_of
+from .http.listener import url_of
 from .text.template_choice import TemplateChoice
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 class Site:
     """How the model is offered."""
 
+    host: str
     names: list[str]
     keys: list[str]
     origins: list[str]
@@ -52,11 +53,11 @@ class _Signals:
         loop = asyncio.get_running_loop()
         self.stop: asyncio.Future[None] = loop.create_future()
         self.hurry: asyncio.Future[None] = loop.create_future()
-        loop.add_signal_handler(signal.SIGTERM, self._set, self.stop)
-        loop.add_signal_handler(signal.SIGINT, self._set, self.stop, self.hurry)
+        loop.add_signal_handler(signal.SIGTERM, self.fire, self.stop)
+        loop.add_signal_handler(signal.SIGINT, self.fire, self.stop, self.hurry)
 
     @staticmethod
-    def _set(*futures: asyncio.Future[None]) -> None:
+    def fire(*futures: asyncio.Future[None]) -> None:
         for future in futures:
             if not future.done():
                 future.set_result(None)
@@ -74,18 +75,23 @@ async def run_front(options: EngineOptions, site: Site, listener: socket.socket)
     signals.stop.add_done_callback(lambda _: starting.cancel())
     # Connections wait in the backlog during this import. After it they get 503 until the engine is ready.
     routes = await asyncio.to_thread(_make_routes, site)
-    from aiohttp import web
-
     runner = routes.runner()
     await runner.setup()
+    assert runner.server
+    accepting = asyncio.create_task(routes.connections.accept(listener, runner.server, site.tls))
+    accepting.add_done_callback(lambda _: signals.fire(signals.stop))
     try:
-        await web.SockSite(runner, listener, backlog=BACKLOG, ssl_context=site.tls).start()
         await asyncio.wait([starting])
         if not (starting.cancelled() or (starting.exception() and signals.stop.done())):
             url = url_of(listener, "https" if site.tls else "http")
             await _serve(starting.result(), await loading, routes, site, url, signals)
     finally:
+        accepting.cancel()
+        await asyncio.wait([accepting])
+        listener.close()
         await runner.cleanup()
+    if not accepting.cancelled():
+        accepting.result()  # a server that cannot accept must not seem to have stopped on request
 
 
 async def _serve(
@@ -166,4 +172,4 @@ def _make_routes(site: Site) -> Routes:
     from .http.admission import Admission
     from .http.routes import Routes
 
-    return Routes(Access(site.keys, site.origins), Admission(site.max_queue))
+    return Routes(Access(site.keys, site.origins, site.host), Admission(site.max_queue))

@@ -65,6 +65,15 @@ def _seconds(context: click.Context, flag: click.Parameter, value: float) -> flo
     return value
 
 
+allow_origins_flag = click.option(
+    "--allow-origins",
+    multiple=True,
+    callback=_origins,
+    metavar="ORIGIN,...",
+    help="Web pages of these origins may use the server. * is any.",
+)
+
+
 @click.command(cls=FromEnvironment)
 @click.argument("model")
 @click.option("--host", default="127.0.0.1", help="Address to listen on. 0.0.0.0 is open to the network.")
@@ -82,13 +91,7 @@ def _seconds(context: click.Context, flag: click.Parameter, value: float) -> flo
     metavar="KEY,...",
     help=f"Requests must bear one of these. {KEYS_VARIABLE} does the same, out of sight of `ps`.",
 )
-@click.option(
-    "--allow-origins",
-    multiple=True,
-    callback=_origins,
-    metavar="ORIGIN,...",
-    help="Web pages of these origins may use the server. * is any.",
-)
+@allow_origins_flag
 @click.option(
     "--allowed-media-domains",
     multiple=True,
@@ -139,6 +142,7 @@ def serve(
         raise click.UsageError("--ssl-keyfile needs --ssl-certfile.")
     tls = tls_context(ssl_certfile, ssl_keyfile) if ssl_certfile else None
     site = Site(
+        host=host,
         names=[*filter(None, model_name), model],
         keys=api_keys,
         origins=allow_origins,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import time
 from contextlib import suppress
 from functools import partial
 
@@ -12,11 +13,12 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from ..limits import GOODBYE_SECONDS, HEADER_SECONDS, RETRY_SECONDS
+from ..limits import BODY_BYTES_PER_SECOND, GOODBYE_SECONDS, HEADER_SECONDS, RETRY_SECONDS
 from ..page.files import PAGE_ROUTES, add_page
 from . import metrics, openapi
 from .access import Access, caller_of
 from .admission import Admission
+from .connections import IDLE_SECONDS, Connections
 from .errors import ApiError, as_api_error
 from .lmdeploy import LMDEPLOY_ROUTES
 from .post import Route, answer, serve_post
@@ -41,8 +43,9 @@ class Routes:
     def __init__(self, access: Access | None = None, admission: Admission | None = None) -> None:
         self.service: Service | None = None
         self.admission = admission or Admission()
+        self.connections = Connections()
         self._access = access or Access()
-        self._connections: set[Connection] = set()
+        self._websockets: set[Connection] = set()
 
     def runner(self) -> web.AppRunner:
         app = web.Application(middlewares=[self._every_request])
@@ -79,6 +82,7 @@ class Routes:
             response: web.StreamResponse | None = self._access.preflight(request)
             if response is None:
                 if route not in PROBES and route not in PAGE_ROUTES:
+                    self._access.check_origin(request)
                     self._access.check_key(request)
                 response = await handler(request)
             if response.content_type != "text/event-stream":  # a stream knows better how it ended
@@ -87,7 +91,7 @@ class Routes:
         except Exception as fault:
             return _refusal(request, fault)
         finally:
-            if route not in POLLED or record.status == 401:
+            if route not in POLLED or record.status in (401, 403):
                 record.write()
 
     async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
@@ -124,22 +128,24 @@ class Routes:
         return _json(self._loaded().card(request.match_info["model"]))
 
     async def _post(self, route: Route, request: web.Request) -> web.StreamResponse:
-        return await serve_post(route, self._loaded(), self.admission, request, request[RECORD])
+        record = request[RECORD]
+        with self.connections.serving(request, partial(_keeps_pace, request, record.arrived)):
+            return await serve_post(route, self._loaded(), self.admission, request, record)
 
     async def _websocket(self, request: web.Request) -> web.StreamResponse:
-        self._access.check_origin(request)
         self.admission.check_open()
         connection = Connection(self._loaded(), self.admission, request)
-        self._connections.add(connection)
+        self._websockets.add(connection)
         try:
-            return await connection.serve()
+            with self.connections.serving(request, lambda: connection.busy):
+                return await connection.serve()
         finally:
-            self._connections.remove(connection)
+            self._websockets.remove(connection)
 
     async def _close_websockets(self, app: web.Application) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(GOODBYE_SECONDS):
-                await asyncio.gather(*(connection.close() for connection in self._connections))
+                await asyncio.gather(*(connection.close() for connection in self._websockets))
 
 
 _POSTS: dict[str, Route] = {
@@ -149,6 +155,12 @@ _POSTS: dict[str, Route] = {
     "/detokenize": Service.detokenize,
     **LMDEPLOY_ROUTES,
 }
+
+
+def _keeps_pace(request: web.Request, arrived: float) -> bool:
+    """Whether its body is whole, or has come no slower than a body must in the long run."""
+    seconds = time.monotonic() - arrived - IDLE_SECONDS
+    return request.content.is_eof() or request.content.total_bytes >= BODY_BYTES_PER_SECOND * seconds
 
 
 def _refusal(request: web.Request, fault: Exception) -> web.Response:

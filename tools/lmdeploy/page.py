@@ -10,9 +10,12 @@ import aiohttp
 import click
 from aiohttp import web
 
+from ...server.http.access import Access
+from ...server.http.errors import ApiError
 from ...server.http.listener import listen, url_of
 from ...server.page.files import add_page
 from ..chat_remote import CONNECT_SECONDS, server_root
+from ..serve import allow_origins_flag
 
 log = logging.getLogger(__name__)
 
@@ -25,30 +28,36 @@ MAX_BODY_BYTES = 16 << 20
 @click.argument("url")
 @click.option("--host", default="127.0.0.1", help="Address to listen on. 0.0.0.0 is open to the network.")
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="0 takes any free port.")
-def page(url: str, host: str, port: int) -> None:
+@allow_origins_flag
+def page(url: str, host: str, port: int, allow_origins: list[str]) -> None:
     """Serve the chat page for the server at URL. A nybble server has its own, at /."""
     root = server_root(url)
     with listen(host, port) as listener:
         log.info("the chat page for %s is at %s", root, url_of(listener))
         settings = {"handler_cancellation": True, "shutdown_timeout": 1, "access_log": None, "print": None}
-        web.run_app(_application(root), sock=listener, **settings)  # type: ignore[arg-type]
+        access = Access(origins=allow_origins, host=host)
+        web.run_app(_application(root, access), sock=listener, **settings)  # type: ignore[arg-type]
 
 
-async def _application(root: str) -> web.Application:
+async def _application(root: str, access: Access) -> web.Application:
     app = web.Application(client_max_size=MAX_BODY_BYTES)
     timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS)
     session = aiohttp.ClientSession(timeout=timeout, connector=aiohttp.TCPConnector(limit=0))
     app.on_cleanup.append(lambda _: session.close())
     add_page(app.router)
     for path, method in FORWARDED.items():
-        app.router.add_route(method, path, partial(_forward, session, root + path))
+        app.router.add_route(method, path, partial(_forward, access, session, root + path))
     return app
 
 
-async def _forward(session: aiohttp.ClientSession, url: str, request: web.Request) -> web.StreamResponse:
-    # Origin goes too, unless it is our page's, so that the server can still refuse other sites' pages.
-    foreign = request.headers.get("Origin", "").partition("://")[2] != request.host
-    names = ("Authorization", "Content-Type", *(["Origin"] if foreign else []))
+async def _forward(
+    access: Access, session: aiohttp.ClientSession, url: str, request: web.Request
+) -> web.StreamResponse:
+    try:
+        access.check_origin(request)  # the server sees only us, so it cannot
+    except ApiError as error:
+        return web.json_response({"error": {"message": str(error)}}, status=error.status)
+    names = ("Authorization", "Content-Type")
     headers = {name: request.headers[name] for name in names if name in request.headers}
     body = await request.read()
     try:

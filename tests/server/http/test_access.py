@@ -1,12 +1,15 @@
 """Keys and origins."""
 
 import logging
+import socket
 
 import aiohttp
 import pytest
+from aiohttp.test_utils import TestClient, TestServer
 
 from nybble.server.http.access import Access
 from nybble.server.page.files import PAGE_ROUTES
+from nybble.tools.lmdeploy import page
 
 KEY = {"Authorization": "Bearer second"}
 PAGE, STRANGER = "http://localhost:3000", "http://localhost:3000.example"
@@ -83,3 +86,68 @@ async def test_a_star_allows_any_page(client):
     response = await client.session.get("/v1/models", headers={"Origin": STRANGER})
     assert response.headers["Access-Control-Allow-Origin"] == STRANGER
     assert await handshake(client, origin=STRANGER) == "chunk"
+
+
+BROWSER = {"User-Agent": "Mozilla/5.0", "Accept-Language": "en"}
+
+
+def page_at(origin, **headers):
+    """What a browser sends from a page whose own origin leads to the server."""
+    return {"Origin": origin, "Host": origin.partition("://")[2]} | headers
+
+
+async def outcomes(client, headers):
+    """The statuses of a plain-text POST, a WebSocket, and a GET, which a browser sends with no origin."""
+    post = await client.session.post("/v1/completions", data='{"prompt": "X"}', headers=headers)
+    opened = await handshake(client, headers=headers)
+    as_browser = {name: value for name, value in headers.items() if name != "Origin"} | BROWSER
+    get = await client.session.get("/v1/models", headers=as_browser if "Origin" in headers else headers)
+    return [post.status, 200 if opened == "chunk" else opened, get.status]
+
+
+@pytest.mark.parametrize("origin", [STRANGER, "null", "http://127.0.0.1:1"])
+async def test_a_foreign_page_can_post_nowhere(client, engine, origin):
+    routes = client.routes.runner().app.router.routes()
+    for path in [route.resource.canonical for route in routes if route.method == "POST"]:
+        response = await client.session.post(path, data='{"prompt": "X"}', headers={"Origin": origin})
+        assert response.status == 403 and origin in (await response.json())["error"]["message"]
+    assert engine.started.empty()
+
+
+@pytest.mark.parametrize(
+    "name", ["evil.example:23333", "127.0.0.1.example", "localhost.example", "box.local"]
+)
+async def test_a_page_whose_name_was_rebound_to_us_is_refused(client, engine, name):
+    assert await outcomes(client, page_at(f"http://{name}")) == [403] * 3
+    assert engine.started.empty()
+    assert (await client.session.get("/health", headers=BROWSER | {"Host": name})).status == 200
+
+
+@pytest.mark.parametrize(
+    ("access", "headers"),
+    [
+        *((Access(), {"Host": name}) for name in ("nybble.default.svc", "cuda:23333", "llm.example")),
+        *((Access(), page_at(f"http://{name}")) for name in ("localhost:8080", "10.0.0.5:80", "[::1]:1")),
+        (Access(), page_at(f"http://{socket.gethostname()}:23333")),
+        (Access(), page_at("https://llm.example", **{"Sec-Fetch-Site": "same-origin"})),
+        (Access(), {"Origin": "https://llm.example", "Sec-Fetch-Site": "same-origin"}),
+        (Access(["second"]), page_at("http://llm.example") | KEY),
+        (Access(origins=["http://llm.example"]), page_at("http://llm.example")),
+    ],
+)
+async def test_programs_proxies_and_our_own_page_get_through(client, headers):
+    assert await outcomes(client, headers) == [200] * 3
+
+
+async def test_a_server_on_the_network_goes_by_private_names_too(client):
+    client.routes._access = Access(host="0.0.0.0")
+    for name, status in [("box", 200), ("box.local", 200), ("box.example", 403)]:
+        assert await outcomes(client, page_at(f"http://{name}:23333")) == [status] * 3
+
+
+async def test_the_page_of_serve_gradio_keeps_the_same_rules(client, engine):
+    body = '{"messages": [{"role": "user", "content": "X"}]}'
+    async with TestClient(TestServer(await page._application(client.url, Access()))) as proxy:
+        for headers, status in [(page_at("http://evil.example"), 403), (page_at("http://localhost:1"), 200)]:
+            assert (await proxy.post("/v1/chat/completions", data=body, headers=headers)).status == status
+    assert engine.started.qsize() == 1
