@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from support.served import DIRECT, PATIENCE_SECONDS, Server
 
-KEY = "sesame"
+KEY, OTHER_KEY = "sesame", "barley"
 SIOCSIFFLAGS, UP_AND_LOOPBACK = 0x8914, 0x9
 
 
@@ -56,9 +56,9 @@ class Endpoint(Server):
     def address(self):
         return "127.0.0.1", int(self.url.rpartition(":")[2])
 
-    def open(self, route, body=None, key=KEY):
+    def open(self, route, body=None, key=KEY, **more):
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}", **more}
         try:
             return DIRECT.open(
                 urllib.request.Request(self.url + route, data, headers), timeout=PATIENCE_SECONDS
@@ -89,7 +89,7 @@ def replicas(*arguments):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "nybble", "replicas", *map(str, arguments)]
-    command += ["--port", str(port), "--api-keys", KEY]
+    command += ["--port", str(port), "--api-keys", f"{KEY},{OTHER_KEY}"]
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
         endpoint = Endpoint(process, port, Path(log.name))
         try:

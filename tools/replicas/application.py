@@ -47,7 +47,7 @@ def application(fleet: Fleet, device: str) -> Any:
         serve.ingress(lambda: gateway.asgi_application)(gateway.Gateway),
         ray_actor_options={"num_cpus": 0, "resources": {HEAD: 0.001}},
         **common,
-    ).bind(replicas, fleet.serve["api_keys"], fleet.serve["allow_origins"])
+    ).bind(replicas, fleet.serve["api_keys"], fleet.serve["allow_origins"], fleet.serve["host"])
 
 
 def _size(fleet: Fleet) -> dict[str, Any]:

@@ -71,6 +71,7 @@ def build(arguments: Mapping[str, Any]) -> Any:
             raise NybbleError(f"--{name.replace('_', '-')} has no place here: Serve's own config decides it")
     if context.params["device"] == "auto":
         raise NybbleError("give --device: the cluster's GPUs may not have joined it yet")
+    context.params["host"] = "0.0.0.0"  # Serve's default. Here it only says which names a page may have.
     return application(Fleet.of(**context.params), context.params["device"])
 
 

@@ -1,4 +1,4 @@
-"""The one endpoint. It checks the key and passes bytes both ways: the API is the replica's."""
+"""The one endpoint. It checks key and origin, and passes bytes both ways: the API is the replica's."""
 
 from __future__ import annotations
 
@@ -41,23 +41,25 @@ LOST = "The replica that had this request was lost. Send it again."
 
 
 class Gateway:
-    def __init__(self, replicas: Any, keys: Sequence[str], origins: Sequence[str]) -> None:
+    def __init__(self, replicas: Any, keys: Sequence[str], origins: Sequence[str], host: str) -> None:
         stay_on_loopback()
         self._replicas = replicas
         self._relay = replicas.options(method_name="relay", stream=True)
         self._intake = Intake()
-        self._access = Access(keys or keys_of_this_node(), origins)
+        self._access = Access(keys or keys_of_this_node(), origins, host)
         self._shunned: dict[str, float] = {}  # until when
 
     async def answer(self, request: Request, send: Send) -> None:
         try:
             path = request.scope["path"].removeprefix(request.scope["root_path"])
             if request.method != "OPTIONS" and path not in PROBES and path not in PAGE_ROUTES:
+                self._access.check_origin(cast(Any, request))
                 self._access.check_key(cast(Any, request))  # here too, or strangers could scale us up
             if path == "/v1/ws":
                 raise ApiError("Replicas do not serve the WebSocket. Use `stream` over HTTP.", status=404)
             if (request.method, path) != ("GET", "/metrics"):
-                async with self._intake.errand(request) as errand:
+                for_cors = self._access.allows(cast(Any, request))
+                async with self._intake.errand(request, with_origin=for_cors) as errand:
                     await self._forward(errand, send, probe=path in PROBES)
                 return
             response = Response(await self._metrics(), headers={"Content-Type": metrics.CONTENT_TYPE})

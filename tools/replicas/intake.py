@@ -5,8 +5,10 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
 
+from ...server.http.access import caller_of
 from ...server.http.errors import ApiError
 from ...server.limits import BODY_BYTES_PER_SECOND, BODY_SECONDS
 from .errand import Errand, passed_on
@@ -25,21 +27,21 @@ class Intake:
         self._held_bytes = 0
 
     @asynccontextmanager
-    async def errand(self, request: Request) -> AsyncIterator[Errand]:
+    async def errand(self, request: Request, *, with_origin: bool = False) -> AsyncIterator[Errand]:
+        """A replica does not know the endpoint's names, so it gets an origin only to answer with CORS."""
         path, query = (request.scope[part].decode("latin-1") for part in ("raw_path", "query_string"))
         path = path.removeprefix(request.scope["root_path"])  # the application's route_prefix
         if not path.startswith("/"):  # it will be joined to a replica's address
             raise ApiError("The request's target must be a path.")
         body = bytearray()
-        errand = Errand(
-            request.method, f"{path}?{query}" if query else path, passed_on(request.headers.items()), body
-        )
+        kept_back = ("host",) if with_origin else ("host", "origin")
+        headers = [header for header in passed_on(request.headers.items()) if header[0] not in kept_back]
+        errand = Errand(request.method, f"{path}?{query}" if query else path, headers, body)
         try:
             await self._read(request, body)
-            large = len(body) > THREAD_BYTES
-            errand.prefixes = (
-                await asyncio.to_thread(prefixes_of, bytes(body)) if large else prefixes_of(bytes(body))
-            )
+            mark = partial(prefixes_of, bytes(body), caller_of(cast(Any, request)))
+            errand.prefixes = await asyncio.to_thread(mark) if len(body) > THREAD_BYTES else mark()
+            del mark  # and its copy of the body
             yield errand
         finally:
             errand.is_open, errand.body = False, bytearray()

@@ -1,4 +1,5 @@
 import asyncio
+import json
 from types import SimpleNamespace
 
 import pytest
@@ -7,13 +8,13 @@ from nybble.server.http.errors import ApiError
 from nybble.tools.replicas import intake
 
 
-def request(*chunks, path=b"/v1/completions", stall=0):
+def request(*chunks, path=b"/v1/completions", stall=0, key="k"):
     async def stream():
         for chunk in chunks:
             yield chunk
         await asyncio.sleep(stall)
 
-    headers = {"Connection": "close", "Authorization": "Bearer k"}
+    headers = {"Connection": "close", "Authorization": f"Bearer {key}", "Host": "h", "Origin": "http://h"}
     scope = {"root_path": "/m", "raw_path": b"/m" + path, "query_string": b"a=%20"}
     return SimpleNamespace(method="POST", scope=scope, headers=headers, stream=stream)
 
@@ -39,6 +40,22 @@ async def test_bodies_are_limited_alone_together_and_in_time(monkeypatch):
     assert await status_of(door, request(bytes(20))) == 200
     monkeypatch.setattr(intake, "BODY_SECONDS", 0.01)
     assert await status_of(door, request(b"{", stall=60)) == 408
+
+
+async def test_no_mark_is_shared_across_keys_or_salts():
+    async def marks(key, **fields):
+        body = json.dumps({"messages": [{"role": "user", "content": "secret " * 200}]} | fields).encode()
+        async with intake.Intake().errand(request(body, key=key)) as errand:
+            return set(errand.prefixes.marks)
+
+    apart = [
+        await marks("a"),
+        await marks("b"),
+        await marks("a", cache_salt="s"),
+        await marks("a", extra_key="t"),
+    ]
+    assert apart[0] == await marks("a", seed=1) and len(apart[0]) > 1
+    assert len(set.union(*apart)) == 4 * len(apart[0])
 
 
 @pytest.mark.parametrize("path", [b"*", b"@elsewhere.invalid/"])

@@ -22,6 +22,7 @@ from nybble.server.engine.messages import EngineOptions
 from nybble.tools.bench.conversations import converse
 from support.cluster import (
     KEY,
+    OTHER_KEY,
     Endpoint,
     eventually,
     last_error,
@@ -126,6 +127,24 @@ class TestReplicas:
         for conversation in range(6):
             _, second, third = (turn for turn in turns if turn.conversation == conversation)
             assert third.cached_tokens > second.prompt_tokens - 64
+
+    def test_a_page_is_checked_at_the_gateway(self, endpoint):
+        body = {"prompt": [1], "max_tokens": 1}
+        for host, status in [("llm.example", 200), ("other.example", 403)]:
+            assert (
+                endpoint.open("/v1/completions", body, Origin="http://llm.example", Host=host).status
+                == status
+            )
+
+    def test_no_prefix_is_shared_across_keys_or_salts(self, endpoint):
+        def cached(key, **fields):
+            body = {"prompt": list(range(200)), "max_tokens": 1} | fields
+            usage = json.load(endpoint.open("/v1/completions", body, key))["usage"]
+            return usage["prompt_tokens_details"]["cached_tokens"]
+
+        # There are more of them than replicas, so some meet on one.
+        firsts = [cached(key, cache_salt=salt) for key in (KEY, OTHER_KEY) for salt in ("", "a")]
+        assert firsts == [0] * 4 and max(cached(KEY) for _ in range(3)) == 192
 
     def test_a_client_that_leaves_cancels_its_request(self, endpoint):
         body = json.dumps({"prompt": [1], "max_tokens": 60000, "ignore_eos": True})
