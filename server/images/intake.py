@@ -20,11 +20,12 @@ from typing import TypeVar
 from PIL import Image
 
 from ..engine.messages import View
+from ..turns import Turns
 from .layout import Layout, Tile, digest_of
 from .lender import Lender
 from .prompt import Place
 from .reading import Content, ImageRefused, read_pixels, read_size
-from .sources import fetch, is_remote, read_data_url, read_file
+from .sources import OwnUrl, fetch, is_remote, read_data_url, read_file
 from .tiling import Tiling
 
 _Result = TypeVar("_Result")
@@ -56,10 +57,11 @@ class Intake:
     """For one event loop. An `ImageRefused` from here already names its picture."""
 
     def __init__(self, tiling: Tiling, domains: Sequence[str] | None) -> None:
-        """`domains` are the hosts that pictures may be fetched from. None allows any."""
+        """`domains` are the hosts that pictures may come from. None allows any, but only to an `OwnUrl`."""
         self._tiling = tiling
         self._domains = domains
-        self._decoders = ThreadPoolExecutor(min(MAX_DECODERS, os.cpu_count() or 1), "nybble-images")
+        decoders = min(MAX_DECODERS, os.cpu_count() or 1)
+        self._decoders, self._turns = ThreadPoolExecutor(decoders, "nybble-images"), Turns(decoders)
         self._fetches = asyncio.Semaphore(MAX_FETCHES)
         self._fetched_bytes = 0
         self._loans = Lender(LOAN_BYTES)
@@ -75,8 +77,10 @@ class Intake:
 
         async def open_one(source: object, most_tiles: int | None) -> Picture:
             nonlocal held
-            if isinstance(source, str) and is_remote(source):
-                source = await self._fetch(source, request)
+            if isinstance(source, OwnUrl):
+                source = await self._fetch(source.address, self._domains, request)
+            elif isinstance(source, str) and is_remote(source):
+                source = await self._fetch(source, self._domains or (), request)
             picture = await asyncio.to_thread(self._measure, source, most_tiles)
             held += len(picture.content) if isinstance(picture.content, bytes) else 0
             if held > MAX_REQUEST_BYTES:
@@ -104,12 +108,12 @@ class Intake:
             tiles = [tile for each in await _each(map(self._tiles, pictures)) for tile in each]
             yield tuple(View(start, stop, *tile) for (start, stop), tile in zip(places, tiles, strict=True))
 
-    async def _fetch(self, url: str, request: asyncio.Task[object]) -> bytes:
+    async def _fetch(self, url: str, domains: Sequence[str] | None, request: asyncio.Task[object]) -> bytes:
         """The file counts as held until the task that answers the request has ended."""
         async with self._fetches:
-            if self._domains is not None and self._fetched_bytes > FETCHED_BYTES:
+            if domains is not None and self._fetched_bytes > FETCHED_BYTES:
                 raise IntakeFull(f"The server holds {FETCHED_BYTES >> 20} MiB of fetched images. Try again.")
-            data = await fetch(url, self._domains)
+            data = await fetch(url, domains)
         size = len(data)
 
         def forget(task: object) -> None:
@@ -131,7 +135,8 @@ class Intake:
         """A conversation sends its pictures again with every turn."""
         key = (picture.scope, picture.digest, picture.layout)
         if key not in self._cache:
-            tiles = await asyncio.get_running_loop().run_in_executor(self._decoders, _cut, picture)
+            async with self._turns.take(picture.scope):
+                tiles = await asyncio.get_running_loop().run_in_executor(self._decoders, _cut, picture)
             self._cached_bytes += 0 if key in self._cache else picture.layout.tile_bytes
             self._cache[key] = tiles
         self._cache.move_to_end(key)

@@ -1,4 +1,8 @@
-"""Pictures as a caller in Python gives them. That is the machine's own user, so paths are read."""
+"""Pictures as a caller in Python gives them.
+
+A list of messages may have come from a stranger, as JSON, so a string in one gets the server's rules. A tuple
+or a `Path` can only be the program's own, and may name any file or host.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ from PIL import Image
 
 from ... import NybbleError
 from .reading import ImageRefused, read_pixels
-from .sources import fetch, is_data, is_remote, read_data_url, read_file
+from .sources import OwnUrl, fetch, is_data, is_remote, read_data_url, read_file
 
 IMAGE_TOKEN = "<IMAGE_TOKEN>"  # LMDeploy's: where in a prompt a picture goes
 
@@ -26,11 +30,11 @@ Source = str | PathLike[str] | bytes | Image.Image
 
 def load_image(source: Source) -> Image.Image:
     """From a path, a URL, a data URL, a file's bytes or a PIL image: upright, in RGB, on white."""
-    given = _source(source)
+    given = _own_source(source)
     try:
-        if isinstance(given, str) and is_remote(given):
+        if isinstance(given, OwnUrl):
             with ThreadPoolExecutor(1) as thread:  # this one may be running an event loop
-                given = thread.submit(asyncio.run, fetch(given, None)).result()
+                given = thread.submit(asyncio.run, fetch(given.address, None)).result()
         if isinstance(given, str | Path):
             given = read_data_url(given) if isinstance(given, str) else read_file(given)
         image = read_pixels(given).copy()
@@ -52,7 +56,7 @@ def user_turn(prompt: tuple[Any, Any]) -> Json:
     if not isinstance(text, str):
         raise NybbleError("a prompt with images is a tuple of its text, and an image or a list of them")
     listed = images if isinstance(images, list | tuple) else [images]
-    parts = [{"type": "image_url", "image_url": {"url": image}} for image in listed]
+    parts = [{"type": "image_url", "image_url": {"url": _own_source(image)}} for image in listed]
     return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
 
 
@@ -69,7 +73,12 @@ def _part(part: Mapping[str, Any]) -> Json:
     if kind not in ("image_url", "image_data") or part.get(kind) is None:
         return dict(part)
     fields = dict(part[kind]) if isinstance(part[kind], Mapping) else {"url": part[kind]}
-    fields["url"] = _source(fields.pop("data", fields.get("url")))
+    url = fields.pop("data", fields.get("url"))
+    if isinstance(url, str) and not (is_remote(url) or is_data(url)):
+        raise NybbleError(
+            f"a string in a message is a URL or a data URL, not {url!a:.80}. Give a file as a pathlib.Path"
+        )
+    fields["url"] = url if isinstance(url, str | OwnUrl) else _own_source(url)
     return {"type": "image_url", "image_url": fields}
 
 
@@ -89,10 +98,10 @@ def _placed(parts: list[Json]) -> list[Json]:
     return placed
 
 
-def _source(given: object) -> str | Path | bytes | Image.Image:
-    """A string that is left is a URL."""
+def _own_source(given: object) -> str | OwnUrl | Path | bytes | Image.Image:
+    """A string that is left is a data URL."""
     if isinstance(given, str) and (is_remote(given) or is_data(given)):
-        return given
+        return OwnUrl(given) if is_remote(given) else given
     if isinstance(given, str) and given.lower().startswith("file://"):
         return Path(unquote(urlsplit(given).path))
     if isinstance(given, str | PathLike):

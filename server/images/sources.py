@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import binascii
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote_to_bytes
 
@@ -22,6 +23,13 @@ MAX_REDIRECTS = 5
 _REDIRECTS = (301, 302, 303, 307, 308)
 _TOO_LARGE = f"is larger than the limit of {MAX_FILE_BYTES >> 20} MiB; scale it down, or save it as JPEG"
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+
+@dataclass(frozen=True, slots=True)
+class OwnUrl:
+    """One that the program itself names, and that no message's JSON can."""
+
+    address: str
 
 
 def is_remote(url: str) -> bool:
@@ -59,7 +67,7 @@ def read_file(path: Path) -> bytes:
 
 
 async def fetch(address: str, domains: Sequence[str] | None) -> bytes:
-    """`domains` of None is for a local user: any host, through the proxy that the environment names."""
+    """`domains` of None is for an `OwnUrl`: any host, through the proxy that the environment names."""
     headers = {"Accept": "image/*", "Accept-Encoding": "identity", "User-Agent": f"nybble/{__version__}"}
     try:
         url = _allowed(URL(address.strip()), domains, "is at")
@@ -89,7 +97,7 @@ def _allowed(url: URL, domains: Sequence[str] | None, verb: str) -> URL:
         return url
     raise ImageRefused(
         f"{verb} {url.host_port_subcomponent!s:.200}, which the server's --allowed-media-domains does not "
-        "list; send it as a data URL"
+        "list (in Python, allowed_media_domains); send it as a data URL"
     )
 
 

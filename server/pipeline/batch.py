@@ -12,9 +12,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from ..http.answer import Part
 from ..http.errors import ApiError
-from ..http.model import Model
+from ..http.parts import Part
 from ..http.raw import RawReply, accept_raw, accept_scoring, cross_entropy
 from ..http.record import Record
 from ..http.reply import Reply
@@ -29,7 +28,6 @@ _Task = TypeVar("_Task")
 Prompt = str | tuple[Any, Any] | Sequence[Mapping[str, Any]]  # a tuple is a text and its images
 
 AT_ONCE = 4096  # in the engine, which is as many as it can ever run together
-BANNED = -1e9  # a bias that no logit outweighs
 
 
 async def generate(
@@ -74,6 +72,8 @@ async def _accept_all(pending: Iterable[Awaitable[_Task]]) -> list[_Task]:
 
 async def _accept(service: Service, prompt: Prompt, config: GenerationConfig, preprocess: bool) -> RawReply:
     model = service.model
+    if not (preprocess or isinstance(prompt, str)):
+        raise ApiError("`do_preprocess=False` is for strings. Messages and images need the chat template.")
     wraps = preprocess and model.template_choice.wraps_strings and model.tokenizer.template is not None
     if isinstance(prompt, str) and wraps:
         prompt = [{"role": "user", "content": prompt}]
@@ -84,11 +84,9 @@ async def _accept(service: Service, prompt: Prompt, config: GenerationConfig, pr
         body |= {"prompt": _whole(prompt, "A prompt"), "logprobs": config.logprobs}
     else:
         body |= {"messages": prompt, "logprobs": config.logprobs is not None, "top_logprobs": config.logprobs}
-    banned = _banned(config, model)
-    body["logit_bias"] = dict.fromkeys(map(str, banned), 0)  # for their number and range to be checked
-    raw = await accept_raw(service, body, config.max_new_tokens, 0, Record("pipeline"))
-    raw.job.logit_bias = dict.fromkeys(banned, BANNED)
-    return raw
+    body["bad_words"] = _words(config.bad_words)
+    body["bad_token_ids"] = _ids(config.bad_token_ids, "bad_token_ids")
+    return await accept_raw(service, body, config.max_new_tokens, 0, Record("pipeline"))
 
 
 def _whole(text: object, what: str) -> str:
@@ -108,16 +106,6 @@ def _ids(given: Sequence[int] | None, field: str) -> list[int]:
         return [] if given is None else list(map(int, given))
     except (TypeError, ValueError):
         raise ApiError(f"`{field}` must be a list of token ids, not {given!a:.80}.") from None
-
-
-def _banned(config: GenerationConfig, model: Model) -> list[int]:
-    banned = _ids(config.bad_token_ids, "bad_token_ids")
-    for word in _words(config.bad_words):
-        spellings = [ids for text in (word, f" {word}") if len(ids := model.tokenizer.encode(text)) == 1]
-        if not spellings:
-            raise ApiError(f"The bad word {word!r} is not one token, and only single tokens can be banned.")
-        banned += [token for (token,) in spellings]
-    return banned
 
 
 async def _answer(put: Callable[[Response], None], index: int, raw: RawReply) -> None:

@@ -13,7 +13,8 @@ from typing import Any, Self
 from ... import NybbleError
 from ..text.template_choice import TemplateChoice, from_keys, read_keys, read_template_file
 
-SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+SAMPLING = ("temperature", "top_p", "top_k", "min_p")
+SWITCHES = ("do_sample", "ignore_eos", "skip_special_tokens")
 UNSUPPORTED = ("include_stop_str_in_output", "logits_processors", "output_logits", "output_last_hidden_state")
 
 
@@ -22,7 +23,7 @@ class GenerationConfig:
     n: int = 1
     max_new_tokens: int = 512
     _: KW_ONLY
-    do_sample: bool = False  # greedy unless this is set, whatever the next five say
+    do_sample: bool = False  # greedy unless this is set, whatever the next four say
     temperature: float = 0.8
     top_p: float = 1.0
     top_k: int = 50
@@ -50,6 +51,8 @@ class GenerationConfig:
             raise NybbleError(f"GenerationConfig.{name} is not supported")
         if not isinstance(self.max_new_tokens, int) or self.max_new_tokens < 1:
             raise NybbleError(f"max_new_tokens is {self.max_new_tokens!r}, expected a whole number above 0")
+        if name := next((name for name in SWITCHES if getattr(self, name) not in (True, False)), None):
+            raise NybbleError(f"{name} is {getattr(self, name)!r}, expected True or False")
         usual = GenerationConfig()
         ignored = [name for name in SAMPLING if getattr(self, name) != getattr(usual, name)]
         if ignored and not self.do_sample and self.top_k != 1 and self.temperature:
@@ -57,10 +60,10 @@ class GenerationConfig:
 
     def fields(self) -> dict[str, Any]:
         """As those of a request. The words are left out, since they need the tokenizer."""
-        greedy = {"temperature": 0, "repetition_penalty": 1}
-        sampling = {name: getattr(self, name) for name in SAMPLING} if self.do_sample else greedy
-        same = ("n", "ignore_eos", "min_new_tokens", "skip_special_tokens", "response_format")
-        return sampling | {name: getattr(self, name) for name in same} | {"seed": self.random_seed}
+        fields = {name: getattr(self, name) for name in SAMPLING} if self.do_sample else {"temperature": 0}
+        fields |= {name: bool(getattr(self, name)) for name in SWITCHES}
+        same = ("n", "repetition_penalty", "min_new_tokens", "response_format", "random_seed")
+        return fields | {name: getattr(self, name) for name in same}
 
 
 @dataclass(slots=True)

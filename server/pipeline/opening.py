@@ -44,8 +44,8 @@ def pipeline(
     """Load a folder or a hub model in an engine process of its own.
 
     `options` are the engine's flags of `nybble serve`, such as `device="cpu"` or `kv_cache="int8"`. Nothing
-    depends on `max_log_len`, `trust_remote_code`, `model_name` or `vision_config`. Images are fetched from
-    any host, unless `allowed_media_domains` lists some.
+    depends on `max_log_len`, `trust_remote_code`, `model_name` or `vision_config`. The URL of an image in
+    a message must be at one of `allowed_media_domains`, and so must that in a tuple, if they are given.
     """
     if speculative_config is not None:
         raise NybbleError('there are no draft models; speculate="ngram" drafts from the prompt itself')

@@ -126,13 +126,22 @@ async def test_each_familys_prompt(client, sent, see, family, view_tokens, promp
         assert (await response.json())["tokens"] == request.prompt
 
 
+async def test_tiles_are_kept_apart_for_each_key_and_salt(client, see, decoded):
+    see()
+    for key, salt, decodings in [("a", "", 1), ("a", "", 1), ("b", "", 2), ("a", "s", 3)]:
+        body = {"messages": [user(part(SQUARE))], "cache_salt": salt}
+        headers = {"Authorization": f"Bearer {key}"}
+        assert (await client.session.post("/v1/chat/completions", json=body, headers=headers)).status == 200
+        assert len(decoded) == decodings
+
+
 async def test_every_transport_sends_the_same_tiles_and_counts_them(client, engine, see, decoded):
     see()
     body = {"messages": CONVERSATION, "n": 2, "stream_options": {"include_usage": True}}
     replies = [await client.plain(body), (await client.sse(body))[-1], (await client.websocket(body))[-1]]
     thumbnail = WIDE.resize((56, 56), Image.Resampling.BICUBIC)
     tiles = [SQUARE, WIDE.crop((0, 0, 56, 56)), WIDE.crop((56, 0, 112, 56)), thumbnail, SQUARE]
-    for reply in replies * 2:
+    for reply in replies:
         request = engine.started.get_nowait().request
         assert [view.pixels for view in request.views] == [tile.tobytes() for tile in tiles]
         assert reply["usage"]["prompt_tokens"] == len(request.prompt)

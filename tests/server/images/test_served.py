@@ -87,14 +87,36 @@ def test_every_form_of_a_prompt_gives_one_answer(pipe, folder, host):
         ("Q", str(path)),
         ("Q", [FIRST]),
         (FIRST, "Q"),
-        [user(part(str(path)), "Q")],
+        [user({"type": "image_url", "image_url": {"url": path}}, "Q")],
         [user(part(f"data:image/png;base64,{encode_image_base64(path)}"), "Q")],
         [user({"type": "image_data", "image_data": {"data": FIRST}}, "Q")],
         [user(f"{IMAGE_TOKEN}\nQ", part(FIRST))],
     ]:
         assert score(pipe(prompt, SHORT)) == expected
     assert score(pipe(("Q", SECOND), SHORT)) != expected
-    assert pipe([user(part(url, max_dynamic_patch=1), "Q")], SHORT).input_token_len == expected[0] - 2 * 4
+    assert pipe([user(part(FIRST, max_dynamic_patch=1), "Q")], SHORT).input_token_len == expected[0] - 2 * 4
+
+
+def test_a_string_in_a_message_gets_the_servers_rules(pipe, folder, host):
+    path, url = folder / "first one.png", f"http://{host}/first%20one.png"
+    for source, words in [
+        (str(path), "pathlib.Path"),
+        (path.as_uri(), "pathlib.Path"),
+        (url, "does not list"),
+    ]:
+        for each in (
+            part(source),
+            {"type": "image_url", "image_url": source},
+            {"type": "image_data", "image_data": {"data": source}},
+        ):
+            with pytest.raises(NybbleError, match=words):
+                pipe([user(each, "Q")], SHORT)
+            with pytest.raises(NybbleError, match=words):
+                pipe.chat([each], gen_config=SHORT)
+    with pipeline(folder, device="cpu", allowed_media_domains=[host]) as listed:
+        assert score(listed([user(part(url), "Q")], SHORT)) == score(listed(("Q", path), SHORT))
+        with pytest.raises(NybbleError, match="does not list"):
+            listed(("Q", url.replace("127.0.0.1", "localhost")), SHORT)
 
 
 def test_pictures_go_where_the_prompt_says_and_last_through_a_chat(pipe):

@@ -20,6 +20,7 @@ from nybble import (
     pipeline,
 )
 from nybble.models.synthetic import write_checkpoint
+from nybble.server.http.formats import choice_format
 from support import oracle
 from support.ranks import is_alive
 
@@ -35,7 +36,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def pipe(folder):
     config = TurbomindEngineConfig(model_format="awq", session_len=256, cache_max_entry_count=16)
-    with pipeline(folder, backend_config=config, device="cpu") as pipe:
+    with pipeline(folder, backend_config=config, device="cpu", dtype="float32") as pipe:
         yield pipe
 
 
@@ -115,6 +116,28 @@ def test_sampling_stops_and_bans(pipe):
         return pipe("one", GenerationConfig(response_format=forced, **settings)).text
 
     assert (text(bad_words=["X"]), text(bad_words=["Y"], stop_words=["ZW"])) == ("YZW", "X")
+
+
+@pytest.mark.parametrize("greedy", [{}, {"temperature": 0}, {"do_sample": True, "temperature": 0}])
+def test_the_penalty_applies_to_greedy_decoding(pipe, folder, greedy):
+    def answer(penalty):
+        config = GenerationConfig(max_new_tokens=12, ignore_eos=True, repetition_penalty=penalty, **greedy)
+        return pipe("one", config, do_preprocess=False).token_ids
+
+    prompt, favoured = ids_of(folder, "one"), answer(0.02)
+    assert set(favoured) <= {*prompt, favoured[0]} and not set(answer(1)) <= {*prompt, favoured[0]}
+
+
+def test_a_choice_is_matched_letter_for_letter(pipe):
+    for text in ["a.b|c*", "1/2 \\d (x)\n[é]", '<"^$">']:
+        assert pipe("one", GenerationConfig(response_format=choice_format([text]))).text == text
+
+
+def test_a_setting_that_cannot_apply_is_an_error(pipe):
+    with pytest.raises(NybbleError, match="do_sample is 'false', expected True or False"):
+        pipe("one", GenerationConfig(do_sample="false", max_new_tokens=1))
+    with pytest.raises(NybbleError, match="`do_preprocess=False` is for strings"):
+        pipe([{"role": "user", "content": "one"}], SHORT, do_preprocess=False)
 
 
 def test_a_large_batch_shows_progress_and_a_budget_is_cut_to_fit(pipe, capsys):
