@@ -9,11 +9,11 @@ import msgspec
 from msgspec import Meta
 
 from ..limits import MAX_CHOICES
-from .answer import Part, join
 from .choices import LOWEST_LOGPROB
 from .errors import ApiError
 from .messages import Message
 from .model import Model
+from .parts import Part, join
 from .post import Route
 from .raw import RawReply, accept_raw, accept_scoring, cross_entropy
 from .record import Record
@@ -85,8 +85,7 @@ async def encode(service: Service, body: dict[str, Any], size: int, record: Reco
 def _encode(request: EncodeRequest, model: Model, session_len: int) -> Encoded:
     def ids_of(text: str) -> list[int]:
         if request.do_preprocess:
-            prompt = model.chat_prompt([Message("user", text)], [], {})
-            return prompt.ids if request.add_bos else model.tokenizer.encode(prompt.text)
+            return model.chat_prompt([Message("user", text)], [], {}, add_opening=request.add_bos).ids
         ids = model.tokenizer.encode(text)
         return model.tokenizer.missing_opening(ids) + ids if request.add_bos else ids
 
@@ -100,6 +99,8 @@ def _encode(request: EncodeRequest, model: Model, session_len: int) -> Encoded:
 async def get_ppl(service: Service, body: dict[str, Any], size: int, record: Record) -> Ppl:
     request = service.read(body, PplRequest)
     scoring = await accept_scoring(service, request.input, size, record, _shared(request, ScheduledRequest))
+    body.clear()  # parsed JSON can take many times its size
+    request.input = ""
     return Ppl(await cross_entropy(scoring))
 
 
@@ -116,6 +117,8 @@ async def generate(service: Service, body: dict[str, Any], size: int, record: Re
     shared = _shared(request, GenerationRequest)
     prompt = request.input_ids if request.prompt is None else request.prompt
     raw = await accept_raw(service, shared | {"prompt": prompt}, request.max_tokens, size, record)
+    body.clear()  # parsed JSON can take many times its size
+    request.prompt = request.input_ids = None
     return partial(_stream, raw, request) if request.stream else await _whole(raw, request)
 
 

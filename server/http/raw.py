@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
-from .answer import Part
 from .errors import ApiError
 from .job import Job
+from .parts import Part
 from .record import Record
 from .reply import Reply
 from .requests import ChatRequest, CompletionRequest
