@@ -43,10 +43,14 @@ class Limits:
     # A larger step keeps a GPU busy for longer than Python takes to launch it, and padding would cost more.
     graph_rows: int = MAX_GRAPH_ROWS
     drafts: int = 0  # the most in a span; 0 is no speculation
+    short_prompt: int = 0  # a longer one takes RoPE's second table; 0 if there is only one
 
     @property
     def pool_tokens(self) -> int:
         return self.pages * PAGE_TOKENS
+
+    def rope_table_for(self, prompt_len: int) -> int:
+        return int(0 < self.short_prompt < prompt_len)
 
 
 def pages_for(tokens: int) -> int:

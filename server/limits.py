@@ -14,13 +14,16 @@ MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_SAMPLES = 128  # `n`
 MAX_CHOICES = 1024  # prompts times samples
+MAX_REPLY_BYTES = 256 << 20  # made and not yet sent: all of a plain reply, or the backlog of a stream
 
 # All the open requests together
 DEFAULT_QUEUE = 8192  # sequences, running or waiting
-QUEUE_BYTES = 256 << 20  # of their bodies
+QUEUE_BYTES = 256 << 20  # of their bodies, parsed or tokenized
 QUEUE_BODIES = 16  # or room for this many of the largest bodies, if that is more
+REPLIES_BYTES = 512 << 20
 RETRY_SECONDS = 1
-TOKENIZER_THREADS = 4  # the largest prompt takes hundreds of MB while it is tokenized
+TOKENIZER_THREADS = 3
+LARGE_TEXT_BYTES = 256 << 10  # larger texts share one more thread, as each can take hundreds of MB
 
 # One WebSocket
 MAX_OPEN_REQUESTS = 4096

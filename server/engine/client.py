@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Self
 
 import msgspec
@@ -13,30 +15,62 @@ from ... import NybbleError
 from ...gpu.sampling import Sampling
 from ..limits import MAX_UNREAD_STEPS
 from .child import Child
-from .messages import Cancel, EngineOptions, Failed, Generate, News, Output, Pieces, Ready, Stats, View
+from .messages import (
+    Cancel,
+    EngineOptions,
+    Failed,
+    Generate,
+    News,
+    Output,
+    PackedPrompt,
+    Pieces,
+    Ready,
+    Stats,
+    Token,
+    View,
+)
 from .wire import Report
+
+Hold = Callable[[int], None]  # is told of bytes that are taken, or given back. It raises if there is no room.
+
+
+def token_bytes(tokens: Sequence[Token]) -> int:
+    """About how much memory they take, in an output or a part."""
+    return 200 + (len(tokens) * (100 + 120 * len(tokens[-1].top)) if tokens else 0)
+
+
+def hold_freely(more: int) -> None:
+    """A `Hold` with no limit."""
 
 
 class Generation:
-    """The outputs of one request, for one reader. The last has a `finish`, unless it is cancelled first."""
+    """The outputs of one request, for one reader. Each choice's last has a `finish`, unless it is cut off."""
 
-    def __init__(self, on_cancel: Callable[[], None]) -> None:
-        self._on_cancel = on_cancel
-        self._unread: list[Output] = []
+    def __init__(self, choices: int, on_cancel: Callable[[int | None], None], hold: Hold) -> None:
+        self._open = set(range(choices))  # for which more may arrive
+        self._on_cancel, self._hold = on_cancel, hold
+        self._unread: OrderedDict[int, list[Output]] = OrderedDict()  # by choice, the longest unread first
+        self._backlogs: dict[int, int] = {}  # their bytes, where they are more than one step's token
+        self._read_bytes = 0  # of the output that the reader is working on
+        self._fault: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
-        self._open = True  # more may arrive
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Output:
-        """Everything that has arrived since the last call, as one output, so a slow reader catches up."""
+        """All that has arrived for one choice, as one output, so a slow reader catches up."""
+        if self._read_bytes:
+            self._hold(-self._read_bytes)
+            self._read_bytes = 0
         while not self._unread:
             if not self._open:
-                raise StopAsyncIteration
+                raise self._fault or StopAsyncIteration
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
-        unread, self._unread = self._unread, []
+        choice, unread = self._unread.popitem(last=False)
+        if self._backlogs:
+            self._read_bytes = self._backlogs.pop(choice, 0)
         if len(unread) == 1:
             return unread[0]
         return msgspec.structs.replace(
@@ -47,22 +81,52 @@ class Generation:
             queue_seconds=unread[0].queue_seconds,
         )
 
-    def cancel(self) -> None:
-        """Stop the work and end the iteration. It never waits, and is harmless on an ended request."""
-        if self._open:
-            self._on_cancel()
-        self._open = False
-        self._unread.clear()
+    def cancel(self, choice: int | None = None) -> None:
+        """Stop one choice, or all and the iteration. It never waits, and is harmless once they end."""
+        if choice is None:
+            self._stop()
+            self._unread.clear()
+            self._hold(-sum(self._backlogs.values()))
+            self._backlogs.clear()
+        else:
+            if choice in self._open:
+                self._open.remove(choice)
+                self._on_cancel(choice if self._open else None)
+            self._unread.pop(choice, None)
+            self._hold(-self._backlogs.pop(choice, 0))
         self._wake()
 
-    def _deliver(self, output: Output) -> None:
-        if len(self._unread) >= MAX_UNREAD_STEPS and output.finish is None:
-            self._on_cancel()
+    def _deliver(self, output: Output) -> bool:
+        """True if the engine has no more to say."""
+        if (choice := output.choice) not in self._open and not output.error:  # its cancellation is on the way
+            return False
+        unread = self._unread.setdefault(choice, [])
+        if len(unread) >= MAX_UNREAD_STEPS and output.finish is None:
+            self._stop()
             error = f"the client reads too slowly: it is {MAX_UNREAD_STEPS} steps behind the engine"
-            output = Output(output.id, finish="error", error=error)
-        self._unread.append(output)
-        self._open = output.finish is None
+            output = Output(output.id, finish="error", error=error, choice=choice)
+        unread.append(output)
+        if output.error:
+            self._open.clear()
+        elif output.finish:
+            self._open.remove(choice)
+        if len(unread) > 1 or output.prompt_tokens:
+            self._count(choice, token_bytes(output.prompt_tokens + output.tokens))
         self._wake()
+        return not self._open
+
+    def _count(self, choice: int, size: int) -> None:
+        try:
+            self._hold(size)
+            self._backlogs[choice] = self._backlogs.get(choice, 0) + size
+        except Exception as fault:  # it is the reader's to raise
+            self.cancel()
+            self._fault = fault.with_traceback(None)
+
+    def _stop(self) -> None:
+        if self._open:
+            self._open.clear()
+            self._on_cancel(None)
 
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():
@@ -114,27 +178,37 @@ class Engine:
         logit_bias: Mapping[int, float] | None = None,
         min_tokens: int = 0,
         views: Sequence[View] = (),
+        more_prompts: Sequence[PackedPrompt] = (),
+        samples: int = 1,
+        caller: bytes = b"",
+        priority: int = 0,
+        cache_salt: bytes = b"",
+        hold: Hold = hold_freely,
     ) -> Generation:
-        """Queue a request now. It runs whether it is read or not, up to MAX_UNREAD_STEPS ahead."""
-        id = next(self._ids)
-        generation = Generation(lambda: self._cancel(id))
+        """Queue a request now. It runs whether it is read or not, as far ahead as `hold` allows."""
+        request = Generate(
+            id=next(self._ids),
+            prompt=list(prompt),
+            max_tokens=max_tokens,
+            sampling=sampling,
+            stop_ids=frozenset(stop_ids),
+            score_prompt=score_prompt,
+            grammar=grammar,
+            logit_bias=dict(logit_bias or {}),
+            min_tokens=min_tokens,
+            views=tuple(views),
+            more_prompts=tuple(more_prompts),
+            samples=samples,
+            caller=caller,
+            priority=priority,
+            cache_salt=cache_salt,
+        )
+        generation = Generation(request.choices, partial(self._cancel, request.id), hold)
         if self.ending is not None:
-            generation._deliver(Output(id, finish="error", error=self.ending))
+            generation._deliver(Output(request.id, finish="error", error=self.ending))
         else:
-            request = Generate(
-                id=id,
-                prompt=list(prompt),
-                max_tokens=max_tokens,
-                sampling=sampling,
-                stop_ids=frozenset(stop_ids),
-                score_prompt=score_prompt,
-                grammar=grammar,
-                logit_bias=dict(logit_bias or {}),
-                min_tokens=min_tokens,
-                views=tuple(views),
-            )
             self._child.send(request)
-            self._generations[id] = generation
+            self._generations[request.id] = generation
         return generation
 
     @property
@@ -152,18 +226,17 @@ class Engine:
         self._child.hang_up()
         await self.stopped()
 
-    def _cancel(self, id: int) -> None:
-        del self._generations[id]
-        self._child.send(Cancel(id))
+    def _cancel(self, id: int, choice: int | None) -> None:
+        if choice is None:
+            del self._generations[id]
+        self._child.send(Cancel(id, choice))
 
     async def _listen(self) -> str:
         while isinstance(report := await self._child.receive(), News):
             self.stats = report.stats
             for output in report.outputs:
-                if generation := self._generations.get(output.id):  # else its cancellation is on the way
-                    generation._deliver(output)
-                    if output.finish:
-                        del self._generations[output.id]
+                if (generation := self._generations.get(output.id)) and generation._deliver(output):
+                    self._generations.pop(output.id, None)
 
         if isinstance(report, Failed):
             self.ending = report.reason

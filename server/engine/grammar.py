@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Sequence
 from itertools import accumulate
@@ -9,12 +10,13 @@ from types import SimpleNamespace
 
 import msgspec
 import numpy as np
-from llguidance import LLExecutor, LLMatcher, LLTokenizer, TokenizerWrapper
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
 from ...gpu.sampling import mask_words
-from .messages import Output, Pieces
+from ..text.grammar import MATCHER_LIMITS
+from .messages import GRAMMAR_FAILED, Output, Pieces
 from .request import NO_TOKEN_ERROR
 
 # Left to itself, llguidance encodes the text that a grammar forces, and allows only that spelling. With this
@@ -60,17 +62,24 @@ class Grammars:
 
 
 class Guide:
-    """One request's place in its grammar. Only committed tokens move it, so it is blind to preemption.
+    """One choice's place in its grammar. Only committed tokens move it, so it is blind to preemption.
 
     Making one may take seconds, during which the GIL is free. A fault shows as a mask that allows nothing.
     """
 
     def __init__(self, tokenizer: LLTokenizer, grammar: str, stop_ids: frozenset[int]) -> None:
-        self.matcher = LLMatcher(tokenizer, NO_FORCING + grammar, log_level=0)
+        limits = LLParserLimits(**MATCHER_LIMITS)
+        self.matcher = LLMatcher(tokenizer, NO_FORCING + grammar, log_level=0, limits=limits)
         self._end = tokenizer.eos_token
         self._stop_ids = [id for id in stop_ids if 0 <= id < self._end]
         self.matcher.compute_bitmask()  # the first is the slowest, and the matcher remembers it
         self.fault = _fault_of(self.matcher)
+
+    def fork(self) -> Guide:
+        """One that goes on from the same place by itself. It shares the compiled grammar, and so is cheap."""
+        twin = copy.copy(self)
+        twin.matcher = self.matcher.deep_copy()
+        return twin
 
     def complete(self, masks: NDArray[np.int32], drafts: Sequence[int]) -> None:
         """Given the matcher's mask and then zeros, make one for the next token and one after each draft."""
@@ -121,4 +130,4 @@ def _fault_of(matcher: LLMatcher) -> str | None:
     if not matcher.is_error():
         return None
     reason = matcher.get_error().partition("\n")[0][:300]
-    return f"the grammar failed ({reason}); try a simpler schema or pattern"
+    return f"{GRAMMAR_FAILED} ({reason}); try a simpler schema or pattern"

@@ -69,8 +69,11 @@ class StepLoop:
         self._in_flight: tuple[Step, PendingStep] | None = None
         self._outputs: list[Output] = []  # for the next `step` to return
         self._guides = Guides(pieces)
-        self._arrivals: dict[int, float] = {}  # of requests that have had no step
-        self._queue_seconds: dict[int, float] = {}  # of those that have had a step, and no output
+        self._arrivals: dict[int, float] = {}  # by request
+        self._queue_seconds: dict[
+            int, dict[int, float]
+        ] = {}  # of choices that have had a step, and no output
+        self._unwanted: dict[int, list[int]] = {}  # choices that were cancelled while their grammar compiled
 
     @property
     def busy(self) -> bool:
@@ -88,7 +91,7 @@ class StepLoop:
     @property
     def stats(self) -> Stats:
         stats = self._scheduler.stats
-        if compiling := len(self._guides.compiling):
+        if compiling := sum(request.choices for request, _ in self._guides.compiling.values()):
             return msgspec.structs.replace(stats, waiting=stats.waiting + compiling)
         return stats
 
@@ -99,9 +102,13 @@ class StepLoop:
         else:
             self._guides.add(request, request.grammar)
 
-    def cancel(self, id: int) -> None:
-        self._forget(id)
-        self._outputs = [output for output in self._outputs if output.id != id]
+    def cancel(self, id: int, choice: int | None = None) -> None:
+        """One choice of a request, or all."""
+        if choice is not None and id in self._guides.compiling:
+            self._unwanted.setdefault(id, []).append(choice)
+            return
+        self._forget(id, choice)
+        self._outputs = [each for each in self._outputs if each.id != id or choice not in (None, each.choice)]
 
     def step(self) -> list[Output]:
         """Submit a step, and return the outputs of the one before, which is waited for as late as can be."""
@@ -113,7 +120,7 @@ class StepLoop:
             self._commit()
 
         step, pending, guided = self._plan(), None, self._guides.active
-        if guided and any(request.id in guided for request in step.requests):
+        if guided and any(choice.request.id in guided for choice in step.choices):
             # A mask needs the token before it, and the forward pass does not: it runs while they are made.
             self._runner.forward(step.spans)
             self._commit()
@@ -128,26 +135,31 @@ class StepLoop:
 
     def _queue(self, request: Generate | Output) -> None:
         """An `Output` is the end of a request whose grammar has failed."""
-        output = self._scheduler.add(request) if isinstance(request, Generate) else request
-        if output:
-            self._forget(output.id)
-            self._outputs.append(output)
+        self._outputs += self._scheduler.add(request) if isinstance(request, Generate) else [request]
+        unwanted = self._unwanted.pop(request.id, ())
+        if request.id not in self._scheduler:
+            self._forget(request.id)
+        for choice in unwanted:
+            self.cancel(request.id, choice)
 
-    def _forget(self, id: int) -> None:
-        self._scheduler.cancel(id)
+    def _forget(self, id: int, choice: int | None = None) -> None:
+        self._scheduler.cancel(id, choice)
+        if choice is not None and id in self._scheduler:
+            self._guides.drop(id, choice)
+            return
         self._guides.drop(id)
-        self._arrivals.pop(id, None)
-        self._queue_seconds.pop(id, None)
+        for table in (self._arrivals, self._queue_seconds, self._unwanted):
+            table.pop(id, None)
 
     def _plan(self) -> Step:
         step = self._scheduler.plan()
         for new in step.admissions:
-            own = new.request
+            own, id = new.choice, new.choice.request.id
             self._runner.admit(
-                own.slot, new.tokens, own.prompt_len, new.pages, own.sampling, own.bias, new.views
+                own.slot, new.tokens, own.prompt_len, new.pages, own.sampling, own.request.bias, new.views
             )
-            if own.id in self._arrivals:
-                self._queue_seconds[own.id] = time.monotonic() - self._arrivals.pop(own.id)
+            if new.first:
+                self._queue_seconds.setdefault(id, {})[own.index] = time.monotonic() - self._arrivals[id]
         return step
 
     def _commit(self) -> None:
@@ -159,26 +171,31 @@ class StepLoop:
         self.steps += 1
         if self._guides.active or self._queue_seconds:
             outputs = list(map(self._amend, outputs))
-        self._outputs += outputs
+        failed: dict[int, Output] = {}
+        for output in [output for output in outputs if output.finish]:
+            self._forget(output.id, None if output.error else output.choice)
+            if output.error:
+                failed.setdefault(output.id, output)
+        self._outputs += (
+            [each for each in outputs if failed.get(each.id, each) is each] if failed else outputs
+        )
 
     def _amend(self, output: Output) -> Output:
         """With what the scheduler knows nothing of: the clock and the grammar."""
-        if output.id in self._queue_seconds:
-            output = msgspec.structs.replace(output, queue_seconds=self._queue_seconds.pop(output.id))
-        if guide := self._guides.active.get(output.id):
-            output = guide.follow(output)
-            if output.finish:
-                self._forget(output.id)
-        return output
+        if output.choice in (waits := self._queue_seconds.get(output.id, {})):
+            output = msgspec.structs.replace(output, queue_seconds=waits.pop(output.choice))
+            if not waits:
+                del self._queue_seconds[output.id]
+        return self._guides.follow(output)
 
 
 def _read_picks(step: Step, rows: NDArray[np.void]) -> tuple[Token, ...]:
     """Convert whole columns at once, and the lists of likeliest tokens only for those who asked."""
     picks = list(map(Token, rows["token"].tolist(), rows["logprob"].tolist()))
     taken = 0
-    for span, request in zip(step.spans, step.requests, strict=True):
+    for span, choice in zip(step.spans, step.choices, strict=True):
         taken += span.picks
-        if count := request.sampling.top_logprobs:
+        if count := choice.sampling.top_logprobs:
             for index in range(taken - span.picks, taken):
                 ids = rows["top_tokens"][index, :count].tolist()
                 logprobs = rows["top_logprobs"][index, :count].tolist()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from hashlib import blake2b
 from operator import attrgetter
 from typing import Literal
 
@@ -18,6 +19,8 @@ SumDtypeName = Literal["float32", "bfloat16"]
 SpeculateName = Literal["off", "ngram"]
 ExecutorName = Literal["local", "ray"]
 Finish = Literal["stop", "length", "error"]
+
+GRAMMAR_FAILED = "the grammar failed"  # begins an error for which the request is to blame
 
 
 class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -89,23 +92,55 @@ def views_in(views: Sequence[View], start: int, stop: int) -> Sequence[View]:
     return views[first : bisect_left(views, stop, key=attrgetter("start"))]
 
 
+def cache_scope(caller: bytes, salt: bytes) -> bytes:
+    """What a request's cache keys begin with. A hit can only tell of a request in the same scope."""
+    return blake2b(salt, key=caller, digest_size=32).digest()
+
+
+class PackedPrompt(msgspec.Struct, frozen=True, array_like=True):
+    """A request may have millions of ids, which cost next to nothing to send like this."""
+
+    ids: bytes  # int32
+    max_tokens: int
+
+
 class Generate(msgspec.Struct, frozen=True, tag=True):
-    """The front has checked that the ids are in the vocabulary, and that prompt and answer fit a session."""
+    """Each prompt is answered `samples` times. Choice i answers prompt i // samples.
+
+    The front has checked that the ids are in the vocabulary, and that prompt and answer fit a session.
+    """
 
     id: int
     prompt: list[int]
     max_tokens: int  # 0 only with `score_prompt`
     sampling: Sampling = Sampling()
     stop_ids: frozenset[int] = frozenset()
-    score_prompt: bool = False  # report prompt[1:] with log-probabilities, ahead of the answer
+    score_prompt: bool = False  # report prompt[1:] with log-probabilities, ahead of its first choice
     grammar: str | None = None  # llguidance's Lark. The answer matches it, unless `max_tokens` cuts it short.
     logit_bias: dict[int, float] = {}  # added to the logits of at most MAX_BIASES ids
     min_tokens: int = 0  # the stop ids are banned until the answer has this many tokens
     views: tuple[View, ...] = ()  # in the prompt's order
+    more_prompts: tuple[PackedPrompt, ...] = ()
+    samples: int = 1
+    caller: bytes = b""  # a digest of the API key; callers take turns
+    priority: int = 0  # among the caller's own requests, the lowest goes first
+    cache_salt: bytes = b""
+
+    @property
+    def choices(self) -> int:
+        return (1 + len(self.more_prompts)) * self.samples
+
+    def sampling_of(self, choice: int) -> Sampling:
+        """The first choice has the request's seed. Adding to it would make seeds 1 and 2 share choices."""
+        if not choice:
+            return self.sampling
+        digest = blake2b(f"{self.sampling.seed} {choice}".encode(), digest_size=8).digest()
+        return msgspec.structs.replace(self.sampling, seed=int.from_bytes(digest))
 
 
 class Cancel(msgspec.Struct, frozen=True, tag=True):
     id: int
+    choice: int | None = None  # None is all of them
 
 
 class Token(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -115,7 +150,10 @@ class Token(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class Output(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """One request's news from one step. A request's last output, and no other, has a `finish`."""
+    """One choice's news from one step. Its last output, and no other, has a `finish`.
+
+    An error ends the whole request, and its other choices get no more outputs.
+    """
 
     id: int
     tokens: tuple[Token, ...] = ()  # a stop id that ends the answer is included
@@ -123,13 +161,14 @@ class Output(msgspec.Struct, frozen=True, array_like=True, gc=False):
     cached_tokens: int = 0  # how much of the prompt came from the prefix cache
     finish: Finish | None = None
     error: str | None = None
-    queue_seconds: float = 0.0  # on a request's first output: from its arrival to its first step
+    queue_seconds: float = 0.0  # on a choice's first output: from its arrival to its first step
+    choice: int = 0
 
 
 class Stats(msgspec.Struct, frozen=True, array_like=True):
     """The engine after its latest step. From `cache_queries` on, the fields are totals since it started."""
 
-    running: int = 0
+    running: int = 0  # choices
     waiting: int = 0  # for a slot, for pages, or for a grammar to compile
     kv_usage: float = 0.0  # the share of the pool that requests hold
     cache_queries: int = 0  # tokens of prompts

@@ -11,19 +11,17 @@ from ...gpu.spans import PAGE_TOKENS
 from .messages import View, views_in
 
 
-def extend_keys(keys: list[bytes], tokens: Sequence[int], views: Sequence[View], pages: int) -> None:
-    """Grow `keys` to name the first `pages` full pages of `tokens`.
+def page_key(before: bytes, tokens: array[int], start: int, views: Sequence[View]) -> bytes:
+    """Names the full page that holds `tokens` from position `start`.
 
-    A page's contents depend on every token before it, so each key takes in the one before. All pictures
-    have the same placeholder tokens, so it takes in their pixels too. The hash is cryptographic, because a
-    collision would answer one user from another's prompt.
+    A page's contents depend on every token before it, so each key takes in the one `before`, and the first
+    takes in the request's scope. All pictures have the same placeholder tokens, so it takes in their pixels
+    too. The hash is cryptographic, because a collision would answer one user from another's prompt.
     """
-    for index in range(len(keys), pages):
-        start, stop = index * PAGE_TOKENS, (index + 1) * PAGE_TOKENS
-        key = sha256((keys[-1] if keys else bytes(32)) + array("i", tokens[start:stop]).tobytes())
-        for view in views_in(views, start, stop):
-            key.update(array("i", [view.start, view.stop]).tobytes() + view.digest)
-        keys.append(key.digest())
+    key = sha256(before + tokens.tobytes())
+    for view in views_in(views, start, start + PAGE_TOKENS):
+        key.update(array("i", [view.start, view.stop]).tobytes() + view.digest)
+    return key.digest()
 
 
 class PagePool:

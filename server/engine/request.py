@@ -1,15 +1,20 @@
-"""What the scheduler keeps for each request, and what it hands out for each step."""
+"""What the scheduler keeps for each request and its choices, and what it hands out for each step."""
 
 from __future__ import annotations
 
 import math
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from hashlib import sha256
+
+from msgspec.structs import replace
 
 from ...gpu.sampling import MAX_BANNED, MAX_BIASES, NO_TOKEN, Bias, Sampling
-from ...gpu.spans import Span
+from ...gpu.spans import PAGE_TOKENS, Limits, Span
 from .drafts import Drafter
-from .messages import Finish, Generate, Output, Token, View
+from .messages import Finish, Generate, Output, PackedPrompt, Token, View, cache_scope
+from .pages import page_key
 
 NOT_FINITE_ERROR = "the model's logits were not finite; if it overflows float16, try --dtype bfloat16"
 NO_TOKEN_ERROR = "the request's grammar, stop ids and min_tokens allow no token at this point"
@@ -17,8 +22,13 @@ NO_TOKEN_ERROR = "the request's grammar, stop ids and min_tokens allow no token 
 
 def refusal(message: Generate, session_len: int) -> str | None:
     """Why the device's tables cannot take a request."""
-    if not 0 < len(message.prompt) <= session_len:
-        return f"a prompt must have 1 to {session_len} tokens, not {len(message.prompt)}"
+    for length in (len(message.prompt), *(len(each.ids) // 4 for each in message.more_prompts)):
+        if not 0 < length <= session_len:
+            return f"a prompt must have 1 to {session_len} tokens, not {length}"
+    if message.samples < 1:
+        return f"a prompt must have at least 1 sample, not {message.samples}"
+    if message.views and message.more_prompts:
+        return "a request with pictures must have one prompt"
     if len(message.logit_bias) > MAX_BIASES:
         return f"logit_bias may have {MAX_BIASES} entries, not {len(message.logit_bias)}"
     if not all(map(math.isfinite, message.logit_bias.values())):
@@ -32,21 +42,76 @@ def refusal(message: Generate, session_len: int) -> str | None:
 
 
 @dataclass(slots=True, eq=False)
-class Request:
-    """A request's progress. Position p reads token p, and its pick yields token p + 1."""
+class Prompt:
+    """What the choices of one prompt share. One of them computes its full pages, and the rest hit those."""
 
+    tokens: array[int]
+    views: tuple[View, ...]
+    root: bytes  # what its pages' keys begin with: the request's scope, and its RoPE table
+    keys: list[bytes] = field(default_factory=list)  # of its full pages, hashed as they are needed
+    writer: Choice | None = None  # that runs, and is computing pages that the others will hit
+    scorer: Choice | None = None  # that has yet to pick the prompt's own tokens
+
+    @property
+    def shared_pages(self) -> int:
+        """Each choice needs the logits of the last position, and so computes the page that holds it."""
+        return (len(self.tokens) - 1) // PAGE_TOKENS
+
+
+@dataclass(slots=True, eq=False)
+class Request:
     id: int
-    sampling: Sampling
+    caller: bytes
+    priority: int
     bias: Bias
     stop_ids: frozenset[int]
-    tokens: list[int]  # the prompt, and the answer as far as it is committed
+    open: dict[int, Choice] = field(default_factory=dict)  # by index
+
+    # The queue's:
+    waiting: list[Choice] = field(default_factory=list)  # by index
+    running: int = 0
+    arrival: int = 0
+    turn: int = 0  # the lowest is next
+    streak: int = 0  # admissions in this turn
+
+    @classmethod
+    def of(cls, message: Generate, limits: Limits) -> Request:
+        banned = tuple(message.stop_ids) if message.min_tokens > 0 else ()
+        bias = Bias(message.logit_bias, banned, message.min_tokens)
+        scope = cache_scope(message.caller, message.cache_salt)
+        request = cls(message.id, message.caller, message.priority, bias, message.stop_ids)
+        # The encoder, too, remembers a view by its digest.
+        views = tuple(replace(view, digest=sha256(scope + view.digest).digest()) for view in message.views)
+        for each in (
+            PackedPrompt(array("i", message.prompt).tobytes(), message.max_tokens),
+            *message.more_prompts,
+        ):
+            first, length = len(request.open), len(tokens := array("i", each.ids))
+            prompt = Prompt(tokens, views, scope + bytes([limits.rope_table_for(length)]))
+            positions = min(length + each.max_tokens, limits.session_len) - 1
+            for index in range(first, first + message.samples):
+                sampling = message.sampling_of(index)
+                request.open[index] = Choice(request, index, prompt, sampling, length, positions, length - 1)
+            if message.score_prompt:
+                prompt.scorer = request.open[first]
+                prompt.scorer.next_pick = 0
+        return request
+
+
+@dataclass(slots=True, eq=False)
+class Choice:
+    """One answer's progress. Position p reads token p, and its pick yields token p + 1."""
+
+    request: Request
+    index: int
+    prompt: Prompt
+    sampling: Sampling
     prompt_len: int
     positions: int  # how many to compute at most: the very last token is never read
     next_pick: int  # the first position still to be picked; preemption keeps it, so no pick is repeated
-    views: tuple[View, ...] = ()
-    keys: list[bytes] = field(default_factory=list)  # of its full pages, hashed as they are needed
+    answer: array[int] = field(default_factory=lambda: array("i"))  # as far as it is committed
+    answer_keys: list[bytes] = field(default_factory=list)  # of the full pages after the prompt's
     cached_tokens: int | None = None  # the prefix hit of its first admission
-    drafter: Drafter = field(default_factory=Drafter)
 
     # While it runs:
     slot: int = 0
@@ -54,21 +119,20 @@ class Request:
     entered: int = 0  # how many of them the device has in its table
     planned: int = 0  # positions that are in its pages, or will be before the next step; never a mere draft
     published: int = 0  # pages that the prefix cache has been offered
+    drafter: Drafter = field(default_factory=Drafter)
 
-    @classmethod
-    def of(cls, message: Generate, session_len: int) -> Request:
-        prompt_len, banned = len(message.prompt), message.stop_ids if message.min_tokens > 0 else ()
-        return cls(
-            message.id,
-            message.sampling,
-            Bias(message.logit_bias, tuple(banned), message.min_tokens),
-            message.stop_ids,
-            tokens=list(message.prompt),
-            prompt_len=prompt_len,
-            positions=min(prompt_len + message.max_tokens, session_len) - 1,
-            next_pick=0 if message.score_prompt else prompt_len - 1,
-            views=message.views,
-        )
+    @property
+    def length(self) -> int:
+        """How many of its tokens the host knows."""
+        return self.prompt_len + len(self.answer)
+
+    @property
+    def held_back(self) -> bool:
+        """Whether it waits for another choice to compute or to score their prompt."""
+        writer, scorer = self.prompt.writer, self.prompt.scorer
+        if scorer and scorer is not self and scorer.next_pick < self.prompt_len - 1:
+            return True
+        return writer is not None and writer.published < self.prompt.shared_pages
 
     @property
     def decoding(self) -> bool:
@@ -80,19 +144,32 @@ class Request:
         """How many positions the device has tokens for. The host may not have seen the last one yet."""
         return min(max(self.prompt_len, self.next_pick + 1), self.positions)
 
+    def tokens(self, start: int = 0, stop: int | None = None) -> array[int]:
+        stop, skipped = self.length if stop is None else stop, self.prompt_len
+        return self.prompt.tokens[start:stop] + self.answer[max(start - skipped, 0) : max(stop - skipped, 0)]
+
+    def keys(self, first: int, last: int) -> list[bytes]:
+        """Of its full pages from `first` up to `last`."""
+        shared, own, split = self.prompt.keys, self.answer_keys, self.prompt_len // PAGE_TOKENS
+        for page in range(len(shared) + len(own), last):
+            before, start = (own or shared or [self.prompt.root])[-1], page * PAGE_TOKENS
+            key = page_key(before, self.tokens(start, start + PAGE_TOKENS), start, self.prompt.views)
+            (shared if page < split else own).append(key)
+        return shared[first:last] + own[max(first - split, 0) : max(last - split, 0)]
+
     def accept(self, stop: int, picks: tuple[Token, ...]) -> Output:
         """Report the picks before `stop`. All but the last score the prompt; the last may be the answer's."""
-        cached = self.cached_tokens or 0
+        id, cached = self.request.id, self.cached_tokens or 0
         for pick in picks:
             if pick.id < 0:
                 error = NO_TOKEN_ERROR if pick.id == NO_TOKEN else NOT_FINITE_ERROR
-                return Output(self.id, cached_tokens=cached, finish="error", error=error)
+                return Output(id, cached_tokens=cached, finish="error", error=error, choice=self.index)
         finish: Finish | None = "length" if stop == self.positions else None
         if stop < self.prompt_len:
-            return Output(self.id, (), picks, cached, finish)
-        token = picks[-1].id
-        self.tokens.append(token)
-        return Output(self.id, picks[-1:], picks[:-1], cached, "stop" if token in self.stop_ids else finish)
+            return Output(id, (), picks, cached, finish, choice=self.index)
+        self.answer.append(token := picks[-1].id)
+        finish = "stop" if token in self.request.stop_ids else finish
+        return Output(id, picks[-1:], picks[:-1], cached, finish, choice=self.index)
 
     def verify(self, drafts: tuple[int, ...], picks: tuple[Token, ...]) -> int:
         """Take in the drafts that were also picked, up to the first that was not, and count them.
@@ -100,10 +177,10 @@ class Request:
         Each pick was drawn as in any other step, and is kept only if all that it read was right. So drafts
         change how many tokens a step yields, and never which.
         """
-        count = 0
-        while count < len(drafts) and picks[count].id == drafts[count] and drafts[count] not in self.stop_ids:
+        count, stop_ids = 0, self.request.stop_ids
+        while count < len(drafts) and picks[count].id == drafts[count] and drafts[count] not in stop_ids:
             count += 1
-        self.tokens += drafts[:count]
+        self.answer.extend(drafts[:count])
         self.planned += count
         self.next_pick += count
         self.drafter.observe(count)
@@ -112,12 +189,13 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Admission:
-    """What the device must put in a request's slot before its first span."""
+    """What the device must put in a choice's slot before its first span."""
 
-    request: Request
-    tokens: tuple[int, ...]
+    choice: Choice
+    tokens: Sequence[int]
     pages: tuple[int, ...]  # hit in the prefix cache
     views: Sequence[View]  # those that end past these pages
+    first: bool  # and not a return after preemption
 
 
 @dataclass(slots=True)
@@ -129,7 +207,7 @@ class Step:
     views_left: int  # that it may still encode
     admissions: list[Admission] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
-    requests: list[Request] = field(default_factory=list)  # one for each span
+    choices: list[Choice] = field(default_factory=list)  # one for each span
     drafted: bool = False  # if so, where the next step starts depends on this one's picks
 
     @property

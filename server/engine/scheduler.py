@@ -1,11 +1,11 @@
 """Decides what each step computes. Integers in, integers out: no device, clock or I/O.
 
-There is no prefill or decode phase. Each request has positions that the device could compute next, and a
+There is no prefill or decode phase. Each choice has positions that the device could compute next, and a
 step spends its budget on them. Four rules carry the rest:
 
-- Requests keep their order of arrival: the running ones, then the waiting ones. Only the newest running
-  request is ever preempted, and the pool holds a whole session, so the oldest always advances.
-- Decodes come first, so a huge prompt never stalls a stream. At most one request is left in mid-prompt.
+- fair_queue.py says which waiting choice is next, and which running one gives way. Nobody passes a choice
+  that waits for a slot or for pages.
+- Decodes come first, so a huge prompt never stalls a stream. At most one choice is left in mid-prompt.
 - Short prompts may pass that one, if they fit whole in half of what the decodes leave. It holds all its
   pages from its admission, so they cannot take those from it.
 - The device runs steps and admissions in order. Whatever an earlier step was told to write counts as
@@ -14,17 +14,20 @@ step spends its budget on them. Four rules carry the rest:
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from itertools import islice
 
 import msgspec
 
 from ...gpu.spans import PAGE_TOKENS, VERIFY_ROWS, Limits, Span, pages_for
+from .drafts import Drafter
+from .fair_queue import FairQueue
 from .messages import Generate, Output, Stats, Token, View, views_in
-from .pages import PagePool, extend_keys
-from .request import NOT_FINITE_ERROR, Admission, Request, Step, refusal
+from .pages import PagePool
+from .request import NOT_FINITE_ERROR, Admission, Choice, Request, Step, refusal
 
 MOST_DRAFTING_SPANS = 8  # in a fuller step, drafts would take more from the others than they give
 VIEW_TOKENS = 256  # a step encodes one view for this much of its budget, so pictures cannot make it long
+PASSING_REQUESTS = 8  # of each of as many callers are looked at, for short prompts
 
 
 class Scheduler:
@@ -38,126 +41,157 @@ class Scheduler:
         self.preemptions = self._cache_queries = self._cache_hits = self._drafted = self._accepted = 0
         self._limits = limits
         self._free_slots = list(reversed(range(limits.slots)))
-        self._open: dict[int, Request] = {}  # waiting, running, or with nothing left but a step in flight
-        self._running: dict[int, Request] = {}  # oldest first
-        self._waiting: OrderedDict[int, Request] = OrderedDict()  # oldest first
+        self._queue = FairQueue()
+        self._requests: dict[int, Request] = {}  # that have an open choice
+        self._open = 0  # choices that wait, run, or have nothing left but a step in flight
+
+    def __contains__(self, id: int) -> bool:
+        return id in self._requests
 
     @property
     def busy(self) -> bool:
-        return bool(self._open)
+        return bool(self._requests)
 
     @property
     def stats(self) -> Stats:
-        waiting, usage = len(self._waiting), 1 - self.pool.free / self._limits.pages
+        waiting, usage = self._queue.waiting, 1 - self.pool.free / self._limits.pages
         totals = (self._cache_queries, self._cache_hits, self.preemptions, self._drafted, self._accepted)
-        return Stats(len(self._open) - waiting, waiting, usage, *totals)
+        return Stats(self._open - waiting, waiting, usage, *totals)
 
-    def add(self, message: Generate) -> Output | None:
-        """Queue a request. One that needs no step, or cannot have one, gets its only output at once."""
+    def add(self, message: Generate) -> list[Output]:
+        """Queue a request. A choice that needs no step, or cannot have one, gets its only output at once."""
         if error := refusal(message, self._limits.session_len):
-            return Output(message.id, finish="error", error=error)
-        request = Request.of(message, self._limits.session_len)
-        if request.next_pick >= request.positions:
-            return Output(request.id, finish="length")
-        self._open[request.id] = self._waiting[request.id] = request
-        return None
+            return [Output(message.id, finish="error", error=error)]
+        request = Request.of(message, self._limits)
+        done = [index for index, choice in request.open.items() if choice.next_pick >= choice.positions]
+        for index in done:
+            del request.open[index]
+        if request.open:
+            self._requests[request.id] = request
+            self._open += len(request.open)
+            self._queue.add(request)
+        return [Output(request.id, finish="length", choice=index) for index in done]
 
-    def cancel(self, id: int) -> None:
-        """Forget a request in any state. It gets no more outputs."""
-        if request := self._open.pop(id, None):
-            self._waiting.pop(id, None)
-            self._release(request)
+    def cancel(self, id: int, index: int | None = None) -> None:
+        """Forget one choice of a request, or all, in any state. They get no more outputs."""
+        if request := self._requests.get(id):
+            for each in list(request.open) if index is None else [index]:
+                if choice := request.open.pop(each, None):
+                    self._release(choice)
+                    self._open -= 1
+                    if choice.prompt.scorer is choice:
+                        choice.prompt.scorer = None
+            if not request.open:
+                del self._requests[id]
 
     def plan(self) -> Step:
         """The next step. It has no spans if all that is left is to commit."""
-        for request in list(self._running.values()):
-            if request.planned == request.positions:
-                self._release(request)
-            elif request.planned >= (request.published + 1) * PAGE_TOKENS:
-                self._publish(request)
+        running, limits = self._queue.running, self._limits
+        for choice in list(running):
+            if choice.planned == choice.positions:
+                self._release(choice)
+            elif choice.planned >= (choice.published + 1) * PAGE_TOKENS:
+                self._publish(choice)
+        for choice in [each for each in running if each.planned == len(each.pages) * PAGE_TOKENS]:
+            self._grow(choice)
+        self._make_room()
 
-        limits, preemptions = self._limits, self.preemptions
         step = Step(limits.step_tokens, limits.step_picks, max(limits.step_tokens // VIEW_TOKENS, 1))
-        in_prompt, roomy = None, True  # the request in mid-prompt; whether every decode has found its page
-        for request in list(self._running.values()):
-            if request.id not in self._running:  # preempted just now, and so were all after it
-                break
-            if request.decoding:
-                roomy = self._decode(request, step)
-            else:
-                in_prompt = request
-        # When pages are short nobody is admitted: one preempted just now may have a token in flight.
-        roomy = roomy and self.preemptions == preemptions
+        in_prompt = None
+        for choice in running:
+            if not choice.decoding:
+                in_prompt = choice
+            elif choice.planned < len(choice.pages) * PAGE_TOKENS:  # there is always budget for a decode
+                self._add_span(choice, step, choice.planned + 1, 1)
         if in_prompt:
-            if roomy and _reach(in_prompt, step) < in_prompt.horizon:
+            if _reach(in_prompt, step) < in_prompt.horizon:
                 self._let_short_ones_pass(step)
             self._read_prompt(in_prompt, step)
-        while roomy and step.has_room and (admitted := self._admit(step)):
-            self._read_prompt(admitted, step)
-        if roomy and limits.drafts:
+        self._admit_in_turn(step)
+        if limits.drafts:
             self._draft(step)
         return step
 
     def commit(self, step: Step, picks: tuple[Token, ...]) -> list[Output]:
-        """Take in a step's picks, which are in span order, and return the news for each request."""
+        """Take in a step's picks, which are in span order, and return the news for each choice."""
         outputs = []
         taken = 0
-        for span, request in zip(step.spans, step.requests, strict=True):
+        for span, choice in zip(step.spans, step.choices, strict=True):
             first, taken = taken, taken + span.picks
-            # A request that stopped or was cancelled after this step was planned has no use for its picks.
-            if first == taken or self._open.get(request.id) is not request:
+            # A choice that stopped or was cancelled after this step was planned has no use for its picks.
+            if first == taken or choice.index not in choice.request.open:
                 continue
             if span.drafts:
-                output = self._verify(request, span.drafts, picks[first:taken])
+                output = self._verify(choice, span.drafts, picks[first:taken])
             else:
-                output = request.accept(span.stop, picks[first:taken])
+                output = choice.accept(span.stop, picks[first:taken])
             outputs.append(output)
-            if output.finish:
-                self.cancel(request.id)
-                if output.error == NOT_FINITE_ERROR:
-                    self.pool.withdraw(request.keys)
+            if output.error == NOT_FINITE_ERROR:
+                self.cancel(output.id)
+                self.pool.withdraw([*choice.prompt.keys, *choice.answer_keys])
+            elif output.finish:
+                self.cancel(output.id, choice.index)
         return outputs
 
-    def _decode(self, request: Request, step: Step) -> bool:
-        """There is always budget for it. False if there is no page for it until an older request ends."""
-        start = request.planned
-        if start == len(request.pages) * PAGE_TOKENS:
-            while not self.pool.free:
-                newest = next(reversed(self._running.values()))
-                if newest is request:
-                    return False
-                self._preempt(newest)
-            request.pages += self.pool.allocate(1)
-        self._add_span(request, step, start + 1, 1)
-        return True
+    def _grow(self, choice: Choice) -> None:
+        """Find a page for its next decode. If it is itself the one to give way, it waits with what it has."""
+        if choice not in self._queue.running:  # preempted just now
+            return
+        while not self.pool.free:
+            if (victim := self._queue.victim()) is choice or victim is None:
+                return
+            self._preempt(victim)
+        choice.pages += self.pool.allocate(1)
 
-    def _read_prompt(self, request: Request, step: Step) -> None:
-        """As far as the budget goes. After a preemption, the answer so far counts as prompt."""
-        stop = _reach(request, step)
-        step.views_left -= len(_views_begun(request, stop))
-        self._add_span(request, step, stop, max(stop - request.next_pick, 0))
+    def _make_room(self) -> None:
+        """Preempt for the next choice, if it lacks a slot or pages, and others have more than their share."""
+        queue = self._queue
+        if not queue.crowded and (choice := self._next()):
+            queue.crowded = not self._has_room(choice, self._hits(choice))
+        choice = self._next() if queue.crowded else None
+        while choice and not self._has_room(choice, hits := self._hits(choice)):
+            pages = pages_for(choice.horizon) - len(hits) if self._free_slots else 0
+            if not (victim := queue.victim_for(choice, pages)):
+                break
+            self._preempt(victim)
+
+    def _admit_in_turn(self, step: Step) -> None:
+        """As far as the budget goes. The queue stays crowded until the budget runs out before the room."""
+        while step.has_room and (choice := self._next()):
+            if not self._admit(choice, step):
+                self._queue.crowded = True
+                return
+        if step.admissions or not self._queue.waiting:
+            self._queue.crowded = False
 
     def _let_short_ones_pass(self, step: Step) -> None:
         """Admit whole prompts ahead of the long one, which keeps half of the tokens and of the picks."""
         kept_tokens, kept_picks = -(-step.tokens_left // 2), -(-step.picks_left // 2)
-        while step.picks_left > kept_picks and (
-            admitted := self._admit(step, step.tokens_left - kept_tokens)
-        ):
-            self._read_prompt(admitted, step)
+        most = 1 if self._queue.crowded else PASSING_REQUESTS
+        while step.picks_left > kept_picks and self._free_slots:
+            candidates = islice(self._queue.candidates(most), most * most)
+            if not any(self._admit(choice, step, step.tokens_left - kept_tokens) for choice in candidates):
+                return
 
-    def _add_span(self, request: Request, step: Step, stop: int, picks: int) -> None:
-        new_pages = self._enter(request, stop) if stop > request.entered * PAGE_TOKENS else ()
-        step.spans.append(Span(request.slot, request.planned, stop, picks, new_pages))
-        step.requests.append(request)
-        step.tokens_left -= stop - request.planned
+    def _read_prompt(self, choice: Choice, step: Step) -> None:
+        """As far as the budget goes. After a preemption, the answer so far counts as prompt."""
+        stop = _reach(choice, step)
+        step.views_left -= len(_views_begun(choice, stop))
+        self._add_span(choice, step, stop, max(stop - choice.next_pick, 0))
+
+    def _add_span(self, choice: Choice, step: Step, stop: int, picks: int) -> None:
+        new_pages = self._enter(choice, stop) if stop > choice.entered * PAGE_TOKENS else ()
+        step.spans.append(Span(choice.slot, choice.planned, stop, picks, new_pages))
+        step.choices.append(choice)
+        step.tokens_left -= stop - choice.planned
         step.picks_left -= picks
-        request.planned = stop
-        request.next_pick += picks
+        choice.planned = stop
+        choice.next_pick += picks
 
-    def _enter(self, request: Request, stop: int) -> tuple[int, ...]:
+    def _enter(self, choice: Choice, stop: int) -> tuple[int, ...]:
         """The pages up to `stop` that the device has not been told of."""
-        first, request.entered = request.entered, max(request.entered, pages_for(stop))
-        return tuple(request.pages[first : request.entered])
+        first, choice.entered = choice.entered, max(choice.entered, pages_for(stop))
+        return tuple(choice.pages[first : choice.entered])
 
     def _draft(self, step: Step) -> None:
         """Lengthen a small step's decodes with drafts. They take only budget and pages that are to spare."""
@@ -165,89 +199,108 @@ class Scheduler:
         if not 0 < count <= MOST_DRAFTING_SPANS or any(span.stop - span.start > 1 for span in step.spans):
             return
         share = min(self._limits.drafts, min(step.tokens_left, step.picks_left, VERIFY_ROWS - count) // count)
-        for index, (span, request) in enumerate(zip(step.spans, step.requests, strict=True)):
-            if not span.picks or span.stop < request.prompt_len:
+        for index, (span, choice) in enumerate(zip(step.spans, step.choices, strict=True)):
+            if not span.picks or span.stop < choice.prompt_len:
                 continue
-            room = min(request.positions, (len(request.pages) + self.pool.free) * PAGE_TOKENS) - span.stop
-            unseen = span.stop - len(request.tokens)
-            if drafts := request.drafter.propose(request.tokens, unseen, min(share, room)):
+            room = min(choice.positions, (len(choice.pages) + self.pool.free) * PAGE_TOKENS) - span.stop
+            unseen = span.stop - choice.length
+            if drafts := choice.drafter.propose(choice.tokens(), unseen, min(share, room)):
                 stop = span.stop + len(drafts)
-                request.pages += self.pool.allocate(max(pages_for(stop) - len(request.pages), 0))
-                new_pages = span.new_pages + self._enter(request, stop)
+                choice.pages += self.pool.allocate(max(pages_for(stop) - len(choice.pages), 0))
+                new_pages = span.new_pages + self._enter(choice, stop)
                 step.spans[index] = Span(span.slot, span.start, stop, stop - span.start, new_pages, drafts)
                 step.drafted = True
 
-    def _verify(self, request: Request, drafts: tuple[int, ...], picks: tuple[Token, ...]) -> Output:
-        count = request.verify(drafts, picks)
+    def _verify(self, choice: Choice, drafts: tuple[int, ...], picks: tuple[Token, ...]) -> Output:
+        count = choice.verify(drafts, picks)
         self._drafted += len(drafts)
         self._accepted += count
-        last = request.accept(request.planned, picks[count : count + 1])
+        last = choice.accept(choice.planned, picks[count : count + 1])
         return msgspec.structs.replace(last, tokens=picks[:count] + last.tokens)
 
-    def _admit(self, step: Step, within: int | None = None) -> Request | None:
-        """Start the oldest waiting request, if there is a slot and the pool has room for all its tokens.
+    def _next(self) -> Choice | None:
+        return next(self._queue.candidates(1), None) if self._queue.waiting else None
+
+    def _hits(self, choice: Choice) -> list[int]:
+        """The cache holds no logits, so a hit ends before the next pick.
+
+        Hits are whole pages: the choice writes from the start of a page of its own.
+        """
+        if not self._free_slots:  # they would make no difference
+            return []
+        return self.pool.lookup(choice.keys(0, min(choice.next_pick, choice.length) // PAGE_TOKENS))
+
+    def _has_room(self, choice: Choice, hits: list[int]) -> bool:
+        """A slot, and pages for all its tokens."""
+        needed = pages_for(choice.horizon) - len(hits)
+        return bool(self._free_slots) and self.pool.free_besides(hits) >= needed
+
+    def _admit(self, choice: Choice, step: Step, within: int | None = None) -> bool:
+        """Start a waiting choice and give it its first span, if there is room.
 
         With `within`, it must also reach its answer in that many positions, one pick and no picture.
         """
-        if not self._waiting or not self._free_slots:
-            return None
-        request = next(iter(self._waiting.values()))
-        # The cache holds no logits, so a hit ends before the next pick. Hits are whole pages: the request
-        # writes from the start of a page of its own.
-        extend_keys(request.keys, request.tokens, request.views, request.next_pick // PAGE_TOKENS)
-        hits = self.pool.lookup(request.keys[: request.next_pick // PAGE_TOKENS])
-        start, stop = len(hits) * PAGE_TOKENS, request.horizon
-        if self.pool.free_besides(hits) < pages_for(stop) - len(hits):
-            return None
-        views = views_in(request.views, start, stop)
-        if within is not None and (stop - start > within or stop - request.next_pick > 1 or views):
-            return None
+        prompt, hits = choice.prompt, self._hits(choice)
+        start, stop = len(hits) * PAGE_TOKENS, choice.horizon
+        views = views_in(prompt.views, start, stop)
+        if within is not None and (stop - start > within or stop - choice.next_pick > 1 or views):
+            return False
+        if stop > choice.length or not self._has_room(choice, hits):  # the first: it has a token in flight
+            return False
 
+        self._queue.start(choice)
         self.pool.share(hits)
-        self._running[request.id] = self._waiting.pop(request.id)
-        request.slot = self._free_slots.pop()
-        request.pages = [*hits, *self.pool.allocate(pages_for(stop) - len(hits))]
-        request.planned = start
-        request.entered = request.published = len(hits)
-        if request.cached_tokens is None:
-            request.cached_tokens = request.planned
-            self._cache_queries += request.prompt_len
-            self._cache_hits += request.planned
+        choice.slot = self._free_slots.pop()
+        choice.pages = [*hits, *self.pool.allocate(pages_for(stop) - len(hits))]
+        choice.planned = start
+        choice.entered = choice.published = len(hits)
+        if len(hits) < prompt.shared_pages:
+            prompt.writer = choice
+        if first := choice.cached_tokens is None:
+            choice.cached_tokens = start
+            self._cache_queries += choice.prompt_len
+            self._cache_hits += start
         if views and views[0].start < start:  # the hit ends inside a view, which is encoded all the same
             step.views_left -= 1
-        step.admissions.append(Admission(request, tuple(request.tokens), tuple(hits), views))
-        return request
+        step.admissions.append(Admission(choice, choice.tokens(), tuple(hits), views, first))
+        self._read_prompt(choice, step)
+        return True
 
-    def _preempt(self, request: Request) -> None:
-        """Send a request back to wait. It will recompute whatever the cache has lost by then."""
-        self._release(request)
-        self._waiting[request.id] = request
-        self._waiting.move_to_end(request.id, last=False)
+    def _preempt(self, choice: Choice) -> None:
+        """Send a choice back to wait. It will recompute whatever the cache has lost by then."""
+        self._release(choice)
+        self._queue.wait(choice)
+        choice.drafter = Drafter()  # without its copy of the prompt
         self.preemptions += 1
 
-    def _release(self, request: Request) -> None:
-        """Take back a request's slot and pages, if it has them."""
-        if self._running.pop(request.id, None):
-            self._publish(request)
-            self.pool.release(request.pages)
-            self._free_slots.append(request.slot)
+    def _release(self, choice: Choice) -> None:
+        """Take a choice out of the queue, and take back its slot and pages if it has them."""
+        if choice in self._queue.running:
+            self._publish(choice)
+            self.pool.release(choice.pages)
+            self._free_slots.append(choice.slot)
+            choice.pages = []
+            if choice.prompt.writer is choice:
+                choice.prompt.writer = None
+        self._queue.remove(choice)
 
-    def _publish(self, request: Request) -> None:
+    def _publish(self, choice: Choice) -> None:
         """Offer the cache each page that earlier steps fill, once the host knows all its tokens."""
-        full = min(request.planned, len(request.tokens)) // PAGE_TOKENS
-        extend_keys(request.keys, request.tokens, request.views, full)
-        for index in range(request.published, full):
-            self.pool.publish(request.keys[index], request.pages[index])
-        request.published = full
+        first, full = choice.published, min(choice.planned, choice.length) // PAGE_TOKENS
+        for key, page in zip(choice.keys(first, full), choice.pages[first:full], strict=True):
+            self.pool.publish(key, page)
+        choice.published = full
 
 
-def _reach(request: Request, step: Step) -> int:
+def _reach(choice: Choice, step: Step) -> int:
     """The position at which a prompt ends, or the step's tokens, picks or views run out."""
-    stop = min(request.horizon, request.planned + step.tokens_left, request.next_pick + step.picks_left)
-    begun = _views_begun(request, stop)
+    stop = min(choice.horizon, choice.planned + step.tokens_left, choice.next_pick + step.picks_left)
+    begun = _views_begun(choice, stop)
     return begun[step.views_left].start if len(begun) > step.views_left else stop
 
 
-def _views_begun(request: Request, stop: int) -> list[View]:
+def _views_begun(choice: Choice, stop: int) -> list[View]:
     """By a span up to `stop`. A view that the last step cut in two is already encoded."""
-    return [view for view in views_in(request.views, request.planned, stop) if view.start >= request.planned]
+    return [
+        view for view in views_in(choice.prompt.views, choice.planned, stop) if view.start >= choice.planned
+    ]

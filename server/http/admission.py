@@ -1,12 +1,48 @@
-"""The bounded queue: which requests are let in, decided before any work is spent on them."""
+"""The bounded queue: which requests are let in, and how much memory each may go on to take."""
 
 from __future__ import annotations
 
 import asyncio
+from collections import Counter
 from typing import Any, Self
 
-from ..limits import DEFAULT_QUEUE, MAX_CHOICES, MAX_SAMPLES, QUEUE_BODIES, QUEUE_BYTES
+from ..limits import (
+    DEFAULT_QUEUE,
+    MAX_CHOICES,
+    MAX_REPLY_BYTES,
+    MAX_SAMPLES,
+    QUEUE_BODIES,
+    QUEUE_BYTES,
+    REPLIES_BYTES,
+)
 from .errors import ApiError
+
+
+class Budget:
+    """How much of one thing the open requests hold. No single client can take it all from the others.
+
+    Large requests leave an eighth of the limit to small ones. And a caller that holds at most a sixteenth
+    may pass the limit by an eighth, so that it gets in when another has filled the queue.
+    """
+
+    def __init__(self) -> None:
+        self.total = 0
+        self._held = Counter[bytes]()
+
+    def resize(self, caller: bytes, before: int, after: int, limit: int) -> bool:
+        """Change what one request holds. False, with no change, if there is no room."""
+        total, held = self.total + after - before, self._held[caller] + after - before
+        if after > before:
+            if held <= limit // 16:
+                limit += limit // 8
+            elif after > max(limit // 256, 32) and total > after:
+                limit -= limit // 8
+            if total > limit:
+                return False
+        self.total, self._held[caller] = total, held
+        if not held:
+            del self._held[caller]
+        return True
 
 
 class Admission:
@@ -14,8 +50,7 @@ class Admission:
 
     def __init__(self, max_sequences: int = DEFAULT_QUEUE) -> None:
         self.max_sequences = max_sequences
-        self.sequences = 0
-        self.bytes = 0
+        self.sequences, self.bytes, self.reply_bytes = Budget(), Budget(), Budget()
         self.places: set[Place] = set()
         self.departures = 0  # places given up so far, for tidy.py
         self.draining = False
@@ -25,17 +60,18 @@ class Admission:
         if self.draining:
             raise ApiError("The server is stopping.", status=503)
 
-    def enter(self, max_body_bytes: int) -> Place:
+    def enter(self, max_body_bytes: int, caller: bytes = b"") -> Place:
         self.check_open()
-        place = Place(self, max(QUEUE_BYTES, QUEUE_BODIES * max_body_bytes))
+        place = Place(self, max(QUEUE_BYTES, QUEUE_BODIES * max_body_bytes), caller)
         self.places.add(place)
         return place
 
     def leave(self, place: Place) -> None:
         self.places.remove(place)
         self.departures += 1
-        self.sequences -= place.sequences
-        self.bytes -= place.bytes
+        self.sequences.resize(place.caller, place.sequences, 0, 0)
+        self.bytes.resize(place.caller, place.bytes, 0, 0)
+        self.reply_bytes.resize(place.caller, place.reply_bytes, 0, 0)
         if self.draining and not self.places:
             self._drained.set()
 
@@ -47,11 +83,11 @@ class Admission:
 
 
 class Place:
-    """One request's share of the queue. It grows as the request is read, and may be refused at any point."""
+    """One request's share of the queue. It grows with the request and its reply, until it is refused."""
 
-    def __init__(self, queue: Admission, max_queue_bytes: int) -> None:
-        self.sequences = 0
-        self.bytes = 0
+    def __init__(self, queue: Admission, max_queue_bytes: int, caller: bytes) -> None:
+        self.caller = caller
+        self.sequences = self.bytes = self.reply_bytes = 0
         self._queue = queue
         self._max_queue_bytes = max_queue_bytes
 
@@ -62,14 +98,13 @@ class Place:
         self._queue.leave(self)
 
     def hold_bytes(self, total: int) -> None:
-        """`total` replaces what it held before."""
-        if self._queue.bytes + total - self.bytes > self._max_queue_bytes:
+        """`total` replaces what it held before. It counts as the limit at most, or no retry would help."""
+        total = min(total, self._max_queue_bytes)
+        if not self._queue.bytes.resize(self.caller, self.bytes, total, self._max_queue_bytes):
             raise _full(f"{self._max_queue_bytes} bytes of requests")
-        self._queue.bytes += total - self.bytes
         self.bytes = total
 
     def hold_sequences(self, body: dict[str, Any]) -> None:
-        """Call it once the body's bytes are held. Each sample is sent its own copy of the prompt."""
         queue, (prompts, samples) = self._queue, _asked(body)
         if prompts * samples > queue.max_sequences:  # no retry would help
             raise ApiError(
@@ -77,18 +112,32 @@ class Place:
                 f"{queue.max_sequences} (--max-queue). Split it.",
                 param="n" if samples > 1 else "prompt",
             )
-        if queue.sequences + prompts * samples > queue.max_sequences:
+        if not queue.sequences.resize(self.caller, 0, prompts * samples, queue.max_sequences):
             raise _full(f"{queue.max_sequences} sequences (--max-queue)")
-        # Never over half of the limit, or the largest requests could not get into an empty queue.
-        self.hold_bytes(min(self.bytes * samples, self._max_queue_bytes // 2))
         self.sequences = prompts * samples
-        queue.sequences += self.sequences
+
+    def hold_reply(self, more: int) -> None:
+        """For what has been made and not yet sent. `more` is negative when some has gone."""
+        if (total := self.reply_bytes + more) > MAX_REPLY_BYTES:
+            raise reply_too_large("has passed")
+        if not self._queue.reply_bytes.resize(self.caller, self.reply_bytes, total, REPLIES_BYTES):
+            raise _full(f"{REPLIES_BYTES} bytes of replies that are not yet sent")
+        self.reply_bytes = total
+
+
+def reply_too_large(verb: str, param: str | None = None) -> ApiError:
+    return ApiError(
+        f"The reply {verb} the limit of {MAX_REPLY_BYTES >> 20} MiB that the server holds for one request. "
+        "Stream it and read it as it comes, or ask for fewer choices, tokens or log-probabilities.",
+        param=param,
+        code="reply_too_large",
+    )
 
 
 def _asked(body: dict[str, Any]) -> tuple[int, int]:
     """Prompts and samples, from a body not yet checked. One that the check will refuse counts as one."""
     prompt, samples = body.get("prompt"), body.get("n")
-    prompts = len(prompt) if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else 1
+    prompts = len(prompt) if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else 1
     samples = int(samples) if isinstance(samples, int | float) and 1 <= samples <= MAX_SAMPLES else 1
     return (prompts, samples) if prompts * samples <= MAX_CHOICES else (1, 1)
 

@@ -3,64 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal
-
-import msgspec
 
 from ..engine.messages import Output, Token
 from ..text.detokenizer import Detokenizer
 from ..text.message_parser import MessageParser
 from ..text.stops import StopStrings
 from ..text.vocabulary import Vocabulary
+from .echo import Echo
 from .job import Job, Prompt
+from .parts import PART_CHARACTERS, CallPiece, FinishReason, Part, join, runs, slices
 
-# Tokens pile up behind a slow reader, and text behind a call that is not yet whole. This many tokens with
-# 20 alternatives each, and this many characters, stay under the 128 KiB that some clients allow a line.
-PART_TOKENS = 8
-PART_CHARACTERS = 4096
-
-FinishReason = Literal["stop", "length", "tool_calls"]
-
-
-class CallPiece(msgspec.Struct):
-    index: int  # of the call, in its answer
-    name: str | None  # in the first piece of each call
-    arguments: str
-
-
-class Part(msgspec.Struct, gc=False):
-    """A run of tokens, and the text that they released. That can lag behind them, or be empty."""
-
-    text: str = ""
-    tokens: Sequence[Token] = ()
-    offsets: Sequence[int] = ()  # where each token starts in the text of the whole answer
-    finish: FinishReason | None = None
-    echoed: int = 0  # how many of the tokens, from the first, belong to the prompt
-    reasoning: str = ""
-    calls: Sequence[CallPiece] = ()
-
-
-def join(parts: list[Part]) -> Part:
-    calls: list[CallPiece] = []
-    for piece in (piece for part in parts for piece in part.calls):
-        if piece.name:
-            calls.append(CallPiece(piece.index, piece.name, ""))
-        calls[-1].arguments += piece.arguments
-    return Part(
-        text="".join(part.text for part in parts),
-        tokens=[token for part in parts for token in part.tokens],
-        offsets=[offset for part in parts for offset in part.offsets],
-        finish=parts[-1].finish,
-        echoed=sum(part.echoed for part in parts),
-        reasoning="".join(part.reasoning for part in parts),
-        calls=calls,
-    )
+__all__ = ["Answer", "Part", "join"]
 
 
 class Answer:
     """One choice. Its parts join to the same text and tokens however the engine's outputs were grouped."""
 
-    def __init__(self, job: Job, prompt: Prompt, vocabulary: Vocabulary) -> None:
+    def __init__(self, job: Job, prompt: Prompt, vocabulary: Vocabulary, echo: Echo | None = None) -> None:
         self.prompt = prompt
         self.new_tokens = 0
         self.cached_tokens = 0
@@ -72,7 +31,8 @@ class Answer:
         parsed = job.tool_use or job.thinking != "never"
         self._parser = MessageParser(job.thinking, job.tool_use) if parsed else None
         self._characters = 0
-        self._echoed = 0
+        self._echo = echo  # until it has all gone out
+        self._makes_echo = echo is not None and not echo.begun
         self._calls = 0
 
     def feed(self, output: Output) -> Iterable[Part]:
@@ -84,31 +44,17 @@ class Answer:
 
     def _parts(self, output: Output) -> Iterator[Part]:
         self.cached_tokens = self.cached_tokens or output.cached_tokens
-        if self._job.echo:
-            yield from map(self._echo, _runs(self._tokens_to_echo(output)))
         finish = None if output.finish == "error" else output.finish
-        runs = _runs(output.tokens) or ([()] if finish else [])
-        for index, run in enumerate(runs, 1):
-            part = self._write(run, finish if index == len(runs) else None)
+        groups = runs(output.tokens) or ([()] if finish else [])
+        if echo := self._echo:
+            yield from echo.feed(output.prompt_tokens) if self._makes_echo else echo.parts
+            if groups:
+                (self._detokenizer, self._characters), self._echo = echo.leave(), None
+        for index, run in enumerate(groups, 1):
+            part = self._write(run, finish if index == len(groups) else None)
             yield from self._parsed(part, self._parser) if self._parser else (part,)
             if self.finish:
                 return
-
-    def _tokens_to_echo(self, output: Output) -> list[Token]:
-        """The engine scores prompt[1:] or nothing. The ids that it does not report go out first."""
-        if self._echoed:
-            return list(output.prompt_tokens)
-        unscored = self.prompt.ids[:1] if self._job.scores(self.prompt) else self.prompt.ids
-        return [*(Token(token, 0.0) for token in unscored), *output.prompt_tokens]
-
-    def _echo(self, tokens: Sequence[Token]) -> Part:
-        text, offsets = "", []
-        for token in tokens:
-            offsets.append(self._characters + len(text))
-            text += self._detokenizer.feed(token.id, print_special=self._echoed >= self.prompt.added_tokens)
-            self._echoed += 1
-        self._characters += len(text)
-        return Part(text, tokens, offsets, echoed=len(tokens))
 
     def _write(self, tokens: Sequence[Token], finish: FinishReason | None) -> Part:
         job, stops, parser = self._job, self._stops, self._parser
@@ -140,15 +86,16 @@ class Answer:
     def _parsed(self, raw: Part, parser: MessageParser) -> list[Part]:
         """In place of a part of raw text, one or more that each hold one kind."""
         reasoning, content, calls = parser.take()
+        reasoning = reasoning if self._job.shows_reasoning else ""
         if (
             not (calls or self.finish or (reasoning and content))
             and len(reasoning or content) < PART_CHARACTERS
         ):
             raw.text, raw.reasoning = content, reasoning
             return [raw]
-        parts = [Part(reasoning=text) for text in _slices(reasoning)] + list(map(Part, _slices(content)))
+        parts = [Part(reasoning=text) for text in slices(reasoning)] + list(map(Part, slices(content)))
         for name, arguments in calls:
-            for start, text in enumerate(_slices(arguments)):
+            for start, text in enumerate(slices(arguments)):
                 parts.append(Part(calls=[CallPiece(self._calls, None if start else name, text)]))
             self._calls += 1
         if self.finish and self._calls and (self.finish == "stop" or parser.done):
@@ -156,11 +103,3 @@ class Answer:
         parts = parts or [Part()]
         parts[0].tokens, parts[0].offsets, parts[-1].finish = raw.tokens, raw.offsets, self.finish
         return parts
-
-
-def _runs(tokens: Sequence[Token]) -> list[Sequence[Token]]:
-    return [tokens[start : start + PART_TOKENS] for start in range(0, len(tokens), PART_TOKENS)]
-
-
-def _slices(text: str) -> list[str]:
-    return [text[start : start + PART_CHARACTERS] for start in range(0, len(text), PART_CHARACTERS)]

@@ -12,6 +12,8 @@ import msgspec
 from ..limits import MAX_CONTAINERS, MAX_NESTING, MAX_SEPARATORS
 from .errors import ApiError
 
+_VALUE_BYTES = 48
+_STRETCH_BYTES = 1 << 20
 _TOO_DEEP = f"The body is nested too deeply: the limit is {MAX_NESTING} levels."
 
 # An escaped backslash and a whole pair are matched only so that the search steps over them.
@@ -19,11 +21,11 @@ _SURROGATE_ESCAPE = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(?P<lone>\\ud[89a
 
 
 def read_object(data: bytes) -> dict[str, Any]:
-    """Parsing holds up every stream, so what would make it slow is refused first."""
-    if len(data) > MAX_SEPARATORS and data.count(b",") + data.count(b'"') > MAX_SEPARATORS:
+    """Parsing holds the interpreter lock, so what would make it slow is refused first."""
+    if len(data) > MAX_SEPARATORS and _count(data, b',"') > MAX_SEPARATORS:
         raise ApiError(f"The body has more than {MAX_SEPARATORS} commas and quotes.", status=413)
-    brackets = _count_brackets(data)
-    if brackets > MAX_CONTAINERS and _count_brackets(_without_strings(data)) > MAX_CONTAINERS:
+    brackets = _count(data, b"[{")
+    if brackets > MAX_CONTAINERS and _count(_without_strings(data), b"[{") > MAX_CONTAINERS:
         raise ApiError(f"The body has more than {MAX_CONTAINERS} arrays and objects.", status=413)
     try:
         value = _decode(data.removeprefix(BOM_UTF8))
@@ -38,8 +40,15 @@ def read_object(data: bytes) -> dict[str, Any]:
     return value
 
 
-def _count_brackets(data: bytes) -> int:
-    return data.count(b"[") + data.count(b"{")
+def parsed_bytes(data: bytes) -> int:
+    """About how much memory a body takes once it is parsed."""
+    return len(data) + _VALUE_BYTES * _count(data, b",[{")
+
+
+def _count(data: bytes, characters: bytes) -> int:
+    """In stretches, between which another thread can run."""
+    starts = range(0, len(data), _STRETCH_BYTES)
+    return sum(data.count(each, start, start + _STRETCH_BYTES) for start in starts for each in characters)
 
 
 def _without_strings(data: bytes) -> bytes:

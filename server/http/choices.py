@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import secrets
+from typing import Any
 
 from msgspec import UNSET, UnsetType
+from msgspec.structs import astuple
 
 from ..engine.messages import Token
-from .answer import CallPiece, Part
+from .parts import CallPiece, Part
 from .responses import (
     AssistantMessage,
     ChatChoice,
@@ -23,7 +25,13 @@ LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lac
 
 
 class _Choices:
+    """`token_lists` gives a choice's lists that have an item for each token, in the order of its JSON.
+
+    `whole` gives a choice with `gap` in place of each.
+    """
+
     def __init__(self, pieces: list[bytes], *, logprobs: bool, token_ids: bool) -> None:
+        self.has_token_lists = logprobs or token_ids
         self._pieces = pieces
         self._with_logprobs = logprobs
         self._with_token_ids = token_ids
@@ -31,14 +39,22 @@ class _Choices:
     def _token_ids(self, part: Part) -> list[int] | UnsetType:
         return [token.id for token in part.tokens[part.echoed :]] if self._with_token_ids else UNSET
 
+    def _id_lists(self, part: Part) -> list[list[Any]]:
+        return [ids] if isinstance(ids := self._token_ids(part), list) else []
+
 
 class TextChoices(_Choices):
     id_prefix = "cmpl"
     whole_object = "text_completion"
     chunk_object = "text_completion"
+    logprob_bytes = 40  # of JSON, about
 
-    def whole(self, index: int, part: Part) -> TextChoice:
-        return self.chunk(index, part, first=True)
+    def whole(self, index: int, part: Part, gap: list[Any]) -> TextChoice:
+        logprobs = TextLogprobs(gap, gap, gap, gap) if self._with_logprobs else None
+        return TextChoice(index, part.text, logprobs, part.finish, gap if self._with_token_ids else UNSET)
+
+    def token_lists(self, part: Part, *, first: bool) -> list[list[Any]]:
+        return [*(astuple(self._logprobs(part, first)) if self._with_logprobs else ()), *self._id_lists(part)]
 
     def chunk(self, index: int, part: Part, *, first: bool) -> TextChoice:
         logprobs = self._logprobs(part, first) if self._with_logprobs else None
@@ -64,14 +80,22 @@ class ChatChoices(_Choices):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    logprob_bytes = 80
 
-    def whole(self, index: int, part: Part) -> ChatChoice:
+    def whole(self, index: int, part: Part, gap: list[Any]) -> ChatChoice:
         content = None if part.calls and not part.text else part.text
         calls = [_tool_call(call, UNSET) for call in part.calls]
         message = AssistantMessage(
             "assistant", content, part.reasoning or UNSET, calls or UNSET, refusal=None
         )
-        return ChatChoice(index, self._logprobs(part), part.finish, self._token_ids(part), message=message)
+        logprobs = ChatLogprobs(gap) if self._with_logprobs else None
+        return ChatChoice(
+            index, logprobs, part.finish, gap if self._with_token_ids else UNSET, message=message
+        )
+
+    def token_lists(self, part: Part, *, first: bool) -> list[list[Any]]:
+        logprobs = self._logprobs(part)
+        return [*([logprobs.content] if logprobs else ()), *self._id_lists(part)]
 
     def chunk(self, index: int, part: Part, *, first: bool) -> ChatChoice:
         # The role goes with the first token and not before it: load generators time the first chunk.

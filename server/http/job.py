@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
-
-import msgspec
 
 from ...gpu.sampling import Sampling
 from ..text.grammar import Grammar, make_grammar
 from ..text.message_parser import END_THINK, THINK, Thinking
 from ..text.tool_formats import ToolUse
-from .constraints import answer_constraint, choose_tools
+from .constraints import answer_constraint, check_thinking_budget, choose_tools, token_biases
 from .errors import ApiError
 from .model import Model, Views, no_views
-from .requests import ChatRequest, CompletionRequest
+from .requests import ChatRequest, CompletionRequest, GenerationRequest
 
 if TYPE_CHECKING:
     from ..images.intake import Picture
@@ -27,7 +25,7 @@ FEWER_TILES = ' Images count as well: send fewer, or give them `"detail": "low"`
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    ids: list[int]
+    ids: array[int]  # a list would take ten times the memory, for as long as the request waits
     added_tokens: int  # how many of the first ids the client did not send
     max_tokens: int
 
@@ -45,6 +43,8 @@ class Job:
     stops: list[str]
     logprobs: bool
     print_special: bool
+    cache_salt: bytes
+    priority: int
     grammar: Grammar | None = None
     # Completions
     continues_prompt: bool = False  # the answer is more of the prompt's text, and not a message of its own
@@ -52,19 +52,13 @@ class Job:
     # Chat
     views: Views = no_views
     thinking: Thinking = "never"
+    shows_reasoning: bool = True
     tool_use: ToolUse | None = None
     marker_ids: frozenset[int] = frozenset()  # special tokens that the message parser must see
 
     def scores(self, prompt: Prompt) -> bool:
         """Whether the engine must give the log-probabilities of the prompt's own tokens."""
         return self.echo and self.logprobs and len(prompt.ids) > 1
-
-    def sampling_of(self, choice: int) -> Sampling:
-        """The first choice has the request's seed. Adding to it would make seeds 1 and 2 share choices."""
-        if not choice:
-            return self.sampling
-        digest = hashlib.blake2b(f"{self.sampling.seed} {choice}".encode(), digest_size=8).digest()
-        return msgspec.structs.replace(self.sampling, seed=int.from_bytes(digest))
 
 
 def make_job(
@@ -74,6 +68,7 @@ def make_job(
         job = _chat_job(request, model, session_len, pictures)
     else:
         job = _completion_job(request, model, session_len)
+        check_thinking_budget(request, model, job.thinking)
     if job.grammar and (request.ignore_eos or job.min_tokens):
         raise ApiError(
             "A format or an enforced tool call decides where the answer ends, "
@@ -91,11 +86,15 @@ def _chat_job(request: ChatRequest, model: Model, session_len: int, pictures: Se
     job = _job(request, [prompt], request.top_logprobs if request.logprobs else None, model)
     job.stops = [*job.stops, *(() if request.ignore_eos else model.chat_stops)]
     job.views, job.thinking, job.tool_use = views, chat.thinking(text), use
+    check_thinking_budget(request, model, job.thinking)
     job.grammar = make_grammar(
         answer_constraint(request.response_format), use, job.thinking, chat.special_markers
     )
     markers = [*(use.format.markers if use else ()), *(() if job.thinking == "never" else (THINK, END_THINK))]
     job.marker_ids = frozenset(token for marker, token in chat.special_markers.items() if marker in markers)
+    job.shows_reasoning = request.include_reasoning
+    if request.include_reasoning and not request.separate_reasoning:  # the thought stays in the content
+        job.thinking = "never"
     return job
 
 
@@ -115,8 +114,7 @@ def _completion_job(request: CompletionRequest, model: Model, session_len: int) 
 def _job(
     request: ChatRequest | CompletionRequest, prompts: list[Prompt], top_logprobs: int | None, model: Model
 ) -> Job:
-    biases = request.biases()
-    model.check_ids(list(biases), "logit_bias")
+    biases = token_biases(request, model)
     model.check_ids(request.stop_token_ids, "stop_token_ids")
     min_tokens = max(request.min_tokens, request.min_new_tokens)
     if min_tokens > (most := min(prompt.max_tokens for prompt in prompts)):
@@ -130,13 +128,27 @@ def _job(
         sampling=request.sampling(len(model.tokenizer.vocabulary.pieces), top_logprobs or 0),
         logit_bias=biases,
         min_tokens=min_tokens,
-        stop_ids=frozenset(
-            [*request.stop_token_ids, *(() if request.ignore_eos else model.tokenizer.stop_ids)]
-        ),
+        stop_ids=frozenset(_stop_ids(request, model)),
         stops=request.stops(),
         logprobs=top_logprobs is not None,
         print_special=not request.skip_special_tokens,
+        cache_salt=salt_of(request),
+        priority=request.priority,
     )
+
+
+def salt_of(request: GenerationRequest) -> bytes:
+    return request.cache_salt.encode(errors="surrogatepass")
+
+
+def _stop_ids(request: GenerationRequest, model: Model) -> Iterator[int]:
+    tokenizer = model.tokenizer
+    yield from request.stop_token_ids
+    yield from () if request.ignore_eos else tokenizer.stop_ids
+    if request.skip_special_tokens:  # a special token is then not printed, so a stop string cannot match it
+        for ids in map(tokenizer.encode, filter(None, request.stops())):
+            if len(ids) == 1 and ids[0] in tokenizer.vocabulary.special_ids:
+                yield ids[0]
 
 
 def _prompt(
@@ -154,19 +166,19 @@ def _prompt(
         default_tokens = max(DEFAULT_COMPLETION_TOKENS, request.min_tokens, request.min_new_tokens)
     if not given:
         raise ApiError("The prompt is empty.", param=param)
-    model.check_ids(given, param)
-    ids = added + given
+    length = len(added) + len(given)
     asked = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
-    room = session_len - len(ids)
+    room = session_len - length
     max_tokens = max(1, min(default_tokens, room)) if asked is None else asked
     if max_tokens > room:
         raise ApiError(
             f"This model's maximum context length is {session_len} tokens, but the request needs "
-            f"{len(ids) + max_tokens}: {len(ids)} for the prompt and {max_tokens} for the answer.{advice}",
+            f"{length + max_tokens}: {length} for the prompt and {max_tokens} for the answer.{advice}",
             param=param,
             code="context_length_exceeded",
         )
-    return Prompt(ids, len(added), max_tokens)
+    model.check_ids(given, param)
+    return Prompt(array("i", added + given), len(added), max_tokens)
 
 
 def _min_tokens_field(request: ChatRequest | CompletionRequest) -> str:

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 from ...gpu.spans import PAGE_TOKENS
 from ..engine.client import Engine
 from ..engine.messages import Output
-from .answer import FinishReason
+from .parts import FinishReason
 
 if TYPE_CHECKING:
     from prometheus_client import Metric

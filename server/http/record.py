@@ -1,4 +1,4 @@
-"""The one line that the log has for each request. It never holds anything that a client wrote."""
+"""Whose a request is, what it holds, and its one line in the log, which has nothing that a client wrote."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import logging
 import secrets
 import time
 
+from .admission import Place
 from .errors import ApiError, ErrorBody
 
 log = logging.getLogger(__name__)
@@ -16,6 +17,7 @@ CLIENT_LEFT = 499  # as nginx writes it
 class Record:
     def __init__(self, route: str, caller: bytes = b"") -> None:
         self.caller = caller  # a digest of its API key, which is never logged
+        self.place: Place | None = None  # in the queue; a pipeline has none
         self.id = secrets.token_hex(12)
         self.arrived = time.monotonic()
         self.status = CLIENT_LEFT

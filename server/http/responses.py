@@ -7,7 +7,7 @@ from typing import Generic, Literal, TypeVar
 import msgspec
 from msgspec import UNSET, UnsetType
 
-from .answer import FinishReason
+from .parts import FinishReason
 
 AnyChoice = TypeVar("AnyChoice")
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
 import gc
+import sys
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
@@ -15,13 +15,16 @@ from typing import Any, TypeVar
 from msgspec import UNSET
 
 from ..engine.client import Engine
-from ..limits import BODY_BYTES, BODY_BYTES_PER_TOKEN, TOKENIZER_THREADS
+from ..engine.messages import cache_scope
+from ..limits import BODY_BYTES, BODY_BYTES_PER_TOKEN, LARGE_TEXT_BYTES, TOKENIZER_THREADS
+from ..pacer import Pacer
 from ..text.allowance import NotQuick, quickly
 from ..text.grammar import Grammar
 from ..text.grammar_check import GrammarChecker, GrammarRefused
+from .body import parsed_bytes, read_object
 from .errors import ApiError
 from .fields import RequestReader
-from .job import Job, make_job
+from .job import Job, make_job, salt_of
 from .metrics import Metrics
 from .model import Model, url_bytes
 from .record import Record
@@ -29,6 +32,7 @@ from .reply import Reply
 from .requests import DetokenizeRequest, GenerationRequest, Request, RequestType, TokenizeRequest
 from .responses import Detokenized, ModelCard, ModelList, Tokenized
 from .tokens import detokenize, tokenize
+from .workers import Workers
 
 _Request = TypeVar("_Request", bound=Request)
 _Result = TypeVar("_Result")
@@ -36,15 +40,19 @@ _Result = TypeVar("_Result")
 # A body up to this size is tokenized in less time than it takes to hand it to a thread and get it back.
 INLINE_BYTES = 8 << 10
 INLINE_SECONDS = 0.02  # a chat template that takes longer even so is started again, on a thread
+INLINE_PARSE_BYTES = 64 << 10
+TOKEN_BYTES = 8  # of a waiting prompt: its id in the front, and again in the engine
 
 
 def tune_collector() -> None:
     """For a process that has finished loading, and will now hold thousands of requests' objects.
 
     Otherwise Python would walk all of them, and every module, again and again, and hold up each stream.
+    And the loop would wait 5 ms for a busy thread to give up the interpreter lock, at each of its events.
     """
     gc.freeze()
     gc.set_threshold(50_000)
+    sys.setswitchinterval(0.001)
 
 
 class Service:
@@ -62,7 +70,9 @@ class Service:
         self._created = int(time.time())
         self._reader = RequestReader(model.defaults)
         self._grammars = GrammarChecker()
-        self._threads = ThreadPoolExecutor(TOKENIZER_THREADS, "tokenizer")
+        self._parser = Workers(1, "parser")
+        self._tokenizers, self._large_tokenizer = Workers(TOKENIZER_THREADS, "tokenizer"), Workers(1, "large")
+        self._intake, self._replies = Pacer(), Pacer()  # apart, so that new requests do not hold up old ones
 
     def close(self) -> None:
         self._grammars.close()
@@ -79,20 +89,30 @@ class Service:
             input_modalities=["text", "image"] if self.model.sees else UNSET,
         )
 
+    async def parse(self, data: bytes, caller: bytes) -> tuple[dict[str, Any], int]:
+        """A body, and about how much memory it takes."""
+        return await self._parse(lambda: (read_object(data), parsed_bytes(data)), len(data), caller)
+
     async def accept(self, body: dict[str, Any], shape: RequestType, size: int, record: Record) -> Reply:
         """Nothing has been sent, and the engine has not been asked, until the reply is read."""
         return self.reply(*await self.prepare(body, shape, size, record), record)
 
     async def prepare(
-        self, body: dict[str, Any], shape: RequestType, size: int, record: Record | None = None
+        self, body: dict[str, Any], shape: RequestType, size: int, record: Record
     ) -> tuple[GenerationRequest, Job]:
         """Every check, the cheapest first. `size` is that of the body, in bytes."""
-        request = self.read(body, shape)
-        pictures = await self.model.open_pictures(request)
-        job = await self.work(partial(make_job, pictures=pictures), request, size)
+        request = await self._read(body, shape, size, record)
+        scope = cache_scope(record.caller, salt_of(request))
+        pictures = [replace(each, scope=scope) for each in await self.model.open_pictures(request)]
+        job = await self.work(partial(make_job, pictures=pictures), request, size, record)
+        if place := record.place:  # of the parsed body, the job keeps only the tools
+            tokens = sum(len(prompt.ids) for prompt in job.prompts)
+            place.hold_bytes(max(place.bytes if job.tool_use else size, TOKEN_BYTES * tokens))
         if job.grammar:
-            await self._check(job.grammar, "tools" if job.tool_use else "response_format")
+            param = "tools" if job.tool_use else "response_format"
+            job.grammar = await self._check(job.grammar, param, record.caller, scope)
         await self.model.check_pictures(pictures)
+        await self._intake.spend(record.caller, 10 * len(job.prompts) * job.samples)
         return request, job
 
     def reply(self, request: GenerationRequest, job: Job, record: Record) -> Reply:
@@ -104,15 +124,18 @@ class Service:
             vocabulary=self.model.tokenizer.vocabulary,
             engine=self.engine,
             metrics=self.metrics,
+            pacer=self._replies,
         )
 
-    async def tokenize(self, body: dict[str, Any], size: int, record: Record | None = None) -> Tokenized:
-        request = self.read(body, TokenizeRequest)
+    async def tokenize(self, body: dict[str, Any], size: int, record: Record) -> Tokenized:
+        request = await self._read(body, TokenizeRequest, size, record)
         pictures = await self.model.open_pictures(request)
-        return await self.work(partial(tokenize, pictures=pictures), request, size)
+        return await self.work(partial(tokenize, pictures=pictures), request, size, record)
 
-    async def detokenize(self, body: dict[str, Any], size: int, record: Record | None = None) -> Detokenized:
-        return await self.work(detokenize, self.read(body, DetokenizeRequest), size)
+    async def detokenize(self, body: dict[str, Any], size: int, record: Record) -> Detokenized:
+        return await self.work(
+            detokenize, await self._read(body, DetokenizeRequest, size, record), size, record
+        )
 
     def read(self, body: dict[str, Any], shape: type[_Request]) -> _Request:
         request = self._reader.read(body, shape)
@@ -130,31 +153,39 @@ class Service:
             )
 
     async def work(
-        self,
-        task: Callable[[_Request, Model, int], _Result],
-        request: _Request,
-        size: int,
-        record: Record | None = None,
+        self, task: Callable[[_Request, Model, int], _Result], request: _Request, size: int, record: Record
     ) -> _Result:
         """`task(request, model, session_len)`, on a thread if it may be slow. It can be run twice."""
-        if size > self._max_text_bytes and size - url_bytes(request) > self._max_text_bytes:
+        text_bytes = size - url_bytes(request) if size > LARGE_TEXT_BYTES else size
+        if text_bytes > self._max_text_bytes:
             raise ApiError(
                 f"Without its images, the body is larger than the limit of {self._max_text_bytes} bytes.",
                 status=413,
             )
-        arguments = (request, self.model, self.engine.ready.session_len)
+        call = partial(task, request, self.model, self.engine.ready.session_len)
         try:
             if size <= INLINE_BYTES:
+                await self._intake.spend(record.caller, 200 + size // 4)
                 with suppress(NotQuick), quickly(INLINE_SECONDS):
-                    return task(*arguments)
-            return await asyncio.get_running_loop().run_in_executor(self._threads, task, *arguments)
+                    return call()
+            workers = self._large_tokenizer if text_bytes > LARGE_TEXT_BYTES else self._tokenizers
+            return await workers.run(record.caller, call)
         except RecursionError:  # the decoder allowed it, with less on the stack
             raise ApiError("The body is nested too deeply.") from None
 
-    async def _check(self, grammar: Grammar, param: str) -> None:
-        """`param` takes the blame for a fault of the whole, such as its size."""
+    async def _read(self, body: dict[str, Any], shape: type[_Request], size: int, record: Record) -> _Request:
+        return await self._parse(partial(self.read, body, shape), size, record.caller)
+
+    async def _parse(self, task: Callable[[], _Result], size: int, caller: bytes) -> _Result:
+        if size > INLINE_PARSE_BYTES:
+            return await self._parser.run(caller, task)
+        await self._intake.spend(caller, 20 + size // 32)
+        return task()
+
+    async def _check(self, grammar: Grammar, param: str, caller: bytes, scope: bytes) -> Grammar:
+        """The grammar for the engine. `param` takes the blame for a fault of the whole, such as its size."""
         try:
-            await self._grammars.check(grammar)
+            return await self._grammars.check(grammar, caller, scope)
         except GrammarRefused as refusal:
             if culprit := refusal.constraint:
                 param = "tools" if culprit.tool else "response_format"

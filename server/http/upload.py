@@ -30,7 +30,7 @@ async def receive_body(request: web.Request, limit: int, place: Place) -> bytes:
         raise ApiError("The body is cut short, or its chunks are malformed.") from None
     _check_size(len(data), limit)
     if encoding not in ("", "identity"):
-        data = _inflate(data, limit)
+        data = await asyncio.to_thread(_inflate, data, limit)
     place.hold_bytes(len(data))
     return data
 

@@ -19,7 +19,6 @@ from msgspec import UNSET, Raw
 from ..limits import HEARTBEAT_SECONDS, MAX_ID_CHARACTERS, MAX_OPEN_REQUESTS, OUTBOX_MESSAGES
 from .access import caller_of, offered_protocols
 from .admission import Admission
-from .body import read_object
 from .errors import ApiError, as_api_error
 from .record import Record
 from .requests import ChatRequest, CompletionRequest, RequestType
@@ -58,6 +57,10 @@ class Connection:
         self._outbox: asyncio.Queue[Outgoing] = asyncio.Queue(OUTBOX_MESSAGES)
         self._open: dict[RequestId, asyncio.Task[None]] = {}
 
+    @property
+    def busy(self) -> bool:
+        return bool(self._open) or not self._outbox.empty()
+
     async def serve(self) -> web.StreamResponse:
         if not self._socket.can_prepare(self._request):
             raise ApiError("This route takes a WebSocket connection.")
@@ -94,7 +97,7 @@ class Connection:
     async def _receive(self, data: bytes) -> None:
         request_id = None
         try:
-            message = read_object(data)
+            message, held = await self._service.parse(data, self._caller)
             given_id = _read_id(message)
             if message.get("type") == "cancel":
                 await self._cancel(given_id)
@@ -102,7 +105,7 @@ class Connection:
                 raise ApiError(f"The id {given_id!r} belongs to a request that is still open.", param="id")
             else:
                 request_id = given_id
-                self._start(request_id, message, len(data))
+                self._start(request_id, message, len(data), held)
         except ApiError as error:
             await self._outbox.put(Outgoing(request_id, "error", error.body))
 
@@ -112,7 +115,8 @@ class Connection:
             task.cancel()
             await self._outbox.put(Outgoing(request_id, "done"))
 
-    def _start(self, request_id: RequestId, message: dict[str, Any], size: int) -> None:
+    def _start(self, request_id: RequestId, message: dict[str, Any], size: int, held: int) -> None:
+        """`size` is that of the message, and `held` what it takes now that it is parsed."""
         kind, body = message.get("type"), message.get("body")
         if not isinstance(kind, str) or kind not in SHAPES:
             raise ApiError("`type` must be 'chat.completions', 'completions' or 'cancel'.", param="type")
@@ -120,12 +124,18 @@ class Connection:
             raise ApiError("`body` must be a JSON object.", param="body")
         if len(self._open) >= MAX_OPEN_REQUESTS:
             raise ApiError(f"A WebSocket carries at most {MAX_OPEN_REQUESTS} requests at once.", status=429)
-        self._open[request_id] = asyncio.create_task(self._answer(request_id, body, kind, size))
+        self._open[request_id] = asyncio.create_task(self._answer(request_id, body, kind, size, held))
 
-    async def _answer(self, request_id: RequestId, body: dict[str, Any], kind: str, size: int) -> None:
+    async def _answer(
+        self, request_id: RequestId, body: dict[str, Any], kind: str, size: int, held: int
+    ) -> None:
         last, record = Outgoing(request_id, "done"), Record(f"WS {kind}", self._caller)
         try:
-            await self._stream(request_id, body, SHAPES[kind], size, record)
+            with self._admission.enter(self._service.max_body_bytes, self._caller) as place:
+                record.place = place
+                place.hold_bytes(held)
+                place.hold_sequences(body)
+                await self._stream(request_id, body, SHAPES[kind], size, record)
             record.status = 200
         except Exception as fault:
             last = Outgoing(request_id, "error", record.failed(as_api_error(fault)))
@@ -138,12 +148,9 @@ class Connection:
     async def _stream(
         self, request_id: RequestId, body: dict[str, Any], shape: RequestType, size: int, record: Record
     ) -> None:
-        with self._admission.enter(self._service.max_body_bytes) as place:
-            place.hold_bytes(size)
-            place.hold_sequences(body)
-            reply = await self._service.accept(body, shape, size, record)
-            body.clear()  # parsed JSON can take many times its size
-            await reply.stream(lambda chunk: self._outbox.put(Outgoing(request_id, "chunk", Raw(chunk))))
+        reply = await self._service.accept(body, shape, size, record)
+        body.clear()  # parsed JSON can take many times its size
+        await reply.stream(lambda chunk: self._outbox.put(Outgoing(request_id, "chunk", Raw(chunk))))
 
 
 def _read_id(message: dict[str, Any]) -> RequestId:

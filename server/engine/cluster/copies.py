@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import hashlib
 import re
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from .... import NybbleError
-from ....models.source import CONFIG_FILES, resolve_model
+from ....models.model_files import CONFIG_FILES
+from ....models.source import resolve_model
 
 SNAPSHOT = re.compile(r"(?P<cache>.*)/models--(?P<owner>[^/]+?)--(?P<name>[^/]+)/snapshots/[0-9a-f]{40}")
 WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
-SAMPLES, SAMPLE_BYTES = 64, 4096  # of each file: training changes nearly every weight
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,17 +50,14 @@ class Original:
 def _digests(folder: Path, weights: bool) -> dict[str, bytes]:
     patterns = [*CONFIG_FILES, *(WEIGHT_FILES if weights else ())]
     try:
-        return {path.name: _digest(path) for pattern in patterns for path in folder.glob(pattern)}
+        paths = [path for pattern in patterns for path in folder.glob(pattern)]
+        with ThreadPoolExecutor() as threads:
+            return dict(zip((path.name for path in paths), threads.map(_digest, paths), strict=True))
     except OSError as error:
         raise NybbleError(f"cannot read {error.filename or folder}: {error.strerror}") from None
 
 
 def _digest(path: Path) -> bytes:
-    """Of the size and of evenly spaced samples, which for a small file are all of it."""
-    size = path.stat().st_size
-    digest = hashlib.sha256(str(size).encode())
+    """Of all of it: a fine-tune may change only a few small tensors."""
     with path.open("rb") as file:
-        for start in range(0, size, max(size // SAMPLES, SAMPLE_BYTES)):
-            file.seek(start)
-            digest.update(file.read(SAMPLE_BYTES))
-    return digest.digest()
+        return hashlib.file_digest(file, "sha256").digest()

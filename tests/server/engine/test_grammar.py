@@ -68,7 +68,8 @@ def test_how_an_answer_ends(text, stop_ids, max_tokens, wanted):
     assert (finish, bool(error)) == (wanted[1], wanted[1] == "error")
 
 
-def test_a_grammar_that_fails_ends_only_its_own_request():
+def test_a_grammar_that_fails_ends_only_its_own_request(monkeypatch):
+    monkeypatch.setattr(grammar, "MATCHER_LIMITS", {"max_items_in_row": 2000})
     _, loop = start()
     plain = Generate(3, [1, 2], 30)
     too_wide = 'start: "a" "b" (' + " | ".join(f'"c" "{n}"' for n in range(2500)) + ")"  # fails on the way

@@ -1,6 +1,7 @@
 """Random traffic on small pools, against a device that notices every page that is used wrongly."""
 
 import random
+from array import array
 from collections import defaultdict
 
 import msgspec
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from nybble.gpu.sampling import Sampling
 from nybble.gpu.spans import PAGE_TOKENS, Limits
 from nybble.server.engine.loop import StepLoop
-from nybble.server.engine.messages import Generate
+from nybble.server.engine.messages import Generate, PackedPrompt
 from support.fake_runner import END, PIECES, POISON, VOCAB, FakeRunner, make_view, solo
 
 # Prompts are strung from a few blocks, so equal pages turn up after both equal and different beginnings.
@@ -25,6 +26,15 @@ def spell(answer):
     if len(answer) < 3 or len(answer) % 2 == 0:
         return [0, 1, 2] if len(answer) < 3 else [0, 1]
     return [] if len(answer) == 83 else [3, 4, 5] + [END] * (len(answer) > 3)
+
+
+def alone(request, choice):
+    """A choice as a request of its own."""
+    more = [(array("i", each.ids).tolist(), each.max_tokens) for each in request.more_prompts]
+    prompt, max_tokens = [(request.prompt, request.max_tokens), *more][choice // request.samples]
+    scored = request.score_prompt and not choice % request.samples
+    fields = {"max_tokens": max_tokens, "sampling": request.sampling_of(choice), "score_prompt": scored}
+    return msgspec.structs.replace(request, prompt=prompt, **fields)
 
 
 def owed(request, limits):
@@ -44,7 +54,7 @@ def make_traffic(rng, roomy):
         drafts=rng.choice([0, 7]),
     )
     requests, events, step = [], defaultdict(list), 0
-    for id in range(rng.randint(2, 14)):
+    for id in range(rng.randint(2, 10)):
         prompt = [token for _ in range(4) for token in rng.choice(BLOCKS)][: rng.choice(NEAR_PAGE_ENDS)]
         if requests and rng.random() < 0.3:  # the next turn of a conversation
             earlier = rng.choice(requests)
@@ -70,16 +80,21 @@ def make_traffic(rng, roomy):
             places = sorted(rng.sample([(0, 9), (9, 40), (50, 70), (70, 128), (130, 190)], 3))
             views = [make_view(*at, rng.choice([b"cat", b"dog"])) for at in places if at[1] <= len(prompt)]
             request = msgspec.structs.replace(request, views=tuple(views))
+        elif requests and rng.random() < 0.2:
+            others = [PackedPrompt(array("i", each.prompt).tobytes(), 3) for each in requests[-2:]]
+            request = msgspec.structs.replace(request, more_prompts=tuple(others))
+        whose = {"caller": rng.choice([b"", b"", b"a", b"b"]), "priority": rng.choice([0, 0, 0, -1, 1])}
+        request = msgspec.structs.replace(request, samples=rng.choice([1, 1, 1, 2, 5]), **whose)
         requests.append(request)
         step += rng.choice([0, 0, 0, 0, 1, 2, 30])
         events[step].append(request)
         if rng.random() < 0.25:
-            events[step + rng.choice([0, 1, 2, 3, 10, 70])].append(id)
+            events[step + rng.choice([0, 1, 2, 3, 10, 70])].append((id, rng.choice([None, None, 0, 1])))
     return limits, requests, events
 
 
 def play(limits, events):
-    """Run to the end. Returns each request's outputs with their step numbers, and who was cancelled."""
+    """Run to the end. Returns each choice's outputs with their step numbers, and who was cancelled."""
     runner = FakeRunner(limits)
     loop = StepLoop(runner, pieces=PIECES)
     outputs, cancelled = defaultdict(list), set()
@@ -89,14 +104,16 @@ def play(limits, events):
             if isinstance(event, Generate):
                 loop.add(event)
             else:
-                loop.cancel(event)
+                loop.cancel(*event)
                 cancelled.add(event)
         for _, compiled in loop._guides.compiling.values():  # so that a seed always plays the same way
             compiled.result()
         submitted = len(runner.steps)
         for output in loop.step():
-            assert output.id not in cancelled
-            outputs[output.id].append((step, output))
+            assert not {(output.id, None), (output.id, output.choice)} & cancelled
+            outputs[output.id, output.choice].append((step, output))
+            if output.error:  # which ends the other choices too
+                cancelled.add((output.id, None))
         idle = idle + 1 if loop.busy and len(runner.steps) == submitted else 0
         assert idle < 2, "the device is idle while there is work"
         step += 1
@@ -105,31 +122,35 @@ def play(limits, events):
     return runner, loop, outputs, cancelled
 
 
-@settings(max_examples=600)
+@settings(max_examples=350)
 @given(st.integers(0, 2**32))
 def test_every_request_gets_its_solo_output_and_nothing_leaks(seed):
     limits, requests, events = make_traffic(random.Random(seed), roomy=False)
     runner, loop, outputs, cancelled = play(limits, events)
 
-    for request in requests:
+    for choice, request in ((n, alone(each, n)) for each in requests for n in range(each.choices)):
         owed_scores, owed_answer, owed_finish = owed(request, limits)
-        got = [output for _, output in outputs[request.id]]
+        got = [output for _, output in outputs[request.id, choice]]
         scores = [token for output in got for token in output.prompt_tokens]
         answer = [token for output in got for token in output.tokens]
         finish = got[-1].finish if got else None
         assert all(output.finish is None for output in got[:-1])
-        assert finish == owed_finish or (finish is None and request.id in cancelled)
+        assert finish == owed_finish or (
+            finish is None and {(request.id, None), (request.id, choice)} & cancelled
+        )
         if finish in ("stop", "length"):
             assert (scores, answer) == (owed_scores, owed_answer)
         else:
             assert (scores, answer) == (owed_scores[: len(scores)], owed_answer[: len(answer)])
-        assert runner.reach[request.id] < len(request.prompt) + request.max_tokens
+        assert runner.reach[request.sampling.seed] < len(request.prompt) + request.max_tokens
         assert len({output.cached_tokens for output in got}) <= 1
         assert all(output.cached_tokens < len(request.prompt) for output in got)
 
     assert loop.free_pages == limits.pages
     assert (loop.stats.running, loop.stats.waiting, loop.stats.kv_usage) == (0, 0, 0)
-    assert not (loop._guides.active or loop._arrivals or loop._queue_seconds)
+    assert not (loop._guides.active or loop._arrivals or loop._queue_seconds or loop._unwanted)
+    queue = loop._scheduler._queue
+    assert not (queue.running or queue._lines or queue._loads), "something is kept for a caller who has gone"
     for before, ahead in zip(runner.steps, runner.ahead[1:], strict=False):
         assert not (ahead and any(span.drafts for span in before))
     for id in range(limits.slots + 1):
@@ -138,15 +159,39 @@ def test_every_request_gets_its_solo_output_and_nothing_leaks(seed):
     assert len(runner.steps[-1]) == min(limits.slots, limits.pages), "a slot was lost or freed twice"
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(st.integers(0, 2**32))
-def test_with_room_in_the_pool_a_stream_gets_a_token_every_step(seed):
+def test_with_room_in_the_pool_and_no_rival_a_stream_gets_a_token_every_step(seed):
     limits, _, events = make_traffic(random.Random(seed), roomy=True)
+    plain = {"caller": b"", "samples": 1, "more_prompts": ()}
+    for each in events.values():
+        each[:] = [msgspec.structs.replace(e, **plain) if isinstance(e, Generate) else e for e in each]
     _, loop, outputs, _ = play(limits, events)
     assert loop.preemptions == 0
     for got in outputs.values():
         steps = [step for step, output in got if output.tokens]
         assert not steps or steps == list(range(steps[0], steps[-1] + 1))
+
+
+@settings(max_examples=40)
+@given(st.integers(0, 2**32))
+def test_nothing_starves_under_an_endless_stream_of_others(seed):
+    """The others are more urgent, of the same caller and of new ones, and always too many for the slots."""
+    rng = random.Random(seed)
+    limits, requests, _ = make_traffic(rng, roomy=False)
+    loop = StepLoop(FakeRunner(limits), pieces=PIECES)
+    left = set()
+    for request in requests[:3]:
+        loop.add(msgspec.structs.replace(request, max_tokens=min(request.max_tokens, 12), grammar=None))
+        left.add(request.id)
+    for id in range(100, 30_000):
+        if loop.stats.waiting < 50:
+            whose = {"caller": rng.choice([b"", b"a", b"b", b"%d" % id]), "priority": -id}
+            loop.add(Generate(id, [id % VOCAB] * rng.choice([1, 62]), 4, samples=rng.choice([1, 3]), **whose))
+        loop.step()
+        if not any(each in loop._scheduler for each in left):
+            return
+    raise AssertionError("a request starved")
 
 
 def test_the_traffic_reaches_the_hard_cases():

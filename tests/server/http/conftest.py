@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import aiohttp
 import pytest
 from aiohttp import web
+from msgspec.structs import replace
 
 from nybble.models.synthetic import CHAT_TEMPLATE, SPECIAL_TOKENS, write_checkpoint
 from nybble.server.engine.messages import Output, Ready, Stats, Token
@@ -38,8 +39,9 @@ class ScriptedGeneration:
     async def __anext__(self):
         return await self.outputs.get()
 
-    def cancel(self):
-        self.cancelled.set()
+    def cancel(self, choice=None):
+        if choice is None:
+            self.cancelled.set()
 
 
 class ScriptedEngine:
@@ -59,8 +61,10 @@ class ScriptedEngine:
             last = self.script.pop().tokens if self.script else ()
             self.script.append(Output(0, last, finish=finish, error=error))
 
-    def generate(self, prompt, **request):
-        generation = ScriptedGeneration(self.script, prompt=prompt, **request)
+    def generate(self, prompt, hold, **request):
+        choices = range((1 + len(request["more_prompts"])) * request["samples"])
+        script = [replace(output, choice=choice) for choice in choices for output in self.script]
+        generation = ScriptedGeneration(script, prompt=prompt, **request)
         self.started.put_nowait(generation)
         return generation
 

@@ -4,14 +4,11 @@ import asyncio
 
 import msgspec
 
-from nybble.server.engine.messages import Output, Token
+from nybble.gpu.sampling import Sampling
+from nybble.server.engine.messages import Generate, Output, Token
 from support.replies import gather
 
 BATCH = {"prompt": ["XY", [90]], "n": 3, "seed": 1, "stream_options": {"include_usage": True}}
-
-
-async def started(engine, count):
-    return [await engine.started.get() for _ in range(count)]
 
 
 async def test_two_prompts_and_three_samples(client, engine):
@@ -27,12 +24,11 @@ async def test_two_prompts_and_three_samples(client, engine):
         }
 
 
-async def test_each_choice_has_a_seed_of_its_own_and_keeps_it(client, engine):
-    async def seeds(seed):
-        await client.plain(BATCH | {"seed": seed})
-        return [generation.request.sampling.seed for generation in await started(engine, 6)]
+def test_each_choice_has_a_seed_of_its_own_and_keeps_it():
+    def seeds(seed):
+        return [Generate(0, [1], 1, Sampling(seed=seed)).sampling_of(choice).seed for choice in range(6)]
 
-    one, again, two = await seeds(1), await seeds(1), await seeds(2)
+    one, again, two = seeds(1), seeds(1), seeds(2)
     assert one == again and one[0] == 1
     assert len({*one, *two}) == 12
 
@@ -47,19 +43,19 @@ async def test_each_choice_of_a_chat_gets_its_role_once(client):
 async def test_a_choice_does_not_wait_for_those_before_it(client, engine):
     engine.say(b"", None)
     async with client.post(BATCH | {"stream": True}) as response:
-        generations = await started(engine, 6)
-        generations[4].outputs.put_nowait(Output(0, (Token(33, 0.0),), finish="length"))
+        generation = await engine.started.get()
+        generation.outputs.put_nowait(Output(0, (Token(33, 0.0),), finish="length", choice=4))
         assert b'"index":4,"text":"!"' in await response.content.readline()
-    await asyncio.wait_for(asyncio.gather(*(each.cancelled.wait() for each in generations)), 60)
+    await asyncio.wait_for(generation.cancelled.wait(), 60)
 
 
 async def test_an_error_in_one_choice_ends_them_all(client, engine):
     engine.say(b"a", None)
     reply = asyncio.create_task(client.plain(BATCH, 500))
-    generations = await started(engine, 6)
-    generations[2].outputs.put_nowait(Output(0, finish="error", error="broken"))
+    generation = await engine.started.get()
+    generation.outputs.put_nowait(Output(0, finish="error", error="broken", choice=2))
     assert (await reply)["error"]["message"] == "broken"
-    assert all(each.cancelled.is_set() for each in generations)
+    assert generation.cancelled.is_set()
 
 
 async def test_usage_so_far_on_every_chunk(client):

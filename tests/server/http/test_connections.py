@@ -173,7 +173,7 @@ async def test_nothing_is_kept_of_a_websocket_that_was_dropped(client, engine):
     socket = await client.session.ws_connect("/v1/ws")
     await socket.send_json({"id": 0, "type": "completions", "body": {"prompt": "X"}})
     generation = await engine.started.get()
-    (theirs,) = (weakref.ref(each._socket) for each in client.routes._connections)
+    (theirs,) = (weakref.ref(each._socket) for each in client.routes._websockets)
     socket._conn.transport.abort()
     await generation.cancelled.wait()
     for _ in range(20):
@@ -209,11 +209,11 @@ async def test_the_official_client_retries_a_full_queue_and_not_a_bad_request(cl
 
     async def saw(response):
         statuses.append(response.status_code)
-        queue.sequences = 0
+        queue.sequences.total = 0
 
     http = openai.DefaultAsyncHttpxClient(event_hooks={"response": [saw]})
     async with openai.AsyncOpenAI(base_url=client.url + "/v1", api_key="none", http_client=http) as official:
-        queue.sequences = queue.max_sequences
+        queue.sequences.total = 2 * queue.max_sequences
         chat = {"model": "tiny", "messages": [{"role": "user", "content": "X"}]}
         assert (await official.chat.completions.create(**chat)).choices[0].message.content == "ok"
         with pytest.raises(openai.BadRequestError):

@@ -32,7 +32,7 @@ async def queue(client):
     queue = client.routes.admission
     yield queue
     await until(lambda: not queue.places)
-    assert (queue.sequences, queue.bytes) == (0, 0)
+    assert (queue.sequences.total, queue.bytes.total, queue.reply_bytes.total) == (0, 0, 0)
 
 
 @asynccontextmanager
@@ -65,11 +65,11 @@ async def test_the_queue_counts_sequences_and_refuses_before_tokenizing(client, 
         own_tokenizer.encode = encode
 
         async with client.post({"prompt": [1, 2, 3], "stream": True}) as last:
-            assert (last.status, queue.sequences) == (200, 7)
+            assert (last.status, queue.sequences.total) == (200, 7)
             assert (await client.session.post("/generate", json=BODY)).status == 429
             assert (await client.session.post("/tokenize", json=BODY)).status == 200
             assert (await client.session.get("/ready")).status == 200
-    await until(lambda: not queue.sequences)
+    await until(lambda: not queue.sequences.total)
     engine.say(b"ok")
     assert len((await client.plain(BODY | {"n": 7}))["choices"]) == 7
     assert "Split it" in (await client.plain(BODY | {"n": 8}, 400))["error"]["message"]
@@ -79,16 +79,16 @@ async def test_the_queue_bounds_the_bytes_of_bodies_even_as_they_arrive(client, 
     monkeypatch.setattr(admission, "QUEUE_BYTES", 10_000)
     monkeypatch.setattr(admission, "QUEUE_BODIES", 0)
     engine.say(b"", None)
-    waiting = BODY | {"user": "x" * 2000, "stream": True}
+    waiting = BODY | {"user": "x" * 3000, "stream": True}
     async with raw(client, HEAD + b"Content-Length: 9000\r\n\r\n" + b" " * 4500) as (reader, writer):
-        await until(lambda: queue.bytes == 4500)
-        async with client.post(waiting | {"n": 2}) as accepted:  # which counts twice
+        await until(lambda: queue.bytes.total == 4500)
+        async with client.post(waiting | {"n": 128}) as accepted:  # its choices share its prompt
             assert accepted.status == 200
             assert "10000 bytes" in (await client.plain(waiting, 429))["error"]["message"]
             writer.write(b" " * 2000)
             assert b" 429 " in await reader.readline()
-    await until(lambda: not queue.bytes)
-    async with client.post(waiting | {"n": 128}) as accepted:  # no retry could make room for its full count
+    await until(lambda: not queue.bytes.total)
+    async with client.post(waiting | {"user": "," * 3000}) as accepted:  # no retry could make more room
         assert accepted.status == 200
 
 

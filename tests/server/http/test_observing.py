@@ -49,7 +49,7 @@ async def test_requests_are_counted_and_timed(client, engine):
     engine.say(b"a", None)
     async with client.post({"prompt": [1], "stream": True}) as response:
         await response.content.readline()
-    await asyncio.gather(*[engine.started.get_nowait().cancelled.wait() for _ in range(5)])
+    await asyncio.gather(*[engine.started.get_nowait().cancelled.wait() for _ in range(4)])
 
     got = await scrape(client)
     assert [got[f"request_success_total {end}"] for end in ("length", "stop", "error", "abort")] == [

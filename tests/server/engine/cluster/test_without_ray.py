@@ -72,6 +72,15 @@ def test_a_folder_must_be_on_the_node_and_hold_the_same_weights(tmp_path):
     assert shapes_only.find_here() == folder
 
 
+def test_a_copy_that_differs_in_one_byte_is_refused(tmp_path):
+    weights = tmp_path / "model.safetensors"
+    weights.write_bytes(bytes(1 << 20))
+    original = Original.at(tmp_path, weights=True)
+    weights.write_bytes(bytes((1 << 20) - 1) + b"1")
+    with pytest.raises(NybbleError, match="differs from the original"):
+        original.find_here()
+
+
 def test_a_hub_model_is_taken_at_the_engines_commit(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "node"))
