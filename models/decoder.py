@@ -29,7 +29,7 @@ class Context:
     """What attention needs beyond the step: it is sized last, from the memory that is left."""
 
     caches: Sequence[LayerCache[Array]]
-    rope: Array  # float32 [session_len][stored_head_size / 2][cos, sin]
+    rope: Array  # float32 [rope_tables * session_len][stored_head_size / 2][cos, sin]
 
 
 class Loaded:

@@ -8,11 +8,12 @@ from typing import Any, Unpack
 import click
 import msgspec
 
-from ..gpu.choice import open_cpu_kernels, open_driver
+from ..gpu.choice import open_driver
 from ..gpu.cuda.detect import why_no_gpu
 from ..gpu.driver import SHARED_BYTES, Card
 from ..models.source import resolve_model
 from ..server.engine.checkpoint import config_of, outline_of
+from ..server.engine.cpu import open_cpu_kernels
 from ..server.engine.messages import EngineOptions
 from ..server.engine.plan.planner import Plan, Planner
 from ..server.engine.plan.remedies import gib, remedies, shortfall

@@ -34,10 +34,12 @@ def attend(
     rope: Floats,
     cache: LayerCache[Any],
     out: Floats,
+    rope_starts: NDArray[np.int32] | None = None,
 ) -> None:
     format, head_size = cache.format, 2 * rope.shape[1]
     records = cache.pool.view(record_type(format.bits, head_size, qkv.dtype))[..., 0]
-    queries, heads = project(qkv[: len(rows)], rope[rows["position"]], format, records.shape[1], head_size)
+    turns = rope[rows["position"] + (0 if rope_starts is None else rope_starts[rows["slot"]])]
+    queries, heads = project(qkv[: len(rows)], turns, format, records.shape[1], head_size)
     store(records, format, rows, pages, heads)
     attend_stored(records, format, rows, pages, queries, out[: len(rows)], cache.window)
 

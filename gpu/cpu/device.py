@@ -209,8 +209,8 @@ class CpuDevice:
         out: Floats,
     ) -> None:
         arguments = batch.rows[: batch.counts[0]["rows"]], tables.pages, qkv, rope, cache, out
-        if not self._decoding.attend(*arguments):
-            attention.attend(*arguments)
+        if tables.rope_starts is not None or not self._decoding.attend(*arguments):
+            attention.attend(*arguments, tables.rope_starts)
 
     @operation
     def sample(

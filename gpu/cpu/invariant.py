@@ -36,4 +36,6 @@ class InvariantCpuDevice(CpuDevice):
     ) -> None:
         for row in range(batch.counts[0]["rows"]):
             own = slice(row, row + 1)
-            attention.attend(batch.rows[own], tables.pages, qkv[own], rope, cache, out[own])
+            attention.attend(
+                batch.rows[own], tables.pages, qkv[own], rope, cache, out[own], tables.rope_starts
+            )

@@ -66,6 +66,7 @@ class Runner:
             device.empty((limits.slots,), SETTINGS),
             device.empty((limits.slots,), BIAS),
             *self._masks.views(self._mask_buffer),
+            rope_starts=upload(device, np.zeros(limits.slots, np.int32)) if limits.short_prompt else None,
         )
         self._write_masks(None)
         self._filtering: set[int] = set()  # slots that are not plain: they need a cutoff or top tokens
@@ -94,6 +95,9 @@ class Runner:
         write(tables.settings[slot : slot + 1], settings_row(sampling, prompt_len, bias))
         if tables.biases is not None and (bias.added or bias.banned):
             write(tables.biases[slot : slot + 1], bias_row(bias))
+        if tables.rope_starts is not None:
+            start = self.limits.rope_table_for(prompt_len) * self.limits.session_len
+            write(tables.rope_starts[slot : slot + 1], np.array([start], np.int32))
         if is_plain(sampling):
             self._filtering.discard(slot)
         else:

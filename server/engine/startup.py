@@ -9,15 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from threadpoolctl import ThreadpoolController
-
 from ... import NybbleError
-from ...gpu.choice import open_cpu_kernels, open_driver
+from ...gpu.choice import open_driver
 from ...gpu.cpu.collective import EnqueuedCollective
 from ...gpu.cpu.device import CpuDevice
-from ...gpu.cpu.invariant import InvariantCpuDevice
 from ...gpu.cpu.native.device import NativeDevice
-from ...gpu.cpu.native.library import Library
 from ...gpu.cuda.arena import Arena
 from ...gpu.cuda.device import KernelDevice
 from ...gpu.cuda.driver import CudaDriver
@@ -34,6 +30,7 @@ from ...models.random_weights import RandomWeights
 from ...models.roles import ModelWeights
 from ...models.weights import open_weights
 from .checkpoint import config_of
+from .cpu import open_cpu, open_cpu_kernels
 from .graph_check import capture_checked_graphs, capture_graphs
 from .invariance_check import check_invariance
 from .kv_choice import choose_kv, describe
@@ -42,7 +39,7 @@ from .milestones import finished
 from .plan.planner import ASKED_BITS, Plan, Planner, activation_type
 from .plan.remedies import gib, shortfall
 from .plan.reservation import reserve
-from .plan.site import host_threads, is_gpu
+from .plan.site import is_gpu
 from .plan.tally import capacity_of
 from .ranks.link import check_link, connect
 from .ranks.team import Team
@@ -98,7 +95,7 @@ def _start_on(
     start, limits, shard = _Start(planner, plan, team, known_tokens), plan.limits, planner.shards[team.rank]
     sizes = (limits.step_tokens, limits.slots, limits.step_picks)
     capacity = capacity_of(shard, *sizes, options.batch_invariant)
-    device = start.open_card(driver, capacity, arena) if driver else start.open_cpu(library, capacity)
+    device = start.open_card(driver, capacity, arena) if driver else open_cpu(library, capacity, options)
     finished("kernels")
 
     rank = None
@@ -134,15 +131,6 @@ class _Start:
     plan: Plan
     team: Team
     known_tokens: KnownTokens
-
-    def open_cpu(self, library: Library | None, capacity: Capacity) -> Device:
-        options = self.planner.options
-        threads = max((options.threads or host_threads()) // options.tp, 1)
-        for blas in ThreadpoolController().select(user_api="blas").lib_controllers:  # it knows of no quota
-            blas.set_num_threads(threads if options.threads else min(threads, blas.num_threads))
-        if library:
-            return NativeDevice(library, threads, capacity, self.planner.dtype)
-        return InvariantCpuDevice(capacity) if capacity.batch_invariant else CpuDevice(capacity)
 
     def open_card(self, driver: Driver, capacity: Capacity, arena: Arena | None) -> Device:
         planner, rank = self.planner, self.team.rank

@@ -9,7 +9,6 @@ from dataclasses import replace
 import click
 import msgspec
 
-from ...gpu.cpu.device import CpuDevice
 from ...gpu.sampling import Sampling
 from ...models.config import read_config
 from ...models.source import resolve_model
@@ -73,19 +72,18 @@ def _answer(loop: StepLoop, request: Generate, clock: Callable[[], float]) -> tu
             if output.error:
                 raise click.ClickException(output.error)
             tokens += (token.id for token in output.tokens)
-            times.append(clock())
-    return tokens, len(times), clock() - times[0]
+            times.append(time.perf_counter())
+    return tokens, len(times), time.perf_counter() - times[0]
 
 
 def compare(options: EngineOptions, tokenizer: Tokenizer, max_tokens: int) -> list[SpeculateRow]:
     runner, rows = start_runner(options)[0], []
-    clock = time.thread_time if isinstance(runner.decoder.device, CpuDevice) else time.perf_counter
     for task, text in TASKS.items():
         if tokenizer.template:
             text = tokenizer.template.render([{"role": "user", "content": text}])
         request = Generate(0, tokenizer.encode(text), max_tokens, Sampling(temperature=0), tokenizer.stop_ids)
-        plain, _, plain_seconds = _answer(StepLoop(runner, replace(runner.limits, drafts=0)), request, clock)
-        tokens, steps, seconds = _answer(loop := StepLoop(runner), request, clock)
+        plain, _, plain_seconds = _answer(StepLoop(runner, replace(runner.limits, drafts=0)), request)
+        tokens, steps, seconds = _answer(loop := StepLoop(runner), request)
         answer = b"".join(tokenizer.vocabulary.pieces[id] for id in tokens).decode(errors="replace")
         drafts = (loop.stats.drafted, loop.stats.accepted)
         rows.append(

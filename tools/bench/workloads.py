@@ -82,7 +82,7 @@ def attention(
     """Positions [start, stop) of each request. `copies` says how many caches of a given size take turns."""
     heads, kv_heads, size = capacity.heads, capacity.kv_heads, capacity.head_size
     rows, pool = requests * (stop - start), requests * pages_for(stop)
-    record = record_type(bits, size, device.dtype)
+    record = record_type(bits, size, device.kv_dtype)
     kv_bytes = requests * stop * kv_heads * record.itemsize // PAGE_TOKENS
     caches = _tiled(device, copies(kv_bytes) * pool, _random_pages(record, bits, kv_heads))
     format = upload_format(device, random_format(bits, kv_heads, size, pages_for(stop)))

@@ -28,11 +28,9 @@ FLAGS = (
     "-pthread",
     "-fvisibility=hidden",
     "-fno-exceptions",
-    "-fno-strict-aliasing",
     "-ffp-contract=off",  # see simd.h
     "-fno-math-errno",  # with the next, lets loops over floats vectorise
     "-fno-trapping-math",
-    *os.environ.get("XF", "-DPFL=3 -DPFD=2048").split(),
 )
 
 

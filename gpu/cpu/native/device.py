@@ -134,7 +134,7 @@ class NativeDevice(CpuDevice):
         if sizes.head_size not in (64, 128, 256):
             raise ValueError(f"attention has no kernel for heads of {sizes.head_size}")
         heads = (sizes.heads, sizes.kv_heads, sizes.head_size, cache.window)
-        step = (batch.counts, batch.rows, tables.pages, tables.pages.shape[1], qkv, rope)
+        step = (batch.counts, batch.rows, tables.pages, tables.pages.shape[1], qkv, rope, tables.rope_starts)
         bits = 8 * self.kv_dtype.itemsize if format.bits == PLAIN else format.bits
         packing = (format.scales, format.centres, None if format.centres is None else format.centres.shape[1])
         self._call("Attend", *heads, *step, pool, pool.shape[2], bits, *packing, out)

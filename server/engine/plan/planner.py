@@ -79,6 +79,11 @@ def activation_type(
     return np.dtype(DTYPES["bfloat16" if needs_range else "float16"])
 
 
+def cpu_kv_type(asked: DtypeName) -> np.dtype[Any]:
+    """For the vector kernels. Whoever asks for bfloat16 wants its range, and float32 has that at no loss."""
+    return np.dtype(np.float16 if asked in ("auto", "float16") else np.float32)
+
+
 class Planner:
     """Pure: every rank makes the same plan from the same sites."""
 
@@ -90,8 +95,9 @@ class Planner:
         self.shards = split_model(config, len(sites))
         oldest = min((site.card for site in sites if site.card), key=lambda card: card.arch, default=None)
         # The CPU's activations are float32, so there this is the type of the KV cache.
-        cpu_kv = np.dtype(np.float16 if options.dtype in ("auto", "float16") else np.float32)
-        self.dtype = activation_type(options.dtype, config, outline, oldest) if oldest else cpu_kv
+        self.dtype = (
+            activation_type(options.dtype, config, outline, oldest) if oldest else cpu_kv_type(options.dtype)
+        )
         self._tallies: dict[object, Tally] = {}
         self._context = options.session_len or config.context
         asked = options.kv_tokens or options.session_len
@@ -141,6 +147,7 @@ class Planner:
                 step_picks=picks,
                 graph_rows=min(graph_rows, rows),
                 drafts=drafts,
+                short_prompt=self.config.rope.original_context if self.config.rope_tables > 1 else 0,
             )
             yield limits, on_host and can_move
 

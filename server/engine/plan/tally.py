@@ -135,7 +135,9 @@ class Tally:
 
 class _DryDecoder(Decoder):
     def _rope_table(self, session_len: int) -> NDArray[np.float32]:
-        return blank((session_len, self.config.stored_head_size // 2, 2), np.float32)
+        return blank(
+            (self.config.rope_tables * session_len, self.config.stored_head_size // 2, 2), np.float32
+        )
 
 
 def _blank_format(bits: int, capacity: Capacity, session_len: int) -> KvFormat[NDArray[Any]]:

@@ -5,109 +5,125 @@
 
 #include "simd.h"
 
-constexpr int PAGE_TOKENS = 64;
+constexpr int PAGE_TOKENS = 64, MOST_HEAD_SIZE = 256;
 enum Role { KEY, VALUE, QUERY, OUTPUT };
 
-// The fast Walsh-Hadamard transform, not normalised.
-template <int SIZE>
-void hadamard(float* x) {
-    UNROLL for (int half = 1; half < SIZE; half *= 2)
-        for (int first = 0; first < SIZE; first += 2 * half)
-            for (int at = first; at < first + half; at++) {
-                float a = x[at], b = x[at + half];
-                x[at] = a + b, x[at + half] = a - b;
-            }
+// The fast Walsh-Hadamard transform, not normalised. Every stage has the same shape, and so is in vectors.
+inline void hadamard(float* x, int size) {
+  float next[MOST_HEAD_SIZE];
+  for (int stage = 1; stage < size; stage *= 2) {
+    for (int at = 0; at < size / 2; at += LANES) {
+      Floats a = floats(x + 2 * at), b = floats(x + 2 * at + LANES);
+      put(next + at, pairwise(a, b, plus));
+      put(next + at + size / 2, pairwise(a, b, minus));
+    }
+    memcpy(x, next, size * sizeof(float));
+  }
 }
 
 // One KV head's view of the format. A record is u16 codes[2][chunks][PAGE_TOKENS][8], each with 16 / bits
 // fields for channels 8 apart, and then Half ranges[2][PAGE_TOKENS][step, least].
-template <int SIZE>
 struct PackedHead {
-    int bits;
-    const float* scales;  // [4][SIZE], by Role
-    const Half* centres;  // [1 + pages][SIZE]: position 0, then each page
+  int bits, size;
+  const float* scales;  // [4][size], by Role
+  const Half* centres;  // [1 + pages][size]: position 0, then each page
 
-    int chunks() const { return SIZE * bits / 128; }
-    int64_t codes_at(Role role, int chunk, int token) const { return 16 * ((role * chunks() + chunk) * PAGE_TOKENS + token); }
-    int64_t range_at(Role role, int token) const { return 32 * chunks() * PAGE_TOKENS + 4 * (role * PAGE_TOKENS + token); }
-    const Half* centre(int64_t position) const { return centres + (position ? 1 + position / PAGE_TOKENS : 0) * SIZE; }
+  int chunks() const { return size * bits / 128; }
+  int64_t codes_at(Role role, int chunk, int token) const {
+    return 16 * ((role * chunks() + chunk) * PAGE_TOKENS + token);
+  }
+  int64_t range_at(Role role, int token) const {
+    return 32 * chunks() * PAGE_TOKENS + 4 * (role * PAGE_TOKENS + token);
+  }
+  const Half* centre(int64_t position) const {
+    return centres + (position ? 1 + position / PAGE_TOKENS : 0) * size;
+  }
 
-    void to_cache_basis(float* x, Role role) const {
-        for (int at = 0; at < SIZE; at++) x[at] = min(1e30f, max(-1e30f, x[at] * scales[role * SIZE + at])) + x[at] * 0;
-        hadamard<SIZE>(x);
+  void to_cache_basis(float* x, Role role) const {
+    for (int at = 0; at < size; at++)
+      x[at] = min(1e30f, max(-1e30f, x[at] * scales[role * size + at])) + x[at] * 0;
+    hadamard(x, size);
+  }
+
+  void from_cache_basis(float* x) const {
+    hadamard(x, size);
+    for (int at = 0; at < size; at++) x[at] *= scales[OUTPUT * size + at];
+  }
+
+  void pack(float* x, Role role, int64_t position, uint8_t* record) const {
+    to_cache_basis(x, role);
+    for (int at = 0; at < size; at += LANES) {
+      Floats own = role == KEY ? floats(x + at) - floats(centre(position) + at) : floats(x + at);
+      put(x + at, min(splat(16384), max(splat(-16384), own)));
     }
-
-    void from_cache_basis(float* x) const {
-        hadamard<SIZE>(x);
-        for (int at = 0; at < SIZE; at++) x[at] *= scales[OUTPUT * SIZE + at];
+    float codes[MOST_HEAD_SIZE];
+    Half range[LANES];
+    put(range, fit(x, codes));
+    encode(x, floats(range), codes);
+    const int token = position % PAGE_TOKENS, fields = 16 / bits;
+    memcpy(record + range_at(role, token), range, 4);
+    for (int chunk = 0; chunk < chunks(); chunk++) {
+      uint16_t words[8] = {};
+      for (int at = 0; at < 8 * fields; at++)
+        words[at % 8] |= int(codes[8 * fields * chunk + at]) << at / 8 * bits;
+      memcpy(record + codes_at(role, chunk, token), words, sizeof words);
     }
+  }
 
-    void pack(float* x, Role role, int64_t position, uint8_t* record) const {
-        to_cache_basis(x, role);
-        for (int at = 0; at < SIZE; at += LANES) {
-            Floats own = role == KEY ? floats(x + at) - floats(centre(position) + at) : floats(x + at);
-            put(x + at, min(splat(16384), max(splat(-16384), own)));
-        }
-        float codes[SIZE];
-        Half range[LANES];
-        put(range, fit(x, codes));
-        encode(x, floats(range), codes);
-        const int token = position % PAGE_TOKENS, fields = 16 / bits;
-        memcpy(record + range_at(role, token), range, 4);
-        for (int chunk = 0; chunk < chunks(); chunk++) {
-            uint16_t words[8] = {};
-            for (int at = 0; at < 8 * fields; at++) words[at % 8] |= int(codes[8 * fields * chunk + at]) << at / 8 * bits;
-            memcpy(record + codes_at(role, chunk, token), words, sizeof words);
-        }
+  // Tokens [from, to) of the page that begins at position `first`.
+  void unpack(const uint8_t* record, Role role, int64_t first, int from, int to,
+              float* __restrict out) const {
+    const int channels = 128 / bits, mask = (1 << bits) - 1;  // of a chunk
+    float ranges[2 * PAGE_TOKENS];
+    for (int at = 0; at < 2 * PAGE_TOKENS; at += LANES)
+      put(ranges + at, floats((const Half*)(record + range_at(role, 0)) + at));
+    for (int at = 0; at < size; at += LANES) {
+      const uint16_t* words = (const uint16_t*)(record + codes_at(role, at / channels, 0)) + at % 8;
+      const Words shifts = (Words)((lane_numbers() + at % channels) / 8 * bits);
+      const Floats usual = role == KEY ? floats(centre(first + 1) + at) : Floats{};
+      for (int token = from; token < to; token++) {
+        Floats codes = to_floats((Ints)(widen_eight(words + 8 * token) >> shifts) & mask);
+        Floats x = fma(codes, splat(ranges[2 * token]), splat(ranges[2 * token + 1]));
+        put(out + token * size + at, x + (role == KEY && first + token == 0 ? floats(centres + at) : usual));
+      }
     }
+  }
 
-    // Tokens [from, to) of the page that begins at position `first`.
-    template <int BITS>
-    void unpack(const uint8_t* record, Role role, int64_t first, int from, int to, float (*out)[SIZE]) const {
-        constexpr int CHANNELS = 128 / BITS;
-        float ranges[2 * PAGE_TOKENS];
-        for (int at = 0; at < 2 * PAGE_TOKENS; at += LANES) put(ranges + at, floats((const Half*)(record + range_at(role, 0)) + at));
-        for (int token = from; token < to; token++)
-            UNROLL for (int at = 0; at < SIZE; at += LANES) {
-                const uint16_t* chunk = (const uint16_t*)(record + codes_at(role, at / CHANNELS, token));
-                Words words = widen_eight(chunk + at % 8);
-                Words codes = words >> (Words)((lane_numbers() + at % CHANNELS) / 8 * BITS) & ((1 << BITS) - 1);
-                Floats x = fma(to_floats((Ints)codes), splat(ranges[2 * token]), splat(ranges[2 * token + 1]));
-                put(out[token] + at, role == KEY ? x + floats(centre(first + token) + at) : x);
-            }
-    }
+ private:
+  template <class Term>
+  float mean(Term term) const {
+    Floats sums = {};
+    for (int at = 0; at < size; at += LANES) sums += term(at);
+    return sum_of(sums) / size;
+  }
 
-  private:
-    template <class Term>
-    static float mean(Term term) {
-        Floats sums = {};
-        for (int at = 0; at < SIZE; at += LANES) sums += term(at);
-        return sum_of(sums) / SIZE;
+  // A range has the step in lane 0, and the least value in lane 1.
+  void encode(const float* x, Floats range, float* codes) const {
+    const float inverse = range[0] > 1e-20f ? 1 / range[0] : 0;
+    for (int at = 0; at < size; at += LANES) {
+      Floats code = min(max((floats(x + at) - range[1]) * inverse, Floats{}), splat((1 << bits) - 1));
+      put(codes + at, code + ROUNDER - ROUNDER);
     }
+  }
 
-    // A range has the step in lane 0, and the least value in lane 1.
-    void encode(const float* x, Floats range, float* codes) const {
-        const float inverse = range[0] > 1e-20f ? 1 / range[0] : 0;
-        for (int at = 0; at < SIZE; at += LANES) {
-            Floats code = min(max((floats(x + at) - range[1]) * inverse, Floats{}), splat((1 << bits) - 1));
-            put(codes + at, code + ROUNDER - ROUNDER);
-        }
+  // Sixteen levels leave the extremes a little outside, and are fitted by least squares.
+  Floats fit(const float* x, float* codes) const {
+    Floats highs = floats(x), lows = floats(x);
+    for (int at = LANES; at < size; at += LANES)
+      highs = max(highs, floats(x + at)), lows = min(lows, floats(x + at));
+    const float low = -max_of(-lows), centre = mean([&](int at) { return floats(x + at); });
+    const float margin = bits == 4 ? 0.3f : 0;
+    float step = (max_of(highs) - low) / ((1 << bits) - 1 + 2 * margin), least = low + margin * step;
+    for (int round = 0; bits == 4 && round < 2; round++) {
+      encode(x, Floats{step, least}, codes);
+      float middle = mean([&](int at) { return floats(codes + at); });
+      float variance =
+          mean([&](int at) { return (floats(codes + at) - middle) * (floats(codes + at) - middle); });
+      step = variance > 0
+                 ? mean([&](int at) { return floats(codes + at) * (floats(x + at) - centre); }) / variance
+                 : 0;
+      least = centre - step * middle;
     }
-
-    // Sixteen levels leave the extremes a little outside, and are fitted by least squares.
-    Floats fit(const float* x, float* codes) const {
-        Floats highs = floats(x), lows = floats(x);
-        for (int at = LANES; at < SIZE; at += LANES) highs = max(highs, floats(x + at)), lows = min(lows, floats(x + at));
-        const float low = -max_of(-lows), centre = mean([&](int at) { return floats(x + at); });
-        const float margin = bits == 4 ? 0.3f : 0;
-        float step = (max_of(highs) - low) / ((1 << bits) - 1 + 2 * margin), least = low + margin * step;
-        for (int round = 0; bits == 4 && round < 2; round++) {
-            encode(x, Floats{step, least}, codes);
-            float middle = mean([&](int at) { return floats(codes + at); });
-            float variance = mean([&](int at) { return (floats(codes + at) - middle) * (floats(codes + at) - middle); });
-            step = variance > 0 ? mean([&](int at) { return floats(codes + at) * (floats(x + at) - centre); }) / variance : 0;
-            least = centre - step * middle;
-        }
-        return Floats{step, least};
-    }
+    return Floats{step, least};
+  }
 };

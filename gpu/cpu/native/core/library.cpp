@@ -8,9 +8,9 @@
 
 using Entry = void (*)(Threads&, const uint64_t*);
 
-#define OPERATION(Name)                                                                         \
-    EXPORT void nybble_##Name(Threads& threads, const uint64_t* words) { load<Name>(words).run(threads); } \
-    EXPORT const int64_t nybble_##Name##_words = sizeof(Name) / 8;
+#define OPERATION(Name)                                                                                  \
+  EXPORT void nybble_##Name(Threads& threads, const uint64_t* words) { load<Name>(words).run(threads); } \
+  EXPORT const int64_t nybble_##Name##_words = sizeof(Name) / 8;
 
 OPERATION(Repack)
 OPERATION(Matmul)
@@ -28,5 +28,5 @@ EXPORT int nybble_threads(Threads* threads) { return threads->count(); }
 EXPORT void nybble_stop(Threads* threads) { delete threads; }
 
 EXPORT void nybble_run(Threads* threads, const uint64_t* program, int64_t words) {
-    for (const uint64_t* at = program; at < program + words; at += 2 + at[1]) ((Entry)at[0])(*threads, at + 2);
+  for (const uint64_t* at = program; at < program + words; at += 2 + at[1]) ((Entry)at[0])(*threads, at + 2);
 }

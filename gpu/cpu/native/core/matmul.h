@@ -1,6 +1,7 @@
 // out = epilogue(norm(x) * W^T), for one matrix or for a stack of experts. Reference: gpu/cpu/matmul.py.
 //
-// Work:   the rows' inputs are prepared once, as many as the workspace holds. Then a task multiplies one strip
+// Work:   the rows' inputs are prepared once, as many as the workspace holds. Then a task multiplies one
+// strip
 //         by all of an expert's rows, a tile at a time, so the strip comes from memory once.
 // Speed:  bound by memory for one tile, and by arithmetic beyond a few.
 #pragma once
@@ -9,92 +10,81 @@
 
 enum class Epilogue : int64_t { STORE, ADD, SWIGLU };
 
+constexpr int PREFETCH_BYTES = 4096;
+
 struct Matmul {
-    Matrix matrix;
-    int64_t rows;
-    const float* x;
-    const int32_t* picked;  // the row of x for each row of out, or null
-    Norm norm;
-    const Bundle* bundles;  // null for a single matrix
-    const float* bias;
-    Epilogue epilogue;
-    float* out;
-    int64_t out_width;
-    uint8_t* workspace;
-    int64_t workspace_bytes;
+  Matrix matrix;
+  int64_t rows;
+  const float* x;
+  const int32_t* picked;  // the row of x for each row of out, or null
+  Norm norm;
+  const Bundle* bundles;  // null for a single matrix
+  const float* bias;
+  Epilogue epilogue;
+  float* out;
+  int64_t out_width;
+  uint8_t* workspace;
+  int64_t workspace_bytes;
 
-    void run(Threads& threads) const {
-        switch (matrix.format) {
-            case Format::INT4: return multiply<Int4>(threads);
-            case Format::INT8: return multiply<Int8>(threads);
-            case Format::HALF: return multiply<Dense<Half>>(threads);
-            case Format::BFLOAT: return multiply<Dense<Bfloat>>(threads);
-            case Format::FLOAT: return multiply<Dense<float>>(threads);
-        }
+  void run(Threads& threads) const {
+    const Bundle whole = {0, 0, int32_t(rows), 1};
+    const Bundle *bundle = bundles ? bundles : &whole, *end = bundle + bundle->total;
+    const int64_t live = bundle < end ? end[-1].first + end[-1].tokens : 0;
+    if (!live) return;
+    const Kernel& kernel = KERNELS[int(matrix.format)];
+    const int64_t stride = kernel.input_bytes(matrix), strips = matrix.strip_count();
+    const int64_t at_once = ceil_div(live, ceil_div(live, workspace_bytes / stride));
+
+    for (int64_t first = 0; first < live; first += at_once) {
+      const int64_t stop = min(first + at_once, live);
+      threads.each(stop - first, [&](int64_t index) {
+        const float* row = x + (picked ? picked[first + index] : first + index) * matrix.inputs;
+        kernel.prepare(matrix, norm.of(row, matrix.inputs), workspace + index * stride);
+      });
+      while (bundle->first + bundle->tokens <= first) bundle++;
+      int64_t count = 1;
+      while (bundle + count < end && bundle[count].first < stop) count++;
+      threads.each(count * strips, [&](int64_t task) {
+        const Bundle& own = bundle[task / strips];
+        int64_t from = max<int64_t>(own.first, first), to = min<int64_t>(own.first + own.tokens, stop);
+        multiply(own.expert, task % strips, from, to, workspace + (from - first) * stride, stride);
+      });
     }
+  }
 
-    template <class Kernel>
-    void multiply(Threads& threads) const {
-        const Bundle whole = {0, 0, int32_t(rows), 1};
-        const Bundle *bundle = bundles ? bundles : &whole, *end = bundle + bundle->total;
-        const int64_t live = bundle < end ? end[-1].first + end[-1].tokens : 0;
-        if (!live) return;
-        const int64_t stride = Kernel::input_bytes(matrix), strips = matrix.strip_count();
-        const int64_t at_once = ceil_div(live, ceil_div(live, workspace_bytes / stride));
-
-        for (int64_t first = 0; first < live; first += at_once) {
-            const int64_t stop = min(first + at_once, live);
-            threads.each(stop - first, [&](int64_t index) {
-                const float* row = x + (picked ? picked[first + index] : first + index) * matrix.inputs;
-                Kernel::prepare(matrix, norm.of(row, matrix.inputs), workspace + index * stride);
-            });
-            while (bundle->first + bundle->tokens <= first) bundle++;
-            int64_t count = 1;
-            while (bundle + count < end && bundle[count].first < stop) count++;
-            threads.each(count * strips, [&](int64_t task) {
-                const Bundle& own = bundle[task / strips];
-                int64_t from = max<int64_t>(own.first, first), to = min<int64_t>(own.first + own.tokens, stop);
-                multiply_strip<Kernel>(own.expert, task % strips, from, to, workspace + (from - first) * stride, stride);
-            });
-        }
+  void multiply(int64_t expert, int64_t index, int64_t from, int64_t to, const uint8_t* inputs,
+                int64_t stride) const {
+    const Kernel& kernel = KERNELS[int(matrix.format)];
+    const uint8_t* strip = matrix.strips + expert * matrix.expert_bytes + index * matrix.strip_bytes;
+    const int64_t tiles = ceil_div(to - from, kernel.most_tokens);
+    alignas(64) float sums[MOST_TILE_TOKENS][STRIP];
+    for (int64_t tile = 0, row = from; tile < tiles; tile++) {
+      // One tile reads just ahead of itself. Several share the fetching of the next strip.
+      int64_t ahead = tiles == 1 ? PREFETCH_BYTES : matrix.strip_bytes + matrix.strip_bytes * tile / tiles;
+      Prefetch prefetch = {uintptr_t(strip) + ahead, uint64_t(ceil_div(64, tiles))};
+      int64_t tokens = ceil_div(to - row, tiles - tile);
+      kernel.tiles[tokens - 1](matrix, {strip, inputs + (row - from) * stride, stride, prefetch, sums});
+      for (int64_t token = 0; token < tokens; token++, row++)
+        finish(sums[token], index, out + row * out_width);
     }
+  }
 
-    template <class Kernel>
-    void multiply_strip(int64_t expert, int64_t index, int64_t from, int64_t to, const uint8_t* inputs, int64_t stride) const {
-        const uint8_t* strip = matrix.strips + expert * matrix.expert_bytes + index * matrix.strip_bytes;
-        const int64_t tiles = ceil_div(to - from, Kernel::MOST_TOKENS);
-        alignas(64) float sums[Kernel::MOST_TOKENS][STRIP];
-        for (int64_t tile = 0, row = from; tile < tiles; tile++) {
-            // One tile reads just ahead of itself. Several share the fetching of the next strip.
-            int64_t ahead = tiles == 1 ? PFD : matrix.strip_bytes + matrix.strip_bytes * tile / tiles;
-            Prefetch prefetch = {uintptr_t(strip) + ahead, uint64_t(ceil_div(64, tiles))};
-            int64_t tokens = ceil_div(to - row, tiles - tile);
-            run_tile<Kernel>(tokens, {strip, inputs + (row - from) * stride, stride, prefetch, sums});
-            for (int64_t token = 0; token < tokens; token++, row++) finish(sums[token], index, out + row * out_width);
-        }
+  void finish(float* sums, int64_t strip, float* row) const {
+    const int64_t width = matrix.width();
+    for (int side = 0; side < 2; side++) {
+      int64_t first = matrix.gated ? strip * LANES : strip * STRIP + side * LANES;
+      int64_t count = min<int64_t>(LANES, width - first), column = first + (matrix.gated ? side * width : 0);
+      float* own = sums + side * LANES;
+      for (int64_t at = 0; bias && at < count; at++) own[at] += bias[column + at];
+      if (epilogue == Epilogue::SWIGLU) {
+        if (!side) continue;
+        put(own, floats(sums) / (1 + exp(-floats(sums))) * floats(own));
+        column = first;
+      }
+      const bool adds = epilogue == Epilogue::ADD;
+      if (count == LANES) put(row + column, adds ? floats(row + column) + floats(own) : floats(own));
+      else
+        for (int64_t at = 0; at < count; at++) row[column + at] = adds ? row[column + at] + own[at] : own[at];
     }
-
-    template <class Kernel, int TOKENS = Kernel::MOST_TOKENS>
-    INLINE void run_tile(int64_t tokens, const Tile& tile) const {
-        if (tokens == TOKENS) Kernel::template tile<TOKENS>(matrix, tile);
-        else if constexpr (TOKENS > 1) run_tile<Kernel, TOKENS - 1>(tokens, tile);
-    }
-
-    void finish(float* sums, int64_t strip, float* row) const {
-        const int64_t width = matrix.width();
-        for (int side = 0; side < 2; side++) {
-            int64_t first = matrix.gated ? strip * LANES : strip * STRIP + side * LANES;
-            int64_t count = min<int64_t>(LANES, width - first), column = first + (matrix.gated ? side * width : 0);
-            float* own = sums + side * LANES;
-            for (int64_t at = 0; bias && at < count; at++) own[at] += bias[column + at];
-            if (epilogue == Epilogue::SWIGLU) {
-                if (!side) continue;
-                put(own, floats(sums) / (1 + exp(-floats(sums))) * floats(own));
-                column = first;
-            }
-            const bool adds = epilogue == Epilogue::ADD;
-            if (count == LANES) put(row + column, adds ? floats(row + column) + floats(own) : floats(own));
-            else for (int64_t at = 0; at < count; at++) row[column + at] = adds ? row[column + at] + own[at] : own[at];
-        }
-    }
+  }
 };

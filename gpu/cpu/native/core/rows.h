@@ -6,72 +6,72 @@
 #include "tiles.h"
 
 struct Norm {
-    const float* gain;  // null for no norm
-    double epsilon;
+  const float* gain;  // null for no norm
+  double epsilon;
 
-    Input of(const float* x, int64_t count) const {
-        if (!gain) return {x, nullptr, 1};
-        Floats squares = {};
-        int64_t at = 0;
-        for (; at + LANES <= count; at += LANES) squares = fma(floats(x + at), floats(x + at), squares);
-        float sum = sum_of(squares);
-        for (; at < count; at++) sum += x[at] * x[at];
-        return {x, gain, 1 / sqrtf(sum / count + float(epsilon))};
-    }
+  Input of(const float* x, int64_t count) const {
+    if (!gain) return {x, nullptr, 1};
+    Floats squares = {};
+    int64_t at = 0;
+    for (; at + LANES <= count; at += LANES) squares = fma(floats(x + at), floats(x + at), squares);
+    float sum = sum_of(squares);
+    for (; at < count; at++) sum += x[at] * x[at];
+    return {x, gain, 1 / sqrtf(sum / count + float(epsilon))};
+  }
 };
 
 struct AddNorm {
-    int64_t rows, hidden;
-    const float *partial, *bias;
-    float* residual;
-    Norm norm;
-    float* out;
+  int64_t rows, hidden;
+  const float *partial, *bias;
+  float* residual;
+  Norm norm;
+  float* out;
 
-    void run(Threads& threads) const {
-        threads.each(rows, [&](int64_t row) {
-            float* own = residual + row * hidden;
-            for (int64_t at = 0; at < hidden; at++) own[at] += partial[row * hidden + at];
-            for (int64_t at = 0; bias && at < hidden; at++) own[at] += bias[at];
-            norm.of(own, hidden).copy(0, hidden, out + row * hidden);
-        });
-    }
+  void run(Threads& threads) const {
+    threads.each(rows, [&](int64_t row) {
+      float* own = residual + row * hidden;
+      for (int64_t at = 0; at < hidden; at++) own[at] += partial[row * hidden + at];
+      for (int64_t at = 0; bias && at < hidden; at++) own[at] += bias[at];
+      norm.of(own, hidden).copy(0, hidden, out + row * hidden);
+    });
+  }
 };
 
 struct Reorder {
-    int64_t rows, inputs, outputs;
-    const float* x;
-    Norm norm;
-    const int32_t* order;
-    float* out;
+  int64_t rows, inputs, outputs;
+  const float* x;
+  Norm norm;
+  const int32_t* order;
+  float* out;
 
-    void run(Threads& threads) const {
-        threads.each(rows, [&](int64_t row) {
-            Input input = norm.of(x + row * inputs, inputs);
-            for (int64_t at = 0; at < outputs; at++) input.copy(order[at], 1, out + row * outputs + at);
-        });
-    }
+  void run(Threads& threads) const {
+    threads.each(rows, [&](int64_t row) {
+      Input input = norm.of(x + row * inputs, inputs);
+      for (int64_t at = 0; at < outputs; at++) input.copy(order[at], 1, out + row * outputs + at);
+    });
+  }
 };
 
 struct PrepareHeads {
-    int64_t rows, heads, kv_heads, size, padded_size;
-    const float* qkv;
-    Norm norm;  // with a gain for queries, and then one for keys
-    float* out;
+  int64_t rows, heads, kv_heads, size, padded_size;
+  const float* qkv;
+  Norm norm;  // with a gain for queries, and then one for keys
+  float* out;
 
-    void run(Threads& threads) const {
-        const int64_t all = heads + 2 * kv_heads;
-        const float lengthening = sqrtf(float(padded_size) / size);
-        threads.each(rows, [&](int64_t row) {
-            for (int64_t head = 0; head < all; head++) {
-                Norm own = norm;
-                if (norm.gain && head >= heads) own.gain = head < heads + kv_heads ? norm.gain + size : nullptr;
-                Input input = own.of(qkv + (row * all + head) * size, size);
-                float* padded = out + (row * all + head) * padded_size;
-                memset(padded, 0, padded_size * sizeof(float));
-                input.copy(0, size / 2, padded);
-                input.copy(size / 2, size / 2, padded + padded_size / 2);
-                for (int64_t at = 0; head < heads && at < padded_size; at++) padded[at] *= lengthening;
-            }
-        });
-    }
+  void run(Threads& threads) const {
+    const int64_t all = heads + 2 * kv_heads;
+    const float lengthening = sqrtf(float(padded_size) / size);
+    threads.each(rows, [&](int64_t row) {
+      for (int64_t head = 0; head < all; head++) {
+        Norm own = norm;
+        if (norm.gain && head >= heads) own.gain = head < heads + kv_heads ? norm.gain + size : nullptr;
+        Input input = own.of(qkv + (row * all + head) * size, size);
+        float* padded = out + (row * all + head) * padded_size;
+        memset(padded, 0, padded_size * sizeof(float));
+        input.copy(0, size / 2, padded);
+        input.copy(size / 2, size / 2, padded + padded_size / 2);
+        for (int64_t at = 0; head < heads && at < padded_size; at++) padded[at] *= lengthening;
+      }
+    });
+  }
 };

@@ -1,0 +1,101 @@
+// A few queries' attention over one page, by the online softmax of Milakov and Gimelshein (2018).
+//
+// The queries share each load of a key or a value. A token that one of them may not see gets a weight of
+// exactly 0 from it, so its bits are those that it would have alone.
+#pragma once
+
+#include "kv_packed.h"
+
+constexpr int MOST_QUERIES = REGISTERS == 32 ? 4 : 3;  // each has four vectors of sums
+
+struct Query {
+  float q[MOST_HEAD_SIZE];
+  float mixed[MOST_HEAD_SIZE];  // the values so far, weighted
+  float weights[PAGE_TOKENS];   // of the present page: scores, and then e^(score - top)
+  Floats totals;                // of all the weights so far
+  float top;                    // the highest score so far
+  int from, to;                 // the tokens of the present page that it sees
+
+  void soften(int first, int stop, int size) {
+    Floats tops = splat(top);
+    for (int token = first; token < stop; token += LANES) {
+      Ints tokens = lane_numbers() + token;
+      put(weights + token, (tokens >= from) & (tokens < to) ? floats(weights + token) : splat(-INFINITY));
+      tops = max(tops, floats(weights + token));
+    }
+    if (float higher = max_of(tops); higher > top) {
+      Floats decay = exp(splat(top - higher));
+      for (int at = 0; at < size; at += LANES) put(mixed + at, floats(mixed + at) * decay);
+      totals *= decay;
+      top = higher;
+    }
+    for (int token = first; token < stop; token += LANES) {
+      put(weights + token, exp(floats(weights + token) - top));
+      totals += floats(weights + token);
+    }
+  }
+};
+
+// A page's keys or values, [PAGE_TOKENS][size]. Tokens that no query sees may hold anything.
+struct Heads {
+  const void* values;
+  int64_t size;
+  const uint8_t* upcoming;  // what is read next: pages lie apart, so the processor cannot guess it
+  int64_t upcoming_bytes;   // for each token, or 0
+
+  INLINE void prefetch(int first, int tokens) const {
+    for (int at = 0; at < tokens * upcoming_bytes; at += 64)
+      __builtin_prefetch(upcoming + first * upcoming_bytes + at);
+  }
+};
+
+#define EACH_OF_FOUR(query, each) \
+  UNROLL for (int each = 0; each < 4; each++) UNROLL for (int query = 0; query < COUNT; query++)
+
+template <class T, int COUNT>
+void weigh(Query* queries, const Heads keys) {
+  const int first = queries[0].from / LANES * LANES, stop = queries[COUNT - 1].to;
+  for (int token = first; token < stop; token += LANES) {
+    Floats fours[COUNT][LANES / 4];  // four keys' products, each spread over a quarter of the lanes
+    for (int four = 0; four < LANES / 4; four++) {
+      const T* own = (const T*)keys.values + (token + 4 * four) * keys.size;
+      keys.prefetch(token + 4 * four, 4);
+      Floats sums[COUNT][4] = {};
+      for (int at = 0; at < keys.size; at += LANES)
+        EACH_OF_FOUR(query, key) {
+          sums[query][key] =
+              fma(floats(queries[query].q + at), floats(own + key * keys.size + at), sums[query][key]);
+        }
+      UNROLL for (int query = 0; query < COUNT; query++) fours[query][four] = fold<4>(sums[query]);
+    }
+    for (int query = 0; query < COUNT; query++)
+      put(queries[query].weights + token, fold<LANES / 4>(fours[query]));
+  }
+  for (int query = 0; query < COUNT; query++) queries[query].soften(first, stop, keys.size);
+}
+
+template <class T, int COUNT>
+void mix(Query* queries, const Heads values) {
+  const int first = queries[0].from, stop = queries[COUNT - 1].to;
+  for (int at = 0; at < values.size; at += 4 * LANES) {
+    Floats sums[COUNT][4];
+    EACH_OF_FOUR(query, each) sums[query][each] = floats(queries[query].mixed + at + each * LANES);
+    for (int token = first; token < stop; token++) {
+      if (!at) values.prefetch(token, 1);
+      const T* own = (const T*)values.values + token * values.size + at;
+      EACH_OF_FOUR(query, each) {
+        sums[query][each] =
+            fma(splat(queries[query].weights[token]), floats(own + each * LANES), sums[query][each]);
+      }
+    }
+    EACH_OF_FOUR(query, each) put(queries[query].mixed + at + each * LANES, sums[query][each]);
+  }
+}
+
+// The queries come in the order of their positions.
+template <class T, int COUNT = MOST_QUERIES>
+void read_heads(Role role, Query* queries, int count, Heads heads) {
+  for (; count >= COUNT; queries += COUNT, count -= COUNT, heads.upcoming_bytes = 0)
+    role == KEY ? weigh<T, COUNT>(queries, heads) : mix<T, COUNT>(queries, heads);
+  if constexpr (COUNT > 1) read_heads<T, COUNT - 1>(role, queries, count, heads);
+}
