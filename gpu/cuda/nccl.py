@@ -22,6 +22,7 @@ SUM = 0
 DEFAULTS = {
     "NCCL_RAS_ENABLE": "0",  # NCCL would listen on a fixed port
     "NCCL_RUNTIME_CONNECT": "0",  # connect and allocate now, before the memory is planned
+    "NCCL_SET_STACK_SIZE": "1",  # likewise its kernels' stacks, which would grow at the first launch
     "NCCL_GRAPH_REGISTER": "0",  # a graph would map the whole arena into every peer
     "NCCL_NVLS_ENABLE": "0",  # a switch adds in no fixed order, so runs would not repeat
     "NCCL_DEBUG": "WARN",

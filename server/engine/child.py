@@ -17,6 +17,8 @@ from .messages import EngineOptions, Failed, Pieces
 from .watchdog import BEAT_SECONDS, Watchdog
 from .wire import LENGTH, Command, Report, frame
 
+STDERR = 2  # takes our children's output: NCCL and Ray log to standard output, which is for results
+
 
 class Child:
     def __init__(
@@ -52,6 +54,7 @@ class Child:
                 process = await asyncio.create_subprocess_exec(
                     *command,
                     stdin=asyncio.subprocess.DEVNULL,
+                    stdout=STDERR,
                     pass_fds=descriptors,
                     start_new_session=True,  # the terminal's Ctrl-C is for the front alone
                 )

@@ -12,6 +12,7 @@ from contextlib import suppress
 
 from ....gpu.cpu.gate import LOOPBACK
 from ....gpu.cuda import nccl
+from ..child import STDERR
 from ..messages import EngineOptions
 from ..watchdog import activity
 from .children import Child
@@ -65,6 +66,7 @@ def spawn(sockets: Sequence[socket.socket], environment: Mapping[str, str]) -> s
     process = subprocess.Popen(
         [sys.executable, "-P", "-m", f"{__package__}.process", *map(str, descriptors)],
         stdin=subprocess.DEVNULL,
+        stdout=STDERR,
         pass_fds=descriptors,
         env=environment,
         start_new_session=True,  # the terminal's Ctrl-C is for the front alone

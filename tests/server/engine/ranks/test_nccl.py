@@ -1,13 +1,16 @@
 """The NCCL calls, which only a GPU can run, against what CuPy and NCCL say of themselves."""
 
+import mmap
 import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from nybble.gpu.cuda import nccl
 from nybble.gpu.cuda.array import DeviceArray
@@ -66,6 +69,15 @@ def test_the_real_library_listens_on_loopback():
         [sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True
     )
     assert bytes([127, 0, 0, 1]) in bytes.fromhex(said.stdout.split()[-1])
+
+
+def test_the_real_library_knows_each_setting():
+    """It overlooks a name that it does not know."""
+    library = Path(load_nvidia_dynamic_lib("nccl").abs_path)
+    settings = nccl.DEFAULTS | nccl.ON_ONE_MACHINE | nccl.WITHOUT_P2P | nccl.on_a_shared_card(0)
+    with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        assert [name for name in settings if data.find(f"{name}\0".encode()) < 0] == []
+    assert _environment(EngineOptions(folder="", tp=2), 0)["NCCL_SET_STACK_SIZE"] == "1"
 
 
 def test_only_ranks_that_share_a_card_claim_separate_hosts(monkeypatch):
