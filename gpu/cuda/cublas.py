@@ -48,8 +48,11 @@ def installed() -> bool:
 
 
 def load() -> Any:
+    """With the cuBLASLt that lies beside it. A toolkit's on LD_LIBRARY_PATH would win, and may not match."""
     path = _find()
+    assert path, "cuBLAS is not installed"
     try:
+        ctypes.CDLL(str(path.with_name(path.name.replace("cublas", "cublasLt"))))
         return ctypes.CDLL(str(path))
     except OSError as error:
         raise DeviceError(f"{path} cannot be loaded: {error}") from error

@@ -1,5 +1,8 @@
 """The calls to cuBLAS, through ctypes, to a stand-in that follows its C header and column-major contract."""
 
+import os
+import subprocess
+import sys
 from ctypes import CFUNCTYPE, POINTER, c_float, c_int, c_size_t, c_void_p
 from dataclasses import replace
 from types import SimpleNamespace
@@ -172,3 +175,26 @@ def test_the_plan_counts_bounded_buffers_only_where_they_can_be_used(monkeypatch
     assert ([planned(rows) for rows in counts] - without).tolist() == [0, 96 << 20, 96 << 20]
     with pytest.raises(DeviceError, match="cannot be loaded"):
         cublas.load()
+
+
+@pytest.mark.parametrize(("folder", "major"), [("cublas", 12), ("cu13", 13)])
+def test_the_wheel_gets_its_own_cublaslt_and_not_a_toolkits(tmp_path, folder, major):
+    """As in NVIDIA's wheel, the path to its neighbour is a RUNPATH, which LD_LIBRARY_PATH comes before."""
+
+    def build(path, text, *flags):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        command = ["cc", "-shared", "-fPIC", f"-Wl,-soname,{path.name}", "-o", path, "-xc", "-", "-xnone"]
+        subprocess.run([*command, *flags], input=text.encode(), check=True)
+        return path
+
+    wheel, toolkit = tmp_path / "nvidia" / folder / "lib", tmp_path / "toolkit"
+    build(toolkit / f"libcublasLt.so.{major}", "int lt(void) { return 1; }")
+    own = build(wheel / f"libcublasLt.so.{major}", "int lt(void) { return 2; }")
+    text = "int lt(void); int which(void) { return lt(); }"
+    library = build(wheel / f"libcublas.so.{major}", text, own, "-Wl,--enable-new-dtags,-rpath,$ORIGIN")
+    script = (
+        "import pathlib, sys; from nybble.gpu.cuda import cublas;"
+        "cublas._find = lambda: pathlib.Path(sys.argv[1]); print(cublas.load().which())"
+    )
+    environment = os.environ | {"LD_LIBRARY_PATH": str(toolkit)}
+    assert subprocess.check_output([sys.executable, "-c", script, library], env=environment) == b"2\n"
