@@ -118,7 +118,7 @@ class WorkDir:
                 f"{self.folder / taken[0]} has appeared during the run, and the output has a file of that "
                 "name: move it away and repeat the command, which will resume"
             )
-        if (self.folder / CALIBRATION).exists():
+        if (self._ready / "config.json").exists() and (self.folder / CALIBRATION).exists():
             self._move_calibration_out()
         moved = self.calibration
         for path in files:

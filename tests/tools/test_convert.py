@@ -59,6 +59,8 @@ def test_the_copy_stands_alone_with_the_same_tensors(convert, source, out, tmp_p
 def test_another_tokenizer_and_template(convert, out, tmp_path):
     other = write_checkpoint(tmp_path / "other", num_hidden_layers=1)
     (other / "tokenizer_config.json").write_text('{"bos_token": "<|endoftext|>", "add_bos_token": true}')
+    (other / "additional_chat_templates").mkdir()
+    (other / "additional_chat_templates/default.jinja").write_text("would win over the chosen one")
     template = '{"user": "U", "assistant": "A", "stop_words": ["<|im_start|>", "Z"]}'
     assert convert("--tokenizer-path", other / "tokenizer.json", "--chat-template", template).exit_code == 0
     model = Model(out)

@@ -84,6 +84,14 @@ def test_a_run_cut_while_it_publishes_resumes_with_its_calibration(model, option
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "out-calibration"]
 
 
+def test_calibrate_cut_at_its_very_end_leaves_its_file_in_place(model, options, tmp_path, monkeypatch):
+    rename = Path.rename
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "rename", lambda a, b: rename(a, b).name == SAVED and interrupt())
+        calibrate(model, tmp_path / "out", options)
+    assert calibrate(model, tmp_path / "out", options).exists()
+
+
 def test_calibration_with_nowhere_to_go_is_refused_at_once(model, options, tmp_path, monkeypatch):
     calibrate(model, tmp_path, options)
     before = contents(tmp_path)
