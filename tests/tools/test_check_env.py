@@ -8,7 +8,7 @@ from importlib.metadata import version
 import pytest
 from click.testing import CliRunner
 
-from nybble.tools.check_env import command
+from nybble.tools.check_env import command, facts
 from nybble.tools.check_env.conflicts import conflicts
 from nybble.tools.check_env.facts import Facts, Gpu
 from nybble.tools.cli import nybble
@@ -111,3 +111,19 @@ def test_each_conflict_has_its_remedy(changes, cause, remedy):
     assert not list(conflicts(Facts(**HEALTHY)))
     (conflict,) = conflicts(Facts(**HEALTHY | changes))
     assert cause in conflict and remedy in conflict
+
+
+def test_packages_are_those_that_an_import_would_find(tmp_path, monkeypatch):
+    folders = {
+        "first": {"numpy": "2.5", "cupy_cuda13x": "14.2", "nvidia_nccl_cu12": "1", "nvidia_nccl_cu13": "2"},
+        "second": {"numpy": "1.26", "cupy_cuda12x": "13.0", "torch": "2.9"},
+    }
+    for folder, packages in folders.items():
+        for name, number in packages.items():
+            (info := tmp_path / folder / f"{name}-{number}.dist-info").mkdir(parents=True)
+            (info / "METADATA").write_text(f"Name: {name}\nVersion: {number}\n")
+    monkeypatch.setattr(sys, "path", [str(tmp_path / folder) for folder in folders])
+    assert facts._packages() == {
+        **{"numpy": "2.5", "cupy-cuda13x": "14.2", "torch": "2.9"},
+        **{"nvidia-nccl-cu12": "1", "nvidia-nccl-cu13": "2"},
+    }

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...gpu.driver import SHARED_BYTES
-from .facts import Facts
+from .facts import TWINS, Facts
 
 LEAST_SHM_BYTES = 1 << 30
 
@@ -22,7 +22,7 @@ def conflicts(facts: Facts) -> Iterator[str]:
         yield f"CuPy does not load ({facts.faults['CuPy']}): install nybble's {extra} extra"
     elif "NCCL" in facts.faults and len(facts.gpus) > 1:
         yield f"NCCL does not load, and --tp needs it: install nybble's {extra} extra again"
-    for family in ("cupy", "nvidia-nccl"):
+    for family in TWINS:
         if len(twins := [name for name in facts.packages if name.startswith(family)]) > 1:
             yield (
                 f"{' and '.join(twins)} overwrite each other's files: "

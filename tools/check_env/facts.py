@@ -23,6 +23,7 @@ PACKAGES = re.compile(
     r"cupy(-cuda\d+x)?|cuda-bindings|nvidia-(cuda-nvrtc|nccl|cublas)(-cu\d+)?"
     r"|aiohttp|huggingface-hub|llguidance|msgspec|numpy|safetensors|tokenizers|torch"
 )
+TWINS = ("cupy", "nvidia-nccl")  # their packages for CUDA 12 and 13 install the same files
 CAPABILITY_MAJOR, CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
 SMI_SECONDS = 20  # it hangs on a card that has fallen off the bus
 
@@ -71,8 +72,14 @@ def gather() -> Facts:
 
 
 def _packages() -> dict[str, str]:
-    found = {re.sub(r"[_.]", "-", each.name or "").lower(): each.version for each in metadata.distributions()}
-    return {name: found[name] for name in sorted(found) if PACKAGES.fullmatch(name)}
+    """Those that an import would find. The first folder on the path hides a later one's copy or twin."""
+    found, folders = dict[str, str](), dict[str, str]()
+    for each in metadata.distributions():
+        if PACKAGES.fullmatch(name := re.sub(r"[_.]", "-", each.name or "").lower()):
+            family, folder = next(filter(name.startswith, TWINS), name), str(each.locate_file(""))
+            if folders.setdefault(family, folder) == folder:
+                found.setdefault(name, each.version)
+    return dict(sorted(found.items()))
 
 
 def _topology() -> str | None:
