@@ -28,6 +28,7 @@ _CANCEL_AT = {2: 0, 7: 1, 12: 3, 17: 0}  # these requests are cancelled once the
 class BatchingResult:
     worst_error: float  # between log-probabilities; NaN if any was
     tokens: int  # that were compared
+    distinct: int  # values among their log-probabilities
     prefix_hits: int  # requests that began from the cache
     preemptions: int
     cancellations: int  # requests that were cut short
@@ -52,6 +53,9 @@ def check_batching(runner: StepRunner, vocab_size: int, solo: StepRunner | None 
     return BatchingResult(
         worst_error=float(np.max(errors)),
         tokens=len(errors),
+        distinct=len(
+            {token.logprob for got in outputs.values() for output in got for token in output.tokens}
+        ),
         prefix_hits=sum(any(output.cached_tokens for output in got) for got in outputs.values()),
         preemptions=loop.preemptions,
         cancellations=sum(not any(output.finish for output in got) for got in outputs.values()),

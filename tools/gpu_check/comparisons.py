@@ -36,7 +36,7 @@ RAGGED = Capacity(rows=320, slots=4, picks=4, hidden=328, heads=6, kv_heads=2, h
 
 def judge(errors: Errors) -> str:
     wrong = [f"{case}: {error:.3g} times what is allowed" for case, error in errors.items() if not error <= 1]
-    require(not wrong, "\n".join(wrong))
+    require(not wrong, "\n".join([f"{len(wrong)} of {len(errors)} cases are wrong", *wrong]))
     return f"{len(errors)} cases, the worst at {max(errors.values()):.2f} of what is allowed"
 
 

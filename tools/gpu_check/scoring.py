@@ -14,7 +14,7 @@ from ...gpu.cache import cache_folder
 from ...gpu.sampling import Sampling
 from ...models.config import read_config
 from ...server.engine.loop import StepLoop, StepRunner
-from ...server.engine.messages import EngineOptions, Generate, Token
+from ...server.engine.messages import EngineOptions, Generate, KvCacheName, Token
 from ...server.engine.startup import start_runner
 from .check import Target, require
 
@@ -34,6 +34,15 @@ def against_cpu(runner: StepRunner, folder: Path) -> str:
         [prompt[0], *(token.id for token in tokens)] for prompt, tokens in zip(prompts, scored, strict=True)
     ]
     return compare(folder, texts, [token.logprob for tokens in scored for token in tokens])
+
+
+def reference(folder: Path, kv_cache: KvCacheName = "auto") -> StepRunner:
+    """The model in NumPy and float32."""
+    return start_runner(
+        EngineOptions(
+            folder=str(folder), device="cpu", dtype="float32", kv_cache=kv_cache, kv_tokens=KV_TOKENS
+        )
+    )[0]
 
 
 def prompts_for(folder: Path) -> list[list[int]]:
@@ -70,7 +79,7 @@ def score(
 
 
 def compare(folder: Path, texts: Sequence[list[int]], logprobs: Sequence[float]) -> str:
-    cpu, _ = start_runner(EngineOptions(folder=str(folder), device="cpu", kv_tokens=KV_TOKENS))
+    cpu = reference(folder)
     wanted = [token.logprob for tokens in score(cpu, texts, 0, [Sampling()] * len(texts)) for token in tokens]
     error, config = np.abs(np.subtract(logprobs, wanted)).max(), read_config(folder)
     allowed = (

@@ -25,6 +25,11 @@ def half_types(card: Card) -> tuple[np.dtype[Any], ...]:
     return HALF_TYPES if card.arch >= BFLOAT16_ARCH else HALF_TYPES[:1]
 
 
+def older_archs(card: Card) -> list[int]:
+    """Of those that have instructions of their own, the ones that the card can stand in for."""
+    return [arch for arch in (75, 70) if arch < card.arch and card.can_run(arch)]
+
+
 LLAMA_3_8B = {
     "num_hidden_layers": 32,
     "hidden_size": 4096,

@@ -1,13 +1,11 @@
 """CudaDriver, CuPy and cuda-bindings on stub_libcuda.c. test_driver.py runs this file in a child process."""
 
-import ctypes
 import gc
 import json
 import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from importlib.machinery import ExtensionFileLoader
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,6 +16,7 @@ from nybble.gpu.cuda.context import Context
 from nybble.gpu.cuda.detect import why_no_gpu
 from nybble.gpu.cuda.driver import CudaDriver, _read_card
 from nybble.gpu.driver import Binary, DeviceError
+from support.stub_runtime import answer_for_the_runtime
 
 ARGUMENTS = [np.int32(-7), np.uint64(0xFEDCBA9876543210), np.float32(1e-5), np.uint32(2**32 - 1)]
 ENTRY = "kernel_4844"  # the widths of those
@@ -26,28 +25,7 @@ SHARED = (227 << 10) - 1024  # what the stub's kernels leave of an H100's shared
 
 @pytest.fixture(autouse=True, scope="session")
 def without_the_runtime():
-    """CUDA's runtime will not start on a stub. RawModule asks it three things, which we answer in its place.
-
-    Cython modules find each other's functions in `__pyx_capi__` as they are imported.
-    """
-    name_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-    capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCapsule_New", ctypes.pythonapi))
-    answers = {
-        "getDevice": ctypes.PYFUNCTYPE(ctypes.c_int)(lambda: 0),
-        "getDeviceCount": ctypes.PYFUNCTYPE(ctypes.c_int)(lambda: 1),
-        "_ensure_context": ctypes.PYFUNCTYPE(ctypes.py_object)(lambda: None),
-    }
-    execute = ExtensionFileLoader.exec_module
-
-    def execute_and_answer(loader, module):
-        execute(loader, module)
-        if module.__name__ == "cupy_backends.cuda.api.runtime":
-            for name, answer in answers.items():
-                module.__pyx_capi__[name] = capsule(answer, name_of(module.__pyx_capi__[name]), None)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ExtensionFileLoader, "exec_module", execute_and_answer)
-        yield
+    answer_for_the_runtime()
 
 
 @pytest.fixture(autouse=True)
@@ -101,6 +79,18 @@ def test_the_card_is_described_by_what_it_reports(monkeypatch, arch, shared):
     card = CudaDriver(1).card
     assert (card.name, card.arch, card.sms, card.shared_bytes) == ("Stub 1", arch, 133, shared)
     assert card.driver_version.endswith("(CUDA 13.2)")
+
+
+@pytest.mark.parametrize("variable", ["STUB_INTEGRATED", "STUB_TIMEOUT"])
+def test_unified_memory_and_a_display_are_read_from_their_attributes(monkeypatch, variable):
+    monkeypatch.setattr("nybble.gpu.cuda.driver.has_display", lambda bus_id: bus_id != "FFFF:FF:1F.0")
+    monkeypatch.setenv(variable, "1")
+    card = CudaDriver().card
+    assert (card.integrated, card.drives_display) == (
+        variable == "STUB_INTEGRATED",
+        variable == "STUB_TIMEOUT",
+    )
+    assert CudaDriver(1).card.drives_display
 
 
 def test_a_launch_passes_exact_bytes_on_our_stream(function, stream, calls):
@@ -290,6 +280,36 @@ def test_each_call_reaches_its_own_card_from_any_thread(driver, binary, calls):
 def test_a_fault_in_a_kernel_is_reported_by_the_wait(driver, monkeypatch):
     monkeypatch.setenv("STUB_FAIL", "cuEventSynchronize:700")
     with pytest.raises(DeviceError, match="ILLEGAL_ADDRESS"):
+        driver.record().wait()
+
+
+def test_under_a_deadline_every_way_to_wait_gives_up(binary, monkeypatch):
+    def fill_the_queue(driver, address):
+        for _ in range(1000):
+            driver.fill(address, 0, 8)
+
+    for query, wait in (
+        ("cuEventQuery", lambda driver, _: driver.record().wait()),
+        ("cuStreamQuery", lambda driver, address: driver.release(address)),
+        ("cuStreamQuery", lambda driver, _: driver.load(binary, ENTRY)),
+        ("cuStreamQuery", lambda driver, _: driver.capture(lambda: None)),
+        ("cuStreamQuery", fill_the_queue),
+    ):
+        monkeypatch.setenv("STUB_FAIL", f"{query}:600")  # not ready
+        driver, returned = CudaDriver(), []
+        with pytest.raises(DeviceError, match=r"within 0\.01 s, so a kernel has hung"), driver.deadline(0.01):
+            returned.append(wait(driver, driver.allocate(8)))
+        assert not returned
+
+
+def test_a_deadline_reports_a_fault_as_itself_and_ends_with_its_block(driver, calls, monkeypatch):
+    with driver.deadline(60):
+        driver.record().wait()
+        assert "cuEventSynchronize" not in names(calls())
+    driver.record().wait()
+    assert "cuEventSynchronize" in names(calls())
+    monkeypatch.setenv("STUB_FAIL", "cuEventQuery:700")
+    with pytest.raises(DeviceError, match="ILLEGAL_ADDRESS"), driver.deadline(60):
         driver.record().wait()
 
 

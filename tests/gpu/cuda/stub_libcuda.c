@@ -1,33 +1,20 @@
 // A stand-in for NVIDIA's libcuda.so.1, with two cards whose memory is the host's.
 //
 // It writes each call to the file STUB_LOG as a line of JSON, and refuses what a real driver documents
-// that it refuses. Kernels do not run; fills and copies run at once. STUB_VERSION, STUB_ARCH and STUB_SHARED
-// describe the machine, and STUB_FAIL=name:status makes one function fail.
+// that it refuses. Kernels do not run; fills and copies run at once.
 //
 // A kernel's name gives the width of each parameter: "scale_844" takes 8, 4 and 4 bytes.
 
-#define _GNU_SOURCE
-#include <dlfcn.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
+#include "stub_cards.h"
 
-enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, INVALID_CONTEXT = 201, FILE_NOT_FOUND = 301,
-       ILLEGAL_STATE = 401, NOT_FOUND = 500, CAPTURE_UNSUPPORTED = 900, CAPTURE_INVALIDATED = 901 };
-enum { STATIC_SHARED = 1024, TOTAL_BYTES = 1 << 26, FIRST_CONTEXT = 0xC0 };
+enum { STATIC_SHARED = 1024, TOTAL_BYTES = 1 << 26 };
 
 typedef struct { char name[64]; int dynamic_shared, carveout; } Function;
 typedef struct { int count; char nodes[16][512]; } Graph;
-typedef size_t Handle;
 
-static __thread Handle context;
-static int initialized, spoiled;
+static int spoiled;
 static Graph* capture;
 static size_t used_bytes, next_handle = 0x1000;
-
-static int setting(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
 
 static void write_line(const char* line) {
     FILE* file = fopen(getenv("STUB_LOG"), "a");
@@ -35,64 +22,11 @@ static void write_line(const char* line) {
     fclose(file);
 }
 
-static int planted(const char* function) {
-    const char* fail = getenv("STUB_FAIL");
-    size_t length = strlen(function);
-    return fail && !strncmp(fail, function, length) && fail[length] == ':' ? atoi(fail + length + 1) : 0;
-}
-
-#define FAIL_IF_PLANTED if (planted(__func__)) return planted(__func__)
-#define NEED_CONTEXT FAIL_IF_PLANTED; if (!context) return INVALID_CONTEXT
 #define NOT_IN_CAPTURE if (capture) return spoiled = 1, CAPTURE_UNSUPPORTED
 #define FORMAT(line, fields, ...) snprintf(line, 512, "{\"call\": \"%s\", " fields "}", __func__, __VA_ARGS__)
 #define LOG(...) do { char line[512]; FORMAT(line, __VA_ARGS__); write_line(line); } while (0)
 // Work for the stream: logged now, or kept for each replay.
 #define ENQUEUE(...) if (capture) FORMAT(capture->nodes[capture->count++], __VA_ARGS__); else LOG(__VA_ARGS__)
-
-// Entry points are found by name. Asking for a newer CUDA than the driver's finds nothing.
-int cuGetProcAddress_v2(const char* name, void** function, int version, uint64_t flags, int* status) {
-    void* self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
-    if (!strcmp(name, "cuGetProcAddress") && version >= 12000) name = "cuGetProcAddress_v2";
-    *function = version <= setting("STUB_VERSION", 13000) ? dlsym(self, name) : NULL;
-    if (status) *status = !*function;
-    return 0;
-}
-int cuGetProcAddress(const char* name, void** function, int version, uint64_t flags) {
-    return cuGetProcAddress_v2(name, function, version, flags, NULL);
-}
-int cuGetErrorName(int status, const char** name) {
-    *name = status == FILE_NOT_FOUND ? "CUDA_ERROR_FILE_NOT_FOUND" : "CUDA_ERROR_UNKNOWN";
-    return 0;
-}
-int cuGetErrorString(int status, const char** text) { return *text = "from the stub", 0; }
-
-// Cards and contexts
-
-int cuInit(unsigned flags) { FAIL_IF_PLANTED; return initialized = 1, 0; }
-int cuDriverGetVersion(int* version) { return *version = setting("STUB_VERSION", 13000), 0; }
-int cuDeviceGetCount(int* count) { return *count = 2, initialized ? 0 : NOT_INITIALIZED; }
-int cuDeviceGet(int* device, int index) { return *device = index, 0; }
-int cuDeviceGetName(char* name, int length, int device) {
-    return snprintf(name, length, "Stub %d", device), 0;
-}
-int cuDeviceGetPCIBusId(char* id, int length, int device) { return snprintf(id, length, "FFFF:FF:1F.%d", device), 0; }
-int cuDeviceGetAttribute(int* value, int attribute, int device) {
-    switch (attribute) {
-        case 16: return *value = 132 + device, 0;
-        case 17: return *value = setting("STUB_TIMEOUT", 0), 0;
-        case 18: return *value = setting("STUB_INTEGRATED", 0), 0;
-        case 75: return *value = setting("STUB_ARCH", 90) / 10, 0;
-        case 76: return *value = setting("STUB_ARCH", 90) % 10, 0;
-        case 97: return *value = setting("STUB_SHARED", 227 << 10), 0;
-        default: return INVALID_VALUE;
-    }
-}
-int cuDevicePrimaryCtxRetain(Handle* out, int device) {
-    FAIL_IF_PLANTED;
-    return *out = FIRST_CONTEXT + device, 0;
-}
-int cuCtxGetCurrent(Handle* handle) { return *handle = context, 0; }
-int cuCtxSetCurrent(Handle handle) { return context = handle, 0; }
 
 // Memory
 
@@ -162,8 +96,6 @@ int cuFuncSetAttribute(Function* function, int attribute, int value) {
     if (attribute != 8 || value + STATIC_SHARED > setting("STUB_SHARED", 227 << 10)) return INVALID_VALUE;
     return function->dynamic_shared = value, 0;
 }
-typedef struct { int id; _Alignas(8) int value; char rest[60]; } Attribute;
-typedef struct { unsigned grid[3], block[3], shared; Handle stream; Attribute* attributes; unsigned count; } Config;
 
 static int launch(const Config* config, Function* function, unsigned char** values, void** extra) {
     const unsigned *g = config->grid, *b = config->block;

@@ -2,7 +2,9 @@
 
 import re
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,11 +14,12 @@ from nybble.gpu.cuda.memory import Memory
 from nybble.gpu.device import Epilogue
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.models.config import read_config
+from nybble.server.engine.ranks.group import RankGroup
 from nybble.tools.gpu_check import scoring
 from nybble.tools.gpu_check.check import Target
 from nybble.tools.gpu_check.probes import PROBES
 from nybble.tools.gpu_check.shapes import large_model
-from nybble.tools.gpu_check.stages import bench, driver, kernels, models, ptx, sanitizer
+from nybble.tools.gpu_check.stages import bench, driver, kernels, models, ptx, ranks, sanitizer
 from nybble.tools.gpu_check.worker import run_check
 
 
@@ -81,6 +84,29 @@ def test_ptx_with_no_compiler_for_the_emulator_is_skipped(target, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     (outcome,) = run(ptx, target, "mask_or, bfloat16").values()
     assert outcome.status == "skip" and "C++ compiler" in outcome.detail
+
+
+@pytest.mark.parametrize(("arch", "older"), [(75, set()), (80, {"75", "70"})])
+def test_a_card_is_run_only_as_those_that_it_has_room_for(target, arch, older):
+    """A T4 has less shared memory than a V100."""
+    target = replace(target, driver=EmulatedDriver(arch=arch))
+    for stage in (ptx, models):
+        names = " ".join(check.name for check in stage.checks(replace(target, device="cuda")))
+        assert set(re.findall(r"sm_(\d+)", names)) == older
+
+
+def test_a_good_t4_passes_ptx(target):
+    assert not failures(run(ptx, replace(target, driver=EmulatedDriver(arch=75)), ""))
+
+
+def test_ranks_reports_an_overhead_that_is_more_than_the_allowance(target, monkeypatch):
+    group, free = Mock(RankGroup, children=Mock()), [16 << 30, 10 << 30]
+    monkeypatch.setattr(ranks, "self_check_must_pass", nullcontext)
+    monkeypatch.setattr(ranks, "start_model", lambda _: (group, None))
+    monkeypatch.setattr(ranks, "against_cpu", lambda *_: "they agree")
+    monkeypatch.setattr(target.driver, "free_bytes", lambda: free.pop(0))
+    (outcome,) = run(ranks, replace(target, device="cuda"), "one card").values()
+    assert outcome.status == "pass" and "takes 3.00 GiB of its card" in outcome.detail
 
 
 def test_kernels_lists_every_variant(target):

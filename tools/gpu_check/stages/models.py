@@ -20,7 +20,7 @@ from ....models.synthetic_formats import FORMATS
 from ....server.engine.messages import EngineOptions, KvCacheName
 from ....server.engine.runner import Runner
 from ....server.engine.startup import start_runner
-from ..batching import check_batching
+from ..batching import BatchingResult, check_batching
 from ..check import Check, Target, require
 from ..encoders import ENCODERS, encoder_against_cpu
 from ..scoring import (
@@ -30,10 +30,12 @@ from ..scoring import (
     against_cpu,
     compare,
     prompts_for,
+    reference,
     score,
     self_check_must_pass,
 )
 from ..server import serving
+from ..shapes import older_archs
 
 _WIDE: dict[str, Any] = {"hidden_size": 256, "head_dim": 128}
 _QWEN: dict[str, Any] = {"model_type": "qwen2", "vocab_size": 333}
@@ -60,9 +62,8 @@ INVARIANT: dict[str, KvCacheName] = {"llama, AWQ 64, float16": "auto", "mixtral,
 def checks(target: Target) -> Iterator[Check]:
     for name in MODELS:
         yield Check(name, partial(_against_cpu, target, name))
-    for arch in (75, 70) if target.on_gpu else ():  # the tests run these on the emulator
-        if arch < target.driver.card.arch:
-            yield Check(f"--arch sm_{arch}", partial(_as_older, target, "qwen2, AWQ 32, float16", arch))
+    for arch in older_archs(target.driver.card) if target.on_gpu else ():  # tests run these on the emulator
+        yield Check(f"--arch sm_{arch}", partial(_as_older, target, "qwen2, AWQ 32, float16", arch))
     for name in ENCODERS:
         yield Check(f"the encoder of {name}", partial(encoder_against_cpu, target, name))
     for kv_cache in ("int8", "int4"):
@@ -90,8 +91,7 @@ def _packed(target: Target, kv_cache: KvCacheName) -> str:
     """Rounding changes some codes, so the device and the CPU must lose about as much, and not the same."""
     folder = _write(target, "qwen2, AWQ 32, float16")
     prompts = prompts_for(folder)[:2]
-    options = EngineOptions(folder=str(folder), device="cpu", kv_tokens=KV_TOKENS)
-    runners = [start_runner(each)[0] for each in (options, replace(options, kv_cache=kv_cache))]
+    runners = [reference(folder), reference(folder, kv_cache)]
     exact, *packed = (
         np.array(
             [token.logprob for tokens in score(runner, prompts, 0, [Sampling()] * 2) for token in tokens]
@@ -121,7 +121,7 @@ def _served(target: Target, name: str) -> str:
 def _batching(target: Target, name: str) -> str:
     folder = _write(target, name)
     config = read_config(folder)
-    result = check_batching(_start(target, folder), config.vocab_size)
+    result = _batched(_start(target, folder), folder)
     found = (
         f"{result.tokens} tokens are within {result.worst_error:.2g} of their solo runs, with "
         f"{result.prefix_hits} prefix hits, {result.preemptions} preemptions, "
@@ -135,9 +135,19 @@ def _batching(target: Target, name: str) -> str:
 def _invariant(target: Target, name: str, kv_cache: KvCacheName) -> str:
     folder = _write(target, name)
     runner = _start(target, folder, kv_cache, batch_invariant=True)
-    result = check_batching(runner, read_config(folder).vocab_size)
+    result = _batched(runner, folder)
     require(result.worst_error == 0, f"a log-probability is {result.worst_error:.2g} from its solo run's")
     return f"{result.tokens} tokens have the bits of their solo runs"
+
+
+def _batched(runner: Runner, folder: Path) -> BatchingResult:
+    """A card that computes nothing agrees with itself. On one that works, nearly every value differs."""
+    result = check_batching(runner, read_config(folder).vocab_size)
+    require(
+        2 * result.distinct > result.tokens,
+        f"only {result.distinct} of {result.tokens} log-probabilities differ, so agreement shows nothing",
+    )
+    return result
 
 
 def _write(target: Target, name: str) -> Path:

@@ -14,7 +14,7 @@ from ....gpu.driver import Driver
 from ....gpu.emulator.driver import EmulatedDriver
 from ..check import Check, Failed, Skipped, Target
 from ..probes import BUILDS, PROBES, Half, Words
-from ..shapes import half_types
+from ..shapes import half_types, older_archs
 
 Open = Callable[[], tuple[Driver, Memory]]
 
@@ -22,7 +22,8 @@ Open = Callable[[], tuple[Driver, Memory]]
 def checks(target: Target) -> Iterator[Check]:
     device, emulator = cache(partial(_with_memory, target.driver)), cache(_open_emulator)
     card = target.driver.card
-    builds = [(half, arch) for half, arch in BUILDS if (arch or 0) < card.arch and half in half_types(card)]
+    builds = [(half, arch) for half, arch in BUILDS if arch in (None, *older_archs(card))]
+    builds = [(half, arch) for half, arch in builds if half in half_types(card)]
     for (name, probe), (half, arch) in product(PROBES.items(), builds):
         exact = not probe.relative and not probe.absolute
         verdict = "the emulator's bits" if exact else "within rounding of the emulator"

@@ -1,0 +1,81 @@
+"""The Python that only a GPU runs, at published sizes: start-up, graphs, steps and benchmarks."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from nybble.models.synthetic import write_checkpoint
+from nybble.tools.gpu_check.shapes import LLAMA_3_8B
+from nybble.tools.gpu_check.stages.bench import RUNS
+from support.served import served
+
+exhaustive = pytest.mark.exhaustive
+
+QWEN3_30B_A3B = {
+    **{"model_type": "qwen3_moe", "num_hidden_layers": 48, "hidden_size": 2048, "vocab_size": 151936},
+    **{
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "max_position_embeddings": 40960,
+    },
+    **{"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+}
+QWEN2_72B = {
+    **{"model_type": "qwen2", "num_hidden_layers": 80, "hidden_size": 8192, "intermediate_size": 29568},
+    **{"num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 152064},
+    "max_position_embeddings": 32768,
+}
+RTX_4090 = {"STUB_ARCH": "89", "STUB_SMS": "128", "STUB_SHARED": str(99 << 10), "STUB_MIB": "23200"}
+
+
+def shapes_of(folder, sizes):
+    """An AWQ model's config and tokenizer, for --random-weights."""
+    config = write_checkpoint(folder, group_size=128, vocab_size=sizes["vocab_size"]) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | sizes))
+    (folder / "model.safetensors").unlink()
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("sizes", "flags", "card"),
+    [
+        pytest.param(LLAMA_3_8B, "--speculate=ngram", {}, id="8B"),
+        pytest.param(LLAMA_3_8B, "--kv-cache=int4", {"STUB_MIB": "7000"}, id="8B-tight", marks=exhaustive),
+        pytest.param(QWEN3_30B_A3B, "--dtype=bfloat16", {}, id="30B-A3B", marks=exhaustive),
+        pytest.param(QWEN2_72B, "--tp=2 --kv-cache=int8", RTX_4090, id="72B-two-4090s", marks=exhaustive),
+    ],
+)
+def test_a_server_fills_the_card_and_runs_every_kind_of_step(tmp_path, monkeypatch, sizes, flags, card):
+    for name, value in card.items():
+        monkeypatch.setenv(name, value)
+    with served(shapes_of(tmp_path / "model", sizes), "--random-weights", *flags.split()) as server:
+        session_len = int(re.search(r"sessions of (\d+)", server.log)[1])
+        bodies = [
+            {"prompt": [7] * (session_len - 8)},
+            {"prompt": [list(range(n, n + 40)) for n in range(300)], "temperature": 1, "top_p": 0.9},
+            {"prompt": list(range(200)), "echo": True, "logprobs": 2},
+        ]
+        with ThreadPoolExecutor() as pool:
+            common = {"route": "/v1/completions", "max_tokens": 8, "ignore_eos": True}
+            replies = list(pool.map(lambda body: server.post(**common, **body), bodies))
+        log = server.log
+    assert [reply["usage"]["completion_tokens"] for reply in replies] == [8, 300 * 8, 8]
+    assert "Stub 0" in log and not re.search("WARNING|made again", log), log
+    if sizes is LLAMA_3_8B and not card:
+        # Of 80 GiB, the weights take 5.3. A token takes 128 KiB.
+        assert 73 << 30 < int(re.search(r"pool of (\d+) tokens", log)[1]) << 17 < 74.7 * 2**30
+
+
+@pytest.mark.parametrize("name", ["decode", "matmuls"])
+def test_a_benchmark_runs_as_gpu_check_runs_it(nybble, tmp_path, name):
+    model = shapes_of(tmp_path / "model", LLAMA_3_8B)
+    done = nybble("bench", *RUNS[name][0].split(), model, "--random-weights", "--json")
+    assert (done.returncode, "WARNING" in done.stderr) == (0, False), done.stderr
+    rows = json.loads(done.stdout)["rows"]
+    if name == "decode":  # a step reads all the weights but the embedding, and 1,100 tokens of KV
+        assert rows[0]["step_bytes"] == pytest.approx(4.68e9 + (1100 << 17), rel=0.01)
+    else:
+        assert [row["tokens"] for row in rows if row["kernel"] == "layer"] == [1, 8, 16, 64, 2048]
