@@ -19,6 +19,11 @@ RUN requirement="$(python deploy/requirement.py "$VARIANT" "$EXTRAS")" \
     && find /opt/nybble -name "libnvrtc*.alt.so*" -delete \
     && find /opt/nybble -path "*/numpy/*" -name tests -prune -exec rm -r {} +
 
+# The CPU's kernels, for every instruction set of this architecture. The compiler stays in this stage.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ \
+    && /opt/nybble/bin/nybble compile --device cpu --output /opt/nybble/kernels
+
 # The arguments of `nybble compile`, such as "MODEL --arch sm_90". The secret is for a gated model's config.
 ARG COMPILE=""
 RUN --mount=type=secret,id=hf_token \

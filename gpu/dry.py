@@ -59,7 +59,7 @@ class DryCpuDevice(CpuDevice):
         self._native = native_kv_dtype is not None
         if native_kv_dtype is not None:
             self.kv_dtype, self.attention_work = native_kv_dtype, native.attention_work(capacity)
-            self.used_bytes += native.WORKSPACE_BYTES
+            self.used_bytes += native.WORKSPACE_BYTES + 4 * capacity.experts
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         array = blank(shape, dtype)

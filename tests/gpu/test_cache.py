@@ -91,7 +91,7 @@ def user(request, inputs, monkeypatch):
     used, choose_bits = [], kv_choice.choose_bits
     monkeypatch.setattr(kv_choice, "choose_bits", lambda *given: used.append(given[0]) or choose_bits(*given))
     monkeypatch.setattr(build, "SOURCE_FOLDER", inputs)
-    counted(nvrtc, "build"), counted(kv_choice, "gather_statistics"), counted(build, "_compile")
+    counted(nvrtc, "build"), counted(kv_choice, "gather_statistics"), counted(build.cxx, "compile_library")
     use = {each.__name__: each for each in (cubin, verdict, tuning, statistics, emulator)}[request.param]
 
     def start():

@@ -1,6 +1,8 @@
 """Devices for the tests of single operations."""
 
 from dataclasses import replace
+from functools import cache
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -8,6 +10,9 @@ import pytest
 
 from nybble.gpu.batch import BatchWriter
 from nybble.gpu.cpu.device import CpuDevice
+from nybble.gpu.cpu.native.build import find_or_build, runnable_isas
+from nybble.gpu.cpu.native.device import NativeDevice
+from nybble.gpu.cpu.native.library import Library
 from nybble.gpu.cuda.device import KernelDevice
 from nybble.gpu.device import Capacity, upload
 from nybble.gpu.emulator.driver import EmulatedDriver
@@ -20,13 +25,34 @@ SPARE = 3
 
 # Both types in both warp orders. One order runs a large card's pipelines, and the other a small card's.
 EMULATED = [f"{dtype}-{order}" for dtype in ("float16", "bfloat16") for order in ("forward", "reverse")]
+# The CPU's kernels, for each instruction set that this machine has. With "-half", the KV cache is float16.
+NATIVE = [isa.name for isa in runnable_isas()]
 every_device = pytest.mark.parametrize("kind", ["cpu", *EMULATED])
+every_kernel = pytest.mark.parametrize("kind", ["cpu", *NATIVE, *EMULATED])
 
 
-def open_device(kind, *, sms=4, **sizes):
+@cache
+def library_for(name):
+    (isa,) = (isa for isa in runnable_isas() if isa.name == name)
+    return Library(find_or_build(isa), name)
+
+
+class Unpadded(NativeDevice):
+    """Each array is an allocation of its exact size, so that AddressSanitizer sees a step past its end."""
+
+    empty = CpuDevice.empty
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._arena = SimpleNamespace(take=lambda nbytes: np.zeros(nbytes, np.uint8))
+
+
+def open_device(kind, *, sms=4, threads=2, **sizes):
     capacity = replace(CAPACITY, **sizes)
     if kind == "cpu":
         return CpuDevice(capacity)
+    if (isa := kind.removesuffix("-half")) in NATIVE:
+        return Unpadded(library_for(isa), threads, capacity, np.float32 if isa == kind else np.float16)
     dtype, order = kind.split("-")
     driver = EmulatedDriver(arch=90 if order == "forward" else 86, sms=sms, reverse=order == "reverse")
     return KernelDevice(driver, np.float16 if dtype == "float16" else ml_dtypes.bfloat16, capacity)
@@ -44,7 +70,7 @@ def padded_batch(device, spans, work, slot_pages):
 
 def rounding(device):
     """Relative, for one rounding of an activation. Sums of many float32 terms set the floor."""
-    return max(float(ml_dtypes.finfo(device.dtype).eps) / 2, 1e-6)
+    return max(float(ml_dtypes.finfo(device.kv_dtype).eps) / 2, 1e-6)
 
 
 def assert_close(got, wanted, allowed):

@@ -31,21 +31,41 @@ def rms_norm(x, gain):
     return x / np.sqrt((x * x).mean(axis=1, keepdims=True) + 1e-5) * gain
 
 
+def in_blocks_of_8_bits(x):
+    """What the CPU's kernels multiply 4-bit weights by: each 32 inputs have a scale, and codes to 127."""
+    blocks = x.astype(np.float64).reshape(len(x), -1, 32)
+    scales = np.abs(blocks).max(axis=2, keepdims=True) / 127
+    return (np.rint(blocks / scales) * scales).reshape(x.shape)
+
+
+def rounds_blocks(matrix):
+    return getattr(matrix.shape, "format", None) == "int4"
+
+
+def draw(rng, rows, matrix):
+    """Normal values. Any that will be rounded in blocks are kept clear of ties, which could go either way."""
+    x = rng.standard_normal((rows, matrix.inputs))
+    if not rounds_blocks(matrix):
+        return x
+    rounded = in_blocks_of_8_bits(x)
+    return rounded + 0.9 * (x - rounded)
+
+
 def check(device, rng, matrix, exact, tokens, epilogue, *, normed=False):
     inputs, outputs = exact.shape[1] - 1, len(exact)
     if normed:
-        residual = (1e5 * rng.standard_normal((tokens + 3, inputs))).astype(
-            np.float32
-        )  # past float16's range
+        values = 1e5 * draw(rng, tokens + 3, matrix)  # past float16's range
         gain, picked = rng.uniform(0.5, 1.5, inputs).astype(np.float32), rng.permutation(tokens + 3)[:tokens]
+        residual = (values / gain if rounds_blocks(matrix) else values).astype(np.float32)
         given = Normed(
             upload(device, residual), Norm(upload(device, gain), 1e-5), upload(device, picked.astype("i4"))
         )
         x = rms_norm(residual[picked], gain)
     else:
-        x = rng.standard_normal((tokens, inputs)).astype(device.dtype)
+        x = draw(rng, tokens, matrix).astype(device.dtype)
         given, x = upload(device, x), x.astype(np.float64)
 
+    x = in_blocks_of_8_bits(x) if rounds_blocks(matrix) else x
     wanted = x @ exact[:, :-1].T + (0 if epilogue is Epilogue.PARTIAL else exact[:, -1])
     allowed = 6 * rounding(device) * (1 + np.abs(wanted))
     if epilogue is Epilogue.SWIGLU:

@@ -137,7 +137,7 @@ def test_a_folder_that_takes_no_entry_is_an_error(tmp_path, monkeypatch):
     [
         ([], "Missing option '--arch'"),
         (["--arch=sm_61"], "'sm_61' is not one of"),
-        (["--arch=sm_90", "--device=cpu"], "The CPU runs no kernels"),
+        (["--arch=sm_90", "--device=cpu"], "the CPU runs none"),
         (["--arch=sm_90", "--arch=sm_75", "--dtype=bfloat16"], "which sm_75 does not have"),
         (["--arch=sm_90", "--output=config.json/kernels"], "Choose another --output"),
     ],

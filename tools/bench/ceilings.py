@@ -8,10 +8,13 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from ...gpu.cpu.native.device import NativeDevice
 from ...gpu.cuda.array import DeviceArray
 from ...gpu.cuda.compiler import Source
 from ...gpu.cuda.kernel import Kernels
+from ...gpu.device import Device
 from ...gpu.driver import Driver
+from ...models.config import ModelConfig
 from ...server.engine.plan.site import is_gpu
 from .timing import COLD_BYTES, seconds_each
 
@@ -29,6 +32,11 @@ class Ceilings(msgspec.Struct, frozen=True):
     def floor(self, nbytes: float, flops: float) -> float:
         """The fewest seconds that such work can take."""
         return max(nbytes / max(self.read_gb_per_s, self.copy_gb_per_s) / 1e9, flops / self.tflops / 1e12)
+
+    def of(self, device: Device, config: ModelConfig) -> Ceilings:
+        """The CPU's rate is measured in float32. An 8-bit dot product has at most four times its products."""
+        in_8_bits = isinstance(device, NativeDevice) and config.quantization
+        return msgspec.structs.replace(self, tflops=4 * self.tflops) if in_8_bits else self
 
 
 def measure_ceilings(driver: Driver | None) -> Ceilings:

@@ -9,6 +9,7 @@ from ..lazy import LazyGroup
 COMMANDS = {
     "kernels": "bench.model_commands:kernels",
     "decode": "bench.model_commands:decode",
+    "cpu": "bench.cpu:cpu",
     "tune": "bench.tune:tune",
     "audit": "bench.audit:audit",
     "serve": "bench.serve:serve",

@@ -28,8 +28,8 @@ from .ceilings import Ceilings, measure_ceilings
 from .decode_rows import DecodeRow
 from .peer_process import Peers
 from .report import Report, warning_for
-from .step_parts import bare_products, least_work, record_step
-from .timing import host_seconds, seconds_each, thread_seconds
+from .step_parts import least_work, record_step
+from .timing import host_seconds, seconds_each
 
 WARM_UP_STEPS = 3
 # The first requests decode while the last are admitted. Each of those computes at most a page, and they have
@@ -62,24 +62,25 @@ def bench_decode(
     step_tokens = max(GPU_STEP_TOKENS if is_gpu(driver) else HOST_STEP_TOKENS, 2 * most)
     options = replace(options, session_len=session_len, max_batch_size=most, step_tokens=step_tokens)
 
-    def run(batch_invariant: bool) -> tuple[tuple[str, str], list[DecodeRow]]:
+    def run(batch_invariant: bool) -> tuple[tuple[str, str], Ceilings, list[DecodeRow]]:
         runner = _start(driver, replace(options, batch_invariant=batch_invariant), session_len, most)
         device = runner.decoder.device
+        best = ceilings.of(device, runner.decoder.config)
         _prefill(StepLoop(runner), _requests(runner, 1, context))  # a warm-up
-        rows = [_measure(driver, runner, batch, context, steps, ceilings, breakdown) for batch in batches]
+        rows = [_measure(driver, runner, batch, context, steps, best, breakdown) for batch in batches]
         if isinstance(device, KernelDevice) and isinstance(arena := device.memory.allocator, Arena):
             device.driver.release(arena.address)  # the next runner needs the card's memory
-        return (device.description, device.dtype.name), rows
+        return (device.description, device.dtype.name), best, rows
 
-    names, rows = run(batch_invariant=False)
+    names, best, rows = run(batch_invariant=False)
     if options.batch_invariant:
-        for row, invariant in zip(rows, run(batch_invariant=True)[1], strict=True):
+        for row, invariant in zip(rows, run(batch_invariant=True)[2], strict=True):
             row.invariant = invariant
     for row, seconds in zip(rows, peer_seconds, strict=True):
         if seconds:
             row.peers["transformers"] = row.batch / seconds
     titles = {"transformers": peers.titles()["transformers"]} if any(peer_seconds) else {}
-    return Report(*names, warning_for(driver), context, ceilings, titles, peers.notes, rows)
+    return Report(*names, warning_for(driver), context, best, titles, peers.notes, rows)
 
 
 def _start(driver: Driver | None, options: EngineOptions, session_len: int, batch: int) -> Runner:
@@ -104,11 +105,10 @@ def _measure(
     loop, requests = StepLoop(runner), _requests(runner, batch, context)
     prefill_seconds = _prefill(loop, requests)
     made = _start_decoding(loop, requests, runner.limits.session_len - context)
-    if driver or runner.decoder.config.experts:  # a mixture's products differ from step to step
-        seconds, bare_share = host_seconds(lambda: [_step(loop) for _ in range(steps)]) / steps, None
+    if driver:  # the host runs a step ahead, so only the whole has a time
+        seconds = host_seconds(lambda: [_step(loop) for _ in range(steps)]) / steps
     else:
-        seconds, bare_share = _beside_bare_products(runner, loop, steps)
-        made += batch  # in the step that was recorded
+        seconds = median(host_seconds(partial(_step, loop)) for _ in range(steps))
     kernel_ms = _kernel_ms(driver, runner, loop) if breakdown else {}
     for request in requests:
         loop.cancel(request.id)
@@ -128,7 +128,6 @@ def _measure(
         floor_ms=floor * 1e3,
         floor_share=floor / seconds,
         prefill_tokens_per_s=batch * context / prefill_seconds,
-        bare_products_share=bare_share,
         kernel_ms=kernel_ms,
     )
 
@@ -145,27 +144,12 @@ def _start_decoding(loop: StepLoop, requests: Sequence[Generate], max_tokens: in
     return made.total()
 
 
-def _beside_bare_products(runner: Runner, loop: StepLoop, steps: int) -> tuple[float, float]:
-    """The seconds of a step on the CPU, and its speed as a share of its products'. Both are medians.
-
-    The two take turns, and the share goes by this thread's CPU time, so that a busy machine matters little.
-    """
-    step = partial(_step, loop)
-    bare = bare_products(record_step(runner.decoder, step))
-    times, shares = list[float](), list[float]()
-    for _ in range(steps):
-        stepping = thread_seconds(lambda: times.append(host_seconds(step)))
-        shares.append(thread_seconds(bare) / stepping)
-    return median(times), median(shares)
-
-
 def _kernel_ms(driver: Driver | None, runner: Runner, loop: StepLoop) -> dict[str, float]:
     """A kernel's launches from all the layers run back to back, each on its own weights as in a step."""
     runner.drop_graphs()
     calls = record_step(runner.decoder, partial(_step, loop))
     times = {name: seconds_each(driver, launches) * len(launches) * 1e3 for name, launches in calls.items()}
-    if driver:
-        runner.capture_graphs()
+    runner.capture_graphs()
     return times
 
 

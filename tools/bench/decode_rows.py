@@ -21,7 +21,6 @@ class DecodeRow(msgspec.Struct):
     floor_ms: float
     floor_share: float
     prefill_tokens_per_s: float
-    bare_products_share: float | None  # on the CPU
     kernel_ms: dict[str, float]  # with --breakdown
     peers: dict[str, float] = {}  # their tokens a second
     invariant: DecodeRow | None = None  # the same work with --batch-invariant
@@ -34,10 +33,8 @@ class DecodeRow(msgspec.Struct):
             "tok/s": figure(ours),
             "floor, ms": figure(self.floor_ms),
             "of the limit": f"{self.floor_share:.0%}",
+            "prefill tok/s": figure(self.prefill_tokens_per_s),
         }
-        if self.bare_products_share:
-            cells["of bare products"] = f"{self.bare_products_share:.0%}"
-        cells["prefill tok/s"] = figure(self.prefill_tokens_per_s)
         if other := self.invariant:
             cells["invariant tok/s"] = _beside(other.tokens_per_s, ours)
             cells["invariant prefill"] = _beside(other.prefill_tokens_per_s, self.prefill_tokens_per_s)

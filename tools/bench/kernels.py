@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from ... import NybbleError
-from ...gpu.cpu.device import CpuDevice
 from ...gpu.cuda.device import KernelDevice
 from ...gpu.cuda.records import INT8, shape_of
 from ...gpu.device import Capacity, Device, Epilogue, MatmulUse
@@ -18,13 +17,15 @@ from ...models.config import ModelConfig
 from ...models.decoder import Decoder
 from ...models.layers import capacity_of
 from ...models.roles import ModelWeights
-from ...server.engine.messages import DtypeName
+from ...server.engine.cpu import open_cpu, open_cpu_kernels
+from ...server.engine.messages import DtypeName, EngineOptions
 from ...server.engine.plan.planner import GPU_SLOTS, activation_type
 from . import workloads
 from .ceilings import Ceilings, measure_ceilings
 from .kernel_rows import LAYER, KernelRow, layer_rows
 from .peer_process import PeerCase, Peers
 from .report import Report, warning_for
+from .step_parts import matrix_bytes
 from .timing import cold_copies, seconds_each
 from .workloads import Workload
 
@@ -57,8 +58,10 @@ def bench_kernels(
     pdl: bool,
 ) -> Report[KernelRow]:
     capacity = capacity_for(config, max(tokens))
-    device: Device = CpuDevice(capacity)
-    if driver:
+    device: Device
+    if driver is None:
+        device = open_cpu(open_cpu_kernels(dtype), capacity, EngineOptions(folder="", dtype=dtype))
+    else:
         device = KernelDevice(driver, activation_type(dtype, config, weights, driver.card), capacity)
         device.load_kernels({0, INT8 if capacity.rounded_inputs else config.group_size or 0}, KV_FORMATS)
         device.kernels.overlap = pdl and driver.card.overlaps
@@ -73,7 +76,7 @@ def bench_kernels(
     if not rows:
         raise NybbleError(f"no kernel has {only!r} in its name: try layer, attention, sample or gate_up")
 
-    ceilings = _ask_peers(peers, asked, measure_ceilings(driver))
+    ceilings = _ask_peers(peers, asked, measure_ceilings(driver).of(device, config))
     rows += layer_rows(rows)
     for row in rows:
         row.floor_microseconds = ceilings.floor(row.bytes, row.flops) * 1e6
@@ -133,7 +136,7 @@ def _matmul_cases(
     device: Device, name: str, use: MatmulUse, tokens: Sequence[int], copies: Callable[[int], int]
 ) -> Iterator[Case]:
     shape, gated = shape_of(use.parts), Epilogue.SWIGLU in use.epilogues
-    nbytes = shape.nbytes if isinstance(device, KernelDevice) else use.matrix.values.nbytes
+    nbytes = matrix_bytes(use.matrix)
     matrices = [use.matrix, *(device.load_matrix(use.parts, gated=gated) for _ in range(copies(nbytes) - 1))]
     for count in (count for count in tokens if count <= use.most_rows):
         sizes = {"tokens": count, "outputs": shape.outputs, "inputs": shape.inputs}

@@ -13,7 +13,15 @@ from ...models.source import resolve_model
 from ...models.weights import open_weights
 from ...server.engine.messages import DeviceName, DtypeName, EngineOptions, KvCacheName
 from ...server.engine.plan.site import is_gpu
-from ..options import device_flag, dtype_flag, kv_cache_flag, kv_tokens_flag, pdl_flag, random_weights_flag
+from ..options import (
+    device_flag,
+    dtype_flag,
+    kv_cache_flag,
+    kv_tokens_flag,
+    pdl_flag,
+    random_weights_flag,
+    threads_flag,
+)
 from .decode import bench_decode
 from .decode_rows import breakdown_table, decode_panels
 from .flags import context_flag, counts, invariant_flag, json_flag, peer_python_flag, peers_flag, plot_flag
@@ -78,6 +86,7 @@ def kernels(
 @random_weights_flag
 @device_flag
 @dtype_flag
+@threads_flag
 @pdl_flag
 @click.option(
     "--batch",
@@ -100,6 +109,7 @@ def decode(
     random_weights: bool,
     device: DeviceName,
     dtype: DtypeName,
+    threads: int | None,
     pdl: bool,
     batch: list[int] | None,
     context: int | None,
@@ -124,6 +134,7 @@ def decode(
         random_weights=random_weights,
         device=device if driver else "cpu",
         dtype=dtype,
+        threads=threads,
         pdl=pdl,
         batch_invariant=batch_invariant,
         kv_cache=kv_cache,

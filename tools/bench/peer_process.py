@@ -31,6 +31,12 @@ class _Line(msgspec.Struct):
     error: str | None = None
 
 
+def find_python(name: str) -> str:
+    if found := shutil.which(Path(name).expanduser()):
+        return str(found)
+    raise NybbleError(f"--peer-python is {name!r}, which is no program: try VENV/bin/python")
+
+
 class Peers:
     """A peer that fails, or fails its own check, has no time. `notes` then says why."""
 
@@ -39,9 +45,7 @@ class Peers:
         self.on_gpu, self._cold_bytes = is_gpu(driver), timing.cold_bytes(driver)
         self._python = None
         if wanted and python:
-            self._python = shutil.which(Path(python).expanduser())
-            if self._python is None:
-                raise NybbleError(f"--peer-python is {python!r}, which is no program: try VENV/bin/python")
+            self._python = find_python(python)
         elif wanted and find_spec("torch"):
             self._python = sys.executable
         elif wanted:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
 from dataclasses import replace
 
 import click
@@ -63,7 +62,7 @@ class SpeculateRow(msgspec.Struct):
         }
 
 
-def _answer(loop: StepLoop, request: Generate, clock: Callable[[], float]) -> tuple[list[int], int, float]:
+def _answer(loop: StepLoop, request: Generate) -> tuple[list[int], int, float]:
     """The tokens, the steps that gave them, and the seconds."""
     loop.add(request)
     tokens, times = list[int](), []

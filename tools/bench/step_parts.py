@@ -6,9 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from ...gpu.cuda.records import PackedMatrix
+from ...gpu.cpu.matmul import FloatMatrix
 from ...gpu.device import Matrix
 from ...gpu.spans import PAGE_TOKENS
 from ...models.decoder import Decoder
@@ -44,15 +42,14 @@ def least_work(decoder: Decoder, kv_bits: Sequence[int], batch: int, context: fl
     kv_bytes = sum(tokens * decoder.page_bytes([bits]) for tokens, bits in zip(seen, kv_bits, strict=True))
     weights = sum(matrix.outputs * matrix.inputs for matrix in matrices)
     return (
-        sum(map(_nbytes, matrices)) + round(kv_bytes / PAGE_TOKENS),
+        sum(map(matrix_bytes, matrices)) + round(kv_bytes / PAGE_TOKENS),
         2 * batch * weights + round(4 * sum(seen) * config.heads * config.head_size),
     )
 
 
-def _nbytes(matrix: Matrix) -> int:
-    return (
-        matrix.shape.nbytes if isinstance(matrix, PackedMatrix) else 4 * int(matrix.outputs * matrix.inputs)
-    )
+def matrix_bytes(matrix: Matrix) -> int:
+    """Of one matrix, or of one expert of a stack."""
+    return int(matrix.values.nbytes if isinstance(matrix, FloatMatrix) else matrix.shape.nbytes)
 
 
 def record_step(decoder: Decoder, step: Callable[[], object]) -> dict[str, list[Call]]:
@@ -76,19 +73,3 @@ def record_step(decoder: Decoder, step: Callable[[], object]) -> dict[str, list[
         for name in OPERATIONS:
             delattr(device, name)
     return calls
-
-
-def bare_products(calls: dict[str, list[Call]]) -> Callable[[], None]:
-    """For a step on the CPU: NumPy's products with the same weights in the same layout, and nothing else."""
-    layers = zip(*(calls[name] for name in ("qkv", "o", "gate_up", "down")), strict=True)
-    rng, products = np.random.default_rng(0), []
-    for call in [*(call for layer in layers for call in layer), *calls["head"]]:
-        _, matrix, out, _ = call.args
-        x = rng.standard_normal((len(out), matrix.inputs), np.float32)
-        products.append((x, matrix.values.T, np.empty((len(out), matrix.outputs), np.float32)))
-
-    def multiply() -> None:
-        for x, weights, out in products:
-            np.matmul(x, weights, out=out)
-
-    return multiply

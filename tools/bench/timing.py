@@ -53,9 +53,3 @@ def host_seconds(work: Launch) -> float:
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
-
-
-def thread_seconds(work: Launch) -> float:
-    start = time.thread_time()
-    work()
-    return time.thread_time() - start

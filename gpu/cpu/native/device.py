@@ -161,7 +161,8 @@ class NativeDevice(CpuDevice):
         values, norm = _split(x)
         rows, gated = len(values if picked is None else picked), epilogue is Epilogue.SWIGLU
         fits = values.shape[1] == matrix.inputs < WORKSPACE_BYTES // 8 and gated <= matrix.shape.gated
-        if not fits or len(out) < rows or out.shape[1] < matrix.outputs >> gated:
+        fits &= len(out) >= rows and out.shape[1] >= matrix.outputs >> gated
+        if not (fits and values.dtype == out.dtype == np.float32):
             raise ValueError(f"{matrix.shape} cannot take {values.shape} to {out.shape} by {epilogue}")
         bias = None if epilogue is Epilogue.PARTIAL else matrix.bias
         kind = SWIGLU if gated else ADD if epilogue is Epilogue.RESIDUAL else STORE

@@ -21,6 +21,9 @@ NCCL_BYTES = 512 << 20
 CUBLAS_BYTES = 256 << 20  # its handle and its kernels, if it is installed
 SPARE_BYTES = 256 << 20  # for the kernels' code, and the driver's own later needs
 
+# On the CPU, our own processes live in the memory that is planned. The front is mostly its tokenizer.
+RANK_PROCESS_BYTES, FRONT_PROCESS_BYTES = 160 << 20, 256 << 20
+
 # What is left to others, as a share of what is free.
 DISPLAY_SHARE = 0.05
 SYSTEM_SHARE, MOST_SYSTEM_BYTES = 0.25, 8 << 30  # of unified memory, without which the machine freezes
@@ -32,6 +35,7 @@ class Site:
     is_gpu: bool
     memory_bytes: int  # all that the rank may take, its overhead included
     native: bool = False  # whether the CPU has its vector kernels, and so keeps the weights packed
+    process_bytes: int = 0  # the CPU's overhead
 
 
 def held_bytes(ranks: int) -> int:
@@ -106,4 +110,8 @@ def find_site(
         memory = driver.free_bytes()
     if options.gpu_memory_gib:
         memory = min(memory, int(options.gpu_memory_gib * 2**30))
-    return Site(driver.card if driver else None, is_gpu(driver), memory, native)
+    # --gpu-memory-gib stands for a card's memory, which holds no Python.
+    processes = (
+        0 if driver or options.gpu_memory_gib else RANK_PROCESS_BYTES + FRONT_PROCESS_BYTES // options.tp
+    )
+    return Site(driver.card if driver else None, is_gpu(driver), memory, native, processes)

@@ -40,7 +40,7 @@ class RankMemory:
     weights: int
     workspace: int
     kv: int
-    overhead: int  # of a GPU: its context, NCCL, the graphs and a reserve
+    overhead: int  # a GPU's context, NCCL, graphs and reserve; or on the CPU, our processes
     memory: int  # that it may take
     on_host: int  # the embedding, if it is kept there
     encoder: int = 0  # of the weights: a vision model's encoder, with its buffers
@@ -120,7 +120,7 @@ class Tally:
     def _overhead(self, limits: Limits, batch_invariant: bool) -> int:
         site, ranks = self._site, self._rank.count
         if not (site.card and site.is_gpu):
-            return 0
+            return site.process_bytes
         kinds = [limits.slots, limits.step_tokens, *([VERIFY_ROWS] if limits.drafts else [])]
         graphs = sum(len(buckets(min(most, limits.graph_rows))) for most in kinds)
         launches = LAYER_LAUNCHES + 2 * COLLECTIVE_LAUNCHES * (ranks > 1)

@@ -1,4 +1,4 @@
-"""Gather, RoPE, KV append and both attention kernels against float64, on keys that were never paged."""
+"""Gather, RoPE, KV append and every attention kernel against float64, on keys that were never paged."""
 
 from dataclasses import replace
 
@@ -13,9 +13,9 @@ from nybble.gpu.tables import Tables
 from nybble.gpu.weights import DenseWeight
 from support.devices import (
     EMULATED,
+    NATIVE,
     SPARE,
     assert_close,
-    every_device,
     open_device,
     padded_batch,
     rounding,
@@ -23,6 +23,8 @@ from support.devices import (
 )
 
 FAR_PAGE = 1 << 20
+ON_CPU = ["cpu", *NATIVE, *(f"{isa}-half" for isa in NATIVE)]
+every_device = pytest.mark.parametrize("kind", [*ON_CPU, *EMULATED])
 
 
 def as_bytes(cache):
@@ -33,7 +35,7 @@ def check(device, ranges, heads, kv_heads, size, *, sharpness=1.0, drafts=False,
     rng, longest = np.random.default_rng(0), max(stop for _, stop in ranges)
     slot_pages = -(-longest // 64)
     pages = rng.permutation(len(ranges) * slot_pages).reshape(len(ranges), -1).astype(np.int32)
-    cache = np.full((pages.size, kv_heads, 2, 64, size), np.nan, device.dtype)
+    cache = np.full((pages.size, kv_heads, 2, 64, size), np.nan, device.kv_dtype)
     angles = np.arange(longest)[:, None] * 100.0 ** -np.linspace(0, 1, size // 2)
     rope = np.stack([np.cos(angles), np.sin(angles)], axis=-1).astype(np.float32)
 
@@ -69,7 +71,7 @@ def check(device, ranges, heads, kv_heads, size, *, sharpness=1.0, drafts=False,
     qkv = narrow(np.vstack([*new_rows, np.full((SPARE, new_rows[0].shape[1]), np.nan)]))
     qkv, rope, cache = upload(device, qkv), upload(device, rope), upload(device, as_bytes(cache))
     table, pool = pages.copy(), cache
-    for slot, (start, _) in enumerate(ranges if window and isinstance(cache, DeviceArray) else ()):
+    for slot, (start, _) in enumerate(ranges if window else ()):
         table[slot, : max(start + 1 - window, 0) // 64] = FAR_PAGE  # a fault, if a page behind it is read
     if isinstance(cache, DeviceArray):  # as if these were the last pages of a pool of many gigabytes
         table += FAR_PAGE
@@ -88,7 +90,7 @@ def check(device, ranges, heads, kv_heads, size, *, sharpness=1.0, drafts=False,
         )
     allowed = 16 * sharpness * rounding(device) * wanted.std(axis=1, keepdims=True)
     assert_close(device.read(out)[:-SPARE], wanted, allowed)
-    after = device.read(cache).view(device.dtype).reshape(-1, kv_heads, 2, 64, size).astype(np.float64)
+    after = device.read(cache).view(device.kv_dtype).reshape(-1, kv_heads, 2, 64, size).astype(np.float64)
     for slot, (_, stop) in enumerate(ranges):
         stored = after[pages[slot]].transpose(0, 3, 1, 2, 4).reshape(-1, kv_heads, 2, size)
         assert_close(stored[:stop], held[slot], rounding(device) * np.abs(held[slot]) + 1e-6)
@@ -108,7 +110,7 @@ shapes = pytest.mark.parametrize("shape", [(2, 2, 64), (6, 2, 64), (7, 1, 128), 
 @pytest.mark.parametrize("split", [False, True])
 def test_decode_at_the_edges_of_tiles_and_pages(kind, shape, split):
     ranges = [(position, position + 1) for position in (0, 15, 16, 63, 64, 65, 128, 470, 200, 330)]
-    counts = check(device_for(kind, *shape), ranges, *shape, wave=16 if split else 1)
+    counts = check(device_for(kind, *shape), ranges, *shape, wave=16 if split else 1, use_decode=True)
     assert (counts["decode_items"] > len(ranges)) == split
     assert not counts["prefill_items"]
 
@@ -127,12 +129,12 @@ def test_decode_takes_drafts_and_appends_them_itself(kind, shape, wave):
 @shapes
 def test_prefill_chunks_beside_decodes(kind, shape):
     ranges = [(0, 2), (200, 201), (0, 67), (61, 66), (128, 163), (5, 6)]
-    counts = check(device_for(kind, *shape), ranges, *shape)
+    counts = check(device_for(kind, *shape), ranges, *shape, use_decode=True)
     assert counts["decode_items"]
     assert counts["prefill_items"]
 
 
-@pytest.mark.parametrize("kind", ["cpu", *EMULATED[::3]])
+@pytest.mark.parametrize("kind", [*ON_CPU, *EMULATED[::3]])
 @pytest.mark.parametrize("window", [1, 20, 64, 150])
 def test_a_window_hides_older_keys_and_skips_their_pages(kind, window):
     """Split many ways, some of a decode's items have no page, and some have only hidden keys."""
@@ -144,7 +146,7 @@ def test_a_window_hides_older_keys_and_skips_their_pages(kind, window):
     check(device, [(18, 23), (253, 261)], 6, 2, 64, window=window, wave=64, drafts=True)
 
 
-@pytest.mark.parametrize("kind", EMULATED[::3])
+@pytest.mark.parametrize("kind", [*ON_CPU, *EMULATED[::3]])
 def test_heads_of_256(kind):
     """On the smaller card decode has room for one page, and no ring."""
     device = device_for(kind, 12, 1, 256)
@@ -157,18 +159,18 @@ def test_a_long_prompt_with_one_head_for_each_kv_head(kind):
     check(device_for(kind, 1, 1, 128), [(10, 300)], 1, 1, 128)
 
 
-@pytest.mark.parametrize("kind", EMULATED[:2])
+@pytest.mark.parametrize("kind", [*ON_CPU, *EMULATED[:2]])
 def test_a_group_too_large_for_the_decode_kernel(kind):
     counts = check(device_for(kind, 20, 1, 64), [(70, 71), (0, 1)], 20, 1, 64)
     assert not counts["decode_items"]
 
 
-@pytest.mark.parametrize("kind", ["cpu", *EMULATED[:2]])
+@pytest.mark.parametrize("kind", [*ON_CPU, *EMULATED[:2]])
 def test_scores_whose_exponentials_overflow(kind):
     check(device_for(kind, 4, 2, 64), [(300, 301), (100, 140)], 4, 2, 64, sharpness=64)
 
 
-@pytest.mark.parametrize("kind", EMULATED[:2])
+@pytest.mark.parametrize("kind", [*ON_CPU, *EMULATED[:2]])
 def test_a_base_that_rises_after_many_keys(kind):
     check(device_for(kind, 16, 1, 64), [(700, 701), (900, 901), (400, 410)], 16, 1, 64, sharpness=8, wave=1)
 

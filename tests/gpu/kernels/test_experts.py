@@ -19,8 +19,8 @@ from nybble.gpu.driver import SHARED_BYTES, Card
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.routes import NOWHERE
 from nybble.gpu.weights import Int8Weight
-from support.devices import assert_close, open_device, rounding
-from support.matmuls import make_weight, rms_norm
+from support.devices import NATIVE, assert_close, open_device, rounding
+from support.matmuls import in_blocks_of_8_bits, make_weight, rms_norm, rounds_blocks
 
 KINDS = ["float16-forward", "bfloat16-reverse"]
 EXPERTS, CHOSEN, HIDDEN, WIDTH = 5, 2, 320, 192
@@ -49,7 +49,7 @@ def route(device, logits, chosen, live, normalise=True):
     return routes
 
 
-@pytest.mark.parametrize("kind", ["cpu", *KINDS])
+@pytest.mark.parametrize("kind", ["cpu", *NATIVE, *KINDS])
 @pytest.mark.parametrize(
     ("experts", "chosen", "rows", "live"),
     [(8, 2, 1, 1), (7, 7, 8, 6), (128, 8, 70, 65), (1024, 32, 2, 2), (3, 1, 1060, 1059), (4, 2, 40, 0)],
@@ -151,6 +151,8 @@ class Mlp:
         shares = np.exp(logits) * (logits >= np.sort(logits)[:, -CHOSEN, None])
         shares /= shares.sum(axis=1, keepdims=True)
         rounded = in_8_bits if self.stacks[0].rounds_input else np.asarray
+        if rounds_blocks(self.stacks[0]):
+            rounded = in_blocks_of_8_bits
         for expert, ((_, gate), (_, up), (_, down)) in enumerate(self.weights):
             rows, places = np.flatnonzero(shares[:live, expert]), visits["place"][visits["expert"] == expert]
             if len(rows):
@@ -178,14 +180,19 @@ def draw_step(rows):
 
 
 @pytest.mark.parametrize(
-    ("kind", "group"), [("cpu", 64), ("cpu", INT8), (KINDS[0], 0), (KINDS[1], 64), (KINDS[0], INT8)]
+    ("kind", "group"),
+    [("cpu", 64), ("cpu", INT8), (KINDS[0], 0), (KINDS[1], 64), (KINDS[0], INT8)]
+    + [(isa, group) for isa in NATIVE for group in (0, 64, INT8)],
 )
 def test_a_routed_mlp_in_every_variant(kind, group):
     mlp, ran = Mlp(shared_device(kind), group), set()
     for rows, live in ((1, 1), (10, 10), (20, 19), (40, 36), (80, 70), (170, 140), (2, 0), (30, 0)):
-        mlp.check(*draw_step(rows), live)
-        ran |= set() if kind == "cpu" else {mlp.variant()}
-    assert kind == "cpu" or ran == set(mlp.device.matmuls.allowed[group])
+        x, logits = draw_step(rows)
+        if rounds_blocks(mlp.stacks[0]):  # so that no input is near a tie there either
+            x = (in_blocks_of_8_bits(x * GAIN) / GAIN).astype(np.float32).astype(np.float64)
+        mlp.check(x, logits, live)
+        ran |= {mlp.variant()} if kind in KINDS else set()
+    assert kind not in KINDS or ran == set(mlp.device.matmuls.allowed[group])
 
 
 def test_bundles_larger_than_any_tile_that_is_left():

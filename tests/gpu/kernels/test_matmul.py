@@ -1,4 +1,4 @@
-"""Both matmul kernels, the repacking and the norm against float64. The emulator stops at any hazard."""
+"""Every matmul kernel, the repacking and the norm against float64. The emulator stops at any hazard."""
 
 import ml_dtypes
 import numpy as np
@@ -10,11 +10,11 @@ from nybble.gpu.cuda.tiling import Problem
 from nybble.gpu.cuda.variants import Stream
 from nybble.gpu.device import Epilogue, Norm, Normed, upload
 from nybble.gpu.weights import DenseWeight, Int4Weight
-from support.devices import EMULATED, assert_close, every_device, open_device, rounding
+from support.devices import EMULATED, assert_close, every_kernel, open_device, rounding
 from support.matmuls import awq_words, check, make_weight, rms_norm
 
 
-@every_device
+@every_kernel
 @pytest.mark.parametrize("group", [0, 32, 64, 128])
 def test_every_variant_on_ragged_sizes(kind, group):
     """K ends inside a record where it can, N inside a strip, and the tokens inside a tile."""
@@ -25,13 +25,13 @@ def test_every_variant_on_ragged_sizes(kind, group):
     counts = (1, 3, 8, 9, 27, 50, 249)
     for tokens in counts:
         check(device, rng, matrix, exact, tokens, Epilogue.ACTIVATION)
-    if kind != "cpu":
+    if kind in EMULATED:
         assert {device.matmuls.plan(n, matrix.shape).variant for n in counts} == set(
             device.matmuls.allowed[group]
         )
 
 
-@every_device
+@every_kernel
 @pytest.mark.parametrize("group", [0, 64])
 @pytest.mark.parametrize("tokens", [5, 19])
 def test_every_epilogue_and_the_fused_norm(kind, group, tokens):
@@ -46,7 +46,7 @@ def test_every_epilogue_and_the_fused_norm(kind, group, tokens):
         check(device, rng, matrix, exact, tokens, epilogue, normed=epilogue is not Epilogue.RESIDUAL)
 
 
-@every_device
+@every_kernel
 @pytest.mark.parametrize("tokens", [2, 12])
 def test_an_odd_vocabulary(kind, tokens):
     rng, device = np.random.default_rng(2), open_device(kind, hidden=72)
@@ -150,7 +150,7 @@ def test_a_weight_too_large_for_float16_is_refused():
         open_device(EMULATED[0]).load_matrix([weight])
 
 
-@every_device
+@every_kernel
 @pytest.mark.parametrize("hidden", [8, 2056])
 def test_add_norm(kind, hidden):
     rng, device = np.random.default_rng(6), open_device(kind, hidden=hidden)
@@ -166,7 +166,7 @@ def test_add_norm(kind, hidden):
     assert_close(device.read(out), wanted, rounding(device) * np.abs(wanted) + 2e-6)
 
 
-@every_device
+@every_kernel
 @pytest.mark.parametrize("tokens", [3, 12])
 def test_a_residual_as_small_as_epsilon_and_gates_whose_exponentials_overflow(kind, tokens):
     device, eye = open_device(kind, hidden=64), np.eye(64, dtype=np.float16)

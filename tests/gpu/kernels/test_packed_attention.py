@@ -11,9 +11,10 @@ from nybble.gpu.spans import Span
 from nybble.gpu.tables import Tables
 from support.devices import (
     EMULATED,
+    NATIVE,
     SPARE,
     assert_close,
-    every_device,
+    every_kernel,
     open_device,
     padded_batch,
     rounding,
@@ -101,7 +102,7 @@ class Bench:
             assert_close(got, wanted, 16 * rounding(self.device) * wanted.std(axis=1, keepdims=True))
 
 
-@every_device
+@every_kernel
 @packed
 @pytest.mark.parametrize("shape", [(3, 3, 64), (7, 1, 128)], ids=str)
 def test_prefill_then_decode_across_the_edges_of_tiles_and_pages(kind, bits, shape):
@@ -112,7 +113,9 @@ def test_prefill_then_decode_across_the_edges_of_tiles_and_pages(kind, bits, sha
     bench.check([(64, 65), (17, 90), (129, 130), (71, 72)], wave=16)
 
 
-@pytest.mark.parametrize(("kind", "bits"), [(EMULATED[0], 8), (EMULATED[3], 4)])
+@pytest.mark.parametrize(
+    ("kind", "bits"), [(EMULATED[0], 8), (EMULATED[3], 4), (NATIVE[0], 8), (NATIVE[-1], 4)]
+)
 def test_heads_of_256(kind, bits):
     test_prefill_then_decode_across_the_edges_of_tiles_and_pages(kind, bits, (3, 1, 256))
 
@@ -126,7 +129,7 @@ def test_a_context_that_goes_round_the_ring_whole_and_split(kind, bits):
     bench.check([(681, 682)], wave=4)
 
 
-@pytest.mark.parametrize("kind", EMULATED[::3])
+@pytest.mark.parametrize("kind", [*NATIVE, *EMULATED[::3]])
 @packed
 def test_prefill_decode_and_numpy_store_the_same_codes(kind, bits):
     chunked, stepped, reference = (
@@ -144,7 +147,7 @@ def test_prefill_decode_and_numpy_store_the_same_codes(kind, bits):
     assert (chunked.stored(0, 70)[0] == reference.stored(0, 70)[0]).mean() > 0.995
 
 
-@pytest.mark.parametrize("kind", ["cpu", EMULATED[0]])
+@pytest.mark.parametrize("kind", ["cpu", *NATIVE, EMULATED[0]])
 def test_the_fitted_range_beats_min_and_max(kind):
     bench = Bench(kind, 4, 1, 1, 64)
     bench.step([(0, 200)])
@@ -156,7 +159,7 @@ def test_the_fitted_range_beats_min_and_max(kind):
     assert np.square(held - exact).mean() < 0.9 * np.square(plain - exact).mean()
 
 
-@every_device
+@every_kernel
 @packed
 def test_zero_constant_and_huge_heads_stay_finite(kind, bits):
     bench = Bench(kind, bits, 2, 1, 64)
@@ -173,7 +176,7 @@ def test_zero_constant_and_huge_heads_stay_finite(kind, bits):
     assert all(np.isfinite(bench.stored(slot, 6)[1]).all() for slot in range(SLOTS))
 
 
-@every_device
+@every_kernel
 @packed
 def test_a_head_that_is_not_finite_spoils_its_own_request_alone(kind, bits):
     bench = Bench(kind, bits, 2, 1, 64)

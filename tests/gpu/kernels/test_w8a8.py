@@ -9,7 +9,7 @@ from nybble.gpu.cuda.records import INT8
 from nybble.gpu.cuda.tiling import Problem
 from nybble.gpu.device import Epilogue, Norm, Normed, upload
 from nybble.gpu.weights import Int8Weight
-from support.devices import assert_close, open_device, rounding
+from support.devices import NATIVE, assert_close, open_device, rounding
 from support.matmuls import rms_norm
 
 KINDS = ["float16-forward", "bfloat16-reverse"]
@@ -55,9 +55,24 @@ def test_every_plan_gives_the_exact_integer_sums(kind):
     assert ran == {(stream, False), *((tile, shared) for tile in tiles for shared in (False, True))}
 
 
+@pytest.mark.parametrize("kind", NATIVE)
+def test_every_tile_on_the_cpu_gives_the_exact_integer_sums(kind):
+    """The first outputs and tokens are the extremes, which would saturate a sum of 16 bits."""
+    rng, device = np.random.default_rng(0), shared_device(kind)
+    weights = rng.integers(-128, 128, (153, 903))
+    weights[0], weights[1] = -128, 127
+    matrix = device.load_matrix([unscaled(weights)])
+    for tokens in (*range(1, 10), 50):
+        codes = rng.integers(-127, 128, (tokens, 903))
+        codes[0] = 127 if tokens % 2 else -127
+        x = with_a_scale_of_one(codes)
+        np.testing.assert_array_equal(product(device, x, matrix), codes @ weights.T)
+
+
+@pytest.mark.parametrize("kind", [*NATIVE, KINDS[0]])
 @pytest.mark.parametrize("tokens", [1, 9])
-def test_parts_that_float32_could_not_hold_cancel_exactly(tokens):
-    device = shared_device(KINDS[0])
+def test_parts_that_float32_could_not_hold_cancel_exactly(kind, tokens):
+    device = shared_device(kind)
     weights = np.repeat([[127, -127]], 20480, axis=1).repeat(16, axis=0)
     weights[:, 1::2047] -= 1
     codes = np.full((tokens, 40960), 127)
@@ -65,7 +80,7 @@ def test_parts_that_float32_could_not_hold_cancel_exactly(tokens):
     np.testing.assert_array_equal(got, codes @ weights.T)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*NATIVE, *KINDS])
 def test_rows_round_as_compressed_tensors_does_and_overflow_stays_in_its_row(kind):
     rng, device = np.random.default_rng(1), shared_device(kind)
     x = rng.standard_normal((8, 136)).astype(device.dtype).astype(np.float32)
@@ -80,7 +95,7 @@ def test_rows_round_as_compressed_tensors_does_and_overflow_stays_in_its_row(kin
     np.testing.assert_array_equal(got[[0, 4, 5, 6, 7]], wanted)
 
 
-@pytest.mark.parametrize("kind", ["cpu", *KINDS])
+@pytest.mark.parametrize("kind", ["cpu", *NATIVE, *KINDS])
 @pytest.mark.parametrize("tokens", [5, 19])
 @pytest.mark.parametrize("epilogue", Epilogue)
 def test_scales_biases_and_the_norm_with_every_epilogue(kind, tokens, epilogue):

@@ -3,13 +3,12 @@
 import json
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 from click.testing import CliRunner
 
 from nybble.models.synthetic import CONFIG
 from nybble.server.engine.runner import Runner
-from nybble.tools.bench import decode, step_parts, timing
+from nybble.tools.bench import decode, timing
 from nybble.tools.bench.ceilings import Ceilings
 from nybble.tools.cli import nybble
 
@@ -23,37 +22,27 @@ def bench(tmp_path, monkeypatch):
 
 
 def test_the_timed_steps_are_whole_batches_of_single_tokens(bench, monkeypatch):
-    """A step takes 10 ms, and each product that NumPy is asked for outside one takes 0.5 ms."""
-    steps, readings, products, submit = [], [], [], Runner.submit
+    """A step takes 10 ms."""
+    steps, readings, submit = [], [], Runner.submit
 
     def clock():
         readings.append(len(steps))
-        return len(steps) / 100 + len(products) / 2000
-
-    def matmul(x, weights, out):
-        products.append((*x.shape, weights.shape[1]))
+        return len(steps) / 100
 
     monkeypatch.setattr(Runner, "submit", lambda self, spans: steps.append(spans) or submit(self, spans))
-    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=clock, thread_time=clock))
-    monkeypatch.setattr(
-        step_parts, "np", SimpleNamespace(**vars(np) | {"random": np.random, "matmul": matmul})
-    )
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=clock))
     report = json.loads(bench("--device cpu --batch 1,20 --context 128 --steps 5 --json").stdout)
-    assert report["device"] == "cpu" and report["warning"] is None
+    assert report["device"].startswith("cpu (") and report["warning"] is None
 
-    timed = [span for step in steps[readings[-30] : readings[-1]] for span in step]
+    timed = [span for step in steps[readings[-10] : readings[-1]] for span in step]
     assert [span.stop - span.start for span in timed] == [1] * 100
     one, twenty = report["rows"]
     assert (one["step_ms"], one["tokens_per_s"], twenty["tokens_per_s"]) == pytest.approx((10, 100, 2000))
     assert twenty["prefill_tokens_per_s"] == pytest.approx(256 * 100)  # full steps, so no prefix hits
     assert twenty["mean_context"] == pytest.approx(sum(span.stop for span in timed) / 100)
 
-    layer = [(20, 128, 256), (20, 128, 128), (20, 128, 512), (20, 256, 128)]
-    assert products[-9:] == [*layer, *layer, (20, 128, 320)]
-    assert twenty["bare_products_share"] == pytest.approx(0.45)
-
     weights, kv_token = 2 * 128 * (256 + 128 + 3 * 256) + 320 * 128, 2 * 2 * 64
-    assert twenty["step_bytes"] == round(4 * (weights + kv_token * 20 * twenty["mean_context"]))
+    assert twenty["step_bytes"] == round(4 * weights + 2 * kv_token * 20 * twenty["mean_context"])
     assert twenty["step_flops"] == round(2 * 20 * (weights + 2 * kv_token * twenty["mean_context"]))
     assert one["floor_share"] == pytest.approx(one["step_bytes"] / 1e9 / 0.01)
     assert twenty["floor_share"] == pytest.approx(max(twenty["step_bytes"], twenty["step_flops"] / 5) / 1e7)
@@ -97,8 +86,8 @@ def test_the_floor_counts_only_chosen_experts_and_keys_within_the_window(bench, 
     (row,) = json.loads(bench("--device cpu --batch 2 --context 20 --steps 1 --breakdown --json").stdout)[
         "rows"
     ]
-    weights = 2 * 128 * (256 + 128 + 4 + 3 * 3 * 256) + 320 * 128
-    assert row["step_bytes"] == 4 * (weights + 2 * 2 * 64 * 2 * 10)
+    weights = 2 * 128 * (256 + 128 + 32 + 3 * 3 * 256) + 320 * 128  # the router fills a strip
+    assert row["step_bytes"] == 4 * weights + 2 * 2 * 2 * 64 * 2 * 10
     assert {"router", "route", "gate_up", "down", "combine"} < set(row["kernel_ms"])
 
 
@@ -111,7 +100,7 @@ def test_batch_invariance_is_timed_beside_the_default(bench, monkeypatch):
         return submit(self, spans)
 
     monkeypatch.setattr(Runner, "submit", timed)
-    clocks = SimpleNamespace(perf_counter=lambda: sum(seconds), thread_time=lambda: sum(seconds))
+    clocks = SimpleNamespace(perf_counter=lambda: sum(seconds))
     monkeypatch.setattr(timing, "time", clocks)
     flags = "--device cpu --batch 2 --context 4 --steps 1"
     heading, row = bench(f"{flags} --batch-invariant").stdout.splitlines()[-2:]

@@ -60,7 +60,7 @@ def test_the_rows_count_the_bytes_and_flops_of_the_shapes(config):
 
 def test_the_table_names_its_device(tmp_path):
     result = bench(write_checkpoint(tmp_path, dtype="bfloat16"), "--device", "cpu", "--tokens", 1)
-    assert result.stdout.startswith("cpu, float32") and "nothing about a GPU" not in result.stdout
+    assert result.stdout.startswith("cpu (") and "nothing about a GPU" not in result.stdout
     assert "GB/s" in result.stdout and "attention decode" in result.stdout
 
 
