@@ -98,12 +98,9 @@ class Access:
         """Whether no stranger's DNS answers for it. A neighbour may answer for a private one."""
         with suppress(ValueError):
             return bool(ipaddress.ip_address(name).version)
-        private = name.endswith(PRIVATE_DOMAINS) or (name != "" and "." not in name)
-        return (
-            (name != "" and name in self._names)
-            or name.endswith(".localhost")
-            or (private and self._on_network)
-        )
+        private = name.endswith(PRIVATE_DOMAINS) or "." not in name
+        ours = name in self._names or name.endswith(".localhost") or (private and self._on_network)
+        return ours and name != ""
 
 
 def caller_of(request: web.Request) -> bytes:

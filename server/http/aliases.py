@@ -82,14 +82,12 @@ def _structured(name: str) -> dict[str, Alias]:
     return _format(name, formats.StructuredOutputs, partial(formats.structured_format, name))
 
 
+LIMITS = ("max_new_tokens", "max_output_tokens", "n_predict")
 SALTS = ("cache_salt", "extra_key")
 
 # One of our own names is here if it has more forms than its type.
 ALIASES = {
-    **dict.fromkeys(
-        ["max_new_tokens", "max_output_tokens", "n_predict"],
-        Alias(Limit, lambda count: {"max_tokens": count if count >= 0 else None}),
-    ),
+    **dict.fromkeys(LIMITS, Alias(Limit, lambda count: {"max_tokens": count if count >= 0 else None})),
     **_renamed("random_seed sampling_seed", "seed"),
     **_renamed("repeat_penalty", "repetition_penalty"),
     **_renamed("return_tokens", "return_token_ids"),
@@ -116,7 +114,7 @@ ALIASES = {
 
 # How a field that comes under two names meets both. None means that it cannot.
 MERGES: dict[str, Callable[[Any, Any], Any]] = {
-    "max_tokens": lambda first, second: min(first, second) if type(first) is type(second) else None,
+    "max_tokens": lambda first, second: min(first, second) if type(first) is type(second) is int else None,
     "stop": lambda first, second: list(dict.fromkeys(first + second)),
     "cache_salt": lambda first, second: repr(sorted([first, second])),
     "response_format": formats.narrower_format,

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from ...models.json_file import Settings
-from .aliases import ALIASES, MERGES
+from .aliases import ALIASES, LIMITS, MERGES
 from .errors import ApiError
 from .requests import GenerationRequest, Request
 from .unsupported import UNSUPPORTED, check_unsupported
@@ -42,9 +42,10 @@ class RequestReader:
             fields[name], sent_as[name] = value, given
         if "temperature" in fields:  # which holds over a checkpoint that does not sample
             fields.setdefault("do_sample", True)
-        if sent_as.get("max_tokens", "max_tokens") != "max_tokens" and "max_completion_tokens" in fields:
-            limits = fields["max_tokens"], fields["max_completion_tokens"]
-            fields["max_completion_tokens"] = MERGES["max_tokens"](*limits) or limits[1]
+        if "max_completion_tokens" in fields:  # which holds over `max_tokens`, but not over its other names
+            limits = [body[name] for name in LIMITS if body.get(name) is not None and body[name] >= 0]
+            if limits and type(fields["max_completion_tokens"]) is int:
+                fields["max_completion_tokens"] = int(min(fields["max_completion_tokens"], *limits))
         try:
             request = msgspec.convert({**self._defaults, **fields}, shape)
         except msgspec.ValidationError as error:

@@ -44,7 +44,7 @@ SYNONYMS = [
     *(({name: 5}, {"max_tokens": 5}) for name in ("max_new_tokens", "max_output_tokens", "n_predict")),
     ({"max_completion_tokens": 5}, {"max_tokens": 5}),
     ({"max_tokens": 9, "max_new_tokens": 5}, {"max_tokens": 5}),
-    ({"max_new_tokens": 5, "max_completion_tokens": 9}, {"max_tokens": 5}),
+    ({"max_new_tokens": 5, "max_tokens": 7, "max_completion_tokens": 9}, {"max_tokens": 5}),
     ({"max_new_tokens": 9, "max_completion_tokens": 5}, {"max_tokens": 5}),
     ({"random_seed": 7}, {"seed": 7}),
     ({"repeat_penalty": 1.5}, {"repetition_penalty": 1.5}),
