@@ -70,9 +70,9 @@ def from_vocab_and_merges(path: Path, settings: TokenizerSettings) -> Json:
             raise ValueError(
                 f"merges.txt has the line {' '.join(pair)!r:.80}, which is no merge of its tokens"
             )
-    # Both files are in the order of training, so the last tokens are those that a cut merges.txt loses.
-    made = {*BYTE_OF_LETTER, *map("".join, merges)}
-    if len(made) < len(vocabulary) // 2:
+    # A cut file would still load, and encode every text wrongly. A few spare tokens need no merge.
+    made = {*BYTE_OF_LETTER, *map("".join, merges), *(token.content for token in settings.added.values())}
+    if len(vocabulary.keys() - made) > len(vocabulary) // 10:
         raise ValueError(f"merges.txt is cut short: it has {len(merges)} merges for {len(vocabulary)} tokens")
     tokenizer = bpe_tokenizer(vocabulary, settings.added, (), merges=merges)
     if qwen:

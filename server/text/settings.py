@@ -45,6 +45,7 @@ class TokenizerSettings:
     tokenizer_class: str | None
     versioned_files: list[str]  # that stand in for tokenizer.json
     added: dict[int, Added]
+    flagged_ids: set[int]  # of `added`, those whose flags are stated. added_tokens.json has none.
     special_tokens: dict[str, str]  # by the names that templates use: "bos_token", "image_token", ...
     default_tokens: dict[str, str]  # the class's, for names that no file has
     extra_tokens: list[str]  # special, with no name
@@ -109,6 +110,7 @@ def read_settings(folder: Path) -> TokenizerSettings:
         tokenizer_class=tokenizer_class,
         versioned_files=config.fast_tokenizer_files or [],
         added=dict(sorted((added | (config.added_tokens_decoder or {})).items())),
+        flagged_ids=set(config.added_tokens_decoder or ()),
         special_tokens=named,
         default_tokens={name: token for name, token in defaults.items() if name not in keys},
         extra_tokens=extra,

@@ -30,7 +30,8 @@ class Tokenizer:
         with blaming(path := find_file(folder, settings)):
             loaded = load(path, settings, vocab_size)
         usual = _usual_chat(settings, loaded)
-        own = with_tool_use(settings.chat_template or (usual and usual.source), settings.tool_use_template)
+        default = settings.chat_template or (usual.source if usual else None)
+        own = with_tool_use(default, settings.tool_use_template)
         self.template = ChatTemplate(source, loaded.special_tokens) if (source := template or own) else None
 
         literals = self.template.literals if self.template else set()
@@ -61,11 +62,9 @@ class Tokenizer:
 
     def encode_chat(self, prompt: Rendered) -> list[int]:
         """Like `encode`, but the only control tokens are the template's."""
-        ids = self.encode(prompt.text)
-        made = Counter(self._control_of_id[token] for token in ids if token in self._control_of_id)
-        pieces = self.control.split(prompt.escaped)
-        written = Counter(pieces[1::2])
-        if made == written or (made < written and unescape(prompt.escaped) == prompt.text):
+        ids, pieces = self.encode(prompt.text), self.control.split(prompt.escaped)
+        made = [self._control_of_id[token] for token in ids if token in self._control_of_id]
+        if _is_ordinary(prompt, made, pieces[1::2]):
             return ids
         pieces[1::2] = [self._aliases[token] for token in pieces[1::2]]
         text = unescape("".join(pieces))
@@ -88,7 +87,7 @@ class Tokenizer:
         loaded.tokenizer.add_tokens(list(map(library_token, [*flagged, *aliases])))
         self._compiled = loaded.tokenizer.compile()
 
-        ids = self._compiled.get_vocab()
+        ids = {token: n for token, n in self._compiled.get_vocab().items() if n not in loaded.gaps}
         alias_ids = {ids.pop(alias): [ids[token]] for token, alias in self._aliases.items()}
         self._control_of_id = {ids[token]: token for token in self._aliases}
         self.vocabulary = read_vocabulary(ids, loaded.added, loaded.tokenizer.decoder, rows)
@@ -117,6 +116,16 @@ class Tokenizer:
         """Of those that the checkpoint has."""
         ids = (self._compiled.token_to_id(token) for token in tokens if token)
         return [token for token in ids if token is not None]
+
+
+def _is_ordinary(prompt: Rendered, made: list[str], written: list[str]) -> bool:
+    """Whether the control tokens that plain encoding `made` are all ones that the template has `written`.
+
+    They may be fewer, as some match only after a space or between words.
+    """
+    if made != written and not (Counter(made) < Counter(written) and unescape(prompt.escaped) == prompt.text):
+        return False
+    return all(prompt.text.count(token) == prompt.escaped.count(token) for token in set(made))
 
 
 def _usual_chat(settings: TokenizerSettings, loaded: Loaded) -> BuiltIn | None:

@@ -21,6 +21,7 @@ from .settings import Added, Id, TokenizerSettings
 
 FILES = ("tokenizer.json", "tokenizer.model", "tekken.json", "tiktoken.model", "vocab.json")  # best first
 MOST_JSON_BYTES, MOST_MODEL_BYTES = 256 << 20, 16 << 20
+MOST_GAPS = 1 << 17
 REMEDY = (
     "Copy tokenizer.json from the base model, or write it with transformers: "
     "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
@@ -43,6 +44,7 @@ class _File(msgspec.Struct):
 class Loaded:
     tokenizer: tokenizers.Tokenizer
     tokens: Set[str]  # all of them
+    gaps: set[int]  # ids that hold only a filler
     added: dict[str, Added]  # by content
     special_tokens: dict[str, str]  # by name, with the defaults that the vocabulary has
 
@@ -58,35 +60,48 @@ def find_file(folder: Path, settings: TokenizerSettings) -> Path:
 
 def load(path: Path, settings: TokenizerSettings, rows: int) -> Loaded:
     """`rows` is how many tokens the model has room for."""
-    if path.name.startswith("tokenizer.") and path.suffix == ".json":
-        data = read_plain(path, MOST_JSON_BYTES).removeprefix(BOM_UTF8)
-    else:
-        data = msgspec.json.encode(convert(path, settings))
+    native = path.name.startswith("tokenizer.") and path.suffix == ".json"
+    data = read_plain(path, MOST_JSON_BYTES) if native else msgspec.json.encode(convert(path, settings))
+    data = data.removeprefix(BOM_UTF8)
     file = msgspec.json.decode(data, type=_File)
+    data, gaps = _fill_gaps(data, file)
     tokenizer = tokenizers.Tokenizer.from_str(data.decode())
     # Quantizing and training scripts leave these on in the file, and they would alter prompts silently.
     tokenizer.truncation = tokenizer.padding = None
 
-    added = {token.content: token for token in file.added_tokens}
+    added = {token.content: token for token in file.added_tokens if token.content}
     tokens = {*dict(file.model.vocab), *added}
     named = {name: t for name, t in settings.default_tokens.items() if t in tokens} | settings.special_tokens
-    # As in transformers, the settings' tokens join the file's, at the next ids. Conversion has placed them.
-    listed = (
-        list(settings.added.values()) if path.name.startswith("tokenizer.") and path.suffix == ".json" else []
-    )
-    known = {*added, *(token.content for token in listed)}
-    # A padding token such as "!" is ordinary text as well, which an answer must print.
-    unlisted = [t for t in (*named.values(), *settings.extra_tokens) if t not in known and len(t) > 1]
-    for token in (*listed, *(Added(content, special=True) for content in unlisted)):
-        if (
-            token.content
-            and token != added.get(token.content)
-            and (token.content in tokens or len(tokens) < rows)
-        ):
-            tokenizer.add_tokens([library_token(token)])
-            added[token.content] = token
-            tokens.add(token.content)
-    return Loaded(tokenizer, tokens, added, named)
+    # As in transformers, the settings' tokens join the file's, at the next ids. Conversion has placed some.
+    more = {
+        token.content: token
+        for number, token in settings.added.items()
+        if native and (number in settings.flagged_ids or token.content not in added)
+    }
+    for content in (*named.values(), *settings.extra_tokens):
+        if content not in added and len(content) > 1:  # a padding token such as "!" is ordinary text as well
+            more.setdefault(content, Added(content, special=True))
+    for content, token in more.items():
+        if content and (content in tokens or len(tokens) + len(gaps) < rows):
+            added[content] = token
+            tokens.add(content)
+    tokenizer.add_tokens([library_token(token) for content, token in more.items() if content in added])
+    return Loaded(tokenizer, tokens, gaps, added, named)
+
+
+def _fill_gaps(data: bytes, file: _File) -> tuple[bytes, set[int]]:
+    """The library numbers a new token by counting the others, which after a gap gives an id in use."""
+    ids = file.model.vocab
+    if isinstance(ids, list) or len(ids) > max(ids.values(), default=-1):
+        return data, set()
+    whole = msgspec.json.decode(data)
+    stated = msgspec.convert({t["content"]: t["id"] for t in whole.get("added_tokens", ())}, dict[str, Id])
+    ids = stated | ids
+    if (missing := max(ids.values()) + 1 - len(ids)) > MOST_GAPS:
+        raise ValueError(f"it has no token for {missing} of its ids, expected at most {MOST_GAPS}")
+    gaps = set(range(max(ids.values()))) - set(ids.values())
+    whole["model"]["vocab"] = ids | {f" gap {number}": number for number in gaps}  # no word is spelled so
+    return msgspec.json.encode(whole), gaps
 
 
 def convert(path: Path, settings: TokenizerSettings) -> Json:

@@ -62,7 +62,7 @@ def read_vocabulary(
             raw = token in added and (spell is _byte_level_piece or added[token].special)
             pieces[token_id] = token.encode() if raw else spell(token)
             known_tokens = max(known_tokens, token_id + 1)
-    special_ids = frozenset(ids[token.content] for token in added.values() if token.special and token.content)
+    special_ids = frozenset(ids[token.content] for token in added.values() if token.special)
     return Vocabulary(pieces, special_ids, known_tokens, any(map(_strips_first_space, stages)))
 
 

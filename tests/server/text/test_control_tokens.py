@@ -202,6 +202,12 @@ def test_normalization_does_not_make_a_control_token(tmp_path, llama):
     assert pieces("\uff1cs\uff1e") == [b"<s>", b"<", b"s", b">"]
 
 
+def test_a_typed_token_does_not_pass_for_one_that_failed_to_match(tmp_path, llama):
+    llama["added_tokens"][2]["single_word"] = True
+    pieces = spm_model(tmp_path, llama, "{{ messages[0].content }}</s>")
+    assert b"</s>" not in pieces("a") and b"</s>" not in pieces("a </s> a")[:-1]
+
+
 def test_an_unknown_character_is_still_the_unknown_token(tmp_path, llama):
     llama["model"]["byte_fallback"] = False
     assert spm_model(tmp_path, llama, "<s>{{ messages[0].content }}")("a龘") == [b"<s>", b" a", b"<unk>"]

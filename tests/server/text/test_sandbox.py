@@ -61,6 +61,7 @@ EXPRESSIONS = [
     "big.rfind('xy' + 'x' * 200000)",
     "strftime_now('%999999Y' * 99999)",
     "[namespace(v=big)] * 999",
+    "([ns] * 3 + [namespace(v=big)]) | join(attribute='v')",
     " ~ ".join(["big"] * 200),
     "[" + "big, " * 200 + "]",
     "dict(" + "".join(f"a{n}=big, " for n in range(200)) + ")",
