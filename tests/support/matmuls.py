@@ -32,10 +32,11 @@ def rms_norm(x, gain):
 
 
 def in_blocks_of_8_bits(x):
-    """What the CPU's kernels multiply 4-bit weights by: each 32 inputs have a scale, and codes to 127."""
-    blocks = x.astype(np.float64).reshape(len(x), -1, 32)
+    """What the CPU's kernels multiply 4-bit weights by: a row's four largest, and the rest scaled by 32s."""
+    x, outliers = x.astype(np.float64), np.abs(x) >= np.sort(np.abs(x))[:, -4, None]
+    blocks = np.where(outliers, 0, x).reshape(len(x), -1, 32)
     scales = np.abs(blocks).max(axis=2, keepdims=True) / 127
-    return (np.rint(blocks / scales) * scales).reshape(x.shape)
+    return np.where(outliers, x, (np.rint(blocks / scales) * scales).reshape(x.shape))
 
 
 def rounds_blocks(matrix):

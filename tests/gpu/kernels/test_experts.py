@@ -20,7 +20,7 @@ from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.routes import NOWHERE
 from nybble.gpu.weights import Int8Weight
 from support.devices import NATIVE, assert_close, open_device, rounding
-from support.matmuls import in_blocks_of_8_bits, make_weight, rms_norm, rounds_blocks
+from support.matmuls import draw, in_blocks_of_8_bits, make_weight, rms_norm, rounds_blocks
 
 KINDS = ["float16-forward", "bfloat16-reverse"]
 EXPERTS, CHOSEN, HIDDEN, WIDTH = 5, 2, 320, 192
@@ -107,7 +107,7 @@ def expert_weights(group):
     """For each expert, gate, up and down, each with what it stands for in float64."""
     rng = np.random.default_rng(0)
 
-    def draw(outputs, inputs):
+    def weight_of(outputs, inputs):
         if group != INT8:
             weight, exact = make_weight(rng, outputs, inputs, group, bias=False)
             return weight, exact[:, :-1]
@@ -115,7 +115,9 @@ def expert_weights(group):
         steps = rng.uniform(0.005, 0.02, outputs).astype(np.float32) / inputs**0.5
         return Int8Weight("w", codes, steps), codes * steps[:, None].astype(np.float64)
 
-    return [[draw(WIDTH, HIDDEN), draw(WIDTH, HIDDEN), draw(HIDDEN, WIDTH)] for _ in range(EXPERTS)]
+    return [
+        [weight_of(WIDTH, HIDDEN), weight_of(WIDTH, HIDDEN), weight_of(HIDDEN, WIDTH)] for _ in range(EXPERTS)
+    ]
 
 
 def in_8_bits(x):
@@ -189,7 +191,11 @@ def test_a_routed_mlp_in_every_variant(kind, group):
     for rows, live in ((1, 1), (10, 10), (20, 19), (40, 36), (80, 70), (170, 140), (2, 0), (30, 0)):
         x, logits = draw_step(rows)
         if rounds_blocks(mlp.stacks[0]):  # so that no input is near a tie there either
-            x = (in_blocks_of_8_bits(x * GAIN) / GAIN).astype(np.float32).astype(np.float64)
+            x = (
+                (draw(np.random.default_rng(rows), rows, mlp.stacks[0]) / GAIN)
+                .astype(np.float32)
+                .astype(np.float64)
+            )
         mlp.check(x, logits, live)
         ran |= {mlp.variant()} if kind in KINDS else set()
     assert kind not in KINDS or ran == set(mlp.device.matmuls.allowed[group])

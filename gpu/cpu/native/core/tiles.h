@@ -90,19 +90,59 @@ INLINE void put_sums(const Floats (&sums)[TOKENS][2], const Tile& tile) {
 constexpr uint32_t NIBBLES = 0x0F0F0F0F;
 
 // sum of scale * (code - zero) * x = scale * (sum of code * x) - scale * zero * (sum of x), with x in 8 bits.
+//
+// A token's few largest inputs would make their blocks coarse, so they stay in float32, as the outliers of
+// LLM.int8() do (Dettmers et al., 2022). They follow the token's blocks.
 struct Int4 {
-  static constexpr int MOST_TOKENS = REGISTERS / 4;
-  static int64_t input_bytes(const Matrix& matrix) { return matrix.inputs / BLOCK * sizeof(Block); }
+  static constexpr int MOST_TOKENS = REGISTERS / 4, OUTLIERS = 4;
+
+  struct Outlier {
+    int32_t input;
+    int32_t header, words, shift;  // where its weights lie in any strip
+    float value;
+  };
+
+  static int64_t input_bytes(const Matrix& matrix) {
+    return matrix.inputs / BLOCK * sizeof(Block) + OUTLIERS * sizeof(Outlier);
+  }
 
   static void prepare(const Matrix& matrix, Input input, uint8_t* out) {
-    float x[BLOCK], sum = 0;
-    for (int64_t first = 0; first < matrix.inputs; first += BLOCK) {
-      Block& block = ((Block*)out)[first / BLOCK];
-      input.copy(first, BLOCK, x);
-      float peak = peak_of(x, 1e-30f), inverse = 127 / peak;
+    const int count = matrix.inputs / BLOCK, group = matrix.group;
+    Block* blocks = (Block*)out;
+    Outlier* outliers = (Outlier*)(blocks + count);
+    float x[BLOCK];
+    int found = 0;
+    auto read = [&](int block) {  // into x, without the outliers so far; returns their sum
+      input.copy(block * BLOCK, BLOCK, x);
+      float taken = 0;
+      for (int each = 0; each < found; each++)
+        if (outliers[each].input / BLOCK == block)
+          taken += outliers[each].value, x[outliers[each].input % BLOCK] = 0;
+      return taken;
+    };
+    auto size = [](float value) { return load<int32_t>(&value) & 0x7FFFFFFF; };
+
+    // Until the last loop, a block's scale is its peak.
+    for (int block = 0; block < count; block++) read(block), blocks[block].scale = peak_of(x, 0);
+    while (found < OUTLIERS) {
+      int block = 0, at = 0, peak = 0;
+      for (int other = 0; other < count; other++)
+        if (size(blocks[other].scale) > peak) block = other, peak = size(blocks[other].scale);
+      read(block);
+      while (at < BLOCK - 1 && size(x[at]) != peak) at++;
+      const int own = block * BLOCK + at, header = own / group * (GROUP_HEADER + group * LANES);
+      outliers[found++] = {own, header, header + GROUP_HEADER + own % group / 8 * 8 * LANES,
+                           at % 4 * 8 + at % 8 / 4 * 4, x[at]};
+      x[at] = 0;
+      blocks[block].scale = peak_of(x, 0);
+    }
+    float sum = 0;
+    for (int index = 0; index < count; index++) {
+      Block& block = blocks[index];
+      const float taken = read(index), peak = max(1e-30f, block.scale), inverse = 127 / peak;
       for (float& each : x) each *= inverse;
       block.scale = peak * (1.f / 127);
-      block.sum = sum = (first & (matrix.group - 1) ? sum : 0) + block.scale * round_block(x, block);
+      block.sum = sum = (index * BLOCK & (group - 1) ? sum : 0) + taken + block.scale * round_block(x, block);
     }
   }
 
@@ -135,6 +175,20 @@ struct Int4 {
       }
     }
     put_sums(sums, tile);
+    add_outliers(tile, TOKENS, blocks);
+  }
+
+  [[gnu::noinline]] static void add_outliers(const Tile& tile, int tokens, int64_t blocks) {
+    for (int token = 0; token < tokens; token++) UNROLL for (int side = 0; side < 2; side++) {
+        Floats sums = floats(tile.sums[token] + side * LANES);
+        UNROLL for (int each = 0; each < OUTLIERS; each++) {
+          const Outlier& outlier = ((const Outlier*)&tile.block(token, blocks))[each];
+          Words codes = load<Words>(tile.strip + outlier.words + side * 4 * LANES) >> outlier.shift & 15;
+          Floats scales = floats((const Half*)(tile.strip + outlier.header) + side * LANES);
+          sums = fma(to_floats((Ints)codes), scales * outlier.value, sums);
+        }
+        put(tile.sums[token] + side * LANES, sums);
+      }
   }
 };
 

@@ -54,6 +54,17 @@ def test_every_code_and_zero_point_with_inputs_that_fill_a_sum_of_16_bits(isa):
 
 
 @every_isa
+@pytest.mark.parametrize("group", [32, 128])
+def test_four_huge_inputs_cost_the_others_no_precision(isa, group):
+    """With them in its scale, a block would round all its other inputs to nothing."""
+    rng, device = np.random.default_rng(0), open_device(isa)
+    (weight, exact), x = make_weight(rng, 40, 256, group, bias=False), rng.standard_normal((64, 256))
+    for row in range(64):  # they move through every place in a block, and two share one
+        x[row, [row, row + 64, row + 128, (row ^ 1) + 128]] = 2000, -900, 500, -3000
+    assert_close(product(device, x, device.load_matrix([weight])), x @ exact[:, :-1].T, 0.04)
+
+
+@every_isa
 @pytest.mark.parametrize("groups", [(0, 0, 0), (32, 32, 32), (64, 0, 32)])
 def test_a_matrix_in_many_pieces_times_more_rows_than_the_workspace_holds(isa, groups, monkeypatch):
     """Parts end inside strips, and are cut from larger weights, as a rank's are."""
@@ -89,7 +100,7 @@ def test_an_input_that_is_not_finite_spoils_all_of_its_own_row_and_no_other(isa,
     rng, device = np.random.default_rng(0), open_device(isa)
     matrix = device.load_matrix([make_weight(rng, 40, 128, group)[0] for _ in range(2)], gated=True)
     x = rng.standard_normal((6, 128))
-    x[0, 0], x[1, 127], x[2, 37], x[3], x[4] = np.nan, np.inf, -np.inf, 0, 1e-42
+    x[0, :9], x[1, 127], x[2, 37], x[3], x[4] = np.nan, np.inf, -np.inf, 0, 1e-42
     finite = np.isfinite(product(device, x, matrix, epilogue))
     assert not finite[:3].any() and finite[3:].all()
 
@@ -207,8 +218,11 @@ def test_arrays_of_the_wrong_shape_or_type_never_reach_the_kernel():
 def test_the_sanitizers_find_nothing(kind, tmp_path):
     """Every test of this instruction set again, on kernels built with ASan and UBSan."""
     runtime = subprocess.run(["g++", "-print-file-name=libasan.so"], capture_output=True, text=True).stdout
+    compiler = tmp_path / "g++"  # its flags come last, since at -O3 this build takes minutes
+    compiler.write_text('#!/bin/sh\nexec g++ "$@" -Og -fsanitize=address,undefined -fno-sanitize-recover=all')
+    compiler.chmod(0o700)
     environment = os.environ | {
-        "CXX": "g++ -fsanitize=address,undefined -fno-sanitize-recover=all",
+        "CXX": str(compiler),
         "LD_PRELOAD": f"{runtime.strip()} libstdc++.so.6",
         "ASAN_OPTIONS": "detect_leaks=0",  # Python frees little at exit
         "NYBBLE_CACHE_DIR": str(tmp_path),
