@@ -11,9 +11,7 @@ from ..text.stops import StopStrings
 from ..text.vocabulary import Vocabulary
 from .echo import Echo
 from .job import Job, Prompt
-from .parts import PART_CHARACTERS, CallPiece, FinishReason, Part, join, runs, slices
-
-__all__ = ["Answer", "Part", "join"]
+from .parts import PART_CHARACTERS, CallPiece, FinishReason, Part, runs, slices
 
 
 class Answer:

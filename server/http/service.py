@@ -56,7 +56,11 @@ def tune_collector() -> None:
 
 
 class Service:
-    """A loaded model under its served names. Every fault in a request is an `ApiError` from here."""
+    """A loaded model under its served names. Every fault in a request is an `ApiError` from here.
+
+    Each stage of a request takes turns in a line of its own. In one line, all of a burst would be parsed
+    before any was tokenized, and a parsed body takes the most memory.
+    """
 
     def __init__(self, names: Sequence[str], model: Model, engine: Engine) -> None:
         """Replies carry the first of the names."""
@@ -91,7 +95,9 @@ class Service:
 
     async def parse(self, data: bytes, caller: bytes) -> tuple[dict[str, Any], int]:
         """A body, and about how much memory it takes."""
-        return await self._parse(lambda: (read_object(data), parsed_bytes(data)), len(data), caller)
+        return await self._parse(
+            lambda: (read_object(data), parsed_bytes(data)), len(data), caller + b"parse"
+        )
 
     async def accept(self, body: dict[str, Any], shape: RequestType, size: int, record: Record) -> Reply:
         """Nothing has been sent, and the engine has not been asked, until the reply is read."""
@@ -112,7 +118,7 @@ class Service:
             param = "tools" if job.tool_use else "response_format"
             job.grammar = await self._check(job.grammar, param, record.caller, scope)
         await self.model.check_pictures(pictures)
-        await self._intake.spend(record.caller, 10 * len(job.prompts) * job.samples)
+        await self._intake.spend(record.caller + b"start", 10 * len(job.prompts) * job.samples)
         return request, job
 
     def reply(self, request: GenerationRequest, job: Job, record: Record) -> Reply:
@@ -165,7 +171,7 @@ class Service:
         call = partial(task, request, self.model, self.engine.ready.session_len)
         try:
             if size <= INLINE_BYTES:
-                await self._intake.spend(record.caller, 200 + size // 4)
+                await self._intake.spend(record.caller + b"work", 200 + size // 4)
                 with suppress(NotQuick), quickly(INLINE_SECONDS):
                     return call()
             workers = self._large_tokenizer if text_bytes > LARGE_TEXT_BYTES else self._tokenizers
@@ -174,12 +180,12 @@ class Service:
             raise ApiError("The body is nested too deeply.") from None
 
     async def _read(self, body: dict[str, Any], shape: type[_Request], size: int, record: Record) -> _Request:
-        return await self._parse(partial(self.read, body, shape), size, record.caller)
+        return await self._parse(partial(self.read, body, shape), size, record.caller + b"read")
 
-    async def _parse(self, task: Callable[[], _Result], size: int, caller: bytes) -> _Result:
+    async def _parse(self, task: Callable[[], _Result], size: int, line: bytes) -> _Result:
         if size > INLINE_PARSE_BYTES:
-            return await self._parser.run(caller, task)
-        await self._intake.spend(caller, 20 + size // 32)
+            return await self._parser.run(line, task)
+        await self._intake.spend(line, 20 + size // 32)
         return task()
 
     async def _check(self, grammar: Grammar, param: str, caller: bytes, scope: bytes) -> Grammar:

@@ -26,6 +26,8 @@ from .service import Service
 
 SHAPES: dict[str, RequestType] = {"chat.completions": ChatRequest, "completions": CompletionRequest}
 
+CANCELS_PER_PASS = 64  # of the event loop, when a connection is lost with thousands of requests open
+
 RequestId = str | int
 
 
@@ -74,8 +76,7 @@ class Connection:
                     await self._receive(message.data)
                 del message  # or an idle socket would keep its last one, which the queue no longer counts
         finally:
-            for task in (writer, *self._open.values()):
-                task.cancel()
+            _cancel_in_turn([*self._open.values(), writer])
             # For a lost peer this never waits. Its heartbeat would keep all of the connection for a minute.
             if self._request.transport is None:
                 await self._socket.close()
@@ -151,6 +152,13 @@ class Connection:
         reply = await self._service.accept(body, shape, size, record)
         body.clear()  # parsed JSON can take many times its size
         await reply.stream(lambda chunk: self._outbox.put(Outgoing(request_id, "chunk", Raw(chunk))))
+
+
+def _cancel_in_turn(tasks: list[asyncio.Task[None]]) -> None:
+    for task in tasks[-CANCELS_PER_PASS:]:
+        task.cancel()
+    if rest := tasks[:-CANCELS_PER_PASS]:
+        asyncio.get_running_loop().call_soon(_cancel_in_turn, rest)
 
 
 def _read_id(message: dict[str, Any]) -> RequestId:

@@ -110,7 +110,7 @@ def write_thinker(folder: Path) -> Path:
 @click.option("--only", default="", metavar="TEXT", help="Keep the rows with this in their name.")
 @json_flag
 def scale(model: str | None, rounds: int, only: str, as_json: bool) -> None:
-    """Measure how CPU time and memory grow at ten times the prompt, the streams or the stop strings.
+    """Measure how CPU time and memory grow at ten times the prompt, `n`, the streams or the stop strings.
 
     Everything runs but the device. MODEL gives the tokenizer, template and shapes, and no weights are read.
     By default it is a tiny one.

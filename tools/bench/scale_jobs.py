@@ -53,6 +53,10 @@ def _choices(count: int) -> Work:
     return Work([_chat("Go on.", n=count, stream_options=options)] * 2, _text(5))
 
 
+def _sampled_prompt(words: int, samples: int) -> Work:
+    return Work([_chat(_text(words), n=samples)], "Yes.")
+
+
 def _stop_strings(count: int) -> Work:
     """They begin and end as the text's words do, and never match."""
     stops = [f" {WORDS[index]}#{WORDS[-index]}" for index in range(count)]
@@ -77,6 +81,8 @@ JOBS = [
     Job("letters in a prompt of one word", 4000, 10, _one_word),
     Job("streams", 100, 10, _streams),
     Job("choices of a request, with running usage", 12, 10, _choices),
+    Job("choices of a prompt of 1,000 words", 12, 10, lambda count: _sampled_prompt(1000, count)),
+    Job("words in a prompt with 12 choices", 1000, 10, lambda words: _sampled_prompt(words, 12)),
     Job("stop strings", 6, 1, _stop_strings),
     Job("letters in a stop string that nearly matches", 100, 1, _long_stops),
     Job("words in a thought and a tool call", 100, 10, _reasoned_call),

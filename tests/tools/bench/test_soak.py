@@ -5,12 +5,16 @@ import os
 import subprocess
 import sys
 
+import msgspec
 import numpy as np
 import pytest
 
+from nybble.server.limits import BODY_BYTES
+from nybble.tools.bench.soak import largest
 from nybble.tools.bench.soak.answers import Choice, Fault, Reply
 from nybble.tools.bench.soak.command import usual_tolerance
 from nybble.tools.bench.soak.judge import Judge
+from nybble.tools.bench.soak.neighbours import Beside
 from nybble.tools.bench.soak.traffic import Case
 
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -59,7 +63,7 @@ def soak(*flags, folder=None, planted=""):
         script = "from nybble.tools.bench.soak import run; run.SETTLE_SECONDS = 0.3"
     command = [sys.executable, "-c", f"{script}\nfrom nybble.tools.cli import main; main()", "bench", "soak"]
     done = subprocess.run(
-        [*command, "--device", "cpu", "--json", *flags],
+        [*command, "--device", "cpu", "--json", "--largest=0", *flags],
         env=os.environ | environment,
         capture_output=True,
         text=True,
@@ -78,6 +82,42 @@ def test_a_sound_server_passes():
     assert all(last["peak"][role] > last["memory"][role] > 10 << 20 for role in ("front", "engine"))
     assert report["same_answers"] > 300 and report["refusals"] > 0
     assert last["totals"]["choices abandoned in the engine"] > 5
+
+
+def test_the_largest_requests_are_just_within_the_limits():
+    sizes = [len(msgspec.json.encode(hog.body())) for hog in largest.hogs(512, range(256, 316), 0)]
+    assert max(sizes) <= BODY_BYTES and sum(size > 0.95 * BODY_BYTES for size in sizes) == 4
+
+
+def test_a_pause_or_a_growth_beside_them_is_a_fault():
+    row = Beside(
+        "X", 1, health_seconds=0.26, stream_seconds=0.3, growth={"front": 2 << 30, "engine": 1 << 30}
+    )
+    health, front = "/health paused for 0.26 s beside X", "the front grew by 2048 MiB beside X"
+    assert row.excesses(own_model=True) == [health, front] and len(row.excesses(own_model=False)) == 4
+    assert not Beside("X", 1, health_seconds=0.24, stream_seconds=0.24, growth={"front": 1 << 30}).excesses(
+        False
+    )
+
+
+@needs_proc
+@pytest.mark.exhaustive
+def test_a_planted_pause_is_seen_beside_its_own_kind_of_request(tmp_path):
+    planted = """
+import sys
+
+if "serve" in sys.orig_argv:
+    import time
+    from nybble.server.http.service import Service
+
+    detokenize = Service.detokenize
+    Service.detokenize = lambda *arguments: time.sleep(1) or detokenize(*arguments)
+"""
+    flags = ("--requests=5", "--clients=1", "--cases=1", "--largest=2")
+    status, report = soak(*flags, folder=tmp_path, planted=planted)
+    assert status == 1 and len(report["largest"]) == 13
+    assert any("/health paused" in fault and "/detokenize" in fault for fault in report["faults"])
+    assert not [fault for fault in report["faults"] if "beside" in fault and "paused" not in fault]
 
 
 @needs_proc

@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import click
@@ -18,9 +19,12 @@ from ....server.http.listener import allow_open_files
 from ..flags import json_flag
 from ..server_process import READY, running_server
 from ..tables import json_text
-from .run import ROUNDS, Settings, Soak
+from .neighbours import Neighbours
+from .report import SoakReport
+from .run import ROUNDS, Settings, Soak, faults_of
 
 FLOAT32_TOLERANCE, NARROW_TOLERANCE = 0.001, 0.1
+LONG_SESSION = 32_768  # of the tiny model that gets the largest requests
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
@@ -37,6 +41,13 @@ FLOAT32_TOLERANCE, NARROW_TOLERANCE = 0.001, 0.1
     type=click.FloatRange(0, 1),
     help=f"Rounding allowed in a logit. Default: {FLOAT32_TOLERANCE} in float32, or {NARROW_TOLERANCE}.",
 )
+@click.option(
+    "--largest",
+    type=click.FloatRange(0, 3600),
+    default=5.0,
+    metavar="SECONDS",
+    help="Send each kind of largest request for so long. 0 sends none.",
+)
 @click.option("--seed", type=int, default=0, help="Fixes the requests, and what each client does.")
 @json_flag
 def soak(
@@ -47,10 +58,11 @@ def soak(
     seconds: int,
     timeout: int,
     tolerance: float | None,
+    largest: float,
     seed: int,
     as_json: bool,
 ) -> None:
-    """Send rough traffic to a server, and fail on a wrong answer, a hang, an error or a leak.
+    """Send rough traffic to a server, and fail on a wrong answer, a hang, an error, a leak or a pause.
 
     It starts `nybble serve` on a free loopback port, with MODEL or a tiny random model, and any other flags.
     """
@@ -60,17 +72,30 @@ def soak(
         raise NybbleError(f"{allowed} open files are too few for {clients} clients; lower --clients")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server is not left behind
     with tempfile.TemporaryDirectory() as folder:
-        if not arguments or arguments[0].startswith("-"):
-            arguments = (str(write_checkpoint(Path(folder))), "--model-name", "tiny", *arguments)
-        with running_server([*_tight_flags(clients), *arguments], {}) as server:
+        own_model = bool(arguments) and not arguments[0].startswith("-")
+        tiny = [] if own_model else [str(write_checkpoint(Path(folder))), "--model-name", "tiny"]
+        with running_server([*_tight_flags(clients), *tiny, *arguments], {}) as server:
             line = next(line for _, line in server.lines if READY.search(line))
             tolerance = usual_tolerance(line) if tolerance is None else tolerance
             run = Soak(server, Settings(requests, clients, cases, seconds, timeout, tolerance, seed))
             uvloop.run(run.run())
-    report = run.report(line)
+        report = run.report(line)
+        if largest:
+            if not own_model:
+                write_checkpoint(Path(folder), max_position_embeddings=LONG_SESSION)
+                tiny += ["--kv-tokens", str(8 * LONG_SESSION)]
+            with running_server([*tiny, *arguments], {}) as server:
+                uvloop.run((neighbours := Neighbours(server, largest, timeout, seed)).run())
+            _add_largest(report, neighbours, list(faults_of(server)), own_model)
     click.echo(json_text(report) if as_json else report.table())
     if report.faults:
         sys.exit(1)
+
+
+def _add_largest(report: SoakReport, neighbours: Neighbours, found: list[str], own_model: bool) -> None:
+    report.largest = neighbours.rows
+    found = [*found, *(words for row in neighbours.rows for words in row.excesses(own_model))]
+    report.faults = dict(Counter(report.faults) + Counter(found) + neighbours.faults)
 
 
 def usual_tolerance(start_line: str) -> float:

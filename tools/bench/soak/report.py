@@ -5,6 +5,7 @@ from __future__ import annotations
 import msgspec
 
 from ..tables import columns
+from .neighbours import Beside
 from .vitals import Vitals
 
 SHOWN_FAULTS = 20
@@ -30,6 +31,7 @@ class SoakReport(msgspec.Struct, kw_only=True):
     rounds: list[Round]  # the first is the solo runs, and the second the warm-up
     memory_growth: dict[str, float]
     faults: dict[str, int]
+    largest: list[Beside] = []
 
     def table(self) -> str:
         manners = [
@@ -61,4 +63,6 @@ class SoakReport(msgspec.Struct, kw_only=True):
         if len(faults) > SHOWN_FAULTS:
             faults[SHOWN_FAULTS:] = [f"and {len(faults) - SHOWN_FAULTS} more"]
         parts = [self.server, columns(manners), columns(rounds), "\n".join(lines)]
+        if self.largest:
+            parts.append(columns([row.cells() for row in self.largest]))
         return "\n\n".join([*parts, "\n".join(faults) or "No faults."])

@@ -179,9 +179,7 @@ class Soak:
         ]
         if self._sent.total() < settings.requests:
             found.append(f"only {self._sent.total():,} of {settings.requests:,} requests were sent")
-        if self._server.status:
-            found.append(f"the server exited with status {self._server.status}")
-        found += [f"the server logged: {line}" for line in _exceptions(self._server)]
+        found += faults_of(self._server)
         return SoakReport(
             server=start_line,
             seed=settings.seed,
@@ -199,10 +197,12 @@ class Soak:
         )
 
 
-def _exceptions(server: Server) -> Iterator[str]:
-    """The last line of each traceback in the log."""
+def faults_of(server: Server) -> Iterator[str]:
+    """Of one that has ended: its exit status, and the last line of each traceback in its log."""
+    if server.status:
+        yield f"the server exited with status {server.status}"
     inside = False
     for _, line in server.lines:
         if inside and line[:1].isalpha():
-            yield line
+            yield f"the server logged: {line}"
         inside = line.startswith("Traceback") or (inside and line.startswith(" "))
