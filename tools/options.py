@@ -76,7 +76,7 @@ speculate_flag = click.option(
 batch_invariant_flag = click.option(
     "--batch-invariant",
     is_flag=True,
-    help="Give a request the same bits whatever else is running, cached or preempted. It is slower.",
+    help="Give a request the same bits whatever else is running, cached or preempted. On a GPU it is slower.",
 )
 pdl_flag = click.option(
     "--pdl/--no-pdl",
