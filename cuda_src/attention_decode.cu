@@ -159,9 +159,9 @@ DEVICE void prefetch_first_pages(DecodeItem item, const KvHead& kv, const float*
 }
 
 KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, const int* pages, int slot_pages,
-                                 const half* qkv, const float* rope, int heads, int kv_heads, u8* pool,
-                                 const float* scales, const fp16* centres, int window, half* out, float* partials,
-                                 u32* counters) {
+                                 const half* qkv, const float* rope, const int* rope_starts, int heads, int kv_heads,
+                                 u8* pool, const float* scales, const fp16* centres, int window, half* out,
+                                 float* partials, u32* counters) {
   extern __shared__ __align__(128) u8 shared[];
   u8* ring = shared + QUERY_BYTES;
   const int kv_head = blockIdx.x, index = blockIdx.y, group = heads / kv_heads, warp = uniform_warp_id();
@@ -174,6 +174,7 @@ KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, 
   if (OVERLAP && !spare) prefetch_first_pages(item, kv, rope);
   wait_for_inputs();
   if (spare) return;
+  rope = slot_rope(rope, rope_starts, item.slot);
   if (item.stop_page - item.first_page < STAGES) let_next_start();
   const half* projected = qkv + size_t(item.row) * (heads + 2 * kv_heads) * HEAD;
   const auto written = [&](int page) { return item.position + item.tokens - page * PAGE_TOKENS; };

@@ -19,14 +19,15 @@ constexpr int QUERY_BYTES = QUERIES * HEAD_BYTES;
 constexpr int KEYS = HEAD > 128 || (COMPACT && KV_BITS < 16) || TIER == 70 ? 16 : HEAD * WARP_TILES > 128 ? 32 : 64;
 
 KERNEL(THREADS) attention_prefill(const Counts* counts, const PrefillItem* items, const int* pages, int slot_pages,
-                                  const half* qkv, const float* rope, int heads, int kv_heads, u8* pool,
-                                  const float* scales, const fp16* centres, int group, int window, int reach,
+                                  const half* qkv, const float* rope, const int* rope_starts, int heads, int kv_heads,
+                                  u8* pool, const float* scales, const fp16* centres, int group, int window, int reach,
                                   half* out) {
   extern __shared__ __align__(128) u8 shared[];
   wait_for_inputs();
   let_next_start();
   if (blockIdx.y >= counts->prefill_items) return;
   PrefillItem item = items[blockIdx.y];
+  rope = slot_rope(rope, rope_starts, item.slot);
   const int kv_head = blockIdx.x;
   if (COMPACT && (item.first_query += blockIdx.z * QUERIES) >= item.tokens * group) return;
   // The tile's queries are numbered from 0. Those past the span act as its last token, and are not stored.

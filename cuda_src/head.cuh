@@ -34,6 +34,11 @@ DEVICE uint4 chunk_of(const Slice& slice, int side) {
   return {pack<IS_BF16>(x[0], x[1]), pack<IS_BF16>(x[2], x[3]), pack<IS_BF16>(x[4], x[5]), pack<IS_BF16>(x[6], x[7])};
 }
 
+// With dynamic RoPE there are two tables, end to end, and `starts` has the first row of each slot's. Else it is null.
+DEVICE const float* slot_rope(const float* rope, const int* starts, int slot) {
+  return starts ? rope + size_t(starts[slot]) * HEAD : rope;
+}
+
 // rope  f32  [positions][HEAD / 2][2]   cosine and sine
 DEVICE Slice rotate(Slice x, const float* rope, int position, int part) {
   const Slice turns = reinterpret_cast<const Slice*>(rope + size_t(position) * HEAD)[part];

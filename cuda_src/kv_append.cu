@@ -7,12 +7,13 @@
 constexpr int THREADS = 128;
 
 KERNEL(THREADS) kv_append(const Counts* counts, const Row* rows, const int* pages, int slot_pages, const half* qkv,
-                          const float* rope, int heads, int kv_heads, u8* pool, const float* scales,
-                          const fp16* centres) {
+                          const float* rope, const int* rope_starts, int heads, int kv_heads, u8* pool,
+                          const float* scales, const fp16* centres) {
   wait_for_inputs();
   let_next_start();
   if (blockIdx.x >= counts->rows) return;
   const Row row = rows[blockIdx.x];
+  rope = slot_rope(rope, rope_starts, row.slot);
   const half* projected = qkv + size_t(blockIdx.x) * (heads + 2 * kv_heads) * HEAD;
   const int* own_pages = pages + row.slot * slot_pages;
   for (int first = warp_id() * 32 / APPEND_THREADS; first < kv_heads; first += THREADS / APPEND_THREADS) {

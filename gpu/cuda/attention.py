@@ -115,6 +115,7 @@ class Attention:
             "slot_pages": tables.pages.shape[1],
             "qkv": qkv,
             "rope": rope,
+            "rope_starts": tables.rope_starts,
             "heads": heads,
             "kv_heads": kv_heads,
             "pool": cache.pool,
