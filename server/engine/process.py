@@ -104,7 +104,7 @@ def take_turn(channel: Channel, loop: StepLoop, told: Stats) -> Stats:
         if isinstance(command, Generate):
             loop.add(command)
         else:
-            loop.cancel(command.id)
+            loop.cancel(command.id, command.choice)
     outputs = loop.step() if loop.busy else []
     stats = loop.stats
     if outputs or stats != told:
