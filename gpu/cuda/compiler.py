@@ -15,11 +15,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ... import cuda_src
-from ..cache import cache_folder, copies, making, write_atomically
+from ..cache import baked_folder, cache_folder, copies, making, write_atomically
 from ..driver import BFLOAT16_ARCH, OVERLAP_ARCH, Binary, DeviceError
 from . import nvrtc
 
-BAKED_VARIABLE = "NYBBLE_KERNEL_DIR"  # a folder from `nybble compile --output`, read before the cache
 SOURCE_FOLDER = Path(cuda_src.__file__).parent
 SAME_CODE = {89: 86}  # sm_89 runs sm_86's cubins, and adds only fp8, which we do not use
 
@@ -58,7 +57,7 @@ class Compiler:
                 f"NVRTC {self.version[0]}.{self.version[1]} cannot build for sm_{target}: "
                 + (remedy if target == 70 else f"it knows {', '.join(f'sm_{number}' for number in known)}")
             )
-        self.baked = Path(named) if (named := os.environ.get(BAKED_VARIABLE)) else None
+        self.baked = baked_folder()
 
     @cached_property
     def _folder(self) -> Path:
@@ -85,7 +84,7 @@ class Compiler:
         return [built[source] for source in wanted]
 
     def bake(self, sources: Sequence[Source], folder: Path) -> list[Binary]:
-        """Leave their entries in a folder that can be moved, and that BAKED_VARIABLE may then name."""
+        """Leave their entries in a folder that can be moved, and then be the `baked_folder`."""
         saved = []
         for source, binary in zip(sources, self.compile_all(sources), strict=True):
             entry = folder / self._name_of(self._recipe(source))
