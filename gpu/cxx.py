@@ -17,7 +17,10 @@ class CompileError(NybbleError):
 
 
 def find_compiler() -> list[str]:
-    named = shlex.split(os.environ.get("CXX", ""))
+    try:
+        named = shlex.split(os.environ.get("CXX", ""))
+    except ValueError as error:
+        raise CompileError(f"CXX is not a command ({error})") from None
     candidates = [named] if named else [["c++"], ["g++"], ["clang++"]]
     for command in candidates:
         if shutil.which(command[0]):

@@ -53,7 +53,7 @@ class DryKernelDevice(KernelDevice):
 class DryCpuDevice(CpuDevice):
     host_bytes = 0
 
-    def __init__(self, capacity: Capacity, native_kv_dtype: np.dtype[Any] | None) -> None:
+    def __init__(self, capacity: Capacity, native_kv_dtype: np.dtype[Any] | None = None) -> None:
         """Given a type for its KV cache, it counts for a `NativeDevice`."""
         super().__init__(capacity)
         self._native = native_kv_dtype is not None

@@ -45,7 +45,7 @@ def _like(first: Weight, weight: Weight) -> Weight:
 def _format(weight: Weight) -> str:
     if isinstance(weight, Int4Weight):
         return f"in 4-bit groups of {weight.group}"
-    return "in 8 bits" if isinstance(weight, Int8Weight) else "not quantized"
+    return "in 8 bits" if isinstance(weight, Int8Weight) else f"in {weight.values.dtype.name}"
 
 
 def expert_uses(

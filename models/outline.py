@@ -26,6 +26,7 @@ class Outline:
     tied: bool
     stored: Mapping[str, Stored] = field(default_factory=dict)  # by module name
     embedding_dtype: str | None = None
+    encoder: Mapping[str, NDArray[Any]] | None = None  # blanks
 
     def outline(self) -> Outline:
         return self
@@ -37,7 +38,7 @@ class Outline:
     def head(self, shard: Shard | None = None) -> Weight | None:
         config = self.config
         name, cut = config.names.head, (shard or whole(config)).cut("table")
-        stored = self.stored.get(name) or Stored(16, config.hidden, biased=False)
+        stored = self.stored.get(name) or Stored(16, config.hidden, biased=False, dtype=config.dtype)
         stored = Stored(16, config.hidden, stored.biased) if stored.ordered else stored
         return None if self.tied else _blank_matrix(name, stored, cut)
 
@@ -53,7 +54,7 @@ class Outline:
                 place.module, self.stored.get(place.module) or usually_stored(place), cut
             ),
             norm=lambda _, size: blank((size,), np.float32),
-            router=lambda name, *shape: DenseWeight(name, blank(shape, np.float16)),
+            router=lambda name, *shape: DenseWeight(name, blank(shape, self._dtype_of(name))),
         )
 
     def encoder_tensors(self) -> Mapping[str, NDArray[Any]]:
@@ -61,7 +62,10 @@ class Outline:
             return {}
         from .vision.tensors import blank_tensors
 
-        return blank_tensors(self.config.vision)
+        return self.encoder or blank_tensors(self.config.vision, DTYPES[self.config.dtype])
+
+    def _dtype_of(self, module: str) -> Any:
+        return DTYPES[self.stored[module].dtype if module in self.stored else self.config.dtype]
 
 
 def usually_stored(place: Place) -> Stored:
@@ -69,7 +73,8 @@ def usually_stored(place: Place) -> Stored:
     config, how = place.config, place.config.quantization
     (outputs, inputs), biased = place.shape, place.role in config.biases
     if not config.group_size:
-        return Stored(8 if how and how.bits == 8 else 16, inputs, biased)
+        in_bytes = how and how.bits == 8
+        return Stored(8, inputs, biased) if in_bytes else Stored(16, inputs, biased, dtype=config.dtype)
     if how is None or how.method == "awq":
         count_groups(place.module, outputs, inputs, config.group_size)
     if how and how.group and how.act_order and place.role != "down":
@@ -83,7 +88,7 @@ def _blank_matrix(name: str, stored: Stored, cut: Cut) -> Weight:
     if stored.bits == 8:
         return Int8Weight(name, blank(cut.shape, np.int8), blank((outputs,), np.float32), bias)
     if stored.bits == 16 or not (group := stored.group_of(cut)):
-        return DenseWeight(name, blank(cut.shape, np.float16), bias)
+        return DenseWeight(name, blank(cut.shape, DTYPES[stored.dtype]), bias)
     rows = stored.rows_of(cut)
     codes, zeros = (blank((count, outputs // 8), np.uint32) for count in (rows, rows // group))
     weight = Int4Weight(name, codes, zeros, blank((rows // group, outputs), np.float16), bias)

@@ -17,12 +17,13 @@ class Stored:
     biased: bool
     group: int = 0  # of 4-bit weights; the last may be short
     ordered: bool = False  # its groups are scattered, so it is read with an `order`
+    dtype: str = "float32"  # of its values as floats: quantized ones are expanded to float32
 
     def splits_scattered_groups(self, cut: Cut) -> bool:
         return self.ordered and len(cut.inputs) < self.inputs
 
     def group_of(self, cut: Cut) -> int | None:
-        """Of a part of a 4-bit matrix. None if the part is better expanded to 16 bits."""
+        """Of a part of a 4-bit matrix. None if the part is better expanded."""
         if not self.splits_scattered_groups(cut):
             return cut.group_within(math.gcd(self.group, max(GROUP_SIZES)))
         bits_per_row = 4 + (16 + 4) / PADDED_GROUP  # with the scales and zeros

@@ -11,6 +11,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from ..gpu.weights import release_pages
+
 DTYPES: dict[str, np.dtype[Any]] = {
     "F16": np.dtype(np.float16),
     "BF16": np.dtype(ml_dtypes.bfloat16),
@@ -55,7 +57,10 @@ class StoredTensor:
     def array(self) -> NDArray[Any]:
         """A read-only view of the file, or a copy if the file leaves the tensor misaligned or transposed."""
         view = self._view()
-        return view if view.flags.aligned and view.flags.c_contiguous else view.copy()
+        if not (view.flags.aligned and view.flags.c_contiguous):
+            view = view.copy()
+            release_pages(self.data)
+        return view
 
     def matrix_at(self, index: int, first_row: int, rows: int) -> StoredTensor:
         """Some rows of one matrix in a stack of them. Nothing is read."""

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import NybbleError
-from ..gpu.weights import Cut, DenseWeight, Weight, as_dense
+from ..gpu.weights import Cut, DenseWeight, Weight, as_dense, blank
 from .config import ModelConfig
 from .families import STACKS
 from .formats.linear import MATRICES, Linear
@@ -62,7 +62,10 @@ class _Checkpoint:
 
     def outline(self) -> Outline:
         stored = {name: linear.module.stored for name, linear in self._linears.items()}
-        return Outline(self._config, self._tied, stored, DTYPES[self._embedding.dtype].name)
+        encoder = {
+            n: blank(it.shape, DTYPES[it.dtype]) for n, it in self._encoder.items() if it.dtype in FLOATS
+        }
+        return Outline(self._config, self._tied, stored, DTYPES[self._embedding.dtype].name, encoder)
 
     def embedding(self, shard: Shard | None = None) -> DenseWeight:
         table = DenseWeight(self._embedding.name, self._embedding.array())

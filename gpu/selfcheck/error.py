@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..cpu.device import CpuDevice
+from ..cpu.native.device import NativeDevice
 from ..device import Device
 from ..driver import DeviceError
 
@@ -34,8 +34,9 @@ def random_values(rng: np.random.Generator, shape: tuple[int, ...], dtype: np.dt
 
 def refusal(finding: str, device: Device) -> DeviceError:
     advice = (
-        "Please report this; --dtype float32 avoids the kernels."
-        if isinstance(device, CpuDevice)
+        f"Please report this. --dtype float32 avoids the kernels, and deleting {device.library.path} "
+        "has them built again."
+        if isinstance(device, NativeDevice)
         else "Please report this with the output of `nybble gpu-check`; --device cpu avoids the kernels."
     )
     return DeviceError(f"{finding}, so the server will not start. {advice}")

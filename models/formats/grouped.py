@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ... import NybbleError
-from ...gpu.weights import Cut, Int4Weight, Weight
+from ...gpu.weights import Cut, Int4Weight, Weight, release_pages
 from ..stored import PADDED_GROUP, Stored
 from ..stored_tensor import StoredTensor
 from .module import Index, finite
@@ -87,7 +87,9 @@ class Grouped:
     def _weight(self, codes: NDArray[np.uint32], rows: Index, groups: Index) -> Int4Weight:
         packing = self._packing
         scales = _narrowed(packing.scale_tensor, packing.scales(rows)[groups])
-        return Int4Weight(self._name, codes, packing.zeros(rows)[groups], scales)
+        weight = Int4Weight(self._name, codes, packing.zeros(rows)[groups], scales)
+        release_pages(packing.scale_tensor.data)  # the file: unless it is AWQ's, the codes are now a copy
+        return weight
 
 
 def _narrowed(tensor: StoredTensor, part: NDArray[Any]) -> NDArray[np.float16]:

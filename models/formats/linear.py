@@ -66,7 +66,7 @@ class Linear:
             stored = Stored(4, inputs, has_bias, group, how.act_order and not fed_in_order)
             self.module = Grouped(name, packing, stored, how.act_order)
         else:
-            self.module = Floats(stock, name, outputs, Stored(16, inputs, has_bias))
+            self.module = Floats(stock, name, outputs, inputs, has_bias)
 
     def read(self, cut: Cut, rows: NDArray[np.intp] | None = None) -> Weight:
         """`rows` has the stored row of each output, if they are not the same."""

@@ -7,13 +7,14 @@ import numpy as np
 from ...gpu.weights import Cut, DenseWeight, Int8Weight
 from ..inventory import FLOATS, Inventory
 from ..stored import Stored
+from ..stored_tensor import DTYPES
 from .module import Index, finite
 
 
 class Floats:
-    def __init__(self, stock: Inventory, name: str, outputs: int, stored: Stored) -> None:
-        self.stored, self._name = stored, name
-        self._values = stock.take(f"{name}.weight", FLOATS, (outputs, stored.inputs))
+    def __init__(self, stock: Inventory, name: str, outputs: int, inputs: int, biased: bool) -> None:
+        self._name, self._values = name, stock.take(f"{name}.weight", FLOATS, (outputs, inputs))
+        self.stored = Stored(16, inputs, biased, dtype=DTYPES[self._values.dtype].name)
 
     def read(self, rows: Index, cut: Cut) -> DenseWeight:
         return DenseWeight(self._name, self._values.array()[rows, cut.inputs.start : cut.inputs.stop])

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ... import NybbleError
 from ...gpu.device import Array, Device, Epilogue, MatmulUse, Matrix, upload
 from ...gpu.vision import LayerNorm
-from ...gpu.weights import DenseWeight
+from ...gpu.weights import DenseWeight, blank
 from .tensors import Tensors
 
 ReadParts = Callable[[], Sequence[DenseWeight]]
@@ -43,11 +43,13 @@ class Loader:
         return self.floats(f"{module}.bias") if f"{module}.bias" in self.tensors else None
 
     def weight(self, module: str, gain: str | None = None) -> DenseWeight:
-        """A `gain` on its outputs is folded in, but not into the blanks that the memory plan loads."""
+        """A `gain` on its outputs is folded in, in float32. A blank of the memory plan's stays a blank."""
         values, bias = self.tensors[f"{module}.weight"], self.bias(module)
         if gain and any(values.strides):
             gains = self.floats(gain)
             values, bias = values * gains[:, None], None if bias is None else bias * gains
+        elif gain:
+            values = blank(values.shape, np.float32)
         return DenseWeight(module, values, bias)
 
     def norm(self, module: str, epsilon: float) -> LayerNorm[Array]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from ... import NybbleError
 from ...gpu.weights import blank
@@ -29,8 +29,8 @@ def tensor_shapes(vision: VisionConfig) -> dict[str, tuple[int, ...]]:
     return shapes | {layout.connector_prefix + name: shape for name, shape in _in_the_connector(vision)}
 
 
-def blank_tensors(vision: VisionConfig) -> Tensors:
-    return {name: blank(shape, DTYPES["F16"]) for name, shape in tensor_shapes(vision).items()}
+def blank_tensors(vision: VisionConfig, dtype: DTypeLike) -> Tensors:
+    return {name: blank(shape, dtype) for name, shape in tensor_shapes(vision).items()}
 
 
 def claim_tensors(stock: Inventory, vision: VisionConfig) -> dict[str, StoredTensor]:

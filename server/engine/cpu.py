@@ -19,21 +19,25 @@ from .plan.site import host_threads
 
 log = logging.getLogger(__name__)
 
+MOST_CAUSE_CHARACTERS = 300
+
 
 def open_cpu_kernels(dtype: DtypeName) -> Library | None:
     """None stands for NumPy."""
     if dtype == "float32":
         return None
-    isa = runnable_isas()[0]
-    try:
-        return Library(find_or_build(isa), isa.name)
-    except (CompileError, DeviceError, OSError) as error:
-        log.warning(
-            "Using NumPy, which is several times slower and expands the weights to float32: %s. "
-            "The vector kernels need g++ or clang++, and a cache that they can be loaded from",
-            str(error).partition("\n")[0].rstrip("."),
-        )
-        return None
+    causes = []
+    for isa in runnable_isas():  # an old compiler may lack the newest
+        try:
+            return Library(find_or_build(isa), isa.name)
+        except (CompileError, DeviceError, OSError) as error:
+            causes.append(" ".join(str(error).split())[:MOST_CAUSE_CHARACTERS].rstrip("."))
+    log.warning(
+        "Using NumPy, which is several times slower and expands the weights to float32: %s. "
+        "The vector kernels need g++ or clang++, and a cache that they can be loaded from",
+        causes[-1],
+    )
+    return None
 
 
 def open_cpu(library: Library | None, capacity: Capacity, options: EngineOptions) -> CpuDevice:

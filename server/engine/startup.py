@@ -197,12 +197,13 @@ class _Start:
         self, device: NativeDevice, decoder: Decoder, pictures: Pictures | None, weights: ModelWeights
     ) -> Runner:
         uses = [*decoder.matmul_uses(weights), *(pictures.encoder.matmul_uses() if pictures else [])]
-        verdict, config = Verdict(device, uses), decoder.config
+        config, kv_bits = decoder.config, possible_bits(self.planner.options)
+        verdict = Verdict(device, uses, f"kernels with {kv_bits}")
         if self.team.all(verdict.passed_before()):
             runner = self.runner(decoder, pictures)
             capture_graphs(runner, self.team)
             return runner
-        source, kv_bits = weights.embedding(decoder.shard), possible_bits(self.planner.options)
+        source = weights.embedding(decoder.shard)
         check_native(device, uses, decoder.loaded.embedding, source, kv_bits, config.head_size)
         finished("self-check")
         runner = self.runner(decoder, pictures)

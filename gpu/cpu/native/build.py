@@ -28,6 +28,7 @@ FLAGS = (
     "-pthread",
     "-fvisibility=hidden",
     "-fno-exceptions",
+    "-fno-fast-math",  # whatever CXX says
     "-ffp-contract=off",  # see simd.h
     "-fno-math-errno",  # with the next, lets loops over floats vectorise
     "-fno-trapping-math",
@@ -37,19 +38,21 @@ FLAGS = (
 @dataclass(frozen=True, slots=True)
 class Isa:
     name: str
+    lanes: int
     features: tuple[str, ...]  # as NumPy names them, which asks both the processor and the system
 
     @property
     def flags(self) -> list[str]:
         baseline = ["-march=x86-64"] * _is_x86()  # whatever the compiler's default
-        return [*FLAGS, *baseline, *(f"-m{name.lower().replace('fma3', 'fma')}" for name in self.features)]
+        features = (f"-m{name.lower().replace('fma3', 'fma')}" for name in self.features)
+        return [*FLAGS, *baseline, *features, f"-DNAMED_LANES={self.lanes}"]
 
 
 _AVX2 = ("AVX2", "FMA3", "F16C")
 ISAS = (
-    Isa("avx512", (*_AVX2, "AVX512F", "AVX512BW", "AVX512DQ", "AVX512VL", "AVX512VNNI")),
-    Isa("avx2", _AVX2),
-    Isa("portable", ()),
+    Isa("avx512", 16, (*_AVX2, "AVX512F", "AVX512BW", "AVX512DQ", "AVX512VL", "AVX512VNNI")),
+    Isa("avx2", 8, _AVX2),
+    Isa("portable", 4, ()),
 )
 
 

@@ -160,9 +160,10 @@ class NativeDevice(CpuDevice):
     ) -> None:
         values, norm = _split(x)
         rows, gated = len(values if picked is None else picked), epilogue is Epilogue.SWIGLU
-        fits = values.shape[1] == matrix.inputs < WORKSPACE_BYTES // 8 and gated <= matrix.shape.gated
-        fits &= len(out) >= rows and out.shape[1] >= matrix.outputs >> gated
-        if not (fits and values.dtype == out.dtype == np.float32):
+        width = matrix.outputs // 2 if gated else matrix.outputs
+        takes = values.dtype == np.float32 and values.shape[1] == matrix.inputs < WORKSPACE_BYTES // 8
+        gives = out.dtype == np.float32 and len(out) >= rows and out.shape[1] >= width
+        if not (takes and gives) or (gated and not matrix.shape.gated):
             raise ValueError(f"{matrix.shape} cannot take {values.shape} to {out.shape} by {epilogue}")
         bias = None if epilogue is Epilogue.PARTIAL else matrix.bias
         kind = SWIGLU if gated else ADD if epilogue is Epilogue.RESIDUAL else STORE

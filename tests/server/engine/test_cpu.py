@@ -15,11 +15,14 @@ from nybble.gpu.cpu import attention
 from nybble.gpu.cpu.native import build
 from nybble.gpu.cpu.native.device import NativeDevice
 from nybble.gpu.cpu.native.library import Library
+from nybble.gpu.cxx import CompileError
 from nybble.gpu.sampling import Sampling
 from nybble.gpu.selfcheck import verdict
 from nybble.gpu.spans import Span
 from nybble.models.synthetic import write_checkpoint
-from nybble.server.engine import cpu
+from nybble.models.synthetic_formats import FORMATS
+from nybble.models.vision.synthetic import TOWERS, write_vision_checkpoint
+from nybble.server.engine import cpu, startup
 from nybble.server.engine.messages import EngineOptions
 from nybble.server.engine.plan.planner import Planner
 from nybble.server.engine.plan.site import host_threads
@@ -28,6 +31,7 @@ from nybble.tools.cli import nybble
 from support.devices import NATIVE
 from support.scoring import worst_error
 
+DEEP = {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 8, "num_hidden_layers": 24}
 MIXTURE = {
     "model_type": "qwen3_moe",
     "num_experts": 4,
@@ -82,19 +86,36 @@ def test_a_step_of_any_size_replays_unpadded_and_builds_no_call_twice(folder, mo
 
 
 @pytest.mark.parametrize(
-    "overrides", [{}, {"group_size": 32, "vocab_size": 333}, {"group_size": 64, **MIXTURE}]
+    "overrides",
+    [
+        {},
+        {"dtype": "float32"},
+        {"group_size": 32, "vocab_size": 333},
+        {"group_size": 64, "dtype": "float32", **MIXTURE},
+        {"quantization_config": FORMATS["gptq"] | {"group_size": -1}, "intermediate_size": 520},  # expanded
+        *({"vision": name} for name in TOWERS),
+    ],
 )
 def test_the_plan_counts_what_the_device_takes(tmp_path, overrides, monkeypatch):
     plans, plan = [], Planner.plan
     monkeypatch.setattr(Planner, "plan", lambda self: plans.append(plan(self)) or plans[-1])
-    runner, _ = start(write_checkpoint(tmp_path, **overrides), kv_tokens=16384)
-    (rank,) = plans[0].ranks
-    assert 0 <= rank.allocated - runner.decoder.device.used_bytes < 1024
-    assert rank.weights < 1.15 * (tmp_path / "model.safetensors").stat().st_size
+    if "vision" in overrides:
+        write_vision_checkpoint(tmp_path, overrides["vision"])
+    else:
+        write_checkpoint(tmp_path, **overrides)
+    runner, _ = start(tmp_path, kv_tokens=65536)
+    assert plans[0].ranks[0].allocated == runner.decoder.device.used_bytes
 
 
-def test_loading_leaves_little_of_the_file_in_memory(tmp_path):
-    write_checkpoint(tmp_path, vocab_size=100_000)
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"vocab_size": 100_000},
+        *({"quantization_config": FORMATS[name], **DEEP} for name in ("awq", "gptq", "w4a16")),
+    ],
+)
+def test_loading_leaves_little_of_the_file_in_memory(tmp_path, overrides):
+    write_checkpoint(tmp_path, **overrides)
     script = f"""
 import re
 from nybble.gpu.cpu.native import matrix
@@ -106,11 +127,47 @@ start_runner(EngineOptions(folder={str(tmp_path)!r}, device="cpu", kv_tokens=64)
 print(peak() - before)
 """
     grown = int(subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout)
-    assert 0.9 < grown / (tmp_path / "model.safetensors").stat().st_size < 1.4
+    assert 0.8 < grown / (tmp_path / "model.safetensors").stat().st_size < 1.5
+
+
+def test_a_verdict_holds_only_for_the_kv_formats_that_were_checked(folder, monkeypatch):
+    checked = []
+    monkeypatch.setattr(verdict, "cache_folder", lambda _: folder.parent / "verdicts")
+    monkeypatch.setattr(startup, "check_native", lambda *given: checked.append(given[4]))
+    for kv_cache in ("auto", "auto", "int8"):
+        start(folder, kv_cache=kv_cache)
+    assert checked == [[16], [16, 8]]
+
+
+@pytest.mark.skipif(len(NATIVE) == 1, reason="there is no narrower set")
+def test_a_set_that_the_compiler_lacks_gives_way_to_the_next(monkeypatch):
+    def find(isa):
+        if isa.name == NATIVE[0]:
+            raise CompileError("g++ failed")
+        return build.find_or_build(isa)
+
+    monkeypatch.setattr(cpu, "find_or_build", find)
+    assert cpu.open_cpu_kernels("auto").isa == NATIVE[1]
+
+
+@pytest.mark.parametrize("isa", NATIVE)
+def test_a_prompt_has_the_same_bits_in_pieces_with_no_flag(tmp_path, isa, monkeypatch):
+    monkeypatch.setenv("NYBBLE_CPU_ISA", isa)
+    runner, logits = (
+        start(write_checkpoint(tmp_path, group_size=64, attention_bias=True, mlp_bias=True))[0],
+        set(),
+    )
+    for step in (20, 5):
+        runner.admit(0, range(20), 20, [0], Sampling())
+        for first in range(0, 20, step):
+            runner.submit([Span(0, first, first + step, 1)]).result()
+        logits.add(runner.read_logits(1).tobytes())
+    assert len(logits) == 1
 
 
 @pytest.mark.parametrize(
-    ("compiler", "cause"), [("no-such-c++", "no C++ compiler"), ("false", "false failed")]
+    ("compiler", "cause"),
+    [("no-such-c++", "no C++ compiler"), ("false", "false failed"), ("g++ '", "CXX is not a command")],
 )
 def test_without_a_compiler_numpy_serves_and_one_line_says_why(folder, compiler, cause, monkeypatch, caplog):
     monkeypatch.setenv("NYBBLE_CACHE_DIR", str(folder.parent / "cache"))

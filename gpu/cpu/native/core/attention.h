@@ -49,7 +49,7 @@ struct Attend {
     };
     threads.each(heads / together * count, [&](int64_t task) {
       int64_t row = task % count, stop = row + 1;
-      if (!begins_task(row)) return;
+      if (!begins_task(row)) return;  // an earlier row's task has it
       while (stop < count && !begins_task(stop)) stop++;
       attend(row, stop - row, task / count * together, together);
     });
@@ -102,7 +102,7 @@ struct Attend {
       rotate(row + index / together, first_head + index % together, query.q);
       if (bits < 16) packed(kv_head).to_cache_basis(query.q, QUERY);
       for (int at = 0; at < size; at++) query.q[at] *= 1 / sqrtf(size), query.mixed[at] = 0;
-      query.totals = Floats{}, query.top = -3e38f;
+      query.totals = Floats{}, query.top = -3e38f;  // finite, as two of minus infinity differ by NaN
     }
     const int64_t start = rows[row].position, stop = start + tokens, oldest = oldest_seen(start);
     for (int64_t first = oldest - oldest % PAGE_TOKENS; first < stop; first += PAGE_TOKENS) {
@@ -132,9 +132,9 @@ struct Attend {
   void read(Role role, const uint8_t* page, const uint8_t* next, int64_t first, int64_t kv_head,
             Query* queries, int count) const {
     const uint8_t* own = page + role * record_bytes / 2;
-    Heads held = {own, size, next, size * bits / 8};
-    if (bits == 32) return read_heads<float>(role, queries, count, held);
-    if (bits == 16 && count <= 2 * MOST_QUERIES) return read_heads<Half>(role, queries, count, held);
+    PageHalf held = {own, size, next, size * bits / 8};
+    if (bits == 32) return read_half<float>(role, queries, count, held);
+    if (bits == 16 && count <= 2 * MOST_QUERIES) return read_half<Half>(role, queries, count, held);
 
     alignas(64) float expanded[PAGE_TOKENS * MOST_HEAD_SIZE];  // once for all the queries
     const int from = queries[0].from, to = queries[count - 1].to;
@@ -143,6 +143,6 @@ struct Attend {
       for (int at = from * size, end = to * size; at < end; at += LANES)
         put(expanded + at, floats((const Half*)own + at));
     held.values = expanded;
-    read_heads<float>(role, queries, count, held);
+    read_half<float>(role, queries, count, held);
   }
 };

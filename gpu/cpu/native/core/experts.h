@@ -2,7 +2,9 @@
 // gpu/cpu/experts.py.
 #pragma once
 
-#include "rows.h"
+#include <cmath>
+
+#include "threads.h"
 
 struct Visit {
   int32_t expert, place;

@@ -39,6 +39,7 @@ struct PackedHead {
     return centres + (position ? 1 + position / PAGE_TOKENS : 0) * size;
   }
 
+  // x * 0 keeps an infinity from being clamped away: it spreads as NaN.
   void to_cache_basis(float* x, Role role) const {
     for (int at = 0; at < size; at++)
       x[at] = min(1e30f, max(-1e30f, x[at] * scales[role * size + at])) + x[at] * 0;

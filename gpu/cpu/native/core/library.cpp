@@ -1,5 +1,7 @@
 // What Python calls. A program is a run of operations, each an entry point, a count of words, and then those
 // words: the fields of its struct in order, all of 8 bytes. See ../library.py.
+//
+// To read in order: simd.h, strips.h, inputs.h, tiles.h and matmul.h; then softmax.h and attention.h.
 
 #include "attention.h"
 #include "matmul.h"

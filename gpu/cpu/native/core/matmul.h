@@ -1,12 +1,13 @@
 // out = epilogue(norm(x) * W^T), for one matrix or for a stack of experts. Reference: gpu/cpu/matmul.py.
 //
 // Work:   the rows' inputs are prepared once, as many as the workspace holds. Then a task multiplies one
-// strip
-//         by all of an expert's rows, a tile at a time, so the strip comes from memory once.
+//         strip by all of an expert's rows, a tile at a time, so the strip comes from memory once.
 // Speed:  bound by memory for one tile, and by arithmetic beyond a few.
 #pragma once
 
 #include "experts.h"
+#include "rows.h"
+#include "tiles.h"
 
 enum class Epilogue : int64_t { STORE, ADD, SWIGLU };
 

@@ -3,7 +3,8 @@
 
 #include <cmath>
 
-#include "tiles.h"
+#include "inputs.h"
+#include "threads.h"
 
 struct Norm {
   const float* gain;  // null for no norm
@@ -30,8 +31,9 @@ struct AddNorm {
   void run(Threads& threads) const {
     threads.each(rows, [&](int64_t row) {
       float* own = residual + row * hidden;
-      for (int64_t at = 0; at < hidden; at++) own[at] += partial[row * hidden + at];
-      for (int64_t at = 0; bias && at < hidden; at++) own[at] += bias[at];
+      const float* sums = partial + row * hidden;
+      // In the order of a matmul that adds to the residual itself, so that the two give the same bits.
+      for (int64_t at = 0; at < hidden; at++) own[at] += bias ? sums[at] + bias[at] : sums[at];
       norm.of(own, hidden).copy(0, hidden, out + row * hidden);
     });
   }

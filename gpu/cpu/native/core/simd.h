@@ -22,6 +22,8 @@ constexpr int LANES = 8, REGISTERS = 16;
 constexpr int LANES = 4, REGISTERS = 16;
 #endif
 
+static_assert(LANES == NAMED_LANES, "CXX has -m flags for more than the instruction set that was asked for");
+
 template <class T, int COUNT = LANES>
 using Vector [[gnu::vector_size(COUNT * sizeof(T))]] = T;
 using Floats = Vector<float>;
@@ -118,8 +120,8 @@ INLINE Floats floats(const Half* p) {
   Words half = widen((const uint16_t*)p);
   Ints size = (Ints)(half & 0x7FFF);
   Ints normal = (size << 13) + (112 << 23) + ((size >= 0x7C00) & (112 << 23));
-  return (Floats)((Words)(size < 0x400 ? (Ints)(to_floats(size) * 0x1p-24f) : normal) | (half & 0x8000)
-                                                                                            << 16);
+  Ints magnitude = size < 0x400 ? (Ints)(to_floats(size) * 0x1p-24f) : normal;
+  return (Floats)((Words)magnitude | (half & 0x8000) << 16);
 }
 template <class F>
 INLINE Floats pairwise(Floats a, Floats b, F f) {
@@ -177,7 +179,8 @@ INLINE float max_of(Floats x) {
 // Adding this to a number under 2^22 rounds it to an integer, which the low bits of the sum then hold.
 constexpr float ROUNDER = 0x1.8p23f;
 
-// e^x = 2^n e^r, with Taylor's series for |r| <= ln(2) / 2. It is 0 below -87, and a NaN stays one.
+// e^x = 2^n e^r, with Taylor's series for |r| <= ln(2) / 2. It is 0 below -87 and infinite above 88, and NaN
+// stays NaN.
 INLINE Floats exp(Floats x) {
   Floats clamped = min(splat(88), max(splat(-87), x));
   Floats rounded = fma(clamped, splat(1.44269504f), splat(ROUNDER)), n = rounded - ROUNDER;
@@ -185,5 +188,6 @@ INLINE Floats exp(Floats x) {
   Floats series = splat(1.f / 720);
   static constexpr float TERMS[] = {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1, 1};
   UNROLL for (float term : TERMS) series = fma(series, r, splat(term));
-  return x < -87 ? Floats{} : series * (Floats)(((Words)rounded + 127) << 23);
+  Floats power = series * (Floats)(((Words)rounded + 127) << 23);
+  return x < -87 ? Floats{} : x > 88 ? splat(__builtin_inff()) : power;
 }

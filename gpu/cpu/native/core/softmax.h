@@ -20,7 +20,7 @@ struct Query {
     Floats tops = splat(top);
     for (int token = first; token < stop; token += LANES) {
       Ints tokens = lane_numbers() + token;
-      put(weights + token, (tokens >= from) & (tokens < to) ? floats(weights + token) : splat(-INFINITY));
+      put(weights + token, ((tokens >= from) & (tokens < to)) ? floats(weights + token) : splat(-INFINITY));
       tops = max(tops, floats(weights + token));
     }
     if (float higher = max_of(tops); higher > top) {
@@ -37,7 +37,7 @@ struct Query {
 };
 
 // A page's keys or values, [PAGE_TOKENS][size]. Tokens that no query sees may hold anything.
-struct Heads {
+struct PageHalf {
   const void* values;
   int64_t size;
   const uint8_t* upcoming;  // what is read next: pages lie apart, so the processor cannot guess it
@@ -53,7 +53,7 @@ struct Heads {
   UNROLL for (int each = 0; each < 4; each++) UNROLL for (int query = 0; query < COUNT; query++)
 
 template <class T, int COUNT>
-void weigh(Query* queries, const Heads keys) {
+void weigh(Query* queries, const PageHalf keys) {
   const int first = queries[0].from / LANES * LANES, stop = queries[COUNT - 1].to;
   for (int token = first; token < stop; token += LANES) {
     Floats fours[COUNT][LANES / 4];  // four keys' products, each spread over a quarter of the lanes
@@ -75,7 +75,7 @@ void weigh(Query* queries, const Heads keys) {
 }
 
 template <class T, int COUNT>
-void mix(Query* queries, const Heads values) {
+void mix(Query* queries, const PageHalf values) {
   const int first = queries[0].from, stop = queries[COUNT - 1].to;
   for (int at = 0; at < values.size; at += 4 * LANES) {
     Floats sums[COUNT][4];
@@ -94,8 +94,8 @@ void mix(Query* queries, const Heads values) {
 
 // The queries come in the order of their positions.
 template <class T, int COUNT = MOST_QUERIES>
-void read_heads(Role role, Query* queries, int count, Heads heads) {
+void read_half(Role role, Query* queries, int count, PageHalf heads) {
   for (; count >= COUNT; queries += COUNT, count -= COUNT, heads.upcoming_bytes = 0)
     role == KEY ? weigh<T, COUNT>(queries, heads) : mix<T, COUNT>(queries, heads);
-  if constexpr (COUNT > 1) read_heads<T, COUNT - 1>(role, queries, count, heads);
+  if constexpr (COUNT > 1) read_half<T, COUNT - 1>(role, queries, count, heads);
 }

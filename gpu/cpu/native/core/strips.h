@@ -14,7 +14,6 @@
 #include "threads.h"
 
 constexpr int STRIP = 2 * LANES;
-constexpr int BLOCK = 32;  // the inputs that share a scale when they are rounded to 8 bits
 constexpr int GROUP_HEADER = 5 * LANES;
 
 enum class Format : int64_t { INT4, INT8, HALF, BFLOAT, FLOAT };
@@ -26,6 +25,19 @@ struct Matrix {
 
   int64_t width() const { return gated ? outputs / 2 : outputs; }  // of gate, or of everything
   int64_t strip_count() const { return ceil_div(width(), gated ? LANES : STRIP); }
+};
+
+// Where one input's weights lie in any int4 strip.
+struct Int4Place {
+  int32_t header, words;  // bytes to its group's scales, and to the first output's word
+  int32_t shift;          // within a word
+
+  static Int4Place of(int input, int group) {
+    const int header = input / group * (GROUP_HEADER + group * LANES);
+    return {header, header + GROUP_HEADER + input % group / 8 * 4 * STRIP, shift_of(input % 8)};
+  }
+
+  static constexpr int shift_of(int of_eight) { return of_eight % 4 * 8 + of_eight / 4 * 4; }
 };
 
 // Copies a piece of a checkpoint's matrix into zeroed strips. Strides are in bytes.
@@ -69,17 +81,17 @@ struct Repack {
     for (int64_t own = from; own < to; own++) places[own - from] = place_of(own);
     for (int64_t input = 0; input < matrix.inputs; input += 8) {
       int64_t group = input / matrix.group, within = input % matrix.group;
-      int64_t header = group * (GROUP_HEADER + matrix.group * LANES);
+      const auto [header, first_word, _] = Int4Place::of(input, matrix.group);
       for (int64_t own = from; own < to; own += 8) {
         uint32_t words[8] = {};
         UNROLL for (int row = 0; row < 8; row++) {
           uint32_t word = load<uint32_t>(values + (input + row) * stride + own / 2);
           for (int each = 0; each < 8; each++)
-            words[each] |= (word >> SHIFTS[each] & 15) << (row % 4 * 8 + row / 4 * 4);
+            words[each] |= (word >> SHIFTS[each] & 15) << Int4Place::shift_of(row);
         }
         for (int each = 0; each < 8; each++) {
           auto [strip, column] = places[own - from + each];
-          store(strip + header + GROUP_HEADER + within * LANES + 4 * column, words[each]);
+          store(strip + first_word + 4 * column, words[each]);
           if (within) continue;
           uint32_t zero = load<uint32_t>(zeros + group * zeros_stride + own / 2) >> SHIFTS[each] & 15;
           store(strip + header + 2 * column, load<Half>(scales + group * scales_stride + 2 * (own + each)));

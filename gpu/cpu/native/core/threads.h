@@ -80,11 +80,12 @@ class Threads {
   }
 
   void work(int own) {
-    int64_t done = 0;
-    for (int turn = 0; turn < count_; turn++)
+    for (int turn = 0; turn < count_ && (!turn || unfinished_.load(std::memory_order_relaxed)); turn++) {
+      int64_t done = 0;
       for (int64_t task; (task = claim(workers_[(own + turn) % count_], turn > 0)) >= 0; done++)
         call_(task_, task);
-    if (done) unfinished_.fetch_sub(done, std::memory_order_release);
+      if (done) unfinished_.fetch_sub(done, std::memory_order_release);
+    }
   }
 
   void announce() {

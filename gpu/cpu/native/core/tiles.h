@@ -7,41 +7,8 @@
 
 #include <utility>
 
+#include "inputs.h"
 #include "strips.h"
-
-// A token's input, with RMSNorm still to be applied if there is a gain.
-struct Input {
-  const float* values;
-  const float* gain;
-  float inverse_rms;
-
-  INLINE void copy(int64_t first, int64_t count, float* __restrict out) const {
-    if (!gain) memcpy(out, values + first, count * sizeof(float));
-    else
-      for (int64_t at = 0; at < count; at++) out[at] = values[first + at] * inverse_rms * gain[first + at];
-  }
-};
-
-struct Block {
-  int8_t codes[BLOCK];
-  float scale;
-  float sum;  // for the zero point: from the start of the weights' group to the end of this block
-};
-
-// Magnitudes compare as integers, which puts NaN above all. So what is not finite reaches the scale.
-INLINE float peak_of(const float (&x)[BLOCK], float so_far) {
-  int32_t peak = load<int32_t>(&so_far);
-  for (int at = 0; at < BLOCK; at++) peak = max(peak, load<int32_t>(x + at) & 0x7FFFFFFF);
-  return load<float>(&peak);
-}
-
-// Each is within a byte's range. Returns the sum of the codes.
-INLINE int round_block(float (&x)[BLOCK], Block& block) {
-  int sum = 0;
-  for (int at = 0; at < BLOCK; at++) x[at] += ROUNDER;
-  for (int at = 0; at < BLOCK; at++) sum += block.codes[at] = int8_t(load<int32_t>(x + at));
-  return sum;
-}
 
 // Asks for the weights that come later, a little at each step through the present ones.
 struct Prefetch {
@@ -90,60 +57,24 @@ INLINE void put_sums(const Floats (&sums)[TOKENS][2], const Tile& tile) {
 constexpr uint32_t NIBBLES = 0x0F0F0F0F;
 
 // sum of scale * (code - zero) * x = scale * (sum of code * x) - scale * zero * (sum of x), with x in 8 bits.
-//
-// A token's few largest inputs would make their blocks coarse, so they stay in float32, as the outliers of
-// LLM.int8() do (Dettmers et al., 2022). They follow the token's blocks.
+// A prepared input is its blocks, and then its outliers.
 struct Int4 {
-  static constexpr int MOST_TOKENS = REGISTERS / 4, OUTLIERS = 4;
+  static constexpr int MOST_TOKENS = REGISTERS / 4;
 
-  struct Outlier {
-    int32_t input;
-    int32_t header, words, shift;  // where its weights lie in any strip
+  struct PlacedOutlier {
+    Int4Place place;
     float value;
   };
 
   static int64_t input_bytes(const Matrix& matrix) {
-    return matrix.inputs / BLOCK * sizeof(Block) + OUTLIERS * sizeof(Outlier);
+    return matrix.inputs / BLOCK * sizeof(Block) + OUTLIERS * sizeof(PlacedOutlier);
   }
 
   static void prepare(const Matrix& matrix, Input input, uint8_t* out) {
-    const int count = matrix.inputs / BLOCK, group = matrix.group;
-    Block* blocks = (Block*)out;
-    Outlier* outliers = (Outlier*)(blocks + count);
-    float x[BLOCK];
-    int found = 0;
-    auto read = [&](int block) {  // into x, without the outliers so far; returns their sum
-      input.copy(block * BLOCK, BLOCK, x);
-      float taken = 0;
-      for (int each = 0; each < found; each++)
-        if (outliers[each].input / BLOCK == block)
-          taken += outliers[each].value, x[outliers[each].input % BLOCK] = 0;
-      return taken;
-    };
-    auto size = [](float value) { return load<int32_t>(&value) & 0x7FFFFFFF; };
-
-    // Until the last loop, a block's scale is its peak.
-    for (int block = 0; block < count; block++) read(block), blocks[block].scale = peak_of(x, 0);
-    while (found < OUTLIERS) {
-      int block = 0, at = 0, peak = 0;
-      for (int other = 0; other < count; other++)
-        if (size(blocks[other].scale) > peak) block = other, peak = size(blocks[other].scale);
-      read(block);
-      while (at < BLOCK - 1 && size(x[at]) != peak) at++;
-      const int own = block * BLOCK + at, header = own / group * (GROUP_HEADER + group * LANES);
-      outliers[found++] = {own, header, header + GROUP_HEADER + own % group / 8 * 8 * LANES,
-                           at % 4 * 8 + at % 8 / 4 * 4, x[at]};
-      x[at] = 0;
-      blocks[block].scale = peak_of(x, 0);
-    }
-    float sum = 0;
-    for (int index = 0; index < count; index++) {
-      Block& block = blocks[index];
-      const float taken = read(index), peak = max(1e-30f, block.scale), inverse = 127 / peak;
-      for (float& each : x) each *= inverse;
-      block.scale = peak * (1.f / 127);
-      block.sum = sum = (index * BLOCK & (group - 1) ? sum : 0) + taken + block.scale * round_block(x, block);
-    }
+    Outlier outliers[OUTLIERS];
+    round_by_block(input, matrix.inputs, matrix.group, (Block*)out, outliers);
+    auto* placed = (PlacedOutlier*)((Block*)out + matrix.inputs / BLOCK);
+    for (auto [input, value] : outliers) *placed++ = {Int4Place::of(input, matrix.group), value};
   }
 
   template <int TOKENS>
@@ -179,39 +110,28 @@ struct Int4 {
   }
 
   [[gnu::noinline]] static void add_outliers(const Tile& tile, int tokens, int64_t blocks) {
-    for (int token = 0; token < tokens; token++) UNROLL for (int side = 0; side < 2; side++) {
+    for (int token = 0; token < tokens; token++) {
+      UNROLL for (int side = 0; side < 2; side++) {
         Floats sums = floats(tile.sums[token] + side * LANES);
         UNROLL for (int each = 0; each < OUTLIERS; each++) {
-          const Outlier& outlier = ((const Outlier*)&tile.block(token, blocks))[each];
-          Words codes = load<Words>(tile.strip + outlier.words + side * 4 * LANES) >> outlier.shift & 15;
-          Floats scales = floats((const Half*)(tile.strip + outlier.header) + side * LANES);
-          sums = fma(to_floats((Ints)codes), scales * outlier.value, sums);
+          const auto [place, value] = ((const PlacedOutlier*)&tile.block(token, blocks))[each];
+          Words codes = load<Words>(tile.strip + place.words + side * 4 * LANES) >> place.shift & 15;
+          Floats scales = floats((const Half*)(tile.strip + place.header) + side * LANES);
+          sums = fma(to_floats((Ints)codes), scales * value, sums);
         }
         put(tile.sums[token] + side * LANES, sums);
       }
+    }
   }
 };
 
-// W8A8: a token has one scale, as in compressed-tensors, and the sums are exact integers.
+// W8A8, whose sums are exact integers.
 struct Int8 {
   static constexpr int MOST_TOKENS = REGISTERS / 4;
   static int64_t input_bytes(const Matrix& matrix) { return ceil_div(matrix.inputs, BLOCK) * sizeof(Block); }
 
   static void prepare(const Matrix& matrix, Input input, uint8_t* out) {
-    float peak = 1e-30f, sum = 0;
-    for (int64_t first = 0; first < matrix.inputs; first += BLOCK) {
-      float x[BLOCK] = {};
-      input.copy(first, min<int64_t>(BLOCK, matrix.inputs - first), x);
-      peak = peak_of(x, peak);
-    }
-    for (int64_t first = 0; first < matrix.inputs; first += BLOCK) {
-      Block& block = ((Block*)out)[first / BLOCK];
-      float x[BLOCK] = {};
-      input.copy(first, min<int64_t>(BLOCK, matrix.inputs - first), x);
-      block.scale = peak / 127.5f;
-      for (float& each : x) each = min(each / block.scale, 127.f);
-      block.sum = sum += round_block(x, block);  // not scaled, so that it stays exact
-    }
+    round_by_token(input, matrix.inputs, (Block*)out);
   }
 
   template <int TOKENS>
