@@ -36,7 +36,7 @@ class _Line:
 
     by_rank: list[Request] = field(default_factory=list)
     by_turn: list[Request] = field(default_factory=list)
-    passes: int = 0  # admissions since the first by turn had one
+    passes: int = 0  # admissions since the one that has waited longest had one
 
     def join(self, request: Request) -> None:
         insort(self.by_rank, request, key=_rank)
@@ -71,7 +71,7 @@ class FairQueue:
 
     def start(self, choice: Choice) -> None:
         request, line = choice.request, self._lines[choice.request.caller]
-        line.passes = 0 if request is line.by_turn[0] else line.passes + 1
+        line.passes = 0 if request is self._longest_waiting(line) else line.passes + 1
         self._lines.move_to_end(request.caller)
         self._stop_waiting(choice)
         self.running[choice] = None
@@ -98,7 +98,7 @@ class FairQueue:
             self._stop_waiting(choice)
 
     def candidates(self, most: int) -> Iterator[Choice]:
-        """In order, the next choice of so many requests of each caller. An admission ends its validity."""
+        """In order, the next choice of so many requests of each caller. Not to be read past a `start`."""
         callers = _lightest_first(self._lines, self._loads.__getitem__) if self.crowded else self._lines
         for caller in callers:
             heads = (
@@ -142,13 +142,18 @@ class FairQueue:
         return min(max(len(self.running) // 8, 1), MOST_SHARE)
 
     def _excess(self, request: Request) -> int:
-        return max(request.running - self._share + 1, 0)
+        """0 for one that runs less than a share, and for all while there is room."""
+        return max(request.running - self._share + 1, 0) if self.crowded and request.running else 0
+
+    def _longest_waiting(self, line: _Line) -> Request:
+        """One that runs its share is not starving, and would hold up the line until there was room for it."""
+        return next(_lightest_first(line.by_turn, self._excess))
 
     def _in_order(self, line: _Line) -> Iterator[Request]:
         if line.passes >= MOST_PASSES:
-            yield line.by_turn[0]
+            yield self._longest_waiting(line)
         for _, peers in itertools.groupby(line.by_rank, _priority):
-            yield from _lightest_first(peers, self._excess if self.crowded else lambda _: 0)
+            yield from _lightest_first(peers, self._excess)
 
     def _last_of(self, choices: Iterable[Choice], held: Counter[bytes]) -> Choice | None:
         """Of the caller that holds the most, the least urgent and largest request's newest choice."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING, NamedTuple
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from .grammar import Grammars, Guide
 
 COMPILE_THREADS = 4
+MASK_SECONDS = 0.05  # that a step's masks should take at most, since every stream waits for them
 
 
 class _Source(NamedTuple):
@@ -33,7 +35,8 @@ class _Guided(NamedTuple):
 class Guides:
     """A grammar is compiled once for all the open requests of a scope, and callers take turns at that."""
 
-    def __init__(self, pieces: Pieces | None) -> None:
+    def __init__(self, pieces: Pieces | None, slots: int) -> None:
+        self.most_masks = self._slots = slots  # for the next step
         self.compiling: dict[int, tuple[Generate, Future[Guide]]] = {}
         self.active: dict[int, _Guided] = {}
         self._pieces = pieces
@@ -89,7 +92,14 @@ class Guides:
                     own.guides[choice.index] = own.start.result().fork()
                 guided.append((own.guides[choice.index], span.drafts))
                 picks += range(taken - 1 - len(span.drafts), taken)
-        return Masks(picks, self._grammars.masks(guided)) if picks and self._grammars else None
+        if not (picks and self._grammars):
+            return None
+        wall, cpu = time.monotonic(), time.process_time()
+        bits = self._grammars.masks(guided)
+        seconds = min(time.monotonic() - wall, time.process_time() - cpu)  # a busy machine is not to blame
+        affordable = int(len(guided) * MASK_SECONDS / max(seconds, 1e-9))
+        self.most_masks = max(1, min(affordable, self.most_masks + 1, self._slots))  # it recovers slowly
+        return Masks(picks, bits)
 
     def follow(self, output: Output) -> Output:
         own = self.active.get(output.id)

@@ -68,7 +68,7 @@ class StepLoop:
         self._scheduler = Scheduler(limits)
         self._in_flight: tuple[Step, PendingStep] | None = None
         self._outputs: list[Output] = []  # for the next `step` to return
-        self._guides = Guides(pieces)
+        self._guides = Guides(pieces, limits.slots)
         self._arrivals: dict[int, float] = {}  # by request
         self._queue_seconds: dict[
             int, dict[int, float]
@@ -152,7 +152,7 @@ class StepLoop:
             table.pop(id, None)
 
     def _plan(self) -> Step:
-        step = self._scheduler.plan()
+        step = self._scheduler.plan(self._guides.most_masks if self._guides.active else None)
         for new in step.admissions:
             own, id = new.choice, new.choice.request.id
             self._runner.admit(

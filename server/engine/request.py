@@ -65,6 +65,7 @@ class Request:
     priority: int
     bias: Bias
     stop_ids: frozenset[int]
+    guided: bool  # by a grammar
     open: dict[int, Choice] = field(default_factory=dict)  # by index
 
     # The queue's:
@@ -79,7 +80,9 @@ class Request:
         banned = tuple(message.stop_ids) if message.min_tokens > 0 else ()
         bias = Bias(message.logit_bias, banned, message.min_tokens)
         scope = cache_scope(message.caller, message.cache_salt)
-        request = cls(message.id, message.caller, message.priority, bias, message.stop_ids)
+        request = cls(
+            message.id, message.caller, message.priority, bias, message.stop_ids, message.grammar is not None
+        )
         # The encoder, too, remembers a view by its digest.
         views = tuple(replace(view, digest=sha256(scope + view.digest).digest()) for view in message.views)
         for each in (
@@ -119,6 +122,7 @@ class Choice:
     entered: int = 0  # how many of them the device has in its table
     planned: int = 0  # positions that are in its pages, or will be before the next step; never a mere draft
     published: int = 0  # pages that the prefix cache has been offered
+    rests: int = 0  # steps that it has sat out since its last turn, while masks were too slow for all
     drafter: Drafter = field(default_factory=Drafter)
 
     @property

@@ -14,6 +14,7 @@ step spends its budget on them. Four rules carry the rest:
 
 from __future__ import annotations
 
+import heapq
 from itertools import islice
 
 import msgspec
@@ -84,8 +85,11 @@ class Scheduler:
             if not request.open:
                 del self._requests[id]
 
-    def plan(self) -> Step:
-        """The next step. It has no spans if all that is left is to commit."""
+    def plan(self, most_masks: int | None = None) -> Step:
+        """The next step. It has no spans if all that is left is to commit.
+
+        At most `most_masks` of its decodes have a grammar.
+        """
         running, limits = self._queue.running, self._limits
         for choice in list(running):
             if choice.planned == choice.positions:
@@ -97,12 +101,14 @@ class Scheduler:
         self._make_room()
 
         step = Step(limits.step_tokens, limits.step_picks, max(limits.step_tokens // VIEW_TOKENS, 1))
-        in_prompt = None
+        in_prompt, decodes = None, []
         for choice in running:
             if not choice.decoding:
                 in_prompt = choice
-            elif choice.planned < len(choice.pages) * PAGE_TOKENS:  # there is always budget for a decode
-                self._add_span(choice, step, choice.planned + 1, 1)
+            elif choice.planned < len(choice.pages) * PAGE_TOKENS:
+                decodes.append(choice)
+        for choice in decodes if most_masks is None else _take_turns_at_masks(decodes, most_masks):
+            self._add_span(choice, step, choice.planned + 1, 1)  # there is always budget for a decode
         if in_prompt:
             if _reach(in_prompt, step) < in_prompt.horizon:
                 self._let_short_ones_pass(step)
@@ -290,6 +296,17 @@ class Scheduler:
         for key, page in zip(choice.keys(first, full), choice.pages[first:full], strict=True):
             self.pool.publish(key, page)
         choice.published = full
+
+
+def _take_turns_at_masks(decodes: list[Choice], most: int) -> list[Choice]:
+    """Without those that sit this step out. A request's choices share its turns."""
+    if len(guided := [choice for choice in decodes if choice.request.guided]) <= most:
+        return decodes
+    for choice in guided:
+        choice.rests += 1
+    for choice in heapq.nlargest(most, guided, key=lambda each: each.rests / each.request.running):
+        choice.rests = 0
+    return [choice for choice in decodes if not choice.rests]
 
 
 def _reach(choice: Choice, step: Step) -> int:

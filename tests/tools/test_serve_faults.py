@@ -217,7 +217,7 @@ TIMED_OUT = "the engine did not finish a step within 2 s (see --step-timeout)"
         pytest.param("raise DeviceError('an illegal address')", "an illegal address", id="device error"),
         pytest.param("sum(range(10**12))", TIMED_OUT, id="holds the lock", marks=pytest.mark.exhaustive),
         pytest.param(
-            "Scheduler.plan = lambda self: plan(Scheduler(self._limits))",
+            "Scheduler.plan = lambda self, *_: plan(Scheduler(self._limits))",
             TIMED_OUT,
             id="plans nothing",
             marks=pytest.mark.exhaustive,

@@ -4,6 +4,7 @@ import random
 import threading
 from array import array
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -94,6 +95,13 @@ def test_a_newcomer_is_answered_at_once_beside_a_hog(limits, hog, caller):
         assert steps_until_answered(loop, Generate(id, [1, 2], 1, caller=caller)) <= 3
 
 
+def test_a_hog_that_many_have_passed_does_not_hold_up_the_next():
+    _, loop = start(slots=64, pages=8)
+    loop.add(batch(0, 99, 200, 300))
+    for id in range(1, 2 * MOST_PASSES):
+        assert steps_until_answered(loop, Generate(id, [1, 2], 1)) <= 4
+
+
 def test_a_key_makes_room_among_anothers_requests_and_takes_only_its_share():
     _, loop = start(slots=32)
     for id in range(32):
@@ -170,6 +178,27 @@ def test_the_encoder_cannot_tell_that_two_scopes_sent_one_picture():
         drain(loop, Generate(0, text(0, 9), 1, views=(make_view(1, 5, b"cat"),), **scope))
         digests.append(runner._slots[0].views[0].digest)
     assert digests[0] == digests[1] and len(set(digests)) == 3
+
+
+def test_slow_masks_take_turns_and_hold_up_no_other_stream(monkeypatch):
+    made, masks = [], grammar.Grammars.masks
+    clock = SimpleNamespace(monotonic=lambda: sum(made) / 128, process_time=lambda: sum(made) / 128)
+    monkeypatch.setattr(guides, "time", clock)  # by which a mask takes 8 ms
+    monkeypatch.setattr(
+        grammar.Grammars, "masks", lambda self, each: made.append(len(each)) or masks(self, each)
+    )
+    runner, loop = start(slots=32)
+    letters = {"stop_ids": frozenset([END]), "grammar": "start: /[a-c]{300}/"}
+    for request in (Generate(0, [1], 40, samples=30, **letters), Generate(1, [1], 40, **letters)):
+        loop.add(request)
+    loop._guides.compiling[0][1].result()
+    outputs = drain(loop, Generate(2, [1], 40))
+    assert made[0] == 31 and max(made[1:]) == 6
+    assert [len(outputs[id]) for id in range(3)] == [30 * 40, 40, 40]
+    small = {span.slot for span in runner.steps[0]} - {
+        span.slot for step in runner.steps[45:] for span in step
+    }
+    assert len(small) == 2  # the two small requests have ended by then
 
 
 @pytest.fixture

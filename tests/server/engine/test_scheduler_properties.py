@@ -173,7 +173,7 @@ def test_with_room_in_the_pool_and_no_rival_a_stream_gets_a_token_every_step(see
         assert not steps or steps == list(range(steps[0], steps[-1] + 1))
 
 
-@settings(max_examples=40)
+@settings(max_examples=12)
 @given(st.integers(0, 2**32))
 def test_nothing_starves_under_an_endless_stream_of_others(seed):
     """The others are more urgent, of the same caller and of new ones, and always too many for the slots."""

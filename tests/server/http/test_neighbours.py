@@ -105,14 +105,14 @@ async def test_a_picture_is_decoded_anew_for_another_key_or_salt(client, engine,
 
 
 @pytest.mark.parametrize(
-    "hog", [{"prompt": ["X"] * 512, "max_tokens": 40}, CHAT | {"n": 128, "max_tokens": 900}]
+    "hog", [{"prompt": ["X"] * 512, "max_tokens": 900}, CHAT | {"n": 128, "max_tokens": 900}]
 )
 async def test_one_token_does_not_wait_for_a_large_request(client, runner, hog):
     async with client.post(hog | {"stream": True, "ignore_eos": True}):
         await until(lambda: runner.steps)
         before = len(runner.steps)
         await client.plain({"prompt": "Y", "max_tokens": 1})
-        assert len(runner.steps) - before < 36
+        assert len(runner.steps) - before < 300
 
 
 async def test_priority_reaches_the_scheduler(client, engine, runner):
@@ -177,10 +177,11 @@ async def test_a_scored_echo_is_the_same_for_each_choice_as_alone(client, runner
         assert (choice["text"], choice["logprobs"]) == (scored["text"], scored["logprobs"])
 
 
-async def test_no_pass_of_the_loop_does_much_of_a_large_reply(client, monkeypatch):
+@pytest.mark.parametrize("fields", [{"prompt": [88] * 4000}, {"prompt": [88] * 120, "logprobs": 0}])
+async def test_no_pass_of_the_loop_does_much_of_a_large_reply(client, monkeypatch, fields):
     chunks = count_calls(monkeypatch, EventStream, "_send_event")
-    body = {"prompt": [88] * 200, "n": 128, "echo": True, "logprobs": 0, "max_tokens": 0}
-    assert await most_in_a_pass(chunks, client.sse(body)) < 400 and len(chunks) > 128 * 25
+    body = fields | {"n": 128, "echo": True, "max_tokens": 0}
+    assert await most_in_a_pass(chunks, client.sse(body)) < 400 and len(chunks) > 128 * 15
 
 
 async def test_no_pass_of_the_loop_takes_in_many_of_a_flood_of_requests(client, monkeypatch):

@@ -171,6 +171,7 @@ if "serve" in sys.orig_argv:
         ("cpu, float32, KV pool of 64 tokens (1 MiB) in float32", 0.001),
         ("cpu, float32, KV pool of 64 tokens (1 MiB) in int4", 0.1),
         ("cpu, W8A8, float32, KV pool of 64 tokens (1 MiB) in float32", 0.1),
+        ("cpu (avx2 kernels, 2 threads), float32, KV pool of 64 tokens (1 MiB) in float16", 0.001),
         ("NVIDIA H100, bfloat16, KV pool of 64 tokens (1 MiB) in bfloat16", 0.1),
     ],
 )

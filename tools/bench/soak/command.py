@@ -99,10 +99,13 @@ def _add_largest(report: SoakReport, neighbours: Neighbours, found: list[str], o
 
 
 def usual_tolerance(start_line: str) -> float:
-    """Where activations or KV are rounded to a few bits, the least difference can move one a whole step."""
+    """Where activations or KV are rounded to a few bits, the least difference can move one a whole step.
+
+    The CPU's vector kernels give the same bits in any batch, so there is no such difference.
+    """
     engine = READY.split(start_line)[-1]
     narrow = re.search(r"float16|W8A8| in int[48]", engine, re.IGNORECASE)
-    return NARROW_TOLERANCE if narrow else FLOAT32_TOLERANCE
+    return NARROW_TOLERANCE if narrow and not re.search(r"cpu \(\S+ kernels", engine) else FLOAT32_TOLERANCE
 
 
 def _tight_flags(clients: int) -> list[str]:
