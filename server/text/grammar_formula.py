@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
+from urllib.parse import unquote, urljoin
 
 import msgspec
-from referencing import Registry
-from referencing.exceptions import Unresolvable
-from referencing.jsonschema import DRAFT4, DRAFT6, DRAFT7, DRAFT202012, specification_with
-
-if TYPE_CHECKING:
-    from referencing._core import Resolver
 
 # The formats that llguidance enforces. Any other is an annotation, which is all that the standard makes it.
 FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
@@ -151,16 +147,59 @@ def both(*formulas: Formula) -> Formula:
 
 
 class _Document:
-    def __init__(self, schema: dict[str, Any]) -> None:
-        self.draft = specification_with(str(schema.get("$schema")), default=DRAFT202012)
-        self._read: dict[int, Subschema] = {}
-        # An empty registry retrieves nothing, so a `$ref` reaches only this document.
-        self.root = self.subschema(schema, Registry().resolver_with_root(self.draft.create_resource(schema)))
+    """A `$ref` reaches only what is in it. Nothing is ever fetched."""
 
-    def subschema(self, schema: _Json, resolver: Resolver[Any]) -> Formula:
+    def __init__(self, schema: dict[str, Any]) -> None:
+        draft = re.search(r"draft-0([467])", str(schema.get("$schema")))
+        self.ref_stands_alone = bool(draft)  # up to draft 7, its siblings are ignored
+        self._id_keyword = "id" if draft and draft[1] == "4" else "$id"
+        self._bases: dict[int, str] = {}  # the URI that each subschema's references are relative to
+        self._named: dict[tuple[str, str], _Json] = {("", ""): schema}  # by URI and anchor
+        self._read: dict[int, Subschema] = {}
+        self._index(schema, "")
+        self.root = self.subschema(schema)
+
+    def subschema(self, schema: _Json) -> Formula:
         if isinstance(schema, bool) or schema == {}:
             return FALSE if schema is False else TRUE
-        return self._read.setdefault(id(schema), Subschema(schema, resolver, self))
+        return self._read.setdefault(id(schema), Subschema(schema, self))
+
+    def target(self, schema: _Json) -> Formula:
+        uri, fragment = _resolve(self._bases[id(schema)], schema["$ref"])
+        anchor, *pointer = fragment.split("/")
+        try:
+            found = self._named[uri, anchor]
+            for step in pointer:
+                found = found[
+                    int(step) if isinstance(found, list) else step.replace("~1", "/").replace("~0", "~")
+                ]
+        except (LookupError, TypeError, ValueError):
+            raise Unenforceable(f"the `$ref` {schema['$ref']!r} points to nothing in this schema") from None
+        return self.subschema(found)
+
+    def _index(self, value: Any, base: str, is_data: bool = False) -> None:
+        if isinstance(value, list):
+            for each in value:
+                self._index(each, base, is_data)
+        elif isinstance(value, dict):
+            name = value.get(self._id_keyword)
+            if isinstance(name, str) and not is_data and not (self.ref_stands_alone and "$ref" in value):
+                base, anchor = _resolve(base, name)
+                self._named.setdefault((base, anchor), value)
+            if isinstance(value.get("$anchor"), str) and not is_data:
+                self._named.setdefault((base, value["$anchor"]), value)
+            self._bases[id(value)] = base
+            for key, each in value.items():
+                self._index(each, base, is_data or key in ("const", "enum", "default", "examples"))
+
+
+def _resolve(base: str, reference: str) -> tuple[str, str]:
+    """The URI and the fragment."""
+    uri, _, fragment = reference.partition("#")
+    try:
+        return urljoin(base, uri), unquote(fragment)
+    except ValueError:
+        raise Unenforceable(f"it is not a valid schema: {reference!r} is not a URI") from None
 
 
 @dataclass(eq=False)
@@ -168,7 +207,6 @@ class Subschema:
     """Read only when it is needed, since it may refer to itself."""
 
     _schema: _Json
-    _resolver: Resolver[Any]
     _document: _Document
 
     @cached_property
@@ -178,8 +216,8 @@ class Subschema:
             raise Unenforceable(
                 f"it is not a valid schema: {schema!r:.100} is neither an object nor a boolean"
             )
-        if "$ref" in schema and self._document.draft in (DRAFT4, DRAFT6, DRAFT7):
-            schema = {"$ref": schema["$ref"]}  # these drafts ignore its siblings
+        if "$ref" in schema and self._document.ref_stands_alone:
+            schema = {"$ref": schema["$ref"]}
         try:
             keywords = msgspec.convert(schema, _Keywords)
         except msgspec.ValidationError as error:
@@ -197,7 +235,7 @@ class Subschema:
         if keywords.enum is not None:
             yield _one_of_values(keywords.enum)
         if keywords.ref is not None:
-            yield self._target(keywords.ref)
+            yield self._document.target(self._schema)
         yield from map(self._child, keywords.all_of)
         if keywords.any_of is not None:
             yield AnyOf(tuple(map(self._child, keywords.any_of)))
@@ -258,17 +296,7 @@ class Subschema:
         return ANY_OBJECT if vars(atom) == vars(ANY_OBJECT) else atom
 
     def _child(self, schema: _Json) -> Formula:
-        resolver = self._resolver
-        if isinstance(schema, dict) and isinstance(schema.get("$id", schema.get("id")), str):
-            resolver = resolver.in_subresource(self._document.draft.create_resource(schema))
-        return self._document.subschema(schema, resolver)
-
-    def _target(self, reference: str) -> Formula:
-        try:
-            target = self._resolver.lookup(reference)
-        except Unresolvable:
-            raise Unenforceable(f"the `$ref` {reference!r} points to nothing in this schema") from None
-        return self._document.subschema(target.contents, target.resolver)
+        return self._document.subschema(schema)
 
 
 Formula = AllOf | AnyOf | OneOf | Not | PropertyNames | Subschema | Atom

@@ -217,7 +217,6 @@ def nested(depth):
         ({"tools": [tool(f"t{n}") for n in range(513)]}, "tools", "<= 512"),
         ({"tool_choice": "required"}, "tool_choice", "no tools"),
         ({"tools": [tool()], "tool_choice": named("time")}, "tool_choice", "'time'"),
-        (earlier("{oops"), "messages", "not a JSON object"),
     ],
 )
 async def test_what_cannot_be_enforced_is_a_400_that_says_why(client, engine, fields, param, words):

@@ -109,6 +109,15 @@ SCHEMAS = {
         "properties": {"a": {"$ref": "#", "type": ["object", "integer"]}},
         "minimum": 1,
     },
+    "references by id, anchor and escaped pointer": {
+        "$id": "https://example.com/root.json",
+        "$defs": {
+            "a/b c": INTEGER,
+            "inner": {"$id": "inner.json", "$defs": {"a/b c": STRING}, "$ref": "#/$defs/a~1b%20c"},
+            "nothing": {"$anchor": "null", "type": "null"},
+        },
+        "oneOf": [{"$ref": "#/$defs/a~1b%20c"}, {"$ref": "inner.json"}, {"$ref": "root.json#null"}],
+    },
     "draft 4": {
         "$schema": DRAFT4,
         "minimum": 0,
