@@ -1,115 +1,72 @@
-// The conversation, the settings and the figures.
+// The conversation: what is typed, sent, stopped and kept.
 
-import { element, render } from "./markdown.js";
-import { Attachments, thumbnail } from "./pictures.js";
-import { Refusal, chunks, firstModel, poolUsage } from "./server.js";
+import { $ } from "./dom.js";
+import { Attachments } from "./pictures.js";
+import { chunks } from "./server.js";
+import { key, sampling, settingsAreValid, systemMessages } from "./settings.js";
+import { Status } from "./status.js";
+import { loadChat, storeChat } from "./storage.js";
+import { Turn, storageNotes } from "./turn.js";
 
-const POLL_MS = 500;
-const $ = (id) => document.getElementById(id);
-const fields = [...$("settings").querySelectorAll("[name]")];
-const key = () => $("key").value.trim();
-const attachments = new Attachments(complain);
+const status = new Status();
+const attachments = new Attachments((problem) => status.say(problem));
+const view = $("scroller"), box = $("message");
 
-let model = null;
-let history = [];
-let running = null; // the AbortController of the reply in progress
+let turns = []; // the last may be in progress
+let running = null; // then this is its AbortController
+let following = true; // whether the view keeps to the end
+let scrolledTo = 0;
+let pressed = null; // what the button said when the pointer went down on it
 
-// One reply on the screen. It is drawn at most once a frame, however fast its chunks come.
-class Reply {
-  text = "";
-  reasoning = "";
-  finish = null;
-  #frame = 0;
-  #thoughts = element("p", { dir: "auto" });
-  #details = element("details", { hidden: true }, element("summary", {}, "Reasoning"), this.#thoughts);
-  #answer = element("div", { className: "answer" });
-  node = element("article", { ariaLabel: "Model", ariaBusy: "true" }, this.#details, this.#answer);
-
-  add({ delta, finish_reason }) {
-    this.text += delta.content ?? "";
-    this.reasoning += delta.reasoning_content ?? "";
-    this.finish = finish_reason;
-    this.#frame ||= requestAnimationFrame(() => this.#draw());
-  }
-
-  end(note) {
-    if (note) this.node.append(element("p", { className: "note" }, note));
-    this.node.ariaBusy = "false";
-    this.#draw();
-  }
-
-  #draw() {
-    cancelAnimationFrame(this.#frame);
-    this.#frame = 0;
-    const view = $("scroller"), following = view.scrollHeight - view.scrollTop - view.clientHeight < 80;
-    this.#details.hidden = !this.reasoning;
-    this.#thoughts.textContent = this.reasoning.trim();
-    render(this.#answer, this.text);
-    if (following) view.scrollTop = view.scrollHeight;
-  }
-}
-
-// The speed is counted from the first chunk, so that it leaves out the queue and the prompt.
-function figures() {
-  let first = null;
-  return (usage) => {
-    const now = performance.now(), count = (number) => number.toLocaleString("en");
-    first ??= { now, tokens: usage.completion_tokens };
-    const speed = ((usage.completion_tokens - first.tokens) * 1000) / (now - first.now);
-    if (speed > 0 && speed < Infinity) $("speed").textContent = `${speed.toFixed(1)} tok/s`;
-    $("context").textContent = [usage.total_tokens, model.max_model_len].filter(Boolean).map(count).join(" / ");
-    $("reused").textContent = `${count(usage.prompt_tokens_details?.cached_tokens ?? 0)} tokens`;
-  };
-}
-
-async function watchPool(signal) {
-  for (let last = false; !last; await new Promise((wake) => setTimeout(wake, POLL_MS))) {
-    last = signal.aborted;
-    const share = await poolUsage(key()).catch(() => NaN);
-    if (Number.isNaN(share)) return;
-    $("pool").textContent = `${(100 * share).toFixed(1)}%`;
-  }
-}
-
-// A setting left empty is not sent, so the model's own default holds.
-function request(messages) {
-  const { system, ...numbers } = Object.fromEntries(
-    fields.filter((field) => field.value.trim()).map(({ name, type, value }) => [name, type === "number" ? +value : value]),
-  );
-  return { model: model.id, messages: [...(system ? [{ role: "system", content: system }] : []), ...messages], ...numbers };
-}
-
-async function send(text, pictures) {
-  const parts = [...pictures.map(({ url }) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
-  const asked = { role: "user", content: pictures.length ? parts : text };
-  const turns = history, reply = new Reply(), show = figures();
-  const question = element("article", { className: "user", ariaLabel: "You", dir: "auto" }, text);
-  if (pictures.length) question.prepend(element("div", { className: "pictures" }, ...pictures.map(thumbnail)));
-  $("turns").append(question, reply.node);
-  $("scroller").scrollTop = $("scroller").scrollHeight;
+async function send(turn) {
+  const earlier = turns.flatMap(({ asked, answer }) => [asked, { role: "assistant", content: answer }]);
+  const request = { messages: [...systemMessages(), ...earlier, turn.asked], ...sampling() };
+  show(turn);
+  status.say("");
   setRunning(new AbortController());
   const { signal } = running;
   try {
-    await identify();
-    watchPool(signal);
-    for await (const chunk of chunks(request([...turns, asked]), key(), signal)) {
-      if (chunk.choices.length) reply.add(chunk.choices[0]);
-      if (chunk.usage) show(chunk.usage);
+    const model = await status.identify(signal), showUsage = status.measure(signal);
+    for await (const chunk of chunks({ model: model.id, ...request }, key(), signal)) {
+      if (chunk.choices.length) turn.add(chunk.choices[0]);
+      if (chunk.usage) showUsage(chunk.usage);
     }
-    reply.end(reply.finish === "length" && "The reply reached its limit of tokens.");
+    turn.end(turn.finish === "length" ? "The reply reached its limit of tokens." : "");
   } catch (error) {
-    reply.end(signal.aborted ? "Stopped." : "Cut short.");
-    if (!signal.aborted) complain(error);
+    turn.end(signal.aborted ? "Stopped." : "Cut short.");
+    if (!signal.aborted) status.fail(withFileName(error));
   }
   setRunning(null);
-  if (reply.text || reply.reasoning || reply.finish) {
-    turns.push(asked, { role: "assistant", content: reply.text });
-  } else if (turns === history) { // nothing came of it, so the message goes back to be sent again
-    question.remove();
-    reply.node.remove();
-    write([text, $("message").value].filter(Boolean).join("\n"));
-    attachments.putBack(pictures);
-  }
+  if (!turn.answered) takeBack(turn);
+}
+
+// The server knows a picture only by its number.
+function withFileName(error) {
+  const pictures = turns.flatMap((turn) => turn.pictures).filter(({ url }) => url);
+  const [start, number] = /^Image (\d+)/.exec(error.message) ?? [];
+  if (pictures[number - 1]) error.message = pictures[number - 1].name + error.message.slice(start.length);
+  return error;
+}
+
+function show(turn) {
+  turns.push(turn);
+  $("turns").append(...turn.nodes);
+  following = true;
+}
+
+// Nothing came of it, so the message goes back to be sent again.
+function takeBack(turn) {
+  turns = turns.filter((other) => other !== turn);
+  for (const node of turn.nodes) node.remove();
+  write([turn.text, box.value].filter(Boolean).join("\n"));
+  attachments.putBack(turn.pictures);
+}
+
+function submit() {
+  const text = box.value;
+  if (running || !(text.trim() || attachments.waiting.length) || !settingsAreValid()) return;
+  write("");
+  send(new Turn({ text, pictures: attachments.take() }));
 }
 
 function setRunning(controller) {
@@ -120,89 +77,85 @@ function setRunning(controller) {
 }
 
 function write(text) {
-  const box = $("message");
   if (box.value !== text) box.value = text;
   box.style.height = "auto";
   box.style.height = `${box.scrollHeight}px`;
+  follow();
 }
 
-async function identify() {
-  model = await firstModel(key());
-  $("model").title = model.id;
-  $("model").textContent = model.id.split("/").findLast(Boolean);
-  $("attach").hidden = !model.input_modalities?.includes("image");
-  $("problem").hidden = true;
+function follow() {
+  if (following) view.scrollTop = view.scrollHeight;
 }
 
-function complain(error) {
-  $("problem").hidden = false;
-  $("problem").textContent = error instanceof Refusal ? error.message : "The server cannot be reached.";
-  if (!model) $("model").textContent = "Not connected";
-  if (error.status === 401) {
-    if (!key()) $("problem").textContent = "This server needs an API key.";
-    showSettings(true);
-    $("key").focus();
+function keep() {
+  storeChat({ turns, draft: { text: box.value, pictures: attachments.waiting } });
+}
+
+function restore() {
+  const { turns: stored, draft } = loadChat();
+  write(draft.text);
+  attachments.putBack(draft.pictures);
+  for (const turn of stored.map((each) => new Turn(each))) {
+    show(turn);
+    turn.end(turn.note);
+    if (!turn.answered) takeBack(turn);
   }
+  const waiting = attachments.take();
+  attachments.putBack(waiting.filter(({ url }) => url));
+  status.say(storageNotes(waiting).join("\n"));
 }
 
-// A server that is loading its model answers 503.
-function connect() {
-  identify().catch((error) => {
-    complain(error);
-    if (error.status !== 401) setTimeout(connect, 4 * POLL_MS);
-  });
-}
-
-function showSettings(open) {
-  $("settings").hidden = !open;
-  $("toggle").ariaExpanded = String(open);
-}
-
-// A browser may refuse its storage, and then nothing is remembered.
-function remember(field, storage) {
-  const name = `nybble.${field.name || field.id}`;
-  try {
-    field.value = window[storage].getItem(name) ?? "";
-    field.addEventListener("input", () => window[storage].setItem(name, field.value));
-  } catch {}
-}
-
+// One button sends and stops. The second click of a double click, and a press that the reply's end overtook,
+// were meant for what it said before.
+$("send").onpointerdown = () => (pressed = $("send").textContent);
+$("send").onclick = (event) => {
+  event.preventDefault();
+  const stale = event.detail > 1 || (event.detail === 1 && pressed !== $("send").textContent);
+  box.focus();
+  if (stale) return;
+  if (running) running.abort();
+  else submit();
+};
 $("composer").onsubmit = (event) => {
   event.preventDefault();
-  const text = $("message").value;
-  if (running) {
-    running.abort();
-  } else if (!$("settings").checkValidity()) {
-    showSettings(true);
-    $("settings").reportValidity();
-  } else if (text.trim() || attachments.waiting) {
-    write("");
-    $("message").focus();
-    send(text, attachments.take());
-  }
+  submit();
 };
-$("message").oninput = window.onresize = () => write($("message").value);
-$("message").onkeydown = (event) => {
+box.oninput = window.onresize = () => write(box.value);
+box.onkeydown = (event) => {
   // An input method's Enter chooses a character, and a phone has no Shift to make a new line with.
   const composing = event.isComposing || event.keyCode === 229;
   if (event.key !== "Enter" || event.shiftKey || composing || matchMedia("(pointer: coarse)").matches) return;
   event.preventDefault();
-  if (!running) $("composer").requestSubmit();
+  if (!event.repeat) submit();
 };
 document.onkeydown = (event) => {
   if (event.key === "Escape" && !event.isComposing) running?.abort();
 };
 $("clear").onclick = () => {
   running?.abort();
-  history = [];
+  turns = [];
   $("turns").replaceChildren();
-  $("problem").hidden = true;
-  $("message").focus();
+  status.clear();
+  keep();
+  box.focus();
 };
-$("toggle").onclick = () => showSettings($("settings").hidden);
-$("settings").onsubmit = (event) => event.preventDefault();
-$("key").onchange = connect;
 
-for (const field of fields) remember(field, "localStorage");
-remember($("key"), "sessionStorage");
-connect();
+// Only scrolling up leaves the end: a reply that grows, or a view that shrinks, does not.
+view.onscroll = () => {
+  const below = view.scrollHeight - view.scrollTop - view.clientHeight;
+  if (view.scrollTop < scrolledTo && below > 1) following = false;
+  else if (below < 40) following = true;
+  scrolledTo = view.scrollTop;
+};
+$("turns").onclick = (event) => {
+  if (event.target.localName === "summary") following = false; // reasoning is opened to be read
+};
+const resizes = new ResizeObserver(follow);
+for (const node of [view, $("turns")]) resizes.observe(node);
+
+window.onpagehide = document.onvisibilitychange = keep;
+window.onfocus = () => running || status.check(); // the user may have been away to restart the server
+$("key").onchange = () => status.check();
+
+restore();
+status.check();

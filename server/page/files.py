@@ -6,7 +6,18 @@ from importlib.resources import files
 
 from aiohttp import web
 
-SCRIPTS = ("chat", "markdown", "pictures", "server")
+SCRIPTS = (
+    "chat",
+    "dom",
+    "inline",
+    "markdown",
+    "pictures",
+    "server",
+    "settings",
+    "status",
+    "storage",
+    "turn",
+)
 PAGE_ROUTES = {
     "/": ("index.html", "text/html"),
     "/page/style.css": ("style.css", "text/css"),

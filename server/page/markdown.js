@@ -1,16 +1,15 @@
 // The Markdown that models write, as DOM nodes. Their text only ever becomes text nodes: never a tag, an
 // attribute, a link or an image.
 
-const FENCE = /^( *)(`{3,}|~{3,})([^`]*)$/;
-const ITEM = /^ ?(?:[-*+]|(\d{1,9})[.)]) +/;
-const SPAN = /`([^`\n]+)`|\*\*([^*\n]+)\*\*|(?<![\w*])\*(?! )([^*\n]+)(?<! )\*(?![\w*])/g;
-const KINDS = [["heading", /^#{1,6} /], ["rule", /^(-{3,}|\*{3,})\s*$/], ["list", ITEM], ["quote", /^>/], ["table", /^\|/]];
+import { copyButton, element } from "./dom.js";
+import { CODE_SPAN, inline } from "./inline.js";
 
-export function element(tag, properties, ...children) {
-  const node = Object.assign(document.createElement(tag), properties);
-  node.append(...children);
-  return node;
-}
+const FENCE = /^( *)(`{3,}|~{3,})([^`]*)$/;
+const ITEM = /^(?<indent>[ \t]*)(?:(?<bullet>[-*+])|(?<number>\d{1,9})[.)]) +/;
+const CELL_PART = new RegExp(`${CODE_SPAN.source}|\\\\?.`, "g"); // a bar in a code span, or escaped, ends no cell
+const KINDS = Object.entries({
+  heading: /^#{1,6} /, rule: /^(-{3,}|\*{3,})\s*$/, list: ITEM, quote: /^>( |$)/, table: /^\|/,
+});
 
 // Blocks that have not changed keep their nodes, so a selection in them outlives the stream.
 export function render(parent, text) {
@@ -38,9 +37,9 @@ function split(text) {
       open = { kind: "code", indent: fence[1].length, fence: fence[2], language: fence[3].trim(), lines: [] };
       blocks.push(open);
     } else if (!line.trim()) {
-      open = null;
+      if (open?.kind !== "list") open = null;
     } else {
-      const plain = open?.kind === "list" && line.startsWith(" ") ? "list" : "paragraph";
+      const plain = open?.kind === "list" && /^[ \t]/.test(line) ? "list" : "paragraph";
       const kind = KINDS.find(([, pattern]) => pattern.test(line))?.[0] ?? plain;
       if (open?.kind !== kind || kind === "heading") blocks.push((open = { kind, lines: [] }));
       open.lines.push(line);
@@ -49,53 +48,48 @@ function split(text) {
   return blocks;
 }
 
-function inline(tag, text) {
-  const node = element(tag, { dir: "auto" });
-  let end = 0;
-  for (const match of text.matchAll(SPAN)) {
-    const [whole, code, strong, em] = match;
-    const span = code ? element("code", {}, code) : inline(strong ? "strong" : "em", strong ?? em);
-    node.append(text.slice(end, match.index), span);
-    end = match.index + whole.length;
-  }
-  node.append(text.slice(end));
-  return node;
-}
-
 function code({ language, lines }) {
-  const body = element("code", {}, lines.join("\n"));
-  const copy = element("button", { type: "button" }, "Copy");
-  copy.onclick = async () => {
-    try {
-      await navigator.clipboard.writeText(body.textContent);
-      copy.textContent = "Copied";
-    } catch { // plain HTTP has no clipboard, except on localhost
-      getSelection().selectAllChildren(body);
-      copy.textContent = "Selected";
-    }
-    setTimeout(() => (copy.textContent = "Copy"), 1500);
-  };
-  const caption = element("figcaption", {}, element("span", {}, language), copy);
-  return element("figure", {}, caption, element("pre", { tabIndex: 0 }, body));
+  const text = lines.join("\n");
+  const caption = element("figcaption", {}, element("span", {}, language), copyButton(text));
+  return element("figure", {}, caption, element("pre", { tabIndex: 0 }, element("code", {}, text)));
 }
 
+// Every item shows the number that the model wrote, and is nested by its indent.
 function list({ lines }) {
-  const first = ITEM.exec(lines[0])[1];
   const items = [];
   for (const line of lines) {
-    if (ITEM.test(line)) items.push(line.replace(ITEM, ""));
-    else items.push(`${items.pop()}\n${line}`);
+    const match = ITEM.exec(line);
+    if (match) items.push({ ...match.groups, text: line.slice(match[0].length) });
+    else items.at(-1).text += `\n${line.trimStart()}`;
   }
-  return element(first ? "ol" : "ul", first ? { start: first } : {}, ...items.map((item) => inline("li", item)));
+  const root = element("div", {}), outer = []; // the items that the next one may be inside
+  for (const { indent, bullet, number, text } of items) {
+    const depth = indent.replaceAll("\t", "    ").length, tag = number ? "ol" : "ul";
+    while (outer.length && depth < outer.at(-1).depth + 2) outer.pop();
+    const parent = outer.at(-1)?.node ?? root, node = inline("li", text);
+    if (parent.lastChild?.localName !== tag) parent.append(element(tag, number ? { start: number } : {}));
+    if (number) node.value = number;
+    if (bullet === "+") node.className = "plus"; // it may be a sum, or a diff
+    parent.lastChild.append(node);
+    outer.push({ depth, node });
+  }
+  return root;
 }
 
 function table({ lines }) {
   if (!/^[|:\s]*-[-|:\s]*$/.test(lines[1] ?? "")) return inline("p", lines.join("\n"));
-  const row = (line, tag) => {
-    const cells = line.trim().replace(/^\||\|$/g, "").split("|");
-    return element("tr", {}, ...cells.map((cell) => inline(tag, cell.trim())));
-  };
+  const row = (line, tag) => element("tr", {}, ...cells(line).map((cell) => inline(tag, cell)));
   return element("table", {}, row(lines[0], "th"), ...lines.slice(2).map((line) => row(line, "td")));
+}
+
+function cells(line) {
+  const texts = [""];
+  for (const [part] of line.trim().slice(1).matchAll(CELL_PART)) {
+    if (part === "|") texts.push("");
+    else texts[texts.length - 1] += part.replaceAll("\\|", "|");
+  }
+  if (!texts.at(-1)) texts.pop();
+  return texts.map((text) => text.trim());
 }
 
 const BUILDERS = {

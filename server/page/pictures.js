@@ -1,29 +1,53 @@
 // The pictures that wait to go with the next message: chosen, pasted or dropped.
 
-import { element } from "./markdown.js";
+import { $, element } from "./dom.js";
 import { Refusal } from "./server.js";
 
 const MOST_MIB = 20;
-const $ = (id) => document.getElementById(id);
+const SIGNATURES = { jpeg: /^\xff\xd8\xff/, png: /^\x89PNG/, webp: /^RIFF.{4}WEBP/s, gif: /^GIF8/ };
+// A tab's storage holds about 5 MB. Of a picture above this size, it gets a copy that fits in this square.
+const STORED_BYTES = 400_000, STORED_PIXELS = 1280;
 
 export const thumbnail = ({ name, url }) => element("img", { src: url, alt: name, title: name });
 
-function read(file) {
-  return new Promise((done, fail) => {
-    const refuse = (why) => fail(new Refusal(`${file.name} ${why}.`));
-    if (!$("files").accept.split(",").includes(file.type)) return refuse("is not a JPEG, PNG, WebP or GIF");
-    if (file.size > MOST_MIB * 2 ** 20) return refuse(`is larger than ${MOST_MIB} MiB`);
+// A picture is { name, url }, and `small` if it is too large to store. Its content says what it is, not its name.
+async function read(file) {
+  const refuse = (why) => Promise.reject(new Refusal(`${file.name} ${why}.`));
+  if (file.size > MOST_MIB * 2 ** 20) return refuse(`is larger than ${MOST_MIB} MiB`);
+  const bytes = new Uint8Array(await file.arrayBuffer().catch(() => refuse("cannot be read")));
+  const start = String.fromCharCode(...bytes.subarray(0, 12));
+  const kind = Object.keys(SIGNATURES).find((each) => SIGNATURES[each].test(start));
+  if (!kind) return refuse("is not a JPEG, PNG, WebP or GIF");
+  const blob = new Blob([bytes], { type: `image/${kind}` });
+  const bitmap = await createImageBitmap(blob).catch(() => refuse("is damaged or cut short"));
+  const small = file.size > STORED_BYTES ? reduced(bitmap) : undefined;
+  bitmap.close();
+  return { name: file.name, url: await dataUrl(blob), small };
+}
+
+function dataUrl(blob) {
+  return new Promise((done) => {
     const reader = new FileReader();
-    reader.onload = () => done({ name: file.name, url: reader.result });
-    reader.onerror = () => refuse("cannot be read");
-    reader.readAsDataURL(file);
+    reader.onload = () => done(reader.result);
+    reader.readAsDataURL(blob);
   });
+}
+
+function reduced(bitmap) {
+  const scale = Math.min(1, STORED_PIXELS / Math.max(bitmap.width, bitmap.height));
+  const [width, height] = [bitmap.width, bitmap.height].map((side) => Math.max(1, Math.round(side * scale)));
+  const canvas = element("canvas", { width, height });
+  const pen = Object.assign(canvas.getContext("2d"), { fillStyle: "white", imageSmoothingQuality: "high" });
+  pen.fillRect(0, 0, width, height); // a JPEG has no transparency
+  pen.drawImage(bitmap, 0, 0, width, height);
+  return canvas.toDataURL("image/jpeg", 0.85);
 }
 
 export class Attachments {
   #pictures = [];
   #complain;
 
+  // `complain` shows a text, or with an empty one takes the last away.
   constructor(complain) {
     this.#complain = complain;
     $("attach").onclick = () => $("files").click();
@@ -38,12 +62,12 @@ export class Attachments {
     };
     document.ondrop = (event) => this.#catch(event, event.dataTransfer.files);
     document.ondragover = (event) => {
-      if (!$("attach").hidden && event.dataTransfer.types.includes("Files")) event.preventDefault();
+      if (event.dataTransfer.types.includes("Files")) event.preventDefault(); // or the browser would open the file
     };
   }
 
   get waiting() {
-    return this.#pictures.length > 0;
+    return this.#pictures;
   }
 
   take() {
@@ -57,16 +81,19 @@ export class Attachments {
   }
 
   #catch(event, files) {
-    if ($("attach").hidden || !files.length) return;
+    if (!files.length) return;
     event.preventDefault();
-    this.#add([...files]);
+    if ($("attach").hidden) this.#complain("This model takes only text.");
+    else this.#add([...files]);
   }
 
   async #add(files) {
-    $("problem").hidden = true;
+    const refusals = [];
     for (const file of files) {
-      await read(file).then((picture) => this.#show([...this.#pictures, picture]), this.#complain);
+      const picture = await read(file).catch((error) => void refusals.push(error.message));
+      if (picture) this.#show([...this.#pictures, picture]);
     }
+    this.#complain(refusals.join("\n"));
     $("message").focus();
   }
 

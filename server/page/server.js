@@ -12,18 +12,21 @@ async function call(path, key, options = {}) {
   const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
   const response = await fetch(path, { headers, ...options });
   if (response.ok) return response;
+  if (response.status === 401) {
+    throw new Refusal(key ? "The server does not accept this API key." : "This server needs an API key.", 401);
+  }
   const body = await response.json().catch(() => ({}));
   const message = (body.error ?? body).message ?? `The server answered ${response.status}.`;
   throw new Refusal(message, response.status);
 }
 
-export async function firstModel(key) {
-  return (await (await call("v1/models", key)).json()).data[0];
+export async function firstModel(key, signal) {
+  return (await (await call("v1/models", key, { signal })).json()).data[0];
 }
 
 // From 0 to 1, or NaN if the server does not say.
-export async function poolUsage(key) {
-  const text = await (await call("metrics", key)).text();
+export async function poolUsage(key, signal) {
+  const text = await (await call("metrics", key, { signal })).text();
   return Number(/^vllm:kv_cache_usage_perc(?:\{.*\})? (\S+)$/m.exec(text)?.[1]);
 }
 

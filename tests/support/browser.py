@@ -18,6 +18,7 @@ from .served import DIRECT
 
 PATIENCE_SECONDS = 120  # bounds a hang
 ENTER, SHIFT, TAB, ESCAPE, RELEASE = "\ue007", "\ue008", "\ue004", "\ue00c", "\ue000"
+ELEMENT = "element-6066-11e4-a52e-4f735466cecf"  # WebDriver's key for a reference to one
 FLAGS = [
     "--headless=new",
     "--no-sandbox",  # which cannot start as root, and the page is our own
@@ -69,6 +70,15 @@ class Browser:
 
     async def click(self, selector):
         await self.call(f"/element/{await self._find(selector)}/click", {})
+
+    async def mouse(self, selector, *actions):
+        """Moves to the element, and then makes each "pointerDown" or "pointerUp" there."""
+        move = {"type": "pointerMove", "x": 0, "y": 0, "origin": {ELEMENT: await self._find(selector)}}
+        steps = [move, *({"type": action, "button": 0} for action in actions)]
+        await self.call("/actions", {"actions": [{"type": "pointer", "id": "mouse", "actions": steps}]})
+
+    async def reload(self):
+        await self.call("/refresh", {})
 
     async def type(self, selector, keys):
         await self.call(f"/element/{await self._find(selector)}/value", {"text": keys})
