@@ -13,6 +13,7 @@ from ... import NybbleError
 from .messages import Outcome, Status
 
 LABELS: dict[Status, str] = {"pass": "pass", "fail": "FAIL", "skip": "skip"}
+KEPT = ("batches.png", "kernels.png", "ptx-cuda.npz", "ptx-emulator.npz")  # what the stages add
 
 
 class Result(msgspec.Struct, frozen=True):
@@ -32,10 +33,18 @@ class Results:
         self._results: list[Result] = []
         try:
             folder.mkdir(parents=True, exist_ok=True)
+            self._refuse_to_overwrite()
             for path in (self.log, self._text, self._json):
                 path.write_bytes(b"")
         except OSError as error:
             raise NybbleError(f"cannot write to {folder} ({error.strerror}): give another --out") from None
+
+    def _refuse_to_overwrite(self) -> None:
+        """Anything but an earlier run's files, of which these three are always there."""
+        always = (self.log, self._text, self._json)
+        ours = [path for path in (*always, *(self.folder / name for name in KEPT)) if path.exists()]
+        if ours and not all(path.exists() for path in always):
+            raise NybbleError(f"{ours[0]} is not an earlier check's, and would be lost: give another --out")
 
     @property
     def failed(self) -> bool:

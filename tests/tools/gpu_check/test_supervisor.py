@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from nybble import NybbleError
 from nybble.tools.gpu_check import stages
 from nybble.tools.gpu_check.command import STAGES
 from nybble.tools.gpu_check.results import Results
@@ -161,3 +162,14 @@ def test_a_folder_that_cannot_be_made_is_refused(tmp_path):
     (tmp_path / "file").touch()
     result = gpu_check("--out", tmp_path / "file")
     assert result.returncode == 1 and "give another --out" in result.stderr
+
+
+@pytest.mark.parametrize("name", ["report.txt", "results.jsonl", "workers.log", "kernels.png"])
+def test_a_file_that_is_not_an_earlier_runs_is_kept(tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(NybbleError, match=f"{name} is not an earlier check's.*--out"):
+        Results(tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+    Results(tmp_path / "new").summarize(0)
+    Results(tmp_path / "new")
+    assert (tmp_path / "new/report.txt").read_text() == ""
