@@ -163,13 +163,16 @@ class _Queue:
 def _ask(process: subprocess.Popen[bytes], question: bytes) -> bytes:
     """A line in answer, or less if the process has ended. One that stays silent is killed."""
     assert process.stdin and process.stdout
-    deadline = threading.Timer(SILENCE_SECONDS, process.kill)
-    deadline.start()
-    try:
-        process.stdin.write(question + b"\n")
-        process.stdin.flush()
-        return process.stdout.readline()
-    except BrokenPipeError:
-        return b""
-    finally:
-        deadline.cancel()
+    unsent, line = question + b"\n", b"\n"
+    while line == b"\n":  # an empty one says that it is still at work
+        deadline = threading.Timer(SILENCE_SECONDS, process.kill)
+        deadline.start()
+        try:
+            process.stdin.write(unsent)
+            process.stdin.flush()
+            unsent, line = b"", process.stdout.readline()
+        except BrokenPipeError:
+            return b""
+        finally:
+            deadline.cancel()
+    return line

@@ -1,6 +1,7 @@
 """Compiles clients' constraints, each time in a forked child that may die of it. See `grammar_check.py`.
 
-For each line in, a JSON list of Lark expressions, one line goes out: a `Verdict`.
+For each line in, a JSON list of Lark expressions, one line goes out: a `Verdict`. Until then an empty line
+goes out now and then, since on a crowded machine a little CPU time takes long.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ import json
 import os
 import re
 import resource
+import select
 import signal
 import sys
 import threading
@@ -26,6 +28,8 @@ from .grammar_rewrite import MAX_OPTIONAL, TooWide, rewrite
 from .grammar_scalars import Uncompiled
 
 STACK_BYTES = 1 << 20  # less than any thread of the engine has, so what would overflow there does so here
+HEARTBEAT_SECONDS = 0.25
+STUCK_SECONDS = 300  # ends a child that neither finishes nor uses its CPU time
 MAX_REWRITTEN_CHARACTERS = 1 << 20
 # What llguidance says of a sound schema that it cannot take as it is written.
 NEEDS_REWRITING = re.compile(
@@ -119,6 +123,7 @@ def _in_child(trial: Trial, expressions: list[str], seconds: float) -> bytes:
         try:
             die_with_parent()
             signal.setitimer(signal.ITIMER_PROF, seconds)  # of CPU time; the signal ends the process
+            signal.alarm(STUCK_SECONDS)
             with os.fdopen(writer, "wb") as pipe:
                 pipe.write(msgspec.json.encode(trial.verdict(expressions)))
             os._exit(0)
@@ -128,6 +133,9 @@ def _in_child(trial: Trial, expressions: list[str], seconds: float) -> bytes:
             os._exit(1)
     os.close(writer)
     with os.fdopen(reader, "rb") as pipe:
+        while not select.select([pipe], [], [], HEARTBEAT_SECONDS)[0]:
+            if not os.waitid(os.P_PID, child, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                print(flush=True)
         verdict = pipe.read()
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     return msgspec.json.encode(_verdict_on_death(status, seconds)) if status else verdict

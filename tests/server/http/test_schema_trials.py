@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -134,3 +136,11 @@ async def test_what_is_remembered_has_a_bound(monkeypatch, grammar_checker, tria
     assert not trials
     await grammar_checker.check(first)
     assert trials
+
+
+def test_a_trial_that_is_still_at_work_is_waited_for():
+    script = "input(); print(); print(); print('verdict')"
+    with subprocess.Popen(
+        [sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as process:
+        assert grammar_check._ask(process, b"[]") == b"verdict\n"
