@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from ..images.intake import Intake, Picture
     from ..images.prompt import PictureFormat, Place
 
-# Borrows a prompt's views for as long as one choice is being answered. Until then, it holds only their files.
+# Borrows a prompt's views for as long as it is being answered. Until then, it holds only their files.
 Views = Callable[[], AbstractAsyncContextManager[tuple[View, ...]]]
 
 PICTURE_BODY_BYTES = 64 << 20
@@ -88,14 +88,14 @@ class Model:
         """How much larger a body may be for its pictures."""
         return PICTURE_BODY_BYTES if self.sees else 0
 
-    async def open_pictures(self, request: Request) -> list[Picture]:
+    async def open_pictures(self, request: Request, caller: bytes, scope: bytes) -> list[Picture]:
         """Fetched and measured, which is all that the prompt needs."""
         if not (images := _images_of(request)):
             return []
         if self._intake is None:
             raise ApiError("This is a text model, so it cannot take an `image_url`.", param="messages")
         with _blaming_messages():
-            return await self._intake.open([(image.url, image.most_tiles) for image in images])
+            return await self._intake.open([(image.url, image.most_tiles) for image in images], caller, scope)
 
     async def check_pictures(self, pictures: Sequence[Picture]) -> None:
         """This decodes them, so it comes after every cheaper check."""

@@ -15,6 +15,7 @@ from .errors import ApiError
 from .messages import ContentPart, FunctionTool, Message, ResponseFormat, ToolChoice
 
 GREEDY_BELOW = 1e-3  # dividing logits by less could overflow, and would only ever choose between ties
+RANDOM_SEED = -1  # as in vLLM and llama.cpp
 MAX_SALT_CHARACTERS = 1024
 MAX_BAD_WORD_CHARACTERS = 128
 
@@ -76,7 +77,7 @@ class GenerationRequest(ScheduledRequest, kw_only=True):
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
-    seed: int | None = None
+    seed: int = RANDOM_SEED
 
     def __post_init__(self) -> None:
         if not self.do_sample:
@@ -100,7 +101,7 @@ class GenerationRequest(ScheduledRequest, kw_only=True):
             top_k=self.top_k if 0 < self.top_k < vocab_size else 0,
             top_p=self.top_p,
             min_p=self.min_p,
-            seed=secrets.randbits(64) if self.seed is None else self.seed % 2**64,
+            seed=secrets.randbits(64) if self.seed == RANDOM_SEED else self.seed % 2**64,
             top_logprobs=top_logprobs,
         )
 

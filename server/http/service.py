@@ -7,7 +7,6 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
@@ -109,7 +108,7 @@ class Service:
         """Every check, the cheapest first. `size` is that of the body, in bytes."""
         request = await self._read(body, shape, size, record)
         scope = cache_scope(record.caller, salt_of(request))
-        pictures = [replace(each, scope=scope) for each in await self.model.open_pictures(request)]
+        pictures = await self.model.open_pictures(request, record.caller, scope)
         job = await self.work(partial(make_job, pictures=pictures), request, size, record)
         if place := record.place:  # of the parsed body, the job keeps only the tools
             tokens = sum(len(prompt.ids) for prompt in job.prompts)
@@ -135,7 +134,7 @@ class Service:
 
     async def tokenize(self, body: dict[str, Any], size: int, record: Record) -> Tokenized:
         request = await self._read(body, TokenizeRequest, size, record)
-        pictures = await self.model.open_pictures(request)
+        pictures = await self.model.open_pictures(request, record.caller, cache_scope(record.caller, b""))
         return await self.work(partial(tokenize, pictures=pictures), request, size, record)
 
     async def detokenize(self, body: dict[str, Any], size: int, record: Record) -> Detokenized:

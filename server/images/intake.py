@@ -50,7 +50,8 @@ class Picture:
     content: Content | Path  # a path is read again when needed, so that a long batch holds no files
     digest: bytes
     layout: Layout
-    scope: bytes = b""  # tiles are shared only within one, or a quick answer would tell of another's picture
+    caller: bytes  # whose turn it takes
+    scope: bytes  # tiles are shared only within one, or a quick answer would tell of another's picture
 
 
 class Intake:
@@ -62,13 +63,15 @@ class Intake:
         self._domains = domains
         decoders = min(MAX_DECODERS, os.cpu_count() or 1)
         self._decoders, self._turns = ThreadPoolExecutor(decoders, "nybble-images"), Turns(decoders)
-        self._fetches = asyncio.Semaphore(MAX_FETCHES)
+        self._fetches = Turns(MAX_FETCHES)
         self._fetched_bytes = 0
         self._loans = Lender(LOAN_BYTES)
         self._cache: OrderedDict[_Key, tuple[Tile, ...]] = OrderedDict()  # the oldest first
         self._cached_bytes = 0
 
-    async def open(self, given: Sequence[tuple[object, int | None]]) -> list[Picture]:
+    async def open(
+        self, given: Sequence[tuple[object, int | None]], caller: bytes, scope: bytes
+    ) -> list[Picture]:
         """Each is a source and the most tiles that it may have. No pixel of a file is decoded yet."""
         if len(given) > MAX_PICTURES:
             raise ImageRefused(f"There are {len(given)} images, and a request may have {MAX_PICTURES}.")
@@ -78,10 +81,10 @@ class Intake:
         async def open_one(source: object, most_tiles: int | None) -> Picture:
             nonlocal held
             if isinstance(source, OwnUrl):
-                source = await self._fetch(source.address, self._domains, request)
+                source = await self._fetch(source.address, self._domains, caller, request)
             elif isinstance(source, str) and is_remote(source):
-                source = await self._fetch(source, self._domains or (), request)
-            picture = await asyncio.to_thread(self._measure, source, most_tiles)
+                source = await self._fetch(source, self._domains or (), caller, request)
+            picture = Picture(*await asyncio.to_thread(self._measure, source, most_tiles), caller, scope)
             held += len(picture.content) if isinstance(picture.content, bytes) else 0
             if held > MAX_REQUEST_BYTES:
                 raise ImageRefused(
@@ -104,13 +107,16 @@ class Intake:
         self, pictures: Sequence[Picture], places: Sequence[Place]
     ) -> AsyncIterator[tuple[View, ...]]:
         """The tiles at their places, on loan until the block ends. It may have to wait for room."""
-        async with self._loans.lend(sum(picture.layout.tile_bytes for picture in pictures)):
+        size = sum(picture.layout.tile_bytes for picture in pictures)
+        async with self._loans.lend(pictures[0].caller, size):
             tiles = [tile for each in await _each(map(self._tiles, pictures)) for tile in each]
             yield tuple(View(start, stop, *tile) for (start, stop), tile in zip(places, tiles, strict=True))
 
-    async def _fetch(self, url: str, domains: Sequence[str] | None, request: asyncio.Task[object]) -> bytes:
+    async def _fetch(
+        self, url: str, domains: Sequence[str] | None, caller: bytes, request: asyncio.Task[object]
+    ) -> bytes:
         """The file counts as held until the task that answers the request has ended."""
-        async with self._fetches:
+        async with self._fetches.take(caller):
             if domains is not None and self._fetched_bytes > FETCHED_BYTES:
                 raise IntakeFull(f"The server holds {FETCHED_BYTES >> 20} MiB of fetched images. Try again.")
             data = await fetch(url, domains)
@@ -123,19 +129,19 @@ class Intake:
         request.add_done_callback(forget)
         return data
 
-    def _measure(self, source: object, most_tiles: int | None) -> Picture:
+    def _measure(self, source: object, most_tiles: int | None) -> tuple[Content | Path, bytes, Layout]:
         source = read_data_url(source) if isinstance(source, str) else source
         if not isinstance(source, bytes | Image.Image | Path):  # which JSON cannot make
             raise ImageRefused(f"needs a URL, and has a value of type {type(source).__name__}")
         content = read_file(source) if isinstance(source, Path) else source
         layout = self._tiling.layout(read_size(content), most_tiles)
-        return Picture(source, _digest(content), layout)
+        return source, _digest(content), layout
 
     async def _tiles(self, picture: Picture) -> tuple[Tile, ...]:
         """A conversation sends its pictures again with every turn."""
         key = (picture.scope, picture.digest, picture.layout)
         if key not in self._cache:
-            async with self._turns.take(picture.scope):
+            async with self._turns.take(picture.caller):
                 tiles = await asyncio.get_running_loop().run_in_executor(self._decoders, _cut, picture)
             self._cached_bytes += 0 if key in self._cache else picture.layout.tile_bytes
             self._cache[key] = tiles

@@ -1,4 +1,4 @@
-"""A number of bytes that tasks borrow from, in the order that they asked."""
+"""A number of bytes that tasks borrow from. Callers take turns, and each one's tasks keep their order."""
 
 from __future__ import annotations
 
@@ -6,18 +6,20 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from ..turns import Turns
+
 
 class Lender:
     def __init__(self, total: int) -> None:
         self.free = self._total = total
-        self._queue = asyncio.Lock()  # held by the first that waits, so small loans cannot starve a large one
+        self._queue = Turns(1)  # held by the first that waits, so small loans cannot starve a large one
         self._returned = asyncio.Event()
 
     @asynccontextmanager
-    async def lend(self, amount: int) -> AsyncIterator[None]:
+    async def lend(self, caller: bytes, amount: int) -> AsyncIterator[None]:
         """One that wants more than there is waits until it can have it all."""
         amount = min(amount, self._total)
-        async with self._queue:
+        async with self._queue.take(caller):
             while amount > self.free:
                 self._returned.clear()
                 await self._returned.wait()

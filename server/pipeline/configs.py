@@ -51,7 +51,7 @@ class GenerationConfig:
             raise NybbleError(f"GenerationConfig.{name} is not supported")
         if not isinstance(self.max_new_tokens, int) or self.max_new_tokens < 1:
             raise NybbleError(f"max_new_tokens is {self.max_new_tokens!r}, expected a whole number above 0")
-        if name := next((name for name in SWITCHES if getattr(self, name) not in (True, False)), None):
+        if name := next((name for name in SWITCHES if getattr(self, name) not in (True, False, None)), None):
             raise NybbleError(f"{name} is {getattr(self, name)!r}, expected True or False")
         usual = GenerationConfig()
         ignored = [name for name in SAMPLING if getattr(self, name) != getattr(usual, name)]
@@ -61,7 +61,7 @@ class GenerationConfig:
     def fields(self) -> dict[str, Any]:
         """As those of a request. The words are left out, since they need the tokenizer."""
         fields = {name: getattr(self, name) for name in SAMPLING} if self.do_sample else {"temperature": 0}
-        fields |= {name: bool(getattr(self, name)) for name in SWITCHES}
+        fields |= {name: bool(value) for name in SWITCHES if (value := getattr(self, name)) is not None}
         same = ("n", "repetition_penalty", "min_new_tokens", "response_format", "random_seed")
         return fields | {name: getattr(self, name) for name in same}
 

@@ -111,7 +111,7 @@ def test_the_bounds_of_sampling_are_safe(server):
     low = {"temperature": 1e-3, "repetition_penalty": 0.01, "presence_penalty": -2, "frequency_penalty": -2}
     high = {"temperature": 100, "repetition_penalty": 100, "presence_penalty": 2, "frequency_penalty": 2}
     for fields in (low, high):
-        assert len(complete(server, seed=-1, **fields)["token_ids"]) == 16
+        assert len(complete(server, seed=-2, **fields)["token_ids"]) == 16
 
 
 def test_a_seed_gives_one_answer_alone_or_in_a_crowd(server):

@@ -328,6 +328,21 @@ async def test_requests_take_turns_when_the_engine_holds_its_fill_of_tiles(clien
     text.close()
 
 
+async def test_a_key_does_not_wait_for_all_of_anothers_pictures(client, engine, see, monkeypatch):
+    monkeypatch.setattr(intake, "LOAN_BYTES", 3 * 56 * 56)
+    see()
+    engine.say(b"a", finish=None)
+    responses, order = [], []
+    for number, key in enumerate("aaaaab"):  # a salt of its own gives a request no further turn
+        client.session.headers["Authorization"] = f"Bearer {key}"
+        body = {"messages": [user(part(SQUARE))], "stream": True, "cache_salt": str(number)}
+        responses.append(await client.post(body))
+    for _ in responses:
+        order.append(int((await engine.started.get()).request.cache_salt))
+        responses[order[-1]].close()
+    assert order == [0, 1, 2, 5, 3, 4]  # 1 was already at the head of the line
+
+
 class Store:
     """A web server on loopback that has one picture, and some bad habits."""
 

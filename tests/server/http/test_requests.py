@@ -37,7 +37,7 @@ async def test_every_sampling_field_arrives(sent):
         ("top_k", -1, 0),
         ("top_k", 10**30, 0),
         ("top_k", 40.0, 40),
-        ("seed", -1, 2**64 - 1),
+        ("seed", -2, 2**64 - 2),
         ("seed", 2**64 + 5, 5),
     ],
 )
@@ -45,8 +45,9 @@ async def test_awkward_values_are_made_safe(sent, name, given, wanted):
     assert getattr((await sent(CHAT | {name: given})).sampling, name) == wanted
 
 
-async def test_unseeded_requests_differ(sent):
-    assert (await sent(CHAT)).sampling.seed != (await sent(CHAT)).sampling.seed
+@pytest.mark.parametrize("body", [CHAT, CHAT | {"seed": -1}])
+async def test_unseeded_requests_differ(sent, body):
+    assert (await sent(body)).sampling.seed != (await sent(body)).sampling.seed
 
 
 @pytest.mark.parametrize(("body", "shape"), [(CHAT, ChatRequest), (COMPLETION, CompletionRequest)])

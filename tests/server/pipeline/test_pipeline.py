@@ -133,6 +133,11 @@ def test_a_choice_is_matched_letter_for_letter(pipe):
         assert pipe("one", GenerationConfig(response_format=choice_format([text]))).text == text
 
 
+def test_a_switch_that_is_none_has_its_default(pipe):
+    unset = GenerationConfig(max_new_tokens=2, do_sample=None, ignore_eos=None, skip_special_tokens=None)
+    assert pipe("one", unset) == pipe("one", GenerationConfig(max_new_tokens=2))
+
+
 def test_a_setting_that_cannot_apply_is_an_error(pipe):
     with pytest.raises(NybbleError, match="do_sample is 'false', expected True or False"):
         pipe("one", GenerationConfig(do_sample="false", max_new_tokens=1))
