@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     from .vision import CpuVision
 
 Array = NDArray[Any]
-_Device, _Arguments = TypeVar("_Device", bound="CpuDevice"), ParamSpec("_Arguments")
+_Device = TypeVar("_Device", bound="CpuDevice")
+_Arguments = ParamSpec("_Arguments")
 
 
 def operation(

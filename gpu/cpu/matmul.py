@@ -41,7 +41,8 @@ class FloatMatrix:
         return int(self.values.shape[1])
 
     def rows(self, outputs: NDArray[Any]) -> Floats:
-        return self.values[outputs]
+        rows: Floats = self.values[outputs]
+        return rows
 
 
 def load_matrix(parts: Sequence[Weight]) -> FloatMatrix:
