@@ -74,6 +74,7 @@ class CudaDriver:
         return int(free)
 
     def allocate(self, nbytes: int) -> int:
+        self._stream.drain()  # any allocation may synchronize the card
         try:
             return int(self._cuda("cuMemAlloc", max(nbytes, 1)))  # the driver refuses 0
         except DeviceError as error:  # after a fault, free_bytes() raises that fault instead
@@ -86,10 +87,12 @@ class CudaDriver:
         self._cuda("cuMemFree", address)
 
     def allocate_pinned(self, nbytes: int) -> NDArray[np.uint8]:
+        self._stream.drain()
         address = self._cuda("cuMemHostAlloc", max(nbytes, 1), 0)
         return np.frombuffer(memoryview((ctypes.c_uint8 * nbytes).from_address(int(address))), np.uint8)
 
     def allocate_mapped(self, nbytes: int) -> int:
+        self._stream.drain()
         # Addressing is unified on every 64-bit Linux, so the card knows the memory by the host's address.
         return int(self._cuda("cuMemHostAlloc", max(nbytes, 1), self._cuda.api.CU_MEMHOSTALLOC_DEVICEMAP))
 

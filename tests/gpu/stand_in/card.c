@@ -44,7 +44,7 @@ static Block* holder(const char* address, size_t bytes) {
     return NULL;
 }
 static int allocate(char** address, size_t bytes, int on_host) {
-    NOT_IN_CAPTURE;
+    NOT_IN_CAPTURE; WAITS;
     if (!bytes || block_count == MOST_BLOCKS) return INVALID_VALUE;
     int access = on_host || setting("STUB_KEEPS", 0) ? PROT_READ | PROT_WRITE : PROT_NONE;
     *address = mmap(NULL, bytes + 1, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);

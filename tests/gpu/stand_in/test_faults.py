@@ -7,7 +7,7 @@ import pytest
 from nybble.models.synthetic import write_checkpoint
 
 SMALL = ("--kv-tokens=1024", "--max-batch-size=4")
-WRONG_USES = """
+ONE_KERNEL = """
 import numpy as np
 from nybble.gpu.cuda.driver import CudaDriver
 from nybble.gpu.cuda.kernel import Kernels, source_of
@@ -20,7 +20,8 @@ address, pinned = driver.allocate(100), driver.allocate_pinned(101)
 def launch(grid=(1, 1, 1), threads=kernel.threads, shared=0, pointer=address):
     values = [np.uint64(pointer) if each.is_pointer else np.int32(1) for each in kernel.parameters]
     kernel.function.launch(grid, threads, shared, values)
-
+"""
+WRONG_USES = """
 for use in (
     lambda: launch((2**31 - 1, 65535, 65535)),
     lambda: launch((1, 65536, 1)),
@@ -37,6 +38,24 @@ for use in (
     except DeviceError as error:
         print(str(error).split("CUDA_ERROR_")[1])
 """
+CALLS_THAT_MAY_WAIT = """
+launch()
+for use in (
+    lambda: driver.allocate(8),
+    lambda: driver.allocate_pinned(8),
+    lambda: driver.allocate_mapped(8),
+    lambda: driver.release(address),
+    lambda: driver.record().wait(),
+    lambda: driver.capture(launch),
+    lambda: [launch() for _ in range(2000)],
+):
+    try:
+        with driver.deadline(0.01):
+            use()
+            print("returned")
+    except DeviceError as error:
+        print("hung" if "a kernel has hung" in str(error) else error)
+"""
 
 
 @pytest.fixture
@@ -45,9 +64,14 @@ def model(tmp_path):
 
 
 def test_the_stand_in_refuses_what_a_card_would(python):
-    done = python("-c", WRONG_USES)
+    done = python("-c", ONE_KERNEL + WRONG_USES)
     launches, copies = ["INVALID_VALUE"] * 4 + ["ILLEGAL_ADDRESS"], ["ILLEGAL_ADDRESS", "INVALID_VALUE"]
     assert done.stdout.split() == ["None", *launches, *copies, "STREAM_CAPTURE_UNSUPPORTED"], done.stderr
+
+
+def test_no_call_outlasts_a_deadline_behind_a_kernel_that_hangs(python):
+    done = python("-c", ONE_KERNEL + CALLS_THAT_MAY_WAIT, STUB_HANG="add_norm")
+    assert done.stdout.split() == ["hung"] * 7, done.stderr
 
 
 def test_no_server_starts_on_a_card_that_computes_nothing(nybble, model):
