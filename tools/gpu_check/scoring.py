@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from ...gpu.cache import cache_folder
 from ...gpu.sampling import Sampling
@@ -25,7 +26,7 @@ KV_TOKENS = 2048
 PROMPT_TOKENS, ANSWER_TOKENS = (150, 70, 1), 6
 
 
-def against_cpu(runner: StepRunner, folder: Path) -> str:
+def against_cpu(runner: StepRunner, folder: Path, session_len: int | None = None) -> str:
     """The CPU scores the tokens that the device chose, so a near tie cannot send the two apart."""
     prompts = prompts_for(folder)
     samplings = (Sampling(temperature=0), Sampling(temperature=0.8, top_p=0.9, seed=1), Sampling(seed=2))
@@ -33,16 +34,13 @@ def against_cpu(runner: StepRunner, folder: Path) -> str:
     texts = [
         [prompt[0], *(token.id for token in tokens)] for prompt, tokens in zip(prompts, scored, strict=True)
     ]
-    return compare(folder, texts, [token.logprob for tokens in scored for token in tokens])
+    return compare(folder, texts, [token.logprob for tokens in scored for token in tokens], session_len)
 
 
-def reference(folder: Path, kv_cache: KvCacheName = "auto") -> StepRunner:
+def reference(folder: Path, kv_cache: KvCacheName = "auto", session_len: int | None = None) -> StepRunner:
     """The model in NumPy and float32."""
-    return start_runner(
-        EngineOptions(
-            folder=str(folder), device="cpu", dtype="float32", kv_cache=kv_cache, kv_tokens=KV_TOKENS
-        )
-    )[0]
+    options = EngineOptions(folder=str(folder), device="cpu", dtype="float32", kv_tokens=KV_TOKENS)
+    return start_runner(replace(options, kv_cache=kv_cache, session_len=session_len))[0]
 
 
 def prompts_for(folder: Path) -> list[list[int]]:
@@ -78,8 +76,10 @@ def score(
     return scored
 
 
-def compare(folder: Path, texts: Sequence[list[int]], logprobs: Sequence[float]) -> str:
-    cpu = reference(folder)
+def compare(
+    folder: Path, texts: Sequence[list[int]], logprobs: Sequence[float], session_len: int | None = None
+) -> str:
+    cpu = reference(folder, session_len=session_len)
     wanted = [token.logprob for tokens in score(cpu, texts, 0, [Sampling()] * len(texts)) for token in tokens]
     error, config = np.abs(np.subtract(logprobs, wanted)).max(), read_config(folder)
     allowed = (

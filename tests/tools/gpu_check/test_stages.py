@@ -9,6 +9,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
+from nybble.gpu.cuda.attention import Attention
 from nybble.gpu.cuda.matmul import Matmuls
 from nybble.gpu.cuda.memory import Memory
 from nybble.gpu.device import Epilogue
@@ -159,6 +160,18 @@ def test_repeats_find_one_result_that_is_the_previous_runs(target, monkeypatch):
 
 def test_models_pass(target):
     assert not failures(run(models, target, "qwen2, AWQ 32", "nybble serve", "batching of qwen2"))
+
+
+def test_models_finds_a_card_that_reads_one_rope_table_for_every_slot(target, monkeypatch):
+    assert not failures(run(models, target, "dynamic RoPE"))
+    attend = Attention.attend
+
+    def with_one_table(self, batch, tables, *rest):
+        attend(self, batch, replace(tables, rope_starts=None), *rest)
+
+    monkeypatch.setattr(Attention, "attend", with_one_table)
+    (detail,) = failures(run(models, target, "dynamic RoPE")).values()
+    assert "log-probabilities" in detail
 
 
 def test_models_finds_a_wrong_encoder(target):

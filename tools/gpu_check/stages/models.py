@@ -64,6 +64,7 @@ def checks(target: Target) -> Iterator[Check]:
         yield Check(name, partial(_against_cpu, target, name))
     for arch in older_archs(target.driver.card) if target.on_gpu else ():  # tests run these on the emulator
         yield Check(f"--arch sm_{arch}", partial(_as_older, target, "qwen2, AWQ 32, float16", arch))
+    yield Check("dynamic RoPE", partial(_dynamic_rope, target))
     for name in ENCODERS:
         yield Check(f"the encoder of {name}", partial(encoder_against_cpu, target, name))
     for kv_cache in ("int8", "int4"):
@@ -85,6 +86,14 @@ def _as_older(target: Target, name: str, arch: int) -> str:
     options = EngineOptions(folder=str(folder), device=target.device, arch=arch, kv_tokens=KV_TOKENS)
     with self_check_must_pass(target):
         return against_cpu(start_runner(options)[0], folder)
+
+
+def _dynamic_rope(target: Target) -> str:
+    """One prompt is over the trained length and two are under it, so a step's slots read both tables."""
+    trained, session_len, scaling = 100, 256, {"type": "dynamic", "factor": 4}
+    folder = Path(tempfile.mkdtemp(dir=target.scratch))
+    write_checkpoint(folder, max_position_embeddings=trained, rope_scaling=scaling)
+    return against_cpu(_start(target, folder, session_len=session_len), folder, session_len)
 
 
 def _packed(target: Target, kv_cache: KvCacheName) -> str:
@@ -154,11 +163,9 @@ def _write(target: Target, name: str) -> Path:
     return write_checkpoint(Path(tempfile.mkdtemp(dir=target.scratch)), **MODELS[name])
 
 
-def _start(
-    target: Target, folder: Path, kv_cache: KvCacheName = "auto", *, batch_invariant: bool = False
-) -> Runner:
+def _start(target: Target, folder: Path, kv_cache: KvCacheName = "auto", **flags: Any) -> Runner:
     with self_check_must_pass(target):
         options = EngineOptions(
             folder=str(folder), device=target.device, kv_cache=kv_cache, kv_tokens=KV_TOKENS
         )
-        return start_runner(replace(options, batch_invariant=batch_invariant), target.driver)[0]
+        return start_runner(replace(options, **flags), target.driver)[0]
