@@ -85,7 +85,8 @@ def convert(
         except NybbleError as error:  # the draft will be gone, so the fault is shown where it came from
             raise NybbleError(str(error).replace(str(draft), str(tokenizer_path or source))) from None
         files_to_replace(dst_path, draft)  # so that a clash shows before the long part
-        size = _write_weights(draft, [each for each in map_tensors(source).values() if each.dtype in DTYPES])
+        tensors = [each for each in map_tensors(source).values() if each.dtype in DTYPES]
+        size = _write_weights(draft, tensors, {"format": "pt"} | licence_record(dst_path, draft))
         for index in range(config.layers):  # some faults of a packed format show only when it is read
             weights.layer(index)
     stored = config.quantization or config.dtype
@@ -136,7 +137,7 @@ def _store_template(draft: Path, config: ModelConfig, choice: TemplateChoice) ->
     _write_json(path, (read_json(path) if path.exists() else {}) | {"eos_token_id": sorted(stop_ids)})
 
 
-def _write_weights(draft: Path, tensors: Sequence[StoredTensor]) -> int:
+def _write_weights(draft: Path, tensors: Sequence[StoredTensor], metadata: dict[str, str]) -> int:
     total = sum(tensor.nbytes for tensor in tensors)
     if (free := shutil.disk_usage(draft).free) < total:
         raise NybbleError(
@@ -144,7 +145,6 @@ def _write_weights(draft: Path, tensors: Sequence[StoredTensor]) -> int:
             "make room, give another --dst-path, or serve the model from where it is"
         )
     shards, homes = _shards(tensors), dict[str, str]()
-    metadata = {"format": "pt"} | licence_record(draft)
     with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
         for number, shard in enumerate(shards, 1):
             name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else SINGLE

@@ -22,7 +22,7 @@ from ..models.tensor_files import INDEX, SINGLE, named_weight_files
 from ..quant.locked_folder import locked_folder
 
 HIDDEN = ".converting"
-LICENCES = "licences"  # in the weights' metadata: the digests of those that were copied with them
+LICENCES = "licences"  # in the weights' metadata: the names and digests of those that came with them
 
 
 @contextmanager
@@ -61,9 +61,10 @@ def files_to_replace(folder: Path, draft: Path) -> set[str]:
     return old
 
 
-def licence_record(folder: Path) -> dict[str, str]:
-    """By this a later --overwrite tells the model's LICENSE from one that is the user's."""
-    return {LICENCES: " ".join(sorted(_digest(folder / name) for name in licence_files(folder)))}
+def licence_record(folder: Path, draft: Path) -> dict[str, str]:
+    """By this a later --overwrite tells the model's LICENSE from the user's, which may have the same text."""
+    users = licence_files(folder) - _earlier_model(folder)
+    return {LICENCES: " ".join(sorted(_mark(draft / name) for name in licence_files(draft) - users))}
 
 
 def _earlier_model(folder: Path) -> set[str]:
@@ -79,7 +80,7 @@ def _earlier_model(folder: Path) -> set[str]:
     for name in weights:
         with suppress(SafetensorError), safe_open(folder / name, "np") as file:
             recorded.update((file.metadata() or {}).get(LICENCES, "").split())
-    licences = {name for name in licence_files(folder) if _digest(folder / name) in recorded}
+    licences = {name for name in licence_files(folder) if _mark(folder / name) in recorded}
     return (model_files(folder) - {ADAPTER}) | weights | licences
 
 
@@ -110,6 +111,10 @@ def _names_in(draft: Path) -> set[str]:
 
 def _same(one: Path, other: Path) -> bool:
     return one.is_file() and other.is_file() and _digest(one) == _digest(other)
+
+
+def _mark(path: Path) -> str:
+    return f"{path.name}:{_digest(path)}"
 
 
 def _digest(path: Path) -> str:

@@ -188,6 +188,16 @@ def test_a_converted_models_code_and_licence_go_with_it(convert, source, out, tm
     assert contents(out).keys() == contents(source).keys() and (out / "LICENSE").read_text() == "new terms"
 
 
+@pytest.mark.parametrize("name", ["LICENSE", "LICENSE.md"])
+def test_a_users_licence_stays_though_a_model_had_the_same(convert, out, tmp_path, name):
+    first = with_code(write_checkpoint(tmp_path / "first", num_hidden_layers=1), "modeling", "Apache 2.0")
+    out.mkdir(parents=True)
+    (out / name).write_text("Apache 2.0")
+    assert convert("--overwrite", model=first).exit_code == 0
+    assert convert("--overwrite").exit_code == 0
+    assert [path.name for path in out.glob("LICENSE*")] == [name]
+
+
 def test_a_swap_that_is_cut_short_is_undone(convert, out, monkeypatch):
     write_checkpoint(out, shards=2, num_hidden_layers=1)
     before, rename = contents(out), Path.rename
