@@ -159,6 +159,14 @@ class Cases:
         }
         if (additional := both(a.additional, b.additional)) == FALSE:
             patterns = {pattern: formula for pattern, formula in patterns.items() if formula != FALSE}
+        # The patterns have taken on the `additional` of a side that has none, which spared that side's names.
+        for side in (side for side in (a, b) if not side.patterns):
+            for name, pattern in product(side.properties, patterns):
+                if self._scalars.matches(pattern, name) and not self._implies(demand(name), side.additional):
+                    raise Unenforceable(
+                        f"a pattern of `propertyNames` or `patternProperties` covers both {name!r} and the "
+                        "`additionalProperties`, whose values differ; narrow the pattern, or leave it out"
+                    )
         return Object(properties, required, patterns, additional, least, most)
 
     def _subtract(self, a: Atom, b: Atom, upper: bool, rival: bool) -> Iterator[Atom]:

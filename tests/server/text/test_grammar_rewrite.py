@@ -32,6 +32,7 @@ def closed(required="", **properties):
 
 
 ABC = closed(a={}, b={}, c=INTEGER)
+NAMED_STRINGS = {"type": "object", "additionalProperties": STRING, "propertyNames": {"pattern": "^[ab]$"}}
 
 
 @pytest.fixture(scope="module")
@@ -101,6 +102,8 @@ SCHEMAS = {
         "propertyNames": {"pattern": "^[ab]$"},
         "properties": {"a": STRING, "c": {}},
     },
+    "propertyNames, over a property that fits the rest": NAMED_STRINGS
+    | {"properties": {"a": {"const": "a"}}},
     "counted properties": ABC | {"minProperties": 2, "maxProperties": 2},
     "counted and open": {"properties": {"a": INTEGER, "b": STRING}, "minProperties": 1, "maxProperties": 2},
     "uniqueItems": {"items": {"enum": [0, 1, "a"]}, "uniqueItems": True, "minItems": 1},
@@ -205,6 +208,8 @@ def test_a_known_format_is_still_enforced_beside_an_unknown_one(trial):
         ({"items": STRING, "uniqueItems": True}, "`uniqueItems` needs items from an `enum`"),
         ({"oneOf": [{"pattern": "a"}, {"pattern": "b"}]}, "break `pattern`"),
         ({"oneOf": [INTEGER, {"type": "number"}]}, "break `type: integer`"),
+        (NAMED_STRINGS | {"properties": {"a": INTEGER}}, "covers both 'a' and the `additionalProperties`"),
+        ({"enum": [{"a": 1}, 0], "not": NAMED_STRINGS | {"properties": {"a": INTEGER}}}, "covers both 'a'"),
         ({"contains": INTEGER}, "`contains` is not supported"),
         (closed("ab", a={}, b={}) | {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]}, "no value fits"),
         ({"not": {"$ref": "#"}}, "leads back to itself"),
