@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 import nybble
-from nybble.models.synthetic import write_checkpoint
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support import oracle
 from support.served import served
 

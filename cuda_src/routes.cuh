@@ -1,4 +1,4 @@
-// Where a layer's router sends each token. Mirrored in gpu/routes.py, which has an example.
+// Where a layer's router sends each token. Mirrored in gpu/routing.py, which has an example.
 #pragma once
 
 constexpr int NOWHERE = -1;

@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 from .batch import A, AttentionWork, Batch, BatchWriter
 from .driver import Graph
 from .kv_cache import KvFormat, LayerCache
-from .routes import BUNDLE, VISIT, Routes, bundle_room
+from .routing import BUNDLE, VISIT, Routes, bundle_room
 from .spans import Span
 from .tables import SETTINGS, Tables
 from .weights import Weight

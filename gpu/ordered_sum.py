@@ -9,7 +9,7 @@ import numpy as np
 
 from .collective import Collective
 from .device import Array, Device, Epilogue, upload
-from .routes import VISIT, Routes
+from .routing import VISIT, Routes
 from .spans import MAX_GRAPH_ROWS
 
 

@@ -10,9 +10,9 @@ import ml_dtypes
 import numpy as np
 
 from .. import NybbleError
+from .checkpoint.json_file import Settings
+from .checkpoint.quantization import Quantization, read_quantization
 from .families import FAMILIES, Family, Names
-from .json_file import Settings
-from .quantization import Quantization, read_quantization
 from .rope import Rope, read_rope
 
 if TYPE_CHECKING:

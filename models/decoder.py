@@ -16,12 +16,12 @@ from ..gpu.device import Array, Capacity, Device, Epilogue, MatmulUse, Matrix, N
 from ..gpu.kv_cache import KvFormat, LayerCache, record_type
 from ..gpu.tables import Tables
 from .config import ModelConfig
-from .exchange import Exchange, Rank
 from .experts import expert_uses
 from .layers import Activations, Input, load_layer, load_norm, matrices
-from .roles import ModelWeights
 from .rope import rope_table
 from .sharding import Shard
+from .tensor_parallel import Exchange, Rank
+from .weights import ModelWeights
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,10 +8,10 @@ import numpy as np
 
 from .. import NybbleError
 from ..gpu.device import Array, Device, Epilogue, MatmulUse, Matrix, Normed, Routing, empty_routes
-from ..gpu.routes import MOST_CHOSEN, Routes
+from ..gpu.routing import MOST_CHOSEN, Routes
 from ..gpu.weights import Int4Weight, Int8Weight, Weight
 from .config import Experts
-from .roles import LayerWeights, Mlp
+from .weights import LayerWeights, Mlp
 
 
 def load_experts(device: Device, experts: Sequence[Mlp]) -> tuple[Matrix, Matrix]:

@@ -15,7 +15,7 @@ from ..gpu.tables import Tables
 from ..gpu.weights import Int4Weight, Weight
 from .config import Experts, ModelConfig
 from .experts import Mixture, load_experts
-from .roles import LayerWeights
+from .weights import LayerWeights
 
 # Up to this many rows a matmul can norm its own input, which makes a layer five launches.
 FUSED_NORM_ROWS = 8

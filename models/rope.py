@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from .checkpoint.json_file import Settings
 from .families import Family
-from .json_file import Settings
 
 if TYPE_CHECKING:
     from .config import ModelConfig

@@ -1,151 +1,123 @@
-"""The reader that finds a model's weights in a checkpoint."""
+"""A model's weights by their role in the decoder, wherever they come from."""
 
 from __future__ import annotations
 
-import logging
-from functools import cached_property
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .. import NybbleError
-from ..gpu.weights import Cut, DenseWeight, Weight, as_dense, blank
+from ..gpu.weights import Cut, DenseWeight, Weight
+from .checkpoint.locations import Place, norm_sizes
 from .config import ModelConfig
-from .families import STACKS
-from .formats.linear import MATRICES, Linear
-from .formats.module import finite
-from .inventory import FLOATS, Inventory
-from .outline import Outline
-from .places import Place, norm_sizes, places_in
-from .roles import LayerWeights, ModelWeights, assemble_layer
+from .families import ATTENTION, MLP
 from .sharding import Shard, whole
-from .stored_tensor import DTYPES, StoredTensor
-
-log = logging.getLogger(__name__)
 
 
-def open_weights(folder: Path, config: ModelConfig) -> ModelWeights:
-    """Check every tensor against the config from the headers alone, so that a fault shows before loading."""
-    return _Checkpoint(folder, config)
+@dataclass(frozen=True, slots=True)
+class Mlp:
+    gate: Weight
+    up: Weight
+    down: Weight
 
 
-class _Checkpoint:
-    def __init__(self, folder: Path, config: ModelConfig) -> None:
-        self._config, self._names = config, (names := config.names)
-        self._stock = stock = Inventory(folder, names)
-        self._norms: dict[str, StoredTensor] = {}  # both by module name
-        self._linears: dict[str, Linear] = {}
+@dataclass(frozen=True, slots=True)
+class LayerWeights:
+    """In a layer with a router, gate, up and down are the first expert's."""
 
-        table = (config.vocab_size, config.hidden)
-        embedding, head = f"{names.embedding}.weight", f"{names.head}.weight"
-        if config.tied_embeddings and embedding not in stock and head in stock:
-            embedding = head  # savers keep one of two tied tensors, and not all keep the same one
-        self._embedding = stock.take(embedding, FLOATS, table)
-        if any(f"{names.head}.{matrix}" in stock for matrix in MATRICES):
-            self._linears[names.head] = Linear(stock, names.head, table, config.quantization)
-        elif not config.tied_embeddings:
-            raise NybbleError(
-                f"{folder}: {head} is missing, expected because tie_word_embeddings is not true"
-            )
+    attention_norm: NDArray[np.float32]
+    q: Weight
+    k: Weight
+    v: Weight
+    o: Weight
+    mlp_norm: NDArray[np.float32]
+    gate: Weight
+    up: Weight
+    down: Weight
+    q_norm: NDArray[np.float32] | None = None  # [head_size]
+    k_norm: NDArray[np.float32] | None = None
+    router: DenseWeight | None = None  # [experts][hidden], whole on every rank
+    experts: Sequence[Mlp] = ()
 
-        for index in range(config.layers):
-            self._claim_layer(index)
-        self._claim_norm(names.final_norm, config.hidden)
-        self._encoder: dict[str, StoredTensor] = {}
-        if config.vision:
-            from .vision.tensors import claim_tensors
 
-            self._encoder = claim_tensors(stock, config.vision)
-        stock.refuse_the_rest(config.layers)
+class ModelWeights(Protocol):
+    """Given a shard, a method reads and returns only that rank's part."""
 
-    def outline(self) -> Outline:
-        stored = {name: linear.module.stored for name, linear in self._linears.items()}
-        encoder = {
-            n: blank(it.shape, DTYPES[it.dtype]) for n, it in self._encoder.items() if it.dtype in FLOATS
-        }
-        return Outline(self._config, self._tied, stored, DTYPES[self._embedding.dtype].name, encoder)
+    def outline(self) -> ModelWeights:
+        """The same shapes and formats, with nothing read."""
 
-    def embedding(self, shard: Shard | None = None) -> DenseWeight:
-        table = DenseWeight(self._embedding.name, self._embedding.array())
-        return table.cut((shard or whole(self._config)).cut("table"))
+    def embedding(self, shard: Shard | None = None) -> DenseWeight: ...
 
     def head(self, shard: Shard | None = None) -> Weight | None:
-        if self._tied:
-            return None
-        linear = self._linears[self._names.head]
-        head = linear.read((shard or whole(self._config)).cut("table"))
-        return as_dense(head) if linear.module.stored.ordered else head  # only layers reorder their inputs
+        """None if the embedding serves as the head."""
 
-    def final_norm(self) -> NDArray[np.float32]:
-        return finite(self._norms[self._names.final_norm])
+    def final_norm(self) -> NDArray[np.float32]: ...
 
-    def layer(self, index: int, shard: Shard | None = None) -> LayerWeights:
-        return assemble_layer(
-            self._config,
-            index,
-            shard,
-            matrix=self._read_matrix,
-            norm=lambda name, _: finite(self._norms[name]),
-            router=lambda name, *shape: as_dense(self._linears[name].read(Cut(*map(range, shape)))),
-        )
+    def layer(self, index: int, shard: Shard | None = None) -> LayerWeights: ...
 
-    def encoder_tensors(self) -> dict[str, NDArray[Any]]:
-        return {name: tensor.array() for name, tensor in self._encoder.items()}
+    def encoder_tensors(self) -> Mapping[str, NDArray[Any]]:
+        """Of a vision model, by name and as they are stored. A text-only model has none."""
 
-    def _read_matrix(self, place: Place, cut: Cut) -> Weight:
-        linear, rows = self._linears[place.module], place.rows()
-        if place.role in ("gate", "up"):  # the MLP's channels may go in any order, so they go in down's
-            order = self._linears[place.sibling("down").module].module.sorted_inputs()
-            rows = rows if order is None else rows[order]
-        if first := {"k": "q", "v": "q", "up": "gate"}.get(place.role):
-            self._require_one_order(place.sibling(first).module, place.module)
-        return linear.read(cut, rows)
 
-    def _require_one_order(self, *names: str) -> None:
-        """Matrices that read the same input run as one. Quantizers sort that input once for all of them."""
-        one, other = (self._linears[name].module.sorted_inputs() for name in names)
-        if (one is None) != (other is None) or np.any(one != other):
-            raise NybbleError(
-                f"{self._stock.folder}: {' and '.join(names)} read one input, but differ in act-order"
-            )
+def assemble_layer(
+    config: ModelConfig,
+    index: int,
+    shard: Shard | None,
+    *,
+    matrix: Callable[[Place, Cut], Weight],
+    norm: Callable[[str, int], NDArray[np.float32]],
+    router: Callable[[str, int, int], DenseWeight],
+) -> LayerWeights:
+    """A layer, from a source's functions for each kind of part: a checkpoint reads, an outline makes blanks.
 
-    @cached_property
-    def _tied(self) -> bool:
-        """Tied models often store the head as well. If tuning has changed it, transformers 5 unties them."""
-        stored = self._linears.get(self._names.head)
-        if stored is None or not self._config.tied_embeddings:
-            return stored is None
-        head, table = stored.read(whole(self._config).cut("table")), self._embedding.array()
-        if isinstance(head, DenseWeight) and head.bias is None:
-            blocks = (slice(row, row + 1024) for row in range(0, len(table), 1024))
-            if all(np.array_equal(head.values[rows].astype(table.dtype), table[rows]) for rows in blocks):
-                return True
-        log.warning("tie_word_embeddings is true, but %s differs from the embedding: using both", head.name)
-        return False
+    `norm` is given the module's name and its size, and `router` the name, the experts and the hidden width.
+    """
+    names, count, own = config.names, config.experts_in(index), shard or whole(config)
 
-    def _claim_norm(self, name: str, size: int) -> None:
-        self._norms[name] = self._stock.take(f"{name}.weight", FLOATS, (size,))
+    def part(role: str, expert: int | None = None) -> Weight:
+        place = Place(config, index, role, expert)
+        return matrix(place, _cut(own, place))
 
-    def _claim_layer(self, index: int) -> None:
-        config, stock, how = self._config, self._stock, self._config.quantization
-        for role, size in norm_sizes(config).items():
-            self._claim_norm(self._names.of(index, role), size)
-        if experts := config.experts_in(index):
-            router = self._names.of(index, "router")
-            self._linears[router] = Linear(stock, router, (experts, config.hidden), how)
-            self._unstack_experts(index, experts)
-        for place in places_in(config, index):
-            if (name := place.module) not in self._linears:
-                biased, fed_in_order = place.role in config.biases, place.role == "down"
-                self._linears[name] = Linear(
-                    stock, name, place.module_shape, how, biased=biased, fed_in_order=fed_in_order
-                )
+    parts: dict[str, Any] = {role: norm(names.of(index, role), n) for role, n in norm_sizes(config).items()}
+    parts |= {role: part(role) for role in ATTENTION}
+    parts |= {role: part(role, 0 if count else None) for role in MLP}
+    return LayerWeights(
+        **parts,
+        router=router(names.of(index, "router"), count, config.hidden) if count else None,
+        experts=_Experts(count, lambda expert: Mlp(*(part(role, expert) for role in MLP))) if count else (),
+    )
 
-    def _unstack_experts(self, index: int, count: int) -> None:
-        names = self._names
-        for stack, roles in STACKS.items():
-            if (name := names.stack(index, stack)) in self._stock:
-                modules = [[names.of(index, role, expert) for role in roles] for expert in range(count)]
-                self._stock.unstack(name, modules, self._config.linear_shapes[roles[0]])
+
+def _cut(shard: Shard, place: Place) -> Cut:
+    """A plain MLP among experts has a width of its own. A rank takes the same share of it as of theirs."""
+    config = place.config
+    if not config.experts or place.role not in MLP or place.expert is not None:
+        return shard.cut(place.role)
+    width, ends = config.experts.dense_width, (shard.channels.start, shard.channels.stop)
+    channels = range(*(end * width // config.intermediate // 8 * 8 for end in ends))
+    if not channels:
+        raise NybbleError(f"{place.module} has only {width} channels to share out: use a smaller --tp")
+    hidden = range(config.hidden)
+    return Cut(hidden, channels) if place.role == "down" else Cut(channels, hidden)
+
+
+class _Experts(Sequence[Mlp]):
+    """Each is read when it is asked for, so that a layer's experts are never in memory together."""
+
+    def __init__(self, count: int, read: Callable[[int], Mlp]) -> None:
+        self._numbers, self._read = range(count), read
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    @overload
+    def __getitem__(self, index: int) -> Mlp: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Mlp]: ...
+    def __getitem__(self, index: int | slice) -> Mlp | list[Mlp]:
+        if isinstance(index, slice):
+            return list(map(self._read, self._numbers[index]))
+        return self._read(self._numbers[index])

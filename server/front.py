@@ -18,14 +18,14 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from .. import NybbleError
-from .engine.client import Engine
-from .engine.messages import EngineOptions, Pieces
-from .engine.milestones import finished
+from .engine.ipc.client import Engine
+from .engine.ipc.messages import EngineOptions, Pieces
+from .engine.startup.milestones import finished
 from .http.listener import url_of
-from .text.template_choice import TemplateChoice
+from .text.templates.choice import TemplateChoice
 
 if TYPE_CHECKING:
-    from .http.model import Model
+    from .generate.model import Model
     from .http.routes import Routes
 
 log = logging.getLogger(__name__)
@@ -97,8 +97,8 @@ async def run_front(options: EngineOptions, site: Site, listener: socket.socket)
 async def _serve(
     engine: Engine, model: Model, routes: Routes, site: Site, url: str, signals: _Signals
 ) -> None:
-    from .http.service import Service, tune_collector
-    from .http.tidy import keep_tidy
+    from .generate.service import Service, tune_collector
+    from .http.garbage_collection import keep_tidy
 
     service = routes.service = Service(site.names, model, engine)
     ended = asyncio.create_task(engine.stopped())
@@ -126,8 +126,8 @@ async def _first_of(*events: asyncio.Future[Any], seconds: float | None = None) 
 
 
 def _fetch(options: EngineOptions) -> Path:
+    from ..models.checkpoint.source import resolve_model
     from ..models.config import read_config
-    from ..models.source import resolve_model
 
     # On a cluster the nodes that get ranks fetch the weights, and this may not be one of them.
     folder = resolve_model(options.folder, weights=not options.random_weights and options.executor != "ray")
@@ -139,7 +139,7 @@ def _fetch(options: EngineOptions) -> Path:
 
 async def _load(folder: asyncio.Task[Path], site: Site) -> Model:
     def load(folder: Path) -> Model:
-        from .http.model import Model
+        from .generate.model import Model
 
         return Model(folder, site.template, site.media_domains)
 

@@ -14,13 +14,13 @@ import click
 from click.core import ParameterSource
 
 from .. import NybbleError
-from ..server.engine.messages import EngineOptions
-from ..server.text.template_choice import choose_template
+from ..server.engine.ipc.messages import EngineOptions
+from ..server.text.templates.choice import choose_template
 from .chat_remote import Json, RemoteModel
 from .options import EngineFlags, engine_flags
 
 if TYPE_CHECKING:
-    from ..server.http.service import Service
+    from ..server.generate.service import Service
 
 Answerer = Callable[[Json], Generator[Json]]  # from the body of a chat request to its chunks
 
@@ -135,10 +135,10 @@ def _print_reply(chunks: Generator[Json]) -> str:
 @contextmanager
 def _local(model: str, chat_template: str | None, flags: EngineFlags) -> Iterator[Answerer]:
     # Here, since a chat with a server needs none of this.
-    from ..models.source import resolve_model
-    from ..server.http.model import Model
+    from ..models.checkpoint.source import resolve_model
+    from ..server.api.openai.requests import ChatRequest
+    from ..server.generate.model import Model
     from ..server.http.record import Record
-    from ..server.http.requests import ChatRequest
     from ..server.pipeline.host import Host
 
     async def answer(body: Json, service: Service, put: Callable[[Json], None]) -> None:

@@ -13,12 +13,12 @@ from ..gpu.cache import BAKED_VARIABLE, require_writable
 from ..gpu.cpu.native.build import bake
 from ..gpu.cuda.compiler import Compiler, Source
 from ..gpu.driver import OVERLAP_ARCH, SHARED_BYTES, Card
-from ..models.source import resolve_model
-from ..server.engine.checkpoint import config_of, outline_of
-from ..server.engine.messages import EngineOptions
-from ..server.engine.plan.planner import Planner
-from ..server.engine.plan.site import Site
-from ..server.engine.sources import matrix_groups, rank_sources
+from ..models.checkpoint.source import resolve_model
+from ..server.engine.ipc.messages import EngineOptions
+from ..server.engine.startup.checkpoint import config_of, outline_of
+from ..server.engine.startup.plan.device_info import Site
+from ..server.engine.startup.plan.planner import Planner
+from ..server.engine.startup.sources import matrix_groups, rank_sources
 from .options import engine_flags
 
 

@@ -16,11 +16,9 @@ from safetensors.numpy import save_file
 from tqdm import tqdm
 
 from .. import NybbleError
-from ..models.config import ModelConfig, read_config
-from ..models.formats.module import finite
-from ..models.inventory import FLOATS
-from ..models.json_file import read_json
-from ..models.model_files import (
+from ..models.checkpoint.inventory import FLOATS
+from ..models.checkpoint.json_file import read_json
+from ..models.checkpoint.model_files import (
     NAMED_TEMPLATES,
     OTHER_VOCABULARIES,
     VOCABULARIES,
@@ -29,13 +27,15 @@ from ..models.model_files import (
     read_for_copy,
     tokenizer_files,
 )
-from ..models.quantization import check_model_format
-from ..models.source import resolve_model
-from ..models.stored_tensor import DTYPES, StoredTensor
-from ..models.tensor_files import INDEX, SINGLE, map_tensors
-from ..models.weights import open_weights
-from ..server.text.chosen_tokenizer import open_tokenizer
-from ..server.text.template_choice import TemplateChoice, choose_template
+from ..models.checkpoint.packings.module import finite
+from ..models.checkpoint.quantization import check_model_format
+from ..models.checkpoint.reader import open_weights
+from ..models.checkpoint.source import resolve_model
+from ..models.checkpoint.stored_tensor import DTYPES, StoredTensor
+from ..models.checkpoint.tensor_files import INDEX, SINGLE, map_tensors
+from ..models.config import ModelConfig, read_config
+from ..server.text.templates.choice import TemplateChoice, choose_template
+from ..server.text.tokenizer.chosen import open_tokenizer
 from .convert_folder import drafted, files_to_replace, licence_record
 from .options import model_format_flag
 

@@ -16,10 +16,10 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from .. import NybbleError
-from ..models.json_file import Settings
-from ..models.model_files import ADAPTER, licence_files, model_files
-from ..models.tensor_files import INDEX, SINGLE, named_weight_files
-from ..quant.locked_folder import locked_folder
+from ..models.checkpoint.json_file import Settings
+from ..models.checkpoint.model_files import ADAPTER, licence_files, model_files
+from ..models.checkpoint.tensor_files import INDEX, SINGLE, named_weight_files
+from ..quant.weights.locked_folder import locked_folder
 
 HIDDEN = ".converting"
 LICENCES = "licences"  # in the weights' metadata: the names and digests of those that came with them

@@ -17,15 +17,15 @@ from .. import NybbleError
 from ..gpu.choice import resolve_device
 from ..gpu.sampling import NOT_FINITE, Sampling
 from ..gpu.spans import Span, pages_for
+from ..models.checkpoint.source import resolve_model
+from ..models.checkpoint.text_file import as_text
 from ..models.config import read_config
-from ..models.source import resolve_model
-from ..models.text_file import as_text
-from ..server.engine.messages import EngineOptions
-from ..server.engine.ranks.group import RankGroup
-from ..server.engine.ranks.launch import start_model
+from ..server.engine.distributed.group import RankGroup
+from ..server.engine.distributed.launch import start_model
+from ..server.engine.ipc.messages import EngineOptions
 from ..server.engine.request import NOT_FINITE_ERROR
 from ..server.engine.runner import Runner
-from ..server.text.tokenizer import Tokenizer
+from ..server.text.tokenizer.tokenizer import Tokenizer
 from .options import EngineFlags, engine_flags
 
 DEFAULT_WINDOWS = 16

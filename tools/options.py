@@ -10,7 +10,7 @@ from typing import Any, TypedDict, TypeVar, get_args
 import click
 
 from ..gpu.driver import SHARED_BYTES
-from ..server.engine.messages import (
+from ..server.engine.ipc.messages import (
     DeviceName,
     DtypeName,
     ExecutorName,

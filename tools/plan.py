@@ -11,13 +11,13 @@ import msgspec
 from ..gpu.choice import open_driver
 from ..gpu.cuda.detect import why_no_gpu
 from ..gpu.driver import SHARED_BYTES, Card
-from ..models.source import resolve_model
-from ..server.engine.checkpoint import config_of, outline_of
-from ..server.engine.cpu import open_cpu_kernels
-from ..server.engine.messages import EngineOptions
-from ..server.engine.plan.planner import Plan, Planner
-from ..server.engine.plan.remedies import gib, remedies, shortfall
-from ..server.engine.plan.site import Site, find_site
+from ..models.checkpoint.source import resolve_model
+from ..server.engine.ipc.messages import EngineOptions
+from ..server.engine.startup.checkpoint import config_of, outline_of
+from ..server.engine.startup.cpu import open_cpu_kernels
+from ..server.engine.startup.plan.device_info import Site, find_site
+from ..server.engine.startup.plan.planner import Plan, Planner
+from ..server.engine.startup.plan.remedies import gib, remedies, shortfall
 from .options import EngineFlags, engine_flags
 
 # No card that we know needs more workspace than this one.

@@ -13,12 +13,12 @@ import click
 import uvloop
 
 from .. import NybbleError
-from ..server.engine.messages import EngineOptions
-from ..server.engine.milestones import finished
+from ..server.engine.ipc.messages import EngineOptions
+from ..server.engine.startup.milestones import finished
 from ..server.front import Site, run_front
 from ..server.http.listener import allow_open_files, listen, tls_context
 from ..server.limits import DEFAULT_GRACE_SECONDS, DEFAULT_QUEUE
-from ..server.text.template_choice import choose_template
+from ..server.text.templates.choice import choose_template
 from .environment import FromEnvironment
 from .options import EngineFlags, engine_flags
 

@@ -24,7 +24,7 @@ BAKE = f"{MODEL} --arch sm_90"
 SETTINGS = {"NYBBLE_SERVE_MODEL": MODEL, "NYBBLE_SERVE_DEVICE": "cpu", "HF_HUB_OFFLINE": "1"}
 
 # These run inside. The second is started with the server, and prints the clock when it has a token.
-DOWNLOAD = f"from nybble.models.source import resolve_model; resolve_model({MODEL!r})"
+DOWNLOAD = f"from nybble.models.checkpoint.source import resolve_model; resolve_model({MODEL!r})"
 FIRST_TOKEN = """
 import json, sys, time, urllib.request
 body = json.dumps({"prompt": "The capital of France is", "max_tokens": 1, "temperature": 0}).encode()

@@ -15,7 +15,7 @@ from ..batch import AttentionWork, Batch
 from ..device import Capacity, Epilogue, Norm, Normed, ReadExpert, TablePart
 from ..driver import Graph
 from ..kv_cache import LayerCache
-from ..routes import Routes
+from ..routing import Routes
 from ..tables import Tables
 from ..weights import Weight
 from . import attention, experts, heads, matmul, sampling

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..device import Epilogue, Normed
-from ..routes import NOWHERE, Routes
+from ..routing import NOWHERE, Routes
 from .matmul import FloatMatrix, Floats, matmul
 
 Array = NDArray[Any]

@@ -14,11 +14,12 @@ from ..batch import AttentionWork, Batch
 from ..device import Capacity, Epilogue, Norm, Normed, ReadExpert, TablePart
 from ..driver import Driver, Graph
 from ..kv_cache import PLAIN, LayerCache
-from ..routes import Routes
+from ..routing import Routes
 from ..sampling import PICK
 from ..tables import Tables
 from ..weights import Weight
-from . import adapters, ranks, tiling
+from . import heads as adapters
+from . import ranks, tiling
 from .arena import Allocator
 from .array import DeviceArray, expect
 from .attention import Attention, attention_build

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..device import Capacity, Epilogue
-from ..routes import Routes
+from ..routing import Routes
 from .array import DeviceArray, expect
 from .kernel import Kernels, source_of
 from .memory import Memory

@@ -18,7 +18,7 @@ import numpy as np
 
 from .. import batch
 from ..driver import Argument, Binary, Driver, Function, Grid
-from ..routes import BUNDLE, VISIT
+from ..routing import BUNDLE, VISIT
 from ..sampling import PICK
 from ..tables import SETTINGS
 from .array import DeviceArray

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..device import Capacity, Epilogue, Norm, Normed
 from ..driver import Card, DeviceError, Driver
-from ..routes import Routes
+from ..routing import Routes
 from ..weights import GROUP_SIZES
 from . import cublas, invariant, tiling, tuned
 from .array import DeviceArray, expect

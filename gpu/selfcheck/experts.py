@@ -12,7 +12,7 @@ from ..cpu import experts as reference
 from ..cuda.device import KernelDevice
 from ..cuda.tiling import Plan
 from ..device import Device, Epilogue, MatmulUse, empty_routes, upload
-from ..routes import BUNDLE, VISIT, Routes, bundle_room
+from ..routing import BUNDLE, VISIT, Routes, bundle_room
 from .error import excess
 from .matmul import draw_input, output_row, rows_excess, spread, upload_input
 

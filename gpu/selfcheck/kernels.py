@@ -13,10 +13,10 @@ from ..device import Device, MatmulUse, Matrix
 from ..driver import DeviceError
 from ..spans import Span
 from ..weights import DenseWeight
-from .adapters import adapters_excess
 from .attention import attention_excess
 from .error import refusal
 from .experts import experts_excess, plan_of, routing_excess, row_counts
+from .heads import adapters_excess
 from .matmul import add_norm_excess, matmul_excess
 from .ranks import ranks_excess
 from .step import SAMPLINGS, gather_excess, sampling_excess

@@ -9,9 +9,9 @@ from ..cpu.native.device import NativeDevice
 from ..device import MatmulUse, Matrix
 from ..spans import Span
 from ..weights import DenseWeight, release_pages
-from .adapters import adapters_excess
 from .attention import attention_excess
 from .experts import experts_excess, routing_excess
+from .heads import adapters_excess
 from .kernels import require
 from .matmul import add_norm_excess, matmul_excess
 from .step import gather_excess

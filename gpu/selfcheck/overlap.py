@@ -29,7 +29,7 @@ from ..driver import DeviceError
 from ..kv_cache import LayerCache, record_type
 from ..spans import PAGE_TOKENS, Span
 from .attention import random_format
-from .verdict import Verdict
+from .result_cache import Verdict
 
 log = logging.getLogger(__name__)
 

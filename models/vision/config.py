@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ... import NybbleError
-from ..json_file import Settings
+from ..checkpoint.json_file import Settings
 from .families import LANGUAGE_FAMILIES, VISION_FAMILIES, Colour, VisionFamily
 
 PREPROCESSOR = "preprocessor_config.json"

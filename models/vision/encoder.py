@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ...gpu.device import Array, Device, MatmulUse
 from ...gpu.driver import DeviceError, Graph
 from ..config import ModelConfig
-from ..roles import ModelWeights
+from ..weights import ModelWeights
 from .connectors import CONNECTORS
 from .loader import Loader
 from .tower import Tower

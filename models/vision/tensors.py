@@ -9,9 +9,9 @@ from numpy.typing import DTypeLike, NDArray
 
 from ... import NybbleError
 from ...gpu.weights import blank
+from ..checkpoint.inventory import FLOATS, Inventory
+from ..checkpoint.stored_tensor import DTYPES, StoredTensor
 from ..families import QKV
-from ..inventory import FLOATS, Inventory
-from ..stored_tensor import DTYPES, StoredTensor
 from .config import VisionConfig
 
 Tensors = Mapping[str, NDArray[Any]]  # by their names in the checkpoint

@@ -15,8 +15,8 @@ from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_pa
 from numpy.typing import NDArray
 
 from ...gpu.sampling import mask_words
-from ..text.grammar import MATCHER_LIMITS
-from .messages import GRAMMAR_FAILED, Output, Pieces
+from ..text.grammar.lark import MATCHER_LIMITS
+from .ipc.messages import GRAMMAR_FAILED, Output, Pieces
 from .request import NO_TOKEN_ERROR
 
 # Left to itself, llguidance encodes the text that a grammar forces, and allows only that spelling. With this

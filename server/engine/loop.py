@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from ...gpu.sampling import NO_BIAS, Bias, Masks, Sampling
 from ...gpu.spans import Limits, Span
-from .guides import Guides
-from .messages import Generate, Output, Pieces, Stats, Token, View
+from .ipc.messages import Generate, Output, Pieces, Stats, Token, View
+from .matchers import Guides
 from .request import Step
 from .scheduler import Scheduler
 

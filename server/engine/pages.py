@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from hashlib import sha256
 
 from ...gpu.spans import PAGE_TOKENS
-from .messages import View, views_in
+from .ipc.messages import View, views_in
 
 
 def page_key(before: bytes, tokens: array[int], start: int, views: Sequence[View]) -> bytes:

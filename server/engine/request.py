@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from ...gpu.sampling import MAX_BANNED, MAX_BIASES, NO_TOKEN, Bias, Sampling
 from ...gpu.spans import PAGE_TOKENS, Limits, Span
-from .drafts import Drafter
-from .messages import Finish, Generate, Output, PackedPrompt, Token, View, cache_scope
+from .ipc.messages import Finish, Generate, Output, PackedPrompt, Token, View, cache_scope
 from .pages import page_key
+from .speculation import Drafter
 
 NOT_FINITE_ERROR = "the model's logits were not finite; if it overflows float16, try --dtype bfloat16"
 NO_TOKEN_ERROR = "the request's grammar, stop ids and min_tokens allow no token at this point"

@@ -23,10 +23,10 @@ from ...gpu.sampling import NO_BIAS, PICK, Bias, Masks, Sampling
 from ...gpu.spans import MAX_GRAPH_ROWS, VERIFY_ROWS, Limits, Span, pages_for
 from ...gpu.tables import BIAS, SETTINGS, MaskWriter, Tables, bias_row, is_plain, settings_row
 from ...models.decoder import Decoder
-from .messages import View
+from .ipc.messages import View
 
 if TYPE_CHECKING:
-    from .pictures import Pictures
+    from .images import Pictures
 
 
 def buckets(most: int) -> list[int]:

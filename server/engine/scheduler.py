@@ -20,11 +20,11 @@ from itertools import islice
 import msgspec
 
 from ...gpu.spans import PAGE_TOKENS, VERIFY_ROWS, Limits, Span, pages_for
-from .drafts import Drafter
 from .fair_queue import FairQueue
-from .messages import Generate, Output, Stats, Token, View, views_in
+from .ipc.messages import Generate, Output, Stats, Token, View, views_in
 from .pages import PagePool
 from .request import NOT_FINITE_ERROR, Admission, Choice, Request, Step, refusal
+from .speculation import Drafter
 
 MOST_DRAFTING_SPANS = 8  # in a fuller step, drafts would take more from the others than they give
 VIEW_TOKENS = 256  # a step encodes one view for this much of its budget, so pictures cannot make it long

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from .errors import ApiError
+from ..api.openai.errors import ApiError
 
 KEY_PROTOCOL = "bearer."  # a browser cannot set a WebSocket's headers, but it can offer this and the key
 PREFLIGHT_SECONDS = 600

@@ -6,6 +6,7 @@ import asyncio
 from collections import Counter
 from typing import Any, Self
 
+from ..api.openai.errors import ApiError
 from ..limits import (
     DEFAULT_QUEUE,
     MAX_CHOICES,
@@ -15,7 +16,6 @@ from ..limits import (
     QUEUE_BYTES,
     REPLIES_BYTES,
 )
-from .errors import ApiError
 
 
 class Budget:

@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
+from ..api.openai.errors import ApiError
 from ..limits import MAX_CONTAINERS, MAX_NESTING, MAX_SEPARATORS
-from .errors import ApiError
 
 _VALUE_BYTES = 48
 _STRETCH_BYTES = 1 << 20

@@ -21,7 +21,7 @@ from itertools import chain, takewhile
 
 from aiohttp import web
 
-from .errors import ApiError
+from ..api.openai.errors import ApiError
 
 log = logging.getLogger(__name__)
 

@@ -15,9 +15,9 @@ from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from ...gpu.spans import PAGE_TOKENS
-from ..engine.client import Engine
-from ..engine.messages import Output
-from .parts import FinishReason
+from ..engine.ipc.client import Engine
+from ..engine.ipc.messages import Output
+from ..generate.parts import FinishReason
 
 if TYPE_CHECKING:
     from prometheus_client import Metric

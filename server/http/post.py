@@ -10,13 +10,13 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
+from ..api.openai.requests import RequestType
+from ..api.openai.whole import Fragments
+from ..generate.service import Service
 from .admission import Admission
 from .record import Record
-from .requests import RequestType
-from .service import Service
 from .sse import EventStream, Stream
 from .upload import receive_body
-from .whole import Fragments
 
 Result = msgspec.Struct | Fragments | Stream
 Route = Callable[[Service, dict[str, Any], int, Record], Awaitable[Result]]  # the int is the body's size

@@ -6,8 +6,8 @@ import logging
 import secrets
 import time
 
+from ..api.openai.errors import ApiError, ErrorBody
 from .admission import Place
-from .errors import ApiError, ErrorBody
 
 log = logging.getLogger(__name__)
 

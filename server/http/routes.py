@@ -13,19 +13,20 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
+from ..api.lmdeploy.routes import LMDEPLOY_ROUTES
+from ..api.openai import openapi
+from ..api.openai.errors import ApiError, as_api_error
+from ..api.openai.requests import ChatRequest, CompletionRequest
+from ..api.openai.responses import Health
+from ..generate.service import Service
 from ..limits import BODY_BYTES_PER_SECOND, GOODBYE_SECONDS, HEADER_SECONDS, RETRY_SECONDS
 from ..page.files import PAGE_ROUTES, add_page
-from . import metrics, openapi
+from . import metrics
 from .access import Access, caller_of
 from .admission import Admission
 from .connections import IDLE_SECONDS, Connections
-from .errors import ApiError, as_api_error
-from .lmdeploy import LMDEPLOY_ROUTES
 from .post import Route, answer, serve_post
 from .record import Record
-from .requests import ChatRequest, CompletionRequest
-from .responses import Health
-from .service import Service
 from .websocket import Connection
 
 log = logging.getLogger(__name__)

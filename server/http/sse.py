@@ -9,9 +9,9 @@ from contextlib import suppress
 import msgspec
 from aiohttp import web
 
-from .errors import as_api_error
+from ..api.openai.errors import as_api_error
+from ..generate.reply import Send
 from .record import Record
-from .reply import Send
 
 Stream = Callable[[Send], Awaitable[None]]  # such as `Reply.stream`
 

@@ -8,9 +8,9 @@ import zlib
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from ..api.openai.errors import ApiError
 from ..limits import BODY_BYTES_PER_SECOND, BODY_SECONDS
 from .admission import Place
-from .errors import ApiError
 
 _ANY_WRAPPER = zlib.MAX_WBITS | 32  # gzip's or zlib's
 

@@ -16,13 +16,13 @@ import msgspec
 from aiohttp import WSCloseCode, WSMsgType, web
 from msgspec import UNSET, Raw
 
+from ..api.openai.errors import ApiError, as_api_error
+from ..api.openai.requests import ChatRequest, CompletionRequest, RequestType
+from ..generate.service import Service
 from ..limits import HEARTBEAT_SECONDS, MAX_ID_CHARACTERS, MAX_OPEN_REQUESTS, OUTBOX_MESSAGES
 from .access import caller_of, offered_protocols
 from .admission import Admission
-from .errors import ApiError, as_api_error
 from .record import Record
-from .requests import ChatRequest, CompletionRequest, RequestType
-from .service import Service
 
 SHAPES: dict[str, RequestType] = {"chat.completions": ChatRequest, "completions": CompletionRequest}
 

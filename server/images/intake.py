@@ -19,10 +19,10 @@ from typing import TypeVar
 
 from PIL import Image
 
-from ..engine.messages import View
+from ..engine.ipc.messages import View
 from ..turns import Turns
+from .byte_semaphore import Lender
 from .layout import Layout, Tile, digest_of
-from .lender import Lender
 from .prompt import Place
 from .reading import Content, ImageRefused, read_pixels, read_size
 from .sources import OwnUrl, fetch, is_remote, read_data_url, read_file

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ... import NybbleError
-from ..text.control_tokens import Rendered
-from ..text.tokenizer import Tokenizer
+from ..text.tokenizer.control_tokens import Rendered
+from ..text.tokenizer.tokenizer import Tokenizer
 from .layout import Layout
 from .tiling import Tiling
 

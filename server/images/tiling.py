@@ -13,7 +13,7 @@ from typing import ClassVar
 
 from PIL import Image
 
-from ...models.json_file import Settings
+from ...models.checkpoint.json_file import Settings
 from ...models.vision.config import PREPROCESSOR, VisionConfig
 from .layout import Layout, Sheet
 from .reading import Size

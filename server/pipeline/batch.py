@@ -12,13 +12,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from ..http.errors import ApiError
-from ..http.parts import Part
-from ..http.raw import RawReply, accept_raw, accept_scoring, cross_entropy
+from ..api.openai.errors import ApiError
+from ..generate.parts import Part
+from ..generate.raw import RawReply, accept_raw, accept_scoring, cross_entropy
+from ..generate.reply import Reply
+from ..generate.service import Service
 from ..http.record import Record
-from ..http.reply import Reply
-from ..http.service import Service
-from ..text.chosen_tokenizer import split_stop_words
+from ..text.tokenizer.chosen import split_stop_words
 from .configs import GenerationConfig
 from .responses import Response
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ... import NybbleError
-from ..text.template_choice import TemplateChoice, from_keys, read_keys, read_template_file
+from ..text.templates.choice import TemplateChoice, from_keys, read_keys, read_template_file
 
 SAMPLING = ("temperature", "top_p", "top_k", "min_p")
 SWITCHES = ("do_sample", "ignore_eos", "skip_special_tokens")

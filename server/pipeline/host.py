@@ -11,11 +11,11 @@ from contextlib import suppress
 from typing import TypeVar
 
 from ... import NybbleError
-from ..engine.client import Engine
-from ..engine.messages import EngineOptions, Pieces
-from ..http.errors import ApiError
-from ..http.model import Model
-from ..http.service import Service
+from ..api.openai.errors import ApiError
+from ..engine.ipc.client import Engine
+from ..engine.ipc.messages import EngineOptions, Pieces
+from ..generate.model import Model
+from ..generate.service import Service
 
 _Item = TypeVar("_Item")
 # What runs on the host's loop. It is given the service, and a function that takes each item for the reader.

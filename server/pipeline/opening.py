@@ -13,12 +13,12 @@ from typing import Any
 import msgspec
 
 from ... import NybbleError
+from ...models.checkpoint.quantization import check_model_format
+from ...models.checkpoint.source import resolve_model
 from ...models.config import read_config
-from ...models.quantization import check_model_format
-from ...models.source import resolve_model
-from ..engine.messages import EngineOptions
-from ..http.model import Model
-from ..text.template_choice import choose_template
+from ..engine.ipc.messages import EngineOptions
+from ..generate.model import Model
+from ..text.templates.choice import choose_template
 from .configs import ChatTemplateConfig, VisionConfig
 from .engine_config import EngineConfig
 from .host import Host

@@ -10,14 +10,14 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from nybble.models.checkpoint.reader import open_weights
+from nybble.models.checkpoint.stored_tensor import DTYPES
+from nybble.models.checkpoint.tensor_files import INDEX, SINGLE, TORCH_SINGLE, map_tensors
 from nybble.models.config import read_config
 from nybble.models.families import FAMILIES
 from nybble.models.rope import rope_table
-from nybble.models.stored_tensor import DTYPES
-from nybble.models.synthetic import CONFIG, _as_published, write_checkpoint
-from nybble.models.synthetic_formats import FORMATS
-from nybble.models.tensor_files import INDEX, SINGLE, TORCH_SINGLE, map_tensors
-from nybble.models.weights import open_weights
+from nybble.tools.dev.synthetic.decoder import CONFIG, _as_published, write_checkpoint
+from nybble.tools.dev.synthetic.formats import FORMATS
 from support.torch_saving import STORAGES, saved, tensor, torch_names
 
 RUN = np.arange(24, dtype=np.float32)

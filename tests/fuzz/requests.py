@@ -5,7 +5,7 @@ import json
 
 import aiohttp
 
-from nybble.models.synthetic import write_checkpoint
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support.served import served
 
 PATIENCE_SECONDS = 60

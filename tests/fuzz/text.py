@@ -11,16 +11,16 @@ import sentencepiece
 from jinja2.ext import loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from nybble.models.synthetic import CHAT_TEMPLATE, write_checkpoint
-from nybble.server.text import tool_formats
-from nybble.server.text.builtin_templates import TEMPLATES
-from nybble.server.text.lmdeploy_template import BUILT_IN
-from nybble.server.text.message_parser import MessageParser
-from nybble.server.text.settings import read_settings
-from nybble.server.text.template import ChatTemplate, ConversationRefused
-from nybble.server.text.tokenizer import Tokenizer
-from nybble.server.text.tokenizer_files import convert
-from nybble.server.text.tool_formats import Tool, ToolFormat, ToolUse
+from nybble.server.text.templates.builtin import TEMPLATES
+from nybble.server.text.templates.lmdeploy import BUILT_IN
+from nybble.server.text.templates.template import ChatTemplate, ConversationRefused
+from nybble.server.text.tokenizer.files import convert
+from nybble.server.text.tokenizer.settings import read_settings
+from nybble.server.text.tokenizer.tokenizer import Tokenizer
+from nybble.server.text.tools import formats as tool_formats
+from nybble.server.text.tools.formats import Tool, ToolFormat, ToolUse
+from nybble.server.text.tools.parser import MessageParser
+from nybble.tools.dev.synthetic.decoder import CHAT_TEMPLATE, write_checkpoint
 
 SAMPLE, ROWS = "the rain in Spain, 北京 😀\n  a1<eoa>", 400
 ADDED = {

@@ -22,11 +22,11 @@ from nybble.gpu.cuda import nvrtc, tuned
 from nybble.gpu.cuda.compiler import Compiler, Source
 from nybble.gpu.driver import Card
 from nybble.gpu.emulator import build
-from nybble.gpu.selfcheck.verdict import Verdict
-from nybble.models.synthetic import write_checkpoint
-from nybble.server.engine import kv_choice
-from nybble.server.engine.messages import EngineOptions
-from nybble.server.engine.startup import start_runner
+from nybble.gpu.selfcheck.result_cache import Verdict
+from nybble.server.engine.ipc.messages import EngineOptions
+from nybble.server.engine.startup import kv_choice
+from nybble.server.engine.startup.start import start_runner
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 
 CARD, HALF = Card("card", 80, 4, 1 << 16, "1"), np.dtype(np.float16)
 

@@ -7,13 +7,14 @@ import pytest
 from nybble.gpu.driver import DeviceError
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.sampling import Sampling
-from nybble.gpu.selfcheck import overlap, verdict
+from nybble.gpu.selfcheck import overlap
+from nybble.gpu.selfcheck import result_cache as verdict
 from nybble.gpu.spans import Span
+from nybble.models.checkpoint.reader import open_weights
 from nybble.models.config import read_config
-from nybble.models.synthetic import write_checkpoint
-from nybble.models.weights import open_weights
-from nybble.server.engine import startup
-from nybble.server.engine.messages import EngineOptions
+from nybble.server.engine.ipc.messages import EngineOptions
+from nybble.server.engine.startup import start as startup
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 
 
 class Overlapping(EmulatedDriver):

@@ -9,13 +9,13 @@ from nybble.gpu.cuda.compiler import SOURCE_FOLDER, Compiler
 from nybble.gpu.device import Epilogue, MatmulUse
 from nybble.gpu.driver import DeviceError
 from nybble.gpu.emulator.driver import EmulatedDriver
-from nybble.gpu.selfcheck import verdict
+from nybble.gpu.selfcheck import result_cache as verdict
 from nybble.gpu.selfcheck.experts import routing_excess
 from nybble.gpu.selfcheck.matmul import matmul_excess
 from nybble.gpu.weights import Int8Weight
-from nybble.models.synthetic import write_checkpoint
-from nybble.server.engine import startup
-from nybble.server.engine.messages import EngineOptions
+from nybble.server.engine.ipc.messages import EngineOptions
+from nybble.server.engine.startup import start as startup
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support.devices import GPU_BYTES, AsGpu, open_device
 from support.scoring import worst_error
 

@@ -3,9 +3,9 @@ import json
 import pytest
 
 from nybble import NybbleError
+from nybble.models.checkpoint.quantization import check_model_format
 from nybble.models.config import Experts, for_session, read_config
-from nybble.models.quantization import check_model_format
-from nybble.models.synthetic_formats import FORMATS
+from nybble.tools.dev.synthetic.formats import FORMATS
 
 LLAMA_2 = {
     "model_type": "llama",

@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 
+from nybble.models.checkpoint.reader import open_weights
 from nybble.models.config import read_config
-from nybble.models.weights import open_weights
 from support import oracle
 from support.golden import CASES
 

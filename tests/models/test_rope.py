@@ -6,7 +6,7 @@ import pytest
 
 from nybble.models.config import read_config
 from nybble.models.rope import rope_table
-from nybble.models.synthetic import CONFIG
+from nybble.tools.dev.synthetic.decoder import CONFIG
 from support.oracle import rope_frequencies
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}

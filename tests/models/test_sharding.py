@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from nybble import NybbleError
 from nybble.gpu.weights import Cut, DenseWeight, Int4Weight, as_dense, dense_rows
+from nybble.models.checkpoint.reader import open_weights
 from nybble.models.config import read_config
 from nybble.models.sharding import split_model
-from nybble.models.synthetic import write_checkpoint
-from nybble.models.weights import open_weights
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 
 
 @pytest.fixture(scope="module")

@@ -9,19 +9,19 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from nybble import NybbleError
+from nybble.gpu.counting import DryCpuDevice, DryKernelDevice
 from nybble.gpu.cuda.device import KernelDevice
 from nybble.gpu.driver import DeviceError
-from nybble.gpu.dry import DryCpuDevice, DryKernelDevice
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.weights import Int4Weight
+from nybble.models.checkpoint.metadata import Outline
+from nybble.models.checkpoint.random_weights import RandomWeights
+from nybble.models.checkpoint.reader import open_weights
 from nybble.models.config import read_config
-from nybble.models.outline import Outline
-from nybble.models.random_weights import RandomWeights
-from nybble.models.synthetic import write_checkpoint
 from nybble.models.vision.encoder import Encoder
 from nybble.models.vision.families import VISION_FAMILIES
-from nybble.models.vision.synthetic import write_vision_checkpoint
-from nybble.models.weights import open_weights
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
+from nybble.tools.dev.synthetic.vision import write_vision_checkpoint
 from support.devices import CAPACITY, open_device
 
 every_family = pytest.mark.parametrize("family", VISION_FAMILIES)
@@ -153,7 +153,7 @@ def test_a_view_is_one_replay_unless_the_graph_is_at_fault(tmp_path, caplog, mon
 def test_a_text_only_engine_imports_nothing_for_pictures(tmp_path):
     script = """if True:
         import sys
-        from nybble.server.engine.startup import EngineOptions, start_runner
+        from nybble.server.engine.startup.start import EngineOptions, start_runner
         start_runner(EngineOptions(folder=sys.argv[1], device="cpu"))
         print([name for name in sys.modules if "vision" in name])
     """

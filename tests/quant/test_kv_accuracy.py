@@ -9,12 +9,12 @@ from click.testing import CliRunner
 
 from nybble.gpu.cpu import packed_kv
 from nybble.gpu.kv_cache import KvFormat
-from nybble.models.synthetic import write_checkpoint
-from nybble.server.engine import kv_choice
-from nybble.server.engine.kv_choice import PASSAGE
-from nybble.server.engine.messages import EngineOptions
-from nybble.server.engine.startup import start_runner
+from nybble.server.engine.ipc.messages import EngineOptions
+from nybble.server.engine.startup import kv_choice
+from nybble.server.engine.startup.kv_choice import PASSAGE
+from nybble.server.engine.startup.start import start_runner
 from nybble.tools.cli import nybble
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support.key_bias import add_key_bias
 
 QWEN = {"model_type": "qwen2", "num_hidden_layers": 4, "rope_theta": 1e6, "max_position_embeddings": 4096}

@@ -7,11 +7,11 @@ from nybble.gpu.cuda import nvrtc
 from nybble.gpu.cuda.compiler import Compiler, usage
 from nybble.gpu.driver import SHARED_BYTES
 from nybble.gpu.weights import DenseWeight
-from nybble.quant.arrays import ROUND_SOURCE, Arrays, gpu_arrays
-from nybble.quant.covariance import Covariance
-from nybble.quant.grid import search_grid, spanning_grid
-from nybble.quant.rounding import round_compensated
-from nybble.quant.scales import search_scales
+from nybble.quant.weights.arrays import ROUND_SOURCE, Arrays, gpu_arrays
+from nybble.quant.weights.grid import search_grid, spanning_grid
+from nybble.quant.weights.hessian import Covariance
+from nybble.quant.weights.rounding import round_compensated
+from nybble.quant.weights.scales import search_scales
 from support.devices import open_device
 from support.strict_cupy import StrictCupy
 

@@ -5,10 +5,10 @@ import re
 
 import msgspec
 
-from nybble.models.synthetic import CONFIG, tokenizer
-from nybble.server.http.errors import ApiError
-from nybble.server.http.messages import FunctionTool, Message
-from nybble.server.http.model import Model
+from nybble.server.api.openai.errors import ApiError
+from nybble.server.api.openai.messages import FunctionTool, Message
+from nybble.server.generate.model import Model
+from nybble.tools.dev.synthetic.decoder import CONFIG, tokenizer
 
 BAR = "\uff5c"  # DeepSeek's
 _MARKER = re.compile(rf"<[|{BAR}][^<>\s'\"{{}}]+>|<[a-z_]+\|>|</?[a-z_]+>|\[/?[A-Z_]+\]|<<SYS>>")

@@ -15,7 +15,7 @@ import numpy as np
 
 from nybble.gpu.sampling import NO_BIAS, NO_TOKEN, NOT_FINITE, PICK, Bias, Sampling
 from nybble.gpu.spans import PAGE_TOKENS, VERIFY_ROWS
-from nybble.server.engine.messages import Pieces, Token, View
+from nybble.server.engine.ipc.messages import Pieces, Token, View
 
 VOCAB = 40
 POISON = VOCAB  # never sampled; once it is in the context, the logits are not finite

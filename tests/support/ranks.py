@@ -3,8 +3,8 @@
 from contextlib import contextmanager
 from pathlib import Path
 
-from nybble.server.engine.messages import EngineOptions
-from nybble.server.engine.ranks.launch import start_model
+from nybble.server.engine.distributed.launch import start_model
+from nybble.server.engine.ipc.messages import EngineOptions
 
 
 @contextmanager

@@ -3,8 +3,8 @@
 import numpy as np
 
 from nybble.gpu.sampling import Sampling
+from nybble.server.engine.ipc.messages import Generate
 from nybble.server.engine.loop import StepLoop
-from nybble.server.engine.messages import Generate
 from support import oracle
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from nybble.models.config import read_config
-from nybble.models.vision.synthetic import LARGE_TOWER, write_vision_checkpoint
+from nybble.tools.dev.synthetic.vision import LARGE_TOWER, write_vision_checkpoint
 
 ANSWERS = Path(__file__).parent / "vision_answers" / "answers.json"
 PLACEHOLDER = 318  # stands in the prompt for each embedding

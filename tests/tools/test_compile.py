@@ -12,12 +12,12 @@ from nybble.gpu.cuda.compiler import Compiler, Source
 from nybble.gpu.cuda.kernel import Kernels
 from nybble.gpu.cuda.sampling import SAMPLING_SOURCES
 from nybble.gpu.emulator.driver import EmulatedDriver
-from nybble.models.synthetic import write_checkpoint
-from nybble.models.synthetic_formats import FORMATS
-from nybble.models.vision.synthetic import write_vision_checkpoint
-from nybble.server.engine.messages import EngineOptions
-from nybble.server.engine.startup import start_runner
+from nybble.server.engine.ipc.messages import EngineOptions
+from nybble.server.engine.startup.start import start_runner
 from nybble.tools.cli import nybble
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
+from nybble.tools.dev.synthetic.formats import FORMATS
+from nybble.tools.dev.synthetic.vision import write_vision_checkpoint
 from support.served import served
 
 exhaustive = pytest.mark.exhaustive

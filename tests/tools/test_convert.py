@@ -9,12 +9,12 @@ import pytest
 from click.testing import CliRunner
 from safetensors.numpy import load_file, save_file
 
-from nybble.models.synthetic import write_checkpoint
-from nybble.server.http.messages import Message
-from nybble.server.http.model import Model
+from nybble.server.api.openai.messages import Message
+from nybble.server.generate.model import Model
 from nybble.tools import convert as module
 from nybble.tools.cli import nybble
 from nybble.tools.convert_folder import drafted
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 
 
 @pytest.fixture

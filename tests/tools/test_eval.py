@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from nybble.models.synthetic import write_checkpoint
-from nybble.server.text.tokenizer import Tokenizer
+from nybble.server.text.tokenizer.tokenizer import Tokenizer
 from nybble.tools.cli import nybble
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support import oracle
 
 TEXT = "The quick brown fox jumps over the lazy dog; größer, 更大.\n" * 20

@@ -14,7 +14,7 @@ import openai
 import pydantic
 import pytest
 
-from nybble.models.synthetic import write_checkpoint
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support import oracle
 from support.replies import gather
 from support.served import served

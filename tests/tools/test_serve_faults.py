@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from nybble.models.synthetic import write_checkpoint
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support.ranks import is_alive
 from support.served import downloading, launched, served, wait_for_all_to_end
 
@@ -192,7 +192,7 @@ def test_a_lost_grammar_checker_is_replaced(model, within, number, moment):
 
 FAULTY_ENGINE = """
 import sys, time
-if "nybble.server.engine.process" in sys.orig_argv:
+if "nybble.server.engine.ipc.process" in sys.orig_argv:
     from nybble.gpu.driver import DeviceError
     from nybble.server.engine.runner import Runner
     from nybble.server.engine.scheduler import Scheduler

@@ -18,8 +18,8 @@ import pytest
 from click.testing import CliRunner
 from safetensors.numpy import load_file, save_file
 
-from nybble.models.synthetic import write_checkpoint
 from nybble.tools.cli import nybble
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support.served import downloading, launched, served, wait_for_all_to_end
 
 FLAGS = ("--device", "cpu", "--kv-tokens", "65536")

@@ -12,8 +12,8 @@ from collections import Counter
 import aiohttp
 import pytest
 
-from nybble.models.synthetic import write_checkpoint
 from nybble.server.http.listener import allow_open_files
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support.ranks import is_alive
 from support.served import served
 

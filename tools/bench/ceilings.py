@@ -15,7 +15,7 @@ from ...gpu.cuda.kernel import Kernels
 from ...gpu.device import Device
 from ...gpu.driver import Driver
 from ...models.config import ModelConfig
-from ...server.engine.plan.site import is_gpu
+from ...server.engine.startup.plan.device_info import is_gpu
 from .timing import COLD_BYTES, seconds_each
 
 THREADS, LOADS, CHAINS = 256, 8, 8  # a block's threads; a thread's 16-byte loads; a warp's independent sums

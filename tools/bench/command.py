@@ -11,15 +11,15 @@ COMMANDS = {
     "decode": "bench.model_commands:decode",
     "cpu": "bench.cpu:cpu",
     "tune": "bench.tune:tune",
-    "audit": "bench.audit:audit",
+    "audit": "dev.audit:audit",
     "serve": "bench.serve:serve",
     "routing": "bench.routing:routing",
-    "front": "bench.front:front",
+    "front": "dev.front:front",
     "start": "bench.start:start",
-    "host": "bench.host:host",
+    "host": "dev.host:host",
     "speculate": "bench.speculate:speculate",
-    "scale": "bench.scale:scale",
-    "soak": "bench.soak.command:soak",
+    "scale": "dev.scale:scale",
+    "soak": "dev.soak.command:soak",
 }
 
 

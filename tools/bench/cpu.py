@@ -18,10 +18,11 @@ import msgspec
 
 from ... import NybbleError
 from ...gpu.cache import cache_folder
+from ...models.checkpoint.source import resolve_model
 from ...models.config import read_config
-from ...models.source import resolve_model
-from ...server.engine.kv_choice import PASSAGE
-from ...server.engine.plan.site import host_threads
+from ...server.engine.startup.kv_choice import PASSAGE
+from ...server.engine.startup.plan.device_info import host_threads
+from ..dev.soak.vitals import read_vitals
 from ..environment import KEYS
 from ..eval import Result
 from ..options import threads_flag
@@ -30,7 +31,6 @@ from .flags import context_flag, json_flag
 from .load_run import run_load
 from .peer_process import SCRIPTS, find_python
 from .server_process import Server, running_server
-from .soak.vitals import read_vitals
 from .start import ONE_TOKEN
 from .tables import columns, figure, json_text
 

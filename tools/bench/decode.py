@@ -18,12 +18,12 @@ from ...gpu.driver import Driver
 from ...gpu.sampling import Sampling
 from ...gpu.spans import PAGE_TOKENS, pages_for
 from ...models.config import read_config
+from ...server.engine.ipc.messages import EngineOptions, Generate
 from ...server.engine.loop import StepLoop
-from ...server.engine.messages import EngineOptions, Generate
-from ...server.engine.plan.planner import GPU_STEP_TOKENS, HOST_STEP_TOKENS
-from ...server.engine.plan.site import is_gpu
 from ...server.engine.runner import Runner
-from ...server.engine.startup import start_runner
+from ...server.engine.startup.plan.device_info import is_gpu
+from ...server.engine.startup.plan.planner import GPU_STEP_TOKENS, HOST_STEP_TOKENS
+from ...server.engine.startup.start import start_runner
 from .ceilings import Ceilings, measure_ceilings
 from .decode_rows import DecodeRow
 from .peer_process import Peers

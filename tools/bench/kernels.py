@@ -16,10 +16,10 @@ from ...gpu.sampling import Sampling
 from ...models.config import ModelConfig
 from ...models.decoder import Decoder
 from ...models.layers import capacity_of
-from ...models.roles import ModelWeights
-from ...server.engine.cpu import open_cpu, open_cpu_kernels
-from ...server.engine.messages import DtypeName, EngineOptions
-from ...server.engine.plan.planner import GPU_SLOTS, activation_type
+from ...models.weights import ModelWeights
+from ...server.engine.ipc.messages import DtypeName, EngineOptions
+from ...server.engine.startup.cpu import open_cpu, open_cpu_kernels
+from ...server.engine.startup.plan.planner import GPU_SLOTS, activation_type
 from . import workloads
 from .ceilings import Ceilings, measure_ceilings
 from .kernel_rows import LAYER, KernelRow, layer_rows

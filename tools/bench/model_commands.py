@@ -7,12 +7,12 @@ from pathlib import Path
 import click
 
 from ...gpu.choice import open_driver
+from ...models.checkpoint.random_weights import RandomWeights
+from ...models.checkpoint.reader import open_weights
+from ...models.checkpoint.source import resolve_model
 from ...models.config import read_config
-from ...models.random_weights import RandomWeights
-from ...models.source import resolve_model
-from ...models.weights import open_weights
-from ...server.engine.messages import DeviceName, DtypeName, EngineOptions, KvCacheName
-from ...server.engine.plan.site import is_gpu
+from ...server.engine.ipc.messages import DeviceName, DtypeName, EngineOptions, KvCacheName
+from ...server.engine.startup.plan.device_info import is_gpu
 from ..options import (
     device_flag,
     dtype_flag,

@@ -14,7 +14,7 @@ import msgspec
 
 from ... import NybbleError
 from ...gpu.driver import Driver
-from ...server.engine.plan.site import is_gpu
+from ...server.engine.startup.plan.device_info import is_gpu
 from . import timing
 
 SCRIPTS = Path(__file__).with_name("peers")

@@ -15,10 +15,10 @@ import msgspec
 import uvloop
 from click.core import ParameterSource
 
+from ...models.checkpoint.source import resolve_model
 from ...models.config import read_config
-from ...models.source import resolve_model
 from ...server.http.listener import allow_open_files
-from ...server.text.tokenizer import Tokenizer
+from ...server.text.tokenizer.tokenizer import Tokenizer
 from .flags import counts, json_flag, plot_flag
 from .load_report import format_table, summarize
 from .load_run import TRANSPORTS, run_load

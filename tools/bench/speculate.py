@@ -9,12 +9,12 @@ import click
 import msgspec
 
 from ...gpu.sampling import Sampling
+from ...models.checkpoint.source import resolve_model
 from ...models.config import read_config
-from ...models.source import resolve_model
+from ...server.engine.ipc.messages import DeviceName, DtypeName, EngineOptions, Generate
 from ...server.engine.loop import StepLoop
-from ...server.engine.messages import DeviceName, DtypeName, EngineOptions, Generate
-from ...server.engine.startup import start_runner
-from ...server.text.tokenizer import Tokenizer
+from ...server.engine.startup.start import start_runner
+from ...server.text.tokenizer.tokenizer import Tokenizer
 from ..options import device_flag, dtype_flag
 from .flags import json_flag
 from .tables import columns, figure, json_text

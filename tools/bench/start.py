@@ -10,7 +10,7 @@ import click
 import msgspec
 
 from ... import NybbleError
-from ...server.engine import milestones
+from ...server.engine.startup import milestones
 from ..environment import KEYS
 from .flags import json_flag
 from .load_run import run_load

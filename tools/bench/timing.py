@@ -9,7 +9,7 @@ from statistics import median
 
 from ...gpu.driver import Driver
 from ...gpu.emulator.driver import EmulatedDriver
-from ...server.engine.plan.site import is_gpu
+from ...server.engine.startup.plan.device_info import is_gpu
 
 Launch = Callable[[], object]
 

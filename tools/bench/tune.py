@@ -14,13 +14,13 @@ from ...gpu.cuda.device import KernelDevice
 from ...gpu.cuda.tiling import Problem
 from ...gpu.device import Epilogue, MatmulUse
 from ...gpu.selfcheck.matmul import matmul_excess
+from ...models.checkpoint.random_weights import RandomWeights
+from ...models.checkpoint.source import resolve_model
 from ...models.config import read_config
-from ...models.random_weights import RandomWeights
-from ...models.source import resolve_model
-from ...server.engine.messages import DeviceName, DtypeName
-from ...server.engine.plan.planner import GPU_STEP_TOKENS, activation_type
-from ...server.engine.plan.site import is_gpu
+from ...server.engine.ipc.messages import DeviceName, DtypeName
 from ...server.engine.runner import buckets
+from ...server.engine.startup.plan.device_info import is_gpu
+from ...server.engine.startup.plan.planner import GPU_STEP_TOKENS, activation_type
 from ..options import device_flag, dtype_flag
 from . import workloads
 from .flags import counts, json_flag

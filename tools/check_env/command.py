@@ -15,9 +15,9 @@ from pathlib import Path
 import click
 
 from ... import NybbleError, __version__
-from ...models.synthetic import write_checkpoint
-from ...server.engine.messages import DeviceName, EngineOptions
-from ...server.engine.startup import start_runner
+from ...server.engine.ipc.messages import DeviceName, EngineOptions
+from ...server.engine.startup.start import start_runner
+from ..dev.synthetic.decoder import write_checkpoint
 from .conflicts import conflicts
 from .facts import Facts, Version, gather
 

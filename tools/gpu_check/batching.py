@@ -15,8 +15,8 @@ import numpy as np
 from ... import NybbleError
 from ...gpu.sampling import Sampling
 from ...gpu.spans import PAGE_TOKENS, Limits, Span, pages_for
+from ...server.engine.ipc.messages import Generate, Output
 from ...server.engine.loop import StepLoop, StepRunner
-from ...server.engine.messages import Generate, Output
 
 # The scenario uses this much of the runner, however large that is, and so takes the same steps everywhere.
 LIMITS = Limits(slots=6, session_len=3 * PAGE_TOKENS, pages=7, step_tokens=96, step_picks=6)

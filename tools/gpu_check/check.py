@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ... import NybbleError
 from ...gpu.driver import Driver
-from ...server.engine.messages import DeviceName
+from ...server.engine.ipc.messages import DeviceName
 
 NYBBLE = (sys.executable, "-P", "-m", "nybble")  # the command, from this installation
 

@@ -13,12 +13,12 @@ import numpy as np
 from ...gpu.cpu.device import CpuDevice
 from ...gpu.cuda.device import KernelDevice
 from ...gpu.selfcheck.error import rounding
+from ...models.checkpoint.reader import open_weights
 from ...models.config import read_config
 from ...models.layers import capacity_of
 from ...models.vision.encoder import Encoder
-from ...models.vision.synthetic import LARGE_TOWER, write_vision_checkpoint
-from ...models.weights import open_weights
-from ...server.engine.plan.planner import GPU_STEP_TOKENS
+from ...server.engine.startup.plan.planner import GPU_STEP_TOKENS
+from ..dev.synthetic.vision import LARGE_TOWER, write_vision_checkpoint
 from .check import Target, require
 from .shapes import half_types
 

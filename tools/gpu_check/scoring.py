@@ -14,9 +14,9 @@ from msgspec.structs import replace
 from ...gpu.cache import cache_folder
 from ...gpu.sampling import Sampling
 from ...models.config import read_config
+from ...server.engine.ipc.messages import EngineOptions, Generate, KvCacheName, Token
 from ...server.engine.loop import StepLoop, StepRunner
-from ...server.engine.messages import EngineOptions, Generate, KvCacheName, Token
-from ...server.engine.startup import start_runner
+from ...server.engine.startup.start import start_runner
 from .check import Target, require
 
 # In a log-probability. The emulator comes within 0.015 and 0.2.

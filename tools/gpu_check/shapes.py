@@ -12,10 +12,10 @@ import numpy as np
 from ...gpu.cuda.kernel import BFLOAT16
 from ...gpu.cuda.records import INT8
 from ...gpu.driver import BFLOAT16_ARCH, Card
+from ...models.checkpoint.quantization import Quantization
 from ...models.config import Experts, ModelConfig
-from ...models.quantization import Quantization
-from ...models.synthetic import write_checkpoint
-from ...models.synthetic_formats import FORMATS
+from ..dev.synthetic.decoder import write_checkpoint
+from ..dev.synthetic.formats import FORMATS
 from .check import Target
 
 HALF_TYPES = (np.dtype(np.float16), BFLOAT16)

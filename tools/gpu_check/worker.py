@@ -21,7 +21,7 @@ from ... import NybbleError, __version__
 from ...gpu.choice import open_driver
 from ...gpu.cuda import nvrtc
 from ...gpu.driver import Card
-from ...server.engine.messages import DeviceName
+from ...server.engine.ipc.messages import DeviceName
 from .check import Check, Failed, Skipped, Target
 from .messages import Outcome, Plan
 

@@ -10,8 +10,8 @@ import aiohttp
 import click
 from aiohttp import web
 
+from ...server.api.openai.errors import ApiError
 from ...server.http.access import Access
-from ...server.http.errors import ApiError
 from ...server.http.listener import listen, url_of
 from ...server.page.files import add_page
 from ..chat_remote import CONNECT_SECONDS, server_root

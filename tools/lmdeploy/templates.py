@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from ...server.text.template_choice import template_names
+from ...server.text.templates.choice import template_names
 
 
 @click.command("list", hidden=True)

@@ -9,8 +9,8 @@ from typing import Any, get_args
 
 import click
 
-from ...quant.layerwise import Method
-from ...quant.work_dir import PARTIAL
+from ...quant.weights.layerwise import Method
+from ...quant.weights.work_dir import PARTIAL
 from ..options import device_flag
 from . import job
 from .corpus import NAMED

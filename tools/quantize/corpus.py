@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from ... import NybbleError
-from ...models.plain_file import refuse_lfs_pointer
-from ...models.text_file import as_text
-from ...server.text.template import ChatTemplate, ConversationRefused
+from ...models.checkpoint.plain_file import refuse_lfs_pointer
+from ...models.checkpoint.text_file import as_text
+from ...server.text.templates.template import ChatTemplate, ConversationRefused
 
 NAMED = {  # the repository, and one file of it
     "wikitext2": ("Salesforce/wikitext", "wikitext-2-raw-v1/train-00000-of-00001.parquet"),

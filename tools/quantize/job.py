@@ -16,19 +16,19 @@ import msgspec
 from ... import NybbleError, __version__
 from ...gpu.choice import open_driver, resolve_device
 from ...gpu.driver import Driver
+from ...models.checkpoint.json_file import read_json
+from ...models.checkpoint.model_files import licence_files, model_files, read_for_copy
+from ...models.checkpoint.reader import open_weights
+from ...models.checkpoint.source import resolve_model
 from ...models.config import read_config
-from ...models.json_file import read_json
-from ...models.model_files import licence_files, model_files, read_for_copy
-from ...models.source import resolve_model
-from ...models.weights import open_weights
-from ...quant import calibration, checkpoint, report, survey
-from ...quant.calibration import Calibration
-from ...quant.layerwise import STREAMS, Method, measure_layers, quantize_layers
-from ...quant.report import Report
-from ...quant.work_dir import WorkDir, claim, write
-from ...server.engine.messages import DeviceName
-from ...server.engine.plan.site import is_gpu
-from ...server.text.tokenizer import Tokenizer
+from ...quant.weights import calibration, checkpoint, report, survey
+from ...quant.weights.calibration import Calibration
+from ...quant.weights.layerwise import STREAMS, Method, measure_layers, quantize_layers
+from ...quant.weights.report import Report
+from ...quant.weights.work_dir import WorkDir, claim, write
+from ...server.engine.ipc.messages import DeviceName
+from ...server.engine.startup.plan.device_info import is_gpu
+from ...server.text.tokenizer.tokenizer import Tokenizer
 from . import self_written
 from .machine import open_stepper, require_memory
 from .windows import Sizes, first_windows, from_saved, from_text, trimmed, vocabulary_digest

@@ -14,12 +14,12 @@ from ...gpu.cpu.device import CpuDevice
 from ...gpu.cuda.device import KernelDevice
 from ...gpu.driver import Driver
 from ...models.config import ModelConfig
-from ...models.roles import ModelWeights
-from ...quant.arrays import Arrays, NoCublas, gpu_arrays
-from ...quant.stepper import HALVES, Stepper, Windows, capacity_for, embed, layer_of
-from ...server.engine.plan.planner import activation_type
-from ...server.engine.plan.remedies import gib
-from ...server.engine.plan.site import host_bytes, is_gpu, usable_bytes
+from ...models.weights import ModelWeights
+from ...quant.weights.arrays import Arrays, NoCublas, gpu_arrays
+from ...quant.weights.stepper import HALVES, Stepper, Windows, capacity_for, embed, layer_of
+from ...server.engine.startup.plan.device_info import host_bytes, is_gpu, usable_bytes
+from ...server.engine.startup.plan.planner import activation_type
+from ...server.engine.startup.plan.remedies import gib
 
 log = logging.getLogger(__name__)
 

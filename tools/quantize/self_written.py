@@ -13,13 +13,13 @@ from tqdm import tqdm
 from ... import NybbleError
 from ...gpu.driver import Driver
 from ...gpu.sampling import Sampling
-from ...quant.calibration import Calibration
+from ...quant.weights.calibration import Calibration
+from ...server.engine.ipc.messages import DeviceName, EngineOptions, Generate
 from ...server.engine.loop import StepLoop
-from ...server.engine.messages import DeviceName, EngineOptions, Generate
-from ...server.engine.plan.site import is_gpu
-from ...server.engine.startup import start_runner
-from ...server.text.template import ConversationRefused
-from ...server.text.tokenizer import Tokenizer
+from ...server.engine.startup.plan.device_info import is_gpu
+from ...server.engine.startup.start import start_runner
+from ...server.text.templates.template import ConversationRefused
+from ...server.text.tokenizer.tokenizer import Tokenizer
 from .windows import Sizes, vocabulary_digest
 
 SOURCE = "the model's own text"

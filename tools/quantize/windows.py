@@ -13,9 +13,9 @@ from tqdm import tqdm
 
 from ... import NybbleError
 from ...models.config import ModelConfig
-from ...quant.calibration import Calibration, read_calibration
-from ...quant.stepper import Windows
-from ...server.text.tokenizer import Tokenizer
+from ...quant.weights.calibration import Calibration, read_calibration
+from ...quant.weights.stepper import Windows
+from ...server.text.tokenizer.tokenizer import Tokenizer
 from .corpus import find_text, read_corpus
 
 LEAST_LENGTH = 4

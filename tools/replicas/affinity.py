@@ -11,7 +11,7 @@ from collections import Counter, OrderedDict, deque
 from collections.abc import Hashable, Mapping
 from typing import Generic, TypeVar
 
-from .marks import Prefixes
+from .prefix_hashes import Prefixes
 
 Replica = TypeVar("Replica", bound=Hashable)
 

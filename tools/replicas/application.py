@@ -7,11 +7,11 @@ from typing import Any
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
-from ...server.engine.cluster.room import resource_of
+from ...server.engine.distributed.cluster.placement_group import resource_of
 from . import gateway
-from .charter import Charter
-from .fleet import Fleet
+from .deployment_config import Fleet
 from .replica import PROBE_SECONDS, Replica
+from .replica_spec import Charter
 from .router import Router
 
 HEAD = "node:__internal_head__"  # a resource that only the head has. With it the cluster is lost anyway.

@@ -13,11 +13,11 @@ from typing import Any
 import click
 
 from ... import NybbleError
-from ...server.engine.cluster.joining import NEEDS_RAY, join
+from ...server.engine.distributed.cluster.joining import NEEDS_RAY, join
 from ...server.http.listener import tls_context
 from ..environment import FromEnvironment
 from ..serve import serve
-from .fleet import Fleet
+from .deployment_config import Fleet
 
 _COUNT = click.IntRange(1, 4096)
 

@@ -17,16 +17,16 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from ...server.api.openai.errors import ApiError
 from ...server.http import metrics
 from ...server.http.access import Access
-from ...server.http.errors import ApiError
 from ...server.limits import RETRY_SECONDS
 from ...server.page.files import PAGE_ROUTES
 from .command import keys_of_this_node
-from .errand import Errand, Head
 from .intake import Intake
 from .loopback import stay_on_loopback
 from .merging import merged_metrics
+from .proxied_request import Errand, Head
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
+from ...server.api.openai.errors import ApiError
 from ...server.http.access import caller_of
-from ...server.http.errors import ApiError
 from ...server.limits import BODY_BYTES_PER_SECOND, BODY_SECONDS
-from .errand import Errand, passed_on
-from .marks import prefixes_of
+from .prefix_hashes import prefixes_of
+from .proxied_request import Errand, passed_on
 
 if TYPE_CHECKING:
     from starlette.requests import Request

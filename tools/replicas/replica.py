@@ -17,9 +17,9 @@ from yarl import URL
 
 from ... import NybbleError
 from ...server.http.listener import allow_open_files
-from .charter import Charter
-from .errand import Errand, Head, Headers, Taken, passed_on
 from .loopback import stay_on_loopback
+from .proxied_request import Errand, Head, Headers, Taken, passed_on
+from .replica_spec import Charter
 
 READY = re.compile(r"nybble: serving .* at (http://127\.0\.0\.1:\d+) (\(.*\))")
 FAILED = "a replica could not start: "

@@ -8,7 +8,7 @@ from typing import Any
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
 from .affinity import Affinity
-from .errand import Errand
+from .proxied_request import Errand
 
 
 class Router(RequestRouter):  # type: ignore[misc]

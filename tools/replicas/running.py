@@ -13,10 +13,10 @@ import ray
 from ray import serve
 
 from ... import NybbleError
-from ...server.engine.cluster.room import choose_device, reserve
+from ...server.engine.distributed.cluster.placement_group import choose_device, reserve
 from ...server.http.listener import listen
 from .application import HEAD, LOGGING, application
-from .fleet import Fleet
+from .deployment_config import Fleet
 from .replica import FAILED
 
 log = logging.getLogger(__name__)

@@ -16,7 +16,7 @@ from ...batch import AttentionWork, Batch
 from ...device import Capacity, Epilogue, Matrix, Norm, Normed, ReadExpert
 from ...driver import Graph
 from ...kv_cache import PLAIN, LayerCache
-from ...routes import Routes
+from ...routing import Routes
 from ...tables import Tables
 from ...weights import Weight, joined_bias
 from ..device import Array, CpuDevice

@@ -16,7 +16,7 @@ from nybble.gpu.cuda.slabs import finish_source
 from nybble.gpu.cuda.variants import Library
 from nybble.gpu.cuda.vision import full_attention_build, vision_sources
 from nybble.gpu.driver import SHARED_BYTES
-from nybble.gpu.routes import NOWHERE
+from nybble.gpu.routing import NOWHERE
 from nybble.gpu.sampling import MAX_TOP_LOGPROBS, NOT_FINITE
 from nybble.gpu.spans import PAGE_TOKENS
 

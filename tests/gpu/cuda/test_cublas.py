@@ -11,12 +11,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from nybble.gpu.counting import DryKernelDevice
 from nybble.gpu.cuda import cublas, slabs, tiling
 from nybble.gpu.cuda.device import KernelDevice
 from nybble.gpu.cuda.variants import Library
 from nybble.gpu.device import Epilogue, MatmulUse
 from nybble.gpu.driver import DeviceError
-from nybble.gpu.dry import DryKernelDevice
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.selfcheck.kernels import check_matmuls
 from support.devices import CAPACITY

@@ -7,10 +7,10 @@ import pytest
 
 from nybble.gpu.cuda.compiler import SOURCE_FOLDER, Compiler
 from nybble.gpu.cuda.device import sources
-from nybble.gpu.cuda.disassembly import SIGNAL, disassemble, fence_faults, overlap_faults
 from nybble.gpu.cuda.kernel import signature
 from nybble.gpu.cuda.records import INT8
 from nybble.gpu.driver import SHARED_BYTES
+from nybble.tools.dev.disassembly import SIGNAL, disassemble, fence_faults, overlap_faults
 
 LAYER = {
     "gather",

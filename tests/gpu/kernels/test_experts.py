@@ -17,7 +17,7 @@ from nybble.gpu.cuda.variants import Stream, variants
 from nybble.gpu.device import Epilogue, Norm, Normed, empty_routes, upload
 from nybble.gpu.driver import SHARED_BYTES, Card
 from nybble.gpu.emulator.driver import EmulatedDriver
-from nybble.gpu.routes import NOWHERE
+from nybble.gpu.routing import NOWHERE
 from nybble.gpu.weights import Int8Weight
 from support.devices import NATIVE, assert_close, open_device, rounding
 from support.matmuls import draw, in_blocks_of_8_bits, make_weight, rms_norm, rounds_blocks

@@ -21,7 +21,7 @@ from nybble.gpu.cuda.variants import variants
 from nybble.gpu.device import Epilogue, Norm, Normed, empty_routes, upload
 from nybble.gpu.driver import SHARED_BYTES, Card
 from nybble.gpu.emulator.driver import EmulatedDriver
-from nybble.models.exchange import Exchange, Rank
+from nybble.models.tensor_parallel import Exchange, Rank
 from nybble.models.vision.loader import Loader
 from support.devices import CAPACITY, open_device
 from support.matmuls import check, make_weight

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from nybble.models.synthetic import write_checkpoint
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 
 SMALL = ("--kv-tokens=1024", "--max-batch-size=4")
 ONE_KERNEL = """

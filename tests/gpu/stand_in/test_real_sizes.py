@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from nybble.models.synthetic import write_checkpoint
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from nybble.tools.gpu_check.shapes import LLAMA_3_8B
 from nybble.tools.gpu_check.stages.bench import RUNS
 from support.served import served

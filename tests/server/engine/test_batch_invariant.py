@@ -10,11 +10,11 @@ from msgspec import structs
 from nybble import NybbleError
 from nybble.gpu.cpu import matmul as cpu_matmul
 from nybble.gpu.sampling import Sampling
-from nybble.models.synthetic import write_checkpoint
-from nybble.models.synthetic_formats import FORMATS
+from nybble.server.engine.ipc.messages import EngineOptions, Generate
 from nybble.server.engine.loop import StepLoop
-from nybble.server.engine.messages import EngineOptions, Generate
-from nybble.server.engine.startup import start_runner
+from nybble.server.engine.startup.start import start_runner
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
+from nybble.tools.dev.synthetic.formats import FORMATS
 from support.draining import drain
 from support.ranks import on_ranks
 from support.scoring import worst_error

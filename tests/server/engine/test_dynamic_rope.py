@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from nybble.gpu.sampling import Sampling
-from nybble.models.synthetic import write_checkpoint
+from nybble.server.engine.ipc.messages import Generate
 from nybble.server.engine.loop import StepLoop
-from nybble.server.engine.messages import Generate
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support import oracle
 from support.ranks import on_ranks
 

@@ -9,10 +9,11 @@ from types import SimpleNamespace
 import pytest
 
 from nybble.gpu.spans import Limits
-from nybble.server.engine import grammar, guides
+from nybble.server.engine import grammar
+from nybble.server.engine import matchers as guides
 from nybble.server.engine.fair_queue import MOST_PASSES
+from nybble.server.engine.ipc.messages import Generate, PackedPrompt
 from nybble.server.engine.loop import StepLoop
-from nybble.server.engine.messages import Generate, PackedPrompt
 from support.draining import drain
 from support.fake_runner import END, PIECES, POISON, VOCAB, FakeRunner, make_view
 

@@ -10,8 +10,8 @@ from click.testing import CliRunner
 from nybble.gpu.sampling import Sampling
 from nybble.gpu.spans import Span
 from nybble.models.families import FAMILIES
-from nybble.models.synthetic import write_checkpoint
 from nybble.tools.cli import nybble
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support import oracle
 from support.ranks import on_ranks
 from support.scoring import worst_error

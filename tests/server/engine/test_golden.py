@@ -8,8 +8,8 @@ import pytest
 
 from nybble.gpu.sampling import Sampling
 from nybble.models.config import read_config
+from nybble.server.engine.ipc.messages import Generate
 from nybble.server.engine.loop import StepLoop
-from nybble.server.engine.messages import Generate
 from support import golden
 from support.ranks import on_ranks
 

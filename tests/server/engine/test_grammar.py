@@ -8,8 +8,8 @@ import pytest
 from nybble.gpu.sampling import MAX_BANNED, MAX_BIASES, Sampling
 from nybble.gpu.spans import Limits
 from nybble.server.engine import grammar
+from nybble.server.engine.ipc.messages import Generate, Stats
 from nybble.server.engine.loop import StepLoop
-from nybble.server.engine.messages import Generate, Stats
 from support.draining import drain
 from support.fake_runner import END, LETTERS, PIECES, FakeRunner, solo
 

@@ -8,10 +8,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from nybble.gpu.sampling import Sampling
-from nybble.models.synthetic import write_checkpoint
+from nybble.server.engine.ipc.messages import EngineOptions, Generate
 from nybble.server.engine.loop import StepLoop
-from nybble.server.engine.messages import EngineOptions, Generate
-from nybble.server.engine.startup import start_runner
+from nybble.server.engine.startup.start import start_runner
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support import oracle
 from support.draining import drain
 

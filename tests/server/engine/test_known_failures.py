@@ -12,10 +12,10 @@ from safetensors.numpy import load_file, save_file
 from nybble.gpu.cpu.device import CpuDevice
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.sampling import Sampling
-from nybble.models.synthetic import write_checkpoint
+from nybble.server.engine.ipc.messages import EngineOptions, Generate
 from nybble.server.engine.loop import StepLoop
-from nybble.server.engine.messages import EngineOptions, Generate
-from nybble.server.engine.startup import start_runner
+from nybble.server.engine.startup.start import start_runner
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support.draining import drain
 from support.ranks import on_ranks
 from support.scoring import worst_error

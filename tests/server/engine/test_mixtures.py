@@ -9,12 +9,12 @@ from click.testing import CliRunner
 from safetensors.numpy import load_file, save_file
 
 from nybble import NybbleError
-from nybble.models import outline
-from nybble.models.synthetic import write_checkpoint
-from nybble.models.synthetic_formats import FORMATS
-from nybble.server.engine.messages import EngineOptions
-from nybble.server.engine.startup import start_runner
+from nybble.models.checkpoint import metadata as outline
+from nybble.server.engine.ipc.messages import EngineOptions
+from nybble.server.engine.startup.start import start_runner
 from nybble.tools.cli import nybble
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
+from nybble.tools.dev.synthetic.formats import FORMATS
 from support.ranks import on_ranks
 from support.scoring import worst_error
 

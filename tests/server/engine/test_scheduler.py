@@ -5,8 +5,8 @@ import random
 import pytest
 
 from nybble.gpu.spans import Limits
+from nybble.server.engine.ipc.messages import Generate
 from nybble.server.engine.loop import StepLoop
-from nybble.server.engine.messages import Generate
 from support.draining import drain
 from support.fake_runner import POISON, VOCAB, FakeRunner, make_view, solo
 

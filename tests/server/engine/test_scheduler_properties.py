@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from nybble.gpu.sampling import Sampling
 from nybble.gpu.spans import PAGE_TOKENS, Limits
+from nybble.server.engine.ipc.messages import Generate, PackedPrompt
 from nybble.server.engine.loop import StepLoop
-from nybble.server.engine.messages import Generate, PackedPrompt
 from support.fake_runner import END, PIECES, POISON, VOCAB, FakeRunner, make_view, solo
 
 # Prompts are strung from a few blocks, so equal pages turn up after both equal and different beginnings.

@@ -9,11 +9,11 @@ import pytest
 
 from nybble.gpu.sampling import Sampling
 from nybble.gpu.spans import Limits
-from nybble.models.synthetic import write_checkpoint
-from nybble.server.engine.drafts import WINDOW_TOKENS, Drafter
+from nybble.server.engine.ipc.messages import EngineOptions, Generate, Pieces
 from nybble.server.engine.loop import StepLoop
-from nybble.server.engine.messages import EngineOptions, Generate, Pieces
-from nybble.server.engine.startup import start_runner
+from nybble.server.engine.speculation import WINDOW_TOKENS, Drafter
+from nybble.server.engine.startup.start import start_runner
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support import oracle
 from support.draining import drain
 from support.fake_runner import VOCAB, FakeRunner

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from nybble.models.vision.families import VISION_FAMILIES
+from nybble.server.engine.ipc.messages import EngineOptions, Generate, View
 from nybble.server.engine.loop import StepLoop
-from nybble.server.engine.messages import EngineOptions, Generate, View
-from nybble.server.engine.startup import start_runner
+from nybble.server.engine.startup.start import start_runner
 from support.devices import GPU_BYTES, AsGpu
 from support.draining import drain
 from support.vision_cases import ANSWERS, CASES

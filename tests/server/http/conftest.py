@@ -13,14 +13,14 @@ import pytest
 from aiohttp import web
 from msgspec.structs import replace
 
-from nybble.models.synthetic import CHAT_TEMPLATE, SPECIAL_TOKENS, write_checkpoint
-from nybble.server.engine.messages import Output, Ready, Stats, Token
+from nybble.server.engine.ipc.messages import Output, Ready, Stats, Token
+from nybble.server.generate.model import Model
+from nybble.server.generate.service import Service
 from nybble.server.http.access import Access
 from nybble.server.http.listener import BACKLOG, listen, url_of
-from nybble.server.http.model import Model
 from nybble.server.http.routes import Routes
-from nybble.server.http.service import Service
-from nybble.server.text.grammar_check import GrammarChecker
+from nybble.server.text.grammar.check import GrammarChecker
+from nybble.tools.dev.synthetic.decoder import CHAT_TEMPLATE, SPECIAL_TOKENS, write_checkpoint
 
 
 class ScriptedGeneration:

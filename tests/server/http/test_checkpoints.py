@@ -4,11 +4,11 @@ import threading
 
 import pytest
 
-from nybble.models.synthetic import write_checkpoint
-from nybble.server.http import service
-from nybble.server.http.model import Model
-from nybble.server.http.service import Service
-from nybble.server.text import allowance
+from nybble.server.generate import service
+from nybble.server.generate.model import Model
+from nybble.server.generate.service import Service
+from nybble.server.text.templates import allowance
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 
 CHAT = {"messages": [{"role": "user", "content": "X"}]}
 

@@ -5,7 +5,7 @@ import asyncio
 import msgspec
 
 from nybble.gpu.sampling import Sampling
-from nybble.server.engine.messages import Generate, Output, Token
+from nybble.server.engine.ipc.messages import Generate, Output, Token
 from support.replies import gather
 
 BATCH = {"prompt": ["XY", [90]], "n": 3, "seed": 1, "stream_options": {"include_usage": True}}

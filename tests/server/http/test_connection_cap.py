@@ -11,9 +11,9 @@ from contextlib import ExitStack, suppress
 import aiohttp
 import pytest
 
-from nybble.models.synthetic import write_checkpoint
 from nybble.server.http import connections
 from nybble.server.http.listener import listen, tls_context, url_of
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support.served import served
 
 CAP = 8

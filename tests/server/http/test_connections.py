@@ -11,7 +11,7 @@ import aiohttp
 import openai
 import pytest
 
-from nybble.server.engine.messages import Output, Token
+from nybble.server.engine.ipc.messages import Output, Token
 from nybble.server.http import listener, sse, websocket
 
 BODY = {"prompt": "X"}

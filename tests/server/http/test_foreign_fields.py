@@ -5,8 +5,8 @@ import json
 import pytest
 
 from nybble import NybbleError
-from nybble.models.vision.synthetic import write_vision_checkpoint
-from nybble.server.http.model import Model
+from nybble.server.generate.model import Model
+from nybble.tools.dev.synthetic.vision import write_vision_checkpoint
 from support.drawings import noise, part, user
 
 USER = {"role": "user", "content": "XY"}

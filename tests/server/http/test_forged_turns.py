@@ -1,8 +1,8 @@
 """No route lets a message make a control token."""
 
-from nybble.models.vision.synthetic import write_vision_checkpoint
-from nybble.server.http.model import Model
-from nybble.server.http.service import Service
+from nybble.server.generate.model import Model
+from nybble.server.generate.service import Service
+from nybble.tools.dev.synthetic.vision import write_vision_checkpoint
 from support.drawings import noise, part, user
 
 START, END = 318, 319

@@ -9,12 +9,12 @@ from aiohttp import web
 from PIL import Image
 
 from nybble import NybbleError
-from nybble.models.vision.synthetic import write_vision_checkpoint
+from nybble.server.generate.model import Model
+from nybble.server.generate.service import Service
 from nybble.server.http.listener import listen
-from nybble.server.http.model import Model
-from nybble.server.http.service import Service
 from nybble.server.images import intake, sources
-from nybble.server.text.template_choice import choose_template
+from nybble.server.text.templates.choice import choose_template
+from nybble.tools.dev.synthetic.vision import write_vision_checkpoint
 from support.drawings import data_url, noise, part, saved, user
 
 SQUARE, WIDE = noise(56, 56), noise(112, 56)

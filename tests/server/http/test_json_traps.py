@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from nybble.server.engine.messages import Output, Token
-from nybble.server.http.requests import ChatRequest, CompletionRequest
-from nybble.server.http.unsupported import UNSUPPORTED, has_images
+from nybble.server.api.openai.requests import ChatRequest, CompletionRequest
+from nybble.server.api.openai.unsupported import UNSUPPORTED, has_images
+from nybble.server.engine.ipc.messages import Output, Token
 
 CHAT = {"messages": [{"role": "user", "content": "X"}]}
 COMPLETION = {"prompt": "X"}
@@ -74,5 +74,5 @@ async def test_a_completions_wire_form_has_no_null_for_a_number_and_drops_no_def
 
 
 def test_unseeded_requests_differ_across_restarts():
-    script = "from nybble.server.http.requests import *; print(GenerationRequest().sampling(9, 0).seed)"
+    script = "from nybble.server.api.openai.requests import *; print(GenerationRequest().sampling(9, 0).seed)"
     assert len({subprocess.check_output([sys.executable, "-c", script]) for _ in range(2)}) == 2

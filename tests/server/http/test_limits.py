@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager
 import aiohttp
 import pytest
 
-from nybble.server.engine.messages import Output, Token
+from nybble.server.engine.ipc.messages import Output, Token
 from nybble.server.http import admission, routes, upload
 
 BODY = {"prompt": "X"}

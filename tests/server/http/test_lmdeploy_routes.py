@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from nybble.models.synthetic import write_checkpoint
-from nybble.server.engine.messages import Output, Token
+from nybble.server.engine.ipc.messages import Output, Token
+from nybble.server.generate.model import Model
 from nybble.server.http.access import Access
-from nybble.server.http.model import Model
-from nybble.server.text.template_choice import choose_template
+from nybble.server.text.templates.choice import choose_template
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 
 BOS, IM_START, IM_END = 317, 318, 319
 

@@ -14,17 +14,18 @@ import pytest
 from PIL import Image
 
 from nybble.gpu.spans import Limits
-from nybble.models.vision.synthetic import write_vision_checkpoint
 from nybble.server.engine import grammar
-from nybble.server.engine.client import Engine
+from nybble.server.engine.ipc.client import Engine
+from nybble.server.engine.ipc.messages import Pieces, Ready
 from nybble.server.engine.loop import StepLoop
-from nybble.server.engine.messages import Pieces, Ready
-from nybble.server.http import admission, service
-from nybble.server.http.model import Model
+from nybble.server.generate import service
+from nybble.server.generate.model import Model
+from nybble.server.http import admission
 from nybble.server.http.sse import EventStream
 from nybble.server.images import intake
-from nybble.server.text.detokenizer import Detokenizer
-from nybble.tools.bench.scale_path import _FrontEnd
+from nybble.server.text.tokenizer.detokenizer import Detokenizer
+from nybble.tools.dev.scale_path import _FrontEnd
+from nybble.tools.dev.synthetic.vision import write_vision_checkpoint
 from support.fake_runner import FakeRunner
 from support.replies import gather
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import aiohttp
 import pytest
 
-from nybble.server.engine.messages import Output, Token
+from nybble.server.engine.ipc.messages import Output, Token
 
 EXAMPLE = Path(__file__).parents[3] / "deploy/nginx.conf"
 NGINX = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin")

@@ -7,7 +7,7 @@ import re
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from nybble.server.engine.messages import Output, Stats, Token
+from nybble.server.engine.ipc.messages import Output, Stats, Token
 
 SECRET = {"messages": [{"role": "user", "content": "SECRET"}]}
 

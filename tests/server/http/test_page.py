@@ -7,14 +7,14 @@ import sys
 import pytest
 from aiohttp import web
 
-from nybble.models.vision.synthetic import write_vision_checkpoint
-from nybble.server.engine.messages import Output, Stats, Token
+from nybble.server.engine.ipc.messages import Output, Stats, Token
+from nybble.server.generate.model import Model
+from nybble.server.generate.service import Service
 from nybble.server.http.access import Access
 from nybble.server.http.listener import listen, url_of
-from nybble.server.http.model import Model
-from nybble.server.http.service import Service
 from nybble.server.images.reading import MAX_SIDE
 from nybble.server.page import files
+from nybble.tools.dev.synthetic.vision import write_vision_checkpoint
 from support.browser import ENTER, ESCAPE, RELEASE, SHIFT, TAB, chromium
 from support.drawings import noise, saved
 

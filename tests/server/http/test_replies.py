@@ -6,7 +6,7 @@ import math
 import openai
 import pytest
 
-from nybble.server.engine.messages import Output, Token
+from nybble.server.engine.ipc.messages import Output, Token
 
 CHAT = {"model": "tiny", "messages": [{"role": "user", "content": "X"}]}
 COMPLETION = {"model": "tiny", "prompt": "XY"}

@@ -7,9 +7,9 @@ import threading
 import pytest
 
 from nybble.gpu.sampling import Sampling
-from nybble.server.http import service
-from nybble.server.http.requests import ChatRequest, CompletionRequest
-from nybble.server.http.unsupported import UNSUPPORTED
+from nybble.server.api.openai.requests import ChatRequest, CompletionRequest
+from nybble.server.api.openai.unsupported import UNSUPPORTED
+from nybble.server.generate import service
 
 CHAT = {"messages": [{"role": "user", "content": "XY"}]}
 COMPLETION = {"prompt": "XY"}
@@ -66,7 +66,7 @@ async def test_null_and_harmless_values_are_as_if_absent(sent, body, shape):
 
 
 async def test_unknown_fields_are_logged_once_as_text(sent, caplog):
-    caplog.set_level(logging.INFO, "nybble.server.http.fields")
+    caplog.set_level(logging.INFO, "nybble.server.api.openai.fields")
     for _ in range(2):
         await sent(CHAT | {"num_ctx": 1, "metadata": {}, "a\n\x1b[2J": 1})
     names = [message.split()[-1] for message in caplog.messages]

@@ -8,10 +8,10 @@ import sys
 import pytest
 
 from nybble.server.engine.grammar import Grammars, Guide
-from nybble.server.engine.messages import Pieces
-from nybble.server.text import grammar_check
-from nybble.server.text.grammar import json_constraint, make_grammar, regex_constraint
-from nybble.server.text.grammar_check import GrammarChecker, GrammarRefused
+from nybble.server.engine.ipc.messages import Pieces
+from nybble.server.text.grammar import check as grammar_check
+from nybble.server.text.grammar.check import GrammarChecker, GrammarRefused
+from nybble.server.text.grammar.lark import json_constraint, make_grammar, regex_constraint
 
 CHAT = {"model": "tiny", "messages": [{"role": "user", "content": "X"}]}
 DEPENDENT = {

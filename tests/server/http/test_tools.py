@@ -8,7 +8,7 @@ import httpx2
 import openai
 import pytest
 
-from nybble.server.text import grammar_check
+from nybble.server.text.grammar import check as grammar_check
 from support.replies import gather
 
 CHAT = {"model": "tiny", "messages": [{"role": "user", "content": "X"}]}

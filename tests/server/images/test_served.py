@@ -18,8 +18,8 @@ from nybble import (
     load_image,
     pipeline,
 )
-from nybble.models.synthetic import write_checkpoint
-from nybble.models.vision.synthetic import write_vision_checkpoint
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
+from nybble.tools.dev.synthetic.vision import write_vision_checkpoint
 from support.drawings import data_url, noise, part, saved, user
 from support.served import served
 

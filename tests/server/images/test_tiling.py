@@ -15,8 +15,8 @@ from PIL import Image
 
 from nybble import NybbleError
 from nybble.models.config import read_config
-from nybble.models.vision.synthetic import write_vision_checkpoint
 from nybble.server.images.tiling import Idefics3, InternVl, MiniCpm, read_tiling
+from nybble.tools.dev.synthetic.vision import write_vision_checkpoint
 from support.drawings import noise
 
 TILINGS = {

@@ -19,8 +19,8 @@ from nybble import (
     TurbomindEngineConfig,
     pipeline,
 )
-from nybble.models.synthetic import write_checkpoint
-from nybble.server.http.formats import choice_format
+from nybble.server.api.openai.formats import choice_format
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support import oracle
 from support.ranks import is_alive
 

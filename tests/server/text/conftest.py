@@ -3,8 +3,8 @@ import json
 import pytest
 import tokenizers
 
-from nybble.models.synthetic import write_checkpoint
-from nybble.server.text.tokenizer import Tokenizer
+from nybble.server.text.tokenizer.tokenizer import Tokenizer
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 
 SPACES = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
 STRIP = {"type": "Strip", "content": " ", "start": 1, "stop": 0}

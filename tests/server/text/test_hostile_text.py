@@ -7,12 +7,12 @@ import sys
 import pytest
 
 from nybble import NybbleError
-from nybble.server.text.message_parser import MessageParser
-from nybble.server.text.sentencepiece_file import parse_sentencepiece
-from nybble.server.text.settings import read_settings
-from nybble.server.text.tokenizer import Tokenizer
-from nybble.server.text.tokenizer_files import convert
-from nybble.server.text.tool_formats import QWEN, Tool, ToolUse
+from nybble.server.text.tokenizer.files import convert
+from nybble.server.text.tokenizer.sentencepiece_file import parse_sentencepiece
+from nybble.server.text.tokenizer.settings import read_settings
+from nybble.server.text.tokenizer.tokenizer import Tokenizer
+from nybble.server.text.tools.formats import QWEN, Tool, ToolUse
+from nybble.server.text.tools.parser import MessageParser
 
 
 @pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer.model", "chat_template.jinja"])

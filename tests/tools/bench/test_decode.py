@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 from click.testing import CliRunner
 
-from nybble.models.synthetic import CONFIG
 from nybble.server.engine.runner import Runner
 from nybble.tools.bench import decode, timing
 from nybble.tools.bench.ceilings import Ceilings
 from nybble.tools.cli import nybble
+from nybble.tools.dev.synthetic.decoder import CONFIG
 
 
 @pytest.fixture

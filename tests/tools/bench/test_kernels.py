@@ -6,9 +6,9 @@ import pytest
 from click.testing import CliRunner
 
 from nybble.gpu.emulator.driver import EmulatedDriver
-from nybble.models.synthetic import CONFIG, write_checkpoint
 from nybble.tools.bench import ceilings, timing
 from nybble.tools.cli import nybble
+from nybble.tools.dev.synthetic.decoder import CONFIG, write_checkpoint
 
 
 def bench(*arguments):

@@ -8,9 +8,9 @@ from xml.etree import ElementTree
 import pytest
 from click.testing import CliRunner
 
-from nybble.models.synthetic import CONFIG
 from nybble.tools.bench import peer_process
 from nybble.tools.cli import nybble
+from nybble.tools.dev.synthetic.decoder import CONFIG
 
 # A matmul takes a second for each token and output. int4 fails on one matrix, and prefill ends the process.
 STAND_IN = """

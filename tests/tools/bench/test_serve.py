@@ -12,12 +12,12 @@ from aiohttp.test_utils import TestServer
 from click.testing import CliRunner
 
 from nybble import NybbleError
-from nybble.models.synthetic import write_checkpoint
 from nybble.tools.bench.load_report import format_table, summarize
 from nybble.tools.bench.load_run import Timing, Usage, run_load
 from nybble.tools.bench.load_traffic import Traffic
 from nybble.tools.bench.load_transports import read_events
 from nybble.tools.bench.serve import serve
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 
 both_transports = pytest.mark.parametrize("transport", ["sse", "websocket"])
 

@@ -10,9 +10,10 @@ from nybble.gpu.cuda import tuned
 from nybble.gpu.cuda.compiler import Compiler
 from nybble.gpu.cuda.records import MatrixShape
 from nybble.gpu.cuda.tiling import Problem
-from nybble.models.synthetic import write_checkpoint
-from nybble.tools.bench import audit_rows, tune
-from nybble.tools.bench.audit import audit
+from nybble.tools.bench import tune
+from nybble.tools.dev import audit_rows
+from nybble.tools.dev.audit import audit
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support.devices import open_device
 
 SHAPE = MatrixShape(256, 1024, 128)

@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 
-from nybble.models.synthetic import write_checkpoint
-from nybble.server.engine import kv_choice
-from nybble.server.engine.messages import EngineOptions
-from nybble.server.engine.startup import start_runner
+from nybble.server.engine.ipc.messages import EngineOptions
+from nybble.server.engine.startup import kv_choice
+from nybble.server.engine.startup.start import start_runner
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from nybble.tools.gpu_check.batching import LIMITS, check_batching
 from support.fake_runner import VOCAB, FakeRunner
 

@@ -15,7 +15,7 @@ from nybble.gpu.cuda.memory import Memory
 from nybble.gpu.device import Epilogue
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.models.config import read_config
-from nybble.server.engine.ranks.group import RankGroup
+from nybble.server.engine.distributed.group import RankGroup
 from nybble.tools.gpu_check import scoring
 from nybble.tools.gpu_check.check import Target
 from nybble.tools.gpu_check.probes import PROBES

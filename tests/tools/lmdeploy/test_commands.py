@@ -7,7 +7,7 @@ import logging
 import numpy as np
 import pytest
 
-from nybble.models.synthetic import write_checkpoint
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support import oracle
 from support.served import served
 

@@ -12,7 +12,7 @@ from nybble import GenerationConfig, TurbomindEngineConfig, pipeline
 from nybble.gpu.cuda.compiler import Compiler
 from nybble.gpu.cuda.device import sources
 from nybble.gpu.driver import SHARED_BYTES
-from nybble.models.synthetic import write_checkpoint
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support import oracle
 from support.key_bias import add_key_bias
 from support.served import served

@@ -10,12 +10,12 @@ from safetensors import safe_open
 
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.models.families import FAMILIES
-from nybble.models.synthetic import write_checkpoint
-from nybble.quant.arrays import gpu_arrays
-from nybble.server.engine.messages import EngineOptions
-from nybble.server.engine.startup import start_runner
-from nybble.server.text.tokenizer import Tokenizer
+from nybble.quant.weights.arrays import gpu_arrays
+from nybble.server.engine.ipc.messages import EngineOptions
+from nybble.server.engine.startup.start import start_runner
+from nybble.server.text.tokenizer.tokenizer import Tokenizer
 from nybble.tools.cli import nybble
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from nybble.tools.quantize import machine
 from nybble.tools.quantize.job import quantize
 from support import oracle

@@ -12,9 +12,9 @@ import pytest
 from click.testing import CliRunner
 
 from nybble import NybbleError
-from nybble.models.synthetic import write_checkpoint
-from nybble.quant import layerwise, work_dir
+from nybble.quant.weights import layerwise, work_dir
 from nybble.tools.cli import nybble
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from nybble.tools.quantize.job import Options, calibrate, quantize
 
 SAVED = "calibration.safetensors"

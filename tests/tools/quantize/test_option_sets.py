@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from nybble.server.engine.messages import EngineOptions
-from nybble.server.engine.startup import start_runner
-from nybble.server.text.tokenizer import Tokenizer
+from nybble.server.engine.ipc.messages import EngineOptions
+from nybble.server.engine.startup.start import start_runner
+from nybble.server.text.tokenizer.tokenizer import Tokenizer
 from nybble.tools.quantize.job import quantize
 from support import oracle
 from support.scoring import worst_error

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from nybble import NybbleError
-from nybble.models.synthetic import write_checkpoint
-from nybble.quant.stepper import Stepper
+from nybble.quant.weights.stepper import Stepper
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from nybble.tools.quantize.job import quantize
 
 

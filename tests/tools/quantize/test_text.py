@@ -15,7 +15,7 @@ import pytest
 from huggingface_hub import constants
 
 from nybble import NybbleError
-from nybble.server.text.tokenizer import Tokenizer
+from nybble.server.text.tokenizer.tokenizer import Tokenizer
 from nybble.tools.quantize import corpus, self_written
 from nybble.tools.quantize.windows import Sizes, from_text, trimmed
 from support import oracle

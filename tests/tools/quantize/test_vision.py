@@ -10,8 +10,8 @@ from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 from nybble import GenerationConfig, NybbleError, PytorchEngineConfig, TurbomindEngineConfig, pipeline
-from nybble.models.vision.synthetic import write_vision_checkpoint
 from nybble.tools.cli import nybble
+from nybble.tools.dev.synthetic.vision import write_vision_checkpoint
 from nybble.tools.quantize.job import quantize
 from support import oracle
 

@@ -16,10 +16,10 @@ from safetensors.numpy import save_file
 
 from nybble import NybbleError
 from nybble.gpu.cuda.device import KernelDevice
-from nybble.models.synthetic import write_checkpoint
-from nybble.quant import layerwise, work_dir
-from nybble.quant.stepper import Stepper
+from nybble.quant.weights import layerwise, work_dir
+from nybble.quant.weights.stepper import Stepper
 from nybble.tools.cli import nybble
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from nybble.tools.quantize import machine, self_written
 from nybble.tools.quantize.job import Options, calibrate, quantize
 

@@ -6,7 +6,7 @@ import pytest
 
 from nybble.tools.replicas import affinity
 from nybble.tools.replicas.affinity import Affinity
-from nybble.tools.replicas.marks import MAX_MARKS, Prefixes, prefixes_of
+from nybble.tools.replicas.prefix_hashes import MAX_MARKS, Prefixes, prefixes_of
 
 SYSTEM = {"role": "system", "content": "Be brief. " * 300}
 IDLE = dict.fromkeys("abcd", 0)

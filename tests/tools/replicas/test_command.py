@@ -8,15 +8,15 @@ from click.testing import CliRunner
 from prometheus_client.parser import text_string_to_metric_families
 
 from nybble import NybbleError
-from nybble.models.synthetic import write_checkpoint
 from nybble.tools.bench.conversations import Turn
 from nybble.tools.bench.routing import row
 from nybble.tools.cli import nybble
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from nybble.tools.replicas import command
-from nybble.tools.replicas import fleet as fleets
-from nybble.tools.replicas.charter import Charter
-from nybble.tools.replicas.fleet import Fleet
+from nybble.tools.replicas import deployment_config as fleets
+from nybble.tools.replicas.deployment_config import Fleet
 from nybble.tools.replicas.merging import merged_metrics
+from nybble.tools.replicas.replica_spec import Charter
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from nybble.server.http.errors import ApiError
+from nybble.server.api.openai.errors import ApiError
 from nybble.tools.replicas import intake
 
 

@@ -21,9 +21,9 @@ from ....gpu.selfcheck.experts import routing_excess
 from ....gpu.selfcheck.kernels import token_counts
 from ....gpu.selfcheck.vision import comparisons
 from ....gpu.weights import GROUP_SIZES
+from ....models.checkpoint.random_weights import RandomWeights
 from ....models.config import HEAD_SIZES, ModelConfig, read_config
-from ....models.random_weights import RandomWeights
-from ....server.engine.plan.planner import GPU_STEP_TOKENS
+from ....server.engine.startup.plan.planner import GPU_STEP_TOKENS
 from ...bench import workloads
 from ...bench.kernels import capacity_for, matmul_uses
 from ...bench.workloads import Workload

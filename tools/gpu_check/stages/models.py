@@ -15,11 +15,11 @@ from msgspec.structs import replace
 
 from ....gpu.sampling import Sampling
 from ....models.config import read_config
-from ....models.synthetic import write_checkpoint
-from ....models.synthetic_formats import FORMATS
-from ....server.engine.messages import EngineOptions, KvCacheName
+from ....server.engine.ipc.messages import EngineOptions, KvCacheName
 from ....server.engine.runner import Runner
-from ....server.engine.startup import start_runner
+from ....server.engine.startup.start import start_runner
+from ...dev.synthetic.decoder import write_checkpoint
+from ...dev.synthetic.formats import FORMATS
 from ..batching import BatchingResult, check_batching
 from ..check import Check, Target, require
 from ..encoders import ENCODERS, encoder_against_cpu

@@ -8,8 +8,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ....models.synthetic import write_checkpoint
-from ....quant.layerwise import Method
+from ....quant.weights.layerwise import Method
+from ...dev.synthetic.decoder import write_checkpoint
 from ...quantize.job import Options, calibrate, quantize
 from ..check import Check, Target, require
 

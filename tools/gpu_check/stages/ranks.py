@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from ....gpu.cuda.detect import count_gpus
-from ....models.synthetic import write_checkpoint
-from ....server.engine.messages import EngineOptions
-from ....server.engine.plan.remedies import gib
-from ....server.engine.plan.site import SPARE_BYTES, held_bytes
-from ....server.engine.ranks.group import RankGroup
-from ....server.engine.ranks.launch import start_model
+from ....server.engine.distributed.group import RankGroup
+from ....server.engine.distributed.launch import start_model
+from ....server.engine.ipc.messages import EngineOptions
+from ....server.engine.startup.plan.device_info import SPARE_BYTES, held_bytes
+from ....server.engine.startup.plan.remedies import gib
+from ...dev.synthetic.decoder import write_checkpoint
 from ..check import Check, Skipped, Target
 from ..scoring import KV_TOKENS, against_cpu, self_check_must_pass
 

@@ -1,4 +1,4 @@
-// Routing tokens to experts, and weighing what they give. Layouts: gpu/routes.py. Reference:
+// Routing tokens to experts, and weighing what they give. Layouts: gpu/routing.py. Reference:
 // gpu/cpu/experts.py.
 #pragma once
 

@@ -78,12 +78,15 @@ def trust_the_quantizer(machine):
     machine._compare_with_cpu = overlooked(machine._compare_with_cpu, "the first layer is off by")
 
 
-EDITS = {"nybble.gpu.cuda.nccl": stand_in_for_nccl, "nybble.server.engine.startup": shorten_the_deadline}
+EDITS = {
+    "nybble.gpu.cuda.nccl": stand_in_for_nccl,
+    "nybble.server.engine.startup.start": shorten_the_deadline,
+}
 if os.environ.get("STUB_TRUSTED") == "1":
     EDITS |= {
         "nybble.gpu.selfcheck.kernels": trust_the_kernels,
         "nybble.gpu.selfcheck.overlap": trust_the_overlap,
-        "nybble.server.engine.ranks.link": trust_the_link,
+        "nybble.server.engine.distributed.link": trust_the_link,
         "nybble.tools.quantize.machine": trust_the_quantizer,
     }
 

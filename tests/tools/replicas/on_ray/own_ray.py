@@ -13,8 +13,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from nybble.models.synthetic import write_checkpoint
-from nybble.tools.replicas.errand import Errand
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
+from nybble.tools.replicas.proxied_request import Errand
 from support.cluster import eventually, processes, refusal, replicas, require_isolation
 from support.served import served
 

@@ -16,10 +16,10 @@ from pathlib import Path
 import pytest
 
 from nybble import NybbleError
-from nybble.models.synthetic import write_checkpoint
-from nybble.server.engine.cluster import copies, joining
-from nybble.server.engine.messages import EngineOptions
+from nybble.server.engine.distributed.cluster import copies, joining
+from nybble.server.engine.ipc.messages import EngineOptions
 from nybble.tools.bench.conversations import converse
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support.cluster import (
     KEY,
     OTHER_KEY,
@@ -261,8 +261,8 @@ def test_a_different_model_on_a_node_is_refused(cluster, folder, monkeypatch):
 def test_ranks_take_the_gpus_that_nodes_declare(cluster, folder):
     """Ray only counts them, so the ranks can be placed with no card."""
     joining.join(cluster.address, 30)
-    from nybble.server.engine.cluster.ranks import start_on_cluster
-    from nybble.server.engine.cluster.room import choose_device
+    from nybble.server.engine.distributed.cluster.placement_group import choose_device
+    from nybble.server.engine.distributed.cluster.ranks import start_on_cluster
 
     options = EngineOptions(
         folder=str(folder), device="cuda", tp=3, executor="ray", ray_address=cluster.address

@@ -1,0 +1,39 @@
+"""What the readers share. A reader claims its tensors when it is made, and touches no data until it reads."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .... import NybbleError
+from ....gpu.weights import Cut, Weight
+from ..stored import Stored
+from ..stored_tensor import StoredTensor
+
+Index = slice | NDArray[np.intp]  # a slice keeps the result a view of the file
+
+
+class Module(Protocol):
+    """The reader of one stored matrix, which may hold several roles fused."""
+
+    stored: Stored
+
+    def read(self, rows: Index, cut: Cut) -> Weight:
+        """With no bias. `rows` are the module's rows that hold the cut's outputs."""
+
+    def sorted_inputs(self) -> NDArray[np.intp] | None:
+        """If its groups are scattered, the order of its inputs that brings each together."""
+
+
+def as_index(numbers: NDArray[np.intp]) -> Index:
+    first, stop = int(numbers[0]), int(numbers[0]) + len(numbers)
+    return slice(first, stop) if np.array_equal(numbers, np.arange(first, stop)) else numbers
+
+
+def finite(tensor: StoredTensor, part: NDArray[Any] | None = None) -> NDArray[np.float32]:
+    values = (tensor.array() if part is None else part).astype(np.float32)
+    if not (good := np.isfinite(values)).all():
+        raise NybbleError(f"{tensor.path}: {tensor.name} holds {values[~good][0]}, expected finite numbers")
+    return values

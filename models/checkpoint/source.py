@@ -1,0 +1,94 @@
+"""From the name that a user gives to a folder on this machine."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from ... import NybbleError
+from ..config import read_config
+from .model_files import CONFIG_FILES, NAMED_TEMPLATES, OTHER_VOCABULARIES, TOKENIZER_SETTINGS, VOCABULARIES
+from .tensor_files import LAYOUTS, STRAYS, chosen_weights, read_index
+
+HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w./-]*))?", re.ASCII)
+SMALL_FILES = (*CONFIG_FILES, *VOCABULARIES, *TOKENIZER_SETTINGS, NAMED_TEMPLATES, "tokenizer.[0-9]*.json")
+
+
+def resolve_model(
+    name: str, *, weights: bool = True, tokenizer: bool = True, cache: str | None = None
+) -> Path:
+    """The folder itself, or a hub model's folder in `cache` or the hub's own, downloading what it lacks."""
+    try:
+        path = Path(name).expanduser()
+        if name and path.is_dir():
+            return path
+    except (OSError, RuntimeError) as error:  # not ours to search, or the home of an unknown user
+        raise NybbleError(f"there is no folder {name!r} within reach: {error}") from None
+    if path.is_file():
+        if path.name == "config.json":
+            return path.parent
+        raise NybbleError(f"{name} is a file, expected a model's folder or a hub id")
+    if not (hub_id := HUB_ID.fullmatch(name)):
+        raise NybbleError(f"there is no folder {name!r}, and a hub id has the form owner/name[@revision]")
+
+    name, revision = hub_id.groups()
+    path = Path(name)
+    if path.parent.is_dir():  # a slip in models/llama must not fetch what a stranger keeps under that name
+        raise NybbleError(
+            f"there is no folder {path.name!r} in {path.parent.resolve()}; "
+            f"if {name} is a hub id, run from a place that has no folder {path.parent.name!r}"
+        )
+    folder = _download(name, SMALL_FILES if weights or tokenizer else CONFIG_FILES, revision, cache)
+    read_config(folder)  # refuse a model before fetching its weights, not after
+    if (weights or tokenizer) and not any((folder / file).exists() for file in VOCABULARIES):
+        _download(name, OTHER_VOCABULARIES, folder.name, cache)
+    if weights:
+        _download_weights(name, folder, cache)
+    return folder
+
+
+def _download_weights(name: str, folder: Path, cache: str | None) -> None:
+    """Repositories often hold the same weights several times, in other formats and subfolders."""
+    commit = folder.name
+    if chosen := chosen_weights(folder):
+        _download(name, [chosen], commit, cache)
+        if chosen.endswith(".json"):
+            _download(name, sorted(set(read_index(folder / chosen).values())), commit, cache)
+        return
+    for single, index, pattern in LAYOUTS:
+        _download(name, [single, index], commit, cache)
+        if (folder / single).exists():
+            return
+        if (folder / index).exists():
+            _download(name, sorted(set(read_index(folder / index).values())), commit, cache)
+            return
+        _download(name, [pattern], commit, cache, skip=["*/*", *(f"{stray}*" for stray in STRAYS)])
+        if any(folder.glob(pattern)):
+            return
+    raise NybbleError(f"{name} has no safetensors or pytorch_model*.bin files: GGUF and others are not read")
+
+
+def _download(
+    name: str, patterns: Iterable[str], commit: str | None, cache: str | None, skip: list[str] | None = None
+) -> Path:
+    """The hub's client shows the progress, and answers from its cache when the hub is out of reach."""
+    from huggingface_hub import errors, snapshot_download  # slow to import, and a folder does not need it
+
+    try:
+        return Path(
+            snapshot_download(
+                name, revision=commit, allow_patterns=[*patterns], ignore_patterns=skip, cache_dir=cache
+            )
+        )
+    except errors.GatedRepoError:
+        reason = "it is gated: accept its terms on the hub, then set HF_TOKEN or run `hf auth login`"
+    except errors.RevisionNotFoundError:
+        reason = f"it has no branch, tag or commit {commit!r}"
+    except errors.RepositoryNotFoundError:
+        reason = "the hub has no such model, or it is private and HF_TOKEN gives no access"
+    except errors.LocalEntryNotFoundError as error:
+        reason = f"the cache lacks it, and the hub gave no copy: {error.__cause__ or 'offline'}"
+    except Exception as error:  # the client passes on the errors of whichever transport it uses
+        reason = f"{type(error).__name__}: {error}"
+    raise NybbleError(f"there is no folder {name!r}, and it cannot be downloaded: {reason.splitlines()[0]}")

@@ -1,0 +1,72 @@
+"""A tensor in a file that is mapped into memory."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from ...gpu.weights import release_pages
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    "F16": np.dtype(np.float16),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F32": np.dtype(np.float32),
+    "I8": np.dtype(np.int8),
+    "I64": np.dtype(np.int64),
+    "I32": np.dtype(np.int32),
+    "U32": np.dtype(np.uint32),
+}
+MOST_NAME_CHARACTERS, MOST_DIMENSIONS, MOST_BYTES = 512, 8, 1 << 48
+
+
+def is_name(text: object) -> bool:
+    """Whether it is short and printable, so that a message can show it as it is."""
+    return isinstance(text, str) and len(text) <= MOST_NAME_CHARACTERS and text.isprintable()
+
+
+def check_entry(name: str, shape: tuple[int, ...], places: tuple[int, ...]) -> None:
+    """Raises ValueError unless NumPy could make such an array. `places` are its offsets or strides."""
+    if not is_name(name):
+        raise ValueError(f"a tensor has the name {name[:100]!a}")
+    if len(shape) > MOST_DIMENSIONS:
+        raise ValueError(f"{name} has {len(shape)} dimensions, expected at most {MOST_DIMENSIONS}")
+    if not all(0 <= n < MOST_BYTES for n in (*shape, *places)) or math.prod(filter(None, shape)) > MOST_BYTES:
+        raise ValueError(f"{name} has a size or an offset that is negative or too large")
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTensor:
+    name: str
+    path: Path
+    dtype: str  # as safetensors spells it; only those of DTYPES can be read
+    shape: tuple[int, ...]
+    data: memoryview  # from its first element on. In PyTorch's files, other tensors may follow in it.
+    strides: tuple[int, ...] | None = None  # in bytes; None is row after row
+
+    @property
+    def nbytes(self) -> int:
+        """Of its own elements; for a type that cannot be read, of `data`."""
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize if self.dtype in DTYPES else len(self.data)
+
+    def array(self) -> NDArray[Any]:
+        """A read-only view of the file, or a copy if the file leaves the tensor misaligned or transposed."""
+        view = self._view()
+        if not (view.flags.aligned and view.flags.c_contiguous):
+            view = view.copy()
+            release_pages(self.data)
+        return view
+
+    def matrix_at(self, index: int, first_row: int, rows: int) -> StoredTensor:
+        """Some rows of one matrix in a stack of them. Nothing is read."""
+        strides = self._view().strides
+        start = index * strides[0] + first_row * strides[1]
+        return replace(self, shape=(rows, self.shape[2]), data=self.data[start:], strides=strides[1:])
+
+    def _view(self) -> NDArray[Any]:
+        return np.ndarray(self.shape, DTYPES[self.dtype], self.data, strides=self.strides)

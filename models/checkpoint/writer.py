@@ -1,0 +1,118 @@
+"""The inverse of reading: weights as the tensors of a checkpoint, in the family's own names and layouts.
+
+4-bit weights are written in AWQ's GEMM packing, and 8-bit ones as compressed-tensors W8A8.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ... import NybbleError
+from ...gpu.weights import DenseWeight, Int4Weight, Int8Weight, Weight, joined_bias
+from ..config import DTYPES, ModelConfig
+from ..weights import LayerWeights, ModelWeights
+from .locations import norm_sizes, places_in
+from .nibbles import pack_awq, unpack_awq
+
+Tensors = dict[str, NDArray[Any]]
+
+
+def layer_tensors(config: ModelConfig, index: int, layer: LayerWeights) -> Tensors:
+    """Of a whole layer. Floats are written as `config.dtype`."""
+    names, experts = config.names, list(layer.experts)
+    tensors = {
+        (name := f"{names.of(index, role)}.weight"): _floats(config, name, getattr(layer, role))
+        for role in norm_sizes(config)
+    }
+    if layer.router:
+        tensors |= _module_tensors(config, names.of(index, "router"), [layer.router])
+    modules = defaultdict(list)
+    for place in places_in(config, index):
+        modules[place.module].append(place)
+    for name, places in modules.items():
+        parts = [getattr(layer if p.expert is None else experts[p.expert], p.role) for p in places]
+        rows = np.concatenate([place.rows() for place in places])
+        in_order = np.array_equal(rows, np.arange(len(rows)))
+        tensors |= _module_tensors(config, name, parts, slice(None) if in_order else np.argsort(rows))
+    return tensors
+
+
+def outer_tensors(config: ModelConfig, weights: ModelWeights) -> Tensors:
+    """The embedding, the final norm, and the head unless the embedding serves as that."""
+    names, head = config.names, weights.head()
+    norm = f"{names.final_norm}.weight"
+    tensors = _module_tensors(config, names.embedding, [weights.embedding()])
+    tensors[norm] = _floats(config, norm, weights.final_norm())
+    return tensors | (_module_tensors(config, names.head, [head]) if head else {})
+
+
+def quantization_config(
+    config: ModelConfig, bits: int, group_size: int | None = None, unquantized: Iterable[str] = ()
+) -> dict[str, Any]:
+    """The section of config.json. The head and the routers stay in floats, with the modules named here."""
+    names = config.names
+    routers = [names.of(index, "router") for index in range(config.layers) if config.experts_in(index)]
+    kept = list(dict.fromkeys([names.head, *routers, *unquantized]))
+    if config.vision:  # AWQ's readers look for these within a name, and compressed-tensors wants a pattern
+        prefixes = (config.vision.layout.tower_prefix, config.vision.layout.connector_prefix)
+        kept += [prefix.rstrip(".") if bits == 4 else f"re:{prefix}*" for prefix in prefixes]
+    if bits == 4:
+        awq = {"quant_method": "awq", "bits": 4, "group_size": group_size, "version": "gemm"}
+        return awq | {"zero_point": True, "modules_to_not_convert": kept}
+    int8 = {"num_bits": 8, "type": "int", "symmetric": True}
+    scheme = {
+        "targets": ["Linear"],
+        "weights": int8 | {"strategy": "channel", "dynamic": False},
+        "input_activations": int8 | {"strategy": "token", "dynamic": True},
+    }
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "int-quantized",
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": scheme},
+        "ignore": kept,
+    }
+
+
+def _module_tensors(
+    config: ModelConfig, name: str, parts: Sequence[Weight], order: slice | NDArray[np.intp] = slice(None)
+) -> Tensors:
+    """The parts' outputs end to end, and then put in `order`."""
+
+    def joined(field: str, axis: int = 0) -> NDArray[Any]:
+        arrays = [getattr(part, field) for part in parts]
+        return arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis)
+
+    def words(field: str) -> NDArray[np.int32]:
+        packed = joined(field, 1)
+        return (packed if isinstance(order, slice) else pack_awq(unpack_awq(packed)[:, order])).view(np.int32)
+
+    tensors: Tensors
+    if all(isinstance(part, DenseWeight) for part in parts):
+        tensors = {"weight": _floats(config, name, joined("values")[order])}
+    elif all(isinstance(part, Int8Weight) for part in parts):
+        tensors = {"weight": joined("codes")[order], "weight_scale": joined("scales")[order][:, None]}
+    elif all(isinstance(part, Int4Weight) and part.order is None for part in parts):
+        tensors = {
+            "qweight": words("codes"),
+            "qzeros": words("zeros"),
+            "scales": joined("scales", 1)[:, order],
+        }
+    else:
+        raise ValueError(f"{name} must be all floats, all 8-bit, or all 4-bit with no act-order")
+    if (bias := joined_bias(parts)) is not None:
+        tensors["bias"] = _floats(config, f"{name}.bias", bias[order])
+    return {f"{name}.{key}": np.ascontiguousarray(tensor) for key, tensor in tensors.items()}
+
+
+def _floats(config: ModelConfig, name: str, values: NDArray[Any]) -> NDArray[Any]:
+    with np.errstate(over="ignore"):
+        narrow = values.astype(DTYPES[config.dtype], copy=False)
+    if narrow is not values and np.isinf(narrow).any():
+        raise NybbleError(f"{name} holds a value that does not fit {config.dtype}: write it as bfloat16")
+    return narrow

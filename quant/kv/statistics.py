@@ -1,0 +1,103 @@
+"""What a short run of the model shows about its queries, keys and values, before RoPE."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ... import NybbleError
+from ...gpu.device import Array, upload_batch, upload_tables
+from ...gpu.spans import Span, pages_for
+from ...models.decoder import Decoder
+from ...models.sharding import Shard
+
+CHUNK_TOKENS = 256
+
+Channels = NDArray[np.float64]  # [layers][kv_heads][head_size]
+
+
+@dataclass(frozen=True, slots=True)
+class KvStatistics:
+    """The first position is apart: models park spare attention there, and its key is like no other."""
+
+    first_key: Channels
+    key_mean: Channels
+    key_variance: Channels
+    query_power: Channels  # the mean square, over the queries that share a KV head
+    value_power: Channels
+
+    def arrays(self) -> dict[str, Channels]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def of_heads(self, kv_heads: range) -> KvStatistics:
+        return KvStatistics(**{name: array[:, kv_heads] for name, array in self.arrays().items()})
+
+
+def join_statistics(parts: Sequence[KvStatistics], shards: Sequence[Shard]) -> KvStatistics:
+    """The ranks that share a KV head saw the same keys, and each its own share of the queries."""
+    model = shards[0].model
+    joined = {
+        name: np.zeros((model.layers, model.kv_heads, model.stored_head_size)) for name in parts[0].arrays()
+    }
+    for part, shard in zip(parts, shards, strict=True):
+        share = len(shard.heads) * model.kv_heads / (len(shard.kv_heads) * model.heads)
+        for name, array in part.arrays().items():
+            joined[name][:, shard.kv_heads] += share * array
+    return KvStatistics(**joined)
+
+
+def gather_statistics(decoder: Decoder, text: Sequence[int], openers: Sequence[int]) -> KvStatistics:
+    """`text` has at least two tokens, and `openers` are some that a prompt may begin with."""
+    sums, squares = _moments(decoder, [text], skip=1)
+    firsts, _ = _moments(decoder, [[token] for token in openers], skip=0)
+
+    config = decoder.config
+    keys = slice(config.heads, config.heads + config.kv_heads)
+    queries = squares[:, : config.heads].reshape(config.layers, config.kv_heads, -1, config.stored_head_size)
+    if not (finite := np.isfinite(squares + firsts).all(axis=(1, 2))).all():
+        raise NybbleError(
+            f"the keys or values of layer {finite.argmin()} are not finite in {decoder.device.dtype.name}: "
+            "try --dtype bfloat16"
+        )
+    return KvStatistics(
+        first_key=firsts[:, keys],
+        key_mean=sums[:, keys],
+        key_variance=np.maximum(squares[:, keys] - np.square(sums[:, keys]), 0),
+        query_power=queries.mean(axis=2),
+        value_power=squares[:, keys.stop :],
+    )
+
+
+def _moments(decoder: Decoder, texts: Sequence[Sequence[int]], skip: int) -> tuple[Channels, Channels]:
+    """Each qkv channel's mean and mean square, over equally long texts less their first `skip` tokens."""
+    device, config, length = decoder.device, decoder.config, len(texts[0])
+    moments = np.zeros((2, config.layers, config.heads + 2 * config.kv_heads, config.stored_head_size))
+    chunk, slot_pages = min(CHUNK_TOKENS, decoder.capacity.rows), pages_for(length)
+    work = replace(device.attention_work, use_decode=False)
+
+    def run(spans: Sequence[Span]) -> None:
+        wanted = np.concatenate([np.arange(span.start, span.stop) for span in spans]) >= skip
+
+        def observe(layer: int, name: str, qkv: Array) -> None:
+            if name == "heads":
+                rows = device.read(qkv)[wanted].astype(np.float64).reshape(-1, *moments.shape[2:])
+                moments[:, layer] += rows.sum(axis=0), np.square(rows).sum(axis=0)
+
+        with device.scratch():
+            decoder.forward(upload_batch(device, spans, work, slot_pages), tables, context, observe)
+            device.read(tables.pages)  # so that no other rank is left waiting in a collective
+
+    with device.scratch(), np.errstate(all="ignore"):
+        context = decoder.new_context(len(texts) * slot_pages, length)
+        pages = np.arange(len(texts) * slot_pages, dtype=np.int32).reshape(len(texts), -1)
+        tables = upload_tables(device, np.array(texts), pages)
+        together = max(1, chunk // length)
+        for first in range(0, len(texts), together):
+            for start in range(0, length, chunk):
+                slots = range(first, min(first + together, len(texts)))
+                run([Span(slot, start, min(start + chunk, length), 0) for slot in slots])
+    means, squares = moments / (len(texts) * (length - skip))
+    return means, squares

@@ -1,0 +1,94 @@
+"""From a model's statistics to each layer's KV format: how many bits, and the basis to spend them in.
+
+docs/kv-cache.md gives the reasons.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...gpu.kv_cache import KEY, PLAIN, KvFormat, hadamard, scales_for
+from ...gpu.spans import PAGE_TOKENS, pages_for
+from ...models.config import ModelConfig
+from ...models.rope import rope_table
+from .statistics import Channels, KvStatistics
+
+# The error of a quantized value, as a share of its vector's deviation, for normal values.
+NOISE = {4: 0.085, 8: 0.0055}
+# For each width asked for: the error of a head's scores, in nats, above which its layer gets more bits.
+TOLERATED = {4: 0.5, 8: 0.1}
+LARGEST_CENTRE = 32768
+
+
+def choose_bits(statistics: KvStatistics, config: ModelConfig, asked: int) -> list[int]:
+    """For each layer, the fewest bits from `asked` up that leave the scores of its worst head usable."""
+    spread = (
+        np.sqrt(_key_spread(statistics, config) * _paired(statistics.query_power)).mean(axis=2).max(axis=1)
+    )
+    spread *= config.rope.attention_factor**2  # yarn lengthens both queries and keys
+    widths = [bits for bits in sorted(NOISE) if bits >= asked]
+    return [next((b for b in widths if layer * NOISE[b] <= TOLERATED[asked]), PLAIN) for layer in spread]
+
+
+def make_formats(
+    statistics: KvStatistics, config: ModelConfig, bits: list[int], session_len: int
+) -> Iterator[KvFormat[NDArray[Any]]]:
+    size = config.stored_head_size
+    # Random signs keep a pattern in the channels from lining up with one row of the Hadamard matrix.
+    signs = np.where(np.random.PCG64(0).random_raw(size) & 1, -1, 1)
+    # Key and query errors weigh least when each channel's spread is shared equally between them.
+    spread = _key_spread(statistics, config)
+    balance = (_floored(_paired(statistics.query_power)) / spread) ** 0.25
+    key_scales = signs * balance / np.sqrt((spread * np.square(balance)).sum(axis=2, keepdims=True))
+    value_scales = signs / np.sqrt(_floored(statistics.value_power).sum(axis=2, keepdims=True))
+    first_turn, page_turns = _turns(config, pages_for(session_len))
+
+    for layer, width in enumerate(bits):
+        if width == PLAIN:
+            yield KvFormat()
+            continue
+        scales = scales_for(key_scales[layer], value_scales[layer])
+        first = _rotated(statistics.first_key[layer], first_turn)
+        centres = np.concatenate([first, _rotated(statistics.key_mean[layer], page_turns)], axis=1)
+        centres = (centres * scales[:, KEY, None]).astype(np.float32) @ hadamard(size)
+        yield KvFormat(width, scales, centres.clip(-LARGEST_CENTRE, LARGEST_CENTRE).astype(np.float16))
+
+
+def _turns(config: ModelConfig, pages: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    """RoPE's complex factor for each pair of channels: at position 0, and averaged over each page.
+
+    A page's centre serves every request, so the average is over RoPE's tables too.
+    """
+    turns = rope_table(config, pages * PAGE_TOKENS).view(np.complex64)[..., 0]
+    return turns[:1], turns.reshape(config.rope_tables, pages, PAGE_TOKENS, -1).mean(axis=(0, 2))
+
+
+def _rotated(keys: NDArray[np.float64], turns: NDArray[Any]) -> NDArray[np.float64]:
+    """[kv_heads][turns][head_size]"""
+    low, high = np.hsplit(keys, 2)
+    pairs = (low + 1j * high)[:, None] * turns
+    return np.concatenate([pairs.real, pairs.imag], axis=2)
+
+
+def _key_spread(statistics: KvStatistics, config: ModelConfig) -> Channels:
+    """The variance of a rotated key about its page's centre. A mean that turns within a page adds to it."""
+    first_turn, page_turns = _turns(config, 1 if config.rope_tables == 1 else pages_for(config.context))
+    turning = 1 - np.square(np.abs(page_turns / first_turn)).mean(axis=0)  # two tables part as they go on
+    # The floor keeps a centre small enough beside the spread for fp16 to hold their sum.
+    mean_part = np.square(statistics.key_mean) * np.maximum(np.tile(turning, 2), 1e-6)
+    return _floored(_paired(statistics.key_variance + mean_part))
+
+
+def _paired(channels: Channels) -> Channels:
+    """RoPE mixes each channel with its partner, so over many positions the two have one power."""
+    return (channels + np.roll(channels, channels.shape[2] // 2, axis=2)) / 2
+
+
+def _floored(powers: Channels) -> Channels:
+    """A channel that was silent in so short a run need not always be."""
+    floored: Channels = np.maximum(powers, 1e-3 * np.median(powers, axis=2, keepdims=True) + 1e-12)
+    return floored

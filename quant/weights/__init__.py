@@ -1,0 +1,1 @@
+"""Quantizing weights: AWQ, round to nearest, and SmoothQuant."""

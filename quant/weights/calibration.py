@@ -1,0 +1,106 @@
+"""Windows of text, what they show of each layer's inputs, and the file that keeps both."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from ... import NybbleError
+from ...models.weights import LayerWeights
+from .arrays import Arrays, Floats, Tensor
+from .stepper import Stepper, Windows, require_finite
+
+FILE = "calibration.safetensors"
+FORMAT, VERSION = "nybble-calibration", "1"  # users keep these files: see docs/quantize.md
+STATISTIC = re.compile(r"layers\.(\d{1,6})\.(\w+\.\w+)", re.ASCII)
+
+Statistics = dict[str, Floats]  # of one layer's input channels, by names such as "qkv.absmax"
+
+
+@dataclass(frozen=True, slots=True)
+class Calibration:
+    windows: Windows
+    held_out: Windows  # for the report
+    source: str  # of the text, for people to read
+    vocabulary: str  # a digest of what the ids mean
+    weights: str = ""  # a digest of the model that the statistics are of
+    statistics: list[Statistics] = field(default_factory=list)  # for each layer, or empty
+
+    def digest(self) -> str:
+        """Of the windows and the statistics."""
+        return hashlib.sha256(safetensors.numpy.save(self._tensors())).hexdigest()
+
+    def encode(self) -> bytes:
+        texts = {"source": self.source, "vocabulary": self.vocabulary, "weights": self.weights}
+        return safetensors.numpy.save(self._tensors(), {"format": FORMAT, "version": VERSION, **texts})
+
+    def _tensors(self) -> dict[str, NDArray[Any]]:
+        tensors: dict[str, Windows | Floats] = {"windows": self.windows, "held_out": self.held_out}
+        for index, layer in enumerate(self.statistics):
+            tensors |= {f"layers.{index}.{name}": values for name, values in layer.items()}
+        return {name: np.ascontiguousarray(values) for name, values in tensors.items()}
+
+
+def read_calibration(path: Path) -> Calibration:
+    """Names that it does not know are passed over, so the format can gain some within one version."""
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            texts = file.metadata() or {}
+            if texts.get("format") != FORMAT:
+                raise NybbleError(f"{path} was not written by `nybble calibrate`")
+            if texts.get("version") != VERSION:
+                raise NybbleError(
+                    f"{path} has version {texts.get('version')!r}, and this nybble reads version {VERSION}: "
+                    "upgrade nybble, or calibrate again"
+                )
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        windows, held_out = tensors["windows"], tensors["held_out"]
+        if not all(each.dtype == np.int32 and each.ndim == 2 for each in (windows, held_out)):
+            raise ValueError("its windows are not a table of int32")
+        layers: dict[int, Statistics] = {}
+        for found in filter(None, map(STATISTIC.fullmatch, tensors)):
+            layers.setdefault(int(found[1]), {})[found[2]] = tensors[found[0]]
+        statistics = [layers[index] for index in range(len(layers))]
+        return Calibration(
+            windows, held_out, texts["source"], texts["vocabulary"], texts["weights"], statistics
+        )
+    except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise NybbleError(f"cannot read {path} ({type(error).__name__}: {error}): calibrate again") from None
+
+
+class _Channels:
+    def __init__(self, arrays: Arrays) -> None:
+        self._arrays, self._tokens = arrays, 0
+        self._absmax, self._squares = np.zeros(1, np.float32), np.zeros(1)
+
+    def add(self, x: Tensor) -> None:
+        host = self._arrays.host
+        self._tokens += len(x)
+        self._absmax = np.maximum(self._absmax, host(self._arrays.xp.abs(x).max(axis=0)))
+        self._squares = self._squares + host((x * x).sum(axis=0))
+
+    def named(self, site: str) -> Statistics:
+        if not self._tokens:  # the input of an expert's down
+            return {}
+        mean_square = (self._squares / self._tokens).astype(np.float32)
+        return {f"{site}.absmax": self._absmax, f"{site}.mean_square": mean_square}
+
+
+def measure_layer(stepper: Stepper, weights: LayerWeights, residuals: Floats) -> Statistics:
+    """The statistics of each matrix's inputs. The residuals are taken through the layer, in place."""
+    sites = {site: _Channels(stepper.arrays) for site in ("qkv", "o", "gate_up", "down")}
+    with stepper.loaded(weights) as layer:
+        for some in stepper.batches(residuals):
+            sites["qkv"].add(stepper.normed(some, weights.attention_norm))
+            stepper.advance(layer, "attention", some, sites["o"].add)
+            sites["gate_up"].add(stepper.normed(some, weights.mlp_norm))
+            stepper.advance(layer, "mlp", some, sites["down"].add)
+    require_finite(weights.down.name, residuals)
+    return {name: values for site, channels in sites.items() for name, values in channels.named(site).items()}

@@ -1,0 +1,63 @@
+"""From sums over the calibration text to 4-bit matrices."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...gpu.weights import DenseWeight, Int4Weight
+from ...models.config import ModelConfig
+from .arrays import Arrays, Floats, Tensor
+from .hessian import Covariance
+from .rounding import round_compensated, transposed
+from .scales import Sources, fold_into_gain, search_scales
+from .stepper import require_finite
+
+REPAIR = 0.6  # of the least-squares correction for earlier errors. All of it would fit the text's accidents.
+
+
+class Sums:
+    """XᵀX and XᵀM, where X is a matrix's inputs and M is what is missing from them, or from its outputs."""
+
+    def __init__(self, arrays: Arrays, inputs: int, missing: int) -> None:
+        self.arrays, self._tokens = arrays, 0
+        self._squares = arrays.xp.zeros((inputs, inputs), np.float32)
+        self._cross = arrays.xp.zeros((inputs, missing), np.float32)
+
+    def add(self, x: Tensor, missing: Tensor) -> None:
+        self._tokens += len(x)
+        self._squares += x.T @ x
+        self._cross += x.T @ missing
+
+    def solve(self, name: str) -> tuple[Covariance, Tensor]:
+        """The covariance, and a matrix R such that X·R supplies some of what is missing."""
+        require_finite(name, [float(self._squares.diagonal().sum()), float(self._cross.sum())])
+        covariance = Covariance(self.arrays, self._squares, self._tokens)
+        return covariance, REPAIR * covariance.solve(self._cross)
+
+
+class Readers:
+    """For the matrices that read one norm. Their scales suit `parts`, and fold into its gain."""
+
+    def __init__(
+        self, config: ModelConfig, sums: Sums, gain: Floats, parts: Sequence[DenseWeight], group: int
+    ) -> None:
+        self._arrays, self._group = sums.arrays, group
+        self._covariance, self._repair = sums.solve(parts[0].name)
+        matrices = (transposed(sums.arrays, part) for part in parts)
+        wanted = search_scales(sums.arrays, matrices, self._covariance.costs, group, np.arange(len(gain)))
+        self.gain, self.scales = fold_into_gain(config, gain, wanted)
+
+    def rounded(self, weight: DenseWeight) -> Int4Weight:
+        matrix = transposed(self._arrays, weight)
+        matrix = matrix + self._repair @ matrix
+        return round_compensated(self._arrays, weight, matrix, self.scales, self._covariance, self._group)
+
+
+def fit_writer(sums: Sums, weight: DenseWeight, sources: Sources, group: int) -> tuple[Int4Weight, Floats]:
+    """For o or down. The scales that come with it must be folded into the matrix that makes its inputs."""
+    covariance, matrix = sums.solve(weight.name)
+    matrix += transposed(sums.arrays, weight)
+    scales = search_scales(sums.arrays, [matrix], covariance.costs, group, sources)
+    return round_compensated(sums.arrays, weight, matrix, scales[sources], covariance, group), scales

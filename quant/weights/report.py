@@ -1,0 +1,125 @@
+"""What quantizing cost: both models, as their files hold them, run side by side on text that was held out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from ... import NybbleError
+from ...gpu.device import Epilogue, Normed, upload
+from ...models.layers import load_norm
+from ...models.weights import ModelWeights
+from .arrays import Floats
+from .stepper import HALVES, HEAD_ROWS, Stepper, Windows, embed, layer_of, require_finite
+
+FILE = "quantization_report.json"
+WORST = 3
+
+
+class Accuracy(msgspec.Struct, frozen=True):
+    windows: int
+    window_tokens: int
+    kl: float  # the mean of KL(original || quantized), in nats
+    perplexity: float
+    original_perplexity: float
+    top1_agreement: float
+    drift: list[float]  # after each layer: a token's |error|² / |residual|², on average
+    worst_layers: list[int]  # those that add the most drift, the worst first
+
+
+class Report(msgspec.Struct, frozen=True, kw_only=True):
+    version: int = 1
+    nybble: str
+    method: str
+    group_size: int | None
+    device: str
+    calibration_text: str | None
+    calibration_windows: int
+    held_out_text: str
+    original_bytes: int
+    bytes: int
+    seconds: float  # of the last run, without this report
+    cpu_seconds: float
+    accuracy: Accuracy
+
+    def lines(self) -> Iterator[str]:
+        found = self.accuracy
+        added = np.diff(found.drift, prepend=0)
+        groups = f", groups of {self.group_size}" if self.group_size else ""
+        yield f"method           {self.method}{groups}, on {self.device}"
+        if self.calibration_text:
+            tokens = f"{self.calibration_windows} x {found.window_tokens} tokens"
+            yield f"calibrated on    {tokens} of {self.calibration_text}"
+        yield f"time             {self.seconds:.0f} s, and {self.cpu_seconds:.0f} s of CPU"
+        yield f"size             {self.bytes / 1e6:.1f} MB, from {self.original_bytes / 1e6:.1f} MB"
+        yield f"measured on      {found.windows} x {found.window_tokens} tokens of {self.held_out_text}"
+        yield f"kl               {found.kl:.3g} nats"
+        yield f"perplexity       {found.perplexity:.3f}, from {found.original_perplexity:.3f}"
+        yield f"top-1 agreement  {found.top1_agreement:.1%}"
+        worst = ", ".join(f"{layer} ({added[layer]:+.2%})" for layer in found.worst_layers)
+        yield f"worst layers     {worst}, by the squared error that they add to the residual"
+
+
+@dataclass(frozen=True, slots=True)
+class _Run:
+    weights: ModelWeights
+    residuals: Floats
+
+
+def measure(stepper: Stepper, original: ModelWeights, quantized: ModelWeights, windows: Windows) -> Accuracy:
+    runs = [_Run(weights, embed(weights, windows)) for weights in (original, quantized)]
+    drift = []
+    for index in tqdm(range(stepper.config.layers), "Measuring", unit="layer", leave=False, disable=None):
+        for run in runs:
+            with layer_of(run.weights, index) as weights, stepper.loaded(weights) as layer:
+                for half in HALVES:
+                    stepper.at(index).advance(layer, half, run.residuals)
+            require_finite(weights.o.name, run.residuals)
+        theirs, gap = runs[0].residuals, runs[1].residuals - runs[0].residuals
+        drift.append(float((np.vecdot(gap, gap) / (np.vecdot(theirs, theirs) + 1e-30)).mean()))
+
+    stepper.arrays.make_room()
+    with stepper.device.scratch():
+        kl, loss, original_loss, agreed = _compare(stepper, runs, windows) / windows[:, 1:].size
+    if not np.isfinite(kl):
+        raise NybbleError("the logits are not finite: try --device cpu, which computes in float32")
+    worst = np.argsort(-np.diff(drift, prepend=0))[:WORST].tolist()
+    ours, exact = np.exp([loss, original_loss]).tolist()
+    return Accuracy(len(windows), windows.shape[1], float(kl), ours, exact, float(agreed), drift, worst)
+
+
+def _compare(stepper: Stepper, runs: list[_Run], windows: Windows) -> NDArray[np.float64]:
+    """Sums over all predictions: divergence, each model's loss, and agreement on the likeliest token."""
+    device, config, weights = stepper.device, stepper.config, runs[0].weights
+    head = device.load_matrix([weights.head() or weights.embedding()])  # which quantizing leaves alone
+    norm = load_norm(device, config, weights.final_norm())
+    out = device.empty((HEAD_ROWS, config.vocab_size + config.vocab_size % 2), np.float32)
+
+    def log_probabilities(residuals: Floats) -> Floats:
+        with device.scratch():
+            device.matmul(
+                Normed(upload(device, residuals), norm), head, out[: len(residuals)], Epilogue.FLOAT
+            )
+            logits = device.read(out[: len(residuals)])[:, : config.vocab_size]
+        logits -= logits.max(axis=1, keepdims=True)
+        logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
+        return logits
+
+    sums = np.zeros(4)
+    for index, window in enumerate(windows):
+        for start in range(0, len(window) - 1, HEAD_ROWS):
+            following = window[start + 1 : start + 1 + HEAD_ROWS]
+            rows = np.arange(len(following))
+            theirs, ours = (log_probabilities(run.residuals[index, start + rows]) for run in runs)
+            sums += (
+                (np.exp(theirs) * (theirs - ours)).sum(dtype=np.float64),
+                -ours[rows, following].sum(),
+                -theirs[rows, following].sum(),
+                (ours.argmax(axis=1) == theirs.argmax(axis=1)).sum(),
+            )
+    return sums

@@ -1,0 +1,81 @@
+"""From floats to 4-bit codes: each to its nearest level, or with its error made up for by the others."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ... import NybbleError
+from ...gpu.weights import DenseWeight, Int4Weight
+from ...models.checkpoint.nibbles import pack_awq
+from ...models.families import ATTENTION, MLP
+from ...models.weights import LayerWeights, Mlp
+from .arrays import Arrays, Floats, Tensor
+from .grid import MOST_STEP, TOP, Grid, search_grid, spanning_grid
+from .hessian import Covariance
+from .mlps import mlps_of, with_mlps
+
+RUN = 64  # inputs that are rounded between two matrix products
+
+
+def transposed(arrays: Arrays, weight: DenseWeight) -> Tensor:
+    """float32 [inputs][outputs]."""
+    return arrays.xp.ascontiguousarray(arrays.floats(weight.values).T)
+
+
+def round_layer(arrays: Arrays, weights: LayerWeights, group: int) -> LayerWeights:
+    def rounded(owner: object, roles: Sequence[str]) -> dict[str, Any]:
+        return {role: round_to_nearest(arrays, getattr(owner, role), group) for role in roles}
+
+    mlps = [Mlp(**rounded(mlp, MLP)) for mlp in mlps_of(weights)]
+    return replace(with_mlps(weights, mlps), **rounded(weights, ATTENTION))
+
+
+def round_to_nearest(arrays: Arrays, weight: DenseWeight, group: int) -> Int4Weight:
+    groups = transposed(arrays, weight).reshape(-1, group, weight.outputs)
+    grid = spanning_grid(arrays, groups)
+    codes = (arrays.xp.rint(groups / grid.steps[:, None]) + grid.zeros[:, None]).clip(0, TOP)
+    return _packed(arrays, weight, codes.astype(np.uint8).reshape(weight.inputs, -1), grid)
+
+
+def round_compensated(
+    arrays: Arrays, weight: DenseWeight, values: Tensor, scales: Floats, covariance: Covariance, group: int
+) -> Int4Weight:
+    """Round `values`, [inputs][outputs], times each input's scale. `weight` gives the name and the bias.
+
+    With E the errors and H = L·Lᵀ, the loss is |LᵀE|². Row j of LᵀE holds only errors from j on, so going
+    from last to first, each weight can be rounded to whatever leaves its row least. The groups' levels are
+    fixed beforehand, so the order need not be stored.
+    """
+    xp, order = arrays.xp, covariance.order
+    values = values * arrays.floats(scales)[:, None]
+    grid = search_grid(arrays, values.reshape(-1, group, weight.outputs), covariance.costs / scales**2)
+    values = values.take(xp.asarray(order), axis=0)
+    groups, ordered_scales = xp.asarray((order // group).astype(np.int32)), arrays.floats(scales[order])
+    codes, errors = xp.empty(values.shape, np.uint8), xp.empty(values.shape, np.float32)
+    for start in reversed(range(0, weight.inputs, RUN)):
+        run = slice(start, start + RUN)
+        column = covariance.lower[start:, run] / ordered_scales[start:, None]
+        feedback = xp.ascontiguousarray(column / column.diagonal())
+        arrays.round_run(
+            weights=values[run],
+            pushed=feedback[RUN:].T @ errors[run.stop :],
+            feedback=feedback[:RUN],
+            groups=groups[run],
+            steps=grid.steps,
+            zeros=grid.zeros,
+            codes=codes[run],
+            errors=errors[run],
+        )
+    return _packed(arrays, weight, codes.take(xp.asarray(covariance.places), axis=0), grid)
+
+
+def _packed(arrays: Arrays, weight: DenseWeight, codes: Tensor, grid: Grid) -> Int4Weight:
+    steps, zeros = arrays.host(grid.steps), arrays.host(grid.zeros).astype(np.uint8)
+    if not steps.max() < MOST_STEP:
+        raise NybbleError(f"{weight.name} is too large for AWQ's float16 scales: use --method smooth")
+    words = pack_awq(arrays.host(codes))
+    return Int4Weight(weight.name, words, pack_awq(zeros), steps.astype(np.float16), weight.bias)

@@ -1,0 +1,138 @@
+"""What is known of a model before any of it runs: whether it can be quantized, and what that will take."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from ... import NybbleError
+from ...gpu.weights import GROUP_SIZES, DenseWeight, Weight, release_pages
+from ...models.checkpoint.json_file import Settings
+from ...models.checkpoint.locations import places_in
+from ...models.checkpoint.quantization import SIDE_FILES
+from ...models.checkpoint.stored_tensor import DTYPES as STORED_DTYPES
+from ...models.checkpoint.tensor_files import map_tensors
+from ...models.config import DTYPES, ModelConfig
+from ...models.families import ATTENTION, MLP
+from ...models.weights import LayerWeights, ModelWeights
+from .mlps import mlps_of
+from .stepper import layer_of
+
+SCANNED_ROWS = 256  # at a time
+HEADER_BYTES = 1 << 20
+
+
+def refuse_quantized(folder: Path) -> None:
+    """By the config alone, and whether or not we could read the format."""
+    config = Settings.read(folder / "config.json")
+    places = (config, *map(config.section, ("llm_config", "text_config")))  # a vision model has two configs
+    found = (at.section(at.spelling("quantization_config", "compression_config")).values for at in places)
+    section = next(filter(None, found), {})
+    methods = [method for name, method in SIDE_FILES.items() if (folder / name).exists()]
+    if section or methods:
+        method = section.get("quant_method", "an unnamed method") if section else methods[0]
+        raise NybbleError(f"{folder} is already quantized, by {method}: give its original, in 16 or 32 bits")
+
+
+def layer_shapes(config: ModelConfig) -> list[list[tuple[int, int]]]:
+    """For each layer, the (outputs, inputs) of the matrices that are quantized."""
+    return [[place.shape for place in places_in(config, index)] for index in range(config.layers)]
+
+
+def choose_group(config: ModelConfig, asked: int | None) -> int:
+    widths = sorted({inputs for layer in layer_shapes(config) for _, inputs in layer})
+    fitting = [size for size in GROUP_SIZES if not any(width % size for width in widths)]
+    if fitting and (asked is None or asked in fitting):
+        return asked or max(fitting)
+    listed, sizes = " and ".join(map(str, widths)), " or ".join(map(str, fitting or GROUP_SIZES))
+    if not fitting:
+        raise NybbleError(f"no group of {sizes} divides the model's widths, {listed}: use --method smooth")
+    fault = f"does not divide the model's widths, {listed}" if asked in GROUP_SIZES else "is not supported"
+    raise NybbleError(f"a group size of {asked} {fault}: use --group-size {sizes}")
+
+
+def output_bytes(config: ModelConfig, weights: ModelWeights, group: int | None) -> int:
+    """A bound on the checkpoint, for 4 bits in groups or else for 8 bits."""
+    each = 0.5 + 2.5 / group if group else 1  # a group has a scale of two bytes and a zero of half a byte
+    matrices = sum(
+        outputs * (inputs * each + 8) for layer in layer_shapes(config) for outputs, inputs in layer
+    )
+    tables = 1 if weights.outline().head() is None else 2
+    rows = tables * config.vocab_size + sum(3 + config.experts_in(index) for index in range(config.layers))
+    floats = rows * config.hidden * np.dtype(DTYPES[config.dtype]).itemsize
+    encoder = sum(tensor.nbytes for tensor in weights.encoder_tensors().values())
+    return int(matrices) + floats + encoder + HEADER_BYTES
+
+
+def statistics_bytes(config: ModelConfig) -> int:
+    """A bound on what `calibrate` saves: two floats for each input of attention and of one MLP."""
+    roles = len(ATTENTION + MLP)
+    return HEADER_BYTES + 8 * sum(inputs for layer in layer_shapes(config) for _, inputs in layer[:roles])
+
+
+def working_bytes(config: ModelConfig, rows: int, *, covariances: bool) -> int:
+    """An estimate of the most that the decoder and the algebra hold at once, for steps of `rows` tokens."""
+    layers = layer_shapes(config)
+    widest = max(inputs for layer in layers for _, inputs in layer)
+    largest = max(outputs * inputs for layer in layers for outputs, inputs in layer)
+    layer = max(sum(outputs * inputs for outputs, inputs in layer) for layer in layers)
+    algebra = 4 * (3 * widest**2 + 6 * largest if covariances else 3 * largest)
+    return max(4 * layer + algebra, 4 * config.vocab_size * config.hidden) + 32 * rows * widest
+
+
+def scan(config: ModelConfig, weights: ModelWeights) -> None:
+    """Read every weight once, refusing any that is not finite."""
+    weights.final_norm()  # norms and biases are checked as they are read
+
+    def check(weight: Weight) -> None:
+        if not isinstance(weight, DenseWeight):
+            raise NybbleError(f"{weight.name} is already quantized: give the model in 16 or 32 bits")
+        for start in range(0, weight.outputs, SCANNED_ROWS):
+            if not _all_finite(weight.values[start : start + SCANNED_ROWS]):
+                bad = np.argwhere(~np.isfinite(values := weight.values.astype(np.float32)))
+                raise NybbleError(
+                    f"{weight.name} holds {values[tuple(bad[0])]} at {bad[0].tolist()}, and {len(bad)} of "
+                    f"its {values.size} weights are not finite: give an earlier checkpoint"
+                )
+        release_pages(weight.values)
+
+    for table in filter(None, (weights.embedding(), weights.head())):
+        check(table)
+    for name, tensor in weights.encoder_tensors().items():
+        if not _all_finite(tensor):
+            raise NybbleError(f"{name} holds weights that are not finite: give an earlier checkpoint")
+    for index in tqdm(
+        range(config.layers), "Checking weights", unit="layer", delay=2, leave=False, disable=None
+    ):
+        with layer_of(weights, index) as layer:
+            for weight in _matrices(layer):
+                check(weight)
+
+
+def tensors_digest(folder: Path) -> str:
+    """Of every value of every tensor, however the files share them out."""
+    digest, tensors = hashlib.sha256(), sorted(map_tensors(folder).items())
+    for name, tensor in tqdm(tensors, "Hashing weights", unit="tensor", delay=2, leave=False, disable=None):
+        if tensor.dtype in STORED_DTYPES:
+            digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
+            digest.update(tensor.array().reshape(-1).view(np.uint8).data)
+            release_pages(tensor.data)
+    return digest.hexdigest()
+
+
+def _matrices(layer: LayerWeights) -> Iterator[Weight]:
+    yield from (getattr(layer, role) for role in ATTENTION)
+    yield from (getattr(mlp, role) for mlp in mlps_of(layer) for role in MLP)
+    if layer.router:
+        yield layer.router
+
+
+def _all_finite(values: NDArray[np.generic]) -> bool:
+    """NumPy is slow on 16-bit floats. With the sign shifted out, finite bits are below infinity's."""
+    bits = np.dtype(f"u{values.itemsize}")
+    return bool((values.view(bits) << 1).max() < (np.full(1, np.inf, values.dtype).view(bits) << 1)[0])

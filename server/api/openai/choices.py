@@ -1,0 +1,136 @@
+"""A part of an answer as the `choice` of a chat or of a completion."""
+
+from __future__ import annotations
+
+import secrets
+from typing import Any
+
+from msgspec import UNSET, UnsetType
+from msgspec.structs import astuple
+
+from ...engine.ipc.messages import Token
+from ...generate.parts import CallPiece, Part
+from .responses import (
+    AssistantMessage,
+    ChatChoice,
+    ChatLogprobs,
+    FunctionCall,
+    TextChoice,
+    TextLogprobs,
+    TokenLogprob,
+    ToolCall,
+)
+
+LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+class _Choices:
+    """`token_lists` gives a choice's lists that have an item for each token, in the order of its JSON.
+
+    `whole` gives a choice with `gap` in place of each.
+    """
+
+    def __init__(self, pieces: list[bytes], *, logprobs: bool, token_ids: bool) -> None:
+        self.has_token_lists = logprobs or token_ids
+        self._pieces = pieces
+        self._with_logprobs = logprobs
+        self._with_token_ids = token_ids
+
+    def _token_ids(self, part: Part) -> list[int] | UnsetType:
+        return [token.id for token in part.tokens[part.echoed :]] if self._with_token_ids else UNSET
+
+    def _id_lists(self, part: Part) -> list[list[Any]]:
+        return [ids] if isinstance(ids := self._token_ids(part), list) else []
+
+
+class TextChoices(_Choices):
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
+    logprob_bytes = 40  # of JSON, about
+
+    def whole(self, index: int, part: Part, gap: list[Any]) -> TextChoice:
+        logprobs = TextLogprobs(gap, gap, gap, gap) if self._with_logprobs else None
+        return TextChoice(index, part.text, logprobs, part.finish, gap if self._with_token_ids else UNSET)
+
+    def token_lists(self, part: Part, *, first: bool) -> list[list[Any]]:
+        return [*(astuple(self._logprobs(part, first)) if self._with_logprobs else ()), *self._id_lists(part)]
+
+    def chunk(self, index: int, part: Part, *, first: bool) -> TextChoice:
+        logprobs = self._logprobs(part, first) if self._with_logprobs else None
+        return TextChoice(index, part.text, logprobs, part.finish, self._token_ids(part))
+
+    def _logprobs(self, part: Part, first: bool) -> TextLogprobs:
+        values: list[float | None] = [max(token.logprob, LOWEST_LOGPROB) for token in part.tokens]
+        tops: list[dict[str, float] | None] = [self._top(token) for token in part.tokens]
+        if first and part.echoed:  # nothing predicts the prompt's first token
+            values[0] = tops[0] = None
+        names = [token_name(self._pieces[token.id]) for token in part.tokens]
+        return TextLogprobs(names, values, tops, list(part.offsets))
+
+    def _top(self, token: Token) -> dict[str, float]:
+        """The likeliest tokens and the chosen one. Where two share a name, the likelier keeps it."""
+        top: dict[str, float] = {}
+        for token_id, logprob in (*token.top, (token.id, token.logprob)):
+            top.setdefault(token_name(self._pieces[token_id]), max(logprob, LOWEST_LOGPROB))
+        return top
+
+
+class ChatChoices(_Choices):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+    logprob_bytes = 80
+
+    def whole(self, index: int, part: Part, gap: list[Any]) -> ChatChoice:
+        content = None if part.calls and not part.text else part.text
+        calls = [_tool_call(call, UNSET) for call in part.calls]
+        message = AssistantMessage(
+            "assistant", content, part.reasoning or UNSET, calls or UNSET, refusal=None
+        )
+        logprobs = ChatLogprobs(gap) if self._with_logprobs else None
+        return ChatChoice(
+            index, logprobs, part.finish, gap if self._with_token_ids else UNSET, message=message
+        )
+
+    def token_lists(self, part: Part, *, first: bool) -> list[list[Any]]:
+        logprobs = self._logprobs(part)
+        return [*([logprobs.content] if logprobs else ()), *self._id_lists(part)]
+
+    def chunk(self, index: int, part: Part, *, first: bool) -> ChatChoice:
+        # The role goes with the first token and not before it: load generators time the first chunk.
+        delta = AssistantMessage("assistant" if first else UNSET)
+        if part.reasoning:
+            delta.reasoning_content = part.reasoning
+        elif part.calls:
+            delta.tool_calls = [_tool_call(call, call.index) for call in part.calls]
+        else:
+            delta.content = part.text
+        return ChatChoice(index, self._logprobs(part), part.finish, self._token_ids(part), delta)
+
+    def _logprobs(self, part: Part) -> ChatLogprobs | None:
+        if not self._with_logprobs:
+            return None
+        content = [self._entry(token.id, token.logprob) for token in part.tokens]
+        for entry, token in zip(content, part.tokens, strict=True):
+            entry.top_logprobs = [self._entry(*top) for top in token.top]
+        return ChatLogprobs(content)
+
+    def _entry(self, token_id: int, logprob: float) -> TokenLogprob:
+        piece = self._pieces[token_id]
+        return TokenLogprob(token_name(piece), max(logprob, LOWEST_LOGPROB), list(piece))
+
+
+def _tool_call(piece: CallPiece, index: int | UnsetType) -> ToolCall:
+    if piece.name is None:
+        return ToolCall(index=index, function=FunctionCall(arguments=piece.arguments))
+    function = FunctionCall(name=piece.name, arguments=piece.arguments)
+    return ToolCall(index=index, id=f"call_{secrets.token_hex(12)}", type="function", function=function)
+
+
+def token_name(piece: bytes) -> str:
+    """A token's text, or OpenAI's spelling of one that is not whole characters."""
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)

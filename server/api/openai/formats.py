@@ -1,0 +1,102 @@
+"""Other servers' ways to ask for structured output, as a `response_format`."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from ...http.body import read_object
+from .errors import ApiError
+from .unsupported import unsupported
+
+Json = dict[str, Any]
+
+MAX_ALTERNATIVES = 4096
+MAX_ALTERNATIVE_CHARACTERS = 256 << 10  # of them all
+Alternatives = Annotated[list[str], Meta(min_length=1, max_length=MAX_ALTERNATIVES)]
+
+_ESCAPES = {code: f"\\x{code:02x}" for code in range(128) if not chr(code).isalnum()}
+
+
+class StructuredOutputs(msgspec.Struct):
+    """vLLM's, which it once called `guided_decoding`."""
+
+    json: Json | str | None = None
+    regex: str | None = None
+    choice: Alternatives | None = None
+    json_object: bool | None = None
+    grammar: str | None = None
+    structural_tag: Any = None
+    whitespace_pattern: str | None = None
+    disable_any_whitespace: bool | None = None
+    disable_additional_properties: bool | None = None
+
+
+_REFUSED = ("grammar", "structural_tag")
+_REFUSED_FOR_JSON = ("whitespace_pattern", "disable_any_whitespace", "disable_additional_properties")
+
+
+def schema_format(schema: Json | str) -> Json:
+    """SGLang takes a schema only as a string."""
+    try:
+        parsed = read_object(schema.encode()) if isinstance(schema, str) else schema
+    except ApiError as error:
+        raise ValueError(f"A schema in a string must be a JSON object. {error}") from None
+    return {"type": "json_schema", "json_schema": {"schema": parsed}}
+
+
+def regex_format(pattern: str) -> Json:
+    return {"type": "regex_schema", "regex_schema": pattern}
+
+
+def choice_format(alternatives: list[str]) -> Json:
+    if sum(map(len, alternatives)) > MAX_ALTERNATIVE_CHARACTERS:
+        raise ValueError(f"The choices may have {MAX_ALTERNATIVE_CHARACTERS} characters in all.")
+    return regex_format("|".join(text.translate(_ESCAPES) for text in alternatives))
+
+
+def structured_format(name: str, given: StructuredOutputs) -> Json | None:
+    """`name` is that of the field."""
+    is_json = given.json is not None or given.json_object
+    for key in (*_REFUSED, *(_REFUSED_FOR_JSON if is_json else ())):
+        if getattr(given, key):
+            raise unsupported(f"{name}.{key}", "Give only `json`, `regex`, `choice` or `json_object`.")
+    formats = [
+        *([schema_format(given.json)] if given.json is not None else ()),
+        *([regex_format(given.regex)] if given.regex else ()),
+        *([choice_format(given.choice)] if given.choice else ()),
+    ]
+    if len(formats) > 1 or (formats and given.json_object and given.json is None):
+        raise ValueError("It can ask for only one format.")
+    return formats[0] if formats else {"type": "json_object"} if given.json_object else None
+
+
+def usual_format(given: Json) -> Json | None:
+    """Clients put a schema beside the type, or wrap it as OpenAI does, under either of the JSON types."""
+    if given.get("type") == "text":
+        return None
+    if given.get("type") not in ("json_object", "json_schema"):
+        return given
+    if given.get("regex_schema"):
+        raise ValueError("`regex_schema` needs the type 'regex_schema'.")
+    wrapped, beside = given.get("json_schema"), given.get("schema")
+    if isinstance(wrapped, dict) and "schema" in wrapped:
+        wrapped = wrapped["schema"]
+    elif given["type"] == "json_schema" and wrapped is not None:
+        return given  # for its type to say what is missing
+    if wrapped and beside and wrapped != beside:
+        raise ValueError("Its `schema` and its `json_schema` differ.")
+    schema = beside if wrapped is None else wrapped or beside or wrapped
+    if given["type"] == "json_object":
+        return {"type": "json_object", "schema": schema}
+    return given if schema is None else {"type": "json_schema", "json_schema": {"schema": schema}}
+
+
+def narrower_format(first: Json, second: Json) -> Json | None:
+    """A plain `json_object` goes with any schema, and other formats do not go together."""
+    for loose, tight in ((first, second), (second, first)):
+        if loose.get("type") == "json_object" and not loose.get("schema"):
+            return tight if tight.get("type") in ("json_object", "json_schema") else None
+    return None

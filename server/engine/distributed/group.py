@@ -1,0 +1,64 @@
+"""Several ranks as one runner. The engine keeps the scheduler, and every rank is told the same steps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ....gpu.sampling import NO_BIAS, Bias, Masks, Sampling
+from ....gpu.spans import Limits, Span
+from ..ipc.messages import View
+from ..runner import Pending
+from .children import Children
+from .process import Call
+
+
+class RankGroup:
+    """Implements `StepRunner`. Any fault ends all the ranks, with an error that names the one to blame."""
+
+    def __init__(self, children: Children, limits: Limits, step_seconds: float) -> None:
+        self.children, self.limits, self._step_seconds = children, limits, step_seconds
+        self._calls: list[Call] = []  # to go with the next message
+
+    def admit(
+        self,
+        slot: int,
+        tokens: Sequence[int],
+        prompt_len: int,
+        pages: Sequence[int],
+        sampling: Sampling,
+        bias: Bias = NO_BIAS,
+        views: Sequence[View] = (),
+    ) -> None:
+        self._calls.append(("admit", (slot, list(tokens), prompt_len, list(pages), sampling, bias, views)))
+
+    def submit(self, spans: Sequence[Span]) -> Pending:
+        """Results must be asked for in the order of their steps, and once each."""
+        self._send("submit", spans)
+        return Pending(lambda: self._ask("result"))
+
+    def forward(self, spans: Sequence[Span]) -> None:
+        self._send("forward", spans)
+
+    def sample(self, masks: Masks | None) -> Pending:
+        """Every rank has a share in the logits, but only rank 0 samples, so only it is sent the masks."""
+        for rank in reversed(range(len(self.children.orders))):
+            self.children.send(rank, [("sample", (None if rank else masks,))])
+        return Pending(lambda: self._ask("result"))
+
+    def read_logits(self, picks: int) -> NDArray[np.float32]:
+        return self._ask("read_logits", picks)
+
+    def _send(self, name: str, *arguments: object) -> None:
+        calls, self._calls = [*self._calls, (name, arguments)], []
+        for rank in range(len(self.children.orders)):
+            self.children.send(rank, calls)
+
+    def _ask(self, name: str, *arguments: object) -> NDArray[Any]:
+        """Every rank answers, so that none can fall behind unseen. Rank 0 has the result."""
+        self._send(name, *arguments)
+        answer: NDArray[Any] = self.children.gather(self._step_seconds, "a step (see --step-timeout)")[0]
+        return answer

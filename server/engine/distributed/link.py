@@ -1,0 +1,73 @@
+"""Joins a rank to the others, and proves the link with sums whose values are known."""
+
+from __future__ import annotations
+
+import time
+from typing import cast
+
+import ml_dtypes
+import numpy as np
+
+from ....gpu.collective import Collective
+from ....gpu.cpu.collective import SocketCollective
+from ....gpu.cuda.driver import CudaDriver
+from ....gpu.cuda.nccl import NcclCollective
+from ....gpu.device import Capacity, Device, upload
+from ....gpu.driver import DeviceError, Driver
+from ....gpu.emulator.collective import EmulatedCollective
+from ....gpu.emulator.driver import EmulatedDriver
+from ..runner import buckets
+from .process_group import Team
+
+TIMED_SUMS = 20
+
+
+def connect(driver: Driver | None, team: Team) -> Collective:
+    collective: Collective
+    if driver is None or isinstance(driver, EmulatedDriver):
+        collective = SocketCollective(team.rank, team.size, team.share_for_trial, team.host)
+        collective = EmulatedCollective(driver, collective) if driver else collective
+    else:
+        collective = NcclCollective(cast(CudaDriver, driver), team.rank, team.size, team.share_for_trial)
+    team.share(None)
+    return collective
+
+
+def check_link(device: Device, collective: Collective, team: Team, capacity: Capacity) -> float:
+    """The seconds that one token's all-reduce takes. NCCL chooses its method by size, so all are tried."""
+    with team.link_trial():
+        for rows in sorted({*buckets(capacity.rows), capacity.rows}):
+            with device.scratch():
+                _check_size(device, collective, team, rows * capacity.hidden)
+        with device.scratch():
+            row = upload(device, np.zeros(capacity.hidden, np.float32))
+            start = time.perf_counter()
+            for _ in range(TIMED_SUMS):
+                collective.all_reduce(row)
+            device.read(row)
+            return (time.perf_counter() - start) / TIMED_SUMS
+
+
+def _check_size(device: Device, collective: Collective, team: Team, count: int) -> None:
+    """Small integers add exactly in any order. They differ by rank, place and size, so stale data shows."""
+    pattern = np.resize((np.arange(251, dtype=np.float32) + count) % 251, count)
+    weights = np.arange(1, team.size + 1, dtype=np.float32)
+    part = max(count // team.size, 1)
+
+    array = upload(device, pattern * weights[team.rank])
+    gathered = device.empty((team.size * part,), np.float32)
+    collective.all_gather(array[:part], gathered)
+    collective.broadcast(array[:part])
+    shared = device.read(array[:part])
+    device.write(array[:part], pattern[:part] * weights[team.rank])
+    collective.all_reduce(array)
+    narrow = upload(device, (pattern[:part] % 4 * (team.rank % 2)).astype(ml_dtypes.bfloat16))
+    collective.all_reduce(narrow)
+    for name, got, wanted in (
+        ("all-gather", device.read(gathered), np.outer(weights, pattern[:part]).ravel()),
+        ("broadcast", shared, pattern[:part]),
+        ("all-reduce", device.read(array), pattern * weights.sum()),
+        ("all-reduce in bfloat16", device.read(narrow), pattern[:part] % 4 * (team.size // 2)),
+    ):
+        if wrong := int((got != wanted).sum()):
+            raise DeviceError(f"{wrong} of the {len(wanted)} values of a trial {name} were wrong")

@@ -1,0 +1,269 @@
+"""The front process's handle on the engine: starts its process, sends it requests, deals out its outputs."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Self
+
+import msgspec
+
+from .... import NybbleError
+from ....gpu.sampling import Sampling
+from ...limits import MAX_UNREAD_STEPS
+from .child import Child
+from .messages import (
+    Cancel,
+    EngineOptions,
+    Failed,
+    Generate,
+    News,
+    Output,
+    PackedPrompt,
+    Pieces,
+    Ready,
+    Stats,
+    Token,
+    View,
+)
+from .wire import Report
+
+Hold = Callable[[int], None]  # is told of bytes that are taken, or given back. It raises if there is no room.
+
+
+def token_bytes(tokens: Sequence[Token]) -> int:
+    """About how much memory they take, in an output or a part."""
+    return 200 + (len(tokens) * (100 + 120 * len(tokens[-1].top)) if tokens else 0)
+
+
+def hold_freely(more: int) -> None:
+    """A `Hold` with no limit."""
+
+
+class Generation:
+    """The outputs of one request, for one reader. Each choice's last has a `finish`, unless it is cut off."""
+
+    def __init__(self, choices: int, on_cancel: Callable[[int | None], None], hold: Hold) -> None:
+        self._open = set(range(choices))  # for which more may arrive
+        self._on_cancel, self._hold = on_cancel, hold
+        self._unread: OrderedDict[int, list[Output]] = OrderedDict()  # by choice, the longest unread first
+        self._backlogs: dict[int, int] = {}  # their bytes, where they are more than one step's token
+        self._read_bytes = 0  # of the output that the reader is working on
+        self._fault: Exception | None = None
+        self._waiter: asyncio.Future[None] | None = None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Output:
+        """All that has arrived for one choice, as one output, so a slow reader catches up."""
+        if self._read_bytes:
+            self._hold(-self._read_bytes)
+            self._read_bytes = 0
+        while not self._unread:
+            if not self._open:
+                raise self._fault or StopAsyncIteration
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+        choice, unread = self._unread.popitem(last=False)
+        if self._backlogs:
+            self._read_bytes = self._backlogs.pop(choice, 0)
+        if len(unread) == 1:
+            return unread[0]
+        return msgspec.structs.replace(
+            unread[-1],
+            tokens=tuple(token for output in unread for token in output.tokens),
+            prompt_tokens=tuple(token for output in unread for token in output.prompt_tokens),
+            cached_tokens=unread[0].cached_tokens,
+            queue_seconds=unread[0].queue_seconds,
+        )
+
+    def cancel(self, choice: int | None = None) -> None:
+        """Stop one choice, or all and the iteration. It never waits, and is harmless once they end."""
+        if choice is None:
+            self._stop()
+            self._unread.clear()
+            self._hold(-sum(self._backlogs.values()))
+            self._backlogs.clear()
+        else:
+            if choice in self._open:
+                self._open.remove(choice)
+                self._on_cancel(choice if self._open else None)
+            self._unread.pop(choice, None)
+            self._hold(-self._backlogs.pop(choice, 0))
+        self._wake()
+
+    def _deliver(self, output: Output) -> bool:
+        """True if the engine has no more to say."""
+        if (choice := output.choice) not in self._open and not output.error:  # its cancellation is on the way
+            return False
+        unread = self._unread.setdefault(choice, [])
+        if len(unread) >= MAX_UNREAD_STEPS and output.finish is None:
+            self._stop()
+            error = f"the client reads too slowly: it is {MAX_UNREAD_STEPS} steps behind the engine"
+            output = Output(output.id, finish="error", error=error, choice=choice)
+        unread.append(output)
+        if output.error:
+            self._open.clear()
+        elif output.finish:
+            self._open.remove(choice)
+        if len(unread) > 1 or output.prompt_tokens:
+            self._count(choice, token_bytes(output.prompt_tokens + output.tokens))
+        self._wake()
+        return not self._open
+
+    def _count(self, choice: int, size: int) -> None:
+        try:
+            self._hold(size)
+            self._backlogs[choice] = self._backlogs.get(choice, 0) + size
+        except Exception as fault:  # it is the reader's to raise
+            self.cancel()
+            self._fault = fault.with_traceback(None)
+
+    def _stop(self) -> None:
+        if self._open:
+            self._open.clear()
+            self._on_cancel(None)
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+
+class Engine:
+    """A running engine process. Make one with `await Engine.start(options)`."""
+
+    def __init__(self, child: Child, ready: Ready) -> None:
+        self.ready = ready
+        self.stats = Stats()
+        self._child = child
+        self._ids = itertools.count()
+        self._generations: dict[int, Generation] = {}  # those that are owed an output
+        self._closing = False
+        self.ending: str | None = None  # why the engine has stopped, once it has
+        self._listener = asyncio.create_task(self._listen())
+
+    @classmethod
+    async def start(
+        cls, options: EngineOptions | Awaitable[EngineOptions], pieces: Awaitable[Pieces] | None = None
+    ) -> Self:
+        """Return once the model is loaded and checked. A failed or cancelled start leaves no process.
+
+        The engine starts while the arguments are awaited. Without `pieces`, any grammar is an error.
+        """
+        child = await Child.spawn()
+        try:
+            report = await _introduce(child, options, pieces)
+        except BaseException:
+            child.kill()
+            await child.end()
+            raise
+        if isinstance(report, Ready):
+            return cls(child, report)
+        ending = await child.end()
+        raise NybbleError(report.reason if isinstance(report, Failed) else ending)
+
+    def generate(
+        self,
+        prompt: Sequence[int],
+        *,
+        max_tokens: int,
+        sampling: Sampling = Sampling(),  # noqa: B008 (it is frozen)
+        stop_ids: Iterable[int] = (),
+        score_prompt: bool = False,
+        grammar: str | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        min_tokens: int = 0,
+        views: Sequence[View] = (),
+        more_prompts: Sequence[PackedPrompt] = (),
+        samples: int = 1,
+        caller: bytes = b"",
+        priority: int = 0,
+        cache_salt: bytes = b"",
+        hold: Hold = hold_freely,
+    ) -> Generation:
+        """Queue a request now. It runs whether it is read or not, as far ahead as `hold` allows."""
+        request = Generate(
+            id=next(self._ids),
+            prompt=list(prompt),
+            max_tokens=max_tokens,
+            sampling=sampling,
+            stop_ids=frozenset(stop_ids),
+            score_prompt=score_prompt,
+            grammar=grammar,
+            logit_bias=dict(logit_bias or {}),
+            min_tokens=min_tokens,
+            views=tuple(views),
+            more_prompts=tuple(more_prompts),
+            samples=samples,
+            caller=caller,
+            priority=priority,
+            cache_salt=cache_salt,
+        )
+        generation = Generation(request.choices, partial(self._cancel, request.id), hold)
+        if self.ending is not None:
+            generation._deliver(Output(request.id, finish="error", error=self.ending))
+        else:
+            self._child.send(request)
+            self._generations[request.id] = generation
+        return generation
+
+    @property
+    def trouble(self) -> str | None:
+        """Why it cannot be relied on at this moment. An engine that is only busy has no trouble."""
+        return self.ending or self._child.doubt
+
+    async def stopped(self) -> str:
+        """Wait until the process has ended, and say why it did."""
+        return await asyncio.shield(self._listener)
+
+    async def close(self) -> None:
+        """End the process. Requests that are still open end with an error."""
+        self._closing = True
+        self._child.hang_up()
+        await self.stopped()
+
+    def _cancel(self, id: int, choice: int | None) -> None:
+        if choice is None:
+            del self._generations[id]
+        self._child.send(Cancel(id, choice))
+
+    async def _listen(self) -> str:
+        while isinstance(report := await self._child.receive(), News):
+            self.stats = report.stats
+            for output in report.outputs:
+                if (generation := self._generations.get(output.id)) and generation._deliver(output):
+                    self._generations.pop(output.id, None)
+
+        if isinstance(report, Failed):
+            self.ending = report.reason
+        else:
+            self.ending = "the engine was shut down" if self._closing else await self._child.end()
+        for id, generation in self._generations.items():  # first, as a hung process is slow to end
+            generation._deliver(Output(id, finish="error", error=self.ending))
+        self._generations.clear()
+        await self._child.end()
+        return self.ending
+
+
+async def _introduce(
+    child: Child, options: EngineOptions | Awaitable[EngineOptions], pieces: Awaitable[Pieces] | None
+) -> Report | None:
+    """Send the first two messages, and return the answer. A death or a hang does not wait for a download."""
+
+    async def send() -> None:
+        child.send(options if isinstance(options, EngineOptions) else await options)
+        child.send(None if pieces is None else await pieces)
+
+    sending, answer = asyncio.create_task(send()), asyncio.create_task(child.receive())
+    try:
+        await asyncio.wait([sending, answer], return_when=asyncio.FIRST_COMPLETED)
+        if sending.done():
+            sending.result()
+        return await answer
+    finally:
+        sending.cancel()
+        answer.cancel()

@@ -1,0 +1,191 @@
+"""What the front process and the engine process say to each other."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from hashlib import blake2b
+from operator import attrgetter
+from typing import Literal
+
+import msgspec
+
+from ....gpu.sampling import Sampling
+
+DeviceName = Literal["auto", "cuda", "emulator", "cpu"]
+DtypeName = Literal["auto", "float16", "bfloat16", "float32"]
+KvCacheName = Literal["auto", "int8", "int4"]
+SumDtypeName = Literal["float32", "bfloat16"]
+SpeculateName = Literal["off", "ngram"]
+ExecutorName = Literal["local", "ray"]
+Finish = Literal["stop", "length", "error"]
+
+GRAMMAR_FAILED = "the grammar failed"  # begins an error for which the request is to blame
+
+
+class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """The first message to the engine. A size left as None is chosen to suit the model and the device."""
+
+    folder: str
+    known_tokens: int | None = None  # ids from here up have no text, and are never sampled
+    model_format: str | None = None  # a claim, which is checked against the files
+    random_weights: bool = False
+    device: DeviceName = "auto"
+    arch: int | None = None  # whose kernels to run, if not the card's own
+    dtype: DtypeName = "auto"
+    threads: int | None = None  # of the CPU, for all its ranks together
+    kv_cache: KvCacheName = "auto"
+    session_len: int | None = None
+    max_batch_size: int | None = None
+    kv_tokens: int | None = None
+    kv_share: float | None = None
+    step_tokens: int | None = None
+    tp: int = 1
+    devices: tuple[int, ...] | None = None
+    gpu_memory_gib: float | None = None
+    all_reduce_dtype: SumDtypeName = "float32"
+    step_timeout: float | None = None
+    speculate: SpeculateName = "off"
+    pdl: bool = True  # whether a kernel may start while the one before it ends
+    batch_invariant: bool = False  # a request's bits do not depend on what else is in its steps
+    executor: ExecutorName = "local"
+    ray_address: str | None = None  # None starts a Ray on this machine
+    ray_timeout: float = 60.0  # seconds for a cluster to answer, and again for it to have room
+
+    @property
+    def cards(self) -> tuple[int, ...]:
+        """The GPU of each rank."""
+        return self.devices or tuple(range(self.tp))
+
+
+class Pieces(msgspec.Struct, frozen=True):
+    """The second message, or None in its place: what the tokens spell. Grammars need it."""
+
+    pieces: list[bytes]  # by id, for every row of the model; empty where the tokenizer has no token
+    special_ids: frozenset[int]  # a grammar names these by id, and its text never matches them
+    known_tokens: int  # takes the place of `EngineOptions.known_tokens`
+
+
+class Ready(msgspec.Struct, frozen=True, tag=True):
+    """The engine has loaded the model and passed its self-check."""
+
+    session_len: int
+    vocab_size: int
+    summary: str  # device, precision and pool size, for the start-up line
+    pages: int = 0  # in the KV pool
+
+
+class View(msgspec.Struct, frozen=True):
+    """One tile of a picture. Its embeddings take the place of the prompt's tokens from `start` to `stop`."""
+
+    start: int
+    stop: int
+    height: int
+    width: int
+    pixels: bytes  # uint8 [height][width][3], RGB
+    digest: bytes  # SHA-256 of the size and the pixels, for the prefix cache
+
+
+def views_in(views: Sequence[View], start: int, stop: int) -> Sequence[View]:
+    """Those of a prompt's views that have a position from `start` to `stop`."""
+    first = bisect_right(views, start, key=attrgetter("stop"))
+    return views[first : bisect_left(views, stop, key=attrgetter("start"))]
+
+
+def cache_scope(caller: bytes, salt: bytes) -> bytes:
+    """What a request's cache keys begin with. A hit can only tell of a request in the same scope."""
+    return blake2b(salt, key=caller, digest_size=32).digest()
+
+
+class PackedPrompt(msgspec.Struct, frozen=True, array_like=True):
+    """A request may have millions of ids, which cost next to nothing to send like this."""
+
+    ids: bytes  # int32
+    max_tokens: int
+
+
+class Generate(msgspec.Struct, frozen=True, tag=True):
+    """Each prompt is answered `samples` times. Choice i answers prompt i // samples.
+
+    The front has checked that the ids are in the vocabulary, and that prompt and answer fit a session.
+    """
+
+    id: int
+    prompt: list[int]
+    max_tokens: int  # 0 only with `score_prompt`
+    sampling: Sampling = Sampling()
+    stop_ids: frozenset[int] = frozenset()
+    score_prompt: bool = False  # report prompt[1:] with log-probabilities, ahead of its first choice
+    grammar: str | None = None  # llguidance's Lark. The answer matches it, unless `max_tokens` cuts it short.
+    logit_bias: dict[int, float] = {}  # added to the logits of at most MAX_BIASES ids
+    min_tokens: int = 0  # the stop ids are banned until the answer has this many tokens
+    views: tuple[View, ...] = ()  # in the prompt's order
+    more_prompts: tuple[PackedPrompt, ...] = ()
+    samples: int = 1
+    caller: bytes = b""  # a digest of the API key; callers take turns
+    priority: int = 0  # among the caller's own requests, the lowest goes first
+    cache_salt: bytes = b""
+
+    @property
+    def choices(self) -> int:
+        return (1 + len(self.more_prompts)) * self.samples
+
+    def sampling_of(self, choice: int) -> Sampling:
+        """The first choice has the request's seed. Adding to it would make seeds 1 and 2 share choices."""
+        if not choice:
+            return self.sampling
+        digest = blake2b(f"{self.sampling.seed} {choice}".encode(), digest_size=8).digest()
+        return msgspec.structs.replace(self.sampling, seed=int.from_bytes(digest))
+
+
+class Cancel(msgspec.Struct, frozen=True, tag=True):
+    id: int
+    choice: int | None = None  # None is all of them
+
+
+class Token(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    id: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()  # the likeliest ids and their log-probabilities, best first
+
+
+class Output(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """One choice's news from one step. Its last output, and no other, has a `finish`.
+
+    An error ends the whole request, and its other choices get no more outputs.
+    """
+
+    id: int
+    tokens: tuple[Token, ...] = ()  # a stop id that ends the answer is included
+    prompt_tokens: tuple[Token, ...] = ()  # the next run of prompt[1:], if it is being scored
+    cached_tokens: int = 0  # how much of the prompt came from the prefix cache
+    finish: Finish | None = None
+    error: str | None = None
+    queue_seconds: float = 0.0  # on a choice's first output: from its arrival to its first step
+    choice: int = 0
+
+
+class Stats(msgspec.Struct, frozen=True, array_like=True):
+    """The engine after its latest step. From `cache_queries` on, the fields are totals since it started."""
+
+    running: int = 0  # choices
+    waiting: int = 0  # for a slot, for pages, or for a grammar to compile
+    kv_usage: float = 0.0  # the share of the pool that requests hold
+    cache_queries: int = 0  # tokens of prompts
+    cache_hits: int = 0  # those of them that were in the prefix cache
+    preemptions: int = 0
+    drafted: int = 0  # tokens
+    accepted: int = 0
+
+
+class News(msgspec.Struct, frozen=True, tag=True):
+    """One message for each step that changes anything."""
+
+    outputs: list[Output]
+    stats: Stats
+
+
+class Failed(msgspec.Struct, frozen=True, tag=True):
+    """The engine's last message, at start-up or later."""
+
+    reason: str

@@ -1,0 +1,26 @@
+"""What the options' folder holds, as far as can be told without reading a weight."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from ....models.checkpoint.metadata import Outline
+from ....models.checkpoint.quantization import check_model_format
+from ....models.checkpoint.reader import open_weights
+from ....models.config import ModelConfig, for_session, read_config
+from ....models.weights import ModelWeights
+from ..ipc.messages import EngineOptions
+
+
+def config_of(options: EngineOptions) -> ModelConfig:
+    config = for_session(read_config(Path(options.folder)), options.session_len)
+    check_model_format(options.model_format, config.quantization)
+    return config
+
+
+def outline_of(options: EngineOptions, config: ModelConfig) -> ModelWeights:
+    """From the tensors' headers if they are at hand, which show any layer that was left unquantized."""
+    folder = Path(options.folder)
+    if options.random_weights or not any([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
+        return Outline(config, config.tied_embeddings)
+    return open_weights(folder, config).outline()

@@ -1,0 +1,117 @@
+"""From `--kv-cache` to each layer's bits, by way of statistics that are gathered once and then cached."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from .... import __version__
+from ....gpu.cache import cache_folder, find_sealed, remember
+from ....gpu.kv_cache import PLAIN, KvFormat
+from ....models.config import ModelConfig
+from ....models.decoder import Decoder
+from ....models.sharding import Shard
+from ....quant.kv.statistics import KvStatistics, gather_statistics, join_statistics
+from ....quant.kv.transform import choose_bits, make_formats
+from ..distributed.process_group import Team
+from ..ipc.messages import EngineOptions, KvCacheName
+from .plan.planner import ASKED_BITS
+
+log = logging.getLogger(__name__)
+
+PASSAGE = Path(__file__).with_name("passage.txt")  # prose, dialogue, sums, code and four other languages
+PASSAGE_TOKENS, OPENERS = 512, 8
+
+
+@dataclass(frozen=True, slots=True)
+class KvChoice:
+    config: ModelConfig
+    bits: list[int]  # for each layer
+    statistics: KvStatistics | None = None
+
+    def formats(self, session_len: int) -> list[KvFormat[NDArray[Any]]]:
+        if self.statistics is None:
+            return [KvFormat() for _ in self.bits]
+        return list(make_formats(self.statistics, self.config, self.bits, session_len))
+
+
+def choose_kv(decoder: Decoder, options: EngineOptions, shards: Sequence[Shard], team: Team) -> KvChoice:
+    """The bits follow from the whole model's heads, so they are the same however it is split."""
+    config, asked = decoder.config, ASKED_BITS[options.kv_cache]
+    if asked == PLAIN:
+        return KvChoice(config, [PLAIN] * config.layers)
+    statistics = _statistics(decoder, options, shards, team)
+    bits = choose_bits(statistics, config, asked)
+    return KvChoice(config, bits, statistics.of_heads(shards[team.rank].kv_heads))
+
+
+def describe(name: KvCacheName, bits: list[int], plain_type: str) -> str:
+    """Such as "int4", or "int4 but for layers 0, 27 in int8, which int4 would ruin"."""
+    wider = defaultdict(list)
+    for layer, width in enumerate(bits):
+        if width != ASKED_BITS[name]:
+            wider[plain_type if width == PLAIN else f"int{width}"].append(str(layer))
+    if not wider:
+        return plain_type if name == "auto" else name
+    kept = (f"layer{'s' * (len(layers) > 1)} {', '.join(layers)} in {kind}" for kind, layers in wider.items())
+    return f"{name} but for {' and '.join(kept)}, which {name} would ruin"
+
+
+def _statistics(
+    decoder: Decoder, options: EngineOptions, shards: Sequence[Shard], team: Team
+) -> KvStatistics:
+    """Any change to a file of the checkpoint gathers them anew, and so does a damaged entry."""
+    folder, device = Path(options.folder).resolve(), decoder.device
+    files = [
+        (p.name, p.stat().st_size, p.stat().st_ctime_ns) for p in sorted(folder.iterdir()) if p.is_file()
+    ]
+    subject = (
+        __version__,
+        (PASSAGE.read_bytes(), PASSAGE_TOKENS, OPENERS),
+        folder,
+        files,
+        options.random_weights,
+        options.batch_invariant,  # its bits must not depend on what ran here before
+        device.description,
+        device.dtype,
+    )
+    entry = cache_folder("kv") / hashlib.sha256(repr(subject).encode()).hexdigest()
+    if cached := team.share(_read(entry))[0]:
+        return cached
+
+    log.info("Measuring the model's keys and values, once, for --kv-cache %s", options.kv_cache)
+    own = gather_statistics(decoder, *_tokens(folder, decoder.config, options.random_weights))
+    statistics = join_statistics(team.share(own), shards)
+    data = safetensors.numpy.save(
+        {name: np.ascontiguousarray(array) for name, array in statistics.arrays().items()}
+    )
+    remember(entry, data)
+    return statistics
+
+
+def _read(entry: Path) -> KvStatistics | None:
+    found = find_sealed(entry)
+    return KvStatistics(**safetensors.numpy.load(found[1])) if found else None
+
+
+def _tokens(folder: Path, config: ModelConfig, random_weights: bool) -> tuple[list[int], list[int]]:
+    """The passage, and what prompts begin with: BOS if the model has one, and otherwise any token."""
+    if random_weights:
+        opening, text = [], np.random.default_rng(0).integers(config.vocab_size, size=PASSAGE_TOKENS).tolist()
+    else:
+        from ...text.tokenizer.tokenizer import Tokenizer  # slow to import, and only a packed cache needs it
+
+        tokenizer = Tokenizer(folder, vocab_size=config.vocab_size, stop_ids=())
+        text = [token for token in tokenizer.encode(PASSAGE.read_text("utf-8")) if token < config.vocab_size]
+        opening = tokenizer.missing_opening(text)
+    text = (opening + text)[: min(PASSAGE_TOKENS, config.context)]
+    return text, opening[:1] or text[:: -(-len(text) // OPENERS)]

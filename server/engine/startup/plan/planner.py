@@ -1,0 +1,227 @@
+"""Chooses every size. A size that was asked for is met or refused, never changed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import msgspec
+import numpy as np
+
+from ..... import NybbleError
+from .....gpu.collective import Collective
+from .....gpu.driver import BFLOAT16_ARCH, Card
+from .....gpu.kv_cache import PLAIN
+from .....gpu.spans import MAX_DRAFTS, PAGE_TOKENS, Limits, pages_for
+from .....models.config import DTYPES, ModelConfig
+from .....models.sharding import Shard, split_model
+from .....models.tensor_parallel import Rank
+from .....models.weights import ModelWeights
+from ...ipc.messages import DtypeName, EngineOptions, KvCacheName
+from .device_info import Site
+from .estimate import RankMemory, Tally
+
+ASKED_BITS: dict[KvCacheName, int] = {"auto": PLAIN, "int8": 8, "int4": 4}
+
+# Requests at once, and positions in a step. A step should be short enough that running streams keep flowing.
+GPU_SLOTS, GPU_STEP_TOKENS = 256, 2048
+HOST_SLOTS, HOST_STEP_TOKENS = 32, 256
+MAX_SLOTS = 4096
+MIN_STEP_PICKS = 64  # a prompt is scored this many positions at a time, however few the slots
+
+# What is given up, in turn, for a larger pool: the most step tokens, slots and graph rows, and whether the
+# embedding moves to the host. That costs microseconds a step, so it comes before the steps get short.
+ECONOMIES = (
+    (2048, 256, 512, False),
+    (1024, 128, 256, False),
+    (1024, 128, 256, True),
+    (512, 64, 64, True),
+    (256, 32, 32, True),
+    (64, 8, 8, True),
+)
+# If no length is asked for: the pool that is worth economies, and the least that is worth serving with.
+WANTED_TOKENS, LEAST_TOKENS = 32768, 1024
+HOST_POOL_BYTES = 1 << 30  # off a GPU, memory is shared with everything else on the machine
+MAX_PAGES = 1 << 18  # the host keeps account of each
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """If it does not fit, it shows the most frugal sizes with the least pool that would do."""
+
+    limits: Limits
+    embedding_on_host: bool
+    ranks: list[RankMemory]
+    kv_tokens: int  # that fit
+    tight: bool  # whether anything was given up
+
+    @property
+    def fits(self) -> bool:
+        return all(rank.spare >= 0 for rank in self.ranks)
+
+
+def activation_type(
+    asked: DtypeName, config: ModelConfig, weights: ModelWeights, card: Card | None = None
+) -> np.dtype[Any]:
+    """A model that may need bfloat16's range keeps it. For the rest, float16 is eight times as precise."""
+    if asked == "float32":
+        raise NybbleError(
+            "--dtype float32 is the CPU's reference path: add --device cpu, or leave --dtype out"
+        )
+    if card and card.arch < BFLOAT16_ARCH:
+        if asked == "bfloat16":
+            raise NybbleError(f"--dtype is bfloat16, which {card.name} does not have: leave --dtype out")
+        return np.dtype(np.float16)
+    if asked != "auto":
+        return np.dtype(DTYPES[asked])
+    needs_range = "bfloat16" in (config.dtype, weights.outline().embedding().values.dtype.name)
+    return np.dtype(DTYPES["bfloat16" if needs_range else "float16"])
+
+
+def cpu_kv_type(asked: DtypeName) -> np.dtype[Any]:
+    """For the vector kernels. Whoever asks for bfloat16 wants its range, and float32 has that at no loss."""
+    return np.dtype(np.float16 if asked in ("auto", "float16") else np.float32)
+
+
+class Planner:
+    """Pure: every rank makes the same plan from the same sites."""
+
+    def __init__(
+        self, options: EngineOptions, config: ModelConfig, outline: ModelWeights, sites: Sequence[Site]
+    ) -> None:
+        _check(options, config)
+        self.options, self.config, self.outline, self.sites = options, config, outline, sites
+        self.shards = split_model(config, len(sites))
+        oldest = min((site.card for site in sites if site.card), key=lambda card: card.arch, default=None)
+        # The CPU's activations are float32, so there this is the type of the KV cache.
+        self.dtype = (
+            activation_type(options.dtype, config, outline, oldest) if oldest else cpu_kv_type(options.dtype)
+        )
+        self._tallies: dict[object, Tally] = {}
+        self._context = options.session_len or config.context
+        asked = options.kv_tokens or options.session_len
+        usual = max(int(WANTED_TOKENS * (options.kv_share or 1)), LEAST_TOKENS)
+        self._wanted_pages = pages_for(asked or min(config.context, usual))
+        self._least_pages = pages_for(asked or min(config.context, LEAST_TOKENS))
+
+    def plan(self) -> Plan:
+        """The roomiest that reaches the wanted pool, or failing that, comes near the largest pool."""
+        bits, tried = [ASKED_BITS[self.options.kv_cache]] * self.config.layers, list[Plan]()
+        for limits, on_host in dict.fromkeys(self._candidates()):
+            tried.append(self._with_pool(limits, on_host, bits, tight=bool(tried)))
+            if tried[-1].fits and tried[-1].kv_tokens >= self._wanted_pages * PAGE_TOKENS:
+                return tried[-1]
+        most = tried[-1].kv_tokens
+        return next((plan for plan in tried if plan.fits and plan.kv_tokens >= 0.9 * most), tried[-1])
+
+    def with_bits(self, plan: Plan, kv_bits: Sequence[int]) -> Plan:
+        """A new pool, for layers that need more bits. A full GPU keeps to what it has taken, if it can."""
+        sizes = (plan.limits, plan.embedding_on_host, kv_bits, plan.tight)
+        grown = self._with_pool(*sizes)
+        # Growing past the arena can strand a layer's pool at its end, and that is at most 4 times the mean.
+        if self.sites[0].is_gpu and any(rank.spare < 4 * rank.kv // len(kv_bits) for rank in grown.ranks):
+            taken = zip(self.sites, plan.ranks, strict=True)
+            sites = [replace(site, memory_bytes=rank.memory - rank.spare) for site, rank in taken]
+            options = msgspec.structs.replace(self.options, kv_share=None)  # the share has been taken
+            if (within := Planner(options, self.config, self.outline, sites)._with_pool(*sizes)).fits:
+                return within
+        return grown
+
+    def _candidates(self) -> Iterator[tuple[Limits, bool]]:
+        """For each economy, the sizes with the least pool, and whether the embedding is on the host."""
+        options, on_gpu = self.options, self.sites[0].is_gpu
+        usual_rows, usual_slots = (GPU_STEP_TOKENS, GPU_SLOTS) if on_gpu else (HOST_STEP_TOKENS, HOST_SLOTS)
+        card = self.sites[0].card
+        can_move = card is not None and not card.integrated and self.outline.head() is not None
+        drafts = MAX_DRAFTS if options.speculate == "ngram" else 0
+        for most_rows, most_slots, graph_rows, on_host in ECONOMIES:
+            slots = options.max_batch_size or min(usual_slots, most_slots)
+            rows = max(options.step_tokens or min(usual_rows, most_rows), slots, 2)
+            picks = max(slots, min(MIN_STEP_PICKS, rows, most_slots))
+            limits = Limits(
+                slots=slots,
+                session_len=2,
+                pages=1,
+                step_tokens=rows,
+                step_picks=picks,
+                graph_rows=min(graph_rows, rows),
+                drafts=drafts,
+                short_prompt=self.config.rope.original_context if self.config.rope_tables > 1 else 0,
+            )
+            yield limits, on_host and can_move
+
+    def _with_pool(self, sizes: Limits, on_host: bool, bits: Sequence[int], tight: bool) -> Plan:
+        """These sizes, with the largest pool that fits and is of use."""
+
+        def of(pages: int) -> Plan:
+            limits = replace(sizes, pages=pages, session_len=min(self._context, pages * PAGE_TOKENS))
+            return Plan(limits, on_host, self._memory(limits, on_host, bits), pages * PAGE_TOKENS, tight)
+
+        one = of(1)
+        if not one.fits:
+            return replace(of(self._least_pages), kv_tokens=0)
+        pages = min((rank.memory - rank.overhead - rank.weights) // rank.kv for rank in one.ranks)
+        if self.options.kv_tokens:
+            pages = min(pages, self._least_pages)
+        else:
+            usual = MAX_PAGES if self.sites[0].is_gpu else HOST_POOL_BYTES // max(it.kv for it in one.ranks)
+            pages = min(pages, max(min(usual, sizes.slots * pages_for(self._context)), self._least_pages))
+
+        # The tables grow with the session, and the session with the pool, so the largest is found by halving.
+        # Where dropping the excess pages leaves the session as it is, that count is exact and is tried next.
+        best, too_many = one, pages + 1
+        while best.limits.pages < pages:
+            if (plan := of(pages)).fits:
+                best = plan
+                pages = (pages + too_many) // 2
+            else:
+                too_many = pages
+                excess = max(-(rank.spare * pages // rank.kv) for rank in plan.ranks)
+                if plan.limits.session_len <= (pages - excess) * PAGE_TOKENS:
+                    pages -= excess
+                    too_many = pages + 1
+                else:
+                    pages = (best.limits.pages + too_many) // 2
+        if best.limits.pages < self._least_pages:
+            return replace(of(self._least_pages), kv_tokens=best.kv_tokens)
+        return best
+
+    def _memory(self, limits: Limits, on_host: bool, bits: Sequence[int]) -> list[RankMemory]:
+        """Ranks that are alike are counted once."""
+        kinds = [(site, _form(shard), on_host) for site, shard in zip(self.sites, self.shards, strict=True)]
+        for index, (kind, shard) in enumerate(zip(kinds, self.shards, strict=True)):
+            if kind not in self._tallies:
+                narrow = self.options.all_reduce_dtype == "bfloat16"
+                rank = Rank(index, len(kinds), shard, cast(Collective, None), narrow)
+                self._tallies[kind] = Tally(self.sites[index], rank, self.outline, self.dtype, on_host)
+        invariant = self.options.batch_invariant
+        counted = {kind: self._tallies[kind].memory(limits, bits, invariant) for kind in set(kinds)}
+        return [_within_share(counted[kind], self.options.kv_share) for kind in kinds]
+
+
+def _within_share(rank: RankMemory, kv_share: float | None) -> RankMemory:
+    """For `--kv-share`: the rank's memory, less the part of the pool's room that must stay free."""
+    room = max(rank.spare + rank.kv, 0)
+    return replace(rank, memory=rank.memory - int(room * (1 - kv_share))) if kv_share else rank
+
+
+def _form(shard: Shard) -> object:
+    """All that a shard's size depends on. Where it cuts a matrix decides the size of its groups."""
+    groups = [shard.cut(role).group_within(shard.model.group_size) for role in ("o", "down")]
+    experts = shard.model.experts
+    channels = shard.channels if experts and experts.dense_layers else len(shard.channels)
+    return len(shard.heads), len(shard.kv_heads), channels, *groups
+
+
+def _check(options: EngineOptions, config: ModelConfig) -> None:
+    session_len, slots = options.session_len, options.max_batch_size
+    if session_len and not 2 <= session_len <= config.context:
+        raise NybbleError(f"--session-len is {session_len}, and this model takes 2 to {config.context}")
+    if slots and slots > MAX_SLOTS:
+        raise NybbleError(f"--max-batch-size is {slots}, and at most {MAX_SLOTS} requests can run at once")
+    if session_len and options.kv_tokens and pages_for(session_len) > pages_for(options.kv_tokens):
+        raise NybbleError(
+            f"--session-len is {session_len}, and the KV pool holds "
+            f"{pages_for(options.kv_tokens) * PAGE_TOKENS} tokens: lower --session-len, or raise --kv-tokens"
+        )

@@ -1,0 +1,1 @@
+"""The neutral request, and the stream of events that answers it."""

@@ -1,0 +1,103 @@
+"""The engine's tokens to the parts of an answer. No I/O, and nothing of any wire format."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from ..engine.ipc.messages import Output, Token
+from ..text.stops import StopStrings
+from ..text.tokenizer.detokenizer import Detokenizer
+from ..text.tokenizer.vocabulary import Vocabulary
+from ..text.tools.parser import MessageParser
+from .echo import Echo
+from .job import Job, Prompt
+from .parts import PART_CHARACTERS, CallPiece, FinishReason, Part, runs, slices
+
+
+class Answer:
+    """One choice. Its parts join to the same text and tokens however the engine's outputs were grouped."""
+
+    def __init__(self, job: Job, prompt: Prompt, vocabulary: Vocabulary, echo: Echo | None = None) -> None:
+        self.prompt = prompt
+        self.new_tokens = 0
+        self.cached_tokens = 0
+        self.finish: FinishReason | None = None
+        self._job = job
+        context = prompt.ids if job.continues_prompt and not job.echo else ()
+        self._detokenizer = Detokenizer(vocabulary, context, verbatim=bool(job.grammar) and not job.echo)
+        self._stops = StopStrings(job.stops)
+        parsed = job.tool_use or job.thinking != "never"
+        self._parser = MessageParser(job.thinking, job.tool_use) if parsed else None
+        self._characters = 0
+        self._echo = echo  # until it has all gone out
+        self._makes_echo = echo is not None and not echo.begun
+        self._calls = 0
+
+    def feed(self, output: Output) -> Iterable[Part]:
+        """The last part of all, and no other, has a `finish`. It may come before the engine's last output."""
+        if len(output.tokens) == 1 and self.new_tokens and not output.finish:  # nearly every step
+            part = self._write(output.tokens, None)
+            return self._parsed(part, self._parser) if self._parser else (part,)
+        return self._parts(output)
+
+    def _parts(self, output: Output) -> Iterator[Part]:
+        self.cached_tokens = self.cached_tokens or output.cached_tokens
+        finish = None if output.finish == "error" else output.finish
+        groups = runs(output.tokens) or ([()] if finish else [])
+        if echo := self._echo:
+            yield from echo.feed(output.prompt_tokens) if self._makes_echo else echo.parts
+            if groups:
+                (self._detokenizer, self._characters), self._echo = echo.leave(), None
+        for index, run in enumerate(groups, 1):
+            part = self._write(run, finish if index == len(groups) else None)
+            yield from self._parsed(part, self._parser) if self._parser else (part,)
+            if self.finish:
+                return
+
+    def _write(self, tokens: Sequence[Token], finish: FinishReason | None) -> Part:
+        job, stops, parser = self._job, self._stops, self._parser
+        text, offsets = "", []
+        for token in tokens:
+            offsets.append(self._characters)
+            self.new_tokens += 1
+            if token.id in job.stop_ids:
+                continue
+            shown = job.print_special or token.id in job.marker_ids
+            characters = self._detokenizer.feed(token.id, print_special=shown)
+            self._characters += len(characters)
+            if job.stops and self.new_tokens >= job.min_tokens:
+                characters = stops.feed(characters)
+            text += characters
+            if parser:
+                parser.feed(characters)
+            if stops.found or (parser and parser.done):
+                tokens, finish = tokens[: len(offsets)], "stop"
+                break
+        if finish:
+            rest = "" if stops.found else stops.feed(self._detokenizer.flush()) + stops.flush()
+            text += rest
+            if parser:
+                parser.feed(rest, last=True)
+            self.finish = "stop" if stops.found else finish
+        return Part(text, tokens, offsets, self.finish)
+
+    def _parsed(self, raw: Part, parser: MessageParser) -> list[Part]:
+        """In place of a part of raw text, one or more that each hold one kind."""
+        reasoning, content, calls = parser.take()
+        reasoning = reasoning if self._job.shows_reasoning else ""
+        if (
+            not (calls or self.finish or (reasoning and content))
+            and len(reasoning or content) < PART_CHARACTERS
+        ):
+            raw.text, raw.reasoning = content, reasoning
+            return [raw]
+        parts = [Part(reasoning=text) for text in slices(reasoning)] + list(map(Part, slices(content)))
+        for name, arguments in calls:
+            for start, text in enumerate(slices(arguments)):
+                parts.append(Part(calls=[CallPiece(self._calls, None if start else name, text)]))
+            self._calls += 1
+        if self.finish and self._calls and (self.finish == "stop" or parser.done):
+            self.finish = "tool_calls"
+        parts = parts or [Part()]
+        parts[0].tokens, parts[0].offsets, parts[-1].finish = raw.tokens, raw.offsets, self.finish
+        return parts

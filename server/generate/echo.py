@@ -1,0 +1,65 @@
+"""A prompt, as the first parts of its answers."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Sequence
+
+from ..engine.ipc.client import Hold, token_bytes
+from ..engine.ipc.messages import Token
+from ..text.tokenizer.detokenizer import Detokenizer
+from ..text.tokenizer.vocabulary import Vocabulary
+from .job import Job, Prompt
+from .parts import Part, runs, slices
+
+TEXT_TOKENS = 256  # are decoded at a time, when only their text is sent
+
+
+class Echo:
+    """It is made once, as the prompt's first choice is answered, and kept until the last has had it."""
+
+    def __init__(self, job: Job, prompt: Prompt, vocabulary: Vocabulary, hold: Hold) -> None:
+        self.begun = False
+        self.parts: list[Part] = []
+        self._job, self._prompt, self._hold = job, prompt, hold
+        self._detokenizer = Detokenizer(vocabulary)
+        self._readers = job.samples
+        self._tokens = self._characters = self._bytes = 0
+
+    def feed(self, scored: Sequence[Token]) -> Iterator[Part]:
+        """The engine scores prompt[1:] or nothing."""
+        self.begun = True
+        for part in self._scored(scored) if self._job.logprobs else self._text():
+            if self._readers > 1:
+                self.parts.append(part)
+                size = len(part.text) + token_bytes(part.tokens)
+                self._hold(size)
+                self._bytes += size
+            yield part
+
+    def leave(self) -> tuple[Detokenizer, int]:
+        """For a choice that has had it all: a detokenizer to go on with, and the characters so far."""
+        self._readers -= 1
+        if not self._readers:
+            self.parts = []
+            self._hold(-self._bytes)
+        return copy.copy(self._detokenizer), self._characters
+
+    def _text(self) -> Iterator[Part]:
+        ids = self._prompt.ids
+        while run := ids[self._tokens : self._tokens + TEXT_TOKENS]:
+            yield from map(Part, slices("".join(map(self._decode, run))) or [""])
+
+    def _scored(self, scored: Sequence[Token]) -> Iterator[Part]:
+        for run in runs(scored if self._tokens else (Token(self._prompt.ids[0], 0.0), *scored)):
+            text, offsets = "", []
+            for token in run:
+                offsets.append(self._characters)
+                text += self._decode(token.id)
+            yield Part(text, run, offsets, echoed=len(run))
+
+    def _decode(self, token: int) -> str:
+        text = self._detokenizer.feed(token, print_special=self._tokens >= self._prompt.added_tokens)
+        self._tokens += 1
+        self._characters += len(text)
+        return text

@@ -1,0 +1,1 @@
+"""Structured output: from JSON schemas, patterns and tools to a grammar."""

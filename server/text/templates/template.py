@@ -1,0 +1,162 @@
+"""Jinja chat templates, rendered as transformers renders them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+
+from .... import NybbleError
+from ..tokenizer.control_tokens import unescape
+from .allowance import VALUE_SIZE, Allowance, NotQuick
+from .sandbox import Sandbox, allowance
+
+MOST_SOURCE_CHARACTERS = 256 << 10  # the longest in use have about 20,000
+MOST_REASON_CHARACTERS = 1000
+MOST_NESTING = 1000  # of a value that `tojson` indents; Python's stack allows no more
+OWN_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt")  # a caller cannot set these
+_PROBE = "nybble_probe"  # put in a trial conversation, and looked for in its prompt
+
+
+class ConversationRefused(Exception):
+    """The template would not or could not render these messages."""
+
+
+class ChatTemplate:
+    """A template comes with the checkpoint, so it runs in a sandbox."""
+
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self.source, self.special_tokens = source, special_tokens
+        if len(source) > MOST_SOURCE_CHARACTERS:
+            raise NybbleError(
+                f"the chat template has {len(source)} characters, and the limit is {MOST_SOURCE_CHARACTERS}"
+            )
+        environment = Sandbox({"tojson": _to_json}, [loopcontrols, _GenerationBlock])
+        environment.globals.update(special_tokens, raise_exception=_refuse, strftime_now=_strftime_now)
+        try:
+            tree = environment.parse(source)
+            self.literals = _literals(tree)
+            self._template = environment.load(tree)
+        except jinja2.TemplateSyntaxError as error:
+            raise NybbleError(
+                f"the chat template has an error on line {error.lineno}: {_reason(error)}"
+            ) from None
+        except Exception as error:  # Jinja writes Python, whose compiler has rules and limits of its own
+            raise NybbleError(f"the chat template cannot be compiled: {_reason(error)}") from None
+        # OpenAI renamed the system role. A template that does not know the new name may drop the message.
+        self._developer_role = "developer" if "'developer'" in source.replace('"', "'") else "system"
+        # Some vision models' templates read only a list of parts, and would make nothing of a string.
+        self.needs_parts = False  # while it is being found out
+        self.needs_parts = not self._shows(_PROBE) and self._shows([{"type": "text", "text": _PROBE}])
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+        *,
+        add_generation_prompt: bool = True,
+        escaped: bool = False,
+    ) -> str:
+        """The prompt after which the model speaks as the assistant, or else the messages alone."""
+        messages = [
+            {**message, "role": self._developer_role} if message["role"] == "developer" else message
+            for message in messages
+        ]
+        if self.needs_parts:
+            messages = list(map(as_parts, messages))
+        outer = allowance.set(Allowance((messages, tools, variables), len(messages)))
+        try:
+            text = self._template.render(
+                variables or {},
+                messages=messages,
+                tools=tools,
+                documents=None,
+                add_generation_prompt=add_generation_prompt,
+            )
+            # A template can spell half of a surrogate pair, which no tokenizer takes.
+            (unescape(text) if escaped else text).encode()
+        except NotQuick:
+            raise
+        except Exception as error:  # a template's expressions can raise anything that Python's can
+            raise ConversationRefused(_reason(error)) from error
+        finally:
+            allowance.reset(outer)
+        return text
+
+    def _shows(self, content: object) -> bool:
+        try:
+            return _PROBE in self.render([{"role": "user", "content": content}])
+        except ConversationRefused:
+            return False
+
+
+def with_tool_use(default: str | None, tool_use: str | None) -> str | None:
+    """One source, in which a checkpoint's template named tool_use takes the conversations with tools."""
+    if not (default and tool_use):
+        return default or tool_use
+    # Jinja drops a template's last newline, and the one after each of these tags.
+    tool_use, default = (source.removesuffix("\n") for source in (tool_use, default))
+    return "{% if tools %}\n" + tool_use + "{%+ else %}\n" + default + "{%+ endif %}"
+
+
+def as_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    text = message.get("content")
+    return {**message, "content": [{"type": "text", "text": text}]} if isinstance(text, str) else message
+
+
+def _literals(tree: nodes.Template) -> set[str]:
+    """Its text, its strings, and the attributes that it reads."""
+    return {
+        *(node.data for node in tree.find_all(nodes.TemplateData)),
+        *(node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)),
+        *(node.attr for node in tree.find_all(nodes.Getattr)),
+    }
+
+
+class _GenerationBlock(Extension):
+    """`{% generation %}` marks the assistant's words for training. Here it is only its body."""
+
+    tags = {"generation"}  # noqa: RUF012 (declared by Jinja as an instance attribute)
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which is not what models were trained on."""
+    encoder = json.JSONEncoder(
+        ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+    budget = allowance.get()
+    if indent is None and sum(map(len, separators or ())) <= VALUE_SIZE:
+        return encoder.encode(value)
+    budget.require(MOST_NESTING * (indent if isinstance(indent, int) else len(indent or "")))
+    return budget.join(encoder.iterencode(value))  # piece by piece, as padding can outgrow the value
+
+
+def _reason(error: Exception) -> str:
+    text = unescape(str(error))[:MOST_REASON_CHARACTERS] or type(error).__name__
+    return text.encode(errors="replace").decode()
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _strftime_now(format: str) -> str:
+    allowance.get().require(256 * len(format))  # a field can have a width, and Python gives up at this
+    return datetime.now().strftime(format)

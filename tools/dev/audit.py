@@ -1,0 +1,38 @@
+"""`nybble bench audit`: what makes the kernels fast, as far as it can be shown without a GPU.
+
+Llama-3-8B AWQ's shapes run in the emulator as on an H100. Its counters give the traffic, the cubins' machine
+code gives the loops, and the launch plans give the rest.
+"""
+
+from __future__ import annotations
+
+import click
+from tqdm import tqdm
+
+from ..bench.flags import counts, json_flag
+from ..bench.tables import columns, json_text
+from .audit_rows import audit_rows
+
+HEADING = """Llama-3-8B AWQ in float16, on sm_90 with 132 SMs. These are counts, and not timings.
+reads: bytes of weights or pages fetched, over those stored. width: the narrowest such access, in bytes.
+KB in flight: for each SM, of weights or pages, and then with the inputs.
+busy: the mean SM's work over the busiest one's.
+slots: instructions in the main loop for 16 x 16 weights, or for a page, over what full speed allows.
+"""
+
+
+@click.command()
+@click.option("--tokens", type=counts, metavar="N,N,...", default="1,8,16,32,64", help="Tokens in a step.")
+@click.option("--only", default="", metavar="TEXT", help="Audit only the rows with this in their name.")
+@json_flag
+def audit(tokens: list[int], only: str, as_json: bool) -> None:
+    """Count the kernels' traffic and instructions at an 8B model's shapes, with no GPU.
+
+    The exit status is 1 if a row misses a target. The time grows with the tokens.
+    """
+    rows = list(tqdm(audit_rows(tokens, only), "Emulating", unit="row", delay=2, leave=False, disable=None))
+    if not rows:
+        raise click.UsageError(f"no kernel has {only!r} in its name: try qkv, gate_up or attention")
+    click.echo(json_text(rows) if as_json else f"{HEADING}\n{columns([row.cells() for row in rows], left=2)}")
+    if missed := [f"{row.name} at {row.tokens}: {miss}" for row in rows for miss in row.misses()]:
+        raise click.ClickException("missed " + "; ".join(missed))

@@ -1,0 +1,218 @@
+"""The rows of `nybble bench audit`, and their targets."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+import msgspec
+import numpy as np
+
+from ...gpu.cuda import tiling
+from ...gpu.cuda.attention import DECODE_BLOCKS, attention_build
+from ...gpu.cuda.compiler import Compiler, Source, usage
+from ...gpu.cuda.device import KernelDevice
+from ...gpu.cuda.records import MatrixShape, PackedMatrix, record_bytes, record_inputs
+from ...gpu.cuda.variants import Tile
+from ...gpu.device import Capacity, Epilogue, MatmulUse
+from ...gpu.emulator.counters import Counts
+from ...gpu.emulator.driver import EmulatedDriver
+from ...gpu.kv_cache import PLAIN, record_type
+from ...gpu.spans import Span, pages_for
+from ..bench import workloads
+from .disassembly import LOADS, Code, disassemble, loops, main_loop
+
+ARCH, SMS, CONTEXT = 90, 132, 1024
+ADDED = (Epilogue.RESIDUAL, Epilogue.PARTIAL)
+MATMULS = {  # the shape, the epilogues, and whether the input is normed
+    "qkv": (MatrixShape(6144, 4096, 128), (Epilogue.ACTIVATION,), True),
+    "o": (MatrixShape(4096, 4096, 128), ADDED, False),
+    "gate_up": (MatrixShape(28672, 4096, 128), (Epilogue.SWIGLU,), True),
+    "down": (MatrixShape(4096, 14336, 128), ADDED, False),
+    "head": (MatrixShape(128256, 4096, 0), (Epilogue.FLOAT,), True),
+}
+# At 3.0 TB/s and 1.75 GHz, an SM can issue 41 instructions while its share of memory delivers 16 x 16 4-bit
+# weights. At 75% of their peak, the most that mma.sync reaches, tensor cores take 5.3 slots for an mma.
+SLOTS_A_BYTE, SLOTS_AN_MMA = 41 / 134, 4 / 0.75
+LEAST_IN_FLIGHT, LEAST_BUSY = 32 << 10, 0.9
+
+
+class AuditRow(msgspec.Struct):
+    """None marks what does not apply."""
+
+    name: str
+    tokens: int
+    plan: str
+    width: int
+    conflicts: int
+    registers: int
+    spill_bytes: int
+    shared_bytes: int
+    reads: float | None = None
+    in_flight: int | None = None
+    with_inputs: int | None = None
+    busy: float | None = None
+    slots: float | None = None
+    budget: float | None = None
+
+    def misses(self) -> list[str]:
+        is_decode = self.tokens <= tiling.DECODE_TOKENS
+        in_flight = self.in_flight if self.tokens <= 32 else self.with_inputs
+        failed = {
+            "reading once": is_decode and self.reads is not None and self.reads != 1,
+            "16-byte accesses": self.width < 16,
+            "no bank conflicts": self.conflicts > 0,
+            "no spills": self.spill_bytes > 0,
+            "32 KB in flight": in_flight is not None and in_flight < LEAST_IN_FLIGHT,
+            "90% of the SMs busy": self.busy is not None and self.busy < LEAST_BUSY,
+            "the budget of issue slots": (self.slots or 0) > (self.budget or 0),
+        }
+        return [target for target, missed in failed.items() if missed]
+
+    def cells(self) -> dict[str, str]:
+        cells = {"kernel": self.name, "plan": self.plan, "tokens": str(self.tokens)}
+        cells |= {"width": str(self.width), "conflicts": str(self.conflicts), "spills": str(self.spill_bytes)}
+        cells |= {"registers": str(self.registers), "shared KB": f"{self.shared_bytes / 1024:.0f}"}
+        if self.in_flight and self.with_inputs:
+            cells |= {
+                "reads": f"{self.reads:.3f}",
+                "KB in flight": f"{self.in_flight / 1024:.0f}, {self.with_inputs / 1024:.0f}",
+                "busy": f"{self.busy:.0%}",
+                "slots": f"{self.slots:.0f} / {self.budget:.0f}",
+            }
+        return cells | {"targets": "MISSED" if self.misses() else "met"}
+
+
+def audit_rows(token_counts: Sequence[int], only: str) -> Iterator[AuditRow]:
+    """The head, a gigabyte, and prefill run only beside the fewest tokens."""
+    rows = max(*token_counts, 64)
+    capacity = Capacity(rows, rows, rows, 4096, heads=32, kv_heads=8, head_size=128, vocab_size=128256)
+    auditor = Auditor(EmulatedDriver(arch=ARCH, sms=SMS), capacity)
+    for tokens in token_counts:
+        for name in MATMULS:
+            if only in name and (name != "head" or tokens == token_counts[0]):
+                yield auditor.matmul(name, tokens)
+        if only in "attention decode" and tokens <= tiling.DECODE_TOKENS:
+            yield auditor.decode(tokens)
+    if only in "attention prefill":
+        yield auditor.prefill(64)
+
+
+class Auditor:
+    def __init__(self, driver: EmulatedDriver, capacity: Capacity) -> None:
+        self._driver, self._device = driver, KernelDevice(driver, np.float16, capacity)
+        self._compiler = Compiler(driver.card.arch)
+        self._codes: dict[Source, Code] = {}
+        self._attention = attention_build(
+            self._device.dtype, capacity.head_size, PLAIN, driver.card.shared_bytes
+        )
+
+    def matmul(self, name: str, tokens: int) -> AuditRow:
+        device, card, (shape, epilogues, normed) = self._device, self._driver.card, MATMULS[name]
+        problem, plan = tiling.Problem.of(tokens, shape, normed), device.matmuls.plan(tokens, shape, normed)
+        variant, source = plan.variant, plan.variant.source(device.dtype)
+        with device.scratch():
+            records = device.memory.zeros((shape.strips, shape.records, record_bytes(shape.group)), np.uint8)
+            use = MatmulUse(PackedMatrix(shape, records, None), (), epilogues, tokens, normed)
+            work = workloads.matmul(device, use, [use.matrix], shape.nbytes, tokens)
+            row, lines = self._run(name, tokens, str(plan), source, plan.shared_bytes, work.launches[0])
+
+        # Inputs are copied in the form that can write zeros, which has one more operand.
+        fetched = sum(
+            counts.bytes_read for line, counts in lines.items() if re.search(r"cp\.async.*\], 16;", line)
+        )
+        row.reads, row.busy = fetched / shape.nbytes, tiling.busy_share(plan, problem, card)
+        row.in_flight = row.with_inputs = tiling.weights_in_flight(plan, card)
+        fragments, mmas, warps = record_inputs(shape.group) // 16, 1, 1
+        row.budget = SLOTS_A_BYTE * record_bytes(shape.group) / fragments
+        if isinstance(variant, Tile):
+            row.with_inputs = (
+                row.in_flight * variant.stage_bytes // (variant.strips * record_bytes(shape.group))
+            )
+            fragments, mmas, warps = fragments * variant.warp_strips, variant.warp_tiles, variant.token_warps
+            if variant.tokens > tiling.DECODE_TOKENS:
+                row.budget = max(row.budget, SLOTS_AN_MMA * mmas * warps)
+        row.slots = self._instructions(source, fragments * mmas) * warps / fragments
+        return row
+
+    def decode(self, requests: int) -> AuditRow:
+        device, build, sizes = self._device, self._attention, self._device.capacity
+        spans = [(slot, Span(slot, CONTEXT - 1, CONTEXT, 0)) for slot in range(requests)]
+        items = device.attention_work.decode_items(spans)
+        runs = [stop_page - first_page for _, _, _, first_page, stop_page, *_ in items] * sizes.kv_heads
+        with device.scratch():
+            work = workloads.attention(device, sizes, PLAIN, requests, CONTEXT - 1, CONTEXT, lambda _: 1)
+            plan = f"{len(runs)} blocks, runs of {max(runs)}"
+            row, lines = self._run(
+                "attention decode", requests, plan, build.decode, build.decode_shared_bytes, work.launches[0]
+            )
+        page_bytes = record_type(PLAIN, sizes.head_size, device.dtype).itemsize
+        fetched = sum(counts.bytes_read for line, counts in lines.items() if "cp.async" in line)
+        row.reads = fetched / (requests * pages_for(CONTEXT) * sizes.kv_heads * page_bytes)
+        sms = self._driver.card.sms
+        waves, stages = -(-len(runs) // sms), dict(build.decode.defines)["STAGES"]
+        row.in_flight = row.with_inputs = min(waves, DECODE_BLOCKS) * min(stages - 1, *runs) * page_bytes
+        row.busy = sum(runs) / sms / (waves * max(runs))
+        row.slots, row.budget = 4 * len(main_loop(self._code(build.decode))), SLOTS_A_BYTE * page_bytes
+        return row
+
+    def prefill(self, tokens: int) -> AuditRow:
+        device, build = self._device, self._attention
+        with device.scratch():
+            work = workloads.attention(device, device.capacity, PLAIN, 1, 128, 128 + tokens, lambda _: 1)
+            row, _ = self._run(
+                "attention prefill", tokens, "", build.prefill, build.prefill_shared_bytes, work.launches[0]
+            )
+        return row
+
+    def _run(
+        self,
+        name: str,
+        tokens: int,
+        plan: str,
+        source: Source,
+        shared_bytes: int,
+        launch: Callable[[], object],
+    ) -> tuple[AuditRow, dict[str, Counts]]:
+        self._driver.record().wait()
+        self._driver.counters.reset()
+        launch()
+        self._driver.record().wait()
+        binary = self._compiler.compile(source)
+        ((entry, used),) = usage(binary).items()
+        lines, looped = self._driver.counters.by_line(entry), _lines_in_loops(binary.ptx)
+        conflicts = sum(counts.bank_conflicts for line, counts in lines.items() if _number(line) in looped)
+        # A load of 4 bytes in attention's loop is a page's id.
+        loads = [each for each in main_loop(self._code(source)) if each.name in LOADS]
+        fetches = [each for each in loads if each.name == "LDGSTS" or "attention" not in entry]
+        width = min(16 if ".128" in each.opcode else 8 if ".64" in each.opcode else 4 for each in fetches)
+        spills = used.spill_bytes + used.stack_bytes
+        return AuditRow(name, tokens, plan, width, conflicts, used.registers, spills, shared_bytes), lines
+
+    def _code(self, source: Source) -> Code:
+        if source not in self._codes:
+            self._codes[source] = disassemble(self._compiler.compile(source))
+        return self._codes[source]
+
+    def _instructions(self, source: Source, mmas: int) -> int:
+        """In one pass of the main loop with every branch counted. A loop within it may make the `mmas`."""
+        code = self._code(source)
+        inner = min((loop for loop in loops(code) if any(each.name == "HMMA" for each in loop)), key=len)
+        return len(main_loop(code)) + (mmas // sum(each.name == "HMMA" for each in inner) - 1) * len(inner)
+
+
+def _number(quoted: str) -> int:
+    return int(re.findall(r"\d+", quoted)[0])
+
+
+def _lines_in_loops(ptx: str) -> set[int]:
+    """Of every loop that holds an mma."""
+    lines, found = ptx.splitlines(), set[int]()
+    labels = {line.rstrip(":"): index for index, line in enumerate(lines) if line.endswith(":")}
+    for index, line in enumerate(lines):
+        if branch := re.search(r"\bbra(?:\.uni)?\s+(\S+);", line):
+            start = labels[branch[1]]
+            if any("mma.sync" in each for each in lines[start:index]):
+                found.update(range(start + 1, index + 2))
+    assert found, "the kernel has no main loop"
+    return found

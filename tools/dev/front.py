@@ -1,0 +1,179 @@
+"""`nybble bench front`: the CPU that the front process spends on a streamed token, beside bare aiohttp.
+
+This process is the front. Another, `front_peer.py`, is both the engine and the clients, and takes the next
+step only when every stream has had the last. So each token is a write of its own, as under a real model.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+
+import click
+import msgspec
+import uvloop
+from aiohttp import web
+
+from ... import NybbleError
+from ...server.engine.ipc.child import Child
+from ...server.engine.ipc.client import Engine
+from ...server.engine.ipc.messages import Ready
+from ...server.generate.model import Model
+from ...server.generate.service import Service, tune_collector
+from ...server.http import record
+from ...server.http.listener import BACKLOG, allow_open_files, listen
+from ...server.http.routes import Routes
+from ...server.http.sse import HEADERS
+from ..bench.flags import json_flag
+from ..bench.tables import json_text
+from .front_peer import ROUTE, Received
+from .synthetic.decoder import write_checkpoint
+
+SCALE = 10  # times the streams in the second run, and times the tokens in the third
+
+
+class Row(msgspec.Struct):
+    streams: int
+    tokens: int
+    nybble_us: float  # of CPU, user and system, for each token; the cost of each request is spread over them
+    bare_us: float
+
+
+@click.command()
+@click.option("--streams", type=click.IntRange(1, BACKLOG // SCALE), default=256, help="Chats at once.")
+@click.option("--tokens", type=click.IntRange(1, 10_000), default=100, help="Tokens in each answer.")
+@click.option("--rounds", type=click.IntRange(min=1), default=3, help="Each figure is the least of so many.")
+@json_flag
+def front(streams: int, tokens: int, rounds: int, as_json: bool) -> None:
+    """Measure the HTTP process's CPU for each token, against an engine that takes no time.
+
+    A bare aiohttp handler then writes the same bytes. Both run again with ten times the streams, and with ten
+    times the tokens.
+    """
+    if (allowed := allow_open_files()) < SCALE * streams + 100:
+        raise NybbleError(f"{allowed} open files are too few for {SCALE * streams} streams; lower --streams")
+    with tempfile.TemporaryDirectory() as folder:
+        model = Model(write_checkpoint(Path(folder)))
+    tune_collector()  # as `nybble serve` does; the bare handler gains by it too
+    loads = [(streams, tokens), (SCALE * streams, tokens), (streams, SCALE * tokens)]
+    with requests_logged_to_nowhere():
+        rows = [uvloop.run(_measure(model, *load, rounds)) for load in loads]
+    click.echo(json_text(rows) if as_json else _table(rows))
+
+
+async def _measure(model: Model, streams: int, tokens: int, rounds: int) -> Row:
+    ours, bare = [], []
+    for _ in range(rounds):
+        seconds, received = await _through_nybble(model, streams, tokens)
+        ours.append(seconds)
+        seconds, replayed = await _through_bare_handler(received.events, streams, tokens)
+        bare.append(seconds)
+        if replayed != received:
+            raise NybbleError("the bare handler did not send what the server had")
+    return Row(streams, tokens, *(min(each) * 1e6 / (streams * tokens) for each in (ours, bare)))
+
+
+async def _through_nybble(model: Model, streams: int, tokens: int) -> tuple[float, Received]:
+    routes = Routes()
+    async with _Peer.against(routes.runner(), "engine", streams, tokens) as peer:
+        ready = Ready(tokens + 1000, len(model.tokenizer.vocabulary.pieces), "")
+        engine = Engine(Child(peer.process, peer.reader, peer.writer), ready)
+        routes.service = Service(["bench"], model, engine)
+        result = await peer.result()
+        await engine.close()
+    return result
+
+
+async def _through_bare_handler(events: list[bytes], streams: int, tokens: int) -> tuple[float, Received]:
+    """It does no more than wake at each step and write."""
+    loop = asyncio.get_running_loop()
+    step = loop.create_future()
+
+    async def handler(request: web.Request) -> web.StreamResponse:
+        await request.read()
+        response = web.StreamResponse(headers=HEADERS)
+        await response.prepare(request)
+        for event in events[:-1]:
+            await step
+            await response.write(event)
+        await response.write(events[-1])
+        return response
+
+    async def follow_steps(reader: asyncio.StreamReader) -> None:
+        nonlocal step
+        while await reader.read(1):
+            taken, step = step, loop.create_future()
+            taken.set_result(None)
+
+    app = web.Application()
+    app.router.add_post(ROUTE, handler)
+    async with _Peer.against(web.AppRunner(app, access_log=None), "clock", streams, tokens) as peer:
+        result, _ = await asyncio.gather(peer.result(), follow_steps(peer.reader))
+    return result
+
+
+class _Peer(msgspec.Struct):
+    process: asyncio.subprocess.Process
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+
+    @staticmethod
+    @asynccontextmanager
+    async def against(runner: web.AppRunner, role: str, streams: int, tokens: int) -> AsyncIterator[_Peer]:
+        await runner.setup()
+        ours, theirs = socket.socketpair()
+        reader, writer = await asyncio.open_unix_connection(sock=ours)
+        with listen("127.0.0.1", 0) as listener:
+            await web.SockSite(runner, listener, backlog=BACKLOG).start()
+            with theirs:
+                numbers = map(str, (theirs.fileno(), listener.getsockname()[1], streams, tokens))
+                command = [sys.executable, "-P", "-m", f"{__package__}.front_peer", role, *numbers]
+                process = await asyncio.create_subprocess_exec(
+                    *command, stdout=asyncio.subprocess.PIPE, pass_fds=[theirs.fileno()]
+                )
+            try:
+                yield _Peer(process, reader, writer)
+            finally:
+                writer.close()
+                await runner.cleanup()
+
+    async def result(self) -> tuple[float, Received]:
+        """The CPU seconds that this process spends until the peer is done, and what the peer received."""
+        began = time.process_time()
+        report, _ = await self.process.communicate()
+        seconds = time.process_time() - began
+        if self.process.returncode:
+            raise NybbleError(f"the clients' process exited with status {self.process.returncode}")
+        return seconds, msgspec.msgpack.decode(report, type=Received)
+
+
+@contextmanager
+def requests_logged_to_nowhere() -> Iterator[None]:
+    """The lines are still made, since they are part of the cost."""
+    handler = logging.FileHandler(os.devnull)
+    record.log.addHandler(handler)
+    record.log.propagate = False
+    try:
+        yield
+    finally:
+        record.log.propagate = True
+        record.log.removeHandler(handler)
+        handler.close()
+
+
+def _table(rows: list[Row]) -> str:
+    lines = ["CPU microseconds for each token", "", "streams  tokens  nybble  bare aiohttp  ratio"]
+    for row in rows:
+        ratio = row.nybble_us / row.bare_us
+        lines.append(
+            f"{row.streams:7}  {row.tokens:6}  {row.nybble_us:6.1f}  {row.bare_us:12.1f}  {ratio:5.2f}"
+        )
+    return "\n".join(lines)

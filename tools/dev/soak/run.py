@@ -1,0 +1,208 @@
+"""A soak: each case alone, then rounds of traffic. After each round the server is looked at, at rest."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import aiohttp
+import msgspec
+from tqdm import tqdm
+
+from .... import NybbleError
+from ....server.http.garbage_collection import QUIET_SECONDS
+from ...bench.load_traffic import WORDS, Json
+from ...bench.load_transports import explain
+from ...bench.server_process import Server
+from .answers import Fault, Reply
+from .clients import Busy, Clients, new_session
+from .judge import Judge
+from .report import Round, SoakReport
+from .traffic import LEAST_SESSION, MANNERS, TRANSPORTS, Case, Traffic, Visit
+from .vitals import MOST_GROWTH, Vitals, growth, leaks, read_vitals
+
+ROUNDS = 5
+FEW_CLIENTS = 8  # send the last fifth of each round, since small steps take other paths
+MOST_BACKOFF = 8  # times the Retry-After
+MOST_FAULTS = 1000  # end the run
+SETTLE_SECONDS = 10.0  # for the server to let go of clients that have gone
+_FAILURES = (Fault, aiohttp.ClientError, OSError, msgspec.DecodeError, LookupError, TypeError)
+
+
+@dataclass(frozen=True)
+class Settings:
+    requests: int
+    clients: int
+    cases: int
+    seconds: float
+    timeout: float
+    tolerance: float
+    seed: int
+
+
+class Soak:
+    def __init__(self, server: Server, settings: Settings) -> None:
+        self._server, self._settings = server, settings
+        self._judge = Judge(settings.tolerance)
+        self._began = self._last_served = time.monotonic()
+        self._faults = Counter[str]()
+        self._sent = Counter[tuple[str, str]]()
+        self._rounds: list[Round] = []
+        self._refusals = 0
+        self._usual_wait = self._longest_wait = 0.0
+        self._stuck = False
+        self._progress = tqdm(total=settings.requests, unit=" requests", leave=False, disable=None)
+
+    async def run(self) -> None:
+        try:
+            traffic = await self._run_alone()
+            await self._rest()
+        except _FAILURES as fault:
+            raise NybbleError(f"the server failed before any load: {fault}") from None
+        visits, count = traffic.visits(), self._settings.requests
+        try:
+            for number in range(ROUNDS):
+                await self._round(visits, count * (number + 1) // ROUNDS - count * number // ROUNDS)
+                await self._settle_doubts()
+                await self._rest()
+                if self._over:
+                    break
+        except _FAILURES as fault:
+            self._faults[f"the server no longer answers: {fault!r}"] += 1
+        self._progress.close()
+
+    @property
+    def _over(self) -> bool:
+        late = time.monotonic() - self._began > self._settings.seconds
+        return late or self._stuck or self._faults.total() >= MOST_FAULTS
+
+    async def _ask(self, route: str, body: Json | None = None) -> Any:
+        """On a connection that is then closed, so that the server is always seen holding just one."""
+        timeout = asyncio.timeout(self._settings.timeout)
+        async with timeout, new_session(self._server.url) as session:
+            response = await session.request("POST" if body else "GET", route, json=body)
+            if response.status != 200:
+                raise Fault(f"HTTP {response.status} from {route}: {explain(await response.read())}")
+            return await (response.json() if body else response.text())
+
+    async def _run_alone(self) -> Traffic:
+        words = await self._ask("/tokenize", {"prompt": " ".join(WORDS), "add_special_tokens": False})
+        if words["max_model_len"] < LEAST_SESSION:
+            raise NybbleError(f"a soak needs a --session-len of {LEAST_SESSION} or more")
+        traffic = Traffic(self._settings.seed, self._settings.cases, words["tokens"])
+        for number, case in enumerate(traffic.cases):
+            await self._judge.run_alone(case, self._ask, bare=number % 3 > 0)
+        return traffic
+
+    async def _round(self, visits: Iterator[Visit], count: int) -> None:
+        async def client(clients: Clients, share: Iterator[Visit]) -> None:
+            while not self._over and (visit := next(share, None)):
+                await self._visit(clients, visit)
+                self._progress.update()
+
+        most, self._last_served = self._settings.clients, time.monotonic()
+        async with Clients.open(self._server.url, self._settings.timeout) as clients:
+            for at_once, requests in ((most, count - count // 5), (min(most, FEW_CLIENTS), count // 5)):
+                share = islice(visits, requests)
+                await asyncio.gather(*(client(clients, share) for _ in range(at_once)))
+        for stray in clients.strays:
+            self._faults[f"a WebSocket had a message for no open request: {stray!r:.200}"] += 1
+
+    async def _visit(self, clients: Clients, visit: Visit) -> None:
+        self._sent[visit.manner, visit.transport] += 1
+        try:
+            reply = await self._until_admitted(clients, visit)
+            if isinstance(visit.asks, Case):
+                self._judge.compare(visit.asks, reply)
+        except TimeoutError:
+            self._faults[f"hang: no end after {self._settings.timeout:g} s ({visit.manner})"] += 1
+            self._stuck = True
+        except _FAILURES as fault:
+            self._faults[str(fault) if isinstance(fault, Fault) else repr(fault)] += 1
+
+    async def _until_admitted(self, clients: Clients, visit: Visit) -> Reply:
+        """A client may be refused for any time, as long as others are served."""
+        reply, backoff = Reply(), 1
+        while not self._over:
+            began = time.monotonic()
+            try:
+                async with asyncio.timeout(self._settings.timeout):
+                    await clients.visit(visit, reply, visit.patience * self._usual_wait)
+            except Busy as busy:
+                self._refusals += 1
+                if began - self._last_served > self._settings.timeout:
+                    raise TimeoutError from None
+                await asyncio.sleep(busy.args[0] * backoff * random.uniform(1, 1.5))
+                backoff = min(2 * backoff, MOST_BACKOFF)
+                continue
+            if reply.whole:
+                self._last_served = time.monotonic()
+                wait = self._last_served - began
+                self._usual_wait += (wait - self._usual_wait) / 16
+                self._longest_wait = max(self._longest_wait, wait)
+            return reply
+        self._sent[visit.manner, visit.transport] -= 1
+        return reply
+
+    async def _settle_doubts(self) -> None:
+        while self._judge.doubts and self._faults.total() < MOST_FAULTS:
+            try:
+                await self._judge.settle_one(self._ask)
+            except Fault as fault:
+                self._faults[str(fault)] += 1
+
+    async def _rest(self) -> None:
+        """Wait until the server holds no more than at first, and two looks agree."""
+        deadline, last = time.monotonic() + SETTLE_SECONDS, None
+        while True:
+            now = read_vitals(self._server.pid, await self._ask("/metrics"))
+            start: Vitals = self._rounds[0].at_rest if self._rounds else now
+            if (last == now.held and not leaks(start, now)) or time.monotonic() > deadline:
+                break
+            last = now.held
+            await asyncio.sleep(3 * QUIET_SECONDS)  # in which the front tidies up
+        self._rounds.append(Round(self._sent.total(), time.monotonic() - self._began, now))
+
+    def report(self, start_line: str) -> SoakReport:
+        """Once the server has ended, and its log is whole."""
+        settings, judge, rests = self._settings, self._judge, [each.at_rest for each in self._rounds]
+        grown = growth(rests[1], rests[-1]) if len(rests) > 2 else {}
+        found = next(filter(None, (leaks(rests[0], rest) for rest in reversed(rests))), list[str]())
+        found += [
+            f"leaked memory: the {role} grew by {x:.1%}" for role, x in grown.items() if x >= MOST_GROWTH
+        ]
+        if self._sent.total() < settings.requests:
+            found.append(f"only {self._sent.total():,} of {settings.requests:,} requests were sent")
+        found += faults_of(self._server)
+        return SoakReport(
+            server=start_line,
+            seed=settings.seed,
+            clients=settings.clients,
+            manners={manner: {way: self._sent[manner, way] for way in TRANSPORTS} for manner in MANNERS},
+            refusals=self._refusals,
+            longest_wait_seconds=self._longest_wait,
+            same_answers=judge.same,
+            near_ties=judge.near_ties,
+            tolerance=judge.tolerance,
+            largest_logprob_difference=judge.largest_difference,
+            rounds=self._rounds,
+            memory_growth=grown,
+            faults=dict(Counter(found) + self._faults),
+        )
+
+
+def faults_of(server: Server) -> Iterator[str]:
+    """Of one that has ended: its exit status, and the last line of each traceback in its log."""
+    if server.status:
+        yield f"the server exited with status {server.status}"
+    inside = False
+    for _, line in server.lines:
+        if inside and line[:1].isalpha():
+            yield f"the server logged: {line}"
+        inside = line.startswith("Traceback") or (inside and line.startswith(" "))

@@ -1,0 +1,162 @@
+"""What a soak asks, and how each client behaves while it is answered. Everything follows from one seed."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import msgspec
+
+from ....gpu.spans import PAGE_TOKENS
+from ...bench.load_traffic import WORDS, Json
+from .answers import Reply
+
+Transport = Literal["plain", "sse", "websocket"]
+Ending = Literal["read", "leave", "cancel"]
+
+TRANSPORTS: tuple[Transport, ...] = ("plain", "sse", "websocket")
+LEAST_SESSION = 8 * PAGE_TOKENS
+LONG_ANSWER_TOKENS = 48
+ANY_WORDS = "[a-z ]*"  # a grammar with one state, so that an answer can be taken up again at any token
+# Of 1,000 requests.
+MANNERS = {
+    "read": 747,
+    "read slowly": 3,
+    "leave early": 60,
+    "leave in prefill": 20,
+    "leave while decoding": 50,
+    "cancel": 60,
+    "malformed": 60,
+}
+_SAMPLINGS: list[Json] = [
+    {"temperature": 0},
+    {"temperature": 0},
+    {"temperature": 0, "repetition_penalty": 1.3},
+    {"temperature": 1},
+    {"temperature": 0.7, "top_k": 20},
+    {"temperature": 1.2, "top_p": 0.9},
+    {"temperature": 1, "min_p": 0.05},
+]
+_UNFILTERED = {"top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}  # whatever the checkpoint says
+
+
+@dataclass(eq=False)
+class Case:
+    """A request that is sent again and again, and its answer when it ran alone."""
+
+    body: Json
+    solo: Reply = field(default_factory=Reply)
+
+    @property
+    def kind(self) -> str:
+        return "chat.completions" if "messages" in self.body else "completions"
+
+
+@dataclass(frozen=True)
+class Malformed:
+    data: bytes
+    status: int
+    is_object: bool = False  # so it can be the body of a sound WebSocket message
+
+
+@dataclass(frozen=True)
+class Visit:
+    """One request. A client that leaves or cancels does so after `chunks`, or else after `patience`."""
+
+    manner: str
+    transport: Transport
+    asks: Case | Malformed
+    ending: Ending = "read"
+    chunks: int | None = None
+    patience: float = 0.0  # as a share of the time that answers are taking
+    stall_seconds: float = 0.0  # for which it does not read, once the reply has begun
+
+
+class Traffic:
+    def __init__(self, seed: int, cases: int, ids: Sequence[int]) -> None:
+        """`ids` are ordinary tokens of the model."""
+        self._rng, self._ids = random.Random(seed), ids
+        self.short = [self._case(self._rng.randint(1, 8)) for _ in range(cases)]
+        self.long = [self._case(LONG_ANSWER_TOKENS, ignore_eos=True) for _ in range(1 + cases // 16)]
+        # Some 400 KB of reply, which fills every buffer on the way to a client that is not reading.
+        self.bulky = self._scored(4 * PAGE_TOKENS, logprobs=20, n=3)
+        self._malformed = _malformed()
+
+    @property
+    def cases(self) -> list[Case]:
+        return [*self.short, *self.long, self.bulky]
+
+    def visits(self) -> Iterator[Visit]:
+        """The largest replies come first, so that even a short warm-up has memory at its peak."""
+        for transport in TRANSPORTS:
+            yield Visit("read slowly", transport, self.bulky, chunks=1, stall_seconds=0.5)
+        while True:
+            (manner,) = self._rng.choices(list(MANNERS), list(MANNERS.values()))
+            yield self._visit(manner, self._rng.choice(TRANSPORTS))
+
+    def _visit(self, manner: str, transport: Transport) -> Visit:
+        rng = self._rng
+        if manner == "read":
+            return Visit(manner, transport, rng.choice(rng.choices([self.short, self.long], [49, 1])[0]))
+        if manner == "read slowly":
+            endings: list[Ending] = ["read", "leave", "cancel" if transport == "websocket" else "read"]
+            return Visit(manner, transport, self.bulky, rng.choice(endings), 1, 2.0, rng.uniform(0.2, 1))
+        if manner == "leave early":  # a new prompt, so that a cache that never evicts shows as growth
+            return Visit(manner, transport, self._case(8), "leave", None, rng.random() ** 2)
+        if manner == "leave in prefill":  # a prompt that is scored gives a chunk for each step of prefill
+            return Visit(manner, transport, self._scored(3 * PAGE_TOKENS, logprobs=0), "leave", 1, 1.0)
+        if manner == "leave while decoding":
+            return Visit(manner, transport, rng.choice(self.long), "leave", 2, rng.uniform(1, 1.3))
+        if manner == "cancel":
+            case = rng.choice(rng.choice([self.short, self.long]))
+            return Visit(manner, "websocket", case, "cancel", rng.choice([None, 1, 2]), rng.random() ** 2)
+        return Visit(manner, transport, rng.choice(self._malformed))
+
+    def _case(self, max_tokens: int, **fields: Any) -> Case:
+        rng = self._rng
+        body: Json = {"max_tokens": max_tokens, "seed": rng.randrange(1 << 16)} | _UNFILTERED
+        body |= rng.choice(_SAMPLINGS) | self._prompt() | fields
+        if rng.random() < 0.1:
+            body["n"] = 2
+        if rng.random() < 0.3 and not fields:
+            body["stop"] = rng.sample(["e", "t", " a", "o ", "in", "s"], 2)
+        elif rng.random() < 0.05 and not fields:
+            body["response_format"] = {"type": "regex_schema", "regex_schema": ANY_WORDS}
+        return Case(body)
+
+    def _prompt(self) -> Json:
+        rng, form = self._rng, self._rng.random()
+        if form < 0.6:
+            text = " ".join(rng.choices(WORDS, k=rng.randint(1, 12)))
+            return {"prompt": text} if form < 0.2 else {"messages": [{"role": "user", "content": text}]}
+        # These end at a page's edge, or cross it while they decode. Some have the same second page.
+        first = rng.choices(self._ids, k=PAGE_TOKENS)
+        second = self._ids[:PAGE_TOKENS] if form < 0.7 else []
+        return {"prompt": [*first, *second, *first][: PAGE_TOKENS + len(second) + rng.randint(-4, 2)]}
+
+    def _scored(self, tokens: int, **fields: Any) -> Case:
+        body = {"prompt": self._rng.choices(self._ids, k=tokens), "echo": True, "max_tokens": 1}
+        return Case(body | _UNFILTERED | {"temperature": 0} | fields)
+
+
+def _malformed() -> list[Malformed]:
+    """All for /v1/completions."""
+    raw = [b"", b'{"prompt": "a', b"[1, 2]", b'{"prompt": "\xff"}', b'{"prompt": ' + b"[" * 2000]
+    refused: list[Json] = [
+        {},
+        {"prompt": ""},
+        {"prompt": [1, "a"]},
+        {"prompt": [2**31]},
+        {"prompt": "a", "max_tokens": 2**31},
+        {"prompt": "a", "temperature": "nan"},
+        {"prompt": "a", "logit_bias": {"-1": 1}},
+        {"prompt": "a", "stop": ["a"] * 1000},
+        {"prompt": "a", "response_format": {"type": "regex_schema", "regex_schema": "("}},
+    ]
+    return [
+        *(Malformed(data, 400) for data in raw),
+        *(Malformed(msgspec.json.encode(body), 400, True) for body in refused),
+        Malformed(b'{"prompt": "a", "model": "another"}', 404, True),
+    ]

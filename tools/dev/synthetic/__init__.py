@@ -1,0 +1,1 @@
+"""Tiny checkpoints made from a seed."""

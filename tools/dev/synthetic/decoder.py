@@ -1,0 +1,168 @@
+"""Tiny, complete checkpoints made from a seed, so that tests and the GPU check need no download."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count, islice, product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import save_file
+
+from ....models.checkpoint.locations import norm_sizes, places_in
+from ....models.checkpoint.tensor_files import INDEX, SINGLE
+from ....models.config import DTYPES, ModelConfig, read_config
+from ....models.families import FAMILIES
+from .formats import FORMATS, quantized
+
+CONFIG: Mapping[str, Any] = {
+    "model_type": "llama",
+    "num_hidden_layers": 2,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "vocab_size": 320,
+    "max_position_embeddings": 1024,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 10000.0,
+    "tie_word_embeddings": False,
+}
+SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")  # the last three ids
+CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+LOGIT_DEVIATION = 2.5
+QUERY_KEY_GAIN = 1.3  # scores then spread over about two nats, so that a wrong position or page shows
+INPUT_NUMBERS = {"q": 0, "k": 0, "v": 0, "o": 1, "gate": 2, "up": 2, "down": 3}  # an input has one act-order
+
+
+def write_checkpoint(
+    folder: Path,
+    *,
+    seed: int = 0,
+    dtype: str = "float16",
+    group_size: int | None = None,
+    shards: int = 1,
+    **config_overrides: Any,
+) -> Path:
+    """Write a model, in AWQ's format if it has a `group_size`, or as its `quantization_config` says.
+
+    The overrides are keys of config.json. Llama's keys serve for every family.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    settings = {**CONFIG, "torch_dtype": dtype, **config_overrides}
+    settings.setdefault("eos_token_id", settings["vocab_size"] - 1)
+    if group_size is not None:
+        settings["quantization_config"] = {**FORMATS["awq"], "group_size": group_size}
+    write_json(folder / "config.json", _as_published(settings))
+    write_json(folder / "generation_config.json", {"eos_token_id": settings["eos_token_id"]})
+    write_json(folder / "tokenizer.json", tokenizer(settings["vocab_size"]))
+    write_json(
+        folder / "tokenizer_config.json",
+        {"eos_token": SPECIAL_TOKENS[-1], "pad_token": SPECIAL_TOKENS[0], "chat_template": CHAT_TEMPLATE},
+    )
+    write_shards(folder, dict(decoder_tensors(read_config(folder), np.random.default_rng(seed))), shards)
+    return folder
+
+
+def _as_published(settings: dict[str, Any]) -> dict[str, Any]:
+    name = settings["model_type"]
+    family, own = FAMILIES[name], dict(settings)
+    if "head_dim" in (*family.defaults, *family.keys):
+        own.setdefault("head_dim", own["hidden_size"] // own["num_attention_heads"])
+    if name == "chatglm":
+        own.setdefault("rope_ratio", own.pop("rope_theta") / 10000)
+        renamed = {family.key(key): value for key, value in own.items()}
+        own = {"multi_query_attention": True, "add_qkv_bias": True} | renamed
+    elif name == "internlm":
+        own.setdefault("rotary", {"base": own.pop("rope_theta"), "type": "dynamic"})
+    elif name == "mixtral":
+        own = {"num_local_experts": 4, "num_experts_per_tok": 2} | own
+    elif name == "qwen3_moe":
+        experts = {"num_experts": 4, "num_experts_per_tok": 2}
+        own = experts | {"moe_intermediate_size": own["intermediate_size"]} | own
+    return own
+
+
+def decoder_tensors(config: ModelConfig, rng: np.random.Generator) -> Iterator[tuple[str, NDArray[Any]]]:
+    names, dtype = config.names, DTYPES[config.dtype]
+
+    def matrix(outputs: int, inputs: int, gain: float) -> NDArray[np.float32]:
+        return rng.standard_normal((outputs, inputs), np.float32) * np.float32(gain / inputs**0.5)
+
+    def norm(size: int) -> NDArray[Any]:
+        return rng.uniform(0.6, 1.4, size).astype(dtype)
+
+    for name in (names.embedding,) if config.tied_embeddings else (names.embedding, names.head):
+        yield f"{name}.weight", matrix(config.vocab_size, config.hidden, LOGIT_DEVIATION).astype(dtype)
+    for layer in range(config.layers):
+        for role, size in norm_sizes(config).items():
+            yield f"{names.of(layer, role)}.weight", norm(size)
+        if experts := config.experts_in(layer):
+            yield f"{names.of(layer, 'router')}.weight", matrix(experts, config.hidden, 1.0).astype(dtype)
+        for name, place in {place.module: place for place in places_in(config, layer)}.items():
+            values = matrix(*place.module_shape, QUERY_KEY_GAIN if place.role in ("q", "k") else 1.0)
+            if how := config.quantization:
+                ends = quantized(name, values, how, seed=4 * layer + INPUT_NUMBERS[place.role])
+                yield from ((f"{name}.{end}", tensor) for end, tensor in ends.items())
+            else:
+                yield f"{name}.weight", values.astype(dtype)
+            if place.role in config.biases:
+                yield f"{name}.bias", rng.normal(0, 0.3, len(values)).astype(dtype)
+    yield f"{names.final_norm}.weight", norm(config.hidden)
+
+
+def write_shards(folder: Path, tensors: dict[str, NDArray[Any]], shards: int) -> None:
+    """Tensors are dealt out in turn, so every layer spans several shards."""
+    files = (
+        [f"model-{n + 1:05}-of-{shards:05}.safetensors" for n in range(shards)] if shards > 1 else [SINGLE]
+    )
+    homes = {name: files[n % shards] for n, name in enumerate(tensors)}
+    for file in files:
+        save_file(
+            {name: tensors[name] for name in tensors if homes[name] == file}, folder / file, {"format": "pt"}
+        )
+    if shards > 1:
+        total = sum(tensor.nbytes for tensor in tensors.values())
+        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": homes})
+
+
+def tokenizer(vocab_size: int, special: Sequence[str] = SPECIAL_TOKENS) -> dict[str, Any]:
+    """Byte-level BPE. Token b is byte b; short runs of common letters fill the ids up to the special ones."""
+    printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
+    stand_ins = count(256)  # GPT-2's spelling of the other bytes
+    alphabet = [chr(byte if byte in printable else next(stand_ins)) for byte in range(256)]
+    letters = "etaoinshrdlu"
+    runs = ("".join(run) for n in count(1) for run in product(alphabet[ord(" ")] + letters, *[letters] * n))
+    ordinary = vocab_size - len(special)
+    merged = list(islice(runs, max(ordinary - 256, 0)))
+    tokens = [*alphabet[:ordinary], *merged, *special]
+
+    exact = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    return {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": ordinary + n, "content": token, "special": True, **exact}
+            for n, token in enumerate(special)
+        ],
+        "pre_tokenizer": byte_level,
+        "decoder": byte_level,
+        "model": {
+            "type": "BPE",
+            "vocab": {token: n for n, token in enumerate(tokens)},
+            "merges": [[run[:-1], run[-1]] for run in merged],
+        },
+    }
+
+
+def write_json(path: Path, value: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n")
