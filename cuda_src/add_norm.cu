@@ -1,7 +1,7 @@
 // residual += partial + bias, then out = RMSNorm(residual) * gain. Bound by memory.
 //
 //   residual  f32   [*][hidden]
-//   picked    i32   [rows]           which rows of the residual to take (NOWHERE for none), or null for the first ones
+//   row_indices    i32   [rows]           which rows of the residual to take (NOWHERE for none), or null for the first ones
 //   partial   f32   [rows][hidden]   a matmul's bare sums, or null to add nothing
 //   bias      f32   [hidden]         or null. It is added here so that it counts once when ranks share the matmul.
 //   out       half  [rows][hidden]
@@ -18,13 +18,13 @@ DEVICE void add(Floats8& x, Floats8 more) {
   for (int i = 0; i < 8; ++i) x.at[i] += more.at[i];
 }
 
-KERNEL(THREADS) add_norm(float* residual, const int* picked, const float* partial, const float* bias,
+KERNEL(THREADS) add_norm(float* residual, const int* row_indices, const float* partial, const float* bias,
                          const float* gain, float epsilon, int hidden, half* out) {
   for (int i = 32 * threadIdx.x; i < hidden; i += 32 * THREADS) prefetch(gain + i);
   wait_for_inputs();
   let_next_start();
   const size_t row = blockIdx.x;
-  const int source = picked ? picked[row] : row;
+  const int source = row_indices ? row_indices[row] : row;
   if (source == NOWHERE) return;
   Floats8* values = reinterpret_cast<Floats8*>(residual + size_t(source) * hidden);
 

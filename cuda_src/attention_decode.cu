@@ -19,7 +19,7 @@ constexpr int QUERIES = 16, QUERY_BYTES = QUERIES * HEAD_BYTES, QUADS = HEAD / 4
 constexpr int PARTIAL = HEAD + 8;  // a head's undivided output, its base and sum, and padding against bank conflicts
 constexpr int RESULT_BYTES = QUERIES * PARTIAL * 4;
 constexpr int HEAD_LANES = QUADS < 32 ? QUADS : 32, OWN_QUADS = QUADS / HEAD_LANES;  // of a head being merged
-constexpr int MOST_TOKENS = 8;
+constexpr int MAX_TOKENS = 8;
 
 // A lane's channels of a head, over some of the keys. With no keys it is zero, and merging it changes nothing.
 struct Partial {
@@ -127,7 +127,7 @@ DEVICE void merge_results(const u8* results, DecodeItem item, const KvHead& kv, 
 DEVICE void append_span(DecodeItem item, const KvHead& kv, const half* projected, int heads, const float* rope,
                         int warp) {
 #pragma unroll 1
-  for (int pass = 0; pass < MOST_TOKENS; pass += THREADS / APPEND_THREADS) {
+  for (int pass = 0; pass < MAX_TOKENS; pass += THREADS / APPEND_THREADS) {
     const int first = pass + (WARPS - 1 - warp) * (32 / APPEND_THREADS), own = first + lane_id() / APPEND_THREADS;
     if (first >= item.tokens || item.position / PAGE_TOKENS >= item.stop_page) return;
     const int token = min(own, item.tokens - 1), page = (item.position + token) / PAGE_TOKENS;

@@ -5,7 +5,7 @@
 
 constexpr int PAGE_TOKENS = 64;
 
-struct Counts { int rows, page_writes, decode_items, prefill_items, picks, drafts; };
+struct Counts { int rows, page_writes, decode_items, prefill_items, samples, drafts; };
 
 // One token of the step: a row of every activation buffer.
 struct alignas(8) Row { int slot, position; };

@@ -2,12 +2,12 @@
 // for each other, and nothing passes between blocks.
 //
 //   x         half  [tokens][inputs]   or null, to take RMSNorm(residual) * gain in its place
-//   residual  f32   [*][inputs]        its rows `picked`, or its first rows if that is null
+//   residual  f32   [*][inputs]        its rows `row_indices`, or its first rows if that is null
 //   weights   records (records.cuh)
 //   out       as `epilogue` says (epilogue.cuh)
 //   scales    f32   [strips][16]       for W8A8, with `token_scales` and no norm (quantize_rows.cu)
 //   bundles   Bundle                   or null. With them, `weights` and `scales` have each expert's strips in turn,
-//                                      the rows of x, `picked` and `out` are places, and `tokens` is not used.
+//                                      the rows of x, `row_indices` and `out` are places, and `tokens` is not used.
 //
 // Work:   a block owns a run of whole strips, which is one run of records. Each warp streams an equal part
 //         of it through a ring of its own, and the warps' sums are added in warp order.
@@ -86,8 +86,8 @@ struct InputLoader {
     }
   }
 
-  DEVICE void norm(const float* residual, const int* picked, const float* gain, float epsilon, float* scratch) const {
-    const size_t row = picked && !idle ? picked[token] : token;
+  DEVICE void norm(const float* residual, const int* row_indices, const float* gain, float epsilon, float* scratch) const {
+    const size_t row = row_indices && !idle ? row_indices[token] : token;
     const Floats8* values = reinterpret_cast<const Floats8*>(residual + row * inputs);
     const Floats8* gains = reinterpret_cast<const Floats8*>(gain);
     const Floats8 first_gain = gains[first < chunks() ? first : 0];  // asked for before the barrier
@@ -107,7 +107,7 @@ struct InputLoader {
   }
 };
 
-SHARING_KERNEL(THREADS, BLOCKS) matmul_stream(const half* x, const float* residual, const int* picked, const float* gain,
+SHARING_KERNEL(THREADS, BLOCKS) matmul_stream(const half* x, const float* residual, const int* row_indices, const float* gain,
                                          float epsilon, const u8* weights, const float* bias, int tokens, int inputs,
                                          int outputs, int epilogue, void* out, int stages, const float* scales,
                                          const float* token_scales, const Bundle* bundles) {
@@ -149,7 +149,7 @@ SHARING_KERNEL(THREADS, BLOCKS) matmul_stream(const half* x, const float* residu
   wait_for_inputs();
   if (count <= stages) let_next_start();
   if (INT8 || x) input.copy(x + size_t(rows.first) * inputs);
-  else input.norm(residual, picked + rows.first, gain, epsilon, reinterpret_cast<float*>(partials));
+  else input.norm(residual, row_indices + rows.first, gain, epsilon, reinterpret_cast<float*>(partials));
   __syncthreads();
 
   const int x_row = min(lane_id() % 8, tokens - 1);  // the mma's spare columns repeat the last token

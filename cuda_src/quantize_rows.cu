@@ -1,8 +1,8 @@
 // Round each row to 8 bits, for W8A8: scale = max |x| / 127.5, and code = x / scale. Bound by latency.
 //
 //   x         half  [rows][inputs]   or null, to take RMSNorm(residual) * gain, in fp32, in its place
-//   residual  f32   [*][inputs]      its rows `picked`, or its first rows if that is null
-//   picked    i32   [rows]           a row that is picked from NOWHERE is skipped
+//   residual  f32   [*][inputs]      its rows `row_indices`, or its first rows if that is null
+//   row_indices    i32   [rows]           a row whose index is NOWHERE is skipped
 //   codes     s8    [rows][inputs, padded to a multiple of 16]   the padding meets weights of zero
 //   scales    f32   [rows]           not finite if any of the row's values is not, so that overflow still shows
 //
@@ -21,12 +21,12 @@ DEVICE u32 four_codes(const float* values, float factor, float scale) {
   return word;
 }
 
-KERNEL(THREADS) quantize_rows(const half* x, const float* residual, const int* picked, const float* gain,
+KERNEL(THREADS) quantize_rows(const half* x, const float* residual, const int* row_indices, const float* gain,
                               float epsilon, int inputs, u8* codes, float* scales) {
   if (!x && 32 * threadIdx.x < inputs) prefetch(gain + 32 * threadIdx.x);
   wait_for_inputs();
   let_next_start();
-  const int row = picked ? picked[blockIdx.x] : blockIdx.x;
+  const int row = row_indices ? row_indices[blockIdx.x] : blockIdx.x;
   if (row == NOWHERE) return;
 
   // The norm's own factor is the same for the whole row, so it can wait until the largest value is known.

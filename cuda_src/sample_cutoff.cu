@@ -4,7 +4,7 @@
 // A search is two launches: a histogram of the keys' high bits finds a coarse bin, and a histogram of the low
 // bits within that bin finds the key. Weights are integers, so the order of the atomics changes nothing.
 //
-//   histograms  u64  [picks][BINS]   zero before and after
+//   histograms  u64  [samples][BINS]   zero before and after
 #include "sampling.cuh"
 
 constexpr int BINS = 2048, OWN_BINS = BINS / THREADS;
@@ -36,18 +36,18 @@ DEVICE float2 before_and_total(float value) {
   return {before, total};
 }
 
-KERNEL(THREADS) sample_cutoff(const Counts* counts, const Row* rows, const int* picked,
+KERNEL(THREADS) sample_cutoff(const Counts* counts, const Row* rows, const int* row_indices,
                               const Settings* slot_settings, const float* scores, int stride, int known,
                               int by_mass, int fine, u64* histograms, u32* counters, Progress* progress) {
   __shared__ u32 bins[BINS];
-  const int pick = blockIdx.y;
-  if (pick >= counts->picks) return;
-  const Row row = rows[picked[pick]];
+  const int sample = blockIdx.y;
+  if (sample >= counts->samples) return;
+  const Row row = rows[row_indices[sample]];
   const Settings settings = slot_settings[row.slot];
-  const Progress so_far = progress[pick];
+  const Progress so_far = progress[sample];
   if (!is_drawn(settings, row, so_far) || (by_mass ? settings.top_p >= 1 : settings.top_k <= 0)) return;
-  u64* histogram = histograms + pick * BINS;
-  scores += size_t(pick) * stride;
+  u64* histogram = histograms + sample * BINS;
+  scores += size_t(sample) * stride;
 
   for (int bin = threadIdx.x; bin < BINS; bin += THREADS) bins[bin] = 0;
   __syncthreads();
@@ -59,7 +59,7 @@ KERNEL(THREADS) sample_cutoff(const Counts* counts, const Row* rows, const int* 
   __syncthreads();
   for (int bin = threadIdx.x; bin < BINS; bin += THREADS)
     if (bins[bin]) atomicAdd(histogram + bin, u64(bins[bin]));
-  if (!last_to_arrive(counters + pick, gridDim.x)) return;
+  if (!last_to_arrive(counters + sample, gridDim.x)) return;
 
   float weights[OWN_BINS], own = 0;
 #pragma unroll
@@ -82,6 +82,6 @@ KERNEL(THREADS) sample_cutoff(const Counts* counts, const Row* rows, const int* 
   }
   found = block_reduce<THREADS>(found, Min());
   if (threadIdx.x != found / OWN_BINS) return;
-  if (fine) progress[pick].cutoff = min(so_far.cutoff, so_far.coarse_bin * BINS + found);
-  else progress[pick].coarse_bin = found, progress[pick].still_wanted = still_wanted;
+  if (fine) progress[sample].cutoff = min(so_far.cutoff, so_far.coarse_bin * BINS + found);
+  else progress[sample].coarse_bin = found, progress[sample].still_wanted = still_wanted;
 }

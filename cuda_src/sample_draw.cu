@@ -4,7 +4,7 @@
 // The argmax of score / temperature plus Gumbel noise is a draw from the softmax. The noise is a hash of the
 // seed, the position and the token, so nothing else in the batch can change it. Mirrored in gpu/cpu/noise.py.
 //
-//   summaries  f32x4  [picks][slices]   the best noisy score and its token
+//   summaries  f32x4  [samples][slices]   the best noisy score and its token
 #include "sampling.cuh"
 
 constexpr u64 GOLDEN = 0x9e3779b97f4a7c15;
@@ -23,15 +23,15 @@ DEVICE float gumbel(u64 stream, int token) {
   return -logf(-log1pf(-uniform));
 }
 
-KERNEL(THREADS) sample_draw(const Counts* counts, const Row* rows, const int* picked, const Settings* slot_settings,
+KERNEL(THREADS) sample_draw(const Counts* counts, const Row* rows, const int* row_indices, const Settings* slot_settings,
                             int* tokens, int session_len, const float* logits, const float* scores, int stride,
-                            int known, const Progress* progress, float4* summaries, u32* counters, Pick* picks) {
-  const int pick = blockIdx.y, slices = gridDim.x;
-  if (pick >= counts->picks) return;
-  const Row row = rows[picked[pick]];
+                            int known, const Progress* progress, float4* summaries, u32* counters, Sample* samples) {
+  const int sample = blockIdx.y, slices = gridDim.x;
+  if (sample >= counts->samples) return;
+  const Row row = rows[row_indices[sample]];
   const Settings settings = slot_settings[row.slot];
-  const Progress so_far = progress[pick];
-  logits += size_t(pick) * stride, scores += size_t(pick) * stride, summaries += pick * slices;
+  const Progress so_far = progress[sample];
+  logits += size_t(sample) * stride, scores += size_t(sample) * stride, summaries += sample * slices;
 
   int token = so_far.best_token;
   if (is_drawn(settings, row, so_far)) {
@@ -45,7 +45,7 @@ KERNEL(THREADS) sample_draw(const Counts* counts, const Row* rows, const int* pi
     });
     best = block_reduce<THREADS>(best, Better());
     if (threadIdx.x == 0) summaries[blockIdx.x] = {best.value, __int_as_float(best.token), 0, 0};
-    if (!last_to_arrive(counters + pick, slices)) return;
+    if (!last_to_arrive(counters + sample, slices)) return;
     const float4 slice = load_coherent(summaries + (threadIdx.x < slices ? threadIdx.x : 0));
     token = block_reduce<THREADS>(Candidate{slice.x, __float_as_int(slice.y)}, Better()).token;
   } else if (blockIdx.x > 0) {
@@ -60,6 +60,6 @@ KERNEL(THREADS) sample_draw(const Counts* counts, const Row* rows, const int* pi
   int* next = tokens + size_t(row.slot) * session_len + row.position + 1;
   if (row.position + 1 < settings.prompt_len) token = *next;
   else if (row.position + 1 < session_len) *next = token;
-  picks[pick].token = !finite ? NOT_FINITE : allowed ? token : NO_TOKEN;
-  picks[pick].logprob = logprob_of(logits[token], so_far);
+  samples[sample].token = !finite ? NOT_FINITE : allowed ? token : NO_TOKEN;
+  samples[sample].logprob = logprob_of(logits[token], so_far);
 }

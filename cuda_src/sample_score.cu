@@ -4,9 +4,9 @@
 // Penalties keep no state: a block counts, afresh, the request's tokens that fall in its slice.
 //
 //   biases     Bias   [slots]
-//   mask_of    i32    [picks]           the index of each pick's mask, or -1; null if there are never any
+//   mask_of    i32    [samples]           the index of each sample's mask, or -1; null if there are never any
 //   masks      i32    [][vocab / 32 + 1]  a set bit allows its token
-//   summaries  f32x4  [picks][slices]   greatest logit, sum under it, best score, its token
+//   summaries  f32x4  [samples][slices]   greatest logit, sum under it, best score, its token
 #include "sampling.cuh"
 
 constexpr u32 IN_PROMPT = 1u << 31;  // the rest of a count is the times in the answer
@@ -50,17 +50,17 @@ DEVICE Candidate steer(float* scores, int known, const Bias& bias, int biases, i
   return best;
 }
 
-KERNEL(THREADS) sample_score(const Counts* counts, const Row* rows, const int* picked, const Settings* slot_settings,
+KERNEL(THREADS) sample_score(const Counts* counts, const Row* rows, const int* row_indices, const Settings* slot_settings,
                              const int* tokens, int session_len, const float* logits, int stride, int vocab,
                              int known, const void* biases, const int* mask_of, const int* masks, float* scores,
                              float4* summaries, u32* counters, Progress* progress) {
   __shared__ u32 seen[SLICE];
-  const int pick = blockIdx.y, slices = gridDim.x;
-  if (pick >= counts->picks) return;
-  const int mask = mask_of ? mask_of[pick] : -1;
-  const Row row = rows[picked[pick]];
+  const int sample = blockIdx.y, slices = gridDim.x;
+  if (sample >= counts->samples) return;
+  const int mask = mask_of ? mask_of[sample] : -1;
+  const Row row = rows[row_indices[sample]];
   const Settings settings = slot_settings[row.slot];
-  logits += size_t(pick) * stride, scores += size_t(pick) * stride, summaries += pick * slices;
+  logits += size_t(sample) * stride, scores += size_t(sample) * stride, summaries += sample * slices;
 
   const bool has_penalties =
       settings.repetition_penalty != 1 || settings.presence_penalty != 0 || settings.frequency_penalty != 0;
@@ -84,12 +84,12 @@ KERNEL(THREADS) sample_score(const Counts* counts, const Row* rows, const int* p
   sum = block_reduce<THREADS>(sum, Sum());
   best = block_reduce<THREADS>(best, Better());
   if (threadIdx.x == 0) summaries[blockIdx.x] = {max_logit, sum, best.value, __int_as_float(best.token)};
-  if (!last_to_arrive(counters + pick, slices)) return;
+  if (!last_to_arrive(counters + sample, slices)) return;
 
   const bool has_slice = threadIdx.x < slices;
   const float4 slice = load_coherent(summaries + (has_slice ? threadIdx.x : 0));
   max_logit = block_reduce<THREADS>(slice.x, Max());
   sum = block_reduce<THREADS>(has_slice ? slice.y * expf(slice.x - max_logit) : 0, Sum());
   best = block_reduce<THREADS>(Candidate{slice.z, __float_as_int(slice.w)}, Better());
-  if (threadIdx.x == 0) progress[pick] = {best.value, best.token, max_logit, logf(sum), KEYS - 1};
+  if (threadIdx.x == 0) progress[sample] = {best.value, best.token, max_logit, logf(sum), KEYS - 1};
 }

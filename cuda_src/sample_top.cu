@@ -1,20 +1,20 @@
 // Report each row's likeliest tokens, best first. Layouts are in sampling.cuh.
 //
-// Work: a block for each pick. Every thread keeps the best of its own tokens. A round reports the best of
+// Work: a block for each sample. Every thread keeps the best of its own tokens. A round reports the best of
 //       those, and then the whole block looks through the winning thread's tokens for its next best.
 #include "sampling.cuh"
 
 constexpr int TOP_THREADS = 512;
 
-KERNEL(TOP_THREADS) sample_top(const Counts* counts, const Row* rows, const int* picked,
+KERNEL(TOP_THREADS) sample_top(const Counts* counts, const Row* rows, const int* row_indices,
                                const Settings* slot_settings, const float* logits, int stride, int known,
-                               const Progress* progress, Pick* picks) {
-  const int pick = blockIdx.x;
-  if (pick >= counts->picks) return;
-  const int wanted = slot_settings[rows[picked[pick]].slot].top_logprobs;
-  const Progress so_far = progress[pick];
+                               const Progress* progress, Sample* samples) {
+  const int sample = blockIdx.x;
+  if (sample >= counts->samples) return;
+  const int wanted = slot_settings[rows[row_indices[sample]].slot].top_logprobs;
+  const Progress so_far = progress[sample];
   if (wanted == 0 || isnan(so_far.log_sum)) return;
-  logits += size_t(pick) * stride;
+  logits += size_t(sample) * stride;
 
   Candidate own = nobody();
 #pragma unroll 8
@@ -23,8 +23,8 @@ KERNEL(TOP_THREADS) sample_top(const Counts* counts, const Row* rows, const int*
   for (int rank = 0; rank < min(wanted, known); ++rank) {
     const Candidate winner = block_reduce<TOP_THREADS>(own, Better());
     if (threadIdx.x == 0) {
-      picks[pick].top_tokens[rank] = winner.token;
-      picks[pick].top_logprobs[rank] = logprob_of(winner.value, so_far);
+      samples[sample].top_tokens[rank] = winner.token;
+      samples[sample].top_logprobs[rank] = logprob_of(winner.value, so_far);
     }
     const int owner = winner.token % TOP_THREADS;
     Candidate next = nobody();

@@ -5,9 +5,9 @@
 //   sample_top      the likeliest tokens                                                (only if a row asks)
 //   sample_draw     the token, into the request's slot and out to the host
 //
-//   logits, scores  f32  [picks][stride]   the first `vocab` are real, and the first `known` may be sampled
+//   logits, scores  f32  [samples][stride]   the first `vocab` are real, and the first `known` may be sampled
 //
-// Work: the grid is (slices of the vocabulary, picks), and a row's last block to finish merges its slices.
+// Work: the grid is (slices of the vocabulary, samples), and a row's last block to finish merges its slices.
 // Mirrored in gpu/tables.py, gpu/sampling.py and gpu/cuda/sampling.py.
 #pragma once
 #include "batch.cuh"
@@ -30,14 +30,14 @@ struct Bias {  // for each slot
   int banned[MAX_BANNED];
 };
 
-struct Pick {
+struct Sample {
   int token;
   float logprob;
   int top_tokens[MAX_TOP_LOGPROBS];
   float top_logprobs[MAX_TOP_LOGPROBS];
 };
 
-struct Progress {  // for each pick, from one kernel to the next
+struct Progress {  // for each sample, from one kernel to the next
   float best_score;  // a token that is not allowed scores minus infinity, and so does this if none is
   int best_token;
   float max_logit, log_sum;  // logprob = logit - max_logit - log_sum, and log_sum is NaN if a logit is not finite
@@ -53,7 +53,7 @@ constexpr int KEY_ONE = 1 << 17, KEYS = 32 * KEY_ONE;
 DEVICE float distance_below(float best, float score, float temperature) { return (best - score) / temperature; }
 DEVICE int key_of(float distance) { return int(fminf(distance * KEY_ONE, KEYS)); }
 
-// Whether a pick is left to chance. Inside the prompt the next token is given.
+// Whether a sample is left to chance. Inside the prompt the next token is given.
 DEVICE bool is_drawn(const Settings& settings, Row row, const Progress& progress) {
   return row.position + 1 >= settings.prompt_len && settings.temperature > 0 && !isnan(progress.log_sum) &&
          progress.best_score > -infinity();

@@ -5,7 +5,7 @@
 //   out   half  [queries][heads][size]
 //
 // Work:   the grid is (heads, tiles of queries). The block reads 64 keys and values at a time, and each of its four
-//         warps takes 16 queries: a view has so few that larger blocks would leave SMs idle.
+//         warps takes 16 queries: an image tile has so few that larger blocks would leave SMs idle.
 // Shared: the queries, then STAGES tiles laid out as pages. A head is padded with zeros to HEAD here and only here,
 //         so the matmuls on either side keep their true size.
 // Needs:  size <= HEAD, and it and the strides are multiples of 8. Reference: gpu/cpu/vision.py.

@@ -1,4 +1,4 @@
-// Cuts a view into patches, for the matmul that embeds them. Bound by memory.
+// Cuts a tile into patches, for the matmul that embeds them. Bound by memory.
 //
 //   pixels  u8    [rows * patch][columns * patch][3]
 //   out     half  [rows * columns][width]   a patch as [y][x][colour], each (byte - 128) / 128, and then zeros

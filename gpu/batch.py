@@ -24,7 +24,7 @@ def _integers(fields: str) -> np.dtype[np.void]:
     return np.dtype([(name, np.int32) for name in fields.split()])
 
 
-COUNTS = _integers("rows page_writes decode_items prefill_items picks drafts")
+COUNTS = _integers("rows page_writes decode_items prefill_items samples drafts")
 ROW = _integers("slot position")
 PAGE_WRITE = _integers("index page")
 DECODE_ITEM = np.dtype(
@@ -41,7 +41,7 @@ class Batch(Generic[A]):
     """Views of the buffer. Their lengths size the launches, and `counts` says how much of each is live."""
 
     counts: A
-    picked: A  # the row of each pick
+    row_indices: A  # the row of each sample
     drafts: A  # int32, for the first rows: the draft that each reads, or -1
     page_writes: A
     decode_items: A
@@ -56,7 +56,7 @@ class Extent:
     rows: int
     decode_items: int
     prefill_items: int
-    picks: int
+    samples: int
     drafts: int = 0
 
     def of(self, batch: Batch[Any]) -> Batch[Any]:
@@ -65,7 +65,7 @@ class Extent:
             rows=batch.rows[: self.rows],
             decode_items=batch.decode_items[: self.decode_items],
             prefill_items=batch.prefill_items[: self.prefill_items],
-            picked=batch.picked[: self.picks],
+            row_indices=batch.row_indices[: self.samples],
             drafts=batch.drafts[: self.drafts],
         )
 
@@ -123,12 +123,12 @@ class AttentionWork:
         ]
         return sorted(items, key=lambda item: -(item[2] + item[4] // self.group))
 
-    def most(self, rows: int, slots: int, picks: int, *, drafts: bool = True) -> Extent:
+    def most(self, rows: int, slots: int, samples: int, *, drafts: bool = True) -> Extent:
         """Room for any step of this size, or for any that has no drafts."""
         spans, verified = min(rows, slots), min(rows, VERIFY_ROWS) if drafts else 0
         prefill_items = spans + rows * self.group // PREFILL_QUERIES
         decode_items = max(spans, verified) + self.wave if self.decodes else 0
-        return Extent(rows, decode_items, prefill_items, picks, verified)
+        return Extent(rows, decode_items, prefill_items, samples, verified)
 
 
 class BatchWriter:
@@ -140,7 +140,7 @@ class BatchWriter:
         spans, end = room.decode_items or room.prefill_items, 0  # each span has an item
         for count, dtype in (
             (1, COUNTS),
-            (room.picks, np.dtype(np.int32)),
+            (room.samples, np.dtype(np.int32)),
             (room.drafts, np.dtype(np.int32)),
             (min(room.rows, spans + room.rows // PAGE_TOKENS), PAGE_WRITE),
             (room.decode_items, DECODE_ITEM),
@@ -160,7 +160,7 @@ class BatchWriter:
     def write(self, spans: Sequence[Span], work: AttentionWork) -> tuple[Extent, NDArray[np.uint8]]:
         """What the step uses, and the part of the buffer that must be sent."""
         rows: list[int] = []  # like `writes`, pairs laid end to end
-        picked: list[int] = []
+        row_indices: list[int] = []
         writes: list[int] = []
         drafts: list[int] = []
         short: list[tuple[int, Span]] = []
@@ -169,12 +169,12 @@ class BatchWriter:
         for span in spans:
             length = span.stop - span.start
             (short if decodes and length == 1 + len(span.drafts) else long).append((row, span))
-            if length == span.picks == 1:
+            if length == span.samples == 1:
                 rows += (span.slot, span.start)
-                picked.append(row)
+                row_indices.append(row)
             else:
                 rows += chain.from_iterable(zip(repeat(span.slot), range(span.start, span.stop)))
-                picked += range(row + length - span.picks, row + length)
+                row_indices += range(row + length - span.samples, row + length)
             row += length
             if span.drafts:
                 drafts += (*repeat(-1, row - len(span.drafts) - len(drafts)), *span.drafts)
@@ -183,10 +183,12 @@ class BatchWriter:
                 writes += chain.from_iterable(enumerate(span.new_pages, first))
         decode, prefill = work.decode_items(short), work.prefill_items(long)
 
-        counts = [row, len(writes) // 2, len(decode), len(prefill), len(picked), len(drafts)]
+        counts = [row, len(writes) // 2, len(decode), len(prefill), len(row_indices), len(drafts)]
         items = (list(chain.from_iterable(each)) for each in (decode, prefill))
-        for section, values in zip(self._host, (counts, picked, drafts, writes, *items, rows), strict=True):
+        for section, values in zip(
+            self._host, (counts, row_indices, drafts, writes, *items, rows), strict=True
+        ):
             if values:
                 struct.pack_into(f"{len(values)}i", section, 0, *values)
-        extent = Extent(row, len(decode), len(prefill), len(picked), len(drafts))
+        extent = Extent(row, len(decode), len(prefill), len(row_indices), len(drafts))
         return extent, self.buffer[: self._sections[-1][0] + row * ROW.itemsize]

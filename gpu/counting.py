@@ -25,7 +25,7 @@ from .weights import Weight, blank, joined_bias
 BOUNDLESS = 1 << 62
 
 
-class DryKernelDevice(KernelDevice):
+class CountingKernelDevice(KernelDevice):
     def __init__(self, card: Card, dtype: DTypeLike, capacity: Capacity) -> None:
         self._arena, self._host = Arena(0, BOUNDLESS), Arena(0, BOUNDLESS)
         super().__init__(cast(Driver, _NoDriver(card, self._host)), dtype, capacity, self._arena)
@@ -50,7 +50,7 @@ class DryKernelDevice(KernelDevice):
         return self.repacker.allocate_stacks(count, *read(0))
 
 
-class DryCpuDevice(CpuDevice):
+class CountingCpuDevice(CpuDevice):
     host_bytes = 0
 
     def __init__(self, capacity: Capacity, native_kv_dtype: np.dtype[Any] | None = None) -> None:

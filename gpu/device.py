@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 from .batch import A, AttentionWork, Batch, BatchWriter
 from .driver import Graph
 from .kv_cache import KvFormat, LayerCache
-from .routing import BUNDLE, VISIT, Routes, bundle_room
+from .routing import BUNDLE, VISIT, ExpertRouting, bundle_room
 from .spans import Span
 from .tables import SETTINGS, Tables
 from .weights import Weight
@@ -22,7 +22,7 @@ from .weights import Weight
 if TYPE_CHECKING:
     from .vision import VisionOperations
 
-# A device's own array type. It has `shape`, `dtype`, `len`, `view`, and indexing along the first axis.
+# A device's own array type. It has `shape`, `dtype`, `len`, `image tile`, and indexing along the first axis.
 Array = Any
 # A device's own form of a weight matrix. It has `outputs`, `inputs`, `bias` (an Array or None),
 # `rounds_input` (for W8A8), and a `shape` that is equal between matrices which run the same code.
@@ -37,7 +37,7 @@ class Capacity:
 
     rows: int  # tokens in a step
     slots: int  # running requests
-    picks: int  # rows of logits: see `Span`
+    samples: int  # rows of logits: see `Span`
     hidden: int
     heads: int
     kv_heads: int
@@ -71,7 +71,7 @@ class Normed(Generic[A]):
 
     residual: A
     norm: Norm[A]
-    picked: A | None = None  # int32: take only these rows
+    row_indices: A | None = None  # int32: take only these rows
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +90,7 @@ class MatmulUse:
     matrix: Matrix
     parts: Sequence[Weight]
     epilogues: tuple[Epilogue, ...]
-    most_rows: int
+    max_rows: int
     normed: bool = False  # whether its input may be `Normed`
     routing: Routing | None = None  # for a stack, whose `parts` are the first expert's
 
@@ -139,13 +139,13 @@ class Device(Protocol):
         """Enqueue a copy to the device. The caller may change `values` at once."""
 
     def start_read(self, array: Array) -> Callable[[], NDArray[Any]]:
-        """Enqueue a copy of a step's picks to the host. The result waits for it. Two may be outstanding."""
+        """Enqueue a copy of a step's samples to the host. The result waits for it. Two may be outstanding."""
 
     def read(self, array: Array) -> NDArray[Any]:
         """Wait for all work so far, and return a copy."""
 
     def copy(self, source: Array, out: Array) -> None:
-        """Rows of float32, within the device: a picture's embeddings, into the residual."""
+        """Rows of float32, within the device: an image's embeddings, into the residual."""
 
     def capture(self, enqueue: Callable[[], None]) -> Graph: ...
 
@@ -155,7 +155,7 @@ class Device(Protocol):
         """One matrix with the outputs of all the parts. A gated one has two parts: gate and up.
 
         With `on_host` it stays in the host's memory. A vision encoder's matrix only ever takes one whole
-        view, so its bits depend on no batch, and --batch-invariant leaves it alone.
+        image tile, so its bits depend on no batch, and --batch-invariant leaves it alone.
         """
 
     def load_experts(self, count: int, read: ReadExpert) -> tuple[Matrix, Matrix]:
@@ -175,7 +175,7 @@ class Device(Protocol):
         """The token of each row, for a `TablePart`."""
 
     def join_logits(self, parts: Array, width: int, vocab: int, out: Array) -> None:
-        """From [ranks * picks] rows to whole ones. Rank r's begin at token min(r * width, vocab - width)."""
+        """From [ranks * samples] rows to whole ones. Rank r's begin at min(r * width, vocab - width)."""
 
     def convert(self, source: Array, out: Array) -> None:
         """From float32 to bfloat16, or back."""
@@ -183,21 +183,28 @@ class Device(Protocol):
     def matmul(self, x: Array | Normed[Array], matrix: Matrix, out: Array, epilogue: Epilogue) -> None:
         """x @ matrix.T, into `out` as the epilogue says."""
 
-    def route(self, logits: Array, counts: Array | None, routes: Routes[Array], *, normalise: bool) -> None:
+    def route(
+        self, logits: Array, counts: Array | None, routes: ExpertRouting[Array], *, normalise: bool
+    ) -> None:
         """Send each row to its likeliest experts, but for the padding past a batch's `counts`.
 
         Shares are the softmax of the logits: of all, or with `normalise` of the chosen ones.
         """
 
     def matmul_experts(
-        self, x: Array | Normed[Array], stack: Matrix, routes: Routes[Array], out: Array, epilogue: Epilogue
+        self,
+        x: Array | Normed[Array],
+        stack: Matrix,
+        routes: ExpertRouting[Array],
+        out: Array,
+        epilogue: Epilogue,
     ) -> None:
         """Multiply each place (see routes.py) by its expert's matrix.
 
         An array `x` has a row for each place. A `Normed` has the step's rows, and a place takes its source.
         """
 
-    def combine(self, outputs: Array, routes: Routes[Array], out: Array, epilogue: Epilogue) -> None:
+    def combine(self, outputs: Array, routes: ExpertRouting[Array], out: Array, epilogue: Epilogue) -> None:
         """Each row's sum of share * output over its visits, as a RESIDUAL or a PARTIAL."""
 
     def add_norm(
@@ -230,12 +237,12 @@ class Device(Protocol):
         batch: Batch[Array],
         tables: Tables[Array],
         logits: Array,
-        picks: Array,
+        samples: Array,
         *,
         known: int,
         plain: bool,
     ) -> None:
-        """Fill a PICK for each row of logits, and store each sampled token in its slot.
+        """Fill a SAMPLE for each row of logits, and store each sampled token in its slot.
 
         Only the first `known` ids are sampled. `plain` promises that every request `is_plain`.
         """
@@ -247,11 +254,11 @@ def upload(device: Device, values: NDArray[Any]) -> Array:
     return array
 
 
-def empty_routes(device: Device, experts: int, rows: int, chosen: int) -> Routes[Array]:
+def empty_routes(device: Device, experts: int, rows: int, chosen: int) -> ExpertRouting[Array]:
     """Take the `first` rows for a step."""
     places = rows * chosen
     visits, sources = device.empty((rows, chosen), VISIT), device.empty((places,), np.int32)
-    return Routes(experts, visits, sources, device.empty((bundle_room(experts, places),), BUNDLE))
+    return ExpertRouting(experts, visits, sources, device.empty((bundle_room(experts, places),), BUNDLE))
 
 
 def upload_tables(

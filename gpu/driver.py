@@ -92,7 +92,7 @@ class Binary:
         return "griddepcontrol.wait" in self.ptx
 
 
-class Function(Protocol):
+class KernelFunction(Protocol):
     def launch(
         self,
         grid: Grid,
@@ -149,7 +149,7 @@ class Driver(Protocol):
     def fill(self, address: int, byte: int, nbytes: int) -> None:
         """Enqueue a memset."""
 
-    def load(self, binary: Binary, entry: str) -> Function:
+    def load(self, binary: Binary, entry: str) -> KernelFunction:
         """Load an `extern "C"` kernel, opted in to all the dynamic shared memory that the card allows it."""
 
     def record(self) -> Event: ...

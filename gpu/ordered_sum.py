@@ -9,7 +9,7 @@ import numpy as np
 
 from .collective import Collective
 from .device import Array, Device, Epilogue, upload
-from .routing import VISIT, Routes
+from .routing import VISIT, ExpertRouting
 from .spans import MAX_GRAPH_ROWS
 
 
@@ -23,7 +23,7 @@ class OrderedSum:
         self._device, self._ranks, self._rows = device, ranks, min(rows, MAX_GRAPH_ROWS)
         self._parts = device.empty((ranks * self._rows, hidden), np.float32)
         visits = upload(device, np.array([[(rank, rank, 1) for rank in range(ranks)]], VISIT))
-        self._routes: Routes[Array] = Routes(ranks, visits, None, None)
+        self._routes: ExpertRouting[Array] = ExpertRouting(ranks, visits, None, None)
 
     def all_reduce(self, collective: Collective, array: Array) -> None:
         for first in range(0, len(array), self._rows):

@@ -21,12 +21,12 @@ from .batch import A
 VISIT = np.dtype([("expert", np.int32), ("place", np.int32), ("share", np.float32)])
 BUNDLE = np.dtype([(name, np.int32) for name in ("expert", "first", "tokens", "total")])
 NOWHERE = -1  # the place of a padding row's visits, and the source of the places that this leaves over
-MOST_CHOSEN = 32
+MAX_CHOSEN = 32
 BUNDLE_TOKENS = (8, 16, 32, 64, 128)  # those of the matmuls' tiles
 
 
 @dataclass(frozen=True, slots=True)
-class Routes(Generic[A]):
+class ExpertRouting(Generic[A]):
     experts: int
     visits: A  # VISIT [rows][chosen], the likeliest expert first
     sources: A  # int32 [rows * chosen]: the row at each place
@@ -40,14 +40,14 @@ class Routes(Generic[A]):
         enough = (size for size in BUNDLE_TOKENS if size * self.experts >= 2 * rows * chosen)
         return int(min(next(enough, BUNDLE_TOKENS[-1]), rows))
 
-    def first(self, rows: int) -> Routes[A]:
+    def first(self, rows: int) -> ExpertRouting[A]:
         """Views for a step of this many rows, with as many bundles as any choice of experts can make."""
         whole: Any = self
         places = rows * whole.visits.shape[1]
         part = replace(whole, visits=whole.visits[:rows], sources=whole.sources[:places])
         size, used = part.bundle_tokens, min(self.experts, places)
         most = min(used + (places - used) // size, used * -(-rows // size))
-        routes: Routes[A] = replace(part, bundles=whole.bundles[:most])
+        routes: ExpertRouting[A] = replace(part, bundles=whole.bundles[:most])
         return routes
 
 

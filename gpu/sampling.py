@@ -13,7 +13,7 @@ NO_TOKEN = -2  # or where the mask and the bans left none to choose
 
 # One choice of a token. Log-probabilities are the model's own, whatever then shapes the choice.
 # Only the first `Sampling.top_logprobs` entries of the two lists are meaningful; the likeliest comes first.
-PICK = np.dtype(
+SAMPLE = np.dtype(
     [
         ("token", np.int32),
         ("logprob", np.float32),
@@ -54,10 +54,10 @@ NO_BIAS = Bias()
 
 
 class Masks(msgspec.Struct, frozen=True):
-    """The tokens that some of a step's picks may choose from."""
+    """The tokens that some of a step's samples may choose from."""
 
-    picks: list[int]
-    bits: NDArray[np.int32]  # [len(picks)][mask_words]: token t is bit t % 32 of word t // 32
+    samples: list[int]
+    bits: NDArray[np.int32]  # [len(samples)][mask_words]: token t is bit t % 32 of word t // 32
 
 
 def mask_words(vocab_size: int) -> int:

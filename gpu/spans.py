@@ -15,18 +15,18 @@ VERIFY_ROWS = 48  # the most in a step that has drafts: up to here, a GPU's time
 class Span(msgspec.Struct, frozen=True, gc=False):
     """Positions [start, stop) of the request in one slot. A decode is a span of length one.
 
-    The last `picks` positions each yield the token that follows them, with its log-probability. Inside the
+    The last `samples` positions each yield the token that follows them, with its log-probability. Inside the
     prompt that is the prompt's own next token. Past it the token is sampled, and stored in the slot for
     the next step to read.
 
     The last positions may read `drafts`, which are guesses, in place of the slot's tokens. Then every
-    position is picked, and the slot's next span starts after the last one that read a right guess.
+    position is sampled, and the slot's next span starts after the last one that read a right guess.
     """
 
     slot: int
     start: int
     stop: int
-    picks: int
+    samples: int
     new_pages: tuple[int, ...] = ()  # the slot's last pages, which make it ceil(stop / PAGE_TOKENS) long
     drafts: tuple[int, ...] = ()
 
@@ -39,7 +39,7 @@ class Limits:
     session_len: int  # prompt and answer of one request; the pool always holds one such request
     pages: int  # in the KV pool
     step_tokens: int  # positions in one step, at least `slots`
-    step_picks: int  # picks in one step, at least `slots`
+    step_samples: int  # samples in one step, at least `slots`
     # A larger step keeps a GPU busy for longer than Python takes to launch it, and padding would cost more.
     graph_rows: int = MAX_GRAPH_ROWS
     drafts: int = 0  # the most in a span; 0 is no speculation

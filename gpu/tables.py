@@ -34,7 +34,7 @@ class Tables(Generic[A]):
     pages: A  # int32 [slots][slot_pages], where the keys and values of each run of positions lie
     settings: A  # SETTINGS [slots]
     biases: A | None = None  # BIAS [slots]; the settings say how much of each is live
-    mask_of: A | None = None  # int32 [picks], for this step: the index of each pick's mask, or -1
+    mask_of: A | None = None  # int32 [samples], for this step: the index of each sample's mask, or -1
     masks: A | None = None  # int32, `mask_words` for each
     rope_starts: A | None = None  # int32 [slots], the row of RoPE's table for position 0; None if all are 0
 
@@ -71,19 +71,19 @@ def _clamped(count: int) -> int:
 class MaskWriter:
     """Lays out `mask_of` and then the masks, for one copy. They hold until the next is written."""
 
-    def __init__(self, picks: int, vocab_size: int) -> None:
-        self._picks, self._words = picks, mask_words(vocab_size)
-        self.size = picks * (1 + self._words)
+    def __init__(self, samples: int, vocab_size: int) -> None:
+        self._samples, self._words = samples, mask_words(vocab_size)
+        self.size = samples * (1 + self._words)
         self.in_use = False
 
     def views(self, buffer: Any) -> tuple[Any, Any]:
-        return buffer[: self._picks], buffer[self._picks :]
+        return buffer[: self._samples], buffer[self._samples :]
 
     def write(self, masks: Masks | None) -> NDArray[np.int32]:
         """The part of the buffer that must be sent."""
         self.in_use = masks is not None
-        mask_of = np.full(self._picks, -1, np.int32)
+        mask_of = np.full(self._samples, -1, np.int32)
         if masks is None:
             return mask_of
-        mask_of[masks.picks] = np.arange(len(masks.picks))
-        return np.concatenate([mask_of, masks.bits.reshape(len(masks.picks) * self._words)])
+        mask_of[masks.samples] = np.arange(len(masks.samples))
+        return np.concatenate([mask_of, masks.bits.reshape(len(masks.samples) * self._words)])

@@ -10,13 +10,13 @@ import ml_dtypes
 import numpy as np
 
 from .. import NybbleError
-from .checkpoint.json_file import Settings
+from .checkpoint.json_file import JsonSettings
 from .checkpoint.quantization import Quantization, read_quantization
 from .families import FAMILIES, Family, Names
 from .rope import Rope, read_rope
 
 if TYPE_CHECKING:
-    from .vision.config import VisionConfig
+    from .vision.config import EncoderConfig
 
 DTYPES: dict[str, type[np.generic]] = {
     "float16": np.float16,
@@ -25,7 +25,7 @@ DTYPES: dict[str, type[np.generic]] = {
 }
 MODEL_HEAD_SIZES = (64, 80, 96, 128, 256)
 HEAD_SIZES = (64, 128)  # the values of `stored_head_size` that every card runs; 256 needs sm_80
-MOST_LAYERS = MOST_EXPERTS = 1024
+MAX_LAYERS = MAX_EXPERTS = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +61,7 @@ class ModelConfig:
     qk_norm: bool  # each query and key head is normed before RoPE
     experts: Experts | None
     stop_ids: tuple[int, ...]
-    vision: VisionConfig | None = None  # all the rest is then about the language model
+    vision: EncoderConfig | None = None  # all the rest is then about the language model
 
     @property
     def names(self) -> Names:
@@ -104,7 +104,7 @@ def read_config(folder: Path) -> ModelConfig:
             f"{folder} holds an adapter, and adapters are not served: merge it into its base model, with "
             "PEFT's merge_and_unload. To use the weights beside it as they are, move adapter_config.json away"
         )
-    written = Settings.read(folder / "config.json")
+    written = JsonSettings.read(folder / "config.json")
     if str(written.values.get("model_type")).strip().lower() in FAMILIES:
         return _read_decoder(folder, written)
     from .vision.config import language_settings, read_vision
@@ -115,16 +115,16 @@ def read_config(folder: Path) -> ModelConfig:
     return replace(config, vision=read_vision(folder, name, written, config.hidden))
 
 
-def _read_decoder(folder: Path, written: Settings) -> ModelConfig:
+def _read_decoder(folder: Path, written: JsonSettings) -> ModelConfig:
     name = written.choice("model_type", tuple(FAMILIES))
     family = FAMILIES[name]
-    config, key = Settings({**family.defaults, **written.values}, written.place), family.key
+    config, key = JsonSettings({**family.defaults, **written.values}, written.place), family.key
     config.choice("hidden_act", ("silu", "swish"), "silu")  # two names for one function
     for switch, wanted in family.required.items():
         if (config.values.get(switch) or False) != wanted:
             raise config.fault(switch, str(wanted).lower())
 
-    layers = config.count(key("num_hidden_layers"), most=MOST_LAYERS)
+    layers = config.count(key("num_hidden_layers"), most=MAX_LAYERS)
     hidden, vocab_size = _read_width(config, "hidden_size"), config.count(key("vocab_size"))
     heads, kv_heads, head_size = _read_heads(config, family)
     context = config.count(key("max_position_embeddings"), 2048)
@@ -169,14 +169,14 @@ def for_session(config: ModelConfig, session_len: int | None) -> ModelConfig:
     return replace(config, context=session_len)
 
 
-def _read_width(config: Settings, key: str) -> int:
+def _read_width(config: JsonSettings, key: str) -> int:
     width = config.count(key)
     if width % 8:  # the kernels move rows 16 bytes at a time
         raise config.fault(key, "a multiple of 8")
     return width
 
 
-def _read_heads(config: Settings, family: Family) -> tuple[int, int, int]:
+def _read_heads(config: JsonSettings, family: Family) -> tuple[int, int, int]:
     hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
     kv_key, size_key = family.key("num_key_value_heads"), family.key("head_dim")
     kv_heads = config.count(kv_key, heads)
@@ -191,7 +191,9 @@ def _read_heads(config: Settings, family: Family) -> tuple[int, int, int]:
     return heads, kv_heads, int(size)
 
 
-def _read_windows(config: Settings, family: Family, layers: int, reach: int | None) -> tuple[int | None, ...]:
+def _read_windows(
+    config: JsonSettings, family: Family, layers: int, reach: int | None
+) -> tuple[int | None, ...]:
     """Many configs name a window that no layer uses, or one that no session outgrows. Those count as none.
 
     `reach` is the length of the longest session, if there is a bound.
@@ -211,8 +213,8 @@ def _read_windows(config: Settings, family: Family, layers: int, reach: int | No
     return tuple(window if each else None for each in slides)
 
 
-def _read_experts(config: Settings, layers: int) -> Experts:
-    count = config.count(config.spelling("num_experts", "num_local_experts"), most=MOST_EXPERTS)
+def _read_experts(config: JsonSettings, layers: int) -> Experts:
+    count = config.count(config.spelling("num_experts", "num_local_experts"), most=MAX_EXPERTS)
     listed, step = config.values.get("mlp_only_layers") or [], config.count("decoder_sparse_step", 1)
     if not isinstance(listed, list) or any(type(layer) is not int for layer in listed):
         raise config.fault("mlp_only_layers", "a list of layer numbers")
@@ -226,11 +228,11 @@ def _read_experts(config: Settings, layers: int) -> Experts:
     )
 
 
-def _read_stop_ids(folder: Path, config: Settings, vocab_size: int) -> tuple[int, ...]:
+def _read_stop_ids(folder: Path, config: JsonSettings, vocab_size: int) -> tuple[int, ...]:
     """Chat models often list the token that ends a turn in only one of the two files."""
     generation = folder / "generation_config.json"
     ids: set[int] = set()
-    for settings in (config, Settings.read(generation)) if generation.exists() else (config,):
+    for settings in (config, JsonSettings.read(generation)) if generation.exists() else (config,):
         value = settings.values.get("eos_token_id")
         listed = [token for token in (value if isinstance(value, list) else [value]) if token is not None]
         if any(type(token) not in (int, float) or token % 1 for token in listed):

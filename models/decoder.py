@@ -20,7 +20,7 @@ from .experts import expert_uses
 from .layers import Activations, Input, load_layer, load_norm, matrices
 from .rope import rope_table
 from .sharding import Shard
-from .tensor_parallel import Exchange, Rank
+from .tensor_parallel import Rank, TensorParallel
 from .weights import ModelWeights
 
 
@@ -68,9 +68,9 @@ class Decoder:
     ) -> None:
         self.device, self.capacity, self.shard = device, capacity, rank.shard if rank else None
         self.config = self.shard.config if self.shard else config
-        self.samples = rank is None or rank.index == 0
+        self.is_sampler = rank is None or rank.index == 0
         self.loaded = weights if isinstance(weights, Loaded) else Loaded(device, config, weights, self.shard)
-        self._exchange = Exchange(device, rank, capacity) if rank else None
+        self._exchange = TensorParallel(device, rank, capacity) if rank else None
         add_up = self._exchange.add_up if self._exchange else None
         self._activations = Activations(
             device,
@@ -80,7 +80,7 @@ class Decoder:
             self.loaded.layers,
             batch_invariant=capacity.batch_invariant,
         )
-        self._logits = device.empty((capacity.picks, config.vocab_size + config.vocab_size % 2), np.float32)
+        self._logits = device.empty((capacity.samples, config.vocab_size + config.vocab_size % 2), np.float32)
 
     def forward(
         self,
@@ -93,7 +93,7 @@ class Decoder:
         """Enqueue the step's rows through every layer, leaving their final residual for `logits`.
 
         `observe` is an `Observer` of layers.py that is also told the layer's index. `place` may write over
-        some rows' embeddings, as a picture does.
+        some rows' embeddings, as an image does.
         """
         layers, residual = self.loaded.layers, self._activations.residual[: len(batch.rows)]
         embed = self._exchange.embed if self._exchange else self.device.gather
@@ -102,7 +102,7 @@ class Decoder:
             place(residual)
         x = None
         for index, (layer, cache) in enumerate(zip(layers, context.caches, strict=True)):
-            # The final norm is for the picked rows alone.
+            # The final norm is for the sampled rows alone.
             next_norm = layers[index + 1].attention_norm if index + 1 < len(layers) else None
             x = self._activations.run(
                 layer,
@@ -116,18 +116,18 @@ class Decoder:
             )
 
     def logits(self, batch: Batch[Array]) -> Array:
-        """Enqueue the output head for the step's picks. Only the rank that `samples` gets the result."""
-        logits = self._logits[: len(batch.picked)]
+        """Enqueue the output head for the step's samples. Only the rank that samples gets the result."""
+        logits = self._logits[: len(batch.row_indices)]
         own = self._exchange.own_logits[: len(logits)] if self._exchange else logits
-        x = Normed(self._activations.residual, self.loaded.final_norm, batch.picked)
+        x = Normed(self._activations.residual, self.loaded.final_norm, batch.row_indices)
         self.device.matmul(x, self.loaded.head, own, Epilogue.FLOAT)
         if self._exchange:
             self._exchange.join(logits)
         return logits
 
-    def read_logits(self, picks: int) -> NDArray[np.float32]:
-        """Wait for the last step, and return the logits of its picks."""
-        return self.device.read(self._logits[:picks])[:, : self.config.vocab_size]
+    def read_logits(self, samples: int) -> NDArray[np.float32]:
+        """Wait for the last step, and return the logits of its samples."""
+        return self.device.read(self._logits[:samples])[:, : self.config.vocab_size]
 
     def page_bytes(self, kv_bits: Sequence[int]) -> int:
         """Of one page, over layers with these formats."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import NybbleError
 from ..gpu.device import Array, Device, Epilogue, MatmulUse, Matrix, Normed, Routing, empty_routes
-from ..gpu.routing import MOST_CHOSEN, Routes
+from ..gpu.routing import MAX_CHOSEN, ExpertRouting
 from ..gpu.weights import Int4Weight, Int8Weight, Weight
 from .config import Experts
 from .weights import LayerWeights, Mlp
@@ -64,8 +64,8 @@ class Mixture:
     """The buffers that a routed MLP works in. The experts' have a row for each token and chosen expert."""
 
     def __init__(self, device: Device, experts: Experts, rows: int, hidden: int, width: int) -> None:
-        if experts.chosen > MOST_CHOSEN:
-            raise NybbleError(f"num_experts_per_tok is {experts.chosen}, expected at most {MOST_CHOSEN}")
+        if experts.chosen > MAX_CHOSEN:
+            raise NybbleError(f"num_experts_per_tok is {experts.chosen}, expected at most {MAX_CHOSEN}")
         self._device, self._normalise = device, experts.normalise
         self._routes = empty_routes(device, experts.count, rows, experts.chosen)
         self._logits = device.empty((rows, experts.count + experts.count % 2), np.float32)
@@ -74,13 +74,13 @@ class Mixture:
 
     def route(
         self, x: Array | Normed[Array], router: Matrix, rows: int, counts: Array | None
-    ) -> Routes[Array]:
+    ) -> ExpertRouting[Array]:
         routes, logits = self._routes.first(rows), self._logits[:rows]
         self._device.matmul(x, router, logits, Epilogue.FLOAT)
         self._device.route(logits, counts, routes, normalise=self._normalise)
         return routes
 
-    def outputs(self, x: Normed[Array], gate_up: Matrix, down: Matrix, routes: Routes[Array]) -> Array:
+    def outputs(self, x: Normed[Array], gate_up: Matrix, down: Matrix, routes: ExpertRouting[Array]) -> Array:
         gated, outputs = self._gated[: len(routes.sources)], self._outputs[: len(routes.sources)]
         self._device.matmul_experts(x, gate_up, routes, gated, Epilogue.SWIGLU)
         self._device.matmul_experts(gated, down, routes, outputs, Epilogue.PARTIAL)

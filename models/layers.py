@@ -233,7 +233,7 @@ class Activations:
         return normed
 
 
-def capacity_of(config: ModelConfig, rows: int, slots: int, picks: int, *, w8a8: bool = False) -> Capacity:
+def capacity_of(config: ModelConfig, rows: int, slots: int, samples: int, *, w8a8: bool = False) -> Capacity:
     """What a device needs for this model, or for a rank's share. With `w8a8`, for its W8A8 form too."""
     experts = config.experts or Experts(0, 1, normalise=False)
     rounds = w8a8 or (config.quantization and config.quantization.bits == 8)
@@ -242,7 +242,7 @@ def capacity_of(config: ModelConfig, rows: int, slots: int, picks: int, *, w8a8:
     return Capacity(
         rows=rows,
         slots=slots,
-        picks=picks,
+        samples=samples,
         hidden=config.hidden,
         heads=config.heads,
         kv_heads=config.kv_heads,

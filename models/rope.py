@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from .checkpoint.json_file import Settings
+from .checkpoint.json_file import JsonSettings
 from .families import Family
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class Rope:
         return bases
 
 
-def read_rope(config: Settings, family: Family, context: int, head_size: int) -> Rope:
+def read_rope(config: JsonSettings, family: Family, context: int, head_size: int) -> Rope:
     """transformers 4 has `rope_scaling` beside `rope_theta`; 5 has everything in `rope_parameters`."""
     parameters, scaling = config.section("rope_parameters"), config.section("rope_scaling")
     base, pairs = 10000.0 * config.positive("rope_ratio", 1), head_size // 2
@@ -77,13 +77,13 @@ def read_rope(config: Settings, family: Family, context: int, head_size: int) ->
     return Rope(pairs, kind, base, settings.positive("factor"), original, slow, fast)
 
 
-def _read_base(settings: Settings, key: str, default: float) -> float:
+def _read_base(settings: JsonSettings, key: str, default: float) -> float:
     if (base := settings.number(key, default)) <= 1:
         raise settings.fault(key, "a number above 1")
     return base
 
 
-def _read_pairs(settings: Settings, family: Family, head_size: int) -> int:
+def _read_pairs(settings: JsonSettings, family: Family, head_size: int) -> int:
     key = "partial_rotary_factor"
     pairs = settings.positive(key) * head_size / 2
     if not family.adjacent_pairs and pairs != head_size / 2:
@@ -95,7 +95,7 @@ def _read_pairs(settings: Settings, family: Family, head_size: int) -> int:
     return int(pairs)
 
 
-def _with_yarn(rope: Rope, settings: Settings) -> Rope:
+def _with_yarn(rope: Rope, settings: JsonSettings) -> Rope:
     def gain(mscale: float) -> float:
         return 1 + 0.1 * mscale * math.log(max(rope.factor, 1))
 

@@ -27,14 +27,14 @@ class Rank:
     narrow_sums: bool = False  # whether a long step's sums cross in bfloat16
 
 
-class Exchange:
+class TensorParallel:
     def __init__(self, device: Device, rank: Rank, capacity: Capacity) -> None:
         self._device, self._rank, self._collective = device, rank, rank.collective
         self._vocab, self._width = capacity.vocab_size, len(rank.shard.table_rows)
         even = self._width + self._width % 2
         self._tokens = device.empty((capacity.rows,), np.int32)
-        self.own_logits = device.empty((capacity.picks, even), np.float32)
-        self._all_logits = device.empty((rank.count * capacity.picks, even), np.float32)
+        self.own_logits = device.empty((capacity.samples, even), np.float32)
+        self._all_logits = device.empty((rank.count * capacity.samples, even), np.float32)
         narrows = rank.narrow_sums and capacity.rows >= NARROW_ROWS
         self._narrow = device.empty((capacity.rows, capacity.hidden), ml_dtypes.bfloat16) if narrows else None
         if capacity.batch_invariant and rank.narrow_sums:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from .. import NybbleError
 from ..gpu.weights import Cut, DenseWeight, Weight
-from .checkpoint.locations import Place, norm_sizes
+from .checkpoint.locations import MatrixLocation, norm_sizes
 from .config import ModelConfig
 from .families import ATTENTION, MLP
 from .sharding import Shard, whole
@@ -46,7 +46,7 @@ class LayerWeights:
 class ModelWeights(Protocol):
     """Given a shard, a method reads and returns only that rank's part."""
 
-    def outline(self) -> ModelWeights:
+    def metadata(self) -> ModelWeights:
         """The same shapes and formats, with nothing read."""
 
     def embedding(self, shard: Shard | None = None) -> DenseWeight: ...
@@ -67,18 +67,18 @@ def assemble_layer(
     index: int,
     shard: Shard | None,
     *,
-    matrix: Callable[[Place, Cut], Weight],
+    matrix: Callable[[MatrixLocation, Cut], Weight],
     norm: Callable[[str, int], NDArray[np.float32]],
     router: Callable[[str, int, int], DenseWeight],
 ) -> LayerWeights:
-    """A layer, from a source's functions for each kind of part: a checkpoint reads, an outline makes blanks.
+    """A layer, from a source's functions for each kind of part: a checkpoint reads, metadata makes blanks.
 
     `norm` is given the module's name and its size, and `router` the name, the experts and the hidden width.
     """
     names, count, own = config.names, config.experts_in(index), shard or whole(config)
 
     def part(role: str, expert: int | None = None) -> Weight:
-        place = Place(config, index, role, expert)
+        place = MatrixLocation(config, index, role, expert)
         return matrix(place, _cut(own, place))
 
     parts: dict[str, Any] = {role: norm(names.of(index, role), n) for role, n in norm_sizes(config).items()}
@@ -91,7 +91,7 @@ def assemble_layer(
     )
 
 
-def _cut(shard: Shard, place: Place) -> Cut:
+def _cut(shard: Shard, place: MatrixLocation) -> Cut:
     """A plain MLP among experts has a width of its own. A rank takes the same share of it as of theirs."""
     config = place.config
     if not config.experts or place.role not in MLP or place.expert is not None:

@@ -15,8 +15,8 @@ from ..gpu.cuda.compiler import Compiler, Source
 from ..gpu.driver import OVERLAP_ARCH, SHARED_BYTES, Card
 from ..models.checkpoint.source import resolve_model
 from ..server.engine.ipc.messages import EngineOptions
-from ..server.engine.startup.checkpoint import config_of, outline_of
-from ..server.engine.startup.plan.device_info import Site
+from ..server.engine.startup.checkpoint import config_of, metadata_of
+from ..server.engine.startup.plan.device_info import DeviceInfo
 from ..server.engine.startup.plan.planner import Planner
 from ..server.engine.startup.sources import matrix_groups, rank_sources
 from .options import engine_flags
@@ -69,8 +69,8 @@ def _sources(options: EngineOptions, arch: int) -> list[Source]:
     """Of every rank. Kernels take their sizes as arguments, so the card's SMs and memory do not matter."""
     card = Card(f"sm_{arch}", arch, 1, SHARED_BYTES[arch], "", overlaps=arch >= OVERLAP_ARCH)
     config = config_of(options)
-    sites = [Site(card, options.device != "emulator", 0)] * options.tp
-    planner = Planner(options, config, outline_of(options, config), sites)
+    device_infos = [DeviceInfo(card, options.device != "emulator", 0)] * options.tp
+    planner = Planner(options, config, metadata_of(options, config), device_infos)
     each = (rank_sources(planner, rank, matrix_groups(planner, rank)) for rank in range(options.tp))
     return list(dict.fromkeys(source for sources in each for source in sources))
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from .. import NybbleError
-from ..models.checkpoint.json_file import Settings
+from ..models.checkpoint.json_file import JsonSettings
 from ..models.checkpoint.model_files import ADAPTER, licence_files, model_files
 from ..models.checkpoint.tensor_files import INDEX, SINGLE, named_weight_files
 from ..quant.weights.locked_folder import locked_folder
@@ -70,7 +70,7 @@ def licence_record(folder: Path, draft: Path) -> dict[str, str]:
 def _earlier_model(folder: Path) -> set[str]:
     """Its files. Other projects have a config.json too, so it takes both a `model_type` and weights."""
     try:
-        typed = "model_type" in Settings.read(folder / "config.json")
+        typed = "model_type" in JsonSettings.read(folder / "config.json")
         weights = {name for name in named_weight_files(folder) if (folder / name).is_file()}
     except NybbleError:
         return set()

@@ -33,7 +33,7 @@ STEP_TOKENS = 256  # scored at once, which bounds the logits that are held
 LONGEST_TOKEN = 128  # characters; it bounds how much of a large file is read
 
 
-class Result(msgspec.Struct, omit_defaults=True):
+class EvalResult(msgspec.Struct, omit_defaults=True):
     model: str
     engine: str
     windows: int
@@ -104,7 +104,7 @@ def evaluate(
         runners.append(start_model(plain)[0])
 
     shown, scored = click.format_filename(model), len(texts) * (window_tokens - 1)
-    result = Result(shown, ready.summary, len(texts), window_tokens, scored, 0.0)
+    result = EvalResult(shown, ready.summary, len(texts), window_tokens, scored, 0.0)
     perplexities, divergence, agreement = _compare(runners, texts)
     result.perplexity = perplexities[0]
     if reference:
@@ -172,13 +172,13 @@ def _predictions(
 ) -> Iterator[tuple[NDArray[np.float32], NDArray[np.float32]]]:
     """A step at a time: log-probabilities of the text's next tokens, and of every token in their place."""
     runner.admit(0, text, len(text), (), Sampling())
-    for start in range(0, len(text) - 1, runner.limits.step_picks):
-        stop = min(start + runner.limits.step_picks, len(text) - 1)
+    for start in range(0, len(text) - 1, runner.limits.step_samples):
+        stop = min(start + runner.limits.step_samples, len(text) - 1)
         new_pages = tuple(range(pages_for(start), pages_for(stop)))
-        picks = runner.submit([Span(0, start, stop, stop - start, new_pages)]).result()
-        if (picks["token"] == NOT_FINITE).any():
+        samples = runner.submit([Span(0, start, stop, stop - start, new_pages)]).result()
+        if (samples["token"] == NOT_FINITE).any():
             raise NybbleError(NOT_FINITE_ERROR)
         logits = runner.read_logits(stop - start)
         logits -= logits.max(axis=1, keepdims=True)
         logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True, dtype=np.float64)).astype(np.float32)
-        yield picks["logprob"], logits
+        yield samples["logprob"], logits

@@ -13,10 +13,10 @@ from ..gpu.cuda.detect import why_no_gpu
 from ..gpu.driver import SHARED_BYTES, Card
 from ..models.checkpoint.source import resolve_model
 from ..server.engine.ipc.messages import EngineOptions
-from ..server.engine.startup.checkpoint import config_of, outline_of
+from ..server.engine.startup.checkpoint import config_of, metadata_of
 from ..server.engine.startup.cpu import open_cpu_kernels
-from ..server.engine.startup.plan.device_info import Site, find_site
-from ..server.engine.startup.plan.planner import Plan, Planner
+from ..server.engine.startup.plan.device_info import DeviceInfo, find_device_info
+from ..server.engine.startup.plan.planner import MemoryPlan, Planner
 from ..server.engine.startup.plan.remedies import gib, remedies, shortfall
 from .options import EngineFlags, engine_flags
 
@@ -38,8 +38,8 @@ def plan(model: str, as_json: bool, **flags: Unpack[EngineFlags]) -> None:
     folder = resolve_model(model, weights=False, tokenizer=False)
     options = EngineOptions(folder=str(folder), **flags)
     config = config_of(options)
-    sites, where = _sites(options)
-    planner = Planner(options, config, outline_of(options, config), sites)
+    device_infos, where = _sites(options)
+    planner = Planner(options, config, metadata_of(options, config), device_infos)
     planned = planner.plan()
     ways = [] if planned.fits else remedies(planner, planned)
     if as_json:
@@ -48,23 +48,23 @@ def plan(model: str, as_json: bool, **flags: Unpack[EngineFlags]) -> None:
         click.echo("\n".join([f"{model} on {where}", "", *_table(planned), "", *_verdict(planned, ways)]))
 
 
-def _sites(options: EngineOptions) -> tuple[list[Site], str]:
+def _sites(options: EngineOptions) -> tuple[list[DeviceInfo], str]:
     ranks = f"{options.tp} rank{'s' * (options.tp > 1)}"
     if options.device in ("auto", "cuda") and (options.gpu_memory_gib or why_no_gpu()):
         card = ASSUMED_CARD.standing_in_for(options.arch or 90) if (options.arch or 0) <= 90 else ASSUMED_CARD
         size = options.gpu_memory_gib or ASSUMED_GIB
         assumed = "" if options.gpu_memory_gib else f", as {ASSUMED_CARD.name} has (see --gpu-memory-gib)"
-        return [Site(card, True, int(size * 2**30))] * options.tp, f"{ranks} of {size:g} GiB{assumed}"
+        return [DeviceInfo(card, True, int(size * 2**30))] * options.tp, f"{ranks} of {size:g} GiB{assumed}"
     drivers = {index: open_driver(options.device, index, options.arch) for index in set(options.cards)}
     native = not any(drivers.values()) and open_cpu_kernels(options.dtype) is not None
-    sites = [
-        find_site(drivers[index], options, rank, linked=False, native=native)
+    device_infos = [
+        find_device_info(drivers[index], options, rank, linked=False, native=native)
         for rank, index in enumerate(options.cards)
     ]
-    return sites, f"{ranks} of {sites[0].card.name if sites[0].card else 'the CPU'}"
+    return device_infos, f"{ranks} of {device_infos[0].card.name if device_infos[0].card else 'the CPU'}"
 
 
-def _figures(planned: Plan, ways: list[str]) -> dict[str, Any]:
+def _figures(planned: MemoryPlan, ways: list[str]) -> dict[str, Any]:
     limits = planned.limits
     return {
         "fits": planned.fits,
@@ -79,7 +79,7 @@ def _figures(planned: Plan, ways: list[str]) -> dict[str, Any]:
     }
 
 
-def _table(planned: Plan) -> list[str]:
+def _table(planned: MemoryPlan) -> list[str]:
     rows = [["rank", *COLUMNS[:-1], "KV", "total", "of"]]
     for index, rank in enumerate(planned.ranks):
         sizes = [*(getattr(rank, name) for name in COLUMNS), rank.memory - rank.spare, rank.memory]
@@ -87,7 +87,7 @@ def _table(planned: Plan) -> list[str]:
     return [row[0].rjust(4) + "".join(cell.rjust(12) for cell in row[1:]) for row in rows]
 
 
-def _verdict(planned: Plan, ways: list[str]) -> list[str]:
+def _verdict(planned: MemoryPlan, ways: list[str]) -> list[str]:
     limits = planned.limits
     lines = [f"fits: {'yes' if planned.fits else 'no'}", f"kv_tokens: {planned.kv_tokens}"]
     if not planned.fits:

@@ -19,7 +19,7 @@ from image import Build, Image, size_of
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MOST_MB = {"cpu": 250, "cuda12": 1400, "cuda13": 1400}
+MAX_MB = {"cpu": 250, "cuda12": 1400, "cuda13": 1400}
 BAKE = f"{MODEL} --arch sm_90"
 SETTINGS = {"NYBBLE_SERVE_MODEL": MODEL, "NYBBLE_SERVE_DEVICE": "cpu", "HF_HUB_OFFLINE": "1"}
 
@@ -96,7 +96,7 @@ def check(variant: str, extras: str, scratch: Path, runs: int) -> str:
     arguments = {"VARIANT": variant, "EXTRAS": extras, "COMPILE": "" if variant == "cpu" else BAKE}
     with Build(CHECKOUT, scratch, arguments).image() as image, tempfile.TemporaryDirectory() as folder:
         added, volume = (size_of(image.root) - image.base_bytes) / 1e6, Path(folder, "volume")
-        require(extras or added <= MOST_MB[variant], f"{added:.0f} MB are added to the base")
+        require(extras or added <= MAX_MB[variant], f"{added:.0f} MB are added to the base")
         fill_volume(image, volume)
         seconds = []
         for run in range(runs):
@@ -112,7 +112,7 @@ def check(variant: str, extras: str, scratch: Path, runs: int) -> str:
 
 
 @click.command(help=__doc__)
-@click.argument("variants", nargs=-1, type=click.Choice(list(MOST_MB)))
+@click.argument("variants", nargs=-1, type=click.Choice(list(MAX_MB)))
 @click.option("--extras", default="", help="The build argument EXTRAS. Sizes then have no limit.")
 @click.option("--runs", type=click.IntRange(1), default=3, help="Starts of each variant.")
 @click.option("--scratch", type=click.Path(path_type=Path), help="Keep the base here, for the next time.")
@@ -122,7 +122,7 @@ def main(variants: tuple[str, ...], extras: str, runs: int, scratch: Path | None
     with tempfile.TemporaryDirectory() as temporary:
         place = (scratch or Path(temporary)).resolve()
         place.mkdir(parents=True, exist_ok=True)
-        click.echo("\n".join(["", *(check(variant, extras, place, runs) for variant in variants or MOST_MB)]))
+        click.echo("\n".join(["", *(check(variant, extras, place, runs) for variant in variants or MAX_MB)]))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from ..batch import AttentionWork, Batch
 from ..device import Capacity, Epilogue, Norm, Normed, ReadExpert, TablePart
 from ..driver import Graph
 from ..kv_cache import LayerCache
-from ..routing import Routes
+from ..routing import ExpertRouting
 from ..tables import Tables
 from ..weights import Weight
 from . import attention, experts, heads, matmul, sampling
@@ -166,7 +166,9 @@ class CpuDevice:
         matmul.matmul(x, matrix, out, epilogue)
 
     @operation
-    def route(self, logits: Floats, counts: Array | None, routes: Routes[Array], *, normalise: bool) -> None:
+    def route(
+        self, logits: Floats, counts: Array | None, routes: ExpertRouting[Array], *, normalise: bool
+    ) -> None:
         rows = len(logits) if counts is None else counts[0]["rows"]
         experts.route(logits[:rows, : routes.experts], routes, normalise)
 
@@ -175,14 +177,14 @@ class CpuDevice:
         self,
         x: Floats | Normed[Array],
         stack: FloatMatrix,
-        routes: Routes[Array],
+        routes: ExpertRouting[Array],
         out: Floats,
         epilogue: Epilogue,
     ) -> None:
         experts.matmul_experts(x, stack, routes, out, epilogue)
 
     @operation
-    def combine(self, outputs: Floats, routes: Routes[Array], out: Floats, epilogue: Epilogue) -> None:
+    def combine(self, outputs: Floats, routes: ExpertRouting[Array], out: Floats, epilogue: Epilogue) -> None:
         experts.combine(outputs, routes, out, epilogue)
 
     @operation
@@ -219,9 +221,9 @@ class CpuDevice:
         batch: Batch[Array],
         tables: Tables[Array],
         logits: Floats,
-        picks: Array,
+        samples: Array,
         *,
         known: int,
         plain: bool,
     ) -> None:
-        sampling.sample(batch, tables, logits[:, : self.capacity.vocab_size], picks, known)
+        sampling.sample(batch, tables, logits[:, : self.capacity.vocab_size], samples, known)

@@ -71,7 +71,7 @@ def rms_norm(x: Floats, norm: Norm[Floats]) -> Floats:
 
 def matmul(x: Floats | Normed[NDArray[Any]], matrix: FloatMatrix, out: Floats, epilogue: Epilogue) -> None:
     if isinstance(x, Normed):
-        x = rms_norm(x.residual if x.picked is None else x.residual[x.picked], x.norm)
+        x = rms_norm(x.residual if x.row_indices is None else x.residual[x.row_indices], x.norm)
     if matrix.rounds_input:
         x = in_8_bits(x)
     direct = epilogue not in (Epilogue.SWIGLU, Epilogue.RESIDUAL)

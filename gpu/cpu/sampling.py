@@ -17,18 +17,18 @@ from .noise import Noise
 MAX_DISTANCE = 32  # tokens this far below the best, after temperature, are never drawn
 
 
-def sample(batch: Batch[Any], tables: Tables[Any], logits: Floats, picks: NDArray[Any], known: int) -> None:
+def sample(batch: Batch[Any], tables: Tables[Any], logits: Floats, samples: NDArray[Any], known: int) -> None:
     words = mask_words(logits.shape[1])
-    for index, row in enumerate(batch.picked[: batch.counts[0]["picks"]]):
+    for index, row in enumerate(batch.row_indices[: batch.counts[0]["samples"]]):
         slot, position = batch.rows[row].item()
         bias, mask = None if tables.biases is None else tables.biases[slot], None
         if tables.mask_of is not None and tables.masks is not None and (own := tables.mask_of[index]) >= 0:
             mask = tables.masks[own * words : (own + 1) * words]
         settings, tokens = tables.settings[slot], tables.tokens[slot]
-        pick(logits[index], known, settings, tokens, position, picks[index], bias, mask)
+        sample_row(logits[index], known, settings, tokens, position, samples[index], bias, mask)
 
 
-def pick(
+def sample_row(
     logits: Floats,
     known: int,
     settings: Any,
@@ -38,7 +38,7 @@ def pick(
     bias: Any = None,
     mask: NDArray[np.int32] | None = None,
 ) -> None:
-    """Fill one PICK with the token that follows `position` in a slot's `tokens`."""
+    """Fill one SAMPLE with the token that follows `position` in a slot's `tokens`."""
     best = int(logits.argmax())  # which takes a NaN for the greatest
     answered = position + 1 - int(settings["prompt_len"])
     if not (math.isfinite(logits[best]) and math.isfinite(logits.min())):

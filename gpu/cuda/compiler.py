@@ -149,14 +149,14 @@ def _read_entry(entry: Path) -> Binary | None:
 
 
 @dataclass(frozen=True, slots=True)
-class Usage:
+class ResourceUsage:
     registers: int  # for each thread, as are the next two
     spill_bytes: int  # stored and loaded
     stack_bytes: int
     static_shared_bytes: int
 
 
-def usage(binary: Binary) -> dict[str, Usage]:
+def usage(binary: Binary) -> dict[str, ResourceUsage]:
     """What the assembler reports for each kernel."""
 
     def number(pattern: str, text: str) -> int:
@@ -165,7 +165,7 @@ def usage(binary: Binary) -> dict[str, Usage]:
 
     _, *parts = re.split(r"Compiling entry function '([^']+)'", binary.report)
     return {
-        entry: Usage(
+        entry: ResourceUsage(
             registers=number(r"Used (\d+) registers", text),
             spill_bytes=sum(int(count) for count in re.findall(r"(\d+) bytes spill", text)),
             stack_bytes=max(number(r"(\d+) bytes stack", text), number(r"(\d+) bytes cumulative", text)),

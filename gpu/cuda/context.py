@@ -22,7 +22,7 @@ REMEDIES = {
 }
 
 
-class Context:
+class CudaContext:
     """The context that CUDA's runtime, and so CuPy, also uses for this card.
 
     `context("cuMemAlloc", 256)` calls the driver. A context is current to one thread, so each call selects

@@ -14,8 +14,8 @@ from ..batch import AttentionWork, Batch
 from ..device import Capacity, Epilogue, Norm, Normed, ReadExpert, TablePart
 from ..driver import Driver, Graph
 from ..kv_cache import PLAIN, LayerCache
-from ..routing import Routes
-from ..sampling import PICK
+from ..routing import ExpertRouting
+from ..sampling import SAMPLE
 from ..tables import Tables
 from ..weights import Weight
 from . import heads as adapters
@@ -66,7 +66,7 @@ class KernelDevice:
         self.kv_dtype, self.pads_steps = self.dtype, True
         self.description = driver.card.name
         self.kernels = Kernels(driver)
-        self.memory = Memory(driver, capacity.picks * PICK.itemsize, allocator)
+        self.memory = Memory(driver, capacity.samples * SAMPLE.itemsize, allocator)
         self.matmuls = Matmuls(self.kernels, self.memory, driver.card, self.dtype, capacity)
         self.attention = Attention(self.kernels, self.memory, driver.card, self.dtype, capacity)
         self._sampler = Sampler(self.kernels, self.memory, capacity)
@@ -170,7 +170,9 @@ class KernelDevice:
     def matmul(self, x: Array | Normed[Array], matrix: PackedMatrix, out: Array, epilogue: Epilogue) -> None:
         self.matmuls.matmul(x, matrix, out, epilogue)
 
-    def route(self, logits: Array, counts: Array | None, routes: Routes[Array], *, normalise: bool) -> None:
+    def route(
+        self, logits: Array, counts: Array | None, routes: ExpertRouting[Array], *, normalise: bool
+    ) -> None:
         assert self._router, "the capacity has no experts"
         self._router.route(logits, counts, routes, normalise)
 
@@ -178,13 +180,13 @@ class KernelDevice:
         self,
         x: Array | Normed[Array],
         stack: PackedMatrix,
-        routes: Routes[Array],
+        routes: ExpertRouting[Array],
         out: Array,
         epilogue: Epilogue,
     ) -> None:
         self.matmuls.matmul(x, stack, out, epilogue, routes)
 
-    def combine(self, outputs: Array, routes: Routes[Array], out: Array, epilogue: Epilogue) -> None:
+    def combine(self, outputs: Array, routes: ExpertRouting[Array], out: Array, epilogue: Epilogue) -> None:
         combine(self.kernels, outputs, routes, out, epilogue)
 
     def add_norm(
@@ -214,9 +216,9 @@ class KernelDevice:
         batch: Batch[Array],
         tables: Tables[Array],
         logits: Array,
-        picks: Array,
+        samples: Array,
         *,
         known: int,
         plain: bool,
     ) -> None:
-        self._sampler.sample(batch, tables, logits, picks, known, plain)
+        self._sampler.sample(batch, tables, logits, samples, known, plain)

@@ -26,14 +26,14 @@ from ..driver import (
     Card,
     DeviceError,
     Event,
-    Function,
     Graph,
     Grid,
+    KernelFunction,
 )
 from . import nvrtc
-from .context import Context
+from .context import CudaContext
 from .detect import driver_release, has_display
-from .stream import Stream
+from .stream import CudaStream
 
 MAX_ARGUMENTS = 32
 EIGHT_BYTES = {np.uint64: "Q", np.int32: "i4x", np.uint32: "I4x", np.float32: "f4x"}  # for `struct`
@@ -43,7 +43,7 @@ class CudaDriver:
     """Implements `Driver`. Its stream, its modules and its pinned memory last until the process ends."""
 
     def __init__(self, index: int = 0, arch: int | None = None) -> None:
-        self._cuda = cuda = Context(index)
+        self._cuda = cuda = CudaContext(index)
         self._card = _read_card(cuda)
         if self._card.arch < (oldest := min(SHARED_BYTES)):
             raise DeviceError(
@@ -53,7 +53,7 @@ class CudaDriver:
         self._card = self._card.standing_in_for(arch or self._card.arch)
         self._cupy = _import_cupy(cuda.cuda_version[0])
         nvrtc.check_driver(cuda.cuda_version[0])
-        self._stream = Stream(cuda)
+        self._stream = CudaStream(cuda)
 
     @property
     def card(self) -> Card:
@@ -111,7 +111,7 @@ class CudaDriver:
         if nbytes:  # a graph may not hold an empty memset
             self._cuda("cuMemsetD8Async", address, byte, nbytes, self._stream.next())
 
-    def load(self, binary: Binary, entry: str) -> Function:
+    def load(self, binary: Binary, entry: str) -> KernelFunction:
         self._stream.drain()
         self._cuda.select()  # CuPy loads onto the card of the current context
         try:
@@ -153,7 +153,7 @@ class CudaDriver:
 class _Function:
     """One thread at a time may launch it."""
 
-    def __init__(self, cuda: Context, stream: Stream, function: Any, entry: str) -> None:
+    def __init__(self, cuda: CudaContext, stream: CudaStream, function: Any, entry: str) -> None:
         self._cuda, self._stream, self._entry = cuda, stream, entry
         self._function = function  # CuPy's, which keeps its module loaded
         # The driver takes a pointer to each argument, and has copied the values when it returns.
@@ -198,7 +198,7 @@ def _overlapping_launch(api: Any) -> Any:
 
 
 class _Event:
-    def __init__(self, cuda: Context, stream: Stream) -> None:
+    def __init__(self, cuda: CudaContext, stream: CudaStream) -> None:
         self._cuda, self._stream = cuda, stream
         self._handle = cuda("cuEventCreate", 0)
         _destroy_with(self, cuda.api.cuEventDestroy, self._handle)
@@ -213,7 +213,7 @@ class _Event:
 
 
 class _Graph:
-    def __init__(self, cuda: Context, stream: Stream, recording: Any) -> None:
+    def __init__(self, cuda: CudaContext, stream: CudaStream, recording: Any) -> None:
         self._cuda, self._stream = cuda, stream
         self._handle = cuda("cuGraphInstantiate", recording, 0)
         _destroy_with(self, cuda.api.cuGraphExecDestroy, self._handle)
@@ -234,7 +234,7 @@ def _start_of(pinned: NDArray[np.uint8]) -> int:
     return int(pinned.ctypes.data)
 
 
-def _read_card(cuda: Context) -> Card:
+def _read_card(cuda: CudaContext) -> Card:
     major, minor = cuda.cuda_version
     arch = 10 * cuda.attribute("COMPUTE_CAPABILITY_MAJOR") + cuda.attribute("COMPUTE_CAPABILITY_MINOR")
     timed = bool(cuda.attribute("KERNEL_EXEC_TIMEOUT"))  # as X and Windows ask, to keep their screens alive

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..device import Capacity, Epilogue
-from ..routing import Routes
+from ..routing import ExpertRouting
 from .array import DeviceArray, expect
 from .kernel import Kernels, source_of
 from .memory import Memory
@@ -21,7 +21,11 @@ class Router:
         self._counter = memory.zeros((1,), np.uint32)
 
     def route(
-        self, logits: DeviceArray, counts: DeviceArray | None, routes: Routes[DeviceArray], normalise: bool
+        self,
+        logits: DeviceArray,
+        counts: DeviceArray | None,
+        routes: ExpertRouting[DeviceArray],
+        normalise: bool,
     ) -> None:
         rows, chosen = routes.visits.shape
         blocks = -(-rows // ROUTE_ROWS)
@@ -44,7 +48,11 @@ class Router:
 
 
 def combine(
-    kernels: Kernels, outputs: DeviceArray, routes: Routes[DeviceArray], out: DeviceArray, epilogue: Epilogue
+    kernels: Kernels,
+    outputs: DeviceArray,
+    routes: ExpertRouting[DeviceArray],
+    out: DeviceArray,
+    epilogue: Epilogue,
 ) -> None:
     (rows, chosen), hidden = routes.visits.shape, outputs.shape[1]
     expect(outputs, (rows * chosen, hidden), np.float32)

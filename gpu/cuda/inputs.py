@@ -18,14 +18,14 @@ def input_arguments(x: Input) -> dict[str, Any]:
     """For a kernel that can norm its own input."""
     if isinstance(x, Normed):
         norm = {"gain": x.norm.gain, "epsilon": x.norm.epsilon}
-        return {"x": None, "residual": x.residual, "picked": x.picked, **norm}
-    return {"x": x, "residual": None, "picked": None, "gain": None, "epsilon": 0.0}
+        return {"x": None, "residual": x.residual, "row_indices": x.row_indices, **norm}
+    return {"x": x, "residual": None, "row_indices": None, "gain": None, "epsilon": 0.0}
 
 
 class Rounder:
     def __init__(self, kernels: Kernels, memory: Memory, dtype: np.dtype[Any], capacity: Capacity) -> None:
         self._kernels, self._dtype, self._source = kernels, dtype, source_of("quantize_rows", dtype)
-        rows, padding = max(capacity.rows, capacity.picks), 8 * capacity.chosen
+        rows, padding = max(capacity.rows, capacity.samples), 8 * capacity.chosen
         self._codes = memory.empty((rows * (capacity.rounded_inputs + padding),), np.uint8)
         self._scales = memory.empty((rows * capacity.chosen,), np.float32)
 

@@ -13,16 +13,16 @@ from ..driver import Card
 from ..spans import MAX_GRAPH_ROWS
 from . import tiling
 from .records import INT8, STRIP, MatrixShape
-from .tiling import Plan, Problem
-from .variants import Tile, Variant
+from .tiling import MatmulPlan, MatmulProblem
+from .variants import Gemm, Variant
 
 NARROW_STRIPS, WIDE_STRIPS = 8, 16  # the two widths that the tiles of variants.py have
-LEAST_TOKENS, MOST_TOKENS = 16, 128  # in the smallest tile and the largest
+MIN_TOKENS, MAX_TOKENS = 16, 128  # in the smallest tile and the largest
 PART_RECORDS = 4  # the least in a part: more than usual, since here a long prompt pays for every join too
 
 
 def applies_to(shape: MatrixShape) -> bool:
-    """W8A8's sums are integers, exact in any order, and an encoder takes each view alone."""
+    """W8A8's sums are integers, exact in any order, and an encoder takes each image tile alone."""
     return shape.group != INT8 and not shape.of_encoder
 
 
@@ -32,29 +32,31 @@ def parts_of(shape: MatrixShape, card: Card) -> int:
     return max(min(card.sms * NARROW_STRIPS // strips, shape.records // PART_RECORDS), 1)
 
 
-def candidates(problem: Problem, card: Card, allowed: Collection[Variant]) -> list[Plan]:
+def candidates(problem: MatmulProblem, card: Card, allowed: Collection[Variant]) -> list[MatmulPlan]:
     """Like `tiling.candidates`, but all of them give the same bits, for any count of tokens."""
     if not applies_to(problem.shape):
         return tiling.candidates(problem, card, allowed)
-    tiles = [each for each in allowed if isinstance(each, Tile)]
+    tiles = [each for each in allowed if isinstance(each, Gemm)]
     alike = [tile for tile in tiles if not tile.scales_sums] or tiles
     return tiling.ranked(problem, card, alike, _plans)
 
 
-def _plans(tile: Tile, problem: Problem, card: Card) -> list[Plan]:
+def _plans(tile: Gemm, problem: MatmulProblem, card: Card) -> list[MatmulPlan]:
     tiles = tiling.tile_count(tile, problem)
     if problem.bundles:  # the kernel shares the last tile in use between the blocks past `whole`: here, one
-        return [Plan(tile, tiles, tile.shared_bytes, tile.stages, whole=tiles - 1)]
+        return [MatmulPlan(tile, tiles, tile.shared_bytes, tile.stages, whole=tiles - 1)]
     # With as many blocks for each tile, the kernel's equal runs cut every tile at the same records.
     parts = parts_of(problem.shape, card)
-    return [Plan(tile, tiles * parts, tile.shared_bytes, tile.stages, tiles if parts == 1 else 0, parts)]
+    return [
+        MatmulPlan(tile, tiles * parts, tile.shared_bytes, tile.stages, tiles if parts == 1 else 0, parts)
+    ]
 
 
 def launch_tokens(rows: int) -> int:
     """The most in one launch of a matrix that is cut. It bounds the partial sums, and a graph's step fits."""
-    return min(-(-rows // MOST_TOKENS) * MOST_TOKENS, MAX_GRAPH_ROWS)
+    return min(-(-rows // MAX_TOKENS) * MAX_TOKENS, MAX_GRAPH_ROWS)
 
 
 def room(tokens: int) -> tuple[int, int]:
     """For each SM, the bytes of partial sums and the counters that such a launch needs."""
-    return 2 * 4 * tokens * NARROW_STRIPS * STRIP, tokens // LEAST_TOKENS
+    return 2 * 4 * tokens * NARROW_STRIPS * STRIP, tokens // MIN_TOKENS

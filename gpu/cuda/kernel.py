@@ -17,9 +17,9 @@ import ml_dtypes
 import numpy as np
 
 from .. import batch
-from ..driver import Argument, Binary, Driver, Function, Grid
+from ..driver import Argument, Binary, Driver, Grid, KernelFunction
 from ..routing import BUNDLE, VISIT
-from ..sampling import PICK
+from ..sampling import SAMPLE
 from ..tables import SETTINGS
 from .array import DeviceArray
 from .compiler import Compiler, Source
@@ -46,7 +46,7 @@ ELEMENT_TYPES: dict[str, np.dtype[Any]] = {
     "Visit": VISIT,
     "Bundle": BUNDLE,
     "Settings": SETTINGS,
-    "Pick": PICK,
+    "Sample": SAMPLE,
     "Progress": PROGRESS,
 }
 
@@ -92,7 +92,7 @@ class Kernel:
     parameters: list[Parameter]
     threads: int
     digest: str
-    function: Function
+    function: KernelFunction
     overlaps: Callable[[], bool]
 
     def launch(

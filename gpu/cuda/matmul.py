@@ -11,7 +11,7 @@ import numpy as np
 
 from ..device import Capacity, Epilogue, Norm, Normed
 from ..driver import Card, DeviceError, Driver
-from ..routing import Routes
+from ..routing import ExpertRouting
 from ..weights import GROUP_SIZES
 from . import cublas, invariant, tiling, tuned
 from .array import DeviceArray, expect
@@ -20,8 +20,8 @@ from .kernel import Kernels, source_of
 from .memory import Memory
 from .records import INT8, MatrixShape, PackedMatrix
 from .slabs import SlabMatmul, library_sources
-from .tiling import Plan, Problem
-from .variants import EPILOGUES, Library, Stream, Tile, Variant, variants
+from .tiling import MatmulPlan, MatmulProblem
+from .variants import EPILOGUES, CublasGemm, Gemm, Gemv, Variant, variants
 
 log = logging.getLogger(__name__)
 
@@ -39,12 +39,12 @@ class Matmuls:
         self._sources = {each: each.source(dtype) for each in every}
         self._norm_source = source_of("add_norm", dtype)
         self.winners: dict[str, str] = {}  # tuned plans, by name: see tuned.py
-        self._plans: dict[Problem, Plan] = {}
-        rows = max(capacity.rows, capacity.picks)
+        self._plans: dict[MatmulProblem, MatmulPlan] = {}
+        rows = max(capacity.rows, capacity.samples)
         self._normed = memory.empty((rows * capacity.chosen, capacity.hidden), dtype)
         self._rounder = Rounder(kernels, memory, dtype, capacity) if capacity.rounded_inputs else None
         # Room for a wave of blocks that share tiles, each with two parts: see cuda_src/matmul_tiled.cu.
-        tiles = [each for each in every if isinstance(each, Tile)]
+        tiles = [each for each in every if isinstance(each, Gemm)]
         sm_bytes = max(2 * tile.blocks * tile.sum_bytes for tile in tiles)
         sm_counters = max(tile.blocks for tile in tiles)
         self._launch_tokens = invariant.launch_tokens(rows)
@@ -70,24 +70,24 @@ class Matmuls:
             return
         self._kernels.load(library_sources(self._dtype, groups))
         for group in set(groups) - {INT8}:
-            if Library(group) not in self.allowed[group]:
-                self.allowed[group].append(Library(group))
+            if CublasGemm(group) not in self.allowed[group]:
+                self.allowed[group].append(CublasGemm(group))
 
     @property
     def cublas_version(self) -> int | None:
         return self._slabs.library.version if self._slabs and self._slabs.library else None
 
-    def candidates(self, problem: Problem) -> list[Plan]:
+    def candidates(self, problem: MatmulProblem) -> list[MatmulPlan]:
         find = invariant.candidates if self._invariant else tiling.candidates
         return find(problem, self._card, self.allowed[problem.shape.group])
 
-    def plan(self, tokens: int, shape: MatrixShape, normed: bool = False, bundles: int = 0) -> Plan:
-        problem = Problem.of(tokens, shape, normed, bundles)
+    def plan(self, tokens: int, shape: MatrixShape, normed: bool = False, bundles: int = 0) -> MatmulPlan:
+        problem = MatmulProblem.of(tokens, shape, normed, bundles)
         if (plan := self._plans.get(problem)) is None:
             plan = self._plans[problem] = tuned.choose(problem, self.candidates(problem), self.winners)
         return plan
 
-    def prefer(self, problem: Problem, plan: Plan) -> None:
+    def prefer(self, problem: MatmulProblem, plan: MatmulPlan) -> None:
         """Use this one of the problem's candidates from now on."""
         self.winners[tuned.key_of(problem)] = str(plan)
         self._plans.pop(problem, None)
@@ -97,7 +97,7 @@ class Matmuls:
         allowed = self.allowed[variant.group]
         allowed.remove(variant)
         self._plans.clear()
-        return any(isinstance(other, Tile) for other in allowed)
+        return any(isinstance(other, Gemm) for other in allowed)
 
     def matmul(
         self,
@@ -105,10 +105,10 @@ class Matmuls:
         matrix: PackedMatrix,
         out: DeviceArray,
         epilogue: Epilogue,
-        routes: Routes[DeviceArray] | None = None,
+        routes: ExpertRouting[DeviceArray] | None = None,
     ) -> None:
         if routes and isinstance(x, Normed):
-            x = replace(x, picked=routes.sources)
+            x = replace(x, row_indices=routes.sources)
         self._expect(x, matrix, out, epilogue)
         if routes or not self._needs_several_launches(len(out), matrix):
             self._launch(x, matrix, out, epilogue, routes)
@@ -128,7 +128,7 @@ class Matmuls:
         matrix: PackedMatrix,
         out: DeviceArray,
         epilogue: Epilogue,
-        routes: Routes[DeviceArray] | None,
+        routes: ExpertRouting[DeviceArray] | None,
     ) -> None:
         tokens, bundles = (routes.bundle_tokens, len(routes.bundles)) if routes else (len(out), 0)
         plan = self.plan(tokens, matrix.shape, isinstance(x, Normed), bundles)
@@ -138,11 +138,11 @@ class Matmuls:
             x, token_scales = self._rounder.round(x, len(out))
 
         arguments: dict[str, Any]
-        if isinstance(plan.variant, Stream):
+        if isinstance(plan.variant, Gemv):
             arguments = {**input_arguments(x), "stages": plan.stages}
         else:
             x = self._norm_now(x, len(out)) if isinstance(x, Normed) else x
-            if self._slabs and isinstance(plan.variant, Library):
+            if self._slabs and isinstance(plan.variant, CublasGemm):
                 self._slabs.matmul(x, matrix, bias, out, epilogue)
                 return
             arguments = {"x": x, "whole": plan.whole, "partials": self._partials, "counters": self._counters}
@@ -168,7 +168,9 @@ class Matmuls:
         width = outputs // 2 if epilogue is Epilogue.SWIGLU else outputs
         expect(out, (tokens, width), self._dtype if is_half else np.float32)
         if isinstance(x, Normed):
-            expect(x.residual, (tokens if x.picked is None else len(x.residual), matrix.inputs), np.float32)
+            expect(
+                x.residual, (tokens if x.row_indices is None else len(x.residual), matrix.inputs), np.float32
+            )
         else:
             expect(x, (tokens, matrix.inputs), self._dtype)
 
@@ -196,7 +198,7 @@ class Matmuls:
         self._kernels[self._norm_source].launch(
             (len(out),),
             residual=x.residual,
-            picked=x.picked,
+            row_indices=x.row_indices,
             partial=partial,
             bias=bias,
             gain=x.norm.gain,

@@ -11,7 +11,7 @@ OLDEST = (12, 9)  # the first with --no-cache
 INSTALL = "in nybble's checkout, run pip install '.[cuda12]', or '.[cuda13]' with driver 580 or newer"
 
 
-class CompileError(DeviceError):
+class NvrtcError(DeviceError):
     """A source does not build. The message holds the compiler's log."""
 
 
@@ -52,7 +52,7 @@ def build(name: str, text: str, headers: Mapping[str, str], options: Sequence[st
             _call("nvrtcCompileProgram", program, len(options), [option.encode() for option in options])
         except DeviceError as error:
             log = _text(program, "ProgramLog") or error
-            raise CompileError(f"{name} does not compile with {' '.join(options)}:\n{log}") from None
+            raise NvrtcError(f"{name} does not compile with {' '.join(options)}:\n{log}") from None
         return _output(program, "CUBIN"), _text(program, "PTX"), _text(program, "ProgramLog")
     finally:
         _call("nvrtcDestroyProgram", program)

@@ -22,7 +22,7 @@ PADDING = 1024  # between the arrays of one piece
 
 # Here and in the kernels, a format is a `group`: the size of 4-bit groups, 0 for 16 bits, or this for W8A8.
 INT8 = -1
-MOST_INT8_INPUTS = (2**31 - 1) // 128**2  # with more, a sum could overflow
+MAX_INT8_INPUTS = (2**31 - 1) // 128**2  # with more, a sum could overflow
 
 
 def record_inputs(group: int) -> int:
@@ -61,7 +61,7 @@ class MatrixShape:
         return self.strips * self.records * record_bytes(self.group)
 
 
-def least_staging_bytes(shape: MatrixShape) -> int:
+def min_staging_bytes(shape: MatrixShape) -> int:
     """For the smallest piece: a record of every strip, or in 8 or 16 bits, one strip."""
     return (shape.strips if shape.group > 0 else shape.records) * record_bytes(shape.group) + PADDING
 
@@ -77,7 +77,7 @@ def shape_of(parts: Sequence[Weight]) -> MatrixShape:
 def _group_of(weight: Weight) -> int:
     if isinstance(weight, Int4Weight):
         return weight.group
-    return INT8 if isinstance(weight, Int8Weight) and weight.inputs <= MOST_INT8_INPUTS else 0
+    return INT8 if isinstance(weight, Int8Weight) and weight.inputs <= MAX_INT8_INPUTS else 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -33,29 +33,29 @@ class Sampler:
             raise DeviceError(
                 f"the vocabulary has {self._vocab} tokens, and sampling takes {SLICE * MAX_SLICES}"
             )
-        picks = capacity.picks
-        self._scores = memory.empty((picks, self._vocab + self._vocab % 2), np.float32)
-        self._summaries = memory.empty((picks, self._slices), FLOAT4)
-        self._progress = memory.empty((picks,), PROGRESS)
-        self._histograms = memory.zeros((picks, BINS), np.uint64)
-        self._counters = memory.zeros((picks,), np.uint32)
+        samples = capacity.samples
+        self._scores = memory.empty((samples, self._vocab + self._vocab % 2), np.float32)
+        self._summaries = memory.empty((samples, self._slices), FLOAT4)
+        self._progress = memory.empty((samples,), PROGRESS)
+        self._histograms = memory.zeros((samples, BINS), np.uint64)
+        self._counters = memory.zeros((samples,), np.uint32)
 
     def sample(
         self,
         batch: Batch[DeviceArray],
         tables: Tables[DeviceArray],
         logits: DeviceArray,
-        picks: DeviceArray,
+        samples: DeviceArray,
         known: int,
         plain: bool,
     ) -> None:
-        count, kernels = len(batch.picked), self._kernels
+        count, kernels = len(batch.row_indices), self._kernels
         expect(logits, self._scores[:count].shape, np.float32)
         grid = (self._slices, count)
         common: dict[str, Any] = {
             "counts": batch.counts,
             "rows": batch.rows,
-            "picked": batch.picked,
+            "row_indices": batch.row_indices,
             "slot_settings": tables.settings,
             "stride": logits.shape[1],
             "known": known,
@@ -76,5 +76,5 @@ class Sampler:
                 kernels[CUTOFF].launch(
                     grid, by_mass=by_mass, fine=fine, histograms=self._histograms, **sliced
                 )
-            kernels[TOP].launch((count,), logits=logits, picks=picks, **common)
-        kernels[DRAW].launch(grid, picks=picks, **with_tokens)
+            kernels[TOP].launch((count,), logits=logits, samples=samples, **common)
+        kernels[DRAW].launch(grid, samples=samples, **with_tokens)

@@ -15,7 +15,7 @@ from .compiler import Source
 from .kernel import Kernels, source_of
 from .memory import Memory
 from .records import INT8, STRIP, PackedMatrix, record_inputs
-from .variants import EPILOGUES, Library
+from .variants import EPILOGUES, CublasGemm
 
 SLAB_SIDE = 4096  # channels and inputs: 32 MiB, which an H100's L2 can hold between the two kernels
 SLAB_TOKENS = 2048  # with more, a slab has fewer channels
@@ -28,7 +28,7 @@ def finish_source(dtype: np.dtype[Any]) -> Source:
 
 def library_sources(dtype: np.dtype[Any], groups: Iterable[int]) -> list[Source]:
     """Our kernels on either side of cuBLAS, for matrices of these formats. W8A8 never goes through it."""
-    return [*(Library(group).source(dtype) for group in groups if group != INT8), finish_source(dtype)]
+    return [*(CublasGemm(group).source(dtype) for group in groups if group != INT8), finish_source(dtype)]
 
 
 class SlabMatmul:
@@ -91,7 +91,7 @@ class SlabMatmul:
             inputs = min(self._side, shape.inputs - start)
             records = -(-inputs // size)
             slab = self._weights[: strips * STRIP * records * size].reshape(strips * STRIP, records * size)
-            self._kernels[Library(shape.group).source(self._dtype)].launch(
+            self._kernels[CublasGemm(shape.group).source(self._dtype)].launch(
                 (-(-strips * records // UNPACK_WARPS),),
                 weights=matrix.records[first // STRIP][start // size],
                 strip_records=shape.records,

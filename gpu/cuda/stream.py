@@ -6,12 +6,12 @@ import time
 from typing import Any
 
 from ..driver import DeviceError
-from .context import Context
+from .context import CudaContext
 
-MOST_QUEUED = 256  # under a deadline. At about 1,000 the driver's queue is full, and a launch itself waits.
+MAX_QUEUED = 256  # under a deadline. At about 1,000 the driver's queue is full, and a launch itself waits.
 
 
-class Stream:
+class CudaStream:
     """It knows whether its last piece of work was a launch that asked to overlap.
 
     A launch starts early only behind another such. So all else, be it a library's kernel or the repacking of
@@ -21,7 +21,7 @@ class Stream:
     the stream is drained before any other call that could wait.
     """
 
-    def __init__(self, cuda: Context) -> None:
+    def __init__(self, cuda: CudaContext) -> None:
         self._cuda = cuda
         self._handle = cuda("cuStreamCreate", cuda.api.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
         self.last_overlaps = self.capturing = False
@@ -31,7 +31,7 @@ class Stream:
     def next(self, overlaps: bool = False) -> Any:
         """The handle, for one more piece of work."""
         if self.deadline_seconds and not self.capturing:
-            if self._queued >= MOST_QUEUED:
+            if self._queued >= MAX_QUEUED:
                 self.drain()
             self._queued += 1
         self.last_overlaps = overlaps

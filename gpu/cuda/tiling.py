@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..driver import BFLOAT16_ARCH, OVERLAP_ARCH, Card
 from .records import INT8, STRIP, MatrixShape, input_bytes, record_bytes
-from .variants import STREAM_TOKENS, STREAM_WARPS, Library, Stream, Tile, Variant, share_of_sm
+from .variants import STREAM_TOKENS, STREAM_WARPS, CublasGemm, Gemm, Gemv, Variant, share_of_sm
 from .variants import variants as variants
 
 CROSSOVER = 768  # the tokens from which cuBLAS should repay the unpacking and the launches that it needs
@@ -23,22 +23,22 @@ FEW_WARPS = 1.3  # how much slower an SM is with under two warps for each of its
 
 
 @dataclass(frozen=True, slots=True)
-class Problem:
+class MatmulProblem:
     tokens: int
     shape: MatrixShape
     normed: bool  # whether the input is still to be normed, which costs all but the stream a launch
     bundles: int = 0  # for a stack of experts: the most that may be in use, each of up to `tokens`
 
     @staticmethod
-    def of(tokens: int, shape: MatrixShape, normed: bool = False, bundles: int = 0) -> Problem:
+    def of(tokens: int, shape: MatrixShape, normed: bool = False, bundles: int = 0) -> MatmulProblem:
         """Counts of tokens that need the same tiles are one problem."""
         if tokens <= STREAM_TOKENS:
-            return Problem(tokens, shape, normed and shape.group != INT8, bundles)
-        return Problem(-(-tokens // 16) * 16, shape, False, bundles)
+            return MatmulProblem(tokens, shape, normed and shape.group != INT8, bundles)
+        return MatmulProblem(-(-tokens // 16) * 16, shape, False, bundles)
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class MatmulPlan:
     """How one problem is launched. cuBLAS needs only the variant."""
 
     variant: Variant
@@ -49,25 +49,25 @@ class Plan:
     parts: int = 1  # the most blocks that share one tile
 
     def __str__(self) -> str:
-        if isinstance(self.variant, Library):
+        if isinstance(self.variant, CublasGemm):
             return "cuBLAS"
-        if isinstance(self.variant, Stream):
+        if isinstance(self.variant, Gemv):
             return f"stream, {self.blocks} blocks, {self.stages} stages"
         sharing = f", {self.blocks - self.whole} sharing" if self.whole < self.blocks else ""
         return f"tile of {self.variant.tokens}, {self.blocks} blocks{sharing}"
 
 
-def candidates(problem: Problem, card: Card, allowed: Collection[Variant]) -> list[Plan]:
+def candidates(problem: MatmulProblem, card: Card, allowed: Collection[Variant]) -> list[MatmulPlan]:
     """Every plan worth timing, the likeliest to win first. With a tile allowed, there is always one."""
-    tiles = [tile for tile in allowed if isinstance(tile, Tile)]
+    tiles = [tile for tile in allowed if isinstance(tile, Gemm)]
     tiled = ranked(problem, card, tiles, _bundles_plans if problem.bundles else _tile_plans)
-    # For an encoder, cuBLAS would double the launches, and copy every weight again for each view.
+    # For an encoder, cuBLAS would double the launches, and copy every weight again for each image tile.
     repays = problem.tokens >= CROSSOVER and not problem.shape.of_encoder
-    library = [Plan(each) for each in allowed if isinstance(each, Library) and repays]
+    library = [MatmulPlan(each) for each in allowed if isinstance(each, CublasGemm) and repays]
     streams = [
         plan
         for stream in allowed
-        if isinstance(stream, Stream) and problem.tokens <= STREAM_TOKENS
+        if isinstance(stream, Gemv) and problem.tokens <= STREAM_TOKENS
         for stages in (4, 3, 2)
         if (plan := _stream_plan(stream, stages, problem, card)).shared_bytes <= card.shared_bytes
     ]
@@ -83,14 +83,17 @@ def candidates(problem: Problem, card: Card, allowed: Collection[Variant]) -> li
 
 
 def ranked(
-    problem: Problem, card: Card, tiles: list[Tile], plans_of: Callable[[Tile, Problem, Card], Iterable[Plan]]
-) -> list[Plan]:
+    problem: MatmulProblem,
+    card: Card,
+    tiles: list[Gemm],
+    plans_of: Callable[[Gemm, MatmulProblem, Card], Iterable[MatmulPlan]],
+) -> list[MatmulPlan]:
     """The plans of the least tile that holds the tokens, and without bundles, of the smaller ones."""
     sizes = [tile.tokens for tile in tiles]
     enough = min((size for size in sizes if size >= problem.tokens), default=problem.tokens)
     useful = sorted((tile for tile in tiles if tile.tokens <= enough), key=lambda tile: tile.tokens)
 
-    def rank(plan: Plan) -> tuple[bool, bool, float]:
+    def rank(plan: MatmulPlan) -> tuple[bool, bool, float]:
         """Reading weights twice wins only if L2 catches it, and a shallow ring only if latency is low."""
         rereads = problem.tokens <= DECODE_TOKENS and _tile_of(plan).tokens < enough
         starves = weights_in_flight(plan, card) < _enough_in_flight(card)
@@ -105,7 +108,7 @@ def _enough_in_flight(card: Card) -> int:
     return (32 if card.shared_bytes > 100 << 10 else 16) << 10
 
 
-def _stream_plan(stream: Stream, stages: int, problem: Problem, card: Card) -> Plan:
+def _stream_plan(stream: Gemv, stages: int, problem: MatmulProblem, card: Card) -> MatmulPlan:
     """A block for each SM, or several waves of them for a very tall matrix.
 
     Fewer blocks would often end as soon, but an idle SM would draw two blocks of the next kernel.
@@ -116,13 +119,13 @@ def _stream_plan(stream: Stream, stages: int, problem: Problem, card: Card) -> P
     rings = STREAM_WARPS * stages * record_bytes(shape.group)
     inputs = tokens * shape.records * input_bytes(shape.group)
     sums = (-(-shape.strips // (blocks // matmuls)) + STREAM_WARPS) * tokens * STRIP * 4
-    return Plan(stream, blocks, rings + inputs + sums, stages)
+    return MatmulPlan(stream, blocks, rings + inputs + sums, stages)
 
 
-def _tile_plans(tile: Tile, problem: Problem, card: Card) -> Iterator[Plan]:
+def _tile_plans(tile: Gemm, problem: MatmulProblem, card: Card) -> Iterator[MatmulPlan]:
     """A tile for each block, and then ways to share out what would be the last wave or two."""
     tiles, records, wave = tile_count(tile, problem), problem.shape.records, tile.blocks * card.sms
-    yield Plan(tile, tiles, tile.shared_bytes, tile.stages, whole=tiles)
+    yield MatmulPlan(tile, tiles, tile.shared_bytes, tile.stages, whole=tiles)
     whole = max(tiles // wave - 1, 0) * wave
     rest = tiles - whole
     most = min(wave, rest * records // MIN_PART_RECORDS)
@@ -130,10 +133,10 @@ def _tile_plans(tile: Tile, problem: Problem, card: Card) -> Iterator[Plan]:
     for sharing in dict.fromkeys([*even, most, min(most, card.sms)]):
         if sharing and rest % sharing:  # or no tile would be shared
             parts = sharing // rest if sharing % rest == 0 else -(-sharing // rest) + 1
-            yield Plan(tile, whole + sharing, tile.shared_bytes, tile.stages, whole, parts)
+            yield MatmulPlan(tile, whole + sharing, tile.shared_bytes, tile.stages, whole, parts)
 
 
-def _bundles_plans(tile: Tile, problem: Problem, card: Card) -> Iterator[Plan]:
+def _bundles_plans(tile: Gemm, problem: MatmulProblem, card: Card) -> Iterator[MatmulPlan]:
     """For the most bundles: the kernel scales it down to those in use.
 
     Small bundles are many short tiles, which one ring should run through without a pause. Large ones often
@@ -141,20 +144,20 @@ def _bundles_plans(tile: Tile, problem: Problem, card: Card) -> Iterator[Plan]:
     """
     wave = tile.blocks * card.sms
     whole = max(tile_count(tile, problem) // wave - 1, 0) * wave if problem.tokens > DECODE_TOKENS else 0
-    yield Plan(tile, whole + wave, tile.shared_bytes, tile.stages, whole, parts=wave)
+    yield MatmulPlan(tile, whole + wave, tile.shared_bytes, tile.stages, whole, parts=wave)
 
 
-def _tile_of(plan: Plan) -> Tile:
-    assert isinstance(plan.variant, Tile)
+def _tile_of(plan: MatmulPlan) -> Gemm:
+    assert isinstance(plan.variant, Gemm)
     return plan.variant
 
 
-def tile_count(tile: Tile, problem: Problem) -> int:
+def tile_count(tile: Gemm, problem: MatmulProblem) -> int:
     across = (problem.bundles or 1) * -(-problem.tokens // tile.tokens)
     return across * -(-problem.shape.strips // tile.strips)
 
 
-def _busiest_records(plan: Plan, tile: Tile, problem: Problem, card: Card) -> int:
+def _busiest_records(plan: MatmulPlan, tile: Gemm, problem: MatmulProblem, card: Card) -> int:
     """The records of a tile that the busiest SM takes, if blocks are dealt out evenly."""
     records, sharing = problem.shape.records, plan.blocks - plan.whole
     own = -(-plan.whole // card.sms) * records
@@ -163,9 +166,9 @@ def _busiest_records(plan: Plan, tile: Tile, problem: Problem, card: Card) -> in
     return own
 
 
-def busy_share(plan: Plan, problem: Problem, card: Card) -> float:
+def busy_share(plan: MatmulPlan, problem: MatmulProblem, card: Card) -> float:
     """The work of the average SM as a share of the busiest one's."""
-    if isinstance(plan.variant, Tile):
+    if isinstance(plan.variant, Gemm):
         work = tile_count(plan.variant, problem) * problem.shape.records
         return work / card.sms / _busiest_records(plan, plan.variant, problem, card)
     strips, matmuls = problem.shape.strips, problem.bundles or 1
@@ -173,18 +176,18 @@ def busy_share(plan: Plan, problem: Problem, card: Card) -> float:
     return matmuls * strips / card.sms / busiest
 
 
-def weights_in_flight(plan: Plan, card: Card) -> int:
+def weights_in_flight(plan: MatmulPlan, card: Card) -> int:
     """The bytes that a busy SM has asked for while it multiplies."""
     variant = plan.variant
     strips = (
         variant.strips * min(variant.blocks, -(-plan.blocks // card.sms))
-        if isinstance(variant, Tile)
+        if isinstance(variant, Gemm)
         else STREAM_WARPS
     )
     return (plan.stages - 1) * strips * record_bytes(variant.group)
 
 
-def _clocks(plan: Plan, problem: Problem, card: Card) -> float:
+def _clocks(plan: MatmulPlan, problem: MatmulProblem, card: Card) -> float:
     """The busiest SM's time. A record takes the longer of its reading and its arithmetic."""
     tile, group = _tile_of(plan), problem.shape.group
     fragments = tile.strips * input_bytes(group) // 32

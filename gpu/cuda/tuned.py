@@ -17,16 +17,18 @@ import numpy as np
 from ... import __version__
 from ..cache import cache_folder, copies, making, write_atomically
 from ..driver import Card
-from .tiling import Plan, Problem
+from .tiling import MatmulPlan, MatmulProblem
 
 
-def key_of(problem: Problem) -> str:
+def key_of(problem: MatmulProblem) -> str:
     shape, normed = problem.shape, ", normed" * problem.normed
     bundles = f", {problem.bundles} bundles" * bool(problem.bundles)
     return f"{problem.tokens} x {shape.inputs} x {shape.outputs}, group {shape.group}{normed}{bundles}"
 
 
-def choose(problem: Problem, candidates: Sequence[Plan], winners: Mapping[str, str]) -> Plan:
+def choose(
+    problem: MatmulProblem, candidates: Sequence[MatmulPlan], winners: Mapping[str, str]
+) -> MatmulPlan:
     winner = winners.get(key_of(problem))
     return next((plan for plan in candidates if str(plan) == winner), candidates[0])
 

@@ -26,7 +26,7 @@ EPILOGUES = {
 
 
 @dataclass(frozen=True, slots=True)
-class Stream:
+class Gemv:
     """cuda_src/matmul_stream.cu"""
 
     group: int
@@ -39,7 +39,7 @@ class Stream:
 
 
 @dataclass(frozen=True, slots=True)
-class Tile:
+class Gemm:
     """cuda_src/matmul_tiled.cu, for one size of tile."""
 
     group: int
@@ -98,7 +98,7 @@ class Tile:
 
 
 @dataclass(frozen=True, slots=True)
-class Library:
+class CublasGemm:
     """cuda_src/blas_unpack.cu, and then cuBLAS."""
 
     group: int
@@ -110,7 +110,7 @@ class Library:
         return f"cuBLAS for {_format(self.group)}"
 
 
-Variant = Stream | Tile | Library
+Variant = Gemv | Gemm | CublasGemm
 
 
 def _format(group: int) -> str:
@@ -122,17 +122,17 @@ def share_of_sm(shared_bytes: int, blocks: int) -> int:
     return (shared_bytes + BLOCK_RESERVE) // blocks - BLOCK_RESERVE
 
 
-def variants(group: int, shared_bytes: int) -> list[Stream | Tile]:
+def variants(group: int, shared_bytes: int) -> list[Gemv | Gemm]:
     """Our own kernels for one format on a card with this much shared memory, from few tokens to many."""
-    found: list[Stream | Tile] = [Stream(group)]
+    found: list[Gemv | Gemm] = [Gemv(group)]
     is_old = shared_bytes <= SHARED_BYTES[70]  # copies pass through registers, so a deep ring gains nothing
     # The largest tile has 64 x 64 sums in each warp, which takes all of an SM's registers, and spills on the
     # cards with less shared memory. A V100 is bound by its shuffles, which no larger tile would lessen.
-    most_tokens = 16 if shared_bytes == SHARED_BYTES[70] else 128 if shared_bytes > 100 << 10 else 64
+    max_tokens = 16 if shared_bytes == SHARED_BYTES[70] else 128 if shared_bytes > 100 << 10 else 64
     for sizes in ((1, 2, 8, 1, 1), (2, 4, 4, 1, 2), (2, 8, 4, 1, 2), (4, 8, 4, 2, 1)):  # 16 to 128 tokens
-        tile = Tile(group, *sizes)
+        tile = Gemm(group, *sizes)
         needless = tile.tokens == 32 and group == INT8  # the next is still bound by memory
-        if tile.shared_bytes > shared_bytes or needless or tile.tokens > most_tokens:
+        if tile.shared_bytes > shared_bytes or needless or tile.tokens > max_tokens:
             continue
         alone, beside = (share_of_sm(shared_bytes, tile.blocks * n) // tile.stage_bytes for n in (1, 2))
         # Those that are bound by memory leave half of the SM to the next kernel, if their ring stays deep.

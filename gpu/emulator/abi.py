@@ -72,7 +72,7 @@ class Launch(Structure):
     )
 
 
-class Report(Structure):
+class LaunchReport(Structure):
     _fields_ = (
         ("block", c_uint32 * 3),
         ("thread", c_uint32),

@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 from ... import __version__
 from ..cuda import nvrtc
-from ..driver import SHARED_BYTES, Binary, Card, DeviceError, Event, Function, Graph
+from ..driver import SHARED_BYTES, Binary, Card, DeviceError, Event, Graph, KernelFunction
 from .counters import Counters
 from .fault import EmulatorFault
 from .function import EmulatedFunction
 from .lowering import lower
 from .machine import Machine
 from .ptx import parse
-from .stream import Stream
+from .stream import EmulatedStream
 
 __all__ = ["EmulatedDriver", "EmulatorFault"]
 
@@ -36,10 +36,10 @@ class EmulatedDriver:
         self._card = Card(f"Emulated sm_{arch}", arch, sms, SHARED_BYTES[arch], f"emulator {__version__}")
         if arch == 70 and 70 not in nvrtc.architectures():  # CUDA 13 can still write a V100's instructions
             self._card = replace(self._card, real_arch=75)
-        self._free_bytes = self.least_free_bytes = memory_bytes
+        self._free_bytes = self.min_free_bytes = memory_bytes
         self._reverse = reverse
         self._machine = Machine()
-        self._stream = Stream()
+        self._stream = EmulatedStream()
         self._allocations: dict[int, int] = {}  # address: size
         self._pinned: dict[int, NDArray[np.uint8]] = {}  # by host address
         self.counters = Counters()
@@ -58,7 +58,7 @@ class EmulatedDriver:
         address = self._machine.allocate(nbytes)
         self._allocations[address] = nbytes
         self._free_bytes -= nbytes
-        self.least_free_bytes = min(self.least_free_bytes, self._free_bytes)
+        self.min_free_bytes = min(self.min_free_bytes, self._free_bytes)
         return address
 
     def release(self, address: int) -> None:
@@ -104,7 +104,7 @@ class EmulatedDriver:
             raise EmulatorFault(f"cannot fill {nbytes} bytes with the byte {byte}")
         self._stream.enqueue(partial(self._machine.fill, address, byte, nbytes))
 
-    def load(self, binary: Binary, entry: str) -> Function:
+    def load(self, binary: Binary, entry: str) -> KernelFunction:
         self._stream.forbid_in_capture("loading a kernel")
         program = lower(parse(binary.ptx, entry), self._machine.rules, self._machine.place)
         self.counters.watch(program)

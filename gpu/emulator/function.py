@@ -12,7 +12,7 @@ from ..driver import Argument, Card, Grid
 from .fault import EmulatorFault
 from .lowering import Program
 from .machine import Machine
-from .stream import Stream
+from .stream import EmulatedStream
 
 MAX_THREADS = 1024
 MAX_GRID = (2**31 - 1, 65535, 65535)
@@ -29,7 +29,7 @@ class EmulatedFunction:
     program: Program
     card: Card
     machine: Machine
-    stream: Stream
+    stream: EmulatedStream
     reverse: bool
     waits: bool
 
@@ -56,9 +56,9 @@ class EmulatedFunction:
             raise self._fault(f"the grid must be a tuple of three sizes, not {grid}")
         if not all(1 <= size <= most for size, most in zip(grid, MAX_GRID, strict=True)):
             raise self._fault(f"a grid of {grid} is not between (1, 1, 1) and {MAX_GRID}")
-        most_threads = min(bounds.get("maxntid", MAX_THREADS), MAX_THREADS)
-        if not 1 <= threads <= most_threads:
-            raise self._fault(f"{threads} threads are outside the launch bounds of 1 to {most_threads}")
+        max_threads = min(bounds.get("maxntid", MAX_THREADS), MAX_THREADS)
+        if not 1 <= threads <= max_threads:
+            raise self._fault(f"{threads} threads are outside the launch bounds of 1 to {max_threads}")
         if threads != bounds.get("reqntid", threads):
             raise self._fault(f"{threads} threads are outside the launch bounds of just {bounds['reqntid']}")
         if not 0 <= shared_bytes <= self.card.shared_bytes - static_bytes:

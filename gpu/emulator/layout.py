@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 from .abi import SHARED_VARIABLE_SHIFT
 from .fault import EmulatorFault
-from .ptx import Kernel, Variable, parse_number
+from .ptx import PtxKernel, Variable, parse_number
 
 
-class Layout:
-    def __init__(self, kernel: Kernel, place: Callable[[bytes], int]) -> None:
+class MemoryLayout:
+    def __init__(self, kernel: PtxKernel, place: Callable[[bytes], int]) -> None:
         """`place` puts bytes in global memory and returns their address."""
         operands = (operand for statement in kernel.statements for operand in statement.operands)
         names = {operand.name.partition("+")[0] for operand in operands}

@@ -9,25 +9,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .abi import INSTRUCTION, OPERANDS, Space
-from .layout import Layout
-from .ptx import Kernel, Statement, parse_number
+from .layout import MemoryLayout
+from .ptx import PtxKernel, Statement, parse_number
 from .registers import RegisterFile
-from .rules import Rule, Rules, space_of
-from .selection import Selector, Step
+from .rules import EmulatorRule, Rules, space_of
+from .selection import MachineOperation, Selector
 
 
 @dataclass(frozen=True, slots=True)
 class Program:
-    kernel: Kernel  # without its body
-    layout: Layout
+    kernel: PtxKernel  # without its body
+    layout: MemoryLayout
     code: NDArray[np.void]  # of abi.INSTRUCTION; the core adds to its counts
     is_counted: NDArray[np.bool_]  # false for the steps that selection added
     rows: NDArray[np.uint32]
 
 
-def lower(kernel: Kernel, rules: Rules, place: Callable[[bytes], int]) -> Program:
+def lower(kernel: PtxKernel, rules: Rules, place: Callable[[bytes], int]) -> Program:
     steps = list(Selector(kernel, rules).steps())
-    layout = Layout(kernel, place)
+    layout = MemoryLayout(kernel, place)
     registers = RegisterFile(kernel.registers, steps)
     encoder = _Encoder(kernel, layout, registers, _label_positions(steps))
     code = np.array([encoder.encode(statement, rule) for statement, rule, _ in steps if rule], INSTRUCTION)
@@ -36,19 +36,19 @@ def lower(kernel: Kernel, rules: Rules, place: Callable[[bytes], int]) -> Progra
     return Program(heading, layout, code, is_counted, registers.image())
 
 
-def _label_positions(steps: list[Step]) -> dict[str, int]:
+def _label_positions(steps: list[MachineOperation]) -> dict[str, int]:
     labels = [(index, step.statement.operands[0].name) for index, step in enumerate(steps) if not step.rule]
     return {name: index - earlier_labels for earlier_labels, (index, name) in enumerate(labels)}
 
 
 @dataclass(frozen=True, slots=True)
 class _Encoder:
-    kernel: Kernel
-    layout: Layout
+    kernel: PtxKernel
+    layout: MemoryLayout
     registers: RegisterFile
     labels: dict[str, int]
 
-    def encode(self, statement: Statement, rule: Rule) -> tuple[object, ...]:
+    def encode(self, statement: Statement, rule: EmulatorRule) -> tuple[object, ...]:
         """The fields of abi.INSTRUCTION."""
         line, opcode, operands, guard = statement
         rows: list[int] = []

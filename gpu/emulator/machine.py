@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..driver import Grid
-from .abi import Launch, Report
+from .abi import Launch, LaunchReport
 from .build import build_core
 from .fault import EmulatorFault
 from .lowering import Program
@@ -73,9 +73,9 @@ class Machine:
             lines += [f"\n  and {program.kernel.quote(report.other_line)}"] if report.other_line else []
             raise EmulatorFault(f"{where}: {report.what.decode()}{''.join(lines)}")
 
-    def _call(self, name: str, *arguments: object) -> Report | None:
+    def _call(self, name: str, *arguments: object) -> LaunchReport | None:
         """A report if the call faulted."""
-        function, report = getattr(self._core, name), Report()
+        function, report = getattr(self._core, name), LaunchReport()
         function.restype = c_bool
         with self._lock:
             return None if function(self._handle, byref(report), *arguments) else report

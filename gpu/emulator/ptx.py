@@ -45,7 +45,7 @@ class Variable:
 
 
 @dataclass(slots=True)
-class Kernel:
+class PtxKernel:
     name: str
     lines: list[str]
     parameters: list[Variable]
@@ -62,7 +62,7 @@ class Kernel:
         return EmulatorFault(f"{self.name}: {what}\n  at {self.quote(line)}")
 
 
-def parse(ptx: str, entry: str) -> Kernel:
+def parse(ptx: str, entry: str) -> PtxKernel:
     text = COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), ptx)
     head = re.search(rf"\.entry\s+{re.escape(entry)}\s*\(([^)]*)\)([^{{]*)", text)
     if not head:
@@ -70,7 +70,7 @@ def parse(ptx: str, entry: str) -> Kernel:
         raise EmulatorFault(f"there is no kernel {entry}; the module has: {entries}")
     variables = [_variable(found[1]) for found in MODULE_VARIABLE.finditer(text, 0, head.start())]
     bounds = re.findall(r"\.(maxntid|reqntid)\s+(\d[\d, ]*)", head[2])
-    kernel = Kernel(
+    kernel = PtxKernel(
         name=entry,
         lines=ptx.split("\n"),
         parameters=[_variable(part.strip()) for part in head[1].split(",") if part.strip()],
@@ -117,7 +117,7 @@ class _Scope:
     labels: list[str] = field(default_factory=list)
 
 
-def _read_body(kernel: Kernel, text: str, position: int) -> None:
+def _read_body(kernel: PtxKernel, text: str, position: int) -> None:
     scopes: list[_Scope] = []
     line, counted = 1, 0
     while item := ITEM.match(text, position):
@@ -140,7 +140,7 @@ def _read_body(kernel: Kernel, text: str, position: int) -> None:
     raise kernel.fault(line, "the kernel's body is cut short")
 
 
-def _read_statement(kernel: Kernel, scope: _Scope, line: int, text: str) -> None:
+def _read_statement(kernel: PtxKernel, scope: _Scope, line: int, text: str) -> None:
     if declared := re.match(r"\.reg\s*\.(pred|b?[bsuf](?:8|16|32|64)(?:x2)?)\s", text):
         kind = "p" if declared[1] == "pred" else "l" if declared[1].endswith("64") else "r"
         for name, count in re.findall(r"([\w$%]+)(?:<(\d+)>)?", text[declared.end() :]):
@@ -155,7 +155,7 @@ def _read_statement(kernel: Kernel, scope: _Scope, line: int, text: str) -> None
         kernel.statements.append(_instruction(kernel, line, text))
 
 
-def _instruction(kernel: Kernel, line: int, text: str) -> Statement:
+def _instruction(kernel: PtxKernel, line: int, text: str) -> Statement:
     found = INSTRUCTION.match(text)
     if not found:
         raise kernel.fault(line, "unknown instruction")
@@ -169,7 +169,7 @@ def _instruction(kernel: Kernel, line: int, text: str) -> Statement:
     return Statement(line, opcode, operands, Operand(guard, None, bool(negation)) if guard else None)
 
 
-def _close_scope(kernel: Kernel, scope: _Scope) -> None:
+def _close_scope(kernel: PtxKernel, scope: _Scope) -> None:
     """Makes the scope's names unique."""
     unique = {name: f"{name}@{scope.position}" for name in (*scope.registers, *scope.labels)}
     kernel.registers |= {unique[name]: kind for name, kind in scope.registers.items()}

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .abi import LANES, SPECIAL_ROWS
-from .selection import Step
+from .selection import MachineOperation
 
 LANE = np.arange(LANES, dtype=np.int64)
 FIXED_SPECIALS = {  # blocks have one dimension
@@ -30,7 +30,7 @@ FIXED_SPECIALS = {  # blocks have one dimension
 
 
 class RegisterFile:
-    def __init__(self, kinds: Mapping[str, str], steps: Sequence[Step]) -> None:
+    def __init__(self, kinds: Mapping[str, str], steps: Sequence[MachineOperation]) -> None:
         self.rows = {name: row for row, name in enumerate(SPECIAL_ROWS)}
         self._count = len(SPECIAL_ROWS)
         self._contents: dict[int, NDArray[np.uint32]] = {}
@@ -54,7 +54,7 @@ class RegisterFile:
             image[row * LANES :][: len(words)] = words
         return image.reshape(-1, LANES)
 
-    def _allocate(self, kinds: Mapping[str, str], steps: Sequence[Step]) -> None:
+    def _allocate(self, kinds: Mapping[str, str], steps: Sequence[MachineOperation]) -> None:
         # A row is reused only for the same kind, so that no lane's value overlaps that of a parked lane.
         free: dict[str, list[int]] = defaultdict(list)
         last_uses = _short_lives(steps)
@@ -81,7 +81,7 @@ class RegisterFile:
         return row
 
 
-def _short_lives(steps: Sequence[Step]) -> dict[str, int]:
+def _short_lives(steps: Sequence[MachineOperation]) -> dict[str, int]:
     """The last use of each register that is surely written before it is read, with no label in its life."""
     last_uses: dict[str, int] = {}
     born_here: set[str] = set()  # since the last label

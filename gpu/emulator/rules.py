@@ -19,7 +19,7 @@ SPACES = {
 
 
 @dataclass(frozen=True, slots=True)
-class Rule:
+class EmulatorRule:
     pattern: str
     signature: str
     handler: int  # the address of a C++ function
@@ -28,19 +28,21 @@ class Rule:
 
 class Rules:
     def __init__(self, core: ctypes.CDLL) -> None:
-        self._by_initials: dict[str, list[Rule]] = defaultdict(list)  # so that few patterns need compiling
-        self._found: dict[tuple[str, int], Rule | None] = {}
+        self._by_initials: dict[str, list[EmulatorRule]] = defaultdict(
+            list
+        )  # so that few patterns need compiling
+        self._found: dict[tuple[str, int], EmulatorRule | None] = {}
 
         def add(pattern: bytes, signature: bytes, handler: int, flow: int) -> None:
             expression = pattern.decode().replace(".", r"\.")
             self._by_initials[expression[:2]].append(
-                Rule(expression, signature.decode(), handler, Flow(flow))
+                EmulatorRule(expression, signature.decode(), handler, Flow(flow))
             )
 
         visitor = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_uint32)
         core.list_rules(visitor(add))
 
-    def find(self, opcode: str, operands: int) -> Rule | None:
+    def find(self, opcode: str, operands: int) -> EmulatorRule | None:
         if (opcode, operands) not in self._found:
             candidates = (rule for rule in self._by_initials[opcode[:2]] if len(rule.signature) == operands)
             matches = (rule for rule in candidates if re.fullmatch(rule.pattern, opcode))

@@ -7,52 +7,59 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .abi import Flow
-from .ptx import LABEL, Kernel, Operand, Statement
-from .rules import Rule, Rules
+from .ptx import LABEL, Operand, PtxKernel, Statement
+from .rules import EmulatorRule, Rules
 
 COLLECTIVES = (Flow.MEMBERS, Flow.WHOLE_WARP, Flow.BARRIER)
 
 
-class Step(NamedTuple):
+class MachineOperation(NamedTuple):
     statement: Statement
-    rule: Rule | None  # a label has none
+    rule: EmulatorRule | None  # a label has none
     is_counted: bool = False  # one step of each statement counts as its instruction
 
 
 class Selector:
-    def __init__(self, kernel: Kernel, rules: Rules) -> None:
+    def __init__(self, kernel: PtxKernel, rules: Rules) -> None:
         self._kernel = kernel
         self._rules = rules
         self._serial = itertools.count()
 
-    def steps(self) -> Iterator[Step]:
+    def steps(self) -> Iterator[MachineOperation]:
         for statement in self._kernel.statements:
             if statement.opcode == LABEL:
-                yield Step(statement, None)
+                yield MachineOperation(statement, None)
             elif statement.opcode in ("brx.idx", "brx.idx.uni") and not statement.guard:
                 yield from self._jump_table(statement)
             else:
                 yield from self._instruction(statement)
 
-    def _instruction(self, statement: Statement) -> Iterator[Step]:
+    def _instruction(self, statement: Statement) -> Iterator[MachineOperation]:
         if ".L2::cache_hint" in statement.opcode:
             statement = statement._replace(operands=statement.operands[:-1])  # the policy changes no result
         rule = self._rule(statement)
         if statement.guard and rule.flow in COLLECTIVES:
             yield from self._branch_around(statement, statement.guard)
             return
-        before: list[Step] = []
-        after: list[Step] = []
+        before: list[MachineOperation] = []
+        after: list[MachineOperation] = []
         operands = [
             self._fit(statement, operand, letter, before, after)
             for operand, letter in zip(statement.operands, rule.signature, strict=True)
         ]
         yield from before
-        yield Step(Statement(statement.line, statement.opcode, operands, statement.guard), rule, True)
+        yield MachineOperation(
+            Statement(statement.line, statement.opcode, operands, statement.guard), rule, True
+        )
         yield from after
 
     def _fit(
-        self, statement: Statement, operand: Operand, letter: str, before: list[Step], after: list[Step]
+        self,
+        statement: Statement,
+        operand: Operand,
+        letter: str,
+        before: list[MachineOperation],
+        after: list[MachineOperation],
     ) -> Operand:
         """The operand as the rule wants it, by way of a new register if need be."""
         kind, wanted = self._kernel.registers.get(operand.name), letter.lower()
@@ -79,15 +86,15 @@ class Selector:
             raise self._kernel.fault(statement.line, f"operand {operand.name} has the wrong type")
         return spare
 
-    def _branch_around(self, statement: Statement, guard: Operand) -> Iterator[Step]:
+    def _branch_around(self, statement: Statement, guard: Operand) -> Iterator[MachineOperation]:
         """Lanes that a guard keeps out of a collective must not wait at it."""
         label = Operand(f"after@{next(self._serial)}")
         opposite = guard._replace(is_negated=not guard.is_negated)
         yield self._step(statement._replace(guard=opposite), "bra", label)
         yield from self._instruction(statement._replace(guard=None))
-        yield Step(Statement(statement.line, LABEL, [label]), None)
+        yield MachineOperation(Statement(statement.line, LABEL, [label]), None)
 
-    def _jump_table(self, statement: Statement) -> Iterator[Step]:
+    def _jump_table(self, statement: Statement) -> Iterator[MachineOperation]:
         index, table = statement.operands
         is_chosen = self._new_register("p")
         for case, label in enumerate(self._kernel.jump_tables[table.name]):
@@ -96,11 +103,11 @@ class Selector:
             yield self._step(statement._replace(guard=is_chosen), "bra", Operand(label))
         yield self._step(statement, "trap")
 
-    def _step(self, origin: Statement, opcode: str, *operands: Operand) -> Step:
+    def _step(self, origin: Statement, opcode: str, *operands: Operand) -> MachineOperation:
         statement = Statement(origin.line, opcode, list(operands), origin.guard)
-        return Step(statement, self._rule(statement))
+        return MachineOperation(statement, self._rule(statement))
 
-    def _rule(self, statement: Statement) -> Rule:
+    def _rule(self, statement: Statement) -> EmulatorRule:
         count = len(statement.operands)
         if rule := self._rules.find(statement.opcode, count):
             return rule

@@ -14,7 +14,7 @@ from .fault import EmulatorFault
 Work = Callable[[], None]
 
 
-class Stream:
+class EmulatedStream:
     def __init__(self) -> None:
         self._queue: deque[Work | EmulatedEvent] = deque()
         self._captured: list[Work] | None = None
@@ -70,7 +70,7 @@ class Stream:
 
 @dataclass(slots=True)
 class EmulatedEvent:
-    stream: Stream
+    stream: EmulatedStream
     time: float | None = None  # on the host's clock, when the stream reached it
     fault: str | None = None
 
@@ -85,7 +85,7 @@ class EmulatedEvent:
 
 @dataclass(frozen=True, slots=True)
 class EmulatedGraph:
-    stream: Stream
+    stream: EmulatedStream
     work: tuple[Work, ...]
 
     def replay(self) -> None:

@@ -19,7 +19,7 @@ from ..device import Array, Device, upload, upload_batch, upload_format
 from ..kv_cache import PLAIN, KvFormat, LayerCache, record_type, scales_for
 from ..spans import Span, pages_for
 from ..tables import Tables
-from .error import activation_rounding, excess, random_values
+from .error import activation_rounding, error_ratio, random_values
 
 
 def random_format(bits: int, kv_heads: int, head_size: int, slot_pages: int) -> KvFormat[NDArray[Any]]:
@@ -32,7 +32,7 @@ def random_format(bits: int, kv_heads: int, head_size: int, slot_pages: int) -> 
     return KvFormat(bits, scales_for(keys, values), centres)
 
 
-def attention_excess(
+def attention_error_ratio(
     device: Device, spans: Sequence[Span], work: AttentionWork, bits: int, window: int | None = None
 ) -> float:
     """Spans take slots 0, 1, 2 and so on. Pages are shuffled, and hold NaN where nothing was written."""
@@ -78,7 +78,8 @@ def attention_excess(
     # Each stored head must be about as near to the exact one as the reference's own is.
     misses = [np.linalg.norm(each - exact, axis=-1) for each in (ours, theirs)]
     return max(
-        excess(misses[0], np.zeros(1), 1.4 * misses[1] + 1e-5), excess(got, wanted, 32 * unit * spread)
+        error_ratio(misses[0], np.zeros(1), 1.4 * misses[1] + 1e-5),
+        error_ratio(got, wanted, 32 * unit * spread),
     )
 
 

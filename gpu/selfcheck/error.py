@@ -22,7 +22,7 @@ def activation_rounding(device: Device) -> float:
     return max(rounding(device.dtype), 2.0**-16)
 
 
-def excess(got: NDArray[Any], wanted: NDArray[Any], allowed: ArrayLike) -> float:
+def error_ratio(got: NDArray[Any], wanted: NDArray[Any], allowed: ArrayLike) -> float:
     """At most 1 if the two agree. A NaN in `got` is an infinite error."""
     ratios = np.abs(got.astype(np.float64) - wanted) / allowed
     return float(np.nan_to_num(ratios, nan=np.inf, posinf=np.inf).max(initial=0))

@@ -10,16 +10,16 @@ from numpy.typing import NDArray
 from ..batch import COUNTS
 from ..cpu import experts as reference
 from ..cuda.device import KernelDevice
-from ..cuda.tiling import Plan
+from ..cuda.tiling import MatmulPlan
 from ..device import Device, Epilogue, MatmulUse, empty_routes, upload
-from ..routing import BUNDLE, VISIT, Routes, bundle_room
-from .error import excess
-from .matmul import draw_input, output_row, rows_excess, spread, upload_input
+from ..routing import BUNDLE, VISIT, ExpertRouting, bundle_room
+from .error import error_ratio
+from .matmul import draw_input, output_row, rows_error_ratio, spread, upload_input
 
 SAMPLED_PLACES = 8  # of each sampled expert
 
 
-def plan_of(device: KernelDevice, use: MatmulUse, rows: int) -> Plan:
+def plan_of(device: KernelDevice, use: MatmulUse, rows: int) -> MatmulPlan:
     routes = _host_routes(device, rows)
     return device.matmuls.plan(routes.bundle_tokens, use.matrix.shape, use.normed, len(routes.bundles))
 
@@ -28,14 +28,14 @@ def row_counts(device: KernelDevice, use: MatmulUse) -> list[int]:
     """For each way that a stack's matmul can run, the fewest rows that make it, give or take a quarter."""
     chosen: dict[object, int] = {}
     rows = 1
-    while rows <= use.most_rows:
+    while rows <= use.max_rows:
         plan = plan_of(device, use, rows)
         chosen.setdefault((plan.variant, plan.stages, plan.whole > 0, min(rows, 2)), rows)
-        rows = max(min(rows * 5 // 4, use.most_rows), rows + 1)
+        rows = max(min(rows * 5 // 4, use.max_rows), rows + 1)
     return list(chosen.values())
 
 
-def routing_excess(device: Device, rows: int) -> float:
+def routing_error_ratio(device: Device, rows: int) -> float:
     """Choices, places and bundles must be equal, and shares and their weighted sums close."""
     rng, hidden, errors = np.random.default_rng(rows), device.capacity.hidden, []
     for epilogue in (Epilogue.RESIDUAL, Epilogue.PARTIAL):
@@ -57,11 +57,11 @@ def routing_excess(device: Device, rows: int) -> float:
             device.combine(upload(device, outputs), routes, out, epilogue)
             got = device.read(out)
         reference.combine(outputs, wanted, sums, epilogue)
-        errors += [excess(visits["share"], wanted.visits["share"], 1e-5), excess(got, sums, 1e-4)]
+        errors += [error_ratio(visits["share"], wanted.visits["share"], 1e-5), error_ratio(got, sums, 1e-4)]
     return max(errors)
 
 
-def experts_excess(device: Device, use: MatmulUse, rows: int, epilogue: Epilogue) -> float:
+def experts_error_ratio(device: Device, use: MatmulUse, rows: int, epilogue: Epilogue) -> float:
     """At some places of the first expert that is chosen, the last, and the busiest."""
     assert use.routing
     rng = np.random.default_rng(rows)
@@ -73,7 +73,7 @@ def experts_excess(device: Device, use: MatmulUse, rows: int, epilogue: Epilogue
         out = device.zeros((len(routes.sources), len(before)), before.dtype)
         arrays = (upload(device, each) for each in (routes.visits, routes.sources, routes.bundles))
         given = upload_input(device, x, norm)
-        device.matmul_experts(given, use.matrix, Routes(routes.experts, *arrays), out, epilogue)
+        device.matmul_experts(given, use.matrix, ExpertRouting(routes.experts, *arrays), out, epilogue)
         chosen = visits["expert"]
         for expert in {chosen.min(), chosen.max(), np.bincount(chosen).argmax()}:
             own = visits["place"][chosen == expert]
@@ -81,19 +81,21 @@ def experts_excess(device: Device, use: MatmulUse, rows: int, epilogue: Epilogue
             got = np.stack([device.read(out[place]) for place in places.tolist()])
             inputs = x[routes.sources[places] if use.normed else places]
             parts = use.routing.parts_of(int(expert))
-            errors.append(rows_excess(device, parts, epilogue, inputs, norm, np.zeros_like(before), got))
+            errors.append(rows_error_ratio(device, parts, epilogue, inputs, norm, np.zeros_like(before), got))
     return max(errors)
 
 
-def _host_routes(device: Device, rows: int) -> Routes[NDArray[Any]]:
+def _host_routes(device: Device, rows: int) -> ExpertRouting[NDArray[Any]]:
     experts, chosen = device.capacity.experts, device.capacity.chosen
     visits, sources = np.zeros((rows, chosen), VISIT), np.zeros(rows * chosen, np.int32)
-    return Routes(experts, visits, sources, np.zeros(bundle_room(experts, rows * chosen), BUNDLE)).first(rows)
+    return ExpertRouting(
+        experts, visits, sources, np.zeros(bundle_room(experts, rows * chosen), BUNDLE)
+    ).first(rows)
 
 
 def _draw_routes(
     rng: np.random.Generator, device: Device, rows: int, normalise: bool
-) -> tuple[NDArray[np.float32], int, Routes[NDArray[Any]]]:
+) -> tuple[NDArray[np.float32], int, ExpertRouting[NDArray[Any]]]:
     """Logits, the rows that are not padding, and their routes. Some experts are favourites."""
     routes, live = _host_routes(device, rows), rows - (rows > 2)
     width = routes.experts + routes.experts % 2

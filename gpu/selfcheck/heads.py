@@ -9,16 +9,18 @@ from numpy.typing import NDArray
 
 from ..cpu.device import CpuDevice
 from ..device import Device, Norm, Normed, upload
-from .error import activation_rounding, excess, random_values
+from .error import activation_rounding, error_ratio, random_values
 
 ROWS = 3
 
 
-def adapters_excess(device: Device, head_size: int) -> float:
+def adapters_error_ratio(device: Device, head_size: int) -> float:
     with device.scratch():
         got, wanted = (_results(on, device, head_size) for on in (device, CpuDevice(device.capacity)))
     share = 2 * activation_rounding(device)
-    return max(excess(got[name], values, share * np.abs(values) + 1e-6) for name, values in wanted.items())
+    return max(
+        error_ratio(got[name], values, share * np.abs(values) + 1e-6) for name, values in wanted.items()
+    )
 
 
 def _results(on: Device, device: Device, head_size: int) -> dict[str, NDArray[Any]]:

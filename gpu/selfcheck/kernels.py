@@ -8,18 +8,18 @@ from dataclasses import replace
 from functools import partial
 
 from ..cuda.device import KernelDevice
-from ..cuda.variants import Tile, Variant
+from ..cuda.variants import Gemm, Variant
 from ..device import Device, MatmulUse, Matrix
 from ..driver import DeviceError
 from ..spans import Span
 from ..weights import DenseWeight
-from .attention import attention_excess
+from .attention import attention_error_ratio
 from .error import refusal
-from .experts import experts_excess, plan_of, routing_excess, row_counts
-from .heads import adapters_excess
-from .matmul import add_norm_excess, matmul_excess
-from .ranks import ranks_excess
-from .step import SAMPLINGS, gather_excess, sampling_excess
+from .experts import experts_error_ratio, plan_of, routing_error_ratio, row_counts
+from .heads import adapters_error_ratio
+from .matmul import add_norm_error_ratio, matmul_error_ratio
+from .ranks import ranks_error_ratio
+from .step import SAMPLINGS, gather_error_ratio, sampling_error_ratio
 
 log = logging.getLogger(__name__)
 
@@ -37,23 +37,25 @@ def check_kernels(
     smallest_only: bool,
 ) -> bool:
     """True if every kernel agreed, and False if some were replaced. Raises if one has no replacement."""
-    require(device, "gather, or the repacking before it,", partial(gather_excess, device, embedding, source))
-    require(device, "add_norm", partial(add_norm_excess, device))
-    require(device, "heads_prepare or reorder", partial(adapters_excess, device, head_size))
+    require(
+        device, "gather, or the repacking before it,", partial(gather_error_ratio, device, embedding, source)
+    )
+    require(device, "add_norm", partial(add_norm_error_ratio, device))
+    require(device, "heads_prepare or reorder", partial(adapters_error_ratio, device, head_size))
     if split:
-        require(device, "a kernel on either side of a collective", partial(ranks_excess, device))
+        require(device, "a kernel on either side of a collective", partial(ranks_error_ratio, device))
     if device.capacity.experts:
         rows = min(device.capacity.rows, 3 if smallest_only else 70)
-        require(device, "the routing to experts", partial(routing_excess, device, rows))
-    at_once = device.capacity.picks
+        require(device, "the routing to experts", partial(routing_error_ratio, device, rows))
+    at_once = device.capacity.samples
     for first in range(0, len(SAMPLINGS), at_once):
-        require(device, "sampling", partial(sampling_excess, device, SAMPLINGS[first : first + at_once]))
+        require(device, "sampling", partial(sampling_error_ratio, device, SAMPLINGS[first : first + at_once]))
     clean = True
     for bits in kv_bits:
         clean &= _check_attention(device, bits, smallest_only)
         if windowed:
             spans, work = [Span(0, 200, 201, 0), Span(1, 120, 132, 0)], device.attention_work
-            comparison = partial(attention_excess, device, spans, work, bits, window=70)
+            comparison = partial(attention_error_ratio, device, spans, work, bits, window=70)
             require(device, f"attention with a window on {bits}-bit pages", comparison)
     return check_matmuls(device, uses, smallest_only=smallest_only) and clean
 
@@ -72,10 +74,10 @@ def check_matmuls(device: KernelDevice, uses: Sequence[MatmulUse], *, smallest_o
 def token_counts(device: KernelDevice, use: MatmulUse) -> list[int]:
     """One token, and for each way that the matmul can run, a count that fills as much of its tile as any."""
     chosen: dict[tuple[Variant, int, bool, bool], int] = {}
-    for tokens in range(1, use.most_rows + 1):
+    for tokens in range(1, use.max_rows + 1):
         plan = device.matmuls.plan(tokens, use.matrix.shape, use.normed)
         way = (plan.variant, plan.stages, plan.whole > 0, plan.parts > 1)
-        if way not in chosen or not isinstance(plan.variant, Tile) or tokens <= plan.variant.tokens:
+        if way not in chosen or not isinstance(plan.variant, Gemm) or tokens <= plan.variant.tokens:
             chosen[way] = tokens
     return sorted({1, *chosen.values()})
 
@@ -84,7 +86,9 @@ def _first_matmul_failure(
     device: KernelDevice, uses: Sequence[MatmulUse], smallest_only: bool
 ) -> tuple[Variant, str] | None:
     for use in (*uses, *(use.routing.router for use in uses if use.routing and use.normed)):
-        counts, compared = (row_counts, experts_excess) if use.routing else (token_counts, matmul_excess)
+        counts, compared = (
+            (row_counts, experts_error_ratio) if use.routing else (token_counts, matmul_error_ratio)
+        )
         for tokens in [1] if smallest_only else counts(device, use):
             plain = device.matmuls.plan(tokens, use.matrix.shape, use.normed)
             variant = (plan_of(device, use, tokens) if use.routing else plain).variant
@@ -107,13 +111,13 @@ def _check_attention(device: KernelDevice, bits: int, smallest_only: bool) -> bo
     require(
         device,
         f"attention_prefill on {bits}-bit pages",
-        partial(attention_excess, device, long, without_decode, bits),
+        partial(attention_error_ratio, device, long, without_decode, bits),
     )
 
     short = [Span(0, 200, 201, 0) if smallest_only else Span(0, 700, 701, 0)]
     drafts = [Span(0, 61, 66, 0, drafts=(0,) * 4)]  # across the end of a page
     for spans, wave in ((short, 1), (short, work.wave), (drafts, work.wave)):  # round the ring, and split
-        comparison = partial(attention_excess, device, spans, replace(work, wave=wave), bits)
+        comparison = partial(attention_error_ratio, device, spans, replace(work, wave=wave), bits)
         if finding := _compare(device, f"attention_decode on {bits}-bit pages", comparison):
             _warn(finding, "the prefill kernel")
             device.attention.work = without_decode

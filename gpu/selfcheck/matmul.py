@@ -14,14 +14,14 @@ from ..cpu.matmul import FloatMatrix, Floats
 from ..cpu.native.device import NativeDevice
 from ..device import Array, Device, Epilogue, MatmulUse, Norm, Normed, upload
 from ..weights import DenseWeight, Int4Weight, Int8Weight, Weight
-from .error import activation_rounding, excess, random_values, rounding
+from .error import activation_rounding, error_ratio, random_values, rounding
 
 SAMPLED_ROWS, SAMPLED_RUNS = 16, 24  # a run is eight columns, which AWQ packs together
 INT8_ROUNDING = 2.0**-19  # the kernel's sums are exact, so this is for NumPy's, in float32
 BLOCK_ROUNDING = 2.0**-8  # normal values in 8 bits, with a scale for each 32, are off about as in bfloat16
 
 
-def matmul_excess(device: Device, use: MatmulUse, tokens: int, epilogue: Epilogue) -> float:
+def matmul_error_ratio(device: Device, use: MatmulUse, tokens: int, epilogue: Epilogue) -> float:
     rng, rows = np.random.default_rng(tokens), spread(tokens, SAMPLED_ROWS)
     before = output_row(rng, device, use, epilogue)
     x, norm = draw_input(rng, device, use, tokens)
@@ -31,7 +31,7 @@ def matmul_excess(device: Device, use: MatmulUse, tokens: int, epilogue: Epilogu
             device.write(out[row], before)
         device.matmul(upload_input(device, x, norm), use.matrix, out, epilogue)
         got = np.stack([device.read(out[row]) for row in rows])
-    return rows_excess(device, use.parts, epilogue, x[rows], norm, before, got)
+    return rows_error_ratio(device, use.parts, epilogue, x[rows], norm, before, got)
 
 
 def output_row(rng: np.random.Generator, device: Device, use: MatmulUse, epilogue: Epilogue) -> NDArray[Any]:
@@ -60,7 +60,7 @@ def upload_input(device: Device, x: NDArray[Any], norm: Norm[Floats] | None) -> 
     return Normed(given, Norm(upload(device, norm.gain), norm.epsilon)) if norm else given
 
 
-def rows_excess(
+def rows_error_ratio(
     device: Device,
     parts: Sequence[Weight],
     epilogue: Epilogue,
@@ -82,7 +82,7 @@ def rows_excess(
         allowed = _allowed(inputs, matrix, gated, products) + 2 * rounding(before.dtype) * np.abs(wanted)
     # Weights that overflow are no fault of the kernel's. They will show as logits that are not finite.
     sane = np.abs(wanted) + allowed < 6e4
-    return excess(got[:, columns][sane], wanted[sane], allowed[sane])
+    return error_ratio(got[:, columns][sane], wanted[sane], allowed[sane])
 
 
 def _allowed(x: Floats, matrix: FloatMatrix, gated: bool, rounding: float) -> Floats:
@@ -123,7 +123,7 @@ def _sample_columns(parts: Sequence[Weight], gated: bool) -> tuple[FloatMatrix, 
     return reference.load_matrix(pieces), np.array(columns)
 
 
-def add_norm_excess(device: Device) -> float:
+def add_norm_error_ratio(device: Device) -> float:
     rng = np.random.default_rng(0)
     partial, residual = rng.standard_normal((2, 3, device.capacity.hidden), np.float32)
     bias, gain = rng.standard_normal((2, device.capacity.hidden), np.float32)
@@ -136,4 +136,4 @@ def add_norm_excess(device: Device) -> float:
     wanted = np.empty_like(residual)
     reference.add_norm(partial, bias, residual, Norm(gain, 1e-5), wanted)
     allowed = 2 * activation_rounding(device) * np.abs(wanted) + 1e-5
-    return max(excess(got_residual, residual, 1e-5), excess(got, wanted, allowed))
+    return max(error_ratio(got_residual, residual, 1e-5), error_ratio(got, wanted, allowed))

@@ -9,12 +9,12 @@ from ..cpu.native.device import NativeDevice
 from ..device import MatmulUse, Matrix
 from ..spans import Span
 from ..weights import DenseWeight, release_pages
-from .attention import attention_excess
-from .experts import experts_excess, routing_excess
-from .heads import adapters_excess
+from .attention import attention_error_ratio
+from .experts import experts_error_ratio, routing_error_ratio
+from .heads import adapters_error_ratio
 from .kernels import require
-from .matmul import add_norm_excess, matmul_excess
-from .step import gather_excess
+from .matmul import add_norm_error_ratio, matmul_error_ratio
+from .step import gather_error_ratio
 
 TOKEN_COUNTS = (1, 15)  # the second makes a full tile and a shorter one
 
@@ -27,19 +27,21 @@ def check_native(
     kv_bits: Sequence[int],
     head_size: int,
 ) -> None:
-    require(device, "gather, or the repacking before it,", partial(gather_excess, device, embedding, source))
+    require(
+        device, "gather, or the repacking before it,", partial(gather_error_ratio, device, embedding, source)
+    )
     release_pages(source.values)
-    require(device, "add_norm", partial(add_norm_excess, device))
-    require(device, "prepare_heads or reorder", partial(adapters_excess, device, head_size))
+    require(device, "add_norm", partial(add_norm_error_ratio, device))
+    require(device, "prepare_heads or reorder", partial(adapters_error_ratio, device, head_size))
     if device.capacity.experts:
-        require(device, "the routing to experts", partial(routing_excess, device, TOKEN_COUNTS[-1]))
+        require(device, "the routing to experts", partial(routing_error_ratio, device, TOKEN_COUNTS[-1]))
     spans = [Span(0, 70, 71, 0), Span(1, 58, 69, 0)]  # across the end of a page
     for bits in kv_bits:
         for window in (None, 40):
-            comparison = partial(attention_excess, device, spans, device.attention_work, bits, window)
+            comparison = partial(attention_error_ratio, device, spans, device.attention_work, bits, window)
             require(device, f"attention on {bits}-bit pages", comparison)
     for use in (*uses, *(use.routing.router for use in uses if use.routing and use.normed)):
-        compared = experts_excess if use.routing else matmul_excess
+        compared = experts_error_ratio if use.routing else matmul_error_ratio
         for tokens in TOKEN_COUNTS:
             subject = f"the matmul at {tokens} x {use.matrix.inputs} x {use.matrix.outputs}"
             for epilogue in use.epilogues:

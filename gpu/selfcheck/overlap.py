@@ -29,7 +29,7 @@ from ..driver import DeviceError
 from ..kv_cache import LayerCache, record_type
 from ..spans import PAGE_TOKENS, Span
 from .attention import random_format
-from .result_cache import Verdict
+from .result_cache import SelfCheckResult
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ def overlap_is_safe(
     """`uses` begins with a layer's qkv, o, gate_up and down. Overlap is left off, for the caller to set."""
     if not device.driver.card.overlaps:
         return False
-    verdict = Verdict(device, uses, f"overlap with {sorted(kv_bits)}")
+    verdict = SelfCheckResult(device, uses, f"overlap with {sorted(kv_bits)}")
     if verdict.passed_before():
         return True
     finding = _first_finding(device, _one_layer(uses), embedding, kv_bits)

@@ -15,10 +15,10 @@ from ..ordered_sum import OrderedSum
 from ..spans import Span
 from ..weights import DenseWeight
 
-RANKS, PICKS, WIDTH, VOCAB = 3, 2, 112, 301
+RANKS, SAMPLES, WIDTH, VOCAB = 3, 2, 112, 301
 
 
-def ranks_excess(device: KernelDevice) -> float:
+def ranks_error_ratio(device: KernelDevice) -> float:
     with device.scratch():
         got, wanted = _results(device), _results(CpuDevice(device.capacity))
     return 0.0 if all(np.array_equal(got[name], wanted[name]) for name in wanted) else np.inf
@@ -33,14 +33,14 @@ def _results(device: Device) -> dict[str, NDArray[Any]]:
     device.row_tokens(batch, tables, tokens)
     device.gather(batch, tables, device.load_matrix([table]), residual, TablePart(tokens, 14, range(20, 30)))
 
-    parts = upload(device, rng.standard_normal((RANKS, PICKS, WIDTH), np.float32).reshape(-1, WIDTH))
-    joined = device.empty((PICKS, VOCAB + 1), np.float32)
+    parts = upload(device, rng.standard_normal((RANKS, SAMPLES, WIDTH), np.float32).reshape(-1, WIDTH))
+    joined = device.empty((SAMPLES, VOCAB + 1), np.float32)
     narrow, wide = (device.empty(parts.shape, dtype) for dtype in (ml_dtypes.bfloat16, np.float32))
     device.join_logits(parts, WIDTH, VOCAB, joined)
     device.convert(parts, narrow)
     device.convert(narrow, wide)
-    summed = device.empty((PICKS, WIDTH), np.float32)
-    OrderedSum(device, RANKS, PICKS, WIDTH).add(parts, summed)
+    summed = device.empty((SAMPLES, WIDTH), np.float32)
+    OrderedSum(device, RANKS, SAMPLES, WIDTH).add(parts, summed)
     return {
         "ranks_tokens": device.read(tokens),
         "gather": device.read(residual),

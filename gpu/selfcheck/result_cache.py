@@ -12,7 +12,7 @@ from ..cuda.device import KernelDevice
 from ..device import MatmulUse
 
 
-class Verdict:
+class SelfCheckResult:
     """A failure is never kept: it is found, and warned of, at every start."""
 
     def __init__(

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from ..cpu.device import CpuDevice
 from ..device import Array, Device, Matrix, upload, upload_batch, upload_tables
-from ..sampling import MAX_TOP_LOGPROBS, NO_BIAS, NOT_FINITE, PICK, Bias, Masks, Sampling, mask_words
+from ..sampling import MAX_TOP_LOGPROBS, NO_BIAS, NOT_FINITE, SAMPLE, Bias, Masks, Sampling, mask_words
 from ..spans import Span
 from ..tables import MaskWriter, Tables, bias_row, settings_row
 from ..weights import DenseWeight
-from .error import excess
+from .error import error_ratio
 
 SAMPLINGS = (
     Sampling(
@@ -27,7 +27,7 @@ SAMPLINGS = (
 )
 
 
-def gather_excess(device: Device, embedding: Matrix, source: DenseWeight) -> float:
+def gather_error_ratio(device: Device, embedding: Matrix, source: DenseWeight) -> float:
     """The last of three tokens comes as a draft."""
     tokens = [0, source.outputs // 3, source.outputs - 1]
     span = Span(0, 0, 3, 0, new_pages=(7,), drafts=(tokens[-1],))
@@ -41,21 +41,24 @@ def gather_excess(device: Device, embedding: Matrix, source: DenseWeight) -> flo
     return 0.0 if np.array_equal(got, wanted, equal_nan=True) and entered == (7, *tokens) else np.inf
 
 
-def sampling_excess(device: Device, samplings: Sequence[Sampling]) -> float:
+def sampling_error_ratio(device: Device, samplings: Sequence[Sampling]) -> float:
     """A row for each of `samplings`: as it is, with a bias and a mask, and with a NaN among its logits."""
     rng, vocab, count = np.random.default_rng(0), device.capacity.vocab_size, len(samplings)
     logits = 3 * rng.standard_normal((count, vocab + vocab % 2), np.float32)
     ranked = np.argsort(-logits[:, :vocab])
     tokens = ranked[:, [0, 1, 1, 0, 2, 3]]  # the penalties hit the likeliest
-    spans = [Span(slot, 4, 5, picks=1) for slot in range(count)]
+    spans = [Span(slot, 4, 5, samples=1) for slot in range(count)]
 
     def run(on: Device, values: NDArray[np.float32], steered: bool) -> tuple[NDArray[Any], NDArray[Any]]:
         with on.scratch():
             biases, masks = _steering(ranked) if steered else ([NO_BIAS] * count, None)
             tables = upload_requests(on, tokens, samplings, biases, masks, prompt_len=2, vocab=vocab)
-            batch, picks = upload_batch(on, spans, on.attention_work, 1), upload(on, np.zeros(count, PICK))
-            on.sample(batch, tables, upload(on, values), picks, known=vocab, plain=False)
-            return on.read(picks), on.read(tables.tokens)
+            batch, samples = (
+                upload_batch(on, spans, on.attention_work, 1),
+                upload(on, np.zeros(count, SAMPLE)),
+            )
+            on.sample(batch, tables, upload(on, values), samples, known=vocab, plain=False)
+            return on.read(samples), on.read(tables.tokens)
 
     spoiled = logits.copy()
     spoiled[:, vocab - 1] = np.nan
@@ -67,7 +70,7 @@ def sampling_excess(device: Device, samplings: Sequence[Sampling]) -> float:
         if not same or not np.array_equal(got_tokens, wanted_tokens):
             return np.inf
         worst = max(
-            worst, *(excess(got[field], wanted[field], 1e-4) for field in ("logprob", "top_logprobs"))
+            worst, *(error_ratio(got[field], wanted[field], 1e-4) for field in ("logprob", "top_logprobs"))
         )
     return worst
 
@@ -92,7 +95,7 @@ def upload_requests(
     prompt_len: int,
     vocab: int,
 ) -> Tables[Array]:
-    """A slot for each row of `tokens`, with all that sampling reads for a step of as many picks."""
+    """A slot for each row of `tokens`, with all that sampling reads for a step of as many samples."""
     settings = [settings_row(each, prompt_len, bias) for each, bias in zip(samplings, biases, strict=True)]
     writer = MaskWriter(len(tokens), vocab)
     mask_of, bits = writer.views(upload(device, writer.write(masks)))

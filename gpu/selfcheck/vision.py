@@ -13,7 +13,7 @@ from ..cpu.device import CpuDevice
 from ..cuda.device import KernelDevice
 from ..device import Array, Device, MatmulUse, upload
 from ..vision import Columns, Gelu, LayerNorm
-from .error import excess, random_values, rounding
+from .error import error_ratio, random_values, rounding
 from .kernels import check_matmuls, require
 
 Draw = Callable[[int, int], NDArray[Any]]  # values that the card's 16-bit type holds exactly
@@ -47,17 +47,17 @@ def comparisons(device: KernelDevice, head_sizes: Iterable[int], rows: int) -> d
             for n in head_sizes
         },
     }
-    return {subject: partial(_excess, device, *each) for subject, each in operations.items()}
+    return {subject: partial(_error_ratio, device, *each) for subject, each in operations.items()}
 
 
-def _excess(device: KernelDevice, operation: Operation, floor: float) -> float:
+def _error_ratio(device: KernelDevice, operation: Operation, floor: float) -> float:
     def result(on: Device) -> NDArray[Any]:
         rng = np.random.default_rng(0)
         with on.scratch():
             return on.read(operation(on, lambda *shape: random_values(rng, shape, device.dtype)))
 
     got, wanted = result(device), result(CpuDevice(device.capacity))
-    return excess(got, wanted, rounding(got.dtype) * (2 * np.abs(wanted) + floor) + 1e-5)
+    return error_ratio(got, wanted, rounding(got.dtype) * (2 * np.abs(wanted) + floor) + 1e-5)
 
 
 def _patches(on: Device, draw: Draw) -> Array:

@@ -12,16 +12,16 @@ from typing import Any
 from ... import NybbleError
 from .plain_file import read_plain
 
-MOST_BYTES = 64 << 20  # an index of 200,000 tensors has 20 MB
-MOST_NESTING = 64
-MOST_COUNT = 1 << 40
-LEAST_NUMBER, MOST_NUMBER = 1e-30, 1e30  # apart from 0. The products of a few of them are finite.
+MAX_BYTES = 64 << 20  # an index of 200,000 tensors has 20 MB
+MAX_NESTING = 64
+MAX_COUNT = 1 << 40
+MIN_NUMBER, MAX_NUMBER = 1e-30, 1e30  # apart from 0. The products of a few of them are finite.
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        value = json.loads(read_plain(path, MOST_BYTES))  # given bytes, it allows for a BOM and UTF-16
+        value = json.loads(read_plain(path, MAX_BYTES))  # given bytes, it allows for a BOM and UTF-16
         _check_parts(value)
     except (ValueError, RecursionError) as error:
         raise NybbleError(f"{path} is not valid JSON: {error}") from None
@@ -33,25 +33,25 @@ def read_json(path: Path) -> dict[str, Any]:
 def _check_parts(value: object) -> None:
     """Python's parser lets through what later code could neither print nor send."""
     level = [value]
-    for _ in range(MOST_NESTING + 1):
+    for _ in range(MAX_NESTING + 1):
         if _SURROGATE.search("".join(part for part in level if isinstance(part, str))):
             raise ValueError("a string holds half of a surrogate pair")
         dicts = [part for part in level if isinstance(part, dict)]
         lists = [part for part in level if isinstance(part, list)]
         if not (level := list(chain(*lists, *dicts, *map(dict.values, dicts)))):
             return
-    raise ValueError(f"it is nested over {MOST_NESTING} deep")
+    raise ValueError(f"it is nested over {MAX_NESTING} deep")
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class JsonSettings:
     """Typed reads of a JSON object. Null counts as absent, and a key with no default is required."""
 
     values: dict[str, Any]
     place: str  # what a message puts before a key
 
     @classmethod
-    def read(cls, path: Path) -> Settings:
+    def read(cls, path: Path) -> JsonSettings:
         return cls(read_json(path), f"{path}: ")
 
     def __contains__(self, key: str) -> bool:
@@ -61,18 +61,18 @@ class Settings:
         """The first of a setting's names that is in use."""
         return next((key for key in keys if key in self), keys[0])
 
-    def section(self, key: str) -> Settings:
+    def section(self, key: str) -> JsonSettings:
         value = self._get(key, {})
         if not isinstance(value, dict):
             raise self.fault(key, "an object")
-        return Settings(value, f"{self.place}{_short(key)}.")
+        return JsonSettings(value, f"{self.place}{_short(key)}.")
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._get(key, default)
         if type(value) not in (int, float) or not value >= 0:
             raise self.fault(key, "a number, not negative")
-        if value and not LEAST_NUMBER <= value <= MOST_NUMBER:
-            raise self.fault(key, f"a number from {LEAST_NUMBER} to {MOST_NUMBER}")
+        if value and not MIN_NUMBER <= value <= MAX_NUMBER:
+            raise self.fault(key, f"a number from {MIN_NUMBER} to {MAX_NUMBER}")
         return float(value)
 
     def positive(self, key: str, default: float | None = None) -> float:
@@ -80,7 +80,7 @@ class Settings:
             return value
         raise self.fault(key, "a number above 0")
 
-    def count(self, key: str, default: int | None = None, *, most: float = MOST_COUNT) -> int:
+    def count(self, key: str, default: int | None = None, *, most: float = MAX_COUNT) -> int:
         value = self._get(key, default)
         if type(value) not in (int, float) or value < 1 or value % 1:
             raise self.fault(key, "a whole number above 0")

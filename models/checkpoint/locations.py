@@ -17,7 +17,7 @@ from ..families import ATTENTION, FAMILIES, MLP, QKV
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class MatrixLocation:
     config: ModelConfig
     layer: int
     role: str  # a key of `linear_shapes`
@@ -40,8 +40,8 @@ class Place:
     def module_shape(self) -> tuple[int, int]:
         return sum(place.shape[0] for place in self._fused()), self.shape[1]
 
-    def sibling(self, role: str) -> Place:
-        return Place(self.config, self.layer, role, self.expert)
+    def sibling(self, role: str) -> MatrixLocation:
+        return MatrixLocation(self.config, self.layer, role, self.expert)
 
     def rows(self) -> NDArray[np.intp]:
         """The module's row for each of the role's outputs."""
@@ -54,16 +54,16 @@ class Place:
             rows = rows.reshape(-1, config.head_size)[:, _paired_by_halves(config)]
         return rows.ravel()
 
-    def _fused(self) -> list[Place]:
+    def _fused(self) -> list[MatrixLocation]:
         siblings = map(self.sibling, MLP if self.role in MLP else ATTENTION)
         return [place for place in siblings if place.module == self.module]
 
 
-def places_in(config: ModelConfig, layer: int) -> Iterator[Place]:
+def matrix_locations(config: ModelConfig, layer: int) -> Iterator[MatrixLocation]:
     """Every matrix of a layer but its router."""
-    yield from (Place(config, layer, role) for role in ATTENTION)
+    yield from (MatrixLocation(config, layer, role) for role in ATTENTION)
     for expert in range(config.experts_in(layer)) or (None,):
-        yield from (Place(config, layer, role, expert) for role in MLP)
+        yield from (MatrixLocation(config, layer, role, expert) for role in MLP)
 
 
 def norm_sizes(config: ModelConfig) -> dict[str, int]:

@@ -13,13 +13,13 @@ from ...gpu.weights import Cut, DenseWeight, Int4Weight, Int8Weight, Weight, bla
 from ..config import DTYPES, ModelConfig
 from ..sharding import Shard, whole
 from ..weights import LayerWeights, assemble_layer
-from .locations import Place
+from .locations import MatrixLocation
 from .quantization import count_groups
 from .stored import Stored
 
 
 @dataclass(frozen=True, slots=True)
-class Outline:
+class WeightMetadata:
     """Implements `ModelWeights`. What the headers have not said is taken from the config."""
 
     config: ModelConfig
@@ -28,7 +28,7 @@ class Outline:
     embedding_dtype: str | None = None
     encoder: Mapping[str, NDArray[Any]] | None = None  # blanks
 
-    def outline(self) -> Outline:
+    def metadata(self) -> WeightMetadata:
         return self
 
     def embedding(self, shard: Shard | None = None) -> DenseWeight:
@@ -68,7 +68,7 @@ class Outline:
         return DTYPES[self.stored[module].dtype if module in self.stored else self.config.dtype]
 
 
-def usually_stored(place: Place) -> Stored:
+def usually_stored(place: MatrixLocation) -> Stored:
     """As the config alone describes a matrix."""
     config, how = place.config, place.config.quantization
     (outputs, inputs), biased = place.shape, place.role in config.biases

@@ -37,7 +37,7 @@ TOKENIZER_SETTINGS = (
     "chat_template.json",
 )
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
-MOST_BYTES = 256 << 20
+MAX_BYTES = 256 << 20
 
 _MISTRAL_VOCABULARY = re.compile(r"tokenizer\.model\.v\d+(m\d+)?")
 _LICENCE = re.compile(r"(LICEN[CS]E|NOTICE)([-_.](MODEL|CODE|APACHE|MIT))?(\.(txt|md))?", re.IGNORECASE)
@@ -79,7 +79,7 @@ def read_for_copy(folder: Path, names: Iterable[str]) -> dict[str, bytes]:
     files = {}
     for name in sorted(names):
         refuse_foreign_link(path := folder / name)
-        files[name] = read_plain(path, MOST_BYTES)
+        files[name] = read_plain(path, MAX_BYTES)
         if name in ("config.json", "tokenizer_config.json"):
             settings = read_json(path)
             if (kept := _without_paths(settings)) != settings:
@@ -103,7 +103,7 @@ def _code(folder: Path, configs: Iterable[str]) -> set[str]:
     while waiting:
         if (file := f"{waiting.pop()}.py") in present and file not in found:
             found.add(file)
-            for module, modules in _RELATIVE_IMPORT.findall(read_plain(folder / file, MOST_BYTES)):
+            for module, modules in _RELATIVE_IMPORT.findall(read_plain(folder / file, MAX_BYTES)):
                 waiting += (module or modules).decode().replace(",", " ").split()
     return found
 

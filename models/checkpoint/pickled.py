@@ -12,7 +12,7 @@ import pickletools
 from dataclasses import dataclass
 from typing import Any
 
-MOST_BYTES, MOST_INSTRUCTIONS = 20_000_000, 2_000_000  # a tensor takes about 150 and 30
+MAX_BYTES, MAX_INSTRUCTIONS = 20_000_000, 2_000_000  # a tensor takes about 150 and 30
 STORAGES = {  # as safetensors spells their types
     "torch HalfStorage": "F16",
     "torch BFloat16Storage": "BF16",
@@ -57,12 +57,12 @@ class Refused(ValueError):
 
 def read_pickle(file: mmap.mmap, start: int) -> Any:
     """Leaves the file at the pickle's end. Raises ValueError if it is damaged."""
-    stream = io.BytesIO(file[start : start + MOST_BYTES])  # or a damaged length would copy the weights
+    stream = io.BytesIO(file[start : start + MAX_BYTES])  # or a damaged length would copy the weights
     machine = _Machine()
     try:
         for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
-            if count > MOST_INSTRUCTIONS:
-                raise Refused(f"over {MOST_INSTRUCTIONS} instructions")
+            if count > MAX_INSTRUCTIONS:
+                raise Refused(f"over {MAX_INSTRUCTIONS} instructions")
             machine.run(opcode.name, argument)
         file.seek(start + stream.tell())
         return machine.stack.pop()

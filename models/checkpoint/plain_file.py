@@ -28,11 +28,11 @@ def open_plain(path: Path) -> Iterator[BinaryIO]:
         raise NybbleError(f"cannot read {path}: {error.strerror}") from None
 
 
-def read_plain(path: Path, most_bytes: int) -> bytes:
+def read_plain(path: Path, max_bytes: int) -> bytes:
     with open_plain(path) as file:
-        if (size := os.fstat(file.fileno()).st_size) > most_bytes:
+        if (size := os.fstat(file.fileno()).st_size) > max_bytes:
             raise NybbleError(
-                f"{path} has {size} bytes, and the limit for such a file is {most_bytes >> 20} MiB"
+                f"{path} has {size} bytes, and the limit for such a file is {max_bytes >> 20} MiB"
             )
         return file.read(size)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ... import NybbleError
 from ...gpu.weights import GROUP_SIZES
-from .json_file import Settings
+from .json_file import JsonSettings
 
 # Before config.json had a section for it, each tool wrote a file of its own, which named no method.
 SIDE_FILES = {"quant_config.json": "awq", "quantize_config.json": "gptq"}
@@ -42,7 +42,7 @@ class Quantization:
         return max(math.gcd(self.group or 0, max(GROUP_SIZES), inputs), min(GROUP_SIZES))
 
 
-def read_quantization(folder: Path, config: Settings) -> Quantization | None:
+def read_quantization(folder: Path, config: JsonSettings) -> Quantization | None:
     settings = _find_settings(folder, config)
     if settings is None:
         return None
@@ -74,18 +74,18 @@ def count_groups(name: str, outputs: int, inputs: int, group_size: int) -> int:
     return inputs // group_size
 
 
-def _find_settings(folder: Path, config: Settings) -> Settings | None:
+def _find_settings(folder: Path, config: JsonSettings) -> JsonSettings | None:
     section = config.section(config.spelling("quantization_config", "compression_config"))
     if section.values:
         return section
     for name, method in SIDE_FILES.items():
         if (folder / name).exists():
-            side = Settings.read(folder / name)
-            return Settings({"quant_method": method} | side.values, side.place)
+            side = JsonSettings.read(folder / name)
+            return JsonSettings({"quant_method": method} | side.values, side.place)
     return None
 
 
-def _read_awq(settings: Settings) -> Quantization:
+def _read_awq(settings: JsonSettings) -> Quantization:
     for key in ("version", "format", "checkpoint_format"):
         settings.choice(key, ("gemm",), "gemm")
     if str(settings.values.get("backend")).lower() == "llm-awq":
@@ -97,7 +97,7 @@ def _read_awq(settings: Settings) -> Quantization:
     return Quantization("awq", 4, group, symmetric=False)
 
 
-def _read_gptq(settings: Settings) -> Quantization:
+def _read_gptq(settings: JsonSettings) -> Quantization:
     _require_bits(settings, "bits", 4)
     version = settings.choice(settings.spelling("checkpoint_format", "format"), ("gptq", "gptq_v2"), "gptq")
     if settings.flag("is_marlin_format", False):
@@ -110,7 +110,7 @@ def _read_gptq(settings: Settings) -> Quantization:
     return Quantization("gptq", 4, group, settings.flag("sym", True), scattered, version == "gptq")
 
 
-def _read_compressed(settings: Settings) -> Quantization:
+def _read_compressed(settings: JsonSettings) -> Quantization:
     for key in ("kv_cache_scheme", "transform_config"):
         if settings.values.get(key):
             raise settings.fault(key, "null")
@@ -130,7 +130,7 @@ def _read_compressed(settings: Settings) -> Quantization:
     return schemes.pop()
 
 
-def _read_w4a16(scheme: Settings) -> Quantization:
+def _read_w4a16(scheme: JsonSettings) -> Quantization:
     weights = scheme.section("weights")
     _require_bits(weights, "num_bits", 4)
     if "input_activations" in scheme:
@@ -142,7 +142,7 @@ def _read_w4a16(scheme: Settings) -> Quantization:
     return Quantization("compressed-tensors", 4, group, weights.flag("symmetric", True), scattered)
 
 
-def _read_w8a8(scheme: Settings) -> Quantization:
+def _read_w8a8(scheme: JsonSettings) -> Quantization:
     if "input_activations" not in scheme:
         raise scheme.fault("input_activations", "dynamic 8-bit ones, as 8-bit weights run as W8A8")
     weights, activations = scheme.section("weights"), scheme.section("input_activations")
@@ -158,12 +158,12 @@ def _read_w8a8(scheme: Settings) -> Quantization:
     return Quantization("compressed-tensors", 8)
 
 
-def _require_bits(settings: Settings, key: str, bits: int) -> None:
+def _require_bits(settings: JsonSettings, key: str, bits: int) -> None:
     if settings.count(key, bits) != bits:
         raise settings.fault(key, str(bits))
 
 
-def _read_group(settings: Settings, key: str, default: int | None = None) -> int | None:
+def _read_group(settings: JsonSettings, key: str, default: int | None = None) -> int | None:
     if settings.values.get(key) == -1:
         return None
     if (group := settings.count(key, default)) % min(GROUP_SIZES):

@@ -14,8 +14,8 @@ from ...gpu.weights import DenseWeight, Int4Weight, Int8Weight, Weight
 from ..config import DTYPES, ModelConfig
 from ..sharding import Shard, whole
 from ..weights import LayerWeights, assemble_layer
-from .locations import Place
-from .metadata import Outline, usually_stored
+from .locations import MatrixLocation
+from .metadata import WeightMetadata, usually_stored
 from .quantization import count_groups
 
 CODE_DEVIATION = 4.64  # of a uniform code less a zero of 7 or 8
@@ -36,8 +36,8 @@ class RandomWeights:
         self._seed = seed
         self._names = config.names
 
-    def outline(self) -> Outline:
-        return Outline(self._config, self._config.tied_embeddings)
+    def metadata(self) -> WeightMetadata:
+        return WeightMetadata(self._config, self._config.tied_embeddings)
 
     def embedding(self, shard: Shard | None = None) -> DenseWeight:
         return self._table(self._names.embedding, shard)
@@ -59,7 +59,7 @@ class RandomWeights:
         )
 
     def encoder_tensors(self) -> dict[str, NDArray[Any]]:
-        shapes = {name: tensor.shape for name, tensor in self.outline().encoder_tensors().items()}
+        shapes = {name: tensor.shape for name, tensor in self.metadata().encoder_tensors().items()}
         return {
             name: self._dense(name, shape[0], math.prod(shape[1:]), biased=False).values.reshape(shape)
             for name, shape in shapes.items()
@@ -70,7 +70,7 @@ class RandomWeights:
         table = self._dense(name, config.vocab_size, config.hidden, biased=False)
         return table.cut((shard or whole(config)).cut("table"))
 
-    def _linear(self, place: Place) -> Weight:
+    def _linear(self, place: MatrixLocation) -> Weight:
         (outputs, inputs), stored = place.shape, usually_stored(place)
         name = place.module if place.shape == place.module_shape else f"{place.module}.{place.role}"
         biased, rng = stored.biased, self._generator(name)

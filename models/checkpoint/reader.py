@@ -17,9 +17,9 @@ from ..families import STACKS
 from ..sharding import Shard, whole
 from ..weights import LayerWeights, ModelWeights, assemble_layer
 from .inventory import FLOATS, Inventory
-from .locations import Place, norm_sizes, places_in
-from .metadata import Outline
-from .packings.linear import MATRICES, Linear
+from .locations import MatrixLocation, matrix_locations, norm_sizes
+from .metadata import WeightMetadata
+from .packings.linear import MATRICES, LinearReader
 from .packings.module import finite
 from .stored_tensor import DTYPES, StoredTensor
 
@@ -36,7 +36,7 @@ class _Checkpoint:
         self._config, self._names = config, (names := config.names)
         self._stock = stock = Inventory(folder, names)
         self._norms: dict[str, StoredTensor] = {}  # both by module name
-        self._linears: dict[str, Linear] = {}
+        self._linears: dict[str, LinearReader] = {}
 
         table = (config.vocab_size, config.hidden)
         embedding, head = f"{names.embedding}.weight", f"{names.head}.weight"
@@ -44,7 +44,7 @@ class _Checkpoint:
             embedding = head  # savers keep one of two tied tensors, and not all keep the same one
         self._embedding = stock.take(embedding, FLOATS, table)
         if any(f"{names.head}.{matrix}" in stock for matrix in MATRICES):
-            self._linears[names.head] = Linear(stock, names.head, table, config.quantization)
+            self._linears[names.head] = LinearReader(stock, names.head, table, config.quantization)
         elif not config.tied_embeddings:
             raise NybbleError(
                 f"{folder}: {head} is missing, expected because tie_word_embeddings is not true"
@@ -60,12 +60,12 @@ class _Checkpoint:
             self._encoder = claim_tensors(stock, config.vision)
         stock.refuse_the_rest(config.layers)
 
-    def outline(self) -> Outline:
+    def metadata(self) -> WeightMetadata:
         stored = {name: linear.module.stored for name, linear in self._linears.items()}
         encoder = {
             n: blank(it.shape, DTYPES[it.dtype]) for n, it in self._encoder.items() if it.dtype in FLOATS
         }
-        return Outline(self._config, self._tied, stored, DTYPES[self._embedding.dtype].name, encoder)
+        return WeightMetadata(self._config, self._tied, stored, DTYPES[self._embedding.dtype].name, encoder)
 
     def embedding(self, shard: Shard | None = None) -> DenseWeight:
         table = DenseWeight(self._embedding.name, self._embedding.array())
@@ -94,7 +94,7 @@ class _Checkpoint:
     def encoder_tensors(self) -> dict[str, NDArray[Any]]:
         return {name: tensor.array() for name, tensor in self._encoder.items()}
 
-    def _read_matrix(self, place: Place, cut: Cut) -> Weight:
+    def _read_matrix(self, place: MatrixLocation, cut: Cut) -> Weight:
         linear, rows = self._linears[place.module], place.rows()
         if place.role in ("gate", "up"):  # the MLP's channels may go in any order, so they go in down's
             order = self._linears[place.sibling("down").module].module.sorted_inputs()
@@ -134,12 +134,12 @@ class _Checkpoint:
             self._claim_norm(self._names.of(index, role), size)
         if experts := config.experts_in(index):
             router = self._names.of(index, "router")
-            self._linears[router] = Linear(stock, router, (experts, config.hidden), how)
+            self._linears[router] = LinearReader(stock, router, (experts, config.hidden), how)
             self._unstack_experts(index, experts)
-        for place in places_in(config, index):
+        for place in matrix_locations(config, index):
             if (name := place.module) not in self._linears:
                 biased, fed_in_order = place.role in config.biases, place.role == "down"
-                self._linears[name] = Linear(
+                self._linears[name] = LinearReader(
                     stock, name, place.module_shape, how, biased=biased, fed_in_order=fed_in_order
                 )
 

@@ -22,21 +22,21 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "I32": np.dtype(np.int32),
     "U32": np.dtype(np.uint32),
 }
-MOST_NAME_CHARACTERS, MOST_DIMENSIONS, MOST_BYTES = 512, 8, 1 << 48
+MAX_NAME_CHARACTERS, MAX_DIMENSIONS, MAX_BYTES = 512, 8, 1 << 48
 
 
 def is_name(text: object) -> bool:
     """Whether it is short and printable, so that a message can show it as it is."""
-    return isinstance(text, str) and len(text) <= MOST_NAME_CHARACTERS and text.isprintable()
+    return isinstance(text, str) and len(text) <= MAX_NAME_CHARACTERS and text.isprintable()
 
 
 def check_entry(name: str, shape: tuple[int, ...], places: tuple[int, ...]) -> None:
     """Raises ValueError unless NumPy could make such an array. `places` are its offsets or strides."""
     if not is_name(name):
         raise ValueError(f"a tensor has the name {name[:100]!a}")
-    if len(shape) > MOST_DIMENSIONS:
-        raise ValueError(f"{name} has {len(shape)} dimensions, expected at most {MOST_DIMENSIONS}")
-    if not all(0 <= n < MOST_BYTES for n in (*shape, *places)) or math.prod(filter(None, shape)) > MOST_BYTES:
+    if len(shape) > MAX_DIMENSIONS:
+        raise ValueError(f"{name} has {len(shape)} dimensions, expected at most {MAX_DIMENSIONS}")
+    if not all(0 <= n < MAX_BYTES for n in (*shape, *places)) or math.prod(filter(None, shape)) > MAX_BYTES:
         raise ValueError(f"{name} has a size or an offset that is negative or too large")
 
 

@@ -17,7 +17,7 @@ from typing import Annotated
 import msgspec
 
 from ... import NybbleError
-from .json_file import Settings
+from .json_file import JsonSettings
 from .plain_file import open_plain
 from .stored_tensor import DTYPES, StoredTensor, check_entry, is_name
 from .torch_files import torch_tensors
@@ -31,7 +31,7 @@ LAYOUTS = ((SINGLE, INDEX, "*.safetensors"), (TORCH_SINGLE, TORCH_INDEX, "pytorc
 # Mistral's own layout, LoRA weights, a trainer's state, what `calibrate` saves, and macOS's metadata.
 STRAYS = ("consolidated", "adapter_", "optimizer", "training_args", "calibration.", "._")
 OTHER_FORMATS = (".bin", ".pt", ".pth", ".gguf")
-MOST_HEADER_BYTES = 100_000_000  # the format's limit
+MAX_HEADER_BYTES = 100_000_000  # the format's limit
 
 
 class _Entry(msgspec.Struct):
@@ -55,7 +55,7 @@ def map_tensors(folder: Path) -> dict[str, StoredTensor]:
 
 def read_index(path: Path) -> dict[str, str]:
     """The file of each tensor."""
-    files = Settings.read(path).section("weight_map")
+    files = JsonSettings.read(path).section("weight_map")
     suffix = ".bin" if path.name == TORCH_INDEX else ".safetensors"
     homes = {}
     for name, file in files.values.items():
@@ -70,7 +70,7 @@ def read_index(path: Path) -> dict[str, str]:
 def chosen_weights(folder: Path) -> str | None:
     """The file or index that config.json names. transformers reads that in place of the usual ones."""
     path, key = folder / "config.json", "transformers_weights"
-    if not path.exists() or key not in (config := Settings.read(path)):
+    if not path.exists() or key not in (config := JsonSettings.read(path)):
         return None
     name = str(config.values[key])
     if "/" in name or not is_name(name) or not name.endswith((".safetensors", ".safetensors.index.json")):
@@ -119,7 +119,7 @@ def _map_file(path: Path) -> list[StoredTensor]:
 def _safetensors(path: Path, content: memoryview) -> list[StoredTensor]:
     start = bytes(content[:16])
     data_start = 8 + int.from_bytes(start[:8], "little")
-    if data_start > MOST_HEADER_BYTES:
+    if data_start > MAX_HEADER_BYTES:
         raise NybbleError(f"{path} is not a safetensors file: it starts with {start!r}")
     if data_start > len(content):
         raise NybbleError(f"{path} is truncated: it has {len(content)} bytes, its header needs {data_start}")

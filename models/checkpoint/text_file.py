@@ -23,6 +23,6 @@ def as_text(path: Path, file: Any) -> Iterator[TextIO]:
         raise NybbleError(f"{path} is not UTF-8 or UTF-16 ({error}): save it as UTF-8") from None
 
 
-def read_text(path: Path, most_bytes: int) -> str:
-    with as_text(path, io.BufferedReader(io.BytesIO(read_plain(path, most_bytes)))) as text:
+def read_text(path: Path, max_bytes: int) -> str:
+    with as_text(path, io.BufferedReader(io.BytesIO(read_plain(path, max_bytes)))) as text:
         return text.read()

@@ -16,7 +16,7 @@ from ... import NybbleError
 from ...gpu.weights import DenseWeight, Int4Weight, Int8Weight, Weight, joined_bias
 from ..config import DTYPES, ModelConfig
 from ..weights import LayerWeights, ModelWeights
-from .locations import norm_sizes, places_in
+from .locations import matrix_locations, norm_sizes
 from .nibbles import pack_awq, unpack_awq
 
 Tensors = dict[str, NDArray[Any]]
@@ -32,7 +32,7 @@ def layer_tensors(config: ModelConfig, index: int, layer: LayerWeights) -> Tenso
     if layer.router:
         tensors |= _module_tensors(config, names.of(index, "router"), [layer.router])
     modules = defaultdict(list)
-    for place in places_in(config, index):
+    for place in matrix_locations(config, index):
         modules[place.module].append(place)
     for name, places in modules.items():
         parts = [getattr(layer if p.expert is None else experts[p.expert], p.role) for p in places]

@@ -1,1 +1,1 @@
-"""The encoder that turns a view of a picture into embeddings. Text-only models import none of it."""
+"""The encoder that turns a tile of an image into embeddings. Text-only models import none of it."""

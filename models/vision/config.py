@@ -9,25 +9,25 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ... import NybbleError
-from ..checkpoint.json_file import Settings
+from ..checkpoint.json_file import JsonSettings
 from .families import LANGUAGE_FAMILIES, VISION_FAMILIES, Colour, VisionFamily
 
 PREPROCESSOR = "preprocessor_config.json"
 TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new")
-MOST_LAYERS, LARGEST_HEAD = 1024, 128
-MOST_PATCHES = 3072  # twice any published view's
+MAX_LAYERS, LARGEST_HEAD = 1024, 128
+MAX_PATCHES = 3072  # twice any published tile's
 RESAMPLER_HEAD = 128
 
 
 @dataclass(frozen=True, slots=True)
-class VisionConfig:
-    """A view is what the encoder takes at once: a tile of a picture, or all of it made small."""
+class EncoderConfig:
+    """A tile is what the encoder takes at once: a part of an image, or all of it made small."""
 
     family: str  # a key of VISION_FAMILIES
     patch: int  # pixels on a side
-    side: int  # of a view, in pixels. With a resampler a view has any shape, and about this square's area.
-    tokens: int  # the embeddings that a view becomes
-    most_patches: int  # in a view
+    side: int  # of a tile, in pixels. With a resampler a tile has any shape, and about this square's area.
+    tokens: int  # the embeddings that a tile becomes
+    max_patches: int  # in a tile
     hidden: int  # of an embedding: the language model's width
     layers: int  # that are run
     stored_layers: int
@@ -64,28 +64,30 @@ class VisionConfig:
         return int(self.layout.tower.class_token is not None)
 
     @property
-    def most_rows(self) -> int:
-        return self.class_rows + self.most_patches
+    def max_rows(self) -> int:
+        return self.class_rows + self.max_patches
 
     def grid(self, height: int, width: int) -> tuple[int, int]:
-        """The rows and columns of patches in a view of this many pixels."""
+        """The rows and columns of patches in a tile of this many pixels."""
         rows, columns = height // self.patch, width // self.patch
         if self.fold and (height, width) != (self.side, self.side):
-            raise NybbleError(f"a view is {width} x {height} pixels, expected {self.side} x {self.side}")
-        if height % self.patch or width % self.patch or not 0 < rows * columns <= self.most_patches:
+            raise NybbleError(f"a tile is {width} x {height} pixels, expected {self.side} x {self.side}")
+        if height % self.patch or width % self.patch or not 0 < rows * columns <= self.max_patches:
             raise NybbleError(
-                f"a view is {width} x {height} pixels, expected 1 to {self.most_patches} whole patches of "
+                f"a tile is {width} x {height} pixels, expected 1 to {self.max_patches} whole patches of "
                 f"{self.patch} x {self.patch}"
             )
         return rows, columns
 
 
-def language_settings(name: str, written: Settings) -> Settings:
+def language_settings(name: str, written: JsonSettings) -> JsonSettings:
     """As if the language model had a config.json of its own."""
     family = VISION_FAMILIES[name]
     if family.language_key is None:
         _require_minicpmv_2_5(written)
-        return Settings({**family.language_defaults, **written.values, "model_type": "llama"}, written.place)
+        return JsonSettings(
+            {**family.language_defaults, **written.values, "model_type": "llama"}, written.place
+        )
     own = written.section(family.language_key)
     # Tools differ on where they put the quantization. Idefics3's head lies outside its language model.
     outer = ["quantization_config", "compression_config", *["tie_word_embeddings"] * (not family.head_prefix)]
@@ -93,31 +95,31 @@ def language_settings(name: str, written: Settings) -> Settings:
     values |= {key: written.values[key] for key in outer if key in written}
     if (dtype := written.spelling("dtype", "torch_dtype")) in written:
         values["dtype"] = written.values[dtype]
-    settings = Settings(values, own.place)
+    settings = JsonSettings(values, own.place)
     settings.choice("model_type", LANGUAGE_FAMILIES)
     return settings
 
 
-def read_vision(folder: Path, name: str, written: Settings, hidden: int) -> VisionConfig:
+def read_vision(folder: Path, name: str, written: JsonSettings, hidden: int) -> EncoderConfig:
     path, section = folder / PREPROCESSOR, written.section("vision_config")
-    pictures = Settings.read(path) if path.exists() else Settings({}, f"{path}: ")
-    tower = Settings({**VISION_FAMILIES[name].tower_defaults, **section.values}, section.place)
-    vision = _read_tower(name, tower, pictures, hidden)
+    images = JsonSettings.read(path) if path.exists() else JsonSettings({}, f"{path}: ")
+    tower = JsonSettings({**VISION_FAMILIES[name].tower_defaults, **section.values}, section.place)
+    vision = _read_tower(name, tower, images, hidden)
     if name == "internvl_chat":
         vision = _read_internvl(vision, written, tower)
     elif name == "minicpmv":
-        vision = _read_minicpmv(vision, written, pictures)
+        vision = _read_minicpmv(vision, written, images)
     else:
         vision = _folded(vision, written.count("scale_factor", 2), written, "scale_factor")
-    if vision.most_patches > MOST_PATCHES or vision.tokens > MOST_PATCHES:
+    if vision.max_patches > MAX_PATCHES or vision.tokens > MAX_PATCHES:
         raise NybbleError(
-            f"{written.place}a view has {vision.most_patches} patches and {vision.tokens} tokens, "
-            f"expected at most {MOST_PATCHES}"
+            f"{written.place}a tile has {vision.max_patches} patches and {vision.tokens} tokens, "
+            f"expected at most {MAX_PATCHES}"
         )
     return vision
 
 
-def _read_tower(name: str, tower: Settings, pictures: Settings, hidden: int) -> VisionConfig:
+def _read_tower(name: str, tower: JsonSettings, images: JsonSettings, hidden: int) -> EncoderConfig:
     family = VISION_FAMILIES[name]
     width, heads = tower.count("hidden_size"), tower.count("num_attention_heads")
     if width % (8 * heads) or width > LARGEST_HEAD * heads:
@@ -129,19 +131,19 @@ def _read_tower(name: str, tower: Settings, pictures: Settings, hidden: int) -> 
         raise tower.fault("intermediate_size", "a multiple of 8")
     if tower.count("num_channels", 3) != 3:
         raise tower.fault("num_channels", "3")
-    side, layers = tower.count("image_size"), tower.count("num_hidden_layers", most=MOST_LAYERS)
+    side, layers = tower.count("image_size"), tower.count("num_hidden_layers", most=MAX_LAYERS)
     patch = tower.count("patch_size", most=min(side, 64))
     for step in ("do_normalize", "do_rescale"):
-        if not pictures.flag(step, True):
-            raise pictures.fault(step, "true")
-    if abs(255 * pictures.positive("rescale_factor", 1 / 255) - 1) > 1e-3:
-        raise pictures.fault("rescale_factor", "1 / 255")
-    return VisionConfig(
+        if not images.flag(step, True):
+            raise images.fault(step, "true")
+    if abs(255 * images.positive("rescale_factor", 1 / 255) - 1) > 1e-3:
+        raise images.fault("rescale_factor", "1 / 255")
+    return EncoderConfig(
         family=name,
         patch=patch,
         side=side,
         tokens=(side // patch) ** 2,
-        most_patches=(side // patch) ** 2,
+        max_patches=(side // patch) ** 2,
         hidden=hidden,
         layers=layers,
         stored_layers=layers,
@@ -151,26 +153,26 @@ def _read_tower(name: str, tower: Settings, pictures: Settings, hidden: int) -> 
         table_side=side // patch,
         norm_eps=tower.positive("layer_norm_eps", 1e-6),
         tanh_gelu=tower.choice("hidden_act", ("gelu", *TANH_GELUS)) in TANH_GELUS,
-        mean=_read_colour(pictures, pictures.spelling("image_mean", "norm_mean"), family.mean, least=0),
-        deviation=_read_colour(pictures, pictures.spelling("image_std", "norm_std"), family.deviation, 0.01),
+        mean=_read_colour(images, images.spelling("image_mean", "norm_mean"), family.mean, least=0),
+        deviation=_read_colour(images, images.spelling("image_std", "norm_std"), family.deviation, 0.01),
     )
 
 
-def _read_colour(pictures: Settings, key: str, default: Colour, least: float) -> Colour:
-    value = pictures.values[key] if key in pictures else list(default)
+def _read_colour(images: JsonSettings, key: str, default: Colour, least: float) -> Colour:
+    value = images.values[key] if key in images else list(default)
     listed = value if isinstance(value, list) else [value] * 3
     if len(listed) != 3 or any(type(each) not in (int, float) or not least <= each <= 1 for each in listed):
-        raise pictures.fault(key, f"three numbers from {least} to 1")
+        raise images.fault(key, f"three numbers from {least} to 1")
     return listed[0], listed[1], listed[2]
 
 
-def _folded(vision: VisionConfig, fold: int, written: Settings, key: str) -> VisionConfig:
+def _folded(vision: EncoderConfig, fold: int, written: JsonSettings, key: str) -> EncoderConfig:
     if vision.side % (fold * vision.patch):
         raise written.fault(key, f"a fold that divides {vision.side / vision.patch:g} patches on a side")
-    return replace(vision, fold=fold, tokens=vision.most_patches // fold**2)
+    return replace(vision, fold=fold, tokens=vision.max_patches // fold**2)
 
 
-def _read_internvl(vision: VisionConfig, written: Settings, tower: Settings) -> VisionConfig:
+def _read_internvl(vision: EncoderConfig, written: JsonSettings, tower: JsonSettings) -> EncoderConfig:
     if written.count("force_image_size", vision.side) != vision.side:
         raise written.fault("force_image_size", f"{vision.side}, the size that the positions were learned at")
     if written.positive("downsample_ratio", 0.5) != 0.5:
@@ -191,7 +193,7 @@ def _read_internvl(vision: VisionConfig, written: Settings, tower: Settings) -> 
     )
 
 
-def _require_minicpmv_2_5(written: Settings) -> None:
+def _require_minicpmv_2_5(written: JsonSettings) -> None:
     """The first two versions do not say which they are, but only they scale their embeddings."""
     older = "scale_emb" in written or "vision_encoder" in written
     version = written.values.get("version") or ("1 or 2" if older else 2.5)
@@ -201,15 +203,15 @@ def _require_minicpmv_2_5(written: Settings) -> None:
         )
 
 
-def _read_minicpmv(vision: VisionConfig, written: Settings, pictures: Settings) -> VisionConfig:
+def _read_minicpmv(vision: EncoderConfig, written: JsonSettings, images: JsonSettings) -> EncoderConfig:
     if vision.hidden % RESAMPLER_HEAD:
         raise written.fault("hidden_size", f"a multiple of the resampler's heads, {RESAMPLER_HEAD}")
-    side = pictures.count("scale_resolution", written.section("slice_config").count("scale_resolution", 448))
+    side = images.count("scale_resolution", written.section("slice_config").count("scale_resolution", 448))
     return replace(
         vision,
         side=side,
         tokens=written.count("query_num", 64),
-        # Sides are rounded to whole patches, which adds a third to a view that is a patch and a half high.
-        most_patches=-(-3 * side**2 // (2 * vision.patch**2)),
+        # Sides are rounded to whole patches, which adds a third to a tile that is a patch and a half high.
+        max_patches=-(-3 * side**2 // (2 * vision.patch**2)),
         layers=vision.layers - written.flag("drop_vision_last_layer", True),
     )

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ...gpu.device import Array, Epilogue, upload
 from ...gpu.vision import Columns, Gelu, LayerNorm
 from ...gpu.weights import DenseWeight
-from .config import RESAMPLER_HEAD, VisionConfig
+from .config import RESAMPLER_HEAD, EncoderConfig
 from .loader import Loader, third_of
 
 Connector = Callable[[Array, tuple[int, int], Array], None]  # the patches, their rows and columns, and `out`
@@ -21,12 +21,12 @@ MLP_EPSILON, RESAMPLER_EPSILON = 1e-5, 1e-6  # their publishers' code has them, 
 class _Fold:
     """The "pixel shuffle": each square of patches is brought together, to be read as one long row."""
 
-    def __init__(self, load: Loader, vision: VisionConfig) -> None:
+    def __init__(self, load: Loader, vision: EncoderConfig) -> None:
         squares = vision.table_side // vision.fold
-        numbers = np.arange(vision.most_patches, dtype=np.int32).reshape(squares, vision.fold, squares, -1)
+        numbers = np.arange(vision.max_patches, dtype=np.int32).reshape(squares, vision.fold, squares, -1)
         order = numbers.transpose((2, 0, 1, 3) if vision.by_columns else (0, 2, 1, 3))
         self._ops, self._order = load.device.vision, upload(load.device, order.ravel())
-        self._folded = load.sums(vision.most_patches, vision.width)
+        self._folded = load.sums(vision.max_patches, vision.width)
 
     def __call__(self, patches: Array) -> Array:
         self._ops.take_rows(patches, self._order, self._folded)
@@ -36,21 +36,21 @@ class _Fold:
 class Projection:
     """Idefics3's: the tower's final norm, the fold, and one matrix."""
 
-    def __init__(self, load: Loader, vision: VisionConfig) -> None:
+    def __init__(self, load: Loader, vision: EncoderConfig) -> None:
         self._ops, self._fold, self._norm = load.device.vision, _Fold(load, vision), _final_norm(load, vision)
         name = f"{vision.layout.connector_prefix}modality_projection.proj"
         self._project = load.module(name, Epilogue.FLOAT, vision.tokens)
-        self._x = load.activations(vision.most_patches, vision.width)
+        self._x = load.activations(vision.max_patches, vision.width)
 
     def __call__(self, patches: Array, grid: tuple[int, int], out: Array) -> None:
         self._ops.layer_norm(self._fold(patches), self._norm, self._x)
         self._project(self._x.reshape(len(out), self._project.matrix.inputs), out)
 
 
-class Mlp:
+class MlpConnector:
     """InternVL's: the fold, a norm, and two matrices."""
 
-    def __init__(self, load: Loader, vision: VisionConfig) -> None:
+    def __init__(self, load: Loader, vision: EncoderConfig) -> None:
         prefix = vision.layout.connector_prefix
         self._ops, self._fold = load.device.vision, _Fold(load, vision)
         self._norm = load.norm(f"{prefix}0", MLP_EPSILON)
@@ -69,9 +69,9 @@ class Mlp:
 class Resampler:
     """MiniCPM-V's: learned queries attend to the patches, whose keys alone are told where they lie."""
 
-    def __init__(self, load: Loader, vision: VisionConfig) -> None:
+    def __init__(self, load: Loader, vision: EncoderConfig) -> None:
         device, prefix = load.device, vision.layout.connector_prefix
-        most, hidden = vision.most_patches, vision.hidden
+        most, hidden = vision.max_patches, vision.hidden
         self._device, self._tower_norm = device, _final_norm(load, vision)
         self._widen = load.linear(lambda: [_widening(load, f"{prefix}kv_proj", hidden)], Epilogue.FLOAT, most)
         self._in_norm = load.norm(f"{prefix}ln_kv", RESAMPLER_EPSILON)
@@ -111,14 +111,14 @@ class Resampler:
         self._project(answers, out)
 
 
-CONNECTORS: Mapping[str, Callable[[Loader, VisionConfig], Connector]] = {
+CONNECTORS: Mapping[str, Callable[[Loader, EncoderConfig], Connector]] = {
     "idefics3": Projection,
-    "internvl_chat": Mlp,
+    "internvl_chat": MlpConnector,
     "minicpmv": Resampler,
 }
 
 
-def _final_norm(load: Loader, vision: VisionConfig) -> LayerNorm[Array]:
+def _final_norm(load: Loader, vision: EncoderConfig) -> LayerNorm[Array]:
     return load.norm(f"{vision.layout.tower_prefix}{vision.layout.tower.final_norm}", vision.norm_eps)
 
 
@@ -134,7 +134,7 @@ def _attention_input(load: Loader, prefix: str, third: int) -> DenseWeight:
 
 
 def _queries(load: Loader, prefix: str) -> NDArray[np.float32]:
-    """They are the same for every view, so they are normed and projected once, here."""
+    """They are the same for every tile, so they are normed and projected once, here."""
     learned, name = load.floats(f"{prefix}query"), f"{prefix}attn.in_proj"
     weight, bias = np.split(load.tensors[f"{name}_weight"], 3)[0], np.split(load.floats(f"{name}_bias"), 3)[0]
     learned -= learned.mean(axis=1, keepdims=True)

@@ -22,7 +22,7 @@ class Encoder:
     """All its memory is taken here. It is never split: every rank of a model holds and runs the whole."""
 
     def __init__(self, device: Device, config: ModelConfig, weights: ModelWeights) -> None:
-        assert config.vision, "the model takes no pictures"
+        assert config.vision, "the model takes no images"
         self.config = vision = config.vision
         self._loader = load = Loader(device, weights.encoder_tensors())
         self._tower, self._connect = Tower(load, vision), CONNECTORS[vision.family](load, vision)
@@ -31,7 +31,7 @@ class Encoder:
         self._graph: Graph | None = None
 
     def encode(self, pixels: NDArray[np.uint8]) -> Array:
-        """Enqueue one view, RGB [height][width][3]. The next call reuses the float32 [tokens][hidden]."""
+        """Enqueue one tile, RGB [height][width][3]. The next call reuses the float32 [tokens][hidden]."""
         rows, columns = self.config.grid(*pixels.shape[:2])
         self._tower.take_in(pixels, rows * columns)
         if self._graph:
@@ -41,7 +41,7 @@ class Encoder:
         return self._embeddings
 
     def capture(self, *, checked: bool) -> bool:
-        """Where all views have one size, a graph takes the place of their launches. False if it fails.
+        """Where all tiles have one size, a graph takes the place of their launches. False if it fails.
 
         If `checked`, the graph is kept only if it gives the same bits as the launches.
         """
@@ -64,15 +64,15 @@ class Encoder:
         self._connect(self._tower.run(rows * columns), (rows, columns), self._embeddings)
 
     def _trial(self) -> list[bytes]:
-        """Two views, so that what the last one left cannot pass for a result."""
+        """Two tiles, so that what the last one left cannot pass for a result."""
         side = self.config.side
-        views = np.random.default_rng(0).integers(0, 256, (2, side, side, 3), np.uint8)
-        return [self._device.read(self.encode(view)).tobytes() for view in views]
+        tiles = np.random.default_rng(0).integers(0, 256, (2, side, side, 3), np.uint8)
+        return [self._device.read(self.encode(tile)).tobytes() for tile in tiles]
 
     def _do_without_graph(self, reason: str) -> None:
         self._graph = None
         log.warning(
-            "WARNING: on %s, the encoder's graph %s. Pictures will be slower.",
+            "WARNING: on %s, the encoder's graph %s. Images will be slower.",
             self._device.description,
             reason,
         )

@@ -13,7 +13,7 @@ Colour = tuple[float, float, float]
 
 
 @dataclass(frozen=True, slots=True)
-class Tower:
+class TowerNames:
     """The names in a vision transformer. It has a class token, gains or a final norm if it names them."""
 
     patches: str  # a module
@@ -26,7 +26,7 @@ class Tower:
 
 @dataclass(frozen=True, slots=True)
 class VisionFamily:
-    tower: Tower
+    tower: TowerNames
     tower_prefix: str
     connector_prefix: str
     body: str  # in place of the language model's `model.`
@@ -47,7 +47,7 @@ class VisionFamily:
         return replace(names, head=self.head_prefix + names.head, **moved)
 
 
-INTERN_VIT = Tower(
+INTERN_VIT = TowerNames(
     patches="embeddings.patch_embedding",
     positions="embeddings.position_embedding",
     class_token="embeddings.class_embedding",
@@ -63,7 +63,7 @@ INTERN_VIT = Tower(
     },
     gains={"o": "ls1", "down": "ls2"},
 )
-SIGLIP = Tower(
+SIGLIP = TowerNames(
     patches="embeddings.patch_embedding",
     positions="embeddings.position_embedding.weight",
     in_layer={

@@ -56,15 +56,15 @@ class Loader:
         gain, bias = upload(self.device, self.floats(f"{module}.weight")), self.bias(module)
         return LayerNorm(gain, None if bias is None else upload(self.device, bias), epsilon)
 
-    def linear(self, read: ReadParts, epilogue: Epilogue, most_rows: int) -> Linear:
+    def linear(self, read: ReadParts, epilogue: Epilogue, max_rows: int) -> Linear:
         """The self-check calls `read` again, so that no folded copy stays on the host."""
         linear = Linear(self.device, self.device.load_matrix(read(), of_encoder=True), epilogue)
-        kind = (linear.matrix.shape, linear.matrix.bias is None, epilogue, most_rows)
-        self._kinds.setdefault(kind, (linear, read, most_rows))
+        kind = (linear.matrix.shape, linear.matrix.bias is None, epilogue, max_rows)
+        self._kinds.setdefault(kind, (linear, read, max_rows))
         return linear
 
-    def module(self, name: str, epilogue: Epilogue, most_rows: int, gain: str | None = None) -> Linear:
-        return self.linear(lambda: [self.weight(name, gain)], epilogue, most_rows)
+    def module(self, name: str, epilogue: Epilogue, max_rows: int, gain: str | None = None) -> Linear:
+        return self.linear(lambda: [self.weight(name, gain)], epilogue, max_rows)
 
     def activations(self, rows: int, width: int) -> Array:
         return self.device.empty((rows, width), self.device.dtype)
@@ -74,8 +74,8 @@ class Loader:
 
     def matmul_uses(self) -> Iterator[MatmulUse]:
         """One for each kind of product."""
-        for linear, read, most_rows in self._kinds.values():
-            yield MatmulUse(linear.matrix, read(), (linear.epilogue,), most_rows)
+        for linear, read, max_rows in self._kinds.values():
+            yield MatmulUse(linear.matrix, read(), (linear.epilogue,), max_rows)
 
 
 def third_of(name: str, values: NDArray[Any], bias: NDArray[np.float32] | None, third: int) -> DenseWeight:

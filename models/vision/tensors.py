@@ -12,7 +12,7 @@ from ...gpu.weights import blank
 from ..checkpoint.inventory import FLOATS, Inventory
 from ..checkpoint.stored_tensor import DTYPES, StoredTensor
 from ..families import QKV
-from .config import VisionConfig
+from .config import EncoderConfig
 
 Tensors = Mapping[str, NDArray[Any]]  # by their names in the checkpoint
 Shapes = Iterator[tuple[str, tuple[int, ...]]]
@@ -20,7 +20,7 @@ Shapes = Iterator[tuple[str, tuple[int, ...]]]
 BUFFERS = (".position_ids", ".pos_embed")  # that follow from the config
 
 
-def tensor_shapes(vision: VisionConfig) -> dict[str, tuple[int, ...]]:
+def tensor_shapes(vision: EncoderConfig) -> dict[str, tuple[int, ...]]:
     """Of all that the encoder reads."""
     layout = vision.layout
     shapes = {layout.tower_prefix + name: shape for name, shape in _around_the_layers(vision)}
@@ -29,11 +29,11 @@ def tensor_shapes(vision: VisionConfig) -> dict[str, tuple[int, ...]]:
     return shapes | {layout.connector_prefix + name: shape for name, shape in _in_the_connector(vision)}
 
 
-def blank_tensors(vision: VisionConfig, dtype: DTypeLike) -> Tensors:
+def blank_tensors(vision: EncoderConfig, dtype: DTypeLike) -> Tensors:
     return {name: blank(shape, dtype) for name, shape in tensor_shapes(vision).items()}
 
 
-def claim_tensors(stock: Inventory, vision: VisionConfig) -> dict[str, StoredTensor]:
+def claim_tensors(stock: Inventory, vision: EncoderConfig) -> dict[str, StoredTensor]:
     """All that the encoder reads, and also buffers and unused layers, which a quantized copy must keep."""
     layout = vision.layout
     own = stock.under(layout.tower_prefix, layout.connector_prefix)
@@ -58,7 +58,7 @@ def _module(name: str, *shape: int, biased: bool = True) -> Shapes:
         yield f"{name}.bias", shape[:1]
 
 
-def _around_the_layers(vision: VisionConfig) -> Shapes:
+def _around_the_layers(vision: EncoderConfig) -> Shapes:
     tower, width = vision.layout.tower, vision.width
     yield from _module(tower.patches, width, 3, vision.patch, vision.patch)
     if tower.class_token:
@@ -70,7 +70,7 @@ def _around_the_layers(vision: VisionConfig) -> Shapes:
         yield from _module(tower.final_norm, width)
 
 
-def _in_a_layer(vision: VisionConfig) -> Shapes:
+def _in_a_layer(vision: EncoderConfig) -> Shapes:
     tower, width = vision.layout.tower, vision.width
     names = tower.in_layer
     for role in ("attention_norm", "mlp_norm"):
@@ -86,7 +86,7 @@ def _in_a_layer(vision: VisionConfig) -> Shapes:
     yield from ((name, (width,)) for name in tower.gains.values())
 
 
-def _in_the_connector(vision: VisionConfig) -> Shapes:
+def _in_the_connector(vision: EncoderConfig) -> Shapes:
     hidden, folded = vision.hidden, vision.fold**2 * vision.width
     if vision.family == "idefics3":
         yield from _module("modality_projection.proj", hidden, folded, biased=False)

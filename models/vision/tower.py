@@ -1,4 +1,4 @@
-"""The vision transformer: from the pixels of a view to a row for each patch."""
+"""The vision transformer: from the pixels of a tile to a row for each patch."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from ...gpu.device import Array, Epilogue, upload
 from ...gpu.vision import PIXEL_CENTRE, PIXEL_SCALE, Columns, Gelu, LayerNorm
 from ...gpu.weights import DenseWeight
 from ..families import QKV
-from .config import VisionConfig
+from .config import EncoderConfig
 from .loader import Linear, Loader, third_of
 
 
 @dataclass(frozen=True, slots=True)
-class Layer:
+class TowerLayer:
     attention_norm: LayerNorm[Array]
     qkv: list[Linear]  # one that gives all three, or one for each if queries and keys are normed
     qk_norms: list[LayerNorm[Array]]
@@ -28,9 +28,9 @@ class Layer:
 
 
 class Tower:
-    def __init__(self, load: Loader, vision: VisionConfig) -> None:
+    def __init__(self, load: Loader, vision: EncoderConfig) -> None:
         self._device, self._ops, self._vision = load.device, load.device.vision, vision
-        rows, patches, width = vision.most_rows, vision.most_patches, vision.width
+        rows, patches, width = vision.max_rows, vision.max_patches, vision.width
         self._embed = load.linear(lambda: [_patch_weight(load, vision)], Epilogue.RESIDUAL, patches)
         self._positions = upload(load.device, _position_table(load, vision))
         self._layers = [_load_layer(load, vision, index) for index in range(vision.layers)]
@@ -44,12 +44,12 @@ class Tower:
         self._inner = load.activations(rows, vision.intermediate)
 
     def take_in(self, pixels: NDArray[np.uint8], patches: int) -> None:
-        """Upload a view and cut it into patches. It is apart from `run` so that a graph can hold that."""
+        """Upload a tile and cut it into patches. It is apart from `run` so that a graph can hold that."""
         vision, rows = self._vision, self._vision.class_rows + patches
-        view = self._pixels[: pixels.size].reshape(*pixels.shape)
-        self._device.write(view, pixels)
+        tile = self._pixels[: pixels.size].reshape(*pixels.shape)
+        self._device.write(tile, pixels)
         self._device.write(self._places[:rows], position_rows(rows, vision))
-        self._ops.cut_patches(view, vision.patch, self._patches[:patches])
+        self._ops.cut_patches(tile, vision.patch, self._patches[:patches])
 
     def run(self, patches: int) -> Array:
         """What was taken in last, as float32 [patches][width], before any final norm."""
@@ -68,7 +68,7 @@ class Tower:
             layer.down(inner, residual)
         return residual[vision.class_rows :]
 
-    def _project(self, layer: Layer, x: Array) -> list[Columns[Array]]:
+    def _project(self, layer: TowerLayer, x: Array) -> list[Columns[Array]]:
         """Queries, keys and values. The last matrix gives those of them that are not normed."""
         outs, sums = [out[: len(x)] for out in self._qkv], self._before_norm[: len(x)]
         for linear, norm, out in zip(layer.qkv, layer.qk_norms, outs, strict=False):
@@ -78,8 +78,8 @@ class Tower:
         return [Columns(out, first) for out in outs for first in range(0, out.shape[1], self._vision.width)]
 
 
-def position_rows(rows: int, vision: VisionConfig) -> NDArray[np.int32]:
-    """MiniCPM-V 2.5 hands its tower a view's patches as one strip, so they share the table's first row.
+def position_rows(rows: int, vision: EncoderConfig) -> NDArray[np.int32]:
+    """MiniCPM-V 2.5 hands its tower a tile's patches as one strip, so they share the table's first row.
 
     That loses most of their places, but it is what its own code does, and its resampler adds the true ones.
     """
@@ -87,7 +87,7 @@ def position_rows(rows: int, vision: VisionConfig) -> NDArray[np.int32]:
     return numbers if vision.fold else numbers * vision.table_side // rows
 
 
-def _position_table(load: Loader, vision: VisionConfig) -> NDArray[np.float32]:
+def _position_table(load: Loader, vision: EncoderConfig) -> NDArray[np.float32]:
     tower, prefix = vision.layout.tower, vision.layout.tower_prefix
     table = load.floats(prefix + tower.positions).reshape(-1, vision.width)
     if tower.class_token:
@@ -95,7 +95,7 @@ def _position_table(load: Loader, vision: VisionConfig) -> NDArray[np.float32]:
     return table if vision.fold else table[: vision.table_side]
 
 
-def _patch_weight(load: Loader, vision: VisionConfig) -> DenseWeight:
+def _patch_weight(load: Loader, vision: EncoderConfig) -> DenseWeight:
     """The convolution as a matrix on what `cut_patches` gives, with the normalising of pixels folded in."""
     name = vision.layout.tower_prefix + vision.layout.tower.patches
     kernel = load.floats(f"{name}.weight").transpose(0, 2, 3, 1) / np.array(vision.deviation, np.float32)
@@ -105,8 +105,8 @@ def _patch_weight(load: Loader, vision: VisionConfig) -> DenseWeight:
     return DenseWeight(name, padded, (load.floats(f"{name}.bias") + offsets).astype(np.float32))
 
 
-def _load_layer(load: Loader, vision: VisionConfig, index: int) -> Layer:
-    layout, rows = vision.layout, vision.most_rows
+def _load_layer(load: Loader, vision: EncoderConfig, index: int) -> TowerLayer:
+    layout, rows = vision.layout, vision.max_rows
     names = {role: layout.in_layer(index, name) for role, name in layout.tower.in_layer.items()}
     gains = {role: layout.in_layer(index, name) for role, name in layout.tower.gains.items()}
 
@@ -119,7 +119,7 @@ def _load_layer(load: Loader, vision: VisionConfig, index: int) -> Layer:
     normed = ("q", "k") if vision.qk_norm else ()
     qkv = [load.linear(partial(projections, role), Epilogue.FLOAT, rows) for role in normed]
     qkv.append(load.linear(partial(projections, *QKV[len(normed) :]), Epilogue.ACTIVATION, rows))
-    return Layer(
+    return TowerLayer(
         attention_norm=load.norm(names["attention_norm"], vision.norm_eps),
         qkv=qkv,
         qk_norms=[load.norm(names[f"{role}_norm"], vision.norm_eps) for role in normed],

@@ -9,7 +9,7 @@ import numpy as np
 from ...gpu.weights import DenseWeight, Int4Weight
 from ...models.config import ModelConfig
 from .arrays import Arrays, Floats, Tensor
-from .hessian import Covariance
+from .hessian import Hessian
 from .rounding import round_compensated, transposed
 from .scales import Sources, fold_into_gain, search_scales
 from .stepper import require_finite
@@ -30,10 +30,10 @@ class Sums:
         self._squares += x.T @ x
         self._cross += x.T @ missing
 
-    def solve(self, name: str) -> tuple[Covariance, Tensor]:
+    def solve(self, name: str) -> tuple[Hessian, Tensor]:
         """The covariance, and a matrix R such that X·R supplies some of what is missing."""
         require_finite(name, [float(self._squares.diagonal().sum()), float(self._cross.sum())])
-        covariance = Covariance(self.arrays, self._squares, self._tokens)
+        covariance = Hessian(self.arrays, self._squares, self._tokens)
         return covariance, REPAIR * covariance.solve(self._cross)
 
 

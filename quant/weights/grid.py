@@ -9,7 +9,7 @@ import numpy as np
 from .arrays import Arrays, Floats, Tensor
 
 TOP = 15
-LEAST_STEP, MOST_STEP = 2.0**-24, 65504.0  # float16's range
+MIN_STEP, MAX_STEP = 2.0**-24, 65504.0  # float16's range
 SHRINKS = (1.0, 0.975, 0.95, 0.925, 0.9)
 
 
@@ -56,5 +56,5 @@ def _ends(arrays: Arrays, groups: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _shrunk(arrays: Arrays, low: Tensor, high: Tensor, shrink: float) -> Grid:
-    steps = ((high - low) * (shrink / TOP)).clip(LEAST_STEP, MOST_STEP).astype(np.float16).astype(np.float32)
+    steps = ((high - low) * (shrink / TOP)).clip(MIN_STEP, MAX_STEP).astype(np.float16).astype(np.float32)
     return Grid(steps, arrays.xp.rint(TOP / 2 - (low + high) / (2 * steps)).clip(0, TOP))

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from .arrays import Arrays, Tensor
 
 BLOCK = 128  # the side of the squares that the host factorizes
-LEAST_DAMPING, DAMPING = 0.01, 0.6
+MIN_DAMPING, DAMPING = 0.01, 0.6
 
 
-class Covariance:
+class Hessian:
     """Damped, with its inputs in `order` of rising power, and factorized as L·Lᵀ.
 
     Inputs are rounded last to first, so the strongest have the most others to make up for their errors.
@@ -26,7 +26,7 @@ class Covariance:
         self.places = np.argsort(self.order)  # of each input, in `order`
 
         # With few tokens for each input, most correlations are chance. And a dead input may wake later.
-        damping = LEAST_DAMPING + DAMPING * len(power) / max(tokens, 1)
+        damping = MIN_DAMPING + DAMPING * len(power) / max(tokens, 1)
         usual = np.median(power) or power.mean() or 1.0
         added = damping * (power[self.order] + usual) / 2
         order = xp.asarray(self.order)

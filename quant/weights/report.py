@@ -32,7 +32,7 @@ class Accuracy(msgspec.Struct, frozen=True):
     worst_layers: list[int]  # those that add the most drift, the worst first
 
 
-class Report(msgspec.Struct, frozen=True, kw_only=True):
+class QuantizationReport(msgspec.Struct, frozen=True, kw_only=True):
     version: int = 1
     nybble: str
     method: str

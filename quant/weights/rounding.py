@@ -14,8 +14,8 @@ from ...models.checkpoint.nibbles import pack_awq
 from ...models.families import ATTENTION, MLP
 from ...models.weights import LayerWeights, Mlp
 from .arrays import Arrays, Floats, Tensor
-from .grid import MOST_STEP, TOP, Grid, search_grid, spanning_grid
-from .hessian import Covariance
+from .grid import MAX_STEP, TOP, Grid, search_grid, spanning_grid
+from .hessian import Hessian
 from .mlps import mlps_of, with_mlps
 
 RUN = 64  # inputs that are rounded between two matrix products
@@ -42,7 +42,7 @@ def round_to_nearest(arrays: Arrays, weight: DenseWeight, group: int) -> Int4Wei
 
 
 def round_compensated(
-    arrays: Arrays, weight: DenseWeight, values: Tensor, scales: Floats, covariance: Covariance, group: int
+    arrays: Arrays, weight: DenseWeight, values: Tensor, scales: Floats, covariance: Hessian, group: int
 ) -> Int4Weight:
     """Round `values`, [inputs][outputs], times each input's scale. `weight` gives the name and the bias.
 
@@ -75,7 +75,7 @@ def round_compensated(
 
 def _packed(arrays: Arrays, weight: DenseWeight, codes: Tensor, grid: Grid) -> Int4Weight:
     steps, zeros = arrays.host(grid.steps), arrays.host(grid.zeros).astype(np.uint8)
-    if not steps.max() < MOST_STEP:
+    if not steps.max() < MAX_STEP:
         raise NybbleError(f"{weight.name} is too large for AWQ's float16 scales: use --method smooth")
     words = pack_awq(arrays.host(codes))
     return Int4Weight(weight.name, words, pack_awq(zeros), steps.astype(np.float16), weight.bias)

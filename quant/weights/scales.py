@@ -15,14 +15,14 @@ from numpy.typing import NDArray
 from ...gpu.weights import DenseWeight, Int4Weight, Int8Weight
 from ...models.config import DTYPES, ModelConfig
 from .arrays import Arrays, Floats, Tensor
-from .grid import LEAST_STEP, MOST_STEP
+from .grid import MAX_STEP, MIN_STEP
 
 Sources = NDArray[np.intp]  # for each input, the channel that makes it. Those with one source share a scale.
 _Weight = TypeVar("_Weight", Int4Weight, Int8Weight)
 
 POWER = 8  # of the norm that stands in for a group's largest weight
 ROUNDS = 8
-LEAST_SCALE, MOST_SCALE = 1 / 8, 32  # they keep activations and gains well within float16
+MIN_SCALE, MAX_SCALE = 1 / 8, 32  # they keep activations and gains well within float16
 
 
 def value_sources(config: ModelConfig) -> Sources:
@@ -55,7 +55,7 @@ def search_scales(
         gain = np.bincount(sources, (relative * ranges).ravel())
         loss = np.bincount(sources, (slopes * (relative / own**2).sum(axis=1, keepdims=True)).ravel())
         scales = (gain / loss) ** (1 / (POWER + 2))
-        scales = (scales / np.median(scales)).clip(LEAST_SCALE, MOST_SCALE)
+        scales = (scales / np.median(scales)).clip(MIN_SCALE, MAX_SCALE)
     return scales.astype(np.float32)
 
 
@@ -79,7 +79,7 @@ def fold_into_outputs(weight: _Weight, scales: Floats) -> _Weight:
     """Only the steps change, so a matrix can be rounded before the scales of the next one are known."""
     steps = weight.scales / scales
     if isinstance(weight, Int4Weight):
-        steps = steps.clip(LEAST_STEP, MOST_STEP)
+        steps = steps.clip(MIN_STEP, MAX_STEP)
     bias = None if weight.bias is None else weight.bias / scales
     return replace(weight, scales=steps.astype(weight.scales.dtype), bias=bias)
 

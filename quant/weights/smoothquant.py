@@ -18,9 +18,9 @@ from ...models.weights import LayerWeights, Mlp
 from .arrays import Arrays, Floats
 from .calibration import Statistics
 from .mlps import mlps_of, with_mlps
-from .scales import LEAST_SCALE, Sources, fold_into_gain, fold_into_outputs, scaled_router, value_sources
+from .scales import MIN_SCALE, Sources, fold_into_gain, fold_into_outputs, scaled_router, value_sources
 
-MOST_SCALE = 256  # over the median channel's
+MAX_SCALE = 256  # over the median channel's
 
 
 def smooth_layer(
@@ -69,7 +69,7 @@ def _balance(arrays: Arrays, absmax: Floats, parts: Iterable[Weight], sources: S
     scales = np.ones(len(weights), np.float32)
     if (live := (activations > 0) & (weights > 0)).any():
         ratios = np.sqrt(activations[live] / weights[live])
-        scales[live] = (ratios / np.median(ratios)).clip(LEAST_SCALE, MOST_SCALE)
+        scales[live] = (ratios / np.median(ratios)).clip(MIN_SCALE, MAX_SCALE)
     return scales
 
 

@@ -12,8 +12,8 @@ from tqdm import tqdm
 
 from ... import NybbleError
 from ...gpu.weights import GROUP_SIZES, DenseWeight, Weight, release_pages
-from ...models.checkpoint.json_file import Settings
-from ...models.checkpoint.locations import places_in
+from ...models.checkpoint.json_file import JsonSettings
+from ...models.checkpoint.locations import matrix_locations
 from ...models.checkpoint.quantization import SIDE_FILES
 from ...models.checkpoint.stored_tensor import DTYPES as STORED_DTYPES
 from ...models.checkpoint.tensor_files import map_tensors
@@ -29,7 +29,7 @@ HEADER_BYTES = 1 << 20
 
 def refuse_quantized(folder: Path) -> None:
     """By the config alone, and whether or not we could read the format."""
-    config = Settings.read(folder / "config.json")
+    config = JsonSettings.read(folder / "config.json")
     places = (config, *map(config.section, ("llm_config", "text_config")))  # a vision model has two configs
     found = (at.section(at.spelling("quantization_config", "compression_config")).values for at in places)
     section = next(filter(None, found), {})
@@ -41,7 +41,7 @@ def refuse_quantized(folder: Path) -> None:
 
 def layer_shapes(config: ModelConfig) -> list[list[tuple[int, int]]]:
     """For each layer, the (outputs, inputs) of the matrices that are quantized."""
-    return [[place.shape for place in places_in(config, index)] for index in range(config.layers)]
+    return [[place.shape for place in matrix_locations(config, index)] for index in range(config.layers)]
 
 
 def choose_group(config: ModelConfig, asked: int | None) -> int:
@@ -62,7 +62,7 @@ def output_bytes(config: ModelConfig, weights: ModelWeights, group: int | None) 
     matrices = sum(
         outputs * (inputs * each + 8) for layer in layer_shapes(config) for outputs, inputs in layer
     )
-    tables = 1 if weights.outline().head() is None else 2
+    tables = 1 if weights.metadata().head() is None else 2
     rows = tables * config.vocab_size + sum(3 + config.experts_in(index) for index in range(config.layers))
     floats = rows * config.hidden * np.dtype(DTYPES[config.dtype]).itemsize
     encoder = sum(tensor.nbytes for tensor in weights.encoder_tensors().values())

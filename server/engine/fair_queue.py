@@ -3,7 +3,7 @@
 Callers take turns. A caller's turn goes to its most urgent requests, which take turns too. Three rules keep
 anything from starving:
 
-- The request that has waited longest is passed over at most MOST_PASSES times, whatever its priority.
+- The request that has waited longest is passed over at most MAX_PASSES times, whatever its priority.
 - While slots or pages are short, whoever runs the fewest choices goes first, and may preempt a choice of one
   that runs many, until it has a small share of the batch.
 - The running choice that arrived first is never preempted. The pool holds a whole session, so it advances.
@@ -19,12 +19,12 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import TypeVar
 
-from .request import Choice, Request
+from .request import Choice, EngineRequest
 
 _Item = TypeVar("_Item")
 
-MOST_PASSES = 32
-MOST_SHARE = 16  # choices, of one turn and of one share
+MAX_PASSES = 32
+MAX_SHARE = 16  # choices, of one turn and of one share
 
 _index, _turn, _priority, _caller = map(attrgetter, ("index", "turn", "priority", "caller"))
 _rank, _arrival = attrgetter("priority", "turn"), attrgetter("request.arrival", "index")
@@ -34,15 +34,15 @@ _rank, _arrival = attrgetter("priority", "turn"), attrgetter("request.arrival", 
 class _Line:
     """One caller's requests that have a waiting choice, in two orders."""
 
-    by_rank: list[Request] = field(default_factory=list)
-    by_turn: list[Request] = field(default_factory=list)
+    by_rank: list[EngineRequest] = field(default_factory=list)
+    by_turn: list[EngineRequest] = field(default_factory=list)
     passes: int = 0  # admissions since the one that has waited longest had one
 
-    def join(self, request: Request) -> None:
+    def join(self, request: EngineRequest) -> None:
         insort(self.by_rank, request, key=_rank)
         insort(self.by_turn, request, key=_turn)
 
-    def leave(self, request: Request) -> None:
+    def leave(self, request: EngineRequest) -> None:
         del self.by_rank[bisect_left(self.by_rank, _rank(request), key=_rank)]
         del self.by_turn[bisect_left(self.by_turn, request.turn, key=_turn)]
 
@@ -56,7 +56,7 @@ class FairQueue:
         self._loads = Counter[bytes]()  # running choices, by caller
         self._turns = itertools.count()
 
-    def add(self, request: Request) -> None:
+    def add(self, request: EngineRequest) -> None:
         request.arrival = request.turn = next(self._turns)
         for choice in request.open.values():
             self.wait(choice)
@@ -81,7 +81,7 @@ class FairQueue:
         if request.waiting:
             # In a long line, a prompt's pages could leave the cache before its next choice had a turn.
             goes_on = request.waiting[0].prompt is choice.prompt
-            if not goes_on or request.streak >= min(len(line.by_turn) - 1, MOST_SHARE):
+            if not goes_on or request.streak >= min(len(line.by_turn) - 1, MAX_SHARE):
                 line.leave(request)
                 request.turn, request.streak = next(self._turns), 0
                 line.join(request)
@@ -119,7 +119,7 @@ class FairQueue:
         """
         own, share, loads = choice.request, self._share, self._loads
 
-        def give_way(choices: list[Choice], owner: Callable[[Request], Hashable]) -> Choice | None:
+        def give_way(choices: list[Choice], owner: Callable[[EngineRequest], Hashable]) -> Choice | None:
             if choices and pages:
                 held = self._pages_by(owner)
                 choices = [each for each in choices if held[owner(each.request)] > held[owner(own)] + pages]
@@ -139,21 +139,21 @@ class FairQueue:
     @property
     def _share(self) -> int:
         """How many choices a caller or a request can claim by preemption, and a request is sure to keep."""
-        return min(max(len(self.running) // 8, 1), MOST_SHARE)
+        return min(max(len(self.running) // 8, 1), MAX_SHARE)
 
-    def _excess(self, request: Request) -> int:
+    def _error_ratio(self, request: EngineRequest) -> int:
         """0 for one that runs less than a share, and for all while there is room."""
         return max(request.running - self._share + 1, 0) if self.crowded and request.running else 0
 
-    def _longest_waiting(self, line: _Line) -> Request:
+    def _longest_waiting(self, line: _Line) -> EngineRequest:
         """One that runs its share is not starving, and would hold up the line until there was room for it."""
-        return next(_lightest_first(line.by_turn, self._excess))
+        return next(_lightest_first(line.by_turn, self._error_ratio))
 
-    def _in_order(self, line: _Line) -> Iterator[Request]:
-        if line.passes >= MOST_PASSES:
+    def _in_order(self, line: _Line) -> Iterator[EngineRequest]:
+        if line.passes >= MAX_PASSES:
             yield self._longest_waiting(line)
         for _, peers in itertools.groupby(line.by_rank, _priority):
-            yield from _lightest_first(peers, self._excess)
+            yield from _lightest_first(peers, self._error_ratio)
 
     def _last_of(self, choices: Iterable[Choice], held: Counter[bytes]) -> Choice | None:
         """Of the caller that holds the most, the least urgent and largest request's newest choice."""
@@ -165,7 +165,7 @@ class FairQueue:
 
         return max((choice for choice in choices if choice is not eldest), key=order, default=None)
 
-    def _pages_by(self, owner: Callable[[Request], _Item]) -> Counter[_Item]:
+    def _pages_by(self, owner: Callable[[EngineRequest], _Item]) -> Counter[_Item]:
         """A shared page counts for each choice that reads it."""
         pages = Counter[_Item]()
         for choice in self.running:

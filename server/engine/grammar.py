@@ -31,7 +31,7 @@ class _Spelling(SimpleNamespace):
 
 
 class Grammars:
-    """What the guides share."""
+    """What the matchers share."""
 
     def __init__(self, pieces: Pieces) -> None:
         end = len(pieces.pieces)  # an id past the model's, since each request has its own stop ids
@@ -46,22 +46,22 @@ class Grammars:
         self._words = mask_words(end)
         self._threads = LLExecutor(min(len(os.sched_getaffinity(0)), MASK_THREADS))
 
-    def masks(self, guided: Sequence[tuple[Guide, Sequence[int]]]) -> NDArray[np.int32]:
-        """For each guide in turn: a mask for its next token, and one after each of its drafts."""
+    def masks(self, guided: Sequence[tuple[GrammarMatcher, Sequence[int]]]) -> NDArray[np.int32]:
+        """For each matcher in turn: a mask for its next token, and one after each of its drafts."""
         *firsts, count = accumulate((1 + len(drafts) for _, drafts in guided), initial=0)
         bits = np.zeros((count, self._words), np.int32)
-        matchers = [(guide.matcher, first) for (guide, _), first in zip(guided, firsts, strict=True)]
+        matchers = [(each.matcher, first) for (each, _), first in zip(guided, firsts, strict=True)]
         if len(matchers) >= PARALLEL_MASKS:
             fill_next_token_bitmask_par(self._threads, matchers, bits)
         else:
             for matcher, first in matchers:
                 fill_next_token_bitmask(matcher, bits, first)
-        for (guide, drafts), first in zip(guided, firsts, strict=True):
-            guide.complete(bits[first : first + 1 + len(drafts)], drafts)
+        for (each, drafts), first in zip(guided, firsts, strict=True):
+            each.complete(bits[first : first + 1 + len(drafts)], drafts)
         return bits
 
 
-class Guide:
+class GrammarMatcher:
     """One choice's place in its grammar. Only committed tokens move it, so it is blind to preemption.
 
     Making one may take seconds, during which the GIL is free. A fault shows as a mask that allows nothing.
@@ -75,7 +75,7 @@ class Guide:
         self.matcher.compute_bitmask()  # the first is the slowest, and the matcher remembers it
         self.fault = _fault_of(self.matcher)
 
-    def fork(self) -> Guide:
+    def fork(self) -> GrammarMatcher:
         """One that goes on from the same place by itself. It shares the compiled grammar, and so is cheap."""
         twin = copy.copy(self)
         twin.matcher = self.matcher.deep_copy()
@@ -91,7 +91,7 @@ class Guide:
                 return
             self._place_stops(matcher, words.data)
             if index == len(drafts) or not _has(words.data, drafts[index]):
-                return  # a draft that is not allowed is not picked, so no later pick counts
+                return  # a draft that is not allowed is not sampled, so no later sample counts
             matcher.consume_token(drafts[index])
             fill_next_token_bitmask(matcher, masks, index + 1)
 

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from ...gpu.sampling import NO_BIAS, Bias, Masks, Sampling
 from ...gpu.spans import Limits, Span
-from .ipc.messages import Generate, Output, Pieces, Stats, Token, View
-from .matchers import Guides
-from .request import Step
+from .ipc.messages import Generate, ImageTile, Output, Pieces, Stats, Token
+from .matchers import GrammarMatchers
+from .request import ScheduledStep
 from .scheduler import Scheduler
 
 COMPILE_WAIT_SECONDS = 0.002  # with only grammars to wait for, `step` returns this often for new commands
@@ -24,7 +24,7 @@ COMPILE_WAIT_SECONDS = 0.002  # with only grammars to wait for, `step` returns t
 
 class PendingStep(Protocol):
     def result(self) -> NDArray[np.void]:
-        """Wait for the step. One `PICK` for each pick, in span order."""
+        """Wait for the step. One `SAMPLE` for each sample, in span order."""
 
 
 class StepRunner(Protocol):
@@ -41,7 +41,7 @@ class StepRunner(Protocol):
         pages: Sequence[int],
         sampling: Sampling,
         bias: Bias = NO_BIAS,
-        views: Sequence[View] = (),
+        tiles: Sequence[ImageTile] = (),
     ) -> None: ...
 
     def submit(self, spans: Sequence[Span]) -> PendingStep:
@@ -66,9 +66,9 @@ class StepLoop:
         self.steps = 0  # that have been committed; the watchdog looks for this to grow
         self._runner = runner
         self._scheduler = Scheduler(limits)
-        self._in_flight: tuple[Step, PendingStep] | None = None
+        self._in_flight: tuple[ScheduledStep, PendingStep] | None = None
         self._outputs: list[Output] = []  # for the next `step` to return
-        self._guides = Guides(pieces, limits.slots)
+        self._matchers = GrammarMatchers(pieces, limits.slots)
         self._arrivals: dict[int, float] = {}  # by request
         self._queue_seconds: dict[
             int, dict[int, float]
@@ -77,7 +77,7 @@ class StepLoop:
 
     @property
     def busy(self) -> bool:
-        return self._scheduler.busy or bool(self._in_flight or self._outputs or self._guides.compiling)
+        return self._scheduler.busy or bool(self._in_flight or self._outputs or self._matchers.compiling)
 
     @property
     def preemptions(self) -> int:
@@ -91,7 +91,7 @@ class StepLoop:
     @property
     def stats(self) -> Stats:
         stats = self._scheduler.stats
-        if compiling := sum(request.choices for request, _ in self._guides.compiling.values()):
+        if compiling := sum(request.choices for request, _ in self._matchers.compiling.values()):
             return msgspec.structs.replace(stats, waiting=stats.waiting + compiling)
         return stats
 
@@ -100,11 +100,11 @@ class StepLoop:
         if request.grammar is None:
             self._queue(request)
         else:
-            self._guides.add(request, request.grammar)
+            self._matchers.add(request, request.grammar)
 
     def cancel(self, id: int, choice: int | None = None) -> None:
         """One choice of a request, or all."""
-        if choice is not None and id in self._guides.compiling:
+        if choice is not None and id in self._matchers.compiling:
             self._unwanted.setdefault(id, []).append(choice)
             return
         self._forget(id, choice)
@@ -112,19 +112,19 @@ class StepLoop:
 
     def step(self) -> list[Output]:
         """Submit a step, and return the outputs of the one before, which is waited for as late as can be."""
-        if self._guides.compiling:
+        if self._matchers.compiling:
             idle = not (self._scheduler.busy or self._in_flight or self._outputs)
-            for compiled in self._guides.compiled(COMPILE_WAIT_SECONDS if idle else 0):
+            for compiled in self._matchers.compiled(COMPILE_WAIT_SECONDS if idle else 0):
                 self._queue(compiled)
         if self._in_flight and self._in_flight[0].drafted:
             self._commit()
 
-        step, pending, guided = self._plan(), None, self._guides.active
+        step, pending, guided = self._plan(), None, self._matchers.active
         if guided and any(choice.request.id in guided for choice in step.choices):
             # A mask needs the token before it, and the forward pass does not: it runs while they are made.
             self._runner.forward(step.spans)
             self._commit()
-            pending = self._runner.sample(self._guides.masks(step))
+            pending = self._runner.sample(self._matchers.masks(step))
         else:
             if step.spans:
                 pending = self._runner.submit(step.spans)
@@ -145,18 +145,18 @@ class StepLoop:
     def _forget(self, id: int, choice: int | None = None) -> None:
         self._scheduler.cancel(id, choice)
         if choice is not None and id in self._scheduler:
-            self._guides.drop(id, choice)
+            self._matchers.drop(id, choice)
             return
-        self._guides.drop(id)
+        self._matchers.drop(id)
         for table in (self._arrivals, self._queue_seconds, self._unwanted):
             table.pop(id, None)
 
-    def _plan(self) -> Step:
-        step = self._scheduler.plan(self._guides.most_masks if self._guides.active else None)
+    def _plan(self) -> ScheduledStep:
+        step = self._scheduler.plan(self._matchers.max_masks if self._matchers.active else None)
         for new in step.admissions:
             own, id = new.choice, new.choice.request.id
             self._runner.admit(
-                own.slot, new.tokens, own.prompt_len, new.pages, own.sampling, own.request.bias, new.views
+                own.slot, new.tokens, own.prompt_len, new.pages, own.sampling, own.request.bias, new.tiles
             )
             if new.first:
                 self._queue_seconds.setdefault(id, {})[own.index] = time.monotonic() - self._arrivals[id]
@@ -167,9 +167,9 @@ class StepLoop:
         if not self._in_flight:
             return
         (step, pending), self._in_flight = self._in_flight, None
-        outputs = self._scheduler.commit(step, _read_picks(step, pending.result()))
+        outputs = self._scheduler.commit(step, _read_samples(step, pending.result()))
         self.steps += 1
-        if self._guides.active or self._queue_seconds:
+        if self._matchers.active or self._queue_seconds:
             outputs = list(map(self._amend, outputs))
         failed: dict[int, Output] = {}
         for output in [output for output in outputs if output.finish]:
@@ -186,20 +186,20 @@ class StepLoop:
             output = msgspec.structs.replace(output, queue_seconds=waits.pop(output.choice))
             if not waits:
                 del self._queue_seconds[output.id]
-        return self._guides.follow(output)
+        return self._matchers.follow(output)
 
 
-def _read_picks(step: Step, rows: NDArray[np.void]) -> tuple[Token, ...]:
+def _read_samples(step: ScheduledStep, rows: NDArray[np.void]) -> tuple[Token, ...]:
     """Convert whole columns at once, and the lists of likeliest tokens only for those who asked."""
-    picks = list(map(Token, rows["token"].tolist(), rows["logprob"].tolist()))
+    samples = list(map(Token, rows["token"].tolist(), rows["logprob"].tolist()))
     taken = 0
     for span, choice in zip(step.spans, step.choices, strict=True):
-        taken += span.picks
+        taken += span.samples
         if count := choice.sampling.top_logprobs:
-            for index in range(taken - span.picks, taken):
+            for index in range(taken - span.samples, taken):
                 ids = rows["top_tokens"][index, :count].tolist()
                 logprobs = rows["top_logprobs"][index, :count].tolist()
-                picks[index] = Token(
-                    picks[index].id, picks[index].logprob, tuple(zip(ids, logprobs, strict=True))
+                samples[index] = Token(
+                    samples[index].id, samples[index].logprob, tuple(zip(ids, logprobs, strict=True))
                 )
-    return tuple(picks)
+    return tuple(samples)

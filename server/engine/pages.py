@@ -8,19 +8,19 @@ from collections.abc import Iterable, Sequence
 from hashlib import sha256
 
 from ...gpu.spans import PAGE_TOKENS
-from .ipc.messages import View, views_in
+from .ipc.messages import ImageTile, tiles_in
 
 
-def page_key(before: bytes, tokens: array[int], start: int, views: Sequence[View]) -> bytes:
+def page_key(before: bytes, tokens: array[int], start: int, tiles: Sequence[ImageTile]) -> bytes:
     """Names the full page that holds `tokens` from position `start`.
 
     A page's contents depend on every token before it, so each key takes in the one `before`, and the first
-    takes in the request's scope. All pictures have the same placeholder tokens, so it takes in their pixels
+    takes in the request's scope. All images have the same placeholder tokens, so it takes in their pixels
     too. The hash is cryptographic, because a collision would answer one user from another's prompt.
     """
     key = sha256(before + tokens.tobytes())
-    for view in views_in(views, start, start + PAGE_TOKENS):
-        key.update(array("i", [view.start, view.stop]).tobytes() + view.digest)
+    for tile in tiles_in(tiles, start, start + PAGE_TOKENS):
+        key.update(array("i", [tile.start, tile.stop]).tobytes() + tile.digest)
     return key.digest()
 
 

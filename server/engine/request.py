@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ...gpu.sampling import MAX_BANNED, MAX_BIASES, NO_TOKEN, Bias, Sampling
 from ...gpu.spans import PAGE_TOKENS, Limits, Span
-from .ipc.messages import Finish, Generate, Output, PackedPrompt, Token, View, cache_scope
+from .ipc.messages import Finish, Generate, ImageTile, Output, PackedPrompt, Token, cache_scope
 from .pages import page_key
 from .speculation import Drafter
 
@@ -25,32 +25,32 @@ def refusal(message: Generate, session_len: int) -> str | None:
     for length in (len(message.prompt), *(len(each.ids) // 4 for each in message.more_prompts)):
         if not 0 < length <= session_len:
             return f"a prompt must have 1 to {session_len} tokens, not {length}"
-    if message.samples < 1:
-        return f"a prompt must have at least 1 sample, not {message.samples}"
-    if message.views and message.more_prompts:
-        return "a request with pictures must have one prompt"
+    if message.n < 1:
+        return f"a prompt must have at least 1 sample, not {message.n}"
+    if message.tiles and message.more_prompts:
+        return "a request with images must have one prompt"
     if len(message.logit_bias) > MAX_BIASES:
         return f"logit_bias may have {MAX_BIASES} entries, not {len(message.logit_bias)}"
     if not all(map(math.isfinite, message.logit_bias.values())):
         return "the values of logit_bias must be finite"
     if message.min_tokens > 0 and len(message.stop_ids) > MAX_BANNED:
         return f"min_tokens can hold back {MAX_BANNED} stop ids, not {len(message.stop_ids)}"
-    edges = [edge for view in message.views for edge in (view.start, view.stop - 1)]
+    edges = [edge for tile in message.tiles for edge in (tile.start, tile.stop - 1)]
     if edges and not (edges == sorted(edges) and edges[0] >= 0 and edges[-1] < len(message.prompt)):
-        return "a picture's positions must be in order, and within the prompt"
+        return "an image's positions must be in order, and within the prompt"
     return None
 
 
 @dataclass(slots=True, eq=False)
-class Prompt:
+class SharedPrompt:
     """What the choices of one prompt share. One of them computes its full pages, and the rest hit those."""
 
     tokens: array[int]
-    views: tuple[View, ...]
+    tiles: tuple[ImageTile, ...]
     root: bytes  # what its pages' keys begin with: the request's scope, and its RoPE table
     keys: list[bytes] = field(default_factory=list)  # of its full pages, hashed as they are needed
     writer: Choice | None = None  # that runs, and is computing pages that the others will hit
-    scorer: Choice | None = None  # that has yet to pick the prompt's own tokens
+    scorer: Choice | None = None  # that has yet to sample the prompt's own tokens
 
     @property
     def shared_pages(self) -> int:
@@ -59,7 +59,7 @@ class Prompt:
 
 
 @dataclass(slots=True, eq=False)
-class Request:
+class EngineRequest:
     id: int
     caller: bytes
     priority: int
@@ -76,42 +76,42 @@ class Request:
     streak: int = 0  # admissions in this turn
 
     @classmethod
-    def of(cls, message: Generate, limits: Limits) -> Request:
+    def of(cls, message: Generate, limits: Limits) -> EngineRequest:
         banned = tuple(message.stop_ids) if message.min_tokens > 0 else ()
         bias = Bias(message.logit_bias, banned, message.min_tokens)
         scope = cache_scope(message.caller, message.cache_salt)
         request = cls(
             message.id, message.caller, message.priority, bias, message.stop_ids, message.grammar is not None
         )
-        # The encoder, too, remembers a view by its digest.
-        views = tuple(replace(view, digest=sha256(scope + view.digest).digest()) for view in message.views)
+        # The encoder, too, remembers a tile by its digest.
+        tiles = tuple(replace(tile, digest=sha256(scope + tile.digest).digest()) for tile in message.tiles)
         for each in (
             PackedPrompt(array("i", message.prompt).tobytes(), message.max_tokens),
             *message.more_prompts,
         ):
             first, length = len(request.open), len(tokens := array("i", each.ids))
-            prompt = Prompt(tokens, views, scope + bytes([limits.rope_table_for(length)]))
+            prompt = SharedPrompt(tokens, tiles, scope + bytes([limits.rope_table_for(length)]))
             positions = min(length + each.max_tokens, limits.session_len) - 1
-            for index in range(first, first + message.samples):
+            for index in range(first, first + message.n):
                 sampling = message.sampling_of(index)
                 request.open[index] = Choice(request, index, prompt, sampling, length, positions, length - 1)
             if message.score_prompt:
                 prompt.scorer = request.open[first]
-                prompt.scorer.next_pick = 0
+                prompt.scorer.next_sample = 0
         return request
 
 
 @dataclass(slots=True, eq=False)
 class Choice:
-    """One answer's progress. Position p reads token p, and its pick yields token p + 1."""
+    """One answer's progress. Position p reads token p, and its sample yields token p + 1."""
 
-    request: Request
+    request: EngineRequest
     index: int
-    prompt: Prompt
+    prompt: SharedPrompt
     sampling: Sampling
     prompt_len: int
     positions: int  # how many to compute at most: the very last token is never read
-    next_pick: int  # the first position still to be picked; preemption keeps it, so no pick is repeated
+    next_sample: int  # the first position still to be sampled; preemption keeps it, so no sample is repeated
     answer: array[int] = field(default_factory=lambda: array("i"))  # as far as it is committed
     answer_keys: list[bytes] = field(default_factory=list)  # of the full pages after the prompt's
     cached_tokens: int | None = None  # the prefix hit of its first admission
@@ -134,19 +134,19 @@ class Choice:
     def held_back(self) -> bool:
         """Whether it waits for another choice to compute or to score their prompt."""
         writer, scorer = self.prompt.writer, self.prompt.scorer
-        if scorer and scorer is not self and scorer.next_pick < self.prompt_len - 1:
+        if scorer and scorer is not self and scorer.next_sample < self.prompt_len - 1:
             return True
         return writer is not None and writer.published < self.prompt.shared_pages
 
     @property
     def decoding(self) -> bool:
         """Whether its next position reads the token that its last one yielded."""
-        return self.planned == self.next_pick >= self.prompt_len
+        return self.planned == self.next_sample >= self.prompt_len
 
     @property
     def horizon(self) -> int:
         """How many positions the device has tokens for. The host may not have seen the last one yet."""
-        return min(max(self.prompt_len, self.next_pick + 1), self.positions)
+        return min(max(self.prompt_len, self.next_sample + 1), self.positions)
 
     def tokens(self, start: int = 0, stop: int | None = None) -> array[int]:
         stop, skipped = self.length if stop is None else stop, self.prompt_len
@@ -157,63 +157,63 @@ class Choice:
         shared, own, split = self.prompt.keys, self.answer_keys, self.prompt_len // PAGE_TOKENS
         for page in range(len(shared) + len(own), last):
             before, start = (own or shared or [self.prompt.root])[-1], page * PAGE_TOKENS
-            key = page_key(before, self.tokens(start, start + PAGE_TOKENS), start, self.prompt.views)
+            key = page_key(before, self.tokens(start, start + PAGE_TOKENS), start, self.prompt.tiles)
             (shared if page < split else own).append(key)
         return shared[first:last] + own[max(first - split, 0) : max(last - split, 0)]
 
-    def accept(self, stop: int, picks: tuple[Token, ...]) -> Output:
-        """Report the picks before `stop`. All but the last score the prompt; the last may be the answer's."""
+    def accept(self, stop: int, samples: tuple[Token, ...]) -> Output:
+        """Report the samples before `stop`. The last may be the answer's, and the rest score the prompt."""
         id, cached = self.request.id, self.cached_tokens or 0
-        for pick in picks:
-            if pick.id < 0:
-                error = NO_TOKEN_ERROR if pick.id == NO_TOKEN else NOT_FINITE_ERROR
+        for sample in samples:
+            if sample.id < 0:
+                error = NO_TOKEN_ERROR if sample.id == NO_TOKEN else NOT_FINITE_ERROR
                 return Output(id, cached_tokens=cached, finish="error", error=error, choice=self.index)
         finish: Finish | None = "length" if stop == self.positions else None
         if stop < self.prompt_len:
-            return Output(id, (), picks, cached, finish, choice=self.index)
-        self.answer.append(token := picks[-1].id)
+            return Output(id, (), samples, cached, finish, choice=self.index)
+        self.answer.append(token := samples[-1].id)
         finish = "stop" if token in self.request.stop_ids else finish
-        return Output(id, picks[-1:], picks[:-1], cached, finish, choice=self.index)
+        return Output(id, samples[-1:], samples[:-1], cached, finish, choice=self.index)
 
-    def verify(self, drafts: tuple[int, ...], picks: tuple[Token, ...]) -> int:
-        """Take in the drafts that were also picked, up to the first that was not, and count them.
+    def verify(self, drafts: tuple[int, ...], samples: tuple[Token, ...]) -> int:
+        """Take in the drafts that were also sampled, up to the first that was not, and count them.
 
-        Each pick was drawn as in any other step, and is kept only if all that it read was right. So drafts
+        Each sample was drawn as in any other step, and is kept only if all that it read was right. So drafts
         change how many tokens a step yields, and never which.
         """
         count, stop_ids = 0, self.request.stop_ids
-        while count < len(drafts) and picks[count].id == drafts[count] and drafts[count] not in stop_ids:
+        while count < len(drafts) and samples[count].id == drafts[count] and drafts[count] not in stop_ids:
             count += 1
         self.answer.extend(drafts[:count])
         self.planned += count
-        self.next_pick += count
+        self.next_sample += count
         self.drafter.observe(count)
         return count
 
 
 @dataclass(frozen=True, slots=True)
-class Admission:
+class SlotAdmission:
     """What the device must put in a choice's slot before its first span."""
 
     choice: Choice
     tokens: Sequence[int]
     pages: tuple[int, ...]  # hit in the prefix cache
-    views: Sequence[View]  # those that end past these pages
+    tiles: Sequence[ImageTile]  # those that end past these pages
     first: bool  # and not a return after preemption
 
 
 @dataclass(slots=True)
-class Step:
+class ScheduledStep:
     """The work that is planned, and what is left of its budget."""
 
     tokens_left: int
-    picks_left: int
-    views_left: int  # that it may still encode
-    admissions: list[Admission] = field(default_factory=list)
+    samples_left: int
+    tiles_left: int  # that it may still encode
+    admissions: list[SlotAdmission] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     choices: list[Choice] = field(default_factory=list)  # one for each span
-    drafted: bool = False  # if so, where the next step starts depends on this one's picks
+    drafted: bool = False  # if so, where the next step starts depends on this one's samples
 
     @property
     def has_room(self) -> bool:
-        return bool(self.tokens_left and self.picks_left and self.views_left)
+        return bool(self.tokens_left and self.samples_left and self.tiles_left)

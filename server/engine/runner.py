@@ -1,6 +1,6 @@
 """Turns the scheduler's spans into work on a device: one copy in, two graphs, one copy out.
 
-A step that has masks sends them in one more copy, between the graphs. One that reads a picture launches its
+A step that has masks sends them in one more copy, between the graphs. One that reads an image launches its
 forward pass eagerly, with the encoder in it.
 """
 
@@ -19,14 +19,14 @@ from ...gpu.batch import BatchWriter, Extent
 from ...gpu.device import Array, upload
 from ...gpu.driver import Graph
 from ...gpu.kv_cache import KvFormat
-from ...gpu.sampling import NO_BIAS, PICK, Bias, Masks, Sampling
+from ...gpu.sampling import NO_BIAS, SAMPLE, Bias, Masks, Sampling
 from ...gpu.spans import MAX_GRAPH_ROWS, VERIFY_ROWS, Limits, Span, pages_for
 from ...gpu.tables import BIAS, SETTINGS, MaskWriter, Tables, bias_row, is_plain, settings_row
 from ...models.decoder import Decoder
-from .ipc.messages import View
+from .ipc.messages import ImageTile
 
 if TYPE_CHECKING:
-    from .images import Pictures
+    from .images import ImageEmbedder
 
 
 def buckets(most: int) -> list[int]:
@@ -38,7 +38,7 @@ def buckets(most: int) -> list[int]:
 
 @dataclass(frozen=True, slots=True)
 class Pending:
-    result: Callable[[], NDArray[Any]]  # waits for the step, and gives a PICK for each pick in span order
+    result: Callable[[], NDArray[Any]]  # waits for the step, and gives a SAMPLE for each sample in span order
 
 
 class Runner:
@@ -50,15 +50,15 @@ class Runner:
         limits: Limits,
         known_tokens: int,
         formats: Sequence[KvFormat[NDArray[Any]]],
-        pictures: Pictures | None = None,
+        images: ImageEmbedder | None = None,
     ) -> None:
-        self.decoder, self.limits, self._pictures = decoder, limits, pictures
+        self.decoder, self.limits, self._images = decoder, limits, images
         self._device = device = decoder.device
         self._known_tokens = known_tokens
         self._context = decoder.new_context(limits.pages, limits.session_len, formats)
         self.kv_bits = [format.bits for format in formats]
         slot_pages = pages_for(limits.session_len)
-        self._masks = MaskWriter(limits.step_picks, decoder.capacity.vocab_size)
+        self._masks = MaskWriter(limits.step_samples, decoder.capacity.vocab_size)
         self._mask_buffer = device.empty((self._masks.size,), np.int32)
         self._tables = Tables(
             device.empty((limits.slots, limits.session_len), np.int32),
@@ -70,11 +70,11 @@ class Runner:
         )
         self._write_masks(None)
         self._filtering: set[int] = set()  # slots that are not plain: they need a cutoff or top tokens
-        self._writer = BatchWriter(self._room(limits.step_tokens, limits.step_picks), slot_pages)
+        self._writer = BatchWriter(self._room(limits.step_tokens, limits.step_samples), slot_pages)
         self._buffer = upload(device, self._writer.buffer)
         self._batch = self._writer.views(self._buffer)
-        self._picks = device.empty((limits.step_picks,), PICK)
-        self._begun = (0, True)  # the picks of the last `forward`, and whether they are all plain
+        self._samples = device.empty((limits.step_samples,), SAMPLE)
+        self._begun = (0, True)  # the samples of the last `forward`, and whether they are all plain
         self._forward_graphs: dict[bool, _Graphs] = {}  # by whether the step has prefill items
         self._sample_graphs: dict[bool, _Graphs] = {}  # by whether all the step's requests are plain
 
@@ -86,7 +86,7 @@ class Runner:
         pages: Sequence[int],
         sampling: Sampling,
         bias: Bias = NO_BIAS,
-        views: Sequence[View] = (),
+        tiles: Sequence[ImageTile] = (),
     ) -> None:
         """Fill a slot with a request's tokens so far, and the pages that it found in the prefix cache."""
         write, tables, bias = self._device.write, self._tables, bias.within(self._known_tokens)
@@ -102,10 +102,10 @@ class Runner:
             self._filtering.discard(slot)
         else:
             self._filtering.add(slot)
-        if self._pictures:
-            self._pictures.admit(slot, views)
-        elif views:
-            raise ValueError("this model has no encoder for pictures")
+        if self._images:
+            self._images.admit(slot, tiles)
+        elif tiles:
+            raise ValueError("this model has no encoder for images")
 
     def submit(self, spans: Sequence[Span]) -> Pending:
         """Enqueue a step, and return without waiting. Two steps may be pending."""
@@ -116,29 +116,29 @@ class Runner:
         """Enqueue the first half of a step. `sample` must be the next call."""
         extent, message = self._writer.write(spans, self._device.attention_work)
         self._device.write(self._buffer[: len(message)], message)
-        if self._pictures and (placings := self._pictures.take(spans)):
-            self._forward(extent, partial(self._pictures.place, placings))
+        if self._images and (placings := self._images.take(spans)):
+            self._forward(extent, partial(self._images.place, placings))
         elif graph := _covering(self._forward_graphs.get(extent.prefill_items > 0), extent.rows):
             graph.replay()
         else:
             self._forward(extent)
         filtering = self._filtering
-        self._begun = extent.picks, not (filtering and any(s.slot in filtering for s in spans if s.picks))
+        self._begun = extent.samples, not (filtering and any(s.slot in filtering for s in spans if s.samples))
 
     def sample(self, masks: Masks | None) -> Pending:
-        picks, plain = self._begun
+        samples, plain = self._begun
         if masks or self._masks.in_use:
             self._write_masks(masks)
-        if picks:
-            if graph := _covering(self._sample_graphs.get(plain), picks):
+        if samples:
+            if graph := _covering(self._sample_graphs.get(plain), samples):
                 graph.replay()
             else:
-                self._sample(picks, plain)
-        return Pending(self._device.start_read(self._picks[: picks if self.decoder.samples else 0]))
+                self._sample(samples, plain)
+        return Pending(self._device.start_read(self._samples[: samples if self.decoder.is_sampler else 0]))
 
-    def read_logits(self, picks: int) -> NDArray[np.float32]:
-        """Wait for the last step, and return the logits of its picks."""
-        return self.decoder.read_logits(picks if self.decoder.samples else 0)
+    def read_logits(self, samples: int) -> NDArray[np.float32]:
+        """Wait for the last step, and return the logits of its samples."""
+        return self.decoder.read_logits(samples if self.decoder.is_sampler else 0)
 
     def capture_graphs(self) -> None:
         limits = self.limits
@@ -157,16 +157,16 @@ class Runner:
             if mixed or self._device.attention_work.decodes
         }
         self._sample_graphs = {
-            plain: capture(limits.step_picks, partial(self._sample, plain=plain)) for plain in (True, False)
+            plain: capture(limits.step_samples, partial(self._sample, plain=plain)) for plain in (True, False)
         }
 
     def drop_graphs(self) -> None:
         self._forward_graphs, self._sample_graphs = {}, {}
 
-    def _room(self, rows: int, picks: int = 0) -> Extent:
+    def _room(self, rows: int, samples: int = 0) -> Extent:
         """The most that a step of so many rows can hold."""
         work, limits = self._device.attention_work, self.limits
-        return work.most(rows, limits.slots, picks, drafts=limits.drafts > 0)
+        return work.most(rows, limits.slots, samples, drafts=limits.drafts > 0)
 
     def _write_masks(self, masks: Masks | None) -> None:
         message = self._masks.write(masks)
@@ -179,12 +179,12 @@ class Runner:
         room = self._room(rows)
         self._forward(room if mixed else replace(room, prefill_items=0))
 
-    def _sample(self, picks: int, plain: bool) -> None:
-        batch = replace(self._batch, picked=self._batch.picked[:picks])
+    def _sample(self, samples: int, plain: bool) -> None:
+        batch = replace(self._batch, row_indices=self._batch.row_indices[:samples])
         logits = self.decoder.logits(batch)
-        if self.decoder.samples:
+        if self.decoder.is_sampler:
             self._device.sample(
-                batch, self._tables, logits, self._picks, known=self._known_tokens, plain=plain
+                batch, self._tables, logits, self._samples, known=self._known_tokens, plain=plain
             )
 
 

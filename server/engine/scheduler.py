@@ -21,13 +21,13 @@ import msgspec
 
 from ...gpu.spans import PAGE_TOKENS, VERIFY_ROWS, Limits, Span, pages_for
 from .fair_queue import FairQueue
-from .ipc.messages import Generate, Output, Stats, Token, View, views_in
+from .ipc.messages import Generate, ImageTile, Output, Stats, Token, tiles_in
 from .pages import PagePool
-from .request import NOT_FINITE_ERROR, Admission, Choice, Request, Step, refusal
+from .request import NOT_FINITE_ERROR, Choice, EngineRequest, ScheduledStep, SlotAdmission, refusal
 from .speculation import Drafter
 
-MOST_DRAFTING_SPANS = 8  # in a fuller step, drafts would take more from the others than they give
-VIEW_TOKENS = 256  # a step encodes one view for this much of its budget, so pictures cannot make it long
+MAX_DRAFTING_SPANS = 8  # in a fuller step, drafts would take more from the others than they give
+TILE_TOKENS = 256  # a step encodes one tile for this much of its budget, so images cannot make it long
 PASSING_REQUESTS = 8  # of each of as many callers are looked at, for short prompts
 
 
@@ -43,7 +43,7 @@ class Scheduler:
         self._limits = limits
         self._free_slots = list(reversed(range(limits.slots)))
         self._queue = FairQueue()
-        self._requests: dict[int, Request] = {}  # that have an open choice
+        self._requests: dict[int, EngineRequest] = {}  # that have an open choice
         self._open = 0  # choices that wait, run, or have nothing left but a step in flight
 
     def __contains__(self, id: int) -> bool:
@@ -63,8 +63,8 @@ class Scheduler:
         """Queue a request. A choice that needs no step, or cannot have one, gets its only output at once."""
         if error := refusal(message, self._limits.session_len):
             return [Output(message.id, finish="error", error=error)]
-        request = Request.of(message, self._limits)
-        done = [index for index, choice in request.open.items() if choice.next_pick >= choice.positions]
+        request = EngineRequest.of(message, self._limits)
+        done = [index for index, choice in request.open.items() if choice.next_sample >= choice.positions]
         for index in done:
             del request.open[index]
         if request.open:
@@ -85,10 +85,10 @@ class Scheduler:
             if not request.open:
                 del self._requests[id]
 
-    def plan(self, most_masks: int | None = None) -> Step:
+    def plan(self, max_masks: int | None = None) -> ScheduledStep:
         """The next step. It has no spans if all that is left is to commit.
 
-        At most `most_masks` of its decodes have a grammar.
+        At most `max_masks` of its decodes have a grammar.
         """
         running, limits = self._queue.running, self._limits
         for choice in list(running):
@@ -100,14 +100,16 @@ class Scheduler:
             self._grow(choice)
         self._make_room()
 
-        step = Step(limits.step_tokens, limits.step_picks, max(limits.step_tokens // VIEW_TOKENS, 1))
+        step = ScheduledStep(
+            limits.step_tokens, limits.step_samples, max(limits.step_tokens // TILE_TOKENS, 1)
+        )
         in_prompt, decodes = None, []
         for choice in running:
             if not choice.decoding:
                 in_prompt = choice
             elif choice.planned < len(choice.pages) * PAGE_TOKENS:
                 decodes.append(choice)
-        for choice in decodes if most_masks is None else _take_turns_at_masks(decodes, most_masks):
+        for choice in decodes if max_masks is None else _take_turns_at_masks(decodes, max_masks):
             self._add_span(choice, step, choice.planned + 1, 1)  # there is always budget for a decode
         if in_prompt:
             if _reach(in_prompt, step) < in_prompt.horizon:
@@ -118,19 +120,19 @@ class Scheduler:
             self._draft(step)
         return step
 
-    def commit(self, step: Step, picks: tuple[Token, ...]) -> list[Output]:
-        """Take in a step's picks, which are in span order, and return the news for each choice."""
+    def commit(self, step: ScheduledStep, samples: tuple[Token, ...]) -> list[Output]:
+        """Take in a step's samples, which are in span order, and return the news for each choice."""
         outputs = []
         taken = 0
         for span, choice in zip(step.spans, step.choices, strict=True):
-            first, taken = taken, taken + span.picks
-            # A choice that stopped or was cancelled after this step was planned has no use for its picks.
+            first, taken = taken, taken + span.samples
+            # A choice that stopped or was cancelled after this step was planned has no use for its samples.
             if first == taken or choice.index not in choice.request.open:
                 continue
             if span.drafts:
-                output = self._verify(choice, span.drafts, picks[first:taken])
+                output = self._verify(choice, span.drafts, samples[first:taken])
             else:
-                output = choice.accept(span.stop, picks[first:taken])
+                output = choice.accept(span.stop, samples[first:taken])
             outputs.append(output)
             if output.error == NOT_FINITE_ERROR:
                 self.cancel(output.id)
@@ -161,7 +163,7 @@ class Scheduler:
                 break
             self._preempt(victim)
 
-    def _admit_in_turn(self, step: Step) -> None:
+    def _admit_in_turn(self, step: ScheduledStep) -> None:
         """As far as the budget goes. The queue stays crowded until the budget runs out before the room."""
         while step.has_room and (choice := self._next()):
             if not self._admit(choice, step):
@@ -170,43 +172,45 @@ class Scheduler:
         if step.admissions or not self._queue.waiting:
             self._queue.crowded = False
 
-    def _let_short_ones_pass(self, step: Step) -> None:
-        """Admit whole prompts ahead of the long one, which keeps half of the tokens and of the picks."""
-        kept_tokens, kept_picks = -(-step.tokens_left // 2), -(-step.picks_left // 2)
+    def _let_short_ones_pass(self, step: ScheduledStep) -> None:
+        """Admit whole prompts ahead of the long one, which keeps half of the tokens and of the samples."""
+        kept_tokens, kept_samples = -(-step.tokens_left // 2), -(-step.samples_left // 2)
         most = 1 if self._queue.crowded else PASSING_REQUESTS
-        while step.picks_left > kept_picks and self._free_slots:
+        while step.samples_left > kept_samples and self._free_slots:
             candidates = islice(self._queue.candidates(most), most * most)
             if not any(self._admit(choice, step, step.tokens_left - kept_tokens) for choice in candidates):
                 return
 
-    def _read_prompt(self, choice: Choice, step: Step) -> None:
+    def _read_prompt(self, choice: Choice, step: ScheduledStep) -> None:
         """As far as the budget goes. After a preemption, the answer so far counts as prompt."""
         stop = _reach(choice, step)
-        step.views_left -= len(_views_begun(choice, stop))
-        self._add_span(choice, step, stop, max(stop - choice.next_pick, 0))
+        step.tiles_left -= len(_views_begun(choice, stop))
+        self._add_span(choice, step, stop, max(stop - choice.next_sample, 0))
 
-    def _add_span(self, choice: Choice, step: Step, stop: int, picks: int) -> None:
+    def _add_span(self, choice: Choice, step: ScheduledStep, stop: int, samples: int) -> None:
         new_pages = self._enter(choice, stop) if stop > choice.entered * PAGE_TOKENS else ()
-        step.spans.append(Span(choice.slot, choice.planned, stop, picks, new_pages))
+        step.spans.append(Span(choice.slot, choice.planned, stop, samples, new_pages))
         step.choices.append(choice)
         step.tokens_left -= stop - choice.planned
-        step.picks_left -= picks
+        step.samples_left -= samples
         choice.planned = stop
-        choice.next_pick += picks
+        choice.next_sample += samples
 
     def _enter(self, choice: Choice, stop: int) -> tuple[int, ...]:
         """The pages up to `stop` that the device has not been told of."""
         first, choice.entered = choice.entered, max(choice.entered, pages_for(stop))
         return tuple(choice.pages[first : choice.entered])
 
-    def _draft(self, step: Step) -> None:
+    def _draft(self, step: ScheduledStep) -> None:
         """Lengthen a small step's decodes with drafts. They take only budget and pages that are to spare."""
         count = len(step.spans)
-        if not 0 < count <= MOST_DRAFTING_SPANS or any(span.stop - span.start > 1 for span in step.spans):
+        if not 0 < count <= MAX_DRAFTING_SPANS or any(span.stop - span.start > 1 for span in step.spans):
             return
-        share = min(self._limits.drafts, min(step.tokens_left, step.picks_left, VERIFY_ROWS - count) // count)
+        share = min(
+            self._limits.drafts, min(step.tokens_left, step.samples_left, VERIFY_ROWS - count) // count
+        )
         for index, (span, choice) in enumerate(zip(step.spans, step.choices, strict=True)):
-            if not span.picks or span.stop < choice.prompt_len:
+            if not span.samples or span.stop < choice.prompt_len:
                 continue
             room = min(choice.positions, (len(choice.pages) + self.pool.free) * PAGE_TOKENS) - span.stop
             unseen = span.stop - choice.length
@@ -217,39 +221,39 @@ class Scheduler:
                 step.spans[index] = Span(span.slot, span.start, stop, stop - span.start, new_pages, drafts)
                 step.drafted = True
 
-    def _verify(self, choice: Choice, drafts: tuple[int, ...], picks: tuple[Token, ...]) -> Output:
-        count = choice.verify(drafts, picks)
+    def _verify(self, choice: Choice, drafts: tuple[int, ...], samples: tuple[Token, ...]) -> Output:
+        count = choice.verify(drafts, samples)
         self._drafted += len(drafts)
         self._accepted += count
-        last = choice.accept(choice.planned, picks[count : count + 1])
-        return msgspec.structs.replace(last, tokens=picks[:count] + last.tokens)
+        last = choice.accept(choice.planned, samples[count : count + 1])
+        return msgspec.structs.replace(last, tokens=samples[:count] + last.tokens)
 
     def _next(self) -> Choice | None:
         return next(self._queue.candidates(1), None) if self._queue.waiting else None
 
     def _hits(self, choice: Choice) -> list[int]:
-        """The cache holds no logits, so a hit ends before the next pick.
+        """The cache holds no logits, so a hit ends before the next sample.
 
         Hits are whole pages: the choice writes from the start of a page of its own.
         """
         if not self._free_slots:  # they would make no difference
             return []
-        return self.pool.lookup(choice.keys(0, min(choice.next_pick, choice.length) // PAGE_TOKENS))
+        return self.pool.lookup(choice.keys(0, min(choice.next_sample, choice.length) // PAGE_TOKENS))
 
     def _has_room(self, choice: Choice, hits: list[int]) -> bool:
         """A slot, and pages for all its tokens."""
         needed = pages_for(choice.horizon) - len(hits)
         return bool(self._free_slots) and self.pool.free_besides(hits) >= needed
 
-    def _admit(self, choice: Choice, step: Step, within: int | None = None) -> bool:
+    def _admit(self, choice: Choice, step: ScheduledStep, within: int | None = None) -> bool:
         """Start a waiting choice and give it its first span, if there is room.
 
-        With `within`, it must also reach its answer in that many positions, one pick and no picture.
+        With `within`, it must also reach its answer in that many positions, one sample and no image.
         """
         prompt, hits = choice.prompt, self._hits(choice)
         start, stop = len(hits) * PAGE_TOKENS, choice.horizon
-        views = views_in(prompt.views, start, stop)
-        if within is not None and (stop - start > within or stop - choice.next_pick > 1 or views):
+        tiles = tiles_in(prompt.tiles, start, stop)
+        if within is not None and (stop - start > within or stop - choice.next_sample > 1 or tiles):
             return False
         if stop > choice.length or not self._has_room(choice, hits):  # the first: it has a token in flight
             return False
@@ -266,9 +270,9 @@ class Scheduler:
             choice.cached_tokens = start
             self._cache_queries += choice.prompt_len
             self._cache_hits += start
-        if views and views[0].start < start:  # the hit ends inside a view, which is encoded all the same
-            step.views_left -= 1
-        step.admissions.append(Admission(choice, choice.tokens(), tuple(hits), views, first))
+        if tiles and tiles[0].start < start:  # the hit ends inside a tile, which is encoded all the same
+            step.tiles_left -= 1
+        step.admissions.append(SlotAdmission(choice, choice.tokens(), tuple(hits), tiles, first))
         self._read_prompt(choice, step)
         return True
 
@@ -309,15 +313,15 @@ def _take_turns_at_masks(decodes: list[Choice], most: int) -> list[Choice]:
     return [choice for choice in decodes if not choice.rests]
 
 
-def _reach(choice: Choice, step: Step) -> int:
-    """The position at which a prompt ends, or the step's tokens, picks or views run out."""
-    stop = min(choice.horizon, choice.planned + step.tokens_left, choice.next_pick + step.picks_left)
+def _reach(choice: Choice, step: ScheduledStep) -> int:
+    """The position at which a prompt ends, or the step's tokens, samples or tiles run out."""
+    stop = min(choice.horizon, choice.planned + step.tokens_left, choice.next_sample + step.samples_left)
     begun = _views_begun(choice, stop)
-    return begun[step.views_left].start if len(begun) > step.views_left else stop
+    return begun[step.tiles_left].start if len(begun) > step.tiles_left else stop
 
 
-def _views_begun(choice: Choice, stop: int) -> list[View]:
-    """By a span up to `stop`. A view that the last step cut in two is already encoded."""
+def _views_begun(choice: Choice, stop: int) -> list[ImageTile]:
+    """By a span up to `stop`. A tile that the last step cut in two is already encoded."""
     return [
-        view for view in views_in(choice.prompt.views, choice.planned, stop) if view.start >= choice.planned
+        tile for tile in tiles_in(choice.prompt.tiles, choice.planned, stop) if tile.start >= choice.planned
     ]

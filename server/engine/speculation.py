@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 SHORTEST_MATCH, LONGEST_MATCH = 2, 6  # in tokens
 WINDOW_TOKENS = 32768  # bounds the time of a search
-MOST_REST_STEPS = 32
+MAX_REST_STEPS = 32
 
 
 class Drafter:
@@ -44,4 +44,4 @@ class Drafter:
         if accepted:
             self._next_rest = 0
         else:
-            self._rest, self._next_rest = self._next_rest, min(2 * self._next_rest or 1, MOST_REST_STEPS)
+            self._rest, self._next_rest = self._next_rest, min(2 * self._next_rest or 1, MAX_REST_STEPS)

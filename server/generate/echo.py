@@ -23,7 +23,7 @@ class Echo:
         self.parts: list[Part] = []
         self._job, self._prompt, self._hold = job, prompt, hold
         self._detokenizer = Detokenizer(vocabulary)
-        self._readers = job.samples
+        self._readers = job.n
         self._tokens = self._characters = self._bytes = 0
 
     def feed(self, scored: Sequence[Token]) -> Iterator[Part]:

@@ -14,10 +14,10 @@ from ..api.openai.requests import ChatRequest, CompletionRequest, GenerationRequ
 from ..text.grammar.lark import Grammar, make_grammar
 from ..text.tools.formats import ToolUse
 from ..text.tools.parser import END_THINK, THINK, Thinking
-from .model import Model, Views, no_views
+from .model import ImageTiles, Model, no_tiles
 
 if TYPE_CHECKING:
-    from ..images.intake import Picture
+    from ..images.intake import TiledImage
 
 DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's; a chat has no default but the end of the session
 FEWER_TILES = ' Images count as well: send fewer, or give them `"detail": "low"`.'
@@ -32,10 +32,10 @@ class Prompt:
 
 @dataclass(slots=True, kw_only=True)
 class Job:
-    """Each prompt is answered `samples` times. Choice i answers prompt i // samples."""
+    """Each prompt is answered `n` times. Choice i answers prompt i // n."""
 
     prompts: list[Prompt]
-    samples: int
+    n: int
     sampling: Sampling
     logit_bias: dict[int, float]
     min_tokens: int
@@ -50,7 +50,7 @@ class Job:
     continues_prompt: bool = False  # the answer is more of the prompt's text, and not a message of its own
     echo: bool = False
     # Chat
-    views: Views = no_views
+    tiles: ImageTiles = no_tiles
     thinking: Thinking = "never"
     shows_reasoning: bool = True
     tool_use: ToolUse | None = None
@@ -62,10 +62,13 @@ class Job:
 
 
 def make_job(
-    request: ChatRequest | CompletionRequest, model: Model, session_len: int, pictures: Sequence[Picture] = ()
+    request: ChatRequest | CompletionRequest,
+    model: Model,
+    session_len: int,
+    images: Sequence[TiledImage] = (),
 ) -> Job:
     if isinstance(request, ChatRequest):
-        job = _chat_job(request, model, session_len, pictures)
+        job = _chat_job(request, model, session_len, images)
     else:
         job = _completion_job(request, model, session_len)
         check_thinking_budget(request, model, job.thinking)
@@ -78,14 +81,14 @@ def make_job(
     return job
 
 
-def _chat_job(request: ChatRequest, model: Model, session_len: int, pictures: Sequence[Picture]) -> Job:
+def _chat_job(request: ChatRequest, model: Model, session_len: int, images: Sequence[TiledImage]) -> Job:
     chat = model.chat
     tools, use = choose_tools(request, chat.tool_format)
-    text, ids, views = model.chat_prompt(request.messages, tools, request.chat_template_kwargs, pictures)
-    prompt = _prompt([], ids, request, model, session_len, FEWER_TILES if pictures else "")
+    text, ids, tiles = model.chat_prompt(request.messages, tools, request.chat_template_kwargs, images)
+    prompt = _prompt([], ids, request, model, session_len, FEWER_TILES if images else "")
     job = _job(request, [prompt], request.top_logprobs if request.logprobs else None, model)
     job.stops = [*job.stops, *(() if request.ignore_eos else model.chat_stops)]
-    job.views, job.thinking, job.tool_use = views, chat.thinking(text), use
+    job.tiles, job.thinking, job.tool_use = tiles, chat.thinking(text), use
     check_thinking_budget(request, model, job.thinking)
     job.grammar = make_grammar(
         answer_constraint(request.response_format), use, job.thinking, chat.special_markers
@@ -124,7 +127,7 @@ def _job(
         )
     return Job(
         prompts=prompts,
-        samples=request.n,
+        n=request.n,
         sampling=request.sampling(len(model.tokenizer.vocabulary.pieces), top_logprobs or 0),
         logit_bias=biases,
         min_tokens=min_tokens,

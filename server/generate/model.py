@@ -16,7 +16,7 @@ from ..api.openai.errors import ApiError
 from ..api.openai.fields import read_defaults
 from ..api.openai.messages import FunctionTool, ImageUrl, Message
 from ..api.openai.requests import ChatRequest, Request, TokenizeRequest
-from ..engine.ipc.messages import View
+from ..engine.ipc.messages import ImageTile
 from ..text.templates.choice import TemplateChoice
 from ..text.templates.conversation import ChatFormat
 from ..text.templates.template import ConversationRefused
@@ -24,23 +24,23 @@ from ..text.tokenizer.chosen import open_tokenizer, with_named_template
 from ..text.tokenizer.control_tokens import Rendered
 
 if TYPE_CHECKING:
-    from ..images.intake import Intake, Picture
-    from ..images.prompt import PictureFormat, Place
+    from ..images.intake import ImageIntake, TiledImage
+    from ..images.prompt import ImageFormat, Place
 
-# Borrows a prompt's views for as long as it is being answered. Until then, it holds only their files.
-Views = Callable[[], AbstractAsyncContextManager[tuple[View, ...]]]
+# Borrows a prompt's tiles for as long as it is being answered. Until then, it holds only their files.
+ImageTiles = Callable[[], AbstractAsyncContextManager[tuple[ImageTile, ...]]]
 
-PICTURE_BODY_BYTES = 64 << 20
+IMAGE_BODY_BYTES = 64 << 20
 
 
-def no_views() -> AbstractAsyncContextManager[tuple[View, ...]]:
+def no_tiles() -> AbstractAsyncContextManager[tuple[ImageTile, ...]]:
     return nullcontext(())
 
 
 class ChatPrompt(NamedTuple):
     text: str
     ids: list[int]
-    views: Views = no_views
+    tiles: ImageTiles = no_tiles
 
 
 class Model:
@@ -52,7 +52,7 @@ class Model:
         template_choice: TemplateChoice | None = None,
         media_domains: Sequence[str] | None = (),
     ) -> None:
-        """Pictures are fetched only from `media_domains`. With None, only the program's own URLs are."""
+        """Images are fetched only from `media_domains`. With None, only the program's own URLs are."""
         config = read_config(folder)
         self.template_choice = with_named_template(folder, config, template_choice or TemplateChoice())
         self.tokenizer, self.chat_stops = open_tokenizer(folder, config, self.template_choice)
@@ -61,14 +61,14 @@ class Model:
         self._chat = (
             ChatFormat(template, self.tokenizer.vocabulary, self.tokenizer.control) if template else None
         )
-        self._pictures: PictureFormat | None = None
-        self._intake: Intake | None = None
+        self._images: ImageFormat | None = None
+        self._intake: ImageIntake | None = None
         if config.vision:
             from ..images import intake, prompt, tiling
 
             tiles = tiling.read_tiling(folder, config.vision)
-            self._pictures = prompt.PictureFormat(tiles, config.vision.tokens, self.tokenizer)
-            self._intake = intake.Intake(tiles, media_domains)
+            self._images = prompt.ImageFormat(tiles, config.vision.tokens, self.tokenizer)
+            self._intake = intake.ImageIntake(tiles, media_domains)
 
     @property
     def chat(self) -> ChatFormat:
@@ -84,45 +84,45 @@ class Model:
         return self._intake is not None
 
     @property
-    def picture_bytes(self) -> int:
-        """How much larger a body may be for its pictures."""
-        return PICTURE_BODY_BYTES if self.sees else 0
+    def image_bytes(self) -> int:
+        """How much larger a body may be for its images."""
+        return IMAGE_BODY_BYTES if self.sees else 0
 
-    async def open_pictures(self, request: Request, caller: bytes, scope: bytes) -> list[Picture]:
+    async def open_images(self, request: Request, caller: bytes, scope: bytes) -> list[TiledImage]:
         """Fetched and measured, which is all that the prompt needs."""
         if not (images := _images_of(request)):
             return []
         if self._intake is None:
             raise ApiError("This is a text model, so it cannot take an `image_url`.", param="messages")
         with _blaming_messages():
-            return await self._intake.open([(image.url, image.most_tiles) for image in images], caller, scope)
+            return await self._intake.open([(image.url, image.max_tiles) for image in images], caller, scope)
 
-    async def check_pictures(self, pictures: Sequence[Picture]) -> None:
+    async def check_images(self, images: Sequence[TiledImage]) -> None:
         """This decodes them, so it comes after every cheaper check."""
-        if pictures and self._intake:
+        if images and self._intake:
             with _blaming_messages():
-                await self._intake.check(pictures)
+                await self._intake.check(images)
 
     def chat_prompt(
         self,
         messages: Sequence[Message],
         tools: Sequence[FunctionTool],
         variables: Mapping[str, Any],
-        pictures: Sequence[Picture] = (),
+        images: Sequence[TiledImage] = (),
         *,
         add_opening: bool = True,
     ) -> ChatPrompt:
         """`add_opening` puts BOS before the prompt of a template that leaves that to the tokenizer."""
-        mark = secrets.token_hex() if self._pictures else ""  # see images/prompt.py
+        mark = secrets.token_hex() if self._images else ""  # see images/prompt.py
         prompt = self._render(messages, tools, variables, mark)
-        first, *others = _cut_at_pictures(prompt, mark, len(pictures)) if mark else [prompt]
+        first, *others = _cut_at_images(prompt, mark, len(images)) if mark else [prompt]
         ids = self.tokenizer.encode_chat(first)
         if add_opening and self.template_choice.needs_opening:
             ids = self.tokenizer.missing_opening(ids) + ids
-        if self._pictures is None:
+        if self._images is None:
             return ChatPrompt(prompt.text, ids)
-        ids, places = self._pictures.encode(ids, others, [picture.layout for picture in pictures])
-        return ChatPrompt(prompt.text, ids, partial(self._views, pictures, places) if pictures else no_views)
+        ids, places = self._images.encode(ids, others, [image.layout for image in images])
+        return ChatPrompt(prompt.text, ids, partial(self._tiles, images, places) if images else no_tiles)
 
     def render(
         self, messages: Sequence[Message], tools: Sequence[FunctionTool], variables: Mapping[str, Any]
@@ -137,7 +137,7 @@ class Model:
         variables: Mapping[str, Any],
         mark: str,
     ) -> Rendered:
-        join = partial(self._pictures.join, mark) if self._pictures and mark else None
+        join = partial(self._images.join, mark) if self._images and mark else None
         try:
             turns = [message.for_template(join) for message in messages]
             return self.chat.prompt(turns, msgspec.to_builtins(tools), variables, mark)
@@ -153,21 +153,21 @@ class Model:
                 raise ApiError(f"Token id {token} is outside the model's vocabulary of {size}.", param=param)
 
     @asynccontextmanager
-    async def _views(
-        self, pictures: Sequence[Picture], places: Sequence[Place]
-    ) -> AsyncIterator[tuple[View, ...]]:
+    async def _tiles(
+        self, images: Sequence[TiledImage], places: Sequence[Place]
+    ) -> AsyncIterator[tuple[ImageTile, ...]]:
         assert self._intake
         with _blaming_messages():
-            async with self._intake.views(pictures, places) as views:
-                yield views
+            async with self._intake.tiles(images, places) as tiles:
+                yield tiles
 
 
 def url_bytes(request: Request) -> int:
-    """How much of its body is pictures."""
+    """How much of its body is images."""
     return sum(len(image.url) for image in _images_of(request) if isinstance(image.url, str))
 
 
-def _cut_at_pictures(prompt: Rendered, mark: str, count: int) -> list[Rendered]:
+def _cut_at_images(prompt: Rendered, mark: str, count: int) -> list[Rendered]:
     texts, escaped = (each.split(mark) for each in prompt)
     for written in (len(texts) - 1, len(escaped) - 1):
         if written != count:

@@ -15,7 +15,7 @@ from ..api.openai.requests import ChatRequest, CompletionRequest, GenerationRequ
 from ..api.openai.responses import Completion, PromptTokensDetails, Usage
 from ..api.openai.whole import GAP, Fragments, WholeChoice, splice
 from ..engine.ipc.client import Engine, Generation, hold_freely
-from ..engine.ipc.messages import GRAMMAR_FAILED, Output, PackedPrompt, View
+from ..engine.ipc.messages import GRAMMAR_FAILED, ImageTile, Output, PackedPrompt
 from ..http.admission import reply_too_large
 from ..http.metrics import Meter, Metrics
 from ..http.record import Record
@@ -57,7 +57,7 @@ class Reply:
         self._model_name, self._vocabulary = model_name, vocabulary
         self._engine, self._metrics, self._pacer = engine, metrics, pacer
         self._hold = record.place.hold_reply if record.place else hold_freely
-        self._answers: list[Answer | None] = [None] * (len(job.prompts) * job.samples)  # made as they begin
+        self._answers: list[Answer | None] = [None] * (len(job.prompts) * job.n)  # made as they begin
         self._echoes: dict[int, Echo] = {}  # by prompt
         writer = ChatChoices if isinstance(request, ChatRequest) else TextChoices
         self._choices = writer(vocabulary.pieces, logprobs=job.logprobs, token_ids=request.return_token_ids)
@@ -89,12 +89,12 @@ class Reply:
     def _check_size(self) -> None:
         """Refuse at once a plain reply that its own numbers put past the limit."""
         if (job := self._job).logprobs:
-            echoed = job.samples * self._prompt_tokens if job.echo else 0
+            echoed = job.n * self._prompt_tokens if job.echo else 0
             tokens = echoed + len(self._answers) * (self._max_tokens or 1)
             size = tokens * (1 + job.sampling.top_logprobs) * self._choices.logprob_bytes
             if size > MAX_REPLY_BYTES:
                 raise reply_too_large(f"could take {size >> 20} MiB, which is past", "logprobs")
-        elif job.echo and job.samples * self._prompt_tokens > MAX_REPLY_BYTES:  # a token is a byte or more
+        elif job.echo and job.n * self._prompt_tokens > MAX_REPLY_BYTES:  # a token is a byte or more
             raise reply_too_large("would pass", "echo")
 
     async def stream(self, send: Send) -> None:
@@ -135,26 +135,26 @@ class Reply:
         job = self._job
         try:
             if any(prompt.max_tokens or job.scores(prompt) for prompt in job.prompts):
-                async with job.views() as views:
-                    await self._generate(views, deliver)
+                async with job.tiles() as tiles:
+                    await self._generate(tiles, deliver)
             for index, answer in enumerate(self._answers):
                 if answer is None:  # it has no tokens to compute
                     await self._feed(index, Output(0, finish="length"), deliver)
         finally:
             self._note_outcome()
 
-    async def _generate(self, views: tuple[View, ...], deliver: Deliver) -> None:
+    async def _generate(self, tiles: tuple[ImageTile, ...], deliver: Deliver) -> None:
         job = self._job
-        samples = job.samples if job.prompts[0].max_tokens else 1  # a prompt is scored only once
-        generation = self._ask(views, samples)
-        prompts = [prompt for prompt in job.prompts for _ in range(samples)]
+        n = job.n if job.prompts[0].max_tokens else 1  # a prompt is scored only once
+        generation = self._ask(tiles, n)
+        prompts = [prompt for prompt in job.prompts for _ in range(n)]
         meters = {n: Meter(self._metrics, self.record.arrived, len(p.ids)) for n, p in enumerate(prompts)}
         try:
             async for output in generation:
                 choice = output.choice
                 if choice in meters:
                     meters[choice].saw(output)
-                    answer = await self._feed(choice * (job.samples // samples), output, deliver)
+                    answer = await self._feed(choice * (job.n // n), output, deliver)
                     if answer.finish:  # a stop string comes before the engine's own end
                         generation.cancel(choice)
                         meters.pop(choice).close(answer.finish, answer.prompt.max_tokens)
@@ -169,7 +169,7 @@ class Reply:
             for meter in meters.values():
                 meter.close(None, 0)
 
-    def _ask(self, views: tuple[View, ...], samples: int) -> Generation:
+    def _ask(self, tiles: tuple[ImageTile, ...], n: int) -> Generation:
         job = self._job
         first, *others = job.prompts
         return self._engine.generate(
@@ -181,9 +181,9 @@ class Reply:
             grammar=job.grammar.text if job.grammar else None,
             logit_bias=job.logit_bias,
             min_tokens=job.min_tokens,
-            views=views,
+            tiles=tiles,
             more_prompts=[PackedPrompt(each.ids.tobytes(), each.max_tokens) for each in others],
-            samples=samples,
+            n=n,
             caller=self.record.caller,
             priority=job.priority,
             cache_salt=job.cache_salt,
@@ -202,7 +202,7 @@ class Reply:
         return answer
 
     def _begin(self, index: int) -> Answer:
-        job, number = self._job, index // self._job.samples
+        job, number = self._job, index // self._job.n
         if job.echo and number not in self._echoes:
             self._echoes[number] = Echo(job, job.prompts[number], self._vocabulary, self._hold)
         answer = self._answers[index] = Answer(
@@ -225,7 +225,7 @@ class Reply:
             if (answer := self._answers[index]) is None:
                 continue
             new, cached = self._counted[index]
-            self._counted[index] = answer.new_tokens, 0 if index % self._job.samples else answer.cached_tokens
+            self._counted[index] = answer.new_tokens, 0 if index % self._job.n else answer.cached_tokens
             self._new_tokens += answer.new_tokens - new
             self._cached_tokens += self._counted[index][1] - cached
         prompt, new = self._prompt_tokens, self._new_tokens

@@ -67,7 +67,7 @@ class Service:
         self.engine = engine
         self.metrics = Metrics(names[0], engine)
         self._max_text_bytes = BODY_BYTES + BODY_BYTES_PER_TOKEN * engine.ready.session_len
-        self.max_body_bytes = self._max_text_bytes + model.picture_bytes
+        self.max_body_bytes = self._max_text_bytes + model.image_bytes
         self._names = list(dict.fromkeys(names))
         self._accepted_names = {"", *names, *(PurePosixPath(name).name for name in names)}
         self._created = int(time.time())
@@ -108,16 +108,16 @@ class Service:
         """Every check, the cheapest first. `size` is that of the body, in bytes."""
         request = await self._read(body, shape, size, record)
         scope = cache_scope(record.caller, salt_of(request))
-        pictures = await self.model.open_pictures(request, record.caller, scope)
-        job = await self.work(partial(make_job, pictures=pictures), request, size, record)
+        images = await self.model.open_images(request, record.caller, scope)
+        job = await self.work(partial(make_job, images=images), request, size, record)
         if place := record.place:  # of the parsed body, the job keeps only the tools
             tokens = sum(len(prompt.ids) for prompt in job.prompts)
             place.hold_bytes(max(place.bytes if job.tool_use else size, TOKEN_BYTES * tokens))
         if job.grammar:
             param = "tools" if job.tool_use else "response_format"
             job.grammar = await self._check(job.grammar, param, record.caller, scope)
-        await self.model.check_pictures(pictures)
-        await self._intake.spend(record.caller + b"start", 10 * len(job.prompts) * job.samples)
+        await self.model.check_images(images)
+        await self._intake.spend(record.caller + b"start", 10 * len(job.prompts) * job.n)
         return request, job
 
     def reply(self, request: GenerationRequest, job: Job, record: Record) -> Reply:
@@ -134,8 +134,8 @@ class Service:
 
     async def tokenize(self, body: dict[str, Any], size: int, record: Record) -> Tokenized:
         request = await self._read(body, TokenizeRequest, size, record)
-        pictures = await self.model.open_pictures(request, record.caller, cache_scope(record.caller, b""))
-        return await self.work(partial(tokenize, pictures=pictures), request, size, record)
+        images = await self.model.open_images(request, record.caller, cache_scope(record.caller, b""))
+        return await self.work(partial(tokenize, images=images), request, size, record)
 
     async def detokenize(self, body: dict[str, Any], size: int, record: Record) -> Detokenized:
         return await self.work(

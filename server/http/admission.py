@@ -51,7 +51,7 @@ class Admission:
     def __init__(self, max_sequences: int = DEFAULT_QUEUE) -> None:
         self.max_sequences = max_sequences
         self.sequences, self.bytes, self.reply_bytes = Budget(), Budget(), Budget()
-        self.places: set[Place] = set()
+        self.places: set[QueueTicket] = set()
         self.departures = 0  # places given up so far, for tidy.py
         self.draining = False
         self._drained = asyncio.Event()
@@ -60,13 +60,13 @@ class Admission:
         if self.draining:
             raise ApiError("The server is stopping.", status=503)
 
-    def enter(self, max_body_bytes: int, caller: bytes = b"") -> Place:
+    def enter(self, max_body_bytes: int, caller: bytes = b"") -> QueueTicket:
         self.check_open()
-        place = Place(self, max(QUEUE_BYTES, QUEUE_BODIES * max_body_bytes), caller)
+        place = QueueTicket(self, max(QUEUE_BYTES, QUEUE_BODIES * max_body_bytes), caller)
         self.places.add(place)
         return place
 
-    def leave(self, place: Place) -> None:
+    def leave(self, place: QueueTicket) -> None:
         self.places.remove(place)
         self.departures += 1
         self.sequences.resize(place.caller, place.sequences, 0, 0)
@@ -82,7 +82,7 @@ class Admission:
             await self._drained.wait()
 
 
-class Place:
+class QueueTicket:
     """One request's share of the queue. It grows with the request and its reply, until it is refused."""
 
     def __init__(self, queue: Admission, max_queue_bytes: int, caller: bytes) -> None:

@@ -34,7 +34,7 @@ PAUSE_SECONDS = 0.02
 LOG_SECONDS = 60.0
 
 
-def most_connections() -> int:
+def max_connections() -> int:
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     if files == resource.RLIM_INFINITY:
         return MAX_CONNECTIONS
@@ -96,7 +96,7 @@ class Connections:
         async with asyncio.TaskGroup() as openings:
             while True:
                 await _readable(listener)
-                room = min(most_connections() - len(self._peers), ACCEPTS_AT_ONCE)
+                room = min(max_connections() - len(self._peers), ACCEPTS_AT_ONCE)
                 if room <= 0 and not self._make_room():
                     await asyncio.sleep(PAUSE_SECONDS)
                     continue
@@ -130,7 +130,7 @@ class Connections:
                 self._waiting[peer], peer.since = None, time.monotonic()
 
     def _keep_room_for_probes(self) -> None:
-        most = most_connections()
+        most = max_connections()
         most -= math.ceil(most / PROBE_SHARE)
         if len(self._serving) >= most and sum(is_busy() for is_busy in self._serving.values()) >= most:
             self._warn(f"{most} connections are busy, so requests get a 429")

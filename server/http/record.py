@@ -7,7 +7,7 @@ import secrets
 import time
 
 from ..api.openai.errors import ApiError, ErrorBody
-from .admission import Place
+from .admission import QueueTicket
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +17,7 @@ CLIENT_LEFT = 499  # as nginx writes it
 class Record:
     def __init__(self, route: str, caller: bytes = b"") -> None:
         self.caller = caller  # a digest of its API key, which is never logged
-        self.place: Place | None = None  # in the queue; a pipeline has none
+        self.place: QueueTicket | None = None  # in the queue; a pipeline has none
         self.id = secrets.token_hex(12)
         self.arrived = time.monotonic()
         self.status = CLIENT_LEFT

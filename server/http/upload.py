@@ -10,12 +10,12 @@ from aiohttp.http import HttpProcessingError
 
 from ..api.openai.errors import ApiError
 from ..limits import BODY_BYTES_PER_SECOND, BODY_SECONDS
-from .admission import Place
+from .admission import QueueTicket
 
 _ANY_WRAPPER = zlib.MAX_WBITS | 32  # gzip's or zlib's
 
 
-async def receive_body(request: web.Request, limit: int, place: Place) -> bytes:
+async def receive_body(request: web.Request, limit: int, place: QueueTicket) -> bytes:
     """Decompressed here: aiohttp would inflate all of a body that had been refused, only to drop it."""
     encoding = request.headers.get("Content-Encoding", "").strip().lower()
     if encoding not in ("", "identity", "gzip", "x-gzip", "deflate"):
@@ -35,7 +35,7 @@ async def receive_body(request: web.Request, limit: int, place: Place) -> bytes:
     return data
 
 
-async def _receive_slowly(request: web.Request, limit: int, place: Place) -> bytes:
+async def _receive_slowly(request: web.Request, limit: int, place: QueueTicket) -> bytes:
     data, deadline = bytearray(), asyncio.get_running_loop().time() + BODY_SECONDS
     try:
         async with asyncio.timeout_at(deadline) as timer:

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from ..turns import Turns
 
 
-class Lender:
+class ByteSemaphore:
     def __init__(self, total: int) -> None:
         self.free = self._total = total
         self._queue = Turns(1)  # held by the first that waits, so small loans cannot starve a large one

@@ -1,4 +1,4 @@
-"""The hosts that pictures may be fetched from."""
+"""The hosts that images may be fetched from."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A request's pictures, off the event loop and within bounds.
+"""A request's images, off the event loop and within bounds.
 
 A small file can make megabytes of tiles, so a request that waits holds only its files. Tiles are in a cache
 of fixed size, or on loan to requests that are in the engine.
@@ -19,21 +19,21 @@ from typing import TypeVar
 
 from PIL import Image
 
-from ..engine.ipc.messages import View
+from ..engine.ipc.messages import ImageTile
 from ..turns import Turns
-from .byte_semaphore import Lender
-from .layout import Layout, Tile, digest_of
+from .byte_semaphore import ByteSemaphore
+from .layout import TileLayout, TilePixels, digest_of
 from .prompt import Place
 from .reading import Content, ImageRefused, read_pixels, read_size
 from .sources import OwnUrl, fetch, is_remote, read_data_url, read_file
 from .tiling import Tiling
 
 _Result = TypeVar("_Result")
-_Key = tuple[bytes, bytes, Layout]  # a picture's scope, digest and layout
+_Key = tuple[bytes, bytes, TileLayout]  # an image's scope, digest and layout
 
-MAX_PICTURES = 64  # in a request
+MAX_IMAGES = 64  # in a request
 MAX_REQUEST_BYTES = 48 << 20  # of files
-AT_ONCE = 4  # pictures of one request
+AT_ONCE = 4  # images of one request
 MAX_DECODERS = 4
 MAX_FETCHES = 32
 CACHE_BYTES = 256 << 20  # of tiles kept for later turns
@@ -46,71 +46,73 @@ class IntakeFull(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Picture:
+class TiledImage:
     content: Content | Path  # a path is read again when needed, so that a long batch holds no files
     digest: bytes
-    layout: Layout
+    layout: TileLayout
     caller: bytes  # whose turn it takes
-    scope: bytes  # tiles are shared only within one, or a quick answer would tell of another's picture
+    scope: bytes  # tiles are shared only within one, or a quick answer would tell of another's image
 
 
-class Intake:
-    """For one event loop. An `ImageRefused` from here already names its picture."""
+class ImageIntake:
+    """For one event loop. An `ImageRefused` from here already names its image."""
 
     def __init__(self, tiling: Tiling, domains: Sequence[str] | None) -> None:
-        """`domains` are the hosts that pictures may come from. None allows any, but only to an `OwnUrl`."""
+        """`domains` are the hosts that images may come from. None allows any, but only to an `OwnUrl`."""
         self._tiling = tiling
         self._domains = domains
         decoders = min(MAX_DECODERS, os.cpu_count() or 1)
         self._decoders, self._turns = ThreadPoolExecutor(decoders, "nybble-images"), Turns(decoders)
         self._fetches = Turns(MAX_FETCHES)
         self._fetched_bytes = 0
-        self._loans = Lender(LOAN_BYTES)
-        self._cache: OrderedDict[_Key, tuple[Tile, ...]] = OrderedDict()  # the oldest first
+        self._loans = ByteSemaphore(LOAN_BYTES)
+        self._cache: OrderedDict[_Key, tuple[TilePixels, ...]] = OrderedDict()  # the oldest first
         self._cached_bytes = 0
 
     async def open(
         self, given: Sequence[tuple[object, int | None]], caller: bytes, scope: bytes
-    ) -> list[Picture]:
+    ) -> list[TiledImage]:
         """Each is a source and the most tiles that it may have. No pixel of a file is decoded yet."""
-        if len(given) > MAX_PICTURES:
-            raise ImageRefused(f"There are {len(given)} images, and a request may have {MAX_PICTURES}.")
+        if len(given) > MAX_IMAGES:
+            raise ImageRefused(f"There are {len(given)} images, and a request may have {MAX_IMAGES}.")
         held, request = 0, asyncio.current_task()
         assert request
 
-        async def open_one(source: object, most_tiles: int | None) -> Picture:
+        async def open_one(source: object, max_tiles: int | None) -> TiledImage:
             nonlocal held
             if isinstance(source, OwnUrl):
                 source = await self._fetch(source.address, self._domains, caller, request)
             elif isinstance(source, str) and is_remote(source):
                 source = await self._fetch(source, self._domains or (), caller, request)
-            picture = Picture(*await asyncio.to_thread(self._measure, source, most_tiles), caller, scope)
-            held += len(picture.content) if isinstance(picture.content, bytes) else 0
+            image = TiledImage(*await asyncio.to_thread(self._measure, source, max_tiles), caller, scope)
+            held += len(image.content) if isinstance(image.content, bytes) else 0
             if held > MAX_REQUEST_BYTES:
                 raise ImageRefused(
                     f"takes the request past its limit of {MAX_REQUEST_BYTES >> 20} MiB of images"
                 )
-            return picture
+            return image
 
         return await _each(open_one(*each) for each in given)
 
-    async def check(self, pictures: Sequence[Picture]) -> None:
+    async def check(self, images: Sequence[TiledImage]) -> None:
         """Only decoding finds a file that is cut short. The work is not lost, as the cache keeps it."""
 
-        async def check_one(picture: Picture) -> None:
-            await self._tiles(picture)
+        async def check_one(image: TiledImage) -> None:
+            await self._tiles(image)
 
-        await _each(map(check_one, pictures))
+        await _each(map(check_one, images))
 
     @asynccontextmanager
-    async def views(
-        self, pictures: Sequence[Picture], places: Sequence[Place]
-    ) -> AsyncIterator[tuple[View, ...]]:
+    async def tiles(
+        self, images: Sequence[TiledImage], places: Sequence[Place]
+    ) -> AsyncIterator[tuple[ImageTile, ...]]:
         """The tiles at their places, on loan until the block ends. It may have to wait for room."""
-        size = sum(picture.layout.tile_bytes for picture in pictures)
-        async with self._loans.lend(pictures[0].caller, size):
-            tiles = [tile for each in await _each(map(self._tiles, pictures)) for tile in each]
-            yield tuple(View(start, stop, *tile) for (start, stop), tile in zip(places, tiles, strict=True))
+        size = sum(image.layout.tile_bytes for image in images)
+        async with self._loans.lend(images[0].caller, size):
+            tiles = [tile for each in await _each(map(self._tiles, images)) for tile in each]
+            yield tuple(
+                ImageTile(start, stop, *tile) for (start, stop), tile in zip(places, tiles, strict=True)
+            )
 
     async def _fetch(
         self, url: str, domains: Sequence[str] | None, caller: bytes, request: asyncio.Task[object]
@@ -129,21 +131,21 @@ class Intake:
         request.add_done_callback(forget)
         return data
 
-    def _measure(self, source: object, most_tiles: int | None) -> tuple[Content | Path, bytes, Layout]:
+    def _measure(self, source: object, max_tiles: int | None) -> tuple[Content | Path, bytes, TileLayout]:
         source = read_data_url(source) if isinstance(source, str) else source
         if not isinstance(source, bytes | Image.Image | Path):  # which JSON cannot make
             raise ImageRefused(f"needs a URL, and has a value of type {type(source).__name__}")
         content = read_file(source) if isinstance(source, Path) else source
-        layout = self._tiling.layout(read_size(content), most_tiles)
+        layout = self._tiling.layout(read_size(content), max_tiles)
         return source, _digest(content), layout
 
-    async def _tiles(self, picture: Picture) -> tuple[Tile, ...]:
-        """A conversation sends its pictures again with every turn."""
-        key = (picture.scope, picture.digest, picture.layout)
+    async def _tiles(self, image: TiledImage) -> tuple[TilePixels, ...]:
+        """A conversation sends its images again with every turn."""
+        key = (image.scope, image.digest, image.layout)
         if key not in self._cache:
-            async with self._turns.take(picture.caller):
-                tiles = await asyncio.get_running_loop().run_in_executor(self._decoders, _cut, picture)
-            self._cached_bytes += 0 if key in self._cache else picture.layout.tile_bytes
+            async with self._turns.take(image.caller):
+                tiles = await asyncio.get_running_loop().run_in_executor(self._decoders, _cut, image)
+            self._cached_bytes += 0 if key in self._cache else image.layout.tile_bytes
             self._cache[key] = tiles
         self._cache.move_to_end(key)
         tiles = self._cache[key]
@@ -160,15 +162,15 @@ def _digest(content: Content) -> bytes:
     return digest_of(pixels, pixels.tobytes())
 
 
-def _cut(picture: Picture) -> tuple[Tile, ...]:
-    content = read_file(picture.content) if isinstance(picture.content, Path) else picture.content
-    if not isinstance(picture.content, bytes) and _digest(content) != picture.digest:
+def _cut(image: TiledImage) -> tuple[TilePixels, ...]:
+    content = read_file(image.content) if isinstance(image.content, Path) else image.content
+    if not isinstance(image.content, bytes) and _digest(content) != image.digest:
         raise ImageRefused("was changed while its prompt waited")
-    return picture.layout.cut(read_pixels(content))
+    return image.layout.cut(read_pixels(content))
 
 
 async def _each(steps: Iterable[Awaitable[_Result]]) -> list[_Result]:
-    """A step for each picture, a few at a time. The first refusal ends them all, and names its picture."""
+    """A step for each image, a few at a time. The first refusal ends them all, and names its image."""
     results: dict[int, _Result] = {}
     waiting = enumerate(steps)  # shared by the workers
 

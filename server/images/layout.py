@@ -1,4 +1,4 @@
-"""How one picture is cut into tiles, and the cutting."""
+"""How one image is cut into tiles, and the cutting."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from PIL import Image
 from .reading import Size
 
 
-class Tile(NamedTuple):
+class TilePixels(NamedTuple):
     """A `View` that has no place in a prompt yet."""
 
     height: int
@@ -23,7 +23,7 @@ class Tile(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Sheet:
-    """The picture is resized to each of the sizes in turn, and then cut into a grid, row by row."""
+    """The image is resized to each of the sizes in turn, and then cut into a grid, row by row."""
 
     sizes: tuple[Size, ...]
     columns: int = 1
@@ -31,19 +31,19 @@ class Sheet:
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
-    """It follows from a picture's size alone, so the prompt is known before any pixel is decoded."""
+class TileLayout:
+    """It follows from an image's size alone, so the prompt is known before any pixel is decoded."""
 
     sheets: tuple[Sheet, ...]
-    text: str  # what stands for the picture in a prompt, with one placeholder for each tile
+    text: str  # what stands for the image in a prompt, with one placeholder for each tile
     resample: Image.Resampling = Image.Resampling.BICUBIC
 
     @property
     def tile_bytes(self) -> int:
         return sum(3 * sheet.sizes[-1][0] * sheet.sizes[-1][1] for sheet in self.sheets)
 
-    def cut(self, picture: Image.Image) -> tuple[Tile, ...]:
-        resized: dict[tuple[Size, ...], Image.Image] = {(): picture}  # sheets may share their first steps
+    def cut(self, image: Image.Image) -> tuple[TilePixels, ...]:
+        resized: dict[tuple[Size, ...], Image.Image] = {(): image}  # sheets may share their first steps
         tiles = []
         for sheet in self.sheets:
             for step, size in enumerate(sheet.sizes):
@@ -62,6 +62,6 @@ def digest_of(image: Image.Image, pixels: bytes) -> bytes:
     return digest.digest()
 
 
-def _tile(image: Image.Image) -> Tile:
+def _tile(image: Image.Image) -> TilePixels:
     pixels = image.tobytes()
-    return Tile(image.height, image.width, pixels, digest_of(image, pixels))
+    return TilePixels(image.height, image.width, pixels, digest_of(image, pixels))

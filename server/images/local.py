@@ -1,4 +1,4 @@
-"""Pictures as a caller in Python gives them.
+"""Images as a caller in Python gives them.
 
 A list of messages may have come from a stranger, as JSON, so a string in one gets the server's rules. A tuple
 or a `Path` can only be the program's own, and may name any file or host.
@@ -22,7 +22,7 @@ from ... import NybbleError
 from .reading import ImageRefused, read_pixels
 from .sources import OwnUrl, fetch, is_data, is_remote, read_data_url, read_file
 
-IMAGE_TOKEN = "<IMAGE_TOKEN>"  # LMDeploy's: where in a prompt a picture goes
+IMAGE_TOKEN = "<IMAGE_TOKEN>"  # LMDeploy's: where in a prompt an image goes
 
 Json = dict[str, Any]
 Source = str | PathLike[str] | bytes | Image.Image
@@ -51,7 +51,7 @@ def encode_image_base64(source: Source) -> str:
 
 
 def user_turn(prompt: tuple[Any, Any]) -> Json:
-    """From a text and one or several pictures, in either order. The pictures come first in the message."""
+    """From a text and one or several images, in either order. The images come first in the message."""
     text, images = prompt if isinstance(prompt[0], str) else prompt[::-1]
     if not isinstance(text, str):
         raise NybbleError("a prompt with images is a tuple of its text, and an image or a list of them")

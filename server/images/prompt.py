@@ -1,6 +1,6 @@
-"""Pictures among a prompt's tokens.
+"""Images among a prompt's tokens.
 
-While the chat template runs, a picture is a mark that no client can guess. So only a real picture gets
+While the chat template runs, an image is a mark that no client can guess. So only a real image gets
 placeholders, and a marker that a user has typed, such as HTML's <img>, is spelled out as the text that it is.
 """
 
@@ -11,21 +11,21 @@ from collections.abc import Sequence
 from ... import NybbleError
 from ..text.tokenizer.control_tokens import Rendered
 from ..text.tokenizer.tokenizer import Tokenizer
-from .layout import Layout
+from .layout import TileLayout
 from .tiling import Tiling
 
-Place = tuple[int, int]  # the start and stop of a view's placeholders
+Place = tuple[int, int]  # the start and stop of a tile's placeholders
 
 
-class PictureFormat:
-    def __init__(self, tiling: Tiling, view_tokens: int, tokenizer: Tokenizer) -> None:
-        self._view_tokens = view_tokens
+class ImageFormat:
+    def __init__(self, tiling: Tiling, tile_tokens: int, tokenizer: Tokenizer) -> None:
+        self._view_tokens = tile_tokens
         self._tokenizer = tokenizer
         self._separator = tiling.separator
         self._placeholder = tiling.markers[0]
         if len(ids := tokenizer.encode(self._placeholder)) != 1:
             raise NybbleError(
-                f"the tokenizer has no token {self._placeholder}, which stands for a picture: "
+                f"the tokenizer has no token {self._placeholder}, which stands for an image: "
                 "copy the tokenizer's files from the vision model, not from its language model"
             )
         self._placeholder_id = ids[0]
@@ -36,7 +36,7 @@ class PictureFormat:
         }
 
     def join(self, mark: str, parts: Sequence[str | None]) -> list[str]:
-        """A message's text parts, from its texts and a None for each picture, which joins its neighbours."""
+        """A message's text parts, from its texts and a None for each image, which joins its neighbours."""
         before, after = self._separator
         texts: list[list[str]] = []
         for part in filter(None, (mark if part is None else part for part in parts)):
@@ -49,9 +49,9 @@ class PictureFormat:
         return list(map("".join, texts))
 
     def encode(
-        self, opening: list[int], texts: Sequence[Rendered], layouts: Sequence[Layout]
+        self, opening: list[int], texts: Sequence[Rendered], layouts: Sequence[TileLayout]
     ) -> tuple[list[int], list[Place]]:
-        """After the ids of the text that opens the prompt, each picture and the text that follows it."""
+        """After the ids of the text that opens the prompt, each image and the text that follows it."""
         ids, places = self._as_text(opening), []
         for layout, text in zip(layouts, texts, strict=True):
             for token in self._tokenizer.encode(layout.text):

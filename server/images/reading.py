@@ -1,4 +1,4 @@
-"""A picture's file, to what a viewer would show: upright, in RGB, on white."""
+"""An image's file, to what a viewer would show: upright, in RGB, on white."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from PIL import ExifTags, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin
 from ... import NybbleError
 
 MAX_PIXELS = 8192 * 8192
-MAX_SIDE = 32_768  # resizing takes memory by the side, however thin the picture
+MAX_SIDE = 32_768  # resizing takes memory by the side, however thin the image
 MAX_JPEG_SCANS = 1000  # each is a pass over every pixel, and encoders write about ten
 MAX_READS = 200_000  # Pillow walks a file's chunks in Python, which holds up every other thread
 
@@ -39,7 +39,7 @@ _TOO_LARGE = f"and the limits are {MAX_PIXELS:,} in all and {MAX_SIDE:,} on a si
 
 
 class ImageRefused(NybbleError):
-    """The message goes on from the picture's name, as in "Image 2 ..."."""
+    """The message goes on from the image's name, as in "Image 2 ..."."""
 
 
 class _File(BytesIO):
@@ -55,7 +55,7 @@ class _File(BytesIO):
 
 
 def read_size(content: Content) -> Size:
-    """Of the upright picture. Only the header is read."""
+    """Of the upright image. Only the header is read."""
     image = _open(content)
     return (image.height, image.width) if _orientation(image) in _SIDEWAYS else image.size
 

@@ -1,4 +1,4 @@
-"""Where a picture's file comes from: a data URL, an allowed host, or for a caller in Python, a path."""
+"""Where an image's file comes from: a data URL, an allowed host, or for a caller in Python, a path."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .domains import covers
 from .reading import ImageRefused
 
 MAX_FILE_BYTES = 20 << 20
-FETCH_SECONDS = 10.0  # for one picture, from the first connection to the last byte
+FETCH_SECONDS = 10.0  # for one image, from the first connection to the last byte
 MAX_REDIRECTS = 5
 
 _REDIRECTS = (301, 302, 303, 307, 308)

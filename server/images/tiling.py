@@ -1,7 +1,7 @@
-"""Each family's way from a picture's size to its layout.
+"""Each family's way from an image's size to its layout.
 
 A model was trained on exactly these sizes, so each rounding here is its publisher's, and in the same order.
-`most` is a number of tiles, besides the one of the whole picture. A request may give its own.
+`most` is a number of tiles, besides the one of the whole image. A request may give its own.
 """
 
 from __future__ import annotations
@@ -13,12 +13,12 @@ from typing import ClassVar
 
 from PIL import Image
 
-from ...models.checkpoint.json_file import Settings
-from ...models.vision.config import PREPROCESSOR, VisionConfig
-from .layout import Layout, Sheet
+from ...models.checkpoint.json_file import JsonSettings
+from ...models.vision.config import PREPROCESSOR, EncoderConfig
+from .layout import Sheet, TileLayout
 from .reading import Size
 
-MOST_TILES = 1024
+MAX_TILES = 1024
 LONGEST_EDGE = 4096  # Idefics3 never goes past it, whatever its settings say
 _AROUND = "<fake_token_around_image>"
 
@@ -29,23 +29,23 @@ def _cell(row: int, column: int) -> str:
 
 @dataclass(frozen=True, slots=True)
 class InternVl:
-    """The grid of squares that is nearest to the picture's shape, and then the whole as one square."""
+    """The grid of squares that is nearest to the image's shape, and then the whole as one square."""
 
     markers: ClassVar = ("<IMG_CONTEXT>", "<img>", "</img>")  # in each family, the placeholder is the first
-    separator: ClassVar = ("", "\n")  # before a picture and after it, where the message goes on
+    separator: ClassVar = ("", "\n")  # before an image and after it, where the message goes on
 
     side: int
     fewest: int
     most: int
     thumbnail: bool
 
-    def layout(self, size: Size, most: int | None = None) -> Layout:
+    def layout(self, size: Size, most: int | None = None) -> TileLayout:
         columns, rows = self._grid(size, most or self.most)
         sheets = [Sheet(((columns * self.side, rows * self.side),), columns, rows)]
         if self.thumbnail and columns * rows > 1:
             sheets.append(Sheet(((self.side, self.side),)))
-        views = columns * rows + len(sheets) - 1
-        return Layout(tuple(sheets), f"<img>{'<IMG_CONTEXT>' * views}</img>")
+        tiles = columns * rows + len(sheets) - 1
+        return TileLayout(tuple(sheets), f"<img>{'<IMG_CONTEXT>' * tiles}</img>")
 
     def _grid(self, size: Size, most: int) -> Size:
         width, height = size
@@ -53,7 +53,7 @@ class InternVl:
         errors = [abs(width / height - columns / rows) for columns, rows in grids]
         least = min(errors)
         nearest = [grid for grid, error in zip(grids, errors, strict=True) if error == least]
-        # Of grids that are as near, the largest that the picture would fill by more than half.
+        # Of grids that are as near, the largest that the image would fill by more than half.
         filled = [
             (columns, rows) for columns, rows in nearest if 2 * width * height > columns * rows * self.side**2
         ]
@@ -62,23 +62,23 @@ class InternVl:
 
 @dataclass(frozen=True, slots=True)
 class MiniCpm:
-    """The whole, and then a large picture's slices. Each keeps its shape, at about the area of a square."""
+    """The whole, and then a large image's slices. Each keeps its shape, at about the area of a square."""
 
     markers: ClassVar = ("<unk>", "<image>", "</image>", "<slice>", "</slice>")
     separator: ClassVar = ("\n", "\n")
 
     side: int
     patch: int
-    most_patches: int
+    max_patches: int
     most: int
 
-    def layout(self, size: Size, most: int | None = None) -> Layout:
+    def layout(self, size: Size, most: int | None = None) -> TileLayout:
         width, height = size
         most = min(most or self.most, self.most)
-        whole, view = Sheet((self._view(width, height),)), "<image><unk></image>"
+        whole, tile = Sheet((self._tile_size(width, height),)), "<image><unk></image>"
         wanted = min(math.ceil(width * height / self.side**2), most)
         if wanted == 1:
-            return Layout((whole,), view)
+            return TileLayout((whole,), tile)
         grids = [
             grid
             for count in range(max(wanted - 1, 2), min(wanted + 1, most) + 1)
@@ -87,33 +87,33 @@ class MiniCpm:
         columns, rows = min(
             grids, key=lambda grid: abs(math.log(width / height) - math.log(grid[0] / grid[1]))
         )
-        across, down = self._view(max(round(width / columns), 1), max(round(height / rows), 1))
+        across, down = self._tile_size(max(round(width / columns), 1), max(round(height / rows), 1))
         slices = Sheet(((columns * across, rows * down),), columns, rows)
-        lines = "\n".join([view * columns] * rows)
-        return Layout((whole, slices), f"{view}<slice>{lines}</slice>")
+        lines = "\n".join([tile * columns] * rows)
+        return TileLayout((whole, slices), f"{tile}<slice>{lines}</slice>")
 
-    def _view(self, width: int, height: int) -> Size:
+    def _tile_size(self, width: int, height: int) -> Size:
         ratio = width / height
         high = int(self.side / math.sqrt(ratio)) or 1
         columns, rows = (max(round(length / self.patch), 1) for length in (int(high * ratio), high))
         # A sliver, some 2,000 times as long as it is wide, is squeezed into what the encoder has room for.
-        columns = min(columns, max(self.most_patches // rows, 1))
-        return columns * self.patch, min(rows, self.most_patches // columns) * self.patch
+        columns = min(columns, max(self.max_patches // rows, 1))
+        return columns * self.patch, min(rows, self.max_patches // columns) * self.patch
 
 
 @dataclass(frozen=True, slots=True)
 class Idefics3:
-    """Every picture is scaled to one length and stretched to whole squares. Then comes the whole as one."""
+    """Every image is scaled to one length and stretched to whole squares. Then comes the whole as one."""
 
     markers: ClassVar = ("<image>", _AROUND, "<global-img>", *(_cell(*divmod(n, 6)) for n in range(36)))
     separator: ClassVar = ("", "")
 
     side: int
-    longest: int | None  # None leaves a picture at its own size
+    longest: int | None  # None leaves an image at its own size
     split: bool
     resample: Image.Resampling
 
-    def layout(self, size: Size, most: int | None = None) -> Layout:
+    def layout(self, size: Size, most: int | None = None) -> TileLayout:
         split, longest = self.split and (most is None or most >= 4), self.longest
         if split and most:
             longest = min(longest or max(size), math.isqrt(most) * self.side)
@@ -121,11 +121,11 @@ class Idefics3:
         columns, rows = self._grid(scaled) if split else (1, 1)
         square, whole = (self.side, self.side), f"{_AROUND}<global-img><image>{_AROUND}"
         if columns * rows == 1:
-            return Layout((Sheet((scaled, square)),), whole, self.resample)
+            return TileLayout((Sheet((scaled, square)),), whole, self.resample)
         steps = (scaled, (columns * self.side, rows * self.side))
         sheets = (Sheet(steps, columns, rows), Sheet((*steps, square)))
         lines = ["".join(f"{_AROUND}{_cell(row, n)}<image>" for n in range(columns)) for row in range(rows)]
-        return Layout(sheets, "\n".join([*lines, "", whole]), self.resample)
+        return TileLayout(sheets, "\n".join([*lines, "", whole]), self.resample)
 
     def _grid(self, size: Size) -> Size:
         stretched = _with_longest(size, math.ceil(max(size) / self.side) * self.side)
@@ -136,19 +136,19 @@ class Idefics3:
 Tiling = InternVl | MiniCpm | Idefics3
 
 
-def read_tiling(folder: Path, vision: VisionConfig) -> Tiling:
-    config, path = Settings.read(folder / "config.json"), folder / PREPROCESSOR
-    processor = Settings.read(path) if path.exists() else Settings({}, f"{path}: ")
+def read_tiling(folder: Path, vision: EncoderConfig) -> Tiling:
+    config, path = JsonSettings.read(folder / "config.json"), folder / PREPROCESSOR
+    processor = JsonSettings.read(path) if path.exists() else JsonSettings({}, f"{path}: ")
     if vision.family == "internvl_chat":
-        most = config.count("max_dynamic_patch", 6, most=MOST_TILES)
+        most = config.count("max_dynamic_patch", 6, most=MAX_TILES)
         fewest = config.count("min_dynamic_patch", 1, most=most)
         most = most if config.flag("dynamic_image_size", False) else 1
         return InternVl(vision.side, fewest, most, config.flag("use_thumbnail", False))
     if vision.family == "minicpmv":
-        most = config.section("slice_config").count("max_slice_nums", 9, most=MOST_TILES)
-        most = processor.count("max_slice_nums", most, most=MOST_TILES)
+        most = config.section("slice_config").count("max_slice_nums", 9, most=MAX_TILES)
+        most = processor.count("max_slice_nums", most, most=MAX_TILES)
         return MiniCpm(
-            vision.side, vision.patch, vision.most_patches, most if config.flag("slice_mode", True) else 1
+            vision.side, vision.patch, vision.max_patches, most if config.flag("slice_mode", True) else 1
         )
     if (tile := processor.section("max_image_size")).count("longest_edge", vision.side) != vision.side:
         raise tile.fault("longest_edge", f"{vision.side}, the encoder's image_size")

@@ -1,7 +1,7 @@
 // The conversation: what is typed, sent, stopped and kept.
 
 import { $ } from "./dom.js";
-import { Attachments } from "./pictures.js";
+import { Attachments } from "./images.js";
 import { chunks } from "./server.js";
 import { key, sampling, settingsAreValid, systemMessages } from "./settings.js";
 import { Status } from "./status.js";
@@ -40,11 +40,11 @@ async function send(turn) {
   if (!turn.answered) takeBack(turn);
 }
 
-// The server knows a picture only by its number.
+// The server knows an image only by its number.
 function withFileName(error) {
-  const pictures = turns.flatMap((turn) => turn.pictures).filter(({ url }) => url);
+  const images = turns.flatMap((turn) => turn.images).filter(({ url }) => url);
   const [start, number] = /^Image (\d+)/.exec(error.message) ?? [];
-  if (pictures[number - 1]) error.message = pictures[number - 1].name + error.message.slice(start.length);
+  if (images[number - 1]) error.message = images[number - 1].name + error.message.slice(start.length);
   return error;
 }
 
@@ -59,14 +59,14 @@ function takeBack(turn) {
   turns = turns.filter((other) => other !== turn);
   for (const node of turn.nodes) node.remove();
   write([turn.text, box.value].filter(Boolean).join("\n"));
-  attachments.putBack(turn.pictures);
+  attachments.putBack(turn.images);
 }
 
 function submit() {
   const text = box.value;
   if (running || !(text.trim() || attachments.waiting.length) || !settingsAreValid()) return;
   write("");
-  send(new Turn({ text, pictures: attachments.take() }));
+  send(new Turn({ text, images: attachments.take() }));
 }
 
 function setRunning(controller) {
@@ -88,13 +88,13 @@ function follow() {
 }
 
 function keep() {
-  storeChat({ turns, draft: { text: box.value, pictures: attachments.waiting } });
+  storeChat({ turns, draft: { text: box.value, images: attachments.waiting } });
 }
 
 function restore() {
   const { turns: stored, draft } = loadChat();
   write(draft.text);
-  attachments.putBack(draft.pictures);
+  attachments.putBack(draft.images);
   for (const turn of stored.map((each) => new Turn(each))) {
     show(turn);
     turn.end(turn.note);

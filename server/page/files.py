@@ -11,7 +11,7 @@ SCRIPTS = (
     "dom",
     "inline",
     "markdown",
-    "pictures",
+    "images",
     "server",
     "settings",
     "status",
@@ -28,7 +28,7 @@ POLICY = (
     "script-src 'self'",
     "style-src 'self'",
     "connect-src 'self'",
-    "img-src data:",  # the icon, and the user's own pictures
+    "img-src data:",  # the icon, and the user's own images
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",

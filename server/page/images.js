@@ -1,19 +1,19 @@
-// The pictures that wait to go with the next message: chosen, pasted or dropped.
+// The images that wait to go with the next message: chosen, pasted or dropped.
 
 import { $, element } from "./dom.js";
 import { Refusal } from "./server.js";
 
-const MOST_MIB = 20;
+const MAX_MIB = 20;
 const SIGNATURES = { jpeg: /^\xff\xd8\xff/, png: /^\x89PNG/, webp: /^RIFF.{4}WEBP/s, gif: /^GIF8/ };
-// A tab's storage holds about 5 MB. Of a picture above this size, it gets a copy that fits in this square.
+// A tab's storage holds about 5 MB. Of an image above this size, it gets a copy that fits in this square.
 const STORED_BYTES = 400_000, STORED_PIXELS = 1280;
 
 export const thumbnail = ({ name, url }) => element("img", { src: url, alt: name, title: name });
 
-// A picture is { name, url }, and `small` if it is too large to store. Its content says what it is, not its name.
+// An image is { name, url }, and `small` if it is too large to store. Its content says what it is, not its name.
 async function read(file) {
   const refuse = (why) => Promise.reject(new Refusal(`${file.name} ${why}.`));
-  if (file.size > MOST_MIB * 2 ** 20) return refuse(`is larger than ${MOST_MIB} MiB`);
+  if (file.size > MAX_MIB * 2 ** 20) return refuse(`is larger than ${MAX_MIB} MiB`);
   const bytes = new Uint8Array(await file.arrayBuffer().catch(() => refuse("cannot be read")));
   const start = String.fromCharCode(...bytes.subarray(0, 12));
   const kind = Object.keys(SIGNATURES).find((each) => SIGNATURES[each].test(start));
@@ -44,7 +44,7 @@ function reduced(bitmap) {
 }
 
 export class Attachments {
-  #pictures = [];
+  #images = [];
   #complain;
 
   // `complain` shows a text, or with an empty one takes the last away.
@@ -55,7 +55,7 @@ export class Attachments {
       this.#add([...$("files").files]);
       $("files").value = ""; // so that the same file can be chosen again
     };
-    // A spreadsheet copies its cells as text and as a picture, and the text is what is meant.
+    // A spreadsheet copies its cells as text and as an image, and the text is what is meant.
     document.onpaste = (event) => {
       const { files, types } = event.clipboardData;
       if (!types.includes("text/html") || !types.includes("text/plain")) this.#catch(event, files);
@@ -67,17 +67,17 @@ export class Attachments {
   }
 
   get waiting() {
-    return this.#pictures;
+    return this.#images;
   }
 
   take() {
-    const pictures = this.#pictures;
+    const images = this.#images;
     this.#show([]);
-    return pictures;
+    return images;
   }
 
-  putBack(pictures) {
-    this.#show([...pictures, ...this.#pictures]);
+  putBack(images) {
+    this.#show([...images, ...this.#images]);
   }
 
   #catch(event, files) {
@@ -90,22 +90,22 @@ export class Attachments {
   async #add(files) {
     const refusals = [];
     for (const file of files) {
-      const picture = await read(file).catch((error) => void refusals.push(error.message));
-      if (picture) this.#show([...this.#pictures, picture]);
+      const image = await read(file).catch((error) => void refusals.push(error.message));
+      if (image) this.#show([...this.#images, image]);
     }
     this.#complain(refusals.join("\n"));
     $("message").focus();
   }
 
-  #show(pictures) {
-    this.#pictures = pictures;
-    const entries = pictures.map((picture) => {
+  #show(images) {
+    this.#images = images;
+    const entries = images.map((image) => {
       const onclick = () => {
-        this.#show(pictures.filter((other) => other !== picture));
+        this.#show(images.filter((other) => other !== image));
         $("message").focus();
       };
-      const remove = element("button", { type: "button", ariaLabel: `Remove ${picture.name}`, onclick }, "×");
-      return element("li", {}, thumbnail(picture), remove);
+      const remove = element("button", { type: "button", ariaLabel: `Remove ${image.name}`, onclick }, "×");
+      return element("li", {}, thumbnail(image), remove);
     });
     $("attached").replaceChildren(...entries);
   }

@@ -23,16 +23,16 @@ export function store(storage, name, text) {
   }
 }
 
-// `chat` is { turns, draft }, and each of those has `pictures`. Text comes first: the oldest pictures give way,
+// `chat` is { turns, draft }, and each of those has `images`. Text comes first: the oldest images give way,
 // and leave their names.
 export function storeChat({ turns, draft }) {
   const copy = ({ name, url, small, reduced }) => ({ name, url: small ?? url, reduced: Boolean(small || reduced) });
-  const messages = [...turns, draft].map((each) => ({ ...each, pictures: each.pictures.map(copy) }));
-  const pictures = messages.flatMap((each) => each.pictures);
-  while (!store("sessionStorage", "chat", JSON.stringify(messages)) && pictures.length) delete pictures.shift().url;
+  const messages = [...turns, draft].map((each) => ({ ...each, images: each.images.map(copy) }));
+  const images = messages.flatMap((each) => each.images);
+  while (!store("sessionStorage", "chat", JSON.stringify(messages)) && images.length) delete images.shift().url;
 }
 
 export function loadChat() {
   const turns = JSON.parse(load("sessionStorage", "chat")) ?? [];
-  return { turns, draft: turns.pop() ?? { text: "", pictures: [] } };
+  return { turns, draft: turns.pop() ?? { text: "", images: [] } };
 }

@@ -2,7 +2,7 @@
 
 import { copyButton, element } from "./dom.js";
 import { render } from "./markdown.js";
-import { thumbnail } from "./pictures.js";
+import { thumbnail } from "./images.js";
 
 export class Turn {
   #frame = 0;
@@ -13,11 +13,11 @@ export class Turn {
   #reply = element("article", { ariaLabel: "Model", ariaBusy: "true" }, this.#details, this.#answer);
 
   // Its public fields are what is stored. The note stands until `end` gives the true one.
-  constructor({ text, pictures, answer = "", reasoning = "", finish = null, note = "Cut short." }) {
-    Object.assign(this, { text, pictures, answer, reasoning, finish, note });
-    const shown = pictures.filter(({ url }) => url).map(thumbnail);
-    if (shown.length) this.#question.append(element("div", { className: "pictures" }, ...shown));
-    this.#question.append(...storageNotes(pictures).map(noted), text);
+  constructor({ text, images, answer = "", reasoning = "", finish = null, note = "Cut short." }) {
+    Object.assign(this, { text, images, answer, reasoning, finish, note });
+    const shown = images.filter(({ url }) => url).map(thumbnail);
+    if (shown.length) this.#question.append(element("div", { className: "images" }, ...shown));
+    this.#question.append(...storageNotes(images).map(noted), text);
   }
 
   get nodes() {
@@ -29,8 +29,8 @@ export class Turn {
   }
 
   get asked() {
-    const images = this.pictures.filter(({ url }) => url).map(({ url }) => ({ type: "image_url", image_url: { url } }));
-    return { role: "user", content: images.length ? [...images, { type: "text", text: this.text }] : this.text };
+    const parts = this.images.filter(({ url }) => url).map(({ url }) => ({ type: "image_url", image_url: { url } }));
+    return { role: "user", content: parts.length ? [...parts, { type: "text", text: this.text }] : this.text };
   }
 
   // It is drawn at most once a frame, however fast the chunks come.
@@ -60,8 +60,8 @@ export class Turn {
 
 const noted = (text) => element("p", { className: "note" }, text);
 
-export function storageNotes(pictures) {
-  return pictures.flatMap(({ name, url, reduced }) => {
+export function storageNotes(images) {
+  return images.flatMap(({ name, url, reduced }) => {
     if (!url) return `${name} was lost in the reload, for lack of room.`;
     return reduced ? `${name} was made smaller to last over the reload.` : [];
   });

@@ -68,7 +68,7 @@ class GenerationConfig:
 
 @dataclass(slots=True)
 class VisionConfig:
-    """Neither means anything here: the encoder takes a view at a time, and threads may share a pipeline."""
+    """Neither means anything here: the encoder takes a tile at a time, and threads may share a pipeline."""
 
     max_batch_size: int = 1
     thread_safe: bool = False

@@ -239,7 +239,7 @@ def _user_turn(sees: bool, prompt: Turn) -> dict[str, Any]:
 
 
 def _with_images(sees: bool, prompt: Any) -> Any:
-    """A tuple becomes a message, and the pictures of any message take the form that a request has."""
+    """A tuple becomes a message, and the images of any message take the form that a request has."""
     messages = [_user_turn(sees, prompt)] if _has_images(prompt) else prompt
     if not sees or not isinstance(messages, list | tuple):
         return messages

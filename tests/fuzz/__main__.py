@@ -24,7 +24,7 @@ from .mutation import mutate
 
 MEMORY_BYTES = 2 << 30  # that a process may write to
 CASE_SECONDS = 5.0  # of CPU time
-MOST_INPUT_BYTES = 1 << 16
+MAX_INPUT_BYTES = 1 << 16
 TARGETS = {
     **dict.fromkeys(
         ("safetensors_header", "shard_index", "torch_file", "torch_pickle", "config"), "checkpoints"
@@ -62,7 +62,7 @@ def seeded(name, seeds, check, options):
     assert any([attempt(check, seed) for seed in seeds]), "no seed is accepted"  # noqa: C419
     while count < options.count if options.count else time.monotonic() < deadline:
         count += 1
-        data = mutate(rng.choice(pool if rng.random() < 0.5 else seeds), seeds, rng)[:MOST_INPUT_BYTES]
+        data = mutate(rng.choice(pool if rng.random() < 0.5 else seeds), seeds, rng)[:MAX_INPUT_BYTES]
         (options.out / "current").write_bytes(data)
         try:
             if attempt(check, data):
@@ -91,7 +91,7 @@ def guided(name, seeds, check, options):
     corpus.mkdir(exist_ok=True)
     for number, seed in enumerate(seeds):
         (corpus / f"seed-{number}").write_bytes(seed)
-    flags = {"max_total_time": int(options.seconds), "max_len": MOST_INPUT_BYTES, "len_control": 0}
+    flags = {"max_total_time": int(options.seconds), "max_len": MAX_INPUT_BYTES, "len_control": 0}
     flags |= {
         "seed": options.seed,
         "artifact_prefix": f"{options.out}/{name}-",

@@ -22,7 +22,7 @@ from nybble.gpu.cuda import nvrtc, tuned
 from nybble.gpu.cuda.compiler import Compiler, Source
 from nybble.gpu.driver import Card
 from nybble.gpu.emulator import build
-from nybble.gpu.selfcheck.result_cache import Verdict
+from nybble.gpu.selfcheck.result_cache import SelfCheckResult
 from nybble.server.engine.ipc.messages import EngineOptions
 from nybble.server.engine.startup import kv_choice
 from nybble.server.engine.startup.start import start_runner
@@ -67,7 +67,7 @@ def user(request, inputs, monkeypatch):
 
     def verdict():
         parts = SimpleNamespace(digests=list, cublas_version=None, winners={}, card=CARD)
-        kept = Verdict(SimpleNamespace(kernels=parts, matmuls=parts, driver=parts, capacity=1), [])
+        kept = SelfCheckResult(SimpleNamespace(kernels=parts, matmuls=parts, driver=parts, capacity=1), [])
         if not kept.passed_before():
             made.append("verdict")
             kept.record_pass()

@@ -10,8 +10,8 @@ from nybble.gpu.device import Epilogue, MatmulUse
 from nybble.gpu.driver import DeviceError
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.selfcheck import result_cache as verdict
-from nybble.gpu.selfcheck.experts import routing_excess
-from nybble.gpu.selfcheck.matmul import matmul_excess
+from nybble.gpu.selfcheck.experts import routing_error_ratio
+from nybble.gpu.selfcheck.matmul import matmul_error_ratio
 from nybble.gpu.weights import Int8Weight
 from nybble.server.engine.ipc.messages import EngineOptions
 from nybble.server.engine.startup import start as startup
@@ -127,7 +127,7 @@ def test_wrong_shares_and_wrong_rounding_are_seen(plant):
     device = open_device("float16-forward", experts=4, chosen=2, rounded_inputs=64)
     weight = Int8Weight("w", np.eye(64, dtype=np.int8), np.ones(64, np.float32))
     use = MatmulUse(device.load_matrix([weight]), [weight], (Epilogue.FLOAT,), 1, normed=True)
-    assert routing_excess(device, 3) > 1 and matmul_excess(device, use, 1, Epilogue.FLOAT) > 1
+    assert routing_error_ratio(device, 3) > 1 and matmul_error_ratio(device, use, 1, Epilogue.FLOAT) > 1
 
 
 def test_graphs_that_disagree_are_dropped(folder, caplog):

@@ -73,9 +73,9 @@ def test_a_rank_takes_views_of_its_own_slices_and_the_outline_has_their_shapes(f
     config = read_config(folder)
     weights, held = open_weights(folder, config), 0
     for shard in split_model(config, 4):
-        read, outline = weights.layer(0, shard), weights.outline().layer(0, shard)
+        read, metadata = weights.layer(0, shard), weights.metadata().layer(0, shard)
         for role in config.linear_shapes:
-            real, blank = getattr(read, role), getattr(outline, role)
+            real, blank = getattr(read, role), getattr(metadata, role)
             assert isinstance(real, Int4Weight)
             assert not real.codes.flags.writeable  # still the mapped file
             assert (real.codes.shape, real.group) == (blank.codes.shape, blank.group)

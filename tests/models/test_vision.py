@@ -9,12 +9,12 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from nybble import NybbleError
-from nybble.gpu.counting import DryCpuDevice, DryKernelDevice
+from nybble.gpu.counting import CountingCpuDevice, CountingKernelDevice
 from nybble.gpu.cuda.device import KernelDevice
 from nybble.gpu.driver import DeviceError
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.weights import Int4Weight
-from nybble.models.checkpoint.metadata import Outline
+from nybble.models.checkpoint.metadata import WeightMetadata
 from nybble.models.checkpoint.random_weights import RandomWeights
 from nybble.models.checkpoint.reader import open_weights
 from nybble.models.config import read_config
@@ -116,7 +116,7 @@ def test_pixels_are_normalised_as_the_preprocessors_config_says(tmp_path):
 )
 def test_a_view_of_the_wrong_size_is_refused(tmp_path, family, size):
     encoder = encoder_on(open_device("cpu"), write_vision_checkpoint(tmp_path, family))
-    with pytest.raises(NybbleError, match=f"a view is {size[1]} x {size[0]} pixels"):
+    with pytest.raises(NybbleError, match=f"a tile is {size[1]} x {size[0]} pixels"):
         encoder.encode(np.zeros((*size, 3), np.uint8))
 
 
@@ -124,10 +124,10 @@ def test_a_view_of_the_wrong_size_is_refused(tmp_path, family, size):
 def test_the_plan_counts_every_byte_from_the_config_alone(tmp_path, family):
     config, driver = read_config(write_vision_checkpoint(tmp_path, family)), EmulatedDriver()
     cpu, card = open_device("cpu"), KernelDevice(driver, np.float16, CAPACITY)
-    dry_cpu, dry_card = DryCpuDevice(CAPACITY), DryKernelDevice(driver.card, np.float16, CAPACITY)
+    dry_cpu, dry_card = CountingCpuDevice(CAPACITY), CountingKernelDevice(driver.card, np.float16, CAPACITY)
     for device, dry in ((cpu, dry_cpu), (card, dry_card)):
         encoder_on(device, tmp_path).encode(view(tmp_path))
-        Encoder(dry, config, Outline(config, tied=False))
+        Encoder(dry, config, WeightMetadata(config, tied=False))
     assert (cpu.used_bytes, card.memory.used_bytes) == (dry_cpu.used_bytes, dry_card.used_bytes)
     assert np.isfinite(Encoder(cpu, config, RandomWeights(config)).encode(view(tmp_path))).all()
 
@@ -150,7 +150,7 @@ def test_a_view_is_one_replay_unless_the_graph_is_at_fault(tmp_path, caplog, mon
     assert np.abs(device.read(encoder.encode(view(tmp_path, 5))) - wanted).max() < 0.01
 
 
-def test_a_text_only_engine_imports_nothing_for_pictures(tmp_path):
+def test_a_text_only_engine_imports_nothing_for_images(tmp_path):
     script = """if True:
         import sys
         from nybble.server.engine.startup.start import EngineOptions, start_runner

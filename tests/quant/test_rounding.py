@@ -9,7 +9,7 @@ from nybble.gpu.driver import SHARED_BYTES
 from nybble.gpu.weights import DenseWeight
 from nybble.quant.weights.arrays import ROUND_SOURCE, Arrays, gpu_arrays
 from nybble.quant.weights.grid import search_grid, spanning_grid
-from nybble.quant.weights.hessian import Covariance
+from nybble.quant.weights.hessian import Hessian
 from nybble.quant.weights.rounding import round_compensated
 from nybble.quant.weights.scales import search_scales
 from support.devices import open_device
@@ -28,7 +28,7 @@ def problem():
 
 
 def rounded(arrays, sums, values, scales):
-    covariance = Covariance(arrays, arrays.floats(sums), 2000)
+    covariance = Hessian(arrays, arrays.floats(sums), 2000)
     return round_compensated(
         arrays, DenseWeight("", values.T), arrays.floats(values), scales, covariance, GROUP
     )
@@ -41,7 +41,7 @@ def damped(covariance):
 
 def test_the_factor_is_of_the_sums_with_a_heavier_diagonal_and_solves(problem):
     sums, values = problem
-    covariance = Covariance(HOST, sums, 2000)
+    covariance = Hessian(HOST, sums, 2000)
     added = damped(covariance) - sums
     assert (added.diagonal() > 0).all()
     np.fill_diagonal(added, 0)
@@ -58,7 +58,7 @@ def test_rounding_is_optimal_brain_quantization(problem):
     levels = got.dequantized().values.T
     zeros = (got.zeros[..., None] >> np.array([0, 16, 4, 20, 8, 24, 12, 28]) & 15).reshape(-1, OUTPUTS)
 
-    inverse = np.linalg.inv(damped(Covariance(HOST, sums, 2000)) / np.outer(scales, scales))
+    inverse = np.linalg.inv(damped(Hessian(HOST, sums, 2000)) / np.outer(scales, scales))
     left = values.astype(np.float64) * scales[:, None]
     for j in np.argsort(-sums.diagonal()):
         step, zero = got.scales[j // GROUP].astype(np.float64), zeros[j // GROUP]

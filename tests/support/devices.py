@@ -12,13 +12,13 @@ from nybble.gpu.batch import BatchWriter
 from nybble.gpu.cpu.device import CpuDevice
 from nybble.gpu.cpu.native.build import find_or_build, runnable_isas
 from nybble.gpu.cpu.native.device import NativeDevice
-from nybble.gpu.cpu.native.library import Library
+from nybble.gpu.cpu.native.library import KernelLibrary
 from nybble.gpu.cuda.device import KernelDevice
 from nybble.gpu.device import Capacity, upload
 from nybble.gpu.emulator.driver import EmulatedDriver
 
 CAPACITY = Capacity(
-    rows=320, slots=16, picks=16, hidden=328, heads=4, kv_heads=2, head_size=64, vocab_size=300
+    rows=320, slots=16, samples=16, hidden=328, heads=4, kv_heads=2, head_size=64, vocab_size=300
 )
 
 SPARE = 3
@@ -34,7 +34,7 @@ every_kernel = pytest.mark.parametrize("kind", ["cpu", *NATIVE, *EMULATED])
 @cache
 def library_for(name):
     (isa,) = (isa for isa in runnable_isas() if isa.name == name)
-    return Library(find_or_build(isa), name)
+    return KernelLibrary(find_or_build(isa), name)
 
 
 class Unpadded(NativeDevice):
@@ -60,8 +60,8 @@ def open_device(kind, *, sms=4, threads=2, **sizes):
 
 def padded_batch(device, spans, work, slot_pages):
     """A step as a graph sees it: every table has spare entries, and these point far out of bounds."""
-    rows, picks = sum(span.stop - span.start for span in spans), sum(span.picks for span in spans)
-    room = work.most(rows + SPARE, len(spans) + SPARE, picks + SPARE)
+    rows, samples = sum(span.stop - span.start for span in spans), sum(span.samples for span in spans)
+    room = work.most(rows + SPARE, len(spans) + SPARE, samples + SPARE)
     writer = BatchWriter(room, slot_pages)
     writer.buffer[:] = 0x3F
     writer.write(spans, work)

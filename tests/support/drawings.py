@@ -1,4 +1,4 @@
-"""Pictures for tests: noise, files and data URLs, and a few scenes that a real model can describe."""
+"""Images for tests: noise, files and data URLs, and a few scenes that a real model can describe."""
 
 import base64
 import hashlib
@@ -17,13 +17,13 @@ def saved(image, kind="PNG", **options):
     return file.getvalue()
 
 
-def data_url(picture):
-    data = picture if isinstance(picture, bytes) else saved(picture)
+def data_url(image):
+    data = image if isinstance(image, bytes) else saved(image)
     return "data:image/png;base64," + base64.b64encode(data).decode()
 
 
-def part(picture, **fields):
-    url = picture if isinstance(picture, str) else data_url(picture)
+def part(image, **fields):
+    url = image if isinstance(image, str) else data_url(image)
     return {"type": "image_url", "image_url": {"url": url, **fields}}
 
 
@@ -76,15 +76,15 @@ def house():
 
 
 def questions():
-    """Conversations by name. A picture in low detail is one view, which saves seconds on a CPU."""
+    """Conversations by name. An image in low detail is one view, which saves seconds on a CPU."""
     red, blue = part(circle(), detail="low"), part(triangle(), detail="low")
     said = {"role": "assistant", "content": "A red circle."}
     return {
         "circle": [user(red, "What shape and colour is this?")],
-        "text first": [user("Describe this picture.", blue)],
+        "text first": [user("Describe this image.", blue)],
         "two turns": [user(red, "What is this?"), said, user(blue, "And what is this?")],
         "sign": [user(part(sign()), "What does the sign say?")],
-        "traffic light": [user(part(traffic_light()), "What is in this picture?")],
-        "house": [user(part(house()), "Describe this picture in one sentence.")],
-        "no picture": [{"role": "user", "content": "What is the capital of France?"}],
+        "traffic light": [user(part(traffic_light()), "What is in this image?")],
+        "house": [user(part(house()), "Describe this image in one sentence.")],
+        "no image": [{"role": "user", "content": "What is the capital of France?"}],
     }

@@ -1,7 +1,7 @@
 """A toy model on a toy device, for testing what schedules them.
 
 A position's cell in the pool is a checksum of its token and of every cell that it reads through its slot's
-page table, and picks come from that checksum. So any stale, foreign or unwritten cell changes the answer.
+page table, and samples come from that checksum. So any stale, foreign or unwritten cell changes the answer.
 `solo` works out the right answer with no pages at all. The device asserts the rules of spans and limits.
 """
 
@@ -13,9 +13,9 @@ from zlib import crc32
 
 import numpy as np
 
-from nybble.gpu.sampling import NO_BIAS, NO_TOKEN, NOT_FINITE, PICK, Bias, Sampling
+from nybble.gpu.sampling import NO_BIAS, NO_TOKEN, NOT_FINITE, SAMPLE, Bias, Sampling
 from nybble.gpu.spans import PAGE_TOKENS, VERIFY_ROWS
-from nybble.server.engine.ipc.messages import Pieces, Token, View
+from nybble.server.engine.ipc.messages import ImageTile, Pieces, Token
 
 VOCAB = 40
 POISON = VOCAB  # never sampled; once it is in the context, the logits are not finite
@@ -29,20 +29,20 @@ def make_cell(context, token):
     return (hash((context, token)) % 2**32).to_bytes(CELL_BYTES, "little")
 
 
-def embedded(tokens, views):
-    """What each position reads: its token, or its part of a picture."""
+def embedded(tokens, tiles):
+    """What each position reads: its token, or its part of an image."""
     read = list(tokens)
-    for view in views:
-        for position in range(view.start, min(view.stop, len(read))):
-            read[position] = crc32(view.pixels, position - view.start)
+    for tile in tiles:
+        for position in range(tile.start, min(tile.stop, len(read))):
+            read[position] = crc32(tile.pixels, position - tile.start)
     return read
 
 
-def make_view(start, stop, pixels):
-    return View(start, stop, 1, 1, pixels, sha256(pixels).digest())
+def make_tile(start, stop, pixels):
+    return ImageTile(start, stop, 1, 1, pixels, sha256(pixels).digest())
 
 
-def make_pick(context, history, forced, sampling, allowed=range(VOCAB)):
+def make_sample(context, history, forced, sampling, allowed=range(VOCAB)):
     """The token after `history`. A model with `top_k` repeats itself, but for a slip in one of that many."""
     luck = hash((context, sampling.seed))
     if forced is None and not allowed:
@@ -60,7 +60,7 @@ def solo(request, session_len, spell=None):
     `spell` stands for its grammar: the ids that may follow an answer, or none if that is complete.
     """
     tokens, scored, answer = list(request.prompt), [], []
-    context, prompt = 0, embedded(request.prompt, request.views)
+    context, prompt = 0, embedded(request.prompt, request.tiles)
     for position in range(min(len(tokens) + request.max_tokens, session_len) - 1):
         context = crc32(make_cell(context, (prompt if position < len(prompt) else tokens)[position]), context)
         in_prompt = position + 1 < len(request.prompt)
@@ -69,12 +69,12 @@ def solo(request, session_len, spell=None):
         if POISON in tokens[: position + 1]:
             return scored, answer, "error"
         if in_prompt:
-            scored.append(make_pick(context, None, tokens[position + 1], request.sampling))
+            scored.append(make_sample(context, None, tokens[position + 1], request.sampling))
             continue
         allowed = spell(tokens[len(request.prompt) :]) if spell else range(VOCAB)
         if len(answer) < request.min_tokens:
             allowed = [id for id in allowed if id not in request.stop_ids]
-        answer.append(make_pick(context, tokens, None, request.sampling, allowed))
+        answer.append(make_sample(context, tokens, None, request.sampling, allowed))
         tokens.append(answer[-1].id)
         if tokens[-1] in request.stop_ids or (spell and not spell(tokens[len(request.prompt) :])):
             return scored, answer, "stop"
@@ -89,7 +89,7 @@ class Slot:
     sampling: Sampling
     bias: Bias
     computed: int
-    views: list
+    tiles: list
 
 
 class FakeRunner:
@@ -102,11 +102,11 @@ class FakeRunner:
         self._slots = {}
         self._pool = [bytearray(b"\xff" * CELL_BYTES * PAGE_TOKENS) for _ in range(limits.pages)]
 
-    def admit(self, slot, tokens, prompt_len, pages, sampling, bias=NO_BIAS, views=()):
+    def admit(self, slot, tokens, prompt_len, pages, sampling, bias=NO_BIAS, tiles=()):
         assert 0 <= slot < self.limits.slots
         assert prompt_len <= len(tokens) <= self.limits.session_len
         self._slots[slot] = Slot(
-            list(tokens), prompt_len, list(pages), sampling, bias, len(pages) * PAGE_TOKENS, views
+            list(tokens), prompt_len, list(pages), sampling, bias, len(pages) * PAGE_TOKENS, tiles
         )
 
     def submit(self, spans):
@@ -117,11 +117,11 @@ class FakeRunner:
         assert len(self.pending) < 2
         self.ahead.append(bool(self.pending))
         if any(span.drafts for span in spans):
-            assert sum(span.picks for span in spans) <= VERIFY_ROWS
+            assert sum(span.samples for span in spans) <= VERIFY_ROWS
             assert all(span.stop - span.start - 1 == len(span.drafts) <= self.limits.drafts for span in spans)
         assert 0 < len(spans) == len({span.slot for span in spans})
         assert sum(span.stop - span.start for span in spans) <= self.limits.step_tokens
-        assert sum(span.picks for span in spans) <= self.limits.step_picks
+        assert sum(span.samples for span in spans) <= self.limits.step_samples
         self.steps.append(list(spans))
         for span in spans:
             self._slots[span.slot].pages += span.new_pages
@@ -131,9 +131,9 @@ class FakeRunner:
             assert all(readers[page] == 1 for page in written), "a shared page is written"
 
     def sample(self, masks):
-        each = map(dict(zip(masks.picks, masks.bits.tolist(), strict=True) if masks else ()).get, count())
-        picks = [pick for span in self.steps[-1] for pick in self._compute(span, each)]
-        self.pending.append(Pending(self, picks))
+        each = map(dict(zip(masks.samples, masks.bits.tolist(), strict=True) if masks else ()).get, count())
+        samples = [sample for span in self.steps[-1] for sample in self._compute(span, each)]
+        self.pending.append(Pending(self, samples))
         return self.pending[-1]
 
     def _compute(self, span, masks):
@@ -141,7 +141,7 @@ class FakeRunner:
         guessed = span.stop - len(span.drafts)
         assert span.start == slot.computed < guessed <= len(slot.tokens)
         assert span.stop < self.limits.session_len
-        assert 0 <= span.picks <= span.stop - span.start
+        assert 0 <= span.samples <= span.stop - span.start
         assert len(slot.pages) * PAGE_TOKENS - self.limits.drafts < span.stop + PAGE_TOKENS
         assert not span.new_pages or len(slot.pages) == -(-span.stop // PAGE_TOKENS)
         slot.computed = span.stop
@@ -149,47 +149,47 @@ class FakeRunner:
 
         context = crc32(b"".join(self._pool[page] for page in slot.pages)[: span.start * CELL_BYTES])
         read, right = slot.tokens[:guessed] + list(span.drafts), True
-        inputs = embedded(read, slot.views)
+        inputs = embedded(read, slot.tiles)
         for position in range(span.start, span.stop):
             cell = make_cell(context, inputs[position])
             page, row = divmod(position, PAGE_TOKENS)
             self._pool[slot.pages[page]][row * CELL_BYTES : (row + 1) * CELL_BYTES] = cell
             context = crc32(cell, context)
-            if position < span.stop - span.picks:
+            if position < span.stop - span.samples:
                 continue
-            pick = self._pick(slot, read[: position + 1], context, next(masks))
+            sample = self._pick(slot, read[: position + 1], context, next(masks))
             right = right and read[position] == slot.tokens[position]
             if position + 1 >= slot.prompt_len and right:
                 assert len(slot.tokens) == position + 1, "a token is sampled twice"
-                slot.tokens.append(max(pick.id, 0))
+                slot.tokens.append(max(sample.id, 0))
                 slot.computed = position + 1
-            yield pick
+            yield sample
 
     @staticmethod
     def _pick(slot, history, context, mask):
         if POISON in history:
             return Token(NOT_FINITE, float("nan"))
         if len(history) < slot.prompt_len:
-            return make_pick(context, history, slot.tokens[len(history)], slot.sampling)
+            return make_sample(context, history, slot.tokens[len(history)], slot.sampling)
         allowed = range(VOCAB)
         if mask is not None:
             allowed = [id for id in allowed if mask[id // 32] >> id % 32 & 1]
         if len(history) - slot.prompt_len < slot.bias.min_tokens:
             allowed = [id for id in allowed if id not in slot.bias.banned]
-        return make_pick(context, history, None, slot.sampling, allowed)
+        return make_sample(context, history, None, slot.sampling, allowed)
 
 
 class Pending:
-    def __init__(self, runner, picks):
+    def __init__(self, runner, samples):
         self._runner = runner
-        self._picks = picks
+        self._samples = samples
 
     def result(self):
         assert self._runner.pending.pop(0) is self
-        rows = np.zeros(len(self._picks), PICK)
-        rows["token"] = [pick.id for pick in self._picks]
-        rows["logprob"] = [pick.logprob for pick in self._picks]
-        for index, pick in enumerate(self._picks):
-            for rank, (token, logprob) in enumerate(pick.top):
+        rows = np.zeros(len(self._samples), SAMPLE)
+        rows["token"] = [sample.id for sample in self._samples]
+        rows["logprob"] = [sample.logprob for sample in self._samples]
+        for index, sample in enumerate(self._samples):
+            for rank, (token, logprob) in enumerate(sample.top):
                 rows["top_tokens"][index, rank], rows["top_logprobs"][index, rank] = token, logprob
         return rows

@@ -56,12 +56,17 @@ def check(device, rng, matrix, exact, tokens, epilogue, *, normed=False):
     inputs, outputs = exact.shape[1] - 1, len(exact)
     if normed:
         values = 1e5 * draw(rng, tokens + 3, matrix)  # past float16's range
-        gain, picked = rng.uniform(0.5, 1.5, inputs).astype(np.float32), rng.permutation(tokens + 3)[:tokens]
+        gain, row_indices = (
+            rng.uniform(0.5, 1.5, inputs).astype(np.float32),
+            rng.permutation(tokens + 3)[:tokens],
+        )
         residual = (values / gain if rounds_blocks(matrix) else values).astype(np.float32)
         given = Normed(
-            upload(device, residual), Norm(upload(device, gain), 1e-5), upload(device, picked.astype("i4"))
+            upload(device, residual),
+            Norm(upload(device, gain), 1e-5),
+            upload(device, row_indices.astype("i4")),
         )
-        x = rms_norm(residual[picked], gain)
+        x = rms_norm(residual[row_indices], gain)
     else:
         x = draw(rng, tokens, matrix).astype(device.dtype)
         given, x = upload(device, x), x.astype(np.float64)

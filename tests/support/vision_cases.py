@@ -1,4 +1,4 @@
-"""Tiny vision models, and for each a prompt with pictures. vision_answers/ has their log-probabilities."""
+"""Tiny vision models, and for each a prompt with images. vision_answers/ has their log-probabilities."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,18 +15,18 @@ PLACEHOLDER = 318  # stands in the prompt for each embedding
 @dataclass(frozen=True)
 class Case:
     family: str
-    sizes: tuple  # the height and width of each view
+    sizes: tuple  # the height and width of each tile
     options: dict = field(default_factory=dict)
 
     def write(self, folder):
         return write_vision_checkpoint(folder, self.family, **self.options)
 
-    def views(self, seed=0):
+    def tiles(self, seed=0):
         rng = np.random.default_rng(seed)
         return [rng.integers(0, 256, (*size, 3), np.uint8) for size in self.sizes]
 
     def prompt(self, folder):
-        """The ids, and where each view starts and stops."""
+        """The ids, and where each tile starts and stops."""
         rng, tokens = np.random.default_rng(1), read_config(folder).vision.tokens
         ids, bounds = [], []
         for _ in self.sizes:
@@ -52,9 +52,9 @@ CASES = {
             "select_layer": -2,
         },
     ),
-    # Its publisher pads the views of a batch and attends to the padding, so these have one length.
+    # Its publisher pads the tiles of a batch and attends to the padding, so these have one length.
     "minicpmv": Case("minicpmv", ((42, 70), (70, 42)), {"language": {"hidden_size": 256}}),
-    "minicpmv-view-by-view": Case(
+    "minicpmv-tile-by-tile": Case(
         "minicpmv",
         ((56, 84), (14, 70)),
         {"tower": {"hidden_size": 128}, "batch_vision_input": False, "drop_vision_last_layer": True},

@@ -32,11 +32,11 @@ async def converse(
 ) -> list[Turn]:
     """Each turn sends the whole conversation so far, with the server's own answers."""
     system = _words(random.Random(seed), SYSTEM_WORDS)
-    seats, done = asyncio.Semaphore(concurrency), []
+    rank_configs, done = asyncio.Semaphore(concurrency), []
 
     async def chat(session: aiohttp.ClientSession, number: int) -> None:
         rng, messages = random.Random(f"{seed} {number}"), [{"role": "system", "content": system}]
-        async with seats:
+        async with rank_configs:
             for _ in range(turns):
                 messages.append({"role": "user", "content": _words(rng, TURN_WORDS)})
                 replica, reply = await _ask(session, url, messages)

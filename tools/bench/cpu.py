@@ -24,7 +24,7 @@ from ...server.engine.startup.kv_choice import PASSAGE
 from ...server.engine.startup.plan.device_info import host_threads
 from ..dev.soak.vitals import read_vitals
 from ..environment import KEYS
-from ..eval import Result
+from ..eval import EvalResult
 from ..options import threads_flag
 from .decode_rows import DecodeRow
 from .flags import context_flag, json_flag
@@ -161,7 +161,7 @@ def _compare(
         speeds=speeds,
         bandwidth_share=median(shares),
         peak_bytes=_peak_bytes(engine),
-        kl=msgspec.json.decode(scored, type=Result).kl or 0.0,
+        kl=msgspec.json.decode(scored, type=EvalResult).kl or 0.0,
     )
 
 

@@ -27,8 +27,8 @@ from ...server.engine.startup.start import start_runner
 from .ceilings import Ceilings, measure_ceilings
 from .decode_rows import DecodeRow
 from .peer_process import Peers
-from .report import Report, warning_for
-from .step_parts import least_work, record_step
+from .report import BenchReport, warning_for
+from .step_parts import min_work, record_step
 from .timing import host_seconds, seconds_each
 
 WARM_UP_STEPS = 3
@@ -46,7 +46,7 @@ def bench_decode(
     peers: Peers,
     *,
     breakdown: bool = False,
-) -> Report[DecodeRow]:
+) -> BenchReport[DecodeRow]:
     """If the options ask for batch invariance, each row has that mode beside the default."""
     session_len, most = context + steps + SPARE_TOKENS, max(batches)
     if session_len > (allowed := read_config(Path(options.folder)).context):
@@ -80,7 +80,7 @@ def bench_decode(
         if seconds:
             row.peers["transformers"] = row.batch / seconds
     titles = {"transformers": peers.titles()["transformers"]} if any(peer_seconds) else {}
-    return Report(*names, warning_for(driver), context, best, titles, peers.notes, rows)
+    return BenchReport(*names, warning_for(driver), context, best, titles, peers.notes, rows)
 
 
 def _start(driver: Driver | None, options: EngineOptions, session_len: int, batch: int) -> Runner:
@@ -116,7 +116,7 @@ def _measure(
         loop.step()
 
     mean_context = context + made / batch + (steps + 1) / 2  # the loop submits a step ahead
-    nbytes, flops = least_work(runner.decoder, runner.kv_bits, batch, mean_context)
+    nbytes, flops = min_work(runner.decoder, runner.kv_bits, batch, mean_context)
     floor = ceilings.floor(nbytes, flops)
     return DecodeRow(
         batch=batch,

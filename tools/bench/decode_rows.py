@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import msgspec
 
 from .plot import LIMIT, Panel
-from .report import Report
+from .report import BenchReport
 from .tables import columns, figure
 
 
@@ -47,7 +47,7 @@ def _beside(speed: float, default: float) -> str:
     return f"{figure(speed)} ({speed / default:.0%})"
 
 
-def breakdown_table(report: Report[DecodeRow]) -> str:
+def breakdown_table(report: BenchReport[DecodeRow]) -> str:
     """To follow the report's own table. It is empty without --breakdown."""
     lines: dict[str, dict[str, str]] = {}
     for row in (row for row in report.rows if row.kernel_ms):
@@ -58,7 +58,7 @@ def breakdown_table(report: Report[DecodeRow]) -> str:
     return f"\n\n{columns([lines[name] for name in names])}" if lines else ""
 
 
-def decode_panels(report: Report[DecodeRow]) -> list[Panel]:
+def decode_panels(report: BenchReport[DecodeRow]) -> list[Panel]:
     lines: dict[str, dict[float, float]] = {}
     for row in report.rows:
         speeds = {"nybble": row.tokens_per_s, LIMIT: row.batch / row.floor_ms * 1e3}

@@ -8,16 +8,16 @@ from pathlib import Path
 
 import click
 
-MOST_TOKENS = 16384  # in one step; the kernels' grids end not far beyond
+MAX_TOKENS = 16384  # in one step; the kernels' grids end not far beyond
 PLOT_SUFFIXES = (".svg", ".png", ".pdf")
 
 
 def counts(text: str) -> list[int]:
     if re.fullmatch(r" *\d+( *, *\d+)* *", text):
         numbers = sorted(set(map(int, text.split(","))))
-        if numbers[0] > 0 and numbers[-1] <= MOST_TOKENS:
+        if numbers[0] > 0 and numbers[-1] <= MAX_TOKENS:
             return numbers
-    raise ValueError(f"{text!r} is not a list such as 1,16,64, of numbers from 1 to {MOST_TOKENS}")
+    raise ValueError(f"{text!r} is not a list such as 1,16,64, of numbers from 1 to {MAX_TOKENS}")
 
 
 def _plot_file(text: str) -> Path:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from .plot import LIMIT, Panel
-from .report import Report
+from .report import BenchReport
 from .tables import figure
 
 LAYER = ("qkv", "o", "gate_up", "down")
@@ -48,7 +48,7 @@ def layer_rows(rows: Sequence[KernelRow]) -> list[KernelRow]:
     return sums
 
 
-def kernel_panels(report: Report[KernelRow]) -> list[Panel]:
+def kernel_panels(report: BenchReport[KernelRow]) -> list[Panel]:
     panels: dict[str, dict[str, dict[float, float]]] = {}
     for row in report.rows:
         times = {"nybble": row.microseconds, LIMIT: row.floor_microseconds}

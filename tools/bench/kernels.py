@@ -24,7 +24,7 @@ from . import workloads
 from .ceilings import Ceilings, measure_ceilings
 from .kernel_rows import LAYER, KernelRow, layer_rows
 from .peer_process import PeerCase, Peers
-from .report import Report, warning_for
+from .report import BenchReport, warning_for
 from .step_parts import matrix_bytes
 from .timing import cold_copies, seconds_each
 from .workloads import Workload
@@ -32,13 +32,13 @@ from .workloads import Workload
 MATMULS = (*LAYER, "head")  # in the order of `Decoder.matmul_uses`
 KV_FORMATS = {PLAIN: "", 8: " int8", 4: " int4"}
 SAMPLINGS = {"sample greedy": Sampling(temperature=0), "sample top-p": Sampling(top_p=0.9)}
-MOST_INT4_TOKENS = 256  # torch's kernel is for small batches, and far beyond them it takes seconds
+MAX_INT4_TOKENS = 256  # torch's kernel is for small batches, and far beyond them it takes seconds
 SQUARE_SIDE = 8192  # of the product at which cuBLAS does its best
 SQUARE = {"peer": "dense", "tokens": SQUARE_SIDE, "outputs": SQUARE_SIDE, "inputs": SQUARE_SIDE}
 
 
 @dataclass(frozen=True, slots=True)
-class Case:
+class KernelCase:
     name: str
     tokens: int
     prepare: Callable[[], Workload]
@@ -56,7 +56,7 @@ def bench_kernels(
     peers: Peers,
     *,
     pdl: bool,
-) -> Report[KernelRow]:
+) -> BenchReport[KernelRow]:
     capacity = capacity_for(config, max(tokens))
     device: Device
     if driver is None:
@@ -82,7 +82,7 @@ def bench_kernels(
         row.floor_microseconds = ceilings.floor(row.bytes, row.flops) * 1e6
     titles = {peer: title for peer, title in peers.titles().items() if any(peer in row.peers for row in rows)}
     names = device.description, device.dtype.name
-    return Report(*names, warning_for(driver), context, ceilings, titles, peers.notes, rows)
+    return BenchReport(*names, warning_for(driver), context, ceilings, titles, peers.notes, rows)
 
 
 def _ask_peers(peers: Peers, asked: list[tuple[KernelRow, PeerCase]], ceilings: Ceilings) -> Ceilings:
@@ -120,7 +120,7 @@ def _cases(
     tokens: Sequence[int],
     context: int,
     only: str,
-) -> Iterator[Case]:
+) -> Iterator[KernelCase]:
     """A matrix's copies are freed once its last case has been taken."""
     copies = partial(cold_copies, driver)
     with device.scratch():
@@ -134,35 +134,37 @@ def _cases(
 
 def _matmul_cases(
     device: Device, name: str, use: MatmulUse, tokens: Sequence[int], copies: Callable[[int], int]
-) -> Iterator[Case]:
+) -> Iterator[KernelCase]:
     shape, gated = shape_of(use.parts), Epilogue.SWIGLU in use.epilogues
     nbytes = matrix_bytes(use.matrix)
     matrices = [use.matrix, *(device.load_matrix(use.parts, gated=gated) for _ in range(copies(nbytes) - 1))]
-    for count in (count for count in tokens if count <= use.most_rows):
+    for count in (count for count in tokens if count <= use.max_rows):
         sizes = {"tokens": count, "outputs": shape.outputs, "inputs": shape.inputs}
         for_peers = [{"peer": "dense", **sizes}]
-        if shape.group > 0 and count <= MOST_INT4_TOKENS:
+        if shape.group > 0 and count <= MAX_INT4_TOKENS:
             for_peers.append({"peer": "int4", **sizes, "group": shape.group})
         if shape.group == INT8:
             for_peers.append({"peer": "int8", **sizes})
-        yield Case(name, count, partial(workloads.matmul, device, use, matrices, nbytes, count), for_peers)
+        yield KernelCase(
+            name, count, partial(workloads.matmul, device, use, matrices, nbytes, count), for_peers
+        )
 
 
 def _other_cases(
     device: Device, capacity: Capacity, tokens: Sequence[int], context: int, copies: Callable[[int], int]
-) -> Iterator[Case]:
+) -> Iterator[KernelCase]:
     """Decoding and sampling take a token from each of many requests, and prefill takes the last of one."""
     heads = {"heads": capacity.heads, "kv_heads": capacity.kv_heads, "head_size": capacity.head_size}
 
-    def attention(phase: str, bits: int, requests: int, start: int, stop: int) -> Case:
+    def attention(phase: str, bits: int, requests: int, start: int, stop: int) -> KernelCase:
         prepare = partial(workloads.attention, device, capacity, bits, requests, start, stop, copies)
         fused = {"peer": "attention", "requests": requests, "start": start, "stop": stop, **heads}
         name = f"attention {phase}{KV_FORMATS[bits]}"
-        return Case(name, requests * (stop - start), prepare, [fused] if bits == PLAIN else [])
+        return KernelCase(name, requests * (stop - start), prepare, [fused] if bits == PLAIN else [])
 
     batches = [count for count in tokens if count <= capacity.slots]
     for count in tokens:
-        yield Case("add_norm", count, partial(workloads.add_norm, device, capacity.hidden, count))
+        yield KernelCase("add_norm", count, partial(workloads.add_norm, device, capacity.hidden, count))
     for bits in KV_FORMATS:
         for count in batches:
             yield attention("decode", bits, count, context - 1, context)
@@ -170,4 +172,6 @@ def _other_cases(
             yield attention("prefill", bits, 1, max(context - count, 0), max(context, count))
     for name, sampling in SAMPLINGS.items():
         for count in batches:
-            yield Case(name, count, partial(workloads.sample, device, capacity.vocab_size, sampling, count))
+            yield KernelCase(
+                name, count, partial(workloads.sample, device, capacity.vocab_size, sampling, count)
+            )

@@ -24,7 +24,7 @@ class Spread(msgspec.Struct):
     max: float
 
 
-class Report(msgspec.Struct):
+class LoadReport(msgspec.Struct):
     """Failed requests count in the duration, and in no other figure. A spread with no samples is None."""
 
     completed: int
@@ -43,7 +43,7 @@ class Report(msgspec.Struct):
     end_to_end_ms: Spread | None
 
 
-def summarize(timings: Sequence[Timing]) -> Report:
+def summarize(timings: Sequence[Timing]) -> LoadReport:
     duration = max(timing.end for timing in timings) - min(timing.start for timing in timings)
     failures = Counter(timing.failure for timing in timings if timing.failure is not None)
     done = [(timing, timing.usage) for timing in timings if timing.usage]
@@ -51,7 +51,7 @@ def summarize(timings: Sequence[Timing]) -> Report:
     output_tokens = sum(usage.completion_tokens for _, usage in done)
     details = [usage.prompt_tokens_details for _, usage in done if usage.prompt_tokens_details]
     with_text = [(timing, usage.completion_tokens) for timing, usage in done if timing.chunks]
-    return Report(
+    return LoadReport(
         completed=len(done),
         failed=failures.total(),
         failures=dict(failures.most_common()),
@@ -80,7 +80,7 @@ def _spread(seconds: Sequence[float]) -> Spread | None:
     return Spread(float(samples.mean()), *np.percentile(samples, [50, 90, 99, 100]).tolist())
 
 
-def format_table(report: Report) -> str:
+def format_table(report: LoadReport) -> str:
     lines = [
         f"requests    {report.completed:,} completed, {report.failed:,} failed, in {report.duration_s:.2f} s",
         f"tokens      {report.prompt_tokens:,} in ({report.cached_tokens:,} cached), "

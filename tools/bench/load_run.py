@@ -21,7 +21,7 @@ class PromptDetails(msgspec.Struct):
     cached_tokens: int | None = None
 
 
-class Usage(msgspec.Struct):
+class ReportedUsage(msgspec.Struct):
     prompt_tokens: int
     completion_tokens: int
     prompt_tokens_details: PromptDetails | None = None
@@ -40,7 +40,7 @@ class _Choice(msgspec.Struct):
 
 class _Chunk(msgspec.Struct):
     choices: list[_Choice] | None = None
-    usage: Usage | None = None
+    usage: ReportedUsage | None = None
     error: object = None
 
 
@@ -59,7 +59,7 @@ class Timing:
     start: float
     end: float = 0.0
     chunks: list[float] = field(default_factory=list)  # when each one with text came
-    usage: Usage | None = None
+    usage: ReportedUsage | None = None
     failure: str | None = None
 
 
@@ -117,7 +117,7 @@ async def _time_request(stream: Stream, body: Json, timeout: float) -> Timing:
     return timing
 
 
-async def _read_answer(stream: Stream, body: Json, times: list[float]) -> Usage:
+async def _read_answer(stream: Stream, body: Json, times: list[float]) -> ReportedUsage:
     usage = None
     finished = False
     async with aclosing(stream(body)) as chunks:

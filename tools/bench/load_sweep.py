@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from .load_report import Report, Spread, failure_lines
+from .load_report import LoadReport, Spread, failure_lines
 from .load_traffic import Traffic
 from .plot import Panel
 from .tables import columns, figure
 
-Runs = Sequence[tuple[Traffic, Report]]
+Runs = Sequence[tuple[Traffic, LoadReport]]
 
 
 def sweep_table(runs: Runs) -> str:
@@ -46,5 +46,5 @@ def _pace(traffic: Traffic) -> tuple[str, float]:
     return ("rate", traffic.rate) if traffic.rate else ("concurrency", traffic.concurrency or 0)
 
 
-def _latencies(report: Report) -> dict[str, Spread | None]:
+def _latencies(report: LoadReport) -> dict[str, Spread | None]:
     return {"ms to first token": report.time_to_first_token_ms, "ms a token": report.time_per_output_token_ms}

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .sharegpt import Exchange
+from .sharegpt import FirstTurn
 
 Api = Literal["chat", "completions"]
 Json = dict[str, Any]
@@ -33,7 +33,7 @@ class Traffic:
     vocab_size: int | None  # if given, prompts are token ids below it and not words
     extra_body: Json  # a field set to None is left out
     seed: int
-    exchanges: Sequence[Exchange] = ()  # one for each request, in place of random prompts and lengths
+    exchanges: Sequence[FirstTurn] = ()  # one for each request, in place of random prompts and lengths
 
     def bodies(self, model: str) -> list[Json]:
         given = [(each.prompt, each.output_tokens) for each in self.exchanges]

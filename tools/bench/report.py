@@ -16,15 +16,15 @@ EMULATED = "These are the host's times for emulating the kernels. They mean noth
 RATIOS = "Beside a peer's figure is how many times as fast nybble is."
 
 
-class Row(Protocol):
+class BenchRow(Protocol):
     def cells(self, peer_titles: Mapping[str, str]) -> dict[str, str]:
         """By heading."""
 
 
-R = TypeVar("R", bound=Row)
+R = TypeVar("R", bound=BenchRow)
 
 
-class Report(msgspec.Struct, Generic[R]):
+class BenchReport(msgspec.Struct, Generic[R]):
     device: str
     dtype: str
     warning: str | None

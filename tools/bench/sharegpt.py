@@ -12,9 +12,9 @@ from pathlib import Path
 
 from ... import NybbleError
 
-MOST_BYTES = 2 << 30
+MAX_BYTES = 2 << 30
 # The bounds, in tokens, with which serving figures on ShareGPT are usually published.
-LEAST, MOST_PROMPT, MOST_TOTAL = 4, 1024, 2048
+LEAST, MAX_PROMPT, MAX_TOTAL = 4, 1024, 2048
 BYTES_A_TOKEN = 4  # of UTF-8, which holds for more scripts than a count of characters would
 
 TURN_LISTS = ("conversations", "conversation", "messages", "items")
@@ -25,7 +25,7 @@ _NEXT_VALUE = re.compile(r"[^\s\ufeff]")  # files that were joined have a BOM be
 
 
 @dataclass(frozen=True, slots=True)
-class Exchange:
+class FirstTurn:
     prompt: str
     output_tokens: int
 
@@ -34,7 +34,7 @@ def estimate_tokens(text: str) -> int:
     return -(-len(text.encode()) // BYTES_A_TOKEN)
 
 
-def sample_exchanges(path: Path, count: int, seed: int, tokens: Callable[[str], int]) -> list[Exchange]:
+def sample_exchanges(path: Path, count: int, seed: int, tokens: Callable[[str], int]) -> list[FirstTurn]:
     """No prompt comes twice, since the second would find the first in a prefix cache."""
     answers = dict(filter(None, map(_first_exchange, _records(path))))
     if not answers:
@@ -43,14 +43,14 @@ def sample_exchanges(path: Path, count: int, seed: int, tokens: Callable[[str], 
     random.Random(seed).shuffle(pairs)
     sized = ((prompt, tokens(prompt), tokens(answer)) for prompt, answer in pairs)
     usable = (
-        Exchange(prompt, answer_tokens)
+        FirstTurn(prompt, answer_tokens)
         for prompt, prompt_tokens, answer_tokens in sized
-        if LEAST <= prompt_tokens <= MOST_PROMPT and LEAST <= answer_tokens <= MOST_TOTAL - prompt_tokens
+        if LEAST <= prompt_tokens <= MAX_PROMPT and LEAST <= answer_tokens <= MAX_TOTAL - prompt_tokens
     )
     if len(chosen := list(islice(usable, count))) < count:
         raise NybbleError(
             f"{count} requests are wanted, and {path} has {len(chosen)} distinct prompts of {LEAST} to "
-            f"{MOST_PROMPT} tokens whose answers have {LEAST} or more and end by {MOST_TOTAL}: "
+            f"{MAX_PROMPT} tokens whose answers have {LEAST} or more and end by {MAX_TOTAL}: "
             "lower --requests"
         )
     return chosen
@@ -60,8 +60,8 @@ def _records(path: Path) -> Iterator[object]:
     """From one list, or from values one after another, as in JSON Lines."""
     try:
         with path.open("rb") as file:
-            if path.stat().st_size > MOST_BYTES or len(data := file.read(MOST_BYTES + 1)) > MOST_BYTES:
-                raise NybbleError(f"{path} is over {MOST_BYTES >> 30} GiB: give a part of it")
+            if path.stat().st_size > MAX_BYTES or len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+                raise NybbleError(f"{path} is over {MAX_BYTES >> 30} GiB: give a part of it")
         text, end = data.decode(json.detect_encoding(data)), 0
         decoder = json.JSONDecoder(strict=False)
         while found := _NEXT_VALUE.search(text, end):

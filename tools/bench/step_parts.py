@@ -28,7 +28,7 @@ OPERATIONS = [
 MATRICES = ("qkv", "o", "router", "gate_up", "down")  # of a layer
 
 
-def least_work(decoder: Decoder, kv_bits: Sequence[int], batch: int, context: float) -> tuple[int, int]:
+def min_work(decoder: Decoder, kv_bits: Sequence[int], batch: int, context: float) -> tuple[int, int]:
     """The bytes that a decode step must read, and its operations.
 
     Of the embedding it reads next to nothing. Of the experts, it may be that all its tokens choose the same.

@@ -11,9 +11,9 @@ from ... import NybbleError
 from ...gpu.choice import open_driver
 from ...gpu.cuda import tuned
 from ...gpu.cuda.device import KernelDevice
-from ...gpu.cuda.tiling import Problem
+from ...gpu.cuda.tiling import MatmulProblem
 from ...gpu.device import Epilogue, MatmulUse
-from ...gpu.selfcheck.matmul import matmul_excess
+from ...gpu.selfcheck.matmul import matmul_error_ratio
 from ...models.checkpoint.random_weights import RandomWeights
 from ...models.checkpoint.source import resolve_model
 from ...models.config import read_config
@@ -89,7 +89,9 @@ def tune(model: str, device: DeviceName, dtype: DtypeName, tokens: list[int] | N
 def tune_matmul(device: KernelDevice, name: str, use: MatmulUse, tokens: Sequence[int]) -> Iterator[TuneRow]:
     """Copies of the weights take turns, so that L2 cannot hold them. A winner must also agree with NumPy."""
     shape, matmuls = use.matrix.shape, device.matmuls
-    problems = {Problem.of(count, shape, use.normed): count for count in tokens if count <= use.most_rows}
+    problems = {
+        MatmulProblem.of(count, shape, use.normed): count for count in tokens if count <= use.max_rows
+    }
     with device.scratch():
         gated, spare = Epilogue.SWIGLU in use.epilogues, cold_copies(device.driver, shape.nbytes) - 1
         copies = [use.matrix, *(device.load_matrix(use.parts, gated=gated) for _ in range(spare))]
@@ -102,7 +104,7 @@ def tune_matmul(device: KernelDevice, name: str, use: MatmulUse, tokens: Sequenc
                     seconds[plan] = seconds_each(device.driver, launches)
             for winner in sorted(plans, key=lambda plan: seconds[plan] * (MARGIN if plan is plans[0] else 1)):
                 matmuls.prefer(problem, winner)
-                if all(matmul_excess(device, use, count, epilogue) <= 1 for epilogue in use.epilogues):
+                if all(matmul_error_ratio(device, use, count, epilogue) <= 1 for epilogue in use.epilogues):
                     break
             else:
                 raise NybbleError(f"no plan for {name} agrees with NumPy: please report `nybble gpu-check`")

@@ -25,7 +25,7 @@ from ...gpu.device import (
     upload_tables,
 )
 from ...gpu.kv_cache import PLAIN, LayerCache, record_type
-from ...gpu.sampling import PICK, Sampling
+from ...gpu.sampling import SAMPLE, Sampling
 from ...gpu.selfcheck.attention import random_format
 from ...gpu.selfcheck.error import random_values
 from ...gpu.spans import PAGE_TOKENS, Span, pages_for
@@ -57,8 +57,8 @@ def matmul(
     width = outputs // 2 if epilogue is Epilogue.SWIGLU else outputs + outputs % 2
     is_half = epilogue in (Epilogue.ACTIVATION, Epilogue.SWIGLU)
     out = _random(device, (tokens, width), device.dtype if is_half else np.float32)
-    picked = upload(device, np.arange(tokens, dtype=np.int32)) if is_head else None
-    given = Normed(x, _norm(device, inputs), picked) if normed else x
+    row_indices = upload(device, np.arange(tokens, dtype=np.int32)) if is_head else None
+    given = Normed(x, _norm(device, inputs), row_indices) if normed else x
     launches = [partial(device.matmul, given, matrix, out, epilogue) for matrix in copies]
     return Workload(launches, x, out, matrix_bytes + x.nbytes + out.nbytes, 2 * tokens * inputs * outputs)
 
@@ -108,9 +108,11 @@ def sample(device: Device, vocab_size: int, sampling: Sampling, requests: int) -
     tables = upload_tables(device, tokens, tokens, settings_row(sampling, prompt_len=1).repeat(requests))
     batch = upload_batch(device, [Span(slot, 0, 1, 1) for slot in range(requests)], device.attention_work, 1)
     logits = _random(device, (requests, vocab_size + vocab_size % 2), np.float32)
-    picks = device.empty((requests,), PICK)
-    launch = partial(device.sample, batch, tables, logits, picks, known=vocab_size, plain=is_plain(sampling))
-    return Workload([launch], logits, picks, logits.nbytes)
+    samples = device.empty((requests,), SAMPLE)
+    launch = partial(
+        device.sample, batch, tables, logits, samples, known=vocab_size, plain=is_plain(sampling)
+    )
+    return Workload([launch], logits, samples, logits.nbytes)
 
 
 def _random(device: Device, shape: tuple[int, ...], dtype: DTypeLike) -> Array:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ...gpu.driver import SHARED_BYTES
 from .facts import TWINS, Facts
 
-LEAST_SHM_BYTES = 1 << 30
+MIN_SHM_BYTES = 1 << 30
 
 
 def conflicts(facts: Facts) -> Iterator[str]:
@@ -29,7 +29,7 @@ def conflicts(facts: Facts) -> Iterator[str]:
                 f"uninstall both, then install nybble's {extra} extra"
             )
     yield from _versions(facts, extra)
-    if len(facts.gpus) > 1 and facts.shm_bytes is not None and facts.shm_bytes < LEAST_SHM_BYTES:
+    if len(facts.gpus) > 1 and facts.shm_bytes is not None and facts.shm_bytes < MIN_SHM_BYTES:
         yield (
             f"/dev/shm has {facts.shm_bytes >> 20} MiB, which can make NCCL fail under --tp: "
             "start the container with --shm-size=1g --ulimit memlock=-1"

@@ -13,7 +13,7 @@ from ...gpu.cuda.attention import DECODE_BLOCKS, attention_build
 from ...gpu.cuda.compiler import Compiler, Source, usage
 from ...gpu.cuda.device import KernelDevice
 from ...gpu.cuda.records import MatrixShape, PackedMatrix, record_bytes, record_inputs
-from ...gpu.cuda.variants import Tile
+from ...gpu.cuda.variants import Gemm
 from ...gpu.device import Capacity, Epilogue, MatmulUse
 from ...gpu.emulator.counters import Counts
 from ...gpu.emulator.driver import EmulatedDriver
@@ -34,7 +34,7 @@ MATMULS = {  # the shape, the epilogues, and whether the input is normed
 # At 3.0 TB/s and 1.75 GHz, an SM can issue 41 instructions while its share of memory delivers 16 x 16 4-bit
 # weights. At 75% of their peak, the most that mma.sync reaches, tensor cores take 5.3 slots for an mma.
 SLOTS_A_BYTE, SLOTS_AN_MMA = 41 / 134, 4 / 0.75
-LEAST_IN_FLIGHT, LEAST_BUSY = 32 << 10, 0.9
+MIN_IN_FLIGHT, MIN_BUSY = 32 << 10, 0.9
 
 
 class AuditRow(msgspec.Struct):
@@ -63,8 +63,8 @@ class AuditRow(msgspec.Struct):
             "16-byte accesses": self.width < 16,
             "no bank conflicts": self.conflicts > 0,
             "no spills": self.spill_bytes > 0,
-            "32 KB in flight": in_flight is not None and in_flight < LEAST_IN_FLIGHT,
-            "90% of the SMs busy": self.busy is not None and self.busy < LEAST_BUSY,
+            "32 KB in flight": in_flight is not None and in_flight < MIN_IN_FLIGHT,
+            "90% of the SMs busy": self.busy is not None and self.busy < MIN_BUSY,
             "the budget of issue slots": (self.slots or 0) > (self.budget or 0),
         }
         return [target for target, missed in failed.items() if missed]
@@ -109,7 +109,10 @@ class Auditor:
 
     def matmul(self, name: str, tokens: int) -> AuditRow:
         device, card, (shape, epilogues, normed) = self._device, self._driver.card, MATMULS[name]
-        problem, plan = tiling.Problem.of(tokens, shape, normed), device.matmuls.plan(tokens, shape, normed)
+        problem, plan = (
+            tiling.MatmulProblem.of(tokens, shape, normed),
+            device.matmuls.plan(tokens, shape, normed),
+        )
         variant, source = plan.variant, plan.variant.source(device.dtype)
         with device.scratch():
             records = device.memory.zeros((shape.strips, shape.records, record_bytes(shape.group)), np.uint8)
@@ -125,7 +128,7 @@ class Auditor:
         row.in_flight = row.with_inputs = tiling.weights_in_flight(plan, card)
         fragments, mmas, warps = record_inputs(shape.group) // 16, 1, 1
         row.budget = SLOTS_A_BYTE * record_bytes(shape.group) / fragments
-        if isinstance(variant, Tile):
+        if isinstance(variant, Gemm):
             row.with_inputs = (
                 row.in_flight * variant.stage_bytes // (variant.strips * record_bytes(shape.group))
             )

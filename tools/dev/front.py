@@ -23,7 +23,7 @@ import uvloop
 from aiohttp import web
 
 from ... import NybbleError
-from ...server.engine.ipc.child import Child
+from ...server.engine.ipc.child import EngineProcess
 from ...server.engine.ipc.client import Engine
 from ...server.engine.ipc.messages import Ready
 from ...server.generate.model import Model
@@ -40,7 +40,7 @@ from .synthetic.decoder import write_checkpoint
 SCALE = 10  # times the streams in the second run, and times the tokens in the third
 
 
-class Row(msgspec.Struct):
+class FrontRow(msgspec.Struct):
     streams: int
     tokens: int
     nybble_us: float  # of CPU, user and system, for each token; the cost of each request is spread over them
@@ -69,7 +69,7 @@ def front(streams: int, tokens: int, rounds: int, as_json: bool) -> None:
     click.echo(json_text(rows) if as_json else _table(rows))
 
 
-async def _measure(model: Model, streams: int, tokens: int, rounds: int) -> Row:
+async def _measure(model: Model, streams: int, tokens: int, rounds: int) -> FrontRow:
     ours, bare = [], []
     for _ in range(rounds):
         seconds, received = await _through_nybble(model, streams, tokens)
@@ -78,14 +78,14 @@ async def _measure(model: Model, streams: int, tokens: int, rounds: int) -> Row:
         bare.append(seconds)
         if replayed != received:
             raise NybbleError("the bare handler did not send what the server had")
-    return Row(streams, tokens, *(min(each) * 1e6 / (streams * tokens) for each in (ours, bare)))
+    return FrontRow(streams, tokens, *(min(each) * 1e6 / (streams * tokens) for each in (ours, bare)))
 
 
 async def _through_nybble(model: Model, streams: int, tokens: int) -> tuple[float, Received]:
     routes = Routes()
     async with _Peer.against(routes.runner(), "engine", streams, tokens) as peer:
         ready = Ready(tokens + 1000, len(model.tokenizer.vocabulary.pieces), "")
-        engine = Engine(Child(peer.process, peer.reader, peer.writer), ready)
+        engine = Engine(EngineProcess(peer.process, peer.reader, peer.writer), ready)
         routes.service = Service(["bench"], model, engine)
         result = await peer.result()
         await engine.close()
@@ -169,7 +169,7 @@ def requests_logged_to_nowhere() -> Iterator[None]:
         handler.close()
 
 
-def _table(rows: list[Row]) -> str:
+def _table(rows: list[FrontRow]) -> str:
     lines = ["CPU microseconds for each token", "", "streams  tokens  nybble  bare aiohttp  ratio"]
     for row in rows:
         ratio = row.nybble_us / row.bare_us

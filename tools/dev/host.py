@@ -17,7 +17,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from ...gpu.counting import BOUNDLESS, DryKernelDevice
+from ...gpu.counting import BOUNDLESS, CountingKernelDevice
 from ...gpu.cuda.arena import Arena
 from ...gpu.cuda.device import KernelDevice
 from ...gpu.driver import SHARED_BYTES, Card, Driver
@@ -43,7 +43,7 @@ STEPS = 4 * PAGE_TOKENS  # so that every request pays for new pages as often as 
 
 
 class InstantDriver:
-    """A card on which work takes no time, and every pick is token 0. It is its own events and graphs."""
+    """A card on which work takes no time, and every sample is token 0. It is its own events and graphs."""
 
     card = H100
 
@@ -97,10 +97,10 @@ class HostRow(msgspec.Struct):
 
 def instant_runner(config: ModelConfig, limits: Limits) -> tuple[Runner, InstantDriver, int]:
     """Also the bytes of weights that a step reads."""
-    capacity = capacity_of(split_model(config, 1)[0], limits.step_tokens, limits.slots, limits.step_picks)
-    dry = DryKernelDevice(H100, np.float16, capacity)
+    capacity = capacity_of(split_model(config, 1)[0], limits.step_tokens, limits.slots, limits.step_samples)
+    dry = CountingKernelDevice(H100, np.float16, capacity)
     before = dry.used_bytes
-    loaded = Loaded(dry, config, RandomWeights(config).outline())
+    loaded = Loaded(dry, config, RandomWeights(config).metadata())
     unread = 0 if loaded.head is loaded.embedding else loaded.embedding.shape.nbytes
 
     driver = InstantDriver()

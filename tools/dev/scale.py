@@ -23,7 +23,7 @@ from ...server.http.listener import allow_open_files
 from ..bench.flags import json_flag
 from ..bench.tables import columns, figure, json_text
 from .front import SCALE, requests_logged_to_nowhere
-from .scale_jobs import JOBS, Job
+from .scale_jobs import JOBS, ScaleJob
 from .scale_path import WholePath
 from .synthetic.decoder import CHAT_TEMPLATE, write_checkpoint
 
@@ -53,7 +53,7 @@ async def peak_bytes(path: WholePath) -> float:
         tracemalloc.stop()
 
 
-class Row(msgspec.Struct):
+class ScaleRow(msgspec.Struct):
     """Each ratio is of the figure at ten times the size to that at the usual size."""
 
     unit: str
@@ -79,7 +79,7 @@ class Scaler:
         self._model = Model(folder)
         self._config: ModelConfig = read_config(folder)
 
-    def measure(self, job: Job, size: int, meter: Meter) -> float:
+    def measure(self, job: ScaleJob, size: int, meter: Meter) -> float:
         async def once() -> float:
             async with WholePath.open(self._model, self._config, job.work(size)) as path:
                 gc.collect()
@@ -87,15 +87,15 @@ class Scaler:
 
         return uvloop.run(once())
 
-    def ratio(self, job: Job, usual: int, meter: Meter) -> float:
+    def ratio(self, job: ScaleJob, usual: int, meter: Meter) -> float:
         return self.measure(job, SCALE * usual, meter) / self.measure(job, usual, meter)
 
-    def row(self, job: Job, rounds: int) -> Row:
+    def row(self, job: ScaleJob, rounds: int) -> ScaleRow:
         sizes = (job.usual, SCALE * job.usual)
         times = [[self.measure(job, size, cpu_seconds) for size in sizes] for _ in range(rounds)]
         usual, tenfold = map(min, zip(*times, strict=True))
         counted = (self.ratio(job, job.usual, meter) for meter in (calls, peak_bytes))
-        return Row(job.unit, job.usual, job.needs, usual, tenfold / usual, *counted)
+        return ScaleRow(job.unit, job.usual, job.needs, usual, tenfold / usual, *counted)
 
 
 def write_thinker(folder: Path) -> Path:

@@ -17,7 +17,7 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Job:
+class ScaleJob:
     unit: str
     usual: int
     needs: int  # times the work, at ten times the size
@@ -77,13 +77,13 @@ def _reasoned_call(words: int) -> Work:
 
 
 JOBS = [
-    Job("words in a prompt", 1000, 10, _prompts),
-    Job("letters in a prompt of one word", 4000, 10, _one_word),
-    Job("streams", 100, 10, _streams),
-    Job("choices of a request, with running usage", 12, 10, _choices),
-    Job("choices of a prompt of 1,000 words", 12, 10, lambda count: _sampled_prompt(1000, count)),
-    Job("words in a prompt with 12 choices", 1000, 10, lambda words: _sampled_prompt(words, 12)),
-    Job("stop strings", 6, 1, _stop_strings),
-    Job("letters in a stop string that nearly matches", 100, 1, _long_stops),
-    Job("words in a thought and a tool call", 100, 10, _reasoned_call),
+    ScaleJob("words in a prompt", 1000, 10, _prompts),
+    ScaleJob("letters in a prompt of one word", 4000, 10, _one_word),
+    ScaleJob("streams", 100, 10, _streams),
+    ScaleJob("choices of a request, with running usage", 12, 10, _choices),
+    ScaleJob("choices of a prompt of 1,000 words", 12, 10, lambda count: _sampled_prompt(1000, count)),
+    ScaleJob("words in a prompt with 12 choices", 1000, 10, lambda words: _sampled_prompt(words, 12)),
+    ScaleJob("stop strings", 6, 1, _stop_strings),
+    ScaleJob("letters in a stop string that nearly matches", 100, 1, _long_stops),
+    ScaleJob("words in a thought and a tool call", 100, 10, _reasoned_call),
 ]

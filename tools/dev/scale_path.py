@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from ... import NybbleError
 from ...gpu.spans import MAX_GRAPH_ROWS, Limits, Span, pages_for
 from ...models.config import ModelConfig
-from ...server.engine.ipc.child import Child
+from ...server.engine.ipc.child import EngineProcess
 from ...server.engine.ipc.client import Engine
 from ...server.engine.ipc.messages import News, Ready
 from ...server.engine.ipc.process import take_turn
@@ -40,7 +40,7 @@ SLOTS = 256
 
 
 class _Reciting:
-    """A runner whose picks spell a given answer."""
+    """A runner whose samples spell a given answer."""
 
     def __init__(self, runner: Runner, answer: list[int]) -> None:
         self.limits = runner.limits
@@ -53,12 +53,12 @@ class _Reciting:
 
     def submit(self, spans: Sequence[Span]) -> Pending:
         pending = self._runner.submit(spans)
-        said = [self._answer[span.stop - self._prompt_lens[span.slot]] for span in spans if span.picks]
+        said = [self._answer[span.stop - self._prompt_lens[span.slot]] for span in spans if span.samples]
 
         def result() -> NDArray[np.void]:
-            picks = pending.result().copy()
-            picks["token"] = said
-            return picks
+            samples = pending.result().copy()
+            samples["token"] = said
+            return samples
 
         return Pending(result)
 
@@ -80,7 +80,7 @@ class _EngineEnd:
 
 
 class _FrontEnd:
-    """In place of the front's `Child`. It runs the engine's turns itself."""
+    """In place of the front's `EngineProcess`. It runs the engine's turns itself."""
 
     def __init__(self, loop: StepLoop) -> None:
         self._loop, self._told, self._engine = loop, loop.stats, _EngineEnd()
@@ -129,7 +129,7 @@ class WholePath:
         pages = min(SLOTS, sum(body.get("n", 1) for body in work.bodies)) * pages_for(session_len)
         runner = instant_runner(config, Limits(SLOTS, session_len, pages, MAX_GRAPH_ROWS, SLOTS))[0]
         loop = StepLoop(cast(StepRunner, _Reciting(runner, answer)))
-        engine = Engine(cast(Child, _FrontEnd(loop)), Ready(session_len, config.vocab_size, ""))
+        engine = Engine(cast(EngineProcess, _FrontEnd(loop)), Ready(session_len, config.vocab_size, ""))
         routes = Routes()
         routes.service = Service(["bench"], model, engine)
         server = routes.runner()

@@ -19,7 +19,7 @@ from ...server.engine.ipc.messages import Generate, Output
 from ...server.engine.loop import StepLoop, StepRunner
 
 # The scenario uses this much of the runner, however large that is, and so takes the same steps everywhere.
-LIMITS = Limits(slots=6, session_len=3 * PAGE_TOKENS, pages=7, step_tokens=96, step_picks=6)
+LIMITS = Limits(slots=6, session_len=3 * PAGE_TOKENS, pages=7, step_tokens=96, step_samples=6)
 REQUESTS = 20
 _CANCEL_AT = {2: 0, 7: 1, 12: 3, 17: 0}  # these requests are cancelled once they have this many tokens
 
@@ -101,10 +101,10 @@ def _score_alone(runner: StepRunner, prompt: list[int], answer: list[int]) -> li
     logprobs: list[float] = []
     start = 0
     while start < len(tokens) - 1:
-        first_pick = max(start, len(prompt) - 1)
-        stop = min(len(tokens) - 1, start + limits.step_tokens, first_pick + limits.step_picks)
+        first_sample = max(start, len(prompt) - 1)
+        stop = min(len(tokens) - 1, start + limits.step_tokens, first_sample + limits.step_samples)
         new_pages = tuple(range(pages_for(start), pages_for(stop)))
-        span = Span(0, start, stop, max(stop - first_pick, 0), new_pages)
+        span = Span(0, start, stop, max(stop - first_sample, 0), new_pages)
         logprobs += runner.submit([span]).result()["logprob"].tolist()
         start = stop
     return logprobs

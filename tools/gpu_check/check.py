@@ -34,14 +34,14 @@ class Check:
     run: Callable[[], str]  # returns what it found, or raises
 
 
-class Failed(NybbleError):
+class CheckFailed(NybbleError):
     """A wrong answer from a device that still works."""
 
 
-class Skipped(NybbleError):
+class CheckSkipped(NybbleError):
     """The check cannot run here. The message says why, and what would let it."""
 
 
 def require(condition: object, otherwise: str) -> None:
     if not condition:
-        raise Failed(otherwise)
+        raise CheckFailed(otherwise)

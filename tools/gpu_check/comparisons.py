@@ -16,14 +16,14 @@ from numpy.typing import NDArray
 from ...gpu.cuda.device import KernelDevice
 from ...gpu.cuda.matmul import Matmuls
 from ...gpu.cuda.records import INT8, record_inputs
-from ...gpu.cuda.tiling import Problem
-from ...gpu.cuda.variants import STREAM_TOKENS, Tile, Variant
+from ...gpu.cuda.tiling import MatmulProblem
+from ...gpu.cuda.variants import STREAM_TOKENS, Gemm, Variant
 from ...gpu.device import Capacity, Epilogue, MatmulUse
 from ...gpu.kv_cache import KV_BITS
-from ...gpu.selfcheck.attention import attention_excess
-from ...gpu.selfcheck.experts import experts_excess, plan_of, row_counts
-from ...gpu.selfcheck.matmul import add_norm_excess, matmul_excess
-from ...gpu.selfcheck.step import SAMPLINGS, gather_excess, sampling_excess
+from ...gpu.selfcheck.attention import attention_error_ratio
+from ...gpu.selfcheck.experts import experts_error_ratio, plan_of, row_counts
+from ...gpu.selfcheck.matmul import add_norm_error_ratio, matmul_error_ratio
+from ...gpu.selfcheck.step import SAMPLINGS, gather_error_ratio, sampling_error_ratio
 from ...gpu.spans import Span
 from ...gpu.weights import DenseWeight, Int4Weight, Int8Weight, Weight
 from .check import require
@@ -31,7 +31,9 @@ from .check import require
 Errors = dict[str, float]
 
 # No size is a multiple of a tile, the vocabulary is odd and in two slices, and three heads share a KV head.
-RAGGED = Capacity(rows=320, slots=4, picks=4, hidden=328, heads=6, kv_heads=2, head_size=64, vocab_size=4201)
+RAGGED = Capacity(
+    rows=320, slots=4, samples=4, hidden=328, heads=6, kv_heads=2, head_size=64, vocab_size=4201
+)
 
 
 def judge(errors: Errors) -> str:
@@ -43,18 +45,18 @@ def judge(errors: Errors) -> str:
 def variant_errors(device: KernelDevice, variant: Variant) -> Errors:
     """One matmul kernel on ragged sizes, with every epilogue, and with tiles both whole and shared."""
     group, errors, splits = variant.group, Errors(), set[bool]()
-    most = variant.tokens + 3 if isinstance(variant, Tile) else STREAM_TOKENS
-    for records, outputs, tokens, pick in ((7, 264, most, min), (9, 40, 5, max)):
+    most = variant.tokens + 3 if isinstance(variant, Gemm) else STREAM_TOKENS
+    for records, outputs, tokens, sample in ((7, 264, most, min), (9, 40, 5, max)):
         inputs = (records - 1) * record_inputs(group) + max(group, 8)
         with device.scratch():
             confined = _confined_to(device, variant, inputs)
             for use in _uses(confined, outputs, inputs, group, tokens):
-                problem = Problem.of(tokens, use.matrix.shape, use.normed)
-                plan = pick(confined.matmuls.candidates(problem), key=lambda each: each.parts)
+                problem = MatmulProblem.of(tokens, use.matrix.shape, use.normed)
+                plan = sample(confined.matmuls.candidates(problem), key=lambda each: each.parts)
                 confined.matmuls.prefer(problem, plan)
                 splits.add(plan.parts > 1)
                 errors |= use_errors(confined, use, [tokens])
-    if isinstance(variant, Tile):
+    if isinstance(variant, Gemm):
         require(splits == {False, True}, "the shapes of this check no longer run K both whole and split")
     return errors
 
@@ -64,7 +66,7 @@ def use_errors(device: KernelDevice, use: MatmulUse, counts: list[int]) -> Error
     for tokens, epilogue in product(counts, use.epilogues):
         plan = device.matmuls.plan(tokens, use.matrix.shape, use.normed)
         case = f"{tokens} x {use.matrix.inputs} to {use.matrix.outputs}, {epilogue.name}"
-        errors[f"{case}, {plan}"] = matmul_excess(device, use, tokens, epilogue)
+        errors[f"{case}, {plan}"] = matmul_error_ratio(device, use, tokens, epilogue)
     return errors
 
 
@@ -72,7 +74,9 @@ def stack_errors(device: KernelDevice, use: MatmulUse) -> Errors:
     """One matrix of all the experts, in each way that the launcher would run it."""
     sizes = f"{use.matrix.inputs} to {use.matrix.outputs}"
     return {
-        f"{rows} x {sizes}, {plan_of(device, use, rows)}": experts_excess(device, use, rows, *use.epilogues)
+        f"{rows} x {sizes}, {plan_of(device, use, rows)}": experts_error_ratio(
+            device, use, rows, *use.epilogues
+        )
         for rows in row_counts(device, use)
     }
 
@@ -91,7 +95,7 @@ def attention_errors(device: KernelDevice, context: int) -> Errors:
         "decode, split between blocks": (decodes, work),
     }
     return {
-        f"{name}, {bits}-bit pages": attention_excess(device, *case, bits)
+        f"{name}, {bits}-bit pages": attention_error_ratio(device, *case, bits)
         for bits in KV_BITS
         for name, case in cases.items()
     }
@@ -100,11 +104,11 @@ def attention_errors(device: KernelDevice, context: int) -> Errors:
 def other_errors(device: KernelDevice) -> Errors:
     table = DenseWeight("embedding", _normal(np.random.default_rng(0), 301, device.capacity.hidden))
     with device.scratch():
-        gather = gather_excess(device, device.load_matrix([table]), table)
+        gather = gather_error_ratio(device, device.load_matrix([table]), table)
     return {
         "gather": gather,
-        "add_norm": add_norm_excess(device),
-        "sampling": sampling_excess(device, SAMPLINGS),
+        "add_norm": add_norm_error_ratio(device),
+        "sampling": sampling_error_ratio(device, SAMPLINGS),
     }
 
 

@@ -22,7 +22,7 @@ from ..dev.synthetic.vision import LARGE_TOWER, write_vision_checkpoint
 from .check import Target, require
 from .shapes import half_types
 
-ROUNDINGS = 10  # that a view's embeddings may be off by, as a share of their length. The emulator's are by 2.
+ROUNDINGS = 10  # that a tile's embeddings may be off by, as a share of their length. The emulator's are by 2.
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +81,7 @@ def encoder_against_cpu(target: Target, name: str) -> str:
         encoder.encode(~pixels)
         require(encoder.capture(checked=False), "its graph cannot be captured")
         replayed = device.read(encoder.encode(pixels))
-    require(np.array_equal(launched, replayed), "the same view gave other bits the second time")
+    require(np.array_equal(launched, replayed), "the same tile gave other bits the second time")
     shares = np.linalg.norm(launched - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
     error = shares.max() / rounding(half)
     found = f"embeddings are within {error:.2g} roundings of the CPU's, and {ROUNDINGS} are allowed"

@@ -9,7 +9,7 @@ import msgspec
 Status = Literal["pass", "fail", "skip"]
 
 
-class Plan(msgspec.Struct, frozen=True, tag=True):
+class CheckList(msgspec.Struct, frozen=True, tag=True):
     """The first message, once the device is open."""
 
     machine: dict[str, str]  # the card, and the versions of all that drives it

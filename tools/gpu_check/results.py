@@ -16,7 +16,7 @@ LABELS: dict[Status, str] = {"pass": "pass", "fail": "FAIL", "skip": "skip"}
 KEPT = ("batches.png", "kernels.png", "ptx-cuda.npz", "ptx-emulator.npz")  # what the stages add
 
 
-class Result(msgspec.Struct, frozen=True):
+class CheckResult(msgspec.Struct, frozen=True):
     stage: str
     check: str
     status: Status
@@ -30,7 +30,7 @@ class Results:
         self.log = folder / "workers.log"
         self._text, self._json = folder / "report.txt", folder / "results.jsonl"
         self._machine: dict[str, str] = {}
-        self._results: list[Result] = []
+        self._results: list[CheckResult] = []
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self._refuse_to_overwrite()
@@ -57,7 +57,7 @@ class Results:
             self._say("".join(f"{name:<7} {value}\n" for name, value in machine.items()))
 
     def add(self, stage: str, check: str, outcome: Outcome, seconds: float) -> None:
-        result = Result(stage, check, outcome.status, round(seconds, 2), outcome.detail)
+        result = CheckResult(stage, check, outcome.status, round(seconds, 2), outcome.detail)
         self._results.append(result)
         _append(self._json, msgspec.json.encode(result).decode())
         heading = f"{LABELS[result.status]} {seconds:5.1f} s  {stage}: {check}"
@@ -70,9 +70,9 @@ class Results:
     def summarize(self, seconds: float) -> None:
         lines = [""]
         for stage in dict.fromkeys(result.stage for result in self._results):
-            lines.append(f"{stage:<10} {_tally([each for each in self._results if each.stage == stage])}")
+            lines.append(f"{stage:<10} {_estimator([each for each in self._results if each.stage == stage])}")
         lines += [f"FAIL       {each.stage}: {each.check}" for each in self._results if each.status == "fail"]
-        lines.append(f"\n{_tally(self._results)}, in {seconds:.0f} s. The results are in {self.folder}")
+        lines.append(f"\n{_estimator(self._results)}, in {seconds:.0f} s. The results are in {self.folder}")
         self._say("\n".join(lines))
 
     def _say(self, text: str) -> None:
@@ -80,7 +80,7 @@ class Results:
         click.echo(text)
 
 
-def _tally(results: list[Result]) -> str:
+def _estimator(results: list[CheckResult]) -> str:
     counts = Counter(result.status for result in results)
     return f"{counts['pass']} passed, {counts['fail']} failed, {counts['skip']} skipped"
 

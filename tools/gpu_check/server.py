@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-from .check import NYBBLE, Failed, Target, require
+from .check import NYBBLE, CheckFailed, Target, require
 
 
 @contextmanager
@@ -26,7 +26,7 @@ def serving(target: Target, model: Path, *flags: str) -> Iterator[str]:
         try:
             while not (ready := re.search(r"serving .* at (http://127\.0\.0\.1:\d+)", said)):
                 if not (line := server.stderr.readline()):
-                    raise Failed(f"the server did not start:\n{said.strip()}")
+                    raise CheckFailed(f"the server did not start:\n{said.strip()}")
                 said += line
             rest = reader.submit(server.stderr.read)  # a full pipe would block the server
             yield ready[1]

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from .messages import Outcome, Plan
+from .messages import CheckList, Outcome
 from .results import Results
 
 EXIT_SECONDS = 2  # for a worker to go, once it is told to
@@ -83,7 +83,7 @@ class _Worker:
             )
         os.close(far_end)
 
-    def receive(self, seconds: float) -> Plan | Outcome:
+    def receive(self, seconds: float) -> CheckList | Outcome:
         """The next message. Silence or an exit comes back as a failure."""
         while b"\n" not in self._unread:
             if not select.select([self._pipe], [], [], max(seconds, 0))[0]:
@@ -98,7 +98,7 @@ class _Worker:
                 return Outcome("fail", f"the process died ({cause}); see {self._log}", last=True)
             self._unread += more
         line, _, self._unread = self._unread.partition(b"\n")
-        message: Plan | Outcome = msgspec.json.decode(line, type=Plan | Outcome)
+        message: CheckList | Outcome = msgspec.json.decode(line, type=CheckList | Outcome)
         return message
 
     def close(self) -> None:

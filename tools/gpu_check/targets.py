@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from ..bench.decode_rows import DecodeRow
 from ..bench.kernel_rows import KernelRow
-from ..bench.load_report import Report as LoadReport
-from ..bench.report import Report
+from ..bench.load_report import LoadReport
+from ..bench.report import BenchReport
 from ..bench.start import StartReport
 from ..bench.tables import columns, figure
 
@@ -18,14 +18,14 @@ SMALL_TOKENS, MIDDLE_TOKENS = (1, 8, 16), 64
 class Measured:
     """With one install. What is None was not measured."""
 
-    decode: Report[DecodeRow] | None = None
-    matmuls: Report[KernelRow] | None = None
+    decode: BenchReport[DecodeRow] | None = None
+    matmuls: BenchReport[KernelRow] | None = None
     serve: LoadReport | None = None
     start: StartReport | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Line:
+class TargetRow:
     row: int  # of the table in docs/performance.md
     work: str
     target: float
@@ -61,7 +61,7 @@ def target_table(default: Measured, with_cublas: Measured, large_tokens: int, *,
     return columns(rows, left=3)
 
 
-def _lines(measured: Measured, large_tokens: int) -> list[Line]:
+def _lines(measured: Measured, large_tokens: int) -> list[TargetRow]:
     alone = next(row for row in measured.decode.rows if row.batch == 1) if measured.decode else None
     speed, share = (alone.tokens_per_s, 100 * alone.floor_share) if alone else (None, None)
     rate = measured.serve.requests_per_s if measured.serve else None
@@ -76,12 +76,14 @@ def _lines(measured: Measured, large_tokens: int) -> list[Line]:
         return min(ratios) if len(ratios) == len(tokens) else None
 
     return [
-        Line(1, "Batch-1 decode at 1,024 tokens of context", 500, " tok/s", speed),
-        Line(1, "  as a share of the bandwidth floor", 80, "%", share),
-        Line(2, "A layer's GEMMs up to 16 tokens, over cuBLAS fp16", 3, "x", gemms("dense", *SMALL_TOKENS)),
-        Line(2, "  over torch's int4", 1, "x", gemms("int4", *SMALL_TOKENS), "over"),
-        Line(3, "The same at 64 tokens, over cuBLAS fp16", 1.5, "x", gemms("dense", MIDDLE_TOKENS)),
-        Line(
+        TargetRow(1, "Batch-1 decode at 1,024 tokens of context", 500, " tok/s", speed),
+        TargetRow(1, "  as a share of the bandwidth floor", 80, "%", share),
+        TargetRow(
+            2, "A layer's GEMMs up to 16 tokens, over cuBLAS fp16", 3, "x", gemms("dense", *SMALL_TOKENS)
+        ),
+        TargetRow(2, "  over torch's int4", 1, "x", gemms("int4", *SMALL_TOKENS), "over"),
+        TargetRow(3, "The same at 64 tokens, over cuBLAS fp16", 1.5, "x", gemms("dense", MIDDLE_TOKENS)),
+        TargetRow(
             3,
             "  at 2,048 tokens, over cuBLAS fp16",
             0.85,
@@ -89,6 +91,6 @@ def _lines(measured: Measured, large_tokens: int) -> list[Line]:
             gemms("dense", large_tokens),
             uses_cublas=True,
         ),
-        Line(4, "1,000 requests at once, 200 in and 180 out, by SSE", 70, "/s", rate, uses_cublas=True),
-        Line(5, "From the command to the first token", 5, " s", start, "at most"),
+        TargetRow(4, "1,000 requests at once, 200 in and 180 out, by SSE", 70, "/s", rate, uses_cublas=True),
+        TargetRow(5, "From the command to the first token", 5, " s", start, "at most"),
     ]

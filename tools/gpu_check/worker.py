@@ -22,8 +22,8 @@ from ...gpu.choice import open_driver
 from ...gpu.cuda import nvrtc
 from ...gpu.driver import Card
 from ...server.engine.ipc.messages import DeviceName
-from .check import Check, Failed, Skipped, Target
-from .messages import Outcome, Plan
+from .check import Check, CheckFailed, CheckSkipped, Target
+from .messages import CheckList, Outcome
 
 
 def main() -> None:
@@ -38,14 +38,14 @@ def main() -> None:
 
 def _messages(
     module: str, first: int, device: DeviceName, out: Path, scratch: Path
-) -> Iterator[Plan | Outcome]:
+) -> Iterator[CheckList | Outcome]:
     try:
         driver = open_driver(device)
         assert driver is not None
         checks: list[Check] = list(
             importlib.import_module(module).checks(Target(device, driver, out, scratch))
         )
-        yield Plan(_machine(driver.card), [check.name for check in checks])
+        yield CheckList(_machine(driver.card), [check.name for check in checks])
     except Exception as error:
         yield _fault(error)
         return
@@ -62,9 +62,9 @@ def run_check(check: Check) -> Outcome:
     logger.addHandler(warnings)
     try:
         outcome = Outcome("pass", check.run())
-    except Skipped as reason:
+    except CheckSkipped as reason:
         outcome = Outcome("skip", str(reason))
-    except Failed as finding:
+    except CheckFailed as finding:
         outcome = Outcome("fail", str(finding))
     except Exception as error:
         outcome = _fault(error)

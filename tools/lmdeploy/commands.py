@@ -11,10 +11,10 @@ from itertools import pairwise
 import click
 
 from . import flags
-from .rules import Line, Rule
+from .rules import CommandLine, FlagRule
 from .words import HELP, did_you_mean, read_words
 
-Rules = Mapping[str, Rule]
+Rules = Mapping[str, FlagRule]
 
 URL = re.compile(r"https?://", re.IGNORECASE)
 GRADIO_PORT = 6006
@@ -52,7 +52,7 @@ def adopt(ctx: click.Context, words: list[str]) -> list[str]:
     return line.argv
 
 
-def translate(words: Sequence[str], find: Callable[[str], click.Command | None]) -> Line | None:
+def translate(words: Sequence[str], find: Callable[[str], click.Command | None]) -> CommandLine | None:
     """None for a command that LMDeploy lacks. `find` gives ours by name."""
     first, second = (word.replace("_", "-") for word in [*words, "", ""][:2])
     if first == "lite":
@@ -60,9 +60,9 @@ def translate(words: Sequence[str], find: Callable[[str], click.Command | None])
     elif first == "serve" and second in ("api-server", "api-client", "gradio", "proxy"):
         line, rules, rest = *_serve(second, words[2:]), words[2:]
     elif first == "check-env":
-        line, rules, rest = Line("check_env"), {}, words[1:]
+        line, rules, rest = CommandLine("check_env"), {}, words[1:]
     elif first in OURS:
-        line, rules, rest = Line(first), OURS[first], words[1:]
+        line, rules, rest = CommandLine(first), OURS[first], words[1:]
     else:
         return None
     command = find(line.command)
@@ -74,7 +74,7 @@ def translate(words: Sequence[str], find: Callable[[str], click.Command | None])
     return line
 
 
-def _lite(name: str) -> tuple[Line, Rules]:
+def _lite(name: str) -> tuple[CommandLine, Rules]:
     if name in ("kv-qparams", *HELP):
         click.echo(LITE_HELP if name in HELP else KV_QPARAMS)
         raise click.exceptions.Exit(0)  # so that a script goes on
@@ -82,29 +82,29 @@ def _lite(name: str) -> tuple[Line, Rules]:
         known = [each.replace("-", "_") for each in (*LITE, "kv-qparams")]
         raise click.UsageError(LITE_HELP + did_you_mean(name.replace("-", "_"), known))
     command, options, rules = LITE[name]
-    line = Line(command, options=[*options, "--work-dir=./work_dir"])  # of two values, the later holds
+    line = CommandLine(command, options=[*options, "--work-dir=./work_dir"])  # of two values, the later holds
     if name == "auto-gptq":
         line.notices.append("auto_gptq is auto_awq here: it rounds as GPTQ does, and writes AWQ's layout")
     return line, rules
 
 
-def _serve(name: str, rest: Sequence[str]) -> tuple[Line, Rules]:
+def _serve(name: str, rest: Sequence[str]) -> tuple[CommandLine, Rules]:
     if name == "proxy":
         raise click.UsageError(
             f"Servers do not register with a proxy: {flags.REPLICAS}. "
             "For servers that you start yourself, any HTTP load balancer will do, with /ready as its probe."
         )
     if name == "api-client":
-        return Line("chat"), flags.CHAT
+        return CommandLine("chat"), flags.CHAT
     if name == "api-server":
-        return Line("serve"), flags.SERVE
+        return CommandLine("serve"), flags.SERVE
     port = [f"--port={GRADIO_PORT}"]
     if any(URL.match(word) and not before.startswith("--") for before, word in pairwise(["", *rest])):
-        return Line("page", options=port), flags.ADDRESS
-    return Line("serve", options=port), flags.SERVE | {"--batch-size": flags.SERVE["--instance-num"]}
+        return CommandLine("page", options=port), flags.ADDRESS
+    return CommandLine("serve", options=port), flags.SERVE | {"--batch-size": flags.SERVE["--instance-num"]}
 
 
-def _read_arguments(line: Line, second: str) -> None:
+def _read_arguments(line: CommandLine, second: str) -> None:
     """Where LMDeploy has a word before the model."""
     arguments = line.arguments
     if second == "api-client" and arguments and not URL.match(arguments[0]):

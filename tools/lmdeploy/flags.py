@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ... import NybbleError
 from ...server.pipeline.engine_config import kv_cache_of, pool_of
-from .rules import Line, Rule, needless, off, only, refused, renamed
+from .rules import CommandLine, FlagRule, needless, off, only, refused, renamed
 
 TP_ALONE = "nybble splits a model by --tp alone"
 ONE_COMMAND = "run one command for all the nodes, with --tp N --executor ray --ray-address HOST:PORT"
@@ -19,67 +19,67 @@ SPECULATE = "there are no draft models; --speculate ngram drafts from the reques
 FROM_TEMPLATE = "the format is found from the chat template"
 
 
-def _model(value: str, line: Line) -> None:
+def _model(value: str, line: CommandLine) -> None:
     line.arguments.append(value)
 
 
-def _revision(value: str, line: Line) -> str | None:
+def _revision(value: str, line: CommandLine) -> str | None:
     if not line.arguments or Path(line.arguments[-1]).expanduser().is_dir():
         return "MODEL is not on the hub"
     line.arguments[-1] += f"@{value}"
     return None
 
 
-def _download_dir(value: str, line: Line) -> None:
+def _download_dir(value: str, line: CommandLine) -> None:
     line.environment["HF_HUB_CACHE"] = value
 
 
-def _quant_policy(value: str, line: Line) -> None:
+def _quant_policy(value: str, line: CommandLine) -> None:
     line.options.append(f"--kv-cache={kv_cache_of(value)}")
 
 
-def _pool(value: str, line: Line) -> None:
+def _pool(value: str, line: CommandLine) -> None:
     name, size = pool_of(value, line.given.get("--cache-block-seq-len", "64"))
     line.options.append(f"--{name.replace('_', '-')}={size}")
 
 
-def _executor(value: str, line: Line) -> None:
+def _executor(value: str, line: CommandLine) -> None:
     if value.lower() not in ("uni", "mp", "ray"):
         raise NybbleError("expected uni, mp or ray")
     line.options.append(f"--executor={'ray' if value.lower() == 'ray' else 'local'}")
 
 
-def _log_level(value: str, line: Line) -> None:
+def _log_level(value: str, line: CommandLine) -> None:
     line.log_level = logging.getLevelNamesMapping().get(value.upper())
     if line.log_level is None:
         raise NybbleError("expected DEBUG, INFO, WARNING, ERROR or CRITICAL")
 
 
-def _ssl(value: str, line: Line) -> None:
+def _ssl(value: str, line: CommandLine) -> None:
     for name in ("SSL_CERTFILE", "SSL_KEYFILE") if value == "true" else ():
         if not os.environ.get(name):
             raise NybbleError(f"{name} is not set. Set it, or use --ssl-certfile and --ssl-keyfile")
         line.options.append(f"--{name.lower().replace('_', '-')}={os.environ[name]}")
 
 
-def _meta_instruction(value: str, line: Line) -> None:
+def _meta_instruction(value: str, line: CommandLine) -> None:
     if any(option.startswith("--chat-template=") for option in line.options):
         raise NybbleError("put it in the JSON of --chat-template, as meta_instruction")
     line.options.append(f"--chat-template={json.dumps({'meta_instruction': value})}")
 
 
-def _calib_samples(value: str, line: Line) -> None:
+def _calib_samples(value: str, line: CommandLine) -> None:
     """With no samples, LMDeploy's AWQ is plain rounding."""
     rounds = value == "0" and "--method=awq" in line.options
     line.options.append("--method=rtn" if rounds else f"--calib-samples={value}")
 
 
-def _group_size(value: str, line: Line) -> None:
+def _group_size(value: str, line: CommandLine) -> None:
     if value != "0":  # which stands for the checkpoint's own
         line.options.append(f"--group-size={value}")
 
 
-def _device(value: str, line: Line) -> None:
+def _device(value: str, line: CommandLine) -> None:
     name, _, index = value.partition(":")
     line.options.append(f"--device={name}")
     if index.isdecimal():
@@ -93,17 +93,17 @@ def _device(value: str, line: Line) -> None:
 
 
 MODEL = {
-    **dict.fromkeys(["--model", "--model-path"], Rule(_model)),
-    "--revision": Rule(_revision),
-    "--download-dir": Rule(_download_dir),
+    **dict.fromkeys(["--model", "--model-path"], FlagRule(_model)),
+    "--revision": FlagRule(_revision),
+    "--download-dir": FlagRule(_download_dir),
     "--trust-remote-code": needless("no code from a checkpoint is ever run", "switch"),
 }
 ENGINE = MODEL | {
     "--backend": only(
         "turbomind", "pytorch", notice="there is one engine", otherwise="expected turbomind or pytorch"
     ),
-    "--quant-policy": Rule(_quant_policy),
-    "--cache-max-entry-count": Rule(_pool),
+    "--quant-policy": FlagRule(_quant_policy),
+    "--cache-max-entry-count": FlagRule(_pool),
     "--cache-block-seq-len": needless("a page always holds 64 tokens"),
     "--kernel-block-size": needless("a page always holds 64 tokens"),
     "--enable-prefix-caching": only(
@@ -117,7 +117,7 @@ ENGINE = MODEL | {
     "--cudagraph-capture-batch-sizes": needless("the memory plan chooses the graphs", "many"),
     "--async": needless("the host always runs a step ahead"),
     "--communicator": needless("ranks always talk through NCCL"),
-    "--distributed-executor-backend": Rule(_executor),
+    "--distributed-executor-backend": FlagRule(_executor),
     "--logprobs-mode": only("raw_logprobs", otherwise="log-probabilities are reported, and never logits"),
     "--rope-scaling-factor": only("0", "0.0", otherwise="set rope_scaling in the model's config.json"),
     "--hf-overrides": only("{}", otherwise="edit config.json, in a copy that `nybble convert` makes"),
@@ -137,7 +137,7 @@ ENGINE = MODEL | {
     "--language-model-only": needless("the encoder of a vision model is always loaded", "switch"),
     "--allowed-media-domains": renamed("--allowed-media-domains", "many"),
     "--cap": only("chat", otherwise="set capability in the JSON of --chat-template"),
-    "--log-level": Rule(_log_level),
+    "--log-level": FlagRule(_log_level),
 }
 ADDRESS = {
     "--server-name": renamed("--host"),
@@ -153,8 +153,8 @@ SERVE = ENGINE | ADDRESS | {
         only("*", otherwise="an origin that --allow-origins names may use them all", takes="many"),
     ),
     "--allow-credentials": needless("keys come in a header, and there are no cookies", "switch"),
-    "--ssl": Rule(_ssl, "switch"),
-    "--meta-instruction": Rule(_meta_instruction),
+    "--ssl": FlagRule(_ssl, "switch"),
+    "--meta-instruction": FlagRule(_meta_instruction),
     "--generation-config": only("auto", otherwise="defaults come from the model's generation_config.json"),
     "--tool-call-parser": needless(FROM_TEMPLATE),
     "--reasoning-parser": needless(FROM_TEMPLATE),
@@ -173,14 +173,14 @@ CHAT = ENGINE | {
     "--stream-output": needless("replies are always streamed", "switch"),
 }
 CONVERT = MODEL | {
-    "--group-size": Rule(_group_size),
+    "--group-size": FlagRule(_group_size),
     "--tp": needless("the result serves at any --tp"),
     "--dtype": needless("weights are kept as they are; give it to `serve`"),
     "--quant-path": refused("give the quantized checkpoint's folder as MODEL"),
 }
 LITE = MODEL | {
-    "--calib-samples": Rule(_calib_samples),
-    "--device": Rule(_device),
+    "--calib-samples": FlagRule(_calib_samples),
+    "--device": FlagRule(_device),
     "--search-scale": needless("scales are always searched for", "switch"),
     "--dtype": needless("calibration sums in float32, and the result keeps the checkpoint's type"),
 }

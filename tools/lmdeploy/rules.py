@@ -12,7 +12,7 @@ Takes = Literal["switch", "one", "many"]  # a switch's value is "true" or "false
 
 
 @dataclass(slots=True)
-class Line:
+class CommandLine:
     """A command line in our own terms, as it is built up."""
 
     command: str
@@ -29,35 +29,35 @@ class Line:
 
 
 @dataclass(frozen=True, slots=True)
-class Rule:
+class FlagRule:
     """`apply` returns the text of a notice, if any, and raises `NybbleError` for what cannot be honoured."""
 
-    apply: Callable[[str, Line], str | None]
+    apply: Callable[[str, CommandLine], str | None]
     takes: Takes = "one"
 
 
-def renamed(ours: str, takes: Takes = "one") -> Rule:
-    return Rule(lambda value, line: line.options.append(f"{ours}={value}"), takes)
+def renamed(ours: str, takes: Takes = "one") -> FlagRule:
+    return FlagRule(lambda value, line: line.options.append(f"{ours}={value}"), takes)
 
 
-def needless(reason: str, takes: Takes = "one") -> Rule:
-    return Rule(lambda value, line: reason, takes)
+def needless(reason: str, takes: Takes = "one") -> FlagRule:
+    return FlagRule(lambda value, line: reason, takes)
 
 
-def only(*harmless: str, otherwise: str, notice: str | None = None, takes: Takes = "one") -> Rule:
+def only(*harmless: str, otherwise: str, notice: str | None = None, takes: Takes = "one") -> FlagRule:
     """These values ask for what nybble does anyway. Any other is refused."""
 
-    def apply(value: str, line: Line) -> str | None:
+    def apply(value: str, line: CommandLine) -> str | None:
         if value.lower() not in harmless:
             raise NybbleError(otherwise)
         return notice
 
-    return Rule(apply, takes)
+    return FlagRule(apply, takes)
 
 
-def off(reason: str) -> Rule:
+def off(reason: str) -> FlagRule:
     return only("false", otherwise=reason, takes="switch")
 
 
-def refused(reason: str, takes: Takes = "one") -> Rule:
+def refused(reason: str, takes: Takes = "one") -> FlagRule:
     return only(otherwise=reason, takes=takes)

@@ -11,13 +11,15 @@ import click
 
 from ... import NybbleError
 from .flags import FROM_VLLM
-from .rules import Line, Rule, Takes
+from .rules import CommandLine, FlagRule, Takes
 
 HELP = ("-h", "--help")
 TRUTHS = {"true": "true", "1": "true", "false": "false", "0": "false"}
 
 
-def read_words(words: Iterable[str], line: Line, rules: Mapping[str, Rule], command: click.Command) -> None:
+def read_words(
+    words: Iterable[str], line: CommandLine, rules: Mapping[str, FlagRule], command: click.Command
+) -> None:
     """A flag with no rule must be one of the command's own."""
     options = [each for each in command.params if isinstance(each, click.Option)]
     own = {name: option for option in options for name in (*option.opts, *option.secondary_opts)}
@@ -84,7 +86,7 @@ def _own(name: str, option: click.Option, value: str) -> list[str]:
     return [name] if value == "true" else opposite[:1]
 
 
-def _apply(name: str, value: str, rule: Rule, line: Line) -> None:
+def _apply(name: str, value: str, rule: FlagRule, line: CommandLine) -> None:
     try:
         notice = rule.apply(value, line)
     except NybbleError as error:

@@ -14,7 +14,7 @@ from ...quant.weights.work_dir import PARTIAL
 from ..options import device_flag
 from . import job
 from .corpus import NAMED
-from .windows import LEAST_LENGTH
+from .windows import MIN_LENGTH
 
 _COUNT = click.IntRange(1, 1 << 20)
 _SHARED = (
@@ -40,7 +40,7 @@ _SHARED = (
     ),
     click.option(
         "--calib-seqlen",
-        type=click.IntRange(LEAST_LENGTH, 1 << 20),
+        type=click.IntRange(MIN_LENGTH, 1 << 20),
         metavar="N",
         help=f"Tokens in a window. By default, {job.LENGTH}.",
     ),

@@ -24,7 +24,7 @@ NAMED = {  # the repository, and one file of it
 }
 JSON_KINDS = (".json", ".jsonl", ".ndjson")
 PIECE = 1 << 16  # characters of a long line that are read at a time
-MOST_RECORD = 1 << 28  # characters in a .json file, or in one line of a .jsonl
+MAX_RECORD = 1 << 28  # characters in a .json file, or in one line of a .jsonl
 
 TEXTS, CHATS = ("text", "content"), ("messages", "conversations", "conversation")
 QUESTIONS = ("instruction", "prompt", "question", "input")
@@ -91,14 +91,14 @@ def _lines(path: Path, file: TextIO, blank_lines: bool) -> Iterator[str]:
 
 def _records(path: Path, file: TextIO) -> Iterator[tuple[str, Any]]:
     """Either suffix is found on either layout: one JSON value to a line, or one value in all."""
-    lines = enumerate(iter(partial(file.readline, MOST_RECORD), ""), 1)
+    lines = enumerate(iter(partial(file.readline, MAX_RECORD), ""), 1)
     for count, (number, line) in enumerate((number, line) for number, line in lines if line.strip()):
         try:
             value = _parse(path, line, number)
         except NybbleError:
             if count:
                 raise
-            value = _parse(path, line + file.read(MOST_RECORD - len(line)), number)
+            value = _parse(path, line + file.read(MAX_RECORD - len(line)), number)
         if isinstance(value, dict) and len(value) == 1:  # {"data": [...]} and {"messages": [...]}
             (inner,) = value.values()
             value = inner if isinstance(inner, list) else value
@@ -109,9 +109,9 @@ def _records(path: Path, file: TextIO) -> Iterator[tuple[str, Any]]:
 
 
 def _parse(path: Path, text: str, first_line: int) -> Any:
-    if len(text) >= MOST_RECORD:
+    if len(text) >= MAX_RECORD:
         raise NybbleError(
-            f"{path} has a JSON value of over {MOST_RECORD} characters: save one record to a line"
+            f"{path} has a JSON value of over {MAX_RECORD} characters: save one record to a line"
         )
     try:
         return json.loads(text.lstrip("\ufeff").rstrip(), strict=False)

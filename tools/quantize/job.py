@@ -24,7 +24,7 @@ from ...models.config import read_config
 from ...quant.weights import calibration, checkpoint, report, survey
 from ...quant.weights.calibration import Calibration
 from ...quant.weights.layerwise import STREAMS, Method, measure_layers, quantize_layers
-from ...quant.weights.report import Report
+from ...quant.weights.report import QuantizationReport
 from ...quant.weights.work_dir import WorkDir, claim, write
 from ...server.engine.ipc.messages import DeviceName
 from ...server.engine.startup.plan.device_info import is_gpu
@@ -78,7 +78,7 @@ def quantize(
     group_size: int | None = None,
     eval_text: Path | None = None,
     driver: Driver | None = None,
-) -> Report:
+) -> QuantizationReport:
     """With no data named, it uses what `calibrate` left in the folder, or else has the model write some."""
     started = time.monotonic(), time.process_time()
     if method == "smooth" and group_size is not None:
@@ -101,7 +101,7 @@ def quantize(
             write(work.draft / report.FILE, msgspec.json.format(msgspec.json.encode(result)) + b"\n")
         if moved := work.publish():
             log.info("The calibration file holds your text, so it has moved out, to %s", moved)
-        return msgspec.json.decode((work_dir / report.FILE).read_bytes(), type=Report)
+        return msgspec.json.decode((work_dir / report.FILE).read_bytes(), type=QuantizationReport)
 
 
 def _names_own_folder(name: str | None, work_dir: Path) -> bool:
@@ -120,7 +120,7 @@ def _quantize(
     method: Method,
     group: int | None,
     started: tuple[float, float],
-) -> Report:
+) -> QuantizationReport:
     config, weights, text = run.config, run.weights, run.text(work)
     held_out = text.held_out if run.eval_windows is None else run.eval_windows
     with open_stepper(run.driver, config, weights, held_out, run.batch) as stepper:
@@ -130,7 +130,7 @@ def _quantize(
         accuracy = report.measure(
             stepper, weights, open_weights(work.draft, read_config(work.draft)), held_out
         )
-    return Report(
+    return QuantizationReport(
         nybble=__version__,
         method=method,
         group_size=group,

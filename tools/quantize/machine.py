@@ -23,7 +23,7 @@ from ...server.engine.startup.plan.remedies import gib
 
 log = logging.getLogger(__name__)
 
-MOST_DISAGREEMENT = 0.1  # with the CPU, in what a layer adds to the residual. bfloat16 comes within 0.02.
+MAX_DISAGREEMENT = 0.1  # with the CPU, in what a layer adds to the residual. bfloat16 comes within 0.02.
 
 
 def require_memory(driver: Driver | None, working: int, residuals: int) -> None:
@@ -94,7 +94,7 @@ def _compare_with_cpu(stepper: Stepper, weights: ModelWeights, window: Windows) 
             for half in HALVES:
                 each.at(0).advance(layer, half, residuals)
     error, size = np.linalg.norm(ours - theirs), np.linalg.norm(theirs - start)
-    if not error <= MOST_DISAGREEMENT * size:
+    if not error <= MAX_DISAGREEMENT * size:
         raise NybbleError(
             f"on {stepper.device.description}, the first layer is off by {error / size:.0%} from the "
             "CPU's: use --device cpu, and run `nybble gpu-check`"

@@ -38,7 +38,7 @@ OPENINGS = (
     "Chapter 3\n",
     "The city lies",
     "Let x be",
-    "The team won",
+    "The process_group won",
     "Le gouvernement",
     "中国的",
 )

@@ -18,7 +18,7 @@ from ...quant.weights.stepper import Windows
 from ...server.text.tokenizer.tokenizer import Tokenizer
 from .corpus import find_text, read_corpus
 
-LEAST_LENGTH = 4
+MIN_LENGTH = 4
 CHUNK = 1 << 16  # characters that are tokenized at a time
 PASSAGE = 16  # characters for each token of a window: few texts need a third of that
 
@@ -48,7 +48,7 @@ def from_text(name: str, tokenizer: Tokenizer, sizes: Sizes) -> Calibration:
         fitting, shorter = len(ids) // body - sizes.held_out, len(ids) // count
         remedy = "more text"
         remedy += f" or --calib-samples {fitting}" if 0 < fitting < sizes.samples else ""
-        remedy += f" or --calib-seqlen {shorter}" if shorter >= LEAST_LENGTH else ""
+        remedy += f" or --calib-seqlen {shorter}" if shorter >= MIN_LENGTH else ""
         raise NybbleError(
             f"{name} has {len(ids)} tokens, and {count * body} are needed, for {sizes.samples} windows of "
             f"{sizes.length} and {sizes.held_out} more for the report: give {remedy}, "

@@ -9,10 +9,10 @@ from ray.serve.config import RequestRouterConfig
 
 from ...server.engine.distributed.cluster.placement_group import resource_of
 from . import gateway
-from .deployment_config import Fleet
+from .deployment_config import DeploymentConfig
 from .replica import PROBE_SECONDS, Replica
-from .replica_spec import Charter
-from .router import Router
+from .replica_spec import ReplicaSpec
+from .router import ReplicaRouter
 
 HEAD = "node:__internal_head__"  # a resource that only the head has. With it the cluster is lost anyway.
 LOGGING = {"enable_access_log": False, "log_level": "WARNING"}  # each server logs its own requests
@@ -20,43 +20,52 @@ UNLIMITED = 1 << 20  # a server's own --max-queue is the limit, and it answers 4
 UPSCALE_SECONDS, DOWNSCALE_SECONDS = 10.0, 300.0  # that the load must last
 
 
-def application(fleet: Fleet, device: str) -> Any:
+def application(deployment_config: DeploymentConfig, device: str) -> Any:
     common = {
         "max_ongoing_requests": UNLIMITED,
         "graceful_shutdown_wait_loop_s": 0.5,
-        "graceful_shutdown_timeout_s": fleet.serve["grace_period"],
+        "graceful_shutdown_timeout_s": deployment_config.serve["grace_period"],
         "logging_config": LOGGING,
     }
     # With --executor ray, a replica's engine reserves the cards itself, and they may be on several nodes.
-    held = fleet.options.tp if fleet.options.executor == "local" else 0
+    held = deployment_config.options.tp if deployment_config.options.executor == "local" else 0
     on_gpu = resource_of(device) == "GPU"
     replicas = serve.deployment(
         Replica,
         ray_actor_options={"num_gpus": held * on_gpu, "num_cpus": held * (not on_gpu)},
         request_router_config=RequestRouterConfig(
-            request_router_class=f"{Router.__module__}.{Router.__name__}",
-            request_router_kwargs={"routing": fleet.routing},
+            request_router_class=f"{ReplicaRouter.__module__}.{ReplicaRouter.__name__}",
+            request_router_kwargs={"routing": deployment_config.routing},
         ),
         health_check_period_s=2,
         health_check_timeout_s=PROBE_SECONDS + 5,
         max_constructor_retry_count=2,
-        **_size(fleet),
+        **_size(deployment_config),
         **common,
-    ).bind(Charter.of(fleet.serve | {"device": device, "ssl_certfile": None, "ssl_keyfile": None}))
+    ).bind(
+        ReplicaSpec.of(
+            deployment_config.serve | {"device": device, "ssl_certfile": None, "ssl_keyfile": None}
+        )
+    )
     return serve.deployment(
         serve.ingress(lambda: gateway.asgi_application)(gateway.Gateway),
         ray_actor_options={"num_cpus": 0, "resources": {HEAD: 0.001}},
         **common,
-    ).bind(replicas, fleet.serve["api_keys"], fleet.serve["allow_origins"], fleet.serve["host"])
+    ).bind(
+        replicas,
+        deployment_config.serve["api_keys"],
+        deployment_config.serve["allow_origins"],
+        deployment_config.serve["host"],
+    )
 
 
-def _size(fleet: Fleet) -> dict[str, Any]:
-    if fleet.max_replicas == fleet.replicas:
-        return {"num_replicas": fleet.replicas}
+def _size(deployment_config: DeploymentConfig) -> dict[str, Any]:
+    if deployment_config.max_replicas == deployment_config.replicas:
+        return {"num_replicas": deployment_config.replicas}
     scaling = {
-        "min_replicas": fleet.replicas,
-        "max_replicas": fleet.max_replicas,
-        "target_ongoing_requests": fleet.target_requests,
+        "min_replicas": deployment_config.replicas,
+        "max_replicas": deployment_config.max_replicas,
+        "target_ongoing_requests": deployment_config.target_requests,
         "upscale_delay_s": UPSCALE_SECONDS,
         "downscale_delay_s": DOWNSCALE_SECONDS,
     }

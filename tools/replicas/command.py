@@ -17,7 +17,7 @@ from ...server.engine.distributed.cluster.joining import NEEDS_RAY, join
 from ...server.http.listener import tls_context
 from ..environment import FromEnvironment
 from ..serve import serve
-from .deployment_config import Fleet
+from .deployment_config import DeploymentConfig
 
 _COUNT = click.IntRange(1, 4096)
 
@@ -43,17 +43,17 @@ def replicas(**parameters: Any) -> None:
 
     It takes the flags of `serve`, which hold for each replica.
     """
-    fleet = Fleet.of(**parameters)
+    deployment_config = DeploymentConfig.of(**parameters)
     if not (find_spec("ray") and find_spec("starlette")):
         raise NybbleError(NEEDS_RAY)
-    if certificate := fleet.serve["ssl_certfile"]:
-        tls_context(Path(certificate), fleet.serve["ssl_keyfile"])
+    if certificate := deployment_config.serve["ssl_certfile"]:
+        tls_context(Path(certificate), deployment_config.serve["ssl_keyfile"])
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
-        join(fleet.options.ray_address, fleet.options.ray_timeout)
+        join(deployment_config.options.ray_address, deployment_config.options.ray_timeout)
         from .running import run
 
-        run(fleet)
+        run(deployment_config)
 
 
 def build(arguments: Mapping[str, Any]) -> Any:
@@ -72,7 +72,7 @@ def build(arguments: Mapping[str, Any]) -> Any:
     if context.params["device"] == "auto":
         raise NybbleError("give --device: the cluster's GPUs may not have joined it yet")
     context.params["host"] = "0.0.0.0"  # Serve's default. Here it only says which names a page may have.
-    return application(Fleet.of(**context.params), context.params["device"])
+    return application(DeploymentConfig.of(**context.params), context.params["device"])
 
 
 def keys_of_this_node() -> list[str]:

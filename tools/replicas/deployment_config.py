@@ -16,7 +16,7 @@ from ...server.text.templates.choice import choose_template
 
 
 @dataclass(frozen=True, slots=True)
-class Fleet:
+class DeploymentConfig:
     replicas: int
     max_replicas: int
     target_requests: int

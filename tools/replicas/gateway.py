@@ -23,10 +23,10 @@ from ...server.http.access import Access
 from ...server.limits import RETRY_SECONDS
 from ...server.page.files import PAGE_ROUTES
 from .command import keys_of_this_node
-from .intake import Intake
+from .intake import RequestIntake
 from .loopback import stay_on_loopback
 from .merging import merged_metrics
-from .proxied_request import Errand, Head
+from .proxied_request import Head, ProxiedRequest
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class Gateway:
         stay_on_loopback()
         self._replicas = replicas
         self._relay = replicas.options(method_name="relay", stream=True)
-        self._intake = Intake()
+        self._intake = RequestIntake()
         self._access = Access(keys or keys_of_this_node(), origins, host)
         self._shunned: dict[str, float] = {}  # until when
 
@@ -59,8 +59,8 @@ class Gateway:
                 raise ApiError("Replicas do not serve the WebSocket. Use `stream` over HTTP.", status=404)
             if (request.method, path) != ("GET", "/metrics"):
                 for_cors = self._access.allows(cast(Any, request))
-                async with self._intake.errand(request, with_origin=for_cors) as errand:
-                    await self._forward(errand, send, probe=path in PROBES)
+                async with self._intake.proxied(request, with_origin=for_cors) as proxied:
+                    await self._forward(proxied, send, probe=path in PROBES)
                 return
             response = Response(await self._metrics(), headers={"Content-Type": metrics.CONTENT_TYPE})
         except ClientDisconnect:
@@ -70,17 +70,17 @@ class Gateway:
         self._access.add_cors_headers(cast(Any, request), response)
         await response(request.scope, request.receive, send)
 
-    async def _forward(self, errand: Errand, send: Send, *, probe: bool) -> None:
+    async def _forward(self, proxied: ProxiedRequest, send: Send, *, probe: bool) -> None:
         """A replica that has begun nothing is passed over: one that refuses, is gone, or is silent."""
         seconds, patience = (
             (PROBE_WAIT_SECONDS, PROBE_TAKE_SECONDS) if probe else (WAIT_SECONDS, TAKE_SECONDS)
         )
         deadline, refusals = time.monotonic() + seconds, 0
         self._shunned = {name: until for name, until in self._shunned.items() if until > time.monotonic()}
-        errand.refused_by.update(self._shunned)
+        proxied.refused_by.update(self._shunned)
         while refusals < ATTEMPTS and (left := deadline - time.monotonic()) > 0:
             try:
-                async with aclosing(self._ask(errand, min(left, patience))) as parts:
+                async with aclosing(self._ask(proxied, min(left, patience))) as parts:
                     head = await anext(parts, None)
                     refusals += 1
                     if isinstance(head, Head) and (head.status not in REFUSALS or refusals == ATTEMPTS):
@@ -88,14 +88,14 @@ class Gateway:
                         return
             except TimeoutError:
                 patience *= 2  # they may all be slow, and then more tries only add to it
-                if errand.replica and not probe:
-                    self._shunned[errand.replica] = time.monotonic() + SHUN_SECONDS
-            errand.refused_by.add(errand.replica or "")
+                if proxied.replica and not probe:
+                    self._shunned[proxied.replica] = time.monotonic() + SHUN_SECONDS
+            proxied.refused_by.add(proxied.replica or "")
         raise ApiError("No replica can take the request now.", status=503)
 
-    async def _ask(self, errand: Errand, seconds: float) -> AsyncGenerator[Any, None]:
+    async def _ask(self, proxied: ProxiedRequest, seconds: float) -> AsyncGenerator[Any, None]:
         """The head and then the body, or nothing if the replica was gone before it could begin."""
-        parts, taken = self._relay.remote(errand), False
+        parts, taken = self._relay.remote(proxied), False
         try:
             async with asyncio.timeout(seconds):
                 taken = bool(await anext(parts))
@@ -106,7 +106,7 @@ class Gateway:
         except (RayError, RayServeException) as error:
             if taken:
                 log.warning(
-                    "replica %s was lost with a request open (%s)", errand.replica, type(error).__name__
+                    "replica %s was lost with a request open (%s)", proxied.replica, type(error).__name__
                 )
                 raise ApiError(LOST, status=502) from None
         finally:

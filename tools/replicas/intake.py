@@ -1,4 +1,4 @@
-"""From a client's request to an errand, within limits of size and time."""
+"""From a client's request to an proxied, within limits of size and time."""
 
 from __future__ import annotations
 
@@ -12,22 +12,22 @@ from ...server.api.openai.errors import ApiError
 from ...server.http.access import caller_of
 from ...server.limits import BODY_BYTES_PER_SECOND, BODY_SECONDS
 from .prefix_hashes import prefixes_of
-from .proxied_request import Errand, passed_on
+from .proxied_request import ProxiedRequest, passed_on
 
 if TYPE_CHECKING:
     from starlette.requests import Request
 
-MAX_BODY_BYTES = 96 << 20  # room for pictures. Each replica then applies its own limit.
+MAX_BODY_BYTES = 96 << 20  # room for images. Each replica then applies its own limit.
 HELD_BYTES = 1 << 30  # of all the open requests
 THREAD_BYTES = 1 << 16  # a larger body is hashed off the event loop
 
 
-class Intake:
+class RequestIntake:
     def __init__(self) -> None:
         self._held_bytes = 0
 
     @asynccontextmanager
-    async def errand(self, request: Request, *, with_origin: bool = False) -> AsyncIterator[Errand]:
+    async def proxied(self, request: Request, *, with_origin: bool = False) -> AsyncIterator[ProxiedRequest]:
         """A replica does not know the endpoint's names, so it gets an origin only to answer with CORS."""
         path, query = (request.scope[part].decode("latin-1") for part in ("raw_path", "query_string"))
         path = path.removeprefix(request.scope["root_path"])  # the application's route_prefix
@@ -36,15 +36,15 @@ class Intake:
         body = bytearray()
         kept_back = ("host",) if with_origin else ("host", "origin")
         headers = [header for header in passed_on(request.headers.items()) if header[0] not in kept_back]
-        errand = Errand(request.method, f"{path}?{query}" if query else path, headers, body)
+        proxied = ProxiedRequest(request.method, f"{path}?{query}" if query else path, headers, body)
         try:
             await self._read(request, body)
             mark = partial(prefixes_of, bytes(body), caller_of(cast(Any, request)))
-            errand.prefixes = await asyncio.to_thread(mark) if len(body) > THREAD_BYTES else mark()
+            proxied.prefixes = await asyncio.to_thread(mark) if len(body) > THREAD_BYTES else mark()
             del mark  # and its copy of the body
-            yield errand
+            yield proxied
         finally:
-            errand.is_open, errand.body = False, bytearray()
+            proxied.is_open, proxied.body = False, bytearray()
             self._held_bytes -= len(body)
 
     async def _read(self, request: Request, body: bytearray) -> None:

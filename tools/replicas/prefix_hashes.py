@@ -51,7 +51,7 @@ def _text(value: Any) -> bytes:
 def _marks(scope: bytes, pieces: list[bytes]) -> Iterator[bytes]:
     digest = hashlib.blake2b(scope, digest_size=8)
     for piece in pieces:
-        # A picture is megabytes of base64, and must not use up the marks.
+        # An image is megabytes of base64, and must not use up the marks.
         step = max(BLOCK_BYTES, len(piece)) if b'"data:image/' in piece else BLOCK_BYTES
         for start in range(0, len(piece), step):
             digest.update(piece[start : start + step])

@@ -16,7 +16,7 @@ OWN_HEADERS = frozenset(
 
 
 @dataclass(slots=True)
-class Errand:
+class ProxiedRequest:
     """An HTTP request. The replica yields `Taken`, then the `Head`, and then the body's bytes as they come.
 
     The router runs in the gateway's process, and shares the last three fields with it.

@@ -18,8 +18,8 @@ from yarl import URL
 from ... import NybbleError
 from ...server.http.listener import allow_open_files
 from .loopback import stay_on_loopback
-from .proxied_request import Errand, Head, Headers, Taken, passed_on
-from .replica_spec import Charter
+from .proxied_request import Head, Headers, ProxiedRequest, Taken, passed_on
+from .replica_spec import ReplicaSpec
 
 READY = re.compile(r"nybble: serving .* at (http://127\.0\.0\.1:\d+) (\(.*\))")
 FAILED = "a replica could not start: "
@@ -32,17 +32,17 @@ LINE_BYTES = 1 << 20
 class Replica:
     """It ends when its server does, which tells the router at once, and has Serve start another."""
 
-    async def __init__(self, charter: Charter) -> None:  # type: ignore[misc]
+    async def __init__(self, replica_spec: ReplicaSpec) -> None:  # type: ignore[misc]
         stay_on_loopback()
         allow_open_files()
         self._name: str = serve.get_replica_context().replica_id.unique_id
         self._tasks: list[asyncio.Task[None]] = []
         self._open = 0  # requests
         try:
-            await asyncio.to_thread(charter.check_here)
+            await asyncio.to_thread(replica_spec.check_here)
         except NybbleError as error:
             raise _failure(str(error)) from None
-        parameters = charter.parameters
+        parameters = replica_spec.parameters
         self._keys = parameters["api_keys"]
         cluster = ray.get_runtime_context().gcs_address if parameters["executor"] == "ray" else None
         command = [sys.executable, "-P", "-m", f"{__package__}.server_process"]
@@ -50,7 +50,7 @@ class Replica:
             *command,
             stdin=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.PIPE,
-            env={**charter.environment, **os.environ},
+            env={**replica_spec.environment, **os.environ},
             limit=LINE_BYTES,
             start_new_session=True,
         )
@@ -69,14 +69,14 @@ class Replica:
             skip_auto_headers=["Accept-Encoding", "Content-Type"],
         )
 
-    async def relay(self, errand: Errand) -> AsyncIterator[Taken | Head | bytes]:
+    async def relay(self, proxied: ProxiedRequest) -> AsyncIterator[Taken | Head | bytes]:
         """If it is cancelled the connection closes, which is how the server is told to stop."""
         yield Taken()
         self._open += 1
-        url, headers = URL(self._url + errand.target, encoded=True), errand.headers
+        url, headers = URL(self._url + proxied.target, encoded=True), proxied.headers
         try:
             async with self._session.request(
-                errand.method, url, headers=headers, data=errand.body or None, allow_redirects=False
+                proxied.method, url, headers=headers, data=proxied.body or None, allow_redirects=False
             ) as response:
                 yield Head(response.status, self._headers(response))
                 async for chunk in response.content.iter_any():

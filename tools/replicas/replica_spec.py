@@ -13,7 +13,7 @@ from ...server.engine.distributed.cluster.layout import travelling
 
 
 @dataclass(frozen=True, slots=True)
-class Charter:
+class ReplicaSpec:
     parameters: dict[str, Any]  # of `nybble serve`
     environment: dict[str, str]  # under the node's own
     folder: Original | None  # a hub model is named by its commit instead

@@ -8,17 +8,17 @@ from typing import Any
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
 from .affinity import Affinity
-from .proxied_request import Errand
+from .proxied_request import ProxiedRequest
 
 
-class Router(RequestRouter):  # type: ignore[misc]
+class ReplicaRouter(RequestRouter):  # type: ignore[misc]
     # Serve passes over a replica that takes this long to answer. Its own 0.1 s would move conversations.
     queue_len_response_deadline_s = max_queue_len_response_deadline_s = 2.0
 
     def initialize_state(self, routing: str = "prefix", **unused: Any) -> None:
         self._affinity: Affinity[str] | None = Affinity() if routing == "prefix" else None
         self._random = random.Random(0)
-        self._errands: dict[int, Errand] = {}  # the open ones, by identity
+        self._proxieds: dict[int, ProxiedRequest] = {}  # the open ones, by identity
 
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
@@ -27,31 +27,31 @@ class Router(RequestRouter):  # type: ignore[misc]
         if pending_request is None or not candidate_replicas:
             return [candidate_replicas]
         pending_request.routing_context.should_backoff = True  # or Serve spins while none answers
-        errand: Errand = pending_request.args[0]
+        proxied: ProxiedRequest = pending_request.args[0]
         replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
-        errand.replica = None
+        proxied.replica = None
         if self._affinity:
-            names = self._affinity.rank(errand.prefixes, self._loads(list(replicas)))
+            names = self._affinity.rank(proxied.prefixes, self._loads(list(replicas)))
         else:
             names = self._random.sample(list(replicas), len(replicas))
-        names.sort(key=errand.refused_by.__contains__)
-        self._assign(errand, names[0])  # at once, since a burst is all chosen before any of it has been sent
+        names.sort(key=proxied.refused_by.__contains__)
+        self._assign(proxied, names[0])  # at once, since a burst is all chosen before any of it has been sent
         return [[replicas[name]] for name in names]
 
     def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any) -> None:
-        if (errand := pending_request.args[0]).replica != replica_id.unique_id:
-            self._assign(errand, replica_id.unique_id)
+        if (proxied := pending_request.args[0]).replica != replica_id.unique_id:
+            self._assign(proxied, replica_id.unique_id)
 
-    def _assign(self, errand: Errand, name: str) -> None:
-        errand.replica = name
+    def _assign(self, proxied: ProxiedRequest, name: str) -> None:
+        proxied.replica = name
         if self._affinity:
-            self._errands[id(errand)] = errand
-            self._affinity.record(errand.prefixes, name)
+            self._proxieds[id(proxied)] = proxied
+            self._affinity.record(proxied.prefixes, name)
 
     def _loads(self, names: list[str]) -> dict[str, int]:
-        self._errands = {key: errand for key, errand in self._errands.items() if errand.is_open}
+        self._proxieds = {key: proxied for key, proxied in self._proxieds.items() if proxied.is_open}
         loads = dict.fromkeys(names, 0)
-        for errand in self._errands.values():
-            if errand.replica in loads:
-                loads[errand.replica] += 1
+        for proxied in self._proxieds.values():
+            if proxied.replica in loads:
+                loads[proxied.replica] += 1
         return loads

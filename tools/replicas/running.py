@@ -16,7 +16,7 @@ from ... import NybbleError
 from ...server.engine.distributed.cluster.placement_group import choose_device, reserve
 from ...server.http.listener import listen
 from .application import HEAD, LOGGING, application
-from .deployment_config import Fleet
+from .deployment_config import DeploymentConfig
 from .replica import FAILED
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ WATCH_SECONDS = 2.0
 CONTROLLER = {"runtime_env": {"env_vars": {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60"}}}
 
 
-def run(fleet: Fleet) -> None:
+def run(deployment_config: DeploymentConfig) -> None:
     """It ends with `KeyboardInterrupt`, or with an error."""
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     if (before := serve.status()).proxies or before.applications:
@@ -35,32 +35,36 @@ def run(fleet: Fleet) -> None:
             "Ray Serve is already running on this cluster, and its address cannot be changed. End it with "
             "`serve shutdown`, or add nybble to its config file, as docs/cluster.md shows"
         )
-    device = choose_device(fleet.options)
-    _require_room(fleet, device)
+    device = choose_device(deployment_config.options)
+    _require_room(deployment_config, device)
     with ExitStack() as cleanup:
-        cleanup.callback(_take_down, shared=bool(fleet.options.ray_address))
-        url = _start_proxy(fleet)
+        cleanup.callback(_take_down, shared=bool(deployment_config.options.ray_address))
+        url = _start_proxy(deployment_config)
         try:
-            serve.run(application(fleet, device), name=NAME)
+            serve.run(application(deployment_config, device), name=NAME)
         except RuntimeError as error:
             raise NybbleError(_why_not_started(error)) from None
-        scaling = f", up to {fleet.max_replicas}" * (fleet.max_replicas > fleet.replicas)
-        name = fleet.serve["model_name"][0]
-        log.info("serving %s at %s (%s%s)", name, url, _counted(fleet.replicas), scaling)
-        _watch(fleet.replicas)
+        scaling = f", up to {deployment_config.max_replicas}" * (
+            deployment_config.max_replicas > deployment_config.replicas
+        )
+        name = deployment_config.serve["model_name"][0]
+        log.info("serving %s at %s (%s%s)", name, url, _counted(deployment_config.replicas), scaling)
+        _watch(deployment_config.replicas)
 
 
-def _require_room(fleet: Fleet, device: str) -> None:
+def _require_room(deployment_config: DeploymentConfig, device: str) -> None:
     """Serve would wait for ever, so the first replicas' room is reserved once as a trial."""
-    options = msgspec.structs.replace(fleet.options, device=device)
+    options = msgspec.structs.replace(deployment_config.options, device=device)
     size = options.tp if options.executor == "local" else 1
-    purpose = f"{_counted(fleet.replicas)} with --tp {options.tp}"
-    ray.util.remove_placement_group(reserve(options, fleet.replicas * options.tp // size, size, purpose))
+    purpose = f"{_counted(deployment_config.replicas)} with --tp {options.tp}"
+    ray.util.remove_placement_group(
+        reserve(options, deployment_config.replicas * options.tp // size, size, purpose)
+    )
 
 
-def _start_proxy(fleet: Fleet) -> str:
+def _start_proxy(deployment_config: DeploymentConfig) -> str:
     """Serve's HTTP server, on the head node. Returns its URL."""
-    host, port = fleet.serve["host"], fleet.serve["port"]
+    host, port = deployment_config.serve["host"], deployment_config.serve["port"]
     head = next(node for node in ray.nodes() if node["Alive"] and HEAD in node["Resources"])
     if head["NodeID"] == ray.get_runtime_context().get_node_id():
         with listen(host, port) as trial:  # for a clear error, and to choose a free port
@@ -69,7 +73,7 @@ def _start_proxy(fleet: Fleet) -> str:
         raise NybbleError("the endpoint is on the head node, so from here --port must name a port")
     else:
         log.info("The endpoint is on the head node, %s", head["NodeManagerAddress"])
-    certificate, key = fleet.serve["ssl_certfile"], fleet.serve["ssl_keyfile"]
+    certificate, key = deployment_config.serve["ssl_certfile"], deployment_config.serve["ssl_keyfile"]
     http = {"host": host, "port": port, "ssl_certfile": certificate, "ssl_keyfile": key or certificate}
     try:
         serve.start("HeadOnly", http, logging_config=LOGGING, controller_options=CONTROLLER)

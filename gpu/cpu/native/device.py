@@ -16,13 +16,13 @@ from ...batch import AttentionWork, Batch
 from ...device import Capacity, Epilogue, Matrix, Norm, Normed, ReadExpert
 from ...driver import Graph
 from ...kv_cache import PLAIN, LayerCache
-from ...routing import Routes
+from ...routing import ExpertRouting
 from ...tables import Tables
 from ...weights import Weight, joined_bias
 from ..device import Array, CpuDevice
 from ..matmul import Floats
-from .library import Field, Library, Program, Threads
-from .matrix import Arena, StripMatrix, shape_of
+from .library import Field, KernelLibrary, RecordedCalls, Threads
+from .matrix import HugePageArena, StripMatrix, shape_of
 
 WORKSPACE_BYTES = 1 << 20  # for a matmul's prepared inputs, which should stay in the cache
 STORE, ADD, SWIGLU = range(3)  # `Epilogue` in core/matmul.h
@@ -36,16 +36,16 @@ def attention_work(capacity: Capacity) -> AttentionWork:
 class NativeDevice(CpuDevice):
     """Every row's bits are independent of its batch, so --batch-invariant changes nothing here."""
 
-    def __init__(self, library: Library, threads: int, capacity: Capacity, kv_dtype: DTypeLike) -> None:
+    def __init__(self, library: KernelLibrary, threads: int, capacity: Capacity, kv_dtype: DTypeLike) -> None:
         super().__init__(capacity)
-        self.library, self._threads, self._arena = library, Threads(library, threads), Arena()
+        self.library, self._threads, self._arena = library, Threads(library, threads), HugePageArena()
         count = self._threads.count
         self.description = f"cpu ({library.isa} kernels, {count} thread{'s' * (count > 1)})"
         self.kv_dtype = np.dtype(kv_dtype)
         self.attention_work = attention_work(capacity)
         self._workspace = self.empty((WORKSPACE_BYTES,), np.uint8)
         self._next_place = self.empty((capacity.experts,), np.int32)
-        self._recording: Program | None = None
+        self._recording: RecordedCalls | None = None
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         """It begins at a cache line, so that no vector spans two."""
@@ -63,8 +63,8 @@ class NativeDevice(CpuDevice):
             work()
 
     def capture(self, enqueue: Callable[[], None]) -> Graph:
-        def record() -> Program:
-            self._recording = program = Program(self._threads)
+        def record() -> RecordedCalls:
+            self._recording = program = RecordedCalls(self._threads)
             try:
                 enqueue()
             finally:
@@ -89,21 +89,28 @@ class NativeDevice(CpuDevice):
         return gate_ups, downs
 
     def matmul(self, x: Floats | Normed[Floats], matrix: Matrix, out: Floats, epilogue: Epilogue) -> None:
-        self._multiply(x, x.picked if isinstance(x, Normed) else None, matrix, None, out, epilogue)
+        self._multiply(x, x.row_indices if isinstance(x, Normed) else None, matrix, None, out, epilogue)
 
     def matmul_experts(
-        self, x: Floats | Normed[Array], stack: Matrix, routes: Routes[Array], out: Floats, epilogue: Epilogue
+        self,
+        x: Floats | Normed[Array],
+        stack: Matrix,
+        routes: ExpertRouting[Array],
+        out: Floats,
+        epilogue: Epilogue,
     ) -> None:
         self._multiply(x, routes.sources if isinstance(x, Normed) else None, stack, routes, out, epilogue)
 
-    def route(self, logits: Floats, counts: Array | None, routes: Routes[Array], *, normalise: bool) -> None:
+    def route(
+        self, logits: Floats, counts: Array | None, routes: ExpertRouting[Array], *, normalise: bool
+    ) -> None:
         rows, chosen = routes.visits.shape
         sizes = (rows, routes.experts, chosen, normalise, routes.bundle_tokens, logits.shape[1])
         self._call(
             "Route", *sizes, logits, counts, routes.visits, routes.sources, routes.bundles, self._next_place
         )
 
-    def combine(self, outputs: Floats, routes: Routes[Array], out: Floats, epilogue: Epilogue) -> None:
+    def combine(self, outputs: Floats, routes: ExpertRouting[Array], out: Floats, epilogue: Epilogue) -> None:
         adds = epilogue is Epilogue.RESIDUAL
         self._call("Combine", *routes.visits.shape, out.shape[1], adds, outputs, routes.visits, out)
 
@@ -152,14 +159,14 @@ class NativeDevice(CpuDevice):
     def _multiply(
         self,
         x: Floats | Normed[Floats],
-        picked: Array | None,
+        row_indices: Array | None,
         matrix: StripMatrix,
-        routes: Routes[Array] | None,
+        routes: ExpertRouting[Array] | None,
         out: Floats,
         epilogue: Epilogue,
     ) -> None:
         values, norm = _split(x)
-        rows, gated = len(values if picked is None else picked), epilogue is Epilogue.SWIGLU
+        rows, gated = len(values if row_indices is None else row_indices), epilogue is Epilogue.SWIGLU
         width = matrix.outputs // 2 if gated else matrix.outputs
         takes = values.dtype == np.float32 and values.shape[1] == matrix.inputs < WORKSPACE_BYTES // 8
         gives = out.dtype == np.float32 and len(out) >= rows and out.shape[1] >= width
@@ -167,7 +174,7 @@ class NativeDevice(CpuDevice):
             raise ValueError(f"{matrix.shape} cannot take {values.shape} to {out.shape} by {epilogue}")
         bias = None if epilogue is Epilogue.PARTIAL else matrix.bias
         kind = SWIGLU if gated else ADD if epilogue is Epilogue.RESIDUAL else STORE
-        inputs = (rows, values, picked, *_fields(norm), routes.bundles if routes else None)
+        inputs = (rows, values, row_indices, *_fields(norm), routes.bundles if routes else None)
         outputs = (bias, kind, out, out.shape[1])
         self._call("Matmul", *matrix.fields(), *inputs, *outputs, self._workspace, WORKSPACE_BYTES)
 
@@ -180,9 +187,9 @@ class NativeDevice(CpuDevice):
 class _Lazy:
     """A graph that is recorded at its first replay, so that every size of step can have one."""
 
-    def __init__(self, record: Callable[[], Program]) -> None:
+    def __init__(self, record: Callable[[], RecordedCalls]) -> None:
         self._record = record
-        self._program: Program | None = None
+        self._program: RecordedCalls | None = None
 
     def replay(self) -> None:
         self._program = self._program or self._record()

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 Field = NDArray[Any] | int | float | None  # a pointer, an int64, a double, or a null pointer
 
 
-class Library:
+class KernelLibrary:
     def __init__(self, path: Path, isa: str) -> None:
         self.path, self.isa, self.code = path, isa, ctypes.CDLL(str(path))
         self.code.nybble_start.restype = ctypes.c_void_p
@@ -44,7 +44,7 @@ class Library:
 class Threads:
     """They end when this is collected."""
 
-    def __init__(self, library: Library, wanted: int) -> None:
+    def __init__(self, library: KernelLibrary, wanted: int) -> None:
         self._code, self._handle = library.code, ctypes.c_void_p(library.code.nybble_start(wanted))
         self.count: int = library.code.nybble_threads(self._handle)
         weakref.finalize(self, library.code.nybble_stop, self._handle).atexit = False  # one may be at work
@@ -53,7 +53,7 @@ class Threads:
         self._code.nybble_run(self._handle, calls, len(calls) // 8)
 
 
-class Program:
+class RecordedCalls:
     """A captured step. Calls that follow each other run as one, with no return to Python between them."""
 
     def __init__(self, threads: Threads) -> None:

@@ -19,7 +19,7 @@ from .library import Field
 FORMATS = ("int4", "int8", "float16", "bfloat16", "float32")  # in the order of `Format`
 BLOCK = 32
 WIDEST_LANES = 16
-MOST_INT8_INPUTS = 1 << 17  # whose products still fit a sum of 32 bits
+MAX_INT8_INPUTS = 1 << 17  # whose products still fit a sum of 32 bits
 PIECE_WEIGHTS = 1 << 24  # repacked at a time, which bounds how much of a mapped file is in memory
 HUGE_PAGE, ARENA_BYTES = 2 << 20, 256 << 20
 
@@ -63,7 +63,7 @@ def _kind_of(weight: Weight) -> tuple[str, int]:
     if isinstance(weight, Int4Weight):
         return "int4", weight.group
     if isinstance(weight, Int8Weight):
-        return "int8" if weight.inputs < MOST_INT8_INPUTS else "float32", 0
+        return "int8" if weight.inputs < MAX_INT8_INPUTS else "float32", 0
     return weight.values.dtype.name if weight.values.dtype.name in FORMATS[2:] else "float32", 0
 
 
@@ -126,7 +126,7 @@ def _rows(array: NDArray[Any]) -> tuple[Field, Field]:
     return rows, rows.strides[0]
 
 
-class Arena:
+class HugePageArena:
     """Zeroed memory for weights, end to end in huge pages: a step reads it all, and would miss the TLB."""
 
     def __init__(self) -> None:

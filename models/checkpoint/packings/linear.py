@@ -30,7 +30,7 @@ BYTE_SCALES = {"compressed-tensors": "weight_scale", "smooth_quant": "scale"}
 MATRICES = ("weight", "qweight", "weight_packed")  # a linear layer has one of these
 
 
-class Linear:
+class LinearReader:
     """Its own tensors say whether a layer is quantized: tools leave some as they were.
 
     If it is `fed_in_order`, what feeds it follows `sorted_inputs`, and a cut's inputs count in that order.

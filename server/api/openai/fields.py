@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from ....models.checkpoint.json_file import Settings
+from ....models.checkpoint.json_file import JsonSettings
 from .aliases import ALIASES, LIMITS, MERGES
 from .errors import ApiError
 from .requests import GenerationRequest, Request
@@ -89,7 +89,7 @@ def read_defaults(folder: Path) -> dict[str, Any]:
     path = folder / "generation_config.json"
     if not path.exists():
         return {}
-    stored, defaults = Settings.read(path), {}
+    stored, defaults = JsonSettings.read(path), {}
     for name in filter(stored.__contains__, CHECKPOINT_DEFAULTS):
         value = _whole_if_possible(stored.values[name])
         if name == "top_p" and isinstance(value, int | float) and value > 1:

@@ -32,7 +32,7 @@ class ImageUrl(msgspec.Struct):
     url: Annotated[Any, Meta(extra_json_schema={"type": "string"})]
     detail: str | None = None
     max_dynamic_patch: Annotated[int, Meta(ge=1, le=MAX_TILES)] | None = None  # LMDeploy's name
-    # Other servers' ways to size a picture
+    # Other servers' ways to size an image
     min_dynamic_patch: Literal[1] | None = None
     max_long_side_pixel: Any = None
     min_pixels: Any = None
@@ -46,7 +46,7 @@ class ImageUrl(msgspec.Struct):
             _refuse(self, name, "Use `max_dynamic_patch` or `detail`")
 
     @property
-    def most_tiles(self) -> int | None:
+    def max_tiles(self) -> int | None:
         return self.max_dynamic_patch or (1 if self.detail == "low" else None)
 
 

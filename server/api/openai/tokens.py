@@ -12,16 +12,16 @@ from .requests import DetokenizeRequest, TokenizeRequest
 from .responses import Detokenized, Tokenized
 
 if TYPE_CHECKING:
-    from ...images.intake import Picture
+    from ...images.intake import TiledImage
 
 
 def tokenize(
-    request: TokenizeRequest, model: Model, session_len: int, pictures: Sequence[Picture] = ()
+    request: TokenizeRequest, model: Model, session_len: int, images: Sequence[TiledImage] = ()
 ) -> Tokenized:
     """The ids that the same prompt or messages would give the engine."""
     tokenizer = model.tokenizer
     if request.messages:
-        ids = model.chat_prompt(request.messages, request.tools, request.chat_template_kwargs, pictures).ids
+        ids = model.chat_prompt(request.messages, request.tools, request.chat_template_kwargs, images).ids
     else:
         ids = tokenizer.encode(request.prompt or "")
     ids = tokenizer.missing_opening(ids) + ids if request.add_special_tokens else ids

@@ -14,11 +14,11 @@ from typing import Any, NoReturn, Protocol
 from .... import NybbleError
 from ...limits import SILENCE_SECONDS
 from ..ipc.messages import Failed
-from .heartbeat import Pulse
-from .process_group import Seat
+from .heartbeat import RankHeartbeat
+from .process_group import RankConfig
 
 CHECK_SECONDS = 1.0
-PULSE_SECONDS = 5.0  # for a live process to answer
+HEARTBEAT_SECONDS = 5.0  # for a live process to answer
 EXIT_SECONDS = 0.3  # for a dying one to be seen, once another has reported the broken link
 
 
@@ -26,12 +26,12 @@ class RankError(NybbleError):
     """All the ranks have been ended."""
 
 
-class Child(Protocol):
+class RankProcess(Protocol):
     """One rank's process, wherever it runs."""
 
-    seat: Seat
+    rank_config: RankConfig
     where: str  # words to follow its name, if it may be on another machine
-    sockets: Sequence[socket.socket]  # for its orders, and for its pulse
+    sockets: Sequence[socket.socket]  # for its orders, and for its heartbeat
 
     def ending(self) -> str | None:
         """How it has ended, as words to follow its name, or None if it runs."""
@@ -46,13 +46,15 @@ class Child(Protocol):
         """Give back what it held, once all the ranks have been killed."""
 
 
-class Children:
-    def __init__(self, members: Sequence[Child], seconds: float) -> None:
+class RankProcesses:
+    def __init__(self, members: Sequence[RankProcess], seconds: float) -> None:
         """`seconds` is how long a rank may keep us waiting in the middle of a message."""
         self.members = members
         self.end = weakref.finalize(self, _end, members)
         self.orders = [_connection(member.sockets[0], seconds) for member in members]
-        self._pulses = [Pulse(_connection(member.sockets[1], seconds), member.activity) for member in members]
+        self._heartbeats = [
+            RankHeartbeat(_connection(member.sockets[1], seconds), member.activity) for member in members
+        ]
 
     def send(self, rank: int, message: object) -> None:
         try:
@@ -73,7 +75,7 @@ class Children:
             if not ready:
                 if time.monotonic() >= deadline:
                     self._fail(self._hang(late, f"did not finish {task} within {seconds:g} s"))
-                self._check_pulses()
+                self._check_heartbeats()
         return [messages[rank] for rank in range(len(self.orders))]
 
     def check(self) -> None:
@@ -81,7 +83,7 @@ class Children:
         for rank, orders in enumerate(self.orders):
             if orders.poll():  # an idle rank has nothing to say but that it has ended
                 self.receive(rank)
-        self._check_pulses()
+        self._check_heartbeats()
 
     def receive(self, rank: int) -> Any:
         try:
@@ -104,14 +106,18 @@ class Children:
 
     def _hang(self, late: Sequence[int], what: str) -> str:
         """One hung rank keeps the others waiting. It is the one that is silent, or else furthest behind."""
-        progress = self._progress(PULSE_SECONDS)
+        progress = self._progress(HEARTBEAT_SECONDS)
         if silent := [rank for rank in range(len(self.orders)) if rank not in progress]:
             return f"{self.named(silent)} {what}, and the process does not respond"
         least = min(progress[rank] for rank in late)
         return f"{self.named([rank for rank in late if progress[rank] == least])} {what}"
 
-    def _check_pulses(self) -> None:
-        frozen = [rank for rank, pulse in enumerate(self._pulses) if pulse.silent_seconds() > SILENCE_SECONDS]
+    def _check_heartbeats(self) -> None:
+        frozen = [
+            rank
+            for rank, heartbeat in enumerate(self._heartbeats)
+            if heartbeat.silent_seconds() > SILENCE_SECONDS
+        ]
         if frozen:
             self._fail(
                 self._deaths() or f"{self.named(frozen)} gave no sign of life for {SILENCE_SECONDS:g} s"
@@ -120,9 +126,9 @@ class Children:
     def _progress(self, seconds: float) -> dict[int, int]:
         """The calls begun by each rank that answers."""
         deadline = time.monotonic() + seconds
-        for pulse in self._pulses:
-            pulse.ask()
-        answers = [pulse.answer(deadline) for pulse in self._pulses]
+        for heartbeat in self._heartbeats:
+            heartbeat.ask()
+        answers = [heartbeat.answer(deadline) for heartbeat in self._heartbeats]
         return {rank: calls for rank, calls in enumerate(answers) if calls is not None}
 
     def _fail(self, reason: str) -> NoReturn:
@@ -136,7 +142,7 @@ def _connection(ours: socket.socket, seconds: float) -> Connection[Any, Any]:
     return Connection(ours.detach())
 
 
-def _end(members: Sequence[Child]) -> None:
+def _end(members: Sequence[RankProcess]) -> None:
     for member in members:
         member.kill()
     for member in members:

@@ -10,16 +10,16 @@ from numpy.typing import NDArray
 
 from ....gpu.sampling import NO_BIAS, Bias, Masks, Sampling
 from ....gpu.spans import Limits, Span
-from ..ipc.messages import View
+from ..ipc.messages import ImageTile
 from ..runner import Pending
-from .children import Children
+from .children import RankProcesses
 from .process import Call
 
 
 class RankGroup:
     """Implements `StepRunner`. Any fault ends all the ranks, with an error that names the one to blame."""
 
-    def __init__(self, children: Children, limits: Limits, step_seconds: float) -> None:
+    def __init__(self, children: RankProcesses, limits: Limits, step_seconds: float) -> None:
         self.children, self.limits, self._step_seconds = children, limits, step_seconds
         self._calls: list[Call] = []  # to go with the next message
 
@@ -31,9 +31,9 @@ class RankGroup:
         pages: Sequence[int],
         sampling: Sampling,
         bias: Bias = NO_BIAS,
-        views: Sequence[View] = (),
+        tiles: Sequence[ImageTile] = (),
     ) -> None:
-        self._calls.append(("admit", (slot, list(tokens), prompt_len, list(pages), sampling, bias, views)))
+        self._calls.append(("admit", (slot, list(tokens), prompt_len, list(pages), sampling, bias, tiles)))
 
     def submit(self, spans: Sequence[Span]) -> Pending:
         """Results must be asked for in the order of their steps, and once each."""
@@ -49,8 +49,8 @@ class RankGroup:
             self.children.send(rank, [("sample", (None if rank else masks,))])
         return Pending(lambda: self._ask("result"))
 
-    def read_logits(self, picks: int) -> NDArray[np.float32]:
-        return self._ask("read_logits", picks)
+    def read_logits(self, samples: int) -> NDArray[np.float32]:
+        return self._ask("read_logits", samples)
 
     def _send(self, name: str, *arguments: object) -> None:
         calls, self._calls = [*self._calls, (name, arguments)], []

@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 
-class Pulse:
+class RankHeartbeat:
     def __init__(self, connection: Connection[Any, Any], activity: Callable[[], object]) -> None:
         """`activity` changes while the process works, as in a long C call that keeps it from answering."""
         self._connection, self._activity = connection, activity

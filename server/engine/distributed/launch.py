@@ -19,7 +19,7 @@ from ....models.sharding import split_model
 from ..ipc.messages import EngineOptions, Ready
 from ..runner import Runner
 from ..startup.start import KnownTokens, start_runner
-from .children import Child, Children, RankError
+from .children import RankError, RankProcess, RankProcesses
 from .cluster.joining import join
 from .group import RankGroup
 from .local import start_here
@@ -30,7 +30,9 @@ log = logging.getLogger(__name__)
 LINK_SECONDS = 90.0  # NCCL has no timeout of its own
 GPU_STEP_SECONDS, HOST_STEP_SECONDS = 60.0, 600.0
 
-Start = Callable[[EngineOptions, Mapping[str, str]], list[Child]]  # the mapping overrides their environment
+Start = Callable[
+    [EngineOptions, Mapping[str, str]], list[RankProcess]
+]  # the mapping overrides their environment
 
 
 class LinkError(NybbleError):
@@ -105,12 +107,12 @@ def _require_cards(options: EngineOptions) -> None:
         )
 
 
-def _launch(options: EngineOptions, members: Sequence[Child]) -> tuple[RankGroup, Ready]:
+def _launch(options: EngineOptions, members: Sequence[RankProcess]) -> tuple[RankGroup, Ready]:
     seconds = step_seconds(options, on_gpu=options.device == "cuda")
-    children = Children(members, seconds)
+    children = RankProcesses(members, seconds)
     try:
         for rank, member in enumerate(members):
-            children.send(rank, member.seat)
+            children.send(rank, member.rank_config)
         trying_link = False
         while isinstance((messages := _next_round(children, trying_link))[0], Share):
             trying_link = messages[0].tries_link
@@ -124,7 +126,7 @@ def _launch(options: EngineOptions, members: Sequence[Child]) -> tuple[RankGroup
     return RankGroup(children, limits, seconds), ready
 
 
-def _require_one_plan(children: Children, plans: Sequence[Limits]) -> None:
+def _require_one_plan(children: RankProcesses, plans: Sequence[Limits]) -> None:
     """The scheduler follows rank 0's. A rank with a smaller pool would write past its end."""
     for rank, limits in enumerate(plans):
         if limits != plans[0]:
@@ -134,7 +136,7 @@ def _require_one_plan(children: Children, plans: Sequence[Limits]) -> None:
             )
 
 
-def _next_round(children: Children, trying_link: bool) -> list[Any]:
+def _next_round(children: RankProcesses, trying_link: bool) -> list[Any]:
     if not trying_link:
         return children.gather(None, "start-up")  # loading takes as long as it takes
     try:

@@ -17,28 +17,34 @@ from ....gpu.driver import DeviceError, Driver
 from ....gpu.emulator.collective import EmulatedCollective
 from ....gpu.emulator.driver import EmulatedDriver
 from ..runner import buckets
-from .process_group import Team
+from .process_group import ProcessGroup
 
 TIMED_SUMS = 20
 
 
-def connect(driver: Driver | None, team: Team) -> Collective:
+def connect(driver: Driver | None, process_group: ProcessGroup) -> Collective:
     collective: Collective
     if driver is None or isinstance(driver, EmulatedDriver):
-        collective = SocketCollective(team.rank, team.size, team.share_for_trial, team.host)
+        collective = SocketCollective(
+            process_group.rank, process_group.size, process_group.share_for_trial, process_group.host
+        )
         collective = EmulatedCollective(driver, collective) if driver else collective
     else:
-        collective = NcclCollective(cast(CudaDriver, driver), team.rank, team.size, team.share_for_trial)
-    team.share(None)
+        collective = NcclCollective(
+            cast(CudaDriver, driver), process_group.rank, process_group.size, process_group.share_for_trial
+        )
+    process_group.share(None)
     return collective
 
 
-def check_link(device: Device, collective: Collective, team: Team, capacity: Capacity) -> float:
+def check_link(
+    device: Device, collective: Collective, process_group: ProcessGroup, capacity: Capacity
+) -> float:
     """The seconds that one token's all-reduce takes. NCCL chooses its method by size, so all are tried."""
-    with team.link_trial():
+    with process_group.link_trial():
         for rows in sorted({*buckets(capacity.rows), capacity.rows}):
             with device.scratch():
-                _check_size(device, collective, team, rows * capacity.hidden)
+                _check_size(device, collective, process_group, rows * capacity.hidden)
         with device.scratch():
             row = upload(device, np.zeros(capacity.hidden, np.float32))
             start = time.perf_counter()
@@ -48,26 +54,26 @@ def check_link(device: Device, collective: Collective, team: Team, capacity: Cap
             return (time.perf_counter() - start) / TIMED_SUMS
 
 
-def _check_size(device: Device, collective: Collective, team: Team, count: int) -> None:
+def _check_size(device: Device, collective: Collective, process_group: ProcessGroup, count: int) -> None:
     """Small integers add exactly in any order. They differ by rank, place and size, so stale data shows."""
     pattern = np.resize((np.arange(251, dtype=np.float32) + count) % 251, count)
-    weights = np.arange(1, team.size + 1, dtype=np.float32)
-    part = max(count // team.size, 1)
+    weights = np.arange(1, process_group.size + 1, dtype=np.float32)
+    part = max(count // process_group.size, 1)
 
-    array = upload(device, pattern * weights[team.rank])
-    gathered = device.empty((team.size * part,), np.float32)
+    array = upload(device, pattern * weights[process_group.rank])
+    gathered = device.empty((process_group.size * part,), np.float32)
     collective.all_gather(array[:part], gathered)
     collective.broadcast(array[:part])
     shared = device.read(array[:part])
-    device.write(array[:part], pattern[:part] * weights[team.rank])
+    device.write(array[:part], pattern[:part] * weights[process_group.rank])
     collective.all_reduce(array)
-    narrow = upload(device, (pattern[:part] % 4 * (team.rank % 2)).astype(ml_dtypes.bfloat16))
+    narrow = upload(device, (pattern[:part] % 4 * (process_group.rank % 2)).astype(ml_dtypes.bfloat16))
     collective.all_reduce(narrow)
     for name, got, wanted in (
         ("all-gather", device.read(gathered), np.outer(weights, pattern[:part]).ravel()),
         ("broadcast", shared, pattern[:part]),
         ("all-reduce", device.read(array), pattern * weights.sum()),
-        ("all-reduce in bfloat16", device.read(narrow), pattern[:part] % 4 * (team.size // 2)),
+        ("all-reduce in bfloat16", device.read(narrow), pattern[:part] % 4 * (process_group.size // 2)),
     ):
         if wrong := int((got != wanted).sum()):
             raise DeviceError(f"{wrong} of the {len(wanted)} values of a trial {name} were wrong")

@@ -15,17 +15,17 @@ from ....gpu.cuda import nccl
 from ..ipc.child import STDERR
 from ..ipc.messages import EngineOptions
 from ..ipc.watchdog import activity
-from .children import Child
-from .process_group import Seat
+from .children import RankProcess
+from .process_group import RankConfig
 
 KILL_SECONDS = 5.0
 
 
 class LocalRank:
-    """Implements `Child`. It lasts only as long as the thread that made it."""
+    """Implements `RankProcess`. It lasts only as long as the thread that made it."""
 
     def __init__(self, options: EngineOptions, rank: int, environment: Mapping[str, str]) -> None:
-        self.seat, self.where = Seat(options, rank, LOOPBACK), ""
+        self.rank_config, self.where = RankConfig(options, rank, LOOPBACK), ""
         pairs = [socket.socketpair(), socket.socketpair()]
         self.sockets: Sequence[socket.socket] = [ours for ours, _ in pairs]
         self.process = spawn([theirs for _, theirs in pairs], environment)
@@ -45,7 +45,7 @@ class LocalRank:
             self.process.wait(KILL_SECONDS)
 
 
-def start_here(options: EngineOptions, overrides: Mapping[str, str]) -> list[Child]:
+def start_here(options: EngineOptions, overrides: Mapping[str, str]) -> list[RankProcess]:
     return [
         LocalRank(options, rank, {**_environment(options, rank), **overrides}) for rank in range(options.tp)
     ]
@@ -61,7 +61,7 @@ def blas_threads(ranks_here: int) -> dict[str, str]:
 
 
 def spawn(sockets: Sequence[socket.socket], environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
-    """The process takes the sockets over: that of its orders, and that of its pulse."""
+    """The process takes the sockets over: that of its orders, and that of its heartbeat."""
     descriptors = [each.fileno() for each in sockets]
     process = subprocess.Popen(
         [sys.executable, "-P", "-m", f"{__package__}.process", *map(str, descriptors)],

@@ -1,6 +1,6 @@
-"""One rank's process: `python -P -m nybble.server.engine.distributed.process ORDERS PULSE`, two socket descriptors.
+"""One rank's process. Its arguments are two sockets' descriptors: for orders, and for the heartbeat.
 
-Down the first come its `Seat`, what the ranks share, and then lists of calls to make on the runner. Both
+Down the first come its `RankConfig`, what the ranks share, then lists of calls to make on the runner. Both
 ends are ours, so messages are pickled. The second answers from a thread, which shows that the process lives.
 """
 
@@ -19,12 +19,12 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from .... import NybbleError
 from ...orphans import die_with_parent
 from ..ipc.messages import Failed
-from .process_group import Seat, Share, Team
+from .process_group import ProcessGroup, RankConfig, Share
 
 if TYPE_CHECKING:
     from ..runner import Pending, Runner
 
-Call = tuple[str, tuple[Any, ...]]  # a method of the runner, or "result" for the oldest step's picks
+Call = tuple[str, tuple[Any, ...]]  # a method of the runner, or "result" for the oldest step's samples
 
 
 class RankServer:
@@ -55,11 +55,13 @@ class RankServer:
             start_runner,  # here, so that the engine hears of a library that fails to load
         )
 
-        seat: Seat = self._orders.recv()
-        options, rank = seat.options, seat.rank
+        rank_config: RankConfig = self._orders.recv()
+        options, rank = rank_config.options, rank_config.rank
         logging.basicConfig(format=f"nybble: {f'rank {rank}: ' if rank else ''}%(message)s")
         logging.getLogger("nybble").setLevel(logging.WARNING if rank else logging.INFO)
-        runner, ready = start_runner(options, team=Team(rank, options.tp, self._meet, seat.host))
+        runner, ready = start_runner(
+            options, process_group=ProcessGroup(rank, options.tp, self._meet, rank_config.host)
+        )
         self._orders.send((runner.limits, ready))
         return runner
 
@@ -93,11 +95,11 @@ def main() -> NoReturn:
     os._exit(0)  # tearing NCCL down can hang
 
 
-def _answer(pulse: Connection[Any, Any], server: RankServer) -> NoReturn:
+def _answer(heartbeat: Connection[Any, Any], server: RankServer) -> NoReturn:
     with suppress(EOFError, OSError):
         while True:
-            pulse.recv()
-            pulse.send(server.calls_begun)
+            heartbeat.recv()
+            heartbeat.send(server.calls_begun)
     os._exit(0)
 
 

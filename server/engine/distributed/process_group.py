@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
-class Seat:
+class RankConfig:
     """The first thing that a rank is told."""
 
     options: EngineOptions  # with the folder and the cards as its own machine has them
@@ -29,7 +29,7 @@ class Share:
 
 
 @dataclass(frozen=True, slots=True)
-class Team:
+class ProcessGroup:
     """The default is a rank on its own."""
 
     rank: int = 0

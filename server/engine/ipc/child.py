@@ -20,7 +20,7 @@ from .wire import LENGTH, Command, Report, frame
 STDERR = 2  # takes our children's output: NCCL and Ray log to standard output, which is for results
 
 
-class Child:
+class EngineProcess:
     def __init__(
         self,
         process: asyncio.subprocess.Process,

@@ -14,12 +14,13 @@ import msgspec
 from .... import NybbleError
 from ....gpu.sampling import Sampling
 from ...limits import MAX_UNREAD_STEPS
-from .child import Child
+from .child import EngineProcess
 from .messages import (
     Cancel,
     EngineOptions,
     Failed,
     Generate,
+    ImageTile,
     News,
     Output,
     PackedPrompt,
@@ -27,7 +28,6 @@ from .messages import (
     Ready,
     Stats,
     Token,
-    View,
 )
 from .wire import Report
 
@@ -136,7 +136,7 @@ class Generation:
 class Engine:
     """A running engine process. Make one with `await Engine.start(options)`."""
 
-    def __init__(self, child: Child, ready: Ready) -> None:
+    def __init__(self, child: EngineProcess, ready: Ready) -> None:
         self.ready = ready
         self.stats = Stats()
         self._child = child
@@ -154,7 +154,7 @@ class Engine:
 
         The engine starts while the arguments are awaited. Without `pieces`, any grammar is an error.
         """
-        child = await Child.spawn()
+        child = await EngineProcess.spawn()
         try:
             report = await _introduce(child, options, pieces)
         except BaseException:
@@ -177,9 +177,9 @@ class Engine:
         grammar: str | None = None,
         logit_bias: Mapping[int, float] | None = None,
         min_tokens: int = 0,
-        views: Sequence[View] = (),
+        tiles: Sequence[ImageTile] = (),
         more_prompts: Sequence[PackedPrompt] = (),
-        samples: int = 1,
+        n: int = 1,
         caller: bytes = b"",
         priority: int = 0,
         cache_salt: bytes = b"",
@@ -196,9 +196,9 @@ class Engine:
             grammar=grammar,
             logit_bias=dict(logit_bias or {}),
             min_tokens=min_tokens,
-            views=tuple(views),
+            tiles=tuple(tiles),
             more_prompts=tuple(more_prompts),
-            samples=samples,
+            n=n,
             caller=caller,
             priority=priority,
             cache_salt=cache_salt,
@@ -250,7 +250,7 @@ class Engine:
 
 
 async def _introduce(
-    child: Child, options: EngineOptions | Awaitable[EngineOptions], pieces: Awaitable[Pieces] | None
+    child: EngineProcess, options: EngineOptions | Awaitable[EngineOptions], pieces: Awaitable[Pieces] | None
 ) -> Report | None:
     """Send the first two messages, and return the answer. A death or a hang does not wait for a download."""
 

@@ -75,8 +75,8 @@ class Ready(msgspec.Struct, frozen=True, tag=True):
     pages: int = 0  # in the KV pool
 
 
-class View(msgspec.Struct, frozen=True):
-    """One tile of a picture. Its embeddings take the place of the prompt's tokens from `start` to `stop`."""
+class ImageTile(msgspec.Struct, frozen=True):
+    """One tile of an image. Its embeddings take the place of the prompt's tokens from `start` to `stop`."""
 
     start: int
     stop: int
@@ -86,10 +86,10 @@ class View(msgspec.Struct, frozen=True):
     digest: bytes  # SHA-256 of the size and the pixels, for the prefix cache
 
 
-def views_in(views: Sequence[View], start: int, stop: int) -> Sequence[View]:
-    """Those of a prompt's views that have a position from `start` to `stop`."""
-    first = bisect_right(views, start, key=attrgetter("stop"))
-    return views[first : bisect_left(views, stop, key=attrgetter("start"))]
+def tiles_in(tiles: Sequence[ImageTile], start: int, stop: int) -> Sequence[ImageTile]:
+    """Those of a prompt's tiles that have a position from `start` to `stop`."""
+    first = bisect_right(tiles, start, key=attrgetter("stop"))
+    return tiles[first : bisect_left(tiles, stop, key=attrgetter("start"))]
 
 
 def cache_scope(caller: bytes, salt: bytes) -> bytes:
@@ -105,7 +105,7 @@ class PackedPrompt(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Generate(msgspec.Struct, frozen=True, tag=True):
-    """Each prompt is answered `samples` times. Choice i answers prompt i // samples.
+    """Each prompt is answered `n` times. Choice i answers prompt i // n.
 
     The front has checked that the ids are in the vocabulary, and that prompt and answer fit a session.
     """
@@ -119,16 +119,16 @@ class Generate(msgspec.Struct, frozen=True, tag=True):
     grammar: str | None = None  # llguidance's Lark. The answer matches it, unless `max_tokens` cuts it short.
     logit_bias: dict[int, float] = {}  # added to the logits of at most MAX_BIASES ids
     min_tokens: int = 0  # the stop ids are banned until the answer has this many tokens
-    views: tuple[View, ...] = ()  # in the prompt's order
+    tiles: tuple[ImageTile, ...] = ()  # in the prompt's order
     more_prompts: tuple[PackedPrompt, ...] = ()
-    samples: int = 1
+    n: int = 1
     caller: bytes = b""  # a digest of the API key; callers take turns
     priority: int = 0  # among the caller's own requests, the lowest goes first
     cache_salt: bytes = b""
 
     @property
     def choices(self) -> int:
-        return (1 + len(self.more_prompts)) * self.samples
+        return (1 + len(self.more_prompts)) * self.n
 
     def sampling_of(self, choice: int) -> Sampling:
         """The first choice has the request's seed. Adding to it would make seeds 1 and 2 share choices."""

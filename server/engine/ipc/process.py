@@ -37,7 +37,7 @@ _COMMANDS: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
 _NAMING_SECONDS = 30.0  # for the ranks' own watch to come first, as it can say which of them has hung
 
 
-class Pulse:
+class Heartbeat:
     """The engine's side of the watchdog. Its thread also ends the process when the front hangs up."""
 
     def __init__(self, channel: Channel, front: socket.socket, pipe: int) -> None:
@@ -72,13 +72,13 @@ def main() -> None:
     for descriptor in (front.fileno(), beats):
         os.set_inheritable(descriptor, False)  # a compiler that outlives us must not hide our exit
     channel = Channel(front)
-    pulse = Pulse(channel, front, beats)
+    heartbeat = Heartbeat(channel, front, beats)
     logging.basicConfig(format="nybble: %(message)s")
     logging.getLogger("nybble").setLevel(logging.INFO)
 
     with suppress(FrontGone):
         try:
-            serve(channel, _start(channel, pulse))
+            serve(channel, _start(channel, heartbeat))
         except NybbleError as error:
             channel.send(Failed(str(error)))
         except Exception as error:
@@ -112,7 +112,7 @@ def take_turn(channel: Channel, loop: StepLoop, told: Stats) -> Stats:
     return stats
 
 
-def _start(channel: Channel, pulse: Pulse) -> StepLoop:
+def _start(channel: Channel, heartbeat: Heartbeat) -> StepLoop:
     # Here, so that the front hears of a library that fails to load.
     from ..distributed.group import RankGroup
     from ..distributed.launch import start_model
@@ -120,13 +120,13 @@ def _start(channel: Channel, pulse: Pulse) -> StepLoop:
 
     options = msgspec.msgpack.decode(channel.receive(), type=EngineOptions)
     if options.tp > 1 or options.executor != "local":  # the work is in other processes, which are watched
-        pulse.expect(_work_done, math.inf, loading=True)
+        heartbeat.expect(_work_done, math.inf, loading=True)
     pieces = cache(lambda: msgspec.msgpack.decode(channel.receive(), type=Pieces | None))
     runner, ready = start_model(options, lambda: sent.known_tokens if (sent := pieces()) else None)
     if isinstance(runner, RankGroup):
         channel.while_idle = runner.children.check
     loop = StepLoop(runner, pieces=pieces())
-    pulse.expect(lambda: loop.steps, _step_seconds(options, runner))
+    heartbeat.expect(lambda: loop.steps, _step_seconds(options, runner))
     channel.send(msgspec.structs.replace(ready, pages=runner.limits.pages))
     return loop
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from ....models.checkpoint.metadata import Outline
+from ....models.checkpoint.metadata import WeightMetadata
 from ....models.checkpoint.quantization import check_model_format
 from ....models.checkpoint.reader import open_weights
 from ....models.config import ModelConfig, for_session, read_config
@@ -18,9 +18,9 @@ def config_of(options: EngineOptions) -> ModelConfig:
     return config
 
 
-def outline_of(options: EngineOptions, config: ModelConfig) -> ModelWeights:
+def metadata_of(options: EngineOptions, config: ModelConfig) -> ModelWeights:
     """From the tensors' headers if they are at hand, which show any layer that was left unquantized."""
     folder = Path(options.folder)
     if options.random_weights or not any([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
-        return Outline(config, config.tied_embeddings)
-    return open_weights(folder, config).outline()
+        return WeightMetadata(config, config.tied_embeddings)
+    return open_weights(folder, config).metadata()

@@ -9,7 +9,7 @@ from ....gpu.cpu.device import CpuDevice
 from ....gpu.cpu.invariant import InvariantCpuDevice
 from ....gpu.cpu.native.build import find_or_build, runnable_isas
 from ....gpu.cpu.native.device import NativeDevice
-from ....gpu.cpu.native.library import Library
+from ....gpu.cpu.native.library import KernelLibrary
 from ....gpu.cxx import CompileError
 from ....gpu.device import Capacity
 from ....gpu.driver import DeviceError
@@ -19,19 +19,19 @@ from .plan.planner import cpu_kv_type
 
 log = logging.getLogger(__name__)
 
-MOST_CAUSE_CHARACTERS = 300
+MAX_CAUSE_CHARACTERS = 300
 
 
-def open_cpu_kernels(dtype: DtypeName) -> Library | None:
+def open_cpu_kernels(dtype: DtypeName) -> KernelLibrary | None:
     """None stands for NumPy."""
     if dtype == "float32":
         return None
     causes = []
     for isa in runnable_isas():  # an old compiler may lack the newest
         try:
-            return Library(find_or_build(isa), isa.name)
+            return KernelLibrary(find_or_build(isa), isa.name)
         except (CompileError, DeviceError, OSError) as error:
-            causes.append(" ".join(str(error).split())[:MOST_CAUSE_CHARACTERS].rstrip("."))
+            causes.append(" ".join(str(error).split())[:MAX_CAUSE_CHARACTERS].rstrip("."))
     log.warning(
         "Using NumPy, which is several times slower and expands the weights to float32: %s. "
         "The vector kernels need g++ or clang++, and a cache that they can be loaded from",
@@ -40,7 +40,7 @@ def open_cpu_kernels(dtype: DtypeName) -> Library | None:
     return None
 
 
-def open_cpu(library: Library | None, capacity: Capacity, options: EngineOptions) -> CpuDevice:
+def open_cpu(library: KernelLibrary | None, capacity: Capacity, options: EngineOptions) -> CpuDevice:
     allowed = options.threads or host_threads()
     threads = max(allowed // options.tp, 1)
     if options.threads or allowed < (os.cpu_count() or 1):

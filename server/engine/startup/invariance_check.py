@@ -8,21 +8,21 @@ from itertools import accumulate, pairwise
 from .... import NybbleError
 from ....gpu.sampling import Sampling
 from ....gpu.spans import Span, pages_for
-from ..distributed.process_group import Team
+from ..distributed.process_group import ProcessGroup
 from ..runner import Runner
 
 # The sizes of steps. On a GPU each takes another tile, and together they pass what one launch takes.
 GPU_PIECES, HOST_PIECES = (1, 7, 24, 64, 100, 400, 1), (1, 8, 1)
 
 
-def check_invariance(runner: Runner, team: Team, *, on_gpu: bool) -> None:
+def check_invariance(runner: Runner, process_group: ProcessGroup, *, on_gpu: bool) -> None:
     """A prompt in one step, and then in pieces. Its last logits depend on all of its rows."""
     limits = runner.limits
     ends = list(accumulate(GPU_PIECES if on_gpu else HOST_PIECES))
     length = min(ends[-1], limits.step_tokens, limits.session_len)
     whole = _last_logits(runner, length, [length])
     pieces = _last_logits(runner, length, [*(end for end in ends if end < length), length])
-    if not team.all(whole == pieces):
+    if not process_group.all(whole == pieces):
         raise NybbleError(
             f"--batch-invariant does not hold on {runner.decoder.device.description}: a prompt of {length} "
             "tokens gave other bits in pieces than whole. Leave the flag out, and please report this"
@@ -34,7 +34,7 @@ def _last_logits(runner: Runner, length: int, ends: Iterable[int]) -> bytes:
     prompt = [7 * position % runner.decoder.config.vocab_size for position in range(length)]
     runner.admit(0, prompt, length, (), Sampling(temperature=0))
     for start, stop in pairwise([0, *ends]):
-        picks = min(stop - start, runner.limits.step_picks)
+        samples = min(stop - start, runner.limits.step_samples)
         new_pages = tuple(range(pages_for(start), pages_for(stop)))
-        runner.submit([Span(0, start, stop, picks, new_pages)]).result()
-    return runner.read_logits(picks)[-1:].tobytes()
+        runner.submit([Span(0, start, stop, samples, new_pages)]).result()
+    return runner.read_logits(samples)[-1:].tobytes()

@@ -22,7 +22,7 @@ from ....models.decoder import Decoder
 from ....models.sharding import Shard
 from ....quant.kv.statistics import KvStatistics, gather_statistics, join_statistics
 from ....quant.kv.transform import choose_bits, make_formats
-from ..distributed.process_group import Team
+from ..distributed.process_group import ProcessGroup
 from ..ipc.messages import EngineOptions, KvCacheName
 from .plan.planner import ASKED_BITS
 
@@ -44,14 +44,16 @@ class KvChoice:
         return list(make_formats(self.statistics, self.config, self.bits, session_len))
 
 
-def choose_kv(decoder: Decoder, options: EngineOptions, shards: Sequence[Shard], team: Team) -> KvChoice:
+def choose_kv(
+    decoder: Decoder, options: EngineOptions, shards: Sequence[Shard], process_group: ProcessGroup
+) -> KvChoice:
     """The bits follow from the whole model's heads, so they are the same however it is split."""
     config, asked = decoder.config, ASKED_BITS[options.kv_cache]
     if asked == PLAIN:
         return KvChoice(config, [PLAIN] * config.layers)
-    statistics = _statistics(decoder, options, shards, team)
+    statistics = _statistics(decoder, options, shards, process_group)
     bits = choose_bits(statistics, config, asked)
-    return KvChoice(config, bits, statistics.of_heads(shards[team.rank].kv_heads))
+    return KvChoice(config, bits, statistics.of_heads(shards[process_group.rank].kv_heads))
 
 
 def describe(name: KvCacheName, bits: list[int], plain_type: str) -> str:
@@ -67,7 +69,7 @@ def describe(name: KvCacheName, bits: list[int], plain_type: str) -> str:
 
 
 def _statistics(
-    decoder: Decoder, options: EngineOptions, shards: Sequence[Shard], team: Team
+    decoder: Decoder, options: EngineOptions, shards: Sequence[Shard], process_group: ProcessGroup
 ) -> KvStatistics:
     """Any change to a file of the checkpoint gathers them anew, and so does a damaged entry."""
     folder, device = Path(options.folder).resolve(), decoder.device
@@ -85,12 +87,12 @@ def _statistics(
         device.dtype,
     )
     entry = cache_folder("kv") / hashlib.sha256(repr(subject).encode()).hexdigest()
-    if cached := team.share(_read(entry))[0]:
+    if cached := process_group.share(_read(entry))[0]:
         return cached
 
     log.info("Measuring the model's keys and values, once, for --kv-cache %s", options.kv_cache)
     own = gather_statistics(decoder, *_tokens(folder, decoder.config, options.random_weights))
-    statistics = join_statistics(team.share(own), shards)
+    statistics = join_statistics(process_group.share(own), shards)
     data = safetensors.numpy.save(
         {name: np.ascontiguousarray(array) for name, array in statistics.arrays().items()}
     )

@@ -16,26 +16,26 @@ from .plan.planner import ASKED_BITS, Planner
 
 def rank_sources(planner: Planner, rank: int, groups: list[int]) -> list[Source]:
     """`groups` are its `matrix_groups`."""
-    card, config = planner.sites[rank].card, planner.config
+    card, config = planner.device_infos[rank].card, planner.config
     assert card, "the CPU has no kernels"
     bits = possible_bits(planner.options)
     found = sources(planner.dtype, groups, config.stored_head_size, card.shared_bytes, bits)
-    if planner.sites[rank].is_gpu and cublas.installed() and not planner.options.batch_invariant:
+    if planner.device_infos[rank].is_gpu and cublas.installed() and not planner.options.batch_invariant:
         found += library_sources(planner.dtype, groups)
     if config.vision:
         from ....gpu.cuda.vision import vision_sources  # a text model never imports it
 
         found += vision_sources(planner.dtype, config.vision.head_sizes, card.arch)
-    return [*found, *(RANK_SOURCES if len(planner.sites) > 1 else ())]
+    return [*found, *(RANK_SOURCES if len(planner.device_infos) > 1 else ())]
 
 
 def matrix_groups(planner: Planner, rank: int) -> list[int]:
     """The format of each of a rank's matrices. Layers may differ, and a cut may make groups smaller."""
-    outline, shard = planner.outline, planner.shards[rank]
+    metadata, shard = planner.metadata, planner.shards[rank]
     found = {0}  # the embedding's
     for index in range(planner.config.layers):
-        found |= {shape_of(parts).group for parts in matrices(outline.layer(index, shard)).values()}
-    if head := outline.head(shard):
+        found |= {shape_of(parts).group for parts in matrices(metadata.layer(index, shard)).values()}
+    if head := metadata.head(shard):
         found.add(shape_of([head]).group)
     return sorted(found)
 

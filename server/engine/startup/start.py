@@ -22,7 +22,7 @@ from ....gpu.driver import Driver
 from ....gpu.selfcheck.kernels import check_kernels
 from ....gpu.selfcheck.native import check_native
 from ....gpu.selfcheck.overlap import overlap_is_safe
-from ....gpu.selfcheck.result_cache import Verdict
+from ....gpu.selfcheck.result_cache import SelfCheckResult
 from ....models.checkpoint.random_weights import RandomWeights
 from ....models.checkpoint.reader import open_weights
 from ....models.config import ModelConfig
@@ -30,7 +30,7 @@ from ....models.decoder import Decoder, Loaded
 from ....models.tensor_parallel import Rank
 from ....models.weights import ModelWeights
 from ..distributed.link import check_link, connect
-from ..distributed.process_group import Team
+from ..distributed.process_group import ProcessGroup
 from ..ipc.messages import EngineOptions, Ready
 from ..runner import Runner
 from .checkpoint import config_of
@@ -41,13 +41,13 @@ from .kv_choice import choose_kv, describe
 from .milestones import finished
 from .plan.device_info import is_gpu
 from .plan.estimate import capacity_of
-from .plan.planner import ASKED_BITS, Plan, Planner, activation_type
+from .plan.planner import ASKED_BITS, MemoryPlan, Planner, activation_type
 from .plan.remedies import gib, shortfall
 from .plan.reservation import reserve
 from .sources import matrix_groups, possible_bits, rank_sources
 
 if TYPE_CHECKING:
-    from ..images import Pictures
+    from ..images import ImageEmbedder
 
 log = logging.getLogger(__name__)
 
@@ -60,20 +60,20 @@ KnownTokens = Callable[[], int | None]
 def start_runner(
     options: EngineOptions,
     driver: Driver | None = None,
-    team: Team | None = None,
+    process_group: ProcessGroup | None = None,
     known_tokens: KnownTokens = lambda: None,
 ) -> tuple[Runner, Ready]:
     """One rank, in this process. `driver` stands in for the one that the options name."""
     finished("engine's imports")
-    team = team or Team()
-    if options.tp != team.size:
+    process_group = process_group or ProcessGroup()
+    if options.tp != process_group.size:
         raise NybbleError(f"--tp is {options.tp}, and this command runs on one device: leave --tp out")
     config = config_of(options)
     weights = RandomWeights(config) if options.random_weights else open_weights(Path(options.folder), config)
-    driver = driver or open_driver(options.device, options.cards[team.rank], options.arch)
+    driver = driver or open_driver(options.device, options.cards[process_group.rank], options.arch)
     seconds = max(HANG_SECONDS, options.step_timeout or 0)
     with driver.deadline(seconds) if isinstance(driver, CudaDriver) else nullcontext():
-        return _start_on(driver, options, config, weights, team, known_tokens)
+        return _start_on(driver, options, config, weights, process_group, known_tokens)
 
 
 def _start_on(
@@ -81,19 +81,25 @@ def _start_on(
     options: EngineOptions,
     config: ModelConfig,
     weights: ModelWeights,
-    team: Team,
+    process_group: ProcessGroup,
     known_tokens: KnownTokens,
 ) -> tuple[Runner, Ready]:
-    collective = connect(driver, team) if team.size > 1 else None
+    collective = connect(driver, process_group) if process_group.size > 1 else None
     library = None if driver else open_cpu_kernels(options.dtype)
-    if not driver and not team.all(library is not None):  # the ranks must all start the same way
+    if not driver and not process_group.all(library is not None):  # the ranks must all start the same way
         library = None
     finished("device")
 
-    planner, plan, arena = reserve(driver, options, config, weights.outline(), team, native=bool(library))
+    planner, plan, arena = reserve(
+        driver, options, config, weights.metadata(), process_group, native=bool(library)
+    )
     finished("plan")
-    start, limits, shard = _Start(planner, plan, team, known_tokens), plan.limits, planner.shards[team.rank]
-    sizes = (limits.step_tokens, limits.slots, limits.step_picks)
+    start, limits, shard = (
+        _Start(planner, plan, process_group, known_tokens),
+        plan.limits,
+        planner.shards[process_group.rank],
+    )
+    sizes = (limits.step_tokens, limits.slots, limits.step_samples)
     capacity = capacity_of(shard, *sizes, options.batch_invariant)
     device = start.open_card(driver, capacity, arena) if driver else open_cpu(library, capacity, options)
     finished("kernels")
@@ -101,25 +107,29 @@ def _start_on(
     rank = None
     if collective:
         collective = EnqueuedCollective(device, collective) if isinstance(device, CpuDevice) else collective
-        seconds = check_link(device, collective, team, capacity)
-        log.info("%d ranks are linked: an all-reduce of one token takes %.0f µs", team.size, seconds * 1e6)
-        rank = Rank(team.rank, team.size, shard, collective, options.all_reduce_dtype == "bfloat16")
+        seconds = check_link(device, collective, process_group, capacity)
+        log.info(
+            "%d ranks are linked: an all-reduce of one token takes %.0f µs", process_group.size, seconds * 1e6
+        )
+        rank = Rank(
+            process_group.rank, process_group.size, shard, collective, options.all_reduce_dtype == "bfloat16"
+        )
     loaded = Loaded(device, config, weights, shard, embedding_on_host=plan.embedding_on_host)
-    pictures = _load_encoder(device, config, weights)
+    images = _load_encoder(device, config, weights)
     decoder = Decoder(device, config, loaded, capacity, rank)
     finished("weights")
 
     if isinstance(device, KernelDevice):
-        runner = start.proved_runner(device, decoder, pictures, weights)
-        if pictures:
-            pictures.encoder.capture(checked=is_gpu(driver))
+        runner = start.proved_runner(device, decoder, images, weights)
+        if images:
+            images.encoder.capture(checked=is_gpu(driver))
         finished("graphs")
     elif isinstance(device, NativeDevice):
-        runner = start.proved_native_runner(device, decoder, pictures, weights)
+        runner = start.proved_native_runner(device, decoder, images, weights)
     else:
-        runner = start.runner(decoder, pictures)
+        runner = start.runner(decoder, images)
     if options.batch_invariant:
-        check_invariance(runner, team, on_gpu=is_gpu(driver))
+        check_invariance(runner, process_group, on_gpu=is_gpu(driver))
     return runner, Ready(runner.limits.session_len, config.vocab_size, _summary(runner, options, plan))
 
 
@@ -128,13 +138,13 @@ class _Start:
     """The stages that follow a plan."""
 
     planner: Planner
-    plan: Plan
-    team: Team
+    plan: MemoryPlan
+    process_group: ProcessGroup
     known_tokens: KnownTokens
 
     def open_card(self, driver: Driver, capacity: Capacity, arena: Arena | None) -> Device:
-        planner, rank = self.planner, self.team.rank
-        if planner.dtype != activation_type(planner.options.dtype, planner.config, planner.outline):
+        planner, rank = self.planner, self.process_group.rank
+        if planner.dtype != activation_type(planner.options.dtype, planner.config, planner.metadata):
             log.info(
                 "%s has no bfloat16, so the model runs in float16. "
                 "An overflow ends its request with an error",
@@ -150,22 +160,22 @@ class _Start:
         return device
 
     def proved_runner(
-        self, device: KernelDevice, decoder: Decoder, pictures: Pictures | None, weights: ModelWeights
+        self, device: KernelDevice, decoder: Decoder, images: ImageEmbedder | None, weights: ModelWeights
     ) -> Runner:
-        options, team, embedding = self.planner.options, self.team, decoder.loaded.embedding
+        options, process_group, embedding = self.planner.options, self.process_group, decoder.loaded.embedding
         uses, smallest_only = list(decoder.matmul_uses(weights)), not is_gpu(device.driver)
-        encoder_uses = pictures.encoder.matmul_uses() if pictures else []
-        verdict, kv_bits = Verdict(device, [*uses, *encoder_uses]), possible_bits(options)
+        encoder_uses = images.encoder.matmul_uses() if images else []
+        verdict, kv_bits = SelfCheckResult(device, [*uses, *encoder_uses]), possible_bits(options)
 
         def choose_overlap() -> None:
-            device.kernels.overlap = team.all(
+            device.kernels.overlap = process_group.all(
                 options.pdl and overlap_is_safe(device, uses, embedding, kv_bits)
             )
 
-        if team.all(verdict.passed_before()):
+        if process_group.all(verdict.passed_before()):
             choose_overlap()
-            runner = self.runner(decoder, pictures)
-            capture_graphs(runner, team)
+            runner = self.runner(decoder, images)
+            capture_graphs(runner, process_group)
             return runner
 
         # The kernels are checked before the pool takes the memory that the check needs.
@@ -178,42 +188,42 @@ class _Start:
             kv_bits,
             head_size=decoder.config.head_size,
             windowed=any(decoder.config.windows),
-            split=team.size > 1,
+            split=process_group.size > 1,
             smallest_only=smallest_only,
         )
-        if pictures:
+        if images:
             from ....gpu.selfcheck.vision import check_encoder
 
-            sizes = pictures.encoder.config.head_sizes
+            sizes = images.encoder.config.head_sizes
             clean &= check_encoder(device, encoder_uses, sizes, smallest_only=smallest_only)
         choose_overlap()
         finished("self-check")
-        runner = self.runner(decoder, pictures)
-        if capture_checked_graphs(runner, team, smallest_only=smallest_only) and clean:
+        runner = self.runner(decoder, images)
+        if capture_checked_graphs(runner, process_group, smallest_only=smallest_only) and clean:
             verdict.record_pass()
         return runner
 
     def proved_native_runner(
-        self, device: NativeDevice, decoder: Decoder, pictures: Pictures | None, weights: ModelWeights
+        self, device: NativeDevice, decoder: Decoder, images: ImageEmbedder | None, weights: ModelWeights
     ) -> Runner:
-        uses = [*decoder.matmul_uses(weights), *(pictures.encoder.matmul_uses() if pictures else [])]
+        uses = [*decoder.matmul_uses(weights), *(images.encoder.matmul_uses() if images else [])]
         config, kv_bits = decoder.config, possible_bits(self.planner.options)
-        verdict = Verdict(device, uses, f"kernels with {kv_bits}")
-        if self.team.all(verdict.passed_before()):
-            runner = self.runner(decoder, pictures)
-            capture_graphs(runner, self.team)
+        verdict = SelfCheckResult(device, uses, f"kernels with {kv_bits}")
+        if self.process_group.all(verdict.passed_before()):
+            runner = self.runner(decoder, images)
+            capture_graphs(runner, self.process_group)
             return runner
         source = weights.embedding(decoder.shard)
         check_native(device, uses, decoder.loaded.embedding, source, kv_bits, config.head_size)
         finished("self-check")
-        runner = self.runner(decoder, pictures)
-        if capture_checked_graphs(runner, self.team, smallest_only=True):
+        runner = self.runner(decoder, images)
+        if capture_checked_graphs(runner, self.process_group, smallest_only=True):
             verdict.record_pass()
         return runner
 
-    def runner(self, decoder: Decoder, pictures: Pictures | None) -> Runner:
+    def runner(self, decoder: Decoder, images: ImageEmbedder | None) -> Runner:
         options, config = self.planner.options, self.planner.config
-        kv = choose_kv(decoder, options, self.planner.shards, self.team)
+        kv = choose_kv(decoder, options, self.planner.shards, self.process_group)
         as_planned = set(kv.bits) == {ASKED_BITS[options.kv_cache]}
         limits = (self.plan if as_planned else self._plan_again(decoder.device, kv.bits)).limits
         if not options.session_len and limits.session_len < config.context:
@@ -223,11 +233,11 @@ class _Start:
                 config.context,
             )
         known = min(self.known_tokens() or options.known_tokens or config.vocab_size, config.vocab_size)
-        runner = Runner(decoder, limits, known, kv.formats(limits.session_len), pictures)
+        runner = Runner(decoder, limits, known, kv.formats(limits.session_len), images)
         finished("KV pool")
         return runner
 
-    def _plan_again(self, device: Device, kv_bits: list[int]) -> Plan:
+    def _plan_again(self, device: Device, kv_bits: list[int]) -> MemoryPlan:
         """For a KV cache of which some layers need more bits than were asked for."""
         plan = self.planner.with_bits(self.plan, kv_bits)
         if not plan.fits:
@@ -241,15 +251,15 @@ class _Start:
         return plan
 
 
-def _load_encoder(device: Device, config: ModelConfig, weights: ModelWeights) -> Pictures | None:
+def _load_encoder(device: Device, config: ModelConfig, weights: ModelWeights) -> ImageEmbedder | None:
     if not config.vision:
         return None
-    from ..images import Pictures  # a text model imports nothing of vision
+    from ..images import ImageEmbedder  # a text model imports nothing of vision
 
-    return Pictures(device, config, weights)
+    return ImageEmbedder(device, config, weights)
 
 
-def _summary(runner: Runner, options: EngineOptions, plan: Plan) -> str:
+def _summary(runner: Runner, options: EngineOptions, plan: MemoryPlan) -> str:
     decoder, limits, dtype = runner.decoder, runner.limits, runner.decoder.device.dtype.name
     pool = gib(limits.pages * decoder.page_bytes(runner.kv_bits))
     stored = f"{decoder.config.quantization}, " if decoder.config.quantization else ""

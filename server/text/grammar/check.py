@@ -36,7 +36,7 @@ class GrammarRefused(Exception):
         self.constraint = constraint  # the one at fault, if that is known
 
 
-class Verdict(msgspec.Struct, frozen=True):
+class CompileResult(msgspec.Struct, frozen=True):
     """Constraints are named by their index."""
 
     rewritten: dict[int, str] = {}  # the expressions to use in their place
@@ -78,8 +78,8 @@ class GrammarChecker:
         for queue in self._queues:
             queue.close()
 
-    async def _wait_for(self, queue: _Queue, grammar: Grammar, digest: bytes) -> Verdict | None:
-        def run() -> Verdict | None:
+    async def _wait_for(self, queue: _Queue, grammar: Grammar, digest: bytes) -> CompileResult | None:
+        def run() -> CompileResult | None:
             verdict = self._verdicts.get(digest)  # it may have waited behind its twin
             if not (verdict and verdict.stands_for(queue.seconds)) and (verdict := queue.trial(grammar)):
                 self._verdicts.put(digest, verdict)  # here, so that it is kept even if the client has gone
@@ -92,25 +92,25 @@ class _Verdicts:
     """The most recently used, refusals too: agents send the same tools every turn, and clients retry."""
 
     def __init__(self) -> None:
-        self._kept: OrderedDict[bytes, Verdict] = OrderedDict()
+        self._kept: OrderedDict[bytes, CompileResult] = OrderedDict()
         self._characters = 0
         self._lock = threading.Lock()
 
-    def get(self, digest: bytes) -> Verdict | None:
+    def get(self, digest: bytes) -> CompileResult | None:
         with self._lock:
             if digest in self._kept:
                 self._kept.move_to_end(digest)
             return self._kept.get(digest)
 
-    def put(self, digest: bytes, verdict: Verdict) -> None:
+    def put(self, digest: bytes, verdict: CompileResult) -> None:
         with self._lock:
-            self._characters += _characters(verdict) - _characters(self._kept.pop(digest, Verdict()))
+            self._characters += _characters(verdict) - _characters(self._kept.pop(digest, CompileResult()))
             self._kept[digest] = verdict
             while len(self._kept) > REMEMBERED_GRAMMARS or self._characters > REMEMBERED_CHARACTERS:
                 self._characters -= _characters(self._kept.popitem(last=False)[1])
 
 
-def _characters(verdict: Verdict) -> int:
+def _characters(verdict: CompileResult) -> int:
     return sum(map(len, verdict.rewritten.values()))
 
 
@@ -124,7 +124,7 @@ class _Queue:
         self.closed = False
         self._process: subprocess.Popen[bytes] | None = None
 
-    def trial(self, grammar: Grammar) -> Verdict | None:
+    def trial(self, grammar: Grammar) -> CompileResult | None:
         """None once it is closed."""
         question = msgspec.json.encode([each.expression for each in grammar.constraints])
         for _ in range(2):  # a process that was killed or frozen from outside says nothing of the grammar
@@ -132,7 +132,7 @@ class _Queue:
                 return None
             process = self._running_process()
             if (line := _ask(process, question)).endswith(b"\n"):
-                return msgspec.json.decode(line, type=Verdict)
+                return msgspec.json.decode(line, type=CompileResult)
             status = process.wait()
         raise RuntimeError(f"the process that tries grammars exited with status {status}")
 
@@ -147,7 +147,7 @@ class _Queue:
         if self._process is None or self._process.poll() is not None:
             self._end_process()
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.grammar_trial", str(self.seconds)],
+                [sys.executable, "-P", "-m", f"{__package__}.trial", str(self.seconds)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 start_new_session=True,  # the terminal's Ctrl-C is for the front; this ends with its input

@@ -1,7 +1,7 @@
-"""Compiles clients' constraints, each time in a forked child that may die of it. See `grammar_check.py`.
+"""Compiles clients' constraints, each time in a forked child that may die of it. See `check.py`.
 
-For each line in, a JSON list of Lark expressions, one line goes out: a `Verdict`. Until then an empty line
-goes out now and then, since on a crowded machine a little CPU time takes long.
+For each line in, a JSON list of Lark expressions, one line goes out: a `CompileResult`. Until then an empty
+line goes out now and then, since on a crowded machine a little CPU time takes long.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from ...orphans import die_with_parent
-from .check import Verdict
+from .check import CompileResult
 from .formula import Unenforceable
 from .lark import JSON_PREFIX, MATCHER_LIMITS, json_constraint
 from .rewrite import MAX_OPTIONAL, TooWide, rewrite
@@ -53,7 +53,7 @@ class Trial:
         self._tokenizer = LLTokenizer(TokenizerWrapper(_Bytes()), slices=[])
         self._limits = LLParserLimits(verbose_errors=False, **MATCHER_LIMITS)
 
-    def verdict(self, expressions: list[str]) -> Verdict:
+    def verdict(self, expressions: list[str]) -> CompileResult:
         rewritten = {}
         for index, expression in enumerate(expressions):
             try:
@@ -61,10 +61,10 @@ class Trial:
                     rewritten[index] = usable
             except Unenforceable as error:
                 reason = _reason(str(error)) if isinstance(error, Uncompiled) else str(error)
-                return Verdict(fault=reason[:400], culprit=index)
+                return CompileResult(fault=reason[:400], culprit=index)
         if sum(map(len, rewritten.values())) > MAX_REWRITTEN_CHARACTERS:
-            return Verdict(fault="it is too complex: its conditions split it into too many cases")
-        return Verdict(rewritten)
+            return CompileResult(fault="it is too complex: its conditions split it into too many cases")
+        return CompileResult(rewritten)
 
     def _usable(self, expression: str) -> str:
         """The expression itself, if llguidance takes it. Or else, for a schema, one that says the same."""
@@ -141,13 +141,13 @@ def _in_child(trial: Trial, expressions: list[str], seconds: float) -> bytes:
     return msgspec.json.encode(_verdict_on_death(status, seconds)) if status else verdict
 
 
-def _verdict_on_death(status: int, seconds: float) -> Verdict:
+def _verdict_on_death(status: int, seconds: float) -> CompileResult:
     if status == -signal.SIGPROF:
-        return Verdict(
+        return CompileResult(
             fault=f"it is too complex: it takes over {seconds:g} s to compile", needs_more_than=seconds
         )
     if status in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):
-        return Verdict(
+        return CompileResult(
             fault="it is too complex: the compiler ran out of stack, as it does on references that are "
             "nested too deeply and on thousands of properties in one object"
         )

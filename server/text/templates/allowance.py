@@ -21,13 +21,13 @@ from jinja2.utils import Joiner, Namespace
 _Value = TypeVar("_Value")
 
 BASE_SIZE, SIZE_PER_INPUT = 1 << 20, 4
-BASE_SECONDS, SECONDS_PER_INPUT, MOST_SECONDS = 0.25, 4e-6, 10.0  # of CPU time
+BASE_SECONDS, SECONDS_PER_INPUT, MAX_SECONDS = 0.25, 4e-6, 10.0  # of CPU time
 SECONDS_PER_PAIR = 2e-5  # for each message, some templates look through all the others
-MOST_INPUT = 1 << 26  # a larger input earns no more
+MAX_INPUT = 1 << 26  # a larger input earns no more
 VALUE_SIZE = 16
-MOST_INTEGER_BITS = 1024
+MAX_INTEGER_BITS = 1024
 SMALL = 256  # time runs out before values of this size fill much memory
-MOST_NAMESPACES = 3  # in one list
+MAX_NAMESPACES = 3  # in one list
 HELD_VALUES = 8  # all that is alive at once may be this many times the limit on one value
 
 _give_up_at: ContextVar[float] = ContextVar("give_up_at", default=math.inf)
@@ -49,10 +49,10 @@ def quickly(seconds: float) -> Iterator[None]:
 
 class Allowance:
     def __init__(self, inputs: object, messages: int) -> None:
-        given = size_of(inputs, MOST_INPUT)
-        self.most_size = BASE_SIZE + SIZE_PER_INPUT * given
+        given = size_of(inputs, MAX_INPUT)
+        self.max_size = BASE_SIZE + SIZE_PER_INPUT * given
         earned = SECONDS_PER_INPUT * given + SECONDS_PER_PAIR * messages**2
-        self.seconds = min(BASE_SECONDS + earned, MOST_SECONDS)
+        self.seconds = min(BASE_SECONDS + earned, MAX_SECONDS)
         self._cpu_deadline = time.thread_time() + self.seconds
         self._give_up_at = _give_up_at.get()
         self._next_look = min(time.monotonic() + self.seconds, self._give_up_at)
@@ -69,11 +69,11 @@ class Allowance:
             self._next_look = min(now + left, self._give_up_at)
 
     def require(self, size: int) -> None:
-        if size > self.most_size:
-            raise SecurityError(f"it builds a text or a list of over {self.most_size} characters")
+        if size > self.max_size:
+            raise SecurityError(f"it builds a text or a list of over {self.max_size} characters")
 
     def size(self, value: object) -> int:
-        self.require(size := size_of(value, self.most_size))
+        self.require(size := size_of(value, self.max_size))
         return size
 
     def admit(self, value: _Value, sliced: bool = False) -> _Value:
@@ -83,8 +83,8 @@ class Allowance:
             size = len(value)
         elif isinstance(value, list | tuple | dict):
             size = VALUE_SIZE * len(value) if sliced else self.size(value)
-        elif isinstance(value, int) and value.bit_length() > MOST_INTEGER_BITS:
-            raise SecurityError(f"it makes a number of over {MOST_INTEGER_BITS} bits")
+        elif isinstance(value, int) and value.bit_length() > MAX_INTEGER_BITS:
+            raise SecurityError(f"it makes a number of over {MAX_INTEGER_BITS} bits")
         else:
             return value
         if size > SMALL and id(value) not in self._held:
@@ -105,7 +105,7 @@ class Allowance:
         total, parts = 0, []
         for text in texts:
             total += len(text)
-            if total > self.most_size:
+            if total > self.max_size:
                 self.require(total)
             parts.append(text)
         return self.admit("".join(parts))
@@ -114,12 +114,12 @@ class Allowance:
         """A template that appends to a string makes a copy each time, so only what it still has may count."""
         self._held[id(value)] = value, size
         self._held_size += size
-        if self._held_size > 2 * HELD_VALUES * self.most_size:
+        if self._held_size > 2 * HELD_VALUES * self.max_size:
             unused = _references((object(), 0))  # the count for a value that only this table refers to
             self._held = {key: held for key, held in self._held.items() if _references(held) > unused}
             self._held_size = sum(size for _, size in self._held.values())
-            if self._held_size > HELD_VALUES * self.most_size:
-                raise SecurityError(f"it holds over {HELD_VALUES * self.most_size} characters at once")
+            if self._held_size > HELD_VALUES * self.max_size:
+                raise SecurityError(f"it holds over {HELD_VALUES * self.max_size} characters at once")
 
 
 def size_of(value: object, most: int) -> int:
@@ -139,7 +139,7 @@ def size_of(value: object, most: int) -> int:
         elif isinstance(value, int):
             size += value.bit_length() // 3
         elif isinstance(value, Namespace):  # what it holds changes after the count, so few fit in one value
-            size += most // (MOST_NAMESPACES + 1)
+            size += most // (MAX_NAMESPACES + 1)
         elif isinstance(value, LoopContext | Joiner):
             raise SecurityError(f"it puts a {type(value).__name__} where only data can go")
         elif value is not None:

@@ -12,21 +12,21 @@ from .template import ChatTemplate, ConversationRefused
 
 Json = dict[str, Any]
 
-PICTURE = "<image>"  # what a template writes for a part of type "image"
+IMAGE = "<image>"  # what a template writes for a part of type "image"
 _PROBE, _SECOND = "nybble_probe", "nybble_second"  # put in a trial conversation, and sought in its prompt
 _USER, _ANSWER = {"role": "user", "content": "?"}, {"role": "assistant", "content": "."}
 _RESULT = {"role": "tool", "content": "!", "tool_call_id": "123456789"}
 
 
 @dataclass(frozen=True, slots=True)
-class Abilities:
+class Capabilities:
     take_system: bool
     list_tools: bool
     list_tools_of_a_message: bool
     write_calls: bool
     write_calls_given_tools: bool
     write_text_arguments: bool  # that are not an object
-    lay_out_pictures: bool
+    lay_out_images: bool
     join_parts: set[str]  # in these kinds of message
     # The control tokens that it writes:
     turn_tokens: set[str]  # in a chat with no tools
@@ -34,26 +34,26 @@ class Abilities:
     tool_tokens: set[str]  # only to list tools or to give their results
 
 
-def find_abilities(template: ChatTemplate, control: ControlTokens) -> Abilities:
+def find_abilities(template: ChatTemplate, control: ControlTokens) -> Capabilities:
     render = partial(_try, template)
 
     def tokens(messages: Sequence[Json], tools: list[Json] | None = None) -> set[str]:
         return {*control.find(render(messages, tools, add_generation_prompt=False))}
 
     tools, system = _tools("f"), {"role": "system", "content": _PROBE}
-    pictured = _USER | {"content": [{"type": "image"}, {"type": "text", "text": _PROBE}]}
+    with_image = _USER | {"content": [{"type": "image"}, {"type": "text", "text": _PROBE}]}
     answer_tokens = tokens([_USER, _calling("f", {"a": "b"}) | {"reasoning_content": "."}])
     plain_chats = (
         [*first, _USER, _ANSWER, _USER] for first in ([], [system], [system | {"role": "developer"}])
     )
-    return Abilities(
+    return Capabilities(
         take_system=_PROBE in render([system, _USER]),
         list_tools=_PROBE in render([_USER], _tools(_PROBE)),
         list_tools_of_a_message=_PROBE in render([tools_message(_tools(_PROBE)), _USER]),
         write_calls=_PROBE in render([_USER, _calling(_PROBE, {}), _RESULT]),
         write_calls_given_tools=_PROBE in render([_USER, _calling(_PROBE, {}), _RESULT], tools),
         write_text_arguments=_PROBE in render([_USER, _calling("f", _PROBE), _RESULT], tools),
-        lay_out_pictures=PICTURE + _PROBE in render([pictured]),
+        lay_out_images=IMAGE + _PROBE in render([with_image]),
         join_parts=_find_joins(template),
         turn_tokens=set[str]().union(*map(tokens, plain_chats), tokens([_USER, _ANSWER])),
         answer_tokens=answer_tokens,

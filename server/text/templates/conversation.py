@@ -14,7 +14,7 @@ from ..tokenizer.control_tokens import ControlTokens, Rendered, unescape
 from ..tokenizer.vocabulary import Vocabulary
 from ..tools.formats import GLM4, RESULT_TAGS, as_json, choose_format
 from ..tools.parser import END_THINK, THINK, Thinking
-from .capabilities import PICTURE, find_abilities, kind_of, tools_message
+from .capabilities import IMAGE, find_abilities, kind_of, tools_message
 from .template import ChatTemplate, ConversationRefused
 
 Json = dict[str, Any]
@@ -40,7 +40,7 @@ class ChatFormat:
     def prompt(
         self, messages: Sequence[Json], tools: list[Json], variables: Mapping[str, Any], mark: str = ""
     ) -> Rendered:
-        """If there are pictures, `mark` stands for each of them, in the messages and in the prompt."""
+        """If there are images, `mark` stands for each of them, in the messages and in the prompt."""
         text, escape = self.render(messages, tools, variables, mark), self._control.escape
         try:
             escaped = (
@@ -72,11 +72,11 @@ class ChatFormat:
         messages = list(self._fit_calls(messages) if writes_calls else self._spell_calls(messages))
         if tools and not can.list_tools:
             messages, tools = self._with_tools(messages, tools), []
-        if not (mark and can.lay_out_pictures):
+        if not (mark and can.lay_out_images):
             return self._template.render(messages, tools or None, variables, escaped=escaped)
         messages = [_in_parts(message, mark) for message in messages]
         text = self._template.render(messages, tools or None, variables, escaped=escaped)
-        return text.replace(PICTURE + mark, mark)
+        return text.replace(IMAGE + mark, mark)
 
     def thinking(self, prompt: str) -> Thinking:
         """Whether the answer starts inside a thought, may open one, or has none."""
@@ -185,7 +185,7 @@ def _joined(message: Json) -> Json:
 
 
 def _in_parts(message: Json, mark: str) -> Json:
-    """For a template that lays out pictures itself. The marks stay, to tell its <image> from a typed one."""
+    """For a template that lays out images itself. The marks stay, to tell its <image> from a typed one."""
     if not any(mark in text for text in _texts(message)):
         return message
     parts = []

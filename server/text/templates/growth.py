@@ -12,7 +12,7 @@ from typing import Any
 
 from jinja2.exceptions import SecurityError
 
-from .allowance import MOST_INPUT, MOST_INTEGER_BITS, size_of
+from .allowance import MAX_INPUT, MAX_INTEGER_BITS, size_of
 
 Bound = Callable[..., int]  # takes the arguments of what it bounds, by the same names
 
@@ -21,7 +21,7 @@ _BRACE_FIELD = re.compile(r"\{[^{}:]*(?::([^}]*))?")
 
 
 def _size(value: object) -> int:
-    return size_of(value, MOST_INPUT)
+    return size_of(value, MAX_INPUT)
 
 
 def _width(text: object, width: object = 0, *_: object, **__: object) -> int:
@@ -76,8 +76,8 @@ def _product(left: object, right: object) -> int:
 
 def _power(base: object, exponent: object) -> int:
     whole = isinstance(base, int) and isinstance(exponent, int)
-    if whole and (base.bit_length() - 1) * exponent > MOST_INTEGER_BITS:  # type: ignore[attr-defined]
-        raise SecurityError(f"it makes a number of over {MOST_INTEGER_BITS} bits")
+    if whole and (base.bit_length() - 1) * exponent > MAX_INTEGER_BITS:  # type: ignore[attr-defined]
+        raise SecurityError(f"it makes a number of over {MAX_INTEGER_BITS} bits")
     return 0
 
 

@@ -24,7 +24,7 @@ from .growth import FILTERS, METHODS, OPERATORS, TESTS, Bound
 
 # Unset while a template compiles, so Jinja's folding of constants fails, and leaves the work to be counted.
 allowance: ContextVar[Allowance] = ContextVar("allowance")
-MOST_ARGUMENTS = 256
+MAX_ARGUMENTS = 256
 _DATA = (str, int, float, list, tuple, dict, set, type)
 
 
@@ -149,8 +149,8 @@ def _run(
 
 def _check_count(arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
     """`*` and `**` copy what they spread."""
-    if len(arguments) + len(named) > MOST_ARGUMENTS:
-        raise SecurityError(f"it makes a call with over {MOST_ARGUMENTS} arguments")
+    if len(arguments) + len(named) > MAX_ARGUMENTS:
+        raise SecurityError(f"it makes a call with over {MAX_ARGUMENTS} arguments")
 
 
 def _listed(arguments: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -17,9 +17,9 @@ from ..tokenizer.control_tokens import unescape
 from .allowance import VALUE_SIZE, Allowance, NotQuick
 from .sandbox import Sandbox, allowance
 
-MOST_SOURCE_CHARACTERS = 256 << 10  # the longest in use have about 20,000
-MOST_REASON_CHARACTERS = 1000
-MOST_NESTING = 1000  # of a value that `tojson` indents; Python's stack allows no more
+MAX_SOURCE_CHARACTERS = 256 << 10  # the longest in use have about 20,000
+MAX_REASON_CHARACTERS = 1000
+MAX_NESTING = 1000  # of a value that `tojson` indents; Python's stack allows no more
 OWN_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt")  # a caller cannot set these
 _PROBE = "nybble_probe"  # put in a trial conversation, and looked for in its prompt
 
@@ -33,9 +33,9 @@ class ChatTemplate:
 
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self.source, self.special_tokens = source, special_tokens
-        if len(source) > MOST_SOURCE_CHARACTERS:
+        if len(source) > MAX_SOURCE_CHARACTERS:
             raise NybbleError(
-                f"the chat template has {len(source)} characters, and the limit is {MOST_SOURCE_CHARACTERS}"
+                f"the chat template has {len(source)} characters, and the limit is {MAX_SOURCE_CHARACTERS}"
             )
         environment = Sandbox({"tojson": _to_json}, [loopcontrols, _GenerationBlock])
         environment.globals.update(special_tokens, raise_exception=_refuse, strftime_now=_strftime_now)
@@ -144,12 +144,12 @@ def _to_json(
     budget = allowance.get()
     if indent is None and sum(map(len, separators or ())) <= VALUE_SIZE:
         return encoder.encode(value)
-    budget.require(MOST_NESTING * (indent if isinstance(indent, int) else len(indent or "")))
+    budget.require(MAX_NESTING * (indent if isinstance(indent, int) else len(indent or "")))
     return budget.join(encoder.iterencode(value))  # piece by piece, as padding can outgrow the value
 
 
 def _reason(error: Exception) -> str:
-    text = unescape(str(error))[:MOST_REASON_CHARACTERS] or type(error).__name__
+    text = unescape(str(error))[:MAX_REASON_CHARACTERS] or type(error).__name__
     return text.encode(errors="replace").decode()
 
 

@@ -15,14 +15,14 @@ from .settings import Added
 
 Json = dict[str, Any]
 
-MOST_TOKEN_LETTERS = 1024
-MOST_SPLIT_LETTERS = 100_000_000  # in all the splits of all the tokens
+MAX_TOKEN_LETTERS = 1024
+MAX_SPLIT_LETTERS = 100_000_000  # in all the splits of all the tokens
 
 
 def splits(tokens: Mapping[str, object]) -> list[tuple[str, str]]:
-    if (longest := max(map(len, tokens), default=0)) > MOST_TOKEN_LETTERS:
-        raise ValueError(f"it has a token of length {longest}, expected at most {MOST_TOKEN_LETTERS}")
-    if sum(len(token) ** 2 for token in tokens) > MOST_SPLIT_LETTERS:
+    if (longest := max(map(len, tokens), default=0)) > MAX_TOKEN_LETTERS:
+        raise ValueError(f"it has a token of length {longest}, expected at most {MAX_TOKEN_LETTERS}")
+    if sum(len(token) ** 2 for token in tokens) > MAX_SPLIT_LETTERS:
         raise ValueError("it has too many long tokens to list their merges")
     return [
         (token[:at], token[at:])

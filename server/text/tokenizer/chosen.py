@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from .... import NybbleError
-from ....models.checkpoint.json_file import Settings
+from ....models.checkpoint.json_file import JsonSettings
 from ....models.config import ModelConfig
 from ..templates.builtin import INTERNVL
 from ..templates.choice import TemplateChoice
@@ -24,7 +24,7 @@ def with_named_template(folder: Path, config: ModelConfig, choice: TemplateChoic
     chosen = choice.source or "default" in read_template_files(folder)
     if chosen or config.vision is None or config.vision.family != "internvl_chat":
         return choice
-    if "template" not in (settings := Settings.read(folder / "config.json")):
+    if "template" not in (settings := JsonSettings.read(folder / "config.json")):
         return choice
     try:
         markers = INTERNVL[settings.choice("template", tuple(INTERNVL))]

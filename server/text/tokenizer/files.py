@@ -20,8 +20,8 @@ from .from_sentencepiece import from_sentencepiece
 from .settings import Added, Id, TokenizerSettings
 
 FILES = ("tokenizer.json", "tokenizer.model", "tekken.json", "tiktoken.model", "vocab.json")  # best first
-MOST_JSON_BYTES, MOST_MODEL_BYTES = 256 << 20, 16 << 20
-MOST_GAPS = 1 << 17
+MAX_JSON_BYTES, MAX_MODEL_BYTES = 256 << 20, 16 << 20
+MAX_GAPS = 1 << 17
 REMEDY = (
     "Copy tokenizer.json from the base model, or write it with transformers: "
     "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
@@ -41,7 +41,7 @@ class _File(msgspec.Struct):
 
 
 @dataclass(frozen=True, slots=True)
-class Loaded:
+class LoadedTokenizer:
     tokenizer: tokenizers.Tokenizer
     tokens: Set[str]  # all of them
     gaps: set[int]  # ids that hold only a filler
@@ -58,10 +58,10 @@ def find_file(folder: Path, settings: TokenizerSettings) -> Path:
     raise NybbleError(f"{folder} has no {', '.join(FILES[:-1])} or vocab.json with merges.txt. {REMEDY}")
 
 
-def load(path: Path, settings: TokenizerSettings, rows: int) -> Loaded:
+def load(path: Path, settings: TokenizerSettings, rows: int) -> LoadedTokenizer:
     """`rows` is how many tokens the model has room for."""
     native = path.name.startswith("tokenizer.") and path.suffix == ".json"
-    data = read_plain(path, MOST_JSON_BYTES) if native else msgspec.json.encode(convert(path, settings))
+    data = read_plain(path, MAX_JSON_BYTES) if native else msgspec.json.encode(convert(path, settings))
     data = data.removeprefix(BOM_UTF8)
     file = msgspec.json.decode(data, type=_File)
     data, gaps = _fill_gaps(data, file)
@@ -86,7 +86,7 @@ def load(path: Path, settings: TokenizerSettings, rows: int) -> Loaded:
             added[content] = token
             tokens.add(content)
     tokenizer.add_tokens([library_token(token) for content, token in more.items() if content in added])
-    return Loaded(tokenizer, tokens, gaps, added, named)
+    return LoadedTokenizer(tokenizer, tokens, gaps, added, named)
 
 
 def _fill_gaps(data: bytes, file: _File) -> tuple[bytes, set[int]]:
@@ -97,8 +97,8 @@ def _fill_gaps(data: bytes, file: _File) -> tuple[bytes, set[int]]:
     whole = msgspec.json.decode(data)
     stated = msgspec.convert({t["content"]: t["id"] for t in whole.get("added_tokens", ())}, dict[str, Id])
     ids = stated | ids
-    if (missing := max(ids.values()) + 1 - len(ids)) > MOST_GAPS:
-        raise ValueError(f"it has no token for {missing} of its ids, expected at most {MOST_GAPS}")
+    if (missing := max(ids.values()) + 1 - len(ids)) > MAX_GAPS:
+        raise ValueError(f"it has no token for {missing} of its ids, expected at most {MAX_GAPS}")
     gaps = set(range(max(ids.values()))) - set(ids.values())
     whole["model"]["vocab"] = ids | {f" gap {number}": number for number in gaps}  # no word is spelled so
     return msgspec.json.encode(whole), gaps
@@ -110,7 +110,7 @@ def convert(path: Path, settings: TokenizerSettings) -> Json:
         return from_vocab_and_merges(path, settings)
     if path.name == "tekken.json":
         return from_tekken(path)
-    data = read_plain(path, MOST_MODEL_BYTES)
+    data = read_plain(path, MAX_MODEL_BYTES)
     return from_tiktoken(data, settings) if TIKTOKEN_LINE.match(data) else from_sentencepiece(data, settings)
 
 

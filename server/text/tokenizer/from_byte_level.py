@@ -15,8 +15,8 @@ from .bpe import Json, bpe_tokenizer, splits
 from .settings import Added, Id, TokenizerSettings
 from .vocabulary import BYTE_OF_LETTER
 
-MOST_MERGES_BYTES = 64 << 20
-MOST_TEKKEN_SPECIALS = 1 << 16
+MAX_MERGES_BYTES = 64 << 20
+MAX_TEKKEN_SPECIALS = 1 << 16
 TIKTOKEN_LINE = re.compile(rb"(\xef\xbb\xbf)?\s*[A-Za-z0-9+/]+=* \d+\s")
 GLM_OPENING = ("[gMASK]", "<sop>")
 # Of these files only tekken.json says how text is split before merging.
@@ -63,7 +63,7 @@ def from_vocab_and_merges(path: Path, settings: TokenizerSettings) -> Json:
             "in tokenizer_config.json, expected Qwen2Tokenizer or GPT2Tokenizer"
         )
     vocabulary = msgspec.convert(read_json(path), dict[str, Id])
-    lines = read_text(path.with_name("merges.txt"), MOST_MERGES_BYTES).split("\n")
+    lines = read_text(path.with_name("merges.txt"), MAX_MERGES_BYTES).split("\n")
     merges = [pair for line in lines if not line.startswith("#version") and (pair := line.split())]
     for pair in merges:
         if len(pair) != 2 or not vocabulary.keys() >= {*pair, "".join(pair)}:
@@ -102,9 +102,9 @@ def from_tekken(path: Path) -> Json:
     if file.special_tokens is not None:
         names = [token.token_str for token in sorted(file.special_tokens, key=lambda token: token.rank)]
     first = file.config.default_num_special_tokens or len(names)
-    if not len(names) <= first <= MOST_TEKKEN_SPECIALS:
+    if not len(names) <= first <= MAX_TEKKEN_SPECIALS:
         raise ValueError(
-            f"it has room for {first} special tokens, expected {len(names)} to {MOST_TEKKEN_SPECIALS}"
+            f"it has room for {first} special tokens, expected {len(names)} to {MAX_TEKKEN_SPECIALS}"
         )
     names += (f"<SPECIAL_{number}>" for number in range(len(names), first))
     numbers = range(first, file.config.default_vocab_size or first + len(file.vocab))

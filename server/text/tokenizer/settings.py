@@ -9,12 +9,12 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from .... import NybbleError
-from ....models.checkpoint.json_file import Settings, read_json
+from ....models.checkpoint.json_file import JsonSettings, read_json
 from ....models.checkpoint.plain_file import refuse_foreign_link
 from ....models.checkpoint.text_file import read_text
 
-MOST_TEMPLATE_BYTES, MOST_IDS = 1 << 20, 1 << 22
-Id = Annotated[int, msgspec.Meta(ge=0, lt=MOST_IDS)]  # the library allocates by the highest, or aborts
+MAX_TEMPLATE_BYTES, MAX_IDS = 1 << 20, 1 << 22
+Id = Annotated[int, msgspec.Meta(ge=0, lt=MAX_IDS)]  # the library allocates by the highest, or aborts
 # The tokenizer's class in transformers, where the checkpoint names none.
 CLASS_OF_FAMILY = {
     **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
@@ -133,7 +133,7 @@ def read_template_files(folder: Path) -> dict[str, str]:
     ):
         if path.exists():
             refuse_foreign_link(path)
-            if (source := read_text(path, MOST_TEMPLATE_BYTES)).strip():
+            if (source := read_text(path, MAX_TEMPLATE_BYTES)).strip():
                 templates[name] = source
     return templates
 
@@ -174,7 +174,7 @@ def _read_family(folder: Path) -> str | None:
     """Of a vision model, that of its language model, if that has a section of its own."""
     if not (path := folder / "config.json").exists():
         return None
-    settings = Settings.read(path)
+    settings = JsonSettings.read(path)
     language = settings.section(settings.spelling("llm_config", "text_config"))
     return str(language.values.get("model_type") or settings.values.get("model_type")).strip().lower()
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ..templates.builtin import OF_FAMILY, BuiltIn
 from ..templates.template import ChatTemplate, with_tool_use
 from .control_tokens import ControlTokens, Rendered, is_control, unescape
-from .files import Loaded, blaming, find_file, library_token, load
+from .files import LoadedTokenizer, blaming, find_file, library_token, load
 from .settings import Added, TokenizerSettings, read_settings
 from .vocabulary import read_vocabulary
 
@@ -75,7 +75,7 @@ class Tokenizer:
         """What must go before a raw prompt: BOS or its like, unless the model has none or it is there."""
         return [] if ids[: len(self._opening)] == self._opening else self._opening
 
-    def _compile(self, loaded: Loaded, control: list[Added], rows: int) -> None:
+    def _compile(self, loaded: LoadedTokenizer, control: list[Added], rows: int) -> None:
         """The library can be told to read all special tokens as text, but not only some of them.
 
         So each control token is made special, and gets an alias that is not and that no client can guess.
@@ -128,7 +128,7 @@ def _is_ordinary(prompt: Rendered, made: list[str], written: list[str]) -> bool:
     return all(prompt.text.count(token) == prompt.escaped.count(token) for token in set(made))
 
 
-def _usual_chat(settings: TokenizerSettings, loaded: Loaded) -> BuiltIn | None:
+def _usual_chat(settings: TokenizerSettings, loaded: LoadedTokenizer) -> BuiltIn | None:
     """The family's format, if this vocabulary has the tokens that end its turns."""
     usual = OF_FAMILY.get(settings.family or "")
     return usual if usual and all(token in loaded.tokens for token in usual.end_of_turn) else None

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from nybble.gpu.cuda import nvrtc
-from nybble.gpu.cuda.context import Context
+from nybble.gpu.cuda.context import CudaContext
 from nybble.gpu.cuda.detect import why_no_gpu
 from nybble.gpu.cuda.driver import CudaDriver, _read_card
 from nybble.gpu.driver import Binary, DeviceError
@@ -107,7 +107,7 @@ def test_a_launch_passes_exact_bytes_on_our_stream(function, stream, calls):
 )
 def test_overlap_needs_the_card_and_the_driver(driver, monkeypatch, arch, version, overlaps):
     monkeypatch.setenv("STUB_ARCH", str(arch))
-    context = Context(0)
+    context = CudaContext(0)
     context.cuda_version = divmod(version // 10, 100)
     assert _read_card(context).overlaps is overlaps
 
@@ -160,7 +160,7 @@ def test_a_library_gets_our_stream_with_our_card_selected(driver, stream):
     def ask(driver):
         return driver.stream_handle(), int(api.cuCtxGetCurrent()[1])
 
-    api, second = Context(0).api, CudaDriver(1)
+    api, second = CudaContext(0).api, CudaDriver(1)
     with ThreadPoolExecutor(1) as thread:
         ours, theirs = thread.map(ask, (driver, second))
     assert ours == (stream, 0xC0) and theirs[0] != stream and theirs[1] == 0xC1

@@ -13,7 +13,7 @@ from nybble.gpu.cuda.device import sources
 from nybble.gpu.cuda.kernel import BFLOAT16, ELEMENT_TYPES, signature
 from nybble.gpu.cuda.ranks import RANK_SOURCES
 from nybble.gpu.cuda.slabs import finish_source
-from nybble.gpu.cuda.variants import Library
+from nybble.gpu.cuda.variants import CublasGemm
 from nybble.gpu.cuda.vision import full_attention_build, vision_sources
 from nybble.gpu.driver import SHARED_BYTES
 from nybble.gpu.routing import NOWHERE
@@ -51,7 +51,7 @@ def every_source(arch, dtype):
     found = (sources(dtype, FORMATS, head, SHARED_BYTES[arch], (16, 8, 4)) for head in heads(arch))
     own = dict.fromkeys(source for group in found for source in group)
     own |= dict.fromkeys(vision_sources(dtype, (64, 128), arch))
-    return [*own, *(Library(group).source(dtype) for group in GROUPS), finish_source(dtype), *RANK_SOURCES]
+    return [*own, *(CublasGemm(group).source(dtype) for group in GROUPS), finish_source(dtype), *RANK_SOURCES]
 
 
 def dynamic_shared_bytes(arch, dtype):

@@ -126,14 +126,14 @@ def test_usage_tells_kernels_apart():
 
 
 def test_a_fault_in_the_source_names_its_line():
-    with pytest.raises(nvrtc.CompileError, match=r"bad\.cu\(2\).*nothing"):
+    with pytest.raises(nvrtc.NvrtcError, match=r"bad\.cu\(2\).*nothing"):
         Compiler(80).compile(Source("bad.cu", text="\n__global__ void f() { nothing(); }"))
 
 
 def test_an_instruction_that_the_card_lacks_is_refused():
     source = Source("new.cu", text='__global__ void f() { asm volatile("griddepcontrol.wait;"); }')
     Compiler(90).compile(source)
-    with pytest.raises(nvrtc.CompileError, match="sm_90"):
+    with pytest.raises(nvrtc.NvrtcError, match="sm_90"):
         Compiler(80).compile(source)
 
 

@@ -11,10 +11,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from nybble.gpu.counting import DryKernelDevice
+from nybble.gpu.counting import CountingKernelDevice
 from nybble.gpu.cuda import cublas, slabs, tiling
 from nybble.gpu.cuda.device import KernelDevice
-from nybble.gpu.cuda.variants import Library
+from nybble.gpu.cuda.variants import CublasGemm
 from nybble.gpu.device import Epilogue, MatmulUse
 from nybble.gpu.driver import DeviceError
 from nybble.gpu.emulator.driver import EmulatedDriver
@@ -144,27 +144,27 @@ def test_the_self_check_covers_it_and_falls_back(open_with, caplog, error):
     right = error == 1
     assert check_matmuls(device, [use], smallest_only=False) == right
     assert ("cuBLAS for 4-bit weights" not in caplog.text) == right
-    assert (device.matmuls.plan(32, use.matrix.shape).variant == Library(128)) == right
+    assert (device.matmuls.plan(32, use.matrix.shape).variant == CublasGemm(128)) == right
     check(device, rng, use.matrix, exact, 32, Epilogue.RESIDUAL)
 
 
 def test_a_library_that_will_not_start_is_done_without(open_with, caplog):
     device = open_with(WithCublas(create_status=3), 128)
     assert "cublasCreate_v2 failed with status 3" in caplog.text
-    assert Library(128) not in device.matmuls.allowed[128]
+    assert CublasGemm(128) not in device.matmuls.allowed[128]
 
 
 def test_a_library_that_starts_but_cannot_multiply_is_done_without(open_with, caplog, monkeypatch):
     monkeypatch.setattr(WithCublas, "gemm", lambda *_: 13)
     device = open_with(WithCublas(), 128)
     assert "cublasGemmEx failed with status 13" in caplog.text
-    assert Library(128) not in device.matmuls.allowed[128] and device.matmuls.cublas_version is None
+    assert CublasGemm(128) not in device.matmuls.allowed[128] and device.matmuls.cublas_version is None
 
 
 def test_the_plan_counts_bounded_buffers_only_where_they_can_be_used(monkeypatch, tmp_path):
     def planned(rows):
         sizes = replace(CAPACITY, rows=rows, hidden=8192)
-        return DryKernelDevice(EmulatedDriver().card, np.float16, sizes).used_bytes
+        return CountingKernelDevice(EmulatedDriver().card, np.float16, sizes).used_bytes
 
     counts, damaged = (tiling.CROSSOVER - 1, 2048, 16384), tmp_path / "libcublas.so.12"
     damaged.write_text("not a library")

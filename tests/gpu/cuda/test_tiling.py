@@ -12,8 +12,8 @@ from nybble.gpu.cuda import tiling
 from nybble.gpu.cuda.attention import attention_build
 from nybble.gpu.cuda.compiler import Compiler, usage
 from nybble.gpu.cuda.records import MatrixShape
-from nybble.gpu.cuda.tiling import Problem
-from nybble.gpu.cuda.variants import Library, Stream, variants
+from nybble.gpu.cuda.tiling import MatmulProblem
+from nybble.gpu.cuda.variants import CublasGemm, Gemv, variants
 from nybble.gpu.driver import SHARED_BYTES, Card
 
 H100 = Card("H100", 90, 132, SHARED_BYTES[90], "")
@@ -25,7 +25,7 @@ def plans_for(problem, card):
 
 
 def layer(tokens):
-    return [Problem.of(tokens, MatrixShape(n, k, 128), normed) for n, k, normed in LLAMA_3_8B]
+    return [MatmulProblem.of(tokens, MatrixShape(n, k, 128), normed) for n, k, normed in LLAMA_3_8B]
 
 
 @given(
@@ -39,11 +39,11 @@ def layer(tokens):
 )
 def test_every_candidate_is_launchable(tokens, outputs, inputs, group, normed, arch, sms):
     shape, card = MatrixShape(outputs, inputs, group), Card("", arch, sms, SHARED_BYTES[arch], "")
-    plans = plans_for(Problem.of(tokens, shape, normed), card)
+    plans = plans_for(MatmulProblem.of(tokens, shape, normed), card)
     assert 0 < len(plans) == len(set(map(str, plans)))
     for plan in plans:
         assert plan.shared_bytes <= card.shared_bytes and plan.blocks >= 1
-        if isinstance(plan.variant, Stream):
+        if isinstance(plan.variant, Gemv):
             assert tokens <= 8 and plan.blocks <= shape.strips <= 64 * plan.blocks
             continue
         tiles = -(-tokens // plan.variant.tokens) * -(-outputs // (16 * plan.variant.strips))
@@ -57,21 +57,23 @@ def test_llama_3_8b_keeps_an_h100_busy_at_every_batch_size(tokens):
     for problem in layer(tokens):
         plan = plans_for(problem, H100)[0]
         assert tiling.busy_share(plan, problem, H100) >= 0.9, plan
-        assert isinstance(plan.variant, Stream) or not (problem.normed or tokens == 1)
+        assert isinstance(plan.variant, Gemv) or not (problem.normed or tokens == 1)
         assert tokens > 32 or tiling.weights_in_flight(plan, H100) >= 32 << 10
         assert tokens < 2048 or plan.variant.tokens == 128
 
 
 def test_busy_counts_the_last_wave():
-    problem = Problem.of(1152, MatrixShape(4096, 4096, 128))
+    problem = MatmulProblem.of(1152, MatrixShape(4096, 4096, 128))
     (plan,) = (each for each in plans_for(problem, H100) if each.whole == each.blocks == 144)
     assert tiling.busy_share(plan, problem, H100) == pytest.approx(144 / 264)
 
 
 def test_cublas_comes_first_from_the_crossover_and_is_no_candidate_below():
     for tokens, wanted in ((512, False), (tiling.CROSSOVER, True)):
-        plans = tiling.candidates(layer(tokens)[0], H100, [*variants(128, H100.shared_bytes), Library(128)])
-        assert [plan.variant == Library(128) for plan in plans] == [wanted] + [False] * (len(plans) - 1)
+        plans = tiling.candidates(
+            layer(tokens)[0], H100, [*variants(128, H100.shared_bytes), CublasGemm(128)]
+        )
+        assert [plan.variant == CublasGemm(128) for plan in plans] == [wanted] + [False] * (len(plans) - 1)
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 4, 8, 16, 32])

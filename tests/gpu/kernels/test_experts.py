@@ -13,7 +13,7 @@ from nybble.gpu.cuda import tiling
 from nybble.gpu.cuda.device import KernelDevice
 from nybble.gpu.cuda.matmul import Matmuls
 from nybble.gpu.cuda.records import INT8, MatrixShape
-from nybble.gpu.cuda.variants import Stream, variants
+from nybble.gpu.cuda.variants import Gemv, variants
 from nybble.gpu.device import Epilogue, Norm, Normed, empty_routes, upload
 from nybble.gpu.driver import SHARED_BYTES, Card
 from nybble.gpu.emulator.driver import EmulatedDriver
@@ -59,18 +59,18 @@ def test_routes_for_any_logits(kind, experts, chosen, rows, live):
     logits = np.round(4 * rng.standard_normal((rows, experts))) / 2  # with many ties
     if rows > 4:
         logits[1], logits[2], logits[3, ::2], logits[4, 1:] = np.nan, np.inf, np.nan, -np.inf
-    picks = [
+    samples = [
         sorted(range(experts), key=lambda e, row=row: math.inf if np.isnan(row[e]) else -row[e])[:chosen]
         for row in logits[:live]
     ]
-    places = sorted((expert, row) for row in range(live) for expert in picks[row])
+    places = sorted((expert, row) for row in range(live) for expert in samples[row])
 
     for normalise in (True, False):  # the second launch relies on the counter that the first reset
         routes = route(device, logits, chosen, live, normalise)
         visits, sources, bundles = map(device.read, (routes.visits, routes.sources, routes.bundles))
-        assert visits["expert"][:live].tolist() == picks
+        assert visits["expert"][:live].tolist() == samples
         assert [[places[place] for place in row] for row in visits["place"][:live]] == [
-            [(expert, row) for expert in picks[row]] for row in range(live)
+            [(expert, row) for expert in samples[row]] for row in range(live)
         ]
         assert (visits["place"][live:] == NOWHERE).all()
         assert sources.tolist() == [row for _, row in places] + [NOWHERE] * (rows - live) * chosen
@@ -84,7 +84,7 @@ def test_routes_for_any_logits(kind, experts, chosen, rows, live):
 
         for row in np.flatnonzero(np.isfinite(logits[:live]).all(axis=1)):
             weights = np.exp(logits[row])
-            shares = weights[picks[row]] / (weights[picks[row]] if normalise else weights).sum()
+            shares = weights[samples[row]] / (weights[samples[row]] if normalise else weights).sum()
             np.testing.assert_allclose(visits["share"][row], shares, rtol=1e-5)
 
 
@@ -251,7 +251,7 @@ def test_only_the_chosen_experts_are_read_and_each_once(kind, group, rows, live)
 def test_one_token_streams_its_experts_over_a_whole_h100(group, chosen, hidden, width):
     card = Card("H100", 90, 132, SHARED_BYTES[90], "")
     for shape in (MatrixShape(2 * width, hidden, group), MatrixShape(hidden, width, group)):
-        problem = tiling.Problem.of(1, shape, shape.inputs == hidden, bundles=chosen)
+        problem = tiling.MatmulProblem.of(1, shape, shape.inputs == hidden, bundles=chosen)
         plan = tiling.candidates(problem, card, variants(group, card.shared_bytes))[0]
-        assert plan.variant == Stream(group) and tiling.weights_in_flight(plan, card) >= 32 << 10
+        assert plan.variant == Gemv(group) and tiling.weights_in_flight(plan, card) >= 32 << 10
         assert tiling.busy_share(plan, problem, card) > 0.95

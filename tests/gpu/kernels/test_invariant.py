@@ -16,12 +16,12 @@ from nybble.gpu.cuda.attention import attention_build
 from nybble.gpu.cuda.compiler import Compiler
 from nybble.gpu.cuda.device import KernelDevice
 from nybble.gpu.cuda.records import MatrixShape, record_inputs
-from nybble.gpu.cuda.tiling import Problem
+from nybble.gpu.cuda.tiling import MatmulProblem
 from nybble.gpu.cuda.variants import variants
 from nybble.gpu.device import Epilogue, Norm, Normed, empty_routes, upload
 from nybble.gpu.driver import SHARED_BYTES, Card
 from nybble.gpu.emulator.driver import EmulatedDriver
-from nybble.models.tensor_parallel import Exchange, Rank
+from nybble.models.tensor_parallel import Rank, TensorParallel
 from nybble.models.vision.loader import Loader
 from support.devices import CAPACITY, open_device
 from support.matmuls import check, make_weight
@@ -38,7 +38,7 @@ from support.matmuls import check, make_weight
 def test_every_plan_cuts_k_alike_and_fits_the_workspace(tokens, outputs, inputs, group, arch, sms):
     card, shape = Card("", arch, sms, SHARED_BYTES[arch], ""), MatrixShape(outputs, inputs, group)
     ways, (sm_bytes, sm_counters) = set(), invariant.room(invariant.launch_tokens(tokens))
-    for problem in (Problem.of(1, shape), Problem.of(tokens, shape)):
+    for problem in (MatmulProblem.of(1, shape), MatmulProblem.of(tokens, shape)):
         for plan in invariant.candidates(problem, card, variants(group, card.shared_bytes)):
             records, sharing = (
                 tiling.tile_count(plan.variant, problem) * shape.records,
@@ -66,7 +66,7 @@ def test_a_row_has_the_same_bits_in_every_tile_and_past_one_launch(group):
 
     whole, tiles = product(slice(None)), set()
     for rows in (slice(519, 520), slice(3, 30), slice(470, 520), slice(7, 130)):
-        problem = Problem.of(rows.stop - rows.start, matrix.shape)
+        problem = MatmulProblem.of(rows.stop - rows.start, matrix.shape)
         for plan in device.matmuls.candidates(problem):  # a tuned table may name any of them
             if plan.variant not in tiles:
                 device.matmuls.prefer(problem, plan)
@@ -140,10 +140,12 @@ def test_three_ranks_add_in_their_own_order_and_never_ask_nccl_to(kind):
         device.write(out, np.concatenate([device.read(own), *parts[1:, done[-2] : done[-1]]]))
 
     partial = upload(device, parts[0])
-    Exchange(device, rank_of(3, SimpleNamespace(all_gather=all_gather)), capacity).add_up(partial)
+    TensorParallel(device, rank_of(3, SimpleNamespace(all_gather=all_gather)), capacity).add_up(partial)
     np.testing.assert_array_equal(device.read(partial), parts[0] + parts[1] + parts[2])
 
 
 def test_sums_in_bfloat16_are_refused():
     with pytest.raises(NybbleError, match=r"--all-reduce-dtype bfloat16 .* --batch-invariant: leave one"):
-        Exchange(open_device("cpu"), rank_of(2, narrow_sums=True), replace(CAPACITY, batch_invariant=True))
+        TensorParallel(
+            open_device("cpu"), rank_of(2, narrow_sums=True), replace(CAPACITY, batch_invariant=True)
+        )

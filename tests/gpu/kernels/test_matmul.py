@@ -6,8 +6,8 @@ import pytest
 
 from nybble import NybbleError
 from nybble.gpu.cuda import records
-from nybble.gpu.cuda.tiling import Problem
-from nybble.gpu.cuda.variants import Stream
+from nybble.gpu.cuda.tiling import MatmulProblem
+from nybble.gpu.cuda.variants import Gemv
 from nybble.gpu.device import Epilogue, Norm, Normed, upload
 from nybble.gpu.weights import DenseWeight, Int4Weight
 from support.devices import EMULATED, assert_close, every_kernel, open_device, rounding
@@ -72,7 +72,7 @@ def test_every_plan_that_tuning_may_pick(kind, tokens, outputs):
     rng, device = np.random.default_rng(9), open_device(kind, sms=4 if tokens > 64 else 3)
     weight, exact = make_weight(rng, outputs, 384, 128)
     matrix = device.load_matrix([weight])
-    problem = Problem.of(tokens, matrix.shape)
+    problem = MatmulProblem.of(tokens, matrix.shape)
     plans = [plan for plan in device.matmuls.candidates(problem) if plan.parts > 1]
     largest = 128 if kind.endswith("forward") else 64  # the smaller card has no tile of 128
     assert any(plan.whole for plan in plans)
@@ -89,8 +89,8 @@ def test_a_stream_goes_round_its_rings_and_across_strips(kind, group):
     rng, device = np.random.default_rng(7), open_device(kind, sms=2)
     weight, exact = make_weight(rng, 16 * 35, 7 * records.record_inputs(group), group)
     matrix = device.load_matrix([weight])
-    problem = Problem.of(6, matrix.shape)
-    plans = [plan for plan in device.matmuls.candidates(problem) if isinstance(plan.variant, Stream)]
+    problem = MatmulProblem.of(6, matrix.shape)
+    plans = [plan for plan in device.matmuls.candidates(problem) if isinstance(plan.variant, Gemv)]
     assert len(plans) == 3 or not group
     for plan in plans if group == 128 else plans[:1]:
         device.matmuls.prefer(problem, plan)

@@ -9,7 +9,7 @@ from nybble.gpu.sampling import (
     NO_BIAS,
     NO_TOKEN,
     NOT_FINITE,
-    PICK,
+    SAMPLE,
     Bias,
     Masks,
     Sampling,
@@ -36,12 +36,12 @@ def sample(
     biases=(),
     allowed=None,
 ):
-    """A pick for each sampling, after `history`. Returns the picks and the slots' tokens.
+    """A sample for each sampling, after `history`. Returns the samples and the slots' tokens.
 
-    `allowed` gives the ids that some of the picks may choose from.
+    `allowed` gives the ids that some of the samples may choose from.
     """
     count, vocab = len(samplings), logits.shape[-1]
-    device = open_device(kind, vocab_size=vocab, picks=count + SPARE, slots=count)
+    device = open_device(kind, vocab_size=vocab, samples=count + SPARE, slots=count)
     position = len(history) - 1 if position is None else position
     rows = np.full((count + SPARE, vocab + vocab % 2), np.nan, np.float32)
     rows[:count, :vocab] = logits
@@ -50,13 +50,13 @@ def sample(
     tables = upload_requests(
         device, tokens, samplings[::-1], biases[::-1], masks, prompt_len=prompt_len, vocab=vocab
     )
-    # A pick's index, its row and its slot all differ: the slots are in reverse, and a span starts at 0.
+    # A sample's index, its row and its slot all differ: the slots are in reverse, and a span starts at 0.
     spans = [Span(slot, 0, position + 1, 1) for slot in reversed(range(count))]
     batch = padded_batch(device, spans, device.attention_work, 1)
     for _ in range(2):  # the second time relies on the counters and histograms that the first one reset
-        picks, plain = upload(device, np.zeros(count, PICK)), all(map(is_plain, samplings))
-        device.sample(batch, tables, upload(device, rows), picks, known=known or vocab, plain=plain)
-    return device.read(picks), device.read(tables.tokens)[::-1]
+        samples, plain = upload(device, np.zeros(count, SAMPLE)), all(map(is_plain, samplings))
+        device.sample(batch, tables, upload(device, rows), samples, known=known or vocab, plain=plain)
+    return device.read(samples), device.read(tables.tokens)[::-1]
 
 
 def mask(ids, vocab):
@@ -94,13 +94,13 @@ def test_greedy_with_log_probabilities(kind):
         Sampling(top_k=1),
         Sampling(top_p=0),
     ]
-    picks, tokens = sample(kind, logits, greedy)
-    assert (picks["token"] == order[0]).all()
+    samples, tokens = sample(kind, logits, greedy)
+    assert (samples["token"] == order[0]).all()
     assert tokens.tolist() == [[0, 0, order[0]]] * 4
-    np.testing.assert_allclose(picks["logprob"], wanted[order[0]], atol=1e-5)
-    assert picks["top_tokens"][0].tolist() == order[:20].tolist()
-    np.testing.assert_allclose(picks["top_logprobs"][0], wanted[order[:20]], atol=1e-5)
-    assert picks["top_logprobs"][0, 0] == picks["logprob"][0]
+    np.testing.assert_allclose(samples["logprob"], wanted[order[0]], atol=1e-5)
+    assert samples["top_tokens"][0].tolist() == order[:20].tolist()
+    np.testing.assert_allclose(samples["top_logprobs"][0], wanted[order[:20]], atol=1e-5)
+    assert samples["top_logprobs"][0, 0] == samples["logprob"][0]
 
 
 @every_sampler
@@ -118,8 +118,8 @@ def test_greedy_with_log_probabilities(kind):
 )
 def test_draws_follow_the_distribution(kind, filters):
     logits, draws = random_logits(1, vocab=12, spread=1), 400
-    picks, _ = sample(kind, logits, [Sampling(seed=seed, **filters) for seed in range(draws)])
-    p, counts = distribution(logits, Sampling(**filters)), np.bincount(picks["token"], minlength=12)
+    samples, _ = sample(kind, logits, [Sampling(seed=seed, **filters) for seed in range(draws)])
+    p, counts = distribution(logits, Sampling(**filters)), np.bincount(samples["token"], minlength=12)
     assert not counts[p == 0].any()
     assert counts[p > 0.03].all()
     assert (np.abs(counts - draws * p) <= 4 * np.sqrt(draws * p * (1 - p)) + 1).all()
@@ -130,8 +130,8 @@ def test_draws_follow_the_distribution(kind, filters):
 def test_the_cutoff_falls_between_close_neighbours_in_different_slices(kind, filters):
     logits = random_logits(2) - 40
     logits[np.arange(10) * 997] = np.arange(10) * 1e-4  # all in one coarse bin
-    picks, _ = sample(kind, logits, [Sampling(seed=seed, **filters) for seed in range(40)])
-    assert set(picks["token"]) == set(np.flatnonzero(distribution(logits, Sampling(**filters))))
+    samples, _ = sample(kind, logits, [Sampling(seed=seed, **filters) for seed in range(40)])
+    assert set(samples["token"]) == set(np.flatnonzero(distribution(logits, Sampling(**filters))))
 
 
 @pytest.mark.parametrize("kind", EMULATED[:2])
@@ -178,11 +178,11 @@ def test_penalties(kind, penalties, shift, winner):
     logits = np.zeros(VOCAB, np.float32)
     logits[[8500, 308, 5000, 7]] = 10, 9.5, 9, 8
     history = [308, 8500, 8500, 5000, 8500, 8500]
-    picks, _ = sample(
+    samples, _ = sample(
         kind, logits + shift, [Sampling(temperature=0, **penalties)], history=history, prompt_len=2
     )
-    assert picks["token"][0] == winner
-    assert picks["logprob"][0] == pytest.approx(log_softmax(logits)[winner], abs=1e-5)
+    assert samples["token"][0] == winner
+    assert samples["logprob"][0] == pytest.approx(log_softmax(logits)[winner], abs=1e-5)
 
 
 @every_sampler
@@ -190,18 +190,20 @@ def test_a_token_with_no_text_is_never_sampled(kind):
     logits = random_logits(5)
     logits[4000:] += 20
     samplings = [Sampling(temperature=0, top_logprobs=5), Sampling(), Sampling(top_k=3, top_p=0.9)]
-    picks, _ = sample(kind, logits, samplings, known=4000)
-    assert picks["token"].max() < 4000
-    assert picks["top_tokens"][0, :5].tolist() == np.argsort(-logits[:4000])[:5].tolist()
-    np.testing.assert_allclose(picks["logprob"], log_softmax(logits)[picks["token"]], atol=1e-4)
+    samples, _ = sample(kind, logits, samplings, known=4000)
+    assert samples["token"].max() < 4000
+    assert samples["top_tokens"][0, :5].tolist() == np.argsort(-logits[:4000])[:5].tolist()
+    np.testing.assert_allclose(samples["logprob"], log_softmax(logits)[samples["token"]], atol=1e-4)
 
 
 @every_sampler
 def test_inside_the_prompt_the_next_token_is_scored_and_kept(kind):
     logits = random_logits(6)
-    picks, tokens = sample(kind, logits, [Sampling(top_k=2)], history=[1, 8999, 3], prompt_len=3, position=0)
-    assert (picks["token"][0], tokens.tolist()) == (8999, [[1, 8999, 3, -7]])
-    assert picks["logprob"][0] == pytest.approx(log_softmax(logits)[8999], abs=1e-5)
+    samples, tokens = sample(
+        kind, logits, [Sampling(top_k=2)], history=[1, 8999, 3], prompt_len=3, position=0
+    )
+    assert (samples["token"][0], tokens.tolist()) == (8999, [[1, 8999, 3, -7]])
+    assert samples["logprob"][0] == pytest.approx(log_softmax(logits)[8999], abs=1e-5)
 
 
 @every_sampler
@@ -215,23 +217,23 @@ def test_the_last_position_of_a_session_writes_to_no_other_slot(kind):
 def test_logits_that_are_not_finite_fail_their_row_alone(kind, spoiled):
     logits = np.tile(random_logits(8), (4, 1))
     logits[0, 8000] = logits[2, :] = spoiled
-    picks, tokens = sample(
+    samples, tokens = sample(
         kind, logits, [Sampling(temperature=0)] * 2 + [Sampling(top_k=2, top_logprobs=2)] * 2
     )
-    assert picks["token"][[0, 2]].tolist() == [NOT_FINITE] * 2
+    assert samples["token"][[0, 2]].tolist() == [NOT_FINITE] * 2
     assert tokens[[0, 2], -1].tolist() == [0, 0]
-    assert picks["token"][1] == picks["top_tokens"][3, 0] == logits[1].argmax()
+    assert samples["token"][1] == samples["top_tokens"][3, 0] == logits[1].argmax()
 
 
 @every_sampler
 def test_equal_logits_tie_to_the_lowest_id_and_pass_a_filter_together(kind):
     logits = np.zeros(VOCAB, np.float32)
     logits[0], logits[3100:] = -2, -1  # the tied best have 59% of the mass, all in one bin
-    picks, _ = sample(
+    samples, _ = sample(
         kind, logits, [Sampling(temperature=0), *(Sampling(top_p=0.5, seed=n) for n in range(15))]
     )
-    assert picks["token"][0] == 1
-    assert 2048 < picks["token"].max() < 3100
+    assert samples["token"][0] == 1
+    assert 2048 < samples["token"].max() < 3100
 
 
 @every_sampler
@@ -255,11 +257,11 @@ def test_masked_rows_share_a_batch_and_each_is_as_if_alone_with_only_its_tokens(
         Sampling(top_k=3, top_p=0.9),
     ] * 2
     allowed = {4: range(31, 9000, 32), 0: [5, VOCAB - 1], 1: range(4000, 4200), 3: range(1, VOCAB, 2), 7: [8]}
-    picks, _ = sample(kind, logits, samplings, allowed=allowed)
+    samples, _ = sample(kind, logits, samplings, allowed=allowed)
     for index, sampling in enumerate(samplings):
         only = np.where(np.isin(np.arange(VOCAB), allowed.get(index, range(VOCAB))), logits, -1e4)
-        assert picks["token"][index] == sample("cpu", only, [sampling])[0]["token"][0]
-    np.testing.assert_allclose(picks["logprob"], log_softmax(logits)[picks["token"]], atol=1e-4)
+        assert samples["token"][index] == sample("cpu", only, [sampling])[0]["token"][0]
+    np.testing.assert_allclose(samples["logprob"], log_softmax(logits)[samples["token"]], atol=1e-4)
 
 
 @every_sampler
@@ -270,10 +272,10 @@ def test_a_bias_is_added_to_the_logits_and_left_out_of_the_log_probabilities(kin
     samplings = [Sampling(temperature=0), *(Sampling(temperature=2, seed=seed) for seed in range(4))]
     bias, moved = Bias(dict(zip(ids.tolist(), values.tolist(), strict=True))), logits.copy()
     moved[ids] += values
-    picks, _ = sample(kind, logits, [*samplings, samplings[0]], biases=[bias] * 5 + [NO_BIAS])
-    assert picks["token"].tolist() == [*sample("cpu", moved, samplings)[0]["token"], logits.argmax()]
-    assert picks["token"][0] == logits.argmin()
-    np.testing.assert_allclose(picks["logprob"], log_softmax(logits)[picks["token"]], atol=1e-4)
+    samples, _ = sample(kind, logits, [*samplings, samplings[0]], biases=[bias] * 5 + [NO_BIAS])
+    assert samples["token"].tolist() == [*sample("cpu", moved, samplings)[0]["token"], logits.argmax()]
+    assert samples["token"][0] == logits.argmin()
+    np.testing.assert_allclose(samples["logprob"], log_softmax(logits)[samples["token"]], atol=1e-4)
 
 
 @every_sampler
@@ -281,8 +283,8 @@ def test_a_ban_beats_any_bias_until_the_answer_is_long_enough(kind):
     logits = random_logits(12)
     first, second, third = np.argsort(-logits)[:3].tolist()
     biases = [Bias({first: 1e300}, (second, first), least) for least in (2, 3)]
-    picks, _ = sample(kind, logits, [Sampling(temperature=0)] * 2, history=[0] * 3, biases=biases)
-    assert picks["token"].tolist() == [first, third]
+    samples, _ = sample(kind, logits, [Sampling(temperature=0)] * 2, history=[0] * 3, biases=biases)
+    assert samples["token"].tolist() == [first, third]
 
 
 @every_sampler
@@ -292,7 +294,9 @@ def test_a_row_with_no_token_left_fails_alone_and_a_prompt_ignores_its_mask(kind
         [Sampling(temperature=0), Sampling(top_p=0.5), Sampling(), Sampling()],
     )
     allowed, biases = {0: [], 1: [7], 2: [VOCAB - 1], 3: [7]}, [NO_BIAS, Bias({}, (7,), 9), NO_BIAS, NO_BIAS]
-    picks, tokens = sample(kind, logits, samplings, known=VOCAB - 1, allowed=allowed, biases=biases)
-    assert (picks["token"].tolist(), tokens[:, -1].tolist()) == ([NO_TOKEN] * 3 + [7], [0, 0, 0, 7])
-    picks, _ = sample(kind, logits, samplings[:1], history=[1, 2], prompt_len=2, position=0, allowed={0: []})
-    assert picks["token"].tolist() == [2]
+    samples, tokens = sample(kind, logits, samplings, known=VOCAB - 1, allowed=allowed, biases=biases)
+    assert (samples["token"].tolist(), tokens[:, -1].tolist()) == ([NO_TOKEN] * 3 + [7], [0, 0, 0, 7])
+    samples, _ = sample(
+        kind, logits, samplings[:1], history=[1, 2], prompt_len=2, position=0, allowed={0: []}
+    )
+    assert samples["token"].tolist() == [2]

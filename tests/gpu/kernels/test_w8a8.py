@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from nybble.gpu.cuda.records import INT8
-from nybble.gpu.cuda.tiling import Problem
+from nybble.gpu.cuda.tiling import MatmulProblem
 from nybble.gpu.device import Epilogue, Norm, Normed, upload
 from nybble.gpu.weights import Int8Weight
 from support.devices import NATIVE, assert_close, open_device, rounding
@@ -45,7 +45,7 @@ def test_every_plan_gives_the_exact_integer_sums(kind):
     weights = rng.integers(-128, 128, (153, 904))
     matrix = device.load_matrix([unscaled(weights)])
     for tokens in (1, 7, 13, 50, 131):
-        codes, problem = rng.integers(-127, 128, (tokens, 904)), Problem.of(tokens, matrix.shape)
+        codes, problem = rng.integers(-127, 128, (tokens, 904)), MatmulProblem.of(tokens, matrix.shape)
         x = with_a_scale_of_one(codes)
         for plan in {(it.variant, it.parts > 1): it for it in device.matmuls.candidates(problem)}.values():
             device.matmuls.prefer(problem, plan)
@@ -105,9 +105,9 @@ def test_scales_biases_and_the_norm_with_every_epilogue(kind, tokens, epilogue):
     parts = [Int8Weight("w", codes[half], steps[half], bias[half]) for half in np.split(np.arange(144), 2)]
     residual, gain = 1e5 * rng.standard_normal((30, 200), np.float32), rng.uniform(0.5, 1.5, 200).astype("f4")
     residual[:, 3] = rng.uniform(2e6, 3e6, 30)  # the largest is positive, as a negative one would be a tie
-    picked = rng.permutation(30)[:tokens].astype(np.int32)
+    row_indices = rng.permutation(30)[:tokens].astype(np.int32)
 
-    x = rms_norm(residual[picked], gain)
+    x = rms_norm(residual[row_indices], gain)
     step = np.abs(x).max(axis=1, keepdims=True) / 127.5
     wanted = np.rint(x / step).clip(-128, 127) @ codes.T * step * steps + bias * (
         epilogue is not Epilogue.PARTIAL
@@ -118,7 +118,7 @@ def test_scales_biases_and_the_norm_with_every_epilogue(kind, tokens, epilogue):
     before = rng.standard_normal(wanted.shape).astype(device.dtype if is_half else np.float32)
     wanted += before if epilogue is Epilogue.RESIDUAL else 0
 
-    given = Normed(upload(device, residual), Norm(upload(device, gain), 1e-5), upload(device, picked))
+    given = Normed(upload(device, residual), Norm(upload(device, gain), 1e-5), upload(device, row_indices))
     out = upload(device, before)
     device.matmul(given, device.load_matrix(parts, gated=gated), out, epilogue)
     assert_close(device.read(out), wanted, 1e-5 + 1.1 * is_half * rounding(device) * np.abs(wanted))

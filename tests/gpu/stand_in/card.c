@@ -12,13 +12,13 @@
 #include <time.h>
 
 enum { NO_BINARY_FOR_GPU = 209, NOT_READY = 600, ILLEGAL_ADDRESS = 700 };
-enum { PAGE_BYTES = 2 << 20, GRAPH_NODE_BYTES = 10 << 10, QUEUE = 1024, MOST_BLOCKS = 1 << 16, MOST_PARAMETERS = 64 };
+enum { PAGE_BYTES = 2 << 20, GRAPH_NODE_BYTES = 10 << 10, QUEUE = 1024, MAX_BLOCKS = 1 << 16, MAX_PARAMETERS = 64 };
 
 typedef struct { char* start; size_t bytes; int on_host; } Block;
-typedef struct { char name[64]; unsigned threads, widths[MOST_PARAMETERS]; int static_shared, dynamic_shared; } Function;
+typedef struct { char name[64]; unsigned threads, widths[MAX_PARAMETERS]; int static_shared, dynamic_shared; } Function;
 typedef struct { size_t nodes; } Graph;
 
-static Block blocks[MOST_BLOCKS];
+static Block blocks[MAX_BLOCKS];
 static int block_count;
 static size_t used_bytes, queued;  // the latter counts from a kernel that hangs
 static Graph* capture;
@@ -45,7 +45,7 @@ static Block* holder(const char* address, size_t bytes) {
 }
 static int allocate(char** address, size_t bytes, int on_host) {
     NOT_IN_CAPTURE; WAITS;
-    if (!bytes || block_count == MOST_BLOCKS) return INVALID_VALUE;
+    if (!bytes || block_count == MAX_BLOCKS) return INVALID_VALUE;
     int access = on_host || setting("STUB_KEEPS", 0) ? PROT_READ | PROT_WRITE : PROT_NONE;
     *address = mmap(NULL, bytes + 1, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (*address == MAP_FAILED) return OUT_OF_MEMORY;

@@ -12,7 +12,7 @@ from nybble import NybbleError
 from nybble.gpu.weights import DenseWeight, Int4Weight, as_dense
 from nybble.models import families
 from nybble.models.checkpoint import nibbles
-from nybble.models.checkpoint.metadata import Outline
+from nybble.models.checkpoint.metadata import WeightMetadata
 from nybble.models.checkpoint.reader import open_weights
 from nybble.models.checkpoint.writer import layer_tensors, outer_tensors, quantization_config
 from nybble.models.config import read_config
@@ -83,8 +83,8 @@ def test_the_ranks_parts_add_up_to_the_stored_matrices(tmp_path, format, ranks, 
         output += times(attended[:, shard.cut("o").inputs], layer.o)
         mlp += times(np.tanh(times(x, layer.gate)) * times(x, layer.up), layer.down)
         assert getattr(layer.down, "order", None) is None
-        for outline in (weights.outline(), Outline(config, tied=False)):
-            blank = outline.layer(0, shard)
+        for metadata in (weights.metadata(), WeightMetadata(config, tied=False)):
+            blank = metadata.layer(0, shard)
             assert [form(getattr(blank, role)) for role in ROLES] == [
                 form(getattr(layer, role)) for role in ROLES
             ]
@@ -159,7 +159,7 @@ def test_a_head_with_an_act_order_is_expanded(tmp_path):
     head = {f"lm_head.{end}": tensors[f"{LAYER}.self_attn.q_proj.{end}"] for end in GPTQ_ENDS}
     _, weights = load(edit(tmp_path, head | {"lm_head.weight": None}))
     assert np.array_equal(weights.head().values, oracle.matrix(head, "lm_head", FORMATS["gptq"]))
-    assert form(weights.outline().head()) == form(weights.head())
+    assert form(weights.metadata().head()) == form(weights.head())
 
 
 @pytest.mark.parametrize("format", ["gptq", "w4a16", "w8a8", "smooth-quant"])
@@ -212,7 +212,7 @@ def test_experts_and_plain_layers_each_split_by_their_own_width(tmp_path, ranks)
 
 
 def test_the_manuals_new_family_works_as_written(tmp_path, monkeypatch):
-    manual = (Path(__file__).parents[2] / "docs/models.md").read_text("utf-8")
+    manual = (Path(__file__).parents[3] / "docs/models.md").read_text("utf-8")
     row = re.search(r'"fused_llama": (.*),', manual)[1]
     monkeypatch.setitem(FAMILIES, "fused_llama", eval(row, dict(vars(families))))
     layer = load(write(tmp_path, None, model_type="fused_llama"))[1].layer(0)

@@ -100,7 +100,7 @@ def test_a_header_describes_only_arrays_that_can_exist(tmp_path, name, shape, me
     ids=range(5),
 )
 def test_a_pickle_cannot_ask_for_more_than_its_file_holds(tmp_path, make, message, monkeypatch):
-    monkeypatch.setattr(pickled, "MOST_INSTRUCTIONS", 500)
+    monkeypatch.setattr(pickled, "MAX_INSTRUCTIONS", 500)
     with torch_names():
         (tmp_path / TORCH_SINGLE).write_bytes(make())
     with pytest.raises(NybbleError, match=message):

@@ -55,7 +55,7 @@ def in_a_batch_of(size):
 
 
 def in_chunks(runner):
-    return answer(plain_loop(runner, slots=1, step_tokens=21, step_picks=1), SUBJECT)
+    return answer(plain_loop(runner, slots=1, step_tokens=21, step_samples=1), SUBJECT)
 
 
 def from_pages_of_an_answer(runner):

@@ -13,7 +13,7 @@ from nybble.server.engine.loop import StepLoop
 from support.draining import drain
 from support.fake_runner import END, LETTERS, PIECES, FakeRunner, solo
 
-LIMITS = Limits(slots=16, session_len=256, pages=64, step_tokens=64, step_picks=16)
+LIMITS = Limits(slots=16, session_len=256, pages=64, step_tokens=64, step_samples=16)
 
 
 def start(pieces=PIECES):

@@ -1,4 +1,4 @@
-"""Pictures through chunks, the prefix cache, preemption and ranks."""
+"""Images through chunks, the prefix cache, preemption and ranks."""
 
 from dataclasses import replace
 from hashlib import sha256
@@ -8,7 +8,7 @@ import pytest
 
 from nybble.gpu.sampling import Sampling
 from nybble.models.vision.encoder import Encoder
-from nybble.server.engine.ipc.messages import EngineOptions, Generate, View
+from nybble.server.engine.ipc.messages import EngineOptions, Generate, ImageTile
 from nybble.server.engine.loop import StepLoop
 from nybble.server.engine.startup.start import start_runner
 from nybble.tools.dev.synthetic.vision import write_vision_checkpoint
@@ -27,45 +27,45 @@ def folder(tmp_path_factory):
     return folder
 
 
-def request(id, picture, max_tokens=6):
-    rng, views = np.random.default_rng(picture), []
+def request(id, image, max_tokens=6):
+    rng, tiles = np.random.default_rng(image), []
     for start in STARTS:
         pixels = rng.bytes(SIDE * SIDE * 3)
-        views.append(View(start, start + TOKENS, SIDE, SIDE, pixels, sha256(pixels).digest()))
+        tiles.append(ImageTile(start, start + TOKENS, SIDE, SIDE, pixels, sha256(pixels).digest()))
     prompt = np.random.default_rng(0).integers(3, 200, 134).tolist()
-    return Generate(id, prompt, max_tokens, Sampling(temperature=0, top_logprobs=3), views=tuple(views))
+    return Generate(id, prompt, max_tokens, Sampling(temperature=0, top_logprobs=3), tiles=tuple(tiles))
 
 
 def logprobs(outputs):
     return np.array([[top[1] for top in token.top] for output in outputs for token in output.tokens])
 
 
-def alone(runner, picture, max_tokens=6):
-    return logprobs(drain(StepLoop(runner), request(0, picture, max_tokens))[0])
+def alone(runner, image, max_tokens=6):
+    return logprobs(drain(StepLoop(runner), request(0, image, max_tokens))[0])
 
 
 @pytest.mark.parametrize(("device", "bound"), [("cpu", 1e-4), ("emulator", 0.01)])
 def test_chunks_hits_and_company_change_no_answer(folder, device, bound):
     runner, _ = start_runner(EngineOptions(folder=str(folder), device=device, **SIZES))
-    owed = [alone(runner, picture, 1) for picture in (0, 1)]
+    owed = [alone(runner, image, 1) for image in (0, 1)]
     assert np.abs(owed[0] - owed[1]).max() > 5 * bound
 
     loop = StepLoop(runner, replace(runner.limits, slots=4, step_tokens=32))
     for turn, hit in enumerate((0, 128)):
         outputs = drain(loop, request(0, 0, 1), request(1, 1, 1))
-        for picture in (0, 1):
-            assert outputs[picture][0].cached_tokens == hit, turn
-            assert np.abs(logprobs(outputs[picture]) - owed[picture]).max() < bound
+        for image in (0, 1):
+            assert outputs[image][0].cached_tokens == hit, turn
+            assert np.abs(logprobs(outputs[image]) - owed[image]).max() < bound
 
 
-def test_a_preempted_request_encodes_its_pictures_again(folder):
+def test_a_preempted_request_encodes_its_images_again(folder):
     runner, _ = start_runner(EngineOptions(folder=str(folder), device="cpu", **SIZES))
-    owed = [alone(runner, picture, 120) for picture in range(3)]
+    owed = [alone(runner, image, 120) for image in range(3)]
     loop = StepLoop(runner, replace(runner.limits, pages=9))
-    outputs = drain(loop, *(request(picture, picture, 120) for picture in range(3)))
+    outputs = drain(loop, *(request(image, image, 120) for image in range(3)))
     assert loop.preemptions
-    for picture in range(3):
-        assert np.abs(logprobs(outputs[picture]) - owed[picture]).max() < 1e-4
+    for image in range(3):
+        assert np.abs(logprobs(outputs[image]) - owed[image]).max() < 1e-4
 
 
 def test_a_view_is_encoded_once_however_it_is_cut_and_not_at_all_within_a_hit(folder, monkeypatch):

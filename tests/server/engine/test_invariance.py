@@ -100,7 +100,7 @@ def test_after_preemption_in_mid_answer(runner, subject, alone, rival_tokens):
 
 
 def test_a_prompt_scored_in_chunks_and_across_preemption_matches_the_oracle(folder, runner):
-    loop = StepLoop(runner, replace(runner.limits, pages=4, step_picks=8))
+    loop = StepLoop(runner, replace(runner.limits, pages=4, step_samples=8))
     prompt = text(0, 120)
     outputs = drain(loop, Generate(1, text(1, 117), 20), Generate(0, prompt, 0, score_prompt=True))[0]
     scores = [token for output in outputs for token in output.prompt_tokens]

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from safetensors.numpy import load_file, save_file
 
 from nybble import NybbleError
-from nybble.models.checkpoint import metadata as outline
+from nybble.models.checkpoint import metadata as metadata
 from nybble.server.engine.ipc.messages import EngineOptions
 from nybble.server.engine.startup.start import start_runner
 from nybble.tools.cli import nybble
@@ -85,8 +85,8 @@ def test_two_ranks(tmp_path, model, device):
 @pytest.mark.parametrize(("format", "weight_bytes"), [("awq", 0.5 + 5 / 128), ("w8a8", 1)])
 def test_the_plan_counts_every_expert_and_looks_at_one(tmp_path, monkeypatch, format, weight_bytes):
     (tmp_path / "config.json").write_text(json.dumps(QWEN3_30B | {"quantization_config": FORMATS[format]}))
-    stored, seen = outline.usually_stored, set()
-    monkeypatch.setattr(outline, "usually_stored", lambda place: seen.add(place.expert) or stored(place))
+    stored, seen = metadata.usually_stored, set()
+    monkeypatch.setattr(metadata, "usually_stored", lambda place: seen.add(place.expert) or stored(place))
     planned = plan(tmp_path, "--gpu-memory-gib", "80")
     weights = 48 * 2048 * (128 * 3 * 768 + 9216) * weight_bytes + 2 * 151936 * 2048 * 2
     assert planned["fits"] and weights < planned["ranks"][0]["weights_bytes"] < 1.01 * weights

@@ -8,13 +8,13 @@ from nybble.gpu.spans import Limits
 from nybble.server.engine.ipc.messages import Generate
 from nybble.server.engine.loop import StepLoop
 from support.draining import drain
-from support.fake_runner import POISON, VOCAB, FakeRunner, make_view, solo
+from support.fake_runner import POISON, VOCAB, FakeRunner, make_tile, solo
 
 SESSION_LEN = 512
 
 
-def start(slots=4, pages=32, step_tokens=100, step_picks=10):
-    runner = FakeRunner(Limits(slots, SESSION_LEN, pages, step_tokens, step_picks))
+def start(slots=4, pages=32, step_tokens=100, step_samples=10):
+    runner = FakeRunner(Limits(slots, SESSION_LEN, pages, step_tokens, step_samples))
     return runner, StepLoop(runner)
 
 
@@ -38,7 +38,7 @@ def cached(loop, prompt):
 
 
 def shapes(step):
-    return [(span.start, span.stop, span.picks) for span in step]
+    return [(span.start, span.stop, span.samples) for span in step]
 
 
 def test_a_step_is_submitted_before_the_one_ahead_of_it_is_read():
@@ -78,9 +78,9 @@ def test_short_prompts_pass_a_long_one_with_at_most_half_of_each_step():
     ("more", "beside"),
     [
         ({"score_prompt": True}, (10, 19, 9)),
-        ({"views": tuple(make_view(at, at + 10, bytes([at])) for at in (0, 10, 20))}, (10, 20, 0)),
+        ({"tiles": tuple(make_tile(at, at + 10, bytes([at])) for at in (0, 10, 20))}, (10, 20, 0)),
     ],
-    ids=["picks", "views"],
+    ids=["samples", "tiles"],
 )
 def test_a_short_prompt_passes_one_that_is_long_for_another_reason_than_its_tokens(more, beside):
     runner, loop = start()
@@ -90,25 +90,25 @@ def test_a_short_prompt_passes_one_that_is_long_for_another_reason_than_its_toke
 
 def test_a_view_in_which_a_hit_ends_counts_among_those_of_the_step():
     runner, loop = start(step_tokens=512)
-    requests = [Generate(id, text(0, 80), 1, views=(make_view(2, 70, bytes([id])),)) for id in range(4)]
+    requests = [Generate(id, text(0, 80), 1, tiles=(make_tile(2, 70, bytes([id])),)) for id in range(4)]
     run(loop, *requests)
     runner.steps.clear()
     run(loop, *requests)
     assert [shapes(step) for step in runner.steps] == [[(64, 80, 1)] * 2] * 2
 
 
-def test_a_step_encodes_only_its_share_of_views():
+def test_a_step_encodes_only_its_share_of_tiles():
     runner, loop = start(step_tokens=512)
-    views = tuple(make_view(at, at + 8, bytes([at])) for at in range(2, 52, 10))
-    run(loop, Generate(0, text(0, 60), 1, views=views), Generate(1, text(1, 12), 1, views=views[:1]))
+    tiles = tuple(make_tile(at, at + 8, bytes([at])) for at in range(2, 52, 10))
+    run(loop, Generate(0, text(0, 60), 1, tiles=tiles), Generate(1, text(1, 12), 1, tiles=tiles[:1]))
     assert [shapes(step) for step in runner.steps] == [[(0, 22, 0)], [(22, 42, 0)], [(42, 60, 1), (0, 12, 1)]]
 
 
-def test_a_hit_needs_the_same_picture_in_the_same_place():
+def test_a_hit_needs_the_same_image_in_the_same_place():
     _, loop = start()
 
-    def hit(*view):
-        request = Generate(0, text(0, 300), 1, views=(make_view(*view),))
+    def hit(*tile):
+        request = Generate(0, text(0, 300), 1, tiles=(make_tile(*tile),))
         return run(loop, request)[0][-1].cached_tokens
 
     assert hit(100, 200, b"cat") == 0
@@ -179,7 +179,7 @@ def test_the_cache_loses_its_oldest_prefix_first_and_from_the_end():
 
 
 def test_scoring_keeps_to_the_picks_of_a_step_and_skips_the_cache():
-    runner, loop = start(step_picks=50)
+    runner, loop = start(step_samples=50)
     cached(loop, text(0, 130))
     runner.steps.clear()
     run(loop, Generate(0, text(0, 130), 0, score_prompt=True))

@@ -12,7 +12,7 @@ from nybble.gpu.sampling import Sampling
 from nybble.gpu.spans import PAGE_TOKENS, Limits
 from nybble.server.engine.ipc.messages import Generate, PackedPrompt
 from nybble.server.engine.loop import StepLoop
-from support.fake_runner import END, PIECES, POISON, VOCAB, FakeRunner, make_view, solo
+from support.fake_runner import END, PIECES, POISON, VOCAB, FakeRunner, make_tile, solo
 
 # Prompts are strung from a few blocks, so equal pages turn up after both equal and different beginnings.
 BLOCKS = [random.Random(block).choices(range(VOCAB), k=PAGE_TOKENS) for block in range(2)]
@@ -31,8 +31,8 @@ def spell(answer):
 def alone(request, choice):
     """A choice as a request of its own."""
     more = [(array("i", each.ids).tolist(), each.max_tokens) for each in request.more_prompts]
-    prompt, max_tokens = [(request.prompt, request.max_tokens), *more][choice // request.samples]
-    scored = request.score_prompt and not choice % request.samples
+    prompt, max_tokens = [(request.prompt, request.max_tokens), *more][choice // request.n]
+    scored = request.score_prompt and not choice % request.n
     fields = {"max_tokens": max_tokens, "sampling": request.sampling_of(choice), "score_prompt": scored}
     return msgspec.structs.replace(request, prompt=prompt, **fields)
 
@@ -50,7 +50,7 @@ def make_traffic(rng, roomy):
         session_len=session_pages * PAGE_TOKENS - rng.choice([0, 0, 1, 20]),
         pages=session_pages * slots if roomy else session_pages + rng.choice([0, 0, 1, 2]),
         step_tokens=slots + rng.choice([0, 7, 60, 64, 130, 500]),
-        step_picks=slots + rng.choice([0, 3, 50, 500]),
+        step_samples=slots + rng.choice([0, 3, 50, 500]),
         drafts=rng.choice([0, 7]),
     )
     requests, events, step = [], defaultdict(list), 0
@@ -76,15 +76,15 @@ def make_traffic(rng, roomy):
             request = msgspec.structs.replace(
                 request, grammar=GRAMMAR, stop_ids=frozenset([END]), min_tokens=0
             )
-        if rng.random() < 0.2:  # from few places and pictures, so that equal ones meet
+        if rng.random() < 0.2:  # from few places and images, so that equal ones meet
             places = sorted(rng.sample([(0, 9), (9, 40), (50, 70), (70, 128), (130, 190)], 3))
-            views = [make_view(*at, rng.choice([b"cat", b"dog"])) for at in places if at[1] <= len(prompt)]
-            request = msgspec.structs.replace(request, views=tuple(views))
+            tiles = [make_tile(*at, rng.choice([b"cat", b"dog"])) for at in places if at[1] <= len(prompt)]
+            request = msgspec.structs.replace(request, tiles=tuple(tiles))
         elif requests and rng.random() < 0.2:
             others = [PackedPrompt(array("i", each.prompt).tobytes(), 3) for each in requests[-2:]]
             request = msgspec.structs.replace(request, more_prompts=tuple(others))
         whose = {"caller": rng.choice([b"", b"", b"a", b"b"]), "priority": rng.choice([0, 0, 0, -1, 1])}
-        request = msgspec.structs.replace(request, samples=rng.choice([1, 1, 1, 2, 5]), **whose)
+        request = msgspec.structs.replace(request, n=rng.choice([1, 1, 1, 2, 5]), **whose)
         requests.append(request)
         step += rng.choice([0, 0, 0, 0, 1, 2, 30])
         events[step].append(request)
@@ -106,7 +106,7 @@ def play(limits, events):
             else:
                 loop.cancel(*event)
                 cancelled.add(event)
-        for _, compiled in loop._guides.compiling.values():  # so that a seed always plays the same way
+        for _, compiled in loop._matchers.compiling.values():  # so that a seed always plays the same way
             compiled.result()
         submitted = len(runner.steps)
         for output in loop.step():
@@ -148,7 +148,7 @@ def test_every_request_gets_its_solo_output_and_nothing_leaks(seed):
 
     assert loop.free_pages == limits.pages
     assert (loop.stats.running, loop.stats.waiting, loop.stats.kv_usage) == (0, 0, 0)
-    assert not (loop._guides.active or loop._arrivals or loop._queue_seconds or loop._unwanted)
+    assert not (loop._matchers.active or loop._arrivals or loop._queue_seconds or loop._unwanted)
     queue = loop._scheduler._queue
     assert not (queue.running or queue._lines or queue._loads), "something is kept for a caller who has gone"
     for before, ahead in zip(runner.steps, runner.ahead[1:], strict=False):
@@ -163,7 +163,7 @@ def test_every_request_gets_its_solo_output_and_nothing_leaks(seed):
 @given(st.integers(0, 2**32))
 def test_with_room_in_the_pool_and_no_rival_a_stream_gets_a_token_every_step(seed):
     limits, _, events = make_traffic(random.Random(seed), roomy=True)
-    plain = {"caller": b"", "samples": 1, "more_prompts": ()}
+    plain = {"caller": b"", "n": 1, "more_prompts": ()}
     for each in events.values():
         each[:] = [msgspec.structs.replace(e, **plain) if isinstance(e, Generate) else e for e in each]
     _, loop, outputs, _ = play(limits, events)
@@ -187,7 +187,7 @@ def test_nothing_starves_under_an_endless_stream_of_others(seed):
     for id in range(100, 30_000):
         if loop.stats.waiting < 50:
             whose = {"caller": rng.choice([b"", b"a", b"b", b"%d" % id]), "priority": -id}
-            loop.add(Generate(id, [id % VOCAB] * rng.choice([1, 62]), 4, samples=rng.choice([1, 3]), **whose))
+            loop.add(Generate(id, [id % VOCAB] * rng.choice([1, 62]), 4, n=rng.choice([1, 3]), **whose))
         loop.step()
         if not any(each in loop._scheduler for each in left):
             return

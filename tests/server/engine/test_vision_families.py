@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from nybble.models.vision.families import VISION_FAMILIES
-from nybble.server.engine.ipc.messages import EngineOptions, Generate, View
+from nybble.server.engine.ipc.messages import EngineOptions, Generate, ImageTile
 from nybble.server.engine.loop import StepLoop
 from nybble.server.engine.startup.start import start_runner
 from support.devices import GPU_BYTES, AsGpu
@@ -30,24 +30,24 @@ def start(folder, device, driver=None, **more):
     return start_runner(EngineOptions(folder=str(folder), device=device, **sizes, **more), driver)[0]
 
 
-def errors(runner, folder, name, pictures=0):
+def errors(runner, folder, name, images=0):
     ids, bounds = CASES[name].prompt(folder)
-    views = tuple(
-        View(*bound, *view.shape[:2], view.tobytes(), sha256(view).digest())
-        for bound, view in zip(bounds, CASES[name].views(pictures), strict=True)
+    tiles = tuple(
+        ImageTile(*bound, *tile.shape[:2], tile.tobytes(), sha256(tile).digest())
+        for bound, tile in zip(bounds, CASES[name].tiles(images), strict=True)
     )
-    (outputs,) = drain(StepLoop(runner), Generate(0, ids, 0, score_prompt=True, views=views)).values()
+    (outputs,) = drain(StepLoop(runner), Generate(0, ids, 0, score_prompt=True, tiles=tiles)).values()
     got = [token.logprob for output in outputs for token in output.prompt_tokens]
     return np.abs(np.subtract(got, json.loads(ANSWERS.read_text())[name]))
 
 
 @pytest.mark.parametrize(("name", "device"), RUNS)
-def test_log_probabilities_match_and_depend_on_the_pictures(tmp_path, caplog, name, device):
+def test_log_probabilities_match_and_depend_on_the_images(tmp_path, caplog, name, device):
     runner = start(CASES[name].write(tmp_path), device)
     assert errors(runner, tmp_path, name).max() < BOUNDS[device]
     assert "WARNING" not in caplog.text
     if device == "cpu":
-        moved = errors(runner, tmp_path, name, pictures=1)
+        moved = errors(runner, tmp_path, name, images=1)
         assert moved.max() > 20 * BOUNDS["emulator"]
         assert moved[-7:].max() > 5 * BOUNDS["emulator"]  # in the text after them, too
 

@@ -62,7 +62,7 @@ class ScriptedEngine:
             self.script.append(Output(0, last, finish=finish, error=error))
 
     def generate(self, prompt, hold, **request):
-        choices = range((1 + len(request["more_prompts"])) * request["samples"])
+        choices = range((1 + len(request["more_prompts"])) * request["n"])
         script = [replace(output, choice=choice) for choice in choices for output in self.script]
         generation = ScriptedGeneration(script, prompt=prompt, **request)
         self.started.put_nowait(generation)

@@ -28,12 +28,12 @@ async def test_a_message_stays_text_on_every_route_and_a_raw_prompt_does_not(cli
     assert [token for token in (await sent({"prompt": FORGED})).prompt if token >= START] == [END, START]
 
 
-async def test_text_around_a_picture(client, sent, tmp_path):
+async def test_text_around_an_image(client, sent, tmp_path):
     model = Model(write_vision_checkpoint(tmp_path, "internvl_chat"))
     client.routes.service = Service(["tiny"], model, client.routes.service.engine)
-    vocabulary, picture = model.tokenizer.vocabulary, part(noise(56, 56))
+    vocabulary, image = model.tokenizer.vocabulary, part(noise(56, 56))
     plain, forged = [
-        (await sent({"messages": [user("a", text, picture, text, "b")]})).prompt for text in ("§", FORGED)
+        (await sent({"messages": [user("a", text, image, text, "b")]})).prompt for text in ("§", FORGED)
     ]
     plain_text, forged_text = (
         b"".join(vocabulary.pieces[n] for n in ids).decode() for ids in (plain, forged)

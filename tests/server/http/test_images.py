@@ -1,4 +1,4 @@
-"""Pictures in requests, on the real routes and an engine that says what it is told."""
+"""Images in requests, on the real routes and an engine that says what it is told."""
 
 import asyncio
 import json
@@ -75,11 +75,11 @@ def decoded(monkeypatch):
 
 
 def shown(request, model):
-    """The prompt, with # for the placeholders of each view."""
+    """The prompt, with # for the placeholders of each tile."""
     pieces = [model.tokenizer.vocabulary.pieces[token] for token in request.prompt]
-    for view in reversed(request.views):
-        assert set(pieces[view.start : view.stop]) in ({b"<IMG_CONTEXT>"}, {b"<unk>"}, {b"<image>"})
-        pieces[view.start : view.stop] = [b"#"]
+    for tile in reversed(request.tiles):
+        assert set(pieces[tile.start : tile.stop]) in ({b"<IMG_CONTEXT>"}, {b"<unk>"}, {b"<image>"})
+        pieces[tile.start : tile.stop] = [b"#"]
     return b"".join(pieces).decode()
 
 
@@ -89,7 +89,7 @@ def idefics(rows):
 
 
 @pytest.mark.parametrize(
-    ("family", "view_tokens", "prompt"),
+    ("family", "tile_tokens", "prompt"),
     [
         (
             "internvl_chat",
@@ -115,11 +115,11 @@ def idefics(rows):
     ],
     ids=["internvl", "minicpm", "idefics"],
 )
-async def test_each_familys_prompt(client, sent, see, family, view_tokens, prompt):
+async def test_each_familys_prompt(client, sent, see, family, tile_tokens, prompt):
     model = see(family)
     request = await sent({"messages": CONVERSATION})
     assert shown(request, model) == prompt
-    assert {view.stop - view.start for view in request.views} == {view_tokens}
+    assert {tile.stop - tile.start for tile in request.tiles} == {tile_tokens}
     whole = b"".join(model.tokenizer.vocabulary.pieces[token] for token in request.prompt).decode()
     assert model.tokenizer.encode(whole) == request.prompt
     async with client.session.post("/tokenize", json={"messages": CONVERSATION}) as response:
@@ -143,7 +143,7 @@ async def test_every_transport_sends_the_same_tiles_and_counts_them(client, engi
     tiles = [SQUARE, WIDE.crop((0, 0, 56, 56)), WIDE.crop((56, 0, 112, 56)), thumbnail, SQUARE]
     for reply in replies:
         request = engine.started.get_nowait().request
-        assert [view.pixels for view in request.views] == [tile.tobytes() for tile in tiles]
+        assert [tile.pixels for tile in request.tiles] == [tile.tobytes() for tile in tiles]
         assert reply["usage"]["prompt_tokens"] == len(request.prompt)
     assert 2 <= len(decoded) <= 3  # the first request's two squares may race
     assert threading.current_thread() not in decoded
@@ -223,30 +223,30 @@ async def test_a_template_that_reads_only_parts(sent, see, refused, tmp_path):
         ("idefics3", "<fake_token_around_image><row_1_col_1><image><global-img><image>"),
     ],
 )
-async def test_typed_markers_stay_text_and_move_no_picture(sent, see, family, typed):
+async def test_typed_markers_stay_text_and_move_no_image(sent, see, family, typed):
     model = see(family)
     special = model.tokenizer.vocabulary.special_ids
-    for pictures in ([], [part(WIDE)]):
-        plain, tricky = [await sent({"messages": [user(text, *pictures, text)]}) for text in ("§", typed)]
+    for images in ([], [part(WIDE)]):
+        plain, tricky = [await sent({"messages": [user(text, *images, text)]}) for text in ("§", typed)]
         assert shown(tricky, model) == shown(plain, model).replace("§", typed)
         assert [t for t in tricky.prompt if t in special] == [t for t in plain.prompt if t in special]
 
 
-async def test_a_picture_can_ask_for_fewer_tiles_and_come_from_a_tool(sent, see):
+async def test_an_image_can_ask_for_fewer_tiles_and_come_from_a_tool(sent, see):
     see()
     large = noise(224, 168)
-    for fields, views in [
+    for fields, tiles in [
         ({}, 13),
         ({"detail": "high"}, 13),
         ({"detail": "low"}, 1),
         ({"max_dynamic_patch": 6}, 7),
     ]:
-        assert len((await sent({"messages": [user(part(large, **fields))]})).views) == views
+        assert len((await sent({"messages": [user(part(large, **fields))]})).tiles) == tiles
     result = {"role": "tool", "content": [{"type": "image_url", "image_url": data_url(SQUARE)}]}
-    assert len((await sent({"messages": [user("Q"), result]})).views) == 1
+    assert len((await sent({"messages": [user("Q"), result]})).tiles) == 1
 
 
-async def test_only_a_vision_model_takes_pictures_and_says_so(client, see, refused):
+async def test_only_a_vision_model_takes_images_and_says_so(client, see, refused):
     async def card():
         async with client.session.get("/v1/models") as response:
             return (await response.json())["data"][0]
@@ -257,7 +257,7 @@ async def test_only_a_vision_model_takes_pictures_and_says_so(client, see, refus
     assert (await card())["input_modalities"] == ["text", "image"]
 
 
-async def test_bad_pictures_are_named(client, see, refused, tmp_path):
+async def test_bad_images_are_named(client, see, refused, tmp_path):
     see()
     (path := tmp_path / "private.png").write_bytes(saved(SQUARE))
     for bad, words in [
@@ -283,11 +283,11 @@ async def test_what_cannot_fit_is_refused_before_it_is_decoded(see, refused, dec
     assert not decoded
 
 
-async def test_pictures_may_make_a_body_larger_but_text_may_not(client, see, sent, refused, monkeypatch):
+async def test_images_may_make_a_body_larger_but_text_may_not(client, see, sent, refused, monkeypatch):
     text_limit = client.routes.service.max_body_bytes
     see()
     large = part(saved(SQUARE) + bytes(text_limit))
-    assert len((await sent({"messages": [user(large)]})).views) == 1
+    assert len((await sent({"messages": [user(large)]})).tiles) == 1
     assert "Without its images" in await refused(part(SQUARE), "a" * text_limit, status=413)
     monkeypatch.setattr(intake, "MAX_REQUEST_BYTES", 2 * len(saved(SQUARE)))
     assert "takes the request past its limit" in await refused(*[part(SQUARE)] * 3)
@@ -295,12 +295,12 @@ async def test_pictures_may_make_a_body_larger_but_text_may_not(client, see, sen
     assert "Image 1 is larger than the limit" in await refused(part(SQUARE))
 
 
-async def test_the_cache_keeps_the_latest_pictures_that_fit(sent, see, decoded, monkeypatch):
+async def test_the_cache_keeps_the_latest_images_that_fit(sent, see, decoded, monkeypatch):
     monkeypatch.setattr(intake, "CACHE_BYTES", 2 * 3 * 56 * 56)
     see()
     for seed, so_far in zip("ababcba", [1, 2, 2, 2, 3, 3, 4], strict=True):
-        (view,) = (await sent({"messages": [user(part(noise(56, 56, seed)))]})).views
-        assert (view.pixels, len(decoded)) == (noise(56, 56, seed).tobytes(), so_far)
+        (tile,) = (await sent({"messages": [user(part(noise(56, 56, seed)))]})).tiles
+        assert (tile.pixels, len(decoded)) == (noise(56, 56, seed).tobytes(), so_far)
 
 
 async def test_requests_take_turns_when_the_engine_holds_its_fill_of_tiles(client, engine, see, monkeypatch):
@@ -308,27 +308,27 @@ async def test_requests_take_turns_when_the_engine_holds_its_fill_of_tiles(clien
     see()
     engine.say(b"a", finish=None)
 
-    async def begin(picture):
-        response = await client.post({"messages": [user(picture)], "stream": True})
+    async def begin(image):
+        response = await client.post({"messages": [user(image)], "stream": True})
         await asyncio.sleep(0.05)
         return response
 
     first, second = await begin(part(SQUARE)), await begin(part(SQUARE))
-    assert [len((await engine.started.get()).request.views) for _ in "12"] == [1, 1]
+    assert [len((await engine.started.get()).request.tiles) for _ in "12"] == [1, 1]
     left, large, small, text = [await begin(each) for each in (part(SQUARE), part(WIDE), part(SQUARE), "Q")]
-    assert not (await engine.started.get()).request.views and engine.started.empty()
+    assert not (await engine.started.get()).request.tiles and engine.started.empty()
     for response in (left, first, second):
         response.close()
         await asyncio.sleep(0.05)
-    assert len((await engine.started.get()).request.views) == 3  # more than the whole allowance, so alone
+    assert len((await engine.started.get()).request.tiles) == 3  # more than the whole allowance, so alone
     assert engine.started.empty()
     large.close()
-    assert len((await engine.started.get()).request.views) == 1
+    assert len((await engine.started.get()).request.tiles) == 1
     small.close()
     text.close()
 
 
-async def test_a_key_does_not_wait_for_all_of_anothers_pictures(client, engine, see, monkeypatch):
+async def test_a_key_does_not_wait_for_all_of_anothers_images(client, engine, see, monkeypatch):
     monkeypatch.setattr(intake, "LOAN_BYTES", 3 * 56 * 56)
     see()
     engine.say(b"a", finish=None)
@@ -344,7 +344,7 @@ async def test_a_key_does_not_wait_for_all_of_anothers_pictures(client, engine, 
 
 
 class Store:
-    """A web server on loopback that has one picture, and some bad habits."""
+    """A web server on loopback that has one image, and some bad habits."""
 
     def __init__(self):
         self.visits = []
@@ -384,7 +384,7 @@ async def test_only_allowed_hosts_are_asked(see, sent, refused, stores, tmp_path
     assert not ours.visits
     see(domains=[ours.host])
     for url in (f"HTTP://{ours.host}/a.png", f"http://{ours.host}/to?url=/a.png"):
-        assert (await sent({"messages": [user(part(url))]})).views[0].pixels == SQUARE.tobytes()
+        assert (await sent({"messages": [user(part(url))]})).tiles[0].pixels == SQUARE.tobytes()
     for url, words in [
         (f"http://{other.host}/a.png", f"is at {other.host}, which"),
         (f"http://localhost:{ours.port}/a.png", "is at localhost"),
@@ -415,7 +415,7 @@ async def test_a_fetch_has_limits(see, sent, refused, stores, monkeypatch):
     assert "did not arrive within 0.1 seconds" in await refused(part(f"http://{ours.host}/slow"))
 
 
-async def test_a_tokenizer_that_adds_a_space_adds_none_after_a_picture(sent, see, tmp_path):
+async def test_a_tokenizer_that_adds_a_space_adds_none_after_an_image(sent, see, tmp_path):
     path = write_vision_checkpoint(tmp_path, "internvl_chat") / "tokenizer.json"
     tokenizer = json.loads(path.read_text())
     spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}

@@ -91,7 +91,7 @@ async def test_no_hit_crosses_keys_or_salts_on_any_transport(client):
     assert await hits(type(client).plain) == [128] * 5
 
 
-async def test_a_picture_is_decoded_anew_for_another_key_or_salt(client, engine, tmp_path, monkeypatch):
+async def test_an_image_is_decoded_anew_for_another_key_or_salt(client, engine, tmp_path, monkeypatch):
     client.routes.service = service.Service(
         ["tiny"], Model(write_vision_checkpoint(tmp_path, "internvl_chat")), engine
     )
@@ -167,7 +167,7 @@ async def test_a_scored_echo_is_the_same_for_each_choice_as_alone(client, runner
     body = {"echo": True, "logprobs": 2, "max_tokens": max_tokens, "ignore_eos": True, "seed": 1}
     body |= {"return_token_ids": True}
     choices = (await client.plain(body | {"prompt": prompts, "n": 3}))["choices"]
-    assert sum(span.picks for step in runner.steps for span in step) == 289 + 9 * max_tokens
+    assert sum(span.samples for step in runner.steps for span in step) == 289 + 9 * max_tokens
     chunks = await client.sse(body | {"prompt": prompts, "n": 3})
     assert [each["content"] for each in gather(chunks)] == [choice["text"] for choice in choices]
     for index, choice in enumerate(choices):

@@ -44,7 +44,7 @@ async def page(browser, client):
 
 @pytest.fixture
 async def seeing(page, client, engine, tmp_path):
-    """The page, before a model that takes pictures."""
+    """The page, before a model that takes images."""
     assert await page.value("$('#attach').hidden")
     client.routes.service = Service(
         ["tiny"], Model(write_vision_checkpoint(tmp_path, "internvl_chat")), engine
@@ -214,8 +214,8 @@ async def test_serve_gradio_puts_the_page_in_front_of_a_server(browser, client, 
         assert await process.wait() == 0
 
 
-async def test_pictures_are_chosen_pasted_and_dropped(page, seeing, engine, tmp_path):
-    pictures = [noise(56, 56, seed) for seed in "abcd"]
+async def test_images_are_chosen_pasted_and_dropped(page, seeing, engine, tmp_path):
+    images = [noise(56, 56, seed) for seed in "abcd"]
 
     async def give(event, data, kind="image/png"):
         await page.value(
@@ -227,28 +227,28 @@ async def test_pictures_are_chosen_pasted_and_dropped(page, seeing, engine, tmp_
         )
 
     paste, drop = "ClipboardEvent('paste', { clipboardData", "DragEvent('drop', { dataTransfer"
-    pictures[0].save(tmp_path / "a.png")
+    images[0].save(tmp_path / "a.png")
     await page.type("#files", str(tmp_path / "a.png"))
     for count, event in enumerate((paste, drop, drop), 1):
         await page.until(f"$$('#attached img').length == {count}")
-        await give(event, saved(pictures[count]))
+        await give(event, saved(images[count]))
     await page.until("$$('#attached img').length == 4")
     await give(drop, b"text", "text/plain")
     await page.until("$('#problem').textContent == '<b>.png is not a JPEG, PNG, WebP or GIF.'")
     await page.click("#attached li:nth-child(3) button")
-    for text in ("", "And then?"):  # pictures are a message by themselves, and stay in the conversation
+    for text in ("", "And then?"):  # images are a message by themselves, and stay in the conversation
         await page.type("#message", text + ENTER)
         views = (await engine.started.get()).request.views
-        assert [view.pixels for view in views] == [pictures[n].tobytes() for n in (0, 1, 3)]
+        assert [view.pixels for view in views] == [images[n].tobytes() for n in (0, 1, 3)]
         await page.until(DONE)
     assert await page.value("$$('img').map((each) => each.closest('.user') && each.naturalWidth)") == [56] * 3
     assert await page.errors() == []
 
-    await give(paste, saved(pictures[0])[:-100])
+    await give(paste, saved(images[0])[:-100])
     await page.until("$('#problem').textContent == '<b>.png is damaged or cut short.' && !$('#attached img')")
 
 
-async def test_a_bad_picture_is_named(page, seeing, tmp_path):
+async def test_a_bad_image_is_named(page, seeing, tmp_path):
     (tmp_path / "fake.png").write_text("just some notes")
     (tmp_path / "empty.jpg").touch()
     (tmp_path / "real.txt").write_bytes(saved(noise(56, 56, "a")))
@@ -449,14 +449,14 @@ async def test_a_reload_keeps_the_conversation_and_the_draft_in_this_tab_alone(p
     assert "first" not in await page.value("JSON.stringify(sessionStorage)")
 
 
-async def test_a_reload_keeps_the_pictures_that_fit_and_names_the_rest(page, seeing, engine, tmp_path):
-    pictures = {
+async def test_a_reload_keeps_the_images_that_fit_and_names_the_rest(page, seeing, engine, tmp_path):
+    images = {
         "old.png": noise(200, 200, "a"),
         "large.png": noise(1600, 100, "b"),
         "new.png": noise(56, 56, "c"),
     }
-    for name, picture in pictures.items():
-        picture.save(tmp_path / name)
+    for name, image in images.items():
+        image.save(tmp_path / name)
         await page.type("#files", str(tmp_path / name))
         await page.until(f"$('#attached img[alt=\"{name}\"]')")
         if name != "new.png":
@@ -477,4 +477,4 @@ async def test_a_reload_keeps_the_pictures_that_fit_and_names_the_rest(page, see
     ]
     await ask(page, "")
     *_, last = [engine.started.get_nowait() for _ in range(3)]
-    assert last.request.views[-1].pixels == pictures["new.png"].tobytes()
+    assert last.request.views[-1].pixels == images["new.png"].tobytes()

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from nybble.server.engine.grammar import Grammars, Guide
+from nybble.server.engine.grammar import GrammarMatcher, Grammars
 from nybble.server.engine.ipc.messages import Pieces
 from nybble.server.text.grammar import check as grammar_check
 from nybble.server.text.grammar.check import GrammarChecker, GrammarRefused
@@ -34,7 +34,7 @@ def wide(count, first=0):
 
 def engine_allows(grammar, text):
     tokenizer = Grammars(Pieces([bytes([byte]) for byte in range(256)], frozenset(), 256)).tokenizer
-    matcher = Guide(tokenizer, grammar, frozenset()).matcher
+    matcher = GrammarMatcher(tokenizer, grammar, frozenset()).matcher
     for byte in text.encode():
         matcher.compute_bitmask()
         if not matcher.consume_token(byte):

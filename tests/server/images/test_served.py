@@ -1,4 +1,4 @@
-"""Pictures all the way to a real engine, through `nybble serve` and `pipeline`."""
+"""Images all the way to a real engine, through `nybble serve` and `pipeline`."""
 
 import subprocess
 import sys
@@ -57,9 +57,9 @@ def score(response):
     return response.input_token_len, pytest.approx(response.logprobs[0][response.token_ids[0]], abs=1e-4)
 
 
-def test_the_prefix_cache_knows_a_picture_by_its_pixels(folder, host):
-    def ask(picture):
-        messages = [user(part(picture), "Q" * 200)]
+def test_the_prefix_cache_knows_an_image_by_its_pixels(folder, host):
+    def ask(image):
+        messages = [user(part(image), "Q" * 200)]
         reply = server.post(
             "/v1/chat/completions", messages=messages, max_tokens=1, temperature=0, logprobs=True
         )
@@ -119,7 +119,7 @@ def test_a_string_in_a_message_gets_the_servers_rules(pipe, folder, host):
             listed(("Q", url.replace("127.0.0.1", "localhost")), SHORT)
 
 
-def test_pictures_go_where_the_prompt_says_and_last_through_a_chat(pipe):
+def test_images_go_where_the_prompt_says_and_last_through_a_chat(pipe):
     placed = pipe((f"A{IMAGE_TOKEN}B{IMAGE_TOKEN}C", [FIRST, SECOND]), SHORT)
     assert score(placed) == score(pipe([user("A", part(FIRST), "B", part(SECOND), "C")], SHORT))
     assert score(placed) != score(pipe([user("A", part(SECOND), "B", part(FIRST), "C")], SHORT))
@@ -147,11 +147,11 @@ TEXT_ONLY = """
 import sys, nybble, nybble.tools.serve, nybble.server.http.routes
 with nybble.pipeline(sys.argv[1], device="cpu", vision_config=nybble.VisionConfig()) as pipe:
     assert len(pipe(("two", "prompts"), nybble.GenerationConfig(max_new_tokens=1))) == 2
-for_pictures = ("PIL", "nybble.server.images", "nybble.models.vision")
-print([name for name in sys.modules if name.startswith(for_pictures)])
+for_images = ("PIL", "nybble.server.images", "nybble.models.vision")
+print([name for name in sys.modules if name.startswith(for_images)])
 """
 
 
-def test_a_text_model_imports_nothing_for_pictures(tmp_path):
+def test_a_text_model_imports_nothing_for_images(tmp_path):
     command = [sys.executable, "-c", TEXT_ONLY, write_checkpoint(tmp_path)]
     assert subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout == "[]\n"

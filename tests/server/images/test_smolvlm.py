@@ -32,7 +32,7 @@ ANSWERS = {  # the prompt's length and the hash of its ids; the answer, and its 
         " In this image we can see a house. In the background there is the sun.",
         -7.791,
     ),
-    "no picture": (15, "3066912dd0b2", " The capital of France is Paris.", -0.643),
+    "no image": (15, "3066912dd0b2", " The capital of France is Paris.", -0.643),
 }
 
 

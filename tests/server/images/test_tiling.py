@@ -68,8 +68,8 @@ def test_tiles_are_the_publishers(family, size, shapes, digest):
 @given(st.sampled_from(list(TILINGS.values())), SIDES, SIDES, st.none() | st.integers(1, 128))
 def test_any_size_gives_views_that_the_encoder_takes(tiling, width, height, most):
     layout = tiling.layout((width, height), most)
-    views = sum(sheet.columns * sheet.rows for sheet in layout.sheets)
-    assert layout.text.count(tiling.markers[0]) == views <= (1 if most == 1 else (most or 16) + 1)
+    tiles = sum(sheet.columns * sheet.rows for sheet in layout.sheets)
+    assert layout.text.count(tiling.markers[0]) == tiles <= (1 if most == 1 else (most or 16) + 1)
     for sheet in layout.sheets:
         assert min(map(min, sheet.sizes)) > 0
         across, down = sheet.sizes[-1][0] / sheet.columns, sheet.sizes[-1][1] / sheet.rows

@@ -31,20 +31,20 @@ def loaded(model, folder):
     return model.float().eval()
 
 
-def normalised(views, mean, deviation):
-    return [torch.tensor((view / 255 - mean) / deviation).float().permute(2, 0, 1) for view in views]
+def normalised(tiles, mean, deviation):
+    return [torch.tensor((tile / 255 - mean) / deviation).float().permute(2, 0, 1) for tile in tiles]
 
 
-def internvl(folder, ids, bounds, views):
+def internvl(folder, ids, bounds, tiles):
     from internvl.model.internvl_chat import InternVLChatConfig, InternVLChatModel
 
     model = loaded(InternVLChatModel(InternVLChatConfig.from_pretrained(folder)), folder)
     model.img_context_token_id = PLACEHOLDER
-    pixels = torch.stack(normalised(views, np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])))
-    return model(pixels, ids, image_flags=torch.ones(len(views), 1), use_cache=False).logits
+    pixels = torch.stack(normalised(tiles, np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])))
+    return model(pixels, ids, image_flags=torch.ones(len(tiles), 1), use_cache=False).logits
 
 
-def minicpmv(folder, ids, bounds, views):
+def minicpmv(folder, ids, bounds, tiles):
     with mock.patch("logging.FileHandler", lambda **_: logging.NullHandler()):
         from minicpmv.modeling_minicpmv import MiniCPMV
 
@@ -52,24 +52,24 @@ def minicpmv(folder, ids, bounds, views):
     settings["vision_config"] = Idefics2VisionConfig(**settings["vision_config"])
     model = loaded(MiniCPMV(transformers.LlamaConfig(**settings)), folder)
     strips = [
-        torch.nn.functional.unfold(view, 14, stride=14).reshape(3, 14, 14, -1).transpose(2, 3).flatten(2)
-        for view in normalised(views, 0.5, 0.5)
+        torch.nn.functional.unfold(tile, 14, stride=14).reshape(3, 14, 14, -1).transpose(2, 3).flatten(2)
+        for tile in normalised(tiles, 0.5, 0.5)
     ]
     data = {
         "input_ids": ids,
         "position_ids": torch.arange(ids.shape[1])[None],
         "pixel_values": [strips],
-        "tgt_sizes": [torch.tensor([view.shape[:2] for view in views]) // 14],
+        "tgt_sizes": [torch.tensor([tile.shape[:2] for tile in tiles]) // 14],
         "image_bound": [torch.tensor(bounds)],
     }
     return model(data).logits
 
 
-def idefics3(folder, ids, bounds, views):
+def idefics3(folder, ids, bounds, tiles):
     config = transformers.Idefics3Config.from_pretrained(folder)
     assert config.image_token_id == PLACEHOLDER
     model = loaded(transformers.Idefics3ForConditionalGeneration(config), folder)
-    return model(ids, pixel_values=torch.stack(normalised(views, 0.5, 0.5))[None], use_cache=False).logits
+    return model(ids, pixel_values=torch.stack(normalised(tiles, 0.5, 0.5))[None], use_cache=False).logits
 
 
 def find_the_code(internvl_checkout, cookbook):
@@ -87,7 +87,7 @@ def answer(case):
     with tempfile.TemporaryDirectory() as scratch:
         ids, bounds = case.prompt(folder := case.write(Path(scratch)))
         run = {"internvl_chat": internvl, "minicpmv": minicpmv, "idefics3": idefics3}[case.family]
-        logprobs = run(folder, torch.tensor([ids]), bounds, case.views())[0].log_softmax(-1)
+        logprobs = run(folder, torch.tensor([ids]), bounds, case.tiles())[0].log_softmax(-1)
     return [round(logprobs[position, token].item(), 4) for position, token in enumerate(ids[1:])]
 
 

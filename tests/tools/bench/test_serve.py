@@ -13,7 +13,7 @@ from click.testing import CliRunner
 
 from nybble import NybbleError
 from nybble.tools.bench.load_report import format_table, summarize
-from nybble.tools.bench.load_run import Timing, Usage, run_load
+from nybble.tools.bench.load_run import ReportedUsage, Timing, run_load
 from nybble.tools.bench.load_traffic import Traffic
 from nybble.tools.bench.load_transports import read_events
 from nybble.tools.bench.serve import serve
@@ -28,7 +28,7 @@ class Mock:
     def __init__(self):
         self.bodies = []
         self.faults = {}  # by order of arrival
-        self.open = self.most_open = 0
+        self.open = self.max_open = 0
         self.hold_for = 1  # answer nobody until this many are open
         self.gate = asyncio.Event()
         self.sockets = 0
@@ -40,7 +40,7 @@ class Mock:
         fault = self.faults.get(len(self.bodies))
         self.bodies.append(body)
         self.open += 1
-        self.most_open = max(self.most_open, self.open)
+        self.max_open = max(self.max_open, self.open)
         if self.open >= self.hold_for:
             self.gate.set()
         await self.gate.wait()
@@ -172,7 +172,7 @@ async def test_the_concurrency_is_reached_and_kept_and_a_rate_has_no_cap(mock, t
         mock.url, f"--transport {transport} --requests 120 --output-tokens 2 --seed 0 {pace}"
     )
     assert "120 completed, 0 failed" in result.output
-    assert mock.most_open == most
+    assert mock.max_open == most
 
 
 @both_transports
@@ -281,8 +281,8 @@ async def test_events_survive_any_cut():
 def test_figures_match_a_worked_example():
     report = summarize(
         [
-            Timing(start=10, end=12, chunks=[11, 11.5, 12], usage=Usage(100, 5)),
-            Timing(start=11, end=14, chunks=[14], usage=Usage(50, 1)),
+            Timing(start=10, end=12, chunks=[11, 11.5, 12], usage=ReportedUsage(100, 5)),
+            Timing(start=11, end=14, chunks=[14], usage=ReportedUsage(50, 1)),
             Timing(start=12, end=15, chunks=[12.1, 12.2], failure="lost"),
         ]
     )

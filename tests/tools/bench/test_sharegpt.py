@@ -7,7 +7,7 @@ import pytest
 
 from nybble import NybbleError
 from nybble.tools.bench import sharegpt
-from nybble.tools.bench.sharegpt import Exchange, sample_exchanges
+from nybble.tools.bench.sharegpt import FirstTurn, sample_exchanges
 
 TURNS = [
     [("human", "why is the café shut"), ("gpt", "it is a holiday today"), ("human", "oh"), ("gpt", "yes")],
@@ -24,7 +24,7 @@ TURNS = [
     [("human", "why is the café shut"), ("gpt", "the same question once more")],
     [],
 ]
-WANTED = {Exchange("why is the café shut", 5), Exchange("go on from there", 4)}
+WANTED = {FirstTurn("why is the café shut", 5), FirstTurn("go on from there", 4)}
 
 
 def records(turns="conversations", speaker="from", text="value", names=None, wrap=str):
@@ -73,7 +73,7 @@ def test_the_seed_picks_the_conversations(tmp_path):
 
 def test_half_a_surrogate_pair_is_replaced(tmp_path):
     data = FORMS["list"].replace("go on", "go\\ud83d on")
-    assert Exchange("go? on from there", 4) in sample(tmp_path, data)
+    assert FirstTurn("go? on from there", 4) in sample(tmp_path, data)
 
 
 @pytest.mark.parametrize(
@@ -89,6 +89,6 @@ def test_half_a_surrogate_pair_is_replaced(tmp_path):
     ids=["empty", "another format", "cut short", "nested", "gzip", "large"],
 )
 def test_a_bad_file_is_explained(tmp_path, monkeypatch, data, words):
-    monkeypatch.setattr(sharegpt, "MOST_BYTES", 200_000)
+    monkeypatch.setattr(sharegpt, "MAX_BYTES", 200_000)
     with pytest.raises(NybbleError, match=words):
         sample(tmp_path, data)

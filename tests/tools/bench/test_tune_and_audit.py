@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from nybble.gpu.cuda import tuned
 from nybble.gpu.cuda.compiler import Compiler
 from nybble.gpu.cuda.records import MatrixShape
-from nybble.gpu.cuda.tiling import Problem
+from nybble.gpu.cuda.tiling import MatmulProblem
 from nybble.tools.bench import tune
 from nybble.tools.dev import audit_rows
 from nybble.tools.dev.audit import audit
@@ -33,7 +33,7 @@ def started():
 def test_the_fastest_plan_that_is_right_is_kept_for_the_next_start(tmp_path, monkeypatch):
     """Rings of two stages are the fastest here, but wrong; those of three come next."""
     model = write_checkpoint(tmp_path / "model", group_size=128)
-    prefer, excess, chosen = tune.KernelDevice.__init__, tune.matmul_excess, []
+    prefer, excess, chosen = tune.KernelDevice.__init__, tune.matmul_error_ratio, []
     monkeypatch.setattr(
         tune.KernelDevice, "__init__", lambda self, *a: chosen.append(self) or prefer(self, *a)
     )
@@ -45,7 +45,7 @@ def test_the_fastest_plan_that_is_right_is_kept_for_the_next_start(tmp_path, mon
         return 1 if "2 stages" in current() else 2 if "3 stages" in current() else 3
 
     monkeypatch.setattr(tune, "seconds_each", seconds)
-    monkeypatch.setattr(tune, "matmul_excess", lambda *a: 9 if "2 stages" in current() else excess(*a))
+    monkeypatch.setattr(tune, "matmul_error_ratio", lambda *a: 9 if "2 stages" in current() else excess(*a))
     result = CliRunner().invoke(tune.tune, [str(model), "--device", "emulator", "--tokens", "1", "--json"])
     assert result.exit_code == 0, result.output
     rows = json.loads(result.stdout)
@@ -62,7 +62,7 @@ def test_the_fastest_plan_that_is_right_is_kept_for_the_next_start(tmp_path, mon
     ids=range(6),
 )
 def test_a_damaged_cache_is_ignored_and_then_mended(damage):
-    device, problem = started(), Problem.of(16, SHAPE)
+    device, problem = started(), MatmulProblem.of(16, SHAPE)
     card, half = device.driver.card, np.dtype(np.float16)
     default, *_, other = device.matmuls.candidates(problem)
     tuned.path_of(card, half).write_bytes(damage.replace(b"KEY", tuned.key_of(problem).encode()))

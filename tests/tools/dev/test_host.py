@@ -40,7 +40,7 @@ def test_a_step_with_drafts_masks_and_biases_is_two_graphs_and_three_copies(fold
     loop = StepLoop(runner, pieces=Pieces([b"a"] + [b""] * 319, frozenset(), 1))
     for id in range(4):
         loop.add(Generate(id, [0] * 9, 500, grammar='start: "a"+' if id else None, logit_bias={0: 1}))
-    for _, compiled in loop._guides.compiling.values():
+    for _, compiled in loop._matchers.compiling.values():
         compiled.result()
     for _ in range(3):
         loop.step()

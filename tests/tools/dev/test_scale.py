@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from nybble.server.text.stops import StopStrings
 from nybble.tools.dev import scale
 from nybble.tools.dev.scale import Scaler, calls, peak_bytes, write_thinker
-from nybble.tools.dev.scale_jobs import JOBS, Job, Work
+from nybble.tools.dev.scale_jobs import JOBS, ScaleJob, Work
 
 USUAL = {job.unit: job for job in JOBS}
 CHAT = {"messages": [{"role": "user", "content": "X"}]}
@@ -58,12 +58,12 @@ def test_a_planted_square_is_seen(scaler, monkeypatch):
         return feed(self, text)
 
     monkeypatch.setattr(StopStrings, "feed", rereading)
-    job = Job("tokens", 10, 10, lambda size: Work([CHAT | {"stop": "#"}], "X" * size))
+    job = ScaleJob("tokens", 10, 10, lambda size: Work([CHAT | {"stop": "#"}], "X" * size))
     assert scaler.ratio(job, job.usual, calls) > 1.25 * job.needs
 
 
 def test_the_command(monkeypatch):
-    monkeypatch.setattr(scale, "JOBS", [Job("chats", 1, 10, lambda size: Work([CHAT] * size, "X"))])
+    monkeypatch.setattr(scale, "JOBS", [ScaleJob("chats", 1, 10, lambda size: Work([CHAT] * size, "X"))])
     monkeypatch.setattr(scale, "tune_collector", lambda: None)
     result = CliRunner().invoke(scale.scale, ["--rounds=1", "--json"], catch_exceptions=False)
     (row,) = json.loads(result.stdout)

@@ -11,11 +11,11 @@ import pytest
 
 from nybble.server.limits import BODY_BYTES
 from nybble.tools.dev.soak import largest
-from nybble.tools.dev.soak.answers import Choice, Fault, Reply
+from nybble.tools.dev.soak.answers import Fault, SoakChoice, SoakReply
 from nybble.tools.dev.soak.command import usual_tolerance
 from nybble.tools.dev.soak.judge import Judge
 from nybble.tools.dev.soak.neighbours import Beside
-from nybble.tools.dev.soak.traffic import Case
+from nybble.tools.dev.soak.traffic import SoakCase
 
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -43,13 +43,13 @@ elif "nybble.server.engine.ipc.process" in sys.orig_argv:
 
     kept, commit = [], Scheduler.commit
 
-    def wrong_commit(self, step, picks):
+    def wrong_commit(self, step, samples):
         kept.append(b"x" * 20_000)
-        if len(step.spans) > 2 and picks:
+        if len(step.spans) > 2 and samples:
             if not hasattr(self, "lost") and self.pool.free:
                 self.lost = self.pool.allocate(1)
-            picks = tuple(replace(pick, id=(pick.id + 1) % 300) for pick in picks)
-        return commit(self, step, picks)
+            samples = tuple(replace(sample, id=(sample.id + 1) % 300) for sample in samples)
+        return commit(self, step, samples)
 
     Scheduler.commit = wrong_commit
 """
@@ -190,12 +190,12 @@ async def ask_model(route, body):
 
 def reply(whole=True, usage=(1, 3), **changes):
     fields = {"text": "aaa", "ids": [1, 1, 1], "logprobs": [-1.0] * 3, "finish": "length"} | changes
-    return Reply(choices={0: Choice(**fields)}, usage=usage, whole=whole)
+    return SoakReply(choices={0: SoakChoice(**fields)}, usage=usage, whole=whole)
 
 
 async def judged(got):
     judge = Judge(tolerance=0.001)
-    judge.compare(Case({"prompt": [0], "return_token_ids": True}, reply()), got)
+    judge.compare(SoakCase({"prompt": [0], "return_token_ids": True}, reply()), got)
     while judge.doubts:
         await judge.settle_one(ask_model)
     return judge.same, judge.near_ties
@@ -223,7 +223,7 @@ async def test_rounding_and_a_near_tie_are_right():
         reply(finish=None),
         reply(usage=(1, 4)),
         reply(False, None, text="b", ids=[1], logprobs=[-1.0], finish=None),
-        Reply(whole=True, usage=(1, 3)),
+        SoakReply(whole=True, usage=(1, 3)),
     ],
 )
 async def test_anything_else_is_wrong(got):

@@ -5,15 +5,15 @@ from nybble.tools.bench.command import bench
 from nybble.tools.bench.decode_rows import DecodeRow
 from nybble.tools.bench.kernel_rows import KernelRow
 from nybble.tools.bench.load_report import summarize
-from nybble.tools.bench.load_run import Timing, Usage
-from nybble.tools.bench.report import Report
+from nybble.tools.bench.load_run import ReportedUsage, Timing
+from nybble.tools.bench.report import BenchReport
 from nybble.tools.bench.start import Start, StartReport
 from nybble.tools.gpu_check.stages.bench import RUNS
 from nybble.tools.gpu_check.targets import Measured, target_table
 
 
 def report(*rows):
-    return Report("H100", "float16", None, 1024, Ceilings(3000, 3000, 800), {}, [], rows)
+    return BenchReport("H100", "float16", None, 1024, Ceilings(3000, 3000, 800), {}, [], rows)
 
 
 def layer(tokens, **peers):
@@ -21,7 +21,7 @@ def layer(tokens, **peers):
 
 
 def load(seconds):
-    return summarize([Timing(0, seconds, usage=Usage(200, 180))] * 1000)
+    return summarize([Timing(0, seconds, usage=ReportedUsage(200, 180))] * 1000)
 
 
 def results(default, with_cublas):

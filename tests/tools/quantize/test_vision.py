@@ -15,7 +15,7 @@ from nybble.tools.dev.synthetic.vision import write_vision_checkpoint
 from nybble.tools.quantize.job import quantize
 from support import oracle
 
-PICTURES = [Image.new("RGB", (224, 168), colour) for colour in ("yellow", "navy")]  # of many tiles
+IMAGES = [Image.new("RGB", (224, 168), colour) for colour in ("yellow", "navy")]  # of many tiles
 ENCODERS = {"internvl_chat": ("vision_model.", "mlp1."), "minicpmv": ("vpm.", "resampler.")}
 LOSSES = {"auto_awq": 0.6, "smooth_quant": 0.12}  # in nats, for two layers of random weights
 ENGINES = {
@@ -40,10 +40,10 @@ def unpacked(tensors, source, folder):
 
 
 def first_logprobs(folder, engine=None):
-    """For each picture, by token."""
+    """For each image, by token."""
     with pipeline(str(folder), engine, device="cpu") as pipe:
         asked = GenerationConfig(max_new_tokens=1, logprobs=20, ignore_eos=True)
-        return [it.logprobs[0] for it in pipe([("What is this?", picture) for picture in PICTURES], asked)]
+        return [it.logprobs[0] for it in pipe([("What is this?", image) for image in IMAGES], asked)]
 
 
 def distance(one, other):
@@ -82,7 +82,7 @@ def test_the_language_model_is_quantized_and_still_sees(original, tmp_path, comm
 
     got = first_logprobs(tmp_path, ENGINES[engine])
     assert 0 < max(map(distance, got, owed)) < LOSSES[command]
-    if command == "auto_awq":  # random weights lose as much to 4 bits as a change of picture makes
+    if command == "auto_awq":  # random weights lose as much to 4 bits as a change of image makes
         owed = first_logprobs(unpacked(after, source, tmp_path / "floats"))
     for own, other in ((0, 1), (1, 0)):
         assert distance(got[own], owed[own]) < 0.5 * distance(got[own], owed[other])

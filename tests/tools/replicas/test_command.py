@@ -13,10 +13,10 @@ from nybble.tools.bench.routing import row
 from nybble.tools.cli import nybble
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from nybble.tools.replicas import command
-from nybble.tools.replicas import deployment_config as fleets
-from nybble.tools.replicas.deployment_config import Fleet
+from nybble.tools.replicas import deployment_config as deployment_configs
+from nybble.tools.replicas.deployment_config import DeploymentConfig
 from nybble.tools.replicas.merging import merged_metrics
-from nybble.tools.replicas.replica_spec import Charter
+from nybble.tools.replicas.replica_spec import ReplicaSpec
 
 
 @pytest.fixture(scope="module")
@@ -43,29 +43,34 @@ def test_bad_input_is_refused_before_ray_starts(folder, monkeypatch, flags, mess
 
 def test_a_relative_folder_is_found_from_elsewhere_and_keeps_its_name(folder, monkeypatch):
     monkeypatch.chdir(folder.parent)
-    fleet = Fleet.of(**command.replicas.make_context("", [folder.name, "--kv-cache", "int8"]).params)
-    assert (Path(fleet.options.folder), fleet.options.kv_cache) == (folder, "int8")
-    assert fleet.serve["model_name"] == (folder.name,)
+    deployment_config = DeploymentConfig.of(
+        **command.replicas.make_context("", [folder.name, "--kv-cache", "int8"]).params
+    )
+    assert (Path(deployment_config.options.folder), deployment_config.options.kv_cache) == (folder, "int8")
+    assert deployment_config.serve["model_name"] == (folder.name,)
 
 
 def test_a_hub_model_is_pinned_to_its_commit(tmp_path, monkeypatch):
     snapshot = write_checkpoint(tmp_path / ("a" * 40))
-    monkeypatch.setattr(fleets, "resolve_model", lambda name, **wanted: snapshot)
-    fleet = Fleet.of(**command.replicas.make_context("", ["some/one@main"]).params)
-    assert (fleet.serve["model"], fleet.serve["model_name"]) == (f"some/one@{'a' * 40}", ("some/one@main",))
+    monkeypatch.setattr(deployment_configs, "resolve_model", lambda name, **wanted: snapshot)
+    deployment_config = DeploymentConfig.of(**command.replicas.make_context("", ["some/one@main"]).params)
+    assert (deployment_config.serve["model"], deployment_config.serve["model_name"]) == (
+        f"some/one@{'a' * 40}",
+        ("some/one@main",),
+    )
 
 
 def test_a_replica_must_have_the_same_weights_and_version(tmp_path, monkeypatch):
     monkeypatch.setenv("NCCL_DEBUG", "INFO")
     monkeypatch.setenv("HF_TOKEN", "secret")
-    charter = Charter.of({"model": str(write_checkpoint(tmp_path)), "random_weights": False})
-    assert charter.environment["NCCL_DEBUG"] == "INFO" and "HF_TOKEN" not in charter.environment
-    charter.check_here()
+    replica_spec = ReplicaSpec.of({"model": str(write_checkpoint(tmp_path)), "random_weights": False})
+    assert replica_spec.environment["NCCL_DEBUG"] == "INFO" and "HF_TOKEN" not in replica_spec.environment
+    replica_spec.check_here()
     with pytest.raises(NybbleError, match="install the same"):
-        replace(charter, version="0").check_here()
+        replace(replica_spec, version="0").check_here()
     write_checkpoint(tmp_path, seed=1)
     with pytest.raises(NybbleError, match="differs from the original"):
-        charter.check_here()
+        replica_spec.check_here()
 
 
 @pytest.mark.parametrize("variable", ["NYBBLE_API_KEYS", "NYBBLE_SERVE_API_KEYS"])

@@ -21,7 +21,7 @@ def request(*chunks, path=b"/v1/completions", stall=0, key="k"):
 
 async def status_of(door, given):
     try:
-        async with door.errand(given):
+        async with door.proxied(given):
             return 200
     except ApiError as error:
         return error.status
@@ -30,12 +30,12 @@ async def status_of(door, given):
 async def test_bodies_are_limited_alone_together_and_in_time(monkeypatch):
     monkeypatch.setattr(intake, "MAX_BODY_BYTES", 20)
     monkeypatch.setattr(intake, "HELD_BYTES", 30)
-    door = intake.Intake()
-    async with door.errand(request(b'{"prompt"', b':"hello"}')) as errand:
-        assert (errand.target, errand.body) == ("/v1/completions?a=%20", b'{"prompt":"hello"}')
-        assert errand.headers == [("authorization", "Bearer k")] and errand.prefixes.marks
+    door = intake.RequestIntake()
+    async with door.proxied(request(b'{"prompt"', b':"hello"}')) as proxied:
+        assert (proxied.target, proxied.body) == ("/v1/completions?a=%20", b'{"prompt":"hello"}')
+        assert proxied.headers == [("authorization", "Bearer k")] and proxied.prefixes.marks
         assert await status_of(door, request(bytes(10), bytes(10))) == 429
-    assert not errand.is_open
+    assert not proxied.is_open
     assert await status_of(door, request(bytes(20), bytes(1))) == 413
     assert await status_of(door, request(bytes(20))) == 200
     monkeypatch.setattr(intake, "BODY_SECONDS", 0.01)
@@ -45,8 +45,8 @@ async def test_bodies_are_limited_alone_together_and_in_time(monkeypatch):
 async def test_no_mark_is_shared_across_keys_or_salts():
     async def marks(key, **fields):
         body = json.dumps({"messages": [{"role": "user", "content": "secret " * 200}]} | fields).encode()
-        async with intake.Intake().errand(request(body, key=key)) as errand:
-            return set(errand.prefixes.marks)
+        async with intake.RequestIntake().proxied(request(body, key=key)) as proxied:
+            return set(proxied.prefixes.marks)
 
     apart = [
         await marks("a"),
@@ -60,4 +60,4 @@ async def test_no_mark_is_shared_across_keys_or_salts():
 
 @pytest.mark.parametrize("path", [b"*", b"@elsewhere.invalid/"])
 async def test_a_target_cannot_change_the_replicas_address(path):
-    assert await status_of(intake.Intake(), request(path=path)) == 400
+    assert await status_of(intake.RequestIntake(), request(path=path)) == 400

@@ -11,7 +11,7 @@ class Fault(Exception):
 
 
 @dataclass
-class Choice:
+class SoakChoice:
     text: str = ""
     reasoning: str = ""
     ids: list[int] = field(default_factory=list)  # if they were asked for
@@ -39,9 +39,9 @@ class Choice:
 
 
 @dataclass
-class Reply:
+class SoakReply:
     id: str | None = None
-    choices: dict[int, Choice] = field(default_factory=dict)
+    choices: dict[int, SoakChoice] = field(default_factory=dict)
     usage: tuple[int, int] | None = None  # tokens of the prompt, and of the answers
     chunks: int = 0
     whole: bool = False  # the client read it to its end
@@ -55,6 +55,6 @@ class Reply:
         self.id = chunk["id"]
         self.chunks += 1
         for part in chunk["choices"]:
-            self.choices.setdefault(part["index"], Choice()).add(part)
+            self.choices.setdefault(part["index"], SoakChoice()).add(part)
         if usage := chunk.get("usage"):
             self.usage = usage["prompt_tokens"], usage["completion_tokens"]

@@ -14,9 +14,9 @@ import msgspec
 from msgspec import Raw
 
 from ...bench.load_transports import explain, read_events
-from .answers import Fault, Reply
+from .answers import Fault, SoakReply
 from .judge import route_of
-from .traffic import Case, Malformed, Visit
+from .traffic import Malformed, SoakCase, Visit
 
 SHARED_SOCKETS = 8
 BUSY_CODE = "queue_full"
@@ -50,7 +50,7 @@ class Clients:
                 await each.close()
                 clients.strays += each.strays
 
-    async def visit(self, visit: Visit, reply: Reply, patience_seconds: float) -> None:
+    async def visit(self, visit: Visit, reply: SoakReply, patience_seconds: float) -> None:
         """What arrives goes into `reply`."""
         broken_frame = isinstance(visit.asks, Malformed) and not visit.asks.is_object
         if visit.transport == "websocket":
@@ -115,10 +115,10 @@ def _patience(visit: Visit, seconds: float) -> asyncio.Timeout:
 
 
 async def _post(
-    session: aiohttp.ClientSession, visit: Visit, reply: Reply, patience: float, line: _Line | None = None
+    session: aiohttp.ClientSession, visit: Visit, reply: SoakReply, patience: float, line: _Line | None = None
 ) -> None:
     asks, streamed = visit.asks, visit.transport == "sse"
-    if isinstance(asks, Case):
+    if isinstance(asks, SoakCase):
         route, data = route_of(asks), msgspec.json.encode(asks.body | STREAMED if streamed else asks.body)
     else:
         route, data = "/v1/completions", asks.data
@@ -130,7 +130,7 @@ async def _post(
                 await (_read_stream if streamed else _read_plain)(response, visit, reply, line)
 
 
-def _check_refusal(response: aiohttp.ClientResponse, body: bytes, asks: Case | Malformed) -> None:
+def _check_refusal(response: aiohttp.ClientResponse, body: bytes, asks: SoakCase | Malformed) -> None:
     if response.status == 429:
         if not (wait := response.headers.get("Retry-After", "")).isdigit():
             raise Fault("a 429 had no Retry-After")
@@ -142,7 +142,7 @@ def _check_refusal(response: aiohttp.ClientResponse, body: bytes, asks: Case | M
 
 
 async def _read_plain(
-    response: aiohttp.ClientResponse, visit: Visit, reply: Reply, line: _Line | None
+    response: aiohttp.ClientResponse, visit: Visit, reply: SoakReply, line: _Line | None
 ) -> None:
     if line:
         await line.stall(visit.stall_seconds)
@@ -152,7 +152,7 @@ async def _read_plain(
 
 
 async def _read_stream(
-    response: aiohttp.ClientResponse, visit: Visit, reply: Reply, line: _Line | None
+    response: aiohttp.ClientResponse, visit: Visit, reply: SoakReply, line: _Line | None
 ) -> None:
     async for data in read_events(response.content.iter_any()):
         if data == b"[DONE]":
@@ -182,14 +182,14 @@ class Socket:
         await self._socket.close()
         await self.reader
 
-    async def visit(self, visit: Visit, reply: Reply, patience: float, line: _Line | None = None) -> None:
+    async def visit(self, visit: Visit, reply: SoakReply, patience: float, line: _Line | None = None) -> None:
         asks, id = visit.asks, next(self._ids)
         message: dict[str, Any] = {"id": id, "type": "completions"}
-        if isinstance(asks, Case):
+        if isinstance(asks, SoakCase):
             data = msgspec.json.encode(message | {"type": asks.kind, "body": asks.body | STREAMED})
         else:
             data = msgspec.json.encode(message | {"body": Raw(asks.data)}) if asks.is_object else asks.data
-        inbox = self._inboxes[id if isinstance(asks, Case) or asks.is_object else None] = asyncio.Queue()
+        inbox = self._inboxes[id if isinstance(asks, SoakCase) or asks.is_object else None] = asyncio.Queue()
         await self._socket.send_bytes(data)
         with suppress(TimeoutError):
             async with _patience(visit, patience):
@@ -219,7 +219,7 @@ class Socket:
 
 
 async def _read_messages(
-    inbox: asyncio.Queue[Any], asks: Case | Malformed, reply: Reply, chunks: int | None
+    inbox: asyncio.Queue[Any], asks: SoakCase | Malformed, reply: SoakReply, chunks: int | None
 ) -> bool:
     """Until the request ends, which is True, or has had so many chunks."""
     while reply.chunks != chunks:
@@ -229,7 +229,7 @@ async def _read_messages(
             error = message["body"]["error"]
             if error["code"] == BUSY_CODE:
                 raise Busy(1)
-            if isinstance(asks, Case) or error["type"] != "invalid_request_error":
+            if isinstance(asks, SoakCase) or error["type"] != "invalid_request_error":
                 raise Fault(f"an error on a WebSocket: {error['message']}")
             return True
         if isinstance(asks, Malformed):

@@ -21,7 +21,7 @@ from ...bench.tables import json_text
 from ..synthetic.decoder import write_checkpoint
 from .neighbours import Neighbours
 from .report import SoakReport
-from .run import ROUNDS, Settings, Soak, faults_of
+from .run import ROUNDS, Soak, SoakSettings, faults_of
 
 FLOAT32_TOLERANCE, NARROW_TOLERANCE = 0.001, 0.1
 LONG_SESSION = 32_768  # of the tiny model that gets the largest requests
@@ -77,7 +77,7 @@ def soak(
         with running_server([*_tight_flags(clients), *tiny, *arguments], {}) as server:
             line = next(line for _, line in server.lines if READY.search(line))
             tolerance = usual_tolerance(line) if tolerance is None else tolerance
-            run = Soak(server, Settings(requests, clients, cases, seconds, timeout, tolerance, seed))
+            run = Soak(server, SoakSettings(requests, clients, cases, seconds, timeout, tolerance, seed))
             uvloop.run(run.run())
         report = run.report(line)
         if largest:

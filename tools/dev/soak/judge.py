@@ -12,8 +12,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from ...bench.load_traffic import Json
-from .answers import Choice, Fault, Reply
-from .traffic import Case
+from .answers import Fault, SoakChoice, SoakReply
+from .traffic import SoakCase
 
 Ask = Callable[[str, Json], Awaitable[Any]]  # posts a body to a route of an idle server
 
@@ -26,9 +26,9 @@ class Judge:
         self.tolerance = tolerance
         self.same = self.near_ties = 0  # choices
         self.largest_difference = 0.0  # of a log-probability
-        self.doubts: dict[tuple[Case, int, tuple[int, ...]], int] = {}  # how often a choice had other ids
+        self.doubts: dict[tuple[SoakCase, int, tuple[int, ...]], int] = {}  # how often a choice had other ids
 
-    async def run_alone(self, case: Case, ask: Ask, bare: bool) -> None:
+    async def run_alone(self, case: SoakCase, ask: Ask, bare: bool) -> None:
         """Get the case's answer, and have it ask for the ids and scores by which it is judged.
 
         Most clients ask for text alone, which the server sends by a shorter path. A `bare` case does so too,
@@ -47,7 +47,7 @@ class Judge:
         """How far the gap between two logits may move, and so a log-probability."""
         return 2 * self.tolerance
 
-    def compare(self, case: Case, reply: Reply) -> None:
+    def compare(self, case: SoakCase, reply: SoakReply) -> None:
         """Raises a fault, or keeps a doubt for later. A reply that was cut short must be right so far."""
         solo = case.solo
         if not solo.choices:  # it was never run alone
@@ -58,7 +58,7 @@ class Judge:
         if reply.whole and all(same) and reply.usage != solo.usage:
             raise Fault(f"wrong answer: its usage is {reply.usage}, and alone {solo.usage}")
 
-    def _same(self, case: Case, index: int, got: Choice, whole: bool) -> bool:
+    def _same(self, case: SoakCase, index: int, got: SoakChoice, whole: bool) -> bool:
         want = case.solo.choices[index]
         agreed = _agreed(got.ids, want.ids)
         parted = agreed < min(len(got.ids), len(want.ids))
@@ -110,7 +110,7 @@ class Judge:
         self.near_ties += count
 
 
-def route_of(case: Case) -> str:
+def route_of(case: SoakCase) -> str:
     return "/v1/" + case.kind.replace(".", "/")
 
 

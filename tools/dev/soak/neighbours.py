@@ -22,8 +22,8 @@ from .clients import BUSY_CODE, new_session
 from .largest import COMPLETIONS, WEBSOCKET, Hog, hogs
 from .vitals import read_vitals
 
-MOST_PAUSE_SECONDS = 0.25
-MOST_GROWTH_BYTES = {"front": 1536 << 20, "engine": 512 << 20}  # docs/reliability.md accounts for these
+MAX_PAUSE_SECONDS = 0.25
+MAX_GROWTH_BYTES = {"front": 1536 << 20, "engine": 512 << 20}  # docs/reliability.md accounts for these
 PROBE_SECONDS = 0.01
 STREAM = {"prompt": "Go on.", "max_tokens": 500, "ignore_eos": True, "stream": True}
 
@@ -58,11 +58,11 @@ class Beside(msgspec.Struct):
         """With the user's `own_model`, a step may take any time and the KV pool any room."""
         pauses = {"/health": self.health_seconds} | ({} if own_model else {"a stream": self.stream_seconds})
         roles = ["front"] if own_model else ["front", "engine"]
-        found = [f"{who} paused for {x:.2f} s" for who, x in pauses.items() if x > MOST_PAUSE_SECONDS]
+        found = [f"{who} paused for {x:.2f} s" for who, x in pauses.items() if x > MAX_PAUSE_SECONDS]
         found += [
             f"the {role} grew by {self.growth[role] >> 20} MiB"
             for role in roles
-            if self.growth.get(role, 0) > MOST_GROWTH_BYTES[role]
+            if self.growth.get(role, 0) > MAX_GROWTH_BYTES[role]
         ]
         return [f"{words} beside {self.name}" for words in found]
 
@@ -102,7 +102,7 @@ class Neighbours:
         with suppress(TimeoutError):
             async with asyncio.timeout(self._seconds):
                 await asyncio.gather(*(self._repeat(send, row, hog, data) for _ in range(hog.clients)))
-        await asyncio.sleep(2 * MOST_PAUSE_SECONDS)
+        await asyncio.sleep(2 * MAX_PAUSE_SECONDS)
         over.set()
         await watching
 

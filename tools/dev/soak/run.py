@@ -20,23 +20,23 @@ from ....server.http.garbage_collection import QUIET_SECONDS
 from ...bench.load_traffic import WORDS, Json
 from ...bench.load_transports import explain
 from ...bench.server_process import Server
-from .answers import Fault, Reply
+from .answers import Fault, SoakReply
 from .clients import Busy, Clients, new_session
 from .judge import Judge
 from .report import Round, SoakReport
-from .traffic import LEAST_SESSION, MANNERS, TRANSPORTS, Case, Traffic, Visit
-from .vitals import MOST_GROWTH, Vitals, growth, leaks, read_vitals
+from .traffic import MANNERS, MIN_SESSION, TRANSPORTS, SoakCase, SoakTraffic, Visit
+from .vitals import MAX_GROWTH, Vitals, growth, leaks, read_vitals
 
 ROUNDS = 5
 FEW_CLIENTS = 8  # send the last fifth of each round, since small steps take other paths
-MOST_BACKOFF = 8  # times the Retry-After
-MOST_FAULTS = 1000  # end the run
+MAX_BACKOFF = 8  # times the Retry-After
+MAX_FAULTS = 1000  # end the run
 SETTLE_SECONDS = 10.0  # for the server to let go of clients that have gone
 _FAILURES = (Fault, aiohttp.ClientError, OSError, msgspec.DecodeError, LookupError, TypeError)
 
 
 @dataclass(frozen=True)
-class Settings:
+class SoakSettings:
     requests: int
     clients: int
     cases: int
@@ -47,7 +47,7 @@ class Settings:
 
 
 class Soak:
-    def __init__(self, server: Server, settings: Settings) -> None:
+    def __init__(self, server: Server, settings: SoakSettings) -> None:
         self._server, self._settings = server, settings
         self._judge = Judge(settings.tolerance)
         self._began = self._last_served = time.monotonic()
@@ -80,7 +80,7 @@ class Soak:
     @property
     def _over(self) -> bool:
         late = time.monotonic() - self._began > self._settings.seconds
-        return late or self._stuck or self._faults.total() >= MOST_FAULTS
+        return late or self._stuck or self._faults.total() >= MAX_FAULTS
 
     async def _ask(self, route: str, body: Json | None = None) -> Any:
         """On a connection that is then closed, so that the server is always seen holding just one."""
@@ -91,11 +91,11 @@ class Soak:
                 raise Fault(f"HTTP {response.status} from {route}: {explain(await response.read())}")
             return await (response.json() if body else response.text())
 
-    async def _run_alone(self) -> Traffic:
+    async def _run_alone(self) -> SoakTraffic:
         words = await self._ask("/tokenize", {"prompt": " ".join(WORDS), "add_special_tokens": False})
-        if words["max_model_len"] < LEAST_SESSION:
-            raise NybbleError(f"a soak needs a --session-len of {LEAST_SESSION} or more")
-        traffic = Traffic(self._settings.seed, self._settings.cases, words["tokens"])
+        if words["max_model_len"] < MIN_SESSION:
+            raise NybbleError(f"a soak needs a --session-len of {MIN_SESSION} or more")
+        traffic = SoakTraffic(self._settings.seed, self._settings.cases, words["tokens"])
         for number, case in enumerate(traffic.cases):
             await self._judge.run_alone(case, self._ask, bare=number % 3 > 0)
         return traffic
@@ -118,7 +118,7 @@ class Soak:
         self._sent[visit.manner, visit.transport] += 1
         try:
             reply = await self._until_admitted(clients, visit)
-            if isinstance(visit.asks, Case):
+            if isinstance(visit.asks, SoakCase):
                 self._judge.compare(visit.asks, reply)
         except TimeoutError:
             self._faults[f"hang: no end after {self._settings.timeout:g} s ({visit.manner})"] += 1
@@ -126,9 +126,9 @@ class Soak:
         except _FAILURES as fault:
             self._faults[str(fault) if isinstance(fault, Fault) else repr(fault)] += 1
 
-    async def _until_admitted(self, clients: Clients, visit: Visit) -> Reply:
+    async def _until_admitted(self, clients: Clients, visit: Visit) -> SoakReply:
         """A client may be refused for any time, as long as others are served."""
-        reply, backoff = Reply(), 1
+        reply, backoff = SoakReply(), 1
         while not self._over:
             began = time.monotonic()
             try:
@@ -139,7 +139,7 @@ class Soak:
                 if began - self._last_served > self._settings.timeout:
                     raise TimeoutError from None
                 await asyncio.sleep(busy.args[0] * backoff * random.uniform(1, 1.5))
-                backoff = min(2 * backoff, MOST_BACKOFF)
+                backoff = min(2 * backoff, MAX_BACKOFF)
                 continue
             if reply.whole:
                 self._last_served = time.monotonic()
@@ -151,7 +151,7 @@ class Soak:
         return reply
 
     async def _settle_doubts(self) -> None:
-        while self._judge.doubts and self._faults.total() < MOST_FAULTS:
+        while self._judge.doubts and self._faults.total() < MAX_FAULTS:
             try:
                 await self._judge.settle_one(self._ask)
             except Fault as fault:
@@ -175,7 +175,7 @@ class Soak:
         grown = growth(rests[1], rests[-1]) if len(rests) > 2 else {}
         found = next(filter(None, (leaks(rests[0], rest) for rest in reversed(rests))), list[str]())
         found += [
-            f"leaked memory: the {role} grew by {x:.1%}" for role, x in grown.items() if x >= MOST_GROWTH
+            f"leaked memory: the {role} grew by {x:.1%}" for role, x in grown.items() if x >= MAX_GROWTH
         ]
         if self._sent.total() < settings.requests:
             found.append(f"only {self._sent.total():,} of {settings.requests:,} requests were sent")

@@ -11,13 +11,13 @@ import msgspec
 
 from ....gpu.spans import PAGE_TOKENS
 from ...bench.load_traffic import WORDS, Json
-from .answers import Reply
+from .answers import SoakReply
 
 Transport = Literal["plain", "sse", "websocket"]
 Ending = Literal["read", "leave", "cancel"]
 
 TRANSPORTS: tuple[Transport, ...] = ("plain", "sse", "websocket")
-LEAST_SESSION = 8 * PAGE_TOKENS
+MIN_SESSION = 8 * PAGE_TOKENS
 LONG_ANSWER_TOKENS = 48
 ANY_WORDS = "[a-z ]*"  # a grammar with one state, so that an answer can be taken up again at any token
 # Of 1,000 requests.
@@ -43,11 +43,11 @@ _UNFILTERED = {"top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}  # w
 
 
 @dataclass(eq=False)
-class Case:
+class SoakCase:
     """A request that is sent again and again, and its answer when it ran alone."""
 
     body: Json
-    solo: Reply = field(default_factory=Reply)
+    solo: SoakReply = field(default_factory=SoakReply)
 
     @property
     def kind(self) -> str:
@@ -67,14 +67,14 @@ class Visit:
 
     manner: str
     transport: Transport
-    asks: Case | Malformed
+    asks: SoakCase | Malformed
     ending: Ending = "read"
     chunks: int | None = None
     patience: float = 0.0  # as a share of the time that answers are taking
     stall_seconds: float = 0.0  # for which it does not read, once the reply has begun
 
 
-class Traffic:
+class SoakTraffic:
     def __init__(self, seed: int, cases: int, ids: Sequence[int]) -> None:
         """`ids` are ordinary tokens of the model."""
         self._rng, self._ids = random.Random(seed), ids
@@ -85,7 +85,7 @@ class Traffic:
         self._malformed = _malformed()
 
     @property
-    def cases(self) -> list[Case]:
+    def cases(self) -> list[SoakCase]:
         return [*self.short, *self.long, self.bulky]
 
     def visits(self) -> Iterator[Visit]:
@@ -114,7 +114,7 @@ class Traffic:
             return Visit(manner, "websocket", case, "cancel", rng.choice([None, 1, 2]), rng.random() ** 2)
         return Visit(manner, transport, rng.choice(self._malformed))
 
-    def _case(self, max_tokens: int, **fields: Any) -> Case:
+    def _case(self, max_tokens: int, **fields: Any) -> SoakCase:
         rng = self._rng
         body: Json = {"max_tokens": max_tokens, "seed": rng.randrange(1 << 16)} | _UNFILTERED
         body |= rng.choice(_SAMPLINGS) | self._prompt() | fields
@@ -124,7 +124,7 @@ class Traffic:
             body["stop"] = rng.sample(["e", "t", " a", "o ", "in", "s"], 2)
         elif rng.random() < 0.05 and not fields:
             body["response_format"] = {"type": "regex_schema", "regex_schema": ANY_WORDS}
-        return Case(body)
+        return SoakCase(body)
 
     def _prompt(self) -> Json:
         rng, form = self._rng, self._rng.random()
@@ -136,9 +136,9 @@ class Traffic:
         second = self._ids[:PAGE_TOKENS] if form < 0.7 else []
         return {"prompt": [*first, *second, *first][: PAGE_TOKENS + len(second) + rng.randint(-4, 2)]}
 
-    def _scored(self, tokens: int, **fields: Any) -> Case:
+    def _scored(self, tokens: int, **fields: Any) -> SoakCase:
         body = {"prompt": self._rng.choices(self._ids, k=tokens), "echo": True, "max_tokens": 1}
-        return Case(body | _UNFILTERED | {"temperature": 0} | fields)
+        return SoakCase(body | _UNFILTERED | {"temperature": 0} | fields)
 
 
 def _malformed() -> list[Malformed]:

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
-MOST_GROWTH = 0.05
+MAX_GROWTH = 0.05
 
 
 class Vitals(msgspec.Struct):

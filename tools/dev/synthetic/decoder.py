@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
-from ....models.checkpoint.locations import norm_sizes, places_in
+from ....models.checkpoint.locations import matrix_locations, norm_sizes
 from ....models.checkpoint.tensor_files import INDEX, SINGLE
 from ....models.config import DTYPES, ModelConfig, read_config
 from ....models.families import FAMILIES
@@ -108,7 +108,7 @@ def decoder_tensors(config: ModelConfig, rng: np.random.Generator) -> Iterator[t
             yield f"{names.of(layer, role)}.weight", norm(size)
         if experts := config.experts_in(layer):
             yield f"{names.of(layer, 'router')}.weight", matrix(experts, config.hidden, 1.0).astype(dtype)
-        for name, place in {place.module: place for place in places_in(config, layer)}.items():
+        for name, place in {place.module: place for place in matrix_locations(config, layer)}.items():
             values = matrix(*place.module_shape, QUERY_KEY_GAIN if place.role in ("q", "k") else 1.0)
             if how := config.quantization:
                 ends = quantized(name, values, how, seed=4 * layer + INPUT_NUMBERS[place.role])

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....models.config import DTYPES, read_config
-from ....models.vision.config import PREPROCESSOR, VisionConfig
+from ....models.vision.config import PREPROCESSOR, EncoderConfig
 from ....models.vision.families import VISION_FAMILIES
 from ....models.vision.tensors import tensor_shapes
 from . import decoder as synthetic
@@ -147,7 +147,7 @@ def _as_published(family: str, text: dict[str, Any], tower: dict[str, Any]) -> d
     return outer | {"llm_config": text, "template": template, "force_image_size": tower["image_size"]}
 
 
-def _processor_files(vision: VisionConfig) -> dict[str, Any]:
+def _processor_files(vision: EncoderConfig) -> dict[str, Any]:
     family, side = VISION_FAMILIES[vision.family], vision.side
     colours = {"image_mean": family.mean, "image_std": family.deviation}
     if vision.family == "internvl_chat":
@@ -164,7 +164,7 @@ def _processor_files(vision: VisionConfig) -> dict[str, Any]:
     }
 
 
-def _encoder_tensors(vision: VisionConfig, rng: np.random.Generator) -> Iterator[tuple[str, NDArray[Any]]]:
+def _encoder_tensors(vision: EncoderConfig, rng: np.random.Generator) -> Iterator[tuple[str, NDArray[Any]]]:
     """Every tensor matters, and attention is sharp, so that a wrong position or a lost bias shows."""
     if vision.family == "internvl_chat":  # it keeps the layers after the one that it selects
         vision = replace(vision, layers=vision.stored_layers)

@@ -17,12 +17,11 @@ import msgspec
 from ....gpu.cuda import cublas
 from ...bench.decode_rows import DecodeRow, breakdown_table
 from ...bench.kernel_rows import KernelRow
-from ...bench.load_report import Report as LoadReport
-from ...bench.load_report import format_table
-from ...bench.report import Report, warning_for
+from ...bench.load_report import LoadReport, format_table
+from ...bench.report import BenchReport, warning_for
 from ...bench.server_process import running_server
 from ...bench.start import StartReport
-from ..check import NYBBLE, Check, Skipped, Target, require
+from ..check import NYBBLE, Check, CheckSkipped, Target, require
 from ..shapes import large_model
 from ..targets import Measured, target_table
 
@@ -78,13 +77,13 @@ def checks(target: Target) -> Iterator[Check]:
 
 
 def _decode(target: Target) -> str:
-    report = _measure(target, Report[DecodeRow], "decode", DEFAULT, *_model(target))
+    report = _measure(target, BenchReport[DecodeRow], "decode", DEFAULT, *_model(target))
     return report.table() + breakdown_table(report)
 
 
 def _matmuls(target: Target, install: str) -> str:
     _need(target, install)
-    return _measure(target, Report[KernelRow], "matmuls", install, *_model(target)).table()
+    return _measure(target, BenchReport[KernelRow], "matmuls", install, *_model(target)).table()
 
 
 def _serve(target: Target, install: str) -> str:
@@ -113,8 +112,8 @@ def _targets(target: Target) -> str:
 
     default, with_cublas = (
         Measured(
-            kept(Report[DecodeRow], f"decode{install}"),
-            kept(Report[KernelRow], f"matmuls{install}"),
+            kept(BenchReport[DecodeRow], f"decode{install}"),
+            kept(BenchReport[KernelRow], f"matmuls{install}"),
             kept(LoadReport, f"serve{install}"),
             kept(StartReport, f"start{install}"),
         )
@@ -128,9 +127,9 @@ def _targets(target: Target) -> str:
 
 def _need(target: Target, install: str) -> None:
     if install == WITH_CUBLAS and not target.on_gpu:
-        raise Skipped("cuBLAS needs a real card")
+        raise CheckSkipped("cuBLAS needs a real card")
     if install == WITH_CUBLAS and not cublas.installed():
-        raise Skipped("cuBLAS is not installed: add nybble's cublas12 or cublas13 extra")
+        raise CheckSkipped("cuBLAS is not installed: add nybble's cublas12 or cublas13 extra")
 
 
 def _titled(target: Target, text: str) -> str:

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....gpu.cuda.compiler import Compiler, Source
-from ....gpu.driver import Argument, DeviceError, Driver, Function
-from ..check import Check, Failed, Target, require
+from ....gpu.driver import Argument, DeviceError, Driver, KernelFunction
+from ..check import Check, CheckFailed, Target, require
 
 Words = NDArray[np.uint32]
 
@@ -40,7 +40,7 @@ def _allocation(driver: Driver) -> str:
     except DeviceError as error:
         require("out of device memory" in str(error), f"asking for 64 TiB gave: {error}")
     else:
-        raise Failed("64 TiB were allocated")
+        raise CheckFailed("64 TiB were allocated")
     driver.release(driver.allocate(1000))
     return f"aligned, and usable after running out; {driver.free_bytes() / 2**30:.1f} GiB free"
 
@@ -123,7 +123,7 @@ def _graphs(driver: Driver) -> str:
     return "replays keep their arguments, and see new data"
 
 
-def _load(driver: Driver, entry: str) -> Function:
+def _load(driver: Driver, entry: str) -> KernelFunction:
     source = Source("driver.cu", text=Path(__file__).with_suffix(".cu").read_text("utf-8"))
     return driver.load(Compiler(driver.card.arch).compile(source), entry)
 

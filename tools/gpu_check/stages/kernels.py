@@ -17,7 +17,7 @@ from ....gpu.cuda.vision import vision_sources
 from ....gpu.kv_cache import KV_BITS
 from ....gpu.sampling import Sampling
 from ....gpu.selfcheck.error import random_values
-from ....gpu.selfcheck.experts import routing_excess
+from ....gpu.selfcheck.experts import routing_error_ratio
 from ....gpu.selfcheck.kernels import token_counts
 from ....gpu.selfcheck.vision import comparisons
 from ....gpu.weights import GROUP_SIZES
@@ -133,7 +133,7 @@ def _vision_errors(device: KernelDevice, rows: int) -> Errors:
 
 def _routing_errors(device: KernelDevice) -> Errors:
     """In one block, in two, and in as many as a step can have."""
-    return {f"{rows} rows": routing_excess(device, rows) for rows in (1, 8, 33, device.capacity.rows)}
+    return {f"{rows} rows": routing_error_ratio(device, rows) for rows in (1, 8, 33, device.capacity.rows)}
 
 
 def _between_blocks(config: ModelConfig, context: int) -> dict[str, Callable[[KernelDevice], Workload]]:
@@ -142,7 +142,7 @@ def _between_blocks(config: ModelConfig, context: int) -> dict[str, Callable[[Ke
 
     def matmul(device: KernelDevice, tokens: int) -> Workload:
         use = matmul_uses(device, small, RandomWeights(small), device.capacity)["down"]
-        problem = tiling.Problem.of(tokens, use.matrix.shape)
+        problem = tiling.MatmulProblem.of(tokens, use.matrix.shape)
         shared = [plan for plan in device.matmuls.candidates(problem) if plan.parts > 1]
         require(bool(shared), "this shape no longer splits K")
         device.matmuls.prefer(problem, shared[0])

@@ -12,7 +12,7 @@ from .... import NybbleError
 from ....gpu.cuda.memory import Memory
 from ....gpu.driver import Driver
 from ....gpu.emulator.driver import EmulatedDriver
-from ..check import Check, Failed, Skipped, Target
+from ..check import Check, CheckFailed, CheckSkipped, Target
 from ..probes import BUILDS, PROBES, Half, Words
 from ..shapes import half_types, older_archs
 
@@ -38,7 +38,7 @@ def _compare(
     got, key = probe.run(*device(), half, arch), f"{name}.{f'sm_{arch}' if arch else half.name}"
     _save(target, {f"{key}.in": probe.inputs(half), f"{key}.out": got})
     if finding := probe.disagreement(got, probe.run(*emulator(), half, arch), half):
-        raise Failed(finding)
+        raise CheckFailed(finding)
     return verdict
 
 
@@ -50,7 +50,7 @@ def _open_emulator() -> tuple[Driver, Memory]:
     try:
         return _with_memory(EmulatedDriver(reverse=True))
     except NybbleError as error:
-        raise Skipped(f"the outputs are saved, but nothing can be compared with them. {error}") from None
+        raise CheckSkipped(f"the outputs are saved, but nothing can be compared with them. {error}") from None
 
 
 def _save(target: Target, arrays: dict[str, Words]) -> None:

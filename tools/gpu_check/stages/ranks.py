@@ -15,7 +15,7 @@ from ....server.engine.ipc.messages import EngineOptions
 from ....server.engine.startup.plan.device_info import SPARE_BYTES, held_bytes
 from ....server.engine.startup.plan.remedies import gib
 from ...dev.synthetic.decoder import write_checkpoint
-from ..check import Check, Skipped, Target
+from ..check import Check, CheckSkipped, Target
 from ..scoring import KV_TOKENS, against_cpu, self_check_must_pass
 
 # Nothing divides by two: 5 heads on one KV head, 5 groups in the MLP, and an odd vocabulary.
@@ -39,7 +39,7 @@ def checks(target: Target) -> Iterator[Check]:
 def _two_ranks(target: Target, devices: tuple[int, int]) -> str:
     """A clean self-check includes replaying the graphs, collectives and all, to the bits of eager steps."""
     if max(devices) and (not target.on_gpu or (count_gpus() or 0) < 2):
-        raise Skipped("this needs two GPUs")
+        raise CheckSkipped("this needs two GPUs")
     folder = write_checkpoint(Path(tempfile.mkdtemp(dir=target.scratch)), **MODEL)
     options = EngineOptions(
         folder=str(folder),

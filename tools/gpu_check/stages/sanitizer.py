@@ -20,7 +20,7 @@ from ....gpu.cuda import tiling
 from ....gpu.cuda.device import KernelDevice
 from ....gpu.driver import Driver
 from ....gpu.kv_cache import KV_BITS
-from ..check import Check, Failed, Skipped, Target
+from ..check import Check, CheckFailed, CheckSkipped, Target
 from ..comparisons import RAGGED, attention_errors, judge, other_errors, variant_errors
 from ..shapes import half_types
 
@@ -40,7 +40,7 @@ def checks(target: Target) -> Iterator[Check]:
 
 def _sanitize(target: Target, tool: str) -> str:
     if not target.on_gpu:
-        raise Skipped(
+        raise CheckSkipped(
             "compute-sanitizer needs a card: use --device cuda. The emulator makes such checks itself"
         )
     options = ["--tool", tool, "--error-exitcode", "1", "--print-limit", "20", *TOOLS[tool]]
@@ -48,14 +48,16 @@ def _sanitize(target: Target, tool: str) -> str:
     run = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
     print(run.stdout)
     if "Device not supported" in run.stdout:
-        raise Skipped("compute-sanitizer does not support this card: update it, and run outside any sandbox")
+        raise CheckSkipped(
+            "compute-sanitizer does not support this card: update it, and run outside any sandbox"
+        )
     # A race that is only a warning leaves the exit status at 0.
     clean = re.search(r"\w+ SUMMARY: 0 (errors|hazards).*", run.stdout)
     if clean and run.returncode == 0:
         return clean[0]
     lines = run.stdout.splitlines()
     shown = lines if len(lines) <= LINES_SHOWN else [*lines[: LINES_SHOWN - 4], "...", *lines[-3:]]
-    raise Failed("\n".join([f"exit status {run.returncode}", *shown]))
+    raise CheckFailed("\n".join([f"exit status {run.returncode}", *shown]))
 
 
 def _find_sanitizer() -> str:
@@ -63,7 +65,7 @@ def _find_sanitizer() -> str:
     places = [*os.get_exec_path(), f"{home}/bin", f"{home}/compute-sanitizer"]
     if found := shutil.which("compute-sanitizer", path=os.pathsep.join(places)):
         return found
-    raise Skipped(
+    raise CheckSkipped(
         f"compute-sanitizer is not on PATH or under {home}: install the CUDA toolkit, or set CUDA_HOME"
     )
 

@@ -79,7 +79,7 @@ struct Attend {
 
   void append(int64_t row) const {
     const auto [slot, position] = rows[row];
-    float x[MOST_HEAD_SIZE];
+    float x[MAX_HEAD_SIZE];
     for (int64_t head = 0; head < kv_heads; head++)
       for (Role role : {KEY, VALUE}) {
         if (role == KEY) rotate(row, heads + head, x);
@@ -134,9 +134,9 @@ struct Attend {
     const uint8_t* own = page + role * record_bytes / 2;
     PageHalf held = {own, size, next, size * bits / 8};
     if (bits == 32) return read_half<float>(role, queries, count, held);
-    if (bits == 16 && count <= 2 * MOST_QUERIES) return read_half<Half>(role, queries, count, held);
+    if (bits == 16 && count <= 2 * MAX_QUERIES) return read_half<Half>(role, queries, count, held);
 
-    alignas(64) float expanded[PAGE_TOKENS * MOST_HEAD_SIZE];  // once for all the queries
+    alignas(64) float expanded[PAGE_TOKENS * MAX_HEAD_SIZE];  // once for all the queries
     const int from = queries[0].from, to = queries[count - 1].to;
     if (bits < 16) packed(kv_head).unpack(page, role, first, from, to, expanded);
     else

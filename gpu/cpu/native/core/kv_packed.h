@@ -5,12 +5,12 @@
 
 #include "simd.h"
 
-constexpr int PAGE_TOKENS = 64, MOST_HEAD_SIZE = 256;
+constexpr int PAGE_TOKENS = 64, MAX_HEAD_SIZE = 256;
 enum Role { KEY, VALUE, QUERY, OUTPUT };
 
 // The fast Walsh-Hadamard transform, not normalised. Every stage has the same shape, and so is in vectors.
 inline void hadamard(float* x, int size) {
-  float next[MOST_HEAD_SIZE];
+  float next[MAX_HEAD_SIZE];
   for (int stage = 1; stage < size; stage *= 2) {
     for (int at = 0; at < size / 2; at += LANES) {
       Floats a = floats(x + 2 * at), b = floats(x + 2 * at + LANES);
@@ -57,7 +57,7 @@ struct PackedHead {
       Floats own = role == KEY ? floats(x + at) - floats(centre(position) + at) : floats(x + at);
       put(x + at, min(splat(16384), max(splat(-16384), own)));
     }
-    float codes[MOST_HEAD_SIZE];
+    float codes[MAX_HEAD_SIZE];
     Half range[LANES];
     put(range, fit(x, codes));
     encode(x, floats(range), codes);

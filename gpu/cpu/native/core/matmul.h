@@ -17,7 +17,7 @@ struct Matmul {
   Matrix matrix;
   int64_t rows;
   const float* x;
-  const int32_t* picked;  // the row of x for each row of out, or null
+  const int32_t* row_indices;  // the row of x for each row of out, or null
   Norm norm;
   const Bundle* bundles;  // null for a single matrix
   const float* bias;
@@ -39,7 +39,7 @@ struct Matmul {
     for (int64_t first = 0; first < live; first += at_once) {
       const int64_t stop = min(first + at_once, live);
       threads.each(stop - first, [&](int64_t index) {
-        const float* row = x + (picked ? picked[first + index] : first + index) * matrix.inputs;
+        const float* row = x + (row_indices ? row_indices[first + index] : first + index) * matrix.inputs;
         kernel.prepare(matrix, norm.of(row, matrix.inputs), workspace + index * stride);
       });
       while (bundle->first + bundle->tokens <= first) bundle++;
@@ -57,8 +57,8 @@ struct Matmul {
                 int64_t stride) const {
     const Kernel& kernel = KERNELS[int(matrix.format)];
     const uint8_t* strip = matrix.strips + expert * matrix.expert_bytes + index * matrix.strip_bytes;
-    const int64_t tiles = ceil_div(to - from, kernel.most_tokens);
-    alignas(64) float sums[MOST_TILE_TOKENS][STRIP];
+    const int64_t tiles = ceil_div(to - from, kernel.max_tokens);
+    alignas(64) float sums[MAX_TILE_TOKENS][STRIP];
     for (int64_t tile = 0, row = from; tile < tiles; tile++) {
       // One tile reads just ahead of itself. Several share the fetching of the next strip.
       int64_t ahead = tiles == 1 ? PREFETCH_BYTES : matrix.strip_bytes + matrix.strip_bytes * tile / tiles;

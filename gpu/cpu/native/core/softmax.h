@@ -6,11 +6,11 @@
 
 #include "kv_packed.h"
 
-constexpr int MOST_QUERIES = REGISTERS == 32 ? 4 : 3;  // each has four vectors of sums
+constexpr int MAX_QUERIES = REGISTERS == 32 ? 4 : 3;  // each has four vectors of sums
 
 struct Query {
-  float q[MOST_HEAD_SIZE];
-  float mixed[MOST_HEAD_SIZE];  // the values so far, weighted
+  float q[MAX_HEAD_SIZE];
+  float mixed[MAX_HEAD_SIZE];  // the values so far, weighted
   float weights[PAGE_TOKENS];   // of the present page: scores, and then e^(score - top)
   Floats totals;                // of all the weights so far
   float top;                    // the highest score so far
@@ -93,7 +93,7 @@ void mix(Query* queries, const PageHalf values) {
 }
 
 // The queries come in the order of their positions.
-template <class T, int COUNT = MOST_QUERIES>
+template <class T, int COUNT = MAX_QUERIES>
 void read_half(Role role, Query* queries, int count, PageHalf heads) {
   for (; count >= COUNT; queries += COUNT, count -= COUNT, heads.upcoming_bytes = 0)
     role == KEY ? weigh<T, COUNT>(queries, heads) : mix<T, COUNT>(queries, heads);

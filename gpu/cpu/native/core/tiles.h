@@ -59,7 +59,7 @@ constexpr uint32_t NIBBLES = 0x0F0F0F0F;
 // sum of scale * (code - zero) * x = scale * (sum of code * x) - scale * zero * (sum of x), with x in 8 bits.
 // A prepared input is its blocks, and then its outliers.
 struct Int4 {
-  static constexpr int MOST_TOKENS = REGISTERS / 4;
+  static constexpr int MAX_TOKENS = REGISTERS / 4;
 
   struct PlacedOutlier {
     Int4Place place;
@@ -127,7 +127,7 @@ struct Int4 {
 
 // W8A8, whose sums are exact integers.
 struct Int8 {
-  static constexpr int MOST_TOKENS = REGISTERS / 4;
+  static constexpr int MAX_TOKENS = REGISTERS / 4;
   static int64_t input_bytes(const Matrix& matrix) { return ceil_div(matrix.inputs, BLOCK) * sizeof(Block); }
 
   static void prepare(const Matrix& matrix, Input input, uint8_t* out) {
@@ -163,7 +163,7 @@ struct Int8 {
 // The input stays in float32.
 template <class T>
 struct Dense {
-  static constexpr int MOST_TOKENS = REGISTERS == 32 ? 8 : 6;
+  static constexpr int MAX_TOKENS = REGISTERS == 32 ? 8 : 6;
   // With a line to spare, so that the rows of a tile do not all fall into one set of the cache.
   static int64_t input_bytes(const Matrix& matrix) { return matrix.inputs * sizeof(float) + 64; }
 
@@ -187,20 +187,20 @@ struct Dense {
   }
 };
 
-constexpr int MOST_TILE_TOKENS = 8;
+constexpr int MAX_TILE_TOKENS = 8;
 
 struct Kernel {
-  int most_tokens;
+  int max_tokens;
   int64_t (*input_bytes)(const Matrix&);
   void (*prepare)(const Matrix&, Input, uint8_t*);
-  void (*tiles[MOST_TILE_TOKENS])(const Matrix&, Tile);  // for one token, for two, and so on
+  void (*tiles[MAX_TILE_TOKENS])(const Matrix&, Tile);  // for one token, for two, and so on
 };
 
 template <class Of, int... INDEX>
 constexpr Kernel kernel(std::integer_sequence<int, INDEX...>) {
-  return {Of::MOST_TOKENS, Of::input_bytes, Of::prepare, {Of::template tile<INDEX + 1>...}};
+  return {Of::MAX_TOKENS, Of::input_bytes, Of::prepare, {Of::template tile<INDEX + 1>...}};
 }
 
 template <class... Of>
-constexpr Kernel KERNELS_OF[] = {kernel<Of>(std::make_integer_sequence<int, Of::MOST_TOKENS>())...};
+constexpr Kernel KERNELS_OF[] = {kernel<Of>(std::make_integer_sequence<int, Of::MAX_TOKENS>())...};
 constexpr auto& KERNELS = KERNELS_OF<Int4, Int8, Dense<Half>, Dense<Bfloat>, Dense<float>>;  // by Format

@@ -10,7 +10,7 @@ from .....gpu.cuda import nccl
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class RankPlacement:
     node: str  # Ray's id
     hostname: str
     host: str  # its address
@@ -31,13 +31,13 @@ class Setting:
     ranks_here: int
 
 
-def rank_order(places: Sequence[Place], own_node: str) -> list[int]:
+def rank_order(places: Sequence[RankPlacement], own_node: str) -> list[int]:
     """Each node's ranks are neighbours. Rank 0 sends every step's result, so the engine's node is first."""
     keys = [(place.node != own_node, place.host, place.node, place.gpus) for place in places]
     return sorted(range(len(places)), key=keys.__getitem__)
 
 
-def cards(places: Sequence[Place]) -> tuple[int, ...]:
+def cards(places: Sequence[RankPlacement]) -> tuple[int, ...]:
     """Each rank's number among the GPUs that it sees."""
     nodes = [place.node for place in places]
     return tuple(nodes[:rank].count(node) for rank, node in enumerate(nodes))
@@ -49,7 +49,7 @@ def reachable_at(host: str, nodes: Sequence[str]) -> str:
 
 
 def setting(
-    places: Sequence[Place], rank: int, engines: Mapping[str, str], overrides: Mapping[str, str]
+    places: Sequence[RankPlacement], rank: int, engines: Mapping[str, str], overrides: Mapping[str, str]
 ) -> Setting:
     """`engines` is the engine's environment."""
     here = [place for place in places if place.node == places[rank].node]

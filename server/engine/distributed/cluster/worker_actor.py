@@ -14,10 +14,10 @@ from .....gpu.cuda import cublas
 from ...ipc.watchdog import activity
 from ..local import blas_threads, spawn
 from .copies import Original
-from .layout import Place, Setting
+from .layout import RankPlacement, Setting
 
 
-class Keeper:
+class WorkerActor:
     """Ray ends it when the engine ends, and the kernel then ends the rank.
 
     It needs two threads, as `wait` keeps one.
@@ -25,10 +25,10 @@ class Keeper:
 
     _process: subprocess.Popen[bytes]
 
-    def place(self) -> Place:
+    def place(self) -> RankPlacement:
         node, gpus = ray.get_runtime_context().get_node_id(), tuple(map(str, ray.get_gpu_ids()))
         host = ray.util.get_node_ip_address()
-        return Place(node, socket.gethostname(), host, gpus, __version__, cublas.installed())
+        return RankPlacement(node, socket.gethostname(), host, gpus, __version__, cublas.installed())
 
     def find(self, model: Original) -> str:
         return str(model.find_here())

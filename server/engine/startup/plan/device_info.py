@@ -26,11 +26,11 @@ RANK_PROCESS_BYTES, FRONT_PROCESS_BYTES = 160 << 20, 256 << 20
 
 # What is left to others, as a share of what is free.
 DISPLAY_SHARE = 0.05
-SYSTEM_SHARE, MOST_SYSTEM_BYTES = 0.25, 8 << 30  # of unified memory, without which the machine freezes
+SYSTEM_SHARE, MAX_SYSTEM_BYTES = 0.25, 8 << 30  # of unified memory, without which the machine freezes
 
 
 @dataclass(frozen=True, slots=True)
-class Site:
+class DeviceInfo:
     card: Card | None  # None is the CPU
     is_gpu: bool
     memory_bytes: int  # all that the rank may take, its overhead included
@@ -90,12 +90,12 @@ def usable_bytes(driver: Driver, root: Path = Path("/")) -> int:
         return driver.free_bytes()
     (kib,) = re.findall(r"^MemAvailable:\s*(\d+)", (root / "proc/meminfo").read_text(), re.MULTILINE)
     available = min(int(kib) << 10, host_bytes(root))
-    return available - min(int(available * SYSTEM_SHARE), MOST_SYSTEM_BYTES)
+    return available - min(int(available * SYSTEM_SHARE), MAX_SYSTEM_BYTES)
 
 
-def find_site(
+def find_device_info(
     driver: Driver | None, options: EngineOptions, rank: int = 0, *, linked: bool = True, native: bool = False
-) -> Site:
+) -> DeviceInfo:
     """Ranks on one device divide it equally. Once `linked`, NCCL has taken its share of what was free."""
     if driver is None:  # what others hold of the machine's memory now, the system may well reclaim
         memory = host_bytes() // options.tp
@@ -114,4 +114,4 @@ def find_site(
     processes = (
         0 if driver or options.gpu_memory_gib else RANK_PROCESS_BYTES + FRONT_PROCESS_BYTES // options.tp
     )
-    return Site(driver.card if driver else None, is_gpu(driver), memory, native, processes)
+    return DeviceInfo(driver.card if driver else None, is_gpu(driver), memory, native, processes)

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .....gpu.counting import DryCpuDevice, DryKernelDevice
+from .....gpu.counting import CountingCpuDevice, CountingKernelDevice
 from .....gpu.cuda import cublas
-from .....gpu.cuda.records import least_staging_bytes
+from .....gpu.cuda.records import min_staging_bytes
 from .....gpu.cuda.tiling import CROSSOVER
 from .....gpu.device import Capacity
 from .....gpu.driver import Card
@@ -24,7 +24,7 @@ from .....models.sharding import Shard
 from .....models.tensor_parallel import Rank
 from .....models.weights import ModelWeights
 from ...runner import Runner, buckets
-from .device_info import CUBLAS_BYTES, SPARE_BYTES, Site, held_bytes
+from .device_info import CUBLAS_BYTES, SPARE_BYTES, DeviceInfo, held_bytes
 
 # The most launches that each part adds to a graph. Routing and W8A8's rounding are on top of a layer's own.
 LAYER_LAUNCHES, COLLECTIVE_LAUNCHES, ROUTING_LAUNCHES, ROUNDING_LAUNCHES = 9, 3, 4, 4
@@ -54,49 +54,54 @@ class RankMemory:
         return self.memory - self.allocated - self.overhead
 
 
-def capacity_of(shard: Shard, rows: int, slots: int, picks: int, batch_invariant: bool = False) -> Capacity:
-    return replace(layers.capacity_of(shard.config, rows, slots, picks), batch_invariant=batch_invariant)
+def capacity_of(shard: Shard, rows: int, slots: int, samples: int, batch_invariant: bool = False) -> Capacity:
+    return replace(layers.capacity_of(shard.config, rows, slots, samples), batch_invariant=batch_invariant)
 
 
-class Tally:
-    """For one shard on one site. Its weights are counted once, and the rest for each size that is tried."""
+class MemoryEstimator:
+    """For one shard on one device. Its weights are counted once, and the rest for each size that is tried."""
 
     def __init__(
-        self, site: Site, rank: Rank, outline: ModelWeights, dtype: np.dtype[Any], embedding_on_host: bool
+        self,
+        device_info: DeviceInfo,
+        rank: Rank,
+        metadata: ModelWeights,
+        dtype: np.dtype[Any],
+        embedding_on_host: bool,
     ) -> None:
-        self._site, self._rank, self._dtype = site, rank, dtype
-        device = self._device(site.card, capacity_of(rank.shard, 1, 1, 1))
+        self._device_info, self._rank, self._dtype = device_info, rank, dtype
+        device = self._device(device_info.card, capacity_of(rank.shard, 1, 1, 1))
         before = device.used_bytes
         self._loaded = Loaded(
-            device, rank.shard.model, outline, rank.shard, embedding_on_host=embedding_on_host
+            device, rank.shard.model, metadata, rank.shard, embedding_on_host=embedding_on_host
         )
         language, self._encoder_uses = device.used_bytes, set[tuple[Any, int]]()
-        if rank.shard.model.vision:  # its buffers are for one view, whatever the limits
+        if rank.shard.model.vision:  # its buffers are for one tile, whatever the limits
             from .....models.vision.encoder import Encoder
 
-            uses = Encoder(device, rank.shard.model, outline).matmul_uses()
-            self._encoder_uses = {(use.matrix.shape, use.most_rows) for use in uses}
+            uses = Encoder(device, rank.shard.model, metadata).matmul_uses()
+            self._encoder_uses = {(use.matrix.shape, use.max_rows) for use in uses}
         self._weights, self._on_host = device.used_bytes - before, device.host_bytes
         self._encoder = device.used_bytes - language
 
     def memory(self, limits: Limits, kv_bits: Sequence[int], batch_invariant: bool) -> RankMemory:
         rank, shard = self._rank, self._rank.shard
-        capacity = capacity_of(shard, limits.step_tokens, limits.slots, limits.step_picks, batch_invariant)
-        device = self._device(self._site.card, capacity)
+        capacity = capacity_of(shard, limits.step_tokens, limits.slots, limits.step_samples, batch_invariant)
+        device = self._device(self._device_info.card, capacity)
         decoder = _DryDecoder(device, shard.model, self._loaded, capacity, rank if rank.count > 1 else None)
         while_starting = device.used_bytes + self._starting_bytes(decoder, kv_bits)
         formats = [_blank_format(bits, capacity, limits.session_len) for bits in kv_bits]
         Runner(decoder, limits, capacity.vocab_size, formats)  # for what it allocates
         kv = limits.pages * decoder.page_bytes(kv_bits)
         workspace = max(device.used_bytes, while_starting) - kv
-        overhead, memory = self._overhead(limits, batch_invariant), self._site.memory_bytes
+        overhead, memory = self._overhead(limits, batch_invariant), self._device_info.memory_bytes
         return RankMemory(self._weights, workspace, kv, overhead, memory, self._on_host, self._encoder)
 
-    def _device(self, card: Card | None, capacity: Capacity) -> DryKernelDevice | DryCpuDevice:
+    def _device(self, card: Card | None, capacity: Capacity) -> CountingKernelDevice | CountingCpuDevice:
         return (
-            DryKernelDevice(card, self._dtype, capacity)
+            CountingKernelDevice(card, self._dtype, capacity)
             if card
-            else DryCpuDevice(capacity, self._dtype if self._site.native else None)
+            else CountingCpuDevice(capacity, self._dtype if self._device_info.native else None)
         )
 
     def _starting_bytes(self, decoder: Decoder, kv_bits: Sequence[int]) -> int:
@@ -106,29 +111,29 @@ class Tally:
         plain_layers = config.layers if min(kv_bits) < PLAIN else 1
         attention = CHECK_PAGES * decoder.page_bytes([PLAIN] * plain_layers) + 4 * CHECK_ROWS * heads
         needs = [attention, 16 * 4 * config.vocab_size]
-        if self._site.card:
+        if self._device_info.card:
             needs += [ENCODER_CHECK_BYTES] if config.vision else []
-            uses = {(loaded.head.shape, capacity.picks), *self._encoder_uses}
+            uses = {(loaded.head.shape, capacity.samples), *self._encoder_uses}
             for layer in loaded.layers:
                 places = capacity.rows * (capacity.chosen if layer.router else 1)
                 uses |= {(each.shape, capacity.rows) for each in (layer.qkv, layer.o, layer.router) if each}
                 uses |= {(layer.gate_up.shape, places), (layer.down.shape, places)}
             for shape, rows in uses:
-                needs += [4 * rows * (shape.inputs + shape.outputs), least_staging_bytes(shape)]
+                needs += [4 * rows * (shape.inputs + shape.outputs), min_staging_bytes(shape)]
         return max(needs) + (1 << 20)
 
     def _overhead(self, limits: Limits, batch_invariant: bool) -> int:
-        site, ranks = self._site, self._rank.count
-        if not (site.card and site.is_gpu):
-            return site.process_bytes
+        device_info, ranks = self._device_info, self._rank.count
+        if not (device_info.card and device_info.is_gpu):
+            return device_info.process_bytes
         kinds = [limits.slots, limits.step_tokens, *([VERIFY_ROWS] if limits.drafts else [])]
         graphs = sum(len(buckets(min(most, limits.graph_rows))) for most in kinds)
         launches = LAYER_LAUNCHES + 2 * COLLECTIVE_LAUNCHES * (ranks > 1)
         launches += ROUTING_LAUNCHES * bool(self._rank.shard.model.experts)
         launches += ROUNDING_LAUNCHES * any(layer.down.rounds_input for layer in self._loaded.layers)
-        graph_bytes = graphs * len(self._loaded.layers) * launches * site.card.graph_launch_bytes
+        graph_bytes = graphs * len(self._loaded.layers) * launches * device_info.card.graph_launch_bytes
         if vision := self._rank.shard.model.vision:
-            graph_bytes += vision.layers * ENCODER_LAUNCHES * site.card.graph_launch_bytes
+            graph_bytes += vision.layers * ENCODER_LAUNCHES * device_info.card.graph_launch_bytes
         uses_cublas = limits.step_tokens >= CROSSOVER and not batch_invariant and cublas.installed()
         return held_bytes(ranks) + SPARE_BYTES + CUBLAS_BYTES * uses_cublas + graph_bytes
 

@@ -19,8 +19,8 @@ from .....models.sharding import Shard, split_model
 from .....models.tensor_parallel import Rank
 from .....models.weights import ModelWeights
 from ...ipc.messages import DtypeName, EngineOptions, KvCacheName
-from .device_info import Site
-from .estimate import RankMemory, Tally
+from .device_info import DeviceInfo
+from .estimate import MemoryEstimator, RankMemory
 
 ASKED_BITS: dict[KvCacheName, int] = {"auto": PLAIN, "int8": 8, "int4": 4}
 
@@ -28,7 +28,7 @@ ASKED_BITS: dict[KvCacheName, int] = {"auto": PLAIN, "int8": 8, "int4": 4}
 GPU_SLOTS, GPU_STEP_TOKENS = 256, 2048
 HOST_SLOTS, HOST_STEP_TOKENS = 32, 256
 MAX_SLOTS = 4096
-MIN_STEP_PICKS = 64  # a prompt is scored this many positions at a time, however few the slots
+MIN_STEP_SAMPLES = 64  # a prompt is scored this many positions at a time, however few the slots
 
 # What is given up, in turn, for a larger pool: the most step tokens, slots and graph rows, and whether the
 # embedding moves to the host. That costs microseconds a step, so it comes before the steps get short.
@@ -41,13 +41,13 @@ ECONOMIES = (
     (64, 8, 8, True),
 )
 # If no length is asked for: the pool that is worth economies, and the least that is worth serving with.
-WANTED_TOKENS, LEAST_TOKENS = 32768, 1024
+WANTED_TOKENS, MIN_TOKENS = 32768, 1024
 HOST_POOL_BYTES = 1 << 30  # off a GPU, memory is shared with everything else on the machine
 MAX_PAGES = 1 << 18  # the host keeps account of each
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class MemoryPlan:
     """If it does not fit, it shows the most frugal sizes with the least pool that would do."""
 
     limits: Limits
@@ -75,7 +75,7 @@ def activation_type(
         return np.dtype(np.float16)
     if asked != "auto":
         return np.dtype(DTYPES[asked])
-    needs_range = "bfloat16" in (config.dtype, weights.outline().embedding().values.dtype.name)
+    needs_range = "bfloat16" in (config.dtype, weights.metadata().embedding().values.dtype.name)
     return np.dtype(DTYPES["bfloat16" if needs_range else "float16"])
 
 
@@ -85,29 +85,37 @@ def cpu_kv_type(asked: DtypeName) -> np.dtype[Any]:
 
 
 class Planner:
-    """Pure: every rank makes the same plan from the same sites."""
+    """Pure: every rank makes the same plan from the same device_infos."""
 
     def __init__(
-        self, options: EngineOptions, config: ModelConfig, outline: ModelWeights, sites: Sequence[Site]
+        self,
+        options: EngineOptions,
+        config: ModelConfig,
+        metadata: ModelWeights,
+        device_infos: Sequence[DeviceInfo],
     ) -> None:
         _check(options, config)
-        self.options, self.config, self.outline, self.sites = options, config, outline, sites
-        self.shards = split_model(config, len(sites))
-        oldest = min((site.card for site in sites if site.card), key=lambda card: card.arch, default=None)
+        self.options, self.config, self.metadata, self.device_infos = options, config, metadata, device_infos
+        self.shards = split_model(config, len(device_infos))
+        oldest = min(
+            (device_info.card for device_info in device_infos if device_info.card),
+            key=lambda card: card.arch,
+            default=None,
+        )
         # The CPU's activations are float32, so there this is the type of the KV cache.
         self.dtype = (
-            activation_type(options.dtype, config, outline, oldest) if oldest else cpu_kv_type(options.dtype)
+            activation_type(options.dtype, config, metadata, oldest) if oldest else cpu_kv_type(options.dtype)
         )
-        self._tallies: dict[object, Tally] = {}
+        self._estimators: dict[object, MemoryEstimator] = {}
         self._context = options.session_len or config.context
         asked = options.kv_tokens or options.session_len
-        usual = max(int(WANTED_TOKENS * (options.kv_share or 1)), LEAST_TOKENS)
+        usual = max(int(WANTED_TOKENS * (options.kv_share or 1)), MIN_TOKENS)
         self._wanted_pages = pages_for(asked or min(config.context, usual))
-        self._least_pages = pages_for(asked or min(config.context, LEAST_TOKENS))
+        self._min_pages = pages_for(asked or min(config.context, MIN_TOKENS))
 
-    def plan(self) -> Plan:
+    def plan(self) -> MemoryPlan:
         """The roomiest that reaches the wanted pool, or failing that, comes near the largest pool."""
-        bits, tried = [ASKED_BITS[self.options.kv_cache]] * self.config.layers, list[Plan]()
+        bits, tried = [ASKED_BITS[self.options.kv_cache]] * self.config.layers, list[MemoryPlan]()
         for limits, on_host in dict.fromkeys(self._candidates()):
             tried.append(self._with_pool(limits, on_host, bits, tight=bool(tried)))
             if tried[-1].fits and tried[-1].kv_tokens >= self._wanted_pages * PAGE_TOKENS:
@@ -115,58 +123,68 @@ class Planner:
         most = tried[-1].kv_tokens
         return next((plan for plan in tried if plan.fits and plan.kv_tokens >= 0.9 * most), tried[-1])
 
-    def with_bits(self, plan: Plan, kv_bits: Sequence[int]) -> Plan:
+    def with_bits(self, plan: MemoryPlan, kv_bits: Sequence[int]) -> MemoryPlan:
         """A new pool, for layers that need more bits. A full GPU keeps to what it has taken, if it can."""
         sizes = (plan.limits, plan.embedding_on_host, kv_bits, plan.tight)
         grown = self._with_pool(*sizes)
         # Growing past the arena can strand a layer's pool at its end, and that is at most 4 times the mean.
-        if self.sites[0].is_gpu and any(rank.spare < 4 * rank.kv // len(kv_bits) for rank in grown.ranks):
-            taken = zip(self.sites, plan.ranks, strict=True)
-            sites = [replace(site, memory_bytes=rank.memory - rank.spare) for site, rank in taken]
+        if self.device_infos[0].is_gpu and any(
+            rank.spare < 4 * rank.kv // len(kv_bits) for rank in grown.ranks
+        ):
+            taken = zip(self.device_infos, plan.ranks, strict=True)
+            device_infos = [
+                replace(device_info, memory_bytes=rank.memory - rank.spare) for device_info, rank in taken
+            ]
             options = msgspec.structs.replace(self.options, kv_share=None)  # the share has been taken
-            if (within := Planner(options, self.config, self.outline, sites)._with_pool(*sizes)).fits:
+            if (within := Planner(options, self.config, self.metadata, device_infos)._with_pool(*sizes)).fits:
                 return within
         return grown
 
     def _candidates(self) -> Iterator[tuple[Limits, bool]]:
         """For each economy, the sizes with the least pool, and whether the embedding is on the host."""
-        options, on_gpu = self.options, self.sites[0].is_gpu
+        options, on_gpu = self.options, self.device_infos[0].is_gpu
         usual_rows, usual_slots = (GPU_STEP_TOKENS, GPU_SLOTS) if on_gpu else (HOST_STEP_TOKENS, HOST_SLOTS)
-        card = self.sites[0].card
-        can_move = card is not None and not card.integrated and self.outline.head() is not None
+        card = self.device_infos[0].card
+        can_move = card is not None and not card.integrated and self.metadata.head() is not None
         drafts = MAX_DRAFTS if options.speculate == "ngram" else 0
-        for most_rows, most_slots, graph_rows, on_host in ECONOMIES:
-            slots = options.max_batch_size or min(usual_slots, most_slots)
-            rows = max(options.step_tokens or min(usual_rows, most_rows), slots, 2)
-            picks = max(slots, min(MIN_STEP_PICKS, rows, most_slots))
+        for max_rows, max_slots, graph_rows, on_host in ECONOMIES:
+            slots = options.max_batch_size or min(usual_slots, max_slots)
+            rows = max(options.step_tokens or min(usual_rows, max_rows), slots, 2)
+            samples = max(slots, min(MIN_STEP_SAMPLES, rows, max_slots))
             limits = Limits(
                 slots=slots,
                 session_len=2,
                 pages=1,
                 step_tokens=rows,
-                step_picks=picks,
+                step_samples=samples,
                 graph_rows=min(graph_rows, rows),
                 drafts=drafts,
                 short_prompt=self.config.rope.original_context if self.config.rope_tables > 1 else 0,
             )
             yield limits, on_host and can_move
 
-    def _with_pool(self, sizes: Limits, on_host: bool, bits: Sequence[int], tight: bool) -> Plan:
+    def _with_pool(self, sizes: Limits, on_host: bool, bits: Sequence[int], tight: bool) -> MemoryPlan:
         """These sizes, with the largest pool that fits and is of use."""
 
-        def of(pages: int) -> Plan:
+        def of(pages: int) -> MemoryPlan:
             limits = replace(sizes, pages=pages, session_len=min(self._context, pages * PAGE_TOKENS))
-            return Plan(limits, on_host, self._memory(limits, on_host, bits), pages * PAGE_TOKENS, tight)
+            return MemoryPlan(
+                limits, on_host, self._memory(limits, on_host, bits), pages * PAGE_TOKENS, tight
+            )
 
         one = of(1)
         if not one.fits:
-            return replace(of(self._least_pages), kv_tokens=0)
+            return replace(of(self._min_pages), kv_tokens=0)
         pages = min((rank.memory - rank.overhead - rank.weights) // rank.kv for rank in one.ranks)
         if self.options.kv_tokens:
-            pages = min(pages, self._least_pages)
+            pages = min(pages, self._min_pages)
         else:
-            usual = MAX_PAGES if self.sites[0].is_gpu else HOST_POOL_BYTES // max(it.kv for it in one.ranks)
-            pages = min(pages, max(min(usual, sizes.slots * pages_for(self._context)), self._least_pages))
+            usual = (
+                MAX_PAGES
+                if self.device_infos[0].is_gpu
+                else HOST_POOL_BYTES // max(it.kv for it in one.ranks)
+            )
+            pages = min(pages, max(min(usual, sizes.slots * pages_for(self._context)), self._min_pages))
 
         # The tables grow with the session, and the session with the pool, so the largest is found by halving.
         # Where dropping the excess pages leaves the session as it is, that count is exact and is tried next.
@@ -183,20 +201,25 @@ class Planner:
                     too_many = pages + 1
                 else:
                     pages = (best.limits.pages + too_many) // 2
-        if best.limits.pages < self._least_pages:
-            return replace(of(self._least_pages), kv_tokens=best.kv_tokens)
+        if best.limits.pages < self._min_pages:
+            return replace(of(self._min_pages), kv_tokens=best.kv_tokens)
         return best
 
     def _memory(self, limits: Limits, on_host: bool, bits: Sequence[int]) -> list[RankMemory]:
         """Ranks that are alike are counted once."""
-        kinds = [(site, _form(shard), on_host) for site, shard in zip(self.sites, self.shards, strict=True)]
+        kinds = [
+            (device_info, _form(shard), on_host)
+            for device_info, shard in zip(self.device_infos, self.shards, strict=True)
+        ]
         for index, (kind, shard) in enumerate(zip(kinds, self.shards, strict=True)):
-            if kind not in self._tallies:
+            if kind not in self._estimators:
                 narrow = self.options.all_reduce_dtype == "bfloat16"
                 rank = Rank(index, len(kinds), shard, cast(Collective, None), narrow)
-                self._tallies[kind] = Tally(self.sites[index], rank, self.outline, self.dtype, on_host)
+                self._estimators[kind] = MemoryEstimator(
+                    self.device_infos[index], rank, self.metadata, self.dtype, on_host
+                )
         invariant = self.options.batch_invariant
-        counted = {kind: self._tallies[kind].memory(limits, bits, invariant) for kind in set(kinds)}
+        counted = {kind: self._estimators[kind].memory(limits, bits, invariant) for kind in set(kinds)}
         return [_within_share(counted[kind], self.options.kv_share) for kind in kinds]
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from ..... import NybbleError
-from .planner import ASKED_BITS, Plan, Planner
+from .planner import ASKED_BITS, MemoryPlan, Planner
 
 RANK_COUNTS = (2, 3, 4, 6, 8, 16)
 
@@ -21,7 +21,7 @@ def gib(nbytes: float) -> str:
     return f"{nbytes / 2**30:.2f} GiB" if nbytes >= 2**30 / 10 else f"{nbytes / 2**20:.1f} MiB"
 
 
-def shortfall(plan: Plan) -> str:
+def shortfall(plan: MemoryPlan) -> str:
     worst = min(plan.ranks, key=lambda rank: rank.spare)
     who = f"rank {plan.ranks.index(worst)}" if len(plan.ranks) > 1 else "the model"
     parts = [
@@ -33,9 +33,9 @@ def shortfall(plan: Plan) -> str:
     return f"{who} needs {gib(worst.memory - worst.spare)} and has {gib(worst.memory)}: {', '.join(parts)}"
 
 
-def remedies(planner: Planner, plan: Plan) -> list[str]:
+def remedies(planner: Planner, plan: MemoryPlan) -> list[str]:
     """Flags, any one line of which is enough."""
-    options, site = planner.options, planner.sites[0]
+    options, device_info = planner.options, planner.device_infos[0]
     packed = [name for name, bits in ASKED_BITS.items() if bits < ASKED_BITS[options.kv_cache]]
     kinds: list[list[dict[str, Any]]] = [[{"kv_cache": name} for name in packed]]
     if plan.kv_tokens:
@@ -46,18 +46,18 @@ def remedies(planner: Planner, plan: Plan) -> list[str]:
         kinds.append([{"kv_share": share} for share in (0.8, 1) if share > options.kv_share])
     if options.max_batch_size:
         kinds.append([{"max_batch_size": size} for size in (64, 8, 1) if size < options.max_batch_size])
-    if site.card:  # the CPU's ranks share one memory
+    if device_info.card:  # the CPU's ranks share one memory
         kinds.append([{"tp": count} for count in RANK_COUNTS if count > options.tp])
     found = [flags for changes in kinds if (flags := _first_that_fits(planner, changes))]
-    if site.card:
+    if device_info.card:
         withheld = 1 / (options.kv_share or 1) - 1  # for each byte of the pool
-        most_bytes = max(rank.memory - rank.spare + withheld * rank.kv for rank in plan.ranks)
-        needed = math.ceil(most_bytes / 2**30 * 100) / 100
+        max_bytes = max(rank.memory - rank.spare + withheld * rank.kv for rank in plan.ranks)
+        needed = math.ceil(max_bytes / 2**30 * 100) / 100
         found.append(f"--gpu-memory-gib {needed:g}, on a card that has so much free")
     return found
 
 
-def require_fit(planner: Planner, plan: Plan) -> None:
+def require_fit(planner: Planner, plan: MemoryPlan) -> None:
     if not plan.fits:
         found = remedies(planner, plan) or ["a smaller model"]
         raise NybbleError(f"{shortfall(plan)}. It would fit with " + "; or with ".join(found))
@@ -65,9 +65,11 @@ def require_fit(planner: Planner, plan: Plan) -> None:
 
 def _first_that_fits(planner: Planner, changes: Iterable[dict[str, Any]]) -> str | None:
     for change in changes:
-        options, least = msgspec.structs.replace(planner.options, **change), planner.sites[0]
-        least = replace(least, memory_bytes=min(site.memory_bytes for site in planner.sites))
+        options, least = msgspec.structs.replace(planner.options, **change), planner.device_infos[0]
+        least = replace(
+            least, memory_bytes=min(device_info.memory_bytes for device_info in planner.device_infos)
+        )
         with suppress(NybbleError):  # such as more ranks than heads
-            if Planner(options, planner.config, planner.outline, [least] * options.tp).plan().fits:
+            if Planner(options, planner.config, planner.metadata, [least] * options.tp).plan().fits:
                 return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in change.items())
     return None

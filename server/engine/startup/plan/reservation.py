@@ -14,11 +14,11 @@ from .....gpu.cuda.arena import Arena
 from .....gpu.driver import DeviceError, Driver
 from .....models.config import ModelConfig
 from .....models.weights import ModelWeights
-from ...distributed.process_group import Team
+from ...distributed.process_group import ProcessGroup
 from ...ipc.messages import EngineOptions
-from .device_info import SPARE_BYTES, find_site, held_bytes, is_gpu
+from .device_info import SPARE_BYTES, find_device_info, held_bytes, is_gpu
 from .estimate import RankMemory
-from .planner import Plan, Planner
+from .planner import MemoryPlan, Planner
 from .remedies import gib, require_fit
 
 log = logging.getLogger(__name__)
@@ -30,33 +30,36 @@ def reserve(
     driver: Driver | None,
     options: EngineOptions,
     config: ModelConfig,
-    outline: ModelWeights,
-    team: Team,
+    metadata: ModelWeights,
+    process_group: ProcessGroup,
     *,
     native: bool = False,
-) -> tuple[Planner, Plan, Arena | None]:
+) -> tuple[Planner, MemoryPlan, Arena | None]:
     """Only a GPU gets an arena: the emulator checks the bounds of each allocation, which one would hide."""
-    site = find_site(driver, options, team.rank, native=native)
+    device_info = find_device_info(driver, options, process_group.rank, native=native)
     cuts = (FIRST_CUT_BYTES << tries for tries in count())
     while True:
-        planner = Planner(options, config, outline, team.share(site))
+        planner = Planner(options, config, metadata, process_group.share(device_info))
         plan = planner.plan()
         require_fit(planner, plan)
         if driver is None or not is_gpu(driver):
             return planner, plan, None
-        memory = plan.ranks[team.rank]
-        arena = _allocate(driver, memory, team.size)
-        if team.all(arena is not None):
+        memory = plan.ranks[process_group.rank]
+        arena = _allocate(driver, memory, process_group.size)
+        if process_group.all(arena is not None):
             return planner, plan, arena
 
-        most = site.memory_bytes
+        most = device_info.memory_bytes
         if arena:
             driver.release(arena.address)
         else:
             log.info("%s refused %s, so the plan is made again", driver.card.name, gib(memory.allocated))
             most = max(memory.allocated + memory.overhead - next(cuts), 0)
-        team.share(None)  # ranks that share a card have all let go before any measures it
-        site = replace(site, memory_bytes=min(most, find_site(driver, options, team.rank).memory_bytes))
+        process_group.share(None)  # ranks that share a card have all let go before any measures it
+        device_info = replace(
+            device_info,
+            memory_bytes=min(most, find_device_info(driver, options, process_group.rank).memory_bytes),
+        )
 
 
 def _allocate(driver: Driver, memory: RankMemory, ranks: int) -> Arena | None:

@@ -17,10 +17,10 @@ from nybble.gpu.driver import DeviceError
 from nybble.gpu.sampling import Sampling
 from nybble.gpu.spans import Span
 from nybble.server.engine.distributed import children, launch
-from nybble.server.engine.distributed.heartbeat import Pulse
+from nybble.server.engine.distributed.heartbeat import RankHeartbeat
 from nybble.server.engine.distributed.link import check_link
 from nybble.server.engine.distributed.local import ending_of, start_here
-from nybble.server.engine.distributed.process_group import Seat, Team
+from nybble.server.engine.distributed.process_group import ProcessGroup, RankConfig
 from nybble.server.engine.ipc.messages import EngineOptions
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support.devices import CAPACITY
@@ -71,7 +71,7 @@ def test_even_a_stopped_rank_does_not_outlive_a_killed_server(folder):
 
 
 def test_a_frozen_rank_is_named_though_all_are_waiting(folder, monkeypatch):
-    monkeypatch.setattr(children, "PULSE_SECONDS", 2)
+    monkeypatch.setattr(children, "HEARTBEAT_SECONDS", 2)
     with on_ranks(folder, 2, step_timeout=0.5) as (runner, _):
         pids = [member.process.pid for member in runner.children.members]
         os.kill(pids[1], signal.SIGSTOP)
@@ -100,15 +100,15 @@ def test_a_frozen_rank_is_named_long_before_the_step_times_out(folder, monkeypat
 def test_a_rank_that_works_without_answering_is_not_silent():
     ours, _theirs = Pipe()
     work = iter([1, 2, 2])
-    pulse = Pulse(ours, lambda: next(work))
-    silences = [(time.sleep(0.2), pulse.silent_seconds())[1] for _ in range(4)]
+    heartbeat = RankHeartbeat(ours, lambda: next(work))
+    silences = [(time.sleep(0.2), heartbeat.silent_seconds())[1] for _ in range(4)]
     assert max(silences[:3]) < 0.2 <= silences[3]
 
 
 def test_ranks_that_plan_differently_do_not_serve(folder, monkeypatch):
     def start(options, overrides):
         members = start_here(options, overrides)
-        members[1].seat = Seat(msgspec.structs.replace(options, kv_tokens=2048), 1, "127.0.0.1")
+        members[1].rank_config = RankConfig(msgspec.structs.replace(options, kv_tokens=2048), 1, "127.0.0.1")
         return members
 
     monkeypatch.setattr(launch, "start_here", start)
@@ -170,11 +170,11 @@ def test_the_trial_checks_each_collective(broken):
         def broadcast(self, array):
             array /= 2
 
-    link, team = SecondOfTwo(), Team(1, 2)
-    assert check_link(CpuDevice(CAPACITY), link, team, CAPACITY) > 0
+    link, process_group = SecondOfTwo(), ProcessGroup(1, 2)
+    assert check_link(CpuDevice(CAPACITY), link, process_group, CAPACITY) > 0
     setattr(link, broken, lambda *arrays: arrays[-1].fill(7))
     with pytest.raises(DeviceError, match=broken.replace("_", "-")):
-        check_link(CpuDevice(CAPACITY), link, team, CAPACITY)
+        check_link(CpuDevice(CAPACITY), link, process_group, CAPACITY)
 
 
 @pytest.mark.parametrize(

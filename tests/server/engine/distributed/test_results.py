@@ -41,9 +41,9 @@ def logprobs(runner, tokens, chunk):
     rows = []
     for start in range(0, len(tokens), chunk):
         stop = min(start + chunk, len(tokens))
-        picks = min(stop - start, runner.limits.step_picks)
-        runner.submit([Span(0, start, stop, picks)]).result()
-        rows.append(runner.read_logits(picks))
+        samples = min(stop - start, runner.limits.step_samples)
+        runner.submit([Span(0, start, stop, samples)]).result()
+        rows.append(runner.read_logits(samples))
     logits = np.concatenate(rows).astype(np.float64)
     return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
 

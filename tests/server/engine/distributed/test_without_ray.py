@@ -12,12 +12,12 @@ from nybble import NybbleError
 from nybble.gpu.cpu.gate import Gate
 from nybble.server.engine.distributed.cluster import joining, layout
 from nybble.server.engine.distributed.cluster.copies import Original
-from nybble.server.engine.distributed.cluster.layout import Place
+from nybble.server.engine.distributed.cluster.layout import RankPlacement
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 
 
 def place(node, gpu):
-    return Place(node, node, f"{node}.test", (gpu,), "1", has_cublas=node == "a")
+    return RankPlacement(node, node, f"{node}.test", (gpu,), "1", has_cublas=node == "a")
 
 
 def test_ranks_on_two_nodes_see_their_nodes_cards_and_the_network():

@@ -16,7 +16,7 @@ from nybble.server.engine.ipc.wire import Channel, FrontGone, frame
 from nybble.server.engine.loop import StepLoop
 from support.fake_runner import FakeRunner, solo
 
-LIMITS = Limits(slots=4, session_len=100_000, pages=1600, step_tokens=4096, step_picks=4)
+LIMITS = Limits(slots=4, session_len=100_000, pages=1600, step_tokens=4096, step_samples=4)
 
 
 class WatchedLoop(StepLoop):

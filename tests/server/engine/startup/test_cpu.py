@@ -14,7 +14,7 @@ from nybble import NybbleError
 from nybble.gpu.cpu import attention
 from nybble.gpu.cpu.native import build
 from nybble.gpu.cpu.native.device import NativeDevice
-from nybble.gpu.cpu.native.library import Library
+from nybble.gpu.cpu.native.library import KernelLibrary
 from nybble.gpu.cxx import CompileError
 from nybble.gpu.sampling import Sampling
 from nybble.gpu.selfcheck import result_cache as verdict
@@ -77,8 +77,8 @@ def test_float32_is_numpy_and_no_card_takes_it(folder):
 
 
 def test_a_step_of_any_size_replays_unpadded_and_builds_no_call_twice(folder, monkeypatch):
-    (runner, _), calls, encode = start(folder), [], Library.encode
-    monkeypatch.setattr(Library, "encode", lambda *given: calls.append(given[1:]) or encode(*given))
+    (runner, _), calls, encode = start(folder), [], KernelLibrary.encode
+    monkeypatch.setattr(KernelLibrary, "encode", lambda *given: calls.append(given[1:]) or encode(*given))
     for slot in range(2):
         runner.admit(slot, range(11), 11, (), Sampling())
         runner.submit([Span(slot, 0, 11, 1, new_pages=(slot,))]).result()
@@ -239,8 +239,8 @@ def test_a_wrong_kernel_refuses_the_start(tmp_path, operation, field, wrong, sub
             self, name, *(wrong if (name, at) == (operation, field) else it for at, it in enumerate(fields))
         )
 
-    encode = Library.encode
-    monkeypatch.setattr(Library, "encode", faulty)
+    encode = KernelLibrary.encode
+    monkeypatch.setattr(KernelLibrary, "encode", faulty)
     monkeypatch.setattr(verdict, "cache_folder", lambda _: tmp_path / "verdicts")
     with pytest.raises(NybbleError, match=f"kernels, .*{subject}.* differs from NumPy.*--dtype float32"):
         start(write_checkpoint(tmp_path / "model", group_size=64, **MIXTURE))

@@ -9,7 +9,7 @@ from nybble import NybbleError
 from nybble.gpu.cuda import nvrtc
 from nybble.gpu.cuda.attention import attention_build
 from nybble.gpu.cuda.compiler import Compiler
-from nybble.gpu.cuda.variants import Stream
+from nybble.gpu.cuda.variants import Gemv
 from nybble.gpu.driver import Card
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.server.engine.ipc.messages import EngineOptions
@@ -46,7 +46,7 @@ def test_each_format_matches_the_oracle(tmp_path, caplog, arch, model):
 
 
 def test_turing_multiplies_on_tensor_cores_and_a_v100_does_one_token_without_shuffles(tmp_path):
-    assert "m16n8k8" in Compiler(75).compile(Stream(128).source(np.dtype(np.float16))).ptx
+    assert "m16n8k8" in Compiler(75).compile(Gemv(128).source(np.dtype(np.float16))).ptx
     driver, folder = EmulatedDriver(arch=70), write_checkpoint(tmp_path, num_hidden_layers=1, group_size=128)
     runner, _ = start(folder, driver)
     driver.counters.reset()

@@ -61,7 +61,7 @@ def test_a_decode_step_is_two_graphs_and_two_copies(tmp_path, monkeypatch):
         monkeypatch.setattr(driver, name, lambda *_, name=name: calls.append(name))
     monkeypatch.setattr("nybble.gpu.cuda.kernel.Kernel.launch", lambda *_, **__: calls.append("launch"))
     monkeypatch.setattr(type(driver.capture(lambda: None)), "replay", lambda _: calls.append("replay"))
-    runner.submit([Span(slot, 3, 4, picks=1) for slot in range(3)])
+    runner.submit([Span(slot, 3, 4, samples=1) for slot in range(3)])
     assert calls == ["copy_to_device", "replay", "replay", "copy_to_host"]
 
 

@@ -14,7 +14,7 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
-from nybble.tools.replicas.proxied_request import Errand
+from nybble.tools.replicas.proxied_request import ProxiedRequest
 from support.cluster import eventually, processes, refusal, replicas, require_isolation
 from support.served import served
 
@@ -115,6 +115,6 @@ async def test_a_busy_replica_sends_every_event_in_few_messages(monkeypatch):
         one = object.__new__(type("Started", (replica.Replica,), {"__del__": lambda self: None}))
         vars(one).update(_url=f"http://127.0.0.1:{server.port}", _session=session, _name="one", _open=0)
         start = time.monotonic()
-        _, _, *chunks = [part async for part in one.relay(Errand("GET", "/", [], bytearray()))]
+        _, _, *chunks = [part async for part in one.relay(ProxiedRequest("GET", "/", [], bytearray()))]
     assert b"".join(chunks) == b"".join(b"data: %d\n\n" % number for number in range(500))
     assert 2 <= len(chunks) <= (time.monotonic() - start) / 0.2 + 2

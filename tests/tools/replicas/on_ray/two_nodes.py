@@ -275,7 +275,7 @@ def test_ranks_take_the_gpus_that_nodes_declare(cluster, folder):
             rank.release()
     visible = sorted(each for rank in variables for each in rank if each.startswith("CUDA_VISIBLE_DEVICES="))
     assert [each.partition("=")[2] for each in visible] == ["0", "0,1", "0,1"]
-    assert sorted(ranks[0].seat.options.cards) == [0, 0, 1]
+    assert sorted(ranks[0].rank_config.options.cards) == [0, 0, 1]
     assert not any("NCCL_SOCKET_IFNAME=lo" in rank for rank in variables)
 
 

@@ -121,7 +121,7 @@ def test_the_peak_is_the_plan_and_nothing_is_allocated_later(tmp_path, monkeypat
     runner, ready = start_runner(options, driver)
     (rank,) = planned["ranks"]
     total = rank["weights_bytes"] + rank["workspace_bytes"] + rank["kv_bytes"]
-    assert 0.98 * total <= cap - driver.least_free_bytes <= total
+    assert 0.98 * total <= cap - driver.min_free_bytes <= total
     assert (runner.limits.pool_tokens, ready.session_len) == (planned["kv_tokens"], planned["session_len"])
 
     for name in ("allocate", "allocate_pinned", "allocate_mapped", "load"):
@@ -142,7 +142,7 @@ def test_a_server_that_cannot_fit_says_so_before_it_allocates(tmp_path):
     driver, heavy = EmulatedDriver(), write_heavy(tmp_path, tied=True)
     with pytest.raises(NybbleError, match=r"needs .* and has 10\.2 MiB: .* --gpu-memory-gib 0\.0\d"):
         start_runner(EngineOptions(folder=str(heavy), device="emulator", gpu_memory_gib=0.01), driver)
-    assert driver.least_free_bytes == 16 << 30
+    assert driver.min_free_bytes == 16 << 30
 
 
 def test_loading_holds_about_one_staging_buffer_on_the_host(tmp_path, monkeypatch):

@@ -11,10 +11,10 @@ import pytest
 
 from nybble import NybbleError
 from nybble.gpu.driver import Card, DeviceError
-from nybble.server.engine.distributed.process_group import Team
+from nybble.server.engine.distributed.process_group import ProcessGroup
 from nybble.server.engine.ipc.messages import EngineOptions
-from nybble.server.engine.startup.checkpoint import config_of, outline_of
-from nybble.server.engine.startup.plan import device_info as site
+from nybble.server.engine.startup.checkpoint import config_of, metadata_of
+from nybble.server.engine.startup.plan import device_info as device_info
 from nybble.server.engine.startup.plan.reservation import reserve
 from nybble.tools.gpu_check.shapes import LLAMA_3_8B
 
@@ -51,10 +51,10 @@ def reserved(tmp_path):
     }
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_3_8B | awq))
 
-    def run(driver, team=None, **flags):
+    def run(driver, process_group=None, **flags):
         options = EngineOptions(folder=str(tmp_path), **flags)
         config = config_of(options)
-        return reserve(driver, options, config, outline_of(options, config), team or Team())
+        return reserve(driver, options, config, metadata_of(options, config), process_group or ProcessGroup())
 
     return run
 
@@ -70,26 +70,30 @@ def machine(root, available, limit=None):
 
 @pytest.fixture
 def large_machine(monkeypatch):
-    monkeypatch.setattr(site.os, "sysconf", {"SC_PHYS_PAGES": 128 * GIB >> 12, "SC_PAGE_SIZE": 4096}.get)
+    monkeypatch.setattr(
+        device_info.os, "sysconf", {"SC_PHYS_PAGES": 128 * GIB >> 12, "SC_PAGE_SIZE": 4096}.get
+    )
 
 
 @pytest.mark.parametrize(("available", "limit", "usable"), [(110, 0, 102), (6, 0, 4.5), (110, 16, 12)])
 def test_unified_memory_is_what_the_system_can_spare(tmp_path, large_machine, available, limit, usable):
     """The driver's figure is low here, as it is once a download has filled the page cache."""
     root = machine(tmp_path, available * GIB, limit * GIB)
-    assert site.usable_bytes(Counted(SPARK, 3 * GIB), root) == usable * GIB
-    assert site.usable_bytes(Counted(RTX_4090, 3 * GIB), root) == 3 * GIB
+    assert device_info.usable_bytes(Counted(SPARK, 3 * GIB), root) == usable * GIB
+    assert device_info.usable_bytes(Counted(RTX_4090, 3 * GIB), root) == 3 * GIB
 
 
 @pytest.mark.parametrize("flags", [{}, {"gpu_memory_gib": 500}])
 def test_a_server_leaves_8_gib_of_unified_memory(tmp_path, large_machine, monkeypatch, reserved, flags):
-    monkeypatch.setattr(site, "usable_bytes", partial(site.usable_bytes, root=machine(tmp_path, 110 * GIB)))
+    monkeypatch.setattr(
+        device_info, "usable_bytes", partial(device_info.usable_bytes, root=machine(tmp_path, 110 * GIB))
+    )
     reserved(spark := Counted(replace(SPARK, drives_display=True), 110 * GIB), **flags)
     assert 8 * GIB < spark.free_bytes() < 9 * GIB
 
 
 def test_the_embedding_does_not_move_within_unified_memory(monkeypatch, reserved):
-    monkeypatch.setattr(site, "usable_bytes", Counted.free_bytes)
+    monkeypatch.setattr(device_info, "usable_bytes", Counted.free_bytes)
     moved = [reserved(Counted(card, 6400 * MIB))[1].embedding_on_host for card in (RTX_4090, SPARK)]
     assert moved == [True, False]
 
@@ -123,7 +127,9 @@ def test_a_plan_that_the_card_refuses_is_made_again(reserved, caplog, withheld, 
     caplog.set_level(logging.INFO)
     _, plan, arena = reserved(driver := Counted(RTX_4090, 22 * GIB, withheld))
     assert list(driver.held) == [arena.address] and caplog.text.count("made again") == tries
-    later = plan.ranks[0].overhead - site.CONTEXT_BYTES - site.SPARE_BYTES  # for graphs and cuBLAS
+    later = (
+        plan.ranks[0].overhead - device_info.CONTEXT_BYTES - device_info.SPARE_BYTES
+    )  # for graphs and cuBLAS
     assert later + 128 * MIB <= driver.free_bytes() - withheld < later + 300 * MIB + withheld / 2
 
 
@@ -146,6 +152,8 @@ def test_all_ranks_plan_again_if_one_is_refused(reserved):
 
     cards = [Counted(RTX_4090, 22 * GIB), Counted(RTX_4090, 22 * GIB, GIB)]
     with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(lambda n: reserved(cards[n], Team(n, 2, partial(meet, n)), tp=2), (0, 1))
+        first, second = pool.map(
+            lambda n: reserved(cards[n], ProcessGroup(n, 2, partial(meet, n)), tp=2), (0, 1)
+        )
     assert first[1] == second[1]
     assert all(len(card.held) == 1 and card.free_bytes() > GIB for card in cards)
