@@ -1,1 +1,1 @@
-"""CUDA sources, compiled at start-up. Each file's header is its contract."""
+"""CUDA sources, compiled at start-up. A .cu file holds one kernel, and its header comment is its contract."""

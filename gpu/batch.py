@@ -1,4 +1,4 @@
-"""What the host tells the device about a step, in one buffer. Mirrored in cuda_src/batch.cuh."""
+"""What the host tells the device about a step, in one buffer. Mirrored in cuda_src/common/batch.cuh."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ class Extent:
 
 @dataclass(frozen=True, slots=True)
 class AttentionWork:
-    """How spans become attention's items. An item is one block's work, for each KV head."""
+    """How spans become attention's work items. An item is one block's work, for each KV head."""
 
     group: int  # query heads for each KV head
     wave: int  # the decode items that would just fill the card
@@ -84,7 +84,7 @@ class AttentionWork:
         return self.use_decode and self.group <= MAX_DECODE_GROUP
 
     def decode_items(self, spans: Sequence[tuple[int, Span]]) -> list[tuple[int, ...]]:
-        """Cut the contexts into runs of pages, just short enough that a small batch fills the card.
+        """Split-KV: cut the contexts into runs of pages, just short enough for a batch to fill the card.
 
         Each span comes with its first row. A tuple has DECODE_ITEM's fields, the last two in one integer.
         """

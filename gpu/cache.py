@@ -1,7 +1,7 @@
-"""Where compiled code, verdicts and measurements are kept between starts.
+"""Where compiled code, self-check results and measurements are kept between starts.
 
 Everything here can be made again, so a cache that is damaged, full or read-only costs only time. What it
-cannot take goes to a spare: a folder of this user's alone, in the temporary folder or in shared memory.
+cannot take goes to a fallback: a folder private to this user, in the temporary folder or in shared memory.
 """
 
 from __future__ import annotations
@@ -24,22 +24,22 @@ from .driver import DeviceError
 log = logging.getLogger(__name__)
 
 SHARED_MEMORY = "/dev/shm"  # which a container with a read-only root still has
-LOCK_SECONDS = 120.0  # a maker that takes longer may be frozen, and a second build does no harm
+LOCK_SECONDS = 120.0  # a builder that takes longer may be frozen, and a second build does no harm
 SEAL_BYTES = 32
 BAKED_VARIABLE = "NYBBLE_KERNEL_DIR"  # a folder from `nybble compile --output`, read before the cache
 
 
 def cache_folder(name: str) -> Path:
-    """A folder under NYBBLE_CACHE_DIR or the user's cache, which may be read-only, or else its spare."""
+    """A folder under NYBBLE_CACHE_DIR or the user's cache, which may be read-only, or else its fallback."""
     folder = _root() / name
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         mistaken = os.environ.get("NYBBLE_CACHE_DIR") and not os.path.isdir(_root())  # noqa: PTH112
-        if mistaken or not (spare := next(_spares(folder, make=True), None)):
+        if mistaken or not (fallback := next(_fallbacks(folder, make=True), None)):
             raise _unwritable(folder, error) from error
-        _warn_once(_root(), error.strerror, spare.parent)
-        return spare
+        _warn_once(_root(), error.strerror, fallback.parent)
+        return fallback
     return folder
 
 
@@ -48,7 +48,7 @@ def baked_folder() -> Path | None:
 
 
 def require_writable(name: str) -> Path:
-    """`cache_folder` with no spare, for a command whose whole purpose is to fill the cache."""
+    """`cache_folder` with no fallback, for a command whose whole purpose is to fill the cache."""
     folder = _root() / name
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -59,21 +59,21 @@ def require_writable(name: str) -> Path:
 
 
 def write_atomically(path: Path, data: bytes) -> Path:
-    """Another process sees the whole file or none of it. Returns where it went: `path`, or a spare."""
+    """Another process sees the whole file or none of it. Returns where it went: `path`, or a fallback."""
     try:
         return _replace(path, data)
     except OSError as error:
-        for spare in _spares(path.parent, make=True):
+        for fallback in _fallbacks(path.parent, make=True):
             with suppress(OSError):
-                written = _replace(spare / path.name, data)
-                _warn_once(_root(), error.strerror, spare.parent)
+                written = _replace(fallback / path.name, data)
+                _warn_once(_root(), error.strerror, fallback.parent)
                 return written
         raise _unwritable(path.parent, error) from error
 
 
 def copies(path: Path) -> Iterator[Path]:
     """The files that `write_atomically(path)` may have left. Any of them may be damaged."""
-    for folder in (path.parent, *_spares(path.parent, make=False)):
+    for folder in (path.parent, *_fallbacks(path.parent, make=False)):
         if os.path.isfile(folder / path.name):  # noqa: PTH113 (`is_file` raises where it may not look)
             yield folder / path.name
 
@@ -94,7 +94,7 @@ def find_sealed(path: Path) -> tuple[Path, bytes] | None:
 
 
 def remember(path: Path, data: bytes) -> None:
-    """Seal and write what this start can do without."""
+    """Seal and write an entry. A failure is only a warning."""
     try:
         write_atomically(path, sealed(data))
     except DeviceError as error:
@@ -103,7 +103,7 @@ def remember(path: Path, data: bytes) -> None:
 
 @contextmanager
 def making(path: Path) -> Iterator[None]:
-    """Take turns at an entry, so that processes which start together share one build of it."""
+    """Lock an entry, so that processes which start together share one build of it."""
     lock, deadline = path.with_suffix(".lock"), time.monotonic() + LOCK_SECONDS
     with ExitStack() as stack:
         with suppress(OSError):  # a read-only folder, or a network file system with no locks
@@ -149,8 +149,8 @@ def _root() -> Path:
         return Path("/nonexistent/.cache/nybble")
 
 
-def _spares(folder: Path, *, make: bool) -> Iterator[Path]:
-    """Code is loaded from them, so one that another user made, or could write to, is passed over."""
+def _fallbacks(folder: Path, *, make: bool) -> Iterator[Path]:
+    """Code is loaded from them, so one that another user made, or could write to, is skipped."""
     name = f"{folder.name}-{hashlib.sha256(os.fsencode(folder.absolute())).hexdigest()[:16]}"
     for place in (os.environ.get("TMPDIR") or "/tmp", SHARED_MEMORY):
         own = Path(place) / f"nybble-{os.geteuid()}"
@@ -165,9 +165,9 @@ def _spares(folder: Path, *, make: bool) -> Iterator[Path]:
 
 
 @cache
-def _warn_once(root: Path, reason: str | None, spare: Path) -> None:
+def _warn_once(root: Path, reason: str | None, fallback: Path) -> None:
     log.warning(
-        "cannot write to the cache %s: %s. Using %s; set NYBBLE_CACHE_DIR to choose.", root, reason, spare
+        "cannot write to the cache %s: %s. Using %s; set NYBBLE_CACHE_DIR to choose.", root, reason, fallback
     )
 
 

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def resolve_device(name: str) -> str:
-    """A card that is present but unusable is still chosen, so that its owner hears of the remedy."""
+    """A card that is present but unusable is still chosen, so that the error can say how to fix it."""
     if name != "auto":
         return name
     if reason := why_no_gpu():

@@ -20,14 +20,15 @@ from .cuda.device import KernelDevice
 from .cuda.records import PackedMatrix
 from .device import Array, Capacity, ReadExpert
 from .driver import Card, Driver
-from .weights import Weight, blank, joined_bias
+from .formats.base import Weight, blank, joined_bias
+from .formats.dense import common_format
 
-BOUNDLESS = 1 << 62
+UNLIMITED = 1 << 62
 
 
 class CountingKernelDevice(KernelDevice):
     def __init__(self, card: Card, dtype: DTypeLike, capacity: Capacity) -> None:
-        self._arena, self._host = Arena(0, BOUNDLESS), Arena(0, BOUNDLESS)
+        self._arena, self._host = Arena(0, UNLIMITED), Arena(0, UNLIMITED)
         super().__init__(cast(Driver, _NoDriver(card, self._host)), dtype, capacity, self._arena)
 
     @property
@@ -74,7 +75,7 @@ class CountingCpuDevice(CpuDevice):
     ) -> FloatMatrix:
         shape = (sum(part.outputs for part in parts), parts[0].inputs)
         self.used_bytes += self._matrix_bytes(parts, gated)
-        return FloatMatrix(blank(shape, np.float32), joined_bias(parts))
+        return FloatMatrix(blank(shape, np.float32), joined_bias(parts), common_format(parts))
 
     def load_experts(self, count: int, read: ReadExpert) -> tuple[FloatMatrix, FloatMatrix]:
         gate, up, down = read(0)

@@ -13,19 +13,19 @@ from numpy.typing import DTypeLike, NDArray
 
 from .batch import A, AttentionWork, Batch, BatchWriter
 from .driver import Graph
+from .formats.base import Weight
 from .kv_cache import KvFormat, LayerCache
-from .routing import BUNDLE, VISIT, ExpertRouting, bundle_room
+from .routing import ASSIGNMENT, EXPERT_TILE, ExpertRouting, max_expert_tiles
 from .spans import Span
 from .tables import SETTINGS, Tables
-from .weights import Weight
 
 if TYPE_CHECKING:
     from .vision import VisionOperations
 
-# A device's own array type. It has `shape`, `dtype`, `len`, `image tile`, and indexing along the first axis.
+# A device's own array type. It has `shape`, `dtype`, `len`, `view`, and indexing along the first axis.
 Array = Any
-# A device's own form of a weight matrix. It has `outputs`, `inputs`, `bias` (an Array or None),
-# `rounds_input` (for W8A8), and a `shape` that is equal between matrices which run the same code.
+# A device's own form of a weight matrix. It has `outputs`, `inputs`, `bias` (an Array or None), the
+# `format` that it was loaded in, and a `shape` that is equal between matrices which run the same code.
 # A stack holds one matrix of each of a layer's experts. Where a plain matrix is expected, it is the first.
 Matrix = Any
 ReadExpert = Callable[[int], tuple[Weight, Weight, Weight]]  # gate, up and down
@@ -44,8 +44,8 @@ class Capacity:
     head_size: int  # as attention stores it
     vocab_size: int
     experts: int = 0  # in a layer
-    chosen: int = 1  # of them, for each token
-    rounded_inputs: int = 0  # that any W8A8 matmul takes for one token, over all the experts that it visits
+    top_k: int = 1  # of them, for each token
+    quantized_inputs: int = 0  # the most that a matmul quantizes for one token, over all of its experts
     batch_invariant: bool = False  # whether a row's bits must not depend on the other rows of its step
 
 
@@ -80,7 +80,7 @@ class TablePart(Generic[A]):
 
     tokens: A  # int32, of each row of the step
     first: int  # the token in the first row that it holds
-    own: range  # the tokens that it answers for; the others' embeddings are zeros here
+    own: range  # the tokens that it looks up; the others' embeddings are zeros here
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,7 +126,7 @@ class Device(Protocol):
     def attention_work(self) -> AttentionWork: ...
 
     @property
-    def vision(self) -> VisionOperations: ...
+    def vision(self) -> VisionOperations[Array]: ...
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array: ...
 
@@ -186,9 +186,9 @@ class Device(Protocol):
     def route(
         self, logits: Array, counts: Array | None, routes: ExpertRouting[Array], *, normalise: bool
     ) -> None:
-        """Send each row to its likeliest experts, but for the padding past a batch's `counts`.
+        """Assign each row to its top-k experts, but for the padding past a batch's `counts`.
 
-        Shares are the softmax of the logits: of all, or with `normalise` of the chosen ones.
+        Routing weights are the softmax of the logits: of all, or with `normalise` of the top k.
         """
 
     def matmul_experts(
@@ -199,13 +199,13 @@ class Device(Protocol):
         out: Array,
         epilogue: Epilogue,
     ) -> None:
-        """Multiply each place (see routes.py) by its expert's matrix.
+        """A grouped GEMM: multiply each sorted row (see routing.py) by its expert's matrix.
 
-        An array `x` has a row for each place. A `Normed` has the step's rows, and a place takes its source.
+        An array `x` has sorted rows. A `Normed` has the step's rows, and each sorted row reads its source.
         """
 
     def combine(self, outputs: Array, routes: ExpertRouting[Array], out: Array, epilogue: Epilogue) -> None:
-        """Each row's sum of share * output over its visits, as a RESIDUAL or a PARTIAL."""
+        """Each row's sum of routing weight * output over its assignments, as a RESIDUAL or a PARTIAL."""
 
     def add_norm(
         self, partial: Array, bias: Array | None, residual: Array, norm: Norm[Array], out: Array
@@ -213,12 +213,12 @@ class Device(Protocol):
         """residual += partial + bias, then out = RMSNorm(residual)."""
 
     def reorder(self, x: Array | Normed[Array], order: Array, out: Array) -> None:
-        """out = x[:, order]."""
+        """Permute the columns: out = x[:, order]."""
 
     def prepare_heads(self, qkv: Array, norm: Norm[Array] | None, out: Array) -> None:
-        """Norm each query and key head, by the two rows of the gain, and pad heads to the capacity's size.
+        """Apply QK norm, with a row of the gain for each, and pad heads to the capacity's size.
 
-        Each half of a head is padded apart, and queries are lengthened so that scores stay as they were.
+        Each half of a head is padded separately, and queries are scaled so that scores stay as they were.
         """
 
     def attend(
@@ -254,11 +254,13 @@ def upload(device: Device, values: NDArray[Any]) -> Array:
     return array
 
 
-def empty_routes(device: Device, experts: int, rows: int, chosen: int) -> ExpertRouting[Array]:
+def empty_routes(device: Device, experts: int, rows: int, top_k: int) -> ExpertRouting[Array]:
     """Take the `first` rows for a step."""
-    places = rows * chosen
-    visits, sources = device.empty((rows, chosen), VISIT), device.empty((places,), np.int32)
-    return ExpertRouting(experts, visits, sources, device.empty((bundle_room(experts, places),), BUNDLE))
+    sorted_rows = rows * top_k
+    assignments, sources = device.empty((rows, top_k), ASSIGNMENT), device.empty((sorted_rows,), np.int32)
+    return ExpertRouting(
+        experts, assignments, sources, device.empty((max_expert_tiles(experts, sorted_rows),), EXPERT_TILE)
+    )
 
 
 def upload_tables(

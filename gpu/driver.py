@@ -34,7 +34,7 @@ SHARED_BYTES = {
 }
 BLOCK_RESERVE = 1 << 10  # an SM has this much more, and each block takes this much more than it asks for
 BFLOAT16_ARCH = 80  # the first with arithmetic in bfloat16, and with copies that run in the background
-OVERLAP_ARCH = 90  # the first on which a kernel can start before the one before it has ended
+OVERLAP_ARCH = 90  # the first with programmatic dependent launch (PDL), which we call overlap
 
 
 class DeviceError(NybbleError):
@@ -84,11 +84,11 @@ class Binary:
     digest: str  # of the cubin
     cubin: Path
     ptx: str
-    report: str  # the assembler's account of registers, spills and static shared memory
+    report: str  # the assembler's report of registers, spills and static shared memory
 
     @property
     def waits(self) -> bool:
-        """Whether it calls wait_for_inputs() of cuda_src/ptx.cuh, and so may be launched with `overlap`."""
+        """Whether it calls wait_for_inputs() of ptx.cuh, and so may be launched with `overlap`."""
         return "griddepcontrol.wait" in self.ptx
 
 

@@ -1,4 +1,7 @@
-"""One layer's KV cache: its format on the host, and its arrays on a device. See cuda_src/kv_cache.cuh."""
+"""One layer's KV cache: its format on the host, and its arrays on a device.
+
+The layouts are in cuda_src/attention/kv_cache.cuh.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +36,7 @@ class LayerCache(Generic[A]):
 
 
 def record_type(bits: int, head_size: int, dtype: np.dtype[Any]) -> np.dtype[np.void]:
-    """One KV head's share of a page. The first axis of each field is keys, then values."""
+    """One KV head's part of a page. The first axis of each field is keys, then values."""
     if bits == PLAIN:
         return np.dtype([("heads", dtype, (2, PAGE_TOKENS, head_size))])
     codes = (2, head_size * bits // 128, PAGE_TOKENS, 8)

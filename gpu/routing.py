@@ -1,12 +1,12 @@
-"""Where a layer's router sends each token. Mirrored in cuda_src/routes.cuh.
+"""Where a layer's router sends each token. Mirrored in cuda_src/moe/routing.cuh.
 
-A token pays a visit to each of its chosen experts. Sorted by expert and then by row, every visit has a place:
-its row in the buffers that the experts work in. A bundle is a run of places of one expert, which one tile of
-a matmul takes. So an expert that nobody chose has no bundle, and its weights are never read.
+Each token is assigned to its top-k experts. Sorted by expert and then by row, every assignment has a sorted
+row: its row in the experts' buffers. An expert tile is a run of one expert's sorted rows, which one tile of
+the grouped GEMM takes. So an expert with no tokens has no tile, and its weights are never read.
 
-    row       0     1     2          place      0   1   2   3   4   5
-    experts   7 2   2 5   2 7        source     0   1   2   1   0   2
-    places    4 0   1 3   2 5        bundles  |   2   | 2 | 5 |   7   |    of at most two tokens
+    row           0     1     2          sorted row      0   1   2   3   4   5
+    experts       7 2   2 5   2 7        source          0   1   2   1   0   2
+    sorted rows   4 0   1 3   2 5        expert tiles  |   2   | 2 | 5 |   7   |    of at most two tokens
 """
 
 from __future__ import annotations
@@ -18,39 +18,39 @@ import numpy as np
 
 from .batch import A
 
-VISIT = np.dtype([("expert", np.int32), ("place", np.int32), ("share", np.float32)])
-BUNDLE = np.dtype([(name, np.int32) for name in ("expert", "first", "tokens", "total")])
-NOWHERE = -1  # the place of a padding row's visits, and the source of the places that this leaves over
-MAX_CHOSEN = 32
-BUNDLE_TOKENS = (8, 16, 32, 64, 128)  # those of the matmuls' tiles
+ASSIGNMENT = np.dtype([("expert", np.int32), ("sorted_row", np.int32), ("weight", np.float32)])
+EXPERT_TILE = np.dtype([(name, np.int32) for name in ("expert", "first", "tokens", "total")])
+NOWHERE = -1  # the sorted row of a padding row's assignments, and the source of the sorted rows left unused
+MAX_TOP_K = 32
+EXPERT_TILE_TOKENS = (8, 16, 32, 64, 128)  # those of the GEMM's tiles
 
 
 @dataclass(frozen=True, slots=True)
 class ExpertRouting(Generic[A]):
     experts: int
-    visits: A  # VISIT [rows][chosen], the likeliest expert first
-    sources: A  # int32 [rows * chosen]: the row at each place
-    bundles: A  # BUNDLE. Each has the `total` of those in use, and the first has it even if that is 0.
+    assignments: A  # ASSIGNMENT [rows][top_k], the likeliest expert first
+    sources: A  # int32 [rows * top_k]: the step's row for each sorted row
+    expert_tiles: A  # EXPERT_TILE. Each has the `total` in use, and the first has it even if that is 0.
 
     @property
-    def bundle_tokens(self) -> int:
-        """The most in a bundle: twice an expert's fair share, so that few need a second one."""
-        visits: Any = self.visits
-        rows, chosen = visits.shape
-        enough = (size for size in BUNDLE_TOKENS if size * self.experts >= 2 * rows * chosen)
-        return int(min(next(enough, BUNDLE_TOKENS[-1]), rows))
+    def tile_tokens(self) -> int:
+        """The most in an expert tile: twice the mean load of an expert, so that few need a second one."""
+        assignments: Any = self.assignments
+        rows, top_k = assignments.shape
+        enough = (size for size in EXPERT_TILE_TOKENS if size * self.experts >= 2 * rows * top_k)
+        return int(min(next(enough, EXPERT_TILE_TOKENS[-1]), rows))
 
     def first(self, rows: int) -> ExpertRouting[A]:
-        """Views for a step of this many rows, with as many bundles as any choice of experts can make."""
+        """Views for a step of this many rows, with as many expert tiles as any routing can make."""
         whole: Any = self
-        places = rows * whole.visits.shape[1]
-        part = replace(whole, visits=whole.visits[:rows], sources=whole.sources[:places])
-        size, used = part.bundle_tokens, min(self.experts, places)
-        most = min(used + (places - used) // size, used * -(-rows // size))
-        routes: ExpertRouting[A] = replace(part, bundles=whole.bundles[:most])
+        sorted_rows = rows * whole.assignments.shape[1]
+        part = replace(whole, assignments=whole.assignments[:rows], sources=whole.sources[:sorted_rows])
+        size, used = part.tile_tokens, min(self.experts, sorted_rows)
+        most = min(used + (sorted_rows - used) // size, used * -(-rows // size))
+        routes: ExpertRouting[A] = replace(part, expert_tiles=whole.expert_tiles[:most])
         return routes
 
 
-def bundle_room(experts: int, places: int) -> int:
+def max_expert_tiles(experts: int, sorted_rows: int) -> int:
     """Enough for a step of any size up to this."""
-    return experts + places // BUNDLE_TOKENS[0]
+    return experts + sorted_rows // EXPERT_TILE_TOKENS[0]

@@ -8,7 +8,7 @@ import msgspec
 
 PAGE_TOKENS = 64
 MAX_GRAPH_ROWS = 512
-MAX_DRAFTS = 7  # with the token before them, they fill the tile of the matmul that one token pays for
+MAX_DRAFTS = 7  # with the token before them, they fill the GEMV's tile, and cost what one token does
 VERIFY_ROWS = 48  # the most in a step that has drafts: up to here, a GPU's time goes on reading the weights
 
 
@@ -19,8 +19,8 @@ class Span(msgspec.Struct, frozen=True, gc=False):
     prompt that is the prompt's own next token. Past it the token is sampled, and stored in the slot for
     the next step to read.
 
-    The last positions may read `drafts`, which are guesses, in place of the slot's tokens. Then every
-    position is sampled, and the slot's next span starts after the last one that read a right guess.
+    The last positions may read `drafts` (speculative decoding) in place of the slot's tokens. Then every
+    position is sampled, and the slot's next span starts after the last one whose draft was accepted.
     """
 
     slot: int

@@ -14,7 +14,7 @@ from .sampling import MAX_BANNED, MAX_BIASES, NO_BIAS, Bias, Masks, Sampling, ma
 _FLOATS = ("repetition_penalty", "presence_penalty", "frequency_penalty", "temperature", "top_p", "min_p")
 _INTEGERS = ("top_k", "top_logprobs", "prompt_len", "biases", "banned", "min_tokens")
 
-# Mirrored in cuda_src/sampling.cuh.
+# Mirrored in cuda_src/sampling/sampling.cuh.
 SETTINGS = np.dtype(
     [
         ("seed", np.uint64),

@@ -7,7 +7,6 @@ from enum import Enum
 from typing import Generic, Protocol
 
 from .batch import A
-from .device import Array
 
 PIXEL_CENTRE = PIXEL_SCALE = 128  # (byte - 128) / 128 is exact in either 16-bit type
 
@@ -34,22 +33,22 @@ class Columns(Generic[A]):
     first: int = 0
 
 
-class VisionOperations(Protocol):
+class VisionOperations(Protocol[A]):
     """As a `Device`'s: enqueued in order, with no allocation or wait. Widths are multiples of eight."""
 
-    def cut_patches(self, pixels: Array, patch: int, out: Array) -> None:
+    def cut_patches(self, pixels: A, patch: int, out: A) -> None:
         """From uint8 [height][width][3] to a row for each patch: [y][x][colour], centred, and then zeros."""
 
-    def take_rows(self, source: Array, rows: Array | None, out: Array) -> None:
+    def take_rows(self, source: A, rows: A | None, out: A) -> None:
         """out = source[rows], or all of it, in float32."""
 
-    def layer_norm(self, x: Array, norm: LayerNorm[Array], out: Array, plus: Array | None = None) -> None:
+    def layer_norm(self, x: A, norm: LayerNorm[A], out: A, plus: A | None = None) -> None:
         """out = norm(x) + plus, from float32 to the activations' type."""
 
-    def gelu(self, x: Array, kind: Gelu) -> None:
+    def gelu(self, x: A, kind: Gelu) -> None:
         """In place."""
 
     def attend_all(
-        self, queries: Columns[Array], keys: Columns[Array], values: Columns[Array], heads: int, out: Array
+        self, queries: Columns[A], keys: Columns[A], values: Columns[A], heads: int, out: A
     ) -> None:
-        """Every query sees every key. `out` is [queries][heads * size], with a size of up to 128."""
+        """Bidirectional attention. `out` is [queries][heads * size], with a size of up to 128."""

@@ -10,6 +10,9 @@ import ml_dtypes
 import numpy as np
 
 from .. import NybbleError
+from ..gpu.formats.base import WeightFormat
+from ..gpu.formats.dense import DenseFormat
+from ..gpu.formats.int4 import Int4Format
 from .checkpoint.json_file import JsonSettings
 from .checkpoint.quantization import Quantization, read_quantization
 from .families import FAMILIES, Family, Names
@@ -30,11 +33,11 @@ MAX_LAYERS = MAX_EXPERTS = 1024
 
 @dataclass(frozen=True, slots=True)
 class Experts:
-    """A router's softmax picks `chosen` of `count` MLPs for each token, and weighs their outputs."""
+    """A router's softmax picks `top_k` of `count` MLPs for each token, and weighs their outputs."""
 
     count: int
-    chosen: int
-    normalise: bool  # the chosen weights are scaled to add up to 1
+    top_k: int
+    normalise: bool  # the routing weights are scaled to add up to 1
     dense_layers: frozenset[int] = frozenset()  # these have no router, and one MLP of `dense_width`
     dense_width: int = 0
 
@@ -68,6 +71,13 @@ class ModelConfig:
         """As this checkpoint spells them."""
         names = FAMILIES[self.family].names
         return self.vision.layout.language_names(names) if self.vision else names
+
+    @property
+    def weight_format(self) -> WeightFormat:
+        """Of a layer's matrices once they are read, unless the files hold one otherwise."""
+        if self.group_size:
+            return Int4Format(self.group_size)
+        return self.quantization.format if self.quantization else DenseFormat(self.dtype)
 
     @property
     def stored_head_size(self) -> int:
@@ -221,7 +231,7 @@ def _read_experts(config: JsonSettings, layers: int) -> Experts:
     dense = frozenset(layer for layer in range(layers) if layer in listed or (layer + 1) % step)
     return Experts(
         count,
-        chosen=config.count("num_experts_per_tok", most=count),
+        top_k=config.count("num_experts_per_tok", most=count),
         normalise=config.flag("norm_topk_prob", False),
         dense_layers=dense,
         dense_width=_read_width(config, "intermediate_size") if dense else 0,

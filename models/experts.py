@@ -8,8 +8,8 @@ import numpy as np
 
 from .. import NybbleError
 from ..gpu.device import Array, Device, Epilogue, MatmulUse, Matrix, Normed, Routing, empty_routes
-from ..gpu.routing import MAX_CHOSEN, ExpertRouting
-from ..gpu.weights import Int4Weight, Int8Weight, Weight
+from ..gpu.formats.base import Weight
+from ..gpu.routing import MAX_TOP_K, ExpertRouting
 from .config import Experts
 from .weights import LayerWeights, Mlp
 
@@ -27,25 +27,19 @@ def load_experts(device: Device, experts: Sequence[Mlp]) -> tuple[Matrix, Matrix
 
 def _like(first: Weight, weight: Weight) -> Weight:
     """One launch runs all of a layer's experts, so they may differ in nothing but their values."""
-    if _format(weight) != _format(first):
+    if weight.format != first.format:
         raise NybbleError(
-            f"{weight.name} is {_format(weight)}, and {first.name} is {_format(first)}: "
+            f"{weight.name} holds {weight.format}, and {first.name} holds {first.format}: "
             "all the experts of a layer must be stored alike"
         )
     if weight.bias is not None:
         raise NybbleError(f"{weight.name} has a bias, and experts with biases are not supported")
-    if isinstance(weight, Int4Weight) and weight.order is not None:
+    if weight.order is not None:
         raise NybbleError(
             f"{weight.name} is in act-order, which experts do not support: use a checkpoint in AWQ, "
             "or in GPTQ with desc_act false"
         )
     return weight
-
-
-def _format(weight: Weight) -> str:
-    if isinstance(weight, Int4Weight):
-        return f"in 4-bit groups of {weight.group}"
-    return "in 8 bits" if isinstance(weight, Int8Weight) else f"in {weight.values.dtype.name}"
 
 
 def expert_uses(
@@ -61,16 +55,16 @@ def expert_uses(
 
 
 class Mixture:
-    """The buffers that a routed MLP works in. The experts' have a row for each token and chosen expert."""
+    """The buffers that a routed MLP works in. The experts' have a row for each assignment."""
 
     def __init__(self, device: Device, experts: Experts, rows: int, hidden: int, width: int) -> None:
-        if experts.chosen > MAX_CHOSEN:
-            raise NybbleError(f"num_experts_per_tok is {experts.chosen}, expected at most {MAX_CHOSEN}")
+        if experts.top_k > MAX_TOP_K:
+            raise NybbleError(f"num_experts_per_tok is {experts.top_k}, expected at most {MAX_TOP_K}")
         self._device, self._normalise = device, experts.normalise
-        self._routes = empty_routes(device, experts.count, rows, experts.chosen)
+        self._routes = empty_routes(device, experts.count, rows, experts.top_k)
         self._logits = device.empty((rows, experts.count + experts.count % 2), np.float32)
-        self._gated = device.empty((rows * experts.chosen, width), device.dtype)
-        self._outputs = device.empty((rows * experts.chosen, hidden), np.float32)
+        self._gated = device.empty((rows * experts.top_k, width), device.dtype)
+        self._outputs = device.empty((rows * experts.top_k, hidden), np.float32)
 
     def route(
         self, x: Array | Normed[Array], router: Matrix, rows: int, counts: Array | None

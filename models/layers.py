@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from ..gpu.batch import Batch
 from ..gpu.device import Array, Capacity, Device, Epilogue, Matrix, Norm, Normed, upload
+from ..gpu.formats.base import Weight
 from ..gpu.kv_cache import LayerCache
 from ..gpu.tables import Tables
-from ..gpu.weights import Int4Weight, Weight
 from .config import Experts, ModelConfig
 from .experts import Mixture, load_experts
 from .weights import LayerWeights
@@ -77,16 +77,13 @@ def matrices(weights: LayerWeights) -> dict[str, list[Weight]]:
         "gate_up": [weights.gate, weights.up],
         "down": [weights.down],
     }
-    return {
-        name: [replace(part, order=None) if isinstance(part, Int4Weight) else part for part in each]
-        for name, each in parts.items()
-    }
+    return {name: [replace(part, order=None) for part in each] for name, each in parts.items()}
 
 
 def _orders(config: ModelConfig, weights: LayerWeights) -> dict[str, NDArray[np.int32]]:
     """The input column for each of a matrix's inputs: for act-order, and for o to skip the heads' padding."""
     firsts = {"qkv": weights.q, "o": weights.o, "gate_up": weights.gate}
-    orders = {n: w.order for n, w in firsts.items() if isinstance(w, Int4Weight) and w.order is not None}
+    orders = {n: w.order for n, w in firsts.items() if w.order is not None}
     if config.head_size < config.stored_head_size:
         columns = np.arange(config.heads * config.stored_head_size, dtype=np.int32)
         halves = columns.reshape(2 * config.heads, -1)  # each half of a head is padded at its end
@@ -217,8 +214,8 @@ class Activations:
         """
         rows = len(x)
         residual = self.residual[:rows]
-        # In W8A8 the next matmul's input is rounded by a kernel that also norms it, at any size.
-        if not self._add_up and (rows <= self._fused_rows or matrix.rounds_input or not wanted):
+        # The kernel that quantizes the next matmul's input also norms it, at any size.
+        if not self._add_up and (rows <= self._fused_rows or matrix.format.quantizes_input or not wanted):
             self._device.matmul(x, matrix, residual, Epilogue.RESIDUAL)
             return Normed(residual, norm)
         self._device.matmul(x, matrix, self._partial[:rows], Epilogue.PARTIAL)
@@ -233,12 +230,14 @@ class Activations:
         return normed
 
 
-def capacity_of(config: ModelConfig, rows: int, slots: int, samples: int, *, w8a8: bool = False) -> Capacity:
-    """What a device needs for this model, or for a rank's share. With `w8a8`, for its W8A8 form too."""
+def capacity_of(
+    config: ModelConfig, rows: int, slots: int, samples: int, *, any_format: bool = False
+) -> Capacity:
+    """What a device needs for this model, or for a rank's share. With `any_format`, once quantized too."""
     experts = config.experts or Experts(0, 1, normalise=False)
-    rounds = w8a8 or (config.quantization and config.quantization.bits == 8)
-    mlp = max(experts.chosen * max(config.hidden, config.intermediate), experts.dense_width)
-    rounded = max(config.heads * config.head_size, mlp) if rounds else 0
+    quantizes = any_format or config.weight_format.quantizes_input
+    mlp = max(experts.top_k * max(config.hidden, config.intermediate), experts.dense_width)
+    quantized = max(config.heads * config.head_size, mlp) if quantizes else 0
     return Capacity(
         rows=rows,
         slots=slots,
@@ -249,8 +248,8 @@ def capacity_of(config: ModelConfig, rows: int, slots: int, samples: int, *, w8a
         head_size=config.stored_head_size,
         vocab_size=config.vocab_size,
         experts=experts.count,
-        chosen=experts.chosen,
-        rounded_inputs=rounded,
+        top_k=experts.top_k,
+        quantized_inputs=quantized,
     )
 
 

@@ -9,7 +9,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from .. import NybbleError
-from ..gpu.weights import GROUP_SIZES, Cut
+from ..gpu.formats.base import Cut
+from ..gpu.formats.int4 import GROUP_SIZES
 from .config import ModelConfig
 
 

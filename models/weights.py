@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import NybbleError
-from ..gpu.weights import Cut, DenseWeight, Weight
+from ..gpu.formats.base import Cut, Weight
+from ..gpu.formats.dense import DenseWeight
 from .checkpoint.locations import MatrixLocation, norm_sizes
 from .config import ModelConfig
 from .families import ATTENTION, MLP

@@ -45,7 +45,7 @@ def plan(model: str, as_json: bool, **flags: Unpack[EngineFlags]) -> None:
     if as_json:
         click.echo(msgspec.json.format(msgspec.json.encode(_figures(planned, ways))).decode())
     else:
-        click.echo("\n".join([f"{model} on {where}", "", *_table(planned), "", *_verdict(planned, ways)]))
+        click.echo("\n".join([f"{model} on {where}", "", *_table(planned), "", *_conclusion(planned, ways)]))
 
 
 def _sites(options: EngineOptions) -> tuple[list[DeviceInfo], str]:
@@ -87,7 +87,7 @@ def _table(planned: MemoryPlan) -> list[str]:
     return [row[0].rjust(4) + "".join(cell.rjust(12) for cell in row[1:]) for row in rows]
 
 
-def _verdict(planned: MemoryPlan, ways: list[str]) -> list[str]:
+def _conclusion(planned: MemoryPlan, ways: list[str]) -> list[str]:
     limits = planned.limits
     lines = [f"fits: {'yes' if planned.fits else 'no'}", f"kv_tokens: {planned.kv_tokens}"]
     if not planned.fits:

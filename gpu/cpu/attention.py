@@ -1,4 +1,4 @@
-"""Paged causal attention. It reads the step's rows, so it shares no planning with the kernels."""
+"""Paged causal attention. It reads the step's rows, so it partials no planning with the kernels."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ Records = NDArray[np.void]  # [pages][kv_heads]
 SINE_SIGNS = np.array([[-1], [1]], np.float32)  # for the two halves of a head
 
 
-def rotate(x: Floats, turns: Floats) -> Floats:
-    """`x` is [rows][heads][head_size], and `turns` each row's cosines and sines."""
+def rotate(x: Floats, cos_sin: Floats) -> Floats:
+    """`x` is [rows][heads][head_size], and `cos_sin` each row's cosines and sines."""
     halves = x.reshape(*x.shape[:2], 2, -1)
-    rotated: Floats = halves * turns[:, None, None, :, 0]
-    rotated += halves[:, :, ::-1] * (turns[:, None, None, :, 1] * SINE_SIGNS)
+    rotated: Floats = halves * cos_sin[:, None, None, :, 0]
+    rotated += halves[:, :, ::-1] * (cos_sin[:, None, None, :, 1] * SINE_SIGNS)
     return rotated.reshape(x.shape)
 
 
@@ -38,18 +38,18 @@ def attend(
 ) -> None:
     format, head_size = cache.format, 2 * rope.shape[1]
     records = cache.pool.view(record_type(format.bits, head_size, qkv.dtype))[..., 0]
-    turns = rope[rows["position"] + (0 if rope_starts is None else rope_starts[rows["slot"]])]
-    queries, heads = project(qkv[: len(rows)], turns, format, records.shape[1], head_size)
+    cos_sin = rope[rows["position"] + (0 if rope_starts is None else rope_starts[rows["slot"]])]
+    queries, heads = project(qkv[: len(rows)], cos_sin, format, records.shape[1], head_size)
     store(records, format, rows, pages, heads)
     attend_stored(records, format, rows, pages, queries, out[: len(rows)], cache.window)
 
 
 def project(
-    qkv: Floats, turns: Floats, format: KvFormat[Any], kv_heads: int, head_size: int
+    qkv: Floats, cos_sin: Floats, format: KvFormat[Any], kv_heads: int, head_size: int
 ) -> tuple[Floats, Floats]:
     """The queries, and [rows][kv_heads][2][head_size] keys and values: after RoPE, in the cache's basis."""
     projected = qkv.reshape(len(qkv), -1, head_size)
-    rotated = rotate(projected[:, :-kv_heads], turns)
+    rotated = rotate(projected[:, :-kv_heads], cos_sin)
     roles = {QUERY: rotated[:, :-kv_heads], KEY: rotated[:, -kv_heads:], VALUE: projected[:, -kv_heads:]}
     if format.bits != PLAIN:
         roles = {role: packed_kv.to_cache_basis(heads, format, role) for role, heads in roles.items()}

@@ -58,14 +58,14 @@ class _Step:
         lengths: list[int] = (positions + 1).tolist()
         self.rope = rope
         self._pool_shape = (-1, kv_heads, 2, PAGE_TOKENS, size)
-        self._places = pages[np.arange(count), positions // PAGE_TOKENS], positions % PAGE_TOKENS
+        self._new_indices = pages[np.arange(count), positions // PAGE_TOKENS], positions % PAGE_TOKENS
 
         # Factors for the two halves of every head, which also scale the queries and leave the values alone.
         halves = (count, heads + 2 * kv_heads, 2, size // 2)
         self._cos, self._sin, self._rotated = np.zeros((3, *halves), np.float32)
-        turns = rope[positions][:, None, None]
-        self._cos[:, :-kv_heads], self._cos[:, -kv_heads:] = turns[..., 0], 1
-        self._sin[:, :-kv_heads] = turns[..., 1] * [[-1], [1]]
+        cos_sin = rope[positions][:, None, None]
+        self._cos[:, :-kv_heads], self._cos[:, -kv_heads:] = cos_sin[..., 0], 1
+        self._sin[:, :-kv_heads] = cos_sin[..., 1] * [[-1], [1]]
         for factors in (self._cos, self._sin):
             factors[:, :heads] *= size**-0.5
         self._new = self._rotated[:, heads:].reshape(count, 2, kv_heads, size).swapaxes(1, 2)
@@ -81,7 +81,7 @@ class _Step:
         np.multiply(halves, self._cos, out=self._rotated)
         self._rotated += halves[:, :, ::-1] * self._sin
         held = pool.view(np.float32).reshape(self._pool_shape)
-        held[self._places[0], :, :, self._places[1]] = self._new
+        held[self._new_indices[0], :, :, self._new_indices[1]] = self._new
         for group in self._groups:
             group.attend(held, out)
 
@@ -96,15 +96,17 @@ class _Group:
         _, kv_heads, group, size, _ = queries.shape
         self._rows = np.array(rows)
         self._scores = np.empty((count, kv_heads * group, most * PAGE_TOKENS), np.float32)
-        self._shares = np.zeros((most, count, kv_heads * group, size), np.float32)  # of each page
+        self._partials = np.zeros((most, count, kv_heads * group, size), np.float32)  # of each page
         scores = self._scores.reshape(count, kv_heads, group, most, PAGE_TOKENS).transpose(0, 3, 1, 2, 4)
-        shares = self._shares.reshape(most, count, kv_heads, group, 1, size)
+        partials = self._partials.reshape(most, count, kv_heads, group, 1, size)
         self._of_keys, self._of_values = [], []
         for index, row in enumerate(rows):
             for held, own, tokens in _runs(pages[row, : pages_for(lengths[row])].tolist(), lengths[row]):
                 score = scores[index, own, ..., :tokens]
                 self._of_keys.append((np.s_[held, :, :1, :tokens], queries[row], score[..., None]))
-                self._of_values.append((score[..., None, :], np.s_[held, :, 1:, :tokens], shares[own, index]))
+                self._of_values.append(
+                    (score[..., None, :], np.s_[held, :, 1:, :tokens], partials[own, index])
+                )
 
     def attend(self, pool: Floats, out: Floats) -> None:
         scores = self._scores
@@ -113,15 +115,15 @@ class _Group:
             np.matmul(pool[keys], query, score)
         scores -= np.maximum.reduce(scores, 2, keepdims=True)
         np.exp(scores, scores)
-        for weights, values, share in self._of_values:
-            np.matmul(weights, pool[values], share)
-        mixed = np.add.reduce(self._shares)
+        for weights, values, partial in self._of_values:
+            np.matmul(weights, pool[values], partial)
+        mixed = np.add.reduce(self._partials)
         mixed /= np.add.reduce(scores, 2, keepdims=True)
         out[self._rows] = mixed.reshape(len(mixed), -1)
 
 
 def _runs(pages: list[int], length: int) -> Iterator[tuple[slice, slice, int]]:
-    """Pages that one product can take: their places in the pool and in the request, and each one's tokens."""
+    """Pages that one product can take: their indices in the pool and in the request, and their tokens."""
     (full, rest), first = divmod(length, PAGE_TOKENS), 0
     for stop in range(1, len(pages) + 1):
         if stop >= full or pages[stop] != pages[stop - 1] + 1:

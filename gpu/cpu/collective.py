@@ -1,4 +1,4 @@
-"""Collectives on host arrays, through sockets that meet at rank 0. They stand in for NCCL."""
+"""Collectives on host arrays, through sockets to rank 0. They stand in for NCCL."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .gate import Gate
 
 
 class SocketCollective:
-    """Implements `Collective`. `share` hands every rank what each has given it."""
+    """Implements `Collective`. `share` is an all-gather of Python objects."""
 
     def __init__(self, rank: int, size: int, share: Callable[[Any], list[Any]], host: str) -> None:
         """`host` is where the others can reach this rank."""
@@ -84,7 +84,7 @@ class SocketCollective:
 
 
 class EnqueuedCollective:
-    """Takes its turn among a device's operations, and so is captured with them."""
+    """Runs in order with a device's operations, and so is captured with them."""
 
     def __init__(self, device: CpuDevice, at_once: Collective) -> None:
         self._enqueue, self._at_once = device.enqueue, at_once

@@ -14,10 +14,10 @@ from numpy.typing import DTypeLike, NDArray
 from ..batch import AttentionWork, Batch
 from ..device import Capacity, Epilogue, Norm, Normed, ReadExpert, TablePart
 from ..driver import Graph
+from ..formats.base import Weight
 from ..kv_cache import LayerCache
 from ..routing import ExpertRouting
 from ..tables import Tables
-from ..weights import Weight
 from . import attention, experts, heads, matmul, sampling
 from .attention_decode import DecodeAttention
 from .matmul import FloatMatrix, Floats

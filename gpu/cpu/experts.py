@@ -1,4 +1,4 @@
-"""Routing tokens to experts, the experts' matmuls, and weighing what they give."""
+"""Top-k routing, the experts' matmuls, and the weighted sum of their outputs."""
 
 from __future__ import annotations
 
@@ -17,24 +17,26 @@ Array = NDArray[Any]
 
 def route(logits: Floats, routes: ExpertRouting[Array], normalise: bool) -> None:
     """For as many rows as there are logits. A tie goes to the first expert, and NaN loses to any number."""
-    visits, chosen = routes.visits[: len(logits)], routes.visits.shape[1]
-    top = np.argsort(-np.fmax(logits, -np.inf), axis=1, kind="stable")[:, :chosen]
+    assignments, top_k = routes.assignments[: len(logits)], routes.assignments.shape[1]
+    top = np.argsort(-np.fmax(logits, -np.inf), axis=1, kind="stable")[:, :top_k]
     top_logits = np.take_along_axis(logits, top, axis=1)
     totals = np.exp((top_logits if normalise else logits) - top_logits[:, :1]).sum(axis=1, keepdims=True)
     order = np.argsort(top, axis=None, kind="stable")
 
-    routes.visits[len(logits) :] = (0, NOWHERE, 0)
-    visits["expert"], visits["share"] = top, np.exp(top_logits - top_logits[:, :1]) / totals
-    visits["place"] = np.argsort(order).reshape(top.shape)
-    routes.sources[: len(order)], routes.sources[len(order) :] = order // chosen, NOWHERE
+    routes.assignments[len(logits) :] = (0, NOWHERE, 0)
+    assignments["expert"], assignments["weight"] = top, np.exp(top_logits - top_logits[:, :1]) / totals
+    assignments["sorted_row"] = np.argsort(order).reshape(top.shape)
+    routes.sources[: len(order)], routes.sources[len(order) :] = order // top_k, NOWHERE
 
-    size, (experts, counts) = routes.bundle_tokens, np.unique(top, return_counts=True)
-    bundles = [
+    size, (experts, counts) = routes.tile_tokens, np.unique(top, return_counts=True)
+    expert_tiles = [
         (expert, first, min(size, stop - first))
         for expert, count, stop in zip(experts, counts, counts.cumsum(), strict=True)
         for first in range(stop - count, stop, size)
     ]
-    routes.bundles[: max(len(bundles), 1)] = [(*bundle, len(bundles)) for bundle in bundles or [(0, 0, 0)]]
+    routes.expert_tiles[: max(len(expert_tiles), 1)] = [
+        (*expert_tile, len(expert_tiles)) for expert_tile in expert_tiles or [(0, 0, 0)]
+    ]
 
 
 def matmul_experts(
@@ -44,17 +46,19 @@ def matmul_experts(
     out: Floats,
     epilogue: Epilogue,
 ) -> None:
-    """An expert's bundles are neighbours, and BLAS does best with all of them at once."""
+    """An expert's tiles are neighbours, and BLAS does best with all of them at once."""
     runs: dict[int, slice] = {}
-    for expert, first, tokens, _ in routes.bundles[: routes.bundles[0]["total"]].tolist():
+    for expert, first, tokens, _ in routes.expert_tiles[: routes.expert_tiles[0]["total"]].tolist():
         runs[expert] = slice(runs[expert].start if expert in runs else first, first + tokens)
-    for expert, places in runs.items():
-        own = replace(x, row_indices=routes.sources[places]) if isinstance(x, Normed) else x[places]
-        matmul(own, stack.experts[expert], out[places], epilogue)
+    for expert, sorted_rows in runs.items():
+        own = replace(x, row_indices=routes.sources[sorted_rows]) if isinstance(x, Normed) else x[sorted_rows]
+        matmul(own, stack.experts[expert], out[sorted_rows], epilogue)
 
 
 def combine(outputs: Floats, routes: ExpertRouting[Array], out: Floats, epilogue: Epilogue) -> None:
-    visits = routes.visits[routes.visits["place"][:, 0] != NOWHERE]
+    assignments = routes.assignments[routes.assignments["sorted_row"][:, 0] != NOWHERE]
     if epilogue is not Epilogue.RESIDUAL:
         out[:] = 0
-    out[: len(visits)] += np.einsum("rc,rch->rh", visits["share"], outputs[visits["place"]])
+    out[: len(assignments)] += np.einsum(
+        "rc,rch->rh", assignments["weight"], outputs[assignments["sorted_row"]]
+    )

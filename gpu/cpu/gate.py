@@ -1,4 +1,4 @@
-"""A port that admits only the callers who were given its key. Nothing else that a stranger sends is read."""
+"""A listener that accepts only the peers that were given its key, and reads nothing else from any other."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 LOOPBACK = "127.0.0.1"
 KEY_BYTES = 32
-GREETING_SECONDS = 5
+HANDSHAKE_SECONDS = 5
 DIAL_SECONDS = 20
 
 
@@ -42,21 +42,21 @@ class Gate:
             self._listener.settimeout(seconds)
             while len(callers) < len(numbers):
                 caller = self._listener.accept()[0]
-                if (number := self._greeting(caller)) in numbers and number not in callers:
+                if (number := self._handshake(caller)) in numbers and number not in callers:
                     callers[number] = _prepared(caller)
                 else:
                     caller.close()
         return [callers[number] for number in numbers]
 
-    def _greeting(self, caller: socket.socket) -> int:
-        """The caller's number, or -1 for a stranger."""
-        caller.settimeout(GREETING_SECONDS)
+    def _handshake(self, caller: socket.socket) -> int:
+        """The caller's number, or -1 if its key is wrong."""
+        caller.settimeout(HANDSHAKE_SECONDS)
         with suppress(OSError):
-            greeting = b""
-            while len(greeting) <= KEY_BYTES and (more := caller.recv(KEY_BYTES + 1 - len(greeting))):
-                greeting += more
-            if hmac.compare_digest(greeting[:-1], self.pass_.key):
-                return greeting[-1]
+            handshake = b""
+            while len(handshake) <= KEY_BYTES and (more := caller.recv(KEY_BYTES + 1 - len(handshake))):
+                handshake += more
+            if hmac.compare_digest(handshake[:-1], self.pass_.key):
+                return handshake[-1]
         return -1
 
 

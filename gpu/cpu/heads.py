@@ -1,4 +1,4 @@
-"""The norm and the padding that some families' heads need before attention."""
+"""QK norm, and the padding of heads, which some families need before attention."""
 
 from __future__ import annotations
 

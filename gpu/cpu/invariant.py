@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..batch import Batch
+from ..formats.base import Weight
 from ..kv_cache import LayerCache
 from ..tables import Tables
-from ..weights import Weight
 from . import attention
 from .device import Array, CpuDevice, operation
 from .matmul import FloatMatrix, Floats

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..device import Epilogue, Norm, Normed
-from ..weights import Int8Weight, Weight, dense_rows, joined_bias
+from ..formats.base import Weight, WeightFormat, joined_bias
+from ..formats.dense import FLOAT32, common_format
 
 Floats = NDArray[np.float32]
 
@@ -24,7 +25,7 @@ class FloatMatrix:
 
     values: Floats  # [outputs][inputs], in column order: OpenBLAS reads that faster for a few tokens
     bias: Floats | None
-    rounds_input: bool = False  # W8A8
+    format: WeightFormat = FLOAT32  # before it was expanded: its input may still be quantized
     experts: Sequence[FloatMatrix] = ()  # of a stack
     by_rows: bool = False  # whether a row's bits must not depend on the rows beside it
 
@@ -50,17 +51,10 @@ def load_matrix(parts: Sequence[Weight]) -> FloatMatrix:
     start = 0
     for part in parts:
         for first in range(0, part.outputs, LOAD_OUTPUTS):
-            piece = dense_rows(part, first, first + LOAD_OUTPUTS)
+            piece = part.dequantize_rows(first, first + LOAD_OUTPUTS)
             values[start : start + len(piece)] = piece
             start += len(piece)
-    return FloatMatrix(values, joined_bias(parts), all(isinstance(part, Int8Weight) for part in parts))
-
-
-def in_8_bits(x: Floats) -> Floats:
-    """Each row rounded to 256 levels, as compressed-tensors does. Mirrored in cuda_src/quantize_rows.cu."""
-    scales = np.maximum(np.abs(x).max(axis=1, keepdims=True), np.float32(1e-30)) / np.float32(127.5)
-    rounded: Floats = np.rint(x / scales).clip(-128, 127) * scales
-    return rounded
+    return FloatMatrix(values, joined_bias(parts), common_format(parts))
 
 
 def rms_norm(x: Floats, norm: Norm[Floats]) -> Floats:
@@ -72,8 +66,7 @@ def rms_norm(x: Floats, norm: Norm[Floats]) -> Floats:
 def matmul(x: Floats | Normed[NDArray[Any]], matrix: FloatMatrix, out: Floats, epilogue: Epilogue) -> None:
     if isinstance(x, Normed):
         x = rms_norm(x.residual if x.row_indices is None else x.residual[x.row_indices], x.norm)
-    if matrix.rounds_input:
-        x = in_8_bits(x)
+    x = matrix.format.quantized_input(x)
     direct = epilogue not in (Epilogue.SWIGLU, Epilogue.RESIDUAL)
     product = _product_by_rows if matrix.by_rows else np.matmul
     sums = product(x, matrix.values.T, out=out[:, : matrix.outputs] if direct else None)

@@ -1,4 +1,7 @@
-"""A draw's noise: a hash of the seed, the position and the token. Mirrored in cuda_src/sample_draw.cu."""
+"""Noise for Gumbel-max sampling: a hash of the seed, the position and the token.
+
+Mirrored in cuda_src/sampling/sample_draw.cu.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,7 @@ class Noise:
         noise: NDArray[np.float64] = -np.log(-np.log1p(-uniform))
         return noise
 
-    def rivals(self, distances: Floats, best: int) -> NDArray[np.intp]:
+    def candidates(self, distances: Floats, best: int) -> NDArray[np.intp]:
         """The few tokens that noise might lift as high as it does the best one, found with no logarithms.
 
         Noise is at most -log(uniform), so a token needs uniform <= exp(-distance - the best one's noise).

@@ -1,4 +1,4 @@
-"""The 8-bit and 4-bit KV formats, in the bytes that cuda_src/kv_packed.cuh describes."""
+"""The 8-bit and 4-bit KV formats, in the bytes that cuda_src/attention/kv_packed.cuh describes."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ LARGEST = 16384  # values are clamped here, so that a range with a centre on top
 def to_cache_basis(heads: Floats, format: KvFormat[Any], role: int) -> Floats:
     """`heads` is [tokens][a multiple of kv_heads][head_size]. A value that is not finite spreads NaN."""
     scaled = heads * _scale(format, role, heads.shape[1])
-    return _turned(np.clip(scaled, -1e30, 1e30) + heads * 0)
+    return _rotated(np.clip(scaled, -1e30, 1e30) + heads * 0)
 
 
 def from_cache_basis(heads: Floats, format: KvFormat[Any]) -> Floats:
-    return _turned(heads) * _scale(format, OUTPUT, heads.shape[1])
+    return _rotated(heads) * _scale(format, OUTPUT, heads.shape[1])
 
 
-def _turned(heads: Floats) -> Floats:
+def _rotated(heads: Floats) -> Floats:
     return (heads.reshape(-1, heads.shape[-1]) @ hadamard(heads.shape[-1])).reshape(heads.shape)
 
 
@@ -79,7 +79,7 @@ def _shifts(bits: int) -> NDArray[np.uint16]:
 def quantize(x: Floats, bits: int) -> tuple[NDArray[np.uint16], NDArray[np.float16]]:
     """Codes, and for each vector on the last axis a step and a least value: x = code * step + least.
 
-    Sixteen levels do best when they leave the extremes a little outside, and are fitted by least squares.
+    Sixteen levels do best when they clip the extremes a little, and are fitted by least squares.
     """
     top, (margin, fits) = (1 << bits) - 1, (0.3, 2) if bits == 4 else (0.0, 0)
     x = np.clip(x, -LARGEST, LARGEST)

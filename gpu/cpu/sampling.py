@@ -46,7 +46,7 @@ def sample_row(
     elif answered < 0:
         token = int(tokens[position + 1])
     else:
-        scores = _steered(
+        scores = _constrained(
             _penalised(logits, settings, tokens[: position + 1]), settings, answered, bias, mask
         )
         top = best if scores is logits and best < known else int(scores[:known].argmax())
@@ -63,8 +63,8 @@ def _report(logits: Floats, best: int, known: int, wanted: int, out: Any) -> Non
     log_sum = np.log(np.exp(weights, out=weights).sum())
     out["logprob"] = logits[out["token"]] - logits[best] - log_sum
     if wanted:
-        contenders = np.flatnonzero(logits[:known] >= np.partition(logits[:known], -wanted)[-wanted])
-        top = contenders[np.argsort(-logits[contenders], kind="stable")[:wanted]]
+        candidates = np.flatnonzero(logits[:known] >= np.partition(logits[:known], -wanted)[-wanted])
+        top = candidates[np.argsort(-logits[candidates], kind="stable")[:wanted]]
         out["top_tokens"][:wanted] = top
         out["top_logprobs"][:wanted] = logits[top] - logits[best] - log_sum
 
@@ -82,7 +82,7 @@ def _penalised(logits: Floats, settings: Any, tokens: NDArray[np.int32]) -> Floa
     return np.clip(scores, -1e30, 1e30)
 
 
-def _steered(
+def _constrained(
     scores: Floats, settings: Any, answered: int, bias: Any, mask: NDArray[np.int32] | None
 ) -> Floats:
     biases, banned = settings["biases"], settings["banned"] if answered < settings["min_tokens"] else 0
@@ -105,7 +105,7 @@ def _draw(scores: Floats, best: int, settings: Any, position: int) -> int:
     if settings["top_k"] > 0 or settings["top_p"] < 1 or settings["min_p"] > 0:
         kept = np.flatnonzero(distances <= _cutoff(distances, settings))
     else:
-        kept = noise.rivals(distances, best)
+        kept = noise.candidates(distances, best)
     kept = kept[distances[kept] < MAX_DISTANCE]
     return int(kept[np.argmax(noise.gumbel(kept) - distances[kept])])
 

@@ -19,7 +19,9 @@ from .kernel import Kernels, source_of
 from .memory import Memory
 
 DECODE_WARPS = 4
-PARTIAL_TAIL = 8  # the floats after a head's partial output: PARTIAL in cuda_src/attention_decode.cu
+PARTIAL_TAIL = (
+    8  # the floats after a head's partial output: PARTIAL in cuda_src/attention/attention_decode.cu
+)
 DECODE_BLOCKS = 2  # for each SM, where they fit: one streams while the other starts or merges
 
 
@@ -55,10 +57,10 @@ def attention_build(dtype: np.dtype[Any], head_size: int, bits: int, shared_byte
     # tensor cores. The other cards fit one block to an SM, and do better with twice the warps.
     tiles = 2 if shared_bytes > 100 << 10 and not compact else 1
     return AttentionBuild(
-        append=source_of("kv_append", dtype, **format),
-        decode=source_of("attention_decode", dtype, **format, STAGES=stages),
+        append=source_of("attention/kv_append", dtype, **format),
+        decode=source_of("attention/attention_decode", dtype, **format, STAGES=stages),
         decode_shared_bytes=query_bytes + max(stages * stage_bytes, result_bytes),
-        prefill=source_of("attention_prefill", dtype, **format, WARP_TILES=tiles, COMPACT=compact),
+        prefill=source_of("attention/attention_prefill", dtype, **format, WARP_TILES=tiles, COMPACT=compact),
         prefill_shared_bytes=PREFILL_QUERIES // 2 * head_bytes + stage_bytes if compact else prefill_bytes,
         prefill_blocks=2 if compact else 1,
     )

@@ -25,10 +25,13 @@ SAME_CODE = {89: 86}  # sm_89 runs sm_86's cubins, and adds only fp8, which we d
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """A file of cuda_src/ with its macros, or given text under that name. Either may include our headers."""
+    """A file of cuda_src/ with its macros, or given text under that name. Either may include our headers.
+
+    A macro that is a string names a header, for `#include MACRO`.
+    """
 
     file: str
-    defines: tuple[tuple[str, int], ...] = ()
+    defines: tuple[tuple[str, int | str], ...] = ()
     text: str | None = None
 
     def read(self) -> str:
@@ -89,7 +92,7 @@ class Compiler:
         for source, binary in zip(sources, self.compile_all(sources), strict=True):
             entry = folder / self._name_of(self._recipe(source))
             saved.append(_write_entry(entry, binary.cubin.read_bytes(), binary.ptx, binary.report))
-            if saved[-1].cubin.parent != folder or not entry.is_file():  # it went to the cache's spare
+            if saved[-1].cubin.parent != folder or not entry.is_file():  # it went to the cache's fallback
                 raise DeviceError(f"cannot write to {folder}: it is full or read-only")
         return saved
 
@@ -103,12 +106,19 @@ class Compiler:
             "-default-device",  # NVRTC takes a generic lambda for host code otherwise
             "--no-cache",  # NVRTC's own cache starts the driver, and a hit in it has no report
             "--ptxas-options=-v",
-            *(f"-D{name}={value:d}" for name, value in defines.items()),
+            *(f"-D{name}={_macro(value)}" for name, value in defines.items()),
         ]
-        return _Recipe(source.file, text, _headers_of(text), options)
+        includes = "".join(
+            f"#include {_macro(value)}\n" for value in defines.values() if isinstance(value, str)
+        )
+        return _Recipe(source.file, text, _headers_of(includes + text), options)
 
     def _name_of(self, recipe: _Recipe) -> str:
         return f"{_hash_of(self.version, *recipe)}.json"
+
+
+def _macro(value: int | str) -> str:
+    return f'"{value}"' if isinstance(value, str) else f"{value:d}"
 
 
 def _headers_of(text: str) -> dict[str, str]:

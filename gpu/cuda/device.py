@@ -13,13 +13,12 @@ from numpy.typing import DTypeLike, NDArray
 from ..batch import AttentionWork, Batch
 from ..device import Capacity, Epilogue, Norm, Normed, ReadExpert, TablePart
 from ..driver import Driver, Graph
+from ..formats.base import Weight, WeightFormat
 from ..kv_cache import PLAIN, LayerCache
 from ..routing import ExpertRouting
 from ..sampling import SAMPLE
 from ..tables import Tables
-from ..weights import Weight
-from . import heads as adapters
-from . import ranks, tiling
+from . import heads, ranks, tiling
 from .arena import Allocator
 from .array import DeviceArray, expect
 from .attention import Attention, attention_build
@@ -28,7 +27,7 @@ from .experts import COMBINE, ROUTE, Router, combine
 from .kernel import Kernels, source_of
 from .matmul import Matmuls
 from .memory import Memory
-from .records import INT8, PackedMatrix, Repacker, repack_source
+from .records import PackedMatrix, Repacker, repack_source
 from .sampling import SAMPLING_SOURCES, Sampler
 
 if TYPE_CHECKING:
@@ -39,7 +38,7 @@ Array = DeviceArray
 
 def sources(
     dtype: np.dtype[Any],
-    groups: Iterable[int],
+    formats: Iterable[WeightFormat],
     head_size: int,
     shared_bytes: int,
     kv_bits: Iterable[int] = (PLAIN,),
@@ -49,12 +48,12 @@ def sources(
     for bits in kv_bits:
         attention = attention_build(dtype, head_size, bits, shared_bytes)
         found += [attention.prefill, attention.decode, attention.append]
-    for group in groups:
-        found += [variant.source(dtype) for variant in tiling.variants(group, shared_bytes)]
-        found.append(repack_source(dtype, group))
-        found += [source_of("quantize_rows", dtype)] if group == INT8 else []
-    found += [*adapters.adapter_sources(dtype), ROUTE, COMBINE]
-    return [*found, source_of("gather", dtype), source_of("add_norm", dtype), *SAMPLING_SOURCES]
+    for format in formats:
+        found += [variant.source(dtype) for variant in tiling.variants(format, shared_bytes)]
+        found.append(repack_source(dtype, format))
+        found += [source_of(format.input_kernel, dtype)] if format.input_kernel else []
+    found += [source_of("attention/prepare_heads", dtype), source_of("common/reorder", dtype), ROUTE, COMBINE]
+    return [*found, source_of("common/gather", dtype), source_of("common/add_norm", dtype), *SAMPLING_SOURCES]
 
 
 class KernelDevice:
@@ -73,12 +72,12 @@ class KernelDevice:
         self._router = Router(self.kernels, self.memory, capacity) if capacity.experts else None
         self.repacker = Repacker(self.kernels, self.memory, self.dtype)
 
-    def load_kernels(self, groups: Iterable[int], kv_bits: Iterable[int] = (PLAIN,)) -> None:
+    def load_kernels(self, formats: Iterable[WeightFormat], kv_bits: Iterable[int] = (PLAIN,)) -> None:
         """Compile and load at once what would otherwise be loaded at its first use."""
-        groups = list(groups)
-        self.matmuls.start(self.driver, groups)
+        formats = list(formats)
+        self.matmuls.start(self.driver, formats)
         self.kernels.load(
-            sources(self.dtype, groups, self.capacity.head_size, self.driver.card.shared_bytes, kv_bits)
+            sources(self.dtype, formats, self.capacity.head_size, self.driver.card.shared_bytes, kv_bits)
         )
 
     @property
@@ -140,7 +139,7 @@ class KernelDevice:
     ) -> None:
         expect(residual, (len(batch.rows), embedding.inputs), np.float32)
         own = part.own if part else range(embedding.outputs)
-        self.kernels[source_of("gather", self.dtype)].launch(
+        self.kernels[source_of("common/gather", self.dtype)].launch(
             (len(residual),),
             counts=batch.counts,
             rows=batch.rows,
@@ -195,10 +194,10 @@ class KernelDevice:
         self.matmuls.add_norm(partial, bias, residual, norm, out)
 
     def reorder(self, x: Array | Normed[Array], order: Array, out: Array) -> None:
-        adapters.reorder(self.kernels, x, order, out)
+        heads.reorder(self.kernels, x, order, out)
 
     def prepare_heads(self, qkv: Array, norm: Norm[Array] | None, out: Array) -> None:
-        adapters.prepare_heads(self.kernels, self.capacity, qkv, norm, out)
+        heads.prepare_heads(self.kernels, self.capacity, qkv, norm, out)
 
     def attend(
         self,

@@ -1,4 +1,4 @@
-"""Launchers for the two kernels around the experts' matmuls: routing, and weighing what the experts give."""
+"""Launchers for the two kernels around the experts' matmuls: top-k routing, and the weighted sum."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from .array import DeviceArray, expect
 from .kernel import Kernels, source_of
 from .memory import Memory
 
-ROUTE, COMBINE = (source_of(name, np.dtype(np.float16)) for name in ("experts_route", "experts_combine"))
+ROUTE, COMBINE = (source_of(name, np.dtype(np.float16)) for name in ("moe/moe_route", "moe/moe_combine"))
 ROUTE_ROWS, COMBINE_CHANNELS = 32, 512  # in a block
 
 
 class Router:
     def __init__(self, kernels: Kernels, memory: Memory, capacity: Capacity) -> None:
         self._kernels = kernels
-        self._tallies = memory.empty((capacity.experts * -(-capacity.rows // ROUTE_ROWS),), np.int32)
+        self._block_counts = memory.empty((capacity.experts * -(-capacity.rows // ROUTE_ROWS),), np.int32)
         self._counter = memory.zeros((1,), np.uint32)
 
     def route(
@@ -27,7 +27,7 @@ class Router:
         routes: ExpertRouting[DeviceArray],
         normalise: bool,
     ) -> None:
-        rows, chosen = routes.visits.shape
+        rows, top_k = routes.assignments.shape
         blocks = -(-rows // ROUTE_ROWS)
         expect(logits, (rows, routes.experts + routes.experts % 2), np.float32)
         self._kernels[ROUTE].launch(
@@ -36,13 +36,13 @@ class Router:
             counts=counts,
             rows=rows,
             experts=routes.experts,
-            chosen=chosen,
+            top_k=top_k,
             normalise=normalise,
-            bundle_tokens=routes.bundle_tokens,
-            visits=routes.visits,
+            tile_tokens=routes.tile_tokens,
+            assignments=routes.assignments,
             sources=routes.sources,
-            bundles=routes.bundles,
-            tallies=self._tallies[: routes.experts * blocks].reshape(routes.experts, blocks),
+            expert_tiles=routes.expert_tiles,
+            block_counts=self._block_counts[: routes.experts * blocks].reshape(routes.experts, blocks),
             counter=self._counter,
         )
 
@@ -54,14 +54,14 @@ def combine(
     out: DeviceArray,
     epilogue: Epilogue,
 ) -> None:
-    (rows, chosen), hidden = routes.visits.shape, outputs.shape[1]
-    expect(outputs, (rows * chosen, hidden), np.float32)
+    (rows, top_k), hidden = routes.assignments.shape, outputs.shape[1]
+    expect(outputs, (rows * top_k, hidden), np.float32)
     expect(out, (rows, hidden), np.float32)
     kernels[COMBINE].launch(
         (rows, -(-hidden // COMBINE_CHANNELS)),
         outputs=outputs,
-        visits=routes.visits,
-        chosen=chosen,
+        assignments=routes.assignments,
+        top_k=top_k,
         hidden=hidden,
         add=epilogue is Epilogue.RESIDUAL,
         out=out,

@@ -1,4 +1,4 @@
-"""Launchers for the two kernels that bring unusual checkpoints into the shapes that the rest take."""
+"""Launchers for QK norm with the padding of heads, and for the permutation of a matmul's input."""
 
 from __future__ import annotations
 
@@ -8,14 +8,9 @@ import numpy as np
 
 from ..device import Capacity, Norm, Normed
 from .array import DeviceArray, expect
-from .compiler import Source
 from .kernel import Kernels, source_of
 
 HEADS_IN_A_BLOCK = 4
-
-
-def adapter_sources(dtype: np.dtype[Any]) -> list[Source]:
-    return [source_of("heads_prepare", dtype), source_of("reorder", dtype)]
 
 
 def prepare_heads(
@@ -26,7 +21,7 @@ def prepare_heads(
     expect(out, (len(qkv), heads * capacity.head_size), qkv.dtype)
     if norm:
         expect(norm.gain, (2, size), np.float32)
-    kernels[source_of("heads_prepare", out.dtype)].launch(
+    kernels[source_of("attention/prepare_heads", out.dtype)].launch(
         (len(qkv), -(-heads // HEADS_IN_A_BLOCK)),
         qkv=qkv,
         gains=norm.gain if norm else None,
@@ -47,6 +42,6 @@ def reorder(
     inputs: dict[str, Any] = {"x": x, "residual": None, "gain": None, "epsilon": 0.0}
     if isinstance(x, Normed):
         inputs = {"x": None, "residual": source, "gain": x.norm.gain, "epsilon": x.norm.epsilon}
-    kernels[source_of("reorder", out.dtype)].launch(
+    kernels[source_of("common/reorder", out.dtype)].launch(
         (len(out),), **inputs, width=source.shape[1], order=order, outputs=len(order), out=out
     )

@@ -1,4 +1,4 @@
-"""A matmul's input: as the kernels take it, and for W8A8, rounded to 8 bits first."""
+"""A matmul's input: its kernel arguments, and activation quantization for the formats that need it."""
 
 from __future__ import annotations
 
@@ -15,27 +15,27 @@ Input = DeviceArray | Normed[DeviceArray]
 
 
 def input_arguments(x: Input) -> dict[str, Any]:
-    """For a kernel that can norm its own input."""
+    """For a kernel that fuses the RMSNorm of its input."""
     if isinstance(x, Normed):
         norm = {"gain": x.norm.gain, "epsilon": x.norm.epsilon}
         return {"x": None, "residual": x.residual, "row_indices": x.row_indices, **norm}
     return {"x": x, "residual": None, "row_indices": None, "gain": None, "epsilon": 0.0}
 
 
-class Rounder:
+class ActivationQuantizer:
     def __init__(self, kernels: Kernels, memory: Memory, dtype: np.dtype[Any], capacity: Capacity) -> None:
-        self._kernels, self._dtype, self._source = kernels, dtype, source_of("quantize_rows", dtype)
-        rows, padding = max(capacity.rows, capacity.samples), 8 * capacity.chosen
-        self._codes = memory.empty((rows * (capacity.rounded_inputs + padding),), np.uint8)
-        self._scales = memory.empty((rows * capacity.chosen,), np.float32)
+        self._kernels, self._dtype = kernels, dtype
+        rows, padding = max(capacity.rows, capacity.samples), 8 * capacity.top_k
+        self._codes = memory.empty((rows * (capacity.quantized_inputs + padding),), np.uint8)
+        self._scales = memory.empty((rows * capacity.top_k,), np.float32)
 
-    def round(self, x: Input, rows: int) -> tuple[DeviceArray, DeviceArray]:
+    def quantize(self, kernel: str, x: Input, rows: int) -> tuple[DeviceArray, DeviceArray]:
         """The codes, in pairs that pass for 16-bit values, and the scale of each row."""
         inputs = (x.residual if isinstance(x, Normed) else x).shape[1]
         pairs = -(-inputs // 16) * 8
         codes = self._codes[: 2 * rows * pairs]
         in_pairs, scales = codes.view(self._dtype).reshape(rows, pairs), self._scales[:rows].reshape(rows)
-        self._kernels[self._source].launch(
+        self._kernels[source_of(kernel, self._dtype)].launch(
             (rows,), **input_arguments(x), inputs=inputs, codes=codes, scales=scales
         )
         return in_pairs, scales

@@ -1,4 +1,4 @@
-"""The matmul's plans under --batch-invariant. docs/batch-invariance.md lists all that the mode fixes.
+"""The matmul's plans under --batch-invariant.
 
 A tile adds its products in the order of K, whatever its size and wherever a token lies in it. So two things
 decide a sum's bits: where K is cut between blocks, and whether a group's scale multiplies its weights or its
@@ -10,20 +10,21 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from ..driver import Card
+from ..formats.base import STRIP
 from ..spans import MAX_GRAPH_ROWS
 from . import tiling
-from .records import INT8, STRIP, MatrixShape
+from .records import MatrixShape
 from .tiling import MatmulPlan, MatmulProblem
 from .variants import Gemm, Variant
 
 NARROW_STRIPS, WIDE_STRIPS = 8, 16  # the two widths that the tiles of variants.py have
 MIN_TOKENS, MAX_TOKENS = 16, 128  # in the smallest tile and the largest
-PART_RECORDS = 4  # the least in a part: more than usual, since here a long prompt pays for every join too
+PART_RECORDS = 4  # the least in a part: more than usual, since here a long prompt pays for every fix-up too
 
 
 def applies_to(shape: MatrixShape) -> bool:
-    """W8A8's sums are integers, exact in any order, and an encoder takes each image tile alone."""
-    return shape.group != INT8 and not shape.of_encoder
+    """Exact sums need no fixed order, and an encoder takes each image tile alone."""
+    return not shape.format.exact_sums and not shape.of_encoder
 
 
 def parts_of(shape: MatrixShape, card: Card) -> int:
@@ -43,7 +44,7 @@ def candidates(problem: MatmulProblem, card: Card, allowed: Collection[Variant])
 
 def _plans(tile: Gemm, problem: MatmulProblem, card: Card) -> list[MatmulPlan]:
     tiles = tiling.tile_count(tile, problem)
-    if problem.bundles:  # the kernel shares the last tile in use between the blocks past `whole`: here, one
+    if problem.expert_tiles:  # Stream-K gets the last tile in use, and here only one block for it
         return [MatmulPlan(tile, tiles, tile.shared_bytes, tile.stages, whole=tiles - 1)]
     # With as many blocks for each tile, the kernel's equal runs cut every tile at the same records.
     parts = parts_of(problem.shape, card)

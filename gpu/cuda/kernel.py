@@ -18,7 +18,7 @@ import numpy as np
 
 from .. import batch
 from ..driver import Argument, Binary, Driver, Grid, KernelFunction
-from ..routing import BUNDLE, VISIT
+from ..routing import ASSIGNMENT, EXPERT_TILE
 from ..sampling import SAMPLE
 from ..tables import SETTINGS
 from .array import DeviceArray
@@ -43,16 +43,16 @@ ELEMENT_TYPES: dict[str, np.dtype[Any]] = {
     "PageWrite": batch.PAGE_WRITE,
     "DecodeItem": batch.DECODE_ITEM,
     "PrefillItem": batch.PREFILL_ITEM,
-    "Visit": VISIT,
-    "Bundle": BUNDLE,
+    "Assignment": ASSIGNMENT,
+    "ExpertTile": EXPERT_TILE,
     "Settings": SETTINGS,
     "Sample": SAMPLE,
     "Progress": PROGRESS,
 }
 
 
-def source_of(name: str, dtype: np.dtype[Any], **defines: int) -> Source:
-    """cuda_src/<name>.cu, which holds the kernel <name>, built for this type of activations."""
+def source_of(name: str, dtype: np.dtype[Any], **defines: int | str) -> Source:
+    """cuda_src/<name>.cu, built for this type of activations. Its kernel has the file's name."""
     return Source(f"{name}.cu", (("BF16", int(dtype == BFLOAT16)), *defines.items()))
 
 
@@ -121,10 +121,10 @@ class Kernels:
         return Compiler(self._driver.card.arch, self._driver.card.real_arch)
 
     def load(self, sources: Iterable[Source]) -> None:
-        """Compile side by side. All that a graph will use must be loaded before its capture."""
+        """Compile in parallel. All that a graph will use must be loaded before its capture."""
         missing = [source for source in dict.fromkeys(sources) if source not in self._loaded]
         binaries = self._compiler.compile_all(missing)
-        self._tell_if_unbaked(binaries)
+        self._log_unbaked(binaries)
         for source, binary in zip(missing, binaries, strict=True):
             entry, parameters = signature(source)
             (threads,) = re.findall(r"\.maxntid (\d+)", binary.ptx)
@@ -132,7 +132,7 @@ class Kernels:
             overlaps = (lambda: self.overlap) if binary.waits else (lambda: False)
             self._loaded[source] = Kernel(entry, parameters, int(threads), binary.digest, function, overlaps)
 
-    def _tell_if_unbaked(self, binaries: list[Binary]) -> None:
+    def _log_unbaked(self, binaries: list[Binary]) -> None:
         """An image names the folder whether or not anything was baked."""
         baked = self._compiler.baked
         lacking = sum(binary.cubin.parent != baked for binary in binaries)

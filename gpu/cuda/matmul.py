@@ -11,15 +11,16 @@ import numpy as np
 
 from ..device import Capacity, Epilogue, Norm, Normed
 from ..driver import Card, DeviceError, Driver
+from ..formats import WEIGHT_FORMATS
+from ..formats.base import WeightFormat
 from ..routing import ExpertRouting
-from ..weights import GROUP_SIZES
 from . import cublas, invariant, tiling, tuned
 from .array import DeviceArray, expect
-from .inputs import Input, Rounder, input_arguments
+from .inputs import ActivationQuantizer, Input, input_arguments
 from .kernel import Kernels, source_of
 from .memory import Memory
-from .records import INT8, MatrixShape, PackedMatrix
-from .slabs import SlabMatmul, library_sources
+from .records import MatrixShape, PackedMatrix
+from .slabs import SlabMatmul, cublas_variants, library_sources
 from .tiling import MatmulPlan, MatmulProblem
 from .variants import EPILOGUES, CublasGemm, Gemm, Gemv, Variant, variants
 
@@ -32,18 +33,20 @@ class Matmuls:
     ) -> None:
         self._kernels, self._card, self._dtype = kernels, card, dtype
         self._invariant = capacity.batch_invariant
-        self.allowed: dict[int, list[Variant]] = {
-            group: [*variants(group, card.shared_bytes)] for group in (0, INT8, *GROUP_SIZES)
+        self.allowed: dict[WeightFormat, list[Variant]] = {
+            format: [*variants(format, card.shared_bytes)] for format in WEIGHT_FORMATS
         }
-        every = [each for group in self.allowed.values() for each in group]
+        every = [each for own in self.allowed.values() for each in own]
         self._sources = {each: each.source(dtype) for each in every}
-        self._norm_source = source_of("add_norm", dtype)
+        self._norm_source = source_of("common/add_norm", dtype)
         self.winners: dict[str, str] = {}  # tuned plans, by name: see tuned.py
         self._plans: dict[MatmulProblem, MatmulPlan] = {}
         rows = max(capacity.rows, capacity.samples)
-        self._normed = memory.empty((rows * capacity.chosen, capacity.hidden), dtype)
-        self._rounder = Rounder(kernels, memory, dtype, capacity) if capacity.rounded_inputs else None
-        # Room for a wave of blocks that share tiles, each with two parts: see cuda_src/matmul_tiled.cu.
+        self._normed = memory.empty((rows * capacity.top_k, capacity.hidden), dtype)
+        self._quantizer = (
+            ActivationQuantizer(kernels, memory, dtype, capacity) if capacity.quantized_inputs else None
+        )
+        # Room for a wave of Stream-K blocks, each with two parts: see cuda_src/gemm/gemm.cu.
         tiles = [each for each in every if isinstance(each, Gemm)]
         sm_bytes = max(2 * tile.blocks * tile.sum_bytes for tile in tiles)
         sm_counters = max(tile.blocks for tile in tiles)
@@ -55,8 +58,8 @@ class Matmuls:
         wants_slabs = capacity.rows >= tiling.CROSSOVER and not self._invariant and cublas.installed()
         self._slabs = SlabMatmul(kernels, memory, card, dtype, capacity) if wants_slabs else None
 
-    def start(self, driver: Driver, groups: Collection[int]) -> None:
-        """Take up what this machine adds to our kernels: tuned plans, and on a real card, cuBLAS."""
+    def start(self, driver: Driver, formats: Collection[WeightFormat]) -> None:
+        """Load what this machine adds to our kernels: tuned plans, and on a real card, cuBLAS."""
         self.winners = tuned.read(self._card, self._dtype)
         self._plans.clear()
         stream = getattr(driver, "stream_handle", None)
@@ -68,10 +71,10 @@ class Matmuls:
         except DeviceError as error:
             log.warning("WARNING: %s. Long prompts use our own kernels, which are slower.", error)
             return
-        self._kernels.load(library_sources(self._dtype, groups))
-        for group in set(groups) - {INT8}:
-            if CublasGemm(group) not in self.allowed[group]:
-                self.allowed[group].append(CublasGemm(group))
+        self._kernels.load(library_sources(self._dtype, formats))
+        for variant in cublas_variants(formats):
+            if variant not in self.allowed[variant.format]:
+                self.allowed[variant.format].append(variant)
 
     @property
     def cublas_version(self) -> int | None:
@@ -79,10 +82,12 @@ class Matmuls:
 
     def candidates(self, problem: MatmulProblem) -> list[MatmulPlan]:
         find = invariant.candidates if self._invariant else tiling.candidates
-        return find(problem, self._card, self.allowed[problem.shape.group])
+        return find(problem, self._card, self.allowed[problem.shape.format])
 
-    def plan(self, tokens: int, shape: MatrixShape, normed: bool = False, bundles: int = 0) -> MatmulPlan:
-        problem = MatmulProblem.of(tokens, shape, normed, bundles)
+    def plan(
+        self, tokens: int, shape: MatrixShape, normed: bool = False, expert_tiles: int = 0
+    ) -> MatmulPlan:
+        problem = MatmulProblem.of(tokens, shape, normed, expert_tiles)
         if (plan := self._plans.get(problem)) is None:
             plan = self._plans[problem] = tuned.choose(problem, self.candidates(problem), self.winners)
         return plan
@@ -93,8 +98,8 @@ class Matmuls:
         self._plans.pop(problem, None)
 
     def forbid(self, variant: Variant) -> bool:
-        """Stop using a variant. False if that leaves no tile, and so nothing that takes every shape."""
-        allowed = self.allowed[variant.group]
+        """Stop using a variant. False if that leaves no GEMM, and so nothing that takes every shape."""
+        allowed = self.allowed[variant.format]
         allowed.remove(variant)
         self._plans.clear()
         return any(isinstance(other, Gemm) for other in allowed)
@@ -130,12 +135,12 @@ class Matmuls:
         epilogue: Epilogue,
         routes: ExpertRouting[DeviceArray] | None,
     ) -> None:
-        tokens, bundles = (routes.bundle_tokens, len(routes.bundles)) if routes else (len(out), 0)
-        plan = self.plan(tokens, matrix.shape, isinstance(x, Normed), bundles)
+        tokens, expert_tiles = (routes.tile_tokens, len(routes.expert_tiles)) if routes else (len(out), 0)
+        plan = self.plan(tokens, matrix.shape, isinstance(x, Normed), expert_tiles)
         bias, token_scales = None if epilogue is Epilogue.PARTIAL else matrix.bias, None
-        if matrix.rounds_input:
-            assert self._rounder, "the capacity has no room for rounded inputs"
-            x, token_scales = self._rounder.round(x, len(out))
+        if kernel := matrix.format.input_kernel:
+            assert self._quantizer, "the capacity has no room for quantized inputs"
+            x, token_scales = self._quantizer.quantize(kernel, x, len(out))
 
         arguments: dict[str, Any]
         if isinstance(plan.variant, Gemv):
@@ -159,7 +164,7 @@ class Matmuls:
             out=out,
             scales=matrix.scales,
             token_scales=token_scales,
-            bundles=routes.bundles if routes else None,
+            expert_tiles=routes.expert_tiles if routes else None,
         )
 
     def _expect(self, x: Input, matrix: PackedMatrix, out: DeviceArray, epilogue: Epilogue) -> None:

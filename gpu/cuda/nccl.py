@@ -54,7 +54,7 @@ def load_nccl() -> Any:
 
 
 class NcclCollective:
-    """Implements `Collective`. `share` hands every rank what each has given it."""
+    """Implements `Collective`. `share` is an all-gather of Python objects."""
 
     def __init__(self, driver: CudaDriver, rank: int, size: int, share: Callable[[Any], list[Any]]) -> None:
         nccl, self._stream = load_nccl(), driver.stream_handle

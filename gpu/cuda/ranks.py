@@ -1,4 +1,4 @@
-"""Launchers for the small kernels that stand on either side of a collective."""
+"""Launchers for the small kernels on either side of a collective."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .kernel import BFLOAT16, Kernels, source_of
 THREADS = 256
 
 TOKENS, JOIN, CONVERT = RANK_SOURCES = tuple[Source, ...](
-    source_of(f"ranks_{name}", BFLOAT16) for name in ("tokens", "join", "convert")
+    source_of(f"common/ranks_{name}", BFLOAT16) for name in ("tokens", "join", "convert")
 )
 
 

@@ -1,50 +1,29 @@
-"""Loads weights into the layout of cuda_src/records.cuh, a piece at a time through one staging buffer."""
+"""Loads weights into the records of cuda_src/gemm/records.cuh, piece by piece through one staging buffer."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ... import NybbleError
-from ..weights import DenseWeight, Int4Weight, Int8Weight, Weight, dense_rows, joined_bias
+from ..formats.base import STAGING_PADDING, STRIP, Weight, WeightFormat, joined_bias
+from ..formats.dense import common_format
 from .array import DeviceArray
 from .compiler import Source
 from .kernel import Kernels, source_of
 from .memory import Memory
 
-STRIP = 16
 STAGING_BYTES = 32 << 20
-PADDING = 1024  # between the arrays of one piece
-
-# Here and in the kernels, a format is a `group`: the size of 4-bit groups, 0 for 16 bits, or this for W8A8.
-INT8 = -1
-MAX_INT8_INPUTS = (2**31 - 1) // 128**2  # with more, a sum could overflow
-
-
-def record_inputs(group: int) -> int:
-    """The inputs that one record covers. For W8A8 that is 128 codes, which the kernels count as 64 pairs."""
-    return 128 if group else 64
-
-
-def record_bytes(group: int) -> int:
-    """In 4 bits: 1,024 bytes of codes, then 32 of scales and 8 of zeros for each group, padded to 16."""
-    return 1024 + -(-40 * (128 // group) // 16) * 16 if group > 0 else 2048
-
-
-def input_bytes(group: int) -> int:
-    """Of one token's inputs to a record."""
-    return 256 if group > 0 else 128
 
 
 @dataclass(frozen=True, slots=True)
 class MatrixShape:
     outputs: int
     inputs: int
-    group: int
+    format: WeightFormat
     of_encoder: bool = False  # a vision encoder's, which takes neither cuBLAS nor the batch-invariant plans
 
     @property
@@ -54,30 +33,20 @@ class MatrixShape:
     @property
     def records(self) -> int:
         """In each strip."""
-        return -(-self.inputs // record_inputs(self.group))
+        return -(-self.inputs // self.format.record_inputs)
 
     @property
     def nbytes(self) -> int:
-        return self.strips * self.records * record_bytes(self.group)
+        return self.strips * self.records * self.format.record_bytes
 
 
 def min_staging_bytes(shape: MatrixShape) -> int:
-    """For the smallest piece: a record of every strip, or in 8 or 16 bits, one strip."""
-    return (shape.strips if shape.group > 0 else shape.records) * record_bytes(shape.group) + PADDING
+    format = shape.format
+    return format.min_piece_records(shape.strips, shape.records) * format.record_bytes + STAGING_PADDING
 
 
 def shape_of(parts: Sequence[Weight]) -> MatrixShape:
-    """Parts that are not all quantized alike share a matrix in 16 bits."""
-    groups = set(map(_group_of, parts))
-    return MatrixShape(
-        sum(part.outputs for part in parts), parts[0].inputs, groups.pop() if len(groups) == 1 else 0
-    )
-
-
-def _group_of(weight: Weight) -> int:
-    if isinstance(weight, Int4Weight):
-        return weight.group
-    return INT8 if isinstance(weight, Int8Weight) and weight.inputs <= MAX_INT8_INPUTS else 0
+    return MatrixShape(sum(part.outputs for part in parts), parts[0].inputs, common_format(parts).on_cuda)
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,11 +54,11 @@ class PackedMatrix:
     shape: MatrixShape
     records: DeviceArray  # uint8 [strips][records][record bytes]
     bias: DeviceArray | None  # float32, in the records' order of channels
-    scales: DeviceArray | None = None  # of W8A8: float32 [strips][16]
+    scales: DeviceArray | None = None  # float32 [strips][16]: the format's `channel_scales`
 
     @property
-    def rounds_input(self) -> bool:
-        return self.shape.group == INT8
+    def format(self) -> WeightFormat:
+        return self.shape.format
 
     def expert(self, index: int) -> PackedMatrix:
         """Of a stack, which has the strips of each expert in turn."""
@@ -105,8 +74,8 @@ class PackedMatrix:
         return self.shape.inputs
 
 
-def repack_source(dtype: np.dtype[Any], group: int) -> Source:
-    return source_of("repack_int4", dtype, GROUP=group) if group > 0 else source_of("repack_dense", dtype)
+def repack_source(dtype: np.dtype[Any], format: WeightFormat) -> Source:
+    return source_of(format.repack_kernel, dtype, **format.repack_macros)
 
 
 class Repacker:
@@ -118,11 +87,11 @@ class Repacker:
         self, parts: Sequence[Weight], *, on_host: bool = False, of_encoder: bool = False, experts: int = 1
     ) -> PackedMatrix:
         memory, shape = self._memory, replace(shape_of(parts), of_encoder=of_encoder)
-        size = (experts * shape.strips, shape.records, record_bytes(shape.group))
+        size = (experts * shape.strips, shape.records, shape.format.record_bytes)
         records = memory.on_host(size) if on_host else memory.empty(size, np.uint8)
         biased = any(part.bias is not None for part in parts)
         bias = memory.zeros((shape.strips * STRIP,), np.float32) if biased else None
-        scales = memory.zeros((len(records), STRIP), np.float32) if shape.group == INT8 else None
+        scales = memory.zeros((len(records), STRIP), np.float32) if shape.format.quantizes_input else None
         return PackedMatrix(shape, records, bias, scales)
 
     def allocate_stacks(
@@ -131,110 +100,29 @@ class Repacker:
         return self.allocate([gate, up], experts=count), self.allocate([down], experts=count)
 
     def fill(self, matrix: PackedMatrix, parts: Sequence[Weight], gated: bool) -> None:
-        shape, records = matrix.shape, matrix.records
+        format, staging_bytes = matrix.format, min(self.staging_bytes, matrix.shape.nbytes + STAGING_PADDING)
+        kernel = self._kernels[repack_source(self._dtype, format)]
         with self._memory.scratch():
-            staging = self._memory.empty((min(self.staging_bytes, shape.nbytes + PADDING),), np.uint8)
-            if shape.group > 0:
-                packed = [part for part in parts if isinstance(part, Int4Weight)]
-                self._load_int4(packed, gated, shape, records, staging)
-            elif matrix.scales is None:
-                self._load_dense(parts, gated, shape, records, staging)
-            else:
-                rounded = [part for part in parts if isinstance(part, Int8Weight)]
-                in_pairs = MatrixShape(shape.outputs, shape.inputs // 2, 0)
-                self._load_dense(list(map(self._in_pairs, rounded)), gated, in_pairs, records, staging)
-                self._load_channels(matrix.scales, np.concatenate([part.scales for part in rounded]), gated)
-        if matrix.bias is not None and (values := joined_bias(parts)) is not None:
-            self._load_channels(matrix.bias, values, gated)
+            staging = self._memory.empty((staging_bytes,), np.uint8)
+            for piece in format.record_pieces(parts, gated, self._dtype, staging_bytes):
+                staged, records = self._stage(staging, piece.arrays), matrix.records[piece.first_strip :]
+                kernel.launch(piece.grid, **staged, **piece.sizes, weights=records)
+        for array, values in (
+            (matrix.scales, format.channel_scales(parts)),
+            (matrix.bias, joined_bias(parts)),
+        ):
+            if array is not None and values is not None:
+                ordered = values.reshape(2, -1).T.ravel() if gated else values
+                self._memory.write(array.view(np.float32)[: len(values)], ordered)
 
-    def _in_pairs(self, weight: Int8Weight) -> DenseWeight:
-        """Two codes lie in a fragment where one 16-bit value would."""
-        codes = weight.codes if weight.codes.strides[1] == 1 else np.ascontiguousarray(weight.codes)
-        return DenseWeight(weight.name, codes.view(self._dtype))
-
-    def _load_channels(self, array: DeviceArray, values: NDArray[np.float32], gated: bool) -> None:
-        ordered = values.reshape(2, -1).T.ravel() if gated else values
-        self._memory.write(array.view(np.float32)[: len(values)], ordered)
-
-    def _load_int4(
-        self,
-        parts: list[Int4Weight],
-        gated: bool,
-        shape: MatrixShape,
-        records: DeviceArray,
-        staging: DeviceArray,
-    ) -> None:
-        step = (len(staging) - PADDING) // (shape.strips * record_bytes(shape.group))
-        for first in range(0, shape.records, step):
-            inputs = slice(first * 128, (first + step) * 128)
-            groups = slice(inputs.start // shape.group, inputs.stop // shape.group)
-            codes, zeros, scales = self._stage(
-                staging,
-                [part.codes[inputs] for part in parts],
-                [part.zeros[groups] for part in parts],
-                [part.scales[groups] for part in parts],
-            )
-            self._kernels[repack_source(self._dtype, shape.group)].launch(
-                (shape.strips, -(-len(codes) // 128)),
-                codes=codes,
-                zeros=zeros,
-                scales=scales,
-                inputs=len(codes),
-                outputs=shape.outputs,
-                gated=gated,
-                weights=records,
-                first_record=first,
-                records=shape.records,
-            )
-
-    def _load_dense(
-        self,
-        parts: Sequence[Weight],
-        gated: bool,
-        shape: MatrixShape,
-        records: DeviceArray,
-        staging: DeviceArray,
-    ) -> None:
-        step = len(staging) // (2 * shape.inputs) // STRIP * STRIP
-        for start in range(0, shape.outputs, step):
-            if gated:  # side by side, a gate's row comes just before its partner's
-                piece = [self._narrowed(part, start // 2, (start + step) // 2) for part in parts]
-            else:
-                piece = list(self._rows(parts, start, start + step))
-                piece = piece if len(piece) == 1 else [np.concatenate(piece)]
-            (values,) = self._stage(staging, piece)
-            outputs = len(values) * len(piece)
-            self._kernels[repack_source(self._dtype, 0)].launch(
-                (-(-outputs // STRIP), shape.records),
-                values=values,
-                inputs=shape.inputs,
-                outputs=outputs,
-                weights=records[start // STRIP :],
-            )
-
-    def _rows(self, parts: Sequence[Weight], start: int, stop: int) -> Iterator[NDArray[Any]]:
-        """Rows [start, stop) of the parts laid end to end."""
-        for part in parts:
-            yield self._narrowed(part, max(start, 0), max(stop, 0))
-            start, stop = start - part.outputs, stop - part.outputs
-
-    def _narrowed(self, part: Weight, start: int, stop: int) -> NDArray[Any]:
-        rows = dense_rows(part, start, stop)
-        if rows.dtype == self._dtype:
-            return rows
-        wide = rows.astype(np.float32)
-        if self._dtype == np.float16 and (largest := np.abs(wide).max(initial=0)) > np.finfo(np.float16).max:
-            raise NybbleError(
-                f"{part.name} holds a value of {largest:g}, and float16 ends at 65504: use --dtype bfloat16"
-            )
-        return wide.astype(self._dtype)
-
-    def _stage(self, staging: DeviceArray, *matrices: Sequence[NDArray[Any]]) -> list[DeviceArray]:
+    def _stage(
+        self, free: DeviceArray, arrays: Mapping[str, Sequence[NDArray[Any]]]
+    ) -> dict[str, DeviceArray]:
         """Upload each from its parts. The stream keeps this behind the kernel that reads the last piece."""
-        staged, free = [], staging
-        for parts in matrices:
+        staged = {}
+        for name, parts in arrays.items():
             shape = (len(parts[0]), sum(part.shape[1] for part in parts))
-            staged.append(DeviceArray(free.address, shape, parts[0].dtype))
-            self._memory.write_joined(staged[-1], parts)
-            free = free[-(-staged[-1].nbytes // 256) * 256 :]
+            staged[name] = DeviceArray(free.address, shape, parts[0].dtype)
+            self._memory.write_joined(staged[name], parts)
+            free = free[-(-staged[name].nbytes // 256) * 256 :]
         return staged

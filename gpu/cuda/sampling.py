@@ -1,4 +1,4 @@
-"""Launchers for sampling. cuda_src/sampling.cuh tells how the kernels fit together."""
+"""Launchers for sampling. cuda_src/sampling/sampling.cuh tells how the kernels fit together."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ BINS = 2048  # of a histogram in sample_cutoff.cu
 
 # Logits are fp32 whatever the activations are, so one build serves both types.
 SCORE, CUTOFF, DRAW, TOP = SAMPLING_SOURCES = tuple[Source, ...](
-    source_of(f"sample_{name}", np.dtype(np.float16)) for name in ("score", "cutoff", "draw", "top")
+    source_of(f"sampling/sample_{name}", np.dtype(np.float16)) for name in ("score", "cutoff", "draw", "top")
 )
 
 
@@ -69,8 +69,8 @@ class Sampler:
             "logits": logits,
             "summaries": self._summaries,
         }
-        steering = {"biases": tables.biases, "mask_of": tables.mask_of, "masks": tables.masks}
-        kernels[SCORE].launch(grid, vocab=self._vocab, **steering, **with_tokens)
+        constraints = {"biases": tables.biases, "mask_of": tables.mask_of, "masks": tables.masks}
+        kernels[SCORE].launch(grid, vocab=self._vocab, **constraints, **with_tokens)
         if not plain:
             for by_mass, fine in product((False, True), repeat=2):
                 kernels[CUTOFF].launch(

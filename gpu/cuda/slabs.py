@@ -1,4 +1,4 @@
-"""Long prefills through cuBLAS. A matrix is unpacked a slab at a time, so the buffers suit any model."""
+"""Long prefills through cuBLAS. A matrix is dequantized a slab at a time, so buffers suit any model."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ import numpy as np
 
 from ..device import Capacity, Epilogue
 from ..driver import Card
+from ..formats.base import STRIP, WeightFormat
 from . import cublas
 from .array import DeviceArray
 from .compiler import Source
 from .kernel import Kernels, source_of
 from .memory import Memory
-from .records import INT8, STRIP, PackedMatrix, record_inputs
+from .records import PackedMatrix
 from .variants import EPILOGUES, CublasGemm
 
 SLAB_SIDE = 4096  # channels and inputs: 32 MiB, which an H100's L2 can hold between the two kernels
@@ -23,12 +24,17 @@ UNPACK_WARPS = 8
 
 
 def finish_source(dtype: np.dtype[Any]) -> Source:
-    return source_of("blas_finish", dtype)
+    return source_of("gemm/cublas_epilogue", dtype)
 
 
-def library_sources(dtype: np.dtype[Any], groups: Iterable[int]) -> list[Source]:
-    """Our kernels on either side of cuBLAS, for matrices of these formats. W8A8 never goes through it."""
-    return [*(CublasGemm(group).source(dtype) for group in groups if group != INT8), finish_source(dtype)]
+def cublas_variants(formats: Iterable[WeightFormat]) -> list[CublasGemm]:
+    """cuBLAS is given 16-bit inputs, so it serves no format that quantizes them."""
+    return [CublasGemm(format) for format in formats if not format.quantizes_input]
+
+
+def library_sources(dtype: np.dtype[Any], formats: Iterable[WeightFormat]) -> list[Source]:
+    """Our kernels on either side of cuBLAS."""
+    return [*(variant.source(dtype) for variant in cublas_variants(formats)), finish_source(dtype)]
 
 
 class SlabMatmul:
@@ -86,12 +92,12 @@ class SlabMatmul:
         self, x: DeviceArray, matrix: PackedMatrix, first: int, channels: int, sums: cublas.Rows, add: bool
     ) -> None:
         assert self.library
-        shape, strips, size = matrix.shape, -(-channels // STRIP), record_inputs(matrix.shape.group)
+        shape, strips, size = matrix.shape, -(-channels // STRIP), matrix.format.record_inputs
         for start in range(0, shape.inputs, self._side):
             inputs = min(self._side, shape.inputs - start)
             records = -(-inputs // size)
             slab = self._weights[: strips * STRIP * records * size].reshape(strips * STRIP, records * size)
-            self._kernels[CublasGemm(shape.group).source(self._dtype)].launch(
+            self._kernels[CublasGemm(shape.format).source(self._dtype)].launch(
                 (-(-strips * records // UNPACK_WARPS),),
                 weights=matrix.records[first // STRIP][start // size],
                 strip_records=shape.records,

@@ -14,8 +14,8 @@ MAX_QUEUED = 256  # under a deadline. At about 1,000 the driver's queue is full,
 class CudaStream:
     """It knows whether its last piece of work was a launch that asked to overlap.
 
-    A launch starts early only behind another such. So all else, be it a library's kernel or the repacking of
-    weights that a kernel reads before its wait, has ended before either starts.
+    A launch starts early only behind another such. So all other work, such as a library's kernel or the
+    repacking of weights that a kernel reads before its wait, has ended before either starts.
 
     The driver's own waits never end behind a kernel that hangs. So while there is a deadline, waits poll, and
     the stream is drained before any other call that could wait.

@@ -6,19 +6,25 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from ..driver import BFLOAT16_ARCH, OVERLAP_ARCH, Card
-from .records import INT8, STRIP, MatrixShape, input_bytes, record_bytes
-from .variants import STREAM_TOKENS, STREAM_WARPS, CublasGemm, Gemm, Gemv, Variant, share_of_sm
+from ..formats.base import STRIP
+from .records import MatrixShape
+from .variants import GEMV_TOKENS, GEMV_WARPS, CublasGemm, Gemm, Gemv, Variant, share_of_sm
 from .variants import variants as variants
 
-CROSSOVER = 768  # the tokens from which cuBLAS should repay the unpacking and the launches that it needs
+CROSSOVER = (
+    768  # the tokens from which cuBLAS should make up for the dequantizing and the launches that it needs
+)
 DECODE_TOKENS = 64  # about where the tensor cores take over from memory as the limit
-MAX_STREAM_STRIPS = 64  # for one block, which bounds its sums in shared memory
-MIN_PART_RECORDS = 2  # a block with less would spend longer on the join than on its part
+MAX_GEMV_STRIPS = 64  # for one block, which bounds its sums in shared memory
+MIN_PART_RECORDS = 2  # a block with less would spend longer on the fix-up than on its part
 
 # Estimates of an H100's SM, in its clocks. They rank plans, and `nybble bench tune` replaces them by timing.
-MEMORY_BYTES, FILL_BYTES, JOIN_BYTES = 13, 128, 48  # in one clock: from DRAM, into a stage, of partial sums
-MMA_CLOCKS, DEQUANTIZE_CLOCKS = 1.4, 2.5  # for 16 x 16 weights: to multiply by 8 tokens, and to unpack
-START_CLOCKS, JOIN_CLOCKS = 1500, 1500  # of waiting for a block's first bytes, and for a fence and a counter
+MEMORY_BYTES, FILL_BYTES, FIX_UP_BYTES = 13, 128, 48  # in one clock: from DRAM, into a stage, of partial sums
+MMA_CLOCKS, DEQUANTIZE_CLOCKS = 1.4, 2.5  # for 16 x 16 weights: to multiply by 8 tokens, and to dequantize
+START_CLOCKS, FIX_UP_CLOCKS = (
+    1500,
+    1500,
+)  # of waiting for a block's first bytes, and for a fence and a counter
 FEW_WARPS = 1.3  # how much slower an SM is with under two warps for each of its four schedulers
 
 
@@ -26,15 +32,15 @@ FEW_WARPS = 1.3  # how much slower an SM is with under two warps for each of its
 class MatmulProblem:
     tokens: int
     shape: MatrixShape
-    normed: bool  # whether the input is still to be normed, which costs all but the stream a launch
-    bundles: int = 0  # for a stack of experts: the most that may be in use, each of up to `tokens`
+    normed: bool  # whether the input is still to be normed, which costs all but the GEMV a launch
+    expert_tiles: int = 0  # for a stack of experts: the most that may be in use, each of up to `tokens`
 
     @staticmethod
-    def of(tokens: int, shape: MatrixShape, normed: bool = False, bundles: int = 0) -> MatmulProblem:
+    def of(tokens: int, shape: MatrixShape, normed: bool = False, expert_tiles: int = 0) -> MatmulProblem:
         """Counts of tokens that need the same tiles are one problem."""
-        if tokens <= STREAM_TOKENS:
-            return MatmulProblem(tokens, shape, normed and shape.group != INT8, bundles)
-        return MatmulProblem(-(-tokens // 16) * 16, shape, False, bundles)
+        if tokens <= GEMV_TOKENS:
+            return MatmulProblem(tokens, shape, normed and not shape.format.quantizes_input, expert_tiles)
+        return MatmulProblem(-(-tokens // 16) * 16, shape, False, expert_tiles)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,41 +51,41 @@ class MatmulPlan:
     blocks: int = 0
     shared_bytes: int = 0
     stages: int = 0
-    whole: int = 0  # the blocks that have a tile to themselves
+    whole: int = 0  # the data-parallel blocks, which have a tile each. The others are Stream-K.
     parts: int = 1  # the most blocks that share one tile
 
     def __str__(self) -> str:
         if isinstance(self.variant, CublasGemm):
             return "cuBLAS"
         if isinstance(self.variant, Gemv):
-            return f"stream, {self.blocks} blocks, {self.stages} stages"
-        sharing = f", {self.blocks - self.whole} sharing" if self.whole < self.blocks else ""
-        return f"tile of {self.variant.tokens}, {self.blocks} blocks{sharing}"
+            return f"GEMV, {self.blocks} blocks, {self.stages} stages"
+        stream_k = f", {self.blocks - self.whole} Stream-K" if self.whole < self.blocks else ""
+        return f"GEMM tile of {self.variant.tokens}, {self.blocks} blocks{stream_k}"
 
 
 def candidates(problem: MatmulProblem, card: Card, allowed: Collection[Variant]) -> list[MatmulPlan]:
     """Every plan worth timing, the likeliest to win first. With a tile allowed, there is always one."""
     tiles = [tile for tile in allowed if isinstance(tile, Gemm)]
-    tiled = ranked(problem, card, tiles, _bundles_plans if problem.bundles else _tile_plans)
+    gemms = ranked(problem, card, tiles, _grouped_plans if problem.expert_tiles else _tile_plans)
     # For an encoder, cuBLAS would double the launches, and copy every weight again for each image tile.
-    repays = problem.tokens >= CROSSOVER and not problem.shape.of_encoder
-    library = [MatmulPlan(each) for each in allowed if isinstance(each, CublasGemm) and repays]
-    streams = [
+    worthwhile = problem.tokens >= CROSSOVER and not problem.shape.of_encoder
+    library = [MatmulPlan(each) for each in allowed if isinstance(each, CublasGemm) and worthwhile]
+    gemvs = [
         plan
-        for stream in allowed
-        if isinstance(stream, Gemv) and problem.tokens <= STREAM_TOKENS
+        for gemv in allowed
+        if isinstance(gemv, Gemv) and problem.tokens <= GEMV_TOKENS
         for stages in (4, 3, 2)
-        if (plan := _stream_plan(stream, stages, problem, card)).shared_bytes <= card.shared_bytes
+        if (plan := _gemv_plan(gemv, stages, problem, card)).shared_bytes <= card.shared_bytes
     ]
-    # A stream must keep memory busy, and should leave half of the SM to the kernel that overlaps it.
-    deep = [plan for plan in streams if weights_in_flight(plan, card) >= _enough_in_flight(card)]
+    # A GEMV must keep memory busy, and should leave half of the SM to the kernel that overlaps it.
+    deep = [plan for plan in gemvs if weights_in_flight(plan, card) >= _enough_in_flight(card)]
     room = share_of_sm(card.shared_bytes, 2) if card.arch >= OVERLAP_ARCH else card.shared_bytes
     best = [plan for plan in deep if plan.shared_bytes <= room]
-    if card.arch < BFLOAT16_ARCH:  # only warps hide latency there, and the stream has the most
-        best = streams[::-1]
+    if card.arch < BFLOAT16_ARCH:  # only warps hide latency there, and the GEMV has the most
+        best = gemvs[::-1]
     elif problem.normed:
-        best += deep[::-1] + streams
-    return list(dict.fromkeys([*library, *best, *tiled, *streams]))
+        best += deep[::-1] + gemvs
+    return list(dict.fromkeys([*library, *best, *gemms, *gemvs]))
 
 
 def ranked(
@@ -88,7 +94,7 @@ def ranked(
     tiles: list[Gemm],
     plans_of: Callable[[Gemm, MatmulProblem, Card], Iterable[MatmulPlan]],
 ) -> list[MatmulPlan]:
-    """The plans of the least tile that holds the tokens, and without bundles, of the smaller ones."""
+    """The plans of the least tile that holds the tokens, and with no experts, of the smaller ones."""
     sizes = [tile.tokens for tile in tiles]
     enough = min((size for size in sizes if size >= problem.tokens), default=problem.tokens)
     useful = sorted((tile for tile in tiles if tile.tokens <= enough), key=lambda tile: tile.tokens)
@@ -99,48 +105,48 @@ def ranked(
         starves = weights_in_flight(plan, card) < _enough_in_flight(card)
         return rereads, starves and problem.tokens <= DECODE_TOKENS // 2, _clocks(plan, problem, card)
 
-    tried = useful[-1:] if problem.bundles else useful
+    tried = useful[-1:] if problem.expert_tiles else useful
     return sorted((plan for tile in tried for plan in plans_of(tile, problem, card)), key=rank)
 
 
 def _enough_in_flight(card: Card) -> int:
-    """The bytes that each SM must have asked for, to keep such a card's memory busy."""
+    """The bytes that each SM must have in flight, to keep such a card's memory busy."""
     return (32 if card.shared_bytes > 100 << 10 else 16) << 10
 
 
-def _stream_plan(stream: Gemv, stages: int, problem: MatmulProblem, card: Card) -> MatmulPlan:
+def _gemv_plan(gemv: Gemv, stages: int, problem: MatmulProblem, card: Card) -> MatmulPlan:
     """A block for each SM, or several waves of them for a very tall matrix.
 
     Fewer blocks would often end as soon, but an idle SM would draw two blocks of the next kernel.
     """
-    shape, tokens, matmuls = problem.shape, problem.tokens, problem.bundles or 1
-    least = matmuls * -(-shape.strips // MAX_STREAM_STRIPS)
+    shape, tokens, matmuls = problem.shape, problem.tokens, problem.expert_tiles or 1
+    least = matmuls * -(-shape.strips // MAX_GEMV_STRIPS)
     blocks = min(matmuls * shape.strips, card.sms * -(-least // card.sms))
-    rings = STREAM_WARPS * stages * record_bytes(shape.group)
-    inputs = tokens * shape.records * input_bytes(shape.group)
-    sums = (-(-shape.strips // (blocks // matmuls)) + STREAM_WARPS) * tokens * STRIP * 4
-    return MatmulPlan(stream, blocks, rings + inputs + sums, stages)
+    rings = GEMV_WARPS * stages * shape.format.record_bytes
+    inputs = tokens * shape.records * shape.format.input_bytes
+    sums = (-(-shape.strips // (blocks // matmuls)) + GEMV_WARPS) * tokens * STRIP * 4
+    return MatmulPlan(gemv, blocks, rings + inputs + sums, stages)
 
 
 def _tile_plans(tile: Gemm, problem: MatmulProblem, card: Card) -> Iterator[MatmulPlan]:
-    """A tile for each block, and then ways to share out what would be the last wave or two."""
+    """A tile for each block, and then Stream-K over what would be the last wave or two."""
     tiles, records, wave = tile_count(tile, problem), problem.shape.records, tile.blocks * card.sms
     yield MatmulPlan(tile, tiles, tile.shared_bytes, tile.stages, whole=tiles)
     whole = max(tiles // wave - 1, 0) * wave
     rest = tiles - whole
     most = min(wave, rest * records // MIN_PART_RECORDS)
     even = [rest * (limit // rest) for limit in (most, min(most, card.sms), most // 4)]
-    for sharing in dict.fromkeys([*even, most, min(most, card.sms)]):
-        if sharing and rest % sharing:  # or no tile would be shared
-            parts = sharing // rest if sharing % rest == 0 else -(-sharing // rest) + 1
-            yield MatmulPlan(tile, whole + sharing, tile.shared_bytes, tile.stages, whole, parts)
+    for stream_k in dict.fromkeys([*even, most, min(most, card.sms)]):
+        if stream_k and rest % stream_k:  # or no tile would be shared
+            parts = stream_k // rest if stream_k % rest == 0 else -(-stream_k // rest) + 1
+            yield MatmulPlan(tile, whole + stream_k, tile.shared_bytes, tile.stages, whole, parts)
 
 
-def _bundles_plans(tile: Gemm, problem: MatmulProblem, card: Card) -> Iterator[MatmulPlan]:
-    """For the most bundles: the kernel scales it down to those in use.
+def _grouped_plans(tile: Gemm, problem: MatmulProblem, card: Card) -> Iterator[MatmulPlan]:
+    """For the most expert tiles: the kernel scales it down to those in use.
 
-    Small bundles are many short tiles, which one ring should run through without a pause. Large ones often
-    share an expert, whose weights L2 can serve to all of them if their tiles run side by side.
+    Small ones are many short GEMM tiles, which one ring should run through without a pause. Large ones often
+    share an expert, whose weights L2 can serve to all of them if they run side by side.
     """
     wave = tile.blocks * card.sms
     whole = max(tile_count(tile, problem) // wave - 1, 0) * wave if problem.tokens > DECODE_TOKENS else 0
@@ -153,16 +159,16 @@ def _tile_of(plan: MatmulPlan) -> Gemm:
 
 
 def tile_count(tile: Gemm, problem: MatmulProblem) -> int:
-    across = (problem.bundles or 1) * -(-problem.tokens // tile.tokens)
+    across = (problem.expert_tiles or 1) * -(-problem.tokens // tile.tokens)
     return across * -(-problem.shape.strips // tile.strips)
 
 
 def _busiest_records(plan: MatmulPlan, tile: Gemm, problem: MatmulProblem, card: Card) -> int:
-    """The records of a tile that the busiest SM takes, if blocks are dealt out evenly."""
-    records, sharing = problem.shape.records, plan.blocks - plan.whole
+    """The records of a tile that the busiest SM takes, if blocks are spread evenly."""
+    records, stream_k = problem.shape.records, plan.blocks - plan.whole
     own = -(-plan.whole // card.sms) * records
-    if sharing:
-        own += -(-sharing // card.sms) * -(-(tile_count(tile, problem) - plan.whole) * records // sharing)
+    if stream_k:
+        own += -(-stream_k // card.sms) * -(-(tile_count(tile, problem) - plan.whole) * records // stream_k)
     return own
 
 
@@ -171,32 +177,34 @@ def busy_share(plan: MatmulPlan, problem: MatmulProblem, card: Card) -> float:
     if isinstance(plan.variant, Gemm):
         work = tile_count(plan.variant, problem) * problem.shape.records
         return work / card.sms / _busiest_records(plan, plan.variant, problem, card)
-    strips, matmuls = problem.shape.strips, problem.bundles or 1
+    strips, matmuls = problem.shape.strips, problem.expert_tiles or 1
     busiest = -(-plan.blocks // card.sms) * -(-strips // (plan.blocks // matmuls))
     return matmuls * strips / card.sms / busiest
 
 
 def weights_in_flight(plan: MatmulPlan, card: Card) -> int:
-    """The bytes that a busy SM has asked for while it multiplies."""
+    """The bytes that a busy SM has in flight while it multiplies."""
     variant = plan.variant
     strips = (
         variant.strips * min(variant.blocks, -(-plan.blocks // card.sms))
         if isinstance(variant, Gemm)
-        else STREAM_WARPS
+        else GEMV_WARPS
     )
-    return (plan.stages - 1) * strips * record_bytes(variant.group)
+    return (plan.stages - 1) * strips * variant.format.record_bytes
 
 
 def _clocks(plan: MatmulPlan, problem: MatmulProblem, card: Card) -> float:
     """The busiest SM's time. A record takes the longer of its reading and its arithmetic."""
-    tile, group = _tile_of(plan), problem.shape.group
-    fragments = tile.strips * input_bytes(group) // 32
-    multiply = fragments * (MMA_CLOCKS * tile.tokens / 8 + DEQUANTIZE_CLOCKS * tile.token_warps * (group > 0))
+    tile, format = _tile_of(plan), problem.shape.format
+    fragments = tile.strips * format.input_bytes // 32
+    multiply = fragments * (
+        MMA_CLOCKS * tile.tokens / 8 + DEQUANTIZE_CLOCKS * tile.token_warps * format.dequantizes
+    )
     if tile.warps < 8 and plan.blocks <= card.sms:
         multiply *= FEW_WARPS
     rate = min(MEMORY_BYTES, weights_in_flight(plan, card) / START_CLOCKS)
-    read = tile.strips * record_bytes(group) / rate / -(-problem.tokens // tile.tokens)
+    read = tile.strips * format.record_bytes / rate / -(-problem.tokens // tile.tokens)
     record = max(read, multiply + tile.stage_bytes / FILL_BYTES)
-    join = JOIN_CLOCKS + (1 + plan.parts) * tile.sum_bytes / JOIN_BYTES if plan.parts > 1 else 0
+    fix_up = FIX_UP_CLOCKS + (1 + plan.parts) * tile.sum_bytes / FIX_UP_BYTES if plan.parts > 1 else 0
     starts = -(-plan.blocks // (tile.blocks * card.sms)) * START_CLOCKS
-    return _busiest_records(plan, tile, problem, card) * record + starts + join
+    return _busiest_records(plan, tile, problem, card) * record + starts + fix_up

@@ -22,8 +22,8 @@ from .tiling import MatmulPlan, MatmulProblem
 
 def key_of(problem: MatmulProblem) -> str:
     shape, normed = problem.shape, ", normed" * problem.normed
-    bundles = f", {problem.bundles} bundles" * bool(problem.bundles)
-    return f"{problem.tokens} x {shape.inputs} x {shape.outputs}, group {shape.group}{normed}{bundles}"
+    expert_tiles = f", {problem.expert_tiles} expert tiles" * bool(problem.expert_tiles)
+    return f"{problem.tokens} x {shape.inputs} x {shape.outputs}, {shape.format}{normed}{expert_tiles}"
 
 
 def choose(
@@ -40,7 +40,7 @@ def path_of(card: Card, dtype: np.dtype[Any]) -> Path:
 
 def read(card: Card, dtype: np.dtype[Any]) -> dict[str, str]:
     winners: dict[str, str] = {}
-    for copy in reversed([*copies(path_of(card, dtype))]):  # the cache has the last word, over its spares
+    for copy in reversed([*copies(path_of(card, dtype))]):  # the cache overrides its fallbacks
         with suppress(OSError, ValueError, RecursionError):
             stored = json.loads(copy.read_bytes())
             entries = stored.items() if isinstance(stored, dict) else ()

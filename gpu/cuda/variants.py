@@ -9,13 +9,13 @@ import numpy as np
 
 from ..device import Epilogue
 from ..driver import BLOCK_RESERVE, SHARED_BYTES
+from ..formats.base import STRIP, WeightFormat
 from .compiler import Source
 from .kernel import source_of
-from .records import INT8, STRIP, input_bytes, record_bytes
 
-STREAM_TOKENS, STREAM_WARPS = 8, 16
+GEMV_TOKENS, GEMV_WARPS = 8, 16
 
-# The kernels' numbering, from cuda_src/epilogue.cuh.
+# The kernels' numbering, from cuda_src/gemm/epilogue.cuh.
 EPILOGUES = {
     Epilogue.ACTIVATION: 0,
     Epilogue.SWIGLU: 1,
@@ -27,22 +27,22 @@ EPILOGUES = {
 
 @dataclass(frozen=True, slots=True)
 class Gemv:
-    """cuda_src/matmul_stream.cu"""
+    """cuda_src/gemm/gemv.cu"""
 
-    group: int
+    format: WeightFormat
 
     def source(self, dtype: np.dtype[Any]) -> Source:
-        return source_of("matmul_stream", dtype, GROUP=self.group)
+        return source_of("gemm/gemv", dtype, **self.format.macros)
 
     def __str__(self) -> str:
-        return f"matmul_stream for {_format(self.group)}"
+        return f"GEMV for {self.format}"
 
 
 @dataclass(frozen=True, slots=True)
 class Gemm:
-    """cuda_src/matmul_tiled.cu, for one size of tile."""
+    """cuda_src/gemm/gemm.cu, for one size of tile."""
 
-    group: int
+    format: WeightFormat
     warp_strips: int  # a warp takes this many strips of 16 channels,
     warp_tiles: int  # by this many tiles of 8 tokens
     strip_warps: int  # a block has this many warps along the channels,
@@ -65,12 +65,12 @@ class Gemm:
 
     @property
     def scales_sums(self) -> bool:
-        """Whether a group's scale multiplies its sum, and not each weight. From cuda_src/matmul.cuh."""
-        return self.group > 0 and self.warp_tiles <= 2
+        """Whether a group's scale multiplies its sum, and not each weight. From cuda_src/gemm/matmul.cuh."""
+        return bool(self.format.group_size) and self.warp_tiles <= 2
 
     @property
     def stage_bytes(self) -> int:
-        return self.tokens * input_bytes(self.group) + self.strips * record_bytes(self.group)
+        return self.tokens * self.format.input_bytes + self.strips * self.format.record_bytes
 
     @property
     def shared_bytes(self) -> int:
@@ -82,9 +82,9 @@ class Gemm:
 
     def source(self, dtype: np.dtype[Any]) -> Source:
         return source_of(
-            "matmul_tiled",
+            "gemm/gemm",
             dtype,
-            GROUP=self.group,
+            **self.format.macros,
             STAGES=self.stages,
             WARP_STRIPS=self.warp_strips,
             WARP_TILES=self.warp_tiles,
@@ -94,27 +94,23 @@ class Gemm:
         )
 
     def __str__(self) -> str:
-        return f"matmul_tiled for {_format(self.group)} and {self.tokens} tokens"
+        return f"GEMM for {self.format} and {self.tokens} tokens"
 
 
 @dataclass(frozen=True, slots=True)
 class CublasGemm:
-    """cuda_src/blas_unpack.cu, and then cuBLAS."""
+    """cuda_src/gemm/cublas_unpack.cu, and then cuBLAS."""
 
-    group: int
+    format: WeightFormat
 
     def source(self, dtype: np.dtype[Any]) -> Source:
-        return source_of("blas_unpack", dtype, GROUP=self.group)
+        return source_of("gemm/cublas_unpack", dtype, **self.format.macros)
 
     def __str__(self) -> str:
-        return f"cuBLAS for {_format(self.group)}"
+        return f"cuBLAS for {self.format}"
 
 
 Variant = Gemv | Gemm | CublasGemm
-
-
-def _format(group: int) -> str:
-    return {0: "16-bit weights", INT8: "W8A8"}.get(group, f"4-bit weights in groups of {group}")
 
 
 def share_of_sm(shared_bytes: int, blocks: int) -> int:
@@ -122,16 +118,16 @@ def share_of_sm(shared_bytes: int, blocks: int) -> int:
     return (shared_bytes + BLOCK_RESERVE) // blocks - BLOCK_RESERVE
 
 
-def variants(group: int, shared_bytes: int) -> list[Gemv | Gemm]:
+def variants(format: WeightFormat, shared_bytes: int) -> list[Gemv | Gemm]:
     """Our own kernels for one format on a card with this much shared memory, from few tokens to many."""
-    found: list[Gemv | Gemm] = [Gemv(group)]
+    found: list[Gemv | Gemm] = [Gemv(format)]
     is_old = shared_bytes <= SHARED_BYTES[70]  # copies pass through registers, so a deep ring gains nothing
     # The largest tile has 64 x 64 sums in each warp, which takes all of an SM's registers, and spills on the
     # cards with less shared memory. A V100 is bound by its shuffles, which no larger tile would lessen.
     max_tokens = 16 if shared_bytes == SHARED_BYTES[70] else 128 if shared_bytes > 100 << 10 else 64
     for sizes in ((1, 2, 8, 1, 1), (2, 4, 4, 1, 2), (2, 8, 4, 1, 2), (4, 8, 4, 2, 1)):  # 16 to 128 tokens
-        tile = Gemm(group, *sizes)
-        needless = tile.tokens == 32 and group == INT8  # the next is still bound by memory
+        tile = Gemm(format, *sizes)
+        needless = tile.tokens == 32 and format.quantizes_input  # the next is still bound by memory
         if tile.shared_bytes > shared_bytes or needless or tile.tokens > max_tokens:
             continue
         alone, beside = (share_of_sm(shared_bytes, tile.blocks * n) // tile.stage_bytes for n in (1, 2))

@@ -19,7 +19,8 @@ Array = DeviceArray
 
 GELU_THREADS = 256
 BLOCK_QUERIES, TILE_KEYS = 64, 64  # of attention
-TAKE_ROWS = source_of("vision_rows", BFLOAT16)  # it has no 16-bit values, so one build serves both types
+# It has no 16-bit values, so one build serves both types.
+TAKE_ROWS = source_of("vision/vision_rows", BFLOAT16)
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,14 +33,14 @@ def full_attention_build(dtype: np.dtype[Any], size: int, arch: int) -> FullAtte
     """Older cards cannot copy ahead, and keep one stage."""
     head = 64 if size <= 64 else 128
     stages = 2 if arch >= BFLOAT16_ARCH else 1
-    source = source_of("vision_attention", dtype, HEAD=head, KV_BITS=16, STAGES=stages)
+    source = source_of("vision/vision_attention", dtype, HEAD=head, KV_BITS=16, STAGES=stages)
     return FullAttentionBuild(source, (BLOCK_QUERIES + stages * 2 * TILE_KEYS) * 2 * head)
 
 
 def vision_sources(dtype: np.dtype[Any], head_sizes: Iterable[int], arch: int) -> list[Source]:
     """All that an encoder needs beside the matmuls."""
     attention = (full_attention_build(dtype, size, arch).source for size in head_sizes)
-    small = (source_of(f"vision_{name}", dtype) for name in ("patches", "norm", "gelu"))
+    small = (source_of(f"vision/vision_{name}", dtype) for name in ("patches", "norm", "gelu"))
     return [*dict.fromkeys(attention), *small, TAKE_ROWS]
 
 
@@ -51,7 +52,7 @@ class KernelVision:
         rows, columns = (side // patch for side in pixels.shape[:2])
         expect(pixels, (rows * patch, columns * patch, 3), np.uint8)
         expect(out, (rows * columns, max(out.shape[1], 3 * patch * patch)), self._dtype)
-        self._kernels[source_of("vision_patches", self._dtype)].launch(
+        self._kernels[source_of("vision/vision_patches", self._dtype)].launch(
             (len(out),), pixels=pixels, patch=patch, columns=columns, width=out.shape[1], out=out
         )
 
@@ -64,7 +65,7 @@ class KernelVision:
         expect(norm.gain, x.shape[1:], np.float32)
         if plus is not None:
             expect(plus, x.shape, np.float32)
-        self._kernels[source_of("vision_norm", self._dtype)].launch(
+        self._kernels[source_of("vision/vision_norm", self._dtype)].launch(
             (len(x),),
             x=x,
             gain=norm.gain,
@@ -77,7 +78,7 @@ class KernelVision:
 
     def gelu(self, x: Array, kind: Gelu) -> None:
         chunks, coefficients = math.prod(x.shape) // 8, {f"c{n}": c for n, c in enumerate(kind.value)}
-        self._kernels[source_of("vision_gelu", self._dtype)].launch(
+        self._kernels[source_of("vision/vision_gelu", self._dtype)].launch(
             (-(-chunks // GELU_THREADS),), x=x, chunks=chunks, **coefficients
         )
 

@@ -1,4 +1,4 @@
-"""The measure that every comparison uses: the error as a share of what rounding can explain."""
+"""The measure that every comparison uses: the error as a ratio to what rounding can explain."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The norm and padding of heads, and the reordering of inputs, against the CPU's."""
+"""QK norm with the padding of heads, and the permutation of inputs, against the CPU's."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from .error import activation_rounding, error_ratio, random_values
 ROWS = 3
 
 
-def adapters_error_ratio(device: Device, head_size: int) -> float:
+def qk_norm_and_permutation_error_ratio(device: Device, head_size: int) -> float:
     with device.scratch():
         got, wanted = (_results(on, device, head_size) for on in (device, CpuDevice(device.capacity)))
-    share = 2 * activation_rounding(device)
+    relative = 2 * activation_rounding(device)
     return max(
-        error_ratio(got[name], values, share * np.abs(values) + 1e-6) for name, values in wanted.items()
+        error_ratio(got[name], values, relative * np.abs(values) + 1e-6) for name, values in wanted.items()
     )
 
 
@@ -35,7 +35,7 @@ def _results(on: Device, device: Device, head_size: int) -> dict[str, NDArray[An
     order = upload(on, rng.integers(values.shape[1], size=600, dtype=np.int32))
 
     results = {}
-    for name, given in (("heads_prepare", None), ("heads_prepare with norms", head_norm)):
+    for name, given in (("prepare_heads", None), ("prepare_heads with norms", head_norm)):
         out = on.empty((ROWS, heads * capacity.head_size), on.dtype)
         on.prepare_heads(qkv, given, out)
         results[name] = on.read(out)

@@ -11,12 +11,12 @@ from ..cuda.device import KernelDevice
 from ..cuda.variants import Gemm, Variant
 from ..device import Device, MatmulUse, Matrix
 from ..driver import DeviceError
+from ..formats.dense import DenseWeight
 from ..spans import Span
-from ..weights import DenseWeight
 from .attention import attention_error_ratio
 from .error import refusal
 from .experts import experts_error_ratio, plan_of, routing_error_ratio, row_counts
-from .heads import adapters_error_ratio
+from .heads import qk_norm_and_permutation_error_ratio
 from .matmul import add_norm_error_ratio, matmul_error_ratio
 from .ranks import ranks_error_ratio
 from .step import SAMPLINGS, gather_error_ratio, sampling_error_ratio
@@ -41,7 +41,9 @@ def check_kernels(
         device, "gather, or the repacking before it,", partial(gather_error_ratio, device, embedding, source)
     )
     require(device, "add_norm", partial(add_norm_error_ratio, device))
-    require(device, "heads_prepare or reorder", partial(adapters_error_ratio, device, head_size))
+    require(
+        device, "prepare_heads or reorder", partial(qk_norm_and_permutation_error_ratio, device, head_size)
+    )
     if split:
         require(device, "a kernel on either side of a collective", partial(ranks_error_ratio, device))
     if device.capacity.experts:
@@ -73,13 +75,13 @@ def check_matmuls(device: KernelDevice, uses: Sequence[MatmulUse], *, smallest_o
 
 def token_counts(device: KernelDevice, use: MatmulUse) -> list[int]:
     """One token, and for each way that the matmul can run, a count that fills as much of its tile as any."""
-    chosen: dict[tuple[Variant, int, bool, bool], int] = {}
+    counts: dict[tuple[Variant, int, bool, bool], int] = {}
     for tokens in range(1, use.max_rows + 1):
         plan = device.matmuls.plan(tokens, use.matrix.shape, use.normed)
         way = (plan.variant, plan.stages, plan.whole > 0, plan.parts > 1)
-        if way not in chosen or not isinstance(plan.variant, Gemm) or tokens <= plan.variant.tokens:
-            chosen[way] = tokens
-    return sorted({1, *chosen.values()})
+        if way not in counts or not isinstance(plan.variant, Gemm) or tokens <= plan.variant.tokens:
+            counts[way] = tokens
+    return sorted({1, *counts.values()})
 
 
 def _first_matmul_failure(

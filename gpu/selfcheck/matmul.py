@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,12 +12,10 @@ from ..cpu import matmul as reference
 from ..cpu.matmul import FloatMatrix, Floats
 from ..cpu.native.device import NativeDevice
 from ..device import Array, Device, Epilogue, MatmulUse, Norm, Normed, upload
-from ..weights import DenseWeight, Int4Weight, Int8Weight, Weight
+from ..formats.base import Weight
 from .error import activation_rounding, error_ratio, random_values, rounding
 
 SAMPLED_ROWS, SAMPLED_RUNS = 16, 24  # a run is eight columns, which AWQ packs together
-INT8_ROUNDING = 2.0**-19  # the kernel's sums are exact, so this is for NumPy's, in float32
-BLOCK_ROUNDING = 2.0**-8  # normal values in 8 bits, with a scale for each 32, are off about as in bfloat16
 
 
 def matmul_error_ratio(device: Device, use: MatmulUse, tokens: int, epilogue: Epilogue) -> float:
@@ -45,13 +42,10 @@ def output_row(rng: np.random.Generator, device: Device, use: MatmulUse, epilogu
 def draw_input(
     rng: np.random.Generator, device: Device, use: MatmulUse, rows: int
 ) -> tuple[NDArray[Any], Norm[Floats] | None]:
-    """For W8A8 no value lies near half way between two codes, so that there is one right way to round."""
     x = random_values(rng, (rows, use.matrix.inputs), np.dtype(np.float32))
     gain = rng.uniform(0.5, 1.5, use.matrix.inputs).astype(np.float32)
-    if use.matrix.rounds_input:
-        x = np.rint(32 * x).clip(-127, 127) + (rng.random(x.shape, np.float32) - 0.5) * 0.4
-        x[np.arange(rows), rng.integers(x.shape[1], size=rows)] = 127.5
-        x = np.ldexp(x / gain if use.normed else x, -5 - np.arange(rows)[:, None] % 3)
+    if use.matrix.format.quantizes_input:
+        x = use.matrix.format.clear_of_ties(rng, x) / (gain if use.normed else 1)
     return (x, Norm(gain, 1e-5)) if use.normed else (x.astype(device.dtype), None)
 
 
@@ -74,9 +68,8 @@ def rows_error_ratio(
     matrix, columns = _sample_columns(parts, gated)
     inputs = reference.rms_norm(x, norm) if norm else x.astype(np.float32)
     wanted = np.tile(before[columns].astype(np.float32), (len(x), 1))
-    products = INT8_ROUNDING if matrix.rounds_input else activation_rounding(device)
-    if isinstance(device, NativeDevice) and all(isinstance(part, Int4Weight) for part in parts):
-        products = BLOCK_ROUNDING
+    cpu_kernels = isinstance(device, NativeDevice)
+    products = matrix.format.product_error(activation_rounding(device), cpu_kernels=cpu_kernels)
     with np.errstate(all="ignore"):
         reference.matmul(inputs, matrix, wanted, epilogue)
         allowed = _allowed(inputs, matrix, gated, products) + 2 * rounding(before.dtype) * np.abs(wanted)
@@ -110,14 +103,7 @@ def _sample_columns(parts: Sequence[Weight], gated: bool) -> tuple[FloatMatrix, 
     for part in parts:
         runs = spread(-(-part.outputs // 8), SAMPLED_RUNS)
         own = [column for run in runs for column in range(8 * run, min(8 * run + 8, part.outputs))]
-        bias = None if part.bias is None else part.bias[own]
-        if isinstance(part, DenseWeight):
-            pieces.append(replace(part, values=part.values[own], bias=bias))
-        elif isinstance(part, Int8Weight):
-            pieces.append(replace(part, codes=part.codes[own], scales=part.scales[own], bias=bias))
-        else:
-            codes, zeros, scales = part.codes[:, runs], part.zeros[:, runs], part.scales[:, own]
-            pieces.append(replace(part, codes=codes, zeros=zeros, scales=scales, bias=bias))
+        pieces.append(part.take(own))
         columns += [] if gated and first else [first + column for column in own]
         first += part.outputs
     return reference.load_matrix(pieces), np.array(columns)

@@ -1,4 +1,4 @@
-"""The comparisons for the CPU's vector kernels. None has a stand-in, so a failure refuses the start."""
+"""The comparisons for the CPU's vector kernels. None has a fallback, so a failure refuses the start."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ from functools import partial
 
 from ..cpu.native.device import NativeDevice
 from ..device import MatmulUse, Matrix
+from ..formats.base import release_pages
+from ..formats.dense import DenseWeight
 from ..spans import Span
-from ..weights import DenseWeight, release_pages
 from .attention import attention_error_ratio
 from .experts import experts_error_ratio, routing_error_ratio
-from .heads import adapters_error_ratio
+from .heads import qk_norm_and_permutation_error_ratio
 from .kernels import require
 from .matmul import add_norm_error_ratio, matmul_error_ratio
 from .step import gather_error_ratio
@@ -32,7 +33,9 @@ def check_native(
     )
     release_pages(source.values)
     require(device, "add_norm", partial(add_norm_error_ratio, device))
-    require(device, "prepare_heads or reorder", partial(adapters_error_ratio, device, head_size))
+    require(
+        device, "prepare_heads or reorder", partial(qk_norm_and_permutation_error_ratio, device, head_size)
+    )
     if device.capacity.experts:
         require(device, "the routing to experts", partial(routing_error_ratio, device, TOKEN_COUNTS[-1]))
     spans = [Span(0, 70, 71, 0), Span(1, 58, 69, 0)]  # across the end of a page

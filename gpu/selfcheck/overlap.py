@@ -12,7 +12,7 @@ import numpy as np
 
 from ..cuda.array import DeviceArray
 from ..cuda.device import KernelDevice
-from ..cuda.variants import STREAM_TOKENS
+from ..cuda.variants import GEMV_TOKENS
 from ..device import (
     Epilogue,
     MatmulUse,
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 REPLAYS = 1000  # of each step
 PAGES = 3  # of each request
-# One token; eight, with drafts, where the smallest tile may join the streams; tiles, add_norm and prefill.
+# One token; eight, with drafts, where the smallest tile may join the GEMVs; GEMMs, add_norm and prefill.
 STEPS = (
     [Span(0, 130, 131, 0)],
     [Span(0, 60, 67, 0, drafts=(0,) * 6), Span(1, 130, 131, 0)],
@@ -49,8 +49,8 @@ def overlap_is_safe(
     """`uses` begins with a layer's qkv, o, gate_up and down. Overlap is left off, for the caller to set."""
     if not device.driver.card.overlaps:
         return False
-    verdict = SelfCheckResult(device, uses, f"overlap with {sorted(kv_bits)}")
-    if verdict.passed_before():
+    result = SelfCheckResult(device, uses, f"overlap with {sorted(kv_bits)}")
+    if result.passed_before():
         return True
     finding = _first_finding(device, _one_layer(uses), embedding, kv_bits)
     device.kernels.overlap = False
@@ -62,7 +62,7 @@ def overlap_is_safe(
             finding,
         )
         return False
-    verdict.record_pass()
+    result.record_pass()
     return True
 
 
@@ -120,7 +120,7 @@ class _Trial:
         rows, (qkv, o, gate_up, down, *router) = len(self._batch.rows), matrices
         self._experts = _Experts(device, router[0], gate_up, down, rows) if router else None
         self._residual, self._partial = (device.empty((rows, sizes.hidden), np.float32) for _ in range(2))
-        # A model may have an adapter between two kernels of different widths, so a buffer takes the wider.
+        # A model may have a permutation between two kernels of different widths, so a buffer takes the wider.
         self._heads = ((sizes.heads + 2 * sizes.kv_heads) * sizes.head_size, sizes.heads * sizes.head_size)
         self._normed, self._qkv, self._attended, self._gated = (
             device.memory.zeros((rows * max(widths),), device.dtype)
@@ -167,7 +167,7 @@ class _Trial:
 
     def _add(self, buffer: DeviceArray, matrix: Matrix) -> DeviceArray | Normed[DeviceArray]:
         device, x = self._device, self._rows(buffer, matrix.inputs)
-        if len(x) <= STREAM_TOKENS:
+        if len(x) <= GEMV_TOKENS:
             device.matmul(x, matrix, self._residual, Epilogue.RESIDUAL)
             return Normed(self._residual, self._norm)
         normed = self._rows(self._normed, device.capacity.hidden)
@@ -185,10 +185,10 @@ class _Experts:
         self, device: KernelDevice, router: Matrix, gate_up: Matrix, down: Matrix, rows: int
     ) -> None:
         self._device, self._matrices, sizes = device, (router, gate_up, down), device.capacity
-        self._routes = empty_routes(device, sizes.experts, rows, sizes.chosen).first(rows)
+        self._routes = empty_routes(device, sizes.experts, rows, sizes.top_k).first(rows)
         self._logits = device.empty((rows, sizes.experts + sizes.experts % 2), np.float32)
-        self._gated = device.empty((rows * sizes.chosen, down.inputs), device.dtype)
-        self._outputs = device.empty((rows * sizes.chosen, sizes.hidden), np.float32)
+        self._gated = device.empty((rows * sizes.top_k, down.inputs), device.dtype)
+        self._outputs = device.empty((rows * sizes.top_k, sizes.hidden), np.float32)
 
     def add(self, x: DeviceArray | Normed[DeviceArray], normed: Normed[DeviceArray]) -> Normed[DeviceArray]:
         device, routes, (router, gate_up, down) = self._device, self._routes, self._matrices

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from ..cpu.device import CpuDevice
 from ..cuda.device import KernelDevice
 from ..device import Device, TablePart, upload, upload_batch, upload_tables
+from ..formats.dense import DenseWeight
 from ..ordered_sum import OrderedSum
 from ..spans import Span
-from ..weights import DenseWeight
 
 RANKS, SAMPLES, WIDTH, VOCAB = 3, 2, 112, 301
 
@@ -46,5 +46,5 @@ def _results(device: Device) -> dict[str, NDArray[Any]]:
         "gather": device.read(residual),
         "ranks_join": device.read(joined)[:, :VOCAB],
         "ranks_convert": device.read(wide),
-        "experts_combine": device.read(summed),
+        "moe_combine": device.read(summed),
     }

@@ -1,4 +1,4 @@
-"""Remembers a clean pass, so that the same kernels, shapes, card and driver are checked once."""
+"""Caches a clean pass, so that the same kernels, shapes, card and driver are checked once."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class SelfCheckResult:
     ) -> None:
         shapes = [(use.matrix.shape, use.matrix.bias is not None) for use in uses]
         subject = (claim, __version__, _what_runs(device), device.capacity, shapes)
-        self._path = cache_folder("verdicts") / hashlib.sha256(repr(subject).encode()).hexdigest()
+        self._path = cache_folder("self-checks") / hashlib.sha256(repr(subject).encode()).hexdigest()
 
     def passed_before(self) -> bool:
         return find_sealed(self._path) is not None

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from ..cpu.device import CpuDevice
 from ..device import Array, Device, Matrix, upload, upload_batch, upload_tables
+from ..formats.dense import DenseWeight
 from ..sampling import MAX_TOP_LOGPROBS, NO_BIAS, NOT_FINITE, SAMPLE, Bias, Masks, Sampling, mask_words
 from ..spans import Span
 from ..tables import MaskWriter, Tables, bias_row, settings_row
-from ..weights import DenseWeight
 from .error import error_ratio
 
 SAMPLINGS = (
@@ -49,9 +49,9 @@ def sampling_error_ratio(device: Device, samplings: Sequence[Sampling]) -> float
     tokens = ranked[:, [0, 1, 1, 0, 2, 3]]  # the penalties hit the likeliest
     spans = [Span(slot, 4, 5, samples=1) for slot in range(count)]
 
-    def run(on: Device, values: NDArray[np.float32], steered: bool) -> tuple[NDArray[Any], NDArray[Any]]:
+    def run(on: Device, values: NDArray[np.float32], constrained: bool) -> tuple[NDArray[Any], NDArray[Any]]:
         with on.scratch():
-            biases, masks = _steering(ranked) if steered else ([NO_BIAS] * count, None)
+            biases, masks = _constraints(ranked) if constrained else ([NO_BIAS] * count, None)
             tables = upload_requests(on, tokens, samplings, biases, masks, prompt_len=2, vocab=vocab)
             batch, samples = (
                 upload_batch(on, spans, on.attention_work, 1),
@@ -60,12 +60,12 @@ def sampling_error_ratio(device: Device, samplings: Sequence[Sampling]) -> float
             on.sample(batch, tables, upload(on, values), samples, known=vocab, plain=False)
             return on.read(samples), on.read(tables.tokens)
 
-    spoiled = logits.copy()
-    spoiled[:, vocab - 1] = np.nan
-    worst = 0.0 if (run(device, spoiled, False)[0]["token"] == NOT_FINITE).all() else np.inf
-    for steered in (False, True):
-        got, got_tokens = run(device, logits, steered)
-        wanted, wanted_tokens = run(CpuDevice(device.capacity), logits, steered)
+    with_nan = logits.copy()
+    with_nan[:, vocab - 1] = np.nan
+    worst = 0.0 if (run(device, with_nan, False)[0]["token"] == NOT_FINITE).all() else np.inf
+    for constrained in (False, True):
+        got, got_tokens = run(device, logits, constrained)
+        wanted, wanted_tokens = run(CpuDevice(device.capacity), logits, constrained)
         same = all(np.array_equal(got[field], wanted[field]) for field in ("token", "top_tokens"))
         if not same or not np.array_equal(got_tokens, wanted_tokens):
             return np.inf
@@ -75,7 +75,7 @@ def sampling_error_ratio(device: Device, samplings: Sequence[Sampling]) -> float
     return worst
 
 
-def _steering(ranked: NDArray[np.intp]) -> tuple[list[Bias], Masks]:
+def _constraints(ranked: NDArray[np.intp]) -> tuple[list[Bias], Masks]:
     """Lift each row's three least likely tokens far above the rest. Then ban one, and mask out another."""
     bits = np.full((len(ranked), mask_words(ranked.shape[1])), -1, np.int32)
     biases = []

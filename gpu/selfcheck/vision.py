@@ -34,7 +34,7 @@ def check_encoder(
 def comparisons(device: KernelDevice, head_sizes: Iterable[int], rows: int) -> dict[str, Callable[[], float]]:
     """Beside each operation is the absolute error that it may have, in roundings of the 16-bit type.
 
-    Only attention needs any, as it rounds its weights and its lengthened queries.
+    Only attention needs any, as it rounds its weights and its scaled queries.
     """
     operations: dict[str, tuple[Operation, float]] = {
         "vision_patches": (_patches, 0),

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...gpu.weights import Cut, DenseWeight, Int4Weight, Int8Weight, Weight, blank
+from ...gpu.formats.base import Cut, Weight, blank
+from ...gpu.formats.dense import FLOAT32, DenseFormat, DenseWeight
 from ..config import DTYPES, ModelConfig
 from ..sharding import Shard, whole
 from ..weights import LayerWeights, assemble_layer
@@ -38,8 +39,8 @@ class WeightMetadata:
     def head(self, shard: Shard | None = None) -> Weight | None:
         config = self.config
         name, cut = config.names.head, (shard or whole(config)).cut("table")
-        stored = self.stored.get(name) or Stored(16, config.hidden, biased=False, dtype=config.dtype)
-        stored = Stored(16, config.hidden, stored.biased) if stored.ordered else stored
+        stored = self.stored.get(name) or Stored(DenseFormat(config.dtype), config.hidden, biased=False)
+        stored = Stored(FLOAT32, config.hidden, stored.biased) if stored.ordered else stored
         return None if self.tied else _blank_matrix(name, stored, cut)
 
     def final_norm(self) -> NDArray[np.float32]:
@@ -65,31 +66,24 @@ class WeightMetadata:
         return self.encoder or blank_tensors(self.config.vision, DTYPES[self.config.dtype])
 
     def _dtype_of(self, module: str) -> Any:
-        return DTYPES[self.stored[module].dtype if module in self.stored else self.config.dtype]
+        stored = self.stored.get(module)  # a quantized one is expanded to float32
+        return DTYPES.get(stored.format.name if stored else self.config.dtype, np.float32)
 
 
 def usually_stored(place: MatrixLocation) -> Stored:
     """As the config alone describes a matrix."""
     config, how = place.config, place.config.quantization
     (outputs, inputs), biased = place.shape, place.role in config.biases
-    if not config.group_size:
-        in_bytes = how and how.bits == 8
-        return Stored(8, inputs, biased) if in_bytes else Stored(16, inputs, biased, dtype=config.dtype)
-    if how is None or how.method == "awq":
+    if config.group_size and (how is None or how.method == "awq"):
         count_groups(place.module, outputs, inputs, config.group_size)
     if how and how.group and how.act_order and place.role != "down":
-        return Stored(4, inputs, biased, how.group, ordered=True)
-    return Stored(4, inputs, biased, config.group_size)
+        return Stored(how.format, inputs, biased, ordered=True)
+    return Stored(config.weight_format, inputs, biased)
 
 
 def _blank_matrix(name: str, stored: Stored, cut: Cut) -> Weight:
-    outputs, inputs = cut.shape
+    (outputs, inputs), format = cut.shape, stored.format_of(cut)
+    rows = stored.rows_of(cut) if format.group_size else inputs
+    order = np.arange(rows, dtype=np.int32) % inputs if stored.ordered and format.group_size else None
     bias = blank((outputs,), np.float32) if stored.biased else None
-    if stored.bits == 8:
-        return Int8Weight(name, blank(cut.shape, np.int8), blank((outputs,), np.float32), bias)
-    if stored.bits == 16 or not (group := stored.group_of(cut)):
-        return DenseWeight(name, blank(cut.shape, DTYPES[stored.dtype]), bias)
-    rows = stored.rows_of(cut)
-    codes, zeros = (blank((count, outputs // 8), np.uint32) for count in (rows, rows // group))
-    weight = Int4Weight(name, codes, zeros, blank((rows // group, outputs), np.float16), bias)
-    return replace(weight, order=np.arange(rows, dtype=np.int32) % inputs) if stored.ordered else weight
+    return replace(format.blank(name, outputs, rows), bias=bias, order=order)

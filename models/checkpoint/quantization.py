@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ... import NybbleError
-from ...gpu.weights import GROUP_SIZES
+from ...gpu.formats.base import WeightFormat
+from ...gpu.formats.int4 import GROUP_SIZES, Int4Format
+from ...gpu.formats.w8a8 import W8A8
 from .json_file import JsonSettings
 
 # Before config.json had a section for it, each tool wrote a file of its own, which named no method.
@@ -29,15 +31,26 @@ class Quantization:
     act_order: bool = False  # a group's inputs are scattered
     zeros_less_one: bool = False  # as GPTQ's first version stores them
 
+    @staticmethod
+    def of(format: WeightFormat) -> Quantization | None:
+        """As `nybble quantize` writes that format."""
+        if format == W8A8:
+            return Quantization("compressed-tensors", 8)
+        return Quantization("awq", 4, format.group_size, symmetric=False) if format.group_size else None
+
+    @property
+    def format(self) -> WeightFormat:
+        return W8A8 if self.bits == 8 else Int4Format(self.group or max(GROUP_SIZES))
+
     def __str__(self) -> str:
-        if self.bits == 8:
-            return f"{TITLES[self.method]} W8A8"
+        if not self.format.group_size:
+            return f"{TITLES[self.method]} {self.format}"
         groups = f"in groups of {self.group}" if self.group else "per channel"
         return f"{TITLES[self.method]} 4-bit {groups}{' with act-order' * self.act_order}"
 
     def served_group(self, inputs: int) -> int | None:
         """A group that is too large for the kernels is read as several, each with a copy of its scale."""
-        if self.bits == 8:
+        if not self.format.group_size:
             return None
         return max(math.gcd(self.group or 0, max(GROUP_SIZES), inputs), min(GROUP_SIZES))
 
@@ -57,7 +70,11 @@ def check_model_format(claimed: str | None, found: Quantization | None) -> None:
     """The format is always read from the files, so a claim can only be confirmed or contradicted."""
     if claimed is None:
         return
-    names = ["hf", "llama"] if found is None else [found.method, *["w8a8"] * (found.bits == 8)]
+    names = (
+        ["hf", "llama"]
+        if found is None
+        else [found.method, *[found.format.name] * found.format.quantizes_input]
+    )
     if claimed.strip().lower() not in names:
         raise NybbleError(
             f"--model-format is {claimed}, but the weights are {found or 'not quantized'}: "

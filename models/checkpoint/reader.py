@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ... import NybbleError
-from ...gpu.weights import Cut, DenseWeight, Weight, as_dense, blank
+from ...gpu.formats.base import Cut, Weight, blank
+from ...gpu.formats.dense import DenseWeight, as_dense
 from ..config import ModelConfig
 from ..families import STACKS
 from ..sharding import Shard, whole

@@ -5,27 +5,36 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from ...gpu.weights import GROUP_SIZES, Cut
+from ...gpu.formats.base import Cut, WeightFormat
+from ...gpu.formats.dense import FLOAT32
+from ...gpu.formats.int4 import GROUP_SIZES, Int4Format, group_within
 
 PADDED_GROUP = min(GROUP_SIZES)  # a rank's share of a scattered group is padded to a multiple of this
 
 
 @dataclass(frozen=True, slots=True)
 class Stored:
-    bits: int  # 4, 8, or 16 for any float
+    format: WeightFormat  # its groups may have any size, and the last may be short
     inputs: int
     biased: bool
-    group: int = 0  # of 4-bit weights; the last may be short
     ordered: bool = False  # its groups are scattered, so it is read with an `order`
-    dtype: str = "float32"  # of its values as floats: quantized ones are expanded to float32
+
+    @property
+    def group(self) -> int:
+        return self.format.group_size or self.inputs
 
     def splits_scattered_groups(self, cut: Cut) -> bool:
         return self.ordered and len(cut.inputs) < self.inputs
 
+    def format_of(self, cut: Cut) -> WeightFormat:
+        if not self.format.group_size:
+            return self.format
+        return Int4Format(group) if (group := self.group_of(cut)) else FLOAT32
+
     def group_of(self, cut: Cut) -> int | None:
         """Of a part of a 4-bit matrix. None if the part is better expanded."""
         if not self.splits_scattered_groups(cut):
-            return cut.group_within(math.gcd(self.group, max(GROUP_SIZES)))
+            return group_within(cut, math.gcd(self.group, max(GROUP_SIZES)))
         bits_per_row = 4 + (16 + 4) / PADDED_GROUP  # with the scales and zeros
         return PADDED_GROUP if self.rows_of(cut) * bits_per_row < len(cut.inputs) * 16 else None
 

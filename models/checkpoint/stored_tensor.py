@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from ...gpu.weights import release_pages
+from ...gpu.formats.base import release_pages
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "F16": np.dtype(np.float16),

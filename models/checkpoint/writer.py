@@ -13,7 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ... import NybbleError
-from ...gpu.weights import DenseWeight, Int4Weight, Int8Weight, Weight, joined_bias
+from ...gpu.formats.base import Weight, joined_bias
+from ...gpu.formats.dense import DenseWeight
+from ...gpu.formats.int4 import Int4Weight
+from ...gpu.formats.w8a8 import W8A8Weight
 from ..config import DTYPES, ModelConfig
 from ..weights import LayerWeights, ModelWeights
 from .locations import matrix_locations, norm_sizes
@@ -95,7 +98,7 @@ def _module_tensors(
     tensors: Tensors
     if all(isinstance(part, DenseWeight) for part in parts):
         tensors = {"weight": _floats(config, name, joined("values")[order])}
-    elif all(isinstance(part, Int8Weight) for part in parts):
+    elif all(isinstance(part, W8A8Weight) for part in parts):
         tensors = {"weight": joined("codes")[order], "weight_scale": joined("scales")[order][:, None]}
     elif all(isinstance(part, Int4Weight) and part.order is None for part in parts):
         tensors = {

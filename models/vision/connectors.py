@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...gpu.device import Array, Epilogue, upload
+from ...gpu.formats.dense import DenseWeight
 from ...gpu.vision import Columns, Gelu, LayerNorm
-from ...gpu.weights import DenseWeight
 from .config import RESAMPLER_HEAD, EncoderConfig
 from .loader import Loader, third_of
 

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from ... import NybbleError
 from ...gpu.device import Array, Device, Epilogue, MatmulUse, Matrix, upload
+from ...gpu.formats.base import blank
+from ...gpu.formats.dense import DenseWeight
 from ...gpu.vision import LayerNorm
-from ...gpu.weights import DenseWeight, blank
 from .tensors import Tensors
 
 ReadParts = Callable[[], Sequence[DenseWeight]]
@@ -50,7 +51,7 @@ class Loader:
             values, bias = values * gains[:, None], None if bias is None else bias * gains
         elif gain:
             values = blank(values.shape, np.float32)
-        return DenseWeight(module, values, bias)
+        return DenseWeight(module, values, bias=bias)
 
     def norm(self, module: str, epsilon: float) -> LayerNorm[Array]:
         gain, bias = upload(self.device, self.floats(f"{module}.weight")), self.bias(module)
@@ -80,4 +81,6 @@ class Loader:
 
 def third_of(name: str, values: NDArray[Any], bias: NDArray[np.float32] | None, third: int) -> DenseWeight:
     """The queries', keys' or values' part of a fused projection."""
-    return DenseWeight(name, np.split(values, 3)[third], None if bias is None else np.split(bias, 3)[third])
+    return DenseWeight(
+        name, np.split(values, 3)[third], bias=None if bias is None else np.split(bias, 3)[third]
+    )

@@ -8,7 +8,7 @@ from typing import Any
 from numpy.typing import DTypeLike, NDArray
 
 from ... import NybbleError
-from ...gpu.weights import blank
+from ...gpu.formats.base import blank
 from ..checkpoint.inventory import FLOATS, Inventory
 from ..checkpoint.stored_tensor import DTYPES, StoredTensor
 from ..families import QKV

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...gpu.device import Array, Epilogue, upload
+from ...gpu.formats.dense import DenseWeight
 from ...gpu.vision import PIXEL_CENTRE, PIXEL_SCALE, Columns, Gelu, LayerNorm
-from ...gpu.weights import DenseWeight
 from ..families import QKV
 from .config import EncoderConfig
 from .loader import Linear, Loader, third_of
@@ -102,7 +102,7 @@ def _patch_weight(load: Loader, vision: EncoderConfig) -> DenseWeight:
     offsets = (kernel * (PIXEL_CENTRE / 255 - np.array(vision.mean))).sum(axis=(1, 2, 3))
     values = kernel.reshape(vision.width, -1) * (PIXEL_SCALE / 255)
     padded = np.pad(values, ((0, 0), (0, -values.shape[1] % 8)))
-    return DenseWeight(name, padded, (load.floats(f"{name}.bias") + offsets).astype(np.float32))
+    return DenseWeight(name, padded, bias=(load.floats(f"{name}.bias") + offsets).astype(np.float32))
 
 
 def _load_layer(load: Loader, vision: EncoderConfig, index: int) -> TowerLayer:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ...gpu.weights import Weight, as_dense
+from ...gpu.formats.base import Weight
 from ...models.config import Experts
 from ...models.weights import LayerWeights, Mlp
 from .arrays import Arrays, Floats, Tensor
@@ -59,13 +59,13 @@ def _route(experts: Experts, logits: Floats) -> Floats:
     """[tokens][experts]: the weight of each expert's output, and 0 where it is not chosen."""
     shares: Floats = np.exp(logits - logits.max(axis=1, keepdims=True))
     total = shares.sum(axis=1, keepdims=True)
-    np.put_along_axis(shares, np.argsort(-logits, axis=1)[:, experts.chosen :], 0, axis=1)
+    np.put_along_axis(shares, np.argsort(-logits, axis=1)[:, experts.top_k :], 0, axis=1)
     shares /= shares.sum(axis=1, keepdims=True) if experts.normalise else total
     return shares
 
 
 def _linear(arrays: Arrays, x: Tensor, weight: Weight) -> Tensor:
-    y = x @ arrays.floats(as_dense(weight).values).T
+    y = x @ arrays.floats(weight.dequantize()).T
     return y if weight.bias is None else y + arrays.floats(weight.bias)
 
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...gpu.weights import DenseWeight, Int4Weight
+from ...gpu.formats.dense import DenseWeight
+from ...gpu.formats.int4 import Int4Weight
 from ...models.config import ModelConfig
 from .arrays import Arrays, Floats, Tensor
 from .hessian import Hessian

@@ -6,7 +6,7 @@
 //
 // Work:    a thread owns an output, so it reads back only errors that it wrote.
 // Reference: `Arrays.round_run` in quant/weights/arrays.py.
-#include "threads.cuh"
+#include "common/threads.cuh"
 
 constexpr int THREADS = 64;
 

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from ... import NybbleError
-from ...gpu.weights import DenseWeight, Int4Weight
+from ...gpu.formats.dense import DenseWeight
+from ...gpu.formats.int4 import Int4Weight
 from ...models.checkpoint.nibbles import pack_awq
 from ...models.families import ATTENTION, MLP
 from ...models.weights import LayerWeights, Mlp
@@ -78,4 +79,4 @@ def _packed(arrays: Arrays, weight: DenseWeight, codes: Tensor, grid: Grid) -> I
     if not steps.max() < MAX_STEP:
         raise NybbleError(f"{weight.name} is too large for AWQ's float16 scales: use --method smooth")
     words = pack_awq(arrays.host(codes))
-    return Int4Weight(weight.name, words, pack_awq(zeros), steps.astype(np.float16), weight.bias)
+    return Int4Weight(weight.name, words, pack_awq(zeros), steps.astype(np.float16), bias=weight.bias)

@@ -7,18 +7,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...gpu.weights import DenseWeight, Int4Weight, Int8Weight
+from ...gpu.formats.dense import DenseWeight
+from ...gpu.formats.int4 import Int4Weight
 from ...models.config import DTYPES, ModelConfig
 from .arrays import Arrays, Floats, Tensor
 from .grid import MAX_STEP, MIN_STEP
 
 Sources = NDArray[np.intp]  # for each input, the channel that makes it. Those with one source share a scale.
-_Weight = TypeVar("_Weight", Int4Weight, Int8Weight)
 
 POWER = 8  # of the norm that stands in for a group's largest weight
 ROUNDS = 8
@@ -75,11 +74,9 @@ def fold_into_gain(config: ModelConfig, gain: Floats, scales: Floats) -> tuple[F
         return np.where(usable, folded, gain), np.where(usable, gain / folded, np.float32(1))
 
 
-def fold_into_outputs(weight: _Weight, scales: Floats) -> _Weight:
+def fold_into_outputs(weight: Int4Weight, scales: Floats) -> Int4Weight:
     """Only the steps change, so a matrix can be rounded before the scales of the next one are known."""
-    steps = weight.scales / scales
-    if isinstance(weight, Int4Weight):
-        steps = steps.clip(MIN_STEP, MAX_STEP)
+    steps = (weight.scales / scales).clip(MIN_STEP, MAX_STEP)
     bias = None if weight.bias is None else weight.bias / scales
     return replace(weight, scales=steps.astype(weight.scales.dtype), bias=bias)
 

@@ -12,13 +12,14 @@ from dataclasses import replace
 import numpy as np
 
 from ... import NybbleError
-from ...gpu.weights import Int8Weight, Weight, as_dense
+from ...gpu.formats.base import Weight
+from ...gpu.formats.w8a8 import W8A8Weight
 from ...models.config import ModelConfig
 from ...models.weights import LayerWeights, Mlp
 from .arrays import Arrays, Floats
 from .calibration import Statistics
 from .mlps import mlps_of, with_mlps
-from .scales import MIN_SCALE, Sources, fold_into_gain, fold_into_outputs, scaled_router, value_sources
+from .scales import MIN_SCALE, Sources, fold_into_gain, scaled_router, value_sources
 
 MAX_SCALE = 256  # over the median channel's
 
@@ -44,7 +45,7 @@ def smooth_layer(
             at_down: Floats = np.ones(mlp.down.inputs, np.float32)
         else:
             at_down = balanced("down", [mlp.down], np.arange(mlp.down.inputs))
-        up = fold_into_outputs(_rounded(arrays, mlp.up, at_gate_up), at_down)
+        up = _fold_into_outputs(_rounded(arrays, mlp.up, at_gate_up), at_down)
         return Mlp(_rounded(arrays, mlp.gate, at_gate_up), up, _rounded(arrays, mlp.down, at_down))
 
     return replace(
@@ -52,7 +53,7 @@ def smooth_layer(
         attention_norm=attention_norm,
         q=_rounded(arrays, weights.q, at_qkv),
         k=_rounded(arrays, weights.k, at_qkv),
-        v=fold_into_outputs(_rounded(arrays, weights.v, at_qkv), at_o),
+        v=_fold_into_outputs(_rounded(arrays, weights.v, at_qkv), at_o),
         o=_rounded(arrays, weights.o, at_o[sources]),
         mlp_norm=mlp_norm,
         router=weights.router and scaled_router(config, weights.router, at_gate_up),
@@ -64,7 +65,7 @@ def _balance(arrays: Arrays, absmax: Floats, parts: Iterable[Weight], sources: S
     activations, weights = np.zeros((2, sources.max() + 1))
     np.maximum.at(activations, sources, absmax)
     for part in parts:
-        sizes = arrays.xp.abs(arrays.floats(as_dense(part).values))
+        sizes = arrays.xp.abs(arrays.floats(part.dequantize()))
         np.maximum.at(weights, sources, arrays.host(sizes.max(axis=0)))
     scales = np.ones(len(weights), np.float32)
     if (live := (activations > 0) & (weights > 0)).any():
@@ -73,8 +74,13 @@ def _balance(arrays: Arrays, absmax: Floats, parts: Iterable[Weight], sources: S
     return scales
 
 
-def _rounded(arrays: Arrays, weight: Weight, scales: Floats) -> Int8Weight:
-    xp, values = arrays.xp, arrays.floats(as_dense(weight).values) * arrays.floats(scales)
+def _rounded(arrays: Arrays, weight: Weight, scales: Floats) -> W8A8Weight:
+    xp, values = arrays.xp, arrays.floats(weight.dequantize()) * arrays.floats(scales)
     steps = xp.maximum(xp.abs(values).max(axis=1) / 127, 1e-30)
     codes = xp.rint(values / steps[:, None]).astype(np.int8)
-    return Int8Weight(weight.name, arrays.host(codes), arrays.host(steps), weight.bias)
+    return W8A8Weight(weight.name, arrays.host(codes), arrays.host(steps), bias=weight.bias)
+
+
+def _fold_into_outputs(weight: W8A8Weight, scales: Floats) -> W8A8Weight:
+    bias = None if weight.bias is None else weight.bias / scales
+    return replace(weight, scales=(weight.scales / scales).astype(np.float32), bias=bias)

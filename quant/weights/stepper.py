@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from ... import NybbleError
 from ...gpu.device import Array, Capacity, Device, Normed, upload, upload_batch, upload_tables
+from ...gpu.formats.base import release_pages
 from ...gpu.kv_cache import PLAIN, KvFormat, LayerCache, record_type
 from ...gpu.spans import Span, pages_for
-from ...gpu.weights import DenseWeight, release_pages
 from ...models.config import ModelConfig
 from ...models.layers import Activations, Input, Layer, capacity_of, load_layer
 from ...models.rope import rope_table
@@ -30,7 +30,7 @@ HEAD_ROWS = 128  # positions that are scored at once, which bounds the logits th
 
 
 def capacity_for(config: ModelConfig, length: int, batch: int) -> Capacity:
-    return capacity_of(config, length * batch, batch, HEAD_ROWS, w8a8=True)
+    return capacity_of(config, length * batch, batch, HEAD_ROWS, any_format=True)
 
 
 class Stepper:
@@ -118,7 +118,7 @@ def layer_of(weights: ModelWeights, index: int) -> Iterator[LayerWeights]:
     yield layer
     last = mlps_of(layer)[-1]  # a layer may span files
     for weight in (layer.q, layer.k, layer.v, layer.o, layer.gate, layer.up, layer.down, last.down):
-        release_pages(weight.values if isinstance(weight, DenseWeight) else weight.codes)
+        release_pages(weight.data)
 
 
 def require_finite(name: str, values: Any) -> None:

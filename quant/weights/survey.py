@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from ... import NybbleError
-from ...gpu.weights import GROUP_SIZES, DenseWeight, Weight, release_pages
+from ...gpu.formats.base import Weight, release_pages
+from ...gpu.formats.dense import DenseWeight
+from ...gpu.formats.int4 import GROUP_SIZES
 from ...models.checkpoint.json_file import JsonSettings
 from ...models.checkpoint.locations import matrix_locations
 from ...models.checkpoint.quantization import SIDE_FILES

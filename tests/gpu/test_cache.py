@@ -52,7 +52,7 @@ def inputs(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(params=["cubin", "verdict", "tuning", "statistics", "emulator"])
+@pytest.fixture(params=["cubin", "result", "tuning", "statistics", "emulator"])
 def user(request, inputs, monkeypatch):
     """`start` does what a server's start does with one cache, and checks the result. `made` counts misses."""
     made, seen = [], []
@@ -65,11 +65,11 @@ def user(request, inputs, monkeypatch):
         binary = Compiler(80).compile(Source("a.cu", text="__global__ void f(int* out) { *out = 4200; }"))
         return binary.ptx, binary.cubin.read_bytes()
 
-    def verdict():
+    def result():
         parts = SimpleNamespace(digests=list, cublas_version=None, winners={}, card=CARD)
         kept = SelfCheckResult(SimpleNamespace(kernels=parts, matmuls=parts, driver=parts, capacity=1), [])
         if not kept.passed_before():
-            made.append("verdict")
+            made.append("result")
             kept.record_pass()
         return kept.passed_before()
 
@@ -92,7 +92,7 @@ def user(request, inputs, monkeypatch):
     monkeypatch.setattr(kv_choice, "choose_bits", lambda *given: used.append(given[0]) or choose_bits(*given))
     monkeypatch.setattr(build, "SOURCE_FOLDER", inputs)
     counted(nvrtc, "build"), counted(kv_choice, "gather_statistics"), counted(build.cxx, "compile_library")
-    use = {each.__name__: each for each in (cubin, verdict, tuning, statistics, emulator)}[request.param]
+    use = {each.__name__: each for each in (cubin, result, tuning, statistics, emulator)}[request.param]
 
     def start():
         seen.append(use())
@@ -223,7 +223,7 @@ def test_a_spare_that_others_could_write_to_is_not_used(root, tmp_path, forbid):
 
 def test_with_no_room_anywhere_only_what_must_be_a_file_is_an_error(root, tmp_path, forbid, caplog):
     forbid(tmp_path, errno.ENOSPC)
-    cache.remember(root / "entry", b"verdict")
+    cache.remember(root / "entry", b"result")
     assert "No space left" in caplog.text
     with pytest.raises(NybbleError, match=r"No space left.*NYBBLE_CACHE_DIR"):
         cache.write_atomically(root / "entry", b"cubin")

@@ -7,8 +7,7 @@ import pytest
 from nybble.gpu.driver import DeviceError
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.sampling import Sampling
-from nybble.gpu.selfcheck import overlap
-from nybble.gpu.selfcheck import result_cache as verdict
+from nybble.gpu.selfcheck import overlap, result_cache
 from nybble.gpu.spans import Span
 from nybble.models.checkpoint.reader import open_weights
 from nybble.models.config import read_config
@@ -61,7 +60,7 @@ def started(tmp_path_factory):
 def driver(started, tmp_path, monkeypatch):
     driver = started[0].decoder.device.driver
     driver.record().wait()
-    monkeypatch.setattr(verdict, "cache_folder", lambda _: tmp_path)
+    monkeypatch.setattr(result_cache, "cache_folder", lambda _: tmp_path)
     monkeypatch.setattr(overlap, "REPLAYS", 3)
     monkeypatch.setattr(driver, "_card", replace(driver.card, overlaps=True))
     driver.ran, driver.stale, driver.refuses = [], None, False
@@ -111,8 +110,8 @@ def test_a_layer_is_five_launches_and_all_of_them_overlap(started, driver, monke
     runner.submit([Span(0, 0, 2, 0, new_pages=(0,))]).result()
     driver.ran.clear()
     runner.submit([Span(0, 2, 3, 1)]).result()
-    layer = ["matmul_stream", "attention_decode", *["matmul_stream"] * 3]
-    wanted = ["gather", *layer * runner.decoder.config.layers, "matmul_stream"]
+    layer = ["gemv", "attention_decode", *["gemv"] * 3]
+    wanted = ["gather", *layer * runner.decoder.config.layers, "gemv"]
     assert [each for each in driver.ran if not each[0].startswith("sample")] == [
         (name, True) for name in wanted
     ]

@@ -9,10 +9,10 @@ from nybble.gpu.cuda.compiler import SOURCE_FOLDER, Compiler
 from nybble.gpu.device import Epilogue, MatmulUse
 from nybble.gpu.driver import DeviceError
 from nybble.gpu.emulator.driver import EmulatedDriver
-from nybble.gpu.selfcheck import result_cache as verdict
+from nybble.gpu.formats.w8a8 import W8A8Weight
+from nybble.gpu.selfcheck import result_cache
 from nybble.gpu.selfcheck.experts import routing_error_ratio
 from nybble.gpu.selfcheck.matmul import matmul_error_ratio
-from nybble.gpu.weights import Int8Weight
 from nybble.server.engine.ipc.messages import EngineOptions
 from nybble.server.engine.startup import start as startup
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
@@ -22,9 +22,9 @@ from support.scoring import worst_error
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    verdicts = tmp_path / "verdicts"
-    verdicts.mkdir()
-    monkeypatch.setattr(verdict, "cache_folder", lambda _: verdicts)
+    results = tmp_path / "self-checks"
+    results.mkdir()
+    monkeypatch.setattr(result_cache, "cache_folder", lambda _: results)
     return write_checkpoint(tmp_path / "model", group_size=128, attention_bias=True)
 
 
@@ -49,22 +49,22 @@ def start(folder, driver=None, **more):
     return startup.start_runner(options, driver)[0]
 
 
-def assert_serves_correctly_but_keeps_no_verdict(runner, folder):
+def assert_serves_correctly_but_caches_no_result(runner, folder):
     assert worst_error(runner, folder, prompt_lengths=(40,)) < 0.03
-    assert not list((folder.parent / "verdicts").iterdir())
+    assert not list((folder.parent / "self-checks").iterdir())
 
 
 @pytest.mark.parametrize(
     ("file", "right", "wrong", "warning"),
     [
         (
-            "matmul_stream.cu",
+            "gemm/gemv.cu",
             "STRIP, bias, channel)",
             "STRIP, nullptr, channel)",
-            "matmul_stream for 4-bit weights",
+            "GEMV for 4-bit weights",
         ),
         (
-            "attention_decode.cu",
+            "attention/attention_decode.cu",
             "min(first + step, item.splits - 1)",
             "min(first + step, item.splits - 2)",
             "the prefill kernel in its place",
@@ -75,35 +75,35 @@ def test_a_wrong_kernel_is_replaced_with_a_warning(folder, plant, caplog, file, 
     plant(file, right, wrong)
     runner = start(folder)
     assert warning in caplog.text
-    assert_serves_correctly_but_keeps_no_verdict(runner, folder)
+    assert_serves_correctly_but_caches_no_result(runner, folder)
 
 
 def test_the_full_check_finds_a_fault_in_a_larger_tile(folder, plant, caplog):
-    tile = {"GROUP": 128, "WARP_TILES": 8, "TOKEN_WARPS": 1}
-    plant("matmul_tiled.cu", "first_token + j / 2 * 8", "first_token + j / 2 % 4 * 8", **tile)
+    tile = {"GROUP_SIZE": 128, "WARP_TILES": 8, "TOKEN_WARPS": 1}
+    plant("gemm/gemm.cu", "first_token + j / 2 * 8", "first_token + j / 2 % 4 * 8", **tile)
     runner = start(folder, AsGpu(memory_bytes=GPU_BYTES))
-    assert "matmul_tiled for 4-bit weights in groups of 128 and 64 tokens" in caplog.text
+    assert "GEMM for 4-bit weights in groups of 128 and 64 tokens" in caplog.text
     assert len(caplog.records) == 1
-    assert_serves_correctly_but_keeps_no_verdict(runner, folder)
+    assert_serves_correctly_but_caches_no_result(runner, folder)
 
 
 @pytest.mark.parametrize(
     ("file", "right", "wrong", "named"),
     [
-        ("repack_int4.cu", "output % 8 / 2 * 4 + output % 2 * 16", "output % 8 * 4", "matmul_tiled"),
-        ("attention_prefill.cu", "key + KEYS > all_see", "false", "attention_prefill"),
-        ("kv_append.cu", "rope, row.position,", "rope, row.position / 2 * 2,", "attention_prefill"),
+        ("gemm/formats/repack_int4.cu", "output % 8 / 2 * 4 + output % 2 * 16", "output % 8 * 4", "GEMM"),
+        ("attention/attention_prefill.cu", "key + KEYS > all_see", "false", "attention_prefill"),
+        ("attention/kv_append.cu", "rope, row.position,", "rope, row.position / 2 * 2,", "attention_prefill"),
         (
-            "kv_append.cu",
+            "attention/kv_append.cu",
             "    append(kv,",
             "    append(kv, projected, heads, rope, 7, !blockIdx.x);append(kv,",
             "attention_prefill",
         ),
-        ("reorder.cu", "(order)[pair]", "(order)[pair / 2]", "reorder"),
-        ("add_norm.cu", "if (bias)", "if (!bias)", "add_norm"),
-        ("gather.cu", "dense_index(token - first,", "dense_index((token - first) / 2 * 2,", "gather"),
-        ("sample_score.cu", "+ logit * 0", "+ 0.001f", "sampling"),
-        ("sample_draw.cu", "key_of(distance) <= so_far.cutoff &&", "", "sampling"),
+        ("common/reorder.cu", "(order)[pair]", "(order)[pair / 2]", "reorder"),
+        ("common/add_norm.cu", "if (bias)", "if (!bias)", "add_norm"),
+        ("common/gather.cu", "dense_index(token - first,", "dense_index((token - first) / 2 * 2,", "gather"),
+        ("sampling/sample_score.cu", "+ logit * 0", "+ 0.001f", "sampling"),
+        ("sampling/sample_draw.cu", "key_of(distance) <= so_far.cutoff &&", "", "sampling"),
     ],
 )
 def test_a_wrong_kernel_with_no_replacement_stops_the_server(folder, plant, file, right, wrong, named):
@@ -112,8 +112,8 @@ def test_a_wrong_kernel_with_no_replacement_stops_the_server(folder, plant, file
         start(folder)
 
 
-def test_a_stream_that_reads_the_wrong_expert_is_replaced(folder, plant, caplog):
-    plant("matmul_stream.cu", "rows.expert * all_strips", "0", GROUP=128)
+def test_a_gemv_that_reads_the_wrong_expert_is_replaced(folder, plant, caplog):
+    plant("gemm/gemv.cu", "rows.expert * all_strips", "0", GROUP_SIZE=128)
     sizes = {"group_size": 128, "num_hidden_layers": 1}
     mixture = write_checkpoint(folder.with_name("mixture"), model_type="mixtral", **sizes)
     runner = start(mixture)
@@ -121,11 +121,11 @@ def test_a_stream_that_reads_the_wrong_expert_is_replaced(folder, plant, caplog)
     assert worst_error(runner, mixture, prompt_lengths=(3,)) < 0.03
 
 
-def test_wrong_shares_and_wrong_rounding_are_seen(plant):
-    plant("experts_route.cu", "normalise && lane_id() < chosen", "normalise")
-    plant("quantize_rows.cu", "__float2int_rn", "__float2int_rz")
-    device = open_device("float16-forward", experts=4, chosen=2, rounded_inputs=64)
-    weight = Int8Weight("w", np.eye(64, dtype=np.int8), np.ones(64, np.float32))
+def test_wrong_routing_weights_and_wrong_activation_quantization_are_seen(plant):
+    plant("moe/moe_route.cu", "normalise && lane_id() < top_k", "normalise")
+    plant("gemm/formats/quantize_w8a8.cu", "__float2int_rn", "__float2int_rz")
+    device = open_device("float16-forward", experts=4, top_k=2, quantized_inputs=64)
+    weight = W8A8Weight("w", np.eye(64, dtype=np.int8), np.ones(64, np.float32))
     use = MatmulUse(device.load_matrix([weight]), [weight], (Epilogue.FLOAT,), 1, normed=True)
     assert routing_error_ratio(device, 3) > 1 and matmul_error_ratio(device, use, 1, Epilogue.FLOAT) > 1
 
@@ -137,7 +137,7 @@ def test_graphs_that_disagree_are_dropped(folder, caplog):
 
     runner = start(folder, LosesGraphs())
     assert "Serving without graphs" in caplog.text
-    assert_serves_correctly_but_keeps_no_verdict(runner, folder)
+    assert_serves_correctly_but_caches_no_result(runner, folder)
 
 
 def test_a_pass_is_remembered_for_one_card_and_one_set_of_cubins(folder, plant, monkeypatch):
@@ -148,16 +148,14 @@ def test_a_pass_is_remembered_for_one_card_and_one_set_of_cubins(folder, plant, 
     assert len(checks) == 0
     start(folder, EmulatedDriver(sms=5))
     assert len(checks) == 1
-    plant("gather.cu", "THREADS = 256", "THREADS = 128")
+    plant("common/gather.cu", "THREADS = 256", "THREADS = 128")
     start(folder)
     assert len(checks) == 2
 
 
 def test_a_kernel_that_faults_is_named(folder, plant):
-    plant("matmul_stream.cu", "if (i < count) fetch_record", "fetch_record")
-    with pytest.raises(
-        DeviceError, match=r"(?s)matmul_stream for .* at 1 x 128 x 256, failed .* will not start"
-    ):
+    plant("gemm/gemv.cu", "if (i < count) fetch_record", "fetch_record")
+    with pytest.raises(DeviceError, match=r"(?s)GEMV for .* at 1 x 128 x 256, failed .* will not start"):
         start(folder)
 
 
@@ -168,11 +166,11 @@ def test_graphs_that_do_not_fit_are_done_without(folder, caplog):
 
     runner = start(folder, Full())
     assert "(out of memory); a lower --kv-tokens" in caplog.text
-    assert_serves_correctly_but_keeps_no_verdict(runner, folder)
+    assert_serves_correctly_but_caches_no_result(runner, folder)
 
 
 def test_the_kernels_of_a_packed_cache_are_checked_when_it_is_asked_for(folder, plant):
-    plant("attention_prefill.cu", "stage(page), page, length", "stage(page), 1, length", KV_BITS=4)
+    plant("attention/attention_prefill.cu", "stage(page), page, length", "stage(page), 1, length", KV_BITS=4)
     start(folder, kv_cache="int8")
     with pytest.raises(DeviceError, match=r"attention_prefill on 4-bit pages differs"):
         start(folder, kv_cache="int4")

@@ -8,7 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nybble import NybbleError
-from nybble.gpu.weights import Cut, DenseWeight, Int4Weight, as_dense, dense_rows
+from nybble.gpu.formats.base import Cut
+from nybble.gpu.formats.dense import DenseWeight, as_dense
+from nybble.gpu.formats.int4 import Int4Weight
 from nybble.models.checkpoint.reader import open_weights
 from nybble.models.config import read_config
 from nybble.models.sharding import split_model
@@ -65,8 +67,8 @@ def test_a_cut_through_groups_keeps_the_values(folder, first, stop, group):
     whole = open_weights(folder, read_config(folder)).layer(0).down
     part = whole.cut(Cut(range(8, 40), range(first, stop)))
     assert part.group == group if group else isinstance(part, DenseWeight)
-    assert np.array_equal(as_dense(part).values, whole.dequantized().values[8:40, first:stop])
-    assert np.array_equal(dense_rows(whole, 3, 21), whole.dequantized().values[3:21])
+    assert np.array_equal(as_dense(part).values, whole.dequantize()[8:40, first:stop])
+    assert np.array_equal(whole.dequantize_rows(3, 21), whole.dequantize()[3:21])
 
 
 def test_a_rank_takes_views_of_its_own_slices_and_the_outline_has_their_shapes(folder):

@@ -13,7 +13,7 @@ from nybble.gpu.counting import CountingCpuDevice, CountingKernelDevice
 from nybble.gpu.cuda.device import KernelDevice
 from nybble.gpu.driver import DeviceError
 from nybble.gpu.emulator.driver import EmulatedDriver
-from nybble.gpu.weights import Int4Weight
+from nybble.gpu.formats.int4 import Int4Weight
 from nybble.models.checkpoint.metadata import WeightMetadata
 from nybble.models.checkpoint.random_weights import RandomWeights
 from nybble.models.checkpoint.reader import open_weights

@@ -6,7 +6,7 @@ import pytest
 from nybble.gpu.cuda import nvrtc
 from nybble.gpu.cuda.compiler import Compiler, usage
 from nybble.gpu.driver import SHARED_BYTES
-from nybble.gpu.weights import DenseWeight
+from nybble.gpu.formats.dense import DenseWeight
 from nybble.quant.weights.arrays import ROUND_SOURCE, Arrays, gpu_arrays
 from nybble.quant.weights.grid import search_grid, spanning_grid
 from nybble.quant.weights.hessian import Hessian
@@ -55,7 +55,7 @@ def test_rounding_is_optimal_brain_quantization(problem):
     sums, values = problem
     scales = np.random.default_rng(1).uniform(0.5, 2, INPUTS).astype(np.float32)
     got = rounded(HOST, sums, values, scales)
-    levels = got.dequantized().values.T
+    levels = got.dequantize().T
     zeros = (got.zeros[..., None] >> np.array([0, 16, 4, 20, 8, 24, 12, 28]) & 15).reshape(-1, OUTPUTS)
 
     inverse = np.linalg.inv(damped(Hessian(HOST, sums, 2000)) / np.outer(scales, scales))
@@ -72,8 +72,8 @@ def test_the_kernel_rounds_as_numpy_does_in_few_launches(problem):
     sums, values = problem
     device, scales = open_device("float16-reverse"), np.linspace(0.5, 2, INPUTS, dtype=np.float32)
     with gpu_arrays(device, cupy := StrictCupy(device), 7) as arrays:
-        ours = rounded(arrays, sums, values, scales).dequantized().values
-    assert (ours == rounded(HOST, sums, values, scales).dequantized().values).all(axis=1).mean() > 0.95
+        ours = rounded(arrays, sums, values, scales).dequantize()
+    assert (ours == rounded(HOST, sums, values, scales).dequantize()).all(axis=1).mean() > 0.95
     assert cupy.calls < 2 * INPUTS  # and most of those are the clip search, whose count is fixed
 
 

@@ -2,9 +2,13 @@
 
 import numpy as np
 
+from nybble.gpu.cpu.native.matrix import StripMatrix
 from nybble.gpu.device import Epilogue, Norm, Normed, upload
-from nybble.gpu.weights import DenseWeight, Int4Weight
+from nybble.gpu.formats.dense import DenseWeight
+from nybble.gpu.formats.int4 import Int4Format, Int4Weight
 from support.devices import assert_close, rounding
+
+G32, G64, G128 = map(Int4Format, (32, 64, 128))
 
 
 def awq_words(nibbles):
@@ -12,17 +16,17 @@ def awq_words(nibbles):
     return (runs << 4 * np.arange(8, dtype=np.uint32)).sum(axis=2, dtype=np.uint32)
 
 
-def make_weight(rng, outputs, inputs, group, *, bias=True):
+def make_weight(rng, outputs, inputs, format, *, bias=True):
     """A weight, and what it stands for in float64 as [outputs][inputs + 1] with the bias last."""
     offsets = rng.standard_normal(outputs).astype(np.float32) if bias else None
-    if group:
+    if group := format.group_size:
         codes, zeros = rng.integers(0, 16, (inputs, outputs)), rng.integers(0, 16, (inputs // group, outputs))
         scales = (rng.uniform(0.05, 0.25, zeros.shape) / inputs**0.5).astype(np.float16)
         values = ((codes - zeros.repeat(group, 0)) * scales.astype(np.float64).repeat(group, 0)).T
-        weight = Int4Weight("w", awq_words(codes), awq_words(zeros), scales, offsets)
+        weight = Int4Weight("w", awq_words(codes), awq_words(zeros), scales, bias=offsets)
     else:
         values = (rng.standard_normal((outputs, inputs)) / inputs**0.5).astype(np.float16)
-        weight = DenseWeight("w", values, offsets)
+        weight = DenseWeight("w", values, bias=offsets)
     return weight, np.column_stack([values, offsets if bias else np.zeros(outputs)]).astype(np.float64)
 
 
@@ -40,7 +44,7 @@ def in_blocks_of_8_bits(x):
 
 
 def rounds_blocks(matrix):
-    return getattr(matrix.shape, "format", None) == "int4"
+    return isinstance(matrix, StripMatrix) and isinstance(matrix.format, Int4Format)
 
 
 def draw(rng, rows, matrix):

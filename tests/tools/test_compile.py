@@ -88,7 +88,7 @@ def test_a_server_compiles_nothing(tmp_path, monkeypatch, write, flag):
         server.post(
             "/v1/completions", prompt=list(range(70)), max_tokens=2, temperature=1, top_p=0.9, logprobs=2
         )
-    assert (tmp_path / "cache/verdicts").exists() and not (tmp_path / "cache/kernels").exists()
+    assert (tmp_path / "cache/self-checks").exists() and not (tmp_path / "cache/kernels").exists()
 
 
 def test_each_architecture_is_built_once(tmp_path, monkeypatch):

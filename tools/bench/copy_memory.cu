@@ -1,7 +1,7 @@
 // Copies a buffer: the bandwidth that is usually quoted for a card, with bytes read and written both counted.
 //
 //   data, copy  chunks of 16 bytes, LOADS * THREADS for each block
-#include "ptx.cuh"
+#include "common/ptx.cuh"
 
 KERNEL(THREADS) copy_memory(const void* data, void* copy) {
   const size_t first = size_t(blockIdx.x) * LOADS * THREADS + threadIdx.x;

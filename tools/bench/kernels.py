@@ -8,9 +8,9 @@ from functools import partial
 
 from ... import NybbleError
 from ...gpu.cuda.device import KernelDevice
-from ...gpu.cuda.records import INT8, shape_of
 from ...gpu.device import Capacity, Device, Epilogue, MatmulUse
 from ...gpu.driver import Driver
+from ...gpu.formats.dense import DENSE, common_format
 from ...gpu.kv_cache import PLAIN
 from ...gpu.sampling import Sampling
 from ...models.config import ModelConfig
@@ -63,7 +63,7 @@ def bench_kernels(
         device = open_cpu(open_cpu_kernels(dtype), capacity, EngineOptions(folder="", dtype=dtype))
     else:
         device = KernelDevice(driver, activation_type(dtype, config, weights, driver.card), capacity)
-        device.load_kernels({0, INT8 if capacity.rounded_inputs else config.group_size or 0}, KV_FORMATS)
+        device.load_kernels({DENSE, config.weight_format.on_cuda}, KV_FORMATS)
         device.kernels.overlap = pdl and driver.card.overlaps
 
     rows, asked = list[KernelRow](), list[tuple[KernelRow, PeerCase]]()
@@ -98,9 +98,9 @@ def _ask_peers(peers: Peers, asked: list[tuple[KernelRow, PeerCase]], ceilings: 
     return ceilings
 
 
-def capacity_for(config: ModelConfig, rows: int) -> Capacity:
+def capacity_for(config: ModelConfig, rows: int, *, any_format: bool = False) -> Capacity:
     slots = min(rows, GPU_SLOTS)
-    return capacity_of(config, rows, slots, slots)
+    return capacity_of(config, rows, slots, slots, any_format=any_format)
 
 
 def matmul_uses(
@@ -135,15 +135,15 @@ def _cases(
 def _matmul_cases(
     device: Device, name: str, use: MatmulUse, tokens: Sequence[int], copies: Callable[[int], int]
 ) -> Iterator[KernelCase]:
-    shape, gated = shape_of(use.parts), Epilogue.SWIGLU in use.epilogues
+    format, gated = common_format(use.parts), Epilogue.SWIGLU in use.epilogues
     nbytes = matrix_bytes(use.matrix)
     matrices = [use.matrix, *(device.load_matrix(use.parts, gated=gated) for _ in range(copies(nbytes) - 1))]
     for count in (count for count in tokens if count <= use.max_rows):
-        sizes = {"tokens": count, "outputs": shape.outputs, "inputs": shape.inputs}
+        sizes = {"tokens": count, "outputs": use.matrix.outputs, "inputs": use.matrix.inputs}
         for_peers = [{"peer": "dense", **sizes}]
-        if shape.group > 0 and count <= MAX_INT4_TOKENS:
-            for_peers.append({"peer": "int4", **sizes, "group": shape.group})
-        if shape.group == INT8:
+        if format.group_size and count <= MAX_INT4_TOKENS:
+            for_peers.append({"peer": "int4", **sizes, "group": format.group_size})
+        if format.quantizes_input:
             for_peers.append({"peer": "int8", **sizes})
         yield KernelCase(
             name, count, partial(workloads.matmul, device, use, matrices, nbytes, count), for_peers

@@ -4,7 +4,7 @@
 //
 // Each warp does `rounds` * CHAINS products of 16 x 16 by 16 x 8. The chains are independent, which hides the
 // instruction's latency.
-#include "ptx.cuh"
+#include "common/ptx.cuh"
 
 // Two fp16 values of either sign between 1/8 and 2. A card draws less power on zeros, and so runs faster.
 DEVICE half2 noise(u32 index) {

@@ -2,7 +2,7 @@
 //
 //   data  chunks of 16 bytes, LOADS * THREADS for each block
 //   sink  u32   written only if the data's bits ask for it, so that the loads cannot be optimised away
-#include "ptx.cuh"
+#include "common/ptx.cuh"
 
 KERNEL(THREADS) read_memory(const void* data, u32* sink) {
   const uint4* chunks = static_cast<const uint4*>(data) + size_t(blockIdx.x) * LOADS * THREADS + threadIdx.x;

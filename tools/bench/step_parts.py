@@ -36,8 +36,13 @@ def min_work(decoder: Decoder, kv_bits: Sequence[int], batch: int, context: floa
     config = decoder.config
     matrices = [decoder.loaded.head]
     for layer in decoder.loaded.layers:
-        visits = config.experts.chosen if config.experts and layer.router else 1
-        matrices += [layer.qkv, layer.o, *filter(None, [layer.router]), *[layer.gate_up, layer.down] * visits]
+        assignments = config.experts.top_k if config.experts and layer.router else 1
+        matrices += [
+            layer.qkv,
+            layer.o,
+            *filter(None, [layer.router]),
+            *[layer.gate_up, layer.down] * assignments,
+        ]
     seen = [batch * min(context, window or context) for window in config.windows]
     kv_bytes = sum(tokens * decoder.page_bytes([bits]) for tokens, bits in zip(seen, kv_bits, strict=True))
     weights = sum(matrix.outputs * matrix.inputs for matrix in matrices)

@@ -74,7 +74,7 @@ def tune(model: str, device: DeviceName, dtype: DtypeName, tokens: list[int] | N
     weights, capacity = RandomWeights(config), capacity_for(config, max(tokens))
     card = KernelDevice(driver, activation_type(dtype, config, weights, driver.card), capacity)
     uses = matmul_uses(card, config, weights, capacity)
-    card.matmuls.start(driver, {use.matrix.shape.group for use in uses.values()})
+    card.matmuls.start(driver, {use.matrix.format for use in uses.values()})
     card.kernels.overlap = driver.card.overlaps
 
     rows: list[TuneRow] = []

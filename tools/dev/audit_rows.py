@@ -12,11 +12,13 @@ from ...gpu.cuda import tiling
 from ...gpu.cuda.attention import DECODE_BLOCKS, attention_build
 from ...gpu.cuda.compiler import Compiler, Source, usage
 from ...gpu.cuda.device import KernelDevice
-from ...gpu.cuda.records import MatrixShape, PackedMatrix, record_bytes, record_inputs
+from ...gpu.cuda.records import MatrixShape, PackedMatrix
 from ...gpu.cuda.variants import Gemm
 from ...gpu.device import Capacity, Epilogue, MatmulUse
 from ...gpu.emulator.counters import Counts
 from ...gpu.emulator.driver import EmulatedDriver
+from ...gpu.formats.dense import DENSE
+from ...gpu.formats.int4 import Int4Format
 from ...gpu.kv_cache import PLAIN, record_type
 from ...gpu.spans import Span, pages_for
 from ..bench import workloads
@@ -25,11 +27,11 @@ from .disassembly import LOADS, Code, disassemble, loops, main_loop
 ARCH, SMS, CONTEXT = 90, 132, 1024
 ADDED = (Epilogue.RESIDUAL, Epilogue.PARTIAL)
 MATMULS = {  # the shape, the epilogues, and whether the input is normed
-    "qkv": (MatrixShape(6144, 4096, 128), (Epilogue.ACTIVATION,), True),
-    "o": (MatrixShape(4096, 4096, 128), ADDED, False),
-    "gate_up": (MatrixShape(28672, 4096, 128), (Epilogue.SWIGLU,), True),
-    "down": (MatrixShape(4096, 14336, 128), ADDED, False),
-    "head": (MatrixShape(128256, 4096, 0), (Epilogue.FLOAT,), True),
+    "qkv": (MatrixShape(6144, 4096, Int4Format(128)), (Epilogue.ACTIVATION,), True),
+    "o": (MatrixShape(4096, 4096, Int4Format(128)), ADDED, False),
+    "gate_up": (MatrixShape(28672, 4096, Int4Format(128)), (Epilogue.SWIGLU,), True),
+    "down": (MatrixShape(4096, 14336, Int4Format(128)), ADDED, False),
+    "head": (MatrixShape(128256, 4096, DENSE), (Epilogue.FLOAT,), True),
 }
 # At 3.0 TB/s and 1.75 GHz, an SM can issue 41 instructions while its share of memory delivers 16 x 16 4-bit
 # weights. At 75% of their peak, the most that mma.sync reaches, tensor cores take 5.3 slots for an mma.
@@ -115,7 +117,7 @@ class Auditor:
         )
         variant, source = plan.variant, plan.variant.source(device.dtype)
         with device.scratch():
-            records = device.memory.zeros((shape.strips, shape.records, record_bytes(shape.group)), np.uint8)
+            records = device.memory.zeros((shape.strips, shape.records, shape.format.record_bytes), np.uint8)
             use = MatmulUse(PackedMatrix(shape, records, None), (), epilogues, tokens, normed)
             work = workloads.matmul(device, use, [use.matrix], shape.nbytes, tokens)
             row, lines = self._run(name, tokens, str(plan), source, plan.shared_bytes, work.launches[0])
@@ -126,11 +128,11 @@ class Auditor:
         )
         row.reads, row.busy = fetched / shape.nbytes, tiling.busy_share(plan, problem, card)
         row.in_flight = row.with_inputs = tiling.weights_in_flight(plan, card)
-        fragments, mmas, warps = record_inputs(shape.group) // 16, 1, 1
-        row.budget = SLOTS_A_BYTE * record_bytes(shape.group) / fragments
+        fragments, mmas, warps = shape.format.record_inputs // 16, 1, 1
+        row.budget = SLOTS_A_BYTE * shape.format.record_bytes / fragments
         if isinstance(variant, Gemm):
             row.with_inputs = (
-                row.in_flight * variant.stage_bytes // (variant.strips * record_bytes(shape.group))
+                row.in_flight * variant.stage_bytes // (variant.strips * shape.format.record_bytes)
             )
             fragments, mmas, warps = fragments * variant.warp_strips, variant.warp_tiles, variant.token_warps
             if variant.tokens > tiling.DECODE_TOKENS:
@@ -153,7 +155,7 @@ class Auditor:
         fetched = sum(counts.bytes_read for line, counts in lines.items() if "cp.async" in line)
         row.reads = fetched / (requests * pages_for(CONTEXT) * sizes.kv_heads * page_bytes)
         sms = self._driver.card.sms
-        waves, stages = -(-len(runs) // sms), dict(build.decode.defines)["STAGES"]
+        waves, stages = -(-len(runs) // sms), int(dict(build.decode.defines)["STAGES"])
         row.in_flight = row.with_inputs = min(waves, DECODE_BLOCKS) * min(stages - 1, *runs) * page_bytes
         row.busy = sum(runs) / sms / (waves * max(runs))
         row.slots, row.budget = 4 * len(main_loop(self._code(build.decode))), SLOTS_A_BYTE * page_bytes

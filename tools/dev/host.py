@@ -17,7 +17,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from ...gpu.counting import BOUNDLESS, CountingKernelDevice
+from ...gpu.counting import UNLIMITED, CountingKernelDevice
 from ...gpu.cuda.arena import Arena
 from ...gpu.cuda.device import KernelDevice
 from ...gpu.driver import SHARED_BYTES, Card, Driver
@@ -104,7 +104,7 @@ def instant_runner(config: ModelConfig, limits: Limits) -> tuple[Runner, Instant
     unread = 0 if loaded.head is loaded.embedding else loaded.embedding.shape.nbytes
 
     driver = InstantDriver()
-    device = KernelDevice(cast(Driver, driver), np.float16, capacity, Arena(0, BOUNDLESS))
+    device = KernelDevice(cast(Driver, driver), np.float16, capacity, Arena(0, UNLIMITED))
     decoder = Decoder(device, config, loaded, capacity)
     runner = Runner(decoder, limits, config.vocab_size, [KvFormat()] * config.layers)
     runner.capture_graphs()

@@ -1,6 +1,6 @@
 """Runs the comparisons of gpu/selfcheck on every variant of a kernel, whichever a model would choose.
 
-Each function returns errors by the name of the case, as shares of what rounding can explain.
+Each function returns errors by the name of the case, as ratios to what rounding can explain.
 """
 
 from __future__ import annotations
@@ -11,21 +11,20 @@ from dataclasses import replace
 from itertools import product
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ...gpu.cuda.device import KernelDevice
 from ...gpu.cuda.matmul import Matmuls
-from ...gpu.cuda.records import INT8, record_inputs
 from ...gpu.cuda.tiling import MatmulProblem
-from ...gpu.cuda.variants import STREAM_TOKENS, Gemm, Variant
+from ...gpu.cuda.variants import GEMV_TOKENS, Gemm, Variant
 from ...gpu.device import Capacity, Epilogue, MatmulUse
+from ...gpu.formats.base import Weight, WeightFormat
+from ...gpu.formats.dense import DENSE
 from ...gpu.kv_cache import KV_BITS
 from ...gpu.selfcheck.attention import attention_error_ratio
 from ...gpu.selfcheck.experts import experts_error_ratio, plan_of, row_counts
 from ...gpu.selfcheck.matmul import add_norm_error_ratio, matmul_error_ratio
 from ...gpu.selfcheck.step import SAMPLINGS, gather_error_ratio, sampling_error_ratio
 from ...gpu.spans import Span
-from ...gpu.weights import DenseWeight, Int4Weight, Int8Weight, Weight
 from .check import require
 
 Errors = dict[str, float]
@@ -44,15 +43,15 @@ def judge(errors: Errors) -> str:
 
 def variant_errors(device: KernelDevice, variant: Variant) -> Errors:
     """One matmul kernel on ragged sizes, with every epilogue, and with tiles both whole and shared."""
-    group, errors, splits = variant.group, Errors(), set[bool]()
-    most = variant.tokens + 3 if isinstance(variant, Gemm) else STREAM_TOKENS
-    for records, outputs, tokens, sample in ((7, 264, most, min), (9, 40, 5, max)):
-        inputs = (records - 1) * record_inputs(group) + max(group, 8)
+    format, errors, splits = variant.format, Errors(), set[bool]()
+    most = variant.tokens + 3 if isinstance(variant, Gemm) else GEMV_TOKENS
+    for records, outputs, tokens, pick in ((7, 264, most, min), (9, 40, 5, max)):
+        inputs = (records - 1) * format.record_inputs + (format.group_size or 8)
         with device.scratch():
             confined = _confined_to(device, variant, inputs)
-            for use in _uses(confined, outputs, inputs, group, tokens):
+            for use in _uses(confined, outputs, inputs, format, tokens):
                 problem = MatmulProblem.of(tokens, use.matrix.shape, use.normed)
-                plan = sample(confined.matmuls.candidates(problem), key=lambda each: each.parts)
+                plan = pick(confined.matmuls.candidates(problem), key=lambda each: each.parts)
                 confined.matmuls.prefer(problem, plan)
                 splits.add(plan.parts > 1)
                 errors |= use_errors(confined, use, [tokens])
@@ -102,7 +101,7 @@ def attention_errors(device: KernelDevice, context: int) -> Errors:
 
 
 def other_errors(device: KernelDevice) -> Errors:
-    table = DenseWeight("embedding", _normal(np.random.default_rng(0), 301, device.capacity.hidden))
+    table = DENSE.random(np.random.default_rng(0), "embedding", 301, device.capacity.hidden)
     with device.scratch():
         gather = gather_error_ratio(device, device.load_matrix([table]), table)
     return {
@@ -114,37 +113,26 @@ def other_errors(device: KernelDevice) -> Errors:
 
 def _confined_to(device: KernelDevice, variant: Variant, hidden: int) -> KernelDevice:
     """The same device, with one matmul kernel to choose from."""
-    confined, capacity = copy(device), replace(device.capacity, hidden=hidden, rounded_inputs=hidden)
+    confined, capacity = copy(device), replace(device.capacity, hidden=hidden, quantized_inputs=hidden)
     confined.matmuls = Matmuls(device.kernels, device.memory, device.driver.card, device.dtype, capacity)
-    confined.matmuls.allowed[variant.group] = [variant]
+    confined.matmuls.allowed[variant.format] = [variant]
     return confined
 
 
-def _uses(device: KernelDevice, outputs: int, inputs: int, group: int, rows: int) -> Iterator[MatmulUse]:
+def _uses(
+    device: KernelDevice, outputs: int, inputs: int, format: WeightFormat, rows: int
+) -> Iterator[MatmulUse]:
     rng = np.random.default_rng(inputs)
     for sizes, epilogues, normed in (
         ([outputs], (Epilogue.ACTIVATION, Epilogue.RESIDUAL, Epilogue.PARTIAL), False),
         ([outputs, outputs], (Epilogue.SWIGLU,), True),
-        ([outputs if group > 0 else outputs + 1], (Epilogue.FLOAT,), True),
+        ([outputs if format.group_size else outputs + 1], (Epilogue.FLOAT,), True),
     ):
-        parts = [_weight(rng, size, inputs, group) for size in sizes]
+        parts = [_weight(rng, size, inputs, format) for size in sizes]
         yield MatmulUse(device.load_matrix(parts, gated=len(parts) == 2), parts, epilogues, rows, normed)
 
 
-def _weight(rng: np.random.Generator, outputs: int, inputs: int, group: int) -> Weight:
+def _weight(rng: np.random.Generator, outputs: int, inputs: int, format: WeightFormat) -> Weight:
     """Every value is drawn afresh. The rows of `RandomWeights` overlap, and could hide a transposed tile."""
     bias = rng.standard_normal(outputs, np.float32)
-    if not group:
-        return DenseWeight("weight", _normal(rng, outputs, inputs), bias)
-    if group == INT8:
-        steps = rng.uniform(0.005, 0.02, outputs).astype(np.float32) / inputs**0.5
-        return Int8Weight("weight", rng.integers(-128, 128, (outputs, inputs), np.int8), steps, bias)
-    codes, zeros = (
-        rng.integers(1 << 32, size=(n, outputs // 8), dtype=np.uint32) for n in (inputs, inputs // group)
-    )
-    scales = rng.uniform(0.05, 0.25, (inputs // group, outputs)) / inputs**0.5
-    return Int4Weight("weight", codes, zeros, scales.astype(np.float16), bias)
-
-
-def _normal(rng: np.random.Generator, outputs: int, inputs: int) -> NDArray[np.float16]:
-    return rng.normal(0, inputs**-0.5, (outputs, inputs)).astype(np.float16)
+    return replace(format.random(rng, "weight", outputs, inputs), bias=bias)

@@ -12,6 +12,7 @@ import numpy as np
 
 from ...gpu.cpu.device import CpuDevice
 from ...gpu.cuda.device import KernelDevice
+from ...gpu.formats.dense import DENSE
 from ...gpu.selfcheck.error import rounding
 from ...models.checkpoint.reader import open_weights
 from ...models.config import read_config
@@ -74,7 +75,7 @@ def encoder_against_cpu(target: Target, name: str) -> str:
     wanted = Encoder(CpuDevice(capacity), config, weights).encode(pixels)
 
     device = KernelDevice(target.driver, half, capacity)
-    device.matmuls.start(target.driver, [0])
+    device.matmuls.start(target.driver, [DENSE])
     with device.scratch():
         encoder = Encoder(device, config, weights)
         launched = device.read(encoder.encode(pixels))

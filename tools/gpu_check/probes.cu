@@ -4,7 +4,7 @@
 //   out  u32  [blocks][32 lanes][4]
 //
 // Work: a block is one warp, and one trial.
-#include "ptx.cuh"
+#include "common/ptx.cuh"
 
 using In = const u32 (&)[12];
 using Out = u32 (&)[4];

@@ -21,7 +21,7 @@ from .check import Target, require
 
 # In a log-probability. The emulator comes within 0.015 and 0.2.
 TOLERANCE = {"float16": 0.05, "bfloat16": 0.5}
-W8A8_TOLERANCE = 0.6  # the least difference in an input can move its code by a whole step
+QUANTIZED_INPUT_TOLERANCE = 0.6  # the least difference in an input can move its code by a whole step
 KV_TOKENS = 2048
 PROMPT_TOKENS, ANSWER_TOKENS = (150, 70, 1), 6
 
@@ -50,7 +50,7 @@ def prompts_for(folder: Path) -> list[list[int]]:
 
 @contextmanager
 def self_check_must_pass(target: Target) -> Iterator[None]:
-    """Lend a cache with compiled code but no verdicts. One appears only after a check with no fallback."""
+    """Lend a cache with compiled code but no self-check results. Only a clean pass leaves one."""
     cache, lent = cache_folder(""), Path(tempfile.mkdtemp(dir=target.scratch))
     for name in ("kernels", "emulator"):
         (lent / name).symlink_to(cache_folder(name).resolve())
@@ -59,7 +59,7 @@ def self_check_must_pass(target: Target) -> Iterator[None]:
         yield
     finally:
         os.environ["NYBBLE_CACHE_DIR"] = str(cache)
-    require(any(lent.glob("verdicts/*")), "the start-up self-check did not pass cleanly")
+    require(any(lent.glob("self-checks/*")), "the start-up self-check did not pass cleanly")
 
 
 def score(
@@ -82,9 +82,7 @@ def compare(
     cpu = reference(folder, session_len=session_len)
     wanted = [token.logprob for tokens in score(cpu, texts, 0, [Sampling()] * len(texts)) for token in tokens]
     error, config = np.abs(np.subtract(logprobs, wanted)).max(), read_config(folder)
-    allowed = (
-        W8A8_TOLERANCE if config.quantization and config.quantization.bits == 8 else TOLERANCE[config.dtype]
-    )
+    allowed = QUANTIZED_INPUT_TOLERANCE if config.weight_format.quantizes_input else TOLERANCE[config.dtype]
     found = f"{len(wanted)} log-probabilities are within {error:.2g} of the CPU's, and {allowed} is allowed"
     require(error <= allowed, found)
     return found

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from ...gpu.cuda.kernel import BFLOAT16
-from ...gpu.cuda.records import INT8
 from ...gpu.driver import BFLOAT16_ARCH, Card
+from ...gpu.formats import WEIGHT_FORMATS
+from ...gpu.formats.base import WeightFormat
 from ...models.checkpoint.quantization import Quantization
 from ...models.config import Experts, ModelConfig
 from ..dev.synthetic.decoder import write_checkpoint
@@ -19,6 +20,7 @@ from ..dev.synthetic.formats import FORMATS
 from .check import Target
 
 HALF_TYPES = (np.dtype(np.float16), BFLOAT16)
+QUANTIZED_INPUT_FORMATS = [format for format in WEIGHT_FORMATS if format.quantizes_input]
 
 
 def half_types(card: Card) -> tuple[np.dtype[Any], ...]:
@@ -42,33 +44,28 @@ LLAMA_3_8B = {
 }
 # Small enough to emulate, and large enough to split K and to sample in two slices.
 STAND_IN = {"intermediate_size": 1024, "vocab_size": 4200}
-# The hidden width, an expert's width, the experts, and how many of them a token visits.
+# The hidden width, an expert's width, the experts, and top-k.
 MIXTURES = {"Qwen3-30B-A3B": (2048, 768, 128, 8), "Mixtral-8x7B": (4096, 14336, 8, 2)}
 
 
-def large_model(target: Target, *, w8a8: bool = False) -> Path:
+def large_model(target: Target, format: WeightFormat | None = None) -> Path:
     """The config and a tokenizer of Llama-3-8B AWQ, or of its stand-in on the emulator, with no weights."""
-    folder = target.scratch / ("large-w8a8" if w8a8 else "large")
+    folder = target.scratch / (f"large-{format.name}" if format else "large")
     sizes = LLAMA_3_8B if target.on_gpu else STAND_IN
-    format = {"quantization_config": FORMATS["w8a8"]} if w8a8 else {}
+    settings = {"quantization_config": FORMATS[format.name]} if format else {}
     if not folder.exists():
         draft = write_checkpoint(
             target.scratch / "draft", group_size=128, vocab_size=int(sizes["vocab_size"])
         )
         config = draft / "config.json"
-        config.write_text(json.dumps(json.loads(config.read_text()) | sizes | format))
+        config.write_text(json.dumps(json.loads(config.read_text()) | sizes | settings))
         (draft / "model.safetensors").unlink()
         draft.rename(folder)
     return folder
 
 
-def format_name(group: int) -> str:
-    return {0: "16-bit weights", INT8: "W8A8"}.get(group, f"groups of {group}")
-
-
-def in_format(config: ModelConfig, group: int) -> ModelConfig:
-    w8a8 = Quantization("compressed-tensors", 8) if group == INT8 else None
-    return replace(config, group_size=group if group > 0 else None, quantization=w8a8)
+def in_format(config: ModelConfig, format: WeightFormat) -> ModelConfig:
+    return replace(config, group_size=format.group_size, quantization=Quantization.of(format))
 
 
 def mixtures(config: ModelConfig, on_gpu: bool) -> dict[str, ModelConfig]:
@@ -76,7 +73,7 @@ def mixtures(config: ModelConfig, on_gpu: bool) -> dict[str, ModelConfig]:
     found = MIXTURES if on_gpu else {"stand-in": (128, 64, 5, 2)}
     return {
         name: replace(
-            config, family="mixtral", hidden=hidden, intermediate=width, experts=Experts(count, chosen, True)
+            config, family="mixtral", hidden=hidden, intermediate=width, experts=Experts(count, top_k, True)
         )
-        for name, (hidden, width, count, chosen) in found.items()
+        for name, (hidden, width, count, top_k) in found.items()
     }

@@ -75,7 +75,7 @@ def bake(folder: Path) -> list[Isa]:
     """For every processor of this architecture."""
     isas = [isa for isa in ISAS if _is_x86() or not isa.features]
     for isa in isas:
-        if _build(isa, folder).parent != folder:  # it went to the cache's spare
+        if _build(isa, folder).parent != folder:  # it went to the cache's fallback
             raise NybbleError(f"cannot write to {folder}: it is full or read-only")
     return isas
 
@@ -91,7 +91,9 @@ def _build(isa: Isa, folder: Path) -> Path:
 
 def _name(isa: Isa) -> str:
     """It leaves the compiler out, since an image that has the library has no compiler."""
-    sources = [path.read_bytes() for path in sorted(SOURCE_FOLDER.iterdir()) if path.suffix in (".h", ".cpp")]
+    sources = [
+        path.read_bytes() for path in sorted(SOURCE_FOLDER.rglob("*")) if path.suffix in (".h", ".cpp")
+    ]
     recipe = (sys.platform, platform.machine(), platform.libc_ver(), isa.flags, sources)
     return f"cpu-{isa.name}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]}.so"
 

@@ -1,6 +1,6 @@
 """The `cpu` device with vector kernels. An operation that has none is inherited, and runs in NumPy.
 
-Activations are float32, as in the reference. Only a matmul with quantized weights rounds its input.
+Activations are float32, as in the reference. Only a matmul with quantized weights quantizes its input.
 """
 
 from __future__ import annotations
@@ -15,10 +15,10 @@ from numpy.typing import DTypeLike
 from ...batch import AttentionWork, Batch
 from ...device import Capacity, Epilogue, Matrix, Norm, Normed, ReadExpert
 from ...driver import Graph
+from ...formats.base import Weight, joined_bias
 from ...kv_cache import PLAIN, LayerCache
 from ...routing import ExpertRouting
 from ...tables import Tables
-from ...weights import Weight, joined_bias
 from ..device import Array, CpuDevice
 from ..matmul import Floats
 from .library import Field, KernelLibrary, RecordedCalls, Threads
@@ -44,7 +44,7 @@ class NativeDevice(CpuDevice):
         self.kv_dtype = np.dtype(kv_dtype)
         self.attention_work = attention_work(capacity)
         self._workspace = self.empty((WORKSPACE_BYTES,), np.uint8)
-        self._next_place = self.empty((capacity.experts,), np.int32)
+        self._next_row = self.empty((capacity.experts,), np.int32)
         self._recording: RecordedCalls | None = None
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
@@ -104,15 +104,22 @@ class NativeDevice(CpuDevice):
     def route(
         self, logits: Floats, counts: Array | None, routes: ExpertRouting[Array], *, normalise: bool
     ) -> None:
-        rows, chosen = routes.visits.shape
-        sizes = (rows, routes.experts, chosen, normalise, routes.bundle_tokens, logits.shape[1])
+        rows, top_k = routes.assignments.shape
+        sizes = (rows, routes.experts, top_k, normalise, routes.tile_tokens, logits.shape[1])
         self._call(
-            "Route", *sizes, logits, counts, routes.visits, routes.sources, routes.bundles, self._next_place
+            "Route",
+            *sizes,
+            logits,
+            counts,
+            routes.assignments,
+            routes.sources,
+            routes.expert_tiles,
+            self._next_row,
         )
 
     def combine(self, outputs: Floats, routes: ExpertRouting[Array], out: Floats, epilogue: Epilogue) -> None:
         adds = epilogue is Epilogue.RESIDUAL
-        self._call("Combine", *routes.visits.shape, out.shape[1], adds, outputs, routes.visits, out)
+        self._call("Combine", *routes.assignments.shape, out.shape[1], adds, outputs, routes.assignments, out)
 
     def add_norm(
         self, partial: Floats, bias: Floats | None, residual: Floats, norm: Norm[Floats], out: Floats
@@ -150,7 +157,7 @@ class NativeDevice(CpuDevice):
         shape = shape_of(parts, gated)
         self.used_bytes += experts * shape.nbytes
         strips = self._arena.take(experts * shape.nbytes).reshape(experts, -1)
-        return StripMatrix(shape, self.library.lanes, strips, joined_bias(parts))
+        return StripMatrix(shape, self.library, strips, joined_bias(parts))
 
     def _fill(self, matrix: StripMatrix, parts: Sequence[Weight]) -> None:
         for fields in matrix.pieces(parts):
@@ -174,7 +181,7 @@ class NativeDevice(CpuDevice):
             raise ValueError(f"{matrix.shape} cannot take {values.shape} to {out.shape} by {epilogue}")
         bias = None if epilogue is Epilogue.PARTIAL else matrix.bias
         kind = SWIGLU if gated else ADD if epilogue is Epilogue.RESIDUAL else STORE
-        inputs = (rows, values, row_indices, *_fields(norm), routes.bundles if routes else None)
+        inputs = (rows, values, row_indices, *_fields(norm), routes.expert_tiles if routes else None)
         outputs = (bias, kind, out, out.shape[1])
         self._call("Matmul", *matrix.fields(), *inputs, *outputs, self._workspace, WORKSPACE_BYTES)
 

@@ -22,7 +22,7 @@ class KernelLibrary:
         self.code.nybble_start.restype = ctypes.c_void_p
         self.code.nybble_run.argtypes = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64
         self.lanes = self._constant("lanes")
-        self._header = cache(self._find)
+        self._header, self.address = cache(self._find), cache(self._address)
 
     def encode(self, operation: str, *fields: Field) -> bytes:
         """A call, given the fields of the operation's struct. It holds no reference to the arrays."""
@@ -33,9 +33,11 @@ class KernelLibrary:
         values = [field.ctypes.data if isinstance(field, np.ndarray) else field or 0 for field in fields]
         return struct.pack(f"qq{kinds}", entry, words, *values)
 
+    def _address(self, name: str) -> int | None:
+        return ctypes.cast(self.code[f"nybble_{name}"], ctypes.c_void_p).value
+
     def _find(self, operation: str) -> tuple[int | None, int]:
-        entry = ctypes.cast(self.code[f"nybble_{operation}"], ctypes.c_void_p).value
-        return entry, self._constant(f"{operation}_words")
+        return self._address(operation), self._constant(f"{operation}_words")
 
     def _constant(self, name: str) -> int:
         return ctypes.c_int64.in_dll(self.code, f"nybble_{name}").value

@@ -2,7 +2,7 @@
 //
 // Two accesses to a byte race unless both are reads, both are atomics, or they are ordered. They are
 // ordered only if one thread makes both, or if a barrier or a __syncwarp of both threads lies between them.
-// The verdict does not depend on the order in which the warps happen to run.
+// The result does not depend on the order in which the warps happen to run.
 //
 // A clock ticks at every synchronisation, and each byte remembers who last read and wrote it, and when.
 // The start of a block counts as a barrier, so that history goes stale and never needs to be cleared.

@@ -13,7 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .... import NybbleError
-from ....gpu.weights import Cut, Int4Weight, Weight, release_pages
+from ....gpu.formats.base import Cut, Weight, release_pages
+from ....gpu.formats.dense import as_dense
+from ....gpu.formats.int4 import Int4Weight
 from ..stored import PADDED_GROUP, Stored
 from ..stored_tensor import StoredTensor
 from .int4 import Packing
@@ -40,7 +42,7 @@ class Grouped:
         weight = self._weight(codes, rows, groups)
         if order is not None and stored.ordered:
             weight = replace(weight, order=order.astype(np.int32))
-        return weight if group else weight.dequantized()
+        return weight if group else as_dense(weight)
 
     def sorted_inputs(self) -> NDArray[np.intp] | None:
         if (tensor := self._packing.group_index) is None:
@@ -68,7 +70,7 @@ class Grouped:
         """
         codes, own = self._packing.codes(rows, cut.inputs), group_of_input[cut.inputs.start : cut.inputs.stop]
         if not self.stored.group_of(cut):
-            return self._weight(codes, rows, own).dequantized()
+            return as_dense(self._weight(codes, rows, own))
 
         shares = np.bincount(own)
         blocks = -(-shares // PADDED_GROUP)

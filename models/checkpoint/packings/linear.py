@@ -10,14 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .... import NybbleError
-from ....gpu.weights import GROUP_SIZES, Cut, Weight
+from ....gpu.formats.base import Cut, Weight
+from ....gpu.formats.int4 import GROUP_SIZES, Int4Format
+from ....gpu.formats.w8a8 import W8A8
 from ..inventory import FLOATS, Inventory
 from ..quantization import Quantization, count_groups
 from ..stored import Stored
 from .grouped import Grouped
 from .int4 import Awq, Compressed, Gptq, Packing
 from .module import Module, as_index, finite
-from .plain import Bytes, Floats
+from .plain import Floats, W8A8Module
 
 log = logging.getLogger(__name__)
 
@@ -57,13 +59,15 @@ class LinearReader:
             )
 
         self.module: Module
-        if how and how.bits == 8 and in_bytes:
-            self.module = Bytes(stock, name, outputs, Stored(8, inputs, has_bias), BYTE_SCALES[how.method])
-        elif how and how.bits == 4 and f"{name}.weight" not in stock:
+        if how and how.format == W8A8 and in_bytes:
+            self.module = W8A8Module(
+                stock, name, outputs, Stored(W8A8, inputs, has_bias), BYTE_SCALES[how.method]
+            )
+        elif how and how.format.group_size and f"{name}.weight" not in stock:
             group = how.group or -(-inputs // max(GROUP_SIZES)) * max(GROUP_SIZES)
             count_groups(name, outputs, inputs, group if how.method == "awq" and how.group else 8)
             packing = PACKINGS[how.method](stock, name, (outputs, inputs, -(-inputs // group)), how)
-            stored = Stored(4, inputs, has_bias, group, how.act_order and not fed_in_order)
+            stored = Stored(Int4Format(group), inputs, has_bias, how.act_order and not fed_in_order)
             self.module = Grouped(name, packing, stored, how.act_order)
         else:
             self.module = Floats(stock, name, outputs, inputs, has_bias)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .... import NybbleError
-from ....gpu.weights import Cut, Weight
+from ....gpu.formats.base import Cut, Weight
 from ..stored import Stored
 from ..stored_tensor import StoredTensor
 

@@ -44,7 +44,7 @@ from .plan.estimate import capacity_of
 from .plan.planner import ASKED_BITS, MemoryPlan, Planner, activation_type
 from .plan.remedies import gib, shortfall
 from .plan.reservation import reserve
-from .sources import matrix_groups, possible_bits, rank_sources
+from .sources import matrix_formats, possible_bits, rank_sources
 
 if TYPE_CHECKING:
     from ..images import ImageEmbedder
@@ -154,9 +154,9 @@ class _Start:
         device = KernelDevice(driver, planner.dtype, capacity, arena)
         room = memory.allocated - memory.weights - device.memory.used_bytes
         device.repacker.staging_bytes = min(device.repacker.staging_bytes, room)
-        groups = matrix_groups(planner, rank)
-        device.matmuls.start(driver, groups)
-        device.kernels.load(rank_sources(planner, rank, groups))
+        formats = matrix_formats(planner, rank)
+        device.matmuls.start(driver, formats)
+        device.kernels.load(rank_sources(planner, rank, formats))
         return device
 
     def proved_runner(
@@ -165,14 +165,14 @@ class _Start:
         options, process_group, embedding = self.planner.options, self.process_group, decoder.loaded.embedding
         uses, smallest_only = list(decoder.matmul_uses(weights)), not is_gpu(device.driver)
         encoder_uses = images.encoder.matmul_uses() if images else []
-        verdict, kv_bits = SelfCheckResult(device, [*uses, *encoder_uses]), possible_bits(options)
+        result, kv_bits = SelfCheckResult(device, [*uses, *encoder_uses]), possible_bits(options)
 
         def choose_overlap() -> None:
             device.kernels.overlap = process_group.all(
                 options.pdl and overlap_is_safe(device, uses, embedding, kv_bits)
             )
 
-        if process_group.all(verdict.passed_before()):
+        if process_group.all(result.passed_before()):
             choose_overlap()
             runner = self.runner(decoder, images)
             capture_graphs(runner, process_group)
@@ -200,7 +200,7 @@ class _Start:
         finished("self-check")
         runner = self.runner(decoder, images)
         if capture_checked_graphs(runner, process_group, smallest_only=smallest_only) and clean:
-            verdict.record_pass()
+            result.record_pass()
         return runner
 
     def proved_native_runner(
@@ -208,8 +208,8 @@ class _Start:
     ) -> Runner:
         uses = [*decoder.matmul_uses(weights), *(images.encoder.matmul_uses() if images else [])]
         config, kv_bits = decoder.config, possible_bits(self.planner.options)
-        verdict = SelfCheckResult(device, uses, f"kernels with {kv_bits}")
-        if self.process_group.all(verdict.passed_before()):
+        result = SelfCheckResult(device, uses, f"kernels with {kv_bits}")
+        if self.process_group.all(result.passed_before()):
             runner = self.runner(decoder, images)
             capture_graphs(runner, self.process_group)
             return runner
@@ -218,7 +218,7 @@ class _Start:
         finished("self-check")
         runner = self.runner(decoder, images)
         if capture_checked_graphs(runner, self.process_group, smallest_only=True):
-            verdict.record_pass()
+            result.record_pass()
         return runner
 
     def runner(self, decoder: Decoder, images: ImageEmbedder | None) -> Runner:

@@ -10,8 +10,9 @@ from nybble.gpu.cpu.attention import attend
 from nybble.gpu.cpu.attention_decode import DecodeAttention
 from nybble.gpu.cpu.matmul import load_matrix
 from nybble.gpu.device import Capacity
+from nybble.gpu.formats.dense import DenseWeight
+from nybble.gpu.formats.int4 import Int4Weight
 from nybble.gpu.kv_cache import KvFormat, LayerCache
-from nybble.gpu.weights import DenseWeight, Int4Weight
 
 
 def test_the_fast_way_to_decode_agrees_with_the_plain_one():
@@ -49,4 +50,4 @@ def test_a_matrix_loads_in_pieces_with_little_memory_beyond_its_own():
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 1.2 * values.nbytes
-    assert np.array_equal(values, np.vstack([packed.dequantized().values, dense.values]))
+    assert np.array_equal(values, np.vstack([packed.dequantize(), dense.values]))

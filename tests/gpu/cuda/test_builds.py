@@ -6,23 +6,23 @@ from itertools import product
 import numpy as np
 import pytest
 
-from nybble.gpu.cuda import nvrtc, records, sampling, tiling
+from nybble.gpu.cuda import nvrtc, sampling, tiling
 from nybble.gpu.cuda.attention import attention_build
 from nybble.gpu.cuda.compiler import SOURCE_FOLDER, Compiler, Source, usage
 from nybble.gpu.cuda.device import sources
 from nybble.gpu.cuda.kernel import BFLOAT16, ELEMENT_TYPES, signature
 from nybble.gpu.cuda.ranks import RANK_SOURCES
-from nybble.gpu.cuda.slabs import finish_source
-from nybble.gpu.cuda.variants import CublasGemm
+from nybble.gpu.cuda.slabs import library_sources
 from nybble.gpu.cuda.vision import full_attention_build, vision_sources
 from nybble.gpu.driver import SHARED_BYTES
+from nybble.gpu.formats import WEIGHT_FORMATS
+from nybble.gpu.formats.dense import DENSE
 from nybble.gpu.routing import NOWHERE
 from nybble.gpu.sampling import MAX_TOP_LOGPROBS, NOT_FINITE
 from nybble.gpu.spans import PAGE_TOKENS
+from support.matmuls import G128
 
 DTYPES = (np.dtype(np.float16), BFLOAT16)
-GROUPS = (0, 32, 64, 128)
-FORMATS = (*GROUPS, records.INT8)
 # From the CUDA programming guide, and on purpose not from the table that the product reads.
 CARD_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 90: 227, 100: 227, 120: 99}  # sm_89 runs sm_86's cubins
 CARD_KIB |= {87: 163, 88: 99, 103: 227, 107: 227, 110: 227, 121: 99}  # from CCCL's arch_traits.h
@@ -48,14 +48,14 @@ def heads(arch):
 
 
 def every_source(arch, dtype):
-    found = (sources(dtype, FORMATS, head, SHARED_BYTES[arch], (16, 8, 4)) for head in heads(arch))
-    own = dict.fromkeys(source for group in found for source in group)
+    found = (sources(dtype, WEIGHT_FORMATS, head, SHARED_BYTES[arch], (16, 8, 4)) for head in heads(arch))
+    own = dict.fromkeys(source for format in found for source in format)
     own |= dict.fromkeys(vision_sources(dtype, (64, 128), arch))
-    return [*own, *(CublasGemm(group).source(dtype) for group in GROUPS), finish_source(dtype), *RANK_SOURCES]
+    return [*own, *library_sources(dtype, WEIGHT_FORMATS), *RANK_SOURCES]
 
 
 def dynamic_shared_bytes(arch, dtype):
-    """The stream's depends on the shape: tests/gpu/cuda/test_tiling.py bounds it."""
+    """The GEMV's depends on the shape: tests/gpu/cuda/test_tiling.py bounds it."""
     sizes = {}
     for head, bits in product(heads(arch), (16, 8, 4)):
         build = attention_build(dtype, head, bits, SHARED_BYTES[arch])
@@ -63,9 +63,9 @@ def dynamic_shared_bytes(arch, dtype):
     for head in (64, 128):
         build = full_attention_build(dtype, head, arch)
         sizes[build.source] = build.shared_bytes
-    for group in FORMATS:
-        stream, *tiles = tiling.variants(group, SHARED_BYTES[arch])
-        sizes[stream.source(dtype)] = SHARED_BYTES[arch]
+    for format in WEIGHT_FORMATS:
+        gemv, *tiles = tiling.variants(format, SHARED_BYTES[arch])
+        sizes[gemv.source(dtype)] = SHARED_BYTES[arch]
         sizes |= {tile.source(dtype): tile.shared_bytes for tile in tiles}
     return sizes
 
@@ -73,7 +73,7 @@ def dynamic_shared_bytes(arch, dtype):
 @pytest.mark.builds
 @pytest.mark.parametrize(("arch", "dtype", "part"), BUILDS, ids=str)
 def test_every_variant_builds_without_spills_and_fits_the_card(arch, dtype, part):
-    common = sources(dtype, [0, 128], 128, SHARED_BYTES[arch], (16, 4))
+    common = sources(dtype, [DENSE, G128], 128, SHARED_BYTES[arch], (16, 4))
     common += vision_sources(dtype, [128], arch)
     wanted = common if part == "common" else [it for it in every_source(arch, dtype) if it not in common]
     dynamic, faults = dynamic_shared_bytes(arch, dtype), []
@@ -102,23 +102,39 @@ def test_every_card_that_nvrtc_knows_can_be_named():
 
 def test_no_load_can_move_above_a_wait_and_new_tokens_are_fenced():
     """test_ordering.py reads the machine code for the rest."""
-    built = sources(DTYPES[0], [128], 128, SHARED_BYTES[90], (16, 4))
+    built = sources(DTYPES[0], [G128], 128, SHARED_BYTES[90], (16, 4))
     for source, binary in zip(built, Compiler(90).compile_all(built), strict=True):
         assert ".nc." not in binary.ptx, source
-        if source.file == "attention_decode.cu":  # the new token, before its page is fetched
+        if source.file == "attention/attention_decode.cu":  # the new token, before its page is fetched
             steps = re.findall(r"membar\.gl|bar\.sync|st\.global", binary.ptx)
             assert "st.global membar.gl bar.sync" in " ".join(steps)
 
 
 def test_every_source_file_is_among_the_variants():
     assert {source.file for source in every_source(90, FP16)} == {
-        path.name for path in SOURCE_FOLDER.glob("*.cu")
+        str(path.relative_to(SOURCE_FOLDER)) for path in SOURCE_FOLDER.rglob("*.cu")
     }
 
 
 def test_inline_ptx_is_in_one_header():
-    users = [path.name for path in SOURCE_FOLDER.glob("*.cu*") if re.search(r"\basm\b", path.read_text())]
+    users = [path.name for path in SOURCE_FOLDER.rglob("*.cu*") if re.search(r"\basm\b", path.read_text())]
     assert users == ["ptx.cuh"]
+
+
+@pytest.mark.parametrize("format", WEIGHT_FORMATS, ids=str)
+def test_python_and_cuda_agree_on_a_format(format):
+    claims = [
+        f"Record::BYTES == {format.record_bytes}",
+        f"2 * Record::K == {format.input_bytes}",
+        f"Record::K * (QUANTIZED_INPUT ? 2 : 1) == {format.record_inputs}",
+        f"QUANTIZED_INPUT == {format.quantizes_input:d}",
+        f"GROUP_SCALES * SCALED_K == {format.group_size or 0}",
+    ]
+    text = "#include FORMAT\n" + "".join(f'static_assert({claim}, "{claim}");\n' for claim in claims)
+    macros = (("BF16", 0), *format.macros.items())
+    Compiler(90).compile(
+        Source("claims.cu", macros, text + "KERNEL(1) claims() {}")
+    )  # raises if one is false
 
 
 def test_python_and_cuda_agree_on_layouts_and_constants():
@@ -127,15 +143,12 @@ def test_python_and_cuda_agree_on_layouts_and_constants():
         f"MAX_TOP_LOGPROBS == {MAX_TOP_LOGPROBS} && NOT_FINITE == {NOT_FINITE}",
         f"SLICE == {sampling.SLICE} && THREADS == {sampling.MAX_SLICES}",
     ]
-    for group in GROUPS:
-        claims.append(f"RecordLayout<{group}>::BYTES == {records.record_bytes(group)}")
-        claims.append(f"RecordLayout<{group}>::K == {records.record_inputs(group)}")
     for name, dtype in ELEMENT_TYPES.items():
         claims.append(f"sizeof({name}) == {dtype.itemsize}")
         for field, (_, offset) in (dtype.fields or {}).items():
             if not field.startswith("padding"):
                 claims.append(f"OFFSET({name}, {field}) == {offset}")
-    text = '#include "records.cuh"\n#include "routes.cuh"\n#include "sampling.cuh"\n'
+    text = '#include "moe/routing.cuh"\n#include "sampling/sampling.cuh"\n'
     text += "#define OFFSET(T, f) __INTADDR__(&((T*)0)->f)\n"
     text += "".join(f'static_assert({claim}, "{claim}");\n' for claim in claims)
     Compiler(90).compile(

@@ -18,9 +18,10 @@ from nybble.gpu.cuda.variants import CublasGemm
 from nybble.gpu.device import Epilogue, MatmulUse
 from nybble.gpu.driver import DeviceError
 from nybble.gpu.emulator.driver import EmulatedDriver
+from nybble.gpu.formats.dense import DENSE
 from nybble.gpu.selfcheck.kernels import check_matmuls
 from support.devices import CAPACITY
-from support.matmuls import check, make_weight
+from support.matmuls import G128, check, make_weight
 
 STREAM, HANDLE = 0x7F00_0000_1000, 0x7F00_0000_2000  # too wide for an int
 TYPES = {0: np.float32, 2: np.float16, 14: ml_dtypes.bfloat16}
@@ -95,10 +96,10 @@ def open_with(monkeypatch):
     monkeypatch.setattr(slabs, "SLAB_SIDE", 256)
     monkeypatch.setattr(cublas, "installed", lambda: True)
 
-    def open_with(driver, group, dtype=np.float16):
+    def open_with(driver, format, dtype=np.float16):
         monkeypatch.setattr(cublas, "load", lambda: driver.library)
         device = KernelDevice(driver, dtype, SIZES)
-        device.matmuls.start(driver, [group])
+        device.matmuls.start(driver, [format])
         driver.products = 0
         return device
 
@@ -106,15 +107,15 @@ def open_with(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("group", "dtype", "inputs", "bias"),
+    ("format", "dtype", "inputs", "bias"),
     [(128, np.float16, 640, False), (32, ml_dtypes.bfloat16, 224, False), (0, np.float16, 328, True)],
 )
-def test_every_epilogue_over_ragged_slabs(open_with, group, dtype, inputs, bias):
+def test_every_epilogue_over_ragged_slabs(open_with, format, dtype, inputs, bias):
     rng, driver = np.random.default_rng(0), WithCublas()
-    device = open_with(driver, group, dtype)
+    device = open_with(driver, format, dtype)
     assert driver.state == {"stream": (HANDLE, STREAM), "workspace": (0, 32 << 20), "mode": 16}
     weights, exact = zip(
-        *(make_weight(rng, 152 + 8 * bias, inputs, group, bias=bias) for _ in "gu"), strict=True
+        *(make_weight(rng, 152 + 8 * bias, inputs, format, bias=bias) for _ in "gu"), strict=True
     )
     for epilogue in Epilogue:
         matrix = device.load_matrix(weights, gated=epilogue is Epilogue.SWIGLU)
@@ -124,14 +125,14 @@ def test_every_epilogue_over_ragged_slabs(open_with, group, dtype, inputs, bias)
 
 def test_an_encoder_does_without_it(open_with):
     rng, driver = np.random.default_rng(0), WithCublas()
-    device, (weight, exact) = open_with(driver, 0), make_weight(rng, 64, 72, 0)
+    device, (weight, exact) = open_with(driver, 0), make_weight(rng, 64, 72, DENSE)
     check(device, rng, device.load_matrix([weight], of_encoder=True), exact, 32, Epilogue.FLOAT)
     assert driver.products == 0
 
 
 def test_an_odd_vocabulary(open_with):
     rng, driver = np.random.default_rng(0), WithCublas()
-    device, (weight, exact) = open_with(driver, 0), make_weight(rng, 257, 72, 0, bias=False)
+    device, (weight, exact) = open_with(driver, 0), make_weight(rng, 257, 72, DENSE, bias=False)
     check(device, rng, device.load_matrix([weight]), exact, 20, Epilogue.FLOAT)
     assert driver.products == 2
 
@@ -139,26 +140,26 @@ def test_an_odd_vocabulary(open_with):
 @pytest.mark.parametrize("error", [1.0, 1.1])
 def test_the_self_check_covers_it_and_falls_back(open_with, caplog, error):
     rng, device = np.random.default_rng(0), open_with(WithCublas(error), 128)
-    weight, exact = make_weight(rng, 64, 128, 128)
+    weight, exact = make_weight(rng, 64, 128, G128)
     use = MatmulUse(device.load_matrix([weight]), [weight], (Epilogue.RESIDUAL,), SIZES.rows)
     right = error == 1
     assert check_matmuls(device, [use], smallest_only=False) == right
     assert ("cuBLAS for 4-bit weights" not in caplog.text) == right
-    assert (device.matmuls.plan(32, use.matrix.shape).variant == CublasGemm(128)) == right
+    assert (device.matmuls.plan(32, use.matrix.shape).variant == CublasGemm(G128)) == right
     check(device, rng, use.matrix, exact, 32, Epilogue.RESIDUAL)
 
 
 def test_a_library_that_will_not_start_is_done_without(open_with, caplog):
     device = open_with(WithCublas(create_status=3), 128)
     assert "cublasCreate_v2 failed with status 3" in caplog.text
-    assert CublasGemm(128) not in device.matmuls.allowed[128]
+    assert CublasGemm(G128) not in device.matmuls.allowed[G128]
 
 
 def test_a_library_that_starts_but_cannot_multiply_is_done_without(open_with, caplog, monkeypatch):
     monkeypatch.setattr(WithCublas, "gemm", lambda *_: 13)
     device = open_with(WithCublas(), 128)
     assert "cublasGemmEx failed with status 13" in caplog.text
-    assert CublasGemm(128) not in device.matmuls.allowed[128] and device.matmuls.cublas_version is None
+    assert CublasGemm(G128) not in device.matmuls.allowed[G128] and device.matmuls.cublas_version is None
 
 
 def test_the_plan_counts_bounded_buffers_only_where_they_can_be_used(monkeypatch, tmp_path):

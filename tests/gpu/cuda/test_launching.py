@@ -13,7 +13,7 @@ from nybble.gpu.emulator.driver import EmulatedDriver
 SCALE = Source(
     "scale.cu",
     (("BF16", 0),),
-    """#include "ptx.cuh"
+    """#include "common/ptx.cuh"
 KERNEL(32) scale(const half* unused, float* values,
                  float factor, int count) {
   if (threadIdx.x < count) values[threadIdx.x] *= factor;

@@ -8,33 +8,34 @@ import pytest
 from nybble.gpu.cuda.compiler import SOURCE_FOLDER, Compiler
 from nybble.gpu.cuda.device import sources
 from nybble.gpu.cuda.kernel import signature
-from nybble.gpu.cuda.records import INT8
 from nybble.gpu.driver import SHARED_BYTES
+from nybble.gpu.formats.w8a8 import W8A8
 from nybble.tools.dev.disassembly import SIGNAL, disassemble, fence_faults, overlap_faults
+from support.matmuls import G128
 
 LAYER = {
     "gather",
-    "matmul_stream",
-    "matmul_tiled",
+    "gemv",
+    "gemm",
     "add_norm",
     "kv_append",
     "attention_prefill",
     "attention_decode",
-    "quantize_rows",
-    "experts_route",
-    "experts_combine",
+    "quantize_w8a8",
+    "moe_route",
+    "moe_combine",
 }
 # What each kernel may read before its wait. No kernel writes these, but for `pages`, which gives only hints.
 EARLY = {
-    "matmul_stream": {"weights"},
-    "matmul_tiled": {"weights"},
+    "gemv": {"weights"},
+    "gemm": {"weights"},
     "attention_decode": {"counts", "items", "pages"},
-    "experts_route": {"counts"},
+    "moe_route": {"counts"},
 }
 
 
 def model_sources(arch):
-    return sources(np.dtype(np.float16), [128, INT8], 128, SHARED_BYTES[arch])
+    return sources(np.dtype(np.float16), [G128, W8A8], 128, SHARED_BYTES[arch])
 
 
 def faults_of(source, binary, arch):
@@ -63,11 +64,11 @@ COPY = "  if (x) copy_async(shared, x);\n"
 @pytest.mark.parametrize(
     ("file", "right", "wrong", "fault"),
     [
-        ("matmul_stream.cu", WAIT, COPY + WAIT, "a read of ['x']"),
-        ("add_norm.cu", WAIT, "  residual[0] = 0;\n" + WAIT, "before the wait: STG"),
-        ("add_norm.cu", WAIT, "  if (blockIdx.x == 9) return;\n" + WAIT, "EXIT"),
-        ("add_norm.cu", WAIT, "  if (partial) wait_for_inputs();\n", "'residual']: "),
-        ("add_norm.cu", WAIT, "  let_next_start();\n" + WAIT, "before the wait: PREEXIT"),
+        ("gemm/gemv.cu", WAIT, COPY + WAIT, "a read of ['x']"),
+        ("common/add_norm.cu", WAIT, "  residual[0] = 0;\n" + WAIT, "before the wait: STG"),
+        ("common/add_norm.cu", WAIT, "  if (blockIdx.x == 9) return;\n" + WAIT, "EXIT"),
+        ("common/add_norm.cu", WAIT, "  if (partial) wait_for_inputs();\n", "'residual']: "),
+        ("common/add_norm.cu", WAIT, "  let_next_start();\n" + WAIT, "before the wait: PREEXIT"),
     ],
 )
 def test_a_misplaced_wait_is_found(file, right, wrong, fault):
@@ -91,7 +92,7 @@ def test_a_misplaced_wait_is_found(file, right, wrong, fault):
     ],
 )
 def test_a_missing_fence_is_found(right, wrong, fault):
-    header = (SOURCE_FOLDER / "threads.cuh").read_text()
+    header = (SOURCE_FOLDER / "common/threads.cuh").read_text()
     assert right in header
     kernel = """
 KERNEL(64) join(float4* parts, u32* counter) {

@@ -15,30 +15,32 @@ from nybble.gpu.cuda.records import MatrixShape
 from nybble.gpu.cuda.tiling import MatmulProblem
 from nybble.gpu.cuda.variants import CublasGemm, Gemv, variants
 from nybble.gpu.driver import SHARED_BYTES, Card
+from nybble.gpu.formats.dense import DENSE
+from support.matmuls import G32, G64, G128
 
 H100 = Card("H100", 90, 132, SHARED_BYTES[90], "")
 LLAMA_3_8B = [(6144, 4096, True), (4096, 4096, False), (28672, 4096, True), (4096, 14336, False)]
 
 
 def plans_for(problem, card):
-    return tiling.candidates(problem, card, variants(problem.shape.group, card.shared_bytes))
+    return tiling.candidates(problem, card, variants(problem.shape.format, card.shared_bytes))
 
 
 def layer(tokens):
-    return [MatmulProblem.of(tokens, MatrixShape(n, k, 128), normed) for n, k, normed in LLAMA_3_8B]
+    return [MatmulProblem.of(tokens, MatrixShape(n, k, G128), normed) for n, k, normed in LLAMA_3_8B]
 
 
 @given(
     tokens=st.integers(1, 16) | st.integers(1, 8192),
     outputs=st.integers(1, 260_000),
     inputs=st.integers(1, 7000).map(lambda chunks: 8 * chunks),
-    group=st.sampled_from([0, 32, 64, 128]),
+    format=st.sampled_from([DENSE, G32, G64, G128]),
     normed=st.booleans(),
     arch=st.sampled_from(sorted(SHARED_BYTES)),
     sms=st.integers(1, 200),
 )
-def test_every_candidate_is_launchable(tokens, outputs, inputs, group, normed, arch, sms):
-    shape, card = MatrixShape(outputs, inputs, group), Card("", arch, sms, SHARED_BYTES[arch], "")
+def test_every_candidate_is_launchable(tokens, outputs, inputs, format, normed, arch, sms):
+    shape, card = MatrixShape(outputs, inputs, format), Card("", arch, sms, SHARED_BYTES[arch], "")
     plans = plans_for(MatmulProblem.of(tokens, shape, normed), card)
     assert 0 < len(plans) == len(set(map(str, plans)))
     for plan in plans:
@@ -63,7 +65,7 @@ def test_llama_3_8b_keeps_an_h100_busy_at_every_batch_size(tokens):
 
 
 def test_busy_counts_the_last_wave():
-    problem = MatmulProblem.of(1152, MatrixShape(4096, 4096, 128))
+    problem = MatmulProblem.of(1152, MatrixShape(4096, 4096, G128))
     (plan,) = (each for each in plans_for(problem, H100) if each.whole == each.blocks == 144)
     assert tiling.busy_share(plan, problem, H100) == pytest.approx(144 / 264)
 
@@ -71,9 +73,9 @@ def test_busy_counts_the_last_wave():
 def test_cublas_comes_first_from_the_crossover_and_is_no_candidate_below():
     for tokens, wanted in ((512, False), (tiling.CROSSOVER, True)):
         plans = tiling.candidates(
-            layer(tokens)[0], H100, [*variants(128, H100.shared_bytes), CublasGemm(128)]
+            layer(tokens)[0], H100, [*variants(G128, H100.shared_bytes), CublasGemm(G128)]
         )
-        assert [plan.variant == CublasGemm(128) for plan in plans] == [wanted] + [False] * (len(plans) - 1)
+        assert [plan.variant == CublasGemm(G128) for plan in plans] == [wanted] + [False] * (len(plans) - 1)
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 4, 8, 16, 32])

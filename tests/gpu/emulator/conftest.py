@@ -16,7 +16,7 @@ class Bench:
         self.driver = EmulatedDriver(**options)
 
     def cuda(self, parameters, body, *, before="", attributes=""):
-        text = f'#include "ptx.cuh"\n{before}\n'
+        text = f'#include "common/ptx.cuh"\n{before}\n'
         text += f'extern "C" __global__ {attributes} void probe({parameters}) {{\n'
         text += f"const int t = threadIdx.x;\n{body}\n}}"
         binary = Compiler(self.driver.card.arch).compile(Source("probe.cu", (("BF16", 0),), text))

@@ -69,7 +69,7 @@ def has_race(script):
 @pytest.mark.parametrize("masks", [[-1], [-1, 3, 5, 6]], ids=["whole warps", "parts of warps"])
 def test_the_detector_agrees(either_order, rng, masks):
     player = either_order.cuda("const int4* script, int count, u32* out", PLAYER)
-    verdicts = Counter()
+    results = Counter()
     for _ in range(600):
         script = [random_action(rng, masks) for _ in range(rng.integers(2, 16))]
         arguments = np.array(script, np.int32), np.int32(len(script)), np.zeros(64, np.uint32)
@@ -80,5 +80,5 @@ def test_the_detector_agrees(either_order, rng, masks):
             assert "shared-memory race" in str(fault)
             caught = True
         assert caught == has_race(script), script
-        verdicts[caught] += 1
-    assert min(verdicts[True], verdicts[False]) > 150
+        results[caught] += 1
+    assert min(results[True], results[False]) > 150

@@ -7,10 +7,10 @@ import pytest
 
 from nybble.gpu.cuda.array import DeviceArray
 from nybble.gpu.device import upload
+from nybble.gpu.formats.dense import DenseWeight
 from nybble.gpu.kv_cache import KvFormat, LayerCache
 from nybble.gpu.spans import Span
 from nybble.gpu.tables import Tables
-from nybble.gpu.weights import DenseWeight
 from support.devices import (
     EMULATED,
     NATIVE,

@@ -15,47 +15,48 @@ from nybble.gpu.cuda import invariant, tiling
 from nybble.gpu.cuda.attention import attention_build
 from nybble.gpu.cuda.compiler import Compiler
 from nybble.gpu.cuda.device import KernelDevice
-from nybble.gpu.cuda.records import MatrixShape, record_inputs
+from nybble.gpu.cuda.records import MatrixShape
 from nybble.gpu.cuda.tiling import MatmulProblem
 from nybble.gpu.cuda.variants import variants
 from nybble.gpu.device import Epilogue, Norm, Normed, empty_routes, upload
 from nybble.gpu.driver import SHARED_BYTES, Card
 from nybble.gpu.emulator.driver import EmulatedDriver
+from nybble.gpu.formats.dense import DENSE
 from nybble.models.tensor_parallel import Rank, TensorParallel
 from nybble.models.vision.loader import Loader
 from support.devices import CAPACITY, open_device
-from support.matmuls import check, make_weight
+from support.matmuls import G32, G128, check, make_weight
 
 
 @given(
     tokens=st.integers(1, 512),
     outputs=st.integers(1, 9000) | st.integers(1, 260_000),
     inputs=st.integers(1, 7000).map(lambda chunks: 8 * chunks),
-    group=st.sampled_from([0, 32, 128]),
+    format=st.sampled_from([DENSE, G32, G128]),
     arch=st.sampled_from(sorted(SHARED_BYTES)),
     sms=st.integers(1, 200),
 )
-def test_every_plan_cuts_k_alike_and_fits_the_workspace(tokens, outputs, inputs, group, arch, sms):
-    card, shape = Card("", arch, sms, SHARED_BYTES[arch], ""), MatrixShape(outputs, inputs, group)
+def test_every_plan_cuts_k_alike_and_fits_the_workspace(tokens, outputs, inputs, format, arch, sms):
+    card, shape = Card("", arch, sms, SHARED_BYTES[arch], ""), MatrixShape(outputs, inputs, format)
     ways, (sm_bytes, sm_counters) = set(), invariant.room(invariant.launch_tokens(tokens))
     for problem in (MatmulProblem.of(1, shape), MatmulProblem.of(tokens, shape)):
-        for plan in invariant.candidates(problem, card, variants(group, card.shared_bytes)):
+        for plan in invariant.candidates(problem, card, variants(format, card.shared_bytes)):
             records, sharing = (
                 tiling.tile_count(plan.variant, problem) * shape.records,
                 plan.blocks - plan.whole,
             )
-            starts = records * np.arange(plan.blocks) // plan.blocks  # as the kernel's `Share` has them
+            starts = records * np.arange(plan.blocks) // plan.blocks  # as the kernel's `Partition` has them
             ways.add((plan.variant.scales_sums, *np.unique(starts % shape.records)))
             assert sharing in (0, plan.blocks) and records * sharing < 2**32
             assert 2 * sharing * plan.variant.sum_bytes <= sms * sm_bytes and sharing <= sms * sm_counters
     assert len(ways) == 1
 
 
-@pytest.mark.parametrize("group", [0, 128])
-def test_a_row_has_the_same_bits_in_every_tile_and_past_one_launch(group):
-    rng, inputs = np.random.default_rng(0), 13 * record_inputs(group)
+@pytest.mark.parametrize("format", [DENSE, G128], ids=str)
+def test_a_row_has_the_same_bits_in_every_tile_and_past_one_launch(format):
+    rng, inputs = np.random.default_rng(0), 13 * format.record_inputs
     device = open_device("float16-forward", sms=6, rows=520, hidden=inputs, batch_invariant=True)
-    weight, exact = make_weight(rng, 136, inputs, group)
+    weight, exact = make_weight(rng, 136, inputs, format)
     matrix, x = device.load_matrix([weight]), upload(device, rng.standard_normal((520, inputs), np.float32))
     norm = Norm(upload(device, np.ones(inputs, np.float32)), 1e-5)
 
@@ -73,15 +74,15 @@ def test_a_row_has_the_same_bits_in_every_tile_and_past_one_launch(group):
                 np.testing.assert_array_equal(product(rows), whole[rows])
                 assert plan.parts == 3
                 tiles.add(plan.variant)
-    assert sorted(tile.tokens for tile in tiles) == [16, 32, 64, 128][bool(group) :]
+    assert sorted(tile.tokens for tile in tiles) == [16, 32, 64, 128][format != DENSE :]
     check(device, rng, matrix, exact, 3, Epilogue.RESIDUAL)
 
 
-def test_a_visit_has_the_same_bits_in_any_bundle():
+def test_an_assignment_has_the_same_bits_in_any_expert_tile():
     def first_rows_outputs(batch_invariant):
         rng = np.random.default_rng(0)
-        device = open_device("float16-forward", experts=3, chosen=2, batch_invariant=batch_invariant)
-        weights = [make_weight(rng, 136, 640, 128, bias=False)[0] for _ in range(3)]
+        device = open_device("float16-forward", experts=3, top_k=2, batch_invariant=batch_invariant)
+        weights = [make_weight(rng, 136, 640, G128, bias=False)[0] for _ in range(3)]
         _, stack = device.load_experts(3, lambda index: (weights[index],) * 3)
         logits, x = rng.standard_normal((40, 4), np.float32), rng.standard_normal(640).astype(np.float16)
         for rows in (1, 40):
@@ -89,7 +90,7 @@ def test_a_visit_has_the_same_bits_in_any_bundle():
             device.route(upload(device, logits[:rows]), None, routes, normalise=True)
             inputs = upload(device, np.tile(x, (2 * rows, 1)))
             device.matmul_experts(inputs, stack, routes, out, Epilogue.PARTIAL)
-            yield device.read(out)[device.read(routes.visits)["place"][0]]
+            yield device.read(out)[device.read(routes.assignments)["sorted_row"][0]]
 
     alone, crowded = first_rows_outputs(True)
     usual, usual_crowded = first_rows_outputs(False)
@@ -103,7 +104,7 @@ def test_an_encoder_s_matrix_runs_as_it_does_without_the_flag():
     def work(batch_invariant):
         rng = np.random.default_rng(0)
         device = open_device("float16-forward", rows=8, batch_invariant=batch_invariant)
-        weight, exact = make_weight(rng, 128, 8 * record_inputs(0), 0)
+        weight, exact = make_weight(rng, 128, 8 * DENSE.record_inputs, DENSE)
         linear = Loader(device, {}).linear(lambda: [weight], Epilogue.RESIDUAL, 140)
         check(device, rng, linear.matrix, exact, 140, Epilogue.RESIDUAL)
         return device.driver.counters.by_kernel()

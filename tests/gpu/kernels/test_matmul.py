@@ -9,35 +9,37 @@ from nybble.gpu.cuda import records
 from nybble.gpu.cuda.tiling import MatmulProblem
 from nybble.gpu.cuda.variants import Gemv
 from nybble.gpu.device import Epilogue, Norm, Normed, upload
-from nybble.gpu.weights import DenseWeight, Int4Weight
+from nybble.gpu.formats.dense import DENSE, DenseWeight
+from nybble.gpu.formats.int4 import Int4Weight
 from support.devices import EMULATED, assert_close, every_kernel, open_device, rounding
-from support.matmuls import awq_words, check, make_weight, rms_norm
+from support.matmuls import G32, G64, G128, awq_words, check, make_weight, rms_norm
 
 
 @every_kernel
-@pytest.mark.parametrize("group", [0, 32, 64, 128])
-def test_every_variant_on_ragged_sizes(kind, group):
+@pytest.mark.parametrize("format", [DENSE, G32, G64, G128], ids=str)
+def test_every_variant_on_ragged_sizes(kind, format):
     """K ends inside a record where it can, N inside a strip, and the tokens inside a tile."""
-    rng, inputs = np.random.default_rng(group), {0: 456, 32: 928, 64: 960, 128: 896}[group]
+    rng = np.random.default_rng(format.group_size or 0)
+    inputs = {DENSE: 456, G32: 928, G64: 960, G128: 896}[format]
     device = open_device(kind, sms=1, hidden=inputs)
-    weight, exact = make_weight(rng, 168, inputs, group)
+    weight, exact = make_weight(rng, 168, inputs, format)
     matrix = device.load_matrix([weight])
     counts = (1, 3, 8, 9, 27, 50, 249)
     for tokens in counts:
         check(device, rng, matrix, exact, tokens, Epilogue.ACTIVATION)
     if kind in EMULATED:
         assert {device.matmuls.plan(n, matrix.shape).variant for n in counts} == set(
-            device.matmuls.allowed[group]
+            device.matmuls.allowed[format]
         )
 
 
 @every_kernel
-@pytest.mark.parametrize("group", [0, 64])
+@pytest.mark.parametrize("format", [DENSE, G64], ids=str)
 @pytest.mark.parametrize("tokens", [5, 19])
-def test_every_epilogue_and_the_fused_norm(kind, group, tokens):
+def test_every_epilogue_and_the_fused_norm(kind, format, tokens):
     rng, device = np.random.default_rng(1), open_device(kind, hidden=192)
     (first, exact_first), (second, exact_second) = (
-        make_weight(rng, 72, 192, group, bias=b) for b in (False, True)
+        make_weight(rng, 72, 192, format, bias=b) for b in (False, True)
     )
     exact = np.vstack([exact_first, exact_second])
     joined, gated = device.load_matrix([first, second]), device.load_matrix([first, second], gated=True)
@@ -50,15 +52,15 @@ def test_every_epilogue_and_the_fused_norm(kind, group, tokens):
 @pytest.mark.parametrize("tokens", [2, 12])
 def test_an_odd_vocabulary(kind, tokens):
     rng, device = np.random.default_rng(2), open_device(kind, hidden=72)
-    weight, exact = make_weight(rng, 257, 72, 0, bias=False)
+    weight, exact = make_weight(rng, 257, 72, DENSE, bias=False)
     check(device, rng, device.load_matrix([weight]), exact, tokens, Epilogue.FLOAT, normed=True)
 
 
 @pytest.mark.parametrize("kind", EMULATED)
-@pytest.mark.parametrize("group", [0, 128])
-def test_k_split_between_blocks(kind, group):
+@pytest.mark.parametrize("format", [DENSE, G128], ids=str)
+def test_k_split_between_blocks(kind, format):
     rng, device = np.random.default_rng(3), open_device(kind, sms=132)
-    weight, exact = make_weight(rng, 136, 13 * records.record_inputs(group), group)
+    weight, exact = make_weight(rng, 136, 13 * format.record_inputs, format)
     matrix = device.load_matrix([weight])
     for tokens in (11, 30, 11):  # each launch relies on the counters that the last one reset
         assert device.matmuls.plan(tokens, matrix.shape).parts > 2
@@ -70,7 +72,7 @@ def test_k_split_between_blocks(kind, group):
 def test_every_plan_that_tuning_may_pick(kind, tokens, outputs):
     """Blocks run through the ends of tiles, beside others that have a tile to themselves."""
     rng, device = np.random.default_rng(9), open_device(kind, sms=4 if tokens > 64 else 3)
-    weight, exact = make_weight(rng, outputs, 384, 128)
+    weight, exact = make_weight(rng, outputs, 384, G128)
     matrix = device.load_matrix([weight])
     problem = MatmulProblem.of(tokens, matrix.shape)
     plans = [plan for plan in device.matmuls.candidates(problem) if plan.parts > 1]
@@ -84,15 +86,15 @@ def test_every_plan_that_tuning_may_pick(kind, tokens, outputs):
 
 
 @pytest.mark.parametrize("kind", EMULATED)
-@pytest.mark.parametrize("group", [0, 32, 64, 128])
-def test_a_stream_goes_round_its_rings_and_across_strips(kind, group):
+@pytest.mark.parametrize("format", [DENSE, G32, G64, G128], ids=str)
+def test_a_gemv_goes_round_its_rings_and_across_strips(kind, format):
     rng, device = np.random.default_rng(7), open_device(kind, sms=2)
-    weight, exact = make_weight(rng, 16 * 35, 7 * records.record_inputs(group), group)
+    weight, exact = make_weight(rng, 16 * 35, 7 * format.record_inputs, format)
     matrix = device.load_matrix([weight])
     problem = MatmulProblem.of(6, matrix.shape)
     plans = [plan for plan in device.matmuls.candidates(problem) if isinstance(plan.variant, Gemv)]
-    assert len(plans) == 3 or not group
-    for plan in plans if group == 128 else plans[:1]:
+    assert len(plans) == 3 or format == DENSE
+    for plan in plans if format == G128 else plans[:1]:
         device.matmuls.prefer(problem, plan)
         check(device, rng, matrix, exact, 6, Epilogue.FLOAT)
 
@@ -135,11 +137,11 @@ def test_every_code_and_zero_point_dequantizes_exactly(kind):
     assert np.array_equal(device.read(out), codes - zeros)
 
 
-@pytest.mark.parametrize("groups", [(0, 0, 0), (32, 32, 32), (64, 0, 64)])
-def test_a_matrix_larger_than_the_staging_buffer(monkeypatch, groups):
+@pytest.mark.parametrize("formats", [(DENSE, DENSE, DENSE), (G32, G32, G32), (G64, DENSE, G64)], ids=str)
+def test_a_matrix_larger_than_the_staging_buffer(monkeypatch, formats):
     monkeypatch.setattr(records, "STAGING_BYTES", 21_000)
     rng, device = np.random.default_rng(5), open_device(EMULATED[0])
-    weights, exact = zip(*(make_weight(rng, 40, 320, group) for group in groups), strict=True)
+    weights, exact = zip(*(make_weight(rng, 40, 320, format) for format in formats), strict=True)
     check(device, rng, device.load_matrix(weights), np.vstack(exact), 2, Epilogue.FLOAT)
     check(device, rng, device.load_matrix(weights[:2], gated=True), np.vstack(exact[:2]), 2, Epilogue.SWIGLU)
 

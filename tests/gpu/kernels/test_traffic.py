@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from nybble.gpu.device import Epilogue, upload
-from nybble.gpu.weights import DenseWeight, Int4Weight
+from nybble.gpu.formats.dense import DenseWeight
+from nybble.gpu.formats.int4 import Int4Weight
 from nybble.tools.bench import workloads
 from support.devices import open_device
 
@@ -29,7 +30,7 @@ def test_a_matmul_reads_each_weight_once_without_bank_conflicts(group, tokens):
     weight = Int4Weight("w", words, words[:4], scales) if group else DenseWeight("w", scales.T.repeat(128, 1))
     matrix, x = device.load_matrix([weight]), upload(device, np.ones((tokens, inputs), np.float16))
     out = device.empty((tokens, outputs), np.float16)
-    kernel = "matmul_stream" if tokens <= 8 else "matmul_tiled"
+    kernel = "gemv" if tokens <= 8 else "gemm"
     read, conflicts = traffic(device, kernel, lambda: device.matmul(x, matrix, out, Epilogue.ACTIVATION))
     stored = outputs * inputs * (0.5 + 2.5 / 128 if group else 2)
     passes = 1 if tokens <= 8 else outputs // (16 * device.matmuls.plan(tokens, matrix.shape).variant.strips)

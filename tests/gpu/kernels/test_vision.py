@@ -115,7 +115,7 @@ def test_attention_on_older_cards(arch, size, reverse):
 )
 def test_the_self_check_refuses_a_wrong_kernel(monkeypatch, kernel, right, wrong):
     def compile_faulty(self, source, compile=Compiler.compile):
-        if source.file == f"{kernel}.cu":
+        if source.file == f"vision/{kernel}.cu":
             assert right in source.read()
             source = replace(source, text=source.read().replace(right, wrong))
         return compile(self, source)

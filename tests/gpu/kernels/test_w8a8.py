@@ -5,10 +5,9 @@ from functools import cache
 import numpy as np
 import pytest
 
-from nybble.gpu.cuda.records import INT8
 from nybble.gpu.cuda.tiling import MatmulProblem
 from nybble.gpu.device import Epilogue, Norm, Normed, upload
-from nybble.gpu.weights import Int8Weight
+from nybble.gpu.formats.w8a8 import W8A8, W8A8Weight
 from support.devices import NATIVE, assert_close, open_device, rounding
 from support.matmuls import rms_norm
 
@@ -18,11 +17,11 @@ KINDS = ["float16-forward", "bfloat16-reverse"]
 @cache
 def shared_device(kind):
     """The emulator takes longer to load these kernels than to run them."""
-    return open_device(kind, sms=3, rounded_inputs=1200)
+    return open_device(kind, sms=3, quantized_inputs=1200)
 
 
 def unscaled(codes):
-    return Int8Weight("w", codes.astype(np.int8), np.ones(len(codes), np.float32))
+    return W8A8Weight("w", codes.astype(np.int8), np.ones(len(codes), np.float32))
 
 
 def product(device, x, matrix):
@@ -51,8 +50,8 @@ def test_every_plan_gives_the_exact_integer_sums(kind):
             device.matmuls.prefer(problem, plan)
             np.testing.assert_array_equal(product(device, x, matrix), codes @ weights.T, str(plan))
             ran.add((plan.variant, plan.parts > 1))
-    stream, *tiles = device.matmuls.allowed[INT8]
-    assert ran == {(stream, False), *((tile, shared) for tile in tiles for shared in (False, True))}
+    gemv, *tiles = device.matmuls.allowed[W8A8]
+    assert ran == {(gemv, False), *((tile, shared) for tile in tiles for shared in (False, True))}
 
 
 @pytest.mark.parametrize("kind", NATIVE)
@@ -102,7 +101,9 @@ def test_scales_biases_and_the_norm_with_every_epilogue(kind, tokens, epilogue):
     rng, device = np.random.default_rng(2), shared_device(kind)
     codes, bias = rng.integers(-128, 128, (144, 200), np.int8), rng.standard_normal(144, np.float32)
     steps = rng.uniform(5e-4, 2e-3, 144).astype(np.float32)
-    parts = [Int8Weight("w", codes[half], steps[half], bias[half]) for half in np.split(np.arange(144), 2)]
+    parts = [
+        W8A8Weight("w", codes[half], steps[half], bias=bias[half]) for half in np.split(np.arange(144), 2)
+    ]
     residual, gain = 1e5 * rng.standard_normal((30, 200), np.float32), rng.uniform(0.5, 1.5, 200).astype("f4")
     residual[:, 3] = rng.uniform(2e6, 3e6, 30)  # the largest is positive, as a negative one would be a tie
     row_indices = rng.permutation(30)[:tokens].astype(np.int32)
@@ -131,7 +132,7 @@ def test_a_weight_is_read_once_as_one_byte(tokens):
     assert matrix.records.nbytes == 128 * 1024
     device.driver.counters.reset()
     product(device, np.ones((tokens, 1024)), matrix)
-    kernel = "matmul_stream" if tokens == 1 else "matmul_tiled"
+    kernel = "gemv" if tokens == 1 else "gemm"
     lines = device.driver.counters.by_line(kernel)
     fetched = sum(counts.bytes_read for line, counts in lines.items() if "cp.async.cg" in line)
     assert fetched == 128 * 1024 + (tokens * 1024 if tokens > 1 else 0)

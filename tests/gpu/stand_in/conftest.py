@@ -29,7 +29,7 @@ def libraries(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def stand_in(libraries, tmp_path, monkeypatch):
-    """Children find an H100, and trust it. They share our compiled code, and keep their verdicts apart."""
+    """Children find an H100, and trust it. They share our compiled code, and keep their results apart."""
     (cache := tmp_path / "cache").mkdir()
     for name in ("kernels", "emulator"):
         (cache / name).symlink_to(cache_folder(name).resolve())

@@ -14,7 +14,7 @@ from nybble.gpu.cuda.kernel import Kernels, source_of
 from nybble.gpu.driver import DeviceError
 
 driver = CudaDriver()
-kernel = Kernels(driver)[source_of("add_norm", np.dtype(np.float16))]
+kernel = Kernels(driver)[source_of("common/add_norm", np.dtype(np.float16))]
 address, pinned = driver.allocate(100), driver.allocate_pinned(101)
 
 def launch(grid=(1, 1, 1), threads=kernel.threads, shared=0, pointer=address):
@@ -81,7 +81,7 @@ def test_no_server_starts_on_a_card_that_computes_nothing(nybble, model):
 
 @pytest.mark.parametrize(
     ("kernel", "ranks", "where"),
-    [("repack_int4", 1, ""), ("attention_decode", 1, "attention_decode"), ("matmul_tiled", 2, "rank ")],
+    [("repack_int4", 1, ""), ("attention_decode", 1, "attention_decode"), ("gemm", 2, "rank ")],
 )
 def test_a_kernel_that_hangs_ends_the_start(nybble, model, kernel, ranks, where):
     done = nybble(

@@ -9,7 +9,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from nybble import NybbleError
-from nybble.gpu.weights import DenseWeight, Int4Weight, as_dense
+from nybble.gpu.formats.dense import DenseWeight, as_dense
+from nybble.gpu.formats.int4 import Int4Weight
 from nybble.models import families
 from nybble.models.checkpoint import nibbles
 from nybble.models.checkpoint.metadata import WeightMetadata
@@ -45,7 +46,7 @@ def edit(folder, changes):
 
 
 def times(x, weight):
-    """As a device would do it, rather than by `dequantized`."""
+    """As a device would do it, rather than by `dequantize`."""
     if isinstance(weight, Int4Weight):
         tensors = {"w.qweight": weight.codes, "w.qzeros": weight.zeros, "w.scales": weight.scales}
         return (x if weight.order is None else x[:, weight.order]) @ oracle.matrix(tensors, "w").T
@@ -115,7 +116,7 @@ def test_a_gptq_matrix_may_end_in_a_short_group_and_have_large_ones(tmp_path):
     config = replace(read_config(tmp_path / "wide"), intermediate=320)
     layer = open_weights(tmp_path / "wide", config).layer(0)
     assert (layer.up.group, layer.down.group) == (128, 64)
-    assert np.array_equal(layer.down.dequantized().values, oracle.matrix(tensors, down, how))
+    assert np.array_equal(layer.down.dequantize(), oracle.matrix(tensors, down, how))
 
 
 def test_a_gptq_zero_of_0_was_borrowed_for(tmp_path):

@@ -4,7 +4,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from nybble.gpu.weights import Int4Weight
+from nybble.gpu.formats.int4 import Int4Weight
 from nybble.models.checkpoint.random_weights import RandomWeights
 from nybble.models.config import read_config
 from nybble.tools.dev.synthetic.decoder import CONFIG

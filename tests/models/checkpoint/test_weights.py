@@ -6,7 +6,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from nybble import NybbleError
-from nybble.gpu.weights import DenseWeight, Int4Weight
+from nybble.gpu.formats.dense import DenseWeight
+from nybble.gpu.formats.int4 import Int4Weight
 from nybble.models.checkpoint.reader import open_weights
 from nybble.models.config import read_config
 from nybble.tools.dev.synthetic.decoder import write_checkpoint

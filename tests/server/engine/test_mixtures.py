@@ -102,7 +102,7 @@ EXPERT = "model.layers.0.block_sparse_moe.experts.2.w2"
         ({f"{EXPERT}.bias": np.ones(128, np.float16)}, r"experts\.2\.w2.* has a bias"),
         (
             {f"{EXPERT}.weight": np.ones((128, 256), np.float16)},
-            r"experts\.2\.w2.* is not quantized, and .*experts\.0\.w2.* is in 4-bit groups of 64",
+            r"experts\.2\.w2.* holds float16 weights, and .*experts\.0\.w2.* holds 4-bit .* groups of 64",
         ),
     ],
 )
@@ -116,7 +116,7 @@ def test_an_expert_unlike_the_others_is_refused_by_name(tmp_path, change, messag
         start(tmp_path, device="cpu")
 
 
-def test_too_many_visits_are_refused(tmp_path):
+def test_too_large_a_top_k_is_refused(tmp_path):
     sizes = {"num_experts": 40, "num_experts_per_tok": 33, "moe_intermediate_size": 8}
     with pytest.raises(NybbleError, match="num_experts_per_tok is 33, expected at most 32"):
         start(write_checkpoint(tmp_path, **QWEN | sizes), device="cpu")

@@ -15,8 +15,9 @@ from nybble.tools.dev import audit_rows
 from nybble.tools.dev.audit import audit
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support.devices import open_device
+from support.matmuls import G128
 
-SHAPE = MatrixShape(256, 1024, 128)
+SHAPE = MatrixShape(256, 1024, G128)
 
 
 @pytest.fixture(autouse=True)
@@ -51,14 +52,14 @@ def test_the_fastest_plan_that_is_right_is_kept_for_the_next_start(tmp_path, mon
     rows = json.loads(result.stdout)
     assert len(rows) == 5 and all("3 stages" in row["winner"] for row in rows)
     assert (rows[0]["default_us"], rows[0]["winner_us"]) == (3e6, 2e6)
-    qkv = MatrixShape(256, 128, 128)
+    qkv = MatrixShape(256, 128, G128)
     assert started().matmuls.plan(1, qkv, True).stages == 3
     assert started().matmuls.plan(2, qkv, True).stages == 4
 
 
 @pytest.mark.parametrize(
     "damage",
-    [b"", b"\xff\xfe{", b"[1]", b"[" * 100_000, b'{"KEY": 7}', b'{"KEY": "tile of 16, 99999 blocks"}'],
+    [b"", b"\xff\xfe{", b"[1]", b"[" * 100_000, b'{"KEY": 7}', b'{"KEY": "GEMM tile of 16, 99999 blocks"}'],
     ids=range(6),
 )
 def test_a_damaged_cache_is_ignored_and_then_mended(damage):

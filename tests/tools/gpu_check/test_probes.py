@@ -115,11 +115,13 @@ def test_every_wrapper_is_probed():
     def code(path):
         return re.sub(r"//.*", "", path.read_text())
 
-    header, kernels = code(SOURCE_FOLDER / "ptx.cuh"), code(Path(probes.__file__).with_suffix(".cu"))
+    header, kernels = code(SOURCE_FOLDER / "common/ptx.cuh"), code(Path(probes.__file__).with_suffix(".cu"))
     wrappers = set(re.findall(r"^(?:DEVICE|__device__)[^(]*?(\w+)\(", header, re.MULTILINE))
     assert {"mma", "wait_copies"} <= wrappers
     unprobed = wrappers - set(re.findall(r"(?<!PROBE\()\b(\w+)(?:<\d+>)?\(", kernels))
-    unprobed -= set(re.findall(r"(\w+)\(", code(SOURCE_FOLDER / "volta.cuh")))  # reached with a TIER of 70
+    unprobed -= set(
+        re.findall(r"(\w+)\(", code(SOURCE_FOLDER / "common/volta.cuh"))
+    )  # reached with a TIER of 70
     assert not unprobed, "add a kernel to tools/gpu_check/probes.cu"
     assert set(re.findall(r"^PROBE\((\w+)\)", kernels, re.MULTILINE)) == {
         probe.kernel for probe in PROBES.values()

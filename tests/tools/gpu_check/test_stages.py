@@ -113,29 +113,29 @@ def test_ranks_reports_an_overhead_that_is_more_than_the_allowance(target, monke
 def test_kernels_lists_every_variant(target):
     names = [check.name for check in kernels.checks(target)]
     assert len(set(names)) == len(names)
-    assert sum(name.startswith("matmul_") for name in names) == 2 * (4 * 5 + 4)
+    assert sum(name.startswith(("GEMV", "GEMM")) for name in names) == 2 * (4 * 5 + 4)
 
 
 def test_kernels_pass(target):
     parts = (
-        "matmul_stream for 16-bit weights, float16",
+        "GEMV for 16-bit weights, float16",
         "groups of 32 and 32 tokens, bfloat16",
         "heads of 128, bfloat16",
         "shapes: gather, add_norm and sampling, float16",
-        "matmuls for groups of 128, float16",
+        "matmuls for 4-bit weights in groups of 128, float16",
         "repeats",
         "W8A8 and 16 tokens, float16",
         "experts: routing, float16",
-        "experts: groups of 64, float16",
+        "experts: 4-bit weights in groups of 64, float16",
     )
     assert not failures(run(kernels, target, *parts))
 
 
 def test_kernels_finds_a_wrong_matmul(target):
-    card = Miscompiling("matmul_tiled", "0xea", "0xe8")
-    parts = ("groups of 128 and 16 tokens, float16", "stream for 4-bit weights in groups of 128, float16")
+    card = Miscompiling("gemm", "0xea", "0xe8")
+    parts = ("groups of 128 and 16 tokens, float16", "GEMV for 4-bit weights in groups of 128, float16")
     ((name, detail),) = failures(run(kernels, replace(target, driver=card), *parts)).items()
-    assert "tiled" in name and "times what is allowed" in detail
+    assert "GEMM" in name and "times what is allowed" in detail
 
 
 def test_repeats_find_one_result_that_is_the_previous_runs(target, monkeypatch):
@@ -193,7 +193,7 @@ def test_models_finds_what_the_self_check_cannot(target, monkeypatch):
     assert "log-probabilities" in detail
 
 
-def test_a_fallback_fails_the_model_even_if_its_verdict_was_once_cached(target, monkeypatch):
+def test_a_fallback_fails_the_model_even_if_its_result_was_once_cached(target, monkeypatch):
     monkeypatch.setattr(scoring, "PROMPT_TOKENS", (3, 2, 1))
     assert not failures(run(models, target, "llama, float16"))
     card = Miscompiling("attention_decode", "ex2.approx.ftz.f32", "abs.f32")

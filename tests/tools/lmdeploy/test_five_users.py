@@ -12,9 +12,11 @@ from nybble import GenerationConfig, TurbomindEngineConfig, pipeline
 from nybble.gpu.cuda.compiler import Compiler
 from nybble.gpu.cuda.device import sources
 from nybble.gpu.driver import SHARED_BYTES
+from nybble.gpu.formats.dense import DENSE
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support import oracle
 from support.key_bias import add_key_bias
+from support.matmuls import G128
 from support.served import served
 
 
@@ -42,7 +44,7 @@ def test_llama_2_with_awq_and_int8_kv_on_two_v100s(run, tmp_path):
     shape = {"num_key_value_heads": 2, "num_hidden_layers": 1, "max_position_embeddings": 96}
     source = write_checkpoint(tmp_path / "llama2", group_size=128, **shape)
     # Or each rank would compile them all, which with a cold cache can outlast the wait for the server.
-    Compiler(70).compile_all(sources(np.dtype(np.float16), [0, 128], 64, SHARED_BYTES[70], [16, 8]))
+    Compiler(70).compile_all(sources(np.dtype(np.float16), [DENSE, G128], 64, SHARED_BYTES[70], [16, 8]))
     run("convert llama2 llama2 --model-format awq --group-size 128 --tp 2")
     with api_server(
         "./workspace --model-format awq --tp 2 --max-batch-size 32 --session-len 96 --quant-policy 8 "

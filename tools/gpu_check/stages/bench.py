@@ -15,6 +15,7 @@ from typing import TypeVar
 import msgspec
 
 from ....gpu.cuda import cublas
+from ....gpu.formats.base import WeightFormat
 from ...bench.decode_rows import DecodeRow, breakdown_table
 from ...bench.kernel_rows import KernelRow
 from ...bench.load_report import LoadReport, format_table
@@ -22,7 +23,7 @@ from ...bench.report import BenchReport, warning_for
 from ...bench.server_process import running_server
 from ...bench.start import StartReport
 from ..check import NYBBLE, Check, CheckSkipped, Target, require
-from ..shapes import large_model
+from ..shapes import QUANTIZED_INPUT_FORMATS, large_model
 from ..targets import Measured, target_table
 
 T = TypeVar("T")
@@ -37,7 +38,10 @@ RUNS = {
         "decode --batch 1 --context 8 --steps 2 --breakdown --no-peers",
     ),
     "matmuls": tuple(f"kernels --only layer --tokens 1,8,16,64,{large}" for large in LARGE_TOKENS),
-    "W8A8": ("kernels --only layer --tokens 1,16,64,256,2048", "kernels --only qkv --tokens 1"),
+    **{
+        str(format): ("kernels --only layer --tokens 1,16,64,256,2048", "kernels --only qkv --tokens 1")
+        for format in QUANTIZED_INPUT_FORMATS
+    },
     "serve": (
         f"serve {IDS} --requests 1000 --concurrency 1000 --prompt-tokens 200 --output-tokens 180",
         f"serve {IDS} --requests 3 --concurrency 3 --prompt-tokens 8 --output-tokens 2",
@@ -69,7 +73,8 @@ def checks(target: Target) -> Iterator[Check]:
             yield Check(name + install, partial(run, target, install))
     yield Check("start", partial(_start, target))
     yield Check("targets", partial(_targets, target))
-    yield Check("W8A8", lambda: _bench(target, "W8A8", *_model(target, w8a8=True)))
+    for format in QUANTIZED_INPUT_FORMATS:
+        yield Check(str(format), partial(_in_format, target, format))
     yield Check("--batch-invariant", lambda: _bench(target, "invariant", *_model(target)))
     yield Check("batches", partial(_plotted, target, "batches"))
     yield Check("kernels", partial(_plotted, target, "kernels"))
@@ -136,8 +141,12 @@ def _titled(target: Target, text: str) -> str:
     return "\n".join(filter(None, [target.driver.card.name, warning_for(target.driver), text]))
 
 
-def _model(target: Target, *, w8a8: bool = False) -> tuple[str, ...]:
-    return str(large_model(target, w8a8=w8a8)), "--random-weights", "--device", target.device
+def _in_format(target: Target, format: WeightFormat) -> str:
+    return _bench(target, str(format), *_model(target, format))
+
+
+def _model(target: Target, format: WeightFormat | None = None) -> tuple[str, ...]:
+    return str(large_model(target, format)), "--random-weights", "--device", target.device
 
 
 def _measure(target: Target, kind: type[T], name: str, install: str, *arguments: str) -> T:

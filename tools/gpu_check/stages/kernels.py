@@ -12,15 +12,16 @@ import numpy as np
 from ....gpu.cuda import tiling
 from ....gpu.cuda.compiler import Compiler, usage
 from ....gpu.cuda.device import KernelDevice, sources
-from ....gpu.cuda.records import INT8
 from ....gpu.cuda.vision import vision_sources
+from ....gpu.formats import WEIGHT_FORMATS
+from ....gpu.formats.base import WeightFormat
+from ....gpu.formats.dense import DENSE
 from ....gpu.kv_cache import KV_BITS
 from ....gpu.sampling import Sampling
 from ....gpu.selfcheck.error import random_values
 from ....gpu.selfcheck.experts import routing_error_ratio
 from ....gpu.selfcheck.kernels import token_counts
 from ....gpu.selfcheck.vision import comparisons
-from ....gpu.weights import GROUP_SIZES
 from ....models.checkpoint.random_weights import RandomWeights
 from ....models.config import HEAD_SIZES, ModelConfig, read_config
 from ....server.engine.startup.plan.planner import GPU_STEP_TOKENS
@@ -38,9 +39,8 @@ from ..comparisons import (
     use_errors,
     variant_errors,
 )
-from ..shapes import format_name, half_types, in_format, large_model, mixtures
+from ..shapes import half_types, in_format, large_model, mixtures
 
-GROUPS = (0, INT8, *GROUP_SIZES)
 SMALL_VOCAB = 512  # where the head is not the subject, since a real one takes seconds to load
 
 Open = Callable[[], KernelDevice]  # a check opens its device when it runs, and shares it with later ones
@@ -62,8 +62,8 @@ def checks(target: Target) -> Iterator[Check]:
         }
         device = ragged[RAGGED.head_size]
         yield compare(f"gather, add_norm and sampling, {half.name}", device, other_errors)
-        for group in GROUPS:
-            for variant in tiling.variants(group, driver.card.shared_bytes):
+        for format in WEIGHT_FORMATS:
+            for variant in tiling.variants(format, driver.card.shared_bytes):
                 yield compare(f"{variant}, {half.name}", device, partial(variant_errors, variant=variant))
         errors = partial(_vision_errors, rows=1025 if target.on_gpu else 70)
         yield compare(f"the vision encoder's kernels, {half.name}", device, errors)
@@ -73,22 +73,22 @@ def checks(target: Target) -> Iterator[Check]:
             )
 
     for half in half_types(driver.card):
-        device = cache(partial(KernelDevice, driver, half, capacity_for(in_format(config, INT8), rows)))
+        device = cache(partial(KernelDevice, driver, half, capacity_for(config, rows, any_format=True)))
         yield compare(f"{large}: gather, add_norm and sampling, {half.name}", device, other_errors)
         yield compare(f"{large}: attention, {half.name}", device, partial(attention_errors, context=context))
-        for group in GROUPS:
-            errors = partial(_model_errors, config=config, group=group)
-            yield compare(f"{large}: matmuls for {format_name(group)}, {half.name}", device, errors)
+        for format in WEIGHT_FORMATS:
+            errors = partial(_model_errors, config=config, format=format)
+            yield compare(f"{large}: matmuls for {format}, {half.name}", device, errors)
         for name, prepare in _between_blocks(config, context).items():
             yield Check(
                 f"{large}: repeats of {name}, {half.name}", partial(_repeat, device, prepare, repeats)
             )
     for (name, mixture), half in product(mixtures(config, target.on_gpu).items(), half_types(driver.card)):
-        device = cache(partial(KernelDevice, driver, half, capacity_for(in_format(mixture, INT8), rows)))
+        device = cache(partial(KernelDevice, driver, half, capacity_for(mixture, rows, any_format=True)))
         yield compare(f"{name} experts: routing, {half.name}", device, _routing_errors)
-        for group in (0, INT8, 64):
-            errors = partial(_model_errors, config=mixture, group=group)
-            yield compare(f"{name} experts: {format_name(group)}, {half.name}", device, errors)
+        for format in (each for each in WEIGHT_FORMATS if each.group_size in (None, 64)):
+            errors = partial(_model_errors, config=mixture, format=format)
+            yield compare(f"{name} experts: {format}, {half.name}", device, errors)
 
 
 def _compile_all(target: Target) -> str:
@@ -98,7 +98,7 @@ def _compile_all(target: Target) -> str:
         source
         for half, size in product(half_types(card), HEAD_SIZES)
         for source in (
-            *sources(half, GROUPS, size, card.shared_bytes, KV_BITS),
+            *sources(half, WEIGHT_FORMATS, size, card.shared_bytes, KV_BITS),
             *vision_sources(half, [size], card.arch),
         )
     }
@@ -110,14 +110,14 @@ def _compile_all(target: Target) -> str:
     return f"{len(binaries)} kernels for sm_{card.arch}, with no spills"
 
 
-def _model_errors(device: KernelDevice, config: ModelConfig, group: int) -> Errors:
+def _model_errors(device: KernelDevice, config: ModelConfig, format: WeightFormat) -> Errors:
     """A layer and the head, in each way that the launcher would run them."""
-    vocab_size = SMALL_VOCAB if group or config.experts else config.vocab_size
+    vocab_size = SMALL_VOCAB if format != DENSE or config.experts else config.vocab_size
     config = replace(
-        in_format(config, group), dtype=device.dtype.name, vocab_size=vocab_size, tied_embeddings=True
+        in_format(config, format), dtype=device.dtype.name, vocab_size=vocab_size, tied_embeddings=True
     )
     errors = Errors()
-    device.matmuls.start(device.driver, [group])
+    device.matmuls.start(device.driver, [format])
     with device.scratch():
         for use in matmul_uses(device, config, RandomWeights(config), device.capacity).values():
             if use.routing:

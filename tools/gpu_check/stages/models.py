@@ -35,7 +35,7 @@ from ..scoring import (
     self_check_must_pass,
 )
 from ..server import serving
-from ..shapes import older_archs
+from ..shapes import QUANTIZED_INPUT_FORMATS, older_archs
 
 _WIDE: dict[str, Any] = {"hidden_size": 256, "head_dim": 128}
 _QWEN: dict[str, Any] = {"model_type": "qwen2", "vocab_size": 333}
@@ -45,7 +45,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "llama, AWQ 64, float16": {"group_size": 64, "intermediate_size": 1088, "shards": 2},
     "qwen2, bfloat16": {"dtype": "bfloat16", "tie_word_embeddings": True, **_QWEN},
     "qwen2, AWQ 32, float16": {"group_size": 32, "intermediate_size": 224, **_QWEN, **_WIDE},
-    # A token visits every expert, so that no near tie in the router can send it apart from the CPU.
+    # Top-k takes every expert, so that no near tie in the router can make it differ from the CPU.
     "mixtral, AWQ 64, float16": {"model_type": "mixtral", "group_size": 64, "num_experts_per_tok": 4},
     "mistral, a window, heads of 80, act-order": {
         "model_type": "mistral",
@@ -54,7 +54,10 @@ MODELS: dict[str, dict[str, Any]] = {
         "num_attention_heads": 8,
         "quantization_config": FORMATS["gptq-act-order"],
     },
-    "llama, W8A8, float16": {"quantization_config": FORMATS["w8a8"]},
+    **{
+        f"llama, {format}, float16": {"quantization_config": FORMATS[format.name]}
+        for format in QUANTIZED_INPUT_FORMATS
+    },
 }
 INVARIANT: dict[str, KvCacheName] = {"llama, AWQ 64, float16": "auto", "mixtral, AWQ 64, float16": "int4"}
 

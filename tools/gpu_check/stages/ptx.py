@@ -26,20 +26,20 @@ def checks(target: Target) -> Iterator[Check]:
     builds = [(half, arch) for half, arch in builds if half in half_types(card)]
     for (name, probe), (half, arch) in product(PROBES.items(), builds):
         exact = not probe.relative and not probe.absolute
-        verdict = "the emulator's bits" if exact else "within rounding of the emulator"
+        summary = "the emulator's bits" if exact else "within rounding of the emulator"
         title = f"{name}, {half.name}" + (f", as sm_{arch}" if arch else "")
-        yield Check(title, partial(_compare, target, device, emulator, name, half, arch, verdict))
+        yield Check(title, partial(_compare, target, device, emulator, name, half, arch, summary))
 
 
 def _compare(
-    target: Target, device: Open, emulator: Open, name: str, half: Half, arch: int | None, verdict: str
+    target: Target, device: Open, emulator: Open, name: str, half: Half, arch: int | None, summary: str
 ) -> str:
     probe = PROBES[name]
     got, key = probe.run(*device(), half, arch), f"{name}.{f'sm_{arch}' if arch else half.name}"
     _save(target, {f"{key}.in": probe.inputs(half), f"{key}.out": got})
     if finding := probe.disagreement(got, probe.run(*emulator(), half, arch), half):
         raise CheckFailed(finding)
-    return verdict
+    return summary
 
 
 def _with_memory(driver: Driver) -> tuple[Driver, Memory]:

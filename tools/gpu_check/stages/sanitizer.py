@@ -19,6 +19,8 @@ from ....gpu.choice import open_driver
 from ....gpu.cuda import tiling
 from ....gpu.cuda.device import KernelDevice
 from ....gpu.driver import Driver
+from ....gpu.formats.dense import DENSE
+from ....gpu.formats.int4 import Int4Format
 from ....gpu.kv_cache import KV_BITS
 from ..check import Check, CheckFailed, CheckSkipped, Target
 from ..comparisons import RAGGED, attention_errors, judge, other_errors, variant_errors
@@ -72,11 +74,12 @@ def _find_sanitizer() -> str:
 
 def run_small_shapes(driver: Driver) -> None:
     """Each tiling with 4-bit and 16-bit weights, and each head size. The types share their addressing."""
-    for half, group, head_size in zip(cycle(half_types(driver.card)), (128, 0), (128, 64), strict=False):
+    formats = (Int4Format(128), DENSE)
+    for half, format, head_size in zip(cycle(half_types(driver.card)), formats, (128, 64), strict=False):
         device = KernelDevice(driver, half, replace(RAGGED, head_size=head_size))
-        device.load_kernels({0, group}, KV_BITS)
+        device.load_kernels({DENSE, format}, KV_BITS)
         errors = other_errors(device) | attention_errors(device, context=260)
-        for variant in tiling.variants(group, driver.card.shared_bytes):
+        for variant in tiling.variants(format, driver.card.shared_bytes):
             errors |= variant_errors(device, variant)
         print(f"{half.name}: {judge(errors)}", flush=True)
 

@@ -40,7 +40,7 @@ struct Attend {
     const int64_t count = *row_count, group = heads / kv_heads;
     threads.each(count, [&](int64_t row) { append(row); });
 
-    // A KV head's query heads go together, unless that leaves too few tasks to share out.
+    // A KV head's query heads go together, unless that leaves too few tasks for the threads.
     int64_t together = min<int64_t>(group, QUERIES);
     while (group % together || (together > 1 && count * heads / together < threads.count())) together--;
     const int64_t tokens = QUERIES / together;
@@ -67,13 +67,13 @@ struct Attend {
     return qkv + (row * (heads + 2 * kv_heads) + head) * size;
   }
 
-  void rotate(int64_t row, int64_t head, float* __restrict turned) const {
+  void rotate(int64_t row, int64_t head, float* __restrict rotated) const {
     const int64_t position = rows[row].position + (rope_starts ? rope_starts[rows[row].slot] : 0),
                   half = size / 2;
-    const float *x = head_of(row, head), *turns = rope + position * size;
+    const float *x = head_of(row, head), *cos_sin = rope + position * size;
     for (int64_t at = 0; at < half; at++) {
-      turned[at] = x[at] * turns[2 * at] - x[at + half] * turns[2 * at + 1];
-      turned[at + half] = x[at + half] * turns[2 * at] + x[at] * turns[2 * at + 1];
+      rotated[at] = x[at] * cos_sin[2 * at] - x[at + half] * cos_sin[2 * at + 1];
+      rotated[at + half] = x[at + half] * cos_sin[2 * at] + x[at] * cos_sin[2 * at + 1];
     }
   }
 

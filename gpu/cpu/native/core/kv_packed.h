@@ -1,4 +1,4 @@
-// The 8-bit and 4-bit KV formats. Bytes: cuda_src/kv_packed.cuh. Reference: gpu/cpu/packed_kv.py.
+// The 8-bit and 4-bit KV formats. Bytes: cuda_src/attention/kv_packed.cuh. Reference: gpu/cpu/packed_kv.py.
 #pragma once
 
 #include <cmath>
@@ -107,7 +107,7 @@ struct PackedHead {
     }
   }
 
-  // Sixteen levels leave the extremes a little outside, and are fitted by least squares.
+  // Sixteen levels clip the extremes a little, and are fitted by least squares.
   Floats fit(const float* x, float* codes) const {
     Floats highs = floats(x), lows = floats(x);
     for (int at = LANES; at < size; at += LANES)

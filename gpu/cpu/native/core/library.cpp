@@ -1,12 +1,13 @@
 // What Python calls. A program is a run of operations, each an entry point, a count of words, and then those
 // words: the fields of its struct in order, all of 8 bytes. See ../library.py.
 //
-// To read in order: simd.h, strips.h, inputs.h, tiles.h and matmul.h; then softmax.h and attention.h.
+// To read in order: simd.h, strips.h, inputs.h, tiles.h, formats/ and matmul.h; then softmax.h and attention.h.
 
 #include "attention.h"
+#include "formats/dense.h"
+#include "formats/int4.h"
+#include "formats/w8a8.h"
 #include "matmul.h"
-
-#define EXPORT extern "C" __attribute__((visibility("default")))
 
 using Entry = void (*)(Threads&, const uint64_t*);
 

@@ -19,7 +19,7 @@ struct Matmul {
   const float* x;
   const int32_t* row_indices;  // the row of x for each row of out, or null
   Norm norm;
-  const Bundle* bundles;  // null for a single matrix
+  const ExpertTile* expert_tiles;  // null for a single matrix
   const float* bias;
   Epilogue epilogue;
   float* out;
@@ -28,25 +28,25 @@ struct Matmul {
   int64_t workspace_bytes;
 
   void run(Threads& threads) const {
-    const Bundle whole = {0, 0, int32_t(rows), 1};
-    const Bundle *bundle = bundles ? bundles : &whole, *end = bundle + bundle->total;
-    const int64_t live = bundle < end ? end[-1].first + end[-1].tokens : 0;
+    const ExpertTile whole = {0, 0, int32_t(rows), 1};
+    const ExpertTile *next = expert_tiles ? expert_tiles : &whole, *end = next + next->total;
+    const int64_t live = next < end ? end[-1].first + end[-1].tokens : 0;
     if (!live) return;
-    const Kernel& kernel = KERNELS[int(matrix.format)];
-    const int64_t stride = kernel.input_bytes(matrix), strips = matrix.strip_count();
+    const Format& format = *matrix.format;
+    const int64_t stride = format.input_bytes(matrix), strips = matrix.strip_count();
     const int64_t at_once = ceil_div(live, ceil_div(live, workspace_bytes / stride));
 
     for (int64_t first = 0; first < live; first += at_once) {
       const int64_t stop = min(first + at_once, live);
       threads.each(stop - first, [&](int64_t index) {
         const float* row = x + (row_indices ? row_indices[first + index] : first + index) * matrix.inputs;
-        kernel.prepare(matrix, norm.of(row, matrix.inputs), workspace + index * stride);
+        format.prepare(matrix, norm.of(row, matrix.inputs), workspace + index * stride);
       });
-      while (bundle->first + bundle->tokens <= first) bundle++;
+      while (next->first + next->tokens <= first) next++;
       int64_t count = 1;
-      while (bundle + count < end && bundle[count].first < stop) count++;
+      while (next + count < end && next[count].first < stop) count++;
       threads.each(count * strips, [&](int64_t task) {
-        const Bundle& own = bundle[task / strips];
+        const ExpertTile& own = next[task / strips];
         int64_t from = max<int64_t>(own.first, first), to = min<int64_t>(own.first + own.tokens, stop);
         multiply(own.expert, task % strips, from, to, workspace + (from - first) * stride, stride);
       });
@@ -55,16 +55,16 @@ struct Matmul {
 
   void multiply(int64_t expert, int64_t index, int64_t from, int64_t to, const uint8_t* inputs,
                 int64_t stride) const {
-    const Kernel& kernel = KERNELS[int(matrix.format)];
+    const Format& format = *matrix.format;
     const uint8_t* strip = matrix.strips + expert * matrix.expert_bytes + index * matrix.strip_bytes;
-    const int64_t tiles = ceil_div(to - from, kernel.max_tokens);
+    const int64_t tiles = ceil_div(to - from, format.max_tokens);
     alignas(64) float sums[MAX_TILE_TOKENS][STRIP];
     for (int64_t tile = 0, row = from; tile < tiles; tile++) {
       // One tile reads just ahead of itself. Several share the fetching of the next strip.
       int64_t ahead = tiles == 1 ? PREFETCH_BYTES : matrix.strip_bytes + matrix.strip_bytes * tile / tiles;
       Prefetch prefetch = {uintptr_t(strip) + ahead, uint64_t(ceil_div(64, tiles))};
       int64_t tokens = ceil_div(to - row, tiles - tile);
-      kernel.tiles[tokens - 1](matrix, {strip, inputs + (row - from) * stride, stride, prefetch, sums});
+      format.tiles[tokens - 1](matrix, {strip, inputs + (row - from) * stride, stride, prefetch, sums});
       for (int64_t token = 0; token < tokens; token++, row++)
         finish(sums[token], index, out + row * out_width);
     }

@@ -1,4 +1,4 @@
-// Operations on one row at a time: the norms, and the rearranging of columns. References: gpu/cpu.
+// Operations on one row at a time: RMSNorm, QK norm and the permutation of columns. References: gpu/cpu.
 #pragma once
 
 #include <cmath>
@@ -62,7 +62,7 @@ struct PrepareHeads {
 
   void run(Threads& threads) const {
     const int64_t all = heads + 2 * kv_heads;
-    const float lengthening = sqrtf(float(padded_size) / size);
+    const float query_scale = sqrtf(float(padded_size) / size);
     threads.each(rows, [&](int64_t row) {
       for (int64_t head = 0; head < all; head++) {
         Norm own = norm;
@@ -72,7 +72,7 @@ struct PrepareHeads {
         memset(padded, 0, padded_size * sizeof(float));
         input.copy(0, size / 2, padded);
         input.copy(size / 2, size / 2, padded + padded_size / 2);
-        for (int64_t at = 0; head < heads && at < padded_size; at++) padded[at] *= lengthening;
+        for (int64_t at = 0; head < heads && at < padded_size; at++) padded[at] *= query_scale;
       }
     });
   }

@@ -11,6 +11,7 @@
 #include <immintrin.h>
 #endif
 
+#define EXPORT extern "C" __attribute__((visibility("default")))
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 

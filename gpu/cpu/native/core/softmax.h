@@ -16,7 +16,7 @@ struct Query {
   float top;                    // the highest score so far
   int from, to;                 // the tokens of the present page that it sees
 
-  void soften(int first, int stop, int size) {
+  void softmax(int first, int stop, int size) {
     Floats tops = splat(top);
     for (int token = first; token < stop; token += LANES) {
       Ints tokens = lane_numbers() + token;
@@ -53,7 +53,7 @@ struct PageHalf {
   UNROLL for (int each = 0; each < 4; each++) UNROLL for (int query = 0; query < COUNT; query++)
 
 template <class T, int COUNT>
-void weigh(Query* queries, const PageHalf keys) {
+void score(Query* queries, const PageHalf keys) {
   const int first = queries[0].from / LANES * LANES, stop = queries[COUNT - 1].to;
   for (int token = first; token < stop; token += LANES) {
     Floats fours[COUNT][LANES / 4];  // four keys' products, each spread over a quarter of the lanes
@@ -71,7 +71,7 @@ void weigh(Query* queries, const PageHalf keys) {
     for (int query = 0; query < COUNT; query++)
       put(queries[query].weights + token, fold<LANES / 4>(fours[query]));
   }
-  for (int query = 0; query < COUNT; query++) queries[query].soften(first, stop, keys.size);
+  for (int query = 0; query < COUNT; query++) queries[query].softmax(first, stop, keys.size);
 }
 
 template <class T, int COUNT>
@@ -96,6 +96,6 @@ void mix(Query* queries, const PageHalf values) {
 template <class T, int COUNT = MAX_QUERIES>
 void read_half(Role role, Query* queries, int count, PageHalf heads) {
   for (; count >= COUNT; queries += COUNT, count -= COUNT, heads.upcoming_bytes = 0)
-    role == KEY ? weigh<T, COUNT>(queries, heads) : mix<T, COUNT>(queries, heads);
+    role == KEY ? score<T, COUNT>(queries, heads) : mix<T, COUNT>(queries, heads);
   if constexpr (COUNT > 1) read_half<T, COUNT - 1>(role, queries, count, heads);
 }

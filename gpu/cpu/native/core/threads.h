@@ -1,4 +1,4 @@
-// A pool of threads for loops that last microseconds.
+// A work-stealing thread pool for loops that last microseconds.
 //
 // Each thread has a run of a loop's tasks, so that it streams through neighbouring weights. When that is done
 // it steals from the ends of the others' runs. There is no barrier: a loop is over when its tasks are, so a
@@ -15,14 +15,14 @@
 
 class Threads {
  public:
-  static constexpr int MOST = 1024;
+  static constexpr int MAX_THREADS = 1024;
 
   // Of those wanted, the caller is one. If the system refuses some, there are fewer.
   explicit Threads(int wanted) {
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, 1 << 20);  // attention keeps its tile there
-    for (; count_ < min(wanted, MOST); count_++) {
+    for (; count_ < min(wanted, MAX_THREADS); count_++) {
       Worker& worker = workers_[count_];
       worker.pool = this;
       if (pthread_create(&worker.thread, &attributes, serve, &worker)) break;
@@ -140,5 +140,5 @@ class Threads {
   alignas(128) std::atomic<int64_t> unfinished_{0};
   pthread_mutex_t mutex_ = PTHREAD_MUTEX_INITIALIZER;
   pthread_cond_t woken_ = PTHREAD_COND_INITIALIZER;
-  Worker workers_[MOST];
+  Worker workers_[MAX_THREADS];
 };

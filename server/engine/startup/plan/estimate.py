@@ -15,9 +15,9 @@ from .....gpu.cuda.records import min_staging_bytes
 from .....gpu.cuda.tiling import CROSSOVER
 from .....gpu.device import Capacity
 from .....gpu.driver import Card
+from .....gpu.formats.base import blank
 from .....gpu.kv_cache import PLAIN, KvFormat
 from .....gpu.spans import VERIFY_ROWS, Limits, pages_for
-from .....gpu.weights import blank
 from .....models import layers
 from .....models.decoder import Decoder, Loaded
 from .....models.sharding import Shard
@@ -26,8 +26,8 @@ from .....models.weights import ModelWeights
 from ...runner import Runner, buckets
 from .device_info import CUBLAS_BYTES, SPARE_BYTES, DeviceInfo, held_bytes
 
-# The most launches that each part adds to a graph. Routing and W8A8's rounding are on top of a layer's own.
-LAYER_LAUNCHES, COLLECTIVE_LAUNCHES, ROUTING_LAUNCHES, ROUNDING_LAUNCHES = 9, 3, 4, 4
+# The most launches that each part adds to a graph. Routing and activation quantization come on top.
+LAYER_LAUNCHES, COLLECTIVE_LAUNCHES, ROUTING_LAUNCHES, QUANTIZE_LAUNCHES = 9, 3, 4, 4
 CHECK_PAGES, CHECK_ROWS = 16, 256  # the most that the self-check and the KV statistics use
 ENCODER_CHECK_BYTES = 2 << 20
 ENCODER_LAUNCHES = 40  # for each layer: its 12 at most, and ample room for the embedding and the connector
@@ -115,9 +115,9 @@ class MemoryEstimator:
             needs += [ENCODER_CHECK_BYTES] if config.vision else []
             uses = {(loaded.head.shape, capacity.samples), *self._encoder_uses}
             for layer in loaded.layers:
-                places = capacity.rows * (capacity.chosen if layer.router else 1)
+                sorted_rows = capacity.rows * (capacity.top_k if layer.router else 1)
                 uses |= {(each.shape, capacity.rows) for each in (layer.qkv, layer.o, layer.router) if each}
-                uses |= {(layer.gate_up.shape, places), (layer.down.shape, places)}
+                uses |= {(layer.gate_up.shape, sorted_rows), (layer.down.shape, sorted_rows)}
             for shape, rows in uses:
                 needs += [4 * rows * (shape.inputs + shape.outputs), min_staging_bytes(shape)]
         return max(needs) + (1 << 20)
@@ -130,7 +130,9 @@ class MemoryEstimator:
         graphs = sum(len(buckets(min(most, limits.graph_rows))) for most in kinds)
         launches = LAYER_LAUNCHES + 2 * COLLECTIVE_LAUNCHES * (ranks > 1)
         launches += ROUTING_LAUNCHES * bool(self._rank.shard.model.experts)
-        launches += ROUNDING_LAUNCHES * any(layer.down.rounds_input for layer in self._loaded.layers)
+        launches += QUANTIZE_LAUNCHES * any(
+            layer.down.format.quantizes_input for layer in self._loaded.layers
+        )
         graph_bytes = graphs * len(self._loaded.layers) * launches * device_info.card.graph_launch_bytes
         if vision := self._rank.shard.model.vision:
             graph_bytes += vision.layers * ENCODER_LAUNCHES * device_info.card.graph_launch_bytes

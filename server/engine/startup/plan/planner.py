@@ -12,6 +12,7 @@ import numpy as np
 from ..... import NybbleError
 from .....gpu.collective import Collective
 from .....gpu.driver import BFLOAT16_ARCH, Card
+from .....gpu.formats.int4 import group_within
 from .....gpu.kv_cache import PLAIN
 from .....gpu.spans import MAX_DRAFTS, PAGE_TOKENS, Limits, pages_for
 from .....models.config import DTYPES, ModelConfig
@@ -231,7 +232,7 @@ def _within_share(rank: RankMemory, kv_share: float | None) -> RankMemory:
 
 def _form(shard: Shard) -> object:
     """All that a shard's size depends on. Where it cuts a matrix decides the size of its groups."""
-    groups = [shard.cut(role).group_within(shard.model.group_size) for role in ("o", "down")]
+    groups = [group_within(shard.cut(role), shard.model.group_size) for role in ("o", "down")]
     experts = shard.model.experts
     channels = shard.channels if experts and experts.dense_layers else len(shard.channels)
     return len(shard.heads), len(shard.kv_heads), channels, *groups

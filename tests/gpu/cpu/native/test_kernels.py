@@ -13,12 +13,14 @@ import pytest
 from nybble.gpu.cpu.native import device as native
 from nybble.gpu.cpu.native import matrix as strips
 from nybble.gpu.device import Epilogue, Norm, Normed, upload, upload_batch
+from nybble.gpu.formats.base import Cut
+from nybble.gpu.formats.dense import DENSE, DenseWeight
+from nybble.gpu.formats.int4 import Int4Weight
 from nybble.gpu.kv_cache import KvFormat, LayerCache
 from nybble.gpu.spans import Span
 from nybble.gpu.tables import Tables
-from nybble.gpu.weights import Cut, DenseWeight, Int4Weight
 from support.devices import NATIVE, assert_close, open_device
-from support.matmuls import awq_words, check, make_weight, rms_norm
+from support.matmuls import G32, G64, G128, awq_words, check, make_weight, rms_norm
 
 TESTS = Path(__file__).parents[3]
 every_isa = pytest.mark.parametrize("isa", NATIVE)
@@ -54,24 +56,24 @@ def test_every_code_and_zero_point_with_inputs_that_fill_a_sum_of_16_bits(isa):
 
 
 @every_isa
-@pytest.mark.parametrize("group", [32, 128])
-def test_four_huge_inputs_cost_the_others_no_precision(isa, group):
+@pytest.mark.parametrize("format", [G32, G128], ids=str)
+def test_four_huge_inputs_cost_the_others_no_precision(isa, format):
     """With them in its scale, a block would round all its other inputs to nothing."""
     rng, device = np.random.default_rng(0), open_device(isa)
-    (weight, exact), x = make_weight(rng, 40, 256, group, bias=False), rng.standard_normal((64, 256))
+    (weight, exact), x = make_weight(rng, 40, 256, format, bias=False), rng.standard_normal((64, 256))
     for row in range(64):  # they move through every place in a block, and two share one
         x[row, [row, row + 64, row + 128, (row ^ 1) + 128]] = 2000, -900, 500, -3000
     assert_close(product(device, x, device.load_matrix([weight])), x @ exact[:, :-1].T, 0.04)
 
 
 @every_isa
-@pytest.mark.parametrize("groups", [(0, 0, 0), (32, 32, 32), (64, 0, 32)])
-def test_a_matrix_in_many_pieces_times_more_rows_than_the_workspace_holds(isa, groups, monkeypatch):
+@pytest.mark.parametrize("formats", [(DENSE, DENSE, DENSE), (G32, G32, G32), (G64, DENSE, G32)], ids=str)
+def test_a_matrix_in_many_pieces_times_more_rows_than_the_workspace_holds(isa, formats, monkeypatch):
     """Parts end inside strips, and are cut from larger weights, as a rank's are."""
     monkeypatch.setattr(strips, "PIECE_WEIGHTS", 1)
     monkeypatch.setattr(native, "WORKSPACE_BYTES", 3000)
     rng, device, cut = np.random.default_rng(5), open_device(isa), Cut(range(8, 272), range(64, 256))
-    weights, exact = zip(*(make_weight(rng, 280, 320, group) for group in groups), strict=True)
+    weights, exact = zip(*(make_weight(rng, 280, 320, format) for format in formats), strict=True)
     weights, exact = [each.cut(cut) for each in weights], [it[8:272, [*cut.inputs, -1]] for it in exact]
     check(device, rng, device.load_matrix(weights), np.vstack(exact), 41, Epilogue.RESIDUAL)
     gated = device.load_matrix(weights[:2], gated=True)
@@ -80,10 +82,10 @@ def test_a_matrix_in_many_pieces_times_more_rows_than_the_workspace_holds(isa, g
 
 
 @every_isa
-@pytest.mark.parametrize("group", [0, 64])
-def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(isa, group):
+@pytest.mark.parametrize("format", [DENSE, G64], ids=str)
+def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(isa, format):
     rng, results = np.random.default_rng(0), set()
-    weight, x = make_weight(rng, 200, 448, group)[0], rng.standard_normal((23, 448))
+    weight, x = make_weight(rng, 200, 448, format)[0], rng.standard_normal((23, 448))
     for threads in (1, 5):
         device = open_device(isa, threads=threads)
         matrix = device.load_matrix([weight, weight], gated=True)
@@ -94,11 +96,11 @@ def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(isa, group):
 
 
 @every_isa
-@pytest.mark.parametrize("group", [0, 64])
+@pytest.mark.parametrize("format", [DENSE, G64], ids=str)
 @pytest.mark.parametrize("epilogue", [Epilogue.FLOAT, Epilogue.SWIGLU])
-def test_an_input_that_is_not_finite_spoils_all_of_its_own_row_and_no_other(isa, group, epilogue):
+def test_an_input_that_is_not_finite_spoils_all_of_its_own_row_and_no_other(isa, format, epilogue):
     rng, device = np.random.default_rng(0), open_device(isa)
-    matrix = device.load_matrix([make_weight(rng, 40, 128, group)[0] for _ in range(2)], gated=True)
+    matrix = device.load_matrix([make_weight(rng, 40, 128, format)[0] for _ in range(2)], gated=True)
     x = rng.standard_normal((6, 128))
     x[0, :9], x[1, 127], x[2, 37], x[3], x[4] = np.nan, np.inf, -np.inf, 0, 1e-42
     finite = np.isfinite(product(device, x, matrix, epilogue))

@@ -17,7 +17,7 @@ from nybble.gpu.cpu.native.device import NativeDevice
 from nybble.gpu.cpu.native.library import KernelLibrary
 from nybble.gpu.cxx import CompileError
 from nybble.gpu.sampling import Sampling
-from nybble.gpu.selfcheck import result_cache as verdict
+from nybble.gpu.selfcheck import result_cache
 from nybble.gpu.spans import Span
 from nybble.server.engine.ipc.messages import EngineOptions
 from nybble.server.engine.startup import cpu
@@ -120,10 +120,10 @@ def test_loading_leaves_little_of_the_file_in_memory(tmp_path, overrides):
     script = f"""
 import re
 from nybble.gpu.cpu.native import matrix
-from nybble.gpu.selfcheck.result_cache import Verdict
+from nybble.gpu.selfcheck.result_cache import SelfCheckResult
 from nybble.server.engine.startup.start import EngineOptions, start_runner
 def peak(): return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
-matrix.PIECE_WEIGHTS, Verdict.passed_before, before = 1 << 20, lambda _: True, peak()
+matrix.PIECE_WEIGHTS, SelfCheckResult.passed_before, before = 1 << 20, lambda _: True, peak()
 start_runner(EngineOptions(folder={str(tmp_path)!r}, device="cpu", kv_tokens=64))
 print(peak() - before)
 """
@@ -131,9 +131,9 @@ print(peak() - before)
     assert 0.8 < grown / (tmp_path / "model.safetensors").stat().st_size < 1.5
 
 
-def test_a_verdict_holds_only_for_the_kv_formats_that_were_checked(folder, monkeypatch):
+def test_a_self_check_result_holds_only_for_the_kv_formats_that_were_checked(folder, monkeypatch):
     checked = []
-    monkeypatch.setattr(verdict, "cache_folder", lambda _: folder.parent / "verdicts")
+    monkeypatch.setattr(result_cache, "cache_folder", lambda _: folder.parent / "self-checks")
     monkeypatch.setattr(startup, "check_native", lambda *given: checked.append(given[4]))
     for kv_cache in ("auto", "auto", "int8"):
         start(folder, kv_cache=kv_cache)
@@ -241,10 +241,10 @@ def test_a_wrong_kernel_refuses_the_start(tmp_path, operation, field, wrong, sub
 
     encode = KernelLibrary.encode
     monkeypatch.setattr(KernelLibrary, "encode", faulty)
-    monkeypatch.setattr(verdict, "cache_folder", lambda _: tmp_path / "verdicts")
+    monkeypatch.setattr(result_cache, "cache_folder", lambda _: tmp_path / "self-checks")
     with pytest.raises(NybbleError, match=f"kernels, .*{subject}.* differs from NumPy.*--dtype float32"):
         start(write_checkpoint(tmp_path / "model", group_size=64, **MIXTURE))
-    assert not (tmp_path / "verdicts").exists()
+    assert not (tmp_path / "self-checks").exists()
 
 
 @pytest.mark.parametrize(

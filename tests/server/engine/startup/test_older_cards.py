@@ -16,6 +16,7 @@ from nybble.server.engine.ipc.messages import EngineOptions
 from nybble.server.engine.startup.start import start_runner
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from nybble.tools.dev.synthetic.formats import FORMATS
+from support.matmuls import G128
 from support.scoring import worst_error
 
 MODELS = {
@@ -46,13 +47,13 @@ def test_each_format_matches_the_oracle(tmp_path, caplog, arch, model):
 
 
 def test_turing_multiplies_on_tensor_cores_and_a_v100_does_one_token_without_shuffles(tmp_path):
-    assert "m16n8k8" in Compiler(75).compile(Gemv(128).source(np.dtype(np.float16))).ptx
+    assert "m16n8k8" in Compiler(75).compile(Gemv(G128).source(np.dtype(np.float16))).ptx
     driver, folder = EmulatedDriver(arch=70), write_checkpoint(tmp_path, num_hidden_layers=1, group_size=128)
     runner, _ = start(folder, driver)
     driver.counters.reset()
     worst_error(runner, folder, prompt_lengths=(1,))
-    assert "matmul_tiled" not in driver.counters.by_kernel()
-    assert not [line for line in driver.counters.by_line("matmul_stream") if "mma" in line]
+    assert "gemm" not in driver.counters.by_kernel()
+    assert not [line for line in driver.counters.by_line("gemv") if "mma" in line]
 
 
 def test_what_an_older_card_cannot_do_is_refused_with_the_remedy(tmp_path, monkeypatch):

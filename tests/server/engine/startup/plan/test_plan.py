@@ -10,6 +10,7 @@ from nybble import NybbleError
 from nybble.gpu.cuda import cublas, records
 from nybble.gpu.cuda.kernel import Kernel
 from nybble.gpu.emulator.driver import EmulatedDriver
+from nybble.gpu.formats.dense import DENSE
 from nybble.gpu.sampling import Sampling
 from nybble.models.checkpoint.reader import open_weights
 from nybble.models.config import read_config
@@ -21,6 +22,7 @@ from nybble.tools.cli import nybble
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support.devices import EMULATED, AsGpu, open_device
 from support.key_bias import add_key_bias
+from support.matmuls import G128
 from support.scoring import worst_error
 
 # The published sizes of Qwen2-72B, whose MLP has 231 groups.
@@ -150,7 +152,7 @@ def test_loading_holds_about_one_staging_buffer_on_the_host(tmp_path, monkeypatc
     folder = write_checkpoint(tmp_path, group_size=128, hidden_size=4096, intermediate_size=1024, head_dim=64)
     config, device = read_config(folder), open_device(EMULATED[0])
     weights = open_weights(folder, config)
-    device.kernels.load(records.repack_source(device.dtype, group) for group in (0, 128))
+    device.kernels.load(records.repack_source(device.dtype, format) for format in (DENSE, G128))
     device.driver.copy_to_device = lambda *_: None
     monkeypatch.setattr(Kernel, "launch", lambda *_, **__: None)
     tracemalloc.start()

@@ -1,0 +1,136 @@
+// What decode and prefill attention share: a warp's online softmax (Milakov and Gimelshein, 2018, arXiv:1805.02867)
+// over tiles of keys, on the tensor cores, as in FlashAttention (Dao et al., 2022, arXiv:2205.14135).
+#pragma once
+#include "attention/kv_cache.cuh"
+
+// Scores are kept in base 2: log2(e) / sqrt(HEAD).
+constexpr float SCORE_SCALE = LOG2_E * (HEAD == 64 ? 0.125f : HEAD == 128 ? 0.0883883476f : 0.0625f);
+static_assert(HEAD == 64 || HEAD == 128 || HEAD == 256, "other sizes are padded, by prepare_heads.cu");
+// The base before any score. It is finite so that two of them subtract to 0, and not to NaN.
+constexpr float NO_SCORE = -1e30f;
+constexpr float HEADROOM = 8;  // weights stay under 256, well inside fp16
+
+// Put a thread's slice of a query into a swizzled tile.
+DEVICE void store_query(u8* tile, int row, int part, const Slice& query) {
+  *reinterpret_cast<uint4*>(tile + swizzled(row, part, HEAD_BYTES)) = chunk_of<TILE_BF16>(query, 0);
+  *reinterpret_cast<uint4*>(tile + swizzled(row, part + HEAD_THREADS, HEAD_BYTES)) = chunk_of<TILE_BF16>(query, 1);
+}
+
+// Attention so far for TILES tiles of 16 queries. A lane holds parts of two queries in each: h = 0 and 1 are
+// rows g and g + 8.
+template <int TILES>
+struct Attention {
+  float out[TILES][HEAD / 8][4] = {};  // C fragments, not yet divided by the sum
+  float base[TILES][2];                // a weight is 2^(score - base)
+  float sum[TILES][2] = {};  // of this lane's columns alone, until `total`
+
+  DEVICE Attention() {
+#pragma unroll
+    for (int m = 0; m < TILES; ++m) base[m][0] = base[m][1] = NO_SCORE;
+  }
+
+  DEVICE float total(int m, int h) const { return warp_reduce<4>(sum[m][h], Sum()); }
+
+  // Attend to KEYS more keys. If `masked`, query (m, h) sees only those for which visible(m, h, key).
+  template <int KEYS, class Reader, class Visible>
+  DEVICE void add(const u8* queries, Reader reader, bool masked, Visible visible) {
+    float scores[TILES][KEYS / 8][4] = {};
+    score(scores, queries, reader);
+    if (masked) {
+#pragma unroll
+      for (int m = 0; m < TILES; ++m)
+#pragma unroll
+        for (int i = 0; i < KEYS / 2; ++i)
+          if (!visible(m, i % 4 / 2, i / 4 * 8 + lane_id() % 4 * 2 + i % 2)) scores[m][i / 4][i % 4] = -infinity();
+    }
+    softmax(scores);
+    add_values(scores, reader);
+  }
+
+ private:
+  // scores = Q * K^T
+  template <int BLOCKS, class Reader>
+  DEVICE void score(float (&scores)[TILES][BLOCKS][4], const u8* queries, Reader& reader) {
+    const int lane = lane_id();
+#pragma unroll(TIER == 70 && Reader::TAKES_ANY_STEP ? 1 : HEAD / 16)  // a V100's mma is fifty instructions
+    for (int step = 0; step < HEAD / 16; ++step) {
+      half2 q[TILES][4];
+#pragma unroll
+      for (int m = 0; m < TILES; ++m)
+        load_matrices(q[m], queries + m * 16 * HEAD_BYTES + block_offset(lane % 16, lane / 16, step));
+#pragma unroll
+      for (int n = 0; n < BLOCKS; n += 2) {
+        half2 k[4];
+        reader.keys(k, n / 2, step);
+#pragma unroll
+        for (int m = 0; m < TILES; ++m) {
+          mma<TILE_BF16>(scores[m][n], q[m], k[0], k[1]);
+          mma<TILE_BF16>(scores[m][n + 1], q[m], k[2], k[3]);
+        }
+      }
+    }
+  }
+
+  // Turn scores into weights. `base` stands in for the running maximum, and any value near that will do. So it is
+  // raised, and the sums rescaled, only when a weight would pass 2^HEADROOM. After the first keys that is rare.
+  template <int BLOCKS>
+  DEVICE void softmax(float (&scores)[TILES][BLOCKS][4]) {
+    float best[TILES][2];
+    bool exceeded = false;
+#pragma unroll
+    for (int i = 0; i < 2 * TILES; ++i) {
+      const int m = i / 2, h = i % 2;
+      float own = -infinity();
+#pragma unroll
+      for (int n = 0; n < BLOCKS; ++n) own = fmaxf(own, fmaxf(scores[m][n][2 * h], scores[m][n][2 * h + 1]));
+      best[m][h] = own * SCORE_SCALE;
+      exceeded |= best[m][h] > base[m][h] + HEADROOM;
+    }
+    if (__any_sync(ALL_LANES, exceeded)) {
+#pragma unroll
+      for (int i = 0; i < 2 * TILES; ++i) rescale(i / 2, i % 2, warp_reduce<4>(best[i / 2][i % 2], Max()));
+    }
+#pragma unroll
+    for (int m = 0; m < TILES; ++m) {
+#pragma unroll
+      for (int i = 0; i < 4 * BLOCKS; ++i) {
+        float& score = scores[m][i / 4][i % 4];
+        score = fast_exp2(fmaf(score, SCORE_SCALE, -base[m][i % 4 / 2]));
+        sum[m][i % 4 / 2] += score;
+      }
+    }
+  }
+
+  // A query's base moves for its own scores alone, so its bits do not depend on its neighbours in the tile.
+  DEVICE void rescale(int m, int h, float best) {
+    const float raised = best > base[m][h] + HEADROOM ? best : base[m][h], shrink = fast_exp2(base[m][h] - raised);
+    base[m][h] = raised;
+    sum[m][h] *= shrink;
+#pragma unroll
+    for (int n = 0; n < HEAD / 8; ++n) out[m][n][2 * h] *= shrink, out[m][n][2 * h + 1] *= shrink;
+  }
+
+  // out += P * V. Two C fragments side by side are laid out as one A fragment, so P never leaves its lane.
+  template <int BLOCKS, class Reader>
+  DEVICE void add_values(const float (&weights)[TILES][BLOCKS][4], Reader& reader) {
+#pragma unroll
+    for (int n = 0; n < BLOCKS; n += 2) {
+      half2 p[TILES][4];
+#pragma unroll
+      for (int m = 0; m < TILES; ++m)
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          p[m][i] = pack<TILE_BF16>(weights[m][n + i / 2][i % 2 * 2], weights[m][n + i / 2][i % 2 * 2 + 1]);
+#pragma unroll
+      for (int step = 0; step < HEAD / 16; ++step) {
+        half2 v[4];
+        reader.values(v, n / 2, step);
+#pragma unroll
+        for (int m = 0; m < TILES; ++m) {
+          mma<TILE_BF16>(out[m][2 * step], p[m], v[0], v[1]);
+          mma<TILE_BF16>(out[m][2 * step + 1], p[m], v[2], v[3]);
+        }
+      }
+    }
+  }
+};

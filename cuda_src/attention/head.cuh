@@ -1,0 +1,76 @@
+// One attention head, spread over HEAD_THREADS neighbouring lanes, and its two rotations: RoPE and Hadamard.
+#pragma once
+#include "common/threads.cuh"
+
+constexpr int HEAD_BYTES = HEAD * 2, HEAD_CHUNKS = HEAD / 8;
+constexpr int HEAD_THREADS = HEAD_CHUNKS / 2;
+
+// The slice of thread `part`: eight channels from 8 * part on, then their RoPE partners in the other half.
+struct alignas(16) Slice { float at[16]; };
+
+DEVICE Slice joined(Floats8 low, Floats8 high) {
+  Slice slice;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) slice.at[i] = low.at[i], slice.at[i + 8] = high.at[i];
+  return slice;
+}
+
+// `IS_BF16` is the type of the head in memory.
+template <bool IS_BF16 = BF16>
+DEVICE Slice load_slice(const void* head, int part) {
+  const uint4* chunks = static_cast<const uint4*>(head);
+  return joined(unpack<IS_BF16>(chunks[part]), unpack<IS_BF16>(chunks[part + HEAD_THREADS]));
+}
+
+DEVICE Slice load_float_slice(const float* head, int part) {
+  const Floats8* chunks = reinterpret_cast<const Floats8*>(head);
+  return joined(chunks[part], chunks[part + HEAD_THREADS]);
+}
+
+// Chunk `part` of the head if `side` is 0, and chunk `part + HEAD_THREADS` if it is 1.
+template <bool IS_BF16 = BF16>
+DEVICE uint4 chunk_of(const Slice& slice, int side) {
+  const float* x = slice.at + 8 * side;
+  return {pack<IS_BF16>(x[0], x[1]), pack<IS_BF16>(x[2], x[3]), pack<IS_BF16>(x[4], x[5]), pack<IS_BF16>(x[6], x[7])};
+}
+
+// With dynamic RoPE there are two tables, end to end, and `starts` has the first row of each slot's. Else it is null.
+DEVICE const float* slot_rope(const float* rope, const int* starts, int slot) {
+  return starts ? rope + size_t(starts[slot]) * HEAD : rope;
+}
+
+// Rotary position embedding (Su et al., 2021, arXiv:2104.09864).
+// rope  f32  [positions][HEAD / 2][2]   cosine and sine
+DEVICE Slice rotate(Slice x, const float* rope, int position, int part) {
+  const Slice cos_sin = reinterpret_cast<const Slice*>(rope + size_t(position) * HEAD)[part];
+  Slice rotated;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const float cos = cos_sin.at[2 * i], sin = cos_sin.at[2 * i + 1];
+    rotated.at[i] = fmaf(x.at[i], cos, -x.at[i + 8] * sin);
+    rotated.at[i + 8] = fmaf(x.at[i + 8], cos, x.at[i] * sin);
+  }
+  return rotated;
+}
+
+// The fast Walsh-Hadamard transform, not normalized. It is one butterfly for each bit of a channel's index, in any
+// order, so it works however those bits are divided between LANES lanes and OWN values. The whole warp must call it.
+template <int LANES, int OWN>
+DEVICE void hadamard(float (&x)[OWN]) {
+  static_assert(LANES * OWN == HEAD, "the lanes hold one head");
+#pragma unroll
+  for (int bit = 1; bit < OWN; bit *= 2) {
+#pragma unroll
+    for (int i = 0; i < OWN; ++i) {
+      if (i & bit) continue;
+      const float a = x[i], b = x[i | bit];
+      x[i] = a + b, x[i | bit] = a - b;
+    }
+  }
+#pragma unroll
+  for (int bit = 1; bit < LANES; bit *= 2) {
+    const float sign = lane_id() & bit ? -1 : 1;
+#pragma unroll
+    for (int i = 0; i < OWN; ++i) x[i] = fmaf(sign, x[i], shuffle_xor(x[i], bit));
+  }
+}

@@ -1,0 +1,73 @@
+// One layer's keys and values, in pages that a table maps to each request, as in PagedAttention (Kwon et al., 2023,
+// arXiv:2309.06180). KV_BITS selects the format, and each format's header defines the same names:
+//
+//   RECORD_BYTES, STAGE_BYTES   one KV head's part of a page, in the pool and in shared memory
+//   TILE_BF16                   the type that attention multiplies in
+//   to_cache_basis, from_cache_basis, store_token, fetch_page, PageReader
+//
+//   qkv   half  [rows][heads + 2 * kv_heads][HEAD]   straight from the projection
+//   pool  u8    [pages][kv_heads][RECORD_BYTES]
+#pragma once
+#include "attention/head.cuh"
+#include "common/batch.cuh"
+
+enum Role { KEY, VALUE, QUERY, OUTPUT };
+
+// What a block needs of one KV head. `scales` and `centres` are for the packed formats (kv_packed.cuh).
+struct KvHead {
+  u8* pool;
+  const float* scales;
+  const fp16* centres;
+  const int* pages;  // of one request
+  int kv_head, kv_heads, slot_pages;
+
+  DEVICE u8* record(int page, int bytes) const { return pool + (size_t(pages[page]) * kv_heads + kv_head) * bytes; }
+  DEVICE const float* scale(int role) const { return scales + (kv_head * 4 + role) * HEAD; }
+  DEVICE const fp16* centre(int row) const { return centres + (size_t(kv_head) * (1 + slot_pages) + row) * HEAD; }
+};
+
+// A lane's offset in the four matrices of a 16 x 16 block of a swizzled tile, `step` blocks along the head.
+DEVICE int block_offset(int row, int half_block, int step) {
+  return swizzled(row, step % 4 * 2 + half_block, HEAD_BYTES) + step / 4 * 128;
+}
+
+// B fragments from a page of 16-bit keys and then values in shared memory: a swizzled tile, with a head to a row.
+// Each call covers keys [16 * block, 16 * block + 16) from `first_key`, and channels [16 * step, 16 * step + 16).
+struct TileReader {
+  static constexpr bool TAKES_ANY_STEP = true;  // even one that is not known until run time
+  const u8* rows;
+
+  DEVICE TileReader(const u8* tile, int first_key) : rows(tile + first_key * HEAD_BYTES) {}
+
+  // k[0], k[1] are the first eight keys, and k[2], k[3] the rest.
+  DEVICE void keys(half2 (&k)[4], int block, int step) {
+    const int lane = lane_id();
+    load_matrices(k, rows + block * 16 * HEAD_BYTES + block_offset(lane % 8 + lane / 16 * 8, lane / 8 % 2, step));
+  }
+
+  // v[0], v[1] are the first eight channels, and v[2], v[3] the rest.
+  DEVICE void values(half2 (&v)[4], int block, int step) {
+    const int lane = lane_id();
+    const u8* first = rows + (PAGE_TOKENS + block * 16) * HEAD_BYTES;
+    load_matrices_transposed(v, first + block_offset(lane % 16, lane / 16, step));
+  }
+};
+
+constexpr int TILE_BYTES = 2 * PAGE_TOKENS * HEAD_BYTES;
+
+#if KV_BITS == 16
+#include "attention/kv_plain.cuh"
+#else
+#include "attention/kv_packed.cuh"
+#endif
+
+constexpr int APPEND_THREADS = 2 * HEAD_THREADS;  // for one token and KV head: first its key, then its value
+
+// Store a token's key and value. The whole warp must call it, and only `live` threads write.
+DEVICE void append(const KvHead& kv, const half* projected, int heads, const float* rope, int position, bool live) {
+  const int role = lane_id() / HEAD_THREADS % 2, part = lane_id() % HEAD_THREADS;
+  Slice x = load_slice(projected + (heads + role * kv.kv_heads + kv.kv_head) * HEAD, part);
+  if (role == KEY) x = rotate(x, rope, position, part);
+  to_cache_basis(x, kv, role, part);
+  store_token(kv, x, role, position, part, live);
+}
