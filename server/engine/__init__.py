@@ -1,1 +1,4 @@
-"""The step loop in its own process: scheduler, pages, and the runner that feeds the device."""
+"""The inference engine, which runs in a process of its own.
+
+Read loop.py first: it takes each step from scheduler.py (with request.py and pages.py) to runner.py.
+"""

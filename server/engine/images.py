@@ -1,7 +1,7 @@
-"""Puts images' embeddings in the place of their placeholder tokens, in the step that reads them.
+"""Replaces placeholder tokens with image embeddings, in the step that reads them.
 
-Nothing is stored for a request but its pixels. So chunks, preemption and prefix hits need no thought here: a
-tile is encoded whenever a span covers some of it.
+Nothing is stored for a request but its pixels. So chunked prefill, preemption and prefix hits need no
+special case: a tile is encoded whenever a span overlaps it.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from .ipc.messages import ImageTile, tiles_in
 
 
 @dataclass(frozen=True, slots=True)
-class Placing:
+class TilePlacement:
     tile: ImageTile
     embeddings: slice  # of the tile
     rows: slice  # of the step
@@ -30,29 +30,29 @@ class ImageEmbedder:
     def __init__(self, device: Device, config: ModelConfig, weights: ModelWeights) -> None:
         self._device, self.encoder = device, Encoder(device, config, weights)
         self._unread: dict[int, Sequence[ImageTile]] = {}  # by slot
-        self._last: tuple[bytes, Array] | None = None  # so a tile that a step cut in two is encoded once
+        self._last: tuple[bytes, Array] | None = None  # so a tile that two steps share is encoded once
 
     def admit(self, slot: int, tiles: Sequence[ImageTile]) -> None:
         self._unread.pop(slot, None)
         if tiles:
             self._unread[slot] = tiles
 
-    def take(self, spans: Sequence[Span]) -> list[Placing]:
-        """What a step needs. The tiles that it finishes are forgotten."""
-        placings, row = [], 0
+    def take(self, spans: Sequence[Span]) -> list[TilePlacement]:
+        """Where a step needs embeddings. The tiles that it finishes are dropped."""
+        placements, row = [], 0
         for span in spans if self._unread else ():
             if tiles := self._unread.get(span.slot):
                 for tile in tiles_in(tiles, span.start, span.stop):
                     start, stop = max(tile.start, span.start), min(tile.stop, span.stop)
                     rows = slice(row + start - span.start, row + stop - span.start)
-                    placings.append(Placing(tile, slice(start - tile.start, stop - tile.start), rows))
+                    placements.append(TilePlacement(tile, slice(start - tile.start, stop - tile.start), rows))
                 self.admit(span.slot, [tile for tile in tiles if tile.stop > span.stop])
             row += span.stop - span.start
-        return placings
+        return placements
 
-    def place(self, placings: Sequence[Placing], residual: Array) -> None:
-        for placing in placings:
-            self._device.copy(self._encode(placing.tile)[placing.embeddings], residual[placing.rows])
+    def place(self, placements: Sequence[TilePlacement], residual: Array) -> None:
+        for placement in placements:
+            self._device.copy(self._encode(placement.tile)[placement.embeddings], residual[placement.rows])
 
     def _encode(self, tile: ImageTile) -> Array:
         if self._last is None or self._last[0] != tile.digest:

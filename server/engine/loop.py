@@ -1,4 +1,8 @@
-"""Joins the scheduler to the device, and keeps the device one step ahead of the host."""
+"""The engine's main loop: plan a step, submit it to the runner, and commit the step before it.
+
+The host plans step n + 1 while the device runs step n, which vLLM calls async scheduling and SGLang the
+overlap scheduler. Sampled tokens stay on the device, so a decode is planned before its token is known.
+"""
 
 from __future__ import annotations
 
@@ -58,22 +62,20 @@ class StepLoop:
     def __init__(
         self, runner: StepRunner, limits: Limits | None = None, pieces: Pieces | None = None
     ) -> None:
-        """`limits` confines the loop to part of the runner, so that a check can bring on preemption."""
+        """`limits` confines the loop to part of the runner, so that a check can force preemption."""
         limits = limits or runner.limits
-        sizes = astuple(replace(limits, graph_rows=0))  # graphs are the runner's affair, and bound nothing
+        sizes = astuple(replace(limits, graph_rows=0))  # graph sizes do not limit a step
         if any(map(operator.gt, sizes, astuple(runner.limits))):
             raise ValueError(f"{limits} do not fit in the runner's {runner.limits}")
-        self.steps = 0  # that have been committed; the watchdog looks for this to grow
+        self.steps = 0  # committed so far; the watchdog's measure of progress
         self._runner = runner
         self._scheduler = Scheduler(limits)
         self._in_flight: tuple[ScheduledStep, PendingStep] | None = None
         self._outputs: list[Output] = []  # for the next `step` to return
         self._matchers = GrammarMatchers(pieces, limits.slots)
         self._arrivals: dict[int, float] = {}  # by request
-        self._queue_seconds: dict[
-            int, dict[int, float]
-        ] = {}  # of choices that have had a step, and no output
-        self._unwanted: dict[int, list[int]] = {}  # choices that were cancelled while their grammar compiled
+        self._queue_seconds: dict[int, dict[int, float]] = {}  # by request and choice, until its first output
+        self._cancelled_early: dict[int, list[int]] = {}  # choices cancelled while their grammar compiled
 
     @property
     def busy(self) -> bool:
@@ -85,7 +87,7 @@ class StepLoop:
 
     @property
     def free_pages(self) -> int:
-        """Pages that no request holds, those in the prefix cache among them."""
+        """Pages that no request holds, including those in the prefix cache."""
         return self._scheduler.pool.free
 
     @property
@@ -105,23 +107,23 @@ class StepLoop:
     def cancel(self, id: int, choice: int | None = None) -> None:
         """One choice of a request, or all."""
         if choice is not None and id in self._matchers.compiling:
-            self._unwanted.setdefault(id, []).append(choice)
+            self._cancelled_early.setdefault(id, []).append(choice)
             return
-        self._forget(id, choice)
+        self._remove(id, choice)
         self._outputs = [each for each in self._outputs if each.id != id or choice not in (None, each.choice)]
 
     def step(self) -> list[Output]:
-        """Submit a step, and return the outputs of the one before, which is waited for as late as can be."""
+        """Submit a step, then wait for the one before it, and return that one's outputs."""
         if self._matchers.compiling:
             idle = not (self._scheduler.busy or self._in_flight or self._outputs)
             for compiled in self._matchers.compiled(COMPILE_WAIT_SECONDS if idle else 0):
                 self._queue(compiled)
-        if self._in_flight and self._in_flight[0].drafted:
+        if self._in_flight and self._in_flight[0].has_drafts:  # this step's positions depend on its result
             self._commit()
 
-        step, pending, guided = self._plan(), None, self._matchers.active
-        if guided and any(choice.request.id in guided for choice in step.choices):
-            # A mask needs the token before it, and the forward pass does not: it runs while they are made.
+        step, pending, constrained = self._plan(), None, self._matchers.active
+        if constrained and any(choice.request.id in constrained for choice in step.choices):
+            # Masks need the last step's tokens on the host. The forward pass does not, and runs meanwhile.
             self._runner.forward(step.spans)
             self._commit()
             pending = self._runner.sample(self._matchers.masks(step))
@@ -136,30 +138,30 @@ class StepLoop:
     def _queue(self, request: Generate | Output) -> None:
         """An `Output` is the end of a request whose grammar has failed."""
         self._outputs += self._scheduler.add(request) if isinstance(request, Generate) else [request]
-        unwanted = self._unwanted.pop(request.id, ())
+        cancelled = self._cancelled_early.pop(request.id, ())
         if request.id not in self._scheduler:
-            self._forget(request.id)
-        for choice in unwanted:
+            self._remove(request.id)
+        for choice in cancelled:
             self.cancel(request.id, choice)
 
-    def _forget(self, id: int, choice: int | None = None) -> None:
+    def _remove(self, id: int, choice: int | None = None) -> None:
         self._scheduler.cancel(id, choice)
         if choice is not None and id in self._scheduler:
             self._matchers.drop(id, choice)
             return
         self._matchers.drop(id)
-        for table in (self._arrivals, self._queue_seconds, self._unwanted):
+        for table in (self._arrivals, self._queue_seconds, self._cancelled_early):
             table.pop(id, None)
 
     def _plan(self) -> ScheduledStep:
         step = self._scheduler.plan(self._matchers.max_masks if self._matchers.active else None)
         for new in step.admissions:
-            own, id = new.choice, new.choice.request.id
+            choice, id, bias = new.choice, new.choice.request.id, new.choice.request.bias
             self._runner.admit(
-                own.slot, new.tokens, own.prompt_len, new.pages, own.sampling, own.request.bias, new.tiles
+                choice.slot, new.tokens, choice.prompt_len, new.pages, choice.sampling, bias, new.tiles
             )
             if new.first:
-                self._queue_seconds.setdefault(id, {})[own.index] = time.monotonic() - self._arrivals[id]
+                self._queue_seconds.setdefault(id, {})[choice.index] = time.monotonic() - self._arrivals[id]
         return step
 
     def _commit(self) -> None:
@@ -170,27 +172,27 @@ class StepLoop:
         outputs = self._scheduler.commit(step, _read_samples(step, pending.result()))
         self.steps += 1
         if self._matchers.active or self._queue_seconds:
-            outputs = list(map(self._amend, outputs))
-        failed: dict[int, Output] = {}
+            outputs = list(map(self._annotate, outputs))
+        failed: dict[int, Output] = {}  # an error replaces its request's other outputs
         for output in [output for output in outputs if output.finish]:
-            self._forget(output.id, None if output.error else output.choice)
+            self._remove(output.id, None if output.error else output.choice)
             if output.error:
                 failed.setdefault(output.id, output)
         self._outputs += (
             [each for each in outputs if failed.get(each.id, each) is each] if failed else outputs
         )
 
-    def _amend(self, output: Output) -> Output:
-        """With what the scheduler knows nothing of: the clock and the grammar."""
+    def _annotate(self, output: Output) -> Output:
+        """Add what the scheduler does not know: the time in the queue, and where the grammar ends."""
         if output.choice in (waits := self._queue_seconds.get(output.id, {})):
             output = msgspec.structs.replace(output, queue_seconds=waits.pop(output.choice))
             if not waits:
                 del self._queue_seconds[output.id]
-        return self._matchers.follow(output)
+        return self._matchers.advance(output)
 
 
 def _read_samples(step: ScheduledStep, rows: NDArray[np.void]) -> tuple[Token, ...]:
-    """Convert whole columns at once, and the lists of likeliest tokens only for those who asked."""
+    """Convert whole columns at once, and the top log-probabilities only for choices that asked."""
     samples = list(map(Token, rows["token"].tolist(), rows["logprob"].tolist()))
     taken = 0
     for span, choice in zip(step.spans, step.choices, strict=True):

@@ -1,4 +1,8 @@
-"""What the scheduler keeps for each request and its choices, and what it hands out for each step."""
+"""What the scheduler keeps for each request, and what it returns for each step.
+
+A request has one or more prompts, and each prompt has `n` choices. A choice is what gets scheduled: other
+engines call it a sequence. While it runs it has a slot, which is its row in the device's tables.
+"""
 
 from __future__ import annotations
 
@@ -13,15 +17,15 @@ from msgspec.structs import replace
 from ...gpu.sampling import MAX_BANNED, MAX_BIASES, NO_TOKEN, Bias, Sampling
 from ...gpu.spans import PAGE_TOKENS, Limits, Span
 from .ipc.messages import Finish, Generate, ImageTile, Output, PackedPrompt, Token, cache_scope
-from .pages import page_key
-from .speculation import Drafter
+from .pages import hash_page
+from .speculation import NgramProposer
 
 NOT_FINITE_ERROR = "the model's logits were not finite; if it overflows float16, try --dtype bfloat16"
 NO_TOKEN_ERROR = "the request's grammar, stop ids and min_tokens allow no token at this point"
 
 
-def refusal(message: Generate, session_len: int) -> str | None:
-    """Why the device's tables cannot take a request."""
+def validation_error(message: Generate, session_len: int) -> str | None:
+    """Why a request cannot run, if it does not fit the device's tables."""
     for length in (len(message.prompt), *(len(each.ids) // 4 for each in message.more_prompts)):
         if not 0 < length <= session_len:
             return f"a prompt must have 1 to {session_len} tokens, not {length}"
@@ -47,10 +51,10 @@ class SharedPrompt:
 
     tokens: array[int]
     tiles: tuple[ImageTile, ...]
-    root: bytes  # what its pages' keys begin with: the request's scope, and its RoPE table
-    keys: list[bytes] = field(default_factory=list)  # of its full pages, hashed as they are needed
-    writer: Choice | None = None  # that runs, and is computing pages that the others will hit
-    scorer: Choice | None = None  # that has yet to sample the prompt's own tokens
+    root_hash: bytes  # the parent of its first page's hash: the request's cache scope, and its RoPE table
+    hashes: list[bytes] = field(default_factory=list)  # of its full pages, computed as they are needed
+    writer: Choice | None = None  # the running choice that computes the pages that the others will hit
+    scorer: Choice | None = None  # the choice that computes the prompt's log-probabilities
 
     @property
     def shared_pages(self) -> int:
@@ -65,14 +69,14 @@ class EngineRequest:
     priority: int
     bias: Bias
     stop_ids: frozenset[int]
-    guided: bool  # by a grammar
-    open: dict[int, Choice] = field(default_factory=dict)  # by index
+    has_grammar: bool
+    unfinished: dict[int, Choice] = field(default_factory=dict)  # by index
 
-    # The queue's:
+    # Kept by the fair queue:
     waiting: list[Choice] = field(default_factory=list)  # by index
     running: int = 0
     arrival: int = 0
-    turn: int = 0  # the lowest is next
+    turn: int = 0  # its place in the round-robin order; the lowest is next
     streak: int = 0  # admissions in this turn
 
     @classmethod
@@ -83,47 +87,49 @@ class EngineRequest:
         request = cls(
             message.id, message.caller, message.priority, bias, message.stop_ids, message.grammar is not None
         )
-        # The encoder, too, remembers a tile by its digest.
+        # The image encoder also caches a tile by its digest, so that is salted too.
         tiles = tuple(replace(tile, digest=sha256(scope + tile.digest).digest()) for tile in message.tiles)
         for each in (
             PackedPrompt(array("i", message.prompt).tobytes(), message.max_tokens),
             *message.more_prompts,
         ):
-            first, length = len(request.open), len(tokens := array("i", each.ids))
+            first, length = len(request.unfinished), len(tokens := array("i", each.ids))
             prompt = SharedPrompt(tokens, tiles, scope + bytes([limits.rope_table_for(length)]))
             positions = min(length + each.max_tokens, limits.session_len) - 1
             for index in range(first, first + message.n):
                 sampling = message.sampling_of(index)
-                request.open[index] = Choice(request, index, prompt, sampling, length, positions, length - 1)
+                request.unfinished[index] = Choice(
+                    request, index, prompt, sampling, length, positions, length - 1
+                )
             if message.score_prompt:
-                prompt.scorer = request.open[first]
+                prompt.scorer = request.unfinished[first]
                 prompt.scorer.next_sample = 0
         return request
 
 
 @dataclass(slots=True, eq=False)
 class Choice:
-    """One answer's progress. Position p reads token p, and its sample yields token p + 1."""
+    """One sequence. Position p reads token p, and its sample yields token p + 1."""
 
     request: EngineRequest
     index: int
     prompt: SharedPrompt
     sampling: Sampling
     prompt_len: int
-    positions: int  # how many to compute at most: the very last token is never read
+    max_positions: int  # prompt and answer less one, since the very last token is never read
     next_sample: int  # the first position still to be sampled; preemption keeps it, so no sample is repeated
     answer: array[int] = field(default_factory=lambda: array("i"))  # as far as it is committed
-    answer_keys: list[bytes] = field(default_factory=list)  # of the full pages after the prompt's
-    cached_tokens: int | None = None  # the prefix hit of its first admission
+    answer_hashes: list[bytes] = field(default_factory=list)  # of the full pages after the prompt's
+    cached_tokens: int | None = None  # the prefix cache's hit at its first admission
 
     # While it runs:
     slot: int = 0
-    pages: list[int] = field(default_factory=list)
-    entered: int = 0  # how many of them the device has in its table
-    planned: int = 0  # positions that are in its pages, or will be before the next step; never a mere draft
-    published: int = 0  # pages that the prefix cache has been offered
-    rests: int = 0  # steps that it has sat out since its last turn, while masks were too slow for all
-    drafter: Drafter = field(default_factory=Drafter)
+    pages: list[int] = field(default_factory=list)  # its page table (in vLLM, the block table)
+    num_mapped_pages: int = 0  # how many of them the device's copy of that table has
+    num_cached_pages: int = 0  # how many have been offered to the prefix cache
+    num_computed: int = 0  # positions that are computed or scheduled, without unverified draft tokens
+    skipped_steps: int = 0  # since it last ran, while grammar masks were too slow to make for all
+    proposer: NgramProposer = field(default_factory=NgramProposer)
 
     @property
     def length(self) -> int:
@@ -131,44 +137,44 @@ class Choice:
         return self.prompt_len + len(self.answer)
 
     @property
-    def held_back(self) -> bool:
+    def blocked(self) -> bool:
         """Whether it waits for another choice to compute or to score their prompt."""
         writer, scorer = self.prompt.writer, self.prompt.scorer
         if scorer and scorer is not self and scorer.next_sample < self.prompt_len - 1:
             return True
-        return writer is not None and writer.published < self.prompt.shared_pages
+        return writer is not None and writer.num_cached_pages < self.prompt.shared_pages
 
     @property
     def decoding(self) -> bool:
         """Whether its next position reads the token that its last one yielded."""
-        return self.planned == self.next_sample >= self.prompt_len
+        return self.num_computed == self.next_sample >= self.prompt_len
 
     @property
-    def horizon(self) -> int:
-        """How many positions the device has tokens for. The host may not have seen the last one yet."""
-        return min(max(self.prompt_len, self.next_sample + 1), self.positions)
+    def prefill_stop(self) -> int:
+        """Where a prefill ends: after the prompt and any answer so far, whose last token may be in flight."""
+        return min(max(self.prompt_len, self.next_sample + 1), self.max_positions)
 
     def tokens(self, start: int = 0, stop: int | None = None) -> array[int]:
         stop, skipped = self.length if stop is None else stop, self.prompt_len
         return self.prompt.tokens[start:stop] + self.answer[max(start - skipped, 0) : max(stop - skipped, 0)]
 
-    def keys(self, first: int, last: int) -> list[bytes]:
-        """Of its full pages from `first` up to `last`."""
-        shared, own, split = self.prompt.keys, self.answer_keys, self.prompt_len // PAGE_TOKENS
+    def page_hashes(self, first: int, last: int) -> list[bytes]:
+        """The hashes of its full pages [first, last)."""
+        shared, own, split = self.prompt.hashes, self.answer_hashes, self.prompt_len // PAGE_TOKENS
         for page in range(len(shared) + len(own), last):
-            before, start = (own or shared or [self.prompt.root])[-1], page * PAGE_TOKENS
-            key = page_key(before, self.tokens(start, start + PAGE_TOKENS), start, self.prompt.tiles)
-            (shared if page < split else own).append(key)
+            parent, start = (own or shared or [self.prompt.root_hash])[-1], page * PAGE_TOKENS
+            digest = hash_page(parent, self.tokens(start, start + PAGE_TOKENS), start, self.prompt.tiles)
+            (shared if page < split else own).append(digest)
         return shared[first:last] + own[max(first - split, 0) : max(last - split, 0)]
 
     def accept(self, stop: int, samples: tuple[Token, ...]) -> Output:
-        """Report the samples before `stop`. The last may be the answer's, and the rest score the prompt."""
+        """Record the samples before `stop`. The last may extend the answer; the rest score the prompt."""
         id, cached = self.request.id, self.cached_tokens or 0
         for sample in samples:
             if sample.id < 0:
                 error = NO_TOKEN_ERROR if sample.id == NO_TOKEN else NOT_FINITE_ERROR
                 return Output(id, cached_tokens=cached, finish="error", error=error, choice=self.index)
-        finish: Finish | None = "length" if stop == self.positions else None
+        finish: Finish | None = "length" if stop == self.max_positions else None
         if stop < self.prompt_len:
             return Output(id, (), samples, cached, finish, choice=self.index)
         self.answer.append(token := samples[-1].id)
@@ -176,18 +182,18 @@ class Choice:
         return Output(id, samples[-1:], samples[:-1], cached, finish, choice=self.index)
 
     def verify(self, drafts: tuple[int, ...], samples: tuple[Token, ...]) -> int:
-        """Take in the drafts that were also sampled, up to the first that was not, and count them.
+        """Accept the draft tokens up to the first that differs from its sample, and count them.
 
-        Each sample was drawn as in any other step, and is kept only if all that it read was right. So drafts
-        change how many tokens a step yields, and never which.
+        Each sample was drawn as in any other step, and is kept only if every token before it was accepted.
+        So speculation changes how many tokens a step yields, and never which.
         """
         count, stop_ids = 0, self.request.stop_ids
         while count < len(drafts) and samples[count].id == drafts[count] and drafts[count] not in stop_ids:
             count += 1
         self.answer.extend(drafts[:count])
-        self.planned += count
+        self.num_computed += count
         self.next_sample += count
-        self.drafter.observe(count)
+        self.proposer.observe(count)
         return count
 
 
@@ -199,20 +205,20 @@ class SlotAdmission:
     tokens: Sequence[int]
     pages: tuple[int, ...]  # hit in the prefix cache
     tiles: Sequence[ImageTile]  # those that end past these pages
-    first: bool  # and not a return after preemption
+    first: bool  # False when it resumes after preemption
 
 
 @dataclass(slots=True)
 class ScheduledStep:
-    """The work that is planned, and what is left of its budget."""
+    """The work of one step, and what is left of its budget."""
 
     tokens_left: int
     samples_left: int
-    tiles_left: int  # that it may still encode
+    tiles_left: int  # image tiles that it may still encode
     admissions: list[SlotAdmission] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     choices: list[Choice] = field(default_factory=list)  # one for each span
-    drafted: bool = False  # if so, where the next step starts depends on this one's samples
+    has_drafts: bool = False  # if so, the next positions depend on how many draft tokens are accepted
 
     @property
     def has_room(self) -> bool:

@@ -1,7 +1,7 @@
-"""Turns the scheduler's spans into work on a device: one copy in, two graphs, one copy out.
+"""The model runner. It turns a step's spans into work on a device: one copy in, two graphs, one copy out.
 
-A step that has masks sends them in one more copy, between the graphs. One that reads an image launches its
-forward pass eagerly, with the encoder in it.
+The graphs (CUDA graphs, on a GPU) are the forward pass and sampling. Grammar masks take one more copy,
+between them. A step that reads an image launches its forward pass eagerly, with the image encoder in it.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 def buckets(most: int) -> list[int]:
-    """The step sizes that get a graph. A step is padded to the next one."""
+    """The step sizes that are captured as graphs. A step is padded to the next one."""
     sizes = [1, 2, 4, 8, 16, 24, 32, 48, 64, *range(96, 257, 32), *range(320, MAX_GRAPH_ROWS + 1, 64)]
     top = min(most, MAX_GRAPH_ROWS)
     return [*(size for size in sizes if size < top), top]
@@ -69,14 +69,14 @@ class Runner:
             rope_starts=upload(device, np.zeros(limits.slots, np.int32)) if limits.short_prompt else None,
         )
         self._write_masks(None)
-        self._filtering: set[int] = set()  # slots that are not plain: they need a cutoff or top tokens
-        self._writer = BatchWriter(self._room(limits.step_tokens, limits.step_samples), slot_pages)
+        self._filtering: set[int] = set()  # slots that are not plain: they need top-k, top-p or top tokens
+        self._writer = BatchWriter(self._max_extent(limits.step_tokens, limits.step_samples), slot_pages)
         self._buffer = upload(device, self._writer.buffer)
         self._batch = self._writer.views(self._buffer)
         self._samples = device.empty((limits.step_samples,), SAMPLE)
-        self._begun = (0, True)  # the samples of the last `forward`, and whether they are all plain
+        self._to_sample = (0, True)  # the last `forward`'s samples, and whether they are all plain
         self._forward_graphs: dict[bool, _Graphs] = {}  # by whether the step has prefill items
-        self._sample_graphs: dict[bool, _Graphs] = {}  # by whether all the step's requests are plain
+        self._sample_graphs: dict[bool, _Graphs] = {}  # by whether all the step's samples are plain
 
     def admit(
         self,
@@ -113,24 +113,25 @@ class Runner:
         return self.sample(None)
 
     def forward(self, spans: Sequence[Span]) -> None:
-        """Enqueue the first half of a step. `sample` must be the next call."""
+        """Enqueue a step's forward pass. `sample` must be the next call."""
         extent, message = self._writer.write(spans, self._device.attention_work)
         self._device.write(self._buffer[: len(message)], message)
-        if self._images and (placings := self._images.take(spans)):
-            self._forward(extent, partial(self._images.place, placings))
-        elif graph := _covering(self._forward_graphs.get(extent.prefill_items > 0), extent.rows):
+        if self._images and (placements := self._images.take(spans)):
+            self._forward(extent, partial(self._images.place, placements))
+        elif graph := _graph_for(self._forward_graphs.get(extent.prefill_items > 0), extent.rows):
             graph.replay()
         else:
             self._forward(extent)
         filtering = self._filtering
-        self._begun = extent.samples, not (filtering and any(s.slot in filtering for s in spans if s.samples))
+        plain = not (filtering and any(span.slot in filtering for span in spans if span.samples))
+        self._to_sample = extent.samples, plain
 
     def sample(self, masks: Masks | None) -> Pending:
-        samples, plain = self._begun
+        samples, plain = self._to_sample
         if masks or self._masks.in_use:
             self._write_masks(masks)
         if samples:
-            if graph := _covering(self._sample_graphs.get(plain), samples):
+            if graph := _graph_for(self._sample_graphs.get(plain), samples):
                 graph.replay()
             else:
                 self._sample(samples, plain)
@@ -163,8 +164,8 @@ class Runner:
     def drop_graphs(self) -> None:
         self._forward_graphs, self._sample_graphs = {}, {}
 
-    def _room(self, rows: int, samples: int = 0) -> Extent:
-        """The most that a step of so many rows can hold."""
+    def _max_extent(self, rows: int, samples: int = 0) -> Extent:
+        """The largest extent of a step with so many rows."""
         work, limits = self._device.attention_work, self.limits
         return work.most(rows, limits.slots, samples, drafts=limits.drafts > 0)
 
@@ -176,8 +177,8 @@ class Runner:
         self.decoder.forward(extent.of(self._batch), self._tables, self._context, place=place)
 
     def _forward_padded(self, rows: int, mixed: bool) -> None:
-        room = self._room(rows)
-        self._forward(room if mixed else replace(room, prefill_items=0))
+        extent = self._max_extent(rows)
+        self._forward(extent if mixed else replace(extent, prefill_items=0))
 
     def _sample(self, samples: int, plain: bool) -> None:
         batch = replace(self._batch, row_indices=self._batch.row_indices[:samples])
@@ -194,7 +195,7 @@ class _Graphs:
     graphs: list[Graph]
 
 
-def _covering(graphs: _Graphs | None, size: int) -> Graph | None:
+def _graph_for(graphs: _Graphs | None, size: int) -> Graph | None:
     if graphs is None or size > graphs.sizes[-1]:
         return None
     return graphs.graphs[bisect_left(graphs.sizes, size)]

@@ -1,15 +1,17 @@
 """Decides what each step computes. Integers in, integers out: no device, clock or I/O.
 
-There is no prefill or decode phase. Each choice has positions that the device could compute next, and a
-step spends its budget on them. Four rules carry the rest:
+This is continuous batching (Orca: Yu et al., 2022) with chunked prefill (Sarathi: Agrawal et al., 2023,
+arXiv:2308.16369). There is no prefill or decode phase. A step has a token budget, and spends it on spans:
+runs of positions of one choice (a sequence). A decode is a span of length one. The rules:
 
-- fair_queue.py says which waiting choice is next, and which running one gives way. Nobody passes a choice
-  that waits for a slot or for pages.
-- Decodes come first, so a huge prompt never stalls a stream. At most one choice is left in mid-prompt.
-- Short prompts may pass that one, if they fit whole in half of what the decodes leave. It holds all its
-  pages from its admission, so they cannot take those from it.
-- The device runs steps and admissions in order. Whatever an earlier step was told to write counts as
-  written, and a slot or page can be given away while an earlier step is still using it.
+- Decodes come first, so a long prompt never stalls a stream. At most one choice is partly prefilled.
+- Short prompts may go ahead of that one, if they fit whole in half of what the decodes leave. It gets all its
+  prompt's pages at admission, so they cannot take those from it.
+- When pages run out, a choice is preempted by recomputation: its pages are freed, and it prefills again.
+- fair_queue.py picks the next choice to admit, and the one to preempt. A choice that waits for a slot or for
+  pages is never skipped.
+- The device runs steps and admissions in order. So a position counts as computed once it is scheduled, and a
+  slot or page can be reassigned while an earlier step is still using it.
 """
 
 from __future__ import annotations
@@ -23,18 +25,18 @@ from ...gpu.spans import PAGE_TOKENS, VERIFY_ROWS, Limits, Span, pages_for
 from .fair_queue import FairQueue
 from .ipc.messages import Generate, ImageTile, Output, Stats, Token, tiles_in
 from .pages import PagePool
-from .request import NOT_FINITE_ERROR, Choice, EngineRequest, ScheduledStep, SlotAdmission, refusal
-from .speculation import Drafter
+from .request import NOT_FINITE_ERROR, Choice, EngineRequest, ScheduledStep, SlotAdmission, validation_error
+from .speculation import NgramProposer
 
-MAX_DRAFTING_SPANS = 8  # in a fuller step, drafts would take more from the others than they give
-TILE_TOKENS = 256  # a step encodes one tile for this much of its budget, so images cannot make it long
-PASSING_REQUESTS = 8  # of each of as many callers are looked at, for short prompts
+MAX_DRAFTING_SPANS = 8  # in a larger batch, verifying draft tokens costs more than it saves
+TILE_TOKENS = 256  # a step encodes one image tile for this much of its budget, so images cannot slow it
+LOOKAHEAD = 8  # the search for short prompts covers so many callers, and requests of each
 
 
 class Scheduler:
     """Every step that has spans must be run, and committed in order.
 
-    `plan` may be one step ahead of `commit`, unless that step is `drafted`.
+    `plan` may run one step ahead of `commit`, unless that step `has_drafts`.
     """
 
     def __init__(self, limits: Limits) -> None:
@@ -43,8 +45,8 @@ class Scheduler:
         self._limits = limits
         self._free_slots = list(reversed(range(limits.slots)))
         self._queue = FairQueue()
-        self._requests: dict[int, EngineRequest] = {}  # that have an open choice
-        self._open = 0  # choices that wait, run, or have nothing left but a step in flight
+        self._requests: dict[int, EngineRequest] = {}  # unfinished ones, by id
+        self._num_unfinished = 0  # choices that wait, run, or have only a step in flight left
 
     def __contains__(self, id: int) -> bool:
         return id in self._requests
@@ -57,32 +59,32 @@ class Scheduler:
     def stats(self) -> Stats:
         waiting, usage = self._queue.waiting, 1 - self.pool.free / self._limits.pages
         totals = (self._cache_queries, self._cache_hits, self.preemptions, self._drafted, self._accepted)
-        return Stats(self._open - waiting, waiting, usage, *totals)
+        return Stats(self._num_unfinished - waiting, waiting, usage, *totals)
 
     def add(self, message: Generate) -> list[Output]:
         """Queue a request. A choice that needs no step, or cannot have one, gets its only output at once."""
-        if error := refusal(message, self._limits.session_len):
+        if error := validation_error(message, self._limits.session_len):
             return [Output(message.id, finish="error", error=error)]
         request = EngineRequest.of(message, self._limits)
-        done = [index for index, choice in request.open.items() if choice.next_sample >= choice.positions]
+        done = [each.index for each in request.unfinished.values() if each.next_sample >= each.max_positions]
         for index in done:
-            del request.open[index]
-        if request.open:
+            del request.unfinished[index]
+        if request.unfinished:
             self._requests[request.id] = request
-            self._open += len(request.open)
+            self._num_unfinished += len(request.unfinished)
             self._queue.add(request)
         return [Output(request.id, finish="length", choice=index) for index in done]
 
     def cancel(self, id: int, index: int | None = None) -> None:
-        """Forget one choice of a request, or all, in any state. They get no more outputs."""
+        """Abort one choice of a request, or all, in any state. They get no more outputs."""
         if request := self._requests.get(id):
-            for each in list(request.open) if index is None else [index]:
-                if choice := request.open.pop(each, None):
+            for each in list(request.unfinished) if index is None else [index]:
+                if choice := request.unfinished.pop(each, None):
                     self._release(choice)
-                    self._open -= 1
+                    self._num_unfinished -= 1
                     if choice.prompt.scorer is choice:
                         choice.prompt.scorer = None
-            if not request.open:
+            if not request.unfinished:
                 del self._requests[id]
 
     def plan(self, max_masks: int | None = None) -> ScheduledStep:
@@ -91,43 +93,45 @@ class Scheduler:
         At most `max_masks` of its decodes have a grammar.
         """
         running, limits = self._queue.running, self._limits
+        # Free the choices that have nothing left to schedule, and cache the pages that have filled.
         for choice in list(running):
-            if choice.planned == choice.positions:
+            if choice.num_computed == choice.max_positions:
                 self._release(choice)
-            elif choice.planned >= (choice.published + 1) * PAGE_TOKENS:
-                self._publish(choice)
-        for choice in [each for each in running if each.planned == len(each.pages) * PAGE_TOKENS]:
-            self._grow(choice)
-        self._make_room()
+            elif choice.num_computed >= (choice.num_cached_pages + 1) * PAGE_TOKENS:
+                self._cache_full_pages(choice)
+        for choice in [each for each in running if each.num_computed == len(each.pages) * PAGE_TOKENS]:
+            self._append_page(choice)
+        self._preempt_for_next()
 
+        # Spend the budget: on decodes, the unfinished prefill, new choices, and then draft tokens.
         step = ScheduledStep(
             limits.step_tokens, limits.step_samples, max(limits.step_tokens // TILE_TOKENS, 1)
         )
-        in_prompt, decodes = None, []
+        prefilling, decodes = None, []
         for choice in running:
             if not choice.decoding:
-                in_prompt = choice
-            elif choice.planned < len(choice.pages) * PAGE_TOKENS:
+                prefilling = choice
+            elif choice.num_computed < len(choice.pages) * PAGE_TOKENS:
                 decodes.append(choice)
-        for choice in decodes if max_masks is None else _take_turns_at_masks(decodes, max_masks):
-            self._add_span(choice, step, choice.planned + 1, 1)  # there is always budget for a decode
-        if in_prompt:
-            if _reach(in_prompt, step) < in_prompt.horizon:
-                self._let_short_ones_pass(step)
-            self._read_prompt(in_prompt, step)
-        self._admit_in_turn(step)
+        for choice in decodes if max_masks is None else _ration_masks(decodes, max_masks):
+            self._add_span(choice, step, choice.num_computed + 1, 1)  # there is always budget for a decode
+        if prefilling:
+            if _chunk_stop(prefilling, step) < prefilling.prefill_stop:
+                self._admit_short_prompts(step)
+            self._add_prefill_chunk(prefilling, step)
+        self._admit_waiting(step)
         if limits.drafts:
-            self._draft(step)
+            self._add_drafts(step)
         return step
 
     def commit(self, step: ScheduledStep, samples: tuple[Token, ...]) -> list[Output]:
-        """Take in a step's samples, which are in span order, and return the news for each choice."""
+        """Record a step's samples, which are in span order, and return an output for each choice."""
         outputs = []
         taken = 0
         for span, choice in zip(step.spans, step.choices, strict=True):
             first, taken = taken, taken + span.samples
             # A choice that stopped or was cancelled after this step was planned has no use for its samples.
-            if first == taken or choice.index not in choice.request.open:
+            if first == taken or choice.index not in choice.request.unfinished:
                 continue
             if span.drafts:
                 output = self._verify(choice, span.drafts, samples[first:taken])
@@ -136,13 +140,13 @@ class Scheduler:
             outputs.append(output)
             if output.error == NOT_FINITE_ERROR:
                 self.cancel(output.id)
-                self.pool.withdraw([*choice.prompt.keys, *choice.answer_keys])
+                self.pool.evict([*choice.prompt.hashes, *choice.answer_hashes])
             elif output.finish:
                 self.cancel(output.id, choice.index)
         return outputs
 
-    def _grow(self, choice: Choice) -> None:
-        """Find a page for its next decode. If it is itself the one to give way, it waits with what it has."""
+    def _append_page(self, choice: Choice) -> None:
+        """Allocate a page for its next decode. If it is itself the victim, it stalls and keeps its pages."""
         if choice not in self._queue.running:  # preempted just now
             return
         while not self.pool.free:
@@ -151,119 +155,121 @@ class Scheduler:
             self._preempt(victim)
         choice.pages += self.pool.allocate(1)
 
-    def _make_room(self) -> None:
-        """Preempt for the next choice, if it lacks a slot or pages, and others have more than their share."""
+    def _preempt_for_next(self) -> None:
+        """Make room for the next choice, if it lacks a slot or pages and others exceed their fair share."""
         queue = self._queue
-        if not queue.crowded and (choice := self._next()):
-            queue.crowded = not self._has_room(choice, self._hits(choice))
-        choice = self._next() if queue.crowded else None
-        while choice and not self._has_room(choice, hits := self._hits(choice)):
-            pages = pages_for(choice.horizon) - len(hits) if self._free_slots else 0
+        if not queue.contended and (choice := self._next_waiting()):
+            queue.contended = not self._has_room(choice, self._prefix_hits(choice))
+        choice = self._next_waiting() if queue.contended else None
+        while choice and not self._has_room(choice, hits := self._prefix_hits(choice)):
+            pages = pages_for(choice.prefill_stop) - len(hits) if self._free_slots else 0
             if not (victim := queue.victim_for(choice, pages)):
                 break
             self._preempt(victim)
 
-    def _admit_in_turn(self, step: ScheduledStep) -> None:
-        """As far as the budget goes. The queue stays crowded until the budget runs out before the room."""
-        while step.has_room and (choice := self._next()):
+    def _admit_waiting(self, step: ScheduledStep) -> None:
+        """As far as the budget goes. Contention ends once the budget runs out before slots and pages do."""
+        while step.has_room and (choice := self._next_waiting()):
             if not self._admit(choice, step):
-                self._queue.crowded = True
+                self._queue.contended = True
                 return
         if step.admissions or not self._queue.waiting:
-            self._queue.crowded = False
+            self._queue.contended = False
 
-    def _let_short_ones_pass(self, step: ScheduledStep) -> None:
+    def _admit_short_prompts(self, step: ScheduledStep) -> None:
         """Admit whole prompts ahead of the long one, which keeps half of the tokens and of the samples."""
-        kept_tokens, kept_samples = -(-step.tokens_left // 2), -(-step.samples_left // 2)
-        most = 1 if self._queue.crowded else PASSING_REQUESTS
-        while step.samples_left > kept_samples and self._free_slots:
-            candidates = islice(self._queue.candidates(most), most * most)
-            if not any(self._admit(choice, step, step.tokens_left - kept_tokens) for choice in candidates):
+        reserved_tokens, reserved_samples = -(-step.tokens_left // 2), -(-step.samples_left // 2)
+        width = 1 if self._queue.contended else LOOKAHEAD
+        while step.samples_left > reserved_samples and self._free_slots:
+            candidates = islice(self._queue.candidates(width), width * width)
+            if not any(self._admit(each, step, step.tokens_left - reserved_tokens) for each in candidates):
                 return
 
-    def _read_prompt(self, choice: Choice, step: ScheduledStep) -> None:
+    def _add_prefill_chunk(self, choice: Choice, step: ScheduledStep) -> None:
         """As far as the budget goes. After a preemption, the answer so far counts as prompt."""
-        stop = _reach(choice, step)
-        step.tiles_left -= len(_views_begun(choice, stop))
+        stop = _chunk_stop(choice, step)
+        step.tiles_left -= len(_new_tiles(choice, stop))
         self._add_span(choice, step, stop, max(stop - choice.next_sample, 0))
 
     def _add_span(self, choice: Choice, step: ScheduledStep, stop: int, samples: int) -> None:
-        new_pages = self._enter(choice, stop) if stop > choice.entered * PAGE_TOKENS else ()
-        step.spans.append(Span(choice.slot, choice.planned, stop, samples, new_pages))
+        new_pages = self._map_pages(choice, stop) if stop > choice.num_mapped_pages * PAGE_TOKENS else ()
+        step.spans.append(Span(choice.slot, choice.num_computed, stop, samples, new_pages))
         step.choices.append(choice)
-        step.tokens_left -= stop - choice.planned
+        step.tokens_left -= stop - choice.num_computed
         step.samples_left -= samples
-        choice.planned = stop
+        choice.num_computed = stop
         choice.next_sample += samples
 
-    def _enter(self, choice: Choice, stop: int) -> tuple[int, ...]:
-        """The pages up to `stop` that the device has not been told of."""
-        first, choice.entered = choice.entered, max(choice.entered, pages_for(stop))
-        return tuple(choice.pages[first : choice.entered])
+    def _map_pages(self, choice: Choice, stop: int) -> tuple[int, ...]:
+        """The pages up to `stop` that are not yet in the slot's page table on the device."""
+        first = choice.num_mapped_pages
+        choice.num_mapped_pages = max(first, pages_for(stop))
+        return tuple(choice.pages[first : choice.num_mapped_pages])
 
-    def _draft(self, step: ScheduledStep) -> None:
-        """Lengthen a small step's decodes with drafts. They take only budget and pages that are to spare."""
+    def _add_drafts(self, step: ScheduledStep) -> None:
+        """Extend a small step's decodes with draft tokens. They take only spare budget and free pages."""
         count = len(step.spans)
         if not 0 < count <= MAX_DRAFTING_SPANS or any(span.stop - span.start > 1 for span in step.spans):
             return
-        share = min(
+        per_span = min(
             self._limits.drafts, min(step.tokens_left, step.samples_left, VERIFY_ROWS - count) // count
         )
         for index, (span, choice) in enumerate(zip(step.spans, step.choices, strict=True)):
             if not span.samples or span.stop < choice.prompt_len:
                 continue
-            room = min(choice.positions, (len(choice.pages) + self.pool.free) * PAGE_TOKENS) - span.stop
-            unseen = span.stop - choice.length
-            if drafts := choice.drafter.propose(choice.tokens(), unseen, min(share, room)):
+            room = min(choice.max_positions, (len(choice.pages) + self.pool.free) * PAGE_TOKENS) - span.stop
+            in_flight = span.stop - choice.length
+            if drafts := choice.proposer.propose(choice.tokens(), in_flight, min(per_span, room)):
                 stop = span.stop + len(drafts)
                 choice.pages += self.pool.allocate(max(pages_for(stop) - len(choice.pages), 0))
-                new_pages = span.new_pages + self._enter(choice, stop)
+                new_pages = span.new_pages + self._map_pages(choice, stop)
                 step.spans[index] = Span(span.slot, span.start, stop, stop - span.start, new_pages, drafts)
-                step.drafted = True
+                step.has_drafts = True
 
     def _verify(self, choice: Choice, drafts: tuple[int, ...], samples: tuple[Token, ...]) -> Output:
         count = choice.verify(drafts, samples)
         self._drafted += len(drafts)
         self._accepted += count
-        last = choice.accept(choice.planned, samples[count : count + 1])
+        last = choice.accept(choice.num_computed, samples[count : count + 1])
         return msgspec.structs.replace(last, tokens=samples[:count] + last.tokens)
 
-    def _next(self) -> Choice | None:
+    def _next_waiting(self) -> Choice | None:
         return next(self._queue.candidates(1), None) if self._queue.waiting else None
 
-    def _hits(self, choice: Choice) -> list[int]:
-        """The cache holds no logits, so a hit ends before the next sample.
+    def _prefix_hits(self, choice: Choice) -> list[int]:
+        """Its pages in the prefix cache. That holds no logits, so a hit ends before the next sample.
 
-        Hits are whole pages: the choice writes from the start of a page of its own.
+        Only whole pages are shared, so a choice writes only its own, and copy-on-write is never needed.
         """
         if not self._free_slots:  # they would make no difference
             return []
-        return self.pool.lookup(choice.keys(0, min(choice.next_sample, choice.length) // PAGE_TOKENS))
+        return self.pool.lookup(choice.page_hashes(0, min(choice.next_sample, choice.length) // PAGE_TOKENS))
 
     def _has_room(self, choice: Choice, hits: list[int]) -> bool:
-        """A slot, and pages for all its tokens."""
-        needed = pages_for(choice.horizon) - len(hits)
-        return bool(self._free_slots) and self.pool.free_besides(hits) >= needed
+        """Whether there is a free slot, and pages for its whole prefill."""
+        needed = pages_for(choice.prefill_stop) - len(hits)
+        return bool(self._free_slots) and self.pool.free_after_acquiring(hits) >= needed
 
     def _admit(self, choice: Choice, step: ScheduledStep, within: int | None = None) -> bool:
         """Start a waiting choice and give it its first span, if there is room.
 
-        With `within`, it must also reach its answer in that many positions, one sample and no image.
+        With `within`, its whole prefill must also fit in that many tokens, with one sample and no image.
         """
-        prompt, hits = choice.prompt, self._hits(choice)
-        start, stop = len(hits) * PAGE_TOKENS, choice.horizon
+        prompt, hits = choice.prompt, self._prefix_hits(choice)
+        start, stop = len(hits) * PAGE_TOKENS, choice.prefill_stop
         tiles = tiles_in(prompt.tiles, start, stop)
         if within is not None and (stop - start > within or stop - choice.next_sample > 1 or tiles):
             return False
-        if stop > choice.length or not self._has_room(choice, hits):  # the first: it has a token in flight
+        token_in_flight = stop > choice.length  # it was preempted, and its last step is not yet committed
+        if token_in_flight or not self._has_room(choice, hits):
             return False
 
         self._queue.start(choice)
-        self.pool.share(hits)
+        self.pool.acquire(hits)
         choice.slot = self._free_slots.pop()
         choice.pages = [*hits, *self.pool.allocate(pages_for(stop) - len(hits))]
-        choice.planned = start
-        choice.entered = choice.published = len(hits)
+        choice.num_computed = start
+        choice.num_mapped_pages = choice.num_cached_pages = len(hits)
         if len(hits) < prompt.shared_pages:
             prompt.writer = choice
         if first := choice.cached_tokens is None:
@@ -273,20 +279,20 @@ class Scheduler:
         if tiles and tiles[0].start < start:  # the hit ends inside a tile, which is encoded all the same
             step.tiles_left -= 1
         step.admissions.append(SlotAdmission(choice, choice.tokens(), tuple(hits), tiles, first))
-        self._read_prompt(choice, step)
+        self._add_prefill_chunk(choice, step)
         return True
 
     def _preempt(self, choice: Choice) -> None:
-        """Send a choice back to wait. It will recompute whatever the cache has lost by then."""
+        """Requeue a choice. It will recompute whatever the prefix cache has evicted by then."""
         self._release(choice)
         self._queue.wait(choice)
-        choice.drafter = Drafter()  # without its copy of the prompt
+        choice.proposer = NgramProposer()  # frees its copy of the prompt
         self.preemptions += 1
 
     def _release(self, choice: Choice) -> None:
-        """Take a choice out of the queue, and take back its slot and pages if it has them."""
+        """Take a choice out of the queue, and free its slot and pages if it has them."""
         if choice in self._queue.running:
-            self._publish(choice)
+            self._cache_full_pages(choice)
             self.pool.release(choice.pages)
             self._free_slots.append(choice.slot)
             choice.pages = []
@@ -294,34 +300,35 @@ class Scheduler:
                 choice.prompt.writer = None
         self._queue.remove(choice)
 
-    def _publish(self, choice: Choice) -> None:
-        """Offer the cache each page that earlier steps fill, once the host knows all its tokens."""
-        first, full = choice.published, min(choice.planned, choice.length) // PAGE_TOKENS
-        for key, page in zip(choice.keys(first, full), choice.pages[first:full], strict=True):
-            self.pool.publish(key, page)
-        choice.published = full
+    def _cache_full_pages(self, choice: Choice) -> None:
+        """Put in the prefix cache each page that earlier steps fill, once the host knows all its tokens."""
+        first, full = choice.num_cached_pages, min(choice.num_computed, choice.length) // PAGE_TOKENS
+        for digest, page in zip(choice.page_hashes(first, full), choice.pages[first:full], strict=True):
+            self.pool.cache(digest, page)
+        choice.num_cached_pages = full
 
 
-def _take_turns_at_masks(decodes: list[Choice], most: int) -> list[Choice]:
-    """Without those that sit this step out. A request's choices share its turns."""
-    if len(guided := [choice for choice in decodes if choice.request.guided]) <= most:
+def _ration_masks(decodes: list[Choice], limit: int) -> list[Choice]:
+    """Keep at most `limit` of those with a grammar: the longest skipped, for their request's size."""
+    if len(masked := [choice for choice in decodes if choice.request.has_grammar]) <= limit:
         return decodes
-    for choice in guided:
-        choice.rests += 1
-    for choice in heapq.nlargest(most, guided, key=lambda each: each.rests / each.request.running):
-        choice.rests = 0
-    return [choice for choice in decodes if not choice.rests]
+    for choice in masked:
+        choice.skipped_steps += 1
+    for choice in heapq.nlargest(limit, masked, key=lambda each: each.skipped_steps / each.request.running):
+        choice.skipped_steps = 0
+    return [choice for choice in decodes if not choice.skipped_steps]
 
 
-def _reach(choice: Choice, step: ScheduledStep) -> int:
-    """The position at which a prompt ends, or the step's tokens, samples or tiles run out."""
-    stop = min(choice.horizon, choice.planned + step.tokens_left, choice.next_sample + step.samples_left)
-    begun = _views_begun(choice, stop)
-    return begun[step.tiles_left].start if len(begun) > step.tiles_left else stop
+def _chunk_stop(choice: Choice, step: ScheduledStep) -> int:
+    """The position at which its prefill ends, or the step's tokens, samples or tiles run out."""
+    stop = min(
+        choice.prefill_stop, choice.num_computed + step.tokens_left, choice.next_sample + step.samples_left
+    )
+    tiles = _new_tiles(choice, stop)
+    return tiles[step.tiles_left].start if len(tiles) > step.tiles_left else stop
 
 
-def _views_begun(choice: Choice, stop: int) -> list[ImageTile]:
-    """By a span up to `stop`. A tile that the last step cut in two is already encoded."""
-    return [
-        tile for tile in tiles_in(choice.prompt.tiles, choice.planned, stop) if tile.start >= choice.planned
-    ]
+def _new_tiles(choice: Choice, stop: int) -> list[ImageTile]:
+    """The tiles that a span up to `stop` must encode. One that the last step split is already encoded."""
+    start = choice.num_computed
+    return [tile for tile in tiles_in(choice.prompt.tiles, start, stop) if tile.start >= start]

@@ -1,47 +1,52 @@
-"""Guesses a request's next tokens from its own: what followed the last time that it ended as it does now."""
+"""Draft tokens for speculative decoding (Leviathan et al., 2023, arXiv:2211.17192), with no draft model.
+
+This is prompt lookup decoding (Saxena, 2023): find the sequence's last n-gram earlier in the sequence, and
+propose what followed it. `Choice.verify` accepts or rejects the drafts.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-SHORTEST_MATCH, LONGEST_MATCH = 2, 6  # in tokens
+MIN_NGRAM, MAX_NGRAM = 2, 6  # in tokens
 WINDOW_TOKENS = 32768  # bounds the time of a search
-MAX_REST_STEPS = 32
+MAX_BACKOFF_STEPS = 32
 
 
-class Drafter:
-    """For one request. After each miss in a row, it sits out twice as many steps."""
+class NgramProposer:
+    """For one choice. It backs off exponentially while none of its drafts is accepted."""
 
-    __slots__ = ("_next_rest", "_rest", "_seen", "_text")
+    __slots__ = ("_backoff", "_next_backoff", "_seen", "_text")
 
     def __init__(self) -> None:
         self._text = ""  # the latest tokens, a character for each, so that `str.rfind` does the searching
         self._seen = 0  # tokens
-        self._rest = self._next_rest = 0  # steps
+        self._backoff = self._next_backoff = 0  # steps
 
-    def propose(self, tokens: Sequence[int], unseen: int, most: int) -> tuple[int, ...]:
-        """Up to `most` tokens to follow `tokens` and the `unseen` ones that are still on the device."""
-        if self._rest:
-            self._rest -= 1
+    def propose(self, tokens: Sequence[int], in_flight: int, limit: int) -> tuple[int, ...]:
+        """Up to `limit` tokens to follow `tokens` and the `in_flight` ones that are still on the device."""
+        if self._backoff:
+            self._backoff -= 1
             return ()
-        fresh = tokens[max(self._seen, len(tokens) - WINDOW_TOKENS) :]
-        self._text = text = (self._text + "".join(map(chr, fresh)))[-WINDOW_TOKENS:]
+        new = tokens[max(self._seen, len(tokens) - WINDOW_TOKENS) :]
+        self._text = text = (self._text + "".join(map(chr, new)))[-WINDOW_TOKENS:]
         self._seen = len(tokens)
 
-        # Wherever a longer ending matches, the shorter does too. So each search goes on from the last.
+        # Wherever a longer suffix matches, the shorter does too. So each search resumes from the last.
         matched, end = 0, len(text) - 1
-        for length in range(SHORTEST_MATCH, LONGEST_MATCH + 1):
+        for length in range(MIN_NGRAM, MAX_NGRAM + 1):
             if (found := text.rfind(text[-length:], 0, end)) < 0:
                 break
             matched, end = length, found + length
         if not matched:
             return ()
-        count = unseen + min(most, 2 * matched - 1)  # a short match is weak evidence
-        sequel = text[end : end + count] * count  # one that reaches the present goes round again
-        return tuple(map(ord, sequel[unseen:count]))
+        count = in_flight + min(limit, 2 * matched - 1)  # a short match is weak evidence
+        continuation = text[end : end + count] * count  # repeats if it reaches the end
+        return tuple(map(ord, continuation[in_flight:count]))
 
     def observe(self, accepted: int) -> None:
         if accepted:
-            self._next_rest = 0
+            self._next_backoff = 0
         else:
-            self._rest, self._next_rest = self._next_rest, min(2 * self._next_rest or 1, MAX_REST_STEPS)
+            self._backoff = self._next_backoff
+            self._next_backoff = min(2 * self._backoff or 1, MAX_BACKOFF_STEPS)

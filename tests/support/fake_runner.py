@@ -138,8 +138,8 @@ class FakeRunner:
 
     def _compute(self, span, masks):
         slot = self._slots[span.slot]
-        guessed = span.stop - len(span.drafts)
-        assert span.start == slot.computed < guessed <= len(slot.tokens)
+        first_draft = span.stop - len(span.drafts)
+        assert span.start == slot.computed < first_draft <= len(slot.tokens)
         assert span.stop < self.limits.session_len
         assert 0 <= span.samples <= span.stop - span.start
         assert len(slot.pages) * PAGE_TOKENS - self.limits.drafts < span.stop + PAGE_TOKENS
@@ -148,7 +148,7 @@ class FakeRunner:
         self.reach[slot.sampling.seed] = max(self.reach[slot.sampling.seed], span.stop)
 
         context = crc32(b"".join(self._pool[page] for page in slot.pages)[: span.start * CELL_BYTES])
-        read, right = slot.tokens[:guessed] + list(span.drafts), True
+        read, right = slot.tokens[:first_draft] + list(span.drafts), True
         inputs = embedded(read, slot.tiles)
         for position in range(span.start, span.stop):
             cell = make_cell(context, inputs[position])
@@ -157,7 +157,7 @@ class FakeRunner:
             context = crc32(cell, context)
             if position < span.stop - span.samples:
                 continue
-            sample = self._pick(slot, read[: position + 1], context, next(masks))
+            sample = self._sample(slot, read[: position + 1], context, next(masks))
             right = right and read[position] == slot.tokens[position]
             if position + 1 >= slot.prompt_len and right:
                 assert len(slot.tokens) == position + 1, "a token is sampled twice"
@@ -166,7 +166,7 @@ class FakeRunner:
             yield sample
 
     @staticmethod
-    def _pick(slot, history, context, mask):
+    def _sample(slot, history, context, mask):
         if POISON in history:
             return Token(NOT_FINITE, float("nan"))
         if len(history) < slot.prompt_len:

@@ -3,13 +3,13 @@
 from contextlib import contextmanager
 from pathlib import Path
 
-from nybble.server.engine.distributed.launch import start_model
+from nybble.server.engine.executor import start_model
 from nybble.server.engine.ipc.messages import EngineOptions
 
 
 @contextmanager
 def on_ranks(folder, tp, **options):
-    """The runner, and what it said when it was ready."""
+    """The runner, and its `Ready`."""
     options = {"device": "cpu", "max_batch_size": 4, **options}
     runner, ready = start_model(EngineOptions(folder=str(folder), tp=tp, **options))
     try:

@@ -18,8 +18,12 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds the proce
 FLAGS = ("--device", "cpu", "--kv-tokens", "65536")
 ENDLESS = {"prompt": "X", "max_tokens": 30_000, "ignore_eos": True}
 KILL, STOP = signal.SIGKILL, signal.SIGSTOP
-MODULES = {"engine": "engine.process", "rank": "ranks.process", "grammar": "grammar_trial"}
-DEADLINES = {KILL: 5, STOP: 20}  # as docs/reliability.md states them
+MODULES = {"engine": "engine.ipc.process", "rank": "distributed.process", "grammar": "grammar.trial"}
+SLOW = [pytest.mark.exhaustive, pytest.mark.faults]
+
+# From docs/reliability.md: a kill is handled in 5 s, and a freeze in 10 s of silence and 10 more.
+SILENCE, MARGINS = 10, {KILL: 5, STOP: 10}
+SHORT_SILENCE = 3
 
 
 @pytest.fixture(scope="module")
@@ -28,23 +32,45 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture
-def within(request):
-    """Checks a deadline. CI's machine may be crowded, so only the exhaustive cases are held to it exactly."""
+def silence(request, tmp_path_factory, monkeypatch):
+    """The server's limit on silence. The further cases shorten it, which saves them most of their time."""
+    if not request.node.get_closest_marker("exhaustive"):
+        return SILENCE
+    folder = tmp_path_factory.mktemp("site")
+    (folder / "sitecustomize.py").write_text(
+        f"import nybble.server.limits as it\nit.DOUBT_SECONDS, it.SILENCE_SECONDS = 1, {SHORT_SILENCE}"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+    return SHORT_SILENCE
 
-    def within(seconds, since):
-        taken = time.monotonic() - since
-        print(f"{request.node.name}: {taken:.1f} s")
-        assert taken < seconds + (0 if request.node.get_closest_marker("exhaustive") else 60)
 
-    return within
+def slowdown():
+    """How many times longer work takes at this moment than it would on an idle machine."""
+    wall, cpu = time.monotonic(), time.thread_time()
+    while time.thread_time() < cpu + 0.1:
+        pass
+    return (time.monotonic() - wall) / 0.1
 
 
-def cases(*rows, in_ci=()):
+def assert_on_time(number, since, silence=SILENCE):
+    """A timer is the same on a busy machine. Only the margin, in which processes work and exit, stretches."""
+    taken, timer = time.monotonic() - since, silence if number == STOP else 0
+    print(f"{taken:.1f} s")
+    assert timer - 1 < taken, "it was ended early"
+    assert taken < timer + MARGINS[number] or taken < timer + MARGINS[number] * slowdown()
+
+
+def cause(number, silence):
+    """What the error must say, which shows that this timer, and no other, has fired."""
+    return "was ended by SIGKILL" if number == KILL else f"gave no sign of life for {silence} s"
+
+
+def cases(*rows, by_default=()):
     return [
         pytest.param(
             *row,
             id="-".join(getattr(part, "name", part) for part in row),
-            marks=() if row in in_ci else pytest.mark.exhaustive,
+            marks=() if row in by_default else SLOW,
         )
         for row in rows
     ]
@@ -86,10 +112,10 @@ def matching(pattern):
             for number in (KILL, STOP)
             for moment in ("start", "idle", "step")
         ],
-        in_ci=[("engine", STOP, "step")],
+        by_default=[("engine", STOP, "step")],
     ),
 )
-def test_a_lost_process_ends_the_requests_and_the_server(model, within, target, number, moment):
+def test_a_lost_process_ends_the_requests_and_the_server(model, silence, target, number, moment):
     with launched(model, *FLAGS, "--tp", "1" if target == "engine" else "2") as server:
         pid = find(server, "engine") if target == "engine" else find(server, "rank", 2)
         pid = find(server, "engine") if target == "engine of ranks" else pid
@@ -104,30 +130,32 @@ def test_a_lost_process_ends_the_requests_and_the_server(model, within, target, 
         error = stream and last_error(stream)
         assert server.exit_status() == 1
         wait_for_all_to_end(family)
-        within(DEADLINES[number], began)
+        assert_on_time(number, began, silence)
         reason = server.log.splitlines()[-1]
-        assert reason.startswith("Error: rank 1 " if target == "rank" else "Error: the engine process ")
+        name = "rank 1" if target == "rank" else "the engine process"
+        assert reason.startswith(f"Error: {name} {cause(number, silence)}")
         assert reason.endswith(error or "") and "Traceback" not in server.log
 
 
-@pytest.mark.parametrize("number", [KILL, pytest.param(STOP, marks=pytest.mark.exhaustive)])
-def test_an_engine_lost_during_a_download_does_not_wait_for_it(tmp_path, monkeypatch, within, number):
+@pytest.mark.parametrize("number", [KILL, pytest.param(STOP, marks=SLOW)])
+def test_an_engine_lost_during_a_download_does_not_wait_for_it(tmp_path, monkeypatch, silence, number):
     with downloading(tmp_path, monkeypatch) as server:
         engine, began = find(server, "engine"), time.monotonic()
         os.kill(engine, number)
         assert server.exit_status() == 1
-        within(DEADLINES[number], began)
-        assert server.log.startswith("Error: the engine process ") and not is_alive(engine)
+        assert_on_time(number, began, silence)
+        assert server.log.startswith(f"Error: the engine process {cause(number, silence)}")
+        assert not is_alive(engine)
 
 
 @pytest.mark.parametrize(
     ("others", "moment"),
     cases(
         *[(others, moment) for others in ("running", "frozen") for moment in ("start", "idle", "step")],
-        in_ci=[("frozen", "idle")],
+        by_default=[("frozen", "idle")],
     ),
 )
-def test_nothing_outlives_a_killed_front(model, within, others, moment):
+def test_nothing_outlives_a_killed_front(model, others, moment):
     with launched(model, *FLAGS, "--tp", "2" if moment != "idle" else "1") as server:
         if moment == "start":
             server.wait_until(lambda: "ranks are linked" in server.log)
@@ -141,21 +169,21 @@ def test_nothing_outlives_a_killed_front(model, within, others, moment):
             os.kill(pid, STOP)
         server.process.kill()
         wait_for_all_to_end(family)
-        within(DEADLINES[KILL], began)
+        assert_on_time(KILL, began)
         if stream:
             stream.close()
 
 
 @pytest.mark.parametrize("moment", cases(("start",), ("idle",), ("step",)))
-def test_a_frozen_front_goes_on_when_it_is_woken(model, moment):
+def test_a_frozen_front_goes_on_when_it_is_woken(model, silence, moment):
     """For longer than the engine may be silent. It must not blame the engine for the time that has passed."""
-    with launched(model, *FLAGS, "--step-timeout", "5") as server:
+    with launched(model, *FLAGS, "--step-timeout", str(silence)) as server:
         find(server, "engine")
         if moment != "start":
             server.wait_until(lambda: server.health() == 200)
         stream = begin_stream(server) if moment == "step" else None
         server.process.send_signal(STOP)
-        time.sleep(12)
+        time.sleep(silence + 2)
         server.process.send_signal(signal.SIGCONT)
         server.wait_until(lambda: server.health() == 200)
         if stream:
@@ -169,7 +197,7 @@ def test_a_frozen_front_goes_on_when_it_is_woken(model, moment):
     ("number", "moment"),
     cases(*[(number, moment) for number in (KILL, STOP) for moment in ("start", "idle", "trial")]),
 )
-def test_a_lost_grammar_checker_is_replaced(model, within, number, moment):
+def test_a_lost_grammar_checker_is_replaced(model, number, moment):
     with served(model, *FLAGS) as server, ThreadPoolExecutor() as threads:
         if moment != "start":
             server.post("/v1/completions", **matching("a"))
@@ -182,7 +210,7 @@ def test_a_lost_grammar_checker_is_replaced(model, within, number, moment):
             os.kill(checker := find(server, "grammar", 3 if moment == "trial" else 1), number)
         with asked.result() as response:
             reply = json.load(response)
-        within(DEADLINES[number], began)
+        assert_on_time(number, began)
         if moment == "trial":
             assert "too complex" in reply["error"]["message"]
         else:
@@ -207,7 +235,7 @@ if "nybble.server.engine.ipc.process" in sys.orig_argv:
 
     Runner.submit = slow_and_then_faulty
 """
-TIMED_OUT = "the engine did not finish a step within 2 s (see --step-timeout)"
+TIMED_OUT = "the engine process did not finish a step within 2 s (see --step-timeout)"
 
 
 @pytest.mark.parametrize(
@@ -215,12 +243,12 @@ TIMED_OUT = "the engine did not finish a step within 2 s (see --step-timeout)"
     [
         pytest.param("time.sleep(600)", TIMED_OUT, id="waits"),
         pytest.param("raise DeviceError('an illegal address')", "an illegal address", id="device error"),
-        pytest.param("sum(range(10**12))", TIMED_OUT, id="holds the lock", marks=pytest.mark.exhaustive),
+        pytest.param("sum(range(10**12))", TIMED_OUT, id="holds the GIL", marks=SLOW),
         pytest.param(
             "Scheduler.plan = lambda self, *_: plan(Scheduler(self._limits))",
             TIMED_OUT,
             id="plans nothing",
-            marks=pytest.mark.exhaustive,
+            marks=SLOW,
         ),
     ],
 )

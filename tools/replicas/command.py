@@ -16,44 +16,27 @@ from ... import NybbleError
 from ...server.engine.distributed.cluster.joining import NEEDS_RAY, join
 from ...server.http.listener import tls_context
 from ..environment import FromEnvironment
-from ..serve import serve
 from .deployment_config import DeploymentConfig
+from .parameters import PARAMETERS
 
-_COUNT = click.IntRange(1, 4096)
 
-
-@click.command(cls=FromEnvironment, params=list(serve.params))
-@click.option("--replicas", type=_COUNT, default=2, metavar="N", help="How many to start, and to keep.")
-@click.option("--max-replicas", type=_COUNT, metavar="N", help="Add replicas under load, up to so many.")
-@click.option(
-    "--target-requests",
-    type=_COUNT,
-    default=32,
-    metavar="N",
-    help="With --max-replicas, the open requests that each replica should have.",
-)
-@click.option(
-    "--routing",
-    type=click.Choice(["prefix", "random"]),
-    default="prefix",
-    help="prefix keeps a conversation on the replica that has it cached.",
-)
+@click.command(cls=FromEnvironment, params=PARAMETERS)
 def replicas(**parameters: Any) -> None:
     """Serve several copies of a model behind one endpoint, on Ray.
 
     It takes the flags of `serve`, which hold for each replica.
     """
-    deployment_config = DeploymentConfig.of(**parameters)
+    config = DeploymentConfig.of(**parameters)
     if not (find_spec("ray") and find_spec("starlette")):
         raise NybbleError(NEEDS_RAY)
-    if certificate := deployment_config.serve["ssl_certfile"]:
-        tls_context(Path(certificate), deployment_config.serve["ssl_keyfile"])
+    if certificate := config.serve["ssl_certfile"]:
+        tls_context(Path(certificate), config.serve["ssl_keyfile"])
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
-        join(deployment_config.options.ray_address, deployment_config.options.ray_timeout)
-        from .running import run
+        join(config.options.ray_address, config.options.ray_timeout)
+        from .running import run  # it imports Ray, which must follow `join`
 
-        run(deployment_config)
+        run(config)
 
 
 def build(arguments: Mapping[str, Any]) -> Any:
@@ -71,11 +54,5 @@ def build(arguments: Mapping[str, Any]) -> Any:
             raise NybbleError(f"--{name.replace('_', '-')} has no place here: Serve's own config decides it")
     if context.params["device"] == "auto":
         raise NybbleError("give --device: the cluster's GPUs may not have joined it yet")
-    context.params["host"] = "0.0.0.0"  # Serve's default. Here it only says which names a page may have.
+    context.params["host"] = "0.0.0.0"  # Serve's default. Here it only decides which origins are allowed.
     return application(DeploymentConfig.of(**context.params), context.params["device"])
-
-
-def keys_of_this_node() -> list[str]:
-    """From the environment. Serve may call `build` on a node that lacks the secret, and the head have it."""
-    keys: list[str] = replicas.make_context("replicas", ["MODEL"]).params["api_keys"]
-    return keys

@@ -1,4 +1,4 @@
-"""What was asked for: how many replicas, and the parameters of each one's `nybble serve`."""
+"""How many replicas, and the parameters of each one's `nybble serve`."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class DeploymentConfig:
 
 
 def _pinned(model: str, tp: int) -> str:
-    """A name for the same weights in any working folder, and for a replica that starts next month."""
+    """A name that means the same weights in any working directory, and for a replica that starts later."""
     folder = resolve_model(model, weights=False, tokenizer=False)
     split_model(read_config(folder), tp)
     if Path(model).expanduser().exists():

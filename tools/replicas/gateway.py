@@ -1,4 +1,4 @@
-"""The one endpoint. It checks key and origin, and passes bytes both ways: the API is the replica's."""
+"""The one endpoint. It checks key and origin, and proxies the bytes. The replicas implement the API."""
 
 from __future__ import annotations
 
@@ -22,21 +22,21 @@ from ...server.http import metrics
 from ...server.http.access import Access
 from ...server.limits import RETRY_SECONDS
 from ...server.page.files import PAGE_ROUTES
-from .command import keys_of_this_node
 from .intake import RequestIntake
 from .loopback import stay_on_loopback
 from .merging import merged_metrics
-from .proxied_request import Head, ProxiedRequest
+from .parameters import api_keys_from_environment
+from .proxied_request import ProxiedRequest, ResponseHead
 
 log = logging.getLogger(__name__)
 
 PROBES = ("/health", "/ready")
-WAIT_SECONDS, TAKE_SECONDS = 30.0, 5.0  # for any replica to take a request, and for the first that is tried
-PROBE_WAIT_SECONDS, PROBE_TAKE_SECONDS = 5.0, 2.0
-SHUN_SECONDS = 15.0  # a silent replica is tried last. Serve takes longer to give it up.
+WAIT_SECONDS, ACCEPT_SECONDS = 30.0, 5.0  # for any replica to accept a request, and for the first one
+PROBE_WAIT_SECONDS, PROBE_ACCEPT_SECONDS = 5.0, 2.0
+COOLDOWN_SECONDS = 15.0  # a silent replica is tried last. Serve takes longer to replace it.
 METRICS_SECONDS = 5.0
 ATTEMPTS = 3
-REFUSALS = (429, 503)  # the replica is full, or is stopping. It has begun nothing, so another may try.
+RETRY_STATUSES = (429, 503)  # the replica is full, or is stopping. It has begun nothing, so another may try.
 LOST = "The replica that had this request was lost. Send it again."
 
 
@@ -46,15 +46,15 @@ class Gateway:
         self._replicas = replicas
         self._relay = replicas.options(method_name="relay", stream=True)
         self._intake = RequestIntake()
-        self._access = Access(keys or keys_of_this_node(), origins, host)
-        self._shunned: dict[str, float] = {}  # until when
+        self._access = Access(keys or api_keys_from_environment(), origins, host)
+        self._cooldowns: dict[str, float] = {}  # by replica: until when it is tried last
 
     async def answer(self, request: Request, send: Send) -> None:
         try:
             path = request.scope["path"].removeprefix(request.scope["root_path"])
             if request.method != "OPTIONS" and path not in PROBES and path not in PAGE_ROUTES:
                 self._access.check_origin(cast(Any, request))
-                self._access.check_key(cast(Any, request))  # here too, or strangers could scale us up
+                self._access.check_key(cast(Any, request))  # here too, or anyone could trigger autoscaling
             if path == "/v1/ws":
                 raise ApiError("Replicas do not serve the WebSocket. Use `stream` over HTTP.", status=404)
             if (request.method, path) != ("GET", "/metrics"):
@@ -66,45 +66,46 @@ class Gateway:
         except ClientDisconnect:
             return
         except ApiError as error:
-            response = _refusal(error)
+            response = _error_response(error)
         self._access.add_cors_headers(cast(Any, request), response)
         await response(request.scope, request.receive, send)
 
     async def _forward(self, proxied: ProxiedRequest, send: Send, *, probe: bool) -> None:
-        """A replica that has begun nothing is passed over: one that refuses, is gone, or is silent."""
-        seconds, patience = (
-            (PROBE_WAIT_SECONDS, PROBE_TAKE_SECONDS) if probe else (WAIT_SECONDS, TAKE_SECONDS)
+        """Retry on another replica if one refuses, is gone or is silent before it has begun."""
+        seconds, timeout = (
+            (PROBE_WAIT_SECONDS, PROBE_ACCEPT_SECONDS) if probe else (WAIT_SECONDS, ACCEPT_SECONDS)
         )
-        deadline, refusals = time.monotonic() + seconds, 0
-        self._shunned = {name: until for name, until in self._shunned.items() if until > time.monotonic()}
-        proxied.refused_by.update(self._shunned)
-        while refusals < ATTEMPTS and (left := deadline - time.monotonic()) > 0:
+        deadline, attempts = time.monotonic() + seconds, 0
+        self._cooldowns = {name: until for name, until in self._cooldowns.items() if until > time.monotonic()}
+        proxied.refused_by.update(self._cooldowns)
+        while attempts < ATTEMPTS and (left := deadline - time.monotonic()) > 0:
             try:
-                async with aclosing(self._ask(proxied, min(left, patience))) as parts:
+                async with aclosing(self._call_replica(proxied, min(left, timeout))) as parts:
                     head = await anext(parts, None)
-                    refusals += 1
-                    if isinstance(head, Head) and (head.status not in REFUSALS or refusals == ATTEMPTS):
-                        await _pass_back(head, parts, send)
+                    attempts += 1
+                    is_last = attempts == ATTEMPTS
+                    if isinstance(head, ResponseHead) and (is_last or head.status not in RETRY_STATUSES):
+                        await _send_response(head, parts, send)
                         return
             except TimeoutError:
-                patience *= 2  # they may all be slow, and then more tries only add to it
+                timeout *= 2  # they may all be slow, and then more tries only add to it
                 if proxied.replica and not probe:
-                    self._shunned[proxied.replica] = time.monotonic() + SHUN_SECONDS
+                    self._cooldowns[proxied.replica] = time.monotonic() + COOLDOWN_SECONDS
             proxied.refused_by.add(proxied.replica or "")
         raise ApiError("No replica can take the request now.", status=503)
 
-    async def _ask(self, proxied: ProxiedRequest, seconds: float) -> AsyncGenerator[Any, None]:
+    async def _call_replica(self, proxied: ProxiedRequest, seconds: float) -> AsyncGenerator[Any, None]:
         """The head and then the body, or nothing if the replica was gone before it could begin."""
-        parts, taken = self._relay.remote(proxied), False
+        parts, accepted = self._relay.remote(proxied), False
         try:
             async with asyncio.timeout(seconds):
-                taken = bool(await anext(parts))
+                accepted = bool(await anext(parts))
             async for part in parts:
                 yield part
         except ConnectionRefusedError:
             return
         except (RayError, RayServeException) as error:
-            if taken:
+            if accepted:
                 log.warning(
                     "replica %s was lost with a request open (%s)", proxied.replica, type(error).__name__
                 )
@@ -115,12 +116,12 @@ class Gateway:
     async def _metrics(self) -> bytes:
         try:
             async with asyncio.timeout(2 * METRICS_SECONDS):
-                pages = await self._replicas.broadcast("metrics").results_async(
+                reports = await self._replicas.broadcast("metrics").results_async(
                     timeout_s=METRICS_SECONDS, return_exceptions=True
                 )
         except (TimeoutError, RayServeException):
             raise ApiError("No replica is running.", status=503) from None
-        return merged_metrics(dict(page for page in pages if isinstance(page, tuple)))
+        return merged_metrics(dict(report for report in reports if isinstance(report, tuple)))
 
 
 async def asgi_application(scope: Scope, receive: Receive, send: Send) -> None:
@@ -134,7 +135,7 @@ async def asgi_application(scope: Scope, receive: Receive, send: Send) -> None:
             await send({"type": f"{(await receive())['type']}.complete"})
 
 
-async def _pass_back(head: Head, body: AsyncIterator[bytes], send: Send) -> None:
+async def _send_response(head: ResponseHead, body: AsyncIterator[bytes], send: Send) -> None:
     """A plain body goes whole or not at all. A stream goes in whole events, and can end with an error."""
     headers = [(name.encode(), value.encode("latin-1", "replace")) for name, value in head.headers]
     start = {"type": "http.response.start", "status": head.status, "headers": headers}
@@ -155,7 +156,7 @@ async def _pass_back(head: Head, body: AsyncIterator[bytes], send: Send) -> None
     await send({"type": "http.response.body", "body": rest})
 
 
-def _refusal(error: ApiError) -> Response:
+def _error_response(error: ApiError) -> Response:
     headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else {}
-    headers |= {"Retry-After": str(RETRY_SECONDS)} if error.status in REFUSALS else {}
+    headers |= {"Retry-After": str(RETRY_SECONDS)} if error.status in RETRY_STATUSES else {}
     return Response(msgspec.json.encode(error.body), error.status, headers, "application/json")

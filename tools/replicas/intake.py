@@ -1,4 +1,4 @@
-"""From a client's request to an proxied, within limits of size and time."""
+"""Reads a client's request into a `ProxiedRequest`, within limits of size and time."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from ...server.api.openai.errors import ApiError
 from ...server.http.access import caller_of
 from ...server.limits import BODY_BYTES_PER_SECOND, BODY_SECONDS
 from .prefix_hashes import prefixes_of
-from .proxied_request import ProxiedRequest, passed_on
+from .proxied_request import ProxiedRequest, end_to_end_headers
 
 if TYPE_CHECKING:
     from starlette.requests import Request
 
 MAX_BODY_BYTES = 96 << 20  # room for images. Each replica then applies its own limit.
-HELD_BYTES = 1 << 30  # of all the open requests
+MAX_HELD_BYTES = 1 << 30  # of all the open requests
 THREAD_BYTES = 1 << 16  # a larger body is hashed off the event loop
 
 
@@ -34,14 +34,14 @@ class RequestIntake:
         if not path.startswith("/"):  # it will be joined to a replica's address
             raise ApiError("The request's target must be a path.")
         body = bytearray()
-        kept_back = ("host",) if with_origin else ("host", "origin")
-        headers = [header for header in passed_on(request.headers.items()) if header[0] not in kept_back]
+        dropped = ("host",) if with_origin else ("host", "origin")
+        headers = [each for each in end_to_end_headers(request.headers.items()) if each[0] not in dropped]
         proxied = ProxiedRequest(request.method, f"{path}?{query}" if query else path, headers, body)
         try:
             await self._read(request, body)
-            mark = partial(prefixes_of, bytes(body), caller_of(cast(Any, request)))
-            proxied.prefixes = await asyncio.to_thread(mark) if len(body) > THREAD_BYTES else mark()
-            del mark  # and its copy of the body
+            hash_body = partial(prefixes_of, bytes(body), caller_of(cast(Any, request)))
+            proxied.prefixes = await asyncio.to_thread(hash_body) if len(body) > THREAD_BYTES else hash_body()
+            del hash_body  # and its copy of the body
             yield proxied
         finally:
             proxied.is_open, proxied.body = False, bytearray()
@@ -56,7 +56,7 @@ class RequestIntake:
                         raise ApiError(
                             f"The body is larger than the limit of {MAX_BODY_BYTES} bytes.", status=413
                         )
-                    if self._held_bytes + len(chunk) > HELD_BYTES:
+                    if self._held_bytes + len(chunk) > MAX_HELD_BYTES:
                         raise ApiError(
                             "The open requests hold too many bytes. Try again shortly.", status=429
                         )

@@ -1,4 +1,4 @@
-"""The replicas' pages of metrics, as one."""
+"""Merges the replicas' Prometheus metrics."""
 
 from __future__ import annotations
 
@@ -10,19 +10,19 @@ from prometheus_client.registry import Collector
 
 
 class _Merged(Collector):
-    def __init__(self, pages: Mapping[str, str]) -> None:
-        self._pages = pages
+    def __init__(self, expositions: Mapping[str, str]) -> None:
+        self._expositions = expositions
 
     def collect(self) -> Iterable[Metric]:
         merged: dict[str, Metric] = {}
-        for replica, page in self._pages.items():
-            for family in text_string_to_metric_families(page):
+        for replica, text in self._expositions.items():
+            for family in text_string_to_metric_families(text):
                 into = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
                 for sample in family.samples:
                     into.add_sample(sample.name, {**sample.labels, "replica": replica}, sample.value)
         return merged.values()
 
 
-def merged_metrics(pages: Mapping[str, str]) -> bytes:
+def merged_metrics(expositions: Mapping[str, str]) -> bytes:
     """Samples are labelled with their replica, and not added up: a sum would fall when one was replaced."""
-    return generate_latest(_Merged(pages))
+    return generate_latest(_Merged(expositions))

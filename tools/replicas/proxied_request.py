@@ -9,15 +9,15 @@ from .prefix_hashes import Prefixes
 
 Headers = list[tuple[str, str]]
 
-# They describe one connection, or each hop's server writes its own.
-OWN_HEADERS = frozenset(
+# These describe one connection, or are written anew by each hop's server.
+HOP_BY_HOP_HEADERS = frozenset(
     ("connection", "content-length", "date", "expect", "keep-alive", "server", "te", "trailer")
 ) | {"transfer-encoding", "upgrade"}
 
 
 @dataclass(slots=True)
 class ProxiedRequest:
-    """An HTTP request. The replica yields `Taken`, then the `Head`, and then the body's bytes as they come.
+    """An HTTP request. The replica yields `Accepted`, the `ResponseHead`, and then chunks of the body.
 
     The router runs in the gateway's process, and shares the last three fields with it.
     """
@@ -33,15 +33,15 @@ class ProxiedRequest:
 
 
 @dataclass(frozen=True, slots=True)
-class Taken:
-    """A plain reply has no head until it is whole, and the wait for a replica must end sooner."""
+class Accepted:
+    """Shows that the replica is alive. A reply that is not streamed has no head until it is complete."""
 
 
 @dataclass(frozen=True, slots=True)
-class Head:
+class ResponseHead:
     status: int
     headers: Headers
 
 
-def passed_on(headers: Iterable[tuple[str, str]]) -> Headers:
-    return [(name.lower(), value) for name, value in headers if name.lower() not in OWN_HEADERS]
+def end_to_end_headers(headers: Iterable[tuple[str, str]]) -> Headers:
+    return [(name.lower(), value) for name, value in headers if name.lower() not in HOP_BY_HOP_HEADERS]

@@ -1,4 +1,4 @@
-"""A replica: the Ray actor that holds the GPUs, runs `nybble serve` on loopback, and passes it requests."""
+"""A replica: the Ray actor that holds the GPUs, runs `nybble serve` on loopback, and proxies to it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from yarl import URL
 from ... import NybbleError
 from ...server.http.listener import allow_open_files
 from .loopback import stay_on_loopback
-from .proxied_request import Head, Headers, ProxiedRequest, Taken, passed_on
+from .proxied_request import Accepted, Headers, ProxiedRequest, ResponseHead, end_to_end_headers
 from .replica_spec import ReplicaSpec
 
 READY = re.compile(r"nybble: serving .* at (http://127\.0\.0\.1:\d+) (\(.*\))")
@@ -32,17 +32,17 @@ LINE_BYTES = 1 << 20
 class Replica:
     """It ends when its server does, which tells the router at once, and has Serve start another."""
 
-    async def __init__(self, replica_spec: ReplicaSpec) -> None:  # type: ignore[misc]
+    async def __init__(self, spec: ReplicaSpec) -> None:  # type: ignore[misc]
         stay_on_loopback()
         allow_open_files()
         self._name: str = serve.get_replica_context().replica_id.unique_id
         self._tasks: list[asyncio.Task[None]] = []
         self._open = 0  # requests
         try:
-            await asyncio.to_thread(replica_spec.check_here)
+            await asyncio.to_thread(spec.check_here)
         except NybbleError as error:
             raise _failure(str(error)) from None
-        parameters = replica_spec.parameters
+        parameters = spec.parameters
         self._keys = parameters["api_keys"]
         cluster = ray.get_runtime_context().gcs_address if parameters["executor"] == "ray" else None
         command = [sys.executable, "-P", "-m", f"{__package__}.server_process"]
@@ -50,7 +50,7 @@ class Replica:
             *command,
             stdin=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.PIPE,
-            env={**replica_spec.environment, **os.environ},
+            env={**spec.environment, **os.environ},
             limit=LINE_BYTES,
             start_new_session=True,
         )
@@ -69,16 +69,16 @@ class Replica:
             skip_auto_headers=["Accept-Encoding", "Content-Type"],
         )
 
-    async def relay(self, proxied: ProxiedRequest) -> AsyncIterator[Taken | Head | bytes]:
+    async def relay(self, proxied: ProxiedRequest) -> AsyncIterator[Accepted | ResponseHead | bytes]:
         """If it is cancelled the connection closes, which is how the server is told to stop."""
-        yield Taken()
+        yield Accepted()
         self._open += 1
         url, headers = URL(self._url + proxied.target, encoded=True), proxied.headers
         try:
             async with self._session.request(
                 proxied.method, url, headers=headers, data=proxied.body or None, allow_redirects=False
             ) as response:
-                yield Head(response.status, self._headers(response))
+                yield ResponseHead(response.status, self._headers(response))
                 async for chunk in response.content.iter_any():
                     yield chunk
                     if response.content_type == "text/event-stream" and not response.content.is_eof():
@@ -91,7 +91,7 @@ class Replica:
             self._open -= 1
 
     async def metrics(self) -> tuple[str, str]:
-        """The replica's name, and its server's page."""
+        """The replica's name, and its server's metrics."""
         headers = {"Authorization": f"Bearer {self._keys[0]}"} if self._keys else {}
         async with (
             asyncio.timeout(PROBE_SECONDS),
@@ -100,7 +100,7 @@ class Replica:
             return self._name, await response.text()
 
     async def check_health(self) -> None:
-        """Serve calls it, and replaces a replica that fails three times running."""
+        """Serve calls it, and replaces a replica that fails three times in a row."""
         async with asyncio.timeout(PROBE_SECONDS), self._session.get(f"{self._url}/health") as response:
             if response.status != 200:
                 raise NybbleError(f"/health answers {response.status}")
@@ -111,15 +111,17 @@ class Replica:
             task.cancel()
 
     def _pause(self) -> float:
-        """Events that come meanwhile travel together, so the gateway's work does not grow with the tokens."""
-        in_all = self._open * max(int(serve.get_replica_context().world_size), 1)
-        return min(in_all / MESSAGES_PER_SECOND, MAX_PAUSE_SECONDS)
+        """Events that arrive meanwhile are batched, so the gateway's work does not grow with the tokens."""
+        streams = self._open * max(int(serve.get_replica_context().world_size), 1)
+        return min(streams / MESSAGES_PER_SECOND, MAX_PAUSE_SECONDS)
 
     def _headers(self, response: aiohttp.ClientResponse) -> Headers:
         """Serve adds an X-Request-Id of its own."""
         renamed = {"x-request-id": "x-replica-request-id"}
-        theirs = [(renamed.get(name, name), value) for name, value in passed_on(response.headers.items())]
-        return [*theirs, ("x-replica", self._name)]
+        headers = [
+            (renamed.get(name, name), value) for name, value in end_to_end_headers(response.headers.items())
+        ]
+        return [*headers, ("x-replica", self._name)]
 
     async def _await_url(self, log: asyncio.StreamReader) -> str:
         line = ""
@@ -136,7 +138,7 @@ class Replica:
         # `wait` would also wait for the log's pipe, which the engine's process shares.
         while self._server.returncode is None:
             await asyncio.sleep(0.1)
-        await asyncio.wait(self._tasks[:1], timeout=0.5)  # for its last words
+        await asyncio.wait(self._tasks[:1], timeout=0.5)  # for the end of its log
         os._exit(1)
 
 

@@ -8,25 +8,25 @@ from pathlib import Path
 from typing import Any, Self
 
 from ... import NybbleError, __version__
-from ...server.engine.distributed.cluster.copies import Original
-from ...server.engine.distributed.cluster.layout import travelling
+from ...server.engine.distributed.cluster.fingerprint import ModelFingerprint
+from ...server.engine.distributed.cluster.layout import forwarded_variables
 
 
 @dataclass(frozen=True, slots=True)
 class ReplicaSpec:
     parameters: dict[str, Any]  # of `nybble serve`
-    environment: dict[str, str]  # under the node's own
-    folder: Original | None  # a hub model is named by its commit instead
+    environment: dict[str, str]  # the node's own variables take precedence
+    folder: ModelFingerprint | None  # a hub model is named by its commit instead
     version: str
 
     @classmethod
     def of(cls, parameters: dict[str, Any]) -> Self:
         path, weights = Path(parameters["model"]), not parameters["random_weights"]
-        folder = Original.at(path, weights=weights) if path.is_absolute() else None
-        return cls(parameters, travelling(os.environ), folder, __version__)
+        folder = ModelFingerprint.of(path, weights=weights) if path.is_absolute() else None
+        return cls(parameters, forwarded_variables(os.environ), folder, __version__)
 
     def check_here(self) -> None:
         if self.version != __version__:
             raise NybbleError(f"it has nybble {__version__}, and not {self.version}: install the same")
         if self.folder:
-            self.folder.find_here()
+            self.folder.locate()

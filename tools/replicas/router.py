@@ -1,4 +1,4 @@
-"""Our choice of replica, as a router of Ray Serve's. Serve keeps the list of them, and does the sending."""
+"""The Ray Serve request router that applies affinity.py. Serve tracks the replicas, and does the sending."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from .proxied_request import ProxiedRequest
 
 
 class ReplicaRouter(RequestRouter):  # type: ignore[misc]
-    # Serve passes over a replica that takes this long to answer. Its own 0.1 s would move conversations.
+    # Serve skips a replica that takes this long to answer. Its own 0.1 s would move conversations.
     queue_len_response_deadline_s = max_queue_len_response_deadline_s = 2.0
 
     def initialize_state(self, routing: str = "prefix", **unused: Any) -> None:
         self._affinity: Affinity[str] | None = Affinity() if routing == "prefix" else None
         self._random = random.Random(0)
-        self._proxieds: dict[int, ProxiedRequest] = {}  # the open ones, by identity
+        self._open_requests: dict[int, ProxiedRequest] = {}  # by identity
 
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
@@ -35,7 +35,9 @@ class ReplicaRouter(RequestRouter):  # type: ignore[misc]
         else:
             names = self._random.sample(list(replicas), len(replicas))
         names.sort(key=proxied.refused_by.__contains__)
-        self._assign(proxied, names[0])  # at once, since a burst is all chosen before any of it has been sent
+        self._assign(
+            proxied, names[0]
+        )  # at once, since a whole burst is routed before any of it has been sent
         return [[replicas[name]] for name in names]
 
     def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any) -> None:
@@ -45,13 +47,15 @@ class ReplicaRouter(RequestRouter):  # type: ignore[misc]
     def _assign(self, proxied: ProxiedRequest, name: str) -> None:
         proxied.replica = name
         if self._affinity:
-            self._proxieds[id(proxied)] = proxied
+            self._open_requests[id(proxied)] = proxied
             self._affinity.record(proxied.prefixes, name)
 
     def _loads(self, names: list[str]) -> dict[str, int]:
-        self._proxieds = {key: proxied for key, proxied in self._proxieds.items() if proxied.is_open}
+        self._open_requests = {
+            key: proxied for key, proxied in self._open_requests.items() if proxied.is_open
+        }
         loads = dict.fromkeys(names, 0)
-        for proxied in self._proxieds.values():
+        for proxied in self._open_requests.values():
             if proxied.replica in loads:
                 loads[proxied.replica] += 1
         return loads

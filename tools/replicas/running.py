@@ -27,7 +27,7 @@ WATCH_SECONDS = 2.0
 CONTROLLER = {"runtime_env": {"env_vars": {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60"}}}
 
 
-def run(deployment_config: DeploymentConfig) -> None:
+def run(config: DeploymentConfig) -> None:
     """It ends with `KeyboardInterrupt`, or with an error."""
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     if (before := serve.status()).proxies or before.applications:
@@ -35,45 +35,41 @@ def run(deployment_config: DeploymentConfig) -> None:
             "Ray Serve is already running on this cluster, and its address cannot be changed. End it with "
             "`serve shutdown`, or add nybble to its config file, as docs/cluster.md shows"
         )
-    device = choose_device(deployment_config.options)
-    _require_room(deployment_config, device)
+    device = choose_device(config.options)
+    _require_resources(config, device)
     with ExitStack() as cleanup:
-        cleanup.callback(_take_down, shared=bool(deployment_config.options.ray_address))
-        url = _start_proxy(deployment_config)
+        cleanup.callback(_shut_down, shared=bool(config.options.ray_address))
+        url = _start_proxy(config)
         try:
-            serve.run(application(deployment_config, device), name=NAME)
+            serve.run(application(config, device), name=NAME)
         except RuntimeError as error:
             raise NybbleError(_why_not_started(error)) from None
-        scaling = f", up to {deployment_config.max_replicas}" * (
-            deployment_config.max_replicas > deployment_config.replicas
-        )
-        name = deployment_config.serve["model_name"][0]
-        log.info("serving %s at %s (%s%s)", name, url, _counted(deployment_config.replicas), scaling)
-        _watch(deployment_config.replicas)
+        scaling = f", up to {config.max_replicas}" * (config.max_replicas > config.replicas)
+        name = config.serve["model_name"][0]
+        log.info("serving %s at %s (%s%s)", name, url, _describe_count(config.replicas), scaling)
+        _watch(config.replicas)
 
 
-def _require_room(deployment_config: DeploymentConfig, device: str) -> None:
-    """Serve would wait for ever, so the first replicas' room is reserved once as a trial."""
-    options = msgspec.structs.replace(deployment_config.options, device=device)
+def _require_resources(config: DeploymentConfig, device: str) -> None:
+    """Serve would wait for ever, so the first replicas' resources are reserved once as a test."""
+    options = msgspec.structs.replace(config.options, device=device)
     size = options.tp if options.executor == "local" else 1
-    purpose = f"{_counted(deployment_config.replicas)} with --tp {options.tp}"
-    ray.util.remove_placement_group(
-        reserve(options, deployment_config.replicas * options.tp // size, size, purpose)
-    )
+    purpose = f"{_describe_count(config.replicas)} with --tp {options.tp}"
+    ray.util.remove_placement_group(reserve(options, config.replicas * options.tp // size, size, purpose))
 
 
-def _start_proxy(deployment_config: DeploymentConfig) -> str:
+def _start_proxy(config: DeploymentConfig) -> str:
     """Serve's HTTP server, on the head node. Returns its URL."""
-    host, port = deployment_config.serve["host"], deployment_config.serve["port"]
+    host, port = config.serve["host"], config.serve["port"]
     head = next(node for node in ray.nodes() if node["Alive"] and HEAD in node["Resources"])
     if head["NodeID"] == ray.get_runtime_context().get_node_id():
-        with listen(host, port) as trial:  # for a clear error, and to choose a free port
-            port = trial.getsockname()[1]
+        with listen(host, port) as probe:  # for a clear error, and to choose a free port
+            port = probe.getsockname()[1]
     elif not port:
         raise NybbleError("the endpoint is on the head node, so from here --port must name a port")
     else:
         log.info("The endpoint is on the head node, %s", head["NodeManagerAddress"])
-    certificate, key = deployment_config.serve["ssl_certfile"], deployment_config.serve["ssl_keyfile"]
+    certificate, key = config.serve["ssl_certfile"], config.serve["ssl_keyfile"]
     http = {"host": host, "port": port, "ssl_certfile": certificate, "ssl_keyfile": key or certificate}
     try:
         serve.start("HeadOnly", http, logging_config=LOGGING, controller_options=CONTROLLER)
@@ -96,12 +92,12 @@ def _watch(running: int) -> None:
     while state := serve.status().applications.get(NAME):
         replicas = state.deployments.get("Replica")
         if (now := replicas.replica_states.get("RUNNING", 0) if replicas else 0) != running:
-            log.info("%s running", _counted(running := now))
+            log.info("%s running", _describe_count(running := now))
         time.sleep(WATCH_SECONDS)
     raise NybbleError("the application has been deleted from the cluster")
 
 
-def _take_down(*, shared: bool) -> None:
+def _shut_down(*, shared: bool) -> None:
     """Open requests have --grace-period to end. A second signal ends this process at once."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
@@ -110,5 +106,5 @@ def _take_down(*, shared: bool) -> None:
         serve.shutdown()
 
 
-def _counted(replicas: int) -> str:
+def _describe_count(replicas: int) -> str:
     return f"{replicas} replica{'s' * (replicas != 1)}"

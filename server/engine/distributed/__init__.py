@@ -1,1 +1,1 @@
-"""Tensor parallelism: a process for each rank, and the engine's handle on them all."""
+"""Tensor parallelism: a process for each rank, which the engine drives as one runner."""

@@ -1,4 +1,4 @@
-"""Several ranks as one runner. The engine keeps the scheduler, and every rank is told the same steps."""
+"""Several ranks as one runner. The engine keeps the scheduler, and every rank is sent the same steps."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ from ....gpu.sampling import NO_BIAS, Bias, Masks, Sampling
 from ....gpu.spans import Limits, Span
 from ..ipc.messages import ImageTile
 from ..runner import Pending
-from .children import RankProcesses
 from .process import Call
+from .supervisor import RankSupervisor
 
 
 class RankGroup:
-    """Implements `StepRunner`. Any fault ends all the ranks, with an error that names the one to blame."""
+    """Implements `StepRunner`. Any fault ends all the ranks, with an error that names the faulty one."""
 
-    def __init__(self, children: RankProcesses, limits: Limits, step_seconds: float) -> None:
-        self.children, self.limits, self._step_seconds = children, limits, step_seconds
-        self._calls: list[Call] = []  # to go with the next message
+    def __init__(self, supervisor: RankSupervisor, limits: Limits, step_seconds: float) -> None:
+        self.children, self.limits, self._step_seconds = supervisor, limits, step_seconds
+        self._calls: list[Call] = []  # admissions, which are sent with the next step
 
     def admit(
         self,
@@ -38,27 +38,26 @@ class RankGroup:
     def submit(self, spans: Sequence[Span]) -> Pending:
         """Results must be asked for in the order of their steps, and once each."""
         self._send("submit", spans)
-        return Pending(lambda: self._ask("result"))
+        return Pending(lambda: self._call("result"))
 
     def forward(self, spans: Sequence[Span]) -> None:
         self._send("forward", spans)
 
     def sample(self, masks: Masks | None) -> Pending:
-        """Every rank has a share in the logits, but only rank 0 samples, so only it is sent the masks."""
-        for rank in reversed(range(len(self.children.orders))):
+        """Every rank computes a shard of the logits, but only rank 0 samples and needs the masks."""
+        for rank in reversed(range(len(self.children.processes))):
             self.children.send(rank, [("sample", (None if rank else masks,))])
-        return Pending(lambda: self._ask("result"))
+        return Pending(lambda: self._call("result"))
 
     def read_logits(self, samples: int) -> NDArray[np.float32]:
-        return self._ask("read_logits", samples)
+        return self._call("read_logits", samples)
 
     def _send(self, name: str, *arguments: object) -> None:
         calls, self._calls = [*self._calls, (name, arguments)], []
-        for rank in range(len(self.children.orders)):
-            self.children.send(rank, calls)
+        self.children.broadcast(calls)
 
-    def _ask(self, name: str, *arguments: object) -> NDArray[Any]:
-        """Every rank answers, so that none can fall behind unseen. Rank 0 has the result."""
+    def _call(self, name: str, *arguments: object) -> NDArray[Any]:
+        """Every rank answers, so that none can fall behind unnoticed. Rank 0 has the result."""
         self._send(name, *arguments)
         answer: NDArray[Any] = self.children.gather(self._step_seconds, "a step (see --step-timeout)")[0]
         return answer

@@ -1,4 +1,4 @@
-"""Joins a rank to the others, and proves the link with sums whose values are known."""
+"""Connects a rank to the others, and tests each collective on values whose results are known."""
 
 from __future__ import annotations
 
@@ -19,19 +19,22 @@ from ....gpu.emulator.driver import EmulatedDriver
 from ..runner import buckets
 from .process_group import ProcessGroup
 
-TIMED_SUMS = 20
+TIMED_ALL_REDUCES = 20
 
 
 def connect(driver: Driver | None, process_group: ProcessGroup) -> Collective:
     collective: Collective
     if driver is None or isinstance(driver, EmulatedDriver):
         collective = SocketCollective(
-            process_group.rank, process_group.size, process_group.share_for_trial, process_group.host
+            process_group.rank, process_group.size, process_group.share_and_test_link, process_group.host
         )
         collective = EmulatedCollective(driver, collective) if driver else collective
     else:
         collective = NcclCollective(
-            cast(CudaDriver, driver), process_group.rank, process_group.size, process_group.share_for_trial
+            cast(CudaDriver, driver),
+            process_group.rank,
+            process_group.size,
+            process_group.share_and_test_link,
         )
     process_group.share(None)
     return collective
@@ -40,7 +43,7 @@ def connect(driver: Driver | None, process_group: ProcessGroup) -> Collective:
 def check_link(
     device: Device, collective: Collective, process_group: ProcessGroup, capacity: Capacity
 ) -> float:
-    """The seconds that one token's all-reduce takes. NCCL chooses its method by size, so all are tried."""
+    """The seconds that one token's all-reduce takes. NCCL picks an algorithm by size, so all are tested."""
     with process_group.link_trial():
         for rows in sorted({*buckets(capacity.rows), capacity.rows}):
             with device.scratch():
@@ -48,14 +51,14 @@ def check_link(
         with device.scratch():
             row = upload(device, np.zeros(capacity.hidden, np.float32))
             start = time.perf_counter()
-            for _ in range(TIMED_SUMS):
+            for _ in range(TIMED_ALL_REDUCES):
                 collective.all_reduce(row)
             device.read(row)
-            return (time.perf_counter() - start) / TIMED_SUMS
+            return (time.perf_counter() - start) / TIMED_ALL_REDUCES
 
 
 def _check_size(device: Device, collective: Collective, process_group: ProcessGroup, count: int) -> None:
-    """Small integers add exactly in any order. They differ by rank, place and size, so stale data shows."""
+    """Small integers add exactly in any order. They differ by rank, index and size, so stale data shows."""
     pattern = np.resize((np.arange(251, dtype=np.float32) + count) % 251, count)
     weights = np.arange(1, process_group.size + 1, dtype=np.float32)
     part = max(count // process_group.size, 1)
@@ -69,11 +72,11 @@ def _check_size(device: Device, collective: Collective, process_group: ProcessGr
     collective.all_reduce(array)
     narrow = upload(device, (pattern[:part] % 4 * (process_group.rank % 2)).astype(ml_dtypes.bfloat16))
     collective.all_reduce(narrow)
-    for name, got, wanted in (
+    for name, got, expected in (
         ("all-gather", device.read(gathered), np.outer(weights, pattern[:part]).ravel()),
         ("broadcast", shared, pattern[:part]),
         ("all-reduce", device.read(array), pattern * weights.sum()),
         ("all-reduce in bfloat16", device.read(narrow), pattern[:part] % 4 * (process_group.size // 2)),
     ):
-        if wrong := int((got != wanted).sum()):
-            raise DeviceError(f"{wrong} of the {len(wanted)} values of a trial {name} were wrong")
+        if wrong := int((got != expected).sum()):
+            raise DeviceError(f"{wrong} of the {len(expected)} values of a test {name} were wrong")

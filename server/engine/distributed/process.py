@@ -1,15 +1,13 @@
-"""One rank's process. Its arguments are two sockets' descriptors: for orders, and for the heartbeat.
+"""One rank's process. It inherits two sockets from the engine process: for messages, and for heartbeats.
 
-Down the first come its `RankConfig`, what the ranks share, then lists of calls to make on the runner. Both
-ends are ours, so messages are pickled. The second answers from a thread, which shows that the process lives.
+It receives its `RankConfig`, then the results of start-up's all-gathers, and then lists of calls to make on
+its runner. Both ends are ours, so messages are pickled.
 """
 
 from __future__ import annotations
 
 import logging
 import os
-import sys
-import threading
 import traceback
 from collections import deque
 from contextlib import suppress
@@ -17,9 +15,10 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from .... import NybbleError
-from ...orphans import die_with_parent
 from ..ipc.messages import Failed
-from .process_group import ProcessGroup, RankConfig, Share
+from ..ipc.spawn import attach_to_parent
+from ..ipc.watchdog import Heartbeat
+from .process_group import Contribution, ProcessGroup, RankConfig
 
 if TYPE_CHECKING:
     from ..runner import Pending, Runner
@@ -27,9 +26,9 @@ if TYPE_CHECKING:
 Call = tuple[str, tuple[Any, ...]]  # a method of the runner, or "result" for the oldest step's samples
 
 
-class RankServer:
-    def __init__(self, orders: Connection[Any, Any]) -> None:
-        self._orders = orders
+class RankWorker:
+    def __init__(self, engine: Connection[Any, Any]) -> None:
+        self._engine = engine
         self.calls_begun = 0
 
     def run(self) -> None:
@@ -46,61 +45,49 @@ class RankServer:
     def _fail(self, reason: str) -> None:
         """Call it while the exception is alive, since its frames keep this rank's links open."""
         with suppress(EOFError, OSError):
-            self._orders.send(Failed(reason))
-            while True:  # an exit would break the others' links, and hide who failed first
-                self._orders.recv()
+            self._engine.send(Failed(reason))
+            while True:  # an exit would break the others' links, and hide which rank failed first
+                self._engine.recv()
 
     def _start(self) -> Runner:
-        from ..startup.start import (
-            start_runner,  # here, so that the engine hears of a library that fails to load
-        )
+        # Imported here, so that a library that fails to load is reported to the engine.
+        from ..startup.start import start_runner
 
-        rank_config: RankConfig = self._orders.recv()
-        options, rank = rank_config.options, rank_config.rank
+        config: RankConfig = self._engine.recv()
+        options, rank = config.options, config.rank
         logging.basicConfig(format=f"nybble: {f'rank {rank}: ' if rank else ''}%(message)s")
         logging.getLogger("nybble").setLevel(logging.WARNING if rank else logging.INFO)
-        runner, ready = start_runner(
-            options, process_group=ProcessGroup(rank, options.tp, self._meet, rank_config.host)
-        )
-        self._orders.send((runner.limits, ready))
+        group = ProcessGroup(rank, options.tp, self._all_gather, config.host)
+        runner, ready = start_runner(options, process_group=group)
+        self._engine.send((runner.limits, ready))
         return runner
 
-    def _meet(self, share: Share) -> list[Any]:
-        self._orders.send(share)
-        values: list[Any] = self._orders.recv()
+    def _all_gather(self, contribution: Contribution) -> list[Any]:
+        self._engine.send(contribution)
+        values: list[Any] = self._engine.recv()
         return values
 
     def _serve(self, runner: Runner) -> NoReturn:
         pending: deque[Pending] = deque()
         while True:
-            for name, arguments in self._orders.recv():
+            for name, arguments in self._engine.recv():
                 self.calls_begun += 1
                 if name == "result":
-                    self._orders.send(pending.popleft().result())
+                    self._engine.send(pending.popleft().result())
                 elif name in ("submit", "sample"):
                     pending.append(getattr(runner, name)(*arguments))
                 elif name == "read_logits":
-                    self._orders.send(runner.read_logits(*arguments))
+                    self._engine.send(runner.read_logits(*arguments))
                 else:
                     getattr(runner, name)(*arguments)
 
 
 def main() -> NoReturn:
-    die_with_parent()
-    for descriptor in sys.argv[1:]:
-        os.set_inheritable(int(descriptor), False)
-    server = RankServer(Connection(int(sys.argv[1])))
-    threading.Thread(target=_answer, args=(Connection(int(sys.argv[2])), server), daemon=True).start()
-    server.run()
+    messages, heartbeats = attach_to_parent()
+    worker = RankWorker(Connection(messages.detach()))
+    Heartbeat(heartbeats).track(lambda: worker.calls_begun)  # the engine times the steps itself
+    worker.run()
     os._exit(0)  # tearing NCCL down can hang
-
-
-def _answer(heartbeat: Connection[Any, Any], server: RankServer) -> NoReturn:
-    with suppress(EOFError, OSError):
-        while True:
-            heartbeat.recv()
-            heartbeat.send(server.calls_begun)
-    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""How the ranks agree during start-up, which every one of them runs in full."""
+"""Collectives on Python objects, by which the ranks agree during start-up. The engine relays them."""
 
 from __future__ import annotations
 
@@ -15,41 +15,43 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, slots=True)
 class RankConfig:
-    """The first thing that a rank is told."""
+    """The first message to a rank."""
 
-    options: EngineOptions  # with the folder and the cards as its own machine has them
+    options: EngineOptions  # with the folder and the GPU numbers of its own machine
     rank: int
     host: str  # where the other ranks can reach it
 
 
 @dataclass(frozen=True, slots=True)
-class Share:
+class Contribution:
+    """One rank's part of an all-gather."""
+
     value: Any
-    tries_link: bool = False  # whether all that follows, up to the next share, is a trial of the collective
+    tests_link: bool = False  # whether all that follows, up to the next all-gather, is a test of the link
 
 
 @dataclass(frozen=True, slots=True)
 class ProcessGroup:
-    """The default is a rank on its own."""
+    """The default is a single rank."""
 
     rank: int = 0
     size: int = 1
-    meet: Callable[[Share], list[Any]] = lambda share: [share.value]
+    all_gather: Callable[[Contribution], list[Any]] = lambda own: [own.value]
     host: str = LOOPBACK
 
     def share(self, value: T) -> list[T]:
-        """Wait for the others, and return what each rank gave."""
-        return self.meet(Share(value))
+        """All-gather: wait for the other ranks, and return each one's value."""
+        return self.all_gather(Contribution(value))
 
     def all(self, flag: bool) -> bool:
         return all(self.share(flag))
 
-    def share_for_trial(self, value: T) -> list[T]:
-        """As `share`, and a hang or a failure from here to the next share is put down to the link."""
-        return self.meet(Share(value, tries_link=True))
+    def share_and_test_link(self, value: T) -> list[T]:
+        """As `share`, and a hang or a failure before the next all-gather is blamed on the link."""
+        return self.all_gather(Contribution(value, tests_link=True))
 
     @contextmanager
     def link_trial(self) -> Iterator[None]:
-        self.share_for_trial(None)
+        self.share_and_test_link(None)
         yield
         self.share(None)

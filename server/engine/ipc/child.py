@@ -1,74 +1,50 @@
-"""The engine's process as the front sees it: a socket to talk on, a watchdog, and a sure end."""
+"""The engine process as the front process sees it: a socket for messages, a watchdog, and its shutdown."""
 
 from __future__ import annotations
 
 import asyncio
-import os
-import signal
 import socket
-import sys
-from contextlib import suppress
+import time
 from typing import Self
 
 import msgspec
 
-from ...limits import EXIT_SECONDS
+from ...limits import DOUBT_SECONDS, EXIT_SECONDS
 from .messages import EngineOptions, Failed, Pieces
+from .spawn import ChildProcess, describe_exit, kill_group
 from .watchdog import BEAT_SECONDS, Watchdog
 from .wire import LENGTH, Command, Report, frame
-
-STDERR = 2  # takes our children's output: NCCL and Ray log to standard output, which is for results
 
 
 class EngineProcess:
     def __init__(
         self,
-        process: asyncio.subprocess.Process,
+        process: ChildProcess | asyncio.subprocess.Process,
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
-        beats: int | None = None,
+        watchdog: Watchdog | None = None,
     ) -> None:
-        """`beats` is the watchdog's pipe, which this then owns."""
-        self._process = process
-        self._reader = reader
-        self._writer = writer
+        self._process, self._reader, self._writer, self._watchdog = process, reader, writer, watchdog
         self._decoder: msgspec.msgpack.Decoder[Report] = msgspec.msgpack.Decoder(Report)
         self._hang: Failed | None = None
-        self._watchdog: Watchdog | None = None
-        self._watching: asyncio.Task[None] | None = None
-        if beats is not None:
-            self._watchdog = Watchdog(beats, process.pid)
-            self._watching = asyncio.create_task(self._watch(self._watchdog))
-            self._watching.add_done_callback(lambda _: os.close(beats))
+        self._watching = watchdog and asyncio.create_task(self._watch(watchdog))
 
     @classmethod
     async def spawn(cls) -> Self:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            reader, writer = await asyncio.open_unix_connection(sock=ours)
-            beats, their_beats = os.pipe()
-            descriptors = [theirs.fileno(), their_beats]
-            # -P keeps the working directory, and any models.py in it, off the module path.
-            command = [sys.executable, "-P", "-m", f"{__package__}.process", *map(str, descriptors)]
-            try:
-                process = await asyncio.create_subprocess_exec(
-                    *command,
-                    stdin=asyncio.subprocess.DEVNULL,
-                    stdout=STDERR,
-                    pass_fds=descriptors,
-                    start_new_session=True,  # the terminal's Ctrl-C is for the front alone
-                )
-            except BaseException:
-                writer.close()
-                os.close(beats)
-                raise
-            finally:
-                os.close(their_beats)
-        return cls(process, reader, writer, beats)
+        (messages, heartbeats), theirs = zip(socket.socketpair(), socket.socketpair(), strict=True)
+        reader, writer = await asyncio.open_unix_connection(sock=messages)
+        try:
+            process = ChildProcess(f"{__package__}.process", theirs)
+        except BaseException:
+            writer.close()
+            heartbeats.close()
+            raise
+        return cls(process, reader, writer, Watchdog(heartbeats, process.activity))
 
     @property
-    def doubt(self) -> str | None:
-        return self._watchdog.doubt if self._watchdog else None
+    def unresponsive(self) -> bool:
+        """Whether /health should fail. The engine may still come back."""
+        return self._watchdog is not None and self._watchdog.silent_seconds >= DOUBT_SECONDS
 
     def send(self, message: EngineOptions | Pieces | Command | None) -> None:
         if not self._writer.is_closing():
@@ -83,38 +59,33 @@ class EngineProcess:
             return self._hang
 
     def hang_up(self) -> None:
-        """Close the socket, which is the process's signal to exit."""
+        """Close the sockets, which tells the process to exit."""
         self._writer.transport.abort()
+        if self._watchdog and self._watching:
+            self._watching.cancel()
+            self._watchdog.close()
 
     def kill(self) -> None:
-        """With any compiler that it has started. Ranks have groups of their own, and die with it."""
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        kill_group(self._process.pid)
 
     async def end(self) -> str:
         """Make the process end, and describe how it did."""
-        if self._watching:
-            self._watching.cancel()
         self.hang_up()
-        await self._exit()
+        await self._wait()
         self.kill()
-        if (status := await self._exit()) is None:
-            return "the engine process cannot be killed; the driver of a hung card may be holding it"
-        if status >= 0:
-            return f"the engine process exited with status {status}"
-        hint = "; the machine may have run out of memory" if -status == signal.SIGKILL else ""
-        return f"the engine process was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
+        if (status := await self._wait()) is None:
+            return "the engine process cannot be killed; the driver of a hung GPU may be holding it"
+        return f"the engine process {describe_exit(status)}"
 
-    async def _exit(self) -> int | None:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._process.wait(), EXIT_SECONDS)
+    async def _wait(self) -> int | None:
+        deadline = time.monotonic() + EXIT_SECONDS
+        while self._process.returncode is None and time.monotonic() < deadline:
+            await asyncio.sleep(0.005)
         return self._process.returncode
 
     async def _watch(self, watchdog: Watchdog) -> None:
-        reason = None
-        while not reason:
+        while not (hang := watchdog.tick()):
             await asyncio.sleep(BEAT_SECONDS)
-            reason = watchdog.tick()
-        self._hang = Failed(reason)
+        self._hang = Failed(f"the engine process {hang}")
         self.kill()
         self.hang_up()

@@ -1,4 +1,4 @@
-"""The front process's handle on the engine: starts its process, sends it requests, deals out its outputs."""
+"""The front process's client of the engine: starts its process, sends requests, and routes the outputs."""
 
 from __future__ import annotations
 
@@ -31,7 +31,8 @@ from .messages import (
 )
 from .wire import Report
 
-Hold = Callable[[int], None]  # is told of bytes that are taken, or given back. It raises if there is no room.
+# Reserves bytes of buffered output, or releases them if the count is negative. It raises past its limit.
+Hold = Callable[[int], None]
 
 
 def token_bytes(tokens: Sequence[Token]) -> int:
@@ -44,15 +45,15 @@ def hold_freely(more: int) -> None:
 
 
 class Generation:
-    """The outputs of one request, for one reader. Each choice's last has a `finish`, unless it is cut off."""
+    """The outputs of one request, for one reader. Each choice's last has a `finish`, unless cancelled."""
 
     def __init__(self, choices: int, on_cancel: Callable[[int | None], None], hold: Hold) -> None:
-        self._open = set(range(choices))  # for which more may arrive
+        self._open = set(range(choices))  # choices for which more may arrive
         self._on_cancel, self._hold = on_cancel, hold
-        self._unread: OrderedDict[int, list[Output]] = OrderedDict()  # by choice, the longest unread first
-        self._backlogs: dict[int, int] = {}  # their bytes, where they are more than one step's token
+        self._unread: OrderedDict[int, list[Output]] = OrderedDict()  # by choice, the oldest first
+        self._backlogs: dict[int, int] = {}  # their bytes, if more than one step's output is buffered
         self._read_bytes = 0  # of the output that the reader is working on
-        self._fault: Exception | None = None
+        self._error: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
 
     def __aiter__(self) -> Self:
@@ -65,7 +66,7 @@ class Generation:
             self._read_bytes = 0
         while not self._unread:
             if not self._open:
-                raise self._fault or StopAsyncIteration
+                raise self._error or StopAsyncIteration
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
         choice, unread = self._unread.popitem(last=False)
@@ -97,7 +98,7 @@ class Generation:
         self._wake()
 
     def _deliver(self, output: Output) -> bool:
-        """True if the engine has no more to say."""
+        """Buffer an output. True if the request has no more to come."""
         if (choice := output.choice) not in self._open and not output.error:  # its cancellation is on the way
             return False
         unread = self._unread.setdefault(choice, [])
@@ -111,17 +112,17 @@ class Generation:
         elif output.finish:
             self._open.remove(choice)
         if len(unread) > 1 or output.prompt_tokens:
-            self._count(choice, token_bytes(output.prompt_tokens + output.tokens))
+            self._reserve(choice, token_bytes(output.prompt_tokens + output.tokens))
         self._wake()
         return not self._open
 
-    def _count(self, choice: int, size: int) -> None:
+    def _reserve(self, choice: int, size: int) -> None:
         try:
             self._hold(size)
             self._backlogs[choice] = self._backlogs.get(choice, 0) + size
-        except Exception as fault:  # it is the reader's to raise
+        except Exception as error:  # raised in the reader, and not here
             self.cancel()
-            self._fault = fault.with_traceback(None)
+            self._error = error.with_traceback(None)
 
     def _stop(self) -> None:
         if self._open:
@@ -141,7 +142,7 @@ class Engine:
         self.stats = Stats()
         self._child = child
         self._ids = itertools.count()
-        self._generations: dict[int, Generation] = {}  # those that are owed an output
+        self._generations: dict[int, Generation] = {}  # unfinished ones, by request id
         self._closing = False
         self.ending: str | None = None  # why the engine has stopped, once it has
         self._listener = asyncio.create_task(self._listen())
@@ -156,7 +157,7 @@ class Engine:
         """
         child = await EngineProcess.spawn()
         try:
-            report = await _introduce(child, options, pieces)
+            report = await _handshake(child, options, pieces)
         except BaseException:
             child.kill()
             await child.end()
@@ -185,7 +186,7 @@ class Engine:
         cache_salt: bytes = b"",
         hold: Hold = hold_freely,
     ) -> Generation:
-        """Queue a request now. It runs whether it is read or not, as far ahead as `hold` allows."""
+        """Queue a request now. It runs ahead of its reader, as far as `hold` allows."""
         request = Generate(
             id=next(self._ids),
             prompt=list(prompt),
@@ -213,8 +214,8 @@ class Engine:
 
     @property
     def trouble(self) -> str | None:
-        """Why it cannot be relied on at this moment. An engine that is only busy has no trouble."""
-        return self.ending or self._child.doubt
+        """Why it is unhealthy at this moment, if it is. An engine that is only busy is healthy."""
+        return self.ending or ("the engine process does not respond" if self._child.unresponsive else None)
 
     async def stopped(self) -> str:
         """Wait until the process has ended, and say why it did."""
@@ -249,10 +250,10 @@ class Engine:
         return self.ending
 
 
-async def _introduce(
+async def _handshake(
     child: EngineProcess, options: EngineOptions | Awaitable[EngineOptions], pieces: Awaitable[Pieces] | None
 ) -> Report | None:
-    """Send the first two messages, and return the answer. A death or a hang does not wait for a download."""
+    """Send the first two messages, and return the reply. A crash or a hang is seen during a download."""
 
     async def send() -> None:
         child.send(options if isinstance(options, EngineOptions) else await options)

@@ -1,4 +1,4 @@
-"""What the front process and the engine process say to each other."""
+"""The messages between the front process and the engine process."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ SpeculateName = Literal["off", "ngram"]
 ExecutorName = Literal["local", "ray"]
 Finish = Literal["stop", "length", "error"]
 
-GRAMMAR_FAILED = "the grammar failed"  # begins an error for which the request is to blame
+GRAMMAR_FAILED = "the grammar failed"  # the prefix of errors that the request itself caused
+GPU_STEP_SECONDS, HOST_STEP_SECONDS = 60.0, 600.0  # the default of --step-timeout
 
 
 class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -28,10 +29,10 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
 
     folder: str
     known_tokens: int | None = None  # ids from here up have no text, and are never sampled
-    model_format: str | None = None  # a claim, which is checked against the files
+    model_format: str | None = None  # if given, it is checked against the files
     random_weights: bool = False
     device: DeviceName = "auto"
-    arch: int | None = None  # whose kernels to run, if not the card's own
+    arch: int | None = None  # the architecture to build kernels for, if not the GPU's own
     dtype: DtypeName = "auto"
     threads: int | None = None  # of the CPU, for all its ranks together
     kv_cache: KvCacheName = "auto"
@@ -46,24 +47,28 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     all_reduce_dtype: SumDtypeName = "float32"
     step_timeout: float | None = None
     speculate: SpeculateName = "off"
-    pdl: bool = True  # whether a kernel may start while the one before it ends
-    batch_invariant: bool = False  # a request's bits do not depend on what else is in its steps
+    pdl: bool = True  # programmatic dependent launch: a kernel may start while the one before it ends
+    batch_invariant: bool = False  # a request's logits do not depend on the rest of the batch
     executor: ExecutorName = "local"
-    ray_address: str | None = None  # None starts a Ray on this machine
-    ray_timeout: float = 60.0  # seconds for a cluster to answer, and again for it to have room
+    ray_address: str | None = None  # None starts Ray on this machine
+    ray_timeout: float = 60.0  # seconds for a cluster to answer, and again for its resources to be free
 
     @property
     def cards(self) -> tuple[int, ...]:
         """The GPU of each rank."""
         return self.devices or tuple(range(self.tp))
 
+    def step_seconds(self, *, on_gpu: bool) -> float:
+        """A step that takes longer has hung."""
+        return self.step_timeout or (GPU_STEP_SECONDS if on_gpu else HOST_STEP_SECONDS)
+
 
 class Pieces(msgspec.Struct, frozen=True):
-    """The second message, or None in its place: what the tokens spell. Grammars need it."""
+    """The second message, or None in its place: the bytes of each token. Grammars need them."""
 
-    pieces: list[bytes]  # by id, for every row of the model; empty where the tokenizer has no token
+    pieces: list[bytes]  # by id, for the model's whole vocabulary; empty where there is no token
     special_ids: frozenset[int]  # a grammar names these by id, and its text never matches them
-    known_tokens: int  # takes the place of `EngineOptions.known_tokens`
+    known_tokens: int  # overrides `EngineOptions.known_tokens`
 
 
 class Ready(msgspec.Struct, frozen=True, tag=True):
@@ -76,7 +81,7 @@ class Ready(msgspec.Struct, frozen=True, tag=True):
 
 
 class ImageTile(msgspec.Struct, frozen=True):
-    """One tile of an image. Its embeddings take the place of the prompt's tokens from `start` to `stop`."""
+    """One tile of an image. Its embeddings replace the prompt's tokens from `start` to `stop`."""
 
     start: int
     stop: int
@@ -87,18 +92,18 @@ class ImageTile(msgspec.Struct, frozen=True):
 
 
 def tiles_in(tiles: Sequence[ImageTile], start: int, stop: int) -> Sequence[ImageTile]:
-    """Those of a prompt's tiles that have a position from `start` to `stop`."""
+    """The tiles of a prompt that overlap positions [start, stop)."""
     first = bisect_right(tiles, start, key=attrgetter("stop"))
     return tiles[first : bisect_left(tiles, stop, key=attrgetter("start"))]
 
 
 def cache_scope(caller: bytes, salt: bytes) -> bytes:
-    """What a request's cache keys begin with. A hit can only tell of a request in the same scope."""
+    """The salt of a request's cache keys. A hit can reveal only what a request in the same scope sent."""
     return blake2b(salt, key=caller, digest_size=32).digest()
 
 
 class PackedPrompt(msgspec.Struct, frozen=True, array_like=True):
-    """A request may have millions of ids, which cost next to nothing to send like this."""
+    """A request may have millions of ids, which are far cheaper to send as bytes than as a list."""
 
     ids: bytes  # int32
     max_tokens: int
@@ -107,7 +112,7 @@ class PackedPrompt(msgspec.Struct, frozen=True, array_like=True):
 class Generate(msgspec.Struct, frozen=True, tag=True):
     """Each prompt is answered `n` times. Choice i answers prompt i // n.
 
-    The front has checked that the ids are in the vocabulary, and that prompt and answer fit a session.
+    The front process has checked that the ids are in the vocabulary, and that each answer fits a session.
     """
 
     id: int
@@ -122,7 +127,7 @@ class Generate(msgspec.Struct, frozen=True, tag=True):
     tiles: tuple[ImageTile, ...] = ()  # in the prompt's order
     more_prompts: tuple[PackedPrompt, ...] = ()
     n: int = 1
-    caller: bytes = b""  # a digest of the API key; callers take turns
+    caller: bytes = b""  # a digest of the API key; callers are served round-robin
     priority: int = 0  # among the caller's own requests, the lowest goes first
     cache_salt: bytes = b""
 
@@ -146,11 +151,11 @@ class Cancel(msgspec.Struct, frozen=True, tag=True):
 class Token(msgspec.Struct, frozen=True, array_like=True, gc=False):
     id: int
     logprob: float
-    top: tuple[tuple[int, float], ...] = ()  # the likeliest ids and their log-probabilities, best first
+    top: tuple[tuple[int, float], ...] = ()  # the most likely ids and their log-probabilities, best first
 
 
 class Output(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """One choice's news from one step. Its last output, and no other, has a `finish`.
+    """What one step produced for one choice. Its last output, and no other, has a `finish`.
 
     An error ends the whole request, and its other choices get no more outputs.
     """
@@ -170,16 +175,16 @@ class Stats(msgspec.Struct, frozen=True, array_like=True):
 
     running: int = 0  # choices
     waiting: int = 0  # for a slot, for pages, or for a grammar to compile
-    kv_usage: float = 0.0  # the share of the pool that requests hold
-    cache_queries: int = 0  # tokens of prompts
+    kv_usage: float = 0.0  # the fraction of the pool that requests hold
+    cache_queries: int = 0  # prompt tokens
     cache_hits: int = 0  # those of them that were in the prefix cache
     preemptions: int = 0
-    drafted: int = 0  # tokens
-    accepted: int = 0
+    drafted: int = 0  # draft tokens
+    accepted: int = 0  # those of them that were accepted
 
 
 class News(msgspec.Struct, frozen=True, tag=True):
-    """One message for each step that changes anything."""
+    """The outputs of one step. None is sent for a step that changes nothing."""
 
     outputs: list[Output]
     stats: Stats

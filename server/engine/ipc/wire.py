@@ -1,7 +1,7 @@
-"""How messages cross the socket between the front and the engine: a length, then that much msgpack.
+"""The framing of messages between the front process and the engine: a length, then that much msgpack.
 
-Down go the `EngineOptions`, the `Pieces`, and then commands. Up comes `Ready`, and then the `News` of each
-step. `Failed` may come at any time, and is the last.
+The front process sends `EngineOptions`, `Pieces`, and then commands. The engine sends `Ready`, and then
+`News` for each step. `Failed` may come at any time, and is its last message.
 """
 
 from __future__ import annotations
@@ -14,13 +14,13 @@ from collections.abc import Callable
 import msgspec
 
 from .messages import Cancel, EngineOptions, Failed, Generate, News, Pieces, Ready
+from .watchdog import BEAT_SECONDS
 
 Command = Generate | Cancel
 Report = Ready | Failed | News
 
 LENGTH = struct.Struct("<I")
 _READ_BYTES = 1 << 16
-_IDLE_MILLISECONDS = 500
 
 
 def frame(message: EngineOptions | Pieces | Command | Report | None) -> bytes:
@@ -28,17 +28,17 @@ def frame(message: EngineOptions | Pieces | Command | Report | None) -> bytes:
     return LENGTH.pack(len(body)) + body
 
 
-class FrontGone(BaseException):
-    """The front has closed its end. Like `SystemExit`, this is a way to end and not a fault to report."""
+class FrontDisconnected(BaseException):
+    """The front process has closed its end. Like `SystemExit`, this is a normal exit and not an error."""
 
 
 class Channel:
-    """The engine's end of the socket. `send` and `poll` never block: a slow front's backlog is kept."""
+    """The engine's end of the socket. `send` and `poll` never block: what cannot be sent is buffered."""
 
     def __init__(self, front: socket.socket) -> None:
         front.setblocking(False)
-        self.waiting = False  # for the front, in `receive`
-        self.while_idle: Callable[[], None] | None = None  # called now and then in `receive`, until `Failed`
+        self.waiting = False  # for the front process, in `receive`
+        self.while_idle: Callable[[], None] | None = None  # called every BEAT_SECONDS of that wait
         self._front = front
         self._incoming = bytearray()
         self._outgoing = bytearray()
@@ -50,19 +50,19 @@ class Channel:
         self._write()
 
     def poll(self) -> bytes | None:
-        """The body of the next message, if all of it has come."""
+        """The body of the next message, if all of it has arrived."""
         self._write()
         while (body := self._take()) is None and self._read():
             pass
         return body
 
     def receive(self) -> bytes:
-        """Sleep until a message has come, and return its body."""
+        """Sleep until a message has arrived, and return its body."""
         self.waiting = True
         while (body := self.poll()) is None:
             ready = select.poll()
             ready.register(self._front, select.POLLIN | (select.POLLOUT if self._outgoing else 0))
-            if not ready.poll(_IDLE_MILLISECONDS) and self.while_idle:
+            if not ready.poll(BEAT_SECONDS * 1000) and self.while_idle:
                 self.while_idle()
         self.waiting = False
         return body
@@ -83,9 +83,9 @@ class Channel:
         except BlockingIOError:
             return False
         except ConnectionError as error:
-            raise FrontGone from error
+            raise FrontDisconnected from error
         if not data:
-            raise FrontGone
+            raise FrontDisconnected
         self._incoming += data
         return True
 
@@ -96,4 +96,4 @@ class Channel:
         except BlockingIOError:
             pass
         except ConnectionError as error:
-            raise FrontGone from error
+            raise FrontDisconnected from error

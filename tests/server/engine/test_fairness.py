@@ -1,4 +1,4 @@
-"""Turns by caller and by request, priority, and what choices and callers share or do not."""
+"""Round-robin by caller and by request, priority, and what choices and callers share or do not."""
 
 import random
 import threading
@@ -9,9 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from nybble.gpu.spans import Limits
-from nybble.server.engine import grammar
-from nybble.server.engine import matchers as matchers
-from nybble.server.engine.fair_queue import MAX_PASSES
+from nybble.server.engine import grammar, matchers
+from nybble.server.engine.fair_queue import MAX_BYPASSES
 from nybble.server.engine.ipc.messages import Generate, PackedPrompt
 from nybble.server.engine.loop import StepLoop
 from support.draining import drain
@@ -70,10 +69,10 @@ def test_priority_orders_a_callers_own_requests_and_no_others():
     assert order_of_ends(loop, *own, *others) == [2, 7, 1, 8, 3, 0]
 
 
-def test_a_low_priority_is_passed_over_only_so_often():
+def test_a_low_priority_is_bypassed_only_so_often():
     _, loop = start(slots=1)
     urgent = [Generate(id, [1], 1) for id in range(1, 100)]
-    assert order_of_ends(loop, Generate(0, [1], 1, priority=1), *urgent).index(0) == MAX_PASSES
+    assert order_of_ends(loop, Generate(0, [1], 1, priority=1), *urgent).index(0) == MAX_BYPASSES
 
 
 @pytest.mark.parametrize("caller", [b"", b"another"])
@@ -96,10 +95,10 @@ def test_a_newcomer_is_answered_at_once_beside_a_hog(limits, hog, caller):
         assert steps_until_answered(loop, Generate(id, [1, 2], 1, caller=caller)) <= 3
 
 
-def test_a_hog_that_many_have_passed_does_not_hold_up_the_next():
+def test_a_hog_that_many_have_bypassed_does_not_hold_up_the_next():
     _, loop = start(slots=64, pages=8)
     loop.add(batch(0, 99, 200, 300))
-    for id in range(1, 2 * MAX_PASSES):
+    for id in range(1, 2 * MAX_BYPASSES):
         assert steps_until_answered(loop, Generate(id, [1, 2], 1)) <= 4
 
 
@@ -121,7 +120,7 @@ def test_a_keys_own_single_requests_are_not_preempted_for_each_other():
     assert loop.preemptions == 0
 
 
-def test_when_pages_run_out_the_hog_gives_way_and_not_the_newest():
+def test_when_pages_run_out_the_hog_is_preempted_and_not_the_newest():
     _, loop = start(slots=8, pages=9)
     loop.add(Generate(0, text(0, 40), 400, n=7))
     loop.step()

@@ -62,7 +62,7 @@ def test_a_long_prompt_gets_what_the_decodes_leave():
     ]
 
 
-def test_short_prompts_pass_a_long_one_with_at_most_half_of_each_step():
+def test_short_prompts_go_ahead_of_a_long_one_with_at_most_half_of_each_step():
     runner, loop = start()
     run(loop, Generate(0, text(0, 400), 1), *(Generate(id, text(id, 30), 1) for id in (1, 2)))
     assert [shapes(step) for step in runner.steps] == [
@@ -82,13 +82,13 @@ def test_short_prompts_pass_a_long_one_with_at_most_half_of_each_step():
     ],
     ids=["samples", "tiles"],
 )
-def test_a_short_prompt_passes_one_that_is_long_for_another_reason_than_its_tokens(more, beside):
+def test_a_short_prompt_goes_ahead_of_one_that_is_long_for_another_reason_than_its_tokens(more, beside):
     runner, loop = start()
     run(loop, Generate(0, text(0, 90), 1, **more), Generate(1, text(1, 30), 1))
     assert shapes(runner.steps[1]) == [(0, 30, 1), beside]
 
 
-def test_a_view_in_which_a_hit_ends_counts_among_those_of_the_step():
+def test_a_tile_in_which_a_hit_ends_counts_among_those_of_the_step():
     runner, loop = start(step_tokens=512)
     requests = [Generate(id, text(0, 80), 1, tiles=(make_tile(2, 70, bytes([id])),)) for id in range(4)]
     run(loop, *requests)
@@ -178,7 +178,7 @@ def test_the_cache_loses_its_oldest_prefix_first_and_from_the_end():
     assert cached(loop, text(0, 193)) == 128
 
 
-def test_scoring_keeps_to_the_picks_of_a_step_and_skips_the_cache():
+def test_scoring_keeps_to_the_samples_of_a_step_and_skips_the_cache():
     runner, loop = start(step_samples=50)
     cached(loop, text(0, 130))
     runner.steps.clear()

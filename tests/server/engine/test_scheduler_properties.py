@@ -148,9 +148,9 @@ def test_every_request_gets_its_solo_output_and_nothing_leaks(seed):
 
     assert loop.free_pages == limits.pages
     assert (loop.stats.running, loop.stats.waiting, loop.stats.kv_usage) == (0, 0, 0)
-    assert not (loop._matchers.active or loop._arrivals or loop._queue_seconds or loop._unwanted)
+    assert not (loop._matchers.active or loop._arrivals or loop._queue_seconds or loop._cancelled_early)
     queue = loop._scheduler._queue
-    assert not (queue.running or queue._lines or queue._loads), "something is kept for a caller who has gone"
+    assert not (queue.running or queue._queues or queue._loads), "something is kept for a caller who has gone"
     for before, ahead in zip(runner.steps, runner.ahead[1:], strict=False):
         assert not (ahead and any(span.drafts for span in before))
     for id in range(limits.slots + 1):

@@ -11,7 +11,7 @@ from nybble.gpu.sampling import Sampling
 from nybble.gpu.spans import Limits
 from nybble.server.engine.ipc.messages import EngineOptions, Generate, Pieces
 from nybble.server.engine.loop import StepLoop
-from nybble.server.engine.speculation import WINDOW_TOKENS, Drafter
+from nybble.server.engine.speculation import WINDOW_TOKENS, NgramProposer
 from nybble.server.engine.startup.start import start_runner
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support import oracle
@@ -40,7 +40,7 @@ def toy(*requests):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "unseen", "drafts"),
+    ("tokens", "in_flight", "drafts"),
     [
         ([1, 2, 3, 4, 3], 0, ()),
         ([1, 2, 3, 4, 5, 6, 1, 2], 0, (3, 4, 5)),
@@ -52,10 +52,10 @@ def toy(*requests):
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_what_is_drafted(tokens, unseen, drafts):
-    piecemeal = Drafter()
+def test_what_is_drafted(tokens, in_flight, drafts):
+    piecemeal = NgramProposer()
     piecemeal.propose(tokens[:3], 0, 7)
-    assert Drafter().propose(tokens, unseen, 7) == piecemeal.propose(tokens, unseen, 7) == drafts
+    assert NgramProposer().propose(tokens, in_flight, 7) == piecemeal.propose(tokens, in_flight, 7) == drafts
 
 
 def test_a_text_that_repeats_comes_eight_tokens_a_step():
@@ -121,7 +121,7 @@ def test_biases_bans_penalties_and_a_grammar_come_out_the_same_across_preemption
     items = json.loads(b"".join(PIECES.pieces[id] for id in ids[3]))
     assert (len(items), set(items)) == (9, {"abab", "ba"})
 
-    # The next turn reads the pages in which drafts were refused.
+    # The next turn reads the pages in which drafts were rejected.
     prompt = asked[1].prompt + ids[1]
     run(loop, asked[1])
     hits = loop.stats.cache_hits

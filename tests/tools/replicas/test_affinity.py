@@ -6,7 +6,7 @@ import pytest
 
 from nybble.tools.replicas import affinity
 from nybble.tools.replicas.affinity import Affinity
-from nybble.tools.replicas.prefix_hashes import MAX_MARKS, Prefixes, prefixes_of
+from nybble.tools.replicas.prefix_hashes import MAX_HASHES, Prefixes, prefixes_of
 
 SYSTEM = {"role": "system", "content": "Be brief. " * 300}
 IDLE = dict.fromkeys("abcd", 0)
@@ -69,7 +69,7 @@ def test_a_conversation_leaves_only_a_swamped_or_lost_replica():
 
 
 def test_the_oldest_conversations_are_forgotten(monkeypatch):
-    monkeypatch.setattr(affinity, "REMEMBERED_MARKS", 10)
+    monkeypatch.setattr(affinity, "MAX_STORED_HASHES", 10)
     table = Affinity()
     for number in range(20):
         table.record(chat(str(number), opening=()), "a")
@@ -77,24 +77,25 @@ def test_the_oldest_conversations_are_forgotten(monkeypatch):
     assert [table.rank(chat(str(number), "", "", opening=()), loads)[0] for number in (9, 10)] == ["b", "a"]
 
 
-def test_marks_ignore_spelling_and_settings_but_not_tools():
+def test_hashes_ignore_spelling_and_settings_but_not_tools():
     plain = prefixes_of(b'{"messages":[{"role":"user","content":"\xc3\xa9"}]}')
-    assert plain.marks
+    assert plain.hashes
     assert plain == prefixes_of(
         b'\xef\xbb\xbf{"seed": 1, "messages": [{"content": "\\u00e9", "role": "user"}]}'
     )
     assert (
-        plain.tip not in prefixes_of(b'{"tools":[1],"messages":[{"role":"user","content":"\xc3\xa9"}]}').marks
+        plain.last_stable
+        not in prefixes_of(b'{"tools":[1],"messages":[{"role":"user","content":"\xc3\xa9"}]}').hashes
     )
 
 
-def test_long_requests_have_a_bounded_number_of_marks():
-    assert len(chat("x" * (2 << 20)).marks) == MAX_MARKS
-    assert len(chat([{"image_url": {"url": "data:image/png;base64," + "A" * 99999}}], opening=()).marks) == 1
+def test_long_requests_have_a_bounded_number_of_hashes():
+    assert len(chat("x" * (2 << 20)).hashes) == MAX_HASHES
+    assert len(chat([{"image_url": {"url": "data:image/png;base64," + "A" * 99999}}], opening=()).hashes) == 1
 
 
 @pytest.mark.parametrize(
     "body", [b"", b"[1]", b"\xff", b"{}", b'{"messages": []}', b'{"prompt":' + b"[" * 9999]
 )
-def test_a_senseless_body_has_no_marks(body):
+def test_an_invalid_body_has_no_hashes(body):
     assert prefixes_of(body) == Prefixes()

@@ -12,10 +12,10 @@ from nybble.tools.bench.conversations import Turn
 from nybble.tools.bench.routing import row
 from nybble.tools.cli import nybble
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
-from nybble.tools.replicas import command
-from nybble.tools.replicas import deployment_config as deployment_configs
+from nybble.tools.replicas import command, deployment_config
 from nybble.tools.replicas.deployment_config import DeploymentConfig
 from nybble.tools.replicas.merging import merged_metrics
+from nybble.tools.replicas.parameters import api_keys_from_environment
 from nybble.tools.replicas.replica_spec import ReplicaSpec
 
 
@@ -43,18 +43,18 @@ def test_bad_input_is_refused_before_ray_starts(folder, monkeypatch, flags, mess
 
 def test_a_relative_folder_is_found_from_elsewhere_and_keeps_its_name(folder, monkeypatch):
     monkeypatch.chdir(folder.parent)
-    deployment_config = DeploymentConfig.of(
+    config = DeploymentConfig.of(
         **command.replicas.make_context("", [folder.name, "--kv-cache", "int8"]).params
     )
-    assert (Path(deployment_config.options.folder), deployment_config.options.kv_cache) == (folder, "int8")
-    assert deployment_config.serve["model_name"] == (folder.name,)
+    assert (Path(config.options.folder), config.options.kv_cache) == (folder, "int8")
+    assert config.serve["model_name"] == (folder.name,)
 
 
 def test_a_hub_model_is_pinned_to_its_commit(tmp_path, monkeypatch):
     snapshot = write_checkpoint(tmp_path / ("a" * 40))
-    monkeypatch.setattr(deployment_configs, "resolve_model", lambda name, **wanted: snapshot)
-    deployment_config = DeploymentConfig.of(**command.replicas.make_context("", ["some/one@main"]).params)
-    assert (deployment_config.serve["model"], deployment_config.serve["model_name"]) == (
+    monkeypatch.setattr(deployment_config, "resolve_model", lambda name, **wanted: snapshot)
+    config = DeploymentConfig.of(**command.replicas.make_context("", ["some/one@main"]).params)
+    assert (config.serve["model"], config.serve["model_name"]) == (
         f"some/one@{'a' * 40}",
         ("some/one@main",),
     )
@@ -63,21 +63,21 @@ def test_a_hub_model_is_pinned_to_its_commit(tmp_path, monkeypatch):
 def test_a_replica_must_have_the_same_weights_and_version(tmp_path, monkeypatch):
     monkeypatch.setenv("NCCL_DEBUG", "INFO")
     monkeypatch.setenv("HF_TOKEN", "secret")
-    replica_spec = ReplicaSpec.of({"model": str(write_checkpoint(tmp_path)), "random_weights": False})
-    assert replica_spec.environment["NCCL_DEBUG"] == "INFO" and "HF_TOKEN" not in replica_spec.environment
-    replica_spec.check_here()
+    spec = ReplicaSpec.of({"model": str(write_checkpoint(tmp_path)), "random_weights": False})
+    assert spec.environment["NCCL_DEBUG"] == "INFO" and "HF_TOKEN" not in spec.environment
+    spec.check_here()
     with pytest.raises(NybbleError, match="install the same"):
-        replace(replica_spec, version="0").check_here()
+        replace(spec, version="0").check_here()
     write_checkpoint(tmp_path, seed=1)
     with pytest.raises(NybbleError, match="differs from the original"):
-        replica_spec.check_here()
+        spec.check_here()
 
 
 @pytest.mark.parametrize("variable", ["NYBBLE_API_KEYS", "NYBBLE_SERVE_API_KEYS"])
 def test_the_gateway_finds_its_nodes_keys(monkeypatch, variable):
-    assert command.keys_of_this_node() == []
+    assert api_keys_from_environment() == []
     monkeypatch.setenv(variable, "a,b")
-    assert command.keys_of_this_node() == ["a", "b"]
+    assert api_keys_from_environment() == ["a", "b"]
 
 
 def test_metrics_keep_each_replicas_samples():

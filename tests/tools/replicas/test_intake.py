@@ -19,9 +19,9 @@ def request(*chunks, path=b"/v1/completions", stall=0, key="k"):
     return SimpleNamespace(method="POST", scope=scope, headers=headers, stream=stream)
 
 
-async def status_of(door, given):
+async def status_of(reader, given):
     try:
-        async with door.proxied(given):
+        async with reader.proxied(given):
             return 200
     except ApiError as error:
         return error.status
@@ -29,32 +29,32 @@ async def status_of(door, given):
 
 async def test_bodies_are_limited_alone_together_and_in_time(monkeypatch):
     monkeypatch.setattr(intake, "MAX_BODY_BYTES", 20)
-    monkeypatch.setattr(intake, "HELD_BYTES", 30)
-    door = intake.RequestIntake()
-    async with door.proxied(request(b'{"prompt"', b':"hello"}')) as proxied:
+    monkeypatch.setattr(intake, "MAX_HELD_BYTES", 30)
+    reader = intake.RequestIntake()
+    async with reader.proxied(request(b'{"prompt"', b':"hello"}')) as proxied:
         assert (proxied.target, proxied.body) == ("/v1/completions?a=%20", b'{"prompt":"hello"}')
-        assert proxied.headers == [("authorization", "Bearer k")] and proxied.prefixes.marks
-        assert await status_of(door, request(bytes(10), bytes(10))) == 429
+        assert proxied.headers == [("authorization", "Bearer k")] and proxied.prefixes.hashes
+        assert await status_of(reader, request(bytes(10), bytes(10))) == 429
     assert not proxied.is_open
-    assert await status_of(door, request(bytes(20), bytes(1))) == 413
-    assert await status_of(door, request(bytes(20))) == 200
+    assert await status_of(reader, request(bytes(20), bytes(1))) == 413
+    assert await status_of(reader, request(bytes(20))) == 200
     monkeypatch.setattr(intake, "BODY_SECONDS", 0.01)
-    assert await status_of(door, request(b"{", stall=60)) == 408
+    assert await status_of(reader, request(b"{", stall=60)) == 408
 
 
-async def test_no_mark_is_shared_across_keys_or_salts():
-    async def marks(key, **fields):
+async def test_no_hash_is_shared_across_keys_or_salts():
+    async def hashes(key, **fields):
         body = json.dumps({"messages": [{"role": "user", "content": "secret " * 200}]} | fields).encode()
         async with intake.RequestIntake().proxied(request(body, key=key)) as proxied:
-            return set(proxied.prefixes.marks)
+            return set(proxied.prefixes.hashes)
 
     apart = [
-        await marks("a"),
-        await marks("b"),
-        await marks("a", cache_salt="s"),
-        await marks("a", extra_key="t"),
+        await hashes("a"),
+        await hashes("b"),
+        await hashes("a", cache_salt="s"),
+        await hashes("a", extra_key="t"),
     ]
-    assert apart[0] == await marks("a", seed=1) and len(apart[0]) > 1
+    assert apart[0] == await hashes("a", seed=1) and len(apart[0]) > 1
     assert len(set.union(*apart)) == 4 * len(apart[0])
 
 

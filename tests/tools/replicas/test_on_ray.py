@@ -32,7 +32,8 @@ def why_not():
     ("file", "marks"),
     [
         ("two_nodes.py", "not exhaustive"),
-        pytest.param("two_nodes.py", "exhaustive", marks=pytest.mark.exhaustive),
+        pytest.param("two_nodes.py", "faults", marks=[pytest.mark.exhaustive, pytest.mark.faults]),
+        pytest.param("two_nodes.py", "exhaustive and not faults", marks=pytest.mark.exhaustive),
         pytest.param("own_ray.py", "", marks=pytest.mark.exhaustive),
     ],
 )

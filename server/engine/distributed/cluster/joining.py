@@ -7,8 +7,6 @@ import os
 import re
 import secrets
 import socket
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import Future
@@ -16,11 +14,12 @@ from importlib.util import find_spec
 from typing import Any
 
 from ..... import NybbleError
+from ...ipc.spawn import ChildProcess
 
 ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):(\d{1,5})", re.ASCII)
 NEEDS_RAY = "this needs Ray: install nybble with its extra `ray`, on every node"
 RETRY_SECONDS = 0.5
-HANDSHAKE_SECONDS = 30.0  # at least, however short the timeout, for a head that has taken the connection
+HANDSHAKE_SECONDS = 30.0  # at least, however short the timeout, for a head that has accepted the connection
 
 # Ray reads these as it is imported. What the user has set wins.
 QUIET = {
@@ -38,11 +37,11 @@ LOCAL = {
 
 
 def join(address: str | None, seconds: float) -> None:
-    """A Ray that is started here lasts as long as this process."""
+    """With no address, it starts a local cluster that lasts as long as this process."""
     head = _head(address) if address not in (None, "auto") else None
     if find_spec("ray") is None:
         raise NybbleError(NEEDS_RAY)
-    # Other users of this machine can reach a loopback port, so a Ray of our own asks for a token.
+    # Other users of this machine can reach a loopback port, so a local cluster requires a token.
     own = {} if address else LOCAL | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     for name, value in (QUIET | own).items():
         os.environ.setdefault(name, value)
@@ -58,18 +57,14 @@ def join(address: str | None, seconds: float) -> None:
 def _start_local() -> str:
     """Returns its address."""
     ours, theirs = socket.socketpair()
-    with theirs:
-        command = [sys.executable, "-P", "-m", f"{__package__}.local_ray", str(theirs.fileno())]
-        subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
-        )
+    ChildProcess(f"{__package__}.local_ray", [theirs])
     with ours.makefile() as lines:
-        said = lines.readline().strip()
-    if not said.startswith("at "):
+        reply = lines.readline().strip()
+    if not reply.startswith("at "):
         ours.close()
-        raise NybbleError(f"Ray did not start on this machine: {said or 'its process ended'}")
+        raise NybbleError(f"Ray did not start on this machine: {reply or 'its process ended'}")
     ours.detach()  # so that it closes only when this process ends
-    return said.removeprefix("at ")
+    return reply.removeprefix("at ")
 
 
 def _head(address: str) -> tuple[str, int]:
@@ -114,7 +109,7 @@ def _connect(ray: Any, address: str, seconds: float) -> None:
             return
         reason = " ".join(str(error.__cause__ or error).split())
     except TimeoutError:
-        reason = f"it did not let us in within {seconds:.0f} s"
+        reason = f"the handshake did not finish within {seconds:.0f} s"
     raise NybbleError(
         f"cannot join the Ray cluster at {address}: {reason.removesuffix('.')}. The address must be that of "
         "its head, and this machine one of its nodes (`ray start --address`)"

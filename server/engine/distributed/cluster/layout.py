@@ -1,4 +1,4 @@
-"""From where Ray has put the ranks to what each must be told. It is pure, and so is tested with no GPU."""
+"""Each rank's number, GPU and environment, from where Ray has placed it. It is pure, so tests need no GPU."""
 
 from __future__ import annotations
 
@@ -23,46 +23,46 @@ class RankPlacement:
 
 
 @dataclass(frozen=True, slots=True)
-class Setting:
-    """A rank's environment is the defaults, under its node's own variables, under the overrides."""
+class RankEnvironment:
+    """The node's own variables take precedence over `defaults`, and `overrides` over both."""
 
     defaults: dict[str, str]
     overrides: dict[str, str]
-    ranks_here: int
+    local_ranks: int
 
 
-def rank_order(places: Sequence[RankPlacement], own_node: str) -> list[int]:
-    """Each node's ranks are neighbours. Rank 0 sends every step's result, so the engine's node is first."""
-    keys = [(place.node != own_node, place.host, place.node, place.gpus) for place in places]
-    return sorted(range(len(places)), key=keys.__getitem__)
+def rank_order(placements: Sequence[RankPlacement], own_node: str) -> list[int]:
+    """Each node's ranks are consecutive. Rank 0 sends every step's result, so the engine's node is first."""
+    keys = [(each.node != own_node, each.host, each.node, each.gpus) for each in placements]
+    return sorted(range(len(placements)), key=keys.__getitem__)
 
 
-def cards(places: Sequence[RankPlacement]) -> tuple[int, ...]:
-    """Each rank's number among the GPUs that it sees."""
-    nodes = [place.node for place in places]
+def gpu_indices(placements: Sequence[RankPlacement]) -> tuple[int, ...]:
+    """Each rank's index among the GPUs that are visible to it."""
+    nodes = [each.node for each in placements]
     return tuple(nodes[:rank].count(node) for rank, node in enumerate(nodes))
 
 
-def reachable_at(host: str, nodes: Sequence[str]) -> str:
+def listen_address(host: str, nodes: Sequence[str]) -> str:
     """The address to listen on, for a process at `host` that talks within these nodes."""
     return LOOPBACK if len(set(nodes)) == 1 else host
 
 
-def setting(
-    places: Sequence[RankPlacement], rank: int, engines: Mapping[str, str], overrides: Mapping[str, str]
-) -> Setting:
-    """`engines` is the engine's environment."""
-    here = [place for place in places if place.node == places[rank].node]
-    defaults = nccl.DEFAULTS | (nccl.ON_ONE_MACHINE if len(here) == len(places) else {})
-    defaults |= travelling(engines)
-    # Ray shows a rank only its own card, and NCCL's peer-to-peer copies need it to see its neighbours'.
-    visible = ",".join(gpu for place in here for gpu in place.gpus)
+def rank_environment(
+    placements: Sequence[RankPlacement], rank: int, inherited: Mapping[str, str], overrides: Mapping[str, str]
+) -> RankEnvironment:
+    """`inherited` is the engine's environment."""
+    local = [each for each in placements if each.node == placements[rank].node]
+    defaults = nccl.DEFAULTS | (nccl.ON_ONE_MACHINE if len(local) == len(placements) else {})
+    defaults |= forwarded_variables(inherited)
+    # Ray shows a rank only its own GPU, and NCCL's peer-to-peer copies need the node's others too.
+    visible = ",".join(gpu for each in local for gpu in each.gpus)
     # Each rank plans for all, and cuBLAS takes memory, so they must agree on it.
-    cublas = engines.get("NYBBLE_CUBLAS") != "0" and all(place.has_cublas for place in places)
+    cublas = inherited.get("NYBBLE_CUBLAS") != "0" and all(each.has_cublas for each in placements)
     ours = {"CUDA_VISIBLE_DEVICES": visible, "NYBBLE_CUBLAS": str(int(cublas))}
-    return Setting(defaults, {**ours, **overrides}, len(here))
+    return RankEnvironment(defaults, {**ours, **overrides}, len(local))
 
 
-def travelling(environment: Mapping[str, str]) -> dict[str, str]:
-    """The variables that follow a command to other nodes. Secrets and paths stay behind."""
+def forwarded_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables that are forwarded to other nodes. Secrets and paths are not."""
     return {name: value for name, value in environment.items() if name.startswith(("NCCL_", "NYBBLE_CUBLAS"))}

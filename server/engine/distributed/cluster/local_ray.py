@@ -1,7 +1,7 @@
-"""A Ray of our own: `python -P -m nybble.server.engine.distributed.cluster.local_ray SOCKET_DESCRIPTOR`.
+"""The process that holds a local Ray cluster. It inherits one socket from its parent.
 
-It sends its address, and ends with all of Ray's processes when the socket closes. Had its user started Ray
-itself, two of them would linger for a minute after a kill.
+It sends its address, and ends with all of Ray's processes when the socket closes. If the parent started Ray
+itself, two of them would linger for a minute after it was killed.
 """
 
 from __future__ import annotations
@@ -18,9 +18,9 @@ OBJECT_STORE_BYTES = 1 << 30  # only large requests pass through it, and Ray wou
 
 
 def main() -> None:
-    user = socket.socket(fileno=int(sys.argv[1]))
-    user.set_inheritable(False)
-    watch = threading.Thread(target=_end_with, args=(user,), daemon=True)
+    parent = socket.socket(fileno=int(sys.argv[1]))
+    parent.set_inheritable(False)
+    watch = threading.Thread(target=_end_with, args=(parent,), daemon=True)
     watch.start()
     try:
         import ray
@@ -32,15 +32,15 @@ def main() -> None:
             logging_level=logging.ERROR,
             log_to_driver=False,
         )
-        user.sendall(f"at {ray.get_runtime_context().gcs_address}\n".encode())
+        parent.sendall(f"at {ray.get_runtime_context().gcs_address}\n".encode())
     except Exception as error:
-        user.sendall(f"{type(error).__name__}: {' '.join(str(error).split())}\n".encode())
+        parent.sendall(f"{type(error).__name__}: {' '.join(str(error).split())}\n".encode())
     watch.join()
 
 
-def _end_with(user: socket.socket) -> None:
+def _end_with(parent: socket.socket) -> None:
     with suppress(OSError):
-        user.recv(1)
+        parent.recv(1)
     os.killpg(os.getpid(), signal.SIGKILL)  # this process leads a session of its own
 
 

@@ -1,4 +1,4 @@
-"""What a cluster has, and reserving a share of it."""
+"""Reserves a cluster's GPUs or CPUs, as a Ray placement group."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from ...ipc.messages import EngineOptions
 
 log = logging.getLogger(__name__)
 
-LOCAL_SECONDS = 30.0  # nobody else uses a Ray of our own, so this only bounds a hang
+LOCAL_SECONDS = 30.0  # nobody else uses a local cluster, so this only bounds a hang
 
 
 def choose_device(options: EngineOptions) -> str:
-    """The machine that runs the engine need have no card itself."""
+    """The machine that runs the engine needs no GPU itself."""
     if options.device != "auto" or options.ray_address is None:
         return resolve_device(options.device)
     if ray.cluster_resources().get("GPU"):
@@ -27,14 +27,14 @@ def choose_device(options: EngineOptions) -> str:
 
 
 def resource_of(device: str) -> str:
-    """Ray's name for what a rank takes one of."""
+    """The Ray resource of which each rank takes one."""
     return "GPU" if device == "cuda" else "CPU"
 
 
 def reserve(options: EngineOptions, count: int, size: int, purpose: str) -> Any:
     """A placement group of `count` bundles, each of `size` on one node, on as few nodes as can be.
 
-    A cluster that scales itself sees the demand while we wait. A Ray of our own never grows.
+    An autoscaler sees the demand while we wait. A local cluster never grows.
     """
     resource = resource_of(options.device)
     group = ray.util.placement_group([{resource: size}] * count, strategy="PACK")
@@ -49,19 +49,19 @@ def reserve(options: EngineOptions, count: int, size: int, purpose: str) -> Any:
     together = f", each {size} on one node" if size > 1 else ""
     remedy = "Add nodes, or raise --ray-timeout if they are on their way" if waited else "Ask for fewer"
     raise NybbleError(
-        f"{_counted(count * size, resource)} must be free for {purpose}{together}, and{waited} "
-        f"{_holdings(resource)}. {remedy}"
+        f"{_plural(count * size, resource)} must be free for {purpose}{together}, and{waited} "
+        f"{_describe_resources(resource)}. {remedy}"
     )
 
 
-def _holdings(resource: str) -> str:
+def _describe_resources(resource: str) -> str:
     sizes = sorted(
         (node["Resources"].get(resource, 0) for node in ray.nodes() if node["Alive"]), reverse=True
     )
     free = ray.available_resources().get(resource, 0)
     each = f" ({' + '.join(f'{size:g}' for size in sizes)})" if len(sizes) > 1 else ""
-    return f"Ray has {free:g} free of {sum(sizes):g}, on {_counted(len(sizes), 'node')}{each}"
+    return f"Ray has {free:g} free of {sum(sizes):g}, on {_plural(len(sizes), 'node')}{each}"
 
 
-def _counted(count: int, noun: str) -> str:
+def _plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"

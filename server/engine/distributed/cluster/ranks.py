@@ -1,4 +1,4 @@
-"""Starts a model's ranks on a cluster. Once they have dialled the engine, Ray only watches over them."""
+"""Starts a model's ranks on a cluster. Once they have connected to the engine, Ray only monitors them."""
 
 from __future__ import annotations
 
@@ -19,20 +19,20 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from ..... import NybbleError, __version__
 from .....gpu.cpu.gate import DIAL_SECONDS, Gate
 from ...ipc.messages import EngineOptions
-from ..children import RankProcess
-from ..local import KILL_SECONDS, ending_of
+from ...ipc.spawn import describe_exit
 from ..process_group import RankConfig
+from ..supervisor import KILL_SECONDS, RankProcess
 from . import layout
-from .copies import Original
+from .fingerprint import ModelFingerprint
 from .layout import RankPlacement
 from .placement_group import reserve, resource_of
 from .worker_actor import WorkerActor
 
 log = logging.getLogger(__name__)
 
-ACTOR_SECONDS = 120.0  # for a node to start a Python
-NEWS_SECONDS = 2.0  # for Ray to tell of an ending, once the rank's socket has closed
-LOST = "was lost, with its node or with the Ray worker that kept it"
+ACTOR_SECONDS = 120.0  # for a node to start Python
+STATUS_SECONDS = 2.0  # for Ray to report an exit, once the rank's socket has closed
+LOST = "was lost, with its node or with the Ray worker that started it"
 
 
 class RayRank:
@@ -40,56 +40,56 @@ class RayRank:
 
     def __init__(
         self,
-        rank_config: RankConfig,
+        config: RankConfig,
         sockets: Sequence[socket.socket],
-        place: RankPlacement,
+        placement: RankPlacement,
         actor: Any,
         group: Any,
     ) -> None:
-        self.rank_config, self.sockets, self.where = rank_config, sockets, f" on {place}"
+        self.config, self.sockets, self.where = config, sockets, f" on {placement}"
         self._actor, self._group = actor, group
         self._activity: object = None
-        self._asked: Future[object] | None = None
-        self._lines = [each.dup() for each in sockets]
+        self._activity_call: Future[object] | None = None
+        self._duplicates = [each.dup() for each in sockets]  # the supervisor takes over the originals
         self._status: Future[int] = actor.wait.remote().future()
-        self._status.add_done_callback(lambda _: self._hang_up())  # a node that loses power closes nothing
+        self._status.add_done_callback(lambda _: self._disconnect())  # a node that loses power closes nothing
 
-    def ending(self) -> str | None:
-        if not self._status.done() and not self._has_hung_up():
+    def exit_reason(self) -> str | None:
+        if not self._status.done() and not self._has_disconnected():
             return None
-        if not wait([self._status], NEWS_SECONDS).done or self._status.exception():
+        if not wait([self._status], STATUS_SECONDS).done or self._status.exception():
             return LOST
-        return ending_of(self._status.result())
+        return describe_exit(self._status.result())
 
     def activity(self) -> object:
-        if self._asked is None or self._asked.done():
-            if self._asked and not self._asked.exception():
-                self._activity = self._asked.result()
-            self._asked = self._actor.activity.remote().future()
+        if self._activity_call is None or self._activity_call.done():
+            if self._activity_call and not self._activity_call.exception():
+                self._activity = self._activity_call.result()
+            self._activity_call = self._actor.activity.remote().future()
         return self._activity
 
     def kill(self) -> None:
-        """The thread that answers the heartbeat then ends the process, even one that is stuck in NCCL."""
-        self._hang_up()
+        """Its heartbeat thread then ends the process, even one that is stuck in NCCL."""
+        self._disconnect()
 
     def release(self) -> None:
-        wait([self._status], KILL_SECONDS)  # or a second try might find the card still full
-        if self.rank_config.rank == self.rank_config.options.tp - 1 and ray.is_initialized():
+        wait([self._status], KILL_SECONDS)  # or a retry might find the GPU's memory still in use
+        if self.config.rank == self.config.options.tp - 1 and ray.is_initialized():
             ray.util.remove_placement_group(self._group)  # and with it every actor
 
-    def _hang_up(self) -> None:
-        for line in self._lines:
+    def _disconnect(self) -> None:
+        for each in self._duplicates:
             with suppress(OSError):
-                line.shutdown(socket.SHUT_RDWR)
+                each.shutdown(socket.SHUT_RDWR)
 
-    def _has_hung_up(self) -> bool:
+    def _has_disconnected(self) -> bool:
         try:
-            return not self._lines[0].recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+            return not self._duplicates[0].recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
         except OSError as error:
             return not isinstance(error, BlockingIOError)
 
 
-def start_on_cluster(options: EngineOptions, overrides: Mapping[str, str]) -> list[RankProcess]:
+def spawn_ray_ranks(options: EngineOptions, overrides: Mapping[str, str]) -> list[RankProcess]:
     group = reserve(options, options.tp, 1, f"--tp {options.tp}")
     try:
         return _start(options, overrides, group)
@@ -100,23 +100,25 @@ def start_on_cluster(options: EngineOptions, overrides: Mapping[str, str]) -> li
 
 def _start(options: EngineOptions, overrides: Mapping[str, str], group: Any) -> list[RankProcess]:
     own_node, ranks = ray.get_runtime_context().get_node_id(), range(options.tp)
-    actors, places = _place_actors(options, group, own_node)
-    folders = _find_model(options, actors, places)
+    actors, placements = _place_actors(options, group, own_node)
+    folders = _find_model(options, actors, placements)
 
-    nodes = [place.node for place in places]
-    gate = Gate(layout.reachable_at(ray.util.get_node_ip_address(), [own_node, *nodes]))
-    settings = [layout.setting(places, rank, os.environ, overrides) for rank in ranks]
-    _results([actors[rank].start.remote(gate.pass_, rank, settings[rank]) for rank in ranks], places)
-    sockets = gate.admit(range(2 * options.tp), DIAL_SECONDS)
+    nodes = [placement.node for placement in placements]
+    listener = Gate(layout.listen_address(ray.util.get_node_ip_address(), [own_node, *nodes]))
+    environments = [layout.rank_environment(placements, rank, os.environ, overrides) for rank in ranks]
+    starts = [actors[rank].start.remote(listener.pass_, rank, environments[rank]) for rank in ranks]
+    _results(starts, placements)
+    sockets = listener.admit(range(2 * options.tp), DIAL_SECONDS)
 
-    children: list[RankProcess] = []
-    for rank, place in enumerate(places):
-        theirs = msgspec.structs.replace(options, folder=folders[place.node], devices=layout.cards(places))
-        rank_config = RankConfig(theirs, rank, layout.reachable_at(place.host, nodes))
-        children.append(RayRank(rank_config, sockets[2 * rank : 2 * rank + 2], place, actors[rank], group))
-    counts = Counter(map(str, places))
+    processes: list[RankProcess] = []
+    gpus = layout.gpu_indices(placements)
+    for rank, placement in enumerate(placements):
+        theirs = msgspec.structs.replace(options, folder=folders[placement.node], devices=gpus)
+        config = RankConfig(theirs, rank, layout.listen_address(placement.host, nodes))
+        processes.append(RayRank(config, sockets[2 * rank : 2 * rank + 2], placement, actors[rank], group))
+    counts = Counter(map(str, placements))
     log.info("Ray has placed the ranks: %s", ", ".join(f"{counts[node]} on {node}" for node in counts))
-    return children
+    return processes
 
 
 def _place_actors(options: EngineOptions, group: Any, own_node: str) -> tuple[list[Any], list[RankPlacement]]:
@@ -128,31 +130,32 @@ def _place_actors(options: EngineOptions, group: Any, own_node: str) -> tuple[li
         for bundle in range(options.tp)
     ]
     try:
-        places: list[RankPlacement] = ray.get(
-            [actor.place.remote() for actor in actors], timeout=ACTOR_SECONDS
+        placements: list[RankPlacement] = ray.get(
+            [actor.placement.remote() for actor in actors], timeout=ACTOR_SECONDS
         )
     except ray.exceptions.RayError as error:
         raise NybbleError(
             f"a node could not start a rank: {str(error).strip().splitlines()[-1]}. "
             f"Every node needs nybble {__version__}, in the Python that runs its Ray"
         ) from None
-    if odd := next((place for place in places if place.version != __version__), None):
+    if odd := next((placement for placement in placements if placement.version != __version__), None):
         raise NybbleError(f"{odd} has nybble {odd.version}, and the engine {__version__}: install the same")
-    order = layout.rank_order(places, own_node)
-    return [actors[index] for index in order], [places[index] for index in order]
+    order = layout.rank_order(placements, own_node)
+    return [actors[index] for index in order], [placements[index] for index in order]
 
 
 def _find_model(
-    options: EngineOptions, actors: Sequence[Any], places: Sequence[RankPlacement]
+    options: EngineOptions, actors: Sequence[Any], placements: Sequence[RankPlacement]
 ) -> dict[str, str]:
-    """Its folder on each node that has a rank. A download takes as long as it takes."""
-    model = Original.at(Path(options.folder), weights=not options.random_weights)
-    finders = {place.node: rank for rank, place in enumerate(places)}
-    calls = [actors[rank].find.remote(model) for rank in finders.values()]
-    return dict(zip(finders, _results(calls, [places[rank] for rank in finders.values()]), strict=True))
+    """The model's folder on each node that has a rank. A download has no deadline."""
+    model = ModelFingerprint.of(Path(options.folder), weights=not options.random_weights)
+    rank_of_node = {placement.node: rank for rank, placement in enumerate(placements)}
+    calls = [actors[rank].locate_model.remote(model) for rank in rank_of_node.values()]
+    folders = _results(calls, [placements[rank] for rank in rank_of_node.values()])
+    return dict(zip(rank_of_node, folders, strict=True))
 
 
-def _results(calls: Sequence[Any], places: Sequence[RankPlacement]) -> list[Any]:
+def _results(calls: Sequence[Any], placements: Sequence[RankPlacement]) -> list[Any]:
     """The first call to fail is reported, whichever others are still running."""
     waiting = list(calls)
     while waiting:
@@ -160,7 +163,7 @@ def _results(calls: Sequence[Any], places: Sequence[RankPlacement]) -> list[Any]
         try:
             ray.get(done)
         except ray.exceptions.RayTaskError as error:
-            raise NybbleError(f"on {places[calls.index(done)]}: {error.cause}") from None
+            raise NybbleError(f"on {placements[calls.index(done)]}: {error.cause}") from None
         except ray.exceptions.RayError:
-            raise NybbleError(f"a rank on {places[calls.index(done)]} {LOST}") from None
+            raise NybbleError(f"a rank on {placements[calls.index(done)]} {LOST}") from None
     return list(ray.get(list(calls)))

@@ -4,36 +4,35 @@ from __future__ import annotations
 
 import os
 import socket
-import subprocess
 
 import ray
 
 from ..... import NybbleError, __version__
 from .....gpu.cpu.gate import Pass
 from .....gpu.cuda import cublas
-from ...ipc.watchdog import activity
-from ..local import blas_threads, spawn
-from .copies import Original
-from .layout import RankPlacement, Setting
+from ...ipc.spawn import ChildProcess
+from ..local import RANK_MODULE, blas_threads
+from .fingerprint import ModelFingerprint
+from .layout import RankEnvironment, RankPlacement
 
 
 class WorkerActor:
-    """Ray ends it when the engine ends, and the kernel then ends the rank.
+    """Ray ends it when the engine ends, and Linux then ends the rank.
 
-    It needs two threads, as `wait` keeps one.
+    It needs two threads, as `wait` blocks one.
     """
 
-    _process: subprocess.Popen[bytes]
+    _process: ChildProcess
 
-    def place(self) -> RankPlacement:
+    def placement(self) -> RankPlacement:
         node, gpus = ray.get_runtime_context().get_node_id(), tuple(map(str, ray.get_gpu_ids()))
         host = ray.util.get_node_ip_address()
         return RankPlacement(node, socket.gethostname(), host, gpus, __version__, cublas.installed())
 
-    def find(self, model: Original) -> str:
-        return str(model.find_here())
+    def locate_model(self, model: ModelFingerprint) -> str:
+        return str(model.locate())
 
-    def start(self, engine: Pass, rank: int, setting: Setting) -> None:
+    def start(self, engine: Pass, rank: int, environment: RankEnvironment) -> None:
         try:
             sockets = [engine.dial(2 * rank), engine.dial(2 * rank + 1)]
         except OSError as error:
@@ -41,11 +40,13 @@ class WorkerActor:
                 f"cannot reach the engine at {engine.host}, port {engine.port}: {error}. "
                 "The nodes must be able to reach each other on any port"
             ) from None
-        threads = blas_threads(setting.ranks_here)
-        self._process = spawn(sockets, {**threads, **setting.defaults, **os.environ, **setting.overrides})
+        defaults = blas_threads(environment.local_ranks) | environment.defaults
+        self._process = ChildProcess(
+            RANK_MODULE, sockets, {**defaults, **os.environ, **environment.overrides}
+        )
 
     def activity(self) -> object:
-        return activity(self._process.pid)
+        return self._process.activity()
 
-    def wait(self) -> int:
+    def wait(self) -> int | None:
         return self._process.wait()

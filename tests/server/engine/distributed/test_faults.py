@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import time
-from multiprocessing import Pipe
 from pathlib import Path
 
 import msgspec
@@ -16,11 +15,12 @@ from nybble.gpu.cpu.device import CpuDevice
 from nybble.gpu.driver import DeviceError
 from nybble.gpu.sampling import Sampling
 from nybble.gpu.spans import Span
-from nybble.server.engine.distributed import children, launch
-from nybble.server.engine.distributed.heartbeat import RankHeartbeat
+from nybble.server.engine.distributed import launcher, supervisor
 from nybble.server.engine.distributed.link import check_link
-from nybble.server.engine.distributed.local import ending_of, start_here
+from nybble.server.engine.distributed.local import spawn_local_ranks
 from nybble.server.engine.distributed.process_group import ProcessGroup, RankConfig
+from nybble.server.engine.executor import start_model
+from nybble.server.engine.ipc import watchdog
 from nybble.server.engine.ipc.messages import EngineOptions
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support.devices import CAPACITY
@@ -71,9 +71,9 @@ def test_even_a_stopped_rank_does_not_outlive_a_killed_server(folder):
 
 
 def test_a_frozen_rank_is_named_though_all_are_waiting(folder, monkeypatch):
-    monkeypatch.setattr(children, "HEARTBEAT_SECONDS", 2)
+    monkeypatch.setattr(supervisor, "RESPONSE_SECONDS", 2)
     with on_ranks(folder, 2, step_timeout=0.5) as (runner, _):
-        pids = [member.process.pid for member in runner.children.members]
+        pids = [each.pid for each in runner.children.processes]
         os.kill(pids[1], signal.SIGSTOP)
         runner.admit(0, [1, 2], 2, [0], Sampling())
         with pytest.raises(
@@ -83,35 +83,39 @@ def test_a_frozen_rank_is_named_though_all_are_waiting(folder, monkeypatch):
         assert_all_end(pids)
 
 
-@pytest.mark.parametrize("busy", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    "busy", [False, pytest.param(True, marks=[pytest.mark.exhaustive, pytest.mark.faults])]
+)
 def test_a_frozen_rank_is_named_long_before_the_step_times_out(folder, monkeypatch, busy):
     with on_ranks(folder, 2) as (runner, _):
-        monkeypatch.setattr(children, "SILENCE_SECONDS", 1)
-        os.kill(runner.children.members[1].process.pid, signal.SIGSTOP)
+        monkeypatch.setattr(watchdog, "SILENCE_SECONDS", 1)
+        os.kill(runner.children.processes[1].pid, signal.SIGSTOP)
         runner.admit(0, [1, 2], 2, [0], Sampling())
         with pytest.raises(NybbleError, match=r"^rank 1 gave no sign of life for 1 s"):
             if busy:
                 runner.submit([Span(0, 0, 2, 1)]).result()
             for _ in range(600):
                 runner.children.check()
-                time.sleep(0.1)
+                time.sleep(watchdog.BEAT_SECONDS)
 
 
-def test_a_rank_that_works_without_answering_is_not_silent():
-    ours, _theirs = Pipe()
-    work = iter([1, 2, 2])
-    heartbeat = RankHeartbeat(ours, lambda: next(work))
-    silences = [(time.sleep(0.2), heartbeat.silent_seconds())[1] for _ in range(4)]
-    assert max(silences[:3]) < 0.2 <= silences[3]
+def test_a_rank_that_hangs_in_a_step_is_named_as_the_one_furthest_behind(folder):
+    """Both still send heartbeats. Rank 0 has gone further, into an all-reduce that rank 1 never joins."""
+    with on_ranks(folder, 2, step_timeout=3) as (runner, _):
+        runner.admit(0, [1, 2], 2, [0], Sampling())
+        step = [*runner._calls, ("submit", ([Span(0, 0, 2, 1)],)), ("result", ())]
+        runner.children.send(0, step)
+        with pytest.raises(NybbleError, match=r"^rank 1 did not finish a step within 3 s$"):
+            runner.children.gather(3, "a step")
 
 
 def test_ranks_that_plan_differently_do_not_serve(folder, monkeypatch):
     def start(options, overrides):
-        members = start_here(options, overrides)
-        members[1].rank_config = RankConfig(msgspec.structs.replace(options, kv_tokens=2048), 1, "127.0.0.1")
-        return members
+        processes = spawn_local_ranks(options, overrides)
+        processes[1].config = RankConfig(msgspec.structs.replace(options, kv_tokens=2048), 1, "127.0.0.1")
+        return processes
 
-    monkeypatch.setattr(launch, "start_here", start)
+    monkeypatch.setattr(launcher, "spawn_local_ranks", start)
     with (
         pytest.raises(NybbleError, match=r"^rank 1 planned .*pages=32,.* rank 0 planned .*pages=64,"),
         on_ranks(folder, 2, kv_tokens=4096, session_len=1024),
@@ -119,16 +123,12 @@ def test_ranks_that_plan_differently_do_not_serve(folder, monkeypatch):
         pass
 
 
-def test_a_signal_with_no_name_is_given_by_number():
-    assert ending_of(-40) == "was ended by signal 40"
-
-
 FAULTY_RANKS = """
 import os, time
 from nybble.gpu.cpu.collective import SocketCollective
-from nybble.server.engine import startup
+from nybble.server.engine.startup import start
 
-startup.open_driver = lambda *_: None
+start.open_driver = lambda *_: None
 all_reduce = SocketCollective.all_reduce
 
 def faulty(self, array):
@@ -146,20 +146,20 @@ def test_a_bad_link_is_tried_again_without_p2p(folder, tmp_path, monkeypatch, ca
     """The ranks believe that they are on GPUs, and run on the CPU over a link that is bad with P2P."""
     (tmp_path / "sitecustomize.py").write_text(f"FAULT = {fault!r}\n{FAULTY_RANKS}")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    monkeypatch.setattr(launch, "count_gpus", lambda: 2)
-    monkeypatch.setattr(launch, "LINK_SECONDS", 4 if fault == "hangs" else 60)
+    monkeypatch.setattr(launcher, "count_gpus", lambda: 2)
+    monkeypatch.setattr(launcher, "LINK_SECONDS", 4 if fault == "hangs" else 60)
     if fault == "always":
         with pytest.raises(NybbleError, match=r"rank 1: 1 of the .* were wrong, even without .* --shm-size"):
-            launch.start_model(EngineOptions(folder=str(folder), device="cuda", tp=2))
+            start_model(EngineOptions(folder=str(folder), device="cuda", tp=2))
         return
     with on_ranks(folder, 2, device="cuda") as (_, ready):
         assert ready.summary.startswith("2 x ")
-    assert ("were wrong" if fault == "corrupts" else "did not finish the trial") in caplog.text
+    assert ("were wrong" if fault == "corrupts" else "did not finish the link test") in caplog.text
     assert "again without peer-to-peer" in caplog.text
 
 
 @pytest.mark.parametrize("broken", ["all_reduce", "all_gather", "broadcast"])
-def test_the_trial_checks_each_collective(broken):
+def test_the_link_test_checks_each_collective(broken):
     class SecondOfTwo:
         def all_reduce(self, array):
             array *= 1.5 if array.dtype == np.float32 else 1
@@ -189,7 +189,7 @@ def test_the_trial_checks_each_collective(broken):
     ],
 )
 def test_too_many_ranks_are_refused_before_any_starts(folder, monkeypatch, options, message):
-    monkeypatch.setattr(launch, "count_gpus", lambda: 1)
-    monkeypatch.setattr(launch, "start_here", None)
+    monkeypatch.setattr(launcher, "count_gpus", lambda: 1)
+    monkeypatch.setattr(launcher, "spawn_local_ranks", None)
     with pytest.raises(NybbleError, match=message):
-        launch.start_model(EngineOptions(folder=str(folder), **options))
+        start_model(EngineOptions(folder=str(folder), **options))

@@ -11,7 +11,7 @@ from huggingface_hub import constants
 from nybble import NybbleError
 from nybble.gpu.cpu.gate import Gate
 from nybble.server.engine.distributed.cluster import joining, layout
-from nybble.server.engine.distributed.cluster.copies import Original
+from nybble.server.engine.distributed.cluster.fingerprint import ModelFingerprint
 from nybble.server.engine.distributed.cluster.layout import RankPlacement
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 
@@ -24,21 +24,24 @@ def test_ranks_on_two_nodes_see_their_nodes_cards_and_the_network():
     given = [place("a", "5"), place("b", "2"), place("a", "1"), place("b", "0")]
     places = [given[index] for index in layout.rank_order(given, own_node="b")]
     assert [each.node for each in places] == list("bbaa")
-    for rank, card in enumerate(layout.cards(places)):
-        setting = layout.setting(
+    for rank, card in enumerate(layout.gpu_indices(places)):
+        environment = layout.rank_environment(
             places, rank, {"NCCL_DEBUG": "INFO", "HF_TOKEN": "x"}, {"NCCL_P2P_DISABLE": "1"}
         )
-        assert (setting.overrides["CUDA_VISIBLE_DEVICES"].split(",")[card],) == places[rank].gpus
-        assert setting.overrides["NCCL_P2P_DISABLE"] == "1" and setting.defaults["NCCL_DEBUG"] == "INFO"
-        assert not {"NCCL_SOCKET_IFNAME", "HF_TOKEN"} & setting.defaults.keys()
-    assert layout.reachable_at("a.test", "ab") == "a.test"
+        assert (environment.overrides["CUDA_VISIBLE_DEVICES"].split(",")[card],) == places[rank].gpus
+        assert (
+            environment.overrides["NCCL_P2P_DISABLE"] == "1" and environment.defaults["NCCL_DEBUG"] == "INFO"
+        )
+        assert not {"NCCL_SOCKET_IFNAME", "HF_TOKEN"} & environment.defaults.keys()
+    assert layout.listen_address("a.test", "ab") == "a.test"
 
 
 def test_ranks_on_one_node_stay_on_loopback():
     assert (
-        layout.setting([place("a", "0"), place("a", "1")], 1, {}, {}).defaults["NCCL_SOCKET_IFNAME"] == "lo"
+        layout.rank_environment([place("a", "0"), place("a", "1")], 1, {}, {}).defaults["NCCL_SOCKET_IFNAME"]
+        == "lo"
     )
-    assert layout.reachable_at("a.test", "aa") == "127.0.0.1"
+    assert layout.listen_address("a.test", "aa") == "127.0.0.1"
 
 
 @pytest.mark.parametrize(
@@ -46,7 +49,7 @@ def test_ranks_on_one_node_stay_on_loopback():
 )
 def test_ranks_use_cublas_only_if_all_can(nodes, engines, used):
     places = [place(node, "0") for node in nodes]
-    assert layout.setting(places, 0, engines, {}).overrides["NYBBLE_CUBLAS"] == used
+    assert layout.rank_environment(places, 0, engines, {}).overrides["NYBBLE_CUBLAS"] == used
 
 
 def test_a_gate_admits_each_holder_of_its_key_once():
@@ -61,24 +64,27 @@ def test_a_gate_admits_each_holder_of_its_key_once():
 
 def test_a_folder_must_be_on_the_node_and_hold_the_same_weights(tmp_path):
     folder = write_checkpoint(tmp_path / "model")
-    original, shapes_only = Original.at(folder, weights=True), Original.at(folder, weights=False)
+    original, shapes_only = (
+        ModelFingerprint.of(folder, weights=True),
+        ModelFingerprint.of(folder, weights=False),
+    )
     shutil.rmtree(folder)
     with pytest.raises(NybbleError, match=r"there is no folder .*model\. Copy or mount"):
-        original.find_here()
-    assert write_checkpoint(folder) == original.find_here()
+        original.locate()
+    assert write_checkpoint(folder) == original.locate()
     write_checkpoint(folder, seed=1)
     with pytest.raises(NybbleError, match=r"differs from the original, first in model\.safetensors"):
-        original.find_here()
-    assert shapes_only.find_here() == folder
+        original.locate()
+    assert shapes_only.locate() == folder
 
 
 def test_a_copy_that_differs_in_one_byte_is_refused(tmp_path):
     weights = tmp_path / "model.safetensors"
     weights.write_bytes(bytes(1 << 20))
-    original = Original.at(tmp_path, weights=True)
+    original = ModelFingerprint.of(tmp_path, weights=True)
     weights.write_bytes(bytes((1 << 20) - 1) + b"1")
     with pytest.raises(NybbleError, match="differs from the original"):
-        original.find_here()
+        original.locate()
 
 
 def test_a_hub_model_is_taken_at_the_engines_commit(tmp_path, monkeypatch):
@@ -89,7 +95,7 @@ def test_a_hub_model_is_taken_at_the_engines_commit(tmp_path, monkeypatch):
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text("b" * 40)
     engines = tmp_path / "engine" / old.relative_to(tmp_path / "node")
-    assert Original.at(engines, weights=True).find_here() == old
+    assert ModelFingerprint.of(engines, weights=True).locate() == old
 
 
 @pytest.mark.parametrize("address", ["", "head", "ray://head:10001", "head:0", "head:70000"])

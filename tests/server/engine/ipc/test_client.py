@@ -125,12 +125,12 @@ async def test_grammars_biases_and_statistics_cross_the_socket(options):
             {"grammar": "start: nowhere"},
         ]
         answers = [engine.generate([1] * 65, max_tokens=9, **fields) for fields in asked]
-        biased, guided, failed = [await read(answer) for answer in answers]
+        biased, constrained, failed = [await read(answer) for answer in answers]
         assert [token.id for output in biased for token in output.tokens] == [7, 7, 9]
-        text = bytes(token.id for output in guided for token in output.tokens).decode()
-        assert (text[:2], text[2:].isdigit(), len(text), guided[-1].finish) == ("né", True, 4, "stop")
+        text = bytes(token.id for output in constrained for token in output.tokens).decode()
+        assert (text[:2], text[2:].isdigit(), len(text), constrained[-1].finish) == ("né", True, 4, "stop")
         assert failed[-1].finish == "error"
-        assert guided[0].queue_seconds > biased[0].queue_seconds > 0
+        assert constrained[0].queue_seconds > biased[0].queue_seconds > 0
         assert (engine.stats.cache_queries, engine.stats.cache_hits, engine.ready.pages) == (130, 64, 512)
 
         running = endless(engine)
@@ -247,7 +247,7 @@ async def test_a_load_that_works_is_waited_for_and_one_that_has_hung_is_not(opti
         f"os.symlink(str(os.getpid()), {str(tmp_path / 'pid')!r})\n"
         "time.sleep(600)"
     )
-    with pytest.raises(NybbleError, match="start-up did no work for 1 s"):
+    with pytest.raises(NybbleError, match="did no work for 1 s during start-up"):
         await Engine.start(options)
     assert_gone(int((tmp_path / "pid").readlink().name))
 

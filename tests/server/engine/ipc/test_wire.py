@@ -12,7 +12,7 @@ from nybble.gpu.sampling import Sampling
 from nybble.gpu.spans import Limits
 from nybble.server.engine.ipc.messages import Cancel, Generate, News
 from nybble.server.engine.ipc.process import serve
-from nybble.server.engine.ipc.wire import Channel, FrontGone, frame
+from nybble.server.engine.ipc.wire import Channel, FrontDisconnected, frame
 from nybble.server.engine.loop import StepLoop
 from support.fake_runner import FakeRunner, solo
 
@@ -41,7 +41,7 @@ def served():
     loop = WatchedLoop()
 
     def run():
-        with engine, suppress(FrontGone):
+        with engine, suppress(FrontDisconnected):
             serve(Channel(engine), loop)
 
     thread = threading.Thread(target=run, daemon=True)

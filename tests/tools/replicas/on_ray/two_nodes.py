@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from nybble import NybbleError
-from nybble.server.engine.distributed.cluster import copies, joining
+from nybble.server.engine.distributed.cluster import fingerprint, joining
 from nybble.server.engine.ipc.messages import EngineOptions
 from nybble.tools.bench.conversations import converse
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
@@ -36,8 +36,8 @@ from support.ranks import on_ranks
 from support.scoring import worst_error
 from support.served import served
 
-exhaustive = pytest.mark.exhaustive
-RANK = "ranks.process"
+exhaustive, faults = pytest.mark.exhaustive, pytest.mark.faults
+RANK = "distributed.process"
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +83,7 @@ def test_ranks_on_two_nodes_match_the_oracle_and_leave_nothing(cluster, folder, 
         assert worst_error(runner, folder, prompt_lengths=(40, 3, 1)) < 1e-4
         assert "(127.0.0.2), 1 on" in caplog.text and "(127.0.0.3)" in caplog.text
         assert len(processes(RANK)) == 2
-    eventually(lambda: not processes(RANK) and not processes("ray::Keeper"))
+    eventually(lambda: not processes(RANK) and not processes("ray::WorkerActor"))
 
 
 def test_a_small_cluster_is_an_error_with_what_it_has(cluster, folder):
@@ -159,8 +159,8 @@ class TestReplicas:
         "victim",
         [
             "ray::ServeReplica:nybble:Replica",
-            pytest.param("replicas.server_process", marks=exhaustive),
-            pytest.param("engine.process", marks=exhaustive),
+            pytest.param("replicas.server_process", marks=[exhaustive, faults]),
+            pytest.param("ipc.process", marks=[exhaustive, faults]),
         ],
     )
     def test_a_killed_replica_fails_only_its_own_requests_and_comes_back(self, endpoint, victim):
@@ -189,10 +189,11 @@ class TestReplicas:
                 endpoint.open("/v1/completions", {"prompt": [1], "max_tokens": 1}).headers["X-Replica"] == new
             )
         )
-        assert len(processes("engine.process")) == 2
+        assert len(processes("ipc.process")) == 2
 
     @exhaustive
-    def test_a_silent_replica_is_passed_over(self, endpoint):
+    @faults
+    def test_a_silent_replica_is_skipped(self, endpoint):
         victim = min(processes("ray::ServeReplica:nybble:Replica"))
         os.kill(victim, signal.SIGSTOP)
         try:
@@ -220,10 +221,11 @@ def test_the_golden_awq_case_on_two_nodes(cluster, fixtures):
             got = reply["choices"][0]["logprobs"]["token_logprobs"]
             assert got[1:] == pytest.approx(prompt["prompt_logprobs"][1:], abs=1e-3)
         server.process.kill()
-        eventually(lambda: not processes(RANK) and not processes("ray::Keeper"))
+        eventually(lambda: not processes(RANK) and not processes("ray::WorkerActor"))
 
 
 @exhaustive
+@faults
 @pytest.mark.parametrize("fault", ["killed", "frozen", "node"])
 def test_a_lost_rank_ends_the_requests_and_is_named(cluster, folder, fault):
     with further_node(cluster) as node, served(folder, "--tp", "3", *flags(cluster)) as server:
@@ -247,7 +249,7 @@ def test_a_lost_rank_ends_the_requests_and_is_named(cluster, folder, fault):
 
 @exhaustive
 def test_a_different_model_on_a_node_is_refused(cluster, folder, monkeypatch):
-    monkeypatch.setattr(copies, "_digest", lambda path: b"as only the engine has it")
+    monkeypatch.setattr(fingerprint, "_digest", lambda path: b"as only the engine has it")
     with (
         pytest.raises(
             NybbleError, match=r"on .* \(127.0.0.[23]\): .* differs from the original, first in config.json"
@@ -262,20 +264,20 @@ def test_ranks_take_the_gpus_that_nodes_declare(cluster, folder):
     """Ray only counts them, so the ranks can be placed with no card."""
     joining.join(cluster.address, 30)
     from nybble.server.engine.distributed.cluster.placement_group import choose_device
-    from nybble.server.engine.distributed.cluster.ranks import start_on_cluster
+    from nybble.server.engine.distributed.cluster.ranks import spawn_ray_ranks
 
     options = EngineOptions(
         folder=str(folder), device="cuda", tp=3, executor="ray", ray_address=cluster.address
     )
     with further_node(cluster, num_gpus=2), further_node(cluster, num_gpus=1):
         assert choose_device(EngineOptions(folder="", ray_address=cluster.address)) == "cuda"
-        ranks = start_on_cluster(options, {})
+        ranks = spawn_ray_ranks(options, {})
         variables = [Path(f"/proc/{pid}/environ").read_text().split("\0") for pid in processes(RANK)]
         for rank in ranks:
             rank.release()
     visible = sorted(each for rank in variables for each in rank if each.startswith("CUDA_VISIBLE_DEVICES="))
     assert [each.partition("=")[2] for each in visible] == ["0", "0,1", "0,1"]
-    assert sorted(ranks[0].rank_config.options.cards) == [0, 0, 1]
+    assert sorted(ranks[0].config.options.cards) == [0, 0, 1]
     assert not any("NCCL_SOCKET_IFNAME=lo" in rank for rank in variables)
 
 

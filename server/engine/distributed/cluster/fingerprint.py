@@ -1,4 +1,4 @@
-"""Finds the engine's model on another node. Ranks that read different weights would answer garbage."""
+"""Finds the engine's model on another node. Ranks that load different weights would produce garbage."""
 
 from __future__ import annotations
 
@@ -18,20 +18,20 @@ WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 
 
 @dataclass(frozen=True, slots=True)
-class Original:
-    """The model as the engine has it."""
+class ModelFingerprint:
+    """Identifies the model that the engine has."""
 
     folder: Path
     weights: bool  # whether they are needed
-    digests: dict[str, bytes] | None  # None for a hub model, whose commit says what it holds
+    digests: dict[str, bytes] | None  # None for a hub model, which its commit identifies
 
     @classmethod
-    def at(cls, folder: Path, *, weights: bool) -> Self:
+    def of(cls, folder: Path, *, weights: bool) -> Self:
         folder = folder.absolute()
         return cls(folder, weights, None if SNAPSHOT.fullmatch(str(folder)) else _digests(folder, weights))
 
-    def find_here(self) -> Path:
-        """A hub model is fetched at the same commit. A folder must be at the same path, and be the same."""
+    def locate(self) -> Path:
+        """A hub model is fetched at the same commit. A folder must be at the same path, with equal files."""
         if hub := SNAPSHOT.fullmatch(str(self.folder)):
             return resolve_model(
                 f"{hub['owner']}/{hub['name']}@{self.folder.name}",
@@ -41,8 +41,8 @@ class Original:
         remedy = "Copy or mount the model at that path on every node, or name it by its hub id"
         if not self.folder.is_dir():
             raise NybbleError(f"there is no folder {self.folder}. {remedy}")
-        own, theirs = _digests(self.folder, self.weights), self.digests or {}
-        if differing := sorted(name for name in own | theirs if own.get(name) != theirs.get(name)):
+        found, expected = _digests(self.folder, self.weights), self.digests or {}
+        if differing := sorted(name for name in found | expected if found.get(name) != expected.get(name)):
             raise NybbleError(f"{self.folder} differs from the original, first in {differing[0]}. {remedy}")
         return self.folder
 
@@ -58,6 +58,6 @@ def _digests(folder: Path, weights: bool) -> dict[str, bytes]:
 
 
 def _digest(path: Path) -> bytes:
-    """Of all of it: a fine-tune may change only a few small tensors."""
+    """Of the whole file: a fine-tune may change only a few small tensors."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").digest()
