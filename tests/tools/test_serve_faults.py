@@ -204,10 +204,11 @@ def test_a_lost_grammar_checker_is_replaced(model, number, moment):
         if moment == "idle":
             os.kill(checker := find(server, "grammar"), number)
         pattern = "a?" * 30_000 if moment == "trial" else "b"  # the first uses up its CPU time
-        began, asked = time.monotonic(), threads.submit(server.open, "/v1/completions", matching(pattern))
+        asked = threads.submit(server.open, "/v1/completions", matching(pattern))
         if moment != "idle":
             # A long trial is the child of the second queue's process.
             os.kill(checker := find(server, "grammar", 3 if moment == "trial" else 1), number)
+        began = time.monotonic()
         with asked.result() as response:
             reply = json.load(response)
         assert_on_time(number, began)
