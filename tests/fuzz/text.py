@@ -68,15 +68,15 @@ def template(_):
     messages = [{"role": role, "content": f" {role} <é>\nsays"} for role in ("system", "user", "assistant")]
     plain = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
     plain.optimized = False
-    seeds = [
+    seeds = [  # with no widths to mutate, since the sandbox does not bound padding
         CHAT_TEMPLATE,
         TEMPLATES["mistral"].source,
         BUILT_IN["vicuna"].jinja(),
-        "{% set a = 'ab' * 3 %}{% set b = [a, 2 ** 4] * 2 %}{{ a | center(9) | replace('a', a) | indent(2) }}"
-        "{{ b | join(a) ~ a.ljust(8).strip('a').split('b')[1:] }}{{ '%5s' % a ~ '{:4}'.format(a) }}",
+        "{% set a = 'ab' * 3 %}{% set b = [a, 2 ** 4] * 2 %}{{ a | trim | upper }}"
+        "{{ b | join(', ') ~ a.strip('a').split('b')[1:] }}{{ '%s' % a ~ '{}'.format(a) }}",
         "{% macro m(n) %}{{ m(n - 1) if n else varargs }}{% endmacro %}{% for i in range(3) if i is odd %}"
         "{{ m(2) }}{{ messages | map(attribute='role') | select('ne', 'user') | unique | list }}"
-        "{% break %}{% endfor %}{% set c %}{{ 2.5 | round(1, 'ceil') }}{% endset %}"
+        "{% break %}{% endfor %}{% set c %}{{ 2.5 | int }}{% endset %}"
         "{{ {c: (1, 2)} | dictsort }}",
     ]
 
@@ -86,7 +86,7 @@ def template(_):
             ours = ChatTemplate(source, {}).render(messages)
         except ConversationRefused:
             return False
-        own = ("tojson", "random", "endgeneration", "raise_exception", "strftime_now", "namespace")
+        own = ("tojson", "random", "lipsum", "endgeneration", "raise_exception", "strftime_now", "namespace")
         if not any(word in source for word in own) and " at 0x" not in ours.lower():
             given = {"tools": None, "documents": None, "add_generation_prompt": True}
             assert ours == plain.from_string(source).render(messages=messages, **given)

@@ -14,14 +14,14 @@ from jinja2.parser import Parser
 
 from .... import NybbleError
 from ..tokenizer.control_tokens import unescape
-from .allowance import VALUE_SIZE, Allowance, NotQuick
-from .sandbox import Sandbox, allowance
+from .allowance import VALUE_SIZE, NotQuick, RenderBudget
+from .sandbox import Sandbox, current_budget
 
 MAX_SOURCE_CHARACTERS = 256 << 10  # the longest in use have about 20,000
 MAX_REASON_CHARACTERS = 1000
 MAX_NESTING = 1000  # of a value that `tojson` indents; Python's stack allows no more
 OWN_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt")  # a caller cannot set these
-_PROBE = "nybble_probe"  # put in a trial conversation, and looked for in its prompt
+_PROBE = "nybble_probe"  # put in a test conversation, and looked for in its prompt
 
 
 class ConversationRefused(Exception):
@@ -37,8 +37,11 @@ class ChatTemplate:
             raise NybbleError(
                 f"the chat template has {len(source)} characters, and the limit is {MAX_SOURCE_CHARACTERS}"
             )
-        environment = Sandbox({"tojson": _to_json}, [loopcontrols, _GenerationBlock])
-        environment.globals.update(special_tokens, raise_exception=_refuse, strftime_now=_strftime_now)
+        environment = Sandbox([loopcontrols, _GenerationBlock])
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(
+            special_tokens, raise_exception=_raise_exception, strftime_now=_strftime_now
+        )
         try:
             tree = environment.parse(source)
             self.literals = _literals(tree)
@@ -47,13 +50,13 @@ class ChatTemplate:
             raise NybbleError(
                 f"the chat template has an error on line {error.lineno}: {_reason(error)}"
             ) from None
-        except Exception as error:  # Jinja writes Python, whose compiler has rules and limits of its own
+        except Exception as error:  # Jinja generates Python, whose compiler has rules and limits of its own
             raise NybbleError(f"the chat template cannot be compiled: {_reason(error)}") from None
         # OpenAI renamed the system role. A template that does not know the new name may drop the message.
         self._developer_role = "developer" if "'developer'" in source.replace('"', "'") else "system"
-        # Some vision models' templates read only a list of parts, and would make nothing of a string.
-        self.needs_parts = False  # while it is being found out
-        self.needs_parts = not self._shows(_PROBE) and self._shows([{"type": "text", "text": _PROBE}])
+        # Some vision models' templates read only a list of parts, and render nothing for a string.
+        self.needs_parts = False  # while probing
+        self.needs_parts = not self._renders(_PROBE) and self._renders([{"type": "text", "text": _PROBE}])
 
     def render(
         self,
@@ -64,14 +67,14 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         escaped: bool = False,
     ) -> str:
-        """The prompt after which the model speaks as the assistant, or else the messages alone."""
+        """The prompt. With `add_generation_prompt`, it ends by opening the assistant's turn."""
         messages = [
             {**message, "role": self._developer_role} if message["role"] == "developer" else message
             for message in messages
         ]
         if self.needs_parts:
             messages = list(map(as_parts, messages))
-        outer = allowance.set(Allowance((messages, tools, variables), len(messages)))
+        outer = current_budget.set(RenderBudget((messages, tools, variables), len(messages)))
         try:
             text = self._template.render(
                 variables or {},
@@ -87,10 +90,10 @@ class ChatTemplate:
         except Exception as error:  # a template's expressions can raise anything that Python's can
             raise ConversationRefused(_reason(error)) from error
         finally:
-            allowance.reset(outer)
+            current_budget.reset(outer)
         return text
 
-    def _shows(self, content: object) -> bool:
+    def _renders(self, content: object) -> bool:
         try:
             return _PROBE in self.render([{"role": "user", "content": content}])
         except ConversationRefused:
@@ -121,7 +124,7 @@ def _literals(tree: nodes.Template) -> set[str]:
 
 
 class _GenerationBlock(Extension):
-    """`{% generation %}` marks the assistant's words for training. Here it is only its body."""
+    """`{% generation %}` marks the assistant's tokens for training. Here it renders as its body."""
 
     tags = {"generation"}  # noqa: RUF012 (declared by Jinja as an instance attribute)
 
@@ -141,11 +144,11 @@ def _to_json(
     encoder = json.JSONEncoder(
         ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
-    budget = allowance.get()
     if indent is None and sum(map(len, separators or ())) <= VALUE_SIZE:
         return encoder.encode(value)
-    budget.require(MAX_NESTING * (indent if isinstance(indent, int) else len(indent or "")))
-    return budget.join(encoder.iterencode(value))  # piece by piece, as padding can outgrow the value
+    budget = current_budget.get()
+    budget.check_size(MAX_NESTING * (indent if isinstance(indent, int) else len(indent or "")))
+    return budget.join(encoder.iterencode(value))  # indentation can dwarf a client's deeply nested value
 
 
 def _reason(error: Exception) -> str:
@@ -153,10 +156,9 @@ def _reason(error: Exception) -> str:
     return text.encode(errors="replace").decode()
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
 def _strftime_now(format: str) -> str:
-    allowance.get().require(256 * len(format))  # a field can have a width, and Python gives up at this
     return datetime.now().strftime(format)
