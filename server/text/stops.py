@@ -9,7 +9,7 @@ from collections.abc import Iterable
 class StopStrings:
     """Lets text through up to the first stop string, and holds back only what may yet become one.
 
-    The first is the one that ends first, and then the longest, so how the text is cut does not matter.
+    The first is the one that ends first, and then the longest, so how the text is chunked does not matter.
     """
 
     def __init__(self, stops: Iterable[str]) -> None:
@@ -37,7 +37,7 @@ class StopStrings:
         return text[:safe]
 
     def flush(self) -> str:
-        """A false start, when no more text will come."""
+        """The held text, once no more will come."""
         held, self._held = self._held, ""
         return held
 

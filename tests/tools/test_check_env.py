@@ -58,7 +58,7 @@ def test_the_report_on_a_machine_with_cards(tmp_path):
 
 
 def check_env(monkeypatch, *flags):
-    monkeypatch.setattr(command, "gather", lambda: Facts(no_gpu="no card", faults={"NVRTC": "missing"}))
+    monkeypatch.setattr(command, "gather", lambda: Facts(no_gpu="no card", errors={"NVRTC": "missing"}))
     return CliRunner().invoke(nybble, ["check_env", *flags])
 
 
@@ -83,11 +83,11 @@ def test_a_kernel_that_had_to_be_replaced_is_a_failure(monkeypatch):
         ({"nvrtc": (13, 0)}, "NVRTC is for CUDA 13", "cuda12 extra"),
         ({"cupy_cuda": 13}, "CuPy is for CUDA 13", "update the driver to 580"),
         (
-            {"cuda": (13, 0), "faults": {"CuPy": "no module"}},
+            {"cuda": (13, 0), "errors": {"CuPy": "no module"}},
             "CuPy does not load (no module)",
             "cuda13 extra",
         ),
-        ({"faults": {"NCCL": "gone"}}, "--tp needs it", "cuda12 extra again"),
+        ({"errors": {"NCCL": "gone"}}, "--tp needs it", "cuda12 extra again"),
         (
             {"packages": {"cupy-cuda12x": "14", "cupy-cuda13x": "14"}},
             "overwrite each other",
@@ -104,7 +104,7 @@ def test_a_kernel_that_had_to_be_replaced_is_a_failure(monkeypatch):
             "cuda12 extra",
         ),
         ({"shm_bytes": 64 << 20}, "/dev/shm has 64 MiB", "--shm-size=1g"),
-        ({"no_gpu": "none", "faults": {"cache": "read-only: move it"}}, "read-only", "move it"),
+        ({"no_gpu": "none", "errors": {"cache": "read-only: move it"}}, "read-only", "move it"),
     ],
 )
 def test_each_conflict_has_its_remedy(changes, cause, remedy):

@@ -45,21 +45,21 @@ def check_env(device: DeviceName, dump_file: Path | None) -> None:
         raise click.BadParameter("it must end in .json, .yml or .yaml", param_hint="--dump-file")
     facts, report = gather(), {}
 
-    def tell(key: str, value: str) -> None:
+    def emit(key: str, value: str) -> None:
         report[key] = value
         click.echo(f"{key}: {value}".replace(" \n", "\n").replace("\n", "\n  "))
 
     for key, value in _lines(facts):
-        tell(key, value)
+        emit(key, value)
     found = list(conflicts(facts))
-    tell("conflicts", "".join(f"\n- {conflict}" for conflict in found) or "none")
-    places = ["the emulator"] if device == "emulator" else [f"GPU {n}" for n in range(len(facts.gpus))]
-    for index, place in enumerate(places):
-        faults = _self_check(device, index)
-        tell(f"self-check on {place}", f"FAILED: {' '.join(faults)}" if faults else "passed")
-        found += faults
-    if not places:
-        tell("self-check", "not run, as there is no card to run it on; --device emulator needs none")
+    emit("conflicts", "".join(f"\n- {conflict}" for conflict in found) or "none")
+    targets = ["the emulator"] if device == "emulator" else [f"GPU {n}" for n in range(len(facts.gpus))]
+    for index, target in enumerate(targets):
+        errors = _self_check(device, index)
+        emit(f"self-check on {target}", f"FAILED: {' '.join(errors)}" if errors else "passed")
+        found += errors
+    if not targets:
+        emit("self-check", "not run, as there is no card to run it on; --device emulator needs none")
     if dump_file:
         try:
             dump_file.write_text(json.dumps(report, indent=2) + "\n")
@@ -81,7 +81,7 @@ def _lines(facts: Facts) -> Iterator[tuple[str, str]]:
     yield "CuPy", f"{facts.cupy}, for CUDA {facts.cupy_cuda}" if facts.cupy else "not loaded"
     yield "NCCL", _dotted(facts.nccl)
     if len(facts.gpus) > 1:
-        pairs = ", ".join(f"{a} to {b}" for a, b in facts.unlinked)
+        pairs = ", ".join(f"{a} to {b}" for a, b in facts.no_peer_access)
         yield "peer access", f"none from {pairs}, so --tp goes through the host" if pairs else "between all"
     yield "topology", f"\n{facts.topology}" if facts.topology else "unknown, as nvidia-smi gave none"
     yield "packages", ", ".join(f"{name} {version}" for name, version in facts.packages.items())
@@ -96,7 +96,7 @@ def _dotted(version: Version | None) -> str:
 
 
 def _self_check(device: DeviceName, index: int) -> list[str]:
-    """What goes wrong when a tiny 4-bit model starts. A kernel that is replaced shows only as a warning."""
+    """What goes wrong when a tiny 4-bit model starts. A fallback kernel shows only as a warning."""
     warnings, logger = BufferingHandler(sys.maxsize), logging.getLogger("nybble")
     warnings.setLevel(logging.WARNING)
     logger.addHandler(warnings)

@@ -5,27 +5,27 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...gpu.driver import SHARED_BYTES
-from .facts import TWINS, Facts
+from .facts import CUDA_VARIANTS, Facts
 
 MIN_SHM_BYTES = 1 << 30
 
 
 def conflicts(facts: Facts) -> Iterator[str]:
-    """What stops a server, or may. With no card, the CUDA packages do not matter."""
-    if "cache" in facts.faults:
-        yield facts.faults["cache"]
+    """What stops a server, or may. With no GPU, the CUDA packages do not matter."""
+    if "cache" in facts.errors:
+        yield facts.errors["cache"]
     if facts.no_gpu:
         return
-    yield from (facts.faults[part] for part in ("driver", "NVRTC") if part in facts.faults)
+    yield from (facts.errors[part] for part in ("driver", "NVRTC") if part in facts.errors)
     extra = _extra(facts)
-    if "CuPy" in facts.faults:
-        yield f"CuPy does not load ({facts.faults['CuPy']}): install nybble's {extra} extra"
-    elif "NCCL" in facts.faults and len(facts.gpus) > 1:
+    if "CuPy" in facts.errors:
+        yield f"CuPy does not load ({facts.errors['CuPy']}): install nybble's {extra} extra"
+    elif "NCCL" in facts.errors and len(facts.gpus) > 1:
         yield f"NCCL does not load, and --tp needs it: install nybble's {extra} extra again"
-    for family in TWINS:
-        if len(twins := [name for name in facts.packages if name.startswith(family)]) > 1:
+    for family in CUDA_VARIANTS:
+        if len(variants := [name for name in facts.packages if name.startswith(family)]) > 1:
             yield (
-                f"{' and '.join(twins)} overwrite each other's files: "
+                f"{' and '.join(variants)} overwrite each other's files: "
                 f"uninstall both, then install nybble's {extra} extra"
             )
     yield from _versions(facts, extra)
@@ -37,7 +37,7 @@ def conflicts(facts: Facts) -> Iterator[str]:
 
 
 def _versions(facts: Facts, extra: str) -> Iterator[str]:
-    afresh = f"install nybble's {extra} extra in an environment of its own (torch may have brought this one)"
+    remedy = f"install nybble's {extra} extra in an environment of its own (torch may have brought this one)"
     if facts.cuda and facts.cuda[0] < 12:
         yield f"the driver runs only CUDA {facts.cuda[0]} code: install version 525 or newer"
     elif facts.cuda:
@@ -45,7 +45,7 @@ def _versions(facts: Facts, extra: str) -> Iterator[str]:
             if major and major > facts.cuda[0]:
                 yield (
                     f"{part} is for CUDA {major}, and the driver runs only CUDA {facts.cuda[0]} code: "
-                    f"update the driver to 580 or newer, or {afresh}"
+                    f"update the driver to 580 or newer, or {remedy}"
                 )
     for index, gpu in enumerate(facts.gpus):
         card = f"GPU {index} is sm_{gpu.arch}"
@@ -55,7 +55,7 @@ def _versions(facts: Facts, extra: str) -> Iterator[str]:
                 "leave it out with --devices, or use --device cpu"
             )
         elif facts.nvrtc and gpu.arch < min(facts.nvrtc_archs):
-            yield f"{card}, which NVRTC {facts.nvrtc[0]} no longer compiles for: {afresh}"
+            yield f"{card}, which NVRTC {facts.nvrtc[0]} no longer compiles for: {remedy}"
 
 
 def _extra(facts: Facts) -> str:

@@ -23,9 +23,9 @@ PACKAGES = re.compile(
     r"cupy(-cuda\d+x)?|cuda-bindings|nvidia-(cuda-nvrtc|nccl|cublas)(-cu\d+)?"
     r"|aiohttp|huggingface-hub|llguidance|msgspec|numpy|safetensors|tokenizers|torch"
 )
-TWINS = ("cupy", "nvidia-nccl")  # their packages for CUDA 12 and 13 install the same files
-CAPABILITY_MAJOR, CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
-SMI_SECONDS = 20  # it hangs on a card that has fallen off the bus
+CUDA_VARIANTS = ("cupy", "nvidia-nccl")  # their packages for CUDA 12 and 13 install the same files
+COMPUTE_CAPABILITY = 75, 76  # CUdevice_attribute: major and minor
+SMI_SECONDS = 20  # it hangs on a GPU that has fallen off the bus
 
 Version = tuple[int, ...]
 
@@ -39,11 +39,11 @@ class Gpu:
 
 @dataclass(slots=True, kw_only=True)
 class Facts:
-    """Where a part does not load, its version is None, and `faults` has the reason under its name."""
+    """Where a part does not load, its version is None, and `errors` has the reason under its name."""
 
     no_gpu: str | None = None  # why there is none
     gpus: list[Gpu] = field(default_factory=list)
-    unlinked: list[tuple[int, int]] = field(default_factory=list)  # pairs of cards with no peer access
+    no_peer_access: list[tuple[int, int]] = field(default_factory=list)  # pairs of GPUs
     topology: str | None = None
     driver: str = "unknown"
     cuda: Version | None = None  # the newest that the driver runs
@@ -55,7 +55,7 @@ class Facts:
     packages: dict[str, str] = field(default_factory=dict)
     shm_bytes: int | None = None
     cache: str | None = None
-    faults: dict[str, str] = field(default_factory=dict)
+    errors: dict[str, str] = field(default_factory=dict)
 
 
 def gather() -> Facts:
@@ -66,17 +66,17 @@ def gather() -> Facts:
     for name, probe in probes.items():
         try:
             probe(facts)
-        except Exception as error:  # a broken installation can raise anything, and is what we are here for
-            facts.faults[name] = " ".join(str(error).split())[:400] or type(error).__name__
+        except Exception as error:  # a broken installation can raise anything, and reporting it is the point
+            facts.errors[name] = " ".join(str(error).split())[:400] or type(error).__name__
     return facts
 
 
 def _packages() -> dict[str, str]:
-    """Those that an import would find. The first folder on the path hides a later one's copy or twin."""
+    """Those that an import would find. The first folder on the path shadows later copies and variants."""
     found, folders = dict[str, str](), dict[str, str]()
     for each in metadata.distributions():
         if PACKAGES.fullmatch(name := re.sub(r"[_.]", "-", each.name or "").lower()):
-            family, folder = next(filter(name.startswith, TWINS), name), str(each.locate_file(""))
+            family, folder = next(filter(name.startswith, CUDA_VARIANTS), name), str(each.locate_file(""))
             if folders.setdefault(family, folder) == folder:
                 found.setdefault(name, each.version)
     return dict(sorted(found.items()))
@@ -106,26 +106,27 @@ def _driver(facts: Facts) -> None:
 
     def call(function: str, *arguments: Any) -> None:
         if status := getattr(library, function)(*arguments):
-            library.cuGetErrorName(status, ctypes.byref(spelled := ctypes.c_char_p()))
-            name = spelled.value.decode() if spelled.value else f"status {status}"
+            library.cuGetErrorName(status, ctypes.byref(text := ctypes.c_char_p()))
+            name = text.value.decode() if text.value else f"status {status}"
             raise DeviceError(
                 f"{function} failed with {name}: {REMEDIES.get(name, 'see what nvidia-smi says')}"
             )
 
-    def ask(function: str, *arguments: int, kind: Any = ctypes.c_int) -> int:
+    def query(function: str, *arguments: int, kind: Any = ctypes.c_int) -> int:
         call(function, ctypes.byref(answer := kind()), *arguments)
         return int(answer.value)
 
-    facts.cuda = divmod(ask("cuDriverGetVersion") // 10, 100)
+    facts.cuda = divmod(query("cuDriverGetVersion") // 10, 100)
     call("cuInit", 0)
-    devices = [ask("cuDeviceGet", index) for index in range(ask("cuDeviceGetCount"))]
+    devices = [query("cuDeviceGet", index) for index in range(query("cuDeviceGetCount"))]
     for device in devices:
         call("cuDeviceGetName", name := ctypes.create_string_buffer(256), len(name), device)
-        major, minor = (ask("cuDeviceGetAttribute", n, device) for n in (CAPABILITY_MAJOR, CAPABILITY_MINOR))
-        memory = ask("cuDeviceTotalMem_v2", device, kind=ctypes.c_size_t)
+        major, minor = (query("cuDeviceGetAttribute", n, device) for n in COMPUTE_CAPABILITY)
+        memory = query("cuDeviceTotalMem_v2", device, kind=ctypes.c_size_t)
         facts.gpus.append(Gpu(name.value.decode(), 10 * major + minor, memory))
-    pairs = permutations(range(len(devices)), 2)
-    facts.unlinked = [(a, b) for a, b in pairs if not ask("cuDeviceCanAccessPeer", devices[a], devices[b])]
+    for a, b in permutations(range(len(devices)), 2):
+        if not query("cuDeviceCanAccessPeer", devices[a], devices[b]):
+            facts.no_peer_access.append((a, b))
 
 
 def _nvrtc(facts: Facts) -> None:

@@ -1,17 +1,17 @@
-"""Brings a schema's formula into disjunctive normal form: a list of cases, each one atom, with no negation.
+"""Converts a schema's formula to disjunctive normal form: a list of cases, each one atom, with no negation.
 
 llguidance has unions and intersections, but no complement. `not`, `oneOf` and `if` need one, so it is taken
-here, a level at a time: an object misses an atom if it lacks a required property, or if one property misses
-that property's formula, which is negated only when its own cases are asked for.
+here, a level at a time: an object fails an atom if it lacks a required property, or if one property fails
+that property's formula, which is negated only when its own cases are needed.
 
-One complement has no atom: "some property, whatever its name, does not fit". Where a schema says nothing of
-such properties, those values are left out, which is safe in a case to write but not in a case to subtract. So
-cases come as a lower bound, which allows no value that the formula forbids, or as an `upper` one.
+One complement has no atom: "some property, whatever its name, is invalid". Where a schema says nothing of
+such properties, those values are left out, which is safe in a case to emit but not in a case to subtract. So
+cases under-approximate the formula, allowing no value that it forbids, or with `upper` over-approximate it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import TypeVar
@@ -33,7 +33,7 @@ from .formula import (
     Scalar,
     Subschema,
     Unenforceable,
-    both,
+    conjoin,
 )
 from .scalars import Scalars, no_complement
 
@@ -44,37 +44,37 @@ _A = TypeVar("_A", Array, Object)
 class Cases:
     def __init__(self, scalars: Scalars) -> None:
         self._scalars = scalars
-        self._known: dict[tuple[Formula, bool], Sequence[Atom]] = {}
-        self._open: set[tuple[Formula, bool]] = set()  # those that are being worked out
+        self._cache: dict[tuple[Formula, bool], Sequence[Atom]] = {}
+        self._in_progress: set[tuple[Formula, bool]] = set()  # to detect a cycle
 
     def of(self, formula: Formula, upper: bool = False) -> Sequence[Atom]:
-        if (key := (formula, upper)) not in self._known:
-            if key in self._open:
+        if (key := (formula, upper)) not in self._cache:
+            if key in self._in_progress:
                 raise Unenforceable("a `$ref` in it leads back to itself")
-            self._open.add(key)
+            self._in_progress.add(key)
             try:
-                self._known[key] = self._restrict(ANYTHING, formula, upper)
+                self._cache[key] = self._restrict(ANYTHING, formula, upper)
             finally:
-                self._open.remove(key)
-        return self._known[key]
+                self._in_progress.remove(key)
+        return self._cache[key]
 
-    def surely_empty(self, formula: Formula) -> bool:
+    def provably_empty(self, formula: Formula) -> bool:
         try:
             return not self.of(formula, upper=True)
         except Unenforceable:
             return False
 
     def property(self, atom: Object, name: str) -> Formula:
-        """What the atom demands of a property with this name."""
+        """The formula that the atom applies to a property with this name."""
         matched = [
             formula for pattern, formula in atom.patterns.items() if self._scalars.matches(pattern, name)
         ]
         if name in atom.properties:
-            return both(atom.properties[name], *matched) if matched else atom.properties[name]
-        return both(*matched) if matched else atom.additional
+            return conjoin(atom.properties[name], *matched) if matched else atom.properties[name]
+        return conjoin(*matched) if matched else atom.additional
 
     def _restrict(self, cases: Sequence[Atom], formula: Formula, upper: bool) -> Sequence[Atom]:
-        """The part of the cases that fits the formula."""
+        """The part of the cases that satisfies the formula."""
         match formula:
             case Subschema():
                 return self._restrict(cases, formula.formula, upper) if cases else cases
@@ -83,35 +83,37 @@ class Cases:
                     cases = self._restrict(cases, part, upper)
                 return cases
             case AnyOf(parts):
-                return limited(case for part in parts for case in self._restrict(cases, part, upper))
+                return unique_cases(case for part in parts for case in self._restrict(cases, part, upper))
             case OneOf(parts):
-                return limited(case for n in range(len(parts)) for case in self._only(cases, parts, n, upper))
+                return unique_cases(self._exactly_one(cases, parts, upper))
             case Not(Not(part)):
                 return self._restrict(cases, part, upper)
             case Not(part):
                 return self._without(cases, part, upper)
             case PropertyNames(part):
                 return self._restrict(cases, AnyOf((*NOT_OBJECTS, self._with_names(part, upper))), upper)
-        return [met for case in cases if (met := self._intersect(case, formula))]
+        return [common for case in cases if (common := self._intersect(case, formula))]
 
-    def _only(
-        self, cases: Sequence[Atom], branches: Sequence[Formula], index: int, upper: bool
-    ) -> Sequence[Atom]:
-        cases = self._restrict(cases, branches[index], upper)
-        for other in (*branches[:index], *branches[index + 1 :]):
-            cases = self._without(cases, other, upper, rival=True)
-        return cases
+    def _exactly_one(self, cases: Sequence[Atom], branches: Sequence[Formula], upper: bool) -> Iterator[Atom]:
+        for index, branch in enumerate(branches):
+            kept = self._restrict(cases, branch, upper)
+            for other in (*branches[:index], *branches[index + 1 :]):
+                kept = self._without(kept, other, upper, sibling=True)
+            yield from kept
 
     def _without(
-        self, cases: Sequence[Atom], formula: Formula, upper: bool, rival: bool = False
+        self, cases: Sequence[Atom], formula: Formula, upper: bool, sibling: bool = False
     ) -> Sequence[Atom]:
-        """`rival` says that the formula is another branch of a `oneOf`."""
-        for taken in self.of(formula, not upper) if cases else ():
-            cases = limited(rest for case in cases for rest in self._subtract(case, taken, upper, rival))
+        """`sibling` says that the formula is another branch of a `oneOf`."""
+        for atom in self.of(formula, not upper) if cases else ():
+            cases = unique_cases(
+                rest for case in cases for rest in self._subtract(case, atom, upper, sibling)
+            )
         return cases
 
     def _with_names(self, names: Formula, upper: bool) -> Object:
-        strings = [case for case in self.of(both(Scalar("string"), names), upper) if isinstance(case, Scalar)]
+        cases = self.of(conjoin(Scalar("string"), names), upper)
+        strings = [case for case in cases if isinstance(case, Scalar)]
         if Scalar("string") in strings:
             return Object()
         listed = {name: TRUE for case in strings for name in case.values or ()}
@@ -119,7 +121,7 @@ class Cases:
         return Object(listed, patterns={pattern: TRUE} if pattern else {}, additional=FALSE)
 
     def _intersect(self, a: Atom, b: Atom) -> Atom | None:
-        """None if no value fits both."""
+        """None if the intersection is empty."""
         if a.type != b.type:
             return None
         if b in ANYTHING:
@@ -127,136 +129,123 @@ class Cases:
         if isinstance(a, Scalar) and isinstance(b, Scalar):
             return self._scalars.intersect(a, b)
         if isinstance(a, Array) and isinstance(b, Array):
-            prefix = tuple(both(item(a, n), item(b, n)) for n in range(max(len(a.prefix), len(b.prefix))))
-            array = Array(
-                prefix,
-                both(a.items, b.items),
-                max(a.least, b.least),
-                min(a.most, b.most),
-                a.unique or b.unique,
-            )
-            needed = (*prefix, array.items)[: array.least]
-            return None if array.least > array.most or any(map(self.surely_empty, needed)) else array
+            prefix = tuple(conjoin(a.item(n), b.item(n)) for n in range(max(len(a.prefix), len(b.prefix))))
+            items = conjoin(a.items, b.items)
+            low, high = max(a.min_size, b.min_size), min(a.max_size, b.max_size)
+            if low > high or any(map(self.provably_empty, (*prefix, items)[:low])):
+                return None
+            return Array(prefix, items, low, high, a.unique or b.unique)
         assert isinstance(a, Object) and isinstance(b, Object)
         return self._intersect_objects(a, b)
 
     def _intersect_objects(self, a: Object, b: Object) -> Object | None:
-        def demand(name: str) -> Formula:
-            return both(self.property(a, name), self.property(b, name))
+        def merged(name: str) -> Formula:
+            return conjoin(self.property(a, name), self.property(b, name))
 
         required = tuple(dict.fromkeys(a.required + b.required))
-        least, most = max(a.least, b.least), min(a.most, b.most)
-        if max(least, len(required)) > most or any(self.surely_empty(demand(name)) for name in required):
+        low, high = max(a.min_size, b.min_size), min(a.max_size, b.max_size)
+        if max(low, len(required)) > high or any(self.provably_empty(merged(name)) for name in required):
             return None
         if a.patterns and b.patterns and a.patterns.keys() != b.patterns.keys():
             raise Unenforceable(
                 "two sets of `patternProperties` or `propertyNames` apply to one object; merge them"
             )
-        properties = {name: demand(name) for name in (*a.properties, *b.properties)}
+        properties = {name: merged(name) for name in (*a.properties, *b.properties)}
         patterns = {
-            pattern: both(a.patterns.get(pattern, a.additional), b.patterns.get(pattern, b.additional))
+            pattern: conjoin(a.patterns.get(pattern, a.additional), b.patterns.get(pattern, b.additional))
             for pattern in (*a.patterns, *b.patterns)
         }
-        if (additional := both(a.additional, b.additional)) == FALSE:
+        if (additional := conjoin(a.additional, b.additional)) == FALSE:
             patterns = {pattern: formula for pattern, formula in patterns.items() if formula != FALSE}
-        # The patterns have taken on the `additional` of a side that has none, which spared that side's names.
+        # A side with no patterns has added its `additional` to these, though its own names are exempt.
         for side in (side for side in (a, b) if not side.patterns):
             for name, pattern in product(side.properties, patterns):
-                if self._scalars.matches(pattern, name) and not self._implies(demand(name), side.additional):
+                if self._scalars.matches(pattern, name) and not self._implies(merged(name), side.additional):
                     raise Unenforceable(
                         f"a pattern of `propertyNames` or `patternProperties` covers both {name!r} and the "
                         "`additionalProperties`, whose values differ; narrow the pattern, or leave it out"
                     )
-        return Object(properties, required, patterns, additional, least, most)
+        return Object(properties, required, patterns, additional, low, high)
 
-    def _subtract(self, a: Atom, b: Atom, upper: bool, rival: bool) -> Iterator[Atom]:
-        """Cases for the values of `a` that do not fit `b`."""
+    def _subtract(self, a: Atom, b: Atom, upper: bool, sibling: bool) -> Iterator[Atom]:
+        """Cases for the values of `a` that fail `b`."""
         if not self._intersect(a, b):
             yield a
         elif isinstance(a, Scalar) and isinstance(b, Scalar):
             yield from self._scalars.subtract(a, b)
         elif isinstance(a, Array) and isinstance(b, Array):
-            yield from self._peel(
-                a, self._array_tests(b, len(a.prefix)), lambda rest: self._other_items(rest, b)
-            )
+            if array := (yield from self._split(a, self._array_tests(b, len(a.prefix)))):
+                yield from self._other_items(array, b)
         elif isinstance(a, Object) and isinstance(b, Object):
             names = list({**a.properties, **b.properties})
-            if rival and not upper and not set(b.required) <= set(a.required):
-                # It can lack what `b` requires, so it need not take on `b`'s properties just to break them.
+            if sibling and not upper and not set(b.required) <= set(a.required):
+                # It can lack what `b` requires, so it need not gain `b`'s properties just to violate them.
                 known = {*a.properties, *a.required}
                 names = [name for name in names if name in known or b.properties[name] == FALSE]
-            tests = self._object_tests(b, names, a)
-            yield from self._peel(a, tests, lambda rest: self._other_properties(rest, b, upper))
+            if rest := (yield from self._split(a, self._object_tests(b, names, a))):
+                yield from self._other_properties(rest, b, upper)
 
-    def _peel(
-        self, a: _A, tests: Iterable[tuple[_A, _A]], last: Callable[[_A], Iterable[_A]]
-    ) -> Iterator[_A]:
-        """Each test is two atoms, to fail and to pass it. A case fails one, having passed those before it."""
-        rest = a
+    def _split(self, a: _A, tests: Iterable[tuple[_A, _A]]) -> Generator[Atom, None, _A | None]:
+        """Yields a case for each test that can be the first to fail, and returns what passes them all.
+
+        A test is two atoms: one that fails it, and one that passes it.
+        """
         for failed, passed in tests:
-            if case := self._intersect(rest, failed):
-                yield case  # type: ignore[misc]
-                if not (rest := self._intersect(rest, passed)):  # type: ignore[assignment]
-                    return
-        yield from last(rest)
+            if case := self._intersect(a, failed):
+                yield case
+                if not (a := self._intersect(a, passed)):  # type: ignore[assignment]
+                    return None
+        return a
 
     def _array_tests(self, b: Array, prefix: int) -> Iterator[tuple[Array, Array]]:
         yield from _count_tests(Array(), b)
         for n in range(max(prefix, len(b.prefix))):
             before = (TRUE,) * n
-            yield Array((*before, Not(item(b, n))), least=n + 1), Array((*before, item(b, n)))
+            yield Array((*before, Not(b.item(n))), min_size=n + 1), Array((*before, b.item(n)))
 
     def _object_tests(self, b: Object, names: Sequence[str], a: Object) -> Iterator[tuple[Object, Object]]:
         for name in b.required:
             yield Object({name: FALSE}), Object(required=(name,))
         yield from _count_tests(Object(), b)
         for name in names:
-            demand = self.property(b, name)
-            if not self._implies(self.property(a, name), demand):
-                yield Object({name: Not(demand)}, (name,)), Object({name: demand})
+            formula = self.property(b, name)
+            if not self._implies(self.property(a, name), formula):
+                yield Object({name: Not(formula)}, (name,)), Object({name: formula})
 
     def _other_items(self, a: Array, b: Array) -> Iterator[Array]:
-        """The arrays that miss `b` only by an item after the prefixes."""
+        """The arrays that fail `b` only by an item after the prefixes."""
         start = max(len(a.prefix), len(b.prefix))
-        if b.unique and not a.unique and a.most > 1:
+        if b.unique and not a.unique and a.max_size > 1:
             raise no_complement("uniqueItems")
-        if a.most > start and not self._implies(a.items, b.items):
-            if not self.surely_empty(both(a.items, b.items)):
+        if a.max_size > start and not self._implies(a.items, b.items):
+            if not self.provably_empty(conjoin(a.items, b.items)):
                 raise no_complement("items")
-            yield replace(a, least=max(a.least, start + 1))
+            yield replace(a, min_size=max(a.min_size, start + 1))
 
     def _other_properties(self, a: Object, b: Object, upper: bool) -> Iterator[Object]:
-        """The objects that miss `b` only by a property that neither names."""
+        """The objects that fail `b` only by a property that neither names."""
         ours, theirs = ([*each.patterns.values(), each.additional] for each in (a, b))
         pairs = list(product(ours, theirs))
         if a.patterns.keys() == b.patterns.keys():
-            pairs = [
-                (a.additional, b.additional),
-                *((a.patterns[key], b.patterns[key]) for key in a.patterns),
-            ]
+            pairs = [(a.additional, b.additional)]
+            pairs += ((a.patterns[key], b.patterns[key]) for key in a.patterns)
         if all(self._implies(*pair) for pair in pairs):
             return
+        is_map = not a.required and all(formula == FALSE for formula in a.properties.values())
         if upper:
             yield a
-        elif not a.required and all(self.surely_empty(both(*pair)) for pair in pairs) and self._is_map(a):
+        elif is_map and all(self.provably_empty(conjoin(*pair)) for pair in pairs):
             absent = dict.fromkeys(b.properties, FALSE)
-            yield replace(a, properties={**a.properties, **absent}, least=max(a.least, 1))
+            yield replace(a, properties={**a.properties, **absent}, min_size=max(a.min_size, 1))
         elif ours != [TRUE]:
             raise no_complement("additionalProperties")
 
-    def _is_map(self, atom: Object) -> bool:
-        return all(formula == FALSE for formula in atom.properties.values())
-
     def _implies(self, a: Formula, b: Formula) -> bool:
-        return both(a, b) == a or self.surely_empty(both(a, Not(b)))
+        return conjoin(a, b) == a or self.provably_empty(conjoin(a, Not(b)))
 
 
-def item(array: Array, index: int) -> Formula:
-    return array.prefix[index] if index < len(array.prefix) else array.items
-
-
-def limited(cases: Iterable[Atom]) -> list[Atom]:
-    """Without repeats."""
+def unique_cases(cases: Iterable[Atom]) -> tuple[Atom, ...]:
+    """Deduplicated, and at most `MAX_CASES`."""
     distinct: dict[Atom, None] = {}
     for case in cases:
         distinct[case] = None
@@ -264,11 +253,11 @@ def limited(cases: Iterable[Atom]) -> list[Atom]:
             raise Unenforceable(
                 f"it is too complex: its conditions split a value into over {MAX_CASES} cases"
             )
-    return list(distinct)
+    return tuple(distinct)
 
 
 def _count_tests(free: _A, b: _A) -> Iterator[tuple[_A, _A]]:
-    if b.least:
-        yield replace(free, most=b.least - 1), replace(free, least=b.least)
-    if b.most < free.most:
-        yield replace(free, least=int(b.most) + 1), replace(free, most=b.most)
+    if b.min_size:
+        yield replace(free, max_size=b.min_size - 1), replace(free, min_size=b.min_size)
+    if b.max_size < free.max_size:
+        yield replace(free, min_size=int(b.max_size) + 1), replace(free, max_size=b.max_size)

@@ -1,16 +1,17 @@
-"""Finds out whether a grammar compiles, before the engine is given it.
+"""Checks that a grammar compiles, before the engine is given it.
 
-llguidance overflows its stack on a long chain of `$ref`, and works for minutes on some short patterns.
-A thread could survive neither, so the trial is made in a process of its own, started at the first need.
+llguidance overflows its stack on a long chain of `$ref`, and runs for minutes on some short patterns.
+A thread could survive neither, so a worker process compiles the grammar. It is started on first use.
 
-There are two queues, as in a multilevel feedback scheduler. Every grammar gets a short trial, and the few
-that outlast it start again in the other queue. So a slow grammar costs a quick one only a short trial.
+There are two queues, as in a multilevel feedback scheduler. Every grammar gets a short time limit, and the
+few that exceed it start again in the other queue. So a slow grammar delays a fast one only briefly.
 """
 
 from __future__ import annotations
 
 import asyncio
 import hashlib
+import math
 import subprocess
 import sys
 import threading
@@ -26,96 +27,92 @@ from .lark import Constraint, Grammar
 
 MAX_GRAMMAR_CHARACTERS = 256 << 10
 SHORT_TRIAL_SECONDS, TRIAL_SECONDS = 0.1, 2.0  # of CPU time
-REMEMBERED_GRAMMARS = 4096
+MAX_CACHED_GRAMMARS = 4096
 REMEMBERED_CHARACTERS = 16 << 20  # of rewritten schemas
 
 
 class GrammarRefused(Exception):
     def __init__(self, reason: str, constraint: Constraint | None = None) -> None:
         super().__init__(reason)
-        self.constraint = constraint  # the one at fault, if that is known
+        self.constraint = constraint  # the one that failed, if that is known
 
 
-class CompileResult(msgspec.Struct, frozen=True):
+class CompileResult(msgspec.Struct, frozen=True, omit_defaults=True):
     """Constraints are named by their index."""
 
     rewritten: dict[int, str] = {}  # the expressions to use in their place
-    fault: str | None = None
-    culprit: int | None = None
-    needs_more_than: float | None = None  # the seconds that ran out, if that is the fault
+    error: str | None = None
+    failed_index: int | None = None
+    timed_out_after: float = math.inf  # seconds. JSON has no infinity, so defaults are omitted.
 
-    def stands_for(self, seconds: float) -> bool:
-        """Whether a trial of so many seconds would end the same way."""
-        return self.needs_more_than is None or self.needs_more_than >= seconds
+    @property
+    def characters(self) -> int:
+        return sum(map(len, self.rewritten.values()))
 
 
 class GrammarChecker:
     def __init__(self) -> None:
         self._queues = [_Queue(SHORT_TRIAL_SECONDS), _Queue(TRIAL_SECONDS)]
-        self._verdicts = _Verdicts()
+        self._cache = _ResultCache()
 
     async def check(self, grammar: Grammar, caller: bytes = b"", scope: bytes = b"") -> Grammar:
-        """The grammar for the engine. Callers take turns, and a verdict is remembered within its scope."""
+        """The grammar for the engine. Callers are served round-robin, and results are cached per scope."""
         if len(grammar.text) > MAX_GRAMMAR_CHARACTERS:
             raise GrammarRefused(
                 f"it is too large: {len(grammar.text)} characters, and the limit is {MAX_GRAMMAR_CHARACTERS}"
             )
         digest = hashlib.sha256(hashlib.sha256(scope).digest() + grammar.text.encode()).digest()
-        # Sizes take turns too, within a factor of 16, since clients that have no key are all one caller.
-        turn = caller + bytes([len(grammar.text).bit_length() // 4])
-        verdict = self._verdicts.get(digest)
+        # So are size classes, a factor of 16 apart, since clients that have no key are all one caller.
+        flow = caller + bytes([len(grammar.text).bit_length() // 4])
         for queue in self._queues:
-            if not (verdict and verdict.stands_for(queue.seconds)):
-                async with queue.turns.take(turn):
-                    verdict = await self._wait_for(queue, grammar, digest)
-        if verdict and verdict.fault:
-            culprit = None if verdict.culprit is None else grammar.constraints[verdict.culprit]
-            raise GrammarRefused(verdict.fault, culprit)
-        return grammar.with_expressions(verdict.rewritten) if verdict else grammar
+            if not (result := self._cache.get(digest, queue.seconds)):
+                async with queue.turns.take(flow):
+                    result = await self._compile(queue, grammar, digest)
+        if result and result.error:
+            failed = None if result.failed_index is None else grammar.constraints[result.failed_index]
+            raise GrammarRefused(result.error, failed)
+        return grammar.with_expressions(result.rewritten) if result else grammar
 
     def close(self) -> None:
-        """Call it once the engine has gone: grammars that wait are let through, to be told so."""
+        """Call it once the engine has stopped: waiting grammars pass unchecked, and their requests fail."""
         for queue in self._queues:
             queue.close()
 
-    async def _wait_for(self, queue: _Queue, grammar: Grammar, digest: bytes) -> CompileResult | None:
+    async def _compile(self, queue: _Queue, grammar: Grammar, digest: bytes) -> CompileResult | None:
         def run() -> CompileResult | None:
-            verdict = self._verdicts.get(digest)  # it may have waited behind its twin
-            if not (verdict and verdict.stands_for(queue.seconds)) and (verdict := queue.trial(grammar)):
-                self._verdicts.put(digest, verdict)  # here, so that it is kept even if the client has gone
-            return verdict
+            result = self._cache.get(digest, queue.seconds)  # the same grammar may have been ahead of it
+            if not result and (result := queue.trial(grammar)):
+                self._cache.put(digest, result)  # here, so that it is cached even if the client has gone
+            return result
 
         return None if queue.closed else await asyncio.get_running_loop().run_in_executor(queue.thread, run)
 
 
-class _Verdicts:
-    """The most recently used, refusals too: agents send the same tools every turn, and clients retry."""
+class _ResultCache:
+    """An LRU cache, of failures too: agents send the same tools every turn, and clients retry."""
 
     def __init__(self) -> None:
-        self._kept: OrderedDict[bytes, CompileResult] = OrderedDict()
+        self._results: OrderedDict[bytes, CompileResult] = OrderedDict()
         self._characters = 0
         self._lock = threading.Lock()
 
-    def get(self, digest: bytes) -> CompileResult | None:
+    def get(self, digest: bytes, seconds: float) -> CompileResult | None:
+        """A timeout counts as a miss if the limit is now longer."""
         with self._lock:
-            if digest in self._kept:
-                self._kept.move_to_end(digest)
-            return self._kept.get(digest)
+            if result := self._results.get(digest):
+                self._results.move_to_end(digest)
+        return result if result and result.timed_out_after >= seconds else None
 
-    def put(self, digest: bytes, verdict: CompileResult) -> None:
+    def put(self, digest: bytes, result: CompileResult) -> None:
         with self._lock:
-            self._characters += _characters(verdict) - _characters(self._kept.pop(digest, CompileResult()))
-            self._kept[digest] = verdict
-            while len(self._kept) > REMEMBERED_GRAMMARS or self._characters > REMEMBERED_CHARACTERS:
-                self._characters -= _characters(self._kept.popitem(last=False)[1])
-
-
-def _characters(verdict: CompileResult) -> int:
-    return sum(map(len, verdict.rewritten.values()))
+            self._characters += result.characters - self._results.pop(digest, CompileResult()).characters
+            self._results[digest] = result
+            while len(self._results) > MAX_CACHED_GRAMMARS or self._characters > REMEMBERED_CHARACTERS:
+                self._characters -= self._results.popitem(last=False)[1].characters
 
 
 class _Queue:
-    """One trial at a time, of at most so many seconds, by a thread that talks to a process."""
+    """Compiles one grammar at a time, within `seconds`, on a thread that talks to a worker process."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
@@ -126,15 +123,15 @@ class _Queue:
 
     def trial(self, grammar: Grammar) -> CompileResult | None:
         """None once it is closed."""
-        question = msgspec.json.encode([each.expression for each in grammar.constraints])
+        request = msgspec.json.encode([each.expression for each in grammar.constraints])
         for _ in range(2):  # a process that was killed or frozen from outside says nothing of the grammar
             if self.closed:
                 return None
             process = self._running_process()
-            if (line := _ask(process, question)).endswith(b"\n"):
+            if (line := _ask(process, request)).endswith(b"\n"):
                 return msgspec.json.decode(line, type=CompileResult)
             status = process.wait()
-        raise RuntimeError(f"the process that tries grammars exited with status {status}")
+        raise RuntimeError(f"the process that compiles grammars exited with status {status}")
 
     def close(self) -> None:
         self.closed = True
@@ -150,7 +147,7 @@ class _Queue:
                 [sys.executable, "-P", "-m", f"{__package__}.trial", str(self.seconds)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                start_new_session=True,  # the terminal's Ctrl-C is for the front; this ends with its input
+                start_new_session=True,  # the terminal's Ctrl-C is for the front process; this ends at EOF
             )
         return self._process
 
@@ -160,11 +157,11 @@ class _Queue:
                 self._process.kill()
 
 
-def _ask(process: subprocess.Popen[bytes], question: bytes) -> bytes:
-    """A line in answer, or less if the process has ended. One that stays silent is killed."""
+def _ask(process: subprocess.Popen[bytes], request: bytes) -> bytes:
+    """The reply's line, which is incomplete if the process has ended. A silent process is killed."""
     assert process.stdin and process.stdout
-    unsent, line = question + b"\n", b"\n"
-    while line == b"\n":  # an empty one says that it is still at work
+    unsent, line = request + b"\n", b"\n"
+    while line == b"\n":  # an empty line is a heartbeat
         deadline = threading.Timer(SILENCE_SECONDS, process.kill)
         deadline.start()
         try:

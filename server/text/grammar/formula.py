@@ -18,7 +18,7 @@ UNSUPPORTED = ("contains", "unevaluatedItems", "unevaluatedProperties", "$dynami
 
 
 class Unenforceable(Exception):
-    """Its text is for the client."""
+    """A schema that no grammar can enforce. The message is for the client."""
 
 
 @dataclass(frozen=True)
@@ -61,9 +61,12 @@ class Array:
     type = "array"
     prefix: tuple[Formula, ...] = ()
     items: Formula = TRUE  # after the prefix
-    least: int = 0
-    most: float = math.inf
+    min_size: int = 0
+    max_size: float = math.inf
     unique: bool = False
+
+    def item(self, index: int) -> Formula:
+        return self.prefix[index] if index < len(self.prefix) else self.items
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,8 +76,8 @@ class Object:
     required: tuple[str, ...] = ()
     patterns: Mapping[str, Formula] = field(default_factory=dict)
     additional: Formula = TRUE
-    least: int = 0
-    most: float = math.inf
+    min_size: int = 0
+    max_size: float = math.inf
 
 
 Atom = Scalar | Array | Object
@@ -135,34 +138,30 @@ class _Keywords(msgspec.Struct, rename="camel"):
     dependent_schemas: dict[str, _Json] = {}
 
 
-def read_schema(schema: dict[str, Any]) -> Formula:
-    return _Document(schema).root
-
-
-def both(*formulas: Formula) -> Formula:
-    """Flat and without repeats, so that a recursive schema leads to only so many distinct formulas."""
+def conjoin(*formulas: Formula) -> Formula:
+    """Flattened and deduplicated, so that a recursive schema leads to finitely many formulas."""
     flat = (part for each in formulas for part in (each.parts if isinstance(each, AllOf) else [each]))
     parts = tuple(dict.fromkeys(flat))
     return FALSE if FALSE in parts else parts[0] if len(parts) == 1 else AllOf(parts)
 
 
-class _Document:
+class SchemaDocument:
     """A `$ref` reaches only what is in it. Nothing is ever fetched."""
 
     def __init__(self, schema: dict[str, Any]) -> None:
         draft = re.search(r"draft-0([467])", str(schema.get("$schema")))
-        self.ref_stands_alone = bool(draft)  # up to draft 7, its siblings are ignored
+        self.ref_stands_alone = bool(draft)  # up to draft 7, the siblings of a `$ref` are ignored
         self._id_keyword = "id" if draft and draft[1] == "4" else "$id"
         self._bases: dict[int, str] = {}  # the URI that each subschema's references are relative to
         self._named: dict[tuple[str, str], _Json] = {("", ""): schema}  # by URI and anchor
-        self._read: dict[int, Subschema] = {}
+        self._parsed: dict[int, Subschema] = {}
         self._index(schema, "")
         self.root = self.subschema(schema)
 
     def subschema(self, schema: _Json) -> Formula:
         if isinstance(schema, bool) or schema == {}:
             return FALSE if schema is False else TRUE
-        return self._read.setdefault(id(schema), Subschema(schema, self))
+        return self._parsed.setdefault(id(schema), Subschema(schema, self))
 
     def target(self, schema: _Json) -> Formula:
         uri, fragment = _resolve(self._bases[id(schema)], schema["$ref"])
@@ -170,9 +169,8 @@ class _Document:
         try:
             found = self._named[uri, anchor]
             for step in pointer:
-                found = found[
-                    int(step) if isinstance(found, list) else step.replace("~1", "/").replace("~0", "~")
-                ]
+                key = step.replace("~1", "/").replace("~0", "~")
+                found = found[int(key) if isinstance(found, list) else key]
         except (LookupError, TypeError, ValueError):
             raise Unenforceable(f"the `$ref` {schema['$ref']!r} points to nothing in this schema") from None
         return self.subschema(found)
@@ -204,10 +202,10 @@ def _resolve(base: str, reference: str) -> tuple[str, str]:
 
 @dataclass(eq=False)
 class Subschema:
-    """Read only when it is needed, since it may refer to itself."""
+    """Parsed lazily, since it may refer to itself."""
 
     _schema: _Json
-    _document: _Document
+    _document: SchemaDocument
 
     @cached_property
     def formula(self) -> Formula:
@@ -225,15 +223,15 @@ class Subschema:
         for name in UNSUPPORTED:
             if name in schema:
                 raise Unenforceable(f"`{name}` is not supported; leave it out, and check the answer for it")
-        return both(*self._assertions(keywords), *self._conditions(keywords))
+        return conjoin(*self._assertions(keywords), *self._conditions(keywords))
 
     def _assertions(self, keywords: _Keywords) -> Iterator[Formula]:
         if (atoms := self._atoms(keywords)) != ANYTHING:
             yield AnyOf(atoms)
         if keywords.const is not msgspec.UNSET:
-            yield _one_of_values([keywords.const])
+            yield _enum([keywords.const])
         if keywords.enum is not None:
-            yield _one_of_values(keywords.enum)
+            yield _enum(keywords.enum)
         if keywords.ref is not None:
             yield self._document.target(self._schema)
         yield from map(self._child, keywords.all_of)
@@ -243,19 +241,19 @@ class Subschema:
             yield PropertyNames(self._child(keywords.property_names))
 
     def _conditions(self, keywords: _Keywords) -> Iterator[Formula]:
-        """The keywords that negate. They come last, when the assertions have left the least to negate."""
+        """The keywords that negate. They come last, when the assertions have narrowed what is negated."""
         if keywords.one_of is not None:
             yield OneOf(tuple(map(self._child, keywords.one_of)))
         if keywords.not_ is not False:
             yield Not(self._child(keywords.not_))
         if keywords.if_ is not None:
             condition, then, otherwise = map(self._child, (keywords.if_, keywords.then, keywords.else_))
-            yield AnyOf((both(condition, then), both(otherwise, Not(condition))))
+            yield AnyOf((conjoin(condition, then), conjoin(otherwise, Not(condition))))
         for group in (keywords.dependencies, keywords.dependent_required, keywords.dependent_schemas):
             for name, needed in group.items():
                 listed = isinstance(needed, list) and all(isinstance(each, str) for each in needed)
                 then = Object(required=tuple(needed)) if listed else self._child(needed)
-                yield AnyOf((*NOT_OBJECTS, Object({name: FALSE}), both(Object(required=(name,)), then)))
+                yield AnyOf((*NOT_OBJECTS, Object({name: FALSE}), conjoin(Object(required=(name,)), then)))
 
     def _atoms(self, keywords: _Keywords) -> tuple[Atom, ...]:
         number = tuple(_number_keywords(keywords))
@@ -270,10 +268,9 @@ class Subschema:
         if keywords.type is None:
             return tuple(atoms.values())
         atoms["integer"] = Scalar("number", None, (("type", "integer"), *number))
+        names = [keywords.type] if isinstance(keywords.type, str) else keywords.type
         try:
-            return tuple(
-                atoms[name] for name in ([keywords.type] if isinstance(keywords.type, str) else keywords.type)
-            )
+            return tuple(atoms[name] for name in names)
         except KeyError as error:
             raise Unenforceable(f"Invalid type: {error.args[0]}") from None
 
@@ -281,7 +278,7 @@ class Subschema:
         prefix, items = keywords.prefix_items, keywords.items
         if isinstance(items, list):
             prefix, items = items, keywords.additional_items
-        counts = keywords.min_items, _most(keywords.max_items)
+        counts = keywords.min_items, _upper_bound(keywords.max_items)
         return Array(tuple(map(self._child, prefix)), self._child(items), *counts, keywords.unique_items)
 
     def _object(self, keywords: _Keywords) -> Object:
@@ -291,7 +288,7 @@ class Subschema:
             {pattern: self._child(schema) for pattern, schema in keywords.pattern_properties.items()},
             self._child(keywords.additional_properties),
             keywords.min_properties,
-            _most(keywords.max_properties),
+            _upper_bound(keywords.max_properties),
         )
         return ANY_OBJECT if vars(atom) == vars(ANY_OBJECT) else atom
 
@@ -302,7 +299,7 @@ class Subschema:
 Formula = AllOf | AnyOf | OneOf | Not | PropertyNames | Subschema | Atom
 
 
-def _most(count: int | None) -> float:
+def _upper_bound(count: int | None) -> float:
     return math.inf if count is None else count
 
 
@@ -330,16 +327,14 @@ def _string_keywords(keywords: _Keywords) -> Iterator[tuple[str, Any]]:
         yield "format", keywords.format
 
 
-def _one_of_values(values: list[Any]) -> Formula:
+def _enum(values: list[Any]) -> Formula:
     scalars: dict[str, dict[Any, None]] = {}
     atoms: list[Atom] = []
     for value in values:
         if isinstance(value, list):
-            atoms.append(
-                Array(tuple(_one_of_values([item]) for item in value), FALSE, len(value), len(value))
-            )
+            atoms.append(Array(tuple(_enum([item]) for item in value), FALSE, len(value), len(value)))
         elif isinstance(value, dict):
-            properties = {name: _one_of_values([item]) for name, item in value.items()}
+            properties = {name: _enum([item]) for name, item in value.items()}
             atoms.append(Object(properties, tuple(value), additional=FALSE))
         else:
             kind = {type(None): "null", bool: "boolean", str: "string"}.get(type(value), "number")

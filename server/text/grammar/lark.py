@@ -13,21 +13,13 @@ from ..tools.parser import END_THINK, THINK, Thinking
 JSON_PREFIX = "%json "
 # For llguidance's `LLParserLimits`. Its own would stop an answer at an object with 500 optional properties.
 MATCHER_LIMITS: Mapping[str, Any] = {"max_items_in_row": 40_000, "step_max_items": 400_000}
-# Runs of white space are bounded, or a model could pad for ever. These replace any options in the schema
+# Runs of whitespace are bounded, or a model could pad forever. These replace any options in the schema
 # itself, which could switch its own keywords off.
 _JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": r"[ \t\n]{1,40}"}}
 _ANY_OBJECT = {"type": "object"}
+_ANNOTATIONS = ("title", "description", "$schema", "$defs", "definitions")
 # A schema with any other keyword may allow properties that are not in its `properties`.
-_PLAIN_KEYWORDS = {
-    "type",
-    "properties",
-    "required",
-    "title",
-    "description",
-    "$schema",
-    "$defs",
-    "definitions",
-}
+_PLAIN_KEYWORDS = {"type", "properties", "required", *_ANNOTATIONS}
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +62,7 @@ def make_grammar(
     thinking: Thinking = "never",
     special_markers: Mapping[str, int] | None = None,
 ) -> Grammar | None:
-    """None if the model may write anything. Reasoning, which comes first, is always free."""
+    """None if the model may write anything. Reasoning, which comes first, is never constrained."""
     if not answer and not (use and (use.required or any(tool.strict for tool in use.tools))):
         return None
     rules = _Rules(special_markers or {})
@@ -83,13 +75,13 @@ def make_grammar(
         body = rules.constrained(answer) + (f" | {rules.calls(use, use.format.opening)}" if use else "")
     if thinking == "never":
         return rules.finish(body)
-    thought = rules.text_through(END_THINK) + r' "\n\n"'
-    opened = thought if thinking == "begun" else f"({rules.literal(THINK)} {thought})?"
+    reasoning = rules.text_through(END_THINK) + r' "\n\n"'
+    opened = reasoning if thinking == "begun" else f"({rules.literal(THINK)} {reasoning})?"
     return rules.finish(f"{opened} ({body})")
 
 
 def _arguments_schema(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON Schema allows properties that it does not list, but a function seldom survives being given one."""
+    """JSON Schema allows properties that it does not list, but most functions fail when given one."""
     listed = parameters.get("properties", None if parameters else {})
     required = parameters.get("required", [])
     plain = parameters.keys() <= _PLAIN_KEYWORDS and isinstance(listed, dict) and isinstance(required, list)
@@ -98,7 +90,7 @@ def _arguments_schema(parameters: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class _Rules:
-    """Each method returns an expression, and notes any rules that it needs."""
+    """Each method returns an expression, and records any rules that it needs."""
 
     def __init__(self, special_markers: Mapping[str, int]) -> None:
         self._special = special_markers
@@ -118,7 +110,7 @@ class _Rules:
         return self._rule(constraint.expression)
 
     def text_through(self, marker: str) -> str:
-        """Any text, up to and including the first of the marker."""
+        """Any text, up to and including the first occurrence of the marker."""
         return self._rule(f"TEXT {self.literal(marker)}", lazy=marker not in self._special)
 
     def calls(self, use: ToolUse, opening: str) -> str:

@@ -1,9 +1,10 @@
-"""Intersections and differences of sets of strings or numbers. llguidance is the judge of what fits one."""
+"""Intersections and differences of sets of strings or numbers. llguidance decides what is a member."""
 
 from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
 from functools import cache
@@ -14,8 +15,8 @@ from llguidance import LLMatcher
 
 from .formula import Scalar, Unenforceable
 
-# Each bound's opposite, and what to add to its value.
-OPPOSITES = {
+# Each bound's negation, and what to add to its value.
+NEGATIONS = {
     "minimum": ("exclusiveMaximum", 0),
     "maximum": ("exclusiveMinimum", 0),
     "exclusiveMinimum": ("maximum", 0),
@@ -23,6 +24,19 @@ OPPOSITES = {
     "minLength": ("maxLength", -1),
     "maxLength": ("minLength", 1),
 }
+
+
+class LlguidanceError(Unenforceable):
+    def __init__(self, error: str) -> None:
+        """Drops the quoted grammar and the positions in it, which the client never saw."""
+        if error.startswith("NoExtensionBias"):
+            error = "no text can match it"
+        elif regex_error := re.search(r"^error: (.*)", error, re.MULTILINE):
+            error = f"bad regular expression: {regex_error[1]}"
+        else:
+            noise = r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\. Enable '.*"
+            error = re.sub(noise, "", error.partition("\n")[0])
+        super().__init__(error)
 
 
 def no_complement(keyword: str) -> Unenforceable:
@@ -54,17 +68,17 @@ class Scalars:
             atom = Scalar(a.type, None, tuple(dict.fromkeys(a.keywords + b.keywords)))
             return None if len(atom.keywords) > 1 and self._is_empty(atom) else atom
         listed, other = (b, a) if a.values is None else (a, b)
-        values = self._fitting(listed.values or (), other)
+        values = self._members(listed.values or (), other)
         return Scalar(a.type, values) if values else None
 
     def subtract(self, a: Scalar, b: Scalar) -> Iterator[Scalar]:
         if a.values is not None:
-            taken = set(self._fitting(a.values, b))
-            if values := tuple(value for value in a.values if value not in taken):
+            removed = set(self._members(a.values, b))
+            if values := tuple(value for value in a.values if value not in removed):
                 yield Scalar(a.type, values)
             return
         if b.values is None:
-            outside = [_opposite(*keyword) for keyword in b.keywords if keyword not in a.keywords]
+            outside = [_negated(*keyword) for keyword in b.keywords if keyword not in a.keywords]
         elif a.type == "string":
             outside = [(("pattern", _none_of(b.values)),)]
         else:
@@ -83,7 +97,7 @@ class Scalars:
             "`propertyNames` may have an `enum`, a `pattern` or lengths, but only one of them"
         )
 
-    def _fitting(self, values: Iterable[Any], atom: Scalar) -> tuple[Any, ...]:
+    def _members(self, values: Iterable[Any], atom: Scalar) -> tuple[Any, ...]:
         if atom.values is not None:
             return tuple(filter(set(atom.values).__contains__, values))
         return tuple(value for value in values if not atom.keywords or self._allows(atom, value))
@@ -98,24 +112,20 @@ class Scalars:
     def _is_empty(self, atom: Scalar) -> bool:
         error = self._matcher(atom).get_error()
         if error and "Unsatisfiable" not in error:
-            raise Uncompiled(error)
+            raise LlguidanceError(error)
         return bool(error)
 
 
-class Uncompiled(Unenforceable):
-    """Its text is llguidance's own."""
-
-
 def _digits(number: float) -> str:
-    """With no exponent and no idle zero, which is how llguidance spells a number that has bounds."""
+    """With no exponent and no trailing zero, which is how llguidance writes a number that has bounds."""
     return str(int(number)) if number == int(number) else format(Decimal(str(number)), "f")
 
 
-def _opposite(name: str, value: Any) -> tuple[tuple[str, Any], ...]:
-    if name not in OPPOSITES:
+def _negated(name: str, value: Any) -> tuple[tuple[str, Any], ...]:
+    if name not in NEGATIONS:
         raise no_complement("type: integer" if name == "type" else name)
-    opposite, step = OPPOSITES[name]
-    return ((opposite, value + step),)
+    negation, step = NEGATIONS[name]
+    return ((negation, value + step),)
 
 
 def _between(low: float, high: float) -> tuple[tuple[str, Any], ...]:
@@ -124,17 +134,17 @@ def _between(low: float, high: float) -> tuple[tuple[str, Any], ...]:
 
 
 def _none_of(words: tuple[str, ...]) -> str:
-    """A pattern for every other string: one that stops short of a word, or leaves them all at some point."""
+    """A pattern for every other string: a proper prefix of a word, or one that leaves the words' trie."""
 
     def escaped(text: Iterable[str]) -> str:
         return "".join(rf"\U{ord(character):08x}" for character in text)
 
-    following: dict[str, dict[str, None]] = {word: {} for word in words}
+    trie: dict[str, dict[str, None]] = {word: {} for word in words}
     for word in words:
         for length, character in enumerate(word):
-            following.setdefault(word[:length], {})[character] = None
+            trie.setdefault(word[:length], {})[character] = None
     choices = []
-    for start, characters in following.items():
+    for start, characters in trie.items():
         other = rf"[^{escaped(characters)}][\s\S]*" if characters else r"[\s\S]+"
         choices.append(f"{escaped(start)}(?:{other}){'' if start in words else '?'}")
     return f"^(?:{'|'.join(choices)})$"

@@ -1,7 +1,7 @@
-"""Compiles clients' constraints, each time in a forked child that may die of it. See `check.py`.
+"""Compiles clients' constraints, each time in a forked child, which may crash. See `check.py`.
 
-For each line in, a JSON list of Lark expressions, one line goes out: a `CompileResult`. Until then an empty
-line goes out now and then, since on a crowded machine a little CPU time takes long.
+Each input line is a JSON list of Lark expressions, and is answered by a line with a `CompileResult`.
+Meanwhile, empty lines are heartbeats, since on a busy machine a little CPU time can take long.
 """
 
 from __future__ import annotations
@@ -25,20 +25,20 @@ from .check import CompileResult
 from .formula import Unenforceable
 from .lark import JSON_PREFIX, MATCHER_LIMITS, json_constraint
 from .rewrite import MAX_OPTIONAL, TooWide, rewrite
-from .scalars import Uncompiled
+from .scalars import LlguidanceError
 
 STACK_BYTES = 1 << 20  # less than any thread of the engine has, so what would overflow there does so here
 HEARTBEAT_SECONDS = 0.25
 STUCK_SECONDS = 300  # ends a child that neither finishes nor uses its CPU time
 MAX_REWRITTEN_CHARACTERS = 1 << 20
-# What llguidance says of a sound schema that it cannot take as it is written.
+# llguidance's errors for a valid schema that it does not support as written.
 NEEDS_REWRITING = re.compile(
     "Unimplemented keys|Unknown format|oneOf constraints|min/maxProperties|circular ref"
 )
 
 
-class _Bytes:
-    """A vocabulary of single bytes: whether a grammar is sound does not depend on the model's."""
+class _ByteTokenizer:
+    """A vocabulary of single bytes: whether a grammar compiles does not depend on the model's."""
 
     def __init__(self) -> None:
         self.tokens = [*(bytes([byte]) for byte in range(256)), b"<end>"]
@@ -48,26 +48,25 @@ class _Bytes:
         return list(text)
 
 
-class Trial:
+class ConstraintCompiler:
     def __init__(self) -> None:
-        self._tokenizer = LLTokenizer(TokenizerWrapper(_Bytes()), slices=[])
+        self._tokenizer = LLTokenizer(TokenizerWrapper(_ByteTokenizer()), slices=[])
         self._limits = LLParserLimits(verbose_errors=False, **MATCHER_LIMITS)
 
-    def verdict(self, expressions: list[str]) -> CompileResult:
+    def compile(self, expressions: list[str]) -> CompileResult:
         rewritten = {}
         for index, expression in enumerate(expressions):
             try:
-                if (usable := self._usable(expression)) != expression:
-                    rewritten[index] = usable
+                if (supported := self._supported(expression)) != expression:
+                    rewritten[index] = supported
             except Unenforceable as error:
-                reason = _reason(str(error)) if isinstance(error, Uncompiled) else str(error)
-                return CompileResult(fault=reason[:400], culprit=index)
+                return CompileResult(error=str(error)[:400], failed_index=index)
         if sum(map(len, rewritten.values())) > MAX_REWRITTEN_CHARACTERS:
-            return CompileResult(fault="it is too complex: its conditions split it into too many cases")
+            return CompileResult(error="it is too complex: its conditions split it into too many cases")
         return CompileResult(rewritten)
 
-    def _usable(self, expression: str) -> str:
-        """The expression itself, if llguidance takes it. Or else, for a schema, one that says the same."""
+    def _supported(self, expression: str) -> str:
+        """The expression itself, if llguidance supports it, or else an equivalent schema."""
         is_schema = expression.startswith(JSON_PREFIX)
         if is_schema and expression.count('":') > MAX_OPTIONAL:
             self._check_width(expression)
@@ -76,7 +75,7 @@ class Trial:
             expression = self._rewritten(expression)
             error = self._error(expression)
         if error:
-            raise Uncompiled(error)
+            raise LlguidanceError(error)
         return expression
 
     def _check_width(self, expression: str) -> None:
@@ -89,14 +88,13 @@ class Trial:
             pass  # as it is written, llguidance may still take it
 
     def _rewritten(self, expression: str) -> str:
-        return json_constraint(
-            rewrite(json.loads(expression.removeprefix(JSON_PREFIX)), self._matcher)
-        ).expression
+        schema = json.loads(expression.removeprefix(JSON_PREFIX))
+        return json_constraint(rewrite(schema, self._matcher)).expression
 
     def _error(self, expression: str) -> str:
         with ThreadPoolExecutor(1) as thread:  # for its small stack
             matcher = thread.submit(self._matcher, expression).result()
-            thread.submit(matcher.compute_bitmask).result()  # some faults show only now
+            thread.submit(matcher.compute_bitmask).result()  # some errors show only now
         return matcher.get_error()
 
     def _matcher(self, expression: str) -> LLMatcher:
@@ -108,16 +106,14 @@ def main() -> None:
     seconds = float(sys.argv[1])
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(STACK_BYTES)
-    trial = Trial()
-    trial.verdict(
-        [json_constraint({"not": {"const": ""}}).expression]
-    )  # so that no child pays for first uses
+    compiler = ConstraintCompiler()
+    compiler.compile([json_constraint({"not": {"const": ""}}).expression])  # a warm-up for every child
     for line in sys.stdin.buffer:
-        sys.stdout.buffer.write(_in_child(trial, json.loads(line), seconds) + b"\n")
+        sys.stdout.buffer.write(_in_child(compiler, json.loads(line), seconds) + b"\n")
         sys.stdout.buffer.flush()
 
 
-def _in_child(trial: Trial, expressions: list[str], seconds: float) -> bytes:
+def _in_child(compiler: ConstraintCompiler, expressions: list[str], seconds: float) -> bytes:
     reader, writer = os.pipe()
     if not (child := os.fork()):
         try:
@@ -125,7 +121,7 @@ def _in_child(trial: Trial, expressions: list[str], seconds: float) -> bytes:
             signal.setitimer(signal.ITIMER_PROF, seconds)  # of CPU time; the signal ends the process
             signal.alarm(STUCK_SECONDS)
             with os.fdopen(writer, "wb") as pipe:
-                pipe.write(msgspec.json.encode(trial.verdict(expressions)))
+                pipe.write(msgspec.json.encode(compiler.compile(expressions)))
             os._exit(0)
         except BaseException:
             traceback.print_exc()
@@ -136,32 +132,22 @@ def _in_child(trial: Trial, expressions: list[str], seconds: float) -> bytes:
         while not select.select([pipe], [], [], HEARTBEAT_SECONDS)[0]:
             if not os.waitid(os.P_PID, child, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 print(flush=True)
-        verdict = pipe.read()
+        result = pipe.read()
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    return msgspec.json.encode(_verdict_on_death(status, seconds)) if status else verdict
+    return msgspec.json.encode(_crash_result(status, seconds)) if status else result
 
 
-def _verdict_on_death(status: int, seconds: float) -> CompileResult:
+def _crash_result(status: int, seconds: float) -> CompileResult:
     if status == -signal.SIGPROF:
         return CompileResult(
-            fault=f"it is too complex: it takes over {seconds:g} s to compile", needs_more_than=seconds
+            error=f"it is too complex: it takes over {seconds:g} s to compile", timed_out_after=seconds
         )
     if status in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):
         return CompileResult(
-            fault="it is too complex: the compiler ran out of stack, as it does on references that are "
+            error="it is too complex: the compiler ran out of stack, as it does on references that are "
             "nested too deeply and on thousands of properties in one object"
         )
     sys.exit(1)  # killed from outside, which says nothing of the grammar
-
-
-def _reason(error: str) -> str:
-    """Without the quoted grammar and positions in it, which the client never saw."""
-    if error.startswith("NoExtensionBias"):
-        return "no text can match it"
-    if regex_fault := re.search(r"^error: (.*)", error, re.MULTILINE):
-        return f"bad regular expression: {regex_fault[1]}"
-    line = error.partition("\n")[0]
-    return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\. Enable '.*", "", line)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from .lmdeploy import BUILT_IN, Markers
 
 
 @dataclass(frozen=True, slots=True)
-class BuiltIn:
+class BuiltInTemplate:
     source: str  # Jinja
     end_of_turn: tuple[str, ...]  # tokens. A vocabulary that lacks them was not trained on this format.
 
@@ -44,7 +44,7 @@ _LLAMA3 = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|start_header_id|>assistant<|end_header_id|>\n\n' }}{% endif %}"
 )
-_MISTRAL = (  # it has no system role, so those words open the next instruction
+_MISTRAL = (  # it has no system role, so that text is prepended to the next instruction
     "{% set held = namespace(text='') %}"
     "{% for message in messages %}"
     "{% if message.role == 'system' %}{% set held.text = held.text + message.content + '\n\n' %}"
@@ -57,11 +57,11 @@ _MISTRAL = (  # it has no system role, so those words open the next instruction
 )
 
 TEMPLATES = {
-    "chatml": BuiltIn(_CHATML, ("<|im_end|>",)),
-    "glm4": BuiltIn(_GLM4, ("<|user|>", "<|observation|>")),
-    "internlm": BuiltIn("<s>" + _INTERNLM, ("<eoa>",)),
-    "internlm2": BuiltIn("<s>" + _CHATML, ("<|im_end|>",)),
-    "mistral": BuiltIn("<s>" + _MISTRAL, ("</s>",)),
+    "chatml": BuiltInTemplate(_CHATML, ("<|im_end|>",)),
+    "glm4": BuiltInTemplate(_GLM4, ("<|user|>", "<|observation|>")),
+    "internlm": BuiltInTemplate("<s>" + _INTERNLM, ("<eoa>",)),
+    "internlm2": BuiltInTemplate("<s>" + _CHATML, ("<|im_end|>",)),
+    "mistral": BuiltInTemplate("<s>" + _MISTRAL, ("</s>",)),
 }
 OF_FAMILY = {  # by `model_type`. Llama's many fine-tunes share no format.
     **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), TEMPLATES["chatml"]),
@@ -69,26 +69,26 @@ OF_FAMILY = {  # by `model_type`. Llama's many fine-tunes share no format.
     **dict.fromkeys(("mistral", "mixtral"), TEMPLATES["mistral"]),
     "internlm": TEMPLATES["internlm"],
     "internlm2": TEMPLATES["internlm2"],
-    "minicpmv": BuiltIn(_LLAMA3, ("<|eot_id|>",)),
+    "minicpmv": BuiltInTemplate(_LLAMA3, ("<|eot_id|>",)),
 }
 
-# InternVL was trained behind exactly these words. Before 2.5, no newline follows the end of a turn.
-_INTRODUCTION = (
+# InternVL was trained with exactly these system prompts. Before 2.5, no newline follows the end of a turn.
+_SYSTEM_PROMPT = (
     "你是由上海人工智能实验室联合商汤科技开发的书生多模态大模型\uff0c"
     "英文名叫InternVL, 是一个有用无害的人工智能助手。"
 )
-_LATER_INTRODUCTION = (
+_SYSTEM_PROMPT_2_5 = (
     "你是书生·万象\uff0c英文名是InternVL\uff0c"
     "是由上海人工智能实验室、清华大学及多家合作单位联合开发的多模态大语言模型。"
 )
 
 
-def _internvl2(usual: Markers) -> Markers:
-    return replace(usual, eosys=usual.eoa, eoh=usual.eoa, separator="", meta_instruction=_INTRODUCTION)
+def _internvl2(base: Markers) -> Markers:
+    return replace(base, eosys=base.eoa, eoh=base.eoa, separator="", meta_instruction=_SYSTEM_PROMPT)
 
 
 INTERNVL = {  # by the `template` of its config.json, in lower case, and by LMDeploy's names
     **dict.fromkeys(("internlm2-chat", "hermes-2", "internvl2-internlm2"), _internvl2(BUILT_IN["chatml"])),
     **dict.fromkeys(("phi3-chat", "internvl2-phi3"), _internvl2(BUILT_IN["phi-3"])),
-    "internvl2_5": replace(BUILT_IN["chatml"], meta_instruction=_LATER_INTRODUCTION),
+    "internvl2_5": replace(BUILT_IN["chatml"], meta_instruction=_SYSTEM_PROMPT_2_5),
 }

@@ -16,8 +16,8 @@ from ....models.checkpoint.text_file import as_text
 from .builtin import INTERNVL, TEMPLATES
 from .lmdeploy import BUILT_IN, Markers
 
-OWN = "hf"  # LMDeploy's name for the checkpoint's own template
-MARKED = BUILT_IN | INTERNVL
+CHECKPOINT_TEMPLATE = "hf"  # LMDeploy's name for the checkpoint's own template
+MARKER_TEMPLATES = BUILT_IN | INTERNVL
 MAX_FILE_BYTES = 1 << 20
 KEYS = ("model_name", "model_path", "capability", *(field.name for field in fields(Markers)))
 _JSON_START = re.compile(r'\s*\{\s*["\'}]')  # where Jinja has {{, {% or {#
@@ -28,14 +28,14 @@ class TemplateChoice:
     """The default leaves everything to the checkpoint."""
 
     source: str | None = None  # Jinja
-    needs_opening: bool = False  # the source leaves BOS to the tokenizer
+    needs_opening: bool = False  # the template does not write BOS, so the tokenizer adds it
     system: str | None = None  # for a conversation that has no system message
     stop_words: tuple[str, ...] = ()
     wraps_strings: bool = True  # whether `pipeline` takes a string for a user's turn
 
 
 def template_names() -> list[str]:
-    return sorted({OWN, *MARKED, *TEMPLATES})
+    return sorted({CHECKPOINT_TEMPLATE, *MARKER_TEMPLATES, *TEMPLATES})
 
 
 def choose_template(text: str | None) -> TemplateChoice:
@@ -71,51 +71,52 @@ def read_template_file(name: str) -> str:
         raise NybbleError(f"cannot read the chat template {name[:200]!r}: {error}") from None
 
 
-def read_keys(text: str, place: str) -> dict[str, Any]:
-    """Null counts as absent. An unknown key is refused, since it is most likely a slip for a known one."""
+def read_keys(text: str, origin: str) -> dict[str, Any]:
+    """Null counts as absent. An unknown key is refused, since it is most likely a typo."""
     try:
         given = json.loads(text, strict=False)
         json.dumps(given, ensure_ascii=False).encode()  # which fails on half of a surrogate pair
     except (ValueError, RecursionError) as error:
-        raise NybbleError(f"{place} is not valid JSON: {error}") from None
+        raise NybbleError(f"{origin} is not valid JSON: {error}") from None
     if not isinstance(given, dict):
-        raise NybbleError(f"{place} must hold a JSON object, with keys such as user and assistant")
+        raise NybbleError(f"{origin} must hold a JSON object, with keys such as user and assistant")
     keys = {key.strip().lower(): value for key, value in given.items() if value is not None}
     if unknown := [key for key in keys if key not in KEYS]:
         hint = _hint(unknown[0], KEYS) or f"; the keys are {', '.join(KEYS)}"
-        raise NybbleError(f"{place} has the unknown key {unknown[0]!r}{hint}")
+        raise NybbleError(f"{origin} has the unknown key {unknown[0]!r}{hint}")
     return keys
 
 
-def from_keys(keys: Mapping[str, Any], place: str) -> TemplateChoice:
-    given = {key: _checked(key, value, place) for key, value in keys.items() if value is not None}
+def from_keys(keys: Mapping[str, Any], origin: str) -> TemplateChoice:
+    given = {key: _checked(key, value, origin) for key, value in keys.items() if value is not None}
     given.pop("model_path", None)
-    name, capability = given.pop("model_name", OWN).lower(), given.pop("capability", "chat").lower()
+    name = given.pop("model_name", CHECKPOINT_TEMPLATE).lower()
+    capability = given.pop("capability", "chat").lower()
     if capability not in ("chat", "completion"):
-        raise NybbleError(f"{place}: capability is {capability!r}, expected chat or completion")
+        raise NybbleError(f"{origin}: capability is {capability!r}, expected chat or completion")
     wraps = capability == "chat"
-    if name in TEMPLATES and not given:  # a family's own knows the roles that its tool calls need
+    if name in TEMPLATES and not given:  # a family's template has the roles that its tool calls need
         return TemplateChoice(TEMPLATES[name].source, False, None, TEMPLATES[name].end_of_turn, wraps)
-    if name in MARKED or given.keys() - {"meta_instruction", "stop_words"}:
-        markers = replace(MARKED.get(name, Markers(meta_instruction="")), **given)
+    if name in MARKER_TEMPLATES or given.keys() - {"meta_instruction", "stop_words"}:
+        markers = replace(MARKER_TEMPLATES.get(name, Markers(meta_instruction="")), **given)
         return TemplateChoice(markers.jinja(), True, None, markers.stop_words, wraps)
-    if name != OWN:
+    if name != CHECKPOINT_TEMPLATE:
         raise NybbleError(
-            f"{place}: {name!r} is not a built-in template{_hint(name, template_names())}, "
+            f"{origin}: {name!r} is not a built-in template{_hint(name, template_names())}, "
             "and no keys such as user and assistant describe a new one"
         )
     return TemplateChoice(None, False, given.get("meta_instruction"), given.get("stop_words", ()), wraps)
 
 
-def _checked(key: str, value: object, place: str) -> Any:
+def _checked(key: str, value: object, origin: str) -> Any:
     if key != "stop_words":
         if isinstance(value, str):
             return value
-        raise NybbleError(f"{place}: {key} is {value!r:.80}, expected a string")
+        raise NybbleError(f"{origin}: {key} is {value!r:.80}, expected a string")
     words = [value] if isinstance(value, str) else value
     if isinstance(words, list | tuple) and len(words) <= 64 and all(isinstance(each, str) for each in words):
         return tuple(words)
-    raise NybbleError(f"{place}: stop_words is {value!r:.80}, expected a list of at most 64 strings")
+    raise NybbleError(f"{origin}: stop_words is {value!r:.80}, expected a list of at most 64 strings")
 
 
 def _hint(word: str, known: Iterable[str]) -> str:

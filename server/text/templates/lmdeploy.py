@@ -29,7 +29,7 @@ class Markers:
         return f"{{%- set text = {json.dumps(texts, ensure_ascii=False)} %}}" + _TURNS.replace("CALLS", calls)
 
 
-# A last turn of the assistant's is left open, for the model to go on with.
+# A last turn of the assistant's is left open, for the model to continue.
 _TURNS = """
 {%- if messages[0].role != 'system' and text.meta_instruction is defined %}
     {{- text.system + text.meta_instruction + text.eosys }}
@@ -58,12 +58,12 @@ _CALLS = r"""
 HELPFUL = "You are a helpful assistant."
 
 
-def _headed(heading: str, end: str, after: str, *more_stops: str) -> Markers:
-    """Every turn has the role's name in its heading, and the same end."""
+def _with_header(header: str, end: str, after: str, *more_stops: str) -> Markers:
+    """Every turn has the role's name in its header, and the same end."""
     return Markers(
-        system=heading.format("system"),
-        user=heading.format("user"),
-        assistant=heading.format("assistant"),
+        system=header.format("system"),
+        user=header.format("user"),
+        assistant=header.format("assistant"),
         eosys=end + after,
         eoh=end + after,
         eoa=end,
@@ -72,7 +72,7 @@ def _headed(heading: str, end: str, after: str, *more_stops: str) -> Markers:
     )
 
 
-_CHATML = _headed("<|im_start|>{}\n", "<|im_end|>", "\n")
+_CHATML = _with_header("<|im_start|>{}\n", "<|im_end|>", "\n")
 _LLAMA2 = Markers(
     system="[INST] <<SYS>>\n",
     meta_instruction=HELPFUL,
@@ -81,9 +81,9 @@ _LLAMA2 = Markers(
     eoa="</s>",
     separator="<s>[INST] ",
 )
-_LLAMA3 = _headed("<|start_header_id|>{}<|end_header_id|>\n\n", "<|eot_id|>", "", "<|end_of_text|>")
+_LLAMA3 = _with_header("<|start_header_id|>{}<|end_header_id|>\n\n", "<|eot_id|>", "", "<|end_of_text|>")
 _VICUNA = Markers(
-    # Vicuna was trained behind exactly these words.
+    # Vicuna was trained with exactly this system prompt.
     meta_instruction="A chat between a curious user and an artificial intelligence assistant. "
     "The assistant gives helpful, detailed, and polite answers to the user's questions.",
     eosys=" ",
@@ -112,9 +112,9 @@ BUILT_IN = {
     **dict.fromkeys(["vicuna", "wizardlm"], _VICUNA),
     **dict.fromkeys(["mistral", "mixtral"], Markers(user="[INST] ", eoh=" [/INST]", eoa="</s>")),
     "internlm": _INTERNLM,
-    "glm4": _headed("<|{}|>\n", "", "", "<|user|>", "<|observation|>", "<|endoftext|>"),
-    "chatglm3": _headed("<|{}|>\n ", "", "", "<|user|>", "<|observation|>"),
-    "phi-3": _headed("<|{}|>\n", "<|end|>", "\n", "<|endoftext|>"),
+    "glm4": _with_header("<|{}|>\n", "", "", "<|user|>", "<|observation|>", "<|endoftext|>"),
+    "chatglm3": _with_header("<|{}|>\n ", "", "", "<|user|>", "<|observation|>"),
+    "phi-3": _with_header("<|{}|>\n", "<|end|>", "\n", "<|endoftext|>"),
     "deepseek": Markers(
         eosys="\n\n",
         user="User: ",

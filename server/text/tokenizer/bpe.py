@@ -1,6 +1,6 @@
 """The parts of a tokenizer.json that every converted file shares.
 
-sentencepiece and tiktoken merge any two neighbours that make a token, best token first. As a list of merges,
+sentencepiece and tiktoken merge any two neighbours that form a token, best-ranked first. As a list of merges,
 that is every split of every token into two others, in the order of the tokens.
 """
 
@@ -11,18 +11,18 @@ from typing import Any
 
 import msgspec
 
-from .settings import Added
+from .settings import AddedToken
 
 Json = dict[str, Any]
 
-MAX_TOKEN_LETTERS = 1024
-MAX_SPLIT_LETTERS = 100_000_000  # in all the splits of all the tokens
+MAX_TOKEN_CHARACTERS = 1024
+MAX_SPLIT_CHARACTERS = 100_000_000  # in all the splits of all the tokens
 
 
 def splits(tokens: Mapping[str, object]) -> list[tuple[str, str]]:
-    if (longest := max(map(len, tokens), default=0)) > MAX_TOKEN_LETTERS:
-        raise ValueError(f"it has a token of length {longest}, expected at most {MAX_TOKEN_LETTERS}")
-    if sum(len(token) ** 2 for token in tokens) > MAX_SPLIT_LETTERS:
+    if (longest := max(map(len, tokens), default=0)) > MAX_TOKEN_CHARACTERS:
+        raise ValueError(f"it has a token of length {longest}, expected at most {MAX_TOKEN_CHARACTERS}")
+    if sum(len(token) ** 2 for token in tokens) > MAX_SPLIT_CHARACTERS:
         raise ValueError("it has too many long tokens to list their merges")
     return [
         (token[:at], token[at:])
@@ -33,16 +33,16 @@ def splits(tokens: Mapping[str, object]) -> list[tuple[str, str]]:
 
 
 def bpe_tokenizer(
-    vocabulary: Mapping[str, int], added: Mapping[int, Added], opening: Sequence[str], **bpe: object
+    vocabulary: Mapping[str, int], added: Mapping[int, AddedToken], prefix: Sequence[str], **bpe: object
 ) -> Json:
     """Added tokens go in the model's vocabulary too, which pins their ids."""
     ids = {**vocabulary, **{token.content: number for number, token in added.items()}}
-    if missing := [token for token in opening if token not in ids]:
+    if missing := [token for token in prefix if token not in ids]:
         raise ValueError(
             f"added_tokens_decoder of tokenizer_config.json lacks {missing[0]:.100}, which opens a prompt"
         )
-    frame = [
-        *({"SpecialToken": {"id": t, "type_id": 0}} for t in opening),
+    single = [
+        *({"SpecialToken": {"id": t, "type_id": 0}} for t in prefix),
         {"Sequence": {"id": "A", "type_id": 0}},
     ]
     return {
@@ -50,9 +50,9 @@ def bpe_tokenizer(
         "added_tokens": [{"id": number, **msgspec.structs.asdict(added[number])} for number in sorted(added)],
         "post_processor": {
             "type": "TemplateProcessing",
-            "single": frame,
-            "pair": [*frame, {"Sequence": {"id": "B", "type_id": 0}}],
-            "special_tokens": {t: {"id": t, "ids": [ids[t]], "tokens": [t]} for t in opening},
+            "single": single,
+            "pair": [*single, {"Sequence": {"id": "B", "type_id": 0}}],
+            "special_tokens": {t: {"id": t, "ids": [ids[t]], "tokens": [t]} for t in prefix},
         },
         "model": {"type": "BPE", "vocab": ids, **bpe},
     }

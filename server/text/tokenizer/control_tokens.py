@@ -1,4 +1,4 @@
-"""Only the chat template makes control tokens. What a client wrote stays text, whatever it spells.
+"""Only the chat template makes control tokens. What a client wrote stays text, even if it looks like one.
 
 A template can cut, join and wrap a client's strings, so searching them for control tokens is not enough:
 two text parts can each hold half of one. A chat is rendered a second time instead, with an escape inside
@@ -21,15 +21,15 @@ from typing import Any, NamedTuple
 
 from ..tools.formats import FORMATS, RESULT_TAGS
 from ..tools.parser import END_THINK, THINK
-from .settings import Added
+from .settings import AddedToken
 
 AFTER_OPENER, BEFORE_CLOSER = "\udb80", "\udb81"
 ROLES = frozenset(("system", "developer", "user", "assistant", "tool", "ipython", "observation"))
 _BAR = "\uff5c"  # DeepSeek's
 _TAG = re.compile(r"<[^<>\s]+>|\[[^][\s]+\]")
 _BARRED = re.compile(rf"<[|{_BAR}].+>|<.+[|{_BAR}]>")
-_SERVERS = {THINK, END_THINK, *RESULT_TAGS, *(marker for each in FORMATS for marker in each.markers)}
-_KEYS = {"type", "text", "id", "function", "name", "arguments", "description", "parameters"}  # the server's
+_MARKERS = {THINK, END_THINK, *RESULT_TAGS, *(marker for each in FORMATS for marker in each.markers)}
+_FIELD_NAMES = {"type", "text", "id", "function", "name", "arguments", "description", "parameters"}
 
 
 class Rendered(NamedTuple):
@@ -40,10 +40,10 @@ class Rendered(NamedTuple):
 
     @classmethod
     def of(cls, text: str, escaped: str) -> Rendered:
-        """A template that prints a list, or JSON in ASCII, has spelled the escapes out."""
+        """A template that prints a list, or JSON in ASCII, writes the escapes as `\\udb80`."""
         for escape in (AFTER_OPENER, BEFORE_CLOSER):
-            if (spelled := ascii(escape).strip("'")) not in text:
-                escaped = escaped.replace(spelled, escape)
+            if (written := ascii(escape).strip("'")) not in text:
+                escaped = escaped.replace(written, escape)
         return cls(text, escaped)
 
 
@@ -51,14 +51,14 @@ def unescape(text: str) -> str:
     return text.replace(AFTER_OPENER, "").replace(BEFORE_CLOSER, "")
 
 
-def is_control(token: Added, literals: str) -> bool:
+def is_control(token: AddedToken, literals: str) -> bool:
     """Many checkpoints leave turn markers unflagged, among added tokens that are words, spaces or HTML."""
     text = token.content
     if token.special:
         return bool(text.strip())
     if not any(map(str.isalpha, text)) or (text.strip()[0].isalnum() and not text.endswith(":")):
         return False
-    return text in literals or text in _SERVERS or _name(text) in ROLES or bool(_BARRED.fullmatch(text))
+    return text in literals or text in _MARKERS or _name(text) in ROLES or bool(_BARRED.fullmatch(text))
 
 
 class ControlTokens:
@@ -72,7 +72,7 @@ class ControlTokens:
         self._bare_starts = re.compile("|".join(map(_start_of, bare))) if bare else None
         # A template that writes '<' + key + '>' would make a control token of a name.
         self._names = {*map(_name, tokens)} - {""}
-        self._compared = {*literals, *_KEYS} - ROLES
+        self._compared = {*literals, *_FIELD_NAMES} - ROLES
         tags = {tag for literal in literals for tag in _TAG.findall(literal)}
         self._plain_tags = {tag for tag in tags if not any(tag in t or t in tag for t in tokens)}
 
@@ -111,8 +111,8 @@ class ControlTokens:
         return text
 
 
-def _is_bracket(letter: str) -> bool:
-    return letter in "<[]>" or not (letter.isascii() or letter.isalnum() or letter.isspace())
+def _is_bracket(char: str) -> bool:
+    return char in "<[]>" or not (char.isascii() or char.isalnum() or char.isspace())
 
 
 def _name(text: str) -> str:
@@ -120,7 +120,7 @@ def _name(text: str) -> str:
 
 
 def _alternatives(tokens: Iterable[str]) -> str:
-    """Longest first. They are grouped by first letter, so an escaped bracket costs one comparison."""
+    """Longest first. They are grouped by first character, so an escaped bracket costs one comparison."""
     ordered = sorted(tokens, key=lambda token: (token[0], -len(token)))
     groups = (
         f"{re.escape(first)}(?!{AFTER_OPENER})(?:{'|'.join(re.escape(token[1:]) for token in group)})"
@@ -130,6 +130,6 @@ def _alternatives(tokens: Iterable[str]) -> str:
 
 
 def _start_of(token: str) -> str:
-    """The first letter of a token with no bracket, such as "USER:", or of a part of it that ends a string."""
-    rest = "".join(rf"(?:{re.escape(letter)}|\s*+\Z)" for letter in token[1:])
+    """The first character of a token with no bracket, such as "USER:", or of its prefix at a string's end."""
+    rest = "".join(rf"(?:{re.escape(char)}|\s*+\Z)" for char in token[1:])
     return f"{re.escape(token[0])}(?={rest})"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from codecs import BOM_UTF8
 from collections.abc import Iterator, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,10 +13,11 @@ import tokenizers
 
 from .... import NybbleError
 from ....models.checkpoint.plain_file import read_plain
+from ....models.checkpoint.text_file import read_text
 from .bpe import Json
 from .from_byte_level import TIKTOKEN_LINE, from_tekken, from_tiktoken, from_vocab_and_merges
 from .from_sentencepiece import from_sentencepiece
-from .settings import Added, Id, TokenizerSettings
+from .settings import AddedToken, Id, TokenizerSettings
 
 FILES = ("tokenizer.json", "tokenizer.model", "tekken.json", "tiktoken.model", "vocab.json")  # best first
 MAX_JSON_BYTES, MAX_MODEL_BYTES = 256 << 20, 16 << 20
@@ -26,9 +26,8 @@ REMEDY = (
     "Copy tokenizer.json from the base model, or write it with transformers: "
     "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
 )
-_VERSIONED = re.compile(
-    r"tokenizer\.([0-5](?:\.\d{1,9})*)\.json"
-)  # for transformers of that version or later
+# For that version of transformers, or a later one.
+_VERSIONED = re.compile(r"tokenizer\.([0-5](?:\.\d{1,9})*)\.json")
 
 
 class _Model(msgspec.Struct):
@@ -37,7 +36,7 @@ class _Model(msgspec.Struct):
 
 class _File(msgspec.Struct):
     model: _Model
-    added_tokens: list[Added] = []
+    added_tokens: list[AddedToken] = []
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +44,7 @@ class LoadedTokenizer:
     tokenizer: tokenizers.Tokenizer
     tokens: Set[str]  # all of them
     gaps: set[int]  # ids that hold only a filler
-    added: dict[str, Added]  # by content
+    added: dict[str, AddedToken]  # by content
     special_tokens: dict[str, str]  # by name, with the defaults that the vocabulary has
 
 
@@ -58,14 +57,12 @@ def find_file(folder: Path, settings: TokenizerSettings) -> Path:
     raise NybbleError(f"{folder} has no {', '.join(FILES[:-1])} or vocab.json with merges.txt. {REMEDY}")
 
 
-def load(path: Path, settings: TokenizerSettings, rows: int) -> LoadedTokenizer:
-    """`rows` is how many tokens the model has room for."""
+def load(path: Path, settings: TokenizerSettings, vocab_size: int) -> LoadedTokenizer:
     native = path.name.startswith("tokenizer.") and path.suffix == ".json"
-    data = read_plain(path, MAX_JSON_BYTES) if native else msgspec.json.encode(convert(path, settings))
-    data = data.removeprefix(BOM_UTF8)
-    file = msgspec.json.decode(data, type=_File)
-    data, gaps = _fill_gaps(data, file)
-    tokenizer = tokenizers.Tokenizer.from_str(data.decode())
+    text = read_text(path, MAX_JSON_BYTES) if native else _as_json(convert(path, settings))
+    file = msgspec.json.decode(text, type=_File)
+    text, gaps = _fill_gaps(text, file)
+    tokenizer = tokenizers.Tokenizer.from_str(text)
     # Quantizing and training scripts leave these on in the file, and they would alter prompts silently.
     tokenizer.truncation = tokenizer.padding = None
 
@@ -80,28 +77,32 @@ def load(path: Path, settings: TokenizerSettings, rows: int) -> LoadedTokenizer:
     }
     for content in (*named.values(), *settings.extra_tokens):
         if content not in added and len(content) > 1:  # a padding token such as "!" is ordinary text as well
-            more.setdefault(content, Added(content, special=True))
+            more.setdefault(content, AddedToken(content, special=True))
     for content, token in more.items():
-        if content and (content in tokens or len(tokens) + len(gaps) < rows):
+        if content and (content in tokens or len(tokens) + len(gaps) < vocab_size):
             added[content] = token
             tokens.add(content)
     tokenizer.add_tokens([library_token(token) for content, token in more.items() if content in added])
     return LoadedTokenizer(tokenizer, tokens, gaps, added, named)
 
 
-def _fill_gaps(data: bytes, file: _File) -> tuple[bytes, set[int]]:
+def _fill_gaps(text: str, file: _File) -> tuple[str, set[int]]:
     """The library numbers a new token by counting the others, which after a gap gives an id in use."""
     ids = file.model.vocab
     if isinstance(ids, list) or len(ids) > max(ids.values(), default=-1):
-        return data, set()
-    whole = msgspec.json.decode(data)
+        return text, set()
+    whole = msgspec.json.decode(text)
     stated = msgspec.convert({t["content"]: t["id"] for t in whole.get("added_tokens", ())}, dict[str, Id])
     ids = stated | ids
     if (missing := max(ids.values()) + 1 - len(ids)) > MAX_GAPS:
         raise ValueError(f"it has no token for {missing} of its ids, expected at most {MAX_GAPS}")
     gaps = set(range(max(ids.values()))) - set(ids.values())
-    whole["model"]["vocab"] = ids | {f" gap {number}": number for number in gaps}  # no word is spelled so
-    return msgspec.json.encode(whole), gaps
+    whole["model"]["vocab"] = ids | {f" gap {number}": number for number in gaps}  # unlike any real token
+    return _as_json(whole), gaps
+
+
+def _as_json(value: Json) -> str:
+    return msgspec.json.encode(value).decode()
 
 
 def convert(path: Path, settings: TokenizerSettings) -> Json:
@@ -111,16 +112,17 @@ def convert(path: Path, settings: TokenizerSettings) -> Json:
     if path.name == "tekken.json":
         return from_tekken(path)
     data = read_plain(path, MAX_MODEL_BYTES)
-    return from_tiktoken(data, settings) if TIKTOKEN_LINE.match(data) else from_sentencepiece(data, settings)
+    text = data.decode("utf-8-sig", "replace")  # a tiktoken file is text, and a sentencepiece model is not
+    return from_tiktoken(text, settings) if TIKTOKEN_LINE.match(text) else from_sentencepiece(data, settings)
 
 
-def library_token(token: Added) -> tokenizers.AddedToken:
+def library_token(token: AddedToken) -> tokenizers.AddedToken:
     return tokenizers.AddedToken(**msgspec.structs.asdict(token))
 
 
 @contextmanager
-def blaming(path: Path) -> Iterator[None]:
-    """The library raises plain `Exception`, and where it panics, not even that."""
+def reading(path: Path) -> Iterator[None]:
+    """Names the file in any error. `tokenizers` raises a bare `Exception`, or a Rust panic."""
     try:
         yield
     except NybbleError:

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping
 import msgspec
 
 from .bpe import Json, bpe_tokenizer, splits
-from .sentencepiece_file import Kind, SentencePieceModel, parse_sentencepiece
-from .settings import Added, TokenizerSettings
+from .sentencepiece_file import PieceType, SentencePieceModel, parse_sentencepiece
+from .settings import AddedToken, TokenizerSettings
 
 
 def from_sentencepiece(data: bytes, settings: TokenizerSettings) -> Json:
@@ -21,21 +21,20 @@ def from_sentencepiece(data: bytes, settings: TokenizerSettings) -> Json:
             "it is ChatGLM2's or 3's, whose markers exist only in code: of chatglm, GLM-4 is served"
         )
     pieces = model.pieces
+    is_special = {PieceType.UNKNOWN: True, PieceType.CONTROL: True, PieceType.USER_DEFINED: False}
     added = {
-        number: Added(
-            piece.text, special=piece.kind != Kind.USER_DEFINED, normalized=piece.kind == Kind.USER_DEFINED
-        )
+        number: AddedToken(piece.text, special=special, normalized=not special)
         for number, piece in enumerate(pieces)
-        if piece.kind in (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
+        if (special := is_special.get(piece.type)) is not None
     } | {number: msgspec.structs.replace(token, normalized=False) for number, token in settings.added.items()}
-    unknown = next((n for n, piece in enumerate(pieces) if piece.kind == Kind.UNKNOWN), None)
+    unknown = next((n for n, piece in enumerate(pieces) if piece.type == PieceType.UNKNOWN), None)
     bos_id = None if settings.add_bos_token is False else model.bos_id
-    opening = [added[bos_id].content] if bos_id in added else []
+    prefix = [added[bos_id].content] if bos_id in added else []
     vocabulary = {piece.text: number for number, piece in enumerate(pieces) if number not in added}
     tokenizer = bpe_tokenizer(
         vocabulary,
         added,
-        opening,
+        prefix,
         merges=[] if model.unigram else _merges(model, vocabulary),
         byte_fallback=model.byte_fallback,
         unk_token=None if unknown is None else added[unknown].content,
@@ -45,20 +44,20 @@ def from_sentencepiece(data: bytes, settings: TokenizerSettings) -> Json:
         tokenizer["model"] = _unigram(model, added, unknown)
     dummy_prefix = model.dummy_prefix and settings.add_prefix_space is not False
     user_defined = [token.content for token in added.values() if token.normalized]
-    return tokenizer | _spaces(_cleaning(model), dummy_prefix, settings.legacy is not False, user_defined)
+    return tokenizer | _spaces(_normalizers(model), dummy_prefix, settings.legacy is not False, user_defined)
 
 
 def _merges(model: SentencePieceModel, vocabulary: Mapping[str, int]) -> list[tuple[str, str]]:
     scores = {
         text: model.pieces[number].score
         for text, number in vocabulary.items()
-        if model.pieces[number].kind == Kind.NORMAL
+        if model.pieces[number].type == PieceType.NORMAL
     }
     # Among equal scores the leftmost pair merges, so a run of spaces grows from its start.
     return sorted(splits(scores), key=lambda pair: (scores[pair[0] + pair[1]], *map(len, pair)), reverse=True)
 
 
-def _unigram(model: SentencePieceModel, added: Mapping[int, Added], unknown: int | None) -> Json:
+def _unigram(model: SentencePieceModel, added: Mapping[int, AddedToken], unknown: int | None) -> Json:
     """A piece's id is its place in the list, and added tokens take the next places."""
     count = len(model.pieces)
     later = sorted(number for number in added if number >= count)
@@ -70,12 +69,12 @@ def _unigram(model: SentencePieceModel, added: Mapping[int, Added], unknown: int
     return {"type": "Unigram", "vocab": scored, "unk_id": unknown, "byte_fallback": model.byte_fallback}
 
 
-def _cleaning(model: SentencePieceModel) -> list[Json]:
+def _normalizers(model: SentencePieceModel) -> list[Json]:
     stages: list[Json] = []
-    if model.character_map:
-        charsmap = base64.b64encode(model.character_map).decode()
+    if model.precompiled_charsmap:
+        charsmap = base64.b64encode(model.precompiled_charsmap).decode()
         stages.append({"type": "Precompiled", "precompiled_charsmap": charsmap})
-    if model.squeeze_spaces:
+    if model.remove_extra_whitespaces:
         stages += [_replace({"Regex": " {2,}"}, " "), _replace({"Regex": r"\A | \z"}, "")]
     return stages
 
@@ -94,9 +93,9 @@ def _spaces(cleaning: list[Json], dummy_prefix: bool, legacy: bool, user_defined
             "prepend_scheme": "first",
             "split": False,
         }
-    elif dummy_prefix and (spared := "|".join(map(re.escape, user_defined))):
-        # A user-defined piece is normalized before it is sought, and must not gain the space.
-        normalizers.append(_replace({"Regex": rf"\A(?!(?:{spared})?\z)"}, "▁"))
+    elif dummy_prefix and (exempt := "|".join(map(re.escape, user_defined))):
+        # A user-defined piece is normalized before it is matched, and must not gain the space.
+        normalizers.append(_replace({"Regex": rf"\A(?!(?:{exempt})?\z)"}, "▁"))
     elif dummy_prefix:
         normalizers.append({"type": "Prepend", "prepend": "▁"})
     return stages | {

@@ -28,7 +28,7 @@ _DEFAULT_TOKENS = {
 _Shape = TypeVar("_Shape")
 
 
-class Added(msgspec.Struct, frozen=True):
+class AddedToken(msgspec.Struct, frozen=True):
     """A token that is matched in the text before any merging."""
 
     content: str
@@ -44,7 +44,7 @@ class TokenizerSettings:
     family: str | None
     tokenizer_class: str | None
     versioned_files: list[str]  # that stand in for tokenizer.json
-    added: dict[int, Added]
+    added: dict[int, AddedToken]
     flagged_ids: set[int]  # of `added`, those whose flags are stated. added_tokens.json has none.
     special_tokens: dict[str, str]  # by the names that templates use: "bos_token", "image_token", ...
     default_tokens: dict[str, str]  # the class's, for names that no file has
@@ -52,7 +52,7 @@ class TokenizerSettings:
     control_tokens: list[str]  # that the checkpoint says only its template may write
     add_bos_token: bool | None  # None leaves it to the vocabulary's file
     add_prefix_space: bool | None
-    legacy: bool | None  # if false, the dummy space opens only the text, not each part after a marker
+    legacy: bool | None  # if false, the dummy prefix precedes only the text, not each part after a marker
     chat_template: str | None
     tool_use_template: str | None  # takes the conversations that have tools
 
@@ -63,13 +63,13 @@ class _NamedTemplate(msgspec.Struct):
 
 
 class _SpecialTokens(msgspec.Struct):
-    bos_token: str | Added | None = None
-    eos_token: str | Added | None = None
-    unk_token: str | Added | None = None
-    sep_token: str | Added | None = None
-    pad_token: str | Added | None = None
-    cls_token: str | Added | None = None
-    mask_token: str | Added | None = None
+    bos_token: str | AddedToken | None = None
+    eos_token: str | AddedToken | None = None
+    unk_token: str | AddedToken | None = None
+    sep_token: str | AddedToken | None = None
+    pad_token: str | AddedToken | None = None
+    cls_token: str | AddedToken | None = None
+    mask_token: str | AddedToken | None = None
 
 
 class _Config(_SpecialTokens):
@@ -77,8 +77,8 @@ class _Config(_SpecialTokens):
 
     tokenizer_class: str | None = None
     fast_tokenizer_files: list[str] | None = None
-    added_tokens_decoder: dict[Id, Added] | None = None
-    additional_special_tokens: list[str | Added] | None = None
+    added_tokens_decoder: dict[Id, AddedToken] | None = None
+    additional_special_tokens: list[str | AddedToken] | None = None
     extra_special_tokens: Any = None  # a list like the above, or tokens by name
     chat_control_tokens: list[str] | None = None
     add_bos_token: bool | None = None
@@ -98,7 +98,7 @@ def read_settings(folder: Path) -> TokenizerSettings:
 
     path, specials = folder / "added_tokens.json", {*named.values(), *extra}
     numbers = _convert(read_json(path) if path.exists() else {}, dict[str, Id], path)
-    added = {number: Added(content, special=content in specials) for content, number in numbers.items()}
+    added = {number: AddedToken(content, special=content in specials) for content, number in numbers.items()}
 
     family = _read_family(folder)
     tokenizer_class = (config.tokenizer_class or "").removesuffix("Fast") or CLASS_OF_FAMILY.get(family or "")
@@ -161,12 +161,12 @@ def _special_tokens(config: _Config, keys: dict[str, Any], folder: Path) -> tupl
     }
     more, path = config.extra_special_tokens or [], folder / "tokenizer_config.json"
     if isinstance(more, dict):
-        named, more = named | _convert(more, dict[str, str | Added | None], path), []
-    extra = _convert(more, list[str | Added], path) or config.additional_special_tokens or []
+        named, more = named | _convert(more, dict[str, str | AddedToken | None], path), []
+    extra = _convert(more, list[str | AddedToken], path) or config.additional_special_tokens or []
     return {name: _text(token) for name, token in named.items() if token}, list(map(_text, extra))
 
 
-def _text(token: str | Added) -> str:
+def _text(token: str | AddedToken) -> str:
     return token if isinstance(token, str) else token.content
 
 
@@ -180,7 +180,7 @@ def _read_family(folder: Path) -> str | None:
 
 
 def _read_config(path: Path) -> dict[str, Any]:
-    """Each of these files is optional. It is checked alone, so that a fault names the right one."""
+    """Each of these files is optional. It is checked alone, so that an error names the right one."""
     keys = read_json(path) if path.exists() else {}
     _convert(keys, _Config, path)
     return keys

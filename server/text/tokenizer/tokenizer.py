@@ -9,14 +9,15 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ..templates.builtin import OF_FAMILY, BuiltIn
+from ..templates.builtin import OF_FAMILY, BuiltInTemplate
 from ..templates.template import ChatTemplate, with_tool_use
 from .control_tokens import ControlTokens, Rendered, is_control, unescape
-from .files import LoadedTokenizer, blaming, find_file, library_token, load
-from .settings import Added, TokenizerSettings, read_settings
+from .files import LoadedTokenizer, find_file, library_token, load, reading
+from .settings import AddedToken, TokenizerSettings, read_settings
 from .vocabulary import read_vocabulary
 
-TRIAL = "a \u9f98\U000e0001\0"  # some files load, and then fail on a character that they have no token for
+# Some tokenizers load, and then fail on a character that they have no token for.
+RARE_TEXT = "a \u9f98\U000e0001\0"
 
 
 class Tokenizer:
@@ -27,10 +28,10 @@ class Tokenizer:
     ) -> None:
         """`vocab_size` and `stop_ids` are the model's config's. A `template` replaces the checkpoint's."""
         settings = read_settings(folder)
-        with blaming(path := find_file(folder, settings)):
+        with reading(path := find_file(folder, settings)):
             loaded = load(path, settings, vocab_size)
-        usual = _usual_chat(settings, loaded)
-        default = settings.chat_template or (usual.source if usual else None)
+        built_in = _family_template(settings, loaded)
+        default = settings.chat_template or (built_in.source if built_in else None)
         own = with_tool_use(default, settings.tool_use_template)
         self.template = ChatTemplate(source, loaded.special_tokens) if (source := template or own) else None
 
@@ -43,16 +44,16 @@ class Tokenizer:
             if token.content in settings.control_tokens or is_control(token, mentions)
         ]
         self.control = ControlTokens([token.content for token in control], literals)
-        with blaming(path):
+        with reading(path):
             self._compile(loaded, control, vocab_size)
-            self.encode(TRIAL)
-            self._opening = self._find_opening(settings, loaded.special_tokens.get("bos_token"))
-            if max(self._opening, default=0) >= vocab_size:
+            self.encode(RARE_TEXT)
+            self._prefix = self._find_prefix(settings, loaded.special_tokens.get("bos_token"))
+            if max(self._prefix, default=0) >= vocab_size:
                 raise ValueError(
-                    f"it opens a prompt with id {max(self._opening)}, and the model has {vocab_size}"
+                    f"it opens a prompt with id {max(self._prefix)}, and the model has {vocab_size}"
                 )
         own_stops = self._ids_of(
-            loaded.special_tokens.get("eos_token"), *(usual.end_of_turn if usual else ())
+            loaded.special_tokens.get("eos_token"), *(built_in.end_of_turn if built_in else ())
         )
         self.stop_ids = frozenset([*stop_ids, *(token for token in own_stops if token < vocab_size)])
 
@@ -72,17 +73,17 @@ class Tokenizer:
         return [each for token in ids for each in self._replacements.get(token, (token,))]
 
     def missing_opening(self, ids: list[int]) -> list[int]:
-        """What must go before a raw prompt: BOS or its like, unless the model has none or it is there."""
-        return [] if ids[: len(self._opening)] == self._opening else self._opening
+        """The prefix tokens, such as BOS, that a raw prompt needs and does not already start with."""
+        return [] if ids[: len(self._prefix)] == self._prefix else self._prefix
 
-    def _compile(self, loaded: LoadedTokenizer, control: list[Added], rows: int) -> None:
+    def _compile(self, loaded: LoadedTokenizer, control: list[AddedToken], vocab_size: int) -> None:
         """The library can be told to read all special tokens as text, but not only some of them.
 
         So each control token is made special, and gets an alias that is not and that no client can guess.
         """
         secret = secrets.token_hex(16)
         self._aliases = {token.content: f"<{secret}{number}>" for number, token in enumerate(control)}
-        aliases = [Added(self._aliases[t.content], lstrip=t.lstrip, rstrip=t.rstrip) for t in control]
+        aliases = [AddedToken(self._aliases[t.content], lstrip=t.lstrip, rstrip=t.rstrip) for t in control]
         flagged = [replace(token, special=True) for token in control if not token.special]
         loaded.tokenizer.add_tokens(list(map(library_token, [*flagged, *aliases])))
         self._compiled = loaded.tokenizer.compile()
@@ -90,30 +91,30 @@ class Tokenizer:
         ids = {token: n for token, n in self._compiled.get_vocab().items() if n not in loaded.gaps}
         alias_ids = {ids.pop(alias): [ids[token]] for token, alias in self._aliases.items()}
         self._control_of_id = {ids[token]: token for token in self._aliases}
-        self.vocabulary = read_vocabulary(ids, loaded.added, loaded.tokenizer.decoder, rows)
-        self._replacements = alias_ids | self._spellings()
+        self.vocabulary = read_vocabulary(ids, loaded.added, loaded.tokenizer.decoder, vocab_size)
+        self._replacements = alias_ids | self._byte_fallbacks()
 
-    def _spellings(self) -> dict[int, list[int]]:
+    def _byte_fallbacks(self) -> dict[int, list[int]]:
         """Byte by byte, for a vocabulary whose merges can make a control token out of text."""
         of_byte = {piece[0]: token for token, piece in enumerate(self.vocabulary.pieces) if len(piece) == 1}
-        unknown = self.encode(TRIAL)
+        unknown = self.encode(RARE_TEXT)
         return {
             token: [of_byte[byte] for byte in text.encode() if byte in of_byte]
             for token, text in self._control_of_id.items()
             if token not in unknown
         }
 
-    def _find_opening(self, settings: TokenizerSettings, bos_token: str | None) -> list[int]:
+    def _find_prefix(self, settings: TokenizerSettings, bos_token: str | None) -> list[int]:
         # Only what goes before a text. Some fine-tunes also append EOS, which suits training, not a prompt.
-        bare, framed = self.encode("a"), self._compiled.encode("a").ids
-        opening = framed[: framed.index(bare[0])] if bare else framed
+        bare, processed = self.encode("a"), self._compiled.encode("a").ids
+        prefix = processed[: processed.index(bare[0])] if bare else processed
         bos = self._ids_of(bos_token)
-        if settings.add_bos_token is False and opening == bos:
+        if settings.add_bos_token is False and prefix == bos:
             return []
-        return bos if settings.add_bos_token and not opening else opening
+        return bos if settings.add_bos_token and not prefix else prefix
 
     def _ids_of(self, *tokens: str | None) -> list[int]:
-        """Of those that the checkpoint has."""
+        """Tokens that the vocabulary lacks are skipped."""
         ids = (self._compiled.token_to_id(token) for token in tokens if token)
         return [token for token in ids if token is not None]
 
@@ -128,7 +129,7 @@ def _is_ordinary(prompt: Rendered, made: list[str], written: list[str]) -> bool:
     return all(prompt.text.count(token) == prompt.escaped.count(token) for token in set(made))
 
 
-def _usual_chat(settings: TokenizerSettings, loaded: LoadedTokenizer) -> BuiltIn | None:
+def _family_template(settings: TokenizerSettings, loaded: LoadedTokenizer) -> BuiltInTemplate | None:
     """The family's format, if this vocabulary has the tokens that end its turns."""
-    usual = OF_FAMILY.get(settings.family or "")
-    return usual if usual and all(token in loaded.tokens for token in usual.end_of_turn) else None
+    built_in = OF_FAMILY.get(settings.family or "")
+    return built_in if built_in and all(token in loaded.tokens for token in built_in.end_of_turn) else None

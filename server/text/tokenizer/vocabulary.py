@@ -1,6 +1,6 @@
 """The bytes that each token stands for.
 
-A token is not always whole characters, so text is put together from bytes. Models spell bytes in one of two
+A token is not always whole characters, so text is put together from bytes. Models encode bytes in one of two
 ways:
 
     byte-level     every byte is one printable character: " sky" is "Ġsky"       Llama 3, Qwen, GLM
@@ -16,11 +16,11 @@ from dataclasses import dataclass
 from tokenizers import decoders
 
 from .... import NybbleError
-from .settings import Added
+from .settings import AddedToken
 
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
-BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
+UNICODE_TO_BYTE = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + rank): byte for rank, byte in enumerate(_UNPRINTABLE)
 }
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -35,32 +35,32 @@ _SENTENCEPIECE_STAGES = (
 
 @dataclass(frozen=True, slots=True)
 class Vocabulary:
-    pieces: list[bytes]  # by id, for every row of the model; empty where the tokenizer has no token
+    pieces: list[bytes]  # by id, for the model's whole vocabulary; empty where the tokenizer has no token
     special_ids: frozenset[int]  # markers such as BOS, which an answer does not print
     known_tokens: int  # one more than the highest id that has a token
     dummy_space: bool  # encoding puts a space before a text, and decoding takes it off
 
 
 def read_vocabulary(
-    ids: Mapping[str, int], added: Mapping[str, Added], decoder: decoders.Decoder | None, rows: int
+    ids: Mapping[str, int], added: Mapping[str, AddedToken], decoder: decoders.Decoder | None, vocab_size: int
 ) -> Vocabulary:
     stages = _stages(decoder)
     if any(isinstance(stage, decoders.ByteLevel) for stage in stages):
-        spell = _byte_level_piece
+        to_bytes = _byte_level_piece
     elif stages and all(isinstance(stage, _SENTENCEPIECE_STAGES) for stage in stages):
-        spell = _sentencepiece_piece
+        to_bytes = _sentencepiece_piece
     else:
         raise NybbleError(
             f"tokenizer.json has the decoder {decoder!s:.300}; nybble reads byte-level and SentencePiece"
         )
 
-    pieces = [b""] * rows
+    pieces = [b""] * vocab_size
     known_tokens = 0
     for token, token_id in ids.items():
-        if token_id < rows:
-            # Added tokens are matched in raw text, so they are not spelled in the byte-level alphabet.
-            raw = token in added and (spell is _byte_level_piece or added[token].special)
-            pieces[token_id] = token.encode() if raw else spell(token)
+        if token_id < vocab_size:
+            # Added tokens are matched in raw text, so they are not written in the byte-level alphabet.
+            raw = token in added and (to_bytes is _byte_level_piece or added[token].special)
+            pieces[token_id] = token.encode() if raw else to_bytes(token)
             known_tokens = max(known_tokens, token_id + 1)
     special_ids = frozenset(ids[token.content] for token in added.values() if token.special)
     return Vocabulary(pieces, special_ids, known_tokens, any(map(_strips_first_space, stages)))
@@ -80,7 +80,7 @@ def _strips_first_space(stage: decoders.Decoder) -> bool:
 
 def _byte_level_piece(token: str) -> bytes:
     try:
-        return bytes([BYTE_OF_LETTER[letter] for letter in token])
+        return bytes([UNICODE_TO_BYTE[char] for char in token])
     except KeyError:  # written into the vocabulary by hand, as plain text
         return token.encode()
 

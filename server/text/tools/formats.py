@@ -1,4 +1,4 @@
-"""How each family of models writes a call of a tool. The parser, the grammar and the prompt all follow it."""
+"""How each family of models writes a tool call. The parser, the grammar and the prompt all follow it."""
 
 from __future__ import annotations
 
@@ -73,11 +73,11 @@ def choose_format(template: str, pieces: Container[bytes]) -> ToolFormat:
         return INTERNLM
     if "<|observation|>" in template or b"<|observation|>" in pieces:
         return GLM4
-    return QWEN  # the one that most other models have met
+    return QWEN  # the one that other models most likely saw in training
 
 
 def words(text: str) -> list[str]:
-    """Its markers and other characters, between which models vary the white space."""
+    """Its markers and other characters, between which models vary the whitespace."""
     return re.findall(rf"{MARKER.pattern}|\S", text)
 
 

@@ -21,10 +21,10 @@ class Call(NamedTuple):
 
 
 class MessageParser:
-    """The result does not depend on how the text is cut.
+    """The result does not depend on how the text is chunked.
 
     A call is held until it is whole, because text that turns out not to be one must come out as content.
-    Nothing is dropped but the markers of a thought or a call, and the white space beside them.
+    Nothing is dropped but the markers of reasoning or a call, and the whitespace beside them.
     """
 
     def __init__(self, thinking: Thinking, use: ToolUse | None) -> None:
@@ -51,7 +51,7 @@ class MessageParser:
     def _message(self, thinking: Thinking, use: ToolUse | None) -> Reading[None]:
         scanner = self._scanner
         if thinking == "begun" or (thinking == "maybe" and (yield from scanner.spaced([THINK]))):
-            yield from self._thought()
+            yield from self._read_reasoning()
         scanner.put_back()
         if use:
             opening = words(use.format.opening)
@@ -64,7 +64,7 @@ class MessageParser:
     def _content_until(self, marker: str) -> Reading[bool]:
         return self._scanner.pass_until(marker, self._content.append)
 
-    def _thought(self) -> Reading[None]:
+    def _read_reasoning(self) -> Reading[None]:
         scanner = self._scanner
         yield from scanner.spaces()
         scanner.take()

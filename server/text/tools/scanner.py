@@ -14,7 +14,7 @@ _BETWEEN_STRINGS = re.compile(r'[^"{}<]*')  # JSON has no "<" there: a closing t
 
 
 class Scanner:
-    """What each method returns depends on the whole text alone, and never on how it was cut.
+    """What each method returns depends on the whole text alone, and never on how it was chunked.
 
     Text that has been read is held until the parser takes it or puts it back.
     """
@@ -48,7 +48,7 @@ class Scanner:
             yield
 
     def spaced(self, words: Iterable[str]) -> Reading[bool]:
-        """Read all the words in order, with any white space before each."""
+        """Read all the words in order, with any whitespace before each."""
         for word in words:
             yield from self.spaces()
             if not (yield from self.word(word)):
@@ -65,23 +65,23 @@ class Scanner:
         return text
 
     def json_object(self) -> Reading[str | None]:
-        """Read from a brace to its partner. Whether that is valid JSON is left to a decoder."""
+        """Read from a brace to the matching one. Whether that is valid JSON is left to a decoder."""
         first, depth, quoted = len(self._held), 0, False
         if not (yield from self.word("{")):
             return None
-        at = 0  # text that was put back is all there at once, and to advance at each mark would copy the rest
+        at = 0  # text that was put back arrives at once, and advancing at each delimiter would copy the rest
         while depth >= 0:
             plain = (_IN_STRING if quoted else _BETWEEN_STRINGS).match(self.unread, at)
             at = plain.end() if plain else at
-            mark = self.unread[at : at + 1]
-            if mark in ('"', "{", "}"):
+            delimiter = self.unread[at : at + 1]
+            if delimiter in ('"', "{", "}"):
                 at += 1
-                quoted ^= mark == '"'
-                depth += (mark == "{") - (mark == "}")
+                quoted ^= delimiter == '"'
+                depth += (delimiter == "{") - (delimiter == "}")
                 continue
             self._advance(at)
             at = 0
-            if mark == "<" or self.ended:
+            if delimiter == "<" or self.ended:
                 return None
             yield  # nothing is left, or half of an escape
         self._advance(at)

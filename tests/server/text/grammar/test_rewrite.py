@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 
 from nybble.server.text.grammar.lark import json_constraint
-from nybble.server.text.grammar.trial import Trial
+from nybble.server.text.grammar.trial import ConstraintCompiler
 
 END = 256
 DRAFT4, DRAFT7 = (f"http://json-schema.org/draft-0{n}/schema#" for n in (4, 7))
@@ -36,15 +36,15 @@ NAMED_STRINGS = {"type": "object", "additionalProperties": STRING, "propertyName
 
 
 @pytest.fixture(scope="module")
-def trial():
-    return Trial()
+def compiler():
+    return ConstraintCompiler()
 
 
-def compiled(trial, schema):
+def compiled(compiler, schema):
     """A matcher of bytes, or the reason for a refusal."""
     expression = json_constraint(schema).expression
-    verdict = trial.verdict([expression])
-    return verdict.fault or trial._matcher(verdict.rewritten.get(0, expression))
+    result = compiler.compile([expression])
+    return result.error or compiler._matcher(result.rewritten.get(0, expression))
 
 
 def allows(matcher, value):
@@ -54,7 +54,7 @@ def allows(matcher, value):
     return any(copy.consume_tokens(text) and copy.is_accepting() for copy, text in copies)
 
 
-def babble(matcher, rng):
+def random_value(matcher, rng):
     matcher, said = matcher.deep_copy(), b""
     while True:
         allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
@@ -139,13 +139,13 @@ SCHEMAS = {
 
 
 @pytest.mark.parametrize("name", SCHEMAS)
-def test_the_grammar_allows_just_what_the_schema_does(trial, name):
-    matcher, oracle = compiled(trial, SCHEMAS[name]), validator(SCHEMAS[name])
+def test_the_grammar_allows_just_what_the_schema_does(compiler, name):
+    matcher, oracle = compiled(compiler, SCHEMAS[name]), validator(SCHEMAS[name])
     assert not isinstance(matcher, str), matcher
     fitting = list(filter(oracle.is_valid, VALUES))
     assert [value for value in VALUES if allows(matcher, value)] == fitting != []
     for seed in range(10):
-        oracle.validate(babble(matcher, random.Random(seed)))
+        oracle.validate(random_value(matcher, random.Random(seed)))
 
 
 def random_schema(rng, depth):
@@ -178,7 +178,7 @@ def random_schema(rng, depth):
     return {name: make() for name, make in chosen}
 
 
-def test_no_random_schema_is_weakened(trial):
+def test_no_random_schema_is_weakened(compiler):
     accepted = fitting = allowed = 0
     for seed in range(60):
         rng = random.Random(seed)
@@ -186,7 +186,7 @@ def test_no_random_schema_is_weakened(trial):
             rng.choice(["not", "if"]): random_schema(rng, 2),
             "then": random_schema(rng, 1),
         }
-        if isinstance(matcher := compiled(trial, schema), str):
+        if isinstance(matcher := compiled(compiler, schema), str):
             continue
         accepted += 1
         oracle = validator(schema)
@@ -197,8 +197,8 @@ def test_no_random_schema_is_weakened(trial):
     assert accepted > 30 and allowed > 0.85 * fitting  # the rest differ by a property that is not declared
 
 
-def test_a_known_format_is_still_enforced_beside_an_unknown_one(trial):
-    matcher = compiled(trial, closed("ab", a={"format": "date"}, b={"format": "colour"}))
+def test_a_known_format_is_still_enforced_beside_an_unknown_one(compiler):
+    matcher = compiled(compiler, closed("ab", a={"format": "date"}, b={"format": "colour"}))
     assert allows(matcher, {"a": "2024-02-29", "b": "red"}) and not allows(matcher, {"a": "soon", "b": "red"})
 
 
@@ -219,5 +219,5 @@ def test_a_known_format_is_still_enforced_beside_an_unknown_one(trial):
         ({"dependentRequired": {f"a{n}": [f"b{n}"] for n in range(13)}}, "over 4096 cases"),
     ],
 )
-def test_a_refusal_gives_its_cause(trial, schema, words):
-    assert words in compiled(trial, schema)
+def test_a_refusal_gives_its_cause(compiler, schema, words):
+    assert words in compiled(compiler, schema)

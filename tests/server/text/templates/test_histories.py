@@ -75,5 +75,5 @@ def test_a_template_that_writes_calls_only_when_given_tools(prompt):
 
 
 @pytest.mark.parametrize("field", ["reasoning_content", "reasoning", "thinking"])
-def test_each_name_of_an_earlier_thought(prompt, field):
+def test_each_name_of_earlier_reasoning(prompt, field):
     assert prompt("{{ messages[0].reasoning_content }}", [turn("assistant", **{field: "Hm"})]) == "Hm"

@@ -83,7 +83,7 @@ def test_every_string_of_a_request_stays_text(load_chat, template):
         assert prompt(model, *place(typed)) == plain.replace("§", typed), name
 
 
-def test_an_earlier_answer_keeps_its_thought_and_its_call_but_makes_no_turn(load_chat):
+def test_an_earlier_answer_keeps_its_reasoning_and_its_call_but_makes_no_turn(load_chat):
     model, kept = load_chat(EVERYTHING), TAGS[:4]
     wanted = "".join(token(marker) if marker in kept else marker for marker in MARKERS)
     for field in ("content", "reasoning_content"):
