@@ -35,11 +35,11 @@ ON_A_CARD := $(if $(CUDA),$(VENV)/has-$(subst cuda,cublas,$(CUDA)) $(filter $(VE
 gpu-check: $(VENV)/has-$(COMPILER) $(VENV)/has-plot $(ON_A_CARD)
 	$(if $(CUDA),NYBBLE_PEER_PYTHON=$(PEERS)) $(VENV)/bin/nybble gpu-check $(ARGS)
 
-# As root, with debootstrap, bubblewrap, Compose and npx. ARGS=cpu replays one variant.
+# As root, with Buildah, bubblewrap, Compose and npx. ARGS=cpu builds one variant.
 deploy-check: $(VENV)/has-base
 	$(VENV)/bin/pip install --quiet kubernetes-validate
 	PATH="$(abspath $(VENV))/bin:$$PATH" deploy/check/validate.sh
-	$(VENV)/bin/python deploy/check/replay.py $(ARGS)
+	$(VENV)/bin/python deploy/check/image.py $(ARGS)
 
 # From 2.11, torch's default wheel needs the driver for CUDA 13.
 $(VENV)/peers/bin/python: | $(VENV)/bin/pip

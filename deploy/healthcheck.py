@@ -4,7 +4,7 @@ import http.client
 import os
 import sys
 
-SECONDS = 8  # less than the HEALTHCHECK's timeout, so that a hang is reported in words
+SECONDS = 8  # less than the HEALTHCHECK's timeout, so that a hang gets a message
 
 
 def setting(name: str) -> str:

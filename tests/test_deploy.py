@@ -1,7 +1,9 @@
 """The deployment files against the server and each other. `make deploy-check` builds and validates them."""
 
+import os
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 import threading
@@ -124,7 +126,9 @@ def test_the_build_arguments_choose_extras():
 
 
 def test_a_build_is_sent_every_source_and_no_secret(tmp_path):
-    context_files = runpy.run_path(DEPLOY / "check/dockerfile.py")["context_files"]
+    if not shutil.which("buildah") or os.geteuid():
+        pytest.skip("this needs Buildah, and root")
+    context, output = tmp_path / "context", tmp_path / "output"
     sent = ["pyproject.toml", "models/formats/awq.py", "server/page/chat.js", "bake/config.json"]
     kept = [
         ".env",
@@ -134,10 +138,16 @@ def test_a_build_is_sent_every_source_and_no_secret(tmp_path):
         "bake/a.safetensors",
     ]
     for name in (*sent, *kept):
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).touch()
-    (tmp_path / ".dockerignore").write_text((ROOT / ".dockerignore").read_text())
-    assert list(map(str, context_files(tmp_path))) == sorted(sent)
+        (context / name).parent.mkdir(parents=True, exist_ok=True)
+        (context / name).touch()
+    (context / ".dockerignore").write_text((ROOT / ".dockerignore").read_text())
+    (context / "Dockerfile").write_text("FROM scratch\nCOPY . /\n")
+    buildah = ["buildah", "--storage-driver=vfs", f"--root={tmp_path}/storage"]
+    subprocess.run([*buildah, "build", "--isolation=chroot", f"--output={output}", context], check=True)
+    assert {str(path.relative_to(output)) for path in output.rglob("*") if path.is_file()} == set(sent)
+
+
+def test_every_source_folder_is_allowed_into_a_build():
     for folder in re.findall(
         r'^"nybble[.\w]*" = "(\w+)', (ROOT / "pyproject.toml").read_text(), re.MULTILINE
     ):

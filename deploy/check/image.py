@@ -1,151 +1,198 @@
-"""Builds and runs the Dockerfile with no container engine: each stage is a folder, entered with bubblewrap.
+"""Builds each variant of the image with Buildah, measures it, and serves from it. See docs/deploy.md.
 
-The base image is not pulled. Its stand-in is the same release of Debian, with Debian's build of that Python.
+It needs root, Buildah and bubblewrap, but no container engine. bubblewrap runs the server because Buildah's
+chroot isolation has no read-only root, and no PID or network namespace.
 """
 
 from __future__ import annotations
 
+import ctypes
 import json
 import os
 import re
 import shutil
+import signal
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from dockerfile import Instruction, context_files, instructions
+import click
 
-BASE_PATH = "/usr/local/bin:/usr/local/sbin:/usr/sbin:/usr/bin:/sbin:/bin"
-# A build reaches the package index and the hub as this machine does.
-NETWORK_FILES = ("/etc/resolv.conf", "/etc/hosts", "/etc/ssl/certs/ca-certificates.crt")
-NETWORK_VARIABLES = re.compile(
-    r"(https?|no)_proxy|PIP_(INDEX_URL|CERT)|SSL_CERT_FILE|HF_(ENDPOINT|HUB_DISABLE_XET)", re.IGNORECASE
-)
+CHECKOUT = Path(__file__).resolve().parents[2]
+BASE = re.findall(r"ARG BASE=(\S+)", (CHECKOUT / "Dockerfile").read_text("utf-8"))[0]
+MAX_MB = {"cpu": 250, "cuda12": 1400, "cuda13": 1400}  # on top of the base
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VARIABLES = (f"NYBBLE_SERVE_MODEL={MODEL}", "NYBBLE_SERVE_DEVICE=cpu", "HF_HUB_OFFLINE=1")
+# The download reaches the hub as this machine does.
+NETWORK_FILES = ("/etc/resolv.conf", "/etc/ssl/certs/ca-certificates.crt")
+NETWORK_VARIABLES = re.compile(r"(?i)(https?|no)_proxy|SSL_CERT_FILE|HF_(ENDPOINT|HUB_DISABLE_XET)")
+DOWNLOAD = f"from nybble.models.checkpoint.source import resolve_model; resolve_model({MODEL!r})"
+LOAD_CUDA = """
+from nybble.gpu.cuda import cublas, nccl, nvrtc
+print("NVRTC", nvrtc.version(), "NCCL", nccl.load_nccl().get_version())
+print("cuBLAS", cublas.installed() and bool(cublas.load()))
+"""
 
 
 @dataclass
-class Image:
+class Container:
     root: Path
-    base_bytes: int
-    environment: dict[str, str] = field(default_factory=lambda: {"PATH": BASE_PATH})
-    workdir: str = "/"
-    user: str = "0:0"
-    settings: dict[str, str] = field(default_factory=dict)  # the instructions that matter only to a run
+    volume: Path
+    config: dict[str, Any]  # the image's
 
-    def path(self, inside: str) -> Path:
-        return self.root / str(Path(self.workdir, inside)).lstrip("/")
-
-    def command(self, verb: str) -> list[str]:
-        return list(json.loads(self.settings[verb].removeprefix("CMD")))
-
-    def sandbox(self, options: Sequence[str | Path], variables: Mapping[str, str]) -> list[str | Path]:
-        """The words before a command that is to run as the image's user. `options` start with the root."""
-        settings = [
-            word for pair in (self.environment | dict(variables)).items() for word in ("--setenv", *pair)
-        ]
+    def command(self, *words: str, options: tuple[str, ...] = ()) -> list[str | Path]:
+        """As `docker run --read-only` would run it, with no writable /tmp. NAME=VALUE words may lead."""
+        user, group = self.config["User"].split(":")
         return [
-            *("bwrap", *options, "--dev", "/dev", "--proc", "/proc", "--chdir", self.workdir),
-            *("--unshare-pid", "--unshare-ipc", "--die-with-parent", "--clearenv", *settings),
-            *self.as_user(),
+            *("bwrap", "--ro-bind", self.root, "/", "--bind", self.volume, "/data", *options),
+            *("--dev", "/dev", "--proc", "/proc", "--chdir", self.config["WorkingDir"], "--unshare-pid"),
+            *("setpriv", "--reuid", user, "--regid", group, "--clear-groups", "--no-new-privs"),
+            *("env", "-i", *self.config["Env"], *VARIABLES, *words),
         ]
 
-    def run(self, options: Sequence[str | Path], variables: Mapping[str, str], *command: str) -> None:
-        """To its end, with this machine's network."""
-        lent = [word for file in NETWORK_FILES for word in ("--ro-bind", file, file)]
-        network = {name: value for name, value in os.environ.items() if NETWORK_VARIABLES.fullmatch(name)}
-        subprocess.run([*self.sandbox([*options, *lent], {**network, **variables}), *command], check=True)
-
-    def as_user(self) -> list[str]:
-        user, group = self.user.split(":")
-        return ["setpriv", "--reuid", user, "--regid", group, "--clear-groups", "--no-new-privs"]
-
-
-def size_of(folder: Path) -> int:
-    """The sum of the files' lengths."""
-    return sum(Path(place, name).lstat().st_size for place, _, names in os.walk(folder) for name in names)
-
-
-def stand_in(name: str, scratch: Path) -> Path:
-    if not (tag := re.fullmatch(r"python:(\d+\.\d+)-slim-(\w+)", name)):
-        raise ValueError(f"there is no stand-in for the image {name}")
-    python, root = f"python{tag[1]}", scratch / name.replace(":", "-")
-    if not (root / "usr/local/bin/python").is_symlink():
-        packages = f"--include=ca-certificates,netbase,tzdata,{python}-venv"
-        subprocess.run(["debootstrap", "--variant=minbase", packages, tag[2], root], check=True)
-        # The official image has neither bytecode nor what apt downloaded, and its Debian has no documents.
-        for pattern in ("usr/lib/**/__pycache__", "var/cache/apt", "var/lib/apt/lists", "usr/share/doc"):
-            for folder in list(root.glob(pattern)):
-                shutil.rmtree(folder)
-        (root / "usr/local/bin/python").symlink_to(f"/usr/bin/{python}")
-    return root
-
-
-class Build:
-    def __init__(self, checkout: Path, scratch: Path, given: Mapping[str, str]) -> None:
-        self._checkout, self._scratch, self._given = checkout, scratch, given
-        self._arguments: dict[str, str] = {}  # the ARGs in scope
-        self._shared: dict[str, str] = {}  # those before the first FROM
-        self._stages: dict[str, Image] = {}
+    def run(self, *words: str) -> int:
+        return subprocess.call(self.command(*words))
 
     @contextmanager
-    def image(self) -> Iterator[Image]:
+    def serving(self) -> Iterator[tuple[subprocess.Popen[bytes], int]]:
+        """Runs the entry point as process 1, and yields its id here. We join its loopback-only network."""
+        reader, writer = os.pipe()
+        options = ("--unshare-net", "--as-pid-1", "--info-fd", str(writer))
+        command = self.command(*self.config["Entrypoint"], *self.config["Cmd"], options=options)
+        with subprocess.Popen(command, pass_fds=[writer]) as sandbox, os.fdopen(reader) as info:
+            os.close(writer)
+            pid = json.load(info)["child-pid"]
+            try:
+                with network_of(pid):
+                    yield sandbox, pid
+            finally:
+                if sandbox.poll() is None:
+                    os.kill(pid, signal.SIGKILL)
+
+
+@contextmanager
+def network_of(pid: int) -> Iterator[None]:
+    setns = ctypes.CDLL(None).setns  # `os` has it only from Python 3.12
+    with Path("/proc/self/ns/net").open() as ours, Path(f"/proc/{pid}/ns/net").open() as theirs:
+        if setns(theirs.fileno(), 0):
+            sys.exit("cannot join the container's network")
         try:
-            for step in instructions(self._checkout / "Dockerfile"):
-                print(f"-- {step.verb} {' '.join(step.text.split())[:100]}", flush=True)
-                self._follow(step)
-            yield self._last
+            yield
         finally:
-            for stage in self._stages.values():
-                shutil.rmtree(stage.root)
+            setns(ours.fileno(), 0)
 
-    @property
-    def _last(self) -> Image:
-        return next(reversed(self._stages.values()))
 
-    def _follow(self, step: Instruction) -> None:
-        match step.verb, list(step.flags):
-            case "ARG", []:
-                name, _, default = step.words({})[0].partition("=")
-                (self._arguments if self._stages else self._shared)[name] = self._given.get(name, default)
-            case "FROM", []:
-                self._begin(*step.words(self._shared)[::2])
-            case "ENV", []:
-                self._last.environment.update(word.partition("=")[::2] for word in self._words(step))
-            case "WORKDIR", []:
-                (self._last.workdir,) = self._words(step)
-                self._last.path(".").mkdir(parents=True, exist_ok=True)
-            case "USER", []:
-                (self._last.user,) = self._words(step)
-            case "COPY", [] | ["from"]:
-                self._copy(step.flags.get("from"), *self._words(step))
-            case "RUN", [] | ["mount"] if step.flags.get("mount", "type=secret").startswith("type=secret"):
-                # A secret that is not given is absent.
-                variables = {"HOME": "/root", **self._arguments}
-                self._last.run(["--bind", self._last.root, "/"], variables, "/bin/sh", "-c", step.text)
-            case "VOLUME" | "EXPOSE" | "HEALTHCHECK" | "ENTRYPOINT" | "CMD", _:
-                self._last.settings[step.verb] = step.text
-            case _:
-                raise ValueError(f"cannot replay {step}")
+def require(holds: object, claim: str) -> None:
+    if not holds:
+        sys.exit(f"FAILED: {claim}")
+    click.echo(f"ok: {claim}")
 
-    def _words(self, step: Instruction) -> list[str]:
-        return step.words(self._arguments | self._last.environment)
 
-    def _begin(self, base: str, name: str = "last") -> None:
-        root = self._scratch / f"stage-{name}"
-        subprocess.run(["cp", "-aT", stand_in(base, self._scratch), root], check=True)
-        self._stages[name], self._arguments = Image(root, size_of(root)), {}
+def fill_volume(container: Container) -> None:
+    """A new volume starts as a copy of the image's folder. The image then downloads the model into it."""
+    subprocess.run(["cp", "-aT", container.root / "data", container.volume], check=True)
+    mounts = tuple(word for file in NETWORK_FILES for word in ("--ro-bind", file, file))
+    variables = [f"{name}={value}" for name, value in os.environ.items() if NETWORK_VARIABLES.fullmatch(name)]
+    command = container.command("HF_HUB_OFFLINE=0", *variables, "python", "-c", DOWNLOAD, options=mounts)
+    require(subprocess.call(command) == 0, "it downloads a model into the volume")
 
-    def _copy(self, stage: str | None, source: str, destination: str) -> None:
-        target = self._last.path(destination)
-        if stage:
-            subprocess.run(["cp", "-aT", self._stages[stage].path(source), target], check=True)
-            return
-        files = [file for file in context_files(self._checkout) if file.is_relative_to(source)]
-        if not files:
-            raise ValueError(f"{source} is missing, or .dockerignore leaves it out")
-        for file in files:
-            copy = target / file.relative_to(source)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(self._checkout / file, copy)
+
+def request(path: str, **body: object) -> Any:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    return direct.open(f"http://127.0.0.1:23333{path}", json.dumps(body).encode() if body else None, 120)
+
+
+def first_token(sandbox: subprocess.Popen[bytes]) -> str:
+    deadline = time.monotonic() + 120
+    while sandbox.poll() is None and time.monotonic() < deadline:
+        with suppress(OSError), request("/ready"):
+            reply = request("/v1/completions", prompt="The capital of France is", max_tokens=1, temperature=0)
+            return str(json.load(reply)["choices"][0]["text"])
+        time.sleep(0.02)
+    sys.exit("FAILED: the server gave no answer")
+
+
+def check_serving(container: Container) -> float:
+    """Returns the seconds from the command to the first token."""
+    health_check, started = container.config["Healthcheck"]["Test"][1:], time.monotonic()
+    with container.serving() as (sandbox, pid):
+        text, seconds = first_token(sandbox), time.monotonic() - started
+        require(text == " Paris", f"the capital of France is{text}")
+        status = Path(f"/proc/{pid}/status").read_text()
+        require(re.search(r"(?s)Uid:(\t[1-9]\d*){4}\n.*CapEff:\t0+\n", status), "it runs with no privileges")
+        maps = "".join(path.read_text() for path in Path(f"/proc/{pid}/root/proc").glob("[0-9]*/maps"))
+        require("/opt/nybble/kernels/cpu-" in maps, "it has loaded the image's own vector kernels")
+        require(container.run(*health_check) == 0, "the health check passes")
+        require(container.run("NYBBLE_SERVE_PORT=1", *health_check) == 1, "and fails with no server")
+        with request("/v1/completions", prompt="1", max_tokens=100, ignore_eos=True, stream=True) as stream:
+            stream.readline()
+            os.kill(pid, signal.SIGTERM)
+            require(re.search(rb'"finish_reason": ?"length"', stream.read()), "a stream outlasts SIGTERM")
+        require(sandbox.wait(40) == 0, "process 1 then exits with status 0")
+    return seconds
+
+
+def check_cuda(container: Container) -> None:
+    status = container.run("CUPY_CACHE_DIR=/data/cache/cupy", "python", "-c", LOAD_CUDA)
+    require(status == 0, "the CUDA libraries load")
+    for arch, baked in (("sm_90", True), ("sm_80", False)):
+        status = container.run("nybble", "compile", MODEL, "--arch", arch, "--output", "/data/out")
+        built = any(container.volume.glob("cache/kernels/*.cubin"))
+        require(not status and built != baked, f"{arch} is {'in the image' if baked else 'built on demand'}")
+
+
+def megabytes(root: Path) -> float:
+    files = (Path(folder, name) for folder, _, names in os.walk(root) for name in names)
+    return sum(file.lstat().st_size for file in files) / 1e6
+
+
+def check(variant: str, extras: str, base: str, runs: int, scratch: Path) -> str:
+    buildah: list[str | Path] = ["buildah", "--storage-driver=vfs", "--root", scratch / "storage"]
+
+    def ask(*words: str) -> str:
+        return subprocess.check_output([*buildah, *words], text=True).strip()
+
+    baked = "" if variant == "cpu" else f"{MODEL} --arch sm_90"
+    arguments = {"BASE": base, "VARIANT": variant, "EXTRAS": extras, "COMPILE": baked}
+    flags = [f"--build-arg={name}={value}" for name, value in arguments.items()]
+    # The OCI format has no HEALTHCHECK.
+    build = ["build", "--isolation=chroot", "--format=docker", "--tag=nybble", *flags, str(CHECKOUT)]
+    subprocess.run([*buildah, *build], check=True)
+    name = ask("from", "localhost/nybble")
+    config = json.loads(ask("inspect", name))["Docker"]["config"]
+    container = Container(Path(ask("mount", name)), scratch / "volume", config)
+
+    base_mb = megabytes(Path(ask("mount", ask("from", base))))
+    added_mb = megabytes(container.root) - base_mb
+    require(extras or added_mb <= MAX_MB[variant], f"{added_mb:.0f} MB are added to the base")
+    fill_volume(container)
+    lookup = "for name in c++ g++ clang++; do command -v $name && exit 1; done; exit 0"
+    require(container.run("sh", "-c", lookup) == 0, "it has no C++ compiler")
+    seconds = ", ".join(f"{check_serving(container):.2f}" for _ in range(runs))
+    if variant != "cpu":
+        check_cuda(container)
+    return f"{variant}: {added_mb:.0f} MB over a base of {base_mb:.0f} MB; first token after {seconds} s"
+
+
+@click.command(help=__doc__)
+@click.argument("variants", nargs=-1, type=click.Choice(list(MAX_MB)))
+@click.option("--extras", default="", help="The build argument EXTRAS. Sizes then have no limit.")
+@click.option("--base", default=BASE, help="The build argument BASE. With no registry: oci-archive:FILE.")
+@click.option("--runs", type=click.IntRange(1), default=3, help="Starts of each variant.")
+def main(variants: tuple[str, ...], extras: str, base: str, runs: int) -> None:
+    if os.geteuid() or not all(map(shutil.which, ("buildah", "bwrap"))):
+        sys.exit("This needs root, and: apt install buildah bubblewrap")
+    for variant in variants or MAX_MB:
+        with tempfile.TemporaryDirectory() as scratch:
+            click.echo(check(variant, extras, base, runs, Path(scratch)))
+
+
+if __name__ == "__main__":
+    main()
