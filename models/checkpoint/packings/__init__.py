@@ -1,1 +1,1 @@
-"""One reader for each way of storing a matrix, into the types of gpu/weights.py."""
+"""One reader for each way of storing a matrix, into the types of gpu/formats/."""

@@ -21,7 +21,7 @@ from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.formats.dense import DENSE
 from nybble.gpu.selfcheck.kernels import check_matmuls
 from support.devices import CAPACITY
-from support.matmuls import G128, check, make_weight
+from support.matmuls import G32, G128, check, make_weight
 
 STREAM, HANDLE = 0x7F00_0000_1000, 0x7F00_0000_2000  # too wide for an int
 TYPES = {0: np.float32, 2: np.float16, 14: ml_dtypes.bfloat16}
@@ -108,7 +108,7 @@ def open_with(monkeypatch):
 
 @pytest.mark.parametrize(
     ("format", "dtype", "inputs", "bias"),
-    [(128, np.float16, 640, False), (32, ml_dtypes.bfloat16, 224, False), (0, np.float16, 328, True)],
+    [(G128, np.float16, 640, False), (G32, ml_dtypes.bfloat16, 224, False), (DENSE, np.float16, 328, True)],
 )
 def test_every_epilogue_over_ragged_slabs(open_with, format, dtype, inputs, bias):
     rng, driver = np.random.default_rng(0), WithCublas()
@@ -125,21 +125,21 @@ def test_every_epilogue_over_ragged_slabs(open_with, format, dtype, inputs, bias
 
 def test_an_encoder_does_without_it(open_with):
     rng, driver = np.random.default_rng(0), WithCublas()
-    device, (weight, exact) = open_with(driver, 0), make_weight(rng, 64, 72, DENSE)
+    device, (weight, exact) = open_with(driver, DENSE), make_weight(rng, 64, 72, DENSE)
     check(device, rng, device.load_matrix([weight], of_encoder=True), exact, 32, Epilogue.FLOAT)
     assert driver.products == 0
 
 
 def test_an_odd_vocabulary(open_with):
     rng, driver = np.random.default_rng(0), WithCublas()
-    device, (weight, exact) = open_with(driver, 0), make_weight(rng, 257, 72, DENSE, bias=False)
+    device, (weight, exact) = open_with(driver, DENSE), make_weight(rng, 257, 72, DENSE, bias=False)
     check(device, rng, device.load_matrix([weight]), exact, 20, Epilogue.FLOAT)
     assert driver.products == 2
 
 
 @pytest.mark.parametrize("error", [1.0, 1.1])
 def test_the_self_check_covers_it_and_falls_back(open_with, caplog, error):
-    rng, device = np.random.default_rng(0), open_with(WithCublas(error), 128)
+    rng, device = np.random.default_rng(0), open_with(WithCublas(error), G128)
     weight, exact = make_weight(rng, 64, 128, G128)
     use = MatmulUse(device.load_matrix([weight]), [weight], (Epilogue.RESIDUAL,), SIZES.rows)
     right = error == 1
@@ -150,14 +150,14 @@ def test_the_self_check_covers_it_and_falls_back(open_with, caplog, error):
 
 
 def test_a_library_that_will_not_start_is_done_without(open_with, caplog):
-    device = open_with(WithCublas(create_status=3), 128)
+    device = open_with(WithCublas(create_status=3), G128)
     assert "cublasCreate_v2 failed with status 3" in caplog.text
     assert CublasGemm(G128) not in device.matmuls.allowed[G128]
 
 
 def test_a_library_that_starts_but_cannot_multiply_is_done_without(open_with, caplog, monkeypatch):
     monkeypatch.setattr(WithCublas, "gemm", lambda *_: 13)
-    device = open_with(WithCublas(), 128)
+    device = open_with(WithCublas(), G128)
     assert "cublasGemmEx failed with status 13" in caplog.text
     assert CublasGemm(G128) not in device.matmuls.allowed[G128] and device.matmuls.cublas_version is None
 

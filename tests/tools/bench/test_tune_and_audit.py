@@ -27,7 +27,7 @@ def tunings(tmp_path, monkeypatch):
 
 def started():
     device = open_device("float16-forward")
-    device.matmuls.start(device.driver, [128])
+    device.matmuls.start(device.driver, [G128])
     return device
 
 

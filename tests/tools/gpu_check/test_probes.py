@@ -119,9 +119,8 @@ def test_every_wrapper_is_probed():
     wrappers = set(re.findall(r"^(?:DEVICE|__device__)[^(]*?(\w+)\(", header, re.MULTILINE))
     assert {"mma", "wait_copies"} <= wrappers
     unprobed = wrappers - set(re.findall(r"(?<!PROBE\()\b(\w+)(?:<\d+>)?\(", kernels))
-    unprobed -= set(
-        re.findall(r"(\w+)\(", code(SOURCE_FOLDER / "common/volta.cuh"))
-    )  # reached with a TIER of 70
+    volta = code(SOURCE_FOLDER / "common/volta.cuh")  # reached with a TIER of 70
+    unprobed -= set(re.findall(r"(\w+)\(", volta))
     assert not unprobed, "add a kernel to tools/gpu_check/probes.cu"
     assert set(re.findall(r"^PROBE\((\w+)\)", kernels, re.MULTILINE)) == {
         probe.kernel for probe in PROBES.values()
