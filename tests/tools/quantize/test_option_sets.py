@@ -26,7 +26,7 @@ def test_the_output_serves_and_its_divergence_is_true(
 ):
     chosen = {"method": method, "group_size": group_size, "eval_text": text}
     report = quantize(model, tmp_path, replace(options, batch_size=batch_size, eval_samples=1), **chosen)
-    runner, _ = start_runner(EngineOptions(folder=str(tmp_path), device="cpu"))
+    runner, _ = start_runner(EngineOptions(folder=str(tmp_path), device="cpu", dtype="float32"))
     ids = Tokenizer(tmp_path, vocab_size=320, stop_ids=()).encode(text.read_text())[: options.calib_seqlen]
     theirs, ours = (oracle.logprobs(folder, ids)[:-1] for folder in (model, tmp_path))
     assert report.accuracy.kl == pytest.approx((np.exp(theirs) * (theirs - ours)).sum(-1).mean(), rel=0.1)
