@@ -93,6 +93,7 @@ class MatmulUse:
     max_rows: int
     normed: bool = False  # whether its input may be `Normed`
     routing: Routing | None = None  # for a stack, whose `parts` are the first expert's
+    name: str = ""  # of the projection
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,169 +1,168 @@
-"""The one decoder: the embedding, the layers and the output head, whole or as one rank's share."""
+"""The decoder: the embedding, the layers' blocks and the output head, whole or as one rank's shard."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
 from ..gpu.batch import Batch
-from ..gpu.device import Array, Capacity, Device, Epilogue, MatmulUse, Matrix, Normed, upload, upload_format
-from ..gpu.kv_cache import KvFormat, LayerCache, record_type
+from ..gpu.device import Array, Capacity, Device, Epilogue, Matrix, Norm, Normed, upload
+from ..gpu.formats.base import blank
+from ..gpu.kv_cache import KvFormat
 from ..gpu.tables import Tables
+from ..gpu.trace import Call, Tracer
+from .blocks.moe import MoeConfig
+from .blocks.residual import Activations
+from .blocks.state import StateAllocator
 from .config import ModelConfig
-from .experts import expert_uses
-from .layers import Activations, Input, load_layer, load_norm, matrices
 from .rope import rope_table
 from .sharding import Shard
 from .tensor_parallel import Rank, TensorParallel
 from .weights import ModelWeights
 
 
-@dataclass(frozen=True, slots=True)
-class Context:
-    """What attention needs beyond the step: it is sized last, from the memory that is left."""
-
-    caches: Sequence[LayerCache[Array]]
-    rope: Array  # float32 [rope_tables * session_len][stored_head_size / 2][cos, sin]
-
-
-class Loaded:
-    """A model's weights on a device. A step reads few rows of the embedding, so the host can keep that."""
+class LoadedModel:
+    """A shard's weights on a device. A step reads few rows of the embedding, so the host can keep that."""
 
     def __init__(
-        self,
-        device: Device,
-        config: ModelConfig,
-        weights: ModelWeights,
-        shard: Shard | None = None,
-        *,
-        embedding_on_host: bool = False,
+        self, device: Device, weights: ModelWeights, shard: Shard, *, embedding_on_host: bool = False
     ) -> None:
+        self.shard = shard
         self.embedding = device.load_matrix([weights.embedding(shard)], on_host=embedding_on_host)
-        quiet = True if shard and shard.heads.start else None  # only rank 0 shows a bar, on a terminal
-        indices = tqdm(
-            range(config.layers), "Loading weights", unit="layer", delay=2, leave=False, disable=quiet
-        )
-        self.layers = [load_layer(device, config, weights.layer(index, shard)) for index in indices]
-        self.final_norm = load_norm(device, config, weights.final_norm())
+        quiet = True if shard.rank else None  # only rank 0 shows a bar, on a terminal
+        indices = range(len(shard.config.layers))
+        self.layers = [
+            [block.config.load(device, block) for block in weights.layer(index, shard)]
+            for index in tqdm(indices, "Loading weights", unit="layer", delay=2, leave=False, disable=quiet)
+        ]
+        self.final_norm = Norm(upload(device, weights.final_norm()), shard.config.norm_eps)
         head = weights.head(shard)
         self.head: Matrix = self.embedding if head is None else device.load_matrix([head])
 
 
 class Decoder:
-    """`config` is the whole model's. As one of several ranks, `self.config` counts only this rank's heads."""
+    """`config` is the shard's, so it has only this rank's heads and channels."""
 
-    def __init__(
-        self,
-        device: Device,
-        config: ModelConfig,
-        weights: ModelWeights | Loaded,
-        capacity: Capacity,
-        rank: Rank | None = None,
-    ) -> None:
-        self.device, self.capacity, self.shard = device, capacity, rank.shard if rank else None
-        self.config = self.shard.config if self.shard else config
-        self.is_sampler = rank is None or rank.index == 0
-        self.loaded = weights if isinstance(weights, Loaded) else Loaded(device, config, weights, self.shard)
-        self._exchange = TensorParallel(device, rank, capacity) if rank else None
-        add_up = self._exchange.add_up if self._exchange else None
-        self._activations = Activations(
-            device,
-            self.config,
-            capacity.rows,
-            add_up,
-            self.loaded.layers,
-            batch_invariant=capacity.batch_invariant,
-        )
-        self._logits = device.empty((capacity.samples, config.vocab_size + config.vocab_size % 2), np.float32)
+    rope_table = staticmethod(rope_table)  # the memory plan puts a blank one in its place
+
+    def __init__(self, device: Device, loaded: LoadedModel, rank: Rank | None = None) -> None:
+        self.device, self.loaded, self.capacity = device, loaded, device.capacity
+        self.config = config = loaded.shard.config
+        self.is_sampler = not loaded.shard.rank
+        self.blocks = [block for layer in loaded.layers for block in layer]
+        self._parallel = TensorParallel(device, loaded.shard, rank) if rank else None
+        self._activations = Activations(device, self.blocks, self.capacity.rows, config.hidden)
+        even_vocab = config.vocab_size + config.vocab_size % 2
+        self._logits = device.empty((self.capacity.samples, even_vocab), np.float32)
 
     def forward(
         self,
         batch: Batch[Array],
         tables: Tables[Array],
-        context: Context,
-        observe: Callable[[int, str, Input], None] = lambda layer, name, value: None,
-        place: Callable[[Array], None] | None = None,
-    ) -> None:
-        """Enqueue the step's rows through every layer, leaving their final residual for `logits`.
-
-        `observe` is an `Observer` of layers.py that is also told the layer's index. `place` may write over
-        some rows' embeddings, as an image does.
-        """
-        layers, residual = self.loaded.layers, self._activations.residual[: len(batch.rows)]
-        embed = self._exchange.embed if self._exchange else self.device.gather
-        embed(batch, tables, self.loaded.embedding, residual)
-        if place:
-            place(residual)
-        x = None
-        for index, (layer, cache) in enumerate(zip(layers, context.caches, strict=True)):
-            # The final norm is for the sampled rows alone.
-            next_norm = layers[index + 1].attention_norm if index + 1 < len(layers) else None
-            x = self._activations.run(
-                layer,
-                batch,
-                tables,
-                context.rope,
-                cache,
-                x=x,
-                next_norm=next_norm,
-                observe=partial(observe, index),
-            )
+        states: Sequence[Any],
+        embed_images: Callable[[Array], None] | None = None,
+    ) -> Array:
+        """Enqueue the step's rows through every layer. The result is their hidden states, not yet normed."""
+        step, parallel = self._activations.step(self.device, batch, tables), self._parallel
+        embed = parallel.embed if parallel else self.device.gather
+        embed(batch, tables, self.loaded.embedding, step.residual)
+        if embed_images:
+            embed_images(step.residual)
+        self._activations.run(self.blocks, states, step, parallel.all_reduce if parallel else None)
+        return step.residual
 
     def logits(self, batch: Batch[Array]) -> Array:
-        """Enqueue the output head for the step's samples. Only the rank that samples gets the result."""
+        """Enqueue the output head for the step's samples. Only rank 0 gets the result."""
         logits = self._logits[: len(batch.row_indices)]
-        own = self._exchange.own_logits[: len(logits)] if self._exchange else logits
+        own = self._parallel.own_logits[: len(logits)] if self._parallel else logits
         x = Normed(self._activations.residual, self.loaded.final_norm, batch.row_indices)
         self.device.matmul(x, self.loaded.head, own, Epilogue.FLOAT)
-        if self._exchange:
-            self._exchange.join(logits)
+        if self._parallel:
+            self._parallel.gather_logits(logits)
         return logits
 
     def read_logits(self, samples: int) -> NDArray[np.float32]:
         """Wait for the last step, and return the logits of its samples."""
         return self.device.read(self._logits[:samples])[:, : self.config.vocab_size]
 
+    def new_states(
+        self, pages: int, session_len: int, kv_formats: Sequence[KvFormat[NDArray[Any]]] = ()
+    ) -> list[Any]:
+        """For each block. With no `kv_formats`, no KV cache is quantized."""
+        table = partial(self.rope_table, positions=session_len, context=self.config.context)
+        allocator = StateAllocator(self.device, pages, iter(kv_formats), table)
+        return [block.new_state(allocator) for block in self.blocks]
+
     def page_bytes(self, kv_bits: Sequence[int]) -> int:
-        """Of one page, over layers with these formats."""
-        return self.config.kv_heads * sum(map(self._record_bytes, kv_bits))
+        """Of one page, over the first attention blocks with these formats."""
+        blocks = zip(self.config.attention_blocks, kv_bits, strict=False)
+        return sum(block.page_bytes(bits, self.device.kv_dtype) for block, bits in blocks)
 
-    def new_context(
-        self, pages: int, session_len: int, formats: Sequence[KvFormat[NDArray[Any]]] | None = None
-    ) -> Context:
-        """With no `formats`, no layer is packed."""
-        device, caches = self.device, []
-        for index, format in enumerate(formats or [KvFormat() for _ in self.loaded.layers]):
-            pool = device.empty((pages, self.config.kv_heads, self._record_bytes(format.bits)), np.uint8)
-            caches.append(LayerCache(pool, upload_format(device, format), self.config.windows[index]))
-        return Context(caches, upload(device, self._rope_table(session_len)))
+    def traced(self, on_call: Callable[[Call], object]) -> Decoder:
+        """The same decoder on the same buffers, whose operations and collectives go to `on_call`."""
+        twin = copy.copy(self)
+        twin.device = cast(Device, Tracer(self.device, on_call))
+        twin._parallel = self._parallel and cast(TensorParallel, Tracer(self._parallel, on_call))
+        return twin
 
-    def matmul_uses(self, weights: ModelWeights) -> Iterator[MatmulUse]:
-        """For the self-check: one layer of each kind, and the head."""
-        layers, rows, added = self.loaded.layers, self.capacity.rows, (Epilogue.RESIDUAL, Epilogue.PARTIAL)
-        kinds = [(it.qkv.shape, it.o.shape, it.gate_up.shape, it.down.shape, not it.router) for it in layers]
-        for index in map(kinds.index, dict.fromkeys(kinds)):
-            layer, own = layers[index], weights.layer(index, self.shard)
-            parts = matrices(own)
-            yield MatmulUse(layer.qkv, parts["qkv"], (Epilogue.ACTIVATION,), rows, "qkv" not in layer.orders)
-            yield MatmulUse(layer.o, parts["o"], added, rows)
-            if layer.router:
-                yield from expert_uses(own, layer.router, layer.gate_up, layer.down, rows)
-                continue
-            normed = "gate_up" not in layer.orders
-            yield MatmulUse(layer.gate_up, parts["gate_up"], (Epilogue.SWIGLU,), rows, normed)
-            yield MatmulUse(layer.down, parts["down"], added, rows)
-        head = weights.head(self.shard) or weights.embedding(self.shard)
-        yield MatmulUse(self.loaded.head, (head,), (Epilogue.FLOAT,), len(self._logits), normed=True)
+    def trace(self, rows: int) -> list[Call]:
+        """The calls of a step with so many rows, from the embedding to the logits. They cannot be run."""
+        calls: list[Call] = []
+        states = self.traced(lambda _: None).new_states(pages=1, session_len=1)
+        batch = Batch(*(blank((rows,), np.int32) for _ in fields(Batch)))
+        twin = self.traced(calls.append)
+        twin.forward(batch, Tables(None, None, None), states)
+        twin.logits(replace(batch, row_indices=batch.row_indices[: self.capacity.samples]))
+        return calls
 
-    def _record_bytes(self, bits: int) -> int:
-        return record_type(bits, self.config.stored_head_size, self.device.kv_dtype).itemsize
+    def abridged(self, *, alone: bool = False) -> Decoder:
+        """With one layer of each kind, run twice: that has every kernel, after each that can precede it.
 
-    def _rope_table(self, session_len: int) -> NDArray[np.float32]:
-        """A method, so that the memory plan can put a blank in its place."""
-        return rope_table(self.config, session_len)
+        If `alone`, it runs as if no other rank existed.
+        """
+        kinds: dict[object, list[Any]] = {}
+        for configs, layer in zip(self.config.layers, self.loaded.layers, strict=True):
+            shapes = [(each.shape, each.bias is None) for block in layer for each in block.matrices.values()]
+            kinds.setdefault((configs, *shapes), layer)
+        twin = copy.copy(self)
+        twin.blocks = [block for layer in kinds.values() for block in layer] * 2
+        twin._parallel = None if alone else self._parallel
+        return twin
+
+
+def capacity_of(
+    config: ModelConfig,
+    rows: int,
+    slots: int,
+    samples: int,
+    *,
+    batch_invariant: bool = False,
+    any_format: bool = False,
+) -> Capacity:
+    """What a device needs for this model or shard. With `any_format`, once it is quantized too."""
+    moe = next((block for block in config.blocks if isinstance(block, MoeConfig)), None)
+    top_k = moe.top_k if moe else 1
+    inputs = [len(each.cut.inputs) for block in set(config.blocks) for each in block.matrices.values()]
+    inputs += [top_k * len(each.cut.inputs) for each in moe.expert.matrices.values()] if moe else []
+    attention = config.attention_blocks[0]
+    return Capacity(
+        rows=rows,
+        slots=slots,
+        samples=samples,
+        hidden=config.hidden,
+        heads=len(attention.heads),
+        kv_heads=len(attention.kv_heads),
+        head_size=attention.stored_head_size,
+        vocab_size=config.vocab_size,
+        experts=moe.count if moe else 0,
+        top_k=top_k,
+        quantized_inputs=max(inputs) if any_format or config.weight_format.quantizes_input else 0,
+        batch_invariant=batch_invariant,
+    )

@@ -1,19 +1,18 @@
-"""Rotary position embeddings: their settings, and the table of angles that the kernels read."""
+"""Rotary position embeddings (RoPE; Su et al., 2021), and the table of angles that the kernels read.
+
+The scalings are position interpolation (Chen et al., 2023), dynamic NTK, Llama 3's, and
+YaRN (Peng et al., 2023).
+"""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .checkpoint.json_file import JsonSettings
-from .families import Family
-
-if TYPE_CHECKING:
-    from .config import ModelConfig
 
 KINDS = ("default", "linear", "dynamic", "llama3", "yarn")
 
@@ -37,6 +36,10 @@ class Rope:
     truncate: bool = True  # yarn's blend starts and ends on whole pairs
     attention_factor: float = 1.0  # multiplies cos and sin
 
+    def tables(self, context: int) -> int:
+        """Prompts that dynamic RoPE lets pass the trained length have a table of their own."""
+        return 1 + (self.kind == "dynamic" and context > self.original_context)
+
     def bases_for(self, contexts: NDArray[np.integer]) -> NDArray[np.float64]:
         """Under `dynamic`."""
         stretch = self.factor * np.maximum(contexts / self.original_context - 1, 0) + 1
@@ -44,14 +47,14 @@ class Rope:
         return bases
 
 
-def read_rope(config: JsonSettings, family: Family, context: int, head_size: int) -> Rope:
+def read_rope(config: JsonSettings, context: int, head_size: int, *, partial: bool) -> Rope:
     """transformers 4 has `rope_scaling` beside `rope_theta`; 5 has everything in `rope_parameters`."""
     parameters, scaling = config.section("rope_parameters"), config.section("rope_scaling")
     base, pairs = 10000.0 * config.positive("rope_ratio", 1), head_size // 2
     for settings in (config, parameters, scaling):  # the last to give it wins
         base = _read_base(settings, "rope_theta", base)
         if "partial_rotary_factor" in settings:
-            pairs = _read_pairs(settings, family, head_size)
+            pairs = _read_pairs(settings, head_size, partial)
 
     settings = scaling if scaling.values else parameters
     if not settings.values and (rotary := config.section("rotary")).values:  # InternLM's spelling
@@ -83,10 +86,10 @@ def _read_base(settings: JsonSettings, key: str, default: float) -> float:
     return base
 
 
-def _read_pairs(settings: JsonSettings, family: Family, head_size: int) -> int:
+def _read_pairs(settings: JsonSettings, head_size: int, partial: bool) -> int:
     key = "partial_rotary_factor"
     pairs = settings.positive(key) * head_size / 2
-    if not family.adjacent_pairs and pairs != head_size / 2:
+    if not partial and pairs != head_size / 2:
         raise settings.fault(key, "1 for this model_type")
     if pairs % 1 or not 2 <= pairs <= head_size / 2:
         raise settings.fault(
@@ -110,28 +113,27 @@ def _with_yarn(rope: Rope, settings: JsonSettings) -> Rope:
     )
 
 
-def rope_table(config: ModelConfig, positions: int) -> NDArray[np.float32]:
-    """[rope_tables * positions][stored_head_size / 2][cos, sin]. Pair i is element i of each half of a head.
+def rope_table(rope: Rope, head_size: int, positions: int, context: int) -> NDArray[np.float32]:
+    """[tables * positions][head_size / 2][cos, sin]. Pair i is element i of each half of a head.
 
     With dynamic RoPE, transformers takes the base from a prompt's length, and then from each new token's,
     and leaves cached keys as they are. The first table does just that for a prompt within the trained
     length. A longer prompt reads as noise unless all of it has one raised base. The second table has the
     session's, which serves any length, so that such prompts too can share cached pages.
     """
-    rope, places = config.rope, np.arange(positions)
-    if config.rope_tables == 1:
+    places = np.arange(positions)
+    if rope.tables(context) == 1:
         frequencies = rope.base ** -(np.arange(rope.pairs) / rope.pairs)
         slowed = _slowed_share(rope, frequencies)
-        return _turns(config, np.outer(places, frequencies * (1 - slowed + slowed / rope.factor)))
-    bases = (rope.bases_for(contexts)[:, None] for contexts in (places + 1, np.array([config.context])))
+        return _cos_sin(rope, head_size, np.outer(places, frequencies * (1 - slowed + slowed / rope.factor)))
+    bases = (rope.bases_for(contexts)[:, None] for contexts in (places + 1, np.array([context])))
     angles = (places[:, None] * each ** -(np.arange(rope.pairs) / rope.pairs) for each in bases)
-    return np.concatenate([_turns(config, each) for each in angles])
+    return np.concatenate([_cos_sin(rope, head_size, each) for each in angles])
 
 
-def _turns(config: ModelConfig, angles: NDArray[np.float64]) -> NDArray[np.float32]:
+def _cos_sin(rope: Rope, head_size: int, angles: NDArray[np.float64]) -> NDArray[np.float32]:
     """In float32, an angle at position 100,000 would be out by 0.004."""
-    rope = config.rope
-    table = np.empty((len(angles), config.stored_head_size // 2, 2), np.float32)
+    table = np.empty((len(angles), head_size // 2, 2), np.float32)
     table[:, : rope.pairs, 0] = np.cos(angles) * rope.attention_factor
     table[:, : rope.pairs, 1] = np.sin(angles) * rope.attention_factor
     table[:, rope.pairs :] = 1, 0
@@ -144,7 +146,8 @@ def _slowed_share(rope: Rope, frequencies: NDArray[np.float64]) -> NDArray[np.fl
     if rope.kind == "llama3":  # blends by turns
         return np.interp(turns, (rope.slow_turns, rope.fast_turns), (1, 0))
     if rope.kind == "yarn":  # blends by the pair's index
-        first, last = (pairs * math.log(turns[0] / n, rope.base) for n in (rope.fast_turns, rope.slow_turns))
+        most = rope.original_context / math.tau  # the turns of pair 0
+        first, last = (pairs * math.log(most / n, rope.base) for n in (rope.fast_turns, rope.slow_turns))
         if rope.truncate:
             first, last = math.floor(first), math.ceil(last)
         first, last = max(first, 0), min(last, 2 * pairs - 1)

@@ -1,4 +1,4 @@
-"""Where the ranks of a split model meet: at the embedding, after each o and down, and at the logits."""
+"""The collectives of tensor parallelism: at the embedding, after each block, and at the logits."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from .. import NybbleError
 from ..gpu.batch import Batch
 from ..gpu.collective import Collective
-from ..gpu.device import Array, Capacity, Device, Matrix, TablePart
+from ..gpu.device import Array, Device, Matrix, TablePart
 from ..gpu.ordered_sum import OrderedSum
 from ..gpu.tables import Tables
 from .sharding import Shard
@@ -20,17 +20,17 @@ NARROW_ROWS = 256  # below this a sum's time is latency, and fewer bytes would g
 
 @dataclass(frozen=True, slots=True)
 class Rank:
-    index: int
+    """How a rank reaches the others."""
+
     count: int
-    shard: Shard
     collective: Collective
     narrow_sums: bool = False  # whether a long step's sums cross in bfloat16
 
 
 class TensorParallel:
-    def __init__(self, device: Device, rank: Rank, capacity: Capacity) -> None:
-        self._device, self._rank, self._collective = device, rank, rank.collective
-        self._vocab, self._width = capacity.vocab_size, len(rank.shard.table_rows)
+    def __init__(self, device: Device, shard: Shard, rank: Rank) -> None:
+        self._device, self._shard, self._ranks, self._collective = device, shard, rank.count, rank.collective
+        capacity, self._width = device.capacity, len(shard.vocab)
         even = self._width + self._width % 2
         self._tokens = device.empty((capacity.rows,), np.int32)
         self.own_logits = device.empty((capacity.samples, even), np.float32)
@@ -50,15 +50,15 @@ class TensorParallel:
 
         The rank that has a token gives its embedding and the rest give zeros, which makes the sum exact.
         """
-        tokens, held = self._tokens[: len(residual)], self._rank.shard.table_rows
-        if self._rank.index == 0:
+        tokens, held = self._tokens[: len(residual)], self._shard.vocab
+        if self._shard.rank == 0:
             self._device.row_tokens(batch, tables, tokens)
         self._collective.broadcast(tokens)
-        part = TablePart(tokens, held.start, range(self._rank.index * self._width, held.stop))
+        part = TablePart(tokens, held.start, range(self._shard.rank * self._width, held.stop))
         self._device.gather(batch, tables, embedding, residual, part)
         self._collective.all_reduce(residual)
 
-    def add_up(self, partial: Array) -> None:
+    def all_reduce(self, partial: Array) -> None:
         if self._ordered:
             self._ordered.all_reduce(self._collective, partial)
             return
@@ -70,9 +70,9 @@ class TensorParallel:
         self._collective.all_reduce(narrow)
         self._device.convert(narrow, partial)
 
-    def join(self, logits: Array) -> None:
+    def gather_logits(self, logits: Array) -> None:
         """From each rank's `own_logits` to rank 0's whole rows."""
-        parts = self._all_logits[: self._rank.count * len(logits)]
+        parts = self._all_logits[: self._ranks * len(logits)]
         self._collective.all_gather(self.own_logits[: len(logits)], parts)
-        if self._rank.index == 0:
-            self._device.join_logits(parts, self._width, self._vocab, logits)
+        if self._shard.rank == 0:
+            self._device.join_logits(parts, self._width, self._device.capacity.vocab_size, logits)

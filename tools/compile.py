@@ -18,7 +18,7 @@ from ..server.engine.ipc.messages import EngineOptions
 from ..server.engine.startup.checkpoint import config_of, metadata_of
 from ..server.engine.startup.plan.device_info import DeviceInfo
 from ..server.engine.startup.plan.planner import Planner
-from ..server.engine.startup.sources import matrix_formats, rank_sources
+from ..server.engine.startup.sources import rank_sources
 from .options import engine_flags
 
 
@@ -71,7 +71,7 @@ def _sources(options: EngineOptions, arch: int) -> list[Source]:
     config = config_of(options)
     device_infos = [DeviceInfo(card, options.device != "emulator", 0)] * options.tp
     planner = Planner(options, config, metadata_of(options, config), device_infos)
-    each = (rank_sources(planner, rank, matrix_formats(planner, rank)) for rank in range(options.tp))
+    each = (rank_sources(planner, rank) for rank in range(options.tp))
     return list(dict.fromkeys(source for sources in each for source in sources))
 
 

@@ -87,7 +87,7 @@ def convert(
         files_to_replace(dst_path, draft)  # so that a clash shows before the long part
         tensors = [each for each in map_tensors(source).values() if each.dtype in DTYPES]
         size = _write_weights(draft, tensors, {"format": "pt"} | licence_record(dst_path, draft))
-        for index in range(config.layers):  # some faults of a packed format show only when it is read
+        for index in range(len(config.layers)):  # some faults of a packed format show only when it is read
             weights.layer(index)
     stored = config.quantization or config.dtype
     shown = click.format_filename(dst_path)

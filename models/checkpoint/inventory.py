@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ... import NybbleError
-from ..families import Names
+from ..families.family import Names
 from .stored_tensor import StoredTensor
 from .tensor_files import map_tensors
 

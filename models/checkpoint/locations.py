@@ -1,26 +1,33 @@
-"""Where a family keeps each of the decoder's matrices: in which module, and in which of its rows.
+"""Where a family keeps each of a layer's matrices: in which module, and in which of its rows.
 
-Fused modules are split, and query and key rows reordered, as they are read. So the decoder and the kernels
+Fused modules are split, and query and key rows reordered, as they are read. So the blocks and the kernels
 know one layout and one kind of RoPE.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ...gpu.formats.base import Cut, Floats, Weight
+from ..blocks.attention import AttentionConfig
+from ..blocks.block import BlockConfig, BlockWeights, MatrixConfig
 from ..config import ModelConfig
-from ..families import ATTENTION, FAMILIES, MLP, QKV
+from ..families.table import FAMILIES
+from ..sharding import Shard
 
 
 @dataclass(frozen=True, slots=True)
 class MatrixLocation:
     config: ModelConfig
     layer: int
-    role: str  # a key of `linear_shapes`
+    block: BlockConfig  # unsharded; for an expert, its own
+    role: str
     expert: int | None = None
 
     @property
@@ -28,50 +35,92 @@ class MatrixLocation:
         return self.config.names.of(self.layer, self.role, self.expert)
 
     @property
+    def matrix(self) -> MatrixConfig:
+        return self.block.matrices[self.role]
+
+    @property
     def shape(self) -> tuple[int, int]:
-        """(outputs, inputs) of the role's matrix."""
-        config = self.config
-        if config.experts and self.role in MLP and self.expert is None:
-            width = config.experts.dense_width
-            return (config.hidden, width) if self.role == "down" else (width, config.hidden)
-        return config.linear_shapes[self.role]
+        """(outputs, inputs)"""
+        return self.matrix.cut.shape
 
     @property
     def module_shape(self) -> tuple[int, int]:
-        return sum(place.shape[0] for place in self._fused()), self.shape[1]
+        return sum(location.shape[0] for location in self._fused()), self.shape[1]
 
     def sibling(self, role: str) -> MatrixLocation:
-        return MatrixLocation(self.config, self.layer, role, self.expert)
+        return replace(self, role=role)
+
+    def same_input(self) -> list[MatrixLocation]:
+        """The parts of its projection."""
+        roles = next(parts for parts in self.block.projections.values() if self.role in parts)
+        return list(map(self.sibling, roles))
 
     def rows(self) -> NDArray[np.intp]:
-        """The module's row for each of the role's outputs."""
-        config, family, fused = self.config, FAMILIES[self.config.family], self._fused()
-        sizes, own = [place.shape[0] for place in fused], fused.index(self)
-        blocks = config.kv_heads if family.qkv_by_kv_head and self.role in QKV else 1
-        start = sum(sizes[:own]) // blocks
-        rows = np.arange(sum(sizes)).reshape(blocks, -1)[:, start : start + sizes[own] // blocks]
-        if family.adjacent_pairs and self.role in ("q", "k"):
-            rows = rows.reshape(-1, config.head_size)[:, _paired_by_halves(config)]
+        """The module's row for each of the matrix's outputs."""
+        block, family, fused = self.block, FAMILIES[self.config.family], self._fused()
+        sizes, own = [each.shape[0] for each in fused], [each.role for each in fused].index(self.role)
+        attention = block if isinstance(block, AttentionConfig) else None
+        runs = len(attention.kv_heads) if attention and family.qkv_by_kv_head and len(fused) > 1 else 1
+        start = sum(sizes[:own]) // runs
+        rows = np.arange(sum(sizes)).reshape(runs, -1)[:, start : start + sizes[own] // runs]
+        if attention and family.adjacent_pairs and self.role in ("q", "k"):
+            # Neighbours 2i and 2i + 1 of a head move to i and i + half, which changes no score.
+            rows = rows.reshape(-1, attention.head_size // 2, 2).swapaxes(1, 2)
         return rows.ravel()
 
     def _fused(self) -> list[MatrixLocation]:
-        siblings = map(self.sibling, MLP if self.role in MLP else ATTENTION)
-        return [place for place in siblings if place.module == self.module]
+        return [each for each in self.same_input() if each.module == self.module]
 
 
 def matrix_locations(config: ModelConfig, layer: int) -> Iterator[MatrixLocation]:
-    """Every matrix of a layer but its router."""
-    yield from (MatrixLocation(config, layer, role) for role in ATTENTION)
-    for expert in range(config.experts_in(layer)) or (None,):
-        yield from (MatrixLocation(config, layer, role, expert) for role in MLP)
+    for block in config.layers[layer]:
+        for expert, owner in ((None, block), *enumerate(block.experts)):
+            yield from (MatrixLocation(config, layer, owner, role, expert) for role in owner.matrices)
 
 
-def norm_sizes(config: ModelConfig) -> dict[str, int]:
-    """Of the gains in a layer, by role."""
-    heads = dict.fromkeys(("q_norm", "k_norm"), config.head_size) if config.qk_norm else {}
-    return {"attention_norm": config.hidden, "mlp_norm": config.hidden} | heads
+def gain_sizes(config: ModelConfig, layer: int) -> dict[str, int]:
+    """By module name."""
+    sizes = (item for block in config.layers[layer] for item in block.gains.items())
+    return {config.names.of(layer, role): size for role, size in sizes}
 
 
-def _paired_by_halves(config: ModelConfig) -> NDArray[np.intp]:
-    """An order of a head that moves neighbours 2i and 2i + 1 to i and i + half. It changes no score."""
-    return np.arange(config.head_size).reshape(-1, 2).T.ravel()
+def assemble_layer(
+    config: ModelConfig,
+    layer: int,
+    shard: Shard | None,
+    read_matrix: Callable[[MatrixLocation, Cut], Weight],
+    read_gain: Callable[[str, int], Floats],
+) -> list[BlockWeights]:
+    """`read_gain` is given a module's name and its size."""
+
+    def matrices(block: BlockConfig, own: BlockConfig, expert: int | None = None) -> dict[str, Weight]:
+        block, own = (block, own) if expert is None else (block.experts[expert], own.experts[expert])
+        locate = partial(MatrixLocation, config, layer, block, expert=expert)
+        return {role: read_matrix(locate(role), each.cut) for role, each in own.matrices.items()}
+
+    return [
+        BlockWeights(
+            own,
+            {role: read_gain(config.names.of(layer, role), size) for role, size in own.gains.items()},
+            matrices(block, own),
+            _LazyExperts(range(len(own.experts)), partial(matrices, block, own)),
+        )
+        for block, own in zip(
+            config.layers[layer], (shard.config if shard else config).layers[layer], strict=True
+        )
+    ]
+
+
+@dataclass(frozen=True)
+class _LazyExperts(Sequence[Mapping[str, Weight]]):
+    """Each is read when it is asked for, so that a layer's experts are never in memory together."""
+
+    numbers: range
+    read: Callable[[int], Mapping[str, Weight]]
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        chosen = self.numbers[index]
+        return self.read(chosen) if isinstance(chosen, int) else replace(self, numbers=chosen)

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...gpu.formats.base import Cut, Weight, blank
-from ...gpu.formats.dense import FLOAT32, DenseFormat, DenseWeight
-from ..config import DTYPES, ModelConfig
+from ...gpu.formats.dense import DTYPES, FLOAT32, DenseFormat, DenseWeight
+from ..blocks.block import BlockWeights
+from ..config import ModelConfig
 from ..sharding import Shard, whole
-from ..weights import LayerWeights, assemble_layer
-from .locations import MatrixLocation
+from .locations import MatrixLocation, assemble_layer
 from .quantization import count_groups
 from .stored import Stored
 
@@ -33,12 +33,12 @@ class WeightMetadata:
         return self
 
     def embedding(self, shard: Shard | None = None) -> DenseWeight:
-        cut = (shard or whole(self.config)).cut("table")
+        cut = (shard or whole(self.config)).vocab_cut
         return DenseWeight("", blank(cut.shape, DTYPES[self.embedding_dtype or self.config.dtype]))
 
     def head(self, shard: Shard | None = None) -> Weight | None:
         config = self.config
-        name, cut = config.names.head, (shard or whole(config)).cut("table")
+        name, cut = config.names.head, (shard or whole(config)).vocab_cut
         stored = self.stored.get(name) or Stored(DenseFormat(config.dtype), config.hidden, biased=False)
         stored = Stored(FLOAT32, config.hidden, stored.biased) if stored.ordered else stored
         return None if self.tied else _blank_matrix(name, stored, cut)
@@ -46,16 +46,9 @@ class WeightMetadata:
     def final_norm(self) -> NDArray[np.float32]:
         return blank((self.config.hidden,), np.float32)
 
-    def layer(self, index: int, shard: Shard | None = None) -> LayerWeights:
+    def layer(self, index: int, shard: Shard | None = None) -> list[BlockWeights]:
         return assemble_layer(
-            self.config,
-            index,
-            shard,
-            matrix=lambda place, cut: _blank_matrix(
-                place.module, self.stored.get(place.module) or usually_stored(place), cut
-            ),
-            norm=lambda _, size: blank((size,), np.float32),
-            router=lambda name, *shape: DenseWeight(name, blank(shape, self._dtype_of(name))),
+            self.config, index, shard, self._matrix, lambda _, size: blank((size,), np.float32)
         )
 
     def encoder_tensors(self) -> Mapping[str, NDArray[Any]]:
@@ -65,18 +58,22 @@ class WeightMetadata:
 
         return self.encoder or blank_tensors(self.config.vision, DTYPES[self.config.dtype])
 
-    def _dtype_of(self, module: str) -> Any:
-        stored = self.stored.get(module)  # a quantized one is expanded to float32
-        return DTYPES.get(stored.format.name if stored else self.config.dtype, np.float32)
+    def _matrix(self, location: MatrixLocation, cut: Cut) -> Weight:
+        stored = self.stored.get(location.module) or usually_stored(location)
+        if location.matrix.dense and not isinstance(stored.format, DenseFormat):
+            stored = Stored(FLOAT32, stored.inputs, stored.biased)
+        return _blank_matrix(location.module, stored, cut)
 
 
-def usually_stored(place: MatrixLocation) -> Stored:
+def usually_stored(location: MatrixLocation) -> Stored:
     """As the config alone describes a matrix."""
-    config, how = place.config, place.config.quantization
-    (outputs, inputs), biased = place.shape, place.role in config.biases
+    config, how = location.config, location.config.quantization
+    (outputs, inputs), biased = location.shape, location.matrix.biased
+    if location.matrix.dense:
+        return Stored(DenseFormat(config.dtype), inputs, biased)
     if config.group_size and (how is None or how.method == "awq"):
-        count_groups(place.module, outputs, inputs, config.group_size)
-    if how and how.group and how.act_order and place.role != "down":
+        count_groups(location.module, outputs, inputs, config.group_size)
+    if how and how.group and how.act_order and location.role != "down":
         return Stored(how.format, inputs, biased, ordered=True)
     return Stored(config.weight_format, inputs, biased)
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...gpu.formats.base import Weight
+from ...gpu.formats.base import Cut, Weight
 from ...gpu.formats.dense import DenseFormat, DenseWeight
+from ..blocks.block import BlockWeights
 from ..config import ModelConfig
 from ..sharding import Shard, whole
-from ..weights import LayerWeights, assemble_layer
-from .locations import MatrixLocation
+from .locations import MatrixLocation, assemble_layer
 from .metadata import WeightMetadata, usually_stored
 from .quantization import count_groups
 
@@ -45,14 +45,9 @@ class RandomWeights:
     def final_norm(self) -> NDArray[np.float32]:
         return np.ones(self._config.hidden, np.float32)
 
-    def layer(self, index: int, shard: Shard | None = None) -> LayerWeights:
+    def layer(self, index: int, shard: Shard | None = None) -> list[BlockWeights]:
         return assemble_layer(
-            self._config,
-            index,
-            shard,
-            matrix=lambda place, cut: self._linear(place).cut(cut),
-            norm=lambda _, size: np.ones(size, np.float32),
-            router=lambda name, *shape: self._dense(name, *shape),
+            self._config, index, shard, self._matrix, lambda _, size: np.ones(size, np.float32)
         )
 
     def encoder_tensors(self) -> dict[str, NDArray[Any]]:
@@ -65,18 +60,21 @@ class RandomWeights:
     def _table(self, name: str, shard: Shard | None) -> DenseWeight:
         config = self._config
         table = self._dense(name, config.vocab_size, config.hidden)
-        return table.cut((shard or whole(config)).cut("table"))
+        return table.cut((shard or whole(config)).vocab_cut)
 
-    def _linear(self, place: MatrixLocation) -> Weight:
-        (outputs, inputs), stored = place.shape, usually_stored(place)
-        name = place.module if place.shape == place.module_shape else f"{place.module}.{place.role}"
+    def _matrix(self, location: MatrixLocation, cut: Cut) -> Weight:
+        (outputs, inputs), stored = location.shape, usually_stored(location)
+        name = (
+            location.module
+            if location.shape == location.module_shape
+            else f"{location.module}.{location.role}"
+        )
         if stored.format.group_size:
             count_groups(name, outputs, inputs, stored.group)
         rng = self._generator(name)
         weight = stored.format.random_compact(rng, name, outputs, inputs)
-        return (
-            replace(weight, bias=rng.normal(0, 0.1, outputs).astype(np.float32)) if stored.biased else weight
-        )
+        bias = rng.normal(0, 0.1, outputs).astype(np.float32) if stored.biased else None
+        return replace(weight, bias=bias).cut(cut)
 
     def _dense(self, name: str, outputs: int, inputs: int) -> DenseWeight:
         return DenseFormat(self._config.dtype).random_compact(self._generator(name), name, outputs, inputs)

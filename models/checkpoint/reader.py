@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from ... import NybbleError
 from ...gpu.formats.base import Cut, Weight, blank
 from ...gpu.formats.dense import DenseWeight, as_dense
+from ..blocks.block import BlockWeights
 from ..config import ModelConfig
-from ..families import STACKS
 from ..sharding import Shard, whole
-from ..weights import LayerWeights, ModelWeights, assemble_layer
+from ..weights import ModelWeights
 from .inventory import FLOATS, Inventory
-from .locations import MatrixLocation, matrix_locations, norm_sizes
+from .locations import MatrixLocation, assemble_layer, gain_sizes, matrix_locations
 from .metadata import WeightMetadata
 from .packings.linear import MATRICES, LinearReader
 from .packings.module import finite
@@ -51,7 +51,7 @@ class _Checkpoint:
                 f"{folder}: {head} is missing, expected because tie_word_embeddings is not true"
             )
 
-        for index in range(config.layers):
+        for index in range(len(config.layers)):
             self._claim_layer(index)
         self._claim_norm(names.final_norm, config.hidden)
         self._encoder: dict[str, StoredTensor] = {}
@@ -59,7 +59,7 @@ class _Checkpoint:
             from ..vision.tensors import claim_tensors
 
             self._encoder = claim_tensors(stock, config.vision)
-        stock.refuse_the_rest(config.layers)
+        stock.refuse_the_rest(len(config.layers))
 
     def metadata(self) -> WeightMetadata:
         stored = {name: linear.module.stored for name, linear in self._linears.items()}
@@ -70,39 +70,35 @@ class _Checkpoint:
 
     def embedding(self, shard: Shard | None = None) -> DenseWeight:
         table = DenseWeight(self._embedding.name, self._embedding.array())
-        return table.cut((shard or whole(self._config)).cut("table"))
+        return table.cut((shard or whole(self._config)).vocab_cut)
 
     def head(self, shard: Shard | None = None) -> Weight | None:
         if self._tied:
             return None
         linear = self._linears[self._names.head]
-        head = linear.read((shard or whole(self._config)).cut("table"))
+        head = linear.read((shard or whole(self._config)).vocab_cut)
         return as_dense(head) if linear.module.stored.ordered else head  # only layers reorder their inputs
 
     def final_norm(self) -> NDArray[np.float32]:
         return finite(self._norms[self._names.final_norm])
 
-    def layer(self, index: int, shard: Shard | None = None) -> LayerWeights:
+    def layer(self, index: int, shard: Shard | None = None) -> list[BlockWeights]:
         return assemble_layer(
-            self._config,
-            index,
-            shard,
-            matrix=self._read_matrix,
-            norm=lambda name, _: finite(self._norms[name]),
-            router=lambda name, *shape: as_dense(self._linears[name].read(Cut(*map(range, shape)))),
+            self._config, index, shard, self._read_matrix, lambda name, _: finite(self._norms[name])
         )
 
     def encoder_tensors(self) -> dict[str, NDArray[Any]]:
         return {name: tensor.array() for name, tensor in self._encoder.items()}
 
-    def _read_matrix(self, place: MatrixLocation, cut: Cut) -> Weight:
-        linear, rows = self._linears[place.module], place.rows()
-        if place.role in ("gate", "up"):  # the MLP's channels may go in any order, so they go in down's
-            order = self._linears[place.sibling("down").module].module.sorted_inputs()
+    def _read_matrix(self, location: MatrixLocation, cut: Cut) -> Weight:
+        rows, first = location.rows(), location.same_input()[0]
+        if location.role in ("gate", "up"):  # the MLP's channels may go in any order, so they go in down's
+            order = self._linears[location.sibling("down").module].module.sorted_inputs()
             rows = rows if order is None else rows[order]
-        if first := {"k": "q", "v": "q", "up": "gate"}.get(place.role):
-            self._require_one_order(place.sibling(first).module, place.module)
-        return linear.read(cut, rows)
+        if first.role != location.role:
+            self._require_one_order(first.module, location.module)
+        weight = self._linears[location.module].read(cut, rows)
+        return as_dense(weight) if location.matrix.dense else weight
 
     def _require_one_order(self, *names: str) -> None:
         """Matrices that read the same input run as one. Quantizers sort that input once for all of them."""
@@ -118,7 +114,7 @@ class _Checkpoint:
         stored = self._linears.get(self._names.head)
         if stored is None or not self._config.tied_embeddings:
             return stored is None
-        head, table = stored.read(whole(self._config).cut("table")), self._embedding.array()
+        head, table = stored.read(whole(self._config).vocab_cut), self._embedding.array()
         if isinstance(head, DenseWeight) and head.bias is None:
             blocks = (slice(row, row + 1024) for row in range(0, len(table), 1024))
             if all(np.array_equal(head.values[rows].astype(table.dtype), table[rows]) for rows in blocks):
@@ -130,23 +126,21 @@ class _Checkpoint:
         self._norms[name] = self._stock.take(f"{name}.weight", FLOATS, (size,))
 
     def _claim_layer(self, index: int) -> None:
-        config, stock, how = self._config, self._stock, self._config.quantization
-        for role, size in norm_sizes(config).items():
-            self._claim_norm(self._names.of(index, role), size)
-        if experts := config.experts_in(index):
-            router = self._names.of(index, "router")
-            self._linears[router] = LinearReader(stock, router, (experts, config.hidden), how)
-            self._unstack_experts(index, experts)
-        for place in matrix_locations(config, index):
-            if (name := place.module) not in self._linears:
-                biased, fed_in_order = place.role in config.biases, place.role == "down"
+        config, names = self._config, self._names
+        for name, size in gain_sizes(config, index).items():
+            self._claim_norm(name, size)
+        for experts in (block.experts for block in config.layers[index] if block.experts):
+            for projection, parts in experts[0].projections.items():
+                if (stack := names.stack(index, projection)) in self._stock:
+                    modules = [[names.of(index, role, n) for role in parts] for n in range(len(experts))]
+                    self._stock.unstack(stack, modules, next(iter(parts.values())).cut.shape)
+        for location in matrix_locations(config, index):
+            if (name := location.module) not in self._linears:
                 self._linears[name] = LinearReader(
-                    stock, name, place.module_shape, how, biased=biased, fed_in_order=fed_in_order
+                    self._stock,
+                    name,
+                    location.module_shape,
+                    config.quantization,
+                    biased=location.matrix.biased,
+                    fed_in_order=location.role == "down",
                 )
-
-    def _unstack_experts(self, index: int, count: int) -> None:
-        names = self._names
-        for stack, roles in STACKS.items():
-            if (name := names.stack(index, stack)) in self._stock:
-                modules = [[names.of(index, role, expert) for role in roles] for expert in range(count)]
-                self._stock.unstack(name, modules, self._config.linear_shapes[roles[0]])

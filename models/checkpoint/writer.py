@@ -14,34 +14,31 @@ from numpy.typing import NDArray
 
 from ... import NybbleError
 from ...gpu.formats.base import Weight, joined_bias
-from ...gpu.formats.dense import DenseWeight
+from ...gpu.formats.dense import DTYPES, DenseWeight
 from ...gpu.formats.int4 import Int4Weight
 from ...gpu.formats.w8a8 import W8A8Weight
-from ..config import DTYPES, ModelConfig
-from ..weights import LayerWeights, ModelWeights
-from .locations import matrix_locations, norm_sizes
+from ..blocks.block import BlockWeights
+from ..config import ModelConfig
+from ..weights import ModelWeights
+from .locations import matrix_locations
 from .nibbles import pack_awq, unpack_awq
 
 Tensors = dict[str, NDArray[Any]]
 
 
-def layer_tensors(config: ModelConfig, index: int, layer: LayerWeights) -> Tensors:
+def layer_tensors(config: ModelConfig, index: int, layer: Sequence[BlockWeights]) -> Tensors:
     """Of a whole layer. Floats are written as `config.dtype`."""
-    names, experts = config.names, list(layer.experts)
-    tensors = {
-        (name := f"{names.of(index, role)}.weight"): _floats(config, name, getattr(layer, role))
-        for role in norm_sizes(config)
-    }
-    if layer.router:
-        tensors |= _module_tensors(config, names.of(index, "router"), [layer.router])
-    modules = defaultdict(list)
-    for place in matrix_locations(config, index):
-        modules[place.module].append(place)
-    for name, places in modules.items():
-        parts = [getattr(layer if p.expert is None else experts[p.expert], p.role) for p in places]
-        rows = np.concatenate([place.rows() for place in places])
-        in_order = np.array_equal(rows, np.arange(len(rows)))
-        tensors |= _module_tensors(config, name, parts, slice(None) if in_order else np.argsort(rows))
+    tensors, modules = Tensors(), defaultdict(list)
+    for role, gain in (item for block in layer for item in block.gains.items()):
+        name = f"{config.names.of(index, role)}.weight"
+        tensors[name] = _floats(config, name, gain)
+    matrices = (matrix for block in layer for matrix in block.all_matrices())
+    for location, matrix in zip(matrix_locations(config, index), matrices, strict=True):
+        modules[location.module].append((location.rows(), matrix))
+    for name, parts in modules.items():
+        rows = np.concatenate([rows for rows, _ in parts])
+        order = slice(None) if np.array_equal(rows, np.arange(len(rows))) else np.argsort(rows)
+        tensors |= _module_tensors(config, name, [matrix for _, matrix in parts], order)
     return tensors
 
 
@@ -59,7 +56,8 @@ def quantization_config(
 ) -> dict[str, Any]:
     """The section of config.json. The head and the routers stay in floats, with the modules named here."""
     names = config.names
-    routers = [names.of(index, "router") for index in range(config.layers) if config.experts_in(index)]
+    locations = (each for index in range(len(config.layers)) for each in matrix_locations(config, index))
+    routers = [location.module for location in locations if location.matrix.dense]
     kept = list(dict.fromkeys([names.head, *routers, *unquantized]))
     if config.vision:  # AWQ's readers look for these within a name, and compressed-tensors wants a pattern
         prefixes = (config.vision.layout.tower_prefix, config.vision.layout.connector_prefix)

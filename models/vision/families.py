@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..families import QKV, Names
+from ..families.family import Names
+from ..families.settings import QKV
 
 LANGUAGE_FAMILIES = ("llama", "qwen2", "internlm2")
 Colour = tuple[float, float, float]

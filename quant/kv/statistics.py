@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from itertools import count
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ... import NybbleError
-from ...gpu.device import Array, upload_batch, upload_tables
+from ...gpu.device import upload_batch, upload_tables
 from ...gpu.spans import Span, pages_for
+from ...gpu.trace import Call
 from ...models.decoder import Decoder
 from ...models.sharding import Shard
 
@@ -21,7 +23,7 @@ Channels = NDArray[np.float64]  # [layers][kv_heads][head_size]
 
 @dataclass(frozen=True, slots=True)
 class KvStatistics:
-    """The first position is apart: models park spare attention there, and its key is like no other."""
+    """The first position is apart: it is an attention sink, and its key is an outlier."""
 
     first_key: Channels
     key_mean: Channels
@@ -38,14 +40,17 @@ class KvStatistics:
 
 def join_statistics(parts: Sequence[KvStatistics], shards: Sequence[Shard]) -> KvStatistics:
     """The ranks that share a KV head saw the same keys, and each its own share of the queries."""
-    model = shards[0].model
-    joined = {
-        name: np.zeros((model.layers, model.kv_heads, model.stored_head_size)) for name in parts[0].arrays()
-    }
-    for part, shard in zip(parts, shards, strict=True):
-        share = len(shard.heads) * model.kv_heads / (len(shard.kv_heads) * model.heads)
+    blocks = [shard.config.attention_blocks[0] for shard in shards]
+    heads, kv_heads, (layers, _, size) = (
+        blocks[-1].heads.stop,
+        blocks[-1].kv_heads.stop,
+        parts[0].key_mean.shape,
+    )
+    joined = {name: np.zeros((layers, kv_heads, size)) for name in parts[0].arrays()}
+    for part, own in zip(parts, blocks, strict=True):
+        share = len(own.heads) * kv_heads / (len(own.kv_heads) * heads)
         for name, array in part.arrays().items():
-            joined[name][:, shard.kv_heads] += share * array
+            joined[name][:, own.kv_heads] += share * array
     return KvStatistics(**joined)
 
 
@@ -54,9 +59,9 @@ def gather_statistics(decoder: Decoder, text: Sequence[int], openers: Sequence[i
     sums, squares = _moments(decoder, [text], skip=1)
     firsts, _ = _moments(decoder, [[token] for token in openers], skip=0)
 
-    config = decoder.config
-    keys = slice(config.heads, config.heads + config.kv_heads)
-    queries = squares[:, : config.heads].reshape(config.layers, config.kv_heads, -1, config.stored_head_size)
+    sizes = decoder.capacity
+    keys = slice(sizes.heads, sizes.heads + sizes.kv_heads)
+    queries = squares[:, : sizes.heads].reshape(len(squares), sizes.kv_heads, -1, sizes.head_size)
     if not (finite := np.isfinite(squares + firsts).all(axis=(1, 2))).all():
         raise NybbleError(
             f"the keys or values of layer {finite.argmin()} are not finite in {decoder.device.dtype.name}: "
@@ -73,25 +78,31 @@ def gather_statistics(decoder: Decoder, text: Sequence[int], openers: Sequence[i
 
 def _moments(decoder: Decoder, texts: Sequence[Sequence[int]], skip: int) -> tuple[Channels, Channels]:
     """Each qkv channel's mean and mean square, over equally long texts less their first `skip` tokens."""
-    device, config, length = decoder.device, decoder.config, len(texts[0])
-    moments = np.zeros((2, config.layers, config.heads + 2 * config.kv_heads, config.stored_head_size))
+    device, sizes, length = decoder.device, decoder.capacity, len(texts[0])
+    layers = len(decoder.config.attention_blocks)
+    moments = np.zeros((2, layers, sizes.heads + 2 * sizes.kv_heads, sizes.head_size))
     chunk, slot_pages = min(CHUNK_TOKENS, decoder.capacity.rows), pages_for(length)
     work = replace(device.attention_work, use_decode=False)
 
     def run(spans: Sequence[Span]) -> None:
         wanted = np.concatenate([np.arange(span.start, span.stop) for span in spans]) >= skip
 
-        def observe(layer: int, name: str, qkv: Array) -> None:
-            if name == "heads":
-                rows = device.read(qkv)[wanted].astype(np.float64).reshape(-1, *moments.shape[2:])
-                moments[:, layer] += rows.sum(axis=0), np.square(rows).sum(axis=0)
+        layer = count()
+
+        def observe(call: Call) -> None:
+            if call.operation == "attend":
+                rows = (
+                    device.read(call.arguments[2])[wanted].astype(np.float64).reshape(-1, *moments.shape[2:])
+                )
+                moments[:, next(layer)] += rows.sum(axis=0), np.square(rows).sum(axis=0)
+            call.enqueue()
 
         with device.scratch():
-            decoder.forward(upload_batch(device, spans, work, slot_pages), tables, context, observe)
+            decoder.traced(observe).forward(upload_batch(device, spans, work, slot_pages), tables, states)
             device.read(tables.pages)  # so that no other rank is left waiting in a collective
 
     with device.scratch(), np.errstate(all="ignore"):
-        context = decoder.new_context(len(texts) * slot_pages, length)
+        states = decoder.new_states(len(texts) * slot_pages, length)
         pages = np.arange(len(texts) * slot_pages, dtype=np.int32).reshape(len(texts), -1)
         tables = upload_tables(device, np.array(texts), pages)
         together = max(1, chunk // length)

@@ -1,11 +1,13 @@
 """From a model's statistics to each layer's KV format: how many bits, and the basis to spend them in.
 
-docs/kv-cache.md gives the reasons.
+Keys are centred, channels are scaled as in SmoothQuant, and heads get a Hadamard rotation as in QuaRot
+(Ashkboos et al., 2024). docs/kv-cache.md gives the reasons.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from numpy.typing import NDArray
 from ...gpu.kv_cache import KEY, PLAIN, KvFormat, hadamard, scales_for
 from ...gpu.spans import PAGE_TOKENS, pages_for
 from ...models.config import ModelConfig
-from ...models.rope import rope_table
+from ...models.rope import Rope, rope_table
 from .statistics import Channels, KvStatistics
 
 # The error of a quantized value, as a share of its vector's deviation, for normal values.
@@ -29,7 +31,7 @@ def choose_bits(statistics: KvStatistics, config: ModelConfig, asked: int) -> li
     spread = (
         np.sqrt(_key_spread(statistics, config) * _paired(statistics.query_power)).mean(axis=2).max(axis=1)
     )
-    spread *= config.rope.attention_factor**2  # yarn lengthens both queries and keys
+    spread *= [block.rope.attention_factor**2 for block in config.attention_blocks]  # YaRN scales q and k
     widths = [bits for bits in sorted(NOISE) if bits >= asked]
     return [next((b for b in widths if layer * NOISE[b] <= TOLERATED[asked]), PLAIN) for layer in spread]
 
@@ -37,7 +39,7 @@ def choose_bits(statistics: KvStatistics, config: ModelConfig, asked: int) -> li
 def make_formats(
     statistics: KvStatistics, config: ModelConfig, bits: list[int], session_len: int
 ) -> Iterator[KvFormat[NDArray[Any]]]:
-    size = config.stored_head_size
+    size = statistics.key_mean.shape[2]
     # Random signs keep a pattern in the channels from lining up with one row of the Hadamard matrix.
     signs = np.where(np.random.PCG64(0).random_raw(size) & 1, -1, 1)
     # Key and query errors weigh least when each channel's spread is shared equally between them.
@@ -45,12 +47,13 @@ def make_formats(
     balance = (_floored(_paired(statistics.query_power)) / spread) ** 0.25
     key_scales = signs * balance / np.sqrt((spread * np.square(balance)).sum(axis=2, keepdims=True))
     value_scales = signs / np.sqrt(_floored(statistics.value_power).sum(axis=2, keepdims=True))
-    first_turn, page_turns = _turns(config, pages_for(session_len))
+    turns = _turns(config, pages_for(session_len))
 
     for layer, width in enumerate(bits):
         if width == PLAIN:
             yield KvFormat()
             continue
+        first_turn, page_turns = turns[layer]
         scales = scales_for(key_scales[layer], value_scales[layer])
         first = _rotated(statistics.first_key[layer], first_turn)
         centres = np.concatenate([first, _rotated(statistics.key_mean[layer], page_turns)], axis=1)
@@ -58,13 +61,18 @@ def make_formats(
         yield KvFormat(width, scales, centres.clip(-LARGEST_CENTRE, LARGEST_CENTRE).astype(np.float16))
 
 
-def _turns(config: ModelConfig, pages: int) -> tuple[NDArray[Any], NDArray[Any]]:
-    """RoPE's complex factor for each pair of channels: at position 0, and averaged over each page.
+def _turns(config: ModelConfig, pages: int) -> list[tuple[NDArray[Any], NDArray[Any]]]:
+    """For each layer, RoPE's complex factor for each pair of channels: at position 0, and averaged by page.
 
     A page's centre serves every request, so the average is over RoPE's tables too.
     """
-    turns = rope_table(config, pages * PAGE_TOKENS).view(np.complex64)[..., 0]
-    return turns[:1], turns.reshape(config.rope_tables, pages, PAGE_TOKENS, -1).mean(axis=(0, 2))
+
+    @cache
+    def of(rope: Rope, size: int) -> tuple[NDArray[Any], NDArray[Any]]:
+        turns = rope_table(rope, size, pages * PAGE_TOKENS, config.context).view(np.complex64)[..., 0]
+        return turns[:1], turns.reshape(-1, pages, PAGE_TOKENS, size // 2).mean(axis=(0, 2))
+
+    return [of(block.rope, block.stored_head_size) for block in config.attention_blocks]
 
 
 def _rotated(keys: NDArray[np.float64], turns: NDArray[Any]) -> NDArray[np.float64]:
@@ -76,8 +84,8 @@ def _rotated(keys: NDArray[np.float64], turns: NDArray[Any]) -> NDArray[np.float
 
 def _key_spread(statistics: KvStatistics, config: ModelConfig) -> Channels:
     """The variance of a rotated key about its page's centre. A mean that turns within a page adds to it."""
-    first_turn, page_turns = _turns(config, 1 if config.rope_tables == 1 else pages_for(config.context))
-    turning = 1 - np.square(np.abs(page_turns / first_turn)).mean(axis=0)  # two tables part as they go on
+    turns = _turns(config, pages_for(config.context) if config.short_prompt else 1)  # two tables diverge
+    turning = np.array([1 - np.square(np.abs(pages / first)).mean(axis=0) for first, pages in turns])[:, None]
     # The floor keeps a centre small enough beside the spread for fp16 to hold their sum.
     mean_part = np.square(statistics.key_mean) * np.maximum(np.tile(turning, 2), 1e-6)
     return _floored(_paired(statistics.key_variance + mean_part))
@@ -89,6 +97,6 @@ def _paired(channels: Channels) -> Channels:
 
 
 def _floored(powers: Channels) -> Channels:
-    """A channel that was silent in so short a run need not always be."""
+    """A channel that was near zero in so short a run need not always be."""
     floored: Channels = np.maximum(powers, 1e-3 * np.median(powers, axis=2, keepdims=True) + 1e-12)
     return floored

@@ -1,90 +1,59 @@
-"""One layer to 4 bits: channel scales, then clipping, then rounding that makes up for its own errors.
+"""One block to 4 bits: AWQ's channel scales and clip search (Lin et al., 2023), then GPTQ's rounding.
 
-Two copies of the calibration text run side by side, through the original and through what has been quantized
-so far. Each matrix is fitted on the inputs that it will really get, to the outputs that the original gave,
-so it also takes back some of the error of all that came before it.
+The calibration text runs through both the original model and what has been quantized so far. Each matrix is
+fitted on the inputs that it will really get, to the outputs that the original gave, so it also corrects some
+of the error of all that came before it. GPTAQ (Li et al., 2025) calls this asymmetric calibration.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
-from ...models.layers import Layer
-from ...models.weights import LayerWeights
-from .arrays import Floats, Tensor
+from ...models.blocks.block import BlockWeights
+from .arrays import Tensor
 from .experts import fit_experts
-from .fitting import Readers, Sums, fit_writer
-from .scales import fold_into_outputs, value_sources
-from .stepper import HALVES, Half, Stepper
-
-# Of each half: its norm, the matrices that read the norm, and the one that writes to the residual.
-# The last of the readers makes that one's inputs.
-ROLES = {"attention": ("attention_norm", ("q", "k", "v"), "o"), "mlp": ("mlp_norm", ("gate", "up"), "down")}
+from .fitting import InputFit, Residuals, Sums, fit_output
+from .scales import fold_into_outputs, input_sources
+from .stepper import Stepper
 
 
-@dataclass(frozen=True, slots=True)
-class Streams:
-    """The text's residuals, in the original model and in the one that has been quantized so far."""
-
-    original: Floats
-    quantized: Floats
-
-    def batches(self, stepper: Stepper) -> Iterator[tuple[Floats, Floats]]:
-        return zip(stepper.batches(self.original), stepper.batches(self.quantized), strict=True)
-
-
-def quantize_layer(stepper: Stepper, weights: LayerWeights, streams: Streams, group: int) -> LayerWeights:
-    """The layer in 4 bits. Both streams are taken through it, in place."""
-    with stepper.loaded(weights) as original:
-        for half in HALVES:
-            weights = _fit_half(stepper, weights, half, streams, group, original)
-            with stepper.loaded(weights) as quantized:
-                stepper.advance(quantized, half, streams.quantized)
-    return weights
+def quantize_block(stepper: Stepper, weights: BlockWeights, residuals: Residuals, group: int) -> BlockWeights:
+    """The block in 4 bits. Both residuals are taken through it, in place."""
+    sums = Sums(stepper.arrays, stepper.config.hidden, stepper.config.hidden)
+    for original, quantized in residuals.batches(stepper):
+        x = stepper.normed(quantized, weights.input_gain)
+        sums.add(x, stepper.normed(original, weights.input_gain) - x)
+    if weights.experts:
+        fitted = fit_experts(stepper, weights, sums, residuals, group)
+        stepper.advance(weights, residuals.original)
+    else:
+        stepper.advance(weights, residuals.original)
+        fitted = _fit_input(stepper, weights, sums, group)
+        del sums  # as large as the next ones
+        fitted = _fit_output(stepper, fitted, residuals, group)
+    stepper.advance(fitted, residuals.quantized)
+    return fitted
 
 
-def _fit_half(
-    stepper: Stepper, weights: LayerWeights, half: Half, streams: Streams, group: int, original: Layer
-) -> LayerWeights:
-    """The weights with one half in 4 bits. The original's stream is taken through that half, in place."""
-    arrays, config, (norm, roles, writer) = stepper.arrays, stepper.config, ROLES[half]
-    gain, parts = getattr(weights, norm), [getattr(weights, role) for role in roles]
-    sums = Sums(arrays, config.hidden, config.hidden)
-    for theirs, ours in streams.batches(stepper):
-        x = stepper.normed(ours, gain)
-        sums.add(x, stepper.normed(theirs, gain) - x)
-    if half == "mlp" and weights.router:
-        weights = fit_experts(stepper, weights, sums, streams.original, streams.quantized, group)
-        stepper.advance(original, half, streams.original)
-        return weights
-
-    readers = Readers(config, sums, gain, parts, group)
-    changed: dict[str, Any] = {role: readers.rounded(getattr(weights, role)) for role in roles}
-    changed[norm] = readers.gain
-    weights = replace(weights, **changed)
-    del readers  # and its covariance
-
-    stepper.advance(original, half, streams.original)
-    weight = getattr(weights, writer)
-    sums = _writer_sums(stepper, weights, half, streams, weight.inputs)
-    sources = value_sources(config) if half == "attention" else np.arange(weight.inputs)
-    rounded, scales = fit_writer(sums, weight, sources, group)
-    changed = {writer: rounded, roles[-1]: fold_into_outputs(changed[roles[-1]], scales)}
-    return replace(weights, **changed)
+def _fit_input(stepper: Stepper, weights: BlockWeights, sums: Sums, group: int) -> BlockWeights:
+    """qkv, or gate_up."""
+    roles, _ = weights.config.projections.values()
+    parts: dict[str, Any] = {role: weights.matrices[role] for role in roles}
+    fit = InputFit(stepper.config, sums, weights.input_gain, list(parts.values()), group)
+    return weights.updated(fit.gain, **{role: fit.rounded(part) for role, part in parts.items()})
 
 
-def _writer_sums(stepper: Stepper, weights: LayerWeights, half: Half, streams: Streams, inputs: int) -> Sums:
-    """For o or down. What its outputs miss is the whole gap that the half would leave between the streams."""
+def _fit_output(stepper: Stepper, weights: BlockWeights, residuals: Residuals, group: int) -> BlockWeights:
+    """o, or down. Its target is the whole gap that the block would leave between the two residuals."""
+    (*_, source), (role,) = weights.config.projections.values()  # v or up makes its inputs
+    matrices: Any = weights.matrices
     arrays, seen = stepper.arrays, list[Tensor]()
-    sums = Sums(arrays, inputs, stepper.config.hidden)
+    sums = Sums(arrays, matrices[role].inputs, stepper.config.hidden)
     with stepper.loaded(weights) as trial:
-        for theirs, ours in streams.batches(stepper):
-            wanted, got = stepper.rows(theirs), arrays.observed(stepper.run(trial, half, ours, seen.append))
+        for original, quantized in residuals.batches(stepper):
+            wanted, got = stepper.rows(original), arrays.observed(stepper.run(trial, quantized, seen.append))
             # Later layers see a token through a norm, so the few with huge residuals must not set the fit.
-            share = stepper.inverse_rms(wanted)
-            sums.add(seen.pop() * share, (wanted - got) * share)
-    return sums
+            weighting = stepper.inverse_rms(wanted)
+            sums.add(seen.pop() * weighting, (wanted - got) * weighting)
+    rounded, scales = fit_output(sums, matrices[role], input_sources(weights.config), group)
+    return weights.updated(None, **{role: rounded, source: fold_into_outputs(matrices[source], scales)})

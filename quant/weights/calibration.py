@@ -13,7 +13,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from ... import NybbleError
-from ...models.weights import LayerWeights
+from ...models.blocks.block import BlockWeights
 from .arrays import Arrays, Floats, Tensor
 from .stepper import Stepper, Windows, require_finite
 
@@ -86,21 +86,19 @@ class _Channels:
         self._absmax = np.maximum(self._absmax, host(self._arrays.xp.abs(x).max(axis=0)))
         self._squares = self._squares + host((x * x).sum(axis=0))
 
-    def named(self, site: str) -> Statistics:
+    def named(self, projection: str) -> Statistics:
         if not self._tokens:  # the input of an expert's down
             return {}
         mean_square = (self._squares / self._tokens).astype(np.float32)
-        return {f"{site}.absmax": self._absmax, f"{site}.mean_square": mean_square}
+        return {f"{projection}.absmax": self._absmax, f"{projection}.mean_square": mean_square}
 
 
-def measure_layer(stepper: Stepper, weights: LayerWeights, residuals: Floats) -> Statistics:
-    """The statistics of each matrix's inputs. The residuals are taken through the layer, in place."""
-    sites = {site: _Channels(stepper.arrays) for site in ("qkv", "o", "gate_up", "down")}
-    with stepper.loaded(weights) as layer:
-        for some in stepper.batches(residuals):
-            sites["qkv"].add(stepper.normed(some, weights.attention_norm))
-            stepper.advance(layer, "attention", some, sites["o"].add)
-            sites["gate_up"].add(stepper.normed(some, weights.mlp_norm))
-            stepper.advance(layer, "mlp", some, sites["down"].add)
-    require_finite(weights.down.name, residuals)
-    return {name: values for site, channels in sites.items() for name, values in channels.named(site).items()}
+def measure_block(stepper: Stepper, weights: BlockWeights, residuals: Floats) -> Statistics:
+    """The statistics of each projection's inputs. The residuals are taken through the block, in place."""
+    inputs, outputs = _Channels(stepper.arrays), _Channels(stepper.arrays)
+    for some in stepper.batches(residuals):
+        inputs.add(stepper.normed(some, weights.input_gain))
+    stepper.advance(weights, residuals, outputs.add)
+    require_finite([*weights.matrices.values()][-1].name, residuals)
+    first, last = (weights.config.experts or [weights.config])[0].projections
+    return inputs.named(first) | outputs.named(last)

@@ -10,19 +10,20 @@ from typing import Any
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from ...models.blocks.block import BlockWeights
 from ...models.checkpoint.tensor_files import INDEX, map_tensors
 from ...models.checkpoint.writer import layer_tensors, outer_tensors, quantization_config
 from ...models.config import ModelConfig
-from ...models.weights import LayerWeights, ModelWeights
+from ...models.weights import ModelWeights
 from .work_dir import write
 
 
 def shard_path(folder: Path, config: ModelConfig, index: int) -> Path:
     """The shard after the layers' holds the embedding, the final norm, the head and any vision encoder."""
-    return folder / f"model-{index + 1:05}-of-{config.layers + 1:05}.safetensors"
+    return folder / f"model-{index + 1:05}-of-{len(config.layers) + 1:05}.safetensors"
 
 
-def write_layer(folder: Path, config: ModelConfig, index: int, layer: LayerWeights) -> None:
+def write_layer(folder: Path, config: ModelConfig, index: int, layer: list[BlockWeights]) -> None:
     _write_shard(shard_path(folder, config, index), layer_tensors(config, index, layer))
 
 
@@ -34,7 +35,7 @@ def write_the_rest(
     `copied` has the original's other files, by name. With no `group` the weights are in 8 bits.
     """
     rest = {**outer_tensors(config, weights), **weights.encoder_tensors()}
-    _write_shard(shard_path(folder, config, config.layers), rest)
+    _write_shard(shard_path(folder, config, len(config.layers)), rest)
     (folder / INDEX).unlink(missing_ok=True)
     tensors = map_tensors(folder)
     total = tensor_bytes(folder)

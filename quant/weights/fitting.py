@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,11 +12,21 @@ from ...gpu.formats.int4 import Int4Weight
 from ...models.config import ModelConfig
 from .arrays import Arrays, Floats, Tensor
 from .hessian import Hessian
-from .rounding import round_compensated, transposed
+from .rounding import round_gptq, transposed
 from .scales import Sources, fold_into_gain, search_scales
-from .stepper import require_finite
+from .stepper import Stepper, require_finite
 
-REPAIR = 0.6  # of the least-squares correction for earlier errors. All of it would fit the text's accidents.
+CORRECTION = 0.6  # of the least-squares correction for earlier errors. All of it would overfit.
+
+
+class Residuals(NamedTuple):
+    """Of the calibration text, in the original model and in the one that has been quantized so far."""
+
+    original: Floats
+    quantized: Floats
+
+    def batches(self, stepper: Stepper) -> Iterator[tuple[Floats, Floats]]:
+        return zip(stepper.batches(self.original), stepper.batches(self.quantized), strict=True)
 
 
 class Sums:
@@ -32,33 +43,33 @@ class Sums:
         self._cross += x.T @ missing
 
     def solve(self, name: str) -> tuple[Hessian, Tensor]:
-        """The covariance, and a matrix R such that X·R supplies some of what is missing."""
+        """The Hessian, and a matrix R such that X·R supplies some of what is missing."""
         require_finite(name, [float(self._squares.diagonal().sum()), float(self._cross.sum())])
-        covariance = Hessian(self.arrays, self._squares, self._tokens)
-        return covariance, REPAIR * covariance.solve(self._cross)
+        hessian = Hessian(self.arrays, self._squares, self._tokens)
+        return hessian, CORRECTION * hessian.solve(self._cross)
 
 
-class Readers:
+class InputFit:
     """For the matrices that read one norm. Their scales suit `parts`, and fold into its gain."""
 
     def __init__(
         self, config: ModelConfig, sums: Sums, gain: Floats, parts: Sequence[DenseWeight], group: int
     ) -> None:
         self._arrays, self._group = sums.arrays, group
-        self._covariance, self._repair = sums.solve(parts[0].name)
+        self._hessian, self._correction = sums.solve(parts[0].name)
         matrices = (transposed(sums.arrays, part) for part in parts)
-        wanted = search_scales(sums.arrays, matrices, self._covariance.costs, group, np.arange(len(gain)))
+        wanted = search_scales(sums.arrays, matrices, self._hessian.costs, group, np.arange(len(gain)))
         self.gain, self.scales = fold_into_gain(config, gain, wanted)
 
     def rounded(self, weight: DenseWeight) -> Int4Weight:
         matrix = transposed(self._arrays, weight)
-        matrix = matrix + self._repair @ matrix
-        return round_compensated(self._arrays, weight, matrix, self.scales, self._covariance, self._group)
+        matrix = matrix + self._correction @ matrix
+        return round_gptq(self._arrays, weight, matrix, self.scales, self._hessian, self._group)
 
 
-def fit_writer(sums: Sums, weight: DenseWeight, sources: Sources, group: int) -> tuple[Int4Weight, Floats]:
+def fit_output(sums: Sums, weight: DenseWeight, sources: Sources, group: int) -> tuple[Int4Weight, Floats]:
     """For o or down. The scales that come with it must be folded into the matrix that makes its inputs."""
-    covariance, matrix = sums.solve(weight.name)
+    hessian, matrix = sums.solve(weight.name)
     matrix += transposed(sums.arrays, weight)
-    scales = search_scales(sums.arrays, [matrix], covariance.costs, group, sources)
-    return round_compensated(sums.arrays, weight, matrix, scales[sources], covariance, group), scales
+    scales = search_scales(sums.arrays, [matrix], hessian.costs, group, sources)
+    return round_gptq(sums.arrays, weight, matrix, scales[sources], hessian, group), scales

@@ -1,4 +1,4 @@
-"""H = XᵀX, for the inputs X of a matrix. A change D to its weights costs trace(DᵀHD) in squared output."""
+"""GPTQ's Hessian, H = XᵀX for the inputs X of a matrix. A change D to the weights costs trace(DᵀHD)."""
 
 from __future__ import annotations
 
@@ -14,18 +14,19 @@ MIN_DAMPING, DAMPING = 0.01, 0.6
 
 
 class Hessian:
-    """Damped, with its inputs in `order` of rising power, and factorized as L·Lᵀ.
+    """Damped, with its inputs in `order` of rising power, and with its Cholesky factor L.
 
-    Inputs are rounded last to first, so the strongest have the most others to make up for their errors.
+    Inputs are rounded last to first, so the strongest have the most others to compensate for their errors.
+    That is GPTQ's act-order.
     """
 
     def __init__(self, arrays: Arrays, sums: Tensor, tokens: int) -> None:
         xp, power = arrays.xp, arrays.host(sums.diagonal())
         self._arrays = arrays
         self.order = np.argsort(power, kind="stable")
-        self.places = np.argsort(self.order)  # of each input, in `order`
+        self.inverse_order = np.argsort(self.order)
 
-        # With few tokens for each input, most correlations are chance. And a dead input may wake later.
+        # With few tokens for each input, most correlations are chance. A dead input may be live later.
         damping = MIN_DAMPING + DAMPING * len(power) / max(tokens, 1)
         usual = np.median(power) or power.mean() or 1.0
         added = damping * (power[self.order] + usual) / 2
@@ -33,8 +34,8 @@ class Hessian:
         self.lower = sums.take(order, axis=0).take(order, axis=1)  # only on and below the diagonal blocks
         self._inverses: list[Tensor] = []
         pivots = [self._factorize(start, added) for start in range(0, len(power), BLOCK)]
-        # What an error in each input costs, once those rounded after it have made up for what they can.
-        self.costs = np.square(np.concatenate(pivots))[self.places].astype(np.float32)
+        # What an error in each input costs, once those rounded after it have compensated for what they can.
+        self.costs = np.square(np.concatenate(pivots))[self.inverse_order].astype(np.float32)
 
     def solve(self, right: Tensor) -> Tensor:
         """H⁻¹·right, both in the inputs' own order."""
@@ -45,7 +46,7 @@ class Hessian:
             x[start:stop] = inverse @ (x[start:stop] - lower[start:stop, :start] @ x[:start])
         for start, stop, inverse in reversed(blocks):
             x[start:stop] = inverse.T @ (x[start:stop] - lower[stop:, start:stop].T @ x[stop:])
-        return x.take(xp.asarray(self.places), axis=0)
+        return x.take(xp.asarray(self.inverse_order), axis=0)
 
     def _factorize(self, start: int, added: NDArray[Any]) -> NDArray[Any]:
         """One column of blocks, in place. Nearly all of the work is in its two products."""

@@ -1,4 +1,4 @@
-"""The walk through a model's layers. Each is on the disk before the next is read."""
+"""Quantizes a model layer by layer. Each is on the disk before the next is read."""
 
 from __future__ import annotations
 
@@ -7,13 +7,15 @@ from typing import Literal
 
 from tqdm import tqdm
 
-from ...models.weights import LayerWeights, ModelWeights
+from ...models.blocks.block import BlockWeights
+from ...models.weights import ModelWeights
 from .arrays import Floats
-from .awq import Streams, quantize_layer
-from .calibration import Calibration, Statistics, measure_layer
+from .awq import quantize_block
+from .calibration import Calibration, Statistics, measure_block
 from .checkpoint import shard_path, write_layer
-from .rounding import round_layer
-from .smoothquant import smooth_layer
+from .fitting import Residuals
+from .rounding import round_block
+from .smoothquant import smooth_block
 from .stepper import Stepper, Windows, embed, layer_of
 from .work_dir import WorkDir
 
@@ -25,9 +27,10 @@ STREAMS = {"awq": 2, "rtn": 0, "smooth": 1}  # copies of the calibration text's 
 
 def measure_layers(stepper: Stepper, weights: ModelWeights, windows: Windows) -> list[Statistics]:
     residuals, found = embed(weights, windows), []
-    for index in tqdm(range(stepper.config.layers), "Calibrating", unit="layer", leave=False):
+    for index in tqdm(range(len(stepper.config.layers)), "Calibrating", unit="layer", leave=False):
         with layer_of(weights, index) as layer:
-            found.append(measure_layer(stepper.at(index), layer, residuals))
+            each = [measure_block(stepper, block, residuals) for block in layer]
+            found.append({name: values for statistics in each for name, values in statistics.items()})
     return found
 
 
@@ -42,22 +45,22 @@ def quantize_layers(
     """Write the shards that the draft lacks. `smooth` has no use for `group`."""
     config, known = stepper.config, calibration.statistics if method == "smooth" else []
 
-    def quantized(index: int, layer: LayerWeights, streams: list[Floats]) -> LayerWeights:
+    def quantized(index: int, block: BlockWeights, streams: list[Floats]) -> BlockWeights:
         if method == "awq":
-            return quantize_layer(stepper.at(index), layer, Streams(*streams), group)
+            return quantize_block(stepper, block, Residuals(*streams), group)
         if method == "rtn":
-            return round_layer(stepper.arrays, layer, group)
-        statistics = known[index] if known else measure_layer(stepper.at(index), layer, *streams)
-        return smooth_layer(stepper.arrays, config, layer, statistics)
+            return round_block(stepper.arrays, block, group)
+        statistics = known[index] if known else measure_block(stepper, block, *streams)
+        return smooth_block(stepper.arrays, config, block, statistics)
 
     done, streams = work.progress()
     if done and all(shard_path(work.draft, config, index).exists() for index in range(done)):
-        log.info("Resuming after layer %d of %d", done, config.layers)
+        log.info("Resuming after layer %d of %d", done, len(config.layers))
     else:
         done = 0
         streams = [embed(weights, calibration.windows) for _ in range(0 if known else STREAMS[method])]
-    left = range(done, config.layers)
-    for index in tqdm(left, "Quantizing", config.layers, initial=done, unit="layer", leave=False):
+    left = range(done, len(config.layers))
+    for index in tqdm(left, "Quantizing", len(config.layers), initial=done, unit="layer", leave=False):
         with layer_of(weights, index) as layer:
-            write_layer(work.draft, config, index, quantized(index, layer, streams))
-        work.save_progress(index + 1, streams, always=index + 1 == config.layers)
+            write_layer(work.draft, config, index, [quantized(index, block, streams) for block in layer])
+        work.save_progress(index + 1, streams, always=index + 1 == len(config.layers))

@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from ... import NybbleError
-from ...gpu.device import Epilogue, Normed, upload
-from ...models.layers import load_norm
+from ...gpu.device import Epilogue, Norm, Normed, upload
 from ...models.weights import ModelWeights
 from .arrays import Floats
-from .stepper import HALVES, HEAD_ROWS, Stepper, Windows, embed, layer_of, require_finite
+from .stepper import HEAD_ROWS, Stepper, Windows, embed, layer_of, require_finite
 
 FILE = "quantization_report.json"
 WORST = 3
@@ -74,12 +73,14 @@ class _Run:
 def measure(stepper: Stepper, original: ModelWeights, quantized: ModelWeights, windows: Windows) -> Accuracy:
     runs = [_Run(weights, embed(weights, windows)) for weights in (original, quantized)]
     drift = []
-    for index in tqdm(range(stepper.config.layers), "Measuring", unit="layer", leave=False, disable=None):
+    for index in tqdm(
+        range(len(stepper.config.layers)), "Measuring", unit="layer", leave=False, disable=None
+    ):
         for run in runs:
-            with layer_of(run.weights, index) as weights, stepper.loaded(weights) as layer:
-                for half in HALVES:
-                    stepper.at(index).advance(layer, half, run.residuals)
-            require_finite(weights.o.name, run.residuals)
+            with layer_of(run.weights, index) as layer:
+                for block in layer:
+                    stepper.advance(block, run.residuals)
+            require_finite(f"{stepper.config.names.layer}.{index}", run.residuals)
         theirs, gap = runs[0].residuals, runs[1].residuals - runs[0].residuals
         drift.append(float((np.vecdot(gap, gap) / (np.vecdot(theirs, theirs) + 1e-30)).mean()))
 
@@ -97,7 +98,7 @@ def _compare(stepper: Stepper, runs: list[_Run], windows: Windows) -> NDArray[np
     """Sums over all predictions: divergence, each model's loss, and agreement on the likeliest token."""
     device, config, weights = stepper.device, stepper.config, runs[0].weights
     head = device.load_matrix([weights.head() or weights.embedding()])  # which quantizing leaves alone
-    norm = load_norm(device, config, weights.final_norm())
+    norm = Norm(upload(device, weights.final_norm()), config.norm_eps)
     out = device.empty((HEAD_ROWS, config.vocab_size + config.vocab_size % 2), np.float32)
 
     def log_probabilities(residuals: Floats) -> Floats:

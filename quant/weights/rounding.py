@@ -1,23 +1,22 @@
-"""From floats to 4-bit codes: each to its nearest level, or with its error made up for by the others."""
+"""From floats to 4-bit codes: round to nearest (RTN), or GPTQ's error compensation (Frantar et al., 2022)."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ... import NybbleError
+from ...gpu.formats.base import Weight
 from ...gpu.formats.dense import DenseWeight
 from ...gpu.formats.int4 import Int4Weight
+from ...models.blocks.block import BlockWeights
 from ...models.checkpoint.nibbles import pack_awq
-from ...models.families import ATTENTION, MLP
-from ...models.weights import LayerWeights, Mlp
 from .arrays import Arrays, Floats, Tensor
 from .grid import MAX_STEP, TOP, Grid, search_grid, spanning_grid
 from .hessian import Hessian
-from .mlps import mlps_of, with_mlps
 
 RUN = 64  # inputs that are rounded between two matrix products
 
@@ -27,12 +26,13 @@ def transposed(arrays: Arrays, weight: DenseWeight) -> Tensor:
     return arrays.xp.ascontiguousarray(arrays.floats(weight.values).T)
 
 
-def round_layer(arrays: Arrays, weights: LayerWeights, group: int) -> LayerWeights:
-    def rounded(owner: object, roles: Sequence[str]) -> dict[str, Any]:
-        return {role: round_to_nearest(arrays, getattr(owner, role), group) for role in roles}
+def round_block(arrays: Arrays, weights: BlockWeights, group: int) -> BlockWeights:
+    def rounded(matrices: Mapping[str, Any]) -> dict[str, Weight]:
+        return {role: round_to_nearest(arrays, matrix, group) for role, matrix in matrices.items()}
 
-    mlps = [Mlp(**rounded(mlp, MLP)) for mlp in mlps_of(weights)]
-    return replace(with_mlps(weights, mlps), **rounded(weights, ATTENTION))
+    if weights.experts:  # the router stays as it is
+        return replace(weights, experts=list(map(rounded, weights.experts)))
+    return replace(weights, matrices=rounded(weights.matrices))
 
 
 def round_to_nearest(arrays: Arrays, weight: DenseWeight, group: int) -> Int4Weight:
@@ -42,8 +42,8 @@ def round_to_nearest(arrays: Arrays, weight: DenseWeight, group: int) -> Int4Wei
     return _packed(arrays, weight, codes.astype(np.uint8).reshape(weight.inputs, -1), grid)
 
 
-def round_compensated(
-    arrays: Arrays, weight: DenseWeight, values: Tensor, scales: Floats, covariance: Hessian, group: int
+def round_gptq(
+    arrays: Arrays, weight: DenseWeight, values: Tensor, scales: Floats, hessian: Hessian, group: int
 ) -> Int4Weight:
     """Round `values`, [inputs][outputs], times each input's scale. `weight` gives the name and the bias.
 
@@ -51,15 +51,15 @@ def round_compensated(
     from last to first, each weight can be rounded to whatever leaves its row least. The groups' levels are
     fixed beforehand, so the order need not be stored.
     """
-    xp, order = arrays.xp, covariance.order
+    xp, order = arrays.xp, hessian.order
     values = values * arrays.floats(scales)[:, None]
-    grid = search_grid(arrays, values.reshape(-1, group, weight.outputs), covariance.costs / scales**2)
+    grid = search_grid(arrays, values.reshape(-1, group, weight.outputs), hessian.costs / scales**2)
     values = values.take(xp.asarray(order), axis=0)
     groups, ordered_scales = xp.asarray((order // group).astype(np.int32)), arrays.floats(scales[order])
     codes, errors = xp.empty(values.shape, np.uint8), xp.empty(values.shape, np.float32)
     for start in reversed(range(0, weight.inputs, RUN)):
         run = slice(start, start + RUN)
-        column = covariance.lower[start:, run] / ordered_scales[start:, None]
+        column = hessian.lower[start:, run] / ordered_scales[start:, None]
         feedback = xp.ascontiguousarray(column / column.diagonal())
         arrays.round_run(
             weights=values[run],
@@ -71,7 +71,7 @@ def round_compensated(
             codes=codes[run],
             errors=errors[run],
         )
-    return _packed(arrays, weight, codes.take(xp.asarray(covariance.places), axis=0), grid)
+    return _packed(arrays, weight, codes.take(xp.asarray(hessian.inverse_order), axis=0), grid)
 
 
 def _packed(arrays: Arrays, weight: DenseWeight, codes: Tensor, grid: Grid) -> Int4Weight:

@@ -1,4 +1,4 @@
-"""Channel scales: an input's weights are multiplied by one, and whatever makes that input is divided by it.
+"""AWQ's channel scales: an input's weights are multiplied by its scale, and what makes it is divided by that.
 
 The layer computes the same function, but an input with a large scale is rounded more finely.
 """
@@ -11,9 +11,12 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from ...gpu.formats.dense import DenseWeight
+from ...gpu.formats.base import Weight
+from ...gpu.formats.dense import DTYPES, DenseWeight, as_dense
 from ...gpu.formats.int4 import Int4Weight
-from ...models.config import DTYPES, ModelConfig
+from ...models.blocks.attention import AttentionConfig
+from ...models.blocks.block import BlockConfig
+from ...models.config import ModelConfig
 from .arrays import Arrays, Floats, Tensor
 from .grid import MAX_STEP, MIN_STEP
 
@@ -24,10 +27,12 @@ ROUNDS = 8
 MIN_SCALE, MAX_SCALE = 1 / 8, 32  # they keep activations and gains well within float16
 
 
-def value_sources(config: ModelConfig) -> Sources:
-    """The output of v behind each input of o. The query heads of one KV head all mix the same values."""
-    channels = np.arange(config.kv_heads * config.head_size).reshape(config.kv_heads, 1, -1)
-    return channels.repeat(config.heads // config.kv_heads, axis=1).ravel()
+def input_sources(block: BlockConfig) -> Sources:
+    """The output of v or up behind each input of o or down. Query heads that share a KV head share those."""
+    if not isinstance(block, AttentionConfig):
+        return np.arange(len(block.matrices["down"].cut.inputs))
+    channels = np.arange(len(block.kv_heads) * block.head_size).reshape(len(block.kv_heads), 1, -1)
+    return channels.repeat(len(block.heads) // len(block.kv_heads), axis=1).ravel()
 
 
 def search_scales(
@@ -81,6 +86,9 @@ def fold_into_outputs(weight: Int4Weight, scales: Floats) -> Int4Weight:
     return replace(weight, scales=steps.astype(weight.scales.dtype), bias=bias)
 
 
-def scaled_router(config: ModelConfig, router: DenseWeight, scales: Floats) -> DenseWeight:
+def scaled_router(config: ModelConfig, router: Weight, scales: Floats) -> DenseWeight:
     """It stays in floats, but reads the same norm as the experts."""
-    return replace(router, values=(router.values.astype(np.float32) * scales).astype(DTYPES[config.dtype]))
+    return replace(
+        as_dense(router),
+        values=(router.dequantize().astype(np.float32) * scales).astype(DTYPES[config.dtype]),
+    )

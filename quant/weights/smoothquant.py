@@ -1,4 +1,4 @@
-"""One layer to W8A8 by SmoothQuant (Xiao et al., 2022).
+"""One block to W8A8 by SmoothQuant (Xiao et al., 2022).
 
 A token's activations share one 8-bit scale, so a few large channels would leave the rest no precision.
 Channel scales move half of each channel's size into the weights, which are even enough to take it.
@@ -6,7 +6,7 @@ Channel scales move half of each channel's size into the weights, which are even
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -14,50 +14,45 @@ import numpy as np
 from ... import NybbleError
 from ...gpu.formats.base import Weight
 from ...gpu.formats.w8a8 import W8A8Weight
+from ...models.blocks.block import BlockWeights
 from ...models.config import ModelConfig
-from ...models.weights import LayerWeights, Mlp
 from .arrays import Arrays, Floats
 from .calibration import Statistics
-from .mlps import mlps_of, with_mlps
-from .scales import MIN_SCALE, Sources, fold_into_gain, scaled_router, value_sources
+from .scales import MIN_SCALE, Sources, fold_into_gain, input_sources, scaled_router
 
 MAX_SCALE = 256  # over the median channel's
 
 
-def smooth_layer(
-    arrays: Arrays, config: ModelConfig, weights: LayerWeights, statistics: Statistics
-) -> LayerWeights:
-    def balanced(site: str, parts: Iterable[Weight], sources: Sources) -> Floats:
-        absmax = statistics.get(f"{site}.absmax")
+def smooth_block(
+    arrays: Arrays, config: ModelConfig, weights: BlockWeights, statistics: Statistics
+) -> BlockWeights:
+    def balanced(projection: str, parts: Iterable[Weight], sources: Sources) -> Floats:
+        absmax = statistics.get(f"{projection}.absmax")
         if absmax is None or absmax.shape != sources.shape or not np.isfinite(absmax).all():
-            raise NybbleError(f"the saved statistics of {site} are missing or damaged: calibrate again")
+            raise NybbleError(f"the saved statistics of {projection} are missing or damaged: calibrate again")
         return _balance(arrays, absmax, parts, sources)
 
-    hidden, sources = np.arange(config.hidden), value_sources(config)
-    at_o = balanced("o", [weights.o], sources)
-    wanted = balanced("qkv", (weights.q, weights.k, weights.v), hidden)
-    attention_norm, at_qkv = fold_into_gain(config, weights.attention_norm, wanted)
-    wanted = balanced("gate_up", (part for mlp in mlps_of(weights) for part in (mlp.gate, mlp.up)), hidden)
-    mlp_norm, at_gate_up = fold_into_gain(config, weights.mlp_norm, wanted)
-
-    def smoothed(mlp: Mlp) -> Mlp:
-        if weights.router:  # an expert sees too few tokens to tell which of its own channels are large
-            at_down: Floats = np.ones(mlp.down.inputs, np.float32)
-        else:
-            at_down = balanced("down", [mlp.down], np.arange(mlp.down.inputs))
-        up = _fold_into_outputs(_rounded(arrays, mlp.up, at_gate_up), at_down)
-        return Mlp(_rounded(arrays, mlp.gate, at_gate_up), up, _rounded(arrays, mlp.down, at_down))
-
-    return replace(
-        with_mlps(weights, list(map(smoothed, mlps_of(weights)))),
-        attention_norm=attention_norm,
-        q=_rounded(arrays, weights.q, at_qkv),
-        k=_rounded(arrays, weights.k, at_qkv),
-        v=_fold_into_outputs(_rounded(arrays, weights.v, at_qkv), at_o),
-        o=_rounded(arrays, weights.o, at_o[sources]),
-        mlp_norm=mlp_norm,
-        router=weights.router and scaled_router(config, weights.router, at_gate_up),
+    inner, branches = (weights.config.experts or [weights.config])[0], weights.experts or [weights.matrices]
+    (first, roles), (last, (output,)) = inner.projections.items()
+    wanted = balanced(first, (each[role] for each in branches for role in roles), np.arange(config.hidden))
+    gain, at_input = fold_into_gain(config, weights.input_gain, wanted)
+    sources, (*_, source) = input_sources(inner), roles
+    # An expert sees too few tokens to tell which of its own channels are large.
+    at_output = (
+        np.ones(len(sources), np.float32)
+        if weights.experts
+        else balanced(last, [branches[0][output]], sources)
     )
+
+    def smoothed(matrices: Mapping[str, Weight]) -> dict[str, Weight]:
+        inputs = {role: _rounded(arrays, matrices[role], at_input) for role in roles}
+        folded = _fold_into_outputs(inputs[source], at_output)
+        return {**inputs, source: folded, output: _rounded(arrays, matrices[output], at_output[sources])}
+
+    if not weights.experts:
+        return weights.updated(gain, **smoothed(weights.matrices))
+    router = scaled_router(config, weights.matrices["router"], at_input)
+    return replace(weights.updated(gain, router=router), experts=list(map(smoothed, weights.experts)))
 
 
 def _balance(arrays: Arrays, absmax: Floats, parts: Iterable[Weight], sources: Sources) -> Floats:

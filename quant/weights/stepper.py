@@ -1,36 +1,43 @@
-"""The serving decoder, run half a layer at a time over windows of text whose residuals the host keeps."""
+"""Runs the serving decoder's blocks, one at a time, over windows of text whose residuals the host keeps."""
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Literal
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ... import NybbleError
-from ...gpu.device import Array, Capacity, Device, Normed, upload, upload_batch, upload_tables
+from ...gpu.device import Array, Capacity, Device, upload_batch, upload_tables
 from ...gpu.formats.base import release_pages
-from ...gpu.kv_cache import PLAIN, KvFormat, LayerCache, record_type
 from ...gpu.spans import Span, pages_for
+from ...gpu.trace import Call, Tracer
+from ...models.blocks.block import Block, BlockWeights
+from ...models.blocks.residual import Activations
+from ...models.blocks.state import StateAllocator
 from ...models.config import ModelConfig
-from ...models.layers import Activations, Input, Layer, capacity_of, load_layer
+from ...models.decoder import capacity_of
 from ...models.rope import rope_table
-from ...models.weights import LayerWeights, ModelWeights
+from ...models.weights import ModelWeights
 from .arrays import Arrays, Floats, Tensor
-from .mlps import mlps_of
 
-Half = Literal["attention", "mlp"]
-HALVES: tuple[Half, ...] = ("attention", "mlp")
 Windows = NDArray[np.int32]  # [windows][tokens]
+Observer = Callable[[Tensor], None]  # is given the input of a block's last projection, but for experts'
 HEAD_ROWS = 128  # positions that are scored at once, which bounds the logits that are held
 
 
 def capacity_for(config: ModelConfig, length: int, batch: int) -> Capacity:
     return capacity_of(config, length * batch, batch, HEAD_ROWS, any_format=True)
+
+
+class LoadedBlock(NamedTuple):
+    block: Block
+    state: Any
+    activations: Activations
 
 
 class Stepper:
@@ -39,67 +46,57 @@ class Stepper:
     def __init__(self, device: Device, arrays: Arrays, config: ModelConfig, length: int, batch: int) -> None:
         self.device, self.arrays, self.config = device, arrays, config
         self._length, self._batch = length, batch
-        self._activations = Activations(device, config, batch * length)
-        self._rope = upload(device, rope_table(config, length))
-        pages = np.arange(batch * pages_for(length)).reshape(batch, -1)
-        self._tables = upload_tables(device, np.zeros((batch, length)), pages)
-        record_bytes = record_type(PLAIN, config.stored_head_size, device.dtype).itemsize
-        pool = device.empty((pages.size, config.kv_heads, record_bytes), np.uint8)
-        self._cache: LayerCache[Array] = LayerCache(pool, KvFormat())
-
-    def at(self, index: int) -> Stepper:
-        """The stepper for one layer, which may see only a sliding window. They share their buffers."""
-        own = copy.copy(self)
-        own._cache = replace(self._cache, window=self.config.windows[index])
-        return own
+        self._pages = np.arange(batch * pages_for(length)).reshape(batch, -1)
+        self._tables = upload_tables(device, np.zeros((batch, length)), self._pages)
 
     def batches(self, residuals: Floats) -> Iterator[Floats]:
         return (residuals[first : first + self._batch] for first in range(0, len(residuals), self._batch))
 
     @contextmanager
-    def loaded(self, weights: LayerWeights) -> Iterator[Layer]:
+    def loaded(self, weights: BlockWeights) -> Iterator[LoadedBlock]:
+        device, table = self.device, partial(rope_table, positions=self._length, context=self.config.context)
         self.arrays.make_room()
-        with self.device.scratch():
-            yield load_layer(self.device, self.config, weights)
-
-    def run(
-        self, layer: Layer, half: Half, residuals: Floats, see: Callable[[Tensor], None] | None = None
-    ) -> Array:
-        """One batch's new residual, on the device until the next run. `see` gets the input of o or down."""
-        device, activations = self.device, self._activations
-        residual = activations.residual[: len(residuals) * self._length]
-        device.write(residual, residuals.reshape(residual.shape))
-
-        def observe(name: str, value: Input) -> None:
-            if see and name in ("o", "down"):
-                see(self.arrays.observed(value))
-
-        if half == "mlp":
-            activations.mlp(layer, Normed(residual, layer.mlp_norm), observe=observe)
-            return residual
-        spans = [Span(slot, 0, self._length, 0) for slot in range(len(residuals))]
-        work = replace(device.attention_work, use_decode=False)
         with device.scratch():
-            batch = upload_batch(device, spans, work, pages_for(self._length))
-            activations.attention(layer, batch, self._tables, self._rope, self._cache, observe=observe)
-        return residual
+            block = weights.config.load(device, weights)
+            state = block.new_state(StateAllocator(device, self._pages.size, iter(()), table))
+            yield LoadedBlock(
+                block, state, Activations(device, [block], device.capacity.rows, self.config.hidden)
+            )
 
-    def advance(
-        self, layer: Layer, half: Half, residuals: Floats, see: Callable[[Tensor], None] | None = None
-    ) -> None:
-        """Add the half's work to the residuals of any number of windows, in place."""
-        for some in self.batches(residuals):
-            some[:] = self.device.read(self.run(layer, half, some, see)).reshape(some.shape)
+    def run(self, loaded: LoadedBlock, residuals: Floats, observe: Observer | None = None) -> Array:
+        """One batch's new residual, on the device until the next run."""
+        device, (block, state, activations) = self.device, loaded
+        *_, last = block.matrices.values()
+
+        def enqueue(call: Call) -> None:
+            if observe and call.operation == "matmul" and call.arguments[1] is last:
+                observe(self.arrays.observed(call.arguments[0]))
+            call.enqueue()
+
+        spans = [Span(slot, 0, self._length, 0) for slot in range(len(residuals))]
+        with device.scratch():
+            work = replace(device.attention_work, use_decode=False)
+            batch = upload_batch(device, spans, work, pages_for(self._length))
+            step = activations.step(cast(Device, Tracer(device, enqueue)), batch, self._tables)
+            device.write(step.residual, residuals.reshape(step.residual.shape))
+            activations.run([block], [state], step)
+        return step.residual
+
+    def advance(self, weights: BlockWeights, residuals: Floats, observe: Observer | None = None) -> None:
+        """Add the block's output to the residuals of any number of windows, in place."""
+        with self.loaded(weights) as loaded:
+            for some in self.batches(residuals):
+                some[:] = self.device.read(self.run(loaded, some, observe)).reshape(some.shape)
 
     def rows(self, residuals: Floats) -> Tensor:
         return self.arrays.floats(residuals.reshape(-1, self.config.hidden))
 
     def inverse_rms(self, rows: Tensor) -> Tensor:
-        """[rows][1]: what a norm multiplies each row by, before its gain."""
+        """[rows][1]: what RMSNorm multiplies each row by, before its gain."""
         return ((rows * rows).mean(axis=1, keepdims=True) + self.config.norm_eps) ** -0.5
 
     def normed(self, residuals: Floats, gain: Floats) -> Tensor:
-        """What goes into qkv or gate_up. The decoder norms inside that matmul, so it cannot show it."""
+        """A block's input. The device fuses this norm into a matmul, so it cannot be observed there."""
         rows = self.rows(residuals)
         return rows * self.inverse_rms(rows) * self.arrays.floats(gain)
 
@@ -112,13 +109,14 @@ def embed(weights: ModelWeights, windows: Windows) -> Floats:
 
 
 @contextmanager
-def layer_of(weights: ModelWeights, index: int) -> Iterator[LayerWeights]:
-    """A layer's weights, whose mapped pages are given back afterwards."""
+def layer_of(weights: ModelWeights, index: int) -> Iterator[list[BlockWeights]]:
+    """A layer's weights, whose mapped pages are released afterwards."""
     layer = weights.layer(index)
     yield layer
-    last = mlps_of(layer)[-1]  # a layer may span files
-    for weight in (layer.q, layer.k, layer.v, layer.o, layer.gate, layer.up, layer.down, last.down):
-        release_pages(weight.data)
+    for block in layer:  # a layer may span files
+        for matrices in (block.matrices, *block.experts[:1], *block.experts[-1:]):
+            for weight in matrices.values():
+                release_pages(weight.data)
 
 
 def require_finite(name: str, values: Any) -> None:

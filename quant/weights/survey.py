@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,17 +11,15 @@ from tqdm import tqdm
 
 from ... import NybbleError
 from ...gpu.formats.base import Weight, release_pages
-from ...gpu.formats.dense import DenseWeight
+from ...gpu.formats.dense import DTYPES, DenseWeight
 from ...gpu.formats.int4 import GROUP_SIZES
 from ...models.checkpoint.json_file import JsonSettings
 from ...models.checkpoint.locations import matrix_locations
 from ...models.checkpoint.quantization import SIDE_FILES
 from ...models.checkpoint.stored_tensor import DTYPES as STORED_DTYPES
 from ...models.checkpoint.tensor_files import map_tensors
-from ...models.config import DTYPES, ModelConfig
-from ...models.families import ATTENTION, MLP
-from ...models.weights import LayerWeights, ModelWeights
-from .mlps import mlps_of
+from ...models.config import ModelConfig
+from ...models.weights import ModelWeights
 from .stepper import layer_of
 
 SCANNED_ROWS = 256  # at a time
@@ -43,7 +40,8 @@ def refuse_quantized(folder: Path) -> None:
 
 def layer_shapes(config: ModelConfig) -> list[list[tuple[int, int]]]:
     """For each layer, the (outputs, inputs) of the matrices that are quantized."""
-    return [[place.shape for place in matrix_locations(config, index)] for index in range(config.layers)]
+    layers = (matrix_locations(config, index) for index in range(len(config.layers)))
+    return [[each.shape for each in layer if not each.matrix.dense] for layer in layers]
 
 
 def choose_group(config: ModelConfig, asked: int | None) -> int:
@@ -65,25 +63,29 @@ def output_bytes(config: ModelConfig, weights: ModelWeights, group: int | None) 
         outputs * (inputs * each + 8) for layer in layer_shapes(config) for outputs, inputs in layer
     )
     tables = 1 if weights.metadata().head() is None else 2
-    rows = tables * config.vocab_size + sum(3 + config.experts_in(index) for index in range(config.layers))
+    rows = (
+        tables * config.vocab_size + sum(len(block.gains) + len(block.experts) for block in config.blocks) + 1
+    )
     floats = rows * config.hidden * np.dtype(DTYPES[config.dtype]).itemsize
     encoder = sum(tensor.nbytes for tensor in weights.encoder_tensors().values())
     return int(matrices) + floats + encoder + HEADER_BYTES
 
 
 def statistics_bytes(config: ModelConfig) -> int:
-    """A bound on what `calibrate` saves: two floats for each input of attention and of one MLP."""
-    roles = len(ATTENTION + MLP)
-    return HEADER_BYTES + 8 * sum(inputs for layer in layer_shapes(config) for _, inputs in layer[:roles])
+    """A bound on what `calibrate` saves: two floats for each input of each block, or of one expert."""
+    blocks = ((block.experts or [block])[0] for block in config.blocks)
+    return HEADER_BYTES + 8 * sum(
+        len(each.cut.inputs) for block in blocks for each in block.matrices.values()
+    )
 
 
-def working_bytes(config: ModelConfig, rows: int, *, covariances: bool) -> int:
+def working_bytes(config: ModelConfig, rows: int, *, hessians: bool) -> int:
     """An estimate of the most that the decoder and the algebra hold at once, for steps of `rows` tokens."""
     layers = layer_shapes(config)
     widest = max(inputs for layer in layers for _, inputs in layer)
     largest = max(outputs * inputs for layer in layers for outputs, inputs in layer)
     layer = max(sum(outputs * inputs for outputs, inputs in layer) for layer in layers)
-    algebra = 4 * (3 * widest**2 + 6 * largest if covariances else 3 * largest)
+    algebra = 4 * (3 * widest**2 + 6 * largest if hessians else 3 * largest)
     return max(4 * layer + algebra, 4 * config.vocab_size * config.hidden) + 32 * rows * widest
 
 
@@ -109,10 +111,10 @@ def scan(config: ModelConfig, weights: ModelWeights) -> None:
         if not _all_finite(tensor):
             raise NybbleError(f"{name} holds weights that are not finite: give an earlier checkpoint")
     for index in tqdm(
-        range(config.layers), "Checking weights", unit="layer", delay=2, leave=False, disable=None
+        range(len(config.layers)), "Checking weights", unit="layer", delay=2, leave=False, disable=None
     ):
         with layer_of(weights, index) as layer:
-            for weight in _matrices(layer):
+            for weight in (each for block in layer for each in block.all_matrices()):
                 check(weight)
 
 
@@ -125,13 +127,6 @@ def tensors_digest(folder: Path) -> str:
             digest.update(tensor.array().reshape(-1).view(np.uint8).data)
             release_pages(tensor.data)
     return digest.hexdigest()
-
-
-def _matrices(layer: LayerWeights) -> Iterator[Weight]:
-    yield from (getattr(layer, role) for role in ATTENTION)
-    yield from (getattr(mlp, role) for mlp in mlps_of(layer) for role in MLP)
-    if layer.router:
-        yield layer.router
 
 
 def _all_finite(values: NDArray[np.generic]) -> bool:

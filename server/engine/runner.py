@@ -55,7 +55,7 @@ class Runner:
         self.decoder, self.limits, self._images = decoder, limits, images
         self._device = device = decoder.device
         self._known_tokens = known_tokens
-        self._context = decoder.new_context(limits.pages, limits.session_len, formats)
+        self._states = decoder.new_states(limits.pages, limits.session_len, formats)
         self.kv_bits = [format.bits for format in formats]
         slot_pages = pages_for(limits.session_len)
         self._masks = MaskWriter(limits.step_samples, decoder.capacity.vocab_size)
@@ -174,7 +174,7 @@ class Runner:
         self._device.write(self._mask_buffer[: len(message)], message)
 
     def _forward(self, extent: Extent, place: Callable[[Array], None] | None = None) -> None:
-        self.decoder.forward(extent.of(self._batch), self._tables, self._context, place=place)
+        self.decoder.forward(extent.of(self._batch), self._tables, self._states, place)
 
     def _forward_padded(self, rows: int, mixed: bool) -> None:
         extent = self._max_extent(rows)
@@ -184,7 +184,7 @@ class Runner:
         batch = replace(self._batch, row_indices=self._batch.row_indices[:samples])
         logits = self.decoder.logits(batch)
         if self.decoder.is_sampler:
-            self._device.sample(
+            self.decoder.device.sample(
                 batch, self._tables, logits, self._samples, known=self._known_tokens, plain=plain
             )
 

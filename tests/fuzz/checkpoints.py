@@ -14,7 +14,7 @@ from nybble.models.checkpoint.reader import open_weights
 from nybble.models.checkpoint.stored_tensor import DTYPES
 from nybble.models.checkpoint.tensor_files import INDEX, SINGLE, TORCH_SINGLE, map_tensors
 from nybble.models.config import read_config
-from nybble.models.families import FAMILIES
+from nybble.models.families.table import FAMILIES
 from nybble.models.rope import rope_table
 from nybble.tools.dev.synthetic.decoder import CONFIG, _as_published, write_checkpoint
 from nybble.tools.dev.synthetic.formats import FORMATS
@@ -121,7 +121,8 @@ def config(folder):
     def check(data):
         (folder / "config.json").write_bytes(data)
         read = read_config(folder)
-        assert np.isfinite(rope_table(read, 3)).all()
+        attention = read.attention_blocks[0]
+        assert np.isfinite(rope_table(attention.rope, attention.stored_head_size, 3, read.context)).all()
         assert all(0 <= token < read.vocab_size for token in read.stop_ids)
         open_weights(folder, read)
 

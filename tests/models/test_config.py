@@ -4,7 +4,7 @@ import pytest
 
 from nybble import NybbleError
 from nybble.models.checkpoint.quantization import check_model_format
-from nybble.models.config import Experts, for_session, read_config
+from nybble.models.config import for_session, read_config
 from nybble.tools.dev.synthetic.formats import FORMATS
 
 LLAMA_2 = {
@@ -49,38 +49,54 @@ def read(tmp_path):
     return read
 
 
+def biases(config):
+    return {role for block in config.blocks for role, matrix in block.matrices.items() if matrix.biased}
+
+
+def windows_of(config):
+    return tuple(block.window for block in config.attention_blocks)
+
+
 def test_what_a_config_leaves_out_has_the_default_of_transformers(read):
     config = read()
-    assert (config.layers, config.hidden, config.intermediate, config.vocab_size) == (32, 4096, 11008, 32000)
-    assert (config.heads, config.kv_heads, config.head_size, config.context) == (32, 32, 128, 4096)
-    assert (config.rope.kind, config.rope.base, config.norm_eps) == ("default", 10000, 1e-5)
+    attention, mlp = config.layers[0]
+    assert config.layers == ((attention, mlp),) * 32
+    assert (config.hidden, mlp.channels, config.vocab_size, config.context) == (
+        4096,
+        range(11008),
+        32000,
+        4096,
+    )
+    assert (attention.heads, attention.kv_heads, attention.head_size) == (range(32), range(32), 128)
+    assert (attention.rope.kind, attention.rope.base, config.norm_eps) == ("default", 10000, 1e-5)
     assert (config.dtype, config.group_size, config.stop_ids) == ("float16", None, (2,))
-    assert not config.tied_embeddings and not config.biases
+    assert not config.tied_embeddings and not biases(config)
     assert read(head_dim=None, num_key_value_heads=None, quantization_config=None) == config
 
 
 def test_heads_need_not_fill_the_width(read):
-    shapes = read(head_dim=64, num_key_value_heads=4).linear_shapes
+    attention, _ = read(head_dim=64, num_key_value_heads=4).layers[0]
+    shapes = {role: matrix.cut.shape for role, matrix in attention.matrices.items()}
     assert (shapes["q"], shapes["k"], shapes["o"]) == ((2048, 4096), (256, 4096), (4096, 2048))
 
 
 def test_biases_follow_the_family(read):
-    assert read(attention_bias=True).biases == {"q", "k", "v", "o"}
-    assert read(mlp_bias=True).biases == {"gate", "up", "down"}
-    assert read(model_type="qwen2", attention_bias=False).biases == {"q", "k", "v"}
+    assert biases(read(attention_bias=True)) == {"q", "k", "v", "o"}
+    assert biases(read(mlp_bias=True)) == {"gate", "up", "down"}
+    assert biases(read(model_type="qwen2", attention_bias=False)) == {"q", "k", "v"}
 
 
 def test_both_generations_of_transformers_read_alike(read):
     four = read(torch_dtype="bfloat16", rope_theta=1e6, rope_scaling={"type": "yarn", **YARN})
     parameters = {"rope_type": "yarn", "rope_theta": 1e6, **YARN}
     assert four == read(torch_dtype=None, dtype="bfloat16", rope_parameters=parameters)
-    assert (four.rope.base, four.dtype, four.context) == (1e6, "bfloat16", 16384)
+    assert (four.layers[0][0].rope.base, four.dtype, four.context) == (1e6, "bfloat16", 16384)
     assert read(rope_parameters={"rope_theta": 5e5}) == read(rope_theta=500000)
 
 
 def test_scaling_added_by_hand_to_a_new_config_keeps_its_base(read):
     parameters = {"rope_type": "default", "rope_theta": 1e6}
-    rope = read(rope_parameters=parameters, rope_scaling={"type": "yarn", **YARN}).rope
+    rope = read(rope_parameters=parameters, rope_scaling={"type": "yarn", **YARN}).layers[0][0].rope
     assert (rope.kind, rope.base) == ("yarn", 1e6)
 
 
@@ -107,7 +123,7 @@ def test_awq_is_detected_in_either_place(read):
     ],
 )
 def test_a_window_that_never_applies_is_accepted(read, changes):
-    assert read(**changes).windows == (None,) * 32
+    assert windows_of(read(**changes)) == (None,) * 32
 
 
 @pytest.mark.parametrize(
@@ -121,11 +137,12 @@ def test_a_window_that_never_applies_is_accepted(read, changes):
     ],
 )
 def test_each_layer_has_its_window(read, changes, windows):
-    assert read(num_hidden_layers=3, **changes).windows == windows
+    assert windows_of(read(num_hidden_layers=3, **changes)) == windows
 
 
 def test_experts(read):
-    assert read(**MIXTRAL).experts == Experts(8, 2, normalise=True)
+    (moe,) = {block for _, block in read(**MIXTRAL).layers}
+    assert (moe.count, moe.top_k, moe.normalise) == (8, 2, True)
     qwen = {
         "model_type": "qwen3_moe",
         "num_experts": 16,
@@ -133,7 +150,9 @@ def test_experts(read):
         "moe_intermediate_size": 768,
     }
     config = read(**qwen, num_hidden_layers=4, decoder_sparse_step=2, mlp_only_layers=[3])
-    assert (config.experts, config.intermediate) == (Experts(16, 4, False, {0, 2, 3}, 11008), 768)
+    first, moe, *others = (block for _, block in config.layers)
+    assert (moe.count, moe.top_k, moe.normalise, len(moe.expert.channels)) == (16, 4, False, 768)
+    assert [len(mlp.channels) for mlp in (first, *others)] == [11008] * 3
 
 
 def test_only_dynamic_rope_lets_a_session_outgrow_the_trained_length(read):
@@ -141,7 +160,7 @@ def test_only_dynamic_rope_lets_a_session_outgrow_the_trained_length(read):
     assert for_session(plain, 8192) is plain
     assert for_session(dynamic, None) is for_session(dynamic, 4096) is dynamic
     assert for_session(dynamic, 8192).context == 8192
-    assert (dynamic.rope_tables, for_session(dynamic, 8192).rope_tables) == (1, 2)
+    assert (dynamic.short_prompt, for_session(dynamic, 8192).short_prompt) == (0, 4096)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import pytest
 from nybble.models.checkpoint.reader import open_weights
 from nybble.models.config import read_config
 from support import oracle
+from support.blocks import by_role
 from support.golden import CASES
 
 
@@ -41,5 +42,5 @@ def test_what_those_implementations_wrote_loads(fixtures, case, caplog):
     config = read_config(fixtures / case)
     weights = open_weights(fixtures / case, config)
     assert (weights.head() is None) == config.tied_embeddings
-    assert weights.layer(config.layers - 1).down.inputs == config.intermediate
+    assert by_role(weights.layer(len(config.layers) - 1)).down.inputs == len(config.blocks[-1].channels)
     assert not caplog.text

@@ -22,6 +22,7 @@ from nybble.models.vision.encoder import Encoder
 from nybble.models.vision.families import VISION_FAMILIES
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from nybble.tools.dev.synthetic.vision import write_vision_checkpoint
+from support.blocks import by_role
 from support.devices import CAPACITY, open_device
 
 every_family = pytest.mark.parametrize("family", VISION_FAMILIES)
@@ -47,7 +48,7 @@ def view(folder, seed=0):
 def test_a_quantized_language_model_leaves_the_encoder_in_floats(tmp_path, family, caplog):
     config = read_config(write_vision_checkpoint(tmp_path, family, group_size=64))
     weights, stored = open_weights(tmp_path, config), load_file(tmp_path / "model.safetensors")
-    assert isinstance(weights.layer(1).down, Int4Weight)
+    assert isinstance(by_role(weights.layer(1)).down, Int4Weight)
     language = {name for name in stored if name.startswith((config.names.body, config.names.head))}
     assert weights.encoder_tensors().keys() == stored.keys() - language
     assert not caplog.records

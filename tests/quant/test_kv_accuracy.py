@@ -34,10 +34,9 @@ def use_plain_min_max(monkeypatch):
     """Each token's own least and greatest value, in the model's own basis, in every layer."""
 
     def formats(statistics, config, bits, session_len):
-        shape = (config.kv_heads, 1 + -(-session_len // 64), 64)
-        return [
-            KvFormat(4, np.ones((config.kv_heads, 4, 64), np.float32), np.zeros(shape, np.float16))
-        ] * len(bits)
+        kv_heads = len(config.attention_blocks[0].kv_heads)
+        shape = (kv_heads, 1 + -(-session_len // 64), 64)
+        return [KvFormat(4, np.ones((kv_heads, 4, 64), np.float32), np.zeros(shape, np.float16))] * len(bits)
 
     def quantize(x, bits):
         low, step = x.min(axis=-1, keepdims=True), np.ptp(x, axis=-1, keepdims=True) / 15

@@ -10,7 +10,7 @@ from nybble.gpu.formats.dense import DenseWeight
 from nybble.quant.weights.arrays import ROUND_SOURCE, Arrays, gpu_arrays
 from nybble.quant.weights.grid import search_grid, spanning_grid
 from nybble.quant.weights.hessian import Hessian
-from nybble.quant.weights.rounding import round_compensated
+from nybble.quant.weights.rounding import round_gptq
 from nybble.quant.weights.scales import search_scales
 from support.devices import open_device
 from support.strict_cupy import StrictCupy
@@ -28,26 +28,24 @@ def problem():
 
 
 def rounded(arrays, sums, values, scales):
-    covariance = Hessian(arrays, arrays.floats(sums), 2000)
-    return round_compensated(
-        arrays, DenseWeight("", values.T), arrays.floats(values), scales, covariance, GROUP
-    )
+    hessian = Hessian(arrays, arrays.floats(sums), 2000)
+    return round_gptq(arrays, DenseWeight("", values.T), arrays.floats(values), scales, hessian, GROUP)
 
 
-def damped(covariance):
-    lower = np.tril(covariance.lower).astype(np.float64)[covariance.places]
+def damped(hessian):
+    lower = np.tril(hessian.lower).astype(np.float64)[hessian.places]
     return lower @ lower.T
 
 
 def test_the_factor_is_of_the_sums_with_a_heavier_diagonal_and_solves(problem):
     sums, values = problem
-    covariance = Hessian(HOST, sums, 2000)
-    added = damped(covariance) - sums
+    hessian = Hessian(HOST, sums, 2000)
+    added = damped(hessian) - sums
     assert (added.diagonal() > 0).all()
     np.fill_diagonal(added, 0)
     assert np.abs(added / np.sqrt(np.outer(sums.diagonal(), sums.diagonal()))).max() < 1e-5
-    wanted = np.linalg.solve(damped(covariance), values)
-    np.testing.assert_allclose(covariance.solve(values), wanted, atol=1e-4 * np.abs(wanted).max())
+    wanted = np.linalg.solve(damped(hessian), values)
+    np.testing.assert_allclose(hessian.solve(values), wanted, atol=1e-4 * np.abs(wanted).max())
 
 
 def test_rounding_is_optimal_brain_quantization(problem):

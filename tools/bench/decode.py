@@ -147,7 +147,7 @@ def _start_decoding(loop: StepLoop, requests: Sequence[Generate], max_tokens: in
 def _kernel_ms(driver: Driver | None, runner: Runner, loop: StepLoop) -> dict[str, float]:
     """A kernel's launches from all the layers run back to back, each on its own weights as in a step."""
     runner.drop_graphs()
-    calls = record_step(runner.decoder, partial(_step, loop))
+    calls = record_step(runner, partial(_step, loop))
     times = {name: seconds_each(driver, launches) * len(launches) * 1e3 for name, launches in calls.items()}
     runner.capture_graphs()
     return times

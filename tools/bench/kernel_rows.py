@@ -10,8 +10,6 @@ from .plot import LIMIT, Panel
 from .report import BenchReport
 from .tables import figure
 
-LAYER = ("qkv", "o", "gate_up", "down")
-
 
 class KernelRow(msgspec.Struct):
     kernel: str
@@ -34,16 +32,16 @@ class KernelRow(msgspec.Struct):
         } | {peer_titles[peer]: f"{figure(time)} ({time / ours:.2f}x)" for peer, time in self.peers.items()}
 
 
-def layer_rows(rows: Sequence[KernelRow]) -> list[KernelRow]:
-    """A layer's four matmuls added up, wherever all four have a time."""
+def layer_rows(rows: Sequence[KernelRow], projections: Sequence[str]) -> list[KernelRow]:
+    """A layer's matmuls added up, wherever all have a time."""
     sums = []
     for tokens in sorted({row.tokens for row in rows}):
-        four = [row for row in rows if row.kernel in LAYER and row.tokens == tokens]
-        if len(four) == len(LAYER):
-            nbytes, flops = sum(row.bytes for row in four), sum(row.flops for row in four)
-            complete = [peer for peer in four[0].peers if all(peer in row.peers for row in four)]
-            peers = {peer: sum(row.peers[peer] for row in four) for peer in complete}
-            microseconds = sum(row.microseconds for row in four)
+        parts = [row for row in rows if row.kernel in projections and row.tokens == tokens]
+        if len(parts) == len(projections):
+            nbytes, flops = sum(row.bytes for row in parts), sum(row.flops for row in parts)
+            complete = [peer for peer in parts[0].peers if all(peer in row.peers for row in parts)]
+            peers = {peer: sum(row.peers[peer] for row in parts) for peer in complete}
+            microseconds = sum(row.microseconds for row in parts)
             sums.append(KernelRow("layer", tokens, nbytes, flops, microseconds, peers=peers))
     return sums
 

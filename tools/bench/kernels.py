@@ -14,22 +14,22 @@ from ...gpu.formats.dense import DENSE, common_format
 from ...gpu.kv_cache import PLAIN
 from ...gpu.sampling import Sampling
 from ...models.config import ModelConfig
-from ...models.decoder import Decoder
-from ...models.layers import capacity_of
+from ...models.decoder import Decoder, LoadedModel, capacity_of
+from ...models.matmul_uses import HEAD, matmul_uses
+from ...models.sharding import whole
 from ...models.weights import ModelWeights
 from ...server.engine.ipc.messages import DtypeName, EngineOptions
 from ...server.engine.startup.cpu import open_cpu, open_cpu_kernels
 from ...server.engine.startup.plan.planner import GPU_SLOTS, activation_type
 from . import workloads
 from .ceilings import Ceilings, measure_ceilings
-from .kernel_rows import LAYER, KernelRow, layer_rows
+from .kernel_rows import KernelRow, layer_rows
 from .peer_process import PeerCase, Peers
 from .report import BenchReport, warning_for
 from .step_parts import matrix_bytes
 from .timing import cold_copies, seconds_each
 from .workloads import Workload
 
-MATMULS = (*LAYER, "head")  # in the order of `Decoder.matmul_uses`
 KV_FORMATS = {PLAIN: "", 8: " int8", 4: " int4"}
 SAMPLINGS = {"sample greedy": Sampling(temperature=0), "sample top-p": Sampling(top_p=0.9)}
 MAX_INT4_TOKENS = 256  # torch's kernel is for small batches, and far beyond them it takes seconds
@@ -67,7 +67,8 @@ def bench_kernels(
         device.kernels.overlap = pdl and driver.card.overlaps
 
     rows, asked = list[KernelRow](), list[tuple[KernelRow, PeerCase]]()
-    for case in _cases(driver, device, config, weights, capacity, tokens, context, only):
+    uses = first_layer_uses(device, config, weights)
+    for case in _cases(driver, device, uses, tokens, context, only):
         with device.scratch():
             work = case.prepare()
             seconds = seconds_each(driver, work.launches)
@@ -77,7 +78,7 @@ def bench_kernels(
         raise NybbleError(f"no kernel has {only!r} in its name: try layer, attention, sample or gate_up")
 
     ceilings = _ask_peers(peers, asked, measure_ceilings(driver).of(device, config))
-    rows += layer_rows(rows)
+    rows += layer_rows(rows, [name for name in uses if name != HEAD])
     for row in rows:
         row.floor_microseconds = ceilings.floor(row.bytes, row.flops) * 1e6
     titles = {peer: title for peer, title in peers.titles().items() if any(peer in row.peers for row in rows)}
@@ -103,33 +104,28 @@ def capacity_for(config: ModelConfig, rows: int, *, any_format: bool = False) ->
     return capacity_of(config, rows, slots, slots, any_format=any_format)
 
 
-def matmul_uses(
-    device: Device, config: ModelConfig, weights: ModelWeights, capacity: Capacity
-) -> dict[str, MatmulUse]:
+def first_layer_uses(device: Device, config: ModelConfig, weights: ModelWeights) -> dict[str, MatmulUse]:
     """Load the first layer and the head."""
-    decoder = Decoder(device, replace(config, layers=1), weights, capacity)
-    return dict(zip(MATMULS, decoder.matmul_uses(weights), strict=True))
+    loaded = LoadedModel(device, weights, whole(replace(config, layers=config.layers[:1])))
+    return {use.name: use for use in matmul_uses(Decoder(device, loaded), weights)}
 
 
 def _cases(
     driver: Driver | None,
     device: Device,
-    config: ModelConfig,
-    weights: ModelWeights,
-    capacity: Capacity,
+    uses: dict[str, MatmulUse],
     tokens: Sequence[int],
     context: int,
     only: str,
 ) -> Iterator[KernelCase]:
     """A matrix's copies are freed once its last case has been taken."""
     copies = partial(cold_copies, driver)
-    with device.scratch():
-        wanted = LAYER if only == "layer" else [name for name in MATMULS if only in name]
-        uses = matmul_uses(device, config, weights, capacity) if wanted else {}
-        for name in wanted:
+    for name, use in uses.items():
+        if only in name or (only == "layer" and name != HEAD):
             with device.scratch():
-                yield from _matmul_cases(device, name, uses[name], tokens, copies)
-    yield from (case for case in _other_cases(device, capacity, tokens, context, copies) if only in case.name)
+                yield from _matmul_cases(device, name, use, tokens, copies)
+    others = _other_cases(device, device.capacity, tokens, context, copies)
+    yield from (case for case in others if only in case.name)
 
 
 def _matmul_cases(

@@ -1,31 +1,17 @@
-"""What a decode step is made of: the least that it must do, and its operations, to be timed apart."""
+"""What a decode step is made of, from its trace: the least that it must do, and its operations one by one."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
 
 from ...gpu.cpu.matmul import FloatMatrix
 from ...gpu.device import Matrix
 from ...gpu.spans import PAGE_TOKENS
+from ...gpu.trace import Call
 from ...models.decoder import Decoder
-
-Call = partial[None]
-
-OPERATIONS = [
-    "gather",
-    "matmul",
-    "reorder",
-    "prepare_heads",
-    "attend",
-    "add_norm",
-    "route",
-    "matmul_experts",
-    "combine",
-    "sample",
-]
-MATRICES = ("qkv", "o", "router", "gate_up", "down")  # of a layer
+from ...models.matmul_uses import HEAD
+from ...server.engine.runner import Runner
 
 
 def min_work(decoder: Decoder, kv_bits: Sequence[int], batch: int, context: float) -> tuple[int, int]:
@@ -33,23 +19,15 @@ def min_work(decoder: Decoder, kv_bits: Sequence[int], batch: int, context: floa
 
     Of the embedding it reads next to nothing. Of the experts, it may be that all its tokens choose the same.
     """
-    config = decoder.config
-    matrices = [decoder.loaded.head]
-    for layer in decoder.loaded.layers:
-        assignments = config.experts.top_k if config.experts and layer.router else 1
-        matrices += [
-            layer.qkv,
-            layer.o,
-            *filter(None, [layer.router]),
-            *[layer.gate_up, layer.down] * assignments,
-        ]
-    seen = [batch * min(context, window or context) for window in config.windows]
-    kv_bytes = sum(tokens * decoder.page_bytes([bits]) for tokens, bits in zip(seen, kv_bits, strict=True))
-    weights = sum(matrix.outputs * matrix.inputs for matrix in matrices)
-    return (
-        sum(map(matrix_bytes, matrices)) + round(kv_bytes / PAGE_TOKENS),
-        2 * batch * weights + round(4 * sum(seen) * config.heads * config.head_size),
-    )
+    repeats = {"matmul": 1, "matmul_experts": decoder.capacity.top_k}
+    matrices = [given[1] for name, given, _ in decoder.trace(1) for _ in range(repeats.get(name, 0))]
+    nbytes: float = sum(map(matrix_bytes, matrices))
+    products: float = batch * sum(matrix.outputs * matrix.inputs for matrix in matrices)
+    for block, bits in zip(decoder.config.attention_blocks, kv_bits, strict=True):
+        seen = batch * min(context, block.window or context)
+        nbytes += seen * block.page_bytes(bits, decoder.device.kv_dtype) / PAGE_TOKENS
+        products += 2 * seen * len(block.heads) * block.head_size
+    return round(nbytes), round(2 * products)
 
 
 def matrix_bytes(matrix: Matrix) -> int:
@@ -57,24 +35,22 @@ def matrix_bytes(matrix: Matrix) -> int:
     return int(matrix.values.nbytes if isinstance(matrix, FloatMatrix) else matrix.shape.nbytes)
 
 
-def record_step(decoder: Decoder, step: Callable[[], object]) -> dict[str, list[Call]]:
+def record_step(runner: Runner, step: Callable[[], object]) -> dict[str, list[Callable[[], None]]]:
     """Each kernel's calls, in every layer. They can be made again until the next step overwrites the batch.
 
     The step must not be a replay of graphs, which would call nothing.
     """
-    device, calls = decoder.device, dict[str, list[Call]]()
-    names = {id(getattr(layer, name)): name for layer in decoder.loaded.layers for name in MATRICES}
+    decoder, calls = runner.decoder, defaultdict(list)
+    names = {id(matrix): name for block in decoder.blocks for name, matrix in block.matrices.items()}
 
-    def record(name: str, operation: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
-        name = names.get(id(arguments[1]), "head") if name.startswith("matmul") else name
-        calls.setdefault(name, []).append(partial(operation, *arguments, **keywords))
-        calls[name][-1]()
+    def record(call: Call) -> None:
+        is_matmul = call.operation.startswith("matmul")
+        calls[names.get(id(call.arguments[1]), HEAD) if is_matmul else call.operation].append(call.enqueue)
+        call.enqueue()
 
-    for name in OPERATIONS:
-        setattr(device, name, partial(record, name, getattr(device, name)))
+    runner.decoder = decoder.traced(record)
     try:
         step()
     finally:
-        for name in OPERATIONS:
-            delattr(device, name)
+        runner.decoder = decoder
     return calls

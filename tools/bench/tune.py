@@ -24,7 +24,7 @@ from ...server.engine.startup.plan.planner import GPU_STEP_TOKENS, activation_ty
 from ..options import device_flag, dtype_flag
 from . import workloads
 from .flags import counts, json_flag
-from .kernels import capacity_for, matmul_uses
+from .kernels import capacity_for, first_layer_uses
 from .report import warning_for
 from .tables import columns, figure, json_text
 from .timing import cold_copies, seconds_each
@@ -73,7 +73,7 @@ def tune(model: str, device: DeviceName, dtype: DtypeName, tokens: list[int] | N
     tokens = tokens or ([*buckets(512), 1024, GPU_STEP_TOKENS] if is_gpu(driver) else [1, 16])
     weights, capacity = RandomWeights(config), capacity_for(config, max(tokens))
     card = KernelDevice(driver, activation_type(dtype, config, weights, driver.card), capacity)
-    uses = matmul_uses(card, config, weights, capacity)
+    uses = first_layer_uses(card, config, weights)
     card.matmuls.start(driver, {use.matrix.format for use in uses.values()})
     card.kernels.overlap = driver.card.overlaps
 

@@ -30,7 +30,7 @@ from ...gpu.selfcheck.attention import random_format
 from ...gpu.selfcheck.error import random_values
 from ...gpu.spans import PAGE_TOKENS, Span, pages_for
 from ...gpu.tables import is_plain, settings_row
-from ...models.layers import FUSED_NORM_ROWS
+from ...models.blocks.residual import FUSED_NORM_ROWS
 from .timing import Launch
 
 RANDOM_ROWS = 16  # a larger array repeats them, since drawing gigabytes would take longer than the benchmark

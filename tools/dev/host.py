@@ -26,14 +26,13 @@ from ...gpu.spans import MAX_GRAPH_ROWS, PAGE_TOKENS, Limits, pages_for
 from ...models.checkpoint.random_weights import RandomWeights
 from ...models.checkpoint.source import resolve_model
 from ...models.config import ModelConfig, read_config
-from ...models.decoder import Decoder, Loaded
-from ...models.sharding import split_model
+from ...models.decoder import Decoder, LoadedModel, capacity_of
+from ...models.sharding import whole
 from ...server.engine.ipc.messages import Generate
 from ...server.engine.ipc.process import take_turn
 from ...server.engine.ipc.wire import Channel
 from ...server.engine.loop import StepLoop
 from ...server.engine.runner import Runner
-from ...server.engine.startup.plan.estimate import capacity_of
 from ..bench.flags import counts, json_flag
 from ..bench.tables import columns, figure, json_text
 
@@ -97,16 +96,16 @@ class HostRow(msgspec.Struct):
 
 def instant_runner(config: ModelConfig, limits: Limits) -> tuple[Runner, InstantDriver, int]:
     """Also the bytes of weights that a step reads."""
-    capacity = capacity_of(split_model(config, 1)[0], limits.step_tokens, limits.slots, limits.step_samples)
+    capacity = capacity_of(config, limits.step_tokens, limits.slots, limits.step_samples)
     dry = CountingKernelDevice(H100, np.float16, capacity)
     before = dry.used_bytes
-    loaded = Loaded(dry, config, RandomWeights(config).metadata())
+    loaded = LoadedModel(dry, RandomWeights(config).metadata(), whole(config))
     unread = 0 if loaded.head is loaded.embedding else loaded.embedding.shape.nbytes
 
     driver = InstantDriver()
     device = KernelDevice(cast(Driver, driver), np.float16, capacity, Arena(0, UNLIMITED))
-    decoder = Decoder(device, config, loaded, capacity)
-    runner = Runner(decoder, limits, config.vocab_size, [KvFormat()] * config.layers)
+    decoder = Decoder(device, loaded)
+    runner = Runner(decoder, limits, config.vocab_size, [KvFormat()] * len(config.attention_blocks))
     runner.capture_graphs()
     return runner, driver, dry.used_bytes - before - unread
 
@@ -133,7 +132,9 @@ def measure(config: ModelConfig, batch: int, context: int) -> HostRow:
             with suppress(BlockingIOError):
                 front.recv(1 << 20, socket.MSG_DONTWAIT)
     assert told.running == batch, "a request ended while it was timed"
-    kv_bytes = batch * context * runner.decoder.page_bytes([PLAIN] * config.layers) / PAGE_TOKENS
+    kv_bytes = (
+        batch * context * runner.decoder.page_bytes([PLAIN] * len(config.attention_blocks)) / PAGE_TOKENS
+    )
     floor = (weight_bytes + kv_bytes) / H100_BYTES_PER_S
     calls = (driver.calls[kind] / STEPS for kind in ("launches", "copies"))
     return HostRow(batch, context, 1e6 * seconds / STEPS, 1e6 * floor, *calls)

@@ -16,7 +16,7 @@ from ...gpu.formats.dense import DENSE
 from ...gpu.selfcheck.error import rounding
 from ...models.checkpoint.reader import open_weights
 from ...models.config import read_config
-from ...models.layers import capacity_of
+from ...models.decoder import capacity_of
 from ...models.vision.encoder import Encoder
 from ...server.engine.startup.plan.planner import GPU_STEP_TOKENS
 from ..dev.synthetic.vision import LARGE_TOWER, write_vision_checkpoint

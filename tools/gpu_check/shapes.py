@@ -13,8 +13,10 @@ from ...gpu.cuda.kernel import BFLOAT16
 from ...gpu.driver import BFLOAT16_ARCH, Card
 from ...gpu.formats import WEIGHT_FORMATS
 from ...gpu.formats.base import WeightFormat
+from ...models.blocks.mlp import GatedMlpConfig
+from ...models.blocks.moe import MoeConfig
 from ...models.checkpoint.quantization import Quantization
-from ...models.config import Experts, ModelConfig
+from ...models.config import ModelConfig
 from ..dev.synthetic.decoder import write_checkpoint
 from ..dev.synthetic.formats import FORMATS
 from .check import Target
@@ -71,9 +73,13 @@ def in_format(config: ModelConfig, format: WeightFormat) -> ModelConfig:
 def mixtures(config: ModelConfig, on_gpu: bool) -> dict[str, ModelConfig]:
     """The routed MLPs of two published models, or a small one, in place of the large model's own."""
     found = MIXTURES if on_gpu else {"stand-in": (128, 64, 5, 2)}
-    return {
-        name: replace(
-            config, family="mixtral", hidden=hidden, intermediate=width, experts=Experts(count, top_k, True)
-        )
-        for name, (hidden, width, count, top_k) in found.items()
-    }
+    return {name: _with_experts(config, *sizes) for name, sizes in found.items()}
+
+
+def _with_experts(config: ModelConfig, hidden: int, width: int, count: int, top_k: int) -> ModelConfig:
+    expert = GatedMlpConfig(hidden=hidden, norm_eps=config.norm_eps, channels=range(width))
+    moe = MoeConfig(
+        hidden=hidden, norm_eps=config.norm_eps, expert=expert, count=count, top_k=top_k, normalise=True
+    )
+    layer = (replace(config.attention_blocks[0], hidden=hidden), moe)
+    return replace(config, family="mixtral", hidden=hidden, layers=(layer,))

@@ -180,7 +180,7 @@ class _Run:
         """The last checks, and then the first change to the folder."""
         sizes, given = self._sizes, self._given
         residuals = 4 * streams * sizes.samples * sizes.length * self.config.hidden
-        working = survey.working_bytes(self.config, self.batch * sizes.length, covariances=streams > 1)
+        working = survey.working_bytes(self.config, self.batch * sizes.length, hessians=streams > 1)
         require_memory(self.driver, working, residuals)
         work.require_space(output_bytes + 2 * residuals)  # saved progress, and the draft that replaces it
         survey.scan(self.config, self.weights)

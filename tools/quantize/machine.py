@@ -16,7 +16,7 @@ from ...gpu.driver import Driver
 from ...models.config import ModelConfig
 from ...models.weights import ModelWeights
 from ...quant.weights.arrays import Arrays, NoCublas, gpu_arrays
-from ...quant.weights.stepper import HALVES, Stepper, Windows, capacity_for, embed, layer_of
+from ...quant.weights.stepper import Stepper, Windows, capacity_for, embed, layer_of
 from ...server.engine.startup.plan.device_info import host_bytes, is_gpu, usable_bytes
 from ...server.engine.startup.plan.planner import activation_type
 from ...server.engine.startup.plan.remedies import gib
@@ -90,9 +90,9 @@ def _compare_with_cpu(stepper: Stepper, weights: ModelWeights, window: Windows) 
     start = embed(weights, window)
     ours, theirs = start.copy(), start.copy()
     for each, residuals in ((stepper, ours), (_on_cpu(stepper.config, window.shape[1], 1), theirs)):
-        with layer_of(weights, 0) as first, each.loaded(first) as layer:
-            for half in HALVES:
-                each.at(0).advance(layer, half, residuals)
+        with layer_of(weights, 0) as first:
+            for block in first:
+                each.advance(block, residuals)
     error, size = np.linalg.norm(ours - theirs), np.linalg.norm(theirs - start)
     if not error <= MAX_DISAGREEMENT * size:
         raise NybbleError(

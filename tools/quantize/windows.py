@@ -82,7 +82,7 @@ def from_saved(path: Path, tokenizer: Tokenizer, config: ModelConfig) -> Calibra
     for windows in (saved.windows, saved.held_out):
         if windows.size and not 0 <= windows.min() <= windows.max() < config.vocab_size:
             raise NybbleError(f"{path} holds ids outside the model's {config.vocab_size}: calibrate again")
-    return saved if len(saved.statistics) == config.layers else replace(saved, statistics=[])
+    return saved if len(saved.statistics) == len(config.layers) else replace(saved, statistics=[])
 
 
 def trimmed(path: Path, saved: Calibration, sizes: Sizes) -> Calibration:

@@ -50,10 +50,10 @@ def choose_kv(
     """The bits follow from the whole model's heads, so they are the same however it is split."""
     config, asked = decoder.config, ASKED_BITS[options.kv_cache]
     if asked == PLAIN:
-        return KvChoice(config, [PLAIN] * config.layers)
+        return KvChoice(config, [PLAIN] * len(config.attention_blocks))
     statistics = _statistics(decoder, options, shards, process_group)
     bits = choose_bits(statistics, config, asked)
-    return KvChoice(config, bits, statistics.of_heads(shards[process_group.rank].kv_heads))
+    return KvChoice(config, bits, statistics.of_heads(config.attention_blocks[0].kv_heads))
 
 
 def describe(name: KvCacheName, bits: list[int], plain_type: str) -> str:

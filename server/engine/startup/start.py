@@ -21,12 +21,12 @@ from ....gpu.device import Capacity, Device
 from ....gpu.driver import Driver
 from ....gpu.selfcheck.kernels import check_kernels
 from ....gpu.selfcheck.native import check_native
-from ....gpu.selfcheck.overlap import overlap_is_safe
 from ....gpu.selfcheck.result_cache import SelfCheckResult
 from ....models.checkpoint.random_weights import RandomWeights
 from ....models.checkpoint.reader import open_weights
 from ....models.config import ModelConfig
-from ....models.decoder import Decoder, Loaded
+from ....models.decoder import Decoder, LoadedModel, capacity_of
+from ....models.matmul_uses import matmul_uses
 from ....models.tensor_parallel import Rank
 from ....models.weights import ModelWeights
 from ..distributed.link import check_link, connect
@@ -39,12 +39,12 @@ from .graph_check import capture_checked_graphs, capture_graphs
 from .invariance_check import check_invariance
 from .kv_choice import choose_kv, describe
 from .milestones import finished
+from .overlap_check import overlap_is_safe
 from .plan.device_info import is_gpu
-from .plan.estimate import capacity_of
 from .plan.planner import ASKED_BITS, MemoryPlan, Planner, activation_type
 from .plan.remedies import gib, shortfall
 from .plan.reservation import reserve
-from .sources import matrix_formats, possible_bits, rank_sources
+from .sources import possible_bits, rank_sources
 
 if TYPE_CHECKING:
     from ..images import ImageEmbedder
@@ -100,7 +100,7 @@ def _start_on(
         planner.shards[process_group.rank],
     )
     sizes = (limits.step_tokens, limits.slots, limits.step_samples)
-    capacity = capacity_of(shard, *sizes, options.batch_invariant)
+    capacity = capacity_of(shard.config, *sizes, batch_invariant=options.batch_invariant)
     device = start.open_card(driver, capacity, arena) if driver else open_cpu(library, capacity, options)
     finished("kernels")
 
@@ -111,12 +111,10 @@ def _start_on(
         log.info(
             "%d ranks are linked: an all-reduce of one token takes %.0f µs", process_group.size, seconds * 1e6
         )
-        rank = Rank(
-            process_group.rank, process_group.size, shard, collective, options.all_reduce_dtype == "bfloat16"
-        )
-    loaded = Loaded(device, config, weights, shard, embedding_on_host=plan.embedding_on_host)
+        rank = Rank(process_group.size, collective, options.all_reduce_dtype == "bfloat16")
+    loaded = LoadedModel(device, weights, shard, embedding_on_host=plan.embedding_on_host)
     images = _load_encoder(device, config, weights)
-    decoder = Decoder(device, config, loaded, capacity, rank)
+    decoder = Decoder(device, loaded, rank)
     finished("weights")
 
     if isinstance(device, KernelDevice):
@@ -154,22 +152,21 @@ class _Start:
         device = KernelDevice(driver, planner.dtype, capacity, arena)
         room = memory.allocated - memory.weights - device.memory.used_bytes
         device.repacker.staging_bytes = min(device.repacker.staging_bytes, room)
-        formats = matrix_formats(planner, rank)
-        device.matmuls.start(driver, formats)
-        device.kernels.load(rank_sources(planner, rank, formats))
+        device.matmuls.start(driver, planner.formats(rank))
+        device.kernels.load(rank_sources(planner, rank))
         return device
 
     def proved_runner(
         self, device: KernelDevice, decoder: Decoder, images: ImageEmbedder | None, weights: ModelWeights
     ) -> Runner:
         options, process_group, embedding = self.planner.options, self.process_group, decoder.loaded.embedding
-        uses, smallest_only = list(decoder.matmul_uses(weights)), not is_gpu(device.driver)
+        uses, smallest_only = matmul_uses(decoder, weights), not is_gpu(device.driver)
         encoder_uses = images.encoder.matmul_uses() if images else []
         result, kv_bits = SelfCheckResult(device, [*uses, *encoder_uses]), possible_bits(options)
 
         def choose_overlap() -> None:
             device.kernels.overlap = process_group.all(
-                options.pdl and overlap_is_safe(device, uses, embedding, kv_bits)
+                options.pdl and overlap_is_safe(device, decoder, kv_bits)
             )
 
         if process_group.all(result.passed_before()):
@@ -179,15 +176,15 @@ class _Start:
             return runner
 
         # The kernels are checked before the pool takes the memory that the check needs.
-        source = weights.embedding(decoder.shard)
+        source = weights.embedding(decoder.loaded.shard)
         clean = check_kernels(
             device,
             uses,
             embedding,
             source,
             kv_bits,
-            head_size=decoder.config.head_size,
-            windowed=any(decoder.config.windows),
+            head_size=decoder.config.attention_blocks[0].head_size,
+            windowed=any(block.window for block in decoder.config.attention_blocks),
             split=process_group.size > 1,
             smallest_only=smallest_only,
         )
@@ -206,15 +203,17 @@ class _Start:
     def proved_native_runner(
         self, device: NativeDevice, decoder: Decoder, images: ImageEmbedder | None, weights: ModelWeights
     ) -> Runner:
-        uses = [*decoder.matmul_uses(weights), *(images.encoder.matmul_uses() if images else [])]
+        uses = [*matmul_uses(decoder, weights), *(images.encoder.matmul_uses() if images else [])]
         config, kv_bits = decoder.config, possible_bits(self.planner.options)
         result = SelfCheckResult(device, uses, f"kernels with {kv_bits}")
         if self.process_group.all(result.passed_before()):
             runner = self.runner(decoder, images)
             capture_graphs(runner, self.process_group)
             return runner
-        source = weights.embedding(decoder.shard)
-        check_native(device, uses, decoder.loaded.embedding, source, kv_bits, config.head_size)
+        source = weights.embedding(decoder.loaded.shard)
+        check_native(
+            device, uses, decoder.loaded.embedding, source, kv_bits, config.attention_blocks[0].head_size
+        )
         finished("self-check")
         runner = self.runner(decoder, images)
         if capture_checked_graphs(runner, self.process_group, smallest_only=True):

@@ -1,8 +1,6 @@
 """Every family and format, read whole and in shards, against the oracle's own reading of the files."""
 
-import re
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,17 +9,17 @@ from safetensors.numpy import load_file, save_file
 from nybble import NybbleError
 from nybble.gpu.formats.dense import DenseWeight, as_dense
 from nybble.gpu.formats.int4 import Int4Weight
-from nybble.models import families
 from nybble.models.checkpoint import nibbles
 from nybble.models.checkpoint.metadata import WeightMetadata
 from nybble.models.checkpoint.reader import open_weights
 from nybble.models.checkpoint.writer import layer_tensors, outer_tensors, quantization_config
 from nybble.models.config import read_config
-from nybble.models.families import FAMILIES
+from nybble.models.families.table import FAMILIES
 from nybble.models.sharding import split_model
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from nybble.tools.dev.synthetic.formats import FORMATS
 from support import oracle
+from support.blocks import by_role
 
 SIZES = {"num_hidden_layers": 1, "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64}
 LAYER = "model.layers.0"
@@ -77,15 +75,15 @@ def test_the_ranks_parts_add_up_to_the_stored_matrices(tmp_path, format, ranks, 
 
     mlp = output = 0
     for shard in split_model(config, ranks):
-        layer = weights.layer(0, shard)
+        layer = by_role(weights.layer(0, shard))
         for role in "qkv":
-            wanted = x @ stored[role][shard.cut(role).outputs].T
+            wanted = x @ stored[role][shard.config.layers[0][0].matrices[role].cut.outputs].T
             np.testing.assert_allclose(times(x, getattr(layer, role)), wanted, atol=1e-5)
-        output += times(attended[:, shard.cut("o").inputs], layer.o)
+        output += times(attended[:, shard.config.layers[0][0].matrices["o"].cut.inputs], layer.o)
         mlp += times(np.tanh(times(x, layer.gate)) * times(x, layer.up), layer.down)
         assert getattr(layer.down, "order", None) is None
         for metadata in (weights.metadata(), WeightMetadata(config, tied=False)):
-            blank = metadata.layer(0, shard)
+            blank = by_role(metadata.layer(0, shard))
             assert [form(getattr(blank, role)) for role in ROLES] == [
                 form(getattr(layer, role)) for role in ROLES
             ]
@@ -97,7 +95,7 @@ def test_the_ranks_parts_add_up_to_the_stored_matrices(tmp_path, format, ranks, 
 @pytest.mark.parametrize(("ranks", "kind", "rows"), [(2, Int4Weight, 480), (8, DenseWeight, 64)])
 def test_scattered_groups_are_padded_or_expanded_whichever_is_smaller(tmp_path, ranks, kind, rows):
     config, weights = load(write(tmp_path, "gptq-act-order"))
-    o = weights.layer(0, split_model(config, ranks)[1]).o
+    o = by_role(weights.layer(0, split_model(config, ranks)[1])).o
     assert (type(o), o.inputs) == (kind, rows)
 
 
@@ -114,7 +112,7 @@ def test_a_gptq_matrix_may_end_in_a_short_group_and_have_large_ones(tmp_path):
     }
     save_file(tensors, tmp_path / "wide/model.safetensors")
     config = replace(read_config(tmp_path / "wide"), intermediate=320)
-    layer = open_weights(tmp_path / "wide", config).layer(0)
+    layer = by_role(open_weights(tmp_path / "wide", config).layer(0))
     assert (layer.up.group, layer.down.group) == (128, 64)
     assert np.array_equal(layer.down.dequantize(), oracle.matrix(tensors, down, how))
 
@@ -122,7 +120,7 @@ def test_a_gptq_matrix_may_end_in_a_short_group_and_have_large_ones(tmp_path):
 def test_a_gptq_zero_of_0_was_borrowed_for(tmp_path):
     name = f"{LAYER}.mlp.up_proj.qzeros"
     stored = np.full((2, 32), 0x76543210 - 0x11111111, np.int32)
-    zeros = load(edit(write(tmp_path, "gptq"), {name: stored}))[1].layer(0).up.zeros
+    zeros = by_role(load(edit(write(tmp_path, "gptq"), {name: stored}))[1].layer(0)).up.zeros
     assert (zeros == 0x75316420).all()
 
 
@@ -195,7 +193,7 @@ def test_the_written_config_reads_back(tmp_path, bits, text):
 def test_a_value_too_large_to_store_is_named(tmp_path):
     config, weights = load(write(tmp_path, None))
     with pytest.raises(NybbleError, match=r"input_layernorm\.weight .* does not fit float16"):
-        layer_tensors(config, 0, replace(weights.layer(0), attention_norm=np.full(128, 1e6, np.float32)))
+        layer_tensors(config, 0, [block.updated(np.full(128, 1e6, np.float32)) for block in weights.layer(0)])
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
@@ -203,19 +201,22 @@ def test_experts_and_plain_layers_each_split_by_their_own_width(tmp_path, ranks)
     sizes = {"moe_intermediate_size": 192, "intermediate_size": 320, "num_hidden_layers": 2}
     config, weights = load(write(tmp_path, "awq", model_type="qwen3_moe", mlp_only_layers=[0], **sizes))
     tensors, shards = load_file(tmp_path / "model.safetensors"), split_model(config, ranks)
-    plain, routed = ([weights.layer(index, shard) for shard in shards] for index in range(2))
-    assert plain[0].router is None and not plain[0].experts and len(routed[0].experts) == 4
+    plain, routed = ([by_role(weights.layer(index, shard)) for shard in shards] for index in range(2))
+    assert not hasattr(plain[0], "router") and not plain[0].experts and len(routed[0].experts) == 4
     assert np.array_equal(routed[-1].router.values, tensors["model.layers.1.mlp.gate.weight"])
-    for name, mlps in {"0.mlp": plain, "1.mlp.experts.3": [layer.experts[-1] for layer in routed]}.items():
+    for name, mlps in {
+        "0.mlp": list(map(vars, plain)),
+        "1.mlp.experts.3": [layer.experts[-1] for layer in routed],
+    }.items():
         for role, axis in (("gate", 0), ("up", 0), ("down", 1)):
-            joined = np.concatenate([as_dense(getattr(mlp, role)).values for mlp in mlps], axis)
+            joined = np.concatenate([as_dense(mlp[role]).values for mlp in mlps], axis)
             assert np.array_equal(joined, oracle.matrix(tensors, f"model.layers.{name}.{role}_proj"))
 
 
-def test_the_manuals_new_family_works_as_written(tmp_path, monkeypatch):
-    manual = (Path(__file__).parents[3] / "docs/models.md").read_text("utf-8")
-    row = re.search(r'"fused_llama": (.*),', manual)[1]
-    monkeypatch.setitem(FAMILIES, "fused_llama", eval(row, dict(vars(families))))
-    layer = load(write(tmp_path, None, model_type="fused_llama"))[1].layer(0)
+def test_a_family_that_fuses_q_k_and_v_only_has_to_name_them_alike(tmp_path, monkeypatch):
+    llama = FAMILIES["llama"]
+    names = llama.names.plus(**dict.fromkeys("qkv", "self_attn.qkv_proj"))
+    monkeypatch.setitem(FAMILIES, "fused_llama", replace(llama, names=names))
+    layer = by_role(load(write(tmp_path, None, model_type="fused_llama"))[1].layer(0))
     fused = load_file(tmp_path / "model.safetensors")[f"{LAYER}.self_attn.qkv_proj.weight"]
     assert np.array_equal(np.concatenate([layer.q.values, layer.k.values, layer.v.values]), fused)

@@ -9,6 +9,7 @@ from nybble.models.checkpoint.random_weights import RandomWeights
 from nybble.models.config import read_config
 from nybble.tools.dev.synthetic.decoder import CONFIG
 from support import oracle
+from support.blocks import by_role
 
 AWQ = {"quantization_config": {"quant_method": "awq", "group_size": 128}}
 
@@ -32,7 +33,7 @@ def test_a_72b_model_takes_a_few_megabytes(tmp_path, settings):
     heads = {"model_type": "qwen2", "num_attention_heads": 64, "num_key_value_heads": 8}
     weights = RandomWeights(config_with(tmp_path, sizes | heads | settings))
     tracemalloc.start()
-    layer, head = weights.layer(79), weights.head()
+    layer, head = by_role(weights.layer(79)), weights.head()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 16 << 20
@@ -59,7 +60,9 @@ def test_activations_stay_small_over_80_layers(tmp_path, settings):
 def test_weights_follow_the_seed_and_not_the_order_of_reading(tmp_path):
     config = config_with(tmp_path, {"tie_word_embeddings": True})
     weights = RandomWeights(config)
-    other = weights.layer(0).q.values
-    assert np.array_equal(weights.layer(1).q.values, RandomWeights(config).layer(1).q.values)
-    assert not np.array_equal(other, RandomWeights(config, seed=1).layer(0).q.values)
+    other = by_role(weights.layer(0)).q.values
+    assert np.array_equal(
+        by_role(weights.layer(1)).q.values, by_role(RandomWeights(config).layer(1)).q.values
+    )
+    assert not np.array_equal(other, by_role(RandomWeights(config, seed=1).layer(0)).q.values)
     assert weights.head() is None

@@ -13,6 +13,7 @@ from nybble.models.config import read_config
 from nybble.tools.cli import nybble
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from nybble.tools.quantize.job import Options, quantize
+from support.blocks import by_role
 from support.ranks import on_ranks
 from support.scoring import worst_error
 from support.torch_saving import saved, tensor, torch_names
@@ -79,9 +80,11 @@ def test_a_stack_that_torch_saved_transposed(tmp_path):
             for name, x in stacked(plain, "mixtral").items()
         }
         (stack / "pytorch_model.bin").write_bytes(saved(views))
-    one, other = (open_weights(folder, read_config(folder)).layer(1).experts[2] for folder in (plain, stack))
+    one, other = (
+        by_role(open_weights(folder, read_config(folder)).layer(1)).experts[2] for folder in (plain, stack)
+    )
     for role in ("gate", "up", "down"):
-        np.testing.assert_array_equal(getattr(other, role).values, getattr(one, role).values)
+        np.testing.assert_array_equal(other[role].values, one[role].values)
 
 
 def test_a_wrong_stack_is_named(tmp_path):

@@ -16,6 +16,7 @@ from nybble.models.checkpoint.tensor_files import map_tensors
 from nybble.models.config import read_config
 from nybble.quant.weights.checkpoint import tensor_bytes
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
+from support.blocks import by_role
 from support.torch_saving import Call, saved, tensor, torch_names
 
 RUN = np.arange(24, dtype=np.float32)
@@ -53,7 +54,7 @@ def test_a_model_in_shards_loads(tmp_path):
     (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": homes}))
     for file in set(homes.values()):
         (tmp_path / file).write_bytes(saved({n: tensor(t) for n, t in tensors.items() if homes[n] == file}))
-    down = open_weights(tmp_path, read_config(tmp_path)).layer(1).down
+    down = by_role(open_weights(tmp_path, read_config(tmp_path)).layer(1)).down
     assert np.array_equal(down.codes.view(np.int32), tensors["model.layers.1.mlp.down_proj.qweight"])
 
 

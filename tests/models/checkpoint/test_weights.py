@@ -11,6 +11,7 @@ from nybble.gpu.formats.int4 import Int4Weight
 from nybble.models.checkpoint.reader import open_weights
 from nybble.models.config import read_config
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
+from support.blocks import by_role
 
 EMBEDDING = "model.embed_tokens.weight"
 Q = "model.layers.1.self_attn.q_proj"
@@ -58,7 +59,7 @@ def test_each_role_gets_its_own_tensor(tmp_path, options):
     check(weights.head().values, "lm_head.weight")
     check(weights.final_norm(), "model.norm.weight", np.float32)
     for index in range(2):
-        layer, prefix = weights.layer(index), f"model.layers.{index}"
+        layer, prefix = by_role(weights.layer(index)), f"model.layers.{index}"
         check(layer.attention_norm, f"{prefix}.input_layernorm.weight", np.float32)
         check(layer.mlp_norm, f"{prefix}.post_attention_layernorm.weight", np.float32)
         for role, module in MODULES.items():
@@ -77,7 +78,7 @@ def test_each_role_gets_its_own_tensor(tmp_path, options):
 
 def test_matrices_are_views_of_the_file(tmp_path):
     weights = load(write_checkpoint(tmp_path, group_size=64))
-    q = weights.layer(1).q
+    q = by_role(weights.layer(1)).q
     arrays = weights.embedding().values, q.codes, q.zeros, q.scales
     path = tmp_path / "model.safetensors"
     with path.open("r+b") as file:
@@ -102,7 +103,7 @@ def test_a_tuned_head_is_used_although_the_config_ties_it(tmp_path, caplog):
 def test_names_may_lack_the_prefix(tmp_path):
     tensors = stored(write_checkpoint(tmp_path))
     save_file({name.removeprefix("model."): t for name, t in tensors.items()}, tmp_path / "model.safetensors")
-    assert np.array_equal(load(tmp_path).layer(1).q.values, tensors[f"{Q}.weight"])
+    assert np.array_equal(by_role(load(tmp_path).layer(1)).q.values, tensors[f"{Q}.weight"])
 
 
 def test_buffers_and_other_heads_are_left_alone(tmp_path, caplog):
@@ -116,7 +117,7 @@ def test_buffers_and_other_heads_are_left_alone(tmp_path, caplog):
 
 def test_an_undeclared_bias_counts_unless_it_is_zero(tmp_path, caplog):
     biases = {f"{Q}.bias": half(128, value=0.5), "model.layers.1.mlp.up_proj.bias": half(256, value=0)}
-    layer = load(edit(write_checkpoint(tmp_path, group_size=64), biases)).layer(1)
+    layer = by_role(load(edit(write_checkpoint(tmp_path, group_size=64), biases)).layer(1))
     assert layer.up.bias is None and (layer.q.bias == 0.5).all()
     assert f"{Q}.bias" in caplog.text and "up_proj" not in caplog.text
 
@@ -127,7 +128,7 @@ def test_each_layer_says_for_itself_whether_it_is_quantized(tmp_path):
     changes = {f"{Q}.{part}": None for part in parts} | {f"{Q}.weight": half(128, 128)}
     changes |= {f"lm_head.{part}": tensors[f"{Q}.{part}"] for part in parts} | {"lm_head.weight": None}
     weights = load(edit(tmp_path, changes))
-    kinds = type(weights.layer(0).q), type(weights.layer(1).q), type(weights.head())
+    kinds = type(by_role(weights.layer(0)).q), type(by_role(weights.layer(1)).q), type(weights.head())
     assert kinds == (Int4Weight, DenseWeight, Int4Weight)
 
 
@@ -135,9 +136,9 @@ def test_each_layer_says_for_itself_whether_it_is_quantized(tmp_path):
 def test_wide_scales_are_narrowed(tmp_path, dtype):
     scales = np.full((2, 128), 3 / 256, dtype)
     scales[0, 0] = 1e-12  # a dead group
-    narrowed = (
-        load(edit(write_checkpoint(tmp_path, group_size=64), {f"{Q}.scales": scales})).layer(1).q.scales
-    )
+    narrowed = by_role(
+        load(edit(write_checkpoint(tmp_path, group_size=64), {f"{Q}.scales": scales})).layer(1)
+    ).q.scales
     assert narrowed.dtype == np.float16 and narrowed[0, 0] == 0 and (narrowed[1] == 3 / 256).all()
 
 

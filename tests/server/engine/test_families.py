@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from nybble.gpu.sampling import Sampling
 from nybble.gpu.spans import Span
-from nybble.models.families import FAMILIES
+from nybble.models.families.table import FAMILIES
 from nybble.tools.cli import nybble
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support import oracle

@@ -66,7 +66,7 @@ def test_a_pool_full_of_nan_gives_what_a_clean_one_does(runner):
     """Every float type reads a run of 0xFF as NaN, so the scales of a packed page are spoiled too."""
 
     def answers(byte):
-        for cache in runner._context.caches:
+        for cache, _ in filter(None, runner._states):
             runner.decoder.device.write(cache.pool, np.full(cache.pool.shape, byte, np.uint8))
         requests = [Generate(id, text(id, length), 4, GREEDY) for id, length in enumerate([1, 62, 70])]
         return [scores(outputs).tolist() for outputs in drain(StepLoop(runner), *requests).values()]

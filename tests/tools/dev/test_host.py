@@ -30,7 +30,7 @@ def test_the_host_is_timed_for_each_step_beside_a_floor_that_grows_by_the_cache(
     one, three = json.loads(bench("host", folder, "--batch", "1,3", "--context", "100", "--json").stdout)
     assert (one["host_us"], three["graph_launches"], three["copies"]) == (pytest.approx(5), 2, 2)
     config = read_config(folder)
-    token_bytes = config.layers * config.kv_heads * config.head_size * 2 * 2
+    token_bytes = sum(len(block.kv_heads) * block.head_size * 2 * 2 for block in config.attention_blocks)
     assert three["floor_us"] - one["floor_us"] == pytest.approx(200 * token_bytes / 3.35e6)
     assert "the most is 511" in bench("host", folder, "--batch", "512").stderr
 

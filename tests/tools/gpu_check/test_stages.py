@@ -254,6 +254,7 @@ def test_bench_fills_in_the_targets(target, monkeypatch):
 
 def test_on_a_card_the_large_model_has_the_weights_of_llama_3_8b(target):
     config = read_config(large_model(replace(target, device="cuda")))
-    layer = sum(outputs * inputs for outputs, inputs in config.linear_shapes.values()) + 2 * config.hidden
-    assert config.layers * layer + (2 * config.vocab_size + 1) * config.hidden == 8_030_261_248
+    shapes = [matrix.cut.shape for block in config.layers[0] for matrix in block.matrices.values()]
+    layer = sum(outputs * inputs for outputs, inputs in shapes) + 2 * config.hidden
+    assert len(config.layers) * layer + (2 * config.vocab_size + 1) * config.hidden == 8_030_261_248
     assert config.group_size == 128

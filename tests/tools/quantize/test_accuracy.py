@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from safetensors import safe_open
 
 from nybble.gpu.emulator.driver import EmulatedDriver
-from nybble.models.families import FAMILIES
+from nybble.models.families.table import FAMILIES
 from nybble.quant.weights.arrays import gpu_arrays
 from nybble.server.engine.ipc.messages import EngineOptions
 from nybble.server.engine.startup.start import start_runner

@@ -12,10 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
-from ....models.checkpoint.locations import matrix_locations, norm_sizes
+from ....gpu.formats.dense import DTYPES
+from ....models.checkpoint.locations import gain_sizes, matrix_locations
 from ....models.checkpoint.tensor_files import INDEX, SINGLE
-from ....models.config import DTYPES, ModelConfig, read_config
-from ....models.families import FAMILIES
+from ....models.config import ModelConfig, read_config
+from ....models.families.table import FAMILIES
 from .formats import FORMATS, quantized
 
 CONFIG: Mapping[str, Any] = {
@@ -80,7 +81,7 @@ def _as_published(settings: dict[str, Any]) -> dict[str, Any]:
         own.setdefault("head_dim", own["hidden_size"] // own["num_attention_heads"])
     if name == "chatglm":
         own.setdefault("rope_ratio", own.pop("rope_theta") / 10000)
-        renamed = {family.key(key): value for key, value in own.items()}
+        renamed = {family.keys.get(key, key): value for key, value in own.items()}
         own = {"multi_query_attention": True, "add_qkv_bias": True} | renamed
     elif name == "internlm":
         own.setdefault("rotary", {"base": own.pop("rope_theta"), "type": "dynamic"})
@@ -103,19 +104,19 @@ def decoder_tensors(config: ModelConfig, rng: np.random.Generator) -> Iterator[t
 
     for name in (names.embedding,) if config.tied_embeddings else (names.embedding, names.head):
         yield f"{name}.weight", matrix(config.vocab_size, config.hidden, LOGIT_DEVIATION).astype(dtype)
-    for layer in range(config.layers):
-        for role, size in norm_sizes(config).items():
-            yield f"{names.of(layer, role)}.weight", norm(size)
-        if experts := config.experts_in(layer):
-            yield f"{names.of(layer, 'router')}.weight", matrix(experts, config.hidden, 1.0).astype(dtype)
-        for name, place in {place.module: place for place in matrix_locations(config, layer)}.items():
-            values = matrix(*place.module_shape, QUERY_KEY_GAIN if place.role in ("q", "k") else 1.0)
+    for layer in range(len(config.layers)):
+        yield from ((f"{name}.weight", norm(size)) for name, size in gain_sizes(config, layer).items())
+        modules = {each.module: each for each in matrix_locations(config, layer)}
+        for name in [name for name, each in modules.items() if each.matrix.dense]:
+            yield f"{name}.weight", matrix(*modules.pop(name).shape, 1.0).astype(dtype)
+        for name, location in modules.items():
+            values = matrix(*location.module_shape, QUERY_KEY_GAIN if location.role in ("q", "k") else 1.0)
             if how := config.quantization:
-                ends = quantized(name, values, how, seed=4 * layer + INPUT_NUMBERS[place.role])
+                ends = quantized(name, values, how, seed=4 * layer + INPUT_NUMBERS[location.role])
                 yield from ((f"{name}.{end}", tensor) for end, tensor in ends.items())
             else:
                 yield f"{name}.weight", values.astype(dtype)
-            if place.role in config.biases:
+            if location.matrix.biased:
                 yield f"{name}.bias", rng.normal(0, 0.3, len(values)).astype(dtype)
     yield f"{names.final_norm}.weight", norm(config.hidden)
 

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ....models.config import DTYPES, read_config
+from ....gpu.formats.dense import DTYPES
+from ....models.config import read_config
 from ....models.vision.config import PREPROCESSOR, EncoderConfig
 from ....models.vision.families import VISION_FAMILIES
 from ....models.vision.tensors import tensor_shapes

@@ -22,11 +22,12 @@ from ....gpu.selfcheck.error import random_values
 from ....gpu.selfcheck.experts import routing_error_ratio
 from ....gpu.selfcheck.kernels import token_counts
 from ....gpu.selfcheck.vision import comparisons
+from ....models.blocks.attention import STORED_HEAD_SIZES
 from ....models.checkpoint.random_weights import RandomWeights
-from ....models.config import HEAD_SIZES, ModelConfig, read_config
+from ....models.config import ModelConfig, read_config
 from ....server.engine.startup.plan.planner import GPU_STEP_TOKENS
 from ...bench import workloads
-from ...bench.kernels import capacity_for, matmul_uses
+from ...bench.kernels import capacity_for, first_layer_uses
 from ...bench.workloads import Workload
 from ..check import Check, Target, require
 from ..comparisons import (
@@ -58,7 +59,7 @@ def checks(target: Target) -> Iterator[Check]:
     for half in half_types(driver.card):
         ragged = {
             size: cache(partial(KernelDevice, driver, half, replace(RAGGED, head_size=size)))
-            for size in HEAD_SIZES
+            for size in STORED_HEAD_SIZES
         }
         device = ragged[RAGGED.head_size]
         yield compare(f"gather, add_norm and sampling, {half.name}", device, other_errors)
@@ -96,7 +97,7 @@ def _compile_all(target: Target) -> str:
     card = target.driver.card
     wanted = {
         source
-        for half, size in product(half_types(card), HEAD_SIZES)
+        for half, size in product(half_types(card), STORED_HEAD_SIZES)
         for source in (
             *sources(half, WEIGHT_FORMATS, size, card.shared_bytes, KV_BITS),
             *vision_sources(half, [size], card.arch),
@@ -112,17 +113,17 @@ def _compile_all(target: Target) -> str:
 
 def _model_errors(device: KernelDevice, config: ModelConfig, format: WeightFormat) -> Errors:
     """A layer and the head, in each way that the launcher would run them."""
-    vocab_size = SMALL_VOCAB if format != DENSE or config.experts else config.vocab_size
+    vocab_size = SMALL_VOCAB if format != DENSE or device.capacity.experts else config.vocab_size
     config = replace(
         in_format(config, format), dtype=device.dtype.name, vocab_size=vocab_size, tied_embeddings=True
     )
     errors = Errors()
     device.matmuls.start(device.driver, [format])
     with device.scratch():
-        for use in matmul_uses(device, config, RandomWeights(config), device.capacity).values():
+        for use in first_layer_uses(device, config, RandomWeights(config)).values():
             if use.routing:
                 errors |= stack_errors(device, use)
-            elif not config.experts:
+            elif not device.capacity.experts:
                 errors |= use_errors(device, use, token_counts(device, use))
     return errors
 
@@ -141,7 +142,7 @@ def _between_blocks(config: ModelConfig, context: int) -> dict[str, Callable[[Ke
     small = replace(config, vocab_size=SMALL_VOCAB)
 
     def matmul(device: KernelDevice, tokens: int) -> Workload:
-        use = matmul_uses(device, small, RandomWeights(small), device.capacity)["down"]
+        use = first_layer_uses(device, small, RandomWeights(small))["down"]
         problem = tiling.MatmulProblem.of(tokens, use.matrix.shape)
         shared = [plan for plan in device.matmuls.candidates(problem) if plan.parts > 1]
         require(bool(shared), "this shape no longer splits K")

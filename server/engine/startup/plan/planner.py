@@ -12,10 +12,12 @@ import numpy as np
 from ..... import NybbleError
 from .....gpu.collective import Collective
 from .....gpu.driver import BFLOAT16_ARCH, Card
+from .....gpu.formats.base import WeightFormat
+from .....gpu.formats.dense import DTYPES
 from .....gpu.formats.int4 import group_within
 from .....gpu.kv_cache import PLAIN
 from .....gpu.spans import MAX_DRAFTS, PAGE_TOKENS, Limits, pages_for
-from .....models.config import DTYPES, ModelConfig
+from .....models.config import ModelConfig
 from .....models.sharding import Shard, split_model
 from .....models.tensor_parallel import Rank
 from .....models.weights import ModelWeights
@@ -107,6 +109,7 @@ class Planner:
         self.dtype = (
             activation_type(options.dtype, config, metadata, oldest) if oldest else cpu_kv_type(options.dtype)
         )
+        self._forms = list(map(_form, self.shards))
         self._estimators: dict[object, MemoryEstimator] = {}
         self._context = options.session_len or config.context
         asked = options.kv_tokens or options.session_len
@@ -116,13 +119,20 @@ class Planner:
 
     def plan(self) -> MemoryPlan:
         """The roomiest that reaches the wanted pool, or failing that, comes near the largest pool."""
-        bits, tried = [ASKED_BITS[self.options.kv_cache]] * self.config.layers, list[MemoryPlan]()
+        bits, tried = (
+            [ASKED_BITS[self.options.kv_cache]] * len(self.config.attention_blocks),
+            list[MemoryPlan](),
+        )
         for limits, on_host in dict.fromkeys(self._candidates()):
             tried.append(self._with_pool(limits, on_host, bits, tight=bool(tried)))
             if tried[-1].fits and tried[-1].kv_tokens >= self._wanted_pages * PAGE_TOKENS:
                 return tried[-1]
         most = tried[-1].kv_tokens
         return next((plan for plan in tried if plan.fits and plan.kv_tokens >= 0.9 * most), tried[-1])
+
+    def formats(self, rank: int) -> list[WeightFormat]:
+        """Of the matrices that a rank loads."""
+        return sorted(self._estimator(rank, on_host=False).formats(), key=str)
 
     def with_bits(self, plan: MemoryPlan, kv_bits: Sequence[int]) -> MemoryPlan:
         """A new pool, for layers that need more bits. A full GPU keeps to what it has taken, if it can."""
@@ -160,7 +170,7 @@ class Planner:
                 step_samples=samples,
                 graph_rows=min(graph_rows, rows),
                 drafts=drafts,
-                short_prompt=self.config.rope.original_context if self.config.rope_tables > 1 else 0,
+                short_prompt=self.config.short_prompt,
             )
             yield limits, on_host and can_move
 
@@ -207,21 +217,19 @@ class Planner:
         return best
 
     def _memory(self, limits: Limits, on_host: bool, bits: Sequence[int]) -> list[RankMemory]:
-        """Ranks that are alike are counted once."""
-        kinds = [
-            (device_info, _form(shard), on_host)
-            for device_info, shard in zip(self.device_infos, self.shards, strict=True)
-        ]
-        for index, (kind, shard) in enumerate(zip(kinds, self.shards, strict=True)):
-            if kind not in self._estimators:
-                narrow = self.options.all_reduce_dtype == "bfloat16"
-                rank = Rank(index, len(kinds), shard, cast(Collective, None), narrow)
-                self._estimators[kind] = MemoryEstimator(
-                    self.device_infos[index], rank, self.metadata, self.dtype, on_host
-                )
-        invariant = self.options.batch_invariant
-        counted = {kind: self._estimators[kind].memory(limits, bits, invariant) for kind in set(kinds)}
-        return [_within_share(counted[kind], self.options.kv_share) for kind in kinds]
+        estimators = [self._estimator(rank, on_host) for rank in range(len(self.shards))]
+        counted = {each: each.memory(limits, bits, self.options.batch_invariant) for each in set(estimators)}
+        return [_within_share(counted[each], self.options.kv_share) for each in estimators]
+
+    def _estimator(self, rank: int, on_host: bool) -> MemoryEstimator:
+        """Ranks that are alike share one."""
+        info, shard, ranks = self.device_infos[rank], self.shards[rank], len(self.shards)
+        if (kind := (info, self._forms[rank], on_host)) not in self._estimators:
+            link = Rank(ranks, cast(Collective, None), self.options.all_reduce_dtype == "bfloat16")
+            self._estimators[kind] = MemoryEstimator(
+                info, shard, link if ranks > 1 else None, self.metadata, self.dtype, on_host
+            )
+        return self._estimators[kind]
 
 
 def _within_share(rank: RankMemory, kv_share: float | None) -> RankMemory:
@@ -232,10 +240,9 @@ def _within_share(rank: RankMemory, kv_share: float | None) -> RankMemory:
 
 def _form(shard: Shard) -> object:
     """All that a shard's size depends on. Where it cuts a matrix decides the size of its groups."""
-    groups = [group_within(shard.cut(role), shard.model.group_size) for role in ("o", "down")]
-    experts = shard.model.experts
-    channels = shard.channels if experts and experts.dense_layers else len(shard.channels)
-    return len(shard.heads), len(shard.kv_heads), channels, *groups
+    blocks = (each for block in dict.fromkeys(shard.config.blocks) for each in (block, *block.experts[:1]))
+    cuts = (matrix.cut for block in blocks for matrix in block.matrices.values())
+    return tuple((cut.shape, group_within(cut, shard.config.group_size)) for cut in cuts)
 
 
 def _check(options: EngineOptions, config: ModelConfig) -> None:

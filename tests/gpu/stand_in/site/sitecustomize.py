@@ -85,7 +85,7 @@ EDITS = {
 if os.environ.get("STUB_TRUSTED") == "1":
     EDITS |= {
         "nybble.gpu.selfcheck.kernels": trust_the_kernels,
-        "nybble.gpu.selfcheck.overlap": trust_the_overlap,
+        "nybble.server.engine.startup.overlap_check": trust_the_overlap,
         "nybble.server.engine.distributed.link": trust_the_link,
         "nybble.tools.quantize.machine": trust_the_quantizer,
     }

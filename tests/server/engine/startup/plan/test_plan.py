@@ -14,12 +14,14 @@ from nybble.gpu.formats.dense import DENSE
 from nybble.gpu.sampling import Sampling
 from nybble.models.checkpoint.reader import open_weights
 from nybble.models.config import read_config
-from nybble.models.decoder import Loaded
+from nybble.models.decoder import LoadedModel
+from nybble.models.sharding import whole
 from nybble.server.engine.ipc.messages import EngineOptions, Generate
 from nybble.server.engine.loop import StepLoop
 from nybble.server.engine.startup.start import start_runner
 from nybble.tools.cli import nybble
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
+from support.blocks import by_role
 from support.devices import EMULATED, AsGpu, open_device
 from support.key_bias import add_key_bias
 from support.matmuls import G128
@@ -156,10 +158,10 @@ def test_loading_holds_about_one_staging_buffer_on_the_host(tmp_path, monkeypatc
     device.driver.copy_to_device = lambda *_: None
     monkeypatch.setattr(Kernel, "launch", lambda *_, **__: None)
     tracemalloc.start()
-    Loaded(device, config, weights)
+    LoadedModel(device, weights, whole(config))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < 3 * records.STAGING_BYTES < weights.layer(0).gate.codes.nbytes
+    assert peak < 3 * records.STAGING_BYTES < by_role(weights.layer(0)).gate.codes.nbytes
 
 
 def test_on_a_gpu_a_pool_of_a_given_size_grows_for_layers_that_need_more_bits(tmp_path):

@@ -7,11 +7,10 @@ import pytest
 from nybble.gpu.driver import DeviceError
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.sampling import Sampling
-from nybble.gpu.selfcheck import overlap, result_cache
+from nybble.gpu.selfcheck import result_cache
 from nybble.gpu.spans import Span
-from nybble.models.checkpoint.reader import open_weights
-from nybble.models.config import read_config
 from nybble.server.engine.ipc.messages import EngineOptions
+from nybble.server.engine.startup import overlap_check as overlap
 from nybble.server.engine.startup import start as startup
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 
@@ -48,17 +47,16 @@ class Overlapping(EmulatedDriver):
             work()
 
 
-@pytest.fixture(scope="module")
-def started(tmp_path_factory):
-    folder = write_checkpoint(tmp_path_factory.mktemp("model"), group_size=128)
+@pytest.fixture(scope="module", params=["llama", "qwen3"])
+def runner(request, tmp_path_factory):
+    folder = write_checkpoint(tmp_path_factory.mktemp("model"), model_type=request.param, group_size=128)
     options = EngineOptions(folder=str(folder), device="emulator", max_batch_size=2, step_tokens=32)
-    runner = startup.start_runner(options, Overlapping())[0]
-    return runner, list(runner.decoder.matmul_uses(open_weights(folder, read_config(folder))))
+    return startup.start_runner(options, Overlapping())[0]
 
 
 @pytest.fixture
-def driver(started, tmp_path, monkeypatch):
-    driver = started[0].decoder.device.driver
+def driver(runner, tmp_path, monkeypatch):
+    driver = runner.decoder.device.driver
     driver.record().wait()
     monkeypatch.setattr(result_cache, "cache_folder", lambda _: tmp_path)
     monkeypatch.setattr(overlap, "REPLAYS", 3)
@@ -67,51 +65,51 @@ def driver(started, tmp_path, monkeypatch):
     return driver
 
 
-def is_safe(started):
-    runner, uses = started
+def is_safe(runner):
     device, free = runner.decoder.device, runner.decoder.device.driver.free_bytes()
-    safe = overlap.overlap_is_safe(device, uses, runner.decoder.loaded.embedding, [16])
+    safe = overlap.overlap_is_safe(device, runner.decoder, [16])
     assert not device.kernels.overlap and device.driver.free_bytes() == free
     return safe
 
 
-def test_a_pass_runs_every_kernel_of_a_layer_both_ways_and_is_remembered(started, driver):
-    assert is_safe(started)
+def test_a_pass_runs_every_kernel_of_a_layer_both_ways_and_is_remembered(runner, driver):
+    assert is_safe(runner)
     both_ways = {entry for entry, on in driver.ran if on and (entry, False) in driver.ran}
     assert both_ways == {entry for entry, _ in driver.ran}
-    assert len(both_ways) == 7
+    assert len(both_ways - {"prepare_heads"}) == 7
+    assert ("prepare_heads" in both_ways) == (runner.decoder.config.family == "qwen3")
     driver.ran.clear()
-    assert is_safe(started) and not driver.ran
+    assert is_safe(runner) and not driver.ran
 
 
-def test_one_stale_read_in_a_late_replay_fails_the_trial(started, driver, caplog, tmp_path):
-    driver.stale = "attention_decode"
-    assert not is_safe(started)
+def test_one_stale_read_in_a_late_replay_fails_the_trial(runner, driver, caplog, tmp_path):
+    driver.stale = "prepare_heads" if runner.decoder.config.family == "qwen3" else "attention_decode"
+    assert not is_safe(runner)
     assert "gave other bits in replay 3" in caplog.text and "--no-pdl" in caplog.text
     assert not list(tmp_path.iterdir())
 
 
-def test_a_capture_that_fails_falls_back(started, driver, caplog):
+def test_a_capture_that_fails_falls_back(runner, driver, caplog):
     driver.refuses = True
-    assert not is_safe(started)
+    assert not is_safe(runner)
     assert "cannot be run (cuLaunchKernelEx failed)" in caplog.text
 
 
-def test_a_card_without_it_is_not_tried(started, driver, caplog):
+def test_a_card_without_it_is_not_tried(runner, driver, caplog):
     driver._card = replace(driver.card, overlaps=False)
-    assert not is_safe(started) and not driver.ran and not caplog.text
+    assert not is_safe(runner) and not driver.ran and not caplog.text
 
 
-def test_a_layer_is_five_launches_and_all_of_them_overlap(started, driver, monkeypatch):
-    runner, _ = started
+def test_a_layer_is_five_launches_or_six_with_qk_norm_and_all_of_them_overlap(runner, driver, monkeypatch):
     monkeypatch.setattr(runner.decoder.device.kernels, "overlap", True)
     runner.capture_graphs()
     runner.admit(0, [1, 2, 3], 3, (), Sampling(temperature=0))
     runner.submit([Span(0, 0, 2, 0, new_pages=(0,))]).result()
     driver.ran.clear()
     runner.submit([Span(0, 2, 3, 1)]).result()
-    layer = ["gemv", "attention_decode", *["gemv"] * 3]
-    wanted = ["gather", *layer * runner.decoder.config.layers, "gemv"]
+    qk_norm = ["prepare_heads"] * (runner.decoder.config.family == "qwen3")
+    layer = ["gemv", *qk_norm, "attention_decode", *["gemv"] * 3]
+    wanted = ["gather", *layer * len(runner.decoder.config.layers), "gemv"]
     assert [each for each in driver.ran if not each[0].startswith("sample")] == [
         (name, True) for name in wanted
     ]

@@ -1,0 +1,143 @@
+"""A block in its three forms: its config, its weights on the host, and loaded on a device.
+
+The config is the one statement of a block's shape. Reading a checkpoint, sharding, quantizing and planning
+memory all follow from it.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ...gpu.device import Array, Device, Epilogue, Matrix, Norm, upload
+from ...gpu.formats.base import Cut, Floats, Weight
+from .linear import ColumnParallel, Partial, RowParallel
+from .state import StateAllocator
+from .step import Buffer, Input, Step
+
+
+class MatrixConfig(NamedTuple):
+    cut: Cut  # this rank's part of the matrix
+    biased: bool = False  # whether a checkpoint must have a bias for it
+    dense: bool = False  # whether it is served unquantized, however it is stored
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockConfig(ABC):
+    """A *role*, such as "q" or "mlp_norm", names a weight within a layer. A family maps roles to tensors."""
+
+    hidden: int
+    norm_eps: float
+
+    @property
+    @abstractmethod
+    def gains(self) -> dict[str, int]:
+        """The size of each RMSNorm's gain, by role. The first is for the block's input."""
+
+    @property
+    @abstractmethod
+    def projections(self) -> dict[str, dict[str, MatrixConfig]]:
+        """By name and in order: the matrices, by role, that read one input and so run as one matmul."""
+
+    @property
+    def experts(self) -> Sequence[BlockConfig]:
+        return ()
+
+    @abstractmethod
+    def shard(self, ranks: int, group_size: int | None) -> list[Self]:
+        """Each rank's part. `group_size` is that of the quantization, within which a cut costs memory."""
+
+    @abstractmethod
+    def load(self, device: Device, weights: BlockWeights) -> Block: ...
+
+    @cached_property
+    def matrices(self) -> dict[str, MatrixConfig]:
+        return {role: each for parts in self.projections.values() for role, each in parts.items()}
+
+
+@dataclass(frozen=True, slots=True)
+class BlockWeights:
+    config: BlockConfig
+    gains: Mapping[str, Floats]
+    matrices: Mapping[str, Weight]
+    experts: Sequence[Mapping[str, Weight]] = ()  # each may be read only when it is asked for
+
+    @property
+    def input_gain(self) -> Floats:
+        return self.gains[next(iter(self.config.gains))]
+
+    def parts(self, projection: str, expert: int | None = None) -> list[Weight]:
+        """Of one matmul, with their inputs in the order stored."""
+        config = self.config if expert is None else self.config.experts[expert]
+        matrices = self.matrices if expert is None else self.experts[expert]
+        return [replace(matrices[role], order=None) for role in config.projections[projection]]
+
+    def all_matrices(self) -> Iterator[Weight]:
+        yield from self.matrices.values()
+        yield from (matrix for expert in self.experts for matrix in expert.values())
+
+    def updated(self, input_gain: Floats | None = None, **matrices: Weight) -> BlockWeights:
+        gains = {} if input_gain is None else {next(iter(self.config.gains)): input_gain}
+        return replace(self, gains={**self.gains, **gains}, matrices={**self.matrices, **matrices})
+
+
+class Block(ABC):
+    def __init__(self, device: Device, weights: BlockWeights) -> None:
+        self.norm = Norm(upload(device, weights.input_gain), weights.config.norm_eps)
+        self.matrices: dict[str, Matrix] = {}  # by projection
+        self.buffers: list[Buffer] = []
+
+    def new_state(self, allocator: StateAllocator) -> Any:
+        """What it keeps of each request between steps, for `forward`."""
+        return None
+
+    @abstractmethod
+    def forward(self, x: Input, step: Step, state: Any) -> Partial:
+        """What the block adds to the residual. `x` is the residual under `self.norm`."""
+
+    def declare(self, name: str, row_shape: tuple[int, ...], dtype: DTypeLike, per_token: int = 1) -> Buffer:
+        self.buffers.append(Buffer(name, row_shape, dtype, per_token))
+        return self.buffers[-1]
+
+    def load_column_parallel(
+        self, device: Device, weights: BlockWeights, name: str, epilogue: Epilogue = Epilogue.ACTIVATION
+    ) -> ColumnParallel:
+        matrix, permutation = self._load(device, weights, name, gated=epilogue is Epilogue.SWIGLU)
+        width = matrix.outputs // 2 if epilogue is Epilogue.SWIGLU else matrix.outputs + matrix.outputs % 2
+        dtype = np.dtype(np.float32) if epilogue is Epilogue.FLOAT else device.dtype
+        return ColumnParallel(matrix, permutation, epilogue, self.declare(name, (width,), dtype))
+
+    def load_row_parallel(
+        self, device: Device, weights: BlockWeights, name: str, columns: NDArray[np.int32] | None = None
+    ) -> RowParallel:
+        """`columns` are those of its input that it takes, if not all."""
+        return RowParallel(*self._load(device, weights, name, columns=columns))
+
+    def _load(
+        self,
+        device: Device,
+        weights: BlockWeights,
+        name: str,
+        gated: bool = False,
+        columns: NDArray[np.int32] | None = None,
+    ) -> tuple[Matrix, tuple[Array, Buffer] | None]:
+        self.matrices[name] = matrix = device.load_matrix(weights.parts(name), gated=gated)
+        order = weights.matrices[next(iter(weights.config.projections[name]))].order  # the parts share it
+        if columns is not None:
+            order = columns if order is None else columns[order]
+        if order is None:
+            return matrix, None
+        return matrix, (upload(device, order), self.declare("permuted", (len(order),), device.dtype))
+
+
+def split_evenly(items: range, count: int) -> list[range]:
+    """`count` neighbouring runs, the longer ones first."""
+    length, spare = divmod(len(items), count)
+    edges = [index * length + min(index, spare) for index in range(count + 1)]
+    return [items[edges[index] : edges[index + 1]] for index in range(count)]

@@ -1,0 +1,56 @@
+"""A block's projections, split over ranks as in Megatron-LM (Shoeybi et al., 2019).
+
+The first is column-parallel: a rank computes some of its outputs. The last is row-parallel: a rank has those
+as its inputs, and so computes a partial sum. The ranks then need one all-reduce for each block.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ...gpu.device import Array, Epilogue, Matrix
+from .step import Buffer, Input, Step
+
+
+class Partial(NamedTuple):
+    """A block's output, not yet computed, so that its last kernel can add it to the residual."""
+
+    write: Callable[[Array, Epilogue], None]  # as a RESIDUAL, or as a PARTIAL that lacks the bias
+    bias: Array | None = None
+    always_fuse: bool = False  # whether a separate add and norm would gain nothing, even in a large step
+
+
+@dataclass(frozen=True, slots=True)
+class Linear:
+    matrix: Matrix
+    # For act-order and padded heads: the column of x for each input, and where x is gathered to.
+    permutation: tuple[Array, Buffer] | None
+
+    def _permuted(self, x: Input, step: Step) -> Input:
+        if self.permutation is None:
+            return x
+        order, buffer = self.permutation
+        step.device.reorder(x, order, out := step[buffer])
+        return out
+
+
+@dataclass(frozen=True, slots=True)
+class ColumnParallel(Linear):
+    epilogue: Epilogue
+    output: Buffer
+
+    def __call__(self, x: Input, step: Step) -> Array:
+        step.device.matmul(self._permuted(x, step), self.matrix, out := step[self.output], self.epilogue)
+        return out
+
+
+@dataclass(frozen=True, slots=True)
+class RowParallel(Linear):
+    def __call__(self, x: Array, step: Step) -> Partial:
+        def write(out: Array, epilogue: Epilogue) -> None:
+            step.device.matmul(self._permuted(x, step), self.matrix, out, epilogue)
+
+        # The kernel that quantizes the next matmul's input also norms it.
+        return Partial(write, self.matrix.bias, always_fuse=self.matrix.format.quantizes_input)

@@ -1,0 +1,99 @@
+"""A sparse mixture of experts (Shazeer et al., 2017): a router assigns each token to its top-k MLPs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self
+
+import numpy as np
+
+from ... import NybbleError
+from ...gpu.device import Device, Epilogue, Normed
+from ...gpu.formats.base import Cut, Weight
+from ...gpu.routing import ASSIGNMENT, EXPERT_TILE, MAX_TOP_K, ExpertRouting
+from .block import Block, BlockConfig, BlockWeights, MatrixConfig
+from .linear import Partial
+from .mlp import GatedMlpConfig
+from .step import Input, Step
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoeConfig(BlockConfig):
+    expert: GatedMlpConfig
+    count: int
+    top_k: int
+    normalise: bool  # the top-k routing weights are scaled to add up to 1
+
+    @property
+    def gains(self) -> dict[str, int]:
+        return self.expert.gains
+
+    @property
+    def projections(self) -> dict[str, dict[str, MatrixConfig]]:
+        return {"router": {"router": MatrixConfig(Cut(range(self.count), range(self.hidden)), dense=True)}}
+
+    @property
+    def experts(self) -> Sequence[BlockConfig]:
+        return (self.expert,) * self.count
+
+    def shard(self, ranks: int, group_size: int | None) -> list[Self]:
+        """A rank has the router and a slice of every expert, so it needs no all-to-all.
+
+        An expert has few quantization groups, so equal slices are worth repeating some scales.
+        """
+        return [replace(self, expert=own) for own in self.expert.shard(ranks, group_size, prefer_equal=True)]
+
+    def load(self, device: Device, weights: BlockWeights) -> Moe:
+        return Moe(device, self, weights)
+
+
+class Moe(Block):
+    def __init__(self, device: Device, config: MoeConfig, weights: BlockWeights) -> None:
+        if (top_k := config.top_k) > MAX_TOP_K:
+            raise NybbleError(f"num_experts_per_tok is {top_k}, expected at most {MAX_TOP_K}")
+        super().__init__(device, weights)
+        self.config, first = config, weights.experts[0]
+
+        def read(index: int) -> tuple[Weight, Weight, Weight]:
+            own = weights.experts[index] if index else first
+            gate, up, down = (_stackable(first[role], own[role]) for role in config.expert.matrices)
+            return gate, up, down
+
+        self.router = self.load_column_parallel(device, weights, "router", Epilogue.FLOAT)
+        self.gate_up, self.down = stacks = device.load_experts(config.count, read)
+        self.matrices |= zip(config.expert.projections, stacks, strict=True)
+        self.assignments = self.declare("assignments", (top_k,), ASSIGNMENT)
+        self.sources = self.declare("sources", (), np.int32, top_k)
+        self.expert_tiles = self.declare("expert_tiles", (), EXPERT_TILE, top_k)
+        self.gated = self.declare("gate_up", (self.down.inputs,), device.dtype, top_k)
+        self.outputs = self.declare("expert_outputs", (config.hidden,), np.float32, top_k)
+
+    def forward(self, x: Input, step: Step, state: None) -> Partial:
+        """The sum over a token's top-k experts of softmax(router x) * expert(x)"""
+        device, gated, outputs = step.device, step[self.gated], step[self.outputs]
+        tables = step[self.assignments], step[self.sources], step[self.expert_tiles]
+        routing = ExpertRouting(self.config.count, *tables).first(len(step.residual))
+        device.route(self.router(x, step), step.batch.counts, routing, normalise=self.config.normalise)
+        # The norm gathers the tokens into their sorted rows, so it is applied again here.
+        device.matmul_experts(Normed(step.residual, self.norm), self.gate_up, routing, gated, Epilogue.SWIGLU)
+        device.matmul_experts(gated, self.down, routing, outputs, Epilogue.PARTIAL)
+        return Partial(partial(device.combine, outputs, routing), always_fuse=True)
+
+
+def _stackable(first: Weight, weight: Weight) -> Weight:
+    """One launch runs all of a layer's experts, so they may differ in nothing but their values."""
+    if weight.format != first.format:
+        raise NybbleError(
+            f"{weight.name} holds {weight.format}, and {first.name} holds {first.format}: "
+            "all the experts of a layer must be stored alike"
+        )
+    if weight.bias is not None:
+        raise NybbleError(f"{weight.name} has a bias, and experts with biases are not supported")
+    if weight.order is not None:
+        raise NybbleError(
+            f"{weight.name} is in act-order, which experts do not support: use a checkpoint in AWQ, "
+            "or in GPTQ with desc_act false"
+        )
+    return weight

@@ -1,0 +1,1 @@
+"""Model families. Each chooses the blocks of its layers, and names their tensors. table.py lists them."""

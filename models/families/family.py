@@ -1,0 +1,51 @@
+"""What sets one family of decoders apart from another."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..blocks.block import BlockConfig
+from .settings import DecoderSettings
+
+Layer = tuple[BlockConfig, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Names:
+    """Module names, to which a checkpoint adds `.weight`, `.bias`, `.qweight` and so on.
+
+    Roles that name the same module are fused in it.
+    """
+
+    body: str  # what every name but the head's starts with
+    embedding: str
+    layer: str
+    in_layer: Mapping[str, str]  # by role
+    final_norm: str
+    head: str
+    in_expert: Mapping[str, str] = field(default_factory=dict)  # {} stands for the expert's number
+    respelled: Mapping[str, str] = field(default_factory=dict)  # transformers 5's part of a name: ours
+
+    def of(self, layer: int, role: str, expert: int | None = None) -> str:
+        module = self.in_layer[role] if expert is None else self.in_expert[role].format(expert)
+        return f"{self.layer}.{layer}.{module}"
+
+    def stack(self, layer: int, projection: str) -> str:
+        """transformers 5 keeps a projection of all the experts in one tensor, [experts][outputs][inputs]."""
+        return f"{self.layer}.{layer}.{self.in_expert['down'].partition('{}')[0]}{projection}_proj"
+
+    def plus(self, **roles: str) -> Names:
+        return replace(self, in_layer={**self.in_layer, **roles})
+
+
+@dataclass(frozen=True, slots=True)
+class Family:
+    names: Names
+    layers: Callable[[DecoderSettings], list[Layer]]
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # for config.json, where they are not Llama's
+    keys: Mapping[str, str] = field(default_factory=dict)  # its spellings of Llama's keys
+    required: Mapping[str, bool] = field(default_factory=dict)  # switches whose other side we do not run
+    adjacent_pairs: bool = False  # RoPE turns elements 2i and 2i + 1, and may leave the end of a head alone
+    qkv_by_kv_head: bool = False  # fused rows go q..q k v for each KV head, not all q, all k, all v

@@ -1,0 +1,16 @@
+"""The families, by the `model_type` of config.json."""
+
+from . import glm, internlm, llama, qwen
+
+FAMILIES = {
+    "llama": llama.LLAMA,
+    "mistral": llama.MISTRAL,
+    "mixtral": llama.MIXTRAL,
+    "qwen2": qwen.QWEN2,
+    "qwen3": qwen.QWEN3,
+    "qwen3_moe": qwen.QWEN3_MOE,
+    "glm": glm.GLM,
+    "chatglm": glm.CHATGLM,
+    "internlm": internlm.INTERNLM,
+    "internlm2": internlm.INTERNLM2,
+}

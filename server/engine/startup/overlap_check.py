@@ -1,0 +1,109 @@
+"""Whether launches may overlap on this card (programmatic dependent launch): only if a thousand replays of
+the forward pass give the bits that it gives without.
+
+The trial runs one rank's own kernels and no collective, so ranks cannot hang each other in it.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ....gpu.cuda.device import KernelDevice
+from ....gpu.device import upload_batch, upload_tables
+from ....gpu.driver import DeviceError
+from ....gpu.selfcheck.attention import random_format
+from ....gpu.selfcheck.result_cache import SelfCheckResult
+from ....gpu.spans import PAGE_TOKENS, Span
+from ....gpu.trace import Call
+from ....models.decoder import Decoder
+
+log = logging.getLogger(__name__)
+
+REPLAYS = 1000  # of each step
+PAGES = 3  # of each request
+# One token; eight, with drafts, where the smallest GEMM may join the GEMVs; GEMMs, add_norm and prefill.
+STEPS = (
+    [Span(0, 130, 131, 0)],
+    [Span(0, 60, 67, 0, drafts=(0,) * 6), Span(1, 130, 131, 0)],
+    [Span(0, 130, 131, 0), Span(1, 50, 73, 0)],
+)
+
+
+def overlap_is_safe(device: KernelDevice, decoder: Decoder, kv_bits: Sequence[int]) -> bool:
+    """Overlap is left off, for the caller to set."""
+    if not device.driver.card.overlaps:
+        return False
+    decoder = decoder.abridged(alone=True)
+    launches = [(name, *(getattr(each, "shape", 0) for each in given)) for name, given, _ in decoder.trace(1)]
+    result = SelfCheckResult(device, [], f"overlap of {launches} with {sorted(kv_bits)}")
+    if result.passed_before():
+        return True
+    finding = _first_finding(device, decoder, kv_bits)
+    device.kernels.overlap = False
+    if finding:
+        log.warning(
+            "WARNING: on %s, overlapped launches %s. Serving without them, which is slower. "
+            "Please report this; --no-pdl skips the trial.",
+            device.description,
+            finding,
+        )
+        return False
+    result.record_pass()
+    return True
+
+
+def _first_finding(device: KernelDevice, decoder: Decoder, kv_bits: Sequence[int]) -> str | None:
+    for index, spans in enumerate(STEPS):
+        if sum(span.stop - span.start for span in spans) > device.capacity.rows:
+            continue
+        with device.scratch():
+            try:
+                finding = _Trial(device, decoder, spans, sorted(kv_bits)[index % len(kv_bits)]).finding()
+            except DeviceError as error:  # caught here, so that the scratch memory is returned
+                finding = f"cannot be run ({error})"
+        if finding:
+            return finding
+    return None
+
+
+class _Trial:
+    """Two inputs take turns. With one, a kernel that read too early would find equal values."""
+
+    def __init__(self, device: KernelDevice, decoder: Decoder, spans: Sequence[Span], bits: int) -> None:
+        self._device, sizes, length = device, device.capacity, PAGES * PAGE_TOKENS
+        shape, vocab = (2, len(spans), length), decoder.loaded.embedding.outputs
+        self._tokens = np.random.default_rng(0).integers(vocab, size=shape, dtype=np.int32)
+        pages = np.arange(len(spans) * PAGES).reshape(len(spans), PAGES)
+        self._tables = upload_tables(device, self._tokens[0], pages)
+        batch = upload_batch(device, spans, device.attention_work, PAGES)
+        formats = [random_format(bits, sizes.kv_heads, sizes.head_size, PAGES)] * len(decoder.blocks)
+        states = decoder.new_states(pages.size, length, formats)
+        self._calls: list[Call] = []
+        self._hidden = decoder.traced(self._calls.append).forward(batch, self._tables, states)
+        for *_, cache, _ in (call.arguments for call in self._calls if call.operation == "attend"):
+            device.driver.fill(cache.pool.address, 0, cache.pool.nbytes)
+
+    def finding(self) -> str | None:
+        device = self._device
+        device.kernels.overlap = False
+        wanted = [self._run(turn, self._enqueue) for turn in range(2)]
+        if wanted[0] == wanted[1]:
+            return "cannot be tried, as two inputs give one result"
+        device.kernels.overlap = True
+        graph = device.capture(self._enqueue)
+        for turn in range(REPLAYS):
+            if self._run(turn, graph.replay) != wanted[turn % 2]:
+                return f"gave other bits in replay {turn + 1} of a step of {len(self._hidden)} tokens"
+        return None
+
+    def _run(self, turn: int, enqueue: Callable[[], None]) -> bytes:
+        self._device.write(self._tables.tokens, self._tokens[turn % 2])
+        enqueue()
+        return self._device.read(self._hidden).tobytes()
+
+    def _enqueue(self) -> None:
+        for call in self._calls:
+            call.enqueue()
