@@ -1,6 +1,6 @@
 """The families, by the `model_type` of config.json."""
 
-from . import glm, internlm, llama, qwen
+from . import glm, internlm, llama, qwen, smollm3
 
 FAMILIES = {
     "llama": llama.LLAMA,
@@ -13,4 +13,5 @@ FAMILIES = {
     "chatglm": glm.CHATGLM,
     "internlm": internlm.INTERNLM,
     "internlm2": internlm.INTERNLM2,
+    "smollm3": smollm3.SMOLLM3,
 }

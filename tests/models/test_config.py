@@ -140,6 +140,20 @@ def test_each_layer_has_its_window(read, changes, windows):
     assert windows_of(read(num_hidden_layers=3, **changes)) == windows
 
 
+def test_smollm3_leaves_rope_out_of_some_layers(read):
+    def pairs(**changes):
+        config = read(model_type="smollm3", num_hidden_layers=5, **changes)
+        return [block.rope.pairs for block in config.attention_blocks]
+
+    assert pairs() == [64, 64, 64, 0, 64]
+    assert pairs(no_rope_layer_interval=2) == [64, 0, 64, 0, 64]
+    assert pairs(no_rope_layers=[0, 1, 1, 1, 0]) == [0, 64, 64, 64, 0]
+    with pytest.raises(NybbleError, match=r"no_rope_layers is \[1, 0\], expected .* each of 5 layers"):
+        pairs(no_rope_layers=[1, 0])
+    windowed = read(model_type="smollm3", num_hidden_layers=4, use_sliding_window=True, sliding_window=512)
+    assert windows_of(windowed) == (None, None, None, 512)
+
+
 def test_experts(read):
     (moe,) = {block for _, block in read(**MIXTRAL).layers}
     assert (moe.count, moe.top_k, moe.normalise) == (8, 2, True)

@@ -19,4 +19,5 @@ CASES = [
     "qwen2_yarn",
     "qwen3",
     "qwen3_moe",
+    "smollm3",
 ]

@@ -76,7 +76,9 @@ class Model:
         if self.family.startswith("qwen3"):
             q, k = self.norm(q, f"{name}.q_norm"), self.norm(k, f"{name}.k_norm")
         k, v = (part.repeat(self.heads // len(part), axis=0) for part in (k, v))
-        scores = self.rotate(q) @ self.rotate(k).transpose(0, 2, 1) / np.sqrt(self.size)
+        if self.family != "smollm3" or self.config.get("no_rope_layers", [1, 1, 1, 0] * 9)[layer]:
+            q, k = self.rotate(q), self.rotate(k)
+        scores = q @ k.transpose(0, 2, 1) / np.sqrt(self.size)
         behind = np.subtract.outer(range(len(x)), range(len(x)))
         weights = np.exp(
             log_softmax(np.where((behind >= 0) & (behind < self.window(layer)), scores, -np.inf))
