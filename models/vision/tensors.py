@@ -11,7 +11,7 @@ from ... import NybbleError
 from ...gpu.formats.base import blank
 from ..checkpoint.inventory import FLOATS, Inventory
 from ..checkpoint.stored_tensor import DTYPES, StoredTensor
-from ..families import QKV
+from ..families.settings import QKV
 from .config import EncoderConfig
 
 Tensors = Mapping[str, NDArray[Any]]  # by their names in the checkpoint

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ...gpu.device import Array, Epilogue, upload
 from ...gpu.formats.dense import DenseWeight
 from ...gpu.vision import PIXEL_CENTRE, PIXEL_SCALE, Columns, Gelu, LayerNorm
-from ..families import QKV
+from ..families.settings import QKV
 from .config import EncoderConfig
 from .loader import Linear, Loader, third_of
 
