@@ -8,7 +8,6 @@ import pytest
 from nybble.models.checkpoint.reader import open_weights
 from nybble.models.config import read_config
 from support import oracle
-from support.blocks import by_role
 from support.golden import CASES
 
 
@@ -42,5 +41,7 @@ def test_what_those_implementations_wrote_loads(fixtures, case, caplog):
     config = read_config(fixtures / case)
     weights = open_weights(fixtures / case, config)
     assert (weights.head() is None) == config.tied_embeddings
-    assert by_role(weights.layer(len(config.layers) - 1)).down.inputs == len(config.blocks[-1].channels)
+    last = weights.layer(len(config.layers) - 1)[-1]
+    mlp, matrices = (last.config.expert, last.experts[0]) if last.experts else (last.config, last.matrices)
+    assert matrices["down"].inputs == len(mlp.channels)
     assert not caplog.text

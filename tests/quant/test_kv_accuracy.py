@@ -26,7 +26,7 @@ def evaluate(folder, kv_cache, *flags):
     text = folder.parent / "text.txt"
     text.write_text(PASSAGE.read_text("utf-8")[::-1] * 2, "utf-8")
     command = ["eval", str(folder), "--reference", str(folder), "--text", str(text), "--kv-cache", kv_cache]
-    flags = flags or ("--device", "cpu", "--window-tokens", "1500")
+    flags = flags or ("--device", "cpu", "--dtype", "float32", "--window-tokens", "1500")
     return json.loads(CliRunner().invoke(nybble, [*command, "--json", *flags], catch_exceptions=False).stdout)
 
 
@@ -83,14 +83,15 @@ def test_the_kernels_lose_what_numpy_loses(tmp_path, dtype):
     folder = write_checkpoint(tmp_path / "model", dtype=dtype, group_size=128)
     flags = ("--windows", "2", "--window-tokens", "130", "--max-batch-size", "1", "--device")
     for kv_cache, most in (("int8", 1e-3), ("int4", 0.2)):
-        kernels, numpy = (evaluate(folder, kv_cache, *flags, device)["kl"] for device in ("emulator", "cpu"))
+        kernels = evaluate(folder, kv_cache, *flags, "emulator")["kl"]
+        numpy = evaluate(folder, kv_cache, *flags, "cpu", "--dtype", "float32")["kl"]
         assert 0 < numpy < most
         assert abs(kernels - numpy) < 0.25 * numpy + (3e-4 if dtype == "bfloat16" else 1e-5)
 
 
 def test_the_pool_holds_as_many_more_tokens_as_the_format_allows(tmp_path):
     folder = write_checkpoint(tmp_path, max_position_embeddings=2**19, head_dim=128)
-    for name, head_bytes in (("auto", 512), ("int8", 132), ("int4", 68)):
+    for name, head_bytes in (("auto", 256), ("int8", 132), ("int4", 68)):
         _, ready = start_runner(EngineOptions(folder=str(folder), device="cpu", kv_cache=name))
         assert f"KV pool of {2**30 // (2 * 2 * head_bytes) // 64 * 64} tokens (1.00 GiB)" in ready.summary
 

@@ -33,7 +33,7 @@ def rounded(arrays, sums, values, scales):
 
 
 def damped(hessian):
-    lower = np.tril(hessian.lower).astype(np.float64)[hessian.places]
+    lower = np.tril(hessian.lower).astype(np.float64)[hessian.inverse_order]
     return lower @ lower.T
 
 

@@ -111,7 +111,8 @@ def test_a_gptq_matrix_may_end_in_a_short_group_and_have_large_ones(tmp_path):
         f"{down}.g_idx": tensors[f"{down}.g_idx"][:320],
     }
     save_file(tensors, tmp_path / "wide/model.safetensors")
-    config = replace(read_config(tmp_path / "wide"), intermediate=320)
+    ((attention, mlp),) = (config := read_config(tmp_path / "wide")).layers
+    config = replace(config, layers=((attention, replace(mlp, channels=range(320))),))
     layer = by_role(open_weights(tmp_path / "wide", config).layer(0))
     assert (layer.up.group, layer.down.group) == (128, 64)
     assert np.array_equal(layer.down.dequantize(), oracle.matrix(tensors, down, how))

@@ -49,7 +49,9 @@ def test_activations_stay_small_over_80_layers(tmp_path, settings):
         config_with(tmp_path, {"num_hidden_layers": 80, "num_key_value_heads": 2} | settings)
     )
     x = weights.embedding().values[:8].astype(np.float64)
-    for layer in map(weights.layer, range(80)):  # each token attends to itself alone, the largest case
+    for layer in map(
+        by_role, map(weights.layer, range(80))
+    ):  # a token attends to itself alone: the worst case
         x += apply(layer.o, apply(layer.v, x / x.std(axis=1, keepdims=True)))
         h = x / x.std(axis=1, keepdims=True)
         gate = apply(layer.gate, h)
