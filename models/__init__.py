@@ -1,1 +1,1 @@
-"""Configs, checkpoints and the one decoder that serves every family."""
+"""Configs, checkpoints, blocks, and the one decoder that runs them for every family."""

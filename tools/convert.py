@@ -27,9 +27,9 @@ from ..models.checkpoint.model_files import (
     read_for_copy,
     tokenizer_files,
 )
-from ..models.checkpoint.packings.module import finite
 from ..models.checkpoint.quantization import check_model_format
 from ..models.checkpoint.reader import open_weights
+from ..models.checkpoint.readers.base import finite
 from ..models.checkpoint.source import resolve_model
 from ..models.checkpoint.stored_tensor import DTYPES, StoredTensor
 from ..models.checkpoint.tensor_files import INDEX, SINGLE, map_tensors

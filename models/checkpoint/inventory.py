@@ -1,4 +1,4 @@
-"""The account of a checkpoint's tensors: each is claimed by the decoder, known to be harmless, or a fault."""
+"""A checkpoint's tensors. Each is claimed by the model, known to be harmless, or an error."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ class Inventory:
             raise NybbleError(f"{self.folder}: {first.name} and {tensor.name} are one weight, stored twice")
 
     def refuse_the_rest(self, layers: int) -> None:
-        """A spare tensor inside the decoder is maths that we would leave out. One outside is another head."""
+        """A tensor left in the decoder is maths that we would leave out. One outside is another head."""
         names = self._names
         pattern = re.compile(rf"{re.escape(names.layer)}\.(\d+)\.")
         stored = max((int(found[1]) + 1 for found in map(pattern.match, self._unclaimed) if found), default=0)

@@ -16,7 +16,7 @@ from ..config import ModelConfig
 from ..sharding import Shard, whole
 from .locations import MatrixLocation, assemble_layer
 from .quantization import count_groups
-from .stored import Stored
+from .stored_matrix import StoredMatrix
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +25,7 @@ class WeightMetadata:
 
     config: ModelConfig
     tied: bool
-    stored: Mapping[str, Stored] = field(default_factory=dict)  # by module name
+    stored: Mapping[str, StoredMatrix] = field(default_factory=dict)  # by module name
     embedding_dtype: str | None = None
     encoder: Mapping[str, NDArray[Any]] | None = None  # blanks
 
@@ -39,8 +39,8 @@ class WeightMetadata:
     def head(self, shard: Shard | None = None) -> Weight | None:
         config = self.config
         name, cut = config.names.head, (shard or whole(config)).vocab_cut
-        stored = self.stored.get(name) or Stored(DenseFormat(config.dtype), config.hidden, biased=False)
-        stored = Stored(FLOAT32, config.hidden, stored.biased) if stored.ordered else stored
+        stored = self.stored.get(name) or StoredMatrix(DenseFormat(config.dtype), config.hidden, biased=False)
+        stored = StoredMatrix(FLOAT32, config.hidden, stored.biased) if stored.ordered else stored
         return None if self.tied else _blank_matrix(name, stored, cut)
 
     def final_norm(self) -> NDArray[np.float32]:
@@ -61,24 +61,24 @@ class WeightMetadata:
     def _matrix(self, location: MatrixLocation, cut: Cut) -> Weight:
         stored = self.stored.get(location.module) or usually_stored(location)
         if location.matrix.dense and not isinstance(stored.format, DenseFormat):
-            stored = Stored(FLOAT32, stored.inputs, stored.biased)
+            stored = StoredMatrix(FLOAT32, stored.inputs, stored.biased)
         return _blank_matrix(location.module, stored, cut)
 
 
-def usually_stored(location: MatrixLocation) -> Stored:
+def usually_stored(location: MatrixLocation) -> StoredMatrix:
     """As the config alone describes a matrix."""
     config, how = location.config, location.config.quantization
     (outputs, inputs), biased = location.shape, location.matrix.biased
     if location.matrix.dense:
-        return Stored(DenseFormat(config.dtype), inputs, biased)
+        return StoredMatrix(DenseFormat(config.dtype), inputs, biased)
     if config.group_size and (how is None or how.method == "awq"):
         count_groups(location.module, outputs, inputs, config.group_size)
     if how and how.group and how.act_order and location.role != "down":
-        return Stored(how.format, inputs, biased, ordered=True)
-    return Stored(config.weight_format, inputs, biased)
+        return StoredMatrix(how.format, inputs, biased, ordered=True)
+    return StoredMatrix(config.weight_format, inputs, biased)
 
 
-def _blank_matrix(name: str, stored: Stored, cut: Cut) -> Weight:
+def _blank_matrix(name: str, stored: StoredMatrix, cut: Cut) -> Weight:
     (outputs, inputs), format = cut.shape, stored.format_of(cut)
     rows = stored.rows_of(cut) if format.group_size else inputs
     order = np.arange(rows, dtype=np.int32) % inputs if stored.ordered and format.group_size else None

@@ -37,7 +37,7 @@ class Storage:
 
 
 @dataclass(frozen=True, slots=True)
-class Tensor:
+class PickledTensor:
     """Its numbers count elements of the storage."""
 
     storage: Storage
@@ -51,7 +51,7 @@ class _Name:
     text: str
 
 
-class Refused(ValueError):
+class PickleRefused(ValueError):
     """The pickle asks for something that is not a tensor."""
 
 
@@ -62,7 +62,7 @@ def read_pickle(file: mmap.mmap, start: int) -> Any:
     try:
         for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
             if count > MAX_INSTRUCTIONS:
-                raise Refused(f"over {MAX_INSTRUCTIONS} instructions")
+                raise PickleRefused(f"over {MAX_INSTRUCTIONS} instructions")
             machine.run(opcode.name, argument)
         file.seek(start + stream.tell())
         return machine.stack.pop()
@@ -84,7 +84,7 @@ class _Machine:
         elif name in ("SETITEM", "SETITEMS"):
             items = self._pop(2 if name == "SETITEM" else None)
             if not all(isinstance(key, str) for key in items[::2]):
-                raise Refused("a key that is not a name")
+                raise PickleRefused("a key that is not a name")
             self.stack[-1].update(zip(items[::2], items[1::2], strict=True))
         elif name in ("APPEND", "APPENDS"):
             items = self._pop(1 if name == "APPEND" else None)
@@ -109,13 +109,13 @@ class _Machine:
             case "GLOBAL" | "STACK_GLOBAL":
                 text = argument or " ".join(part[:100] for part in self._pop(2))
                 if text not in (*STORAGES, *TENSORS, DICTIONARY, PARAMETER):
-                    raise Refused(repr(text.replace(" ", ".")[:100]))
+                    raise PickleRefused(repr(text.replace(" ", ".")[:100]))
                 return _Name(text)
             case "BINPERSID":
                 return _storage(self.stack.pop())
             case "REDUCE":
                 return _made(*self._pop(2))
-        raise Refused(f"the instruction {name}")
+        raise PickleRefused(f"the instruction {name}")
 
     def _pop(self, count: int | None) -> tuple[Any, ...]:
         """With no count, everything since the last mark."""
@@ -130,17 +130,17 @@ def _storage(reference: Any) -> Storage:
     match reference:
         case ("storage", _Name(kind), str(key), _, _) | ("storage", _Name(kind), str(key), _, _, None):
             return Storage(key, STORAGES[kind])
-    raise Refused("a reference to something other than a storage")
+    raise PickleRefused("a reference to something other than a storage")
 
 
 def _made(function: Any, arguments: Any) -> Any:
     match function.text, arguments:
         case name, () if name == DICTIONARY:
             return {}
-        case name, (Tensor() as tensor, *_) if name == PARAMETER:
+        case name, (PickledTensor() as tensor, *_) if name == PARAMETER:
             return tensor
         case name, (Storage() as storage, offset, tuple(shape), tuple(strides), *_) if name in TENSORS:
             numbers = (offset, *shape, *strides) if len(shape) == len(strides) <= 8 else (-1,)
             if all(type(number) is int and number >= 0 for number in numbers):
-                return Tensor(storage, offset, shape, strides)
+                return PickledTensor(storage, offset, shape, strides)
     raise TypeError

@@ -20,8 +20,8 @@ from ..weights import ModelWeights
 from .inventory import FLOATS, Inventory
 from .locations import MatrixLocation, assemble_layer, gain_sizes, matrix_locations
 from .metadata import WeightMetadata
-from .packings.linear import MATRICES, LinearReader
-from .packings.module import finite
+from .readers.base import finite
+from .readers.linear import MATRICES, LinearReader
 from .stored_tensor import DTYPES, StoredTensor
 
 log = logging.getLogger(__name__)
@@ -35,17 +35,17 @@ def open_weights(folder: Path, config: ModelConfig) -> ModelWeights:
 class _Checkpoint:
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         self._config, self._names = config, (names := config.names)
-        self._stock = stock = Inventory(folder, names)
+        self._inventory = inventory = Inventory(folder, names)
         self._norms: dict[str, StoredTensor] = {}  # both by module name
         self._linears: dict[str, LinearReader] = {}
 
         table = (config.vocab_size, config.hidden)
         embedding, head = f"{names.embedding}.weight", f"{names.head}.weight"
-        if config.tied_embeddings and embedding not in stock and head in stock:
+        if config.tied_embeddings and embedding not in inventory and head in inventory:
             embedding = head  # savers keep one of two tied tensors, and not all keep the same one
-        self._embedding = stock.take(embedding, FLOATS, table)
-        if any(f"{names.head}.{matrix}" in stock for matrix in MATRICES):
-            self._linears[names.head] = LinearReader(stock, names.head, table, config.quantization)
+        self._embedding = inventory.take(embedding, FLOATS, table)
+        if any(f"{names.head}.{matrix}" in inventory for matrix in MATRICES):
+            self._linears[names.head] = LinearReader(inventory, names.head, table, config.quantization)
         elif not config.tied_embeddings:
             raise NybbleError(
                 f"{folder}: {head} is missing, expected because tie_word_embeddings is not true"
@@ -58,8 +58,8 @@ class _Checkpoint:
         if config.vision:
             from ..vision.tensors import claim_tensors
 
-            self._encoder = claim_tensors(stock, config.vision)
-        stock.refuse_the_rest(len(config.layers))
+            self._encoder = claim_tensors(inventory, config.vision)
+        inventory.refuse_the_rest(len(config.layers))
 
     def metadata(self) -> WeightMetadata:
         stored = {name: linear.module.stored for name, linear in self._linears.items()}
@@ -105,7 +105,7 @@ class _Checkpoint:
         one, other = (self._linears[name].module.sorted_inputs() for name in names)
         if (one is None) != (other is None) or np.any(one != other):
             raise NybbleError(
-                f"{self._stock.folder}: {' and '.join(names)} read one input, but differ in act-order"
+                f"{self._inventory.folder}: {' and '.join(names)} read one input, but differ in act-order"
             )
 
     @cached_property
@@ -123,7 +123,7 @@ class _Checkpoint:
         return False
 
     def _claim_norm(self, name: str, size: int) -> None:
-        self._norms[name] = self._stock.take(f"{name}.weight", FLOATS, (size,))
+        self._norms[name] = self._inventory.take(f"{name}.weight", FLOATS, (size,))
 
     def _claim_layer(self, index: int) -> None:
         config, names = self._config, self._names
@@ -131,13 +131,13 @@ class _Checkpoint:
             self._claim_norm(name, size)
         for experts in (block.experts for block in config.layers[index] if block.experts):
             for projection, parts in experts[0].projections.items():
-                if (stack := names.stack(index, projection)) in self._stock:
+                if (stack := names.stack(index, projection)) in self._inventory:
                     modules = [[names.of(index, role, n) for role in parts] for n in range(len(experts))]
-                    self._stock.unstack(stack, modules, next(iter(parts.values())).cut.shape)
+                    self._inventory.unstack(stack, modules, next(iter(parts.values())).cut.shape)
         for location in matrix_locations(config, index):
             if (name := location.module) not in self._linears:
                 self._linears[name] = LinearReader(
-                    self._stock,
+                    self._inventory,
                     name,
                     location.module_shape,
                     config.quantization,

@@ -34,7 +34,7 @@ def resolve_model(
 
     name, revision = hub_id.groups()
     path = Path(name)
-    if path.parent.is_dir():  # a slip in models/llama must not fetch what a stranger keeps under that name
+    if path.parent.is_dir():  # a typo in models/llama must not fetch what a stranger keeps under that name
         raise NybbleError(
             f"there is no folder {path.name!r} in {path.parent.resolve()}; "
             f"if {name} is a hub id, run from a place that has no folder {path.parent.name!r}"

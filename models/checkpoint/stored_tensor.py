@@ -30,13 +30,13 @@ def is_name(text: object) -> bool:
     return isinstance(text, str) and len(text) <= MAX_NAME_CHARACTERS and text.isprintable()
 
 
-def check_entry(name: str, shape: tuple[int, ...], places: tuple[int, ...]) -> None:
-    """Raises ValueError unless NumPy could make such an array. `places` are its offsets or strides."""
+def check_entry(name: str, shape: tuple[int, ...], offsets: tuple[int, ...]) -> None:
+    """Raises ValueError unless NumPy could make such an array. `offsets` may include strides."""
     if not is_name(name):
         raise ValueError(f"a tensor has the name {name[:100]!a}")
     if len(shape) > MAX_DIMENSIONS:
         raise ValueError(f"{name} has {len(shape)} dimensions, expected at most {MAX_DIMENSIONS}")
-    if not all(0 <= n < MAX_BYTES for n in (*shape, *places)) or math.prod(filter(None, shape)) > MAX_BYTES:
+    if not all(0 <= n < MAX_BYTES for n in (*shape, *offsets)) or math.prod(filter(None, shape)) > MAX_BYTES:
         raise ValueError(f"{name} has a size or an offset that is negative or too large")
 
 

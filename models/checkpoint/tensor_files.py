@@ -57,14 +57,14 @@ def read_index(path: Path) -> dict[str, str]:
     """The file of each tensor."""
     files = JsonSettings.read(path).section("weight_map")
     suffix = ".bin" if path.name == TORCH_INDEX else ".safetensors"
-    homes = {}
+    files_by_name = {}
     for name, file in files.values.items():
         # Judged by its spelling: in the hub's cache, every file is a link that leads out of the folder.
-        home = PurePosixPath(str(file))
-        if home.is_absolute() or ".." in home.parts or home.suffix != suffix or not is_name(file):
+        shard = PurePosixPath(str(file))
+        if shard.is_absolute() or ".." in shard.parts or shard.suffix != suffix or not is_name(file):
             raise files.fault(name, f"a {suffix} file inside the folder")
-        homes[name] = str(home)  # ./a and a are one file
-    return homes
+        files_by_name[name] = str(shard)  # ./a and a are one file
+    return files_by_name
 
 
 def chosen_weights(folder: Path) -> str | None:

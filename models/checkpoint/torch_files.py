@@ -15,7 +15,7 @@ import zlib
 from pathlib import Path
 
 from ... import NybbleError
-from .pickled import Refused, Tensor, read_pickle
+from .pickled import PickledTensor, PickleRefused, read_pickle
 from .stored_tensor import StoredTensor, check_entry
 
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -32,7 +32,7 @@ ELEMENT_BYTES = {
     "I64": 8,
 }
 
-Contents = tuple[dict[str, Tensor], dict[str, slice]]  # by name, and each storage's bytes by key
+Contents = tuple[dict[str, PickledTensor], dict[str, slice]]  # by name, and each storage's bytes by key
 
 
 def torch_tensors(path: Path, file: mmap.mmap) -> list[StoredTensor]:
@@ -40,7 +40,7 @@ def torch_tensors(path: Path, file: mmap.mmap) -> list[StoredTensor]:
         tensors, extents = _read_zip(path, file) if file[:2] == b"PK" else _read_legacy(file)
         content = memoryview(file)
         return [_locate(path, name, t, content[extents[t.storage.key]]) for name, t in tensors.items()]
-    except Refused as error:
+    except PickleRefused as error:
         raise NybbleError(
             f"{path} asks for {error}, and only tensors are read from a pickle: get the model as safetensors"
         ) from None
@@ -96,16 +96,16 @@ def _read_legacy(file: mmap.mmap) -> Contents:
     return tensors, extents
 
 
-def _named_tensors(saved: object) -> dict[str, Tensor]:
+def _named_tensors(saved: object) -> dict[str, PickledTensor]:
     if not isinstance(saved, dict):
-        raise Refused(f"a {type(saved).__name__} in place of a dictionary")
+        raise PickleRefused(f"a {type(saved).__name__} in place of a dictionary")
     for name, value in saved.items():
-        if not isinstance(value, Tensor):
-            raise Refused(f"a value of type {type(value).__name__} as {name[:100]!r}")
+        if not isinstance(value, PickledTensor):
+            raise PickleRefused(f"a value of type {type(value).__name__} as {name[:100]!r}")
     return saved
 
 
-def _locate(path: Path, name: str, tensor: Tensor, storage: memoryview) -> StoredTensor:
+def _locate(path: Path, name: str, tensor: PickledTensor, storage: memoryview) -> StoredTensor:
     check_entry(name, tensor.shape, (tensor.offset, *tensor.strides))
     size = ELEMENT_BYTES[tensor.storage.dtype]
     last = tensor.offset + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.strides, strict=True))

@@ -39,7 +39,7 @@ class EncoderConfig:
     tanh_gelu: bool
     mean: Colour  # of pixels that run from 0 to 1
     deviation: Colour
-    fold: int = 0  # a token is a square of patches with this side; 0 if a resampler makes the tokens
+    fold: int = 0  # of the pixel shuffle: a token is a square of patches with this side; 0 with a resampler
     by_columns: bool = False  # tokens go down each column, not along each row
     rms_norm: bool = False  # in the layers, in place of LayerNorm
     qk_norm: bool = False  # queries and keys are normed, all heads as one

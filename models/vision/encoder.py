@@ -12,7 +12,7 @@ from ...gpu.driver import DeviceError, Graph
 from ..config import ModelConfig
 from ..weights import ModelWeights
 from .connectors import CONNECTORS
-from .loader import Loader
+from .loader import EncoderLoader
 from .tower import Tower
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ class Encoder:
     def __init__(self, device: Device, config: ModelConfig, weights: ModelWeights) -> None:
         assert config.vision, "the model takes no images"
         self.config = vision = config.vision
-        self._loader = load = Loader(device, weights.encoder_tensors())
+        self._loader = load = EncoderLoader(device, weights.encoder_tensors())
         self._tower, self._connect = Tower(load, vision), CONNECTORS[vision.family](load, vision)
         self._embeddings = load.sums(vision.tokens, vision.hidden)
         self._device = device
@@ -33,7 +33,7 @@ class Encoder:
     def encode(self, pixels: NDArray[np.uint8]) -> Array:
         """Enqueue one tile, RGB [height][width][3]. The next call reuses the float32 [tokens][hidden]."""
         rows, columns = self.config.grid(*pixels.shape[:2])
-        self._tower.take_in(pixels, rows * columns)
+        self._tower.load_tile(pixels, rows * columns)
         if self._graph:
             self._graph.replay()
         else:

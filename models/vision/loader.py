@@ -20,7 +20,7 @@ ReadParts = Callable[[], Sequence[DenseWeight]]
 
 
 @dataclass(frozen=True, slots=True)
-class Linear:
+class EncoderLinear:
     device: Device
     matrix: Matrix
     epilogue: Epilogue
@@ -29,10 +29,10 @@ class Linear:
         self.device.matmul(x, self.matrix, out, self.epilogue)
 
 
-class Loader:
+class EncoderLoader:
     def __init__(self, device: Device, tensors: Tensors) -> None:
         self.device, self.tensors = device, tensors
-        self._kinds: dict[object, tuple[Linear, ReadParts, int]] = {}
+        self._kinds: dict[object, tuple[EncoderLinear, ReadParts, int]] = {}
 
     def floats(self, name: str) -> NDArray[np.float32]:
         values = self.tensors[name].astype(np.float32)
@@ -57,14 +57,14 @@ class Loader:
         gain, bias = upload(self.device, self.floats(f"{module}.weight")), self.bias(module)
         return LayerNorm(gain, None if bias is None else upload(self.device, bias), epsilon)
 
-    def linear(self, read: ReadParts, epilogue: Epilogue, max_rows: int) -> Linear:
+    def linear(self, read: ReadParts, epilogue: Epilogue, max_rows: int) -> EncoderLinear:
         """The self-check calls `read` again, so that no folded copy stays on the host."""
-        linear = Linear(self.device, self.device.load_matrix(read(), of_encoder=True), epilogue)
+        linear = EncoderLinear(self.device, self.device.load_matrix(read(), of_encoder=True), epilogue)
         kind = (linear.matrix.shape, linear.matrix.bias is None, epilogue, max_rows)
         self._kinds.setdefault(kind, (linear, read, max_rows))
         return linear
 
-    def module(self, name: str, epilogue: Epilogue, max_rows: int, gain: str | None = None) -> Linear:
+    def module(self, name: str, epilogue: Epilogue, max_rows: int, gain: str | None = None) -> EncoderLinear:
         return self.linear(lambda: [self.weight(name, gain)], epilogue, max_rows)
 
     def activations(self, rows: int, width: int) -> Array:

@@ -33,17 +33,19 @@ def blank_tensors(vision: EncoderConfig, dtype: DTypeLike) -> Tensors:
     return {name: blank(shape, dtype) for name, shape in tensor_shapes(vision).items()}
 
 
-def claim_tensors(stock: Inventory, vision: EncoderConfig) -> dict[str, StoredTensor]:
+def claim_tensors(inventory: Inventory, vision: EncoderConfig) -> dict[str, StoredTensor]:
     """All that the encoder reads, and also buffers and unused layers, which a quantized copy must keep."""
     layout = vision.layout
-    own = stock.under(layout.tower_prefix, layout.connector_prefix)
+    own = inventory.under(layout.tower_prefix, layout.connector_prefix)
     if packed := [name for name in own if name.endswith((".qweight", ".weight_packed", ".weight_scale"))]:
-        raise NybbleError(f"{stock.folder}: {packed[0]} is quantized, and the encoder runs only in 16 bits")
-    claimed = {name: stock.take(name, FLOATS, shape) for name, shape in tensor_shapes(vision).items()}
+        raise NybbleError(
+            f"{inventory.folder}: {packed[0]} is quantized, and the encoder runs only in 16 bits"
+        )
+    claimed = {name: inventory.take(name, FLOATS, shape) for name, shape in tensor_shapes(vision).items()}
     unused = tuple(map(layout.in_layer, range(vision.layers, vision.stored_layers)))
     for name, tensor in own.items():
         if name.startswith(unused) or name.endswith(BUFFERS):
-            claimed[name] = stock.take(name, tuple(DTYPES), tensor.shape)
+            claimed[name] = inventory.take(name, tuple(DTYPES), tensor.shape)
         elif name not in claimed:
             raise NybbleError(
                 f"{tensor.path}: {name}, of shape {list(tensor.shape)}, has no place in the encoder that "

@@ -1,4 +1,4 @@
-"""The vision transformer: from the pixels of a tile to a row for each patch."""
+"""The vision transformer (ViT; Dosovitskiy et al., 2020): from a tile's pixels to a row for each patch."""
 
 from __future__ import annotations
 
@@ -13,22 +13,22 @@ from ...gpu.formats.dense import DenseWeight
 from ...gpu.vision import PIXEL_CENTRE, PIXEL_SCALE, Columns, Gelu, LayerNorm
 from ..families.settings import QKV
 from .config import EncoderConfig
-from .loader import Linear, Loader, third_of
+from .loader import EncoderLinear, EncoderLoader, third_of
 
 
 @dataclass(frozen=True, slots=True)
 class TowerLayer:
     attention_norm: LayerNorm[Array]
-    qkv: list[Linear]  # one that gives all three, or one for each if queries and keys are normed
+    qkv: list[EncoderLinear]  # one that gives all three, or one for each if queries and keys are normed
     qk_norms: list[LayerNorm[Array]]
-    o: Linear
+    o: EncoderLinear
     mlp_norm: LayerNorm[Array]
-    up: Linear
-    down: Linear
+    up: EncoderLinear
+    down: EncoderLinear
 
 
 class Tower:
-    def __init__(self, load: Loader, vision: EncoderConfig) -> None:
+    def __init__(self, load: EncoderLoader, vision: EncoderConfig) -> None:
         self._device, self._ops, self._vision = load.device, load.device.vision, vision
         rows, patches, width = vision.max_rows, vision.max_patches, vision.width
         self._embed = load.linear(lambda: [_patch_weight(load, vision)], Epilogue.RESIDUAL, patches)
@@ -36,26 +36,26 @@ class Tower:
         self._layers = [_load_layer(load, vision, index) for index in range(vision.layers)]
 
         self._pixels = load.device.empty((patches * vision.patch**2 * 3,), np.uint8)
-        self._places = load.device.empty((rows,), np.int32)
+        self._position_rows = load.device.empty((rows,), np.int32)
         self._patches = load.activations(patches, self._embed.matrix.inputs)
         self._residual, self._x = load.sums(rows, width), load.activations(rows, width)
         self._qkv = [load.activations(rows, w) for w in ([width] * 3 if vision.qk_norm else [3 * width])]
         self._before_norm = load.sums(rows * vision.qk_norm, width)
         self._inner = load.activations(rows, vision.intermediate)
 
-    def take_in(self, pixels: NDArray[np.uint8], patches: int) -> None:
+    def load_tile(self, pixels: NDArray[np.uint8], patches: int) -> None:
         """Upload a tile and cut it into patches. It is apart from `run` so that a graph can hold that."""
         vision, rows = self._vision, self._vision.class_rows + patches
         tile = self._pixels[: pixels.size].reshape(*pixels.shape)
         self._device.write(tile, pixels)
-        self._device.write(self._places[:rows], position_rows(rows, vision))
+        self._device.write(self._position_rows[:rows], position_rows(rows, vision))
         self._ops.cut_patches(tile, vision.patch, self._patches[:patches])
 
     def run(self, patches: int) -> Array:
-        """What was taken in last, as float32 [patches][width], before any final norm."""
+        """The tile that was loaded last, as float32 [patches][width], before any final norm."""
         vision, ops, rows = self._vision, self._ops, self._vision.class_rows + patches
         residual, x, inner = self._residual[:rows], self._x[:rows], self._inner[:rows]
-        ops.take_rows(self._positions, self._places[:rows], residual)
+        ops.take_rows(self._positions, self._position_rows[:rows], residual)
         self._embed(self._patches[:patches], residual[vision.class_rows :])
         for layer in self._layers:
             ops.layer_norm(residual, layer.attention_norm, x)
@@ -81,13 +81,13 @@ class Tower:
 def position_rows(rows: int, vision: EncoderConfig) -> NDArray[np.int32]:
     """MiniCPM-V 2.5 hands its tower a tile's patches as one strip, so they share the table's first row.
 
-    That loses most of their places, but it is what its own code does, and its resampler adds the true ones.
+    That loses most of their positions, but its own code does so, and its resampler adds the true ones.
     """
     numbers = np.arange(rows, dtype=np.int32)
     return numbers if vision.fold else numbers * vision.table_side // rows
 
 
-def _position_table(load: Loader, vision: EncoderConfig) -> NDArray[np.float32]:
+def _position_table(load: EncoderLoader, vision: EncoderConfig) -> NDArray[np.float32]:
     tower, prefix = vision.layout.tower, vision.layout.tower_prefix
     table = load.floats(prefix + tower.positions).reshape(-1, vision.width)
     if tower.class_token:
@@ -95,7 +95,7 @@ def _position_table(load: Loader, vision: EncoderConfig) -> NDArray[np.float32]:
     return table if vision.fold else table[: vision.table_side]
 
 
-def _patch_weight(load: Loader, vision: EncoderConfig) -> DenseWeight:
+def _patch_weight(load: EncoderLoader, vision: EncoderConfig) -> DenseWeight:
     """The convolution as a matrix on what `cut_patches` gives, with the normalising of pixels folded in."""
     name = vision.layout.tower_prefix + vision.layout.tower.patches
     kernel = load.floats(f"{name}.weight").transpose(0, 2, 3, 1) / np.array(vision.deviation, np.float32)
@@ -105,7 +105,7 @@ def _patch_weight(load: Loader, vision: EncoderConfig) -> DenseWeight:
     return DenseWeight(name, padded, bias=(load.floats(f"{name}.bias") + offsets).astype(np.float32))
 
 
-def _load_layer(load: Loader, vision: EncoderConfig, index: int) -> TowerLayer:
+def _load_layer(load: EncoderLoader, vision: EncoderConfig, index: int) -> TowerLayer:
     layout, rows = vision.layout, vision.max_rows
     names = {role: layout.in_layer(index, name) for role, name in layout.tower.in_layer.items()}
     gains = {role: layout.in_layer(index, name) for role, name in layout.tower.gains.items()}

@@ -39,8 +39,8 @@ def write_the_rest(
     (folder / INDEX).unlink(missing_ok=True)
     tensors = map_tensors(folder)
     total = tensor_bytes(folder)
-    homes = {name: tensors[name].path.name for name in sorted(tensors)}
-    _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": homes})
+    weight_map = {name: tensors[name].path.name for name in sorted(tensors)}
+    _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
     for name, data in copied.items():
         (folder / name).parent.mkdir(exist_ok=True)
         write(folder / name, data)

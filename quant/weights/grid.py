@@ -1,4 +1,4 @@
-"""The 16 levels of each group of weights. Matrices are [inputs][outputs] here, as AWQ stores them."""
+"""Each group's quantization grid. Matrices are [inputs][outputs] here, as AWQ stores them."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def spanning_grid(arrays: Arrays, groups: Tensor) -> Grid:
 
 
 def search_grid(arrays: Arrays, groups: Tensor, costs: Floats) -> Grid:
-    """The clip search: a narrower range loses the extremes, and has finer steps for all the rest."""
+    """AWQ's clip search: a narrower range loses the extremes, and has finer steps for all the rest."""
     xp, (count, group, outputs) = arrays.xp, groups.shape
     found = Grid(xp.empty((count, outputs), np.float32), xp.empty((count, outputs), np.float32))
     weights = arrays.floats(costs.reshape(count, 1, group))

@@ -1,6 +1,6 @@
-// Rounds a run of a matrix's inputs to 4 bits, last to first, each making up for the errors of those before it.
+// GPTQ's inner loop: rounds a run of inputs to 4 bits, last to first, each compensating for the earlier errors.
 //
-//   weights, pushed, codes, errors   [inputs][outputs]   `pushed` is what earlier runs ask of this one
+//   weights, pushed, codes, errors   [inputs][outputs]   `pushed` is the correction for earlier runs' errors
 //   feedback                         [inputs][inputs]    [i][j] is the share of input i's error that j takes, i > j
 //   groups                           [inputs]            the row of `steps` and `zeros` for each input
 //

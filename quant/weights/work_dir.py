@@ -33,7 +33,7 @@ from .locked_folder import locked_folder, remove_if_empty
 
 PARTIAL, UNFINISHED = ".partial", ".unfinished"
 IN_PARTIAL = ("job.json", "progress.npz", "draft", "ready", "moved", CALIBRATION)
-UNSEEN = (PARTIAL, "lost+found", ".DS_Store")
+IGNORED = (PARTIAL, "lost+found", ".DS_Store")
 SAVING_SHARE = 0.1  # of the time, at most, goes on saving progress
 
 
@@ -80,7 +80,7 @@ class WorkDir:
             )
 
     def begin(self, job: Mapping[str, Any]) -> None:
-        """Start the job, or take it up again."""
+        """Start the job, or resume it."""
         if not self.has_work or not self._job.exists():
             shutil.rmtree(self.partial, ignore_errors=True)  # work of unknown settings is of no use
             self.draft.mkdir(parents=True)
@@ -141,20 +141,20 @@ class WorkDir:
 
 
 @contextmanager
-def claim(folder: Path, welcome: Sequence[str] = ()) -> Iterator[WorkDir]:
-    """Lock a folder that holds nothing but `welcome` files and unfinished work. It is made if need be."""
+def claim(folder: Path, allowed: Sequence[str] = ()) -> Iterator[WorkDir]:
+    """Lock a folder that holds nothing but `allowed` files and unfinished work. It is made if need be."""
     busy = f"{folder} is in use by another run: wait for it, or give another --work-dir"
     try:
         if folder.is_file():
             raise NybbleError(f"{folder} is a file: give a new or empty folder as --work-dir")
         with locked_folder(folder, busy):
             work = WorkDir(folder)
-            others = sorted({path.name for path in folder.iterdir()} - {*UNSEEN, *welcome})
+            others = sorted({path.name for path in folder.iterdir()} - {*IGNORED, *allowed})
             if work.is_ready:  # some of the output may have moved up
                 others = []
             if work.partial.exists():  # other programs use that name too
                 inside = sorted(path.name.removesuffix(UNFINISHED) for path in work.partial.iterdir())
-                others += [f"{PARTIAL}/{name}" for name in inside if name not in (*IN_PARTIAL, *UNSEEN)]
+                others += [f"{PARTIAL}/{name}" for name in inside if name not in (*IN_PARTIAL, *IGNORED)]
             if others:
                 raise NybbleError(
                     f"{folder} is in use: it holds {len(others)} file{'s' * (len(others) > 1)}, such as "

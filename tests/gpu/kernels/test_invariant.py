@@ -23,7 +23,7 @@ from nybble.gpu.driver import SHARED_BYTES, Card
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.formats.dense import DENSE
 from nybble.models.tensor_parallel import Rank, TensorParallel
-from nybble.models.vision.loader import Loader
+from nybble.models.vision.loader import EncoderLoader
 from support.devices import CAPACITY, open_device
 from support.matmuls import G32, G128, check, make_weight
 
@@ -105,7 +105,7 @@ def test_an_encoder_s_matrix_runs_as_it_does_without_the_flag():
         rng = np.random.default_rng(0)
         device = open_device("float16-forward", rows=8, batch_invariant=batch_invariant)
         weight, exact = make_weight(rng, 128, 8 * DENSE.record_inputs, DENSE)
-        linear = Loader(device, {}).linear(lambda: [weight], Epilogue.RESIDUAL, 140)
+        linear = EncoderLoader(device, {}).linear(lambda: [weight], Epilogue.RESIDUAL, 140)
         check(device, rng, linear.matrix, exact, 140, Epilogue.RESIDUAL)
         return device.driver.counters.by_kernel()
 

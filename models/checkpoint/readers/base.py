@@ -9,22 +9,23 @@ from numpy.typing import NDArray
 
 from .... import NybbleError
 from ....gpu.formats.base import Cut, Weight
-from ..stored import Stored
+from ..stored_matrix import StoredMatrix
 from ..stored_tensor import StoredTensor
 
 Index = slice | NDArray[np.intp]  # a slice keeps the result a view of the file
 
 
-class Module(Protocol):
+class MatrixReader(Protocol):
     """The reader of one stored matrix, which may hold several roles fused."""
 
-    stored: Stored
+    stored: StoredMatrix
 
     def read(self, rows: Index, cut: Cut) -> Weight:
         """With no bias. `rows` are the module's rows that hold the cut's outputs."""
 
     def sorted_inputs(self) -> NDArray[np.intp] | None:
         """If its groups are scattered, the order of its inputs that brings each together."""
+        return None
 
 
 def as_index(numbers: NDArray[np.intp]) -> Index:

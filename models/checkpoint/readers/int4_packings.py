@@ -11,7 +11,7 @@ from ..inventory import FLOATS, WORDS, Inventory
 from ..nibbles import Words, pack_awq, to_awq, unpack, unpack_awq
 from ..quantization import Quantization
 from ..stored_tensor import StoredTensor
-from .module import Index
+from .base import Index
 
 
 class Packing(Protocol):
@@ -28,12 +28,12 @@ class Packing(Protocol):
         """[groups][rows]"""
 
 
-class Awq:
-    def __init__(self, stock: Inventory, name: str, shape: tuple[int, int, int], _: Quantization) -> None:
+class AwqPacking:
+    def __init__(self, inventory: Inventory, name: str, shape: tuple[int, int, int], _: Quantization) -> None:
         outputs, inputs, groups = shape
-        self._codes = stock.take(f"{name}.qweight", WORDS, (inputs, outputs // 8))
-        self._zeros = stock.take(f"{name}.qzeros", WORDS, (groups, outputs // 8))
-        self.scale_tensor = stock.take(f"{name}.scales", FLOATS, (groups, outputs))
+        self._codes = inventory.take(f"{name}.qweight", WORDS, (inputs, outputs // 8))
+        self._zeros = inventory.take(f"{name}.qzeros", WORDS, (groups, outputs // 8))
+        self.scale_tensor = inventory.take(f"{name}.scales", FLOATS, (groups, outputs))
         self.group_index: StoredTensor | None = None
 
     def codes(self, rows: Index, inputs: range) -> Words:
@@ -46,15 +46,17 @@ class Awq:
         return self.scale_tensor.array()[:, rows]
 
 
-class Gptq:
+class GptqPacking:
     """Codes are packed along the inputs and zeros along the outputs, both in natural order."""
 
-    def __init__(self, stock: Inventory, name: str, shape: tuple[int, int, int], how: Quantization) -> None:
+    def __init__(
+        self, inventory: Inventory, name: str, shape: tuple[int, int, int], how: Quantization
+    ) -> None:
         outputs, inputs, groups = shape
-        self._codes = stock.take(f"{name}.qweight", WORDS, (inputs // 8, outputs))
-        self._zeros = stock.take(f"{name}.qzeros", WORDS, (groups, outputs // 8))
-        self.scale_tensor = stock.take(f"{name}.scales", FLOATS, (groups, outputs))
-        self.group_index = _take_group_index(stock, f"{name}.g_idx", inputs, how)
+        self._codes = inventory.take(f"{name}.qweight", WORDS, (inputs // 8, outputs))
+        self._zeros = inventory.take(f"{name}.qzeros", WORDS, (groups, outputs // 8))
+        self.scale_tensor = inventory.take(f"{name}.scales", FLOATS, (groups, outputs))
+        self.group_index = _take_group_index(inventory, f"{name}.g_idx", inputs, how)
         # Added to whole words: where a zero was 0, the writer borrowed from the next nibble.
         self._offset = np.uint32(0x11111111 * how.zeros_less_one)
 
@@ -68,18 +70,20 @@ class Gptq:
         return self.scale_tensor.array()[:, rows]
 
 
-class Compressed:
+class CompressedTensorsPacking:
     """GPTQ's tensors, transposed. A symmetric matrix stores no zeros: they are all 8."""
 
-    def __init__(self, stock: Inventory, name: str, shape: tuple[int, int, int], how: Quantization) -> None:
+    def __init__(
+        self, inventory: Inventory, name: str, shape: tuple[int, int, int], how: Quantization
+    ) -> None:
         outputs, inputs, groups = shape
-        self._codes = stock.take(f"{name}.weight_packed", WORDS, (outputs, inputs // 8))
-        self.scale_tensor = stock.take(f"{name}.weight_scale", FLOATS, (outputs, groups))
-        self.group_index = _take_group_index(stock, f"{name}.weight_g_idx", inputs, how)
+        self._codes = inventory.take(f"{name}.weight_packed", WORDS, (outputs, inputs // 8))
+        self.scale_tensor = inventory.take(f"{name}.weight_scale", FLOATS, (outputs, groups))
+        self.group_index = _take_group_index(inventory, f"{name}.weight_g_idx", inputs, how)
         zeros = f"{name}.weight_zero_point"
-        self._zeros = None if how.symmetric else stock.take(zeros, WORDS, (outputs // 8, groups))
-        if f"{name}.weight_shape" in stock:
-            stock.take(f"{name}.weight_shape", ("I64", "I32"), (2,))
+        self._zeros = None if how.symmetric else inventory.take(zeros, WORDS, (outputs // 8, groups))
+        if f"{name}.weight_shape" in inventory:
+            inventory.take(f"{name}.weight_shape", ("I64", "I32"), (2,))
 
     def codes(self, rows: Index, inputs: range) -> Words:
         return to_awq(_words(self._codes)[rows, inputs.start // 8 : inputs.stop // 8].T)
@@ -94,8 +98,8 @@ class Compressed:
         return self.scale_tensor.array()[rows].T
 
 
-def _take_group_index(stock: Inventory, name: str, inputs: int, how: Quantization) -> StoredTensor | None:
-    return stock.take(name, ("I32", "I64"), (inputs,)) if how.act_order or name in stock else None
+def _take_group_index(inventory: Inventory, name: str, inputs: int, how: Quantization) -> StoredTensor | None:
+    return inventory.take(name, ("I32", "I64"), (inputs,)) if how.act_order or name in inventory else None
 
 
 def _words(tensor: StoredTensor) -> Words:

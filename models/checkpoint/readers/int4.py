@@ -16,14 +16,14 @@ from .... import NybbleError
 from ....gpu.formats.base import Cut, Weight, release_pages
 from ....gpu.formats.dense import as_dense
 from ....gpu.formats.int4 import Int4Weight
-from ..stored import PADDED_GROUP, Stored
+from ..stored_matrix import PADDED_GROUP, StoredMatrix
 from ..stored_tensor import StoredTensor
-from .int4 import Packing
-from .module import Index, finite
+from .base import Index, MatrixReader, finite
+from .int4_packings import Packing
 
 
-class Grouped:
-    def __init__(self, name: str, packing: Packing, stored: Stored, act_order: bool) -> None:
+class Int4Reader(MatrixReader):
+    def __init__(self, name: str, packing: Packing, stored: StoredMatrix, act_order: bool) -> None:
         self.stored, self._name, self._packing, self._act_order = stored, name, packing, act_order
 
     def read(self, rows: Index, cut: Cut) -> Weight:
@@ -78,12 +78,14 @@ class Grouped:
         groups[: blocks.sum()] = np.arange(len(blocks)).repeat(blocks)
         padding = blocks * PADDED_GROUP - shares
         inputs = np.argsort(own, kind="stable")
-        homes = np.arange(len(own)) + (padding.cumsum() - padding)[own[inputs]]  # their rows, once padded
+        padded_rows = (
+            np.arange(len(own)) + (padding.cumsum() - padding)[own[inputs]]
+        )  # their rows, once padded
 
         weight = self._weight(codes, rows, groups)
         padded = weight.zeros.repeat(PADDED_GROUP, axis=0)  # a code that equals its zero weighs nothing
         order = np.zeros(len(padded), np.int32)
-        padded[homes], order[homes] = codes[inputs], inputs
+        padded[padded_rows], order[padded_rows] = codes[inputs], inputs
         return replace(weight, codes=padded, order=order)
 
     def _weight(self, codes: NDArray[np.uint32], rows: Index, groups: Index) -> Int4Weight:

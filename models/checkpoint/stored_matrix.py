@@ -13,7 +13,7 @@ PADDED_GROUP = min(GROUP_SIZES)  # a rank's share of a scattered group is padded
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
+class StoredMatrix:
     format: WeightFormat  # its groups may have any size, and the last may be short
     inputs: int
     biased: bool

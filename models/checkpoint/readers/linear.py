@@ -15,20 +15,20 @@ from ....gpu.formats.int4 import GROUP_SIZES, Int4Format
 from ....gpu.formats.w8a8 import W8A8
 from ..inventory import FLOATS, Inventory
 from ..quantization import Quantization, count_groups
-from ..stored import Stored
-from .grouped import Grouped
-from .int4 import Awq, Compressed, Gptq, Packing
-from .module import Module, as_index, finite
-from .plain import Floats, W8A8Module
+from ..stored_matrix import StoredMatrix
+from .base import MatrixReader, as_index, finite
+from .dense import DenseReader
+from .int4 import Int4Reader
+from .int4_packings import AwqPacking, CompressedTensorsPacking, GptqPacking, Packing
+from .w8a8 import W8A8Reader
 
 log = logging.getLogger(__name__)
 
 PACKINGS: dict[str, Callable[[Inventory, str, tuple[int, int, int], Quantization], Packing]] = {
-    "awq": Awq,
-    "gptq": Gptq,
-    "compressed-tensors": Compressed,
+    "awq": AwqPacking,
+    "gptq": GptqPacking,
+    "compressed-tensors": CompressedTensorsPacking,
 }
-BYTE_SCALES = {"compressed-tensors": "weight_scale", "smooth_quant": "scale"}
 MATRICES = ("weight", "qweight", "weight_packed")  # a linear layer has one of these
 
 
@@ -40,7 +40,7 @@ class LinearReader:
 
     def __init__(
         self,
-        stock: Inventory,
+        inventory: Inventory,
         name: str,
         shape: tuple[int, int],
         how: Quantization | None,
@@ -48,29 +48,29 @@ class LinearReader:
         biased: bool = False,
         fed_in_order: bool = False,
     ) -> None:
-        (outputs, inputs), has_bias = shape, biased or f"{name}.bias" in stock
+        (outputs, inputs), has_bias = shape, biased or f"{name}.bias" in inventory
         self._declared, self._outputs = biased, outputs
-        self._bias = stock.take(f"{name}.bias", FLOATS, (outputs,)) if has_bias else None
-        packed = any(f"{name}.{matrix}" in stock for matrix in MATRICES[1:])
-        in_bytes = stock.dtype_of(f"{name}.weight") == "I8"
+        self._bias = inventory.take(f"{name}.bias", FLOATS, (outputs,)) if has_bias else None
+        packed = any(f"{name}.{matrix}" in inventory for matrix in MATRICES[1:])
+        in_bytes = inventory.dtype_of(f"{name}.weight") == "I8"
         if how is None and (packed or in_bytes):
             raise NybbleError(
-                f"{stock.folder}: {name} is quantized, but config.json has no quantization_config"
+                f"{inventory.folder}: {name} is quantized, but config.json has no quantization_config"
             )
 
-        self.module: Module
+        self.module: MatrixReader
         if how and how.format == W8A8 and in_bytes:
-            self.module = W8A8Module(
-                stock, name, outputs, Stored(W8A8, inputs, has_bias), BYTE_SCALES[how.method]
+            self.module = W8A8Reader(
+                inventory, name, outputs, StoredMatrix(W8A8, inputs, has_bias), how.method
             )
-        elif how and how.format.group_size and f"{name}.weight" not in stock:
+        elif how and how.format.group_size and f"{name}.weight" not in inventory:
             group = how.group or -(-inputs // max(GROUP_SIZES)) * max(GROUP_SIZES)
             count_groups(name, outputs, inputs, group if how.method == "awq" and how.group else 8)
-            packing = PACKINGS[how.method](stock, name, (outputs, inputs, -(-inputs // group)), how)
-            stored = Stored(Int4Format(group), inputs, has_bias, how.act_order and not fed_in_order)
-            self.module = Grouped(name, packing, stored, how.act_order)
+            packing = PACKINGS[how.method](inventory, name, (outputs, inputs, -(-inputs // group)), how)
+            stored = StoredMatrix(Int4Format(group), inputs, has_bias, how.act_order and not fed_in_order)
+            self.module = Int4Reader(name, packing, stored, how.act_order)
         else:
-            self.module = Floats(stock, name, outputs, inputs, has_bias)
+            self.module = DenseReader(inventory, name, outputs, inputs, has_bias)
 
     def read(self, cut: Cut, rows: NDArray[np.intp] | None = None) -> Weight:
         """`rows` has the stored row of each output, if they are not the same."""
