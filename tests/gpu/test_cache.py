@@ -80,7 +80,11 @@ def user(request, inputs, monkeypatch):
         return tuned.read(CARD, HALF)["problem"]
 
     def statistics():
-        start_runner(EngineOptions(folder=str(inputs), device="cpu", kv_cache="int8", max_batch_size=1))
+        start_runner(
+            EngineOptions(
+                folder=str(inputs), device="cpu", dtype="float32", kv_cache="int8", max_batch_size=1
+            )
+        )
         return [array.tobytes() for array in used[-1].arrays().values()]
 
     def emulator():
