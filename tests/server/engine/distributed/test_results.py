@@ -30,7 +30,8 @@ CASES = {
 def test_any_shape_matches_the_oracle(tmp_path, capfd, case):
     tp, device, sizes = CASES[case]
     folder = write_checkpoint(tmp_path, **sizes)
-    with on_ranks(folder, tp, device=device, step_tokens=32, max_batch_size=3) as (runner, ready):
+    options = {"device": device, "dtype": "float32" if device == "cpu" else "auto"}
+    with on_ranks(folder, tp, step_tokens=32, max_batch_size=3, **options) as (runner, ready):
         error = worst_error(runner, folder, prompt_lengths=(40, 3, 1), vocab=ready.vocab_size)
     assert error < (1e-4 if device == "cpu" else 0.03)
     assert "WARNING" not in capfd.readouterr().err
@@ -58,9 +59,7 @@ def test_a_packed_cache_loses_no_more_on_several_ranks(tmp_path, monkeypatch, kv
     tokens = np.random.default_rng(0).integers(300, size=192).tolist()
     exact = oracle.logprobs(folder, tokens)
     for tp in (1, 3):
-        monkeypatch.setenv(
-            "NYBBLE_CACHE_DIR", str(tmp_path / f"cache-{tp}")
-        )  # each gathers its own statistics
+        monkeypatch.setenv("NYBBLE_CACHE_DIR", str(tmp_path / f"cache-{tp}"))  # each has its own statistics
         with on_ranks(folder, tp, kv_cache=kv_cache) as (runner, _):
             losses.append((np.exp(exact) * (exact - logprobs(runner, tokens, 64))).sum(axis=1).mean())
     assert losses[0] > 0
@@ -71,6 +70,6 @@ def test_bfloat16_sums_are_for_long_steps_only(tmp_path):
     folder = write_checkpoint(tmp_path)
     tokens = np.random.default_rng(0).integers(300, size=256).tolist()
     exact = oracle.logprobs(folder, tokens)[-64:]
-    with on_ranks(folder, 2, all_reduce_dtype="bfloat16") as (runner, _):
+    with on_ranks(folder, 2, dtype="float32", all_reduce_dtype="bfloat16") as (runner, _):
         long, short = (np.abs(logprobs(runner, tokens, chunk)[-64:] - exact).max() for chunk in (256, 128))
     assert short < 1e-4 < long < 0.1

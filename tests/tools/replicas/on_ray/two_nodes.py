@@ -79,7 +79,8 @@ def flags(cluster):
 
 def test_ranks_on_two_nodes_match_the_oracle_and_leave_nothing(cluster, folder, caplog):
     caplog.set_level("INFO", "nybble")
-    with on_ranks(folder, 2, device="auto", executor="ray", ray_address=cluster.address) as (runner, _):
+    options = {"executor": "ray", "ray_address": cluster.address}
+    with on_ranks(folder, 2, device="auto", dtype="float32", **options) as (runner, _):
         assert worst_error(runner, folder, prompt_lengths=(40, 3, 1)) < 1e-4
         assert "(127.0.0.2), 1 on" in caplog.text and "(127.0.0.3)" in caplog.text
         assert len(processes(RANK)) == 2
@@ -212,7 +213,7 @@ class TestReplicas:
 @exhaustive
 def test_the_golden_awq_case_on_two_nodes(cluster, fixtures):
     case = fixtures / "golden/qwen2_awq_g128_odd_groups"
-    with served(case, "--tp", "2", *flags(cluster)) as server:
+    with served(case, "--tp", "2", "--dtype", "float32", *flags(cluster)) as server:
         assert "(127.0.0.2), 1 on" in server.log
         for prompt in json.loads((case / "expected.json").read_text())["prompts"]:
             reply = server.post(
