@@ -5,6 +5,7 @@ from __future__ import annotations
 # One request
 BODY_BYTES = 4 << 20  # once decompressed; also of a WebSocket's message
 BODY_BYTES_PER_TOKEN = 32  # more, for each token of the session length
+IMAGE_BODY_BYTES = 64 << 20  # more again, for a vision model
 MAX_NESTING = 256  # levels of JSON
 MAX_CONTAINERS = 1 << 18  # arrays and objects, which cost the most to parse
 MAX_SEPARATORS = 4 << 20  # commas and quotes: a bound on the values in a body that has room for images
@@ -12,6 +13,8 @@ MAX_MESSAGES = 16_384
 MAX_TOOLS = 512
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
+MAX_BAD_WORD_CHARACTERS = 128
+MAX_SALT_CHARACTERS = 1024
 MAX_SAMPLES = 128  # `n`
 MAX_CHOICES = 1024  # prompts times samples
 MAX_REPLY_BYTES = 256 << 20  # made and not yet sent: all of a plain reply, or the backlog of a stream
@@ -22,6 +25,7 @@ QUEUE_BYTES = 256 << 20  # of their bodies, parsed or tokenized
 QUEUE_BODIES = 16  # or room for this many of the largest bodies, if that is more
 REPLIES_BYTES = 512 << 20
 RETRY_SECONDS = 1
+MAX_LOGGED_FIELDS = 100  # names of unknown fields
 TOKENIZER_THREADS = 3
 LARGE_TEXT_BYTES = 256 << 10  # larger texts share one more thread, as each can take hundreds of MB
 
@@ -46,4 +50,4 @@ LOAD_STALL_SECONDS = 600.0  # in start-up, with no CPU used
 # Stopping
 DEFAULT_GRACE_SECONDS = 25.0  # with the next two, within the 30 s that Kubernetes gives
 EXIT_SECONDS = 1.5  # for the engine's process to end once its socket has closed; then it is killed
-GOODBYE_SECONDS = 0.5  # for open connections to send their last words; aiohttp may spend it three times
+GOODBYE_SECONDS = 0.5  # for open connections to send what they have left; aiohttp may spend it three times

@@ -10,7 +10,7 @@ PASS_MICROSECONDS = 8000
 
 
 class Pacer:
-    """Each pass has a budget, and callers take turns at it. Costs are estimates, so no clock is read.
+    """Each pass has a budget, and callers share it round-robin. Costs are estimates, so no clock is read.
 
     asyncio runs all that is ready before it looks at its sockets again. Without a budget, a thousand tasks
     that each yielded after a millisecond would still hold it for a second.

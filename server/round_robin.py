@@ -1,4 +1,4 @@
-"""A queue in which callers take turns."""
+"""A queue that serves its callers round-robin."""
 
 from __future__ import annotations
 

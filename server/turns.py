@@ -10,10 +10,10 @@ from .round_robin import RoundRobin
 
 
 class Turns:
-    """A place that comes free goes round-robin to the callers who wait."""
+    """A permit that is released goes round-robin to the callers who wait."""
 
-    def __init__(self, places: int) -> None:
-        self._free = places
+    def __init__(self, permits: int) -> None:
+        self._free = permits
         self._waiting = RoundRobin[asyncio.Future[None]]()
 
     @asynccontextmanager
@@ -25,7 +25,7 @@ class Turns:
         try:
             yield
         finally:
-            self._pass_on()
+            self._release()
 
     async def _wait(self, caller: bytes) -> None:
         turn = asyncio.get_running_loop().create_future()
@@ -35,11 +35,11 @@ class Turns:
         except asyncio.CancelledError:
             if turn.cancelled():
                 self._waiting.discard(caller, turn)
-            else:  # the place came just before the cancellation
-                self._pass_on()
+            else:  # the permit came just before the cancellation
+                self._release()
             raise
 
-    def _pass_on(self) -> None:
+    def _release(self) -> None:
         while self._waiting:
             if not (turn := self._waiting.pop()).cancelled():
                 turn.set_result(None)

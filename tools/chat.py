@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 import sys
 from collections.abc import Callable, Generator, Iterator
@@ -11,18 +10,21 @@ from functools import partial
 from typing import TYPE_CHECKING, Unpack
 
 import click
+import msgspec
 from click.core import ParameterSource
 
 from .. import NybbleError
 from ..server.engine.ipc.messages import EngineOptions
+from ..server.launch import LaunchOptions
 from ..server.text.templates.choice import choose_template
-from .chat_remote import Json, RemoteModel
+from .chat_remote import Delta, Json, RemoteModel
 from .options import EngineFlags, engine_flags
 
 if TYPE_CHECKING:
-    from ..server.generate.service import Service
+    from ..server.generate.llm import AsyncLLM
+    from ..server.generate.parts import Part
 
-Answerer = Callable[[Json], Generator[Json]]  # from the body of a chat request to its chunks
+Answerer = Callable[[list[Json]], Generator[Delta]]  # takes the messages so far
 
 GUIDE = "An empty line sends. Ctrl-C stops a reply, `end` clears the history, and `exit` or Ctrl-D quits."
 COMMANDS = ("end", "exit")
@@ -58,13 +60,14 @@ def chat(
     if "://" in model:
         _refuse_flags(["chat_template", *flags])
         remote = RemoteModel(model, api_key, model_name)
-        converse(remote.name, remote.chunks, opening, settings)
+        converse(remote.name, partial(remote.answer, settings), opening)
     else:
-        with _local(model, chat_template, flags) as answer:
-            converse(model, answer, opening, settings)
+        options = LaunchOptions(EngineOptions(folder=model, **flags), [model], choose_template(chat_template))
+        with _local(options, settings) as answer:
+            converse(model, answer, opening)
 
 
-def converse(name: str, answer: Answerer, opening: list[Json], settings: Json) -> None:
+def converse(name: str, answer: Answerer, opening: list[Json]) -> None:
     """At a terminal an error ends only its turn. A script cannot react to one, and so gets exit status 1."""
     interactive, messages = sys.stdin.isatty(), opening
     if interactive:
@@ -77,7 +80,7 @@ def converse(name: str, answer: Answerer, opening: list[Json], settings: Json) -
             continue
         asked = [*messages, {"role": "user", "content": text}]
         try:
-            if reply := _print_reply(answer(settings | {"messages": asked})):
+            if reply := _print_reply(answer(asked)):
                 messages = [*asked, {"role": "assistant", "content": reply}]
         except NybbleError as error:
             if not interactive:
@@ -110,18 +113,17 @@ def _read_turn(interactive: bool) -> str | None:
             return "\n".join(lines)
 
 
-def _print_reply(chunks: Generator[Json]) -> str:
+def _print_reply(deltas: Generator[Delta]) -> str:
     """Return what was said, even if Ctrl-C has cut it short."""
     said, remark = "", None
     try:
-        with closing(chunks):
-            for choice in (choice for chunk in chunks for choice in chunk.get("choices", ())):
-                reasoning, text = (choice["delta"].get(key) or "" for key in ("reasoning_content", "content"))
+        with closing(deltas):
+            for reasoning, text, finish in deltas:
                 said += text
                 if reasoning:
                     click.secho(_plain(reasoning), nl=False, dim=True, err=True)
                 click.echo(_plain(text), nl=False)
-                if choice.get("finish_reason") == "length":
+                if finish == "length":
                     remark = "The reply reached its limit of tokens."
     except KeyboardInterrupt:
         remark = "Stopped."
@@ -133,27 +135,30 @@ def _print_reply(chunks: Generator[Json]) -> str:
 
 
 @contextmanager
-def _local(model: str, chat_template: str | None, flags: EngineFlags) -> Iterator[Answerer]:
+def _local(options: LaunchOptions, settings: Json) -> Iterator[Answerer]:
     # Here, since a chat with a server needs none of this.
-    from ..models.checkpoint.source import resolve_model
-    from ..server.api.openai.requests import ChatRequest
-    from ..server.generate.model import Model
-    from ..server.http.record import Record
-    from ..server.pipeline.host import Host
+    from ..server.generate.context import RequestContext
+    from ..server.generate.defaults import with_defaults
+    from ..server.generate.request import Conversation, GenerationRequest, SamplingParams
+    from ..server.pipeline.engine_thread import EngineThread
 
-    async def answer(body: Json, service: Service, put: Callable[[Json], None]) -> None:
-        async def send(chunk: bytes) -> None:
-            put(json.loads(chunk))
+    async def answer(messages: list[Json], llm: AsyncLLM, put: Callable[[Delta], None]) -> None:
+        async def deliver(choice: int, part: Part) -> None:
+            put(Delta(part.reasoning, part.text, part.finish))
 
-        await (await service.accept(body, ChatRequest, 0, Record("chat"))).stream(send)
+        try:
+            sampling = msgspec.convert(with_defaults(settings, llm.processor.defaults), SamplingParams)
+        except msgspec.ValidationError as error:  # click's own range lets NaN through
+            raise NybbleError(str(error)) from None
+        request = GenerationRequest(
+            inputs=Conversation(messages), sampling=sampling, max_tokens=settings.get("max_tokens")
+        )
+        await (await llm.generate(request, RequestContext())).run(deliver)
 
-    template = choose_template(chat_template)
-    folder = resolve_model(model, weights=not flags["random_weights"])
-    options = EngineOptions(folder=str(folder), **flags)
-    with closing(Host(model, options, partial(Model, folder, template))) as host:
-        if host.service.model.tokenizer.template is None:
-            raise NybbleError(f"{model} has no chat template: give one with --chat-template")
-        yield lambda body: host.stream(partial(answer, body))
+    with closing(EngineThread(options)) as thread:
+        if thread.llm.processor.tokenizer.template is None:
+            raise NybbleError(f"{options.names[0]} has no chat template: give one with --chat-template")
+        yield lambda messages: thread.stream(partial(answer, messages))
 
 
 def _refuse_flags(names: list[str]) -> None:

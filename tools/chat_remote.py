@@ -6,7 +6,7 @@ import json
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from .. import NybbleError
@@ -15,6 +15,12 @@ CONNECT_SECONDS = 10
 MAX_BYTES = 1 << 20  # in a line of a stream, or in any other answer
 
 Json = dict[str, Any]
+
+
+class Delta(NamedTuple):
+    reasoning: str
+    text: str
+    finish: str | None
 
 
 def server_root(url: str) -> str:
@@ -40,9 +46,9 @@ class RemoteModel:
         with self._call("GET", "/v1/models") as response:
             self.name = name or str(json.loads(response.read(MAX_BYTES))["data"][0]["id"])
 
-    def chunks(self, body: Json) -> Generator[Json]:
+    def answer(self, settings: Json, messages: list[Json]) -> Generator[Delta]:
         """Closing this generator closes the connection, which stops the reply."""
-        request = json.dumps(body | {"model": self.name, "stream": True})
+        request = json.dumps(settings | {"model": self.name, "messages": messages, "stream": True})
         with self._call("POST", "/v1/chat/completions", request) as response:
             while line := response.readline(MAX_BYTES):
                 field, _, data = line.partition(b":")
@@ -53,7 +59,9 @@ class RemoteModel:
                 chunk = json.loads(data)
                 if "error" in chunk:
                     raise NybbleError(chunk["error"]["message"])
-                yield chunk
+                for choice in chunk.get("choices", ()):
+                    reasoning, text = (choice["delta"].get(key) for key in ("reasoning_content", "content"))
+                    yield Delta(reasoning or "", text or "", choice.get("finish_reason"))
         raise NybbleError("the connection closed before the reply ended")
 
     @contextmanager
@@ -73,7 +81,7 @@ class RemoteModel:
             raise NybbleError(
                 f"cannot reach {self._root}: {error}. Is `nybble serve` running there?"
             ) from None
-        except (ValueError, LookupError, TypeError, RecursionError):
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise NybbleError(f"{self._root}{route} does not answer as OpenAI's API does") from None
 
     def _refusal(self, response: HTTPResponse) -> str:

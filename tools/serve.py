@@ -1,4 +1,4 @@
-"""`nybble serve`: its flags, and the front process's first and last moments."""
+"""`nybble serve`: its flags, and how the front process starts and exits."""
 
 from __future__ import annotations
 
@@ -15,8 +15,9 @@ import uvloop
 from .. import NybbleError
 from ..server.engine.ipc.messages import EngineOptions
 from ..server.engine.startup.milestones import finished
-from ..server.front import Site, run_front
+from ..server.front import ServerOptions, run_front
 from ..server.http.listener import allow_open_files, listen, tls_context
+from ..server.launch import LaunchOptions
 from ..server.limits import DEFAULT_GRACE_SECONDS, DEFAULT_QUEUE
 from ..server.text.templates.choice import choose_template
 from .environment import FromEnvironment
@@ -141,20 +142,19 @@ def serve(
     if ssl_keyfile and not ssl_certfile:
         raise click.UsageError("--ssl-keyfile needs --ssl-certfile.")
     tls = tls_context(ssl_certfile, ssl_keyfile) if ssl_certfile else None
-    site = Site(
+    engine, names = EngineOptions(folder=model, **flags), [*filter(None, model_name), model]
+    launch = LaunchOptions(engine, names, choose_template(chat_template), allowed_media_domains)
+    options = ServerOptions(
         host=host,
-        names=[*filter(None, model_name), model],
         keys=api_keys,
         origins=allow_origins,
         tls=tls,
-        template=choose_template(chat_template),
-        media_domains=allowed_media_domains,
         max_queue=max_queue,
         grace_seconds=grace_period,
     )
     allow_open_files()
     with listen(host, port) as listener:  # first, so that a taken port fails before a long load
-        uvloop.run(_exit_after(run_front(EngineOptions(folder=model, **flags), site, listener)))
+        uvloop.run(_exit_after(run_front(launch, options, listener)))
 
 
 async def _exit_after(front: Coroutine[None, None, None]) -> None:

@@ -1,4 +1,4 @@
-"""The engine's tokens to the parts of an answer. No I/O, and nothing of any wire format."""
+"""The engine's tokens to the parts of an answer: detokenizing, stop strings, reasoning and tool calls."""
 
 from __future__ import annotations
 
@@ -10,33 +10,41 @@ from ..text.tokenizer.detokenizer import Detokenizer
 from ..text.tokenizer.vocabulary import Vocabulary
 from ..text.tools.parser import MessageParser
 from .echo import Echo
-from .job import Job, Prompt
-from .parts import PART_CHARACTERS, CallPiece, FinishReason, Part, runs, slices
+from .parts import PART_CHARACTERS, FinishReason, Part, ToolCallDelta, runs, slices
+from .prepare import PreparedRequest, TokenizedPrompt
 
 
 class Answer:
     """One choice. Its parts join to the same text and tokens however the engine's outputs were grouped."""
 
-    def __init__(self, job: Job, prompt: Prompt, vocabulary: Vocabulary, echo: Echo | None = None) -> None:
+    def __init__(
+        self,
+        request: PreparedRequest,
+        prompt: TokenizedPrompt,
+        vocabulary: Vocabulary,
+        echo: Echo | None = None,
+    ) -> None:
         self.prompt = prompt
         self.new_tokens = 0
         self.cached_tokens = 0
         self.finish: FinishReason | None = None
-        self._job = job
-        context = prompt.ids if job.continues_prompt and not job.echo else ()
-        self._detokenizer = Detokenizer(vocabulary, context, verbatim=bool(job.grammar) and not job.echo)
-        self._stops = StopStrings(job.stops)
-        parsed = job.tool_use or job.thinking != "never"
-        self._parser = MessageParser(job.thinking, job.tool_use) if parsed else None
+        self._request = request
+        context = () if request.is_chat or request.echo else prompt.ids
+        self._detokenizer = Detokenizer(
+            vocabulary, context, verbatim=bool(request.grammar) and not request.echo
+        )
+        self._stops = StopStrings(request.stops)
+        parsed = request.tool_use or request.thinking != "never"
+        self._parser = MessageParser(request.thinking, request.tool_use) if parsed else None
         self._characters = 0
-        self._echo = echo  # until it has all gone out
+        self._echo = echo  # until all of it is sent
         self._makes_echo = echo is not None and not echo.begun
         self._calls = 0
 
     def feed(self, output: Output) -> Iterable[Part]:
         """The last part of all, and no other, has a `finish`. It may come before the engine's last output."""
         if len(output.tokens) == 1 and self.new_tokens and not output.finish:  # nearly every step
-            part = self._write(output.tokens, None)
+            part = self._decode(output.tokens, None)
             return self._parsed(part, self._parser) if self._parser else (part,)
         return self._parts(output)
 
@@ -47,25 +55,27 @@ class Answer:
         if echo := self._echo:
             yield from echo.feed(output.prompt_tokens) if self._makes_echo else echo.parts
             if groups:
-                (self._detokenizer, self._characters), self._echo = echo.leave(), None
+                (self._detokenizer, self._characters), self._echo = echo.release(), None
+        else:
+            yield from (Part(tokens=run, from_prompt=len(run)) for run in runs(output.prompt_tokens))
         for index, run in enumerate(groups, 1):
-            part = self._write(run, finish if index == len(groups) else None)
+            part = self._decode(run, finish if index == len(groups) else None)
             yield from self._parsed(part, self._parser) if self._parser else (part,)
             if self.finish:
                 return
 
-    def _write(self, tokens: Sequence[Token], finish: FinishReason | None) -> Part:
-        job, stops, parser = self._job, self._stops, self._parser
+    def _decode(self, tokens: Sequence[Token], finish: FinishReason | None) -> Part:
+        request, stops, parser = self._request, self._stops, self._parser
         text, offsets = "", []
         for token in tokens:
             offsets.append(self._characters)
             self.new_tokens += 1
-            if token.id in job.stop_ids:
+            if token.id in request.stop_ids:
                 continue
-            shown = job.print_special or token.id in job.marker_ids
+            shown = request.print_special or token.id in request.marker_ids
             characters = self._detokenizer.feed(token.id, print_special=shown)
             self._characters += len(characters)
-            if job.stops and self.new_tokens >= job.min_tokens:
+            if request.stops and self.new_tokens >= request.min_tokens:
                 characters = stops.feed(characters)
             text += characters
             if parser:
@@ -79,12 +89,14 @@ class Answer:
             if parser:
                 parser.feed(rest, last=True)
             self.finish = "stop" if stops.found else finish
+            if request.omit_stop_token and tokens and tokens[-1].id in request.stop_ids:
+                tokens = tokens[:-1]
         return Part(text, tokens, offsets, self.finish)
 
     def _parsed(self, raw: Part, parser: MessageParser) -> list[Part]:
         """In place of a part of raw text, one or more that each hold one kind."""
         reasoning, content, calls = parser.take()
-        reasoning = reasoning if self._job.shows_reasoning else ""
+        reasoning = reasoning if self._request.shows_reasoning else ""
         if (
             not (calls or self.finish or (reasoning and content))
             and len(reasoning or content) < PART_CHARACTERS
@@ -94,7 +106,7 @@ class Answer:
         parts = [Part(reasoning=text) for text in slices(reasoning)] + list(map(Part, slices(content)))
         for name, arguments in calls:
             for start, text in enumerate(slices(arguments)):
-                parts.append(Part(calls=[CallPiece(self._calls, None if start else name, text)]))
+                parts.append(Part(calls=[ToolCallDelta(self._calls, None if start else name, text)]))
             self._calls += 1
         if self.finish and self._calls and (self.finish == "stop" or parser.done):
             self.finish = "tool_calls"

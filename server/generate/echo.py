@@ -5,31 +5,34 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator, Sequence
 
-from ..engine.ipc.client import Hold, token_bytes
+from ..engine.ipc.client import token_bytes
 from ..engine.ipc.messages import Token
 from ..text.tokenizer.detokenizer import Detokenizer
 from ..text.tokenizer.vocabulary import Vocabulary
-from .job import Job, Prompt
+from .context import Ticket
 from .parts import Part, runs, slices
+from .prepare import PreparedRequest, TokenizedPrompt
 
 TEXT_TOKENS = 256  # are decoded at a time, when only their text is sent
 
 
 class Echo:
-    """It is made once, as the prompt's first choice is answered, and kept until the last has had it."""
+    """It is made once, as the prompt's first choice is answered, and kept until the last has read it."""
 
-    def __init__(self, job: Job, prompt: Prompt, vocabulary: Vocabulary, hold: Hold) -> None:
+    def __init__(
+        self, request: PreparedRequest, prompt: TokenizedPrompt, vocabulary: Vocabulary, ticket: Ticket
+    ) -> None:
         self.begun = False
         self.parts: list[Part] = []
-        self._job, self._prompt, self._hold = job, prompt, hold
+        self._request, self._prompt, self._hold = request, prompt, ticket.hold_reply
         self._detokenizer = Detokenizer(vocabulary)
-        self._readers = job.n
+        self._readers = request.n
         self._tokens = self._characters = self._bytes = 0
 
     def feed(self, scored: Sequence[Token]) -> Iterator[Part]:
         """The engine scores prompt[1:] or nothing."""
         self.begun = True
-        for part in self._scored(scored) if self._job.logprobs else self._text():
+        for part in self._scored(scored) if self._request.score_prompt else self._text():
             if self._readers > 1:
                 self.parts.append(part)
                 size = len(part.text) + token_bytes(part.tokens)
@@ -37,8 +40,8 @@ class Echo:
                 self._bytes += size
             yield part
 
-    def leave(self) -> tuple[Detokenizer, int]:
-        """For a choice that has had it all: a detokenizer to go on with, and the characters so far."""
+    def release(self) -> tuple[Detokenizer, int]:
+        """For a choice that has read it all: a detokenizer to continue with, and the characters so far."""
         self._readers -= 1
         if not self._readers:
             self.parts = []
@@ -56,7 +59,7 @@ class Echo:
             for token in run:
                 offsets.append(self._characters)
                 text += self._decode(token.id)
-            yield Part(text, run, offsets, echoed=len(run))
+            yield Part(text, run, offsets, from_prompt=len(run))
 
     def _decode(self, token: int) -> str:
         text = self._detokenizer.feed(token, print_special=self._tokens >= self._prompt.added_tokens)

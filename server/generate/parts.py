@@ -1,4 +1,4 @@
-"""The pieces in which an answer goes out. Nothing of any wire format."""
+"""The events of an answer: text, reasoning, tool calls, log-probabilities and its end."""
 
 from __future__ import annotations
 
@@ -17,36 +17,36 @@ PART_CHARACTERS = 4096
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 
-class CallPiece(msgspec.Struct):
+class ToolCallDelta(msgspec.Struct):
     index: int  # of the call, in its answer
-    name: str | None  # in the first piece of each call
+    name: str | None  # in the first delta of each call
     arguments: str
 
 
 class Part(msgspec.Struct, gc=False):
-    """A run of tokens, and the text that they released. That can lag behind them, or be empty."""
+    """A run of tokens, and what they released: text, reasoning or calls. That can lag behind, or be empty."""
 
     text: str = ""
     tokens: Sequence[Token] = ()
     offsets: Sequence[int] = ()  # where each token starts in the text of the whole answer
     finish: FinishReason | None = None
-    echoed: int = 0  # how many of the tokens, from the first, belong to the prompt
+    from_prompt: int = 0  # how many of the tokens, from the first, belong to the prompt
     reasoning: str = ""
-    calls: Sequence[CallPiece] = ()
+    calls: Sequence[ToolCallDelta] = ()
 
 
 def join(parts: list[Part]) -> Part:
-    calls: list[CallPiece] = []
+    calls: list[ToolCallDelta] = []
     for piece in (piece for part in parts for piece in part.calls):
         if piece.name:
-            calls.append(CallPiece(piece.index, piece.name, ""))
+            calls.append(ToolCallDelta(piece.index, piece.name, ""))
         calls[-1].arguments += piece.arguments
     return Part(
         text="".join(part.text for part in parts),
         tokens=[token for part in parts for token in part.tokens],
         offsets=[offset for part in parts for offset in part.offsets],
         finish=parts[-1].finish,
-        echoed=sum(part.echoed for part in parts),
+        from_prompt=sum(part.from_prompt for part in parts),
         reasoning="".join(part.reasoning for part in parts),
         calls=calls,
     )

@@ -1,11 +1,8 @@
-"""The OpenAI-compatible routes, over plain HTTP, SSE and WebSocket. A request passes through, in order:
+"""Transport alone: HTTP, SSE and WebSocket. It serves any table of routes, and knows no API's bodies.
 
-routes, websocket          its transport, its key and its line in the log
-admission, upload, body    a place in the queue, and a JSON object
-fields, requests           a checked request
-job                        token ids, and all else that the engine needs
-reply                      the engine
-answer, choices            text, and then OpenAI's JSON
-
-`service.py` joins the steps, and is the place to start reading.
+listener, connections      the socket
+server, access, context    a request's route, its key, and its line in the log
+post, or websocket         its life, from its first byte to its last
+admission, upload, body    a ticket for the queue, and a JSON object for the route's handler
+sse                        a streamed reply
 """

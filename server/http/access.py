@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from ..api.openai.errors import ApiError
+from ..generate.errors import RequestError
 
 KEY_PROTOCOL = "bearer."  # a browser cannot set a WebSocket's headers, but it can offer this and the key
 PREFLIGHT_SECONDS = 600
@@ -41,7 +41,7 @@ class Access:
         if self._digests:
             given = _digest(_given_key(request))
             if not sum(hmac.compare_digest(given, digest) for digest in self._digests):
-                raise ApiError(
+                raise RequestError(
                     "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.",
                     status=401,
                     code="invalid_api_key",
@@ -155,8 +155,8 @@ def _is_plain_http_from_browser(request: web.Request) -> bool:
     return browser and "Sec-Fetch-Site" not in headers
 
 
-def _foreign_origin(origin: str) -> ApiError:
-    return ApiError(
+def _foreign_origin(origin: str) -> RequestError:
+    return RequestError(
         f"Pages of {origin[:200]!a} may not use the server. If they are yours, name that in --allow-origins.",
         status=403,
         code="origin_not_allowed",

@@ -4,18 +4,11 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter
-from typing import Any, Self
+from typing import Self
 
-from ..api.openai.errors import ApiError
-from ..limits import (
-    DEFAULT_QUEUE,
-    MAX_CHOICES,
-    MAX_REPLY_BYTES,
-    MAX_SAMPLES,
-    QUEUE_BODIES,
-    QUEUE_BYTES,
-    REPLIES_BYTES,
-)
+from ..generate.context import Ticket
+from ..generate.errors import RequestError, overloaded
+from ..limits import DEFAULT_QUEUE, MAX_REPLY_BYTES, QUEUE_BODIES, QUEUE_BYTES, REPLIES_BYTES
 
 
 class Budget:
@@ -51,38 +44,38 @@ class Admission:
     def __init__(self, max_sequences: int = DEFAULT_QUEUE) -> None:
         self.max_sequences = max_sequences
         self.sequences, self.bytes, self.reply_bytes = Budget(), Budget(), Budget()
-        self.places: set[QueueTicket] = set()
-        self.departures = 0  # places given up so far, for tidy.py
+        self.tickets: set[QueueTicket] = set()
+        self.departures = 0  # requests that have left so far
         self.draining = False
         self._drained = asyncio.Event()
 
     def check_open(self) -> None:
         if self.draining:
-            raise ApiError("The server is stopping.", status=503)
+            raise RequestError("The server is stopping.", status=503)
 
     def enter(self, max_body_bytes: int, caller: bytes = b"") -> QueueTicket:
         self.check_open()
-        place = QueueTicket(self, max(QUEUE_BYTES, QUEUE_BODIES * max_body_bytes), caller)
-        self.places.add(place)
-        return place
+        ticket = QueueTicket(self, max(QUEUE_BYTES, QUEUE_BODIES * max_body_bytes), caller)
+        self.tickets.add(ticket)
+        return ticket
 
-    def leave(self, place: QueueTicket) -> None:
-        self.places.remove(place)
+    def leave(self, ticket: QueueTicket) -> None:
+        self.tickets.remove(ticket)
         self.departures += 1
-        self.sequences.resize(place.caller, place.sequences, 0, 0)
-        self.bytes.resize(place.caller, place.bytes, 0, 0)
-        self.reply_bytes.resize(place.caller, place.reply_bytes, 0, 0)
-        if self.draining and not self.places:
+        self.sequences.resize(ticket.caller, ticket.sequences, 0, 0)
+        self.bytes.resize(ticket.caller, ticket.bytes, 0, 0)
+        self.reply_bytes.resize(ticket.caller, ticket.reply_bytes, 0, 0)
+        if self.draining and not self.tickets:
             self._drained.set()
 
     async def drain(self) -> None:
         """Let no more in, and wait for the last to leave."""
         self.draining = True
-        if self.places:
+        if self.tickets:
             await self._drained.wait()
 
 
-class QueueTicket:
+class QueueTicket(Ticket):
     """One request's share of the queue. It grows with the request and its reply, until it is refused."""
 
     def __init__(self, queue: Admission, max_queue_bytes: int, caller: bytes) -> None:
@@ -94,30 +87,29 @@ class QueueTicket:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *fault: object) -> None:
+    def __exit__(self, *error: object) -> None:
         self._queue.leave(self)
 
     def hold_bytes(self, total: int) -> None:
-        """`total` replaces what it held before. It counts as the limit at most, or no retry would help."""
+        """It counts as the limit at most, or no retry would help."""
         total = min(total, self._max_queue_bytes)
         if not self._queue.bytes.resize(self.caller, self.bytes, total, self._max_queue_bytes):
             raise _full(f"{self._max_queue_bytes} bytes of requests")
         self.bytes = total
 
-    def hold_sequences(self, body: dict[str, Any]) -> None:
-        queue, (prompts, samples) = self._queue, _asked(body)
-        if prompts * samples > queue.max_sequences:  # no retry would help
-            raise ApiError(
-                f"The request has {prompts * samples} choices, and the server holds at most "
+    def hold_sequences(self, prompts: int, n: int) -> None:
+        queue, total = self._queue, prompts * n
+        if total > queue.max_sequences:  # no retry would help
+            raise RequestError(
+                f"The request has {total} choices, and the server holds at most "
                 f"{queue.max_sequences} (--max-queue). Split it.",
-                param="n" if samples > 1 else "prompt",
+                param="n" if n > 1 else "prompt",
             )
-        if not queue.sequences.resize(self.caller, 0, prompts * samples, queue.max_sequences):
+        if not queue.sequences.resize(self.caller, self.sequences, total, queue.max_sequences):
             raise _full(f"{queue.max_sequences} sequences (--max-queue)")
-        self.sequences = prompts * samples
+        self.sequences = total
 
     def hold_reply(self, more: int) -> None:
-        """For what has been made and not yet sent. `more` is negative when some has gone."""
         if (total := self.reply_bytes + more) > MAX_REPLY_BYTES:
             raise reply_too_large("has passed")
         if not self._queue.reply_bytes.resize(self.caller, self.reply_bytes, total, REPLIES_BYTES):
@@ -125,8 +117,8 @@ class QueueTicket:
         self.reply_bytes = total
 
 
-def reply_too_large(verb: str, param: str | None = None) -> ApiError:
-    return ApiError(
+def reply_too_large(verb: str, param: str | None = None) -> RequestError:
+    return RequestError(
         f"The reply {verb} the limit of {MAX_REPLY_BYTES >> 20} MiB that the server holds for one request. "
         "Stream it and read it as it comes, or ask for fewer choices, tokens or log-probabilities.",
         param=param,
@@ -134,13 +126,5 @@ def reply_too_large(verb: str, param: str | None = None) -> ApiError:
     )
 
 
-def _asked(body: dict[str, Any]) -> tuple[int, int]:
-    """Prompts and samples, from a body not yet checked. One that the check will refuse counts as one."""
-    prompt, samples = body.get("prompt"), body.get("n")
-    prompts = len(prompt) if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else 1
-    samples = int(samples) if isinstance(samples, int | float) and 1 <= samples <= MAX_SAMPLES else 1
-    return (prompts, samples) if prompts * samples <= MAX_CHOICES else (1, 1)
-
-
-def _full(limit: str) -> ApiError:
-    return ApiError(f"The queue is full: it holds at most {limit}. Try again.", status=429, code="queue_full")
+def _full(limit: str) -> RequestError:
+    return overloaded(f"The queue is full: it holds at most {limit}.")

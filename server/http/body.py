@@ -9,46 +9,51 @@ from typing import Any
 
 import msgspec
 
-from ..api.openai.errors import ApiError
+from ..generate.errors import RequestError
+from ..generate.workers import Workers
 from ..limits import MAX_CONTAINERS, MAX_NESTING, MAX_SEPARATORS
 
 _VALUE_BYTES = 48
-_STRETCH_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 20
 _TOO_DEEP = f"The body is nested too deeply: the limit is {MAX_NESTING} levels."
 
 # An escaped backslash and a whole pair are matched only so that the search steps over them.
 _SURROGATE_ESCAPE = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(?P<lone>\\ud[89a-f]..)", re.IGNORECASE)
 
 
+async def parse_body(workers: Workers, data: bytes, caller: bytes) -> tuple[dict[str, Any], int]:
+    """The object, and about how much memory it takes."""
+
+    def parse() -> tuple[dict[str, Any], int]:
+        return read_object(data), len(data) + _VALUE_BYTES * _count(data, b",[{")
+
+    return await workers.parse(parse, len(data), caller + b"parse")
+
+
 def read_object(data: bytes) -> dict[str, Any]:
     """Parsing holds the interpreter lock, so what would make it slow is refused first."""
     if len(data) > MAX_SEPARATORS and _count(data, b',"') > MAX_SEPARATORS:
-        raise ApiError(f"The body has more than {MAX_SEPARATORS} commas and quotes.", status=413)
+        raise RequestError(f"The body has more than {MAX_SEPARATORS} commas and quotes.", status=413)
     brackets = _count(data, b"[{")
     if brackets > MAX_CONTAINERS and _count(_without_strings(data), b"[{") > MAX_CONTAINERS:
-        raise ApiError(f"The body has more than {MAX_CONTAINERS} arrays and objects.", status=413)
+        raise RequestError(f"The body has more than {MAX_CONTAINERS} arrays and objects.", status=413)
     try:
         value = _decode(data.removeprefix(BOM_UTF8))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise ApiError(f"The body is not valid JSON in UTF-8: {error}") from None
+        raise RequestError(f"The body is not valid JSON in UTF-8: {error}") from None
     except RecursionError:
-        raise ApiError(_TOO_DEEP) from None
+        raise RequestError(_TOO_DEEP) from None
     if not isinstance(value, dict):
-        raise ApiError("The body must be a JSON object.")
+        raise RequestError("The body must be a JSON object.")
     if brackets > MAX_NESTING and _too_deep(value):
-        raise ApiError(_TOO_DEEP)
+        raise RequestError(_TOO_DEEP)
     return value
 
 
-def parsed_bytes(data: bytes) -> int:
-    """About how much memory a body takes once it is parsed."""
-    return len(data) + _VALUE_BYTES * _count(data, b",[{")
-
-
 def _count(data: bytes, characters: bytes) -> int:
-    """In stretches, between which another thread can run."""
-    starts = range(0, len(data), _STRETCH_BYTES)
-    return sum(data.count(each, start, start + _STRETCH_BYTES) for start in starts for each in characters)
+    """In chunks, between which another thread can run."""
+    starts = range(0, len(data), _CHUNK_BYTES)
+    return sum(data.count(each, start, start + _CHUNK_BYTES) for start in starts for each in characters)
 
 
 def _without_strings(data: bytes) -> bytes:
@@ -69,5 +74,5 @@ def _decode(data: bytes) -> Any:
         return msgspec.json.decode(data)
     except msgspec.DecodeError:
         # JavaScript clients cut strings by UTF-16 unit, which can leave half an emoji. It becomes U+FFFD.
-        mended = _SURROGATE_ESCAPE.sub(lambda match: rb"\ufffd" if match["lone"] else match[0], data)
-        return msgspec.json.decode(mended)
+        repaired = _SURROGATE_ESCAPE.sub(lambda match: rb"\ufffd" if match["lone"] else match[0], data)
+        return msgspec.json.decode(repaired)

@@ -1,6 +1,6 @@
 """Accepts connections, and keeps them under the limit on open files.
 
-At the cap, the connection that has been idle longest gives way to a new one. If none is idle, new ones wait
+At the cap, the connection that has been idle longest is evicted for a new one. If none is idle, new ones wait
 in the listener's backlog. The event loop's own server accepts without limit, and tells of a TLS connection
 only after its handshake, so this accepts for itself.
 """
@@ -21,14 +21,14 @@ from itertools import chain, takewhile
 
 from aiohttp import web
 
-from ..api.openai.errors import ApiError
+from ..generate.errors import overloaded
 
 log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 65_536
 OTHER_FILES = 1024  # left for all else, or a quarter of the limit if that is less
 PROBE_SHARE = 16  # one connection in so many is never given to a POST or a WebSocket
-IDLE_SECONDS = 0.5  # that a connection has to send its next request, before it may have to give way
+IDLE_SECONDS = 0.5  # that a connection has to send its next request, before it may be evicted
 ACCEPTS_AT_ONCE = 64
 PAUSE_SECONDS = 0.02
 LOG_SECONDS = 60.0
@@ -97,7 +97,7 @@ class Connections:
             while True:
                 await _readable(listener)
                 room = min(max_connections() - len(self._peers), ACCEPTS_AT_ONCE)
-                if room <= 0 and not self._make_room():
+                if room <= 0 and not self._evict_idle():
                     await asyncio.sleep(PAUSE_SECONDS)
                     continue
                 try:
@@ -110,12 +110,12 @@ class Connections:
                     pass
                 except OSError as error:  # something else has used up the files, or the kernel's memory
                     self._warn(f"a connection cannot be accepted: {error.strerror}")
-                    self._make_room()
+                    self._evict_idle()
                     await asyncio.sleep(PAUSE_SECONDS)
 
     @contextmanager
     def serving(self, request: web.Request, is_busy: Callable[[], bool]) -> Iterator[None]:
-        """For a request that may last. Its connection can give way only while it is not busy."""
+        """For a request that may last. Its connection can be evicted only while it is not busy."""
         peer = self._peers.get(request.protocol)
         if peer is None:  # it has ended, or another listener accepted it
             yield
@@ -130,13 +130,11 @@ class Connections:
                 self._waiting[peer], peer.since = None, time.monotonic()
 
     def _keep_room_for_probes(self) -> None:
-        most = max_connections()
-        most -= math.ceil(most / PROBE_SHARE)
-        if len(self._serving) >= most and sum(is_busy() for is_busy in self._serving.values()) >= most:
-            self._warn(f"{most} connections are busy, so requests get a 429")
-            raise ApiError(
-                f"The server has {most} busy connections. Try again.", status=429, code="queue_full"
-            )
+        limit = max_connections()
+        limit -= math.ceil(limit / PROBE_SHARE)
+        if len(self._serving) >= limit and sum(is_busy() for is_busy in self._serving.values()) >= limit:
+            self._warn(f"{limit} connections are busy, so requests get a 429")
+            raise overloaded(f"The server has {limit} busy connections.")
 
     async def _open(self, peer: _Peer, sock: socket.socket, tls: ssl.SSLContext | None) -> None:
         try:
@@ -150,7 +148,7 @@ class Connections:
                 self._forget(peer)
                 sock.close()
 
-    def _make_room(self) -> bool:
+    def _evict_idle(self) -> bool:
         before = time.monotonic() - IDLE_SECONDS
         waiting = takewhile(lambda peer: peer.since < before, self._waiting)
         stalled = (peer for peer, is_busy in self._serving.items() if peer.since < before and not is_busy())
@@ -167,10 +165,10 @@ class Connections:
         self._waiting.pop(peer, None)
         self._serving.pop(peer, None)
 
-    def _warn(self, news: str) -> None:
+    def _warn(self, message: str) -> None:
         if time.monotonic() > self._logged + LOG_SECONDS:
             self._logged = time.monotonic()
-            log.warning("%s. The cap follows the limit on open files (`ulimit -Hn`)", news)
+            log.warning("%s. The cap follows the limit on open files (`ulimit -Hn`)", message)
 
 
 async def _readable(listener: socket.socket) -> None:

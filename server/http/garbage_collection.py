@@ -1,4 +1,4 @@
-"""Keeps the front's memory from creeping up.
+"""Garbage collection in the front process: too seldom to stall streams, but enough to bound memory.
 
 A request that is cancelled or refused leaves reference cycles. After a wait in the queue they are in an old
 generation, which `tune_collector` has Python look at very seldom. Python all but never gives back the arenas
@@ -10,24 +10,36 @@ from __future__ import annotations
 import asyncio
 import ctypes
 import gc
+import sys
 from typing import NoReturn
 
 from .admission import Admission
 
-QUIET_SECONDS = 0.25
+IDLE_SECONDS = 0.25
 BUSY_REQUESTS = 4096
 
 
-async def keep_tidy(queue: Admission) -> NoReturn:
-    """Collect once in each quiet spell, and every so many requests."""
+def tune_collector() -> None:
+    """For a process that has finished loading, and will now hold thousands of requests' objects.
+
+    Otherwise Python would walk all of them, and every module, again and again, and hold up each stream.
+    And the loop would wait 5 ms for a busy thread to give up the GIL, at each of its events.
+    """
+    gc.freeze()
+    gc.set_threshold(50_000)
+    sys.setswitchinterval(0.001)
+
+
+async def collect_garbage(queue: Admission) -> NoReturn:
+    """Collect once whenever the server goes idle, and every so many requests."""
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc keeps freed pages until it is asked
-    seen = tidied = 0
+    seen = collected = 0
     while True:
-        await asyncio.sleep(QUIET_SECONDS)
-        quiet = not queue.places and seen == queue.departures
+        await asyncio.sleep(IDLE_SECONDS)
+        idle = not queue.tickets and seen == queue.departures
         seen = queue.departures
-        if seen - tidied >= (1 if quiet else BUSY_REQUESTS):
-            tidied = seen
+        if seen - collected >= (1 if idle else BUSY_REQUESTS):
+            collected = seen
             gc.collect()
-            if quiet and trim:
+            if idle and trim:
                 trim(0)

@@ -3,48 +3,45 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from contextlib import suppress
-from typing import Any
 
 import msgspec
 from aiohttp import web
 
-from ..api.openai.requests import RequestType
-from ..api.openai.whole import Fragments
-from ..generate.service import Service
+from ..generate.llm import AsyncLLM
 from .admission import Admission
-from .record import Record
-from .sse import EventStream, Stream
+from .body import parse_body
+from .context import HttpContext
+from .route import Fragments, Route
+from .sse import EventStream
 from .upload import receive_body
 
-Result = msgspec.Struct | Fragments | Stream
-Route = Callable[[Service, dict[str, Any], int, Record], Awaitable[Result]]  # the int is the body's size
-
-TEXT_ONLY = ("/tokenize", "/detokenize", "/v1/encode")  # which ask nothing of the engine
 WRITE_BYTES = 256 << 10
 
 
 async def serve_post(
-    route: Route, service: Service, admission: Admission, request: web.Request, record: Record
+    route: Route, llm: AsyncLLM, admission: Admission, request: web.Request, context: HttpContext
 ) -> web.StreamResponse:
-    """The request keeps its place until its reply is written, so that a drain waits for that too."""
-    with admission.enter(service.max_body_bytes, record.caller) as place:
-        record.place = place
-        data = await receive_body(request, service.max_body_bytes, place)
-        (body, held), size = await service.parse(data, record.caller), len(data)
+    """The request keeps its ticket until its reply is written, so that a drain waits for that too."""
+    with admission.enter(llm.max_body_bytes, context.caller) as ticket:
+        data = await receive_body(request, llm.max_body_bytes, ticket)
+        context.ticket, context.body_bytes = ticket, len(data)
+        body, held = await parse_body(llm.workers, data, context.caller)
         del data
-        place.hold_bytes(held)
-        if request.path not in TEXT_ONLY:
-            place.hold_sequences(body)
-        result = await route(service, body, size, record)
-        body.clear()
+        ticket.hold_bytes(held)
+        if route.uses_engine:
+            ticket.hold_sequences(1, 1)  # until it is known how many
+        result = await route.handler(llm, body, context)
+        body.clear()  # parsed JSON can take many times its size
         if callable(result):
-            return await EventStream(request).send(result, record)
-        if not isinstance(result, list):
-            result = [msgspec.json.encode(result)]
-            place.hold_reply(len(result[0]))
-        return await _send(request, result)
+            return await EventStream(request).send(result, context)
+        reply = await result if isinstance(result, Awaitable) else result
+        del result
+        if not isinstance(reply, list):
+            reply = [msgspec.json.encode(reply)]
+            ticket.hold_reply(len(reply[0]))
+        return await _send(request, reply)
 
 
 async def _send(request: web.Request, fragments: Fragments) -> web.StreamResponse:
@@ -64,12 +61,3 @@ async def _send(request: web.Request, fragments: Fragments) -> web.StreamRespons
                 await asyncio.sleep(0)  # for a client that reads quickly, the write itself never waits
         await response.write_eof()
     return response
-
-
-async def answer(
-    shape: RequestType, service: Service, body: dict[str, Any], size: int, record: Record
-) -> Result:
-    """The route of a chat or a completion."""
-    reply = await service.accept(body, shape, size, record)
-    body.clear()  # parsed JSON can take many times its size
-    return reply.stream if reply.streams else await reply.whole()

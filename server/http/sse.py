@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from contextlib import suppress
 
 import msgspec
 from aiohttp import web
 
-from ..api.openai.errors import as_api_error
-from ..generate.reply import Send
-from .record import Record
-
-Stream = Callable[[Send], Awaitable[None]]  # such as `Reply.stream`
+from .context import HttpContext
+from .route import Stream
 
 PING_SECONDS = 15.0  # proxies drop a connection that stays silent, as one does while it waits its turn
 HEADERS = {
@@ -30,25 +27,25 @@ class EventStream:
         self._write = request.writer.write  # the response's own `write` costs a further coroutine
         self._silent = True
 
-    async def send(self, stream: Stream, record: Record) -> web.StreamResponse:
+    async def send(self, stream: Stream, context: HttpContext) -> web.StreamResponse:
         pings = asyncio.create_task(self._ping_while_silent())
         try:
             with suppress(ConnectionError):
                 await self._response.prepare(self._request)
-                await self._send_chunks(stream, record)
-                await self._response.write(b"data: [DONE]\n\n")
+                await self._send_chunks(stream, context)
+                await self._response.write(context.dialect.end_of_stream)
         finally:
             pings.cancel()
         return self._response
 
-    async def _send_chunks(self, stream: Stream, record: Record) -> None:
+    async def _send_chunks(self, stream: Stream, context: HttpContext) -> None:
         try:
             await stream(self._send_event)
-            record.status = 200
+            context.status = 200
         except ConnectionError:
             raise
-        except Exception as fault:  # too late for a status; clients raise on an event that holds `error`
-            await self._send_event(msgspec.json.encode(record.failed(as_api_error(fault))))
+        except Exception as error:  # too late for a status; clients raise on an event that holds `error`
+            await self._send_event(msgspec.json.encode(context.fail(error)))
 
     def _send_event(self, data: bytes) -> Awaitable[None]:
         if not data.isascii():  # JSON allows these three raw, but clients that use `splitlines` break at them

@@ -8,44 +8,44 @@ import zlib
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from ..api.openai.errors import ApiError
+from ..generate.errors import RequestError
 from ..limits import BODY_BYTES_PER_SECOND, BODY_SECONDS
 from .admission import QueueTicket
 
 _ANY_WRAPPER = zlib.MAX_WBITS | 32  # gzip's or zlib's
 
 
-async def receive_body(request: web.Request, limit: int, place: QueueTicket) -> bytes:
+async def receive_body(request: web.Request, limit: int, ticket: QueueTicket) -> bytes:
     """Decompressed here: aiohttp would inflate all of a body that had been refused, only to drop it."""
     encoding = request.headers.get("Content-Encoding", "").strip().lower()
     if encoding not in ("", "identity", "gzip", "x-gzip", "deflate"):
-        raise ApiError("The Content-Encoding must be gzip or deflate, or absent.", status=415)
+        raise RequestError("The Content-Encoding must be gzip or deflate, or absent.", status=415)
     _check_size(request.content_length or 0, limit)
     try:
         if request.content.is_eof():  # as for most, which need no timer
             data = request.content.read_nowait()
         else:
-            data = await _receive_slowly(request, limit, place)
+            data = await _receive_slowly(request, limit, ticket)
     except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
-        raise ApiError("The body is cut short, or its chunks are malformed.") from None
+        raise RequestError("The body is cut short, or its chunks are malformed.") from None
     _check_size(len(data), limit)
     if encoding not in ("", "identity"):
         data = await asyncio.to_thread(_inflate, data, limit)
-    place.hold_bytes(len(data))
+    ticket.hold_bytes(len(data))
     return data
 
 
-async def _receive_slowly(request: web.Request, limit: int, place: QueueTicket) -> bytes:
+async def _receive_slowly(request: web.Request, limit: int, ticket: QueueTicket) -> bytes:
     data, deadline = bytearray(), asyncio.get_running_loop().time() + BODY_SECONDS
     try:
         async with asyncio.timeout_at(deadline) as timer:
             while chunk := await request.content.readany():
                 data += chunk
                 _check_size(len(data), limit)
-                place.hold_bytes(len(data))
+                ticket.hold_bytes(len(data))
                 timer.reschedule(deadline + len(data) / BODY_BYTES_PER_SECOND)
     except TimeoutError:
-        raise ApiError(
+        raise RequestError(
             f"The body came too slowly. It has {BODY_SECONDS:g} s, and a second more for each "
             f"{BODY_BYTES_PER_SECOND} bytes.",
             status=408,
@@ -63,9 +63,9 @@ def _inflate(data: bytes, limit: int) -> bytes:
         _check_size(len(plain), limit)
         if inflater.eof and not inflater.unused_data:
             return plain
-    raise ApiError("The body is cut short, or does not match its Content-Encoding.")
+    raise RequestError("The body is cut short, or does not match its Content-Encoding.")
 
 
 def _check_size(size: int, limit: int) -> None:
     if size > limit:
-        raise ApiError(f"The body is larger than the limit of {limit} bytes.", status=413)
+        raise RequestError(f"The body is larger than the limit of {limit} bytes.", status=413)

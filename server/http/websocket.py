@@ -9,22 +9,22 @@ Each request ends exactly once, and its id is then free. An error that belongs t
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import msgspec
 from aiohttp import WSCloseCode, WSMsgType, web
 from msgspec import UNSET, Raw
 
-from ..api.openai.errors import ApiError, as_api_error
-from ..api.openai.requests import ChatRequest, CompletionRequest, RequestType
-from ..generate.service import Service
+from ..generate.errors import RequestError
+from ..generate.llm import AsyncLLM
 from ..limits import HEARTBEAT_SECONDS, MAX_ID_CHARACTERS, MAX_OPEN_REQUESTS, OUTBOX_MESSAGES
 from .access import caller_of, offered_protocols
 from .admission import Admission
-from .record import Record
-
-SHAPES: dict[str, RequestType] = {"chat.completions": ChatRequest, "completions": CompletionRequest}
+from .body import parse_body
+from .context import HttpContext
+from .route import Dialect, Handler, Stream
 
 CANCELS_PER_PASS = 64  # of the event loop, when a connection is lost with thousands of requests open
 
@@ -37,21 +37,28 @@ class Outgoing(msgspec.Struct):
     body: object = UNSET
 
 
-class Connection:
+class WebSocketSession:
     """One task reads, one writes, and each request has its own.
 
     Requests do not write for themselves. In aiohttp, writes that wait for a slow reader share one future,
     so cancelling one request would cancel the others.
     """
 
-    def __init__(self, service: Service, admission: Admission, request: web.Request) -> None:
-        self._service = service
-        self._admission = admission
-        self._request = request
+    def __init__(
+        self,
+        llm: AsyncLLM,
+        admission: Admission,
+        handlers: Mapping[str, Handler],
+        dialect: Dialect,
+        request: web.Request,
+    ) -> None:
+        """`handlers` are by a message's type."""
+        self._llm, self._admission, self._request = llm, admission, request
+        self._handlers, self._dialect = handlers, dialect
         self._caller = caller_of(request)
         self._socket = web.WebSocketResponse(
             heartbeat=HEARTBEAT_SECONDS,
-            max_msg_size=service.max_body_bytes + 1,  # the least that aiohttp refuses
+            max_msg_size=llm.max_body_bytes + 1,  # the least that aiohttp refuses
             compress=False,
             # A browser wants one of its offers back. aiohttp would log those that it refused, key and all.
             protocols=offered_protocols(request),
@@ -65,7 +72,7 @@ class Connection:
 
     async def serve(self) -> web.StreamResponse:
         if not self._socket.can_prepare(self._request):
-            raise ApiError("This route takes a WebSocket connection.")
+            raise RequestError("This route takes a WebSocket connection.")
         await self._socket.prepare(self._request)
         writer = asyncio.create_task(self._write())
         try:
@@ -76,14 +83,14 @@ class Connection:
                     await self._receive(message.data)
                 del message  # or an idle socket would keep its last one, which the queue no longer counts
         finally:
-            _cancel_in_turn([*self._open.values(), writer])
+            _cancel_in_batches([*self._open.values(), writer])
             # For a lost peer this never waits. Its heartbeat would keep all of the connection for a minute.
             if self._request.transport is None:
                 await self._socket.close()
         return self._socket
 
     async def close(self) -> None:
-        """Say goodbye, once the open requests have sent their last messages."""
+        """Close it, once the open requests have sent their last messages."""
         await asyncio.gather(*self._open.values(), return_exceptions=True)
         await self._outbox.join()
         await self._socket.close(code=WSCloseCode.GOING_AWAY)
@@ -98,17 +105,19 @@ class Connection:
     async def _receive(self, data: bytes) -> None:
         request_id = None
         try:
-            message, held = await self._service.parse(data, self._caller)
+            message, held = await parse_body(self._llm.workers, data, self._caller)
             given_id = _read_id(message)
             if message.get("type") == "cancel":
                 await self._cancel(given_id)
             elif given_id in self._open:
-                raise ApiError(f"The id {given_id!r} belongs to a request that is still open.", param="id")
+                raise RequestError(
+                    f"The id {given_id!r} belongs to a request that is still open.", param="id"
+                )
             else:
                 request_id = given_id
                 self._start(request_id, message, len(data), held)
-        except ApiError as error:
-            await self._outbox.put(Outgoing(request_id, "error", error.body))
+        except RequestError as error:
+            await self._outbox.put(Outgoing(request_id, "error", self._dialect.error_body(error)))
 
     async def _cancel(self, request_id: RequestId) -> None:
         # An unknown id is no error: the request may have ended while the cancel was on its way.
@@ -119,52 +128,55 @@ class Connection:
     def _start(self, request_id: RequestId, message: dict[str, Any], size: int, held: int) -> None:
         """`size` is that of the message, and `held` what it takes now that it is parsed."""
         kind, body = message.get("type"), message.get("body")
-        if not isinstance(kind, str) or kind not in SHAPES:
-            raise ApiError("`type` must be 'chat.completions', 'completions' or 'cancel'.", param="type")
+        if not isinstance(kind, str) or kind not in self._handlers:
+            kinds = ", ".join(map(repr, self._handlers))
+            raise RequestError(f"`type` must be {kinds} or 'cancel'.", param="type")
         if not isinstance(body, dict):
-            raise ApiError("`body` must be a JSON object.", param="body")
+            raise RequestError("`body` must be a JSON object.", param="body")
         if len(self._open) >= MAX_OPEN_REQUESTS:
-            raise ApiError(f"A WebSocket carries at most {MAX_OPEN_REQUESTS} requests at once.", status=429)
+            raise RequestError(
+                f"A WebSocket carries at most {MAX_OPEN_REQUESTS} requests at once.", status=429
+            )
         self._open[request_id] = asyncio.create_task(self._answer(request_id, body, kind, size, held))
 
     async def _answer(
         self, request_id: RequestId, body: dict[str, Any], kind: str, size: int, held: int
     ) -> None:
-        last, record = Outgoing(request_id, "done"), Record(f"WS {kind}", self._caller)
+        last, context = Outgoing(request_id, "done"), HttpContext(f"WS {kind}", self._dialect, self._caller)
         try:
-            with self._admission.enter(self._service.max_body_bytes, self._caller) as place:
-                record.place = place
-                place.hold_bytes(held)
-                place.hold_sequences(body)
-                await self._stream(request_id, body, SHAPES[kind], size, record)
-            record.status = 200
-        except Exception as fault:
-            last = Outgoing(request_id, "error", record.failed(as_api_error(fault)))
+            with self._admission.enter(self._llm.max_body_bytes, self._caller) as ticket:
+                context.ticket, context.body_bytes, body["stream"] = ticket, size, True
+                ticket.hold_bytes(held)
+                ticket.hold_sequences(1, 1)  # until it is known how many
+                await self._stream(request_id, self._handlers[kind], body, context)
+            context.status = 200
+        except Exception as error:
+            last = Outgoing(request_id, "error", context.fail(error))
         finally:
-            record.write()
-        body.clear()  # it has no place in the queue now, and may wait long for the reader
+            context.write_log()
+        body.clear()  # it has no ticket now, and may wait long for the reader
         await self._outbox.put(last)
         del self._open[request_id]
 
     async def _stream(
-        self, request_id: RequestId, body: dict[str, Any], shape: RequestType, size: int, record: Record
+        self, request_id: RequestId, handler: Handler, body: dict[str, Any], context: HttpContext
     ) -> None:
-        reply = await self._service.accept(body, shape, size, record)
+        stream = cast(Stream, await handler(self._llm, body, context))
         body.clear()  # parsed JSON can take many times its size
-        await reply.stream(lambda chunk: self._outbox.put(Outgoing(request_id, "chunk", Raw(chunk))))
+        await stream(lambda chunk: self._outbox.put(Outgoing(request_id, "chunk", Raw(chunk))))
 
 
-def _cancel_in_turn(tasks: list[asyncio.Task[None]]) -> None:
+def _cancel_in_batches(tasks: list[asyncio.Task[None]]) -> None:
     for task in tasks[-CANCELS_PER_PASS:]:
         task.cancel()
     if rest := tasks[:-CANCELS_PER_PASS]:
-        asyncio.get_running_loop().call_soon(_cancel_in_turn, rest)
+        asyncio.get_running_loop().call_soon(_cancel_in_batches, rest)
 
 
 def _read_id(message: dict[str, Any]) -> RequestId:
     given = message.get("id")
     if isinstance(given, str | int) and not isinstance(given, bool) and len(str(given)) <= MAX_ID_CHARACTERS:
         return given
-    raise ApiError(
+    raise RequestError(
         f"`id` must be an integer or a string of at most {MAX_ID_CHARACTERS} characters.", param="id"
     )

@@ -3,6 +3,6 @@
     source ──▶ file ──▶ header ──▶ layout ──▶ prompt, which must fit ──▶ pixels ──▶ tiles
         sources.py    reading.py   tiling.py        prompt.py          reading.py   layout.py
 
-`intake.py` runs those steps off the event loop, within
-its bounds. `local.py` has the further kinds of source that `pipeline` takes.
+`loader.py` runs those steps off the event loop, within its bounds.
+`local.py` has the further kinds of source that `pipeline` takes.
 """

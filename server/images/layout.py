@@ -13,7 +13,7 @@ from .reading import Size
 
 
 class TilePixels(NamedTuple):
-    """A `View` that has no place in a prompt yet."""
+    """An `ImageTile` that has no position in a prompt yet."""
 
     height: int
     width: int
@@ -22,7 +22,7 @@ class TilePixels(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Sheet:
+class TileGrid:
     """The image is resized to each of the sizes in turn, and then cut into a grid, row by row."""
 
     sizes: tuple[Size, ...]
@@ -34,23 +34,23 @@ class Sheet:
 class TileLayout:
     """It follows from an image's size alone, so the prompt is known before any pixel is decoded."""
 
-    sheets: tuple[Sheet, ...]
+    grids: tuple[TileGrid, ...]
     text: str  # what stands for the image in a prompt, with one placeholder for each tile
     resample: Image.Resampling = Image.Resampling.BICUBIC
 
     @property
     def tile_bytes(self) -> int:
-        return sum(3 * sheet.sizes[-1][0] * sheet.sizes[-1][1] for sheet in self.sheets)
+        return sum(3 * grid.sizes[-1][0] * grid.sizes[-1][1] for grid in self.grids)
 
     def cut(self, image: Image.Image) -> tuple[TilePixels, ...]:
-        resized: dict[tuple[Size, ...], Image.Image] = {(): image}  # sheets may share their first steps
+        resized: dict[tuple[Size, ...], Image.Image] = {(): image}  # grids may share their first steps
         tiles = []
-        for sheet in self.sheets:
-            for step, size in enumerate(sheet.sizes):
-                if (so_far := sheet.sizes[: step + 1]) not in resized:
+        for grid in self.grids:
+            for step, size in enumerate(grid.sizes):
+                if (so_far := grid.sizes[: step + 1]) not in resized:
                     resized[so_far] = resized[so_far[:-1]].resize(size, self.resample)
-            whole = resized[sheet.sizes]
-            width, height = whole.width // sheet.columns, whole.height // sheet.rows
+            whole = resized[grid.sizes]
+            width, height = whole.width // grid.columns, whole.height // grid.rows
             for top, left in product(range(0, whole.height, height), range(0, whole.width, width)):
                 tiles.append(_tile(whole.crop((left, top, left + width, top + height))))
         return tuple(tiles)

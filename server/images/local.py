@@ -112,6 +112,6 @@ def _own_source(given: object) -> str | OwnUrl | Path | bytes | Image.Image:
         raise NybbleError(f"an image is a path, a URL, bytes or a PIL image, not {type(given).__name__}")
     try:
         given.load()  # which several threads must not do at once
-    except (OSError, ValueError, SyntaxError) as fault:
-        raise NybbleError(f"a PIL image cannot be loaded: {fault}") from None
+    except (OSError, ValueError, SyntaxError) as error:
+        raise NybbleError(f"a PIL image cannot be loaded: {error}") from None
     return given

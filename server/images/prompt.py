@@ -1,6 +1,6 @@
 """Images among a prompt's tokens.
 
-While the chat template runs, an image is a mark that no client can guess. So only a real image gets
+While the chat template runs, an image is a sentinel that no client can guess. So only a real image gets
 placeholders, and a marker that a user has typed, such as HTML's <img>, is spelled out as the text that it is.
 """
 
@@ -14,12 +14,12 @@ from ..text.tokenizer.tokenizer import Tokenizer
 from .layout import TileLayout
 from .tiling import Tiling
 
-Place = tuple[int, int]  # the start and stop of a tile's placeholders
+PlaceholderRange = tuple[int, int]  # the start and stop of a tile's placeholders
 
 
 class ImageFormat:
     def __init__(self, tiling: Tiling, tile_tokens: int, tokenizer: Tokenizer) -> None:
-        self._view_tokens = tile_tokens
+        self._tile_tokens = tile_tokens
         self._tokenizer = tokenizer
         self._separator = tiling.separator
         self._placeholder = tiling.markers[0]
@@ -35,35 +35,35 @@ class ImageFormat:
             if len(ids := tokenizer.encode(marker)) == 1
         }
 
-    def join(self, mark: str, parts: Sequence[str | None]) -> list[str]:
-        """A message's text parts, from its texts and a None for each image, which joins its neighbours."""
+    def join(self, sentinel: str, parts: Sequence[str]) -> list[str]:
+        """A message's text parts. Each image is the sentinel, which is joined to the texts beside it."""
         before, after = self._separator
         texts: list[list[str]] = []
-        for part in filter(None, (mark if part is None else part for part in parts)):
+        for part in filter(None, parts):
             last = texts[-1][-1] if texts else None
-            if last is None or mark not in (last, part):
+            if last is None or sentinel not in (last, part):
                 texts.append([part])
             else:
-                gap = after if last == mark else before
+                gap = after if last == sentinel else before
                 texts[-1] += [part] if last.endswith(gap) or part.startswith(gap) else [gap, part]
         return list(map("".join, texts))
 
     def encode(
-        self, opening: list[int], texts: Sequence[Rendered], layouts: Sequence[TileLayout]
-    ) -> tuple[list[int], list[Place]]:
+        self, first: list[int], texts: Sequence[Rendered], layouts: Sequence[TileLayout]
+    ) -> tuple[list[int], list[PlaceholderRange]]:
         """After the ids of the text that opens the prompt, each image and the text that follows it."""
-        ids, places = self._as_text(opening), []
+        ids, ranges = self._as_text(first), []
         for layout, text in zip(layouts, texts, strict=True):
             for token in self._tokenizer.encode(layout.text):
                 if token == self._placeholder_id:
-                    places.append((len(ids), len(ids) + self._view_tokens))
-                    ids += [token] * self._view_tokens
+                    ranges.append((len(ids), len(ids) + self._tile_tokens))
+                    ids += [token] * self._tile_tokens
                 else:
                     ids.append(token)
-            ids += self._as_text(self._encode_on(text))
-        return ids, places
+            ids += self._as_text(self._encode_after_image(text))
+        return ids, ranges
 
-    def _encode_on(self, text: Rendered) -> list[int]:
+    def _encode_after_image(self, text: Rendered) -> list[int]:
         """As it is encoded after a marker. Some tokenizers put a space before a text that stands alone."""
         return self._tokenizer.encode_chat(Rendered(*(self._placeholder + each for each in text)))[1:]
 

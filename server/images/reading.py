@@ -25,7 +25,7 @@ _DECODERS: dict[bytes, Callable[[BytesIO], Image.Image]] = {
     b"RIFF": WebPImagePlugin.WebPImageFile,
     b"GIF8": GifImagePlugin.GifImageFile,
 }
-_TURNS = {  # by EXIF's orientation
+_TRANSPOSES = {  # by EXIF's orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -39,7 +39,7 @@ _TOO_LARGE = f"and the limits are {MAX_PIXELS:,} in all and {MAX_SIDE:,} on a si
 
 
 class ImageRefused(NybbleError):
-    """The message goes on from the image's name, as in "Image 2 ..."."""
+    """The message continues the image's name, as in "Image 2 ..."."""
 
 
 class _File(BytesIO):
@@ -63,13 +63,13 @@ def read_size(content: Content) -> Size:
 def read_pixels(content: Content) -> Image.Image:
     """Of an animation, the first frame."""
     image = _open(content)
-    turn = _TURNS.get(_orientation(image))
+    transpose = _TRANSPOSES.get(_orientation(image))
     try:
         image.load()
         image = _as_rgb(image)
-    except Exception as fault:  # Pillow's decoders raise many kinds
-        raise ImageRefused(f"is corrupt or cut short: {fault}") from None
-    return image if turn is None else image.transpose(turn)
+    except Exception as error:  # Pillow's decoders raise many kinds
+        raise ImageRefused(f"is corrupt or cut short: {error}") from None
+    return image if transpose is None else image.transpose(transpose)
 
 
 def _open(content: Content) -> Image.Image:
@@ -93,8 +93,8 @@ def _open_file(data: bytes) -> Image.Image:
         return decoder(_File(data))
     except Image.DecompressionBombError:
         raise ImageRefused(f"has too many pixels, {_TOO_LARGE}") from None
-    except Exception as fault:
-        raise ImageRefused(f"is corrupt or cut short: {fault}") from None
+    except Exception as error:
+        raise ImageRefused(f"is corrupt or cut short: {error}") from None
 
 
 def _orientation(image: Image.Image) -> int:

@@ -53,16 +53,16 @@ def read_data_url(url: str) -> bytes:
     letters = letters.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
     try:
         return _within_limit(binascii.a2b_base64(letters + b"=" * (-len(letters) % 4), strict_mode=True))
-    except binascii.Error as fault:
-        raise ImageRefused(f"is not valid base64: {fault}") from None
+    except binascii.Error as error:
+        raise ImageRefused(f"is not valid base64: {error}") from None
 
 
 def read_file(path: Path) -> bytes:
     try:
         with path.expanduser().open("rb") as file:
             return _within_limit(file.read(MAX_FILE_BYTES + 1))
-    except (OSError, ValueError, RuntimeError) as fault:
-        reason = getattr(fault, "strerror", None) or fault
+    except (OSError, ValueError, RuntimeError) as error:
+        reason = getattr(error, "strerror", None) or error
         raise ImageRefused(f"cannot be read from {str(path)[:200]!r}: {reason}") from None
 
 
@@ -82,10 +82,10 @@ async def fetch(address: str, domains: Sequence[str] | None) -> bytes:
                     url = _allowed(url.join(URL(response.headers["Location"])), domains, "is redirected to")
     except TimeoutError:
         raise ImageRefused(f"did not arrive within {FETCH_SECONDS:g} seconds") from None
-    except aiohttp.ClientError as fault:
-        raise ImageRefused(f"cannot be fetched: {fault!s:.200}") from None
-    except ValueError as fault:
-        raise ImageRefused(f"has a URL that cannot be read: {fault!s:.200}") from None
+    except aiohttp.ClientError as error:
+        raise ImageRefused(f"cannot be fetched: {error!s:.200}") from None
+    except ValueError as error:
+        raise ImageRefused(f"has a URL that cannot be read: {error!s:.200}") from None
     raise ImageRefused(f"is redirected more than {MAX_REDIRECTS} times")
 
 

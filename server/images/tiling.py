@@ -1,7 +1,7 @@
 """Each family's way from an image's size to its layout.
 
 A model was trained on exactly these sizes, so each rounding here is its publisher's, and in the same order.
-`most` is a number of tiles, besides the one of the whole image. A request may give its own.
+`max_tiles` is a number of tiles, besides the one of the whole image. A request may give its own.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from PIL import Image
 
 from ...models.checkpoint.json_file import JsonSettings
 from ...models.vision.config import PREPROCESSOR, EncoderConfig
-from .layout import Sheet, TileLayout
+from .layout import TileGrid, TileLayout
 from .reading import Size
 
 MAX_TILES = 1024
@@ -35,21 +35,25 @@ class InternVl:
     separator: ClassVar = ("", "\n")  # before an image and after it, where the message goes on
 
     side: int
-    fewest: int
-    most: int
+    min_tiles: int
+    max_tiles: int
     thumbnail: bool
 
-    def layout(self, size: Size, most: int | None = None) -> TileLayout:
-        columns, rows = self._grid(size, most or self.most)
-        sheets = [Sheet(((columns * self.side, rows * self.side),), columns, rows)]
+    def layout(self, size: Size, max_tiles: int | None = None) -> TileLayout:
+        columns, rows = self._grid(size, max_tiles or self.max_tiles)
+        grids = [TileGrid(((columns * self.side, rows * self.side),), columns, rows)]
         if self.thumbnail and columns * rows > 1:
-            sheets.append(Sheet(((self.side, self.side),)))
-        tiles = columns * rows + len(sheets) - 1
-        return TileLayout(tuple(sheets), f"<img>{'<IMG_CONTEXT>' * tiles}</img>")
+            grids.append(TileGrid(((self.side, self.side),)))
+        tiles = columns * rows + len(grids) - 1
+        return TileLayout(tuple(grids), f"<img>{'<IMG_CONTEXT>' * tiles}</img>")
 
-    def _grid(self, size: Size, most: int) -> Size:
+    def _grid(self, size: Size, max_tiles: int) -> Size:
         width, height = size
-        grids = [grid for count in range(min(self.fewest, most), most + 1) for grid in _grids_of(count)]
+        grids = [
+            grid
+            for count in range(min(self.min_tiles, max_tiles), max_tiles + 1)
+            for grid in _grids_of(count)
+        ]
         errors = [abs(width / height - columns / rows) for columns, rows in grids]
         least = min(errors)
         nearest = [grid for grid, error in zip(grids, errors, strict=True) if error == least]
@@ -70,25 +74,25 @@ class MiniCpm:
     side: int
     patch: int
     max_patches: int
-    most: int
+    max_tiles: int
 
-    def layout(self, size: Size, most: int | None = None) -> TileLayout:
+    def layout(self, size: Size, max_tiles: int | None = None) -> TileLayout:
         width, height = size
-        most = min(most or self.most, self.most)
-        whole, tile = Sheet((self._tile_size(width, height),)), "<image><unk></image>"
-        wanted = min(math.ceil(width * height / self.side**2), most)
+        max_tiles = min(max_tiles or self.max_tiles, self.max_tiles)
+        whole, tile = TileGrid((self._tile_size(width, height),)), "<image><unk></image>"
+        wanted = min(math.ceil(width * height / self.side**2), max_tiles)
         if wanted == 1:
             return TileLayout((whole,), tile)
         grids = [
             grid
-            for count in range(max(wanted - 1, 2), min(wanted + 1, most) + 1)
+            for count in range(max(wanted - 1, 2), min(wanted + 1, max_tiles) + 1)
             for grid in _grids_of(count)
         ]
         columns, rows = min(
             grids, key=lambda grid: abs(math.log(width / height) - math.log(grid[0] / grid[1]))
         )
         across, down = self._tile_size(max(round(width / columns), 1), max(round(height / rows), 1))
-        slices = Sheet(((columns * across, rows * down),), columns, rows)
+        slices = TileGrid(((columns * across, rows * down),), columns, rows)
         lines = "\n".join([tile * columns] * rows)
         return TileLayout((whole, slices), f"{tile}<slice>{lines}</slice>")
 
@@ -113,19 +117,19 @@ class Idefics3:
     split: bool
     resample: Image.Resampling
 
-    def layout(self, size: Size, most: int | None = None) -> TileLayout:
-        split, longest = self.split and (most is None or most >= 4), self.longest
-        if split and most:
-            longest = min(longest or max(size), math.isqrt(most) * self.side)
+    def layout(self, size: Size, max_tiles: int | None = None) -> TileLayout:
+        split, longest = self.split and (max_tiles is None or max_tiles >= 4), self.longest
+        if split and max_tiles:
+            longest = min(longest or max(size), math.isqrt(max_tiles) * self.side)
         scaled = _shrunk(_scaled(size, longest) if longest else size, LONGEST_EDGE)
         columns, rows = self._grid(scaled) if split else (1, 1)
         square, whole = (self.side, self.side), f"{_AROUND}<global-img><image>{_AROUND}"
         if columns * rows == 1:
-            return TileLayout((Sheet((scaled, square)),), whole, self.resample)
+            return TileLayout((TileGrid((scaled, square)),), whole, self.resample)
         steps = (scaled, (columns * self.side, rows * self.side))
-        sheets = (Sheet(steps, columns, rows), Sheet((*steps, square)))
+        grids = (TileGrid(steps, columns, rows), TileGrid((*steps, square)))
         lines = ["".join(f"{_AROUND}{_cell(row, n)}<image>" for n in range(columns)) for row in range(rows)]
-        return TileLayout(sheets, "\n".join([*lines, "", whole]), self.resample)
+        return TileLayout(grids, "\n".join([*lines, "", whole]), self.resample)
 
     def _grid(self, size: Size) -> Size:
         stretched = _with_longest(size, math.ceil(max(size) / self.side) * self.side)
@@ -140,15 +144,15 @@ def read_tiling(folder: Path, vision: EncoderConfig) -> Tiling:
     config, path = JsonSettings.read(folder / "config.json"), folder / PREPROCESSOR
     processor = JsonSettings.read(path) if path.exists() else JsonSettings({}, f"{path}: ")
     if vision.family == "internvl_chat":
-        most = config.count("max_dynamic_patch", 6, most=MAX_TILES)
-        fewest = config.count("min_dynamic_patch", 1, most=most)
-        most = most if config.flag("dynamic_image_size", False) else 1
-        return InternVl(vision.side, fewest, most, config.flag("use_thumbnail", False))
+        max_tiles = config.count("max_dynamic_patch", 6, most=MAX_TILES)
+        min_tiles = config.count("min_dynamic_patch", 1, most=max_tiles)
+        max_tiles = max_tiles if config.flag("dynamic_image_size", False) else 1
+        return InternVl(vision.side, min_tiles, max_tiles, config.flag("use_thumbnail", False))
     if vision.family == "minicpmv":
-        most = config.section("slice_config").count("max_slice_nums", 9, most=MAX_TILES)
-        most = processor.count("max_slice_nums", most, most=MAX_TILES)
+        max_tiles = config.section("slice_config").count("max_slice_nums", 9, most=MAX_TILES)
+        max_tiles = processor.count("max_slice_nums", max_tiles, most=MAX_TILES)
         return MiniCpm(
-            vision.side, vision.patch, vision.max_patches, most if config.flag("slice_mode", True) else 1
+            vision.side, vision.patch, vision.max_patches, max_tiles if config.flag("slice_mode", True) else 1
         )
     if (tile := processor.section("max_image_size")).count("longest_edge", vision.side) != vision.side:
         raise tile.fault("longest_edge", f"{vision.side}, the encoder's image_size")

@@ -6,18 +6,7 @@ from importlib.resources import files
 
 from aiohttp import web
 
-SCRIPTS = (
-    "chat",
-    "dom",
-    "inline",
-    "markdown",
-    "images",
-    "server",
-    "settings",
-    "status",
-    "storage",
-    "turn",
-)
+SCRIPTS = ("chat", "dom", "inline", "markdown", "images", "server", "settings", "status", "storage", "turn")
 PAGE_ROUTES = {
     "/": ("index.html", "text/html"),
     "/page/style.css": ("style.css", "text/css"),

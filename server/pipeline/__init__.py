@@ -1,1 +1,1 @@
-"""`nybble.pipeline`: the server without its HTTP, under LMDeploy's names. See docs/python.md."""
+"""`nybble.pipeline`: the Python API, under LMDeploy's names. It is one more translator."""

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ... import NybbleError
+from ..generate.defaults import int_if_whole
 from ..text.templates.choice import TemplateChoice, from_keys, read_keys, read_template_file
 
 SAMPLING = ("temperature", "top_p", "top_k", "min_p")
@@ -46,9 +47,11 @@ class GenerationConfig:
     output_last_hidden_state: str | None = None
 
     def check(self) -> None:
-        """What the server's own checks of a request do not cover."""
+        """What the checks of the neutral request do not cover."""
         if name := next((name for name in UNSUPPORTED if getattr(self, name)), None):
             raise NybbleError(f"GenerationConfig.{name} is not supported")
+        if self.n not in (1, None):
+            raise NybbleError("`n` must be 1 here. Send the prompt once for each answer.")
         if not isinstance(self.max_new_tokens, int) or self.max_new_tokens < 1:
             raise NybbleError(f"max_new_tokens is {self.max_new_tokens!r}, expected a whole number above 0")
         if name := next((name for name in SWITCHES if getattr(self, name) not in (True, False, None)), None):
@@ -58,12 +61,13 @@ class GenerationConfig:
         if ignored and not self.do_sample and self.top_k != 1 and self.temperature:
             warnings.warn(f"decoding is greedy: {', '.join(ignored)} need do_sample=True", stacklevel=2)
 
-    def fields(self) -> dict[str, Any]:
-        """As those of a request. The words are left out, since they need the tokenizer."""
+    def sampling_fields(self) -> dict[str, Any]:
+        """Those that are set, under the names of `SamplingParams`, but for the lists of words and ids."""
         fields = {name: getattr(self, name) for name in SAMPLING} if self.do_sample else {"temperature": 0}
         fields |= {name: bool(value) for name in SWITCHES if (value := getattr(self, name)) is not None}
-        same = ("n", "repetition_penalty", "min_new_tokens", "response_format", "random_seed")
-        return fields | {name: getattr(self, name) for name in same}
+        fields |= {"repetition_penalty": self.repetition_penalty, "min_tokens": self.min_new_tokens}
+        fields |= {"seed": self.random_seed}
+        return {name: int_if_whole(value) for name, value in fields.items() if value is not None}
 
 
 @dataclass(slots=True)

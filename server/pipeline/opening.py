@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Iterable
-from functools import partial
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
@@ -13,15 +12,12 @@ from typing import Any
 import msgspec
 
 from ... import NybbleError
-from ...models.checkpoint.quantization import check_model_format
-from ...models.checkpoint.source import resolve_model
-from ...models.config import read_config
 from ..engine.ipc.messages import EngineOptions
-from ..generate.model import Model
+from ..launch import LaunchOptions
 from ..text.templates.choice import choose_template
 from .configs import ChatTemplateConfig, VisionConfig
 from .engine_config import EngineConfig
-from .host import Host
+from .engine_thread import EngineThread
 from .pipeline import Pipeline
 
 OPTIONS = [name for name in EngineOptions.__struct_fields__ if name not in ("folder", "known_tokens")]
@@ -66,10 +62,9 @@ def pipeline(
 
     name = fspath(model_path)
     source = f"{name}@{config.revision}" if config.revision and not Path(name).is_dir() else name
-    folder = resolve_model(source, weights=not checked.random_weights, cache=config.download_dir)
-    check_model_format(checked.model_format, read_config(folder).quantization)  # before there is a process
-    load = partial(Model, folder, template, allowed_media_domains)
-    return Pipeline(Host(name, msgspec.structs.replace(checked, folder=str(folder.resolve())), load))
+    engine = msgspec.structs.replace(checked, folder=source)
+    launch = LaunchOptions(engine, [name], template, allowed_media_domains, config.download_dir)
+    return Pipeline(EngineThread(launch))
 
 
 def _set_log_level(level: str) -> None:
@@ -84,9 +79,9 @@ def _checked(options: dict[str, Any]) -> EngineOptions:
     if unknown := [name for name in options if name not in OPTIONS]:
         raise NybbleError(f"pipeline has no option {unknown[0]!r}; it has {', '.join(OPTIONS)}")
     for name, value in options.items():
-        most = LARGEST.get(name, 2**31 - 1)
-        if type(value) in (int, float) and not (math.isfinite(value) and 0 < value <= most):
-            raise NybbleError(f"{name} is {value}, expected a number above 0 and at most {most}")
+        limit = LARGEST.get(name, 2**31 - 1)
+        if type(value) in (int, float) and not (math.isfinite(value) and 0 < value <= limit):
+            raise NybbleError(f"{name} is {value}, expected a number above 0 and at most {limit}")
     try:
         checked = msgspec.convert(options | {"folder": ""}, EngineOptions)
     except msgspec.ValidationError as error:

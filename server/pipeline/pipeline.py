@@ -14,10 +14,10 @@ from tqdm import tqdm
 
 from ... import NybbleError
 from . import batch
-from .batch import Prompt
 from .configs import GenerationConfig
-from .host import Host, Work
+from .engine_thread import EngineThread, Work
 from .responses import Response, Session
+from .translate import Prompt
 
 Prompts = Prompt | Iterable[Prompt]
 Turn = str | tuple[Any, Any]
@@ -29,10 +29,10 @@ PROGRESS_FROM = 32  # prompts, for a batch to show a progress bar
 class Pipeline:
     """Made by `pipeline`. Threads and tasks may share it, and their prompts then share the engine's steps."""
 
-    def __init__(self, host: Host) -> None:
-        self._host = host
-        self._sees = host.service.model.sees
-        weakref.finalize(self, host.close)  # also at exit
+    def __init__(self, thread: EngineThread) -> None:
+        self._thread = thread
+        self._multimodal = thread.llm.processor.is_multimodal
+        weakref.finalize(self, thread.close)  # also at exit
 
     @overload
     def infer(
@@ -49,10 +49,10 @@ class Pipeline:
 
         `use_tqdm` shows or hides the progress bar. By default, a terminal shows one for a large batch.
         """
-        call = _Call(self._sees, prompts, gen_config, do_preprocess, **more)
-        with call.progress() as bar, closing(self._host.stream(call.work)) as pieces:
-            for piece in pieces:
-                bar.update(call.add(piece))
+        call = _Call(self._multimodal, prompts, gen_config, do_preprocess, **more)
+        with call.progress() as bar, closing(self._thread.stream(call.work)) as deltas:
+            for delta in deltas:
+                bar.update(call.add(delta))
         return call.result()
 
     __call__ = batch_infer = infer
@@ -68,11 +68,11 @@ class Pipeline:
     async def ainfer(
         self, prompts: Prompts, gen_config: Configs = None, do_preprocess: bool = True, **more: Any
     ) -> Response | list[Response]:
-        call = _Call(self._sees, prompts, gen_config, do_preprocess, **more)
+        call = _Call(self._multimodal, prompts, gen_config, do_preprocess, **more)
         with call.progress() as bar:
-            async with aclosing(self._host.astream(call.work)) as pieces:
-                async for piece in pieces:
-                    bar.update(call.add(piece))
+            async with aclosing(self._thread.astream(call.work)) as deltas:
+                async for delta in deltas:
+                    bar.update(call.add(delta))
         return call.result()
 
     def stream_infer(
@@ -84,22 +84,22 @@ class Pipeline:
         stream_response: bool = True,
         **more: Any,
     ) -> Generator[Response]:
-        """Pieces of the answers as they come, or without `stream_response`, each answer once it is whole."""
-        call = _Call(self._sees, prompts, gen_config, do_preprocess, **more)
-        with closing(self._host.stream(call.work)) as pieces:
-            for piece in pieces:
+        """Deltas of the answers as they come, or without `stream_response`, each answer once it is whole."""
+        call = _Call(self._multimodal, prompts, gen_config, do_preprocess, **more)
+        with closing(self._thread.stream(call.work)) as deltas:
+            for delta in deltas:
                 if stream_response:
-                    yield piece
-                elif call.add(piece):
-                    yield call.answers[piece.index]
+                    yield delta
+                elif call.add(delta):
+                    yield call.answers[delta.index]
 
     async def astream_infer(
         self, prompts: Prompts, gen_config: Configs = None, do_preprocess: bool = True, **more: Any
     ) -> AsyncGenerator[Response]:
-        call = _Call(self._sees, prompts, gen_config, do_preprocess, **more)
-        async with aclosing(self._host.astream(call.work)) as pieces:
-            async for piece in pieces:
-                yield piece
+        call = _Call(self._multimodal, prompts, gen_config, do_preprocess, **more)
+        async with aclosing(self._thread.astream(call.work)) as deltas:
+            async for delta in deltas:
+                yield delta
 
     @overload
     def chat(
@@ -127,10 +127,10 @@ class Pipeline:
     ) -> Session | Generator[Response]:
         """One turn. It joins the session's history once its reply is whole."""
         session = session or Session()
-        pieces = self._turn(prompt, session, gen_config)
+        deltas = self._turn(prompt, session, gen_config)
         if stream_response:
-            return pieces
-        list(pieces)
+            return deltas
+        list(deltas)
         return session
 
     def session(self) -> Session:
@@ -143,40 +143,40 @@ class Pipeline:
         if given and isinstance(given[0], Integral):
             given = [given]
         texts = [text if isinstance(text, str) else _listed(text) for text in given]
-        with closing(self._host.stream(partial(batch.score, texts))) as scores:
+        with closing(self._thread.stream(partial(batch.score, texts))) as scores:
             found = dict(tqdm(scores, total=len(texts), unit="text", disable=_hidden(None, len(texts))))
         return [found[index] for index in range(len(texts))]
 
     def close(self) -> None:
         """End the engine's process, and so free its memory. Calls in progress end with an error."""
-        self._host.close()
+        self._thread.close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *fault: object) -> None:
+    def __exit__(self, *error: object) -> None:
         self.close()
 
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, *fault: object) -> None:
+    async def __aexit__(self, *error: object) -> None:
         await asyncio.to_thread(self.close)
 
     def _turn(self, prompt: Turn, session: Session, config: GenerationConfig | None) -> Generator[Response]:
         messages = []
         for asked, answer in session.history:
-            messages += [_user_turn(self._sees, asked), {"role": "assistant", "content": answer}]
-        messages.append(_user_turn(self._sees, prompt))
+            messages += [_user_turn(self._multimodal, asked), {"role": "assistant", "content": answer}]
+        messages.append(_user_turn(self._multimodal, prompt))
         whole = Response()
-        with closing(self.stream_infer(messages, config)) as pieces:
-            for piece in pieces:
-                if piece.error_message:
-                    raise NybbleError(piece.error_message)
-                if whole.extend(piece).finish_reason:
+        with closing(self.stream_infer(messages, config)) as deltas:
+            for delta in deltas:
+                if delta.error_message:
+                    raise NybbleError(delta.error_message)
+                if whole.extend(delta).finish_reason:
                     session.response = whole
                     session.history.append((prompt, whole.text))
-                yield piece
+                yield delta
 
 
 class _Call:
@@ -184,7 +184,7 @@ class _Call:
 
     def __init__(
         self,
-        sees: bool,
+        multimodal: bool,
         prompts: Prompts,
         gen_config: Configs,
         do_preprocess: bool,
@@ -195,10 +195,10 @@ class _Call:
         if adapter_name:
             raise NybbleError("LoRA adapters are not served; merge one into the model first")
         # To a text model, a tuple of two strings is a batch.
-        whole = isinstance(prompts, str) or (_has_images(prompts) and (sees or not _all_text(prompts)))
+        whole = isinstance(prompts, str) or (_has_images(prompts) and (multimodal or not _all_text(prompts)))
         given: Any = prompts if whole else _listed(prompts)
         self._single = whole or (bool(given) and isinstance(given[0], Mapping))
-        listed = [_with_images(sees, prompt) for prompt in ([given] if self._single else given)]
+        listed = [_with_images(multimodal, prompt) for prompt in ([given] if self._single else given)]
         configs = _configs(gen_config, len(listed))
         self.answers = [Response() for _ in listed]
         self.work: Work[Response] = partial(batch.generate, listed, configs, do_preprocess)
@@ -208,9 +208,9 @@ class _Call:
         count = len(self.answers)
         return tqdm(total=count, unit="prompt", disable=_hidden(self._use_tqdm, count))
 
-    def add(self, piece: Response) -> bool:
+    def add(self, delta: Response) -> bool:
         """Whether that answer is now whole."""
-        return self.answers[piece.index].extend(piece).finish_reason is not None
+        return self.answers[delta.index].extend(delta).finish_reason is not None
 
     def result(self) -> Response | list[Response]:
         return self.answers[0] if self._single else self.answers
@@ -228,20 +228,20 @@ def _all_text(prompts: Iterable[object]) -> bool:
     return all(isinstance(each, str) for each in prompts)
 
 
-def _user_turn(sees: bool, prompt: Turn) -> dict[str, Any]:
+def _user_turn(multimodal: bool, prompt: Turn) -> dict[str, Any]:
     if not _has_images(prompt):
         return {"role": "user", "content": prompt}
-    if not sees:
+    if not multimodal:
         raise NybbleError("this is a text model, so a prompt cannot have an image")
     from ..images.local import user_turn
 
     return user_turn(prompt)
 
 
-def _with_images(sees: bool, prompt: Any) -> Any:
+def _with_images(multimodal: bool, prompt: Any) -> Any:
     """A tuple becomes a message, and the images of any message take the form that a request has."""
-    messages = [_user_turn(sees, prompt)] if _has_images(prompt) else prompt
-    if not sees or not isinstance(messages, list | tuple):
+    messages = [_user_turn(multimodal, prompt)] if _has_images(prompt) else prompt
+    if not multimodal or not isinstance(messages, list | tuple):
         return messages
     from ..images.local import with_sources
 

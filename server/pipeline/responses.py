@@ -21,7 +21,7 @@ class Response:
     error_message: str | None = None
 
     def extend(self, later: Response) -> Response:
-        """Add the next piece of a stream to this one."""
+        """Add the next delta of a stream to this one."""
         self.text += later.text
         self.token_ids += later.token_ids
         if later.logprobs is not None:
@@ -46,5 +46,5 @@ class Session:
     def __enter__(self) -> Session:
         return self
 
-    def __exit__(self, *fault: object) -> None:
+    def __exit__(self, *error: object) -> None:
         self.close()

@@ -5,9 +5,9 @@ import re
 
 import msgspec
 
-from nybble.server.api.openai.errors import ApiError
 from nybble.server.api.openai.messages import FunctionTool, Message
-from nybble.server.generate.model import Model
+from nybble.server.generate.errors import RequestError
+from nybble.server.generate.inputs import InputProcessor
 from nybble.tools.dev.synthetic.decoder import CONFIG, tokenizer
 
 BAR = "\uff5c"  # DeepSeek's
@@ -39,12 +39,13 @@ def write_chat_model(folder, template, markers=None, special=lambda marker: True
     return folder
 
 
-def chat_ids(model: Model, messages, tools=(), **variables):
+def chat_ids(processor: InputProcessor, messages, tools=(), **variables):
     """None if the template refuses."""
-    given = msgspec.convert(messages, list[Message]), msgspec.convert(tools, list[FunctionTool])
+    tools = msgspec.to_builtins(msgspec.convert(tools, list[FunctionTool]))
     try:
-        return model.chat_prompt(*given, variables).ids
-    except ApiError:
+        messages = [message.for_template() for message in msgspec.convert(messages, list[Message])]
+        return processor.chat_prompt(messages, tools, variables).ids
+    except RequestError:
         return None
 
 

@@ -23,14 +23,15 @@ import uvloop
 from aiohttp import web
 
 from ... import NybbleError
+from ...server.api.routes import make_server
 from ...server.engine.ipc.child import EngineProcess
 from ...server.engine.ipc.client import Engine
 from ...server.engine.ipc.messages import Ready
-from ...server.generate.model import Model
-from ...server.generate.service import Service, tune_collector
-from ...server.http import record
+from ...server.generate.inputs import InputProcessor
+from ...server.generate.llm import AsyncLLM
+from ...server.http import context
+from ...server.http.garbage_collection import tune_collector
 from ...server.http.listener import BACKLOG, allow_open_files, listen
-from ...server.http.routes import Routes
 from ...server.http.sse import HEADERS
 from ..bench.flags import json_flag
 from ..bench.tables import json_text
@@ -61,18 +62,18 @@ def front(streams: int, tokens: int, rounds: int, as_json: bool) -> None:
     if (allowed := allow_open_files()) < SCALE * streams + 100:
         raise NybbleError(f"{allowed} open files are too few for {SCALE * streams} streams; lower --streams")
     with tempfile.TemporaryDirectory() as folder:
-        model = Model(write_checkpoint(Path(folder)))
+        processor = InputProcessor(write_checkpoint(Path(folder)))
     tune_collector()  # as `nybble serve` does; the bare handler gains by it too
     loads = [(streams, tokens), (SCALE * streams, tokens), (streams, SCALE * tokens)]
     with requests_logged_to_nowhere():
-        rows = [uvloop.run(_measure(model, *load, rounds)) for load in loads]
+        rows = [uvloop.run(_measure(processor, *load, rounds)) for load in loads]
     click.echo(json_text(rows) if as_json else _table(rows))
 
 
-async def _measure(model: Model, streams: int, tokens: int, rounds: int) -> FrontRow:
+async def _measure(processor: InputProcessor, streams: int, tokens: int, rounds: int) -> FrontRow:
     ours, bare = [], []
     for _ in range(rounds):
-        seconds, received = await _through_nybble(model, streams, tokens)
+        seconds, received = await _through_nybble(processor, streams, tokens)
         ours.append(seconds)
         seconds, replayed = await _through_bare_handler(received.events, streams, tokens)
         bare.append(seconds)
@@ -81,12 +82,12 @@ async def _measure(model: Model, streams: int, tokens: int, rounds: int) -> Fron
     return FrontRow(streams, tokens, *(min(each) * 1e6 / (streams * tokens) for each in (ours, bare)))
 
 
-async def _through_nybble(model: Model, streams: int, tokens: int) -> tuple[float, Received]:
-    routes = Routes()
-    async with _Peer.against(routes.runner(), "engine", streams, tokens) as peer:
-        ready = Ready(tokens + 1000, len(model.tokenizer.vocabulary.pieces), "")
+async def _through_nybble(processor: InputProcessor, streams: int, tokens: int) -> tuple[float, Received]:
+    server = make_server()
+    async with _Peer.against(server.runner(), "engine", streams, tokens) as peer:
+        ready = Ready(tokens + 1000, len(processor.tokenizer.vocabulary.pieces), "")
         engine = Engine(EngineProcess(peer.process, peer.reader, peer.writer), ready)
-        routes.service = Service(["bench"], model, engine)
+        server.llm = AsyncLLM(["bench"], processor, engine)
         result = await peer.result()
         await engine.close()
     return result
@@ -159,13 +160,13 @@ class _Peer(msgspec.Struct):
 def requests_logged_to_nowhere() -> Iterator[None]:
     """The lines are still made, since they are part of the cost."""
     handler = logging.FileHandler(os.devnull)
-    record.log.addHandler(handler)
-    record.log.propagate = False
+    context.log.addHandler(handler)
+    context.log.propagate = False
     try:
         yield
     finally:
-        record.log.propagate = True
-        record.log.removeHandler(handler)
+        context.log.propagate = True
+        context.log.removeHandler(handler)
         handler.close()
 
 

@@ -16,9 +16,8 @@ import uvloop
 
 from ... import NybbleError
 from ...models.checkpoint.source import resolve_model
-from ...models.config import ModelConfig, read_config
-from ...server.generate.model import Model
-from ...server.generate.service import tune_collector
+from ...server.generate.inputs import InputProcessor
+from ...server.http.garbage_collection import tune_collector
 from ...server.http.listener import allow_open_files
 from ..bench.flags import json_flag
 from ..bench.tables import columns, figure, json_text
@@ -76,12 +75,11 @@ class ScaleRow(msgspec.Struct):
 
 class Scaler:
     def __init__(self, folder: Path) -> None:
-        self._model = Model(folder)
-        self._config: ModelConfig = read_config(folder)
+        self._processor = InputProcessor(folder)
 
     def measure(self, job: ScaleJob, size: int, meter: Meter) -> float:
         async def once() -> float:
-            async with WholePath.open(self._model, self._config, job.work(size)) as path:
+            async with WholePath.open(self._processor, job.work(size)) as path:
                 gc.collect()
                 return await meter(path)
 

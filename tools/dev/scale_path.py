@@ -1,4 +1,4 @@
-"""The whole way of a request in one process: the real front and step loop, on a device that takes no time.
+"""The whole path of a request in one process: the real front and step loop, on a device that takes no time.
 
 The engine steps only when the front has dealt with its last step, as under a real model. So each token is a
 chunk of its own, and the work is the same from run to run.
@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from ... import NybbleError
 from ...gpu.spans import MAX_GRAPH_ROWS, Limits, Span, pages_for
-from ...models.config import ModelConfig
+from ...server.api.routes import make_server
 from ...server.engine.ipc.child import EngineProcess
 from ...server.engine.ipc.client import Engine
 from ...server.engine.ipc.messages import News, Ready
@@ -27,10 +27,9 @@ from ...server.engine.ipc.process import take_turn
 from ...server.engine.ipc.wire import Channel, Command
 from ...server.engine.loop import StepLoop, StepRunner
 from ...server.engine.runner import Pending, Runner
-from ...server.generate.model import Model
-from ...server.generate.service import Service
+from ...server.generate.inputs import InputProcessor
+from ...server.generate.llm import AsyncLLM
 from ...server.http.listener import BACKLOG, listen
-from ...server.http.routes import Routes
 from ..bench.load_traffic import Json
 from .front_peer import ROUTE
 from .host import instant_runner
@@ -39,7 +38,7 @@ from .scale_jobs import Work
 SLOTS = 256
 
 
-class _Reciting:
+class _ScriptedRunner:
     """A runner whose samples spell a given answer."""
 
     def __init__(self, runner: Runner, answer: list[int]) -> None:
@@ -123,25 +122,24 @@ class WholePath:
 
     @staticmethod
     @asynccontextmanager
-    async def open(model: Model, config: ModelConfig, work: Work) -> AsyncIterator[WholePath]:
-        answer = model.tokenizer.encode(work.answer)
+    async def open(processor: InputProcessor, work: Work) -> AsyncIterator[WholePath]:
+        config, answer = processor.config, processor.tokenizer.encode(work.answer)
         session_len = len(answer) + max(len(msgspec.json.encode(body)) for body in work.bodies) + 1024
         pages = min(SLOTS, sum(body.get("n", 1) for body in work.bodies)) * pages_for(session_len)
         runner = instant_runner(config, Limits(SLOTS, session_len, pages, MAX_GRAPH_ROWS, SLOTS))[0]
-        loop = StepLoop(cast(StepRunner, _Reciting(runner, answer)))
+        loop = StepLoop(cast(StepRunner, _ScriptedRunner(runner, answer)))
         engine = Engine(cast(EngineProcess, _FrontEnd(loop)), Ready(session_len, config.vocab_size, ""))
-        routes = Routes()
-        routes.service = Service(["bench"], model, engine)
-        server = routes.runner()
-        await server.setup()
+        server = make_server()
+        llm = server.llm = AsyncLLM(["bench"], processor, engine)
+        app = server.runner()
+        await app.setup()
         try:
             with listen("127.0.0.1", 0) as listener:
-                await web.SockSite(server, listener, backlog=BACKLOG).start()
+                await web.SockSite(app, listener, backlog=BACKLOG).start()
                 yield WholePath(listener.getsockname()[1], work.bodies, len(answer))
-                await server.cleanup()
+                await app.cleanup()
         finally:
-            await engine.close()
-            routes.service.close()
+            await llm.close()
 
     async def run(self) -> None:
         await asyncio.gather(*(self._ask(*request) for request in self._requests))

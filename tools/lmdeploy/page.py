@@ -10,7 +10,7 @@ import aiohttp
 import click
 from aiohttp import web
 
-from ...server.api.openai.errors import ApiError
+from ...server.generate.errors import RequestError
 from ...server.http.access import Access
 from ...server.http.listener import listen, url_of
 from ...server.page.files import add_page
@@ -55,7 +55,7 @@ async def _forward(
 ) -> web.StreamResponse:
     try:
         access.check_origin(request)  # the server sees only us, so it cannot
-    except ApiError as error:
+    except RequestError as error:
         return web.json_response({"error": {"message": str(error)}}, status=error.status)
     names = ("Authorization", "Content-Type")
     headers = {name: request.headers[name] for name in names if name in request.headers}

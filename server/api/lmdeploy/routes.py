@@ -3,32 +3,29 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
 
-from ...generate.model import Model
+from ...generate.context import RequestContext
+from ...generate.errors import RequestError, unsupported
+from ...generate.llm import AsyncLLM
 from ...generate.parts import Part, join
-from ...generate.raw import RawReply, accept_raw, accept_scoring, cross_entropy
-from ...generate.reply import Send
-from ...generate.service import Service
-from ...http.post import Route
-from ...http.record import Record
-from ...http.sse import Stream
+from ...generate.request import GenerationRequest, Json
+from ...generate.stream import OutputStream, cross_entropy
+from ...http.route import Result, Send
 from ...limits import MAX_CHOICES
 from ..openai.choices import LOWEST_LOGPROB
-from ..openai.errors import ApiError
-from ..openai.messages import Message
-from ..openai.requests import GenerationRequest, Request, ScheduledRequest
+from ..openai.fields import read_fields
+from ..openai.requests import GenerationFields, Priority, Salt
 
 # Those of LMDeploy's /generate of 2023, which kept sessions on the server; and its images.
 REFUSED_FIELDS = ("instance_id", "sequence_start", "sequence_end", "request_output_len", "image_data")
 
 
-class EncodeRequest(Request, kw_only=True):
-    renamed: ClassVar = {"add_special_tokens": "add_bos"}
-
+class EncodeRequest(msgspec.Struct, kw_only=True):
+    model: str = ""
     input: str | Annotated[list[str], Meta(max_length=MAX_CHOICES)]
     do_preprocess: bool = False  # make each text a user's turn
     add_bos: bool = True
@@ -39,24 +36,38 @@ class Encoded(msgspec.Struct):
     length: int | list[int]
 
 
-class PplRequest(ScheduledRequest, kw_only=True):
+class PplRequest(msgspec.Struct, kw_only=True):
+    model: str = ""
     input: str | list[int]
     add_special_tokens: bool = True
+    priority: Priority = 0
+    cache_salt: Salt = ""
 
 
 class Ppl(msgspec.Struct):
     ppl: float
 
 
-class GenerateRequest(GenerationRequest, kw_only=True):
-    renamed: ClassVar = {"max_completion_tokens": "max_tokens"}
-
+class GenerateRequest(GenerationFields, kw_only=True):
     prompt: str | None = None
     add_special_tokens: bool = True
     input_ids: list[int] | None = None
     max_tokens: Annotated[int, Meta(ge=1)] = 128
     return_logprob: bool = False
     session_id: int = -1  # a handle for aborting, which closing the connection does here
+
+    def translate(self) -> GenerationRequest:
+        if (self.prompt is None) == (self.input_ids is None):
+            raise RequestError("Give either `prompt` or `input_ids`.", param="prompt")
+        if self.n != 1:
+            raise RequestError("`n` must be 1 here. Send the prompt once for each answer.", param="n")
+        return self.neutral(
+            inputs=[self.input_ids if self.prompt is None else self.prompt],
+            add_special_tokens=self.add_special_tokens,
+            max_tokens=self.max_tokens,
+            clamp_max_tokens=True,
+            omit_stop_token=True,
+        )
 
 
 class Ending(msgspec.Struct):
@@ -78,76 +89,82 @@ class Generated(msgspec.Struct):
     meta_info: MetaInfo
 
 
-async def encode(service: Service, body: dict[str, Any], size: int, record: Record) -> Encoded:
-    return await service.work(_encode, service.read(body, EncodeRequest), size, record)
+async def encode(llm: AsyncLLM, body: Json, context: RequestContext) -> Encoded:
+    """LMDeploy's: texts to token ids"""
+    request = await llm.parse(
+        lambda: read_fields(llm, body, EncodeRequest, add_special_tokens="add_bos"), context
+    )
+    processor, add_bos = llm.processor, request.add_bos
 
-
-def _encode(request: EncodeRequest, model: Model, session_len: int) -> Encoded:
     def ids_of(text: str) -> list[int]:
         if request.do_preprocess:
-            return model.chat_prompt([Message("user", text)], [], {}, add_opening=request.add_bos).ids
-        ids = model.tokenizer.encode(text)
-        return model.tokenizer.missing_opening(ids) + ids if request.add_bos else ids
+            return processor.chat_prompt([{"role": "user", "content": text}], [], {}, add_bos=add_bos).ids
+        ids = processor.tokenizer.encode(text)
+        return processor.tokenizer.missing_opening(ids) + ids if add_bos else ids
 
-    if isinstance(request.input, str):
-        ids = ids_of(request.input)
-        return Encoded(ids, len(ids))
-    lists = list(map(ids_of, request.input))
-    return Encoded(lists, list(map(len, lists)))
+    def encode_all() -> Encoded:
+        if isinstance(request.input, str):
+            return Encoded(ids := ids_of(request.input), len(ids))
+        return Encoded(lists := list(map(ids_of, request.input)), list(map(len, lists)))
 
-
-async def get_ppl(service: Service, body: dict[str, Any], size: int, record: Record) -> Ppl:
-    request = service.read(body, PplRequest)
-    scoring = await accept_scoring(service, request.input, size, record, _shared(request, ScheduledRequest))
-    body.clear()  # parsed JSON can take many times its size
-    request.input = ""
-    return Ppl(await cross_entropy(scoring))
+    return await llm.tokenize(encode_all, context)
 
 
-async def generate(service: Service, body: dict[str, Any], size: int, record: Record) -> Generated | Stream:
+async def get_ppl(llm: AsyncLLM, body: Json, context: RequestContext) -> Result:
+    """LMDeploy's: a text's mean cross-entropy"""
+    fields = await llm.parse(lambda: read_fields(llm, body, PplRequest), context)
+    request = GenerationRequest(
+        inputs=[fields.input],
+        add_special_tokens=fields.add_special_tokens,
+        max_tokens=0,
+        score_prompt=True,
+        priority=fields.priority,
+        cache_salt=fields.cache_salt.encode(),
+        field_names={"prompt": "input"},
+    )
+    return _score(await llm.generate(request, context))
+
+
+async def _score(output: OutputStream) -> Ppl:
+    return Ppl(await cross_entropy(output))
+
+
+async def generate(llm: AsyncLLM, body: Json, context: RequestContext) -> Result:
+    """LMDeploy's: continue a text"""
     if name := next((name for name in REFUSED_FIELDS if body.get(name) is not None), None):
-        raise ApiError(
-            f"`{name}` is not supported. Send the whole text as `prompt`, with `max_tokens`.",
-            param=name,
-            code="unsupported_parameter",
-        )
-    request = service.read(body, GenerateRequest)
-    if (request.prompt is None) == (request.input_ids is None):
-        raise ApiError("Give either `prompt` or `input_ids`.", param="prompt")
-    shared = _shared(request, GenerationRequest)
-    prompt = request.input_ids if request.prompt is None else request.prompt
-    raw = await accept_raw(service, shared | {"prompt": prompt}, request.max_tokens, size, record)
-    body.clear()  # parsed JSON can take many times its size
-    request.prompt = request.input_ids = None
-    return partial(_stream, raw, request) if request.stream else await _whole(raw, request)
+        raise unsupported(name, "Send the whole text as `prompt`, with `max_tokens`.")
+
+    def read() -> tuple[GenerationRequest, bool, bool]:
+        fields = read_fields(llm, body, GenerateRequest, max_completion_tokens="max_tokens")
+        return fields.translate(), fields.stream, fields.return_logprob
+
+    request, streams, logprobs = await llm.parse(read, context)
+    output = await llm.generate(request, context)
+    return partial(_stream, output, logprobs) if streams else _whole(output, logprobs)
 
 
-def _shared(request: GenerateRequest | PplRequest, base: type[Request]) -> dict[str, Any]:
-    """The fields that a completion has too."""
-    names = (*base.__struct_fields__, "add_special_tokens")
-    return {name: msgspec.to_builtins(getattr(request, name)) for name in names}
+async def _stream(output: OutputStream, logprobs: bool, send: Send) -> None:
+    so_far = 0
+
+    async def send_part(index: int, part: Part) -> None:
+        nonlocal so_far
+        so_far += len(part.tokens)
+        await send(msgspec.json.encode(_generated(output, part, so_far, logprobs)))
+
+    await output.run(send_part)
 
 
-async def _stream(raw: RawReply, request: GenerateRequest, send: Send) -> None:
-    await raw.run(lambda part, so_far: send(msgspec.json.encode(_generated(part, so_far, raw, request))))
-
-
-async def _whole(raw: RawReply, request: GenerateRequest) -> Generated:
+async def _whole(output: OutputStream, logprobs: bool) -> Generated:
     parts = []
 
-    async def keep(part: Part, so_far: int) -> None:
+    async def keep(index: int, part: Part) -> None:
         parts.append(part)
 
-    await raw.run(keep)
-    whole = join(parts)
-    return _generated(whole, len(whole.tokens), raw, request)
+    await output.run(keep)
+    return _generated(output, whole := join(parts), len(whole.tokens), logprobs)
 
 
-def _generated(part: Part, so_far: int, raw: RawReply, request: GenerateRequest) -> Generated:
-    logprobs = [(max(token.logprob, LOWEST_LOGPROB), token.id) for token in part.tokens]
-    ending = Ending(part.finish) if part.finish else None
-    info = MetaInfo(raw.prompt_tokens, so_far, ending, logprobs if request.return_logprob else None)
+def _generated(output: OutputStream, part: Part, so_far: int, logprobs: bool) -> Generated:
+    scores = [(max(token.logprob, LOWEST_LOGPROB), token.id) for token in part.tokens] if logprobs else None
+    info = MetaInfo(output.prompt_tokens, so_far, Ending(part.finish) if part.finish else None, scores)
     return Generated(part.text, [token.id for token in part.tokens], info)
-
-
-LMDEPLOY_ROUTES: dict[str, Route] = {"/v1/encode": encode, "/generate": generate, "/get_ppl": get_ppl}

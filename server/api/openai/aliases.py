@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from msgspec import Meta
 
+from ...generate.request import Json, Stop, Stops
 from . import formats
-from .formats import Json
-from .requests import Salt, Stops
+from .requests import Salt
 
 Limit = Annotated[int, Meta(ge=-2)]  # llama.cpp's -1 and -2 are none
 Budget = Annotated[int, Meta(ge=-1)]
@@ -96,7 +96,7 @@ ALIASES = {
     **_renamed("thinking_budget_tokens reasoning_budget_tokens max_thinking_tokens", "thinking_token_budget"),
     **dict.fromkeys(
         ["stop", "stop_words", "stop_sequences"],
-        Alias(Stops, lambda stops: {"stop": [stops] if isinstance(stops, str) else stops}),
+        Alias(Stop | Stops, lambda stops: {"stop": [stops] if isinstance(stops, str) else stops}),
     ),
     **dict.fromkeys(["system", "system_prompt", "instructions"], Alias(str | list[TextPart], _system)),
     "reasoning": Alias(Reasoning, _reasoning),
@@ -104,7 +104,7 @@ ALIASES = {
     "reasoning_format": Alias(
         Literal["auto", "deepseek", "none"], lambda name: {"separate_reasoning": name != "none"}
     ),
-    **_format("response_format", Json, formats.usual_format),
+    **_format("response_format", Json, formats.canonical_format),
     **_format("guided_json json_schema", Json | str, formats.schema_format),
     **_format("guided_regex regex", str, formats.regex_format),
     **_format("guided_choice", formats.Alternatives, formats.choice_format),
@@ -112,7 +112,7 @@ ALIASES = {
     **_structured("guided_decoding"),
 }
 
-# How a field that comes under two names meets both. None means that it cannot.
+# How the values of a field that came under two names combine. None means that they cannot.
 MERGES: dict[str, Callable[[Any, Any], Any]] = {
     "max_tokens": lambda first, second: min(first, second) if type(first) is type(second) is int else None,
     "stop": lambda first, second: list(dict.fromkeys(first + second)),

@@ -9,7 +9,7 @@ from msgspec import UNSET, UnsetType
 from msgspec.structs import astuple
 
 from ...engine.ipc.messages import Token
-from ...generate.parts import CallPiece, Part
+from ...generate.parts import Part, ToolCallDelta
 from .responses import (
     AssistantMessage,
     ChatChoice,
@@ -37,7 +37,7 @@ class _Choices:
         self._with_token_ids = token_ids
 
     def _token_ids(self, part: Part) -> list[int] | UnsetType:
-        return [token.id for token in part.tokens[part.echoed :]] if self._with_token_ids else UNSET
+        return [token.id for token in part.tokens[part.from_prompt :]] if self._with_token_ids else UNSET
 
     def _id_lists(self, part: Part) -> list[list[Any]]:
         return [ids] if isinstance(ids := self._token_ids(part), list) else []
@@ -63,7 +63,7 @@ class TextChoices(_Choices):
     def _logprobs(self, part: Part, first: bool) -> TextLogprobs:
         values: list[float | None] = [max(token.logprob, LOWEST_LOGPROB) for token in part.tokens]
         tops: list[dict[str, float] | None] = [self._top(token) for token in part.tokens]
-        if first and part.echoed:  # nothing predicts the prompt's first token
+        if first and part.from_prompt:  # nothing predicts the prompt's first token
             values[0] = tops[0] = None
         names = [token_name(self._pieces[token.id]) for token in part.tokens]
         return TextLogprobs(names, values, tops, list(part.offsets))
@@ -121,10 +121,10 @@ class ChatChoices(_Choices):
         return TokenLogprob(token_name(piece), max(logprob, LOWEST_LOGPROB), list(piece))
 
 
-def _tool_call(piece: CallPiece, index: int | UnsetType) -> ToolCall:
-    if piece.name is None:
-        return ToolCall(index=index, function=FunctionCall(arguments=piece.arguments))
-    function = FunctionCall(name=piece.name, arguments=piece.arguments)
+def _tool_call(delta: ToolCallDelta, index: int | UnsetType) -> ToolCall:
+    if delta.name is None:
+        return ToolCall(index=index, function=FunctionCall(arguments=delta.arguments))
+    function = FunctionCall(name=delta.name, arguments=delta.arguments)
     return ToolCall(index=index, id=f"call_{secrets.token_hex(12)}", type="function", function=function)
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import logging
-
 import msgspec
 
-log = logging.getLogger(__name__)
+from ...generate.errors import RequestError
+from ...http.route import Dialect
+
+ApiError = RequestError  # only for tools/replicas and the tests of server/text, until they use the new name
 
 
 class ErrorDetails(msgspec.Struct):
@@ -20,21 +21,9 @@ class ErrorBody(msgspec.Struct):
     error: ErrorDetails
 
 
-class ApiError(Exception):
-    """Clients retry on a 5xx, so a fault in the request itself must be a 4xx."""
-
-    def __init__(
-        self, message: str, *, status: int = 400, param: str | None = None, code: str | None = None
-    ) -> None:
-        super().__init__(message)
-        self.status = status
-        kind = "invalid_request_error" if status < 500 else "server_error"
-        self.body = ErrorBody(ErrorDetails(message, kind, param, code))
+def error_body(error: RequestError) -> ErrorBody:
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    return ErrorBody(ErrorDetails(str(error), kind, error.param, error.code))
 
 
-def as_api_error(error: Exception) -> ApiError:
-    """Anything but an `ApiError` is a bug: the log gets its traceback, and the client a 500."""
-    if isinstance(error, ApiError):
-        return error
-    log.error("a request failed", exc_info=error)
-    return ApiError("The server had an internal error; its log has the details.", status=500)
+OPENAI = Dialect(error_body, ErrorBody, end_of_stream=b"data: [DONE]\n\n")

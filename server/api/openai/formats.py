@@ -1,4 +1,4 @@
-"""Other servers' ways to ask for structured output, as a `response_format`."""
+"""Structured output: `response_format`, and other servers' ways to ask for the same."""
 
 from __future__ import annotations
 
@@ -7,17 +7,52 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
+from ...generate.errors import RequestError, unsupported
+from ...generate.request import Json
 from ...http.body import read_object
-from .errors import ApiError
-from .unsupported import unsupported
-
-Json = dict[str, Any]
+from ...text.grammar.lark import Constraint, json_constraint, regex_constraint
 
 MAX_ALTERNATIVES = 4096
 MAX_ALTERNATIVE_CHARACTERS = 256 << 10  # of them all
 Alternatives = Annotated[list[str], Meta(min_length=1, max_length=MAX_ALTERNATIVES)]
 
 _ESCAPES = {code: f"\\x{code:02x}" for code in range(128) if not chr(code).isalnum()}
+
+
+class TextFormat(msgspec.Struct, tag="text"):
+    pass
+
+
+class JsonObjectFormat(msgspec.Struct, tag="json_object"):
+    schema: Json | None = None  # where llama.cpp's clients put one
+
+
+class JsonSchema(msgspec.Struct):
+    """A schema is always enforced, so `strict` changes nothing."""
+
+    schema: Json
+
+
+class JsonSchemaFormat(msgspec.Struct, tag="json_schema"):
+    json_schema: JsonSchema
+
+
+class RegexFormat(msgspec.Struct, tag="regex_schema"):
+    regex_schema: Annotated[str, Meta(min_length=1)]
+
+
+ResponseFormat = TextFormat | JsonObjectFormat | JsonSchemaFormat | RegexFormat
+
+
+def constraint_of(format: ResponseFormat | None) -> Constraint | None:
+    match format:
+        case JsonObjectFormat(schema):
+            return json_constraint(schema or {"type": "object"})
+        case JsonSchemaFormat(given):
+            return json_constraint(given.schema)
+        case RegexFormat(pattern):
+            return regex_constraint(pattern)
+    return None
 
 
 class StructuredOutputs(msgspec.Struct):
@@ -42,7 +77,7 @@ def schema_format(schema: Json | str) -> Json:
     """SGLang takes a schema only as a string."""
     try:
         parsed = read_object(schema.encode()) if isinstance(schema, str) else schema
-    except ApiError as error:
+    except RequestError as error:
         raise ValueError(f"A schema in a string must be a JSON object. {error}") from None
     return {"type": "json_schema", "json_schema": {"schema": parsed}}
 
@@ -73,7 +108,7 @@ def structured_format(name: str, given: StructuredOutputs) -> Json | None:
     return formats[0] if formats else {"type": "json_object"} if given.json_object else None
 
 
-def usual_format(given: Json) -> Json | None:
+def canonical_format(given: Json) -> Json | None:
     """Clients put a schema beside the type, or wrap it as OpenAI does, under either of the JSON types."""
     if given.get("type") == "text":
         return None

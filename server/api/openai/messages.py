@@ -1,16 +1,17 @@
-"""The parts of a chat request that are objects of their own: messages, tools and the response format."""
+"""The parts of a chat request that are objects of their own: messages and tools."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
 
-from .errors import ApiError
+from ...generate.errors import RequestError
+from ...generate.request import ImageInput
+from ...limits import MAX_MESSAGES
 
 MAX_TILES = 128
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
@@ -23,8 +24,6 @@ _PIXEL_FIELDS = (
     "resized_height",
     "resized_width",
 )
-
-Join = Callable[[Sequence[str | None]], list[str]]
 
 
 class ImageUrl(msgspec.Struct):
@@ -45,10 +44,6 @@ class ImageUrl(msgspec.Struct):
         for name in _PIXEL_FIELDS:
             _refuse(self, name, "Use `max_dynamic_patch` or `detail`")
 
-    @property
-    def max_tiles(self) -> int | None:
-        return self.max_dynamic_patch or (1 if self.detail == "low" else None)
-
 
 class ContentPart(msgspec.Struct):
     type: str
@@ -56,19 +51,20 @@ class ContentPart(msgspec.Struct):
     refusal: str | None = None
     image_url: ImageUrl | str | None = None
 
-    def as_image(self) -> ImageUrl:
-        if self.image_url is None:
-            raise ApiError("A content part of type 'image_url' needs `image_url`.", param="messages")
-        return ImageUrl(self.image_url) if isinstance(self.image_url, str) else self.image_url
-
-    def as_text(self) -> str:
+    def neutral(self) -> str | ImageInput:
+        if self.type == "image_url":
+            if (image := self.image_url) is None:
+                raise RequestError("A content part of type 'image_url' needs `image_url`.", param="messages")
+            if isinstance(image, str):
+                return ImageInput(image)
+            return ImageInput(image.url, image.max_dynamic_patch or (1 if image.detail == "low" else None))
         if self.type not in ("text", "refusal"):
-            raise ApiError(
+            raise RequestError(
                 f"A content part's type is 'text' or 'image_url', not {self.type[:64]!r}.", param="messages"
             )
         text = self.text if self.type == "text" else self.refusal
         if text is None:
-            raise ApiError(f"A content part of type '{self.type}' needs `{self.type}`.", param="messages")
+            raise RequestError(f"A content part of type '{self.type}' needs `{self.type}`.", param="messages")
         return text
 
 
@@ -117,42 +113,39 @@ class Message(msgspec.Struct):
         _refuse(self, "task", "Say it in `content`")
         _refuse(self, "audio", "Send its transcript as `content`")
 
-    def images(self) -> list[ImageUrl]:
-        parts = self.content if isinstance(self.content, list) else ()
-        images = [part.as_image() for part in parts if part.type == "image_url"]
-        if images and self.role not in ("user", "tool"):
-            raise ApiError(f"Images go in user and tool messages, not in {self.role} ones.", param="messages")
-        return images
+    @property
+    def has_images(self) -> bool:
+        return isinstance(self.content, list) and any(part.type == "image_url" for part in self.content)
 
-    def for_template(self, join: Join | None = None) -> dict[str, Any]:
-        """`join` makes the text parts of a message that has images, which it is given as None."""
+    def for_template(self) -> dict[str, Any]:
+        """As a message of a `Conversation`."""
+        if self.has_images and self.role not in ("user", "tool"):
+            raise RequestError(
+                f"Images go in user and tool messages, not in {self.role} ones.", param="messages"
+            )
         if self.function_call:
-            raise ApiError("`function_call` is not supported. Use `tool_calls`.", param="messages")
+            raise RequestError("`function_call` is not supported. Use `tool_calls`.", param="messages")
         if self.role != "assistant" and self.tool_calls:
-            raise ApiError("Only an assistant message can have `tool_calls`.", param="messages")
+            raise RequestError("Only an assistant message can have `tool_calls`.", param="messages")
         if self.role != "assistant" and self.content is None:
-            raise ApiError(f"A {self.role} message needs content.", param="messages")
-        message: dict[str, Any] = {"role": self.role, "content": self._content(join) or self.refusal or ""}
+            raise RequestError(f"A {self.role} message needs content.", param="messages")
+        given = self.content
+        content = list(filter(None, map(ContentPart.neutral, given))) if isinstance(given, list) else given
+        message: dict[str, Any] = {"role": self.role, "content": content or self.refusal or ""}
         if self.name:
             message["name"] = self.name
         # Templates read it by any of these names.
-        thoughts = {name: text for name in _REASONING_FIELDS if (text := getattr(self, name))}
-        if thoughts:
-            message |= {"reasoning_content": next(iter(thoughts.values())), **thoughts}
+        reasoning = {name: text for name in _REASONING_FIELDS if (text := getattr(self, name))}
+        if reasoning:
+            message |= {"reasoning_content": next(iter(reasoning.values())), **reasoning}
         if self.tool_calls:
             message["tool_calls"] = [call.for_template() for call in self.tool_calls]
         if self.role == "tool":
             message["tool_call_id"] = self.tool_call_id or ""
         return message
 
-    def _content(self, join: Join | None) -> str | list[dict[str, str]] | None:
-        if not isinstance(self.content, list):
-            return self.content
-        if join and self.images():
-            texts = join([None if part.type == "image_url" else part.as_text() for part in self.content])
-        else:
-            texts = [text for part in self.content if (text := part.as_text())]
-        return [{"type": "text", "text": text} for text in texts] if len(texts) > 1 else "".join(texts)
+
+Messages = Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
 
 
 class Function(msgspec.Struct, omit_defaults=True):
@@ -163,7 +156,7 @@ class Function(msgspec.Struct, omit_defaults=True):
     defer_loading: bool | None = None
 
     def __post_init__(self) -> None:
-        _load_at_once(self)
+        _refuse_deferral(self)
         if not _TOOL_NAME.fullmatch(self.name):
             raise ValueError("A function's name is 1 to 128 letters, digits or any of _ . : / -")
 
@@ -174,7 +167,7 @@ class FunctionTool(msgspec.Struct, omit_defaults=True):
     defer_loading: bool | None = None
 
     def __post_init__(self) -> None:
-        _load_at_once(self)
+        _refuse_deferral(self)
 
 
 class FunctionName(msgspec.Struct):
@@ -197,37 +190,12 @@ class AllowedToolsChoice(msgspec.Struct, tag="allowed_tools"):
 ToolChoice = Literal["none", "auto", "required"] | NamedTool | AllowedToolsChoice
 
 
-class TextFormat(msgspec.Struct, tag="text"):
-    pass
-
-
-class JsonObjectFormat(msgspec.Struct, tag="json_object"):
-    schema: dict[str, Any] | None = None  # where llama.cpp's clients put one
-
-
-class JsonSchema(msgspec.Struct):
-    """A schema is always enforced, so `strict` changes nothing."""
-
-    schema: dict[str, Any]
-
-
-class JsonSchemaFormat(msgspec.Struct, tag="json_schema"):
-    json_schema: JsonSchema
-
-
-class RegexFormat(msgspec.Struct, tag="regex_schema"):
-    regex_schema: Annotated[str, Meta(min_length=1)]
-
-
-ResponseFormat = TextFormat | JsonObjectFormat | JsonSchemaFormat | RegexFormat
-
-
 def _refuse(fields: msgspec.Struct, name: str, remedy: str) -> None:
     """For a field that changes the answer at another server."""
     if getattr(fields, name):
         raise ValueError(f"`{name}` is not supported. {remedy}")
 
 
-def _load_at_once(tool: Function | FunctionTool) -> None:
+def _refuse_deferral(tool: Function | FunctionTool) -> None:
     _refuse(tool, "defer_loading", "Send a tool only when the model is to see it")
     tool.defer_loading = None  # or a template would print it

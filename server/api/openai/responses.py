@@ -1,4 +1,4 @@
-"""What the routes send. A field left UNSET is not sent. None of these is ever part of a cycle."""
+"""Replies and their chunks. A field left UNSET is not sent. None of these is ever in a reference cycle."""
 
 from __future__ import annotations
 
@@ -92,32 +92,3 @@ class Completion(msgspec.Struct, Generic[AnyChoice], gc=False):
     model: str
     choices: list[AnyChoice]
     usage: Usage | UnsetType = UNSET
-
-
-class ModelCard(msgspec.Struct, kw_only=True):
-    id: str
-    object: Literal["model"] = "model"
-    created: int
-    owned_by: str = "nybble"
-    max_model_len: int
-    input_modalities: list[str] | UnsetType = UNSET  # of a vision model
-
-
-class ModelList(msgspec.Struct, kw_only=True):
-    object: Literal["list"] = "list"
-    data: list[ModelCard]
-
-
-class Tokenized(msgspec.Struct):
-    count: int
-    max_model_len: int
-    tokens: list[int]
-    token_strs: list[str] | None
-
-
-class Detokenized(msgspec.Struct):
-    prompt: str
-
-
-class Health(msgspec.Struct):
-    status: Literal["ok"] = "ok"

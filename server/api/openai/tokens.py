@@ -2,39 +2,67 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+import msgspec
 
-from ...generate.model import Model
+from ...engine.ipc.messages import cache_scope
+from ...generate.context import RequestContext
+from ...generate.llm import AsyncLLM
+from ...generate.request import Conversation, Json
 from ...text.tokenizer.detokenizer import Detokenizer
 from .choices import token_name
+from .fields import read_fields
 from .requests import DetokenizeRequest, TokenizeRequest
-from .responses import Detokenized, Tokenized
-
-if TYPE_CHECKING:
-    from ...images.intake import TiledImage
 
 
-def tokenize(
-    request: TokenizeRequest, model: Model, session_len: int, images: Sequence[TiledImage] = ()
-) -> Tokenized:
-    """The ids that the same prompt or messages would give the engine."""
-    tokenizer = model.tokenizer
-    if request.messages:
-        ids = model.chat_prompt(request.messages, request.tools, request.chat_template_kwargs, images).ids
-    else:
-        ids = tokenizer.encode(request.prompt or "")
-    ids = tokenizer.missing_opening(ids) + ids if request.add_special_tokens else ids
-    model.check_ids(ids, "messages" if request.messages else "prompt")
-    pieces = tokenizer.vocabulary.pieces
-    names = [token_name(pieces[token]) for token in ids] if request.return_token_strs else None
-    return Tokenized(len(ids), session_len, ids, names)
+class Tokenized(msgspec.Struct):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str] | None
 
 
-def detokenize(request: DetokenizeRequest, model: Model, session_len: int) -> Detokenized:
-    model.check_ids(request.tokens, "tokens")
-    detokenizer = Detokenizer(model.tokenizer.vocabulary)
-    text = "".join(
-        detokenizer.feed(token, print_special=not request.skip_special_tokens) for token in request.tokens
-    )
-    return Detokenized(text + detokenizer.flush())
+class Detokenized(msgspec.Struct):
+    prompt: str
+
+
+async def tokenize(llm: AsyncLLM, body: Json, context: RequestContext) -> Tokenized:
+    """Text or messages to the token ids that the engine would get"""
+    processor, tokenizer = llm.processor, llm.processor.tokenizer
+
+    def read() -> tuple[TokenizeRequest, Conversation | None]:
+        request = read_fields(llm, body, TokenizeRequest)
+        return request, request.conversation()
+
+    request, chat = await llm.parse(read, context)
+    sources = chat.images() if chat else []
+    images = await processor.open_images(sources, context.caller, cache_scope(context.caller, b""))
+    add_bos = not chat if request.add_special_tokens is None else request.add_special_tokens
+
+    def encode() -> Tokenized:
+        if chat:
+            ids = processor.chat_prompt(chat.messages, chat.tools, chat.template_kwargs, images).ids
+        else:
+            ids = tokenizer.encode(request.prompt or "")
+        ids = tokenizer.missing_opening(ids) + ids if add_bos else ids
+        processor.check_ids(ids, "messages" if chat else "prompt")
+        pieces = tokenizer.vocabulary.pieces
+        names = [token_name(pieces[token]) for token in ids] if request.return_token_strs else None
+        return Tokenized(len(ids), llm.session_len, ids, names)
+
+    return await llm.tokenize(encode, context, sources)
+
+
+async def detokenize(llm: AsyncLLM, body: Json, context: RequestContext) -> Detokenized:
+    """Token ids to text"""
+    request = await llm.parse(lambda: read_fields(llm, body, DetokenizeRequest), context)
+
+    def decode() -> Detokenized:
+        llm.processor.check_ids(request.tokens, "tokens")
+        detokenizer, special = (
+            Detokenizer(llm.processor.tokenizer.vocabulary),
+            not request.skip_special_tokens,
+        )
+        text = "".join(detokenizer.feed(token, print_special=special) for token in request.tokens)
+        return Detokenized(text + detokenizer.flush())
+
+    return await llm.tokenize(decode, context)

@@ -9,58 +9,60 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .errors import ApiError
-from .requests import GREEDY_BELOW, ChatRequest, GenerationRequest, Request, TokenizeRequest
+from msgspec import Struct
+
+from ...generate.errors import unsupported
+from .requests import ChatRequest, GenerationFields, TokenizeRequest
 
 
-def _always(request: Request, value: Any) -> bool:
+def _always(request: Struct, value: Any) -> bool:
     return True
 
 
 class Rule(NamedTuple):
     neutral: tuple[object, ...]
     remedy: str = ""
-    matters: Callable[[Request, Any], bool] = _always
+    matters: Callable[[Struct, Any], bool] = _always
 
 
-def _generates(request: Request, value: Any) -> bool:
-    return isinstance(request, GenerationRequest)
+def _generates(request: Struct, value: Any) -> bool:
+    return isinstance(request, GenerationFields)
 
 
-def _if_positive(request: Request, value: Any) -> bool:
+def _if_positive(request: Struct, value: Any) -> bool:
     return _generates(request, value) and not (isinstance(value, int | float) and value <= 0)
 
 
-def _unless_negative(request: Request, value: Any) -> bool:
+def _unless_negative(request: Struct, value: Any) -> bool:
     return _generates(request, value) and not (isinstance(value, int | float) and value < 0)
 
 
-def _penalizes(request: Request, value: Any) -> bool:
-    return isinstance(request, GenerationRequest) and bool(
+def _penalizes(request: Struct, value: Any) -> bool:
+    return isinstance(request, GenerationFields) and bool(
         request.repetition_penalty != 1 or request.presence_penalty or request.frequency_penalty
     )
 
 
-def _samples_or_penalizes(request: Request, value: Any) -> bool:
-    return _penalizes(request, value) or getattr(request, "temperature", 0) >= GREEDY_BELOW
+def _samples_or_penalizes(request: Struct, value: Any) -> bool:
+    return _penalizes(request, value) or not getattr(request, "greedy", True)
 
 
-def _has_logprobs(request: Request, value: Any) -> bool:
+def _has_logprobs(request: Struct, value: Any) -> bool:
     asked = getattr(request, "logprobs", None)
     return asked is not None and asked is not False
 
 
-def _has_format(request: Request, value: Any) -> bool:
+def _has_format(request: Struct, value: Any) -> bool:
     return getattr(request, "response_format", None) is not None
 
 
-def has_images(request: Request, value: Any) -> bool:
+def has_images(request: Struct, value: Any) -> bool:
     messages = request.messages if isinstance(request, ChatRequest | TokenizeRequest) else None
-    return any(message.images() for message in messages or ())
+    return any(message.has_images for message in messages or ())
 
 
-def _differs_from_n(request: Request, value: Any) -> bool:
-    return isinstance(request, GenerationRequest) and value != request.n
+def _differs_from_n(request: Struct, value: Any) -> bool:
+    return isinstance(request, GenerationFields) and value != request.n
 
 
 def _rules(names: str, *neutral: object, remedy: str = "", matters: Any = _generates) -> dict[str, Rule]:
@@ -139,14 +141,8 @@ _REPLY = {
 UNSUPPORTED = _PROMPT | _MODEL | _SAMPLING | _ENDING | _REPLY
 
 
-def check_unsupported(name: str, value: Any, request: Request, sent_as: str) -> None:
+def check_unsupported(name: str, value: Any, request: Struct, sent_as: str) -> None:
     """For a field that the request's type lacks."""
     rule = UNSUPPORTED.get(name)
     if rule and value not in rule.neutral and rule.matters(request, value):
         raise unsupported(sent_as, rule.remedy)
-
-
-def unsupported(name: str, remedy: str = "") -> ApiError:
-    """`name` may be a path into an object, such as `a.b`."""
-    message = f"`{name}` is not supported here. {remedy}".rstrip()
-    return ApiError(message, param=name.partition(".")[0], code="unsupported_parameter")

@@ -12,24 +12,23 @@ from typing import Any
 from msgspec import Raw
 from msgspec.json import encode
 
-from ...engine.ipc.client import Hold
-from ...generate.parts import CallPiece, FinishReason, Part, join
+from ...generate.context import Ticket
+from ...generate.parts import FinishReason, Part, ToolCallDelta, join
+from ...http.route import Fragments
 from .choices import ChatChoices, TextChoices
-
-Fragments = list[bytes | bytearray]  # they join to a JSON text
 
 _GAP = b"\0"  # which is never in JSON
 GAP = Raw(_GAP)
 
 
 class WholeChoice:
-    def __init__(self, writer: ChatChoices | TextChoices, hold: Hold) -> None:
+    def __init__(self, formatter: ChatChoices | TextChoices, ticket: Ticket) -> None:
         self.text_bytes = 0
-        self._writer, self._hold = writer, hold
+        self._formatter, self._ticket = formatter, ticket
         self._text, self._reasoning = bytearray(), bytearray()
-        self._calls: list[CallPiece] = []
+        self._calls: list[ToolCallDelta] = []
         self._finish: FinishReason | None = None
-        self._lists: list[bytearray] = []  # the items of each of the writer's `token_lists`
+        self._lists: list[bytearray] = []  # the items of each of the formatter's `token_lists`
 
     def add(self, part: Part) -> None:
         text, reasoning = part.text.encode(), part.reasoning.encode()
@@ -39,19 +38,19 @@ class WholeChoice:
         self._calls += part.calls
         self._finish = part.finish
         self.text_bytes += size
-        if self._writer.has_token_lists:
-            lists = self._writer.token_lists(part, first=not self._lists)
+        if self._formatter.has_token_lists:
+            lists = self._formatter.token_lists(part, first=not self._lists)
             self._lists = self._lists or [bytearray() for _ in lists]
             for kept, items in zip(self._lists, lists, strict=True):
                 if items:
                     kept += (data := b"," * bool(kept) + encode(items)[1:-1])
                     size += len(data)
-        self._hold(size)
+        self._ticket.hold_reply(size)
 
     def fragments(self, index: int) -> Fragments:
         text, reasoning = self._text.decode(), self._reasoning.decode()
         part = join([Part(text, finish=self._finish, reasoning=reasoning, calls=self._calls)])
-        return splice(self._writer.whole(index, part, [GAP]), [[items] for items in self._lists])
+        return splice(self._formatter.whole(index, part, [GAP]), [[items] for items in self._lists])
 
 
 def splice(value: Any, fillings: Sequence[Fragments]) -> Fragments:

@@ -13,12 +13,12 @@ import pytest
 from aiohttp import web
 from msgspec.structs import replace
 
+from nybble.server.api.routes import make_server
 from nybble.server.engine.ipc.messages import Output, Ready, Stats, Token
-from nybble.server.generate.model import Model
-from nybble.server.generate.service import Service
+from nybble.server.generate.inputs import InputProcessor
+from nybble.server.generate.llm import AsyncLLM
 from nybble.server.http.access import Access
 from nybble.server.http.listener import BACKLOG, listen, url_of
-from nybble.server.http.routes import Routes
 from nybble.server.text.grammar.check import GrammarChecker
 from nybble.tools.dev.synthetic.decoder import CHAT_TEMPLATE, SPECIAL_TOKENS, write_checkpoint
 
@@ -70,8 +70,8 @@ class ScriptedEngine:
 
 
 class Client:
-    def __init__(self, session, url, routes, runner):
-        self.session, self.url, self.routes, self.runner = session, url, routes, runner
+    def __init__(self, session, url, server, runner):
+        self.session, self.url, self.server, self.runner = session, url, server, runner
 
     @staticmethod
     def kind(body):
@@ -104,7 +104,7 @@ class Client:
 
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
-    return Model(write_checkpoint(tmp_path_factory.mktemp("model"), eos_token_id=0))
+    return InputProcessor(write_checkpoint(tmp_path_factory.mktemp("model"), eos_token_id=0))
 
 
 @pytest.fixture(scope="session")
@@ -134,7 +134,7 @@ def sent(client, engine):
 @pytest.fixture
 def own_tokenizer(client):
     """The served one, for a test to change."""
-    model = client.routes.service.model = copy.copy(client.routes.service.model)
+    model = client.server.llm.processor = copy.copy(client.server.llm.processor)
     model.tokenizer = copy.copy(model.tokenizer)
     return model.tokenizer
 
@@ -151,9 +151,9 @@ def serve_checkpoint(client, tmp_path):
         (folder / "tokenizer.json").write_text(text, "utf-8")
         (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
         (folder / "generation_config.json").write_text(json.dumps(generation or {}))
-        old = client.routes.service
-        client.routes.service = Service(["tiny"], Model(folder), old.engine)
-        client.routes.service._grammars = old._grammars
+        old = client.server.llm
+        client.server.llm = AsyncLLM(["tiny"], InputProcessor(folder), old.engine)
+        client.server.llm._grammars = old._grammars
 
     return swap
 
@@ -165,14 +165,14 @@ async def engine():
 
 @pytest.fixture
 async def client(engine, model, access, grammar_checker):
-    routes = Routes(access)
-    routes.service = Service(["tiny", "owner/long-name"], model, engine)
-    routes.service._grammars = grammar_checker
-    runner = routes.runner()
+    server = make_server(access)
+    server.llm = AsyncLLM(["tiny", "owner/long-name"], model, engine)
+    server.llm._grammars = grammar_checker
+    runner = server.runner()
     await runner.setup()
     with listen("127.0.0.1", 0) as listener:
         await web.SockSite(runner, listener, backlog=BACKLOG).start()
         timeout = aiohttp.ClientTimeout(total=60)
         async with aiohttp.ClientSession(url_of(listener), timeout=timeout) as session:
-            yield Client(session, url_of(listener), routes, runner)
+            yield Client(session, url_of(listener), server, runner)
         await runner.cleanup()

@@ -28,7 +28,7 @@ async def handshake(client, **options):
 
 @locked
 async def test_every_route_but_health_and_the_page_needs_a_key(client, engine):
-    routes = {(each.method, each.resource.canonical) for each in client.routes.runner().app.router.routes()}
+    routes = {(each.method, each.resource.canonical) for each in client.server.runner().app.router.routes()}
     assert len(routes) > 10
     for method, path in [*routes, ("GET", "/nothing"), ("GET", "/health/"), ("OPTIONS", "/v1/models")]:
         response = await client.session.request(method, path)
@@ -107,7 +107,7 @@ async def outcomes(client, headers):
 
 @pytest.mark.parametrize("origin", [STRANGER, "null", "http://127.0.0.1:1"])
 async def test_a_foreign_page_can_post_nowhere(client, engine, origin):
-    routes = client.routes.runner().app.router.routes()
+    routes = client.server.runner().app.router.routes()
     for path in [route.resource.canonical for route in routes if route.method == "POST"]:
         response = await client.session.post(path, data='{"prompt": "X"}', headers={"Origin": origin})
         assert response.status == 403 and origin in (await response.json())["error"]["message"]
@@ -140,7 +140,7 @@ async def test_programs_proxies_and_our_own_page_get_through(client, headers):
 
 
 async def test_a_server_on_the_network_goes_by_private_names_too(client):
-    client.routes._access = Access(host="0.0.0.0")
+    client.server._access = Access(host="0.0.0.0")
     for name, status in [("box", 200), ("box.local", 200), ("box.example", 403)]:
         assert await outcomes(client, page_at(f"http://{name}:23333")) == [status] * 3
 

@@ -4,9 +4,9 @@ import threading
 
 import pytest
 
-from nybble.server.generate import service
-from nybble.server.generate.model import Model
-from nybble.server.generate.service import Service
+from nybble.server.generate import workers
+from nybble.server.generate.inputs import InputProcessor
+from nybble.server.generate.llm import AsyncLLM
 from nybble.server.text.templates import allowance
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 
@@ -25,12 +25,12 @@ async def test_each_id_of_the_generation_config_ends_an_answer_unprinted(
 
 
 async def test_no_name_changes_the_prompt_and_no_bos_is_made_up(client, sent, tmp_path):
-    folder, old = write_checkpoint(tmp_path / "start", num_hidden_layers=1), client.routes.service
+    folder, old = write_checkpoint(tmp_path / "start", num_hidden_layers=1), client.server.llm
     for name in ("1500", "Llama-2-7b-chat"):
         folder = folder.rename(tmp_path / name)
-        client.routes.service = Service([name], Model(folder), old.engine)
+        client.server.llm = AsyncLLM([name], InputProcessor(folder), old.engine)
         prompt = (await sent(CHAT)).prompt
-        spelled = b"".join(client.routes.service.model.tokenizer.vocabulary.pieces[n] for n in prompt)
+        spelled = b"".join(client.server.llm.processor.tokenizer.vocabulary.pieces[n] for n in prompt)
         assert spelled == b"<|im_start|>user\nX<|im_end|>\n<|im_start|>assistant\n"
         assert (await sent({"prompt": "X"})).prompt == [88]
 
@@ -53,6 +53,6 @@ async def test_a_template_that_runs_away_is_a_400(client, serve_checkpoint, vari
 async def test_a_slow_template_moves_off_the_loop_and_gives_the_same_prompt(sent, own_tokenizer, monkeypatch):
     usual, threads, encode = await sent(CHAT), [], own_tokenizer.encode
     own_tokenizer.encode = lambda text: threads.append(threading.current_thread()) or encode(text)
-    monkeypatch.setattr(service, "INLINE_SECONDS", -1)
+    monkeypatch.setattr(workers, "INLINE_SECONDS", -1)
     assert (await sent(CHAT)).prompt == usual.prompt
     assert threads and threading.current_thread() not in threads

@@ -50,7 +50,7 @@ async def capped(client, monkeypatch):
 
         def capped(tls=None):
             tasks.append(
-                asyncio.create_task(client.routes.connections.accept(listener, client.runner.server, tls))
+                asyncio.create_task(client.server.connections.accept(listener, client.runner.server, tls))
             )
             return url_of(listener, "https" if tls else "http")
 

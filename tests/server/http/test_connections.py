@@ -156,7 +156,7 @@ async def test_a_bad_message_harms_no_other(client, engine, message, request_id,
 
 async def test_the_limits_of_a_websocket(client, engine, monkeypatch):
     monkeypatch.setattr(websocket, "MAX_OPEN_REQUESTS", 1)
-    client.routes.service.max_body_bytes = 1000
+    client.server.llm.max_body_bytes = 1000
     engine.say(b"", None)
     async with client.session.ws_connect("/v1/ws") as connection:
         await connection.send_bytes(json.dumps(ask("a")).encode())
@@ -173,7 +173,7 @@ async def test_nothing_is_kept_of_a_websocket_that_was_dropped(client, engine):
     socket = await client.session.ws_connect("/v1/ws")
     await socket.send_json({"id": 0, "type": "completions", "body": {"prompt": "X"}})
     generation = await engine.started.get()
-    (theirs,) = (weakref.ref(each._socket) for each in client.routes._websockets)
+    (theirs,) = (weakref.ref(each._socket) for each in client.server._websockets)
     socket._conn.transport.abort()
     await generation.cancelled.wait()
     for _ in range(20):
@@ -191,7 +191,7 @@ async def test_a_client_lost_during_a_blocked_write_is_no_fault(client, engine, 
             await asyncio.sleep(0.01)
     await cancelled(generation)
     await asyncio.sleep(0.01)
-    assert not caplog.records and not client.routes.admission.places
+    assert not caplog.records and not client.server.admission.tickets
 
 
 async def test_a_websocket_is_not_compressed_and_must_answer_pings(client, engine, monkeypatch):
@@ -205,7 +205,7 @@ async def test_a_websocket_is_not_compressed_and_must_answer_pings(client, engin
 
 
 async def test_the_official_client_retries_a_full_queue_and_not_a_bad_request(client, engine):
-    statuses, queue = [], client.routes.admission
+    statuses, queue = [], client.server.admission
 
     async def saw(response):
         statuses.append(response.status_code)

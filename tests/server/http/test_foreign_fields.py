@@ -5,7 +5,7 @@ import json
 import pytest
 
 from nybble import NybbleError
-from nybble.server.generate.model import Model
+from nybble.server.generate.inputs import InputProcessor
 from nybble.tools.dev.synthetic.vision import write_vision_checkpoint
 from support.drawings import noise, part, user
 
@@ -276,7 +276,7 @@ async def test_fields_inside_messages_and_tools(client, sent, serve_checkpoint, 
     ]:
         await client.plain(body, 400)
     await client.plain({"messages": [USER, said | {"prefix": False}]})
-    client.routes.service.model = Model(
+    client.server.llm.processor = InputProcessor(
         write_vision_checkpoint(tmp_path_factory.mktemp("v"), "internvl_chat")
     )
     await client.plain({"messages": [user(part(noise(56, 56), min_dynamic_patch=1))]})

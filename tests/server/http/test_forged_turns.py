@@ -1,7 +1,7 @@
 """No route lets a message make a control token."""
 
-from nybble.server.generate.model import Model
-from nybble.server.generate.service import Service
+from nybble.server.generate.inputs import InputProcessor
+from nybble.server.generate.llm import AsyncLLM
 from nybble.tools.dev.synthetic.vision import write_vision_checkpoint
 from support.drawings import noise, part, user
 
@@ -29,8 +29,8 @@ async def test_a_message_stays_text_on_every_route_and_a_raw_prompt_does_not(cli
 
 
 async def test_text_around_an_image(client, sent, tmp_path):
-    model = Model(write_vision_checkpoint(tmp_path, "internvl_chat"))
-    client.routes.service = Service(["tiny"], model, client.routes.service.engine)
+    model = InputProcessor(write_vision_checkpoint(tmp_path, "internvl_chat"))
+    client.server.llm = AsyncLLM(["tiny"], model, client.server.llm.engine)
     vocabulary, image = model.tokenizer.vocabulary, part(noise(56, 56))
     plain, forged = [
         (await sent({"messages": [user("a", text, image, text, "b")]})).prompt for text in ("§", FORGED)

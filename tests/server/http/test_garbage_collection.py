@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from nybble.server.http import garbage_collection as tidy
+from nybble.server.http import garbage_collection
 from nybble.server.http.admission import Admission
 
 
@@ -13,9 +13,9 @@ from nybble.server.http.admission import Admission
     ("requests", "one_stays", "wanted"),
     [
         ([0, 0, 3, 1, 0, 0, 0, 1, 0], False, [4, 8]),
-        ([3, 0, 0, tidy.BUSY_REQUESTS - 4, 1, 0, 1], True, [4]),
+        ([3, 0, 0, garbage_collection.BUSY_REQUESTS - 4, 1, 0, 1], True, [4]),
     ],
-    ids=["once in each quiet spell", "and seldom while it is busy"],
+    ids=["once whenever it goes idle", "and seldom while it is busy"],
 )
 async def test_it_collects(monkeypatch, requests, one_stays, wanted):
     queue, ticks, collected = Admission(), [], []
@@ -29,8 +29,10 @@ async def test_it_collects(monkeypatch, requests, one_stays, wanted):
             queue.leave(queue.enter(1))
         ticks.append(seconds)
 
-    monkeypatch.setattr(tidy, "asyncio", SimpleNamespace(sleep=tick))
-    monkeypatch.setattr(tidy, "gc", SimpleNamespace(collect=lambda: collected.append(len(ticks) - 1)))
+    monkeypatch.setattr(garbage_collection, "asyncio", SimpleNamespace(sleep=tick))
+    monkeypatch.setattr(
+        garbage_collection, "gc", SimpleNamespace(collect=lambda: collected.append(len(ticks) - 1))
+    )
     with pytest.raises(asyncio.CancelledError):
-        await tidy.keep_tidy(queue)
+        await garbage_collection.collect_garbage(queue)
     assert collected == wanted

@@ -9,10 +9,10 @@ from aiohttp import web
 from PIL import Image
 
 from nybble import NybbleError
-from nybble.server.generate.model import Model
-from nybble.server.generate.service import Service
+from nybble.server.generate.inputs import InputProcessor
+from nybble.server.generate.llm import AsyncLLM
 from nybble.server.http.listener import listen
-from nybble.server.images import intake, sources
+from nybble.server.images import loader, sources
 from nybble.server.text.templates.choice import choose_template
 from nybble.tools.dev.synthetic.vision import write_vision_checkpoint
 from support.drawings import data_url, noise, part, saved, user
@@ -47,8 +47,8 @@ def see(client, folders):
     """Serve a vision model."""
 
     def see(family="internvl_chat", template=None, domains=()):
-        model = Model(folders.get(family, family), choose_template(template), domains)
-        client.routes.service = Service(["tiny"], model, client.routes.service.engine)
+        model = InputProcessor(folders.get(family, family), choose_template(template), domains)
+        client.server.llm = AsyncLLM(["tiny"], model, client.server.llm.engine)
         return model
 
     return see
@@ -67,9 +67,9 @@ def refused(client, engine):
 @pytest.fixture
 def decoded(monkeypatch):
     """The thread of each decoding."""
-    threads, read_pixels = [], intake.read_pixels
+    threads, read_pixels = [], loader.read_pixels
     monkeypatch.setattr(
-        intake, "read_pixels", lambda file: threads.append(threading.current_thread()) or read_pixels(file)
+        loader, "read_pixels", lambda file: threads.append(threading.current_thread()) or read_pixels(file)
     )
     return threads
 
@@ -184,11 +184,11 @@ async def test_internvl_names_its_template(sent, see, tmp_path, settings, templa
 
 def test_a_checkpoint_that_would_give_nonsense_is_refused(tmp_path):
     with pytest.raises(NybbleError, match=r'template is "other", expected .*--chat-template'):
-        Model(write_vision_checkpoint(tmp_path, "internvl_chat", template="other"))
+        InputProcessor(write_vision_checkpoint(tmp_path, "internvl_chat", template="other"))
     path = write_vision_checkpoint(tmp_path, "internvl_chat") / "tokenizer.json"
     path.write_text(path.read_text().replace("<IMG_CONTEXT>", "<other>"))
     with pytest.raises(NybbleError, match="has no token <IMG_CONTEXT>"):
-        Model(tmp_path)
+        InputProcessor(tmp_path)
 
 
 async def test_minicpm_ends_its_turn_whatever_its_files_say(sent, see, tmp_path):
@@ -284,19 +284,19 @@ async def test_what_cannot_fit_is_refused_before_it_is_decoded(see, refused, dec
 
 
 async def test_images_may_make_a_body_larger_but_text_may_not(client, see, sent, refused, monkeypatch):
-    text_limit = client.routes.service.max_body_bytes
+    text_limit = client.server.llm.max_body_bytes
     see()
     large = part(saved(SQUARE) + bytes(text_limit))
     assert len((await sent({"messages": [user(large)]})).tiles) == 1
     assert "Without its images" in await refused(part(SQUARE), "a" * text_limit, status=413)
-    monkeypatch.setattr(intake, "MAX_REQUEST_BYTES", 2 * len(saved(SQUARE)))
+    monkeypatch.setattr(loader, "MAX_REQUEST_BYTES", 2 * len(saved(SQUARE)))
     assert "takes the request past its limit" in await refused(*[part(SQUARE)] * 3)
     monkeypatch.setattr(sources, "MAX_FILE_BYTES", len(saved(SQUARE)) - 1)
     assert "Image 1 is larger than the limit" in await refused(part(SQUARE))
 
 
 async def test_the_cache_keeps_the_latest_images_that_fit(sent, see, decoded, monkeypatch):
-    monkeypatch.setattr(intake, "CACHE_BYTES", 2 * 3 * 56 * 56)
+    monkeypatch.setattr(loader, "CACHE_BYTES", 2 * 3 * 56 * 56)
     see()
     for seed, so_far in zip("ababcba", [1, 2, 2, 2, 3, 3, 4], strict=True):
         (tile,) = (await sent({"messages": [user(part(noise(56, 56, seed)))]})).tiles
@@ -304,7 +304,7 @@ async def test_the_cache_keeps_the_latest_images_that_fit(sent, see, decoded, mo
 
 
 async def test_requests_take_turns_when_the_engine_holds_its_fill_of_tiles(client, engine, see, monkeypatch):
-    monkeypatch.setattr(intake, "LOAN_BYTES", 2 * 3 * 56 * 56)
+    monkeypatch.setattr(loader, "IN_USE_BYTES", 2 * 3 * 56 * 56)
     see()
     engine.say(b"a", finish=None)
 
@@ -329,7 +329,7 @@ async def test_requests_take_turns_when_the_engine_holds_its_fill_of_tiles(clien
 
 
 async def test_a_key_does_not_wait_for_all_of_anothers_images(client, engine, see, monkeypatch):
-    monkeypatch.setattr(intake, "LOAN_BYTES", 3 * 56 * 56)
+    monkeypatch.setattr(loader, "IN_USE_BYTES", 3 * 56 * 56)
     see()
     engine.say(b"a", finish=None)
     responses, order = [], []
@@ -399,7 +399,7 @@ async def test_only_allowed_hosts_are_asked(see, sent, refused, stores, tmp_path
 async def test_a_fetch_has_limits(see, sent, refused, stores, monkeypatch):
     ours = stores[0]
     see(domains=[ours.host])
-    monkeypatch.setattr(intake, "FETCHED_BYTES", len(saved(SQUARE)))
+    monkeypatch.setattr(loader, "FETCHED_BYTES", len(saved(SQUARE)))
     for _ in range(3):  # each gives back what it held
         await sent({"messages": [user(part(f"http://{ours.host}/a.png"))]})
     assert "Try again" in await refused(*[part(f"http://{ours.host}/a.png")] * 8, status=429)

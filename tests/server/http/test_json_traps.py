@@ -74,5 +74,5 @@ async def test_a_completions_wire_form_has_no_null_for_a_number_and_drops_no_def
 
 
 def test_unseeded_requests_differ_across_restarts():
-    script = "from nybble.server.api.openai.requests import *; print(GenerationRequest().sampling(9, 0).seed)"
+    script = "from nybble.server.generate.prepare import engine_seed; print(engine_seed(-1))"
     assert len({subprocess.check_output([sys.executable, "-c", script]) for _ in range(2)}) == 2

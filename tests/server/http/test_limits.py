@@ -12,7 +12,7 @@ import aiohttp
 import pytest
 
 from nybble.server.engine.ipc.messages import Output, Token
-from nybble.server.http import admission, routes, upload
+from nybble.server.http import admission, server, upload
 
 BODY = {"prompt": "X"}
 DATA = json.dumps(BODY).encode()
@@ -29,9 +29,9 @@ async def until(condition):
 @pytest.fixture
 async def queue(client):
     """It must be empty again after every test."""
-    queue = client.routes.admission
+    queue = client.server.admission
     yield queue
-    await until(lambda: not queue.places)
+    await until(lambda: not queue.tickets)
     assert (queue.sequences.total, queue.bytes.total, queue.reply_bytes.total) == (0, 0, 0)
 
 
@@ -152,7 +152,7 @@ async def test_compressed_bodies(client, queue, caplog, encoding, data, status):
 
 
 async def test_a_large_body_is_refused_before_it_has_come(client, queue):
-    client.routes.service.max_body_bytes = 1000
+    client.server.llm.max_body_bytes = 1000
     for rest in (
         b"Content-Length: 1001\r\n\r\n",
         b"Transfer-Encoding: chunked\r\n\r\nFFFF\r\n" + bytes(1001),
@@ -179,8 +179,8 @@ async def test_nesting(client, levels, status, opening, closing):
     ],
 )
 async def test_the_values_in_a_body_are_bounded_whatever_its_size(client, item, count, words):
-    service = client.routes.service
-    service.max_body_bytes = 64 << 20
+    llm = client.server.llm
+    llm.max_body_bytes = 64 << 20
     data = json.dumps(BODY | {"a": "\\", "unknown": "*"}).replace(
         '"*"', f"[{(json.dumps(item) + ',') * count}0]"
     )
@@ -201,7 +201,7 @@ async def test_a_slow_body_has_a_deadline_which_its_bytes_put_off(client, queue,
 
 @pytest.fixture
 def short_patience(monkeypatch):
-    monkeypatch.setattr(routes, "HEADER_SECONDS", 0.3)
+    monkeypatch.setattr(server, "HEADER_SECONDS", 0.3)
 
 
 async def test_slow_headers_have_a_deadline_and_a_slow_answer_has_none(short_patience, client, engine):

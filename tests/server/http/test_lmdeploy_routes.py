@@ -5,7 +5,7 @@ import json
 import pytest
 
 from nybble.server.engine.ipc.messages import Output, Token
-from nybble.server.generate.model import Model
+from nybble.server.generate.inputs import InputProcessor
 from nybble.server.http.access import Access
 from nybble.server.text.templates.choice import choose_template
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
@@ -29,7 +29,7 @@ def with_bos(client, tmp_path):
         path = write_checkpoint(tmp_path, num_hidden_layers=1) / "tokenizer_config.json"
         settings = json.loads(path.read_text()) | {"bos_token": "<|endoftext|>", "add_bos_token": True}
         path.write_text(json.dumps(settings))
-        client.routes.service.model = Model(tmp_path, choose_template(template))
+        client.server.llm.processor = InputProcessor(tmp_path, choose_template(template))
 
     return serve
 
@@ -111,7 +111,7 @@ async def test_bad_requests(post, engine, path, body, words):
 async def test_they_need_the_key_and_the_page_does_not(post, client):
     for path in ("/v1/encode", "/generate", "/get_ppl"):
         await post(path, 401)
-    client.routes.service = None  # nor need the model have loaded
+    client.server.llm = None  # nor need the model have loaded
     async with client.session.get("/") as response:
         assert response.status == 200
         assert response.headers["Content-Security-Policy"].startswith(

@@ -18,11 +18,12 @@ from nybble.server.engine import grammar
 from nybble.server.engine.ipc.client import Engine
 from nybble.server.engine.ipc.messages import Pieces, Ready
 from nybble.server.engine.loop import StepLoop
-from nybble.server.generate import service
-from nybble.server.generate.model import Model
+from nybble.server.generate import llm
+from nybble.server.generate.inputs import InputProcessor
+from nybble.server.generate.llm import AsyncLLM
 from nybble.server.http import admission
 from nybble.server.http.sse import EventStream
-from nybble.server.images import intake
+from nybble.server.images import loader
 from nybble.server.text.tokenizer.detokenizer import Detokenizer
 from nybble.tools.dev.scale_path import _FrontEnd
 from nybble.tools.dev.synthetic.vision import write_vision_checkpoint
@@ -92,13 +93,13 @@ async def test_no_hit_crosses_keys_or_salts_on_any_transport(client):
 
 
 async def test_an_image_is_decoded_anew_for_another_key_or_salt(client, engine, tmp_path, monkeypatch):
-    client.routes.service = service.Service(
-        ["tiny"], Model(write_vision_checkpoint(tmp_path, "internvl_chat")), engine
+    client.server.llm = AsyncLLM(
+        ["tiny"], InputProcessor(write_vision_checkpoint(tmp_path, "internvl_chat")), engine
     )
     Image.new("RGB", (8, 8)).save(file := io.BytesIO(), "PNG")
     url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
     message = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
-    decoded, counts = count_calls(monkeypatch, intake, "_cut"), []
+    decoded, counts = count_calls(monkeypatch, loader, "_cut"), []
     for key, salt in [("a", ""), ("a", ""), ("b", ""), ("a", "s")]:
         await with_key(client, key).plain({"messages": [message], "max_tokens": 1, "cache_salt": salt})
         counts.append(len(decoded))
@@ -192,21 +193,21 @@ async def test_no_pass_of_the_loop_takes_in_many_of_a_flood_of_requests(client, 
                 await socket.send_json({"id": id, "type": "completions", "body": {"prompt": ""}})
             assert [(await socket.receive_json())["type"] for _ in range(400)] == ["error"] * 400
 
-    assert await most_in_a_pass(count_calls(monkeypatch, service, "make_job"), flood()) < 100
+    assert await most_in_a_pass(count_calls(monkeypatch, llm, "prepare"), flood()) < 100
 
 
 async def test_large_texts_are_parsed_off_the_loop_and_tokenized_one_at_a_time(client, monkeypatch):
-    threads, go, make_job = [], threading.Event(), service.make_job
+    threads, go, prepare = [], threading.Event(), llm.prepare
 
     def held(request, *arguments, **more):
-        if len(request.prompt) > 100_000:
+        if len(request.inputs[0]) > 100_000:
             threads.append(threading.current_thread())
             assert go.wait(60)
-        return make_job(request, *arguments, **more)
+        return prepare(request, *arguments, **more)
 
-    monkeypatch.setattr(service, "make_job", held)
+    monkeypatch.setattr(llm, "prepare", held)
     large = asyncio.gather(*(client.plain({"prompt": "X" * 300_000}, 400) for _ in range(5)))
-    await until(lambda: threads and len(client.routes.admission.places) == 5)
+    await until(lambda: threads and len(client.server.admission.tickets) == 5)
     try:
         await client.plain({"prompt": "X", "max_tokens": 1, "user": "x" * 100_000})
     finally:
@@ -245,7 +246,7 @@ async def test_a_plain_reply_is_counted_as_it_grows(client, engine, runner, monk
     monkeypatch.setattr(admission, limit, 100_000)
     await client.plain(SCORED | {"n": 2}, status)
     await until(lambda: not engine.stats.running)
-    assert 20 < len(runner.steps) < 60 and not client.routes.admission.reply_bytes.total
+    assert 20 < len(runner.steps) < 60 and not client.server.admission.reply_bytes.total
     await client.sse(SCORED | {"n": 2, "max_tokens": 100})  # which holds nothing while it is read
 
 
@@ -268,9 +269,9 @@ async def test_what_a_stream_has_not_sent_is_counted(client, engine, runner, mon
 def test_a_full_queue_keeps_room_for_small_requests_and_for_other_keys():
     def fill(queue, key, n):
         count = 0
-        with pytest.raises(admission.ApiError, match="queue is full"):
+        with pytest.raises(admission.RequestError, match="queue is full"):
             while True:
-                queue.enter(0, key).hold_sequences({"n": n})
+                queue.enter(0, key).hold_sequences(1, n)
                 count += n
         return count
 

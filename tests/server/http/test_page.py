@@ -8,8 +8,8 @@ import pytest
 from aiohttp import web
 
 from nybble.server.engine.ipc.messages import Output, Stats, Token
-from nybble.server.generate.model import Model
-from nybble.server.generate.service import Service
+from nybble.server.generate.inputs import InputProcessor
+from nybble.server.generate.llm import AsyncLLM
 from nybble.server.http.access import Access
 from nybble.server.http.listener import listen, url_of
 from nybble.server.images.reading import MAX_SIDE
@@ -46,8 +46,8 @@ async def page(browser, client):
 async def seeing(page, client, engine, tmp_path):
     """The page, before a model that takes images."""
     assert await page.value("$('#attach').hidden")
-    client.routes.service = Service(
-        ["tiny"], Model(write_vision_checkpoint(tmp_path, "internvl_chat")), engine
+    client.server.llm = AsyncLLM(
+        ["tiny"], InputProcessor(write_vision_checkpoint(tmp_path, "internvl_chat")), engine
     )
     await page.open(client.url)
     await page.until("!$('#attach').hidden")
@@ -238,8 +238,8 @@ async def test_images_are_chosen_pasted_and_dropped(page, seeing, engine, tmp_pa
     await page.click("#attached li:nth-child(3) button")
     for text in ("", "And then?"):  # images are a message by themselves, and stay in the conversation
         await page.type("#message", text + ENTER)
-        views = (await engine.started.get()).request.views
-        assert [view.pixels for view in views] == [images[n].tobytes() for n in (0, 1, 3)]
+        tiles = (await engine.started.get()).request.tiles
+        assert [tile.pixels for tile in tiles] == [images[n].tobytes() for n in (0, 1, 3)]
         await page.until(DONE)
     assert await page.value("$$('img').map((each) => each.closest('.user') && each.naturalWidth)") == [56] * 3
     assert await page.errors() == []
@@ -394,15 +394,15 @@ async def test_old_figures_and_errors_clear(page, client, engine):
 
     engine.say(b"so")
     await ask(page, "two")
-    service, client.routes.service = client.routes.service, None  # as while it restarts
+    llm, client.server.llm = client.server.llm, None  # as while it restarts
     await page.type("#message", f"three{ENTER}")
     await page.until("!$('#problem').hidden")
-    client.routes.service = service
+    client.server.llm = llm
     await page.until("$('#problem').hidden")
     assert await page.value(f"[{FIGURES}, $('#message').value]") == [NO_FIGURES, "three"]
 
     await ask(page, "")
-    service._created += 1  # it restarted while the user was in another window
+    llm.created += 1  # it restarted while the user was in another window
     await page.value("dispatchEvent(new Event('focus'))")
     await page.until(f"{FIGURES} == '{NO_FIGURES}'")
 
@@ -477,4 +477,4 @@ async def test_a_reload_keeps_the_images_that_fit_and_names_the_rest(page, seein
     ]
     await ask(page, "")
     *_, last = [engine.started.get_nowait() for _ in range(3)]
-    assert last.request.views[-1].pixels == images["new.png"].tobytes()
+    assert last.request.tiles[-1].pixels == images["new.png"].tobytes()

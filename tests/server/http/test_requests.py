@@ -9,7 +9,7 @@ import pytest
 from nybble.gpu.sampling import Sampling
 from nybble.server.api.openai.requests import ChatRequest, CompletionRequest
 from nybble.server.api.openai.unsupported import UNSUPPORTED
-from nybble.server.generate import service
+from nybble.server.generate import workers
 
 CHAT = {"messages": [{"role": "user", "content": "XY"}]}
 COMPLETION = {"prompt": "XY"}
@@ -66,7 +66,7 @@ async def test_null_and_harmless_values_are_as_if_absent(sent, body, shape):
 
 
 async def test_unknown_fields_are_logged_once_as_text(sent, caplog):
-    caplog.set_level(logging.INFO, "nybble.server.api.openai.fields")
+    caplog.set_level(logging.INFO, "nybble.server.generate.llm")
     for _ in range(2):
         await sent(CHAT | {"num_ctx": 1, "metadata": {}, "a\n\x1b[2J": 1})
     names = [message.split()[-1] for message in caplog.messages]
@@ -161,7 +161,7 @@ async def test_an_unknown_model_is_a_404(client, engine):
 
 
 async def test_only_a_long_prompt_is_tokenized_off_the_loop(sent, own_tokenizer, monkeypatch):
-    monkeypatch.setattr(service, "INLINE_SECONDS", 60)
+    monkeypatch.setattr(workers, "INLINE_SECONDS", 60)
     threads = []
     own_tokenizer.encode = lambda text: threads.append(threading.current_thread()) or [1]
     await sent(chat("X"))
@@ -281,6 +281,6 @@ async def test_a_body_may_be_larger_than_a_mebibyte(sent):
 
 async def test_everything_is_503_until_the_model_is_ready(client):
     assert (await client.session.get("/health")).status == 200
-    client.routes.service = None
+    client.server.llm = None
     assert (await client.session.get("/health")).status == 503
     await client.plain(COMPLETION, 503)

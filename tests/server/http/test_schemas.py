@@ -62,7 +62,7 @@ async def test_against_openais(client, fixtures):
 
 async def test_against_our_own(client):
     document = await (await client.session.get("/openapi.json")).json()
-    routes = {(each.method, each.resource.canonical) for each in client.routes.runner().app.router.routes()}
+    routes = {(each.method, each.resource.canonical) for each in client.server.runner().app.router.routes()}
     described = {(method.upper(), path) for path, methods in document["paths"].items() for method in methods}
     assert described == {route for route in routes if route[0] != "HEAD" and route[1] not in PAGE_ROUTES}
 

@@ -232,15 +232,15 @@ async def test_llama_cannot_choose_between_a_call_and_a_format(client, serve_che
 
 async def test_a_pattern_that_compiles_for_ever_holds_up_nobody(client, monkeypatch):
     monkeypatch.setattr(grammar_check, "TRIAL_SECONDS", 0.3)
-    service = client.routes.service
-    service._grammars = grammar_check.GrammarChecker()
+    llm = client.server.llm
+    llm._grammars = grammar_check.GrammarChecker()
     try:
         slow = asyncio.create_task(client.plain(CHAT | regex("a?" * 30_000), 400))
-        while service._grammars._queues[0]._process is None:
+        while llm._grammars._queues[0]._process is None:
             await asyncio.sleep(0.001)
         await client.plain(CHAT)
         assert not slow.done()
         assert "too complex" in (await slow)["error"]["message"]
         await client.plain(CHAT | regex("a?"))
     finally:
-        service.close()
+        llm._grammars.close()

@@ -144,7 +144,7 @@ def test_bad_prompts(pipe, folder):
 
 
 TEXT_ONLY = """
-import sys, nybble, nybble.tools.serve, nybble.server.http.routes
+import sys, nybble, nybble.tools.serve, nybble.server.api.routes
 with nybble.pipeline(sys.argv[1], device="cpu", vision_config=nybble.VisionConfig()) as pipe:
     assert len(pipe(("two", "prompts"), nybble.GenerationConfig(max_new_tokens=1))) == 2
 for_images = ("PIL", "nybble.server.images", "nybble.models.vision")

@@ -66,13 +66,13 @@ def test_tiles_are_the_publishers(family, size, shapes, digest):
 
 
 @given(st.sampled_from(list(TILINGS.values())), SIDES, SIDES, st.none() | st.integers(1, 128))
-def test_any_size_gives_views_that_the_encoder_takes(tiling, width, height, most):
+def test_any_size_gives_tiles_that_the_encoder_takes(tiling, width, height, most):
     layout = tiling.layout((width, height), most)
-    tiles = sum(sheet.columns * sheet.rows for sheet in layout.sheets)
+    tiles = sum(grid.columns * grid.rows for grid in layout.grids)
     assert layout.text.count(tiling.markers[0]) == tiles <= (1 if most == 1 else (most or 16) + 1)
-    for sheet in layout.sheets:
-        assert min(map(min, sheet.sizes)) > 0
-        across, down = sheet.sizes[-1][0] / sheet.columns, sheet.sizes[-1][1] / sheet.rows
+    for grid in layout.grids:
+        assert min(map(min, grid.sizes)) > 0
+        across, down = grid.sizes[-1][0] / grid.columns, grid.sizes[-1][1] / grid.rows
         if isinstance(tiling, MiniCpm):
             assert (across % 14, down % 14) == (0, 0) and across * down <= 1536 * 14**2
         else:

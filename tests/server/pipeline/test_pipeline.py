@@ -72,7 +72,7 @@ def test_every_form_of_prompt(pipe, folder):
 
     raw = pipe("one", GenerationConfig(max_new_tokens=6, ignore_eos=True, logprobs=2), do_preprocess=False)
     for row, top in zip(assert_greedy(folder, "one", raw), raw.logprobs, strict=True):
-        assert top == pytest.approx({token: row[token] for token in np.argsort(-row)[:2]}, abs=1e-3)
+        assert top == pytest.approx({token: row[token] for token in np.argsort(-row)[:2]}, abs=2e-5)
 
 
 def test_streams_join_to_the_answers(pipe):
@@ -95,8 +95,8 @@ def test_chat_keeps_the_history(pipe, folder):
 def test_ppl(pipe, folder):
     lists = [np.random.default_rng(0).integers(0, 320, 70), ids_of(folder, "some text")]
     wanted = [-oracle.logprobs(folder, ids)[np.arange(len(ids) - 1), ids[1:]].mean() for ids in lists]
-    assert pipe.get_ppl(lists) == pytest.approx(wanted, abs=1e-4)
-    assert pipe.get_ppl(lists[0]) + pipe.get_ppl("some text") == pytest.approx(wanted, abs=1e-4)
+    assert pipe.get_ppl(lists) == pytest.approx(wanted, abs=1e-5)
+    assert pipe.get_ppl(lists[0]) + pipe.get_ppl("some text") == pytest.approx(wanted, abs=1e-5)
 
 
 def test_sampling_stops_and_bans(pipe):
@@ -162,7 +162,7 @@ async def test_inside_a_running_loop_and_from_threads(pipe):
 
 
 async def test_a_reader_that_leaves_cancels_its_work(pipe):
-    engine = pipe._host.service.engine
+    engine = pipe._thread.llm.engine
     stream = pipe.stream_infer(["one"] * 200, ENDLESS)
     next(stream)
     stream.close()
@@ -237,7 +237,7 @@ from nybble import ChatTemplateConfig, GenerationConfig, NybbleError, PytorchEng
 
 template = ChatTemplateConfig("mine", user="U", assistant="A")
 closed, left_open = (pipeline(sys.argv[1], PytorchEngineConfig(device_type="cpu"), template) for _ in "12")
-ids = [each._host.service.engine._child._process.pid for each in (closed, left_open)]
+ids = [each._thread.llm.engine._child._process.pid for each in (closed, left_open)]
 length = left_open("X").input_token_len
 stream = closed.stream_infer(["a"] * 100, GenerationConfig(max_new_tokens=1000, ignore_eos=True))
 next(stream)

@@ -14,7 +14,7 @@ from nybble.tools.dev.soak import largest
 from nybble.tools.dev.soak.answers import Fault, SoakChoice, SoakReply
 from nybble.tools.dev.soak.command import usual_tolerance
 from nybble.tools.dev.soak.judge import Judge
-from nybble.tools.dev.soak.neighbours import Beside
+from nybble.tools.dev.soak.neighbours import Interference
 from nybble.tools.dev.soak.traffic import SoakCase
 
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -25,18 +25,18 @@ import sys
 
 if "serve" in sys.orig_argv:
     import asyncio, itertools, os
-    from nybble.server.generate.service import Service
+    from nybble.server.generate.llm import AsyncLLM
 
-    kept, count, reply = [], itertools.count(), Service.reply
+    kept, count, generate = [], itertools.count(), AsyncLLM.generate
 
-    def leaky_reply(self, *arguments):
+    def leaky_generate(self, *arguments):
         kept.append(b"x" * 100_000)
         if (number := next(count)) == 40:
             kept.extend([asyncio.create_task(asyncio.Event().wait()), os.dup(2)])
         assert number not in (41, 42, 43), "a planted bug"
-        return reply(self, *arguments)
+        return generate(self, *arguments)
 
-    Service.reply = leaky_reply
+    AsyncLLM.generate = leaky_generate
 elif "nybble.server.engine.ipc.process" in sys.orig_argv:
     from msgspec.structs import replace
     from nybble.server.engine.scheduler import Scheduler
@@ -77,8 +77,8 @@ def test_a_sound_server_passes():
     status, report = soak("--requests", "400", "--clients", "48", "--cases", "24")
     assert (status, report["faults"]) == (0, {})
     assert [each["requests"] for each in report["rounds"]] == [0, 80, 160, 240, 320, 400]
-    assert all(sum(counts.values()) for counts in report["manners"].values())
-    last = report["rounds"][-1]["at_rest"]
+    assert all(sum(counts.values()) for counts in report["scenarios"].values())
+    last = report["rounds"][-1]["idle"]
     assert all(last["peak"][role] > last["memory"][role] > 10 << 20 for role in ("front", "engine"))
     assert report["same_answers"] > 300 and report["refusals"] > 0
     assert last["totals"]["choices abandoned in the engine"] > 5
@@ -90,14 +90,14 @@ def test_the_largest_requests_are_just_within_the_limits():
 
 
 def test_a_pause_or_a_growth_beside_them_is_a_fault():
-    row = Beside(
+    row = Interference(
         "X", 1, health_seconds=0.26, stream_seconds=0.3, growth={"front": 2 << 30, "engine": 1 << 30}
     )
     health, front = "/health paused for 0.26 s beside X", "the front grew by 2048 MiB beside X"
-    assert row.excesses(own_model=True) == [health, front] and len(row.excesses(own_model=False)) == 4
-    assert not Beside("X", 1, health_seconds=0.24, stream_seconds=0.24, growth={"front": 1 << 30}).excesses(
-        False
-    )
+    assert row.violations(own_model=True) == [health, front] and len(row.violations(own_model=False)) == 4
+    assert not Interference(
+        "X", 1, health_seconds=0.24, stream_seconds=0.24, growth={"front": 1 << 30}
+    ).violations(False)
 
 
 @needs_proc
@@ -108,10 +108,10 @@ import sys
 
 if "serve" in sys.orig_argv:
     import time
-    from nybble.server.generate.service import Service
+    from nybble.server.api.openai import tokens
 
-    detokenize = Service.detokenize
-    Service.detokenize = lambda *arguments: time.sleep(1) or detokenize(*arguments)
+    detokenize = tokens.detokenize
+    tokens.detokenize = lambda *arguments: time.sleep(1) or detokenize(*arguments)
 """
     flags = ("--requests=5", "--clients=1", "--cases=1", "--largest=2")
     status, report = soak(*flags, folder=tmp_path, planted=planted)
@@ -149,16 +149,16 @@ import sys
 
 if "serve" in sys.orig_argv:
     import asyncio, itertools, os
-    from nybble.server.generate.reply import Reply
+    from nybble.server.api.openai.completions import CompletionWriter
 
-    count, whole = itertools.count(), Reply.whole
+    count, whole = itertools.count(), CompletionWriter.whole
 
-    async def broken(self):
+    async def broken(self, *arguments):
         if next(count) >= 10:
             {action}
-        return await whole(self)
+        return await whole(self, *arguments)
 
-    Reply.whole = broken
+    CompletionWriter.whole = broken
 """
     flags = ("--requests=100000", "--clients=4", "--cases=4", "--timeout=10")
     status, report = soak(*flags, folder=tmp_path, planted=planted)
@@ -196,8 +196,8 @@ def reply(whole=True, usage=(1, 3), **changes):
 async def judged(got):
     judge = Judge(tolerance=0.001)
     judge.compare(SoakCase({"prompt": [0], "return_token_ids": True}, reply()), got)
-    while judge.doubts:
-        await judge.settle_one(ask_model)
+    while judge.mismatches:
+        await judge.recheck_one(ask_model)
     return judge.same, judge.near_ties
 
 

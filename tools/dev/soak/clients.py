@@ -1,4 +1,4 @@
-"""Clients that behave as a visit says, on each transport, and hold the server to its protocol."""
+"""Clients that behave as an action says, on each transport, and hold the server to its protocol."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from msgspec import Raw
 from ...bench.load_transports import explain, read_events
 from .answers import Fault, SoakReply
 from .judge import route_of
-from .traffic import Malformed, SoakCase, Visit
+from .traffic import ClientAction, Malformed, SoakCase
 
 SHARED_SOCKETS = 8
 BUSY_CODE = "queue_full"
@@ -50,41 +50,42 @@ class Clients:
                 await each.close()
                 clients.strays += each.strays
 
-    async def visit(self, visit: Visit, reply: SoakReply, patience_seconds: float) -> None:
+    async def perform(self, action: ClientAction, reply: SoakReply, patience_seconds: float) -> None:
         """What arrives goes into `reply`."""
-        broken_frame = isinstance(visit.asks, Malformed) and not visit.asks.is_object
-        if visit.transport == "websocket":
-            if visit.ending != "leave" and not visit.stall_seconds and not broken_frame:
-                return await next(self._sockets).visit(visit, reply, patience_seconds)
-        elif not visit.stall_seconds:
-            return await _post(self._session, visit, reply, patience_seconds)
+        broken_frame = isinstance(action.case, Malformed) and not action.case.is_object
+        if action.transport == "websocket":
+            if action.ending != "leave" and not action.stall_seconds and not broken_frame:
+                return await next(self._sockets).perform(action, reply, patience_seconds)
+        elif not action.stall_seconds:
+            return await _post(self._session, action, reply, patience_seconds)
 
-        async with _Line.open(self._url, narrow=bool(visit.stall_seconds)) as line:
-            if visit.transport != "websocket":
-                return await _post(line.session, visit, reply, patience_seconds, line)
-            own = Socket(await line.session.ws_connect("/v1/ws"))
+        async with _Connection.open(self._url, narrow=bool(action.stall_seconds)) as conn:
+            if action.transport != "websocket":
+                return await _post(conn.session, action, reply, patience_seconds, conn)
+            own = Socket(await conn.session.ws_connect("/v1/ws"))
             try:
-                await own.visit(visit, reply, patience_seconds, line)
+                await own.perform(action, reply, patience_seconds, conn)
             finally:
                 own.reader.cancel()
 
 
-class _Line:
-    """A connection of its own, which is dropped with no goodbye."""
+class _Connection:
+    """A connection of its own, which is dropped without a closing handshake."""
 
     session: aiohttp.ClientSession
     _response: aiohttp.ClientResponse | None = None
 
     @staticmethod
     @asynccontextmanager
-    async def open(url: str, *, narrow: bool) -> AsyncIterator[_Line]:
-        line, connector = _Line(), aiohttp.TCPConnector(socket_factory=_narrow_socket if narrow else None)
-        async with new_session(url, connector=connector, middlewares=[line._note]) as line.session:
+    async def open(url: str, *, narrow: bool) -> AsyncIterator[_Connection]:
+        conn = _Connection()
+        connector = aiohttp.TCPConnector(socket_factory=_narrow_socket if narrow else None)
+        async with new_session(url, connector=connector, middlewares=[conn._note]) as conn.session:
             try:
-                yield line
+                yield conn
             finally:
-                if line._response:
-                    line._response.close()
+                if conn._response:
+                    conn._response.close()
 
     async def stall(self, seconds: float) -> None:
         connection = self._response.connection if self._response else None
@@ -108,61 +109,65 @@ def _narrow_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     return narrow
 
 
-def _patience(visit: Visit, seconds: float) -> asyncio.Timeout:
+def _patience(action: ClientAction, seconds: float) -> asyncio.Timeout:
     """A plain request has no chunks to count."""
-    timed = visit.ending != "read" and not visit.stall_seconds
-    return asyncio.timeout(seconds if timed and (not visit.chunks or visit.transport == "plain") else None)
+    timed = action.ending != "read" and not action.stall_seconds
+    return asyncio.timeout(seconds if timed and (not action.chunks or action.transport == "plain") else None)
 
 
 async def _post(
-    session: aiohttp.ClientSession, visit: Visit, reply: SoakReply, patience: float, line: _Line | None = None
+    session: aiohttp.ClientSession,
+    action: ClientAction,
+    reply: SoakReply,
+    patience: float,
+    conn: _Connection | None = None,
 ) -> None:
-    asks, streamed = visit.asks, visit.transport == "sse"
-    if isinstance(asks, SoakCase):
-        route, data = route_of(asks), msgspec.json.encode(asks.body | STREAMED if streamed else asks.body)
+    case, streamed = action.case, action.transport == "sse"
+    if isinstance(case, SoakCase):
+        route, data = route_of(case), msgspec.json.encode(case.body | STREAMED if streamed else case.body)
     else:
-        route, data = "/v1/completions", asks.data
+        route, data = "/v1/completions", case.data
     with suppress(TimeoutError):
-        async with _patience(visit, patience), session.post(route, data=data) as response:
-            if response.status != 200 or isinstance(asks, Malformed):
-                _check_refusal(response, await response.read(), asks)
+        async with _patience(action, patience), session.post(route, data=data) as response:
+            if response.status != 200 or isinstance(case, Malformed):
+                _check_refusal(response, await response.read(), case)
             else:
-                await (_read_stream if streamed else _read_plain)(response, visit, reply, line)
+                await (_read_stream if streamed else _read_plain)(response, action, reply, conn)
 
 
-def _check_refusal(response: aiohttp.ClientResponse, body: bytes, asks: SoakCase | Malformed) -> None:
+def _check_refusal(response: aiohttp.ClientResponse, body: bytes, case: SoakCase | Malformed) -> None:
     if response.status == 429:
         if not (wait := response.headers.get("Retry-After", "")).isdigit():
             raise Fault("a 429 had no Retry-After")
         raise Busy(int(wait))
-    if not isinstance(asks, Malformed) or response.status != asks.status:
+    if not isinstance(case, Malformed) or response.status != case.status:
         raise Fault(f"HTTP {response.status}: {explain(body)}")
     if not msgspec.json.decode(body)["error"]["message"]:
         raise Fault("a refusal gave no reason")
 
 
 async def _read_plain(
-    response: aiohttp.ClientResponse, visit: Visit, reply: SoakReply, line: _Line | None
+    response: aiohttp.ClientResponse, action: ClientAction, reply: SoakReply, conn: _Connection | None
 ) -> None:
-    if line:
-        await line.stall(visit.stall_seconds)
-    if not line or visit.ending == "read":
+    if conn:
+        await conn.stall(action.stall_seconds)
+    if not conn or action.ending == "read":
         reply.add(msgspec.json.decode(await response.read()))
         reply.whole = True
 
 
 async def _read_stream(
-    response: aiohttp.ClientResponse, visit: Visit, reply: SoakReply, line: _Line | None
+    response: aiohttp.ClientResponse, action: ClientAction, reply: SoakReply, conn: _Connection | None
 ) -> None:
     async for data in read_events(response.content.iter_any()):
         if data == b"[DONE]":
             reply.whole = True
             continue
         reply.add(msgspec.json.decode(data))
-        if reply.chunks == visit.chunks:
-            if line:
-                await line.stall(visit.stall_seconds)
-            if visit.ending == "leave":
+        if reply.chunks == action.chunks:
+            if conn:
+                await conn.stall(action.stall_seconds)
+            if action.ending == "leave":
                 return
     if not reply.whole:
         raise Fault("a stream ended with no [DONE]")
@@ -182,27 +187,29 @@ class Socket:
         await self._socket.close()
         await self.reader
 
-    async def visit(self, visit: Visit, reply: SoakReply, patience: float, line: _Line | None = None) -> None:
-        asks, id = visit.asks, next(self._ids)
+    async def perform(
+        self, action: ClientAction, reply: SoakReply, patience: float, conn: _Connection | None = None
+    ) -> None:
+        case, id = action.case, next(self._ids)
         message: dict[str, Any] = {"id": id, "type": "completions"}
-        if isinstance(asks, SoakCase):
-            data = msgspec.json.encode(message | {"type": asks.kind, "body": asks.body | STREAMED})
+        if isinstance(case, SoakCase):
+            data = msgspec.json.encode(message | {"type": case.kind, "body": case.body | STREAMED})
         else:
-            data = msgspec.json.encode(message | {"body": Raw(asks.data)}) if asks.is_object else asks.data
-        inbox = self._inboxes[id if isinstance(asks, SoakCase) or asks.is_object else None] = asyncio.Queue()
+            data = msgspec.json.encode(message | {"body": Raw(case.data)}) if case.is_object else case.data
+        inbox = self._inboxes[id if isinstance(case, SoakCase) or case.is_object else None] = asyncio.Queue()
         await self._socket.send_bytes(data)
         with suppress(TimeoutError):
-            async with _patience(visit, patience):
-                if await _read_messages(inbox, asks, reply, visit.chunks):
+            async with _patience(action, patience):
+                if await _read_messages(inbox, case, reply, action.chunks):
                     reply.whole = True
                     return
-        if line and visit.stall_seconds:
-            await line.stall(visit.stall_seconds)
-        if visit.ending == "cancel":
+        if conn and action.stall_seconds:
+            await conn.stall(action.stall_seconds)
+        if action.ending == "cancel":
             await self._socket.send_json({"id": id, "type": "cancel"})
-        if visit.ending != "leave":
-            await _read_messages(inbox, asks, reply, None)
-            reply.whole = visit.ending == "read"
+        if action.ending != "leave":
+            await _read_messages(inbox, case, reply, None)
+            reply.whole = action.ending == "read"
 
     async def _read(self) -> None:
         async for frame in self._socket:
@@ -219,7 +226,7 @@ class Socket:
 
 
 async def _read_messages(
-    inbox: asyncio.Queue[Any], asks: SoakCase | Malformed, reply: SoakReply, chunks: int | None
+    inbox: asyncio.Queue[Any], case: SoakCase | Malformed, reply: SoakReply, chunks: int | None
 ) -> bool:
     """Until the request ends, which is True, or has had so many chunks."""
     while reply.chunks != chunks:
@@ -229,11 +236,11 @@ async def _read_messages(
             error = message["body"]["error"]
             if error["code"] == BUSY_CODE:
                 raise Busy(1)
-            if isinstance(asks, SoakCase) or error["type"] != "invalid_request_error":
+            if isinstance(case, SoakCase) or error["type"] != "invalid_request_error":
                 raise Fault(f"an error on a WebSocket: {error['message']}")
             return True
-        if isinstance(asks, Malformed):
-            raise Fault(f"a malformed request was answered: {asks.data!r:.80}")
+        if isinstance(case, Malformed):
+            raise Fault(f"a malformed request was answered: {case.data!r:.80}")
         if message["type"] == "done":
             return True
         reply.add(message["body"])

@@ -94,7 +94,7 @@ def soak(
 
 def _add_largest(report: SoakReport, neighbours: Neighbours, found: list[str], own_model: bool) -> None:
     report.largest = neighbours.rows
-    found = [*found, *(words for row in neighbours.rows for words in row.excesses(own_model))]
+    found = [*found, *(words for row in neighbours.rows for words in row.violations(own_model))]
     report.faults = dict(Counter(report.faults) + Counter(found) + neighbours.faults)
 
 

@@ -1,8 +1,8 @@
 """Whether an answer under load is the one that its request got alone.
 
 Sums round differently in another batch, so a near-tie may fall the other way, and all that follows with it.
-A token that differs is therefore put to the server again once it is idle: it is right only if a solo run
-picks it when its logit is raised by the tolerance, and its rival's lowered. The answer is followed on from
+A token that differs is therefore checked again once the server is idle: it is right only if a solo run
+samples it when its logit is raised by the tolerance, and its rival's lowered. The answer is continued from
 there in the same way. This holds for sampling too, as a draw depends on the seed, position and logits alone.
 """
 
@@ -17,8 +17,8 @@ from .traffic import SoakCase
 
 Ask = Callable[[str, Json], Awaitable[Any]]  # posts a body to a route of an idle server
 
-# Fields to leave out when an answer is taken up again from token ids. None bears on which token is picked.
-_OF_THE_WHOLE_TEXT = ("messages", "stop", "echo", "logprobs", "top_logprobs")
+# Fields to leave out when an answer is resumed from token ids. None affects which token is sampled.
+_WHOLE_TEXT_FIELDS = ("messages", "stop", "echo", "logprobs", "top_logprobs")
 
 
 class Judge:
@@ -26,7 +26,7 @@ class Judge:
         self.tolerance = tolerance
         self.same = self.near_ties = 0  # choices
         self.largest_difference = 0.0  # of a log-probability
-        self.doubts: dict[tuple[SoakCase, int, tuple[int, ...]], int] = {}  # how often a choice had other ids
+        self.mismatches: dict[tuple[SoakCase, int, tuple[int, ...]], int] = {}  # and their counts
 
     async def run_alone(self, case: SoakCase, ask: Ask, bare: bool) -> None:
         """Get the case's answer, and have it ask for the ids and scores by which it is judged.
@@ -39,16 +39,20 @@ class Judge:
         case.body = scores | body | {"return_token_ids": True}
         case.solo.add(await ask(route_of(case), case.body))
         steered = body["temperature"] or body["repetition_penalty"] != 1 or "response_format" in body
-        if bare and not steered and min(each.margin for each in case.solo.choices.values()) > self._swing:
+        if (
+            bare
+            and not steered
+            and min(each.margin for each in case.solo.choices.values()) > self._gap_tolerance
+        ):
             case.body = body
 
     @property
-    def _swing(self) -> float:
+    def _gap_tolerance(self) -> float:
         """How far the gap between two logits may move, and so a log-probability."""
         return 2 * self.tolerance
 
     def compare(self, case: SoakCase, reply: SoakReply) -> None:
-        """Raises a fault, or keeps a doubt for later. A reply that was cut short must be right so far."""
+        """Raise a fault, or keep a mismatch for later. A reply that was cut short must be right so far."""
         solo = case.solo
         if not solo.choices:  # it was never run alone
             return
@@ -60,16 +64,16 @@ class Judge:
 
     def _same(self, case: SoakCase, index: int, got: SoakChoice, whole: bool) -> bool:
         want = case.solo.choices[index]
-        agreed = _agreed(got.ids, want.ids)
-        parted = agreed < min(len(got.ids), len(want.ids))
-        comparable = len(want.logprobs) - len(want.ids) + agreed if parted else None
+        agreed = _common_prefix(got.ids, want.ids)
+        diverged = agreed < min(len(got.ids), len(want.ids))
+        comparable = len(want.logprobs) - len(want.ids) + agreed if diverged else None
         for ours, theirs in zip(got.logprobs[:comparable], want.logprobs, strict=False):
             self.largest_difference = max(self.largest_difference, abs(ours - theirs))
-            if not abs(ours - theirs) <= self._swing:
+            if not abs(ours - theirs) <= self._gap_tolerance:
                 raise Fault(f"wrong answer: a log-probability is {ours}, and alone {theirs}")
-        if parted:
+        if diverged:
             key = case, index, tuple(got.ids)
-            self.doubts[key] = self.doubts.get(key, 0) + 1
+            self.mismatches[key] = self.mismatches.get(key, 0) + 1
             return False
         parts: list[tuple[Any, Any]] = [(got.text, want.text), (got.reasoning, want.reasoning)]
         if "return_token_ids" in case.body:
@@ -83,30 +87,30 @@ class Judge:
         self.same += 1
         return True
 
-    async def settle_one(self, ask: Ask) -> None:
-        """Take up a doubt, on an idle server."""
-        (case, index, ids), count = self.doubts.popitem()
+    async def recheck_one(self, ask: Ask) -> None:
+        """Decide whether a mismatch is a near-tie, on an idle server."""
+        (case, index, ids), count = self.mismatches.popitem()
         body = case.body
         prompt = body.get("prompt")
         if not isinstance(prompt, list):
             prompt = (await ask("/tokenize", {"prompt": prompt, "messages": body.get("messages")}))["tokens"]
-        settings = {name: value for name, value in body.items() if name not in _OF_THE_WHOLE_TEXT}
+        settings = {name: value for name, value in body.items() if name not in _WHOLE_TEXT_FIELDS}
 
-        async def go_on(start: int, count: int, bias: dict[int, float]) -> list[int]:
+        async def resume(start: int, count: int, bias: dict[int, float]) -> list[int]:
             rest = {"prompt": [*prompt, *ids[:start]], "max_tokens": count, "logit_bias": bias}
             found: list[int] = (await ask("/v1/completions", settings | rest))["choices"][index]["token_ids"]
             return found
 
         at, expected = 0, case.solo.choices[index].ids
-        while (agreed := _agreed(ids[at:], expected)) < len(ids) - at:
+        while (agreed := _common_prefix(ids[at:], expected)) < len(ids) - at:
             at += agreed
             bias = dict.fromkeys(expected[agreed : agreed + 1], -self.tolerance)
-            if not bias or await go_on(at, 1, bias | {ids[at]: self.tolerance}) != [ids[at]]:
+            if not bias or await resume(at, 1, bias | {ids[at]: self.tolerance}) != [ids[at]]:
                 raise Fault(
                     f"wrong answer: token {at} of {list(ids)} is not the solo run's, nor tied with it"
                 )
             at += 1
-            expected = await go_on(at, len(ids) - at, {}) if at < len(ids) else []
+            expected = await resume(at, len(ids) - at, {}) if at < len(ids) else []
         self.near_ties += count
 
 
@@ -114,7 +118,7 @@ def route_of(case: SoakCase) -> str:
     return "/v1/" + case.kind.replace(".", "/")
 
 
-def _agreed(first: Sequence[int], second: Sequence[int]) -> int:
+def _common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
     """How many ids are the same, from the start."""
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))

@@ -28,7 +28,7 @@ PROBE_SECONDS = 0.01
 STREAM = {"prompt": "Go on.", "max_tokens": 500, "ignore_eos": True, "stream": True}
 
 
-class Beside(msgspec.Struct):
+class Interference(msgspec.Struct):
     """The longest pauses beside one kind of request."""
 
     name: str
@@ -54,7 +54,7 @@ class Beside(msgspec.Struct):
             | {f"{role} MiB": f"+{size >> 20}" for role, size in self.growth.items()}
         )
 
-    def excesses(self, own_model: bool) -> list[str]:
+    def violations(self, own_model: bool) -> list[str]:
         """With the user's `own_model`, a step may take any time and the KV pool any room."""
         pauses = {"/health": self.health_seconds} | ({} if own_model else {"a stream": self.stream_seconds})
         roles = ["front"] if own_model else ["front", "engine"]
@@ -70,7 +70,7 @@ class Beside(msgspec.Struct):
 class Neighbours:
     def __init__(self, server: Server, seconds: float, timeout: float, seed: int) -> None:
         """Each kind of request is sent for so many `seconds`."""
-        self.rows: list[Beside] = []
+        self.rows: list[Interference] = []
         self.faults = Counter[str]()
         self._server, self._seconds, self._timeout, self._seed = server, seconds, timeout, seed
 
@@ -81,15 +81,15 @@ class Neighbours:
                 words = await (await self._session.post("/tokenize", json=text)).json()
                 idle = await self._peaks()
                 for hog in hogs(words["max_model_len"], words["tokens"], self._seed):
-                    self.rows.append(row := Beside(hog.name, hog.clients))
+                    self.rows.append(row := Interference(hog.name, hog.clients))
                     async with asyncio.timeout(self._seconds + self._timeout):
                         await self._watch(hog, row)
                         row.growth = {role: size - idle[role] for role, size in (await self._peaks()).items()}
         except (aiohttp.ClientError, OSError) as fault:
             self.faults[f"the server no longer answers: {fault!r}"] += 1
 
-    async def _watch(self, hog: Hog, row: Beside) -> None:
-        """The watchers go on until the server has let go of the hogs, which is work too."""
+    async def _watch(self, hog: Hog, row: Interference) -> None:
+        """The watchers go on until the server has released the hogs, which is work too."""
         data, over = msgspec.json.encode(hog.body()), asyncio.Event()
         watchers = [self._repeat(self._probe, row, over=over)]
         # One stream has a key of its own, and one is a client of the same key as the hogs.
@@ -108,25 +108,25 @@ class Neighbours:
 
     async def _repeat(
         self,
-        visit: Callable[..., Awaitable[None]],
-        row: Beside,
+        action: Callable[..., Awaitable[None]],
+        row: Interference,
         *more: object,
         over: asyncio.Event | None = None,
     ) -> None:
         try:
             while not (over and over.is_set()):
-                await visit(row, *more)
+                await action(row, *more)
         except (Fault, aiohttp.ClientError) as fault:
             self.faults[f"{fault}, beside {row.name}"] += 1
 
-    async def _probe(self, row: Beside) -> None:
+    async def _probe(self, row: Interference) -> None:
         began = time.monotonic()
         async with self._session.get("/health", headers={"Connection": "close"}) as response:
             await _expect(response, 200)
         row.health_seconds = max(row.health_seconds, time.monotonic() - began)
         await asyncio.sleep(PROBE_SECONDS)
 
-    async def _stream(self, row: Beside, headers: dict[str, str]) -> None:
+    async def _stream(self, row: Interference, headers: dict[str, str]) -> None:
         times = [time.monotonic()]
         async with self._session.post(COMPLETIONS, json=STREAM, headers=headers) as response:
             await _expect(response, 200)
@@ -135,7 +135,7 @@ class Neighbours:
         row.first_token_seconds = max(row.first_token_seconds, first)
         row.stream_seconds = max([row.stream_seconds, *gaps])
 
-    async def _post(self, row: Beside, hog: Hog, data: bytes) -> None:
+    async def _post(self, row: Interference, hog: Hog, data: bytes) -> None:
         async with self._session.post(hog.route, data=io.BytesIO(data)) as response:
             if response.status == 429:
                 row.refusals += 1
@@ -150,7 +150,7 @@ class Neighbours:
                 pass
             row.answered += 1
 
-    async def _flood(self, row: Beside, hog: Hog, data: bytes) -> None:
+    async def _flood(self, row: Interference, hog: Hog, data: bytes) -> None:
         async with self._session.ws_connect(hog.route) as socket:
             for id in range(MAX_OPEN_REQUESTS):
                 await socket.send_bytes(b'{"id":%d,"type":"completions","body":%b}' % (id, data))

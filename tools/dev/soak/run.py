@@ -1,4 +1,4 @@
-"""A soak: each case alone, then rounds of traffic. After each round the server is looked at, at rest."""
+"""A soak: each case alone, then rounds of traffic. After each round the idle server is measured."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ import msgspec
 from tqdm import tqdm
 
 from .... import NybbleError
-from ....server.http.garbage_collection import QUIET_SECONDS
+from ....server.http.garbage_collection import IDLE_SECONDS
 from ...bench.load_traffic import WORDS, Json
 from ...bench.load_transports import explain
 from ...bench.server_process import Server
@@ -24,14 +24,14 @@ from .answers import Fault, SoakReply
 from .clients import Busy, Clients, new_session
 from .judge import Judge
 from .report import Round, SoakReport
-from .traffic import MANNERS, MIN_SESSION, TRANSPORTS, SoakCase, SoakTraffic, Visit
+from .traffic import MIN_SESSION, SCENARIOS, TRANSPORTS, ClientAction, SoakCase, SoakTraffic
 from .vitals import MAX_GROWTH, Vitals, growth, leaks, read_vitals
 
 ROUNDS = 5
 FEW_CLIENTS = 8  # send the last fifth of each round, since small steps take other paths
 MAX_BACKOFF = 8  # times the Retry-After
 MAX_FAULTS = 1000  # end the run
-SETTLE_SECONDS = 10.0  # for the server to let go of clients that have gone
+SETTLE_SECONDS = 10.0  # for the server to release clients that have left
 _FAILURES = (Fault, aiohttp.ClientError, OSError, msgspec.DecodeError, LookupError, TypeError)
 
 
@@ -62,15 +62,15 @@ class Soak:
     async def run(self) -> None:
         try:
             traffic = await self._run_alone()
-            await self._rest()
+            await self._measure_idle()
         except _FAILURES as fault:
             raise NybbleError(f"the server failed before any load: {fault}") from None
-        visits, count = traffic.visits(), self._settings.requests
+        actions, count = traffic.actions(), self._settings.requests
         try:
             for number in range(ROUNDS):
-                await self._round(visits, count * (number + 1) // ROUNDS - count * number // ROUNDS)
-                await self._settle_doubts()
-                await self._rest()
+                await self._round(actions, count * (number + 1) // ROUNDS - count * number // ROUNDS)
+                await self._recheck_mismatches()
+                await self._measure_idle()
                 if self._over:
                     break
         except _FAILURES as fault:
@@ -100,40 +100,40 @@ class Soak:
             await self._judge.run_alone(case, self._ask, bare=number % 3 > 0)
         return traffic
 
-    async def _round(self, visits: Iterator[Visit], count: int) -> None:
-        async def client(clients: Clients, share: Iterator[Visit]) -> None:
-            while not self._over and (visit := next(share, None)):
-                await self._visit(clients, visit)
+    async def _round(self, actions: Iterator[ClientAction], count: int) -> None:
+        async def client(clients: Clients, share: Iterator[ClientAction]) -> None:
+            while not self._over and (action := next(share, None)):
+                await self._perform(clients, action)
                 self._progress.update()
 
         most, self._last_served = self._settings.clients, time.monotonic()
         async with Clients.open(self._server.url, self._settings.timeout) as clients:
             for at_once, requests in ((most, count - count // 5), (min(most, FEW_CLIENTS), count // 5)):
-                share = islice(visits, requests)
+                share = islice(actions, requests)
                 await asyncio.gather(*(client(clients, share) for _ in range(at_once)))
         for stray in clients.strays:
             self._faults[f"a WebSocket had a message for no open request: {stray!r:.200}"] += 1
 
-    async def _visit(self, clients: Clients, visit: Visit) -> None:
-        self._sent[visit.manner, visit.transport] += 1
+    async def _perform(self, clients: Clients, action: ClientAction) -> None:
+        self._sent[action.scenario, action.transport] += 1
         try:
-            reply = await self._until_admitted(clients, visit)
-            if isinstance(visit.asks, SoakCase):
-                self._judge.compare(visit.asks, reply)
+            reply = await self._until_admitted(clients, action)
+            if isinstance(action.case, SoakCase):
+                self._judge.compare(action.case, reply)
         except TimeoutError:
-            self._faults[f"hang: no end after {self._settings.timeout:g} s ({visit.manner})"] += 1
+            self._faults[f"hang: no end after {self._settings.timeout:g} s ({action.scenario})"] += 1
             self._stuck = True
         except _FAILURES as fault:
             self._faults[str(fault) if isinstance(fault, Fault) else repr(fault)] += 1
 
-    async def _until_admitted(self, clients: Clients, visit: Visit) -> SoakReply:
+    async def _until_admitted(self, clients: Clients, action: ClientAction) -> SoakReply:
         """A client may be refused for any time, as long as others are served."""
         reply, backoff = SoakReply(), 1
         while not self._over:
             began = time.monotonic()
             try:
                 async with asyncio.timeout(self._settings.timeout):
-                    await clients.visit(visit, reply, visit.patience * self._usual_wait)
+                    await clients.perform(action, reply, action.patience * self._usual_wait)
             except Busy as busy:
                 self._refusals += 1
                 if began - self._last_served > self._settings.timeout:
@@ -147,33 +147,33 @@ class Soak:
                 self._usual_wait += (wait - self._usual_wait) / 16
                 self._longest_wait = max(self._longest_wait, wait)
             return reply
-        self._sent[visit.manner, visit.transport] -= 1
+        self._sent[action.scenario, action.transport] -= 1
         return reply
 
-    async def _settle_doubts(self) -> None:
-        while self._judge.doubts and self._faults.total() < MAX_FAULTS:
+    async def _recheck_mismatches(self) -> None:
+        while self._judge.mismatches and self._faults.total() < MAX_FAULTS:
             try:
-                await self._judge.settle_one(self._ask)
+                await self._judge.recheck_one(self._ask)
             except Fault as fault:
                 self._faults[str(fault)] += 1
 
-    async def _rest(self) -> None:
-        """Wait until the server holds no more than at first, and two looks agree."""
+    async def _measure_idle(self) -> None:
+        """Wait until the server holds no more than at first, and two readings agree."""
         deadline, last = time.monotonic() + SETTLE_SECONDS, None
         while True:
             now = read_vitals(self._server.pid, await self._ask("/metrics"))
-            start: Vitals = self._rounds[0].at_rest if self._rounds else now
+            start: Vitals = self._rounds[0].idle if self._rounds else now
             if (last == now.held and not leaks(start, now)) or time.monotonic() > deadline:
                 break
             last = now.held
-            await asyncio.sleep(3 * QUIET_SECONDS)  # in which the front tidies up
+            await asyncio.sleep(3 * IDLE_SECONDS)  # in which the front collects its garbage
         self._rounds.append(Round(self._sent.total(), time.monotonic() - self._began, now))
 
     def report(self, start_line: str) -> SoakReport:
         """Once the server has ended, and its log is whole."""
-        settings, judge, rests = self._settings, self._judge, [each.at_rest for each in self._rounds]
-        grown = growth(rests[1], rests[-1]) if len(rests) > 2 else {}
-        found = next(filter(None, (leaks(rests[0], rest) for rest in reversed(rests))), list[str]())
+        settings, judge, idles = self._settings, self._judge, [each.idle for each in self._rounds]
+        grown = growth(idles[1], idles[-1]) if len(idles) > 2 else {}
+        found = next(filter(None, (leaks(idles[0], idle) for idle in reversed(idles))), list[str]())
         found += [
             f"leaked memory: the {role} grew by {x:.1%}" for role, x in grown.items() if x >= MAX_GROWTH
         ]
@@ -184,7 +184,9 @@ class Soak:
             server=start_line,
             seed=settings.seed,
             clients=settings.clients,
-            manners={manner: {way: self._sent[manner, way] for way in TRANSPORTS} for manner in MANNERS},
+            scenarios={
+                scenario: {way: self._sent[scenario, way] for way in TRANSPORTS} for scenario in SCENARIOS
+            },
             refusals=self._refusals,
             longest_wait_seconds=self._longest_wait,
             same_answers=judge.same,

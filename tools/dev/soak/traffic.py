@@ -19,9 +19,9 @@ Ending = Literal["read", "leave", "cancel"]
 TRANSPORTS: tuple[Transport, ...] = ("plain", "sse", "websocket")
 MIN_SESSION = 8 * PAGE_TOKENS
 LONG_ANSWER_TOKENS = 48
-ANY_WORDS = "[a-z ]*"  # a grammar with one state, so that an answer can be taken up again at any token
+ANY_WORDS = "[a-z ]*"  # a grammar with one state, so that an answer can be resumed at any token
 # Of 1,000 requests.
-MANNERS = {
+SCENARIOS = {
     "read": 747,
     "read slowly": 3,
     "leave early": 60,
@@ -58,16 +58,16 @@ class SoakCase:
 class Malformed:
     data: bytes
     status: int
-    is_object: bool = False  # so it can be the body of a sound WebSocket message
+    is_object: bool = False  # so it can be the body of a valid WebSocket message
 
 
 @dataclass(frozen=True)
-class Visit:
+class ClientAction:
     """One request. A client that leaves or cancels does so after `chunks`, or else after `patience`."""
 
-    manner: str
+    scenario: str
     transport: Transport
-    asks: SoakCase | Malformed
+    case: SoakCase | Malformed
     ending: Ending = "read"
     chunks: int | None = None
     patience: float = 0.0  # as a share of the time that answers are taking
@@ -88,31 +88,39 @@ class SoakTraffic:
     def cases(self) -> list[SoakCase]:
         return [*self.short, *self.long, self.bulky]
 
-    def visits(self) -> Iterator[Visit]:
+    def actions(self) -> Iterator[ClientAction]:
         """The largest replies come first, so that even a short warm-up has memory at its peak."""
         for transport in TRANSPORTS:
-            yield Visit("read slowly", transport, self.bulky, chunks=1, stall_seconds=0.5)
+            yield ClientAction("read slowly", transport, self.bulky, chunks=1, stall_seconds=0.5)
         while True:
-            (manner,) = self._rng.choices(list(MANNERS), list(MANNERS.values()))
-            yield self._visit(manner, self._rng.choice(TRANSPORTS))
+            (scenario,) = self._rng.choices(list(SCENARIOS), list(SCENARIOS.values()))
+            yield self._action(scenario, self._rng.choice(TRANSPORTS))
 
-    def _visit(self, manner: str, transport: Transport) -> Visit:
+    def _action(self, scenario: str, transport: Transport) -> ClientAction:
         rng = self._rng
-        if manner == "read":
-            return Visit(manner, transport, rng.choice(rng.choices([self.short, self.long], [49, 1])[0]))
-        if manner == "read slowly":
+        if scenario == "read":
+            return ClientAction(
+                scenario, transport, rng.choice(rng.choices([self.short, self.long], [49, 1])[0])
+            )
+        if scenario == "read slowly":
             endings: list[Ending] = ["read", "leave", "cancel" if transport == "websocket" else "read"]
-            return Visit(manner, transport, self.bulky, rng.choice(endings), 1, 2.0, rng.uniform(0.2, 1))
-        if manner == "leave early":  # a new prompt, so that a cache that never evicts shows as growth
-            return Visit(manner, transport, self._case(8), "leave", None, rng.random() ** 2)
-        if manner == "leave in prefill":  # a prompt that is scored gives a chunk for each step of prefill
-            return Visit(manner, transport, self._scored(3 * PAGE_TOKENS, logprobs=0), "leave", 1, 1.0)
-        if manner == "leave while decoding":
-            return Visit(manner, transport, rng.choice(self.long), "leave", 2, rng.uniform(1, 1.3))
-        if manner == "cancel":
+            return ClientAction(
+                scenario, transport, self.bulky, rng.choice(endings), 1, 2.0, rng.uniform(0.2, 1)
+            )
+        if scenario == "leave early":  # a new prompt, so that a cache that never evicts shows as growth
+            return ClientAction(scenario, transport, self._case(8), "leave", None, rng.random() ** 2)
+        if scenario == "leave in prefill":  # a prompt that is scored gives a chunk for each step of prefill
+            return ClientAction(
+                scenario, transport, self._scored(3 * PAGE_TOKENS, logprobs=0), "leave", 1, 1.0
+            )
+        if scenario == "leave while decoding":
+            return ClientAction(scenario, transport, rng.choice(self.long), "leave", 2, rng.uniform(1, 1.3))
+        if scenario == "cancel":
             case = rng.choice(rng.choice([self.short, self.long]))
-            return Visit(manner, "websocket", case, "cancel", rng.choice([None, 1, 2]), rng.random() ** 2)
-        return Visit(manner, transport, rng.choice(self._malformed))
+            return ClientAction(
+                scenario, "websocket", case, "cancel", rng.choice([None, 1, 2]), rng.random() ** 2
+            )
+        return ClientAction(scenario, transport, rng.choice(self._malformed))
 
     def _case(self, max_tokens: int, **fields: Any) -> SoakCase:
         rng = self._rng

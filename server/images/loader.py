@@ -1,7 +1,7 @@
 """A request's images, off the event loop and within bounds.
 
 A small file can make megabytes of tiles, so a request that waits holds only its files. Tiles are in a cache
-of fixed size, or on loan to requests that are in the engine.
+of fixed size, or in use by requests that are in the engine.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from ..engine.ipc.messages import ImageTile
 from ..turns import Turns
 from .byte_semaphore import ByteSemaphore
 from .layout import TileLayout, TilePixels, digest_of
-from .prompt import Place
+from .prompt import PlaceholderRange
 from .reading import Content, ImageRefused, read_pixels, read_size
 from .sources import OwnUrl, fetch, is_remote, read_data_url, read_file
 from .tiling import Tiling
@@ -33,16 +33,16 @@ _Key = tuple[bytes, bytes, TileLayout]  # an image's scope, digest and layout
 
 MAX_IMAGES = 64  # in a request
 MAX_REQUEST_BYTES = 48 << 20  # of files
-AT_ONCE = 4  # images of one request
+CONCURRENT_IMAGES = 4  # of one request
 MAX_DECODERS = 4
 MAX_FETCHES = 32
 CACHE_BYTES = 256 << 20  # of tiles kept for later turns
-LOAN_BYTES = 1 << 30  # of the tiles of the requests being answered
+IN_USE_BYTES = 1 << 30  # of the tiles of the requests being answered
 FETCHED_BYTES = 1 << 30  # of all the open requests. The queue counts only what came in their bodies.
 
 
-class IntakeFull(Exception):
-    """The request is sound, and can be sent again."""
+class LoaderFull(Exception):
+    """The request is valid, and can be sent again."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,11 +50,11 @@ class TiledImage:
     content: Content | Path  # a path is read again when needed, so that a long batch holds no files
     digest: bytes
     layout: TileLayout
-    caller: bytes  # whose turn it takes
+    caller: bytes  # whose queue it waits in
     scope: bytes  # tiles are shared only within one, or a quick answer would tell of another's image
 
 
-class ImageIntake:
+class ImageLoader:
     """For one event loop. An `ImageRefused` from here already names its image."""
 
     def __init__(self, tiling: Tiling, domains: Sequence[str] | None) -> None:
@@ -62,10 +62,10 @@ class ImageIntake:
         self._tiling = tiling
         self._domains = domains
         decoders = min(MAX_DECODERS, os.cpu_count() or 1)
-        self._decoders, self._turns = ThreadPoolExecutor(decoders, "nybble-images"), Turns(decoders)
+        self._decoders, self._decoding = ThreadPoolExecutor(decoders, "nybble-images"), Turns(decoders)
         self._fetches = Turns(MAX_FETCHES)
         self._fetched_bytes = 0
-        self._loans = ByteSemaphore(LOAN_BYTES)
+        self._in_use = ByteSemaphore(IN_USE_BYTES)
         self._cache: OrderedDict[_Key, tuple[TilePixels, ...]] = OrderedDict()  # the oldest first
         self._cached_bytes = 0
 
@@ -104,14 +104,14 @@ class ImageIntake:
 
     @asynccontextmanager
     async def tiles(
-        self, images: Sequence[TiledImage], places: Sequence[Place]
+        self, images: Sequence[TiledImage], ranges: Sequence[PlaceholderRange]
     ) -> AsyncIterator[tuple[ImageTile, ...]]:
-        """The tiles at their places, on loan until the block ends. It may have to wait for room."""
+        """The tiles at their placeholders, in use until the block ends. It may have to wait for room."""
         size = sum(image.layout.tile_bytes for image in images)
-        async with self._loans.lend(images[0].caller, size):
+        async with self._in_use.acquire(images[0].caller, size):
             tiles = [tile for each in await _each(map(self._tiles, images)) for tile in each]
             yield tuple(
-                ImageTile(start, stop, *tile) for (start, stop), tile in zip(places, tiles, strict=True)
+                ImageTile(start, stop, *tile) for (start, stop), tile in zip(ranges, tiles, strict=True)
             )
 
     async def _fetch(
@@ -120,7 +120,7 @@ class ImageIntake:
         """The file counts as held until the task that answers the request has ended."""
         async with self._fetches.take(caller):
             if domains is not None and self._fetched_bytes > FETCHED_BYTES:
-                raise IntakeFull(f"The server holds {FETCHED_BYTES >> 20} MiB of fetched images. Try again.")
+                raise LoaderFull(f"The server holds {FETCHED_BYTES >> 20} MiB of fetched images.")
             data = await fetch(url, domains)
         size = len(data)
 
@@ -143,7 +143,7 @@ class ImageIntake:
         """A conversation sends its images again with every turn."""
         key = (image.scope, image.digest, image.layout)
         if key not in self._cache:
-            async with self._turns.take(image.caller):
+            async with self._decoding.take(image.caller):
                 tiles = await asyncio.get_running_loop().run_in_executor(self._decoders, _cut, image)
             self._cached_bytes += 0 if key in self._cache else image.layout.tile_bytes
             self._cache[key] = tiles
@@ -181,7 +181,7 @@ async def _each(steps: Iterable[Awaitable[_Result]]) -> list[_Result]:
             except ImageRefused as refusal:
                 raise ImageRefused(f"Image {index + 1} {refusal}.") from None
 
-    workers = [asyncio.create_task(work()) for _ in range(AT_ONCE)]
+    workers = [asyncio.create_task(work()) for _ in range(CONCURRENT_IMAGES)]
     try:
         await asyncio.gather(*workers)
     finally:

@@ -1,4 +1,4 @@
-"""An engine and its service on a thread of their own, for callers that have no event loop or a busy one."""
+"""An `AsyncLLM` on a thread of its own, for callers that have no event loop or a busy one."""
 
 from __future__ import annotations
 
@@ -11,32 +11,30 @@ from contextlib import suppress
 from typing import TypeVar
 
 from ... import NybbleError
-from ..api.openai.errors import ApiError
-from ..engine.ipc.client import Engine
-from ..engine.ipc.messages import EngineOptions, Pieces
-from ..generate.model import Model
-from ..generate.service import Service
+from ..generate.llm import AsyncLLM
+from ..launch import LaunchOptions, fetch, launch
 
 _Item = TypeVar("_Item")
-# What runs on the host's loop. It is given the service, and a function that takes each item for the reader.
-Work = Callable[[Service, Callable[[_Item], None]], Coroutine[None, None, None]]
+# What runs on the thread's loop. It is given the model, and a function that takes each item for the reader.
+Work = Callable[[AsyncLLM, Callable[[_Item], None]], Coroutine[None, None, None]]
 
 CLOSED = "the pipeline is closed"
 
 
-class Host:
+class EngineThread:
     """Any thread may use it. Work runs ahead of its reader, and is cancelled when the reader leaves."""
 
-    def __init__(self, name: str, options: EngineOptions, load: Callable[[], Model]) -> None:
+    def __init__(self, options: LaunchOptions) -> None:
+        fetched = fetch(options)  # on the caller's thread, where Ctrl-C can stop a download
         self._lock = threading.Lock()  # so that no work is handed to a loop that has been told to stop
         self._closed = False
         self._loop = asyncio.SelectorEventLoop()  # whatever policy the caller has set
-        started: Future[Service] = Future()
-        self._life = self._loop.create_task(_live(name, options, load, started))
+        started: Future[AsyncLLM] = Future()
+        self._serving = self._loop.create_task(_serve(launch(options, fetched), started))
         self._thread = threading.Thread(target=self._run, name="nybble", daemon=True)
         self._thread.start()
         try:
-            self.service = started.result()
+            self.llm = started.result()
         except BaseException:
             self.close()
             raise
@@ -47,7 +45,7 @@ class Host:
         try:
             while not isinstance(item := arrivals.get(), Future):
                 yield item
-            _raise_any_fault(running)
+            _raise_if_failed(running)
         finally:
             running.cancel()
 
@@ -63,7 +61,7 @@ class Host:
         try:
             while not isinstance(item := await arrivals.get(), Future):
                 yield item
-            _raise_any_fault(running)
+            _raise_if_failed(running)
         finally:
             running.cancel()
 
@@ -73,7 +71,7 @@ class Host:
             if not self._closed:
                 self._closed = True
                 with suppress(RuntimeError):  # a start that failed has closed the loop
-                    self._loop.call_soon_threadsafe(self._life.cancel)
+                    self._loop.call_soon_threadsafe(self._serving.cancel)
         if threading.current_thread() is not self._thread:  # the garbage collector can call from there
             self._thread.join()
 
@@ -82,48 +80,29 @@ class Host:
         with self._lock:
             if self._closed:
                 raise NybbleError(CLOSED)
-            running = asyncio.run_coroutine_threadsafe(work(self.service, put), self._loop)
+            running = asyncio.run_coroutine_threadsafe(work(self.llm, put), self._loop)
         running.add_done_callback(put)
         return running
 
     def _run(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:  # which cancels what is left
-            runner.run(asyncio.wait([self._life]))
+            runner.run(asyncio.wait([self._serving]))
 
 
-async def _live(
-    name: str, options: EngineOptions, load: Callable[[], Model], started: Future[Service]
-) -> None:
+async def _serve(launching: Coroutine[None, None, AsyncLLM], started: Future[AsyncLLM]) -> None:
     try:
-        service = await _start(name, options, load)
-    except Exception as fault:
-        started.set_exception(fault)
+        llm = await launching
+    except Exception as error:
+        started.set_exception(error)
         return
     try:
-        started.set_result(service)
+        started.set_result(llm)
         await asyncio.Future()  # until it is cancelled
     finally:
-        await service.engine.close()
-        service.close()
+        await llm.close()
 
 
-async def _start(name: str, options: EngineOptions, load: Callable[[], Model]) -> Service:
-    """The tokenizer loads while the engine's process starts."""
-    models = []
-
-    async def pieces() -> Pieces:
-        models.append(await asyncio.to_thread(load))
-        vocabulary = models[0].tokenizer.vocabulary
-        return Pieces(vocabulary.pieces, vocabulary.special_ids, vocabulary.known_tokens)
-
-    engine = await Engine.start(options, asyncio.create_task(pieces()))
-    return Service([name], models[0], engine)
-
-
-def _raise_any_fault(ended: Future[None]) -> None:
+def _raise_if_failed(ended: Future[None]) -> None:
     if ended.cancelled():
         raise NybbleError(CLOSED)
-    try:
-        ended.result()
-    except ApiError as error:
-        raise NybbleError(str(error)) from None
+    ended.result()

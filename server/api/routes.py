@@ -1,0 +1,43 @@
+"""Every route of every API. The server and the OpenAPI document are both made from this table."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from ..generate.request import Json
+from ..http.access import Access
+from ..http.admission import Admission
+from ..http.route import Route
+from ..http.server import HttpServer
+from .lmdeploy import routes as lmdeploy
+from .openai import completions, models, tokens
+from .openai.errors import OPENAI
+from .openai.requests import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
+from .openai.responses import ChatChoice, Completion, TextChoice
+from .openapi import document
+
+_route = partial(Route, dialect=OPENAI)
+
+ROUTES = (
+    _route("/v1/chat/completions", completions.chat, ChatRequest, Completion[ChatChoice], streams=True),
+    _route("/v1/completions", completions.complete, CompletionRequest, Completion[TextChoice], streams=True),
+    _route("/v1/models", models.list_models, None, models.ModelList),
+    _route("/v1/models/{model}", models.get_model, None, models.ModelCard),
+    _route("/tokenize", tokens.tokenize, TokenizeRequest, tokens.Tokenized, uses_engine=False),
+    _route("/detokenize", tokens.detokenize, DetokenizeRequest, tokens.Detokenized, uses_engine=False),
+    _route("/v1/encode", lmdeploy.encode, lmdeploy.EncodeRequest, lmdeploy.Encoded, uses_engine=False),
+    _route("/generate", lmdeploy.generate, lmdeploy.GenerateRequest, lmdeploy.Generated, streams=True),
+    _route("/get_ppl", lmdeploy.get_ppl, lmdeploy.PplRequest, lmdeploy.Ppl),
+)
+WEBSOCKET_TYPES = {"chat.completions": completions.chat, "completions": completions.complete}
+
+
+def make_server(access: Access | None = None, admission: Admission | None = None) -> HttpServer:
+    access = access or Access()
+
+    async def openapi(*_: object) -> Json:
+        """This document"""
+        return document(routes, needs_key=access.needs_key)
+
+    routes = (*ROUTES, _route("/openapi.json", openapi, None, Json))
+    return HttpServer(routes, WEBSOCKET_TYPES, OPENAI, access, admission or Admission())

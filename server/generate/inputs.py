@@ -1,0 +1,169 @@
+"""From a conversation to a prompt: the checkpoint's chat template, tokenizer and image processor."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ...models.config import ModelConfig, read_config
+from ..engine.ipc.messages import ImageTile
+from ..text.templates.choice import TemplateChoice
+from ..text.templates.conversation import ChatFormat
+from ..text.templates.template import ConversationRefused
+from ..text.tokenizer.chosen import open_tokenizer, with_named_template
+from ..text.tokenizer.control_tokens import Rendered
+from .defaults import read_defaults
+from .errors import RequestError, overloaded
+from .request import ImageInput, Json
+
+if TYPE_CHECKING:  # a text model imports nothing for images
+    from ..images.loader import ImageLoader, TiledImage
+    from ..images.prompt import ImageFormat, PlaceholderRange
+
+# Holds a prompt's tiles in memory for as long as it is being answered. Until then, only their files are.
+ImageTiles = Callable[[], AbstractAsyncContextManager[tuple[ImageTile, ...]]]
+
+
+def no_tiles() -> AbstractAsyncContextManager[tuple[ImageTile, ...]]:
+    return nullcontext(())
+
+
+class ChatPrompt(NamedTuple):
+    text: str  # to read: encoding it would make control tokens of what the messages spell
+    ids: list[int]
+    tiles: ImageTiles = no_tiles
+
+
+class InputProcessor:
+    """Never changed once loaded, so threads can share it. Its coroutines are for one event loop."""
+
+    def __init__(
+        self,
+        folder: Path,
+        template_choice: TemplateChoice | None = None,
+        media_domains: Sequence[str] | None = (),
+        config: ModelConfig | None = None,
+    ) -> None:
+        """Images are fetched only from `media_domains`. With None, only the program's own URLs are."""
+        self.config = config = config or read_config(folder)
+        self.template_choice = with_named_template(folder, config, template_choice or TemplateChoice())
+        self.tokenizer, self.chat_stops = open_tokenizer(folder, config, self.template_choice)
+        self.defaults = read_defaults(folder)
+        template = self.tokenizer.template
+        self._chat = (
+            ChatFormat(template, self.tokenizer.vocabulary, self.tokenizer.control) if template else None
+        )
+        self.is_multimodal = config.vision is not None
+        self._image_format: ImageFormat | None = None
+        self._image_loader: ImageLoader | None = None
+        if config.vision:
+            from ..images import loader, prompt, tiling
+
+            tiler = tiling.read_tiling(folder, config.vision)
+            self._image_format = prompt.ImageFormat(tiler, config.vision.tokens, self.tokenizer)
+            self._image_loader = loader.ImageLoader(tiler, media_domains)
+
+    @property
+    def chat(self) -> ChatFormat:
+        if self._chat is None:
+            raise RequestError(
+                "This model has no chat template. Use /v1/completions, or --chat-template.", param="messages"
+            )
+        return self._chat
+
+    def chat_prompt(
+        self,
+        messages: Sequence[Json],
+        tools: list[Json],
+        template_kwargs: Mapping[str, Any],
+        images: Sequence[TiledImage] = (),
+        *,
+        add_bos: bool = True,
+    ) -> ChatPrompt:
+        """`add_bos` is for a template that leaves BOS to the tokenizer."""
+        sentinel = secrets.token_hex() if self._image_format else ""  # see images/prompt.py
+        try:
+            flattened = [self._flatten(message, sentinel) for message in messages]
+            prompt = self.chat.prompt(flattened, tools, template_kwargs, sentinel)
+        except ConversationRefused as error:
+            raise RequestError(
+                f"The model's chat template refused the messages: {error}", param="messages"
+            ) from None
+        first, *others = _split_at_images(prompt, sentinel, len(images)) if sentinel else [prompt]
+        ids = self.tokenizer.encode_chat(first)
+        if add_bos and self.template_choice.needs_opening:
+            ids = self.tokenizer.missing_opening(ids) + ids
+        if self._image_format is None:
+            return ChatPrompt(prompt.text, ids)
+        ids, ranges = self._image_format.encode(ids, others, [image.layout for image in images])
+        return ChatPrompt(prompt.text, ids, partial(self._tiles, images, ranges) if images else no_tiles)
+
+    def _flatten(self, message: Json, sentinel: str) -> Json:
+        """With the sentinel in place of each image, and a content of one part as a string."""
+        if not isinstance(parts := message["content"], list):
+            return message
+        if self._image_format and any(isinstance(part, ImageInput) for part in parts):
+            parts = self._image_format.join(sentinel, [p if isinstance(p, str) else sentinel for p in parts])
+        content = [{"type": "text", "text": text} for text in parts] if len(parts) > 1 else "".join(parts)
+        return message | {"content": content}
+
+    def check_ids(self, ids: Sequence[int], param: str) -> None:
+        size = len(self.tokenizer.vocabulary.pieces)
+        for token in (min(ids), max(ids)) if ids else ():
+            if not 0 <= token < size:
+                raise RequestError(
+                    f"Token id {token} is outside the model's vocabulary of {size}.", param=param
+                )
+
+    async def open_images(
+        self, images: Sequence[ImageInput], caller: bytes, scope: bytes
+    ) -> list[TiledImage]:
+        """Fetch them and read their sizes, which is all that the prompt needs."""
+        if not images:
+            return []
+        if self._image_loader is None:
+            raise RequestError("This is a text model, so it cannot take an `image_url`.", param="messages")
+        with _image_errors():
+            return await self._image_loader.open([(i.source, i.max_tiles) for i in images], caller, scope)
+
+    async def check_images(self, images: Sequence[TiledImage]) -> None:
+        """This decodes them, so it comes after every cheaper check."""
+        if images and self._image_loader:
+            with _image_errors():
+                await self._image_loader.check(images)
+
+    @asynccontextmanager
+    async def _tiles(
+        self, images: Sequence[TiledImage], ranges: Sequence[PlaceholderRange]
+    ) -> AsyncIterator[tuple[ImageTile, ...]]:
+        assert self._image_loader
+        with _image_errors():
+            async with self._image_loader.tiles(images, ranges) as tiles:
+                yield tiles
+
+
+def _split_at_images(prompt: Rendered, sentinel: str, count: int) -> list[Rendered]:
+    texts, escaped = (each.split(sentinel) for each in prompt)
+    for written in (len(texts) - 1, len(escaped) - 1):
+        if written != count:
+            raise RequestError(
+                f"The model's chat template wrote {written} of the {count} images.", param="messages"
+            )
+    return list(map(Rendered, texts, escaped))
+
+
+@contextmanager
+def _image_errors() -> Iterator[None]:
+    from ..images.loader import LoaderFull
+    from ..images.reading import ImageRefused
+
+    try:
+        yield
+    except ImageRefused as refusal:
+        raise RequestError(str(refusal), param="messages") from None
+    except LoaderFull as full:
+        raise overloaded(str(full)) from None

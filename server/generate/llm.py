@@ -1,0 +1,116 @@
+"""A loaded model, as every API and `pipeline` use it: a request goes in, and a stream comes out."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import PurePosixPath
+from typing import TypeVar
+
+from ..engine.ipc.client import Engine
+from ..engine.ipc.messages import cache_scope
+from ..limits import BODY_BYTES, BODY_BYTES_PER_TOKEN, IMAGE_BODY_BYTES, MAX_LOGGED_FIELDS
+from ..pacer import Pacer
+from ..text.grammar.check import GrammarChecker, GrammarRefused
+from .context import RequestContext
+from .errors import RequestError
+from .inputs import InputProcessor
+from .prepare import prepare
+from .request import GenerationRequest, ImageInput
+from .stats import RequestStats
+from .stream import OutputStream
+from .workers import Workers
+
+log = logging.getLogger(__name__)
+
+_Result = TypeVar("_Result")
+
+TOKEN_BYTES = 8  # of a waiting prompt: its id in the front process, and again in the engine process
+
+
+class AsyncLLM:
+    """For one event loop. Every fault in a request is a `RequestError`."""
+
+    def __init__(self, names: Sequence[str], processor: InputProcessor, engine: Engine) -> None:
+        self.names = list(dict.fromkeys(names))  # replies carry the first
+        self.processor, self.engine = processor, engine
+        self.session_len = engine.ready.session_len
+        self.created = int(time.time())
+        self.stats, self.workers = RequestStats(), Workers()
+        self._max_text_bytes = BODY_BYTES + BODY_BYTES_PER_TOKEN * self.session_len
+        self.max_body_bytes = self._max_text_bytes + (IMAGE_BODY_BYTES if processor.is_multimodal else 0)
+        self._accepted_names = {"", *names, *(PurePosixPath(name).name for name in names)}
+        self._grammars = GrammarChecker()
+        self._output_pacer = Pacer()  # not the workers', so that new requests do not hold up running ones
+        self._unknown_fields: set[str] = set()
+
+    async def generate(self, request: GenerationRequest, context: RequestContext) -> OutputStream:
+        """Make every check, the cheapest first. The engine gets nothing until the stream is read."""
+        ticket, conversation = context.ticket, request.conversation
+        prompts = len(request.inputs) if isinstance(request.inputs, Sequence) else 1
+        ticket.hold_sequences(prompts, request.sampling.n)
+        scope = cache_scope(context.caller, request.cache_salt)
+        sources = conversation.images() if conversation else []
+        images = await self.processor.open_images(sources, context.caller, scope)
+        task = partial(prepare, request, self.processor, self.session_len, images)
+        prepared = await self.tokenize(task, context, sources)
+        # Of the parsed body, only the tools are kept from here on.
+        kept = ticket.bytes if prepared.tool_use else context.body_bytes
+        ticket.hold_bytes(max(kept, TOKEN_BYTES * prepared.prompt_tokens))
+        if prepared.grammar:
+            try:
+                prepared.grammar = await self._grammars.check(prepared.grammar, context.caller, scope)
+            except GrammarRefused as refusal:
+                raise _unenforceable(refusal, request, has_tools=bool(prepared.tool_use)) from None
+        await self.processor.check_images(images)
+        await self.workers.pacer.spend(context.caller + b"start", 10 * prepared.choices)
+        vocabulary = self.processor.tokenizer.vocabulary
+        return OutputStream(prepared, context, vocabulary, self.engine, self.stats, self._output_pacer)
+
+    async def parse(self, task: Callable[[], _Result], context: RequestContext) -> _Result:
+        """Run a task that translates a body, on a thread if the body is large."""
+        return await self.workers.parse(task, context.body_bytes, context.caller + b"translate")
+
+    async def tokenize(
+        self, task: Callable[[], _Result], context: RequestContext, images: Sequence[ImageInput] = ()
+    ) -> _Result:
+        """Run a task that uses the tokenizer, on a thread if the body is large. It may be run twice."""
+        size = context.body_bytes
+        text_bytes = size - sum(len(image.source) for image in images if isinstance(image.source, str))
+        if text_bytes > self._max_text_bytes:
+            raise RequestError(
+                f"Without its images, the body is larger than the limit of {self._max_text_bytes} bytes.",
+                status=413,
+            )
+        return await self.workers.tokenize(task, size, text_bytes, context.caller)
+
+    def check_name(self, name: str) -> None:
+        if name not in self._accepted_names:
+            raise RequestError(
+                f"There is no model {name[:200]!r}. This server has {self.names[0]!r}; "
+                "--model-name gives it other names.",
+                status=404,
+                param="model",
+                code="model_not_found",
+            )
+
+    def log_unknown_field(self, name: str) -> None:
+        """Only the first time that it is sent."""
+        if name not in self._unknown_fields and len(self._unknown_fields) < MAX_LOGGED_FIELDS:
+            self._unknown_fields.add(name)
+            log.info("ignoring the unknown request field %a", name)
+
+    async def close(self) -> None:
+        """End the engine process. Open requests end with an error."""
+        await self.engine.close()
+        self._grammars.close()
+
+
+def _unenforceable(refusal: GrammarRefused, request: GenerationRequest, *, has_tools: bool) -> RequestError:
+    """A fault of the whole grammar, such as its size, is the tools' if there are any."""
+    tool = refusal.constraint and refusal.constraint.tool
+    param = request.param("tools" if tool or (has_tools and not refusal.constraint) else "constraint")
+    subject = f"The parameters of {tool!r}" if tool else f"`{param}`"
+    return RequestError(f"{subject} cannot be enforced: {refusal}", param=param)

@@ -1,0 +1,93 @@
+"""The one way to start an engine: for `serve`, `chat` and `pipeline`.
+
+The two processes start side by side. The engine's is spawned first, and only then does the front process
+import Jinja and tokenizers and load the tokenizer, while the other imports its own and loads the weights.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from .engine.ipc.client import Engine
+from .engine.ipc.messages import EngineOptions, Pieces
+from .engine.startup.milestones import finished
+from .text.templates.choice import TemplateChoice
+
+if TYPE_CHECKING:
+    from ..models.config import ModelConfig
+    from .generate.inputs import InputProcessor
+    from .generate.llm import AsyncLLM
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class LaunchOptions:
+    engine: EngineOptions  # whose `folder` may still be a hub id
+    names: Sequence[str]  # that requests may use; replies carry the first
+    template: TemplateChoice = field(default_factory=TemplateChoice)
+    media_domains: Sequence[str] | None = ()  # see `InputProcessor`
+    download_dir: str | None = None
+
+
+def fetch(options: LaunchOptions) -> tuple[Path, ModelConfig]:
+    """Download the checkpoint if need be, and read its config. A fault in it is then reported only once."""
+    from ..models.checkpoint.quantization import check_model_format
+    from ..models.checkpoint.source import resolve_model
+    from ..models.config import read_config
+
+    engine = options.engine
+    # On a cluster the nodes that get ranks fetch the weights, and this may not be one of them.
+    weights = not engine.random_weights and engine.executor != "ray"
+    folder = resolve_model(engine.folder, weights=weights, cache=options.download_dir)
+    config = read_config(folder)
+    check_model_format(engine.model_format, config.quantization)
+    if engine.random_weights:
+        log.info("The weights are random, so every answer will be nonsense")
+    return folder, config
+
+
+async def launch(options: LaunchOptions, fetched: tuple[Path, ModelConfig] | None = None) -> AsyncLLM:
+    """Return once the engine has passed its self-check. A failed or cancelled launch leaves no process.
+
+    It may leave a download's thread, which cannot be stopped. A caller that minds that calls `fetch` itself.
+    """
+    checkpoint = asyncio.create_task(asyncio.to_thread(lambda: fetched or fetch(options)))
+
+    async def engine_options() -> EngineOptions:
+        return msgspec.structs.replace(options.engine, folder=str((await checkpoint)[0].absolute()))
+
+    async def load() -> InputProcessor:
+        return await asyncio.to_thread(_load_processor, options, *await checkpoint)
+
+    async def pieces() -> Pieces:
+        vocabulary = (await processor).tokenizer.vocabulary
+        return Pieces(vocabulary.pieces, vocabulary.special_ids, vocabulary.known_tokens)
+
+    processor = asyncio.create_task(load())
+    messages = asyncio.create_task(engine_options()), asyncio.create_task(pieces())
+    try:
+        engine = await Engine.start(*messages)
+    except BaseException:  # the first error is the one to report
+        for task in (*messages, processor, checkpoint):
+            task.cancel()
+        await asyncio.gather(*messages, processor, checkpoint, return_exceptions=True)
+        raise
+    from .generate.llm import AsyncLLM
+
+    return AsyncLLM(options.names, processor.result(), engine)
+
+
+def _load_processor(options: LaunchOptions, folder: Path, config: ModelConfig) -> InputProcessor:
+    from .generate.inputs import InputProcessor
+
+    processor = InputProcessor(folder, options.template, options.media_domains, config)
+    finished("tokenizer")
+    return processor
