@@ -38,6 +38,12 @@ def server(model):
         yield server
 
 
+@pytest.fixture(scope="module")
+def numpy_server(model):
+    with served(model, "--device", "cpu", "--dtype", "float32", "--session-len", str(SESSION)) as server:
+        yield server
+
+
 def complete(server, **fields):
     fields = {"prompt": PROMPT, "ignore_eos": True, "return_token_ids": True} | fields
     return server.post("/v1/completions", **fields)["choices"][0]
@@ -78,8 +84,8 @@ def test_it_says_what_it_serves_and_where(server, model):
 
 
 @pytest.mark.parametrize("max_tokens", [0, 12])
-def test_echoed_and_greedy_logprobs_are_the_oracles(server, model, max_tokens):
-    choice = complete(server, max_tokens=max_tokens, temperature=0, echo=True, logprobs=3)
+def test_echoed_and_greedy_logprobs_are_the_oracles(numpy_server, model, max_tokens):
+    choice = complete(numpy_server, max_tokens=max_tokens, temperature=0, echo=True, logprobs=3)
     ids = PROMPT + choice["token_ids"]
     rows = oracle.logprobs(model, ids)[:-1]
     assert choice["token_ids"] == rows[len(PROMPT) - 1 :].argmax(1).tolist()
@@ -87,10 +93,16 @@ def test_echoed_and_greedy_logprobs_are_the_oracles(server, model, max_tokens):
 
     values, tops = choice["logprobs"]["token_logprobs"], choice["logprobs"]["top_logprobs"]
     assert values[0] is None and tops[0] is None
-    np.testing.assert_allclose(values[1:], rows[np.arange(len(rows)), ids[1:]], atol=0.02)
+    np.testing.assert_allclose(values[1:], rows[np.arange(len(rows)), ids[1:]], atol=5e-5)
     best = [sorted(top.values())[-3:] for top in tops[1:]]
-    np.testing.assert_allclose(best, np.sort(rows)[:, -3:], atol=0.02)
+    np.testing.assert_allclose(best, np.sort(rows)[:, -3:], atol=5e-5)
     assert values[len(PROMPT) :] == [top[-1] for top in best[len(PROMPT) - 1 :]]
+
+
+def test_the_vector_kernels_are_as_near_as_their_8_bit_activations_allow(server, model):
+    values = complete(server, max_tokens=0, echo=True, logprobs=0)["logprobs"]["token_logprobs"]
+    errors = np.abs(values[1:] - oracle.logprobs(model, PROMPT)[np.arange(len(PROMPT) - 1), PROMPT[1:]])
+    assert errors.max() < 0.25 and errors.mean() < 0.06
 
 
 @pytest.mark.parametrize(

@@ -144,7 +144,7 @@ def test_a_signal_while_the_engine_is_loading(model):
         def engines():
             with suppress(OSError):  # an import may start a short-lived process of its own
                 children = {pid: Path(f"/proc/{pid}/cmdline").read_bytes() for pid in server.children()}
-                return [pid for pid, command in children.items() if b"engine.process" in command]
+                return [pid for pid, command in children.items() if b"engine.ipc.process" in command]
 
         server.wait_until(engines)
         (engine,) = engines()

@@ -23,7 +23,7 @@ def test_api_server_and_its_client_say_what_chat_says(run, tmp_path):
     (tmp_path / "chatml.json").write_text(json.dumps({"model_name": "mine", **markers}))
     flags = "--backend turbomind --server-name 127.0.0.1 --model-name NAME --chat-template chatml.json"
     talk = {"typed": "X\nY\n\nZ\n\nexit\n"}
-    with served("api_server", "DIR", *flags.split(), "--device", "cpu") as server:
+    with served("api_server", "DIR", *flags.split(), "--device", "cpu", "--dtype", "float32") as server:
         ids = server.post("/v1/encode", model="NAME", input="X\nY", do_preprocess=True)["input_ids"]
         assert ids == [318, *b"UX\nY", 319, 318, *b"A"]
         answer = server.post("/generate", input_ids=ids, max_tokens=5, top_k=1)["output_ids"]
@@ -31,10 +31,11 @@ def test_api_server_and_its_client_say_what_chat_says(run, tmp_path):
         rows = oracle.logprobs(model, ids)[:-1]
         assert answer == rows[-5:].argmax(1).tolist()
         wanted = -rows[np.arange(len(rows)), ids[1:]].mean()
-        assert server.post("/get_ppl", input=ids)["ppl"] == pytest.approx(wanted, abs=1e-4)
+        assert server.post("/get_ppl", input=ids)["ppl"] == pytest.approx(wanted, abs=1e-5)
         remote = run(f"serve api_client {server.url} --temperature 0 --max_tokens 5", **talk)
     assert remote.stderr.count("The reply reached its limit of tokens.") == 2
-    local = run("chat DIR --chat_template chatml.json --temperature 0 --max-tokens 5 --device cpu", **talk)
+    flags = "--chat_template chatml.json --temperature 0 --max-tokens 5 --device cpu --dtype float32"
+    local = run(f"chat DIR {flags}", **talk)
     assert local.stdout == remote.stdout and len(local.stdout) > 10
 
 
@@ -44,8 +45,9 @@ def test_cache_max_entry_count_is_a_share_of_what_the_weights_leave(run, tmp_pat
     def plan(flags):
         return json.loads(run(f"plan M --gpu-memory-gib 2 --json {flags}").stdout)
 
-    whole = plan("--session-len 64")["kv_tokens"]
-    share = plan("--session-len 64 --cache-max-entry-count 0.45")["kv_tokens"]
+    # Sessions so long that the batch could use all of the memory.
+    whole = plan("--session-len 65536")["kv_tokens"]
+    share = plan("--session-len 65536 --cache-max-entry-count 0.45")["kv_tokens"]
     assert share == pytest.approx(0.45 * whole, abs=64)
     assert "--kv-share 0.8" in plan("--session-len 1000000 --cache-max-entry-count 0.1")["remedies"]
 

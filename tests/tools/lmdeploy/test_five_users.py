@@ -73,15 +73,16 @@ def test_qwen2_awq_whose_mlp_does_not_divide_by_four(run, hub):
     save_file(tensors, source / "model.safetensors")
 
     run("convert --model-format awq --group-size 128 --tp 2 qwen Qwen/Qwen2-72B-Instruct-AWQ")
-    with api_server("./workspace --tp 4 --max_batch_size 2 --device cpu") as server:
-        assert errors(server, source, tokens(20)).max() < 0.02
+    # In NumPy: the vector kernels round activations to 8 bits, and then the two groups no longer cancel.
+    with api_server("./workspace --tp 4 --max_batch_size 2 --device cpu --dtype float32") as server:
+        assert errors(server, source, tokens(20)).max() < 0.008
 
 
 @pytest.mark.parametrize(
     ("command", "family", "most"),
     [
-        ("auto_awq THUDM/glm-4-9b-chat --work-dir ./out --search-scale True --batch-size 8", "chatglm", 0.6),
-        ("smooth_quant internlm/internlm-chat-7b --work-dir ./out", "internlm", 0.08),
+        ("auto_awq THUDM/glm-4-9b-chat --work-dir ./out --search-scale True --batch-size 8", "chatglm", 0.4),
+        ("smooth_quant internlm/internlm-chat-7b --work-dir ./out", "internlm", 0.06),
     ],
 )
 def test_whatever_serves_also_quantizes(run, hub, command, family, most):
@@ -104,8 +105,8 @@ def test_llama_2_with_an_odd_vocabulary_on_eight_ranks(run, tmp_path):
     """They had added one token, and got a warning about sizes, gibberish, and then a crash."""
     shape = {"hidden_size": 64, "num_attention_heads": 8, "head_dim": 64, "num_key_value_heads": 8}
     source = write_checkpoint(tmp_path / "llama2", vocab_size=32001, num_hidden_layers=1, **shape)
-    with api_server("llama2 --tp 8 --max-batch-size 2 --device cpu") as server:
-        assert errors(server, source, [32000, 0, 31999, 4000, 4001, 32000]).max() < 1e-3
+    with api_server("llama2 --tp 8 --max-batch-size 2 --device cpu --dtype float32") as server:
+        assert errors(server, source, [32000, 0, 31999, 4000, 4001, 32000]).max() < 2e-5
 
     config = json.loads((source / "config.json").read_text())
     (source / "config.json").write_text(json.dumps(config | {"vocab_size": 32000}))
