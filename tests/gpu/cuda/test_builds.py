@@ -27,8 +27,8 @@ DTYPES = (np.dtype(np.float16), BFLOAT16)
 CARD_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 90: 227, 100: 227, 120: 99}  # sm_89 runs sm_86's cubins
 CARD_KIB |= {87: 163, 88: 99, 103: 227, 107: 227, 110: 227, 121: 99}  # from CCCL's arch_traits.h
 FP16, BF16 = DTYPES
-# What `make test` builds with each NVRTC: between them, every architecture. `make test-all` does the rest.
-# Heads of 128 and groups of 128 are "common". The "other" variants are built for the H100 alone.
+# What `make test` builds with each major version of NVRTC. `.ci/run` and `make test-all` build the rest.
+# The "common" variants are those for heads of 128 and groups of 128.
 USUAL = {
     (12, "common"): {(70, FP16), (75, FP16), (86, FP16), (90, FP16), (90, BF16), (100, BF16)},
     (12, "other"): {(90, FP16), (90, BF16)},
@@ -36,7 +36,12 @@ USUAL = {
     (13, "other"): set(),
 }
 BUILDS = [
-    pytest.param(*case, part, marks=() if case in USUAL[nvrtc.version()[0], part] else pytest.mark.exhaustive)
+    pytest.param(
+        *case,
+        part,
+        id=f"sm_{case[0]}-{case[1]}-{part}",
+        marks=() if case in USUAL[nvrtc.version()[0], part] else pytest.mark.exhaustive,
+    )
     for case in product(CARD_KIB, DTYPES)
     for part in ("common", "other")
     if case[0] in nvrtc.architectures() and (case[0] >= 80 or case[1] == FP16)
@@ -71,7 +76,7 @@ def dynamic_shared_bytes(arch, dtype):
 
 
 @pytest.mark.builds
-@pytest.mark.parametrize(("arch", "dtype", "part"), BUILDS, ids=str)
+@pytest.mark.parametrize(("arch", "dtype", "part"), BUILDS)
 def test_every_variant_builds_without_spills_and_fits_the_card(arch, dtype, part):
     common = sources(dtype, [DENSE, G128], 128, SHARED_BYTES[arch], (16, 4))
     common += vision_sources(dtype, [128], arch)
