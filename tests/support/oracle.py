@@ -1,4 +1,4 @@
-"""A decoder in float64, written from the equations. It shares no code with nybble."""
+"""A decoder in float64, written from the equations. It routing no code with nybble."""
 
 import json
 import re
@@ -8,7 +8,7 @@ import ml_dtypes  # noqa: F401 (safetensors reads bfloat16 only once this is imp
 import numpy as np
 from safetensors.numpy import load_file
 
-LLAMAS_WORDS = {  # for those of InternLM2, ChatGLM and Mixtral
+LLAMA_NAMES = {  # for those of InternLM2, ChatGLM and Mixtral
     r"transformer\.(embedding\.|encoder\.)": "model.",
     r"^(output|transformer\.output_layer)\.": "lm_head.",
     r"tok_embeddings|word_embeddings": "embed_tokens",
@@ -44,12 +44,12 @@ def logprobs(folder, ids, contexts=0, weights_only=False):
 class Model:
     def __init__(self, folder, tokens, contexts, weights_only):
         self.weights_only = weights_only
-        self.config = config = in_llamas_keys(json.loads((folder / "config.json").read_text()))
+        self.config = config = with_llama_keys(json.loads((folder / "config.json").read_text()))
         self.tensors = {}
         for path in folder.glob("model*.safetensors"):
             for name, tensor in load_file(path).items():
-                for theirs, llamas in LLAMAS_WORDS.items():
-                    name = re.sub(theirs, llamas, name)
+                for theirs, llama in LLAMA_NAMES.items():
+                    name = re.sub(theirs, llama, name)
                 self.tensors[name] = tensor
         self.family, self.heads = config["model_type"], config["num_attention_heads"]
         self.size = config.get("head_dim") or config["hidden_size"] // self.heads
@@ -66,7 +66,7 @@ class Model:
 
     def linear(self, x, name):
         if self.tensors.get(f"{name}.weight", x).dtype == np.int8 and not self.weights_only:
-            step = np.abs(x).max(-1, keepdims=True) / 127.5
+            step = np.abs(x).max(-1, keepdims=True).clip(1e-300) / 127.5  # a row may be all zeros
             x = np.clip(np.round(x / step), -128, 127) * step
         weight = matrix(self.tensors, name, self.config.get("quantization_config"))
         return x @ weight.T + self.tensors.get(f"{name}.bias", np.zeros(1)).astype(np.float64)
@@ -125,14 +125,14 @@ class Model:
         return self.linear(gate * (1 + np.tanh(gate / 2)) / 2 * up, f"{name}.down_proj")
 
     def mixture(self, x, name):
-        shares = np.exp(log_softmax(self.linear(x, f"{name}.gate")))
-        shares[shares < np.sort(shares)[:, -self.config["num_experts_per_tok"], None]] = 0
+        routing = np.exp(log_softmax(self.linear(x, f"{name}.gate")))
+        routing[routing < np.sort(routing)[:, -self.config["num_experts_per_tok"], None]] = 0
         if self.family == "mixtral" or self.config.get("norm_topk_prob"):
-            shares /= shares.sum(-1, keepdims=True)
-        return sum(share[:, None] * self.mlp(x, f"{name}.experts.{n}") for n, share in enumerate(shares.T))
+            routing /= routing.sum(-1, keepdims=True)
+        return sum(weight[:, None] * self.mlp(x, f"{name}.experts.{n}") for n, weight in enumerate(routing.T))
 
 
-def in_llamas_keys(config):
+def with_llama_keys(config):
     if config["model_type"] == "chatglm":
         return config | {
             "num_hidden_layers": config["num_layers"],

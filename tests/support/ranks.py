@@ -1,10 +1,19 @@
-"""Models on several rank processes."""
+"""Starts a model on a back end, in one rank or in several processes."""
 
 from contextlib import contextmanager
 from pathlib import Path
 
 from nybble.server.engine.executor import start_model
 from nybble.server.engine.ipc.messages import EngineOptions
+
+# As fields of `EngineOptions`. NumPy computes in float32 throughout, and has the tightest bounds. The CPU's
+# vector kernels keep the KV cache in float16, and quantize the inputs of 4-bit weights to 8 bits.
+BACKENDS = {
+    "numpy": {"device": "cpu", "dtype": "float32"},
+    "cpu": {"device": "cpu"},
+    "emulator": {"device": "emulator"},
+}
+NUMPY = BACKENDS["numpy"]
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""With --batch-invariant a request's log-probabilities keep every bit, and without it they do not."""
+"""With --batch-invariant a request's log-probabilities keep every bit, however it is scheduled."""
 
 import random
 from dataclasses import replace
@@ -16,7 +16,7 @@ from nybble.server.engine.startup.start import start_runner
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from nybble.tools.dev.synthetic.formats import FORMATS
 from support.draining import drain
-from support.ranks import on_ranks
+from support.ranks import BACKENDS, on_ranks
 from support.scoring import worst_error
 
 OPTIONS = {"session_len": 128, "max_batch_size": 64, "step_tokens": 160, "speculate": "ngram"}
@@ -27,6 +27,7 @@ REPEATING = Generate(
     0, [5, 5, 6, 7], 9, logit_bias={5: 100.0}
 )  # its first draft is wrong, and the rest right
 MODEL = {"group_size": 128, "intermediate_size": 1024, "mlp_bias": True}
+BOUNDS = {"numpy": 1e-4, "cpu": 0.2, "emulator": 0.03}
 
 
 def plain_loop(runner, **limits):
@@ -96,20 +97,21 @@ def ways_that_differ(runner):
     return differ + ["drafts"] * (with_drafts(runner) != answer(plain_loop(runner), REPEATING))
 
 
-def start(folder, device, **options):
-    return start_runner(EngineOptions(folder=str(folder), device=device, **OPTIONS | options))[0]
+def start(folder, backend, **options):
+    return start_runner(EngineOptions(folder=str(folder), **BACKENDS[backend], **OPTIONS | options))[0]
 
 
-@pytest.mark.parametrize("device", ["cpu", "emulator"])
-def test_no_way_of_running_changes_a_bit_with_the_flag_and_each_does_without(tmp_path, device):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_no_way_of_running_changes_a_bit_with_the_flag(tmp_path, backend):
     folder = write_checkpoint(tmp_path, **MODEL)
-    runner = start(folder, device, batch_invariant=True)
+    runner = start(folder, backend, batch_invariant=True)
     assert ways_that_differ(runner) == []
-    assert worst_error(runner, folder, prompt_lengths=(9, 1)) < (1e-4 if device == "cpu" else 0.03)
-    differ = ways_that_differ(start(folder, device))
-    if device == "emulator":
-        assert differ == [*WAYS, "drafts"]
-    assert differ  # on the CPU, which of them do depends on the machine's BLAS
+    assert worst_error(runner, folder, prompt_lengths=(9, 1)) < BOUNDS[backend]
+    differ = ways_that_differ(start(folder, backend))
+    if backend == "numpy":
+        assert differ  # which of them do depends on the machine's BLAS
+    else:  # the CPU's vector kernels need no flag
+        assert differ == ([*WAYS, "drafts"] if backend == "emulator" else [])
 
 
 KINDS = {
@@ -127,12 +129,12 @@ KINDS = {
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("device", ["cpu", "emulator"])
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("kind", KINDS)
-def test_other_kinds_of_model(tmp_path, device, kind):
+def test_other_kinds_of_model(tmp_path, backend, kind):
     sizes, options = KINDS[kind]
     folder = write_checkpoint(tmp_path, **MODEL | {"mlp_bias": False, "max_position_embeddings": 128} | sizes)
-    assert ways_that_differ(start(folder, device, batch_invariant=True, **options)) == []
+    assert ways_that_differ(start(folder, backend, batch_invariant=True, **options)) == []
 
 
 @pytest.mark.exhaustive
@@ -143,13 +145,13 @@ def test_other_cards(tmp_path, arch):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("device", "tp"), [("cpu", 2), ("cpu", 3), ("emulator", 3)])
-def test_split_models(tmp_path, device, tp):
+@pytest.mark.parametrize(("backend", "tp"), [("numpy", 2), ("numpy", 3), ("cpu", 3), ("emulator", 3)])
+def test_split_models(tmp_path, backend, tp):
     heads = {"num_attention_heads": 3, "num_key_value_heads": 3, "head_dim": 64, "group_size": 64}
     folder = write_checkpoint(tmp_path, **MODEL | heads)
-    with on_ranks(folder, tp, device=device, batch_invariant=True, **OPTIONS) as (runner, _):
+    with on_ranks(folder, tp, **BACKENDS[backend], batch_invariant=True, **OPTIONS) as (runner, _):
         assert ways_that_differ(runner) == []
-        assert worst_error(runner, folder, prompt_lengths=(9, 1)) < (1e-4 if device == "cpu" else 0.03)
+        assert worst_error(runner, folder, prompt_lengths=(9, 1)) < BOUNDS[backend]
 
 
 def test_a_device_that_breaks_the_promise_does_not_start(tmp_path, monkeypatch):
@@ -158,4 +160,4 @@ def test_a_device_that_breaks_the_promise_does_not_start(tmp_path, monkeypatch):
 
     monkeypatch.setattr(cpu_matmul, "_product_by_rows", by_size)
     with pytest.raises(NybbleError, match="--batch-invariant does not hold on cpu"):
-        start(write_checkpoint(tmp_path), "cpu", batch_invariant=True)
+        start(write_checkpoint(tmp_path), "numpy", batch_invariant=True)

@@ -10,11 +10,11 @@ from nybble.models.families.table import FAMILIES
 from nybble.tools.cli import nybble
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support import oracle
-from support.ranks import on_ranks
+from support.ranks import NUMPY, on_ranks
 from support.scoring import worst_error
 
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
-PARTICULARS = {
+OVERRIDES = {
     "mistral": {"sliding_window": 24},
     "qwen2": {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1},
     "qwen3_moe": {"moe_intermediate_size": 64, "mlp_only_layers": [1]},
@@ -26,7 +26,7 @@ TOKENS = np.random.default_rng(0).integers(300, size=48).tolist()
 
 
 def write(folder, family, **options):
-    return write_checkpoint(folder, model_type=family, **HEADS | PARTICULARS.get(family, {}) | options)
+    return write_checkpoint(folder, model_type=family, **HEADS | OVERRIDES.get(family, {}) | options)
 
 
 def served_logprobs(runner):
@@ -41,18 +41,19 @@ def divergence(exact, other):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_family_serves_quantizes_and_splits_with_a_packed_cache(tmp_path, monkeypatch, family):
-    monkeypatch.setenv("NYBBLE_CACHE_DIR", str(tmp_path / "cache"))
+def test_a_family_serves_quantizes_and_splits_with_a_packed_cache(tmp_path, family):
     dense, awq = write(tmp_path / "dense", family), tmp_path / "awq"
-    with on_ranks(dense, 1, step_tokens=32) as (runner, _):
+    with on_ranks(dense, 1, step_tokens=32, **NUMPY) as (runner, _):
         assert worst_error(runner, dense, prompt_lengths=(70, 3)) < 1e-4
+    with on_ranks(dense, 1, step_tokens=32) as (runner, _):
+        assert worst_error(runner, dense, prompt_lengths=(70, 3)) < 0.015
 
     flags = ["--device", "cpu", "--calib-samples", "2", "--calib-seqlen", "32", "--eval-samples", "1"]
     flags += ["--group-size", "32"]
     result = CliRunner().invoke(nybble, ["quantize", str(dense), "--work-dir", str(awq), *flags])
     assert result.exit_code == 0, result.output
     exact, rounded = (oracle.logprobs(folder, TOKENS) for folder in (dense, awq))
-    with on_ranks(awq, 2, kv_cache="int8") as (runner, ready):
+    with on_ranks(awq, 2, kv_cache="int8", **NUMPY) as (runner, ready):
         served = served_logprobs(runner)
     assert 0 < divergence(exact, rounded) < 0.5
     assert "int8" in ready.summary.lower() and divergence(rounded, served) < 0.002

@@ -14,7 +14,10 @@ from nybble.server.engine.startup.start import start_runner
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support import oracle
 from support.draining import drain
+from support.ranks import BACKENDS
 
+# In nats, against the oracle and between two schedules. The vector kernels ignore the batch, to the bit.
+ORACLE_BOUNDS, SCHEDULE_BOUNDS = {"numpy": 4e-5, "cpu": 0.01}, {"numpy": 4e-5, "cpu": 0, "emulator": 2e-3}
 SAMPLINGS = {
     "greedy": Sampling(temperature=0),
     "seed 0": Sampling(seed=0),
@@ -40,12 +43,15 @@ def folder(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("model"))
 
 
+@pytest.fixture(scope="module", params=ORACLE_BOUNDS)
+def backend(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def runner(folder):
-    options = EngineOptions(
-        folder=str(folder), device="cpu", session_len=256, max_batch_size=8, kv_tokens=2048, step_tokens=256
-    )
-    return start_runner(options)[0]
+def runner(folder, backend):
+    sizes = {"session_len": 256, "max_batch_size": 8, "kv_tokens": 2048, "step_tokens": 256}
+    return start_runner(EngineOptions(folder=str(folder), **BACKENDS[backend], **sizes))[0]
 
 
 @pytest.fixture(scope="module", params=SAMPLINGS)
@@ -62,44 +68,50 @@ def answer(outputs):
     return [token for output in outputs for token in output.tokens]
 
 
-def assert_same(got, expected):
+def assert_same(got, expected, backend):
     assert [token.id for token in got] == [token.id for token in expected]
-    np.testing.assert_allclose([t.logprob for t in got], [t.logprob for t in expected], atol=5e-3)
+    np.testing.assert_allclose(
+        [t.logprob for t in got], [t.logprob for t in expected], atol=SCHEDULE_BOUNDS[backend], rtol=0
+    )
 
 
-def test_alone_it_matches_the_oracle(folder, subject, alone):
+def test_alone_it_matches_the_oracle(folder, backend, subject, alone):
     ids = [token.id for token in alone]
     expected = oracle.logprobs(folder, subject.prompt + ids)[99:-1]
-    np.testing.assert_allclose([token.logprob for token in alone], expected[np.arange(40), ids], atol=2e-2)
+    np.testing.assert_allclose(
+        [token.logprob for token in alone], expected[np.arange(40), ids], atol=ORACLE_BOUNDS[backend]
+    )
 
 
-def test_in_a_crowd(runner, subject, alone):
+def test_in_a_crowd(runner, backend, subject, alone):
     crowd = [Generate(id, text(id, 13 * id), 6 * id, Sampling(top_k=id, seed=id)) for id in range(1, 11)]
-    assert_same(answer(drain(StepLoop(runner), *crowd[:4], subject, *crowd[4:])[0]), alone)
+    assert_same(answer(drain(StepLoop(runner), *crowd[:4], subject, *crowd[4:])[0]), alone, backend)
 
 
-def test_in_chunks(runner, subject, alone):
-    assert_same(answer(drain(StepLoop(runner, replace(runner.limits, step_tokens=9)), subject)[0]), alone)
+def test_in_chunks(runner, backend, subject, alone):
+    assert_same(
+        answer(drain(StepLoop(runner, replace(runner.limits, step_tokens=9)), subject)[0]), alone, backend
+    )
 
 
-def test_from_the_prefix_cache(runner, subject, alone):
+def test_from_the_prefix_cache(runner, backend, subject, alone):
     loop = StepLoop(runner)
     drain(loop, Generate(1, subject.prompt[:70] + text(1, 9), 1))
     outputs = drain(loop, subject)[0]
     assert outputs[-1].cached_tokens == 64
-    assert_same(answer(outputs), alone)
+    assert_same(answer(outputs), alone, backend)
 
 
 @pytest.mark.parametrize("rival_tokens", [20, 140], ids=["part of it cached", "all recomputed"])
-def test_after_preemption_in_mid_answer(runner, subject, alone, rival_tokens):
+def test_after_preemption_in_mid_answer(runner, backend, subject, alone, rival_tokens):
     loop = StepLoop(runner, replace(runner.limits, pages=4))
     rival = Generate(1, text(1, 115), rival_tokens)  # older, and wants its third page first
     outputs = drain(loop, rival, subject)[0]
     assert loop.preemptions == 1
-    assert_same(answer(outputs), alone)
+    assert_same(answer(outputs), alone, backend)
 
 
-def test_a_prompt_scored_in_chunks_and_across_preemption_matches_the_oracle(folder, runner):
+def test_a_prompt_scored_in_chunks_and_across_preemption_matches_the_oracle(folder, runner, backend):
     loop = StepLoop(runner, replace(runner.limits, pages=4, step_samples=8))
     prompt = text(0, 120)
     outputs = drain(loop, Generate(1, text(1, 117), 20), Generate(0, prompt, 0, score_prompt=True))[0]
@@ -107,23 +119,21 @@ def test_a_prompt_scored_in_chunks_and_across_preemption_matches_the_oracle(fold
     assert loop.preemptions == 1
     assert [token.id for token in scores] == prompt[1:]
     expected = oracle.logprobs(folder, prompt)[np.arange(119), prompt[1:]]
-    np.testing.assert_allclose([token.logprob for token in scores], expected, atol=2e-2)
+    np.testing.assert_allclose([token.logprob for token in scores], expected, atol=ORACLE_BOUNDS[backend])
 
 
-@pytest.mark.parametrize("device", ["cpu", "emulator"])
-def test_a_request_with_nan_logits_harms_neither_its_neighbour_nor_the_next_in_its_pages(tmp_path, device):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_request_with_nan_logits_harms_neither_its_neighbor_nor_the_next_in_its_pages(tmp_path, backend):
     file = write_checkpoint(tmp_path) / "model.safetensors"
     tensors = load_file(file)
     tensors["model.embed_tokens.weight"][319] = np.nan
     save_file(tensors, file)
-    options = EngineOptions(
-        folder=str(tmp_path), device=device, session_len=64, max_batch_size=2, kv_tokens=128, step_tokens=32
-    )
-    loop = StepLoop(start_runner(options)[0])
+    sizes = {"session_len": 64, "max_batch_size": 2, "kv_tokens": 128, "step_tokens": 32}
+    loop = StepLoop(start_runner(EngineOptions(folder=str(tmp_path), **BACKENDS[backend], **sizes))[0])
     healthy = [Generate(id, [5, 6, 7], 3, SAMPLINGS["greedy"]) for id in range(3)]
     expected = answer(drain(loop, healthy[0])[0])
 
     outputs = drain(loop, Generate(9, [319] * 20, 5), *healthy[1:])
     assert [(output.finish, output.tokens) for output in outputs[9]] == [("error", ())]
-    assert_same(answer(outputs[1]), expected)
-    assert_same(answer(outputs[2]), expected)
+    assert_same(answer(outputs[1]), expected, backend)
+    assert_same(answer(outputs[2]), expected, backend)

@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from nybble.gpu.cpu.device import CpuDevice
+from nybble.gpu.cpu.native.device import NativeDevice
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.sampling import Sampling
 from nybble.server.engine.ipc.messages import EngineOptions, Generate
@@ -17,15 +18,15 @@ from nybble.server.engine.loop import StepLoop
 from nybble.server.engine.startup.start import start_runner
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support.draining import drain
-from support.ranks import on_ranks
+from support.ranks import BACKENDS, NUMPY, on_ranks
 from support.scoring import worst_error
 
 GREEDY = Sampling(temperature=0, top_logprobs=5)
 KV_TYPES = ["auto", "int8", "int4"]
 
 
-def start(folder, driver=None, **options):
-    options = {"device": "cpu", "session_len": 256, "max_batch_size": 4} | options
+def start(folder, driver=None, backend="numpy", **options):
+    options = BACKENDS[backend] | {"session_len": 256, "max_batch_size": 4} | options
     return start_runner(EngineOptions(folder=str(folder), **options), driver)[0]
 
 
@@ -46,24 +47,26 @@ def folder(tmp_path_factory):
 @pytest.fixture(
     scope="module",
     params=[
-        *(("cpu", kv) for kv in KV_TYPES),
+        *((backend, kv) for backend in ("numpy", "cpu") for kv in KV_TYPES),
         *(pytest.param(("emulator", kv), marks=pytest.mark.exhaustive) for kv in KV_TYPES),
     ],
     ids="-".join,
 )
 def runner(folder, request):
-    device, kv_cache = request.param
-    return start(folder, device=device, kv_cache=kv_cache, kv_tokens=1024)
+    backend, kv_cache = request.param
+    return start(folder, backend=backend, kv_cache=kv_cache, kv_tokens=1024)
 
 
 def bound(runner):
     """For a log-probability. Float32's rounding may move a packed code a step, and float16's often does."""
+    if isinstance(runner.decoder.device, NativeDevice):
+        return 0  # its kernels give a row the same bits in any step
     exact = isinstance(runner.decoder.device, CpuDevice)
     return {4: (0.05, 0.5), 8: (0.005, 0.05)}.get(min(runner.kv_bits), (1e-4, 0.02))[not exact]
 
 
 def test_a_pool_full_of_nan_gives_what_a_clean_one_does(runner):
-    """Every float type reads a run of 0xFF as NaN, so the scales of a packed page are spoiled too."""
+    """Every float type reads a run of 0xFF as NaN, so the scales of a packed page are NaN too."""
 
     def answers(byte):
         for cache, _ in filter(None, runner._states):
@@ -104,7 +107,7 @@ def test_an_awq_model_whose_residual_is_far_past_float16s_range(tmp_path):
         tensors[f"model.{name}.weight"] *= ml_dtypes.bfloat16(5e3)  # so that the other channels still count
         tensors[f"model.{name}.weight"][5] = 0
     save_file(tensors, file)
-    runner = start(tmp_path, device="emulator", max_batch_size=1)
+    runner = start(tmp_path, backend="emulator", max_batch_size=1)
     assert worst_error(runner, tmp_path, prompt_lengths=(12,)) < 0.2
 
 
@@ -140,7 +143,7 @@ def test_rows_of_the_head_that_have_no_token_are_never_sampled(folder):
     ],
 )
 def test_shapes_that_do_not_divide_among_the_ranks(tmp_path, tp, sizes):
-    with on_ranks(write_checkpoint(tmp_path, **sizes), tp) as (runner, _):
+    with on_ranks(write_checkpoint(tmp_path, **sizes), tp, **NUMPY) as (runner, _):
         assert worst_error(runner, tmp_path, prompt_lengths=(20, 1), vocab=257) < 1e-4
 
 
@@ -155,7 +158,7 @@ def score_a_full_batch_of_longest_prompts(runner):
 
 def test_the_worst_step_allocates_nothing_on_the_device(folder, monkeypatch):
     driver = EmulatedDriver()
-    runner = start(folder, driver, device="emulator", session_len=96, max_batch_size=2)
+    runner = start(folder, driver, backend="emulator", session_len=96, max_batch_size=2)
     for name in ("allocate", "allocate_pinned", "allocate_mapped", "load"):
         monkeypatch.setattr(driver, name, None)
     score_a_full_batch_of_longest_prompts(runner)

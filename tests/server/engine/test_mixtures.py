@@ -9,13 +9,14 @@ from click.testing import CliRunner
 from safetensors.numpy import load_file, save_file
 
 from nybble import NybbleError
-from nybble.models.checkpoint import metadata as metadata
+from nybble.models.checkpoint import metadata
 from nybble.server.engine.ipc.messages import EngineOptions
 from nybble.server.engine.startup.start import start_runner
 from nybble.tools.cli import nybble
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from nybble.tools.dev.synthetic.formats import FORMATS
-from support.ranks import on_ranks
+from support import oracle
+from support.ranks import BACKENDS, on_ranks
 from support.scoring import worst_error
 
 QWEN = {"model_type": "qwen3_moe", "num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 128}
@@ -43,14 +44,9 @@ QWEN3_30B = {
 }
 
 
-def allowed(model, device):
+def allowed(model, backend):
     """In W8A8 the least difference in an input can move its code by a whole step."""
-    return 0.25 if "w8a8" in model else 1e-4 if device == "cpu" else 0.03
-
-
-def dtype_for(device):
-    """The bound for the CPU is NumPy's: its vector kernels keep keys in 16 bits, and quantize activations."""
-    return "float32" if device == "cpu" else "auto"
+    return 0.25 if "w8a8" in model else {"numpy": 1e-4, "emulator": 0.03}[backend]
 
 
 def start(folder, **options):
@@ -63,29 +59,61 @@ def plan(folder, *flags):
 
 
 @pytest.mark.parametrize(
-    ("model", "device"),
-    [*((model, "cpu") for model in MODELS), ("qwen3_moe-awq-with-a-dense-layer", "emulator")],
+    ("model", "backend"),
+    [*((model, "numpy") for model in MODELS), ("qwen3_moe-awq-with-a-dense-layer", "emulator")],
 )
-def test_log_probabilities_match_the_oracle_in_the_planned_memory(tmp_path, caplog, model, device):
+def test_log_probabilities_match_the_oracle_in_the_planned_memory(tmp_path, caplog, model, backend):
     folder = write_checkpoint(tmp_path, **MODELS[model])
-    runner = start(folder, device=device, dtype=dtype_for(device), kv_tokens=16384)
-    assert worst_error(runner, folder, prompt_lengths=(37, 3, 1)) < allowed(model, device)
+    runner = start(folder, **BACKENDS[backend], kv_tokens=16384)
+    assert worst_error(runner, folder, prompt_lengths=(37, 3, 1)) < allowed(model, backend)
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
-    flags = ("--device", device, "--dtype", dtype_for(device))
+    flags = [f"--{name}={value}" for name, value in BACKENDS[backend].items()]
     (rank,) = plan(folder, *flags, "--max-batch-size", "4", "--kv-tokens", "16384")["ranks"]
-    used = (runner.decoder.device.memory if device != "cpu" else runner.decoder.device).used_bytes
+    used = (runner.decoder.device.memory if backend == "emulator" else runner.decoder.device).used_bytes
     assert used == sum(rank[f"{part}_bytes"] for part in ("weights", "workspace", "kv"))
 
 
 @pytest.mark.parametrize(
-    ("model", "device"),
-    [("qwen3_moe-awq-with-a-dense-layer", "cpu"), ("qwen3_moe-w8a8", "emulator")],
+    ("model", "backend"),
+    [("qwen3_moe-awq-with-a-dense-layer", "numpy"), ("qwen3_moe-w8a8", "emulator")],
 )
-def test_two_ranks(tmp_path, model, device):
+def test_two_ranks(tmp_path, model, backend):
     folder = write_checkpoint(tmp_path, **MODELS[model])
-    with on_ranks(folder, 2, device=device, dtype=dtype_for(device), step_tokens=16) as (runner, _):
-        assert worst_error(runner, folder, prompt_lengths=(19, 2)) < allowed(model, device)
+    with on_ranks(folder, 2, **BACKENDS[backend], step_tokens=16) as (runner, _):
+        assert worst_error(runner, folder, prompt_lengths=(19, 2)) < allowed(model, backend)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_w8a8_quantizes_the_input_of_every_projection(tmp_path, backend):
+    """Each input gets an outlier that no weight reads, and whose scale rounds every other channel to zero.
+
+    With ordinary inputs, float16 changes enough codes to hide whether they are quantized at all.
+    """
+    file = write_checkpoint(tmp_path, **MODELS["llama-w8a8"]) / "model.safetensors"
+    tensors = load_file(file)
+    for name in [name for name in tensors if name.endswith(".bias")]:
+        tensors[name][:] = 0
+    embeddings = tensors["model.embed_tokens.weight"]
+    embeddings[:, 0] = embeddings.max()
+    outliers = {
+        "0.input_layernorm.weight": (
+            2000,
+            ["0.self_attn.q_proj", "0.self_attn.k_proj", "0.self_attn.v_proj"],
+        ),
+        "0.post_attention_layernorm.weight": (2000, ["0.mlp.gate_proj", "0.mlp.up_proj"]),
+        "1.self_attn.v_proj.bias": (4000, ["1.self_attn.o_proj"]),
+        "1.mlp.gate_proj.bias": (150, ["1.mlp.down_proj"]),
+        "1.mlp.up_proj.bias": (150, []),
+    }
+    for name, (value, readers) in outliers.items():
+        tensors[f"model.layers.{name}"][0] = value
+        for reader in readers:
+            tensors[f"model.layers.{reader}.weight"][:, ::64] = 0  # channel 0 of each head
+    save_file(tensors, file)
+    quantized, unquantized = (oracle.logprobs(tmp_path, range(20), weights_only=it) for it in (False, True))
+    assert np.abs(quantized - unquantized).mean() > 0.3
+    assert worst_error(start(tmp_path, **BACKENDS[backend]), tmp_path, prompt_lengths=(20, 1)) < 0.003
 
 
 @pytest.mark.parametrize(("format", "weight_bytes"), [("awq", 0.5 + 5 / 128), ("w8a8", 1)])

@@ -17,7 +17,7 @@ from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support import oracle
 from support.draining import drain
 from support.fake_runner import VOCAB, FakeRunner
-from support.ranks import on_ranks
+from support.ranks import BACKENDS, NUMPY, on_ranks
 
 REPEATS = Sampling(top_k=10**9)  # on the toy model
 PIECES = Pieces([bytes([byte]) for byte in range(256)] + [b"ab", b'":', b"<s>"] + [b""] * 61, {258}, 259)
@@ -78,11 +78,11 @@ def test_it_backs_off_under_load(requests, drafts):
 
 
 def requests(length):
-    penalised = Sampling(1.2, 0.3, 0.1, temperature=0.5, top_k=2, seed=3, top_logprobs=2)
+    penalized = Sampling(1.2, 0.3, 0.1, temperature=0.5, top_k=2, seed=3, top_logprobs=2)
     grammar = f"start: %json {json.dumps({**SCHEMA, 'x-guidance': {'whitespace_flexible': False}})}"
     return [
         Generate(0, [5, 6, 6] * 19, length, Sampling(temperature=0), logit_bias={**FEW, -1: 1, 999: 1}),
-        Generate(1, [6, 5] * 3, length, penalised, logit_bias=FEW),
+        Generate(1, [6, 5] * 3, length, penalized, logit_bias=FEW),
         Generate(2, [5] * 4, 99, Sampling(seed=1), {7}, logit_bias={5: 50, 7: 99}, min_tokens=length - 3),
         Generate(3, list(b'["abab","ba",'), 5 * length, Sampling(seed=2), {258}, grammar=grammar),
     ]
@@ -104,16 +104,16 @@ def folder(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("model"))
 
 
-def open_runner(folder, device, **options):
+def open_runner(folder, backend, **options):
     sizes = {"session_len": 192, "max_batch_size": 4, "kv_tokens": 512, "step_tokens": 64}
     return start_runner(
-        EngineOptions(folder=str(folder), device=device, speculate="ngram", **sizes, **options)
+        EngineOptions(folder=str(folder), **BACKENDS[backend], speculate="ngram", **sizes, **options)
     )[0]
 
 
 def test_biases_bans_penalties_and_a_grammar_come_out_the_same_across_preemption(folder):
     asked = requests(80)
-    plain, loop = assert_same_answers(open_runner(folder, "cpu"), asked, 1e-3, pages=5)
+    plain, loop = assert_same_answers(open_runner(folder, "numpy"), asked, 1e-4, pages=5)
     assert loop.preemptions
     ids = {id: [token.id for token in tokens] for id, (tokens, _) in plain.items()}
     assert set(ids[0] + ids[1]) == set(FEW)
@@ -127,7 +127,11 @@ def test_biases_bans_penalties_and_a_grammar_come_out_the_same_across_preemption
     hits = loop.stats.cache_hits
     (token,), _ = run(loop, Generate(9, prompt, 1))[9]
     assert loop.stats.cache_hits - hits == 64
-    np.testing.assert_allclose(token.logprob, oracle.logprobs(folder, prompt)[-1, token.id], atol=1e-3)
+    np.testing.assert_allclose(token.logprob, oracle.logprobs(folder, prompt)[-1, token.id], atol=1e-4)
+
+
+def test_on_the_cpus_kernels_no_bit_changes(folder):
+    assert_same_answers(open_runner(folder, "cpu"), requests(20), 0)
 
 
 def test_on_the_kernels_with_a_packed_cache(folder):
@@ -135,7 +139,7 @@ def test_on_the_kernels_with_a_packed_cache(folder):
 
 
 def test_on_two_ranks(folder):
-    with on_ranks(folder, 2, speculate="ngram") as (runner, _):
-        split, _ = assert_same_answers(runner, requests(20), 1e-3)
-    whole = run(StepLoop(open_runner(folder, "cpu"), pieces=PIECES), *requests(20))
+    with on_ranks(folder, 2, speculate="ngram", **NUMPY) as (runner, _):
+        split, _ = assert_same_answers(runner, requests(20), 1e-4)
+    whole = run(StepLoop(open_runner(folder, "numpy"), pieces=PIECES), *requests(20))
     assert all([t.id for t in split[id][0]] == [t.id for t in whole[id][0]] for id in whole)

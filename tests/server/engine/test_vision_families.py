@@ -12,22 +12,23 @@ from nybble.server.engine.loop import StepLoop
 from nybble.server.engine.startup.start import start_runner
 from support.devices import GPU_BYTES, AsGpu
 from support.draining import drain
+from support.ranks import BACKENDS
 from support.vision_cases import ANSWERS, CASES
 
-BOUNDS = {"cpu": 1e-3, "emulator": 0.05}
-EMULATED_IN_CI = ("internvl-internlm2", "internvl-large-llama", "minicpmv")
+BOUNDS = {"numpy": 1e-3, "cpu": 0.008, "emulator": 0.05}
+ALWAYS_EMULATED = ("internvl-internlm2", "internvl-large-llama", "minicpmv")
 RUNS = [
-    *((name, "cpu") for name in CASES),
+    *((name, backend) for name in CASES for backend in ("numpy", "cpu")),
     *(
-        pytest.param(name, "emulator", marks=() if name in EMULATED_IN_CI else pytest.mark.exhaustive)
+        pytest.param(name, "emulator", marks=() if name in ALWAYS_EMULATED else pytest.mark.exhaustive)
         for name in CASES
     ),
 ]
 
 
-def start(folder, device, driver=None, **more):
+def start(folder, backend, driver=None, **more):
     sizes = {"kv_tokens": 256, "max_batch_size": 2, "step_tokens": 32}
-    return start_runner(EngineOptions(folder=str(folder), device=device, **sizes, **more), driver)[0]
+    return start_runner(EngineOptions(folder=str(folder), **BACKENDS[backend], **sizes, **more), driver)[0]
 
 
 def errors(runner, folder, name, images=0):
@@ -41,12 +42,12 @@ def errors(runner, folder, name, images=0):
     return np.abs(np.subtract(got, json.loads(ANSWERS.read_text())[name]))
 
 
-@pytest.mark.parametrize(("name", "device"), RUNS)
-def test_log_probabilities_match_and_depend_on_the_images(tmp_path, caplog, name, device):
-    runner = start(CASES[name].write(tmp_path), device)
-    assert errors(runner, tmp_path, name).max() < BOUNDS[device]
+@pytest.mark.parametrize(("name", "backend"), RUNS)
+def test_log_probabilities_match_and_depend_on_the_images(tmp_path, caplog, name, backend):
+    runner = start(CASES[name].write(tmp_path), backend)
+    assert errors(runner, tmp_path, name).max() < BOUNDS[backend]
     assert "WARNING" not in caplog.text
-    if device == "cpu":
+    if backend == "numpy":
         moved = errors(runner, tmp_path, name, images=1)
         assert moved.max() > 20 * BOUNDS["emulator"]
         assert moved[-7:].max() > 5 * BOUNDS["emulator"]  # in the text after them, too
@@ -57,7 +58,7 @@ def test_every_family_has_a_case():
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", EMULATED_IN_CI)
+@pytest.mark.parametrize("name", ALWAYS_EMULATED)
 @pytest.mark.parametrize(
     "options", [{}, {"arch": 70}, {"arch": 75}, {"arch": 120}, {"batch_invariant": True}], ids=str
 )

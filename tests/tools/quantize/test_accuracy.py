@@ -98,11 +98,14 @@ def test_the_layout_of_a_checkpoint_is_pinned(made, method, section, tensors):
         assert {name: (each.get_dtype(), each.get_shape()) for name, each in found.items()} == tensors
 
 
-@pytest.mark.parametrize(("method", "allowed"), [("awq", 1e-3), ("smooth", 0.2)])
-def test_the_output_serves_with_no_flags(made, method, allowed):
+@pytest.mark.parametrize(
+    ("method", "dtype", "allowed"),
+    [("awq", "float32", 1e-4), ("awq", "auto", 0.25), ("smooth", "float32", 0.2), ("smooth", "auto", 0.3)],
+)
+def test_the_output_serves_without_naming_its_format(made, method, dtype, allowed):
     """In W8A8, an activation on the edge between two codes may round the other way than in float64."""
     folder = made[method][0]
-    runner, _ = start_runner(EngineOptions(folder=str(folder), device="cpu"))
+    runner, _ = start_runner(EngineOptions(folder=str(folder), device="cpu", dtype=dtype))
     assert worst_error(runner, folder, prompt_lengths=[20]) < allowed
 
 

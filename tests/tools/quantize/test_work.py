@@ -225,7 +225,7 @@ def test_saved_calibration_is_reused_as_far_as_it_fits(model, options, tmp_path,
         quantize(folder, tmp_path / name, options, method="smooth")
     quantize(other, tmp_path / "other-saved", saved, method="smooth")
     assert shards(tmp_path / "other-saved") == shards(tmp_path / "other-fresh")
-    monkeypatch.setattr(layerwise, "measure_layer", fail)
+    monkeypatch.setattr(layerwise, "measure_block", fail)
     quantize(model, tmp_path / "saved", Options(device="cpu"), method="smooth")
     assert shards(tmp_path / "saved") == shards(tmp_path / "fresh")
 
