@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 
 from ... import NybbleError
 
+NYBBLE = (sys.executable, "-P", "-m", "nybble")  # the command, from this installation
 READY = re.compile(r"serving .* at (http://127\.0\.0\.1:\d+)")
 EXIT_SECONDS = 60  # after SIGTERM, until it is killed
 
@@ -23,7 +24,7 @@ class Server:
     started: float  # by `time.perf_counter`, as are the times of the lines
     pid: int = 0
     url: str = ""
-    lines: list[tuple[float, str]] = field(default_factory=list)  # its log, which is whole once it has ended
+    lines: list[tuple[float, str]] = field(default_factory=list)  # its log, complete once it has exited
     status: int | None = None
 
     @property
@@ -35,19 +36,8 @@ class Server:
 def running_server(
     arguments: Sequence[str], environment: Mapping[str, str], subcommand: str = "serve"
 ) -> Iterator[Server]:
-    """Begins once the server is ready. A thread reads its log, which would otherwise fill the pipe."""
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "nybble",
-        subcommand,
-        *arguments,
-        "--host",
-        "127.0.0.1",
-        "--port",
-        "0",
-    ]
+    """Yields once the server is ready. A thread reads its log, which would otherwise fill the pipe."""
+    command = [*NYBBLE, subcommand, *arguments, "--host", "127.0.0.1", "--port", "0"]
     server, settled = Server(time.perf_counter()), threading.Event()
     process = subprocess.Popen(
         command, stderr=subprocess.PIPE, env={**os.environ, **environment}, text=True, errors="replace"

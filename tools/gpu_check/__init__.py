@@ -1,1 +1,1 @@
-"""`nybble gpu-check`: all that only a real card can show, in one run."""
+"""`nybble gpu-check`: the tests that need a real GPU, in one run."""

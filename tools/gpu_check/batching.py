@@ -1,7 +1,6 @@
-"""Batching must not change an answer: staggered requests on a tight pool, each against a run on its own.
+"""Batching must not change an answer: staggered requests on a small KV pool, each against a solo run.
 
-The solo run scores the tokens that the crowded run chose. So a near tie that falls the other way costs only
-its rounding error, and does not send the two runs apart.
+The solo run scores the batched run's tokens (teacher forcing), so a near tie cannot make the two diverge.
 """
 
 from __future__ import annotations
@@ -29,9 +28,9 @@ class BatchingResult:
     worst_error: float  # between log-probabilities; NaN if any was
     tokens: int  # that were compared
     distinct: int  # values among their log-probabilities
-    prefix_hits: int  # requests that began from the cache
+    prefix_hits: int  # requests that began from the prefix cache
     preemptions: int
-    cancellations: int  # requests that were cut short
+    cancellations: int  # requests that ended unfinished
     leaked_pages: int
 
 
@@ -42,20 +41,17 @@ def check_batching(runner: StepRunner, vocab_size: int, solo: StepRunner | None 
     """
     requests = _make_requests(vocab_size)
     loop = StepLoop(runner, LIMITS)
-    outputs = _run_crowded(loop, requests)
-
+    outputs = _run_batched(loop, requests)
+    answers = {id: [token for output in got for token in output.tokens] for id, got in outputs.items()}
     errors: list[float] = []
     for request in requests:
-        answer = [token for output in outputs[request.id] for token in output.tokens]
-        if answer:
+        if answer := answers[request.id]:
             alone = _score_alone(solo or runner, request.prompt, [token.id for token in answer])
             errors += [abs(token.logprob - logprob) for token, logprob in zip(answer, alone, strict=True)]
     return BatchingResult(
         worst_error=float(np.max(errors)),
         tokens=len(errors),
-        distinct=len(
-            {token.logprob for got in outputs.values() for output in got for token in output.tokens}
-        ),
+        distinct=len({token.logprob for answer in answers.values() for token in answer}),
         prefix_hits=sum(any(output.cached_tokens for output in got) for got in outputs.values()),
         preemptions=loop.preemptions,
         cancellations=sum(not any(output.finish for output in got) for got in outputs.values()),
@@ -64,7 +60,7 @@ def check_batching(runner: StepRunner, vocab_size: int, solo: StepRunner | None 
 
 
 def _make_requests(vocab_size: int) -> list[Generate]:
-    """Prompts end just short of a page, so each answer soon needs another. Half open with a common page."""
+    """Prompts end just short of a page, so each answer soon needs another. Half share their first page."""
     lengths, ids = random.Random(0), random.Random(1)
     common = ids.choices(range(vocab_size), k=PAGE_TOKENS)
     requests = []
@@ -75,7 +71,7 @@ def _make_requests(vocab_size: int) -> list[Generate]:
     return requests
 
 
-def _run_crowded(loop: StepLoop, requests: Sequence[Generate]) -> dict[int, list[Output]]:
+def _run_batched(loop: StepLoop, requests: Sequence[Generate]) -> dict[int, list[Output]]:
     """One request arrives before each step. Returns the outputs of each."""
     outputs: dict[int, list[Output]] = {}
     while loop.busy or len(outputs) < len(requests):

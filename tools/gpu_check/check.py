@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import sys
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import ParamSpec
 
 from ... import NybbleError
 from ...gpu.driver import Driver
 from ...server.engine.ipc.messages import DeviceName
 
-NYBBLE = (sys.executable, "-P", "-m", "nybble")  # the command, from this installation
+P = ParamSpec("P")
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,19 +21,21 @@ class Target:
     device: DeviceName
     driver: Driver
     out: Path  # for files to keep
-    scratch: Path  # for the rest
+    scratch: Path  # for temporary files
 
     @property
     def on_gpu(self) -> bool:
         return self.device == "cuda"
 
+    def new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.scratch))
 
-@dataclass(frozen=True, slots=True)
+
 class Check:
-    """It needs no earlier check to have run, since a stage may start again from any of them."""
+    """A call that returns its finding, or raises. A stage may resume at any check, so each stands alone."""
 
-    name: str
-    run: Callable[[], str]  # returns what it found, or raises
+    def __init__(self, name: str, function: Callable[P, str], *args: P.args, **kwargs: P.kwargs) -> None:
+        self.name, self.run = name, partial(function, *args, **kwargs)
 
 
 class CheckFailed(NybbleError):
@@ -45,3 +49,8 @@ class CheckSkipped(NybbleError):
 def require(condition: object, otherwise: str) -> None:
     if not condition:
         raise CheckFailed(otherwise)
+
+
+def require_clean_exit(status: int | None, log: str) -> None:
+    """A process warns when it falls back to a slower path, and that counts as a failure."""
+    require(status == 0 and "WARNING" not in log, f"exit status {status}:\n{log.strip()}")

@@ -21,7 +21,7 @@ STAGES = [
         ("ptx", 60, 50),  # builds the emulator
         ("kernels", 200, 60),  # builds every kernel
         ("models", 140, 40),
-        ("ranks", 150, 100),  # ranks on one card take turns, so a collective takes milliseconds
+        ("ranks", 150, 100),  # ranks on one GPU are time-sliced, so a collective takes milliseconds
         ("quantize", 120, 90),  # CuPy compiles each of its kernels at first use
         ("sanitizer", 90, 45),
         ("bench", 200, 90),
@@ -36,7 +36,7 @@ EMULATOR_PATIENCE = 10
     "--device",
     type=click.Choice(["cuda", "emulator"]),
     default="cuda",
-    help="emulator rehearses the check with no GPU.",
+    help="emulator is a dry run with no GPU.",
 )
 @click.option("--out", type=click.Path(path_type=Path), default="gpu-check", help="Folder for the results.")
 @click.option(
@@ -46,7 +46,7 @@ EMULATOR_PATIENCE = 10
     help=f"Multiply the deadlines, for a slow machine. Default: 1, or {EMULATOR_PATIENCE} on the emulator.",
 )
 def gpu_check(stages: tuple[str, ...], device: str, out: Path, patience: int | None) -> None:
-    """Prove the driver, the kernels and whole models on this machine's GPU.
+    """Test the driver, the kernels and whole models on this machine's GPU.
 
     The stages are driver, ptx, kernels, models, ranks, quantize, sanitizer and bench. All run unless some
     are named. One alone ends within 4 minutes, and all within 17. The exit status is 1 if any check fails.
@@ -57,7 +57,7 @@ def gpu_check(stages: tuple[str, ...], device: str, out: Path, patience: int | N
         for stage in STAGES
         if stage.name in stages or not stages
     ]
-    for number in (signal.SIGTERM, signal.SIGHUP):  # a worker has its own group, so we must live to end it
+    for number in (signal.SIGTERM, signal.SIGHUP):  # unwind, to kill the worker's process group
         signal.signal(number, lambda received, _: sys.exit(128 + received))
     results, start = Results(out), time.monotonic()
     run_stages(chosen, device, results)

@@ -1,4 +1,4 @@
-"""Runs the comparisons of gpu/selfcheck on every variant of a kernel, whichever a model would choose.
+"""Runs the comparisons of gpu/selfcheck on every variant of a kernel, not only those that a model picks.
 
 Each function returns errors by the name of the case, as ratios to what rounding can explain.
 """
@@ -29,7 +29,7 @@ from .check import require
 
 Errors = dict[str, float]
 
-# No size is a multiple of a tile, the vocabulary is odd and in two slices, and three heads share a KV head.
+# No size is a multiple of a GEMM tile, the vocabulary is odd and in two slices, and 3 heads share a KV head.
 RAGGED = Capacity(
     rows=320, slots=4, samples=4, hidden=328, heads=6, kv_heads=2, head_size=64, vocab_size=4201
 )
@@ -42,19 +42,19 @@ def judge(errors: Errors) -> str:
 
 
 def variant_errors(device: KernelDevice, variant: Variant) -> Errors:
-    """One matmul kernel on ragged sizes, with every epilogue, and with tiles both whole and shared."""
+    """One matmul kernel on ragged sizes, with every epilogue, and with and without split-K."""
     format, errors, splits = variant.format, Errors(), set[bool]()
-    most = variant.tokens + 3 if isinstance(variant, Gemm) else GEMV_TOKENS
-    for records, outputs, tokens, pick in ((7, 264, most, min), (9, 40, 5, max)):
+    max_tokens = variant.tokens + 3 if isinstance(variant, Gemm) else GEMV_TOKENS
+    for records, outputs, tokens, pick in ((7, 264, max_tokens, min), (9, 40, 5, max)):
         inputs = (records - 1) * format.record_inputs + (format.group_size or 8)
         with device.scratch():
-            confined = _confined_to(device, variant, inputs)
-            for use in _uses(confined, outputs, inputs, format, tokens):
+            restricted = _restricted_to(device, variant, inputs)
+            for use in _uses(restricted, outputs, inputs, format, tokens):
                 problem = MatmulProblem.of(tokens, use.matrix.shape, use.normed)
-                plan = pick(confined.matmuls.candidates(problem), key=lambda each: each.parts)
-                confined.matmuls.prefer(problem, plan)
+                plan = pick(restricted.matmuls.candidates(problem), key=lambda each: each.parts)
+                restricted.matmuls.prefer(problem, plan)
                 splits.add(plan.parts > 1)
-                errors |= use_errors(confined, use, [tokens])
+                errors |= use_errors(restricted, use, [tokens])
     if isinstance(variant, Gemm):
         require(splits == {False, True}, "the shapes of this check no longer run K both whole and split")
     return errors
@@ -69,8 +69,8 @@ def use_errors(device: KernelDevice, use: MatmulUse, counts: list[int]) -> Error
     return errors
 
 
-def stack_errors(device: KernelDevice, use: MatmulUse) -> Errors:
-    """One matrix of all the experts, in each way that the launcher would run it."""
+def expert_errors(device: KernelDevice, use: MatmulUse) -> Errors:
+    """The grouped GEMM of one projection of all the experts, with each plan that the launcher would pick."""
     sizes = f"{use.matrix.inputs} to {use.matrix.outputs}"
     return {
         f"{rows} x {sizes}, {plan_of(device, use, rows)}": experts_error_ratio(
@@ -84,9 +84,8 @@ def attention_errors(device: KernelDevice, context: int) -> Errors:
     work = device.attention_work
     mixed = [Span(0, context - 70, context, 0), Span(1, 0, 3, 0), Span(2, 64, 65, 0)]
     decodes = [Span(slot, start, start + 1, 0) for slot, start in enumerate((context, 0, 63, 64))]
-    require(
-        len(work.decode_items(list(enumerate(decodes)))) > len(decodes), "no decode of this check is split"
-    )
+    items = work.decode_items(list(enumerate(decodes)))
+    require(len(items) > len(decodes), "no decode of this check is split")
     cases = {
         "prefill": (mixed, replace(work, use_decode=False)),
         "prefill beside a decode": (mixed, work),
@@ -111,12 +110,12 @@ def other_errors(device: KernelDevice) -> Errors:
     }
 
 
-def _confined_to(device: KernelDevice, variant: Variant, hidden: int) -> KernelDevice:
+def _restricted_to(device: KernelDevice, variant: Variant, hidden: int) -> KernelDevice:
     """The same device, with one matmul kernel to choose from."""
-    confined, capacity = copy(device), replace(device.capacity, hidden=hidden, quantized_inputs=hidden)
-    confined.matmuls = Matmuls(device.kernels, device.memory, device.driver.card, device.dtype, capacity)
-    confined.matmuls.allowed[variant.format] = [variant]
-    return confined
+    restricted, capacity = copy(device), replace(device.capacity, hidden=hidden, quantized_inputs=hidden)
+    restricted.matmuls = Matmuls(device.kernels, device.memory, device.driver.card, device.dtype, capacity)
+    restricted.matmuls.allowed[variant.format] = [variant]
+    return restricted
 
 
 def _uses(
@@ -133,6 +132,6 @@ def _uses(
 
 
 def _weight(rng: np.random.Generator, outputs: int, inputs: int, format: WeightFormat) -> Weight:
-    """Every value is drawn afresh. The rows of `RandomWeights` overlap, and could hide a transposed tile."""
+    """Independent values: the rows of `RandomWeights` overlap, and could hide a transposed fragment."""
     bias = rng.standard_normal(outputs, np.float32)
     return replace(format.random(rng, "weight", outputs, inputs), bias=bias)

@@ -1,11 +1,7 @@
-"""Each family's vision encoder against the `cpu` device's: on a card, two layers at their published sizes."""
+"""Each family's vision encoder against the `cpu` device's: on a GPU, two layers at their published sizes."""
 
 from __future__ import annotations
 
-import tempfile
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,50 +19,26 @@ from ..dev.synthetic.vision import LARGE_TOWER, write_vision_checkpoint
 from .check import Target, require
 from .shapes import half_types
 
-ROUNDINGS = 10  # that a tile's embeddings may be off by, as a share of their length. The emulator's are by 2.
-
-
-@dataclass(frozen=True, slots=True)
-class Published:
-    """A published model's sizes. The language model's width decides the connector's."""
-
-    family: str
-    width: int
-    intermediate: int
-    heads: int
-    side: int
-    language_width: int
-    tower_kind: Mapping[str, Any] = field(default_factory=dict)
-    settings: Mapping[str, Any] = field(default_factory=dict)
-
-    def options(self) -> dict[str, Any]:
-        """For `write_vision_checkpoint`. The language model is never run, so all else about it is tiny."""
-        tower = {
-            **self.tower_kind,
-            "hidden_size": self.width,
-            "intermediate_size": self.intermediate,
-            "num_attention_heads": self.heads,
-            "image_size": self.side,
-        }
-        language = {"hidden_size": self.language_width, "head_dim": 64, "num_hidden_layers": 1}
-        return {"tower": tower, "language": language, **self.settings}
-
-
-ENCODERS = {
-    "InternVL2-8B": Published("internvl_chat", 1024, 4096, 16, 448, 4096),
-    "InternVL2-26B": Published("internvl_chat", 3200, 12800, 25, 448, 6144, LARGE_TOWER),
-    "MiniCPM-V 2.5": Published(
-        "minicpmv", 1152, 4304, 16, 980, 4096, settings={"query_num": 96, "slice_config": {}}
-    ),
-    "SmolVLM-256M": Published("idefics3", 768, 3072, 12, 512, 576, settings={"scale_factor": 4}),
+ROUNDINGS = 10  # the relative error allowed in a tile's embeddings. The emulator's is 2.
+# The family, the encoder's sizes, the language model's hidden size (the projector's output), and other keys.
+SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "image_size")
+ENCODERS: dict[str, tuple[str, tuple[int, ...], int, dict[str, Any]]] = {
+    "InternVL2-8B": ("internvl_chat", (1024, 4096, 16, 448), 4096, {}),
+    "InternVL2-26B": ("internvl_chat", (3200, 12800, 25, 448), 6144, {"tower": LARGE_TOWER}),
+    "MiniCPM-V 2.5": ("minicpmv", (1152, 4304, 16, 980), 4096, {"query_num": 96, "slice_config": {}}),
+    "SmolVLM-256M": ("idefics3", (768, 3072, 12, 512), 576, {"scale_factor": 4}),
 }
 
 
 def encoder_against_cpu(target: Target, name: str) -> str:
-    model = ENCODERS[name]
-    half, folder = half_types(target.driver.card)[-1], Path(tempfile.mkdtemp(dir=target.scratch))
-    options = model.options() if target.on_gpu else {"tower": model.tower_kind}
-    config = read_config(write_vision_checkpoint(folder, model.family, dtype=half.name, **options))
+    family, sizes, hidden, settings = ENCODERS[name]
+    half, folder = half_types(target.driver.card)[-1], target.new_folder()
+    options = {"tower": settings.get("tower", {})}
+    if target.on_gpu:  # the language model never runs, so the rest of it stays tiny
+        language = {"hidden_size": hidden, "head_dim": 64, "num_hidden_layers": 1}
+        tower = options["tower"] | dict(zip(SIZES, sizes, strict=True))
+        options = settings | {"tower": tower, "language": language}
+    config = read_config(write_vision_checkpoint(folder, family, dtype=half.name, **options))
     vision = config.vision
     assert vision
     capacity, weights = capacity_of(config, GPU_STEP_TOKENS, 1, 1), open_weights(folder, config)
@@ -83,8 +55,8 @@ def encoder_against_cpu(target: Target, name: str) -> str:
         require(encoder.capture(checked=False), "its graph cannot be captured")
         replayed = device.read(encoder.encode(pixels))
     require(np.array_equal(launched, replayed), "the same tile gave other bits the second time")
-    shares = np.linalg.norm(launched - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
-    error = shares.max() / rounding(half)
+    relative = np.linalg.norm(launched - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
+    error = relative.max() / rounding(half)
     found = f"embeddings are within {error:.2g} roundings of the CPU's, and {ROUNDINGS} are allowed"
     require(error <= ROUNDINGS, found)
     return found

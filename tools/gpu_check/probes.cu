@@ -57,7 +57,7 @@ PROBE(mma_int8) {
   for (int i = 0; i < 4; ++i) out[i] = c[i];
 }
 
-// Where shared memory begins is the card's own affair, so this gives distances.
+// The base address of shared memory depends on the GPU, so this gives offsets.
 PROBE(shared_address) {
   __shared__ u8 bytes[1024];
   for (int i = 0; i < 4; ++i) out[i] = shared_address(bytes + in[i] % 1024) - shared_address(bytes);

@@ -22,14 +22,14 @@ HALVES = (TRIALS, 32, 24)
 Words = NDArray[np.uint32]
 Half = np.dtype[Any]  # what `half` means in a build
 FLOAT16 = np.dtype(np.float16)
-BUILDS = ((FLOAT16, None), (BFLOAT16, None), (FLOAT16, 75), (FLOAT16, 70))  # None is the card's own
+BUILDS = ((FLOAT16, None), (BFLOAT16, None), (FLOAT16, 75), (FLOAT16, 70))  # None is the GPU's own arch
 
 
 @dataclass(frozen=True, slots=True)
 class Probe:
     kernel: str
     draw: Callable[[np.random.Generator, Half], NDArray[Any]]
-    output: str  # a NumPy type, or "half"
+    output: str = "uint32"  # a NumPy type, or "half"
     relative: float = 0.0  # with `absolute` also 0, the bits must be equal, but any NaN is as good as another
     absolute: float = 0.0
 
@@ -37,7 +37,7 @@ class Probe:
         return self.draw(np.random.default_rng(0), half).view(np.uint32)
 
     def run(self, driver: Driver, memory: Memory, half: Half, arch: int | None = None) -> Words:
-        """`arch` is an older one, whose wrappers are to run."""
+        """With `arch`, runs the wrappers of that older architecture."""
         card = driver.card.standing_in_for(arch or driver.card.arch)
         text = Path(__file__).with_suffix(".cu").read_text("utf-8")
         source = Source("probes.cu", (("BF16", int(half == BFLOAT16)),), text)
@@ -62,12 +62,12 @@ class Probe:
         )
 
 
-def _any_bits(rng: np.random.Generator, half: Half) -> Words:
+def _random_bits(rng: np.random.Generator, half: Half) -> Words:
     return rng.integers(1 << 32, size=WORDS, dtype=np.uint32)
 
 
 def _edges(kind: Half) -> list[float]:
-    """Zero, the least subnormal, the least normal, the greatest, and so on, of either sign."""
+    """Zero, the smallest subnormal and normal, the largest value, and so on, of either sign."""
     word = np.dtype(f"u{kind.itemsize}")
     infinity = int(np.array(np.inf, kind).view(word))
     sizes = (*np.array([0, 1, infinity & -infinity, infinity - 1], word).view(kind), 1, np.inf, np.nan)
@@ -83,8 +83,8 @@ def _to_round(rng: np.random.Generator, half: Half) -> NDArray[np.float32]:
 
 
 def _halves(rng: np.random.Generator, half: Half) -> NDArray[Any]:
-    """Any bits at all, then values near enough in size for a sum to round, then the edges of the type."""
-    values = _any_bits(rng, half).view(half)
+    """Random bits, then values near enough in size for a sum to round, then the edges of the type."""
+    values = _random_bits(rng, half).view(half)
     values[TRIALS // 2 :] = rng.standard_normal(HALVES, np.float32)[TRIALS // 2 :]
     values[0] = rng.choice(_edges(half), HALVES[1:])
     return values
@@ -101,7 +101,7 @@ def _real_fragments(rng: np.random.Generator, half: Half) -> Words:
     return _fragments(rng.uniform(-1, 1, HALVES), half)
 
 
-def _whole_fragments(rng: np.random.Generator, half: Half) -> Words:
+def _integer_fragments(rng: np.random.Generator, half: Half) -> Words:
     """Sums that are exact in fp32 in any order, and in no narrower type."""
     return _fragments(rng.integers(-255, 256, HALVES), half)
 
@@ -114,19 +114,19 @@ def _fragments(values: NDArray[Any], half: Half) -> Words:
 PROBES = {
     "pack": Probe("pack", _to_round, "half"),
     "unpack": Probe("unpack", _halves, "float32"),
-    "unpack_fp16": Probe("unpack_fp16", lambda rng, _: _halves(rng, np.dtype(np.float16)), "float32"),
+    "unpack_fp16": Probe("unpack_fp16", lambda rng, _: _halves(rng, FLOAT16), "float32"),
     "fma2": Probe("fma2", _halves, "half"),
-    "mask_or": Probe("mask_or", _any_bits, "uint32"),
+    "mask_or": Probe("mask_or", _random_bits),
     "fast_exp2": Probe("fast_exp2", _exponents, "float32", relative=2**-21),  # 2 ulp for each side
-    "mma_exact": Probe("mma", _whole_fragments, "float32"),
+    "mma_exact": Probe("mma", _integer_fragments, "float32"),
     # Tensor cores truncate each of the 17 terms, none above 1, to the precision of the largest.
     "mma": Probe("mma", _real_fragments, "float32", relative=2**-21, absolute=17 * 2**-22),
-    "mma_int8": Probe("mma_int8", _any_bits, "uint32"),
-    "shared_address": Probe("shared_address", _any_bits, "uint32"),
-    "load_matrices": Probe("load_matrices", _any_bits, "uint32"),
-    "load_matrices_transposed": Probe("load_matrices_transposed", _any_bits, "uint32"),
-    "opaque": Probe("opaque", _any_bits, "uint32"),
-    "copy_async": Probe("copy_async", _any_bits, "uint32"),
-    "copy_async_or_zero": Probe("copy_async_or_zero", _any_bits, "uint32"),
-    "load_coherent": Probe("load_coherent", _any_bits, "uint32"),
+    "mma_int8": Probe("mma_int8", _random_bits),
+    "shared_address": Probe("shared_address", _random_bits),
+    "load_matrices": Probe("load_matrices", _random_bits),
+    "load_matrices_transposed": Probe("load_matrices_transposed", _random_bits),
+    "opaque": Probe("opaque", _random_bits),
+    "copy_async": Probe("copy_async", _random_bits),
+    "copy_async_or_zero": Probe("copy_async_or_zero", _random_bits),
+    "load_coherent": Probe("load_coherent", _random_bits),
 }

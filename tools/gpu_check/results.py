@@ -1,27 +1,34 @@
-"""Each result goes to the terminal and to the files at once, so that a run cut short has lost nothing."""
+"""Each result goes to the terminal and to the files at once, so an interrupted run loses nothing."""
 
 from __future__ import annotations
 
 import textwrap
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
+from typing import Literal
 
 import click
 import msgspec
 
 from ... import NybbleError
-from .messages import Outcome, Status
 
-LABELS: dict[Status, str] = {"pass": "pass", "fail": "FAIL", "skip": "skip"}
-KEPT = ("batches.png", "kernels.png", "ptx-cuda.npz", "ptx-emulator.npz")  # what the stages add
+Status = Literal["pass", "fail", "skip"]
+KEPT = ("batches.png", "kernels.png", "ptx-cuda.npz", "ptx-emulator.npz")  # written by the stages
 
 
-class CheckResult(msgspec.Struct, frozen=True):
-    stage: str
-    check: str
+class CheckList(msgspec.Struct, frozen=True):
+    """A worker's first message, once the device is open."""
+
+    machine: dict[str, str]  # the GPU, and the versions of its software
+    checks: list[str]
+
+
+class Outcome(msgspec.Struct, frozen=True):
+    """A worker's message after each check. In place of a `CheckList`, it says why there is none."""
+
     status: Status
-    seconds: float
     detail: str
+    last: bool = False  # the device may be unusable, so this worker runs no more checks
 
 
 class Results:
@@ -30,7 +37,8 @@ class Results:
         self.log = folder / "workers.log"
         self._text, self._json = folder / "report.txt", folder / "results.jsonl"
         self._machine: dict[str, str] = {}
-        self._results: list[CheckResult] = []
+        self._counts: defaultdict[str, Counter[Status]] = defaultdict(Counter)  # by stage
+        self.failed: list[str] = []  # the checks, by name
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self._refuse_to_overwrite()
@@ -40,48 +48,43 @@ class Results:
             raise NybbleError(f"cannot write to {folder} ({error.strerror}): give another --out") from None
 
     def _refuse_to_overwrite(self) -> None:
-        """Anything but an earlier run's files, of which these three are always there."""
+        """Only an earlier run's files may be overwritten. Every run leaves these three."""
         always = (self.log, self._text, self._json)
         ours = [path for path in (*always, *(self.folder / name for name in KEPT)) if path.exists()]
         if ours and not all(path.exists() for path in always):
             raise NybbleError(f"{ours[0]} is not an earlier check's, and would be lost: give another --out")
 
-    @property
-    def failed(self) -> bool:
-        return any(result.status == "fail" for result in self._results)
-
     def describe(self, machine: dict[str, str]) -> None:
         if machine != self._machine:
             self._machine = machine
             _append(self._json, msgspec.json.encode({"machine": machine}).decode())
-            self._say("".join(f"{name:<7} {value}\n" for name, value in machine.items()))
+            self._print("".join(f"{name:<7} {value}\n" for name, value in machine.items()))
 
     def add(self, stage: str, check: str, outcome: Outcome, seconds: float) -> None:
-        result = CheckResult(stage, check, outcome.status, round(seconds, 2), outcome.detail)
-        self._results.append(result)
-        _append(self._json, msgspec.json.encode(result).decode())
-        heading = f"{LABELS[result.status]} {seconds:5.1f} s  {stage}: {check}"
-        _append(self.log, f"---- end of {stage}: {check}")
-        if "\n" in result.detail:
-            self._say(f"{heading}\n{textwrap.indent(result.detail, ' ' * 14)}")
-        else:
-            self._say(f"{heading}: {result.detail}")
+        status, detail, name = outcome.status, outcome.detail, f"{stage}: {check}"
+        self._counts[stage][status] += 1
+        if status == "fail":
+            self.failed.append(name)
+        row = {"stage": stage, "check": check, "status": status, "seconds": round(seconds, 2)}
+        _append(self._json, msgspec.json.encode(row | {"detail": detail}).decode())
+        _append(self.log, f"---- end of {name}")
+        shown = "\n" + textwrap.indent(detail, " " * 14) if "\n" in detail else f": {detail}"
+        self._print(f"{status.replace('fail', 'FAIL')} {seconds:5.1f} s  {name}{shown}")
 
     def summarize(self, seconds: float) -> None:
-        lines = [""]
-        for stage in dict.fromkeys(result.stage for result in self._results):
-            lines.append(f"{stage:<10} {_estimator([each for each in self._results if each.stage == stage])}")
-        lines += [f"FAIL       {each.stage}: {each.check}" for each in self._results if each.status == "fail"]
-        lines.append(f"\n{_estimator(self._results)}, in {seconds:.0f} s. The results are in {self.folder}")
-        self._say("\n".join(lines))
+        lines = [f"{stage:<10} {_totals(counts)}" for stage, counts in self._counts.items()]
+        lines += [f"FAIL       {name}" for name in self.failed]
+        totals = _totals(sum(self._counts.values(), Counter()))
+        self._print(
+            "\n".join(["", *lines, f"\n{totals}, in {seconds:.0f} s. The results are in {self.folder}"])
+        )
 
-    def _say(self, text: str) -> None:
+    def _print(self, text: str) -> None:
         _append(self._text, text)
         click.echo(text)
 
 
-def _estimator(results: list[CheckResult]) -> str:
-    counts = Counter(result.status for result in results)
+def _totals(counts: Counter[Status]) -> str:
     return f"{counts['pass']} passed, {counts['fail']} failed, {counts['skip']} skipped"
 
 

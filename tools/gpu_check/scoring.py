@@ -3,44 +3,44 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from msgspec.structs import replace
 
 from ...gpu.cache import cache_folder
 from ...gpu.sampling import Sampling
 from ...models.config import read_config
-from ...server.engine.ipc.messages import EngineOptions, Generate, KvCacheName, Token
+from ...server.engine.ipc.messages import DeviceName, EngineOptions, Generate, Token
 from ...server.engine.loop import StepLoop, StepRunner
 from ...server.engine.startup.start import start_runner
 from .check import Target, require
 
 # In a log-probability. The emulator comes within 0.015 and 0.2.
 TOLERANCE = {"float16": 0.05, "bfloat16": 0.5}
-QUANTIZED_INPUT_TOLERANCE = 0.6  # the least difference in an input can move its code by a whole step
+QUANTIZED_INPUT_TOLERANCE = 0.6  # a tiny difference in an input can change its INT8 code by one
 KV_TOKENS = 2048
 PROMPT_TOKENS, ANSWER_TOKENS = (150, 70, 1), 6
 
 
 def against_cpu(runner: StepRunner, folder: Path, session_len: int | None = None) -> str:
-    """The CPU scores the tokens that the device chose, so a near tie cannot send the two apart."""
+    """The CPU scores the device's tokens (teacher forcing), so a near tie cannot make the two diverge."""
     prompts = prompts_for(folder)
     samplings = (Sampling(temperature=0), Sampling(temperature=0.8, top_p=0.9, seed=1), Sampling(seed=2))
     scored = score(runner, prompts, ANSWER_TOKENS, samplings)
-    texts = [
-        [prompt[0], *(token.id for token in tokens)] for prompt, tokens in zip(prompts, scored, strict=True)
-    ]
-    return compare(folder, texts, [token.logprob for tokens in scored for token in tokens], session_len)
+    texts = [[prompt[0], *(token.id for token in row)] for prompt, row in zip(prompts, scored, strict=True)]
+    return compare(folder, texts, [token.logprob for row in scored for token in row], session_len)
 
 
-def reference(folder: Path, kv_cache: KvCacheName = "auto", session_len: int | None = None) -> StepRunner:
+def engine_options(folder: Path, device: DeviceName, **flags: Any) -> EngineOptions:
+    return EngineOptions(folder=str(folder), device=device, kv_tokens=KV_TOKENS, **flags)
+
+
+def reference(folder: Path, **flags: Any) -> StepRunner:
     """The model in NumPy and float32."""
-    options = EngineOptions(folder=str(folder), device="cpu", dtype="float32", kv_tokens=KV_TOKENS)
-    return start_runner(replace(options, kv_cache=kv_cache, session_len=session_len))[0]
+    return start_runner(engine_options(folder, "cpu", dtype="float32", **flags))[0]
 
 
 def prompts_for(folder: Path) -> list[list[int]]:
@@ -50,22 +50,22 @@ def prompts_for(folder: Path) -> list[list[int]]:
 
 @contextmanager
 def self_check_must_pass(target: Target) -> Iterator[None]:
-    """Lend a cache with compiled code but no self-check results. Only a clean pass leaves one."""
-    cache, lent = cache_folder(""), Path(tempfile.mkdtemp(dir=target.scratch))
+    """Use a cache with compiled code but no self-check results. Only a clean pass stores one."""
+    cache, temporary = cache_folder(""), target.new_folder()
     for name in ("kernels", "emulator"):
-        (lent / name).symlink_to(cache_folder(name).resolve())
-    os.environ["NYBBLE_CACHE_DIR"] = str(lent)
+        (temporary / name).symlink_to(cache_folder(name).resolve())
+    os.environ["NYBBLE_CACHE_DIR"] = str(temporary)
     try:
         yield
     finally:
         os.environ["NYBBLE_CACHE_DIR"] = str(cache)
-    require(any(lent.glob("self-checks/*")), "the start-up self-check did not pass cleanly")
+    require(any(temporary.glob("self-checks/*")), "the start-up self-check did not pass cleanly")
 
 
 def score(
     runner: StepRunner, prompts: Sequence[list[int]], max_tokens: int, samplings: Sequence[Sampling]
 ) -> list[list[Token]]:
-    """Run the prompts together. For each, every token after its first, those of the answer among them."""
+    """Run the prompts together. Returns each one's tokens after the first, and its answer's."""
     loop, scored = StepLoop(runner), [list[Token]() for _ in prompts]
     for id, (prompt, sampling) in enumerate(zip(prompts, samplings, strict=True)):
         loop.add(Generate(id, prompt, max_tokens, sampling, score_prompt=True))
@@ -76,11 +76,14 @@ def score(
     return scored
 
 
+def prompt_logprobs(runner: StepRunner, prompts: Sequence[list[int]]) -> list[float]:
+    return [token.logprob for row in score(runner, prompts, 0, [Sampling()] * len(prompts)) for token in row]
+
+
 def compare(
     folder: Path, texts: Sequence[list[int]], logprobs: Sequence[float], session_len: int | None = None
 ) -> str:
-    cpu = reference(folder, session_len=session_len)
-    wanted = [token.logprob for tokens in score(cpu, texts, 0, [Sampling()] * len(texts)) for token in tokens]
+    wanted = prompt_logprobs(reference(folder, session_len=session_len), texts)
     error, config = np.abs(np.subtract(logprobs, wanted)).max(), read_config(folder)
     allowed = QUANTIZED_INPUT_TOLERANCE if config.weight_format.quantizes_input else TOLERANCE[config.dtype]
     found = f"{len(wanted)} log-probabilities are within {error:.2g} of the CPU's, and {allowed} is allowed"

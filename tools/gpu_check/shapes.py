@@ -1,4 +1,4 @@
-"""The models that the check makes for itself."""
+"""The synthetic models of the GPU check, and the builds that a GPU can run."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def half_types(card: Card) -> tuple[np.dtype[Any], ...]:
 
 
 def older_archs(card: Card) -> list[int]:
-    """Of those that have instructions of their own, the ones that the card can stand in for."""
+    """The older architectures with their own code paths that this GPU can also run."""
     return [arch for arch in (75, 70) if arch < card.arch and card.can_run(arch)]
 
 
@@ -46,7 +46,7 @@ LLAMA_3_8B = {
 }
 # Small enough to emulate, and large enough to split K and to sample in two slices.
 STAND_IN = {"intermediate_size": 1024, "vocab_size": 4200}
-# The hidden width, an expert's width, the experts, and top-k.
+# The hidden size, an expert's intermediate size, the number of experts, and top-k.
 MIXTURES = {"Qwen3-30B-A3B": (2048, 768, 128, 8), "Mixtral-8x7B": (4096, 14336, 8, 2)}
 
 
@@ -56,9 +56,7 @@ def large_model(target: Target, format: WeightFormat | None = None) -> Path:
     sizes = LLAMA_3_8B if target.on_gpu else STAND_IN
     settings = {"quantization_config": FORMATS[format.name]} if format else {}
     if not folder.exists():
-        draft = write_checkpoint(
-            target.scratch / "draft", group_size=128, vocab_size=int(sizes["vocab_size"])
-        )
+        draft = write_checkpoint(target.new_folder(), group_size=128, vocab_size=int(sizes["vocab_size"]))
         config = draft / "config.json"
         config.write_text(json.dumps(json.loads(config.read_text()) | sizes | settings))
         (draft / "model.safetensors").unlink()
@@ -71,7 +69,7 @@ def in_format(config: ModelConfig, format: WeightFormat) -> ModelConfig:
 
 
 def mixtures(config: ModelConfig, on_gpu: bool) -> dict[str, ModelConfig]:
-    """The routed MLPs of two published models, or a small one, in place of the large model's own."""
+    """The large model with the MoE block of each published model, or with a small one on the emulator."""
     found = MIXTURES if on_gpu else {"stand-in": (128, 64, 5, 2)}
     return {name: _with_experts(config, *sizes) for name, sizes in found.items()}
 

@@ -1,35 +1,33 @@
-"""Runs each stage in a process group of its own, so that no fault in a check can take another with it.
+"""Runs each stage in a process group of its own, so that a fault in one check cannot affect another.
 
-This process never touches the device. When a worker crashes, hangs or spoils the device, the check that it
-was on fails, and a new worker takes up the stage at the next one.
+This process never touches the device. When a worker crashes, hangs or leaves the device unusable, its
+current check fails, and a new worker resumes the stage at the next one.
 """
 
 from __future__ import annotations
 
 import os
-import select
 import signal
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from multiprocessing import Pipe
+from pathlib import Path
+from subprocess import DEVNULL, Popen, TimeoutExpired
 
-import msgspec
+from .results import CheckList, Outcome, Results
 
-from .messages import CheckList, Outcome
-from .results import Results
-
-EXIT_SECONDS = 2  # for a worker to go, once it is told to
+EXIT_SECONDS = 2  # for a worker to exit after a signal
 
 
 @dataclass(frozen=True, slots=True)
 class Stage:
     name: str
     module: str
-    seconds: float  # for all of it
+    seconds: float  # for the whole stage
     check_seconds: float  # for one check, so that a hang leaves time for the others
 
 
@@ -46,15 +44,15 @@ def _run_stage(stage: Stage, deadline: float, target: list[str], results: Result
     names: list[str] | None = None
     done, reason = 0, "the stage ran out of time"
     while names is None or (done < len(names) and time.monotonic() < deadline):
-        with closing(_Worker([stage.module, str(done), *target], results)) as worker:
+        with closing(_Worker([stage.module, str(done), *target], results.log)) as worker:
             started = time.monotonic()
-            plan = worker.receive(deadline - started)
-            if isinstance(plan, Outcome):
-                results.add(stage.name, "start", plan, time.monotonic() - started)
+            listed = worker.receive(deadline - started)
+            if isinstance(listed, Outcome):
+                results.add(stage.name, "start", listed, time.monotonic() - started)
                 reason = "the stage could not start again"
                 break
-            names = plan.checks
-            results.describe(plan.machine)
+            names = listed.checks
+            results.describe(listed.machine)
             for name in names[done:]:
                 started = time.monotonic()
                 outcome = worker.receive(min(stage.check_seconds, deadline - started))
@@ -68,37 +66,27 @@ def _run_stage(stage: Stage, deadline: float, target: list[str], results: Result
 
 
 class _Worker:
-    def __init__(self, arguments: list[str], results: Results) -> None:
-        self._log = results.log
-        self._unread = b""
-        self._pipe, far_end = os.pipe()
-        with self._log.open("ab") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", f"{__package__}.worker", str(far_end), *arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[far_end],
-                start_new_session=True,
+    def __init__(self, arguments: list[str], log: Path) -> None:
+        self._log, (self._pipe, far_end) = log, Pipe(duplex=False)
+        fd = far_end.fileno()
+        command = [sys.executable, "-P", "-u", "-m", f"{__package__}.worker", str(fd), *arguments]
+        with far_end, log.open("ab") as out:
+            self._process = Popen(
+                command, stdin=DEVNULL, stdout=out, stderr=out, pass_fds=[fd], start_new_session=True
             )
-        os.close(far_end)
 
     def receive(self, seconds: float) -> CheckList | Outcome:
-        """The next message. Silence or an exit comes back as a failure."""
-        while b"\n" not in self._unread:
-            if not select.select([self._pipe], [], [], max(seconds, 0))[0]:
-                self._process.terminate()
-                self._wait()
-                return Outcome(
-                    "fail", f"no result in {seconds:.0f} s; {self._log} says where it was", last=True
-                )
-            if not (more := os.read(self._pipe, 1 << 16)):
-                status = self._wait() or 0
-                cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-                return Outcome("fail", f"the process died ({cause}); see {self._log}", last=True)
-            self._unread += more
-        line, _, self._unread = self._unread.partition(b"\n")
-        message: CheckList | Outcome = msgspec.json.decode(line, type=CheckList | Outcome)
+        """The next message. A timeout or an exit is returned as a failure."""
+        if not self._pipe.poll(max(seconds, 0)):
+            self._process.terminate()
+            self._wait()
+            return Outcome("fail", f"no result in {seconds:.0f} s; {self._log} says where it was", last=True)
+        try:
+            message: CheckList | Outcome = self._pipe.recv()
+        except (EOFError, OSError):
+            status = self._wait() or 0
+            cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+            return Outcome("fail", f"the process died ({cause}); see {self._log}", last=True)
         return message
 
     def close(self) -> None:
@@ -106,10 +94,10 @@ class _Worker:
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._wait()
-        os.close(self._pipe)
+        self._pipe.close()
 
     def _wait(self) -> int | None:
-        """Not for ever: a process that is stuck in the driver cannot even be killed."""
-        with suppress(subprocess.TimeoutExpired):
+        """With a timeout: a process that is stuck in the driver cannot even be killed."""
+        with suppress(TimeoutExpired):
             self._process.wait(EXIT_SECONDS)
         return self._process.returncode

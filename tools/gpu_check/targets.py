@@ -1,8 +1,10 @@
-"""The speed targets, which are for Llama-3-8B AWQ on an H100, beside what this card did."""
+"""The speed targets, which are for Llama-3-8B AWQ on an H100, beside this GPU's figures."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from ..bench.decode_rows import DecodeRow
 from ..bench.kernel_rows import KernelRow
@@ -16,7 +18,7 @@ SMALL_TOKENS, MIDDLE_TOKENS = (1, 8, 16), 64
 
 @dataclass(frozen=True, slots=True)
 class Measured:
-    """With one install. What is None was not measured."""
+    """With or without cuBLAS. None means not measured."""
 
     decode: BenchReport[DecodeRow] | None = None
     matmuls: BenchReport[KernelRow] | None = None
@@ -43,54 +45,45 @@ class TargetRow:
 
 
 def target_table(default: Measured, with_cublas: Measured, large_tokens: int, *, judged: bool) -> str:
-    """Only two lines depend on cuBLAS, so the others leave its column empty.
+    """Only two rows depend on cuBLAS, so the others leave its column empty.
 
-    A rehearsal has a smaller stand-in for the largest GEMMs, with `large_tokens`.
+    `large_tokens` is the size of the largest GEMMs, which is smaller on the emulator.
     """
-    rows = []
-    for ours, theirs in zip(_lines(default, large_tokens), _lines(with_cublas, large_tokens), strict=True):
-        rows.append(
-            {
-                "": str(ours.row),
-                "work": ours.work,
-                "H100 target": f"{ours.rule} {ours.target:g}{ours.unit}",
-                "default install": ours.shown(judged=judged),
-                "with cuBLAS": theirs.shown(judged=judged) if ours.uses_cublas else "",
-            }
-        )
+    rows = [
+        {
+            "": str(ours.row),
+            "work": ours.work,
+            "H100 target": f"{ours.rule} {ours.target:g}{ours.unit}",
+            "default install": ours.shown(judged=judged),
+            "with cuBLAS": theirs.shown(judged=judged) if ours.uses_cublas else "",
+        }
+        for ours, theirs in zip(_rows(default, large_tokens), _rows(with_cublas, large_tokens), strict=True)
+    ]
     return columns(rows, left=3)
 
 
-def _lines(measured: Measured, large_tokens: int) -> list[TargetRow]:
+def _rows(measured: Measured, large_tokens: int) -> list[TargetRow]:
     alone = next(row for row in measured.decode.rows if row.batch == 1) if measured.decode else None
     speed, share = (alone.tokens_per_s, 100 * alone.floor_share) if alone else (None, None)
     rate = measured.serve.requests_per_s if measured.serve else None
     start = measured.start.runs[-1].seconds if measured.start else None
 
-    def gemms(peer: str, *tokens: int) -> float | None:
-        """The least speed-up at these sizes, if there is one for each."""
+    def gemms(tokens: Sequence[int], peer: str) -> float | None:
+        """The smallest speed-up at these sizes, if there is one for each."""
         rows = [row for row in (measured.matmuls.rows if measured.matmuls else ()) if row.kernel == "layer"]
         ratios = [
             row.peers[peer] / row.microseconds for row in rows if row.tokens in tokens and peer in row.peers
         ]
         return min(ratios) if len(ratios) == len(tokens) else None
 
+    small, large = partial(gemms, SMALL_TOKENS), gemms([large_tokens], "dense")
     return [
         TargetRow(1, "Batch-1 decode at 1,024 tokens of context", 500, " tok/s", speed),
         TargetRow(1, "  as a share of the bandwidth floor", 80, "%", share),
-        TargetRow(
-            2, "A layer's GEMMs up to 16 tokens, over cuBLAS fp16", 3, "x", gemms("dense", *SMALL_TOKENS)
-        ),
-        TargetRow(2, "  over torch's int4", 1, "x", gemms("int4", *SMALL_TOKENS), "over"),
-        TargetRow(3, "The same at 64 tokens, over cuBLAS fp16", 1.5, "x", gemms("dense", MIDDLE_TOKENS)),
-        TargetRow(
-            3,
-            "  at 2,048 tokens, over cuBLAS fp16",
-            0.85,
-            "x",
-            gemms("dense", large_tokens),
-            uses_cublas=True,
-        ),
+        TargetRow(2, "A layer's GEMMs up to 16 tokens, over cuBLAS fp16", 3, "x", small("dense")),
+        TargetRow(2, "  over torch's int4", 1, "x", small("int4"), "over"),
+        TargetRow(3, "The same at 64 tokens, over cuBLAS fp16", 1.5, "x", gemms([MIDDLE_TOKENS], "dense")),
+        TargetRow(3, "  at 2,048 tokens, over cuBLAS fp16", 0.85, "x", large, uses_cublas=True),
         TargetRow(4, "1,000 requests at once, 200 in and 180 out, by SSE", 70, "/s", rate, uses_cublas=True),
         TargetRow(5, "From the command to the first token", 5, " s", start, "at most"),
     ]

@@ -5,17 +5,14 @@ from __future__ import annotations
 import faulthandler
 import importlib
 import logging
-import os
 import platform
 import signal
 import sys
 import traceback
-from collections.abc import Iterator
 from logging.handlers import BufferingHandler
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import cast
-
-import msgspec
 
 from ... import NybbleError, __version__
 from ...gpu.choice import open_driver
@@ -23,40 +20,31 @@ from ...gpu.cuda import nvrtc
 from ...gpu.driver import Card
 from ...server.engine.ipc.messages import DeviceName
 from .check import Check, CheckFailed, CheckSkipped, Target
-from .messages import CheckList, Outcome
+from .results import CheckList, Outcome
 
 
 def main() -> None:
     pipe, module, first, device, out, scratch = sys.argv[1:]
     faulthandler.enable()
     faulthandler.register(signal.SIGTERM, chain=True)  # so that the log says where a hung check was
-    with os.fdopen(int(pipe), "wb") as supervisor:
-        for message in _messages(module, int(first), cast(DeviceName, device), Path(out), Path(scratch)):
-            supervisor.write(msgspec.json.encode(message) + b"\n")
-            supervisor.flush()
-
-
-def _messages(
-    module: str, first: int, device: DeviceName, out: Path, scratch: Path
-) -> Iterator[CheckList | Outcome]:
+    supervisor = Connection(int(pipe), readable=False)
     try:
         driver = open_driver(device)
         assert driver is not None
-        checks: list[Check] = list(
-            importlib.import_module(module).checks(Target(device, driver, out, scratch))
-        )
-        yield CheckList(_machine(driver.card), [check.name for check in checks])
+        target = Target(cast(DeviceName, device), driver, Path(out), Path(scratch))
+        checks: list[Check] = list(importlib.import_module(module).checks(target))
+        supervisor.send(CheckList(_machine(driver.card), [check.name for check in checks]))
     except Exception as error:
-        yield _fault(error)
+        supervisor.send(_fault(error))
         return
-    for check in checks[first:]:
-        yield (outcome := run_check(check))
+    for check in checks[int(first) :]:
+        supervisor.send(outcome := run_check(check))
         if outcome.last:
             return
 
 
 def run_check(check: Check) -> Outcome:
-    """A warning fails the check. The server gives one when it falls back to a slower way, and carries on."""
+    """A warning fails the check. The server logs one when it falls back to a slower path."""
     warnings, logger = BufferingHandler(capacity=sys.maxsize), logging.getLogger("nybble")
     warnings.setLevel(logging.WARNING)
     logger.addHandler(warnings)
@@ -77,7 +65,7 @@ def run_check(check: Check) -> Outcome:
 
 
 def _fault(error: Exception) -> Outcome:
-    """After some errors CUDA fails every later call, and only a new process can use the card again."""
+    """After some errors CUDA fails every later call, and only a new process can use the GPU again."""
     traceback.print_exception(error)
     detail = str(error) if isinstance(error, NybbleError) else f"{type(error).__name__}: {error}"
     return Outcome("fail", detail, last=True)

@@ -14,6 +14,7 @@ def start(folder, device, kv_cache="auto"):
     options = EngineOptions(
         folder=str(folder),
         device=device,
+        dtype="float32" if device == "cpu" else "auto",
         kv_cache=kv_cache,
         session_len=LIMITS.session_len,
         max_batch_size=LIMITS.slots,
@@ -42,8 +43,8 @@ def test_packed_pages_survive_eviction_and_preemption(tmp_path, monkeypatch, kv_
     numpy, kernels = start(folder, "cpu", kv_cache), start(folder, "emulator", kv_cache)
     # Float16 changes enough codes that the devices can only be held to what the format itself loses.
     loss = check_batching(numpy, 320, start(folder, "cpu")).worst_error
-    for crowded, solo, tolerance in ((numpy, numpy, 3e-2), (kernels, kernels, 3e-2), (kernels, numpy, loss)):
-        result = check_batching(crowded, 320, solo)
+    for batched, solo, tolerance in ((numpy, numpy, 3e-2), (kernels, kernels, 3e-2), (kernels, numpy, loss)):
+        result = check_batching(batched, 320, solo)
         assert result.worst_error < tolerance
         assert min(result.prefix_hits, result.preemptions) >= 4
 

@@ -1,4 +1,4 @@
-"""A rehearsal of each stage on the emulator, and a planted fault for each to find."""
+"""A dry run of each stage on the emulator, and a planted fault for each to find."""
 
 import re
 import sys
@@ -249,7 +249,7 @@ def test_bench_fills_in_the_targets(target, monkeypatch):
     assert [
         bool(re.search(r"  [\d.,]+(e-\d+)?( tok/s|%|/s| s)( |$)", line)) for line in lines[:2] + lines[6:]
     ] == [True] * 4
-    assert "MISSED" not in outcomes["targets"].detail  # a rehearsal is not judged
+    assert "MISSED" not in outcomes["targets"].detail  # a dry run is not judged
 
 
 def test_on_a_card_the_large_model_has_the_weights_of_llama_3_8b(target):

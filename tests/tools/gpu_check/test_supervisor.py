@@ -20,12 +20,12 @@ from nybble.tools.gpu_check.supervisor import Stage, run_stages
 PRELUDE = """
 import logging, os, signal, subprocess, time
 from nybble.gpu.driver import DeviceError
-from nybble.tools.gpu_check.check import Check, Skipped, require
+from nybble.tools.gpu_check.check import Check, CheckSkipped, require
 
 def fine(target): return str(os.getpid())
 def wrong(target): require(False, "2 is not 3")
 def sticky(target): raise DeviceError("CUDA_ERROR_ILLEGAL_ADDRESS")
-def absent(target): raise Skipped("install it")
+def absent(target): raise CheckSkipped("install it")
 def falls_back(target): return logging.getLogger("nybble.gpu").warning("WARNING: slower") or "right"
 def crash(target): os.kill(os.getpid(), signal.SIGSEGV)
 def reads_results(target): return (target.out / "report.txt").read_text()
@@ -55,7 +55,7 @@ def run(folder, *stages):
     results.summarize(0)
     machine, *rows = map(json.loads, (folder / "results.jsonl").read_text().splitlines())
     assert {"card", "driver", "NVRTC", "CuPy"} <= set(machine["machine"])
-    assert results.failed == any(row["status"] == "fail" for row in rows)
+    assert bool(results.failed) == any(row["status"] == "fail" for row in rows)
     return rows
 
 

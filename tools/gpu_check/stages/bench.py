@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import os
 import subprocess
-from collections.abc import Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import TypeVar
 
@@ -20,15 +19,15 @@ from ...bench.decode_rows import DecodeRow, breakdown_table
 from ...bench.kernel_rows import KernelRow
 from ...bench.load_report import LoadReport, format_table
 from ...bench.report import BenchReport, warning_for
-from ...bench.server_process import running_server
+from ...bench.server_process import NYBBLE, running_server
 from ...bench.start import StartReport
-from ..check import NYBBLE, Check, CheckSkipped, Target, require
+from ..check import Check, CheckSkipped, Target, require_clean_exit
 from ..shapes import QUANTIZED_INPUT_FORMATS, large_model
 from ..targets import Measured, target_table
 
 T = TypeVar("T")
 
-REHEARSAL = "This is a rehearsal: the model and every size are tiny, and the CPU stands in for cuBLAS."
+DRY_RUN = "This is a dry run: the model and every size are tiny, and the CPU stands in for cuBLAS."
 LARGE_TOKENS = (2048, 72)  # on a GPU, and on the emulator
 IDS = "--api completions --vocab-size 4000 --seed 0"
 # A benchmark with its flags on a GPU, and on the emulator. At most, 10 GB of KV lie beside 6 GB of weights.
@@ -51,7 +50,7 @@ RUNS = {
         "decode --batch 1,4,16,64 --context 1024 --steps 32 --breakdown",
         "decode --batch 1,2 --context 70 --steps 2 --breakdown",
     ),
-    "invariant": (  # its start-up also proves the bits, on these shapes
+    "invariant": (  # its start-up also checks invariance, on these shapes
         "decode --batch-invariant --batch 1,16,64 --context 1024 --steps 32 --no-peers",
         "decode --batch-invariant --batch 2 --context 8 --steps 2 --no-peers",
     ),
@@ -63,104 +62,93 @@ RUNS = {
 }
 # The default install is measured by hiding cuBLAS, so that one machine gives both.
 DEFAULT, WITH_CUBLAS = "", " with cuBLAS"
-ENVIRONMENTS = {DEFAULT: {"NYBBLE_CUBLAS": "0"}, WITH_CUBLAS: {"NYBBLE_CUBLAS": "1"}}
 
 
 def checks(target: Target) -> Iterator[Check]:
-    yield Check("decode", partial(_decode, target))
+    yield Check("decode", _decode, target)
     for name, run in (("matmuls", _matmuls), ("serve", _serve)):
         for install in (DEFAULT, WITH_CUBLAS):
-            yield Check(name + install, partial(run, target, install))
-    yield Check("start", partial(_start, target))
-    yield Check("targets", partial(_targets, target))
+            yield Check(name + install, run, target, install)
+    yield Check("start", lambda: _titled(target, _measure(target, StartReport, "start").table()))
+    yield Check("targets", _targets, target)
     for format in QUANTIZED_INPUT_FORMATS:
-        yield Check(str(format), partial(_in_format, target, format))
-    yield Check("--batch-invariant", lambda: _bench(target, "invariant", *_model(target)))
-    yield Check("batches", partial(_plotted, target, "batches"))
-    yield Check("kernels", partial(_plotted, target, "kernels"))
-    yield Check("KV formats", lambda: _bench(target, "KV formats", *_model(target)))
+        yield Check(str(format), _bench, target, str(format), format=format)
+    yield Check("--batch-invariant", _bench, target, "invariant")
+    for name in ("batches", "kernels"):
+        plot = ("--plot", str(target.out / f"{name}.png")) if find_spec("matplotlib") else ()
+        yield Check(name, _bench, target, name, *plot)
+    yield Check("KV formats", _bench, target, "KV formats")
 
 
 def _decode(target: Target) -> str:
-    report = _measure(target, BenchReport[DecodeRow], "decode", DEFAULT, *_model(target))
+    report = _measure(target, BenchReport[DecodeRow], "decode")
     return report.table() + breakdown_table(report)
 
 
 def _matmuls(target: Target, install: str) -> str:
-    _need(target, install)
-    return _measure(target, BenchReport[KernelRow], "matmuls", install, *_model(target)).table()
+    return _measure(target, BenchReport[KernelRow], "matmuls", install).table()
 
 
 def _serve(target: Target, install: str) -> str:
-    _need(target, install)
-    with running_server(_model(target), ENVIRONMENTS[install]) as server:
+    with running_server(_model(target), _environment(target, install)) as server:
         report = _measure(target, LoadReport, "serve", install, server.url)
-    require("WARNING" not in server.log and not server.status, f"exit status {server.status}:\n{server.log}")
+    require_clean_exit(server.status, server.log)
     return _titled(target, format_table(report))
 
 
-def _start(target: Target) -> str:
-    return _titled(target, _measure(target, StartReport, "start", DEFAULT, *_model(target)).table())
-
-
-def _plotted(target: Target, name: str) -> str:
-    plot = ("--plot", str(target.out / f"{name}.png")) if find_spec("matplotlib") else ()
-    return _bench(target, name, *_model(target), *plot)
-
-
 def _targets(target: Target) -> str:
-    """From what the checks before it kept. Where one failed, its lines say that they were not measured."""
+    """From the reports that earlier checks saved. The rows of one that failed are shown as not measured."""
 
-    def kept(kind: type[T], name: str) -> T | None:
+    def saved(kind: type[T], name: str) -> T | None:
         file = target.scratch / f"{name}.json"
         return msgspec.json.decode(file.read_bytes(), type=kind) if file.exists() else None
 
     default, with_cublas = (
         Measured(
-            kept(BenchReport[DecodeRow], f"decode{install}"),
-            kept(BenchReport[KernelRow], f"matmuls{install}"),
-            kept(LoadReport, f"serve{install}"),
-            kept(StartReport, f"start{install}"),
+            saved(BenchReport[DecodeRow], f"decode{install}"),
+            saved(BenchReport[KernelRow], f"matmuls{install}"),
+            saved(LoadReport, f"serve{install}"),
+            saved(StartReport, f"start{install}"),
         )
         for install in (DEFAULT, WITH_CUBLAS)
     )
     table = target_table(default, with_cublas, LARGE_TOKENS[not target.on_gpu], judged=target.on_gpu)
-    notes = [] if target.on_gpu else [REHEARSAL]
+    notes = [] if target.on_gpu else [DRY_RUN]
     notes += default.matmuls.notes if default.matmuls else []
     return _titled(target, "\n".join([*notes, "", table]))
 
 
-def _need(target: Target, install: str) -> None:
+def _environment(target: Target, install: str) -> dict[str, str]:
     if install == WITH_CUBLAS and not target.on_gpu:
-        raise CheckSkipped("cuBLAS needs a real card")
+        raise CheckSkipped("cuBLAS needs a real GPU")
     if install == WITH_CUBLAS and not cublas.installed():
         raise CheckSkipped("cuBLAS is not installed: add nybble's cublas12 or cublas13 extra")
+    return {"NYBBLE_CUBLAS": "1" if install == WITH_CUBLAS else "0"}
 
 
 def _titled(target: Target, text: str) -> str:
     return "\n".join(filter(None, [target.driver.card.name, warning_for(target.driver), text]))
 
 
-def _in_format(target: Target, format: WeightFormat) -> str:
-    return _bench(target, str(format), *_model(target, format))
-
-
 def _model(target: Target, format: WeightFormat | None = None) -> tuple[str, ...]:
     return str(large_model(target, format)), "--random-weights", "--device", target.device
 
 
-def _measure(target: Target, kind: type[T], name: str, install: str, *arguments: str) -> T:
-    text = _bench(target, name, *arguments, "--json", environment=ENVIRONMENTS[install])
+def _measure(target: Target, kind: type[T], name: str, install: str = DEFAULT, url: str = "") -> T:
+    """Saves the report, for `_targets`."""
+    arguments = [url] if url else _model(target)
+    text = _run(target, name, [*arguments, "--json"], _environment(target, install))
     (target.scratch / f"{name}{install}.json").write_text(text, "utf-8")
     return msgspec.json.decode(text, type=kind)
 
 
-def _bench(target: Target, name: str, *arguments: str, environment: Mapping[str, str] = {}) -> str:
-    """As a user runs it. Each has a process to itself, and so all of the card's memory."""
+def _bench(target: Target, name: str, *flags: str, format: WeightFormat | None = None) -> str:
+    return _run(target, name, [*_model(target, format), *flags], {})
+
+
+def _run(target: Target, name: str, arguments: list[str], environment: dict[str, str]) -> str:
+    """As a user runs it: in its own process, and so with all of the GPU's memory."""
     command = [*NYBBLE, "bench", *RUNS[name][not target.on_gpu].split(), *arguments]
-    run = subprocess.run(
-        command, capture_output=True, text=True, check=False, env={**os.environ, **environment}
-    )
-    said = f"{run.stdout}{run.stderr}".strip()
-    require(run.returncode == 0 and "WARNING" not in said, f"exit status {run.returncode}:\n{said}")
+    run = subprocess.run(command, capture_output=True, text=True, check=False, env=os.environ | environment)
+    require_clean_exit(run.returncode, run.stdout + run.stderr)
     return run.stdout.strip()

@@ -9,7 +9,7 @@ extern "C" __global__ void echo(int a, unsigned long long b, float c, unsigned d
   for (int i = 0; i < 10; ++i) out[i] = words[i];
 }
 
-// Turn `words` round, by way of dynamic shared memory. One block.
+// Reverse `words` through dynamic shared memory. One block.
 extern "C" __global__ void reverse(unsigned* words, int count) {
   extern __shared__ unsigned held[];
   for (int i = threadIdx.x; i < count; i += blockDim.x) held[i] = words[i];

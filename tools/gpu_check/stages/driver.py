@@ -1,10 +1,9 @@
-"""The `driver` stage: each promise of gpu/driver.py, with no launcher in between."""
+"""The `driver` stage: the contract of gpu/driver.py, with no launcher in between."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +25,7 @@ def checks(target: Target) -> Iterator[Check]:
         "events": _events,
         "graphs": _graphs,
     }.items():
-        yield Check(name, partial(check, target.driver))
+        yield Check(name, check, target.driver)
 
 
 def _allocation(driver: Driver) -> str:
@@ -95,11 +94,9 @@ def _events(driver: Driver) -> str:
     host_seconds = time.perf_counter() - started
     require(pinned[-1] and pinned.all(), "the wait ended before the copy")
     seconds = after.seconds_since(before)
-    # No link to a host carries 3 TB/s. The bounds are loose, and still catch a slip of units either way.
+    # No link to a host carries 3 TB/s. The bounds are loose, and still catch a wrong unit either way.
     require(1e-5 < seconds < 2 * host_seconds, f"events say {seconds:g} s, and the host {host_seconds:g} s")
-    return (
-        f"a fill and a copy took {seconds * 1e3:.2f} ms by events, and {host_seconds * 1e3:.2f} by the host"
-    )
+    return f"a fill and a copy took {seconds * 1e3:.2f} ms by events, {host_seconds * 1e3:.2f} by the host"
 
 
 def _graphs(driver: Driver) -> str:

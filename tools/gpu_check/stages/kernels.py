@@ -1,11 +1,12 @@
-"""The `kernels` stage: every variant against NumPy, at ragged and real sizes, then run after run."""
+"""The `kernels` stage: every variant against NumPy, at ragged and real sizes, then for determinism."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import product
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from ....gpu.cuda import tiling
 from ....gpu.cuda.compiler import Compiler, usage
 from ....gpu.cuda.device import KernelDevice, sources
 from ....gpu.cuda.vision import vision_sources
+from ....gpu.device import Capacity
+from ....gpu.driver import Driver
 from ....gpu.formats import WEIGHT_FORMATS
 from ....gpu.formats.base import WeightFormat
 from ....gpu.formats.dense import DENSE
@@ -34,17 +37,31 @@ from ..comparisons import (
     RAGGED,
     Errors,
     attention_errors,
+    expert_errors,
     judge,
     other_errors,
-    stack_errors,
     use_errors,
     variant_errors,
 )
 from ..shapes import half_types, in_format, large_model, mixtures
 
-SMALL_VOCAB = 512  # where the head is not the subject, since a real one takes seconds to load
+SMALL_VOCAB = 512  # unless the LM head is under test, since a real one takes seconds to load
 
-Open = Callable[[], KernelDevice]  # a check opens its device when it runs, and shares it with later ones
+
+@dataclass
+class _Build:
+    """A device for several checks. The first of them to run opens it."""
+
+    driver: Driver
+    half: np.dtype[Any]
+    capacity: Capacity
+
+    @cached_property
+    def device(self) -> KernelDevice:
+        return KernelDevice(self.driver, self.half, self.capacity)
+
+    def compare(self, name: str, errors: Callable[..., Errors], *arguments: object) -> Check:
+        return Check(f"{name}, {self.half.name}", lambda: judge(errors(self.device, *arguments)))
 
 
 def checks(target: Target) -> Iterator[Check]:
@@ -52,44 +69,31 @@ def checks(target: Target) -> Iterator[Check]:
     rows, context, repeats = (GPU_STEP_TOKENS, 4000, 500) if target.on_gpu else (40, 300, 4)
     large = "8B shapes" if target.on_gpu else "stand-in shapes"
 
-    def compare(name: str, device: Open, errors: Callable[[KernelDevice], Errors]) -> Check:
-        return Check(name, lambda: judge(errors(device())))
-
-    yield Check("compile", partial(_compile_all, target))
+    yield Check("compile", _compile_all, target)
     for half in half_types(driver.card):
-        ragged = {
-            size: cache(partial(KernelDevice, driver, half, replace(RAGGED, head_size=size)))
-            for size in STORED_HEAD_SIZES
-        }
-        device = ragged[RAGGED.head_size]
-        yield compare(f"gather, add_norm and sampling, {half.name}", device, other_errors)
+        ragged = {size: _Build(driver, half, replace(RAGGED, head_size=size)) for size in STORED_HEAD_SIZES}
+        build = ragged[RAGGED.head_size]
+        yield build.compare("gather, add_norm and sampling", other_errors)
         for format in WEIGHT_FORMATS:
             for variant in tiling.variants(format, driver.card.shared_bytes):
-                yield compare(f"{variant}, {half.name}", device, partial(variant_errors, variant=variant))
-        errors = partial(_vision_errors, rows=1025 if target.on_gpu else 70)
-        yield compare(f"the vision encoder's kernels, {half.name}", device, errors)
-        for size, device in ragged.items():
-            yield compare(
-                f"attention with heads of {size}, {half.name}", device, partial(attention_errors, context=300)
-            )
+                yield build.compare(str(variant), variant_errors, variant)
+        yield build.compare("the vision encoder's kernels", _vision_errors, 1025 if target.on_gpu else 70)
+        for size, build in ragged.items():
+            yield build.compare(f"attention with heads of {size}", attention_errors, 300)
 
     for half in half_types(driver.card):
-        device = cache(partial(KernelDevice, driver, half, capacity_for(config, rows, any_format=True)))
-        yield compare(f"{large}: gather, add_norm and sampling, {half.name}", device, other_errors)
-        yield compare(f"{large}: attention, {half.name}", device, partial(attention_errors, context=context))
+        build = _Build(driver, half, capacity_for(config, rows, any_format=True))
+        yield build.compare(f"{large}: gather, add_norm and sampling", other_errors)
+        yield build.compare(f"{large}: attention", attention_errors, context)
         for format in WEIGHT_FORMATS:
-            errors = partial(_model_errors, config=config, format=format)
-            yield compare(f"{large}: matmuls for {format}, {half.name}", device, errors)
-        for name, prepare in _between_blocks(config, context).items():
-            yield Check(
-                f"{large}: repeats of {name}, {half.name}", partial(_repeat, device, prepare, repeats)
-            )
+            yield build.compare(f"{large}: matmuls for {format}", _model_errors, config, format)
+        for name, prepare in _cross_block_reductions(config, context).items():
+            yield Check(f"{large}: repeats of {name}, {half.name}", _repeat, build, prepare, repeats)
     for (name, mixture), half in product(mixtures(config, target.on_gpu).items(), half_types(driver.card)):
-        device = cache(partial(KernelDevice, driver, half, capacity_for(mixture, rows, any_format=True)))
-        yield compare(f"{name} experts: routing, {half.name}", device, _routing_errors)
+        build = _Build(driver, half, capacity_for(mixture, rows, any_format=True))
+        yield build.compare(f"{name} experts: routing", _routing_errors)
         for format in (each for each in WEIGHT_FORMATS if each.group_size in (None, 64)):
-            errors = partial(_model_errors, config=mixture, format=format)
-            yield compare(f"{name} experts: {format}, {half.name}", device, errors)
+            yield build.compare(f"{name} experts: {format}", _model_errors, mixture, format)
 
 
 def _compile_all(target: Target) -> str:
@@ -112,7 +116,7 @@ def _compile_all(target: Target) -> str:
 
 
 def _model_errors(device: KernelDevice, config: ModelConfig, format: WeightFormat) -> Errors:
-    """A layer and the head, in each way that the launcher would run them."""
+    """A layer and the LM head, with each plan that the launcher would pick."""
     vocab_size = SMALL_VOCAB if format != DENSE or device.capacity.experts else config.vocab_size
     config = replace(
         in_format(config, format), dtype=device.dtype.name, vocab_size=vocab_size, tied_embeddings=True
@@ -122,7 +126,7 @@ def _model_errors(device: KernelDevice, config: ModelConfig, format: WeightForma
     with device.scratch():
         for use in first_layer_uses(device, config, RandomWeights(config)).values():
             if use.routing:
-                errors |= stack_errors(device, use)
+                errors |= expert_errors(device, use)
             elif not device.capacity.experts:
                 errors |= use_errors(device, use, token_counts(device, use))
     return errors
@@ -137,16 +141,18 @@ def _routing_errors(device: KernelDevice) -> Errors:
     return {f"{rows} rows": routing_error_ratio(device, rows) for rows in (1, 8, 33, device.capacity.rows)}
 
 
-def _between_blocks(config: ModelConfig, context: int) -> dict[str, Callable[[KernelDevice], Workload]]:
-    """The kernels whose last block reads what the others wrote."""
+def _cross_block_reductions(
+    config: ModelConfig, context: int
+) -> dict[str, Callable[[KernelDevice], Workload]]:
+    """The kernels whose last thread block reads what the others wrote."""
     small = replace(config, vocab_size=SMALL_VOCAB)
 
     def matmul(device: KernelDevice, tokens: int) -> Workload:
         use = first_layer_uses(device, small, RandomWeights(small))["down"]
         problem = tiling.MatmulProblem.of(tokens, use.matrix.shape)
-        shared = [plan for plan in device.matmuls.candidates(problem) if plan.parts > 1]
-        require(bool(shared), "this shape no longer splits K")
-        device.matmuls.prefer(problem, shared[0])
+        split = [plan for plan in device.matmuls.candidates(problem) if plan.parts > 1]
+        require(split, "this shape no longer splits K")
+        device.matmuls.prefer(problem, split[0])
         return workloads.matmul(device, use, [use.matrix], use.matrix.shape.nbytes, tokens)
 
     def attention(device: KernelDevice, bits: int) -> Workload:
@@ -163,9 +169,9 @@ def _between_blocks(config: ModelConfig, context: int) -> dict[str, Callable[[Ke
     }
 
 
-def _repeat(open_device: Open, prepare: Callable[[KernelDevice], Workload], repeats: int) -> str:
-    """Two inputs take turns. With one, a block that read too early would find the last run's equal sums."""
-    device, rng = open_device(), np.random.default_rng(0)
+def _repeat(build: _Build, prepare: Callable[[KernelDevice], Workload], repeats: int) -> str:
+    """Two inputs alternate. With one, a block that read too early would find the last run's equal sums."""
+    device, rng = build.device, np.random.default_rng(0)
     with device.scratch():
         work = prepare(device)
         inputs = [random_values(rng, work.input.shape, work.input.dtype) for _ in range(2)]

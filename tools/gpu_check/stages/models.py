@@ -3,38 +3,26 @@
 from __future__ import annotations
 
 import json
-import tempfile
-import urllib.request
+import sys
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.request import ProxyHandler, Request, build_opener
 
 import numpy as np
-from msgspec.structs import replace
 
-from ....gpu.sampling import Sampling
 from ....models.config import read_config
-from ....server.engine.ipc.messages import EngineOptions, KvCacheName
+from ....server.engine.ipc.messages import KvCacheName
 from ....server.engine.runner import Runner
 from ....server.engine.startup.start import start_runner
+from ...bench.server_process import running_server
 from ...dev.synthetic.decoder import write_checkpoint
 from ...dev.synthetic.formats import FORMATS
+from .. import scoring
 from ..batching import BatchingResult, check_batching
-from ..check import Check, Target, require
+from ..check import Check, Target, require, require_clean_exit
 from ..encoders import ENCODERS, encoder_against_cpu
-from ..scoring import (
-    ANSWER_TOKENS,
-    KV_TOKENS,
-    TOLERANCE,
-    against_cpu,
-    compare,
-    prompts_for,
-    reference,
-    score,
-    self_check_must_pass,
-)
-from ..server import serving
+from ..scoring import ANSWER_TOKENS, KV_TOKENS, TOLERANCE, self_check_must_pass
 from ..shapes import QUANTIZED_INPUT_FORMATS, older_archs
 
 _WIDE: dict[str, Any] = {"hidden_size": 256, "head_dim": 128}
@@ -45,7 +33,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "llama, AWQ 64, float16": {"group_size": 64, "intermediate_size": 1088, "shards": 2},
     "qwen2, bfloat16": {"dtype": "bfloat16", "tie_word_embeddings": True, **_QWEN},
     "qwen2, AWQ 32, float16": {"group_size": 32, "intermediate_size": 224, **_QWEN, **_WIDE},
-    # Top-k takes every expert, so that no near tie in the router can make it differ from the CPU.
+    # Top-k selects every expert, so that no near tie in the router can make it differ from the CPU.
     "mixtral, AWQ 64, float16": {"model_type": "mixtral", "group_size": 64, "num_experts_per_tok": 4},
     "mistral, a window, heads of 80, act-order": {
         "model_type": "mistral",
@@ -59,58 +47,40 @@ MODELS: dict[str, dict[str, Any]] = {
         for format in QUANTIZED_INPUT_FORMATS
     },
 }
+# One prompt is over the trained length and two are under it, so a step's slots read both RoPE tables.
+DYNAMIC_ROPE = {"max_position_embeddings": 100, "rope_scaling": {"type": "dynamic", "factor": 4}}
 INVARIANT: dict[str, KvCacheName] = {"llama, AWQ 64, float16": "auto", "mixtral, AWQ 64, float16": "int4"}
 
 
 def checks(target: Target) -> Iterator[Check]:
-    for name in MODELS:
-        yield Check(name, partial(_against_cpu, target, name))
+    for name, settings in MODELS.items():
+        yield Check(name, _against_cpu, target, settings)
     for arch in older_archs(target.driver.card) if target.on_gpu else ():  # tests run these on the emulator
-        yield Check(f"--arch sm_{arch}", partial(_as_older, target, "qwen2, AWQ 32, float16", arch))
-    yield Check("dynamic RoPE", partial(_dynamic_rope, target))
+        yield Check(f"--arch sm_{arch}", _against_cpu, target, MODELS["qwen2, AWQ 32, float16"], arch=arch)
+    yield Check("dynamic RoPE", _against_cpu, target, DYNAMIC_ROPE, session_len=256)
     for name in ENCODERS:
-        yield Check(f"the encoder of {name}", partial(encoder_against_cpu, target, name))
+        yield Check(f"the encoder of {name}", encoder_against_cpu, target, name)
     for kv_cache in ("int8", "int4"):
-        yield Check(f"--kv-cache {kv_cache}", partial(_packed, target, kv_cache))
-    yield Check("nybble serve", partial(_served, target, "llama, AWQ 64, float16"))
+        yield Check(f"--kv-cache {kv_cache}", _quantized_kv, target, kv_cache)
+    yield Check("nybble serve", _served, target, "llama, AWQ 64, float16")
     for name in ("llama, AWQ 64, float16", "qwen2, bfloat16"):
-        yield Check(f"batching of {name}", partial(_batching, target, name))
+        yield Check(f"batching of {name}", _batching, target, name)
     for name, kv_cache in INVARIANT.items():
-        yield Check(f"--batch-invariant on {name}", partial(_invariant, target, name, kv_cache))
+        yield Check(f"--batch-invariant on {name}", _invariant, target, name, kv_cache)
 
 
-def _against_cpu(target: Target, name: str) -> str:
-    folder = _write(target, name)
-    return against_cpu(_start(target, folder), folder)
+def _against_cpu(target: Target, settings: dict[str, Any], **flags: int) -> str:
+    folder = write_checkpoint(target.new_folder(), **settings)
+    return scoring.against_cpu(_start(target, folder, **flags), folder, flags.get("session_len"))
 
 
-def _as_older(target: Target, name: str, arch: int) -> str:
-    folder = _write(target, name)
-    options = EngineOptions(folder=str(folder), device=target.device, arch=arch, kv_tokens=KV_TOKENS)
-    with self_check_must_pass(target):
-        return against_cpu(start_runner(options)[0], folder)
-
-
-def _dynamic_rope(target: Target) -> str:
-    """One prompt is over the trained length and two are under it, so a step's slots read both tables."""
-    trained, session_len, scaling = 100, 256, {"type": "dynamic", "factor": 4}
-    folder = Path(tempfile.mkdtemp(dir=target.scratch))
-    write_checkpoint(folder, max_position_embeddings=trained, rope_scaling=scaling)
-    return against_cpu(_start(target, folder, session_len=session_len), folder, session_len)
-
-
-def _packed(target: Target, kv_cache: KvCacheName) -> str:
-    """Rounding changes some codes, so the device and the CPU must lose about as much, and not the same."""
+def _quantized_kv(target: Target, kv_cache: KvCacheName) -> str:
+    """Rounding changes some codes, so the device and the CPU can only be held to errors of like size."""
     folder = _write(target, "qwen2, AWQ 32, float16")
-    prompts = prompts_for(folder)[:2]
-    runners = [reference(folder), reference(folder, kv_cache)]
-    exact, *packed = (
-        np.array(
-            [token.logprob for tokens in score(runner, prompts, 0, [Sampling()] * 2) for token in tokens]
-        )
-        for runner in (*runners, _start(target, folder, kv_cache))
-    )
-    theirs, ours = (np.abs(each - exact).mean() for each in packed)
+    prompts = scoring.prompts_for(folder)[:2]
+    exact = np.array(scoring.prompt_logprobs(scoring.reference(folder), prompts))
+    runners = scoring.reference(folder, kv_cache=kv_cache), _start(target, folder, kv_cache=kv_cache)
+    theirs, ours = (np.abs(scoring.prompt_logprobs(each, prompts) - exact).mean() for each in runners)
     found = f"log-probabilities move by {ours:.2g} on average, and on the CPU by {theirs:.2g}"
     require(ours <= 1.3 * theirs, found)
     return found
@@ -118,16 +88,22 @@ def _packed(target: Target, kv_cache: KvCacheName) -> str:
 
 def _served(target: Target, name: str) -> str:
     folder = _write(target, name)
-    prompt = prompts_for(folder)[1]
+    prompt = scoring.prompts_for(folder)[1]
     body = {"prompt": prompt, "max_tokens": ANSWER_TOKENS, "seed": 0, "logprobs": 0}
     body |= dict.fromkeys(("echo", "ignore_eos", "return_token_ids"), True)
-    with self_check_must_pass(target), serving(target, folder, "--kv-tokens", str(KV_TOKENS)) as url:
-        headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(f"{url}/v1/completions", json.dumps(body).encode(), headers)
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
-            (choice,) = json.load(response)["choices"]
+    arguments = [str(folder), f"--device={target.device}", f"--kv-tokens={KV_TOKENS}"]
+    with self_check_must_pass(target):
+        with running_server(arguments, {}) as server:
+            headers = {"Content-Type": "application/json"}
+            request = Request(f"{server.url}/v1/completions", json.dumps(body).encode(), headers)
+            try:
+                with build_opener(ProxyHandler({})).open(request) as response:
+                    (choice,) = json.load(response)["choices"]
+            finally:
+                print(server.log, file=sys.stderr)
+        require_clean_exit(server.status, server.log)
     require(len(choice["token_ids"]) == ANSWER_TOKENS, f"the answer is {choice['token_ids']}")
-    return compare(folder, [prompt + choice["token_ids"]], choice["logprobs"]["token_logprobs"][1:])
+    return scoring.compare(folder, [prompt + choice["token_ids"]], choice["logprobs"]["token_logprobs"][1:])
 
 
 def _batching(target: Target, name: str) -> str:
@@ -146,14 +122,14 @@ def _batching(target: Target, name: str) -> str:
 
 def _invariant(target: Target, name: str, kv_cache: KvCacheName) -> str:
     folder = _write(target, name)
-    runner = _start(target, folder, kv_cache, batch_invariant=True)
+    runner = _start(target, folder, kv_cache=kv_cache, batch_invariant=True)
     result = _batched(runner, folder)
     require(result.worst_error == 0, f"a log-probability is {result.worst_error:.2g} from its solo run's")
     return f"{result.tokens} tokens have the bits of their solo runs"
 
 
 def _batched(runner: Runner, folder: Path) -> BatchingResult:
-    """A card that computes nothing agrees with itself. On one that works, nearly every value differs."""
+    """A GPU that computes nothing agrees with itself. On one that works, nearly every value differs."""
     result = check_batching(runner, read_config(folder).vocab_size)
     require(
         2 * result.distinct > result.tokens,
@@ -163,12 +139,10 @@ def _batched(runner: Runner, folder: Path) -> BatchingResult:
 
 
 def _write(target: Target, name: str) -> Path:
-    return write_checkpoint(Path(tempfile.mkdtemp(dir=target.scratch)), **MODELS[name])
+    return write_checkpoint(target.new_folder(), **MODELS[name])
 
 
-def _start(target: Target, folder: Path, kv_cache: KvCacheName = "auto", **flags: Any) -> Runner:
+def _start(target: Target, folder: Path, **flags: Any) -> Runner:
+    options = scoring.engine_options(folder, target.device, **flags)
     with self_check_must_pass(target):
-        options = EngineOptions(
-            folder=str(folder), device=target.device, kv_cache=kv_cache, kv_tokens=KV_TOKENS
-        )
-        return start_runner(replace(options, **flags), target.driver)[0]
+        return start_runner(options, None if options.arch else target.driver)[0]  # --arch needs a new driver

@@ -1,4 +1,4 @@
-"""The `ptx` stage: does the card agree with the emulator, on which every other test of the kernels rests?"""
+"""The `ptx` stage: the GPU against the emulator, on which every other test of the kernels relies."""
 
 from __future__ import annotations
 
@@ -24,22 +24,18 @@ def checks(target: Target) -> Iterator[Check]:
     card = target.driver.card
     builds = [(half, arch) for half, arch in BUILDS if arch in (None, *older_archs(card))]
     builds = [(half, arch) for half, arch in builds if half in half_types(card)]
-    for (name, probe), (half, arch) in product(PROBES.items(), builds):
-        exact = not probe.relative and not probe.absolute
-        summary = "the emulator's bits" if exact else "within rounding of the emulator"
+    for name, (half, arch) in product(PROBES, builds):
         title = f"{name}, {half.name}" + (f", as sm_{arch}" if arch else "")
-        yield Check(title, partial(_compare, target, device, emulator, name, half, arch, summary))
+        yield Check(title, _compare, target, device, emulator, name, half, arch)
 
 
-def _compare(
-    target: Target, device: Open, emulator: Open, name: str, half: Half, arch: int | None, summary: str
-) -> str:
+def _compare(target: Target, device: Open, emulator: Open, name: str, half: Half, arch: int | None) -> str:
     probe = PROBES[name]
     got, key = probe.run(*device(), half, arch), f"{name}.{f'sm_{arch}' if arch else half.name}"
     _save(target, {f"{key}.in": probe.inputs(half), f"{key}.out": got})
     if finding := probe.disagreement(got, probe.run(*emulator(), half, arch), half):
         raise CheckFailed(finding)
-    return summary
+    return "within rounding of the emulator" if probe.relative or probe.absolute else "the emulator's bits"
 
 
 def _with_memory(driver: Driver) -> tuple[Driver, Memory]:
@@ -54,7 +50,7 @@ def _open_emulator() -> tuple[Driver, Memory]:
 
 
 def _save(target: Target, arrays: dict[str, Words]) -> None:
-    """The file is written anew from all the pieces of this run, which may come from several workers."""
+    """Rewrites the file from all the arrays of this run, which may come from several workers."""
     pieces = target.scratch / "probes"
     pieces.mkdir(exist_ok=True)
     for name, array in arrays.items():

@@ -1,6 +1,6 @@
-"""The `sanitizer` stage: NVIDIA's compute-sanitizer watches the kernels run on small shapes.
+"""The `sanitizer` stage: NVIDIA's compute-sanitizer on the kernels, at small shapes.
 
-The program that it watches is this module: `python -m nybble.tools.gpu_check.stages.sanitizer DEVICE`.
+The program under test is this module: `python -m nybble.tools.gpu_check.stages.sanitizer DEVICE`.
 """
 
 from __future__ import annotations
@@ -12,7 +12,6 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from itertools import cycle
 
 from ....gpu.choice import open_driver
@@ -37,22 +36,18 @@ LINES_SHOWN = 20
 
 def checks(target: Target) -> Iterator[Check]:
     for tool in TOOLS:
-        yield Check(tool, partial(_sanitize, target, tool))
+        yield Check(tool, _sanitize, target, tool)
 
 
 def _sanitize(target: Target, tool: str) -> str:
     if not target.on_gpu:
-        raise CheckSkipped(
-            "compute-sanitizer needs a card: use --device cuda. The emulator makes such checks itself"
-        )
+        raise CheckSkipped("compute-sanitizer needs a GPU: use --device cuda. The emulator has such checks")
     options = ["--tool", tool, "--error-exitcode", "1", "--print-limit", "20", *TOOLS[tool]]
     command = [_find_sanitizer(), *options, sys.executable, "-P", "-m", __name__, target.device]
     run = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
     print(run.stdout)
     if "Device not supported" in run.stdout:
-        raise CheckSkipped(
-            "compute-sanitizer does not support this card: update it, and run outside any sandbox"
-        )
+        raise CheckSkipped("compute-sanitizer does not support this GPU: update it, and run in no sandbox")
     # A race that is only a warning leaves the exit status at 0.
     clean = re.search(r"\w+ SUMMARY: 0 (errors|hazards).*", run.stdout)
     if clean and run.returncode == 0:
