@@ -11,7 +11,7 @@ from .. import NybbleError, __version__
 from .lazy import LazyGroup
 from .lmdeploy.commands import adopt
 
-# "module:attribute" in this package. A module is imported only when its command is wanted.
+# "module:attribute" in this package. A module is imported only when its command is used.
 COMMANDS = {
     "serve": "serve:serve",
     "replicas": "replicas.command:replicas",

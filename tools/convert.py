@@ -36,11 +36,11 @@ from ..models.checkpoint.tensor_files import INDEX, SINGLE, map_tensors
 from ..models.config import ModelConfig, read_config
 from ..server.text.templates.choice import TemplateChoice, choose_template
 from ..server.text.tokenizer.chosen import open_tokenizer
-from .convert_folder import drafted, files_to_replace, licence_record
+from .convert_folder import files_to_replace, licence_record, staging_folder
 from .options import model_format_flag
 
 SHARD_BYTES = 2 << 30
-CHECKED_AT_ONCE = 1 << 24  # values
+CHUNK_VALUES = 1 << 24  # checked for NaN and infinity at a time
 
 
 @click.command()
@@ -68,25 +68,25 @@ def convert(
 
     Serving never needs this. The weights keep their values, and the copy serves at any --tp.
     """
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it too clears the draft away
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it too removes the staging folder
     choice = choose_template(chat_template)
     config = read_config(resolve_model(model, weights=False, tokenizer=False))
-    _check_claims(config, model_format, group_size)
-    with drafted(dst_path, overwrite=overwrite) as draft:
+    _check_flags(config, model_format, group_size)
+    with staging_folder(dst_path, overwrite=overwrite) as staging:
         source = resolve_model(model)
         if source.samefile(dst_path):
             raise NybbleError(f"{dst_path} is the model's own folder: give another --dst-path")
         weights = open_weights(source, config)
         for name, data in _small_files(source, tokenizer_path).items():
-            (draft / name).parent.mkdir(exist_ok=True)
-            (draft / name).write_bytes(data)
+            (staging / name).parent.mkdir(exist_ok=True)
+            (staging / name).write_bytes(data)
         try:
-            _store_template(draft, config, choice)
-        except NybbleError as error:  # the draft will be gone, so the fault is shown where it came from
-            raise NybbleError(str(error).replace(str(draft), str(tokenizer_path or source))) from None
-        files_to_replace(dst_path, draft)  # so that a clash shows before the long part
+            _store_template(staging, config, choice)
+        except NybbleError as error:  # staging will be deleted, so name the file's source
+            raise NybbleError(str(error).replace(str(staging), str(tokenizer_path or source))) from None
+        files_to_replace(dst_path, staging)  # to report a name clash before the long copy
         tensors = [each for each in map_tensors(source).values() if each.dtype in DTYPES]
-        size = _write_weights(draft, tensors, {"format": "pt"} | licence_record(dst_path, draft))
+        size = _write_weights(staging, tensors, {"format": "pt"} | licence_record(dst_path, staging))
         for index in range(len(config.layers)):  # some faults of a packed format show only when it is read
             weights.layer(index)
     stored = config.quantization or config.dtype
@@ -94,7 +94,7 @@ def convert(
     click.echo(f"Wrote {shown}: {config.family}, {stored}, {size / 1e6:,.1f} MB. It serves at any --tp.")
 
 
-def _check_claims(config: ModelConfig, model_format: str | None, group_size: int | None) -> None:
+def _check_flags(config: ModelConfig, model_format: str | None, group_size: int | None) -> None:
     found = config.quantization
     check_model_format(model_format, found)
     if group_size and group_size != (found and found.group):
@@ -114,16 +114,16 @@ def _small_files(source: Path, tokenizer_path: Path | None) -> dict[str, bytes]:
     return read_for_copy(source, names - tokenizer_files(source)) | read_for_copy(other, theirs)
 
 
-def _store_template(draft: Path, config: ModelConfig, choice: TemplateChoice) -> None:
+def _store_template(staging: Path, config: ModelConfig, choice: TemplateChoice) -> None:
     """In the files that transformers reads too. Opening the tokenizer is also its check."""
-    tokenizer, stop_texts = open_tokenizer(draft, config, choice)
+    tokenizer, stop_texts = open_tokenizer(staging, config, choice)
     if choice == TemplateChoice() or tokenizer.template is None:
         return
     opening = tokenizer.missing_opening([]) if choice.needs_opening else []
     spelled = b"".join(tokenizer.vocabulary.pieces[token] for token in opening).decode()
     prefix = f"{{{{ {json.dumps(spelled, ensure_ascii=False)} }}}}" if spelled else ""
-    (draft / "chat_template.jinja").write_text(prefix + tokenizer.template.source, encoding="utf-8")
-    for named in list(draft.glob(NAMED_TEMPLATES)):  # they would outrank the chosen one
+    (staging / "chat_template.jinja").write_text(prefix + tokenizer.template.source, encoding="utf-8")
+    for named in list(staging.glob(NAMED_TEMPLATES)):  # they would override the chosen one
         named.unlink()
     stop_ids = set(tokenizer.stop_ids)
     for word in stop_texts:
@@ -133,49 +133,49 @@ def _store_template(draft: Path, config: ModelConfig, choice: TemplateChoice) ->
                 "single ones: give --chat-template to `nybble serve` instead"
             )
         stop_ids.update(ids)
-    path = draft / "generation_config.json"
+    path = staging / "generation_config.json"
     _write_json(path, (read_json(path) if path.exists() else {}) | {"eos_token_id": sorted(stop_ids)})
 
 
-def _write_weights(draft: Path, tensors: Sequence[StoredTensor], metadata: dict[str, str]) -> int:
+def _write_weights(staging: Path, tensors: Sequence[StoredTensor], metadata: dict[str, str]) -> int:
     total = sum(tensor.nbytes for tensor in tensors)
-    if (free := shutil.disk_usage(draft).free) < total:
+    if (free := shutil.disk_usage(staging).free) < total:
         raise NybbleError(
             f"the copy needs {total / 1e6:,.1f} MB, and its disk has {free / 1e6:,.1f} MB free: "
             "make room, give another --dst-path, or serve the model from where it is"
         )
-    shards, homes = _shards(tensors), dict[str, str]()
+    shards, weight_map = _shards(tensors), dict[str, str]()
     with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
         for number, shard in enumerate(shards, 1):
             name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else SINGLE
             try:
-                save_file({tensor.name: _checked(tensor) for tensor in shard}, draft / name, metadata)
+                save_file({tensor.name: _checked(tensor) for tensor in shard}, staging / name, metadata)
             except SafetensorError as error:
                 raise OSError(str(error)) from None
-            shutil.copymode(draft / "config.json", draft / name)  # the library's are for their owner alone
-            homes |= dict.fromkeys((tensor.name for tensor in shard), name)
+            shutil.copymode(staging / "config.json", staging / name)  # safetensors creates them as 0600
+            weight_map |= dict.fromkeys((tensor.name for tensor in shard), name)
             bar.update(sum(tensor.nbytes for tensor in shard))
     if len(shards) > 1:
-        _write_json(draft / INDEX, {"metadata": {"total_size": total}, "weight_map": homes})
+        _write_json(staging / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
     return total
 
 
 def _shards(tensors: Iterable[StoredTensor]) -> list[list[StoredTensor]]:
     shards: list[list[StoredTensor]] = []
-    room = 0
+    remaining = 0
     for tensor in tensors:
-        if not shards or tensor.nbytes > room:
+        if not shards or tensor.nbytes > remaining:
             shards.append([])
-            room = SHARD_BYTES
+            remaining = SHARD_BYTES
         shards[-1].append(tensor)
-        room -= tensor.nbytes
+        remaining -= tensor.nbytes
     return shards
 
 
 def _checked(tensor: StoredTensor) -> np.ndarray[Any, Any]:
     values = tensor.array()
-    for start in range(0, values.size if tensor.dtype in FLOATS else 0, CHECKED_AT_ONCE):
-        finite(tensor, values.reshape(-1)[start : start + CHECKED_AT_ONCE])
+    for start in range(0, values.size if tensor.dtype in FLOATS else 0, CHUNK_VALUES):
+        finite(tensor, values.reshape(-1)[start : start + CHUNK_VALUES])
     return values
 
 

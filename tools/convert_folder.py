@@ -1,7 +1,7 @@
-"""The folder that `convert` writes. The model is drafted in a hidden folder inside it, and then moves up.
+"""The folder that `convert` writes. The model is staged in a hidden folder inside it, and then moved up.
 
-Only an earlier model's own files make way. config.json is the first file to go and the last to come, so at
-no moment does half a model look like one.
+Only an earlier model's own files are replaced. config.json is removed first and added last, so a partial
+model never looks complete.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ LICENCES = "licences"  # in the weights' metadata: the names and digests of thos
 
 
 @contextmanager
-def drafted(folder: Path, *, overwrite: bool) -> Iterator[Path]:
+def staging_folder(folder: Path, *, overwrite: bool) -> Iterator[Path]:
     """A folder to write in. After a failure, `folder` is as it was."""
     try:
         with locked_folder(folder, f"another run is writing to {folder}: give another --dst-path"):
@@ -39,21 +39,21 @@ def drafted(folder: Path, *, overwrite: bool) -> Iterator[Path]:
             shutil.rmtree(hidden, ignore_errors=True)  # of a run that was killed
             hidden.mkdir()
             try:
-                (draft := hidden / "new").mkdir()
-                yield draft
-                _publish(draft, folder, hidden / "old")
+                (staging := hidden / "new").mkdir()
+                yield staging
+                _publish(staging, folder, hidden / "old")
             finally:
                 shutil.rmtree(hidden, ignore_errors=True)
     except OSError as error:
         raise NybbleError(f"cannot write the model to {folder}: {error}") from None
 
 
-def files_to_replace(folder: Path, draft: Path) -> set[str]:
-    """Refuses if any other file has a name of the draft's, or would be read as a part of the new model."""
-    old, new = _earlier_model(folder), _names_in(draft)
+def files_to_replace(folder: Path, staging: Path) -> set[str]:
+    """Refuses if any other file has a staged file's name, or would be read as a part of the new model."""
+    old, new = _earlier_model(folder), _names_in(staging)
     in_the_way = {name for name in {*new, SINGLE, INDEX} if os.path.lexists(folder / name)}
     others = (in_the_way | model_files(folder)) - old
-    if clashes := sorted(name for name in others if not _same(folder / name, draft / name)):
+    if clashes := sorted(name for name in others if not _same(folder / name, staging / name)):
         raise NybbleError(
             f"{folder} holds {', '.join(clashes)}, which the new model would replace or take for its own, "
             "and --overwrite removes only an earlier model's files: move that, or give another --dst-path"
@@ -61,10 +61,11 @@ def files_to_replace(folder: Path, draft: Path) -> set[str]:
     return old
 
 
-def licence_record(folder: Path, draft: Path) -> dict[str, str]:
-    """By this a later --overwrite tells the model's LICENSE from the user's, which may have the same text."""
+def licence_record(folder: Path, staging: Path) -> dict[str, str]:
+    """Lets a later --overwrite tell the model's LICENSE from the user's, which may have the same text."""
     users = licence_files(folder) - _earlier_model(folder)
-    return {LICENCES: " ".join(sorted(_mark(draft / name) for name in licence_files(draft) - users))}
+    copied = licence_files(staging) - users
+    return {LICENCES: " ".join(sorted(_fingerprint(staging / name) for name in copied))}
 
 
 def _earlier_model(folder: Path) -> set[str]:
@@ -80,18 +81,18 @@ def _earlier_model(folder: Path) -> set[str]:
     for name in weights:
         with suppress(SafetensorError), safe_open(folder / name, "np") as file:
             recorded.update((file.metadata() or {}).get(LICENCES, "").split())
-    licences = {name for name in licence_files(folder) if _mark(folder / name) in recorded}
+    licences = {name for name in licence_files(folder) if _fingerprint(folder / name) in recorded}
     return (model_files(folder) - {ADAPTER}) | weights | licences
 
 
-def _publish(draft: Path, folder: Path, aside: Path) -> None:
-    new = sorted(_names_in(draft), key=lambda name: name == "config.json")
+def _publish(staging: Path, folder: Path, backup: Path) -> None:
+    new = sorted(_names_in(staging), key=lambda name: name == "config.json")
     for name in new:  # or a power cut could keep the renames and lose the data
-        with (draft / name).open("rb") as file:
+        with (staging / name).open("rb") as file:
             os.fsync(file.fileno())
-    old = sorted(files_to_replace(folder, draft), key=lambda name: name != "config.json")
-    moves = [(folder / name, aside / name) for name in old]
-    moves += [(draft / name, folder / name) for name in new if name in old or not (folder / name).exists()]
+    old = sorted(files_to_replace(folder, staging), key=lambda name: name != "config.json")
+    moves = [(folder / name, backup / name) for name in old]
+    moves += [(staging / name, folder / name) for name in new if name in old or not (folder / name).exists()]
     with ExitStack() as undo:
         for source, target in moves:
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -105,15 +106,15 @@ def _move_back(target: Path, source: Path) -> None:
         target.rename(source)
 
 
-def _names_in(draft: Path) -> set[str]:
-    return {str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file()}
+def _names_in(staging: Path) -> set[str]:
+    return {str(path.relative_to(staging)) for path in staging.rglob("*") if path.is_file()}
 
 
 def _same(one: Path, other: Path) -> bool:
     return one.is_file() and other.is_file() and _digest(one) == _digest(other)
 
 
-def _mark(path: Path) -> str:
+def _fingerprint(path: Path) -> str:
     return f"{path.name}:{_digest(path)}"
 
 

@@ -1,4 +1,4 @@
-"""A group of commands, each imported only when it is wanted."""
+"""A group of commands, each imported only on first use."""
 
 from __future__ import annotations
 

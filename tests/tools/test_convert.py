@@ -13,7 +13,7 @@ from nybble.server.api.openai.messages import Message
 from nybble.server.generate.model import Model
 from nybble.tools import convert as module
 from nybble.tools.cli import nybble
-from nybble.tools.convert_folder import drafted
+from nybble.tools.convert_folder import staging_folder
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 
 
@@ -117,7 +117,7 @@ def test_claims_that_the_files_contradict_and_a_second_run(convert, out):
     assert "the weights are AWQ 4-bit in groups of 64" in convert("--model-format", "hf").stderr
     assert "--group-size is 128, but" in convert("--group-size", 128).stderr
     assert not out.parent.exists()
-    with drafted(out, overwrite=False):
+    with staging_folder(out, overwrite=False):
         assert "another run" in convert("--overwrite").stderr
 
 

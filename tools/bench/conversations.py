@@ -1,4 +1,4 @@
-"""A seeded load of chats with several turns, which all share one system prompt."""
+"""A seeded workload of multi-turn chats, which all share one system prompt."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import asyncio
 import random
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import aiohttp
 
@@ -32,14 +31,18 @@ async def converse(
 ) -> list[Turn]:
     """Each turn sends the whole conversation so far, with the server's own answers."""
     system = _words(random.Random(seed), SYSTEM_WORDS)
-    rank_configs, done = asyncio.Semaphore(concurrency), []
+    permits, done = asyncio.Semaphore(concurrency), []
 
     async def chat(session: aiohttp.ClientSession, number: int) -> None:
         rng, messages = random.Random(f"{seed} {number}"), [{"role": "system", "content": system}]
-        async with rank_configs:
+        async with permits:
             for _ in range(turns):
                 messages.append({"role": "user", "content": _words(rng, TURN_WORDS)})
-                replica, reply = await _ask(session, url, messages)
+                body = {"messages": messages, "max_tokens": ANSWER_TOKENS, "temperature": 0}
+                async with session.post(f"{url}/v1/chat/completions", json=body) as response:
+                    if response.status != 200:
+                        raise NybbleError(f"a turn got {response.status}: {await response.text()}")
+                    replica, reply = response.headers.get("X-Replica", ""), await response.json()
                 messages.append({"role": "assistant", "content": reply["choices"][0]["message"]["content"]})
                 usage = reply["usage"]
                 cached = usage["prompt_tokens_details"]["cached_tokens"]
@@ -50,14 +53,6 @@ async def converse(
     ) as session:
         await asyncio.gather(*(chat(session, number) for number in range(conversations)))
     return done
-
-
-async def _ask(session: aiohttp.ClientSession, url: str, messages: list[dict[str, str]]) -> tuple[str, Any]:
-    body = {"messages": messages, "max_tokens": ANSWER_TOKENS, "temperature": 0}
-    async with session.post(f"{url}/v1/chat/completions", json=body) as response:
-        if response.status != 200:
-            raise NybbleError(f"a turn got {response.status}: {await response.text()}")
-        return response.headers.get("X-Replica", ""), await response.json()
 
 
 def _words(rng: random.Random, count: int) -> str:

@@ -6,9 +6,7 @@ import asyncio
 import hashlib
 import secrets
 import subprocess
-import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
@@ -28,16 +26,15 @@ from ..eval import EvalResult
 from ..options import threads_flag
 from .decode_rows import DecodeRow
 from .flags import context_flag, json_flag
-from .load_run import run_load
+from .load_run import send_one_request
 from .peer_process import SCRIPTS, find_python
-from .server_process import Server, running_server
-from .start import ONE_TOKEN
+from .report import BenchReport
+from .server_process import NYBBLE, Server, running_server
 from .tables import columns, figure, json_text
 
 MODELS = ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct")
 BATCHES, STEPS = (1, 16), 32
 MEMORY_TOKENS = 320  # of KV while the peak is read: a full step's, and a few more
-NYBBLE = (sys.executable, "-P", "-m", "nybble")
 
 
 class Speed(msgspec.Struct):
@@ -74,12 +71,7 @@ class Comparison(msgspec.Struct):
         yield f"The kernels add a KL of {self.kl:.2g} to --dtype float32.\n"
 
 
-class _Ours(msgspec.Struct):
-    device: str
-    rows: list[DecodeRow]
-
-
-class _Theirs(msgspec.Struct):
+class _PeerReport(msgspec.Struct):
     version: str
     features: list[str]
     prefill: dict[int, float]  # by batch
@@ -97,11 +89,13 @@ class _Theirs(msgspec.Struct):
 )
 @threads_flag
 @context_flag
-@click.option("--rounds", type=click.IntRange(1, 100), default=3, help="The two take turns so many times.")
+@click.option(
+    "--rounds", type=click.IntRange(1, 100), default=3, help="Times that each is measured, in turn."
+)
 @click.option(
     "--text",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="For the KL: up to four windows of 512 tokens. By default, a short passage of our own.",
+    help="For the KL: up to four windows of 512 tokens. By default, a short built-in passage.",
 )
 @json_flag
 def cpu(
@@ -139,10 +133,9 @@ def _compare(
     shares = []
     for _ in range(rounds):
         timed = _run(*NYBBLE, "bench", "decode", *engine, *sizes, "--no-peers", "--json")
-        ours = msgspec.json.decode(timed, type=_Ours)
-        theirs = msgspec.json.decode(
-            _run(*peer, "time", gguf, threads, context, STEPS, *BATCHES), type=_Theirs
-        )
+        ours = msgspec.json.decode(timed, type=BenchReport[DecodeRow])
+        timed = _run(*peer, "time", gguf, threads, context, STEPS, *BATCHES)
+        theirs = msgspec.json.decode(timed, type=_PeerReport)
         pairs = [(row.tokens_per_s, theirs.decode[row.batch]) for row in ours.rows]
         pairs.append((ours.rows[0].prefill_tokens_per_s, theirs.prefill[1]))
         for speed, (our, their) in zip(speeds, pairs, strict=True):
@@ -166,14 +159,14 @@ def _compare(
 
 
 def _quantized(original: Path, peer: Sequence[str]) -> tuple[Path, Path]:
-    """Both by plain rounding. Speed does not depend on the values."""
+    """Both by round to nearest (RTN). Speed does not depend on the values."""
     config = read_config(original)
     if config.quantization or config.family != "llama":
         raise NybbleError(f"{original} is not a 16-bit checkpoint of model_type llama, which both sides need")
     files = [(path.resolve(), path.stat().st_mtime_ns) for path in sorted(original.glob("*.safetensors"))]
     folder = cache_folder("bench") / hashlib.sha256(repr(files).encode()).hexdigest()[:16]
     gguf = folder.with_suffix(".gguf")
-    if not gguf.exists():  # it is written last, and whole
+    if not gguf.exists():  # it is written last, atomically
         click.echo(f"Quantizing {original} into {folder.parent}", err=True)
         brief = ["--eval-text", PASSAGE, "--eval-samples=1", "--calib-seqlen=16"]
         _run(*NYBBLE, "quantize", original, "--method=rtn", "--device=cpu", "--work-dir", folder, *brief)
@@ -183,18 +176,12 @@ def _quantized(original: Path, peer: Sequence[str]) -> tuple[Path, Path]:
 
 def _peak_bytes(engine: Sequence[str]) -> int:
     """Each process's own peak, mapped files and the small KV pool included, from its start to an answer."""
-    key, prompt = secrets.token_hex(16), MEMORY_TOKENS - 32
-    traffic = replace(ONE_TOKEN, prompt_tokens=(prompt, prompt), output_tokens=(16, 16), vocab_size=256)
+    key = secrets.token_hex(16)
+    headers = {"Authorization": f"Bearer {key}"}
 
     async def ask(server: Server) -> int:
-        _, (timing,) = await run_load(
-            traffic, server.url, transport="sse", model=None, api_key=key, timeout=600
-        )
-        if timing.failure:
-            raise NybbleError(f"the server failed a request: {timing.failure}")
-        async with aiohttp.request(
-            "GET", f"{server.url}/metrics", headers={"Authorization": f"Bearer {key}"}
-        ) as reply:
+        await send_one_request(server.url, key, MEMORY_TOKENS - 32, output_tokens=16, vocab_size=256)
+        async with aiohttp.request("GET", f"{server.url}/metrics", headers=headers) as reply:
             return sum(read_vitals(server.pid, await reply.text()).peak.values())
 
     with running_server([*engine, f"--kv-tokens={MEMORY_TOKENS}"], {KEYS: key}) as server:
@@ -204,8 +191,6 @@ def _peak_bytes(engine: Sequence[str]) -> int:
 def _run(*command: object) -> bytes:
     run = subprocess.run(list(map(str, command)), capture_output=True, check=False)
     if run.returncode:
-        last_words = run.stderr.decode(errors="replace").strip().rpartition("\n")[2][:300]
-        raise NybbleError(
-            f"{' '.join(map(str, command[:5]))} ended with status {run.returncode}: {last_words}"
-        )
+        last_line = run.stderr.decode(errors="replace").strip().rpartition("\n")[2][:300]
+        raise NybbleError(f"{' '.join(run.args[:5])} ended with status {run.returncode}: {last_line}")
     return run.stdout

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-MAX_TOKENS = 16384  # in one step; the kernels' grids end not far beyond
+MAX_TOKENS = 16384  # in one step; the kernels' grids allow little more
 PLOT_SUFFIXES = (".svg", ".png", ".pdf")
 
 
@@ -21,7 +21,7 @@ def counts(text: str) -> list[int]:
 
 
 def _plot_file(text: str) -> Path:
-    """Checked now, so that a long run does not end in a complaint."""
+    """Checked now, so that a long run does not end in an error."""
     path = Path(text).expanduser()
     if path.suffix.lower() not in PLOT_SUFFIXES:
         raise ValueError(f"{text!r} does not end in {', '.join(PLOT_SUFFIXES)}")

@@ -1,4 +1,4 @@
-"""From the timings of a run to its figures, and from those to a table."""
+"""The throughput and latency of a run, and of a sweep over rates or concurrencies, as tables and plots."""
 
 from __future__ import annotations
 
@@ -10,11 +10,14 @@ import msgspec
 import numpy as np
 
 from .load_run import Timing
+from .load_traffic import Traffic
+from .plot import Panel
+from .tables import columns, figure
 
 _REASONS_SHOWN = 10
 
 
-class Spread(msgspec.Struct):
+class Latency(msgspec.Struct):
     """In milliseconds."""
 
     mean: float
@@ -25,7 +28,7 @@ class Spread(msgspec.Struct):
 
 
 class LoadReport(msgspec.Struct):
-    """Failed requests count in the duration, and in no other figure. A spread with no samples is None."""
+    """Failed requests count in the duration, and in no other figure. A latency with no samples is None."""
 
     completed: int
     failed: int
@@ -37,10 +40,13 @@ class LoadReport(msgspec.Struct):
     requests_per_s: float
     output_tokens_per_s: float
     total_tokens_per_s: float
-    time_to_first_token_ms: Spread | None
-    time_between_tokens_ms: Spread | None
-    time_per_output_token_ms: Spread | None
-    end_to_end_ms: Spread | None
+    time_to_first_token_ms: Latency | None
+    time_between_tokens_ms: Latency | None
+    time_per_output_token_ms: Latency | None
+    end_to_end_ms: Latency | None
+
+
+Runs = Sequence[tuple[Traffic, LoadReport]]
 
 
 def summarize(timings: Sequence[Timing]) -> LoadReport:
@@ -51,6 +57,7 @@ def summarize(timings: Sequence[Timing]) -> LoadReport:
     output_tokens = sum(usage.completion_tokens for _, usage in done)
     details = [usage.prompt_tokens_details for _, usage in done if usage.prompt_tokens_details]
     with_text = [(timing, usage.completion_tokens) for timing, usage in done if timing.chunks]
+    per_token = [(each.end - each.chunks[0]) / (tokens - 1) for each, tokens in with_text if tokens > 1]
     return LoadReport(
         completed=len(done),
         failed=failures.total(),
@@ -62,22 +69,18 @@ def summarize(timings: Sequence[Timing]) -> LoadReport:
         requests_per_s=len(done) / duration,
         output_tokens_per_s=output_tokens / duration,
         total_tokens_per_s=(prompt_tokens + output_tokens) / duration,
-        time_to_first_token_ms=_spread([timing.chunks[0] - timing.start for timing, _ in with_text]),
-        time_between_tokens_ms=_spread(
-            [b - a for timing, _ in with_text for a, b in pairwise(timing.chunks)]
-        ),
-        time_per_output_token_ms=_spread(
-            [(timing.end - timing.chunks[0]) / (tokens - 1) for timing, tokens in with_text if tokens > 1]
-        ),
-        end_to_end_ms=_spread([timing.end - timing.start for timing, _ in done]),
+        time_to_first_token_ms=_latency([timing.chunks[0] - timing.start for timing, _ in with_text]),
+        time_between_tokens_ms=_latency([b - a for each, _ in with_text for a, b in pairwise(each.chunks)]),
+        time_per_output_token_ms=_latency(per_token),
+        end_to_end_ms=_latency([timing.end - timing.start for timing, _ in done]),
     )
 
 
-def _spread(seconds: Sequence[float]) -> Spread | None:
+def _latency(seconds: Sequence[float]) -> Latency | None:
     if not seconds:
         return None
     samples = np.array(seconds) * 1000
-    return Spread(float(samples.mean()), *np.percentile(samples, [50, 90, 99, 100]).tolist())
+    return Latency(float(samples.mean()), *np.percentile(samples, [50, 90, 99, 100]).tolist())
 
 
 def format_table(report: LoadReport) -> str:
@@ -88,21 +91,54 @@ def format_table(report: LoadReport) -> str:
         f"throughput  {report.requests_per_s:,.2f} requests/s, "
         f"{report.output_tokens_per_s:,.1f} output tokens/s, {report.total_tokens_per_s:,.1f} total tokens/s",
         "",
-        f"{'milliseconds':<22}" + "".join(f"{name:>11}" for name in Spread.__struct_fields__),
+        f"{'milliseconds':<22}" + "".join(f"{name:>11}" for name in Latency.__struct_fields__),
     ]
-    for name, spread in [
+    for name, latency in [
         ("time to first token", report.time_to_first_token_ms),
         ("time between tokens", report.time_between_tokens_ms),
         ("time per output token", report.time_per_output_token_ms),
         ("end to end", report.end_to_end_ms),
     ]:
-        cells = [f"{value:,.2f}" for value in msgspec.structs.astuple(spread)] if spread else ["-"] * 5
+        cells = [f"{value:,.2f}" for value in msgspec.structs.astuple(latency)] if latency else ["-"] * 5
         lines.append(f"{name:<22}" + "".join(f"{cell:>11}" for cell in cells))
-    return "\n".join([*lines, *failure_lines(report.failures)])
+    return "\n".join([*lines, *_failure_lines(Counter(report.failures))])
 
 
-def failure_lines(failures: dict[str, int]) -> list[str]:
-    reasons = [f"{count:>6}  {reason}" for reason, count in failures.items()]
+def _failure_lines(failures: Counter[str]) -> list[str]:
+    reasons = [f"{count:>6}  {reason}" for reason, count in failures.most_common()]
     if (more := len(reasons) - _REASONS_SHOWN) > 0:
         reasons[_REASONS_SHOWN:] = [f"        and {more} more reasons, which --json lists"]
     return ["", "failed  reason", *reasons] if reasons else []
+
+
+def sweep_table(runs: Runs) -> str:
+    rows = []
+    for traffic, report in runs:
+        pace, level = traffic.pace
+        row = {
+            pace: f"{level:g}",
+            "failed": str(report.failed),
+            "requests/s": figure(report.requests_per_s),
+            "output tok/s": figure(report.output_tokens_per_s),
+        }
+        for name, latency in _swept(report).items():
+            row[f"{name} p50, p99"] = f"{figure(latency.p50)}, {figure(latency.p99)}" if latency else "-"
+        rows.append(row)
+    failures = sum((Counter(report.failures) for _, report in runs), Counter[str]())
+    return "\n".join([columns(rows, left=0), *_failure_lines(failures)])
+
+
+def sweep_panels(runs: Runs) -> list[Panel]:
+    pace = runs[0][0].pace[0]
+    reports = {traffic.pace[1]: report for traffic, report in runs if report.completed}
+    speeds = {level: report.output_tokens_per_s for level, report in reports.items()}
+    panels = [Panel("throughput", pace, "output tokens a second", {"output": speeds})]
+    for name in _swept(runs[0][1]):
+        by_level = {level: ms for level, report in reports.items() if (ms := _swept(report)[name])}
+        lines = {p: {level: getattr(ms, p) for level, ms in by_level.items()} for p in ("p50", "p99")}
+        panels.append(Panel(name, pace, "milliseconds", lines))
+    return panels
+
+
+def _swept(report: LoadReport) -> dict[str, Latency | None]:
+    return {"ms to first token": report.time_to_first_token_ms, "ms a token": report.time_per_output_token_ms}

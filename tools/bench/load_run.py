@@ -1,4 +1,4 @@
-"""Sends the traffic, and notes when each piece of each answer came."""
+"""Sends the traffic, and records when each chunk of each response arrives."""
 
 from __future__ import annotations
 
@@ -44,21 +44,13 @@ class _Chunk(msgspec.Struct):
     error: object = None
 
 
-class _Model(msgspec.Struct):
-    id: str
-
-
-class _Models(msgspec.Struct):
-    data: list[_Model]
-
-
 @dataclass
 class Timing:
     """One request, in seconds on one clock. It has either a `usage` or a `failure`."""
 
     start: float
     end: float = 0.0
-    chunks: list[float] = field(default_factory=list)  # when each one with text came
+    chunks: list[float] = field(default_factory=list)  # the arrival of each chunk that has text
     usage: ReportedUsage | None = None
     failure: str | None = None
 
@@ -66,7 +58,7 @@ class Timing:
 async def run_load(
     traffic: Traffic, url: str, *, transport: str, model: str | None, api_key: str | None, timeout: float
 ) -> tuple[str, list[Timing]]:
-    """The model that was asked, and a timing for each request."""
+    """The model's name, and a timing for each request."""
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),  # the default would quietly cap the concurrency at 100
         timeout=aiohttp.ClientTimeout(total=None, connect=timeout, sock_read=timeout),
@@ -74,15 +66,15 @@ async def run_load(
     ) as session:
         model = model or await _first_model(session, url, timeout)
         bodies = traffic.bodies(model)
-        room = asyncio.Semaphore(traffic.concurrency or traffic.requests)
+        permits = asyncio.Semaphore(traffic.concurrency or traffic.requests)
         async with TRANSPORTS[transport](session, url, traffic.api) as stream, asyncio.TaskGroup() as group:
             start = perf_counter()
             tasks = []
             for body, arrival in zip(bodies, traffic.arrivals(), strict=True):
                 await asyncio.sleep(start + arrival - perf_counter())
-                await room.acquire()
+                await permits.acquire()
                 tasks.append(group.create_task(_time_request(stream, body, timeout)))
-                tasks[-1].add_done_callback(lambda _: room.release())
+                tasks[-1].add_done_callback(lambda _: permits.release())
     return model, [task.result() for task in tasks]
 
 
@@ -93,8 +85,8 @@ async def _first_model(session: aiohttp.ClientSession, url: str, timeout: float)
     except (aiohttp.ClientError, TimeoutError) as error:
         raise NybbleError(f"cannot reach {url}: {str(error) or 'no answer'}") from error
     try:
-        return msgspec.json.decode(body, type=_Models).data[0].id
-    except (msgspec.DecodeError, IndexError) as error:
+        return str(msgspec.json.decode(body)["data"][0]["id"])
+    except (msgspec.DecodeError, LookupError, TypeError) as error:
         raise NybbleError(
             f"{url}/v1/models lists no model (HTTP {response.status}: {explain(body)}); name one with --model"
         ) from error
@@ -135,3 +127,15 @@ async def _read_answer(stream: Stream, body: Json, times: list[float]) -> Report
     if usage is None:
         raise RequestFailed("the stream had no usage, so its tokens cannot be counted")
     return usage
+
+
+async def send_one_request(
+    url: str, api_key: str, prompt_tokens: int, output_tokens: int, vocab_size: int | None = None
+) -> Timing:
+    """Raises if it fails."""
+    prompt, output = (prompt_tokens, prompt_tokens), (output_tokens, output_tokens)
+    traffic = Traffic(api="completions", prompt_tokens=prompt, output_tokens=output, vocab_size=vocab_size)
+    _, (timing,) = await run_load(traffic, url, transport="sse", model=None, api_key=api_key, timeout=600)
+    if timing.failure:
+        raise NybbleError(f"the first request failed: {timing.failure}")
+    return timing

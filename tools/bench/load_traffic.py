@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, Literal
 
 from .sharegpt import FirstTurn
@@ -25,35 +26,30 @@ WORDS = _WORDS.split()
 @dataclass(frozen=True, kw_only=True)
 class Traffic:
     api: Api
-    requests: int
-    concurrency: int | None  # keep this many open, or else
-    rate: float | None  # start this many a second on average, however many are open
-    prompt_tokens: tuple[int, int]  # least and most
+    requests: int = 1
+    concurrency: int | None = None  # keep this many open, or else
+    rate: float | None = None  # start this many a second on average, however many are open
+    prompt_tokens: tuple[int, int]  # minimum and maximum
     output_tokens: tuple[int, int]
-    vocab_size: int | None  # if given, prompts are token ids below it and not words
-    extra_body: Json  # a field set to None is left out
-    seed: int
+    vocab_size: int | None = None  # if given, prompts are token ids below it and not words
+    extra_body: Json = field(default_factory=dict)  # a field set to None is left out
+    seed: int = 0
     exchanges: Sequence[FirstTurn] = ()  # one for each request, in place of random prompts and lengths
+
+    @property
+    def pace(self) -> tuple[str, float]:
+        return ("rate", self.rate) if self.rate else ("concurrency", self.concurrency or 0)
 
     def bodies(self, model: str) -> list[Json]:
         given = [(each.prompt, each.output_tokens) for each in self.exchanges]
-        bodies = []
-        for prompt, max_tokens in given or self._random_requests():
-            body: Json = {
-                "model": model,
-                "max_tokens": max_tokens,
-                "ignore_eos": True,
-                "stream": True,
-                "stream_options": {"include_usage": True},
-            }
-            if self.api == "chat":
-                body["messages"] = [{"role": "user", "content": prompt}]
-            else:
-                body["prompt"] = prompt
-            bodies.append(
-                {key: value for key, value in (body | self.extra_body).items() if value is not None}
-            )
-        return bodies
+        return [self._body(model, *request) for request in given or self._random_requests()]
+
+    def _body(self, model: str, prompt: str | list[int], max_tokens: int) -> Json:
+        body: Json = {"model": model, "max_tokens": max_tokens, "ignore_eos": True}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        chat = {"messages": [{"role": "user", "content": prompt}]}
+        body |= chat if self.api == "chat" else {"prompt": prompt}
+        return {key: value for key, value in (body | self.extra_body).items() if value is not None}
 
     def _random_requests(self) -> Iterator[tuple[str | list[int], int]]:
         """Each prompt is random from its first token, so a prefix cache has nothing to reuse."""
@@ -68,7 +64,5 @@ class Traffic:
     def arrivals(self) -> list[float]:
         """The earliest that each request may start, in seconds: a Poisson process, if there is a rate."""
         rng = random.Random(f"arrivals {self.seed}")
-        times = [0.0]
-        while len(times) < self.requests:
-            times.append(times[-1] + rng.expovariate(self.rate) if self.rate else 0.0)
-        return times
+        gaps = (rng.expovariate(self.rate) if self.rate else 0.0 for _ in range(self.requests - 1))
+        return list(accumulate(gaps, initial=0.0))

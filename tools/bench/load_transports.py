@@ -51,7 +51,7 @@ async def _post(session: aiohttp.ClientSession, url: str, body: Json) -> AsyncGe
 
 
 async def read_events(pieces: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
-    """The data of each server-sent event, wherever the network has cut the bytes."""
+    """The data of each server-sent event, however the bytes are split into pieces."""
     partial_line = b""
     data: list[bytes] = []
     async for piece in pieces:
@@ -70,7 +70,7 @@ async def over_websocket(session: aiohttp.ClientSession, url: str, api: Api) -> 
         socket = await session.ws_connect(f"{url}/v1/ws")
     except (aiohttp.ClientError, TimeoutError) as error:
         raise NybbleError(f"cannot open a WebSocket at {url}/v1/ws: {str(error) or 'no answer'}") from error
-    shared = _SharedSocket(socket, "chat.completions" if api == "chat" else "completions")
+    shared = _Multiplexer(socket, "chat.completions" if api == "chat" else "completions")
     try:
         yield shared.stream
     finally:
@@ -84,7 +84,7 @@ class _Message(msgspec.Struct):
     body: object = None
 
 
-class _SharedSocket:
+class _Multiplexer:
     def __init__(self, socket: aiohttp.ClientWebSocketResponse, request_type: str) -> None:
         self._socket = socket
         self._request_type = request_type
@@ -107,12 +107,12 @@ class _SharedSocket:
                 raise RequestFailed(explain(message.body))
         finally:
             del self._inboxes[id]
-            if not ended:  # or the server would spend time on it that belongs to the others
+            if not ended:  # or the server would go on generating, and slow the other requests
                 with suppress(ConnectionError):
                     await self._socket.send_json({"id": id, "type": "cancel"})
 
     async def _read(self) -> str:
-        """Deal out messages until the socket is of no more use. Then fail what is open, and say why."""
+        """Dispatch messages until the socket closes or fails. Then fail the open requests with the reason."""
         decoder = msgspec.json.Decoder(_Message)
         try:
             async for frame in self._socket:

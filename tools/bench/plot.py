@@ -10,7 +10,7 @@ from typing import Any
 from ... import NybbleError
 
 LIMIT = "limit"  # the line of this name is dashed
-ACROSS = 3  # panels
+COLUMNS = 3  # of panels
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,12 +24,12 @@ class Panel:
 def draw(path: Path, heading: Sequence[str | None], panels: Sequence[Panel]) -> None:
     from matplotlib.figure import Figure
 
-    across, down = min(len(panels), ACROSS), -(-len(panels) // ACROSS)
-    figure = Figure(figsize=(max(4.5 * across, 7.5), 3.4 * down + 1), layout="constrained")
+    columns, rows = min(len(panels), COLUMNS), -(-len(panels) // COLUMNS)
+    figure = Figure(figsize=(max(4.5 * columns, 7.5), 3.4 * rows + 1), layout="constrained")
     figure.suptitle("\n".join(filter(None, heading)), fontsize=10, parse_math=False)
     names = list(dict.fromkeys(name for panel in panels for name in panel.lines if name != LIMIT))
     for index, panel in enumerate(panels):
-        _draw_panel(figure.add_subplot(down, across, index + 1), panel, names)
+        _draw_panel(figure.add_subplot(rows, columns, index + 1), panel, names)
     try:
         figure.savefig(path, dpi=110)
     except OSError as error:

@@ -20,9 +20,8 @@ from ...models.config import read_config
 from ...server.http.listener import allow_open_files
 from ...server.text.tokenizer.tokenizer import Tokenizer
 from .flags import counts, json_flag, plot_flag
-from .load_report import format_table, summarize
+from .load_report import format_table, summarize, sweep_panels, sweep_table
 from .load_run import TRANSPORTS, run_load
-from .load_sweep import sweep_panels, sweep_table
 from .load_traffic import Json, Traffic
 from .plot import draw
 from .sharegpt import estimate_tokens, sample_exchanges
@@ -40,9 +39,9 @@ def _root_url(text: str) -> str:
 
 def _lengths(text: str) -> tuple[int, int]:
     if match := re.fullmatch(r"(\d+)(?::(\d+))?", text):
-        least, most = int(match[1]), int(match[2] or match[1])
-        if 0 < least <= most:
-            return least, most
+        low, high = int(match[1]), int(match[2] or match[1])
+        if 0 < low <= high:
+            return low, high
     raise ValueError(f"{text!r} is not a length such as 200, or a range such as 100:300")
 
 
@@ -77,16 +76,10 @@ def _json_object(text: str) -> Json:
     help="Requests a second, as Poisson arrivals, in place of --concurrency.",
 )
 @click.option("--sharegpt", metavar="FILE", help="Take prompts and answer lengths from these conversations.")
-@click.option(
-    "--tokenizer",
-    metavar="MODEL",
-    help="Count --sharegpt's tokens with this model's. Default: estimate them.",
-)
+@click.option("--tokenizer", metavar="MODEL", help="For counting --sharegpt's tokens. Default: an estimate.")
 @click.option("--prompt-tokens", type=_lengths, default="200", metavar="N[:M]", help="A length or a range.")
 @click.option("--output-tokens", type=_lengths, default="180", metavar="N[:M]", help="A length or a range.")
-@click.option(
-    "--vocab-size", type=click.IntRange(min=1), help="Send token ids below this, for exact lengths."
-)
+@click.option("--vocab-size", type=click.IntRange(1), help="Send token ids below this, for exact lengths.")
 @click.option(
     "--extra-body", type=_json_object, default="{}", metavar="JSON", help="Fields for each request."
 )
@@ -122,8 +115,8 @@ def serve(
     title = f"{model} at {url}: {first.api} over {transport}"
     if as_json:
         common = {"url": url, "model": model, "transport": transport, "sharegpt": options["sharegpt"]}
-        whole = [{"settings": common | _settings(each)} | msgspec.to_builtins(got) for each, got in runs]
-        click.echo(json_text(whole if len(runs) > 1 else whole[0]))
+        results = [{"settings": common | _settings(each)} | msgspec.to_builtins(got) for each, got in runs]
+        click.echo(json_text(results if len(runs) > 1 else results[0]))
     elif len(runs) > 1:
         click.echo(f"{title}, {first.requests} requests a run, seed {first.seed}\n\n{sweep_table(runs)}")
     else:
@@ -158,20 +151,14 @@ def _traffic(
             )
 
     seed = random.randrange(10**9) if seed is None else seed
-    paces: list[tuple[int | None, float | None]] = [(None, each) for each in rate or ()]
-    paces = paces or [(each, None) for each in concurrency or [_CONCURRENCY]]
+    paces: list[Json] = [{"rate": each} for each in rate or ()]
+    paces = paces or [{"concurrency": each} for each in concurrency or [_CONCURRENCY]]
     count, exchanges = common["requests"], []
     if sharegpt:
         exchanges = sample_exchanges(Path(sharegpt), count * len(paces), seed, _token_counter(tokenizer))
     return [
-        Traffic(
-            concurrency=open_at_once,
-            rate=each_second,
-            seed=seed + index,
-            exchanges=exchanges[index * count : (index + 1) * count],
-            **common,
-        )
-        for index, (open_at_once, each_second) in enumerate(paces)
+        Traffic(seed=seed + n, exchanges=exchanges[n * count : (n + 1) * count], **common, **pace)
+        for n, pace in enumerate(paces)
     ]
 
 

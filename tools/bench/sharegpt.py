@@ -14,12 +14,12 @@ from ... import NybbleError
 
 MAX_BYTES = 2 << 30
 # The bounds, in tokens, with which serving figures on ShareGPT are usually published.
-LEAST, MAX_PROMPT, MAX_TOTAL = 4, 1024, 2048
-BYTES_A_TOKEN = 4  # of UTF-8, which holds for more scripts than a count of characters would
+MIN_TOKENS, MAX_PROMPT, MAX_TOTAL = 4, 1024, 2048
+BYTES_PER_TOKEN = 4  # of UTF-8, which holds for more scripts than a count of characters would
 
-TURN_LISTS = ("conversations", "conversation", "messages", "items")
-ASKERS = ("human", "user")
-ANSWERERS = ("gpt", "assistant", "chatgpt", "bard", "bing", "model")
+TURN_KEYS = ("conversations", "conversation", "messages", "items")
+USER_ROLES = ("human", "user")
+ASSISTANT_ROLES = ("gpt", "assistant", "chatgpt", "bard", "bing", "model")
 EXAMPLE = '{"conversations": [{"from": "human", "value": "..."}, {"from": "gpt", "value": "..."}]}'
 _NEXT_VALUE = re.compile(r"[^\s\ufeff]")  # files that were joined have a BOM before each
 
@@ -31,7 +31,7 @@ class FirstTurn:
 
 
 def estimate_tokens(text: str) -> int:
-    return -(-len(text.encode()) // BYTES_A_TOKEN)
+    return -(-len(text.encode()) // BYTES_PER_TOKEN)
 
 
 def sample_exchanges(path: Path, count: int, seed: int, tokens: Callable[[str], int]) -> list[FirstTurn]:
@@ -44,13 +44,13 @@ def sample_exchanges(path: Path, count: int, seed: int, tokens: Callable[[str], 
     sized = ((prompt, tokens(prompt), tokens(answer)) for prompt, answer in pairs)
     usable = (
         FirstTurn(prompt, answer_tokens)
-        for prompt, prompt_tokens, answer_tokens in sized
-        if LEAST <= prompt_tokens <= MAX_PROMPT and LEAST <= answer_tokens <= MAX_TOTAL - prompt_tokens
+        for prompt, length, answer_tokens in sized
+        if MIN_TOKENS <= length <= MAX_PROMPT and MIN_TOKENS <= answer_tokens <= MAX_TOTAL - length
     )
     if len(chosen := list(islice(usable, count))) < count:
         raise NybbleError(
-            f"{count} requests are wanted, and {path} has {len(chosen)} distinct prompts of {LEAST} to "
-            f"{MAX_PROMPT} tokens whose answers have {LEAST} or more and end by {MAX_TOTAL}: "
+            f"{count} requests are wanted, and {path} has {len(chosen)} distinct prompts of {MIN_TOKENS} to "
+            f"{MAX_PROMPT} tokens whose answers have {MIN_TOKENS} or more and end by {MAX_TOTAL}: "
             "lower --requests"
         )
     return chosen
@@ -70,9 +70,7 @@ def _records(path: Path) -> Iterator[object]:
     except OSError as error:
         raise NybbleError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
-        raise NybbleError(
-            f"{path} is not text in UTF-8 (at byte {error.start}): unpack it, or save it so"
-        ) from None
+        raise NybbleError(f"{path} is not UTF-8 (at byte {error.start}): unpack it, or convert it") from None
     except (ValueError, RecursionError) as error:
         raise NybbleError(
             f"{path} is not JSON or JSON Lines ({error}): expected records like {EXAMPLE}"
@@ -80,11 +78,11 @@ def _records(path: Path) -> Iterator[object]:
 
 
 def _first_exchange(record: object) -> tuple[str, str] | None:
-    """Long conversations were often cut in pieces, so one may begin with an answer."""
-    turns = _field(record, *TURN_LISTS)
-    spoken = [_turn(turn) for turn in turns] if isinstance(turns, list) else []
-    for (asker, prompt), (answerer, answer) in pairwise(spoken):
-        if asker in ASKERS and answerer in ANSWERERS and prompt and answer:
+    """Long conversations were often split into parts, so one may begin with an answer."""
+    turns = _field(record, *TURN_KEYS)
+    messages = [_turn(turn) for turn in turns] if isinstance(turns, list) else []
+    for (first, prompt), (second, answer) in pairwise(messages):
+        if first in USER_ROLES and second in ASSISTANT_ROLES and prompt and answer:
             # Scraped text has halves of surrogate pairs, which no server would take.
             return prompt.encode(errors="replace").decode(), answer.encode(errors="replace").decode()
     return None

@@ -1,4 +1,4 @@
-"""`nybble bench speculate`: a model answers the same greedy requests without drafts and with them."""
+"""`nybble bench speculate`: the same greedy requests, with and without speculation by prompt lookup."""
 
 from __future__ import annotations
 
@@ -44,11 +44,11 @@ TASKS = {
 class SpeculateRow(msgspec.Struct):
     task: str
     tokens: int
-    steps: int  # with drafts, that gave a token
+    steps: int  # that gave a token, with speculation
     drafted: int
     accepted: int
     same_text: bool
-    speedup: float  # from the first token to the last, in CPU time on the CPU
+    speedup: float  # from the first token to the last
     text: str
 
     def cells(self) -> dict[str, str]:
@@ -84,10 +84,8 @@ def compare(options: EngineOptions, tokenizer: Tokenizer, max_tokens: int) -> li
         plain, _, plain_seconds = _answer(StepLoop(runner, replace(runner.limits, drafts=0)), request)
         tokens, steps, seconds = _answer(loop := StepLoop(runner), request)
         answer = b"".join(tokenizer.vocabulary.pieces[id] for id in tokens).decode(errors="replace")
-        drafts = (loop.stats.drafted, loop.stats.accepted)
-        rows.append(
-            SpeculateRow(task, len(tokens), steps, *drafts, tokens == plain, plain_seconds / seconds, answer)
-        )
+        drafts, speedup = (loop.stats.drafted, loop.stats.accepted), plain_seconds / seconds
+        rows.append(SpeculateRow(task, len(tokens), steps, *drafts, tokens == plain, speedup, answer))
     return rows
 
 
@@ -115,5 +113,4 @@ def speculate(model: str, device: DeviceName, dtype: DtypeName, max_tokens: int,
         speculate="ngram",
     )
     rows = compare(options, tokenizer, max_tokens)
-    table = columns([row.cells() for row in rows])
-    click.echo(json_text(rows) if as_json else table)
+    click.echo(json_text(rows) if as_json else columns([row.cells() for row in rows]))

@@ -9,31 +9,17 @@ from collections.abc import Sequence
 import click
 import msgspec
 
-from ... import NybbleError
 from ...server.engine.startup import milestones
 from ..environment import KEYS
 from .flags import json_flag
-from .load_run import run_load
-from .load_traffic import Traffic
+from .load_run import send_one_request
 from .server_process import READY, Server, running_server
 from .tables import columns, json_text
-
-ONE_TOKEN = Traffic(
-    api="completions",
-    requests=1,
-    concurrency=1,
-    rate=None,
-    prompt_tokens=(8, 8),
-    output_tokens=(1, 1),
-    vocab_size=None,
-    extra_body={},
-    seed=0,
-)
 
 
 class Start(msgspec.Struct):
     seconds: float
-    phases: dict[str, float]  # the seconds from the command until each had finished
+    phases: dict[str, float]  # seconds from the command to the end of each
 
 
 class StartReport(msgspec.Struct):
@@ -41,7 +27,7 @@ class StartReport(msgspec.Struct):
     runs: list[Start]
 
     def table(self) -> str:
-        """The two processes start side by side, so a phase's own time is not always the gap before it."""
+        """The two processes start concurrently, so a phase's own time is not always the gap before it."""
         names = dict.fromkeys(name for run in self.runs for name in run.phases)
         rows = [{"seconds until the end of": name} for name in names]
         for number, run in enumerate(self.runs, 1):
@@ -67,10 +53,7 @@ def start(arguments: tuple[str, ...], runs: int, as_json: bool) -> None:
 def _run(arguments: Sequence[str]) -> tuple[Server, Start]:
     key = secrets.token_hex(16)  # in place of any that the environment has for the real server
     with running_server(arguments, {milestones.SWITCH: "1", KEYS: key}) as server:
-        asking = run_load(ONE_TOKEN, server.url, transport="sse", model=None, api_key=key, timeout=600)
-        _, (timing,) = asyncio.run(asking)
-    if timing.failure:
-        raise NybbleError(f"the first request failed: {timing.failure}")
+        timing = asyncio.run(send_one_request(server.url, key, prompt_tokens=8, output_tokens=1))
     for _, line in server.lines:
         if "WARNING" in line:
             click.echo(line, err=True)

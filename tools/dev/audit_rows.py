@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import cache
 
 import msgspec
 import numpy as np
@@ -22,20 +23,20 @@ from ...gpu.formats.int4 import Int4Format
 from ...gpu.kv_cache import PLAIN, record_type
 from ...gpu.spans import Span, pages_for
 from ..bench import workloads
-from .disassembly import LOADS, Code, disassemble, loops, main_loop
+from .disassembly import LOADS, disassemble, loops, main_loop
 
 ARCH, SMS, CONTEXT = 90, 132, 1024
-ADDED = (Epilogue.RESIDUAL, Epilogue.PARTIAL)
+ROW_PARALLEL = (Epilogue.RESIDUAL, Epilogue.PARTIAL)
 MATMULS = {  # the shape, the epilogues, and whether the input is normed
     "qkv": (MatrixShape(6144, 4096, Int4Format(128)), (Epilogue.ACTIVATION,), True),
-    "o": (MatrixShape(4096, 4096, Int4Format(128)), ADDED, False),
+    "o": (MatrixShape(4096, 4096, Int4Format(128)), ROW_PARALLEL, False),
     "gate_up": (MatrixShape(28672, 4096, Int4Format(128)), (Epilogue.SWIGLU,), True),
-    "down": (MatrixShape(4096, 14336, Int4Format(128)), ADDED, False),
+    "down": (MatrixShape(4096, 14336, Int4Format(128)), ROW_PARALLEL, False),
     "head": (MatrixShape(128256, 4096, DENSE), (Epilogue.FLOAT,), True),
 }
 # At 3.0 TB/s and 1.75 GHz, an SM can issue 41 instructions while its share of memory delivers 16 x 16 4-bit
 # weights. At 75% of their peak, the most that mma.sync reaches, tensor cores take 5.3 slots for an mma.
-SLOTS_A_BYTE, SLOTS_AN_MMA = 41 / 134, 4 / 0.75
+SLOTS_PER_BYTE, SLOTS_PER_MMA = 41 / 134, 4 / 0.75
 MIN_IN_FLIGHT, MIN_BUSY = 32 << 10, 0.9
 
 
@@ -86,7 +87,7 @@ class AuditRow(msgspec.Struct):
 
 
 def audit_rows(token_counts: Sequence[int], only: str) -> Iterator[AuditRow]:
-    """The head, a gigabyte, and prefill run only beside the fewest tokens."""
+    """The LM head, which is a gigabyte, runs only at the fewest tokens, and prefill only once."""
     rows = max(*token_counts, 64)
     capacity = Capacity(rows, rows, rows, 4096, heads=32, kv_heads=8, head_size=128, vocab_size=128256)
     auditor = Auditor(EmulatedDriver(arch=ARCH, sms=SMS), capacity)
@@ -104,39 +105,35 @@ class Auditor:
     def __init__(self, driver: EmulatedDriver, capacity: Capacity) -> None:
         self._driver, self._device = driver, KernelDevice(driver, np.float16, capacity)
         self._compiler = Compiler(driver.card.arch)
-        self._codes: dict[Source, Code] = {}
+        self._code = cache(lambda source: disassemble(self._compiler.compile(source)))
         self._attention = attention_build(
             self._device.dtype, capacity.head_size, PLAIN, driver.card.shared_bytes
         )
 
     def matmul(self, name: str, tokens: int) -> AuditRow:
         device, card, (shape, epilogues, normed) = self._device, self._driver.card, MATMULS[name]
-        problem, plan = (
-            tiling.MatmulProblem.of(tokens, shape, normed),
-            device.matmuls.plan(tokens, shape, normed),
-        )
+        plan = device.matmuls.plan(tokens, shape, normed)
         variant, source = plan.variant, plan.variant.source(device.dtype)
         with device.scratch():
             records = device.memory.zeros((shape.strips, shape.records, shape.format.record_bytes), np.uint8)
             use = MatmulUse(PackedMatrix(shape, records, None), (), epilogues, tokens, normed)
             work = workloads.matmul(device, use, [use.matrix], shape.nbytes, tokens)
-            row, lines = self._run(name, tokens, str(plan), source, plan.shared_bytes, work.launches[0])
+            row, lines = self._run(name, tokens, str(plan), source, plan.shared_bytes, work)
 
         # Inputs are copied in the form that can write zeros, which has one more operand.
-        fetched = sum(
-            counts.bytes_read for line, counts in lines.items() if re.search(r"cp\.async.*\], 16;", line)
-        )
-        row.reads, row.busy = fetched / shape.nbytes, tiling.busy_share(plan, problem, card)
+        fetched = _bytes_read(lines, r"cp\.async.*\], 16;")
+        row.reads = fetched / shape.nbytes
+        row.busy = tiling.busy_share(plan, tiling.MatmulProblem.of(tokens, shape, normed), card)
         row.in_flight = row.with_inputs = tiling.weights_in_flight(plan, card)
         fragments, mmas, warps = shape.format.record_inputs // 16, 1, 1
-        row.budget = SLOTS_A_BYTE * shape.format.record_bytes / fragments
+        row.budget = SLOTS_PER_BYTE * shape.format.record_bytes / fragments
         if isinstance(variant, Gemm):
             row.with_inputs = (
                 row.in_flight * variant.stage_bytes // (variant.strips * shape.format.record_bytes)
             )
             fragments, mmas, warps = fragments * variant.warp_strips, variant.warp_tiles, variant.token_warps
             if variant.tokens > tiling.DECODE_TOKENS:
-                row.budget = max(row.budget, SLOTS_AN_MMA * mmas * warps)
+                row.budget = max(row.budget, SLOTS_PER_MMA * mmas * warps)
         row.slots = self._instructions(source, fragments * mmas) * warps / fragments
         return row
 
@@ -149,39 +146,30 @@ class Auditor:
             work = workloads.attention(device, sizes, PLAIN, requests, CONTEXT - 1, CONTEXT, lambda _: 1)
             plan = f"{len(runs)} blocks, runs of {max(runs)}"
             row, lines = self._run(
-                "attention decode", requests, plan, build.decode, build.decode_shared_bytes, work.launches[0]
+                "attention decode", requests, plan, build.decode, build.decode_shared_bytes, work
             )
         page_bytes = record_type(PLAIN, sizes.head_size, device.dtype).itemsize
-        fetched = sum(counts.bytes_read for line, counts in lines.items() if "cp.async" in line)
+        fetched = _bytes_read(lines, r"cp\.async")
         row.reads = fetched / (requests * pages_for(CONTEXT) * sizes.kv_heads * page_bytes)
         sms = self._driver.card.sms
         waves, stages = -(-len(runs) // sms), int(dict(build.decode.defines)["STAGES"])
         row.in_flight = row.with_inputs = min(waves, DECODE_BLOCKS) * min(stages - 1, *runs) * page_bytes
         row.busy = sum(runs) / sms / (waves * max(runs))
-        row.slots, row.budget = 4 * len(main_loop(self._code(build.decode))), SLOTS_A_BYTE * page_bytes
+        row.slots, row.budget = 4 * len(main_loop(self._code(build.decode))), SLOTS_PER_BYTE * page_bytes
         return row
 
     def prefill(self, tokens: int) -> AuditRow:
-        device, build = self._device, self._attention
+        device, kernel = self._device, (self._attention.prefill, self._attention.prefill_shared_bytes)
         with device.scratch():
             work = workloads.attention(device, device.capacity, PLAIN, 1, 128, 128 + tokens, lambda _: 1)
-            row, _ = self._run(
-                "attention prefill", tokens, "", build.prefill, build.prefill_shared_bytes, work.launches[0]
-            )
-        return row
+            return self._run("attention prefill", tokens, "", *kernel, work)[0]
 
     def _run(
-        self,
-        name: str,
-        tokens: int,
-        plan: str,
-        source: Source,
-        shared_bytes: int,
-        launch: Callable[[], object],
+        self, name: str, tokens: int, plan: str, source: Source, shared_bytes: int, work: workloads.Workload
     ) -> tuple[AuditRow, dict[str, Counts]]:
         self._driver.record().wait()
         self._driver.counters.reset()
-        launch()
+        work.launches[0]()
         self._driver.record().wait()
         binary = self._compiler.compile(source)
         ((entry, used),) = usage(binary).items()
@@ -194,16 +182,15 @@ class Auditor:
         spills = used.spill_bytes + used.stack_bytes
         return AuditRow(name, tokens, plan, width, conflicts, used.registers, spills, shared_bytes), lines
 
-    def _code(self, source: Source) -> Code:
-        if source not in self._codes:
-            self._codes[source] = disassemble(self._compiler.compile(source))
-        return self._codes[source]
-
     def _instructions(self, source: Source, mmas: int) -> int:
         """In one pass of the main loop with every branch counted. A loop within it may make the `mmas`."""
         code = self._code(source)
         inner = min((loop for loop in loops(code) if any(each.name == "HMMA" for each in loop)), key=len)
         return len(main_loop(code)) + (mmas // sum(each.name == "HMMA" for each in inner) - 1) * len(inner)
+
+
+def _bytes_read(lines: dict[str, Counts], pattern: str) -> int:
+    return sum(counts.bytes_read for line, counts in lines.items() if re.search(pattern, line))
 
 
 def _number(quoted: str) -> int:

@@ -1,4 +1,4 @@
-"""A cubin's machine code, and checks of the orderings that the emulator cannot see.
+"""A cubin's machine code (SASS), and checks of the memory orderings that the emulator cannot see.
 
 It needs nvdisasm, which the `test` extra installs. Nothing that serves imports it.
 """
@@ -170,12 +170,12 @@ def _before_the_wait(code: Code, pointers: dict[int, str]) -> dict[int, dict[str
 def _written(
     each: Instruction, registers: dict[str, Sources], pointers: dict[int, str]
 ) -> dict[str, Sources]:
-    place = next((i for i, operand in enumerate(each.operands) if not re.fullmatch(r"U?P[\dT]", operand)), 0)
-    target = re.fullmatch(r"(U?R)(\d+)", each.operands[place])
-    if not target or (place and each.name not in ("SHFL", "LOP3")):
+    first = next((i for i, operand in enumerate(each.operands) if not re.fullmatch(r"U?P[\dT]", operand)), 0)
+    target = re.fullmatch(r"(U?R)(\d+)", each.operands[first])
+    if not target or (first and each.name not in ("SHFL", "LOP3")):
         return {}
     count = 4 if ".128" in each.opcode else 2 if re.search(r"\.(64|WIDE)", each.opcode) else 1
-    inputs = () if each.name in (*LOADS, "LDS") else each.operands[place + 1 :]
+    inputs = () if each.name in (*LOADS, "LDS") else each.operands[first + 1 :]
     written = {}
     for word in range(count):
         name = f"{target[1]}{int(target[2]) + word}"

@@ -33,13 +33,13 @@ def decode(bench: Bench, folder: str, batch: int, context: int, steps: int) -> f
     tokens = torch.randint(model.config.vocab_size, (batch, length), device=device)
     columns = torch.arange(length, device=device)
     keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    kept = {keyword: transformers.StaticCache(config=model.config, max_cache_len=length)}
+    kv_cache = {keyword: transformers.StaticCache(config=model.config, max_cache_len=length)}
 
     def last_logits(positions: Tensor) -> Tensor:
-        """Given its mask and positions, the model asks the device nothing, so it can be captured."""
+        """Given its mask and positions, the model never synchronizes, so it can be captured."""
         mask = (columns <= positions[:, None]).expand(batch, 1, -1, -1)
         ids = tokens.index_select(1, positions)
-        output = model(ids, attention_mask=mask, position_ids=positions[None], logits_to_keep=1, **kept)
+        output = model(ids, attention_mask=mask, position_ids=positions[None], logits_to_keep=1, **kv_cache)
         return output.logits[:, 0]
 
     for positions in columns[:context].split(PREFILL_TOKENS):

@@ -41,7 +41,7 @@ class Bench:
         return torch.randn(shape, dtype=dtype or self.dtype, device=self.device)
 
     def cold_copies(self, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
-        """Enough that each has left the caches before its next turn."""
+        """Enough copies that each is evicted from the caches before its next use."""
         count = -(-self.cold_bytes // sum(tensor.nbytes for tensor in tensors))
         return [tensors, *(tuple(tensor.clone() for tensor in tensors) for _ in range(count - 1))]
 

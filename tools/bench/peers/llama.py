@@ -28,8 +28,8 @@ def convert(folder: Path, file: Path) -> None:
     heads, layers = config["num_attention_heads"], config["num_hidden_layers"]
     kv_heads = config.get("num_key_value_heads", heads)
     with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
-        whole, packed = Path(scratch, "16.gguf"), Path(scratch, "4.gguf")
-        writer = gguf.GGUFWriter(whole, "llama", use_temp_file=True)
+        dense, packed = Path(scratch, "16.gguf"), Path(scratch, "4.gguf")
+        writer = gguf.GGUFWriter(dense, "llama", use_temp_file=True)
         writer.add_tokenizer_model("none")
         writer.add_vocab_size(config["vocab_size"])
         writer.add_context_length(config["max_position_embeddings"])
@@ -47,7 +47,7 @@ def convert(folder: Path, file: Path) -> None:
                     values = gguf.dequantize(tensor.mmap_bytes(), gguf.GGMLQuantizationType[tensor.dtype])
                     values = values.reshape(tensor.shape).astype("f2" if len(tensor.shape) > 1 else "f4")
                     if count := {"q_proj": heads, "k_proj": kv_heads}.get(name.split(".")[-2]):
-                        # Its RoPE turns neighbouring channels, and transformers' the two halves of a head.
+                        # Its RoPE rotates interleaved pairs, and transformers' the two halves of a head.
                         values = (
                             values.reshape(count, 2, -1, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
                         )
@@ -58,7 +58,7 @@ def convert(folder: Path, file: Path) -> None:
         writer.close()
         settings = llama.llama_model_quantize_default_params()
         settings.ftype = llama.LLAMA_FTYPE_MOSTLY_Q4_0
-        if llama.llama_model_quantize(bytes(whole), bytes(packed), ctypes.byref(settings)):
+        if llama.llama_model_quantize(bytes(dense), bytes(packed), ctypes.byref(settings)):
             sys.exit("llama.cpp could not quantize the model")
         packed.replace(file)
 
@@ -105,13 +105,13 @@ def _run(model: Any, threads: int, batch: int, context: int, steps: int, flash: 
     prefill(0)  # a warm-up
     memory = llama.llama_get_memory(state)
     llama.llama_memory_clear(memory, True)
-    reading = prefill(0)
+    prefilling = prefill(0)
     for sequence in range(1, batch):  # each gets a copy of its own
         llama.llama_memory_seq_cp(memory, 0, sequence, -1, -1)
     decoding = median(seconds([(own, context + index) for own in range(batch)]) for index in range(steps))
     llama.llama_batch_free(step)
     llama.llama_free(state)
-    return context / reading, batch / decoding
+    return context / prefilling, batch / decoding
 
 
 if __name__ == "__main__":

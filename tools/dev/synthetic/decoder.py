@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import count, islice, product
+from itertools import count, cycle, islice, product
 from pathlib import Path
 from typing import Any
 
@@ -58,20 +58,28 @@ def write_checkpoint(
 
     The overrides are keys of config.json. Llama's keys serve for every family.
     """
-    folder.mkdir(parents=True, exist_ok=True)
-    settings = {**CONFIG, "torch_dtype": dtype, **config_overrides}
+    settings = language_settings(dtype, group_size, config_overrides)
+    write_json(folder / "config.json", _as_published(settings))
+    roles = {"eos_token": SPECIAL_TOKENS[-1], "pad_token": SPECIAL_TOKENS[0]}
+    write_text_files(folder, settings, SPECIAL_TOKENS, roles | {"chat_template": CHAT_TEMPLATE})
+    write_shards(folder, dict(decoder_tensors(read_config(folder), np.random.default_rng(seed))), shards)
+    return folder
+
+
+def language_settings(dtype: str, group_size: int | None, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    settings = {**CONFIG, "torch_dtype": dtype, **overrides}
     settings.setdefault("eos_token_id", settings["vocab_size"] - 1)
     if group_size is not None:
         settings["quantization_config"] = {**FORMATS["awq"], "group_size": group_size}
-    write_json(folder / "config.json", _as_published(settings))
+    return settings
+
+
+def write_text_files(
+    folder: Path, settings: Mapping[str, Any], special: Sequence[str], tokenizer_config: Mapping[str, str]
+) -> None:
     write_json(folder / "generation_config.json", {"eos_token_id": settings["eos_token_id"]})
-    write_json(folder / "tokenizer.json", tokenizer(settings["vocab_size"]))
-    write_json(
-        folder / "tokenizer_config.json",
-        {"eos_token": SPECIAL_TOKENS[-1], "pad_token": SPECIAL_TOKENS[0], "chat_template": CHAT_TEMPLATE},
-    )
-    write_shards(folder, dict(decoder_tensors(read_config(folder), np.random.default_rng(seed))), shards)
-    return folder
+    write_json(folder / "tokenizer.json", tokenizer(settings["vocab_size"], special))
+    write_json(folder / "tokenizer_config.json", tokenizer_config)
 
 
 def _as_published(settings: dict[str, Any]) -> dict[str, Any]:
@@ -112,8 +120,8 @@ def decoder_tensors(config: ModelConfig, rng: np.random.Generator) -> Iterator[t
         for name, location in modules.items():
             values = matrix(*location.module_shape, QUERY_KEY_GAIN if location.role in ("q", "k") else 1.0)
             if how := config.quantization:
-                ends = quantized(name, values, how, seed=4 * layer + INPUT_NUMBERS[location.role])
-                yield from ((f"{name}.{end}", tensor) for end, tensor in ends.items())
+                parts = quantized(name, values, how, seed=4 * layer + INPUT_NUMBERS[location.role])
+                yield from ((f"{name}.{suffix}", tensor) for suffix, tensor in parts.items())
             else:
                 yield f"{name}.weight", values.astype(dtype)
             if location.matrix.biased:
@@ -122,25 +130,21 @@ def decoder_tensors(config: ModelConfig, rng: np.random.Generator) -> Iterator[t
 
 
 def write_shards(folder: Path, tensors: dict[str, NDArray[Any]], shards: int) -> None:
-    """Tensors are dealt out in turn, so every layer spans several shards."""
-    files = (
-        [f"model-{n + 1:05}-of-{shards:05}.safetensors" for n in range(shards)] if shards > 1 else [SINGLE]
-    )
-    homes = {name: files[n % shards] for n, name in enumerate(tensors)}
-    for file in files:
-        save_file(
-            {name: tensors[name] for name in tensors if homes[name] == file}, folder / file, {"format": "pt"}
-        )
+    """Tensors go to the shards round-robin, so every layer spans several."""
+    files = [f"model-{n + 1:05}-of-{shards:05}.safetensors" if shards > 1 else SINGLE for n in range(shards)]
+    weight_map = dict(zip(tensors, cycle(files)))
+    for n, file in enumerate(files):
+        save_file(dict(islice(tensors.items(), n, None, shards)), folder / file, {"format": "pt"})
     if shards > 1:
         total = sum(tensor.nbytes for tensor in tensors.values())
-        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": homes})
+        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
 
 
 def tokenizer(vocab_size: int, special: Sequence[str] = SPECIAL_TOKENS) -> dict[str, Any]:
     """Byte-level BPE. Token b is byte b; short runs of common letters fill the ids up to the special ones."""
     printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
-    stand_ins = count(256)  # GPT-2's spelling of the other bytes
-    alphabet = [chr(byte if byte in printable else next(stand_ins)) for byte in range(256)]
+    substitutes = count(256)  # GPT-2's spelling of the other bytes
+    alphabet = [chr(byte if byte in printable else next(substitutes)) for byte in range(256)]
     letters = "etaoinshrdlu"
     runs = ("".join(run) for n in count(1) for run in product(alphabet[ord(" ")] + letters, *[letters] * n))
     ordinary = vocab_size - len(special)
@@ -166,4 +170,5 @@ def tokenizer(vocab_size: int, special: Sequence[str] = SPECIAL_TOKENS) -> dict[
 
 
 def write_json(path: Path, value: Mapping[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(value, indent=2) + "\n")

@@ -1,4 +1,4 @@
-"""For synthetic checkpoints: a matrix rounded to the nearest levels, as the tensors of each format."""
+"""For synthetic checkpoints: a matrix quantized by round to nearest (RTN), as the tensors of each format."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ FORMATS: Mapping[str, Mapping[str, Any]] = {  # values for `quantization_config`
 def quantized(
     name: str, values: NDArray[np.float32], how: Quantization, seed: int
 ) -> dict[str, NDArray[Any]]:
-    """By the ends of the tensors' names. The `seed` fixes an act-order."""
+    """By the suffixes of the tensors' names. The `seed` fixes an act-order."""
     outputs, inputs = values.shape
     if how.bits == 8:
         steps = np.abs(values).max(axis=1, keepdims=True) / 127
@@ -63,8 +63,8 @@ def quantized(
         tensors |= {} if how.symmetric else {"weight_zero_point": pack(zeros).T}
         tensors |= {"weight_g_idx": index} if how.act_order else {}
     return {
-        end: np.ascontiguousarray(tensor.view(np.int32) if tensor.dtype == np.uint32 else tensor)
-        for end, tensor in tensors.items()
+        suffix: np.ascontiguousarray(tensor.view(np.int32) if tensor.dtype == np.uint32 else tensor)
+        for suffix, tensor in tensors.items()
     }
 
 

@@ -17,7 +17,6 @@ from ....models.vision.config import PREPROCESSOR, EncoderConfig
 from ....models.vision.families import VISION_FAMILIES
 from ....models.vision.tensors import tensor_shapes
 from . import decoder as synthetic
-from .formats import FORMATS
 
 _TOWER = {"num_hidden_layers": 2, "hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 200}
 _SMALL = {"norm_type": "layer_norm", "qk_normalization": False, "qkv_bias": True, "hidden_act": "gelu"}
@@ -109,24 +108,16 @@ def write_vision_checkpoint(
     **config_overrides: Any,
 ) -> Path:
     """`language` and `tower` override keys of their sections. A `group_size` is for the language model."""
-    folder.mkdir(parents=True, exist_ok=True)
-    text = {**synthetic.CONFIG, "torch_dtype": dtype}
-    text |= {"model_type": "internlm2" if family == "internvl_chat" else "llama", **(language or {})}
-    text.setdefault("eos_token_id", text["vocab_size"] - 1)
-    if group_size is not None:
-        text["quantization_config"] = {**FORMATS["awq"], "group_size": group_size}
+    model_type = "internlm2" if family == "internvl_chat" else "llama"
+    text = synthetic.language_settings(dtype, group_size, {"model_type": model_type, **(language or {})})
     settings = _as_published(family, text, {**TOWERS[family], **(tower or {})}) | config_overrides
     synthetic.write_json(folder / "config.json", settings)
     config, special = read_config(folder), SPECIAL_TOKENS[family]
     assert config.vision
 
     roles = {"bos_token": special[0], "eos_token": special[-1]}
-    files = {
-        "generation_config.json": {"eos_token_id": text["eos_token_id"]},
-        "tokenizer.json": synthetic.tokenizer(config.vocab_size, special),
-        "tokenizer_config.json": roles | {"chat_template": CHAT_TEMPLATES[family]},
-    }
-    for name, content in (files | _processor_files(config.vision)).items():
+    synthetic.write_text_files(folder, text, special, roles | {"chat_template": CHAT_TEMPLATES[family]})
+    for name, content in _processor_files(config.vision).items():
         synthetic.write_json(folder / name, content)
     rng = np.random.default_rng(seed)
     tensors = dict(synthetic.decoder_tensors(config, rng))
