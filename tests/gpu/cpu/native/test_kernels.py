@@ -226,11 +226,13 @@ def test_the_sanitizers_find_nothing(kind, tmp_path):
     environment = os.environ | {
         "CXX": str(compiler),
         "LD_PRELOAD": f"{runtime.strip()} libstdc++.so.6",
-        "ASAN_OPTIONS": "detect_leaks=0",  # Python frees little at exit
+        # Python frees little at exit. A stack trace for each allocation and a large quarantine are slow.
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "NYBBLE_CACHE_DIR": str(tmp_path),
     }
     files = [Path(__file__), *(TESTS / "gpu/kernels").glob("test_*.py")]
-    command = [sys.executable, "-m", "pytest", "-qxs", "-p", "no:cacheprovider", *files]
+    command = [sys.executable, "-m", "pytest", "-qxs", "--assert=plain", "-p", "no:cacheprovider", *files]
     run = subprocess.run([*command, "-k", f"{kind} and not sanitizers"], env=environment, capture_output=True)
     assert run.returncode == 0, (run.stdout[-2000:] + run.stderr[:4000]).decode()
     (library,) = tmp_path.glob("kernels/*.so")
