@@ -25,15 +25,18 @@ def dotted(path):
     return ".".join(parts[1:] if parts[0] == "src" else ("nybble", *parts)).removesuffix(".__init__")
 
 
+@cache
 def imports():
     """(path, module) for each import in the product, wherever in a file it stands."""
+    found = []
     for path, tree in modules().items():
         for node in ast.walk(tree):
             if isinstance(node, ast.Import):
-                yield from ((path, alias.name) for alias in node.names)
+                found += [(path, alias.name) for alias in node.names]
             elif isinstance(node, ast.ImportFrom):
                 module = resolve_name("." * node.level + (node.module or ""), dotted(path.parent))
-                yield from ((path, f"{module}.{alias.name}") for alias in node.names)
+                found += [(path, f"{module}.{alias.name}") for alias in node.names]
+    return found
 
 
 def test_imports_run_downwards():
