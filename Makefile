@@ -19,9 +19,9 @@ serve: $(VENV)/has-$(SERVER)
 	@exec $(VENV)/bin/nybble serve "$(MODEL)" $(ARGS)
 
 test: $(VENV)/has-$(COMPILER) $(VENV)/has-test $(VENV)/has-ray
-	$(VENV)/bin/pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(VENV)/bin/pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(MARKERS) $(ARGS)
 
-test-all: ARGS += -m ""
+test-all: MARKERS = -m ""
 test-all: test
 
 # ARGS=--help lists the targets and the options.
