@@ -27,6 +27,7 @@ REPLIES_BYTES = 512 << 20
 RETRY_SECONDS = 1
 MAX_LOGGED_FIELDS = 100  # names of unknown fields
 TOKENIZER_THREADS = 3
+SLICE_TOKENS = 1 << 16  # that one call works on while it holds the GIL
 LARGE_TEXT_BYTES = 256 << 10  # larger texts share one more thread, as each can take hundreds of MB
 
 # One WebSocket

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...models.config import ModelConfig, read_config
 from ..engine.ipc.messages import ImageTile
+from ..limits import SLICE_TOKENS
 from ..text.templates.choice import TemplateChoice
 from ..text.templates.conversation import ChatFormat
 from ..text.templates.template import ConversationRefused
@@ -113,7 +114,8 @@ class InputProcessor:
 
     def check_ids(self, ids: Sequence[int], param: str) -> None:
         size = len(self.tokenizer.vocabulary.pieces)
-        for token in (min(ids), max(ids)) if ids else ():
+        slices = (ids[first : first + SLICE_TOKENS] for first in range(0, len(ids), SLICE_TOKENS))
+        for token in (extreme(each) for each in slices for extreme in (min, max)):
             if not 0 <= token < size:
                 raise RequestError(
                     f"Token id {token} is outside the model's vocabulary of {size}.", param=param

@@ -19,6 +19,7 @@ from ...limits import MAX_CHOICES
 from ..openai.choices import LOWEST_LOGPROB
 from ..openai.fields import read_fields
 from ..openai.requests import GenerationFields, Priority, Salt
+from ..openai.tokens import json_list
 
 # Those of LMDeploy's /generate of 2023, which kept sessions on the server; and its images.
 REFUSED_FIELDS = ("instance_id", "sequence_start", "sequence_end", "request_output_len", "image_data")
@@ -104,8 +105,8 @@ async def encode(llm: AsyncLLM, body: Json, context: RequestContext) -> Encoded:
 
     def encode_all() -> Encoded:
         if isinstance(request.input, str):
-            return Encoded(ids := ids_of(request.input), len(ids))
-        return Encoded(lists := list(map(ids_of, request.input)), list(map(len, lists)))
+            return Encoded(json_list(ids := ids_of(request.input)), len(ids))
+        return Encoded(list(map(json_list, lists := list(map(ids_of, request.input)))), list(map(len, lists)))
 
     return await llm.tokenize(encode_all, context)
 

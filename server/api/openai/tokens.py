@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from functools import cache
+from itertools import islice
+from typing import Any
+
 import msgspec
 
 from ...engine.ipc.messages import cache_scope
 from ...generate.context import RequestContext
 from ...generate.llm import AsyncLLM
 from ...generate.request import Conversation, Json
+from ...limits import SLICE_TOKENS
 from ...text.tokenizer.detokenizer import Detokenizer
 from .choices import token_name
 from .fields import read_fields
@@ -23,6 +29,13 @@ class Tokenized(msgspec.Struct):
 
 class Detokenized(msgspec.Struct):
     prompt: str
+
+
+def json_list(items: Iterable[object]) -> Any:
+    """Encoded already, and in slices: one call on millions of items would hold the GIL, and so the loop."""
+    rest = iter(items)
+    slices = iter(lambda: msgspec.json.encode(list(islice(rest, SLICE_TOKENS)))[1:-1], b"")
+    return msgspec.Raw(b"[%b]" % b",".join(slices))
 
 
 async def tokenize(llm: AsyncLLM, body: Json, context: RequestContext) -> Tokenized:
@@ -45,9 +58,9 @@ async def tokenize(llm: AsyncLLM, body: Json, context: RequestContext) -> Tokeni
             ids = tokenizer.encode(request.prompt or "")
         ids = tokenizer.missing_opening(ids) + ids if add_bos else ids
         processor.check_ids(ids, "messages" if chat else "prompt")
-        pieces = tokenizer.vocabulary.pieces
-        names = [token_name(pieces[token]) for token in ids] if request.return_token_strs else None
-        return Tokenized(len(ids), llm.session_len, ids, names)
+        name = cache(lambda token: token_name(tokenizer.vocabulary.pieces[token]))
+        names = json_list(map(name, ids)) if request.return_token_strs else None
+        return Tokenized(len(ids), llm.session_len, json_list(ids), names)
 
     return await llm.tokenize(encode, context, sources)
 
@@ -58,10 +71,8 @@ async def detokenize(llm: AsyncLLM, body: Json, context: RequestContext) -> Deto
 
     def decode() -> Detokenized:
         llm.processor.check_ids(request.tokens, "tokens")
-        detokenizer, special = (
-            Detokenizer(llm.processor.tokenizer.vocabulary),
-            not request.skip_special_tokens,
-        )
+        detokenizer = Detokenizer(llm.processor.tokenizer.vocabulary)
+        special = not request.skip_special_tokens
         text = "".join(detokenizer.feed(token, print_special=special) for token in request.tokens)
         return Detokenized(text + detokenizer.flush())
 
