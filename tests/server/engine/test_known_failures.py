@@ -108,7 +108,7 @@ def test_an_awq_model_whose_residual_is_far_past_float16s_range(tmp_path):
         tensors[f"model.{name}.weight"][5] = 0
     save_file(tensors, file)
     runner = start(tmp_path, backend="emulator", max_batch_size=1)
-    assert worst_error(runner, tmp_path, prompt_lengths=(12,)) < 0.2
+    assert worst_error(runner, tmp_path, prompt_lengths=(12,)) < 0.02
 
 
 @pytest.mark.parametrize(
