@@ -7,14 +7,19 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, repeat
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .spans import PAGE_TOKENS, VERIFY_ROWS, Span, pages_for
 
-A = TypeVar("A")  # a device's array type
+if TYPE_CHECKING:  # a TypeVar has a default only from Python 3.13
+    import typing_extensions
+
+    A = typing_extensions.TypeVar("A", default=Any)
+else:
+    A = TypeVar("A")  # a device's array type
 
 PREFILL_QUERIES = 128  # in one prefill item
 MAX_DECODE_GROUP = 16  # the query heads of one KV head that decode attention takes
@@ -59,7 +64,7 @@ class Extent:
     samples: int
     drafts: int = 0
 
-    def of(self, batch: Batch[Any]) -> Batch[Any]:
+    def of(self, batch: Batch) -> Batch:
         return replace(
             batch,
             rows=batch.rows[: self.rows],
@@ -153,7 +158,7 @@ class BatchWriter:
         self.buffer = np.zeros(end, np.uint8)
         self._host = [self.buffer[start:stop].data for start, stop, _ in self._sections]
 
-    def views(self, buffer: Any) -> Batch[Any]:
+    def views(self, buffer: Any) -> Batch:
         """The tables within this buffer, or within its copy on a device."""
         return Batch(*(buffer[start:stop].view(dtype) for start, stop, dtype in self._sections))
 
@@ -185,9 +190,8 @@ class BatchWriter:
 
         counts = [row, len(writes) // 2, len(decode), len(prefill), len(row_indices), len(drafts)]
         items = (list(chain.from_iterable(each)) for each in (decode, prefill))
-        for section, values in zip(
-            self._host, (counts, row_indices, drafts, writes, *items, rows), strict=True
-        ):
+        tables = (counts, row_indices, drafts, writes, *items, rows)
+        for section, values in zip(self._host, tables, strict=True):
             if values:
                 struct.pack_into(f"{len(values)}i", section, 0, *values)
         extent = Extent(row, len(decode), len(prefill), len(row_indices), len(drafts))

@@ -29,7 +29,8 @@ UNLIMITED = 1 << 62
 class CountingKernelDevice(KernelDevice):
     def __init__(self, card: Card, dtype: DTypeLike, capacity: Capacity) -> None:
         self._arena, self._host = Arena(0, UNLIMITED), Arena(0, UNLIMITED)
-        super().__init__(cast(Driver, _NoDriver(card, self._host)), dtype, capacity, self._arena)
+        super().__init__(cast(Driver, NoDriver(card, self._host)), dtype, capacity, self._arena)
+        self.write = lambda array, values: None
 
     @property
     def used_bytes(self) -> int:
@@ -39,16 +40,13 @@ class CountingKernelDevice(KernelDevice):
     def host_bytes(self) -> int:
         return self._host.used
 
-    def write(self, array: Array, values: NDArray[Any]) -> None:
-        pass
-
     def load_matrix(
         self, parts: Sequence[Weight], *, gated: bool = False, on_host: bool = False, of_encoder: bool = False
     ) -> PackedMatrix:
         return self.repacker.allocate(parts, on_host=on_host, of_encoder=of_encoder)
 
     def load_experts(self, count: int, read: ReadExpert) -> tuple[PackedMatrix, PackedMatrix]:
-        return self.repacker.allocate_stacks(count, *read(0))
+        return self.repacker.allocate_stacks(count, read)
 
 
 class CountingCpuDevice(CpuDevice):
@@ -87,14 +85,14 @@ class CountingCpuDevice(CpuDevice):
         return shape.nbytes if self._native else 4 * shape.outputs * shape.inputs
 
 
-class _NoDriver:
+class NoDriver:
     """As much of a `Driver` as it takes to set a device up."""
 
     def __init__(self, card: Card, host: Arena) -> None:
         self.card, self.allocate_mapped = card, host.allocate
 
     def allocate_pinned(self, nbytes: int) -> NDArray[np.uint8]:
-        return np.empty(nbytes, np.uint8)
+        return np.zeros(nbytes, np.uint8)
 
     def fill(self, address: int, byte: int, nbytes: int) -> None:
         pass

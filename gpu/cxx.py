@@ -13,7 +13,7 @@ from .. import NybbleError
 
 
 class CompileError(NybbleError):
-    """Its first line is the cause, with no remedy. The compiler's own words may follow."""
+    """Its first line is the cause, with no advice. The compiler's own words may follow."""
 
 
 def find_compiler() -> list[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from .batch import A, AttentionWork, Batch, BatchWriter
 from .driver import Graph
-from .formats.base import Weight
+from .formats.base import Weight, WeightFormat
 from .kv_cache import KvFormat, LayerCache
 from .routing import ASSIGNMENT, EXPERT_TILE, ExpertRouting, max_expert_tiles
 from .spans import Span
@@ -47,6 +47,18 @@ class Capacity:
     top_k: int = 1  # of them, for each token
     quantized_inputs: int = 0  # the most that a matmul quantizes for one token, over all of its experts
     batch_invariant: bool = False  # whether a row's bits must not depend on the other rows of its step
+
+
+@dataclass(frozen=True, slots=True)
+class KernelNeeds:
+    """All that decides which kernels a rank loads."""
+
+    dtype: np.dtype[Any]
+    capacity: Capacity
+    formats: Collection[WeightFormat]
+    kv_bits: Sequence[int]
+    encoder_head_sizes: Collection[int] = ()
+    sharded: bool = False
 
 
 class Epilogue(Enum):
@@ -105,29 +117,25 @@ class Routing:
 class Device(Protocol):
     """Operations are enqueued and run in order. None of them allocates or waits, so all can be captured."""
 
-    @property
-    def description(self) -> str: ...
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        """Of activations. The residual, the logits and every sum are float32."""
-
-    @property
-    def kv_dtype(self) -> np.dtype[Any]:
-        """Of an unpacked KV cache."""
-
-    @property
-    def capacity(self) -> Capacity: ...
-
-    @property
-    def pads_steps(self) -> bool:
-        """Whether a step is padded to the next of a few sizes of graph. If not, every size has its own."""
+    description: str
+    capacity: Capacity
+    dtype: np.dtype[Any]  # of activations. The residual, the logits and every sum are float32.
+    kv_dtype: np.dtype[Any]  # of an unpacked KV cache
+    pads_steps: bool  # to the next of a few sizes of graph. If not, every size has its own.
+    is_reference: bool  # NumPy is what the others are checked against, and has no self-check or graphs
+    workaround: str  # advice for a user whose self-check has failed
 
     @property
     def attention_work(self) -> AttentionWork: ...
 
     @property
     def vision(self) -> VisionOperations[Array]: ...
+
+    def fingerprint(self) -> object:
+        """Of the code that it runs, and what that runs on. A self-check result holds while this is equal."""
+
+    def set_overlap(self, wanted: bool) -> bool:
+        """Turn programmatic dependent launch on, if the device has it, or off. Returns whether it is on."""
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array: ...
 
@@ -163,16 +171,11 @@ class Device(Protocol):
         """A gated stack, and one of the downs. All experts have the first one's format, and no bias."""
 
     def gather(
-        self,
-        batch: Batch[Array],
-        tables: Tables[Array],
-        embedding: Matrix,
-        residual: Array,
-        part: TablePart[Array] | None = None,
+        self, batch: Batch, tables: Tables, embedding: Matrix, out: Array, part: TablePart | None = None
     ) -> None:
-        """Begin a step: enter its new pages and drafts, and set each row's residual to its embedding."""
+        """Begin a step: enter its new pages and drafts, and set each row of `out` to its embedding."""
 
-    def row_tokens(self, batch: Batch[Array], tables: Tables[Array], out: Array) -> None:
+    def row_tokens(self, batch: Batch, tables: Tables, out: Array) -> None:
         """The token of each row, for a `TablePart`."""
 
     def join_logits(self, parts: Array, width: int, vocab: int, out: Array) -> None:
@@ -181,67 +184,45 @@ class Device(Protocol):
     def convert(self, source: Array, out: Array) -> None:
         """From float32 to bfloat16, or back."""
 
-    def matmul(self, x: Array | Normed[Array], matrix: Matrix, out: Array, epilogue: Epilogue) -> None:
+    def matmul(self, x: Array | Normed, matrix: Matrix, out: Array, epilogue: Epilogue) -> None:
         """x @ matrix.T, into `out` as the epilogue says."""
 
-    def route(
-        self, logits: Array, counts: Array | None, routes: ExpertRouting[Array], *, normalise: bool
-    ) -> None:
+    def route(self, logits: Array, counts: Array | None, routes: ExpertRouting, *, normalise: bool) -> None:
         """Assign each row to its top-k experts, but for the padding past a batch's `counts`.
 
         Routing weights are the softmax of the logits: of all, or with `normalise` of the top k.
         """
 
     def matmul_experts(
-        self,
-        x: Array | Normed[Array],
-        stack: Matrix,
-        routes: ExpertRouting[Array],
-        out: Array,
-        epilogue: Epilogue,
+        self, x: Array | Normed, stack: Matrix, routes: ExpertRouting, out: Array, epilogue: Epilogue
     ) -> None:
         """A grouped GEMM: multiply each sorted row (see routing.py) by its expert's matrix.
 
         An array `x` has sorted rows. A `Normed` has the step's rows, and each sorted row reads its source.
         """
 
-    def combine(self, outputs: Array, routes: ExpertRouting[Array], out: Array, epilogue: Epilogue) -> None:
+    def combine(self, outputs: Array, routes: ExpertRouting, out: Array, epilogue: Epilogue) -> None:
         """Each row's sum of routing weight * output over its assignments, as a RESIDUAL or a PARTIAL."""
 
-    def add_norm(
-        self, partial: Array, bias: Array | None, residual: Array, norm: Norm[Array], out: Array
-    ) -> None:
+    def add_norm(self, partial: Array, bias: Array | None, residual: Array, norm: Norm, out: Array) -> None:
         """residual += partial + bias, then out = RMSNorm(residual)."""
 
-    def reorder(self, x: Array | Normed[Array], order: Array, out: Array) -> None:
+    def reorder(self, x: Array | Normed, order: Array, out: Array) -> None:
         """Permute the columns: out = x[:, order]."""
 
-    def prepare_heads(self, qkv: Array, norm: Norm[Array] | None, out: Array) -> None:
+    def prepare_heads(self, qkv: Array, norm: Norm | None, out: Array) -> None:
         """Apply QK norm, with a row of the gain for each, and pad heads to the capacity's size.
 
         Each half of a head is padded separately, and queries are scaled so that scores stay as they were.
         """
 
     def attend(
-        self,
-        batch: Batch[Array],
-        tables: Tables[Array],
-        qkv: Array,
-        rope: Array,
-        cache: LayerCache[Array],
-        out: Array,
+        self, batch: Batch, tables: Tables, qkv: Array, rope: Array, cache: LayerCache, out: Array
     ) -> None:
         """Rotate queries and keys, append keys and values to `cache`, and attend causally over it."""
 
     def sample(
-        self,
-        batch: Batch[Array],
-        tables: Tables[Array],
-        logits: Array,
-        samples: Array,
-        *,
-        known: int,
-        plain: bool,
+        self, batch: Batch, tables: Tables, logits: Array, samples: Array, *, known: int, plain: bool
     ) -> None:
         """Fill a SAMPLE for each row of logits, and store each sampled token in its slot.
 
@@ -255,7 +236,7 @@ def upload(device: Device, values: NDArray[Any]) -> Array:
     return array
 
 
-def empty_routes(device: Device, experts: int, rows: int, top_k: int) -> ExpertRouting[Array]:
+def empty_routes(device: Device, experts: int, rows: int, top_k: int) -> ExpertRouting:
     """Take the `first` rows for a step."""
     sorted_rows = rows * top_k
     assignments, sources = device.empty((rows, top_k), ASSIGNMENT), device.empty((sorted_rows,), np.int32)
@@ -266,20 +247,20 @@ def empty_routes(device: Device, experts: int, rows: int, top_k: int) -> ExpertR
 
 def upload_tables(
     device: Device, tokens: NDArray[Any], pages: NDArray[Any], settings: NDArray[Any] | None = None
-) -> Tables[Array]:
+) -> Tables:
     """Slots that are filled in advance, for work outside the engine. With no `settings`, they are zeros."""
     rows = np.zeros(len(tokens), SETTINGS) if settings is None else settings
     return Tables(*(upload(device, each) for each in (tokens.astype(np.int32), pages.astype(np.int32), rows)))
 
 
-def upload_format(device: Device, format: KvFormat[NDArray[Any]]) -> KvFormat[Array]:
+def upload_format(device: Device, format: KvFormat) -> KvFormat:
     arrays = (
         None if values is None else upload(device, values) for values in (format.scales, format.centres)
     )
     return KvFormat(format.bits, *arrays)
 
 
-def upload_batch(device: Device, spans: Sequence[Span], work: AttentionWork, slot_pages: int) -> Batch[Array]:
+def upload_batch(device: Device, spans: Sequence[Span], work: AttentionWork, slot_pages: int) -> Batch:
     """A step in a buffer of its own, for checks and benchmarks that run one operation."""
     rows = sum(span.stop - span.start for span in spans)
     writer = BatchWriter(work.most(rows, len(spans), rows), slot_pages)

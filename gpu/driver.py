@@ -123,8 +123,7 @@ class Graph(Protocol):
 class Driver(Protocol):
     """One card and one stream. Work runs in the order enqueued, at some time before a later event ends."""
 
-    @property
-    def card(self) -> Card: ...
+    card: Card
 
     def free_bytes(self) -> int: ...
 

@@ -23,7 +23,7 @@ class OrderedSum:
         self._device, self._ranks, self._rows = device, ranks, min(rows, MAX_GRAPH_ROWS)
         self._parts = device.empty((ranks * self._rows, hidden), np.float32)
         assignments = upload(device, np.array([[(rank, rank, 1) for rank in range(ranks)]], ASSIGNMENT))
-        self._routes: ExpertRouting[Array] = ExpertRouting(ranks, assignments, None, None)
+        self._routes: ExpertRouting = ExpertRouting(ranks, assignments, None, None)
 
     def all_reduce(self, collective: Collective, array: Array) -> None:
         for first in range(0, len(array), self._rows):

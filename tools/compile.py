@@ -11,14 +11,14 @@ import click
 from .. import NybbleError
 from ..gpu.cache import BAKED_VARIABLE, require_writable
 from ..gpu.cpu.native.build import bake
+from ..gpu.cuda.backend import CardInfo, GpuInfo
 from ..gpu.cuda.compiler import Compiler, Source
 from ..gpu.driver import OVERLAP_ARCH, SHARED_BYTES, Card
+from ..gpu.spans import Limits
 from ..models.checkpoint.source import resolve_model
 from ..server.engine.ipc.messages import EngineOptions
 from ..server.engine.startup.checkpoint import config_of, metadata_of
-from ..server.engine.startup.plan.device_info import DeviceInfo
 from ..server.engine.startup.plan.planner import Planner
-from ..server.engine.startup.sources import rank_sources
 from .options import engine_flags
 
 
@@ -66,12 +66,12 @@ compile_kernels.params = [parameter for parameter in compile_kernels.params if p
 
 
 def _sources(options: EngineOptions, arch: int) -> list[Source]:
-    """Of every rank. Kernels take their sizes as arguments, so the card's SMs and memory do not matter."""
+    """Of every rank. Kernels take their sizes as arguments, so neither limits nor the card's size matter."""
     card = Card(f"sm_{arch}", arch, 1, SHARED_BYTES[arch], "", overlaps=arch >= OVERLAP_ARCH)
     config = config_of(options)
-    device_infos = [DeviceInfo(card, options.device != "emulator", 0)] * options.tp
-    planner = Planner(options, config, metadata_of(options, config), device_infos)
-    each = (rank_sources(planner, rank) for rank in range(options.tp))
+    info = (CardInfo if options.device == "emulator" else GpuInfo)(card.name, 0, card)
+    planner = Planner(options, config, metadata_of(options, config), [info] * options.tp)
+    each = (info.sources(planner.needs(rank, Limits(1, 2, 1, 1, 1))) for rank in range(options.tp))
     return list(dict.fromkeys(source for sources in each for source in sources))
 
 

@@ -21,7 +21,7 @@ from ..models.checkpoint.source import resolve_model
 from ..models.checkpoint.text_file import as_text
 from ..models.config import read_config
 from ..server.engine.distributed.group import RankGroup
-from ..server.engine.distributed.launch import start_model
+from ..server.engine.executor import start_model
 from ..server.engine.ipc.messages import EngineOptions
 from ..server.engine.request import NOT_FINITE_ERROR
 from ..server.engine.runner import Runner

@@ -8,16 +8,17 @@ from typing import Any, Unpack
 import click
 import msgspec
 
-from ..gpu.choice import open_driver
+from ..gpu.backend import DeviceInfo
+from ..gpu.cuda.backend import GpuInfo
 from ..gpu.cuda.detect import why_no_gpu
 from ..gpu.driver import SHARED_BYTES, Card
 from ..models.checkpoint.source import resolve_model
 from ..server.engine.ipc.messages import EngineOptions
 from ..server.engine.startup.checkpoint import config_of, metadata_of
-from ..server.engine.startup.cpu import open_cpu_kernels
-from ..server.engine.startup.plan.device_info import DeviceInfo, find_device_info
+from ..server.engine.startup.plan.advice import gib, shortfall, suggestions
 from ..server.engine.startup.plan.planner import MemoryPlan, Planner
-from ..server.engine.startup.plan.remedies import gib, remedies, shortfall
+from ..server.engine.startup.plan.reservation import device_info
+from ..server.engine.startup.start import backend_for
 from .options import EngineFlags, engine_flags
 
 # No card that we know needs more workspace than this one.
@@ -38,30 +39,27 @@ def plan(model: str, as_json: bool, **flags: Unpack[EngineFlags]) -> None:
     folder = resolve_model(model, weights=False, tokenizer=False)
     options = EngineOptions(folder=str(folder), **flags)
     config = config_of(options)
-    device_infos, where = _sites(options)
-    planner = Planner(options, config, metadata_of(options, config), device_infos)
+    infos, where = _devices(options)
+    planner = Planner(options, config, metadata_of(options, config), infos)
     planned = planner.plan()
-    ways = [] if planned.fits else remedies(planner, planned)
+    ways = [] if planned.fits else suggestions(planner, planned)
     if as_json:
         click.echo(msgspec.json.format(msgspec.json.encode(_figures(planned, ways))).decode())
     else:
         click.echo("\n".join([f"{model} on {where}", "", *_table(planned), "", *_conclusion(planned, ways)]))
 
 
-def _sites(options: EngineOptions) -> tuple[list[DeviceInfo], str]:
+def _devices(options: EngineOptions) -> tuple[list[DeviceInfo], str]:
     ranks = f"{options.tp} rank{'s' * (options.tp > 1)}"
     if options.device in ("auto", "cuda") and (options.gpu_memory_gib or why_no_gpu()):
         card = ASSUMED_CARD.standing_in_for(options.arch or 90) if (options.arch or 0) <= 90 else ASSUMED_CARD
         size = options.gpu_memory_gib or ASSUMED_GIB
         assumed = "" if options.gpu_memory_gib else f", as {ASSUMED_CARD.name} has (see --gpu-memory-gib)"
-        return [DeviceInfo(card, True, int(size * 2**30))] * options.tp, f"{ranks} of {size:g} GiB{assumed}"
-    drivers = {index: open_driver(options.device, index, options.arch) for index in set(options.cards)}
-    native = not any(drivers.values()) and open_cpu_kernels(options.dtype) is not None
-    device_infos = [
-        find_device_info(drivers[index], options, rank, linked=False, native=native)
-        for rank, index in enumerate(options.cards)
-    ]
-    return device_infos, f"{ranks} of {device_infos[0].card.name if device_infos[0].card else 'the CPU'}"
+        info = GpuInfo(card.name, int(size * 2**30), card)
+        return [info] * options.tp, f"{ranks} of {size:g} GiB{assumed}"
+    backends = {index: backend_for(options, index) for index in set(options.cards)}
+    infos = [device_info(backends[index], options, rank) for rank, index in enumerate(options.cards)]
+    return infos, f"{ranks} of {infos[0].name}"
 
 
 def _figures(planned: MemoryPlan, ways: list[str]) -> dict[str, Any]:
@@ -91,7 +89,7 @@ def _conclusion(planned: MemoryPlan, ways: list[str]) -> list[str]:
     limits = planned.limits
     lines = [f"fits: {'yes' if planned.fits else 'no'}", f"kv_tokens: {planned.kv_tokens}"]
     if not planned.fits:
-        lines.append(f"Even at its most frugal, {shortfall(planned)}.")
+        lines.append(f"Even with the smallest sizes, {shortfall(planned)}.")
         return [*lines, *(["It would fit with any one of:"] if ways else []), *(f"  {way}" for way in ways)]
     lines.append(
         f"Sessions of {limits.session_len} tokens, batches of {limits.slots}, steps of {limits.step_tokens}."

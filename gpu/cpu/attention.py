@@ -1,20 +1,20 @@
-"""Paged causal attention. It reads the step's rows, so it partials no planning with the kernels."""
+"""Paged causal attention. It reads the step's rows, so it shares no planning with the kernels."""
 
 from __future__ import annotations
 
 from itertools import groupby
 from operator import itemgetter
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..kv_cache import KEY, PLAIN, QUERY, VALUE, KvFormat, LayerCache, record_type
 from ..spans import PAGE_TOKENS, pages_for
+from ..tables import Tables
 from . import packed_kv
 from .matmul import Floats
+from .packed_kv import Array
 
-Records = NDArray[np.void]  # [pages][kv_heads]
+Records = Array  # [pages][kv_heads]
 
 SINE_SIGNS = np.array([[-1], [1]], np.float32)  # for the two halves of a head
 
@@ -27,15 +27,8 @@ def rotate(x: Floats, cos_sin: Floats) -> Floats:
     return rotated.reshape(x.shape)
 
 
-def attend(
-    rows: NDArray[Any],
-    pages: NDArray[np.int32],
-    qkv: Floats,
-    rope: Floats,
-    cache: LayerCache[Any],
-    out: Floats,
-    rope_starts: NDArray[np.int32] | None = None,
-) -> None:
+def attend(rows: Array, tables: Tables, qkv: Floats, rope: Floats, cache: LayerCache, out: Floats) -> None:
+    pages, rope_starts = tables.pages, tables.rope_starts
     format, head_size = cache.format, 2 * rope.shape[1]
     records = cache.pool.view(record_type(format.bits, head_size, qkv.dtype))[..., 0]
     cos_sin = rope[rows["position"] + (0 if rope_starts is None else rope_starts[rows["slot"]])]
@@ -45,7 +38,7 @@ def attend(
 
 
 def project(
-    qkv: Floats, cos_sin: Floats, format: KvFormat[Any], kv_heads: int, head_size: int
+    qkv: Floats, cos_sin: Floats, format: KvFormat, kv_heads: int, head_size: int
 ) -> tuple[Floats, Floats]:
     """The queries, and [rows][kv_heads][2][head_size] keys and values: after RoPE, in the cache's basis."""
     projected = qkv.reshape(len(qkv), -1, head_size)
@@ -57,9 +50,7 @@ def project(
     return roles[QUERY], paired.reshape(len(qkv), kv_heads, 2, head_size)
 
 
-def store(
-    records: Records, format: KvFormat[Any], rows: NDArray[Any], pages: NDArray[np.int32], heads: Floats
-) -> None:
+def store(records: Records, format: KvFormat, rows: Array, pages: Array, heads: Floats) -> None:
     positions = rows["position"]
     own_pages = pages[rows["slot"], positions // PAGE_TOKENS]
     if format.bits == PLAIN:
@@ -68,24 +59,21 @@ def store(
         packed_kv.store(records, format, own_pages, positions, heads)
 
 
-def load(
-    records: Records, format: KvFormat[Any], pages: NDArray[np.int32], stop: int, start: int = 0
-) -> Floats:
+def load(records: Records, format: KvFormat, pages: Array, stop: int, start: int = 0) -> Floats:
     """One request's keys and values from `start` to `stop`, as [2][kv_heads][tokens][head_size]."""
     own_pages, skipped = pages[start // PAGE_TOKENS : pages_for(stop)], start % PAGE_TOKENS
     if format.bits != PLAIN:
         return packed_kv.load(records[own_pages], format, range(start - skipped, stop))[:, :, skipped:]
     held: Floats = records["heads"][own_pages].astype(np.float32, copy=False).transpose(2, 1, 0, 3, 4)
-    return held.reshape(2, records.shape[1], len(own_pages) * PAGE_TOKENS, -1)[:, :, skipped:][
-        :, :, : stop - start
-    ]
+    held = held.reshape(2, records.shape[1], len(own_pages) * PAGE_TOKENS, -1)
+    return held[:, :, skipped : skipped + stop - start]
 
 
 def attend_stored(
     records: Records,
-    format: KvFormat[Any],
-    rows: NDArray[Any],
-    pages: NDArray[np.int32],
+    format: KvFormat,
+    rows: Array,
+    pages: Array,
     queries: Floats,
     out: Floats,
     window: int | None = None,

@@ -8,15 +8,15 @@ matrix-vector product for each query head, for which BLAS does not repack them.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..device import Capacity
 from ..kv_cache import PLAIN, LayerCache
 from ..spans import PAGE_TOKENS, pages_for
+from ..tables import Tables
 from .matmul import Floats
+from .packed_kv import Array
 
 
 class DecodeAttention:
@@ -26,20 +26,14 @@ class DecodeAttention:
         self._step: _Step | None = None
 
     def attend(
-        self,
-        rows: NDArray[Any],
-        pages: NDArray[np.int32],
-        qkv: Floats,
-        rope: Floats,
-        cache: LayerCache[Any],
-        out: Floats,
+        self, rows: Array, tables: Tables, qkv: Floats, rope: Floats, cache: LayerCache, out: Floats
     ) -> bool:
         """False, with nothing done, if the step or the layer is not of this kind."""
-        if cache.format.bits != PLAIN:
+        if cache.format.bits != PLAIN or tables.rope_starts is not None:
             return False
         if cache.window and cache.window <= rows["position"].max(initial=0):
             return False
-        own = pages[rows["slot"]]
+        own = tables.pages[rows["slot"]]
         key = (rows.tobytes(), own.tobytes())  # the same for every layer of a step
         if key != self._key or (self._step and self._step.rope is not rope):
             lone = 0 < len(rows) == len(set(rows["slot"].tolist()))
@@ -51,9 +45,7 @@ class DecodeAttention:
 
 
 class _Step:
-    def __init__(
-        self, capacity: Capacity, positions: NDArray[Any], pages: NDArray[np.int32], rope: Floats
-    ) -> None:
+    def __init__(self, capacity: Capacity, positions: Array, pages: Array, rope: Floats) -> None:
         count, heads, kv_heads, size = len(pages), capacity.heads, capacity.kv_heads, 2 * rope.shape[1]
         lengths: list[int] = (positions + 1).tolist()
         self.rope = rope
@@ -76,7 +68,7 @@ class _Step:
             alike.setdefault(pages_for(length).bit_length(), []).append(row)
         self._groups = [_Group(rows, lengths, pages, queries) for rows in alike.values()]
 
-    def attend(self, qkv: Floats, pool: NDArray[np.uint8], out: Floats) -> None:
+    def attend(self, qkv: Floats, pool: Array, out: Floats) -> None:
         halves = qkv[: len(self._cos)].reshape(self._cos.shape)
         np.multiply(halves, self._cos, out=self._rotated)
         self._rotated += halves[:, :, ::-1] * self._sin
@@ -89,9 +81,7 @@ class _Step:
 class _Group:
     """Requests that share a softmax. `queries` is [rows][kv_heads][group][head_size][1]."""
 
-    def __init__(
-        self, rows: list[int], lengths: list[int], pages: NDArray[np.int32], queries: Floats
-    ) -> None:
+    def __init__(self, rows: list[int], lengths: list[int], pages: Array, queries: Floats) -> None:
         count, most = len(rows), max(pages_for(lengths[row]) for row in rows)
         _, kv_heads, group, size, _ = queries.shape
         self._rows = np.array(rows)

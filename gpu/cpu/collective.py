@@ -5,15 +5,12 @@ from __future__ import annotations
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..collective import Collective
 from ..driver import DeviceError
-from .device import CpuDevice
 from .gate import Gate
 
 
@@ -81,22 +78,6 @@ class SocketCollective:
             yield self._peers[peer]
         except OSError as error:
             raise DeviceError(f"the link to rank {peer} broke: {error}") from None
-
-
-class EnqueuedCollective:
-    """Runs in order with a device's operations, and so is captured with them."""
-
-    def __init__(self, device: CpuDevice, at_once: Collective) -> None:
-        self._enqueue, self._at_once = device.enqueue, at_once
-
-    def all_reduce(self, array: NDArray[Any]) -> None:
-        self._enqueue(partial(self._at_once.all_reduce, array))
-
-    def all_gather(self, own: NDArray[Any], out: NDArray[Any]) -> None:
-        self._enqueue(partial(self._at_once.all_gather, own, out))
-
-    def broadcast(self, array: NDArray[Any]) -> None:
-        self._enqueue(partial(self._at_once.broadcast, array))
 
 
 def _fill(connection: socket.socket, rest: memoryview) -> None:

@@ -44,11 +44,11 @@ def operation(
 
 
 @dataclass(frozen=True, slots=True)
-class _Rerun:
+class HostGraph:
     replay: Callable[[], None]
 
 
-def _enter_drafts(batch: Batch[Array], tables: Tables[Array]) -> None:
+def _enter_drafts(batch: Batch, tables: Tables) -> None:
     for row, draft in enumerate(batch.drafts[: batch.counts[0]["drafts"]].tolist()):
         if draft >= 0:
             tables.tokens[batch.rows[row].item()] = draft
@@ -56,7 +56,7 @@ def _enter_drafts(batch: Batch[Array], tables: Tables[Array]) -> None:
 
 class CpuDevice:
     description = "cpu (NumPy)"
-    pads_steps = False
+    pads_steps, is_reference, workaround = False, True, ""
     dtype: np.dtype[Any] = np.dtype(np.float32)
     kv_dtype = dtype
 
@@ -71,6 +71,12 @@ class CpuDevice:
         from .vision import CpuVision
 
         return CpuVision()
+
+    def fingerprint(self) -> object:
+        return self.description, self.kv_dtype
+
+    def set_overlap(self, wanted: bool) -> bool:
+        return False
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         array = np.empty(shape, dtype)
@@ -106,7 +112,7 @@ class CpuDevice:
         work()
 
     def capture(self, enqueue: Callable[[], None]) -> Graph:
-        return _Rerun(enqueue)
+        return HostGraph(enqueue)
 
     def load_matrix(
         self, parts: Sequence[Weight], *, gated: bool = False, on_host: bool = False, of_encoder: bool = False
@@ -124,27 +130,22 @@ class CpuDevice:
 
     @operation
     def gather(
-        self,
-        batch: Batch[Array],
-        tables: Tables[Array],
-        embedding: FloatMatrix,
-        residual: Floats,
-        part: TablePart[Array] | None = None,
+        self, batch: Batch, tables: Tables, embedding: FloatMatrix, out: Floats, part: TablePart | None = None
     ) -> None:
         counts = batch.counts[0]
         rows, writes = batch.rows[: counts["rows"]], batch.page_writes[: counts["page_writes"]]
         tables.pages.put(writes["index"], writes["page"])
         _enter_drafts(batch, tables)
         if part is None:
-            residual[: len(rows)] = embedding.rows(tables.tokens[rows["slot"], rows["position"]])
+            out[: len(rows)] = embedding.rows(tables.tokens[rows["slot"], rows["position"]])
             return
         tokens = part.tokens[: len(rows)]
         own = np.flatnonzero((tokens >= part.own.start) & (tokens < part.own.stop))
-        residual[: len(rows)] = 0
-        residual[own] = embedding.rows(tokens[own] - part.first)
+        out[: len(rows)] = 0
+        out[own] = embedding.rows(tokens[own] - part.first)
 
     @operation
-    def row_tokens(self, batch: Batch[Array], tables: Tables[Array], out: Array) -> None:
+    def row_tokens(self, batch: Batch, tables: Tables, out: Array) -> None:
         _enter_drafts(batch, tables)
         rows = batch.rows[: batch.counts[0]["rows"]]
         out[: len(rows)] = tables.tokens[rows["slot"], rows["position"]]
@@ -160,70 +161,48 @@ class CpuDevice:
         out[...] = source
 
     @operation
-    def matmul(
-        self, x: Floats | Normed[Floats], matrix: FloatMatrix, out: Floats, epilogue: Epilogue
-    ) -> None:
+    def matmul(self, x: Floats | Normed, matrix: FloatMatrix, out: Floats, epilogue: Epilogue) -> None:
         matmul.matmul(x, matrix, out, epilogue)
 
     @operation
-    def route(
-        self, logits: Floats, counts: Array | None, routes: ExpertRouting[Array], *, normalise: bool
-    ) -> None:
+    def route(self, logits: Floats, counts: Array | None, routes: ExpertRouting, *, normalise: bool) -> None:
         rows = len(logits) if counts is None else counts[0]["rows"]
         experts.route(logits[:rows, : routes.experts], routes, normalise)
 
     @operation
     def matmul_experts(
-        self,
-        x: Floats | Normed[Array],
-        stack: FloatMatrix,
-        routes: ExpertRouting[Array],
-        out: Floats,
-        epilogue: Epilogue,
+        self, x: Floats | Normed, stack: FloatMatrix, routes: ExpertRouting, out: Floats, epilogue: Epilogue
     ) -> None:
         experts.matmul_experts(x, stack, routes, out, epilogue)
 
     @operation
-    def combine(self, outputs: Floats, routes: ExpertRouting[Array], out: Floats, epilogue: Epilogue) -> None:
+    def combine(self, outputs: Floats, routes: ExpertRouting, out: Floats, epilogue: Epilogue) -> None:
         experts.combine(outputs, routes, out, epilogue)
 
     @operation
     def add_norm(
-        self, partial: Floats, bias: Floats | None, residual: Floats, norm: Norm[Floats], out: Floats
+        self, partial: Floats, bias: Floats | None, residual: Floats, norm: Norm, out: Floats
     ) -> None:
         matmul.add_norm(partial, bias, residual, norm, out)
 
     @operation
-    def reorder(self, x: Floats | Normed[Floats], order: Array, out: Floats) -> None:
+    def reorder(self, x: Floats | Normed, order: Array, out: Floats) -> None:
         out[:] = (matmul.rms_norm(x.residual, x.norm) if isinstance(x, Normed) else x)[:, order]
 
     @operation
-    def prepare_heads(self, qkv: Floats, norm: Norm[Floats] | None, out: Floats) -> None:
+    def prepare_heads(self, qkv: Floats, norm: Norm | None, out: Floats) -> None:
         heads.prepare_heads(self.capacity, qkv, norm, out)
 
     @operation
     def attend(
-        self,
-        batch: Batch[Array],
-        tables: Tables[Array],
-        qkv: Floats,
-        rope: Floats,
-        cache: LayerCache[Array],
-        out: Floats,
+        self, batch: Batch, tables: Tables, qkv: Floats, rope: Floats, cache: LayerCache, out: Floats
     ) -> None:
-        arguments = batch.rows[: batch.counts[0]["rows"]], tables.pages, qkv, rope, cache, out
-        if tables.rope_starts is not None or not self._decoding.attend(*arguments):
-            attention.attend(*arguments, tables.rope_starts)
+        arguments = batch.rows[: batch.counts[0]["rows"]], tables, qkv, rope, cache, out
+        if not self._decoding.attend(*arguments):
+            attention.attend(*arguments)
 
     @operation
     def sample(
-        self,
-        batch: Batch[Array],
-        tables: Tables[Array],
-        logits: Floats,
-        samples: Array,
-        *,
-        known: int,
-        plain: bool,
+        self, batch: Batch, tables: Tables, logits: Floats, samples: Array, *, known: int, plain: bool
     ) -> None:
         sampling.sample(batch, tables, logits[:, : self.capacity.vocab_size], samples, known)

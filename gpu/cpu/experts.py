@@ -15,7 +15,7 @@ from .matmul import FloatMatrix, Floats, matmul
 Array = NDArray[Any]
 
 
-def route(logits: Floats, routes: ExpertRouting[Array], normalise: bool) -> None:
+def route(logits: Floats, routes: ExpertRouting, normalise: bool) -> None:
     """For as many rows as there are logits. A tie goes to the first expert, and NaN loses to any number."""
     assignments, top_k = routes.assignments[: len(logits)], routes.assignments.shape[1]
     top = np.argsort(-np.fmax(logits, -np.inf), axis=1, kind="stable")[:, :top_k]
@@ -40,11 +40,7 @@ def route(logits: Floats, routes: ExpertRouting[Array], normalise: bool) -> None
 
 
 def matmul_experts(
-    x: Floats | Normed[Array],
-    stack: FloatMatrix,
-    routes: ExpertRouting[Array],
-    out: Floats,
-    epilogue: Epilogue,
+    x: Floats | Normed, stack: FloatMatrix, routes: ExpertRouting, out: Floats, epilogue: Epilogue
 ) -> None:
     """An expert's tiles are neighbours, and BLAS does best with all of them at once."""
     runs: dict[int, slice] = {}
@@ -55,7 +51,7 @@ def matmul_experts(
         matmul(own, stack.experts[expert], out[sorted_rows], epilogue)
 
 
-def combine(outputs: Floats, routes: ExpertRouting[Array], out: Floats, epilogue: Epilogue) -> None:
+def combine(outputs: Floats, routes: ExpertRouting, out: Floats, epilogue: Epilogue) -> None:
     assignments = routes.assignments[routes.assignments["sorted_row"][:, 0] != NOWHERE]
     if epilogue is not Epilogue.RESIDUAL:
         out[:] = 0

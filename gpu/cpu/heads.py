@@ -8,7 +8,7 @@ from ..device import Capacity, Norm
 from .matmul import Floats, rms_norm
 
 
-def prepare_heads(capacity: Capacity, qkv: Floats, norm: Norm[Floats] | None, out: Floats) -> None:
+def prepare_heads(capacity: Capacity, qkv: Floats, norm: Norm | None, out: Floats) -> None:
     queries, keys = capacity.heads, capacity.kv_heads
     heads = qkv.reshape(len(qkv), queries + 2 * keys, -1).copy()
     size = heads.shape[2]

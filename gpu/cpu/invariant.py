@@ -14,7 +14,7 @@ from ..formats.base import Weight
 from ..kv_cache import LayerCache
 from ..tables import Tables
 from . import attention
-from .device import Array, CpuDevice, operation
+from .device import CpuDevice, operation
 from .matmul import FloatMatrix, Floats
 
 
@@ -26,16 +26,8 @@ class InvariantCpuDevice(CpuDevice):
 
     @operation
     def attend(
-        self,
-        batch: Batch[Array],
-        tables: Tables[Array],
-        qkv: Floats,
-        rope: Floats,
-        cache: LayerCache[Array],
-        out: Floats,
+        self, batch: Batch, tables: Tables, qkv: Floats, rope: Floats, cache: LayerCache, out: Floats
     ) -> None:
         for row in range(batch.counts[0]["rows"]):
             own = slice(row, row + 1)
-            attention.attend(
-                batch.rows[own], tables.pages, qkv[own], rope, cache, out[own], tables.rope_starts
-            )
+            attention.attend(batch.rows[own], tables, qkv[own], rope, cache, out[own])

@@ -57,13 +57,13 @@ def load_matrix(parts: Sequence[Weight]) -> FloatMatrix:
     return FloatMatrix(values, joined_bias(parts), common_format(parts))
 
 
-def rms_norm(x: Floats, norm: Norm[Floats]) -> Floats:
+def rms_norm(x: Floats, norm: Norm) -> Floats:
     normed: Floats = x / np.sqrt(np.vecdot(x, x)[:, None] / x.shape[1] + norm.epsilon)
     normed *= norm.gain
     return normed
 
 
-def matmul(x: Floats | Normed[NDArray[Any]], matrix: FloatMatrix, out: Floats, epilogue: Epilogue) -> None:
+def matmul(x: Floats | Normed, matrix: FloatMatrix, out: Floats, epilogue: Epilogue) -> None:
     if isinstance(x, Normed):
         x = rms_norm(x.residual if x.row_indices is None else x.residual[x.row_indices], x.norm)
     x = matrix.format.quantized_input(x)
@@ -89,7 +89,7 @@ def _product_by_rows(x: Floats, weights: Floats, out: Floats | None) -> Floats:
     return sums
 
 
-def add_norm(partial: Floats, bias: Floats | None, residual: Floats, norm: Norm[Floats], out: Floats) -> None:
+def add_norm(partial: Floats, bias: Floats | None, residual: Floats, norm: Norm, out: Floats) -> None:
     residual += partial
     if bias is not None:
         residual += bias

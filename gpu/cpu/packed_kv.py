@@ -11,16 +11,18 @@ from ..kv_cache import KEY, OUTPUT, KvFormat, hadamard
 from ..spans import PAGE_TOKENS
 from .matmul import Floats
 
+Array = NDArray[Any]
+
 LARGEST = 16384  # values are clamped here, so that a range with a centre on top stays inside float16
 
 
-def to_cache_basis(heads: Floats, format: KvFormat[Any], role: int) -> Floats:
+def to_cache_basis(heads: Floats, format: KvFormat, role: int) -> Floats:
     """`heads` is [tokens][a multiple of kv_heads][head_size]. A value that is not finite spreads NaN."""
     scaled = heads * _scale(format, role, heads.shape[1])
     return _rotated(np.clip(scaled, -1e30, 1e30) + heads * 0)
 
 
-def from_cache_basis(heads: Floats, format: KvFormat[Any]) -> Floats:
+def from_cache_basis(heads: Floats, format: KvFormat) -> Floats:
     return _rotated(heads) * _scale(format, OUTPUT, heads.shape[1])
 
 
@@ -28,13 +30,13 @@ def _rotated(heads: Floats) -> Floats:
     return (heads.reshape(-1, heads.shape[-1]) @ hadamard(heads.shape[-1])).reshape(heads.shape)
 
 
-def _scale(format: KvFormat[Any], role: int, heads: int) -> Floats:
+def _scale(format: KvFormat, role: int, heads: int) -> Floats:
     assert format.scales is not None
     scale: Floats = format.scales[:, role].repeat(heads // len(format.scales), axis=0)
     return scale
 
 
-def _centres(format: KvFormat[Any], positions: NDArray[Any]) -> Floats:
+def _centres(format: KvFormat, positions: Array) -> Floats:
     """[kv_heads][positions][head_size]"""
     assert format.centres is not None
     rows = np.where(positions == 0, 0, 1 + positions // PAGE_TOKENS)
@@ -42,13 +44,7 @@ def _centres(format: KvFormat[Any], positions: NDArray[Any]) -> Floats:
     return centres
 
 
-def store(
-    records: NDArray[np.void],
-    format: KvFormat[Any],
-    pages: NDArray[Any],
-    positions: NDArray[Any],
-    heads: Floats,
-) -> None:
+def store(records: Array, format: KvFormat, pages: Array, positions: Array, heads: Floats) -> None:
     """`heads` is [tokens][kv_heads][2][head_size], in the cache's basis, and `pages` is each token's."""
     heads = heads.copy()
     heads[:, :, KEY] -= _centres(format, positions).transpose(1, 0, 2)
@@ -58,7 +54,7 @@ def store(
     records["ranges"][pages, :, :, positions % PAGE_TOKENS] = ranges
 
 
-def load(records: NDArray[np.void], format: KvFormat[Any], positions: range) -> Floats:
+def load(records: Array, format: KvFormat, positions: range) -> Floats:
     """From [pages][kv_heads] records, their [2][kv_heads][positions][head_size] in the cache's basis."""
     kv_heads, length = records.shape[1], len(positions)
     words = records["codes"].transpose(2, 1, 0, 4, 3, 5)  # role, head, page, token, chunk, element

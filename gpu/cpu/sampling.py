@@ -17,7 +17,7 @@ from .noise import Noise
 MAX_DISTANCE = 32  # tokens this far below the best, after temperature, are never drawn
 
 
-def sample(batch: Batch[Any], tables: Tables[Any], logits: Floats, samples: NDArray[Any], known: int) -> None:
+def sample(batch: Batch, tables: Tables, logits: Floats, samples: NDArray[Any], known: int) -> None:
     words = mask_words(logits.shape[1])
     for index, row in enumerate(batch.row_indices[: batch.counts[0]["samples"]]):
         slot, position = batch.rows[row].item()

@@ -57,14 +57,7 @@ class CpuVision:
             own *= curve
 
     @np.errstate(all="ignore")
-    def attend_all(
-        self,
-        queries: Columns[Floats],
-        keys: Columns[Floats],
-        values: Columns[Floats],
-        heads: int,
-        out: Floats,
-    ) -> None:
+    def attend_all(self, queries: Columns, keys: Columns, values: Columns, heads: int, out: Floats) -> None:
         size, count = out.shape[1] // heads, len(keys.array)
         pieces, ones = _pieces(len(out), count, SCORES), np.ones(count, np.float32)
         scores = np.empty((len(out[pieces[0]]), count), np.float32)

@@ -44,6 +44,9 @@ class DeviceArray:
         return DeviceArray(self.address, (self.nbytes // kind.itemsize,), kind)
 
 
+Array = DeviceArray  # as `Device` calls it
+
+
 def expect(array: DeviceArray, shape: tuple[int, ...], dtype: DTypeLike) -> None:
     """A kernel cannot see shapes, so its launcher checks them."""
     if array.shape != shape or array.dtype != dtype:

@@ -13,15 +13,13 @@ from ..driver import BLOCK_RESERVE, Card, DeviceError
 from ..kv_cache import KV_BITS, PLAIN, LayerCache, record_type
 from ..spans import PAGE_TOKENS
 from ..tables import Tables
-from .array import DeviceArray, expect
+from .array import Array, expect
 from .compiler import Source
 from .kernel import Kernels, source_of
 from .memory import Memory
 
 DECODE_WARPS = 4
-PARTIAL_TAIL = (
-    8  # the floats after a head's partial output: PARTIAL in cuda_src/attention/attention_decode.cu
-)
+PARTIAL_TAIL = 8  # the floats after a head's partial output: PARTIAL in attention_decode.cu
 DECODE_BLOCKS = 2  # for each SM, where they fit: one streams while the other starts or merges
 
 
@@ -95,13 +93,7 @@ class Attention:
         self._counters = memory.zeros((items, capacity.kv_heads), np.uint32)
 
     def attend(
-        self,
-        batch: Batch[DeviceArray],
-        tables: Tables[DeviceArray],
-        qkv: DeviceArray,
-        rope: DeviceArray,
-        cache: LayerCache[DeviceArray],
-        out: DeviceArray,
+        self, batch: Batch, tables: Tables, qkv: Array, rope: Array, cache: LayerCache, out: Array
     ) -> None:
         heads, kv_heads, head_size = self._capacity.heads, self._capacity.kv_heads, self._capacity.head_size
         rows, format = len(batch.rows), cache.format

@@ -53,12 +53,12 @@ class Compiler:
         self.arch, self.version = arch, nvrtc.version()
         self._target = target = SAME_CODE.get(real_arch or arch, real_arch or arch)
         if target not in (known := nvrtc.architectures()):
-            remedy = (
+            advice = (
                 "a V100 needs CUDA 12: install nybble's cuda12 extra where no CUDA 13 package is installed"
             )
             raise DeviceError(
                 f"NVRTC {self.version[0]}.{self.version[1]} cannot build for sm_{target}: "
-                + (remedy if target == 70 else f"it knows {', '.join(f'sm_{number}' for number in known)}")
+                + (advice if target == 70 else f"it knows {', '.join(f'sm_{number}' for number in known)}")
             )
         self.baked = baked_folder()
 

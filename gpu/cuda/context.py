@@ -12,7 +12,7 @@ NO_DRIVER = (
     "and start a container with --gpus all"
 )
 REBOOT = "the NVIDIA driver's library and kernel module differ in version: reboot after updating the driver"
-REMEDIES = {
+ADVICE = {
     "CUDA_ERROR_NO_DEVICE": "the driver sees no card: check nvidia-smi and CUDA_VISIBLE_DEVICES",
     "CUDA_ERROR_STUB_LIBRARY": "libcuda.so.1 is the toolkit's stub: take its folder off LD_LIBRARY_PATH",
     "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH": REBOOT,
@@ -78,5 +78,5 @@ class CudaContext:
 
 def _require_success(function: str, status: Any) -> None:
     if status:
-        remedy = f": {REMEDIES[status.name]}" if status.name in REMEDIES else ""
-        raise DeviceError(f"{function} failed with {status.name}{remedy}")
+        advice = f": {ADVICE[status.name]}" if status.name in ADVICE else ""
+        raise DeviceError(f"{function} failed with {status.name}{advice}")

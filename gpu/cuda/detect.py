@@ -14,7 +14,7 @@ DISPLAY = "0x03"  # PCI class, which includes cards with no display
 def why_no_gpu(root: Path = Path("/")) -> str | None:
     """Why there is no card to use, or None if there is one.
 
-    A card with no working driver counts as one: its owner wants the remedy, not a slow server.
+    A card with no working driver counts as one: its owner wants to know what to fix, not a slow server.
     """
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is not None and (not visible.strip() or visible.startswith("-")):

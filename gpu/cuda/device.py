@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from ..batch import AttentionWork, Batch
-from ..device import Capacity, Epilogue, Norm, Normed, ReadExpert, TablePart
+from ..device import Capacity, ReadExpert, TablePart
 from ..driver import Driver, Graph
 from ..formats.base import Weight, WeightFormat
-from ..kv_cache import PLAIN, LayerCache
-from ..routing import ExpertRouting
+from ..kv_cache import PLAIN
 from ..sampling import SAMPLE
 from ..tables import Tables
 from . import heads, ranks, tiling
 from .arena import Allocator
-from .array import DeviceArray, expect
+from .array import Array, expect
 from .attention import Attention, attention_build
 from .compiler import Source
 from .experts import COMBINE, ROUTE, Router, combine
@@ -32,8 +30,6 @@ from .sampling import SAMPLING_SOURCES, Sampler
 
 if TYPE_CHECKING:
     from .vision import KernelVision
-
-Array = DeviceArray
 
 
 def sources(
@@ -57,28 +53,36 @@ def sources(
 
 
 class KernelDevice:
+    """Implements `Device`. Most operations are those of its launchers."""
+
+    pads_steps, is_reference = True, False
+    workaround = "Please report this with the output of `nybble gpu-check`; --device cpu avoids the kernels."
+
     def __init__(
         self, driver: Driver, dtype: DTypeLike, capacity: Capacity, allocator: Allocator | None = None
     ) -> None:
-        self.driver, self.capacity = driver, capacity
-        self.dtype: np.dtype[Any] = np.dtype(dtype)
-        self.kv_dtype, self.pads_steps = self.dtype, True
-        self.description = driver.card.name
-        self.kernels = Kernels(driver)
-        self.memory = Memory(driver, capacity.samples * SAMPLE.itemsize, allocator)
-        self.matmuls = Matmuls(self.kernels, self.memory, driver.card, self.dtype, capacity)
-        self.attention = Attention(self.kernels, self.memory, driver.card, self.dtype, capacity)
-        self._sampler = Sampler(self.kernels, self.memory, capacity)
-        self._router = Router(self.kernels, self.memory, capacity) if capacity.experts else None
-        self.repacker = Repacker(self.kernels, self.memory, self.dtype)
+        self.driver, self.capacity, self.description = driver, capacity, driver.card.name
+        self.dtype = self.kv_dtype = np.dtype(dtype)
+        self.kernels = kernels = Kernels(driver)
+        self.memory = memory = Memory(driver, capacity.samples * SAMPLE.itemsize, allocator)
+        self.matmuls = Matmuls(kernels, memory, driver.card, self.dtype, capacity)
+        self.attention = Attention(kernels, memory, driver.card, self.dtype, capacity)
+        self.repacker = Repacker(kernels, memory, self.dtype)
 
-    def load_kernels(self, formats: Iterable[WeightFormat], kv_bits: Iterable[int] = (PLAIN,)) -> None:
-        """Compile and load at once what would otherwise be loaded at its first use."""
-        formats = list(formats)
-        self.matmuls.start(self.driver, formats)
-        self.kernels.load(
-            sources(self.dtype, formats, self.capacity.head_size, self.driver.card.shared_bytes, kv_bits)
-        )
+        self.empty, self.zeros, self.scratch = memory.empty, memory.zeros, memory.scratch
+        self.write, self.read, self.start_read = memory.write, memory.read, memory.start_read
+        self.matmul, self.add_norm = self.matmuls.matmul, self.matmuls.add_norm
+        self.matmul_experts = self.matmuls.matmul_experts
+        self.reorder = partial(heads.reorder, kernels)
+        self.prepare_heads = partial(heads.prepare_heads, kernels, capacity)
+        self.attend = self.attention.attend
+        self.sample = Sampler(kernels, memory, capacity).sample
+        if capacity.experts:
+            self.route = Router(kernels, memory, capacity).route
+        self.combine = partial(combine, kernels)
+        self.row_tokens = partial(ranks.row_tokens, kernels)
+        self.join_logits = partial(ranks.join_logits, kernels)
+        self.convert = partial(ranks.convert, kernels)
 
     @property
     def attention_work(self) -> AttentionWork:
@@ -90,23 +94,12 @@ class KernelDevice:
 
         return KernelVision(self.kernels, self.driver.card, self.dtype)
 
-    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-        return self.memory.empty(shape, dtype)
+    def fingerprint(self) -> object:
+        return self.kernels.digests(), self.matmuls.cublas_version, self.matmuls.winners, self.driver.card
 
-    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> DeviceArray:
-        return self.memory.zeros(shape, dtype)
-
-    def scratch(self) -> AbstractContextManager[None]:
-        return self.memory.scratch()
-
-    def write(self, array: Array, values: NDArray[Any]) -> None:
-        self.memory.write(array, values)
-
-    def start_read(self, array: Array) -> Callable[[], NDArray[Any]]:
-        return self.memory.start_read(array)
-
-    def read(self, array: Array) -> NDArray[Any]:
-        return self.memory.read(array)
+    def set_overlap(self, wanted: bool) -> bool:
+        self.kernels.overlap = wanted and self.driver.card.overlaps
+        return self.kernels.overlap
 
     def copy(self, source: Array, out: Array) -> None:
         self.vision.take_rows(source, None, out)
@@ -122,7 +115,7 @@ class KernelDevice:
         return matrix
 
     def load_experts(self, count: int, read: ReadExpert) -> tuple[PackedMatrix, PackedMatrix]:
-        gate_ups, downs = self.repacker.allocate_stacks(count, *read(0))
+        gate_ups, downs = self.repacker.allocate_stacks(count, read)
         for index in range(count):
             gate, up, down = read(index)
             self.repacker.fill(gate_ups.expert(index), [gate, up], gated=True)
@@ -130,17 +123,12 @@ class KernelDevice:
         return gate_ups, downs
 
     def gather(
-        self,
-        batch: Batch[Array],
-        tables: Tables[Array],
-        embedding: PackedMatrix,
-        residual: Array,
-        part: TablePart[Array] | None = None,
+        self, batch: Batch, tables: Tables, embedding: PackedMatrix, out: Array, part: TablePart | None = None
     ) -> None:
-        expect(residual, (len(batch.rows), embedding.inputs), np.float32)
+        expect(out, (len(batch.rows), embedding.inputs), np.float32)
         own = part.own if part else range(embedding.outputs)
         self.kernels[source_of("common/gather", self.dtype)].launch(
-            (len(residual),),
+            (len(out),),
             counts=batch.counts,
             rows=batch.rows,
             page_writes=batch.page_writes,
@@ -154,70 +142,5 @@ class KernelDevice:
             own_stop=own.stop,
             hidden=embedding.inputs,
             pages=tables.pages,
-            residual=residual,
+            residual=out,
         )
-
-    def row_tokens(self, batch: Batch[Array], tables: Tables[Array], out: Array) -> None:
-        ranks.row_tokens(self.kernels, batch, tables, out)
-
-    def join_logits(self, parts: Array, width: int, vocab: int, out: Array) -> None:
-        ranks.join_logits(self.kernels, parts, width, vocab, out)
-
-    def convert(self, source: Array, out: Array) -> None:
-        ranks.convert(self.kernels, source, out)
-
-    def matmul(self, x: Array | Normed[Array], matrix: PackedMatrix, out: Array, epilogue: Epilogue) -> None:
-        self.matmuls.matmul(x, matrix, out, epilogue)
-
-    def route(
-        self, logits: Array, counts: Array | None, routes: ExpertRouting[Array], *, normalise: bool
-    ) -> None:
-        assert self._router, "the capacity has no experts"
-        self._router.route(logits, counts, routes, normalise)
-
-    def matmul_experts(
-        self,
-        x: Array | Normed[Array],
-        stack: PackedMatrix,
-        routes: ExpertRouting[Array],
-        out: Array,
-        epilogue: Epilogue,
-    ) -> None:
-        self.matmuls.matmul(x, stack, out, epilogue, routes)
-
-    def combine(self, outputs: Array, routes: ExpertRouting[Array], out: Array, epilogue: Epilogue) -> None:
-        combine(self.kernels, outputs, routes, out, epilogue)
-
-    def add_norm(
-        self, partial: Array, bias: Array | None, residual: Array, norm: Norm[Array], out: Array
-    ) -> None:
-        self.matmuls.add_norm(partial, bias, residual, norm, out)
-
-    def reorder(self, x: Array | Normed[Array], order: Array, out: Array) -> None:
-        heads.reorder(self.kernels, x, order, out)
-
-    def prepare_heads(self, qkv: Array, norm: Norm[Array] | None, out: Array) -> None:
-        heads.prepare_heads(self.kernels, self.capacity, qkv, norm, out)
-
-    def attend(
-        self,
-        batch: Batch[Array],
-        tables: Tables[Array],
-        qkv: Array,
-        rope: Array,
-        cache: LayerCache[Array],
-        out: Array,
-    ) -> None:
-        self.attention.attend(batch, tables, qkv, rope, cache, out)
-
-    def sample(
-        self,
-        batch: Batch[Array],
-        tables: Tables[Array],
-        logits: Array,
-        samples: Array,
-        *,
-        known: int,
-        plain: bool,
-    ) -> None:
-        self._sampler.sample(batch, tables, logits, samples, known, plain)

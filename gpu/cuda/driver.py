@@ -44,20 +44,16 @@ class CudaDriver:
 
     def __init__(self, index: int = 0, arch: int | None = None) -> None:
         self._cuda = cuda = CudaContext(index)
-        self._card = _read_card(cuda)
-        if self._card.arch < (oldest := min(SHARED_BYTES)):
+        self.card = _read_card(cuda)
+        if self.card.arch < (oldest := min(SHARED_BYTES)):
             raise DeviceError(
-                f"{self._card.name} is sm_{self._card.arch}, and the kernels need sm_{oldest} or newer: "
+                f"{self.card.name} is sm_{self.card.arch}, and the kernels need sm_{oldest} or newer: "
                 "use --device cpu"
             )
-        self._card = self._card.standing_in_for(arch or self._card.arch)
+        self.card = self.card.standing_in_for(arch or self.card.arch)
         self._cupy = _import_cupy(cuda.cuda_version[0])
         nvrtc.check_driver(cuda.cuda_version[0])
         self._stream = CudaStream(cuda)
-
-    @property
-    def card(self) -> Card:
-        return self._card
 
     @contextmanager
     def deadline(self, seconds: float) -> Iterator[None]:
@@ -117,7 +113,7 @@ class CudaDriver:
         try:
             # CuPy remembers modules by path, which is safe because a cubin is named by its digest.
             kernel = self._cupy.RawModule(path=str(binary.cubin)).get_function(entry)
-            kernel.max_dynamic_shared_size_bytes = self._card.shared_bytes - kernel.shared_size_bytes
+            kernel.max_dynamic_shared_size_bytes = self.card.shared_bytes - kernel.shared_size_bytes
             if binary.waits:  # an SM must be empty to change how it divides L1 and shared memory
                 kernel.preferred_shared_memory_carveout = 100
         except RuntimeError as error:  # the base of CuPy's driver and runtime errors

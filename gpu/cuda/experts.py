@@ -6,7 +6,7 @@ import numpy as np
 
 from ..device import Capacity, Epilogue
 from ..routing import ExpertRouting
-from .array import DeviceArray, expect
+from .array import Array, expect
 from .kernel import Kernels, source_of
 from .memory import Memory
 
@@ -20,13 +20,7 @@ class Router:
         self._block_counts = memory.empty((capacity.experts * -(-capacity.rows // ROUTE_ROWS),), np.int32)
         self._counter = memory.zeros((1,), np.uint32)
 
-    def route(
-        self,
-        logits: DeviceArray,
-        counts: DeviceArray | None,
-        routes: ExpertRouting[DeviceArray],
-        normalise: bool,
-    ) -> None:
+    def route(self, logits: Array, counts: Array | None, routes: ExpertRouting, *, normalise: bool) -> None:
         rows, top_k = routes.assignments.shape
         blocks = -(-rows // ROUTE_ROWS)
         expect(logits, (rows, routes.experts + routes.experts % 2), np.float32)
@@ -47,13 +41,7 @@ class Router:
         )
 
 
-def combine(
-    kernels: Kernels,
-    outputs: DeviceArray,
-    routes: ExpertRouting[DeviceArray],
-    out: DeviceArray,
-    epilogue: Epilogue,
-) -> None:
+def combine(kernels: Kernels, outputs: Array, routes: ExpertRouting, out: Array, epilogue: Epilogue) -> None:
     (rows, top_k), hidden = routes.assignments.shape, outputs.shape[1]
     expect(outputs, (rows * top_k, hidden), np.float32)
     expect(out, (rows, hidden), np.float32)

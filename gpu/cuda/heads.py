@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from ..device import Capacity, Norm, Normed
-from .array import DeviceArray, expect
+from .array import Array, expect
+from .inputs import Input, input_arguments
 from .kernel import Kernels, source_of
 
 HEADS_IN_A_BLOCK = 4
 
 
-def prepare_heads(
-    kernels: Kernels, capacity: Capacity, qkv: DeviceArray, norm: Norm[DeviceArray] | None, out: DeviceArray
-) -> None:
+def prepare_heads(kernels: Kernels, capacity: Capacity, qkv: Array, norm: Norm | None, out: Array) -> None:
     heads = capacity.heads + 2 * capacity.kv_heads
     size = qkv.shape[1] // heads
     expect(out, (len(qkv), heads * capacity.head_size), qkv.dtype)
@@ -34,14 +31,11 @@ def prepare_heads(
     )
 
 
-def reorder(
-    kernels: Kernels, x: DeviceArray | Normed[DeviceArray], order: DeviceArray, out: DeviceArray
-) -> None:
+def reorder(kernels: Kernels, x: Input, order: Array, out: Array) -> None:
     source = x.residual if isinstance(x, Normed) else x
     expect(out, (len(source), len(order)), out.dtype)
-    inputs: dict[str, Any] = {"x": x, "residual": None, "gain": None, "epsilon": 0.0}
-    if isinstance(x, Normed):
-        inputs = {"x": None, "residual": source, "gain": x.norm.gain, "epsilon": x.norm.epsilon}
+    inputs = input_arguments(x)
+    del inputs["row_indices"]
     kernels[source_of("common/reorder", out.dtype)].launch(
         (len(out),), **inputs, width=source.shape[1], order=order, outputs=len(order), out=out
     )

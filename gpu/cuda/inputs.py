@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from ..device import Capacity, Normed
-from .array import DeviceArray
+from .array import Array
 from .kernel import Kernels, source_of
 from .memory import Memory
 
-Input = DeviceArray | Normed[DeviceArray]
+Input = Array | Normed
 
 
 def input_arguments(x: Input) -> dict[str, Any]:
@@ -29,7 +29,7 @@ class ActivationQuantizer:
         self._codes = memory.empty((rows * (capacity.quantized_inputs + padding),), np.uint8)
         self._scales = memory.empty((rows * capacity.top_k,), np.float32)
 
-    def quantize(self, kernel: str, x: Input, rows: int) -> tuple[DeviceArray, DeviceArray]:
+    def quantize(self, kernel: str, x: Input, rows: int) -> tuple[Array, Array]:
         """The codes, in pairs that pass for 16-bit values, and the scale of each row."""
         inputs = (x.residual if isinstance(x, Normed) else x).shape[1]
         pairs = -(-inputs // 16) * 8

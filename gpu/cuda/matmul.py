@@ -14,13 +14,13 @@ from ..driver import Card, DeviceError, Driver
 from ..formats import WEIGHT_FORMATS
 from ..formats.base import WeightFormat
 from ..routing import ExpertRouting
-from . import cublas, invariant, tiling, tuned
-from .array import DeviceArray, expect
+from . import invariant, tiling, tuned
+from .array import Array, expect
 from .inputs import ActivationQuantizer, Input, input_arguments
 from .kernel import Kernels, source_of
 from .memory import Memory
 from .records import MatrixShape, PackedMatrix
-from .slabs import SlabMatmul, cublas_variants, library_sources
+from .slabs import SlabMatmul, cublas_variants, library_sources, may_use_cublas
 from .tiling import MatmulPlan, MatmulProblem
 from .variants import EPILOGUES, CublasGemm, Gemm, Gemv, Variant, variants
 
@@ -55,7 +55,7 @@ class Matmuls:
             sm_bytes, sm_counters = map(max, (sm_bytes, sm_counters), invariant.room(self._launch_tokens))
         self._partials = memory.empty((card.sms, sm_bytes // 4), np.float32)
         self._counters = memory.zeros((card.sms * sm_counters,), np.uint32)
-        wants_slabs = capacity.rows >= tiling.CROSSOVER and not self._invariant and cublas.installed()
+        wants_slabs = capacity.rows >= tiling.CROSSOVER and may_use_cublas(capacity)
         self._slabs = SlabMatmul(kernels, memory, card, dtype, capacity) if wants_slabs else None
 
     def start(self, driver: Driver, formats: Collection[WeightFormat]) -> None:
@@ -104,19 +104,17 @@ class Matmuls:
         self._plans.clear()
         return any(isinstance(other, Gemm) for other in allowed)
 
-    def matmul(
-        self,
-        x: Input,
-        matrix: PackedMatrix,
-        out: DeviceArray,
-        epilogue: Epilogue,
-        routes: ExpertRouting[DeviceArray] | None = None,
+    def matmul_experts(
+        self, x: Input, stack: PackedMatrix, routes: ExpertRouting, out: Array, epilogue: Epilogue
     ) -> None:
-        if routes and isinstance(x, Normed):
-            x = replace(x, row_indices=routes.sources)
+        x = replace(x, row_indices=routes.sources) if isinstance(x, Normed) else x
+        self._expect(x, stack, out, epilogue)
+        self._launch(x, stack, out, epilogue, routes)
+
+    def matmul(self, x: Input, matrix: PackedMatrix, out: Array, epilogue: Epilogue) -> None:
         self._expect(x, matrix, out, epilogue)
-        if routes or not self._needs_several_launches(len(out), matrix):
-            self._launch(x, matrix, out, epilogue, routes)
+        if not self._needs_several_launches(len(out), matrix):
+            self._launch(x, matrix, out, epilogue, None)
             return
         x = self._norm_now(x, len(out)) if isinstance(x, Normed) else x
         for first in range(0, len(out), self._launch_tokens):
@@ -128,12 +126,7 @@ class Matmuls:
         return fixed and tokens > self._launch_tokens and invariant.parts_of(matrix.shape, self._card) > 1
 
     def _launch(
-        self,
-        x: Input,
-        matrix: PackedMatrix,
-        out: DeviceArray,
-        epilogue: Epilogue,
-        routes: ExpertRouting[DeviceArray] | None,
+        self, x: Input, matrix: PackedMatrix, out: Array, epilogue: Epilogue, routes: ExpertRouting | None
     ) -> None:
         tokens, expert_tiles = (routes.tile_tokens, len(routes.expert_tiles)) if routes else (len(out), 0)
         plan = self.plan(tokens, matrix.shape, isinstance(x, Normed), expert_tiles)
@@ -167,7 +160,7 @@ class Matmuls:
             expert_tiles=routes.expert_tiles if routes else None,
         )
 
-    def _expect(self, x: Input, matrix: PackedMatrix, out: DeviceArray, epilogue: Epilogue) -> None:
+    def _expect(self, x: Input, matrix: PackedMatrix, out: Array, epilogue: Epilogue) -> None:
         tokens, outputs = len(out), matrix.outputs + matrix.outputs % 2
         is_half = epilogue in (Epilogue.ACTIVATION, Epilogue.SWIGLU)
         width = outputs // 2 if epilogue is Epilogue.SWIGLU else outputs
@@ -179,27 +172,18 @@ class Matmuls:
         else:
             expect(x, (tokens, matrix.inputs), self._dtype)
 
-    def add_norm(
-        self,
-        partial: DeviceArray,
-        bias: DeviceArray | None,
-        residual: DeviceArray,
-        norm: Norm[DeviceArray],
-        out: DeviceArray,
-    ) -> None:
+    def add_norm(self, partial: Array, bias: Array | None, residual: Array, norm: Norm, out: Array) -> None:
         expect(partial, out.shape, np.float32)
         expect(residual, out.shape, np.float32)
         self._launch_norm(Normed(residual, norm), partial, bias, out)
 
-    def _norm_now(self, x: Normed[DeviceArray], tokens: int) -> DeviceArray:
+    def _norm_now(self, x: Normed, tokens: int) -> Array:
         out = self._normed[:tokens]
         expect(out, (tokens, x.residual.shape[1]), self._dtype)
         self._launch_norm(x, None, None, out)
         return out
 
-    def _launch_norm(
-        self, x: Normed[DeviceArray], partial: DeviceArray | None, bias: DeviceArray | None, out: DeviceArray
-    ) -> None:
+    def _launch_norm(self, x: Normed, partial: Array | None, bias: Array | None, out: Array) -> None:
         self._kernels[self._norm_source].launch(
             (len(out),),
             residual=x.residual,

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..batch import Batch
 from ..tables import Tables
-from .array import DeviceArray, expect
+from .array import Array, expect
 from .compiler import Source
 from .kernel import BFLOAT16, Kernels, source_of
 
@@ -19,9 +19,7 @@ TOKENS, JOIN, CONVERT = RANK_SOURCES = tuple[Source, ...](
 )
 
 
-def row_tokens(
-    kernels: Kernels, batch: Batch[DeviceArray], tables: Tables[DeviceArray], out: DeviceArray
-) -> None:
+def row_tokens(kernels: Kernels, batch: Batch, tables: Tables, out: Array) -> None:
     expect(out, (len(batch.rows),), np.int32)
     kernels[TOKENS].launch(
         (-(-len(out) // THREADS),),
@@ -34,13 +32,13 @@ def row_tokens(
     )
 
 
-def join_logits(kernels: Kernels, parts: DeviceArray, width: int, vocab: int, out: DeviceArray) -> None:
+def join_logits(kernels: Kernels, parts: Array, width: int, vocab: int, out: Array) -> None:
     expect(out, (len(out), vocab + vocab % 2), np.float32)
     expect(parts, (len(parts), width + width % 2), np.float32)
     kernels[JOIN].launch((-(-vocab // THREADS), len(out)), parts=parts, width=width, vocab=vocab, out=out)
 
 
-def convert(kernels: Kernels, source: DeviceArray, out: DeviceArray) -> None:
+def convert(kernels: Kernels, source: Array, out: Array) -> None:
     narrowing = out.dtype == BFLOAT16
     wide, narrow = (source, out) if narrowing else (out, source)
     expect(narrow, wide.shape, BFLOAT16)

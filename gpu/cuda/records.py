@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..device import ReadExpert
 from ..formats.base import STAGING_PADDING, STRIP, Weight, WeightFormat, joined_bias
 from ..formats.dense import common_format
-from .array import DeviceArray
+from .array import Array
 from .compiler import Source
 from .kernel import Kernels, source_of
 from .memory import Memory
@@ -52,9 +53,9 @@ def shape_of(parts: Sequence[Weight]) -> MatrixShape:
 @dataclass(frozen=True, slots=True)
 class PackedMatrix:
     shape: MatrixShape
-    records: DeviceArray  # uint8 [strips][records][record bytes]
-    bias: DeviceArray | None  # float32, in the records' order of channels
-    scales: DeviceArray | None = None  # float32 [strips][16]: the format's `channel_scales`
+    records: Array  # uint8 [strips][records][record bytes]
+    bias: Array | None  # float32, in the records' order of channels
+    scales: Array | None = None  # float32 [strips][16]: the format's `channel_scales`
 
     @property
     def format(self) -> WeightFormat:
@@ -94,9 +95,8 @@ class Repacker:
         scales = memory.zeros((len(records), STRIP), np.float32) if shape.format.quantizes_input else None
         return PackedMatrix(shape, records, bias, scales)
 
-    def allocate_stacks(
-        self, count: int, gate: Weight, up: Weight, down: Weight
-    ) -> tuple[PackedMatrix, PackedMatrix]:
+    def allocate_stacks(self, count: int, read: ReadExpert) -> tuple[PackedMatrix, PackedMatrix]:
+        gate, up, down = read(0)
         return self.allocate([gate, up], experts=count), self.allocate([down], experts=count)
 
     def fill(self, matrix: PackedMatrix, parts: Sequence[Weight], gated: bool) -> None:
@@ -115,14 +115,12 @@ class Repacker:
                 ordered = values.reshape(2, -1).T.ravel() if gated else values
                 self._memory.write(array.view(np.float32)[: len(values)], ordered)
 
-    def _stage(
-        self, free: DeviceArray, arrays: Mapping[str, Sequence[NDArray[Any]]]
-    ) -> dict[str, DeviceArray]:
+    def _stage(self, free: Array, arrays: Mapping[str, Sequence[NDArray[Any]]]) -> dict[str, Array]:
         """Upload each from its parts. The stream keeps this behind the kernel that reads the last piece."""
         staged = {}
         for name, parts in arrays.items():
             shape = (len(parts[0]), sum(part.shape[1] for part in parts))
-            staged[name] = DeviceArray(free.address, shape, parts[0].dtype)
+            staged[name] = Array(free.address, shape, parts[0].dtype)
             self._memory.write_joined(staged[name], parts)
             free = free[-(-staged[name].nbytes // 256) * 256 :]
         return staged

@@ -11,7 +11,7 @@ from ..batch import Batch
 from ..device import Capacity
 from ..driver import DeviceError
 from ..tables import Tables
-from .array import DeviceArray, expect
+from .array import Array, expect
 from .compiler import Source
 from .kernel import FLOAT4, PROGRESS, Kernels, source_of
 from .memory import Memory
@@ -41,13 +41,7 @@ class Sampler:
         self._counters = memory.zeros((samples,), np.uint32)
 
     def sample(
-        self,
-        batch: Batch[DeviceArray],
-        tables: Tables[DeviceArray],
-        logits: DeviceArray,
-        samples: DeviceArray,
-        known: int,
-        plain: bool,
+        self, batch: Batch, tables: Tables, logits: Array, samples: Array, *, known: int, plain: bool
     ) -> None:
         count, kernels = len(batch.row_indices), self._kernels
         expect(logits, self._scores[:count].shape, np.float32)

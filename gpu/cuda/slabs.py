@@ -11,7 +11,7 @@ from ..device import Capacity, Epilogue
 from ..driver import Card
 from ..formats.base import STRIP, WeightFormat
 from . import cublas
-from .array import DeviceArray
+from .array import Array
 from .compiler import Source
 from .kernel import Kernels, source_of
 from .memory import Memory
@@ -21,6 +21,11 @@ from .variants import EPILOGUES, CublasGemm
 SLAB_SIDE = 4096  # channels and inputs: 32 MiB, which an H100's L2 can hold between the two kernels
 SLAB_TOKENS = 2048  # with more, a slab has fewer channels
 UNPACK_WARPS = 8
+
+
+def may_use_cublas(capacity: Capacity) -> bool:
+    """Its order of sums depends on the number of rows, so it is not batch-invariant."""
+    return not capacity.batch_invariant and cublas.installed()
 
 
 def finish_source(dtype: np.dtype[Any]) -> Source:
@@ -59,10 +64,10 @@ class SlabMatmul:
 
     def matmul(
         self,
-        x: DeviceArray,
+        x: Array,
         matrix: PackedMatrix,
-        bias: DeviceArray | None,
-        out: DeviceArray,
+        bias: Array | None,
+        out: Array,
         epilogue: Epilogue,
     ) -> None:
         """cuBLAS writes `out` itself, unless that would skip a step or add up slabs in 16 bits."""
@@ -89,7 +94,7 @@ class SlabMatmul:
             )
 
     def _sum(
-        self, x: DeviceArray, matrix: PackedMatrix, first: int, channels: int, sums: cublas.Rows, add: bool
+        self, x: Array, matrix: PackedMatrix, first: int, channels: int, sums: cublas.Rows, add: bool
     ) -> None:
         assert self.library
         shape, strips, size = matrix.shape, -(-channels // STRIP), matrix.format.record_inputs

@@ -11,9 +11,7 @@ from .records import MatrixShape
 from .variants import GEMV_TOKENS, GEMV_WARPS, CublasGemm, Gemm, Gemv, Variant, share_of_sm
 from .variants import variants as variants
 
-CROSSOVER = (
-    768  # the tokens from which cuBLAS should make up for the dequantizing and the launches that it needs
-)
+CROSSOVER = 768  # the tokens from which cuBLAS should make up for its dequantizing and its launches
 DECODE_TOKENS = 64  # about where the tensor cores take over from memory as the limit
 MAX_GEMV_STRIPS = 64  # for one block, which bounds its sums in shared memory
 MIN_PART_RECORDS = 2  # a block with less would spend longer on the fix-up than on its part
@@ -21,10 +19,8 @@ MIN_PART_RECORDS = 2  # a block with less would spend longer on the fix-up than 
 # Estimates of an H100's SM, in its clocks. They rank plans, and `nybble bench tune` replaces them by timing.
 MEMORY_BYTES, FILL_BYTES, FIX_UP_BYTES = 13, 128, 48  # in one clock: from DRAM, into a stage, of partial sums
 MMA_CLOCKS, DEQUANTIZE_CLOCKS = 1.4, 2.5  # for 16 x 16 weights: to multiply by 8 tokens, and to dequantize
-START_CLOCKS, FIX_UP_CLOCKS = (
-    1500,
-    1500,
-)  # of waiting for a block's first bytes, and for a fence and a counter
+START_CLOCKS = 1500  # of waiting for a block's first bytes
+FIX_UP_CLOCKS = 1500  # of waiting for a fence and a counter
 FEW_WARPS = 1.3  # how much slower an SM is with under two warps for each of its four schedulers
 
 

@@ -11,11 +11,9 @@ import numpy as np
 
 from ..driver import BFLOAT16_ARCH, Card
 from ..vision import Columns, Gelu, LayerNorm
-from .array import DeviceArray, expect
+from .array import Array, expect
 from .compiler import Source
 from .kernel import BFLOAT16, Kernels, source_of
-
-Array = DeviceArray
 
 GELU_THREADS = 256
 BLOCK_QUERIES, TILE_KEYS = 64, 64  # of attention
@@ -82,9 +80,7 @@ class KernelVision:
             (-(-chunks // GELU_THREADS),), x=x, chunks=chunks, **coefficients
         )
 
-    def attend_all(
-        self, queries: Columns[Array], keys: Columns[Array], values: Columns[Array], heads: int, out: Array
-    ) -> None:
+    def attend_all(self, queries: Columns, keys: Columns, values: Columns, heads: int, out: Array) -> None:
         width, count = out.shape[1], len(keys.array)
         build = full_attention_build(self._dtype, width // heads, self._card.arch)
         expect(queries.array, (len(out), max(queries.array.shape[1], queries.first + width)), self._dtype)

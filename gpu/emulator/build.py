@@ -22,7 +22,7 @@ FLAGS = (
     "-fno-math-errno",  # with the next, lets loops over floats vectorise
     "-fno-trapping-math",
 )
-REMEDY = "Install g++ 11 or later, name a C++20 compiler in CXX, or use --device cpu."
+ADVICE = "Install g++ 11 or later, name a C++20 compiler in CXX, or use --device cpu."
 
 
 def build_core() -> Path:
@@ -31,7 +31,7 @@ def build_core() -> Path:
         return _find_or_build([*cxx.find_compiler(), *FLAGS])
     except cxx.CompileError as error:
         cause, newline, output = str(error).partition("\n")
-        raise NybbleError(f"could not build the emulator: {cause}. {REMEDY}{newline}{output}") from None
+        raise NybbleError(f"could not build the emulator: {cause}. {ADVICE}{newline}{output}") from None
 
 
 def _find_or_build(compiler: list[str]) -> Path:

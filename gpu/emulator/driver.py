@@ -33,9 +33,9 @@ class EmulatedDriver:
     ) -> None:
         if arch not in SHARED_BYTES:
             raise DeviceError(f"the emulator has no sm_{arch}; choose from {sorted(SHARED_BYTES)}")
-        self._card = Card(f"Emulated sm_{arch}", arch, sms, SHARED_BYTES[arch], f"emulator {__version__}")
+        self.card = Card(f"Emulated sm_{arch}", arch, sms, SHARED_BYTES[arch], f"emulator {__version__}")
         if arch == 70 and 70 not in nvrtc.architectures():  # CUDA 13 can still write a V100's instructions
-            self._card = replace(self._card, real_arch=75)
+            self.card = replace(self.card, real_arch=75)
         self._free_bytes = self.min_free_bytes = memory_bytes
         self._reverse = reverse
         self._machine = Machine()
@@ -43,10 +43,6 @@ class EmulatedDriver:
         self._allocations: dict[int, int] = {}  # address: size
         self._pinned: dict[int, NDArray[np.uint8]] = {}  # by host address
         self.counters = Counters()
-
-    @property
-    def card(self) -> Card:
-        return self._card
 
     def free_bytes(self) -> int:
         return self._free_bytes
@@ -108,7 +104,7 @@ class EmulatedDriver:
         self._stream.forbid_in_capture("loading a kernel")
         program = lower(parse(binary.ptx, entry), self._machine.rules, self._machine.place)
         self.counters.watch(program)
-        return EmulatedFunction(program, self._card, self._machine, self._stream, self._reverse, binary.waits)
+        return EmulatedFunction(program, self.card, self._machine, self._stream, self._reverse, binary.waits)
 
     def record(self) -> Event:
         return self._stream.record()

@@ -7,7 +7,6 @@ the rounding that a kernel is allowed.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,14 +14,14 @@ from numpy.typing import NDArray
 from ..batch import ROW, AttentionWork
 from ..cpu import attention as reference
 from ..cpu.matmul import Floats
-from ..device import Array, Device, upload, upload_batch, upload_format
+from ..device import Device, upload, upload_batch, upload_format
 from ..kv_cache import PLAIN, KvFormat, LayerCache, record_type, scales_for
 from ..spans import Span, pages_for
 from ..tables import Tables
 from .error import activation_rounding, error_ratio, random_values
 
 
-def random_format(bits: int, kv_heads: int, head_size: int, slot_pages: int) -> KvFormat[NDArray[Any]]:
+def random_format(bits: int, kv_heads: int, head_size: int, slot_pages: int) -> KvFormat:
     """One that suits heads of normal values."""
     if bits == PLAIN:
         return KvFormat()
@@ -60,7 +59,7 @@ def attention_error_ratio(
         batch = upload_batch(device, spans, work, pages.shape[1])
         out = device.empty((len(rows), heads * size), device.dtype)
         cache = LayerCache(upload(device, pool), upload_format(device, format), window)
-        tables: Tables[Array] = Tables(tokens=None, pages=upload(device, pages), settings=None)
+        tables: Tables = Tables(tokens=None, pages=upload(device, pages), settings=None)
         device.attend(batch, tables, upload(device, qkv), upload(device, rope), cache, out)
         got, stored = device.read(out), device.read(cache.pool).view(record)[..., 0]
 
@@ -84,7 +83,7 @@ def attention_error_ratio(
 
 
 def _read_back(
-    records: NDArray[np.void], format: KvFormat[Any], spans: Sequence[Span], pages: NDArray[np.int32]
+    records: NDArray[np.void], format: KvFormat, spans: Sequence[Span], pages: NDArray[np.int32]
 ) -> list[Floats]:
     """The heads from before the step, and the step's own, each as [tokens][kv_heads][2][head_size]."""
     loaded = (

@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..cpu.native.device import NativeDevice
 from ..device import Device
-from ..driver import DeviceError
 
 
 def rounding(dtype: np.dtype[Any]) -> float:
@@ -30,13 +28,3 @@ def error_ratio(got: NDArray[Any], wanted: NDArray[Any], allowed: ArrayLike) -> 
 
 def random_values(rng: np.random.Generator, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     return rng.standard_normal(shape, np.float32).astype(dtype)
-
-
-def refusal(finding: str, device: Device) -> DeviceError:
-    advice = (
-        f"Please report this. --dtype float32 avoids the kernels, and deleting {device.library.path} "
-        "has them built again."
-        if isinstance(device, NativeDevice)
-        else "Please report this with the output of `nybble gpu-check`; --device cpu avoids the kernels."
-    )
-    return DeviceError(f"{finding}, so the server will not start. {advice}")

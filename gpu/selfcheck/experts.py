@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -90,17 +88,16 @@ def experts_error_ratio(device: Device, use: MatmulUse, rows: int, epilogue: Epi
     return max(errors)
 
 
-def _host_routes(device: Device, rows: int) -> ExpertRouting[NDArray[Any]]:
+def _host_routes(device: Device, rows: int) -> ExpertRouting:
     experts, top_k = device.capacity.experts, device.capacity.top_k
     assignments, sources = np.zeros((rows, top_k), ASSIGNMENT), np.zeros(rows * top_k, np.int32)
-    return ExpertRouting(
-        experts, assignments, sources, np.zeros(max_expert_tiles(experts, rows * top_k), EXPERT_TILE)
-    ).first(rows)
+    expert_tiles = np.zeros(max_expert_tiles(experts, rows * top_k), EXPERT_TILE)
+    return ExpertRouting(experts, assignments, sources, expert_tiles).first(rows)
 
 
 def _draw_routes(
     rng: np.random.Generator, device: Device, rows: int, normalise: bool
-) -> tuple[NDArray[np.float32], int, ExpertRouting[NDArray[Any]]]:
+) -> tuple[NDArray[np.float32], int, ExpertRouting]:
     """Logits, the rows that are not padding, and their routes. The experts' loads are uneven."""
     routes, live = _host_routes(device, rows), rows - (rows > 2)
     width = routes.experts + routes.experts % 2

@@ -14,7 +14,7 @@ from .error import activation_rounding, error_ratio, random_values
 ROWS = 3
 
 
-def qk_norm_and_permutation_error_ratio(device: Device, head_size: int) -> float:
+def heads_error_ratio(device: Device, head_size: int) -> float:
     with device.scratch():
         got, wanted = (_results(on, device, head_size) for on in (device, CpuDevice(device.capacity)))
     relative = 2 * activation_rounding(device)

@@ -1,76 +1,102 @@
-"""Which comparisons a model needs, and what happens when one fails: a simpler kernel, or no start."""
+"""The self-check: which comparisons with NumPy a model needs, and the fallback when one of them fails."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
+from typing import NamedTuple
 
 from ..cuda.device import KernelDevice
 from ..cuda.variants import Gemm, Variant
-from ..device import Device, MatmulUse, Matrix
+from ..device import Device, KernelNeeds, MatmulUse, Matrix
 from ..driver import DeviceError
+from ..formats.base import release_pages
 from ..formats.dense import DenseWeight
 from ..spans import Span
 from .attention import attention_error_ratio
-from .error import refusal
 from .experts import experts_error_ratio, plan_of, routing_error_ratio, row_counts
-from .heads import qk_norm_and_permutation_error_ratio
+from .heads import heads_error_ratio
 from .matmul import add_norm_error_ratio, matmul_error_ratio
 from .ranks import ranks_error_ratio
 from .step import SAMPLINGS, gather_error_ratio, sampling_error_ratio
 
 log = logging.getLogger(__name__)
 
+VECTOR_TOKENS = (1, 15)  # the second makes a full tile and a shorter one
 
-def check_kernels(
-    device: KernelDevice,
-    uses: Sequence[MatmulUse],
-    embedding: Matrix,
-    source: DenseWeight,
-    kv_bits: Sequence[int],
-    *,
-    head_size: int,
-    windowed: bool,
-    split: bool,
-    smallest_only: bool,
-) -> bool:
+
+@dataclass(frozen=True, slots=True)
+class ModelUses:
+    """How a loaded model uses the kernels."""
+
+    needs: KernelNeeds
+    matmuls: Sequence[MatmulUse]
+    embedding: Matrix
+    embedding_source: DenseWeight
+    head_size: int  # before padding
+    windowed: bool
+
+
+class Case(NamedTuple):
+    subject: str
+    error_ratio: Callable[[], float]
+    fall_back: Callable[[], str | None] = lambda: None  # retires the kernel, and names its replacement
+
+
+def check_kernels(device: Device, cases: Callable[[], Iterable[Case]]) -> bool:
     """True if every kernel agreed, and False if some were replaced. Raises if one has no replacement."""
-    require(
-        device, "gather, or the repacking before it,", partial(gather_error_ratio, device, embedding, source)
-    )
-    require(device, "add_norm", partial(add_norm_error_ratio, device))
-    require(
-        device, "prepare_heads or reorder", partial(qk_norm_and_permutation_error_ratio, device, head_size)
-    )
-    if split:
-        require(device, "a kernel on either side of a collective", partial(ranks_error_ratio, device))
-    if device.capacity.experts:
-        rows = min(device.capacity.rows, 3 if smallest_only else 70)
-        require(device, "the routing to experts", partial(routing_error_ratio, device, rows))
-    at_once = device.capacity.samples
+    for subject, error_ratio, fall_back in cases():
+        if finding := _compare(device, subject, error_ratio):
+            if not (replacement := fall_back()):
+                raise _refusal(finding, device)
+            message = "WARNING: %s. Using %s in its place, which is slower. Please report this."
+            log.warning(message, finding, replacement)
+            check_kernels(device, cases)  # the replacement has cases of its own
+            return False
+    return True
+
+
+def vector_cases(device: Device, model: ModelUses) -> Iterator[Case]:
+    """For the CPU's vector kernels. None has a fallback."""
+    yield from _common_cases(device, model, VECTOR_TOKENS[-1])
+    spans = [Span(0, 70, 71, 0), Span(1, 58, 69, 0)]  # across the end of a page
+    for bits, window in product(model.needs.kv_bits, (None, 40)):
+        error_ratio = partial(attention_error_ratio, device, spans, device.attention_work, bits, window)
+        yield Case(f"attention on {bits}-bit pages", error_ratio)
+    for use, tokens in product(_with_routers(model.matmuls), VECTOR_TOKENS):
+        yield from _epilogue_cases(device, use, tokens, "the matmul")
+
+
+def cuda_cases(device: KernelDevice, model: ModelUses, thorough: bool) -> Iterator[Case]:
+    needs, at_once = model.needs, device.capacity.samples
+    yield from _common_cases(device, model, min(device.capacity.rows, 70 if thorough else 3))
+    if needs.sharded:
+        yield Case("a kernel on either side of a collective", partial(ranks_error_ratio, device))
     for first in range(0, len(SAMPLINGS), at_once):
-        require(device, "sampling", partial(sampling_error_ratio, device, SAMPLINGS[first : first + at_once]))
-    clean = True
-    for bits in kv_bits:
-        clean &= _check_attention(device, bits, smallest_only)
-        if windowed:
-            spans, work = [Span(0, 200, 201, 0), Span(1, 120, 132, 0)], device.attention_work
-            comparison = partial(attention_error_ratio, device, spans, work, bits, window=70)
-            require(device, f"attention with a window on {bits}-bit pages", comparison)
-    return check_matmuls(device, uses, smallest_only=smallest_only) and clean
+        yield Case("sampling", partial(sampling_error_ratio, device, SAMPLINGS[first : first + at_once]))
+    for bits in needs.kv_bits:
+        yield from _attention_cases(device, bits, model.windowed, thorough)
+    if needs.encoder_head_sizes:
+        from .vision import comparisons  # a text model never imports it
+
+        for each in comparisons(device, needs.encoder_head_sizes, 1025 if thorough else 70).items():
+            yield Case(*each)
+    yield from matmul_cases(device, model.matmuls, thorough)
 
 
-def check_matmuls(device: KernelDevice, uses: Sequence[MatmulUse], *, smallest_only: bool) -> bool:
-    clean = True
-    while failure := _first_matmul_failure(device, uses, smallest_only):
-        variant, finding = failure
-        if not device.matmuls.forbid(variant):
-            raise refusal(finding, device)
-        _warn(finding, "another matmul kernel")
-        clean = False
-    return clean
+def matmul_cases(device: KernelDevice, uses: Sequence[MatmulUse], thorough: bool) -> Iterator[Case]:
+    def forbid(variant: Variant) -> str | None:
+        return "another matmul kernel" if device.matmuls.forbid(variant) else None
+
+    for use in _with_routers(uses):
+        for tokens in (row_counts if use.routing else token_counts)(device, use) if thorough else [1]:
+            plain = device.matmuls.plan(tokens, use.matrix.shape, use.normed)
+            variant = (plan_of(device, use, tokens) if use.routing else plain).variant
+            for case in _epilogue_cases(device, use, tokens, str(variant)):
+                yield case._replace(fall_back=partial(forbid, variant))
 
 
 def token_counts(device: KernelDevice, use: MatmulUse) -> list[int]:
@@ -84,65 +110,55 @@ def token_counts(device: KernelDevice, use: MatmulUse) -> list[int]:
     return sorted({1, *counts.values()})
 
 
-def _first_matmul_failure(
-    device: KernelDevice, uses: Sequence[MatmulUse], smallest_only: bool
-) -> tuple[Variant, str] | None:
-    for use in (*uses, *(use.routing.router for use in uses if use.routing and use.normed)):
-        counts, compared = (
-            (row_counts, experts_error_ratio) if use.routing else (token_counts, matmul_error_ratio)
-        )
-        for tokens in [1] if smallest_only else counts(device, use):
-            plain = device.matmuls.plan(tokens, use.matrix.shape, use.normed)
-            variant = (plan_of(device, use, tokens) if use.routing else plain).variant
-            sizes = f"{tokens} x {use.matrix.inputs} x {use.matrix.outputs}"
-            subject = f"{variant}, at {sizes}{' for experts' * bool(use.routing)},"
-            for epilogue in use.epilogues:
-                if finding := _compare(device, subject, partial(compared, device, use, tokens, epilogue)):
-                    return variant, finding
-    return None
+def _common_cases(device: Device, model: ModelUses, routed_rows: int) -> Iterator[Case]:
+    gather = partial(gather_error_ratio, device, model.embedding, model.embedding_source)
+    yield Case("gather, or the repacking before it,", gather)
+    release_pages(model.embedding_source.values)
+    yield Case("add_norm", partial(add_norm_error_ratio, device))
+    yield Case("prepare_heads or reorder", partial(heads_error_ratio, device, model.head_size))
+    if device.capacity.experts:
+        yield Case("the routing to experts", partial(routing_error_ratio, device, routed_rows))
 
 
-def _check_attention(device: KernelDevice, bits: int, smallest_only: bool) -> bool:
-    work = device.attention_work
+def _with_routers(uses: Sequence[MatmulUse]) -> list[MatmulUse]:
+    return [*uses, *(use.routing.router for use in uses if use.routing and use.normed)]
+
+
+def _epilogue_cases(device: Device, use: MatmulUse, tokens: int, kernel: str) -> Iterator[Case]:
+    compare = experts_error_ratio if use.routing else matmul_error_ratio
+    sizes = f"{tokens} x {use.matrix.inputs} x {use.matrix.outputs}{' for experts' * bool(use.routing)}"
+    return (Case(f"{kernel}, at {sizes},", partial(compare, device, use, tokens, it)) for it in use.epilogues)
+
+
+def _attention_cases(device: KernelDevice, bits: int, windowed: bool, thorough: bool) -> Iterator[Case]:
+    work, pages, compare = device.attention_work, f"{bits}-bit pages", partial(attention_error_ratio, device)
     without_decode = replace(work, use_decode=False)
-    long = (
-        [Span(0, 60, 66, 0)]
-        if smallest_only
-        else [Span(0, 100, 300, 0), Span(1, 0, 3, 0), Span(2, 64, 65, 0)]
-    )
-    require(
-        device,
-        f"attention_prefill on {bits}-bit pages",
-        partial(attention_error_ratio, device, long, without_decode, bits),
-    )
 
-    short = [Span(0, 200, 201, 0) if smallest_only else Span(0, 700, 701, 0)]
+    def use_prefill() -> str | None:
+        device.attention.work = without_decode
+        return "the prefill kernel" if work.use_decode else None
+
+    long = [Span(0, 100, 300, 0), Span(1, 0, 3, 0), Span(2, 64, 65, 0)] if thorough else [Span(0, 60, 66, 0)]
+    yield Case(f"attention_prefill on {pages}", partial(compare, long, without_decode, bits))
+    short = [Span(0, 700, 701, 0) if thorough else Span(0, 200, 201, 0)]
     drafts = [Span(0, 61, 66, 0, drafts=(0,) * 4)]  # across the end of a page
     for spans, wave in ((short, 1), (short, work.wave), (drafts, work.wave)):  # round the ring, and split
-        comparison = partial(attention_error_ratio, device, spans, replace(work, wave=wave), bits)
-        if finding := _compare(device, f"attention_decode on {bits}-bit pages", comparison):
-            _warn(finding, "the prefill kernel")
-            device.attention.work = without_decode
-            return False
-    return True
+        decode = partial(compare, spans, replace(work, wave=wave), bits)
+        yield Case(f"attention_decode on {pages}", decode, use_prefill)
+    if windowed:
+        spans = [Span(0, 200, 201, 0), Span(1, 120, 132, 0)]
+        yield Case(f"attention with a window on {pages}", partial(compare, spans, work, bits, window=70))
 
 
-def _compare(device: Device, subject: str, comparison: Callable[[], float]) -> str | None:
+def _compare(device: Device, subject: str, error_ratio: Callable[[], float]) -> str | None:
     """What is wrong, if anything. A fault leaves the card unusable, and so nothing to fall back on."""
     where = f"on {device.description}, {subject}"
     try:
-        error = comparison()
+        error = error_ratio()
     except DeviceError as fault:
-        raise refusal(f"{where} failed its check ({fault})", device) from fault
+        raise _refusal(f"{where} failed its check ({fault})", device) from fault
     return f"{where} differs from NumPy by {error:.3g} times what is allowed" if error > 1 else None
 
 
-def require(device: Device, subject: str, comparison: Callable[[], float]) -> None:
-    if finding := _compare(device, subject, comparison):
-        raise refusal(finding, device)
-
-
-def _warn(finding: str, replacement: str) -> None:
-    log.warning(
-        "WARNING: %s. Using %s in its place, which is slower. Please report this.", finding, replacement
-    )
+def _refusal(finding: str, device: Device) -> DeviceError:
+    return DeviceError(f"{finding}, so the server will not start. {device.workaround}")

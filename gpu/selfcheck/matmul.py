@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from ..cpu import matmul as reference
 from ..cpu.matmul import FloatMatrix, Floats
-from ..cpu.native.device import NativeDevice
 from ..device import Array, Device, Epilogue, MatmulUse, Norm, Normed, upload
 from ..formats.base import Weight
 from .error import activation_rounding, error_ratio, random_values, rounding
@@ -41,7 +40,7 @@ def output_row(rng: np.random.Generator, device: Device, use: MatmulUse, epilogu
 
 def draw_input(
     rng: np.random.Generator, device: Device, use: MatmulUse, rows: int
-) -> tuple[NDArray[Any], Norm[Floats] | None]:
+) -> tuple[NDArray[Any], Norm | None]:
     x = random_values(rng, (rows, use.matrix.inputs), np.dtype(np.float32))
     gain = rng.uniform(0.5, 1.5, use.matrix.inputs).astype(np.float32)
     if use.matrix.format.quantizes_input:
@@ -49,7 +48,7 @@ def draw_input(
     return (x, Norm(gain, 1e-5)) if use.normed else (x.astype(device.dtype), None)
 
 
-def upload_input(device: Device, x: NDArray[Any], norm: Norm[Floats] | None) -> Array | Normed[Array]:
+def upload_input(device: Device, x: NDArray[Any], norm: Norm | None) -> Array | Normed:
     given = upload(device, x)
     return Normed(given, Norm(upload(device, norm.gain), norm.epsilon)) if norm else given
 
@@ -59,7 +58,7 @@ def rows_error_ratio(
     parts: Sequence[Weight],
     epilogue: Epilogue,
     x: NDArray[Any],
-    norm: Norm[Floats] | None,
+    norm: Norm | None,
     before: NDArray[Any],
     got: NDArray[Any],
 ) -> float:
@@ -68,8 +67,8 @@ def rows_error_ratio(
     matrix, columns = _sample_columns(parts, gated)
     inputs = reference.rms_norm(x, norm) if norm else x.astype(np.float32)
     wanted = np.tile(before[columns].astype(np.float32), (len(x), 1))
-    cpu_kernels = isinstance(device, NativeDevice)
-    products = matrix.format.product_error(activation_rounding(device), cpu_kernels=cpu_kernels)
+    in_float32 = device.dtype == np.float32  # as only the CPU's activations are
+    products = matrix.format.product_error(activation_rounding(device), cpu_kernels=in_float32)
     with np.errstate(all="ignore"):
         reference.matmul(inputs, matrix, wanted, epilogue)
         allowed = _allowed(inputs, matrix, gated, products) + 2 * rounding(before.dtype) * np.abs(wanted)

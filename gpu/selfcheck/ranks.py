@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..cpu.device import CpuDevice
-from ..cuda.device import KernelDevice
 from ..device import Device, TablePart, upload, upload_batch, upload_tables
 from ..formats.dense import DenseWeight
 from ..ordered_sum import OrderedSum
@@ -18,7 +17,7 @@ from ..spans import Span
 RANKS, SAMPLES, WIDTH, VOCAB = 3, 2, 112, 301
 
 
-def ranks_error_ratio(device: KernelDevice) -> float:
+def ranks_error_ratio(device: Device) -> float:
     with device.scratch():
         got, wanted = _results(device), _results(CpuDevice(device.capacity))
     return 0.0 if all(np.array_equal(got[name], wanted[name]) for name in wanted) else np.inf

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..cpu.device import CpuDevice
-from ..device import Array, Device, Matrix, upload, upload_batch, upload_tables
+from ..device import Device, Matrix, upload, upload_batch, upload_tables
 from ..formats.dense import DenseWeight
 from ..sampling import MAX_TOP_LOGPROBS, NO_BIAS, NOT_FINITE, SAMPLE, Bias, Masks, Sampling, mask_words
 from ..spans import Span
@@ -53,10 +53,8 @@ def sampling_error_ratio(device: Device, samplings: Sequence[Sampling]) -> float
         with on.scratch():
             biases, masks = _constraints(ranked) if constrained else ([NO_BIAS] * count, None)
             tables = upload_requests(on, tokens, samplings, biases, masks, prompt_len=2, vocab=vocab)
-            batch, samples = (
-                upload_batch(on, spans, on.attention_work, 1),
-                upload(on, np.zeros(count, SAMPLE)),
-            )
+            batch = upload_batch(on, spans, on.attention_work, 1)
+            samples = upload(on, np.zeros(count, SAMPLE))
             on.sample(batch, tables, upload(on, values), samples, known=vocab, plain=False)
             return on.read(samples), on.read(tables.tokens)
 
@@ -94,7 +92,7 @@ def upload_requests(
     *,
     prompt_len: int,
     vocab: int,
-) -> Tables[Array]:
+) -> Tables:
     """A slot for each row of `tokens`, with all that sampling reads for a step of as many samples."""
     settings = [settings_row(each, prompt_len, bias) for each, bias in zip(samplings, biases, strict=True)]
     writer = MaskWriter(len(tokens), vocab)

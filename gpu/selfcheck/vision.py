@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -10,11 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..cpu.device import CpuDevice
-from ..cuda.device import KernelDevice
-from ..device import Array, Device, MatmulUse, upload
+from ..device import Array, Device, upload
 from ..vision import Columns, Gelu, LayerNorm
 from .error import error_ratio, random_values, rounding
-from .kernels import check_matmuls, require
 
 Draw = Callable[[int, int], NDArray[Any]]  # values that the card's 16-bit type holds exactly
 Operation = Callable[[Device, Draw], Array]
@@ -22,16 +20,7 @@ Operation = Callable[[Device, Draw], Array]
 HEADS, WIDTH = 2, 1160  # the width takes some threads twice round their loop
 
 
-def check_encoder(
-    device: KernelDevice, uses: Sequence[MatmulUse], head_sizes: Iterable[int], *, smallest_only: bool
-) -> bool:
-    """As `check_kernels`: False if a matmul kernel was replaced, and an error if any other differs."""
-    for subject, comparison in comparisons(device, head_sizes, 70 if smallest_only else 1025).items():
-        require(device, subject, comparison)
-    return check_matmuls(device, uses, smallest_only=smallest_only)
-
-
-def comparisons(device: KernelDevice, head_sizes: Iterable[int], rows: int) -> dict[str, Callable[[], float]]:
+def comparisons(device: Device, head_sizes: Iterable[int], rows: int) -> dict[str, Callable[[], float]]:
     """Beside each operation is the absolute error that it may have, in roundings of the 16-bit type.
 
     Only attention needs any, as it rounds its weights and its scaled queries.
@@ -50,7 +39,7 @@ def comparisons(device: KernelDevice, head_sizes: Iterable[int], rows: int) -> d
     return {subject: partial(_error_ratio, device, *each) for subject, each in operations.items()}
 
 
-def _error_ratio(device: KernelDevice, operation: Operation, floor: float) -> float:
+def _error_ratio(device: Device, operation: Operation, floor: float) -> float:
     def result(on: Device) -> NDArray[Any]:
         rng = np.random.default_rng(0)
         with on.scratch():

@@ -6,15 +6,11 @@ Either way the step loop gets a `StepRunner`, and cannot tell which.
 from __future__ import annotations
 
 from ... import NybbleError
-from ...gpu.cuda.device import KernelDevice
 from .distributed.group import RankGroup
 from .distributed.launcher import start_ranks
 from .ipc.messages import EngineOptions, Ready
 from .runner import Runner
-from .startup.plan.device_info import is_gpu
 from .startup.start import KnownTokens, start_runner
-
-_BLAME_SECONDS = 30.0  # lets the ranks' own timeout fire first, since it can say which rank has hung
 
 
 def start_model(
@@ -28,14 +24,6 @@ def start_model(
 
 def is_distributed(options: EngineOptions) -> bool:
     return options.tp > 1 or options.executor != "local"
-
-
-def step_timeout(options: EngineOptions, runner: Runner | RankGroup) -> float:
-    """The seconds after which the front process takes a step to have hung."""
-    if isinstance(runner, RankGroup):
-        return options.step_seconds(on_gpu=False) + _BLAME_SECONDS
-    device = runner.decoder.device
-    return options.step_seconds(on_gpu=isinstance(device, KernelDevice) and is_gpu(device.driver))
 
 
 def _check_placement(options: EngineOptions) -> None:

@@ -28,6 +28,8 @@ from .ipc.messages import ImageTile
 if TYPE_CHECKING:
     from .images import ImageEmbedder
 
+_Graphs = dict[tuple[bool, int], Graph]
+
 
 def buckets(most: int) -> list[int]:
     """The step sizes that are captured as graphs. A step is padded to the next one."""
@@ -49,7 +51,7 @@ class Runner:
         decoder: Decoder,
         limits: Limits,
         known_tokens: int,
-        formats: Sequence[KvFormat[NDArray[Any]]],
+        formats: Sequence[KvFormat],
         images: ImageEmbedder | None = None,
     ) -> None:
         self.decoder, self.limits, self._images = decoder, limits, images
@@ -75,8 +77,8 @@ class Runner:
         self._batch = self._writer.views(self._buffer)
         self._samples = device.empty((limits.step_samples,), SAMPLE)
         self._to_sample = (0, True)  # the last `forward`'s samples, and whether they are all plain
-        self._forward_graphs: dict[bool, _Graphs] = {}  # by whether the step has prefill items
-        self._sample_graphs: dict[bool, _Graphs] = {}  # by whether all the step's samples are plain
+        self._forward_graphs: _Graphs = {}  # by whether the step has prefill items, and its rows
+        self._sample_graphs: _Graphs = {}  # by whether all its samples are plain, and their number
 
     def admit(
         self,
@@ -118,7 +120,7 @@ class Runner:
         self._device.write(self._buffer[: len(message)], message)
         if self._images and (placements := self._images.take(spans)):
             self._forward(extent, partial(self._images.place, placements))
-        elif graph := _graph_for(self._forward_graphs.get(extent.prefill_items > 0), extent.rows):
+        elif graph := self._forward_graphs.get((extent.prefill_items > 0, extent.rows)):
             graph.replay()
         else:
             self._forward(extent)
@@ -131,7 +133,7 @@ class Runner:
         if masks or self._masks.in_use:
             self._write_masks(masks)
         if samples:
-            if graph := _graph_for(self._sample_graphs.get(plain), samples):
+            if graph := self._sample_graphs.get((plain, samples)):
                 graph.replay()
             else:
                 self._sample(samples, plain)
@@ -144,22 +146,20 @@ class Runner:
     def capture_graphs(self) -> None:
         limits = self.limits
 
-        def capture(most: int, enqueue: Callable[[int], None]) -> _Graphs:
+        def capture(kind: bool, most: int, enqueue: Callable[[int, bool], None]) -> _Graphs:
             top = min(most, limits.graph_rows)
             sizes = buckets(top) if self._device.pads_steps else list(range(1, top + 1))
-            return _Graphs(sizes, [self._device.capture(partial(enqueue, size)) for size in sizes])
+            graphs = [self._device.capture(partial(enqueue, size, kind)) for size in sizes]
+            return {(kind, size): graphs[bisect_left(sizes, size)] for size in range(1, top + 1)}
 
         # Ranks may differ on whether a step has prefill items, and must still pad it to the same size.
         most = max(limits.slots, VERIFY_ROWS if limits.drafts else 0)
         decode_rows = next((size for size in buckets(limits.step_tokens) if size >= most), limits.step_tokens)
-        self._forward_graphs = {
-            mixed: capture(rows, partial(self._forward_padded, mixed=mixed))
-            for mixed, rows in ((False, decode_rows), (True, limits.step_tokens))
-            if mixed or self._device.attention_work.decodes
-        }
-        self._sample_graphs = {
-            plain: capture(limits.step_samples, partial(self._sample, plain=plain)) for plain in (True, False)
-        }
+        decodes = self._device.attention_work.decodes
+        self._forward_graphs = capture(False, decode_rows, self._forward_padded) if decodes else {}
+        self._forward_graphs |= capture(True, limits.step_tokens, self._forward_padded)
+        for plain in (True, False):
+            self._sample_graphs |= capture(plain, limits.step_samples, self._sample)
 
     def drop_graphs(self) -> None:
         self._forward_graphs, self._sample_graphs = {}, {}
@@ -187,15 +187,3 @@ class Runner:
             self.decoder.device.sample(
                 batch, self._tables, logits, self._samples, known=self._known_tokens, plain=plain
             )
-
-
-@dataclass(frozen=True, slots=True)
-class _Graphs:
-    sizes: list[int]
-    graphs: list[Graph]
-
-
-def _graph_for(graphs: _Graphs | None, size: int) -> Graph | None:
-    if graphs is None or size > graphs.sizes[-1]:
-        return None
-    return graphs.graphs[bisect_left(graphs.sizes, size)]

@@ -66,8 +66,7 @@ def user(request, inputs, monkeypatch):
         return binary.ptx, binary.cubin.read_bytes()
 
     def result():
-        parts = SimpleNamespace(digests=list, cublas_version=None, winners={}, card=CARD)
-        kept = SelfCheckResult(SimpleNamespace(kernels=parts, matmuls=parts, driver=parts, capacity=1), [])
+        kept = SelfCheckResult(SimpleNamespace(fingerprint=list, capacity=1), "kernels")
         if not kept.passed_before():
             made.append("result")
             kept.record_pass()

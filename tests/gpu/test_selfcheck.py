@@ -8,6 +8,7 @@ import pytest
 from nybble.gpu.cuda.compiler import SOURCE_FOLDER, Compiler
 from nybble.gpu.device import Epilogue, MatmulUse
 from nybble.gpu.driver import DeviceError
+from nybble.gpu.emulator.backend import EmulatorBackend
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.formats.w8a8 import W8A8Weight
 from nybble.gpu.selfcheck import result_cache
@@ -44,9 +45,9 @@ def plant(monkeypatch):
     return plant
 
 
-def start(folder, driver=None, **more):
+def start(folder, backend=None, **more):
     options = EngineOptions(folder=str(folder), device="emulator", max_batch_size=2, step_tokens=64, **more)
-    return startup.start_runner(options, driver)[0]
+    return startup.start_runner(options, backend)[0]
 
 
 def assert_serves_correctly_but_caches_no_result(runner, folder):
@@ -135,7 +136,7 @@ def test_graphs_that_disagree_are_dropped(folder, caplog):
         def capture(self, enqueue):
             return super().capture(lambda: None)
 
-    runner = start(folder, LosesGraphs())
+    runner = start(folder, EmulatorBackend(LosesGraphs()))
     assert "Serving without graphs" in caplog.text
     assert_serves_correctly_but_caches_no_result(runner, folder)
 
@@ -143,10 +144,10 @@ def test_graphs_that_disagree_are_dropped(folder, caplog):
 def test_a_pass_is_remembered_for_one_card_and_one_set_of_cubins(folder, plant, monkeypatch):
     start(folder)
     checks = []
-    monkeypatch.setattr(startup, "check_kernels", lambda *_, **__: checks.append(1))
+    monkeypatch.setattr(EmulatorBackend, "self_check", lambda *_, **__: checks.append(1))
     start(folder)
     assert len(checks) == 0
-    start(folder, EmulatedDriver(sms=5))
+    start(folder, EmulatorBackend(EmulatedDriver(sms=5)))
     assert len(checks) == 1
     plant("common/gather.cu", "THREADS = 256", "THREADS = 128")
     start(folder)
@@ -164,7 +165,7 @@ def test_graphs_that_do_not_fit_are_done_without(folder, caplog):
         def capture(self, enqueue):
             raise DeviceError("out of memory")
 
-    runner = start(folder, Full())
+    runner = start(folder, EmulatorBackend(Full()))
     assert "(out of memory); a lower --kv-tokens" in caplog.text
     assert_serves_correctly_but_caches_no_result(runner, folder)
 

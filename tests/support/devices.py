@@ -1,5 +1,6 @@
 """Devices for the tests of single operations."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ from nybble.gpu.cpu.device import CpuDevice
 from nybble.gpu.cpu.native.build import find_or_build, runnable_isas
 from nybble.gpu.cpu.native.device import NativeDevice
 from nybble.gpu.cpu.native.library import KernelLibrary
+from nybble.gpu.cuda.backend import CudaBackend
 from nybble.gpu.cuda.device import KernelDevice
 from nybble.gpu.device import Capacity, upload
 from nybble.gpu.emulator.driver import EmulatedDriver
@@ -84,14 +86,13 @@ def assert_close(got, wanted, allowed):
 GPU_BYTES = 384 << 20  # a little more than start-up keeps in reserve
 
 
-class AsGpu:
-    """An emulator that start-up takes for a real card, so that it sizes and checks as it does on one."""
+class AsGpu(CudaBackend):
+    """The `cuda` back end on the emulator's driver, so that start-up sizes and checks as on a real card."""
+
+    deadline = staticmethod(nullcontext)
 
     def __init__(self, **options):
-        self._driver = EmulatedDriver(**options)
-
-    def __getattr__(self, name):
-        return getattr(self._driver, name)
+        super().__init__(EmulatedDriver(**options))
 
 
 def turned(x, angles):

@@ -8,15 +8,15 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from ...gpu.backend import Backend
 from ...gpu.cpu.native.device import NativeDevice
 from ...gpu.cuda.array import DeviceArray
+from ...gpu.cuda.backend import KernelBackend
 from ...gpu.cuda.compiler import Source
 from ...gpu.cuda.kernel import Kernels
 from ...gpu.device import Device
-from ...gpu.driver import Driver
 from ...models.config import ModelConfig
-from ...server.engine.startup.plan.device_info import is_gpu
-from .timing import COLD_BYTES, seconds_each
+from .timing import COLD_BYTES, is_gpu, seconds_each
 
 THREADS, LOADS, CHAINS = 256, 8, 8  # a block's threads; a thread's 16-byte loads; a warp's independent sums
 BLOCK_BYTES = 16 * THREADS * LOADS
@@ -39,31 +39,31 @@ class Ceilings(msgspec.Struct, frozen=True):
         return msgspec.structs.replace(self, tflops=4 * self.tflops) if in_8_bits else self
 
 
-def measure_ceilings(driver: Driver | None) -> Ceilings:
-    read, copy, flops = _on_kernels(driver) if driver else _on_host()
+def measure_ceilings(backend: Backend) -> Ceilings:
+    read, copy, flops = _on_kernels(backend) if isinstance(backend, KernelBackend) else _on_host(backend)
     return Ceilings(read / 1e9, copy / 1e9, flops / 1e12)
 
 
-def _on_host() -> tuple[float, float, float]:
+def _on_host(backend: Backend) -> tuple[float, float, float]:
     data = np.ones((COLD_BYTES // 4 // 4096, 4096), np.float32)
     half = len(data) // 2
     square = np.random.default_rng(0).random((HOST_MATRIX, HOST_MATRIX), np.float32)
     return (
-        data.nbytes / seconds_each(None, [partial(np.dot, data, data[0])]),
-        data.nbytes / seconds_each(None, [partial(np.copyto, data[:half], data[half:])]),
-        2 * HOST_MATRIX**3 / seconds_each(None, [partial(np.dot, square, square)]),
+        data.nbytes / seconds_each(backend, [partial(np.dot, data, data[0])]),
+        data.nbytes / seconds_each(backend, [partial(np.copyto, data[:half], data[half:])]),
+        2 * HOST_MATRIX**3 / seconds_each(backend, [partial(np.dot, square, square)]),
     )
 
 
-def _on_kernels(driver: Driver) -> tuple[float, float, float]:
+def _on_kernels(backend: KernelBackend) -> tuple[float, float, float]:
     defines = (("BF16", 0), ("THREADS", THREADS), ("LOADS", LOADS), ("CHAINS", CHAINS))
     files = ("read_memory.cu", "copy_memory.cu", "multiply_registers.cu")
     sources = [Source(file, defines, Path(__file__).with_name(file).read_text("utf-8")) for file in files]
-    kernels = Kernels(driver)
+    kernels = Kernels(driver := backend.driver)
     kernels.load(sources)
     read, copy, multiply = (kernels[source].launch for source in sources)
 
-    nbytes, rounds = (4 * COLD_BYTES, 2048) if is_gpu(driver) else (4 * BLOCK_BYTES, 1)
+    nbytes, rounds = (4 * COLD_BYTES, 2048) if is_gpu(backend) else (4 * BLOCK_BYTES, 1)
     data = DeviceArray(driver.allocate(nbytes), (nbytes // 4,), np.dtype(np.uint32))
     driver.fill(data.address, 0x5A, nbytes)  # equal words cancel, so the sink is never written
     chunks, half, blocks = nbytes // BLOCK_BYTES, len(data) // 2, 2 * driver.card.sms
@@ -75,6 +75,6 @@ def _on_kernels(driver: Driver) -> tuple[float, float, float]:
             partial(multiply, (blocks,), rounds=rounds, sums=data.view(np.float32)),
         ),
     )
-    reading, copying, multiplying = (amount / seconds_each(driver, [launch]) for amount, launch in work)
+    reading, copying, multiplying = (amount / seconds_each(backend, [launch]) for amount, launch in work)
     driver.release(data.address)
     return reading, copying, multiplying

@@ -16,10 +16,10 @@ import msgspec
 
 from ... import NybbleError
 from ...gpu.cache import cache_folder
+from ...gpu.host import host_threads
 from ...models.checkpoint.source import resolve_model
 from ...models.config import read_config
 from ...server.engine.startup.kv_choice import PASSAGE
-from ...server.engine.startup.plan.device_info import host_threads
 from ..dev.soak.vitals import read_vitals
 from ..environment import KEYS
 from ..eval import EvalResult

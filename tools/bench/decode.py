@@ -12,22 +12,18 @@ import numpy as np
 from msgspec.structs import replace
 
 from ... import NybbleError
-from ...gpu.cuda.arena import Arena
-from ...gpu.cuda.device import KernelDevice
-from ...gpu.driver import Driver
+from ...gpu.backend import Backend
+from ...gpu.cuda.backend import KernelBackend
 from ...gpu.sampling import Sampling
 from ...gpu.spans import PAGE_TOKENS, pages_for
 from ...models.config import read_config
-from ...server.engine.ipc.messages import EngineOptions, Generate
+from ...server.engine.ipc.messages import Generate
 from ...server.engine.loop import StepLoop
 from ...server.engine.runner import Runner
-from ...server.engine.startup.plan.device_info import is_gpu
-from ...server.engine.startup.plan.planner import GPU_STEP_TOKENS, HOST_STEP_TOKENS
 from ...server.engine.startup.start import start_runner
 from .ceilings import Ceilings, measure_ceilings
 from .decode_rows import DecodeRow
-from .peer_process import Peers
-from .report import BenchReport, warning_for
+from .report import BenchReport, BenchSetup
 from .step_parts import min_work, record_step
 from .timing import host_seconds, seconds_each
 
@@ -38,16 +34,10 @@ SPARE_TOKENS = PAGE_TOKENS + WARM_UP_STEPS + 6
 
 
 def bench_decode(
-    driver: Driver | None,
-    options: EngineOptions,
-    batches: Sequence[int],
-    context: int,
-    steps: int,
-    peers: Peers,
-    *,
-    breakdown: bool = False,
+    setup: BenchSetup, batches: Sequence[int], steps: int, breakdown: bool
 ) -> BenchReport[DecodeRow]:
     """If the options ask for batch invariance, each row has that mode beside the default."""
+    backend, options, context = setup.backend, setup.options, setup.context
     session_len, most = context + steps + SPARE_TOKENS, max(batches)
     if session_len > (allowed := read_config(Path(options.folder)).context):
         raise NybbleError(
@@ -55,61 +45,47 @@ def bench_decode(
             f"and this model takes {allowed}: lower --context or --steps"
         )
     # These two come before the KV pool takes the memory.
-    ceilings = measure_ceilings(driver)
+    ceilings = measure_ceilings(backend)
     case = {"peer": "transformers", "folder": options.folder, "context": context, "steps": steps}
-    peer_seconds = peers.seconds("decoding.py", [case | {"batch": batch} for batch in batches])
+    peer_seconds = setup.peers.seconds("decoding.py", [case | {"batch": batch} for batch in batches])
 
-    step_tokens = max(GPU_STEP_TOKENS if is_gpu(driver) else HOST_STEP_TOKENS, 2 * most)
+    step_tokens = max(backend.profile.step_tokens, 2 * most)
     options = replace(options, session_len=session_len, max_batch_size=most, step_tokens=step_tokens)
 
-    def run(batch_invariant: bool) -> tuple[tuple[str, str], Ceilings, list[DecodeRow]]:
-        runner = _start(driver, replace(options, batch_invariant=batch_invariant), session_len, most)
-        device = runner.decoder.device
-        best = ceilings.of(device, runner.decoder.config)
+    def run(batch_invariant: bool) -> BenchReport[DecodeRow]:
+        runner, _ = start_runner(replace(options, batch_invariant=batch_invariant), backend)
+        if (pages := most * pages_for(session_len)) > runner.limits.pages:
+            raise NybbleError(
+                f"a batch of {most} needs {pages * PAGE_TOKENS} tokens of KV, and the pool holds "
+                f"{runner.limits.pool_tokens}: lower --batch or --context, or raise --kv-tokens"
+            )
+        best = ceilings.of(runner.decoder.device, runner.decoder.config)
         _prefill(StepLoop(runner), _requests(runner, 1, context))  # a warm-up
-        rows = [_measure(driver, runner, batch, context, steps, best, breakdown) for batch in batches]
-        if isinstance(device, KernelDevice) and isinstance(arena := device.memory.allocator, Arena):
-            device.driver.release(arena.address)  # the next runner needs the card's memory
-        return (device.description, device.dtype.name), best, rows
+        rows = [_measure(setup, runner, batch, steps, best, breakdown) for batch in batches]
+        for row, seconds in zip(rows, peer_seconds, strict=True):
+            row.peers = {"transformers": row.batch / seconds} if seconds and not batch_invariant else {}
+        backend.release()  # the next runner needs the card's memory
+        return setup.report(runner.decoder.device, best, rows)
 
-    names, best, rows = run(batch_invariant=False)
+    report = run(batch_invariant=False)
     if options.batch_invariant:
-        for row, invariant in zip(rows, run(batch_invariant=True)[2], strict=True):
+        for row, invariant in zip(report.rows, run(batch_invariant=True).rows, strict=True):
             row.invariant = invariant
-    for row, seconds in zip(rows, peer_seconds, strict=True):
-        if seconds:
-            row.peers["transformers"] = row.batch / seconds
-    titles = {"transformers": peers.titles()["transformers"]} if any(peer_seconds) else {}
-    return BenchReport(*names, warning_for(driver), context, best, titles, peers.notes, rows)
-
-
-def _start(driver: Driver | None, options: EngineOptions, session_len: int, batch: int) -> Runner:
-    runner, _ = start_runner(options, driver)
-    if (pages := batch * pages_for(session_len)) > runner.limits.pages:
-        raise NybbleError(
-            f"a batch of {batch} needs {pages * PAGE_TOKENS} tokens of KV, and the pool holds "
-            f"{runner.limits.pages * PAGE_TOKENS}: lower --batch or --context, or raise --kv-tokens"
-        )
-    return runner
+    return report
 
 
 def _measure(
-    driver: Driver | None,
-    runner: Runner,
-    batch: int,
-    context: int,
-    steps: int,
-    ceilings: Ceilings,
-    breakdown: bool,
+    setup: BenchSetup, runner: Runner, batch: int, steps: int, best: Ceilings, breakdown: bool
 ) -> DecodeRow:
+    backend, context = setup.backend, setup.context
     loop, requests = StepLoop(runner), _requests(runner, batch, context)
     prefill_seconds = _prefill(loop, requests)
     made = _start_decoding(loop, requests, runner.limits.session_len - context)
-    if driver:  # the host runs a step ahead, so only the whole has a time
+    if isinstance(backend, KernelBackend):  # the host runs a step ahead, so only the whole has a time
         seconds = host_seconds(lambda: [_step(loop) for _ in range(steps)]) / steps
     else:
         seconds = median(host_seconds(partial(_step, loop)) for _ in range(steps))
-    kernel_ms = _kernel_ms(driver, runner, loop) if breakdown else {}
+    kernel_ms = _kernel_ms(backend, runner, loop) if breakdown else {}
     for request in requests:
         loop.cancel(request.id)
     while loop.busy:
@@ -117,7 +93,7 @@ def _measure(
 
     mean_context = context + made / batch + (steps + 1) / 2  # the loop submits a step ahead
     nbytes, flops = min_work(runner.decoder, runner.kv_bits, batch, mean_context)
-    floor = ceilings.floor(nbytes, flops)
+    floor = best.floor(nbytes, flops)
     return DecodeRow(
         batch=batch,
         mean_context=mean_context,
@@ -144,11 +120,11 @@ def _start_decoding(loop: StepLoop, requests: Sequence[Generate], max_tokens: in
     return made.total()
 
 
-def _kernel_ms(driver: Driver | None, runner: Runner, loop: StepLoop) -> dict[str, float]:
+def _kernel_ms(backend: Backend, runner: Runner, loop: StepLoop) -> dict[str, float]:
     """A kernel's launches from all the layers run back to back, each on its own weights as in a step."""
     runner.drop_graphs()
     calls = record_step(runner, partial(_step, loop))
-    times = {name: seconds_each(driver, launches) * len(launches) * 1e3 for name, launches in calls.items()}
+    times = {name: seconds_each(backend, launches) * len(launches) * 1e3 for name, launches in calls.items()}
     runner.capture_graphs()
     return times
 

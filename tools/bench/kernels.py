@@ -5,30 +5,31 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 from ... import NybbleError
-from ...gpu.cuda.device import KernelDevice
-from ...gpu.device import Capacity, Device, Epilogue, MatmulUse
-from ...gpu.driver import Driver
+from ...gpu.backend import GPU, Backend
+from ...gpu.device import Capacity, Device, Epilogue, KernelNeeds, MatmulUse
 from ...gpu.formats.dense import DENSE, common_format
 from ...gpu.kv_cache import PLAIN
 from ...gpu.sampling import Sampling
-from ...models.config import ModelConfig
+from ...models.checkpoint.random_weights import RandomWeights
+from ...models.checkpoint.reader import open_weights
+from ...models.config import ModelConfig, read_config
 from ...models.decoder import Decoder, LoadedModel, capacity_of
 from ...models.matmul_uses import HEAD, matmul_uses
 from ...models.sharding import whole
 from ...models.weights import ModelWeights
-from ...server.engine.ipc.messages import DtypeName, EngineOptions
-from ...server.engine.startup.cpu import open_cpu, open_cpu_kernels
-from ...server.engine.startup.plan.planner import GPU_SLOTS, activation_type
+from ...server.engine.ipc.messages import DtypeName
+from ...server.engine.startup.plan.planner import needs_range
 from . import workloads
 from .ceilings import Ceilings, measure_ceilings
 from .kernel_rows import KernelRow, layer_rows
 from .peer_process import PeerCase, Peers
-from .report import BenchReport, warning_for
+from .report import BenchReport, BenchSetup
 from .step_parts import matrix_bytes
 from .timing import cold_copies, seconds_each
-from .workloads import Workload
+from .workloads import Copies, Workload
 
 KV_FORMATS = {PLAIN: "", 8: " int8", 4: " int4"}
 SAMPLINGS = {"sample greedy": Sampling(temperature=0), "sample top-p": Sampling(top_p=0.9)}
@@ -45,45 +46,29 @@ class KernelCase:
     for_peers: Sequence[PeerCase] = ()
 
 
-def bench_kernels(
-    driver: Driver | None,
-    config: ModelConfig,
-    weights: ModelWeights,
-    dtype: DtypeName,
-    tokens: Sequence[int],
-    context: int,
-    only: str,
-    peers: Peers,
-    *,
-    pdl: bool,
-) -> BenchReport[KernelRow]:
-    capacity = capacity_for(config, max(tokens))
-    device: Device
-    if driver is None:
-        device = open_cpu(open_cpu_kernels(dtype), capacity, EngineOptions(folder="", dtype=dtype))
-    else:
-        device = KernelDevice(driver, activation_type(dtype, config, weights, driver.card), capacity)
-        device.load_kernels({DENSE, config.weight_format.on_cuda}, KV_FORMATS)
-        device.kernels.overlap = pdl and driver.card.overlaps
+def bench_kernels(setup: BenchSetup, tokens: Sequence[int], only: str) -> BenchReport[KernelRow]:
+    backend, options = setup.backend, setup.options
+    config = read_config(folder := Path(options.folder))
+    weights = RandomWeights(config) if options.random_weights else open_weights(folder, config)
+    device = open_device(backend, config, weights, options.dtype, max(tokens))
+    device.set_overlap(options.pdl)
 
     rows, asked = list[KernelRow](), list[tuple[KernelRow, PeerCase]]()
     uses = first_layer_uses(device, config, weights)
-    for case in _cases(driver, device, uses, tokens, context, only):
+    for case in _cases(device, uses, tokens, setup.context, only, partial(cold_copies, backend)):
         with device.scratch():
             work = case.prepare()
-            seconds = seconds_each(driver, work.launches)
+            seconds = seconds_each(backend, work.launches)
         rows.append(KernelRow(case.name, case.tokens, work.nbytes, work.flops, seconds * 1e6))
         asked += [(rows[-1], each) for each in case.for_peers]
     if not rows:
         raise NybbleError(f"no kernel has {only!r} in its name: try layer, attention, sample or gate_up")
 
-    ceilings = _ask_peers(peers, asked, measure_ceilings(driver).of(device, config))
+    ceilings = _ask_peers(setup.peers, asked, measure_ceilings(backend).of(device, config))
     rows += layer_rows(rows, [name for name in uses if name != HEAD])
     for row in rows:
         row.floor_microseconds = ceilings.floor(row.bytes, row.flops) * 1e6
-    titles = {peer: title for peer, title in peers.titles().items() if any(peer in row.peers for row in rows)}
-    names = device.description, device.dtype.name
-    return BenchReport(*names, warning_for(driver), context, ceilings, titles, peers.notes, rows)
+    return setup.report(device, ceilings, rows)
 
 
 def _ask_peers(peers: Peers, asked: list[tuple[KernelRow, PeerCase]], ceilings: Ceilings) -> Ceilings:
@@ -99,8 +84,16 @@ def _ask_peers(peers: Peers, asked: list[tuple[KernelRow, PeerCase]], ceilings: 
     return ceilings
 
 
+def open_device(
+    backend: Backend, config: ModelConfig, weights: ModelWeights, asked: DtypeName, rows: int
+) -> Device:
+    dtype = backend.describe().dtype(asked, needs_range(config, weights))
+    formats = {DENSE, config.weight_format.on_cuda}
+    return backend.open_device(KernelNeeds(dtype, capacity_for(config, rows), formats, list(KV_FORMATS)))
+
+
 def capacity_for(config: ModelConfig, rows: int, *, any_format: bool = False) -> Capacity:
-    slots = min(rows, GPU_SLOTS)
+    slots = min(rows, GPU.slots)
     return capacity_of(config, rows, slots, slots, any_format=any_format)
 
 
@@ -111,25 +104,19 @@ def first_layer_uses(device: Device, config: ModelConfig, weights: ModelWeights)
 
 
 def _cases(
-    driver: Driver | None,
-    device: Device,
-    uses: dict[str, MatmulUse],
-    tokens: Sequence[int],
-    context: int,
-    only: str,
+    device: Device, uses: dict[str, MatmulUse], tokens: Sequence[int], context: int, only: str, copies: Copies
 ) -> Iterator[KernelCase]:
     """A matrix's copies are freed once its last case has been taken."""
-    copies = partial(cold_copies, driver)
     for name, use in uses.items():
         if only in name or (only == "layer" and name != HEAD):
             with device.scratch():
                 yield from _matmul_cases(device, name, use, tokens, copies)
-    others = _other_cases(device, device.capacity, tokens, context, copies)
+    others = _other_cases(device, tokens, context, copies)
     yield from (case for case in others if only in case.name)
 
 
 def _matmul_cases(
-    device: Device, name: str, use: MatmulUse, tokens: Sequence[int], copies: Callable[[int], int]
+    device: Device, name: str, use: MatmulUse, tokens: Sequence[int], copies: Copies
 ) -> Iterator[KernelCase]:
     format, gated = common_format(use.parts), Epilogue.SWIGLU in use.epilogues
     nbytes = matrix_bytes(use.matrix)
@@ -146,14 +133,13 @@ def _matmul_cases(
         )
 
 
-def _other_cases(
-    device: Device, capacity: Capacity, tokens: Sequence[int], context: int, copies: Callable[[int], int]
-) -> Iterator[KernelCase]:
+def _other_cases(device: Device, tokens: Sequence[int], context: int, copies: Copies) -> Iterator[KernelCase]:
     """Decoding and sampling take a token from each of many requests, and prefill takes the last of one."""
+    capacity = device.capacity
     heads = {"heads": capacity.heads, "kv_heads": capacity.kv_heads, "head_size": capacity.head_size}
 
     def attention(phase: str, bits: int, requests: int, start: int, stop: int) -> KernelCase:
-        prepare = partial(workloads.attention, device, capacity, bits, requests, start, stop, copies)
+        prepare = partial(workloads.attention, device, bits, requests, start, stop, copies)
         fused = {"peer": "attention", "requests": requests, "start": start, "stop": stop, **heads}
         name = f"attention {phase}{KV_FORMATS[bits]}"
         return KernelCase(name, requests * (stop - start), prepare, [fused] if bits == PLAIN else [])

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 import click
 
-from ...gpu.choice import open_driver
-from ...models.checkpoint.random_weights import RandomWeights
-from ...models.checkpoint.reader import open_weights
 from ...models.checkpoint.source import resolve_model
-from ...models.config import read_config
-from ...server.engine.ipc.messages import DeviceName, DtypeName, EngineOptions, KvCacheName
-from ...server.engine.startup.plan.device_info import is_gpu
+from ...server.engine.ipc.messages import EngineOptions
+from ...server.engine.startup.start import backend_for
 from ..options import (
     device_flag,
     dtype_flag,
@@ -29,7 +26,9 @@ from .kernel_rows import kernel_panels
 from .kernels import bench_kernels
 from .peer_process import Peers
 from .plot import draw
+from .report import BenchSetup
 from .tables import json_text
+from .timing import is_gpu
 
 
 @click.command()
@@ -51,31 +50,15 @@ from .tables import json_text
 @plot_flag
 @json_flag
 def kernels(
-    model: str,
-    random_weights: bool,
-    device: DeviceName,
-    dtype: DtypeName,
-    pdl: bool,
-    tokens: list[int] | None,
-    context: int | None,
-    only: str,
-    peers: bool,
-    peer_python: str | None,
-    plot: Path | None,
-    as_json: bool,
+    model: str, tokens: list[int] | None, only: str, plot: Path | None, as_json: bool, **flags: Any
 ) -> None:
     """Time each operation of a step on its own, at the shapes of MODEL.
 
     MODEL is a folder or a Hugging Face id. With --random-weights it may be just a config.json.
     """
-    folder = resolve_model(model, weights=not random_weights, tokenizer=False)
-    config = read_config(folder)
-    weights = RandomWeights(config) if random_weights else open_weights(folder, config)
-    driver = open_driver(device)
-    tokens = tokens or ([1, 8, 16, 64, 256, 2048] if is_gpu(driver) else [1, 16])
-    context = context or (1024 if is_gpu(driver) else 128)
-    others = Peers(driver, wanted=peers, python=peer_python)
-    report = bench_kernels(driver, config, weights, dtype, tokens, context, only, others, pdl=pdl)
+    setup = _setup(model, **flags)
+    default = [1, 8, 16, 64, 256, 2048] if is_gpu(setup.backend) else [1, 16]
+    report = bench_kernels(setup, tokens or default, only)
     click.echo(json_text(report) if as_json else report.table())
     if plot:
         draw(plot, [report.title, report.warning], kernel_panels(report))
@@ -106,44 +89,27 @@ def kernels(
 @json_flag
 def decode(
     model: str,
-    random_weights: bool,
-    device: DeviceName,
-    dtype: DtypeName,
-    threads: int | None,
-    pdl: bool,
     batch: list[int] | None,
-    context: int | None,
     steps: int,
     breakdown: bool,
-    batch_invariant: bool,
-    kv_cache: KvCacheName,
-    kv_tokens: int | None,
-    peers: bool,
-    peer_python: str | None,
     plot: Path | None,
     as_json: bool,
+    **flags: Any,
 ) -> None:
     """Time prefill and steady decoding of MODEL in the engine's step loop.
 
     MODEL is a folder or a Hugging Face id. With --random-weights it may be just a config.json.
     """
-    folder = resolve_model(model, weights=not random_weights, tokenizer=False)
-    driver = open_driver(device)
-    options = EngineOptions(
-        folder=str(folder),
-        random_weights=random_weights,
-        device=device if driver else "cpu",
-        dtype=dtype,
-        threads=threads,
-        pdl=pdl,
-        batch_invariant=batch_invariant,
-        kv_cache=kv_cache,
-        kv_tokens=kv_tokens,
-    )
-    batch = batch or ([1, 16, 64] if is_gpu(driver) else [1, 16])
-    context = context or (1024 if is_gpu(driver) else 128)
-    others = Peers(driver, wanted=peers, python=peer_python)
-    report = bench_decode(driver, options, batch, context, steps, others, breakdown=breakdown)
+    setup = _setup(model, **flags)
+    default = [1, 16, 64] if is_gpu(setup.backend) else [1, 16]
+    report = bench_decode(setup, batch or default, steps, breakdown)
     click.echo(json_text(report) if as_json else report.table() + breakdown_table(report))
     if plot:
         draw(plot, [report.title, report.warning], decode_panels(report))
+
+
+def _setup(model: str, context: int | None, peers: bool, peer_python: str | None, **flags: Any) -> BenchSetup:
+    folder = resolve_model(model, weights=not flags["random_weights"], tokenizer=False)
+    backend = backend_for(options := EngineOptions(folder=str(folder), **flags))
+    context = context or (1024 if is_gpu(backend) else 128)
+    return BenchSetup(backend, options, context, Peers(backend, wanted=peers, python=peer_python))

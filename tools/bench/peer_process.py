@@ -13,8 +13,7 @@ from typing import Any
 import msgspec
 
 from ... import NybbleError
-from ...gpu.driver import Driver
-from ...server.engine.startup.plan.device_info import is_gpu
+from ...gpu.backend import Backend
 from . import timing
 
 SCRIPTS = Path(__file__).with_name("peers")
@@ -40,9 +39,9 @@ def find_python(name: str) -> str:
 class Peers:
     """A peer that fails, or fails its own check, has no time. `notes` then says why."""
 
-    def __init__(self, driver: Driver | None, *, wanted: bool, python: str | None) -> None:
+    def __init__(self, backend: Backend, *, wanted: bool, python: str | None) -> None:
         self.notes: list[str] = []
-        self.on_gpu, self._cold_bytes = is_gpu(driver), timing.cold_bytes(driver)
+        self.on_gpu, self._cold_bytes = timing.is_gpu(backend), timing.cold_bytes(backend)
         self._python = None
         if wanted and python:
             self._python = find_python(python)
@@ -90,8 +89,8 @@ class Peers:
             raise NybbleError(
                 f"{python} cannot run the peers ({error}): give another --peer-python"
             ) from None
-        last_words = run.stderr.decode(errors="replace").strip().rpartition("\n")[2][:300]
-        return lines, f"{python} ended with status {run.returncode}. {last_words}".strip()
+        last_line = run.stderr.decode(errors="replace").strip().rpartition("\n")[2][:300]
+        return lines, f"{python} ended with status {run.returncode}. {last_line}".strip()
 
     def _note(self, text: str) -> None:
         if text not in self.notes:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 import msgspec
 
-from ...gpu.driver import Driver
-from ...gpu.emulator.driver import EmulatedDriver
+from ...gpu.backend import Backend
+from ...gpu.device import Device
+from ...gpu.emulator.backend import EmulatorBackend
+from ...server.engine.ipc.messages import EngineOptions
 from .ceilings import Ceilings
+from .peer_process import Peers
 from .tables import columns, figure
 
 EMULATED = "These are the host's times for emulating the kernels. They mean nothing about a GPU."
@@ -17,6 +21,8 @@ RATIOS = "Beside a peer's figure is how many times as fast nybble is."
 
 
 class BenchRow(Protocol):
+    peers: dict[str, float]
+
     def cells(self, peer_titles: Mapping[str, str]) -> dict[str, str]:
         """By heading."""
 
@@ -53,5 +59,19 @@ class BenchReport(msgspec.Struct, Generic[R]):
         )
 
 
-def warning_for(driver: Driver | None) -> str | None:
-    return EMULATED if isinstance(driver, EmulatedDriver) else None
+@dataclass(frozen=True, slots=True)
+class BenchSetup:
+    backend: Backend
+    options: EngineOptions
+    context: int  # the tokens that each request already has
+    peers: Peers
+
+    def report(self, device: Device, best: Ceilings, rows: Sequence[R]) -> BenchReport[R]:
+        timed = {peer for row in rows for peer in row.peers}
+        titles = {peer: title for peer, title in self.peers.titles().items() if peer in timed}
+        names = device.description, device.dtype.name, warning_for(self.backend)
+        return BenchReport(*names, self.context, best, titles, self.peers.notes, rows)
+
+
+def warning_for(backend: Backend) -> str | None:
+    return EMULATED if isinstance(backend, EmulatorBackend) else None

@@ -1,4 +1,4 @@
-"""How long launches take. A driver of None stands for the CPU, here and throughout the benchmarks."""
+"""How long launches take."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from statistics import median
 
-from ...gpu.driver import Driver
-from ...gpu.emulator.driver import EmulatedDriver
-from ...server.engine.startup.plan.device_info import is_gpu
+from ...gpu.backend import GPU, Backend
+from ...gpu.cuda.backend import KernelBackend
+from ...gpu.emulator.backend import EmulatorBackend
 
 Launch = Callable[[], object]
 
@@ -18,18 +18,22 @@ GRAPH_LAUNCHES = 64  # at least, so that the cost of starting a graph is spread 
 COLD_BYTES = 256 << 20  # five times an H100's L2
 
 
-def cold_bytes(driver: Driver | None) -> int:
+def is_gpu(backend: Backend) -> bool:
+    return backend.profile is GPU
+
+
+def cold_bytes(backend: Backend) -> int:
     """How much data must take turns, for each piece to have left the caches before its next."""
-    return 1 if isinstance(driver, EmulatedDriver) else COLD_BYTES
+    return 1 if isinstance(backend, EmulatorBackend) else COLD_BYTES
 
 
-def cold_copies(driver: Driver | None, nbytes: int) -> int:
-    return -(-cold_bytes(driver) // nbytes)
+def cold_copies(backend: Backend, nbytes: int) -> int:
+    return -(-cold_bytes(backend) // nbytes)
 
 
-def seconds_each(driver: Driver | None, launches: Sequence[Launch]) -> float:
+def seconds_each(backend: Backend, launches: Sequence[Launch]) -> float:
     """The time of one launch when they run back to back: the median of several rounds, after a warm-up."""
-    turns = list(launches) * (-(-GRAPH_LAUNCHES // len(launches)) if is_gpu(driver) else 1)
+    turns = list(launches) * (-(-GRAPH_LAUNCHES // len(launches)) if is_gpu(backend) else 1)
     count = len(turns)
 
     def enqueue() -> None:
@@ -37,14 +41,14 @@ def seconds_each(driver: Driver | None, launches: Sequence[Launch]) -> float:
             launch()
 
     launches[0]()  # loads the kernels, which a capture may not do
-    if driver is None:
+    if not isinstance(backend, KernelBackend):
         return median(host_seconds(enqueue) for _ in range(REPLAYS)) / count
 
     # Nothing waits until the end, so the host stays ahead. The replay before any event is the warm-up.
-    graph, events = driver.capture(enqueue), []
-    for _ in range(1 + (REPLAYS if is_gpu(driver) else 1)):
+    graph, events = backend.driver.capture(enqueue), []
+    for _ in range(1 + (REPLAYS if is_gpu(backend) else 1)):
         graph.replay()
-        events.append(driver.record())
+        events.append(backend.driver.record())
     events[-1].wait()
     return median(later.seconds_since(earlier) for earlier, later in pairwise(events)) / count
 

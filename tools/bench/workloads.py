@@ -12,7 +12,6 @@ from numpy.typing import DTypeLike, NDArray
 
 from ...gpu.device import (
     Array,
-    Capacity,
     Device,
     Epilogue,
     MatmulUse,
@@ -32,6 +31,8 @@ from ...gpu.spans import PAGE_TOKENS, Span, pages_for
 from ...gpu.tables import is_plain, settings_row
 from ...models.blocks.residual import FUSED_NORM_ROWS
 from .timing import Launch
+
+Copies = Callable[[int], int]  # from the bytes of an array to how many copies of it must take turns
 
 RANDOM_ROWS = 16  # a larger array repeats them, since drawing gigabytes would take longer than the benchmark
 
@@ -70,17 +71,9 @@ def add_norm(device: Device, hidden: int, tokens: int) -> Workload:
     return Workload([launch], sums, out, sums.nbytes + 2 * residual.nbytes + out.nbytes)
 
 
-def attention(
-    device: Device,
-    capacity: Capacity,
-    bits: int,
-    requests: int,
-    start: int,
-    stop: int,
-    copies: Callable[[int], int],
-) -> Workload:
-    """Positions [start, stop) of each request. `copies` says how many caches of a given size take turns."""
-    heads, kv_heads, size = capacity.heads, capacity.kv_heads, capacity.head_size
+def attention(device: Device, bits: int, requests: int, start: int, stop: int, copies: Copies) -> Workload:
+    """Positions [start, stop) of each request."""
+    heads, kv_heads, size = device.capacity.heads, device.capacity.kv_heads, device.capacity.head_size
     rows, pool = requests * (stop - start), requests * pages_for(stop)
     record = record_type(bits, size, device.kv_dtype)
     kv_bytes = requests * stop * kv_heads * record.itemsize // PAGE_TOKENS
@@ -93,12 +86,8 @@ def attention(
     qkv = _random(device, (rows, (heads + 2 * kv_heads) * size), device.dtype)
     rope = upload(device, np.full((stop, size // 2, 2), 0.5**0.5, np.float32))
     out = device.empty((rows, heads * size), device.dtype)
-    launches = [
-        partial(
-            device.attend, batch, tables, qkv, rope, LayerCache(caches[first : first + pool], format), out
-        )
-        for first in range(0, len(caches), pool)
-    ]
+    each = (LayerCache(caches[first : first + pool], format) for first in range(0, len(caches), pool))
+    launches = [partial(device.attend, batch, tables, qkv, rope, cache, out) for cache in each]
     pairs = requests * sum(range(start + 1, stop + 1))  # of a query and a key that it may see
     return Workload(launches, qkv, out, kv_bytes + qkv.nbytes + out.nbytes, 4 * pairs * heads * size)
 
@@ -116,7 +105,7 @@ def sample(device: Device, vocab_size: int, sampling: Sampling, requests: int) -
 
 
 def _random(device: Device, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    """Not zeros, on which a card draws less power and so runs faster than it would in earnest."""
+    """Not zeros, on which a card draws less power and so runs faster than it would on real data."""
     rows = random_values(np.random.default_rng(0), (min(shape[0], RANDOM_ROWS), *shape[1:]), np.dtype(dtype))
     return _tiled(device, shape[0], rows)
 
@@ -139,5 +128,5 @@ def _tiled(device: Device, length: int, rows: NDArray[Any]) -> Array:
     return array
 
 
-def _norm(device: Device, hidden: int) -> Norm[Array]:
+def _norm(device: Device, hidden: int) -> Norm:
     return Norm(upload(device, np.ones(hidden, np.float32)), 1e-5)

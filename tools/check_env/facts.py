@@ -15,7 +15,7 @@ from typing import Any
 
 from ...gpu.cache import cache_folder, require_writable
 from ...gpu.cuda import nvrtc
-from ...gpu.cuda.context import NO_DRIVER, REMEDIES
+from ...gpu.cuda.context import ADVICE, NO_DRIVER
 from ...gpu.cuda.detect import driver_release, why_no_gpu
 from ...gpu.driver import DeviceError
 
@@ -109,7 +109,7 @@ def _driver(facts: Facts) -> None:
             library.cuGetErrorName(status, ctypes.byref(text := ctypes.c_char_p()))
             name = text.value.decode() if text.value else f"status {status}"
             raise DeviceError(
-                f"{function} failed with {name}: {REMEDIES.get(name, 'see what nvidia-smi says')}"
+                f"{function} failed with {name}: {ADVICE.get(name, 'see what nvidia-smi says')}"
             )
 
     def query(function: str, *arguments: int, kind: Any = ctypes.c_int) -> int:

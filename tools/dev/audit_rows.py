@@ -143,7 +143,7 @@ class Auditor:
         items = device.attention_work.decode_items(spans)
         runs = [stop_page - first_page for _, _, _, first_page, stop_page, *_ in items] * sizes.kv_heads
         with device.scratch():
-            work = workloads.attention(device, sizes, PLAIN, requests, CONTEXT - 1, CONTEXT, lambda _: 1)
+            work = workloads.attention(device, PLAIN, requests, CONTEXT - 1, CONTEXT, lambda _: 1)
             plan = f"{len(runs)} blocks, runs of {max(runs)}"
             row, lines = self._run(
                 "attention decode", requests, plan, build.decode, build.decode_shared_bytes, work
@@ -161,7 +161,7 @@ class Auditor:
     def prefill(self, tokens: int) -> AuditRow:
         device, kernel = self._device, (self._attention.prefill, self._attention.prefill_shared_bytes)
         with device.scratch():
-            work = workloads.attention(device, device.capacity, PLAIN, 1, 128, 128 + tokens, lambda _: 1)
+            work = workloads.attention(device, PLAIN, 1, 128, 128 + tokens, lambda _: 1)
             return self._run("attention prefill", tokens, "", *kernel, work)[0]
 
     def _run(

@@ -17,11 +17,11 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from ...gpu.counting import UNLIMITED, CountingKernelDevice
+from ...gpu.counting import UNLIMITED, CountingKernelDevice, NoDriver
 from ...gpu.cuda.arena import Arena
 from ...gpu.cuda.device import KernelDevice
 from ...gpu.driver import SHARED_BYTES, Card, Driver
-from ...gpu.kv_cache import PLAIN, KvFormat
+from ...gpu.kv_cache import KvFormat
 from ...gpu.spans import MAX_GRAPH_ROWS, PAGE_TOKENS, Limits, pages_for
 from ...models.checkpoint.random_weights import RandomWeights
 from ...models.checkpoint.source import resolve_model
@@ -41,19 +41,12 @@ H100_BYTES_PER_S = 3.35e12  # its rated peak. No kernel reaches that, so the flo
 STEPS = 4 * PAGE_TOKENS  # so that every request pays for new pages as often as it really does
 
 
-class InstantDriver:
+class InstantDriver(NoDriver):
     """A card on which work takes no time, and every sample is token 0. It is its own events and graphs."""
 
-    card = H100
-
     def __init__(self) -> None:
+        super().__init__(H100, Arena(0, UNLIMITED))
         self.calls = Counter[str]()
-
-    def allocate_pinned(self, nbytes: int) -> NDArray[np.uint8]:
-        return np.zeros(nbytes, np.uint8)
-
-    def fill(self, address: int, byte: int, nbytes: int) -> None:
-        pass
 
     def copy_to_device(self, address: int, pinned: NDArray[np.uint8]) -> None:
         self.calls["copies"] += 1
@@ -97,9 +90,9 @@ class HostRow(msgspec.Struct):
 def instant_runner(config: ModelConfig, limits: Limits) -> tuple[Runner, InstantDriver, int]:
     """Also the bytes of weights that a step reads."""
     capacity = capacity_of(config, limits.step_tokens, limits.slots, limits.step_samples)
-    dry = CountingKernelDevice(H100, np.float16, capacity)
-    before = dry.used_bytes
-    loaded = LoadedModel(dry, RandomWeights(config).metadata(), whole(config))
+    counting = CountingKernelDevice(H100, np.float16, capacity)
+    before = counting.used_bytes
+    loaded = LoadedModel(counting, RandomWeights(config).metadata(), whole(config))
     unread = 0 if loaded.head is loaded.embedding else loaded.embedding.shape.nbytes
 
     driver = InstantDriver()
@@ -107,7 +100,7 @@ def instant_runner(config: ModelConfig, limits: Limits) -> tuple[Runner, Instant
     decoder = Decoder(device, loaded)
     runner = Runner(decoder, limits, config.vocab_size, [KvFormat()] * len(config.attention_blocks))
     runner.capture_graphs()
-    return runner, driver, dry.used_bytes - before - unread
+    return runner, driver, counting.used_bytes - before - unread
 
 
 def measure(config: ModelConfig, batch: int, context: int) -> HostRow:
@@ -123,19 +116,17 @@ def measure(config: ModelConfig, batch: int, context: int) -> HostRow:
 
     front, engine = socket.socketpair()
     with front, engine:
-        channel, told, seconds = Channel(engine), loop.stats, 0.0
+        channel, reported, seconds = Channel(engine), loop.stats, 0.0
         driver.calls.clear()
         for _ in range(STEPS):
             start = time.thread_time()
-            told = take_turn(channel, loop, told)
+            reported = take_turn(channel, loop, reported)
             seconds += time.thread_time() - start
             with suppress(BlockingIOError):
                 front.recv(1 << 20, socket.MSG_DONTWAIT)
-    assert told.running == batch, "a request ended while it was timed"
-    kv_bytes = (
-        batch * context * runner.decoder.page_bytes([PLAIN] * len(config.attention_blocks)) / PAGE_TOKENS
-    )
-    floor = (weight_bytes + kv_bytes) / H100_BYTES_PER_S
+    assert reported.running == batch, "a request ended while it was timed"
+    page_bytes = runner.decoder.page_bytes(runner.kv_bits)
+    floor = (weight_bytes + batch * context * page_bytes / PAGE_TOKENS) / H100_BYTES_PER_S
     calls = (driver.calls[kind] / STEPS for kind in ("launches", "copies"))
     return HostRow(batch, context, 1e6 * seconds / STEPS, 1e6 * floor, *calls)
 

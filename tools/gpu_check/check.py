@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import ParamSpec
 
 from ... import NybbleError
+from ...gpu.cuda.backend import CudaBackend, KernelBackend
 from ...gpu.driver import Driver
+from ...gpu.emulator.backend import EmulatorBackend
 from ...server.engine.ipc.messages import DeviceName
 
 P = ParamSpec("P")
@@ -26,6 +28,9 @@ class Target:
     @property
     def on_gpu(self) -> bool:
         return self.device == "cuda"
+
+    def new_backend(self) -> KernelBackend:
+        return (CudaBackend if self.on_gpu else EmulatorBackend)(self.driver)
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))

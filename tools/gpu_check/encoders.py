@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ...gpu.backend import GPU
 from ...gpu.cpu.device import CpuDevice
 from ...gpu.cuda.device import KernelDevice
 from ...gpu.formats.dense import DENSE
@@ -14,7 +15,6 @@ from ...models.checkpoint.reader import open_weights
 from ...models.config import read_config
 from ...models.decoder import capacity_of
 from ...models.vision.encoder import Encoder
-from ...server.engine.startup.plan.planner import GPU_STEP_TOKENS
 from ..dev.synthetic.vision import LARGE_TOWER, write_vision_checkpoint
 from .check import Target, require
 from .shapes import half_types
@@ -41,7 +41,7 @@ def encoder_against_cpu(target: Target, name: str) -> str:
     config = read_config(write_vision_checkpoint(folder, family, dtype=half.name, **options))
     vision = config.vision
     assert vision
-    capacity, weights = capacity_of(config, GPU_STEP_TOKENS, 1, 1), open_weights(folder, config)
+    capacity, weights = capacity_of(config, GPU.step_tokens, 1, 1), open_weights(folder, config)
     shape = (vision.side, vision.side + (0 if vision.fold else vision.patch), 3)
     pixels = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
     wanted = Encoder(CpuDevice(capacity), config, weights).encode(pixels)

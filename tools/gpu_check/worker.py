@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import cast
 
 from ... import NybbleError, __version__
-from ...gpu.choice import open_driver
+from ...gpu.choice import open_backend
 from ...gpu.cuda import nvrtc
+from ...gpu.cuda.backend import KernelBackend
 from ...gpu.driver import Card
 from ...server.engine.ipc.messages import DeviceName
 from .check import Check, CheckFailed, CheckSkipped, Target
@@ -29,8 +30,7 @@ def main() -> None:
     faulthandler.register(signal.SIGTERM, chain=True)  # so that the log says where a hung check was
     supervisor = Connection(int(pipe), readable=False)
     try:
-        driver = open_driver(device)
-        assert driver is not None
+        driver = cast(KernelBackend, open_backend(device)).driver
         target = Target(cast(DeviceName, device), driver, Path(out), Path(scratch))
         checks: list[Check] = list(importlib.import_module(module).checks(target))
         supervisor.send(CheckList(_machine(driver.card), [check.name for check in checks]))

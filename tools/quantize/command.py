@@ -9,6 +9,7 @@ from typing import Any, get_args
 
 import click
 
+from ...gpu.backend import GPU, HOST
 from ...quant.weights.layerwise import Method
 from ...quant.weights.work_dir import PARTIAL
 from ..options import device_flag
@@ -36,7 +37,8 @@ _SHARED = (
         "--calib-samples",
         type=_COUNT,
         metavar="N",
-        help=f"Windows to calibrate on. By default, {job.GPU_SAMPLES} on a GPU, or else {job.HOST_SAMPLES}.",
+        help=f"Windows to calibrate on. By default, {GPU.calibration_windows} on a GPU, "
+        f"or else {HOST.calibration_windows}.",
     ),
     click.option(
         "--calib-seqlen",
@@ -72,7 +74,7 @@ def _shared_flags(command: Callable[..., None]) -> Callable[..., None]:
     "--method",
     type=click.Choice(get_args(Method), case_sensitive=False),
     default="awq",
-    help="awq and rtn (plain rounding) give 4-bit weights, and smooth gives W8A8.",
+    help="awq and rtn (round to nearest) give 4-bit weights, and smooth (SmoothQuant) gives W8A8.",
 )
 @click.option(
     "--group-size",

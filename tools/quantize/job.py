@@ -14,8 +14,8 @@ import click
 import msgspec
 
 from ... import NybbleError, __version__
-from ...gpu.choice import open_driver, resolve_device
-from ...gpu.driver import Driver
+from ...gpu.backend import Backend
+from ...gpu.choice import open_backend
 from ...models.checkpoint.json_file import read_json
 from ...models.checkpoint.model_files import licence_files, model_files, read_for_copy
 from ...models.checkpoint.reader import open_weights
@@ -27,7 +27,6 @@ from ...quant.weights.layerwise import STREAMS, Method, measure_layers, quantize
 from ...quant.weights.report import QuantizationReport
 from ...quant.weights.work_dir import WorkDir, claim, write
 from ...server.engine.ipc.messages import DeviceName
-from ...server.engine.startup.plan.device_info import is_gpu
 from ...server.text.tokenizer.tokenizer import Tokenizer
 from . import self_written
 from .machine import open_stepper, require_memory
@@ -35,8 +34,7 @@ from .windows import Sizes, first_windows, from_saved, from_text, trimmed, vocab
 
 log = logging.getLogger(__name__)
 
-GPU_SAMPLES, HOST_SAMPLES, HELD_OUT, LENGTH = 128, 16, 4, 512
-GPU_STEP_TOKENS = 4096
+HELD_OUT, LENGTH = 4, 512
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -51,20 +49,18 @@ class Options:
     device: DeviceName = "auto"
 
 
-def calibrate(model: str, work_dir: Path, options: Options, driver: Driver | None = None) -> Path:
-    """Returns the file that it wrote. `driver` stands in for the one that the options name."""
+def calibrate(model: str, work_dir: Path, options: Options, backend: Backend | None = None) -> Path:
+    """Returns the file that it wrote. `backend` stands in for the one that the options name."""
     with claim(work_dir) as work:
-        run = _Run(model, options, driver)
+        run = _Run(model, options, backend)
         job = {"method": "calibrate"}
         run.prepare(work, job, streams=1, output_bytes=survey.statistics_bytes(run.config))
         if not work.is_ready:
             text = run.text(work)
-            with open_stepper(run.driver, run.config, run.weights, text.windows, run.batch) as stepper:
+            with open_stepper(run.backend, run.config, run.weights, text.windows, run.batch) as stepper:
                 statistics = measure_layers(stepper, run.weights, text.windows)
-            write(
-                work.draft / calibration.FILE,
-                replace(text, weights=run.digest, statistics=statistics).encode(),
-            )
+            measured = replace(text, weights=run.digest, statistics=statistics)
+            write(work.draft / calibration.FILE, measured.encode())
         work.publish()
     return work_dir / calibration.FILE
 
@@ -77,7 +73,7 @@ def quantize(
     method: Method = "awq",
     group_size: int | None = None,
     eval_text: Path | None = None,
-    driver: Driver | None = None,
+    backend: Backend | None = None,
 ) -> QuantizationReport:
     """With no data named, it uses what `calibrate` left in the folder, or else has the model write some."""
     started = time.monotonic(), time.process_time()
@@ -91,7 +87,7 @@ def quantize(
             options = replace(options, calib_dataset=str(saved))
         folder = _small_files(model)  # so that a wrong size is refused before the weights are fetched
         group = None if method == "smooth" else survey.choose_group(read_config(folder), group_size)
-        run = _Run(model, options, driver, calibrated=method != "rtn", eval_text=eval_text)
+        run = _Run(model, options, backend, calibrated=method != "rtn", eval_text=eval_text)
         copied = read_for_copy(run.folder, model_files(run.folder) | licence_files(run.folder))
         needed = survey.output_bytes(run.config, run.weights, group) + sum(map(len, copied.values()))
         files = {name: _described(data) for name, data in copied.items() if name != "config.json"}
@@ -123,7 +119,7 @@ def _quantize(
 ) -> QuantizationReport:
     config, weights, text = run.config, run.weights, run.text(work)
     held_out = text.held_out if run.eval_windows is None else run.eval_windows
-    with open_stepper(run.driver, config, weights, held_out, run.batch) as stepper:
+    with open_stepper(run.backend, config, weights, held_out, run.batch) as stepper:
         quantize_layers(stepper, weights, text, work, method, group or 0)
         size = checkpoint.write_the_rest(work.draft, copied, config, weights, group)
         seconds, cpu_seconds = time.monotonic() - started[0], time.process_time() - started[1]
@@ -152,13 +148,13 @@ def _small_files(model: str) -> Path:
 
 
 class _Run:
-    """A model, a device and a text that have been found to suit each other."""
+    """A model, a back end and calibration data, checked against each other."""
 
     def __init__(
         self,
         model: str,
         options: Options,
-        driver: Driver | None,
+        backend: Backend | None,
         *,
         calibrated: bool = True,
         eval_text: Path | None = None,
@@ -167,12 +163,11 @@ class _Run:
         self.config = config = read_config(self.folder)
         self._settings = json.dumps(read_json(self.folder / "config.json"), sort_keys=True).encode()
         self._tokenizer = Tokenizer(self.folder, vocab_size=config.vocab_size, stop_ids=())
-        self._device: DeviceName = options.device if driver else resolve_device(options.device)  # type: ignore[assignment]
-        self.driver = driver or open_driver(self._device)
+        self.backend = backend or open_backend(options.device)
         self._sizes, self._given = self._find_text(options, calibrated)
         length, count = self._sizes.length, options.eval_samples or HELD_OUT
         self.eval_windows = first_windows(eval_text, self._tokenizer, count, length) if eval_text else None
-        usual = max(1, GPU_STEP_TOKENS // length) if is_gpu(self.driver) else 1
+        usual = max(1, self.backend.profile.calibration_tokens // length)
         self.batch = min(options.batch_size or usual, max(self._sizes.samples, count))
         self.weights, self.digest = open_weights(resolve_model(model), config), ""
 
@@ -181,7 +176,7 @@ class _Run:
         sizes, given = self._sizes, self._given
         residuals = 4 * streams * sizes.samples * sizes.length * self.config.hidden
         working = survey.working_bytes(self.config, self.batch * sizes.length, hessians=streams > 1)
-        require_memory(self.driver, working, residuals)
+        require_memory(self.backend, working, residuals)
         work.require_space(output_bytes + 2 * residuals)  # saved progress, and the draft that replaces it
         survey.scan(self.config, self.weights)
         tensors = survey.tensors_digest(self.folder)
@@ -207,15 +202,13 @@ class _Run:
         if self._given:
             return self._given
         if not (saved := work.partial / calibration.FILE).exists():
-            text = self_written.write_text(
-                self.folder, self._tokenizer, self._sizes, self._device, self.driver
-            )
+            text = self_written.write_text(self.folder, self._tokenizer, self._sizes, self.backend)
             write(saved, text.encode())
         return from_saved(saved, self._tokenizer, self.config)
 
     def _find_text(self, options: Options, calibrated: bool) -> tuple[Sizes, Calibration | None]:
         name, context, saved = options.calib_dataset, self.config.context, None
-        usual = Sizes(GPU_SAMPLES if is_gpu(self.driver) else HOST_SAMPLES, HELD_OUT, min(LENGTH, context))
+        usual = Sizes(self.backend.profile.calibration_windows, HELD_OUT, min(LENGTH, context))
         if name is not None:
             path = Path(name).expanduser()
             path = path / calibration.FILE if (path / calibration.FILE).is_file() else path

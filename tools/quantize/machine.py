@@ -1,37 +1,38 @@
-"""From `--device` to the decoder and the arrays that a run works with."""
+"""The decoder and the arrays that a run works with, on its back end."""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
 from ... import NybbleError
+from ...gpu.backend import Backend
 from ...gpu.cpu.device import CpuDevice
 from ...gpu.cuda.device import KernelDevice
-from ...gpu.driver import Driver
+from ...gpu.device import Device
+from ...gpu.host import host_bytes
 from ...models.config import ModelConfig
 from ...models.weights import ModelWeights
 from ...quant.weights.arrays import Arrays, NoCublas, gpu_arrays
 from ...quant.weights.stepper import Stepper, Windows, capacity_for, embed, layer_of
-from ...server.engine.startup.plan.device_info import host_bytes, is_gpu, usable_bytes
-from ...server.engine.startup.plan.planner import activation_type
-from ...server.engine.startup.plan.remedies import gib
+from ...server.engine.startup.plan.advice import gib
+from ...server.engine.startup.plan.planner import needs_range
 
 log = logging.getLogger(__name__)
 
 MAX_DISAGREEMENT = 0.1  # with the CPU, in what a layer adds to the residual. bfloat16 comes within 0.02.
 
 
-def require_memory(driver: Driver | None, working: int, residuals: int) -> None:
+def require_memory(backend: Backend, working: int, residuals: int) -> None:
     """Both are in bytes. The residuals stay on the host, and the work is on the GPU if there is one."""
     on_host = residuals
-    if driver is None or not is_gpu(driver):
+    if (free := backend.cupy_bytes(residuals)) is None:
         on_host += working
-    elif working + residuals * driver.card.integrated > (free := usable_bytes(driver)):
+    elif working > free:
         raise NybbleError(
             f"one layer needs about {gib(working)} of the GPU, which has {gib(free)} free: "
             "lower --batch-size, or use --method rtn or --device cpu"
@@ -45,19 +46,15 @@ def require_memory(driver: Driver | None, working: int, residuals: int) -> None:
 
 @contextmanager
 def open_stepper(
-    driver: Driver | None, config: ModelConfig, weights: ModelWeights, windows: Windows, batch: int
+    backend: Backend, config: ModelConfig, weights: ModelWeights, windows: Windows, batch: int
 ) -> Iterator[Stepper]:
-    """For windows as long as these. Kernels are first tried on one of them."""
+    """For windows as long as these. Kernels are first checked on one of them."""
     length = windows.shape[1]
-    if driver is None:
-        yield _on_cpu(config, length, batch)
-        return
-    device = KernelDevice(
-        driver, activation_type("auto", config, weights, driver.card), capacity_for(config, length, batch)
-    )
+    device = backend.calibration_device(capacity_for(config, length, batch), needs_range(config, weights))
     with ExitStack() as stack:
-        stepper = Stepper(device, _open_arrays(stack, device), config, length, batch)
-        _compare_with_cpu(stepper, weights, windows[:1])
+        stepper = Stepper(device, _open_arrays(stack, backend, device), config, length, batch)
+        if not device.is_reference:
+            _compare_with_cpu(stepper, weights, windows[:1])
         try:
             yield stepper
         except MemoryError as error:  # the base of CuPy's own
@@ -66,17 +63,12 @@ def open_stepper(
             ) from None
 
 
-def _on_cpu(config: ModelConfig, length: int, batch: int) -> Stepper:
-    device = CpuDevice(capacity_for(config, length, batch))
-    return Stepper(device, Arrays(device), config, length, batch)
-
-
-def _open_arrays(stack: ExitStack, device: KernelDevice) -> Arrays:
-    if is_gpu(device.driver):
+def _open_arrays(stack: ExitStack, backend: Backend, device: Device) -> Arrays:
+    if (stream := backend.cupy_stream()) is not None:
         import cupy
 
         try:
-            return stack.enter_context(gpu_arrays(device, cupy, cast(Any, device.driver).stream_handle()))
+            return stack.enter_context(gpu_arrays(cast(KernelDevice, device), cupy, stream))
         except NoCublas as error:
             extra = f"cublas{cupy.cuda.driver.get_build_version() // 1000}"
             log.warning(
@@ -87,9 +79,10 @@ def _open_arrays(stack: ExitStack, device: KernelDevice) -> Arrays:
 
 def _compare_with_cpu(stepper: Stepper, weights: ModelWeights, window: Windows) -> None:
     """The report runs on the same kernels, so it could not show a fault of theirs."""
-    start = embed(weights, window)
+    start, config, length = embed(weights, window), stepper.config, window.shape[1]
+    cpu = CpuDevice(capacity_for(config, length, 1))
     ours, theirs = start.copy(), start.copy()
-    for each, residuals in ((stepper, ours), (_on_cpu(stepper.config, window.shape[1], 1), theirs)):
+    for each, residuals in ((stepper, ours), (Stepper(cpu, Arrays(cpu), config, length, 1), theirs)):
         with layer_of(weights, 0) as first:
             for block in first:
                 each.advance(block, residuals)

@@ -1,22 +1,20 @@
-"""Calibration text that the model writes itself, sampled as it is served and with nothing filtered out."""
+"""Self-calibration: the model generates its own calibration text, by unfiltered sampling."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
 from ... import NybbleError
-from ...gpu.driver import Driver
+from ...gpu.backend import Backend
 from ...gpu.sampling import Sampling
 from ...quant.weights.calibration import Calibration
-from ...server.engine.ipc.messages import DeviceName, EngineOptions, Generate
+from ...server.engine.ipc.messages import EngineOptions, Generate
 from ...server.engine.loop import StepLoop
-from ...server.engine.startup.plan.device_info import is_gpu
 from ...server.engine.startup.start import start_runner
 from ...server.text.templates.template import ConversationRefused
 from ...server.text.tokenizer.tokenizer import Tokenizer
@@ -38,7 +36,7 @@ OPENINGS = (
     "Chapter 3\n",
     "The city lies",
     "Let x be",
-    "The process_group won",
+    "The team won",
     "Le gouvernement",
     "中国的",
 )
@@ -54,22 +52,14 @@ REQUESTS = (
 )
 
 
-def write_text(
-    folder: Path, tokenizer: Tokenizer, sizes: Sizes, device: DeviceName, driver: Driver | None
-) -> Calibration:
-    """Seeded, so a device writes the same each time. An answer that ends runs on into whatever follows it."""
+def write_text(folder: Path, tokenizer: Tokenizer, sizes: Sizes, backend: Backend) -> Calibration:
+    """Seeded, so a device writes the same each time. Generation continues past EOS."""
     texts = [_prompt(tokenizer, n)[: sizes.length - 1] for n in range(sizes.samples + sizes.held_out)]
     if texts:
-        known = tokenizer.vocabulary.known_tokens
-        options = EngineOptions(
-            folder=str(folder),
-            device=device,
-            known_tokens=known,
-            session_len=sizes.length,
-            max_batch_size=min(len(texts), 256),
-        )
-        with _lent(driver) as lent:
-            _continue(options, lent, texts, sizes.length)
+        limits: dict[str, Any] = {"session_len": sizes.length, "max_batch_size": min(len(texts), 256)}
+        options = EngineOptions(folder=str(folder), known_tokens=tokenizer.vocabulary.known_tokens, **limits)
+        _continue(options, backend, texts, sizes.length)
+        backend.release()  # a GPU gets its memory back for quantizing
     windows = np.array(texts, np.int32).reshape(-1, sizes.length)
     return Calibration(
         windows[: sizes.samples], windows[sizes.samples :], SOURCE, vocabulary_digest(tokenizer)
@@ -85,9 +75,9 @@ def _prompt(tokenizer: Tokenizer, number: int) -> list[int]:
     return tokenizer.missing_opening(ids) + ids
 
 
-def _continue(options: EngineOptions, driver: Driver | None, texts: list[list[int]], length: int) -> None:
+def _continue(options: EngineOptions, backend: Backend, texts: list[list[int]], length: int) -> None:
     try:
-        loop = StepLoop(start_runner(options, driver)[0])
+        loop = StepLoop(start_runner(options, backend)[0])
     except NybbleError as error:
         raise NybbleError(
             "to write its own calibration text the whole model must be served, so give --calib-dataset "
@@ -103,33 +93,3 @@ def _continue(options: EngineOptions, driver: Driver | None, texts: list[list[in
                     raise NybbleError(f"the model cannot write calibration text: {output.error}")
                 texts[output.id] += [token.id for token in output.tokens]
                 bar.update(len(output.tokens))
-
-
-class _Borrower:
-    """A driver that notes what is allocated, because a server never frees its weights and its pool."""
-
-    def __init__(self, driver: Driver) -> None:
-        self._driver, self.held = driver, set[int]()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._driver, name)
-
-    def allocate(self, nbytes: int) -> int:
-        self.held.add(address := self._driver.allocate(nbytes))
-        return address
-
-    def release(self, address: int) -> None:
-        self.held.remove(address)
-        self._driver.release(address)
-
-
-@contextmanager
-def _lent(driver: Driver | None) -> Iterator[Driver | None]:
-    """A GPU gets all of its memory back for quantizing."""
-    if driver is None or not is_gpu(driver):
-        yield driver
-        return
-    borrower = _Borrower(driver)
-    yield cast(Driver, borrower)
-    for address in borrower.held:
-        driver.release(address)

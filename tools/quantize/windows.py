@@ -46,12 +46,12 @@ def from_text(name: str, tokenizer: Tokenizer, sizes: Sizes) -> Calibration:
         ids = [token for passage in passages for token in _tokens(path, [passage], tokenizer, body)]
     if len(ids) < count * body:
         fitting, shorter = len(ids) // body - sizes.held_out, len(ids) // count
-        remedy = "more text"
-        remedy += f" or --calib-samples {fitting}" if 0 < fitting < sizes.samples else ""
-        remedy += f" or --calib-seqlen {shorter}" if shorter >= MIN_LENGTH else ""
+        advice = "more text"
+        advice += f" or --calib-samples {fitting}" if 0 < fitting < sizes.samples else ""
+        advice += f" or --calib-seqlen {shorter}" if shorter >= MIN_LENGTH else ""
         raise NybbleError(
             f"{name} has {len(ids)} tokens, and {count * body} are needed, for {sizes.samples} windows of "
-            f"{sizes.length} and {sizes.held_out} more for the report: give {remedy}, "
+            f"{sizes.length} and {sizes.held_out} more for the report: give {advice}, "
             "or leave out --calib-dataset, and the model will write its own"
         )
     if whole:

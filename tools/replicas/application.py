@@ -7,7 +7,7 @@ from typing import Any
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
-from ...server.engine.distributed.cluster.placement_group import resource_of
+from ...server.engine.distributed.cluster.placement_group import actor_resources
 from .deployment_config import DeploymentConfig
 from .gateway import Gateway, asgi_application
 from .replica import PROBE_SECONDS, Replica
@@ -29,10 +29,9 @@ def application(config: DeploymentConfig, device: str) -> Any:
     }
     # With --executor ray, a replica's engine reserves the cards itself, and they may be on several nodes.
     reserved = config.options.tp if config.options.executor == "local" else 0
-    on_gpu = resource_of(device) == "GPU"
     replicas = serve.deployment(
         Replica,
-        ray_actor_options={"num_gpus": reserved * on_gpu, "num_cpus": reserved * (not on_gpu)},
+        ray_actor_options=actor_resources(device, reserved),
         request_router_config=RequestRouterConfig(
             request_router_class=f"{ReplicaRouter.__module__}.{ReplicaRouter.__name__}",
             request_router_kwargs={"routing": config.routing},
@@ -47,12 +46,7 @@ def application(config: DeploymentConfig, device: str) -> Any:
         serve.ingress(lambda: asgi_application)(Gateway),
         ray_actor_options={"num_cpus": 0, "resources": {HEAD: 0.001}},
         **common,
-    ).bind(
-        replicas,
-        config.serve["api_keys"],
-        config.serve["allow_origins"],
-        config.serve["host"],
-    )
+    ).bind(replicas, config.serve["api_keys"], config.serve["allow_origins"], config.serve["host"])
 
 
 def _scaling_options(config: DeploymentConfig) -> dict[str, Any]:

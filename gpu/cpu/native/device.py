@@ -5,9 +5,10 @@ Activations are float32, as in the reference. Only a matmul with quantized weigh
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import cache
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -19,7 +20,7 @@ from ...formats.base import Weight, joined_bias
 from ...kv_cache import PLAIN, LayerCache
 from ...routing import ExpertRouting
 from ...tables import Tables
-from ..device import Array, CpuDevice
+from ..device import Array, CpuDevice, HostGraph
 from ..matmul import Floats
 from .library import Field, KernelLibrary, RecordedCalls, Threads
 from .matrix import HugePageArena, StripMatrix, shape_of
@@ -41,11 +42,17 @@ class NativeDevice(CpuDevice):
         self.library, self._threads, self._arena = library, Threads(library, threads), HugePageArena()
         count = self._threads.count
         self.description = f"cpu ({library.isa} kernels, {count} thread{'s' * (count > 1)})"
-        self.kv_dtype = np.dtype(kv_dtype)
+        self.kv_dtype, self.is_reference = np.dtype(kv_dtype), False
+        rebuild = f"deleting {library.path} has them built again"
+        self.workaround = f"Please report this. --dtype float32 avoids the kernels, and {rebuild}."
         self.attention_work = attention_work(capacity)
         self._workspace = self.empty((WORKSPACE_BYTES,), np.uint8)
         self._next_row = self.empty((capacity.experts,), np.int32)
         self._recording: RecordedCalls | None = None
+
+    def fingerprint(self) -> object:
+        """The library's name does not tell which compiler made it."""
+        return hashlib.sha256(self.library.path.read_bytes()).digest(), super().fingerprint()
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         """It begins at a cache line, so that no vector spans two."""
@@ -63,6 +70,9 @@ class NativeDevice(CpuDevice):
             work()
 
     def capture(self, enqueue: Callable[[], None]) -> Graph:
+        """It is recorded at its first replay, so that every size of step can have a graph."""
+
+        @cache
         def record() -> RecordedCalls:
             self._recording = program = RecordedCalls(self._threads)
             try:
@@ -71,7 +81,7 @@ class NativeDevice(CpuDevice):
                 self._recording = None
             return program
 
-        return _Lazy(record)
+        return HostGraph(lambda: record().replay())
 
     def load_matrix(
         self, parts: Sequence[Weight], *, gated: bool = False, on_host: bool = False, of_encoder: bool = False
@@ -88,61 +98,40 @@ class NativeDevice(CpuDevice):
             self._fill(downs.expert(index), [down])
         return gate_ups, downs
 
-    def matmul(self, x: Floats | Normed[Floats], matrix: Matrix, out: Floats, epilogue: Epilogue) -> None:
+    def matmul(self, x: Floats | Normed, matrix: Matrix, out: Floats, epilogue: Epilogue) -> None:
         self._multiply(x, x.row_indices if isinstance(x, Normed) else None, matrix, None, out, epilogue)
 
     def matmul_experts(
-        self,
-        x: Floats | Normed[Array],
-        stack: Matrix,
-        routes: ExpertRouting[Array],
-        out: Floats,
-        epilogue: Epilogue,
+        self, x: Floats | Normed, stack: Matrix, routes: ExpertRouting, out: Floats, epilogue: Epilogue
     ) -> None:
         self._multiply(x, routes.sources if isinstance(x, Normed) else None, stack, routes, out, epilogue)
 
-    def route(
-        self, logits: Floats, counts: Array | None, routes: ExpertRouting[Array], *, normalise: bool
-    ) -> None:
+    def route(self, logits: Floats, counts: Array | None, routes: ExpertRouting, *, normalise: bool) -> None:
         rows, top_k = routes.assignments.shape
         sizes = (rows, routes.experts, top_k, normalise, routes.tile_tokens, logits.shape[1])
-        self._call(
-            "Route",
-            *sizes,
-            logits,
-            counts,
-            routes.assignments,
-            routes.sources,
-            routes.expert_tiles,
-            self._next_row,
-        )
+        outputs = (routes.assignments, routes.sources, routes.expert_tiles)
+        self._call("Route", *sizes, logits, counts, *outputs, self._next_row)
 
-    def combine(self, outputs: Floats, routes: ExpertRouting[Array], out: Floats, epilogue: Epilogue) -> None:
+    def combine(self, outputs: Floats, routes: ExpertRouting, out: Floats, epilogue: Epilogue) -> None:
         adds = epilogue is Epilogue.RESIDUAL
         self._call("Combine", *routes.assignments.shape, out.shape[1], adds, outputs, routes.assignments, out)
 
     def add_norm(
-        self, partial: Floats, bias: Floats | None, residual: Floats, norm: Norm[Floats], out: Floats
+        self, partial: Floats, bias: Floats | None, residual: Floats, norm: Norm, out: Floats
     ) -> None:
         self._call("AddNorm", *partial.shape, partial, bias, residual, *_fields(norm), out)
 
-    def reorder(self, x: Floats | Normed[Floats], order: Array, out: Floats) -> None:
+    def reorder(self, x: Floats | Normed, order: Array, out: Floats) -> None:
         values, norm = _split(x)
         self._call("Reorder", *values.shape, len(order), values, *_fields(norm), order, out)
 
-    def prepare_heads(self, qkv: Floats, norm: Norm[Floats] | None, out: Floats) -> None:
+    def prepare_heads(self, qkv: Floats, norm: Norm | None, out: Floats) -> None:
         heads, kv_heads = self.capacity.heads, self.capacity.kv_heads
         sizes = (heads, kv_heads, qkv.shape[1] // (heads + 2 * kv_heads), self.capacity.head_size)
         self._call("PrepareHeads", len(qkv), *sizes, qkv, *_fields(norm), out)
 
     def attend(
-        self,
-        batch: Batch[Array],
-        tables: Tables[Array],
-        qkv: Floats,
-        rope: Floats,
-        cache: LayerCache[Array],
-        out: Floats,
+        self, batch: Batch, tables: Tables, qkv: Floats, rope: Floats, cache: LayerCache, out: Floats
     ) -> None:
         sizes, format, pool = self.capacity, cache.format, cache.pool
         if sizes.head_size not in (64, 128, 256):
@@ -165,10 +154,10 @@ class NativeDevice(CpuDevice):
 
     def _multiply(
         self,
-        x: Floats | Normed[Floats],
+        x: Floats | Normed,
         row_indices: Array | None,
         matrix: StripMatrix,
-        routes: ExpertRouting[Array] | None,
+        routes: ExpertRouting | None,
         out: Floats,
         epilogue: Epilogue,
     ) -> None:
@@ -191,21 +180,9 @@ class NativeDevice(CpuDevice):
         self.enqueue(self.library.encode(operation, *fields))
 
 
-class _Lazy:
-    """A graph that is recorded at its first replay, so that every size of step can have one."""
-
-    def __init__(self, record: Callable[[], RecordedCalls]) -> None:
-        self._record = record
-        self._program: RecordedCalls | None = None
-
-    def replay(self) -> None:
-        self._program = self._program or self._record()
-        self._program.replay()
-
-
-def _split(x: Floats | Normed[Any]) -> tuple[Floats, Norm[Floats] | None]:
+def _split(x: Floats | Normed) -> tuple[Floats, Norm | None]:
     return (x.residual, x.norm) if isinstance(x, Normed) else (x, None)
 
 
-def _fields(norm: Norm[Floats] | None) -> tuple[Field, float]:
+def _fields(norm: Norm | None) -> tuple[Field, float]:
     return (norm.gain, float(norm.epsilon)) if norm else (None, 0.0)

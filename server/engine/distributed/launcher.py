@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from .... import NybbleError
-from ....gpu.choice import resolve_device
+from ....gpu.choice import profile_of, resolve_device
 from ....gpu.cuda import nccl
 from ....gpu.cuda.detect import count_gpus
 from ....gpu.spans import Limits
@@ -26,6 +26,7 @@ from .supervisor import RankError, RankProcess, RankSupervisor
 log = logging.getLogger(__name__)
 
 LINK_SECONDS = 90.0  # NCCL has no timeout of its own
+BLAME_SECONDS = 30.0  # lets the ranks' own timeout fire before the front's, since it can say which has hung
 
 Spawn = Callable[[EngineOptions, Mapping[str, str]], list[RankProcess]]  # with overrides of the environment
 
@@ -36,7 +37,7 @@ class LinkError(NybbleError):
 
 def start_ranks(options: EngineOptions, known_tokens: Callable[[], int | None]) -> tuple[RankGroup, Ready]:
     split_model(read_config(Path(options.folder)), options.tp)  # fails early if the model cannot be sharded
-    device, spawn = _cluster(options) if options.executor == "ray" else _this_machine(options)
+    device, spawn = _choose_device(options)
     options = msgspec.structs.replace(
         options, device=device, known_tokens=known_tokens() or options.known_tokens
     )
@@ -56,22 +57,20 @@ def start_ranks(options: EngineOptions, known_tokens: Callable[[], int | None]) 
         ) from None
 
 
-def _cluster(options: EngineOptions) -> tuple[str, Spawn]:
-    join(options.ray_address, options.ray_timeout)
-    from .cluster.placement_group import choose_device
-    from .cluster.ranks import spawn_ray_ranks  # these import Ray
+def _choose_device(options: EngineOptions) -> tuple[str, Spawn]:
+    if options.executor == "ray":
+        join(options.ray_address, options.ray_timeout)
+        from .cluster.placement_group import choose_device
+        from .cluster.ranks import spawn_ray_ranks  # these import Ray
 
-    return choose_device(options), spawn_ray_ranks
-
-
-def _this_machine(options: EngineOptions) -> tuple[str, Spawn]:
+        return choose_device(options), spawn_ray_ranks
     if (device := resolve_device(options.device)) == "cuda":
         _require_gpus(options)
     return device, spawn_local_ranks
 
 
 def _require_gpus(options: EngineOptions) -> None:
-    """If there is no driver to ask, the ranks will report that, with its remedy."""
+    """If there is no driver to ask, the ranks will report that, and what to do."""
     if (count := count_gpus()) and max(options.cards) >= count:
         asked = f"--devices names GPU {max(options.cards)}" if options.devices else f"--tp is {options.tp}"
         raise NybbleError(
@@ -82,7 +81,7 @@ def _require_gpus(options: EngineOptions) -> None:
 
 def _launch(options: EngineOptions, processes: Sequence[RankProcess]) -> tuple[RankGroup, Ready]:
     """Serve the all-gathers of the ranks' `ProcessGroup`, until each sends its limits and `Ready`."""
-    seconds = options.step_seconds(on_gpu=options.device == "cuda")
+    seconds = options.step_timeout or profile_of(options.device).step_seconds
     supervisor = RankSupervisor(processes, seconds)
     try:
         for rank, process in enumerate(processes):
@@ -96,6 +95,7 @@ def _launch(options: EngineOptions, processes: Sequence[RankProcess]) -> tuple[R
         supervisor.end()
         raise
     limits, ready = messages[0]
+    ready = msgspec.structs.replace(ready, step_seconds=seconds + BLAME_SECONDS)
     return RankGroup(supervisor, limits, seconds), ready
 
 

@@ -3,51 +3,35 @@
 from __future__ import annotations
 
 import time
-from typing import cast
 
 import ml_dtypes
 import numpy as np
 
+from ....gpu.backend import Backend
 from ....gpu.collective import Collective
-from ....gpu.cpu.collective import SocketCollective
-from ....gpu.cuda.driver import CudaDriver
-from ....gpu.cuda.nccl import NcclCollective
-from ....gpu.device import Capacity, Device, upload
-from ....gpu.driver import DeviceError, Driver
-from ....gpu.emulator.collective import EmulatedCollective
-from ....gpu.emulator.driver import EmulatedDriver
+from ....gpu.device import Device, upload
+from ....gpu.driver import DeviceError
 from ..runner import buckets
 from .process_group import ProcessGroup
 
 TIMED_ALL_REDUCES = 20
 
 
-def connect(driver: Driver | None, process_group: ProcessGroup) -> Collective:
-    collective: Collective
-    if driver is None or isinstance(driver, EmulatedDriver):
-        collective = SocketCollective(
-            process_group.rank, process_group.size, process_group.share_and_test_link, process_group.host
-        )
-        collective = EmulatedCollective(driver, collective) if driver else collective
-    else:
-        collective = NcclCollective(
-            cast(CudaDriver, driver),
-            process_group.rank,
-            process_group.size,
-            process_group.share_and_test_link,
-        )
-    process_group.share(None)
+def connect(backend: Backend, group: ProcessGroup) -> Collective | None:
+    if group.size == 1:
+        return None
+    collective = backend.connect(group.rank, group.size, group.share_and_test_link, group.host)
+    group.share(None)
     return collective
 
 
-def check_link(
-    device: Device, collective: Collective, process_group: ProcessGroup, capacity: Capacity
-) -> float:
+def check_link(device: Device, collective: Collective, group: ProcessGroup) -> float:
     """The seconds that one token's all-reduce takes. NCCL picks an algorithm by size, so all are tested."""
-    with process_group.link_trial():
+    capacity = device.capacity
+    with group.link_trial():
         for rows in sorted({*buckets(capacity.rows), capacity.rows}):
             with device.scratch():
-                _check_size(device, collective, process_group, rows * capacity.hidden)
+                _check_size(device, collective, group, rows * capacity.hidden)
         with device.scratch():
             row = upload(device, np.zeros(capacity.hidden, np.float32))
             start = time.perf_counter()
@@ -57,26 +41,26 @@ def check_link(
             return (time.perf_counter() - start) / TIMED_ALL_REDUCES
 
 
-def _check_size(device: Device, collective: Collective, process_group: ProcessGroup, count: int) -> None:
+def _check_size(device: Device, collective: Collective, group: ProcessGroup, count: int) -> None:
     """Small integers add exactly in any order. They differ by rank, index and size, so stale data shows."""
     pattern = np.resize((np.arange(251, dtype=np.float32) + count) % 251, count)
-    weights = np.arange(1, process_group.size + 1, dtype=np.float32)
-    part = max(count // process_group.size, 1)
+    weights = np.arange(1, group.size + 1, dtype=np.float32)
+    part = max(count // group.size, 1)
 
-    array = upload(device, pattern * weights[process_group.rank])
-    gathered = device.empty((process_group.size * part,), np.float32)
+    array = upload(device, pattern * weights[group.rank])
+    gathered = device.empty((group.size * part,), np.float32)
     collective.all_gather(array[:part], gathered)
     collective.broadcast(array[:part])
     shared = device.read(array[:part])
-    device.write(array[:part], pattern[:part] * weights[process_group.rank])
+    device.write(array[:part], pattern[:part] * weights[group.rank])
     collective.all_reduce(array)
-    narrow = upload(device, (pattern[:part] % 4 * (process_group.rank % 2)).astype(ml_dtypes.bfloat16))
+    narrow = upload(device, (pattern[:part] % 4 * (group.rank % 2)).astype(ml_dtypes.bfloat16))
     collective.all_reduce(narrow)
     for name, got, expected in (
         ("all-gather", device.read(gathered), np.outer(weights, pattern[:part]).ravel()),
         ("broadcast", shared, pattern[:part]),
         ("all-reduce", device.read(array), pattern * weights.sum()),
-        ("all-reduce in bfloat16", device.read(narrow), pattern[:part] % 4 * (process_group.size // 2)),
+        ("all-reduce in bfloat16", device.read(narrow), pattern[:part] % 4 * (group.size // 2)),
     ):
         if wrong := int((got != expected).sum()):
             raise DeviceError(f"{wrong} of the {len(expected)} values of a test {name} were wrong")

@@ -58,7 +58,7 @@ class RankWorker:
         logging.basicConfig(format=f"nybble: {f'rank {rank}: ' if rank else ''}%(message)s")
         logging.getLogger("nybble").setLevel(logging.WARNING if rank else logging.INFO)
         group = ProcessGroup(rank, options.tp, self._all_gather, config.host)
-        runner, ready = start_runner(options, process_group=group)
+        runner, ready = start_runner(options, group=group)
         self._engine.send((runner.limits, ready))
         return runner
 

@@ -55,3 +55,6 @@ class ProcessGroup:
         self.share_and_test_link(None)
         yield
         self.share(None)
+
+
+ONE_RANK = ProcessGroup()

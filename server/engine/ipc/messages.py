@@ -21,7 +21,6 @@ ExecutorName = Literal["local", "ray"]
 Finish = Literal["stop", "length", "error"]
 
 GRAMMAR_FAILED = "the grammar failed"  # the prefix of errors that the request itself caused
-GPU_STEP_SECONDS, HOST_STEP_SECONDS = 60.0, 600.0  # the default of --step-timeout
 
 
 class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -58,10 +57,6 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
         """The GPU of each rank."""
         return self.devices or tuple(range(self.tp))
 
-    def step_seconds(self, *, on_gpu: bool) -> float:
-        """A step that takes longer has hung."""
-        return self.step_timeout or (GPU_STEP_SECONDS if on_gpu else HOST_STEP_SECONDS)
-
 
 class Pieces(msgspec.Struct, frozen=True):
     """The second message, or None in its place: the bytes of each token. Grammars need them."""
@@ -78,6 +73,7 @@ class Ready(msgspec.Struct, frozen=True, tag=True):
     vocab_size: int
     summary: str  # device, precision and pool size, for the start-up line
     pages: int = 0  # in the KV pool
+    step_seconds: float = 0.0  # a step that takes longer has hung
 
 
 class ImageTile(msgspec.Struct, frozen=True):

@@ -74,7 +74,7 @@ def _start(channel: Channel, heartbeat: Heartbeat) -> StepLoop:
     heartbeat.track(_cpu_seconds, LOAD_STALL_SECONDS, loading=True)
     # Imported here, so that a library that fails to load is reported to the front process.
     from ..distributed.group import RankGroup
-    from ..executor import is_distributed, start_model, step_timeout
+    from ..executor import is_distributed, start_model
     from ..loop import StepLoop
 
     options = msgspec.msgpack.decode(channel.receive(), type=EngineOptions)
@@ -85,8 +85,8 @@ def _start(channel: Channel, heartbeat: Heartbeat) -> StepLoop:
     if isinstance(runner, RankGroup):
         channel.while_idle = runner.children.check
     loop = StepLoop(runner, pieces=pieces())
-    heartbeat.track(lambda: loop.steps, step_timeout(options, runner))
-    channel.send(msgspec.structs.replace(ready, pages=runner.limits.pages))
+    heartbeat.track(lambda: loop.steps, ready.step_seconds)
+    channel.send(ready)
     return loop
 
 

@@ -1,4 +1,4 @@
-"""Proves at each start that --batch-invariant holds for this model, on this device and its libraries."""
+"""Checks at each start that --batch-invariant holds for this model, on this device and its libraries."""
 
 from __future__ import annotations
 
@@ -11,18 +11,20 @@ from ....gpu.spans import Span, pages_for
 from ..distributed.process_group import ProcessGroup
 from ..runner import Runner
 
-# The sizes of steps. On a GPU each takes another tile, and together they pass what one launch takes.
-GPU_PIECES, HOST_PIECES = (1, 7, 24, 64, 100, 400, 1), (1, 8, 1)
+# The sizes of steps. On a GPU each takes another GEMM tile, and together they pass what one launch takes.
+THOROUGH_CHUNKS, QUICK_CHUNKS = (1, 7, 24, 64, 100, 400, 1), (1, 8, 1)
 
 
-def check_invariance(runner: Runner, process_group: ProcessGroup, *, on_gpu: bool) -> None:
-    """A prompt in one step, and then in pieces. Its last logits depend on all of its rows."""
+def check_invariance(runner: Runner, group: ProcessGroup, thorough: bool) -> None:
+    """A prompt in one step, and then in chunks. Its last logits depend on all of its rows."""
+    if not runner.decoder.capacity.batch_invariant:
+        return
     limits = runner.limits
-    ends = list(accumulate(GPU_PIECES if on_gpu else HOST_PIECES))
+    ends = list(accumulate(THOROUGH_CHUNKS if thorough else QUICK_CHUNKS))
     length = min(ends[-1], limits.step_tokens, limits.session_len)
     whole = _last_logits(runner, length, [length])
-    pieces = _last_logits(runner, length, [*(end for end in ends if end < length), length])
-    if not process_group.all(whole == pieces):
+    chunked = _last_logits(runner, length, [*(end for end in ends if end < length), length])
+    if not group.all(whole == chunked):
         raise NybbleError(
             f"--batch-invariant does not hold on {runner.decoder.device.description}: a prompt of {length} "
             "tokens gave other bits in pieces than whole. Leave the flag out, and please report this"
@@ -30,7 +32,7 @@ def check_invariance(runner: Runner, process_group: ProcessGroup, *, on_gpu: boo
 
 
 def _last_logits(runner: Runner, length: int, ends: Iterable[int]) -> bytes:
-    """A step picks all that it can, so that the head's size differs too."""
+    """A step samples all that it can, so that the head's size differs too."""
     prompt = [7 * position % runner.decoder.config.vocab_size for position in range(length)]
     runner.admit(0, prompt, length, (), Sampling(temperature=0))
     for start, stop in pairwise([0, *ends]):

@@ -8,11 +8,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors.numpy
-from numpy.typing import NDArray
 
 from .... import __version__
 from ....gpu.cache import cache_folder, find_sealed, remember
@@ -38,20 +36,20 @@ class KvChoice:
     bits: list[int]  # for each layer
     statistics: KvStatistics | None = None
 
-    def formats(self, session_len: int) -> list[KvFormat[NDArray[Any]]]:
+    def formats(self, session_len: int) -> list[KvFormat]:
         if self.statistics is None:
             return [KvFormat() for _ in self.bits]
         return list(make_formats(self.statistics, self.config, self.bits, session_len))
 
 
 def choose_kv(
-    decoder: Decoder, options: EngineOptions, shards: Sequence[Shard], process_group: ProcessGroup
+    decoder: Decoder, options: EngineOptions, shards: Sequence[Shard], group: ProcessGroup
 ) -> KvChoice:
     """The bits follow from the whole model's heads, so they are the same however it is split."""
     config, asked = decoder.config, ASKED_BITS[options.kv_cache]
     if asked == PLAIN:
         return KvChoice(config, [PLAIN] * len(config.attention_blocks))
-    statistics = _statistics(decoder, options, shards, process_group)
+    statistics = _statistics(decoder, options, shards, group)
     bits = choose_bits(statistics, config, asked)
     return KvChoice(config, bits, statistics.of_heads(config.attention_blocks[0].kv_heads))
 
@@ -69,7 +67,7 @@ def describe(name: KvCacheName, bits: list[int], plain_type: str) -> str:
 
 
 def _statistics(
-    decoder: Decoder, options: EngineOptions, shards: Sequence[Shard], process_group: ProcessGroup
+    decoder: Decoder, options: EngineOptions, shards: Sequence[Shard], group: ProcessGroup
 ) -> KvStatistics:
     """Any change to a file of the checkpoint gathers them anew, and so does a damaged entry."""
     folder, device = Path(options.folder).resolve(), decoder.device
@@ -87,12 +85,12 @@ def _statistics(
         device.dtype,
     )
     entry = cache_folder("kv") / hashlib.sha256(repr(subject).encode()).hexdigest()
-    if cached := process_group.share(_read(entry))[0]:
+    if cached := group.share(_read(entry))[0]:
         return cached
 
     log.info("Measuring the model's keys and values, once, for --kv-cache %s", options.kv_cache)
     own = gather_statistics(decoder, *_tokens(folder, decoder.config, options.random_weights))
-    statistics = join_statistics(process_group.share(own), shards)
+    statistics = join_statistics(group.share(own), shards)
     data = safetensors.numpy.save(
         {name: np.ascontiguousarray(array) for name, array in statistics.arrays().items()}
     )

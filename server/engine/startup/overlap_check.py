@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ....gpu.cuda.device import KernelDevice
 from ....gpu.device import upload_batch, upload_tables
 from ....gpu.driver import DeviceError
 from ....gpu.selfcheck.attention import random_format
@@ -32,17 +31,19 @@ STEPS = (
 )
 
 
-def overlap_is_safe(device: KernelDevice, decoder: Decoder, kv_bits: Sequence[int]) -> bool:
+def overlap_is_safe(decoder: Decoder, kv_bits: Sequence[int]) -> bool:
     """Overlap is left off, for the caller to set."""
-    if not device.driver.card.overlaps:
+    device = decoder.device
+    if not device.set_overlap(True):
         return False
+    device.set_overlap(False)
     decoder = decoder.abridged(alone=True)
     launches = [(name, *(getattr(each, "shape", 0) for each in given)) for name, given, _ in decoder.trace(1)]
-    result = SelfCheckResult(device, [], f"overlap of {launches} with {sorted(kv_bits)}")
+    result = SelfCheckResult(device, f"overlap of {launches} with {sorted(kv_bits)}")
     if result.passed_before():
         return True
-    finding = _first_finding(device, decoder, kv_bits)
-    device.kernels.overlap = False
+    finding = _first_finding(decoder, kv_bits)
+    device.set_overlap(False)
     if finding:
         log.warning(
             "WARNING: on %s, overlapped launches %s. Serving without them, which is slower. "
@@ -55,13 +56,13 @@ def overlap_is_safe(device: KernelDevice, decoder: Decoder, kv_bits: Sequence[in
     return True
 
 
-def _first_finding(device: KernelDevice, decoder: Decoder, kv_bits: Sequence[int]) -> str | None:
+def _first_finding(decoder: Decoder, kv_bits: Sequence[int]) -> str | None:
     for index, spans in enumerate(STEPS):
-        if sum(span.stop - span.start for span in spans) > device.capacity.rows:
+        if sum(span.stop - span.start for span in spans) > decoder.capacity.rows:
             continue
-        with device.scratch():
+        with decoder.device.scratch():
             try:
-                finding = _Trial(device, decoder, spans, sorted(kv_bits)[index % len(kv_bits)]).finding()
+                finding = _Trial(decoder, spans, sorted(kv_bits)[index % len(kv_bits)]).finding()
             except DeviceError as error:  # caught here, so that the scratch memory is returned
                 finding = f"cannot be run ({error})"
         if finding:
@@ -72,8 +73,9 @@ def _first_finding(device: KernelDevice, decoder: Decoder, kv_bits: Sequence[int
 class _Trial:
     """Two inputs take turns. With one, a kernel that read too early would find equal values."""
 
-    def __init__(self, device: KernelDevice, decoder: Decoder, spans: Sequence[Span], bits: int) -> None:
-        self._device, sizes, length = device, device.capacity, PAGES * PAGE_TOKENS
+    def __init__(self, decoder: Decoder, spans: Sequence[Span], bits: int) -> None:
+        self._device = device = decoder.device
+        sizes, length = device.capacity, PAGES * PAGE_TOKENS
         shape, vocab = (2, len(spans), length), decoder.loaded.embedding.outputs
         self._tokens = np.random.default_rng(0).integers(vocab, size=shape, dtype=np.int32)
         pages = np.arange(len(spans) * PAGES).reshape(len(spans), PAGES)
@@ -84,15 +86,15 @@ class _Trial:
         self._calls: list[Call] = []
         self._hidden = decoder.traced(self._calls.append).forward(batch, self._tables, states)
         for *_, cache, _ in (call.arguments for call in self._calls if call.operation == "attend"):
-            device.driver.fill(cache.pool.address, 0, cache.pool.nbytes)
+            device.write(cache.pool, np.zeros(cache.pool.shape, cache.pool.dtype))
 
     def finding(self) -> str | None:
         device = self._device
-        device.kernels.overlap = False
+        device.set_overlap(False)
         wanted = [self._run(turn, self._enqueue) for turn in range(2)]
         if wanted[0] == wanted[1]:
             return "cannot be tried, as two inputs give one result"
-        device.kernels.overlap = True
+        device.set_overlap(True)
         graph = device.capture(self._enqueue)
         for turn in range(REPLAYS):
             if self._run(turn, graph.replay) != wanted[turn % 2]:

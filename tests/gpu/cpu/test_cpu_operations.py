@@ -13,6 +13,7 @@ from nybble.gpu.device import Capacity
 from nybble.gpu.formats.dense import DenseWeight
 from nybble.gpu.formats.int4 import Int4Weight
 from nybble.gpu.kv_cache import KvFormat, LayerCache
+from nybble.gpu.tables import Tables
 
 
 def test_the_fast_way_to_decode_agrees_with_the_plain_one():
@@ -25,19 +26,20 @@ def test_the_fast_way_to_decode_agrees_with_the_plain_one():
     angles = rng.uniform(0, 7, (300, 32))
     rope = np.stack([np.cos(angles), np.sin(angles)], axis=-1).astype(np.float32)
     for table in (pages, pages, np.where(pages == 7, 10, pages)):
+        tables = Tables(None, table, None)
         pool = rng.standard_normal((11, 2, 2, 64, 64), np.float32)
         pool[2, :, :, 43:] = pool[3, :, :, 63:] = pool[9] = pool[0] = np.nan
         ours, plain = (
             LayerCache(pool.copy().reshape(11, 2, -1).view(np.uint8), KvFormat()) for _ in range(2)
         )
         qkv, (got, wanted) = rng.standard_normal((5, 640), np.float32), np.full((2, 5, 384), 7, np.float32)
-        assert fast.attend(rows, table, qkv, rope, ours, got)
-        attend(rows, table, qkv, rope, plain, wanted)
+        assert fast.attend(rows, tables, qkv, rope, ours, got)
+        attend(rows, tables, qkv, rope, plain, wanted)
         assert np.abs(got - wanted).max() < 1e-5
         np.testing.assert_allclose(ours.pool.view(np.float32), plain.pool.view(np.float32), atol=1e-6)
 
-    assert not fast.attend(rows, pages, qkv, rope, replace(ours, window=299), got)
-    assert not fast.attend(np.array([(3, 0), (3, 1)], ROW), pages, qkv, rope, ours, got)
+    assert not fast.attend(rows, tables, qkv, rope, replace(ours, window=299), got)
+    assert not fast.attend(np.array([(3, 0), (3, 1)], ROW), tables, qkv, rope, ours, got)
 
 
 def test_a_matrix_loads_in_pieces_with_little_memory_beyond_its_own():

@@ -19,7 +19,7 @@ from nybble.gpu.device import Epilogue, MatmulUse
 from nybble.gpu.driver import DeviceError
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.formats.dense import DENSE
-from nybble.gpu.selfcheck.kernels import check_matmuls
+from nybble.gpu.selfcheck.kernels import check_kernels, matmul_cases
 from support.devices import CAPACITY
 from support.matmuls import G32, G128, check, make_weight
 
@@ -143,7 +143,7 @@ def test_the_self_check_covers_it_and_falls_back(open_with, caplog, error):
     weight, exact = make_weight(rng, 64, 128, G128)
     use = MatmulUse(device.load_matrix([weight]), [weight], (Epilogue.RESIDUAL,), SIZES.rows)
     right = error == 1
-    assert check_matmuls(device, [use], smallest_only=False) == right
+    assert check_kernels(device, lambda: matmul_cases(device, [use], thorough=True)) == right
     assert ("cuBLAS for 4-bit weights" not in caplog.text) == right
     assert (device.matmuls.plan(32, use.matrix.shape).variant == CublasGemm(G128)) == right
     check(device, rng, use.matrix, exact, 32, Epilogue.RESIDUAL)

@@ -46,7 +46,7 @@ def test_a_matmul_reads_each_weight_once_without_bank_conflicts(group, tokens):
 def test_attention_reads_a_kv_head_once_for_its_whole_group(size, bits, kernel, tokens, length):
     """Counted in sectors, as memory delivers them: a page's id is one read for a warp, and not 32."""
     device = open_device("float16-forward", sms=1, heads=4, kv_heads=1, head_size=size)
-    work = workloads.attention(device, device.capacity, bits, 1, length - tokens, length, copies=lambda _: 1)
+    work = workloads.attention(device, bits, 1, length - tokens, length, copies=lambda _: 1)
     _, conflicts = traffic(device, kernel, work.launches[0])
     stored = 2 * length * (size * bits / 8 + (4 if bits < 16 else 0))
     assert stored <= 32 * device.driver.counters.by_kernel()[kernel].sectors_read <= 1.1 * stored

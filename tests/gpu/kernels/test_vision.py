@@ -11,7 +11,8 @@ from nybble.gpu.cuda.device import KernelDevice
 from nybble.gpu.device import upload
 from nybble.gpu.driver import DeviceError
 from nybble.gpu.emulator.driver import EmulatedDriver
-from nybble.gpu.selfcheck.vision import check_encoder
+from nybble.gpu.selfcheck.kernels import Case, check_kernels
+from nybble.gpu.selfcheck.vision import comparisons
 from nybble.gpu.vision import Columns, Gelu, LayerNorm
 from support.devices import CAPACITY, assert_close, every_device, open_device, rounding
 
@@ -122,4 +123,5 @@ def test_the_self_check_refuses_a_wrong_kernel(monkeypatch, kernel, right, wrong
 
     monkeypatch.setattr(Compiler, "compile", compile_faulty)
     with pytest.raises(DeviceError, match=f"{kernel}.* differs from NumPy .* will not start"):
-        check_encoder(open_device("float16-forward"), [], [72], smallest_only=True)
+        device = open_device("float16-forward")
+        check_kernels(device, lambda: [Case(*each) for each in comparisons(device, [72], 70).items()])

@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 from nybble.gpu.cpu.device import CpuDevice
 from nybble.gpu.cpu.native.device import NativeDevice
+from nybble.gpu.emulator.backend import EmulatorBackend
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.sampling import Sampling
 from nybble.server.engine.ipc.messages import EngineOptions, Generate
@@ -25,9 +26,9 @@ GREEDY = Sampling(temperature=0, top_logprobs=5)
 KV_TYPES = ["auto", "int8", "int4"]
 
 
-def start(folder, driver=None, backend="numpy", **options):
+def start(folder, opened=None, backend="numpy", **options):
     options = BACKENDS[backend] | {"session_len": 256, "max_batch_size": 4} | options
-    return start_runner(EngineOptions(folder=str(folder), **options), driver)[0]
+    return start_runner(EngineOptions(folder=str(folder), **options), opened)[0]
 
 
 def text(seed, length):
@@ -158,7 +159,7 @@ def score_a_full_batch_of_longest_prompts(runner):
 
 def test_the_worst_step_allocates_nothing_on_the_device(folder, monkeypatch):
     driver = EmulatedDriver()
-    runner = start(folder, driver, backend="emulator", session_len=96, max_batch_size=2)
+    runner = start(folder, EmulatorBackend(driver), backend="emulator", session_len=96, max_batch_size=2)
     for name in ("allocate", "allocate_pinned", "allocate_mapped", "load"):
         monkeypatch.setattr(driver, name, None)
     score_a_full_batch_of_longest_prompts(runner)

@@ -26,9 +26,9 @@ RUNS = [
 ]
 
 
-def start(folder, backend, driver=None, **more):
+def start(folder, backend, opened=None, **more):
     sizes = {"kv_tokens": 256, "max_batch_size": 2, "step_tokens": 32}
-    return start_runner(EngineOptions(folder=str(folder), **BACKENDS[backend], **sizes, **more), driver)[0]
+    return start_runner(EngineOptions(folder=str(folder), **BACKENDS[backend], **sizes, **more), opened)[0]
 
 
 def errors(runner, folder, name, images=0):
@@ -63,6 +63,6 @@ def test_every_family_has_a_case():
     "options", [{}, {"arch": 70}, {"arch": 75}, {"arch": 120}, {"batch_invariant": True}], ids=str
 )
 def test_they_match_within_a_planned_arena_and_after_the_full_check(tmp_path, name, options):
-    driver = AsGpu(memory_bytes=GPU_BYTES, arch=options.get("arch", 90))
-    runner = start(CASES[name].write(tmp_path), "emulator", driver, **options)
+    opened = AsGpu(memory_bytes=GPU_BYTES, arch=options.get("arch", 90))
+    runner = start(CASES[name].write(tmp_path), "emulator", opened, **options)
     assert errors(runner, tmp_path, name).max() < BOUNDS["emulator"]

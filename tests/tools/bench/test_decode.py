@@ -16,7 +16,7 @@ from nybble.tools.dev.synthetic.decoder import CONFIG
 @pytest.fixture
 def bench(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
-    monkeypatch.setattr(decode, "measure_ceilings", lambda driver: Ceilings(1.0, 0.5, 0.005))
+    monkeypatch.setattr(decode, "measure_ceilings", lambda backend: Ceilings(1.0, 0.5, 0.005))
     command = ["bench", "decode", str(tmp_path), "--random-weights", "--no-peers"]
     return lambda flags: CliRunner().invoke(nybble, [*command, *flags.split()])
 
@@ -49,7 +49,7 @@ def test_the_timed_steps_are_whole_batches_of_single_tokens(bench, monkeypatch):
 
 
 def test_the_breakdown_has_every_launch_of_a_step(bench, monkeypatch):
-    monkeypatch.setattr(decode, "seconds_each", lambda driver, launches: 1e-3)
+    monkeypatch.setattr(decode, "seconds_each", lambda backend, launches: 1e-3)
     flags = "--device cpu --batch 1,9 --context 4 --steps 1 --breakdown"
     one, nine = json.loads(bench(f"{flags} --json").stdout)["rows"]
     fused = dict.fromkeys(["qkv", "attend", "o", "gate_up", "down"], 2) | {

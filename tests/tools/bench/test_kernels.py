@@ -5,6 +5,8 @@ import json
 import pytest
 from click.testing import CliRunner
 
+from nybble.gpu.cuda.backend import CudaBackend
+from nybble.gpu.emulator.backend import EmulatorBackend
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.tools.bench import ceilings, timing
 from nybble.tools.cli import nybble
@@ -102,9 +104,11 @@ def test_on_a_card_copies_take_turns_in_a_graph_and_the_warm_up_is_not_timed(mon
             return self - earlier
 
     launched = []
-    copies = timing.cold_copies(Card(), 61_000_000)
+    copies = timing.cold_copies(CudaBackend(Card()), 61_000_000)
     assert (copies - 1) * 61_000_000 > 4 * 50_000_000
-    seconds = timing.seconds_each(Card(), [lambda n=n: launched.append(n) for n in range(copies)])
+    seconds = timing.seconds_each(
+        CudaBackend(Card()), [lambda n=n: launched.append(n) for n in range(copies)]
+    )
     assert seconds == pytest.approx(3e-6)
     assert launched[: 2 * copies] == 2 * list(range(copies))
     assert len(launched) % copies == 0  # or a replay would begin with a copy that the last had just read
@@ -113,14 +117,14 @@ def test_on_a_card_copies_take_turns_in_a_graph_and_the_warm_up_is_not_timed(mon
 def test_the_ceilings_kernels_do_the_work_that_they_are_credited_with(monkeypatch):
     driver, totals = EmulatedDriver(), []
 
-    def one_second(driver, launches):
+    def one_second(backend, launches):
         launches[0]()
         driver.record().wait()
         totals.append(driver.counters.total())
         return 1
 
     monkeypatch.setattr(ceilings, "seconds_each", one_second)
-    best = ceilings.measure_ceilings(driver)
+    best = ceilings.measure_ceilings(EmulatorBackend(driver))
     read, copied, _ = totals
     assert best.read_gb_per_s * 1e9 == pytest.approx(read.bytes_read) and not read.bytes_written
     assert best.copy_gb_per_s * 1e9 == pytest.approx(

@@ -42,7 +42,7 @@ def test_the_fastest_plan_that_is_right_is_kept_for_the_next_start(tmp_path, mon
     def current():
         return list(chosen[0].matmuls.winners.values())[-1]
 
-    def seconds(driver, launches):
+    def seconds(backend, launches):
         return 1 if "2 stages" in current() else 2 if "3 stages" in current() else 3
 
     monkeypatch.setattr(tune, "seconds_each", seconds)

@@ -13,6 +13,7 @@ from nybble.gpu.cuda.attention import Attention
 from nybble.gpu.cuda.matmul import Matmuls
 from nybble.gpu.cuda.memory import Memory
 from nybble.gpu.device import Epilogue
+from nybble.gpu.emulator.backend import EmulatorBackend
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.models.config import read_config
 from nybble.server.engine.distributed.group import RankGroup
@@ -202,7 +203,7 @@ def test_a_fallback_fails_the_model_even_if_its_result_was_once_cached(target, m
 
 
 def test_the_sanitized_program_runs(capsys):
-    sanitizer.run_small_shapes(EmulatedDriver())
+    sanitizer.run_small_shapes(EmulatorBackend(EmulatedDriver()))
     assert capsys.readouterr().out.count("the worst at") == 2
 
 

@@ -8,7 +8,6 @@ import pytest
 from click.testing import CliRunner
 from safetensors import safe_open
 
-from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.models.families.table import FAMILIES
 from nybble.quant.weights.arrays import gpu_arrays
 from nybble.server.engine.ipc.messages import EngineOptions
@@ -167,14 +166,12 @@ def test_dead_channels_and_empty_groups_give_finite_scales(method, options, tmp_
     [("awq", {"dtype": "bfloat16"}), ("awq", {"model_type": "qwen3_moe"}), ("rtn", {}), ("smooth", {})],
 )
 def test_cupy_and_the_kernels_do_as_well_as_numpy(method, config, options, tmp_path, monkeypatch):
-    def on_cupy(stack, device):
+    def on_cupy(stack, backend, device):
         return stack.enter_context(gpu_arrays(device, StrictCupy(device), 7))
 
     monkeypatch.setattr(machine, "_open_arrays", on_cupy)
     model = str(write_checkpoint(tmp_path / "model", num_hidden_layers=1, intermediate_size=160, **config))
     options = replace(options, calib_samples=4, batch_size=3)
-    on_card = quantize(
-        model, tmp_path / "card", replace(options, device="emulator"), method=method, driver=EmulatedDriver()
-    )
+    on_card = quantize(model, tmp_path / "card", replace(options, device="emulator"), method=method)
     on_cpu = quantize(model, tmp_path / "cpu", options, method=method)
     assert on_card.accuracy.kl == pytest.approx(on_cpu.accuracy.kl, rel=0.15)

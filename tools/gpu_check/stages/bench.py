@@ -127,7 +127,7 @@ def _environment(target: Target, install: str) -> dict[str, str]:
 
 
 def _titled(target: Target, text: str) -> str:
-    return "\n".join(filter(None, [target.driver.card.name, warning_for(target.driver), text]))
+    return "\n".join(filter(None, [target.driver.card.name, warning_for(target.new_backend()), text]))
 
 
 def _model(target: Target, format: WeightFormat | None = None) -> tuple[str, ...]:

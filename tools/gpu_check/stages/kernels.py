@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ....gpu.backend import GPU
 from ....gpu.cuda import tiling
 from ....gpu.cuda.compiler import Compiler, usage
 from ....gpu.cuda.device import KernelDevice, sources
@@ -28,7 +29,6 @@ from ....gpu.selfcheck.vision import comparisons
 from ....models.blocks.attention import STORED_HEAD_SIZES
 from ....models.checkpoint.random_weights import RandomWeights
 from ....models.config import ModelConfig, read_config
-from ....server.engine.startup.plan.planner import GPU_STEP_TOKENS
 from ...bench import workloads
 from ...bench.kernels import capacity_for, first_layer_uses
 from ...bench.workloads import Workload
@@ -66,7 +66,7 @@ class _Build:
 
 def checks(target: Target) -> Iterator[Check]:
     driver, config = target.driver, read_config(large_model(target))
-    rows, context, repeats = (GPU_STEP_TOKENS, 4000, 500) if target.on_gpu else (40, 300, 4)
+    rows, context, repeats = (GPU.step_tokens, 4000, 500) if target.on_gpu else (40, 300, 4)
     large = "8B shapes" if target.on_gpu else "stand-in shapes"
 
     yield Check("compile", _compile_all, target)
@@ -156,7 +156,7 @@ def _cross_block_reductions(
         return workloads.matmul(device, use, [use.matrix], use.matrix.shape.nbytes, tokens)
 
     def attention(device: KernelDevice, bits: int) -> Workload:
-        return workloads.attention(device, device.capacity, bits, 1, context - 1, context, copies=lambda _: 1)
+        return workloads.attention(device, bits, 1, context - 1, context, copies=lambda _: 1)
 
     def sampling(device: KernelDevice) -> Workload:
         return workloads.sample(device, config.vocab_size, Sampling(top_k=50, top_p=0.9, top_logprobs=5), 2)

@@ -145,4 +145,5 @@ def _write(target: Target, name: str) -> Path:
 def _start(target: Target, folder: Path, **flags: Any) -> Runner:
     options = scoring.engine_options(folder, target.device, **flags)
     with self_check_must_pass(target):
-        return start_runner(options, None if options.arch else target.driver)[0]  # --arch needs a new driver
+        backend = None if options.arch else target.new_backend()  # --arch needs a new driver
+        return start_runner(options, backend)[0]

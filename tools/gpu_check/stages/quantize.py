@@ -31,8 +31,9 @@ def _against_cpu(target: Target, method: Method, dtype: str) -> str:
     model = str(write_checkpoint(folder / "model", dtype=dtype, num_hidden_layers=2 if target.on_gpu else 1))
     samples, length = (16, 128) if target.on_gpu else (4, 32)
     options = Options(calib_samples=samples, calib_seqlen=length, eval_samples=samples, device=target.device)
-    options = replace(options, calib_dataset=str(calibrate(model, folder / "text", options, target.driver)))
-    ours = quantize(model, folder / "gpu", options, method=method, driver=target.driver)
+    backend = target.new_backend()
+    options = replace(options, calib_dataset=str(calibrate(model, folder / "text", options, backend)))
+    ours = quantize(model, folder / "gpu", options, method=method, backend=backend)
     theirs = quantize(model, folder / "cpu", replace(options, device="cpu"), method=method)
     found = f"KL is {ours.accuracy.kl:.3g} after {ours.seconds} s, and on the CPU {theirs.accuracy.kl:.3g}"
     require(abs(ours.accuracy.kl / theirs.accuracy.kl - 1) <= TOLERANCE, found)

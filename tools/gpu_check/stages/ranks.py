@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from ....gpu.cuda.backend import SPARE_BYTES, held_bytes
 from ....gpu.cuda.detect import count_gpus
 from ....server.engine.distributed.group import RankGroup
 from ....server.engine.executor import start_model
-from ....server.engine.startup.plan.device_info import SPARE_BYTES, held_bytes
-from ....server.engine.startup.plan.remedies import gib
+from ....server.engine.startup.plan.advice import gib
 from ...dev.synthetic.decoder import write_checkpoint
 from ..check import Check, CheckSkipped, Target
 from ..scoring import against_cpu, engine_options, self_check_must_pass

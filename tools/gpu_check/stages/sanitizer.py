@@ -14,10 +14,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import cycle
 
-from ....gpu.choice import open_driver
+from ....gpu.choice import open_backend
 from ....gpu.cuda import tiling
-from ....gpu.cuda.device import KernelDevice
-from ....gpu.driver import Driver
+from ....gpu.cuda.backend import KernelBackend
+from ....gpu.device import KernelNeeds
 from ....gpu.formats.dense import DENSE
 from ....gpu.formats.int4 import Int4Format
 from ....gpu.kv_cache import KV_BITS
@@ -67,19 +67,19 @@ def _find_sanitizer() -> str:
     )
 
 
-def run_small_shapes(driver: Driver) -> None:
+def run_small_shapes(backend: KernelBackend) -> None:
     """Each tiling with 4-bit and 16-bit weights, and each head size. The types share their addressing."""
-    formats = (Int4Format(128), DENSE)
-    for half, format, head_size in zip(cycle(half_types(driver.card)), formats, (128, 64), strict=False):
-        device = KernelDevice(driver, half, replace(RAGGED, head_size=head_size))
-        device.load_kernels({DENSE, format}, KV_BITS)
+    formats, card = (Int4Format(128), DENSE), backend.driver.card
+    for half, format, head_size in zip(cycle(half_types(card)), formats, (128, 64), strict=False):
+        capacity = replace(RAGGED, head_size=head_size)
+        device = backend.open_device(KernelNeeds(half, capacity, {DENSE, format}, KV_BITS))
         errors = other_errors(device) | attention_errors(device, context=260)
-        for variant in tiling.variants(format, driver.card.shared_bytes):
+        for variant in tiling.variants(format, card.shared_bytes):
             errors |= variant_errors(device, variant)
         print(f"{half.name}: {judge(errors)}", flush=True)
 
 
 if __name__ == "__main__":
-    opened = open_driver(sys.argv[1])
-    assert opened is not None
+    opened = open_backend(sys.argv[1])
+    assert isinstance(opened, KernelBackend)
     run_small_shapes(opened)

@@ -38,12 +38,12 @@ class ModelFingerprint:
                 weights=self.weights,
                 cache=hub["cache"] if self.folder.is_dir() else None,
             )
-        remedy = "Copy or mount the model at that path on every node, or name it by its hub id"
+        advice = "Copy or mount the model at that path on every node, or name it by its hub id"
         if not self.folder.is_dir():
-            raise NybbleError(f"there is no folder {self.folder}. {remedy}")
+            raise NybbleError(f"there is no folder {self.folder}. {advice}")
         found, expected = _digests(self.folder, self.weights), self.digests or {}
         if differing := sorted(name for name in found | expected if found.get(name) != expected.get(name)):
-            raise NybbleError(f"{self.folder} differs from the original, first in {differing[0]}. {remedy}")
+            raise NybbleError(f"{self.folder} differs from the original, first in {differing[0]}. {advice}")
         return self.folder
 
 

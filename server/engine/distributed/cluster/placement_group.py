@@ -8,7 +8,7 @@ from typing import Any
 import ray
 
 from ..... import NybbleError
-from .....gpu.choice import resolve_device
+from .....gpu.choice import profile_of, resolve_device
 from ...ipc.messages import EngineOptions
 
 log = logging.getLogger(__name__)
@@ -26,9 +26,9 @@ def choose_device(options: EngineOptions) -> str:
     return "cpu"
 
 
-def resource_of(device: str) -> str:
-    """The Ray resource of which each rank takes one."""
-    return "GPU" if device == "cuda" else "CPU"
+def actor_resources(device: str, ranks: int) -> dict[str, int]:
+    """Ray's options for an actor that holds so many ranks."""
+    return {"num_gpus": 0, "num_cpus": 0, f"num_{profile_of(device).resource.lower()}s": ranks}
 
 
 def reserve(options: EngineOptions, count: int, size: int, purpose: str) -> Any:
@@ -36,7 +36,7 @@ def reserve(options: EngineOptions, count: int, size: int, purpose: str) -> Any:
 
     An autoscaler sees the demand while we wait. A local cluster never grows.
     """
-    resource = resource_of(options.device)
+    resource = profile_of(options.device).resource
     group = ray.util.placement_group([{resource: size}] * count, strategy="PACK")
     if options.ray_address:
         placed, waited = group.wait(options.ray_timeout), f" after {options.ray_timeout:g} s"
@@ -47,10 +47,10 @@ def reserve(options: EngineOptions, count: int, size: int, purpose: str) -> Any:
         return group
     ray.util.remove_placement_group(group)
     together = f", each {size} on one node" if size > 1 else ""
-    remedy = "Add nodes, or raise --ray-timeout if they are on their way" if waited else "Ask for fewer"
+    advice = "Add nodes, or raise --ray-timeout if they are on their way" if waited else "Ask for fewer"
     raise NybbleError(
         f"{_plural(count * size, resource)} must be free for {purpose}{together}, and{waited} "
-        f"{_describe_resources(resource)}. {remedy}"
+        f"{_describe_resources(resource)}. {advice}"
     )
 
 

@@ -25,7 +25,7 @@ from ..supervisor import KILL_SECONDS, RankProcess
 from . import layout
 from .fingerprint import ModelFingerprint
 from .layout import RankPlacement
-from .placement_group import reserve, resource_of
+from .placement_group import actor_resources, reserve
 from .worker_actor import WorkerActor
 
 log = logging.getLogger(__name__)
@@ -123,8 +123,7 @@ def _start(options: EngineOptions, overrides: Mapping[str, str], group: Any) -> 
 
 def _place_actors(options: EngineOptions, group: Any, own_node: str) -> tuple[list[Any], list[RankPlacement]]:
     """In rank order."""
-    on_gpu = resource_of(options.device) == "GPU"
-    actor = ray.remote(num_gpus=int(on_gpu), num_cpus=int(not on_gpu), max_concurrency=2)(WorkerActor)
+    actor = ray.remote(**actor_resources(options.device, 1), max_concurrency=2)(WorkerActor)
     actors = [
         actor.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle)).remote()
         for bundle in range(options.tp)

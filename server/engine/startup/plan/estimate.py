@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .....gpu.counting import CountingCpuDevice, CountingKernelDevice
-from .....gpu.cuda import cublas
-from .....gpu.cuda.records import min_staging_bytes
-from .....gpu.cuda.tiling import CROSSOVER
+from .....gpu.backend import DeviceInfo
 from .....gpu.device import Capacity, Normed
 from .....gpu.formats.base import WeightFormat, blank
 from .....gpu.kv_cache import PLAIN, KvFormat
@@ -24,7 +22,6 @@ from .....models.sharding import Shard
 from .....models.tensor_parallel import Rank
 from .....models.weights import ModelWeights
 from ...runner import Runner, buckets
-from .device_info import CUBLAS_BYTES, SPARE_BYTES, DeviceInfo, held_bytes
 
 # The most that an operation adds to a graph, if that is not one launch.
 LAUNCHES = {"attend": 3, "embed": 4, "all_reduce": 3, "gather_logits": 2}
@@ -66,7 +63,8 @@ class MemoryEstimator:
         dtype: np.dtype[Any],
         embedding_on_host: bool,
     ) -> None:
-        self._info, self._rank, self._dtype, config = info, rank, dtype, shard.config
+        self._info, self._rank, config = info, rank, shard.config
+        self._device = partial(info.counting_device, dtype)
         device = self._device(capacity_of(config, 1, 1, 1))
         before = device.used_bytes
         self._loaded = LoadedModel(device, metadata, shard, embedding_on_host=embedding_on_host)
@@ -86,9 +84,7 @@ class MemoryEstimator:
         calls = Decoder(self._device(capacity), self._loaded).trace(1)
         return {self._loaded.embedding.format, *(call.arguments[1].format for call in _matmuls(calls))}
 
-    def memory(self, limits: Limits, kv_bits: Sequence[int], batch_invariant: bool) -> RankMemory:
-        sizes = limits.step_tokens, limits.slots, limits.step_samples
-        capacity = capacity_of(self._loaded.shard.config, *sizes, batch_invariant=batch_invariant)
+    def memory(self, limits: Limits, capacity: Capacity, kv_bits: Sequence[int]) -> RankMemory:
         device = self._device(capacity)
         decoder = _CountingDecoder(device, self._loaded, self._rank)
         if capacity not in self._traces:
@@ -99,13 +95,9 @@ class MemoryEstimator:
         Runner(decoder, limits, capacity.vocab_size, formats)  # for what it allocates
         kv = limits.pages * decoder.page_bytes(kv_bits)
         workspace = max(device.used_bytes, while_starting) - kv
-        overhead, memory = self._overhead(limits, calls, batch_invariant), self._info.memory_bytes
+        ranks, memory = self._rank.count if self._rank else 1, self._info.memory_bytes
+        overhead = self._info.overhead(capacity, ranks, self._graph_launches(limits, calls))
         return RankMemory(self._weights, workspace, kv, overhead, memory, self._on_host, self._encoder)
-
-    def _device(self, capacity: Capacity) -> CountingKernelDevice | CountingCpuDevice:
-        if card := self._info.card:
-            return CountingKernelDevice(card, self._dtype, capacity)
-        return CountingCpuDevice(capacity, self._dtype if self._info.native else None)
 
     def _starting_bytes(self, decoder: Decoder, calls: Sequence[Call], kv_bits: Sequence[int]) -> int:
         """A bound on what staging, the self-check and the KV statistics borrow before the pool is made."""
@@ -113,28 +105,20 @@ class MemoryEstimator:
         heads = (capacity.heads + 2 * capacity.kv_heads) * capacity.head_size
         plain_layers = len(kv_bits) if min(kv_bits) < PLAIN else 1
         attention = CHECK_PAGES * decoder.page_bytes([PLAIN] * plain_layers) + 4 * CHECK_ROWS * heads
-        needs = [attention, 16 * 4 * capacity.vocab_size]
-        if self._info.card:
-            needs += [ENCODER_CHECK_BYTES] if decoder.config.vision else []
-            uses = {(call.arguments[1].shape, len(call.arguments[-2])) for call in _matmuls(calls)}
-            for shape, rows in uses | self._encoder_uses:
-                needs += [4 * rows * (shape.inputs + shape.outputs), min_staging_bytes(shape)]
-        return max(needs) + (1 << 20)
+        uses = {(call.arguments[1].shape, len(call.arguments[-2])) for call in _matmuls(calls)}
+        matmuls = self._info.matmul_scratch(uses | self._encoder_uses)
+        encoder = ENCODER_CHECK_BYTES if decoder.config.vision else 0
+        return max(attention, 16 * 4 * capacity.vocab_size, matmuls, encoder) + (1 << 20)
 
-    def _overhead(self, limits: Limits, calls: Sequence[Call], batch_invariant: bool) -> int:
-        info = self._info
-        if not (info.card and info.is_gpu):
-            return info.process_bytes
+    def _graph_launches(self, limits: Limits, calls: Sequence[Call]) -> int:
+        """A bound on the launches in all the graphs together."""
         kinds = [limits.slots, limits.step_tokens, *([VERIFY_ROWS] if limits.drafts else [])]
         graphs = sum(len(buckets(min(most, limits.graph_rows))) for most in kinds)
         launches = sum(LAUNCHES.get(call.operation, 1) for call in calls)
         for x, matrix, *_ in (call.arguments for call in _matmuls(calls)):  # the input may take a launch too
             launches += isinstance(x, Normed) or matrix.format.quantizes_input
         vision = self._loaded.shard.config.vision
-        launches = graphs * launches + (vision.layers * ENCODER_LAUNCHES if vision else 0)
-        uses_cublas = limits.step_tokens >= CROSSOVER and not batch_invariant and cublas.installed()
-        held = held_bytes(self._rank.count if self._rank else 1)
-        return held + SPARE_BYTES + CUBLAS_BYTES * uses_cublas + launches * info.card.graph_launch_bytes
+        return graphs * launches + (vision.layers * ENCODER_LAUNCHES if vision else 0)
 
 
 class _CountingDecoder(Decoder):
@@ -147,7 +131,7 @@ def _matmuls(calls: Sequence[Call]) -> list[Call]:
     return [call for call in calls if call.operation in ("matmul", "matmul_experts")]
 
 
-def _blank_format(bits: int, capacity: Capacity, session_len: int) -> KvFormat[NDArray[Any]]:
+def _blank_format(bits: int, capacity: Capacity, session_len: int) -> KvFormat:
     if bits == PLAIN:
         return KvFormat()
     heads, size = capacity.kv_heads, capacity.head_size

@@ -4,38 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import cast
 
 import msgspec
 import numpy as np
 
 from ..... import NybbleError
+from .....gpu.backend import DeviceInfo
 from .....gpu.collective import Collective
-from .....gpu.driver import BFLOAT16_ARCH, Card
-from .....gpu.formats.base import WeightFormat
-from .....gpu.formats.dense import DTYPES
+from .....gpu.device import Capacity, KernelNeeds
 from .....gpu.formats.int4 import group_within
-from .....gpu.kv_cache import PLAIN
+from .....gpu.kv_cache import KV_BITS, PLAIN
 from .....gpu.spans import MAX_DRAFTS, PAGE_TOKENS, Limits, pages_for
 from .....models.config import ModelConfig
+from .....models.decoder import capacity_of
 from .....models.sharding import Shard, split_model
 from .....models.tensor_parallel import Rank
 from .....models.weights import ModelWeights
-from ...ipc.messages import DtypeName, EngineOptions, KvCacheName
-from .device_info import DeviceInfo
+from ...ipc.messages import EngineOptions, KvCacheName
 from .estimate import MemoryEstimator, RankMemory
 
 ASKED_BITS: dict[KvCacheName, int] = {"auto": PLAIN, "int8": 8, "int4": 4}
 
-# Requests at once, and positions in a step. A step should be short enough that running streams keep flowing.
-GPU_SLOTS, GPU_STEP_TOKENS = 256, 2048
-HOST_SLOTS, HOST_STEP_TOKENS = 32, 256
 MAX_SLOTS = 4096
 MIN_STEP_SAMPLES = 64  # a prompt is scored this many positions at a time, however few the slots
 
 # What is given up, in turn, for a larger pool: the most step tokens, slots and graph rows, and whether the
 # embedding moves to the host. That costs microseconds a step, so it comes before the steps get short.
-ECONOMIES = (
+REDUCTIONS = (
     (2048, 256, 512, False),
     (1024, 128, 256, False),
     (1024, 128, 256, True),
@@ -43,72 +39,42 @@ ECONOMIES = (
     (256, 32, 32, True),
     (64, 8, 8, True),
 )
-# If no length is asked for: the pool that is worth economies, and the least that is worth serving with.
+# If no length is asked for: the pool that is worth smaller sizes, and the least that is worth serving.
 WANTED_TOKENS, MIN_TOKENS = 32768, 1024
-HOST_POOL_BYTES = 1 << 30  # off a GPU, memory is shared with everything else on the machine
-MAX_PAGES = 1 << 18  # the host keeps account of each
+MAX_PAGES = 1 << 18  # the host tracks each
 
 
 @dataclass(frozen=True, slots=True)
 class MemoryPlan:
-    """If it does not fit, it shows the most frugal sizes with the least pool that would do."""
+    """If it does not fit, it shows the smallest sizes, with the smallest pool that would do."""
 
     limits: Limits
     embedding_on_host: bool
     ranks: list[RankMemory]
     kv_tokens: int  # that fit
-    tight: bool  # whether anything was given up
+    reduced: bool  # whether any size is below its default, to save memory
 
     @property
     def fits(self) -> bool:
         return all(rank.spare >= 0 for rank in self.ranks)
 
 
-def activation_type(
-    asked: DtypeName, config: ModelConfig, weights: ModelWeights, card: Card | None = None
-) -> np.dtype[Any]:
-    """A model that may need bfloat16's range keeps it. For the rest, float16 is eight times as precise."""
-    if asked == "float32":
-        raise NybbleError(
-            "--dtype float32 is the CPU's reference path: add --device cpu, or leave --dtype out"
-        )
-    if card and card.arch < BFLOAT16_ARCH:
-        if asked == "bfloat16":
-            raise NybbleError(f"--dtype is bfloat16, which {card.name} does not have: leave --dtype out")
-        return np.dtype(np.float16)
-    if asked != "auto":
-        return np.dtype(DTYPES[asked])
-    needs_range = "bfloat16" in (config.dtype, weights.metadata().embedding().values.dtype.name)
-    return np.dtype(DTYPES["bfloat16" if needs_range else "float16"])
-
-
-def cpu_kv_type(asked: DtypeName) -> np.dtype[Any]:
-    """For the vector kernels. Whoever asks for bfloat16 wants its range, and float32 has that at no loss."""
-    return np.dtype(np.float16 if asked in ("auto", "float16") else np.float32)
+def needs_range(config: ModelConfig, weights: ModelWeights) -> bool:
+    """Whether the model was made for bfloat16, and so may overflow float16."""
+    return "bfloat16" in (config.dtype, weights.metadata().embedding().values.dtype.name)
 
 
 class Planner:
-    """Pure: every rank makes the same plan from the same device_infos."""
+    """Pure: every rank makes the same plan from the same `infos`, of which there is one for each rank."""
 
     def __init__(
-        self,
-        options: EngineOptions,
-        config: ModelConfig,
-        metadata: ModelWeights,
-        device_infos: Sequence[DeviceInfo],
+        self, options: EngineOptions, config: ModelConfig, metadata: ModelWeights, infos: Sequence[DeviceInfo]
     ) -> None:
         _check(options, config)
-        self.options, self.config, self.metadata, self.device_infos = options, config, metadata, device_infos
-        self.shards = split_model(config, len(device_infos))
-        oldest = min(
-            (device_info.card for device_info in device_infos if device_info.card),
-            key=lambda card: card.arch,
-            default=None,
-        )
-        # The CPU's activations are float32, so there this is the type of the KV cache.
-        self.dtype = (
-            activation_type(options.dtype, config, metadata, oldest) if oldest else cpu_kv_type(options.dtype)
-        )
+        self.options, self.config, self.metadata, self.infos = options, config, metadata, infos
+        self.shards = split_model(config, len(infos))
+        dtypes = {info.dtype(options.dtype, needs_range(config, metadata)) for info in infos}
+        self.dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float16)  # which every card has
         self._forms = list(map(_form, self.shards))
         self._estimators: dict[object, MemoryEstimator] = {}
         self._context = options.session_len or config.context
@@ -118,70 +84,64 @@ class Planner:
         self._min_pages = pages_for(asked or min(config.context, MIN_TOKENS))
 
     def plan(self) -> MemoryPlan:
-        """The roomiest that reaches the wanted pool, or failing that, comes near the largest pool."""
-        bits, tried = (
-            [ASKED_BITS[self.options.kv_cache]] * len(self.config.attention_blocks),
-            list[MemoryPlan](),
-        )
+        """The largest sizes whose pool is as large as wanted, or else is near the largest."""
+        bits = [ASKED_BITS[self.options.kv_cache]] * len(self.config.attention_blocks)
+        tried: list[MemoryPlan] = []
         for limits, on_host in dict.fromkeys(self._candidates()):
-            tried.append(self._with_pool(limits, on_host, bits, tight=bool(tried)))
+            tried.append(self._with_pool(limits, on_host, bits, reduced=bool(tried)))
             if tried[-1].fits and tried[-1].kv_tokens >= self._wanted_pages * PAGE_TOKENS:
                 return tried[-1]
         most = tried[-1].kv_tokens
         return next((plan for plan in tried if plan.fits and plan.kv_tokens >= 0.9 * most), tried[-1])
 
-    def formats(self, rank: int) -> list[WeightFormat]:
-        """Of the matrices that a rank loads."""
-        return sorted(self._estimator(rank, on_host=False).formats(), key=str)
+    def needs(self, rank: int, limits: Limits) -> KernelNeeds:
+        """Of the KV cache, a layer may keep more bits than were asked for."""
+        capacity, vision = self._capacity(rank, limits), self.config.vision
+        formats = sorted(self._estimator(rank, on_host=False).formats(), key=str)
+        bits = [bits for bits in KV_BITS if bits >= ASKED_BITS[self.options.kv_cache]]
+        head_sizes = vision.head_sizes if vision else ()
+        return KernelNeeds(self.dtype, capacity, formats, bits, head_sizes, len(self.shards) > 1)
+
+    def tensor_parallel(self, collective: Collective | None) -> Rank | None:
+        """To be traced and never run, it needs no `collective`."""
+        ranks, narrow = len(self.shards), self.options.all_reduce_dtype == "bfloat16"
+        return Rank(ranks, cast(Collective, collective), narrow) if ranks > 1 else None
 
     def with_bits(self, plan: MemoryPlan, kv_bits: Sequence[int]) -> MemoryPlan:
         """A new pool, for layers that need more bits. A full GPU keeps to what it has taken, if it can."""
-        sizes = (plan.limits, plan.embedding_on_host, kv_bits, plan.tight)
+        sizes = (plan.limits, plan.embedding_on_host, kv_bits, plan.reduced)
         grown = self._with_pool(*sizes)
         # Growing past the arena can strand a layer's pool at its end, and that is at most 4 times the mean.
-        if self.device_infos[0].is_gpu and any(
-            rank.spare < 4 * rank.kv // len(kv_bits) for rank in grown.ranks
-        ):
-            taken = zip(self.device_infos, plan.ranks, strict=True)
-            device_infos = [
-                replace(device_info, memory_bytes=rank.memory - rank.spare) for device_info, rank in taken
-            ]
+        if self.infos[0].has_arena and any(rank.spare < 4 * rank.kv // len(kv_bits) for rank in grown.ranks):
+            taken = zip(self.infos, plan.ranks, strict=True)
+            infos = [replace(info, memory_bytes=rank.memory - rank.spare) for info, rank in taken]
             options = msgspec.structs.replace(self.options, kv_share=None)  # the share has been taken
-            if (within := Planner(options, self.config, self.metadata, device_infos)._with_pool(*sizes)).fits:
+            if (within := Planner(options, self.config, self.metadata, infos)._with_pool(*sizes)).fits:
                 return within
         return grown
 
     def _candidates(self) -> Iterator[tuple[Limits, bool]]:
-        """For each economy, the sizes with the least pool, and whether the embedding is on the host."""
-        options, on_gpu = self.options, self.device_infos[0].is_gpu
-        usual_rows, usual_slots = (GPU_STEP_TOKENS, GPU_SLOTS) if on_gpu else (HOST_STEP_TOKENS, HOST_SLOTS)
-        card = self.device_infos[0].card
-        can_move = card is not None and not card.integrated and self.metadata.head() is not None
+        """For each reduction, the sizes with the least pool, and whether the embedding is on the host."""
+        options, usual = self.options, self.infos[0].profile
+        can_move = self.infos[0].can_offload and self.metadata.head() is not None
         drafts = MAX_DRAFTS if options.speculate == "ngram" else 0
-        for max_rows, max_slots, graph_rows, on_host in ECONOMIES:
-            slots = options.max_batch_size or min(usual_slots, max_slots)
-            rows = max(options.step_tokens or min(usual_rows, max_rows), slots, 2)
+        for max_rows, max_slots, graph_rows, on_host in REDUCTIONS:
+            slots = options.max_batch_size or min(usual.slots, max_slots)
+            rows = max(options.step_tokens or min(usual.step_tokens, max_rows), slots, 2)
             samples = max(slots, min(MIN_STEP_SAMPLES, rows, max_slots))
             limits = Limits(
-                slots=slots,
-                session_len=2,
-                pages=1,
-                step_tokens=rows,
-                step_samples=samples,
-                graph_rows=min(graph_rows, rows),
-                drafts=drafts,
-                short_prompt=self.config.short_prompt,
+                slots, session_len=2, pages=1, step_tokens=rows, step_samples=samples, drafts=drafts
             )
+            limits = replace(limits, graph_rows=min(graph_rows, rows), short_prompt=self.config.short_prompt)
             yield limits, on_host and can_move
 
-    def _with_pool(self, sizes: Limits, on_host: bool, bits: Sequence[int], tight: bool) -> MemoryPlan:
+    def _with_pool(self, sizes: Limits, on_host: bool, bits: Sequence[int], reduced: bool) -> MemoryPlan:
         """These sizes, with the largest pool that fits and is of use."""
 
         def of(pages: int) -> MemoryPlan:
             limits = replace(sizes, pages=pages, session_len=min(self._context, pages * PAGE_TOKENS))
-            return MemoryPlan(
-                limits, on_host, self._memory(limits, on_host, bits), pages * PAGE_TOKENS, tight
-            )
+            ranks = self._memory(limits, on_host, bits)
+            return MemoryPlan(limits, on_host, ranks, pages * PAGE_TOKENS, reduced)
 
         one = of(1)
         if not one.fits:
@@ -190,11 +150,7 @@ class Planner:
         if self.options.kv_tokens:
             pages = min(pages, self._min_pages)
         else:
-            usual = (
-                MAX_PAGES
-                if self.device_infos[0].is_gpu
-                else HOST_POOL_BYTES // max(it.kv for it in one.ranks)
-            )
+            usual = min(MAX_PAGES, self.infos[0].profile.pool_bytes // max(rank.kv for rank in one.ranks))
             pages = min(pages, max(min(usual, sizes.slots * pages_for(self._context)), self._min_pages))
 
         # The tables grow with the session, and the session with the pool, so the largest is found by halving.
@@ -218,17 +174,19 @@ class Planner:
 
     def _memory(self, limits: Limits, on_host: bool, bits: Sequence[int]) -> list[RankMemory]:
         estimators = [self._estimator(rank, on_host) for rank in range(len(self.shards))]
-        counted = {each: each.memory(limits, bits, self.options.batch_invariant) for each in set(estimators)}
+        distinct = {each: rank for rank, each in enumerate(estimators)}.items()
+        counted = {each: each.memory(limits, self._capacity(rank, limits), bits) for each, rank in distinct}
         return [_within_share(counted[each], self.options.kv_share) for each in estimators]
+
+    def _capacity(self, rank: int, limits: Limits) -> Capacity:
+        sizes = limits.step_tokens, limits.slots, limits.step_samples
+        return capacity_of(self.shards[rank].config, *sizes, batch_invariant=self.options.batch_invariant)
 
     def _estimator(self, rank: int, on_host: bool) -> MemoryEstimator:
         """Ranks that are alike share one."""
-        info, shard, ranks = self.device_infos[rank], self.shards[rank], len(self.shards)
+        info, shard, link = self.infos[rank], self.shards[rank], self.tensor_parallel(None)
         if (kind := (info, self._forms[rank], on_host)) not in self._estimators:
-            link = Rank(ranks, cast(Collective, None), self.options.all_reduce_dtype == "bfloat16")
-            self._estimators[kind] = MemoryEstimator(
-                info, shard, link if ranks > 1 else None, self.metadata, self.dtype, on_host
-            )
+            self._estimators[kind] = MemoryEstimator(info, shard, link, self.metadata, self.dtype, on_host)
         return self._estimators[kind]
 
 

@@ -10,16 +10,15 @@ import logging
 from dataclasses import replace
 from itertools import count
 
-from .....gpu.cuda.arena import Arena
-from .....gpu.driver import DeviceError, Driver
+from ..... import NybbleError
+from .....gpu.backend import Backend, DeviceInfo
+from .....gpu.spans import Limits
 from .....models.config import ModelConfig
 from .....models.weights import ModelWeights
 from ...distributed.process_group import ProcessGroup
 from ...ipc.messages import EngineOptions
-from .device_info import SPARE_BYTES, find_device_info, held_bytes, is_gpu
-from .estimate import RankMemory
-from .planner import MemoryPlan, Planner
-from .remedies import gib, require_fit
+from .advice import gib, require_fit, shortfall
+from .planner import ASKED_BITS, MemoryPlan, Planner
 
 log = logging.getLogger(__name__)
 
@@ -27,50 +26,44 @@ FIRST_CUT_BYTES = 128 << 20  # it doubles at each refusal, so the tries end with
 
 
 def reserve(
-    driver: Driver | None,
-    options: EngineOptions,
-    config: ModelConfig,
-    metadata: ModelWeights,
-    process_group: ProcessGroup,
-    *,
-    native: bool = False,
-) -> tuple[Planner, MemoryPlan, Arena | None]:
-    """Only a GPU gets an arena: the emulator checks the bounds of each allocation, which one would hide."""
-    device_info = find_device_info(driver, options, process_group.rank, native=native)
+    backend: Backend, options: EngineOptions, config: ModelConfig, metadata: ModelWeights, group: ProcessGroup
+) -> tuple[Planner, MemoryPlan]:
+    info = device_info(backend, options, group.rank)
     cuts = (FIRST_CUT_BYTES << tries for tries in count())
     while True:
-        planner = Planner(options, config, metadata, process_group.share(device_info))
+        planner = Planner(options, config, metadata, group.share(info))
         plan = planner.plan()
         require_fit(planner, plan)
-        if driver is None or not is_gpu(driver):
-            return planner, plan, None
-        memory = plan.ranks[process_group.rank]
-        arena = _allocate(driver, memory, process_group.size)
-        if process_group.all(arena is not None):
-            return planner, plan, arena
+        memory, most = plan.ranks[group.rank], info.memory_bytes
+        granted = backend.reserve(memory.allocated, memory.overhead)
+        if group.all(granted):
+            return planner, plan
 
-        most = device_info.memory_bytes
-        if arena:
-            driver.release(arena.address)
-        else:
-            log.info("%s refused %s, so the plan is made again", driver.card.name, gib(memory.allocated))
+        backend.release()
+        if not granted:
+            log.info("%s refused %s, so the plan is made again", info.name, gib(memory.allocated))
             most = max(memory.allocated + memory.overhead - next(cuts), 0)
-        process_group.share(None)  # ranks that share a card have all let go before any measures it
-        device_info = replace(
-            device_info,
-            memory_bytes=min(most, find_device_info(driver, options, process_group.rank).memory_bytes),
-        )
+        group.share(None)  # ranks that share a card have all let go before any measures it
+        info = replace(info, memory_bytes=min(most, device_info(backend, options, group.rank).memory_bytes))
 
 
-def _allocate(driver: Driver, memory: RankMemory, ranks: int) -> Arena | None:
-    """None unless the card also has what graphs and cuBLAS will ask of it later, and half of the reserve."""
-    try:
-        address = driver.allocate(memory.allocated)
-    except DeviceError:
-        return None
-    try:
-        driver.release(driver.allocate(memory.overhead - held_bytes(ranks) - SPARE_BYTES // 2))
-    except DeviceError:
-        driver.release(address)
-        return None
-    return Arena(address, memory.allocated)
+def device_info(backend: Backend, options: EngineOptions, rank: int) -> DeviceInfo:
+    """Ranks on one card divide it equally. Ray gives each a whole card, though their numbers may be equal."""
+    sharers = 1 if options.executor == "ray" else options.cards.count(options.cards[rank])
+    cap = options.gpu_memory_gib
+    info = backend.describe(options.tp, sharers, capped=bool(cap))
+    return replace(info, memory_bytes=min(info.memory_bytes, int(cap * 2**30))) if cap else info
+
+
+def pool_limits(backend: Backend, planner: Planner, plan: MemoryPlan, bits: list[int], cache: str) -> Limits:
+    """If some layers of the KV cache need more bits than were asked for, the pool is planned again."""
+    options, context = planner.options, planner.config.context
+    if set(bits) != {ASKED_BITS[options.kv_cache]}:
+        plan = planner.with_bits(plan, bits)
+        if not plan.fits:
+            advice = f"Lower --session-len or --kv-tokens to {plan.kv_tokens}"
+            raise NybbleError(f"the KV cache is {cache}, so {shortfall(plan)}. {advice}")
+        backend.allow_growth()
+    if not options.session_len and (tokens := plan.limits.session_len) < context:
+        log.info("Sessions are limited to the KV pool's %d tokens; the model allows %d", tokens, context)
+    return plan.limits

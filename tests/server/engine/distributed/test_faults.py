@@ -125,10 +125,11 @@ def test_ranks_that_plan_differently_do_not_serve(folder, monkeypatch):
 
 FAULTY_RANKS = """
 import os, time
+from nybble.gpu.cpu.backend import CpuBackend
 from nybble.gpu.cpu.collective import SocketCollective
 from nybble.server.engine.startup import start
 
-start.open_driver = lambda *_: None
+start.open_backend = lambda *_: CpuBackend()
 all_reduce = SocketCollective.all_reduce
 
 def faulty(self, array):
@@ -171,10 +172,10 @@ def test_the_link_test_checks_each_collective(broken):
             array /= 2
 
     link, process_group = SecondOfTwo(), ProcessGroup(1, 2)
-    assert check_link(CpuDevice(CAPACITY), link, process_group, CAPACITY) > 0
+    assert check_link(CpuDevice(CAPACITY), link, process_group) > 0
     setattr(link, broken, lambda *arrays: arrays[-1].fill(7))
     with pytest.raises(DeviceError, match=broken.replace("_", "-")):
-        check_link(CpuDevice(CAPACITY), link, process_group, CAPACITY)
+        check_link(CpuDevice(CAPACITY), link, process_group)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
 @pytest.mark.parametrize("family", ["chatglm", "internlm2"])
 def test_4_bit_formats_in_fused_layouts(tmp_path, family, format):
     folder = write_checkpoint(tmp_path, model_type=family, quantization_config=FORMATS[format], **HEADS)
-    with on_ranks(folder, 1) as (runner, _):
+    with on_ranks(folder, 1, dtype="float32") as (runner, _):
         assert worst_error(runner, folder, prompt_lengths=(12,)) < 1e-4
 
 
@@ -25,21 +25,24 @@ def test_act_order_on_two_ranks(tmp_path):
     folder = write_checkpoint(
         tmp_path, model_type="glm", quantization_config=FORMATS["gptq-act-order"], **HEADS
     )
-    with on_ranks(folder, 2) as (runner, _):
+    with on_ranks(folder, 2, dtype="float32") as (runner, _):
         assert worst_error(runner, folder, prompt_lengths=(12,)) < 1e-4
 
 
 @pytest.mark.parametrize("format", ["w8a8", "smooth-quant"])
 def test_8_bit_formats_in_a_fused_layout(tmp_path, format):
     folder = write_checkpoint(tmp_path, model_type="chatglm", quantization_config=FORMATS[format], **HEADS)
-    with on_ranks(folder, 1) as (runner, _):  # a rounding that falls the other way is felt by later tokens
+    with on_ranks(folder, 1, dtype="float32") as (
+        runner,
+        _,
+    ):  # a rounding that falls the other way is felt by later tokens
         assert worst_error(runner, folder, prompt_lengths=(12,)) < 0.3
 
 
 @pytest.mark.parametrize(("family", "size"), [("qwen3", 80), ("glm", 96), ("llama", 256)])
 def test_head_sizes(tmp_path, family, size):
     folder = write_checkpoint(tmp_path, model_type=family, head_dim=size)
-    with on_ranks(folder, 1) as (runner, _):
+    with on_ranks(folder, 1, dtype="float32") as (runner, _):
         assert worst_error(runner, folder, prompt_lengths=(12,)) < 1e-4
 
 

@@ -12,17 +12,17 @@ from threadpoolctl import threadpool_limits
 
 from nybble import NybbleError
 from nybble.gpu.cpu import attention
+from nybble.gpu.cpu import backend as cpu
 from nybble.gpu.cpu.native import build
 from nybble.gpu.cpu.native.device import NativeDevice
 from nybble.gpu.cpu.native.library import KernelLibrary
 from nybble.gpu.cxx import CompileError
+from nybble.gpu.device import KernelNeeds
+from nybble.gpu.host import host_threads
 from nybble.gpu.sampling import Sampling
 from nybble.gpu.selfcheck import result_cache
 from nybble.gpu.spans import Span
 from nybble.server.engine.ipc.messages import EngineOptions
-from nybble.server.engine.startup import cpu
-from nybble.server.engine.startup import start as startup
-from nybble.server.engine.startup.plan.device_info import host_threads
 from nybble.server.engine.startup.plan.planner import Planner
 from nybble.server.engine.startup.start import start_runner
 from nybble.tools.cli import nybble
@@ -134,7 +134,9 @@ print(peak() - before)
 def test_a_self_check_result_holds_only_for_the_kv_formats_that_were_checked(folder, monkeypatch):
     checked = []
     monkeypatch.setattr(result_cache, "cache_folder", lambda _: folder.parent / "self-checks")
-    monkeypatch.setattr(startup, "check_native", lambda *given: checked.append(given[4]))
+    monkeypatch.setattr(
+        cpu.CpuBackend, "self_check", lambda _, model: checked.append(model.needs.kv_bits) or True
+    )
     for kv_cache in ("auto", "auto", "int8"):
         start(folder, kv_cache=kv_cache)
     assert checked == [[16], [16, 8]]
@@ -148,7 +150,7 @@ def test_a_set_that_the_compiler_lacks_gives_way_to_the_next(monkeypatch):
         return build.find_or_build(isa)
 
     monkeypatch.setattr(cpu, "find_or_build", find)
-    assert cpu.open_cpu_kernels("auto").isa == NATIVE[1]
+    assert cpu.CpuBackend().library.isa == NATIVE[1]
 
 
 @pytest.mark.parametrize("isa", NATIVE)
@@ -270,10 +272,9 @@ def test_ranks_divide_the_threads(folder, monkeypatch):
     monkeypatch.setattr(cpu, "host_threads", lambda: 7)
     device = start(folder)[0].decoder.device
     assert isinstance(device, NativeDevice) and "7 threads" in device.description
-    assert (
-        "3 threads"
-        in cpu.open_cpu(device.library, device.capacity, EngineOptions(folder="", tp=2)).description
-    )
+    monkeypatch.setattr(cpu, "SocketCollective", lambda *_: None)
+    (backend := cpu.CpuBackend()).connect(0, 2, lambda own: [own, own], "")
+    assert "3 threads" in backend.open_device(KernelNeeds(np.float16, device.capacity, [], [16])).description
 
 
 @pytest.mark.parametrize("kv_cache", ["auto", "int8"])

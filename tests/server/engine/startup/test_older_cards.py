@@ -11,6 +11,7 @@ from nybble.gpu.cuda.attention import attention_build
 from nybble.gpu.cuda.compiler import Compiler
 from nybble.gpu.cuda.variants import Gemv
 from nybble.gpu.driver import Card
+from nybble.gpu.emulator.backend import EmulatorBackend
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.server.engine.ipc.messages import EngineOptions
 from nybble.server.engine.startup.start import start_runner
@@ -27,9 +28,9 @@ MODELS = {
 }
 
 
-def start(folder, driver=None, **more):
+def start(folder, backend=None, **more):
     options = {"device": "emulator", "max_batch_size": 2, "step_tokens": 48, **more}
-    return start_runner(EngineOptions(folder=str(folder), **options), driver)
+    return start_runner(EngineOptions(folder=str(folder), **options), backend)
 
 
 @pytest.mark.parametrize("arch", [70, 75])
@@ -49,14 +50,14 @@ def test_each_format_matches_the_oracle(tmp_path, caplog, arch, model):
 def test_turing_multiplies_on_tensor_cores_and_a_v100_does_one_token_without_shuffles(tmp_path):
     assert "m16n8k8" in Compiler(75).compile(Gemv(G128).source(np.dtype(np.float16))).ptx
     driver, folder = EmulatedDriver(arch=70), write_checkpoint(tmp_path, num_hidden_layers=1, group_size=128)
-    runner, _ = start(folder, driver)
+    runner, _ = start(folder, EmulatorBackend(driver))
     driver.counters.reset()
     worst_error(runner, folder, prompt_lengths=(1,))
     assert "gemm" not in driver.counters.by_kernel()
     assert not [line for line in driver.counters.by_line("gemv") if "mma" in line]
 
 
-def test_what_an_older_card_cannot_do_is_refused_with_the_remedy(tmp_path, monkeypatch):
+def test_what_an_older_card_cannot_do_is_refused_with_advice(tmp_path, monkeypatch):
     folder = write_checkpoint(tmp_path)
     with pytest.raises(NybbleError, match=r"--dtype is bfloat16, which .*sm_75 does not have"):
         start(folder, arch=75, dtype="bfloat16")

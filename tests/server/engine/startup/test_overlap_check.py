@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from nybble.gpu.driver import DeviceError
+from nybble.gpu.emulator.backend import EmulatorBackend
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.sampling import Sampling
 from nybble.gpu.selfcheck import result_cache
@@ -51,7 +52,7 @@ class Overlapping(EmulatedDriver):
 def runner(request, tmp_path_factory):
     folder = write_checkpoint(tmp_path_factory.mktemp("model"), model_type=request.param, group_size=128)
     options = EngineOptions(folder=str(folder), device="emulator", max_batch_size=2, step_tokens=32)
-    return startup.start_runner(options, Overlapping())[0]
+    return startup.start_runner(options, EmulatorBackend(Overlapping()))[0]
 
 
 @pytest.fixture
@@ -60,14 +61,14 @@ def driver(runner, tmp_path, monkeypatch):
     driver.record().wait()
     monkeypatch.setattr(result_cache, "cache_folder", lambda _: tmp_path)
     monkeypatch.setattr(overlap, "REPLAYS", 3)
-    monkeypatch.setattr(driver, "_card", replace(driver.card, overlaps=True))
+    monkeypatch.setattr(driver, "card", replace(driver.card, overlaps=True))
     driver.ran, driver.stale, driver.refuses = [], None, False
     return driver
 
 
 def is_safe(runner):
     device, free = runner.decoder.device, runner.decoder.device.driver.free_bytes()
-    safe = overlap.overlap_is_safe(device, runner.decoder, [16])
+    safe = overlap.overlap_is_safe(runner.decoder, [16])
     assert not device.kernels.overlap and device.driver.free_bytes() == free
     return safe
 
@@ -96,7 +97,7 @@ def test_a_capture_that_fails_falls_back(runner, driver, caplog):
 
 
 def test_a_card_without_it_is_not_tried(runner, driver, caplog):
-    driver._card = replace(driver.card, overlaps=False)
+    driver.card = replace(driver.card, overlaps=False)
     assert not is_safe(runner) and not driver.ran and not caplog.text
 
 

@@ -8,6 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from nybble import NybbleError
+from nybble.gpu.emulator.backend import EmulatorBackend
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.spans import Span
 from nybble.server.engine.ipc.messages import EngineOptions
@@ -26,15 +27,16 @@ MODELS = {
 }
 
 
-def start(folder, driver=None, **options):
-    return start_runner(EngineOptions(folder=str(folder), **{"device": "cpu", **options}), driver)
+def start(folder, backend=None, **options):
+    return start_runner(EngineOptions(folder=str(folder), **{"device": "cpu", **options}), backend)
 
 
 @pytest.mark.parametrize("device", ["cpu", "emulator"])
 @pytest.mark.parametrize("model", MODELS)
 def test_log_probabilities_match_the_oracle(tmp_path, caplog, device, model):
     folder = write_checkpoint(tmp_path, **MODELS[model])
-    runner, ready = start(folder, device=device, max_batch_size=4, step_tokens=48)
+    dtype = "float32" if device == "cpu" else "auto"
+    runner, ready = start(folder, device=device, dtype=dtype, max_batch_size=4, step_tokens=48)
     assert ("bfloat16" in ready.summary) == ("bf16" in model and device == "emulator")
     allowed = 1e-4 if device == "cpu" else 0.2 if "bf16" in model else 0.03
     assert worst_error(runner, folder, prompt_lengths=(70, 3, 1)) < allowed
@@ -54,7 +56,7 @@ def test_a_residual_far_past_float16s_range(tmp_path, dtype):
 
 def test_a_decode_step_is_two_graphs_and_two_copies(tmp_path, monkeypatch):
     driver = EmulatedDriver()
-    runner, _ = start(write_checkpoint(tmp_path), driver, max_batch_size=4)
+    runner, _ = start(write_checkpoint(tmp_path), EmulatorBackend(driver), max_batch_size=4)
     worst_error(runner, tmp_path, prompt_lengths=(3,))
     calls = []
     for name in ("allocate", "copy_to_device", "copy_to_host"):
@@ -74,17 +76,18 @@ def test_buckets_end_at_the_limit_and_waste_little():
 
 
 def test_on_a_gpu_the_pool_takes_all_but_the_reserve(tmp_path, caplog):
-    driver, folder = AsGpu(memory_bytes=GPU_BYTES), write_checkpoint(tmp_path, group_size=128)
-    runner, _ = start(folder, driver)
+    backend, folder = AsGpu(memory_bytes=GPU_BYTES), write_checkpoint(tmp_path, group_size=128)
+    runner, _ = start(folder, backend)
     assert (runner.limits.slots, runner.limits.step_tokens) == (256, 2048)
-    assert 256 << 20 < driver.free_bytes() < 257 << 20
+    assert 256 << 20 < backend.driver.free_bytes() < 257 << 20
     assert worst_error(runner, folder, prompt_lengths=(150, 90, 9)) < 0.03
     assert not caplog.records
 
 
 def test_the_default_pool_off_a_gpu_is_at_most_a_gibibyte(tmp_path, caplog):
     caplog.set_level(logging.INFO)
-    runner, ready = start(write_checkpoint(tmp_path, max_position_embeddings=2**21), max_batch_size=1)
+    folder = write_checkpoint(tmp_path, max_position_embeddings=2**21)
+    runner, ready = start(folder, dtype="float32", max_batch_size=1)
     token_bytes = 2 * 2 * 64 * 4  # layers, key and value, head size, float32
     assert runner.limits.pages * 64 == ready.session_len == 2**30 // token_bytes
     assert "limited to the KV pool's 1048576 tokens" in caplog.text
@@ -102,7 +105,7 @@ def test_the_default_pool_off_a_gpu_is_at_most_a_gibibyte(tmp_path, caplog):
 )
 def test_sizes_that_cannot_be_met_are_refused_with_both_figures(tmp_path, options, message):
     with pytest.raises(NybbleError, match=message):
-        start(write_checkpoint(tmp_path), **options)
+        start(write_checkpoint(tmp_path), dtype="float32", **options)
 
 
 def test_weights_that_cannot_fit_are_refused_before_loading(tmp_path):
@@ -112,4 +115,4 @@ def test_weights_that_cannot_fit_are_refused_before_loading(tmp_path):
     )
     (folder / "config.json").write_text(config)
     with pytest.raises(NybbleError, match=r"needs \d\.\d+ GiB and has 0\.25 GiB: 0\.28 GiB of weights"):
-        start(folder, EmulatedDriver(memory_bytes=2**28), random_weights=True)
+        start(folder, EmulatorBackend(EmulatedDriver(memory_bytes=2**28)), random_weights=True)

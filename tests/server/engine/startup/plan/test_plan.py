@@ -9,6 +9,7 @@ from click.testing import CliRunner
 from nybble import NybbleError
 from nybble.gpu.cuda import cublas, records
 from nybble.gpu.cuda.kernel import Kernel
+from nybble.gpu.emulator.backend import EmulatorBackend
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.formats.dense import DENSE
 from nybble.gpu.sampling import Sampling
@@ -68,13 +69,13 @@ def test_qwen2_72b_fits_two_24_gb_cards_with_its_whole_context(qwen):
         )
 
 
-def test_each_remedy_makes_it_fit(qwen):
+def test_each_suggestion_makes_it_fit(qwen):
     flags = [*TWO_4090S, "--session-len", "32768"]
     planned = plan(qwen, *flags)
     assert not planned["fits"]
-    offered = [remedy.split(",")[0].split() for remedy in planned["remedies"]]
-    assert [remedy[0] for remedy in offered] == ["--kv-cache", "--session-len", "--tp", "--gpu-memory-gib"]
-    assert all(plan(qwen, *flags, *remedy)["fits"] for remedy in offered)
+    offered = [line.split(",")[0].split() for line in planned["remedies"]]
+    assert [line[0] for line in offered] == ["--kv-cache", "--session-len", "--tp", "--gpu-memory-gib"]
+    assert all(plan(qwen, *flags, *line)["fits"] for line in offered)
     assert not plan(qwen, *flags, "--session-len", str(planned["kv_tokens"] + 64))["fits"]
 
     shown = CliRunner().invoke(nybble, ["plan", str(qwen), *flags]).stdout
@@ -122,7 +123,7 @@ def test_the_peak_is_the_plan_and_nothing_is_allocated_later(tmp_path, monkeypat
 
     driver = EmulatedDriver(memory_bytes=cap)
     options = EngineOptions(folder=str(heavy), device="emulator", kv_cache=kv_cache, max_batch_size=8)
-    runner, ready = start_runner(options, driver)
+    runner, ready = start_runner(options, EmulatorBackend(driver))
     (rank,) = planned["ranks"]
     total = rank["weights_bytes"] + rank["workspace_bytes"] + rank["kv_bytes"]
     assert 0.98 * total <= cap - driver.min_free_bytes <= total
@@ -145,7 +146,9 @@ def test_the_peak_is_the_plan_and_nothing_is_allocated_later(tmp_path, monkeypat
 def test_a_server_that_cannot_fit_says_so_before_it_allocates(tmp_path):
     driver, heavy = EmulatedDriver(), write_heavy(tmp_path, tied=True)
     with pytest.raises(NybbleError, match=r"needs .* and has 10\.2 MiB: .* --gpu-memory-gib 0\.0\d"):
-        start_runner(EngineOptions(folder=str(heavy), device="emulator", gpu_memory_gib=0.01), driver)
+        start_runner(
+            EngineOptions(folder=str(heavy), device="emulator", gpu_memory_gib=0.01), EmulatorBackend(driver)
+        )
     assert driver.min_free_bytes == 16 << 30
 
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -10,11 +11,11 @@ from threading import Barrier
 import pytest
 
 from nybble import NybbleError
+from nybble.gpu.cuda import backend
 from nybble.gpu.driver import Card, DeviceError
-from nybble.server.engine.distributed.process_group import ProcessGroup
+from nybble.server.engine.distributed.process_group import ONE_RANK, ProcessGroup
 from nybble.server.engine.ipc.messages import EngineOptions
 from nybble.server.engine.startup.checkpoint import config_of, metadata_of
-from nybble.server.engine.startup.plan import device_info as device_info
 from nybble.server.engine.startup.plan.reservation import reserve
 from nybble.tools.gpu_check.shapes import LLAMA_3_8B
 
@@ -51,10 +52,10 @@ def reserved(tmp_path):
     }
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_3_8B | awq))
 
-    def run(driver, process_group=None, **flags):
+    def run(driver, group=ONE_RANK, **flags):
         options = EngineOptions(folder=str(tmp_path), **flags)
         config = config_of(options)
-        return reserve(driver, options, config, metadata_of(options, config), process_group or ProcessGroup())
+        return reserve(backend.CudaBackend(driver), options, config, metadata_of(options, config), group)
 
     return run
 
@@ -70,30 +71,28 @@ def machine(root, available, limit=None):
 
 @pytest.fixture
 def large_machine(monkeypatch):
-    monkeypatch.setattr(
-        device_info.os, "sysconf", {"SC_PHYS_PAGES": 128 * GIB >> 12, "SC_PAGE_SIZE": 4096}.get
-    )
+    monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": 128 * GIB >> 12, "SC_PAGE_SIZE": 4096}.get)
 
 
 @pytest.mark.parametrize(("available", "limit", "usable"), [(110, 0, 102), (6, 0, 4.5), (110, 16, 12)])
 def test_unified_memory_is_what_the_system_can_spare(tmp_path, large_machine, available, limit, usable):
     """The driver's figure is low here, as it is once a download has filled the page cache."""
     root = machine(tmp_path, available * GIB, limit * GIB)
-    assert device_info.usable_bytes(Counted(SPARK, 3 * GIB), root) == usable * GIB
-    assert device_info.usable_bytes(Counted(RTX_4090, 3 * GIB), root) == 3 * GIB
+    assert backend.usable_bytes(Counted(SPARK, 3 * GIB), root) == usable * GIB
+    assert backend.usable_bytes(Counted(RTX_4090, 3 * GIB), root) == 3 * GIB
 
 
 @pytest.mark.parametrize("flags", [{}, {"gpu_memory_gib": 500}])
 def test_a_server_leaves_8_gib_of_unified_memory(tmp_path, large_machine, monkeypatch, reserved, flags):
     monkeypatch.setattr(
-        device_info, "usable_bytes", partial(device_info.usable_bytes, root=machine(tmp_path, 110 * GIB))
+        backend, "usable_bytes", partial(backend.usable_bytes, root=machine(tmp_path, 110 * GIB))
     )
     reserved(spark := Counted(replace(SPARK, drives_display=True), 110 * GIB), **flags)
     assert 8 * GIB < spark.free_bytes() < 9 * GIB
 
 
 def test_the_embedding_does_not_move_within_unified_memory(monkeypatch, reserved):
-    monkeypatch.setattr(device_info, "usable_bytes", Counted.free_bytes)
+    monkeypatch.setattr(backend, "usable_bytes", Counted.free_bytes)
     moved = [reserved(Counted(card, 6400 * MIB))[1].embedding_on_host for card in (RTX_4090, SPARK)]
     assert moved == [True, False]
 
@@ -116,25 +115,23 @@ def test_the_pool_stops_at_what_the_slots_can_use(reserved):
 
 
 def test_a_pool_that_stopped_short_grows_for_layers_that_need_more_bits(reserved):
-    planner, plan, _ = reserved(Counted(RTX_4090, 22 * GIB), max_batch_size=1, kv_cache="int4")
+    planner, plan = reserved(Counted(RTX_4090, 22 * GIB), max_batch_size=1, kv_cache="int4")
     assert planner.with_bits(plan, [16] * 8 + [4] * 24).limits.session_len == 8192
-    planner, plan, _ = reserved(Counted(RTX_4090, 22 * GIB), kv_cache="int4")
+    planner, plan = reserved(Counted(RTX_4090, 22 * GIB), kv_cache="int4")
     assert planner.with_bits(plan, [16] * 8 + [4] * 24).ranks[0].allocated <= plan.ranks[0].allocated
 
 
 @pytest.mark.parametrize(("withheld", "tries"), [(0, 0), (200 * MIB, 1), (3 * GIB, 5)])
 def test_a_plan_that_the_card_refuses_is_made_again(reserved, caplog, withheld, tries):
     caplog.set_level(logging.INFO)
-    _, plan, arena = reserved(driver := Counted(RTX_4090, 22 * GIB, withheld))
-    assert list(driver.held) == [arena.address] and caplog.text.count("made again") == tries
-    later = (
-        plan.ranks[0].overhead - device_info.CONTEXT_BYTES - device_info.SPARE_BYTES
-    )  # for graphs and cuBLAS
+    _, plan = reserved(driver := Counted(RTX_4090, 22 * GIB, withheld))
+    assert len(driver.held) == 1 and caplog.text.count("made again") == tries
+    later = plan.ranks[0].overhead - backend.CONTEXT_BYTES - backend.SPARE_BYTES  # for graphs and cuBLAS
     assert later + 128 * MIB <= driver.free_bytes() - withheld < later + 300 * MIB + withheld / 2
 
 
 @pytest.mark.parametrize(("withheld", "flags"), [(22, {}), (4, {"kv_tokens": 120_000})])
-def test_what_cannot_be_had_is_refused_with_the_remedies(reserved, withheld, flags):
+def test_what_cannot_be_had_is_refused_with_suggestions(reserved, withheld, flags):
     with pytest.raises(NybbleError, match=r"the model needs .* It would fit with"):
         reserved(driver := Counted(RTX_4090, 22 * GIB, withheld * GIB), **flags)
     assert not driver.held

@@ -33,9 +33,9 @@ def shortfall(plan: MemoryPlan) -> str:
     return f"{who} needs {gib(worst.memory - worst.spare)} and has {gib(worst.memory)}: {', '.join(parts)}"
 
 
-def remedies(planner: Planner, plan: MemoryPlan) -> list[str]:
+def suggestions(planner: Planner, plan: MemoryPlan) -> list[str]:
     """Flags, any one line of which is enough."""
-    options, device_info = planner.options, planner.device_infos[0]
+    options, info = planner.options, planner.infos[0]
     packed = [name for name, bits in ASKED_BITS.items() if bits < ASKED_BITS[options.kv_cache]]
     kinds: list[list[dict[str, Any]]] = [[{"kv_cache": name} for name in packed]]
     if plan.kv_tokens:
@@ -46,10 +46,10 @@ def remedies(planner: Planner, plan: MemoryPlan) -> list[str]:
         kinds.append([{"kv_share": share} for share in (0.8, 1) if share > options.kv_share])
     if options.max_batch_size:
         kinds.append([{"max_batch_size": size} for size in (64, 8, 1) if size < options.max_batch_size])
-    if device_info.card:  # the CPU's ranks share one memory
+    if info.has_own_memory:
         kinds.append([{"tp": count} for count in RANK_COUNTS if count > options.tp])
     found = [flags for changes in kinds if (flags := _first_that_fits(planner, changes))]
-    if device_info.card:
+    if info.has_own_memory:
         withheld = 1 / (options.kv_share or 1) - 1  # for each byte of the pool
         max_bytes = max(rank.memory - rank.spare + withheld * rank.kv for rank in plan.ranks)
         needed = math.ceil(max_bytes / 2**30 * 100) / 100
@@ -59,16 +59,14 @@ def remedies(planner: Planner, plan: MemoryPlan) -> list[str]:
 
 def require_fit(planner: Planner, plan: MemoryPlan) -> None:
     if not plan.fits:
-        found = remedies(planner, plan) or ["a smaller model"]
+        found = suggestions(planner, plan) or ["a smaller model"]
         raise NybbleError(f"{shortfall(plan)}. It would fit with " + "; or with ".join(found))
 
 
 def _first_that_fits(planner: Planner, changes: Iterable[dict[str, Any]]) -> str | None:
+    least = replace(planner.infos[0], memory_bytes=min(info.memory_bytes for info in planner.infos))
     for change in changes:
-        options, least = msgspec.structs.replace(planner.options, **change), planner.device_infos[0]
-        least = replace(
-            least, memory_bytes=min(device_info.memory_bytes for device_info in planner.device_infos)
-        )
+        options = msgspec.structs.replace(planner.options, **change)
         with suppress(NybbleError):  # such as more ranks than heads
             if Planner(options, planner.config, planner.metadata, [least] * options.tp).plan().fits:
                 return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in change.items())

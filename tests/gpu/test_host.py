@@ -1,6 +1,6 @@
 import pytest
 
-from nybble.server.engine.startup.plan.device_info import host_bytes
+from nybble.gpu.host import host_bytes
 
 
 @pytest.mark.parametrize(
