@@ -1,9 +1,12 @@
 """Formats, head sizes and RoPE's options, served on the CPU against the float64 oracle."""
 
+import json
+
 import pytest
 from click.testing import CliRunner
 
 from nybble import NybbleError
+from nybble.models.families.table import FAMILIES
 from nybble.tools.cli import nybble
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from nybble.tools.dev.synthetic.formats import FORMATS
@@ -55,7 +58,9 @@ def test_a_contradicted_format_stops_serving_and_planning(tmp_path):
 
 
 def test_real_configs_can_be_planned(fixtures):
-    folders = sorted(fixtures.glob("shapes/*"))
+    """Of the families that are served. The fixtures have others too."""
+    configs = sorted(fixtures.glob("shapes/*/config.json"))
+    folders = [each.parent for each in configs if json.loads(each.read_text())["model_type"] in FAMILIES]
     assert folders
     for folder in folders:
         result = CliRunner().invoke(nybble, ["plan", str(folder), "--tp", "4", "--gpu-memory-gib", "80"])
