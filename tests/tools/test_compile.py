@@ -135,7 +135,7 @@ def test_a_folder_that_takes_no_entry_is_an_error(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ([], "Missing option '--arch'"),
+        ([], "Give MODEL and --arch"),
         (["--arch=sm_61"], "'sm_61' is not one of"),
         (["--arch=sm_90", "--device=cpu"], "the CPU runs none"),
         (["--arch=sm_90", "--arch=sm_75", "--dtype=bfloat16"], "which sm_75 does not have"),
