@@ -68,7 +68,7 @@ def largest_head(shared_bytes: int) -> int:
     return 256 if shared_bytes > 96 << 10 else 128
 
 
-class Attention:
+class PagedAttention:
     def __init__(
         self, kernels: Kernels, memory: Memory, card: Card, dtype: np.dtype[Any], capacity: Capacity
     ) -> None:

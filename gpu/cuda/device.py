@@ -19,7 +19,7 @@ from ..tables import Tables
 from . import heads, ranks, tiling
 from .arena import Allocator
 from .array import Array, expect
-from .attention import Attention, attention_build
+from .attention import PagedAttention, attention_build
 from .compiler import Source
 from .experts import COMBINE, ROUTE, Router, combine
 from .kernel import Kernels, source_of
@@ -66,7 +66,7 @@ class KernelDevice:
         self.kernels = kernels = Kernels(driver)
         self.memory = memory = Memory(driver, capacity.samples * SAMPLE.itemsize, allocator)
         self.matmuls = Matmuls(kernels, memory, driver.card, self.dtype, capacity)
-        self.attention = Attention(kernels, memory, driver.card, self.dtype, capacity)
+        self.attention = PagedAttention(kernels, memory, driver.card, self.dtype, capacity)
         self.repacker = Repacker(kernels, memory, self.dtype)
 
         self.empty, self.zeros, self.scratch = memory.empty, memory.zeros, memory.scratch

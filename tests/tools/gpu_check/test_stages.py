@@ -9,7 +9,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from nybble.gpu.cuda.attention import Attention
+from nybble.gpu.cuda.attention import PagedAttention
 from nybble.gpu.cuda.matmul import Matmuls
 from nybble.gpu.cuda.memory import Memory
 from nybble.gpu.device import Epilogue
@@ -165,12 +165,12 @@ def test_models_pass(target):
 
 def test_models_finds_a_card_that_reads_one_rope_table_for_every_slot(target, monkeypatch):
     assert not failures(run(models, target, "dynamic RoPE"))
-    attend = Attention.attend
+    attend = PagedAttention.attend
 
     def with_one_table(self, batch, tables, *rest):
         attend(self, batch, replace(tables, rope_starts=None), *rest)
 
-    monkeypatch.setattr(Attention, "attend", with_one_table)
+    monkeypatch.setattr(PagedAttention, "attend", with_one_table)
     (detail,) = failures(run(models, target, "dynamic RoPE")).values()
     assert "log-probabilities" in detail
 

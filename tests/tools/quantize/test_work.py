@@ -15,7 +15,7 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from nybble import NybbleError
-from nybble.gpu.cuda.attention import Attention
+from nybble.gpu.cuda.attention import PagedAttention
 from nybble.quant.weights import layerwise, work_dir
 from nybble.quant.weights.stepper import Stepper
 from nybble.tools.cli import nybble
@@ -121,7 +121,7 @@ def test_a_model_too_large_to_write_text_is_told_to_bring_some(model, options, t
 
 
 def test_kernels_that_disagree_with_the_cpu_do_not_quantize(model, options, tmp_path, monkeypatch):
-    monkeypatch.setattr(Attention, "attend", lambda *arguments: None)
+    monkeypatch.setattr(PagedAttention, "attend", lambda *arguments: None)
     with pytest.raises(NybbleError, match="first layer is off"):
         quantize(model, tmp_path, replace(options, device="emulator", calib_seqlen=8))
 
