@@ -65,14 +65,12 @@ class KernelDevice:
         self.dtype = self.kv_dtype = np.dtype(dtype)
         self.kernels = kernels = Kernels(driver)
         self.memory = memory = Memory(driver, capacity.samples * SAMPLE.itemsize, allocator)
-        self.matmuls = Matmuls(kernels, memory, driver.card, self.dtype, capacity)
+        self.new_matmuls(capacity)
         self.attention = PagedAttention(kernels, memory, driver.card, self.dtype, capacity)
         self.repacker = Repacker(kernels, memory, self.dtype)
 
         self.empty, self.zeros, self.scratch = memory.empty, memory.zeros, memory.scratch
         self.write, self.read, self.start_read = memory.write, memory.read, memory.start_read
-        self.matmul, self.add_norm = self.matmuls.matmul, self.matmuls.add_norm
-        self.matmul_experts = self.matmuls.matmul_experts
         self.reorder = partial(heads.reorder, kernels)
         self.prepare_heads = partial(heads.prepare_heads, kernels, capacity)
         self.attend = self.attention.attend
@@ -83,6 +81,10 @@ class KernelDevice:
         self.row_tokens = partial(ranks.row_tokens, kernels)
         self.join_logits = partial(ranks.join_logits, kernels)
         self.convert = partial(ranks.convert, kernels)
+
+    def new_matmuls(self, capacity: Capacity) -> None:
+        self.matmuls = own = Matmuls(self.kernels, self.memory, self.driver.card, self.dtype, capacity)
+        self.matmul, self.matmul_experts, self.add_norm = own.matmul, own.matmul_experts, own.add_norm
 
     @property
     def attention_work(self) -> AttentionWork:

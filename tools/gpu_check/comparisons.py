@@ -13,7 +13,6 @@ from itertools import product
 import numpy as np
 
 from ...gpu.cuda.device import KernelDevice
-from ...gpu.cuda.matmul import Matmuls
 from ...gpu.cuda.tiling import MatmulProblem
 from ...gpu.cuda.variants import GEMV_TOKENS, Gemm, Variant
 from ...gpu.device import Capacity, Epilogue, MatmulUse
@@ -113,7 +112,7 @@ def other_errors(device: KernelDevice) -> Errors:
 def _restricted_to(device: KernelDevice, variant: Variant, hidden: int) -> KernelDevice:
     """The same device, with one matmul kernel to choose from."""
     restricted, capacity = copy(device), replace(device.capacity, hidden=hidden, quantized_inputs=hidden)
-    restricted.matmuls = Matmuls(device.kernels, device.memory, device.driver.card, device.dtype, capacity)
+    restricted.new_matmuls(capacity)
     restricted.matmuls.allowed[variant.format] = [variant]
     return restricted
 

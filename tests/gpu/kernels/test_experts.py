@@ -11,7 +11,6 @@ import pytest
 from nybble.gpu.batch import COUNTS
 from nybble.gpu.cuda import tiling
 from nybble.gpu.cuda.device import KernelDevice
-from nybble.gpu.cuda.matmul import Matmuls
 from nybble.gpu.cuda.records import MatrixShape
 from nybble.gpu.cuda.variants import Gemv, variants
 from nybble.gpu.device import Epilogue, Norm, Normed, empty_routes, upload
@@ -211,7 +210,7 @@ def test_a_routed_mlp_in_every_variant(kind, format):
 
 def test_expert_tiles_larger_than_any_tile_that_is_left():
     device = copy(shared_device(KINDS[0]))
-    device.matmuls = Matmuls(device.kernels, device.memory, device.driver.card, device.dtype, device.capacity)
+    device.new_matmuls(device.capacity)
     del device.matmuls.allowed[DENSE][3:]
     mlp, (x, logits) = Mlp(device, DENSE), draw_step(90)
     mlp.check(x, logits, 90)

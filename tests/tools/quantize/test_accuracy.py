@@ -169,9 +169,9 @@ def test_cupy_and_the_kernels_do_as_well_as_numpy(method, config, options, tmp_p
     def on_cupy(stack, backend, device):
         return stack.enter_context(gpu_arrays(device, StrictCupy(device), 7))
 
-    monkeypatch.setattr(machine, "_open_arrays", on_cupy)
     model = str(write_checkpoint(tmp_path / "model", num_hidden_layers=1, intermediate_size=160, **config))
     options = replace(options, calib_samples=4, batch_size=3)
-    on_card = quantize(model, tmp_path / "card", replace(options, device="emulator"), method=method)
     on_cpu = quantize(model, tmp_path / "cpu", options, method=method)
+    monkeypatch.setattr(machine, "_open_arrays", on_cupy)
+    on_card = quantize(model, tmp_path / "card", replace(options, device="emulator"), method=method)
     assert on_card.accuracy.kl == pytest.approx(on_cpu.accuracy.kl, rel=0.15)
