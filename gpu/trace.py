@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from .formats.base import blank
 
 
-class Call(NamedTuple):
+class TracedCall(NamedTuple):
     operation: str  # the name of a method of `Device`
     arguments: tuple[Any, ...]  # the positional ones
     enqueue: Callable[[], None]
@@ -20,13 +20,13 @@ class Tracer:
 
     empty = staticmethod(blank)
 
-    def __init__(self, device: object, on_call: Callable[[Call], object]) -> None:
+    def __init__(self, device: object, on_call: Callable[[TracedCall], object]) -> None:
         self._device, self._on_call = device, on_call
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._device, name)
 
         def traced(*arguments: Any, **keywords: Any) -> None:
-            self._on_call(Call(name, arguments, partial(member, *arguments, **keywords)))
+            self._on_call(TracedCall(name, arguments, partial(member, *arguments, **keywords)))
 
         return traced if callable(member) else member

@@ -17,7 +17,7 @@ from ..gpu.device import Array, Capacity, Device, Epilogue, Matrix, Norm, Normed
 from ..gpu.formats.base import blank
 from ..gpu.kv_cache import KvFormat
 from ..gpu.tables import Tables
-from ..gpu.trace import Call, Tracer
+from ..gpu.trace import TracedCall, Tracer
 from .blocks.moe import MoeConfig
 from .blocks.residual import Activations
 from .blocks.state import StateAllocator
@@ -105,16 +105,16 @@ class Decoder:
         blocks = zip(self.config.attention_blocks, kv_bits, strict=False)
         return sum(block.page_bytes(bits, self.device.kv_dtype) for block, bits in blocks)
 
-    def traced(self, on_call: Callable[[Call], object]) -> Decoder:
+    def traced(self, on_call: Callable[[TracedCall], object]) -> Decoder:
         """The same decoder on the same buffers, whose operations and collectives go to `on_call`."""
         twin = copy.copy(self)
         twin.device = cast(Device, Tracer(self.device, on_call))
         twin._parallel = self._parallel and cast(TensorParallel, Tracer(self._parallel, on_call))
         return twin
 
-    def trace(self, rows: int) -> list[Call]:
+    def trace(self, rows: int) -> list[TracedCall]:
         """The calls of a step with so many rows, from the embedding to the logits. They cannot be run."""
-        calls: list[Call] = []
+        calls: list[TracedCall] = []
         states = self.traced(lambda _: None).new_states(pages=1, session_len=1)
         batch = Batch(*(blank((rows,), np.int32) for _ in fields(Batch)))
         twin = self.traced(calls.append)

@@ -30,7 +30,7 @@ def usual_log_level():
 
 @pytest.fixture(scope="session")
 def fixtures():
-    """A folder of checkpoints with answers from other implementations. See docs/development.md."""
+    """A folder of checkpoints with answers from other implementations. See docs/internals/development.md."""
     folder = os.environ.get("NYBBLE_FIXTURES")
     if not folder:
         pytest.skip("NYBBLE_FIXTURES is not set")

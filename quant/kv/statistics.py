@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ... import NybbleError
 from ...gpu.device import upload_batch, upload_tables
 from ...gpu.spans import Span, pages_for
-from ...gpu.trace import Call
+from ...gpu.trace import TracedCall
 from ...models.decoder import Decoder
 from ...models.sharding import Shard
 
@@ -89,7 +89,7 @@ def _moments(decoder: Decoder, texts: Sequence[Sequence[int]], skip: int) -> tup
 
         layer = count()
 
-        def observe(call: Call) -> None:
+        def observe(call: TracedCall) -> None:
             if call.operation == "attend":
                 rows = (
                     device.read(call.arguments[2])[wanted].astype(np.float64).reshape(-1, *moments.shape[2:])

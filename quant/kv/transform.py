@@ -1,7 +1,7 @@
 """From a model's statistics to each layer's KV format: how many bits, and the basis to spend them in.
 
 Keys are centred, channels are scaled as in SmoothQuant, and heads get a Hadamard rotation as in QuaRot
-(Ashkboos et al., 2024). docs/kv-cache.md gives the reasons.
+(Ashkboos et al., 2024). docs/internals/kernels.md gives the reasons.
 """
 
 from __future__ import annotations

@@ -15,7 +15,7 @@ from ... import NybbleError
 from ...gpu.device import Array, Capacity, Device, upload_batch, upload_tables
 from ...gpu.formats.base import release_pages
 from ...gpu.spans import Span, pages_for
-from ...gpu.trace import Call, Tracer
+from ...gpu.trace import TracedCall, Tracer
 from ...models.blocks.block import Block, BlockWeights
 from ...models.blocks.residual import Activations
 from ...models.blocks.state import StateAllocator
@@ -68,7 +68,7 @@ class Stepper:
         device, (block, state, activations) = self.device, loaded
         *_, last = block.matrices.values()
 
-        def enqueue(call: Call) -> None:
+        def enqueue(call: TracedCall) -> None:
             if observe and call.operation == "matmul" and call.arguments[1] is last:
                 observe(self.arrays.observed(call.arguments[0]))
             call.enqueue()

@@ -1,4 +1,4 @@
-"""A decoder in float64, written from the equations. It routing no code with nybble."""
+"""A decoder in float64, written from the equations. It shares no code with nybble."""
 
 import json
 import re

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from ...gpu.cpu.matmul import FloatMatrix
 from ...gpu.device import Matrix
 from ...gpu.spans import PAGE_TOKENS
-from ...gpu.trace import Call
+from ...gpu.trace import TracedCall
 from ...models.decoder import Decoder
 from ...models.matmul_uses import HEAD
 from ...server.engine.runner import Runner
@@ -43,7 +43,7 @@ def record_step(runner: Runner, step: Callable[[], object]) -> dict[str, list[Ca
     decoder, calls = runner.decoder, defaultdict(list)
     names = {id(matrix): name for block in decoder.blocks for name, matrix in block.matrices.items()}
 
-    def record(call: Call) -> None:
+    def record(call: TracedCall) -> None:
         is_matmul = call.operation.startswith("matmul")
         calls[names.get(id(call.arguments[1]), HEAD) if is_matmul else call.operation].append(call.enqueue)
         call.enqueue()

@@ -16,7 +16,7 @@ from ....gpu.driver import DeviceError
 from ....gpu.selfcheck.attention import random_format
 from ....gpu.selfcheck.result_cache import SelfCheckResult
 from ....gpu.spans import PAGE_TOKENS, Span
-from ....gpu.trace import Call
+from ....gpu.trace import TracedCall
 from ....models.decoder import Decoder
 
 log = logging.getLogger(__name__)
@@ -83,7 +83,7 @@ class _Trial:
         batch = upload_batch(device, spans, device.attention_work, PAGES)
         formats = [random_format(bits, sizes.kv_heads, sizes.head_size, PAGES)] * len(decoder.blocks)
         states = decoder.new_states(pages.size, length, formats)
-        self._calls: list[Call] = []
+        self._calls: list[TracedCall] = []
         self._hidden = decoder.traced(self._calls.append).forward(batch, self._tables, states)
         for *_, cache, _ in (call.arguments for call in self._calls if call.operation == "attend"):
             device.write(cache.pool, np.zeros(cache.pool.shape, cache.pool.dtype))

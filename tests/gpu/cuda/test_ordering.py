@@ -10,8 +10,9 @@ from nybble.gpu.cuda.device import sources
 from nybble.gpu.cuda.kernel import signature
 from nybble.gpu.driver import SHARED_BYTES
 from nybble.gpu.formats.w8a8 import W8A8
-from nybble.tools.dev.disassembly import SIGNAL, disassemble, fence_faults, overlap_faults
+from nybble.tools.dev.disassembly import disassemble
 from support.matmuls import G128
+from support.orderings import SIGNAL, fence_faults, overlap_faults
 
 LAYER = {
     "gather",

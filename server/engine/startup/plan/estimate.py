@@ -15,7 +15,7 @@ from .....gpu.device import Capacity, Normed
 from .....gpu.formats.base import WeightFormat, blank
 from .....gpu.kv_cache import PLAIN, KvFormat
 from .....gpu.spans import VERIFY_ROWS, Limits, pages_for
-from .....gpu.trace import Call
+from .....gpu.trace import TracedCall
 from .....models.decoder import Decoder, LoadedModel, capacity_of
 from .....models.rope import Rope
 from .....models.sharding import Shard
@@ -76,7 +76,7 @@ class MemoryEstimator:
             self._encoder_uses = {(use.matrix.shape, use.max_rows) for use in uses}
         self._weights, self._on_host = device.used_bytes - before, device.host_bytes
         self._encoder = device.used_bytes - language
-        self._traces: dict[Capacity, list[Call]] = {}
+        self._traces: dict[Capacity, list[TracedCall]] = {}
 
     def formats(self) -> set[WeightFormat]:
         """Of the matrices that a step reads. Layers may differ, and a shard may have smaller groups."""
@@ -99,7 +99,7 @@ class MemoryEstimator:
         overhead = self._info.overhead(capacity, ranks, self._graph_launches(limits, calls))
         return RankMemory(self._weights, workspace, kv, overhead, memory, self._on_host, self._encoder)
 
-    def _starting_bytes(self, decoder: Decoder, calls: Sequence[Call], kv_bits: Sequence[int]) -> int:
+    def _starting_bytes(self, decoder: Decoder, calls: Sequence[TracedCall], kv_bits: Sequence[int]) -> int:
         """A bound on what staging, the self-check and the KV statistics borrow before the pool is made."""
         capacity = decoder.capacity
         heads = (capacity.heads + 2 * capacity.kv_heads) * capacity.head_size
@@ -110,7 +110,7 @@ class MemoryEstimator:
         encoder = ENCODER_CHECK_BYTES if decoder.config.vision else 0
         return max(attention, 16 * 4 * capacity.vocab_size, matmuls, encoder) + (1 << 20)
 
-    def _graph_launches(self, limits: Limits, calls: Sequence[Call]) -> int:
+    def _graph_launches(self, limits: Limits, calls: Sequence[TracedCall]) -> int:
         """A bound on the launches in all the graphs together."""
         kinds = [limits.slots, limits.step_tokens, *([VERIFY_ROWS] if limits.drafts else [])]
         graphs = sum(len(buckets(min(most, limits.graph_rows))) for most in kinds)
@@ -127,7 +127,7 @@ class _CountingDecoder(Decoder):
         return blank((rope.tables(context) * positions, head_size // 2, 2), np.float32)
 
 
-def _matmuls(calls: Sequence[Call]) -> list[Call]:
+def _matmuls(calls: Sequence[TracedCall]) -> list[TracedCall]:
     return [call for call in calls if call.operation in ("matmul", "matmul_experts")]
 
 
