@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True)
 class ServerOptions:
     host: str
     keys: list[str]
@@ -80,9 +80,7 @@ async def run_front(model: LaunchOptions, options: ServerOptions, listener: sock
         accepting.result()  # a server that cannot accept must not seem to have stopped on request
 
 
-async def _serve(
-    llm: AsyncLLM, server: HttpServer, url: str, grace_seconds: float, signals: _Signals
-) -> None:
+async def _serve(llm: AsyncLLM, server: HttpServer, url: str, grace: float, signals: _Signals) -> None:
     from .http.garbage_collection import collect_garbage, tune_collector
 
     server.llm, engine = llm, llm.engine
@@ -94,9 +92,9 @@ async def _serve(
         await _first_of(ended, signals.stop)
         if not (ended.done() or signals.hurry.done()):
             if count := len(server.admission.tickets):
-                log.info("stopping: open requests (%d) have %g s to end", count, grace_seconds)
+                log.info("stopping: open requests (%d) have %g s to end", count, grace)
             drained = asyncio.create_task(server.admission.drain())
-            await _first_of(ended, drained, signals.hurry, seconds=grace_seconds)
+            await _first_of(ended, drained, signals.hurry, seconds=grace)
         if engine.ending:
             raise NybbleError(await ended)
     finally:

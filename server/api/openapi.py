@@ -13,6 +13,7 @@ from ..http.route import Route
 from ..http.server import PROBES, Health
 
 _JSON, _TEXT = "application/json", {"schema": {"type": "string"}}
+_DESCRIPTION = "A null field of a request is the same as an absent one."
 
 
 def document(routes: Sequence[Route], *, needs_key: bool) -> Json:
@@ -28,21 +29,14 @@ def document(routes: Sequence[Route], *, needs_key: bool) -> Json:
         ("/ready", "Whether new requests are taken", content[Health]),
         ("/metrics", "Prometheus metrics", {"text/plain": _TEXT}),
     ):
-        paths[path] = {
-            "get": _operation(summary, reply, error) | ({"security": []} if path in PROBES else {})
-        }
+        keyless: Json = {"security": []} if path in PROBES else {}
+        paths[path] = {"get": _operation(summary, reply, error) | keyless}
+    schemes = {"key": {"type": "http", "scheme": "bearer"}}
     return {
         "openapi": "3.1.0",
-        "info": {
-            "title": "nybble",
-            "version": __version__,
-            "description": "A null field of a request is the same as an absent one.",
-        },
+        "info": {"title": "nybble", "version": __version__, "description": _DESCRIPTION},
         "paths": paths,
-        "components": {
-            "schemas": components,
-            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
-        },
+        "components": {"schemas": components, "securitySchemes": schemes},
         "security": [{"key": []}] if needs_key else [],
     }
 

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from ..engine.ipc.messages import Output, Token
 from ..text.stops import StopStrings
 from ..text.tokenizer.detokenizer import Detokenizer
-from ..text.tokenizer.vocabulary import Vocabulary
 from ..text.tools.parser import MessageParser
 from .echo import Echo
 from .parts import PART_CHARACTERS, FinishReason, Part, ToolCallDelta, runs, slices
@@ -17,29 +16,20 @@ from .prepare import PreparedRequest, TokenizedPrompt
 class Answer:
     """One choice. Its parts join to the same text and tokens however the engine's outputs were grouped."""
 
-    def __init__(
-        self,
-        request: PreparedRequest,
-        prompt: TokenizedPrompt,
-        vocabulary: Vocabulary,
-        echo: Echo | None = None,
-    ) -> None:
+    def __init__(self, request: PreparedRequest, prompt: TokenizedPrompt, echo: Echo | None) -> None:
         self.prompt = prompt
-        self.new_tokens = 0
-        self.cached_tokens = 0
+        self.new_tokens = self.cached_tokens = 0
         self.finish: FinishReason | None = None
         self._request = request
         context = () if request.is_chat or request.echo else prompt.ids
-        self._detokenizer = Detokenizer(
-            vocabulary, context, verbatim=bool(request.grammar) and not request.echo
-        )
+        verbatim = bool(request.grammar) and not request.echo
+        self._detokenizer = Detokenizer(request.vocabulary, context, verbatim=verbatim)
         self._stops = StopStrings(request.stops)
         parsed = request.tool_use or request.thinking != "never"
         self._parser = MessageParser(request.thinking, request.tool_use) if parsed else None
-        self._characters = 0
+        self._characters = self._calls = 0
         self._echo = echo  # until all of it is sent
         self._makes_echo = echo is not None and not echo.begun
-        self._calls = 0
 
     def feed(self, output: Output) -> Iterable[Part]:
         """The last part of all, and no other, has a `finish`. It may come before the engine's last output."""
@@ -97,10 +87,8 @@ class Answer:
         """In place of a part of raw text, one or more that each hold one kind."""
         reasoning, content, calls = parser.take()
         reasoning = reasoning if self._request.shows_reasoning else ""
-        if (
-            not (calls or self.finish or (reasoning and content))
-            and len(reasoning or content) < PART_CHARACTERS
-        ):
+        one_kind = not (calls or self.finish or (reasoning and content))
+        if one_kind and len(reasoning or content) < PART_CHARACTERS:
             raw.text, raw.reasoning = content, reasoning
             return [raw]
         parts = [Part(reasoning=text) for text in slices(reasoning)] + list(map(Part, slices(content)))

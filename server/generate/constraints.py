@@ -22,16 +22,12 @@ def token_biases(request: GenerationRequest, processor: InputProcessor) -> dict[
     for word in sampling.bad_words:
         spellings = [ids for text in (word, f" {word}") if len(ids := processor.tokenizer.encode(text)) == 1]
         if not word or not spellings:
-            raise RequestError(
-                f"The bad word {word!r} is not one token, and only single tokens can be banned.",
-                param="bad_words",
-            )
+            reason = f"The bad word {word!r} is not one token, and only single tokens can be banned."
+            raise RequestError(reason, param="bad_words")
         biases |= {token: BANNED for (token,) in spellings}
     if len(biases) > MAX_BIASES:
-        raise RequestError(
-            f"`logit_bias`, `bad_token_ids` and `bad_words` may name {MAX_BIASES} tokens in all.",
-            param="bad_words" if sampling.bad_words else "bad_token_ids",
-        )
+        reason = f"`logit_bias`, `bad_token_ids` and `bad_words` may name {MAX_BIASES} tokens in all."
+        raise RequestError(reason, param="bad_words" if sampling.bad_words else "bad_token_ids")
     return biases
 
 
@@ -46,9 +42,8 @@ def choose_tools(
             raise RequestError(f"There are {count} tools named {name!r}.", param="tools")
     if (allowed := conversation.allowed_tools) is not None:
         if missing := allowed - names.keys():
-            raise RequestError(
-                f"`tool_choice` names {min(missing)[:128]!r}, which is not in `tools`.", param="tool_choice"
-            )
+            reason = f"`tool_choice` names {min(missing)[:128]!r}, which is not in `tools`."
+            raise RequestError(reason, param="tool_choice")
         tools = [tool for tool in tools if tool["function"]["name"] in allowed]
     if required and not tools:
         raise RequestError("`tool_choice` requires a call, but there are no tools.", param="tool_choice")

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from ..engine.ipc.client import token_bytes
 from ..engine.ipc.messages import Token
 from ..text.tokenizer.detokenizer import Detokenizer
-from ..text.tokenizer.vocabulary import Vocabulary
 from .context import Ticket
 from .parts import Part, runs, slices
 from .prepare import PreparedRequest, TokenizedPrompt
@@ -19,13 +18,11 @@ TEXT_TOKENS = 256  # are decoded at a time, when only their text is sent
 class Echo:
     """It is made once, as the prompt's first choice is answered, and kept until the last has read it."""
 
-    def __init__(
-        self, request: PreparedRequest, prompt: TokenizedPrompt, vocabulary: Vocabulary, ticket: Ticket
-    ) -> None:
+    def __init__(self, request: PreparedRequest, prompt: TokenizedPrompt, ticket: Ticket) -> None:
         self.begun = False
         self.parts: list[Part] = []
         self._request, self._prompt, self._hold = request, prompt, ticket.hold_reply
-        self._detokenizer = Detokenizer(vocabulary)
+        self._detokenizer = Detokenizer(request.vocabulary)
         self._readers = request.n
         self._tokens = self._characters = self._bytes = 0
 

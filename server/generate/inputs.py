@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from ...models.config import ModelConfig, read_config
 from ..engine.ipc.messages import ImageTile
@@ -18,19 +18,18 @@ from ..text.templates.template import ConversationRefused
 from ..text.tokenizer.chosen import open_tokenizer, with_named_template
 from ..text.tokenizer.control_tokens import Rendered
 from .defaults import read_defaults
-from .errors import RequestError, overloaded
+from .errors import RequestError
 from .request import ImageInput, Json
 
 if TYPE_CHECKING:  # a text model imports nothing for images
     from ..images.loader import ImageLoader, TiledImage
-    from ..images.prompt import ImageFormat, PlaceholderRange
+    from ..images.prompt import ImageFormat
 
 # Holds a prompt's tiles in memory for as long as it is being answered. Until then, only their files are.
 ImageTiles = Callable[[], AbstractAsyncContextManager[tuple[ImageTile, ...]]]
+no_tiles = cast(ImageTiles, partial(nullcontext, ()))
 
-
-def no_tiles() -> AbstractAsyncContextManager[tuple[ImageTile, ...]]:
-    return nullcontext(())
+_refused = partial(RequestError, param="messages")
 
 
 class ChatPrompt(NamedTuple):
@@ -54,10 +53,8 @@ class InputProcessor:
         self.template_choice = with_named_template(folder, config, template_choice or TemplateChoice())
         self.tokenizer, self.chat_stops = open_tokenizer(folder, config, self.template_choice)
         self.defaults = read_defaults(folder)
-        template = self.tokenizer.template
-        self._chat = (
-            ChatFormat(template, self.tokenizer.vocabulary, self.tokenizer.control) if template else None
-        )
+        template, control = self.tokenizer.template, self.tokenizer.control
+        self._chat = ChatFormat(template, self.tokenizer.vocabulary, control) if template else None
         self.is_multimodal = config.vision is not None
         self._image_format: ImageFormat | None = None
         self._image_loader: ImageLoader | None = None
@@ -71,9 +68,7 @@ class InputProcessor:
     @property
     def chat(self) -> ChatFormat:
         if self._chat is None:
-            raise RequestError(
-                "This model has no chat template. Use /v1/completions, or --chat-template.", param="messages"
-            )
+            raise _refused("This model has no chat template. Use /v1/completions, or --chat-template.")
         return self._chat
 
     def chat_prompt(
@@ -91,17 +86,16 @@ class InputProcessor:
             flattened = [self._flatten(message, sentinel) for message in messages]
             prompt = self.chat.prompt(flattened, tools, template_kwargs, sentinel)
         except ConversationRefused as error:
-            raise RequestError(
-                f"The model's chat template refused the messages: {error}", param="messages"
-            ) from None
+            raise _refused(f"The model's chat template refused the messages: {error}") from None
         first, *others = _split_at_images(prompt, sentinel, len(images)) if sentinel else [prompt]
         ids = self.tokenizer.encode_chat(first)
         if add_bos and self.template_choice.needs_opening:
             ids = self.tokenizer.missing_opening(ids) + ids
-        if self._image_format is None:
+        if not (self._image_format and self._image_loader):
             return ChatPrompt(prompt.text, ids)
         ids, ranges = self._image_format.encode(ids, others, [image.layout for image in images])
-        return ChatPrompt(prompt.text, ids, partial(self._tiles, images, ranges) if images else no_tiles)
+        tiles = partial(self._image_loader.tiles, images, ranges) if images else no_tiles
+        return ChatPrompt(prompt.text, ids, tiles)
 
     def _flatten(self, message: Json, sentinel: str) -> Json:
         """With the sentinel in place of each image, and a content of one part as a string."""
@@ -117,55 +111,25 @@ class InputProcessor:
         slices = (ids[first : first + SLICE_TOKENS] for first in range(0, len(ids), SLICE_TOKENS))
         for token in (extreme(each) for each in slices for extreme in (min, max)):
             if not 0 <= token < size:
-                raise RequestError(
-                    f"Token id {token} is outside the model's vocabulary of {size}.", param=param
-                )
+                reason = f"Token id {token} is outside the model's vocabulary of {size}."
+                raise RequestError(reason, param=param)
 
-    async def open_images(
-        self, images: Sequence[ImageInput], caller: bytes, scope: bytes
-    ) -> list[TiledImage]:
-        """Fetch them and read their sizes, which is all that the prompt needs."""
-        if not images:
+    async def open_images(self, given: Sequence[ImageInput], caller: bytes, scope: bytes) -> list[TiledImage]:
+        if not given:
             return []
         if self._image_loader is None:
-            raise RequestError("This is a text model, so it cannot take an `image_url`.", param="messages")
-        with _image_errors():
-            return await self._image_loader.open([(i.source, i.max_tiles) for i in images], caller, scope)
+            raise _refused("This is a text model, so it cannot take an `image_url`.")
+        return await self._image_loader.open(given, caller, scope)
 
     async def check_images(self, images: Sequence[TiledImage]) -> None:
         """This decodes them, so it comes after every cheaper check."""
         if images and self._image_loader:
-            with _image_errors():
-                await self._image_loader.check(images)
-
-    @asynccontextmanager
-    async def _tiles(
-        self, images: Sequence[TiledImage], ranges: Sequence[PlaceholderRange]
-    ) -> AsyncIterator[tuple[ImageTile, ...]]:
-        assert self._image_loader
-        with _image_errors():
-            async with self._image_loader.tiles(images, ranges) as tiles:
-                yield tiles
+            await self._image_loader.check(images)
 
 
 def _split_at_images(prompt: Rendered, sentinel: str, count: int) -> list[Rendered]:
     texts, escaped = (each.split(sentinel) for each in prompt)
     for written in (len(texts) - 1, len(escaped) - 1):
         if written != count:
-            raise RequestError(
-                f"The model's chat template wrote {written} of the {count} images.", param="messages"
-            )
+            raise _refused(f"The model's chat template wrote {written} of the {count} images.")
     return list(map(Rendered, texts, escaped))
-
-
-@contextmanager
-def _image_errors() -> Iterator[None]:
-    from ..images.loader import LoaderFull
-    from ..images.reading import ImageRefused
-
-    try:
-        yield
-    except ImageRefused as refusal:
-        raise RequestError(str(refusal), param="messages") from None
-    except LoaderFull as full:
-        raise overloaded(str(full)) from None

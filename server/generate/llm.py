@@ -66,8 +66,7 @@ class AsyncLLM:
                 raise _unenforceable(refusal, request, has_tools=bool(prepared.tool_use)) from None
         await self.processor.check_images(images)
         await self.workers.pacer.spend(context.caller + b"start", 10 * prepared.choices)
-        vocabulary = self.processor.tokenizer.vocabulary
-        return OutputStream(prepared, context, vocabulary, self.engine, self.stats, self._output_pacer)
+        return OutputStream(prepared, context, self.engine, self.stats, self._output_pacer)
 
     async def parse(self, task: Callable[[], _Result], context: RequestContext) -> _Result:
         """Run a task that translates a body, on a thread if the body is large."""
@@ -80,21 +79,15 @@ class AsyncLLM:
         size = context.body_bytes
         text_bytes = size - sum(len(image.source) for image in images if isinstance(image.source, str))
         if text_bytes > self._max_text_bytes:
-            raise RequestError(
-                f"Without its images, the body is larger than the limit of {self._max_text_bytes} bytes.",
-                status=413,
-            )
+            reason = f"Without its images, the body is larger than the limit of {self._max_text_bytes} bytes."
+            raise RequestError(reason, status=413)
         return await self.workers.tokenize(task, size, text_bytes, context.caller)
 
     def check_name(self, name: str) -> None:
         if name not in self._accepted_names:
-            raise RequestError(
-                f"There is no model {name[:200]!r}. This server has {self.names[0]!r}; "
-                "--model-name gives it other names.",
-                status=404,
-                param="model",
-                code="model_not_found",
-            )
+            reason = f"There is no model {name[:200]!r}. This server has {self.names[0]!r}"
+            advice = "--model-name gives it other names."
+            raise RequestError(f"{reason}; {advice}", status=404, param="model", code="model_not_found")
 
     def log_unknown_field(self, name: str) -> None:
         """Only the first time that it is sent."""

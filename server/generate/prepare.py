@@ -6,7 +6,7 @@ import secrets
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from ...gpu.sampling import Sampling
 from ..text.grammar.lark import Grammar, make_grammar
@@ -14,7 +14,7 @@ from ..text.tools.formats import ToolUse
 from ..text.tools.parser import END_THINK, THINK, Thinking
 from .constraints import choose_tools, token_biases
 from .errors import RequestError, unsupported
-from .inputs import ImageTiles, InputProcessor, no_tiles
+from .inputs import InputProcessor, no_tiles
 from .request import RANDOM_SEED, Conversation, GenerationRequest
 
 if TYPE_CHECKING:
@@ -30,47 +30,43 @@ class TokenizedPrompt:
     max_tokens: int
 
 
-@dataclass(slots=True, kw_only=True)
 class PreparedRequest:
     """Choice i answers prompt i // n. The request itself is not kept, as it can be many times as large."""
 
-    prompts: list[TokenizedPrompt]
-    n: int
-    sampling: Sampling
-    logit_bias: dict[int, float]
-    min_tokens: int
-    stop_ids: frozenset[int]
-    stops: list[str]
-    logprobs: bool
-    score_prompt: bool
-    echo: bool
-    print_special: bool
-    omit_stop_token: bool
-    cache_salt: bytes
-    priority: int
-    grammar: Grammar | None = None
-    # Only for a conversation:
-    is_chat: bool = False  # the answer is a message of its own, and not more of the prompt's text
-    tiles: ImageTiles = no_tiles
-    thinking: Thinking = "never"
-    shows_reasoning: bool = True
-    tool_use: ToolUse | None = None
-    marker_ids: frozenset[int] = frozenset()  # special tokens that the message parser must see
+    def __init__(
+        self, request: GenerationRequest, prompts: list[TokenizedPrompt], processor: InputProcessor
+    ) -> None:
+        params, self.vocabulary = request.sampling, processor.tokenizer.vocabulary
+        self.prompts, self.n, self.choices = prompts, params.n, len(prompts) * params.n
+        self.prompt_tokens = sum(len(prompt.ids) for prompt in prompts)
+        self.priority, self.cache_salt = request.priority, request.cache_salt
 
-    @property
-    def choices(self) -> int:
-        return len(self.prompts) * self.n
+        self.sampling = _engine_sampling(request, len(self.vocabulary.pieces))
+        self.logit_bias = token_biases(request, processor)
+        self.grammar: Grammar | None = None
+        self.stop_ids, self.stops = frozenset(_stop_ids(request, processor)), list(request.stops)
+        self.min_tokens = params.min_tokens
+        if self.min_tokens > (max_tokens := min(prompt.max_tokens for prompt in prompts)):
+            reason = f"The answer cannot have at least {self.min_tokens} tokens and at most {max_tokens}."
+            raise RequestError(reason, param=request.param("min_tokens"))
 
-    @property
-    def prompt_tokens(self) -> int:
-        return sum(len(prompt.ids) for prompt in self.prompts)
+        self.logprobs = request.logprobs is not None
+        self.score_prompt, self.echo = request.score_prompt, request.echo
+        self.print_special, self.omit_stop_token = not params.skip_special_tokens, request.omit_stop_token
+        self.shows_reasoning = request.reasoning != "hidden"
+
+        self.is_chat = request.conversation is not None  # the answer is a message, and not more of the text
+        self.tiles = no_tiles
+        self.thinking: Thinking = "never"
+        self.tool_use: ToolUse | None = None
+        self.marker_ids = frozenset[int]()  # special tokens that the message parser must see
 
 
 def prepare(
     request: GenerationRequest, processor: InputProcessor, session_len: int, images: Sequence[TiledImage]
 ) -> PreparedRequest:
     if isinstance(request.inputs, Conversation):
-        prepared = _prepare_chat(request, request.inputs, processor, session_len, images)
+        prepared = _prepare_chat(request, processor, session_len, images)
     else:
         prepared = _prepare_texts(request, request.inputs, processor, session_len)
     if prepared.grammar and (request.sampling.ignore_eos or prepared.min_tokens):
@@ -83,28 +79,21 @@ def prepare(
 
 
 def _prepare_chat(
-    request: GenerationRequest,
-    conversation: Conversation,
-    processor: InputProcessor,
-    session_len: int,
-    images: Sequence[TiledImage],
+    request: GenerationRequest, processor: InputProcessor, session_len: int, images: Sequence[TiledImage]
 ) -> PreparedRequest:
-    chat = processor.chat
-    tools, use = choose_tools(request, conversation, chat.tool_format)
-    text, ids, tiles = processor.chat_prompt(
-        conversation.messages, tools, conversation.template_kwargs, images
-    )
-    prepared = _prepare(request, [_fit(request, [], ids, processor, session_len)], processor)
+    chat, given = processor.chat, cast(Conversation, request.inputs)
+    tools, use = choose_tools(request, given, chat.tool_format)
+    text, ids, tiles = processor.chat_prompt(given.messages, tools, given.template_kwargs, images)
+    prepared = PreparedRequest(request, [_fit(request, [], ids, processor, session_len)], processor)
     thinking = chat.thinking(text)
-    if thinking != "never" and _could_pass_thinking_budget(request):
-        raise _thinking_budget_error()
+    if thinking != "never":
+        _check_thinking_budget(request)
     markers = [*(use.format.markers if use else ()), *(() if thinking == "never" else (THINK, END_THINK))]
-    prepared.is_chat, prepared.tiles, prepared.tool_use = True, tiles, use
+    prepared.tiles, prepared.tool_use = tiles, use
     prepared.stops += () if request.sampling.ignore_eos else processor.chat_stops
     prepared.grammar = make_grammar(request.constraint, use, thinking, chat.special_markers)
     prepared.marker_ids = frozenset(id for marker, id in chat.special_markers.items() if marker in markers)
     prepared.thinking = "never" if request.reasoning == "inline" else thinking
-    prepared.shows_reasoning = request.reasoning != "hidden"
     return prepared
 
 
@@ -116,10 +105,10 @@ def _prepare_texts(
         ids = tokenizer.encode(text) if isinstance(text, str) else text
         added = tokenizer.missing_opening(ids) if isinstance(text, str) and request.add_special_tokens else []
         prompts.append(_fit(request, added, ids, processor, session_len))
-    prepared = _prepare(request, prompts, processor)
+    prepared = PreparedRequest(request, prompts, processor)
     # The text is not parsed, but it may have reasoning all the same.
-    if _could_pass_thinking_budget(request) and END_THINK.encode() in tokenizer.vocabulary.pieces:
-        raise _thinking_budget_error()
+    if request.sampling.thinking_token_budget >= 0 and END_THINK.encode() in tokenizer.vocabulary.pieces:
+        _check_thinking_budget(request)
     prepared.grammar = make_grammar(request.constraint)
     return prepared
 
@@ -148,42 +137,18 @@ def _fit(
     return TokenizedPrompt(array("i", added + ids), len(added), max_tokens)
 
 
-def _prepare(
-    request: GenerationRequest, prompts: list[TokenizedPrompt], processor: InputProcessor
-) -> PreparedRequest:
-    params, biases = request.sampling, token_biases(request, processor)
-    processor.check_ids(params.stop_token_ids, "stop_token_ids")
-    if params.min_tokens > (max_tokens := min(prompt.max_tokens for prompt in prompts)):
-        raise RequestError(
-            f"The answer cannot have at least {params.min_tokens} tokens and at most {max_tokens}.",
-            param=request.param("min_tokens"),
-        )
-    sampling = Sampling(
+def _engine_sampling(request: GenerationRequest, vocab_size: int) -> Sampling:
+    params = request.sampling
+    return Sampling(
         repetition_penalty=params.repetition_penalty,
         presence_penalty=params.presence_penalty,
         frequency_penalty=params.frequency_penalty,
         temperature=0.0 if params.greedy else params.temperature,
-        top_k=params.top_k if 0 < params.top_k < len(processor.tokenizer.vocabulary.pieces) else 0,
+        top_k=params.top_k if 0 < params.top_k < vocab_size else 0,
         top_p=params.top_p,
         min_p=params.min_p,
         seed=engine_seed(params.seed),
         top_logprobs=request.logprobs or 0,
-    )
-    return PreparedRequest(
-        prompts=prompts,
-        n=params.n,
-        sampling=sampling,
-        logit_bias=biases,
-        min_tokens=params.min_tokens,
-        stop_ids=frozenset(_stop_ids(request, processor)),
-        stops=list(request.stops),
-        logprobs=request.logprobs is not None,
-        score_prompt=request.score_prompt,
-        echo=request.echo,
-        print_special=not params.skip_special_tokens,
-        omit_stop_token=request.omit_stop_token,
-        cache_salt=request.cache_salt,
-        priority=request.priority,
     )
 
 
@@ -193,6 +158,7 @@ def engine_seed(seed: int) -> int:
 
 def _stop_ids(request: GenerationRequest, processor: InputProcessor) -> Iterator[int]:
     params, tokenizer = request.sampling, processor.tokenizer
+    processor.check_ids(params.stop_token_ids, "stop_token_ids")
     yield from params.stop_token_ids
     yield from () if params.ignore_eos else tokenizer.stop_ids
     if params.skip_special_tokens:  # a special token is then not printed, so a stop string cannot match it
@@ -201,11 +167,8 @@ def _stop_ids(request: GenerationRequest, processor: InputProcessor) -> Iterator
                 yield ids[0]
 
 
-def _could_pass_thinking_budget(request: GenerationRequest) -> bool:
+def _check_thinking_budget(request: GenerationRequest) -> None:
     """Reasoning is never cut short, so a budget is accepted only if no reasoning could pass it."""
     budget = request.sampling.thinking_token_budget
-    return budget >= 0 and (request.max_tokens is None or request.max_tokens > budget)
-
-
-def _thinking_budget_error() -> RequestError:
-    return unsupported("thinking_token_budget", "Use `max_tokens`, or `enable_thinking: false`.")
+    if budget >= 0 and (request.max_tokens is None or request.max_tokens > budget):
+        raise unsupported("thinking_token_budget", "Use `max_tokens`, or `enable_thinking: false`.")

@@ -56,11 +56,9 @@ class ChoiceTimer:
     """Follows one choice through the engine."""
 
     def __init__(self, stats: RequestStats, arrived: float, prompt_tokens: int) -> None:
-        self._stats = stats
+        self._stats, self._prompt_tokens = stats, prompt_tokens
         self._gaps = stats.histograms["inter_token_latency_seconds"]
-        self._arrived = arrived
-        self._sent = time.monotonic()
-        self._prompt_tokens = prompt_tokens
+        self._arrived, self._sent = arrived, time.monotonic()
         self._first = self._last = self._queued = 0.0
         self._tokens = 0
         self._failed = False
@@ -84,11 +82,9 @@ class ChoiceTimer:
         self._add("e2e_request_latency_seconds", self._last - self._arrived)
         self._add("request_queue_time_seconds", self._queued)
         self._add("request_prefill_time_seconds", max(0.0, self._first - self._sent - self._queued))
-        self._add("request_decode_time_seconds", self._last - self._first)
+        self._add("request_decode_time_seconds", decoding := self._last - self._first)
         if self._tokens > 1:
-            self._add(
-                "request_time_per_output_token_seconds", (self._last - self._first) / (self._tokens - 1)
-            )
+            self._add("request_time_per_output_token_seconds", decoding / (self._tokens - 1))
         self._add("request_prompt_tokens", self._prompt_tokens)
         self._add("request_generation_tokens", self._tokens)
         self._add("request_max_num_generation_tokens", self._tokens)

@@ -9,12 +9,11 @@ from typing import NamedTuple
 from ..engine.ipc.client import Engine, Generation
 from ..engine.ipc.messages import GRAMMAR_FAILED, ImageTile, Output, PackedPrompt
 from ..pacer import Pacer
-from ..text.tokenizer.vocabulary import Vocabulary
 from .answer import Answer
 from .context import RequestContext
 from .echo import Echo
 from .errors import RequestError
-from .parts import Part
+from .parts import Part, join
 from .prepare import PreparedRequest
 from .stats import ChoiceTimer, RequestStats
 
@@ -24,11 +23,11 @@ SLICE_MICROSECONDS = 1000  # of work, between one wait at the pacer and the next
 
 
 class TokenCounts(NamedTuple):
-    """A prompt counts once, however many times it is answered."""
+    """A prompt counts once, however many times it is answered. The names are those in the log."""
 
-    prompt: int
-    cached: int  # of the prompt's
-    generated: int
+    prompt_tokens: int
+    cached_tokens: int  # of the prompt's
+    new_tokens: int
 
 
 class OutputStream:
@@ -41,13 +40,11 @@ class OutputStream:
         self,
         request: PreparedRequest,
         context: RequestContext,
-        vocabulary: Vocabulary,
         engine: Engine,
         stats: RequestStats,
         pacer: Pacer,
     ) -> None:
-        self.request, self.context, self.vocabulary = request, context, vocabulary
-        self.prompt_tokens = request.prompt_tokens
+        self.request, self.context = request, context
         self._engine, self._stats, self._pacer = engine, stats, pacer
         self._answers: list[Answer | None] = [None] * request.choices  # made as they begin
         self._echoes: dict[int, Echo] = {}  # by prompt
@@ -67,13 +64,18 @@ class OutputStream:
                 if answer is None:  # it has no tokens to compute
                     await self._feed(index, Output(0, finish="length"), deliver)
         finally:
-            counts = self.count_tokens()
-            self.context.log_fields |= {
-                "prompt_tokens": counts.prompt,
-                "cached_tokens": counts.cached,
-                "new_tokens": counts.generated,
-                "finish": ",".join(sorted({(each and each.finish) or "none" for each in self._answers})),
-            }
+            finish = ",".join(sorted({(each and each.finish) or "none" for each in self._answers}))
+            self.context.log_fields |= self.count_tokens()._asdict() | {"finish": finish}
+
+    async def collect(self) -> Part:
+        """In place of `run`, for a request of one choice: all of its answer as one part."""
+        parts = []
+
+        async def keep(index: int, part: Part) -> None:
+            parts.append(part)
+
+        await self.run(keep)
+        return join(parts)
 
     async def _generate(self, tiles: tuple[ImageTile, ...], scores: bool, deliver: Deliver) -> None:
         request = self.request
@@ -137,8 +139,8 @@ class OutputStream:
         request, number = self.request, index // self.request.n
         prompt = request.prompts[number]
         if request.echo and number not in self._echoes:
-            self._echoes[number] = Echo(request, prompt, self.vocabulary, self.context.ticket)
-        answer = self._answers[index] = Answer(request, prompt, self.vocabulary, self._echoes.get(number))
+            self._echoes[number] = Echo(request, prompt, self.context.ticket)
+        answer = self._answers[index] = Answer(request, prompt, self._echoes.get(number))
         return answer
 
     def charge(self, microseconds: int) -> bool:
@@ -158,15 +160,9 @@ class OutputStream:
                 self._cached += cached - self._counted[index][0]
                 self._generated += generated - self._counted[index][1]
                 self._counted[index] = cached, generated
-        return TokenCounts(self.prompt_tokens, self._cached, self._generated)
+        return TokenCounts(self.request.prompt_tokens, self._cached, self._generated)
 
 
 async def cross_entropy(stream: OutputStream) -> float:
     """Of a request that only scores its prompt: the mean over every token but the first, in nats."""
-    logprobs: list[float] = []
-
-    async def keep(index: int, part: Part) -> None:
-        logprobs.extend(token.logprob for token in part.tokens)
-
-    await stream.run(keep)
-    return -fmean(logprobs)
+    return -fmean(token.logprob for token in (await stream.collect()).tokens)

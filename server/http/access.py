@@ -41,11 +41,8 @@ class Access:
         if self._digests:
             given = _digest(_given_key(request))
             if not sum(hmac.compare_digest(given, digest) for digest in self._digests):
-                raise RequestError(
-                    "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.",
-                    status=401,
-                    code="invalid_api_key",
-                )
+                reason = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+                raise RequestError(reason, status=401, code="invalid_api_key")
 
     def check_origin(self, request: web.Request) -> None:
         """Any page can send a POST or open a WebSocket, and can read the reply if it shares our origin.

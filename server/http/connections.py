@@ -48,8 +48,9 @@ class _Peer(asyncio.Protocol):
         self.http = http
         self.since = time.monotonic()  # when it opened, or a request last began or ended
         self.transport: asyncio.Transport | None = None  # until any TLS handshake is over
-        self._socket = sock
-        self._ended = ended
+        self._socket, self._ended = sock, ended
+        for name in ("data_received", "eof_received", "pause_writing", "resume_writing"):
+            setattr(self, name, getattr(http, name))  # the transport calls these directly
 
     def drop(self) -> None:
         if self.transport:
@@ -65,18 +66,6 @@ class _Peer(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._ended(self)
         self.http.connection_lost(exc)
-
-    def data_received(self, data: bytes) -> None:
-        self.http.data_received(data)
-
-    def eof_received(self) -> bool | None:
-        return self.http.eof_received()
-
-    def pause_writing(self) -> None:
-        self.http.pause_writing()
-
-    def resume_writing(self) -> None:
-        self.http.resume_writing()
 
 
 class Connections:

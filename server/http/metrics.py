@@ -50,9 +50,8 @@ class PrometheusCollector:
         for name, histogram in self._requests.histograms.items():
             metric = Metric(f"vllm:{name}", HISTOGRAMS[name], "histogram")
             for bound, count in zip(histogram.bounds, accumulate(histogram.counts), strict=True):
-                metric.add_sample(
-                    f"{metric.name}_bucket", self._labels | {"le": str(bound).replace("inf", "+Inf")}, count
-                )
+                labels = self._labels | {"le": str(bound).replace("inf", "+Inf")}
+                metric.add_sample(f"{metric.name}_bucket", labels, count)
             metric.add_sample(f"{metric.name}_count", self._labels, sum(histogram.counts))
             metric.add_sample(f"{metric.name}_sum", self._labels, histogram.total)
             yield metric

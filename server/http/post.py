@@ -35,7 +35,7 @@ async def serve_post(
         result = await route.handler(llm, body, context)
         body.clear()  # parsed JSON can take many times its size
         if callable(result):
-            return await EventStream(request).send(result, context)
+            return await EventStream(request, context).send(result)
         reply = await result if isinstance(result, Awaitable) else result
         del result
         if not isinstance(reply, list):
@@ -50,9 +50,8 @@ async def _send(request: web.Request, fragments: Fragments) -> web.StreamRespons
         response: web.StreamResponse = web.Response(body=b"".join(fragments), content_type="application/json")
         fragments.clear()
     else:
-        response = web.StreamResponse(
-            headers={"Content-Type": "application/json", "Content-Length": str(size)}
-        )
+        headers = {"Content-Type": "application/json", "Content-Length": str(size)}
+        response = web.StreamResponse(headers=headers)
     with suppress(ConnectionError):
         await response.prepare(request)
         for fragment in fragments:

@@ -28,6 +28,7 @@ class Dialect(NamedTuple):
     error_body: Callable[[RequestError], Struct]
     error_type: type[Struct]
     end_of_stream: bytes
+    sse_event: Callable[[bytes], bytes] = b"data: %b\n\n".__mod__  # of its JSON; some APIs add `event:`
 
 
 class Route(NamedTuple):

@@ -33,7 +33,7 @@ PROBES = ("/health", "/ready")
 POLLED = (*PROBES, "/metrics")  # by machines, so often that the log would hold little else
 CONTEXT = web.RequestKey("context", HttpContext)
 _RETRY = {"Retry-After": str(RETRY_SECONDS)}
-_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
+ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
 
 
 class Health(msgspec.Struct):
@@ -139,9 +139,8 @@ class HttpServer:
 
     async def _websocket(self, request: web.Request) -> web.StreamResponse:
         self.admission.check_open()
-        session = WebSocketSession(
-            self._loaded(), self.admission, self._websocket_types, self._dialect, request
-        )
+        llm, types = self._loaded(), self._websocket_types
+        session = WebSocketSession(llm, self.admission, types, self._dialect, request)
         self._websockets.add(session)
         try:
             with self.connections.serving(request, lambda: session.busy):
@@ -165,12 +164,11 @@ def _error_response(request: web.Request, error: Exception) -> web.Response:
     headers, context = {}, request[CONTEXT]
     if isinstance(error, web.HTTPException):  # from the router: 404 or 405
         headers = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else {}
-        error = RequestError(
-            f"{error.reason}: {request.method} {request.raw_path[:200]!a}", status=error.status
-        )
+        reason = f"{error.reason}: {request.method} {request.raw_path[:200]!a}"
+        error = RequestError(reason, status=error.status)
     body = context.fail(error)
     response = _json(body, context.status)
-    response.headers.update(_ERROR_HEADERS.get(context.status, headers))
+    response.headers.update(ERROR_HEADERS.get(context.status, headers))
     if context.status in (408, 503):  # a load balancer's next connection may reach another server
         response.force_close()
     return response

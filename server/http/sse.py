@@ -21,38 +21,38 @@ HEADERS = {
 
 
 class EventStream:
-    def __init__(self, request: web.Request) -> None:
-        self._request = request
+    def __init__(self, request: web.Request, context: HttpContext) -> None:
+        self._request, self._context, self._event = request, context, context.dialect.sse_event
         self._response = web.StreamResponse(headers=HEADERS)
         self._write = request.writer.write  # the response's own `write` costs a further coroutine
         self._silent = True
 
-    async def send(self, stream: Stream, context: HttpContext) -> web.StreamResponse:
+    async def send(self, stream: Stream) -> web.StreamResponse:
         pings = asyncio.create_task(self._ping_while_silent())
         try:
             with suppress(ConnectionError):
                 await self._response.prepare(self._request)
-                await self._send_chunks(stream, context)
-                await self._response.write(context.dialect.end_of_stream)
+                await self._send_chunks(stream)
+                await self._response.write(self._context.dialect.end_of_stream)
         finally:
             pings.cancel()
         return self._response
 
-    async def _send_chunks(self, stream: Stream, context: HttpContext) -> None:
+    async def _send_chunks(self, stream: Stream) -> None:
         try:
             await stream(self._send_event)
-            context.status = 200
+            self._context.status = 200
         except ConnectionError:
             raise
-        except Exception as error:  # too late for a status; clients raise on an event that holds `error`
-            await self._send_event(msgspec.json.encode(context.fail(error)))
+        except Exception as error:  # too late for a status, so the error is an event
+            await self._send_event(msgspec.json.encode(self._context.fail(error)))
 
     def _send_event(self, data: bytes) -> Awaitable[None]:
         if not data.isascii():  # JSON allows these three raw, but clients that use `splitlines` break at them
             data = data.replace(b"\xc2\x85", rb"\u0085")
             data = data.replace(b"\xe2\x80\xa8", rb"\u2028").replace(b"\xe2\x80\xa9", rb"\u2029")
         self._silent = False
-        return self._write(b"data: %b\n\n" % data)
+        return self._write(self._event(data))
 
     async def _ping_while_silent(self) -> None:
         with suppress(ConnectionError):

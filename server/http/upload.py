@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import zlib
+from collections.abc import AsyncIterable, Callable
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -17,40 +18,43 @@ _ANY_WRAPPER = zlib.MAX_WBITS | 32  # gzip's or zlib's
 
 async def receive_body(request: web.Request, limit: int, ticket: QueueTicket) -> bytes:
     """Decompressed here: aiohttp would inflate all of a body that had been refused, only to drop it."""
+
+    def admit(size: int) -> None:
+        check_size(size, limit)
+        ticket.hold_bytes(size)
+
     encoding = request.headers.get("Content-Encoding", "").strip().lower()
     if encoding not in ("", "identity", "gzip", "x-gzip", "deflate"):
         raise RequestError("The Content-Encoding must be gzip or deflate, or absent.", status=415)
-    _check_size(request.content_length or 0, limit)
+    check_size(request.content_length or 0, limit)
     try:
         if request.content.is_eof():  # as for most, which need no timer
             data = request.content.read_nowait()
         else:
-            data = await _receive_slowly(request, limit, ticket)
+            await read_in_time(request.content.iter_any(), buffer := bytearray(), admit)
+            data = bytes(buffer)
+            buffer.clear()
     except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
         raise RequestError("The body is cut short, or its chunks are malformed.") from None
-    _check_size(len(data), limit)
+    check_size(len(data), limit)
     if encoding not in ("", "identity"):
         data = await asyncio.to_thread(_inflate, data, limit)
     ticket.hold_bytes(len(data))
     return data
 
 
-async def _receive_slowly(request: web.Request, limit: int, ticket: QueueTicket) -> bytes:
-    data, deadline = bytearray(), asyncio.get_running_loop().time() + BODY_SECONDS
+async def read_in_time(chunks: AsyncIterable[bytes], data: bytearray, admit: Callable[[int], None]) -> None:
+    """Read a body into `data`. `admit` is told each size that it is about to reach, and may raise."""
+    deadline = asyncio.get_running_loop().time() + BODY_SECONDS
     try:
         async with asyncio.timeout_at(deadline) as timer:
-            while chunk := await request.content.readany():
+            async for chunk in chunks:
+                admit(len(data) + len(chunk))
                 data += chunk
-                _check_size(len(data), limit)
-                ticket.hold_bytes(len(data))
                 timer.reschedule(deadline + len(data) / BODY_BYTES_PER_SECOND)
     except TimeoutError:
-        raise RequestError(
-            f"The body came too slowly. It has {BODY_SECONDS:g} s, and a second more for each "
-            f"{BODY_BYTES_PER_SECOND} bytes.",
-            status=408,
-        ) from None
-    return bytes(data)
+        allowed = f"{BODY_SECONDS:g} s, and a second more for each {BODY_BYTES_PER_SECOND} bytes"
+        raise RequestError(f"The body came too slowly. It has {allowed}.", status=408) from None
 
 
 def _inflate(data: bytes, limit: int) -> bytes:
@@ -60,12 +64,12 @@ def _inflate(data: bytes, limit: int) -> bytes:
             plain = inflater.decompress(data, limit + 1)
         except zlib.error:
             continue
-        _check_size(len(plain), limit)
+        check_size(len(plain), limit)
         if inflater.eof and not inflater.unused_data:
             return plain
     raise RequestError("The body is cut short, or does not match its Content-Encoding.")
 
 
-def _check_size(size: int, limit: int) -> None:
+def check_size(size: int, limit: int) -> None:
     if size > limit:
         raise RequestError(f"The body is larger than the limit of {limit} bytes.", status=413)

@@ -11,7 +11,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, Literal, cast
+from typing import Literal, cast
 
 import msgspec
 from aiohttp import WSCloseCode, WSMsgType, web
@@ -19,6 +19,7 @@ from msgspec import UNSET, Raw
 
 from ..generate.errors import RequestError
 from ..generate.llm import AsyncLLM
+from ..generate.request import Json
 from ..limits import HEARTBEAT_SECONDS, MAX_ID_CHARACTERS, MAX_OPEN_REQUESTS, OUTBOX_MESSAGES
 from .access import caller_of, offered_protocols
 from .admission import Admission
@@ -103,29 +104,26 @@ class WebSocketSession:
             self._outbox.task_done()
 
     async def _receive(self, data: bytes) -> None:
-        request_id = None
+        id = None  # an error ends only a request that this message would have begun
         try:
             message, held = await parse_body(self._llm.workers, data, self._caller)
-            given_id = _read_id(message)
+            given = _read_id(message)
             if message.get("type") == "cancel":
-                await self._cancel(given_id)
-            elif given_id in self._open:
-                raise RequestError(
-                    f"The id {given_id!r} belongs to a request that is still open.", param="id"
-                )
+                await self._cancel(given)
+            elif given in self._open:
+                raise RequestError(f"The id {given!r} belongs to a request that is still open.", param="id")
             else:
-                request_id = given_id
-                self._start(request_id, message, len(data), held)
+                self._start(id := given, message, len(data), held)
         except RequestError as error:
-            await self._outbox.put(Outgoing(request_id, "error", self._dialect.error_body(error)))
+            await self._outbox.put(Outgoing(id, "error", self._dialect.error_body(error)))
 
-    async def _cancel(self, request_id: RequestId) -> None:
+    async def _cancel(self, id: RequestId) -> None:
         # An unknown id is no error: the request may have ended while the cancel was on its way.
-        if task := self._open.pop(request_id, None):
+        if task := self._open.pop(id, None):
             task.cancel()
-            await self._outbox.put(Outgoing(request_id, "done"))
+            await self._outbox.put(Outgoing(id, "done"))
 
-    def _start(self, request_id: RequestId, message: dict[str, Any], size: int, held: int) -> None:
+    def _start(self, id: RequestId, message: Json, size: int, held: int) -> None:
         """`size` is that of the message, and `held` what it takes now that it is parsed."""
         kind, body = message.get("type"), message.get("body")
         if not isinstance(kind, str) or kind not in self._handlers:
@@ -134,36 +132,32 @@ class WebSocketSession:
         if not isinstance(body, dict):
             raise RequestError("`body` must be a JSON object.", param="body")
         if len(self._open) >= MAX_OPEN_REQUESTS:
-            raise RequestError(
-                f"A WebSocket carries at most {MAX_OPEN_REQUESTS} requests at once.", status=429
-            )
-        self._open[request_id] = asyncio.create_task(self._answer(request_id, body, kind, size, held))
+            reason = f"A WebSocket carries at most {MAX_OPEN_REQUESTS} requests at once."
+            raise RequestError(reason, status=429)
+        context = HttpContext(f"WS {kind}", self._dialect, self._caller)
+        context.body_bytes, body["stream"] = size, True
+        self._open[id] = asyncio.create_task(self._answer(id, kind, body, held, context))
 
-    async def _answer(
-        self, request_id: RequestId, body: dict[str, Any], kind: str, size: int, held: int
-    ) -> None:
-        last, context = Outgoing(request_id, "done"), HttpContext(f"WS {kind}", self._dialect, self._caller)
+    async def _answer(self, id: RequestId, kind: str, body: Json, held: int, context: HttpContext) -> None:
+        last = Outgoing(id, "done")
         try:
-            with self._admission.enter(self._llm.max_body_bytes, self._caller) as ticket:
-                context.ticket, context.body_bytes, body["stream"] = ticket, size, True
-                ticket.hold_bytes(held)
-                ticket.hold_sequences(1, 1)  # until it is known how many
-                await self._stream(request_id, self._handlers[kind], body, context)
+            with self._admission.enter(self._llm.max_body_bytes, self._caller) as context.ticket:
+                context.ticket.hold_bytes(held)
+                context.ticket.hold_sequences(1, 1)  # until it is known how many
+                await self._stream(id, self._handlers[kind], body, context)
             context.status = 200
         except Exception as error:
-            last = Outgoing(request_id, "error", context.fail(error))
+            last = Outgoing(id, "error", context.fail(error))
         finally:
             context.write_log()
         body.clear()  # it has no ticket now, and may wait long for the reader
         await self._outbox.put(last)
-        del self._open[request_id]
+        del self._open[id]
 
-    async def _stream(
-        self, request_id: RequestId, handler: Handler, body: dict[str, Any], context: HttpContext
-    ) -> None:
+    async def _stream(self, id: RequestId, handler: Handler, body: Json, context: HttpContext) -> None:
         stream = cast(Stream, await handler(self._llm, body, context))
         body.clear()  # parsed JSON can take many times its size
-        await stream(lambda chunk: self._outbox.put(Outgoing(request_id, "chunk", Raw(chunk))))
+        await stream(lambda chunk: self._outbox.put(Outgoing(id, "chunk", Raw(chunk))))
 
 
 def _cancel_in_batches(tasks: list[asyncio.Task[None]]) -> None:
@@ -173,10 +167,9 @@ def _cancel_in_batches(tasks: list[asyncio.Task[None]]) -> None:
         asyncio.get_running_loop().call_soon(_cancel_in_batches, rest)
 
 
-def _read_id(message: dict[str, Any]) -> RequestId:
+def _read_id(message: Json) -> RequestId:
     given = message.get("id")
     if isinstance(given, str | int) and not isinstance(given, bool) and len(str(given)) <= MAX_ID_CHARACTERS:
         return given
-    raise RequestError(
-        f"`id` must be an integer or a string of at most {MAX_ID_CHARACTERS} characters.", param="id"
-    )
+    reason = f"`id` must be an integer or a string of at most {MAX_ID_CHARACTERS} characters."
+    raise RequestError(reason, param="id")

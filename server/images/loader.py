@@ -14,12 +14,15 @@ from collections.abc import AsyncIterator, Awaitable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from PIL import Image
 
 from ..engine.ipc.messages import ImageTile
+from ..generate.errors import RequestError, overloaded
+from ..generate.request import ImageInput
 from ..turns import Turns
 from .byte_semaphore import ByteSemaphore
 from .layout import TileLayout, TilePixels, digest_of
@@ -40,9 +43,7 @@ CACHE_BYTES = 256 << 20  # of tiles kept for later turns
 IN_USE_BYTES = 1 << 30  # of the tiles of the requests being answered
 FETCHED_BYTES = 1 << 30  # of all the open requests. The queue counts only what came in their bodies.
 
-
-class LoaderFull(Exception):
-    """The request is valid, and can be sent again."""
+_refused = partial(RequestError, param="messages")
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +56,7 @@ class TiledImage:
 
 
 class ImageLoader:
-    """For one event loop. An `ImageRefused` from here already names its image."""
+    """For one event loop. A refusal from here is a `RequestError` that names its image."""
 
     def __init__(self, tiling: Tiling, domains: Sequence[str] | None) -> None:
         """`domains` are the hosts that images may come from. None allows any, but only to an `OwnUrl`."""
@@ -69,12 +70,10 @@ class ImageLoader:
         self._cache: OrderedDict[_Key, tuple[TilePixels, ...]] = OrderedDict()  # the oldest first
         self._cached_bytes = 0
 
-    async def open(
-        self, given: Sequence[tuple[object, int | None]], caller: bytes, scope: bytes
-    ) -> list[TiledImage]:
-        """Each is a source and the most tiles that it may have. No pixel of a file is decoded yet."""
+    async def open(self, given: Sequence[ImageInput], caller: bytes, scope: bytes) -> list[TiledImage]:
+        """Fetch them and read their sizes, which is all that the prompt needs."""
         if len(given) > MAX_IMAGES:
-            raise ImageRefused(f"There are {len(given)} images, and a request may have {MAX_IMAGES}.")
+            raise _refused(f"There are {len(given)} images, and a request may have {MAX_IMAGES}.")
         held, request = 0, asyncio.current_task()
         assert request
 
@@ -92,7 +91,7 @@ class ImageLoader:
                 )
             return image
 
-        return await _each(open_one(*each) for each in given)
+        return await _each(open_one(each.source, each.max_tiles) for each in given)
 
     async def check(self, images: Sequence[TiledImage]) -> None:
         """Only decoding finds a file that is cut short. The work is not lost, as the cache keeps it."""
@@ -110,9 +109,8 @@ class ImageLoader:
         size = sum(image.layout.tile_bytes for image in images)
         async with self._in_use.acquire(images[0].caller, size):
             tiles = [tile for each in await _each(map(self._tiles, images)) for tile in each]
-            yield tuple(
-                ImageTile(start, stop, *tile) for (start, stop), tile in zip(ranges, tiles, strict=True)
-            )
+            placed = zip(ranges, tiles, strict=True)
+            yield tuple(ImageTile(start, stop, *tile) for (start, stop), tile in placed)
 
     async def _fetch(
         self, url: str, domains: Sequence[str] | None, caller: bytes, request: asyncio.Task[object]
@@ -120,7 +118,7 @@ class ImageLoader:
         """The file counts as held until the task that answers the request has ended."""
         async with self._fetches.take(caller):
             if domains is not None and self._fetched_bytes > FETCHED_BYTES:
-                raise LoaderFull(f"The server holds {FETCHED_BYTES >> 20} MiB of fetched images.")
+                raise overloaded(f"The server holds {FETCHED_BYTES >> 20} MiB of fetched images.")
             data = await fetch(url, domains)
         size = len(data)
 
@@ -179,7 +177,7 @@ async def _each(steps: Iterable[Awaitable[_Result]]) -> list[_Result]:
             try:
                 results[index] = await step
             except ImageRefused as refusal:
-                raise ImageRefused(f"Image {index + 1} {refusal}.") from None
+                raise _refused(f"Image {index + 1} {refusal}.") from None
 
     workers = [asyncio.create_task(work()) for _ in range(CONCURRENT_IMAGES)]
     try:

@@ -29,11 +29,8 @@ class ImageFormat:
                 "copy the tokenizer's files from the vision model, not from its language model"
             )
         self._placeholder_id = ids[0]
-        self._spellings = {
-            ids[0]: self._spell(marker)
-            for marker in tiling.markers
-            if len(ids := tokenizer.encode(marker)) == 1
-        }
+        encoded = {marker: tokenizer.encode(marker) for marker in tiling.markers}
+        self._spellings = {ids[0]: self._spell(marker) for marker, ids in encoded.items() if len(ids) == 1}
 
     def join(self, sentinel: str, parts: Sequence[str]) -> list[str]:
         """A message's text parts. Each image is the sentinel, which is joined to the texts beside it."""

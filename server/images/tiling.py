@@ -49,18 +49,12 @@ class InternVl:
 
     def _grid(self, size: Size, max_tiles: int) -> Size:
         width, height = size
-        grids = [
-            grid
-            for count in range(min(self.min_tiles, max_tiles), max_tiles + 1)
-            for grid in _grids_of(count)
-        ]
+        grids = _grids_of(min(self.min_tiles, max_tiles), max_tiles)
         errors = [abs(width / height - columns / rows) for columns, rows in grids]
         least = min(errors)
         nearest = [grid for grid, error in zip(grids, errors, strict=True) if error == least]
         # Of grids that are as near, the largest that the image would fill by more than half.
-        filled = [
-            (columns, rows) for columns, rows in nearest if 2 * width * height > columns * rows * self.side**2
-        ]
+        filled = [grid for grid in nearest if 2 * width * height > math.prod(grid) * self.side**2]
         return filled[-1] if filled else nearest[0]
 
 
@@ -83,14 +77,8 @@ class MiniCpm:
         wanted = min(math.ceil(width * height / self.side**2), max_tiles)
         if wanted == 1:
             return TileLayout((whole,), tile)
-        grids = [
-            grid
-            for count in range(max(wanted - 1, 2), min(wanted + 1, max_tiles) + 1)
-            for grid in _grids_of(count)
-        ]
-        columns, rows = min(
-            grids, key=lambda grid: abs(math.log(width / height) - math.log(grid[0] / grid[1]))
-        )
+        grids, shape = _grids_of(max(wanted - 1, 2), min(wanted + 1, max_tiles)), math.log(width / height)
+        columns, rows = min(grids, key=lambda grid: abs(shape - math.log(grid[0] / grid[1])))
         across, down = self._tile_size(max(round(width / columns), 1), max(round(height / rows), 1))
         slices = TileGrid(((columns * across, rows * down),), columns, rows)
         lines = "\n".join([tile * columns] * rows)
@@ -151,26 +139,22 @@ def read_tiling(folder: Path, vision: EncoderConfig) -> Tiling:
     if vision.family == "minicpmv":
         max_tiles = config.section("slice_config").count("max_slice_nums", 9, most=MAX_TILES)
         max_tiles = processor.count("max_slice_nums", max_tiles, most=MAX_TILES)
-        return MiniCpm(
-            vision.side, vision.patch, vision.max_patches, max_tiles if config.flag("slice_mode", True) else 1
-        )
+        max_tiles = max_tiles if config.flag("slice_mode", True) else 1
+        return MiniCpm(vision.side, vision.patch, vision.max_patches, max_tiles)
     if (tile := processor.section("max_image_size")).count("longest_edge", vision.side) != vision.side:
         raise tile.fault("longest_edge", f"{vision.side}, the encoder's image_size")
     resample = processor.number("resample", Image.Resampling.LANCZOS.value)
     if resample not in list(Image.Resampling):
         raise processor.fault("resample", "one of Pillow's filters, 0 to 5")
     longest = processor.section("size").count("longest_edge", 4 * vision.side)
-    return Idefics3(
-        vision.side,
-        longest if processor.flag("do_resize", True) else None,
-        processor.flag("do_image_splitting", True),
-        Image.Resampling(int(resample)),
-    )
+    resizes, splits = processor.flag("do_resize", True), processor.flag("do_image_splitting", True)
+    return Idefics3(vision.side, longest if resizes else None, splits, Image.Resampling(int(resample)))
 
 
-def _grids_of(count: int) -> list[Size]:
-    """(columns, rows)"""
-    return [(columns, count // columns) for columns in range(1, count + 1) if count % columns == 0]
+def _grids_of(fewest: int, most: int) -> list[Size]:
+    """The (columns, rows) of every grid of so many tiles, the smallest first."""
+    counts = range(fewest, most + 1)
+    return [(columns, n // columns) for n in counts for columns in range(1, n + 1) if n % columns == 0]
 
 
 def _with_longest(size: Size, longest: int) -> Size:

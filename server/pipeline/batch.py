@@ -21,14 +21,11 @@ from .translate import Prompt, generation_request, scoring_request
 log = logging.getLogger(__name__)
 
 MAX_CONCURRENT = 4096  # in the engine, which is as many as it can ever run together
+Put = Callable[[Response], None]
 
 
 async def generate(
-    prompts: Sequence[Prompt],
-    configs: Sequence[GenerationConfig],
-    preprocess: bool,
-    llm: AsyncLLM,
-    put: Callable[[Response], None],
+    prompts: Sequence[Prompt], configs: Sequence[GenerationConfig], preprocess: bool, llm: AsyncLLM, put: Put
 ) -> None:
     """Put the deltas of all the answers as they come."""
     pairs = zip(prompts, configs, strict=True)
@@ -47,13 +44,13 @@ async def score(
     await _run_all(llm, [partial(scoring_request, text) for text in texts], run)
 
 
-async def _answer(put: Callable[[Response], None], index: int, output: OutputStream) -> None:
+async def _answer(put: Put, index: int, output: OutputStream) -> None:
     """A failure ends this answer alone, so that the batch keeps what it has finished."""
-    latest = Response(index=index, input_token_len=output.prompt_tokens)
+    latest = Response(index=index, input_token_len=output.request.prompt_tokens)
 
     async def deliver(choice: int, part: Part) -> None:
         if not latest.generate_token_len:
-            latest.cached_tokens = output.count_tokens().cached
+            latest.cached_tokens = output.count_tokens().cached_tokens
         latest.generate_token_len += len(part.tokens)
         delta = replace(latest, text=part.text, token_ids=[token.id for token in part.tokens])
         delta.finish_reason = "stop" if part.finish == "tool_calls" else part.finish

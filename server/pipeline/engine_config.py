@@ -38,10 +38,6 @@ class EngineConfig:
     empty_init: bool = _only(False, "weights cannot be loaded later")
     hf_overrides: Mapping[str, Any] | None = _only(None, "edit config.json, in a copy of the model")
 
-    @property
-    def block_tokens(self) -> int:
-        return 64
-
     def options(self) -> dict[str, Any]:
         """As fields of `EngineOptions`."""
         for each in fields(self):
@@ -52,7 +48,8 @@ class EngineConfig:
         options = {name: getattr(self, name) for name in same}
         options["kv_cache"] = kv_cache_of(self.quant_policy)
         if self.cache_max_entry_count is not None:
-            options.update([pool_of(self.cache_max_entry_count, self.block_tokens)])
+            block_tokens = getattr(self, "cache_block_seq_len", getattr(self, "block_size", 64))
+            options.update([pool_of(self.cache_max_entry_count, block_tokens)])
         return {name: value for name, value in options.items() if value is not None}
 
 
@@ -67,10 +64,6 @@ class TurbomindEngineConfig(EngineConfig):
     max_prefill_iters: int = 1
     communicator: str = "nccl"
 
-    @property
-    def block_tokens(self) -> int:
-        return self.cache_block_seq_len
-
 
 @dataclass(kw_only=True, slots=True)
 class PytorchEngineConfig(EngineConfig):
@@ -83,10 +76,6 @@ class PytorchEngineConfig(EngineConfig):
     num_cpu_blocks: int = 0
     prefill_interval: int = 16
     thread_safe: bool = True
-
-    @property
-    def block_tokens(self) -> int:
-        return self.block_size
 
     def options(self) -> dict[str, Any]:
         pool = {"kv_tokens": self.num_gpu_blocks * self.block_size} if self.num_gpu_blocks else {}

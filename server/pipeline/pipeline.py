@@ -5,10 +5,10 @@ from __future__ import annotations
 import asyncio
 import weakref
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
-from contextlib import aclosing, closing
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, aclosing, closing
 from functools import partial
 from numbers import Integral
-from typing import Any, Literal, NoReturn, Self, TypeGuard, overload
+from typing import Any, Literal, NoReturn, TypeGuard, overload
 
 from tqdm import tqdm
 
@@ -26,7 +26,7 @@ Configs = GenerationConfig | Sequence[GenerationConfig] | None
 PROGRESS_FROM = 32  # prompts, for a batch to show a progress bar
 
 
-class Pipeline:
+class Pipeline(AbstractContextManager["Pipeline"], AbstractAsyncContextManager["Pipeline"]):
     """Made by `pipeline`. Threads and tasks may share it, and their prompts then share the engine's steps."""
 
     def __init__(self, thread: EngineThread) -> None:
@@ -151,14 +151,8 @@ class Pipeline:
         """End the engine's process, and so free its memory. Calls in progress end with an error."""
         self._thread.close()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *error: object) -> None:
         self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
 
     async def __aexit__(self, *error: object) -> None:
         await asyncio.to_thread(self.close)

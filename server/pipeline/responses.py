@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -34,7 +35,7 @@ class Response:
 
 
 @dataclass(slots=True)
-class Session:
+class Session(AbstractContextManager["Session"]):
     """A conversation. It lives here and not in the engine, whose prefix cache makes a further turn cheap."""
 
     history: list[tuple[str | tuple[Any, Any], str]] = field(default_factory=list)  # prompts and replies
@@ -42,9 +43,6 @@ class Session:
 
     def close(self) -> None:
         self.history, self.response = [], None
-
-    def __enter__(self) -> Session:
-        return self
 
     def __exit__(self, *error: object) -> None:
         self.close()

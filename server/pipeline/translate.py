@@ -17,6 +17,7 @@ from ..text.tokenizer.chosen import split_stop_words
 from .configs import GenerationConfig
 
 Prompt = str | tuple[Any, Any] | Sequence[Mapping[str, Any]]  # a tuple is a text and its images
+_CONFIG_PATHS = {".seed`": ".random_seed`", ".min_tokens`": ".min_new_tokens`"}  # errors use its own names
 
 
 def generation_request(
@@ -59,10 +60,10 @@ def _conversation(messages: object) -> Conversation:
 
 
 def _format(given: object) -> Any:
+    if given in (None, ""):
+        return None
     try:
-        canonical = (
-            None if given in (None, "") else canonical_format(_checked(given, Json, "response_format"))
-        )
+        canonical = canonical_format(_checked(given, Json, "response_format"))
     except ValueError as error:
         raise RequestError(f"`response_format` is wrong: {error}") from None
     return _checked(canonical, ResponseFormat | None, "response_format")
@@ -73,7 +74,7 @@ def _checked(value: object, kind: Any, name: str) -> Any:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
         reason, _, path = str(error).partition(" - at `$")
-        raise RequestError(f"{reason} - at `{name}{path or '`'}") from None
+        raise RequestError(f"{reason} - at `{name}{_CONFIG_PATHS.get(path, path) or '`'}") from None
 
 
 def _text(text: object, what: str) -> str:

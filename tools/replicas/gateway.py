@@ -7,7 +7,7 @@ import logging
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 from ray import serve
@@ -17,10 +17,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ...server.api.openai.errors import ApiError
+from ...server.api.openai.errors import OPENAI, error_body
+from ...server.generate.errors import RequestError
 from ...server.http import metrics
 from ...server.http.access import Access
-from ...server.limits import RETRY_SECONDS
+from ...server.http.server import ERROR_HEADERS, PROBES
 from ...server.page.files import PAGE_ROUTES
 from .intake import RequestIntake
 from .loopback import stay_on_loopback
@@ -30,9 +31,8 @@ from .proxied_request import ProxiedRequest, ResponseHead
 
 log = logging.getLogger(__name__)
 
-PROBES = ("/health", "/ready")
-WAIT_SECONDS, ACCEPT_SECONDS = 30.0, 5.0  # for any replica to accept a request, and for the first one
-PROBE_WAIT_SECONDS, PROBE_ACCEPT_SECONDS = 5.0, 2.0
+ACCEPT_SECONDS = 30.0, 5.0  # for any replica to accept a request, and for the first one
+PROBE_ACCEPT_SECONDS = 5.0, 2.0
 COOLDOWN_SECONDS = 15.0  # a silent replica is tried last. Serve takes longer to replace it.
 METRICS_SECONDS = 5.0
 ATTEMPTS = 3
@@ -53,28 +53,27 @@ class Gateway:
         try:
             path = request.scope["path"].removeprefix(request.scope["root_path"])
             if request.method != "OPTIONS" and path not in PROBES and path not in PAGE_ROUTES:
-                self._access.check_origin(cast(Any, request))
-                self._access.check_key(cast(Any, request))  # here too, or anyone could trigger autoscaling
+                self._access.check_origin(request)
+                self._access.check_key(request)  # here too, or anyone could trigger autoscaling
             if path == "/v1/ws":
-                raise ApiError("Replicas do not serve the WebSocket. Use `stream` over HTTP.", status=404)
+                raise RequestError("Replicas do not serve the WebSocket. Use `stream` over HTTP.", status=404)
             if (request.method, path) != ("GET", "/metrics"):
-                for_cors = self._access.allows(cast(Any, request))
+                for_cors = self._access.allows(request)
                 async with self._intake.proxied(request, with_origin=for_cors) as proxied:
                     await self._forward(proxied, send, probe=path in PROBES)
                 return
             response = Response(await self._metrics(), headers={"Content-Type": metrics.CONTENT_TYPE})
         except ClientDisconnect:
             return
-        except ApiError as error:
-            response = _error_response(error)
-        self._access.add_cors_headers(cast(Any, request), response)
+        except RequestError as error:
+            body = msgspec.json.encode(error_body(error))
+            response = Response(body, error.status, ERROR_HEADERS.get(error.status), "application/json")
+        self._access.add_cors_headers(request, response)
         await response(request.scope, request.receive, send)
 
     async def _forward(self, proxied: ProxiedRequest, send: Send, *, probe: bool) -> None:
         """Retry on another replica if one refuses, is gone or is silent before it has begun."""
-        seconds, timeout = (
-            (PROBE_WAIT_SECONDS, PROBE_ACCEPT_SECONDS) if probe else (WAIT_SECONDS, ACCEPT_SECONDS)
-        )
+        seconds, timeout = PROBE_ACCEPT_SECONDS if probe else ACCEPT_SECONDS
         deadline, attempts = time.monotonic() + seconds, 0
         self._cooldowns = {name: until for name, until in self._cooldowns.items() if until > time.monotonic()}
         proxied.refused_by.update(self._cooldowns)
@@ -92,7 +91,7 @@ class Gateway:
                 if proxied.replica and not probe:
                     self._cooldowns[proxied.replica] = time.monotonic() + COOLDOWN_SECONDS
             proxied.refused_by.add(proxied.replica or "")
-        raise ApiError("No replica can take the request now.", status=503)
+        raise RequestError("No replica can take the request now.", status=503)
 
     async def _call_replica(self, proxied: ProxiedRequest, seconds: float) -> AsyncGenerator[Any, None]:
         """The head and then the body, or nothing if the replica was gone before it could begin."""
@@ -106,10 +105,9 @@ class Gateway:
             return
         except (RayError, RayServeException) as error:
             if accepted:
-                log.warning(
-                    "replica %s was lost with a request open (%s)", proxied.replica, type(error).__name__
-                )
-                raise ApiError(LOST, status=502) from None
+                kind = type(error).__name__
+                log.warning("replica %s was lost with a request open (%s)", proxied.replica, kind)
+                raise RequestError(LOST, status=502) from None
         finally:
             parts.cancel()
 
@@ -120,7 +118,7 @@ class Gateway:
                     timeout_s=METRICS_SECONDS, return_exceptions=True
                 )
         except (TimeoutError, RayServeException):
-            raise ApiError("No replica is running.", status=503) from None
+            raise RequestError("No replica is running.", status=503) from None
         return merged_metrics(dict(report for report in reports if isinstance(report, tuple)))
 
 
@@ -151,12 +149,6 @@ async def _send_response(head: ResponseHead, body: AsyncIterator[bytes], send: S
             events, end, rest = (rest + chunk).rpartition(b"\n\n")
             if end:
                 await send({"type": "http.response.body", "body": events + end, "more_body": True})
-    except ApiError as error:
-        rest = b"data: %b\n\ndata: [DONE]\n\n" % msgspec.json.encode(error.body)
+    except RequestError as error:
+        rest = OPENAI.sse_event(msgspec.json.encode(error_body(error))) + OPENAI.end_of_stream
     await send({"type": "http.response.body", "body": rest})
-
-
-def _error_response(error: ApiError) -> Response:
-    headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else {}
-    headers |= {"Retry-After": str(RETRY_SECONDS)} if error.status in RETRY_STATUSES else {}
-    return Response(msgspec.json.encode(error.body), error.status, headers, "application/json")

@@ -6,11 +6,11 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING
 
-from ...server.api.openai.errors import ApiError
+from ...server.generate.errors import RequestError
 from ...server.http.access import caller_of
-from ...server.limits import BODY_BYTES_PER_SECOND, BODY_SECONDS
+from ...server.http.upload import check_size, read_in_time
 from .prefix_hashes import prefixes_of
 from .proxied_request import ProxiedRequest, end_to_end_headers
 
@@ -32,14 +32,14 @@ class RequestIntake:
         path, query = (request.scope[part].decode("latin-1") for part in ("raw_path", "query_string"))
         path = path.removeprefix(request.scope["root_path"])  # the application's route_prefix
         if not path.startswith("/"):  # it will be joined to a replica's address
-            raise ApiError("The request's target must be a path.")
+            raise RequestError("The request's target must be a path.")
         body = bytearray()
         dropped = ("host",) if with_origin else ("host", "origin")
         headers = [each for each in end_to_end_headers(request.headers.items()) if each[0] not in dropped]
         proxied = ProxiedRequest(request.method, f"{path}?{query}" if query else path, headers, body)
         try:
-            await self._read(request, body)
-            hash_body = partial(prefixes_of, bytes(body), caller_of(cast(Any, request)))
+            await read_in_time(request.stream(), body, partial(self._admit, body))
+            hash_body = partial(prefixes_of, bytes(body), caller_of(request))
             proxied.prefixes = await asyncio.to_thread(hash_body) if len(body) > THREAD_BYTES else hash_body()
             del hash_body  # and its copy of the body
             yield proxied
@@ -47,21 +47,8 @@ class RequestIntake:
             proxied.is_open, proxied.body = False, bytearray()
             self._held_bytes -= len(body)
 
-    async def _read(self, request: Request, body: bytearray) -> None:
-        deadline = asyncio.get_running_loop().time() + BODY_SECONDS
-        try:
-            async with asyncio.timeout_at(deadline) as timer:
-                async for chunk in request.stream():
-                    if len(body) + len(chunk) > MAX_BODY_BYTES:
-                        raise ApiError(
-                            f"The body is larger than the limit of {MAX_BODY_BYTES} bytes.", status=413
-                        )
-                    if self._held_bytes + len(chunk) > MAX_HELD_BYTES:
-                        raise ApiError(
-                            "The open requests hold too many bytes. Try again shortly.", status=429
-                        )
-                    body += chunk
-                    self._held_bytes += len(chunk)
-                    timer.reschedule(deadline + len(body) / BODY_BYTES_PER_SECOND)
-        except TimeoutError:
-            raise ApiError("The body came too slowly.", status=408) from None
+    def _admit(self, body: bytearray, size: int) -> None:
+        check_size(size, MAX_BODY_BYTES)
+        if self._held_bytes + size - len(body) > MAX_HELD_BYTES:
+            raise RequestError("The open requests hold too many bytes. Try again shortly.", status=429)
+        self._held_bytes += size - len(body)

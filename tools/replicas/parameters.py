@@ -7,21 +7,16 @@ import click
 from ..environment import FromEnvironment
 from ..serve import serve
 
-_COUNT = click.IntRange(1, 4096)
+
+def _count(name: str, text: str, default: int | None = None) -> click.Option:
+    return click.Option([name], type=click.IntRange(1, 4096), default=default, metavar="N", help=text)
+
 
 PARAMETERS = [
     *serve.params,
-    click.Option(["--replicas"], type=_COUNT, default=2, metavar="N", help="How many to start, and to keep."),
-    click.Option(
-        ["--max-replicas"], type=_COUNT, metavar="N", help="Add replicas under load, up to so many."
-    ),
-    click.Option(
-        ["--target-requests"],
-        type=_COUNT,
-        default=32,
-        metavar="N",
-        help="With --max-replicas, the open requests that each replica should have.",
-    ),
+    _count("--replicas", "How many to start, and to keep.", 2),
+    _count("--max-replicas", "Add replicas under load, up to so many."),
+    _count("--target-requests", "With --max-replicas, the open requests that each replica should have.", 32),
     click.Option(
         ["--routing"],
         type=click.Choice(["prefix", "random"]),

@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 
 from ...server.api.openai.aliases import SALTS
-from ...server.api.openai.errors import ApiError
+from ...server.generate.errors import RequestError
 from ...server.http.body import read_object
 
 BLOCK_BYTES = 256  # about a page of tokens
@@ -40,7 +40,7 @@ def prefixes_of(body: bytes, caller: bytes = b"") -> Prefixes:
         prompt = request.get("prompt") or request.get("input_ids") or messages
         hashes = tuple(islice(_hashes(scope, [_text(prompt)] if prompt else []), MAX_HASHES))
         return Prefixes(hashes, hashes[-2] if len(hashes) > 1 else None)  # a next turn adds to the last block
-    except (ApiError, RecursionError):
+    except (RequestError, RecursionError):
         return Prefixes()
 
 

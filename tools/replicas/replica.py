@@ -58,10 +58,7 @@ class Replica:
         own = {"host": "127.0.0.1", "port": 0, "ray_address": cluster}
         self._server.stdin.write(pickle.dumps(parameters | own))
         self._url = await self._await_url(self._server.stderr)
-        self._tasks = [
-            asyncio.create_task(_copy_log(self._server.stderr)),
-            asyncio.create_task(self._watch()),
-        ]
+        self._tasks = list(map(asyncio.create_task, (_copy_log(self._server.stderr), self._watch())))
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             timeout=aiohttp.ClientTimeout(total=None),
@@ -118,10 +115,8 @@ class Replica:
     def _headers(self, response: aiohttp.ClientResponse) -> Headers:
         """Serve adds an X-Request-Id of its own."""
         renamed = {"x-request-id": "x-replica-request-id"}
-        headers = [
-            (renamed.get(name, name), value) for name, value in end_to_end_headers(response.headers.items())
-        ]
-        return [*headers, ("x-replica", self._name)]
+        headers = end_to_end_headers(response.headers.items())
+        return [*((renamed.get(name, name), value) for name, value in headers), ("x-replica", self._name)]
 
     async def _await_url(self, log: asyncio.StreamReader) -> str:
         line = ""

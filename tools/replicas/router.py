@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from collections import Counter
 from typing import Any
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
@@ -35,9 +36,7 @@ class ReplicaRouter(RequestRouter):  # type: ignore[misc]
         else:
             names = self._random.sample(list(replicas), len(replicas))
         names.sort(key=proxied.refused_by.__contains__)
-        self._assign(
-            proxied, names[0]
-        )  # at once, since a whole burst is routed before any of it has been sent
+        self._assign(proxied, names[0])  # at once, since a whole burst is routed before any of it is sent
         return [[replicas[name]] for name in names]
 
     def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any) -> None:
@@ -51,11 +50,6 @@ class ReplicaRouter(RequestRouter):  # type: ignore[misc]
             self._affinity.record(proxied.prefixes, name)
 
     def _loads(self, names: list[str]) -> dict[str, int]:
-        self._open_requests = {
-            key: proxied for key, proxied in self._open_requests.items() if proxied.is_open
-        }
-        loads = dict.fromkeys(names, 0)
-        for proxied in self._open_requests.values():
-            if proxied.replica in loads:
-                loads[proxied.replica] += 1
-        return loads
+        self._open_requests = {key: each for key, each in self._open_requests.items() if each.is_open}
+        loads = Counter(proxied.replica for proxied in self._open_requests.values())
+        return {name: loads[name] for name in names}

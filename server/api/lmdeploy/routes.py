@@ -11,7 +11,7 @@ from msgspec import Meta
 from ...generate.context import RequestContext
 from ...generate.errors import RequestError, unsupported
 from ...generate.llm import AsyncLLM
-from ...generate.parts import Part, join
+from ...generate.parts import Part
 from ...generate.request import GenerationRequest, Json
 from ...generate.stream import OutputStream, cross_entropy
 from ...http.route import Result, Send
@@ -92,9 +92,8 @@ class Generated(msgspec.Struct):
 
 async def encode(llm: AsyncLLM, body: Json, context: RequestContext) -> Encoded:
     """LMDeploy's: texts to token ids"""
-    request = await llm.parse(
-        lambda: read_fields(llm, body, EncodeRequest, add_special_tokens="add_bos"), context
-    )
+    read = partial(read_fields, llm, body, EncodeRequest, add_special_tokens="add_bos")
+    request = await llm.parse(read, context)
     processor, add_bos = llm.processor, request.add_bos
 
     def ids_of(text: str) -> list[int]:
@@ -156,16 +155,13 @@ async def _stream(output: OutputStream, logprobs: bool, send: Send) -> None:
 
 
 async def _whole(output: OutputStream, logprobs: bool) -> Generated:
-    parts = []
-
-    async def keep(index: int, part: Part) -> None:
-        parts.append(part)
-
-    await output.run(keep)
-    return _generated(output, whole := join(parts), len(whole.tokens), logprobs)
+    whole = await output.collect()
+    return _generated(output, whole, len(whole.tokens), logprobs)
 
 
 def _generated(output: OutputStream, part: Part, so_far: int, logprobs: bool) -> Generated:
     scores = [(max(token.logprob, LOWEST_LOGPROB), token.id) for token in part.tokens] if logprobs else None
-    info = MetaInfo(output.prompt_tokens, so_far, Ending(part.finish) if part.finish else None, scores)
+    info = MetaInfo(
+        output.request.prompt_tokens, so_far, Ending(part.finish) if part.finish else None, scores
+    )
     return Generated(part.text, [token.id for token in part.tokens], info)

@@ -32,9 +32,7 @@ class _Choices:
 
     def __init__(self, pieces: list[bytes], *, logprobs: bool, token_ids: bool) -> None:
         self.has_token_lists = logprobs or token_ids
-        self._pieces = pieces
-        self._with_logprobs = logprobs
-        self._with_token_ids = token_ids
+        self._pieces, self._with_logprobs, self._with_token_ids = pieces, logprobs, token_ids
 
     def _token_ids(self, part: Part) -> list[int] | UnsetType:
         return [token.id for token in part.tokens[part.from_prompt :]] if self._with_token_ids else UNSET
@@ -85,13 +83,10 @@ class ChatChoices(_Choices):
     def whole(self, index: int, part: Part, gap: list[Any]) -> ChatChoice:
         content = None if part.calls and not part.text else part.text
         calls = [_tool_call(call, UNSET) for call in part.calls]
-        message = AssistantMessage(
-            "assistant", content, part.reasoning or UNSET, calls or UNSET, refusal=None
-        )
+        message = AssistantMessage("assistant", content, part.reasoning or UNSET, calls or UNSET, None)
         logprobs = ChatLogprobs(gap) if self._with_logprobs else None
-        return ChatChoice(
-            index, logprobs, part.finish, gap if self._with_token_ids else UNSET, message=message
-        )
+        token_ids = gap if self._with_token_ids else UNSET
+        return ChatChoice(index, logprobs, part.finish, token_ids, message=message)
 
     def token_lists(self, part: Part, *, first: bool) -> list[list[Any]]:
         logprobs = self._logprobs(part)
@@ -119,6 +114,9 @@ class ChatChoices(_Choices):
     def _entry(self, token_id: int, logprob: float) -> TokenLogprob:
         piece = self._pieces[token_id]
         return TokenLogprob(token_name(piece), max(logprob, LOWEST_LOGPROB), list(piece))
+
+
+Choices = ChatChoices | TextChoices
 
 
 def _tool_call(delta: ToolCallDelta, index: int | UnsetType) -> ToolCall:

@@ -17,33 +17,28 @@ from ...generate.stream import OutputStream
 from ...http.admission import reply_too_large
 from ...http.route import Fragments, Result, Send
 from ...limits import MAX_REPLY_BYTES
-from .choices import ChatChoices, TextChoices
+from .choices import ChatChoices, Choices, TextChoices
 from .fields import read_fields
 from .requests import ChatRequest, CompletionRequest, StreamOptions
 from .responses import Completion, PromptTokensDetails, Usage
 from .whole import GAP, WholeChoice, splice
 
+_Fields = ChatRequest | CompletionRequest
 _BLANK = "\0"  # stands for the text in a chunk's template
 
 
 async def chat(llm: AsyncLLM, body: Json, context: RequestContext) -> Result:
     """Answer a conversation"""
-    return await _answer(llm, body, context, ChatRequest, ChatChoices)
+    return await _answer(llm, body, context, ChatRequest)
 
 
 async def complete(llm: AsyncLLM, body: Json, context: RequestContext) -> Result:
     """Continue a text"""
-    return await _answer(llm, body, context, CompletionRequest, TextChoices)
+    return await _answer(llm, body, context, CompletionRequest)
 
 
-async def _answer(
-    llm: AsyncLLM,
-    body: Json,
-    context: RequestContext,
-    shape: type[ChatRequest] | type[CompletionRequest],
-    choices: type[ChatChoices] | type[TextChoices],
-) -> Result:
-    def read() -> tuple[ChatRequest | CompletionRequest, GenerationRequest]:
+async def _answer(llm: AsyncLLM, body: Json, context: RequestContext, shape: type[_Fields]) -> Result:
+    def read() -> tuple[_Fields, GenerationRequest]:
         fields = read_fields(llm, body, shape)
         return fields, fields.translate()
 
@@ -52,7 +47,9 @@ async def _answer(
     max_tokens = fields.limit
     del fields  # or a waiting request would hold its messages once more
     output = await llm.generate(request, context)
-    formatter = choices(output.vocabulary.pieces, logprobs=output.request.logprobs, token_ids=token_ids)
+    prepared = output.request
+    choices = ChatChoices if prepared.is_chat else TextChoices
+    formatter = choices(prepared.vocabulary.pieces, logprobs=prepared.logprobs, token_ids=token_ids)
     writer = CompletionWriter(output, formatter, llm.names[0], options)
     return writer.stream if streams else writer.whole(max_tokens)
 
@@ -60,9 +57,7 @@ async def _answer(
 class CompletionWriter:
     """Reads an output stream once, into chunks or into one plain reply."""
 
-    def __init__(
-        self, output: OutputStream, choices: ChatChoices | TextChoices, model: str, options: StreamOptions
-    ) -> None:
+    def __init__(self, output: OutputStream, choices: Choices, model: str, options: StreamOptions) -> None:
         self._output, self._choices, self._model, self._options = output, choices, model, options
         self._id, self._created = f"{choices.id_prefix}-{output.context.id}", int(time.time())
 
@@ -112,7 +107,7 @@ class CompletionWriter:
     def _check_size(self, max_tokens: int | None) -> None:
         """Refuse at once a plain reply that its own numbers put past the limit."""
         request = self._output.request
-        echoed = request.n * self._output.prompt_tokens if request.echo else 0
+        echoed = request.n * request.prompt_tokens if request.echo else 0
         if request.logprobs:
             tokens = echoed + request.choices * (max_tokens or 1)
             size = tokens * (1 + request.sampling.top_logprobs) * self._choices.logprob_bytes

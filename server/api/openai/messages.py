@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -16,23 +17,13 @@ from ...limits import MAX_MESSAGES
 MAX_TILES = 128
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
-_PIXEL_FIELDS = (
-    "max_long_side_pixel",
-    "min_pixels",
-    "max_pixels",
-    "max_slice_nums",
-    "resized_height",
-    "resized_width",
-)
+
+_invalid = partial(RequestError, param="messages")
 
 
-class ImageUrl(msgspec.Struct):
-    # A string, but from `pipeline` also a path, a file's bytes or a PIL image.
-    url: Annotated[Any, Meta(extra_json_schema={"type": "string"})]
-    detail: str | None = None
-    max_dynamic_patch: Annotated[int, Meta(ge=1, le=MAX_TILES)] | None = None  # LMDeploy's name
-    # Other servers' ways to size an image
-    min_dynamic_patch: Literal[1] | None = None
+class _OtherSizes(msgspec.Struct, kw_only=True):
+    """Other servers' ways to size an image, which are refused."""
+
     max_long_side_pixel: Any = None
     min_pixels: Any = None
     max_pixels: Any = None
@@ -41,8 +32,16 @@ class ImageUrl(msgspec.Struct):
     resized_width: Any = None
 
     def __post_init__(self) -> None:
-        for name in _PIXEL_FIELDS:
+        for name in _OtherSizes.__struct_fields__:
             _refuse(self, name, "Use `max_dynamic_patch` or `detail`")
+
+
+class ImageUrl(_OtherSizes):
+    # A string, but from `pipeline` also a path, a file's bytes or a PIL image.
+    url: Annotated[Any, Meta(extra_json_schema={"type": "string"})]
+    detail: str | None = None
+    max_dynamic_patch: Annotated[int, Meta(ge=1, le=MAX_TILES)] | None = None  # LMDeploy's name
+    min_dynamic_patch: Literal[1] | None = None
 
 
 class ContentPart(msgspec.Struct):
@@ -54,17 +53,15 @@ class ContentPart(msgspec.Struct):
     def neutral(self) -> str | ImageInput:
         if self.type == "image_url":
             if (image := self.image_url) is None:
-                raise RequestError("A content part of type 'image_url' needs `image_url`.", param="messages")
+                raise _invalid("A content part of type 'image_url' needs `image_url`.")
             if isinstance(image, str):
                 return ImageInput(image)
             return ImageInput(image.url, image.max_dynamic_patch or (1 if image.detail == "low" else None))
         if self.type not in ("text", "refusal"):
-            raise RequestError(
-                f"A content part's type is 'text' or 'image_url', not {self.type[:64]!r}.", param="messages"
-            )
+            raise _invalid(f"A content part's type is 'text' or 'image_url', not {self.type[:64]!r}.")
         text = self.text if self.type == "text" else self.refusal
         if text is None:
-            raise RequestError(f"A content part of type '{self.type}' needs `{self.type}`.", param="messages")
+            raise _invalid(f"A content part of type '{self.type}' needs `{self.type}`.")
         return text
 
 
@@ -120,15 +117,13 @@ class Message(msgspec.Struct):
     def for_template(self) -> dict[str, Any]:
         """As a message of a `Conversation`."""
         if self.has_images and self.role not in ("user", "tool"):
-            raise RequestError(
-                f"Images go in user and tool messages, not in {self.role} ones.", param="messages"
-            )
+            raise _invalid(f"Images go in user and tool messages, not in {self.role} ones.")
         if self.function_call:
-            raise RequestError("`function_call` is not supported. Use `tool_calls`.", param="messages")
+            raise _invalid("`function_call` is not supported. Use `tool_calls`.")
         if self.role != "assistant" and self.tool_calls:
-            raise RequestError("Only an assistant message can have `tool_calls`.", param="messages")
+            raise _invalid("Only an assistant message can have `tool_calls`.")
         if self.role != "assistant" and self.content is None:
-            raise RequestError(f"A {self.role} message needs content.", param="messages")
+            raise _invalid(f"A {self.role} message needs content.")
         given = self.content
         content = list(filter(None, map(ContentPart.neutral, given))) if isinstance(given, list) else given
         message: dict[str, Any] = {"role": self.role, "content": content or self.refusal or ""}

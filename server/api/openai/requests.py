@@ -104,13 +104,11 @@ class CompletionRequest(GenerationFields, kw_only=True):
         if not prompts:
             return [[item for item in self.prompt if isinstance(item, int)]]
         if len(prompts) < len(self.prompt):
-            raise RequestError(
-                "`prompt` is a list of token ids or a list of prompts, not both.", param="prompt"
-            )
+            reason = "`prompt` is a list of token ids or a list of prompts, not both."
+            raise RequestError(reason, param="prompt")
         if len(prompts) * self.n > MAX_CHOICES:
-            raise RequestError(
-                f"The number of prompts times `n` must be at most {MAX_CHOICES}.", param="prompt"
-            )
+            reason = f"The number of prompts times `n` must be at most {MAX_CHOICES}."
+            raise RequestError(reason, param="prompt")
         return prompts
 
 

@@ -7,6 +7,7 @@ that only tunes another, as `mirostat_tau` tunes `mirostat`, needs no entry.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -15,14 +16,10 @@ from ...generate.errors import unsupported
 from .requests import ChatRequest, GenerationFields, TokenizeRequest
 
 
-def _always(request: Struct, value: Any) -> bool:
-    return True
-
-
 class Rule(NamedTuple):
     neutral: tuple[object, ...]
-    remedy: str = ""
-    matters: Callable[[Struct, Any], bool] = _always
+    remedy: str
+    matters: Callable[[Struct, Any], bool]
 
 
 def _generates(request: Struct, value: Any) -> bool:
@@ -69,24 +66,26 @@ def _rules(names: str, *neutral: object, remedy: str = "", matters: Any = _gener
     return dict.fromkeys(names.split(), Rule(neutral, remedy, matters))
 
 
+_everywhere = partial(_rules, matters=lambda request, value: True)  # on the routes that only tokenize, too
+
 _CHAT = "Use /v1/chat/completions."
 _FILTERS = "Use `temperature`, `top_k`, `top_p`, `min_p` and the penalties."
 _FORMAT = "Use `response_format`."
 
 _PROMPT = {
-    **_rules("add_generation_prompt do_preprocess parse_special", True, matters=_always),
-    **_rules("add_special_tokens continue_final_message with_pieces", False, matters=_always),
-    **_rules("chat_template task generation_prompt", "", matters=_always),
-    **_rules("documents", [], matters=_always),
-    **_rules("input_ids input_embeds prompt_embeds session_params", {}, matters=_always),
-    **_rules("truncate_prompt_tokens", matters=_always),
+    **_everywhere("add_generation_prompt do_preprocess parse_special", True),
+    **_everywhere("add_special_tokens continue_final_message with_pieces", False),
+    **_everywhere("chat_template task generation_prompt", ""),
+    **_everywhere("documents", []),
+    **_everywhere("input_ids input_embeds prompt_embeds session_params", {}),
+    **_everywhere("truncate_prompt_tokens"),
     **_rules("suffix", ""),
-    **_rules("functions", [], remedy="Use `tools`.", matters=_always),
-    **_rules("function_call", "none", "auto", remedy="Use `tool_choice`.", matters=_always),
-    **_rules("tools", [], remedy=_CHAT, matters=_always),
-    **_rules("tool_choice", "none", "auto", remedy=_CHAT, matters=_always),
-    **_rules("chat_template_kwargs", {}, remedy=_CHAT, matters=_always),
-    **_rules("system", "", [], remedy=_CHAT, matters=_always),
+    **_everywhere("functions", [], remedy="Use `tools`."),
+    **_everywhere("function_call", "none", "auto", remedy="Use `tool_choice`."),
+    **_everywhere("tools", [], remedy=_CHAT),
+    **_everywhere("tool_choice", "none", "auto", remedy=_CHAT),
+    **_everywhere("chat_template_kwargs", {}, remedy=_CHAT),
+    **_everywhere("system", "", [], remedy=_CHAT),
     **_rules("image_data audio_data video_data", [], remedy="Send a chat with `image_url` parts."),
     **_rules(
         "mm_processor_kwargs media_io_kwargs images_config max_dynamic_patch",
@@ -97,7 +96,7 @@ _PROMPT = {
     **_rules("min_dynamic_patch", 1, matters=has_images),
 }
 _MODEL = {
-    **_rules("adapter_name lora_path lora", "", [], remedy="Merge the adapter first.", matters=_always),
+    **_everywhere("adapter_name lora_path lora", "", [], remedy="Merge the adapter first."),
     **_rules("audio moderation web_search_options"),
     **_rules("modalities", ["text"]),
     **_rules("vllm_xargs custom_params kv_transfer_params doc_split_options sampling_params", {}),

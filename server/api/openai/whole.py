@@ -15,14 +15,14 @@ from msgspec.json import encode
 from ...generate.context import Ticket
 from ...generate.parts import FinishReason, Part, ToolCallDelta, join
 from ...http.route import Fragments
-from .choices import ChatChoices, TextChoices
+from .choices import Choices
 
 _GAP = b"\0"  # which is never in JSON
 GAP = Raw(_GAP)
 
 
 class WholeChoice:
-    def __init__(self, formatter: ChatChoices | TextChoices, ticket: Ticket) -> None:
+    def __init__(self, formatter: Choices, ticket: Ticket) -> None:
         self.text_bytes = 0
         self._formatter, self._ticket = formatter, ticket
         self._text, self._reasoning = bytearray(), bytearray()

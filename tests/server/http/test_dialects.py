@@ -42,8 +42,12 @@ async def say(llm, body, context):
     return lambda send: output.run(lambda choice, part: send(msgspec.json.encode(part.text)))
 
 
-async def test_another_api_has_its_own_errors_and_the_same_limits(client, engine):
-    dialect = Dialect(lambda error: Problem(str(error)[:12]), Problem, b"data: end\n\n")
+def named_event(data):
+    return b"event: %b\ndata: %b\n\n" % (b"error" if b"why" in data else b"text", data)
+
+
+async def test_another_api_has_its_own_errors_and_events_and_the_same_limits(client, engine):
+    dialect = Dialect(lambda error: Problem(str(error)[:12]), Problem, b"data: end\n\n", named_event)
     routes = (*ROUTES, Route("/say", say, Problem, Problem, dialect))
     server = HttpServer(routes, {}, OPENAI, Access(["key"]), Admission())
     server.llm, runner = client.server.llm, server.runner()
@@ -59,8 +63,9 @@ async def test_another_api_has_its_own_errors_and_the_same_limits(client, engine
             assert await post("X") == (401, '{"why":"The API key "}')
             assert (await post("X", "/v1/completions"))[1].startswith('{"error":')
             session.headers["Authorization"] = "Bearer key"
-            assert await post("X") == (200, 'data: "o"\n\ndata: "k"\n\ndata: end\n\n')
+            events = 'event: text\ndata: "o"\n\nevent: text\ndata: "k"\n\n'
+            assert await post("X") == (200, f"{events}data: end\n\n")
             assert await post("X" * 30_000) == (400, '{"why":"This model\'s"}')
             engine.say(b"", "error", error="broken")
-            assert await post("X") == (200, 'data: {"why":"broken"}\n\ndata: end\n\n')
+            assert await post("X") == (200, 'event: error\ndata: {"why":"broken"}\n\ndata: end\n\n')
         await runner.cleanup()

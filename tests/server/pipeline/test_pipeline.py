@@ -186,6 +186,8 @@ async def test_a_reader_that_leaves_cancels_its_work(pipe):
         ("a", GenerationConfig(n=2), "`n` must be 1"),
         ("a", GenerationConfig(max_new_tokens=0), "above 0"),
         ("a", GenerationConfig(do_sample=True, top_p=2), "top_p"),
+        ("a", GenerationConfig(random_seed="x"), r"`gen_config\.random_seed`"),
+        ("a", GenerationConfig(min_new_tokens=-1), r"`gen_config\.min_new_tokens`"),
         ("a", GenerationConfig(output_logits="all"), "output_logits is not supported"),
         ("a", GenerationConfig(bad_words=["XYZ"]), "not one token"),
         ("a", GenerationConfig(stop_words=["\ud83c"]), "whole characters"),

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from nybble.server.api.openai.errors import ApiError
+from nybble.server.http import upload
 from nybble.tools.replicas import intake
 
 
@@ -38,7 +39,7 @@ async def test_bodies_are_limited_alone_together_and_in_time(monkeypatch):
     assert not proxied.is_open
     assert await status_of(reader, request(bytes(20), bytes(1))) == 413
     assert await status_of(reader, request(bytes(20))) == 200
-    monkeypatch.setattr(intake, "BODY_SECONDS", 0.01)
+    monkeypatch.setattr(upload, "BODY_SECONDS", 0.01)
     assert await status_of(reader, request(b"{", stall=60)) == 408
 
 
