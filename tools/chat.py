@@ -150,9 +150,8 @@ def _local(options: LaunchOptions, settings: Json) -> Iterator[Answerer]:
             sampling = msgspec.convert(with_defaults(settings, llm.processor.defaults), SamplingParams)
         except msgspec.ValidationError as error:  # click's own range lets NaN through
             raise NybbleError(str(error)) from None
-        request = GenerationRequest(
-            inputs=Conversation(messages), sampling=sampling, max_tokens=settings.get("max_tokens")
-        )
+        chat, limit = Conversation(messages), settings.get("max_tokens")
+        request = GenerationRequest(inputs=chat, sampling=sampling, max_tokens=limit)
         await (await llm.generate(request, RequestContext())).run(deliver)
 
     with closing(EngineThread(options)) as thread:
@@ -163,11 +162,9 @@ def _local(options: LaunchOptions, settings: Json) -> Iterator[Answerer]:
 
 def _refuse_flags(names: list[str]) -> None:
     context = click.get_current_context()
-    for option in context.command.params:
-        if option.name in names and context.get_parameter_source(option.name) == ParameterSource.COMMANDLINE:
-            raise click.UsageError(
-                f"{option.opts[0]} is for a model. Give it to the server when that starts."
-            )
+    given = {name for name in names if context.get_parameter_source(name) == ParameterSource.COMMANDLINE}
+    if flag := next((each.opts[0] for each in context.command.params if each.name in given), None):
+        raise click.UsageError(f"{flag} is for a model. Give it to the server when that starts.")
 
 
 def _edit_lines() -> None:

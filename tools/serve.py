@@ -144,14 +144,7 @@ def serve(
     tls = tls_context(ssl_certfile, ssl_keyfile) if ssl_certfile else None
     engine, names = EngineOptions(folder=model, **flags), [*filter(None, model_name), model]
     launch = LaunchOptions(engine, names, choose_template(chat_template), allowed_media_domains)
-    options = ServerOptions(
-        host=host,
-        keys=api_keys,
-        origins=allow_origins,
-        tls=tls,
-        max_queue=max_queue,
-        grace_seconds=grace_period,
-    )
+    options = ServerOptions(host, api_keys, allow_origins, tls, max_queue, grace_period)
     allow_open_files()
     with listen(host, port) as listener:  # first, so that a taken port fails before a long load
         uvloop.run(_exit_after(run_front(launch, options, listener)))

@@ -18,12 +18,8 @@ Rules = Mapping[str, FlagRule]
 
 URL = re.compile(r"https?://", re.IGNORECASE)
 GRADIO_PORT = 6006
-OURS: dict[str, Rules] = {
-    "serve": flags.SERVE,
-    "plan": flags.ENGINE,
-    "chat": flags.CHAT,
-    "convert": flags.CONVERT,
-}
+SERVE_COMMANDS = ("api_server", "api_client", "gradio")
+OURS = {"serve": flags.SERVE, "plan": flags.ENGINE, "chat": flags.CHAT, "convert": flags.CONVERT}
 LITE: dict[str, tuple[str, list[str], Rules]] = {
     "auto-awq": ("quantize", ["--method=awq"], flags.FOUR_BITS),
     "auto-gptq": ("quantize", ["--method=awq"], flags.FOUR_BITS),
@@ -116,7 +112,5 @@ def _read_arguments(line: CommandLine, second: str) -> None:
         line.notices.append(f"the name {arguments.pop(0)!r} is not needed: {reason}")
     elif line.command == "chat" and arguments[0] in ("turbomind", "torch"):
         line.notices.append(f"{arguments.pop(0)} is not needed: there is one engine")
-    elif line.command == "serve" and (
-        hint := did_you_mean(arguments[0], ["api_server", "api_client", "gradio"])
-    ):
+    elif line.command == "serve" and (hint := did_you_mean(arguments[0], SERVE_COMMANDS)):
         raise click.UsageError(f"There is no command `serve {arguments[0]}`.{hint}")

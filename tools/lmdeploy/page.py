@@ -65,9 +65,8 @@ async def _forward(
     except aiohttp.ClientError as error:
         return web.json_response({"error": {"message": f"{url} cannot be reached: {error}"}}, status=502)
     # The page needs no type to read it by, and with this one a browser never runs what comes through.
-    response = web.StreamResponse(
-        status=answer.status, headers={"Content-Type": "text/plain", "X-Content-Type-Options": "nosniff"}
-    )
+    inert = {"Content-Type": "text/plain", "X-Content-Type-Options": "nosniff"}
+    response = web.StreamResponse(status=answer.status, headers=inert)
     with suppress(aiohttp.ClientError, ConnectionError):  # the page notices a stream that is cut short
         async with answer:
             await response.prepare(request)
