@@ -13,8 +13,10 @@ import socket
 import sys
 import tempfile
 import time
+from asyncio import StreamReader, StreamWriter, create_subprocess_exec
+from asyncio.subprocess import PIPE, Process
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager
 from pathlib import Path
 
 import click
@@ -34,7 +36,7 @@ from ...server.http.garbage_collection import tune_collector
 from ...server.http.listener import BACKLOG, allow_open_files, listen
 from ...server.http.sse import HEADERS
 from ..bench.flags import json_flag
-from ..bench.tables import json_text
+from ..bench.tables import columns, json_text
 from .front_peer import ROUTE, Received
 from .synthetic.decoder import write_checkpoint
 
@@ -46,6 +48,11 @@ class FrontRow(msgspec.Struct):
     tokens: int
     nybble_us: float  # of CPU, user and system, for each token; the cost of each request is spread over them
     bare_us: float
+
+    def cells(self) -> dict[str, str]:
+        load = {"streams": str(self.streams), "tokens": str(self.tokens)}
+        times = {"nybble": f"{self.nybble_us:.1f}", "bare aiohttp": f"{self.bare_us:.1f}"}
+        return load | times | {"ratio": f"{self.nybble_us / self.bare_us:.2f}"}
 
 
 @click.command()
@@ -67,7 +74,8 @@ def front(streams: int, tokens: int, rounds: int, as_json: bool) -> None:
     loads = [(streams, tokens), (SCALE * streams, tokens), (streams, SCALE * tokens)]
     with requests_logged_to_nowhere():
         rows = [uvloop.run(_measure(processor, *load, rounds)) for load in loads]
-    click.echo(json_text(rows) if as_json else _table(rows))
+    table = columns([row.cells() for row in rows], left=0)
+    click.echo(json_text(rows) if as_json else f"CPU microseconds for each token\n\n{table}")
 
 
 async def _measure(processor: InputProcessor, streams: int, tokens: int, rounds: int) -> FrontRow:
@@ -84,12 +92,14 @@ async def _measure(processor: InputProcessor, streams: int, tokens: int, rounds:
 
 async def _through_nybble(processor: InputProcessor, streams: int, tokens: int) -> tuple[float, Received]:
     server = make_server()
-    async with _Peer.against(server.runner(), "engine", streams, tokens) as peer:
-        ready = Ready(tokens + 1000, len(processor.tokenizer.vocabulary.pieces), "")
-        engine = Engine(EngineProcess(peer.process, peer.reader, peer.writer), ready)
+    ready = Ready(tokens + 1000, len(processor.tokenizer.vocabulary.pieces), "")
+    async with served(server.runner()) as port:
+        peer, reader, writer = await _start_peer("engine", port, streams, tokens)
+        engine = Engine(EngineProcess(peer, reader, writer), ready)
         server.llm = AsyncLLM(["bench"], processor, engine)
-        result = await peer.result()
-        await engine.close()
+        with closing(writer):
+            result = await _result(peer)
+            await engine.close()
     return result
 
 
@@ -108,7 +118,7 @@ async def _through_bare_handler(events: list[bytes], streams: int, tokens: int) 
         await response.write(events[-1])
         return response
 
-    async def follow_steps(reader: asyncio.StreamReader) -> None:
+    async def follow_steps(reader: StreamReader) -> None:
         nonlocal step
         while await reader.read(1):
             taken, step = step, loop.create_future()
@@ -116,44 +126,43 @@ async def _through_bare_handler(events: list[bytes], streams: int, tokens: int) 
 
     app = web.Application()
     app.router.add_post(ROUTE, handler)
-    async with _Peer.against(web.AppRunner(app, access_log=None), "clock", streams, tokens) as peer:
-        result, _ = await asyncio.gather(peer.result(), follow_steps(peer.reader))
+    async with served(web.AppRunner(app, access_log=None)) as port:
+        peer, reader, writer = await _start_peer("clock", port, streams, tokens)
+        with closing(writer):
+            result, _ = await asyncio.gather(_result(peer), follow_steps(reader))
     return result
 
 
-class _Peer(msgspec.Struct):
-    process: asyncio.subprocess.Process
-    reader: asyncio.StreamReader
-    writer: asyncio.StreamWriter
+@asynccontextmanager
+async def served(runner: web.AppRunner) -> AsyncIterator[int]:
+    """On a free port of loopback, which it yields."""
+    await runner.setup()
+    with listen("127.0.0.1", 0) as listener:
+        await web.SockSite(runner, listener, backlog=BACKLOG).start()
+        try:
+            yield listener.getsockname()[1]
+        finally:
+            await runner.cleanup()
 
-    @staticmethod
-    @asynccontextmanager
-    async def against(runner: web.AppRunner, role: str, streams: int, tokens: int) -> AsyncIterator[_Peer]:
-        await runner.setup()
-        ours, theirs = socket.socketpair()
-        reader, writer = await asyncio.open_unix_connection(sock=ours)
-        with listen("127.0.0.1", 0) as listener:
-            await web.SockSite(runner, listener, backlog=BACKLOG).start()
-            with theirs:
-                numbers = map(str, (theirs.fileno(), listener.getsockname()[1], streams, tokens))
-                command = [sys.executable, "-P", "-m", f"{__package__}.front_peer", role, *numbers]
-                process = await asyncio.create_subprocess_exec(
-                    *command, stdout=asyncio.subprocess.PIPE, pass_fds=[theirs.fileno()]
-                )
-            try:
-                yield _Peer(process, reader, writer)
-            finally:
-                writer.close()
-                await runner.cleanup()
 
-    async def result(self) -> tuple[float, Received]:
-        """The CPU seconds that this process spends until the peer is done, and what the peer received."""
-        began = time.process_time()
-        report, _ = await self.process.communicate()
-        seconds = time.process_time() - began
-        if self.process.returncode:
-            raise NybbleError(f"the clients' process exited with status {self.process.returncode}")
-        return seconds, msgspec.msgpack.decode(report, type=Received)
+async def _start_peer(role: str, *numbers: int) -> tuple[Process, StreamReader, StreamWriter]:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        command = ["-P", "-m", f"{__package__}.front_peer", role, *map(str, (theirs.fileno(), *numbers))]
+        process = await create_subprocess_exec(
+            sys.executable, *command, stdout=PIPE, pass_fds=[theirs.fileno()]
+        )
+    return process, *await asyncio.open_unix_connection(sock=ours)
+
+
+async def _result(peer: Process) -> tuple[float, Received]:
+    """The CPU seconds that this process spends until the peer is done, and what the peer received."""
+    began = time.process_time()
+    report, _ = await peer.communicate()
+    seconds = time.process_time() - began
+    if peer.returncode:
+        raise NybbleError(f"the clients' process exited with status {peer.returncode}")
+    return seconds, msgspec.msgpack.decode(report, type=Received)
 
 
 @contextmanager
@@ -168,13 +177,3 @@ def requests_logged_to_nowhere() -> Iterator[None]:
         context.log.propagate = True
         context.log.removeHandler(handler)
         handler.close()
-
-
-def _table(rows: list[FrontRow]) -> str:
-    lines = ["CPU microseconds for each token", "", "streams  tokens  nybble  bare aiohttp  ratio"]
-    for row in rows:
-        ratio = row.nybble_us / row.bare_us
-        lines.append(
-            f"{row.streams:7}  {row.tokens:6}  {row.nybble_us:6.1f}  {row.bare_us:12.1f}  {ratio:5.2f}"
-        )
-    return "\n".join(lines)

@@ -23,30 +23,30 @@ from ..bench.flags import json_flag
 from ..bench.tables import columns, figure, json_text
 from .front import SCALE, requests_logged_to_nowhere
 from .scale_jobs import JOBS, ScaleJob
-from .scale_path import WholePath
+from .scale_path import Run, whole_path
 from .synthetic.decoder import CHAT_TEMPLATE, write_checkpoint
 
-Meter = Callable[[WholePath], Awaitable[float]]
+Meter = Callable[[Run], Awaitable[float]]
 
 
-async def cpu_seconds(path: WholePath) -> float:
+async def cpu_seconds(run: Run) -> float:
     began = time.process_time()
-    await path.run()
+    await run()
     return time.process_time() - began
 
 
-async def calls(path: WholePath) -> float:
+async def calls(run: Run) -> float:
     """Of Python's and C's functions, on the event loop's thread. Unlike time, the count is not noisy."""
     with cProfile.Profile() as profile:
-        await path.run()
+        await run()
     return sum(entry.callcount for entry in profile.getstats())
 
 
-async def peak_bytes(path: WholePath) -> float:
+async def peak_bytes(run: Run) -> float:
     """Of Python's objects and NumPy's arrays."""
     tracemalloc.start()
     try:
-        await path.run()
+        await run()
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -64,11 +64,8 @@ class ScaleRow(msgspec.Struct):
     memory: float
 
     def cells(self) -> dict[str, str]:
-        sizes = {
-            "size": self.unit,
-            "usual": f"{self.usual:,}",
-            "its CPU ms": figure(1e3 * self.usual_cpu_seconds),
-        }
+        milliseconds = figure(1e3 * self.usual_cpu_seconds)
+        sizes = {"size": self.unit, "usual": f"{self.usual:,}", "its CPU ms": milliseconds}
         ratios = {"CPU": self.cpu, "calls": self.calls, "memory": self.memory}
         return sizes | {"job needs": f"{self.needs}x"} | {name: f"{x:.1f}x" for name, x in ratios.items()}
 
@@ -79,9 +76,9 @@ class Scaler:
 
     def measure(self, job: ScaleJob, size: int, meter: Meter) -> float:
         async def once() -> float:
-            async with WholePath.open(self._processor, job.work(size)) as path:
+            async with whole_path(self._processor, job.work(size)) as run:
                 gc.collect()
-                return await meter(path)
+                return await meter(run)
 
         return uvloop.run(once())
 
@@ -114,9 +111,8 @@ def scale(model: str | None, rounds: int, only: str, as_json: bool) -> None:
     By default it is a tiny one.
     """
     if not (jobs := [job for job in JOBS if only in job.unit]):
-        raise NybbleError(
-            f"no row has {only!r} in its name; there are: {'; '.join(job.unit for job in JOBS)}"
-        )
+        units = "; ".join(job.unit for job in JOBS)
+        raise NybbleError(f"no row has {only!r} in its name; there are: {units}")
     allow_open_files()
     with tempfile.TemporaryDirectory() as folder:
         scaler = Scaler(resolve_model(model, weights=False) if model else write_thinker(Path(folder)))

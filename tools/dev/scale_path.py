@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, cast
 
 import msgspec
 import numpy as np
-from aiohttp import web
 from numpy.typing import NDArray
 
 from ... import NybbleError
@@ -29,13 +28,14 @@ from ...server.engine.loop import StepLoop, StepRunner
 from ...server.engine.runner import Pending, Runner
 from ...server.generate.inputs import InputProcessor
 from ...server.generate.llm import AsyncLLM
-from ...server.http.listener import BACKLOG, listen
-from ..bench.load_traffic import Json
+from .front import served
 from .front_peer import ROUTE
 from .host import instant_runner
 from .scale_jobs import Work
+from .soak.clients import STREAMED
 
 SLOTS = 256
+Run = Callable[[], Awaitable[object]]
 
 
 class _ScriptedRunner:
@@ -109,49 +109,33 @@ class _FrontEnd:
         pass
 
 
-class WholePath:
-    """Made ready for one piece of work, so that `run` does nothing else."""
+@asynccontextmanager
+async def whole_path(processor: InputProcessor, work: Work) -> AsyncIterator[Run]:
+    """Made ready for one piece of work, so that the function that it yields does nothing else."""
+    config, answer = processor.config, processor.tokenizer.encode(work.answer)
+    session_len = len(answer) + max(len(msgspec.json.encode(body)) for body in work.bodies) + 1024
+    pages = min(SLOTS, sum(body.get("n", 1) for body in work.bodies)) * pages_for(session_len)
+    runner = instant_runner(config, Limits(SLOTS, session_len, pages, MAX_GRAPH_ROWS, SLOTS))[0]
+    loop = StepLoop(cast(StepRunner, _ScriptedRunner(runner, answer)))
+    engine = Engine(cast(EngineProcess, _FrontEnd(loop)), Ready(session_len, config.vocab_size, ""))
+    server, fields = make_server(), STREAMED | {"max_tokens": len(answer), "ignore_eos": True}
+    llm = server.llm = AsyncLLM(["bench"], processor, engine)
+    requests = [(msgspec.json.encode(fields | body), body.get("n", 1) * len(answer)) for body in work.bodies]
+    try:
+        async with served(server.runner()) as port:
+            yield lambda: asyncio.gather(*(_ask(port, *request) for request in requests))
+    finally:
+        await llm.close()
 
-    def __init__(self, port: int, bodies: list[Json], answer_tokens: int) -> None:
-        fields: Json = {"stream": True, "max_tokens": answer_tokens, "ignore_eos": True}
-        fields |= {"stream_options": {"include_usage": True}}
-        self._port = port
-        self._requests = [
-            (msgspec.json.encode(fields | each), each.get("n", 1) * answer_tokens) for each in bodies
-        ]
 
-    @staticmethod
-    @asynccontextmanager
-    async def open(processor: InputProcessor, work: Work) -> AsyncIterator[WholePath]:
-        config, answer = processor.config, processor.tokenizer.encode(work.answer)
-        session_len = len(answer) + max(len(msgspec.json.encode(body)) for body in work.bodies) + 1024
-        pages = min(SLOTS, sum(body.get("n", 1) for body in work.bodies)) * pages_for(session_len)
-        runner = instant_runner(config, Limits(SLOTS, session_len, pages, MAX_GRAPH_ROWS, SLOTS))[0]
-        loop = StepLoop(cast(StepRunner, _ScriptedRunner(runner, answer)))
-        engine = Engine(cast(EngineProcess, _FrontEnd(loop)), Ready(session_len, config.vocab_size, ""))
-        server = make_server()
-        llm = server.llm = AsyncLLM(["bench"], processor, engine)
-        app = server.runner()
-        await app.setup()
-        try:
-            with listen("127.0.0.1", 0) as listener:
-                await web.SockSite(app, listener, backlog=BACKLOG).start()
-                yield WholePath(listener.getsockname()[1], work.bodies, len(answer))
-                await app.cleanup()
-        finally:
-            await llm.close()
-
-    async def run(self) -> None:
-        await asyncio.gather(*(self._ask(*request) for request in self._requests))
-
-    async def _ask(self, body: bytes, tokens: int) -> None:
-        """A client that keeps only the end of the stream, which must show that all the work was done."""
-        reader, writer = await asyncio.open_connection("127.0.0.1", self._port)
-        head = f"POST {ROUTE} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {len(body)}"
-        writer.write(f"{head}\r\n\r\n".encode() + body)
-        tail = b""
-        while data := await reader.read(1 << 16):
-            tail = (tail + data)[-400:]
-        writer.close()
-        if b'"completion_tokens":%d,' % tokens not in tail:
-            raise NybbleError(f"a request did not get its {tokens} tokens; its reply ended with {tail!r}")
+async def _ask(port: int, body: bytes, tokens: int) -> None:
+    """A client that keeps only the end of the stream, which must show that all the work was done."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    head = f"POST {ROUTE} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {len(body)}"
+    writer.write(f"{head}\r\n\r\n".encode() + body)
+    tail = b""
+    while data := await reader.read(1 << 16):
+        tail = (tail + data)[-400:]
+    writer.close()
+    if b'"completion_tokens":%d,' % tokens not in tail:
+        raise NybbleError(f"a request did not get its {tokens} tokens; its reply ended with {tail!r}")

@@ -6,11 +6,12 @@ import asyncio
 import itertools
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
 
 import aiohttp
 import msgspec
+from aiohttp import ClientResponse
 from msgspec import Raw
 
 from ...bench.load_transports import explain, read_events
@@ -27,8 +28,8 @@ class Busy(Exception):
     """A 429, with the seconds after which to try again."""
 
 
-def new_session(url: str, **settings: Any) -> aiohttp.ClientSession:
-    connector = settings.pop("connector", None) or aiohttp.TCPConnector(limit=0)
+def new_session(url: str, socket_factory: Any = None, **settings: Any) -> aiohttp.ClientSession:
+    connector = aiohttp.TCPConnector(limit=0, socket_factory=socket_factory)
     return aiohttp.ClientSession(url, connector=connector, timeout=aiohttp.ClientTimeout(), **settings)
 
 
@@ -47,58 +48,160 @@ class Clients:
                 sockets = [Socket(await session.ws_connect("/v1/ws")) for _ in range(SHARED_SOCKETS)]
             yield (clients := Clients(session, url, sockets))
             for each in sockets:
-                await each.close()
+                await each.connection.close()
+                await each.reader
                 clients.strays += each.strays
 
     async def perform(self, action: ClientAction, reply: SoakReply, patience_seconds: float) -> None:
         """What arrives goes into `reply`."""
-        broken_frame = isinstance(action.case, Malformed) and not action.case.is_object
-        if action.transport == "websocket":
-            if action.ending != "leave" and not action.stall_seconds and not broken_frame:
-                return await next(self._sockets).perform(action, reply, patience_seconds)
-        elif not action.stall_seconds:
-            return await _post(self._session, action, reply, patience_seconds)
-
-        async with _Connection.open(self._url, narrow=bool(action.stall_seconds)) as conn:
-            if action.transport != "websocket":
-                return await _post(conn.session, action, reply, patience_seconds, conn)
-            own = Socket(await conn.session.ws_connect("/v1/ws"))
-            try:
-                await own.perform(action, reply, patience_seconds, conn)
-            finally:
-                own.reader.cancel()
+        attempt, websocket = _Attempt(action, reply, patience_seconds), action.transport == "websocket"
+        if action.stall_seconds or (websocket and (action.ending == "leave" or _is_garbled(action.case))):
+            await attempt.alone(self._url)
+        elif websocket:
+            await attempt.over_websocket(next(self._sockets))
+        else:
+            await attempt.over_http(self._session)
 
 
-class _Connection:
-    """A connection of its own, which is dropped without a closing handshake."""
+class Socket:
+    """A WebSocket. Each request must end exactly once, so a message after its end is a stray."""
 
-    session: aiohttp.ClientSession
-    _response: aiohttp.ClientResponse | None = None
+    def __init__(self, connection: aiohttp.ClientWebSocketResponse) -> None:
+        self.connection, self.ids = connection, itertools.count()
+        self.inboxes: dict[int | None, asyncio.Queue[Any]] = {}
+        self.strays: list[Any] = []
+        self.reader = asyncio.create_task(self._read())
 
-    @staticmethod
-    @asynccontextmanager
-    async def open(url: str, *, narrow: bool) -> AsyncIterator[_Connection]:
-        conn = _Connection()
-        connector = aiohttp.TCPConnector(socket_factory=_narrow_socket if narrow else None)
-        async with new_session(url, connector=connector, middlewares=[conn._note]) as conn.session:
-            try:
-                yield conn
-            finally:
-                if conn._response:
-                    conn._response.close()
+    async def _read(self) -> None:
+        async for frame in self.connection:
+            if frame.type is not aiohttp.WSMsgType.TEXT:
+                break
+            message = msgspec.json.decode(frame.data)
+            find = self.inboxes.get if message["type"] == "chunk" else self.inboxes.pop
+            if inbox := find(message["id"], None):
+                inbox.put_nowait(message)
+            else:
+                self.strays.append(message)
+        for inbox in self.inboxes.values():
+            inbox.put_nowait(None)
 
-    async def stall(self, seconds: float) -> None:
-        connection = self._response.connection if self._response else None
+
+class _Attempt:
+    """One sending of an action's request."""
+
+    def __init__(self, action: ClientAction, reply: SoakReply, patience_seconds: float) -> None:
+        self._action, self._reply = action, reply
+        counts_chunks = action.chunks and action.transport != "plain"
+        waits = action.ending == "read" or action.stall_seconds or counts_chunks
+        self._patience = None if waits else patience_seconds
+        self._own: ClientResponse | None = None  # if the connection is not shared
+
+    async def alone(self, url: str) -> None:
+        """On a connection of its own, which is dropped without a closing handshake."""
+        async with AsyncExitStack() as cleanup:
+
+            async def note(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> ClientResponse:
+                self._own = await send(request)
+                cleanup.callback(self._own.close)
+                return self._own
+
+            factory = _narrow_socket if self._action.stall_seconds else None
+            session = await cleanup.enter_async_context(new_session(url, factory, middlewares=[note]))
+            if self._action.transport == "websocket":
+                websocket = Socket(await session.ws_connect("/v1/ws"))
+                cleanup.callback(websocket.reader.cancel)
+                await self.over_websocket(websocket)
+            else:
+                await self.over_http(session)
+
+    async def over_http(self, session: aiohttp.ClientSession) -> None:
+        case, streamed = self._action.case, self._action.transport == "sse"
+        if isinstance(case, SoakCase):
+            route, data = route_of(case), msgspec.json.encode(case.body | STREAMED if streamed else case.body)
+        else:
+            route, data = "/v1/completions", case.data
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._patience), session.post(route, data=data) as response:
+                if response.status != 200 or isinstance(case, Malformed):
+                    _check_refusal(response, await response.read(), case)
+                else:
+                    await (self._read_stream if streamed else self._read_plain)(response)
+
+    async def over_websocket(self, websocket: Socket) -> None:
+        action, case, id = self._action, self._action.case, next(websocket.ids)
+        message: dict[str, Any] = {"id": id, "type": "completions"}
+        if isinstance(case, SoakCase):
+            data = msgspec.json.encode(message | {"type": case.kind, "body": case.body | STREAMED})
+        else:
+            data = msgspec.json.encode(message | {"body": Raw(case.data)}) if case.is_object else case.data
+        inbox = websocket.inboxes[None if _is_garbled(case) else id] = asyncio.Queue()
+        await websocket.connection.send_bytes(data)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._patience):
+                if await self._read_messages(inbox, action.chunks):
+                    self._reply.whole = True
+                    return
+        await self._stall()
+        if action.ending == "cancel":
+            await websocket.connection.send_json({"id": id, "type": "cancel"})
+        if action.ending != "leave":
+            await self._read_messages(inbox, None)
+            self._reply.whole = action.ending == "read"
+
+    async def _stall(self) -> None:
+        connection = self._own.connection if self._own and self._action.stall_seconds else None
         if connection and (transport := connection.transport):
             transport.pause_reading()
-            await asyncio.sleep(seconds)
+            await asyncio.sleep(self._action.stall_seconds)
             transport.resume_reading()
 
-    async def _note(
-        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
-    ) -> aiohttp.ClientResponse:
-        self._response = await send(request)
-        return self._response
+    async def _read_plain(self, response: ClientResponse) -> None:
+        await self._stall()
+        if not self._own or self._action.ending == "read":
+            self._reply.add(msgspec.json.decode(await response.read()))
+            self._reply.whole = True
+
+    async def _read_stream(self, response: ClientResponse) -> None:
+        async for data in read_events(response.content.iter_any()):
+            if data == b"[DONE]":
+                self._reply.whole = True
+                continue
+            self._reply.add(msgspec.json.decode(data))
+            if self._reply.chunks == self._action.chunks:
+                await self._stall()
+                if self._action.ending == "leave":
+                    return
+        if not self._reply.whole:
+            raise Fault("a stream ended with no [DONE]")
+
+    async def _read_messages(self, inbox: asyncio.Queue[Any], chunks: int | None) -> bool:
+        """Until the request ends, which is True, or has had so many chunks."""
+        case = self._action.case
+        while self._reply.chunks != chunks:
+            if (message := await inbox.get()) is None:
+                raise Fault("the server closed a WebSocket")
+            if message["type"] == "error":
+                error = message["body"]["error"]
+                if error["code"] == BUSY_CODE:
+                    raise Busy(1)
+                if isinstance(case, SoakCase) or error["type"] != "invalid_request_error":
+                    raise Fault(f"an error on a WebSocket: {error['message']}")
+                return True
+            if isinstance(case, Malformed):
+                raise Fault(f"a malformed request was answered: {case.data!r:.80}")
+            if message["type"] == "done":
+                return True
+            self._reply.add(message["body"])
+        return False
+
+
+async def expect(response: ClientResponse, status: int) -> None:
+    if response.status != status:
+        raise Fault(f"HTTP {response.status} from {response.url.path}: {explain(await response.read())}")
+
+
+def _is_garbled(case: SoakCase | Malformed) -> bool:
+    return isinstance(case, Malformed) and not case.is_object
 
 
 def _narrow_socket(address: aiohttp.AddrInfoType) -> socket.socket:
@@ -109,33 +212,7 @@ def _narrow_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     return narrow
 
 
-def _patience(action: ClientAction, seconds: float) -> asyncio.Timeout:
-    """A plain request has no chunks to count."""
-    timed = action.ending != "read" and not action.stall_seconds
-    return asyncio.timeout(seconds if timed and (not action.chunks or action.transport == "plain") else None)
-
-
-async def _post(
-    session: aiohttp.ClientSession,
-    action: ClientAction,
-    reply: SoakReply,
-    patience: float,
-    conn: _Connection | None = None,
-) -> None:
-    case, streamed = action.case, action.transport == "sse"
-    if isinstance(case, SoakCase):
-        route, data = route_of(case), msgspec.json.encode(case.body | STREAMED if streamed else case.body)
-    else:
-        route, data = "/v1/completions", case.data
-    with suppress(TimeoutError):
-        async with _patience(action, patience), session.post(route, data=data) as response:
-            if response.status != 200 or isinstance(case, Malformed):
-                _check_refusal(response, await response.read(), case)
-            else:
-                await (_read_stream if streamed else _read_plain)(response, action, reply, conn)
-
-
-def _check_refusal(response: aiohttp.ClientResponse, body: bytes, case: SoakCase | Malformed) -> None:
+def _check_refusal(response: ClientResponse, body: bytes, case: SoakCase | Malformed) -> None:
     if response.status == 429:
         if not (wait := response.headers.get("Retry-After", "")).isdigit():
             raise Fault("a 429 had no Retry-After")
@@ -144,104 +221,3 @@ def _check_refusal(response: aiohttp.ClientResponse, body: bytes, case: SoakCase
         raise Fault(f"HTTP {response.status}: {explain(body)}")
     if not msgspec.json.decode(body)["error"]["message"]:
         raise Fault("a refusal gave no reason")
-
-
-async def _read_plain(
-    response: aiohttp.ClientResponse, action: ClientAction, reply: SoakReply, conn: _Connection | None
-) -> None:
-    if conn:
-        await conn.stall(action.stall_seconds)
-    if not conn or action.ending == "read":
-        reply.add(msgspec.json.decode(await response.read()))
-        reply.whole = True
-
-
-async def _read_stream(
-    response: aiohttp.ClientResponse, action: ClientAction, reply: SoakReply, conn: _Connection | None
-) -> None:
-    async for data in read_events(response.content.iter_any()):
-        if data == b"[DONE]":
-            reply.whole = True
-            continue
-        reply.add(msgspec.json.decode(data))
-        if reply.chunks == action.chunks:
-            if conn:
-                await conn.stall(action.stall_seconds)
-            if action.ending == "leave":
-                return
-    if not reply.whole:
-        raise Fault("a stream ended with no [DONE]")
-
-
-class Socket:
-    """A WebSocket. Each request must end exactly once, so a message after its end is a stray."""
-
-    def __init__(self, opened: aiohttp.ClientWebSocketResponse) -> None:
-        self.strays: list[Any] = []
-        self._socket = opened
-        self._ids = itertools.count()
-        self._inboxes: dict[int | None, asyncio.Queue[Any]] = {}
-        self.reader = asyncio.create_task(self._read())
-
-    async def close(self) -> None:
-        await self._socket.close()
-        await self.reader
-
-    async def perform(
-        self, action: ClientAction, reply: SoakReply, patience: float, conn: _Connection | None = None
-    ) -> None:
-        case, id = action.case, next(self._ids)
-        message: dict[str, Any] = {"id": id, "type": "completions"}
-        if isinstance(case, SoakCase):
-            data = msgspec.json.encode(message | {"type": case.kind, "body": case.body | STREAMED})
-        else:
-            data = msgspec.json.encode(message | {"body": Raw(case.data)}) if case.is_object else case.data
-        inbox = self._inboxes[id if isinstance(case, SoakCase) or case.is_object else None] = asyncio.Queue()
-        await self._socket.send_bytes(data)
-        with suppress(TimeoutError):
-            async with _patience(action, patience):
-                if await _read_messages(inbox, case, reply, action.chunks):
-                    reply.whole = True
-                    return
-        if conn and action.stall_seconds:
-            await conn.stall(action.stall_seconds)
-        if action.ending == "cancel":
-            await self._socket.send_json({"id": id, "type": "cancel"})
-        if action.ending != "leave":
-            await _read_messages(inbox, case, reply, None)
-            reply.whole = action.ending == "read"
-
-    async def _read(self) -> None:
-        async for frame in self._socket:
-            if frame.type is not aiohttp.WSMsgType.TEXT:
-                break
-            message = msgspec.json.decode(frame.data)
-            find = self._inboxes.get if message["type"] == "chunk" else self._inboxes.pop
-            if inbox := find(message["id"], None):
-                inbox.put_nowait(message)
-            else:
-                self.strays.append(message)
-        for inbox in self._inboxes.values():
-            inbox.put_nowait(None)
-
-
-async def _read_messages(
-    inbox: asyncio.Queue[Any], case: SoakCase | Malformed, reply: SoakReply, chunks: int | None
-) -> bool:
-    """Until the request ends, which is True, or has had so many chunks."""
-    while reply.chunks != chunks:
-        if (message := await inbox.get()) is None:
-            raise Fault("the server closed a WebSocket")
-        if message["type"] == "error":
-            error = message["body"]["error"]
-            if error["code"] == BUSY_CODE:
-                raise Busy(1)
-            if isinstance(case, SoakCase) or error["type"] != "invalid_request_error":
-                raise Fault(f"an error on a WebSocket: {error['message']}")
-            return True
-        if isinstance(case, Malformed):
-            raise Fault(f"a malformed request was answered: {case.data!r:.80}")
-        if message["type"] == "done":
-            return True
-        reply.add(message["body"])
-    return False

@@ -7,6 +7,7 @@ import signal
 import sys
 import tempfile
 from collections import Counter
+from itertools import chain
 from pathlib import Path
 
 import click
@@ -20,7 +21,6 @@ from ...bench.server_process import READY, running_server
 from ...bench.tables import json_text
 from ..synthetic.decoder import write_checkpoint
 from .neighbours import Neighbours
-from .report import SoakReport
 from .run import ROUNDS, Soak, SoakSettings, faults_of
 
 FLOAT32_TOLERANCE, NARROW_TOLERANCE = 0.001, 0.1
@@ -51,16 +51,7 @@ LONG_SESSION = 32_768  # of the tiny model that gets the largest requests
 @click.option("--seed", type=int, default=0, help="Fixes the requests, and what each client does.")
 @json_flag
 def soak(
-    arguments: tuple[str, ...],
-    requests: int,
-    clients: int,
-    cases: int,
-    seconds: int,
-    timeout: int,
-    tolerance: float | None,
-    largest: float,
-    seed: int,
-    as_json: bool,
+    arguments: tuple[str, ...], tolerance: float | None, largest: float, as_json: bool, **given: int
 ) -> None:
     """Send rough traffic to a server, and fail on a wrong answer, a hang, an error, a leak or a pause.
 
@@ -68,6 +59,7 @@ def soak(
     """
     if not Path("/proc/self/fd").is_dir():
         raise NybbleError("a soak reads the server's memory and descriptors from /proc, so it needs Linux")
+    clients = given["clients"]
     if (allowed := allow_open_files()) < 2 * clients + 100:
         raise NybbleError(f"{allowed} open files are too few for {clients} clients; lower --clients")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server is not left behind
@@ -77,7 +69,7 @@ def soak(
         with running_server([*_tight_flags(clients), *tiny, *arguments], {}) as server:
             line = next(line for _, line in server.lines if READY.search(line))
             tolerance = usual_tolerance(line) if tolerance is None else tolerance
-            run = Soak(server, SoakSettings(requests, clients, cases, seconds, timeout, tolerance, seed))
+            run = Soak(server, settings := SoakSettings(tolerance=tolerance, **given))
             uvloop.run(run.run())
         report = run.report(line)
         if largest:
@@ -85,17 +77,13 @@ def soak(
                 write_checkpoint(Path(folder), max_position_embeddings=LONG_SESSION)
                 tiny += ["--kv-tokens", str(8 * LONG_SESSION)]
             with running_server([*tiny, *arguments], {}) as server:
-                uvloop.run((neighbours := Neighbours(server, largest, timeout, seed)).run())
-            _add_largest(report, neighbours, list(faults_of(server)), own_model)
+                uvloop.run((neighbours := Neighbours(server, largest, settings.timeout, settings.seed)).run())
+            report.largest = neighbours.rows
+            found = chain(faults_of(server), *(row.violations(own_model) for row in report.largest))
+            report.faults = dict(Counter(report.faults) + Counter(found) + neighbours.faults)
     click.echo(json_text(report) if as_json else report.table())
     if report.faults:
         sys.exit(1)
-
-
-def _add_largest(report: SoakReport, neighbours: Neighbours, found: list[str], own_model: bool) -> None:
-    report.largest = neighbours.rows
-    found = [*found, *(words for row in neighbours.rows for words in row.violations(own_model))]
-    report.faults = dict(Counter(report.faults) + Counter(found) + neighbours.faults)
 
 
 def usual_tolerance(start_line: str) -> float:

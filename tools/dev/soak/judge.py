@@ -24,6 +24,7 @@ _WHOLE_TEXT_FIELDS = ("messages", "stop", "echo", "logprobs", "top_logprobs")
 class Judge:
     def __init__(self, tolerance: float) -> None:
         self.tolerance = tolerance
+        self._gap_tolerance = 2 * tolerance  # for the gap between two logits, and so for a log-probability
         self.same = self.near_ties = 0  # choices
         self.largest_difference = 0.0  # of a log-probability
         self.mismatches: dict[tuple[SoakCase, int, tuple[int, ...]], int] = {}  # and their counts
@@ -39,17 +40,9 @@ class Judge:
         case.body = scores | body | {"return_token_ids": True}
         case.solo.add(await ask(route_of(case), case.body))
         steered = body["temperature"] or body["repetition_penalty"] != 1 or "response_format" in body
-        if (
-            bare
-            and not steered
-            and min(each.margin for each in case.solo.choices.values()) > self._gap_tolerance
-        ):
+        margin = min(choice.margin for choice in case.solo.choices.values())
+        if bare and not steered and margin > self._gap_tolerance:
             case.body = body
-
-    @property
-    def _gap_tolerance(self) -> float:
-        """How far the gap between two logits may move, and so a log-probability."""
-        return 2 * self.tolerance
 
     def compare(self, case: SoakCase, reply: SoakReply) -> None:
         """Raise a fault, or keep a mismatch for later. A reply that was cut short must be right so far."""

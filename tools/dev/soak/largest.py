@@ -8,22 +8,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ....gpu.sampling import MAX_BIASES, MAX_TOP_LOGPROBS
+from ....server import limits
 from ....server.api.openai.choices import ChatChoices
-from ....server.limits import (
-    BODY_BYTES,
-    MAX_CHOICES,
-    MAX_CONTAINERS,
-    MAX_MESSAGES,
-    MAX_OPEN_REQUESTS,
-    MAX_REPLY_BYTES,
-    MAX_SAMPLES,
-    MAX_STOP_CHARACTERS,
-    MAX_STOPS,
-)
+from ....server.limits import MAX_CHOICES, MAX_MESSAGES, MAX_SAMPLES
 from ...bench.load_traffic import WORDS, Json
 
 CHAT, COMPLETIONS, WEBSOCKET = "/v1/chat/completions", "/v1/completions", "/v1/ws"
-ROOM_BYTES = BODY_BYTES - 1000  # for a body's bulk
+ROOM_BYTES = limits.BODY_BYTES - 1000  # for a body's bulk
 
 
 @dataclass(frozen=True)
@@ -57,13 +48,12 @@ def hogs(session_len: int, ids: Sequence[int], seed: int) -> Iterator[Hog]:
 
     def messages() -> Json:
         turn = text()[: ROOM_BYTES // MAX_MESSAGES - 40]
-        return {
-            "messages": [{"role": ("user", "assistant")[n % 2], "content": turn} for n in range(MAX_MESSAGES)]
-        }
+        roles = ["user", "assistant"] * (MAX_MESSAGES // 2)
+        return {"messages": [{"role": role, "content": turn} for role in roles]}
 
     def scores() -> Json:
         each = MAX_SAMPLES * (1 + alternatives) * ChatChoices.logprob_bytes
-        most = min(MAX_REPLY_BYTES // each, session_len // 2)
+        most = min(limits.MAX_REPLY_BYTES // each, session_len // 2)
         return chat | {"max_tokens": most, "logprobs": True, "top_logprobs": alternatives}
 
     def steered() -> Json:
@@ -72,18 +62,15 @@ def hogs(session_len: int, ids: Sequence[int], seed: int) -> Iterator[Hog]:
         return chat | {
             "ignore_eos": False,
             "response_format": {"type": "json_schema", "json_schema": {"name": "large", "schema": schema}},
-            "stop": [f"{n:#>{MAX_STOP_CHARACTERS}}" for n in range(MAX_STOPS)],
+            "stop": [f"{n:#>{limits.MAX_STOP_CHARACTERS}}" for n in range(limits.MAX_STOPS)],
             "logit_bias": dict.fromkeys(map(str, range(min(MAX_BIASES, max(ids)))), 0.1),
         }
 
+    arrays, requests = limits.MAX_CONTAINERS, limits.MAX_OPEN_REQUESTS
     unread = {"prompt": ["Go on."] * prompts, "n": MAX_SAMPLES, "logprobs": alternatives, "stream": True}
     yield Hog("a text that fills the body", COMPLETIONS, lambda: {"prompt": text()}, 16, "too long")
     yield Hog(f"{MAX_MESSAGES:,} messages", CHAT, messages, ends="too long")
-    yield Hog(
-        f"{MAX_CONTAINERS:,} arrays",
-        COMPLETIONS,
-        lambda: {"prompt": "a", "user": [[0]] * (MAX_CONTAINERS - 9)},
-    )
+    yield Hog(f"{arrays:,} arrays", COMPLETIONS, lambda: {"prompt": "a", "user": [[0]] * (arrays - 9)})
     yield Hog("/tokenize, with names", "/tokenize", lambda: {"prompt": text(), "return_token_strs": True})
     yield Hog("/detokenize", "/detokenize", lambda: {"tokens": rng.choices(ids, k=ROOM_BYTES // widest)})
     yield Hog(f"{MAX_CHOICES:,} prompts", COMPLETIONS, lambda: tokens(MAX_CHOICES))
@@ -93,4 +80,4 @@ def hogs(session_len: int, ids: Sequence[int], seed: int) -> Iterator[Hog]:
     yield Hog(f"n {MAX_SAMPLES}, {alternatives} alternatives, plain", CHAT, scores)
     yield Hog("such a stream, never read", COMPLETIONS, lambda: unread | long_answer, ends="unread")
     yield Hog(f"n {MAX_SAMPLES}, a schema, stops and biases", CHAT, steered)
-    yield Hog(f"{MAX_OPEN_REQUESTS:,} requests on a WebSocket", WEBSOCKET, lambda: {"prompt": "Go on."}, 1)
+    yield Hog(f"{requests:,} requests on a WebSocket", WEBSOCKET, lambda: {"prompt": "Go on."}, 1)

@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 
 import aiohttp
 import msgspec
@@ -18,7 +19,7 @@ from ...bench.load_traffic import WORDS
 from ...bench.load_transports import explain
 from ...bench.server_process import Server
 from .answers import Fault
-from .clients import BUSY_CODE, new_session
+from .clients import BUSY_CODE, expect, new_session
 from .largest import COMPLETIONS, WEBSOCKET, Hog, hogs
 from .vitals import read_vitals
 
@@ -42,11 +43,8 @@ class Interference(msgspec.Struct):
 
     def cells(self) -> dict[str, str]:
         counts = {"clients": self.clients, "ended": self.answered, "429s": self.refusals}
-        pauses = {
-            "/health": self.health_seconds,
-            "stream": self.stream_seconds,
-            "first token": self.first_token_seconds,
-        }
+        pauses = {"/health": self.health_seconds, "stream": self.stream_seconds}
+        pauses["first token"] = self.first_token_seconds
         return (
             {"beside": self.name}
             | {name: f"{count:,}" for name, count in counts.items()}
@@ -58,13 +56,13 @@ class Interference(msgspec.Struct):
         """With the user's `own_model`, a step may take any time and the KV pool any room."""
         pauses = {"/health": self.health_seconds} | ({} if own_model else {"a stream": self.stream_seconds})
         roles = ["front"] if own_model else ["front", "engine"]
+        grown = [role for role, size in self.growth.items() if size > MAX_GROWTH_BYTES[role]]
         found = [f"{who} paused for {x:.2f} s" for who, x in pauses.items() if x > MAX_PAUSE_SECONDS]
-        found += [
-            f"the {role} grew by {self.growth[role] >> 20} MiB"
-            for role in roles
-            if self.growth.get(role, 0) > MAX_GROWTH_BYTES[role]
-        ]
+        found += [f"the {role} grew by {self.growth[role] >> 20} MiB" for role in roles if role in grown]
         return [f"{words} beside {self.name}" for words in found]
+
+
+_Action = Callable[[Interference], Awaitable[None]]
 
 
 class Neighbours:
@@ -91,57 +89,48 @@ class Neighbours:
     async def _watch(self, hog: Hog, row: Interference) -> None:
         """The watchers go on until the server has released the hogs, which is work too."""
         data, over = msgspec.json.encode(hog.body()), asyncio.Event()
-        watchers = [self._repeat(self._probe, row, over=over)]
         # One stream has a key of its own, and one is a client of the same key as the hogs.
-        watchers += [
-            self._repeat(self._stream, row, key, over=over) for key in ({}, {"Authorization": "Bearer x"})
-        ]
-        watching = asyncio.gather(*watchers)
+        streams: list[_Action] = [partial(self._stream, key) for key in ({}, {"Authorization": "Bearer x"})]
+        watching = asyncio.gather(*(self._repeat(each, row, over) for each in (self._probe, *streams)))
         await asyncio.sleep(0.1)
-        send = self._flood if hog.route == WEBSOCKET else self._post
+        send = partial(self._flood if hog.route == WEBSOCKET else self._post, hog, data)
         with suppress(TimeoutError):
             async with asyncio.timeout(self._seconds):
-                await asyncio.gather(*(self._repeat(send, row, hog, data) for _ in range(hog.clients)))
+                await asyncio.gather(*(self._repeat(send, row, over) for _ in range(hog.clients)))
         await asyncio.sleep(2 * MAX_PAUSE_SECONDS)
         over.set()
         await watching
 
-    async def _repeat(
-        self,
-        action: Callable[..., Awaitable[None]],
-        row: Interference,
-        *more: object,
-        over: asyncio.Event | None = None,
-    ) -> None:
+    async def _repeat(self, action: _Action, row: Interference, over: asyncio.Event) -> None:
         try:
-            while not (over and over.is_set()):
-                await action(row, *more)
+            while not over.is_set():
+                await action(row)
         except (Fault, aiohttp.ClientError) as fault:
             self.faults[f"{fault}, beside {row.name}"] += 1
 
     async def _probe(self, row: Interference) -> None:
         began = time.monotonic()
         async with self._session.get("/health", headers={"Connection": "close"}) as response:
-            await _expect(response, 200)
+            await expect(response, 200)
         row.health_seconds = max(row.health_seconds, time.monotonic() - began)
         await asyncio.sleep(PROBE_SECONDS)
 
-    async def _stream(self, row: Interference, headers: dict[str, str]) -> None:
+    async def _stream(self, headers: dict[str, str], row: Interference) -> None:
         times = [time.monotonic()]
         async with self._session.post(COMPLETIONS, json=STREAM, headers=headers) as response:
-            await _expect(response, 200)
+            await expect(response, 200)
             times += [time.monotonic() async for _ in _chunks(response)]
         first, *gaps = (after - before for before, after in itertools.pairwise(times))
         row.first_token_seconds = max(row.first_token_seconds, first)
         row.stream_seconds = max([row.stream_seconds, *gaps])
 
-    async def _post(self, row: Interference, hog: Hog, data: bytes) -> None:
+    async def _post(self, hog: Hog, data: bytes, row: Interference) -> None:
         async with self._session.post(hog.route, data=io.BytesIO(data)) as response:
             if response.status == 429:
                 row.refusals += 1
                 await asyncio.sleep(int(response.headers["Retry-After"]))
                 return
-            await _expect(response, 400 if hog.ends == "too long" else 200)
+            await expect(response, 400 if hog.ends == "too long" else 200)
             if hog.ends == "unread":
                 await asyncio.Future()  # until it is cancelled
             if hog.ends == "too long" and b"context_length_exceeded" not in (body := await response.read()):
@@ -150,7 +139,7 @@ class Neighbours:
                 pass
             row.answered += 1
 
-    async def _flood(self, row: Interference, hog: Hog, data: bytes) -> None:
+    async def _flood(self, hog: Hog, data: bytes, row: Interference) -> None:
         async with self._session.ws_connect(hog.route) as socket:
             for id in range(MAX_OPEN_REQUESTS):
                 await socket.send_bytes(b'{"id":%d,"type":"completions","body":%b}' % (id, data))
@@ -164,11 +153,6 @@ class Neighbours:
 
     async def _peaks(self) -> dict[str, int]:
         return read_vitals(self._server.pid, await (await self._session.get("/metrics")).text()).peak
-
-
-async def _expect(response: aiohttp.ClientResponse, status: int) -> None:
-    if response.status != status:
-        raise Fault(f"HTTP {response.status} from {response.url.path}: {explain(await response.read())}")
 
 
 async def _chunks(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:

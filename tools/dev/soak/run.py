@@ -18,10 +18,9 @@ from tqdm import tqdm
 from .... import NybbleError
 from ....server.http.garbage_collection import IDLE_SECONDS
 from ...bench.load_traffic import WORDS, Json
-from ...bench.load_transports import explain
 from ...bench.server_process import Server
 from .answers import Fault, SoakReply
-from .clients import Busy, Clients, new_session
+from .clients import Busy, Clients, expect, new_session
 from .judge import Judge
 from .report import Round, SoakReport
 from .traffic import MIN_SESSION, SCENARIOS, TRANSPORTS, ClientAction, SoakCase, SoakTraffic
@@ -87,8 +86,7 @@ class Soak:
         timeout = asyncio.timeout(self._settings.timeout)
         async with timeout, new_session(self._server.url) as session:
             response = await session.request("POST" if body else "GET", route, json=body)
-            if response.status != 200:
-                raise Fault(f"HTTP {response.status} from {route}: {explain(await response.read())}")
+            await expect(response, 200)
             return await (response.json() if body else response.text())
 
     async def _run_alone(self) -> SoakTraffic:
@@ -174,9 +172,8 @@ class Soak:
         settings, judge, idles = self._settings, self._judge, [each.idle for each in self._rounds]
         grown = growth(idles[1], idles[-1]) if len(idles) > 2 else {}
         found = next(filter(None, (leaks(idles[0], idle) for idle in reversed(idles))), list[str]())
-        found += [
-            f"leaked memory: the {role} grew by {x:.1%}" for role, x in grown.items() if x >= MAX_GROWTH
-        ]
+        leaked = {role: share for role, share in grown.items() if share >= MAX_GROWTH}
+        found += [f"leaked memory: the {role} grew by {share:.1%}" for role, share in leaked.items()]
         if self._sent.total() < settings.requests:
             found.append(f"only {self._sent.total():,} of {settings.requests:,} requests were sent")
         found += faults_of(self._server)
@@ -184,9 +181,7 @@ class Soak:
             server=start_line,
             seed=settings.seed,
             clients=settings.clients,
-            scenarios={
-                scenario: {way: self._sent[scenario, way] for way in TRANSPORTS} for scenario in SCENARIOS
-            },
+            scenarios={name: {way: self._sent[name, way] for way in TRANSPORTS} for name in SCENARIOS},
             refusals=self._refusals,
             longest_wait_seconds=self._longest_wait,
             same_answers=judge.same,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import msgspec
@@ -97,30 +98,22 @@ class SoakTraffic:
             yield self._action(scenario, self._rng.choice(TRANSPORTS))
 
     def _action(self, scenario: str, transport: Transport) -> ClientAction:
-        rng = self._rng
+        rng, action = self._rng, partial(ClientAction, scenario, transport)
         if scenario == "read":
-            return ClientAction(
-                scenario, transport, rng.choice(rng.choices([self.short, self.long], [49, 1])[0])
-            )
+            return action(rng.choice(rng.choices([self.short, self.long], [49, 1])[0]))
         if scenario == "read slowly":
             endings: list[Ending] = ["read", "leave", "cancel" if transport == "websocket" else "read"]
-            return ClientAction(
-                scenario, transport, self.bulky, rng.choice(endings), 1, 2.0, rng.uniform(0.2, 1)
-            )
+            return action(self.bulky, rng.choice(endings), 1, 2.0, rng.uniform(0.2, 1))
         if scenario == "leave early":  # a new prompt, so that a cache that never evicts shows as growth
-            return ClientAction(scenario, transport, self._case(8), "leave", None, rng.random() ** 2)
+            return action(self._case(8), "leave", None, rng.random() ** 2)
         if scenario == "leave in prefill":  # a prompt that is scored gives a chunk for each step of prefill
-            return ClientAction(
-                scenario, transport, self._scored(3 * PAGE_TOKENS, logprobs=0), "leave", 1, 1.0
-            )
+            return action(self._scored(3 * PAGE_TOKENS, logprobs=0), "leave", 1, 1.0)
         if scenario == "leave while decoding":
-            return ClientAction(scenario, transport, rng.choice(self.long), "leave", 2, rng.uniform(1, 1.3))
+            return action(rng.choice(self.long), "leave", 2, rng.uniform(1, 1.3))
         if scenario == "cancel":
-            case = rng.choice(rng.choice([self.short, self.long]))
-            return ClientAction(
-                scenario, "websocket", case, "cancel", rng.choice([None, 1, 2]), rng.random() ** 2
-            )
-        return ClientAction(scenario, transport, rng.choice(self._malformed))
+            case, chunks = rng.choice(rng.choice([self.short, self.long])), rng.choice([None, 1, 2])
+            return ClientAction(scenario, "websocket", case, "cancel", chunks, rng.random() ** 2)
+        return action(rng.choice(self._malformed))
 
     def _case(self, max_tokens: int, **fields: Any) -> SoakCase:
         rng = self._rng

@@ -73,9 +73,7 @@ def _processes(pid: int, role: str) -> Iterator[tuple[str, Path]]:
     folder, children = Path(f"/proc/{pid}"), []
     with suppress(FileNotFoundError, ProcessLookupError):
         role = "engine" if b".engine." in (folder / "cmdline").read_bytes() else role
-        children = [
-            int(child) for each in folder.glob("task/*/children") for child in each.read_text().split()
-        ]
+        children = [child for each in folder.glob("task/*/children") for child in each.read_text().split()]
     yield role, folder
     for child in children:
-        yield from _processes(child, role)
+        yield from _processes(int(child), role)
