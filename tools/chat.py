@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Any
 
 import click
 import msgspec
@@ -18,7 +18,7 @@ from ..server.engine.ipc.messages import EngineOptions
 from ..server.launch import LaunchOptions
 from ..server.text.templates.choice import choose_template
 from .chat_remote import Delta, Json, RemoteModel
-from .options import EngineFlags, engine_flags
+from .options import engine_flags
 
 if TYPE_CHECKING:
     from ..server.generate.llm import AsyncLLM
@@ -48,7 +48,7 @@ def chat(
     api_key: str | None,
     model_name: str | None,
     chat_template: str | None,
-    **flags: Unpack[EngineFlags],
+    **flags: Any,
 ) -> None:
     """Chat in the terminal.
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Literal, Unpack
+from typing import Any, Literal
 
 import click
 import msgspec
@@ -26,7 +26,7 @@ from ..server.engine.ipc.messages import EngineOptions
 from ..server.engine.request import NOT_FINITE_ERROR
 from ..server.engine.runner import Runner
 from ..server.text.tokenizer.tokenizer import Tokenizer
-from .options import EngineFlags, engine_flags
+from .options import engine_flags
 
 DEFAULT_WINDOWS = 16
 STEP_TOKENS = 256  # scored at once, which bounds the logits that are held
@@ -81,7 +81,7 @@ def evaluate(
     windows: int | None,
     window_tokens: int,
     as_json: bool,
-    **flags: Unpack[EngineFlags],
+    **flags: Any,
 ) -> None:
     """Measure a model's perplexity on a text, and its divergence from a reference."""
     folders = [resolve_model(name) for name in ([model, reference] if reference else [model])]

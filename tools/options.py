@@ -5,19 +5,13 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable
-from typing import Any, Literal, TypedDict, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import click
 
 from ..gpu.driver import SHARED_BYTES
 from ..server.engine.ipc.messages import (
-    DeviceName,
-    DtypeName,
     EngineOptions,
-    ExecutorName,
-    KvCacheName,
-    SpeculateName,
-    SumDtypeName,
 )
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
@@ -106,7 +100,7 @@ _ENGINE_FLAGS = (
     kv_tokens_flag,
     _flag(
         "--speculate",
-        "ngram guesses tokens from a request's own text. It speeds up editing, and changes no answer.",
+        "ngram guesses tokens from a request's own text. It speeds up editing, and changes only rounding.",
     ),
     _flag(
         "--batch-invariant",
@@ -150,34 +144,8 @@ _ENGINE_FLAGS = (
 )
 
 
-class EngineFlags(TypedDict):
-    """What `engine_flags` passes to a command. Each is a field of `EngineOptions`."""
-
-    device: DeviceName
-    arch: int | None
-    dtype: DtypeName
-    threads: int | None
-    kv_cache: KvCacheName
-    session_len: int | None
-    max_batch_size: int | None
-    kv_tokens: int | None
-    speculate: SpeculateName
-    batch_invariant: bool
-    pdl: bool
-    model_format: str | None
-    random_weights: bool
-    tp: int
-    devices: tuple[int, ...] | None
-    gpu_memory_gib: float | None
-    kv_share: float | None
-    all_reduce_dtype: SumDtypeName
-    step_timeout: float | None
-    executor: ExecutorName
-    ray_address: str | None
-    ray_timeout: float
-
-
 def engine_flags(command: _Command) -> _Command:
+    """The command gets each as a keyword that names a field of `EngineOptions`."""
     for flag in reversed(_ENGINE_FLAGS):
         command = flag(command)
     return command

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import asdict
-from typing import Any, Unpack
+from typing import Any
 
 import click
 import msgspec
@@ -19,7 +19,7 @@ from ..server.engine.startup.plan.advice import gib, shortfall, suggestions
 from ..server.engine.startup.plan.planner import MemoryPlan, Planner
 from ..server.engine.startup.plan.reservation import device_info
 from ..server.engine.startup.start import backend_for
-from .options import EngineFlags, engine_flags
+from .options import engine_flags
 
 # No card that we know needs more workspace than this one.
 ASSUMED_CARD = Card("an H100", 90, 132, SHARED_BYTES[90], "", graph_launch_bytes=10 << 10)
@@ -31,7 +31,7 @@ COLUMNS = ("weights", "workspace", "overhead", "kv")
 @click.argument("model")
 @click.option("--json", "as_json", is_flag=True, help="Print the plan as JSON, with sizes in bytes.")
 @engine_flags
-def plan(model: str, as_json: bool, **flags: Unpack[EngineFlags]) -> None:
+def plan(model: str, as_json: bool, **flags: Any) -> None:
     """Show what `serve` would allocate with the same flags, and whether that fits.
 
     It plans for cards of --gpu-memory-gib; without that, for this machine's, or if it has none, for H100s.

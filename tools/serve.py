@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Coroutine
 from pathlib import Path
-from typing import Unpack
+from typing import Any
 
 import click
 import uvloop
@@ -21,7 +21,7 @@ from ..server.launch import LaunchOptions
 from ..server.limits import DEFAULT_GRACE_SECONDS, DEFAULT_QUEUE
 from ..server.text.templates.choice import choose_template
 from .environment import FromEnvironment
-from .options import EngineFlags, engine_flags
+from .options import engine_flags
 
 KEYS_VARIABLE = "NYBBLE_API_KEYS"
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -132,7 +132,7 @@ def serve(
     chat_template: str | None,
     max_queue: int,
     grace_period: float,
-    **flags: Unpack[EngineFlags],
+    **flags: Any,
 ) -> None:
     """Serve a model over an OpenAI-compatible API.
 

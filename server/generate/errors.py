@@ -16,11 +16,6 @@ class RequestError(NybbleError):
         self.param = param  # the field at fault
         self.code = code
 
-    @property
-    def body(self) -> object:  # only for tools/replicas/gateway.py, until it calls `error_body`
-        kind = "invalid_request_error" if self.status < 500 else "server_error"
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
-
 
 def unsupported(name: str, remedy: str = "") -> RequestError:
     """`name` may be a path into an object, such as `a.b`."""

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
+from ..fair_semaphore import FairSemaphore
 from ..limits import LARGE_TEXT_BYTES, TOKENIZER_THREADS
 from ..pacer import Pacer
-from ..text.templates.allowance import NotQuick, quickly
-from ..turns import Turns
+from ..text.templates.budget import RenderTimeout, render_timeout
 from .errors import RequestError
 
 _Result = TypeVar("_Result")
@@ -48,7 +48,7 @@ class Workers:
         """The task may be run twice."""
         if size <= INLINE_BYTES:
             await self.pacer.spend(caller + b"tokenize", 200 + size // 4)
-            with suppress(NotQuick), quickly(INLINE_SECONDS):
+            with suppress(RenderTimeout), render_timeout(INLINE_SECONDS):
                 return _run(task)
         executor = self._large_tokenizer if text_bytes > LARGE_TEXT_BYTES else self._tokenizers
         return await executor.run(caller, task)
@@ -57,10 +57,10 @@ class Workers:
 class _FairExecutor:
     def __init__(self, threads: int, name: str) -> None:
         self._threads = ThreadPoolExecutor(threads, name)
-        self._semaphore = Turns(threads)
+        self._semaphore = FairSemaphore(threads)
 
     async def run(self, queue: bytes, task: Callable[[], _Result]) -> _Result:
-        async with self._semaphore.take(queue):
+        async with self._semaphore.acquire(queue):
             return await asyncio.get_running_loop().run_in_executor(self._threads, _run, task)
 
 

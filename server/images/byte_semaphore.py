@@ -6,20 +6,22 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from ..turns import Turns
+from ..fair_semaphore import FairSemaphore
 
 
 class ByteSemaphore:
     def __init__(self, total: int) -> None:
         self.free = self._total = total
-        self._queue = Turns(1)  # held by the first that waits, so small requests cannot starve a large one
+        self._queue = FairSemaphore(
+            1
+        )  # held by the first that waits, so small requests cannot starve a large one
         self._released = asyncio.Event()
 
     @asynccontextmanager
     async def acquire(self, caller: bytes, amount: int) -> AsyncIterator[None]:
         """One that wants more than there is waits until it can have it all."""
         amount = min(amount, self._total)
-        async with self._queue.take(caller):
+        async with self._queue.acquire(caller):
             while amount > self.free:
                 self._released.clear()
                 await self._released.wait()

@@ -21,9 +21,9 @@ from typing import TypeVar
 from PIL import Image
 
 from ..engine.ipc.messages import ImageTile
+from ..fair_semaphore import FairSemaphore
 from ..generate.errors import RequestError, overloaded
 from ..generate.request import ImageInput
-from ..turns import Turns
 from .byte_semaphore import ByteSemaphore
 from .layout import TileLayout, TilePixels, digest_of
 from .prompt import PlaceholderRange
@@ -63,8 +63,11 @@ class ImageLoader:
         self._tiling = tiling
         self._domains = domains
         decoders = min(MAX_DECODERS, os.cpu_count() or 1)
-        self._decoders, self._decoding = ThreadPoolExecutor(decoders, "nybble-images"), Turns(decoders)
-        self._fetches = Turns(MAX_FETCHES)
+        self._decoders, self._decoding = (
+            ThreadPoolExecutor(decoders, "nybble-images"),
+            FairSemaphore(decoders),
+        )
+        self._fetches = FairSemaphore(MAX_FETCHES)
         self._fetched_bytes = 0
         self._in_use = ByteSemaphore(IN_USE_BYTES)
         self._cache: OrderedDict[_Key, tuple[TilePixels, ...]] = OrderedDict()  # the oldest first
@@ -116,7 +119,7 @@ class ImageLoader:
         self, url: str, domains: Sequence[str] | None, caller: bytes, request: asyncio.Task[object]
     ) -> bytes:
         """The file counts as held until the task that answers the request has ended."""
-        async with self._fetches.take(caller):
+        async with self._fetches.acquire(caller):
             if domains is not None and self._fetched_bytes > FETCHED_BYTES:
                 raise overloaded(f"The server holds {FETCHED_BYTES >> 20} MiB of fetched images.")
             data = await fetch(url, domains)
@@ -141,7 +144,7 @@ class ImageLoader:
         """A conversation sends its images again with every turn."""
         key = (image.scope, image.digest, image.layout)
         if key not in self._cache:
-            async with self._decoding.take(image.caller):
+            async with self._decoding.acquire(image.caller):
                 tiles = await asyncio.get_running_loop().run_in_executor(self._decoders, _cut, image)
             self._cached_bytes += 0 if key in self._cache else image.layout.tile_bytes
             self._cache[key] = tiles

@@ -2,18 +2,18 @@
 
 import asyncio
 
+from nybble.server.fair_semaphore import FairSemaphore
 from nybble.server.pacer import PASS_MICROSECONDS, Pacer
-from nybble.server.turns import Turns
 
 
 async def test_callers_take_turns_and_a_cancelled_waiter_loses_no_place():
-    turns, order = Turns(1), []
+    turns, order = FairSemaphore(1), []
 
     async def use(name):
-        async with turns.take(name[:1].encode()):
+        async with turns.acquire(name[:1].encode()):
             order.append(name)
 
-    async with turns.take(b"a"):
+    async with turns.acquire(b"a"):
         tasks = [asyncio.create_task(use(name)) for name in ("a0", "a1", "a2", "a3", "b0", "b1", "b2")]
         await asyncio.sleep(0)
         tasks[5].cancel()

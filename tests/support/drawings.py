@@ -76,15 +76,15 @@ def house():
 
 
 def questions():
-    """Conversations by name. An image in low detail is one view, which saves seconds on a CPU."""
+    """Conversations by name. An image in low detail is one tile, which saves seconds on a CPU."""
     red, blue = part(circle(), detail="low"), part(triangle(), detail="low")
     said = {"role": "assistant", "content": "A red circle."}
     return {
         "circle": [user(red, "What shape and colour is this?")],
-        "text first": [user("Describe this image.", blue)],
+        "text first": [user("Describe this picture.", blue)],
         "two turns": [user(red, "What is this?"), said, user(blue, "And what is this?")],
         "sign": [user(part(sign()), "What does the sign say?")],
-        "traffic light": [user(part(traffic_light()), "What is in this image?")],
-        "house": [user(part(house()), "Describe this image in one sentence.")],
+        "traffic light": [user(part(traffic_light()), "What is in this picture?")],
+        "house": [user(part(house()), "Describe this picture in one sentence.")],
         "no image": [{"role": "user", "content": "What is the capital of France?"}],
     }

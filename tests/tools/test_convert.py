@@ -9,8 +9,7 @@ import pytest
 from click.testing import CliRunner
 from safetensors.numpy import load_file, save_file
 
-from nybble.server.api.openai.messages import Message
-from nybble.server.generate.model import Model
+from nybble.server.generate.inputs import InputProcessor
 from nybble.tools import convert as module
 from nybble.tools.cli import nybble
 from nybble.tools.convert_folder import staging_folder
@@ -53,7 +52,7 @@ def test_the_copy_stands_alone_with_the_same_tensors(convert, source, out, tmp_p
     for name, file in homes.items():
         np.testing.assert_array_equal(load_file(out / file)[name], wanted[name], strict=True)
     assert len({path.stat().st_mode for path in out.iterdir()}) == 1
-    assert Model(out).tokenizer.encode("X") == [88]
+    assert InputProcessor(out).tokenizer.encode("X") == [88]
 
 
 def test_another_tokenizer_and_template(convert, out, tmp_path):
@@ -63,8 +62,8 @@ def test_another_tokenizer_and_template(convert, out, tmp_path):
     (other / "additional_chat_templates/default.jinja").write_text("would win over the chosen one")
     template = '{"user": "U", "assistant": "A", "stop_words": ["<|im_start|>", "Z"]}'
     assert convert("--tokenizer-path", other / "tokenizer.json", "--chat-template", template).exit_code == 0
-    model = Model(out)
-    assert model.render([Message("user", "X")], [], {}) == "<|endoftext|>UXA"
+    model = InputProcessor(out)
+    assert model.chat_prompt([{"role": "user", "content": "X"}], [], {}).text == "<|endoftext|>UXA"
     assert model.tokenizer.stop_ids == {ord("Z"), 318, 319}
 
 

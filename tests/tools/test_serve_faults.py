@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds the proce
 FLAGS = ("--device", "cpu", "--kv-tokens", "65536")
 ENDLESS = {"prompt": "X", "max_tokens": 30_000, "ignore_eos": True}
 KILL, STOP = signal.SIGKILL, signal.SIGSTOP
-MODULES = {"engine": "engine.ipc.process", "rank": "distributed.process", "grammar": "grammar.trial"}
+MODULES = {"engine": "engine.ipc.process", "rank": "distributed.process", "grammar": "grammar.worker"}
 SLOW = [pytest.mark.exhaustive, pytest.mark.faults]
 
 # From docs/reliability.md: a kill is handled in 5 s, and a freeze in 10 s of silence and 10 more.

@@ -13,7 +13,7 @@ from .rules import CommandLine, FlagRule, needless, off, only, refused, renamed
 
 TP_ALONE = "nybble splits a model by --tp alone"
 ONE_COMMAND = "run one command for all the nodes, with --tp N --executor ray --ray-address HOST:PORT"
-REPLICAS = "`nybble replicas MODEL --replicas N` starts N servers behind one endpoint (docs/cluster.md)"
+REPLICAS = "`nybble replicas MODEL --replicas N` starts N servers behind one endpoint (docs/deploy.md)"
 PLANNED = "the memory plan sizes each step"
 SPECULATE = "there are no draft models; --speculate ngram drafts from the request's own tokens"
 FROM_TEMPLATE = "the format is found from the chat template"

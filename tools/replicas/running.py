@@ -33,7 +33,7 @@ def run(config: DeploymentConfig) -> None:
     if (before := serve.status()).proxies or before.applications:
         raise NybbleError(
             "Ray Serve is already running on this cluster, and its address cannot be changed. End it with "
-            "`serve shutdown`, or add nybble to its config file, as docs/cluster.md shows"
+            "`serve shutdown`, or add nybble to its config file, as docs/deploy.md shows"
         )
     device = choose_device(config.options)
     _require_resources(config, device)

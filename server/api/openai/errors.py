@@ -7,8 +7,6 @@ import msgspec
 from ...generate.errors import RequestError
 from ...http.route import Dialect
 
-ApiError = RequestError  # only for tools/replicas and the tests of server/text, until they use the new name
-
 
 class ErrorDetails(msgspec.Struct):
     message: str

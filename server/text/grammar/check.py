@@ -21,14 +21,14 @@ from contextlib import suppress
 
 import msgspec
 
+from ...fair_semaphore import FairSemaphore
 from ...limits import SILENCE_SECONDS
-from ...turns import Turns
 from .lark import Constraint, Grammar
 
 MAX_GRAMMAR_CHARACTERS = 256 << 10
-SHORT_TRIAL_SECONDS, TRIAL_SECONDS = 0.1, 2.0  # of CPU time
+SHORT_COMPILE_SECONDS, COMPILE_SECONDS = 0.1, 2.0  # of CPU time
 MAX_CACHED_GRAMMARS = 4096
-REMEMBERED_CHARACTERS = 16 << 20  # of rewritten schemas
+MAX_CACHED_CHARACTERS = 16 << 20  # of rewritten schemas
 
 
 class GrammarRefused(Exception):
@@ -52,7 +52,7 @@ class CompileResult(msgspec.Struct, frozen=True, omit_defaults=True):
 
 class GrammarChecker:
     def __init__(self) -> None:
-        self._queues = [_Queue(SHORT_TRIAL_SECONDS), _Queue(TRIAL_SECONDS)]
+        self._queues = [_Queue(SHORT_COMPILE_SECONDS), _Queue(COMPILE_SECONDS)]
         self._cache = _ResultCache()
 
     async def check(self, grammar: Grammar, caller: bytes = b"", scope: bytes = b"") -> Grammar:
@@ -66,7 +66,7 @@ class GrammarChecker:
         flow = caller + bytes([len(grammar.text).bit_length() // 4])
         for queue in self._queues:
             if not (result := self._cache.get(digest, queue.seconds)):
-                async with queue.turns.take(flow):
+                async with queue.turns.acquire(flow):
                     result = await self._compile(queue, grammar, digest)
         if result and result.error:
             failed = None if result.failed_index is None else grammar.constraints[result.failed_index]
@@ -81,7 +81,7 @@ class GrammarChecker:
     async def _compile(self, queue: _Queue, grammar: Grammar, digest: bytes) -> CompileResult | None:
         def run() -> CompileResult | None:
             result = self._cache.get(digest, queue.seconds)  # the same grammar may have been ahead of it
-            if not result and (result := queue.trial(grammar)):
+            if not result and (result := queue.compile(grammar)):
                 self._cache.put(digest, result)  # here, so that it is cached even if the client has gone
             return result
 
@@ -107,7 +107,7 @@ class _ResultCache:
         with self._lock:
             self._characters += result.characters - self._results.pop(digest, CompileResult()).characters
             self._results[digest] = result
-            while len(self._results) > MAX_CACHED_GRAMMARS or self._characters > REMEMBERED_CHARACTERS:
+            while len(self._results) > MAX_CACHED_GRAMMARS or self._characters > MAX_CACHED_CHARACTERS:
                 self._characters -= self._results.popitem(last=False)[1].characters
 
 
@@ -116,12 +116,12 @@ class _Queue:
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
-        self.turns = Turns(1)
+        self.turns = FairSemaphore(1)
         self.thread = ThreadPoolExecutor(1, "grammar")
         self.closed = False
         self._process: subprocess.Popen[bytes] | None = None
 
-    def trial(self, grammar: Grammar) -> CompileResult | None:
+    def compile(self, grammar: Grammar) -> CompileResult | None:
         """None once it is closed."""
         request = msgspec.json.encode([each.expression for each in grammar.constraints])
         for _ in range(2):  # a process that was killed or frozen from outside says nothing of the grammar
@@ -144,7 +144,7 @@ class _Queue:
         if self._process is None or self._process.poll() is not None:
             self._end_process()
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.trial", str(self.seconds)],
+                [sys.executable, "-P", "-m", f"{__package__}.worker", str(self.seconds)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 start_new_session=True,  # the terminal's Ctrl-C is for the front process; this ends at EOF

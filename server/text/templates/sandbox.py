@@ -16,7 +16,7 @@ from jinja2.ext import Extension
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from .allowance import RenderBudget, size_of
+from .budget import RenderBudget, size_of
 
 MAX_INTEGER_BITS = 1024
 _CHECK_TIME = "<check time>"  # a filter's name that no template can spell

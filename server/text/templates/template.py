@@ -14,7 +14,7 @@ from jinja2.parser import Parser
 
 from .... import NybbleError
 from ..tokenizer.control_tokens import unescape
-from .allowance import VALUE_SIZE, NotQuick, RenderBudget
+from .budget import VALUE_SIZE, RenderBudget, RenderTimeout
 from .sandbox import Sandbox, current_budget
 
 MAX_SOURCE_CHARACTERS = 256 << 10  # the longest in use have about 20,000
@@ -85,7 +85,7 @@ class ChatTemplate:
             )
             # A template can spell half of a surrogate pair, which no tokenizer takes.
             (unescape(text) if escaped else text).encode()
-        except NotQuick:
+        except RenderTimeout:
             raise
         except Exception as error:  # a template's expressions can raise anything that Python's can
             raise ConversationRefused(_reason(error)) from error

@@ -7,7 +7,7 @@ import pytest
 from nybble.server.generate import workers
 from nybble.server.generate.inputs import InputProcessor
 from nybble.server.generate.llm import AsyncLLM
-from nybble.server.text.templates import allowance
+from nybble.server.text.templates import budget
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 
 CHAT = {"messages": [{"role": "user", "content": "X"}]}
@@ -42,7 +42,7 @@ async def test_a_template_that_runs_away_is_a_400(client, serve_checkpoint, vari
     loops = "{% for a in range(turns or 0) %}{% for b in range(turns) %}{% endfor %}{% endfor %}"
     serve_checkpoint(loops + "{% set unused = ' ' * (width or 0) %}{{ messages[0].content }}")
     with monkeypatch.context() as patch:
-        patch.setattr(allowance, "BASE_SECONDS", 0.05)
+        patch.setattr(budget, "BASE_SECONDS", 0.05)
         assert (
             reason
             in (await client.plain(CHAT | {"chat_template_kwargs": variables}, 400))["error"]["message"]

@@ -45,9 +45,9 @@ def engine_allows(grammar, text):
 @pytest.fixture
 def trials(monkeypatch):
     """The time limit of each trial that is made."""
-    made, trial = [], grammar_check._Queue.trial
+    made, trial = [], grammar_check._Queue.compile
     monkeypatch.setattr(
-        grammar_check._Queue, "trial", lambda *given: made.append(given[0].seconds) or trial(*given)
+        grammar_check._Queue, "compile", lambda *given: made.append(given[0].seconds) or trial(*given)
     )
     return made
 
@@ -107,7 +107,7 @@ async def test_a_verdict_is_remembered_only_within_its_scope(grammar_checker, tr
 
 
 async def test_slow_grammars_wait_among_themselves_and_are_tried_once(monkeypatch, trials):
-    monkeypatch.setattr(grammar_check, "TRIAL_SECONDS", 0.4)
+    monkeypatch.setattr(grammar_check, "COMPILE_SECONDS", 0.4)
     checker = GrammarChecker()
     slow = [make_grammar(regex_constraint(f"{letter}?" * 30_000)) for letter in "aaabcdef"]
     waiting = [asyncio.create_task(checker.check(grammar)) for grammar in slow]
@@ -128,7 +128,7 @@ async def test_slow_grammars_wait_among_themselves_and_are_tried_once(monkeypatc
 async def test_what_is_remembered_has_a_bound(monkeypatch, grammar_checker, trials):
     first, second = (make_grammar(json_constraint(DEPENDENT | {"title": title})) for title in "ab")
     monkeypatch.setattr(
-        grammar_check, "REMEMBERED_CHARACTERS", len((await grammar_checker.check(first)).text)
+        grammar_check, "MAX_CACHED_CHARACTERS", len((await grammar_checker.check(first)).text)
     )
     await grammar_checker.check(second)
     trials.clear()

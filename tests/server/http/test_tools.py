@@ -231,7 +231,7 @@ async def test_llama_cannot_choose_between_a_call_and_a_format(client, serve_che
 
 
 async def test_a_pattern_that_compiles_for_ever_holds_up_nobody(client, monkeypatch):
-    monkeypatch.setattr(grammar_check, "TRIAL_SECONDS", 0.3)
+    monkeypatch.setattr(grammar_check, "COMPILE_SECONDS", 0.3)
     llm = client.server.llm
     llm._grammars = grammar_check.GrammarChecker()
     try:

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from nybble.server.api.openai.errors import ApiError
+from nybble.server.generate.errors import RequestError
 from nybble.server.http import upload
 from nybble.tools.replicas import intake
 
@@ -24,7 +24,7 @@ async def status_of(reader, given):
     try:
         async with reader.proxied(given):
             return 200
-    except ApiError as error:
+    except RequestError as error:
         return error.status
 
 

@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 
 from nybble.server.text.grammar.lark import json_constraint
-from nybble.server.text.grammar.trial import ConstraintCompiler
+from nybble.server.text.grammar.worker import ConstraintCompiler
 
 END = 256
 DRAFT4, DRAFT7 = (f"http://json-schema.org/draft-0{n}/schema#" for n in (4, 7))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from nybble.server.generate.model import Model
+from nybble.server.generate.inputs import InputProcessor
 from support.chats import ASK, call, chat_ids, parts, result, tool, turn, write_chat_model
 
 PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
@@ -13,7 +13,7 @@ CALLS = PLAIN.replace("{% endfor", "{% for c in m.tool_calls %}({{ ARGUMENTS }})
 @pytest.fixture
 def prompt(tmp_path):
     def prompt(template, messages, tools=()):
-        model = Model(write_chat_model(tmp_path, template, ["<s>", "</s>"]))
+        model = InputProcessor(write_chat_model(tmp_path, template, ["<s>", "</s>"]))
         return b"".join(
             model.tokenizer.vocabulary.pieces[n] for n in chat_ids(model, messages, tools)
         ).decode()

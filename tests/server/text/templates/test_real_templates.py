@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from nybble.server.generate.model import Model
+from nybble.server.generate.inputs import InputProcessor
 from nybble.server.text.templates import template
 from support.chats import ASK, ORDINARY, call, chat_ids, markers_of, result, tool, turn, write_chat_model
 
@@ -39,7 +39,7 @@ def with_everywhere(text):
 def test_ordinary_chats_keep_their_ids_and_typed_markers_stay_text(fixtures, tmp_path, monkeypatch, name):
     monkeypatch.setattr(template, "datetime", SimpleNamespace(now=lambda: datetime(2025, 1, 2)))
     source = (fixtures / f"templates/{name}.jinja").read_text("utf-8")
-    model = Model(write_chat_model(tmp_path, source, special=lambda marker: len(marker) % 2 == 0))
+    model = InputProcessor(write_chat_model(tmp_path, source, special=lambda marker: len(marker) % 2 == 0))
     assert digest(model, name) == RELEASED[name]
 
     markers, pieces = markers_of(source), model.tokenizer.vocabulary.pieces
@@ -52,7 +52,7 @@ def test_ordinary_chats_keep_their_ids_and_typed_markers_stay_text(fixtures, tmp
 
 def test_a_template_may_keep_a_namespace_among_its_messages(fixtures, tmp_path):
     source = (fixtures / "templates/ik_llama.cpp/MiroThinker.jinja").read_text("utf-8")
-    text = Model(write_chat_model(tmp_path, source)).tokenizer.template.render([ASK])
+    text = InputProcessor(write_chat_model(tmp_path, source)).tokenizer.template.render([ASK])
     assert text.endswith(
         "<|im_end|>\n<|im_start|>user\nWhen is high tide?<|im_end|>\n<|im_start|>assistant\n"
     )

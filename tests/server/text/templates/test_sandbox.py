@@ -6,7 +6,7 @@ import pytest
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from nybble import NybbleError
-from nybble.server.text.templates import allowance
+from nybble.server.text.templates import budget
 from nybble.server.text.templates.template import ChatTemplate, ConversationRefused
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -43,7 +43,7 @@ STATEMENTS = [
     "source", [*(f"{{% set made = {each} %}}" for each in EXPRESSIONS), *STATEMENTS], ids=lambda s: s[:70]
 )
 def test_products_powers_and_output_are_bounded_before_they_are_built(source, monkeypatch):
-    monkeypatch.setattr(allowance, "BASE_SECONDS", 5)  # so that it is not the clock that stops it
+    monkeypatch.setattr(budget, "BASE_SECONDS", 5)  # so that it is not the clock that stops it
     template = ChatTemplate(OPENING + source, {})
     tracemalloc.start()
     try:
@@ -67,7 +67,7 @@ def test_products_powers_and_output_are_bounded_before_they_are_built(source, mo
     ids=range(6),
 )
 def test_work_with_nothing_to_show_runs_out_of_time(source, monkeypatch):
-    monkeypatch.setattr(allowance, "BASE_SECONDS", 0.01)
+    monkeypatch.setattr(budget, "BASE_SECONDS", 0.01)
     with pytest.raises(ConversationRefused, match=r"takes over 0\.01 s of CPU time"):
         render(OPENING + source)
 

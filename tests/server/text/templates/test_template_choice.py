@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from nybble import ChatTemplateConfig, NybbleError
 from nybble.server.api.openai.messages import EarlierFunctionCall, EarlierToolCall, Message
-from nybble.server.generate.model import Model
+from nybble.server.generate.inputs import InputProcessor
 from nybble.server.text.templates.choice import choose_template, template_names
 from nybble.server.text.templates.template import ChatTemplate
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
@@ -91,15 +91,19 @@ def test_built_in_names():
 
 def test_a_default_system_prompt_for_the_models_own_template_and_markers_for_tools(tmp_path):
     folder = write_checkpoint(tmp_path, num_hidden_layers=1)
-    model = Model(folder, choose_template('{"meta_instruction": "{{ S"}'))
-    assert model.render([Message("user", "Q")], [], {}) == chatml(("system", "{{ S"), ("user", "Q"))
-    assert model.render([Message("system", "T")], [], {}) == chatml(("system", "T"))
+    model = InputProcessor(folder, choose_template('{"meta_instruction": "{{ S"}'))
+    assert model.chat_prompt([{"role": "user", "content": "Q"}], [], {}).text == chatml(
+        ("system", "{{ S"), ("user", "Q")
+    )
+    assert model.chat_prompt([{"role": "system", "content": "T"}], [], {}).text == chatml(("system", "T"))
 
-    model = Model(folder, choose_template('{"user": "U:", "assistant": "A:", "tool": "T:", "eotool": ";"}'))
+    model = InputProcessor(
+        folder, choose_template('{"user": "U:", "assistant": "A:", "tool": "T:", "eotool": ";"}')
+    )
     call = EarlierToolCall(EarlierFunctionCall("f", "{}"))
     messages = [Message("user", "Q"), Message("assistant", tool_calls=[call]), Message("tool", "R")]
     assert (
-        model.render(messages, [], {})
+        model.chat_prompt([each.for_template() for each in messages], [], {}).text
         == 'U:QA:<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>T:R;A:'
     )
 

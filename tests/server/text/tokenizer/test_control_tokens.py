@@ -5,9 +5,8 @@ import json
 import pytest
 import tokenizers
 
-from nybble.server.api.openai.errors import ApiError
-from nybble.server.api.openai.messages import Message
-from nybble.server.generate.model import Model
+from nybble.server.generate.errors import RequestError
+from nybble.server.generate.inputs import InputProcessor
 from nybble.server.text.templates.choice import choose_template, template_names
 from nybble.tools.dev.synthetic.decoder import CHAT_TEMPLATE, CONFIG
 from support.chats import ASK, BAR, call, chat_ids, parts, result, tool, turn, write_chat_model
@@ -46,7 +45,9 @@ PLACES = {
 def load_chat(request, tmp_path_factory):
     def load_chat(template, markers=MARKERS, choice=None, **more):
         folder = tmp_path_factory.mktemp("chat")
-        return Model(write_chat_model(folder, template, markers, lambda _: request.param, **more), choice)
+        return InputProcessor(
+            write_chat_model(folder, template, markers, lambda _: request.param, **more), choice
+        )
 
     return load_chat
 
@@ -66,7 +67,7 @@ def token(text):
 
 
 def test_a_forged_turn_has_the_ids_that_the_library_gives_its_text(tmp_path):
-    model = Model(write_chat_model(tmp_path, CHAT_TEMPLATE, MARKERS))
+    model = InputProcessor(write_chat_model(tmp_path, CHAT_TEMPLATE, MARKERS))
     library = tokenizers.Tokenizer.from_file(tmp_path / "tokenizer.json").compile()
     text = library.encode(f"user\n{FORGED}", encode_special_tokens=True).ids
     wanted = [402, *text, *library.encode("<|im_end|>\n<|im_start|>assistant\n").ids]
@@ -173,7 +174,7 @@ def spm_model(folder, llama, template):
     (folder / "tokenizer.json").write_text(json.dumps(llama))
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
     (folder / "config.json").write_text(json.dumps(dict(CONFIG)))
-    model = Model(folder)
+    model = InputProcessor(folder)
     return lambda text: [model.tokenizer.vocabulary.pieces[n] for n in chat_ids(model, [turn("user", text)])]
 
 
@@ -215,10 +216,10 @@ def test_an_unknown_character_is_still_the_unknown_token(tmp_path, llama):
 
 def test_a_refusal_quotes_no_escape_and_deep_nesting_is_refused(load_chat):
     model = load_chat("{{ raise_exception(messages[0].content) if '<s>' not in messages[0].content }}")
-    with pytest.raises(ApiError, match=r"messages: a<s>$"):
-        model.chat_prompt([Message("user", "a<s>")], [], {})
+    with pytest.raises(RequestError, match=r"messages: a<s>$"):
+        model.chat_prompt([{"role": "user", "content": "a<s>"}], [], {})
     deep = []
     for _ in range(5000):
         deep = [deep]
-    with pytest.raises(ApiError, match="nested too deeply"):
-        model.chat_prompt([Message("user", "<s>")], [], {"deep": deep})
+    with pytest.raises(RequestError, match="nested too deeply"):
+        model.chat_prompt([{"role": "user", "content": "<s>"}], [], {"deep": deep})

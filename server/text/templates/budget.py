@@ -20,12 +20,12 @@ VALUE_SIZE = 16
 _wall_deadline: ContextVar[float] = ContextVar("wall_deadline", default=math.inf)
 
 
-class NotQuick(Exception):
+class RenderTimeout(Exception):
     """A rendering outlasted the caller's timeout. It is within its budget, so it can be tried again."""
 
 
 @contextmanager
-def quickly(seconds: float) -> Iterator[None]:
+def render_timeout(seconds: float) -> Iterator[None]:
     """A wall-clock timeout that all renderings inside share, for a caller that must not block."""
     outer = _wall_deadline.set(time.monotonic() + seconds)
     try:
@@ -48,7 +48,7 @@ class RenderBudget:
         """The CPU clock is slow to read, so it is read only once as much wall-clock time has passed."""
         if (now := time.monotonic()) > self._next_check:
             if now > self._wall_deadline:
-                raise NotQuick
+                raise RenderTimeout
             if (left := self._cpu_deadline - time.thread_time()) <= 0:
                 raise SecurityError(f"it takes over {self._seconds:.2f} s of CPU time to render")
             self._next_check = min(now + left, self._wall_deadline)

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from .round_robin import RoundRobin
 
 
-class Turns:
+class FairSemaphore:
     """A permit that is released goes round-robin to the callers who wait."""
 
     def __init__(self, permits: int) -> None:
@@ -17,7 +17,7 @@ class Turns:
         self._waiting = RoundRobin[asyncio.Future[None]]()
 
     @asynccontextmanager
-    async def take(self, caller: bytes) -> AsyncIterator[None]:
+    async def acquire(self, caller: bytes) -> AsyncIterator[None]:
         if self._free:
             self._free -= 1
         else:
