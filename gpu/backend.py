@@ -24,7 +24,7 @@ AllGather = Callable[[Any], list[Any]]  # of Python objects, over the ranks
 
 @dataclass(frozen=True, slots=True)
 class Profile:
-    """The defaults that follow from whose processor does the work."""
+    """The defaults that differ between a GPU and the host's CPU."""
 
     resource: str  # of which each rank takes one, as Ray names it
     slots: int

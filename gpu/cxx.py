@@ -7,9 +7,11 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from .. import NybbleError
+from .cache import find_sealed, making, sealed, write_atomically
 
 
 class CompileError(NybbleError):
@@ -26,6 +28,14 @@ def find_compiler() -> list[str]:
         if shutil.which(command[0]):
             return command
     raise CompileError(f"there is no C++ compiler (tried {', '.join(command[0] for command in candidates)})")
+
+
+def cached_library(path: Path, flags: Sequence[str], source: Path) -> Path:
+    """Where it is, which may be the cache's fallback. It needs a compiler only if it is not there yet."""
+    with making(path):
+        if found := find_sealed(path):
+            return found[0]
+        return write_atomically(path, sealed(compile_library([*find_compiler(), *flags], source)))
 
 
 def compile_library(compiler: list[str], source: Path) -> bytes:

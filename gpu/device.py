@@ -104,14 +104,8 @@ class MatmulUse:
     epilogues: tuple[Epilogue, ...]
     max_rows: int
     normed: bool = False  # whether its input may be `Normed`
-    routing: Routing | None = None  # for a stack, whose `parts` are the first expert's
+    expert_parts: Callable[[int], Sequence[Weight]] | None = None  # of a stack. `parts` are expert 0's.
     name: str = ""  # of the projection
-
-
-@dataclass(frozen=True, slots=True)
-class Routing:
-    router: MatmulUse
-    parts_of: Callable[[int], Sequence[Weight]]  # from an expert's index to its weights
 
 
 class Device(Protocol):
@@ -240,9 +234,8 @@ def empty_routes(device: Device, experts: int, rows: int, top_k: int) -> ExpertR
     """Take the `first` rows for a step."""
     sorted_rows = rows * top_k
     assignments, sources = device.empty((rows, top_k), ASSIGNMENT), device.empty((sorted_rows,), np.int32)
-    return ExpertRouting(
-        experts, assignments, sources, device.empty((max_expert_tiles(experts, sorted_rows),), EXPERT_TILE)
-    )
+    expert_tiles = device.empty((max_expert_tiles(experts, sorted_rows),), EXPERT_TILE)
+    return ExpertRouting(experts, assignments, sources, expert_tiles)
 
 
 def upload_tables(
@@ -254,9 +247,7 @@ def upload_tables(
 
 
 def upload_format(device: Device, format: KvFormat) -> KvFormat:
-    arrays = (
-        None if values is None else upload(device, values) for values in (format.scales, format.centres)
-    )
+    arrays = (None if each is None else upload(device, each) for each in (format.scales, format.centres))
     return KvFormat(format.bits, *arrays)
 
 

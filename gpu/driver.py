@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from .. import NybbleError
 
 Argument = np.uint64 | np.int32 | np.uint32 | np.float32  # exact widths: a Python number has none
+Arguments = Sequence[Argument]
 Grid = tuple[int, int, int]
 
 # The most shared memory that one block may opt in to, for each architecture that we build for.
@@ -94,12 +95,7 @@ class Binary:
 
 class KernelFunction(Protocol):
     def launch(
-        self,
-        grid: Grid,
-        threads: int,
-        shared_bytes: int,
-        arguments: Sequence[Argument],
-        overlap: bool = False,
+        self, grid: Grid, threads: int, shared_bytes: int, arguments: Arguments, overlap: bool = False
     ) -> None:
         """Enqueue the kernel, with `shared_bytes` of dynamic shared memory for each block.
 

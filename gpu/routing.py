@@ -33,6 +33,10 @@ class ExpertRouting(Generic[A]):
     expert_tiles: A  # EXPERT_TILE. Each has the `total` in use, and the first has it even if that is 0.
 
     @property
+    def arrays(self) -> tuple[A, A, A]:
+        return self.assignments, self.sources, self.expert_tiles
+
+    @property
     def tile_tokens(self) -> int:
         """The most in an expert tile: twice the mean load of an expert, so that few need a second one."""
         assignments: Any = self.assignments

@@ -45,9 +45,8 @@ def settings_row(sampling: Sampling, prompt_len: int, bias: Bias = NO_BIAS) -> N
     penalties = (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty)
     filters = (sampling.top_p, sampling.min_p, _clamped(sampling.top_k))
     lengths = (prompt_len, len(bias.added), len(bias.banned), _clamped(bias.min_tokens))
-    return np.array(
-        [(sampling.seed, *penalties, temperature, *filters, sampling.top_logprobs, *lengths)], SETTINGS
-    )
+    row = (sampling.seed, *penalties, temperature, *filters, sampling.top_logprobs, *lengths)
+    return np.array([row], SETTINGS)
 
 
 def bias_row(bias: Bias) -> NDArray[np.void]:

@@ -122,18 +122,15 @@ class Decoder:
         twin.logits(replace(batch, row_indices=batch.row_indices[: self.capacity.samples]))
         return calls
 
-    def abridged(self, *, alone: bool = False) -> Decoder:
-        """With one layer of each kind, run twice: that has every kernel, after each that can precede it.
-
-        If `alone`, it runs as if no other rank existed.
-        """
+    def abridged(self) -> Decoder:
+        """One layer of each kind, and then those again, run as if no other rank existed."""
         kinds: dict[object, list[Any]] = {}
         for configs, layer in zip(self.config.layers, self.loaded.layers, strict=True):
             shapes = [(each.shape, each.bias is None) for block in layer for each in block.matrices.values()]
             kinds.setdefault((configs, *shapes), layer)
         twin = copy.copy(self)
         twin.blocks = [block for layer in kinds.values() for block in layer] * 2
-        twin._parallel = None if alone else self._parallel
+        twin._parallel = None
         return twin
 
 

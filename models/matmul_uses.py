@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 
-from ..gpu.device import MatmulUse, Normed, Routing
+from ..gpu.device import MatmulUse, Normed
 from ..gpu.formats.base import Weight
 from .decoder import Decoder
 from .weights import ModelWeights
@@ -15,8 +15,11 @@ HEAD = "head"
 
 
 def matmul_uses(decoder: Decoder, weights: ModelWeights) -> list[MatmulUse]:
-    """One for each projection of each shape, in the order run. A router is in its experts' `routing`."""
-    loaded, capacity, abridged = decoder.loaded, decoder.capacity, decoder.abridged()
+    """One for each projection of each shape, in the order run.
+
+    Every layer is traced, since a matmul's input and epilogue depend on the blocks on either side of it.
+    """
+    loaded, capacity = decoder.loaded, decoder.capacity
     origins = {
         id(matrix): (name, layer, index)
         for layer, blocks in enumerate(loaded.layers)
@@ -31,8 +34,7 @@ def matmul_uses(decoder: Decoder, weights: ModelWeights) -> list[MatmulUse]:
         return read_layer(layer)[index].parts(name, expert)
 
     uses: dict[object, MatmulUse] = {}
-    routers, last_plain = set[object](), None
-    for operation, arguments, _ in (*abridged.trace(1), *abridged.trace(capacity.rows)):
+    for operation, arguments, _ in (*decoder.trace(1), *decoder.trace(capacity.rows)):
         if operation not in ("matmul", "matmul_experts"):
             continue
         (x, matrix, *_, epilogue), routed = arguments, operation == "matmul_experts"
@@ -40,12 +42,8 @@ def matmul_uses(decoder: Decoder, weights: ModelWeights) -> list[MatmulUse]:
         key, read = (name, matrix.shape, matrix.bias is None, routed), partial(parts, name, layer, index)
         if key not in uses:
             rows = capacity.samples if name == HEAD else capacity.rows
-            routing = Routing(uses[last_plain], read) if routed else None
-            uses[key] = MatmulUse(matrix, read(0 if routed else None), (), rows, routing=routing, name=name)
+            first, of_expert = (read(0), read) if routed else (read(), None)
+            uses[key] = MatmulUse(matrix, first, (), rows, expert_parts=of_expert, name=name)
         epilogues = tuple(dict.fromkeys((*uses[key].epilogues, epilogue)))
         uses[key] = replace(uses[key], epilogues=epilogues, normed=uses[key].normed or isinstance(x, Normed))
-        if routed:
-            routers.add(last_plain)
-        else:
-            last_plain = key
-    return [use for key, use in uses.items() if key not in routers]
+    return list(uses.values())

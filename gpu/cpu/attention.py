@@ -1,4 +1,4 @@
-"""Paged causal attention. It reads the step's rows, so it shares no planning with the kernels."""
+"""QK norm, and paged causal attention, which reads the step's rows and not the kernels' work items."""
 
 from __future__ import annotations
 
@@ -7,16 +7,30 @@ from operator import itemgetter
 
 import numpy as np
 
+from ..device import Capacity, Norm
 from ..kv_cache import KEY, PLAIN, QUERY, VALUE, KvFormat, LayerCache, record_type
 from ..spans import PAGE_TOKENS, pages_for
 from ..tables import Tables
 from . import packed_kv
-from .matmul import Floats
+from .matmul import Floats, rms_norm
 from .packed_kv import Array
 
 Records = Array  # [pages][kv_heads]
 
 SINE_SIGNS = np.array([[-1], [1]], np.float32)  # for the two halves of a head
+
+
+def prepare_heads(capacity: Capacity, qkv: Floats, norm: Norm | None, out: Floats) -> None:
+    queries, keys = capacity.heads, capacity.kv_heads
+    heads = qkv.reshape(len(qkv), queries + 2 * keys, -1).copy()
+    size = heads.shape[2]
+    if norm:
+        for part, gain in zip((heads[:, :queries], heads[:, queries:-keys]), norm.gain, strict=True):
+            part[:] = rms_norm(part.reshape(-1, size), Norm(gain, norm.epsilon)).reshape(part.shape)
+    heads[:, :queries] *= np.float32((capacity.head_size / size) ** 0.5)
+    halves = out.reshape(-1, capacity.head_size // 2)
+    halves[:, : size // 2] = heads.reshape(-1, size // 2)
+    halves[:, size // 2 :] = 0
 
 
 def rotate(x: Floats, cos_sin: Floats) -> Floats:

@@ -21,7 +21,6 @@ from ..selfcheck.kernels import ModelUses, check_kernels, vector_cases
 from ..trace import Tracer
 from .collective import SocketCollective
 from .device import CpuDevice
-from .invariant import InvariantCpuDevice
 from .native.build import find_or_build, runnable_isas
 from .native.device import NativeDevice
 from .native.library import KernelLibrary
@@ -39,7 +38,7 @@ class CpuInfo(DeviceInfo):
     process_bytes: int
 
     def dtype(self, asked: str, needs_range: bool) -> np.dtype[Any]:
-        """Whoever asks for bfloat16 wants its range, and float32 has that at no loss."""
+        """bfloat16 is asked for because of its range, which float32 also has."""
         return np.dtype(np.float16 if asked in ("auto", "float16") else np.float32)
 
     def counting_device(self, dtype: np.dtype[Any], capacity: Capacity) -> CountingCpuDevice:
@@ -94,7 +93,7 @@ class CpuBackend(Backend):
         if self.library:
             self._device = NativeDevice(self.library, threads, capacity, needs.dtype)
         else:
-            self._device = InvariantCpuDevice(capacity) if capacity.batch_invariant else CpuDevice(capacity)
+            self._device = CpuDevice(capacity)
         return self._device
 
     def self_check(self, model: ModelUses) -> bool:

@@ -3,30 +3,31 @@
 from __future__ import annotations
 
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..backend import AllGather
 from ..driver import DeviceError
 from .gate import Gate
 
 
 class SocketCollective:
-    """Implements `Collective`. `share` is an all-gather of Python objects."""
+    """Implements `Collective`."""
 
-    def __init__(self, rank: int, size: int, share: Callable[[Any], list[Any]], host: str) -> None:
+    def __init__(self, rank: int, size: int, all_gather: AllGather, host: str) -> None:
         """`host` is where the others can reach this rank."""
         self._rank = rank
         self._peers: dict[int, socket.socket]  # rank 0 has all the others, and they have only it
         if rank == 0:
             gate = Gate(host)
-            share(gate.pass_)
+            all_gather(gate.pass_)
             self._peers = dict(enumerate(gate.admit(range(1, size)), 1))  # sums are taken in this order
         else:
-            first = share(None)[0]
+            first = all_gather(None)[0]
             try:
                 self._peers = {0: first.dial(rank)}
             except OSError as error:

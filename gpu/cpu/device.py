@@ -1,4 +1,7 @@
-"""The `cpu` device in NumPy. Work runs as it is enqueued, and overflow flows on to the logits as on a GPU."""
+"""The `cpu` device in NumPy. Work runs as it is enqueued, and overflow flows on to the logits as on a GPU.
+
+BLAS chooses its order of sums by the shapes that it is given, so under --batch-invariant it gets single rows.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ from ..formats.base import Weight
 from ..kv_cache import LayerCache
 from ..routing import ExpertRouting
 from ..tables import Tables
-from . import attention, experts, heads, matmul, sampling
+from . import attention, experts, matmul, sampling
 from .attention_decode import DecodeAttention
 from .matmul import FloatMatrix, Floats
 
@@ -117,7 +120,7 @@ class CpuDevice:
     def load_matrix(
         self, parts: Sequence[Weight], *, gated: bool = False, on_host: bool = False, of_encoder: bool = False
     ) -> FloatMatrix:
-        matrix = matmul.load_matrix(parts)
+        matrix = matmul.load_matrix(parts, by_rows=self.capacity.batch_invariant and not of_encoder)
         self.used_bytes += matrix.values.nbytes
         return matrix
 
@@ -191,15 +194,18 @@ class CpuDevice:
 
     @operation
     def prepare_heads(self, qkv: Floats, norm: Norm | None, out: Floats) -> None:
-        heads.prepare_heads(self.capacity, qkv, norm, out)
+        attention.prepare_heads(self.capacity, qkv, norm, out)
 
     @operation
     def attend(
         self, batch: Batch, tables: Tables, qkv: Floats, rope: Floats, cache: LayerCache, out: Floats
     ) -> None:
-        arguments = batch.rows[: batch.counts[0]["rows"]], tables, qkv, rope, cache, out
-        if not self._decoding.attend(*arguments):
-            attention.attend(*arguments)
+        rows = batch.rows[: batch.counts[0]["rows"]]
+        if self.capacity.batch_invariant:
+            for own in (slice(row, row + 1) for row in range(len(rows))):
+                attention.attend(rows[own], tables, qkv[own], rope, cache, out[own])
+        elif not self._decoding.attend(rows, tables, qkv, rope, cache, out):
+            attention.attend(rows, tables, qkv, rope, cache, out)
 
     @operation
     def sample(

@@ -34,9 +34,8 @@ def route(logits: Floats, routes: ExpertRouting, normalise: bool) -> None:
         for expert, count, stop in zip(experts, counts, counts.cumsum(), strict=True)
         for first in range(stop - count, stop, size)
     ]
-    routes.expert_tiles[: max(len(expert_tiles), 1)] = [
-        (*expert_tile, len(expert_tiles)) for expert_tile in expert_tiles or [(0, 0, 0)]
-    ]
+    total = len(expert_tiles)
+    routes.expert_tiles[: max(total, 1)] = [(*tile, total) for tile in expert_tiles or [(0, 0, 0)]]
 
 
 def matmul_experts(
@@ -55,6 +54,5 @@ def combine(outputs: Floats, routes: ExpertRouting, out: Floats, epilogue: Epilo
     assignments = routes.assignments[routes.assignments["sorted_row"][:, 0] != NOWHERE]
     if epilogue is not Epilogue.RESIDUAL:
         out[:] = 0
-    out[: len(assignments)] += np.einsum(
-        "rc,rch->rh", assignments["weight"], outputs[assignments["sorted_row"]]
-    )
+    own = outputs[assignments["sorted_row"]]
+    out[: len(assignments)] += np.einsum("rc,rch->rh", assignments["weight"], own)

@@ -46,7 +46,7 @@ class FloatMatrix:
         return rows
 
 
-def load_matrix(parts: Sequence[Weight]) -> FloatMatrix:
+def load_matrix(parts: Sequence[Weight], by_rows: bool = False) -> FloatMatrix:
     values = np.empty((sum(part.outputs for part in parts), parts[0].inputs), np.float32, order="F")
     start = 0
     for part in parts:
@@ -54,7 +54,7 @@ def load_matrix(parts: Sequence[Weight]) -> FloatMatrix:
             piece = part.dequantize_rows(first, first + LOAD_OUTPUTS)
             values[start : start + len(piece)] = piece
             start += len(piece)
-    return FloatMatrix(values, joined_bias(parts), common_format(parts))
+    return FloatMatrix(values, joined_bias(parts), common_format(parts), by_rows=by_rows)
 
 
 def rms_norm(x: Floats, norm: Norm) -> Floats:

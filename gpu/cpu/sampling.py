@@ -46,9 +46,8 @@ def sample_row(
     elif answered < 0:
         token = int(tokens[position + 1])
     else:
-        scores = _constrained(
-            _penalised(logits, settings, tokens[: position + 1]), settings, answered, bias, mask
-        )
+        scores = _penalised(logits, settings, tokens[: position + 1])
+        scores = _constrained(scores, settings, answered, bias, mask)
         top = best if scores is logits and best < known else int(scores[:known].argmax())
         token = NO_TOKEN if scores[top] == -np.inf else _draw(scores[:known], top, settings, position)
     if answered >= 0:
@@ -70,9 +69,8 @@ def _report(logits: Floats, best: int, known: int, wanted: int, out: Any) -> Non
 
 
 def _penalised(logits: Floats, settings: Any, tokens: NDArray[np.int32]) -> Floats:
-    repetition, presence, frequency = (
-        settings[f"{kind}_penalty"] for kind in ("repetition", "presence", "frequency")
-    )
+    kinds = ("repetition", "presence", "frequency")
+    repetition, presence, frequency = (settings[f"{kind}_penalty"] for kind in kinds)
     if (repetition, presence, frequency) == (1, 0, 0):
         return logits
     scores = logits.copy()

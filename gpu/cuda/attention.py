@@ -1,4 +1,4 @@
-"""Launchers for paged attention."""
+"""Launchers for paged attention, and for QK norm and the padding of heads before it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..batch import MAX_DECODE_GROUP, PREFILL_QUERIES, AttentionWork, Batch
-from ..device import Capacity
+from ..device import Capacity, Norm
 from ..driver import BLOCK_RESERVE, Card, DeviceError
 from ..kv_cache import KV_BITS, PLAIN, LayerCache, record_type
 from ..spans import PAGE_TOKENS
@@ -19,6 +19,7 @@ from .kernel import Kernels, source_of
 from .memory import Memory
 
 DECODE_WARPS = 4
+HEADS_IN_A_BLOCK = 4  # of prepare_heads.cu
 PARTIAL_TAIL = 8  # the floats after a head's partial output: PARTIAL in attention_decode.cu
 DECODE_BLOCKS = 2  # for each SM, where they fit: one streams while the other starts or merges
 
@@ -140,3 +141,22 @@ class PagedAttention:
                 counters=self._counters,
                 **common,
             )
+
+
+def prepare_heads(kernels: Kernels, capacity: Capacity, qkv: Array, norm: Norm | None, out: Array) -> None:
+    heads = capacity.heads + 2 * capacity.kv_heads
+    size = qkv.shape[1] // heads
+    expect(out, (len(qkv), heads * capacity.head_size), qkv.dtype)
+    if norm:
+        expect(norm.gain, (2, size), np.float32)
+    kernels[source_of("attention/prepare_heads", out.dtype)].launch(
+        (len(qkv), -(-heads // HEADS_IN_A_BLOCK)),
+        qkv=qkv,
+        gains=norm.gain if norm else None,
+        epsilon=norm.epsilon if norm else 0.0,
+        heads=capacity.heads,
+        kv_heads=capacity.kv_heads,
+        size=size,
+        stored=capacity.head_size,
+        out=out,
+    )

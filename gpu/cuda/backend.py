@@ -37,7 +37,7 @@ NCCL_BYTES = 512 << 20
 CUBLAS_BYTES = 256 << 20  # its handle and its kernels, if it is installed
 SPARE_BYTES = 256 << 20  # for the kernels' code, and the driver's own later needs
 
-# What is left to others, as a share of what is free.
+# The fraction of the free memory that is left to other programs.
 DISPLAY_SHARE = 0.05
 SYSTEM_SHARE, MAX_SYSTEM_BYTES = 0.25, 8 << 30  # of unified memory, without which the machine freezes
 

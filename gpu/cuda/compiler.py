@@ -108,9 +108,8 @@ class Compiler:
             "--ptxas-options=-v",
             *(f"-D{name}={_macro(value)}" for name, value in defines.items()),
         ]
-        includes = "".join(
-            f"#include {_macro(value)}\n" for value in defines.values() if isinstance(value, str)
-        )
+        named = (value for value in defines.values() if isinstance(value, str))
+        includes = "".join(f"#include {_macro(header)}\n" for header in named)
         return _Recipe(source.file, text, _headers_of(includes + text), options)
 
     def _name_of(self, recipe: _Recipe) -> str:

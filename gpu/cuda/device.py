@@ -16,17 +16,19 @@ from ..formats.base import Weight, WeightFormat
 from ..kv_cache import PLAIN
 from ..sampling import SAMPLE
 from ..tables import Tables
-from . import heads, ranks, tiling
+from . import ranks
 from .arena import Allocator
 from .array import Array, expect
-from .attention import PagedAttention, attention_build
+from .attention import PagedAttention, attention_build, prepare_heads
 from .compiler import Source
 from .experts import COMBINE, ROUTE, Router, combine
+from .inputs import reorder
 from .kernel import Kernels, source_of
 from .matmul import Matmuls
 from .memory import Memory
 from .records import PackedMatrix, Repacker, repack_source
 from .sampling import SAMPLING_SOURCES, Sampler
+from .variants import variants
 
 if TYPE_CHECKING:
     from .vision import KernelVision
@@ -45,7 +47,7 @@ def sources(
         attention = attention_build(dtype, head_size, bits, shared_bytes)
         found += [attention.prefill, attention.decode, attention.append]
     for format in formats:
-        found += [variant.source(dtype) for variant in tiling.variants(format, shared_bytes)]
+        found += [variant.source(dtype) for variant in variants(format, shared_bytes)]
         found.append(repack_source(dtype, format))
         found += [source_of(format.input_kernel, dtype)] if format.input_kernel else []
     found += [source_of("attention/prepare_heads", dtype), source_of("common/reorder", dtype), ROUTE, COMBINE]
@@ -71,8 +73,8 @@ class KernelDevice:
 
         self.empty, self.zeros, self.scratch = memory.empty, memory.zeros, memory.scratch
         self.write, self.read, self.start_read = memory.write, memory.read, memory.start_read
-        self.reorder = partial(heads.reorder, kernels)
-        self.prepare_heads = partial(heads.prepare_heads, kernels, capacity)
+        self.reorder = partial(reorder, kernels)
+        self.prepare_heads = partial(prepare_heads, kernels, capacity)
         self.attend = self.attention.attend
         self.sample = Sampler(kernels, memory, capacity).sample
         if capacity.experts:

@@ -10,7 +10,7 @@ import ctypes
 import os
 import struct
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -18,18 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..cache import cache_folder
-from ..driver import (
-    OVERLAP_ARCH,
-    SHARED_BYTES,
-    Argument,
-    Binary,
-    Card,
-    DeviceError,
-    Event,
-    Graph,
-    Grid,
-    KernelFunction,
-)
+from ..driver import OVERLAP_ARCH, SHARED_BYTES, Arguments, Binary, Card, DeviceError, Event, Grid
 from . import nvrtc
 from .context import CudaContext
 from .detect import driver_release, has_display
@@ -107,7 +96,7 @@ class CudaDriver:
         if nbytes:  # a graph may not hold an empty memset
             self._cuda("cuMemsetD8Async", address, byte, nbytes, self._stream.next())
 
-    def load(self, binary: Binary, entry: str) -> KernelFunction:
+    def load(self, binary: Binary, entry: str) -> _Function:
         self._stream.drain()
         self._cuda.select()  # CuPy loads onto the card of the current context
         try:
@@ -123,7 +112,7 @@ class CudaDriver:
     def record(self) -> Event:
         return _Event(self._cuda, self._stream)
 
-    def capture(self, enqueue: Callable[[], None]) -> Graph:
+    def capture(self, enqueue: Callable[[], None]) -> _Graph:
         cuda, stream = self._cuda, self._stream
         # In the stricter modes, an old graph that the collector frees meanwhile could spoil the capture.
         mode = cuda.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
@@ -159,12 +148,7 @@ class _Function:
         self._overlapping = _overlapping_launch(cuda.api)
 
     def launch(
-        self,
-        grid: Grid,
-        threads: int,
-        shared_bytes: int,
-        arguments: Sequence[Argument],
-        overlap: bool = False,
+        self, grid: Grid, threads: int, shared_bytes: int, arguments: Arguments, overlap: bool = False
     ) -> None:
         layout = "".join([EIGHT_BYTES[type(value)] for value in arguments])
         struct.pack_into(layout, self._values, 0, *arguments)

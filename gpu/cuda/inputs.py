@@ -1,4 +1,4 @@
-"""A matmul's input: its kernel arguments, and activation quantization for the formats that need it."""
+"""A matmul's input: its kernel arguments, its permutation for act-order, and its quantization for W8A8."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..device import Capacity, Normed
-from .array import Array
+from .array import Array, expect
 from .kernel import Kernels, source_of
 from .memory import Memory
 
@@ -20,6 +20,16 @@ def input_arguments(x: Input) -> dict[str, Any]:
         norm = {"gain": x.norm.gain, "epsilon": x.norm.epsilon}
         return {"x": None, "residual": x.residual, "row_indices": x.row_indices, **norm}
     return {"x": x, "residual": None, "row_indices": None, "gain": None, "epsilon": 0.0}
+
+
+def reorder(kernels: Kernels, x: Input, order: Array, out: Array) -> None:
+    source = x.residual if isinstance(x, Normed) else x
+    expect(out, (len(source), len(order)), out.dtype)
+    inputs = input_arguments(x)
+    del inputs["row_indices"]
+    kernels[source_of("common/reorder", out.dtype)].launch(
+        (len(out),), **inputs, width=source.shape[1], order=order, outputs=len(order), out=out
+    )
 
 
 class ActivationQuantizer:

@@ -48,9 +48,8 @@ def _plans(tile: Gemm, problem: MatmulProblem, card: Card) -> list[MatmulPlan]:
         return [MatmulPlan(tile, tiles, tile.shared_bytes, tile.stages, whole=tiles - 1)]
     # With as many blocks for each tile, the kernel's equal runs cut every tile at the same records.
     parts = parts_of(problem.shape, card)
-    return [
-        MatmulPlan(tile, tiles * parts, tile.shared_bytes, tile.stages, tiles if parts == 1 else 0, parts)
-    ]
+    whole = tiles if parts == 1 else 0
+    return [MatmulPlan(tile, tiles * parts, tile.shared_bytes, tile.stages, whole, parts)]
 
 
 def launch_tokens(rows: int) -> int:

@@ -17,7 +17,7 @@ import ml_dtypes
 import numpy as np
 
 from .. import batch
-from ..driver import Argument, Binary, Driver, Grid, KernelFunction
+from ..driver import Argument, Binary, Driver, KernelFunction
 from ..routing import ASSIGNMENT, EXPERT_TILE
 from ..sampling import SAMPLE
 from ..tables import SETTINGS
@@ -103,8 +103,7 @@ class Kernel:
             raise TypeError(f"{self.entry} takes {[p.name for p in self.parameters]}, not {list(given)}")
         arguments = [parameter.convert(given[parameter.name]) for parameter in self.parameters]
         x, y, z, *_ = (*grid, 1, 1)
-        whole: Grid = (x, y, z)
-        self.function.launch(whole, self.threads, shared_bytes, arguments, self.overlaps())
+        self.function.launch((x, y, z), self.threads, shared_bytes, arguments, self.overlaps())
 
 
 class Kernels:

@@ -166,9 +166,8 @@ class Matmuls:
         width = outputs // 2 if epilogue is Epilogue.SWIGLU else outputs
         expect(out, (tokens, width), self._dtype if is_half else np.float32)
         if isinstance(x, Normed):
-            expect(
-                x.residual, (tokens if x.row_indices is None else len(x.residual), matrix.inputs), np.float32
-            )
+            rows = tokens if x.row_indices is None else len(x.residual)
+            expect(x.residual, (rows, matrix.inputs), np.float32)
         else:
             expect(x, (tokens, matrix.inputs), self._dtype)
 

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from ..backend import AllGather
 from ..driver import DeviceError
 from .array import DeviceArray
 from .driver import CudaDriver
@@ -54,13 +55,13 @@ def load_nccl() -> Any:
 
 
 class NcclCollective:
-    """Implements `Collective`. `share` is an all-gather of Python objects."""
+    """Implements `Collective`."""
 
-    def __init__(self, driver: CudaDriver, rank: int, size: int, share: Callable[[Any], list[Any]]) -> None:
+    def __init__(self, driver: CudaDriver, rank: int, size: int, all_gather: AllGather) -> None:
         nccl, self._stream = load_nccl(), driver.stream_handle
         self._stream()  # which selects the card
         with _translated("start"):
-            identity = share(nccl.get_unique_id() if rank == 0 else None)[0]
+            identity = all_gather(nccl.get_unique_id() if rank == 0 else None)[0]
             self._communicator = nccl.NcclCommunicator(size, identity, rank)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._communicator))  # CuPy destroys a collected one
 

@@ -107,10 +107,8 @@ class Repacker:
             for piece in format.record_pieces(parts, gated, self._dtype, staging_bytes):
                 staged, records = self._stage(staging, piece.arrays), matrix.records[piece.first_strip :]
                 kernel.launch(piece.grid, **staged, **piece.sizes, weights=records)
-        for array, values in (
-            (matrix.scales, format.channel_scales(parts)),
-            (matrix.bias, joined_bias(parts)),
-        ):
+        vectors = (matrix.scales, format.channel_scales(parts)), (matrix.bias, joined_bias(parts))
+        for array, values in vectors:
             if array is not None and values is not None:
                 ordered = values.reshape(2, -1).T.ravel() if gated else values
                 self._memory.write(array.view(np.float32)[: len(values)], ordered)

@@ -63,12 +63,7 @@ class SlabMatmul:
         self.library = library
 
     def matmul(
-        self,
-        x: Array,
-        matrix: PackedMatrix,
-        bias: Array | None,
-        out: Array,
-        epilogue: Epilogue,
+        self, x: Array, matrix: PackedMatrix, bias: Array | None, out: Array, epilogue: Epilogue
     ) -> None:
         """cuBLAS writes `out` itself, unless that would skip a step or add up slabs in 16 bits."""
         tokens, outputs = len(x), matrix.outputs + matrix.outputs % 2
@@ -110,6 +105,5 @@ class SlabMatmul:
                 records=records,
                 out=slab,
             )
-            self.library.multiply(
-                cublas.Rows(x, start), cublas.Rows(slab), sums, inputs, channels, add=add or start > 0
-            )
+            operands = cublas.Rows(x, start), cublas.Rows(slab)
+            self.library.multiply(*operands, sums, inputs, channels, add=add or start > 0)

@@ -180,12 +180,9 @@ def busy_share(plan: MatmulPlan, problem: MatmulProblem, card: Card) -> float:
 
 def weights_in_flight(plan: MatmulPlan, card: Card) -> int:
     """The bytes that a busy SM has in flight while it multiplies."""
-    variant = plan.variant
-    strips = (
-        variant.strips * min(variant.blocks, -(-plan.blocks // card.sms))
-        if isinstance(variant, Gemm)
-        else GEMV_WARPS
-    )
+    variant, strips = plan.variant, GEMV_WARPS
+    if isinstance(variant, Gemm):
+        strips = variant.strips * min(variant.blocks, -(-plan.blocks // card.sms))
     return (plan.stages - 1) * strips * variant.format.record_bytes
 
 
@@ -193,9 +190,8 @@ def _clocks(plan: MatmulPlan, problem: MatmulProblem, card: Card) -> float:
     """The busiest SM's time. A record takes the longer of its reading and its arithmetic."""
     tile, format = _tile_of(plan), problem.shape.format
     fragments = tile.strips * format.input_bytes // 32
-    multiply = fragments * (
-        MMA_CLOCKS * tile.tokens / 8 + DEQUANTIZE_CLOCKS * tile.token_warps * format.dequantizes
-    )
+    dequantize = DEQUANTIZE_CLOCKS * tile.token_warps * format.dequantizes
+    multiply = fragments * (MMA_CLOCKS * tile.tokens / 8 + dequantize)
     if tile.warps < 8 and plan.blocks <= card.sms:
         multiply *= FEW_WARPS
     rate = min(MEMORY_BYTES, weights_in_flight(plan, card) / START_CLOCKS)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,23 +20,17 @@ BLOCK_QUERIES, TILE_KEYS = 64, 64  # of attention
 TAKE_ROWS = source_of("vision/vision_rows", BFLOAT16)
 
 
-@dataclass(frozen=True, slots=True)
-class FullAttentionBuild:
-    source: Source
-    shared_bytes: int
-
-
-def full_attention_build(dtype: np.dtype[Any], size: int, arch: int) -> FullAttentionBuild:
-    """Older cards cannot copy ahead, and keep one stage."""
+def full_attention_build(dtype: np.dtype[Any], size: int, arch: int) -> tuple[Source, int]:
+    """The kernel and its shared memory. Older cards cannot copy ahead, and keep one stage."""
     head = 64 if size <= 64 else 128
     stages = 2 if arch >= BFLOAT16_ARCH else 1
     source = source_of("vision/vision_attention", dtype, HEAD=head, KV_BITS=16, STAGES=stages)
-    return FullAttentionBuild(source, (BLOCK_QUERIES + stages * 2 * TILE_KEYS) * 2 * head)
+    return source, (BLOCK_QUERIES + stages * 2 * TILE_KEYS) * 2 * head
 
 
 def vision_sources(dtype: np.dtype[Any], head_sizes: Iterable[int], arch: int) -> list[Source]:
     """All that an encoder needs beside the matmuls."""
-    attention = (full_attention_build(dtype, size, arch).source for size in head_sizes)
+    attention = (full_attention_build(dtype, size, arch)[0] for size in head_sizes)
     small = (source_of(f"vision/vision_{name}", dtype) for name in ("patches", "norm", "gelu"))
     return [*dict.fromkeys(attention), *small, TAKE_ROWS]
 
@@ -82,14 +75,14 @@ class KernelVision:
 
     def attend_all(self, queries: Columns, keys: Columns, values: Columns, heads: int, out: Array) -> None:
         width, count = out.shape[1], len(keys.array)
-        build = full_attention_build(self._dtype, width // heads, self._card.arch)
+        source, shared_bytes = full_attention_build(self._dtype, width // heads, self._card.arch)
         expect(queries.array, (len(out), max(queries.array.shape[1], queries.first + width)), self._dtype)
         for each in (keys, values):
             expect(each.array, (count, max(keys.array.shape[1], each.first + width)), self._dtype)
         q, k, v = (each.array.view(self._dtype)[each.first :] for each in (queries, keys, values))
-        self._kernels[build.source].launch(
+        self._kernels[source].launch(
             (heads, -(-len(out) // BLOCK_QUERIES)),
-            build.shared_bytes,
+            shared_bytes,
             q=q,
             queries=len(out),
             query_stride=queries.array.shape[1],

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ... import NybbleError
 from .. import cxx
-from ..cache import cache_folder, find_sealed, making, sealed, write_atomically
+from ..cache import cache_folder
 
 SOURCE_FOLDER = Path(__file__).parent / "core"
 FLAGS = (
@@ -28,19 +28,17 @@ ADVICE = "Install g++ 11 or later, name a C++20 compiler in CXX, or use --device
 def build_core() -> Path:
     """The path of the shared library."""
     try:
-        return _find_or_build([*cxx.find_compiler(), *FLAGS])
+        return cxx.cached_library(_path(), FLAGS, SOURCE_FOLDER / "machine.cpp")
     except cxx.CompileError as error:
         cause, newline, output = str(error).partition("\n")
         raise NybbleError(f"could not build the emulator: {cause}. {ADVICE}{newline}{output}") from None
 
 
-def _find_or_build(compiler: list[str]) -> Path:
+def _path() -> Path:
     # The predefined macros name the compiler's version and the instructions that -march=native stands for.
-    macros = sorted(cxx.run([*compiler, "-dM", "-E", "-x", "c++", os.devnull]).splitlines())
+    macros = sorted(
+        cxx.run([*cxx.find_compiler(), *FLAGS, "-dM", "-E", "-x", "c++", os.devnull]).splitlines()
+    )
     paths = sorted([*SOURCE_FOLDER.glob("*.h"), *SOURCE_FOLDER.glob("*.cpp")])
     key = hashlib.sha256(repr((FLAGS, macros, [path.read_bytes() for path in paths])).encode()).hexdigest()
-    library = cache_folder("emulator") / f"core-{key[:32]}.so"
-    with making(library):
-        if found := find_sealed(library):
-            return found[0]
-        return write_atomically(library, sealed(cxx.compile_library(compiler, SOURCE_FOLDER / "machine.cpp")))
+    return cache_folder("emulator") / f"core-{key[:32]}.so"

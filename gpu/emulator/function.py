@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from ..driver import Argument, Card, Grid
+from ..driver import Arguments, Card, Grid
 from .fault import EmulatorFault
 from .lowering import Program
 from .machine import Machine
@@ -34,12 +33,7 @@ class EmulatedFunction:
     waits: bool
 
     def launch(
-        self,
-        grid: Grid,
-        threads: int,
-        shared_bytes: int,
-        arguments: Sequence[Argument],
-        overlap: bool = False,
+        self, grid: Grid, threads: int, shared_bytes: int, arguments: Arguments, overlap: bool = False
     ) -> None:
         """Kernels run one after another, whatever `overlap` says."""
         if overlap and not self.waits:
@@ -67,7 +61,7 @@ class EmulatedFunction:
                 f"the {self.card.shared_bytes} of sm_{self.card.arch}"
             )
 
-    def _pack(self, arguments: Sequence[Argument]) -> bytes:
+    def _pack(self, arguments: Arguments) -> bytes:
         parameters, layout = self.program.kernel.parameters, self.program.layout
         if len(arguments) != len(parameters):
             raise self._fault(f"it takes {len(parameters)} arguments, and was given {len(arguments)}")

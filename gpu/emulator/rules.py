@@ -9,13 +9,7 @@ from dataclasses import dataclass
 
 from .abi import Flow, Space
 
-SPACES = {
-    "global": Space.GLOBAL,
-    "const": Space.GLOBAL,
-    "shared": Space.SHARED,
-    "local": Space.LOCAL,
-    "param": Space.PARAM,
-}
+SPACES = {space.name.lower(): space for space in Space} | {"const": Space.GLOBAL}
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,16 +22,13 @@ class EmulatorRule:
 
 class Rules:
     def __init__(self, core: ctypes.CDLL) -> None:
-        self._by_initials: dict[str, list[EmulatorRule]] = defaultdict(
-            list
-        )  # so that few patterns need compiling
+        self._by_initials = defaultdict[str, list[EmulatorRule]](list)  # so that few patterns need compiling
         self._found: dict[tuple[str, int], EmulatorRule | None] = {}
 
         def add(pattern: bytes, signature: bytes, handler: int, flow: int) -> None:
             expression = pattern.decode().replace(".", r"\.")
-            self._by_initials[expression[:2]].append(
-                EmulatorRule(expression, signature.decode(), handler, Flow(flow))
-            )
+            rule = EmulatorRule(expression, signature.decode(), handler, Flow(flow))
+            self._by_initials[expression[:2]].append(rule)
 
         visitor = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_uint32)
         core.list_rules(visitor(add))

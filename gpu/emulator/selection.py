@@ -48,9 +48,7 @@ class Selector:
             for operand, letter in zip(statement.operands, rule.signature, strict=True)
         ]
         yield from before
-        yield MachineOperation(
-            Statement(statement.line, statement.opcode, operands, statement.guard), rule, True
-        )
+        yield MachineOperation(statement._replace(operands=operands), rule, is_counted=True)
         yield from after
 
     def _fit(

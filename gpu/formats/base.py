@@ -6,7 +6,7 @@ import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -64,10 +64,6 @@ class Weight(ABC):
     def cut(self, cut: Cut) -> Weight: ...
 
     @abstractmethod
-    def take(self, outputs: list[int]) -> Self:
-        """Only these outputs, which are whole runs of eight. The self-check samples a matrix with it."""
-
-    @abstractmethod
     def dequantize(self) -> NDArray[Any]:
         """[outputs][inputs] floats: the reference for every kernel."""
 
@@ -78,7 +74,7 @@ class Weight(ABC):
         words = range(rows.start // 8 * 8, min(-(-rows.stop // 8) * 8, self.outputs))
         return self.cut(Cut(words, range(self.inputs))).dequantize()[rows.start % 8 :][: len(rows)]
 
-    def _bias_of(self, outputs: slice | list[int]) -> Floats | None:
+    def _bias_of(self, outputs: slice) -> Floats | None:
         return None if self.bias is None else self.bias[outputs]
 
 
@@ -205,9 +201,8 @@ def joined_bias(parts: Sequence[Weight]) -> Floats | None:
     """The parts' biases end to end, with zeros for a part that has none."""
     if all(part.bias is None for part in parts):
         return None
-    return np.concatenate(
-        [np.zeros(part.outputs, np.float32) if part.bias is None else part.bias for part in parts]
-    )
+    biases = [np.zeros(part.outputs, np.float32) if part.bias is None else part.bias for part in parts]
+    return np.concatenate(biases)
 
 
 def release_pages(values: Any) -> None:

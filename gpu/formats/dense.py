@@ -31,14 +31,8 @@ class DenseWeight(Weight):
     def cut(self, cut: Cut) -> Self:
         return replace(self, values=self.values[cut.slices], bias=self._bias_of(cut.slices[0]))
 
-    def take(self, outputs: list[int]) -> Self:
-        return replace(self, values=self.values[outputs], bias=self._bias_of(outputs))
-
     def dequantize(self) -> NDArray[Any]:
         return self.values
-
-    def dequantize_rows(self, start: int, stop: int) -> NDArray[Any]:
-        return self.values[start:stop]
 
 
 @dataclass(frozen=True)
@@ -87,9 +81,8 @@ class DenseFormat(WeightFormat):
                 values = values if len(values) == 1 else [np.concatenate(values)]
             outputs = sum(map(len, values))
             grid = (-(-outputs // STRIP), -(-inputs // self.record_inputs))
-            yield RecordPiece(
-                grid, {"values": values}, {"inputs": inputs, "outputs": outputs}, start // STRIP
-            )
+            sizes = {"inputs": inputs, "outputs": outputs}
+            yield RecordPiece(grid, {"values": values}, sizes, start // STRIP)
 
     def strip_bytes(self, inputs: int) -> float:
         return inputs * DTYPES[self.name].itemsize

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -62,17 +62,10 @@ class Int4Weight(Weight):
         part = Int4Weight(self.name, *arrays, bias=self._bias_of(outputs), order=order)
         return part if group else as_dense(part)
 
-    def take(self, outputs: list[int]) -> Self:
-        words = [output // 8 for output in outputs[::8]]
-        codes, zeros, scales = self.codes[:, words], self.zeros[:, words], self.scales[:, outputs]
-        return replace(self, codes=codes, zeros=zeros, scales=scales, bias=self._bias_of(outputs))
-
     def dequantize(self) -> NDArray[Any]:
         codes = _unpack(self.codes).reshape(len(self.scales), self.group, self.outputs)
-        values: NDArray[Any] = (codes - _unpack(self.zeros)[:, None]) * self.scales[:, None].astype(
-            np.float32
-        )
-        values = values.reshape(self.inputs, self.outputs)
+        zeros, scales = _unpack(self.zeros)[:, None], self.scales[:, None].astype(np.float32)
+        values: NDArray[Any] = ((codes - zeros) * scales).reshape(self.inputs, self.outputs)
         if self.order is not None:  # rows of zeros may pad it, so an input can come up more than once
             rows, values = values, np.zeros((int(self.order.max()) + 1, self.outputs), np.float32)
             np.add.at(values, self.order, rows)

@@ -32,15 +32,8 @@ class W8A8Weight(Weight):
         return self.codes
 
     def cut(self, cut: Cut) -> Self:
-        outputs = cut.slices[0]
-        return replace(
-            self, codes=self.codes[cut.slices], scales=self.scales[outputs], bias=self._bias_of(outputs)
-        )
-
-    def take(self, outputs: list[int]) -> Self:
-        return replace(
-            self, codes=self.codes[outputs], scales=self.scales[outputs], bias=self._bias_of(outputs)
-        )
+        rows = cut.slices[0]
+        return replace(self, codes=self.codes[cut.slices], scales=self.scales[rows], bias=self._bias_of(rows))
 
     def dequantize(self) -> NDArray[Any]:
         return self.codes * self.scales[:, None]

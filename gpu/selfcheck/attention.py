@@ -50,9 +50,7 @@ def attention_error_ratio(
     if len(earlier):
         history = rng.standard_normal((len(earlier), kv_heads, 2, size), np.float32)
         reference.store(records, format, earlier, pages, history)
-    rows = np.array(
-        [(span.slot, position) for span in spans for position in range(span.start, span.stop)], ROW
-    )
+    rows = np.array([(span.slot, at) for span in spans for at in range(span.start, span.stop)], ROW)
     qkv = random_values(rng, (len(rows), (heads + 2 * kv_heads) * size), device.dtype)
 
     with device.scratch():

@@ -45,9 +45,7 @@ def routing_error_ratio(device: Device, rows: int) -> float:
         with device.scratch():
             routes = empty_routes(device, wanted.experts, *wanted.assignments.shape).first(rows)
             device.route(upload(device, logits), upload(device, counts), routes, normalise=normalise)
-            assignments, sources, expert_tiles = map(
-                device.read, (routes.assignments, routes.sources, routes.expert_tiles)
-            )
+            assignments, sources, expert_tiles = map(device.read, routes.arrays)
             total = wanted.expert_tiles[0]["total"]
             pairs = [(assignments[name], wanted.assignments[name]) for name in ("expert", "sorted_row")]
             pairs += [(sources, wanted.sources), (expert_tiles[:total], wanted.expert_tiles[:total])]
@@ -57,16 +55,14 @@ def routing_error_ratio(device: Device, rows: int) -> float:
             device.combine(upload(device, outputs), routes, out, epilogue)
             got = device.read(out)
         reference.combine(outputs, wanted, sums, epilogue)
-        errors += [
-            error_ratio(assignments["weight"], wanted.assignments["weight"], 1e-5),
-            error_ratio(got, sums, 1e-4),
-        ]
+        errors.append(error_ratio(assignments["weight"], wanted.assignments["weight"], 1e-5))
+        errors.append(error_ratio(got, sums, 1e-4))
     return max(errors)
 
 
 def experts_error_ratio(device: Device, use: MatmulUse, rows: int, epilogue: Epilogue) -> float:
     """At some sorted rows of the first expert that has tokens, the last, and the busiest."""
-    assert use.routing
+    assert use.expert_parts
     rng = np.random.default_rng(rows)
     _, live, routes = _draw_routes(rng, device, rows, normalise=True)
     assignments, before = routes.assignments[:live].ravel(), output_row(rng, device, use, epilogue)
@@ -74,7 +70,7 @@ def experts_error_ratio(device: Device, use: MatmulUse, rows: int, epilogue: Epi
     errors = []
     with device.scratch():
         out = device.zeros((len(routes.sources), len(before)), before.dtype)
-        arrays = (upload(device, each) for each in (routes.assignments, routes.sources, routes.expert_tiles))
+        arrays = (upload(device, each) for each in routes.arrays)
         given = upload_input(device, x, norm)
         device.matmul_experts(given, use.matrix, ExpertRouting(routes.experts, *arrays), out, epilogue)
         experts = assignments["expert"]
@@ -83,7 +79,7 @@ def experts_error_ratio(device: Device, use: MatmulUse, rows: int, epilogue: Epi
             sorted_rows = own[spread(len(own), SAMPLED_ROWS)]
             got = np.stack([device.read(out[sorted_row]) for sorted_row in sorted_rows.tolist()])
             inputs = x[routes.sources[sorted_rows] if use.normed else sorted_rows]
-            parts = use.routing.parts_of(int(expert))
+            parts = use.expert_parts(int(expert))
             errors.append(rows_error_ratio(device, parts, epilogue, inputs, norm, np.zeros_like(before), got))
     return max(errors)
 

@@ -18,12 +18,10 @@ def heads_error_ratio(device: Device, head_size: int) -> float:
     with device.scratch():
         got, wanted = (_results(on, device, head_size) for on in (device, CpuDevice(device.capacity)))
     relative = 2 * activation_rounding(device)
-    return max(
-        error_ratio(got[name], values, relative * np.abs(values) + 1e-6) for name, values in wanted.items()
-    )
+    return max(error_ratio(a, b, relative * np.abs(b) + 1e-6) for a, b in zip(got, wanted, strict=True))
 
 
-def _results(on: Device, device: Device, head_size: int) -> dict[str, NDArray[Any]]:
+def _results(on: Device, device: Device, head_size: int) -> list[NDArray[Any]]:
     rng, capacity = np.random.default_rng(0), device.capacity
     heads = capacity.heads + 2 * capacity.kv_heads
     values = random_values(rng, (ROWS, heads * head_size), device.dtype)
@@ -34,13 +32,13 @@ def _results(on: Device, device: Device, head_size: int) -> dict[str, NDArray[An
     )
     order = upload(on, rng.integers(values.shape[1], size=600, dtype=np.int32))
 
-    results = {}
-    for name, given in (("prepare_heads", None), ("prepare_heads with norms", head_norm)):
+    results = []
+    for given in (None, head_norm):
         out = on.empty((ROWS, heads * capacity.head_size), on.dtype)
         on.prepare_heads(qkv, given, out)
-        results[name] = on.read(out)
-    for name, x in (("reorder", qkv), ("reorder with a norm", Normed(residual, norm))):
+        results.append(on.read(out))
+    for x in (qkv, Normed(residual, norm)):
         out = on.empty((ROWS, len(order)), on.dtype)
         on.reorder(x, order, out)
-        results[name] = on.read(out)
+        results.append(on.read(out))
     return results

@@ -66,7 +66,7 @@ def vector_cases(device: Device, model: ModelUses) -> Iterator[Case]:
     for bits, window in product(model.needs.kv_bits, (None, 40)):
         error_ratio = partial(attention_error_ratio, device, spans, device.attention_work, bits, window)
         yield Case(f"attention on {bits}-bit pages", error_ratio)
-    for use, tokens in product(_with_routers(model.matmuls), VECTOR_TOKENS):
+    for use, tokens in product(model.matmuls, VECTOR_TOKENS):
         yield from _epilogue_cases(device, use, tokens, "the matmul")
 
 
@@ -91,10 +91,10 @@ def matmul_cases(device: KernelDevice, uses: Sequence[MatmulUse], thorough: bool
     def forbid(variant: Variant) -> str | None:
         return "another matmul kernel" if device.matmuls.forbid(variant) else None
 
-    for use in _with_routers(uses):
-        for tokens in (row_counts if use.routing else token_counts)(device, use) if thorough else [1]:
+    for use in uses:
+        for tokens in (row_counts if use.expert_parts else token_counts)(device, use) if thorough else [1]:
             plain = device.matmuls.plan(tokens, use.matrix.shape, use.normed)
-            variant = (plan_of(device, use, tokens) if use.routing else plain).variant
+            variant = (plan_of(device, use, tokens) if use.expert_parts else plain).variant
             for case in _epilogue_cases(device, use, tokens, str(variant)):
                 yield case._replace(fall_back=partial(forbid, variant))
 
@@ -120,13 +120,9 @@ def _common_cases(device: Device, model: ModelUses, routed_rows: int) -> Iterato
         yield Case("the routing to experts", partial(routing_error_ratio, device, routed_rows))
 
 
-def _with_routers(uses: Sequence[MatmulUse]) -> list[MatmulUse]:
-    return [*uses, *(use.routing.router for use in uses if use.routing and use.normed)]
-
-
 def _epilogue_cases(device: Device, use: MatmulUse, tokens: int, kernel: str) -> Iterator[Case]:
-    compare = experts_error_ratio if use.routing else matmul_error_ratio
-    sizes = f"{tokens} x {use.matrix.inputs} x {use.matrix.outputs}{' for experts' * bool(use.routing)}"
+    compare = experts_error_ratio if use.expert_parts else matmul_error_ratio
+    sizes = f"{tokens} x {use.matrix.inputs} x {use.matrix.outputs}{' for experts' * bool(use.expert_parts)}"
     return (Case(f"{kernel}, at {sizes},", partial(compare, device, use, tokens, it)) for it in use.epilogues)
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ..cpu import matmul as reference
 from ..cpu.matmul import FloatMatrix, Floats
 from ..device import Array, Device, Epilogue, MatmulUse, Norm, Normed, upload
-from ..formats.base import Weight
+from ..formats.base import Cut, Weight
 from .error import activation_rounding, error_ratio, random_values, rounding
 
 SAMPLED_ROWS, SAMPLED_RUNS = 16, 24  # a run is eight columns, which AWQ packs together
@@ -100,10 +100,10 @@ def _sample_columns(parts: Sequence[Weight], gated: bool) -> tuple[FloatMatrix, 
     columns: list[int] = []
     first = 0
     for part in parts:
-        runs = spread(-(-part.outputs // 8), SAMPLED_RUNS)
-        own = [column for run in runs for column in range(8 * run, min(8 * run + 8, part.outputs))]
-        pieces.append(part.take(own))
-        columns += [] if gated and first else [first + column for column in own]
+        for run in spread(-(-part.outputs // 8), SAMPLED_RUNS):
+            own = range(part.outputs)[8 * run : 8 * run + 8]
+            pieces.append(part.cut(Cut(own, range(part.inputs))))
+            columns += [] if gated and first else [first + column for column in own]
         first += part.outputs
     return reference.load_matrix(pieces), np.array(columns)
 
@@ -114,9 +114,8 @@ def add_norm_error_ratio(device: Device) -> float:
     bias, gain = rng.standard_normal((2, device.capacity.hidden), np.float32)
     with device.scratch():
         summed, out = upload(device, residual), device.empty(residual.shape, device.dtype)
-        device.add_norm(
-            upload(device, partial), upload(device, bias), summed, Norm(upload(device, gain), 1e-5), out
-        )
+        norm = Norm(upload(device, gain), 1e-5)
+        device.add_norm(upload(device, partial), upload(device, bias), summed, norm, out)
         got_residual, got = device.read(summed), device.read(out)
     wanted = np.empty_like(residual)
     reference.add_norm(partial, bias, residual, Norm(gain, 1e-5), wanted)

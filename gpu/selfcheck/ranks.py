@@ -20,10 +20,10 @@ RANKS, SAMPLES, WIDTH, VOCAB = 3, 2, 112, 301
 def ranks_error_ratio(device: Device) -> float:
     with device.scratch():
         got, wanted = _results(device), _results(CpuDevice(device.capacity))
-    return 0.0 if all(np.array_equal(got[name], wanted[name]) for name in wanted) else np.inf
+    return 0.0 if all(map(np.array_equal, got, wanted)) else np.inf
 
 
-def _results(device: Device) -> dict[str, NDArray[Any]]:
+def _results(device: Device) -> list[NDArray[Any]]:
     rng = np.random.default_rng(0)
     tables = upload_tables(device, np.array([[0, 0, 0, 0], [9, 30, 19, 20]]), np.zeros((2, 1)))
     batch = upload_batch(device, [Span(1, 0, 4, 0)], device.attention_work, slot_pages=1)
@@ -40,10 +40,4 @@ def _results(device: Device) -> dict[str, NDArray[Any]]:
     device.convert(narrow, wide)
     summed = device.empty((SAMPLES, WIDTH), np.float32)
     OrderedSum(device, RANKS, SAMPLES, WIDTH).add(parts, summed)
-    return {
-        "ranks_tokens": device.read(tokens),
-        "gather": device.read(residual),
-        "ranks_join": device.read(joined)[:, :VOCAB],
-        "ranks_convert": device.read(wide),
-        "moe_combine": device.read(summed),
-    }
+    return [*map(device.read, (tokens, residual, wide, summed)), device.read(joined)[:, :VOCAB]]

@@ -14,8 +14,8 @@ class SelfCheckResult:
     """A failure is never kept: it is found, and warned of, at every start."""
 
     def __init__(self, device: Device, claim: str, uses: Sequence[MatmulUse] = ()) -> None:
-        shapes = [(use.matrix.shape, use.matrix.bias is not None) for use in uses]
-        subject = (claim, __version__, device.fingerprint(), device.capacity, shapes)
+        matmuls = [(use.matrix.shape, use.matrix.bias is None, use.epilogues, use.normed) for use in uses]
+        subject = (claim, __version__, device.fingerprint(), device.capacity, matmuls)
         self._path = cache_folder("self-checks") / hashlib.sha256(repr(subject).encode()).hexdigest()
 
     def passed_before(self) -> bool:

@@ -67,9 +67,8 @@ def sampling_error_ratio(device: Device, samplings: Sequence[Sampling]) -> float
         same = all(np.array_equal(got[field], wanted[field]) for field in ("token", "top_tokens"))
         if not same or not np.array_equal(got_tokens, wanted_tokens):
             return np.inf
-        worst = max(
-            worst, *(error_ratio(got[field], wanted[field], 1e-4) for field in ("logprob", "top_logprobs"))
-        )
+        for field in ("logprob", "top_logprobs"):
+            worst = max(worst, error_ratio(got[field], wanted[field], 1e-4))
     return worst
 
 

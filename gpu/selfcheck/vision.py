@@ -31,11 +31,9 @@ def comparisons(device: Device, head_sizes: Iterable[int], rows: int) -> dict[st
         "vision_norm": (partial(_norm, centred=True), 0),
         "vision_norm with no bias": (partial(_norm, centred=False), 0),
         **{f"vision_gelu by {kind.name.lower()}": (partial(_gelu, kind=kind), 0) for kind in Gelu},
-        **{
-            f"vision_attention on heads of {n}": (partial(_attention, size=n, rows=rows), 8)
-            for n in head_sizes
-        },
     }
+    for size in head_sizes:
+        operations[f"vision_attention on heads of {size}"] = partial(_attention, size=size, rows=rows), 8
     return {subject: partial(_error_ratio, device, *each) for subject, each in operations.items()}
 
 

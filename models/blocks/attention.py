@@ -90,11 +90,8 @@ class AttentionState(NamedTuple):
 class Attention(Block):
     def __init__(self, device: Device, config: AttentionConfig, weights: BlockWeights) -> None:
         super().__init__(device, weights)
-        self.config, size, padded = (
-            config,
-            config.stored_head_size,
-            config.head_size < config.stored_head_size,
-        )
+        self.config, size = config, config.stored_head_size
+        padded = config.head_size < size
         self.qkv = self.load_column_parallel(device, weights, "qkv")
         self.o = self.load_row_parallel(device, weights, "o", _unpadded_columns(config) if padded else None)
         self.attended = self.declare("attended", (len(config.heads) * size,), device.dtype)

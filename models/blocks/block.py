@@ -108,8 +108,9 @@ class Block(ABC):
     def load_column_parallel(
         self, device: Device, weights: BlockWeights, name: str, epilogue: Epilogue = Epilogue.ACTIVATION
     ) -> ColumnParallel:
-        matrix, permutation = self._load(device, weights, name, gated=epilogue is Epilogue.SWIGLU)
-        width = matrix.outputs // 2 if epilogue is Epilogue.SWIGLU else matrix.outputs + matrix.outputs % 2
+        gated = epilogue is Epilogue.SWIGLU
+        matrix, permutation = self._load(device, weights, name, gated, columns=None)
+        width = matrix.outputs // 2 if gated else matrix.outputs + matrix.outputs % 2
         dtype = np.dtype(np.float32) if epilogue is Epilogue.FLOAT else device.dtype
         return ColumnParallel(matrix, permutation, epilogue, self.declare(name, (width,), dtype))
 
@@ -117,15 +118,10 @@ class Block(ABC):
         self, device: Device, weights: BlockWeights, name: str, columns: NDArray[np.int32] | None = None
     ) -> RowParallel:
         """`columns` are those of its input that it takes, if not all."""
-        return RowParallel(*self._load(device, weights, name, columns=columns))
+        return RowParallel(*self._load(device, weights, name, gated=False, columns=columns))
 
     def _load(
-        self,
-        device: Device,
-        weights: BlockWeights,
-        name: str,
-        gated: bool = False,
-        columns: NDArray[np.int32] | None = None,
+        self, device: Device, weights: BlockWeights, name: str, gated: bool, columns: NDArray[np.int32] | None
     ) -> tuple[Matrix, tuple[Array, Buffer] | None]:
         self.matrices[name] = matrix = device.load_matrix(weights.parts(name), gated=gated)
         order = weights.matrices[next(iter(weights.config.projections[name]))].order  # the parts share it

@@ -38,12 +38,9 @@ class GatedMlpConfig(BlockConfig):
         for unit in (*units, 8):
             if (count := -(-width // unit)) >= ranks:
                 # Reversed, so that the ranks with a spare head are not also those with a spare unit.
-                return [
-                    replace(
-                        self, channels=self.channels[unit * (count - run.stop) : unit * (count - run.start)]
-                    )
-                    for run in reversed(split_evenly(range(count), ranks))
-                ]
+                runs = reversed(split_evenly(range(count), ranks))
+                own = (self.channels[unit * (count - run.stop) : unit * (count - run.start)] for run in runs)
+                return [replace(self, channels=channels) for channels in own]
         raise NybbleError(
             f"--tp is {ranks}, and the MLP has only {width} channels: use --tp {width // 8} or fewer"
         )

@@ -86,9 +86,5 @@ class Inventory:
                     f"{tensor.path}: {name}, of shape {list(tensor.shape)}, has no place in the model that "
                     "config.json describes"
                 )
-        if self._unclaimed:
-            log.warning(
-                "ignoring %d tensors outside the decoder, such as %s",
-                len(self._unclaimed),
-                min(self._unclaimed),
-            )
+        if rest := self._unclaimed:
+            log.warning("ignoring %d tensors outside the decoder, such as %s", len(rest), min(rest))

@@ -98,17 +98,12 @@ def assemble_layer(
         locate = partial(MatrixLocation, config, layer, block, expert=expert)
         return {role: read_matrix(locate(role), each.cut) for role, each in own.matrices.items()}
 
-    return [
-        BlockWeights(
-            own,
-            {role: read_gain(config.names.of(layer, role), size) for role, size in own.gains.items()},
-            matrices(block, own),
-            _LazyExperts(range(len(own.experts)), partial(matrices, block, own)),
-        )
-        for block, own in zip(
-            config.layers[layer], (shard.config if shard else config).layers[layer], strict=True
-        )
-    ]
+    def weights(block: BlockConfig, own: BlockConfig) -> BlockWeights:
+        gains = {role: read_gain(config.names.of(layer, role), size) for role, size in own.gains.items()}
+        experts = _LazyExperts(range(len(own.experts)), partial(matrices, block, own))
+        return BlockWeights(own, gains, matrices(block, own), experts)
+
+    return list(map(weights, config.layers[layer], (shard.config if shard else config).layers[layer]))
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ _PATH_KEYS = (
 
 def model_files(folder: Path) -> set[str]:
     """Its configs, its tokenizer, and the code that they name."""
-    configs = _present(folder, CONFIG_FILES)
+    configs = _files_in(folder).intersection(CONFIG_FILES)
     return configs | _code(folder, configs) | tokenizer_files(folder)
 
 
@@ -62,7 +62,7 @@ def tokenizer_files(folder: Path) -> set[str]:
     listed = _settings(folder / "tokenizer_config.json").get("fast_tokenizer_files")
     versions = [name for name in _strings(listed) if re.fullmatch(r"tokenizer\.[\d.]+\.json", name)]
     return {
-        *_present(folder, [*VOCABULARIES, *OTHER_VOCABULARIES, *TOKENIZER_SETTINGS, *versions]),
+        *_files_in(folder) & {*VOCABULARIES, *OTHER_VOCABULARIES, *TOKENIZER_SETTINGS, *versions},
         *filter(_MISTRAL_VOCABULARY.fullmatch, _files_in(folder)),
         *(str(path.relative_to(folder)) for path in folder.glob(NAMED_TEMPLATES) if path.is_file()),
         *_code(folder, ["tokenizer_config.json"]),
@@ -128,10 +128,6 @@ def _settings(path: Path) -> dict[str, Any]:
     with suppress(NybbleError):
         return read_json(path)
     return {}
-
-
-def _present(folder: Path, names: Iterable[str]) -> set[str]:
-    return _files_in(folder).intersection(names)
 
 
 def _files_in(folder: Path) -> set[str]:

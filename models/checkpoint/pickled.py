@@ -13,17 +13,17 @@ from dataclasses import dataclass
 from typing import Any
 
 MAX_BYTES, MAX_INSTRUCTIONS = 20_000_000, 2_000_000  # a tensor takes about 150 and 30
-STORAGES = {  # as safetensors spells their types
-    "torch HalfStorage": "F16",
-    "torch BFloat16Storage": "BF16",
-    "torch FloatStorage": "F32",
-    "torch DoubleStorage": "F64",
-    "torch CharStorage": "I8",
-    "torch ByteStorage": "U8",
-    "torch BoolStorage": "BOOL",
-    "torch ShortStorage": "I16",
-    "torch IntStorage": "I32",
-    "torch LongStorage": "I64",
+STORAGES = {  # each one's type as safetensors spells it, and the bytes of an element
+    "torch HalfStorage": ("F16", 2),
+    "torch BFloat16Storage": ("BF16", 2),
+    "torch FloatStorage": ("F32", 4),
+    "torch DoubleStorage": ("F64", 8),
+    "torch CharStorage": ("I8", 1),
+    "torch ByteStorage": ("U8", 1),
+    "torch BoolStorage": ("BOOL", 1),
+    "torch ShortStorage": ("I16", 2),
+    "torch IntStorage": ("I32", 4),
+    "torch LongStorage": ("I64", 8),
 }
 DICTIONARY, PARAMETER = "collections OrderedDict", "torch._utils _rebuild_parameter"
 TENSORS = ("torch._utils _rebuild_tensor_v2", "torch._utils _rebuild_tensor")
@@ -34,6 +34,7 @@ LITERALS = ("BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "
 class Storage:
     key: str
     dtype: str
+    itemsize: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,7 +130,7 @@ class _Machine:
 def _storage(reference: Any) -> Storage:
     match reference:
         case ("storage", _Name(kind), str(key), _, _) | ("storage", _Name(kind), str(key), _, _, None):
-            return Storage(key, STORAGES[kind])
+            return Storage(key, *STORAGES[kind])
     raise PickleRefused("a reference to something other than a storage")
 
 

@@ -70,11 +70,7 @@ def check_model_format(claimed: str | None, found: Quantization | None) -> None:
     """The format is always read from the files, so a claim can only be confirmed or contradicted."""
     if claimed is None:
         return
-    names = (
-        ["hf", "llama"]
-        if found is None
-        else [found.method, *[found.format.name] * found.format.quantizes_input]
-    )
+    names = [found.method, *[found.format.name] * found.format.quantizes_input] if found else ["hf", "llama"]
     if claimed.strip().lower() not in names:
         raise NybbleError(
             f"--model-format is {claimed}, but the weights are {found or 'not quantized'}: "

@@ -29,9 +29,7 @@ class RandomWeights:
     def __init__(self, config: ModelConfig, seed: int = 0) -> None:
         if config.quantization:  # rows that overlap in memory cannot be sorted
             config = replace(config, quantization=replace(config.quantization, act_order=False))
-        self._config = config
-        self._seed = seed
-        self._names = config.names
+        self._config, self._seed, self._names = config, seed, config.names
 
     def metadata(self) -> WeightMetadata:
         return WeightMetadata(self._config, self._config.tied_embeddings)
@@ -58,17 +56,12 @@ class RandomWeights:
         }
 
     def _table(self, name: str, shard: Shard | None) -> DenseWeight:
-        config = self._config
-        table = self._dense(name, config.vocab_size, config.hidden)
-        return table.cut((shard or whole(config)).vocab_cut)
+        table = self._dense(name, self._config.vocab_size, self._config.hidden)
+        return table.cut((shard or whole(self._config)).vocab_cut)
 
     def _matrix(self, location: MatrixLocation, cut: Cut) -> Weight:
         (outputs, inputs), stored = location.shape, usually_stored(location)
-        name = (
-            location.module
-            if location.shape == location.module_shape
-            else f"{location.module}.{location.role}"
-        )
+        name = location.module + ("" if location.shape == location.module_shape else f".{location.role}")
         if stored.format.group_size:
             count_groups(name, outputs, inputs, stored.group)
         rng = self._generator(name)

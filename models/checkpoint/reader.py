@@ -63,9 +63,8 @@ class _Checkpoint:
 
     def metadata(self) -> WeightMetadata:
         stored = {name: linear.module.stored for name, linear in self._linears.items()}
-        encoder = {
-            n: blank(it.shape, DTYPES[it.dtype]) for n, it in self._encoder.items() if it.dtype in FLOATS
-        }
+        floats = {name: tensor for name, tensor in self._encoder.items() if tensor.dtype in FLOATS}
+        encoder = {name: blank(tensor.shape, DTYPES[tensor.dtype]) for name, tensor in floats.items()}
         return WeightMetadata(self._config, self._tied, stored, DTYPES[self._embedding.dtype].name, encoder)
 
     def embedding(self, shard: Shard | None = None) -> DenseWeight:

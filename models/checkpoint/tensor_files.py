@@ -134,9 +134,8 @@ def _safetensors(path: Path, content: memoryview) -> list[StoredTensor]:
             raise NybbleError(
                 f"{path}: {name} has {last - first} bytes, expected {needed} for {dtype} {list(shape)}"
             )
-        tensors.append(
-            StoredTensor(name, path, dtype, shape, content[data_start + first : data_start + last])
-        )
+        data = content[data_start + first : data_start + last]
+        tensors.append(StoredTensor(name, path, dtype, shape, data))
     return tensors
 
 

@@ -19,18 +19,7 @@ from .pickled import PickledTensor, PickleRefused, read_pickle
 from .stored_tensor import StoredTensor, check_entry
 
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-ELEMENT_BYTES = {
-    "F16": 2,
-    "BF16": 2,
-    "F32": 4,
-    "F64": 8,
-    "I8": 1,
-    "U8": 1,
-    "BOOL": 1,
-    "I16": 2,
-    "I32": 4,
-    "I64": 8,
-}
+DAMAGE = (ValueError, zipfile.BadZipFile, struct.error, NotImplementedError, OSError, OverflowError)
 
 Contents = tuple[dict[str, PickledTensor], dict[str, slice]]  # by name, and each storage's bytes by key
 
@@ -46,14 +35,7 @@ def torch_tensors(path: Path, file: mmap.mmap) -> list[StoredTensor]:
         ) from None
     except KeyError as error:
         raise NybbleError(f"{path} is damaged: it lacks the storage {error!s:.100}") from None
-    except (
-        ValueError,
-        zipfile.BadZipFile,
-        struct.error,
-        NotImplementedError,
-        OSError,
-        OverflowError,
-    ) as error:
+    except DAMAGE as error:
         raise NybbleError(f"{path} is truncated, damaged or not a PyTorch file: {error!s:.700}") from None
 
 
@@ -89,9 +71,9 @@ def _read_legacy(file: mmap.mmap) -> Contents:
     if not isinstance(keys, list) or not all(isinstance(key, str) for key in keys):
         raise ValueError("it has no list of storages")
     tensors, extents, at = _named_tensors(saved), {}, file.tell()
-    dtypes = {tensor.storage.key: tensor.storage.dtype for tensor in tensors.values()}
+    itemsizes = {tensor.storage.key: tensor.storage.itemsize for tensor in tensors.values()}
     for key in keys:
-        size = int.from_bytes(file[at : at + 8], "little") * ELEMENT_BYTES[dtypes[key]]
+        size = int.from_bytes(file[at : at + 8], "little") * itemsizes[key]
         extents[key], at = slice(at + 8, at + 8 + size), at + 8 + size
     return tensors, extents
 
@@ -107,13 +89,12 @@ def _named_tensors(saved: object) -> dict[str, PickledTensor]:
 
 def _locate(path: Path, name: str, tensor: PickledTensor, storage: memoryview) -> StoredTensor:
     check_entry(name, tensor.shape, (tensor.offset, *tensor.strides))
-    size = ELEMENT_BYTES[tensor.storage.dtype]
+    size = tensor.storage.itemsize
     last = tensor.offset + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.strides, strict=True))
     if all(tensor.shape) and (last + 1) * size > len(storage):
         raise ValueError(f"{name} ends at byte {(last + 1) * size} of a storage of {len(storage)}")
     if math.prod(tensor.shape) * size > len(storage):  # a copy of it could be any size
         raise ValueError(f"{name} has shape {list(tensor.shape)}, in a storage of {len(storage)} bytes")
     strides = tuple(size * step * (n > 1) for n, step in zip(tensor.shape, tensor.strides, strict=True))
-    return StoredTensor(
-        name, path, tensor.storage.dtype, tensor.shape, storage[tensor.offset * size :], strides
-    )
+    data = storage[tensor.offset * size :]
+    return StoredTensor(name, path, tensor.storage.dtype, tensor.shape, data, strides)

@@ -99,11 +99,8 @@ def _module_tensors(
     elif all(isinstance(part, W8A8Weight) for part in parts):
         tensors = {"weight": joined("codes")[order], "weight_scale": joined("scales")[order][:, None]}
     elif all(isinstance(part, Int4Weight) and part.order is None for part in parts):
-        tensors = {
-            "qweight": words("codes"),
-            "qzeros": words("zeros"),
-            "scales": joined("scales", 1)[:, order],
-        }
+        scales = joined("scales", 1)[:, order]
+        tensors = {"qweight": words("codes"), "qzeros": words("zeros"), "scales": scales}
     else:
         raise ValueError(f"{name} must be all floats, all 8-bit, or all 4-bit with no act-order")
     if (bias := joined_bias(parts)) is not None:

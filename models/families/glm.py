@@ -24,9 +24,8 @@ CHATGLM_NAMES = Names(
 
 
 def _glm(settings: DecoderSettings) -> list[Layer]:
-    return [
-        (attention, settings.mlp()) for attention in settings.attention(QKV * settings.flag("attention_bias"))
-    ]
+    blocks = settings.attention(QKV * settings.flag("attention_bias"))
+    return [(attention, settings.mlp()) for attention in blocks]
 
 
 def _chatglm(settings: DecoderSettings) -> list[Layer]:

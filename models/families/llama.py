@@ -20,11 +20,10 @@ NAMES = Names(
     final_norm="model.norm",
     head="lm_head",
 )
+MIXTRAL_MATRICES = {"gate": "w1", "up": "w3", "down": "w2"}
 MIXTRAL_NAMES = replace(
     NAMES.plus(router="block_sparse_moe.gate"),
-    in_expert={
-        role: f"block_sparse_moe.experts.{{}}.w{n}" for role, n in (("gate", 1), ("up", 3), ("down", 2))
-    },
+    in_expert={role: f"block_sparse_moe.experts.{{}}.{name}" for role, name in MIXTRAL_MATRICES.items()},
     respelled={".mlp.": ".block_sparse_moe."},
 )
 

@@ -57,14 +57,10 @@ class DecoderSettings:
     ) -> list[int | None]:
         """For each layer, by `layer_types` or else by `slides`. With a `switch`, only if that key is true."""
         kinds, known = self.json.values.get("layer_types") or [], ("full_attention", "sliding_attention")
-        if (
-            not isinstance(kinds, list)
-            or len(kinds) not in (0, self.layers)
-            or any(k not in known for k in kinds)
-        ):
-            raise self.json.fault(
-                "layer_types", f"a list of {' or '.join(known)} for each of {self.layers} layers"
-            )
+        listed = isinstance(kinds, list) and len(kinds) in (0, self.layers)
+        if not listed or any(kind not in known for kind in kinds):
+            expected = f"a list of {' or '.join(known)} for each of {self.layers} layers"
+            raise self.json.fault("layer_types", expected)
         if (switch and not self.flag(switch)) or not (window := self._window()):
             return [None] * self.layers
         sliding = [kind == "sliding_attention" for kind in kinds] or map(slides, range(self.layers))

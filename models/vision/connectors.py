@@ -37,11 +37,8 @@ class LinearConnector:
     """Idefics3's: the tower's final norm, a pixel shuffle, and one matrix."""
 
     def __init__(self, load: EncoderLoader, vision: EncoderConfig) -> None:
-        self._ops, self._shuffle, self._norm = (
-            load.device.vision,
-            _PixelShuffle(load, vision),
-            _final_norm(load, vision),
-        )
+        self._ops, self._shuffle = load.device.vision, _PixelShuffle(load, vision)
+        self._norm = _final_norm(load, vision)
         name = f"{vision.layout.connector_prefix}modality_projection.proj"
         self._project = load.module(name, Epilogue.FLOAT, vision.tokens)
         self._x = load.activations(vision.max_patches, vision.width)

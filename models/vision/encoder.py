@@ -58,7 +58,7 @@ class Encoder:
         return self._graph is not None
 
     def matmul_uses(self) -> list[MatmulUse]:
-        return list(self._loader.matmul_uses())
+        return self._loader.matmul_uses()
 
     def _run(self, rows: int, columns: int) -> None:
         self._connect(self._tower.run(rows * columns), (rows, columns), self._embeddings)
@@ -71,8 +71,5 @@ class Encoder:
 
     def _do_without_graph(self, reason: str) -> None:
         self._graph = None
-        log.warning(
-            "WARNING: on %s, the encoder's graph %s. Images will be slower.",
-            self._device.description,
-            reason,
-        )
+        message = "WARNING: on %s, the encoder's graph %s. Images will be slower."
+        log.warning(message, self._device.description, reason)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,14 +73,12 @@ class EncoderLoader:
     def sums(self, rows: int, width: int) -> Array:
         return self.device.empty((rows, width), np.float32)
 
-    def matmul_uses(self) -> Iterator[MatmulUse]:
+    def matmul_uses(self) -> list[MatmulUse]:
         """One for each kind of product."""
-        for linear, read, max_rows in self._kinds.values():
-            yield MatmulUse(linear.matrix, read(), (linear.epilogue,), max_rows)
+        return [MatmulUse(it.matrix, read(), (it.epilogue,), rows) for it, read, rows in self._kinds.values()]
 
 
 def third_of(name: str, values: NDArray[Any], bias: NDArray[np.float32] | None, third: int) -> DenseWeight:
     """The queries', keys' or values' part of a fused projection."""
-    return DenseWeight(
-        name, np.split(values, 3)[third], bias=None if bias is None else np.split(bias, 3)[third]
-    )
+    own_bias = None if bias is None else np.split(bias, 3)[third]
+    return DenseWeight(name, np.split(values, 3)[third], bias=own_bias)

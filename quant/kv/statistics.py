@@ -41,11 +41,8 @@ class KvStatistics:
 def join_statistics(parts: Sequence[KvStatistics], shards: Sequence[Shard]) -> KvStatistics:
     """The ranks that share a KV head saw the same keys, and each its own share of the queries."""
     blocks = [shard.config.attention_blocks[0] for shard in shards]
-    heads, kv_heads, (layers, _, size) = (
-        blocks[-1].heads.stop,
-        blocks[-1].kv_heads.stop,
-        parts[0].key_mean.shape,
-    )
+    heads, kv_heads = blocks[-1].heads.stop, blocks[-1].kv_heads.stop
+    layers, _, size = parts[0].key_mean.shape
     joined = {name: np.zeros((layers, kv_heads, size)) for name in parts[0].arrays()}
     for part, own in zip(parts, blocks, strict=True):
         share = len(own.heads) * kv_heads / (len(own.kv_heads) * heads)
@@ -91,9 +88,8 @@ def _moments(decoder: Decoder, texts: Sequence[Sequence[int]], skip: int) -> tup
 
         def observe(call: TracedCall) -> None:
             if call.operation == "attend":
-                rows = (
-                    device.read(call.arguments[2])[wanted].astype(np.float64).reshape(-1, *moments.shape[2:])
-                )
+                qkv = device.read(call.arguments[2])
+                rows = qkv[wanted].astype(np.float64).reshape(-1, *moments.shape[2:])
                 moments[:, next(layer)] += rows.sum(axis=0), np.square(rows).sum(axis=0)
             call.enqueue()
 

@@ -28,9 +28,8 @@ LARGEST_CENTRE = 32768
 
 def choose_bits(statistics: KvStatistics, config: ModelConfig, asked: int) -> list[int]:
     """For each layer, the fewest bits from `asked` up that leave the scores of its worst head usable."""
-    spread = (
-        np.sqrt(_key_spread(statistics, config) * _paired(statistics.query_power)).mean(axis=2).max(axis=1)
-    )
+    channels = np.sqrt(_key_spread(statistics, config) * _paired(statistics.query_power))
+    spread = channels.mean(axis=2).max(axis=1)
     spread *= [block.rope.attention_factor**2 for block in config.attention_blocks]  # YaRN scales q and k
     widths = [bits for bits in sorted(NOISE) if bits >= asked]
     return [next((b for b in widths if layer * NOISE[b] <= TOLERATED[asked]), PLAIN) for layer in spread]

@@ -68,9 +68,8 @@ def read_calibration(path: Path) -> Calibration:
         for found in filter(None, map(STATISTIC.fullmatch, tensors)):
             layers.setdefault(int(found[1]), {})[found[2]] = tensors[found[0]]
         statistics = [layers[index] for index in range(len(layers))]
-        return Calibration(
-            windows, held_out, texts["source"], texts["vocabulary"], texts["weights"], statistics
-        )
+        source, vocabulary, weights = texts["source"], texts["vocabulary"], texts["weights"]
+        return Calibration(windows, held_out, source, vocabulary, weights, statistics)
     except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise NybbleError(f"cannot read {path} ({type(error).__name__}: {error}): calibrate again") from None
 

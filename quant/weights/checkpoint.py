@@ -50,10 +50,8 @@ def write_the_rest(
     for section in (settings, language):
         if weights.head() is not None and section.get("tie_word_embeddings"):  # tuning has parted them
             section["tie_word_embeddings"] = False
-    _write_json(
-        folder / "config.json",
-        settings | {"quantization_config": quantization_config(config, 4 if group else 8, group)},
-    )
+    settings["quantization_config"] = quantization_config(config, 4 if group else 8, group)
+    _write_json(folder / "config.json", settings)
     return total
 
 

@@ -41,9 +41,8 @@ def fit_experts(
         own, down_values = Sums(arrays, down.inputs, config.hidden), arrays.floats(down.values)
         assigned = np.flatnonzero(routing_weights)
         for rows in (assigned[first : first + ROWS] for first in range(0, len(assigned), ROWS)):
-            weighting = arrays.floats(routing_weights[rows, None]) * stepper.inverse_rms(
-                stepper.rows(original[rows])
-            )
+            inverse_rms = stepper.inverse_rms(stepper.rows(original[rows]))
+            weighting = arrays.floats(routing_weights[rows, None]) * inverse_rms
             wanted = _gated(arrays, stepper.normed(original[rows], gain), mlp["gate"], mlp["up"])
             got = _gated(arrays, stepper.normed(quantized[rows], fit.gain), gate, up)
             own.add(got * weighting, ((wanted - got) * weighting) @ down_values.T)

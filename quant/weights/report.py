@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -64,29 +64,23 @@ class QuantizationReport(msgspec.Struct, frozen=True, kw_only=True):
         yield f"worst layers     {worst}, by the squared error that they add to the residual"
 
 
-@dataclass(frozen=True, slots=True)
-class _Run:
-    weights: ModelWeights
-    residuals: Floats
-
-
 def measure(stepper: Stepper, original: ModelWeights, quantized: ModelWeights, windows: Windows) -> Accuracy:
-    runs = [_Run(weights, embed(weights, windows)) for weights in (original, quantized)]
-    drift = []
-    for index in tqdm(
-        range(len(stepper.config.layers)), "Measuring", unit="layer", leave=False, disable=None
-    ):
-        for run in runs:
-            with layer_of(run.weights, index) as layer:
+    residuals, drift = [embed(original, windows), embed(quantized, windows)], []
+    indices = range(len(stepper.config.layers))
+    for index in tqdm(indices, "Measuring", unit="layer", leave=False, disable=None):
+        for weights, own in zip((original, quantized), residuals, strict=True):
+            with layer_of(weights, index) as layer:
                 for block in layer:
-                    stepper.advance(block, run.residuals)
-            require_finite(f"{stepper.config.names.layer}.{index}", run.residuals)
-        theirs, gap = runs[0].residuals, runs[1].residuals - runs[0].residuals
+                    stepper.advance(block, own)
+            require_finite(f"{stepper.config.names.layer}.{index}", own)
+        theirs, gap = residuals[0], residuals[1] - residuals[0]
         drift.append(float((np.vecdot(gap, gap) / (np.vecdot(theirs, theirs) + 1e-30)).mean()))
 
     stepper.arrays.make_room()
     with stepper.device.scratch():
-        kl, loss, original_loss, agreed = _compare(stepper, runs, windows) / windows[:, 1:].size
+        kl, loss, original_loss, agreed = (
+            _compare(stepper, original, residuals, windows) / windows[:, 1:].size
+        )
     if not np.isfinite(kl):
         raise NybbleError("the logits are not finite: try --device cpu, which computes in float32")
     worst = np.argsort(-np.diff(drift, prepend=0))[:WORST].tolist()
@@ -94,19 +88,18 @@ def measure(stepper: Stepper, original: ModelWeights, quantized: ModelWeights, w
     return Accuracy(len(windows), windows.shape[1], float(kl), ours, exact, float(agreed), drift, worst)
 
 
-def _compare(stepper: Stepper, runs: list[_Run], windows: Windows) -> NDArray[np.float64]:
+def _compare(stepper: Stepper, weights: ModelWeights, runs: list[Floats], windows: Windows) -> NDArray[Any]:
     """Sums over all predictions: divergence, each model's loss, and agreement on the likeliest token."""
-    device, config, weights = stepper.device, stepper.config, runs[0].weights
+    device, config = stepper.device, stepper.config
     head = device.load_matrix([weights.head() or weights.embedding()])  # which quantizing leaves alone
     norm = Norm(upload(device, weights.final_norm()), config.norm_eps)
     out = device.empty((HEAD_ROWS, config.vocab_size + config.vocab_size % 2), np.float32)
 
     def log_probabilities(residuals: Floats) -> Floats:
         with device.scratch():
-            device.matmul(
-                Normed(upload(device, residuals), norm), head, out[: len(residuals)], Epilogue.FLOAT
-            )
-            logits = device.read(out[: len(residuals)])[:, : config.vocab_size]
+            x, own = Normed(upload(device, residuals), norm), out[: len(residuals)]
+            device.matmul(x, head, own, Epilogue.FLOAT)
+            logits = device.read(own)[:, : config.vocab_size]
         logits -= logits.max(axis=1, keepdims=True)
         logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
         return logits
@@ -116,7 +109,7 @@ def _compare(stepper: Stepper, runs: list[_Run], windows: Windows) -> NDArray[np
         for start in range(0, len(window) - 1, HEAD_ROWS):
             following = window[start + 1 : start + 1 + HEAD_ROWS]
             rows = np.arange(len(following))
-            theirs, ours = (log_probabilities(run.residuals[index, start + rows]) for run in runs)
+            theirs, ours = (log_probabilities(run[index, start + rows]) for run in runs)
             sums += (
                 (np.exp(theirs) * (theirs - ours)).sum(dtype=np.float64),
                 -ours[rows, following].sum(),

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...gpu.formats.base import Weight
-from ...gpu.formats.dense import DTYPES, DenseWeight, as_dense
+from ...gpu.formats.dense import DTYPES, DenseWeight
 from ...gpu.formats.int4 import Int4Weight
 from ...models.blocks.attention import AttentionConfig
 from ...models.blocks.block import BlockConfig
@@ -88,7 +88,5 @@ def fold_into_outputs(weight: Int4Weight, scales: Floats) -> Int4Weight:
 
 def scaled_router(config: ModelConfig, router: Weight, scales: Floats) -> DenseWeight:
     """It stays in floats, but reads the same norm as the experts."""
-    return replace(
-        as_dense(router),
-        values=(router.dequantize().astype(np.float32) * scales).astype(DTYPES[config.dtype]),
-    )
+    values = (router.dequantize().astype(np.float32) * scales).astype(DTYPES[config.dtype])
+    return DenseWeight(router.name, values, bias=router.bias)

@@ -38,11 +38,8 @@ def smooth_block(
     gain, at_input = fold_into_gain(config, weights.input_gain, wanted)
     sources, (*_, source) = input_sources(inner), roles
     # An expert sees too few tokens to tell which of its own channels are large.
-    at_output = (
-        np.ones(len(sources), np.float32)
-        if weights.experts
-        else balanced(last, [branches[0][output]], sources)
-    )
+    unscaled = np.ones(len(sources), np.float32)
+    at_output = unscaled if weights.experts else balanced(last, [branches[0][output]], sources)
 
     def smoothed(matrices: Mapping[str, Weight]) -> dict[str, Weight]:
         inputs = {role: _rounded(arrays, matrices[role], at_input) for role in roles}

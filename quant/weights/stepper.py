@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,18 +26,13 @@ from ...models.weights import ModelWeights
 from .arrays import Arrays, Floats, Tensor
 
 Windows = NDArray[np.int32]  # [windows][tokens]
+LoadedBlock = tuple[Block, Any, Activations]  # with its state
 Observer = Callable[[Tensor], None]  # is given the input of a block's last projection, but for experts'
 HEAD_ROWS = 128  # positions that are scored at once, which bounds the logits that are held
 
 
 def capacity_for(config: ModelConfig, length: int, batch: int) -> Capacity:
     return capacity_of(config, length * batch, batch, HEAD_ROWS, any_format=True)
-
-
-class LoadedBlock(NamedTuple):
-    block: Block
-    state: Any
-    activations: Activations
 
 
 class Stepper:
@@ -59,9 +54,7 @@ class Stepper:
         with device.scratch():
             block = weights.config.load(device, weights)
             state = block.new_state(StateAllocator(device, self._pages.size, iter(()), table))
-            yield LoadedBlock(
-                block, state, Activations(device, [block], device.capacity.rows, self.config.hidden)
-            )
+            yield block, state, Activations(device, [block], device.capacity.rows, self.config.hidden)
 
     def run(self, loaded: LoadedBlock, residuals: Floats, observe: Observer | None = None) -> Array:
         """One batch's new residual, on the device until the next run."""

@@ -59,14 +59,11 @@ def choose_group(config: ModelConfig, asked: int | None) -> int:
 def output_bytes(config: ModelConfig, weights: ModelWeights, group: int | None) -> int:
     """A bound on the checkpoint, for 4 bits in groups or else for 8 bits."""
     each = 0.5 + 2.5 / group if group else 1  # a group has a scale of two bytes and a zero of half a byte
-    matrices = sum(
-        outputs * (inputs * each + 8) for layer in layer_shapes(config) for outputs, inputs in layer
-    )
+    shapes = (shape for layer in layer_shapes(config) for shape in layer)
+    matrices = sum(outputs * (inputs * each + 8) for outputs, inputs in shapes)
     tables = 1 if weights.metadata().head() is None else 2
-    rows = (
-        tables * config.vocab_size + sum(len(block.gains) + len(block.experts) for block in config.blocks) + 1
-    )
-    floats = rows * config.hidden * np.dtype(DTYPES[config.dtype]).itemsize
+    vectors = 1 + sum(len(block.gains) + len(block.experts) for block in config.blocks)
+    floats = (tables * config.vocab_size + vectors) * config.hidden * DTYPES[config.dtype].itemsize
     encoder = sum(tensor.nbytes for tensor in weights.encoder_tensors().values())
     return int(matrices) + floats + encoder + HEADER_BYTES
 
@@ -74,9 +71,8 @@ def output_bytes(config: ModelConfig, weights: ModelWeights, group: int | None) 
 def statistics_bytes(config: ModelConfig) -> int:
     """A bound on what `calibrate` saves: two floats for each input of each block, or of one expert."""
     blocks = ((block.experts or [block])[0] for block in config.blocks)
-    return HEADER_BYTES + 8 * sum(
-        len(each.cut.inputs) for block in blocks for each in block.matrices.values()
-    )
+    inputs = sum(len(each.cut.inputs) for block in blocks for each in block.matrices.values())
+    return HEADER_BYTES + 8 * inputs
 
 
 def working_bytes(config: ModelConfig, rows: int, *, hessians: bool) -> int:
@@ -110,9 +106,8 @@ def scan(config: ModelConfig, weights: ModelWeights) -> None:
     for name, tensor in weights.encoder_tensors().items():
         if not _all_finite(tensor):
             raise NybbleError(f"{name} holds weights that are not finite: give an earlier checkpoint")
-    for index in tqdm(
-        range(len(config.layers)), "Checking weights", unit="layer", delay=2, leave=False, disable=None
-    ):
+    indices = range(len(config.layers))
+    for index in tqdm(indices, "Checking weights", unit="layer", delay=2, leave=False, disable=None):
         with layer_of(weights, index) as layer:
             for weight in (each for block in layer for each in block.all_matrices()):
                 check(weight)

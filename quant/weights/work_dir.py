@@ -167,7 +167,7 @@ def claim(folder: Path, allowed: Sequence[str] = ()) -> Iterator[WorkDir]:
                     shutil.rmtree(work.partial, ignore_errors=True)
     except OSError as error:
         raise NybbleError(
-            f"cannot work in {folder} ({error}). Mend that and repeat the command, which will resume"
+            f"cannot work in {folder} ({error}). Fix that and repeat the command, which will resume"
         ) from None
 
 

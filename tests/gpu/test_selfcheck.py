@@ -154,6 +154,16 @@ def test_a_pass_is_remembered_for_one_card_and_one_set_of_cubins(folder, plant, 
     assert len(checks) == 2
 
 
+def test_a_pass_without_a_window_does_not_stand_for_a_model_with_one(tmp_path, monkeypatch):
+    checked = []
+    monkeypatch.setattr(result_cache, "cache_folder", lambda _: tmp_path)
+    monkeypatch.setattr(EmulatorBackend, "self_check", lambda _, model: not checked.append(model.windowed))
+    for window in (None, None, 16):
+        sizes = {"num_hidden_layers": 1, "group_size": 128, "sliding_window": window}
+        start(write_checkpoint(tmp_path / "model", model_type="mistral", **sizes))
+    assert checked == [False, True]
+
+
 def test_a_kernel_that_faults_is_named(folder, plant):
     plant("gemm/gemv.cu", "if (i < count) fetch_record", "fetch_record")
     with pytest.raises(DeviceError, match=r"(?s)GEMV for .* at 1 x 128 x 256, failed .* will not start"):

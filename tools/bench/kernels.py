@@ -100,7 +100,7 @@ def capacity_for(config: ModelConfig, rows: int, *, any_format: bool = False) ->
 def first_layer_uses(device: Device, config: ModelConfig, weights: ModelWeights) -> dict[str, MatmulUse]:
     """Load the first layer and the head."""
     loaded = LoadedModel(device, weights, whole(replace(config, layers=config.layers[:1])))
-    return {use.name: use for use in matmul_uses(Decoder(device, loaded), weights)}
+    return {use.name: use for use in matmul_uses(Decoder(device, loaded), weights) if use.name != "router"}
 
 
 def _cases(

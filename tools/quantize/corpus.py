@@ -175,10 +175,8 @@ def _message(value: Any) -> dict[str, str]:
     if not isinstance(role := fields.get("role") or fields.get("from"), str):
         raise ValueError(f'expected a message with "role" and "content", and found {list(fields)[:8]}')
     role = role.strip().lower()
-    return {
-        "role": SPEAKERS.get(role, role),
-        "content": _content(fields.get("content") or fields.get("value")),
-    }
+    content = _content(fields.get("content") or fields.get("value"))
+    return {"role": SPEAKERS.get(role, role), "content": content}
 
 
 def _content(value: Any) -> str:

@@ -123,9 +123,8 @@ def _quantize(
         quantize_layers(stepper, weights, text, work, method, group or 0)
         size = checkpoint.write_the_rest(work.draft, copied, config, weights, group)
         seconds, cpu_seconds = time.monotonic() - started[0], time.process_time() - started[1]
-        accuracy = report.measure(
-            stepper, weights, open_weights(work.draft, read_config(work.draft)), held_out
-        )
+        quantized = open_weights(work.draft, read_config(work.draft))
+        accuracy = report.measure(stepper, weights, quantized, held_out)
     return QuantizationReport(
         nybble=__version__,
         method=method,

@@ -61,9 +61,8 @@ def write_text(folder: Path, tokenizer: Tokenizer, sizes: Sizes, backend: Backen
         _continue(options, backend, texts, sizes.length)
         backend.release()  # a GPU gets its memory back for quantizing
     windows = np.array(texts, np.int32).reshape(-1, sizes.length)
-    return Calibration(
-        windows[: sizes.samples], windows[sizes.samples :], SOURCE, vocabulary_digest(tokenizer)
-    )
+    calibrated_on, held_out = np.split(windows, [sizes.samples])
+    return Calibration(calibrated_on, held_out, SOURCE, vocabulary_digest(tokenizer))
 
 
 def _prompt(tokenizer: Tokenizer, number: int) -> list[int]:

@@ -118,9 +118,8 @@ def _evenly(windows: Windows, count: int) -> Windows:
 def _sample(passages: Iterator[str], least: int) -> tuple[list[str], bool]:
     """From `least` to twice as many passages at even steps, in one pass; and whether that is all of them."""
     kept, step = list[str](), 1
-    for index, passage in enumerate(
-        tqdm(passages, "Reading", unit="passage", delay=2, leave=False, disable=None)
-    ):
+    progress = tqdm(passages, "Reading", unit="passage", delay=2, leave=False, disable=None)
+    for index, passage in enumerate(progress):
         if index % step == 0:
             kept.append(passage)
         if len(kept) > 2 * least:

@@ -18,7 +18,7 @@ from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[impor
 
 from .... import NybbleError
 from ... import cxx
-from ...cache import baked_folder, cache_folder, find_sealed, making, sealed, write_atomically
+from ...cache import baked_folder, cache_folder, find_sealed
 
 SOURCE_FOLDER = Path(__file__).parent / "core"
 ISA_VARIABLE = "NYBBLE_CPU_ISA"  # the widest instruction set to use
@@ -81,19 +81,13 @@ def bake(folder: Path) -> list[Isa]:
 
 
 def _build(isa: Isa, folder: Path) -> Path:
-    library = folder / _name(isa)
-    with making(library):
-        if found := find_sealed(library):
-            return found[0]
-        code = cxx.compile_library([*cxx.find_compiler(), *isa.flags], SOURCE_FOLDER / "library.cpp")
-        return write_atomically(library, sealed(code))
+    return cxx.cached_library(folder / _name(isa), isa.flags, SOURCE_FOLDER / "library.cpp")
 
 
 def _name(isa: Isa) -> str:
     """It leaves the compiler out, since an image that has the library has no compiler."""
-    sources = [
-        path.read_bytes() for path in sorted(SOURCE_FOLDER.rglob("*")) if path.suffix in (".h", ".cpp")
-    ]
+    paths = sorted([*SOURCE_FOLDER.rglob("*.h"), *SOURCE_FOLDER.rglob("*.cpp")])
+    sources = [path.read_bytes() for path in paths]
     recipe = (sys.platform, platform.machine(), platform.libc_ver(), isa.flags, sources)
     return f"cpu-{isa.name}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]}.so"
 

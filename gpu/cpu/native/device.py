@@ -109,8 +109,7 @@ class NativeDevice(CpuDevice):
     def route(self, logits: Floats, counts: Array | None, routes: ExpertRouting, *, normalise: bool) -> None:
         rows, top_k = routes.assignments.shape
         sizes = (rows, routes.experts, top_k, normalise, routes.tile_tokens, logits.shape[1])
-        outputs = (routes.assignments, routes.sources, routes.expert_tiles)
-        self._call("Route", *sizes, logits, counts, *outputs, self._next_row)
+        self._call("Route", *sizes, logits, counts, *routes.arrays, self._next_row)
 
     def combine(self, outputs: Floats, routes: ExpertRouting, out: Floats, epilogue: Epilogue) -> None:
         adds = epilogue is Epilogue.RESIDUAL

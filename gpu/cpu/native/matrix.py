@@ -62,14 +62,7 @@ class StripMatrix:
         """Of a `Matrix` in C++."""
         shape, format = self.shape, self.format
         strip_bytes = int(2 * self.library.lanes * format.strip_bytes(shape.inputs))
-        sizes = (
-            shape.outputs,
-            shape.inputs,
-            format.group_size,
-            shape.gated,
-            strip_bytes,
-            self.strips.shape[1],
-        )
+        sizes = shape.outputs, shape.inputs, format.group_size, shape.gated, strip_bytes, self.strips.shape[1]
         return self.strips, self.library.address(f"format_{format.name}"), *sizes
 
     def expert(self, index: int) -> StripMatrix:

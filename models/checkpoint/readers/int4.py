@@ -78,9 +78,7 @@ class Int4Reader(MatrixReader):
         groups[: blocks.sum()] = np.arange(len(blocks)).repeat(blocks)
         padding = blocks * PADDED_GROUP - shares
         inputs = np.argsort(own, kind="stable")
-        padded_rows = (
-            np.arange(len(own)) + (padding.cumsum() - padding)[own[inputs]]
-        )  # their rows, once padded
+        padded_rows = np.arange(len(own)) + (padding.cumsum() - padding)[own[inputs]]
 
         weight = self._weight(codes, rows, groups)
         padded = weight.zeros.repeat(PADDED_GROUP, axis=0)  # a code that equals its zero weighs nothing

@@ -13,10 +13,12 @@ from ..quantization import Quantization
 from ..stored_tensor import StoredTensor
 from .base import Index
 
+Shape = tuple[int, int, int]  # outputs, inputs and groups
+
 
 class Packing(Protocol):
     scale_tensor: StoredTensor
-    group_index: StoredTensor | None  # the group of each input
+    group_index: StoredTensor | None = None  # the group of each input
 
     def codes(self, rows: Index, inputs: range) -> Words:
         """[inputs][rows / 8]. The inputs start and stop at multiples of eight."""
@@ -26,15 +28,15 @@ class Packing(Protocol):
 
     def scales(self, rows: Index) -> NDArray[Any]:
         """[groups][rows]"""
+        return self.scale_tensor.array()[:, rows]
 
 
-class AwqPacking:
-    def __init__(self, inventory: Inventory, name: str, shape: tuple[int, int, int], _: Quantization) -> None:
+class AwqPacking(Packing):
+    def __init__(self, inventory: Inventory, name: str, shape: Shape, _: Quantization) -> None:
         outputs, inputs, groups = shape
         self._codes = inventory.take(f"{name}.qweight", WORDS, (inputs, outputs // 8))
         self._zeros = inventory.take(f"{name}.qzeros", WORDS, (groups, outputs // 8))
         self.scale_tensor = inventory.take(f"{name}.scales", FLOATS, (groups, outputs))
-        self.group_index: StoredTensor | None = None
 
     def codes(self, rows: Index, inputs: range) -> Words:
         return _columns(_words(self._codes)[inputs.start : inputs.stop], rows)
@@ -42,16 +44,11 @@ class AwqPacking:
     def zeros(self, rows: Index) -> Words:
         return _columns(_words(self._zeros), rows)
 
-    def scales(self, rows: Index) -> NDArray[Any]:
-        return self.scale_tensor.array()[:, rows]
 
-
-class GptqPacking:
+class GptqPacking(Packing):
     """Codes are packed along the inputs and zeros along the outputs, both in natural order."""
 
-    def __init__(
-        self, inventory: Inventory, name: str, shape: tuple[int, int, int], how: Quantization
-    ) -> None:
+    def __init__(self, inventory: Inventory, name: str, shape: Shape, how: Quantization) -> None:
         outputs, inputs, groups = shape
         self._codes = inventory.take(f"{name}.qweight", WORDS, (inputs // 8, outputs))
         self._zeros = inventory.take(f"{name}.qzeros", WORDS, (groups, outputs // 8))
@@ -66,16 +63,11 @@ class GptqPacking:
     def zeros(self, rows: Index) -> Words:
         return pack_awq(unpack(_words(self._zeros) + self._offset)[:, rows])
 
-    def scales(self, rows: Index) -> NDArray[Any]:
-        return self.scale_tensor.array()[:, rows]
 
-
-class CompressedTensorsPacking:
+class CompressedTensorsPacking(Packing):
     """GPTQ's tensors, transposed. A symmetric matrix stores no zeros: they are all 8."""
 
-    def __init__(
-        self, inventory: Inventory, name: str, shape: tuple[int, int, int], how: Quantization
-    ) -> None:
+    def __init__(self, inventory: Inventory, name: str, shape: Shape, how: Quantization) -> None:
         outputs, inputs, groups = shape
         self._codes = inventory.take(f"{name}.weight_packed", WORDS, (outputs, inputs // 8))
         self.scale_tensor = inventory.take(f"{name}.weight_scale", FLOATS, (outputs, groups))

@@ -60,9 +60,8 @@ class LinearReader:
 
         self.module: MatrixReader
         if how and how.format == W8A8 and in_bytes:
-            self.module = W8A8Reader(
-                inventory, name, outputs, StoredMatrix(W8A8, inputs, has_bias), how.method
-            )
+            stored = StoredMatrix(W8A8, inputs, has_bias)
+            self.module = W8A8Reader(inventory, name, outputs, stored, how.method)
         elif how and how.format.group_size and f"{name}.weight" not in inventory:
             group = how.group or -(-inputs // max(GROUP_SIZES)) * max(GROUP_SIZES)
             count_groups(name, outputs, inputs, group if how.method == "awq" and how.group else 8)

@@ -24,6 +24,4 @@ class W8A8Reader(MatrixReader):
     def read(self, rows: Index, cut: Cut) -> W8A8Weight:
         codes = self._codes.array()
         scales = np.broadcast_to(self._scales.array().ravel(), len(codes))[rows]
-        return W8A8Weight(
-            self._name, codes[rows, cut.inputs.start : cut.inputs.stop], finite(self._scales, scales)
-        )
+        return W8A8Weight(self._name, codes[rows, cut.slices[1]], finite(self._scales, scales))

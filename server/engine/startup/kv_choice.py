@@ -71,9 +71,8 @@ def _statistics(
 ) -> KvStatistics:
     """Any change to a file of the checkpoint gathers them anew, and so does a damaged entry."""
     folder, device = Path(options.folder).resolve(), decoder.device
-    files = [
-        (p.name, p.stat().st_size, p.stat().st_ctime_ns) for p in sorted(folder.iterdir()) if p.is_file()
-    ]
+    paths = (path for path in sorted(folder.iterdir()) if path.is_file())
+    files = [(path.name, path.stat().st_size, path.stat().st_ctime_ns) for path in paths]
     subject = (
         __version__,
         (PASSAGE.read_bytes(), PASSAGE_TOKENS, OPENERS),
@@ -91,10 +90,8 @@ def _statistics(
     log.info("Measuring the model's keys and values, once, for --kv-cache %s", options.kv_cache)
     own = gather_statistics(decoder, *_tokens(folder, decoder.config, options.random_weights))
     statistics = join_statistics(group.share(own), shards)
-    data = safetensors.numpy.save(
-        {name: np.ascontiguousarray(array) for name, array in statistics.arrays().items()}
-    )
-    remember(entry, data)
+    arrays = {name: np.ascontiguousarray(array) for name, array in statistics.arrays().items()}
+    remember(entry, safetensors.numpy.save(arrays))
     return statistics
 
 

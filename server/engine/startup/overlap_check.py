@@ -37,7 +37,7 @@ def overlap_is_safe(decoder: Decoder, kv_bits: Sequence[int]) -> bool:
     if not device.set_overlap(True):
         return False
     device.set_overlap(False)
-    decoder = decoder.abridged(alone=True)
+    decoder = decoder.abridged()
     launches = [(name, *(getattr(each, "shape", 0) for each in given)) for name, given, _ in decoder.trace(1)]
     result = SelfCheckResult(device, f"overlap of {launches} with {sorted(kv_bits)}")
     if result.passed_before():
@@ -45,12 +45,8 @@ def overlap_is_safe(decoder: Decoder, kv_bits: Sequence[int]) -> bool:
     finding = _first_finding(decoder, kv_bits)
     device.set_overlap(False)
     if finding:
-        log.warning(
-            "WARNING: on %s, overlapped launches %s. Serving without them, which is slower. "
-            "Please report this; --no-pdl skips the trial.",
-            device.description,
-            finding,
-        )
+        message = "WARNING: on %s, overlapped launches %s. Serving without them, which is slower. %s"
+        log.warning(message, device.description, finding, "Please report this; --no-pdl skips the trial.")
         return False
     result.record_pass()
     return True

@@ -37,10 +37,11 @@ class SelfCheck:
         if decoder.device.is_reference:
             return
         uses, blocks = [*matmul_uses(decoder, weights), *more()], decoder.config.attention_blocks
-        result = SelfCheckResult(decoder.device, f"kernels with {needs.kv_bits}", uses)
+        head_size, windowed = blocks[0].head_size, any(block.window for block in blocks)
+        result = SelfCheckResult(decoder.device, f"kernels with {needs.kv_bits, head_size, windowed}", uses)
         if not self._group.all(result.passed_before()):
-            source, windowed = weights.embedding(decoder.loaded.shard), any(block.window for block in blocks)
-            model = ModelUses(needs, uses, decoder.loaded.embedding, source, blocks[0].head_size, windowed)
+            source = weights.embedding(decoder.loaded.shard)
+            model = ModelUses(needs, uses, decoder.loaded.embedding, source, head_size, windowed)
             self._result, self._clean = result, self._backend.self_check(model)
 
     def capture_graphs(self, runner: Runner) -> None:

@@ -87,7 +87,8 @@ def start_runner(
         finished("self-check")
 
         kv = choose_kv(decoder, options, planner.shards, group)
-        limits = pool_limits(backend, planner, plan, kv.bits, _kv_cache(options, kv.bits, device))
+        cache = describe(options.kv_cache, kv.bits, device.kv_dtype.name)
+        limits = pool_limits(backend, planner, plan, kv.bits, cache)
         known = min(known_tokens() or options.known_tokens or config.vocab_size, config.vocab_size)
         runner = Runner(decoder, limits, known, kv.formats(limits.session_len), images)
         finished("KV pool")
@@ -99,7 +100,8 @@ def start_runner(
 
         check_invariance(runner, group, backend.profile.thorough)
 
-    summary, seconds = _summary(runner, options, plan), options.step_timeout or backend.profile.step_seconds
+    summary = _summary(runner, options, plan, cache)
+    seconds = options.step_timeout or backend.profile.step_seconds
     return runner, Ready(limits.session_len, config.vocab_size, summary, limits.pages, seconds)
 
 
@@ -115,11 +117,7 @@ def _load_encoder(device: Device, config: ModelConfig, weights: ModelWeights) ->
     return ImageEmbedder(device, config, weights)
 
 
-def _kv_cache(options: EngineOptions, bits: list[int], device: Device) -> str:
-    return describe(options.kv_cache, bits, device.kv_dtype.name)
-
-
-def _summary(runner: Runner, options: EngineOptions, plan: MemoryPlan) -> str:
+def _summary(runner: Runner, options: EngineOptions, plan: MemoryPlan, cache: str) -> str:
     decoder, limits, device = runner.decoder, runner.limits, runner.decoder.device
     pool = gib(limits.pages * decoder.page_bytes(runner.kv_bits))
     stored = f"{decoder.config.quantization}, " if decoder.config.quantization else ""
@@ -127,8 +125,7 @@ def _summary(runner: Runner, options: EngineOptions, plan: MemoryPlan) -> str:
     reduced = f", steps of {limits.step_tokens} tokens to save memory" if plan.reduced else ""
     return (
         f"{ranks}{device.description}, {stored}{device.dtype.name}, "
-        f"KV pool of {limits.pool_tokens} tokens ({pool}{each}) "
-        f"in {_kv_cache(options, runner.kv_bits, device)}; "
+        f"KV pool of {limits.pool_tokens} tokens ({pool}{each}) in {cache}; "
         f"sessions of {limits.session_len}, batches of {limits.slots}{reduced}"
         f"{', embedding on the host' if plan.embedding_on_host else ''}"
         f"{'; batch-invariant' if options.batch_invariant else ''}"

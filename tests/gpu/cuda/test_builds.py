@@ -66,8 +66,8 @@ def dynamic_shared_bytes(arch, dtype):
         build = attention_build(dtype, head, bits, SHARED_BYTES[arch])
         sizes |= {build.decode: build.decode_shared_bytes, build.prefill: build.prefill_shared_bytes}
     for head in (64, 128):
-        build = full_attention_build(dtype, head, arch)
-        sizes[build.source] = build.shared_bytes
+        source, shared_bytes = full_attention_build(dtype, head, arch)
+        sizes[source] = shared_bytes
     for format in WEIGHT_FORMATS:
         gemv, *tiles = tiling.variants(format, SHARED_BYTES[arch])
         sizes[gemv.source(dtype)] = SHARED_BYTES[arch]

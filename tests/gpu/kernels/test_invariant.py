@@ -99,7 +99,7 @@ def test_an_assignment_has_the_same_bits_in_any_expert_tile():
 
 
 def test_an_encoder_s_matrix_runs_as_it_does_without_the_flag():
-    """Its view has more rows than a step. The emulator checks the workspace's bounds."""
+    """Its image tile has more rows than a step. The emulator checks the workspace's bounds."""
 
     def work(batch_invariant):
         rng = np.random.default_rng(0)

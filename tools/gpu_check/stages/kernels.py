@@ -125,7 +125,7 @@ def _model_errors(device: KernelDevice, config: ModelConfig, format: WeightForma
     device.matmuls.start(device.driver, [format])
     with device.scratch():
         for use in first_layer_uses(device, config, RandomWeights(config)).values():
-            if use.routing:
+            if use.expert_parts:
                 errors |= expert_errors(device, use)
             elif not device.capacity.experts:
                 errors |= use_errors(device, use, token_counts(device, use))

@@ -16,12 +16,14 @@ from .....gpu.formats.base import WeightFormat, blank
 from .....gpu.kv_cache import PLAIN, KvFormat
 from .....gpu.spans import VERIFY_ROWS, Limits, pages_for
 from .....gpu.trace import TracedCall
+from .....models.blocks.attention import Attention
 from .....models.decoder import Decoder, LoadedModel, capacity_of
 from .....models.rope import Rope
 from .....models.sharding import Shard
 from .....models.tensor_parallel import Rank
 from .....models.weights import ModelWeights
 from ...runner import Runner, buckets
+from .. import overlap_check
 
 # The most that an operation adds to a graph, if that is not one launch.
 LAUNCHES = {"attend": 3, "embed": 4, "all_reduce": 3, "gather_logits": 2}
@@ -77,12 +79,15 @@ class MemoryEstimator:
         self._weights, self._on_host = device.used_bytes - before, device.host_bytes
         self._encoder = device.used_bytes - language
         self._traces: dict[Capacity, list[TracedCall]] = {}
+        self._smallest = Decoder(device, self._loaded)
+        # The overlap trial has a KV cache for two requests, in each attention block that it runs.
+        blocks = self._smallest.abridged().blocks
+        self._trial_pages = 2 * overlap_check.PAGES * sum(isinstance(block, Attention) for block in blocks)
 
     def formats(self) -> set[WeightFormat]:
         """Of the matrices that a step reads. Layers may differ, and a shard may have smaller groups."""
-        capacity = capacity_of(self._loaded.shard.config, 1, 1, 1)
-        calls = Decoder(self._device(capacity), self._loaded).trace(1)
-        return {self._loaded.embedding.format, *(call.arguments[1].format for call in _matmuls(calls))}
+        calls = _matmuls(self._smallest.trace(1))
+        return {self._loaded.embedding.format, *(call.arguments[1].format for call in calls)}
 
     def memory(self, limits: Limits, capacity: Capacity, kv_bits: Sequence[int]) -> RankMemory:
         device = self._device(capacity)
@@ -100,11 +105,11 @@ class MemoryEstimator:
         return RankMemory(self._weights, workspace, kv, overhead, memory, self._on_host, self._encoder)
 
     def _starting_bytes(self, decoder: Decoder, calls: Sequence[TracedCall], kv_bits: Sequence[int]) -> int:
-        """A bound on what staging, the self-check and the KV statistics borrow before the pool is made."""
+        """A bound on what staging, the checks and the KV statistics borrow before the pool is made."""
         capacity = decoder.capacity
         heads = (capacity.heads + 2 * capacity.kv_heads) * capacity.head_size
-        plain_layers = len(kv_bits) if min(kv_bits) < PLAIN else 1
-        attention = CHECK_PAGES * decoder.page_bytes([PLAIN] * plain_layers) + 4 * CHECK_ROWS * heads
+        pages = max(CHECK_PAGES * (len(kv_bits) if min(kv_bits) < PLAIN else 1), self._trial_pages)
+        attention = pages * decoder.page_bytes([PLAIN]) + 4 * CHECK_ROWS * heads
         uses = {(call.arguments[1].shape, len(call.arguments[-2])) for call in _matmuls(calls)}
         matmuls = self._info.matmul_scratch(uses | self._encoder_uses)
         encoder = ENCODER_CHECK_BYTES if decoder.config.vision else 0

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from nybble.gpu.cuda.kernel import Kernel
 from nybble.gpu.driver import DeviceError
 from nybble.gpu.emulator.backend import EmulatorBackend
 from nybble.gpu.emulator.driver import EmulatedDriver
@@ -114,3 +115,24 @@ def test_a_layer_is_five_launches_or_six_with_qk_norm_and_all_of_them_overlap(ru
     assert [each for each in driver.ran if not each[0].startswith("sample")] == [
         (name, True) for name in wanted
     ]
+
+
+def test_the_plan_has_room_for_a_trial_of_four_kinds_of_layer(tmp_path, monkeypatch):
+    """The pool is too small to hide it. No kernel runs, since only the allocations matter."""
+    kinds = {"no_rope_layers": [1, 1, 0, 0], "layer_types": ["full_attention", "sliding_attention"] * 2}
+    sizes = {"num_hidden_layers": 4, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
+    folder = write_checkpoint(
+        tmp_path / "model", model_type="smollm3", use_sliding_window=True, sliding_window=16, **kinds, **sizes
+    )
+    driver, reserved, trials = EmulatedDriver(), [], []
+    driver.card, free = replace(driver.card, overlaps=True), driver.free_bytes()
+    monkeypatch.setattr(result_cache, "cache_folder", lambda _: tmp_path)
+    monkeypatch.setattr(Kernel, "launch", lambda *_, **__: None)
+    monkeypatch.setattr(EmulatorBackend, "self_check", lambda *_: True)
+    monkeypatch.setattr(EmulatorBackend, "reserve", lambda _, nbytes, __: not reserved.append(nbytes))
+    monkeypatch.setattr(overlap._Trial, "finding", lambda trial: trials.append(trial))
+    limits = {"max_batch_size": 2, "step_tokens": 32, "kv_tokens": 64}
+    startup.start_runner(
+        EngineOptions(folder=str(folder), device="emulator", **limits), EmulatorBackend(driver)
+    )
+    assert len(trials) == 3 and free - driver.min_free_bytes <= reserved[0]
