@@ -95,7 +95,7 @@ async def _serve(llm: AsyncLLM, server: HttpServer, url: str, grace: float, sign
                 log.info("stopping: open requests (%d) have %g s to end", count, grace)
             drained = asyncio.create_task(server.admission.drain())
             await _first_of(ended, drained, signals.hurry, seconds=grace)
-        if engine.ending:
+        if engine.exit_reason:
             raise NybbleError(await ended)
     finally:
         collecting.cancel()

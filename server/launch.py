@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from .engine.ipc.client import Engine
-from .engine.ipc.messages import EngineOptions, Pieces
+from .engine.ipc.messages import EngineOptions, TokenBytes
 from .engine.startup.milestones import finished
 from .text.templates.choice import TemplateChoice
 
@@ -67,9 +67,9 @@ async def launch(options: LaunchOptions, fetched: tuple[Path, ModelConfig] | Non
     async def load() -> InputProcessor:
         return await asyncio.to_thread(_load_processor, options, *await checkpoint)
 
-    async def pieces() -> Pieces:
+    async def pieces() -> TokenBytes:
         vocabulary = (await processor).tokenizer.vocabulary
-        return Pieces(vocabulary.pieces, vocabulary.special_ids, vocabulary.known_tokens)
+        return TokenBytes(vocabulary.pieces, vocabulary.special_ids, vocabulary.known_tokens)
 
     processor = asyncio.create_task(load())
     messages = asyncio.create_task(engine_options()), asyncio.create_task(pieces())

@@ -44,7 +44,7 @@ MAX_UNREAD_STEPS = 16_384  # that a reader may fall behind the engine
 STALLED_READER_SECONDS = 120
 
 # The watchdog
-DOUBT_SECONDS = 3.0  # with no sign of life from the engine: /health fails
+UNHEALTHY_SECONDS = 3.0  # with no sign of life from the engine: /health fails
 SILENCE_SECONDS = 10.0  # and now it is ended
 LOAD_STALL_SECONDS = 600.0  # in start-up, with no CPU used
 

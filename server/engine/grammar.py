@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from ...gpu.sampling import mask_words
 from ..text.grammar.lark import MATCHER_LIMITS
-from .ipc.messages import GRAMMAR_FAILED, Output, Pieces
+from .ipc.messages import GRAMMAR_FAILED, Output, TokenBytes
 from .request import NO_TOKEN_ERROR
 
 # By default llguidance tokenizes the text that a grammar forces, and allows only those tokens. With this the
@@ -32,10 +32,10 @@ class _Vocabulary(SimpleNamespace):
         return []
 
 
-class Grammars:
+class GrammarBackend:
     """What all matchers share: the vocabulary, and the threads that fill masks."""
 
-    def __init__(self, pieces: Pieces) -> None:
+    def __init__(self, pieces: TokenBytes) -> None:
         end = len(pieces.pieces)  # an id past the model's, since each request has its own stop ids
         special = [id for id in pieces.special_ids if id < end and pieces.pieces[id]]
         vocabulary = _Vocabulary(

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from ...gpu.sampling import NO_BIAS, Bias, Masks, Sampling
 from ...gpu.spans import Limits, Span
-from .ipc.messages import Generate, ImageTile, Output, Pieces, Stats, Token
+from .ipc.messages import Generate, ImageTile, Output, Stats, Token, TokenBytes
 from .matchers import GrammarMatchers
 from .request import ScheduledStep
 from .scheduler import Scheduler
@@ -60,7 +60,7 @@ class StepLoop:
     """Add requests at any time, and call `step` while it is `busy`. It starts with an empty prefix cache."""
 
     def __init__(
-        self, runner: StepRunner, limits: Limits | None = None, pieces: Pieces | None = None
+        self, runner: StepRunner, limits: Limits | None = None, pieces: TokenBytes | None = None
     ) -> None:
         """`limits` confines the loop to part of the runner, so that a check can force preemption."""
         limits = limits or runner.limits

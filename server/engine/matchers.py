@@ -11,11 +11,11 @@ from weakref import WeakValueDictionary
 
 from ...gpu.sampling import Masks
 from ..round_robin import RoundRobin
-from .ipc.messages import Generate, Output, Pieces, cache_scope
+from .ipc.messages import Generate, Output, TokenBytes, cache_scope
 from .request import ScheduledStep
 
 if TYPE_CHECKING:
-    from .grammar import GrammarMatcher, Grammars
+    from .grammar import GrammarBackend, GrammarMatcher
 
 COMPILE_THREADS = 4
 MASK_SECONDS = 0.05  # the budget for a step's masks, since every stream waits for them
@@ -35,7 +35,7 @@ class _RequestMatchers(NamedTuple):
 class GrammarMatchers:
     """A grammar is compiled once for all the open requests of a cache scope, round-robin by caller."""
 
-    def __init__(self, pieces: Pieces | None, slots: int) -> None:
+    def __init__(self, pieces: TokenBytes | None, slots: int) -> None:
         self.max_masks = self._slots = slots  # for the next step
         self.compiling: dict[int, tuple[Generate, Future[GrammarMatcher]]] = {}
         self.active: dict[int, _RequestMatchers] = {}
@@ -44,7 +44,7 @@ class GrammarMatchers:
         self._initial_matchers = WeakValueDictionary[_GrammarKey, Future["GrammarMatcher"]]()
         self._waiting = RoundRobin[_GrammarKey]()
         self._waiting_lock = threading.Lock()
-        self._grammars: Grammars | None = None  # made for the first grammar
+        self._grammars: GrammarBackend | None = None  # made for the first grammar
         self._grammars_lock = threading.Lock()
 
     def add(self, request: Generate, grammar: str) -> None:
@@ -120,10 +120,10 @@ class GrammarMatchers:
 
     def _compile(self, key: _GrammarKey) -> GrammarMatcher:
         # Imported here, as llguidance would add a tenth of a second to start-up.
-        from .grammar import GrammarMatcher, Grammars
+        from .grammar import GrammarBackend, GrammarMatcher
 
         if not self._pieces:
             raise ValueError("the engine was started without the tokens' pieces")
         with self._grammars_lock:
-            self._grammars = self._grammars or Grammars(self._pieces)
+            self._grammars = self._grammars or GrammarBackend(self._pieces)
         return GrammarMatcher(self._grammars.tokenizer, key.grammar, key.stop_ids)

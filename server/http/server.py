@@ -117,8 +117,8 @@ class HttpServer:
         return self.llm
 
     async def _health(self, request: web.Request) -> web.StreamResponse:
-        if trouble := self._loaded().engine.trouble:
-            raise RequestError(f"The server is not healthy: {trouble}.", status=503)
+        if error := self._loaded().engine.health_error:
+            raise RequestError(f"The server is not healthy: {error}.", status=503)
         return _json(Health())
 
     async def _ready(self, request: web.Request) -> web.StreamResponse:

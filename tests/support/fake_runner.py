@@ -15,14 +15,14 @@ import numpy as np
 
 from nybble.gpu.sampling import NO_BIAS, NO_TOKEN, NOT_FINITE, SAMPLE, Bias, Sampling
 from nybble.gpu.spans import PAGE_TOKENS, VERIFY_ROWS
-from nybble.server.engine.ipc.messages import ImageTile, Pieces, Token
+from nybble.server.engine.ipc.messages import ImageTile, Token, TokenBytes
 
 VOCAB = 40
 POISON = VOCAB  # never sampled; once it is in the context, the logits are not finite
 CELL_BYTES = 4
 LETTERS = "abcdefghijklmnopqrstuvwxyz0123456789-+*"
 END = VOCAB - 1
-PIECES = Pieces([*(letter.encode() for letter in LETTERS), b"<end>", b""], frozenset([END]), VOCAB)
+PIECES = TokenBytes([*(letter.encode() for letter in LETTERS), b"<end>", b""], frozenset([END]), VOCAB)
 
 
 def make_cell(context, token):

@@ -25,7 +25,7 @@ def on_ranks(folder, tp, **options):
         yield runner, ready
     finally:
         if tp > 1:
-            runner.children.end()
+            runner.supervisor.end()
 
 
 def is_alive(pid):

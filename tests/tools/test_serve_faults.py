@@ -38,7 +38,7 @@ def silence(request, tmp_path_factory, monkeypatch):
         return SILENCE
     folder = tmp_path_factory.mktemp("site")
     (folder / "sitecustomize.py").write_text(
-        f"import nybble.server.limits as it\nit.DOUBT_SECONDS, it.SILENCE_SECONDS = 1, {SHORT_SILENCE}"
+        f"import nybble.server.limits as it\nit.UNHEALTHY_SECONDS, it.SILENCE_SECONDS = 1, {SHORT_SILENCE}"
     )
     monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
     return SHORT_SILENCE

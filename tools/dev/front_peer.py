@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from ...server.engine.ipc.messages import Generate, News, Output, Stats, Token
+from ...server.engine.ipc.messages import Generate, Output, Stats, StepOutputs, Token
 from ...server.engine.ipc.wire import Channel, frame
 
 ROUTE = "/v1/chat/completions"
@@ -66,7 +66,7 @@ def _engine(front: socket.socket, streams: int, tokens: int) -> Callable[[int], 
     def step(index: int) -> None:
         said = (Token(_WORD_IDS[index % len(_WORD_IDS)], -1.0),)
         outputs = [Output(id, said, finish="length" if index == tokens - 1 else None) for id in ids]
-        front.sendall(frame(News(outputs, Stats(running=streams))))
+        front.sendall(frame(StepOutputs(outputs, Stats(running=streams))))
 
     return step
 

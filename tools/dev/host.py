@@ -29,7 +29,7 @@ from ...models.config import ModelConfig, read_config
 from ...models.decoder import Decoder, LoadedModel, capacity_of
 from ...models.sharding import whole
 from ...server.engine.ipc.messages import Generate
-from ...server.engine.ipc.process import take_turn
+from ...server.engine.ipc.process import run_iteration
 from ...server.engine.ipc.wire import Channel
 from ...server.engine.loop import StepLoop
 from ...server.engine.runner import Runner
@@ -120,7 +120,7 @@ def measure(config: ModelConfig, batch: int, context: int) -> HostRow:
         driver.calls.clear()
         for _ in range(STEPS):
             start = time.thread_time()
-            reported = take_turn(channel, loop, reported)
+            reported = run_iteration(channel, loop, reported)
             seconds += time.thread_time() - start
             with suppress(BlockingIOError):
                 front.recv(1 << 20, socket.MSG_DONTWAIT)

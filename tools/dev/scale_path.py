@@ -21,8 +21,8 @@ from ...gpu.spans import MAX_GRAPH_ROWS, Limits, Span, pages_for
 from ...server.api.routes import make_server
 from ...server.engine.ipc.child import EngineProcess
 from ...server.engine.ipc.client import Engine
-from ...server.engine.ipc.messages import News, Ready
-from ...server.engine.ipc.process import take_turn
+from ...server.engine.ipc.messages import Ready, StepOutputs
+from ...server.engine.ipc.process import run_iteration
 from ...server.engine.ipc.wire import Channel, Command
 from ...server.engine.loop import StepLoop, StepRunner
 from ...server.engine.runner import Pending, Runner
@@ -74,7 +74,7 @@ class _EngineEnd:
 
     receive = poll
 
-    def send(self, report: News) -> None:
+    def send(self, report: StepOutputs) -> None:
         self.reports.append(msgspec.msgpack.encode(report))
 
 
@@ -83,14 +83,14 @@ class _FrontEnd:
 
     def __init__(self, loop: StepLoop) -> None:
         self._loop, self._told, self._engine = loop, loop.stats, _EngineEnd()
-        self._decoder = msgspec.msgpack.Decoder(News)
+        self._decoder = msgspec.msgpack.Decoder(StepOutputs)
         self._woken, self._ended = asyncio.Event(), False
 
     def send(self, command: Command) -> None:
         self._engine.commands.append(msgspec.msgpack.encode(command))
         self._woken.set()
 
-    async def receive(self) -> News | None:
+    async def receive(self) -> StepOutputs | None:
         while not self._engine.reports:
             if not (self._loop.busy or self._engine.commands or self._ended):
                 self._woken.clear()
@@ -98,10 +98,10 @@ class _FrontEnd:
             if self._ended:
                 return None
             await asyncio.sleep(0)
-            self._told = take_turn(cast(Channel, self._engine), self._loop, self._told)
+            self._told = run_iteration(cast(Channel, self._engine), self._loop, self._told)
         return self._decoder.decode(self._engine.reports.popleft())
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         self._ended = True
         self._woken.set()
 

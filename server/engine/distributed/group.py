@@ -20,7 +20,7 @@ class RankGroup:
     """Implements `StepRunner`. Any fault ends all the ranks, with an error that names the faulty one."""
 
     def __init__(self, supervisor: RankSupervisor, limits: Limits, step_seconds: float) -> None:
-        self.children, self.limits, self._step_seconds = supervisor, limits, step_seconds
+        self.supervisor, self.limits, self._step_seconds = supervisor, limits, step_seconds
         self._calls: list[Call] = []  # admissions, which are sent with the next step
 
     def admit(
@@ -45,8 +45,8 @@ class RankGroup:
 
     def sample(self, masks: Masks | None) -> Pending:
         """Every rank computes a shard of the logits, but only rank 0 samples and needs the masks."""
-        for rank in reversed(range(len(self.children.processes))):
-            self.children.send(rank, [("sample", (None if rank else masks,))])
+        for rank in reversed(range(len(self.supervisor.processes))):
+            self.supervisor.send(rank, [("sample", (None if rank else masks,))])
         return Pending(lambda: self._call("result"))
 
     def read_logits(self, samples: int) -> NDArray[np.float32]:
@@ -54,10 +54,10 @@ class RankGroup:
 
     def _send(self, name: str, *arguments: object) -> None:
         calls, self._calls = [*self._calls, (name, arguments)], []
-        self.children.broadcast(calls)
+        self.supervisor.broadcast(calls)
 
     def _call(self, name: str, *arguments: object) -> NDArray[Any]:
         """Every rank answers, so that none can fall behind unnoticed. Rank 0 has the result."""
         self._send(name, *arguments)
-        answer: NDArray[Any] = self.children.gather(self._step_seconds, "a step (see --step-timeout)")[0]
+        answer: NDArray[Any] = self.supervisor.gather(self._step_seconds, "a step (see --step-timeout)")[0]
         return answer

@@ -9,8 +9,8 @@ from typing import Self
 
 import msgspec
 
-from ...limits import DOUBT_SECONDS, EXIT_SECONDS
-from .messages import EngineOptions, Failed, Pieces
+from ...limits import EXIT_SECONDS, UNHEALTHY_SECONDS
+from .messages import EngineOptions, Failed, TokenBytes
 from .spawn import ChildProcess, describe_exit, kill_group
 from .watchdog import BEAT_SECONDS, Watchdog
 from .wire import LENGTH, Command, Report, frame
@@ -44,9 +44,9 @@ class EngineProcess:
     @property
     def unresponsive(self) -> bool:
         """Whether /health should fail. The engine may still come back."""
-        return self._watchdog is not None and self._watchdog.silent_seconds >= DOUBT_SECONDS
+        return self._watchdog is not None and self._watchdog.silent_seconds >= UNHEALTHY_SECONDS
 
-    def send(self, message: EngineOptions | Pieces | Command | None) -> None:
+    def send(self, message: EngineOptions | TokenBytes | Command | None) -> None:
         if not self._writer.is_closing():
             self._writer.write(frame(message))
 
@@ -58,7 +58,7 @@ class EngineProcess:
         except (asyncio.IncompleteReadError, ConnectionError):
             return self._hang
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         """Close the sockets, which tells the process to exit."""
         self._writer.transport.abort()
         if self._watchdog and self._watching:
@@ -70,7 +70,7 @@ class EngineProcess:
 
     async def end(self) -> str:
         """Make the process end, and describe how it did."""
-        self.hang_up()
+        self.disconnect()
         await self._wait()
         self.kill()
         if (status := await self._wait()) is None:
@@ -88,4 +88,4 @@ class EngineProcess:
             await asyncio.sleep(BEAT_SECONDS)
         self._hang = Failed(f"the engine process {hang}")
         self.kill()
-        self.hang_up()
+        self.disconnect()

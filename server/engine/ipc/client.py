@@ -21,18 +21,18 @@ from .messages import (
     Failed,
     Generate,
     ImageTile,
-    News,
     Output,
     PackedPrompt,
-    Pieces,
     Ready,
     Stats,
+    StepOutputs,
     Token,
+    TokenBytes,
 )
 from .wire import Report
 
 # Reserves bytes of buffered output, or releases them if the count is negative. It raises past its limit.
-Hold = Callable[[int], None]
+ReserveBytes = Callable[[int], None]
 
 
 def token_bytes(tokens: Sequence[Token]) -> int:
@@ -40,14 +40,14 @@ def token_bytes(tokens: Sequence[Token]) -> int:
     return 200 + (len(tokens) * (100 + 120 * len(tokens[-1].top)) if tokens else 0)
 
 
-def hold_freely(more: int) -> None:
-    """A `Hold` with no limit."""
+def reserve_unlimited(more: int) -> None:
+    """A `ReserveBytes` with no limit."""
 
 
 class Generation:
     """The outputs of one request, for one reader. Each choice's last has a `finish`, unless cancelled."""
 
-    def __init__(self, choices: int, on_cancel: Callable[[int | None], None], hold: Hold) -> None:
+    def __init__(self, choices: int, on_cancel: Callable[[int | None], None], hold: ReserveBytes) -> None:
         self._open = set(range(choices))  # choices for which more may arrive
         self._on_cancel, self._hold = on_cancel, hold
         self._unread: OrderedDict[int, list[Output]] = OrderedDict()  # by choice, the oldest first
@@ -144,12 +144,12 @@ class Engine:
         self._ids = itertools.count()
         self._generations: dict[int, Generation] = {}  # unfinished ones, by request id
         self._closing = False
-        self.ending: str | None = None  # why the engine has stopped, once it has
+        self.exit_reason: str | None = None  # why the engine has stopped, once it has
         self._listener = asyncio.create_task(self._listen())
 
     @classmethod
     async def start(
-        cls, options: EngineOptions | Awaitable[EngineOptions], pieces: Awaitable[Pieces] | None = None
+        cls, options: EngineOptions | Awaitable[EngineOptions], pieces: Awaitable[TokenBytes] | None = None
     ) -> Self:
         """Return once the model is loaded and checked. A failed or cancelled start leaves no process.
 
@@ -164,8 +164,8 @@ class Engine:
             raise
         if isinstance(report, Ready):
             return cls(child, report)
-        ending = await child.end()
-        raise NybbleError(report.reason if isinstance(report, Failed) else ending)
+        exit_reason = await child.end()
+        raise NybbleError(report.reason if isinstance(report, Failed) else exit_reason)
 
     def generate(
         self,
@@ -184,7 +184,7 @@ class Engine:
         caller: bytes = b"",
         priority: int = 0,
         cache_salt: bytes = b"",
-        hold: Hold = hold_freely,
+        hold: ReserveBytes = reserve_unlimited,
     ) -> Generation:
         """Queue a request now. It runs ahead of its reader, as far as `hold` allows."""
         request = Generate(
@@ -205,17 +205,19 @@ class Engine:
             cache_salt=cache_salt,
         )
         generation = Generation(request.choices, partial(self._cancel, request.id), hold)
-        if self.ending is not None:
-            generation._deliver(Output(request.id, finish="error", error=self.ending))
+        if self.exit_reason is not None:
+            generation._deliver(Output(request.id, finish="error", error=self.exit_reason))
         else:
             self._child.send(request)
             self._generations[request.id] = generation
         return generation
 
     @property
-    def trouble(self) -> str | None:
+    def health_error(self) -> str | None:
         """Why it is unhealthy at this moment, if it is. An engine that is only busy is healthy."""
-        return self.ending or ("the engine process does not respond" if self._child.unresponsive else None)
+        return self.exit_reason or (
+            "the engine process does not respond" if self._child.unresponsive else None
+        )
 
     async def stopped(self) -> str:
         """Wait until the process has ended, and say why it did."""
@@ -224,7 +226,7 @@ class Engine:
     async def close(self) -> None:
         """End the process. Requests that are still open end with an error."""
         self._closing = True
-        self._child.hang_up()
+        self._child.disconnect()
         await self.stopped()
 
     def _cancel(self, id: int, choice: int | None) -> None:
@@ -233,25 +235,27 @@ class Engine:
         self._child.send(Cancel(id, choice))
 
     async def _listen(self) -> str:
-        while isinstance(report := await self._child.receive(), News):
+        while isinstance(report := await self._child.receive(), StepOutputs):
             self.stats = report.stats
             for output in report.outputs:
                 if (generation := self._generations.get(output.id)) and generation._deliver(output):
                     self._generations.pop(output.id, None)
 
         if isinstance(report, Failed):
-            self.ending = report.reason
+            self.exit_reason = report.reason
         else:
-            self.ending = "the engine was shut down" if self._closing else await self._child.end()
+            self.exit_reason = "the engine was shut down" if self._closing else await self._child.end()
         for id, generation in self._generations.items():  # first, as a hung process is slow to end
-            generation._deliver(Output(id, finish="error", error=self.ending))
+            generation._deliver(Output(id, finish="error", error=self.exit_reason))
         self._generations.clear()
         await self._child.end()
-        return self.ending
+        return self.exit_reason
 
 
 async def _handshake(
-    child: EngineProcess, options: EngineOptions | Awaitable[EngineOptions], pieces: Awaitable[Pieces] | None
+    child: EngineProcess,
+    options: EngineOptions | Awaitable[EngineOptions],
+    pieces: Awaitable[TokenBytes] | None,
 ) -> Report | None:
     """Send the first two messages, and return the reply. A crash or a hang is seen during a download."""
 

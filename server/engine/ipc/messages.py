@@ -58,7 +58,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
         return self.devices or tuple(range(self.tp))
 
 
-class Pieces(msgspec.Struct, frozen=True):
+class TokenBytes(msgspec.Struct, frozen=True):
     """The second message, or None in its place: the bytes of each token. Grammars need them."""
 
     pieces: list[bytes]  # by id, for the model's whole vocabulary; empty where there is no token
@@ -179,7 +179,7 @@ class Stats(msgspec.Struct, frozen=True, array_like=True):
     accepted: int = 0  # those of them that were accepted
 
 
-class News(msgspec.Struct, frozen=True, tag=True):
+class StepOutputs(msgspec.Struct, frozen=True, tag=True):
     """The outputs of one step. None is sent for a step that changes nothing."""
 
     outputs: list[Output]

@@ -16,7 +16,7 @@ import msgspec
 
 from .... import NybbleError
 from ...limits import LOAD_STALL_SECONDS
-from .messages import EngineOptions, Failed, Generate, News, Pieces, Stats
+from .messages import EngineOptions, Failed, Generate, Stats, StepOutputs, TokenBytes
 from .spawn import attach_to_parent
 from .watchdog import Heartbeat
 from .wire import Channel, Command, FrontDisconnected
@@ -49,10 +49,10 @@ def main() -> None:
 def serve(channel: Channel, loop: StepLoop) -> NoReturn:
     reported = loop.stats
     while True:
-        reported = take_turn(channel, loop, reported)
+        reported = run_iteration(channel, loop, reported)
 
 
-def take_turn(channel: Channel, loop: StepLoop, reported: Stats) -> Stats:
+def run_iteration(channel: Channel, loop: StepLoop, reported: Stats) -> Stats:
     """Apply every command that has arrived, run a step, and send its outputs. Sleep when there is no work.
 
     `reported` and the result are the stats that were last sent to the front process.
@@ -66,7 +66,7 @@ def take_turn(channel: Channel, loop: StepLoop, reported: Stats) -> Stats:
     outputs = loop.step() if loop.busy else []
     stats = loop.stats
     if outputs or stats != reported:
-        channel.send(News(outputs, stats))
+        channel.send(StepOutputs(outputs, stats))
     return stats
 
 
@@ -80,10 +80,10 @@ def _start(channel: Channel, heartbeat: Heartbeat) -> StepLoop:
     options = msgspec.msgpack.decode(channel.receive(), type=EngineOptions)
     if is_distributed(options):  # the ranks do the work, and have watchdogs of their own
         heartbeat.track(_cpu_seconds, loading=True)
-    pieces = cache(lambda: msgspec.msgpack.decode(channel.receive(), type=Pieces | None))
+    pieces = cache(lambda: msgspec.msgpack.decode(channel.receive(), type=TokenBytes | None))
     runner, ready = start_model(options, lambda: sent.known_tokens if (sent := pieces()) else None)
     if isinstance(runner, RankGroup):
-        channel.while_idle = runner.children.check
+        channel.while_idle = runner.supervisor.check
     loop = StepLoop(runner, pieces=pieces())
     heartbeat.track(lambda: loop.steps, ready.step_seconds)
     channel.send(ready)

@@ -1,7 +1,7 @@
 """The framing of messages between the front process and the engine: a length, then that much msgpack.
 
-The front process sends `EngineOptions`, `Pieces`, and then commands. The engine sends `Ready`, and then
-`News` for each step. `Failed` may come at any time, and is its last message.
+The front process sends `EngineOptions`, `TokenBytes`, and then commands. The engine sends `Ready`, and then
+`StepOutputs` for each step. `Failed` may come at any time, and is its last message.
 """
 
 from __future__ import annotations
@@ -13,17 +13,17 @@ from collections.abc import Callable
 
 import msgspec
 
-from .messages import Cancel, EngineOptions, Failed, Generate, News, Pieces, Ready
+from .messages import Cancel, EngineOptions, Failed, Generate, Ready, StepOutputs, TokenBytes
 from .watchdog import BEAT_SECONDS
 
 Command = Generate | Cancel
-Report = Ready | Failed | News
+Report = Ready | Failed | StepOutputs
 
 LENGTH = struct.Struct("<I")
 _READ_BYTES = 1 << 16
 
 
-def frame(message: EngineOptions | Pieces | Command | Report | None) -> bytes:
+def frame(message: EngineOptions | TokenBytes | Command | Report | None) -> bytes:
     body = msgspec.msgpack.encode(message)
     return LENGTH.pack(len(body)) + body
 

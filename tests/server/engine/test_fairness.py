@@ -181,11 +181,11 @@ def test_the_encoder_cannot_tell_that_two_scopes_sent_one_image():
 
 
 def test_slow_masks_take_turns_and_hold_up_no_other_stream(monkeypatch):
-    made, masks = [], grammar.Grammars.masks
+    made, masks = [], grammar.GrammarBackend.masks
     clock = SimpleNamespace(monotonic=lambda: sum(made) / 128, process_time=lambda: sum(made) / 128)
     monkeypatch.setattr(matchers, "time", clock)  # by which a mask takes 8 ms
     monkeypatch.setattr(
-        grammar.Grammars, "masks", lambda self, each: made.append(len(each)) or masks(self, each)
+        grammar.GrammarBackend, "masks", lambda self, each: made.append(len(each)) or masks(self, each)
     )
     runner, loop = start(slots=32)
     letters = {"stop_ids": frozenset([END]), "grammar": "start: /[a-c]{300}/"}

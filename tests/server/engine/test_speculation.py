@@ -9,7 +9,7 @@ import pytest
 
 from nybble.gpu.sampling import Sampling
 from nybble.gpu.spans import Limits
-from nybble.server.engine.ipc.messages import EngineOptions, Generate, Pieces
+from nybble.server.engine.ipc.messages import EngineOptions, Generate, TokenBytes
 from nybble.server.engine.loop import StepLoop
 from nybble.server.engine.speculation import WINDOW_TOKENS, NgramProposer
 from nybble.server.engine.startup.start import start_runner
@@ -20,7 +20,7 @@ from support.fake_runner import VOCAB, FakeRunner
 from support.ranks import BACKENDS, NUMPY, on_ranks
 
 REPEATS = Sampling(top_k=10**9)  # on the toy model
-PIECES = Pieces([bytes([byte]) for byte in range(256)] + [b"ab", b'":', b"<s>"] + [b""] * 61, {258}, 259)
+PIECES = TokenBytes([bytes([byte]) for byte in range(256)] + [b"ab", b'":', b"<s>"] + [b""] * 61, {258}, 259)
 SCHEMA = {"type": "array", "items": {"enum": ["abab", "ba"]}, "minItems": 9, "maxItems": 9}
 FEW = {5: 30.0, 6: 29.5}  # a random model that has only these to say soon repeats itself
 

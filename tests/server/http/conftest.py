@@ -47,7 +47,7 @@ class ScriptedGeneration:
 class ScriptedEngine:
     ready = Ready(session_len=20_000, vocab_size=320, summary="scripted", pages=40)
     stats = Stats()
-    trouble = None
+    health_error = None
 
     def __init__(self):
         self.started = asyncio.Queue()

@@ -125,7 +125,7 @@ async def test_a_drain_lets_open_requests_end_and_takes_no_more(client, engine, 
 
 
 async def test_both_probes_fail_while_the_engine_is_in_doubt(client, engine):
-    for engine.trouble, status in (("it does not respond", 503), (None, 200)):
+    for engine.health_error, status in (("it does not respond", 503), (None, 200)):
         assert [(await client.session.get(path)).status for path in ("/health", "/ready")] == [status] * 2
 
 

@@ -16,7 +16,7 @@ from PIL import Image
 from nybble.gpu.spans import Limits
 from nybble.server.engine import grammar
 from nybble.server.engine.ipc.client import Engine
-from nybble.server.engine.ipc.messages import Pieces, Ready
+from nybble.server.engine.ipc.messages import Ready, TokenBytes
 from nybble.server.engine.loop import StepLoop
 from nybble.server.generate import llm
 from nybble.server.generate.inputs import InputProcessor
@@ -44,7 +44,9 @@ def runner():
 @pytest.fixture
 async def engine(runner, model):
     vocabulary = model.tokenizer.vocabulary
-    loop = StepLoop(runner, pieces=Pieces(vocabulary.pieces, vocabulary.special_ids, vocabulary.known_tokens))
+    loop = StepLoop(
+        runner, pieces=TokenBytes(vocabulary.pieces, vocabulary.special_ids, vocabulary.known_tokens)
+    )
     yield (engine := Engine(_FrontEnd(loop), Ready(SESSION_LEN, 320, "")))
     await engine.close()
 

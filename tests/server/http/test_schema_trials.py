@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from nybble.server.engine.grammar import GrammarMatcher, Grammars
-from nybble.server.engine.ipc.messages import Pieces
+from nybble.server.engine.grammar import GrammarBackend, GrammarMatcher
+from nybble.server.engine.ipc.messages import TokenBytes
 from nybble.server.text.grammar import check as grammar_check
 from nybble.server.text.grammar.check import GrammarChecker, GrammarRefused
 from nybble.server.text.grammar.lark import json_constraint, make_grammar, regex_constraint
@@ -33,7 +33,7 @@ def wide(count, first=0):
 
 
 def engine_allows(grammar, text):
-    tokenizer = Grammars(Pieces([bytes([byte]) for byte in range(256)], frozenset(), 256)).tokenizer
+    tokenizer = GrammarBackend(TokenBytes([bytes([byte]) for byte in range(256)], frozenset(), 256)).tokenizer
     matcher = GrammarMatcher(tokenizer, grammar, frozenset()).matcher
     for byte in text.encode():
         matcher.compute_bitmask()

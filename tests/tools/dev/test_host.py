@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from nybble.gpu.spans import Limits
 from nybble.models.config import read_config
-from nybble.server.engine.ipc.messages import Generate, Pieces
+from nybble.server.engine.ipc.messages import Generate, TokenBytes
 from nybble.server.engine.loop import StepLoop
 from nybble.tools.cli import nybble
 from nybble.tools.dev import host
@@ -37,7 +37,7 @@ def test_the_host_is_timed_for_each_step_beside_a_floor_that_grows_by_the_cache(
 
 def test_a_step_with_drafts_masks_and_biases_is_two_graphs_and_three_copies(folder):
     runner, driver, _ = host.instant_runner(read_config(folder), Limits(4, 512, 32, 64, 64, drafts=7))
-    loop = StepLoop(runner, pieces=Pieces([b"a"] + [b""] * 319, frozenset(), 1))
+    loop = StepLoop(runner, pieces=TokenBytes([b"a"] + [b""] * 319, frozenset(), 1))
     for id in range(4):
         loop.add(Generate(id, [0] * 9, 500, grammar='start: "a"+' if id else None, logit_bias={0: 1}))
     for _, compiled in loop._matchers.compiling.values():

@@ -47,7 +47,7 @@ def _two_ranks(target: Target, devices: tuple[int, int]) -> str:
         found = against_cpu(runner, folder)
         taken = (free_before - target.driver.free_bytes()) // devices.count(0)
     finally:
-        runner.children.end()
+        runner.supervisor.end()
     if target.on_gpu:  # more is no failure: a running server measures this, and only `plan` estimates it
         allowed = held_bytes(2) + SPARE_BYTES + MODEL_BYTES
         found += f"; a rank takes {gib(taken)} of its card, and `nybble plan` allows for {gib(allowed)}"

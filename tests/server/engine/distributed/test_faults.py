@@ -73,7 +73,7 @@ def test_even_a_stopped_rank_does_not_outlive_a_killed_server(folder):
 def test_a_frozen_rank_is_named_though_all_are_waiting(folder, monkeypatch):
     monkeypatch.setattr(supervisor, "RESPONSE_SECONDS", 2)
     with on_ranks(folder, 2, step_timeout=0.5) as (runner, _):
-        pids = [each.pid for each in runner.children.processes]
+        pids = [each.pid for each in runner.supervisor.processes]
         os.kill(pids[1], signal.SIGSTOP)
         runner.admit(0, [1, 2], 2, [0], Sampling())
         with pytest.raises(
@@ -89,13 +89,13 @@ def test_a_frozen_rank_is_named_though_all_are_waiting(folder, monkeypatch):
 def test_a_frozen_rank_is_named_long_before_the_step_times_out(folder, monkeypatch, busy):
     with on_ranks(folder, 2) as (runner, _):
         monkeypatch.setattr(watchdog, "SILENCE_SECONDS", 1)
-        os.kill(runner.children.processes[1].pid, signal.SIGSTOP)
+        os.kill(runner.supervisor.processes[1].pid, signal.SIGSTOP)
         runner.admit(0, [1, 2], 2, [0], Sampling())
         with pytest.raises(NybbleError, match=r"^rank 1 gave no sign of life for 1 s"):
             if busy:
                 runner.submit([Span(0, 0, 2, 1)]).result()
             for _ in range(600):
-                runner.children.check()
+                runner.supervisor.check()
                 time.sleep(watchdog.BEAT_SECONDS)
 
 
@@ -104,9 +104,9 @@ def test_a_rank_that_hangs_in_a_step_is_named_as_the_one_furthest_behind(folder)
     with on_ranks(folder, 2, step_timeout=3) as (runner, _):
         runner.admit(0, [1, 2], 2, [0], Sampling())
         step = [*runner._calls, ("submit", ([Span(0, 0, 2, 1)],)), ("result", ())]
-        runner.children.send(0, step)
+        runner.supervisor.send(0, step)
         with pytest.raises(NybbleError, match=r"^rank 1 did not finish a step within 3 s$"):
-            runner.children.gather(3, "a step")
+            runner.supervisor.gather(3, "a step")
 
 
 def test_ranks_that_plan_differently_do_not_serve(folder, monkeypatch):

@@ -13,7 +13,7 @@ from nybble import NybbleError
 from nybble.gpu.sampling import Sampling
 from nybble.server.engine.ipc import client
 from nybble.server.engine.ipc.client import Engine
-from nybble.server.engine.ipc.messages import EngineOptions, Pieces
+from nybble.server.engine.ipc.messages import EngineOptions, TokenBytes
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support import oracle
 
@@ -116,7 +116,7 @@ async def later(value):
 
 
 async def test_grammars_biases_and_statistics_cross_the_socket(options):
-    pieces = Pieces([bytes([byte]) for byte in range(256)] + [b""] * 64, frozenset(), known_tokens=256)
+    pieces = TokenBytes([bytes([byte]) for byte in range(256)] + [b""] * 64, frozenset(), known_tokens=256)
     engine = await Engine.start(later(options), later(pieces))
     try:
         asked = [

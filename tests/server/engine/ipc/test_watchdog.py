@@ -11,7 +11,7 @@ import pytest
 from nybble.server.engine.ipc import watchdog
 from nybble.server.engine.ipc.spawn import ChildProcess, describe_exit, kill_group
 from nybble.server.engine.ipc.watchdog import BEAT, Watchdog
-from nybble.server.limits import DOUBT_SECONDS
+from nybble.server.limits import UNHEALTHY_SECONDS
 
 TICKS = round(1 / watchdog.BEAT_SECONDS)  # in a second
 
@@ -23,7 +23,7 @@ class Watched:
 
     @property
     def unresponsive(self):
-        return self.watchdog.silent_seconds >= DOUBT_SECONDS
+        return self.watchdog.silent_seconds >= UNHEALTHY_SECONDS
 
     def run(self, seconds, beat=lambda: None):
         """The hang and the whole seconds until it came, or None."""

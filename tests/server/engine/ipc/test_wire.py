@@ -10,7 +10,7 @@ import pytest
 
 from nybble.gpu.sampling import Sampling
 from nybble.gpu.spans import Limits
-from nybble.server.engine.ipc.messages import Cancel, Generate, News
+from nybble.server.engine.ipc.messages import Cancel, Generate, StepOutputs
 from nybble.server.engine.ipc.process import serve
 from nybble.server.engine.ipc.wire import Channel, FrontDisconnected, frame
 from nybble.server.engine.loop import StepLoop
@@ -55,7 +55,7 @@ def served():
 
 def read_outputs(replies):
     (length,) = struct.unpack("<I", replies.read(4))
-    return msgspec.msgpack.decode(replies.read(length), type=News).outputs
+    return msgspec.msgpack.decode(replies.read(length), type=StepOutputs).outputs
 
 
 def read_answer(replies):
