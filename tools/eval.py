@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -104,9 +105,8 @@ def evaluate(
         runners.append(start_model(plain)[0])
 
     shown, scored = click.format_filename(model), len(texts) * (window_tokens - 1)
-    result = EvalResult(shown, ready.summary, len(texts), window_tokens, scored, 0.0)
     perplexities, divergence, agreement = _compare(runners, texts)
-    result.perplexity = perplexities[0]
+    result = EvalResult(shown, ready.summary, len(texts), window_tokens, scored, perplexities[0])
     if reference:
         result.reference, result.reference_perplexity = click.format_filename(reference), perplexities[1]
         result.kl, result.top1_agreement = divergence, agreement
@@ -137,8 +137,8 @@ def _read_windows(path: Path, tokenizer: Tokenizer, windows: int | None, size: i
     """The text's first tokens, with no special tokens added."""
     most = windows or DEFAULT_WINDOWS
     with path.open("rb") as stored, as_text(path, stored) as file:
-        pieces = iter(partial(file.read, size * LONGEST_TOKEN), "")
-        ids = tokenizer.encode("".join(piece for _, piece in zip(range(most), pieces, strict=False)))
+        chunks = iter(partial(file.read, size * LONGEST_TOKEN), "")
+        ids = tokenizer.encode("".join(islice(chunks, most)))
     if len(ids) < (needed := (windows or 1) * size):
         raise NybbleError(
             f"{path} has {len(ids)} tokens, and {windows or 1} x {size} = {needed} are needed: "

@@ -21,14 +21,10 @@ from ...gpu.spans import Limits, Span
 from .ipc.messages import Generate, ImageTile, Output, Stats, Token, TokenBytes
 from .matchers import GrammarMatchers
 from .request import ScheduledStep
+from .runner import Pending
 from .scheduler import Scheduler
 
 COMPILE_WAIT_SECONDS = 0.002  # with only grammars to wait for, `step` returns this often for new commands
-
-
-class PendingStep(Protocol):
-    def result(self) -> NDArray[np.void]:
-        """Wait for the step. One `SAMPLE` for each sample, in span order."""
 
 
 class StepRunner(Protocol):
@@ -46,14 +42,15 @@ class StepRunner(Protocol):
         sampling: Sampling,
         bias: Bias = NO_BIAS,
         tiles: Sequence[ImageTile] = (),
+        /,
     ) -> None: ...
 
-    def submit(self, spans: Sequence[Span]) -> PendingStep:
+    def submit(self, spans: Sequence[Span]) -> Pending:
         """`forward`, and then `sample` with no masks."""
 
     def forward(self, spans: Sequence[Span]) -> None: ...
 
-    def sample(self, masks: Masks | None) -> PendingStep: ...
+    def sample(self, masks: Masks | None) -> Pending: ...
 
 
 class StepLoop:
@@ -70,7 +67,7 @@ class StepLoop:
         self.steps = 0  # committed so far; the watchdog's measure of progress
         self._runner = runner
         self._scheduler = Scheduler(limits)
-        self._in_flight: tuple[ScheduledStep, PendingStep] | None = None
+        self._in_flight: tuple[ScheduledStep, Pending] | None = None
         self._outputs: list[Output] = []  # for the next `step` to return
         self._matchers = GrammarMatchers(pieces, limits.slots)
         self._arrivals: dict[int, float] = {}  # by request

@@ -11,6 +11,7 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from hashlib import sha256
+from itertools import takewhile
 
 from ...gpu.spans import PAGE_TOKENS
 from .ipc.messages import ImageTile, tiles_in
@@ -66,12 +67,7 @@ class PagePool:
 
     def lookup(self, hashes: Iterable[bytes]) -> list[int]:
         """The cached pages for the longest prefix of `hashes`."""
-        pages = []
-        for digest in hashes:
-            if digest not in self._page_of:
-                break
-            pages.append(self._page_of[digest])
-        return pages
+        return [self._page_of[digest] for digest in takewhile(self._page_of.__contains__, hashes)]
 
     def free_after_acquiring(self, pages: Iterable[int]) -> int:
         """How many pages would be free after `acquire(pages)`."""

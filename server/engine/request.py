@@ -26,11 +26,11 @@ NO_TOKEN_ERROR = "the request's grammar, stop ids and min_tokens allow no token 
 
 def validation_error(message: Generate, session_len: int) -> str | None:
     """Why a request cannot run, if it does not fit the device's tables."""
-    for length in (len(message.prompt), *(len(each.ids) // 4 for each in message.more_prompts)):
+    for length in (len(message.prompt), *(len(each.ids) // 4 for each in message.more_prompts)):  # int32
         if not 0 < length <= session_len:
             return f"a prompt must have 1 to {session_len} tokens, not {length}"
     if message.n < 1:
-        return f"a prompt must have at least 1 sample, not {message.n}"
+        return f"n must be at least 1, not {message.n}"
     if message.tiles and message.more_prompts:
         return "a request with images must have one prompt"
     if len(message.logit_bias) > MAX_BIASES:
@@ -89,17 +89,15 @@ class EngineRequest:
         )
         # The image encoder also caches a tile by its digest, so that is salted too.
         tiles = tuple(replace(tile, digest=sha256(scope + tile.digest).digest()) for tile in message.tiles)
-        for each in (
-            PackedPrompt(array("i", message.prompt).tobytes(), message.max_tokens),
-            *message.more_prompts,
-        ):
+        first_prompt = PackedPrompt(array("i", message.prompt).tobytes(), message.max_tokens)
+        for each in (first_prompt, *message.more_prompts):
             first, length = len(request.unfinished), len(tokens := array("i", each.ids))
             prompt = SharedPrompt(tokens, tiles, scope + bytes([limits.rope_table_for(length)]))
-            positions = min(length + each.max_tokens, limits.session_len) - 1
+            max_positions = min(length + each.max_tokens, limits.session_len) - 1
             for index in range(first, first + message.n):
                 sampling = message.sampling_of(index)
                 request.unfinished[index] = Choice(
-                    request, index, prompt, sampling, length, positions, length - 1
+                    request, index, prompt, sampling, length, max_positions, next_sample=length - 1
                 )
             if message.score_prompt:
                 prompt.scorer = request.unfinished[first]
@@ -116,7 +114,7 @@ class Choice:
     prompt: SharedPrompt
     sampling: Sampling
     prompt_len: int
-    max_positions: int  # prompt and answer less one, since the very last token is never read
+    max_positions: int  # prompt and answer less one, since the last token is never read
     next_sample: int  # the first position still to be sampled; preemption keeps it, so no sample is repeated
     answer: array[int] = field(default_factory=lambda: array("i"))  # as far as it is committed
     answer_hashes: list[bytes] = field(default_factory=list)  # of the full pages after the prompt's

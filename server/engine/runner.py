@@ -31,15 +31,17 @@ if TYPE_CHECKING:
 _Graphs = dict[tuple[bool, int], Graph]
 
 
-def buckets(most: int) -> list[int]:
+def buckets(max_size: int) -> list[int]:
     """The step sizes that are captured as graphs. A step is padded to the next one."""
     sizes = [1, 2, 4, 8, 16, 24, 32, 48, 64, *range(96, 257, 32), *range(320, MAX_GRAPH_ROWS + 1, 64)]
-    top = min(most, MAX_GRAPH_ROWS)
+    top = min(max_size, MAX_GRAPH_ROWS)
     return [*(size for size in sizes if size < top), top]
 
 
 @dataclass(frozen=True, slots=True)
 class Pending:
+    """A step in flight."""
+
     result: Callable[[], NDArray[Any]]  # waits for the step, and gives a SAMPLE for each sample in span order
 
 
@@ -146,15 +148,15 @@ class Runner:
     def capture_graphs(self) -> None:
         limits = self.limits
 
-        def capture(kind: bool, most: int, enqueue: Callable[[int, bool], None]) -> _Graphs:
-            top = min(most, limits.graph_rows)
+        def capture(kind: bool, max_size: int, enqueue: Callable[[int, bool], None]) -> _Graphs:
+            top = min(max_size, limits.graph_rows)
             sizes = buckets(top) if self._device.pads_steps else list(range(1, top + 1))
             graphs = [self._device.capture(partial(enqueue, size, kind)) for size in sizes]
             return {(kind, size): graphs[bisect_left(sizes, size)] for size in range(1, top + 1)}
 
         # Ranks may differ on whether a step has prefill items, and must still pad it to the same size.
-        most = max(limits.slots, VERIFY_ROWS if limits.drafts else 0)
-        decode_rows = next((size for size in buckets(limits.step_tokens) if size >= most), limits.step_tokens)
+        rows = max(limits.slots, VERIFY_ROWS if limits.drafts else 0)
+        decode_rows = next((size for size in buckets(limits.step_tokens) if size >= rows), limits.step_tokens)
         decodes = self._device.attention_work.decodes
         self._forward_graphs = capture(False, decode_rows, self._forward_padded) if decodes else {}
         self._forward_graphs |= capture(True, limits.step_tokens, self._forward_padded)
@@ -184,6 +186,6 @@ class Runner:
         batch = replace(self._batch, row_indices=self._batch.row_indices[:samples])
         logits = self.decoder.logits(batch)
         if self.decoder.is_sampler:
-            self.decoder.device.sample(
+            self.decoder.device.sample(  # not `_device`, so that a traced decoder records it
                 batch, self._tables, logits, self._samples, known=self._known_tokens, plain=plain
             )

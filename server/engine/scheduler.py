@@ -103,7 +103,7 @@ class Scheduler:
             self._append_page(choice)
         self._preempt_for_next()
 
-        # Spend the budget: on decodes, the unfinished prefill, new choices, and then draft tokens.
+        # Spend the budget on decodes, the unfinished prefill, new choices, and then draft tokens.
         step = ScheduledStep(
             limits.step_tokens, limits.step_samples, max(limits.step_tokens // TILE_TOKENS, 1)
         )

@@ -1,4 +1,4 @@
-"""What the device can do at best, measured in the same run as the times that are set beside it."""
+"""The roofline: the device's peak bandwidth and FLOPS, measured in the same run as the benchmark."""
 
 from __future__ import annotations
 

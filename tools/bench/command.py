@@ -7,8 +7,8 @@ import click
 from ..lazy import LazyGroup
 
 COMMANDS = {
-    "kernels": "bench.model_commands:kernels",
-    "decode": "bench.model_commands:decode",
+    "kernels": "bench.kernels:kernels",
+    "decode": "bench.decode:decode",
     "cpu": "bench.cpu:cpu",
     "tune": "bench.tune:tune",
     "audit": "dev.audit:audit",

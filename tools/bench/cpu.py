@@ -89,9 +89,7 @@ class _PeerReport(msgspec.Struct):
 )
 @threads_flag
 @context_flag
-@click.option(
-    "--rounds", type=click.IntRange(1, 100), default=3, help="Times that each is measured, in turn."
-)
+@click.option("--rounds", type=click.IntRange(1, 100), default=3, help="Measurements of each, in turn.")
 @click.option(
     "--text",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),

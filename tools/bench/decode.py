@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
+import click
 import numpy as np
 from msgspec.structs import replace
 
@@ -21,11 +23,15 @@ from ...server.engine.ipc.messages import Generate
 from ...server.engine.loop import StepLoop
 from ...server.engine.runner import Runner
 from ...server.engine.startup.start import start_runner
+from ..options import kv_cache_flag, kv_tokens_flag, threads_flag
 from .ceilings import Ceilings, measure_ceilings
-from .decode_rows import DecodeRow
-from .report import BenchReport, BenchSetup
+from .decode_rows import DecodeRow, breakdown_table, decode_panels
+from .flags import counts
+from .plot import draw
+from .report import BenchReport, BenchSetup, model_flags
 from .step_parts import min_work, record_step
-from .timing import host_seconds, seconds_each
+from .tables import json_text
+from .timing import host_seconds, is_gpu, seconds_each
 
 WARM_UP_STEPS = 3
 # The first requests decode while the last are admitted. Each of those computes at most a page, and they have
@@ -33,9 +39,40 @@ WARM_UP_STEPS = 3
 SPARE_TOKENS = PAGE_TOKENS + WARM_UP_STEPS + 6
 
 
-def bench_decode(
-    setup: BenchSetup, batches: Sequence[int], steps: int, breakdown: bool
-) -> BenchReport[DecodeRow]:
+@click.command()
+@model_flags
+@threads_flag
+@click.option(
+    "--batch",
+    type=counts,
+    metavar="N,N,...",
+    help="Requests at once. Default: 1,16,64 on a GPU, and 1,16 elsewhere.",
+)
+@click.option("--steps", type=click.IntRange(min=1), metavar="N", default=32, help="Steps to time.")
+@click.option("--breakdown", is_flag=True, help="Also divide a step's time among its kernels.")
+@click.option(
+    "--batch-invariant",
+    is_flag=True,
+    help="Time that mode too, and show its speed as a share of the default's.",
+)
+@kv_cache_flag
+@kv_tokens_flag
+def decode(
+    batch: list[int] | None, steps: int, breakdown: bool, plot: Path | None, as_json: bool, **flags: Any
+) -> None:
+    """Time prefill and steady decoding of MODEL in the engine's step loop.
+
+    MODEL is a folder or a Hugging Face id. With --random-weights it may be just a config.json.
+    """
+    setup = BenchSetup.of(**flags)
+    batches = batch or ([1, 16, 64] if is_gpu(setup.backend) else [1, 16])
+    report = _run(setup, batches, steps, breakdown)
+    click.echo(json_text(report) if as_json else report.table() + breakdown_table(report))
+    if plot:
+        draw(plot, [report.title, report.warning], decode_panels(report))
+
+
+def _run(setup: BenchSetup, batches: Sequence[int], steps: int, breakdown: bool) -> BenchReport[DecodeRow]:
     """If the options ask for batch invariance, each row has that mode beside the default."""
     backend, options, context = setup.backend, setup.options, setup.context
     session_len, most = context + steps + SPARE_TOKENS, max(batches)

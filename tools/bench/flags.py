@@ -42,11 +42,6 @@ context_flag = click.option(
     metavar="N",
     help="Tokens that each request already has. Default: 1024 on a GPU, and 128 elsewhere.",
 )
-invariant_flag = click.option(
-    "--batch-invariant",
-    is_flag=True,
-    help="Time that mode too, and show its speed as a share of the default's.",
-)
 peers_flag = click.option("--peers/--no-peers", default=True, help="Time the peers that are installed, too.")
 peer_python_flag = click.option(
     "--peer-python",

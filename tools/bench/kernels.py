@@ -6,6 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
 
 from ... import NybbleError
 from ...gpu.backend import GPU, Backend
@@ -24,11 +28,14 @@ from ...server.engine.ipc.messages import DtypeName
 from ...server.engine.startup.plan.planner import needs_range
 from . import workloads
 from .ceilings import Ceilings, measure_ceilings
-from .kernel_rows import KernelRow, layer_rows
+from .flags import counts
+from .kernel_rows import KernelRow, kernel_panels, layer_rows
 from .peer_process import PeerCase, Peers
-from .report import BenchReport, BenchSetup
+from .plot import draw
+from .report import BenchSetup, model_flags
 from .step_parts import matrix_bytes
-from .timing import cold_copies, seconds_each
+from .tables import json_text
+from .timing import cold_copies, is_gpu, seconds_each
 from .workloads import Copies, Workload
 
 KV_FORMATS = {PLAIN: "", 8: " int8", 4: " int4"}
@@ -46,8 +53,23 @@ class KernelCase:
     for_peers: Sequence[PeerCase] = ()
 
 
-def bench_kernels(setup: BenchSetup, tokens: Sequence[int], only: str) -> BenchReport[KernelRow]:
+@click.command()
+@model_flags
+@click.option(
+    "--tokens",
+    type=counts,
+    metavar="N,N,...",
+    help="Tokens in a step. Default: 1,8,16,64,256,2048 on a GPU, and 1,16 elsewhere.",
+)
+@click.option("--only", default="", metavar="TEXT", help="Time only the rows with this in their name.")
+def kernels(tokens: list[int] | None, only: str, plot: Path | None, as_json: bool, **flags: Any) -> None:
+    """Time each operation of a step on its own, at the shapes of MODEL.
+
+    MODEL is a folder or a Hugging Face id. With --random-weights it may be just a config.json.
+    """
+    setup = BenchSetup.of(**flags)
     backend, options = setup.backend, setup.options
+    tokens = tokens or ([1, 8, 16, 64, 256, 2048] if is_gpu(backend) else [1, 16])
     config = read_config(folder := Path(options.folder))
     weights = RandomWeights(config) if options.random_weights else open_weights(folder, config)
     device = open_device(backend, config, weights, options.dtype, max(tokens))
@@ -68,7 +90,10 @@ def bench_kernels(setup: BenchSetup, tokens: Sequence[int], only: str) -> BenchR
     rows += layer_rows(rows, [name for name in uses if name != HEAD])
     for row in rows:
         row.floor_microseconds = ceilings.floor(row.bytes, row.flops) * 1e6
-    return setup.report(device, ceilings, rows)
+    report = setup.report(device, ceilings, rows)
+    click.echo(json_text(report) if as_json else report.table())
+    if plot:
+        draw(plot, [report.title, report.warning], kernel_panels(report))
 
 
 def _ask_peers(peers: Peers, asked: list[tuple[KernelRow, PeerCase]], ceilings: Ceilings) -> Ceilings:
@@ -79,8 +104,9 @@ def _ask_peers(peers: Peers, asked: list[tuple[KernelRow, PeerCase]], ceilings: 
         if seconds:
             row.peers[case["peer"]] = seconds * 1e6
     if square and times[-1]:
-        tflops = max(ceilings.tflops, 2 * SQUARE_SIDE**3 / times[-1] / 1e12)
-        return Ceilings(ceilings.read_gb_per_s, ceilings.copy_gb_per_s, tflops)
+        return msgspec.structs.replace(
+            ceilings, tflops=max(ceilings.tflops, 2e-12 * SQUARE_SIDE**3 / times[-1])
+        )
     return ceilings
 
 

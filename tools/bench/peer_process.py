@@ -1,4 +1,4 @@
-"""Has the scripts of peers/ time other people's code, in a process of their own."""
+"""Runs the scripts of peers/, which time other libraries, in a process of their own."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class _Line(msgspec.Struct):
 def find_python(name: str) -> str:
     if found := shutil.which(Path(name).expanduser()):
         return str(found)
-    raise NybbleError(f"--peer-python is {name!r}, which is no program: try VENV/bin/python")
+    raise NybbleError(f"--peer-python is {name!r}, which is not a program: try VENV/bin/python")
 
 
 class Peers:
@@ -62,13 +62,14 @@ class Peers:
     def seconds(self, script: str, cases: Sequence[PeerCase]) -> list[float | None]:
         if self._python is None or not cases:
             return [None] * len(cases)
-        lines, ending = self._run(self._python, script, cases)
+        lines, exit_reason = self._run(self._python, script, cases)
         if lines:
-            self._note(f"Peers: {lines[0].versions}, on the {'GPU' if self.on_gpu else 'CPU'}.")
-        results = [*lines[1:], *[_Line(error=ending)] * len(cases)][: len(cases)]
+            self.notes.append(f"Peers: {lines[0].versions}, on the {'GPU' if self.on_gpu else 'CPU'}.")
+        results = [*lines[1:], *[_Line(error=exit_reason)] * len(cases)][: len(cases)]
         for case, result in zip(cases, results, strict=True):
             if result.error:
-                self._note(f"{self.titles()[case['peer']]} has no time: {result.error}")
+                self.notes.append(f"{self.titles()[case['peer']]} has no time: {result.error}")
+        self.notes[:] = dict.fromkeys(self.notes)  # many cases may fail alike
         return [result.seconds for result in results]
 
     def _run(self, python: str, script: str, cases: Sequence[PeerCase]) -> tuple[list[_Line], str]:
@@ -91,7 +92,3 @@ class Peers:
             ) from None
         last_line = run.stderr.decode(errors="replace").strip().rpartition("\n")[2][:300]
         return lines, f"{python} ended with status {run.returncode}. {last_line}".strip()
-
-    def _note(self, text: str) -> None:
-        if text not in self.notes:
-            self.notes.append(text)

@@ -1,20 +1,26 @@
-"""The result of `bench kernels` or `bench decode`."""
+"""What `bench kernels` and `bench decode` share: their flags, their set-up and their report."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
+import click
 import msgspec
 
 from ...gpu.backend import Backend
 from ...gpu.device import Device
 from ...gpu.emulator.backend import EmulatorBackend
+from ...models.checkpoint.source import resolve_model
 from ...server.engine.ipc.messages import EngineOptions
+from ...server.engine.startup.start import backend_for
+from ..options import device_flag, dtype_flag, pdl_flag, random_weights_flag
 from .ceilings import Ceilings
+from .flags import context_flag, json_flag, peer_python_flag, peers_flag, plot_flag
 from .peer_process import Peers
 from .tables import columns, figure
+from .timing import is_gpu
 
 EMULATED = "These are the host's times for emulating the kernels. They mean nothing about a GPU."
 RATIOS = "Beside a peer's figure is how many times as fast nybble is."
@@ -66,11 +72,26 @@ class BenchSetup:
     context: int  # the tokens that each request already has
     peers: Peers
 
+    @classmethod
+    def of(cls, model: str, context: int | None, peers: bool, peer_python: str | None, **flags: Any) -> Self:
+        folder = resolve_model(model, weights=not flags["random_weights"], tokenizer=False)
+        backend = backend_for(options := EngineOptions(folder=str(folder), **flags))
+        context = context or (1024 if is_gpu(backend) else 128)
+        return cls(backend, options, context, Peers(backend, wanted=peers, python=peer_python))
+
     def report(self, device: Device, best: Ceilings, rows: Sequence[R]) -> BenchReport[R]:
         timed = {peer for row in rows for peer in row.peers}
         titles = {peer: title for peer, title in self.peers.titles().items() if peer in timed}
         names = device.description, device.dtype.name, warning_for(self.backend)
         return BenchReport(*names, self.context, best, titles, self.peers.notes, rows)
+
+
+def model_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """The command takes `plot` and `as_json`, and passes the rest to `BenchSetup.of`."""
+    engine = (click.argument("model"), random_weights_flag, device_flag, dtype_flag, pdl_flag)
+    for flag in reversed((*engine, context_flag, peers_flag, peer_python_flag, plot_flag, json_flag)):
+        command = flag(command)
+    return command
 
 
 def warning_for(backend: Backend) -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from dataclasses import replace
+from typing import Any
 
 import click
 import msgspec
@@ -11,7 +12,7 @@ import msgspec
 from ...gpu.sampling import Sampling
 from ...models.checkpoint.source import resolve_model
 from ...models.config import read_config
-from ...server.engine.ipc.messages import DeviceName, DtypeName, EngineOptions, Generate
+from ...server.engine.ipc.messages import EngineOptions, Generate
 from ...server.engine.loop import StepLoop
 from ...server.engine.startup.start import start_runner
 from ...server.text.tokenizer.tokenizer import Tokenizer
@@ -75,27 +76,13 @@ def _answer(loop: StepLoop, request: Generate) -> tuple[list[int], int, float]:
     return tokens, len(times), time.perf_counter() - times[0]
 
 
-def compare(options: EngineOptions, tokenizer: Tokenizer, max_tokens: int) -> list[SpeculateRow]:
-    runner, rows = start_runner(options)[0], []
-    for task, text in TASKS.items():
-        if tokenizer.template:
-            text = tokenizer.template.render([{"role": "user", "content": text}])
-        request = Generate(0, tokenizer.encode(text), max_tokens, Sampling(temperature=0), tokenizer.stop_ids)
-        plain, _, plain_seconds = _answer(StepLoop(runner, replace(runner.limits, drafts=0)), request)
-        tokens, steps, seconds = _answer(loop := StepLoop(runner), request)
-        answer = b"".join(tokenizer.vocabulary.pieces[id] for id in tokens).decode(errors="replace")
-        drafts, speedup = (loop.stats.drafted, loop.stats.accepted), plain_seconds / seconds
-        rows.append(SpeculateRow(task, len(tokens), steps, *drafts, tokens == plain, speedup, answer))
-    return rows
-
-
 @click.command()
 @click.argument("model")
 @device_flag
 @dtype_flag
 @click.option("--max-tokens", type=click.IntRange(2, 4096), default=128, metavar="N", help="In each answer.")
 @json_flag
-def speculate(model: str, device: DeviceName, dtype: DtypeName, max_tokens: int, as_json: bool) -> None:
+def speculate(model: str, max_tokens: int, as_json: bool, **flags: Any) -> None:
     """Count the tokens a step that --speculate ngram gets from MODEL, and check that its text is the same.
 
     MODEL is a folder or a Hugging Face id, of a model that follows instructions.
@@ -106,11 +93,19 @@ def speculate(model: str, device: DeviceName, dtype: DtypeName, max_tokens: int,
     options = EngineOptions(
         folder=str(folder),
         known_tokens=tokenizer.vocabulary.known_tokens,
-        device=device,
-        dtype=dtype,
         session_len=min(1024 + max_tokens, config.context),
         max_batch_size=1,
         speculate="ngram",
+        **flags,
     )
-    rows = compare(options, tokenizer, max_tokens)
+    runner, rows = start_runner(options)[0], []
+    for task, text in TASKS.items():
+        if tokenizer.template:
+            text = tokenizer.template.render([{"role": "user", "content": text}])
+        request = Generate(0, tokenizer.encode(text), max_tokens, Sampling(temperature=0), tokenizer.stop_ids)
+        plain, _, plain_seconds = _answer(StepLoop(runner, replace(runner.limits, drafts=0)), request)
+        tokens, steps, seconds = _answer(loop := StepLoop(runner), request)
+        answer = b"".join(tokenizer.vocabulary.pieces[id] for id in tokens).decode(errors="replace")
+        drafts, speedup = (loop.stats.drafted, loop.stats.accepted), plain_seconds / seconds
+        rows.append(SpeculateRow(task, len(tokens), steps, *drafts, tokens == plain, speedup, answer))
     click.echo(json_text(rows) if as_json else columns([row.cells() for row in rows]))

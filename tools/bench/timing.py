@@ -14,7 +14,7 @@ from ...gpu.emulator.backend import EmulatorBackend
 Launch = Callable[[], object]
 
 REPLAYS = 5
-GRAPH_LAUNCHES = 64  # at least, so that the cost of starting a graph is spread thin
+GRAPH_LAUNCHES = 64  # at least, to amortize the cost of launching a graph
 COLD_BYTES = 256 << 20  # five times an H100's L2
 
 
@@ -23,7 +23,7 @@ def is_gpu(backend: Backend) -> bool:
 
 
 def cold_bytes(backend: Backend) -> int:
-    """How much data must take turns, for each piece to have left the caches before its next."""
+    """How much data to cycle through, so that each part is evicted from the caches before it is reused."""
     return 1 if isinstance(backend, EmulatorBackend) else COLD_BYTES
 
 

@@ -89,7 +89,7 @@ def tune(model: str, device: DeviceName, dtype: DtypeName, tokens: list[int] | N
 def tune_matmul(
     backend: KernelBackend, device: KernelDevice, use: MatmulUse, tokens: Sequence[int]
 ) -> Iterator[TuneRow]:
-    """Copies of the weights take turns, so that L2 cannot hold them. A winner must also agree with NumPy."""
+    """It cycles through copies of the weights, to keep L2 cold. A winner must also agree with NumPy."""
     name, shape, matmuls = use.name, use.matrix.shape, device.matmuls
     problems = {
         MatmulProblem.of(count, shape, use.normed): count for count in tokens if count <= use.max_rows

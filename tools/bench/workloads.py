@@ -32,7 +32,7 @@ from ...gpu.tables import is_plain, settings_row
 from ...models.blocks.residual import FUSED_NORM_ROWS
 from .timing import Launch
 
-Copies = Callable[[int], int]  # from the bytes of an array to how many copies of it must take turns
+Copies = Callable[[int], int]  # from the bytes of an array to how many copies of it to cycle through
 
 RANDOM_ROWS = 16  # a larger array repeats them, since drawing gigabytes would take longer than the benchmark
 

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ....gpu.sampling import NO_BIAS, Bias, Masks, Sampling
+from ....gpu.sampling import Masks
 from ....gpu.spans import Limits, Span
-from ..ipc.messages import ImageTile
 from ..runner import Pending
 from .process import Call
 from .supervisor import RankSupervisor
@@ -23,17 +22,8 @@ class RankGroup:
         self.supervisor, self.limits, self._step_seconds = supervisor, limits, step_seconds
         self._calls: list[Call] = []  # admissions, which are sent with the next step
 
-    def admit(
-        self,
-        slot: int,
-        tokens: Sequence[int],
-        prompt_len: int,
-        pages: Sequence[int],
-        sampling: Sampling,
-        bias: Bias = NO_BIAS,
-        tiles: Sequence[ImageTile] = (),
-    ) -> None:
-        self._calls.append(("admit", (slot, list(tokens), prompt_len, list(pages), sampling, bias, tiles)))
+    def admit(self, *arguments: Any) -> None:
+        self._calls.append(("admit", arguments))
 
     def submit(self, spans: Sequence[Span]) -> Pending:
         """Results must be asked for in the order of their steps, and once each."""

@@ -26,7 +26,7 @@ from .supervisor import RankError, RankProcess, RankSupervisor
 log = logging.getLogger(__name__)
 
 LINK_SECONDS = 90.0  # NCCL has no timeout of its own
-BLAME_SECONDS = 30.0  # lets the ranks' own timeout fire before the front's, since it can say which has hung
+BLAME_SECONDS = 30.0  # lets the ranks' own timeout fire before the front's, as it can say which has hung
 
 Spawn = Callable[[EngineOptions, Mapping[str, str]], list[RankProcess]]  # with overrides of the environment
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 import asyncio
 import itertools
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 
 from .... import NybbleError
-from ....gpu.sampling import Sampling
 from ...limits import MAX_UNREAD_STEPS
 from .child import EngineProcess
 from .messages import (
@@ -20,9 +19,7 @@ from .messages import (
     EngineOptions,
     Failed,
     Generate,
-    ImageTile,
     Output,
-    PackedPrompt,
     Ready,
     Stats,
     StepOutputs,
@@ -47,9 +44,9 @@ def reserve_unlimited(more: int) -> None:
 class Generation:
     """The outputs of one request, for one reader. Each choice's last has a `finish`, unless cancelled."""
 
-    def __init__(self, choices: int, on_cancel: Callable[[int | None], None], hold: ReserveBytes) -> None:
+    def __init__(self, choices: int, on_cancel: Callable[[int | None], None], reserve: ReserveBytes) -> None:
         self._open = set(range(choices))  # choices for which more may arrive
-        self._on_cancel, self._hold = on_cancel, hold
+        self._on_cancel, self._reserve = on_cancel, reserve
         self._unread: OrderedDict[int, list[Output]] = OrderedDict()  # by choice, the oldest first
         self._backlogs: dict[int, int] = {}  # their bytes, if more than one step's output is buffered
         self._read_bytes = 0  # of the output that the reader is working on
@@ -62,7 +59,7 @@ class Generation:
     async def __anext__(self) -> Output:
         """All that has arrived for one choice, as one output, so a slow reader catches up."""
         if self._read_bytes:
-            self._hold(-self._read_bytes)
+            self._reserve(-self._read_bytes)
             self._read_bytes = 0
         while not self._unread:
             if not self._open:
@@ -87,14 +84,14 @@ class Generation:
         if choice is None:
             self._stop()
             self._unread.clear()
-            self._hold(-sum(self._backlogs.values()))
+            self._reserve(-sum(self._backlogs.values()))
             self._backlogs.clear()
         else:
             if choice in self._open:
                 self._open.remove(choice)
                 self._on_cancel(choice if self._open else None)
             self._unread.pop(choice, None)
-            self._hold(-self._backlogs.pop(choice, 0))
+            self._reserve(-self._backlogs.pop(choice, 0))
         self._wake()
 
     def _deliver(self, output: Output) -> bool:
@@ -112,13 +109,13 @@ class Generation:
         elif output.finish:
             self._open.remove(choice)
         if len(unread) > 1 or output.prompt_tokens:
-            self._reserve(choice, token_bytes(output.prompt_tokens + output.tokens))
+            self._add_backlog(choice, token_bytes(output.prompt_tokens + output.tokens))
         self._wake()
         return not self._open
 
-    def _reserve(self, choice: int, size: int) -> None:
+    def _add_backlog(self, choice: int, size: int) -> None:
         try:
-            self._hold(size)
+            self._reserve(size)
             self._backlogs[choice] = self._backlogs.get(choice, 0) + size
         except Exception as error:  # raised in the reader, and not here
             self.cancel()
@@ -168,42 +165,10 @@ class Engine:
         raise NybbleError(report.reason if isinstance(report, Failed) else exit_reason)
 
     def generate(
-        self,
-        prompt: Sequence[int],
-        *,
-        max_tokens: int,
-        sampling: Sampling = Sampling(),  # noqa: B008 (it is frozen)
-        stop_ids: Iterable[int] = (),
-        score_prompt: bool = False,
-        grammar: str | None = None,
-        logit_bias: Mapping[int, float] | None = None,
-        min_tokens: int = 0,
-        tiles: Sequence[ImageTile] = (),
-        more_prompts: Sequence[PackedPrompt] = (),
-        n: int = 1,
-        caller: bytes = b"",
-        priority: int = 0,
-        cache_salt: bytes = b"",
-        hold: ReserveBytes = reserve_unlimited,
+        self, prompt: Sequence[int], *, hold: ReserveBytes = reserve_unlimited, **fields: Any
     ) -> Generation:
-        """Queue a request now. It runs ahead of its reader, as far as `hold` allows."""
-        request = Generate(
-            id=next(self._ids),
-            prompt=list(prompt),
-            max_tokens=max_tokens,
-            sampling=sampling,
-            stop_ids=frozenset(stop_ids),
-            score_prompt=score_prompt,
-            grammar=grammar,
-            logit_bias=dict(logit_bias or {}),
-            min_tokens=min_tokens,
-            tiles=tuple(tiles),
-            more_prompts=tuple(more_prompts),
-            n=n,
-            caller=caller,
-            priority=priority,
-            cache_salt=cache_salt,
-        )
+        """Queue a `Generate` with these fields. It runs ahead of its reader, as far as `hold` allows."""
+        request = Generate(next(self._ids), list(prompt), **fields)
         generation = Generation(request.choices, partial(self._cancel, request.id), hold)
         if self.exit_reason is not None:
             generation._deliver(Output(request.id, finish="error", error=self.exit_reason))

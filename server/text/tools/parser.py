@@ -49,20 +49,17 @@ class MessageParser:
         return found
 
     def _message(self, thinking: Thinking, use: ToolUse | None) -> Reading[None]:
-        scanner = self._scanner
+        scanner, emit = self._scanner, self._content.append
         if thinking == "begun" or (thinking == "maybe" and (yield from scanner.spaced([THINK]))):
             yield from self._read_reasoning()
         scanner.put_back()
         if use:
             opening = words(use.format.opening)
             yield from self._run_of_calls(use)
-            while opening and not self.done and (yield from self._content_until(opening[0])):
+            while opening and not self.done and (yield from scanner.pass_until(opening[0], emit)):
                 yield from self._run_of_calls(use)
         if not self.done:
-            yield from scanner.pass_rest(self._content.append)
-
-    def _content_until(self, marker: str) -> Reading[bool]:
-        return self._scanner.pass_until(marker, self._content.append)
+            yield from scanner.pass_rest(emit)
 
     def _read_reasoning(self) -> Reading[None]:
         scanner = self._scanner
