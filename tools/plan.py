@@ -6,7 +6,6 @@ from dataclasses import asdict
 from typing import Any
 
 import click
-import msgspec
 
 from ..gpu.backend import DeviceInfo
 from ..gpu.cuda.backend import GpuInfo
@@ -19,6 +18,7 @@ from ..server.engine.startup.plan.advice import gib, shortfall, suggestions
 from ..server.engine.startup.plan.planner import MemoryPlan, Planner
 from ..server.engine.startup.plan.reservation import device_info
 from ..server.engine.startup.start import backend_for
+from .bench.tables import json_text
 from .options import engine_flags
 
 # No card that we know needs more workspace than this one.
@@ -44,7 +44,7 @@ def plan(model: str, as_json: bool, **flags: Any) -> None:
     planned = planner.plan()
     ways = [] if planned.fits else suggestions(planner, planned)
     if as_json:
-        click.echo(msgspec.json.format(msgspec.json.encode(_figures(planned, ways))).decode())
+        click.echo(json_text(_figures(planned, ways)))
     else:
         click.echo("\n".join([f"{model} on {where}", "", *_table(planned), "", *_conclusion(planned, ways)]))
 

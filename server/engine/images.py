@@ -7,7 +7,6 @@ special case: a tile is encoded whenever a span overlaps it.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,12 +17,7 @@ from ...models.vision.encoder import Encoder
 from ...models.weights import ModelWeights
 from .ipc.messages import ImageTile, tiles_in
 
-
-@dataclass(frozen=True, slots=True)
-class TilePlacement:
-    tile: ImageTile
-    embeddings: slice  # of the tile
-    rows: slice  # of the step
+TilePlacement = tuple[ImageTile, slice, slice]  # a tile, some of its embeddings, and their rows in the step
 
 
 class ImageEmbedder:
@@ -45,14 +39,14 @@ class ImageEmbedder:
                 for tile in tiles_in(tiles, span.start, span.stop):
                     start, stop = max(tile.start, span.start), min(tile.stop, span.stop)
                     rows = slice(row + start - span.start, row + stop - span.start)
-                    placements.append(TilePlacement(tile, slice(start - tile.start, stop - tile.start), rows))
+                    placements.append((tile, slice(start - tile.start, stop - tile.start), rows))
                 self.admit(span.slot, [tile for tile in tiles if tile.stop > span.stop])
             row += span.stop - span.start
         return placements
 
     def place(self, placements: Sequence[TilePlacement], residual: Array) -> None:
-        for placement in placements:
-            self._device.copy(self._encode(placement.tile)[placement.embeddings], residual[placement.rows])
+        for tile, embeddings, rows in placements:
+            self._device.copy(self._encode(tile)[embeddings], residual[rows])
 
     def _encode(self, tile: ImageTile) -> Array:
         if self._last is None or self._last[0] != tile.digest:

@@ -67,14 +67,9 @@ def _on_kernels(backend: KernelBackend) -> tuple[float, float, float]:
     data = DeviceArray(driver.allocate(nbytes), (nbytes // 4,), np.dtype(np.uint32))
     driver.fill(data.address, 0x5A, nbytes)  # equal words cancel, so the sink is never written
     chunks, half, blocks = nbytes // BLOCK_BYTES, len(data) // 2, 2 * driver.card.sms
-    work = (
-        (nbytes, partial(read, (chunks,), data=data, sink=data)),
-        (nbytes, partial(copy, (chunks // 2,), data=data[:half], copy=data[half:])),
-        (
-            blocks * THREADS // 32 * rounds * CHAINS * MMA_FLOPS,
-            partial(multiply, (blocks,), rounds=rounds, sums=data.view(np.float32)),
-        ),
-    )
-    reading, copying, multiplying = (amount / seconds_each(backend, [launch]) for amount, launch in work)
+    reading = seconds_each(backend, [partial(read, (chunks,), data=data, sink=data)])
+    copying = seconds_each(backend, [partial(copy, (chunks // 2,), data=data[:half], copy=data[half:])])
+    sums, flops = data.view(np.float32), blocks * THREADS // 32 * rounds * CHAINS * MMA_FLOPS
+    multiplying = seconds_each(backend, [partial(multiply, (blocks,), rounds=rounds, sums=sums)])
     driver.release(data.address)
-    return reading, copying, multiplying
+    return nbytes / reading, nbytes / copying, flops / multiplying

@@ -180,6 +180,5 @@ def _other_cases(device: Device, tokens: Sequence[int], context: int, copies: Co
             yield attention("prefill", bits, 1, max(context - count, 0), max(context, count))
     for name, sampling in SAMPLINGS.items():
         for count in batches:
-            yield KernelCase(
-                name, count, partial(workloads.sample, device, capacity.vocab_size, sampling, count)
-            )
+            prepare = partial(workloads.sample, device, capacity.vocab_size, sampling, count)
+            yield KernelCase(name, count, prepare)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -20,7 +21,7 @@ TIMED_ALL_REDUCES = 20
 def connect(backend: Backend, group: ProcessGroup) -> Collective | None:
     if group.size == 1:
         return None
-    collective = backend.connect(group.rank, group.size, group.share_and_test_link, group.host)
+    collective = backend.connect(group.rank, group.size, partial(group.share, tests_link=True), group.host)
     group.share(None)
     return collective
 

@@ -27,7 +27,7 @@ class Contribution:
     """One rank's part of an all-gather."""
 
     value: Any
-    tests_link: bool = False  # whether all that follows, up to the next all-gather, is a test of the link
+    tests_link: bool = False  # if so, a hang or a failure before the next all-gather is blamed on the link
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,20 +39,16 @@ class ProcessGroup:
     all_gather: Callable[[Contribution], list[Any]] = lambda own: [own.value]
     host: str = LOOPBACK
 
-    def share(self, value: T) -> list[T]:
+    def share(self, value: T, *, tests_link: bool = False) -> list[T]:
         """All-gather: wait for the other ranks, and return each one's value."""
-        return self.all_gather(Contribution(value))
+        return self.all_gather(Contribution(value, tests_link))
 
     def all(self, flag: bool) -> bool:
         return all(self.share(flag))
 
-    def share_and_test_link(self, value: T) -> list[T]:
-        """As `share`, and a hang or a failure before the next all-gather is blamed on the link."""
-        return self.all_gather(Contribution(value, tests_link=True))
-
     @contextmanager
     def link_trial(self) -> Iterator[None]:
-        self.share_and_test_link(None)
+        self.share(None, tests_link=True)
         yield
         self.share(None)
 

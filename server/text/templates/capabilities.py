@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from ..tokenizer.control_tokens import ControlTokens
-from .template import ChatTemplate, ConversationRefused
+from .template import PROBE, ChatTemplate
 
 Json = dict[str, Any]
 
 IMAGE = "<image>"  # what a template writes for a part of type "image"
-_PROBE, _SECOND = "nybble_probe", "nybble_second"  # put in a conversation, and looked for in its prompt
+_SECOND = "nybble_second"
 _USER, _ANSWER = {"role": "user", "content": "?"}, {"role": "assistant", "content": "."}
 _RESULT = {"role": "tool", "content": "!", "tool_call_id": "123456789"}
 
@@ -35,25 +34,25 @@ class Capabilities:
 
 
 def probe_capabilities(template: ChatTemplate, control: ControlTokens) -> Capabilities:
-    render = partial(_render_or_empty, template)
+    render = template.probe
 
     def tokens(messages: Sequence[Json], tools: list[Json] | None = None) -> set[str]:
         return {*control.find(render(messages, tools, add_generation_prompt=False))}
 
-    tools, system = _tools("f"), {"role": "system", "content": _PROBE}
-    with_image = _USER | {"content": [{"type": "image"}, {"type": "text", "text": _PROBE}]}
+    tools, system = _tools("f"), {"role": "system", "content": PROBE}
+    with_image = _USER | {"content": [{"type": "image"}, {"type": "text", "text": PROBE}]}
     answer_tokens = tokens([_USER, _calling("f", {"a": "b"}) | {"reasoning_content": "."}])
     plain_chats = (
         [*first, _USER, _ANSWER, _USER] for first in ([], [system], [system | {"role": "developer"}])
     )
     return Capabilities(
-        supports_system_role=_PROBE in render([system, _USER]),
-        supports_tools=_PROBE in render([_USER], _tools(_PROBE)),
-        supports_tools_in_message=_PROBE in render([tools_message(_tools(_PROBE)), _USER]),
-        supports_tool_calls=_PROBE in render([_USER, _calling(_PROBE, {}), _RESULT]),
-        supports_tool_calls_given_tools=_PROBE in render([_USER, _calling(_PROBE, {}), _RESULT], tools),
-        supports_string_arguments=_PROBE in render([_USER, _calling("f", _PROBE), _RESULT], tools),
-        supports_images=IMAGE + _PROBE in render([with_image]),
+        supports_system_role=PROBE in render([system, _USER]),
+        supports_tools=PROBE in render([_USER], _tools(PROBE)),
+        supports_tools_in_message=PROBE in render([tools_message(_tools(PROBE)), _USER]),
+        supports_tool_calls=PROBE in render([_USER, _calling(PROBE, {}), _RESULT]),
+        supports_tool_calls_given_tools=PROBE in render([_USER, _calling(PROBE, {}), _RESULT], tools),
+        supports_string_arguments=PROBE in render([_USER, _calling("f", PROBE), _RESULT], tools),
+        supports_images=IMAGE + PROBE in render([with_image]),
         joins_parts=_kinds_that_join_parts(template),
         turn_tokens=set[str]().union(*map(tokens, plain_chats), tokens([_USER, _ANSWER])),
         answer_tokens=answer_tokens,
@@ -75,7 +74,7 @@ def tools_message(tools: list[Json]) -> Json:
 
 def _kinds_that_join_parts(template: ChatTemplate) -> set[str]:
     """It joins parts if it writes them all, and does not print the list as Python or JSON would."""
-    parts = [{"type": "text", "text": _PROBE}, {"type": "text", "text": _SECOND}]
+    parts = [{"type": "text", "text": PROBE}, {"type": "text", "text": _SECOND}]
     instructions = [{"role": role, "content": "."} for role in ("system", "developer")]
     round_trip = [_USER, _calling("f", {}), _RESULT]
     probes = [
@@ -91,24 +90,12 @@ def _kinds_that_join_parts(template: ChatTemplate) -> set[str]:
         tools = _tools("f") if messages is round_trip else None
         before, message, after = messages[:index], messages[index], messages[index + 1 :]
         listed, plain = (
-            _render_or_empty(template, [*before, message | {"content": content}, *after], tools)
-            for content in (parts, _PROBE)
+            template.probe([*before, message | {"content": content}, *after], tools)
+            for content in (parts, PROBE)
         )
-        if _PROBE in listed and _SECOND in listed and listed.count("text") == plain.count("text"):
+        if PROBE in listed and _SECOND in listed and listed.count("text") == plain.count("text"):
             kinds.add(kind_of(message, index))
     return kinds
-
-
-def _render_or_empty(
-    template: ChatTemplate,
-    messages: Sequence[Json],
-    tools: list[Json] | None = None,
-    add_generation_prompt: bool = True,
-) -> str:
-    try:
-        return template.render(messages, tools, add_generation_prompt=add_generation_prompt)
-    except ConversationRefused:
-        return ""
 
 
 def _tools(name: str) -> list[Json]:

@@ -21,7 +21,7 @@ MAX_SOURCE_CHARACTERS = 256 << 10  # the longest in use have about 20,000
 MAX_REASON_CHARACTERS = 1000
 MAX_NESTING = 1000  # of a value that `tojson` indents; Python's stack allows no more
 OWN_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt")  # a caller cannot set these
-_PROBE = "nybble_probe"  # put in a test conversation, and looked for in its prompt
+PROBE = "nybble_probe"  # put in a test conversation, and looked for in its prompt
 
 
 class ConversationRefused(Exception):
@@ -56,7 +56,8 @@ class ChatTemplate:
         self._developer_role = "developer" if "'developer'" in source.replace('"', "'") else "system"
         # Some vision models' templates read only a list of parts, and render nothing for a string.
         self.needs_parts = False  # while probing
-        self.needs_parts = not self._renders(_PROBE) and self._renders([{"type": "text", "text": _PROBE}])
+        plain = {"role": "user", "content": PROBE}
+        self.needs_parts = PROBE not in self.probe([plain]) and PROBE in self.probe([as_parts(plain)])
 
     def render(
         self,
@@ -93,11 +94,12 @@ class ChatTemplate:
             current_budget.reset(outer)
         return text
 
-    def _renders(self, content: object) -> bool:
+    def probe(self, messages: Sequence[Mapping[str, Any]], *arguments: Any, **named: Any) -> str:
+        """As `render`, for a test conversation. The prompt is empty if the template refuses it."""
         try:
-            return _PROBE in self.render([{"role": "user", "content": content}])
+            return self.render(messages, *arguments, **named)
         except ConversationRefused:
-            return False
+            return ""
 
 
 def with_tool_use(default: str | None, tool_use: str | None) -> str | None:

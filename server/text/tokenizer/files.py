@@ -49,7 +49,8 @@ class LoadedTokenizer:
 
 
 def find_file(folder: Path, settings: TokenizerSettings) -> Path:
-    versions = {name: found[1] for name in settings.versioned_files if (found := _VERSIONED.fullmatch(name))}
+    listed = settings.config.fast_tokenizer_files or []
+    versions = {name: found[1] for name in listed if (found := _VERSIONED.fullmatch(name))}
     newest_first = sorted(versions, key=lambda name: list(map(int, versions[name].split("."))), reverse=True)
     for name in (*newest_first, *FILES):
         if (folder / name).exists():

@@ -75,9 +75,8 @@ def from_vocab_and_merges(path: Path, settings: TokenizerSettings) -> Json:
     if len(vocabulary.keys() - made) > len(vocabulary) // 10:
         raise ValueError(f"merges.txt is cut short: it has {len(merges)} merges for {len(vocabulary)} tokens")
     tokenizer = bpe_tokenizer(vocabulary, settings.added, (), merges=merges)
-    if qwen:
-        return tokenizer | _stages(QWEN_PATTERN, settings.add_prefix_space) | {"normalizer": {"type": "NFC"}}
-    return tokenizer | _stages(None, settings.add_prefix_space)
+    tokenizer |= _stages(QWEN_PATTERN if qwen else None, settings.config.add_prefix_space)
+    return tokenizer | {"normalizer": {"type": "NFC"}} if qwen else tokenizer
 
 
 def from_tiktoken(text: str, settings: TokenizerSettings) -> Json:

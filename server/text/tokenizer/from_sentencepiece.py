@@ -28,7 +28,7 @@ def from_sentencepiece(data: bytes, settings: TokenizerSettings) -> Json:
         if (special := is_special.get(piece.type)) is not None
     } | {number: msgspec.structs.replace(token, normalized=False) for number, token in settings.added.items()}
     unknown = next((n for n, piece in enumerate(pieces) if piece.type == PieceType.UNKNOWN), None)
-    bos_id = None if settings.add_bos_token is False else model.bos_id
+    bos_id = None if settings.config.add_bos_token is False else model.bos_id
     prefix = [added[bos_id].content] if bos_id in added else []
     vocabulary = {piece.text: number for number, piece in enumerate(pieces) if number not in added}
     tokenizer = bpe_tokenizer(
@@ -42,9 +42,10 @@ def from_sentencepiece(data: bytes, settings: TokenizerSettings) -> Json:
     )
     if model.unigram:
         tokenizer["model"] = _unigram(model, added, unknown)
-    dummy_prefix = model.dummy_prefix and settings.add_prefix_space is not False
+    dummy_prefix = model.dummy_prefix and settings.config.add_prefix_space is not False
     user_defined = [token.content for token in added.values() if token.normalized]
-    return tokenizer | _spaces(_normalizers(model), dummy_prefix, settings.legacy is not False, user_defined)
+    legacy = settings.config.legacy is not False
+    return tokenizer | _spaces(_normalizers(model), dummy_prefix, legacy, user_defined)
 
 
 def _merges(model: SentencePieceModel, vocabulary: Mapping[str, int]) -> list[tuple[str, str]]:

@@ -39,24 +39,6 @@ class AddedToken(msgspec.Struct, frozen=True):
     normalized: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class TokenizerSettings:
-    family: str | None
-    tokenizer_class: str | None
-    versioned_files: list[str]  # that stand in for tokenizer.json
-    added: dict[int, AddedToken]
-    flagged_ids: set[int]  # of `added`, those whose flags are stated. added_tokens.json has none.
-    special_tokens: dict[str, str]  # by the names that templates use: "bos_token", "image_token", ...
-    default_tokens: dict[str, str]  # the class's, for names that no file has
-    extra_tokens: list[str]  # special, with no name
-    control_tokens: list[str]  # that the checkpoint says only its template may write
-    add_bos_token: bool | None  # None leaves it to the vocabulary's file
-    add_prefix_space: bool | None
-    legacy: bool | None  # if false, the dummy prefix precedes only the text, not each part after a marker
-    chat_template: str | None
-    tool_use_template: str | None  # takes the conversations that have tools
-
-
 class _NamedTemplate(msgspec.Struct):
     name: str
     template: str
@@ -72,19 +54,33 @@ class _SpecialTokens(msgspec.Struct):
     mask_token: str | AddedToken | None = None
 
 
-class _Config(_SpecialTokens):
+class TokenizerConfig(_SpecialTokens):
     """tokenizer_config.json. special_tokens_map.json and chat_template.json each hold a part of it."""
 
     tokenizer_class: str | None = None
-    fast_tokenizer_files: list[str] | None = None
+    fast_tokenizer_files: list[str] | None = None  # that stand in for tokenizer.json
     added_tokens_decoder: dict[Id, AddedToken] | None = None
     additional_special_tokens: list[str | AddedToken] | None = None
     extra_special_tokens: Any = None  # a list like the above, or tokens by name
-    chat_control_tokens: list[str] | None = None
-    add_bos_token: bool | None = None
+    chat_control_tokens: list[str] | None = None  # that only the template may write
+    add_bos_token: bool | None = None  # None leaves it to the vocabulary's file
     add_prefix_space: bool | None = None
-    legacy: bool | None = None
+    legacy: bool | None = None  # if false, the dummy prefix precedes only the text, not each of its parts
     chat_template: str | list[_NamedTemplate] | dict[str, str] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class TokenizerSettings:
+    config: TokenizerConfig
+    family: str | None
+    tokenizer_class: str | None
+    added: dict[int, AddedToken]
+    flagged_ids: set[int]  # of `added`, those whose flags are stated. added_tokens.json has none.
+    special_tokens: dict[str, str]  # by the names that templates use: "bos_token", "image_token", ...
+    default_tokens: dict[str, str]  # the class's, for names that no file has
+    extra_tokens: list[str]  # special, with no name
+    chat_template: str | None
+    tool_use_template: str | None  # takes the conversations that have tools
 
 
 def read_settings(folder: Path) -> TokenizerSettings:
@@ -93,7 +89,7 @@ def read_settings(folder: Path) -> TokenizerSettings:
     )
     # The older file wins in a checkpoint from before added_tokens_decoder.
     keys = older | newer if "added_tokens_decoder" in newer else newer | older
-    config = _convert(keys, _Config, folder / "tokenizer_config.json")
+    config = _convert(keys, TokenizerConfig, folder / "tokenizer_config.json")
     named, extra = _special_tokens(config, keys, folder)
 
     path, specials = folder / "added_tokens.json", {*named.values(), *extra}
@@ -106,18 +102,14 @@ def read_settings(folder: Path) -> TokenizerSettings:
     templates = read_template_files(folder)
     stored = _stored_templates(config, folder) if "default" not in templates else {}
     return TokenizerSettings(
+        config=config,
         family=family,
         tokenizer_class=tokenizer_class,
-        versioned_files=config.fast_tokenizer_files or [],
         added=dict(sorted((added | (config.added_tokens_decoder or {})).items())),
         flagged_ids=set(config.added_tokens_decoder or ()),
         special_tokens=named,
         default_tokens={name: token for name, token in defaults.items() if name not in keys},
         extra_tokens=extra,
-        control_tokens=config.chat_control_tokens or [],
-        add_bos_token=config.add_bos_token,
-        add_prefix_space=config.add_prefix_space,
-        legacy=config.legacy,
         chat_template=(stored | templates).get("default"),
         tool_use_template=(stored | templates).get("tool_use"),
     )
@@ -138,14 +130,14 @@ def read_template_files(folder: Path) -> dict[str, str]:
     return templates
 
 
-def _stored_templates(config: _Config, folder: Path) -> dict[str, str]:
+def _stored_templates(config: TokenizerConfig, folder: Path) -> dict[str, str]:
     if templates := _by_name(config):
         return templates
     path = folder / "chat_template.json"
-    return _by_name(_convert(_read_config(path), _Config, path))
+    return _by_name(_convert(_read_config(path), TokenizerConfig, path))
 
 
-def _by_name(config: _Config) -> dict[str, str]:
+def _by_name(config: TokenizerConfig) -> dict[str, str]:
     stored = config.chat_template or {}
     if isinstance(stored, list):
         stored = {entry.name: entry.template for entry in stored}
@@ -153,7 +145,9 @@ def _by_name(config: _Config) -> dict[str, str]:
     return {name: source for name, source in named.items() if source.strip()}
 
 
-def _special_tokens(config: _Config, keys: dict[str, Any], folder: Path) -> tuple[dict[str, str], list[str]]:
+def _special_tokens(
+    config: TokenizerConfig, keys: dict[str, Any], folder: Path
+) -> tuple[dict[str, str], list[str]]:
     """Those with names, and those without."""
     named = {name: getattr(config, name) for name in _SpecialTokens.__struct_fields__}
     named |= {
@@ -182,7 +176,7 @@ def _read_family(folder: Path) -> str | None:
 def _read_config(path: Path) -> dict[str, Any]:
     """Each of these files is optional. It is checked alone, so that an error names the right one."""
     keys = read_json(path) if path.exists() else {}
-    _convert(keys, _Config, path)
+    _convert(keys, TokenizerConfig, path)
     return keys
 
 

@@ -36,13 +36,9 @@ class Tokenizer:
         self.template = ChatTemplate(source, loaded.special_tokens) if (source := template or own) else None
 
         literals = self.template.literals if self.template else set()
-        replaced = own if template and own else ""
-        mentions = "\0".join([*literals, replaced, *loaded.special_tokens.values(), *settings.control_tokens])
-        control = [
-            token
-            for token in loaded.added.values()
-            if token.content in settings.control_tokens or is_control(token, mentions)
-        ]
+        replaced, declared = own if template and own else "", settings.config.chat_control_tokens or []
+        mentions = "\0".join([*literals, replaced, *loaded.special_tokens.values(), *declared])
+        control = [t for t in loaded.added.values() if t.content in declared or is_control(t, mentions)]
         self.control = ControlTokens([token.content for token in control], literals)
         with reading(path):
             self._compile(loaded, control, vocab_size)
@@ -109,9 +105,9 @@ class Tokenizer:
         bare, processed = self.encode("a"), self._compiled.encode("a").ids
         prefix = processed[: processed.index(bare[0])] if bare else processed
         bos = self._ids_of(bos_token)
-        if settings.add_bos_token is False and prefix == bos:
+        if settings.config.add_bos_token is False and prefix == bos:
             return []
-        return bos if settings.add_bos_token and not prefix else prefix
+        return bos if settings.config.add_bos_token and not prefix else prefix
 
     def _ids_of(self, *tokens: str | None) -> list[int]:
         """Tokens that the vocabulary lacks are skipped."""

@@ -79,7 +79,7 @@ def test_with_no_torch_it_says_so(bench, monkeypatch):
 
 
 def test_what_is_not_a_python_is_refused(bench, tmp_path):
-    assert "is no program" in bench("kernels", str(tmp_path)).stderr
+    assert "is not a program" in bench("kernels", str(tmp_path)).stderr
     assert "cannot run the peers" in bench("kernels --only qkv", program(tmp_path, "print('hello')")).stderr
 
 

@@ -33,10 +33,8 @@ def int4(bench: Bench, tokens: int, outputs: int, inputs: int, group: int) -> fl
         inner_tiles = next(count for count in (8, 4, 2) if inputs % (16 * count) == 0)
         packed, multiply = torch._convert_weight_to_int4pack(pairs, inner_tiles), torch._weight_int4pack_mm
     else:
-        packed, multiply = (
-            torch._convert_weight_to_int4pack_for_cpu(codes, 1),
-            torch._weight_int4pack_mm_for_cpu,
-        )
+        packed = torch._convert_weight_to_int4pack_for_cpu(codes, 1)
+        multiply = torch._weight_int4pack_mm_for_cpu
     launches = [partial(multiply, x, copy, group, own) for copy, own in bench.cold_copies(packed, ranges)]
     seconds, got = bench.seconds_each(launches)
 
