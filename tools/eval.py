@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -138,7 +137,7 @@ def _read_windows(path: Path, tokenizer: Tokenizer, windows: int | None, size: i
     most = windows or DEFAULT_WINDOWS
     with path.open("rb") as stored, as_text(path, stored) as file:
         chunks = iter(partial(file.read, size * LONGEST_TOKEN), "")
-        ids = tokenizer.encode("".join(islice(chunks, most)))
+        ids = tokenizer.encode("".join(chunk for _, chunk in zip(range(most), chunks, strict=False)))
     if len(ids) < (needed := (windows or 1) * size):
         raise NybbleError(
             f"{path} has {len(ids)} tokens, and {windows or 1} x {size} = {needed} are needed: "
