@@ -31,14 +31,14 @@ def build_core() -> Path:
         return cxx.cached_library(_path(), FLAGS, SOURCE_FOLDER / "machine.cpp")
     except cxx.CompileError as error:
         cause, newline, output = str(error).partition("\n")
-        raise NybbleError(f"could not build the emulator: {cause}. {ADVICE}{newline}{output}") from None
+        message = f"could not build the emulator, which needs a C++ compiler: {cause}. {ADVICE}"
+        raise NybbleError(message + newline + output) from None
 
 
 def _path() -> Path:
     # The predefined macros name the compiler's version and the instructions that -march=native stands for.
-    macros = sorted(
-        cxx.run([*cxx.find_compiler(), *FLAGS, "-dM", "-E", "-x", "c++", os.devnull]).splitlines()
-    )
+    compiler = [*cxx.find_compiler(), *FLAGS]
+    macros = sorted(cxx.run([*compiler, "-dM", "-E", "-x", "c++", os.devnull]).splitlines())
     paths = sorted([*SOURCE_FOLDER.glob("*.h"), *SOURCE_FOLDER.glob("*.cpp")])
     key = hashlib.sha256(repr((FLAGS, macros, [path.read_bytes() for path in paths])).encode()).hexdigest()
     return cache_folder("emulator") / f"core-{key[:32]}.so"
