@@ -1,32 +1,86 @@
-"""A model's weights on the host, wherever they come from."""
+"""A model's weights on the host, wherever they come from: a checkpoint, its headers alone, or a seed."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 from numpy.typing import NDArray
 
-from ..gpu.formats.base import Floats, Weight
+from ..gpu.formats.base import Cut, Floats, Weight
 from ..gpu.formats.dense import DenseWeight
-from .blocks.block import BlockWeights
-from .sharding import Shard
+from .blocks.block import BlockConfig, BlockWeights
+from .checkpoint.locations import MatrixLocation
+from .config import ModelConfig
+from .sharding import Shard, whole
 
 
-class ModelWeights(Protocol):
+class ModelWeights(ABC):
     """Given a shard, a method reads and returns only that rank's part."""
 
+    config: ModelConfig
+    tied: bool  # whether the embedding serves as the head
+
+    def embedding(self, shard: Shard | None = None) -> DenseWeight:
+        return self._embedding().cut((shard or whole(self.config)).vocab_cut)
+
+    def head(self, shard: Shard | None = None) -> Weight | None:
+        return None if self.tied else self._head((shard or whole(self.config)).vocab_cut)
+
+    def final_norm(self) -> Floats:
+        return self._gain(self.config.names.final_norm, self.config.hidden)
+
+    def layer(self, index: int, shard: Shard | None = None) -> list[BlockWeights]:
+        pairs = zip(
+            self.config.layers[index], (shard or whole(self.config)).config.layers[index], strict=True
+        )
+        return [self._block(index, block, own) for block, own in pairs]
+
+    def _block(self, layer: int, block: BlockConfig, own: BlockConfig) -> BlockWeights:
+        def matrices(expert: int | None) -> dict[str, Weight]:
+            full, part = (block, own) if expert is None else (block.experts[expert], own.experts[expert])
+            locate = partial(MatrixLocation, self.config, layer, full, expert=expert)
+            return {role: self._matrix(locate(role), each.cut) for role, each in part.matrices.items()}
+
+        gains = {
+            role: self._gain(self.config.names.of(layer, role), size) for role, size in own.gains.items()
+        }
+        return BlockWeights(own, gains, matrices(None), _LazyExperts(range(len(own.experts)), matrices))
+
+    @abstractmethod
     def metadata(self) -> ModelWeights:
         """The same shapes and formats, with nothing read."""
 
-    def embedding(self, shard: Shard | None = None) -> DenseWeight: ...
-
-    def head(self, shard: Shard | None = None) -> Weight | None:
-        """None if the embedding serves as the head."""
-
-    def final_norm(self) -> Floats: ...
-
-    def layer(self, index: int, shard: Shard | None = None) -> list[BlockWeights]: ...
-
+    @abstractmethod
     def encoder_tensors(self) -> Mapping[str, NDArray[Any]]:
         """Of a vision model, by name and as they are stored. A text-only model has none."""
+
+    @abstractmethod
+    def _embedding(self) -> DenseWeight: ...
+
+    @abstractmethod
+    def _head(self, cut: Cut) -> Weight: ...
+
+    @abstractmethod
+    def _gain(self, module: str, size: int) -> Floats: ...
+
+    @abstractmethod
+    def _matrix(self, location: MatrixLocation, cut: Cut) -> Weight: ...
+
+
+@dataclass(frozen=True)
+class _LazyExperts(Sequence[Mapping[str, Weight]]):
+    """Each is read when it is asked for, so that a layer's experts are never in memory together."""
+
+    numbers: range
+    read: Callable[[int], Mapping[str, Weight]]
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        chosen = self.numbers[index]
+        return self.read(chosen) if isinstance(chosen, int) else replace(self, numbers=chosen)

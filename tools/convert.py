@@ -119,7 +119,7 @@ def _store_template(staging: Path, config: ModelConfig, choice: TemplateChoice) 
     tokenizer, stop_texts = open_tokenizer(staging, config, choice)
     if choice == TemplateChoice() or tokenizer.template is None:
         return
-    opening = tokenizer.missing_opening([]) if choice.needs_opening else []
+    opening = tokenizer.missing_prefix([]) if choice.needs_prefix else []
     spelled = b"".join(tokenizer.vocabulary.pieces[token] for token in opening).decode()
     prefix = f"{{{{ {json.dumps(spelled, ensure_ascii=False)} }}}}" if spelled else ""
     (staging / "chat_template.jinja").write_text(prefix + tokenizer.template.source, encoding="utf-8")

@@ -6,20 +6,16 @@ know one layout and one kind of RoPE.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...gpu.formats.base import Cut, Floats, Weight
 from ..blocks.attention import AttentionConfig
-from ..blocks.block import BlockConfig, BlockWeights, MatrixConfig
+from ..blocks.block import BlockConfig, MatrixConfig
 from ..config import ModelConfig
 from ..families.table import FAMILIES
-from ..sharding import Shard
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,40 +78,3 @@ def gain_sizes(config: ModelConfig, layer: int) -> dict[str, int]:
     """By module name."""
     sizes = (item for block in config.layers[layer] for item in block.gains.items())
     return {config.names.of(layer, role): size for role, size in sizes}
-
-
-def assemble_layer(
-    config: ModelConfig,
-    layer: int,
-    shard: Shard | None,
-    read_matrix: Callable[[MatrixLocation, Cut], Weight],
-    read_gain: Callable[[str, int], Floats],
-) -> list[BlockWeights]:
-    """`read_gain` is given a module's name and its size."""
-
-    def matrices(block: BlockConfig, own: BlockConfig, expert: int | None = None) -> dict[str, Weight]:
-        block, own = (block, own) if expert is None else (block.experts[expert], own.experts[expert])
-        locate = partial(MatrixLocation, config, layer, block, expert=expert)
-        return {role: read_matrix(locate(role), each.cut) for role, each in own.matrices.items()}
-
-    def weights(block: BlockConfig, own: BlockConfig) -> BlockWeights:
-        gains = {role: read_gain(config.names.of(layer, role), size) for role, size in own.gains.items()}
-        experts = _LazyExperts(range(len(own.experts)), partial(matrices, block, own))
-        return BlockWeights(own, gains, matrices(block, own), experts)
-
-    return list(map(weights, config.layers[layer], (shard.config if shard else config).layers[layer]))
-
-
-@dataclass(frozen=True)
-class _LazyExperts(Sequence[Mapping[str, Weight]]):
-    """Each is read when it is asked for, so that a layer's experts are never in memory together."""
-
-    numbers: range
-    read: Callable[[int], Mapping[str, Weight]]
-
-    def __len__(self) -> int:
-        return len(self.numbers)
-
-    def __getitem__(self, index: int | slice) -> Any:
-        chosen = self.numbers[index]
-        return self.read(chosen) if isinstance(chosen, int) else replace(self, numbers=chosen)

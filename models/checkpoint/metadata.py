@@ -11,17 +11,16 @@ from numpy.typing import NDArray
 
 from ...gpu.formats.base import Cut, Weight, blank
 from ...gpu.formats.dense import DTYPES, FLOAT32, DenseFormat, DenseWeight
-from ..blocks.block import BlockWeights
 from ..config import ModelConfig
-from ..sharding import Shard, whole
-from .locations import MatrixLocation, assemble_layer
+from ..weights import ModelWeights
+from .locations import MatrixLocation
 from .quantization import count_groups
 from .stored_matrix import StoredMatrix
 
 
-@dataclass(frozen=True, slots=True)
-class WeightMetadata:
-    """Implements `ModelWeights`. What the headers have not said is taken from the config."""
+@dataclass
+class WeightMetadata(ModelWeights):
+    """What the headers have not said is taken from the config."""
 
     config: ModelConfig
     tied: bool
@@ -32,24 +31,18 @@ class WeightMetadata:
     def metadata(self) -> WeightMetadata:
         return self
 
-    def embedding(self, shard: Shard | None = None) -> DenseWeight:
-        cut = (shard or whole(self.config)).vocab_cut
-        return DenseWeight("", blank(cut.shape, DTYPES[self.embedding_dtype or self.config.dtype]))
+    def _embedding(self) -> DenseWeight:
+        format = DenseFormat(self.embedding_dtype or self.config.dtype)
+        return format.blank("", self.config.vocab_size, self.config.hidden)
 
-    def head(self, shard: Shard | None = None) -> Weight | None:
-        config = self.config
-        name, cut = config.names.head, (shard or whole(config)).vocab_cut
+    def _head(self, cut: Cut) -> Weight:
+        config, name = self.config, self.config.names.head
         stored = self.stored.get(name) or StoredMatrix(DenseFormat(config.dtype), config.hidden, biased=False)
         stored = StoredMatrix(FLOAT32, config.hidden, stored.biased) if stored.ordered else stored
-        return None if self.tied else _blank_matrix(name, stored, cut)
+        return _blank_matrix(name, stored, cut)
 
-    def final_norm(self) -> NDArray[np.float32]:
-        return blank((self.config.hidden,), np.float32)
-
-    def layer(self, index: int, shard: Shard | None = None) -> list[BlockWeights]:
-        return assemble_layer(
-            self.config, index, shard, self._matrix, lambda _, size: blank((size,), np.float32)
-        )
+    def _gain(self, module: str, size: int) -> NDArray[np.float32]:
+        return blank((size,), np.float32)
 
     def encoder_tensors(self) -> Mapping[str, NDArray[Any]]:
         if not self.config.vision:

@@ -11,15 +11,14 @@ from numpy.typing import NDArray
 
 from ...gpu.formats.base import Cut, Weight
 from ...gpu.formats.dense import DenseFormat, DenseWeight
-from ..blocks.block import BlockWeights
 from ..config import ModelConfig
-from ..sharding import Shard, whole
-from .locations import MatrixLocation, assemble_layer
+from ..weights import ModelWeights
+from .locations import MatrixLocation
 from .metadata import WeightMetadata, usually_stored
 from .quantization import count_groups
 
 
-class RandomWeights:
+class RandomWeights(ModelWeights):
     """Each matrix keeps the size of what it multiplies, so the residual grows only as a random walk does.
 
     Row r of a matrix is a window that starts at element r of one short random run. A 70B model then takes
@@ -29,24 +28,10 @@ class RandomWeights:
     def __init__(self, config: ModelConfig, seed: int = 0) -> None:
         if config.quantization:  # rows that overlap in memory cannot be sorted
             config = replace(config, quantization=replace(config.quantization, act_order=False))
-        self._config, self._seed, self._names = config, seed, config.names
+        self.config, self.tied, self._seed = config, config.tied_embeddings, seed
 
     def metadata(self) -> WeightMetadata:
-        return WeightMetadata(self._config, self._config.tied_embeddings)
-
-    def embedding(self, shard: Shard | None = None) -> DenseWeight:
-        return self._table(self._names.embedding, shard)
-
-    def head(self, shard: Shard | None = None) -> Weight | None:
-        return None if self._config.tied_embeddings else self._table(self._names.head, shard)
-
-    def final_norm(self) -> NDArray[np.float32]:
-        return np.ones(self._config.hidden, np.float32)
-
-    def layer(self, index: int, shard: Shard | None = None) -> list[BlockWeights]:
-        return assemble_layer(
-            self._config, index, shard, self._matrix, lambda _, size: np.ones(size, np.float32)
-        )
+        return WeightMetadata(self.config, self.tied)
 
     def encoder_tensors(self) -> dict[str, NDArray[Any]]:
         shapes = {name: tensor.shape for name, tensor in self.metadata().encoder_tensors().items()}
@@ -55,9 +40,14 @@ class RandomWeights:
             for name, shape in shapes.items()
         }
 
-    def _table(self, name: str, shard: Shard | None) -> DenseWeight:
-        table = self._dense(name, self._config.vocab_size, self._config.hidden)
-        return table.cut((shard or whole(self._config)).vocab_cut)
+    def _embedding(self) -> DenseWeight:
+        return self._dense(self.config.names.embedding, self.config.vocab_size, self.config.hidden)
+
+    def _head(self, cut: Cut) -> Weight:
+        return self._dense(self.config.names.head, self.config.vocab_size, self.config.hidden).cut(cut)
+
+    def _gain(self, module: str, size: int) -> NDArray[np.float32]:
+        return np.ones(size, np.float32)
 
     def _matrix(self, location: MatrixLocation, cut: Cut) -> Weight:
         (outputs, inputs), stored = location.shape, usually_stored(location)
@@ -70,7 +60,7 @@ class RandomWeights:
         return replace(weight, bias=bias).cut(cut)
 
     def _dense(self, name: str, outputs: int, inputs: int) -> DenseWeight:
-        return DenseFormat(self._config.dtype).random_compact(self._generator(name), name, outputs, inputs)
+        return DenseFormat(self.config.dtype).random_compact(self._generator(name), name, outputs, inputs)
 
     def _generator(self, name: str) -> np.random.Generator:
         return np.random.default_rng([self._seed, *name.encode()])

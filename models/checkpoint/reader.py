@@ -13,12 +13,11 @@ from numpy.typing import NDArray
 from ... import NybbleError
 from ...gpu.formats.base import Cut, Weight, blank
 from ...gpu.formats.dense import DenseWeight, as_dense
-from ..blocks.block import BlockWeights
 from ..config import ModelConfig
-from ..sharding import Shard, whole
+from ..sharding import whole
 from ..weights import ModelWeights
 from .inventory import FLOATS, Inventory
-from .locations import MatrixLocation, assemble_layer, gain_sizes, matrix_locations
+from .locations import MatrixLocation, gain_sizes, matrix_locations
 from .metadata import WeightMetadata
 from .readers.base import finite
 from .readers.linear import MATRICES, LinearReader
@@ -32,9 +31,9 @@ def open_weights(folder: Path, config: ModelConfig) -> ModelWeights:
     return _Checkpoint(folder, config)
 
 
-class _Checkpoint:
+class _Checkpoint(ModelWeights):
     def __init__(self, folder: Path, config: ModelConfig) -> None:
-        self._config, self._names = config, (names := config.names)
+        self.config, self._names = config, (names := config.names)
         self._inventory = inventory = Inventory(folder, names)
         self._norms: dict[str, StoredTensor] = {}  # both by module name
         self._linears: dict[str, LinearReader] = {}
@@ -43,7 +42,7 @@ class _Checkpoint:
         embedding, head = f"{names.embedding}.weight", f"{names.head}.weight"
         if config.tied_embeddings and embedding not in inventory and head in inventory:
             embedding = head  # savers keep one of two tied tensors, and not all keep the same one
-        self._embedding = inventory.take(embedding, FLOATS, table)
+        self._table = inventory.take(embedding, FLOATS, table)
         if any(f"{names.head}.{matrix}" in inventory for matrix in MATRICES):
             self._linears[names.head] = LinearReader(inventory, names.head, table, config.quantization)
         elif not config.tied_embeddings:
@@ -65,31 +64,22 @@ class _Checkpoint:
         stored = {name: linear.module.stored for name, linear in self._linears.items()}
         floats = {name: tensor for name, tensor in self._encoder.items() if tensor.dtype in FLOATS}
         encoder = {name: blank(tensor.shape, DTYPES[tensor.dtype]) for name, tensor in floats.items()}
-        return WeightMetadata(self._config, self._tied, stored, DTYPES[self._embedding.dtype].name, encoder)
+        return WeightMetadata(self.config, self.tied, stored, DTYPES[self._table.dtype].name, encoder)
 
-    def embedding(self, shard: Shard | None = None) -> DenseWeight:
-        table = DenseWeight(self._embedding.name, self._embedding.array())
-        return table.cut((shard or whole(self._config)).vocab_cut)
+    def _embedding(self) -> DenseWeight:
+        return DenseWeight(self._table.name, self._table.array())
 
-    def head(self, shard: Shard | None = None) -> Weight | None:
-        if self._tied:
-            return None
-        linear = self._linears[self._names.head]
-        head = linear.read((shard or whole(self._config)).vocab_cut)
+    def _head(self, cut: Cut) -> Weight:
+        head = (linear := self._linears[self._names.head]).read(cut)
         return as_dense(head) if linear.module.stored.ordered else head  # only layers reorder their inputs
 
-    def final_norm(self) -> NDArray[np.float32]:
-        return finite(self._norms[self._names.final_norm])
-
-    def layer(self, index: int, shard: Shard | None = None) -> list[BlockWeights]:
-        return assemble_layer(
-            self._config, index, shard, self._read_matrix, lambda name, _: finite(self._norms[name])
-        )
+    def _gain(self, module: str, size: int) -> NDArray[np.float32]:
+        return finite(self._norms[module])
 
     def encoder_tensors(self) -> dict[str, NDArray[Any]]:
         return {name: tensor.array() for name, tensor in self._encoder.items()}
 
-    def _read_matrix(self, location: MatrixLocation, cut: Cut) -> Weight:
+    def _matrix(self, location: MatrixLocation, cut: Cut) -> Weight:
         rows, first = location.rows(), location.same_input()[0]
         if location.role in ("gate", "up"):  # the MLP's channels may go in any order, so they go in down's
             order = self._linears[location.sibling("down").module].module.sorted_inputs()
@@ -108,12 +98,12 @@ class _Checkpoint:
             )
 
     @cached_property
-    def _tied(self) -> bool:
+    def tied(self) -> bool:
         """Tied models often store the head as well. If tuning has changed it, transformers 5 unties them."""
         stored = self._linears.get(self._names.head)
-        if stored is None or not self._config.tied_embeddings:
+        if stored is None or not self.config.tied_embeddings:
             return stored is None
-        head, table = stored.read(whole(self._config).vocab_cut), self._embedding.array()
+        head, table = stored.read(whole(self.config).vocab_cut), self._table.array()
         if isinstance(head, DenseWeight) and head.bias is None:
             blocks = (slice(row, row + 1024) for row in range(0, len(table), 1024))
             if all(np.array_equal(head.values[rows].astype(table.dtype), table[rows]) for rows in blocks):
@@ -125,7 +115,7 @@ class _Checkpoint:
         self._norms[name] = self._inventory.take(f"{name}.weight", FLOATS, (size,))
 
     def _claim_layer(self, index: int) -> None:
-        config, names = self._config, self._names
+        config, names = self.config, self._names
         for name, size in gain_sizes(config, index).items():
             self._claim_norm(name, size)
         for experts in (block.experts for block in config.layers[index] if block.experts):

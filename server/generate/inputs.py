@@ -89,8 +89,8 @@ class InputProcessor:
             raise _refused(f"The model's chat template refused the messages: {error}") from None
         first, *others = _split_at_images(prompt, sentinel, len(images)) if sentinel else [prompt]
         ids = self.tokenizer.encode_chat(first)
-        if add_bos and self.template_choice.needs_opening:
-            ids = self.tokenizer.missing_opening(ids) + ids
+        if add_bos and self.template_choice.needs_prefix:
+            ids = self.tokenizer.missing_prefix(ids) + ids
         if not (self._image_format and self._image_loader):
             return ChatPrompt(prompt.text, ids)
         ids, ranges = self._image_format.encode(ids, others, [image.layout for image in images])

@@ -103,7 +103,7 @@ def _prepare_texts(
     tokenizer, prompts = processor.tokenizer, []
     for text in texts:
         ids = tokenizer.encode(text) if isinstance(text, str) else text
-        added = tokenizer.missing_opening(ids) if isinstance(text, str) and request.add_special_tokens else []
+        added = tokenizer.missing_prefix(ids) if isinstance(text, str) and request.add_special_tokens else []
         prompts.append(_fit(request, added, ids, processor, session_len))
     prepared = PreparedRequest(request, prompts, processor)
     # The text is not parsed, but it may have reasoning all the same.

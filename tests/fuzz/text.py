@@ -135,7 +135,7 @@ def _reader(folder, name):
         """A tokenizer that loads takes any text, and adds only ids that the model has."""
         (folder / name).write_bytes(data)
         tokenizer = Tokenizer(folder, vocab_size=ROWS, stop_ids=())
-        opening = tokenizer.missing_opening(tokenizer.encode(SAMPLE))
+        opening = tokenizer.missing_prefix(tokenizer.encode(SAMPLE))
         assert all(0 <= token < ROWS for token in (*opening, *tokenizer.stop_ids))
 
     return check

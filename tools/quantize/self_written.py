@@ -71,7 +71,7 @@ def _prompt(tokenizer: Tokenizer, number: int) -> list[int]:
             request = REQUESTS[number // 3 % len(REQUESTS)]
             return tokenizer.encode(tokenizer.template.render([{"role": "user", "content": request}]))
     ids = tokenizer.encode(OPENINGS[number % len(OPENINGS)])
-    return tokenizer.missing_opening(ids) + ids
+    return tokenizer.missing_prefix(ids) + ids
 
 
 def _continue(options: EngineOptions, backend: Backend, texts: list[list[int]], length: int) -> None:

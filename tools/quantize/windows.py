@@ -102,11 +102,11 @@ def trimmed(path: Path, saved: Calibration, sizes: Sizes) -> Calibration:
 
 def _body(tokenizer: Tokenizer, length: int) -> int:
     """The tokens of text in a window. It opens as a prompt does, with BOS if the model has one."""
-    return max(length - len(tokenizer.missing_opening([])), 1)
+    return max(length - len(tokenizer.missing_prefix([])), 1)
 
 
 def _cut(ids: list[int], tokenizer: Tokenizer, count: int, body: int, stride: int) -> Windows:
-    opening = tokenizer.missing_opening([])
+    opening = tokenizer.missing_prefix([])
     windows = [opening + ids[n * stride : n * stride + body] for n in range(count)]
     return np.array(windows, np.int32).reshape(count, len(opening) + body)
 

@@ -100,7 +100,7 @@ async def encode(llm: AsyncLLM, body: Json, context: RequestContext) -> Encoded:
         if request.do_preprocess:
             return processor.chat_prompt([{"role": "user", "content": text}], [], {}, add_bos=add_bos).ids
         ids = processor.tokenizer.encode(text)
-        return processor.tokenizer.missing_opening(ids) + ids if add_bos else ids
+        return processor.tokenizer.missing_prefix(ids) + ids if add_bos else ids
 
     def encode_all() -> Encoded:
         if isinstance(request.input, str):

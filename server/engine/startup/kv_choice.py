@@ -109,6 +109,6 @@ def _tokens(folder: Path, config: ModelConfig, random_weights: bool) -> tuple[li
 
         tokenizer = Tokenizer(folder, vocab_size=config.vocab_size, stop_ids=())
         text = [token for token in tokenizer.encode(PASSAGE.read_text("utf-8")) if token < config.vocab_size]
-        opening = tokenizer.missing_opening(text)
+        opening = tokenizer.missing_prefix(text)
     text = (opening + text)[: min(PASSAGE_TOKENS, config.context)]
     return text, opening[:1] or text[:: -(-len(text) // OPENERS)]

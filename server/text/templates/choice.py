@@ -28,7 +28,7 @@ class TemplateChoice:
     """The default leaves everything to the checkpoint."""
 
     source: str | None = None  # Jinja
-    needs_opening: bool = False  # the template does not write BOS, so the tokenizer adds it
+    needs_prefix: bool = False  # the template does not write BOS, so the tokenizer adds it
     system: str | None = None  # for a conversation that has no system message
     stop_words: tuple[str, ...] = ()
     wraps_strings: bool = True  # whether `pipeline` takes a string for a user's turn

@@ -33,7 +33,7 @@ def with_named_template(folder: Path, config: ModelConfig, choice: TemplateChoic
     if isinstance(own := settings.values.get("system_message"), str):
         markers = replace(markers, meta_instruction=own)
     stop_words = (*choice.stop_words, *markers.stop_words)
-    return replace(choice, source=markers.jinja(), needs_opening=True, stop_words=stop_words)
+    return replace(choice, source=markers.jinja(), needs_prefix=True, stop_words=stop_words)
 
 
 def open_tokenizer(folder: Path, config: ModelConfig, choice: TemplateChoice) -> tuple[Tokenizer, list[str]]:

@@ -68,7 +68,7 @@ class Tokenizer:
         ids = self._compiled.encode(text, add_special_tokens=False, encode_special_tokens=True).ids
         return [each for token in ids for each in self._replacements.get(token, (token,))]
 
-    def missing_opening(self, ids: list[int]) -> list[int]:
+    def missing_prefix(self, ids: list[int]) -> list[int]:
         """The prefix tokens, such as BOS, that a raw prompt needs and does not already start with."""
         return [] if ids[: len(self._prefix)] == self._prefix else self._prefix
 

@@ -284,7 +284,7 @@ async def test_fields_inside_messages_and_tools(client, sent, serve_checkpoint, 
 
 
 async def test_special_tokens_on_the_other_routes(post, asked, engine, own_tokenizer):
-    own_tokenizer.missing_opening = lambda ids: [BOS]
+    own_tokenizer.missing_prefix = lambda ids: [BOS]
     bare = {"add_special_tokens": False}
     assert (await asked("/generate", {})).prompt == [BOS, *b"XY"]
     assert (await asked("/generate", bare)).prompt == [*b"XY"]

@@ -130,7 +130,7 @@ async def post(client, route, status=200, **body):
 
 
 async def test_tokenize_gives_what_the_engine_would_get(client, sent, own_tokenizer):
-    own_tokenizer.missing_opening = lambda ids: [318]
+    own_tokenizer.missing_prefix = lambda ids: [318]
     tools = [{"type": "function", "function": {"name": "f"}}]
     for body in (
         {"prompt": "é the"},

@@ -122,7 +122,7 @@ async def test_echo_with_a_prompt_scored_over_two_steps(client, engine):
 
 
 async def test_echo_alone_does_not_score_or_print_an_added_bos(client, engine, own_tokenizer):
-    own_tokenizer.missing_opening = lambda ids: [START]
+    own_tokenizer.missing_prefix = lambda ids: [START]
     assert (await agreed(client, {"prompt": "X" * 40, "echo": True}))["text"] == "X" * 40 + "ok"
     request = (await engine.started.get()).request
     assert (request.prompt, request.score_prompt) == ([START, *b"X" * 40], False)

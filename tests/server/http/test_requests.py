@@ -116,7 +116,7 @@ async def test_the_callers_variables_reach_the_template(sent, serve_checkpoint):
 
 
 async def test_bos_can_be_left_out(sent, own_tokenizer):
-    own_tokenizer.missing_opening = lambda ids: [318]
+    own_tokenizer.missing_prefix = lambda ids: [318]
     assert (await sent(COMPLETION)).prompt == [318, 88, 89]
     assert (await sent(COMPLETION | {"add_special_tokens": False})).prompt == [88, 89]
 

@@ -136,7 +136,7 @@ def test_a_tiktoken_file_from_windows_reads_like_a_clean_one(tmp_path):
 
 def test_glm4_opens_with_its_markers_and_stops_at_the_next_speaker(tmp_path):
     tokenizer, first = load(tmp_path, tiktoken_file(), "chatglm", GLM_MARKERS), len(ranks())
-    assert tokenizer.missing_opening([]) == [first + 1, first + 2]
+    assert tokenizer.missing_prefix([]) == [first + 1, first + 2]
     assert tokenizer.stop_ids == {first + 4, first + 6}
     prompt = tokenizer.template.render(CHAT)
     assert prompt == "[gMASK]<sop><|system|>\nS<|user|>\nQ<|assistant|>\nA<|user|>\nR<|assistant|>"
@@ -148,9 +148,9 @@ def test_internlm2_renames_pieces_and_adds_others(tmp_path):
     (tmp_path / "added_tokens.json").write_text('{"<img>": 990}')
     tokenizer = load(tmp_path, model, "internlm2", ["<|im_end|>", "<|im_start|>"], first=3, eos_token="</s>")
     assert tokenizer.encode("<s><|im_start|><img><|im_end|>") == [1, 4, 990, 3]
-    assert (tokenizer.stop_ids, tokenizer.missing_opening([])) == ({2, 3}, [1])
+    assert (tokenizer.stop_ids, tokenizer.missing_prefix([])) == ({2, 3}, [1])
     assert tokenizer.template.render(CHAT[1:2]) == "<s><|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
-    assert load(tmp_path, model, add_bos_token=False).missing_opening([]) == []
+    assert load(tmp_path, model, add_bos_token=False).missing_prefix([]) == []
 
 
 def test_legacy_says_whether_a_space_follows_a_marker(tmp_path):

@@ -12,7 +12,7 @@ HELLO = [{"role": "user", "content": "a"}]
 
 def raw_prompt(tokenizer, text):
     ids = tokenizer.encode(text)
-    return tokenizer.missing_opening(ids) + ids
+    return tokenizer.missing_prefix(ids) + ids
 
 
 def test_there_is_exactly_one_bos(load):

@@ -94,7 +94,7 @@ def test_tekken(load, listed):
     library = tiktoken.Encoding("", pat_str=WORDS, mergeable_ranks=ranks, special_tokens={})
     text = "rain in 1234 rains, 北京"
     assert loaded.encode(f"[INST]{text}<SPECIAL_29>") == [3, *library.encode(text), 29]
-    assert (loaded.missing_opening([]), loaded.stop_ids) == ([1], {2})
+    assert (loaded.missing_prefix([]), loaded.stop_ids) == ([1], {2})
 
 
 def test_tiktoken_numbers_the_extra_tokens_and_then_the_named_ones(load):
