@@ -22,13 +22,13 @@ class ModelWeights(ABC):
     """Given a shard, a method reads and returns only that rank's part."""
 
     config: ModelConfig
-    tied: bool  # whether the embedding serves as the head
 
     def embedding(self, shard: Shard | None = None) -> DenseWeight:
         return self._embedding().cut((shard or whole(self.config)).vocab_cut)
 
     def head(self, shard: Shard | None = None) -> Weight | None:
-        return None if self.tied else self._head((shard or whole(self.config)).vocab_cut)
+        """None if the embedding serves as the head."""
+        return self._head((shard or whole(self.config)).vocab_cut)
 
     def final_norm(self) -> Floats:
         return self._gain(self.config.names.final_norm, self.config.hidden)
@@ -62,7 +62,7 @@ class ModelWeights(ABC):
     def _embedding(self) -> DenseWeight: ...
 
     @abstractmethod
-    def _head(self, cut: Cut) -> Weight: ...
+    def _head(self, cut: Cut) -> Weight | None: ...
 
     @abstractmethod
     def _gain(self, module: str, size: int) -> Floats: ...

@@ -35,11 +35,11 @@ class WeightMetadata(ModelWeights):
         format = DenseFormat(self.embedding_dtype or self.config.dtype)
         return format.blank("", self.config.vocab_size, self.config.hidden)
 
-    def _head(self, cut: Cut) -> Weight:
+    def _head(self, cut: Cut) -> Weight | None:
         config, name = self.config, self.config.names.head
         stored = self.stored.get(name) or StoredMatrix(DenseFormat(config.dtype), config.hidden, biased=False)
         stored = StoredMatrix(FLOAT32, config.hidden, stored.biased) if stored.ordered else stored
-        return _blank_matrix(name, stored, cut)
+        return None if self.tied else _blank_matrix(name, stored, cut)
 
     def _gain(self, module: str, size: int) -> NDArray[np.float32]:
         return blank((size,), np.float32)

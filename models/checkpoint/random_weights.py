@@ -28,10 +28,10 @@ class RandomWeights(ModelWeights):
     def __init__(self, config: ModelConfig, seed: int = 0) -> None:
         if config.quantization:  # rows that overlap in memory cannot be sorted
             config = replace(config, quantization=replace(config.quantization, act_order=False))
-        self.config, self.tied, self._seed = config, config.tied_embeddings, seed
+        self.config, self._seed = config, seed
 
     def metadata(self) -> WeightMetadata:
-        return WeightMetadata(self.config, self.tied)
+        return WeightMetadata(self.config, self.config.tied_embeddings)
 
     def encoder_tensors(self) -> dict[str, NDArray[Any]]:
         shapes = {name: tensor.shape for name, tensor in self.metadata().encoder_tensors().items()}
@@ -43,8 +43,9 @@ class RandomWeights(ModelWeights):
     def _embedding(self) -> DenseWeight:
         return self._dense(self.config.names.embedding, self.config.vocab_size, self.config.hidden)
 
-    def _head(self, cut: Cut) -> Weight:
-        return self._dense(self.config.names.head, self.config.vocab_size, self.config.hidden).cut(cut)
+    def _head(self, cut: Cut) -> Weight | None:
+        head = self._dense(self.config.names.head, self.config.vocab_size, self.config.hidden)
+        return None if self.config.tied_embeddings else head.cut(cut)
 
     def _gain(self, module: str, size: int) -> NDArray[np.float32]:
         return np.ones(size, np.float32)

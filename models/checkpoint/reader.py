@@ -69,7 +69,9 @@ class _Checkpoint(ModelWeights):
     def _embedding(self) -> DenseWeight:
         return DenseWeight(self._table.name, self._table.array())
 
-    def _head(self, cut: Cut) -> Weight:
+    def _head(self, cut: Cut) -> Weight | None:
+        if self.tied:
+            return None
         head = (linear := self._linears[self._names.head]).read(cut)
         return as_dense(head) if linear.module.stored.ordered else head  # only layers reorder their inputs
 

@@ -24,7 +24,6 @@ from ..engine.ipc.messages import ImageTile
 from ..fair_semaphore import FairSemaphore
 from ..generate.errors import RequestError, overloaded
 from ..generate.request import ImageInput
-from .byte_semaphore import ByteSemaphore
 from .layout import TileLayout, TilePixels, digest_of
 from .prompt import PlaceholderRange
 from .reading import Content, ImageRefused, read_pixels, read_size
@@ -69,7 +68,7 @@ class ImageLoader:
         )
         self._fetches = FairSemaphore(MAX_FETCHES)
         self._fetched_bytes = 0
-        self._in_use = ByteSemaphore(IN_USE_BYTES)
+        self._in_use = FairSemaphore(IN_USE_BYTES)
         self._cache: OrderedDict[_Key, tuple[TilePixels, ...]] = OrderedDict()  # the oldest first
         self._cached_bytes = 0
 
