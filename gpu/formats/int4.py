@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from .base import STAGING_PADDING, STRIP, Cut, RecordPiece, Weight, WeightFormat, blank, overlapping_rows
 from .dense import as_dense
+from .nibbles import unpack_awq
 
 GROUP_SIZES = (32, 64, 128)  # that the kernels take
 CODE_DEVIATION = 4.64  # of a uniform code less a zero of 7 or 8
@@ -63,9 +64,11 @@ class Int4Weight(Weight):
         return part if group else as_dense(part)
 
     def dequantize(self) -> NDArray[Any]:
-        codes = _unpack(self.codes).reshape(len(self.scales), self.group, self.outputs)
-        zeros, scales = _unpack(self.zeros)[:, None], self.scales[:, None].astype(np.float32)
-        values: NDArray[Any] = ((codes - zeros) * scales).reshape(self.inputs, self.outputs)
+        codes = unpack_awq(self.codes).reshape(len(self.scales), self.group, self.outputs)
+        zeros, scales = unpack_awq(self.zeros)[:, None], self.scales[:, None].astype(np.float32)
+        values: NDArray[Any] = ((codes.view(np.int8) - zeros.view(np.int8)) * scales).reshape(
+            self.inputs, self.outputs
+        )
         if self.order is not None:  # rows of zeros may pad it, so an input can come up more than once
             rows, values = values, np.zeros((int(self.order.max()) + 1, self.outputs), np.float32)
             np.add.at(values, self.order, rows)
@@ -154,8 +157,3 @@ def group_within(cut: Cut, group: int | None) -> int | None:
 
 def _random_words(rng: np.random.Generator, *shape: int) -> NDArray[np.uint32]:
     return rng.integers(1 << 32, size=shape, dtype=np.uint32)
-
-
-def _unpack(words: NDArray[np.uint32]) -> NDArray[np.int8]:
-    shifts = np.array([0, 16, 4, 20, 8, 24, 12, 28], np.uint32)
-    return (words[..., None] >> shifts & 15).astype(np.int8).reshape(len(words), -1)

@@ -30,16 +30,13 @@ Workspace = dict[Buffer, Array]
 
 def allocate_workspace(device: Device, buffers: Iterable[Buffer], tokens: int) -> Workspace:
     shapes = {buffer: (tokens * buffer.rows_per_token, *buffer.row_shape) for buffer in buffers}
-    sizes = {(each.name, each.dtype): math.prod(shapes[each]) for each in sorted(shapes, key=_token_size)}
+    by_size = sorted(shapes, key=lambda buffer: math.prod(shapes[buffer]))  # the largest of each name wins
+    sizes = {(buffer.name, buffer.dtype): math.prod(shapes[buffer]) for buffer in by_size}
     flat = {(name, dtype): device.empty((size,), dtype) for (name, dtype), size in sizes.items()}
     return {
         buffer: flat[buffer.name, buffer.dtype][: math.prod(shape)].reshape(*shape)
         for buffer, shape in shapes.items()
     }
-
-
-def _token_size(buffer: Buffer) -> int:
-    return buffer.rows_per_token * math.prod(buffer.row_shape)
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,12 +16,12 @@ from ... import NybbleError
 from ...gpu.formats.base import Weight, joined_bias
 from ...gpu.formats.dense import DTYPES, DenseWeight
 from ...gpu.formats.int4 import Int4Weight
+from ...gpu.formats.nibbles import pack_awq, unpack_awq
 from ...gpu.formats.w8a8 import W8A8Weight
 from ..blocks.block import BlockWeights
 from ..config import ModelConfig
 from ..weights import ModelWeights
 from .locations import matrix_locations
-from .nibbles import pack_awq, unpack_awq
 
 Tensors = dict[str, NDArray[Any]]
 

@@ -12,8 +12,8 @@ from ... import NybbleError
 from ...gpu.formats.base import Weight
 from ...gpu.formats.dense import DenseWeight
 from ...gpu.formats.int4 import Int4Weight
+from ...gpu.formats.nibbles import pack_awq
 from ...models.blocks.block import BlockWeights
-from ...models.checkpoint.nibbles import pack_awq
 from .arrays import Arrays, Floats, Tensor
 from .grid import MAX_STEP, TOP, Grid, search_grid, spanning_grid
 from .hessian import Hessian

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from ....gpu.formats.nibbles import Words, pack_awq, to_awq, unpack, unpack_awq
 from ..inventory import FLOATS, WORDS, Inventory
-from ..nibbles import Words, pack_awq, to_awq, unpack, unpack_awq
 from ..quantization import Quantization
 from ..stored_tensor import StoredTensor
 from .base import Index

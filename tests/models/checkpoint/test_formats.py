@@ -7,9 +7,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from nybble import NybbleError
+from nybble.gpu.formats import nibbles
 from nybble.gpu.formats.dense import DenseWeight, as_dense
 from nybble.gpu.formats.int4 import Int4Weight
-from nybble.models.checkpoint import nibbles
 from nybble.models.checkpoint.metadata import WeightMetadata
 from nybble.models.checkpoint.reader import open_weights
 from nybble.models.checkpoint.writer import layer_tensors, outer_tensors, quantization_config

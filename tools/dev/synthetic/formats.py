@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ....models.checkpoint.nibbles import pack, pack_awq
+from ....gpu.formats.nibbles import pack, pack_awq
 from ....models.checkpoint.quantization import Quantization, count_groups
 
 
