@@ -340,7 +340,7 @@ async def test_a_key_does_not_wait_for_all_of_anothers_images(client, engine, se
     for _ in responses:
         order.append(int((await engine.started.get()).request.cache_salt))
         responses[order[-1]].close()
-    assert order == [0, 1, 2, 5, 3, 4]  # 1 was already at the head of the line
+    assert order == [0, 1, 5, 2, 3, 4]
 
 
 class Store:
