@@ -127,13 +127,15 @@ def test_a_v100_is_refused():
         KernelDevice(EmulatedDriver(arch=70), np.float16, replace(CAPACITY, batch_invariant=True))
 
 
-def rank_of(count, collective=None, narrow_sums=False):
-    return Rank(0, count, SimpleNamespace(table_rows=range(8)), collective, narrow_sums)
+def parallel(device, ranks, collective=None, narrow_sums=False):
+    return TensorParallel(
+        device, SimpleNamespace(rank=0, vocab=range(8)), Rank(ranks, collective, narrow_sums)
+    )
 
 
 @pytest.mark.parametrize("kind", ["cpu", "float16-forward"])
 def test_three_ranks_add_in_their_own_order_and_never_ask_nccl_to(kind):
-    device, capacity = open_device(kind), replace(CAPACITY, rows=520, hidden=8, batch_invariant=True)
+    device = open_device(kind, rows=520, hidden=8, batch_invariant=True)
     parts, done = np.random.default_rng(0).standard_normal((3, 520, 8), np.float32), [0]
 
     def all_gather(own, out):
@@ -141,12 +143,10 @@ def test_three_ranks_add_in_their_own_order_and_never_ask_nccl_to(kind):
         device.write(out, np.concatenate([device.read(own), *parts[1:, done[-2] : done[-1]]]))
 
     partial = upload(device, parts[0])
-    TensorParallel(device, rank_of(3, SimpleNamespace(all_gather=all_gather)), capacity).add_up(partial)
+    parallel(device, 3, SimpleNamespace(all_gather=all_gather)).all_reduce(partial)
     np.testing.assert_array_equal(device.read(partial), parts[0] + parts[1] + parts[2])
 
 
 def test_sums_in_bfloat16_are_refused():
     with pytest.raises(NybbleError, match=r"--all-reduce-dtype bfloat16 .* --batch-invariant: leave one"):
-        TensorParallel(
-            open_device("cpu"), rank_of(2, narrow_sums=True), replace(CAPACITY, batch_invariant=True)
-        )
+        parallel(open_device("cpu", batch_invariant=True), 2, narrow_sums=True)

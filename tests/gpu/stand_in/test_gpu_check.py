@@ -27,6 +27,7 @@ FINDINGS = {
 }
 NO_COMPARISON = {"allocation", "compile"}
 NO_KERNEL = {"copies and fills", "events"}
+SLOW = ("kernels", "models")  # .ci/run has these too, on the H100
 CARDS = {
     "H100": {},
     "H100-that-keeps-copies": {"STUB_KEEPS": "1"},
@@ -58,7 +59,9 @@ def test_only_the_benchmarks_compare_nothing():
     assert {stage.name for stage in STAGES} == {*FINDINGS, "bench"}
 
 
-@pytest.mark.parametrize("stage", FINDINGS)
+@pytest.mark.parametrize(
+    "stage", [pytest.param(it, marks=exhaustive if it in SLOW else ()) for it in FINDINGS]
+)
 @pytest.mark.parametrize("card", [pytest.param(it, marks=() if it == "H100" else exhaustive) for it in CARDS])
 def test_every_comparison_fails(gpu_check, tmp_path, card, stage):
     status, results = gpu_check(stage, **CARDS[card])

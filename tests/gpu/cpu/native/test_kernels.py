@@ -216,6 +216,7 @@ def test_arrays_of_the_wrong_shape_or_type_never_reach_the_kernel():
             device.matmul(wrong[0], matrix, wrong[1], Epilogue.FLOAT)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", NATIVE)
 def test_the_sanitizers_find_nothing(kind, tmp_path):
     """Every test of this instruction set again, on kernels built with ASan and UBSan."""
