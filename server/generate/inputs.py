@@ -90,7 +90,7 @@ class InputProcessor:
         first, *others = _split_at_images(prompt, sentinel, len(images)) if sentinel else [prompt]
         ids = self.tokenizer.encode_chat(first)
         if add_bos and self.template_choice.needs_prefix:
-            ids = self.tokenizer.missing_prefix(ids) + ids
+            ids[:0] = self.tokenizer.missing_prefix(ids)
         if not (self._image_format and self._image_loader):
             return ChatPrompt(prompt.text, ids)
         ids, ranges = self._image_format.encode(ids, others, [image.layout for image in images])

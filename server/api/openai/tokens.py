@@ -56,7 +56,7 @@ async def tokenize(llm: AsyncLLM, body: Json, context: RequestContext) -> Tokeni
             ids = processor.chat_prompt(chat.messages, chat.tools, chat.template_kwargs, images).ids
         else:
             ids = tokenizer.encode(request.prompt or "")
-        ids = tokenizer.missing_prefix(ids) + ids if add_bos else ids
+        ids[:0] = tokenizer.missing_prefix(ids) if add_bos else []
         processor.check_ids(ids, "messages" if chat else "prompt")
         name = cache(lambda token: token_name(tokenizer.vocabulary.pieces[token]))
         names = json_list(map(name, ids)) if request.return_token_strs else None

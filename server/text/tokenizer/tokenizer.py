@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
 from msgspec.structs import replace
 
 from ..templates.builtin import OF_FAMILY, BuiltInTemplate
@@ -48,14 +49,14 @@ class Tokenizer:
                 raise ValueError(
                     f"it opens a prompt with id {max(self._prefix)}, and the model has {vocab_size}"
                 )
-        own_stops = self._ids_of(
-            loaded.special_tokens.get("eos_token"), *(built_in.end_of_turn if built_in else ())
-        )
+        end_of_turn = built_in.end_of_turn if built_in else ()
+        own_stops = self._ids_of(loaded.special_tokens.get("eos_token"), *end_of_turn)
         self.stop_ids = frozenset([*stop_ids, *(token for token in own_stops if token < vocab_size)])
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, *, special_as_text: bool = False) -> list[int]:
         """The text's own ids. Nothing is added: a chat template writes BOS itself if the model wants it."""
-        return self._compiled.encode(text, add_special_tokens=False).ids
+        found = self._compiled.encode(text, add_special_tokens=False, encode_special_tokens=special_as_text)
+        return [int(token) for token in np.from_dlpack(found.ids_dlpack).data]  # `.ids` would hold the GIL
 
     def encode_chat(self, prompt: Rendered) -> list[int]:
         """Like `encode`, but the only control tokens are the template's."""
@@ -64,8 +65,7 @@ class Tokenizer:
         if _is_ordinary(prompt, made, pieces[1::2]):
             return ids
         pieces[1::2] = [self._aliases[token] for token in pieces[1::2]]
-        text = unescape("".join(pieces))
-        ids = self._compiled.encode(text, add_special_tokens=False, encode_special_tokens=True).ids
+        ids = self.encode(unescape("".join(pieces)), special_as_text=True)
         return [each for token in ids for each in self._replacements.get(token, (token,))]
 
     def missing_prefix(self, ids: list[int]) -> list[int]:
