@@ -48,9 +48,8 @@ class GrammarMatchers:
         self._grammars_lock = threading.Lock()
 
     def add(self, request: Generate, grammar: str) -> None:
-        key = _GrammarKey(
-            cache_scope(request.caller, request.cache_salt), grammar, frozenset(request.stop_ids)
-        )
+        scope = cache_scope(request.caller, request.cache_salt)
+        key = _GrammarKey(scope, grammar, frozenset(request.stop_ids))
         if (initial := self._initial_matchers.get(key)) is None:
             initial = self._initial_matchers[key] = Future()
             with self._waiting_lock:

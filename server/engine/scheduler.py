@@ -104,9 +104,8 @@ class Scheduler:
         self._preempt_for_next()
 
         # Spend the budget on decodes, the unfinished prefill, new choices, and then draft tokens.
-        step = ScheduledStep(
-            limits.step_tokens, limits.step_samples, max(limits.step_tokens // TILE_TOKENS, 1)
-        )
+        tiles = max(limits.step_tokens // TILE_TOKENS, 1)
+        step = ScheduledStep(limits.step_tokens, limits.step_samples, tiles)
         prefilling, decodes = None, []
         for choice in running:
             if not choice.decoding:

@@ -25,7 +25,7 @@ async def serve_post(
 ) -> web.StreamResponse:
     """The request keeps its ticket until its reply is written, so that a drain waits for that too."""
     with admission.enter(llm.max_body_bytes, context.caller) as ticket:
-        data = await receive_body(request, llm.max_body_bytes, ticket)
+        data = await receive_body(request, llm.max_body_bytes, ticket, llm.workers.pacer)
         context.ticket, context.body_bytes = ticket, len(data)
         body, held = await parse_body(llm.workers, data, context.caller)
         del data

@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import asyncio
 import zlib
-from collections.abc import AsyncIterable, Callable
+from collections.abc import AsyncIterable, Awaitable, Callable
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from ..generate.errors import RequestError
 from ..limits import BODY_BYTES_PER_SECOND, BODY_SECONDS
+from ..pacer import Pacer
 from .admission import QueueTicket
 
 _ANY_WRAPPER = zlib.MAX_WBITS | 32  # gzip's or zlib's
+Admit = Callable[[int], Awaitable[None]]
 
 
-async def receive_body(request: web.Request, limit: int, ticket: QueueTicket) -> bytes:
+async def receive_body(request: web.Request, limit: int, ticket: QueueTicket, pacer: Pacer) -> bytes:
     """Decompressed here: aiohttp would inflate all of a body that had been refused, only to drop it."""
 
-    def admit(size: int) -> None:
+    async def admit(size: int) -> None:
         check_size(size, limit)
         ticket.hold_bytes(size)
+        await pacer.spend(ticket.caller + b"upload", (size - len(buffer)) // 128)
 
     encoding = request.headers.get("Content-Encoding", "").strip().lower()
     if encoding not in ("", "identity", "gzip", "x-gzip", "deflate"):
@@ -43,13 +46,13 @@ async def receive_body(request: web.Request, limit: int, ticket: QueueTicket) ->
     return data
 
 
-async def read_in_time(chunks: AsyncIterable[bytes], data: bytearray, admit: Callable[[int], None]) -> None:
+async def read_in_time(chunks: AsyncIterable[bytes], data: bytearray, admit: Admit) -> None:
     """Read a body into `data`. `admit` is told each size that it is about to reach, and may raise."""
     deadline = asyncio.get_running_loop().time() + BODY_SECONDS
     try:
         async with asyncio.timeout_at(deadline) as timer:
             async for chunk in chunks:
-                admit(len(data) + len(chunk))
+                await admit(len(data) + len(chunk))
                 data += chunk
                 timer.reschedule(deadline + len(data) / BODY_BYTES_PER_SECOND)
     except TimeoutError:

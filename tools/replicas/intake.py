@@ -47,7 +47,7 @@ class RequestIntake:
             proxied.is_open, proxied.body = False, bytearray()
             self._held_bytes -= len(body)
 
-    def _admit(self, body: bytearray, size: int) -> None:
+    async def _admit(self, body: bytearray, size: int) -> None:
         check_size(size, MAX_BODY_BYTES)
         if self._held_bytes + size - len(body) > MAX_HELD_BYTES:
             raise RequestError("The open requests hold too many bytes. Try again shortly.", status=429)

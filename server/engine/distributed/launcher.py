@@ -38,9 +38,8 @@ class LinkError(NybbleError):
 def start_ranks(options: EngineOptions, known_tokens: Callable[[], int | None]) -> tuple[RankGroup, Ready]:
     split_model(read_config(Path(options.folder)), options.tp)  # fails early if the model cannot be sharded
     device, spawn = _choose_device(options)
-    options = msgspec.structs.replace(
-        options, device=device, known_tokens=known_tokens() or options.known_tokens
-    )
+    known = known_tokens() or options.known_tokens
+    options = msgspec.structs.replace(options, device=device, known_tokens=known)
     try:
         return _launch(options, spawn(options, {}))
     except LinkError as error:
