@@ -55,6 +55,11 @@ class Card:
     integrated: bool = False  # whether its memory is the machine's own, as on a Jetson or a DGX Spark
     drives_display: bool = False  # or is shared with Windows, under WSL
 
+    @property
+    def has_wgmma(self) -> bool:
+        """Only Hopper has it, and a later card that stands in for Hopper does not."""
+        return self.arch == 90 and self.real_arch is None
+
     def can_run(self, arch: int) -> bool:
         """Whether it can stand in for that architecture. A T4 is newer than a V100, and has less room."""
         return arch == self.arch or (arch < self.arch and SHARED_BYTES[arch] <= self.shared_bytes)

@@ -17,6 +17,7 @@ from .array import Array, expect
 from .compiler import Source
 from .kernel import Kernels, source_of
 from .memory import Memory
+from .tuning import Tuning
 
 DECODE_WARPS = 4
 HEADS_IN_A_BLOCK = 4  # of prepare_heads.cu
@@ -71,9 +72,15 @@ def largest_head(shared_bytes: int) -> int:
 
 class PagedAttention:
     def __init__(
-        self, kernels: Kernels, memory: Memory, card: Card, dtype: np.dtype[Any], capacity: Capacity
+        self,
+        kernels: Kernels,
+        memory: Memory,
+        card: Card,
+        dtype: np.dtype[Any],
+        capacity: Capacity,
+        tuning: Tuning,
     ) -> None:
-        self._kernels, self._dtype, self._capacity = kernels, dtype, capacity
+        self._kernels, self._dtype, self._capacity, self._tuning = kernels, dtype, capacity, tuning
         if capacity.batch_invariant and card.arch == 70:  # see volta_mma
             raise DeviceError(
                 f"--batch-invariant cannot hold on {card.name}, whose attention adds in an order that "

@@ -21,6 +21,7 @@ from ..driver import BFLOAT16_ARCH, Card, DeviceError, Driver
 from ..formats.dense import DTYPES
 from ..host import host_bytes
 from ..selfcheck.kernels import ModelUses, check_kernels, cuda_cases
+from . import tuned
 from .arena import Arena
 from .compiler import Source
 from .device import KernelDevice, sources
@@ -111,6 +112,7 @@ class KernelBackend(Backend):
         self._device = device = KernelDevice(self.driver, needs.dtype, needs.capacity, self._arena)
         room = workspace_bytes - device.memory.used_bytes
         device.repacker.staging_bytes = min(device.repacker.staging_bytes, room)
+        device.tuning.winners = tuned.read(self.driver.card, needs.dtype)
         device.matmuls.start(self.driver, needs.formats)
         device.kernels.load(self.describe().sources(needs))
         return device

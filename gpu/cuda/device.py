@@ -28,6 +28,7 @@ from .matmul import Matmuls
 from .memory import Memory
 from .records import PackedMatrix, Repacker, repack_source
 from .sampling import SAMPLING_SOURCES, Sampler
+from .tuning import Tuning
 from .variants import variants
 
 if TYPE_CHECKING:
@@ -67,8 +68,9 @@ class KernelDevice:
         self.dtype = self.kv_dtype = np.dtype(dtype)
         self.kernels = kernels = Kernels(driver)
         self.memory = memory = Memory(driver, capacity.samples * SAMPLE.itemsize, allocator)
+        self.tuning = Tuning()
         self.new_matmuls(capacity)
-        self.attention = PagedAttention(kernels, memory, driver.card, self.dtype, capacity)
+        self.attention = PagedAttention(kernels, memory, driver.card, self.dtype, capacity, self.tuning)
         self.repacker = Repacker(kernels, memory, self.dtype)
 
         self.empty, self.zeros, self.scratch = memory.empty, memory.zeros, memory.scratch
@@ -85,7 +87,10 @@ class KernelDevice:
         self.convert = partial(ranks.convert, kernels)
 
     def new_matmuls(self, capacity: Capacity) -> None:
-        self.matmuls = own = Matmuls(self.kernels, self.memory, self.driver.card, self.dtype, capacity)
+        self.tuning.forget()
+        self.matmuls = own = Matmuls(
+            self.kernels, self.memory, self.driver.card, self.dtype, capacity, self.tuning
+        )
         self.matmul, self.matmul_experts, self.add_norm = own.matmul, own.matmul_experts, own.add_norm
 
     @property
@@ -99,7 +104,7 @@ class KernelDevice:
         return KernelVision(self.kernels, self.driver.card, self.dtype)
 
     def fingerprint(self) -> object:
-        return self.kernels.digests(), self.matmuls.cublas_version, self.matmuls.winners, self.driver.card
+        return self.kernels.digests(), self.matmuls.cublas_version, self.tuning.winners, self.driver.card
 
     def set_overlap(self, wanted: bool) -> bool:
         self.kernels.overlap = wanted and self.driver.card.overlaps

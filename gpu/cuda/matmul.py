@@ -14,7 +14,7 @@ from ..driver import Card, DeviceError, Driver
 from ..formats import WEIGHT_FORMATS
 from ..formats.base import WeightFormat
 from ..routing import ExpertRouting
-from . import invariant, tiling, tuned
+from . import invariant, tiling
 from .array import Array, expect
 from .inputs import ActivationQuantizer, Input, input_arguments
 from .kernel import Kernels, source_of
@@ -22,6 +22,7 @@ from .memory import Memory
 from .records import MatrixShape, PackedMatrix
 from .slabs import SlabMatmul, cublas_variants, library_sources, may_use_cublas
 from .tiling import MatmulPlan, MatmulProblem
+from .tuning import Tuning
 from .variants import EPILOGUES, CublasGemm, Gemm, Gemv, Variant, variants
 
 log = logging.getLogger(__name__)
@@ -29,9 +30,15 @@ log = logging.getLogger(__name__)
 
 class Matmuls:
     def __init__(
-        self, kernels: Kernels, memory: Memory, card: Card, dtype: np.dtype[Any], capacity: Capacity
+        self,
+        kernels: Kernels,
+        memory: Memory,
+        card: Card,
+        dtype: np.dtype[Any],
+        capacity: Capacity,
+        tuning: Tuning,
     ) -> None:
-        self._kernels, self._card, self._dtype = kernels, card, dtype
+        self._kernels, self._card, self._dtype, self._tuning = kernels, card, dtype, tuning
         self._invariant = capacity.batch_invariant
         self.allowed: dict[WeightFormat, list[Variant]] = {
             format: [*variants(format, card.shared_bytes)] for format in WEIGHT_FORMATS
@@ -39,8 +46,6 @@ class Matmuls:
         every = [each for own in self.allowed.values() for each in own]
         self._sources = {each: each.source(dtype) for each in every}
         self._norm_source = source_of("common/add_norm", dtype)
-        self.winners: dict[str, str] = {}  # tuned plans, by name: see tuned.py
-        self._plans: dict[MatmulProblem, MatmulPlan] = {}
         rows = max(capacity.rows, capacity.samples)
         self._normed = memory.empty((rows * capacity.top_k, capacity.hidden), dtype)
         self._quantizer = (
@@ -59,9 +64,8 @@ class Matmuls:
         self._slabs = SlabMatmul(kernels, memory, card, dtype, capacity) if wants_slabs else None
 
     def start(self, driver: Driver, formats: Collection[WeightFormat]) -> None:
-        """Load what this machine adds to our kernels: tuned plans, and on a real card, cuBLAS."""
-        self.winners = tuned.read(self._card, self._dtype)
-        self._plans.clear()
+        """Load cuBLAS, on a real card that has it."""
+        self._tuning.forget()
         stream = getattr(driver, "stream_handle", None)
         if not (self._slabs and stream):
             return
@@ -87,21 +91,13 @@ class Matmuls:
     def plan(
         self, tokens: int, shape: MatrixShape, normed: bool = False, expert_tiles: int = 0
     ) -> MatmulPlan:
-        problem = MatmulProblem.of(tokens, shape, normed, expert_tiles)
-        if (plan := self._plans.get(problem)) is None:
-            plan = self._plans[problem] = tuned.choose(problem, self.candidates(problem), self.winners)
-        return plan
-
-    def prefer(self, problem: MatmulProblem, plan: MatmulPlan) -> None:
-        """Use this one of the problem's candidates from now on."""
-        self.winners[tuned.key_of(problem)] = str(plan)
-        self._plans.pop(problem, None)
+        return self._tuning.choose(MatmulProblem.of(tokens, shape, normed, expert_tiles), self.candidates)
 
     def forbid(self, variant: Variant) -> bool:
         """Stop using a variant. False if that leaves no GEMM, and so nothing that takes every shape."""
         allowed = self.allowed[variant.format]
         allowed.remove(variant)
-        self._plans.clear()
+        self._tuning.forget()
         return any(isinstance(other, Gemm) for other in allowed)
 
     def matmul_experts(

@@ -38,6 +38,11 @@ class MatmulProblem:
             return MatmulProblem(tokens, shape, normed and not shape.format.quantizes_input, expert_tiles)
         return MatmulProblem(-(-tokens // 16) * 16, shape, False, expert_tiles)
 
+    def __str__(self) -> str:
+        shape, normed = self.shape, ", normed" * self.normed
+        expert_tiles = f", {self.expert_tiles} expert tiles" * bool(self.expert_tiles)
+        return f"{self.tokens} x {shape.inputs} x {shape.outputs}, {shape.format}{normed}{expert_tiles}"
+
 
 @dataclass(frozen=True, slots=True)
 class MatmulPlan:

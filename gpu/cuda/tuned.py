@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,20 +17,6 @@ import numpy as np
 from ... import __version__
 from ..cache import cache_folder, copies, making, write_atomically
 from ..driver import Card
-from .tiling import MatmulPlan, MatmulProblem
-
-
-def key_of(problem: MatmulProblem) -> str:
-    shape, normed = problem.shape, ", normed" * problem.normed
-    expert_tiles = f", {problem.expert_tiles} expert tiles" * bool(problem.expert_tiles)
-    return f"{problem.tokens} x {shape.inputs} x {shape.outputs}, {shape.format}{normed}{expert_tiles}"
-
-
-def choose(
-    problem: MatmulProblem, candidates: Sequence[MatmulPlan], winners: Mapping[str, str]
-) -> MatmulPlan:
-    winner = winners.get(key_of(problem))
-    return next((plan for plan in candidates if str(plan) == winner), candidates[0])
 
 
 def path_of(card: Card, dtype: np.dtype[Any]) -> Path:

@@ -80,7 +80,7 @@ def tune(model: str, device: DeviceName, dtype: DtypeName, tokens: list[int] | N
     rows: list[TuneRow] = []
     for use in uses.values():
         rows += tune_matmul(backend, opened, use, tokens)
-        tuned.add(card, opened.dtype, opened.matmuls.winners)  # now, so an interruption loses little
+        tuned.add(card, opened.dtype, opened.tuning.winners)  # now, so an interruption loses little
     notes = [warning_for(backend), f"The winners are in {tuned.path_of(card, opened.dtype)}"]
     table = "\n".join([columns([row.cells() for row in rows], left=2), "", *filter(None, notes)])
     click.echo(json_text(rows) if as_json else table)
@@ -102,10 +102,10 @@ def tune_matmul(
             with device.scratch():
                 launches = workloads.matmul(device, use, copies, shape.nbytes, count).launches
                 for plan in plans:
-                    matmuls.prefer(problem, plan)
+                    device.tuning.prefer(problem, plan)
                     seconds[plan] = seconds_each(backend, launches)
             for winner in sorted(plans, key=lambda plan: seconds[plan] * (MARGIN if plan is plans[0] else 1)):
-                matmuls.prefer(problem, winner)
+                device.tuning.prefer(problem, winner)
                 if all(matmul_error_ratio(device, use, count, epilogue) <= 1 for epilogue in use.epilogues):
                     break
             else:

@@ -51,7 +51,7 @@ def variant_errors(device: KernelDevice, variant: Variant) -> Errors:
             for use in _uses(restricted, outputs, inputs, format, tokens):
                 problem = MatmulProblem.of(tokens, use.matrix.shape, use.normed)
                 plan = pick(restricted.matmuls.candidates(problem), key=lambda each: each.parts)
-                restricted.matmuls.prefer(problem, plan)
+                restricted.tuning.prefer(problem, plan)
                 splits.add(plan.parts > 1)
                 errors |= use_errors(restricted, use, [tokens])
     if isinstance(variant, Gemm):

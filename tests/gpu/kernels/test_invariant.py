@@ -70,7 +70,7 @@ def test_a_row_has_the_same_bits_in_every_tile_and_past_one_launch(format):
         problem = MatmulProblem.of(rows.stop - rows.start, matrix.shape)
         for plan in device.matmuls.candidates(problem):  # a tuned table may name any of them
             if plan.variant not in tiles:
-                device.matmuls.prefer(problem, plan)
+                device.tuning.prefer(problem, plan)
                 np.testing.assert_array_equal(product(rows), whole[rows])
                 assert plan.parts == 3
                 tiles.add(plan.variant)

@@ -80,7 +80,7 @@ def test_every_plan_that_tuning_may_pick(kind, tokens, outputs):
     assert any(plan.whole for plan in plans)
     assert any(plan.variant.tokens >= min(tokens, largest) for plan in plans)
     for plan in plans:
-        device.matmuls.prefer(problem, plan)
+        device.tuning.prefer(problem, plan)
         assert device.matmuls.plan(tokens, matrix.shape) == plan
         check(device, rng, matrix, exact, tokens, Epilogue.RESIDUAL)
 
@@ -95,7 +95,7 @@ def test_a_gemv_goes_round_its_rings_and_across_strips(kind, format):
     plans = [plan for plan in device.matmuls.candidates(problem) if isinstance(plan.variant, Gemv)]
     assert len(plans) == 3 or format == DENSE
     for plan in plans if format == G128 else plans[:1]:
-        device.matmuls.prefer(problem, plan)
+        device.tuning.prefer(problem, plan)
         check(device, rng, matrix, exact, 6, Epilogue.FLOAT)
 
 

@@ -47,7 +47,7 @@ def test_every_plan_gives_the_exact_integer_sums(kind):
         codes, problem = rng.integers(-127, 128, (tokens, 904)), MatmulProblem.of(tokens, matrix.shape)
         x = with_a_scale_of_one(codes)
         for plan in {(it.variant, it.parts > 1): it for it in device.matmuls.candidates(problem)}.values():
-            device.matmuls.prefer(problem, plan)
+            device.tuning.prefer(problem, plan)
             np.testing.assert_array_equal(product(device, x, matrix), codes @ weights.T, str(plan))
             ran.add((plan.variant, plan.parts > 1))
     gemv, *tiles = device.matmuls.allowed[W8A8]

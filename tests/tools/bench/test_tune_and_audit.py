@@ -27,7 +27,7 @@ def tunings(tmp_path, monkeypatch):
 
 def started():
     device = open_device("float16-forward")
-    device.matmuls.start(device.driver, [G128])
+    device.tuning.winners = tuned.read(device.driver.card, device.dtype)
     return device
 
 
@@ -40,7 +40,7 @@ def test_the_fastest_plan_that_is_right_is_kept_for_the_next_start(tmp_path, mon
     )
 
     def current():
-        return list(chosen[0].matmuls.winners.values())[-1]
+        return list(chosen[0].tuning.winners.values())[-1]
 
     def seconds(backend, launches):
         return 1 if "2 stages" in current() else 2 if "3 stages" in current() else 3
@@ -66,9 +66,9 @@ def test_a_damaged_cache_is_ignored_and_then_mended(damage):
     device, problem = started(), MatmulProblem.of(16, SHAPE)
     card, half = device.driver.card, np.dtype(np.float16)
     default, *_, other = device.matmuls.candidates(problem)
-    tuned.path_of(card, half).write_bytes(damage.replace(b"KEY", tuned.key_of(problem).encode()))
+    tuned.path_of(card, half).write_bytes(damage.replace(b"KEY", str(problem).encode()))
     assert started().matmuls.plan(16, SHAPE) == default
-    tuned.add(card, half, {tuned.key_of(problem): str(other)})
+    tuned.add(card, half, {str(problem): str(other)})
     assert started().matmuls.plan(11, SHAPE) == other
     assert not tuned.read(replace(card, sms=5), half)
 

@@ -152,7 +152,7 @@ def _cross_block_reductions(
         problem = tiling.MatmulProblem.of(tokens, use.matrix.shape)
         split = [plan for plan in device.matmuls.candidates(problem) if plan.parts > 1]
         require(split, "this shape no longer splits K")
-        device.matmuls.prefer(problem, split[0])
+        device.tuning.prefer(problem, split[0])
         return workloads.matmul(device, use, [use.matrix], use.matrix.shape.nbytes, tokens)
 
     def attention(device: KernelDevice, bits: int) -> Workload:

@@ -1,0 +1,45 @@
+"""Which candidate each problem takes: a matmul's plan, say, or attention's kernel.
+
+A launcher lists the candidates, its own best guess first. The tuner times them, and names the winners.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+Problem = TypeVar("Problem", bound=Hashable)
+Candidate = TypeVar("Candidate")
+
+
+class Tuning:
+    """Problems and candidates are stored by their `str`, so no stale or damaged name can cause a bad launch.
+
+    NYBBLE_WGMMA=1 makes a candidate with "wgmma" in its name the default, so that checks can run it untimed.
+    """
+
+    def __init__(self) -> None:
+        self.winners: dict[str, str] = {}
+        self.candidates: dict[Any, Sequence[Any]] = {}  # of each problem met since `forget`
+        self._chosen: dict[Any, Any] = {}
+        self._forces_wgmma = os.environ.get("NYBBLE_WGMMA") == "1"
+
+    def choose(self, problem: Problem, find: Callable[[Problem], Sequence[Candidate]]) -> Candidate:
+        if problem not in self._chosen:
+            found = self.candidates[problem] = find(problem)
+            winner = [each for each in found if str(each) == self.winners.get(str(problem))]
+            forced = [each for each in found if self._forces_wgmma and "wgmma" in str(each)]
+            self._chosen[problem] = [*winner, *forced, *found][0]
+        chosen: Candidate = self._chosen[problem]
+        return chosen
+
+    def prefer(self, problem: Hashable, candidate: object) -> None:
+        """Use this one of the problem's candidates from now on."""
+        self.winners[str(problem)] = str(candidate)
+        self._chosen.pop(problem, None)
+
+    def forget(self) -> None:
+        """List the candidates anew, after they or the winners have changed."""
+        self.candidates.clear()
+        self._chosen.clear()
