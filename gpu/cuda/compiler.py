@@ -21,6 +21,7 @@ from . import nvrtc
 
 SOURCE_FOLDER = Path(cuda_src.__file__).parent
 SAME_CODE = {89: 86}  # sm_89 runs sm_86's cubins, and adds only fp8, which we do not use
+WGMMA_HEADER = "common/wgmma.cuh"  # its instructions need sm_90a, whose cubins run on Hopper alone
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +77,7 @@ class Compiler:
         if binary := _read_entry(entry):
             return binary
         with making(entry):
-            return _read_entry(entry) or _write_entry(entry, *nvrtc.build(*recipe))
+            return _read_entry(entry) or _write_entry(entry, *_build(recipe))
 
     def compile_all(self, sources: Iterable[Source]) -> list[Binary]:
         """In the order given. NVRTC releases the GIL, so threads use every core."""
@@ -100,20 +101,31 @@ class Compiler:
         text = source.read()
         tier = 70 if self.arch < 75 else min(self.arch, BFLOAT16_ARCH)
         defines = {"TIER": tier, "OVERLAP": int(self.arch >= OVERLAP_ARCH), **dict(source.defines)}
+        named = (value for value in defines.values() if isinstance(value, str))
+        headers = _headers_of("".join(f"#include {_macro(header)}\n" for header in named) + text)
+        suffix = "a" if self._target == 90 and WGMMA_HEADER in headers else ""
         options = [
-            f"-arch=sm_{self._target}",  # a compute_XX target would skip the assembler and its checks
+            f"-arch=sm_{self._target}{suffix}",  # a compute_XX target would skip the assembler and its checks
             "-std=c++17",
             "-default-device",  # NVRTC takes a generic lambda for host code otherwise
             "--no-cache",  # NVRTC's own cache starts the driver, and a hit in it has no report
             "--ptxas-options=-v",
             *(f"-D{name}={_macro(value)}" for name, value in defines.items()),
         ]
-        named = (value for value in defines.values() if isinstance(value, str))
-        includes = "".join(f"#include {_macro(header)}\n" for header in named)
-        return _Recipe(source.file, text, _headers_of(includes + text), options)
+        return _Recipe(source.file, text, headers, options)
 
     def _name_of(self, recipe: _Recipe) -> str:
         return f"{_hash_of(self.version, *recipe)}.json"
+
+
+def _build(recipe: _Recipe) -> tuple[bytes, str, str]:
+    """Where it cannot prove a wgmma's registers safe, the assembler adds waits, and says so in notes C75xx."""
+    cubin, ptx, report = nvrtc.build(*recipe)
+    if notes := re.findall(r"^.*\(C75\d\d\).*$", report, re.MULTILINE):
+        raise nvrtc.NvrtcError(
+            "\n".join([f"the assembler serialised the products of {recipe.file}:", *notes])
+        )
+    return cubin, ptx, report
 
 
 def _macro(value: int | str) -> str:

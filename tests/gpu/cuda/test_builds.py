@@ -121,9 +121,9 @@ def test_every_source_file_is_among_the_variants():
     }
 
 
-def test_inline_ptx_is_in_one_header():
+def test_inline_ptx_is_in_two_headers():
     users = [path.name for path in SOURCE_FOLDER.rglob("*.cu*") if re.search(r"\basm\b", path.read_text())]
-    assert users == ["ptx.cuh"]
+    assert sorted(users) == ["ptx.cuh", "wgmma.cuh"]
 
 
 @pytest.mark.parametrize("format", WEIGHT_FORMATS, ids=str)
