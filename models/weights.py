@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -22,6 +23,10 @@ class ModelWeights(ABC):
     """Given a shard, a method reads and returns only that rank's part."""
 
     config: ModelConfig
+
+    def read_ahead(self) -> AbstractContextManager[None]:
+        """Within the block, any files are read in the background, in the order of the layers."""
+        return nullcontext()
 
     def embedding(self, shard: Shard | None = None) -> DenseWeight:
         return self._embedding().cut((shard or whole(self.config)).vocab_cut)

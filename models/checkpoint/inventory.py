@@ -24,6 +24,7 @@ class Inventory:
     def __init__(self, folder: Path, names: Names) -> None:
         self.folder = folder
         self._names = names
+        self.claimed: list[StoredTensor] = []
         self._unclaimed = {name: t for name, t in map_tensors(folder).items() if not name.endswith(BUFFERS)}
         if not any(name.startswith(names.body) for name in self._unclaimed):  # saved from the bare decoder
             self._unclaimed = {
@@ -56,12 +57,14 @@ class Inventory:
             raise NybbleError(
                 f"{tensor.path}: {name} has shape {list(tensor.shape)}, the config needs {list(shape)}"
             )
+        self.claimed.append(tensor)
         return tensor
 
     def unstack(self, name: str, modules: Sequence[Sequence[str]], shape: tuple[int, int]) -> None:
         """Replace a stack by the weights of `modules`, [expert][part], each a view of `shape`."""
         (outputs, inputs), parts = shape, len(modules[0])
         stack = self.take(name, FLOATS, (len(modules), parts * outputs, inputs))
+        self.claimed.pop()  # its matrices are claimed one by one
         for expert, own in enumerate(modules):
             for part, module in enumerate(own):
                 self._add(f"{module}.weight", stack.matrix_at(expert, part * outputs, outputs))

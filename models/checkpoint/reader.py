@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,17 +14,21 @@ from numpy.typing import NDArray
 from ... import NybbleError
 from ...gpu.formats.base import Cut, Weight, blank
 from ...gpu.formats.dense import DenseWeight, as_dense
+from ...gpu.host import host_bytes
 from ..config import ModelConfig
 from ..sharding import whole
 from ..weights import ModelWeights
 from .inventory import FLOATS, Inventory
 from .locations import MatrixLocation, gain_sizes, matrix_locations
 from .metadata import WeightMetadata
+from .read_ahead import ReadAhead
 from .readers.base import finite
 from .readers.linear import MATRICES, LinearReader
 from .stored_tensor import DTYPES, StoredTensor
 
 log = logging.getLogger(__name__)
+
+READ_AHEAD_SHARE = 8  # at most one part in so many of the host's memory is read and not yet loaded
 
 
 def open_weights(folder: Path, config: ModelConfig) -> ModelWeights:
@@ -37,6 +42,7 @@ class _Checkpoint(ModelWeights):
         self._inventory = inventory = Inventory(folder, names)
         self._norms: dict[str, StoredTensor] = {}  # both by module name
         self._linears: dict[str, LinearReader] = {}
+        self._claimed_counts: dict[str, int] = {}  # of the tensors up to each module's last
 
         table = (config.vocab_size, config.hidden)
         embedding, head = f"{names.embedding}.weight", f"{names.head}.weight"
@@ -59,6 +65,10 @@ class _Checkpoint(ModelWeights):
 
             self._encoder = claim_tensors(inventory, config.vision)
         inventory.refuse_the_rest(len(config.layers))
+        self._read_ahead = ReadAhead(inventory.claimed)
+
+    def read_ahead(self) -> AbstractContextManager[None]:
+        return self._read_ahead.running(host_bytes() // READ_AHEAD_SHARE)
 
     def metadata(self) -> WeightMetadata:
         stored = {name: linear.module.stored for name, linear in self._linears.items()}
@@ -82,6 +92,7 @@ class _Checkpoint(ModelWeights):
         return {name: tensor.array() for name, tensor in self._encoder.items()}
 
     def _matrix(self, location: MatrixLocation, cut: Cut) -> Weight:
+        self._read_ahead.reach(self._claimed_counts[location.module])
         rows, first = location.rows(), location.same_input()[0]
         if location.role in ("gate", "up"):  # the MLP's channels may go in any order, so they go in down's
             order = self._linears[location.sibling("down").module].module.sorted_inputs()
@@ -135,3 +146,4 @@ class _Checkpoint(ModelWeights):
                     biased=location.matrix.biased,
                     fed_in_order=location.role == "down",
                 )
+                self._claimed_counts[name] = len(self._inventory.claimed)

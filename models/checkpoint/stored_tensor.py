@@ -54,6 +54,12 @@ class StoredTensor:
         """Of its own elements; for a type that cannot be read, of `data`."""
         return math.prod(self.shape) * DTYPES[self.dtype].itemsize if self.dtype in DTYPES else len(self.data)
 
+    @property
+    def offset(self) -> int:
+        """In its file."""
+        own, file = (np.frombuffer(each, np.uint8) for each in (self.data, memoryview(self.data.obj)))
+        return int(own.ctypes.data - file.ctypes.data)
+
     def array(self) -> NDArray[Any]:
         """A read-only view of the file, or a copy if the file leaves the tensor misaligned or transposed."""
         view = self._view()

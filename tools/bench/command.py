@@ -16,6 +16,7 @@ COMMANDS = {
     "routing": "bench.routing:routing",
     "front": "dev.front:front",
     "start": "bench.start:start",
+    "weights": "bench.weights:weights",
     "host": "dev.host:host",
     "speculate": "bench.speculate:speculate",
     "scale": "dev.scale:scale",
