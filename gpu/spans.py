@@ -43,11 +43,18 @@ class Limits:
     # A larger step keeps a GPU busy for longer than Python takes to launch it, and padding would cost more.
     graph_rows: int = MAX_GRAPH_ROWS
     drafts: int = 0  # the most in a span; 0 is no speculation
+    mixed_tokens: int = (
+        0  # if not 0, the lower budget of a step that has decodes, which keeps streams flowing
+    )
     short_prompt: int = 0  # a longer one takes RoPE's second table; 0 if there is only one
 
     @property
     def pool_tokens(self) -> int:
         return self.pages * PAGE_TOKENS
+
+    @property
+    def tokens_beside_decodes(self) -> int:
+        return min(self.mixed_tokens or self.step_tokens, self.step_tokens)
 
     def rope_table_for(self, prompt_len: int) -> int:
         return int(0 < self.short_prompt < prompt_len)

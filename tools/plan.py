@@ -69,7 +69,8 @@ def _figures(planned: MemoryPlan, ways: list[str]) -> dict[str, Any]:
         "kv_tokens": planned.kv_tokens,
         "session_len": limits.session_len,
         "max_batch_size": limits.slots,
-        "step_tokens": limits.step_tokens,
+        "step_tokens": limits.tokens_beside_decodes,
+        "prefill_step_tokens": limits.step_tokens,
         "graph_tokens": limits.graph_rows,
         "embedding_on_host": planned.embedding_on_host,
         "ranks": [{f"{name}_bytes": size for name, size in asdict(rank).items()} for rank in planned.ranks],
@@ -91,9 +92,10 @@ def _conclusion(planned: MemoryPlan, ways: list[str]) -> list[str]:
     if not planned.fits:
         lines.append(f"Even with the smallest sizes, {shortfall(planned)}.")
         return [*lines, *(["It would fit with any one of:"] if ways else []), *(f"  {way}" for way in ways)]
-    lines.append(
-        f"Sessions of {limits.session_len} tokens, batches of {limits.slots}, steps of {limits.step_tokens}."
+    steps = f"{limits.mixed_tokens}, or with no decodes " * bool(limits.mixed_tokens) + str(
+        limits.step_tokens
     )
+    lines.append(f"Sessions of {limits.session_len} tokens, batches of {limits.slots}, steps of {steps}.")
     if encoder := planned.ranks[0].encoder:
         lines.append(f"Each rank's weights include the vision encoder, with its buffers: {gib(encoder)}.")
     if planned.embedding_on_host:

@@ -5,6 +5,7 @@ arXiv:2308.16369). There is no prefill or decode phase. A step has a token budge
 runs of positions of one choice (a sequence). A decode is a span of length one. The rules:
 
 - Decodes come first, so a long prompt never stalls a stream. At most one choice is partly prefilled.
+- A step with no decodes keeps no stream waiting, so it may have a larger budget.
 - Short prompts may go ahead of that one, if they fit whole in half of what the decodes leave. It gets all its
   prompt's pages at admission, so they cannot take those from it.
 - When pages run out, a choice is preempted by recomputation: its pages are freed, and it prefills again.
@@ -104,14 +105,14 @@ class Scheduler:
         self._preempt_for_next()
 
         # Spend the budget on decodes, the unfinished prefill, new choices, and then draft tokens.
-        tiles = max(limits.step_tokens // TILE_TOKENS, 1)
-        step = ScheduledStep(limits.step_tokens, limits.step_samples, tiles)
         prefilling, decodes = None, []
         for choice in running:
             if not choice.decoding:
                 prefilling = choice
             elif choice.num_computed < len(choice.pages) * PAGE_TOKENS:
                 decodes.append(choice)
+        tokens = limits.tokens_beside_decodes if decodes else limits.step_tokens
+        step = ScheduledStep(tokens, limits.step_samples, max(tokens // TILE_TOKENS, 1))
         for choice in decodes if max_masks is None else _ration_masks(decodes, max_masks):
             self._add_span(choice, step, choice.num_computed + 1, 1)  # there is always budget for a decode
         if prefilling:

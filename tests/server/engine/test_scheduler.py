@@ -13,8 +13,8 @@ from support.fake_runner import POISON, VOCAB, FakeRunner, make_tile, solo
 SESSION_LEN = 512
 
 
-def start(slots=4, pages=32, step_tokens=100, step_samples=10):
-    runner = FakeRunner(Limits(slots, SESSION_LEN, pages, step_tokens, step_samples))
+def start(slots=4, pages=32, step_tokens=100, step_samples=10, **more):
+    runner = FakeRunner(Limits(slots, SESSION_LEN, pages, step_tokens, step_samples, **more))
     return runner, StepLoop(runner)
 
 
@@ -59,6 +59,18 @@ def test_a_long_prompt_gets_what_the_decodes_leave():
         [(6, 7, 1), (194, 250, 1)],
         [(7, 8, 1), (250, 251, 1)],
         [(8, 9, 1)],
+    ]
+
+
+def test_only_a_step_with_no_decodes_gets_the_larger_budget():
+    runner, loop = start(step_tokens=150, mixed_tokens=20)
+    run(loop, Generate(0, text(0, 5), 3), Generate(1, text(1, 380), 1))
+    assert [shapes(step) for step in runner.steps] == [
+        [(0, 5, 1), (0, 145, 0)],
+        [(5, 6, 1), (145, 164, 0)],
+        [(6, 7, 1), (164, 183, 0)],
+        [(183, 333, 0)],
+        [(333, 380, 1)],
     ]
 
 

@@ -52,6 +52,7 @@ def make_traffic(rng, roomy):
         step_tokens=slots + rng.choice([0, 7, 60, 64, 130, 500]),
         step_samples=slots + rng.choice([0, 3, 50, 500]),
         drafts=rng.choice([0, 7]),
+        mixed_tokens=rng.choice([0, slots, slots + 60]),
     )
     requests, events, step = [], defaultdict(list), 0
     for id in range(rng.randint(2, 10)):

@@ -41,6 +41,8 @@ REDUCTIONS = (
 )
 # If no length is asked for: the pool that is worth smaller sizes, and the least that is worth serving.
 WANTED_TOKENS, MIN_TOKENS = 32768, 1024
+# A step with no decodes grows to this where it costs little of the pool. Each expert then gets fuller tiles.
+PREFILL_TOKENS, PREFILL_POOL_SHARE = 8192, 0.05
 MAX_PAGES = 1 << 18  # the host tracks each
 
 
@@ -90,7 +92,7 @@ class Planner:
         for limits, on_host in dict.fromkeys(self._candidates()):
             tried.append(self._with_pool(limits, on_host, bits, reduced=bool(tried)))
             if tried[-1].fits and tried[-1].kv_tokens >= self._wanted_pages * PAGE_TOKENS:
-                return tried[-1]
+                return self._with_longer_prefill(tried[-1], bits)
         most = tried[-1].kv_tokens
         return next((plan for plan in tried if plan.fits and plan.kv_tokens >= 0.9 * most), tried[-1])
 
@@ -132,6 +134,17 @@ class Planner:
             samples = max(slots, min(MIN_STEP_SAMPLES, rows, max_slots))
             limits = Limits(slots, session_len=2, pages=1, step_tokens=rows, step_samples=samples, **fixed)
             yield replace(limits, graph_rows=min(graph_rows, rows)), on_host and can_move
+
+    def _with_longer_prefill(self, plan: MemoryPlan, bits: Sequence[int]) -> MemoryPlan:
+        """Only the largest usual step grows: a smaller one was asked for, saves memory, or suits a CPU."""
+        usual = plan.limits.step_tokens
+        if self.options.step_tokens or usual < REDUCTIONS[0][0]:
+            return plan
+        sizes = replace(plan.limits, step_tokens=PREFILL_TOKENS, mixed_tokens=usual)
+        longer = self._with_pool(sizes, plan.embedding_on_host, bits, plan.reduced)
+        least = max((1 - PREFILL_POOL_SHARE) * plan.kv_tokens, self._wanted_pages * PAGE_TOKENS)
+        is_cheap = longer.kv_tokens >= least and longer.limits.session_len == plan.limits.session_len
+        return longer if longer.fits and is_cheap else plan
 
     def _with_pool(self, sizes: Limits, on_host: bool, bits: Sequence[int], reduced: bool) -> MemoryPlan:
         """These sizes, with the largest pool that fits and is of use."""

@@ -78,7 +78,7 @@ def test_buckets_end_at_the_limit_and_waste_little():
 def test_on_a_gpu_the_pool_takes_all_but_the_reserve(tmp_path, caplog):
     backend, folder = AsGpu(memory_bytes=GPU_BYTES), write_checkpoint(tmp_path, group_size=128)
     runner, _ = start(folder, backend)
-    assert (runner.limits.slots, runner.limits.step_tokens) == (256, 2048)
+    assert (runner.limits.slots, runner.limits.tokens_beside_decodes) == (256, 2048)
     assert 256 << 20 < backend.driver.free_bytes() < 257 << 20
     assert worst_error(runner, folder, prompt_lengths=(150, 90, 9)) < 0.03
     assert not caplog.records

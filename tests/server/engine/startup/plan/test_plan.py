@@ -88,6 +88,20 @@ def test_nothing_is_given_up_where_there_is_room(qwen):
     assert sizes == [2048, 256, 512, False]
 
 
+@pytest.mark.parametrize(
+    ("flags", "tokens"),
+    [
+        (["--gpu-memory-gib", "79"], 8192),
+        (["--tp", "4", "--gpu-memory-gib", "18"], 2048),  # the buffers would take a tenth of the pool
+        ([*TWO_4090S, "--kv-cache", "int8"], 1024),
+    ],
+)
+def test_a_step_with_no_decodes_grows_only_where_memory_allows(qwen, flags, tokens):
+    planned = plan(qwen, *flags)
+    assert planned["fits"]
+    assert (planned["prefill_step_tokens"], planned["step_tokens"]) == (tokens, min(tokens, 2048))
+
+
 @pytest.mark.parametrize(("flags", "mib"), [([], 256), (["--batch-invariant"], 0)])
 def test_cublas_gets_an_allowance_only_where_it_would_run(tmp_path, monkeypatch, flags, mib):
     def overhead(installed):
