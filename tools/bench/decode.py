@@ -33,7 +33,7 @@ from .step_parts import min_work, record_step
 from .tables import json_text
 from .timing import host_seconds, is_gpu, seconds_each
 
-WARM_UP_STEPS = 3
+WARM_UP_STEPS, TURNS = 3, 5
 # The first requests decode while the last are admitted. Each of those computes at most a page, and they have
 # half of a step or more between them, so that takes at most a step for each token of a page.
 SPARE_TOKENS = PAGE_TOKENS + WARM_UP_STEPS + 6
@@ -49,6 +49,13 @@ SPARE_TOKENS = PAGE_TOKENS + WARM_UP_STEPS + 6
     help="Requests at once. Default: 1,16,64 on a GPU, and 1,16 elsewhere.",
 )
 @click.option("--steps", type=click.IntRange(min=1), metavar="N", default=32, help="Steps to time.")
+@click.option(
+    "--turn",
+    type=click.IntRange(min=0),
+    metavar="N",
+    default=0,
+    help="Also time N new tokens of each request on its cached context, as an agent's next turn is.",
+)
 @click.option("--breakdown", is_flag=True, help="Also divide a step's time among its kernels.")
 @click.option(
     "--batch-invariant",
@@ -58,7 +65,13 @@ SPARE_TOKENS = PAGE_TOKENS + WARM_UP_STEPS + 6
 @kv_cache_flag
 @kv_tokens_flag
 def decode(
-    batch: list[int] | None, steps: int, breakdown: bool, plot: Path | None, as_json: bool, **flags: Any
+    batch: list[int] | None,
+    steps: int,
+    turn: int,
+    breakdown: bool,
+    plot: Path | None,
+    as_json: bool,
+    **flags: Any,
 ) -> None:
     """Time prefill and steady decoding of MODEL in the engine's step loop.
 
@@ -66,19 +79,21 @@ def decode(
     """
     setup = BenchSetup.of(**flags)
     batches = batch or ([1, 16, 64] if is_gpu(setup.backend) else [1, 16])
-    report = _run(setup, batches, steps, breakdown)
+    report = _run(setup, batches, steps, turn, breakdown)
     click.echo(json_text(report) if as_json else report.table() + breakdown_table(report))
     if plot:
         draw(plot, [report.title, report.warning], decode_panels(report))
 
 
-def _run(setup: BenchSetup, batches: Sequence[int], steps: int, breakdown: bool) -> BenchReport[DecodeRow]:
+def _run(
+    setup: BenchSetup, batches: Sequence[int], steps: int, turn: int, breakdown: bool
+) -> BenchReport[DecodeRow]:
     """If the options ask for batch invariance, each row has that mode beside the default."""
     backend, options, context = setup.backend, setup.options, setup.context
-    session_len, most = context + steps + SPARE_TOKENS, max(batches)
+    session_len, most = context + max(steps, turn) + SPARE_TOKENS, max(batches)
     if session_len > (allowed := read_config(Path(options.folder)).context):
         raise NybbleError(
-            f"a context of {context}, {steps} steps and {SPARE_TOKENS} spare tokens make {session_len}, "
+            f"a context of {context}, {max(steps, turn)} more and {SPARE_TOKENS} spare make {session_len}, "
             f"and this model takes {allowed}: lower --context or --steps"
         )
     # These two come before the KV pool takes the memory.
@@ -100,6 +115,7 @@ def _run(setup: BenchSetup, batches: Sequence[int], steps: int, breakdown: bool)
         _prefill(StepLoop(runner), _requests(runner, 1, context))  # a warm-up
         rows = [_measure(setup, runner, batch, steps, best, breakdown) for batch in batches]
         for row, seconds in zip(rows, peer_seconds, strict=True):
+            row.turn_ms = 1e3 * _turn_seconds(runner, row.batch, context, turn) if turn else None
             row.peers = {"transformers": row.batch / seconds} if seconds and not batch_invariant else {}
         backend.release()  # the next runner needs the card's memory
         return setup.report(runner.decoder.device, best, rows)
@@ -143,6 +159,18 @@ def _measure(
         prefill_tokens_per_s=batch * context / prefill_seconds,
         kernel_ms=kernel_ms,
     )
+
+
+def _turn_seconds(runner: Runner, batch: int, context: int, turn: int) -> float:
+    """The median of several turns, each different, after the whole pages of the context."""
+    loop, rng = StepLoop(runner), np.random.default_rng(1)
+    _prefill(loop, requests := _requests(runner, batch, context))
+
+    def continued(request: Generate) -> Generate:
+        new = rng.integers(runner.decoder.config.vocab_size, size=turn).tolist()
+        return replace(request, prompt=[*request.prompt[: context - context % PAGE_TOKENS], *new])
+
+    return median(_prefill(loop, list(map(continued, requests))) for _ in range(TURNS))
 
 
 def _start_decoding(loop: StepLoop, requests: Sequence[Generate], max_tokens: int) -> int:

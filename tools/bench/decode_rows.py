@@ -24,6 +24,7 @@ class DecodeRow(msgspec.Struct):
     kernel_ms: dict[str, float]  # with --breakdown
     peers: dict[str, float] = {}  # their tokens a second
     invariant: DecodeRow | None = None  # the same work with --batch-invariant
+    turn_ms: float | None = None  # with --turn: from the new tokens to the answer's first
 
     def cells(self, peer_titles: Mapping[str, str]) -> dict[str, str]:
         ours = self.tokens_per_s
@@ -35,6 +36,8 @@ class DecodeRow(msgspec.Struct):
             "of the limit": f"{self.floor_share:.0%}",
             "prefill tok/s": figure(self.prefill_tokens_per_s),
         }
+        if self.turn_ms is not None:
+            cells["ms a turn"] = figure(self.turn_ms)
         if other := self.invariant:
             cells["invariant tok/s"] = _beside(other.tokens_per_s, ours)
             cells["invariant prefill"] = _beside(other.prefill_tokens_per_s, self.prefill_tokens_per_s)

@@ -19,12 +19,12 @@ STAGES = [
     for name, seconds, check_seconds in (
         ("driver", 40, 15),  # the first import of CuPy
         ("ptx", 60, 50),  # builds the emulator
-        ("kernels", 200, 60),  # builds every kernel
+        ("kernels", 230, 60),  # builds every kernel
         ("models", 140, 40),
         ("ranks", 150, 100),  # ranks on one GPU are time-sliced, so a collective takes milliseconds
         ("quantize", 120, 90),  # CuPy compiles each of its kernels at first use
         ("sanitizer", 90, 45),
-        ("bench", 200, 90),
+        ("bench", 350, 120),
     )
 ]
 EMULATOR_PATIENCE = 10

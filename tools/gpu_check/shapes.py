@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,20 @@ LLAMA_3_8B = {
     "max_position_embeddings": 8192,
     "rope_theta": 500000.0,
 }
+QWEN3_30B_A3B = {
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 48,
+    "hidden_size": 2048,
+    "head_dim": 128,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+    "vocab_size": 151936,
+    "max_position_embeddings": 8192,
+}
 # Small enough to emulate, and large enough to split K and to sample in two slices.
 STAND_IN = {"intermediate_size": 1024, "vocab_size": 4200}
 # The hidden size, an expert's intermediate size, the number of experts, and top-k.
@@ -52,13 +67,28 @@ MIXTURES = {"Qwen3-30B-A3B": (2048, 768, 128, 8), "Mixtral-8x7B": (4096, 14336, 
 
 def large_model(target: Target, format: WeightFormat | None = None) -> Path:
     """The config and a tokenizer of Llama-3-8B AWQ, or of its stand-in on the emulator, with no weights."""
-    folder = target.scratch / (f"large-{format.name}" if format else "large")
-    sizes = LLAMA_3_8B if target.on_gpu else STAND_IN
     settings = {"quantization_config": FORMATS[format.name]} if format else {}
-    if not folder.exists():
-        draft = write_checkpoint(target.new_folder(), group_size=128, vocab_size=int(sizes["vocab_size"]))
+    name = f"large-{format.name}" if format else "large"
+    return _without_weights(target, name, (LLAMA_3_8B if target.on_gpu else STAND_IN) | settings)
+
+
+def long_model(target: Target) -> Path:
+    """The same, with the context of Llama 3.1."""
+    sizes = LLAMA_3_8B if target.on_gpu else STAND_IN
+    return _without_weights(target, "long", sizes | {"max_position_embeddings": 131072})
+
+
+def large_mixture(target: Target) -> Path:
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    stand_in = {"model_type": "qwen3_moe", "head_dim": 64, "vocab_size": 320, **experts}
+    return _without_weights(target, "mixture", QWEN3_30B_A3B if target.on_gpu else stand_in)
+
+
+def _without_weights(target: Target, name: str, settings: Mapping[str, Any]) -> Path:
+    if not (folder := target.scratch / name).exists():
+        draft = write_checkpoint(target.new_folder(), group_size=128, vocab_size=settings["vocab_size"])
         config = draft / "config.json"
-        config.write_text(json.dumps(json.loads(config.read_text()) | sizes | settings))
+        config.write_text(json.dumps({**json.loads(config.read_text()), **settings}))
         (draft / "model.safetensors").unlink()
         draft.rename(folder)
     return folder

@@ -13,7 +13,7 @@ from ..bench.report import BenchReport
 from ..bench.start import StartReport
 from ..bench.tables import columns, figure
 
-SMALL_TOKENS, MIDDLE_TOKENS = (1, 8, 16), 64
+SMALL_TOKENS, MIDDLE_TOKENS, BATCH_TOKENS = (1, 8, 16), 64, 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +24,9 @@ class Measured:
     matmuls: BenchReport[KernelRow] | None = None
     serve: LoadReport | None = None
     start: StartReport | None = None
+    prefill: BenchReport[KernelRow] | None = None  # of attention alone
+    turn: BenchReport[DecodeRow] | None = None
+    experts: BenchReport[DecodeRow] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +70,12 @@ def _rows(measured: Measured, large_tokens: int) -> list[TargetRow]:
     speed, share = (alone.tokens_per_s, 100 * alone.floor_share) if alone else (None, None)
     rate = measured.serve.requests_per_s if measured.serve else None
     start = measured.start.runs[-1].seconds if measured.start else None
+    turn = measured.turn.rows[0].turn_ms if measured.turn else None
+    experts = measured.experts.rows[0].tokens_per_s if measured.experts else None
+    prefills = measured.prefill.rows if measured.prefill else ()
+    prefill = next((row for row in prefills if row.kernel == "attention prefill"), None)
+    tflops = prefill.flops / prefill.microseconds / 1e6 if prefill else None
+    lead = prefill.peers["attention"] / prefill.microseconds if prefill and prefill.peers else None
 
     def gemms(tokens: Sequence[int], peer: str) -> float | None:
         """The smallest speed-up at these sizes, if there is one for each."""
@@ -86,4 +95,12 @@ def _rows(measured: Measured, large_tokens: int) -> list[TargetRow]:
         TargetRow(3, "  at 2,048 tokens, over cuBLAS fp16", 0.85, "x", large, uses_cublas=True),
         TargetRow(4, "1,000 requests at once, 200 in and 180 out, by SSE", 70, "/s", rate, uses_cublas=True),
         TargetRow(5, "From the command to the first token", 5, " s", start, "at most"),
+        TargetRow(
+            6, "A layer's GEMMs at 256 tokens, over cuBLAS fp16", 1, "x", gemms([BATCH_TOKENS], "dense")
+        ),
+        TargetRow(6, "  at 2,048 tokens, with no cuBLAS installed", 0.85, "x", large),
+        TargetRow(7, "Prefill attention at 16,384 tokens", 530, " TFLOPS", tflops),
+        TargetRow(7, "  over torch's fused attention", 1, "x", lead, "over"),
+        TargetRow(8, "64 new tokens on a cached prefix of 32,768", 8, " ms", turn, "at most"),
+        TargetRow(9, "Qwen3-30B-A3B in 4 bits, batch 1", 550, " tok/s", experts),
     ]

@@ -107,3 +107,14 @@ def test_batch_invariance_is_timed_beside_the_default(bench, monkeypatch):
     assert heading.split()[-4:] == ["invariant", "tok/s", "invariant", "prefill"]
     assert (row.split()[2], *row.split()[-4:]) == ("200", "50.0", "(25%)", "200", "(25%)")
     assert "invariant" not in bench(flags).stdout
+
+
+def test_a_turn_computes_only_its_new_tokens(bench, monkeypatch):
+    """A token takes 1 ms."""
+    spans, submit = [], Runner.submit
+    monkeypatch.setattr(Runner, "submit", lambda self, step: spans.extend(step) or submit(self, step))
+    clock = SimpleNamespace(perf_counter=lambda: sum(span.stop - span.start for span in spans) / 1000)
+    monkeypatch.setattr(timing, "time", clock)
+    report = json.loads(bench("--device cpu --batch 2 --context 130 --steps 1 --turn 9 --json").stdout)
+    assert report["rows"][0]["turn_ms"] == pytest.approx(2 * 9)
+    assert {(span.start, span.stop) for span in spans[-10:]} == {(128, 137)}

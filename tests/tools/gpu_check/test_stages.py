@@ -1,5 +1,6 @@
 """A dry run of each stage on the emulator, and a planted fault for each to find."""
 
+import math
 import re
 import sys
 from contextlib import nullcontext
@@ -20,7 +21,7 @@ from nybble.server.engine.distributed.group import RankGroup
 from nybble.tools.gpu_check import scoring
 from nybble.tools.gpu_check.check import Target
 from nybble.tools.gpu_check.probes import PROBES
-from nybble.tools.gpu_check.shapes import large_model
+from nybble.tools.gpu_check.shapes import large_mixture, large_model
 from nybble.tools.gpu_check.stages import bench, driver, kernels, models, ptx, ranks, sanitizer
 from nybble.tools.gpu_check.worker import run_check
 
@@ -242,14 +243,16 @@ def test_the_sanitizers_report_decides(target, tmp_path, monkeypatch, said, code
 
 def test_bench_fills_in_the_targets(target, monkeypatch):
     monkeypatch.delenv("NYBBLE_PEER_PYTHON", raising=False)
-    outcomes = run(bench, target, "decode", "matmuls", "serve", "start", "targets", "W8A8")
+    outcomes = run(
+        bench, target, "decode", "matmuls", "serve", "start", "turn", "prefill", "experts", "targets", "W8A8"
+    )
     assert [outcomes.pop(f"{name} with cuBLAS").status for name in ("matmuls", "serve")] == ["skip"] * 2
     assert not failures(outcomes)
     assert all("nothing about a GPU" in outcome.detail for outcome in outcomes.values())
-    lines = outcomes["targets"].detail.splitlines()[-8:]
-    assert [
-        bool(re.search(r"  [\d.,]+(e-\d+)?( tok/s|%|/s| s)( |$)", line)) for line in lines[:2] + lines[6:]
-    ] == [True] * 4
+    lines = outcomes["targets"].detail.splitlines()[-14:]
+    measured = [line for line in lines if "not measured" not in line[: lines[0].index("tok/s") + 25]]
+    assert [line.split()[0] for line in measured] == list("1145789")  # the rest need peers
+    assert all(re.search(r"  [\d.,]+(e-\d+)?( tok/s|%|/s| s| ms| TFLOPS)( |$)", line) for line in measured)
     assert "MISSED" not in outcomes["targets"].detail  # a dry run is not judged
 
 
@@ -259,3 +262,10 @@ def test_on_a_card_the_large_model_has_the_weights_of_llama_3_8b(target):
     layer = sum(outputs * inputs for outputs, inputs in shapes) + 2 * config.hidden
     assert len(config.layers) * layer + (2 * config.vocab_size + 1) * config.hidden == 8_030_261_248
     assert config.group_size == 128
+
+
+def test_on_a_card_the_mixture_has_the_weights_of_qwen3_30b_a3b(target):
+    config = read_config(large_mixture(replace(target, device="cuda")))
+    blocks = [each for block in config.layers[0] for each in (block, *block.experts)]
+    layer = sum(math.prod(matrix.cut.shape) for block in blocks for matrix in block.matrices.values())
+    assert round((len(config.layers) * layer + 2 * config.vocab_size * config.hidden) / 1e8) == 305

@@ -26,7 +26,7 @@ def load(seconds):
 
 def results(default, with_cublas):
     heading, *lines = target_table(default, with_cublas, 2048, judged=True).splitlines()
-    start = heading.index("H100 target") + len("at least 500 tok/s")
+    start = heading.index("H100 target") + len("at least 530 TFLOPS")
     return [" ".join(line[start:].split()) for line in lines]
 
 
@@ -37,11 +37,18 @@ def test_each_line_has_its_own_figure_and_the_worst_size_counts():
         report(
             *small,
             layer(64, dense=160),
+            layer(256, dense=105),
             layer(2048, dense=60),
             KernelRow("o", 1, 0, 0, 9, peers={"dense": 1}),
         ),
         load(20),
         StartReport("", [Start(30, {}), Start(4.5, {})]),
+        report(
+            KernelRow("attention prefill int8", 16384, 0, 10**12, 1000),
+            KernelRow("attention prefill", 16384, 0, 22 * 10**11, 4000, peers={"attention": 3600}),
+        ),
+        report(DecodeRow(1, 32770, 0, 0, 4, 250, 3, 0.75, 0, {}, turn_ms=8.5)),
+        report(DecodeRow(1, 1090, 0, 0, 1.6, 625, 1, 0.6, 0, {})),
     )
     assert results(default, Measured(matmuls=report(layer(2048, dense=90)), serve=load(12.5))) == [
         "500 tok/s met",
@@ -52,6 +59,12 @@ def test_each_line_has_its_own_figure_and_the_worst_size_counts():
         "0.600x MISSED 0.900x met",
         "50.0/s MISSED 80.0/s met",
         "4.50 s met",
+        "1.05x met",
+        "0.600x MISSED",
+        "550 TFLOPS met",
+        "0.900x MISSED",
+        "8.50 ms MISSED",
+        "625 tok/s met",
     ]
 
 

@@ -9,6 +9,7 @@ import os
 import subprocess
 from collections.abc import Iterator
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TypeVar
 
 import msgspec
@@ -22,7 +23,7 @@ from ...bench.report import BenchReport, warning_for
 from ...bench.server_process import NYBBLE, running_server
 from ...bench.start import StartReport
 from ..check import Check, CheckSkipped, Target, require_clean_exit
-from ..shapes import QUANTIZED_INPUT_FORMATS, large_model
+from ..shapes import QUANTIZED_INPUT_FORMATS, large_mixture, large_model, long_model
 from ..targets import Measured, target_table
 
 T = TypeVar("T")
@@ -30,13 +31,25 @@ T = TypeVar("T")
 DRY_RUN = "This is a dry run: the model and every size are tiny, and the CPU stands in for cuBLAS."
 LARGE_TOKENS = (2048, 72)  # on a GPU, and on the emulator
 IDS = "--api completions --vocab-size 4000 --seed 0"
-# A benchmark with its flags on a GPU, and on the emulator. At most, 10 GB of KV lie beside 6 GB of weights.
+# A benchmark with its flags on a GPU, and on the emulator. None needs more than 18 GB.
 RUNS = {
     "decode": (
         "decode --batch 1 --context 1024 --steps 128 --breakdown --no-peers",
         "decode --batch 1 --context 8 --steps 2 --breakdown --no-peers",
     ),
-    "matmuls": tuple(f"kernels --only layer --tokens 1,8,16,64,{large}" for large in LARGE_TOKENS),
+    "matmuls": (
+        "kernels --only layer --tokens 1,8,16,64,256,2048",
+        "kernels --only layer --tokens 1,8,16,64,72",
+    ),
+    "prefill": ("kernels --only prefill --tokens 16384", "kernels --only prefill --tokens 16 --context 16"),
+    "turn": (
+        "decode --batch 1 --context 32768 --turn 64 --steps 4 --no-peers",
+        "decode --batch 1 --context 64 --turn 2 --steps 1 --no-peers",
+    ),
+    "experts": (
+        "decode --batch 1 --context 1024 --steps 128 --breakdown --no-peers",
+        "decode --batch 1 --context 8 --steps 2 --breakdown --no-peers",
+    ),
     **{
         str(format): ("kernels --only layer --tokens 1,16,64,256,2048", "kernels --only qkv --tokens 1")
         for format in QUANTIZED_INPUT_FORMATS
@@ -60,15 +73,19 @@ RUNS = {
         "kernels --only attention --tokens 2 --context 70 --no-peers",
     ),
 }
+MODELS = {"turn": long_model, "experts": large_mixture}
 # The default install is measured by hiding cuBLAS, so that one machine gives both.
 DEFAULT, WITH_CUBLAS = "", " with cuBLAS"
 
 
 def checks(target: Target) -> Iterator[Check]:
-    yield Check("decode", _decode, target)
-    for name, run in (("matmuls", _matmuls), ("serve", _serve)):
-        for install in (DEFAULT, WITH_CUBLAS):
-            yield Check(name + install, run, target, install)
+    yield Check("decode", _decode, target, "decode")
+    for install in (DEFAULT, WITH_CUBLAS):  # the server tunes at its start, and the kernels then use that
+        yield Check(f"serve{install}", _serve, target, install)
+        yield Check(f"matmuls{install}", _kernels, target, "matmuls", install)
+    yield Check("turn", _decode, target, "turn")
+    yield Check("prefill", _kernels, target, "prefill", DEFAULT)
+    yield Check("experts", _decode, target, "experts")
     yield Check("start", lambda: _titled(target, _measure(target, StartReport, "start").table()))
     yield Check("targets", _targets, target)
     for format in QUANTIZED_INPUT_FORMATS:
@@ -80,17 +97,17 @@ def checks(target: Target) -> Iterator[Check]:
     yield Check("KV formats", _bench, target, "KV formats")
 
 
-def _decode(target: Target) -> str:
-    report = _measure(target, BenchReport[DecodeRow], "decode")
+def _decode(target: Target, name: str) -> str:
+    report = _measure(target, BenchReport[DecodeRow], name)
     return report.table() + breakdown_table(report)
 
 
-def _matmuls(target: Target, install: str) -> str:
-    return _measure(target, BenchReport[KernelRow], "matmuls", install).table()
+def _kernels(target: Target, name: str, install: str) -> str:
+    return _measure(target, BenchReport[KernelRow], name, install).table()
 
 
 def _serve(target: Target, install: str) -> str:
-    with running_server(_model(target), _environment(target, install)) as server:
+    with running_server(_flags(target, large_model(target)), _environment(target, install)) as server:
         report = _measure(target, LoadReport, "serve", install, server.url)
     require_clean_exit(server.status, server.log)
     return _titled(target, format_table(report))
@@ -109,6 +126,9 @@ def _targets(target: Target) -> str:
             saved(BenchReport[KernelRow], f"matmuls{install}"),
             saved(LoadReport, f"serve{install}"),
             saved(StartReport, f"start{install}"),
+            saved(BenchReport[KernelRow], f"prefill{install}"),
+            saved(BenchReport[DecodeRow], f"turn{install}"),
+            saved(BenchReport[DecodeRow], f"experts{install}"),
         )
         for install in (DEFAULT, WITH_CUBLAS)
     )
@@ -130,20 +150,20 @@ def _titled(target: Target, text: str) -> str:
     return "\n".join(filter(None, [target.driver.card.name, warning_for(target.new_backend()), text]))
 
 
-def _model(target: Target, format: WeightFormat | None = None) -> tuple[str, ...]:
-    return str(large_model(target, format)), "--random-weights", "--device", target.device
+def _flags(target: Target, model: Path) -> tuple[str, ...]:
+    return str(model), "--random-weights", "--device", target.device
 
 
 def _measure(target: Target, kind: type[T], name: str, install: str = DEFAULT, url: str = "") -> T:
     """Saves the report, for `_targets`."""
-    arguments = [url] if url else _model(target)
+    arguments = [url] if url else _flags(target, MODELS.get(name, large_model)(target))
     text = _run(target, name, [*arguments, "--json"], _environment(target, install))
     (target.scratch / f"{name}{install}.json").write_text(text, "utf-8")
     return msgspec.json.decode(text, type=kind)
 
 
 def _bench(target: Target, name: str, *flags: str, format: WeightFormat | None = None) -> str:
-    return _run(target, name, [*_model(target, format), *flags], {})
+    return _run(target, name, [*_flags(target, large_model(target, format)), *flags], {})
 
 
 def _run(target: Target, name: str, arguments: list[str], environment: dict[str, str]) -> str:
