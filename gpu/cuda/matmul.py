@@ -14,7 +14,7 @@ from ..driver import Card, DeviceError, Driver
 from ..formats import WEIGHT_FORMATS
 from ..formats.base import WeightFormat
 from ..routing import ExpertRouting
-from . import invariant, tiling
+from . import invariant, tiling, untimed
 from .array import Array, expect
 from .inputs import ActivationQuantizer, Input, input_arguments
 from .kernel import Kernels, source_of
@@ -45,6 +45,7 @@ class Matmuls:
         }
         every = [each for own in self.allowed.values() for each in own]
         self._sources = {each: each.source(dtype) for each in every}
+        self._carried: dict[MatmulProblem, MatmulPlan | None] = {}  # from a timed size to one that is not
         self._norm_source = source_of("common/add_norm", dtype)
         rows = max(capacity.rows, capacity.samples)
         self._normed = memory.empty((rows * capacity.top_k, capacity.hidden), dtype)
@@ -85,13 +86,24 @@ class Matmuls:
         return self._slabs.library.version if self._slabs and self._slabs.library else None
 
     def candidates(self, problem: MatmulProblem) -> list[MatmulPlan]:
+        return self._plans_of(problem, *self.allowed[problem.shape.format])
+
+    def _plans_of(self, problem: MatmulProblem, *allowed: Variant) -> list[MatmulPlan]:
         find = invariant.candidates if self._invariant else tiling.candidates
-        return find(problem, self._card, self.allowed[problem.shape.format])
+        return find(problem, self._card, allowed)
 
     def plan(
         self, tokens: int, shape: MatrixShape, normed: bool = False, expert_tiles: int = 0
     ) -> MatmulPlan:
-        return self._tuning.choose(MatmulProblem.of(tokens, shape, normed, expert_tiles), self.candidates)
+        problem = MatmulProblem.of(tokens, shape, normed, expert_tiles)
+        chosen = self._tuning.choose(problem, self._find)
+        return self._carried.get(problem) or chosen
+
+    def _find(self, problem: MatmulProblem) -> list[MatmulPlan]:
+        """The tuning asks again whenever it has changed, so what is carried over is renewed here too."""
+        winners = self._tuning.winners
+        self._carried[problem] = untimed.carried_over(problem, winners, self.candidates, self._plans_of)
+        return self.candidates(problem)
 
     def forbid(self, variant: Variant) -> bool:
         """Stop using a variant. False if that leaves no GEMM, and so nothing that takes every shape."""

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from ..driver import BFLOAT16_ARCH, OVERLAP_ARCH, Card
 from ..formats.base import STRIP
@@ -12,11 +12,13 @@ from .variants import GEMV_TOKENS, GEMV_WARPS, CublasGemm, Gemm, Gemv, Variant, 
 from .variants import variants as variants
 
 CROSSOVER = 768  # the tokens from which cuBLAS should make up for its dequantizing and its launches
+MIN_CUBLAS_TOKENS = 128  # from which it is worth timing
+MAX_GEMM_PLANS = 6  # for one problem and kernel: the tuner has time for no more
 DECODE_TOKENS = 64  # about where the tensor cores take over from memory as the limit
 MAX_GEMV_STRIPS = 64  # for one block, which bounds its sums in shared memory
 MIN_PART_RECORDS = 2  # a block with less would spend longer on the fix-up than on its part
 
-# Estimates of an H100's SM, in its clocks. They rank plans, and `nybble bench tune` replaces them by timing.
+# Estimates of an H100's SM, in its clocks. They rank plans, and the tuner replaces them by timing.
 MEMORY_BYTES, FILL_BYTES, FIX_UP_BYTES = 13, 128, 48  # in one clock: from DRAM, into a stage, of partial sums
 MMA_CLOCKS, DEQUANTIZE_CLOCKS = 1.4, 2.5  # for 16 x 16 weights: to multiply by 8 tokens, and to dequantize
 START_CLOCKS = 1500  # of waiting for a block's first bytes
@@ -38,10 +40,20 @@ class MatmulProblem:
             return MatmulProblem(tokens, shape, normed and not shape.format.quantizes_input, expert_tiles)
         return MatmulProblem(-(-tokens // 16) * 16, shape, False, expert_tiles)
 
+    @property
+    def size(self) -> int:
+        """What grows with the step."""
+        return self.expert_tiles or self.tokens
+
+    def resized(self, size: int) -> MatmulProblem:
+        return replace(self, expert_tiles=size) if self.expert_tiles else replace(self, tokens=size)
+
     def __str__(self) -> str:
+        """The size comes first, where untimed.py reads it."""
         shape, normed = self.shape, ", normed" * self.normed
-        expert_tiles = f", {self.expert_tiles} expert tiles" * bool(self.expert_tiles)
-        return f"{self.tokens} x {shape.inputs} x {shape.outputs}, {shape.format}{normed}{expert_tiles}"
+        rows = f"{self.expert_tiles} expert tiles of {self.tokens}" if self.expert_tiles else self.tokens
+        encoder = ", of an encoder" * shape.of_encoder
+        return f"{rows} x {shape.inputs} x {shape.outputs}, {shape.format}{normed}{encoder}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,10 +79,11 @@ class MatmulPlan:
 def candidates(problem: MatmulProblem, card: Card, allowed: Collection[Variant]) -> list[MatmulPlan]:
     """Every plan worth timing, the likeliest to win first. With a tile allowed, there is always one."""
     tiles = [tile for tile in allowed if isinstance(tile, Gemm)]
-    gemms = ranked(problem, card, tiles, _grouped_plans if problem.expert_tiles else _tile_plans)
+    gemms = gemm_plans(problem, card, tiles)
     # For an encoder, cuBLAS would double the launches, and copy every weight again for each image tile.
-    worthwhile = problem.tokens >= CROSSOVER and not problem.shape.of_encoder
-    library = [MatmulPlan(each) for each in allowed if isinstance(each, CublasGemm) and worthwhile]
+    suits = not (problem.shape.of_encoder or problem.expert_tiles)
+    library = [MatmulPlan(each) for each in allowed if isinstance(each, CublasGemm) and suits]
+    first, last = library * (problem.tokens >= CROSSOVER), library * (problem.tokens >= MIN_CUBLAS_TOKENS)
     gemvs = [
         plan
         for gemv in allowed
@@ -86,13 +99,25 @@ def candidates(problem: MatmulProblem, card: Card, allowed: Collection[Variant])
         best = gemvs[::-1]
     elif problem.normed:
         best += deep[::-1] + gemvs
-    return list(dict.fromkeys([*library, *best, *gemms, *gemvs]))
+    return list(dict.fromkeys([*first, *best, *gemms, *gemvs, *last]))
+
+
+def gemm_plans(problem: MatmulProblem, card: Card, tiles: Sequence[Gemm]) -> list[MatmulPlan]:
+    """The likeliest few. The estimates may be wrong, so the largest tiles are there both whole and shared."""
+    if problem.expert_tiles:
+        return ranked(problem, card, tiles, _grouped_plans)[:MAX_GEMM_PLANS]
+    plans = ranked(problem, card, tiles, _tile_plans)
+    near = [plan for plan in plans if _clocks(plan, problem, card) <= 2 * _clocks(plans[0], problem, card)]
+    tokens = max((_tile_of(plan).tokens for plan in near), default=0)
+    ways = {(it.variant, it.parts > 1): it for it in reversed(near) if _tile_of(it).tokens == tokens}
+    kept = list(dict.fromkeys([*plans[:1], *ways.values(), *plans]))[:MAX_GEMM_PLANS]
+    return [plan for plan in plans if plan in kept]
 
 
 def ranked(
     problem: MatmulProblem,
     card: Card,
-    tiles: list[Gemm],
+    tiles: Sequence[Gemm],
     plans_of: Callable[[Gemm, MatmulProblem, Card], Iterable[MatmulPlan]],
 ) -> list[MatmulPlan]:
     """The plans of the least tile that holds the tokens, and with no experts, of the smaller ones."""
@@ -106,8 +131,10 @@ def ranked(
         starves = weights_in_flight(plan, card) < _enough_in_flight(card)
         return rereads, starves and problem.tokens <= DECODE_TOKENS // 2, _clocks(plan, problem, card)
 
-    tried = useful[-1:] if problem.expert_tiles else useful
-    return sorted((plan for tile in tried for plan in plans_of(tile, problem, card)), key=rank)
+    if problem.expert_tiles:  # how many are in use is not known here, so there is no estimate
+        largest = [tile for tile in useful if tile.tokens == useful[-1].tokens]
+        return [plan for tile in largest for plan in plans_of(tile, problem, card)]
+    return sorted((plan for tile in useful for plan in plans_of(tile, problem, card)), key=rank)
 
 
 def _enough_in_flight(card: Card) -> int:
@@ -149,9 +176,13 @@ def _grouped_plans(tile: Gemm, problem: MatmulProblem, card: Card) -> Iterator[M
     Small ones are many short GEMM tiles, which one ring should run through without a pause. Large ones often
     share an expert, whose weights L2 can serve to all of them if they run side by side.
     """
-    wave = tile.blocks * card.sms
-    whole = max(tile_count(tile, problem) // wave - 1, 0) * wave if problem.tokens > DECODE_TOKENS else 0
-    yield MatmulPlan(tile, whole + wave, tile.shared_bytes, tile.stages, whole, parts=wave)
+    tiles, wave = tile_count(tile, problem), tile.blocks * card.sms
+    waves = max(tiles // wave - 1, 0) * wave
+    wholes = (waves, 0) if problem.tokens > DECODE_TOKENS else (0, waves)
+    # The last way shares no tile: its one Stream-K block gets the last in use.
+    for whole, stream_k in dict.fromkeys([*((each, wave) for each in wholes), (0, card.sms), (tiles - 1, 1)]):
+        if (tiles - whole) * problem.shape.records * (stream_k + 1) < 2**32:  # the kernel's arithmetic
+            yield MatmulPlan(tile, whole + stream_k, tile.shared_bytes, tile.stages, whole, parts=stream_k)
 
 
 def _tile_of(plan: MatmulPlan) -> Gemm:

@@ -1,6 +1,7 @@
 """Whatever the shape and card, a plan covers the matrix and stays inside the card and the workspaces."""
 
 import re
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -42,7 +43,7 @@ def layer(tokens):
 def test_every_candidate_is_launchable(tokens, outputs, inputs, format, normed, arch, sms):
     shape, card = MatrixShape(outputs, inputs, format), Card("", arch, sms, SHARED_BYTES[arch], "")
     plans = plans_for(MatmulProblem.of(tokens, shape, normed), card)
-    assert 0 < len(plans) == len(set(map(str, plans)))
+    assert 0 < len(plans) == len(set(map(str, plans))) <= 12
     for plan in plans:
         assert plan.shared_bytes <= card.shared_bytes and plan.blocks >= 1
         if isinstance(plan.variant, Gemv):
@@ -70,12 +71,13 @@ def test_busy_counts_the_last_wave():
     assert tiling.busy_share(plan, problem, H100) == pytest.approx(144 / 264)
 
 
-def test_cublas_comes_first_from_the_crossover_and_is_no_candidate_below():
-    for tokens, wanted in ((512, False), (tiling.CROSSOVER, True)):
-        plans = tiling.candidates(
-            layer(tokens)[0], H100, [*variants(G128, H100.shared_bytes), CublasGemm(G128)]
-        )
-        assert [plan.variant == CublasGemm(G128) for plan in plans] == [wanted] + [False] * (len(plans) - 1)
+def test_cublas_comes_first_from_the_crossover_and_last_some_way_below_and_never_takes_experts():
+    def places(problem):
+        plans = tiling.candidates(problem, H100, [*variants(G128, H100.shared_bytes), CublasGemm(G128)])
+        return [index / (len(plans) - 1) for index, plan in enumerate(plans) if str(plan) == "cuBLAS"]
+
+    assert [places(layer(tokens)[0]) for tokens in (112, 128, 512, tiling.CROSSOVER)] == [[], [1], [1], [0]]
+    assert not places(replace(layer(128)[0], expert_tiles=9))
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 4, 8, 16, 32])
