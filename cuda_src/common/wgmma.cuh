@@ -15,27 +15,31 @@
 
 // ---- Tiles in shared memory
 //
-// A panel is rows of 128 bytes, placed by swizzled() of threads.cuh, and starts at a multiple of PANEL_ALIGNMENT.
-// Wider rows are cut into several panels.
+// A panel is rows of 128 bytes, placed by swizzled() of threads.cuh. Wider rows are cut into several panels.
+// Each group of eight rows starts at a multiple of PANEL_ALIGNMENT, and GROUP_BYTES after the one before.
 
 constexpr int PANEL_ROW_BYTES = 128, PANEL_ALIGNMENT = 8 * PANEL_ROW_BYTES;
 
-template <bool TRANSPOSED = false>
+template <bool TRANSPOSED = false, int GROUP_BYTES = PANEL_ALIGNMENT>
 struct Descriptor {
   u32 low;  // the address, and from bit 16 the distance between panels, both in units of 16 bytes
 
   // The operand that starts this many bytes further on, counted as if nothing were swizzled.
   DEVICE Descriptor operator+(int bytes) const { return {low + bytes / 16}; }
-  // The high word gives the distance between groups of eight rows, and selects the 128-byte swizzle.
-  DEVICE u64 bits() const { return u64(PANEL_ALIGNMENT / 16 | 1 << 30) << 32 | low; }
+  // The high word gives the distance between groups, and selects the 128-byte swizzle.
+  DEVICE u64 bits() const { return u64(GROUP_BYTES / 16 | 1 << 30) << 32 | low; }
 };
 
 // A row of the panel is a row of A or a column of B. The next 16 of K are at + 32.
-DEVICE Descriptor<> describe(const void* panel) { return {shared_address(panel) % (1 << 18) / 16 | 1 << 16}; }
+template <int GROUP_BYTES = PANEL_ALIGNMENT>
+DEVICE Descriptor<false, GROUP_BYTES> describe(const void* panel) {
+  return {shared_address(panel) % (1 << 18) / 16 | 1 << 16};
+}
 
 // A row of the panel is 64 columns of a row of B, and the next 64 are `panel_bytes` further on.
-// The next 16 of K are at + 16 * PANEL_ROW_BYTES.
-DEVICE Descriptor<true> describe_transposed(const void* panel, int panel_bytes) {
+// The next 16 of K are at + 2 * GROUP_BYTES.
+template <int GROUP_BYTES = PANEL_ALIGNMENT>
+DEVICE Descriptor<true, GROUP_BYTES> describe_transposed(const void* panel, int panel_bytes) {
   return {shared_address(panel) % (1 << 18) / 16 | panel_bytes / 16 << 16};
 }
 
@@ -97,8 +101,8 @@ DEVICE void wgmma_wait(Arrays&... complete) {
   else if constexpr (8 * TILES == N) WGMMA_OF("f16", N, __VA_ARGS__)
 
 // Start sums = A * B, plus the old sums if `keep`. N is 8 * TILES.
-template <bool IS_BF16 = BF16, int TILES, bool TRANSPOSED>
-DEVICE void wgmma(float (&sums)[TILES][4], const half2 (&a)[4], Descriptor<TRANSPOSED> b, bool keep = true) {
+template <bool IS_BF16 = BF16, int TILES, bool TRANSPOSED, int B_GROUP>
+DEVICE void wgmma(float (&sums)[TILES][4], const half2 (&a)[4], Descriptor<TRANSPOSED, B_GROUP> b, bool keep = true) {
   static_assert(TILES == 4 || TILES == 8 || TILES == 16, "N is 32, 64 or 128");
   WGMMA(32, 16, "{%19, %20, %21, %22}, %17, keep, 1, 1, %18", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
   WGMMA(64, 32, "{%35, %36, %37, %38}, %33, keep, 1, 1, %34", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
@@ -106,8 +110,9 @@ DEVICE void wgmma(float (&sums)[TILES][4], const half2 (&a)[4], Descriptor<TRANS
 }
 
 // The same, with A's 64 rows in a panel.
-template <bool IS_BF16 = BF16, int TILES, bool TRANSPOSED>
-DEVICE void wgmma(float (&sums)[TILES][4], Descriptor<> a, Descriptor<TRANSPOSED> b, bool keep = true) {
+template <bool IS_BF16 = BF16, int TILES, int A_GROUP, bool TRANSPOSED, int B_GROUP>
+DEVICE void wgmma(float (&sums)[TILES][4], Descriptor<false, A_GROUP> a, Descriptor<TRANSPOSED, B_GROUP> b,
+                  bool keep = true) {
   static_assert(TILES == 4 || TILES == 8 || TILES == 16, "N is 32, 64 or 128");
   WGMMA(32, 16, "%19, %17, keep, 1, 1, 0, %18", "l"(a.bits()));
   WGMMA(64, 32, "%35, %33, keep, 1, 1, 0, %34", "l"(a.bits()));

@@ -119,7 +119,7 @@ class Compiler:
 
 
 def _build(recipe: _Recipe) -> tuple[bytes, str, str]:
-    """Where it cannot prove a wgmma's registers safe, the assembler adds waits, and says so in notes C75xx."""
+    """Where it cannot prove wgmma's registers safe, the assembler adds waits, and says so in a note."""
     cubin, ptx, report = nvrtc.build(*recipe)
     if notes := re.findall(r"^.*\(C75\d\d\).*$", report, re.MULTILINE):
         raise nvrtc.NvrtcError(

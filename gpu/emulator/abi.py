@@ -36,6 +36,7 @@ class Flow(IntEnum):
     MEMBERS = 3
     WHOLE_WARP = 4
     BARRIER = 5
+    UNALIGNED_BARRIER = 6
 
 
 INSTRUCTION = np.dtype(

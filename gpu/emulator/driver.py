@@ -17,7 +17,7 @@ from .fault import EmulatorFault
 from .function import EmulatedFunction
 from .lowering import lower
 from .machine import Machine
-from .ptx import parse
+from .ptx import WGMMA_TARGET, parse
 from .stream import EmulatedStream
 
 __all__ = ["EmulatedDriver", "EmulatorFault"]
@@ -102,7 +102,10 @@ class EmulatedDriver:
 
     def load(self, binary: Binary, entry: str) -> KernelFunction:
         self._stream.forbid_in_capture("loading a kernel")
-        program = lower(parse(binary.ptx, entry), self._machine.rules, self._machine.place)
+        kernel = parse(binary.ptx, entry)
+        if kernel.target == WGMMA_TARGET and not self.card.has_wgmma:
+            raise EmulatorFault(f"{entry}: code for {WGMMA_TARGET} cannot run on sm_{self.card.arch}")
+        program = lower(kernel, self._machine.rules, self._machine.place)
         self.counters.watch(program)
         return EmulatedFunction(program, self.card, self._machine, self._stream, self._reverse, binary.waits)
 

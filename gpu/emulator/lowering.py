@@ -14,6 +14,7 @@ from .ptx import PtxKernel, Statement, parse_number
 from .registers import RegisterFile
 from .rules import EmulatorRule, Rules, space_of
 from .selection import MachineOperation, Selector
+from .watching import watch_products
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +27,7 @@ class Program:
 
 
 def lower(kernel: PtxKernel, rules: Rules, place: Callable[[bytes], int]) -> Program:
-    steps = list(Selector(kernel, rules).steps())
+    steps = list(watch_products(kernel, rules, list(Selector(kernel, rules).steps())))
     layout = MemoryLayout(kernel, place)
     registers = RegisterFile(kernel.registers, steps)
     encoder = _Encoder(kernel, layout, registers, _label_positions(steps))
@@ -51,7 +52,8 @@ class _Encoder:
     def encode(self, statement: Statement, rule: EmulatorRule) -> tuple[object, ...]:
         """The fields of abi.INSTRUCTION."""
         line, opcode, operands, guard = statement
-        rows: list[int] = []
+        sums = [self.registers.rows[operand.name] for operand in operands[: rule.signature.count("s")]]
+        rows = [self.registers.list_of(sums)] if sums else []
         addresses: list[tuple[int, bool, int]] = []
         members = 0
         for (name, offset, _), letter in zip(operands, rule.signature, strict=True):
@@ -64,7 +66,7 @@ class _Encoder:
                 rows.append(self.labels[name])
             elif letter == "t":
                 raise self.kernel.fault(line, f"unknown label {name}")
-            else:
+            elif letter != "s":
                 rows.append(self._row(line, name, letter))
         return (
             rule.handler,

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from .fault import EmulatorFault
 
 LABEL = ":"  # the opcode of a statement that only marks a place
+WGMMA_TARGET = "sm_90a"
 
 COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 ITEM = re.compile(r"\s*(?:(?P<brace>[{}])|(?P<label>[\w$]+):|\.loc\b[^\n]*|(?P<statement>[^;]+);)")
@@ -47,6 +48,7 @@ class Variable:
 @dataclass(slots=True)
 class PtxKernel:
     name: str
+    target: str  # such as "sm_90a"
     lines: list[str]
     parameters: list[Variable]
     variables: dict[str, Variable]
@@ -72,6 +74,7 @@ def parse(ptx: str, entry: str) -> PtxKernel:
     bounds = re.findall(r"\.(maxntid|reqntid)\s+(\d[\d, ]*)", head[2])
     kernel = PtxKernel(
         name=entry,
+        target="".join(re.findall(r"^\s*\.target\s+(\w+)", text[: head.start()], re.MULTILINE)),
         lines=ptx.split("\n"),
         parameters=[_variable(part.strip()) for part in head[1].split(",") if part.strip()],
         variables={variable.name: variable for variable in variables},

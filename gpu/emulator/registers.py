@@ -47,6 +47,11 @@ class RegisterFile:
             self._constants[value, kind] = self._add_filled(words)
         return self._constants[value, kind]
 
+    def list_of(self, rows: Sequence[int]) -> int:
+        """The first of the rows that hold this list's length, and then the list."""
+        words = np.array([len(rows), *rows], np.uint32)
+        return self._add_filled(np.pad(words, (0, -len(words) % LANES)))
+
     def image(self) -> NDArray[np.uint32]:
         """[row][lane] as a launch finds it: constants, and poison elsewhere."""
         image = np.full(self._count * LANES, 0xFFFFFFFF, np.uint32)

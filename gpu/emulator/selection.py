@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .abi import Flow
-from .ptx import LABEL, Operand, PtxKernel, Statement
+from .ptx import LABEL, WGMMA_TARGET, Operand, PtxKernel, Statement
 from .rules import EmulatorRule, Rules
 
-COLLECTIVES = (Flow.MEMBERS, Flow.WHOLE_WARP, Flow.BARRIER)
+COLLECTIVES = (Flow.MEMBERS, Flow.WHOLE_WARP, Flow.BARRIER, Flow.UNALIGNED_BARRIER)
 
 
 class MachineOperation(NamedTuple):
@@ -37,6 +37,8 @@ class Selector:
     def _instruction(self, statement: Statement) -> Iterator[MachineOperation]:
         if ".L2::cache_hint" in statement.opcode:
             statement = statement._replace(operands=statement.operands[:-1])  # the policy changes no result
+        if statement.opcode.startswith("wgmma.") and self._kernel.target != WGMMA_TARGET:
+            raise self._kernel.fault(statement.line, f"wgmma needs the target {WGMMA_TARGET}")
         rule = self._rule(statement)
         if statement.guard and rule.flow in COLLECTIVES:
             yield from self._branch_around(statement, statement.guard)
@@ -65,9 +67,9 @@ class Selector:
             raise self._kernel.fault(statement.line, f"operand {operand.name} has the wrong form")
         if operand.name == "_":
             return self._new_register(wanted)
-        if letter in "at" or (kind == wanted and not operand.is_negated):
+        if letter in "at" or (kind, letter) == ("r", "s") or (kind == wanted and not operand.is_negated):
             return operand
-        if (kind is None and letter.islower()) or (kind, letter) == ("r", "m"):
+        if (kind is None and letter in "rlpm") or (kind, letter) == ("r", "m"):
             return operand
         spare = self._new_register(wanted)
         # Loads, stores and conversions may name a register that is wider than their type.

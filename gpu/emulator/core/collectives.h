@@ -121,7 +121,8 @@ inline void add_collective_rules(Rules& rules) {
   add_reduction<s32>(rules, "max.s32", [](s32 a, s32 b) { return std::max(a, b); });
 
   rules.add("bar.warp.sync", "m", sync_warp, Flow::Members);
-  rules.add("bar(rier)?(.cta)?.sync(.aligned)?", "r", do_nothing, Flow::Barrier);
+  rules.add("barrier(.cta)?.sync", "r", do_nothing, Flow::UnalignedBarrier);
+  rules.add("bar(.cta)?.sync|barrier(.cta)?.sync.aligned", "r", do_nothing, Flow::Barrier);
   rules.add("bar(rier)?(.cta)?.red.popc(.aligned)?.u32", "Rrp", reduce_block<Ayes>, Flow::Barrier);
   rules.add("bar(rier)?(.cta)?.red.or(.aligned)?.pred", "Prp", reduce_block<Any>, Flow::Barrier);
   rules.add("bar(rier)?(.cta)?.red.and(.aligned)?.pred", "Prp", reduce_block<All>, Flow::Barrier);

@@ -17,7 +17,7 @@ using s32 = int32_t;
 using s64 = int64_t;
 
 using Mask = u32;  // bit i stands for lane i
-constexpr int LANES = 32;
+constexpr int LANES = 32, MAX_WARPS = 32;
 constexpr Mask ALL_LANES = ~0u;
 constexpr u8 POISON = 0xFF;  // what nobody has written: NaN in every float format, and -1 as an index
 

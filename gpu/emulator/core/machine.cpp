@@ -8,8 +8,7 @@
 #include "memory_access.h"
 #include "schedule.h"
 #include "tensor_cores.h"
-
-constexpr int MAX_WARPS = 32;
+#include "wgmma.h"
 
 // Kept between launches to save setting it up. A fault leaves it in no known state.
 struct Multiprocessor {
@@ -49,6 +48,7 @@ void list_rules(void (*visit)(const char* pattern, const char* signature, Handle
   add_memory_rules(rules);
   add_collective_rules(rules);
   add_tensor_core_rules(rules);
+  add_wgmma_rules(rules);
   for (const Rule& rule : rules.all) visit(rule.pattern.c_str(), rule.signature.c_str(), rule.run, rule.flow);
 }
 

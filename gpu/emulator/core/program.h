@@ -20,9 +20,10 @@ enum class Flow : u32 {
   Plain,
   Branch,  // to the instruction whose index is operand 0
   Exit,
-  Members,    // waits for the lanes of its member mask: shfl, vote, __syncwarp
-  WholeWarp,  // waits for all 32 lanes: mma, ldmatrix
-  Barrier,    // waits for every live thread of the block
+  Members,           // waits for the lanes of its member mask: shfl, vote, __syncwarp
+  WholeWarp,         // waits for all 32 lanes: mma, ldmatrix
+  Barrier,           // waits for every live thread of the block
+  UnalignedBarrier,  // the same, but other warps may wait at another such instruction
 };
 
 struct Address {

@@ -6,6 +6,9 @@
 //
 // A clock ticks at every synchronisation, and each byte remembers who last read and wrote it, and when.
 // The start of a block counts as a barrier, so that history goes stale and never needs to be cleared.
+//
+// wgmma reads its tiles from its start until the warp's wait. It sees a write only after a barrier and a proxy
+// fence: the writer's before the barrier, or the reading warp's after it. A cp.async counts as written at its wait.
 #pragma once
 
 #include <algorithm>
@@ -57,13 +60,28 @@ struct Accessor {
 class RaceDetector {
  public:
   u32 tick() { return ++now; }
-  void pass_barrier() { last_barrier = tick(); }
+  void start_block() { block_start = last_barrier = tick(); }
   bool is_worn_out() const { return now > IN_FLIGHT / 2; }
+
+  void pass_barrier() {
+    if (last_fence > last_barrier) std::ranges::copy(fences, fences_before_barrier);
+    last_barrier = tick();
+  }
+
+  void fence_proxy(u32 warp, Mask lanes) {
+    last_fence = tick();
+    for_lanes(lanes, [&](int lane) { fences[warp * LANES + lane] = now; });
+    if (lanes == ALL_LANES) barrier_before_fence[warp] = last_barrier;
+  }
 
   // Check and record an aligned access of 1, 2, 4, 8 or 16 bytes.
   template <Access access>
   void touch(Accessor who, int lane, u32 offset, u32 bytes) {
     u32 chunk = offset / CHUNK;
+    if (access != Access::Read && tile_readers[chunk].count) [[unlikely]]
+      throw Fault{text("shared-memory race: %s of byte %u, which a wgmma reads until its wait", name_of(access),
+                       offset),
+                  lane, tile_readers[chunk].line};
     if (CHUNK >> splits[chunk] > bytes) [[unlikely]]
       split(chunk, bytes);
     for_cells(offset, bytes, [&](Cell& cell) { visit<access>(cell, who, lane, offset); });
@@ -73,6 +91,20 @@ class RaceDetector {
   // The thread has waited for its cp.async, which from here on is an ordinary write made just now.
   void land(u32 offset, u32 bytes) {
     for_cells(offset, bytes, [&](Cell& cell) { cell.write.time = now; });
+  }
+
+  void start_tile_read(Accessor who, u32 offset) {
+    for_cells(offset, CHUNK, [&](Cell& cell) {
+      require_visible(cell.write, who, offset);
+      require_visible(cell.atomics, who, offset);
+    });
+    tile_readers[offset / CHUNK] = {tile_readers[offset / CHUNK].count + 1, who.line};
+  }
+
+  // The warp has waited for its wgmma, which from here on is an ordinary read made just now by its first lane.
+  void end_tile_read(Accessor who, u32 offset) {
+    --tile_readers[offset / CHUNK].count;
+    touch<Access::Read>(who, 0, offset, CHUNK);
   }
 
  private:
@@ -95,7 +127,13 @@ class RaceDetector {
   // Most accesses move 16 bytes, so a chunk of 16 has a single cell until a narrower access splits it.
   u8 splits[CHUNKS] = {};  // a chunk has 2^splits cells
   std::unique_ptr<Cell[], decltype(&free)> cells{static_cast<Cell*>(calloc(CHUNKS * CHUNK, sizeof(Cell))), free};
-  u32 now = 0, last_barrier = 0;
+  u32 now = 0, block_start = 0, last_barrier = 0, last_fence = 0;
+
+  struct {
+    u32 count, line;
+  } tile_readers[CHUNKS] = {};
+  u32 fences[MAX_WARPS * LANES] = {}, fences_before_barrier[MAX_WARPS * LANES] = {};  // each thread's latest
+  u32 barrier_before_fence[MAX_WARPS] = {};
 
   Cell& cell(u32 chunk, u32 part) { return cells[part * CHUNKS + chunk]; }
 
@@ -135,6 +173,19 @@ class RaceDetector {
     if (past.time < last_barrier) return true;
     if (past.time == IN_FLIGHT || past.warp != who.warp || past.has_other_warps) return false;
     return !(past.lanes & ~who.order.ordered_before(lane, past.time));
+  }
+
+  void require_visible(const Touch& past, Accessor who, u32 offset) const {
+    if (past.time < block_start || past.time < barrier_before_fence[who.warp]) return;
+    const int thread = past.warp * LANES + first_lane(past.lanes);
+    if (past.time < fences_before_barrier[thread]) [[likely]]
+      return;
+    const char* flaw = past.time == IN_FLIGHT      ? "that it has not waited for"
+                       : past.time >= last_barrier ? "with no barrier between"
+                                                   : "with no proxy fence between";
+    throw Fault{text("shared-memory race: wgmma's read of byte %u follows the %s by thread %d %s", offset,
+                     name_of(past.access), thread, flaw),
+                0, past.line};
   }
 
   void join(Touch& past, Touch touch, Accessor who, int lane) const {

@@ -3,6 +3,8 @@
 // A pattern is a regular expression for an opcode with its modifiers, in which a dot is only a dot.
 // A signature has a letter for each operand, in capitals if it is written:
 //   r  up to 32 bits     l  64 bits     p  predicate     a  address     m  member mask     t  branch target
+//   s  a sum of wgmma, read and written. They are too many for an Instruction, so its first operand is the row of a
+//      list: their count, and then their rows.
 #pragma once
 
 #include <string>

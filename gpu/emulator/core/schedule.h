@@ -8,6 +8,7 @@
 
 #include "memory_access.h"
 #include "warp.h"
+#include "wgmma.h"
 
 // A thread that spins on a flag would spin for ever, since whoever is to set it is not running.
 constexpr u32 MAX_LOOP_TURNS = 1 << 22;
@@ -82,7 +83,7 @@ inline void run_warp(Warp& warp) {
       path.is_waiting = true;
       meeting = 0;
       continue;
-    } else if (in.flow == Flow::Barrier) {
+    } else if (in.flow == Flow::Barrier || in.flow == Flow::UnalignedBarrier) {
       ++in.executed;
       return;
     } else {
@@ -116,7 +117,7 @@ class Scheduler {
   void describe(const Fault& fault, Report& report) const {
     std::copy_n(position, 3, report.block);
     report.thread = running->index * LANES + fault.lane;
-    report.line = launch.code[running->path.pc].line;
+    report.line = launch.code[running->path.pc - !running->alive].line;  // a warp that has exited is past its exit
     report.other_line = fault.other_line;
   }
 
@@ -147,6 +148,7 @@ class Scheduler {
     warp.loop_turns = 0;
     warp.local.assign(LANES * launch.local_bytes, POISON);
     std::ranges::fill(warp.committed_groups, 0);
+    warp.products.start_block(launch.row_count);
   }
 
   void run_block() {
@@ -162,6 +164,12 @@ class Scheduler {
     for (Warp& warp : block.warps) wait_all(warp, launch.code[0], ALL_LANES);
   }
 
+  bool at_one_barrier(const Warp& one, const Warp& other) const {
+    const Instruction &a = launch.code[one.path.pc], &b = launch.code[other.path.pc];
+    return &a == &b || (a.flow == Flow::UnalignedBarrier && b.flow == Flow::UnalignedBarrier &&
+                        one.immediate(a.operand[0]) == other.immediate(b.operand[0]));
+  }
+
   // Returns a warp that stands at the barrier, or null once all have exited.
   Warp* run_to_barrier() {
     Warp* first = nullptr;
@@ -170,10 +178,12 @@ class Scheduler {
       run_warp(*running);
       if (!running->alive) continue;
       if (!first) first = running;
-      if (running->path.pc != first->path.pc)
+      if (!at_one_barrier(*running, *first))
         throw Fault{text("divergent barrier: warp %d waits at another", first->index), first_lane(running->alive),
                     launch.code[first->path.pc].line};
     }
+    for (Warp& warp : block.warps) check_warpgroup(*(running = &warp));
+    for (Warp& warp : block.warps) warp.products.steps.clear();
     return first;
   }
 };

@@ -22,7 +22,7 @@ class SharedMemory {
     variables = block_variables;
     memset(bytes, POISON, written_bytes);
     written_bytes = 0;
-    races.pass_barrier();
+    races.start_block();
   }
 
   static u32 offset_of(u32 address) { return address & ((1u << VARIABLE_SHIFT) - 1); }
@@ -41,6 +41,22 @@ class SharedMemory {
       highest = std::max(highest, offset + count);
     });
     if (access != Access::Read) written_bytes = std::max(written_bytes, highest);
+  }
+
+  // A descriptor of wgmma has room only for the offset, so its operand must stay in the array where it starts.
+  Extent array_at(u32 offset) const {
+    for (Extent array : variables)
+      if (array.start <= offset && offset < array.stop) return array;
+    throw Fault{text("out-of-bounds shared read by wgmma from byte %u, which is in no array", offset)};
+  }
+
+  // Sixteen bytes, which are being read until RaceDetector::end_tile_read.
+  const u8* start_tile_read(Accessor who, Extent array, u32 offset) {
+    if (offset < array.start || offset + 16 > array.stop) [[unlikely]]
+      throw Fault{text("out-of-bounds shared read by wgmma at offset %d of an array of %u bytes", offset - array.start,
+                       array.stop - array.start)};
+    races.start_tile_read(who, offset);
+    return bytes + offset;
   }
 
  private:

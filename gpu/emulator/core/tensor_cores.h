@@ -9,18 +9,14 @@
 #include "rounding.h"
 #include "rules.h"
 
-// d[4], a[4], b[2], c[4]. Products are exact in float, and are added in the order of k.
-template <class Format>
-[[gnu::flatten]] void mma_m16n8k16(Warp& warp, Instruction& in, Mask) {
-  const u32 *d_rows = in.operand, *ab_rows = in.operand + 4, *c_rows = in.operand + 10;
-  alignas(32) float ab[6][8][8];  // [register of A, then of B][g][2t + half]
-  for (int i = 0; i < 6; ++i) widen_row<Format>(warp.words<u32>(ab_rows[i]), ab[i][0]);
-
+// D = A * B + C, with A and B as [register][g][2t + half]. Products are exact in float, and are added in k's order.
+inline void multiply_fragments(Warp& warp, const float a[4][8][8], const float b_registers[2][8][8], const u32* c_rows,
+                               const u32* d_rows) {
   // A row of B or C is one vector, with the even columns first, as that is how C lies in registers.
   using Columns = float __attribute__((vector_size(32)));
   alignas(32) float b[16][8], d[16][8];
   for (int k = 0; k < 16; ++k)
-    for (int g = 0; g < 8; ++g) b[k][g % 2 * 4 + g / 2] = ab[4 + k / 8][g][k % 8];
+    for (int g = 0; g < 8; ++g) b[k][g % 2 * 4 + g / 2] = b_registers[k / 8][g][k % 8];
 
   for (int half = 0; half < 2; ++half) {  // rows 0 to 7, then 8 to 15
     const float* even = reinterpret_cast<const float*>(warp.words<float>(c_rows[2 * half]));
@@ -31,7 +27,7 @@ template <class Format>
       sums[g] = Columns{e[0], e[1], e[2], e[3], o[0], o[1], o[2], o[3]};
     }
     for (int k = 0; k < 16; ++k)
-      for (int g = 0; g < 8; ++g) sums[g] += ab[k / 8 * 2 + half][g][k % 8] * *reinterpret_cast<const Columns*>(b[k]);
+      for (int g = 0; g < 8; ++g) sums[g] += a[k / 8 * 2 + half][g][k % 8] * *reinterpret_cast<const Columns*>(b[k]);
     memcpy(d[8 * half], sums, sizeof sums);
   }
 
@@ -39,6 +35,14 @@ template <class Format>
     u32* target = warp.words<float>(d_rows[i]);
     for (int g = 0; g < 8; ++g) memcpy(target + 4 * g, &d[g + 8 * (i / 2)][i % 2 * 4], 4 * sizeof(float));
   }
+}
+
+// d[4], a[4], b[2], c[4].
+template <class Format>
+[[gnu::flatten]] void mma_m16n8k16(Warp& warp, Instruction& in, Mask) {
+  alignas(32) float ab[6][8][8];
+  for (int i = 0; i < 6; ++i) widen_row<Format>(warp.words<u32>(in.operand[4 + i]), ab[i][0]);
+  multiply_fragments(warp, ab, ab + 4, in.operand + 10, in.operand);
 }
 
 // The same operands, with four signed bytes in each register of A and B. Sums wrap, as they do without `.satfinite`.

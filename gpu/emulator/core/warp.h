@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "global_memory.h"
+#include "products.h"
 #include "program.h"
 #include "shared_memory.h"
 
@@ -60,6 +61,7 @@ struct Warp {
   WarpOrder order;
   std::vector<AsyncCopy> copies;
   u32 committed_groups[LANES];
+  Products products;
 
   template <class T>
   Word<T>* words(u32 row) {

@@ -37,6 +37,8 @@ FAULTS = {
     "if (t == 0) copy_async((int*)a + one, data);": "misaligned cp.async of 16 bytes",
     "half2 m[4]; load_matrices(m, (int*)a + t);": "misaligned read of 16 bytes",
     "if (t < 32) __syncthreads(); else data[t] = __syncthreads_or(t);": "divergent barrier",
+    "if (t < 32) __barrier_sync(0); else __syncthreads();": "divergent barrier",
+    "if (t < 32) __barrier_sync(0); else { a[t] = 0; __barrier_sync(1); b[t] = 0; }": "divergent barrier",
     "if (t % 2) __syncthreads(); else __syncwarp();": "deadlock: lanes of one warp",
     "data[t] = t % 2 ? __shfl_xor_sync(~0u, t, 1) : __ballot_sync(~0u, one);": "deadlock: lanes of one warp",
     "data[t] = __shfl_sync(0xffff, t, 0);": "not in its own member mask",
@@ -57,6 +59,8 @@ RACES = {
     "read after write": "a[t] = 1; «__syncthreads();» data[t] = a[63 - t];",
     "write after read": "data[t] = a[63 - t]; «__syncthreads();» a[t] = 1;",
     "write after write": "a[t] = 1; «__syncthreads();» a[63 - t] = 2;",
+    "a barrier met from two places": """
+        if (t < 32) { a[t] = 1; «__barrier_sync(0);» } else { «__barrier_sync(0);» b[t] = a[t - 32]; }""",
     "within a warp": "a[t] = 1; «__syncwarp();» data[t] = a[t ^ 1];",
     "within one instruction": "«if (t == 0)» a[0] = t;",
     "syncwarp across warps": "a[t] = 1; __syncwarp(); «__syncthreads();» data[t] = a[t ^ 32];",
@@ -138,7 +142,8 @@ def test_parameters_are_checked_like_other_memory(bench, offset, message):
 @pytest.mark.parametrize(
     ("statement", "message"),
     [
-        ("wgmma.fence.sync.aligned;", "unknown instruction"),
+        ("mbarrier.inval.b64 %l;", "unknown instruction"),
+        ("wgmma.fence.sync.aligned;", "wgmma needs the target sm_90a"),
         ("add.sat.s32 %r, %r, %r;", "unknown instruction or modifier: add.sat.s32"),
         ("bar.sync 1, 64;", "bar.sync with 2 operands"),
         ("mov.u32 %r, %clock;", "unknown operand %clock"),

@@ -33,12 +33,13 @@ def test_matmul(either_order, rng, name, dtype, m, n, k):
     np.testing.assert_allclose(out, a.astype(np.float64) @ b.astype(np.float64), atol=1e-4)
 
 
-@pytest.mark.parametrize("tokens", [1, 32, 107])
-def test_attention(either_order, rng, tokens):
+@pytest.mark.parametrize(("name", "block"), [("attention", 32), ("attention_wgmma", 64)])
+@pytest.mark.parametrize("tokens", [1, 32, 107, 270])
+def test_attention(either_order, rng, name, block, tokens):
     q, k, v = rng.normal(size=(3, tokens, 32)).astype(np.float16)
     out, scale = np.zeros_like(q), np.float32(32**-0.5)
-    ptx = (FOLDER / "attention.ptx").read_text()
-    run(either_order, ptx, (-(-tokens // 32), 1, 1), q, k, v, out, np.int32(tokens), scale)
+    ptx = (FOLDER / f"{name}.ptx").read_text()
+    run(either_order, ptx, (-(-tokens // block), 1, 1), q, k, v, out, np.int32(tokens), scale)
     weights = np.tril(np.exp(q.astype(np.float64) @ k.astype(np.float64).T * scale))
     np.testing.assert_allclose(out, weights / weights.sum(1, keepdims=True) @ v, atol=2e-3)
 
@@ -58,3 +59,43 @@ def test_a_fault_planted_in_the_pipeline_is_caught(either_order, pattern, replac
     assert planted
     with pytest.raises(EmulatorFault, match=message):
         matmul(either_order, ptx, np.ones((50, 208), np.float16), np.ones((208, 64), np.float16))
+
+
+def whole_tiles(bench, rng, name, edit=lambda ptx: ptx):
+    half, shape, order = name.split("_", 2)
+    (m, n, step), dtype = map(int, shape.split("x")), {"fp16": np.float16, "bf16": ml_dtypes.bfloat16}[half]
+    a, b = (rng.normal(size=(rows, 5 * step)).astype(dtype) for rows in (m, n))
+    stored = (a, b) if order == "k_last" else (a.T.copy(), b.T.copy())
+    out, ptx = np.zeros((m, n), np.float32), edit((FOLDER / f"wgmma_{name}.ptx").read_text())
+    run(bench, ptx, (1, 1, 1), *stored, out, np.int32(5 * step))
+    np.testing.assert_allclose(out, a.astype(np.float64) @ b.astype(np.float64).T, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "fp16_128x16x64_k_last",  # rows of 128 bytes, and two warpgroups
+        "bf16_64x32x32_k_last",  # of 64
+        "fp16_64x16x16_k_last",  # of 32
+        "bf16_64x128x16_k_first",  # both operands transposed, and B in two panels
+        "fp16_64x16x32_k_first",  # B transposed in rows of 32 bytes
+    ],
+)
+def test_wgmma(either_order, rng, name):
+    whole_tiles(either_order, rng, name)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ("wait_group.sync.aligned 1;", "wait_group.sync.aligned 2;", "which a wgmma reads until its wait"),
+        ("aligned 1;\nbar.sync 0;", "aligned 1;", "shared-memory race"),
+        ("wgmma.wait_group.sync.aligned 0;", "", "of a wgmma that the warp has not waited for"),
+        ("wgmma.fence.sync.aligned;", "", "no wgmma.fence"),
+        ("fence.proxy.async.shared::cta;", "", "with no proxy fence between"),
+        ("wait_group 2;\nbar.sync 0;", "wait_group 2;", "wgmma's read of byte .* follows the cp.async"),
+    ],
+)
+def test_a_fault_planted_around_wgmma_is_caught(either_order, rng, right, wrong, message):
+    with pytest.raises(EmulatorFault, match=message):
+        whole_tiles(either_order, rng, "fp16_128x16x64_k_last", lambda ptx: ptx.replace(right, wrong))
