@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import struct
-from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, repeat
@@ -13,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .spans import PAGE_TOKENS, VERIFY_ROWS, Span, pages_for
+from .splits import split_contexts
 
 if TYPE_CHECKING:  # a TypeVar has a default only from Python 3.13
     import typing_extensions
@@ -34,11 +34,11 @@ ROW = _integers("slot position")
 PAGE_WRITE = _integers("index page")
 DECODE_ITEM = np.dtype(
     [
-        *_integers("row slot position first_page stop_page split splits").descr,
-        *((name, np.int16) for name in ("tokens", "first_query")),  # written as one int32
+        *_integers("row slot position first_page stop_page splits_before").descr,
+        *((name, np.int16) for name in ("split", "splits", "tokens", "first_query")),
     ]
 )
-PREFILL_ITEM = _integers("row slot start tokens first_query padding0 padding1 padding2")
+PREFILL_ITEM = _integers("row slot start tokens first_query first_page stop_page splits_before split splits")
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,8 +80,13 @@ class AttentionWork:
     """How spans become attention's work items. An item is one block's work, for each KV head."""
 
     group: int  # query heads for each KV head
-    wave: int  # the decode items that would just fill the card
+    wave: int  # the decode items that would just fill the card; with 1, no context is split
     use_decode: bool = True  # the prefill kernel is slower for one token, but takes any span
+    prefill_wave: int = 1  # the same for prefill items
+    widest_wave: int = 1  # of any work that may take this one's place, in the same buffers and graphs
+
+    def __str__(self) -> str:
+        return f"waves of {self.wave} decode and {self.prefill_wave} prefill items"
 
     @property
     def decodes(self) -> bool:
@@ -89,50 +94,42 @@ class AttentionWork:
         return self.use_decode and self.group <= MAX_DECODE_GROUP
 
     def decode_items(self, spans: Sequence[tuple[int, Span]]) -> list[tuple[int, ...]]:
-        """Split-KV: cut the contexts into runs of pages, just short enough for a batch to fill the card.
-
-        Each span comes with its first row. A tuple has DECODE_ITEM's fields, the last two in one integer.
-        """
-        whole: list[tuple[int, ...]] = []
+        """Each span comes with its first row. A tuple has DECODE_ITEM's fields, with its int16 in pairs."""
+        tiles: list[tuple[int, int, int, int]] = []
+        pages: list[int] = []
         for row, span in spans:
             if not span.drafts:
-                whole.append((row, span.slot, span.start, 0, span.start // PAGE_TOKENS + 1, 0, 1, 1))
+                tiles.append((row, span.slot, span.start, 1))
+                pages.append(span.start // PAGE_TOKENS + 1)
                 continue
-            tokens, pages = span.stop - span.start, pages_for(span.stop)
+            tokens = span.stop - span.start
             for query in range(0, tokens * self.group, MAX_DECODE_GROUP):
-                whole.append((row, span.slot, span.start, 0, pages, 0, 1, tokens | query << 16))
-        lengths = [item[4] for item in whole]
-        run = -(-sum(lengths) // self.wave)
-        if max(lengths, default=0) <= run:
-            return whole
-        if len(lengths) < self.wave:  # a few items past the wave would run on an empty card
-            longer = range(run, 2 * run)
-            index = bisect_left(
-                longer, True, key=lambda size: sum(-(-n // size) for n in lengths) <= self.wave
-            )
-            run = longer[index] if index < len(longer) else run
-        items: list[tuple[int, ...]] = []  # under two waves, which is all that has room for partial sums
-        for row, slot, position, _, pages, _, _, queries in (item for item in whole if item[4] > run):
-            splits = -(-pages // run)
-            for split in range(splits):
-                first, stop = pages * split // splits, pages * (split + 1) // splits
-                items.append((row, slot, position, first, stop, split, splits, queries))
-        return items + [item for item in whole if item[4] <= run]
+                tiles.append((row, span.slot, span.start, tokens | query << 16))
+                pages.append(pages_for(span.stop))
+        return [
+            (row, slot, position, first, stop, before, split | splits << 16, queries)
+            for tile, first, stop, before, split, splits in split_contexts(tuple(pages), self.wave)
+            for row, slot, position, queries in (tiles[tile],)
+        ]
 
     def prefill_items(self, spans: Sequence[tuple[int, Span]]) -> list[tuple[int, ...]]:
-        """The tiles that see the most keys come first, so that none of them is left to run alone."""
-        items = [
-            (row, span.slot, span.start, span.stop - span.start, first_query, 0, 0, 0)
-            for row, span in spans
-            for first_query in range(0, (span.stop - span.start) * self.group, PREFILL_QUERIES)
-        ]
-        return sorted(items, key=lambda item: -(item[2] + item[4] // self.group))
+        """Each span comes with its first row. A tile's context ends with the last of its own tokens."""
+        tiles: list[tuple[int, ...]] = []
+        pages: list[int] = []
+        for row, span in spans:
+            tokens = span.stop - span.start
+            for query in range(0, tokens * self.group, PREFILL_QUERIES):
+                last = min((query + PREFILL_QUERIES - 1) // self.group, tokens - 1)
+                tiles.append((row, span.slot, span.start, tokens, query))
+                pages.append((span.start + last) // PAGE_TOKENS + 1)
+        return [tiles[run[0]] + run[1:] for run in split_contexts(tuple(pages), self.prefill_wave)]
 
     def most(self, rows: int, slots: int, samples: int, *, drafts: bool = True) -> Extent:
         """Room for any step of this size, or for any that has no drafts."""
         spans, verified = min(rows, slots), min(rows, VERIFY_ROWS) if drafts else 0
-        prefill_items = spans + rows * self.group // PREFILL_QUERIES
-        decode_items = max(spans, verified) + self.wave if self.decodes else 0
+        cuts = max(self.wave, self.prefill_wave, self.widest_wave) - 1
+        prefill_items = spans + rows * self.group // PREFILL_QUERIES + cuts
+        decode_items = max(spans, verified) + cuts if self.decodes else 0
         return Extent(rows, decode_items, prefill_items, samples, verified)
 
 

@@ -1,52 +1,56 @@
-// RoPE, KV append and attention for spans of up to 8 tokens. Bound by reading each key and value once: the span's
-// tokens times the query heads that share a KV head are the rows of an mma tile. Layouts are in kv_cache.cuh.
+// QK norm, RoPE, KV append and attention for spans of up to 8 tokens. Bound by reading each key and value once: the
+// span's tokens times the query heads that share a KV head are the rows of an mma tile. Layouts are in kv_cache.cuh
+// and splits.cuh.
 //
-//   out       half  [rows][heads][HEAD]
-//   partials  f32   [items][kv_heads][QUERIES][PARTIAL]   only for items that are split
-//   counters  u32   [items][kv_heads]
+//   out  half  [rows][heads][HEAD]
 //
-// Work:   split-KV, as in Flash-Decoding (Dao et al., 2023). The grid is (KV heads, items), and a work item is 16
-//         queries and a run of pages. Each warp takes 16 tokens of every page, and dequantizes packed ones in its
-//         registers. The warps' results merge in order, and so do the items', in a request's last block to finish.
+// Work:   the grid is (KV heads, items), and a work item is 16 queries and a run of pages. Each warp takes 16 tokens
+//         of every page, and dequantizes packed ones in its registers. The warps' results merge in order, and then
+//         the items'.
 // Window: a query sees itself and the `window` - 1 keys before it. The items cover only the pages that it reaches.
-// Shared: the queries, then a ring of STAGES pages, where the warps leave their results at the end.
+// Shared: the queries, then a ring of STAGES pages, which at the end holds the results to merge.
 // Early:  before the wait it reads the host's `counts` and `items`, and page ids for hints.
 // Needs:  heads / kv_heads <= 16.
 #include "attention/attention.cuh"
+#include "attention/splits.cuh"
 
 constexpr int WARPS = 4, THREADS = 32 * WARPS, KEYS = PAGE_TOKENS / WARPS;
 constexpr int QUERIES = 16, QUERY_BYTES = QUERIES * HEAD_BYTES, QUADS = HEAD / 4;
-constexpr int PARTIAL = HEAD + 8;  // a head's undivided output, its base and sum, and padding against bank conflicts
-constexpr int RESULT_BYTES = QUERIES * PARTIAL * 4;
+// A result is [queries][PARTIAL], whose padding keeps the warps' stores free of bank conflicts.
+constexpr int PARTIAL_QUADS = PARTIAL / 4, RESULTS_BYTES = WARPS * QUERIES * PARTIAL * 4;
+constexpr int RING_BYTES = STAGES * STAGE_BYTES > RESULTS_BYTES ? STAGES * STAGE_BYTES : RESULTS_BYTES;
 constexpr int HEAD_LANES = QUADS < 32 ? QUADS : 32, OWN_QUADS = QUADS / HEAD_LANES;  // of a head being merged
 constexpr int MAX_TOKENS = 8;
 
-// A lane's channels of a head, over some of the keys. With no keys it is zero, and merging it changes nothing.
+// A lane's channels of a head, over some of the keys.
 struct Partial {
   float out[4 * OWN_QUADS] = {};
   float base = NO_SCORE, sum = 0;
 
-  // load(i) gives the other's quad i, and its base and sum at QUADS.
-  template <class Load>
-  DEVICE void merge(int quad, Load load) {
-    const float4 statistics = load(QUADS);
-    const float best = fmaxf(base, statistics.x), a = fast_exp2(base - best), b = fast_exp2(statistics.x - best);
+  // Merge `count` results, `stride` apart. The base comes first, so that no weight depends on the one before.
+  DEVICE Partial(const float4* results, int stride, int count, int quad) {
+#pragma unroll 4
+    for (int part = 0; part < count; ++part) base = fmaxf(base, results[part * stride + QUADS].x);
+#pragma unroll 4
+    for (int part = 0; part < count; ++part) {
+      const float4* result = results + part * stride;
+      const float weight = fast_exp2(result[QUADS].x - base);
+      sum = fmaf(result[QUADS].y, weight, sum);
 #pragma unroll
-    for (int i = 0; i < OWN_QUADS; ++i) {
-      const float4 more = load(quad + i * HEAD_LANES);
-      float* x = out + 4 * i;
-      x[0] = x[0] * a + more.x * b, x[1] = x[1] * a + more.y * b;
-      x[2] = x[2] * a + more.z * b, x[3] = x[3] * a + more.w * b;
+      for (int i = 0; i < OWN_QUADS; ++i) {
+        const float4 more = result[quad + i * HEAD_LANES];
+        float* x = out + 4 * i;
+        x[0] = fmaf(more.x, weight, x[0]), x[1] = fmaf(more.y, weight, x[1]);
+        x[2] = fmaf(more.z, weight, x[2]), x[3] = fmaf(more.w, weight, x[3]);
+      }
     }
-    sum = sum * a + statistics.y * b;
-    base = best;
   }
 
   DEVICE void publish(float4* result, int quad) const {
 #pragma unroll
     for (int i = 0; i < OWN_QUADS; ++i)
       result[quad + i * HEAD_LANES] = {out[4 * i], out[4 * i + 1], out[4 * i + 2], out[4 * i + 3]};
-    if (quad == 0) result[QUADS] = {base, sum, 0, 0};
+    if (quad < 2) result[QUADS + quad] = {base, sum, 0, 0};  // twice, to fill the sector
   }
 
   // The whole warp must call it.
@@ -75,76 +79,54 @@ DEVICE void store_result(float* result, const Attention<1>& attention, int queri
   }
 }
 
-// Merge the warps' results, and then the items'. `partials` is this item's, and out(query) is where a query's
-// head goes. Warps stay whole for the sake of `finish`, so spare lanes repeat the last query.
+// Merge the warps' results, and then the items'. A node of the merge has as many children as the ring holds, and
+// copies them there all at once, in one trip to L2. out(query) is where a query's head goes.
 template <class Out>
-DEVICE void merge_results(const u8* results, DecodeItem item, const KvHead& kv, int queries, float4* partials,
-                          u32* counter, Out out) {
-  const int quad = threadIdx.x % HEAD_LANES;
-  const auto for_queries = [&](auto body) {
+DEVICE void merge_results(float4* ring, DecodeItem item, const KvHead& kv, int queries, float4* partials,
+                          u32* counters, Out out) {
+  const int quad = threadIdx.x % HEAD_LANES, result_quads = queries * PARTIAL_QUADS;
+  int results = WARPS;  // in the ring
+  // Warps stay whole for the sake of `finish`, so spare lanes repeat the last query.
+  const auto for_queries = [&](auto use) {
+#pragma unroll 1
     for (int first = warp_id() * 32 / HEAD_LANES; first < queries; first += THREADS / HEAD_LANES) {
-      const int query = first + lane_id() / HEAD_LANES;
-      body(min(query, queries - 1), query < queries);
+      const int own = first + lane_id() / HEAD_LANES, query = min(own, queries - 1);
+      use(Partial(ring + query * PARTIAL_QUADS, result_quads, results, quad), query, own < queries);
     }
   };
-
-  for_queries([&](int query, bool live) {
-    Partial partial;
-#pragma unroll
-    for (int warp = 0; warp < WARPS; ++warp) {
-      const float4* result = reinterpret_cast<const float4*>(results + warp * RESULT_BYTES) + query * (PARTIAL / 4);
-      partial.merge(quad, [&](int i) { return result[i]; });
-    }
-    if (item.splits == 1) partial.finish(out(query), quad, kv, live);
-    else if (live) partial.publish(partials + query * (PARTIAL / 4), quad);
-  });
-  if (item.splits == 1 || !last_to_arrive(counter, item.splits)) return;
-
-  for_queries([&](int query, bool live) {
-    Partial partial;
-    // Several splits to a trip to L2. No test may stand between the loads, so spare ones read a sector and weigh 0.
-    constexpr int AT_ONCE = 8 / OWN_QUADS;
+  const auto publish = [&](int index) {
+    for_queries([&](Partial partial, int query, bool live) {
+      if (live) partial.publish(partials + (index * QUERIES + query) * PARTIAL_QUADS, quad);
+    });
+  };
+  const auto gather = [&](int first, int stride, int count) {
 #pragma unroll 1
-    for (int first = 0; first < item.splits; first += AT_ONCE) {
-#pragma unroll
-      for (int step = 0; step < AT_ONCE; ++step) {
-        const int split = min(first + step, item.splits - 1);
-        const float4* result = partials + ((split - item.split) * kv.kv_heads * QUERIES + query) * (PARTIAL / 4);
-        partial.merge(quad, [&](int i) {
-          const bool spare = split < first + step;
-          float4 loaded = load_coherent(result + (spare ? QUADS : i));
-          if (i == QUADS && spare) loaded.x = -infinity();
-          return loaded;
-        });
-      }
-    }
-    partial.finish(out(query), quad, kv, live);
-  });
+    for (int i = threadIdx.x; i < result_quads; i += THREADS)
+#pragma unroll 8
+      for (int child = 0; child < count; ++child)
+        copy_async(ring + child * result_quads + i, partials + (first + child * stride) * QUERIES * PARTIAL_QUADS + i);
+    commit_copies();
+    wait_copies<0>();
+    __syncthreads();
+    results = count;
+  };
+  if (!merge_splits(item, RING_BYTES / 16 / result_quads, counters, publish, gather)) return;
+  for_queries([&](Partial partial, int query, bool live) { partial.finish(out(query), quad, kv, live); });
 }
 
 // Store those of the span's tokens that lie in the item's pages. The last warps go first, as the first ones have
 // the queries to make. Items with other queries of the span store the same bytes, so none waits for another.
-DEVICE void append_span(DecodeItem item, const KvHead& kv, const half* projected, int heads, const float* rope,
-                        int warp) {
+DEVICE void append_span(DecodeItem item, const KvHead& kv, const half* projected, int heads, HeadNorm norm,
+                        const float* rope, int warp) {
 #pragma unroll 1
   for (int pass = 0; pass < MAX_TOKENS; pass += THREADS / APPEND_THREADS) {
     const int first = pass + (WARPS - 1 - warp) * (32 / APPEND_THREADS), own = first + lane_id() / APPEND_THREADS;
     if (first >= item.tokens || item.position / PAGE_TOKENS >= item.stop_page) return;
     const int token = min(own, item.tokens - 1), page = (item.position + token) / PAGE_TOKENS;
-    append(kv, projected + token * (heads + 2 * kv.kv_heads) * HEAD, heads, rope, item.position + token,
+    append(kv, projected + token * (heads + 2 * kv.kv_heads) * HEAD, heads, norm, rope, item.position + token,
            own == token && page >= item.first_page && page < item.stop_page);
     __threadfence();  // the copy reads L2
   }
-}
-
-// The host splits a request's pages once for all the layers. A sliding-window layer splits those in its window again.
-DEVICE DecodeItem within_window(DecodeItem item, int window) {
-  if (item.position < window) return item;
-  const int first = (item.position + 1 - window) / PAGE_TOKENS;
-  const int pages = ceil_div(item.position + item.tokens, PAGE_TOKENS) - first;
-  item.first_page = first + pages * item.split / item.splits;
-  item.stop_page = first + pages * (item.split + 1) / item.splits;
-  return item;
 }
 
 // Prefetch into L2 what the block needs first. The page ids are read again after the wait, so a stale one does no harm.
@@ -159,9 +141,9 @@ DEVICE void prefetch_first_pages(DecodeItem item, const KvHead& kv, const float*
 }
 
 KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, const int* pages, int slot_pages,
-                                 const half* qkv, const float* rope, const int* rope_starts, int heads, int kv_heads,
-                                 u8* pool, const float* scales, const fp16* centres, int window, half* out,
-                                 float* partials, u32* counters) {
+                                 const half* qkv, const float* gains, float epsilon, const float* rope,
+                                 const int* rope_starts, int heads, int kv_heads, u8* pool, const float* scales,
+                                 const fp16* centres, int window, half* out, float* partials, u32* counters) {
   extern __shared__ __align__(128) u8 shared[];
   u8* ring = shared + QUERY_BYTES;
   const int kv_head = blockIdx.x, index = blockIdx.y, group = heads / kv_heads, warp = uniform_warp_id();
@@ -170,7 +152,8 @@ KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, 
   DecodeItem item = items[index];
   const bool spare = (index >= counts->decode_items) | ((item.row | item.stop_page) < 0);
   const KvHead kv = {pool, scales, centres, pages + item.slot * slot_pages, kv_head, kv_heads, slot_pages};
-  if (!spare) item = within_window(item, window);
+  if (!spare)
+    fit_to_window(item, (item.position + 1 - window) / PAGE_TOKENS, ceil_div(item.position + item.tokens, PAGE_TOKENS));
   if (OVERLAP && !spare) prefetch_first_pages(item, kv, rope);
   wait_for_inputs();
   if (spare) return;
@@ -193,9 +176,12 @@ KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, 
     if (query >= queries) return Slice{};
     return load_slice(projected + (token(query) * (heads + 2 * kv_heads) + head(query)) * HEAD, part);
   };
+  const HeadNorm norm = {gains, epsilon};
   const auto make_query = [&](int first, Slice x) {
-    if (first + own < queries) x = rotate(x, rope, item.position + token(first + own), part);
-    if (warp * 32 < (queries - first) * HEAD_THREADS) to_cache_basis(x, kv, QUERY, part);
+    if (warp * 32 < (queries - first) * HEAD_THREADS) {
+      x = rotate(norm.of_query(x, part), rope, item.position + token(min(first + own, queries - 1)), part);
+      to_cache_basis(x, kv, QUERY, part);
+    }
     if (first + own < QUERIES) store_query(shared, first + own, part, x);
   };
   const Slice query = load_query(own);
@@ -207,7 +193,7 @@ KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, 
   for (; ahead < STAGES - 1 && item.first_page + ahead < new_page; ++ahead) fetch(item.first_page + ahead, ahead);
   make_query(0, query);
   if (constexpr int DONE = THREADS / HEAD_THREADS; DONE < QUERIES) make_query(DONE, load_query(DONE + own));
-  append_span(item, kv, projected, heads, rope, warp);
+  append_span(item, kv, projected, heads, norm, rope, warp);
   __syncthreads();
 #pragma unroll 1
   for (; ahead < STAGES - 1; ++ahead) fetch(item.first_page + ahead, ahead);
@@ -233,12 +219,11 @@ KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, 
   }
 
   __syncthreads();
-  store_result(reinterpret_cast<float*>(ring + warp * RESULT_BYTES), attention, queries);
+  store_result(reinterpret_cast<float*>(ring) + warp * queries * PARTIAL, attention, queries);
   __syncthreads();
   const auto out_of = [&](int query) {
     return reinterpret_cast<uint2*>(out + (size_t(item.row + token(query)) * heads + head(query)) * HEAD);
   };
-  merge_results(ring, item, kv, queries,
-                reinterpret_cast<float4*>(partials + (index * kv_heads + kv_head) * QUERIES * PARTIAL),
-                counters + (index - item.split) * kv_heads + kv_head, out_of);
+  merge_results(reinterpret_cast<float4*>(ring), item, kv, queries, reinterpret_cast<float4*>(partials), counters,
+                out_of);
 }

@@ -1,6 +1,6 @@
-// One attention head, spread over HEAD_THREADS neighbouring lanes, and its two rotations: RoPE and Hadamard.
+// One attention head, spread over HEAD_THREADS neighbouring lanes, with its norm and its rotations: RoPE and Hadamard.
 #pragma once
-#include "common/threads.cuh"
+#include "common/norm.cuh"
 
 constexpr int HEAD_BYTES = HEAD * 2, HEAD_CHUNKS = HEAD / 8;
 constexpr int HEAD_THREADS = HEAD_CHUNKS / 2;
@@ -33,6 +33,27 @@ DEVICE uint4 chunk_of(const Slice& slice, int side) {
   const float* x = slice.at + 8 * side;
   return {pack<IS_BF16>(x[0], x[1]), pack<IS_BF16>(x[2], x[3]), pack<IS_BF16>(x[4], x[5]), pack<IS_BF16>(x[6], x[7])};
 }
+
+// QK norm: an RMSNorm of each query and key head before RoPE.
+// The whole warp must call it.
+struct HeadNorm {
+  const float* gains;  // f32 [2][HEAD], for queries and then keys; or null for no norm
+  float epsilon;
+
+  DEVICE Slice of_query(const Slice& x, int part) const { return gains ? normed(x, gains, part) : x; }
+  DEVICE Slice of_key(const Slice& x, int part) const { return gains ? normed(x, gains + HEAD, part) : x; }
+
+  DEVICE Slice normed(Slice x, const float* own_gains, int part) const {
+    const Slice gain = load_float_slice(own_gains, part);
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) squares = fmaf(x.at[i], x.at[i], squares);
+    const float scale = inverse_rms(warp_reduce<HEAD_THREADS>(squares, Sum()), HEAD, epsilon);
+#pragma unroll
+    for (int i = 0; i < 16; ++i) x.at[i] = x.at[i] * scale * gain.at[i];
+    return x;
+  }
+};
 
 // With dynamic RoPE there are two tables, end to end, and `starts` has the first row of each slot's. Else it is null.
 DEVICE const float* slot_rope(const float* rope, const int* starts, int slot) {

@@ -64,10 +64,12 @@ constexpr int TILE_BYTES = 2 * PAGE_TOKENS * HEAD_BYTES;
 constexpr int APPEND_THREADS = 2 * HEAD_THREADS;  // for one token and KV head: first its key, then its value
 
 // Store a token's key and value. The whole warp must call it, and only `live` threads write.
-DEVICE void append(const KvHead& kv, const half* projected, int heads, const float* rope, int position, bool live) {
+DEVICE void append(const KvHead& kv, const half* projected, int heads, HeadNorm norm, const float* rope, int position,
+                   bool live) {
   const int role = lane_id() / HEAD_THREADS % 2, part = lane_id() % HEAD_THREADS;
   Slice x = load_slice(projected + (heads + role * kv.kv_heads + kv.kv_head) * HEAD, part);
-  if (role == KEY) x = rotate(x, rope, position, part);
+  const Slice key = norm.of_key(x, part);
+  if (role == KEY) x = rotate(key, rope, position, part);
   to_cache_basis(x, kv, role, part);
   store_token(kv, x, role, position, part, live);
 }

@@ -1,5 +1,5 @@
-// What some families need between the qkv projection and attention: QK norm (an RMSNorm of each query and key head),
-// and heads of 80 or 96 padded with zeros to the size that attention takes.
+// Pad heads of 80 or 96 with zeros, to the size that attention takes. Their QK norm must come first, so it is here too.
+// Heads of other sizes need no such launch: attention norms them itself.
 //
 //   qkv     half  [rows][heads + 2 * kv_heads][size]
 //   gains   f32   [2][size]   for queries, then keys; or null for no norm

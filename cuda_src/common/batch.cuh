@@ -18,13 +18,17 @@ DEVICE int draft_of(const Counts* counts, const int* drafts, int row) {
 // A change to the page table, as an index into [slots][slot_pages].
 struct alignas(8) PageWrite { int index, page; };
 
-// One of `splits` neighbouring work items that split the pages of a token and its drafts, for 16 of their queries,
-// which are counted as below. `row` and `position` are the span's first. Items that are split come first.
+// Attention's work items take pages [first_page, stop_page) of a context, as number `split` of its `splits`.
+// `splits_before` counts the items of the contexts that were split before this one.
+
+// For 16 of the queries of a token and its drafts, which are counted as below. The span starts at `row`.
 struct alignas(16) DecodeItem {
-  int row, slot, position, first_page, stop_page, split, splits;
-  short tokens, first_query;
+  int row, slot, position, first_page, stop_page, splits_before;
+  short split, splits, tokens, first_query;
 };
 
-// A tile of a longer span's queries. The span starts at `row`, and its queries are counted token by token,
+// For a tile of a longer span's queries. The span starts at `row`, and its queries are counted token by token,
 // through the heads that share one KV head.
-struct alignas(16) PrefillItem { int row, slot, start, tokens, first_query; };
+struct alignas(8) PrefillItem {
+  int row, slot, start, tokens, first_query, first_page, stop_page, splits_before, split, splits;
+};

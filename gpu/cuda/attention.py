@@ -1,4 +1,4 @@
-"""Launchers for paged attention, and for QK norm and the padding of heads before it."""
+"""Launchers for paged attention, and for the padding of heads before it."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from ..device import Capacity, Norm
 from ..driver import BLOCK_RESERVE, Card, DeviceError
 from ..kv_cache import KV_BITS, PLAIN, LayerCache, record_type
 from ..spans import PAGE_TOKENS
+from ..splits import most_splits
 from ..tables import Tables
 from .array import Array, expect
 from .compiler import Source
@@ -21,8 +22,9 @@ from .tuning import Tuning
 
 DECODE_WARPS = 4
 HEADS_IN_A_BLOCK = 4  # of prepare_heads.cu
-PARTIAL_TAIL = 8  # the floats after a head's partial output: PARTIAL in attention_decode.cu
+PARTIAL_TAIL = 8  # the floats after a head's partial output: PARTIAL in splits.cuh
 DECODE_BLOCKS = 2  # for each SM, where they fit: one streams while the other starts or merges
+PREFILL_BLOCKS = 2  # the most that an SM's registers hold
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +72,39 @@ def largest_head(shared_bytes: int) -> int:
     return 256 if shared_bytes > 96 << 10 else 128
 
 
+@dataclass(frozen=True, slots=True)
+class SplitProblem:
+    """How finely to split contexts. It is asked when a step is written. Any answer fits the same graphs."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+
+    def __str__(self) -> str:
+        return f"attention's splits, for {self.heads} and {self.kv_heads} heads of {self.head_size}"
+
+
+def attention_works(card: Card, capacity: Capacity, build: AttentionBuild) -> list[AttentionWork]:
+    """First as many blocks as the SMs hold at once, and then one to an SM, which leaves less to merge."""
+    group = capacity.heads // capacity.kv_heads
+    if capacity.batch_invariant:  # unsplit, the prefill kernel takes a query's keys in one order in any step
+        return [AttentionWork(group, wave=1, use_decode=False)]
+
+    def waves(blocks_per_sm: int, blocks_per_item: int) -> list[int]:
+        found = (max(2, blocks * card.sms // blocks_per_item) for blocks in (blocks_per_sm, 1))
+        return list(dict.fromkeys(found))
+
+    decode = waves(DECODE_BLOCKS, capacity.kv_heads)
+    prefill = waves(resident_prefill_blocks(card, build), capacity.kv_heads * build.prefill_blocks)
+    widest = max(*decode, *prefill)
+    return [AttentionWork(group, wave, True, other, widest) for wave in decode for other in prefill]
+
+
+def resident_prefill_blocks(card: Card, build: AttentionBuild) -> int:
+    fitting = (card.shared_bytes + BLOCK_RESERVE) // (build.prefill_shared_bytes + BLOCK_RESERVE)
+    return min(fitting, PREFILL_BLOCKS)
+
+
 class PagedAttention:
     def __init__(
         self,
@@ -90,18 +125,36 @@ class PagedAttention:
             bits: attention_build(dtype, capacity.head_size, bits, card.shared_bytes) for bits in KV_BITS
         }
         self._record_bytes = {bits: record_type(bits, capacity.head_size, dtype).itemsize for bits in KV_BITS}
-        wave = max(2, DECODE_BLOCKS * card.sms // capacity.kv_heads)
-        # The prefill kernel takes a query's keys in one order, whatever its span and its step.
-        self.work = AttentionWork(capacity.heads // capacity.kv_heads, wave, not capacity.batch_invariant)
-        # Only split items have partial sums, and `AttentionWork.decode_items` keeps those under two waves.
-        items = 2 * wave
+        self._problem = SplitProblem(capacity.heads, capacity.kv_heads, capacity.head_size)
+        self._works = attention_works(card, capacity, self._builds[PLAIN])
+        # The two kernels run one after the other, so they share these. The first work has the most splits.
+        decodes, prefills = most_splits(self._works[0].wave), most_splits(self._works[0].prefill_wave)
+        queries = max(decodes * MAX_DECODE_GROUP, prefills * PREFILL_QUERIES, 1)
+        blocks = max(decodes, prefills * max(build.prefill_blocks for build in self._builds.values()), 1)
         self._partials = memory.empty(
-            (items, capacity.kv_heads, MAX_DECODE_GROUP, capacity.head_size + PARTIAL_TAIL), np.float32
+            (queries * capacity.kv_heads, capacity.head_size + PARTIAL_TAIL), np.float32
         )
-        self._counters = memory.zeros((items, capacity.kv_heads), np.uint32)
+        self._counters = memory.zeros((blocks * capacity.kv_heads,), np.uint32)
+
+    @property
+    def work(self) -> AttentionWork:
+        return self._tuning.choose(self._problem, lambda _: self._works)
+
+    @work.setter
+    def work(self, work: AttentionWork) -> None:
+        """Leave the tuner no other choice."""
+        self._works = [work]
+        self._tuning.forget()
 
     def attend(
-        self, batch: Batch, tables: Tables, qkv: Array, rope: Array, cache: LayerCache, out: Array
+        self,
+        batch: Batch,
+        tables: Tables,
+        qkv: Array,
+        rope: Array,
+        cache: LayerCache,
+        out: Array,
+        norm: Norm | None = None,
     ) -> None:
         heads, kv_heads, head_size = self._capacity.heads, self._capacity.kv_heads, self._capacity.head_size
         rows, format = len(batch.rows), cache.format
@@ -111,11 +164,15 @@ class PagedAttention:
         expect(cache.pool, (len(cache.pool), kv_heads, self._record_bytes[format.bits]), np.uint8)
         if format.centres is not None:
             expect(format.centres, (kv_heads, 1 + tables.pages.shape[1], head_size), np.float16)
+        if norm:
+            expect(norm.gain, (2, head_size), np.float32)
         common: dict[str, Any] = {
             "counts": batch.counts,
             "pages": tables.pages,
             "slot_pages": tables.pages.shape[1],
             "qkv": qkv,
+            "gains": norm.gain if norm else None,
+            "epsilon": norm.epsilon if norm else 0.0,
             "rope": rope,
             "rope_starts": tables.rope_starts,
             "heads": heads,
@@ -125,16 +182,17 @@ class PagedAttention:
             "centres": format.centres,
         }
         window = min(cache.window or 2**31, tables.pages.shape[1] * PAGE_TOKENS)
+        results: dict[str, Any] = {"out": out, "partials": self._partials, "counters": self._counters}
         if items := batch.prefill_items:
             self._kernels[build.append].launch((rows,), rows=batch.rows, **common)
             self._kernels[build.prefill].launch(
                 (kv_heads, len(items), build.prefill_blocks),
                 build.prefill_shared_bytes,
                 items=items,
-                group=self.work.group,
+                group=heads // kv_heads,
                 window=window,
-                reach=min(window * self.work.group, 2**31 - 1),
-                out=out,
+                reach=min(window * (heads // kv_heads), 2**31 - 1),
+                **results,
                 **common,
             )
         if items := batch.decode_items:
@@ -143,9 +201,7 @@ class PagedAttention:
                 build.decode_shared_bytes,
                 items=items,
                 window=window,
-                out=out,
-                partials=self._partials,
-                counters=self._counters,
+                **results,
                 **common,
             )
 

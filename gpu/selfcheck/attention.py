@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ..batch import ROW, AttentionWork
 from ..cpu import attention as reference
 from ..cpu.matmul import Floats
-from ..device import Device, upload, upload_batch, upload_format
+from ..device import Device, Norm, upload, upload_batch, upload_format
 from ..kv_cache import PLAIN, KvFormat, LayerCache, record_type, scales_for
 from ..spans import Span, pages_for
 from ..tables import Tables
@@ -32,7 +32,12 @@ def random_format(bits: int, kv_heads: int, head_size: int, slot_pages: int) -> 
 
 
 def attention_error_ratio(
-    device: Device, spans: Sequence[Span], work: AttentionWork, bits: int, window: int | None = None
+    device: Device,
+    spans: Sequence[Span],
+    work: AttentionWork,
+    bits: int,
+    window: int | None = None,
+    normed: bool = False,
 ) -> float:
     """Spans take slots 0, 1, 2 and so on. Pages are shuffled, and hold NaN where nothing was written."""
     rng, capacity = np.random.default_rng(0), device.capacity
@@ -52,16 +57,21 @@ def attention_error_ratio(
         reference.store(records, format, earlier, pages, history)
     rows = np.array([(span.slot, at) for span in spans for at in range(span.start, span.stop)], ROW)
     qkv = random_values(rng, (len(rows), (heads + 2 * kv_heads) * size), device.dtype)
+    norm = Norm(rng.uniform(0.5, 1.5, (2, size)).astype(np.float32), 0.1)
 
     with device.scratch():
         batch = upload_batch(device, spans, work, pages.shape[1])
         out = device.empty((len(rows), heads * size), device.dtype)
         cache = LayerCache(upload(device, pool), upload_format(device, format), window)
         tables: Tables = Tables(tokens=None, pages=upload(device, pages), settings=None)
-        device.attend(batch, tables, upload(device, qkv), upload(device, rope), cache, out)
+        given = [Norm(upload(device, norm.gain), norm.epsilon)] if normed else []
+        device.attend(batch, tables, upload(device, qkv), upload(device, rope), cache, out, *given)
         got, stored = device.read(out), device.read(cache.pool).view(record)[..., 0]
 
-    queries, exact = reference.project(qkv.astype(np.float32), rope[rows["position"]], format, kv_heads, size)
+    projected = qkv.astype(np.float32)
+    if normed:
+        reference.prepare_heads(capacity, projected, norm, projected)
+    queries, exact = reference.project(projected, rope[rows["position"]], format, kv_heads, size)
     reference.store(records, format, rows, pages, exact)
     wanted = np.empty(got.shape, np.float32)
     with np.errstate(all="ignore"):

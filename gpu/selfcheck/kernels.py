@@ -129,17 +129,21 @@ def _epilogue_cases(device: Device, use: MatmulUse, tokens: int, kernel: str) ->
 def _attention_cases(device: KernelDevice, bits: int, windowed: bool, thorough: bool) -> Iterator[Case]:
     work, pages, compare = device.attention_work, f"{bits}-bit pages", partial(attention_error_ratio, device)
     without_decode = replace(work, use_decode=False)
+    whole = replace(without_decode, prefill_wave=1)
 
     def use_prefill() -> str | None:
         device.attention.work = without_decode
         return "the prefill kernel" if work.use_decode else None
 
     long = [Span(0, 100, 300, 0), Span(1, 0, 3, 0), Span(2, 64, 65, 0)] if thorough else [Span(0, 60, 66, 0)]
-    yield Case(f"attention_prefill on {pages}", partial(compare, long, without_decode, bits))
+    yield Case(f"attention_prefill on {pages}", partial(compare, long, whole, bits))
+    turn = [Span(0, 440, 452, 0)]  # its merge has two levels
+    split = partial(compare, turn, without_decode, bits, normed=True)
+    yield Case(f"attention_prefill, split and with QK norm, on {pages}", split)
     short = [Span(0, 700, 701, 0) if thorough else Span(0, 200, 201, 0)]
     drafts = [Span(0, 61, 66, 0, drafts=(0,) * 4)]  # across the end of a page
     for spans, wave in ((short, 1), (short, work.wave), (drafts, work.wave)):  # round the ring, and split
-        decode = partial(compare, spans, replace(work, wave=wave), bits)
+        decode = partial(compare, spans, replace(work, wave=wave), bits, normed=spans is drafts)
         yield Case(f"attention_decode on {pages}", decode, use_prefill)
     if windowed:
         spans = [Span(0, 200, 201, 0), Span(1, 120, 132, 0)]

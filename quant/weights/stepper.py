@@ -68,7 +68,7 @@ class Stepper:
 
         spans = [Span(slot, 0, self._length, 0) for slot in range(len(residuals))]
         with device.scratch():
-            work = replace(device.attention_work, use_decode=False)
+            work = replace(device.attention_work, use_decode=False, prefill_wave=1)
             batch = upload_batch(device, spans, work, pages_for(self._length))
             step = activations.step(cast(Device, Tracer(device, enqueue)), batch, self._tables)
             device.write(step.residual, residuals.reshape(step.residual.shape))

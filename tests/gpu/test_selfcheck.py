@@ -66,8 +66,8 @@ def assert_serves_correctly_but_caches_no_result(runner, folder):
         ),
         (
             "attention/attention_decode.cu",
-            "min(first + step, item.splits - 1)",
-            "min(first + step, item.splits - 2)",
+            "results = count;",
+            "results = count - 1;",
             "the prefill kernel in its place",
         ),
     ],
@@ -93,11 +93,13 @@ def test_the_full_check_finds_a_fault_in_a_larger_tile(folder, plant, caplog):
     [
         ("gemm/formats/repack_int4.cu", "output % 8 / 2 * 4 + output % 2 * 16", "output % 8 * 4", "GEMM"),
         ("attention/attention_prefill.cu", "key + KEYS > all_see", "false", "attention_prefill"),
+        ("attention/attention_prefill.cu", "heads, partials,", "heads, partials + 4 * blockIdx.y,", "split"),
+        ("attention/kv_append.cu", "{gains, epsilon}", "{gains, 0}", "QK norm"),
         ("attention/kv_append.cu", "rope, row.position,", "rope, row.position / 2 * 2,", "attention_prefill"),
         (
             "attention/kv_append.cu",
             "    append(kv,",
-            "    append(kv, projected, heads, rope, 7, !blockIdx.x);append(kv,",
+            "    append(kv, projected, heads, {}, rope, 7, !blockIdx.x);append(kv,",
             "attention_prefill",
         ),
         ("common/reorder.cu", "(order)[pair]", "(order)[pair / 2]", "reorder"),

@@ -149,7 +149,7 @@ class Auditor:
                 "attention decode", requests, plan, build.decode, build.decode_shared_bytes, work
             )
         page_bytes = record_type(PLAIN, sizes.head_size, device.dtype).itemsize
-        fetched = _bytes_read(lines, r"cp\.async")
+        fetched = _bytes_read(lines, r"cp\.async.*\], 16, ")  # partial results are copied in the other form
         row.reads = fetched / (requests * pages_for(CONTEXT) * sizes.kv_heads * page_bytes)
         sms = self._driver.card.sms
         waves, stages = -(-len(runs) // sms), int(dict(build.decode.defines)["STAGES"])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from nybble.gpu.cuda.array import DeviceArray
-from nybble.gpu.device import upload
+from nybble.gpu.device import Norm, upload
 from nybble.gpu.formats.dense import DenseWeight
 from nybble.gpu.kv_cache import KvFormat, LayerCache
 from nybble.gpu.spans import Span
@@ -31,7 +31,9 @@ def as_bytes(cache):
     return cache.reshape(*cache.shape[:2], -1).view(np.uint8)
 
 
-def check(device, ranges, heads, kv_heads, size, *, sharpness=1.0, drafts=False, window=None, **work):
+def check(
+    device, ranges, heads, kv_heads, size, *, sharpness=1.0, drafts=False, window=None, normed=False, **work
+):
     rng, longest = np.random.default_rng(0), max(stop for _, stop in ranges)
     slot_pages = -(-longest // 64)
     pages = rng.permutation(len(ranges) * slot_pages).reshape(len(ranges), -1).astype(np.int32)
@@ -42,11 +44,18 @@ def check(device, ranges, heads, kv_heads, size, *, sharpness=1.0, drafts=False,
     def narrow(x):
         return x.astype(np.float32).astype(device.dtype)
 
+    gains = np.random.default_rng(1).uniform(0.5, 1.5, (2, size)).astype(np.float32)
+    norm = [Norm(upload(device, gains), 0.25)] if normed else []
     new_rows, wanted, held = [], [], []
     for slot, (start, stop) in enumerate(ranges):
         qkv = narrow(rng.standard_normal((stop, heads + 2 * kv_heads, size))).astype(np.float64)
         qkv[:, :heads] *= sharpness
         q, k, v = np.split(qkv, [heads, heads + kv_heads], axis=1)
+        if normed:
+            q, k = (
+                x / np.sqrt(np.square(x).mean(2, keepdims=True) + 0.25) * g
+                for x, g in zip((q, k), gains, strict=True)
+            )
         q, k = turned(q, angles[:stop]), turned(k, angles[:stop])
         for position in range(start):
             cache[pages[slot, position // 64], :, :, position % 64] = narrow(
@@ -87,6 +96,7 @@ def check(device, ranges, heads, kv_heads, size, *, sharpness=1.0, drafts=False,
             rope,
             LayerCache(pool, KvFormat(), window),
             out,
+            *norm,
         )
     allowed = 16 * sharpness * rounding(device) * wanted.std(axis=1, keepdims=True)
     assert_close(device.read(out)[:-SPARE], wanted, allowed)
@@ -173,6 +183,32 @@ def test_scores_whose_exponentials_overflow(kind):
 @pytest.mark.parametrize("kind", [*ON_CPU, *EMULATED[:2]])
 def test_a_base_that_rises_after_many_keys(kind):
     check(device_for(kind, 16, 1, 64), [(700, 701), (900, 901), (400, 410)], 16, 1, 64, sharpness=8, wave=1)
+
+
+@pytest.mark.parametrize("kind", EMULATED[::3])
+@pytest.mark.parametrize("shape", [(6, 2, 64), (7, 1, 128), (5, 1, 256)], ids=str)
+@pytest.mark.parametrize("window", [None, 100])
+def test_prefill_splits_a_long_prefix(kind, shape, window):
+    """Into 7 or 8 runs, so the merge has two levels. Some queries see nothing of the last run."""
+    ranges = [(435, 460), (0, 3)]
+    counts = check(device_for(kind, *shape), ranges, *shape, window=window, prefill_wave=20)
+    tiles = -(-25 * shape[0] // shape[1] // 128)
+    assert counts["prefill_items"] == 8 * tiles + 1
+
+
+@pytest.mark.parametrize("kind", EMULATED[::3])
+def test_merges_of_many_levels(kind):
+    """37 runs leave one alone until the third level in prefill, and are more than decode's ring holds."""
+    counts = check(device_for(kind, 16, 1, 64), [(2310, 2312), (2320, 2321)], 16, 1, 64, sharpness=4)
+    assert counts["prefill_items"] == counts["decode_items"] == 37
+
+
+@pytest.mark.parametrize("kind", EMULATED[::3])
+@pytest.mark.parametrize("shape", [(6, 2, 64), (7, 1, 128), (3, 1, 256)], ids=str)
+def test_qk_norm_in_every_kernel(kind, shape):
+    device = device_for(kind, *shape)
+    check(device, [(0, 1), (70, 71), (60, 75)], *shape, normed=True)
+    check(device, [(61, 66)], *shape, normed=True, drafts=True)
 
 
 @every_device
