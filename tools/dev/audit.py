@@ -11,13 +11,18 @@ from tqdm import tqdm
 
 from ..bench.flags import counts, json_flag
 from ..bench.tables import columns, json_text
-from .audit_rows import audit_rows
+from .audit_busy import BusyRow
+from .audit_rows import AuditRow, audit_rows
 
 HEADING = """Llama-3-8B AWQ in float16, on sm_90 with 132 SMs. These are counts, and not timings.
 reads: bytes of weights or pages fetched, over those stored. width: the narrowest such access, in bytes.
 KB in flight: for each SM, of weights or pages, and then with the inputs.
 busy: the mean SM's work over the busiest one's.
 slots: instructions in the main loop for 16 x 16 weights, or for a page, over what full speed allows.
+"""
+BUSY_HEADING = """Attention's pages, dealt to the SMs in the order of the grid. Merging is not counted.
+A row sweeps 1 to 256 new tokens on a prefix, or 1 to 256 decodes, over one doubling of the context.
+too few pages: some steps are under 90%, yet their busiest SM has only the mean's pages, rounded up.
 """
 
 
@@ -32,7 +37,12 @@ def audit(tokens: list[int], only: str, as_json: bool) -> None:
     """
     rows = list(tqdm(audit_rows(tokens, only), "Emulating", unit="row", delay=2, leave=False, disable=None))
     if not rows:
-        raise click.UsageError(f"no kernel has {only!r} in its name: try qkv, gate_up or attention")
-    click.echo(json_text(rows) if as_json else f"{HEADING}\n{columns([row.cells() for row in rows], left=2)}")
-    if missed := [f"{row.name} at {row.tokens}: {miss}" for row in rows for miss in row.misses()]:
+        raise click.UsageError(f"no kernel has {only!r} in its name: try qkv, gate_up, attention or busy")
+    tables = [
+        f"{heading}\n{columns(cells, left=2)}"
+        for heading, kind in ((HEADING, AuditRow), (BUSY_HEADING, BusyRow))
+        if (cells := [row.cells() for row in rows if isinstance(row, kind)])
+    ]
+    click.echo(json_text(rows) if as_json else "\n\n".join(tables))
+    if missed := [f"{row.label}: {miss}" for row in rows for miss in row.misses()]:
         raise click.ClickException("missed " + "; ".join(missed))

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from ...gpu.cuda import tiling
-from ...gpu.cuda.attention import DECODE_BLOCKS, attention_build
+from ...gpu.cuda.attention import DECODE_BLOCKS, attention_build, resident_prefill_blocks
 from ...gpu.cuda.compiler import Compiler, Source, usage
 from ...gpu.cuda.device import KernelDevice
 from ...gpu.cuda.records import MatrixShape, PackedMatrix
@@ -23,6 +23,7 @@ from ...gpu.formats.int4 import Int4Format
 from ...gpu.kv_cache import PLAIN, record_type
 from ...gpu.spans import Span, pages_for
 from ..bench import workloads
+from .audit_busy import MIN_BUSY, Balance, BusyRow, busy_rows
 from .disassembly import LOADS, disassemble, loops, main_loop
 
 ARCH, SMS, CONTEXT = 90, 132, 1024
@@ -37,7 +38,7 @@ MATMULS = {  # the shape, the epilogues, and whether the input is normed
 # At 3.0 TB/s and 1.75 GHz, an SM can issue 41 instructions while its share of memory delivers 16 x 16 4-bit
 # weights. At 75% of their peak, the most that mma.sync reaches, tensor cores take 5.3 slots for an mma.
 SLOTS_PER_BYTE, SLOTS_PER_MMA = 41 / 134, 4 / 0.75
-MIN_IN_FLIGHT, MIN_BUSY = 32 << 10, 0.9
+MIN_IN_FLIGHT = 32 << 10
 
 
 class AuditRow(msgspec.Struct):
@@ -57,6 +58,10 @@ class AuditRow(msgspec.Struct):
     busy: float | None = None
     slots: float | None = None
     budget: float | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} at {self.tokens}"
 
     def misses(self) -> list[str]:
         is_decode = self.tokens <= tiling.DECODE_TOKENS
@@ -86,7 +91,7 @@ class AuditRow(msgspec.Struct):
         return cells | {"targets": "MISSED" if self.misses() else "met"}
 
 
-def audit_rows(token_counts: Sequence[int], only: str) -> Iterator[AuditRow]:
+def audit_rows(token_counts: Sequence[int], only: str) -> Iterator[AuditRow | BusyRow]:
     """The LM head, which is a gigabyte, runs only at the fewest tokens, and prefill only once."""
     rows = max(*token_counts, 64)
     capacity = Capacity(rows, rows, rows, 4096, heads=32, kv_heads=8, head_size=128, vocab_size=128256)
@@ -99,6 +104,7 @@ def audit_rows(token_counts: Sequence[int], only: str) -> Iterator[AuditRow]:
             yield auditor.decode(tokens)
     if only in "attention prefill":
         yield auditor.prefill(64)
+    yield from busy_rows(auditor.balance, only)
 
 
 class Auditor:
@@ -109,6 +115,8 @@ class Auditor:
         self._attention = attention_build(
             self._device.dtype, capacity.head_size, PLAIN, driver.card.shared_bytes
         )
+        resident = DECODE_BLOCKS, resident_prefill_blocks(driver.card, self._attention)
+        self.balance = Balance(self._device.attention_work, capacity.kv_heads, driver.card.sms, *resident)
 
     def matmul(self, name: str, tokens: int) -> AuditRow:
         device, card, (shape, epilogues, normed) = self._device, self._driver.card, MATMULS[name]
@@ -154,7 +162,8 @@ class Auditor:
         sms = self._driver.card.sms
         waves, stages = -(-len(runs) // sms), int(dict(build.decode.defines)["STAGES"])
         row.in_flight = row.with_inputs = min(waves, DECODE_BLOCKS) * min(stages - 1, *runs) * page_bytes
-        row.busy = sum(runs) / sms / (waves * max(runs))
+        mean, most = self.balance.of_decodes([CONTEXT - 1] * requests)
+        row.busy = mean / most
         row.slots, row.budget = 4 * len(main_loop(self._code(build.decode))), SLOTS_PER_BYTE * page_bytes
         return row
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from nybble.gpu.device import upload, upload_format
+from nybble.gpu.device import Norm, upload, upload_format
 from nybble.gpu.kv_cache import KvFormat, LayerCache
 from nybble.gpu.spans import Span
 from nybble.gpu.tables import Tables
@@ -45,6 +45,7 @@ class Bench:
         qkv = rng.standard_normal((SLOTS, 64 * SLOT_PAGES, heads + 2 * kv_heads, size), np.float32)
         self.qkv = qkv.astype("float16").astype(device.dtype)
         pool = np.full((self.pages.size, kv_heads, 2 * 64 * (size * bits // 8 + 4)), 0xFF, np.uint8)
+        self.norm = []  # or the one that `attend` is given
         self.cache = LayerCache(
             upload(device, pool), upload_format(device, KvFormat(bits, self.scales, self.centres))
         )
@@ -60,7 +61,7 @@ class Bench:
             Tables(None, upload(device, self.pages), None),
             upload(device, rows.reshape(len(rows), -1)),
         )
-        device.attend(batch, tables, qkv, upload(device, rope), self.cache, out)
+        device.attend(batch, tables, qkv, upload(device, rope), self.cache, out, *self.norm)
         return np.split(device.read(out), np.cumsum([stop - start for start, stop in ranges]))[:-1]
 
     def stored(self, slot, length):
@@ -145,6 +146,31 @@ def test_prefill_decode_and_numpy_store_the_same_codes(kind, bits):
     pools = [bench.device.read(bench.cache.pool) for bench in (chunked, stepped)]
     assert np.array_equal(*pools)
     assert (chunked.stored(0, 70)[0] == reference.stored(0, 70)[0]).mean() > 0.995
+
+
+@pytest.mark.parametrize(("kind", "bits"), [(EMULATED[0], 8), (EMULATED[3], 4)])
+def test_prefill_and_decode_norm_a_key_to_the_same_bits(kind, bits):
+    gains = np.random.default_rng(1).uniform(0.5, 1.5, (2, 128)).astype(np.float32)
+    chunked, stepped = Bench(kind, bits, 2, 2, 128), Bench(kind, bits, 2, 2, 128)
+    for bench in (chunked, stepped):
+        bench.norm = [Norm(upload(bench.device, gains), 0.25)]
+    chunked.step([(0, 12)])
+    for position in range(12):
+        stepped.step([(position, position + 1)])
+    assert np.array_equal(*(bench.device.read(bench.cache.pool) for bench in (chunked, stepped)))
+    keys = chunked.qkv[0, :12, 2:4].astype(np.float64)
+    keys = turned(
+        keys / np.sqrt(np.square(keys).mean(2, keepdims=True) + 0.25) * gains[1], chunked.angles[:12]
+    )
+    assert np.sqrt(np.square(chunked.held(0, 12)[:, :, 0] - keys).mean()) < 2 * 2.0**-bits
+
+
+@pytest.mark.parametrize(("kind", "bits"), [(EMULATED[0], 4), (EMULATED[3], 8)])
+def test_a_turn_on_a_prefix_whole_and_split(kind, bits):
+    bench = Bench(kind, bits, 2, 1, 64)
+    bench.step([(0, 500)])
+    bench.check([(500, 510)], prefill_wave=1)
+    bench.check([(510, 520)], prefill_wave=9)
 
 
 @pytest.mark.parametrize("kind", ["cpu", *NATIVE, EMULATED[0]])

@@ -1,0 +1,62 @@
+"""The cuts of attention's contexts, and the room that buffers and graphs keep for them."""
+
+from collections import defaultdict
+from random import Random
+
+import pytest
+
+from nybble.gpu.batch import BatchWriter
+from nybble.gpu.spans import Span
+from nybble.gpu.splits import most_splits, split_contexts
+from support.devices import open_device
+
+
+@pytest.mark.parametrize("wave", [1, 2, 7, 33, 264])
+def test_runs_cover_each_page_once_and_their_partials_fit(wave):
+    rng = Random(wave)
+    for _ in range(150):
+        longest = rng.choice([1, 3, 20, 2048])
+        pages = tuple(rng.randint(rng.choice([1, longest]), longest) for _ in range(rng.randint(0, 70)))
+        runs, by_context, partials = split_contexts(pages, wave), defaultdict(list), []
+        for context, first, stop, before, split, splits in runs:
+            by_context[context].append((first, stop, split, splits))
+            partials += [before + split] * (splits > 1)
+        assert len(by_context) == len(pages) and len(runs) < len(pages) + wave
+        assert sorted(partials) == list(range(len(partials))) and len(partials) <= most_splits(wave)
+        for context, own in by_context.items():
+            firsts, stops, numbers, counts = zip(*sorted(own), strict=True)
+            assert (0, *stops) == (*firsts, pages[context]) and len(set(stops)) == len(own)
+            assert sorted(numbers) == list(range(len(own))) and set(counts) == {len(own)}
+
+
+def test_one_request_past_a_wave_is_spread_and_the_others_stay_whole():
+    lengths = [stop - first for _, first, stop, *_ in split_contexts((16,) * 34, 33)]
+    assert lengths == [16] * 33 + [1] * 16
+
+
+def test_a_small_overrun_is_not_worth_a_merge():
+    assert len(split_contexts((16,) * 256, 33)) == 256
+
+
+def test_every_candidate_fits_the_room_of_any_other():
+    device = open_device("float16-forward", sms=132, heads=32, kv_heads=8, head_size=128)
+    default = device.attention_work
+    ((problem, works),) = device.tuning.candidates.items()
+    assert [(work.wave, work.prefill_wave) for work in works] == [(33, 33), (33, 16), (16, 33), (16, 16)]
+    assert len({str(work) for work in works}) == 4 and default == works[0]
+    spans = [Span(0, 9000, 9001, 1), Span(1, 30_000, 30_033, 1)]
+    for work in works:
+        device.tuning.prefer(problem, work)
+        room = work.most(34, 2, 2, drafts=False)
+        used, _ = BatchWriter(room, 512).write(spans, device.attention_work)
+        assert room == default.most(34, 2, 2, drafts=False)
+        assert work.wave == used.decode_items <= room.decode_items
+        assert work.prefill_wave <= used.prefill_items <= room.prefill_items
+
+
+def test_nothing_is_split_for_batch_invariance_or_on_the_cpu():
+    spans = [Span(0, 9000, 9001, 1), Span(1, 30_000, 30_003, 1)]
+    for device in (open_device("float16-forward", sms=132, batch_invariant=True), open_device("cpu")):
+        work = device.attention_work
+        used, _ = BatchWriter(work.most(4, 2, 2), 512).write(spans, work)
+        assert used.decode_items + used.prefill_items == 2
