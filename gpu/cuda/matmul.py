@@ -23,7 +23,7 @@ from .records import MatrixShape, PackedMatrix
 from .slabs import SlabMatmul, cublas_variants, library_sources, may_use_cublas
 from .tiling import MatmulPlan, MatmulProblem
 from .tuning import Tuning
-from .variants import EPILOGUES, CublasGemm, Gemm, Gemv, Variant, variants
+from .variants import EPILOGUES, CublasGemm, Gemm, Gemv, Variant, WgmmaGemm, variants, wgmma_variants
 
 log = logging.getLogger(__name__)
 
@@ -43,16 +43,18 @@ class Matmuls:
         self.allowed: dict[WeightFormat, list[Variant]] = {
             format: [*variants(format, card.shared_bytes)] for format in WEIGHT_FORMATS
         }
-        every = [each for own in self.allowed.values() for each in own]
+        # These are never a default, so the tuner vouches for them and not the self-check.
+        has_wgmma = card.has_wgmma and not self._invariant
+        self._wgmma = {format: wgmma_variants(format) if has_wgmma else [] for format in WEIGHT_FORMATS}
+        every = [each for format in WEIGHT_FORMATS for each in (*self.allowed[format], *self._wgmma[format])]
         self._sources = {each: each.source(dtype) for each in every}
-        self._carried: dict[MatmulProblem, MatmulPlan | None] = {}  # from a timed size to one that is not
         self._norm_source = source_of("common/add_norm", dtype)
         rows = max(capacity.rows, capacity.samples)
         self._normed = memory.empty((rows * capacity.top_k, capacity.hidden), dtype)
         self._quantizer = (
             ActivationQuantizer(kernels, memory, dtype, capacity) if capacity.quantized_inputs else None
         )
-        # Room for a wave of Stream-K blocks, each with two parts: see cuda_src/gemm/gemm.cu.
+        # Room for a wave of Stream-K blocks, each with two parts: see cuda_src/gemm/stream_k.cuh.
         tiles = [each for each in every if isinstance(each, Gemm)]
         sm_bytes = max(2 * tile.blocks * tile.sum_bytes for tile in tiles)
         sm_counters = max(tile.blocks for tile in tiles)
@@ -86,6 +88,7 @@ class Matmuls:
         return self._slabs.library.version if self._slabs and self._slabs.library else None
 
     def candidates(self, problem: MatmulProblem) -> list[MatmulPlan]:
+        """Of the allowed variants, the default first."""
         return self._plans_of(problem, *self.allowed[problem.shape.format])
 
     def _plans_of(self, problem: MatmulProblem, *allowed: Variant) -> list[MatmulPlan]:
@@ -96,19 +99,23 @@ class Matmuls:
         self, tokens: int, shape: MatrixShape, normed: bool = False, expert_tiles: int = 0
     ) -> MatmulPlan:
         problem = MatmulProblem.of(tokens, shape, normed, expert_tiles)
-        chosen = self._tuning.choose(problem, self._find)
-        return self._carried.get(problem) or chosen
+        return self._tuning.choose(problem, self._with_wgmma, self._carried_over)
 
-    def _find(self, problem: MatmulProblem) -> list[MatmulPlan]:
-        """The tuning asks again whenever it has changed, so what is carried over is renewed here too."""
-        winners = self._tuning.winners
-        self._carried[problem] = untimed.carried_over(problem, winners, self.candidates, self._plans_of)
-        return self.candidates(problem)
+    def _with_wgmma(self, problem: MatmulProblem) -> list[MatmulPlan]:
+        hoppers = tiling.wgmma_candidates(problem, self._card, self._wgmma[problem.shape.format])
+        default, *others = self.candidates(problem)
+        return [default, *hoppers, *others]  # the likeliest to win are timed first
+
+    def _carried_over(self, problem: MatmulProblem) -> MatmulPlan | None:
+        return untimed.carried_over(problem, self._tuning.winners, self._with_wgmma, self._plans_of)
 
     def forbid(self, variant: Variant) -> bool:
         """Stop using a variant. False if that leaves no GEMM, and so nothing that takes every shape."""
         allowed = self.allowed[variant.format]
-        allowed.remove(variant)
+        if isinstance(variant, WgmmaGemm):
+            self._wgmma[variant.format].remove(variant)
+        else:
+            allowed.remove(variant)
         self._tuning.forget()
         return any(isinstance(other, Gemm) for other in allowed)
 

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 from ..driver import BFLOAT16_ARCH, OVERLAP_ARCH, Card
 from ..formats.base import STRIP
+from ..spans import MAX_GRAPH_ROWS
 from .records import MatrixShape
-from .variants import GEMV_TOKENS, GEMV_WARPS, CublasGemm, Gemm, Gemv, Variant, share_of_sm
+from .variants import GEMV_TOKENS, GEMV_WARPS, CublasGemm, Gemm, Gemv, Variant, WgmmaGemm, share_of_sm
 from .variants import variants as variants
 
 CROSSOVER = 768  # the tokens from which cuBLAS should make up for its dequantizing and its launches
-MIN_CUBLAS_TOKENS = 128  # from which it is worth timing
-MAX_GEMM_PLANS = 6  # for one problem and kernel: the tuner has time for no more
+MIN_WGMMA_TOKENS = 32  # with fewer, memory is the limit for either instruction
+MAX_GEMM_PLANS, MAX_WGMMA_PLANS = 6, 5  # for one problem: the tuner has time for no more
 DECODE_TOKENS = 64  # about where the tensor cores take over from memory as the limit
 MAX_GEMV_STRIPS = 64  # for one block, which bounds its sums in shared memory
 MIN_PART_RECORDS = 2  # a block with less would spend longer on the fix-up than on its part
@@ -21,6 +23,7 @@ MIN_PART_RECORDS = 2  # a block with less would spend longer on the fix-up than 
 # Estimates of an H100's SM, in its clocks. They rank plans, and the tuner replaces them by timing.
 MEMORY_BYTES, FILL_BYTES, FIX_UP_BYTES = 13, 128, 48  # in one clock: from DRAM, into a stage, of partial sums
 MMA_CLOCKS, DEQUANTIZE_CLOCKS = 1.4, 2.5  # for 16 x 16 weights: to multiply by 8 tokens, and to dequantize
+WGMMA_CLOCKS, L2_BYTES = 1.0, 36  # the same with wgmma, which dequantizes meanwhile and can outrun L2
 START_CLOCKS = 1500  # of waiting for a block's first bytes
 FIX_UP_CLOCKS = 1500  # of waiting for a fence and a counter
 FEW_WARPS = 1.3  # how much slower an SM is with under two warps for each of its four schedulers
@@ -73,17 +76,19 @@ class MatmulPlan:
         if isinstance(self.variant, Gemv):
             return f"GEMV, {self.blocks} blocks, {self.stages} stages"
         stream_k = f", {self.blocks - self.whole} Stream-K" if self.whole < self.blocks else ""
-        return f"GEMM tile of {self.variant.tokens}, {self.blocks} blocks{stream_k}"
+        return f"{self.variant.tile_name}, {self.blocks} blocks{stream_k}"
 
 
 def candidates(problem: MatmulProblem, card: Card, allowed: Collection[Variant]) -> list[MatmulPlan]:
     """Every plan worth timing, the likeliest to win first. With a tile allowed, there is always one."""
     tiles = [tile for tile in allowed if isinstance(tile, Gemm)]
-    gemms = gemm_plans(problem, card, tiles)
+    gemms = gemm_plans(problem, card, tiles, MAX_GEMM_PLANS)
     # For an encoder, cuBLAS would double the launches, and copy every weight again for each image tile.
-    suits = not (problem.shape.of_encoder or problem.expert_tiles)
-    library = [MatmulPlan(each) for each in allowed if isinstance(each, CublasGemm) and suits]
-    first, last = library * (problem.tokens >= CROSSOVER), library * (problem.tokens >= MIN_CUBLAS_TOKENS)
+    library = [
+        MatmulPlan(each) for each in allowed if isinstance(each, CublasGemm) and not problem.shape.of_encoder
+    ]
+    # It is timed below the crossover too, but a graph has room for only one launch for each matmul.
+    first, last = library * (problem.tokens >= CROSSOVER), library * (problem.tokens > MAX_GRAPH_ROWS)
     gemvs = [
         plan
         for gemv in allowed
@@ -102,15 +107,19 @@ def candidates(problem: MatmulProblem, card: Card, allowed: Collection[Variant])
     return list(dict.fromkeys([*first, *best, *gemms, *gemvs, *last]))
 
 
-def gemm_plans(problem: MatmulProblem, card: Card, tiles: Sequence[Gemm]) -> list[MatmulPlan]:
+def wgmma_candidates(problem: MatmulProblem, card: Card, tiles: Sequence[WgmmaGemm]) -> list[MatmulPlan]:
+    return gemm_plans(problem, card, tiles, MAX_WGMMA_PLANS) if problem.tokens >= MIN_WGMMA_TOKENS else []
+
+
+def gemm_plans(problem: MatmulProblem, card: Card, tiles: Sequence[Gemm], most: int) -> list[MatmulPlan]:
     """The likeliest few. The estimates may be wrong, so the largest tiles are there both whole and shared."""
     if problem.expert_tiles:
-        return ranked(problem, card, tiles, _grouped_plans)[:MAX_GEMM_PLANS]
+        return ranked(problem, card, tiles, _grouped_plans)[:most]
     plans = ranked(problem, card, tiles, _tile_plans)
     near = [plan for plan in plans if _clocks(plan, problem, card) <= 2 * _clocks(plans[0], problem, card)]
     tokens = max((_tile_of(plan).tokens for plan in near), default=0)
     ways = {(it.variant, it.parts > 1): it for it in reversed(near) if _tile_of(it).tokens == tokens}
-    kept = list(dict.fromkeys([*plans[:1], *ways.values(), *plans]))[:MAX_GEMM_PLANS]
+    kept = list(dict.fromkeys([*plans[:1], *ways.values(), *plans]))[:most]
     return [plan for plan in plans if plan in kept]
 
 
@@ -133,7 +142,8 @@ def ranked(
 
     if problem.expert_tiles:  # how many are in use is not known here, so there is no estimate
         largest = [tile for tile in useful if tile.tokens == useful[-1].tokens]
-        return [plan for tile in largest for plan in plans_of(tile, problem, card)]
+        in_turn = zip_longest(*(plans_of(tile, problem, card) for tile in largest))
+        return [plan for plans in in_turn for plan in plans if plan]
     return sorted((plan for tile in useful for plan in plans_of(tile, problem, card)), key=rank)
 
 
@@ -216,10 +226,11 @@ def busy_share(plan: MatmulPlan, problem: MatmulProblem, card: Card) -> float:
 
 def weights_in_flight(plan: MatmulPlan, card: Card) -> int:
     """The bytes that a busy SM has in flight while it multiplies."""
-    variant, strips = plan.variant, GEMV_WARPS
+    variant, strips, in_use = plan.variant, GEMV_WARPS, 1
     if isinstance(variant, Gemm):
         strips = variant.strips * min(variant.blocks, -(-plan.blocks // card.sms))
-    return (plan.stages - 1) * strips * variant.format.record_bytes
+        in_use = variant.stages_in_use
+    return (plan.stages - in_use) * strips * variant.format.record_bytes
 
 
 def _clocks(plan: MatmulPlan, problem: MatmulProblem, card: Card) -> float:
@@ -233,6 +244,9 @@ def _clocks(plan: MatmulPlan, problem: MatmulProblem, card: Card) -> float:
     rate = min(MEMORY_BYTES, weights_in_flight(plan, card) / START_CLOCKS)
     read = tile.strips * format.record_bytes / rate / -(-problem.tokens // tile.tokens)
     record = max(read, multiply + tile.stage_bytes / FILL_BYTES)
+    if isinstance(tile, WgmmaGemm):
+        multiply = fragments * max(WGMMA_CLOCKS * tile.tokens / 8, dequantize)
+        record = max(read, multiply, tile.stage_bytes / L2_BYTES)
     fix_up = FIX_UP_CLOCKS + (1 + plan.parts) * tile.sum_bytes / FIX_UP_BYTES if plan.parts > 1 else 0
     starts = -(-plan.blocks // (tile.blocks * card.sms)) * START_CLOCKS
     return _busiest_records(plan, tile, problem, card) * record + starts + fix_up

@@ -25,12 +25,18 @@ class Tuning:
         self._chosen: dict[Any, Any] = {}
         self._forces_wgmma = os.environ.get("NYBBLE_WGMMA") == "1"
 
-    def choose(self, problem: Problem, find: Callable[[Problem], Sequence[Candidate]]) -> Candidate:
+    def choose(
+        self,
+        problem: Problem,
+        find: Callable[[Problem], Sequence[Candidate]],
+        carry_over: Callable[[Problem], Candidate | None] = lambda _: None,
+    ) -> Candidate:
+        """For a problem that has no winner, `carry_over` may make one from that of a problem like it."""
         if problem not in self._chosen:
             found = self.candidates[problem] = find(problem)
             winner = [each for each in found if str(each) == self.winners.get(str(problem))]
             forced = [each for each in found if self._forces_wgmma and "wgmma" in str(each)]
-            self._chosen[problem] = [*winner, *forced, *found][0]
+            self._chosen[problem] = winner[0] if winner else carry_over(problem) or [*forced, *found][0]
         chosen: Candidate = self._chosen[problem]
         return chosen
 

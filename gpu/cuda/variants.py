@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -42,6 +43,10 @@ class Gemv:
 class Gemm:
     """cuda_src/gemm/gemm.cu, for one size of tile."""
 
+    kernel: ClassVar[str] = "gemm/gemm"
+    stage_alignment: ClassVar[int] = 128
+    stages_in_use: ClassVar[int] = 1  # the others are being fetched
+
     format: WeightFormat
     warp_strips: int  # a warp takes this many strips of 16 channels,
     warp_tiles: int  # by this many tiles of 8 tokens
@@ -70,7 +75,8 @@ class Gemm:
 
     @property
     def stage_bytes(self) -> int:
-        return self.tokens * self.format.input_bytes + self.strips * self.format.record_bytes
+        used = self.tokens * self.format.input_bytes + self.strips * self.format.record_bytes
+        return -(-used // self.stage_alignment) * self.stage_alignment
 
     @property
     def shared_bytes(self) -> int:
@@ -82,7 +88,7 @@ class Gemm:
 
     def source(self, dtype: np.dtype[Any]) -> Source:
         return source_of(
-            "gemm/gemm",
+            self.kernel,
             dtype,
             **self.format.macros,
             STAGES=self.stages,
@@ -93,8 +99,28 @@ class Gemm:
             RESIDENT=2 * self.blocks if self.leaves_half else 1,
         )
 
+    @property
+    def tile_name(self) -> str:
+        return f"GEMM tile of {self.tokens}"
+
     def __str__(self) -> str:
         return f"GEMM for {self.format} and {self.tokens} tokens"
+
+
+@dataclass(frozen=True, slots=True)
+class WgmmaGemm(Gemm):
+    """cuda_src/gemm/gemm_wgmma.cu, for one size of tile."""
+
+    kernel: ClassVar[str] = "gemm/gemm_wgmma"
+    stage_alignment: ClassVar[int] = 1024
+    stages_in_use: ClassVar[int] = 2
+
+    @property
+    def tile_name(self) -> str:
+        return f"wgmma tile of {self.tokens} x {self.strips * STRIP}"
+
+    def __str__(self) -> str:
+        return f"{self.tile_name} for {self.format}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,3 +162,23 @@ def variants(format: WeightFormat, shared_bytes: int) -> list[Gemv | Gemm]:
         stages = min(max(beside if leaves_half else alone, 2), 2 if is_old else 6)
         found.append(replace(tile, stages=stages, leaves_half=leaves_half))
     return found
+
+
+def wgmma_variants(format: WeightFormat) -> list[WgmmaGemm]:
+    """Hopper's tiles, of two warpgroups each.
+
+    One of 256 channels reads the inputs half as often. One of 128 needs half as many parts to fill the card.
+    """
+    if format.quantizes_input:
+        return []
+    found = []
+    for tokens, warp_strips in ((32, 1), (64, 2), (64, 1), (128, 2), (128, 1)):
+        tile = WgmmaGemm(format, warp_strips, tokens // 8, 8, 1, 1, leaves_half=tokens <= 32)
+        room = share_of_sm(SHARED_BYTES[90], 2 if tile.leaves_half else 1)
+        found.append(replace(tile, stages=min(room // tile.stage_bytes, 8)))
+    return found
+
+
+def wgmma_sources(dtype: np.dtype[Any], formats: Iterable[WeightFormat]) -> list[Source]:
+    """Only the tuner and its winners need these."""
+    return [tile.source(dtype) for format in formats for tile in wgmma_variants(format)]

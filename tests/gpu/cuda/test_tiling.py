@@ -1,7 +1,6 @@
 """Whatever the shape and card, a plan covers the matrix and stays inside the card and the workspaces."""
 
 import re
-from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -14,7 +13,7 @@ from nybble.gpu.cuda.attention import attention_build
 from nybble.gpu.cuda.compiler import Compiler, usage
 from nybble.gpu.cuda.records import MatrixShape
 from nybble.gpu.cuda.tiling import MatmulProblem
-from nybble.gpu.cuda.variants import CublasGemm, Gemv, variants
+from nybble.gpu.cuda.variants import CublasGemm, Gemv, variants, wgmma_variants
 from nybble.gpu.driver import SHARED_BYTES, Card
 from nybble.gpu.formats.dense import DENSE
 from support.matmuls import G32, G64, G128
@@ -42,7 +41,8 @@ def layer(tokens):
 )
 def test_every_candidate_is_launchable(tokens, outputs, inputs, format, normed, arch, sms):
     shape, card = MatrixShape(outputs, inputs, format), Card("", arch, sms, SHARED_BYTES[arch], "")
-    plans = plans_for(MatmulProblem.of(tokens, shape, normed), card)
+    plans = plans_for(problem := MatmulProblem.of(tokens, shape, normed), card)
+    plans += tiling.wgmma_candidates(problem, card, wgmma_variants(format)) if card.has_wgmma else []
     assert 0 < len(plans) == len(set(map(str, plans))) <= 12
     for plan in plans:
         assert plan.shared_bytes <= card.shared_bytes and plan.blocks >= 1
@@ -71,13 +71,12 @@ def test_busy_counts_the_last_wave():
     assert tiling.busy_share(plan, problem, H100) == pytest.approx(144 / 264)
 
 
-def test_cublas_comes_first_from_the_crossover_and_last_some_way_below_and_never_takes_experts():
+def test_cublas_comes_first_from_the_crossover_and_last_below_it_and_never_in_a_graph():
     def places(problem):
         plans = tiling.candidates(problem, H100, [*variants(G128, H100.shared_bytes), CublasGemm(G128)])
         return [index / (len(plans) - 1) for index, plan in enumerate(plans) if str(plan) == "cuBLAS"]
 
-    assert [places(layer(tokens)[0]) for tokens in (112, 128, 512, tiling.CROSSOVER)] == [[], [1], [1], [0]]
-    assert not places(replace(layer(128)[0], expert_tiles=9))
+    assert [places(layer(tokens)[0]) for tokens in (512, 513, tiling.CROSSOVER)] == [[], [1], [0]]
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 4, 8, 16, 32])
