@@ -29,21 +29,25 @@ def split_contexts(pages: tuple[int, ...], wave: int) -> tuple[Run, ...]:
     There are fewer than `wave` cuts.
     """
     share, extra = divmod(sum(pages), wave)
+    if 2 * extra > wave:  # both places of some SM get an extra page, so all may as well, and need fewer cuts
+        share, extra = share + 1, 0
     places = [-share - 1] * extra + [-share] * (wave - extra)  # a heap of the pages that each lacks, negated
-    waiting, overrun = sorted(zip(pages, range(len(pages)), strict=True)), share // OVERRUN
+    left, overrun = list(pages), share // OVERRUN
+    waiting = sorted(range(len(pages)), key=left.__getitem__)
     runs: list[Run] = []
     cut: dict[int, list[int]] = {}  # where in `runs` each context that is split has its own
     while waiting:
-        stop, context = waiting.pop()
-        first = stop + places[0]
-        if first > overrun:
-            insort(waiting, (first, context))
+        context = waiting.pop()
+        stop, room = left[context], -places[0]
+        if stop > room + overrun:
+            first = left[context] = stop - room
+            insort(waiting, context, key=left.__getitem__)
             cut.setdefault(context, [])
         else:
             first = 0
         if context in cut:
             cut[context].append(len(runs))
-        heapreplace(places, places[0] + stop - first)
+        heapreplace(places, stop - first - room)
         runs.append((context, first, stop, 0, 0, 1))
 
     before = 0

@@ -34,6 +34,11 @@ def test_one_request_past_a_wave_is_spread_and_the_others_stay_whole():
     assert lengths == [16] * 33 + [1] * 16
 
 
+@pytest.mark.parametrize("requests", [1, 2, 4, 8, 16, 32])
+def test_contexts_that_nearly_fill_a_wave_are_cut_evenly(requests):
+    assert {stop - first for _, first, stop, *_ in split_contexts((32,) * requests, 33)} == {requests}
+
+
 def test_a_small_overrun_is_not_worth_a_merge():
     assert len(split_contexts((16,) * 256, 33)) == 256
 

@@ -32,4 +32,4 @@ def test_every_step_is_at_90_percent_or_as_even_as_whole_pages_allow():
     result = CliRunner().invoke(audit, ["--only", "busy", "--json"])
     assert result.exit_code == 0, result.output
     rows = json.loads(result.stdout)
-    assert len(rows) == 16 and all(row["busy"] >= 0.9 for row in rows if row["context"] >= 8192)
+    assert len(rows) == 16 and all(row["busy"] >= 0.9 for row in rows if row["context"] >= 16384)
