@@ -1,4 +1,4 @@
-"""The inputs for each kernel of probes.cu, and how closely two devices must agree on its outputs."""
+"""The inputs for each kernel of probes*.cu, and how closely two devices must agree on its outputs."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from ...gpu.driver import Driver
 TRIALS = 16
 WORDS = (TRIALS, 32, 12)
 HALVES = (TRIALS, 32, 24)
+WGMMA_TRIALS = 2
 
 Words = NDArray[np.uint32]
 Half = np.dtype[Any]  # what `half` means in a build
@@ -32,6 +33,8 @@ class Probe:
     output: str = "uint32"  # a NumPy type, or "half"
     relative: float = 0.0  # with `absolute` also 0, the bits must be equal, but any NaN is as good as another
     absolute: float = 0.0
+    file: str = "probes.cu"
+    results: tuple[int, int, int] = (TRIALS, 32, 4)  # blocks, threads, and words from each
 
     def inputs(self, half: Half) -> Words:
         return self.draw(np.random.default_rng(0), half).view(np.uint32)
@@ -39,12 +42,13 @@ class Probe:
     def run(self, driver: Driver, memory: Memory, half: Half, arch: int | None = None) -> Words:
         """With `arch`, runs the wrappers of that older architecture."""
         card = driver.card.standing_in_for(arch or driver.card.arch)
-        text = Path(__file__).with_suffix(".cu").read_text("utf-8")
-        source = Source("probes.cu", (("BF16", int(half == BFLOAT16)),), text)
+        text = Path(__file__).with_name(self.file).read_text("utf-8")
+        source = Source(self.file, (("BF16", int(half == BFLOAT16)),), text)
         function = driver.load(Compiler(card.arch, card.real_arch).compile(source), f"probe_{self.kernel}")
-        given, out = memory.empty(WORDS, np.uint32), memory.zeros((TRIALS, 32, 4), np.uint32)
-        memory.write(given, self.inputs(half))
-        function.launch((TRIALS, 1, 1), 32, 0, [np.uint64(given.address), np.uint64(out.address)])
+        inputs, (blocks, threads, _) = self.inputs(half), self.results
+        given, out = memory.empty(inputs.shape, np.uint32), memory.zeros(self.results, np.uint32)
+        memory.write(given, inputs)
+        function.launch((blocks, 1, 1), threads, 0, [np.uint64(given.address), np.uint64(out.address)])
         return memory.read(out)
 
     def disagreement(self, got: Words, wanted: Words, half: Half) -> str | None:
@@ -111,6 +115,11 @@ def _fragments(values: NDArray[Any], half: Half) -> Words:
     return np.dstack([floats[..., :16].astype(half).view(np.uint32), floats[..., 16:20].view(np.uint32)])
 
 
+def _integer_matrices(rng: np.random.Generator, half: Half) -> NDArray[Any]:
+    """A and then B, whose sums are exact in the same way."""
+    return rng.integers(-255, 256, (WGMMA_TRIALS, 64 + 128, 64)).astype(np.float32).astype(half)
+
+
 PROBES = {
     "pack": Probe("pack", _to_round, "half"),
     "unpack": Probe("unpack", _halves, "float32"),
@@ -129,4 +138,14 @@ PROBES = {
     "copy_async": Probe("copy_async", _random_bits),
     "copy_async_or_zero": Probe("copy_async_or_zero", _random_bits),
     "load_coherent": Probe("load_coherent", _random_bits),
+}
+WGMMA_PROBES = {  # for a card that `has_wgmma`
+    name: Probe(name, _integer_matrices, "float32", file="probes_wgmma.cu", results=(WGMMA_TRIALS, 128, 64))
+    for name in (
+        *(f"wgmma_{columns}{a}" for columns in (32, 64, 128) for a in ("", "_shared")),
+        "wgmma_64_transposed",
+        "wgmma_128_shared_transposed",
+        "wgmma_64_interleaved",
+        "wgmma_128_transposed_interleaved",
+    )
 }

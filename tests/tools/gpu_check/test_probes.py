@@ -1,4 +1,4 @@
-"""The probes against NumPy, by the layouts that ptx.cuh documents. A card is held to the same outputs."""
+"""The probes against NumPy, by the layouts that the headers document. A card is held to the same outputs."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,7 @@ from nybble.gpu.cuda.compiler import SOURCE_FOLDER
 from nybble.gpu.cuda.memory import Memory
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.tools.gpu_check import probes
-from nybble.tools.gpu_check.probes import PROBES, TRIALS
+from nybble.tools.gpu_check.probes import PROBES, TRIALS, WGMMA_PROBES
 from nybble.tools.gpu_check.shapes import HALF_TYPES
 
 G, T = np.divmod(np.arange(32), 4)
@@ -111,10 +111,35 @@ def test_a_probe_gives_what_ptx_cuh_documents(device, name, half, arch):
     assert probe.disagreement(np.roll(got, 1, axis=1), wanted, half)
 
 
-def test_every_wrapper_is_probed():
-    def code(path):
-        return re.sub(r"//.*", "", path.read_text())
+@pytest.mark.parametrize("half", HALF_TYPES, ids=str)
+@pytest.mark.parametrize("name", WGMMA_PROBES)
+def test_a_probe_gives_what_wgmma_cuh_documents(device, name, half):
+    probe, columns = WGMMA_PROBES[name], int(name.split("_")[1])
+    a, b = np.split(values(probe.inputs(half), half), [64], axis=1)
+    sums = a @ (b.reshape(-1, 64, 128) if "transposed" in name else b.swapaxes(1, 2))
+    wanted = np.zeros(probe.results, np.float32)
+    for warp, j, i in np.ndindex(4, columns // 8, 4):
+        wanted[:, 32 * warp + 4 * G + T, 4 * j + i] = sums[
+            :, 16 * warp + G + 8 * (i // 2), 8 * j + 2 * T + i % 2
+        ]
+    got = probe.run(*device, half)
+    assert probe.disagreement(got, wanted.view(np.uint32), half) is None
+    assert probe.disagreement(np.roll(got, 1, axis=1), wanted.view(np.uint32), half)
 
+
+def code(path):
+    return re.sub(r"//.*", "", path.read_text())
+
+
+def test_every_wrapper_of_wgmma_is_probed():
+    header = code(SOURCE_FOLDER / "common/wgmma.cuh")
+    kernels = code(Path(probes.__file__).with_name("probes_wgmma.cu"))
+    wrappers = set(re.findall(r"^DEVICE[^(]*?(\w+)\(", header, re.MULTILINE))
+    assert wrappers - set(re.findall(r"(\w+)(?:<\w+>)?\(", kernels)) == {"pin"}  # the fence and wait call it
+    assert set(re.findall(r"^PROBE\((\w+)", kernels, re.MULTILINE)) == set(WGMMA_PROBES)
+
+
+def test_every_wrapper_is_probed():
     header, kernels = code(SOURCE_FOLDER / "common/ptx.cuh"), code(Path(probes.__file__).with_suffix(".cu"))
     wrappers = set(re.findall(r"^(?:DEVICE|__device__)[^(]*?(\w+)\(", header, re.MULTILINE))
     assert {"mma", "wait_copies"} <= wrappers

@@ -20,7 +20,7 @@ from nybble.models.config import read_config
 from nybble.server.engine.distributed.group import RankGroup
 from nybble.tools.gpu_check import scoring
 from nybble.tools.gpu_check.check import Target
-from nybble.tools.gpu_check.probes import PROBES
+from nybble.tools.gpu_check.probes import PROBES, WGMMA_PROBES
 from nybble.tools.gpu_check.shapes import large_mixture, large_model
 from nybble.tools.gpu_check.stages import bench, driver, kernels, models, ptx, ranks, sanitizer
 from nybble.tools.gpu_check.worker import run_check
@@ -79,7 +79,7 @@ def test_ptx_finds_the_one_wrong_instruction_and_saves_every_output(target):
     builds = ["float16", "bfloat16", "float16, as sm_75"]
     assert list(wrong) == [f"load_matrices_transposed, {build}" for build in builds]
     saved = np.load(target.out / "ptx-emulator.npz")
-    assert len(saved) == 1 + 8 * len(PROBES) and saved["card"] == card.card.name
+    assert len(saved) == 1 + 8 * len(PROBES) + 4 * len(WGMMA_PROBES) and saved["card"] == card.card.name
     assert np.array_equal(saved["load_coherent.float16.out"], saved["load_coherent.float16.in"][..., 4:8])
 
 

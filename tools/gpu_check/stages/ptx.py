@@ -13,7 +13,7 @@ from ....gpu.cuda.memory import Memory
 from ....gpu.driver import Driver
 from ....gpu.emulator.driver import EmulatedDriver
 from ..check import Check, CheckFailed, CheckSkipped, Target
-from ..probes import BUILDS, PROBES, Half, Words
+from ..probes import BUILDS, PROBES, WGMMA_PROBES, Half, Words
 from ..shapes import half_types, older_archs
 
 Open = Callable[[], tuple[Driver, Memory]]
@@ -24,13 +24,14 @@ def checks(target: Target) -> Iterator[Check]:
     card = target.driver.card
     builds = [(half, arch) for half, arch in BUILDS if arch in (None, *older_archs(card))]
     builds = [(half, arch) for half, arch in builds if half in half_types(card)]
-    for name, (half, arch) in product(PROBES, builds):
+    own_builds = [(half, arch) for half, arch in builds if arch is None and card.has_wgmma]
+    for name, (half, arch) in (*product(PROBES, builds), *product(WGMMA_PROBES, own_builds)):
         title = f"{name}, {half.name}" + (f", as sm_{arch}" if arch else "")
         yield Check(title, _compare, target, device, emulator, name, half, arch)
 
 
 def _compare(target: Target, device: Open, emulator: Open, name: str, half: Half, arch: int | None) -> str:
-    probe = PROBES[name]
+    probe = (PROBES | WGMMA_PROBES)[name]
     got, key = probe.run(*device(), half, arch), f"{name}.{f'sm_{arch}' if arch else half.name}"
     _save(target, {f"{key}.in": probe.inputs(half), f"{key}.out": got})
     if finding := probe.disagreement(got, probe.run(*emulator(), half, arch), half):
