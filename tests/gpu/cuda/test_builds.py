@@ -20,7 +20,10 @@ from nybble.gpu.formats.dense import DENSE
 from nybble.gpu.routing import NOWHERE
 from nybble.gpu.sampling import MAX_TOP_LOGPROBS, NOT_FINITE
 from nybble.gpu.spans import PAGE_TOKENS
+from nybble.tools.dev.disassembly import disassemble
+from support.hopper import hopper_builds, hopper_cases
 from support.matmuls import G128
+from support.products import product_faults
 
 DTYPES = (np.dtype(np.float16), BFLOAT16)
 # From the CUDA programming guide, and on purpose not from the table that the product reads.
@@ -81,7 +84,20 @@ def test_every_variant_builds_without_spills_and_fits_the_card(arch, dtype, part
     common = sources(dtype, [DENSE, G128], 128, SHARED_BYTES[arch], (16, 4))
     common += vision_sources(dtype, [128], arch)
     wanted = common if part == "common" else [it for it in every_source(arch, dtype) if it not in common]
-    dynamic, faults = dynamic_shared_bytes(arch, dtype), []
+    check_builds(arch, wanted, dynamic_shared_bytes(arch, dtype))
+
+
+@pytest.mark.builds
+@pytest.mark.parametrize(("source", "shared_bytes"), hopper_cases(*DTYPES))
+def test_so_do_hoppers_and_nothing_disturbs_their_products(source, shared_bytes):
+    """The compiler itself refuses a build whose products the assembler has serialised."""
+    check_builds(90, [source], {source: shared_bytes})
+    code = disassemble(Compiler(90).compile(source))
+    assert any(each.name == "HGMMA" for each in code) and not product_faults(code)
+
+
+def check_builds(arch, wanted, dynamic):
+    faults = []
     for source, binary in zip(wanted, Compiler(arch).compile_all(wanted), strict=True):
         entry, parameters = signature(source)
         used, threads = usage(binary)[entry], int(re.search(r"\.maxntid (\d+)", binary.ptx)[1])
@@ -116,7 +132,7 @@ def test_no_load_can_move_above_a_wait_and_new_tokens_are_fenced():
 
 
 def test_every_source_file_is_among_the_variants():
-    assert {source.file for source in every_source(90, FP16)} == {
+    assert {source.file for source in (*every_source(90, FP16), *hopper_builds(FP16))} == {
         str(path.relative_to(SOURCE_FOLDER)) for path in SOURCE_FOLDER.rglob("*.cu")
     }
 

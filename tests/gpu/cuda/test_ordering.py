@@ -11,6 +11,7 @@ from nybble.gpu.cuda.kernel import signature
 from nybble.gpu.driver import SHARED_BYTES
 from nybble.gpu.formats.w8a8 import W8A8
 from nybble.tools.dev.disassembly import disassemble
+from support.hopper import FP16, hopper_cases
 from support.matmuls import G128
 from support.orderings import SIGNAL, fence_faults, overlap_faults
 
@@ -26,12 +27,16 @@ LAYER = {
     "moe_route",
     "moe_combine",
 }
-# What each kernel may read before its wait. No kernel writes these, but for `pages`, which gives only hints.
+# What each kernel may read before its wait. No kernel writes these, but for `pages` and
+# `assignments`, which give only hints.
 EARLY = {
     "gemv": {"weights"},
     "gemm": {"weights"},
+    "gemm_wgmma": {"weights"},
     "attention_decode": {"counts", "items", "pages"},
     "moe_route": {"counts"},
+    "moe_gate_up": {"counts"},
+    "moe_down": {"counts", "assignments", "weights"},
 }
 
 
@@ -56,6 +61,12 @@ def test_a_layers_kernels_wait_before_they_touch_activations_and_fence_their_cou
     for source, binary in built.items():
         if binary.waits or "atom.global.inc" in binary.ptx:
             assert not faults_of(source, binary, arch), source
+
+
+@pytest.mark.parametrize(("source", "_"), hopper_cases(FP16))
+def test_so_do_hoppers(source, _):
+    binary = Compiler(90).compile(source)
+    assert binary.waits and ".nc." not in binary.ptx and not faults_of(source, binary, 90)
 
 
 WAIT = "  wait_for_inputs();\n"

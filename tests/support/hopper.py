@@ -1,0 +1,32 @@
+"""Every build of the kernels that use wgmma, as test cases."""
+
+import numpy as np
+import pytest
+
+from nybble.gpu.cuda import nvrtc, variants
+from nybble.gpu.formats import WEIGHT_FORMATS
+from support.matmuls import G128
+
+FP16 = np.dtype(np.float16)
+
+
+def hopper_builds(dtype):
+    """Each source, with its bytes of dynamic shared memory."""
+    tiles = [tile for format in WEIGHT_FORMATS for tile in variants.wgmma_variants(format)]
+    sizes = {tile.source(dtype): tile.shared_bytes for tile in tiles}
+    return {source: sizes[source] for source in variants.wgmma_sources(dtype, WEIGHT_FORMATS)}
+
+
+def hopper_cases(*dtypes):
+    """`make test` takes those with the most sums. CUDA 13 gets no exhaustive run in CI, so it takes more."""
+    tiles = sorted(variants.wgmma_variants(G128), key=lambda tile: -tile.sum_bytes)
+    usual = [tile.source(FP16) for tile in tiles[: 1 if nvrtc.version()[0] == 12 else None]]
+    return [
+        pytest.param(source, size, id=_name(source), marks=() if source in usual else pytest.mark.exhaustive)
+        for dtype in dtypes
+        for source, size in hopper_builds(dtype).items()
+    ]
+
+
+def _name(source):
+    return "-".join([source.file, *(f"{name}={value}" for name, value in source.defines)])
