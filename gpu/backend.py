@@ -16,6 +16,7 @@ import numpy as np
 
 from .collective import Collective
 from .counting import UNLIMITED, CountingCpuDevice, CountingKernelDevice
+from .cuda.tuner import Tuner
 from .device import Capacity, Device, KernelNeeds
 from .selfcheck.kernels import ModelUses
 
@@ -78,6 +79,7 @@ class Backend(ABC):
 
     profile = HOST
     captures_vision = False  # whether a vision encoder can be captured in a graph
+    tunes_at_start = False  # if not, it only uses the winners of `nybble bench tune`
 
     def deadline(self, seconds: float) -> AbstractContextManager[None]:
         """Within the block, a wait for the device that lasts longer raises `DeviceError`."""
@@ -102,6 +104,10 @@ class Backend(ABC):
     @abstractmethod
     def self_check(self, model: ModelUses) -> bool:
         """Of the device last opened. False if a kernel was replaced. Raises if one has no replacement."""
+
+    def tuner(self, needs: KernelNeeds) -> Tuner | None:
+        """For the device last opened, or None if it has nothing to choose."""
+        return None
 
     def allow_growth(self) -> None:  # noqa: B027
         """Let arrays go beyond what was reserved, for a plan that has been made again."""

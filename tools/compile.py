@@ -71,7 +71,8 @@ def _sources(options: EngineOptions, arch: int) -> list[Source]:
     config = config_of(options)
     info = (CardInfo if options.device == "emulator" else GpuInfo)(card.name, 0, card)
     planner = Planner(options, config, metadata_of(options, config), [info] * options.tp)
-    each = (info.sources(planner.needs(rank, Limits(1, 2, 1, 1, 1))) for rank in range(options.tp))
+    needs = (planner.needs(rank, Limits(1, 2, 1, 1, 1)) for rank in range(options.tp))
+    each = (info.sources(own) + (info.tuning_sources(own) if options.tune else []) for own in needs)
     return list(dict.fromkeys(source for sources in each for source in sources))
 
 

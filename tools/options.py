@@ -75,6 +75,10 @@ pdl_flag = _flag(
     "--pdl/--no-pdl",
     "Start a kernel while the one before it ends (programmatic dependent launch, sm_90 and later).",
 )
+tune_flag = _flag(
+    "--tune/--no-tune",
+    "Time the kernels at a model's first start on a GPU, for up to 3 s, and use the fastest.",
+)
 model_format_flag = _flag(
     "--model-format", "Such as awq. It is checked against the files, and never needed.", metavar="NAME"
 )
@@ -107,6 +111,7 @@ _ENGINE_FLAGS = (
         "Give a request the same bits whatever else is running, cached or preempted. On a GPU it is slower.",
     ),
     pdl_flag,
+    tune_flag,
     _flag(
         "--tp",
         "Split the model over N GPUs. By default, as many as --devices names, or one.",

@@ -16,6 +16,8 @@ ALIGNMENT = 256
 class Allocator(Protocol):
     """An arena, or the driver itself."""
 
+    def free_bytes(self) -> int: ...
+
     def allocate(self, nbytes: int) -> int: ...
 
     def release(self, address: int) -> None: ...
@@ -26,6 +28,9 @@ class Arena:
         self.address, self._nbytes = address, nbytes
         self.used = 0
         self.overflow: Allocator | None = None  # for lasting buffers that a later plan has added
+
+    def free_bytes(self) -> int:
+        return max(self._nbytes - self.used, 0)
 
     def allocate(self, nbytes: int) -> int:
         if self.used + nbytes > self._nbytes:

@@ -21,8 +21,9 @@ from ..driver import BFLOAT16_ARCH, Card, DeviceError, Driver
 from ..formats.dense import DTYPES
 from ..host import host_bytes
 from ..selfcheck.kernels import ModelUses, check_kernels, cuda_cases
-from . import tuned
+from . import variants
 from .arena import Arena
+from .compare import compare_source
 from .compiler import Source
 from .device import KernelDevice, sources
 from .driver import CudaDriver
@@ -31,6 +32,8 @@ from .ranks import RANK_SOURCES
 from .records import min_staging_bytes
 from .slabs import library_sources, may_use_cublas
 from .tiling import CROSSOVER
+from .tuner import Tuner
+from .tuning import forces_wgmma
 
 # Allowances, from what other servers report. A running server measures what is free after both exist.
 CONTEXT_BYTES = 512 << 20
@@ -80,7 +83,18 @@ class CardInfo(DeviceInfo):
             from .vision import vision_sources  # a text model never imports it
 
             found += vision_sources(dtype, needs.encoder_head_sizes, card.arch)
+        found += self.wgmma_sources(needs) if forces_wgmma() else []
         return [*found, *(RANK_SOURCES if needs.sharded else ())]
+
+    def wgmma_sources(self, needs: KernelNeeds) -> list[Source]:
+        """Candidates, which are loaded only to be tuned or because they have won."""
+        if not self.card.has_wgmma or needs.capacity.batch_invariant:
+            return []
+        return variants.wgmma_sources(needs.dtype, needs.formats)
+
+    def tuning_sources(self, needs: KernelNeeds) -> list[Source]:
+        """What tuning at start-up loads beside `sources`."""
+        return []
 
 
 class GpuInfo(CardInfo):
@@ -95,6 +109,9 @@ class GpuInfo(CardInfo):
     def sources(self, needs: KernelNeeds) -> list[Source]:
         around_cublas = library_sources(needs.dtype, needs.formats) if may_use_cublas(needs.capacity) else []
         return super().sources(needs) + around_cublas
+
+    def tuning_sources(self, needs: KernelNeeds) -> list[Source]:
+        return [compare_source(needs.dtype), *self.wgmma_sources(needs)] if may_tune(needs) else []
 
 
 class KernelBackend(Backend):
@@ -112,7 +129,6 @@ class KernelBackend(Backend):
         self._device = device = KernelDevice(self.driver, needs.dtype, needs.capacity, self._arena)
         room = workspace_bytes - device.memory.used_bytes
         device.repacker.staging_bytes = min(device.repacker.staging_bytes, room)
-        device.tuning.winners = tuned.read(self.driver.card, needs.dtype)
         device.matmuls.start(self.driver, needs.formats)
         device.kernels.load(self.describe().sources(needs))
         return device
@@ -120,12 +136,15 @@ class KernelBackend(Backend):
     def self_check(self, model: ModelUses) -> bool:
         return check_kernels(self._device, partial(cuda_cases, self._device, model, self.profile.thorough))
 
+    def tuner(self, needs: KernelNeeds) -> Tuner | None:
+        return Tuner(self._device, self.describe().wgmma_sources(needs)) if may_tune(needs) else None
+
     def calibration_device(self, capacity: Capacity, needs_range: bool) -> KernelDevice:
         return KernelDevice(self.driver, self.describe().dtype("auto", needs_range), capacity)
 
 
 class CudaBackend(KernelBackend):
-    profile = GPU
+    profile, tunes_at_start = GPU, True
     driver: CudaDriver
     _held = CONTEXT_BYTES  # of the overhead, what has been taken already
 
@@ -165,6 +184,11 @@ class CudaBackend(KernelBackend):
 
     def cupy_bytes(self, on_host: int) -> int:
         return max(usable_bytes(self.driver) - on_host * self.driver.card.integrated, 0)
+
+
+def may_tune(needs: KernelNeeds) -> bool:
+    """With --batch-invariant, the bits must not depend on a timing either."""
+    return not (needs.capacity.batch_invariant or forces_wgmma())
 
 
 def held_bytes(ranks: int) -> int:

@@ -47,6 +47,12 @@ def installed() -> bool:
     return os.environ.get("NYBBLE_CUBLAS") != "0" and _find() is not None
 
 
+def build() -> tuple[str, int] | None:
+    """The name and size of its file, which tell versions apart without loading it."""
+    path = _find() if installed() else None
+    return (path.name, path.stat().st_size) if path else None
+
+
 def load() -> Any:
     """With the cuBLASLt that lies beside it. A toolkit's on LD_LIBRARY_PATH would win, and may not match."""
     path = _find()

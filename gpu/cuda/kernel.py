@@ -131,6 +131,11 @@ class Kernels:
             overlaps = (lambda: self.overlap) if binary.waits else (lambda: False)
             self._loaded[source] = Kernel(entry, parameters, int(threads), binary.digest, function, overlaps)
 
+    def unload(self, sources: Iterable[Source]) -> None:
+        """No graph may still use them."""
+        for source in sources:
+            self._loaded.pop(source, None)
+
     def _log_unbaked(self, binaries: list[Binary]) -> None:
         """An image names the folder whether or not anything was baked."""
         baked = self._compiler.baked

@@ -21,6 +21,7 @@ class Memory:
     def __init__(self, driver: Driver, result_bytes: int, allocator: Allocator | None = None) -> None:
         self._driver, self.allocator = driver, allocator or driver
         self._arrays: list[DeviceArray] = []
+        self._counters: list[DeviceArray] = []
         # Copies take turns through a ring. A segment is reused only after the event that closed it.
         self._ring = driver.allocate_pinned(SEGMENTS * SEGMENT_BYTES).reshape(SEGMENTS, SEGMENT_BYTES)
         self._closed: list[Event | None] = [None] * SEGMENTS
@@ -42,9 +43,20 @@ class Memory:
         return DeviceArray(self._driver.allocate_mapped(math.prod(shape)), shape, np.dtype(np.uint8))
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> DeviceArray:
+        """Zeros of uint32 are counters of blocks, which every launch must leave at zero."""
         array = self.empty(shape, dtype)
         self._driver.fill(array.address, 0, array.nbytes)
+        if array.dtype == np.uint32:
+            self._counters.append(array)
         return array
+
+    def counters_are_clear(self) -> bool:
+        return not any(self.read(each).any() for each in self._counters)
+
+    def clear_counters(self) -> None:
+        """After a kernel that may be wrong."""
+        for each in self._counters:
+            self._driver.fill(each.address, 0, each.nbytes)
 
     @contextmanager
     def scratch(self) -> Iterator[None]:
@@ -52,7 +64,9 @@ class Memory:
         kept = len(self._arrays)
         yield
         while len(self._arrays) > kept:
-            self.allocator.release(self._arrays.pop().address)
+            array = self._arrays.pop()
+            self._counters = [each for each in self._counters if each is not array]
+            self.allocator.release(array.address)
 
     def write(self, array: DeviceArray, values: NDArray[Any]) -> None:
         expect(array, values.shape, values.dtype)

@@ -59,5 +59,5 @@ class CudaStream:
             self._hung = late
         raise DeviceError(
             f"the card did not finish its work within {seconds:g} s, so a kernel has hung: "
-            "`nybble gpu-check` finds which, and --no-pdl may avoid it"
+            "`nybble gpu-check` finds which, and --no-pdl or --no-tune may avoid it"
         )

@@ -1,42 +1,70 @@
-"""The plans that `nybble bench tune` found fastest on a card, kept between starts.
-
-An entry only names one of a problem's candidates, so no stale or damaged file can cause a bad launch.
-"""
+"""What the tuner found on a card, kept between starts. All models share one file."""
 
 from __future__ import annotations
 
 import hashlib
-import json
-from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from ... import __version__
-from ..cache import cache_folder, copies, making, write_atomically
+from ..cache import SEAL_BYTES, cache_folder, copies, making, remember, sealed
 from ..driver import Card
+from . import cublas, nvrtc
+from .compiler import SOURCE_FOLDER
+from .tuning import kernel_of
 
 
-def path_of(card: Card, dtype: np.dtype[Any]) -> Path:
-    subject = repr((__version__, card.name, card.arch, card.sms, dtype.name))
-    return cache_folder("tunings") / f"{hashlib.sha256(subject.encode()).hexdigest()[:16]}.json"
+class Findings(msgspec.Struct):
+    """A *subject* is a digest of one rank's forward pass and limits."""
+
+    winners: dict[str, str] = {}  # by problem, also where the default won
+    refused: set[str] = set()  # kernels that were wrong or failed
+    finished: set[str] = set()  # subjects that have had their time, whether or not that was enough
+    overlaps: dict[str, bool] = {}  # by subject: whether its launches should overlap
+
+    def __or__(self, newer: Findings) -> Findings:
+        """A refused kernel loses all that it had won."""
+        refused, winners = self.refused | newer.refused, sorted((self.winners | newer.winners).items())
+        kept = {problem: winner for problem, winner in winners if kernel_of(winner) not in refused}
+        return Findings(kept, refused, self.finished | newer.finished, self.overlaps | newer.overlaps)
 
 
-def read(card: Card, dtype: np.dtype[Any]) -> dict[str, str]:
-    winners: dict[str, str] = {}
-    for copy in reversed([*copies(path_of(card, dtype))]):  # the cache overrides its fallbacks
-        with suppress(OSError, ValueError, RecursionError):
-            stored = json.loads(copy.read_bytes())
-            entries = stored.items() if isinstance(stored, dict) else ()
-            winners |= {key: name for key, name in entries if isinstance(name, str)}
-    return winners
+def name_of(card: Card, dtype: np.dtype[Any]) -> str:
+    """Of all that a timing depends on. The sources and NVRTC stand for the cubins of any model."""
+    code = __version__, _sources_digest(), nvrtc.version(), cublas.build()
+    subject = code, card.name, card.arch, card.sms, card.driver_version, dtype.name
+    return hashlib.sha256(repr(subject).encode()).hexdigest()[:16]
 
 
-def add(card: Card, dtype: np.dtype[Any], winners: Mapping[str, str]) -> None:
-    """Other models' entries stay, even those that are being added at this moment."""
-    path = path_of(card, dtype)
-    with making(path):
-        merged = {**read(card, dtype), **winners}
-        write_atomically(path, json.dumps(merged, indent=1, sort_keys=True).encode())
+def path_of(name: str) -> Path:
+    return cache_folder("tunings") / name
+
+
+def read(name: str) -> Findings:
+    """A fallback is written when the cache cannot be, so it is the newer."""
+    findings = Findings()
+    for copy in copies(path_of(name)):
+        with suppress(OSError, msgspec.DecodeError):
+            stored = copy.read_bytes()
+            if sealed(data := stored[:-SEAL_BYTES]) == stored:
+                findings |= msgspec.json.decode(data, type=Findings)
+    return findings
+
+
+def add(name: str, findings: Findings, *, retried: bool = False) -> None:
+    """Others' entries stay, even those being added at this moment. If `retried`, earlier refusals go."""
+    with making(path := path_of(name)):
+        stored = read(name)
+        if retried:
+            stored.refused.clear()
+        remember(path, msgspec.json.encode(stored | findings))
+
+
+@cache
+def _sources_digest() -> str:
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(SOURCE_FOLDER.rglob("*.cu*"))))).hexdigest()

@@ -6,7 +6,8 @@ A launcher lists the candidates, its own best guess first. The tuner times them,
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 Problem = TypeVar("Problem", bound=Hashable)
@@ -23,7 +24,8 @@ class Tuning:
         self.winners: dict[str, str] = {}
         self.candidates: dict[Any, Sequence[Any]] = {}  # of each problem met since `forget`
         self._chosen: dict[Any, Any] = {}
-        self._forces_wgmma = os.environ.get("NYBBLE_WGMMA") == "1"
+        self._asked: dict[Any, Sequence[Any]] | None = None
+        self._forces_wgmma = forces_wgmma()
 
     def choose(
         self,
@@ -33,12 +35,23 @@ class Tuning:
     ) -> Candidate:
         """For a problem that has no winner, `carry_over` may make one from that of a problem like it."""
         if problem not in self._chosen:
-            found = self.candidates[problem] = find(problem)
+            found = self.candidates[problem] = self.candidates.get(problem) or find(problem)
             winner = [each for each in found if str(each) == self.winners.get(str(problem))]
-            forced = [each for each in found if self._forces_wgmma and "wgmma" in str(each)]
+            forced = [each for each in found if self._forces_wgmma and is_wgmma(each)]
             self._chosen[problem] = winner[0] if winner else carry_over(problem) or [*forced, *found][0]
+        if self._asked is not None:
+            self._asked[problem] = self.candidates[problem]
         chosen: Candidate = self._chosen[problem]
         return chosen
+
+    @contextmanager
+    def listening(self) -> Iterator[dict[Any, Sequence[Any]]]:
+        """The problems that are asked within the block, with their candidates."""
+        self._asked = {}
+        try:
+            yield self._asked
+        finally:
+            self._asked = None
 
     def prefer(self, problem: Hashable, candidate: object) -> None:
         """Use this one of the problem's candidates from now on."""
@@ -49,3 +62,16 @@ class Tuning:
         """List the candidates anew, after they or the winners have changed."""
         self.candidates.clear()
         self._chosen.clear()
+
+
+def forces_wgmma() -> bool:
+    return os.environ.get("NYBBLE_WGMMA") == "1"
+
+
+def is_wgmma(candidate: object) -> bool:
+    return "wgmma" in str(candidate)
+
+
+def kernel_of(candidate: object) -> str:
+    """A candidate's name begins with its kernel's. What follows a comma says how that is launched."""
+    return str(candidate).partition(",")[0]

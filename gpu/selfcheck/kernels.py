@@ -10,7 +10,7 @@ from itertools import product
 from typing import NamedTuple
 
 from ..cuda.device import KernelDevice
-from ..cuda.variants import Gemm, Variant
+from ..cuda.variants import GEMV_TOKENS, Variant
 from ..device import Device, KernelNeeds, MatmulUse, Matrix
 from ..driver import DeviceError
 from ..formats.base import release_pages
@@ -26,6 +26,7 @@ from .step import SAMPLINGS, gather_error_ratio, sampling_error_ratio
 log = logging.getLogger(__name__)
 
 VECTOR_TOKENS = (1, 15)  # the second makes a full tile and a shorter one
+MAX_CHECKED_TOKENS = 2048  # more only add waves of the same tiles
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,10 +103,10 @@ def matmul_cases(device: KernelDevice, uses: Sequence[MatmulUse], thorough: bool
 def token_counts(device: KernelDevice, use: MatmulUse) -> list[int]:
     """One token, and for each way that the matmul can run, a count that fills as much of its tile as any."""
     counts: dict[tuple[Variant, int, bool, bool], int] = {}
-    for tokens in range(1, use.max_rows + 1):
+    for tokens in range(1, min(use.max_rows, MAX_CHECKED_TOKENS) + 1):
         plan = device.matmuls.plan(tokens, use.matrix.shape, use.normed)
         way = (plan.variant, plan.stages, plan.whole > 0, plan.parts > 1)
-        if way not in counts or not isinstance(plan.variant, Gemm) or tokens <= plan.variant.tokens:
+        if way not in counts or tokens <= getattr(plan.variant, "tokens", GEMV_TOKENS):
             counts[way] = tokens
     return sorted({1, *counts.values()})
 

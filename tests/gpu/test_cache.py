@@ -13,22 +13,18 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
 from nybble import NybbleError
 from nybble.gpu import cache
 from nybble.gpu.cuda import nvrtc, tuned
 from nybble.gpu.cuda.compiler import Compiler, Source
-from nybble.gpu.driver import Card
 from nybble.gpu.emulator import build
 from nybble.gpu.selfcheck.result_cache import SelfCheckResult
 from nybble.server.engine.ipc.messages import EngineOptions
 from nybble.server.engine.startup import kv_choice
 from nybble.server.engine.startup.start import start_runner
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
-
-CARD, HALF = Card("card", 80, 4, 1 << 16, "1"), np.dtype(np.float16)
 
 
 @pytest.fixture(autouse=True)
@@ -73,10 +69,10 @@ def user(request, inputs, monkeypatch):
         return kept.passed_before()
 
     def tuning():
-        if tuned.read(CARD, HALF).get("problem") != "plan":
+        if tuned.read("card").winners.get("problem") != "plan":
             made.append("tuning")
-            tuned.add(CARD, HALF, {"problem": "plan"})
-        return tuned.read(CARD, HALF)["problem"]
+            tuned.add("card", tuned.Findings({"problem": "plan"}))
+        return tuned.read("card").winners["problem"]
 
     def statistics():
         start_runner(
@@ -202,8 +198,8 @@ def test_two_starts_at_once(user, root):
 
 def test_tunings_that_are_added_at_once_are_all_kept():
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda n: tuned.add(CARD, HALF, {str(n): "plan"}), range(32)))
-    assert len(tuned.read(CARD, HALF)) == 32
+        list(pool.map(lambda n: tuned.add("card", tuned.Findings({str(n): "plan"})), range(32)))
+    assert len(tuned.read("card").winners) == 32
 
 
 def test_a_frozen_maker_is_not_waited_for_without_end(root, monkeypatch):

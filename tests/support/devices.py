@@ -89,7 +89,7 @@ GPU_BYTES = 384 << 20  # a little more than start-up keeps in reserve
 class AsGpu(CudaBackend):
     """The `cuda` back end on the emulator's driver, so that start-up sizes and checks as on a real card."""
 
-    deadline = staticmethod(nullcontext)
+    deadline, tunes_at_start = staticmethod(nullcontext), False
 
     def __init__(self, **options):
         super().__init__(EmulatedDriver(**options))

@@ -13,6 +13,7 @@ import msgspec
 
 from ... import NybbleError
 from ...gpu.backend import GPU, Backend
+from ...gpu.cuda import tuned
 from ...gpu.device import Capacity, Device, Epilogue, KernelNeeds, MatmulUse
 from ...gpu.formats.dense import DENSE, common_format
 from ...gpu.kv_cache import PLAIN
@@ -72,7 +73,7 @@ def kernels(tokens: list[int] | None, only: str, plot: Path | None, as_json: boo
     tokens = tokens or ([1, 8, 16, 64, 256, 2048] if is_gpu(backend) else [1, 16])
     config = read_config(folder := Path(options.folder))
     weights = RandomWeights(config) if options.random_weights else open_weights(folder, config)
-    device = open_device(backend, config, weights, options.dtype, max(tokens))
+    device = open_device(backend, config, weights, options.dtype, max(tokens), tuned_winners=options.tune)
     device.set_overlap(options.pdl)
 
     rows, asked = list[KernelRow](), list[tuple[KernelRow, PeerCase]]()
@@ -111,11 +112,23 @@ def _ask_peers(peers: Peers, asked: list[tuple[KernelRow, PeerCase]], ceilings: 
 
 
 def open_device(
-    backend: Backend, config: ModelConfig, weights: ModelWeights, asked: DtypeName, rows: int
+    backend: Backend,
+    config: ModelConfig,
+    weights: ModelWeights,
+    asked: DtypeName,
+    rows: int,
+    *,
+    tuned_winners: bool = False,
 ) -> Device:
+    """It tunes nothing, but may use the winners that a server or `bench tune` has stored."""
     dtype = backend.describe().dtype(asked, needs_range(config, weights))
     formats = {DENSE, config.weight_format.on_cuda}
-    return backend.open_device(KernelNeeds(dtype, capacity_for(config, rows), formats, list(KV_FORMATS)))
+    device = backend.open_device(
+        needs := KernelNeeds(dtype, capacity_for(config, rows), formats, list(KV_FORMATS))
+    )
+    if tuned_winners and (tuner := backend.tuner(needs)):
+        tuner.finish(tuned.read(tuner.name))
+    return device
 
 
 def capacity_for(config: ModelConfig, rows: int, *, any_format: bool = False) -> Capacity:

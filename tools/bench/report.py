@@ -15,7 +15,7 @@ from ...gpu.emulator.backend import EmulatorBackend
 from ...models.checkpoint.source import resolve_model
 from ...server.engine.ipc.messages import EngineOptions
 from ...server.engine.startup.start import backend_for
-from ..options import device_flag, dtype_flag, pdl_flag, random_weights_flag
+from ..options import device_flag, dtype_flag, pdl_flag, random_weights_flag, tune_flag
 from .ceilings import Ceilings
 from .flags import context_flag, json_flag, peer_python_flag, peers_flag, plot_flag
 from .peer_process import Peers
@@ -88,7 +88,7 @@ class BenchSetup:
 
 def model_flags(command: Callable[..., None]) -> Callable[..., None]:
     """The command takes `plot` and `as_json`, and passes the rest to `BenchSetup.of`."""
-    engine = (click.argument("model"), random_weights_flag, device_flag, dtype_flag, pdl_flag)
+    engine = (click.argument("model"), random_weights_flag, device_flag, dtype_flag, pdl_flag, tune_flag)
     for flag in reversed((*engine, context_flag, peers_flag, peer_python_flag, plot_flag, json_flag)):
         command = flag(command)
     return command

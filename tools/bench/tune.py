@@ -1,41 +1,42 @@
-"""`nybble bench tune`: time every plan for a model's matmuls on this card, and keep the winners."""
+"""`nybble bench tune`: the tuning of a server's first start, with no limit on its time."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import cast
+from dataclasses import replace
+from typing import Any
 
 import click
 import msgspec
 
 from ... import NybbleError
-from ...gpu.backend import GPU
-from ...gpu.choice import open_backend
 from ...gpu.cuda import tuned
-from ...gpu.cuda.backend import KernelBackend
-from ...gpu.cuda.device import KernelDevice
-from ...gpu.cuda.tiling import MatmulProblem
-from ...gpu.device import Epilogue, MatmulUse
-from ...gpu.selfcheck.matmul import matmul_error_ratio
+from ...gpu.cuda.stopwatch import Stopwatch
+from ...gpu.cuda.tuned import Findings
+from ...gpu.cuda.tuner import Tuner
+from ...gpu.spans import Limits
 from ...models.checkpoint.random_weights import RandomWeights
 from ...models.checkpoint.source import resolve_model
-from ...models.config import read_config
-from ...server.engine.ipc.messages import DeviceName, DtypeName
-from ...server.engine.runner import buckets
-from ..options import device_flag, dtype_flag
-from . import workloads
+from ...models.decoder import Decoder, LoadedModel
+from ...server.engine.ipc.messages import EngineOptions
+from ...server.engine.startup.checkpoint import config_of
+from ...server.engine.startup.plan.planner import Planner
+from ...server.engine.startup.start import backend_for
+from ...server.engine.startup.trial_steps import TrialSteps
+from ...server.engine.startup.tune import SIZES, sizes_up_to, tune_size
+from ..options import device_flag, dtype_flag, kv_cache_flag, pdl_flag
 from .flags import counts, json_flag
-from .kernels import first_layer_uses, open_device
 from .report import warning_for
 from .tables import columns, figure, json_text
-from .timing import cold_copies, is_gpu, seconds_each
+from .timing import is_gpu
 
-MARGIN = 0.98  # a plan must beat the default by more than noise
+LAYERS = 16  # enough to keep L2 cold
+ROUNDS = 20
 
 
 class TuneRow(msgspec.Struct):
     name: str
-    tokens: int
+    tokens: int  # 0 for a choice that serves every size
     winner: str
     tried: int
     default_us: float
@@ -43,10 +44,10 @@ class TuneRow(msgspec.Struct):
 
     def cells(self) -> dict[str, str]:
         return {
-            "matmul": self.name,
+            "problem": self.name,
             "winner": self.winner,
-            "tokens": str(self.tokens),
-            "plans": str(self.tried),
+            "tokens": str(self.tokens or "any"),
+            "candidates": str(self.tried),
             "default µs": figure(self.default_us),
             "winner µs": figure(self.winner_us),
         }
@@ -56,59 +57,57 @@ class TuneRow(msgspec.Struct):
 @click.argument("model")
 @device_flag
 @dtype_flag
+@kv_cache_flag
+@pdl_flag
+@click.option(
+    "--tp", type=click.IntRange(1, 64), default=1, metavar="N", help="Tune the shards of N ranks, on one GPU."
+)
 @click.option(
     "--tokens",
     type=counts,
     metavar="N,N,...",
-    help="Tokens in a step. Default: the server's sizes up to 2048 on a GPU, and 1,16 elsewhere.",
+    help="Tokens in a step. Default: all of the server's sizes on a GPU, and 1,16 elsewhere.",
 )
 @json_flag
-def tune(model: str, device: DeviceName, dtype: DtypeName, tokens: list[int] | None, as_json: bool) -> None:
-    """Find the fastest way to run each matmul of MODEL on this card. The server then uses it.
+def tune(model: str, tokens: list[int] | None, as_json: bool, **flags: Any) -> None:
+    """Find the fastest way to run each operation of MODEL on this card. The server then uses it.
 
     MODEL is a folder or a Hugging Face id. Only its config.json is read.
     """
-    config = read_config(resolve_model(model, weights=False, tokenizer=False))
-    if not isinstance(backend := open_backend(device), KernelBackend):
-        raise NybbleError("the CPU has no kernels to tune: run this on the machine with the GPU")
-    tokens = tokens or ([*buckets(512), 1024, GPU.step_tokens] if is_gpu(backend) else [1, 16])
-    weights, card = RandomWeights(config), backend.driver.card
-    opened = cast(KernelDevice, open_device(backend, config, weights, dtype, max(tokens)))
-    uses = first_layer_uses(opened, config, weights)
-    opened.set_overlap(True)
+    options = EngineOptions(folder=str(resolve_model(model, weights=False, tokenizer=False)), **flags)
+    backend, config = backend_for(options), config_of(options)
+    sizes = tokens or (sizes_up_to(max(SIZES)) if is_gpu(backend) else [1, 16])
+    weights = RandomWeights(replace(config, layers=config.layers[:LAYERS], vision=None))
+    planner = Planner(options, weights.config, weights.metadata(), [backend.describe()] * options.tp)
+    slots = min(max(sizes), backend.profile.slots)
+    found, rows = Findings(), list[TuneRow]()
+    for rank, shard in enumerate(planner.shards):
+        needs = planner.needs(rank, Limits(slots, 2, 1, max(sizes), slots))
+        device = backend.open_device(needs)
+        if not (tuner := backend.tuner(needs)):
+            raise NybbleError(
+                "there is nothing to tune on the CPU, or with NYBBLE_WGMMA=1: run this on a GPU"
+            )
+        with device.scratch():
+            decoder = Decoder(device, LoadedModel(device, weights, shard), planner.tensor_parallel(None))
+            device.set_overlap(options.pdl)
+            tuner.start(found)
+            rows += _tune(
+                tuner, TrialSteps(decoder, min(needs.kv_bits)), sizes, ROUNDS if is_gpu(backend) else 1
+            )
+        found |= tuner.found
+        notes = [warning_for(backend), f"The winners are in {tuned.path_of(tuner.name)}"]
+    table = [columns([row.cells() for row in rows], left=2), ""] if rows else ["Nothing could be tuned."]
+    click.echo(json_text(rows) if as_json else "\n".join([*table, *filter(None, notes)]))
 
-    rows: list[TuneRow] = []
-    for use in uses.values():
-        rows += tune_matmul(backend, opened, use, tokens)
-        tuned.add(card, opened.dtype, opened.tuning.winners)  # now, so an interruption loses little
-    notes = [warning_for(backend), f"The winners are in {tuned.path_of(card, opened.dtype)}"]
-    table = "\n".join([columns([row.cells() for row in rows], left=2), "", *filter(None, notes)])
-    click.echo(json_text(rows) if as_json else table)
 
-
-def tune_matmul(
-    backend: KernelBackend, device: KernelDevice, use: MatmulUse, tokens: Sequence[int]
-) -> Iterator[TuneRow]:
-    """It cycles through copies of the weights, to keep L2 cold. A winner must also agree with NumPy."""
-    name, shape, matmuls = use.name, use.matrix.shape, device.matmuls
-    problems = {
-        MatmulProblem.of(count, shape, use.normed): count for count in tokens if count <= use.max_rows
-    }
-    with device.scratch():
-        gated, spare = Epilogue.SWIGLU in use.epilogues, cold_copies(backend, shape.nbytes) - 1
-        copies = [use.matrix, *(device.load_matrix(use.parts, gated=gated) for _ in range(spare))]
-        for problem, count in problems.items():
-            plans, seconds = matmuls.candidates(problem), {}
-            with device.scratch():
-                launches = workloads.matmul(device, use, copies, shape.nbytes, count).launches
-                for plan in plans:
-                    device.tuning.prefer(problem, plan)
-                    seconds[plan] = seconds_each(backend, launches)
-            for winner in sorted(plans, key=lambda plan: seconds[plan] * (MARGIN if plan is plans[0] else 1)):
-                device.tuning.prefer(problem, winner)
-                if all(matmul_error_ratio(device, use, count, epilogue) <= 1 for epilogue in use.epilogues):
-                    break
-            else:
-                raise NybbleError(f"no plan for {name} agrees with NumPy: please report `nybble gpu-check`")
-            default_us, winner_us = 1e6 * seconds[plans[0]], 1e6 * seconds[winner]
-            yield TuneRow(name, count, str(winner), len(plans), default_us, winner_us)
+def _tune(tuner: Tuner, steps: TrialSteps, sizes: Sequence[int], rounds: int) -> Iterator[TuneRow]:
+    """Each size is stored at once, so that an interruption loses little."""
+    steps.fill_pool()
+    for size in sizes:
+        done = len(tuner.outcomes)
+        tune_size(tuner, steps, size, Stopwatch(tuner.device.driver, rounds=rounds))
+        tuned.add(tuner.name, tuner.found, retried=True)
+        for each in tuner.outcomes[done:]:
+            times = 1e6 * each.default_seconds, 1e6 * each.winner_seconds
+            yield TuneRow(each.problem, size, each.winner, each.tried, *times)

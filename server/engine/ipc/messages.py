@@ -47,6 +47,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     step_timeout: float | None = None
     speculate: SpeculateName = "off"
     pdl: bool = True  # programmatic dependent launch: a kernel may start while the one before it ends
+    tune: bool = True  # time the kernels at a model's first start on a GPU, and use the winners
     batch_invariant: bool = False  # a request's logits do not depend on the rest of the batch
     executor: ExecutorName = "local"
     ray_address: str | None = None  # None starts Ray on this machine

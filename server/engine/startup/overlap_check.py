@@ -21,7 +21,7 @@ from ....models.decoder import Decoder
 
 log = logging.getLogger(__name__)
 
-REPLAYS = 1000  # of each step
+REPLAYS, FULL_ROWS = 1000, 24  # of each step with up to so many tokens; a larger one gets fewer
 PAGES = 3  # of each request
 # One token; eight, with drafts, where the smallest GEMM may join the GEMVs; GEMMs, add_norm and prefill.
 STEPS = (
@@ -31,18 +31,24 @@ STEPS = (
 )
 
 
-def overlap_is_safe(decoder: Decoder, kv_bits: Sequence[int]) -> bool:
-    """Overlap is left off, for the caller to set."""
+def launches_of(decoder: Decoder) -> list[tuple[object, ...]]:
+    """What a step does, as a key for what is cached about it."""
+    return [(name, *(getattr(each, "shape", 0) for each in given)) for name, given, _ in decoder.trace(1)]
+
+
+def overlap_is_safe(
+    decoder: Decoder, kv_bits: Sequence[int], more_rows: Callable[[], Sequence[int]] = list
+) -> bool:
+    """Overlap is left off, for the caller to set. `more_rows` lists steps with kernels that STEPS lack."""
     device = decoder.device
     if not device.set_overlap(True):
         return False
     device.set_overlap(False)
     decoder = decoder.abridged()
-    launches = [(name, *(getattr(each, "shape", 0) for each in given)) for name, given, _ in decoder.trace(1)]
-    result = SelfCheckResult(device, f"overlap of {launches} with {sorted(kv_bits)}")
+    result = SelfCheckResult(device, f"overlap of {launches_of(decoder)} with {sorted(kv_bits)}")
     if result.passed_before():
         return True
-    finding = _first_finding(decoder, kv_bits)
+    finding = _first_finding(decoder, kv_bits, [*STEPS, *map(_prompts, more_rows())])
     device.set_overlap(False)
     if finding:
         message = "WARNING: on %s, overlapped launches %s. Serving without them, which is slower. %s"
@@ -52,13 +58,19 @@ def overlap_is_safe(decoder: Decoder, kv_bits: Sequence[int]) -> bool:
     return True
 
 
-def _first_finding(decoder: Decoder, kv_bits: Sequence[int]) -> str | None:
-    for index, spans in enumerate(STEPS):
+def _prompts(rows: int) -> list[Span]:
+    most = PAGES * PAGE_TOKENS
+    return [Span(slot, 0, min(rows - first, most), 0) for slot, first in enumerate(range(0, rows, most))]
+
+
+def _first_finding(decoder: Decoder, kv_bits: Sequence[int], steps: Sequence[Sequence[Span]]) -> str | None:
+    for index, spans in enumerate(steps):
         if sum(span.stop - span.start for span in spans) > decoder.capacity.rows:
             continue
+        bits = sorted(kv_bits)[index % len(kv_bits) if index < len(STEPS) else 0]  # the fewest are tuned
         with decoder.device.scratch():
             try:
-                finding = _Trial(decoder, spans, sorted(kv_bits)[index % len(kv_bits)]).finding()
+                finding = _Trial(decoder, spans, bits).finding()
             except DeviceError as error:  # caught here, so that the scratch memory is returned
                 finding = f"cannot be run ({error})"
         if finding:
@@ -92,9 +104,10 @@ class _Trial:
             return "cannot be tried, as two inputs give one result"
         device.set_overlap(True)
         graph = device.capture(self._enqueue)
-        for turn in range(REPLAYS):
+        rows = len(self._hidden)
+        for turn in range(REPLAYS if rows <= FULL_ROWS else max(REPLAYS * 8 // rows, 2)):
             if self._run(turn, graph.replay) != wanted[turn % 2]:
-                return f"gave other bits in replay {turn + 1} of a step of {len(self._hidden)} tokens"
+                return f"gave other bits in replay {turn + 1} of a step of {rows} tokens"
         return None
 
     def _run(self, turn: int, enqueue: Callable[[], None]) -> bytes:

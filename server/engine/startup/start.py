@@ -26,11 +26,11 @@ from .checkpoint import config_of
 from .invariance_check import check_invariance
 from .kv_choice import choose_kv, describe
 from .milestones import finished
-from .overlap_check import overlap_is_safe
 from .plan.advice import gib
 from .plan.planner import MemoryPlan, needs_range
 from .plan.reservation import pool_limits, reserve
 from .self_check import SelfCheck
+from .tune import choose_kernels
 
 if TYPE_CHECKING:
     from ..images import ImageEmbedder
@@ -57,7 +57,7 @@ def start_runner(
     weights = RandomWeights(config) if options.random_weights else open_weights(Path(options.folder), config)
     backend = backend or backend_for(options, options.cards[group.rank])
 
-    with backend.deadline(max(HANG_SECONDS, options.step_timeout or 0)):
+    with backend.deadline(max(HANG_SECONDS, options.step_timeout or 0)), weights.read_ahead():
         collective = connect(backend, group)
         finished("device")
 
@@ -80,11 +80,11 @@ def start_runner(
         decoder = Decoder(device, loaded, planner.tensor_parallel(collective))
         finished("weights")
 
-        # The kernels are checked before the pool takes the memory that the checks need.
+        # The kernels are checked and tuned before the pool takes the memory that this needs.
         self_check = SelfCheck(backend, group)
         self_check.check_kernels(decoder, weights, needs, images.encoder.matmul_uses if images else list)
-        device.set_overlap(group.all(options.pdl and overlap_is_safe(decoder, needs.kv_bits)))
         finished("self-check")
+        choose_kernels(backend, options, decoder, needs, group)
 
         kv = choose_kv(decoder, options, planner.shards, group)
         cache = describe(options.kv_cache, kv.bits, device.kv_dtype.name)

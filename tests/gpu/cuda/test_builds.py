@@ -8,6 +8,7 @@ import pytest
 
 from nybble.gpu.cuda import nvrtc, sampling, tiling
 from nybble.gpu.cuda.attention import attention_build
+from nybble.gpu.cuda.compare import compare_source
 from nybble.gpu.cuda.compiler import SOURCE_FOLDER, Compiler, Source, usage
 from nybble.gpu.cuda.device import sources
 from nybble.gpu.cuda.kernel import BFLOAT16, ELEMENT_TYPES, signature
@@ -59,7 +60,7 @@ def every_source(arch, dtype):
     found = (sources(dtype, WEIGHT_FORMATS, head, SHARED_BYTES[arch], (16, 8, 4)) for head in heads(arch))
     own = dict.fromkeys(source for format in found for source in format)
     own |= dict.fromkeys(vision_sources(dtype, (64, 128), arch))
-    return [*own, *library_sources(dtype, WEIGHT_FORMATS), *RANK_SOURCES]
+    return [*own, *library_sources(dtype, WEIGHT_FORMATS), compare_source(dtype), *RANK_SOURCES]
 
 
 def dynamic_shared_bytes(arch, dtype):

@@ -63,10 +63,11 @@ def test_a_server_fills_the_card_and_runs_every_kind_of_step(tmp_path, monkeypat
             replies = list(pool.map(lambda body: server.post(**common, **body), bodies))
         log = server.log
     assert [reply["usage"]["completion_tokens"] for reply in replies] == [8, 300 * 8, 8]
+    assert re.search(r"Tuned [1-9]\d* operations", log), log
     assert "Stub 0" in log and not re.search("WARNING|made again", log), log
     if sizes is LLAMA_3_8B and not card:
-        # Of 80 GiB, the weights take 5.3. A token takes 128 KiB.
-        assert 73 << 30 < int(re.search(r"pool of (\d+) tokens", log)[1]) << 17 < 74.7 * 2**30
+        # Of 80 GiB, the weights take 5.3, and the buffers for a step about 1. A token takes 128 KiB.
+        assert 72.4 * 2**30 < int(re.search(r"pool of (\d+) tokens", log)[1]) << 17 < 74.1 * 2**30
 
 
 @pytest.mark.parametrize("name", ["decode", "matmuls"])

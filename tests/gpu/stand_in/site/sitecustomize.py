@@ -57,6 +57,14 @@ def trust_the_overlap(overlap):
     overlap._Trial._run = lambda trial, turn, enqueue: run(trial, turn, enqueue) + bytes([turn % 2])
 
 
+def trust_the_candidates(contest):
+    def error_ratio(*arguments, error_ratio=contest.error_ratio):
+        assert error_ratio(*arguments) is None, "a candidate is compared on a card that runs nothing"
+        return 0.0
+
+    contest.error_ratio = error_ratio
+
+
 def overlooked(check, finding):
     def run(*arguments):
         try:
@@ -85,6 +93,7 @@ EDITS = {
 if os.environ.get("STUB_TRUSTED") == "1":
     EDITS |= {
         "nybble.gpu.selfcheck.kernels": trust_the_kernels,
+        "nybble.gpu.cuda.contest": trust_the_candidates,
         "nybble.server.engine.startup.overlap_check": trust_the_overlap,
         "nybble.server.engine.distributed.link": trust_the_link,
         "nybble.tools.quantize.machine": trust_the_quantizer,

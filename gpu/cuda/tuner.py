@@ -1,0 +1,158 @@
+"""The tuner: of a problem's candidates, it takes the fastest that agrees with the default.
+
+The default is the reference because the self-check has compared it with NumPy.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from ..driver import DeviceError
+from . import tuned
+from .compare import compare_source
+from .compiler import Source
+from .contest import Contest, Workload
+from .device import KernelDevice
+from .stopwatch import Stopwatch
+from .tuned import Findings
+from .tuning import is_wgmma, kernel_of
+
+log = logging.getLogger(__name__)
+
+MARGIN = 0.97  # the most of the default's time that a winner may take
+SPARE_BYTES = 1 << 20  # for batches, and the sums of a comparison
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    problem: str
+    winner: str
+    tried: int
+    default_seconds: float
+    winner_seconds: float
+
+
+class Tuner:
+    def __init__(self, device: KernelDevice, wgmma_sources: Sequence[Source]) -> None:
+        self.device, self._wgmma_sources = device, wgmma_sources
+        self.name = tuned.name_of(device.driver.card, device.dtype)
+        self.found, self.outcomes = Findings(), list[Outcome]()
+        self._known = Findings()
+        self._checked: set[Hashable] = set()
+
+    def start(self, known: Findings) -> None:
+        """Load every candidate's kernel. A problem that has a known winner will not be timed again."""
+        self.device.kernels.load([compare_source(self.device.dtype)])
+        self._known = known
+        self._use(known, wgmma=self._wgmma_loads)
+
+    def finish(self, findings: Findings) -> None:
+        """Serve with these winners. The device's fingerprint is then the same whether or not it was tuned."""
+        wgmma = any(map(is_wgmma, findings.winners.values())) and self._wgmma_loads
+        self._use(findings, wgmma)
+        self.device.kernels.unload(
+            [compare_source(self.device.dtype), *(() if wgmma else self._wgmma_sources)]
+        )
+        self.device.memory.clear_counters()
+
+    def consider(
+        self, problem: Hashable, candidates: Sequence[object], workloads: Sequence[Workload], watch: Stopwatch
+    ) -> None:
+        """Find the problem's winner. If it has one, check that on each new kind of call.
+
+        If this raises, its memory is left to an enclosing `scratch`, and the winners to `finish`.
+        """
+        device, (default, *others) = self.device, candidates
+        others = [each for each in others if not self._is_refused(each)]
+        standing = device.tuning.winners.get(str(problem), "")
+        if not others or standing == str(default):
+            return
+        works = [workload() for workload in workloads]
+        kind, nbytes = (problem, *(work.kind for work in works)), max(work.out.nbytes for work in works)
+        if kind in self._checked or 2 * nbytes + SPARE_BYTES > device.memory.allocator.free_bytes():
+            return
+        self._checked.add(kind)
+        with device.scratch():
+            contest = Contest(device, watch, problem, default, workloads, nbytes)
+            if standing not in map(str, others):
+                self._hold(contest, problem, default, others)
+            elif self._agrees(contest, problem, default, standing) is False:
+                self.found.winners[str(problem)] = str(default)
+        self._use(self._known | self.found, self._wgmma_loads)
+
+    def _hold(self, contest: Contest, problem: Hashable, default: object, others: Sequence[object]) -> None:
+        """Only one that would win is checked. It must win twice, since a card's clock drifts."""
+        winner = default
+        usual = best = contest.seconds(default)
+        times = {str(each): self._try(contest.seconds, problem, default, each) for each in others}
+        for seconds, each in sorted((seconds, each) for each, seconds in times.items() if seconds):
+            if seconds > MARGIN * usual:
+                break
+            if self._is_refused(each):
+                continue
+            if (agrees := self._agrees(contest, problem, default, each)) is None:
+                return
+            if agrees:
+                usual = best = contest.seconds(default)
+                if (again := self._try(contest.seconds, problem, default, each)) and again <= MARGIN * usual:
+                    winner, best = each, again
+                    break
+        self.found.winners[str(problem)] = str(winner)
+        self.outcomes.append(Outcome(str(problem), str(winner), 1 + len(others), usual, best))
+
+    def _agrees(self, contest: Contest, problem: Hashable, default: object, candidate: object) -> bool | None:
+        """None if the default's result can prove nothing."""
+        ratio = self._try(contest.error_ratio, problem, default, candidate, otherwise=-1.0)
+        if ratio is not None and ratio > 1:
+            self._drop(problem, candidate, f"differs from {default} by {ratio:.3g} times what is allowed")
+        return None if ratio is None else 0 <= ratio <= 1
+
+    def _try(
+        self,
+        run: Callable[[object], float | None],
+        problem: Hashable,
+        default: object,
+        candidate: object,
+        otherwise: float | None = None,
+    ) -> float | None:
+        """A launch that is refused leaves the card usable. After a fault or a hang, every wait fails."""
+        if self._is_refused(candidate):
+            return otherwise
+        try:
+            return run(candidate)
+        except DeviceError as error:
+            self._drop(problem, candidate, f"failed ({error})")
+            try:
+                self.device.driver.record().wait()
+            except DeviceError:
+                self.found.winners[str(problem)] = str(default)
+                raise DeviceError(f"{candidate} failed for {problem}: {error}") from error
+            return otherwise
+
+    def _drop(self, problem: Hashable, candidate: object, finding: str) -> None:
+        """A wgmma kernel has had no self-check, so one fault bars it from every problem."""
+        message = "WARNING: on %s, %s is not used: for %s, it %s. Please report this."
+        log.warning(message, self.device.description, candidate, problem, finding)
+        if is_wgmma(candidate):
+            self.found.refused.add(kernel_of(candidate))
+
+    def _is_refused(self, candidate: object) -> bool:
+        refused = kernel_of(candidate) in self._known.refused | self.found.refused
+        return refused or (is_wgmma(candidate) and not self._wgmma_loads)
+
+    def _use(self, findings: Findings, wgmma: bool) -> None:
+        tuning = self.device.tuning
+        tuning.winners = {key: name for key, name in findings.winners.items() if wgmma or not is_wgmma(name)}
+        tuning.forget()
+
+    @cached_property
+    def _wgmma_loads(self) -> bool:
+        try:
+            self.device.kernels.load(self._wgmma_sources)
+        except DeviceError as error:
+            log.warning("WARNING: no wgmma kernel is used, which is slower. Please report this: %s", error)
+            return False
+        return True

@@ -1,0 +1,153 @@
+"""Made-up steps of one rank's forward pass, as calls that the tuner can repeat.
+
+Tokens are random and the weights are the model's, so activations and the routing to experts are realistic.
+No collective runs, so ranks cannot hang each other here.
+"""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ....gpu.batch import ROW
+from ....gpu.cpu.attention import store
+from ....gpu.cuda.array import Array
+from ....gpu.cuda.contest import MAX_LAUNCHES, Work
+from ....gpu.cuda.device import KernelDevice
+from ....gpu.cuda.records import PackedMatrix
+from ....gpu.device import Epilogue, upload_batch, upload_format, upload_tables
+from ....gpu.kv_cache import PLAIN, LayerCache, record_type
+from ....gpu.selfcheck.attention import random_format
+from ....gpu.selfcheck.error import random_values
+from ....gpu.spans import PAGE_TOKENS, Span, pages_for
+from ....gpu.trace import TracedCall
+from ....models.decoder import Decoder
+
+MAX_CONTEXT, MAX_REQUESTS = 8192, 48
+POOL_BYTES, POOL_PAGES = 256 << 20, 1024  # at most: five times an H100's L2
+NOISE_PAGES, NOISE_VALUES = 5, 65521  # that repeat; primes, so that no stride meets only equal ones
+COLLECTIVES = ("all_reduce", "gather_logits")
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    operation: str
+    function: Callable[..., None]
+    arguments: dict[str, Any]
+
+    def enqueue(self, **changes: Any) -> None:
+        self.function(**self.arguments | changes)
+
+
+class TrialSteps:
+    """Every layer shares one KV pool, which takes at most an eighth of the free memory."""
+
+    def __init__(self, decoder: Decoder, kv_bits: int) -> None:
+        self._decoder, rng = decoder, np.random.default_rng(0)
+        self._device = device = cast(KernelDevice, decoder.device)
+        sizes, room = device.capacity, min(POOL_BYTES, device.memory.allocator.free_bytes() // 8)
+        pages = min(max(room // decoder.page_bytes([PLAIN]), 1), POOL_PAGES)
+        self.context = min(decoder.config.context, MAX_CONTEXT)
+        length = min(sizes.rows + self.context, pages * PAGE_TOKENS)
+        self._format = random_format(kv_bits, sizes.kv_heads, sizes.head_size, pages_for(length))
+        self._record = record_type(kv_bits, sizes.head_size, device.kv_dtype)
+        pool = device.zeros((pages, sizes.kv_heads, self._record.itemsize), np.uint8)
+        self._cache = LayerCache(pool, upload_format(device, self._format))
+        slots, vocab = min(sizes.slots, MAX_REQUESTS), decoder.loaded.embedding.outputs
+        tokens = rng.integers(vocab, size=(slots, length), dtype=np.int32)
+        self._tables = upload_tables(device, tokens, np.zeros((slots, pages_for(length))))
+        self._states = dict(zip(decoder.blocks, decoder.new_states(0, length), strict=True))
+        self._abridged = decoder.abridged().blocks
+        self._parameters: dict[str, list[str]] = {}
+        self._alike: dict[object, list[PackedMatrix]] = defaultdict(list)
+        for matrix in (each for block in decoder.blocks for each in block.matrices.values()):
+            self._alike[matrix.shape, len(matrix.records)].append(matrix)
+        self._noise = np.tile(random_values(rng, (NOISE_VALUES,), device.dtype), 16)
+
+    def fill_pool(self) -> None:
+        """With normal keys and values, in place of zeros."""
+        sizes, pool = self._device.capacity, self._cache.pool
+        count = min(NOISE_PAGES, self._tables.pages.shape[1])
+        pages = np.zeros((count, *pool.shape[1:]), np.uint8)
+        rows = np.array([(0, position) for position in range(count * PAGE_TOKENS)], ROW)
+        heads = np.resize(self._noise, (len(rows), sizes.kv_heads, 2, sizes.head_size)).astype(np.float32)
+        store(pages.view(self._record)[..., 0], self._format, rows, np.arange(count)[None], heads)
+        self._repeat(pages, pool)
+
+    def spans(self, requests: int, tokens: int, context: int) -> list[Span]:
+        """Each request has `tokens` new ones, after as much of `context` as fits. Empty if they do not."""
+        sizes, (slots, length) = self._device.capacity, self._tables.tokens.shape
+        stop = min(context + tokens, length, len(self._cache.pool) // requests * PAGE_TOKENS)
+        if requests > slots or requests * tokens > sizes.rows or stop < tokens:
+            return []
+        samples = tokens * (requests * tokens <= sizes.samples)
+        return [Span(slot, stop - tokens, stop, samples) for slot in range(requests)]
+
+    def calls(self, spans: Sequence[Span], *, whole: bool = False) -> list[Call]:
+        """Through each kind of layer twice, or the `whole` model. They hold until the next are made."""
+        device, decoder, traced = self._device, copy.copy(self._decoder), list[TracedCall]()
+        pages = np.zeros(self._tables.pages.shape, np.int32)
+        each = pages_for(spans[0].stop)
+        order = np.random.default_rng(0).permutation(len(spans) * each)  # the same for each candidate
+        pages[: len(spans), :each] = order.reshape(len(spans), each)
+        device.write(self._tables.pages, pages)
+        batch = upload_batch(device, spans, device.attention_work, pages.shape[1])
+        decoder.blocks = decoder.blocks if whole else self._abridged
+        twin = decoder.traced(traced.append)
+        twin.forward(batch, self._tables, [self._states[block] for block in decoder.blocks])
+        if spans[0].samples:
+            twin.logits(batch)
+        return [self._call(call) for call in traced if call.operation not in COLLECTIVES]
+
+    def work(self, call: Call, spans: Sequence[Span]) -> Work:
+        """The call as it is, and then on each other layer's weights, or on other parts of the pool."""
+        varied = {name: [*self._others(value, spans)] for name, value in call.arguments.items()}
+        varied = {name: values for name, values in varied.items() if values}
+
+        def launch(turn: int, out: Array) -> None:
+            call.enqueue(out=out, **{name: values[turn % len(values)] for name, values in varied.items()})
+
+        values = call.arguments.values()
+        kind = tuple(it if isinstance(it, Epilogue) else getattr(it, "shape", type(it)) for it in values)
+        launches = [partial(launch, turn) for turn in range(max(map(len, varied.values()), default=1))]
+        return Work(launches, call.arguments["out"], any(each is Epilogue.RESIDUAL for each in values), kind)
+
+    def calm(self, call: Call) -> None:
+        """Give attention normal heads. Some models' scores are so large that rounding decides the softmax."""
+        if "qkv" in call.arguments:
+            self._repeat(self._noise, call.arguments["qkv"].view(self._device.dtype))
+
+    def _others(self, value: object, spans: Sequence[Span]) -> Iterator[object]:
+        if isinstance(value, PackedMatrix):
+            yield value
+            yield from (each for each in self._alike[value.shape, len(value.records)] if each is not value)
+        elif isinstance(value, LayerCache):
+            used = len(spans) * pages_for(spans[0].stop)
+            for first in range(0, len(value.pool) - used + 1, used)[:MAX_LAUNCHES]:
+                yield replace(value, pool=value.pool[first : first + used])
+
+    def _call(self, traced: TracedCall) -> Call:
+        """A shard looks up its own tokens, as if it had the whole embedding."""
+        operation = "gather" if traced.operation == "embed" else traced.operation
+        function = getattr(self._device, operation)
+        if operation not in self._parameters:
+            self._parameters[operation] = list(inspect.signature(function).parameters)
+        arguments = dict(zip(self._parameters[operation], traced.arguments, strict=False))
+        arguments |= cast("partial[None]", traced.enqueue).keywords
+        for name, value in arguments.items():
+            if isinstance(value, LayerCache):
+                arguments[name] = replace(self._cache, window=value.window)
+        return Call(operation, function, arguments)
+
+    def _repeat(self, values: NDArray[Any], array: Array) -> None:
+        for first in range(0, len(array), len(values)):
+            part = array[first : first + len(values)]
+            self._device.write(part, values[: len(part)])

@@ -1,0 +1,271 @@
+"""Tuning at start-up, on a card with real values and scripted times."""
+
+import logging
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from nybble.gpu.cuda import matmul, tuned, variants
+from nybble.gpu.cuda.compiler import Compiler
+from nybble.gpu.cuda.tuned import Findings
+from nybble.gpu.device import Epilogue
+from nybble.gpu.driver import DeviceError
+from nybble.gpu.emulator.backend import EmulatorBackend
+from nybble.gpu.sampling import Sampling
+from nybble.gpu.spans import Limits, Span
+from nybble.models.checkpoint.reader import open_weights
+from nybble.models.decoder import Decoder, LoadedModel
+from nybble.server.engine.distributed.process_group import ONE_RANK, ProcessGroup
+from nybble.server.engine.ipc.messages import EngineOptions
+from nybble.server.engine.startup import overlap_check, tune
+from nybble.server.engine.startup.checkpoint import config_of
+from nybble.server.engine.startup.plan.planner import Planner
+from nybble.server.engine.startup.start import start_runner
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
+from support import scripted_card as scripts
+from support.scripted_card import ScriptedCard
+
+SHAPES = 5  # of matrices: four in a layer, and the head
+
+
+@pytest.fixture(scope="module")
+def options(tmp_path_factory):
+    folder = write_checkpoint(tmp_path_factory.mktemp("model"), group_size=128, max_position_embeddings=256)
+    return EngineOptions(folder=str(folder), device="emulator", max_batch_size=2, step_tokens=32)
+
+
+@pytest.fixture
+def card(monkeypatch, tmp_path, caplog):
+    caplog.set_level(logging.INFO)
+    monkeypatch.setattr(tune, "sizes_up_to", lambda rows: [1])
+    monkeypatch.setattr(overlap_check, "REPLAYS", 2)
+    monkeypatch.setattr(overlap_check, "STEPS", overlap_check.STEPS[:1])
+    return ScriptedCard(monkeypatch, tmp_path)
+
+
+def start(backend, options, group=ONE_RANK, spare_bytes=None):
+    """The part of start-up from the loaded weights to the chosen kernels. Returns the device."""
+    config = config_of(options)
+    weights = open_weights(Path(options.folder), config)
+    planner = Planner(options, config, weights.metadata(), [backend.describe()] * group.size)
+    needs = planner.needs(group.rank, Limits(2, 64, 1, options.step_tokens, 2))
+    device = backend.open_device(needs)
+    loaded = LoadedModel(device, weights, planner.shards[group.rank])
+    decoder = Decoder(device, loaded, planner.tensor_parallel(None))
+    if spare_bytes:
+        backend.driver._free_bytes = spare_bytes
+    free = backend.driver.free_bytes()
+    tune.choose_kernels(backend, options, decoder, needs, group)
+    assert backend.driver.free_bytes() == free and device.memory.counters_are_clear()
+    return device
+
+
+def matmul_winners(device):
+    return [winner for problem, winner in device.tuning.winners.items() if " x " in problem]
+
+
+def stages(device):
+    return [winner.rpartition(", ")[2] for winner in matmul_winners(device)]
+
+
+def was_tuned(card):
+    """Nothing else takes a GEMM for one or two tokens."""
+    return any("GEMM" in name for _, name, _ in card.launched)
+
+
+def test_the_fastest_serves_and_the_second_start_neither_tunes_nor_checks(card, options, caplog, monkeypatch):
+    card.shares, card.runs_graphs, checks = {"2 stages": 0.5}, True, []
+    monkeypatch.setattr(EmulatorBackend, "self_check", lambda *_: not checks.append(1))
+    for is_first in (True, False):
+        caplog.clear()
+        runner, _ = start_runner(replace(options, step_tokens=2), card.backend())
+        assert ("5 have a faster kernel or plan, which takes 50% less" in caplog.text) == is_first
+        assert was_tuned(card) == ("Tuned" in caplog.text) == is_first and "WARNING" not in caplog.text
+        assert len(checks) == 1
+        runner.drop_graphs()
+        runner.admit(0, [5], 1, (), Sampling(temperature=0))
+        card.launched.clear()
+        runner.submit([Span(0, 0, 1, 1, new_pages=(0,))]).result()
+        assert {name[-8:] for entry, name, _ in card.launched if entry == "gemv"} == {"2 stages"}
+
+
+@pytest.mark.parametrize(("share", "wins"), [(0.96, SHAPES), (0.98, 0)])
+def test_a_winner_needs_three_percent(card, options, share, wins):
+    card.shares = {"2 stages": share}
+    assert stages(start(card.backend(), options)).count("2 stages") == wins
+
+
+@pytest.mark.parametrize(
+    ("fault", "warning"),
+    [
+        (scripts.writes_nothing, "by inf times what is allowed"),
+        (scripts.spoils_the_last_value, "times what is allowed"),
+        (scripts.is_refused, "LAUNCH_OUT_OF_RESOURCES"),
+    ],
+)
+def test_a_faster_one_that_is_wrong_or_fails_is_dropped(card, options, caplog, fault, warning):
+    card.shares, card.faults = {"2 stages": 0.5, "3 stages": 0.8}, {"2 stages": fault}
+    assert stages(start(card.backend(), options)) == ["3 stages"] * SHAPES
+    assert caplog.text.count("2 stages is not used") == SHAPES and warning in caplog.text
+
+
+def test_one_that_does_not_add_to_the_residual_loses_only_there(card, options):
+    card.shares, card.faults = {"2 stages": 0.5}, {"2 stages": scripts.forgets_the_residual}
+    winners = start(card.backend(), options).tuning.winners
+    assert all(("normed" in key) == ("2 stages" in name) for key, name in winners.items() if " x " in key)
+
+
+def test_one_that_leaves_a_counter_set_is_dropped_and_spoils_no_other(card, options, caplog):
+    card.shares, card.faults = {"GEMM": 0.5, "3 stages": 0.8}, {"GEMM": scripts.leaves_a_counter}
+    assert stages(start(card.backend(), options)) == ["3 stages"] * SHAPES
+    assert "GEMM" in caplog.text and "GEMV," not in caplog.text.replace("from GEMV,", "")
+
+
+def test_a_reference_that_is_constant_proves_nothing(card, options):
+    def zeros(card, run, given):
+        card.driver.fill(given["out"].address, 0, given["out"].nbytes)
+
+    card.shares, card.faults = {"2 stages": 0.5}, {"GEM": zeros}
+    assert not matmul_winners(start(card.backend(), options))
+
+
+def test_a_hang_names_the_flag_and_is_not_repeated(card, options):
+    card.faults = {"3 stages": scripts.hangs}
+    with pytest.raises(DeviceError, match=r"3 stages failed for 1 x .*has hung.*--no-tune"):
+        start(card.backend(), options)
+    (stored,) = (tuned.read(path.name) for path in tuned.path_of("x").parent.iterdir())
+    assert [name[-8:] for name in stored.winners.values()] == ["4 stages"] and not stored.finished
+    assert not start(card.backend(), replace(options, tune=False)).tuning.winners and not was_tuned(card)
+
+
+@pytest.mark.parametrize("share", [20, 150])
+def test_a_slow_card_keeps_to_the_budget_and_is_not_tuned_again(card, options, caplog, share):
+    card.shares = {"2 stages": share / 2, "GEM": share}
+    backend = card.backend()
+    first = start(backend, options).tuning.winners
+    spent = float(caplog.text.partition(" s, once")[0].rpartition(" ")[2])
+    assert 0.5 < spent <= 3 and "time ran out" in caplog.text and len(first) < SHAPES
+    assert bool(first) == (share == 20)
+    assert start(card.backend(), options).tuning.winners == first and not was_tuned(card)
+
+
+@pytest.mark.parametrize("change", [{"tune": False}, {"batch_invariant": True}])
+def test_stored_winners_are_not_used_with_these_flags(card, options, change):
+    card.shares = {"2 stages": 0.5}
+    start(card.backend(), options)
+    assert not start(card.backend(), replace(options, **change)).tuning.winners and not was_tuned(card)
+
+
+def test_a_damaged_or_stale_tuning_is_made_again_and_other_entries_stay(card, options, monkeypatch):
+    card.shares = {"2 stages": 0.5}
+    start(card.backend(), options)
+    (path,) = tuned.path_of("x").parent.iterdir()
+    path.write_bytes(path.read_bytes().replace(b"2 stages", b"3 stages"))
+    tuned.add(path.name, Findings({"another model's": "plan"}))
+    assert stages(start(card.backend(), options)) == ["2 stages"] * SHAPES and was_tuned(card)
+    assert tuned.read(path.name).winners["another model's"] == "plan"
+    start(card.backend(driver_version="newer"), options)
+    assert was_tuned(card)
+
+
+@pytest.mark.parametrize(("share", "wanted"), [(0.9, True), (1.02, True), (1.1, False)])
+def test_overlap_is_timed_after_a_trial_with_the_winners(card, options, monkeypatch, share, wanted):
+    card.shares, card.overlap_share, card.runs_graphs, tried = {"2 stages": 0.5}, share, True, []
+    finding = overlap_check._Trial.finding
+
+    def noted(trial):
+        before = len(card.launched)
+        result = finding(trial)
+        tried.extend(name for entry, name, overlaps in card.launched[before:] if overlaps and entry == "gemv")
+        return result
+
+    monkeypatch.setattr(overlap_check._Trial, "finding", noted)
+    assert start(card.backend(overlaps=True), options).kernels.overlap == wanted
+    assert tried and all("2 stages" in name for name in tried)
+    assert start(card.backend(overlaps=True), options).kernels.overlap == wanted
+    assert all(entry.startswith("repack") for entry, *_ in card.launched)
+
+
+def test_a_rank_tunes_its_own_shard_and_takes_the_first_ranks_winners(card, options):
+    """Its collective is None, so any use of it would fail."""
+    card.shares, theirs = {"2 stages": 0.5}, []
+
+    def gather(own):
+        if not isinstance(own.value, tuple):
+            return [own.value] * 2
+        name, findings = own.value
+        theirs.append(next(key for key in findings.winners if " x " in key))
+        return [(name, Findings({theirs[0]: findings.winners[theirs[0]].replace("2 st", "3 st")})), own.value]
+
+    device = start(card.backend(), replace(options, tp=2), ProcessGroup(1, 2, gather))
+    whole = start(card.backend(driver_version="another"), options)
+    assert sorted(stages(device))[-2:] == ["2 stages", "3 stages"]
+    assert len({*device.tuning.winners} - {*whole.tuning.winners}) >= SHAPES
+    assert device.tuning.winners[theirs[0]].endswith("3 stages")
+
+
+def test_it_does_with_little_memory(card, options, caplog):
+    card.shares = {"2 stages": 0.5}
+    assert stages(start(card.backend(), options, spare_bytes=3 << 19)) == ["2 stages"] * SHAPES
+    assert not start(card.backend(driver_version="2"), options, spare_bytes=1 << 19).tuning.winners
+    assert "WARNING" not in caplog.text
+
+
+def test_attentions_splits_are_timed_with_the_batch_written_for_each(card, options, monkeypatch):
+    monkeypatch.setattr(tune, "sizes_up_to", lambda rows: [tune.SPLITS])
+    device = start(card.backend(), replace(options, tune=False))
+    with device.tuning.listening() as asked:
+        default = device.attention_work
+    ((*_, last),) = asked.values()
+    card.shares = {str(last): 0.5}
+    assert start(card.backend(), options).attention_work == last != default
+
+
+@pytest.fixture
+def hopper(card, options, monkeypatch):
+    """Steps in which wgmma is the fastest. One of its tiles is a candidate, to save building the rest."""
+    tiles = variants.wgmma_variants
+    for module in (variants, matmul):
+        monkeypatch.setattr(module, "wgmma_variants", lambda format: tiles(format)[:1])
+    monkeypatch.setattr(tune, "sizes_up_to", lambda rows: [32])
+    card.shares = {"wgmma tile": 0.5}
+    return lambda **changes: start(card.backend(wgmma=True, overlaps=True), replace(options, **changes))
+
+
+def loads_wgmma(device):
+    return any("wgmma" in source.file for source in device.kernels._loaded)
+
+
+def test_a_wgmma_winner_joins_the_overlap_trial_and_is_loaded_only_to_serve(card, hopper):
+    card.runs_graphs, card.overlap_share = True, 0.9
+    device = hopper()
+    assert device.kernels.overlap and [name[:5] for name in matmul_winners(device)] == ["wgmma"] * 4
+    assert "wgmma" in next(
+        name for _, name, overlaps in reversed(card.launched) if overlaps and "tile" in name
+    )
+    assert loads_wgmma(hopper()) and all(entry.startswith("repack") for entry, *_ in card.launched)
+    assert not loads_wgmma(hopper(tune=False, pdl=False))
+
+
+def test_a_wgmma_kernel_that_is_wrong_once_loses_everywhere(card, hopper, caplog):
+    def wrong_in_the_last_add(card, run, given):
+        is_last = given.get("epilogue") == variants.EPILOGUES[Epilogue.RESIDUAL]
+        scripts.spoils_the_last_value(card, run, given) if is_last else run()
+
+    card.faults = {"wgmma tile": wrong_in_the_last_add}
+    for _ in range(2):
+        device = hopper(pdl=False)
+        assert not loads_wgmma(device) and "wgmma" not in str(device.tuning.winners)
+    assert caplog.text.count("is not used") == 1
+
+
+def test_a_wgmma_kernel_that_does_not_compile_is_dropped(card, hopper, caplog, monkeypatch):
+    def compile(compiler, source, compile=Compiler.compile):
+        if "wgmma" in source.file:
+            raise DeviceError("it does not compile")
+        return compile(compiler, source)
+
+    monkeypatch.setattr(Compiler, "compile", compile)
+    assert [name[:4] for name in matmul_winners(hopper(pdl=False))] == ["GEMM"] * 4
+    assert caplog.text.count("does not compile") == 1
