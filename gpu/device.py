@@ -20,6 +20,7 @@ from .spans import Span
 from .tables import SETTINGS, Tables
 
 if TYPE_CHECKING:
+    from .mixture import Mixture
     from .vision import VisionOperations
 
 # A device's own array type. It has `shape`, `dtype`, `len`, `view`, and indexing along the first axis.
@@ -180,6 +181,14 @@ class Device(Protocol):
 
     def matmul(self, x: Array | Normed, matrix: Matrix, out: Array, epilogue: Epilogue) -> None:
         """x @ matrix.T, into `out` as the epilogue says."""
+
+    def mix_experts(
+        self, x: Normed, gate_up: Matrix, down: Matrix, mixture: Mixture, out: Array, epilogue: Epilogue
+    ) -> None:
+        """Each row's sum over its top-k experts of softmax(logits) * down(silu(gate x) * up x).
+
+        It is written as a RESIDUAL or a PARTIAL. A device may fuse the operations below, which it stands for.
+        """
 
     def route(self, logits: Array, counts: Array | None, routes: ExpertRouting, *, normalise: bool) -> None:
         """Assign each row to its top-k experts, but for the padding past a batch's `counts`.

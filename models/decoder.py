@@ -16,6 +16,7 @@ from ..gpu.batch import Batch
 from ..gpu.device import Array, Capacity, Device, Epilogue, Matrix, Norm, Normed, upload
 from ..gpu.formats.base import blank
 from ..gpu.kv_cache import KvFormat
+from ..gpu.mixture import unfused
 from ..gpu.tables import Tables
 from ..gpu.trace import TracedCall, Tracer
 from .blocks.moe import MoeConfig
@@ -113,14 +114,17 @@ class Decoder:
         return twin
 
     def trace(self, rows: int) -> list[TracedCall]:
-        """The calls of a step with so many rows, from the embedding to the logits. They cannot be run."""
+        """The calls of a step with so many rows, from the embedding to the logits. They cannot be run.
+
+        Mixtures are unfused, so that every matmul is among them.
+        """
         calls: list[TracedCall] = []
         states = self.traced(lambda _: None).new_states(pages=1, session_len=1)
         batch = Batch(*(blank((rows,), np.int32) for _ in fields(Batch)))
         twin = self.traced(calls.append)
         twin.forward(batch, Tables(None, None, None), states)
         twin.logits(replace(batch, row_indices=batch.row_indices[: self.capacity.samples]))
-        return calls
+        return unfused(self.device, calls)
 
     def abridged(self) -> Decoder:
         """One layer of each kind, and then those again, run as if no other rank existed."""

@@ -19,6 +19,7 @@ from ..device import Capacity, Epilogue, Norm, Normed, ReadExpert, TablePart
 from ..driver import Graph
 from ..formats.base import Weight
 from ..kv_cache import LayerCache
+from ..mixture import mix_unfused
 from ..routing import ExpertRouting
 from ..tables import Tables
 from . import attention, experts, matmul, sampling
@@ -166,6 +167,8 @@ class CpuDevice:
     @operation
     def matmul(self, x: Floats | Normed, matrix: FloatMatrix, out: Floats, epilogue: Epilogue) -> None:
         matmul.matmul(x, matrix, out, epilogue)
+
+    mix_experts = mix_unfused
 
     @operation
     def route(self, logits: Floats, counts: Array | None, routes: ExpertRouting, *, normalise: bool) -> None:

@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..batch import AttentionWork, Batch
-from ..device import Capacity, ReadExpert, TablePart
+from ..device import Capacity, Epilogue, Matrix, Normed, ReadExpert, TablePart
 from ..driver import Driver, Graph
 from ..formats.base import Weight, WeightFormat
 from ..kv_cache import PLAIN
+from ..mixture import Mixture, mix_unfused
 from ..sampling import SAMPLE
 from ..tables import Tables
 from . import ranks
@@ -26,6 +27,7 @@ from .inputs import reorder
 from .kernel import Kernels, source_of
 from .matmul import Matmuls
 from .memory import Memory
+from .mixture import FusedMixture, MixtureProblem, mixture_sources
 from .records import PackedMatrix, Repacker, repack_source
 from .sampling import SAMPLING_SOURCES, Sampler
 from .tuning import Tuning
@@ -41,6 +43,7 @@ def sources(
     head_size: int,
     shared_bytes: int,
     kv_bits: Iterable[int] = (PLAIN,),
+    experts: bool = True,
 ) -> list[Source]:
     """Every kernel that one rank may need. Sizes are arguments and not macros, so this set is small."""
     found = []
@@ -49,6 +52,7 @@ def sources(
         found += [attention.prefill, attention.decode, attention.append]
     for format in formats:
         found += [variant.source(dtype) for variant in variants(format, shared_bytes)]
+        found += mixture_sources(dtype, format) if experts else []
         found.append(repack_source(dtype, format))
         found += [source_of(format.input_kernel, dtype)] if format.input_kernel else []
     found += [source_of("attention/prepare_heads", dtype), source_of("common/reorder", dtype), ROUTE, COMBINE]
@@ -81,6 +85,7 @@ class KernelDevice:
         self.sample = Sampler(kernels, memory, capacity).sample
         if capacity.experts:
             self.route = Router(kernels, memory, capacity).route
+        self.fused_mixture = FusedMixture(kernels, memory, driver.card, self.dtype, capacity, self.tuning)
         self.combine = partial(combine, kernels)
         self.row_tokens = partial(ranks.row_tokens, kernels)
         self.join_logits = partial(ranks.join_logits, kernels)
@@ -109,6 +114,14 @@ class KernelDevice:
     def set_overlap(self, wanted: bool) -> bool:
         self.kernels.overlap = wanted and self.driver.card.overlaps
         return self.kernels.overlap
+
+    def mix_experts(
+        self, x: Normed, gate_up: Matrix, down: Matrix, mixture: Mixture, out: Array, epilogue: Epilogue
+    ) -> None:
+        if plan := self.fused_mixture.plan(MixtureProblem.of(gate_up, down, mixture.routes)):
+            self.fused_mixture.mix(plan, x, gate_up, down, mixture, out, epilogue)
+        else:
+            mix_unfused(self, x, gate_up, down, mixture, out, epilogue)
 
     def copy(self, source: Array, out: Array) -> None:
         self.vision.take_rows(source, None, out)

@@ -1,20 +1,29 @@
-"""Routing, the experts' matmuls and their weighted sum, each against NumPy on its own inputs."""
+"""Routing, the experts' matmuls and their weighted sum, apart and fused, against NumPy."""
 
 from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import product
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..batch import COUNTS
 from ..cpu import experts as reference
+from ..cpu.matmul import Floats, matmul
 from ..cuda.device import KernelDevice
+from ..cuda.mixture import FUSED_ROWS, Fused, MixtureProblem
 from ..cuda.tiling import MatmulPlan
-from ..device import Device, Epilogue, MatmulUse, empty_routes, upload
+from ..device import Array, Device, Epilogue, MatmulUse, empty_routes, upload
+from ..mixture import Mixture
 from ..routing import ASSIGNMENT, EXPERT_TILE, ExpertRouting, max_expert_tiles
-from .error import error_ratio
-from .matmul import draw_input, output_row, rows_error_ratio, spread, upload_input
+from .error import activation_rounding, error_ratio
+from .matmul import _allowed, _sample_columns, draw_input, output_row, rows_error_ratio, spread, upload_input
 
 SAMPLED_ROWS = 8  # of each sampled expert
+SUMMING = (Epilogue.RESIDUAL, Epilogue.PARTIAL)
 
 
 def plan_of(device: KernelDevice, use: MatmulUse, rows: int) -> MatmulPlan:
@@ -36,15 +45,13 @@ def row_counts(device: KernelDevice, use: MatmulUse) -> list[int]:
 def routing_error_ratio(device: Device, rows: int) -> float:
     """Experts, sorted rows and expert tiles must be equal, and routing weights and weighted sums close."""
     rng, hidden, errors = np.random.default_rng(rows), device.capacity.hidden, []
-    for epilogue in (Epilogue.RESIDUAL, Epilogue.PARTIAL):
+    for epilogue in SUMMING:
         normalise = epilogue is Epilogue.RESIDUAL
         logits, live, wanted = _draw_routes(rng, device, rows, normalise)
-        counts = np.zeros(1, COUNTS)
-        counts["rows"] = live
         outputs, sums = (rng.standard_normal((n, hidden), np.float32) for n in (len(wanted.sources), rows))
         with device.scratch():
             routes = empty_routes(device, wanted.experts, *wanted.assignments.shape).first(rows)
-            device.route(upload(device, logits), upload(device, counts), routes, normalise=normalise)
+            device.route(upload(device, logits), _upload_counts(device, live), routes, normalise=normalise)
             assignments, sources, expert_tiles = map(device.read, routes.arrays)
             total = wanted.expert_tiles[0]["total"]
             pairs = [(assignments[name], wanted.assignments[name]) for name in ("expert", "sorted_row")]
@@ -82,6 +89,88 @@ def experts_error_ratio(device: Device, use: MatmulUse, rows: int, epilogue: Epi
             parts = use.expert_parts(int(expert))
             errors.append(rows_error_ratio(device, parts, epilogue, inputs, norm, np.zeros_like(before), got))
     return max(errors)
+
+
+def mixture_checks(
+    device: KernelDevice, uses: Sequence[MatmulUse], thorough: bool
+) -> Iterator[tuple[str, Callable[[], float]]]:
+    """Of the fused kernels, at the fewest rows and the most, whether or not they are the default there."""
+    gate_ups, downs = (
+        [use for use in uses if use.expert_parts and (Epilogue.SWIGLU in use.epilogues) == gated]
+        for gated in (True, False)
+    )
+    for gate_up, down in product(gate_ups, downs):
+        most = min(gate_up.max_rows, FUSED_ROWS if thorough else 1)
+        counts = [rows for rows in range(1, most + 1) if _fused_plan(device, gate_up, down, rows)]
+        for rows, epilogue in product(sorted({*counts[:1], *counts[-1:]}), SUMMING):
+            error = partial(mixture_error_ratio, device, gate_up, down, rows, epilogue)
+            yield f"the fused mixture of experts, at {rows} rows,", error
+
+
+def mixture_error_ratio(
+    device: KernelDevice, gate_up: MatmulUse, down: MatmulUse, rows: int, epilogue: Epilogue
+) -> float:
+    """All the routing, and of the last live row, each expert's SwiGLU and their weighted sum."""
+    rng, plan = np.random.default_rng(rows), _fused_plan(device, gate_up, down, rows)
+    assert plan and gate_up.expert_parts
+    normalise = epilogue is Epilogue.RESIDUAL
+    logits, live, wanted = _draw_routes(rng, device, rows, normalise)
+    x, norm = draw_input(rng, device, gate_up, rows)
+    before = rng.standard_normal(x.shape, np.float32)
+    with device.scratch():
+        routes = empty_routes(device, wanted.experts, *wanted.assignments.shape)
+        room = device.empty((len(wanted.sources), down.matrix.inputs), device.dtype)
+        mixture = Mixture(upload(device, logits), _upload_counts(device, live), normalise, routes, room, None)
+        out, stacks = upload(device, before), (gate_up.matrix, down.matrix)
+        device.fused_mixture.mix(plan, upload_input(device, x, norm), *stacks, mixture, out, epilogue)
+        assignments, gated, got = device.read(routes.assignments)[:live], device.read(room), device.read(out)
+    before *= epilogue is Epilogue.RESIDUAL
+    routed = np.array_equal(assignments["expert"], wanted.assignments["expert"][:live])
+    if not (routed and np.array_equal(got[live:], before[live:])):
+        return float("inf")
+
+    row = live - 1
+    own, gated = wanted.assignments[row], np.split(gated, rows)[row]
+    errors = [error_ratio(assignments["weight"], wanted.assignments["weight"][:live], 1e-5)]
+    for expert, values in zip(own["expert"].tolist(), gated, strict=True):
+        parts, blank = gate_up.expert_parts(expert), np.zeros_like(values)
+        errors.append(rows_error_ratio(device, parts, Epilogue.SWIGLU, x[[row]], norm, blank, values[None]))
+    return max(*errors, _sum_error_ratio(device, down, own, gated, before[row], got[row]))
+
+
+def _sum_error_ratio(
+    device: Device,
+    down: MatmulUse,
+    assignments: NDArray[Any],
+    gated: NDArray[Any],
+    before: Floats,
+    got: Floats,
+) -> float:
+    """Of one row, at sampled columns."""
+    assert down.expert_parts
+    terms, noise = [], []
+    with np.errstate(all="ignore"):
+        for (expert, _, weight), x in zip(assignments.tolist(), gated.astype(np.float32), strict=True):
+            matrix, columns = _sample_columns(down.expert_parts(expert), gated=False)
+            matmul(x[None], matrix, output := np.empty((1, len(columns)), np.float32), Epilogue.PARTIAL)
+            products = matrix.format.product_error(activation_rounding(device), cpu_kernels=False)
+            terms.append(weight * output[0])
+            noise.append(weight * _allowed(x[None], matrix, False, products)[0])
+        wanted = before[columns] + np.sum(terms, axis=0)
+        allowed = np.linalg.norm(noise, axis=0) + 1e-6 * np.abs([before[columns], *terms]).sum(axis=0)
+    sane = np.isfinite(wanted + allowed)  # an overflow of the SwiGLU is no fault of the kernel's
+    return error_ratio(got[columns][sane], wanted[sane], allowed[sane])
+
+
+def _fused_plan(device: KernelDevice, gate_up: MatmulUse, down: MatmulUse, rows: int) -> Fused | None:
+    problem = MixtureProblem.of(gate_up.matrix, down.matrix, _host_routes(device, rows))
+    return device.fused_mixture.fusable(problem) if gate_up.matrix.outputs == 2 * down.matrix.inputs else None
+
+
+def _upload_counts(device: Device, live: int) -> Array:
+    counts = np.zeros(1, COUNTS)
+    counts["rows"] = live
+    return upload(device, counts)
 
 
 def _host_routes(device: Device, rows: int) -> ExpertRouting:

@@ -12,6 +12,7 @@ import numpy as np
 from ... import NybbleError
 from ...gpu.device import Device, Epilogue, Normed
 from ...gpu.formats.base import Cut, Weight
+from ...gpu.mixture import Mixture
 from ...gpu.routing import ASSIGNMENT, EXPERT_TILE, MAX_TOP_K, ExpertRouting
 from .block import Block, BlockConfig, BlockWeights, MatrixConfig
 from .linear import Partial
@@ -71,15 +72,15 @@ class Moe(Block):
         self.outputs = self.declare("expert_outputs", (config.hidden,), np.float32, top_k)
 
     def forward(self, x: Input, step: Step, state: None) -> Partial:
-        """The sum over a token's top-k experts of softmax(router x) * expert(x)"""
-        device, gated, outputs = step.device, step[self.gated], step[self.outputs]
+        """The sum over a token's top-k experts of softmax(router x) * down(silu(gate x) * up x)"""
         tables = step[self.assignments], step[self.sources], step[self.expert_tiles]
-        routing = ExpertRouting(self.config.count, *tables).first(len(step.residual))
-        device.route(self.router(x, step), step.batch.counts, routing, normalise=self.config.normalise)
-        # The norm gathers the tokens into their sorted rows, so it is applied again here.
-        device.matmul_experts(Normed(step.residual, self.norm), self.gate_up, routing, gated, Epilogue.SWIGLU)
-        device.matmul_experts(gated, self.down, routing, outputs, Epilogue.PARTIAL)
-        return Partial(partial(device.combine, outputs, routing), always_fuse=True)
+        routes = ExpertRouting(self.config.count, *tables).first(len(step.residual))
+        logits, room = self.router(x, step), (routes, step[self.gated], step[self.outputs])
+        mixture = Mixture(logits, step.batch.counts, self.config.normalise, *room)
+        mix = partial(
+            step.device.mix_experts, Normed(step.residual, self.norm), self.gate_up, self.down, mixture
+        )
+        return Partial(mix, always_fuse=True)
 
 
 def _stackable(first: Weight, weight: Weight) -> Weight:

@@ -31,8 +31,12 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def plant(monkeypatch):
-    def plant(file, right, wrong, **only):
+    def plant(file, right, wrong, header=None, **only):
+        """With a `header`, the fault is in the copy of it that this file includes."""
         text, compile = (SOURCE_FOLDER / file).read_text(), Compiler.compile
+        if header:
+            included = (SOURCE_FOLDER / header).read_text().replace("#pragma once", "")
+            text = text.replace(f'#include "{header}"', included)
         assert right in text
 
         def compile_faulty(self, source):
@@ -125,7 +129,7 @@ def test_a_gemv_that_reads_the_wrong_expert_is_replaced(folder, plant, caplog):
 
 
 def test_wrong_routing_weights_and_wrong_activation_quantization_are_seen(plant):
-    plant("moe/moe_route.cu", "normalise && lane_id() < top_k", "normalise")
+    plant("moe/moe_route.cu", "normalise && lane_id() < top_k", "normalise", "moe/top_k.cuh")
     plant("gemm/formats/quantize_w8a8.cu", "__float2int_rn", "__float2int_rz")
     device = open_device("float16-forward", experts=4, top_k=2, quantized_inputs=64)
     weight = W8A8Weight("w", np.eye(64, dtype=np.int8), np.ones(64, np.float32))
@@ -167,7 +171,7 @@ def test_a_pass_without_a_window_does_not_stand_for_a_model_with_one(tmp_path, m
 
 
 def test_a_kernel_that_faults_is_named(folder, plant):
-    plant("gemm/gemv.cu", "if (i < count) fetch_record", "fetch_record")
+    plant("gemm/gemv.cu", "if (i < count) fetch(", "fetch(", "gemm/gemv.cuh")
     with pytest.raises(DeviceError, match=r"(?s)GEMV for .* at 1 x 128 x 256, failed .* will not start"):
         start(folder)
 

@@ -6,7 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from ...gpu.cpu.matmul import FloatMatrix
-from ...gpu.device import Matrix
+from ...gpu.cuda.device import KernelDevice
+from ...gpu.cuda.mixture import MixtureProblem
+from ...gpu.device import Device, Matrix
+from ...gpu.mixture import unfused
 from ...gpu.spans import PAGE_TOKENS
 from ...gpu.trace import TracedCall
 from ...models.decoder import Decoder
@@ -44,8 +47,10 @@ def record_step(runner: Runner, step: Callable[[], object]) -> dict[str, list[Ca
     names = {id(matrix): name for block in decoder.blocks for name, matrix in block.matrices.items()}
 
     def record(call: TracedCall) -> None:
-        is_matmul = call.operation.startswith("matmul")
-        calls[names.get(id(call.arguments[1]), HEAD) if is_matmul else call.operation].append(call.enqueue)
+        for part in [call] if _is_fused(decoder.device, call) else unfused(decoder.device, [call]):
+            is_matmul = part.operation.startswith("matmul")
+            name = names.get(id(part.arguments[1]), HEAD) if is_matmul else part.operation
+            calls[name].append(part.enqueue)
         call.enqueue()
 
     runner.decoder = decoder.traced(record)
@@ -54,3 +59,10 @@ def record_step(runner: Runner, step: Callable[[], object]) -> dict[str, list[Ca
     finally:
         runner.decoder = decoder
     return calls
+
+
+def _is_fused(device: Device, call: TracedCall) -> bool:
+    if call.operation != "mix_experts" or not isinstance(device, KernelDevice):
+        return False
+    _, gate_up, down, mixture, *_ = call.arguments
+    return bool(device.fused_mixture.plan(MixtureProblem.of(gate_up, down, mixture.routes)))
