@@ -214,15 +214,25 @@ class Device(Protocol):
         """Permute the columns: out = x[:, order]."""
 
     def prepare_heads(self, qkv: Array, norm: Norm | None, out: Array) -> None:
-        """Apply QK norm, with a row of the gain for each, and pad heads to the capacity's size.
+        """Pad heads to the capacity's size, after the QK norm that `attend` could not then apply.
 
         Each half of a head is padded separately, and queries are scaled so that scores stay as they were.
         """
 
     def attend(
-        self, batch: Batch, tables: Tables, qkv: Array, rope: Array, cache: LayerCache, out: Array
+        self,
+        batch: Batch,
+        tables: Tables,
+        qkv: Array,
+        rope: Array,
+        cache: LayerCache,
+        out: Array,
+        norm: Norm | None = None,
     ) -> None:
-        """Rotate queries and keys, append keys and values to `cache`, and attend causally over it."""
+        """Rotate queries and keys, append keys and values to `cache`, and attend causally over it.
+
+        `norm` is QK norm, which comes first. Its gain has a row for queries and one for keys.
+        """
 
     def sample(
         self, batch: Batch, tables: Tables, logits: Array, samples: Array, *, known: int, plain: bool

@@ -12,7 +12,7 @@ from .formats.base import blank
 class TracedCall(NamedTuple):
     operation: str  # the name of a method of `Device`
     arguments: tuple[Any, ...]  # the positional ones
-    enqueue: Callable[[], None]
+    enqueue: partial[None]
 
 
 class Tracer:

@@ -201,8 +201,18 @@ class CpuDevice:
 
     @operation
     def attend(
-        self, batch: Batch, tables: Tables, qkv: Floats, rope: Floats, cache: LayerCache, out: Floats
+        self,
+        batch: Batch,
+        tables: Tables,
+        qkv: Floats,
+        rope: Floats,
+        cache: LayerCache,
+        out: Floats,
+        norm: Norm | None = None,
     ) -> None:
+        if norm:
+            attention.prepare_heads(self.capacity, qkv, norm, normed := np.empty_like(qkv))
+            qkv = normed
         rows = batch.rows[: batch.counts[0]["rows"]]
         if self.capacity.batch_invariant:
             for own in (slice(row, row + 1) for row in range(len(rows))):

@@ -64,8 +64,8 @@ def attention_error_ratio(
         out = device.empty((len(rows), heads * size), device.dtype)
         cache = LayerCache(upload(device, pool), upload_format(device, format), window)
         tables: Tables = Tables(tokens=None, pages=upload(device, pages), settings=None)
-        given = [Norm(upload(device, norm.gain), norm.epsilon)] if normed else []
-        device.attend(batch, tables, upload(device, qkv), upload(device, rope), cache, out, *given)
+        given = Norm(upload(device, norm.gain), norm.epsilon) if normed else None
+        device.attend(batch, tables, upload(device, qkv), upload(device, rope), cache, out, given)
         got, stored = device.read(out), device.read(cache.pool).view(record)[..., 0]
 
     projected = qkv.astype(np.float32)

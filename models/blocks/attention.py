@@ -99,7 +99,7 @@ class Attention(Block):
         if config.qk_norm:
             gains = np.stack([weights.gains["q_norm"], weights.gains["k_norm"]])
             self.qk_norm = Norm(upload(device, gains), config.norm_eps)
-        if config.qk_norm or padded:
+        if padded:
             width = (len(config.heads) + 2 * len(config.kv_heads)) * size
             self.prepared = self.declare("prepared", (width,), device.dtype)
 
@@ -109,13 +109,13 @@ class Attention(Block):
         return AttentionState(cache, allocator.rope(config.rope, size))
 
     def forward(self, x: Input, step: Step, state: AttentionState) -> Partial:
-        """o(softmax(rope(q) rope(k)ᵀ / √d) v)"""
-        qkv = self.qkv(x, step)
+        """o(softmax(rope(norm q) rope(norm k)ᵀ / √d) v)"""
+        qkv, norm, out = self.qkv(x, step), self.qk_norm, step[self.attended]
         if self.prepared:
-            step.device.prepare_heads(qkv, self.qk_norm, step[self.prepared])
-            qkv = step[self.prepared]
-        step.device.attend(step.batch, step.tables, qkv, state.rope, state.cache, step[self.attended])
-        return self.o(step[self.attended], step)
+            step.device.prepare_heads(qkv, norm, step[self.prepared])
+            qkv, norm = step[self.prepared], None
+        step.device.attend(step.batch, step.tables, qkv, state.rope, state.cache, out, norm=norm)
+        return self.o(out, step)
 
 
 def _unpadded_columns(config: AttentionConfig) -> NDArray[np.int32]:

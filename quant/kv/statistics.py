@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ... import NybbleError
-from ...gpu.device import upload_batch, upload_tables
+from ...gpu.cpu.attention import prepare_heads
+from ...gpu.device import Norm, upload_batch, upload_tables
 from ...gpu.spans import Span, pages_for
 from ...gpu.trace import TracedCall
 from ...models.decoder import Decoder
@@ -79,7 +80,7 @@ def _moments(decoder: Decoder, texts: Sequence[Sequence[int]], skip: int) -> tup
     layers = len(decoder.config.attention_blocks)
     moments = np.zeros((2, layers, sizes.heads + 2 * sizes.kv_heads, sizes.head_size))
     chunk, slot_pages = min(CHUNK_TOKENS, decoder.capacity.rows), pages_for(length)
-    work = replace(device.attention_work, use_decode=False)
+    work = replace(device.attention_work, use_decode=False, prefill_wave=1)
 
     def run(spans: Sequence[Span]) -> None:
         wanted = np.concatenate([np.arange(span.start, span.stop) for span in spans]) >= skip
@@ -88,8 +89,10 @@ def _moments(decoder: Decoder, texts: Sequence[Sequence[int]], skip: int) -> tup
 
         def observe(call: TracedCall) -> None:
             if call.operation == "attend":
-                qkv = device.read(call.arguments[2])
-                rows = qkv[wanted].astype(np.float64).reshape(-1, *moments.shape[2:])
+                qkv = device.read(call.arguments[2])[wanted].astype(np.float32)
+                if norm := call.enqueue.keywords["norm"]:
+                    prepare_heads(sizes, qkv, Norm(device.read(norm.gain), norm.epsilon), qkv)
+                rows = qkv.astype(np.float64).reshape(-1, *moments.shape[2:])
                 moments[:, next(layer)] += rows.sum(axis=0), np.square(rows).sum(axis=0)
             call.enqueue()
 

@@ -43,7 +43,7 @@ def record_step(runner: Runner, step: Callable[[], object]) -> dict[str, list[Ca
 
     The step must not be a replay of graphs, which would call nothing.
     """
-    decoder, calls = runner.decoder, defaultdict(list)
+    decoder, calls = runner.decoder, defaultdict[str, list[Callable[[], None]]](list)
     names = {id(matrix): name for block in decoder.blocks for name, matrix in block.matrices.items()}
 
     def record(call: TracedCall) -> None:

@@ -130,7 +130,14 @@ class NativeDevice(CpuDevice):
         self._call("PrepareHeads", len(qkv), *sizes, qkv, *_fields(norm), out)
 
     def attend(
-        self, batch: Batch, tables: Tables, qkv: Floats, rope: Floats, cache: LayerCache, out: Floats
+        self,
+        batch: Batch,
+        tables: Tables,
+        qkv: Floats,
+        rope: Floats,
+        cache: LayerCache,
+        out: Floats,
+        norm: Norm | None = None,
     ) -> None:
         sizes, format, pool = self.capacity, cache.format, cache.pool
         if sizes.head_size not in (64, 128, 256):
@@ -139,7 +146,7 @@ class NativeDevice(CpuDevice):
         step = (batch.counts, batch.rows, tables.pages, tables.pages.shape[1], qkv, rope, tables.rope_starts)
         bits = 8 * self.kv_dtype.itemsize if format.bits == PLAIN else format.bits
         packing = (format.scales, format.centres, None if format.centres is None else format.centres.shape[1])
-        self._call("Attend", *heads, *step, pool, pool.shape[2], bits, *packing, out)
+        self._call("Attend", *heads, *step, pool, pool.shape[2], bits, *packing, *_fields(norm), out)
 
     def _allocate(self, parts: Sequence[Weight], gated: bool, experts: int = 1) -> StripMatrix:
         shape = shape_of(parts, gated)

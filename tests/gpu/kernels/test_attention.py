@@ -45,7 +45,7 @@ def check(
         return x.astype(np.float32).astype(device.dtype)
 
     gains = np.random.default_rng(1).uniform(0.5, 1.5, (2, size)).astype(np.float32)
-    norm = [Norm(upload(device, gains), 0.25)] if normed else []
+    norm = Norm(upload(device, gains), 0.25) if normed else None
     new_rows, wanted, held = [], [], []
     for slot, (start, stop) in enumerate(ranges):
         qkv = narrow(rng.standard_normal((stop, heads + 2 * kv_heads, size))).astype(np.float64)
@@ -96,7 +96,7 @@ def check(
             rope,
             LayerCache(pool, KvFormat(), window),
             out,
-            *norm,
+            norm,
         )
     allowed = 16 * sharpness * rounding(device) * wanted.std(axis=1, keepdims=True)
     assert_close(device.read(out)[:-SPARE], wanted, allowed)
@@ -203,7 +203,7 @@ def test_merges_of_many_levels(kind):
     assert counts["prefill_items"] == counts["decode_items"] == 37
 
 
-@pytest.mark.parametrize("kind", EMULATED[::3])
+@pytest.mark.parametrize("kind", ["cpu", *NATIVE, *EMULATED[::3]])
 @pytest.mark.parametrize("shape", [(6, 2, 64), (7, 1, 128), (3, 1, 256)], ids=str)
 def test_qk_norm_in_every_kernel(kind, shape):
     device = device_for(kind, *shape)

@@ -121,7 +121,7 @@ def test_a_model_too_large_to_write_text_is_told_to_bring_some(model, options, t
 
 
 def test_kernels_that_disagree_with_the_cpu_do_not_quantize(model, options, tmp_path, monkeypatch):
-    monkeypatch.setattr(PagedAttention, "attend", lambda *arguments: None)
+    monkeypatch.setattr(PagedAttention, "attend", lambda *_, **__: None)
     with pytest.raises(NybbleError, match="first layer is off"):
         quantize(model, tmp_path, replace(options, device="emulator", calib_seqlen=8))
 

@@ -1,4 +1,4 @@
-// RoPE, the append to the KV cache, and causal attention over its pages. Reference: gpu/cpu/attention.py.
+// QK norm, RoPE, the append to the KV cache, and causal attention. Reference: gpu/cpu/attention.py.
 //
 //   qkv    float [rows][heads + 2 * kv_heads][size]
 //   pool   [pages][kv_heads] records. A plain one is [keys, values][PAGE_TOKENS][size], in halves or floats.
@@ -12,6 +12,7 @@
 
 #include <initializer_list>
 
+#include "rows.h"
 #include "softmax.h"
 #include "threads.h"
 
@@ -32,6 +33,7 @@ struct Attend {
   const float* scales;         // these three are for packed ones
   const Half* centres;
   int64_t centre_rows;
+  Norm norm;  // with a gain for queries, and then one for keys
   float* out;
 
   static constexpr int QUERIES = 32;  // the most in a task
@@ -71,6 +73,11 @@ struct Attend {
     const int64_t position = rows[row].position + (rope_starts ? rope_starts[rows[row].slot] : 0),
                   half = size / 2;
     const float *x = head_of(row, head), *cos_sin = rope + position * size;
+    float normed[MAX_HEAD_SIZE];
+    if (norm.gain) {
+      Norm{norm.gain + (head < heads ? 0 : size), norm.epsilon}.of(x, size).copy(0, size, normed);
+      x = normed;
+    }
     for (int64_t at = 0; at < half; at++) {
       rotated[at] = x[at] * cos_sin[2 * at] - x[at + half] * cos_sin[2 * at + 1];
       rotated[at + half] = x[at + half] * cos_sin[2 * at] + x[at] * cos_sin[2 * at + 1];

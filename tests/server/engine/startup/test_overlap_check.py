@@ -16,6 +16,8 @@ from nybble.server.engine.startup import overlap_check as overlap
 from nybble.server.engine.startup import start as startup
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 128}  # Llama ignores these
+
 
 class Overlapping(EmulatedDriver):
     """It lists the launches that run. `stale` names a kernel whose fifth overlapped launch does nothing."""
@@ -49,9 +51,11 @@ class Overlapping(EmulatedDriver):
             work()
 
 
-@pytest.fixture(scope="module", params=["llama", "qwen3"])
+@pytest.fixture(scope="module", params=["llama", "qwen3_moe"])
 def runner(request, tmp_path_factory):
-    folder = write_checkpoint(tmp_path_factory.mktemp("model"), model_type=request.param, group_size=128)
+    folder = write_checkpoint(
+        tmp_path_factory.mktemp("model"), model_type=request.param, group_size=128, **EXPERTS
+    )
     options = EngineOptions(folder=str(folder), device="emulator", max_batch_size=2, step_tokens=32)
     return startup.start_runner(options, EmulatorBackend(Overlapping()))[0]
 
@@ -78,14 +82,15 @@ def test_a_pass_runs_every_kernel_of_a_layer_both_ways_and_is_remembered(runner,
     assert is_safe(runner)
     both_ways = {entry for entry, on in driver.ran if on and (entry, False) in driver.ran}
     assert both_ways == {entry for entry, _ in driver.ran}
-    assert len(both_ways - {"prepare_heads"}) == 7
-    assert ("prepare_heads" in both_ways) == (runner.decoder.config.family == "qwen3")
+    of_experts = {entry for entry in both_ways if entry.startswith("moe_")}
+    assert len(both_ways - of_experts) == 7
+    assert len(of_experts) == (4 if runner.decoder.capacity.experts else 0)
     driver.ran.clear()
     assert is_safe(runner) and not driver.ran
 
 
 def test_one_stale_read_in_a_late_replay_fails_the_trial(runner, driver, caplog, tmp_path):
-    driver.stale = "prepare_heads" if runner.decoder.config.family == "qwen3" else "attention_decode"
+    driver.stale = "moe_gate_up" if runner.decoder.capacity.experts else "attention_decode"
     assert not is_safe(runner)
     assert "gave other bits in replay 3" in caplog.text and "--no-pdl" in caplog.text
     assert not list(tmp_path.iterdir())
@@ -102,15 +107,15 @@ def test_a_card_without_it_is_not_tried(runner, driver, caplog):
     assert not is_safe(runner) and not driver.ran and not caplog.text
 
 
-def test_a_layer_is_five_launches_or_six_with_qk_norm_and_all_of_them_overlap(runner, driver, monkeypatch):
+def test_a_layer_is_five_launches_or_six_with_experts_and_all_of_them_overlap(runner, driver, monkeypatch):
     monkeypatch.setattr(runner.decoder.device.kernels, "overlap", True)
     runner.capture_graphs()
     runner.admit(0, [1, 2, 3], 3, (), Sampling(temperature=0))
     runner.submit([Span(0, 0, 2, 0, new_pages=(0,))]).result()
     driver.ran.clear()
     runner.submit([Span(0, 2, 3, 1)]).result()
-    qk_norm = ["prepare_heads"] * (runner.decoder.config.family == "qwen3")
-    layer = ["gemv", *qk_norm, "attention_decode", *["gemv"] * 3]
+    mlp = ["gemv", "moe_gate_up", "moe_down"] if runner.decoder.capacity.experts else ["gemv", "gemv"]
+    layer = ["gemv", "attention_decode", "gemv", *mlp]
     wanted = ["gather", *layer * len(runner.decoder.config.layers), "gemv"]
     assert [each for each in driver.ran if not each[0].startswith("sample")] == [
         (name, True) for name in wanted

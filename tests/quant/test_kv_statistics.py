@@ -1,0 +1,24 @@
+"""The statistics from which a quantized KV cache takes its scales."""
+
+import numpy as np
+from safetensors.numpy import load_file
+
+from nybble.gpu.cpu.device import CpuDevice
+from nybble.models.checkpoint.reader import open_weights
+from nybble.models.config import read_config
+from nybble.models.decoder import Decoder, LoadedModel, capacity_of
+from nybble.models.sharding import whole
+from nybble.quant.kv.statistics import gather_statistics
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
+
+
+def test_they_are_of_the_heads_after_qk_norm(tmp_path):
+    """Less its gain, a normed head has a mean square of 1."""
+    folder = write_checkpoint(tmp_path, model_type="qwen3", head_dim=64, num_hidden_layers=1)
+    config, tensors = read_config(folder), load_file(folder / "model.safetensors")
+    device = CpuDevice(capacity_of(config, 16, 2, 2))
+    decoder = Decoder(device, LoadedModel(device, open_weights(folder, config), whole(config)))
+    found = gather_statistics(decoder, range(12), [1])
+    for name, squares in (("q", found.query_power), ("k", found.key_variance + found.key_mean**2)):
+        gain = tensors[f"model.layers.0.self_attn.{name}_norm.weight"].astype(np.float64)
+        np.testing.assert_allclose((squares / gain**2).mean(axis=-1), 1, rtol=1e-3)
