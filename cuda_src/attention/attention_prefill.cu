@@ -76,7 +76,7 @@ KERNEL(THREADS) attention_prefill(const Counts* counts, const PrefillItem* items
     if (COMPACT && more) __syncthreads(), fetch(page + 1);
   }
 
-  // The item is read again, so that the loop need not keep it.
+  // The item and the warp's queries are found again, so that the loop need not keep them.
   QueryTile<QUERIES>(*opaque(items + blockIdx.y), group, window)
-      .finish(attention, first_query, kv, heads, partials, counters, out);
+      .finish(attention, warp_id() * WARP_QUERIES, kv, heads, partials, counters, out);
 }
