@@ -158,7 +158,7 @@ class Scheduler {
       Instruction& barrier = launch.code[first->path.pc];
       barrier.run(*first, barrier, ALL_LANES);
       block.shared.races.pass_barrier();
-      for (Warp& warp : block.warps) ++warp.path.pc;
+      for (Warp& warp : block.warps) warp.path.pc += warp.alive != 0;
     }
     // A copy that nobody waited for must not look like a hazard to the next block.
     for (Warp& warp : block.warps) wait_all(warp, launch.code[0], ALL_LANES);

@@ -131,6 +131,11 @@ def test_a_report_quotes_the_product_too(bench):
         run(bench, f"{GROUP} read_sum wait0")
 
 
+def test_a_warp_that_left_its_warpgroup_early_is_reported_at_its_exit(bench):
+    with pytest.raises(EmulatorFault, match=r"thread 32: divergent warpgroup.*\n  at PTX line 8: @%warp1"):
+        run(bench, f"in_warp1 exit; barrier barrier {GROUP} wait0")
+
+
 def test_only_hopper_loads_it(make_bench):
     with pytest.raises(EmulatorFault, match="code for sm_90a cannot run on sm_120"):
         make_bench(arch=120).ptx((Path(__file__).parent / "triton_ptx/attention_wgmma.ptx").read_text())
