@@ -26,6 +26,8 @@ LAYER = {
     "quantize_w8a8",
     "moe_route",
     "moe_combine",
+    "moe_gate_up",
+    "moe_down",
 }
 # What each kernel may read before its wait. No kernel writes these, but for `pages` and
 # `assignments`, which give only hints.
