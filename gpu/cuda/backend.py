@@ -78,7 +78,8 @@ class CardInfo(DeviceInfo):
     def sources(self, needs: KernelNeeds) -> list[Source]:
         """Start-up loads these, and `nybble compile` builds them in advance."""
         card, dtype = self.card, needs.dtype
-        found = sources(dtype, needs.formats, needs.capacity.head_size, card.shared_bytes, needs.kv_bits)
+        head_size, fuses = needs.capacity.head_size, needs.capacity.experts > 0
+        found = sources(dtype, needs.formats, head_size, card.shared_bytes, needs.kv_bits, experts=fuses)
         if needs.encoder_head_sizes:
             from .vision import vision_sources  # a text model never imports it
 

@@ -20,7 +20,15 @@ from ..device import Array, Device, Epilogue, MatmulUse, empty_routes, upload
 from ..mixture import Mixture
 from ..routing import ASSIGNMENT, EXPERT_TILE, ExpertRouting, max_expert_tiles
 from .error import activation_rounding, error_ratio
-from .matmul import _allowed, _sample_columns, draw_input, output_row, rows_error_ratio, spread, upload_input
+from .matmul import (
+    allowed_error,
+    draw_input,
+    output_row,
+    rows_error_ratio,
+    sample_columns,
+    spread,
+    upload_input,
+)
 
 SAMPLED_ROWS = 8  # of each sampled expert
 SUMMING = (Epilogue.RESIDUAL, Epilogue.PARTIAL)
@@ -151,11 +159,11 @@ def _sum_error_ratio(
     terms, noise = [], []
     with np.errstate(all="ignore"):
         for (expert, _, weight), x in zip(assignments.tolist(), gated.astype(np.float32), strict=True):
-            matrix, columns = _sample_columns(down.expert_parts(expert), gated=False)
+            matrix, columns = sample_columns(down.expert_parts(expert), gated=False)
             matmul(x[None], matrix, output := np.empty((1, len(columns)), np.float32), Epilogue.PARTIAL)
             products = matrix.format.product_error(activation_rounding(device), cpu_kernels=False)
             terms.append(weight * output[0])
-            noise.append(weight * _allowed(x[None], matrix, False, products)[0])
+            noise.append(weight * allowed_error(x[None], matrix, False, products)[0])
         wanted = before[columns] + np.sum(terms, axis=0)
         allowed = np.linalg.norm(noise, axis=0) + 1e-6 * np.abs([before[columns], *terms]).sum(axis=0)
     sane = np.isfinite(wanted + allowed)  # an overflow of the SwiGLU is no fault of the kernel's

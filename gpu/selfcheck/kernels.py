@@ -17,7 +17,7 @@ from ..formats.base import release_pages
 from ..formats.dense import DenseWeight
 from ..spans import Span
 from .attention import attention_error_ratio
-from .experts import experts_error_ratio, plan_of, routing_error_ratio, row_counts
+from .experts import experts_error_ratio, mixture_checks, plan_of, routing_error_ratio, row_counts
 from .heads import heads_error_ratio
 from .matmul import add_norm_error_ratio, matmul_error_ratio
 from .ranks import ranks_error_ratio
@@ -66,7 +66,7 @@ def vector_cases(device: Device, model: ModelUses) -> Iterator[Case]:
     spans = [Span(0, 70, 71, 0), Span(1, 58, 69, 0)]  # across the end of a page
     for bits, window in product(model.needs.kv_bits, (None, 40)):
         error_ratio = partial(attention_error_ratio, device, spans, device.attention_work, bits, window)
-        yield Case(f"attention on {bits}-bit pages", error_ratio)
+        yield Case(f"attention on {bits}-bit pages", partial(error_ratio, normed=window is None))
     for use, tokens in product(model.matmuls, VECTOR_TOKENS):
         yield from _epilogue_cases(device, use, tokens, "the matmul")
 
@@ -86,6 +86,8 @@ def cuda_cases(device: KernelDevice, model: ModelUses, thorough: bool) -> Iterat
         for each in comparisons(device, needs.encoder_head_sizes, 1025 if thorough else 70).items():
             yield Case(*each)
     yield from matmul_cases(device, model.matmuls, thorough)
+    for check in mixture_checks(device, model.matmuls, thorough):
+        yield Case(*check, device.fused_mixture.forbid)
 
 
 def matmul_cases(device: KernelDevice, uses: Sequence[MatmulUse], thorough: bool) -> Iterator[Case]:

@@ -64,20 +64,20 @@ def rows_error_ratio(
 ) -> float:
     """Of some rows of the output, given the rows of the input that made them."""
     gated = epilogue is Epilogue.SWIGLU
-    matrix, columns = _sample_columns(parts, gated)
+    matrix, columns = sample_columns(parts, gated)
     inputs = reference.rms_norm(x, norm) if norm else x.astype(np.float32)
     wanted = np.tile(before[columns].astype(np.float32), (len(x), 1))
     in_float32 = device.dtype == np.float32  # as only the CPU's activations are
     products = matrix.format.product_error(activation_rounding(device), cpu_kernels=in_float32)
     with np.errstate(all="ignore"):
         reference.matmul(inputs, matrix, wanted, epilogue)
-        allowed = _allowed(inputs, matrix, gated, products) + 2 * rounding(before.dtype) * np.abs(wanted)
+        allowed = allowed_error(inputs, matrix, gated, products) + 2 * rounding(before.dtype) * np.abs(wanted)
     # Weights that overflow are no fault of the kernel's. They will show as logits that are not finite.
     sane = np.abs(wanted) + allowed < 6e4
     return error_ratio(got[:, columns][sane], wanted[sane], allowed[sane])
 
 
-def _allowed(x: Floats, matrix: FloatMatrix, gated: bool, rounding: float) -> Floats:
+def allowed_error(x: Floats, matrix: FloatMatrix, gated: bool, rounding: float) -> Floats:
     """A product is off by up to three roundings, which add up as noise. The floor is for subnormals."""
     noise: Floats = 10 * rounding * np.sqrt(np.square(x) @ np.square(matrix.values).T) + 1e-4
     if not gated:
@@ -94,7 +94,7 @@ def spread(count: int, most: int) -> list[int]:
     return sorted({0, count - 1, *np.random.default_rng(count).permutation(count)[: most - 2].tolist()})
 
 
-def _sample_columns(parts: Sequence[Weight], gated: bool) -> tuple[FloatMatrix, NDArray[np.intp]]:
+def sample_columns(parts: Sequence[Weight], gated: bool) -> tuple[FloatMatrix, NDArray[np.intp]]:
     """Some outputs of each part as one matrix, and where their results lie in a row of the whole."""
     pieces: list[Weight] = []
     columns: list[int] = []

@@ -128,6 +128,15 @@ def test_a_gemv_that_reads_the_wrong_expert_is_replaced(folder, plant, caplog):
     assert worst_error(runner, mixture, prompt_lengths=(3,)) < 0.03
 
 
+def test_fused_experts_that_are_wrong_give_way_to_the_unfused(folder, plant, caplog):
+    plant("moe/moe_down.cu", "rank < top_k", "rank < top_k - 1")
+    sizes = {"group_size": 128, "num_hidden_layers": 1}
+    mixture = write_checkpoint(folder.with_name("mixture"), model_type="mixtral", **sizes)
+    runner = start(mixture)
+    assert "Using the unfused kernels in its place" in caplog.text
+    assert worst_error(runner, mixture, prompt_lengths=(1,)) < 0.03
+
+
 def test_wrong_routing_weights_and_wrong_activation_quantization_are_seen(plant):
     plant("moe/moe_route.cu", "normalise && lane_id() < top_k", "normalise", "moe/top_k.cuh")
     plant("gemm/formats/quantize_w8a8.cu", "__float2int_rn", "__float2int_rz")

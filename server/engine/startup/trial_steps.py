@@ -141,7 +141,7 @@ class TrialSteps:
         if operation not in self._parameters:
             self._parameters[operation] = list(inspect.signature(function).parameters)
         arguments = dict(zip(self._parameters[operation], traced.arguments, strict=False))
-        arguments |= cast("partial[None]", traced.enqueue).keywords
+        arguments |= traced.enqueue.keywords
         for name, value in arguments.items():
             if isinstance(value, LayerCache):
                 arguments[name] = replace(self._cache, window=value.window)
