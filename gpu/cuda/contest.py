@@ -28,6 +28,7 @@ class Work:
     launches: Sequence[Callable[[Array], None]]  # on each layer's weights or pages, so that L2 stays cold
     out: Array
     adds: bool  # to what `out` holds
+    room: Sequence[Array]  # where one of its kernels leaves results for the next
     kind: tuple[object, ...]  # equal between calls that take one path through a kernel
 
 
@@ -83,11 +84,13 @@ class Contest:
         return worst
 
     def _run(self, candidate: object, workload: Workload, buffer: Array) -> tuple[Work, Array]:
-        """It finds nothing that an earlier candidate has left in the output or the counters."""
+        """It finds nothing that an earlier candidate has left in the output, the room or the counters."""
         self._prefer(candidate)
         work = workload()
         out = Array(buffer.address, work.out.shape, work.out.dtype)
         self._device.memory.clear_counters()
+        for array in work.room:
+            self._device.driver.fill(array.address, NAN_BYTE, array.nbytes)
         self._device.driver.fill(out.address, FINITE_BYTE if work.adds else NAN_BYTE, out.nbytes)
         work.launches[0](out)
         return work, out

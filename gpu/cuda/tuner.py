@@ -144,9 +144,8 @@ class Tuner:
         return refused or (is_wgmma(candidate) and not self._wgmma_loads)
 
     def _use(self, findings: Findings, wgmma: bool) -> None:
-        tuning = self.device.tuning
-        tuning.winners = {key: name for key, name in findings.winners.items() if wgmma or not is_wgmma(name)}
-        tuning.forget()
+        winners = findings.winners.items()
+        self.device.tuning.use({key: name for key, name in winners if wgmma or not is_wgmma(name)})
 
     @cached_property
     def _wgmma_loads(self) -> bool:

@@ -58,8 +58,12 @@ class Tuning:
         self.winners[str(problem)] = str(candidate)
         self._chosen.pop(problem, None)
 
+    def use(self, winners: dict[str, str]) -> None:
+        self.winners = winners
+        self._chosen.clear()
+
     def forget(self) -> None:
-        """List the candidates anew, after they or the winners have changed."""
+        """List the candidates anew, after they have changed."""
         self.candidates.clear()
         self._chosen.clear()
 

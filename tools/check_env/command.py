@@ -105,7 +105,12 @@ def _self_check(device: DeviceName, index: int) -> list[str]:
             folder = str(write_checkpoint(Path(scratch), group_size=64))
             start_runner(
                 EngineOptions(
-                    folder=folder, device=device, devices=(index,), kv_tokens=1024, max_batch_size=4
+                    folder=folder,
+                    device=device,
+                    devices=(index,),
+                    kv_tokens=1024,
+                    max_batch_size=4,
+                    tune=False,
                 )
             )
     except NybbleError as error:

@@ -57,6 +57,7 @@ def write_text(folder: Path, tokenizer: Tokenizer, sizes: Sizes, backend: Backen
     texts = [_prompt(tokenizer, n)[: sizes.length - 1] for n in range(sizes.samples + sizes.held_out)]
     if texts:
         limits: dict[str, Any] = {"session_len": sizes.length, "max_batch_size": min(len(texts), 256)}
+        limits["tune"] = False  # a timing would decide the last bits
         options = EngineOptions(folder=str(folder), known_tokens=tokenizer.vocabulary.known_tokens, **limits)
         _continue(options, backend, texts, sizes.length)
         backend.release()  # a GPU gets its memory back for quantizing

@@ -25,6 +25,7 @@ from ....gpu.cuda.device import KernelDevice
 from ....gpu.cuda.records import PackedMatrix
 from ....gpu.device import Epilogue, upload_batch, upload_format, upload_tables
 from ....gpu.kv_cache import PLAIN, LayerCache, record_type
+from ....gpu.mixture import Mixture
 from ....gpu.selfcheck.attention import random_format
 from ....gpu.selfcheck.error import random_values
 from ....gpu.spans import PAGE_TOKENS, Span, pages_for
@@ -118,7 +119,8 @@ class TrialSteps:
         values = call.arguments.values()
         kind = tuple(it if isinstance(it, Epilogue) else getattr(it, "shape", type(it)) for it in values)
         launches = [partial(launch, turn) for turn in range(max(map(len, varied.values()), default=1))]
-        return Work(launches, call.arguments["out"], any(each is Epilogue.RESIDUAL for each in values), kind)
+        room = [array for it in values if isinstance(it, Mixture) for array in (it.gated, it.outputs)]
+        return Work(launches, call.arguments["out"], Epilogue.RESIDUAL in kind, room, kind)
 
     def calm(self, call: Call) -> None:
         """Give attention normal heads. Some models' scores are so large that rounding decides the softmax."""

@@ -36,7 +36,7 @@ BUDGET_SECONDS, OVERLAP_SECONDS = 3.0, 0.5  # in all; and of that, for the trial
 SPLITS = 0  # among the sizes, stands for the problems that are asked as a batch is written
 # Tokens in a step, the most valuable first. A winner carries over to the sizes near it.
 # 24 leaves a tile ragged, and 640 is about the first that cuBLAS may take.
-SIZES = (1, 16, 64, 2048, 256, 8, SPLITS, 32, 128, 512, 1024, 4, 2, 24, 640, 4096, 8192)
+SIZES = (1, 64, 16, 2048, 256, 8, SPLITS, 32, 128, 512, 1024, 4, 2, 24, 640, 4096, 8192)
 
 
 def sizes_up_to(rows: int) -> list[int]:
@@ -108,6 +108,7 @@ class _Start:
         subject = launches_of(decoder.abridged()), len(decoder.blocks), decoder.capacity, kv_bits, group.size
         self._subject = hashlib.sha256(repr(subject).encode()).hexdigest()[:16]
         self._spent, self._notes = 0.0, list[str]()
+        self._failed = False  # then the next start tries again, and warns again
 
     def choose_winners(self, overlap: bool) -> None:
         """Ranks on like cards take the same winners, so that a router gives all of them the same bits."""
@@ -125,7 +126,7 @@ class _Start:
             winners |= theirs if name == tuner.name else Findings()
         if due:
             own = {key: name for key, name in winners.winners.items() if key in tuner.found.winners}
-            tuned.add(tuner.name, Findings(own, winners.refused, {self._subject}))
+            tuned.add(tuner.name, Findings(own, winners.refused, set() if self._failed else {self._subject}))
         tuner.finish(winners)
 
     def rows_with_wgmma(self) -> list[int]:
@@ -156,7 +157,8 @@ class _Start:
                 pays = seconds[False] > MARGIN * seconds[True]
                 share = f"{seconds[True] / seconds[False]:.0%} of the time without"
                 self._notes.append(f"overlap is {'on' if pays else 'off'}, where a step takes {share}")
-            tuned.add(self._tuner.name, Findings(overlaps={self._subject: pays}))
+            if not self._failed:
+                tuned.add(self._tuner.name, Findings(overlaps={self._subject: pays}))
         return pays
 
     def report(self) -> None:
@@ -185,6 +187,7 @@ class _Start:
                 except DeviceError:
                     tuned.add(self._tuner.name, self._tuner.found)  # so that the next start avoids it
                     raise DeviceError(f"while tuning, {error}. Start again, or add --no-tune") from error
+                self._failed = True
                 log.warning(
                     "WARNING: tuning ended early (%s). Please report this; --no-tune skips it.", error
                 )

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
+from support.served import served
 
 SMALL = ("--kv-tokens=1024", "--max-batch-size=4")
 ONE_KERNEL = """
@@ -81,7 +82,12 @@ def test_no_server_starts_on_a_card_that_computes_nothing(nybble, model):
 
 @pytest.mark.parametrize(
     ("kernel", "ranks", "where"),
-    [("repack_int4", 1, ""), ("attention_decode", 1, "attention_decode"), ("gemm", 2, "rank ")],
+    [
+        ("repack_int4", 1, ""),
+        ("attention_decode", 1, "attention_decode"),
+        ("gemm", 2, "rank "),
+        ("gemm_wgmma", 1, "or add --no-tune"),
+    ],
 )
 def test_a_kernel_that_hangs_ends_the_start(nybble, model, kernel, ranks, where):
     done = nybble(
@@ -89,6 +95,16 @@ def test_a_kernel_that_hangs_ends_the_start(nybble, model, kernel, ranks, where)
     )
     assert done.returncode == 1 and "waits for ever" not in done.stderr, done.stderr
     assert "within 0.1 s, so a kernel has hung" in done.stderr and where in done.stderr
+
+
+@pytest.mark.parametrize(
+    "flag", ["--no-tune", pytest.param("--batch-invariant", marks=pytest.mark.exhaustive)]
+)
+def test_with_these_flags_no_wgmma_kernel_is_launched(model, monkeypatch, flag):
+    monkeypatch.setenv("STUB_HANG", "gemm_wgmma")
+    with served(model, flag, *SMALL) as server:
+        reply = server.post(route="/v1/completions", prompt=[7] * 200, max_tokens=2, ignore_eos=True)
+        assert reply["usage"]["completion_tokens"] == 2 and "Tuned" not in server.log
 
 
 def test_what_nccl_prints_stays_out_of_the_results(nybble, model, tmp_path):

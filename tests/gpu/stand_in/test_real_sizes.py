@@ -80,3 +80,12 @@ def test_a_benchmark_runs_as_gpu_check_runs_it(nybble, tmp_path, name):
         assert rows[0]["step_bytes"] == pytest.approx(4.68e9 + (1100 << 17), rel=0.01)
     else:
         assert [row["tokens"] for row in rows if row["kernel"] == "layer"] == [1, 8, 16, 64, 2048]
+
+
+@exhaustive
+def test_the_shards_of_a_mixture_are_tuned_at_every_kind_of_size(nybble, tmp_path):
+    model = shapes_of(tmp_path / "model", QWEN3_30B_A3B | {"num_hidden_layers": 2})
+    done = nybble("bench", "tune", model, "--tp=2", "--kv-cache=int4", "--tokens=1,64,8192", "--json")
+    assert (done.returncode, "WARNING" in done.stderr) == (0, False), done.stderr
+    rows = json.loads(done.stdout)
+    assert {row["tokens"] for row in rows if "expert" in row["name"]} == {1, 64, 8192}

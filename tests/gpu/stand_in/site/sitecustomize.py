@@ -6,6 +6,7 @@ follows it runs too. STUB_HANG_SECONDS shortens start-up's deadline.
 
 import ctypes
 import os
+import time
 from importlib.machinery import SourceFileLoader
 from types import SimpleNamespace
 
@@ -43,6 +44,11 @@ def stand_in_for_nccl(nccl):
 
 def shorten_the_deadline(startup):
     startup.HANG_SECONDS = float(os.environ.get("STUB_HANG_SECONDS", startup.HANG_SECONDS))
+
+
+def count_only_own_time(stopwatch):
+    """So that how much is tuned does not depend on what else the machine runs."""
+    stopwatch.monotonic = time.process_time
 
 
 def trust_the_kernels(kernels):
@@ -88,6 +94,7 @@ def trust_the_quantizer(machine):
 
 EDITS = {
     "nybble.gpu.cuda.nccl": stand_in_for_nccl,
+    "nybble.gpu.cuda.stopwatch": count_only_own_time,
     "nybble.server.engine.startup.start": shorten_the_deadline,
 }
 if os.environ.get("STUB_TRUSTED") == "1":

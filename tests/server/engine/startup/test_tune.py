@@ -122,6 +122,29 @@ def test_one_that_leaves_a_counter_set_is_dropped_and_spoils_no_other(card, opti
     assert "GEMM" in caplog.text and "GEMV," not in caplog.text.replace("from GEMV,", "")
 
 
+def test_an_experts_matmul_that_writes_nothing_cannot_use_the_defaults_result(card, tmp_path, monkeypatch):
+    def only_gate_up_is_idle(card, run, given):
+        if not (given["expert_tiles"] and given["epilogue"] == variants.EPILOGUES[Epilogue.SWIGLU]):
+            run()
+
+    folder = write_checkpoint(tmp_path / "model", model_type="qwen3_moe", group_size=128, num_hidden_layers=1)
+    options = EngineOptions(folder=str(folder), device="emulator", step_tokens=16)
+    monkeypatch.setattr(tune, "sizes_up_to", lambda rows: [16])
+    listed = start(card.backend(), options).tuning.candidates
+    gate_up, down = (plans for key, plans in listed.items() if getattr(key, "expert_tiles", 0))
+    others = {str(plans[1]) for plans in (gate_up, down)}
+    card.shares, card.faults = dict.fromkeys(others, 0.5), dict.fromkeys(others, only_gate_up_is_idle)
+    winners = start(card.backend(driver_version="another"), options).tuning.winners
+    assert {name for key, name in winners.items() if "expert tiles" in key} == {str(gate_up[0]), str(down[1])}
+
+
+def test_a_default_that_cannot_be_timed_is_tried_again_at_the_next_start(card, options, caplog):
+    card.faults = {"4 stages": scripts.is_refused}
+    assert not start(card.backend(), options).tuning.winners and "tuning ended early" in caplog.text
+    card.faults = {}
+    assert len(stages(start(card.backend(), options))) == SHAPES
+
+
 def test_a_reference_that_is_constant_proves_nothing(card, options):
     def zeros(card, run, given):
         card.driver.fill(given["out"].address, 0, given["out"].nbytes)
