@@ -168,8 +168,8 @@ def test_models_finds_a_card_that_reads_one_rope_table_for_every_slot(target, mo
     assert not failures(run(models, target, "dynamic RoPE"))
     attend = PagedAttention.attend
 
-    def with_one_table(self, batch, tables, *rest):
-        attend(self, batch, replace(tables, rope_starts=None), *rest)
+    def with_one_table(self, batch, tables, *rest, **named):
+        attend(self, batch, replace(tables, rope_starts=None), *rest, **named)
 
     monkeypatch.setattr(PagedAttention, "attend", with_one_table)
     (detail,) = failures(run(models, target, "dynamic RoPE")).values()
