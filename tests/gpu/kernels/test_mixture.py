@@ -52,6 +52,8 @@ class Experts:
         """With what it stands for in float64."""
         if format != W8A8:
             weight, exact = make_weight(self.rng, outputs, inputs, format, bias=False)
+            if format == DENSE:  # it is loaded in the activations' type
+                exact = exact.astype(np.float32).astype(self.device.dtype).astype(np.float64)
             return weight, exact[:, :-1]
         codes = self.rng.integers(-128, 128, (outputs, inputs), np.int8)
         steps = self.rng.uniform(0.005, 0.02, outputs).astype(np.float32) / inputs**0.5
