@@ -10,10 +10,23 @@ static_assert(HEAD == 64 || HEAD == 128 || HEAD == 256, "other sizes are padded,
 constexpr float NO_SCORE = -1e30f;
 constexpr float HEADROOM = 8;  // weights stay under 256, well inside fp16
 
-// Put a thread's slice of a query into a swizzled tile.
+// Put a thread's slice of a query into a tile.
 DEVICE void store_query(u8* tile, int row, int part, const Slice& query) {
-  *reinterpret_cast<uint4*>(tile + swizzled(row, part, HEAD_BYTES)) = chunk_of<TILE_BF16>(query, 0);
-  *reinterpret_cast<uint4*>(tile + swizzled(row, part + HEAD_THREADS, HEAD_BYTES)) = chunk_of<TILE_BF16>(query, 1);
+  *reinterpret_cast<uint4*>(tile + tile_offset(row, part)) = chunk_of<TILE_BF16>(query, 0);
+  *reinterpret_cast<uint4*>(tile + tile_offset(row, part + HEAD_THREADS)) = chunk_of<TILE_BF16>(query, 1);
+}
+
+// A lane's A fragment of 16 queries in a tile, for channels [16 * step, 16 * step + 16).
+DEVICE void read_queries(half2 (&q)[4], const u8* rows, int step) {
+  load_matrices(q, rows + block_offset(lane_id() % 16, lane_id() / 16, step));
+}
+
+// The weights of keys [8 * n, 8 * n + 16). Two C fragments side by side are laid out as one A fragment, so P never
+// leaves its lane.
+template <int BLOCKS>
+DEVICE void pack_weights(half2 (&p)[4], const float (&weights)[BLOCKS][4], int n) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) p[i] = pack<TILE_BF16>(weights[n + i / 2][i % 2 * 2], weights[n + i / 2][i % 2 * 2 + 1]);
 }
 
 // Attention so far for TILES tiles of 16 queries. A lane holds parts of two queries in each: h = 0 and 1 are
@@ -36,45 +49,25 @@ struct Attention {
   DEVICE void add(const u8* queries, Reader reader, bool masked, Visible visible) {
     float scores[TILES][KEYS / 8][4] = {};
     score(scores, queries, reader);
-    if (masked) {
-#pragma unroll
-      for (int m = 0; m < TILES; ++m)
-#pragma unroll
-        for (int i = 0; i < KEYS / 2; ++i)
-          if (!visible(m, i % 4 / 2, i / 4 * 8 + lane_id() % 4 * 2 + i % 2)) scores[m][i / 4][i % 4] = -infinity();
-    }
-    softmax(scores);
+    if (masked) mask(scores, visible);
+    softmax(scores, [&](int m, int h, float shrink) { shrink_out(m, h, shrink); });
     add_values(scores, reader);
   }
 
- private:
-  // scores = Q * K^T
-  template <int BLOCKS, class Reader>
-  DEVICE void score(float (&scores)[TILES][BLOCKS][4], const u8* queries, Reader& reader) {
-    const int lane = lane_id();
-#pragma unroll(TIER == 70 && Reader::TAKES_ANY_STEP ? 1 : HEAD / 16)  // a V100's mma is fifty instructions
-    for (int step = 0; step < HEAD / 16; ++step) {
-      half2 q[TILES][4];
+  template <int BLOCKS, class Visible>
+  static DEVICE void mask(float (&scores)[TILES][BLOCKS][4], Visible visible) {
 #pragma unroll
-      for (int m = 0; m < TILES; ++m)
-        load_matrices(q[m], queries + m * 16 * HEAD_BYTES + block_offset(lane % 16, lane / 16, step));
+    for (int m = 0; m < TILES; ++m)
 #pragma unroll
-      for (int n = 0; n < BLOCKS; n += 2) {
-        half2 k[4];
-        reader.keys(k, n / 2, step);
-#pragma unroll
-        for (int m = 0; m < TILES; ++m) {
-          mma<TILE_BF16>(scores[m][n], q[m], k[0], k[1]);
-          mma<TILE_BF16>(scores[m][n + 1], q[m], k[2], k[3]);
-        }
-      }
-    }
+      for (int i = 0; i < 4 * BLOCKS; ++i)
+        if (!visible(m, i % 4 / 2, i / 4 * 8 + lane_id() % 4 * 2 + i % 2)) scores[m][i / 4][i % 4] = -infinity();
   }
 
   // Turn scores into weights. `base` stands in for the running maximum, and any value near that will do. So it is
   // raised, and the sums rescaled, only when a weight would pass 2^HEADROOM. After the first keys that is rare.
-  template <int BLOCKS>
-  DEVICE void softmax(float (&scores)[TILES][BLOCKS][4]) {
+  // `out` is left to the caller: on_raise(m, h, shrink) says what to pass to `shrink_out` before these weights are used.
+  template <int BLOCKS, class OnRaise>
+  DEVICE void softmax(float (&scores)[TILES][BLOCKS][4], OnRaise on_raise) {
     float best[TILES][2];
     bool exceeded = false;
 #pragma unroll
@@ -88,7 +81,8 @@ struct Attention {
     }
     if (__any_sync(ALL_LANES, exceeded)) {
 #pragma unroll
-      for (int i = 0; i < 2 * TILES; ++i) rescale(i / 2, i % 2, warp_reduce<4>(best[i / 2][i % 2], Max()));
+      for (int i = 0; i < 2 * TILES; ++i)
+        on_raise(i / 2, i % 2, raise_base(i / 2, i % 2, warp_reduce<4>(best[i / 2][i % 2], Max())));
     }
 #pragma unroll
     for (int m = 0; m < TILES; ++m) {
@@ -101,26 +95,49 @@ struct Attention {
     }
   }
 
-  // A query's base moves for its own scores alone, so its bits do not depend on its neighbours in the tile.
-  DEVICE void rescale(int m, int h, float best) {
-    const float raised = best > base[m][h] + HEADROOM ? best : base[m][h], shrink = fast_exp2(base[m][h] - raised);
-    base[m][h] = raised;
-    sum[m][h] *= shrink;
+  DEVICE void shrink_out(int m, int h, float shrink) {
 #pragma unroll
     for (int n = 0; n < HEAD / 8; ++n) out[m][n][2 * h] *= shrink, out[m][n][2 * h + 1] *= shrink;
   }
 
-  // out += P * V. Two C fragments side by side are laid out as one A fragment, so P never leaves its lane.
+ private:
+  // scores = Q * K^T
+  template <int BLOCKS, class Reader>
+  DEVICE void score(float (&scores)[TILES][BLOCKS][4], const u8* queries, Reader& reader) {
+#pragma unroll(TIER == 70 && Reader::TAKES_ANY_STEP ? 1 : HEAD / 16)  // a V100's mma is fifty instructions
+    for (int step = 0; step < HEAD / 16; ++step) {
+      half2 q[TILES][4];
+#pragma unroll
+      for (int m = 0; m < TILES; ++m) read_queries(q[m], queries + m * 16 * HEAD_BYTES, step);
+#pragma unroll
+      for (int n = 0; n < BLOCKS; n += 2) {
+        half2 k[4];
+        reader.keys(k, n / 2, step);
+#pragma unroll
+        for (int m = 0; m < TILES; ++m) {
+          mma<TILE_BF16>(scores[m][n], q[m], k[0], k[1]);
+          mma<TILE_BF16>(scores[m][n + 1], q[m], k[2], k[3]);
+        }
+      }
+    }
+  }
+
+  // A query's base moves for its own scores alone, so its bits do not depend on its neighbours in the tile.
+  DEVICE float raise_base(int m, int h, float best) {
+    const float raised = best > base[m][h] + HEADROOM ? best : base[m][h], shrink = fast_exp2(base[m][h] - raised);
+    base[m][h] = raised;
+    sum[m][h] *= shrink;
+    return shrink;
+  }
+
+  // out += P * V
   template <int BLOCKS, class Reader>
   DEVICE void add_values(const float (&weights)[TILES][BLOCKS][4], Reader& reader) {
 #pragma unroll
     for (int n = 0; n < BLOCKS; n += 2) {
       half2 p[TILES][4];
 #pragma unroll
-      for (int m = 0; m < TILES; ++m)
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-          p[m][i] = pack<TILE_BF16>(weights[m][n + i / 2][i % 2 * 2], weights[m][n + i / 2][i % 2 * 2 + 1]);
+      for (int m = 0; m < TILES; ++m) pack_weights(p[m], weights[m], n);
 #pragma unroll
       for (int step = 0; step < HEAD / 16; ++step) {
         half2 v[4];

@@ -55,7 +55,7 @@ KERNEL(THREADS) attention_prefill(const Counts* counts, const PrefillItem* items
     const u8* tile = stage(page);
 #else
     u8* tile = shared + QUERY_BYTES;
-    expand_page<THREADS>(tile, stage(page), page, length - page * PAGE_TOKENS);
+    expand_page<THREADS>(tile, TILE_BYTES / 2, stage(page), page, length - page * PAGE_TOKENS);
     __syncthreads();
 #endif
     const bool more = (page + 1) * PAGE_TOKENS < length;

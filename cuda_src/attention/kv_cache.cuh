@@ -26,12 +26,20 @@ struct KvHead {
   DEVICE const fp16* centre(int row) const { return centres + (size_t(kv_head) * (1 + slot_pages) + row) * HEAD; }
 };
 
-// A lane's offset in the four matrices of a 16 x 16 block of a swizzled tile, `step` blocks along the head.
-DEVICE int block_offset(int row, int half_block, int step) {
-  return swizzled(row, step % 4 * 2 + half_block, HEAD_BYTES) + step / 4 * 128;
+// A tile in shared memory has a head to a row. Each eight rows are stored together, as swizzled panels of 64 channels,
+// which both ldmatrix and wgmma can read. So a row that is a multiple of 8 starts at row * HEAD_BYTES.
+constexpr int TILE_PANEL_BYTES = 8 * 128;
+
+DEVICE int tile_offset(u32 row, u32 chunk) {
+  return row / 8 * 8 * HEAD_BYTES + chunk / 8 * TILE_PANEL_BYTES + swizzled(row % 8, chunk % 8, 128);
 }
 
-// B fragments from a page of 16-bit keys and then values in shared memory: a swizzled tile, with a head to a row.
+// A lane's offset in the four matrices of a 16 x 16 block of a tile, `step` blocks along the head.
+DEVICE int block_offset(int row, int half_block, int step) {
+  return (tile_offset(row, half_block) ^ step % 4 * 32) + step / 4 * TILE_PANEL_BYTES;
+}
+
+// B fragments from a tile that holds a page of 16-bit keys and then values.
 // Each call covers keys [16 * block, 16 * block + 16) from `first_key`, and channels [16 * step, 16 * step + 16).
 struct TileReader {
   static constexpr bool TAKES_ANY_STEP = true;  // even one that is not known until run time

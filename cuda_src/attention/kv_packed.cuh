@@ -208,17 +208,20 @@ struct PageReader {
   }
 };
 
-// Dequantize a whole stage into a tile for TileReader, to the same bits as PageReader gives.
-template <int THREADS>
-DEVICE void expand_page(u8* tile, const u8* stage, int page, int written) {
+// Dequantize a whole stage into a tile of keys, and one of values `to_values` bytes further on, to the same bits as
+// PageReader gives. UNROLLED is faster, for a caller with registers to spare.
+template <int THREADS, bool UNROLLED = false>
+DEVICE void expand_page(u8* keys, int to_values, const u8* stage, int page, int written) {
   const int token = threadIdx.x % PAGE_TOKENS;
   const uint4* centres = reinterpret_cast<const uint4*>(centre_of(stage, page, token));
-#pragma unroll 1
+#pragma unroll(UNROLLED ? 2 : 1)
   for (int role = KEY; role <= VALUE; ++role) {
     const u32 range = range_of(stage, role, token, written);
     const Dequantizer dequantize(range, range);
-#pragma unroll 1
-    for (int chunk = threadIdx.x / PAGE_TOKENS; chunk < CHUNKS; chunk += THREADS / PAGE_TOKENS) {
+#pragma unroll(UNROLLED ? CHUNKS : 1)
+    for (int first = 0; first < CHUNKS; first += THREADS / PAGE_TOKENS) {
+      const int chunk = first + threadIdx.x / PAGE_TOKENS;
+      if (CHUNKS < THREADS / PAGE_TOKENS && chunk >= CHUNKS) break;
       const uint4 words = *reinterpret_cast<const uint4*>(stage + code_offset(role, chunk, token));
 #pragma unroll
       for (int field = 0; field < FIELDS; ++field) {
@@ -228,7 +231,7 @@ DEVICE void expand_page(u8* tile, const u8* stage, int page, int written) {
           const uint4 c = centres[chunk * FIELDS + field];
           x = {with_centre(x.x, c.x), with_centre(x.y, c.y), with_centre(x.z, c.z), with_centre(x.w, c.w)};
         }
-        *reinterpret_cast<uint4*>(tile + swizzled(role * PAGE_TOKENS + token, chunk * FIELDS + field, HEAD_BYTES)) = x;
+        *reinterpret_cast<uint4*>(keys + role * to_values + tile_offset(token, chunk * FIELDS + field)) = x;
       }
     }
   }

@@ -19,19 +19,25 @@ DEVICE void store_token(const KvHead& kv, const Slice& x, int role, int position
   reinterpret_cast<uint4*>(row)[part + HEAD_THREADS] = chunk_of(x, 1);
 }
 
-// Start the block copying a page into a stage. Rows from `written` on become zeros: the page may hold anything
-// there, and a weight of zero does not cancel a NaN.
+// Start the block copying a record's keys into a tile, and its values into one `to_values` bytes further on. Rows from
+// `written` on become zeros: the page may hold anything there, and a weight of zero does not cancel a NaN.
 template <int THREADS>
-DEVICE void fetch_page(u8* stage, const KvHead& kv, int page, int written) {
+DEVICE void fetch_record(u8* keys, int to_values, const u8* record, int written) {
   constexpr int ROWS_AT_ONCE = THREADS / HEAD_CHUNKS;
   const int first = threadIdx.x / HEAD_CHUNKS;
-  const u8* from = opaque(kv.record(page, RECORD_BYTES) + threadIdx.x * 16);
+  const u8* from = opaque(record + threadIdx.x * 16);
 #pragma unroll
   for (int row = 0; row < 2 * PAGE_TOKENS; row += ROWS_AT_ONCE) {
     // The swizzle repeats every eight rows, so a thread works it out only once or twice.
-    u8* to = stage + swizzled(first + row % 8, threadIdx.x % HEAD_CHUNKS, HEAD_BYTES) + row / 8 * 8 * HEAD_BYTES;
-    copy_async_or_zero(to, from + row * HEAD_BYTES, row % PAGE_TOKENS < written - first);
+    const int token = row % PAGE_TOKENS;
+    u8* to = keys + tile_offset(first + row % 8, threadIdx.x % HEAD_CHUNKS) + token / 8 * 8 * HEAD_BYTES;
+    copy_async_or_zero(to + row / PAGE_TOKENS * to_values, from + row * HEAD_BYTES, token < written - first);
   }
+}
+
+template <int THREADS>
+DEVICE void fetch_page(u8* stage, const KvHead& kv, int page, int written) {
+  fetch_record<THREADS>(stage, TILE_BYTES / 2, kv.record(page, RECORD_BYTES), written);
 }
 
 struct PageReader : TileReader {

@@ -19,7 +19,7 @@ DEVICE void fetch_rows(u8* tile, const half* rows, int stride, int count, int si
   const int first = threadIdx.x / HEAD_CHUNKS, chunk = threadIdx.x % HEAD_CHUNKS;
 #pragma unroll 4
   for (int row = 0; row < PAGE_TOKENS; row += THREADS / HEAD_CHUNKS)
-    copy_async_or_zero(tile + swizzled(first + row, chunk, HEAD_BYTES), rows + (first + row) * stride + 8 * chunk,
+    copy_async_or_zero(tile + tile_offset(first + row, chunk), rows + (first + row) * stride + 8 * chunk,
                        first + row < count && 8 * chunk < size);
 }
 
@@ -33,7 +33,7 @@ DEVICE void load_queries(u8* tile, const half* rows, int stride, int count, int 
     if (row < count && 8 * chunk < size) x = unpack<BF16>(reinterpret_cast<const uint4*>(rows + row * stride)[chunk]);
 #pragma unroll
     for (int i = 0; i < 8; ++i) x.at[i] *= factor;
-    *reinterpret_cast<uint4*>(tile + swizzled(row, chunk, HEAD_BYTES)) = pack(x);
+    *reinterpret_cast<uint4*>(tile + tile_offset(row, chunk)) = pack(x);
   }
 }
 
