@@ -15,6 +15,7 @@ from ..spans import PAGE_TOKENS
 from ..splits import most_splits
 from ..tables import Tables
 from .array import Array, expect
+from .attention_wgmma import WGMMA_HEADS, wgmma_build
 from .compiler import Source
 from .kernel import Kernels, source_of
 from .memory import Memory
@@ -25,6 +26,7 @@ HEADS_IN_A_BLOCK = 4  # of prepare_heads.cu
 PARTIAL_TAIL = 8  # the floats after a head's partial output: PARTIAL in splits.cuh
 DECODE_BLOCKS = 2  # for each SM, where they fit: one streams while the other starts or merges
 PREFILL_BLOCKS = 2  # the most that an SM's registers hold
+SHORT_STEP = 256  # rows. Such a step's blocks have few pages each, so how fast they start matters more
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +107,34 @@ def resident_prefill_blocks(card: Card, build: AttentionBuild) -> int:
     return min(fitting, PREFILL_BLOCKS)
 
 
+@dataclass(frozen=True, slots=True)
+class PrefillProblem:
+    """Which kernel prefills. Steps fall into only two classes, so tuning one of each covers every size."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    bits: int
+    short: bool
+
+    def __str__(self) -> str:
+        return (
+            f"prefill attention of {'up to' if self.short else 'over'} {SHORT_STEP} tokens, "
+            f"for {self.heads} and {self.kv_heads} heads of {self.head_size} in {self.bits} bits"
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class PrefillKernel:
+    instruction: str
+    source: Source
+    shared_bytes: int
+    blocks: int = 1  # for each item
+
+    def __str__(self) -> str:
+        return f"{self.instruction} attention"
+
+
 class PagedAttention:
     def __init__(
         self,
@@ -124,6 +154,7 @@ class PagedAttention:
         self._builds = {
             bits: attention_build(dtype, capacity.head_size, bits, card.shared_bytes) for bits in KV_BITS
         }
+        self._may_use_wgmma = card.has_wgmma and not capacity.batch_invariant
         self._record_bytes = {bits: record_type(bits, capacity.head_size, dtype).itemsize for bits in KV_BITS}
         self._problem = SplitProblem(capacity.heads, capacity.kv_heads, capacity.head_size)
         self._works = attention_works(card, capacity, self._builds[PLAIN])
@@ -145,6 +176,13 @@ class PagedAttention:
         """Leave the tuner no other choice."""
         self._works = [work]
         self._tuning.forget()
+
+    def _prefill_kernels(self, problem: PrefillProblem) -> list[PrefillKernel]:
+        build = self._builds[problem.bits]
+        found = [PrefillKernel("mma.sync", build.prefill, build.prefill_shared_bytes, build.prefill_blocks)]
+        if self._may_use_wgmma and problem.head_size in WGMMA_HEADS:
+            found.append(PrefillKernel("wgmma", *wgmma_build(self._dtype, problem.head_size, problem.bits)))
+        return found
 
     def attend(
         self,
@@ -185,9 +223,11 @@ class PagedAttention:
         results: dict[str, Any] = {"out": out, "partials": self._partials, "counters": self._counters}
         if items := batch.prefill_items:
             self._kernels[build.append].launch((rows,), rows=batch.rows, **common)
-            self._kernels[build.prefill].launch(
-                (kv_heads, len(items), build.prefill_blocks),
-                build.prefill_shared_bytes,
+            problem = PrefillProblem(heads, kv_heads, head_size, format.bits, rows <= SHORT_STEP)
+            prefill = self._tuning.choose(problem, self._prefill_kernels)
+            self._kernels[prefill.source].launch(
+                (kv_heads, len(items), prefill.blocks),
+                prefill.shared_bytes,
                 items=items,
                 group=heads // kv_heads,
                 window=window,

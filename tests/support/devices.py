@@ -27,6 +27,7 @@ SPARE = 3
 
 # Both types in both warp orders. One order runs a large card's pipelines, and the other a small card's.
 EMULATED = [f"{dtype}-{order}" for dtype in ("float16", "bfloat16") for order in ("forward", "reverse")]
+HOPPER = [f"{kind}-sm90" for kind in EMULATED]  # the same, all on the one card that has wgmma
 # The CPU's kernels, for each instruction set that this machine has. With "-half", the KV cache is float16.
 NATIVE = [isa.name for isa in runnable_isas()]
 every_device = pytest.mark.parametrize("kind", ["cpu", *EMULATED])
@@ -55,8 +56,9 @@ def open_device(kind, *, sms=4, threads=2, **sizes):
         return CpuDevice(capacity)
     if (isa := kind.removesuffix("-half")) in NATIVE:
         return Unpadded(library_for(isa), threads, capacity, np.float32 if isa == kind else np.float16)
-    dtype, order = kind.split("-")
-    driver = EmulatedDriver(arch=90 if order == "forward" else 86, sms=sms, reverse=order == "reverse")
+    dtype, order = kind.removesuffix("-sm90").split("-")
+    arch = 86 if kind.endswith("reverse") else 90
+    driver = EmulatedDriver(arch=arch, sms=sms, reverse=order == "reverse")
     return KernelDevice(driver, np.float16 if dtype == "float16" else ml_dtypes.bfloat16, capacity)
 
 

@@ -1,111 +1,23 @@
 """Gather, RoPE, KV append and every attention kernel against float64, on keys that were never paged."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
-from nybble.gpu.cuda.array import DeviceArray
-from nybble.gpu.device import Norm, upload
+from nybble.gpu.device import upload
 from nybble.gpu.formats.dense import DenseWeight
-from nybble.gpu.kv_cache import KvFormat, LayerCache
 from nybble.gpu.spans import Span
 from nybble.gpu.tables import Tables
+from support.attention import check
 from support.devices import (
     EMULATED,
     NATIVE,
     SPARE,
-    assert_close,
     open_device,
     padded_batch,
-    rounding,
-    turned,
 )
 
-FAR_PAGE = 1 << 20
 ON_CPU = ["cpu", *NATIVE, *(f"{isa}-half" for isa in NATIVE)]
 every_device = pytest.mark.parametrize("kind", [*ON_CPU, *EMULATED])
-
-
-def as_bytes(cache):
-    return cache.reshape(*cache.shape[:2], -1).view(np.uint8)
-
-
-def check(
-    device, ranges, heads, kv_heads, size, *, sharpness=1.0, drafts=False, window=None, normed=False, **work
-):
-    rng, longest = np.random.default_rng(0), max(stop for _, stop in ranges)
-    slot_pages = -(-longest // 64)
-    pages = rng.permutation(len(ranges) * slot_pages).reshape(len(ranges), -1).astype(np.int32)
-    cache = np.full((pages.size, kv_heads, 2, 64, size), np.nan, device.kv_dtype)
-    angles = np.arange(longest)[:, None] * 100.0 ** -np.linspace(0, 1, size // 2)
-    rope = np.stack([np.cos(angles), np.sin(angles)], axis=-1).astype(np.float32)
-
-    def narrow(x):
-        return x.astype(np.float32).astype(device.dtype)
-
-    gains = np.random.default_rng(1).uniform(0.5, 1.5, (2, size)).astype(np.float32)
-    norm = Norm(upload(device, gains), 0.25) if normed else None
-    new_rows, wanted, held = [], [], []
-    for slot, (start, stop) in enumerate(ranges):
-        qkv = narrow(rng.standard_normal((stop, heads + 2 * kv_heads, size))).astype(np.float64)
-        qkv[:, :heads] *= sharpness
-        q, k, v = np.split(qkv, [heads, heads + kv_heads], axis=1)
-        if normed:
-            q, k = (
-                x / np.sqrt(np.square(x).mean(2, keepdims=True) + 0.25) * g
-                for x, g in zip((q, k), gains, strict=True)
-            )
-        q, k = turned(q, angles[:stop]), turned(k, angles[:stop])
-        for position in range(start):
-            cache[pages[slot, position // 64], :, :, position % 64] = narrow(
-                np.stack([k[position], v[position]], 1)
-            )
-        new_rows.append(qkv[start:].reshape(stop - start, -1))
-        held.append(np.stack([k, v], axis=2))
-        k, v = k.repeat(heads // kv_heads, axis=1), v.repeat(heads // kv_heads, axis=1)
-        for position in range(start, stop):
-            seen = slice(max(position + 1 - (window or stop), 0), position + 1)
-            scores = np.einsum("hd,thd->ht", q[position], k[seen]) / size**0.5
-            weights = np.exp(scores - scores.max(axis=1, keepdims=True))
-            wanted.append(np.einsum("ht,thd->hd", weights / weights.sum(1, keepdims=True), v[seen]).ravel())
-
-    spans = [Span(slot, start, stop, 0) for slot, (start, stop) in enumerate(ranges)]
-    if drafts:
-        spans = [
-            Span(each.slot, each.start, each.stop, 0, drafts=(0,) * (each.stop - each.start - 1))
-            for each in spans
-        ]
-    batch = padded_batch(device, spans, replace(device.attention_work, **work), slot_pages)
-    qkv = narrow(np.vstack([*new_rows, np.full((SPARE, new_rows[0].shape[1]), np.nan)]))
-    qkv, rope, cache = upload(device, qkv), upload(device, rope), upload(device, as_bytes(cache))
-    table, pool = pages.copy(), cache
-    for slot, (start, _) in enumerate(ranges if window else ()):
-        table[slot, : max(start + 1 - window, 0) // 64] = FAR_PAGE  # a fault, if a page behind it is read
-    if isinstance(cache, DeviceArray):  # as if these were the last pages of a pool of many gigabytes
-        table += FAR_PAGE
-        pool = replace(cache, address=(cache.address - FAR_PAGE * cache[0].nbytes) % 2**64)
-
-    wanted = np.array(wanted)
-    for _ in range(2):  # the second launch relies on the counters that the first one reset
-        out = upload(device, np.full((len(qkv), heads * size), np.nan, device.dtype))
-        device.attend(
-            batch,
-            Tables(None, upload(device, table), None),
-            qkv,
-            rope,
-            LayerCache(pool, KvFormat(), window),
-            out,
-            norm,
-        )
-    allowed = 16 * sharpness * rounding(device) * wanted.std(axis=1, keepdims=True)
-    assert_close(device.read(out)[:-SPARE], wanted, allowed)
-    after = device.read(cache).view(device.kv_dtype).reshape(-1, kv_heads, 2, 64, size).astype(np.float64)
-    for slot, (_, stop) in enumerate(ranges):
-        stored = after[pages[slot]].transpose(0, 3, 1, 2, 4).reshape(-1, kv_heads, 2, size)
-        assert_close(stored[:stop], held[slot], rounding(device) * np.abs(held[slot]) + 1e-6)
-        assert np.isnan(stored[stop:]).all()
-    return device.read(batch.counts)[0]
 
 
 def device_for(kind, heads, kv_heads, size):

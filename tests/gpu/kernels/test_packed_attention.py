@@ -1,106 +1,18 @@
 """The 8-bit and 4-bit pages, decoded here by their documented layout, against float64."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
-from nybble.gpu.device import Norm, upload, upload_format
-from nybble.gpu.kv_cache import KvFormat, LayerCache
-from nybble.gpu.spans import Span
-from nybble.gpu.tables import Tables
+from nybble.gpu.device import Norm, upload
+from support.attention import SLOTS, Bench
 from support.devices import (
     EMULATED,
     NATIVE,
-    SPARE,
-    assert_close,
     every_kernel,
-    open_device,
-    padded_batch,
-    rounding,
     turned,
 )
 
 packed = pytest.mark.parametrize("bits", [8, 4])
-SLOTS, SLOT_PAGES = 4, 11
-
-
-class Bench:
-    """One layer's pool, full of NaN at first, and the requests that step through it."""
-
-    def __init__(self, kind, bits, heads, kv_heads, size):
-        rng = np.random.default_rng(0)
-        self.device = device = open_device(kind, sms=132, heads=heads, kv_heads=kv_heads, head_size=size)
-        self.bits, self.heads, self.kv_heads, self.size = bits, heads, kv_heads, size
-        self.hadamard = np.ones((1, 1))
-        while len(self.hadamard) < size:
-            self.hadamard = np.kron([[1, 1], [1, -1]], self.hadamard)
-        factors = (
-            rng.choice([-1, 1], (kv_heads, 2, size)) * rng.uniform(0.5, 1.5, (kv_heads, 2, size)) / size**0.5
-        )
-        self.scales = np.concatenate([factors, 1 / (size * factors)], axis=1).astype(np.float32)
-        self.centres = rng.normal(0, 0.5, (kv_heads, 1 + SLOT_PAGES, size)).astype(np.float16)
-        self.pages = rng.permutation(SLOTS * SLOT_PAGES).reshape(SLOTS, -1).astype(np.int32)
-        self.angles = np.arange(64 * SLOT_PAGES)[:, None] * 100.0 ** -np.linspace(0, 1, size // 2)
-        qkv = rng.standard_normal((SLOTS, 64 * SLOT_PAGES, heads + 2 * kv_heads, size), np.float32)
-        self.qkv = qkv.astype("float16").astype(device.dtype)
-        pool = np.full((self.pages.size, kv_heads, 2 * 64 * (size * bits // 8 + 4)), 0xFF, np.uint8)
-        self.norm = []  # or the one that `attend` is given
-        self.cache = LayerCache(
-            upload(device, pool), upload_format(device, KvFormat(bits, self.scales, self.centres))
-        )
-
-    def step(self, ranges, **work):
-        """Positions [start, stop) of slots 0, 1, 2 and so on. Returns attention's output for each."""
-        device, spans = self.device, [Span(slot, *each, 0) for slot, each in enumerate(ranges)]
-        rows = np.concatenate([*(self.qkv[s.slot, s.start : s.stop] for s in spans), self.qkv[0, :SPARE]])
-        rope = np.stack([np.cos(self.angles), np.sin(self.angles)], axis=-1).astype(np.float32)
-        batch = padded_batch(device, spans, replace(device.attention_work, **work), SLOT_PAGES)
-        out = device.empty((len(rows), self.heads * self.size), device.dtype)
-        tables, qkv = (
-            Tables(None, upload(device, self.pages), None),
-            upload(device, rows.reshape(len(rows), -1)),
-        )
-        device.attend(batch, tables, qkv, upload(device, rope), self.cache, out, *self.norm)
-        return np.split(device.read(out), np.cumsum([stop - start for start, stop in ranges]))[:-1]
-
-    def stored(self, slot, length):
-        """Codes, as [tokens][kv_heads][2][size], and ranges, as [tokens][kv_heads][2][2]."""
-        records, fields = self.device.read(self.cache.pool)[self.pages[slot]], 16 // self.bits
-        words = records[..., :-512].copy().view(np.uint16).reshape(SLOT_PAGES, self.kv_heads, 2, -1, 64, 8)
-        ranges = records[..., -512:].copy().view(np.float16).reshape(SLOT_PAGES, self.kv_heads, 2, 64, 2)
-        page, token = np.divmod(np.arange(length), 64)
-        codes = [
-            words[page, :, :, channel // 8 // fields, token, channel % 8] >> channel // 8 % fields * self.bits
-            for channel in range(self.size)
-        ]
-        return np.stack(codes, axis=-1) % 2**self.bits, ranges[page, :, :, token].astype(np.float64)
-
-    def held(self, slot, length):
-        """The keys and values that the pages stand for, back in the model's own basis."""
-        codes, ranges = self.stored(slot, length)
-        heads = codes * ranges[..., :1] + ranges[..., 1:]
-        heads[:, :, 0] += self.centres[:, [0, *(1 + np.arange(1, length) // 64)]].transpose(1, 0, 2)
-        return heads @ np.linalg.inv(self.hadamard) / self.scales[:, :2]
-
-    def exact(self, slot, length):
-        q, k, v = np.split(self.qkv[slot, :length].astype(np.float64), [self.heads, -self.kv_heads], axis=1)
-        return turned(q, self.angles[:length]), np.stack([turned(k, self.angles[:length]), v], axis=2)
-
-    def check(self, ranges, **work):
-        for slot, (got, (start, stop)) in enumerate(zip(self.step(ranges, **work), ranges, strict=True)):
-            (queries, exact), held = self.exact(slot, stop), self.held(slot, stop)
-            errors = np.sqrt(np.square(held - exact).mean(axis=-1))
-            assert errors.max() < 3 * 2.0**-self.bits
-            keys, values = held.repeat(self.heads // self.kv_heads, axis=1).transpose(2, 1, 0, 3)
-            scores = queries[start:].transpose(1, 0, 2) @ keys.transpose(0, 2, 1) / self.size**0.5
-            weights = np.exp(scores) * (np.arange(stop) <= np.arange(start, stop)[:, None])
-            wanted = (
-                (weights @ values / weights.sum(2, keepdims=True))
-                .transpose(1, 0, 2)
-                .reshape(stop - start, -1)
-            )
-            assert_close(got, wanted, 16 * rounding(self.device) * wanted.std(axis=1, keepdims=True))
 
 
 @every_kernel

@@ -1,0 +1,180 @@
+"""Attention against float64: `check` for 16-bit pages, and `Bench` for packed ones."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from nybble.gpu.cuda.array import DeviceArray
+from nybble.gpu.device import Norm, upload, upload_format
+from nybble.gpu.kv_cache import KvFormat, LayerCache
+from nybble.gpu.spans import Span
+from nybble.gpu.tables import Tables
+from support.devices import SPARE, assert_close, open_device, padded_batch, rounding, turned
+
+FAR_PAGE = 1 << 20
+SLOTS, SLOT_PAGES = 4, 11
+
+
+def as_bytes(cache):
+    return cache.reshape(*cache.shape[:2], -1).view(np.uint8)
+
+
+def check(
+    device, ranges, heads, kv_heads, size, *, sharpness=1.0, drafts=False, window=None, normed=False, **work
+):
+    rng, longest = np.random.default_rng(0), max(stop for _, stop in ranges)
+    slot_pages = -(-longest // 64)
+    pages = rng.permutation(len(ranges) * slot_pages).reshape(len(ranges), -1).astype(np.int32)
+    cache = np.full((pages.size, kv_heads, 2, 64, size), np.nan, device.kv_dtype)
+    angles = np.arange(longest)[:, None] * 100.0 ** -np.linspace(0, 1, size // 2)
+    rope = np.stack([np.cos(angles), np.sin(angles)], axis=-1).astype(np.float32)
+
+    def narrow(x):
+        return x.astype(np.float32).astype(device.dtype)
+
+    gains = np.random.default_rng(1).uniform(0.5, 1.5, (2, size)).astype(np.float32)
+    norm = Norm(upload(device, gains), 0.25) if normed else None
+    new_rows, wanted, held = [], [], []
+    for slot, (start, stop) in enumerate(ranges):
+        qkv = narrow(rng.standard_normal((stop, heads + 2 * kv_heads, size))).astype(np.float64)
+        qkv[:, :heads] *= sharpness
+        q, k, v = np.split(qkv, [heads, heads + kv_heads], axis=1)
+        if normed:
+            q, k = (
+                x / np.sqrt(np.square(x).mean(2, keepdims=True) + 0.25) * g
+                for x, g in zip((q, k), gains, strict=True)
+            )
+        q, k = turned(q, angles[:stop]), turned(k, angles[:stop])
+        for position in range(start):
+            cache[pages[slot, position // 64], :, :, position % 64] = narrow(
+                np.stack([k[position], v[position]], 1)
+            )
+        new_rows.append(qkv[start:].reshape(stop - start, -1))
+        held.append(np.stack([k, v], axis=2))
+        k, v = k.repeat(heads // kv_heads, axis=1), v.repeat(heads // kv_heads, axis=1)
+        for position in range(start, stop):
+            seen = slice(max(position + 1 - (window or stop), 0), position + 1)
+            scores = np.einsum("hd,thd->ht", q[position], k[seen]) / size**0.5
+            weights = np.exp(scores - scores.max(axis=1, keepdims=True))
+            wanted.append(np.einsum("ht,thd->hd", weights / weights.sum(1, keepdims=True), v[seen]).ravel())
+
+    spans = [Span(slot, start, stop, 0) for slot, (start, stop) in enumerate(ranges)]
+    if drafts:
+        spans = [
+            Span(each.slot, each.start, each.stop, 0, drafts=(0,) * (each.stop - each.start - 1))
+            for each in spans
+        ]
+    batch = padded_batch(device, spans, replace(device.attention_work, **work), slot_pages)
+    qkv = narrow(np.vstack([*new_rows, np.full((SPARE, new_rows[0].shape[1]), np.nan)]))
+    qkv, rope, cache = upload(device, qkv), upload(device, rope), upload(device, as_bytes(cache))
+    table, pool = pages.copy(), cache
+    for slot, (start, _) in enumerate(ranges if window else ()):
+        table[slot, : max(start + 1 - window, 0) // 64] = FAR_PAGE  # a fault, if a page behind it is read
+    if isinstance(cache, DeviceArray):  # as if these were the last pages of a pool of many gigabytes
+        table += FAR_PAGE
+        pool = replace(cache, address=(cache.address - FAR_PAGE * cache[0].nbytes) % 2**64)
+
+    wanted = np.array(wanted)
+    for _ in range(2):  # the second launch relies on the counters that the first one reset
+        out = upload(device, np.full((len(qkv), heads * size), np.nan, device.dtype))
+        device.attend(
+            batch,
+            Tables(None, upload(device, table), None),
+            qkv,
+            rope,
+            LayerCache(pool, KvFormat(), window),
+            out,
+            norm,
+        )
+    allowed = 16 * sharpness * rounding(device) * wanted.std(axis=1, keepdims=True)
+    assert_close(device.read(out)[:-SPARE], wanted, allowed)
+    after = device.read(cache).view(device.kv_dtype).reshape(-1, kv_heads, 2, 64, size).astype(np.float64)
+    for slot, (_, stop) in enumerate(ranges):
+        stored = after[pages[slot]].transpose(0, 3, 1, 2, 4).reshape(-1, kv_heads, 2, size)
+        assert_close(stored[:stop], held[slot], rounding(device) * np.abs(held[slot]) + 1e-6)
+        assert np.isnan(stored[stop:]).all()
+    return device.read(batch.counts)[0]
+
+
+class Bench:
+    """One layer's pool, full of NaN at first, and the requests that step through it."""
+
+    def __init__(self, kind, bits, heads, kv_heads, size, window=None):
+        rng = np.random.default_rng(0)
+        self.device = device = open_device(kind, sms=132, heads=heads, kv_heads=kv_heads, head_size=size)
+        self.bits, self.heads, self.kv_heads, self.size = bits, heads, kv_heads, size
+        self.hadamard = np.ones((1, 1))
+        while len(self.hadamard) < size:
+            self.hadamard = np.kron([[1, 1], [1, -1]], self.hadamard)
+        factors = (
+            rng.choice([-1, 1], (kv_heads, 2, size)) * rng.uniform(0.5, 1.5, (kv_heads, 2, size)) / size**0.5
+        )
+        self.scales = np.concatenate([factors, 1 / (size * factors)], axis=1).astype(np.float32)
+        self.centres = rng.normal(0, 0.5, (kv_heads, 1 + SLOT_PAGES, size)).astype(np.float16)
+        self.pages = rng.permutation(SLOTS * SLOT_PAGES).reshape(SLOTS, -1).astype(np.int32)
+        self.angles = np.arange(64 * SLOT_PAGES)[:, None] * 100.0 ** -np.linspace(0, 1, size // 2)
+        qkv = rng.standard_normal((SLOTS, 64 * SLOT_PAGES, heads + 2 * kv_heads, size), np.float32)
+        self.qkv = qkv.astype("float16").astype(device.dtype)
+        pool = np.full((self.pages.size, kv_heads, 2 * 64 * (size * bits // 8 + 4)), 0xFF, np.uint8)
+        self.norm = []  # or the one that `attend` is given
+        self.cache = LayerCache(
+            upload(device, pool), upload_format(device, KvFormat(bits, self.scales, self.centres)), window
+        )
+
+    def step(self, ranges, **work):
+        """Positions [start, stop) of slots 0, 1, 2 and so on. Returns attention's output for each."""
+        device, spans = self.device, [Span(slot, *each, 0) for slot, each in enumerate(ranges)]
+        rows = np.concatenate([*(self.qkv[s.slot, s.start : s.stop] for s in spans), self.qkv[0, :SPARE]])
+        rope = np.stack([np.cos(self.angles), np.sin(self.angles)], axis=-1).astype(np.float32)
+        batch = padded_batch(device, spans, replace(device.attention_work, **work), SLOT_PAGES)
+        out = device.empty((len(rows), self.heads * self.size), device.dtype)
+        tables, qkv = (
+            Tables(None, upload(device, self.pages), None),
+            upload(device, rows.reshape(len(rows), -1)),
+        )
+        device.attend(batch, tables, qkv, upload(device, rope), self.cache, out, *self.norm)
+        return np.split(device.read(out), np.cumsum([stop - start for start, stop in ranges]))[:-1]
+
+    def stored(self, slot, length):
+        """Codes, as [tokens][kv_heads][2][size], and ranges, as [tokens][kv_heads][2][2]."""
+        records, fields = self.device.read(self.cache.pool)[self.pages[slot]], 16 // self.bits
+        words = records[..., :-512].copy().view(np.uint16).reshape(SLOT_PAGES, self.kv_heads, 2, -1, 64, 8)
+        ranges = records[..., -512:].copy().view(np.float16).reshape(SLOT_PAGES, self.kv_heads, 2, 64, 2)
+        page, token = np.divmod(np.arange(length), 64)
+        codes = [
+            words[page, :, :, channel // 8 // fields, token, channel % 8] >> channel // 8 % fields * self.bits
+            for channel in range(self.size)
+        ]
+        return np.stack(codes, axis=-1) % 2**self.bits, ranges[page, :, :, token].astype(np.float64)
+
+    def held(self, slot, length):
+        """The keys and values that the pages stand for, back in the model's own basis."""
+        codes, ranges = self.stored(slot, length)
+        heads = codes * ranges[..., :1] + ranges[..., 1:]
+        heads[:, :, 0] += self.centres[:, [0, *(1 + np.arange(1, length) // 64)]].transpose(1, 0, 2)
+        return heads @ np.linalg.inv(self.hadamard) / self.scales[:, :2]
+
+    def exact(self, slot, length):
+        q, k, v = np.split(self.qkv[slot, :length].astype(np.float64), [self.heads, -self.kv_heads], axis=1)
+        return turned(q, self.angles[:length]), np.stack([turned(k, self.angles[:length]), v], axis=2)
+
+    def check(self, ranges, **work):
+        self.check_output(ranges, **work)
+        for slot, (_, stop) in enumerate(ranges):
+            errors = np.sqrt(np.square(self.held(slot, stop) - self.exact(slot, stop)[1]).mean(axis=-1))
+            assert errors.max() < 3 * 2.0**-self.bits
+
+    def check_output(self, ranges, **work):
+        """Against attention over what the pages hold."""
+        for slot, (got, (start, stop)) in enumerate(zip(self.step(ranges, **work), ranges, strict=True)):
+            queries, held = self.exact(slot, stop)[0], self.held(slot, stop)
+            keys, values = held.repeat(self.heads // self.kv_heads, axis=1).transpose(2, 1, 0, 3)
+            scores = queries[start:].transpose(1, 0, 2) @ keys.transpose(0, 2, 1) / self.size**0.5
+            ages = np.arange(start, stop)[:, None] - np.arange(stop)
+            weights = np.exp(scores) * ((ages >= 0) & (ages < (self.cache.window or stop)))
+            wanted = (
+                (weights @ values / weights.sum(2, keepdims=True))
+                .transpose(1, 0, 2)
+                .reshape(stop - start, -1)
+            )
+            assert_close(got, wanted, 16 * rounding(self.device) * wanted.std(axis=1, keepdims=True))
