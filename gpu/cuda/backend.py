@@ -21,7 +21,7 @@ from ..driver import BFLOAT16_ARCH, Card, DeviceError, Driver
 from ..formats.dense import DTYPES
 from ..host import host_bytes
 from ..selfcheck.kernels import ModelUses, check_kernels, cuda_cases
-from . import variants
+from . import attention_wgmma, variants
 from .arena import Arena
 from .compare import compare_source
 from .compiler import Source
@@ -91,7 +91,8 @@ class CardInfo(DeviceInfo):
         """Candidates, which are loaded only to be tuned or because they have won."""
         if not self.card.has_wgmma or needs.capacity.batch_invariant:
             return []
-        return variants.wgmma_sources(needs.dtype, needs.formats)
+        attention = attention_wgmma.wgmma_sources(needs.dtype, needs.capacity.head_size, needs.kv_bits)
+        return variants.wgmma_sources(needs.dtype, needs.formats) + attention
 
     def tuning_sources(self, needs: KernelNeeds) -> list[Source]:
         """What tuning at start-up loads beside `sources`."""
