@@ -60,15 +60,17 @@ RESIDENT_KERNEL(THREADS, GEMV_BLOCKS) moe_gate_up(const float* logits, const Cou
   else input.norm(residual, row, gain, epsilon, partials);
   __syncthreads();
   if (stream.fits_ring()) let_next_start();  // only now, so that moe_down's early look finds the assignments
+  // Worked out now, which leaves the main loop one more register.
+  const int pairs = min(share.strips * 8, outputs / 2 - share.first_strip * 8);
+  const u32 first_pair = share.matmul * (outputs / 2) + share.first_strip * 8;
   stream.multiply(tile, partials);
   __syncthreads();
 
-  for (int i = threadIdx.x; i < share.strips * 8; i += THREADS) {
+  for (int i = threadIdx.x; i < pairs; i += THREADS) {
     const int channel = share.first_strip * STRIP + 2 * i;
-    if (channel >= outputs) break;
     const ChannelTerms terms = ChannelTerms::of(scales + earlier_strips * STRIP, nullptr, channel);
     const AccumulatorPair sum = split.total(partials, i / 8, 0, i % 8);
     const float2 values = terms.applied(sum, QUANTIZED_INPUT ? token_scales[row] : 1);
-    Writer<SWIGLU>{gated}(pair_index(share.matmul, channel, outputs), values);
+    Writer<SWIGLU>{gated}(first_pair + i, values);
   }
 }
