@@ -177,7 +177,7 @@ class PagedAttention:
         self._works = [work]
         self._tuning.forget()
 
-    def _prefill_kernels(self, problem: PrefillProblem) -> list[PrefillKernel]:
+    def prefill_kernels(self, problem: PrefillProblem) -> list[PrefillKernel]:
         build = self._builds[problem.bits]
         found = [PrefillKernel("mma.sync", build.prefill, build.prefill_shared_bytes, build.prefill_blocks)]
         if self._may_use_wgmma and problem.head_size in WGMMA_HEADS:
@@ -224,7 +224,7 @@ class PagedAttention:
         if items := batch.prefill_items:
             self._kernels[build.append].launch((rows,), rows=batch.rows, **common)
             problem = PrefillProblem(heads, kv_heads, head_size, format.bits, rows <= SHORT_STEP)
-            prefill = self._tuning.choose(problem, self._prefill_kernels)
+            prefill = self._tuning.choose(problem, self.prefill_kernels)
             self._kernels[prefill.source].launch(
                 (kv_heads, len(items), prefill.blocks),
                 prefill.shared_bytes,

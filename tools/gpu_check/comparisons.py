@@ -12,10 +12,13 @@ from itertools import product
 
 import numpy as np
 
+from ...gpu.cuda.attention import PrefillProblem
 from ...gpu.cuda.device import KernelDevice
 from ...gpu.cuda.tiling import MatmulProblem
-from ...gpu.cuda.variants import GEMV_TOKENS, Gemm, Variant
+from ...gpu.cuda.tuning import is_wgmma
+from ...gpu.cuda.variants import GEMV_TOKENS, Gemm, Variant, variants, wgmma_variants
 from ...gpu.device import Capacity, Epilogue, MatmulUse
+from ...gpu.driver import Card
 from ...gpu.formats.base import Weight, WeightFormat
 from ...gpu.formats.dense import DENSE
 from ...gpu.kv_cache import KV_BITS
@@ -40,11 +43,15 @@ def judge(errors: Errors) -> str:
     return f"{len(errors)} cases, the worst at {max(errors.values()):.2f} of what is allowed"
 
 
+def matmul_variants(format: WeightFormat, card: Card) -> list[Variant]:
+    return [*variants(format, card.shared_bytes), *(wgmma_variants(format) if card.has_wgmma else ())]
+
+
 def variant_errors(device: KernelDevice, variant: Variant) -> Errors:
     """One matmul kernel on ragged sizes, with every epilogue, and with and without split-K."""
     format, errors, splits = variant.format, Errors(), set[bool]()
     max_tokens = variant.tokens + 3 if isinstance(variant, Gemm) else GEMV_TOKENS
-    for records, outputs, tokens, pick in ((7, 264, max_tokens, min), (9, 40, 5, max)):
+    for records, outputs, tokens, pick in ((9, 264, max_tokens, min), (11, 40, 5, max)):
         inputs = (records - 1) * format.record_inputs + (format.group_size or 8)
         with device.scratch():
             restricted = _restricted_to(device, variant, inputs)
@@ -86,7 +93,8 @@ def attention_errors(device: KernelDevice, context: int) -> Errors:
     items = work.decode_items(list(enumerate(decodes)))
     require(len(items) > len(decodes), "no decode of this check is split")
     cases = {
-        "prefill": (mixed, replace(work, use_decode=False)),
+        "prefill, whole": (mixed, replace(work, use_decode=False, prefill_wave=1)),
+        "prefill, split between blocks": (mixed, replace(work, use_decode=False)),
         "prefill beside a decode": (mixed, work),
         "decode, whole": (decodes, replace(work, wave=1)),
         "decode, split between blocks": (decodes, work),
@@ -96,6 +104,21 @@ def attention_errors(device: KernelDevice, context: int) -> Errors:
         for bits in KV_BITS
         for name, case in cases.items()
     }
+
+
+def wgmma_attention_errors(device: KernelDevice, context: int) -> Errors:
+    prefer_wgmma_attention(device)
+    errors = attention_errors(device, context)
+    device.tuning.use({})
+    return errors
+
+
+def prefer_wgmma_attention(device: KernelDevice) -> None:
+    sizes = device.capacity.heads, device.capacity.kv_heads, device.capacity.head_size
+    for bits, short in product(KV_BITS, (True, False)):
+        problem = PrefillProblem(*sizes, bits, short)
+        (kernel,) = filter(is_wgmma, device.attention.prefill_kernels(problem))
+        device.tuning.prefer(problem, kernel)
 
 
 def other_errors(device: KernelDevice) -> Errors:

@@ -103,7 +103,7 @@ def test_a_good_t4_passes_ptx(target):
 
 
 def test_ranks_reports_an_overhead_that_is_more_than_the_allowance(target, monkeypatch):
-    group, free = Mock(RankGroup, children=Mock()), [16 << 30, 10 << 30]
+    group, free = Mock(RankGroup, supervisor=Mock()), [16 << 30, 10 << 30]
     monkeypatch.setattr(ranks, "self_check_must_pass", nullcontext)
     monkeypatch.setattr(ranks, "start_model", lambda _: (group, None))
     monkeypatch.setattr(ranks, "against_cpu", lambda *_: "they agree")
@@ -116,12 +116,14 @@ def test_kernels_lists_every_variant(target):
     names = [check.name for check in kernels.checks(target)]
     assert len(set(names)) == len(names)
     assert sum(name.startswith(("GEMV", "GEMM")) for name in names) == 2 * (4 * 5 + 4)
+    assert sum(name.startswith("wgmma") for name in names) == 2 * (4 * 5 + 2)
 
 
 def test_kernels_pass(target):
     parts = (
         "GEMV for 16-bit weights, float16",
         "groups of 32 and 32 tokens, bfloat16",
+        "wgmma tile of 32 x 128 for 4-bit weights in groups of 128, float16",
         "heads of 128, bfloat16",
         "shapes: gather, add_norm and sampling, float16",
         "matmuls for 4-bit weights in groups of 128, float16",
@@ -138,6 +140,19 @@ def test_kernels_finds_a_wrong_matmul(target):
     parts = ("groups of 128 and 16 tokens, float16", "GEMV for 4-bit weights in groups of 128, float16")
     ((name, detail),) = failures(run(kernels, replace(target, driver=card), *parts)).items()
     assert "GEMM" in name and "times what is allowed" in detail
+
+
+@pytest.mark.parametrize(
+    ("entry", "check"),
+    [
+        ("gemm_wgmma", "wgmma tile of 32 x 128 for 4-bit weights in groups of 128, float16"),
+        ("attention_prefill_wgmma", "wgmma attention with heads of 64, float16"),
+    ],
+)
+def test_kernels_really_runs_hoppers_kernels(target, entry, check):
+    card = Miscompiling(entry, "wgmma.fence.sync.aligned;", "")
+    (detail,) = failures(run(kernels, replace(target, driver=card), check)).values()
+    assert entry in detail
 
 
 def test_repeats_find_one_result_that_is_the_previous_runs(target, monkeypatch):
@@ -161,7 +176,9 @@ def test_repeats_find_one_result_that_is_the_previous_runs(target, monkeypatch):
 
 
 def test_models_pass(target):
-    assert not failures(run(models, target, "qwen2, AWQ 32", "nybble serve", "batching of qwen2"))
+    assert not failures(
+        run(models, target, "qwen2, AWQ 32", "wgmma on qwen3_moe", "nybble serve", "batching of qwen2")
+    )
 
 
 def test_models_finds_a_card_that_reads_one_rope_table_for_every_slot(target, monkeypatch):

@@ -11,19 +11,21 @@ from typing import Any
 import numpy as np
 
 from ....gpu.backend import GPU
-from ....gpu.cuda import tiling
+from ....gpu.cuda import attention_wgmma, variants
+from ....gpu.cuda.attention_wgmma import WGMMA_HEADS
 from ....gpu.cuda.compiler import Compiler, usage
 from ....gpu.cuda.device import KernelDevice, sources
+from ....gpu.cuda.tuning import is_wgmma
 from ....gpu.cuda.vision import vision_sources
 from ....gpu.device import Capacity
-from ....gpu.driver import Driver
+from ....gpu.driver import Card, Driver
 from ....gpu.formats import WEIGHT_FORMATS
 from ....gpu.formats.base import WeightFormat
 from ....gpu.formats.dense import DENSE
-from ....gpu.kv_cache import KV_BITS
+from ....gpu.kv_cache import KV_BITS, PLAIN
 from ....gpu.sampling import Sampling
 from ....gpu.selfcheck.error import random_values
-from ....gpu.selfcheck.experts import routing_error_ratio
+from ....gpu.selfcheck.experts import mixture_checks, routing_error_ratio
 from ....gpu.selfcheck.kernels import token_counts
 from ....gpu.selfcheck.vision import comparisons
 from ....models.blocks.attention import STORED_HEAD_SIZES
@@ -39,11 +41,16 @@ from ..comparisons import (
     attention_errors,
     expert_errors,
     judge,
+    matmul_variants,
     other_errors,
+    prefer_wgmma_attention,
     use_errors,
     variant_errors,
+    wgmma_attention_errors,
 )
 from ..shapes import half_types, in_format, large_model, mixtures
+
+Prepare = Callable[[KernelDevice], Workload]
 
 SMALL_VOCAB = 512  # unless the LM head is under test, since a real one takes seconds to load
 
@@ -75,11 +82,13 @@ def checks(target: Target) -> Iterator[Check]:
         build = ragged[RAGGED.head_size]
         yield build.compare("gather, add_norm and sampling", other_errors)
         for format in WEIGHT_FORMATS:
-            for variant in tiling.variants(format, driver.card.shared_bytes):
+            for variant in matmul_variants(format, driver.card):
                 yield build.compare(str(variant), variant_errors, variant)
         yield build.compare("the vision encoder's kernels", _vision_errors, 1025 if target.on_gpu else 70)
         for size, build in ragged.items():
             yield build.compare(f"attention with heads of {size}", attention_errors, 300)
+            if driver.card.has_wgmma and size in WGMMA_HEADS:
+                yield build.compare(f"wgmma attention with heads of {size}", wgmma_attention_errors, 300)
 
     for half in half_types(driver.card):
         build = _Build(driver, half, capacity_for(config, rows, any_format=True))
@@ -87,7 +96,7 @@ def checks(target: Target) -> Iterator[Check]:
         yield build.compare(f"{large}: attention", attention_errors, context)
         for format in WEIGHT_FORMATS:
             yield build.compare(f"{large}: matmuls for {format}", _model_errors, config, format)
-        for name, prepare in _cross_block_reductions(config, context).items():
+        for name, prepare in _repeated_kernels(config, context, driver.card).items():
             yield Check(f"{large}: repeats of {name}, {half.name}", _repeat, build, prepare, repeats)
     for (name, mixture), half in product(mixtures(config, target.on_gpu).items(), half_types(driver.card)):
         build = _Build(driver, half, capacity_for(mixture, rows, any_format=True))
@@ -105,6 +114,8 @@ def _compile_all(target: Target) -> str:
         for source in (
             *sources(half, WEIGHT_FORMATS, size, card.shared_bytes, KV_BITS),
             *vision_sources(half, [size], card.arch),
+            *(variants.wgmma_sources(half, WEIGHT_FORMATS) if card.has_wgmma else ()),
+            *(attention_wgmma.wgmma_sources(half, size) if card.has_wgmma else ()),
         )
     }
     binaries = Compiler(card.arch).compile_all(wanted)
@@ -124,7 +135,9 @@ def _model_errors(device: KernelDevice, config: ModelConfig, format: WeightForma
     errors = Errors()
     device.matmuls.start(device.driver, [format])
     with device.scratch():
-        for use in first_layer_uses(device, config, RandomWeights(config)).values():
+        uses = list(first_layer_uses(device, config, RandomWeights(config)).values())
+        errors |= {name: compare() for name, compare in mixture_checks(device, uses, thorough=True)}
+        for use in uses:
             if use.expert_parts:
                 errors |= expert_errors(device, use)
             elif not device.capacity.experts:
@@ -141,35 +154,44 @@ def _routing_errors(device: KernelDevice) -> Errors:
     return {f"{rows} rows": routing_error_ratio(device, rows) for rows in (1, 8, 33, device.capacity.rows)}
 
 
-def _cross_block_reductions(
-    config: ModelConfig, context: int
-) -> dict[str, Callable[[KernelDevice], Workload]]:
-    """The kernels whose last thread block reads what the others wrote."""
+def _repeated_kernels(config: ModelConfig, context: int, card: Card) -> dict[str, Prepare]:
+    """Those whose last thread block reads what the others wrote, or whose products run in the background."""
     small = replace(config, vocab_size=SMALL_VOCAB)
 
-    def matmul(device: KernelDevice, tokens: int) -> Workload:
+    def matmul(device: KernelDevice, tokens: int, wgmma: bool = False) -> Workload:
         use = first_layer_uses(device, small, RandomWeights(small))["down"]
-        problem = tiling.MatmulProblem.of(tokens, use.matrix.shape)
-        split = [plan for plan in device.matmuls.candidates(problem) if plan.parts > 1]
+        with device.tuning.listening() as asked:
+            device.matmuls.plan(tokens, use.matrix.shape)
+        ((problem, plans),) = asked.items()
+        split = [plan for plan in plans if plan.parts > 1 and is_wgmma(plan) == wgmma]
         require(split, "this shape no longer splits K")
         device.tuning.prefer(problem, split[0])
         return workloads.matmul(device, use, [use.matrix], use.matrix.shape.nbytes, tokens)
 
-    def attention(device: KernelDevice, bits: int) -> Workload:
-        return workloads.attention(device, bits, 1, context - 1, context, copies=lambda _: 1)
+    def attention(device: KernelDevice, bits: int, tokens: int = 1, wgmma: bool = False) -> Workload:
+        if wgmma:
+            prefer_wgmma_attention(device)
+        return workloads.attention(device, bits, 1, context - tokens, context, copies=lambda _: 1)
 
     def sampling(device: KernelDevice) -> Workload:
         return workloads.sample(device, config.vocab_size, Sampling(top_k=50, top_p=0.9, top_logprobs=5), 2)
 
+    hoppers: dict[str, Prepare] = {
+        "a split wgmma matmul": partial(matmul, tokens=40, wgmma=True),
+        "wgmma attention": partial(attention, bits=PLAIN, tokens=40, wgmma=True),
+        "wgmma attention on 4-bit pages": partial(attention, bits=4, tokens=40, wgmma=True),
+    }
     return {
         "a split matmul of 16 tokens": partial(matmul, tokens=16),
         "a split matmul of 40 tokens": partial(matmul, tokens=40),
         **{f"split attention on {bits}-bit pages": partial(attention, bits=bits) for bits in KV_BITS},
+        "split prefill": partial(attention, bits=PLAIN, tokens=40),
         "sampling": sampling,
+        **(hoppers if card.has_wgmma else {}),
     }
 
 
-def _repeat(build: _Build, prepare: Callable[[KernelDevice], Workload], repeats: int) -> str:
+def _repeat(build: _Build, prepare: Prepare, repeats: int) -> str:
     """Two inputs alternate. With one, a block that read too early would find the last run's equal sums."""
     device, rng = build.device, np.random.default_rng(0)
     with device.scratch():
@@ -184,6 +206,7 @@ def _repeat(build: _Build, prepare: Callable[[KernelDevice], Workload], repeats:
 
         first = [run(0), run(1)]
         changed = sum(run(turn) != first[turn % 2] for turn in range(repeats))
+    device.tuning.use({})
     require(first[0] != first[1], "two different inputs gave the same output")
     require(not changed, f"{changed} of {repeats} repeats gave other bits than the first run")
     return f"{repeats} repeats gave the same bits"

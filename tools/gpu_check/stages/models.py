@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 from urllib.request import ProxyHandler, Request, build_opener
 
 import numpy as np
@@ -35,6 +37,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "qwen2, AWQ 32, float16": {"group_size": 32, "intermediate_size": 224, **_QWEN, **_WIDE},
     # Top-k selects every expert, so that no near tie in the router can make it differ from the CPU.
     "mixtral, AWQ 64, float16": {"model_type": "mixtral", "group_size": 64, "num_experts_per_tok": 4},
+    "qwen3_moe, AWQ 64, float16": {"model_type": "qwen3_moe", "group_size": 64, "num_experts_per_tok": 4},
     "mistral, a window, heads of 80, act-order": {
         "model_type": "mistral",
         "sliding_window": 40,
@@ -57,6 +60,8 @@ def checks(target: Target) -> Iterator[Check]:
         yield Check(name, _against_cpu, target, settings)
     for arch in older_archs(target.driver.card) if target.on_gpu else ():  # tests run these on the emulator
         yield Check(f"--arch sm_{arch}", _against_cpu, target, MODELS["qwen2, AWQ 32, float16"], arch=arch)
+    for name in ("llama, AWQ 128, bfloat16", "qwen3_moe, AWQ 64, float16") * target.driver.card.has_wgmma:
+        yield Check(f"wgmma on {name}", _with_wgmma, target, MODELS[name])
     yield Check("dynamic RoPE", _against_cpu, target, DYNAMIC_ROPE, session_len=256)
     for name in ENCODERS:
         yield Check(f"the encoder of {name}", encoder_against_cpu, target, name)
@@ -72,6 +77,11 @@ def checks(target: Target) -> Iterator[Check]:
 def _against_cpu(target: Target, settings: dict[str, Any], **flags: int) -> str:
     folder = write_checkpoint(target.new_folder(), **settings)
     return scoring.against_cpu(_start(target, folder, **flags), folder, flags.get("session_len"))
+
+
+def _with_wgmma(target: Target, settings: dict[str, Any]) -> str:
+    with patch.dict(os.environ, NYBBLE_WGMMA="1"):
+        return _against_cpu(target, settings)
 
 
 def _quantized_kv(target: Target, kv_cache: KvCacheName) -> str:
@@ -143,7 +153,8 @@ def _write(target: Target, name: str) -> Path:
 
 
 def _start(target: Target, folder: Path, **flags: Any) -> Runner:
-    options = scoring.engine_options(folder, target.device, **flags)
+    """Untuned, for time's sake. The real server tunes."""
+    options = scoring.engine_options(folder, target.device, tune=False, **flags)
     with self_check_must_pass(target):
         backend = None if options.arch else target.new_backend()  # --arch needs a new driver
         return start_runner(options, backend)[0]

@@ -15,14 +15,21 @@ from dataclasses import replace
 from itertools import cycle
 
 from ....gpu.choice import open_backend
-from ....gpu.cuda import tiling
 from ....gpu.cuda.backend import KernelBackend
 from ....gpu.device import KernelNeeds
 from ....gpu.formats.dense import DENSE
 from ....gpu.formats.int4 import Int4Format
 from ....gpu.kv_cache import KV_BITS
 from ..check import Check, CheckFailed, CheckSkipped, Target
-from ..comparisons import RAGGED, attention_errors, judge, other_errors, variant_errors
+from ..comparisons import (
+    RAGGED,
+    attention_errors,
+    judge,
+    matmul_variants,
+    other_errors,
+    variant_errors,
+    wgmma_attention_errors,
+)
 from ..shapes import half_types
 
 TOOLS = {
@@ -74,7 +81,9 @@ def run_small_shapes(backend: KernelBackend) -> None:
         capacity = replace(RAGGED, head_size=head_size)
         device = backend.open_device(KernelNeeds(half, capacity, {DENSE, format}, KV_BITS))
         errors = other_errors(device) | attention_errors(device, context=260)
-        for variant in tiling.variants(format, card.shared_bytes):
+        if card.has_wgmma:
+            errors |= {f"wgmma {name}": x for name, x in wgmma_attention_errors(device, context=260).items()}
+        for variant in matmul_variants(format, card):
             errors |= variant_errors(device, variant)
         print(f"{half.name}: {judge(errors)}", flush=True)
 

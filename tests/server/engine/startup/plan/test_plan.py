@@ -120,8 +120,8 @@ def test_bad_flags_are_named(qwen, flag):
 
 
 def write_heavy(folder, *, tied):
-    """48 MiB of weights, most of it in the tables, so that the emulator has little to multiply."""
-    sizes = {"hidden_size": 1536, "intermediate_size": 128, "head_dim": 64, "vocab_size": 8000 << tied}
+    """56 MiB of weights, most of it in the tables, so that the emulator has little to multiply."""
+    sizes = {"hidden_size": 1792, "intermediate_size": 128, "head_dim": 64, "vocab_size": 8000 << tied}
     return write_checkpoint(folder, group_size=128, tie_word_embeddings=tied, **sizes)
 
 
