@@ -38,6 +38,7 @@ DECODE_ITEM = np.dtype(
         *((name, np.int16) for name in ("split", "splits", "tokens", "first_query")),
     ]
 )
+WHOLE = 0 | 1 << 16  # split 0 of 1, as a decode item's pair of int16
 PREFILL_ITEM = _integers("row slot start tokens first_query first_page stop_page splits_before split splits")
 
 
@@ -95,40 +96,43 @@ class AttentionWork:
 
     def decode_items(self, spans: Sequence[tuple[int, Span]]) -> list[tuple[int, ...]]:
         """Each span comes with its first row. A tuple has DECODE_ITEM's fields, with its int16 in pairs."""
-        tiles: list[tuple[int, int, int, int]] = []
-        pages: list[int] = []
+        whole: list[tuple[int, ...]] = []
         for row, span in spans:
+            start = span.start
             if not span.drafts:
-                tiles.append((row, span.slot, span.start, 1))
-                pages.append(span.start // PAGE_TOKENS + 1)
+                whole.append((row, span.slot, start, 0, start // PAGE_TOKENS + 1, 0, WHOLE, 1))
                 continue
-            tokens = span.stop - span.start
+            tokens, pages = span.stop - start, pages_for(span.stop)
             for query in range(0, tokens * self.group, MAX_DECODE_GROUP):
-                tiles.append((row, span.slot, span.start, tokens | query << 16))
-                pages.append(pages_for(span.stop))
-        return [
-            (row, slot, position, first, stop, before, split | splits << 16, queries)
-            for tile, first, stop, before, split, splits in split_contexts(tuple(pages), self.wave)
-            for row, slot, position, queries in (tiles[tile],)
-        ]
+                whole.append((row, span.slot, start, 0, pages, 0, WHOLE, tokens | query << 16))
+        order, cut = split_contexts(tuple([item[4] for item in whole]), self.wave)  # by stop_page
+        items = [whole[context] for context in order]
+        for index, first, stop, before, split, splits in cut:
+            row, slot, start, _, _, _, _, queries = items[index]
+            items[index] = (row, slot, start, first, stop, before, split | splits << 16, queries)
+        return items
 
     def prefill_items(self, spans: Sequence[tuple[int, Span]]) -> list[tuple[int, ...]]:
         """Each span comes with its first row. A tile's context ends with the last of its own tokens."""
-        tiles: list[tuple[int, ...]] = []
-        pages: list[int] = []
+        whole: list[tuple[int, ...]] = []
         for row, span in spans:
             tokens = span.stop - span.start
             for query in range(0, tokens * self.group, PREFILL_QUERIES):
                 last = min((query + PREFILL_QUERIES - 1) // self.group, tokens - 1)
-                tiles.append((row, span.slot, span.start, tokens, query))
-                pages.append((span.start + last) // PAGE_TOKENS + 1)
-        return [tiles[run[0]] + run[1:] for run in split_contexts(tuple(pages), self.prefill_wave)]
+                pages = (span.start + last) // PAGE_TOKENS + 1
+                whole.append((row, span.slot, span.start, tokens, query, 0, pages, 0, 0, 1))
+        order, cut = split_contexts(tuple([item[6] for item in whole]), self.prefill_wave)  # by stop_page
+        items = [whole[context] for context in order]
+        for index, *run in cut:
+            items[index] = (*items[index][:5], *run)
+        return items
 
     def most(self, rows: int, slots: int, samples: int, *, drafts: bool = True) -> Extent:
         """Room for any step of this size, or for any that has no drafts."""
         spans, verified = min(rows, slots), min(rows, VERIFY_ROWS) if drafts else 0
-        cuts = max(self.wave, self.prefill_wave, self.widest_wave) - 1
+        cuts = max(self.wave, self.prefill_wave, self.widest_wave) - 1  # each adds an item
         prefill_items = spans + rows * self.group // PREFILL_QUERIES + cuts
+        # However its queries fall into tiles, a span with drafts has at most an item for each row.
         decode_items = max(spans, verified) + cuts if self.decodes else 0
         return Extent(rows, decode_items, prefill_items, samples, verified)
 
@@ -183,13 +187,20 @@ class BatchWriter:
             if span.new_pages:
                 first = span.slot * self._slot_pages + pages_for(span.stop) - len(span.new_pages)
                 writes += chain.from_iterable(enumerate(span.new_pages, first))
-        decode, prefill = work.decode_items(short), work.prefill_items(long)
+        decode = work.decode_items(short) if short else []
+        prefill = work.prefill_items(long) if long else []
 
         counts = [row, len(writes) // 2, len(decode), len(prefill), len(row_indices), len(drafts)]
-        items = (list(chain.from_iterable(each)) for each in (decode, prefill))
-        tables = (counts, row_indices, drafts, writes, *items, rows)
+        tables = (counts, row_indices, drafts, writes, _joined(decode), _joined(prefill), rows)
         for section, values in zip(self._host, tables, strict=True):
             if values:
                 struct.pack_into(f"{len(values)}i", section, 0, *values)
         extent = Extent(row, len(decode), len(prefill), len(row_indices), len(drafts))
         return extent, self.buffer[: self._sections[-1][0] + row * ROW.itemsize]
+
+
+def _joined(items: list[tuple[int, ...]]) -> list[int]:
+    values: list[int] = []
+    for item in items:  # twice as fast as itertools.chain
+        values += item
+    return values

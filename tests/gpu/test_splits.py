@@ -5,10 +5,17 @@ from random import Random
 
 import pytest
 
-from nybble.gpu.batch import BatchWriter
-from nybble.gpu.spans import Span
+from nybble.gpu.batch import AttentionWork, BatchWriter
+from nybble.gpu.spans import MAX_DRAFTS, VERIFY_ROWS, Span, pages_for
 from nybble.gpu.splits import most_splits, split_contexts
 from support.devices import open_device
+
+
+def runs_of(pages, wave):
+    """Each item's context, first_page, stop_page, splits_before, split and splits."""
+    order, splits = split_contexts(pages, wave)
+    cut = {index: fields for index, *fields in splits}
+    return [(context, *cut.get(index, (0, pages[context], 0, 0, 1))) for index, context in enumerate(order)]
 
 
 @pytest.mark.parametrize("wave", [1, 2, 7, 33, 264])
@@ -17,7 +24,7 @@ def test_runs_cover_each_page_once_and_their_partials_fit(wave):
     for _ in range(150):
         longest = rng.choice([1, 3, 20, 2048])
         pages = tuple(rng.randint(rng.choice([1, longest]), longest) for _ in range(rng.randint(0, 70)))
-        runs, by_context, partials = split_contexts(pages, wave), defaultdict(list), []
+        runs, by_context, partials = runs_of(pages, wave), defaultdict(list), []
         for context, first, stop, before, split, splits in runs:
             by_context[context].append((first, stop, split, splits))
             partials += [before + split] * (splits > 1)
@@ -30,17 +37,17 @@ def test_runs_cover_each_page_once_and_their_partials_fit(wave):
 
 
 def test_one_request_past_a_wave_is_spread_and_the_others_stay_whole():
-    lengths = [stop - first for _, first, stop, *_ in split_contexts((16,) * 34, 33)]
+    lengths = [stop - first for _, first, stop, *_ in runs_of((16,) * 34, 33)]
     assert lengths == [16] * 33 + [1] * 16
 
 
 @pytest.mark.parametrize("requests", [1, 2, 4, 8, 16, 32])
 def test_contexts_that_nearly_fill_a_wave_are_cut_evenly(requests):
-    assert {stop - first for _, first, stop, *_ in split_contexts((32,) * requests, 33)} == {requests}
+    assert {stop - first for _, first, stop, *_ in runs_of((32,) * requests, 33)} == {requests}
 
 
 def test_a_small_overrun_is_not_worth_a_merge():
-    assert len(split_contexts((16,) * 256, 33)) == 256
+    assert len(runs_of((16,) * 256, 33)) == 256
 
 
 def test_every_candidate_fits_the_room_of_any_other():
@@ -57,6 +64,38 @@ def test_every_candidate_fits_the_room_of_any_other():
         assert room == default.most(34, 2, 2, drafts=False)
         assert work.wave == used.decode_items <= room.decode_items
         assert work.prefill_wave <= used.prefill_items <= room.prefill_items
+
+
+def random_step(rng, rows, slots, drafts):
+    spans, longest = [], rng.choice([1, 1, 9, 200, 8192])
+    while rows and len(spans) < slots:
+        verifies = drafts and rng.random() < 0.7
+        length = rng.randint(1, min(rows, 1 + MAX_DRAFTS if verifies else longest))
+        start = rng.randrange(rng.choice([1, 100, 5000, 1 << 20]))
+        new_pages = (0,) * (pages_for(start + length) - pages_for(start))
+        spans.append(Span(len(spans), start, start + length, 0, new_pages, (0,) * (length - 1) * verifies))
+        rows -= length
+    return spans
+
+
+@pytest.mark.parametrize("group", [1, 3, 7, 16, 71])
+def test_any_mix_of_spans_fits_the_room_for_its_rows(group):
+    rng = Random(group)
+    for rows, slots in [
+        (8192, 4096),
+        (8192, 1),
+        *[(1, 1), (VERIFY_ROWS, 6), (VERIFY_ROWS, 64), (512, 3)] * 10,
+    ]:
+        work = AttentionWork(group, rng.choice([2, 33, 264]), prefill_wave=rng.choice([2, 33, 264]))
+        drafts = rows <= VERIFY_ROWS
+        room = work.most(rows, slots, 0, drafts=drafts)
+        writer = BatchWriter(room, 1 << 15)
+        used, _ = writer.write(random_step(rng, rows, slots, drafts), work)
+        assert used.decode_items <= room.decode_items and used.prefill_items <= room.prefill_items
+        batch = used.of(writer.views(writer.buffer))
+        for items, wave in ((batch.decode_items, work.wave), (batch.prefill_items, work.prefill_wave)):
+            partials = sorted((items["splits_before"] + items["split"])[items["splits"] > 1])
+            assert partials == list(range(len(partials))) and len(partials) <= most_splits(wave)
 
 
 def test_nothing_is_split_for_batch_invariance_or_on_the_cpu():
