@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from ..bench.flags import counts, json_flag
 from ..bench.tables import columns, json_text
-from .audit_busy import BusyRow
+from .audit_busy import FEW_PAGES, BusyRow
 from .audit_rows import AuditRow, audit_rows
 
 HEADING = """Llama-3-8B AWQ in float16, on sm_90 with 132 SMs. These are counts, and not timings.
@@ -20,9 +20,13 @@ KB in flight: for each SM, of weights or pages, and then with the inputs.
 busy: the mean SM's work over the busiest one's.
 slots: instructions in the main loop for 16 x 16 weights, or for a page, over what full speed allows.
 """
-BUSY_HEADING = """Attention's pages, dealt to the SMs in the order of the grid. Merging is not counted.
+BUSY_HEADING = f"""Attention's pages, dealt to the SMs in the order of the grid. Merging is not counted.
 A row sweeps 1 to 256 new tokens on a prefix, or 1 to 256 decodes, over one doubling of the context.
+Turns and equal decodes of up to {FEW_PAGES} pages in all are tried at every length. The rest are samples.
+busy: the mean SM's pages over the busiest one's, in the worst step.
+SMs with work: the share that have any page, in the step where it is least.
 too few pages: some steps are under 90%, yet their busiest SM has only the mean's pages, rounded up.
+No cuts between pages could mend that, so it does not change the exit status.
 """
 
 

@@ -162,8 +162,7 @@ class Auditor:
         sms = self._driver.card.sms
         waves, stages = -(-len(runs) // sms), int(dict(build.decode.defines)["STAGES"])
         row.in_flight = row.with_inputs = min(waves, DECODE_BLOCKS) * min(stages - 1, *runs) * page_bytes
-        mean, most = self.balance.of_decodes([CONTEXT - 1] * requests)
-        row.busy = mean / most
+        row.busy = self.balance.of_decodes([CONTEXT - 1] * requests).busy
         row.slots, row.budget = 4 * len(main_loop(self._code(build.decode))), SLOTS_PER_BYTE * page_bytes
         return row
 
