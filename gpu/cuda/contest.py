@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import cycle, islice
 
 import numpy as np
@@ -48,7 +47,7 @@ class Contest:
         nbytes: int,
     ) -> None:
         self._device, self._stopwatch, self._workloads = device, stopwatch, workloads
-        self._prefer, self._default = partial(device.tuning.prefer, problem), default
+        self.problem, self.default = problem, default
         self._wanted, self._got = (device.empty((nbytes,), np.uint8) for _ in range(2))
         self._rough_seconds: list[float] = []  # of each workload under the default, which is timed first
 
@@ -71,7 +70,7 @@ class Contest:
         try:
             for workload in self._workloads:
                 self._stopwatch.lap()
-                _, wanted = self._run(self._default, workload, self._wanted)
+                _, wanted = self._run(self.default, workload, self._wanted)
                 work, got = self._run(candidate, workload, self._got)
                 ratio = error_ratio(
                     device.kernels, device.memory, device.dtype, got, wanted, FINITE * work.adds
@@ -85,7 +84,7 @@ class Contest:
 
     def _run(self, candidate: object, workload: Workload, buffer: Array) -> tuple[Work, Array]:
         """It finds nothing that an earlier candidate has left in the output, the room or the counters."""
-        self._prefer(candidate)
+        self._device.tuning.prefer(self.problem, candidate)
         work = workload()
         out = Array(buffer.address, work.out.shape, work.out.dtype)
         self._device.memory.clear_counters()

@@ -6,9 +6,11 @@ The default is the reference because the self-check has compared it with NumPy.
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 from ..driver import DeviceError
 from . import tuned
@@ -21,6 +23,8 @@ from .tuned import Findings
 from .tuning import is_wgmma, kernel_of
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 MARGIN = 0.97  # the most of the default's time that a winner may take
 SPARE_BYTES = 1 << 20  # for batches, and the sums of a comparison
@@ -53,9 +57,8 @@ class Tuner:
         """Serve with these winners. The device's fingerprint is then the same whether or not it was tuned."""
         wgmma = any(map(is_wgmma, findings.winners.values())) and self._wgmma_loads
         self._use(findings, wgmma)
-        self.device.kernels.unload(
-            [compare_source(self.device.dtype), *(() if wgmma else self._wgmma_sources)]
-        )
+        unused = () if wgmma else self._wgmma_sources
+        self.device.kernels.unload([compare_source(self.device.dtype), *unused])
         self.device.memory.clear_counters()
 
     def consider(
@@ -78,59 +81,56 @@ class Tuner:
         with device.scratch():
             contest = Contest(device, watch, problem, default, workloads, nbytes)
             if standing not in map(str, others):
-                self._hold(contest, problem, default, others)
-            elif self._agrees(contest, problem, default, standing) is False:
+                self._hold(contest, others)
+            elif self._agrees(contest, standing) is False:
                 self.found.winners[str(problem)] = str(default)
         self._use(self._known | self.found, self._wgmma_loads)
 
-    def _hold(self, contest: Contest, problem: Hashable, default: object, others: Sequence[object]) -> None:
+    def card_works(self) -> bool:
+        """After a fault or a hang, every wait fails until the process ends."""
+        try:
+            self.device.driver.record().wait()
+        except DeviceError:
+            return False
+        return True
+
+    def _hold(self, contest: Contest, others: Sequence[object]) -> None:
         """Only one that would win is checked. It must win twice, since a card's clock drifts."""
-        winner = default
-        usual = best = contest.seconds(default)
-        times = {str(each): self._try(contest.seconds, problem, default, each) for each in others}
-        for seconds, each in sorted((seconds, each) for each, seconds in times.items() if seconds):
-            if seconds > MARGIN * usual:
-                break
-            if self._is_refused(each):
-                continue
-            if (agrees := self._agrees(contest, problem, default, each)) is None:
+        winner = contest.default
+        usual = best = contest.seconds(contest.default)
+        times = [(self._try(contest, contest.seconds, each), str(each)) for each in others]
+        for _, each in sorted(timed for timed in times if timed[0] <= MARGIN * usual):
+            if (agrees := self._agrees(contest, each)) is None:
                 return
             if agrees:
-                usual = best = contest.seconds(default)
-                if (again := self._try(contest.seconds, problem, default, each)) and again <= MARGIN * usual:
+                usual = best = contest.seconds(contest.default)
+                if (again := self._try(contest, contest.seconds, each)) <= MARGIN * usual:
                     winner, best = each, again
                     break
-        self.found.winners[str(problem)] = str(winner)
-        self.outcomes.append(Outcome(str(problem), str(winner), 1 + len(others), usual, best))
+        self.found.winners[str(contest.problem)] = str(winner)
+        self.outcomes.append(Outcome(str(contest.problem), str(winner), 1 + len(others), usual, best))
 
-    def _agrees(self, contest: Contest, problem: Hashable, default: object, candidate: object) -> bool | None:
+    def _agrees(self, contest: Contest, candidate: object) -> bool | None:
         """None if the default's result can prove nothing."""
-        ratio = self._try(contest.error_ratio, problem, default, candidate, otherwise=-1.0)
-        if ratio is not None and ratio > 1:
-            self._drop(problem, candidate, f"differs from {default} by {ratio:.3g} times what is allowed")
-        return None if ratio is None else 0 <= ratio <= 1
+        if (ratio := self._try(contest, contest.error_ratio, candidate)) is None:
+            return None
+        if ratio > 1:
+            finding = f"differs from {contest.default} by {ratio:.3g} times what is allowed"
+            self._drop(contest.problem, candidate, finding)
+        return ratio <= 1
 
-    def _try(
-        self,
-        run: Callable[[object], float | None],
-        problem: Hashable,
-        default: object,
-        candidate: object,
-        otherwise: float | None = None,
-    ) -> float | None:
-        """A launch that is refused leaves the card usable. After a fault or a hang, every wait fails."""
+    def _try(self, contest: Contest, measure: Callable[[object], T], candidate: object) -> T | float:
+        """NaN if it fails. A refused launch leaves the card usable, but a fault or a hang does not."""
         if self._is_refused(candidate):
-            return otherwise
+            return math.nan
         try:
-            return run(candidate)
+            return measure(candidate)
         except DeviceError as error:
-            self._drop(problem, candidate, f"failed ({error})")
-            try:
-                self.device.driver.record().wait()
-            except DeviceError:
-                self.found.winners[str(problem)] = str(default)
-                raise DeviceError(f"{candidate} failed for {problem}: {error}") from error
-            return otherwise
+            self._drop(contest.problem, candidate, f"failed ({error})")
+            if not self.card_works():
+                self.found.winners[str(contest.problem)] = str(contest.default)
+                raise DeviceError(f"{candidate} failed for {contest.problem}: {error}") from error
+            return math.nan
 
     def _drop(self, problem: Hashable, candidate: object, finding: str) -> None:
         """A wgmma kernel has had no self-check, so one fault bars it from every problem."""

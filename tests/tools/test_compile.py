@@ -3,6 +3,7 @@
 import logging
 import shutil
 from functools import partial
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -89,6 +90,23 @@ def test_a_server_compiles_nothing(tmp_path, monkeypatch, write, flag):
             "/v1/completions", prompt=list(range(70)), max_tokens=2, temperature=1, top_p=0.9, logprobs=2
         )
     assert (tmp_path / "cache/self-checks").exists() and not (tmp_path / "cache/kernels").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "wanted"),
+    [
+        ("--arch=sm_90", {"compare", "gemm_wgmma"}),
+        ("--arch=sm_100", {"compare"}),
+        ("--arch=sm_90 --no-tune", set()),
+        ("--arch=sm_90 --batch-invariant", set()),
+    ],
+)
+def test_what_tuning_needs_is_baked_if_a_server_would_tune(tmp_path, monkeypatch, flags, wanted):
+    baked = []
+    monkeypatch.setattr(Compiler, "__init__", lambda compiler, arch: setattr(compiler, "arch", arch))
+    monkeypatch.setattr(Compiler, "bake", lambda _, sources, folder: baked.extend(sources))
+    assert compile_(write_checkpoint(tmp_path), *flags.split()).exit_code == 0
+    assert {Path(source.file).stem for source in baked} & {"compare", "gemm_wgmma"} == wanted
 
 
 def test_each_architecture_is_built_once(tmp_path, monkeypatch):

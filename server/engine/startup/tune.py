@@ -37,6 +37,7 @@ SPLITS = 0  # among the sizes, stands for the problems that are asked as a batch
 # Tokens in a step, the most valuable first. A winner carries over to the sizes near it.
 # 24 leaves a tile ragged, and 640 is about the first that cuBLAS may take.
 SIZES = (1, 64, 16, 2048, 256, 8, SPLITS, 32, 128, 512, 1024, 4, 2, 24, 640, 4096, 8192)
+SPLIT_STEPS = ((1, 1, 2), (16, 1, 8), (48, 1, 8), (1, 64, 1))  # requests, new tokens, the context's divisor
 
 
 def sizes_up_to(rows: int) -> list[int]:
@@ -67,13 +68,7 @@ def _tune_splits(tuner: Tuner, steps: TrialSteps, watch: Stopwatch) -> None:
         steps.calm(call)
         return steps.work(call, spans)
 
-    shapes = (
-        (1, 1, 2),
-        (16, 1, 8),
-        (48, 1, 8),
-        (1, 64, 1),
-    )  # requests, new tokens, and the context's divisor
-    tried = (steps.spans(requests, tokens, steps.context // divisor) for requests, tokens, divisor in shapes)
+    tried = (steps.spans(count, tokens, steps.context // divisor) for count, tokens, divisor in SPLIT_STEPS)
     workloads = [partial(attention, spans) for spans in tried if spans]
     with tuner.device.tuning.listening() as asked:
         _ = tuner.device.attention_work
@@ -138,7 +133,7 @@ class _Start:
                 for rows in sorted({*sizes_up_to(self._device.capacity.rows)} - {SPLITS}):
                     calls = steps.calls([Span(0, 0, rows, 0)]) if steps.spans(1, rows, 0) else []
                     with tuning.listening() as asked:
-                        self._device.capture(partial(_enqueue, calls))
+                        _enqueue(calls)
                     for winner in (tuning.winners.get(str(problem)) for problem in asked):
                         if is_wgmma(winner):
                             least.setdefault(kernel_of(winner), rows)
@@ -155,17 +150,16 @@ class _Start:
                     self._device.set_overlap(wanted)
                     seconds[wanted] = watch.seconds(partial(_enqueue, calls))
                 pays = seconds[False] > MARGIN * seconds[True]
-                share = f"{seconds[True] / seconds[False]:.0%} of the time without"
-                self._notes.append(f"overlap is {'on' if pays else 'off'}, where a step takes {share}")
+                share, state = seconds[True] / seconds[False], "on" if pays else "off"
+                self._notes.append(f"with overlap a step takes {share:.0%} as long, so it is {state}")
             if not self._failed:
                 tuned.add(self._tuner.name, Findings(overlaps={self._subject: pays}))
         return pays
 
     def report(self) -> None:
         outcomes = self._tuner.outcomes
-        if shares := [
-            share for each in outcomes if (share := each.winner_seconds / each.default_seconds) < 1
-        ]:
+        ratios = (each.winner_seconds / each.default_seconds for each in outcomes)
+        if shares := [ratio for ratio in ratios if ratio < 1]:
             gain = f"{1 - geometric_mean(shares):.0%} less time on average"
             self._notes.insert(0, f"{len(shares)} have a faster kernel or plan, which takes {gain}")
         if self._spent:
@@ -182,15 +176,11 @@ class _Start:
             except OutOfTimeError:
                 self._notes.append("time ran out, and `nybble bench tune` does the rest")
             except DeviceError as error:
-                try:
-                    self._device.driver.record().wait()
-                except DeviceError:
+                if not self._tuner.card_works():
                     tuned.add(self._tuner.name, self._tuner.found)  # so that the next start avoids it
                     raise DeviceError(f"while tuning, {error}. Start again, or add --no-tune") from error
                 self._failed = True
-                log.warning(
-                    "WARNING: tuning ended early (%s). Please report this; --no-tune skips it.", error
-                )
+                log.warning("WARNING: tuning ended early (%s). Please report this, or add --no-tune.", error)
         self._spent += watch.spent
 
 

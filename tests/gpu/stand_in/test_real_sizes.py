@@ -79,7 +79,7 @@ def test_a_benchmark_runs_as_gpu_check_runs_it(nybble, tmp_path, name):
     if name == "decode":  # a step reads all the weights but the embedding, and 1,100 tokens of KV
         assert rows[0]["step_bytes"] == pytest.approx(4.68e9 + (1100 << 17), rel=0.01)
     else:
-        assert [row["tokens"] for row in rows if row["kernel"] == "layer"] == [1, 8, 16, 64, 2048]
+        assert [row["tokens"] for row in rows if row["kernel"] == "layer"] == [1, 8, 16, 64, 256, 2048]
 
 
 @exhaustive

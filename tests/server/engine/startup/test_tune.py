@@ -192,20 +192,25 @@ def test_a_damaged_or_stale_tuning_is_made_again_and_other_entries_stay(card, op
     assert was_tuned(card)
 
 
-@pytest.mark.parametrize(("share", "wanted"), [(0.9, True), (1.02, True), (1.1, False)])
-def test_overlap_is_timed_after_a_trial_with_the_winners(card, options, monkeypatch, share, wanted):
-    card.shares, card.overlap_share, card.runs_graphs, tried = {"2 stages": 0.5}, share, True, []
-    finding = overlap_check._Trial.finding
+@pytest.fixture
+def tried(card, monkeypatch):
+    """The candidates that the overlap trial launches with overlap."""
+    names, finding, card.runs_graphs = set(), overlap_check._Trial.finding, True
 
     def noted(trial):
-        before = len(card.launched)
-        result = finding(trial)
-        tried.extend(name for entry, name, overlaps in card.launched[before:] if overlaps and entry == "gemv")
+        before, result = len(card.launched), finding(trial)
+        names.update(name for _, name, overlaps in card.launched[before:] if overlaps)
         return result
 
     monkeypatch.setattr(overlap_check._Trial, "finding", noted)
+    return names
+
+
+@pytest.mark.parametrize(("share", "wanted"), [(0.9, True), (1.02, True), (1.1, False)])
+def test_overlap_is_timed_after_a_trial_with_the_winners(card, options, tried, share, wanted):
+    card.shares, card.overlap_share = {"2 stages": 0.5}, share
     assert start(card.backend(overlaps=True), options).kernels.overlap == wanted
-    assert tried and all("2 stages" in name for name in tried)
+    assert {name[-8:] for name in tried if "GEMV" in name} == {"2 stages"}
     assert start(card.backend(overlaps=True), options).kernels.overlap == wanted
     assert all(entry.startswith("repack") for entry, *_ in card.launched)
 
@@ -260,13 +265,11 @@ def loads_wgmma(device):
     return any("wgmma" in source.file for source in device.kernels._loaded)
 
 
-def test_a_wgmma_winner_joins_the_overlap_trial_and_is_loaded_only_to_serve(card, hopper):
-    card.runs_graphs, card.overlap_share = True, 0.9
+def test_a_wgmma_winner_joins_the_overlap_trial_and_is_loaded_only_to_serve(card, hopper, tried):
+    card.overlap_share, card.shares = 0.9, {"wgmma": 0.5}
     device = hopper()
     assert device.kernels.overlap and [name[:5] for name in matmul_winners(device)] == ["wgmma"] * 4
-    assert "wgmma" in next(
-        name for _, name, overlaps in reversed(card.launched) if overlaps and "tile" in name
-    )
+    assert {*matmul_winners(device), "wgmma attention"} <= tried
     assert loads_wgmma(hopper()) and all(entry.startswith("repack") for entry, *_ in card.launched)
     assert not loads_wgmma(hopper(tune=False, pdl=False))
 
