@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
+from itertools import cycle
 
 import numpy as np
 
@@ -21,7 +22,8 @@ from ....models.decoder import Decoder
 
 log = logging.getLogger(__name__)
 
-REPLAYS, FULL_ROWS = 1000, 24  # of each step with up to so many tokens; a larger one gets fewer
+REPLAYS = 1000  # of each of STEPS. Larger steps get fewer.
+EDGE_ROWS = 64  # compared at each end of a step: the first blocks start early, and the last end late
 PAGES = 3  # of each request
 # One token; eight, with drafts, where the smallest GEMM may join the GEMVs; GEMMs, add_norm and prefill.
 STEPS = (
@@ -48,7 +50,7 @@ def overlap_is_safe(
     result = SelfCheckResult(device, f"overlap of {launches_of(decoder)} with {sorted(kv_bits)}")
     if result.passed_before():
         return True
-    finding = _first_finding(decoder, kv_bits, [*STEPS, *map(_prompts, more_rows())])
+    finding = _first_finding(decoder, kv_bits, more_rows())
     device.set_overlap(False)
     if finding:
         message = "WARNING: on %s, overlapped launches %s. Serving without them, which is slower. %s"
@@ -63,14 +65,16 @@ def _prompts(rows: int) -> list[Span]:
     return [Span(slot, 0, min(rows - first, most), 0) for slot, first in enumerate(range(0, rows, most))]
 
 
-def _first_finding(decoder: Decoder, kv_bits: Sequence[int], steps: Sequence[Sequence[Span]]) -> str | None:
-    for index, spans in enumerate(steps):
+def _first_finding(decoder: Decoder, kv_bits: Sequence[int], more_rows: Sequence[int]) -> str | None:
+    """Only the fewest bits are tuned, so the further steps take those."""
+    trials = [(spans, bits, REPLAYS) for spans, bits in zip(STEPS, cycle(sorted(kv_bits)))]
+    trials += [(_prompts(rows), min(kv_bits), max(REPLAYS // max(rows // 8, 4), 2)) for rows in more_rows]
+    for spans, bits, replays in trials:
         if sum(span.stop - span.start for span in spans) > decoder.capacity.rows:
             continue
-        bits = sorted(kv_bits)[index % len(kv_bits) if index < len(STEPS) else 0]  # the fewest are tuned
         with decoder.device.scratch():
             try:
-                finding = _Trial(decoder, spans, bits).finding()
+                finding = _Trial(decoder, spans, bits, replays).finding()
             except DeviceError as error:  # caught here, so that the scratch memory is returned
                 finding = f"cannot be run ({error})"
         if finding:
@@ -81,8 +85,9 @@ def _first_finding(decoder: Decoder, kv_bits: Sequence[int], steps: Sequence[Seq
 class _Trial:
     """Two inputs take turns. With one, a kernel that read too early would find equal values."""
 
-    def __init__(self, decoder: Decoder, spans: Sequence[Span], bits: int) -> None:
+    def __init__(self, decoder: Decoder, spans: Sequence[Span], bits: int, replays: int) -> None:
         self._device = device = decoder.device
+        self._replays = replays
         sizes, length = device.capacity, PAGES * PAGE_TOKENS
         shape, vocab = (2, len(spans), length), decoder.loaded.embedding.outputs
         self._tokens = np.random.default_rng(0).integers(vocab, size=shape, dtype=np.int32)
@@ -104,16 +109,16 @@ class _Trial:
             return "cannot be tried, as two inputs give one result"
         device.set_overlap(True)
         graph = device.capture(self._enqueue)
-        rows = len(self._hidden)
-        for turn in range(REPLAYS if rows <= FULL_ROWS else max(REPLAYS * 8 // rows, 2)):
+        for turn in range(self._replays):
             if self._run(turn, graph.replay) != wanted[turn % 2]:
-                return f"gave other bits in replay {turn + 1} of a step of {rows} tokens"
+                return f"gave other bits in replay {turn + 1} of a step of {len(self._hidden)} tokens"
         return None
 
     def _run(self, turn: int, enqueue: Callable[[], None]) -> bytes:
         self._device.write(self._tables.tokens, self._tokens[turn % 2])
         enqueue()
-        return self._device.read(self._hidden).tobytes()
+        ends = self._hidden[:EDGE_ROWS], self._hidden[EDGE_ROWS:][-EDGE_ROWS:]
+        return b"".join(self._device.read(rows).tobytes() for rows in ends)
 
     def _enqueue(self) -> None:
         for call in self._calls:
