@@ -11,8 +11,8 @@
 //             warp           | dequantize 1 | fetch | dequantize 2 | fetch | dequantize 3 |
 //             tensor cores   |-- group 0 ---|------ group 1 -------|------ group 2 -------|
 //
-// Shared: a ring of stages (stages.cuh), with the inputs in panels. The barrier that frees the last stage and shows the
-//         next comes in mid-record, so the products run on from one record into the next.
+// Shared: a ring of stages (stages.cuh), with the inputs in panels. One barrier frees the stage before and shows the
+//         stage after. It comes in mid-record, so the products run on from one record into the next.
 // Early:  the ring's first weights are fetched before the wait, unless a router selects them.
 // Needs:  what gemm.cu does, and 16-bit inputs.
 #include "common/wgmma.cuh"
@@ -41,7 +41,8 @@ struct Pipeline {
   int stage = 0, free_stage = AHEAD;
 
   // The share of the fetching that is done while this group runs. By group 1, the warp's wait has covered the last
-  // group of the record before. The weights go first, since they come from further away.
+  // group of the record before. The weights go first, since they come from further away. A record of only two groups
+  // does it all in its last.
   DEVICE void refill(int group) {
     const auto in = [&](int wanted) { return group == min(wanted, GROUPS - 1); };
     const bool fetches = record + AHEAD < stop;
@@ -111,6 +112,7 @@ RESIDENT_KERNEL(THREADS, RESIDENT) gemm_wgmma(const half* x, const u8* weights, 
   while (pipeline.record < stop) {
     const u32 tile = pipeline.record / records, end = min(stop, (tile + 1) * records);
     // Many expert tiles are half empty, and take products of half the width. Smaller tiles are bound by memory.
+    // The shuffle tells the assembler that a warp agrees on the branch.
     constexpr int SHORT_TILES = WARP_TILES == 16 ? 8 : WARP_TILES;
     const bool is_short = SHORT_TILES < WARP_TILES &&
         __shfl_sync(ALL_LANES, shape.rows(partition.first_tile + tile).tokens, 0) <= 8 * SHORT_TILES;

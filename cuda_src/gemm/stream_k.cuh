@@ -1,7 +1,13 @@
 // How a GEMM's work is cut into tiles and shared between blocks, and how a tile is finished.
 //
 // A tile is STRIP_WARPS x TOKEN_WARPS warps, each with WARP_STRIPS strips and WARP_TILES tiles of eight tokens.
-// Tiles are numbered along the tokens first, so that those which share weights run together.
+// Tiles are numbered along the tokens first, so that those which share weights run together. But they go through all
+// the channels for one band of tokens before the next, or each wave would read all of a long x from DRAM again.
+// CUTLASS calls this a threadblock swizzle.
+//
+//                 tokens ->
+//     channels    0  1  2 | 6  7      in bands of three
+//                 3  4  5 | 8  9
 //
 // The first `whole` blocks are data-parallel, a tile each. The others split the rest equally, record by record, as in
 // Stream-K (Osama et al., 2023, arXiv:2301.03598). The last to finish a part of a tile does the fix-up: it adds all
@@ -16,6 +22,7 @@
 
 constexpr int THREADS = 32 * STRIP_WARPS * TOKEN_WARPS;
 constexpr int BLOCK_STRIPS = STRIP_WARPS * WARP_STRIPS, BLOCK_TOKENS = TOKEN_WARPS * WARP_TILES * 8;
+constexpr u32 BAND = 2048 / BLOCK_TOKENS;  // in tiles
 
 using Sums = Accumulator[WARP_STRIPS][WARP_TILES][4];
 
@@ -26,12 +33,21 @@ struct Shape {
 
   DEVICE u32 records() const { return ceil_div(inputs, Record::K); }
   DEVICE u32 strips() const { return ceil_div(outputs, STRIP); }
-  DEVICE u32 tiles() const { return across * ceil_div(outputs, BLOCK_STRIPS * STRIP); }
-  DEVICE int first_strip(u32 tile) const { return tile / across * BLOCK_STRIPS; }
+  DEVICE u32 down() const { return ceil_div(outputs, BLOCK_STRIPS * STRIP); }  // tiles along the channels
+  DEVICE u32 tiles() const { return across * down(); }
+
+  // A tile's place, x across and y down. A fetcher runs one tile past the last, which stays in the last band.
+  DEVICE uint2 place(u32 tile) const {
+    const u32 first = min(tile / down(), across - 1) / BAND * BAND, width = min(across - first, BAND);
+    const u32 in_band = tile - first * down();
+    return {first + in_band % width, in_band / width};
+  }
+
+  DEVICE int first_strip(u32 tile) const { return place(tile).y * BLOCK_STRIPS; }
 
   // From the tile's first row to the end of x, or of its expert tile.
   DEVICE ExpertTile rows(u32 tile) const {
-    u32 index = tile % across;
+    u32 index = place(tile).x;
     ExpertTile all = {0, 0, tokens};
     if (expert_tiles) {
       const u32 each = ceil_div(tokens, BLOCK_TOKENS);
