@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Collection
 from dataclasses import replace
@@ -107,7 +108,8 @@ class Matmuls:
         return [default, *hoppers, *others]  # the likeliest to win are timed first
 
     def _carried_over(self, problem: MatmulProblem) -> MatmulPlan | None:
-        return untimed.carried_over(problem, self._tuning.winners, self._with_wgmma, self._plans_of)
+        listed = functools.partial(self._tuning.listed, find=self._with_wgmma)
+        return untimed.carried_over(problem, self._tuning.winners, listed, self._plans_of)
 
     def forbid(self, variant: Variant) -> bool:
         """Stop using a variant. False if that leaves no GEMM, and so nothing that takes every shape."""

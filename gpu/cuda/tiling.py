@@ -116,10 +116,14 @@ def gemm_plans(problem: MatmulProblem, card: Card, tiles: Sequence[Gemm], most: 
     if problem.expert_tiles:
         return ranked(problem, card, tiles, _grouped_plans)[:most]
     plans = ranked(problem, card, tiles, _tile_plans)
-    near = [plan for plan in plans if _clocks(plan, problem, card) <= 2 * _clocks(plans[0], problem, card)]
-    tokens = max((_tile_of(plan).tokens for plan in near), default=0)
+    if len(plans) <= most:
+        return plans
+    limit = 2 * _clocks(plans[0], problem, card)
+    near = [plan for plan in plans if _clocks(plan, problem, card) <= limit]
+    tokens = max(_tile_of(plan).tokens for plan in near)
+    # Reversed, so that each key ends up with its likeliest plan.
     ways = {(it.variant, it.parts > 1): it for it in reversed(near) if _tile_of(it).tokens == tokens}
-    kept = list(dict.fromkeys([*plans[:1], *ways.values(), *plans]))[:most]
+    kept = list(dict.fromkeys([plans[0], *ways.values(), *plans]))[:most]
     return [plan for plan in plans if plan in kept]
 
 
@@ -173,6 +177,7 @@ def _tile_plans(tile: Gemm, problem: MatmulProblem, card: Card) -> Iterator[Matm
     whole = max(tiles // wave - 1, 0) * wave
     rest = tiles - whole
     most = min(wave, rest * records // MIN_PART_RECORDS)
+    # With a multiple of `rest` blocks, none runs through the end of a tile, so each has only one fix-up.
     even = [rest * (limit // rest) for limit in (most, min(most, card.sms), most // 4)]
     for stream_k in dict.fromkeys([*even, most, min(most, card.sms)]):
         if stream_k and rest % stream_k:  # or no tile would be shared

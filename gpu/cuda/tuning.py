@@ -22,7 +22,7 @@ class Tuning:
 
     def __init__(self) -> None:
         self.winners: dict[str, str] = {}
-        self.candidates: dict[Any, Sequence[Any]] = {}  # of each problem met since `forget`
+        self.candidates: dict[Any, Sequence[Any]] = {}  # of each problem listed since `forget`
         self._chosen: dict[Any, Any] = {}
         self._asked: dict[Any, Sequence[Any]] | None = None
         self._forces_wgmma = forces_wgmma()
@@ -33,16 +33,28 @@ class Tuning:
         find: Callable[[Problem], Sequence[Candidate]],
         carry_over: Callable[[Problem], Candidate | None] = lambda _: None,
     ) -> Candidate:
-        """For a problem that has no winner, `carry_over` may make one from that of a problem like it."""
+        """For a problem that has no winner, `carry_over` may make one from that of a problem like it.
+
+        Its own candidates are then not listed, since a step of a new size would wait for that.
+        """
         if problem not in self._chosen:
-            found = self.candidates[problem] = self.candidates.get(problem) or find(problem)
-            winner = [each for each in found if str(each) == self.winners.get(str(problem))]
-            forced = [each for each in found if self._forces_wgmma and is_wgmma(each)]
-            self._chosen[problem] = winner[0] if winner else carry_over(problem) or [*forced, *found][0]
+            name = self.winners.get(str(problem))
+            carried = None if name else carry_over(problem)
+            self._chosen[problem] = carried or self._named_or_default(name, self.listed(problem, find))
         if self._asked is not None:
-            self._asked[problem] = self.candidates[problem]
+            self._asked[problem] = self.listed(problem, find)
         chosen: Candidate = self._chosen[problem]
         return chosen
+
+    def listed(self, problem: Problem, find: Callable[[Problem], Sequence[Candidate]]) -> Sequence[Candidate]:
+        if problem not in self.candidates:
+            self.candidates[problem] = find(problem)
+        return self.candidates[problem]
+
+    def _named_or_default(self, name: str | None, found: Sequence[Candidate]) -> Candidate:
+        named = [each for each in found if str(each) == name]
+        forced = [each for each in found if self._forces_wgmma and is_wgmma(each)]
+        return [*named, *forced, *found][0]
 
     @contextmanager
     def listening(self) -> Iterator[dict[Any, Sequence[Any]]]:

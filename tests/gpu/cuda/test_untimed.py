@@ -45,12 +45,27 @@ def test_the_nearest_size_whose_tile_is_large_enough(timed, nearest):
 def test_the_tile_carries_over_and_the_blocks_are_worked_out_again(device):
     problem, before = MatmulProblem.of(1300, SHAPE), device.matmuls.plan(1300, SHAPE)
     winner = prefer(device, MatmulProblem.of(1024, SHAPE), lambda plan: plan.variant != before.variant)
-    plan = device.matmuls.plan(1300, SHAPE)
+    with device.tuning.listening() as asked:
+        plan = device.matmuls.plan(1300, SHAPE)
     assert plan.variant == winner.variant and tiling.busy_share(plan, problem, device.driver.card) > 0.9
-    assert device.tuning.candidates[problem][0] == before  # the tuner still finds the default first
+    assert asked[problem][0] == before  # the tuner still finds the default first
 
     device.tuning.prefer(problem, before)
     assert device.matmuls.plan(1300, SHAPE) == before
+
+
+def test_a_step_of_a_new_size_ranks_only_the_winners_plans(device, monkeypatch):
+    winner, ranked = prefer(device, MatmulProblem.of(1024, SHAPE), lambda plan: plan.parts > 1), set()
+    device.matmuls.plan(1300, SHAPE)
+    clocks = tiling._clocks
+
+    def noted(plan, problem, card):
+        ranked.add((problem.tokens, plan.variant))
+        return clocks(plan, problem, card)
+
+    monkeypatch.setattr(tiling, "_clocks", noted)
+    assert device.matmuls.plan(1600, SHAPE).variant == winner.variant
+    assert ranked == {(1600, winner.variant)}
 
 
 def test_the_split_carries_over_to_as_many_tiles(device):
