@@ -5,7 +5,7 @@ import msgspec
 import pytest
 from click.testing import CliRunner
 
-from nybble.gpu.cuda.compiler import Compiler
+from nybble.gpu.cuda.compiler import Compiler, Source
 from nybble.gpu.cuda.records import MatrixShape
 from nybble.tools.dev import audit_rows
 from nybble.tools.dev.audit import audit
@@ -23,13 +23,16 @@ def test_the_audit_passes_at_real_shapes():
 
 
 def test_the_audit_finds_conflicts_and_a_second_reading(monkeypatch):
-    compile, fetch = Compiler.compile, "if (i + stages < count) fetch_record(ring + stage, next);"
+    compile, header = Compiler.compile, Source("gemm/gemv.cuh").read().replace("#pragma once", "")
+    for right, wrong in (
+        ("tile + record * X_ROW_BYTES", "tile + lane_id() % 8 * 128"),
+        ("if (i + stages < count) fetch(", "if (i + stages >= count) next -= Record::BYTES; fetch("),
+    ):
+        assert right in header
+        header = header.replace(right, wrong)
 
     def faulty(self, source):
-        text = source.read().replace("tile + record * X_ROW_BYTES", "tile + lane_id() % 8 * 128")
-        text = text.replace(
-            fetch, "if (i + stages >= count) next = weights; fetch_record(ring + stage, next);"
-        )
+        text = source.read().replace('#include "gemm/gemv.cuh"', header)
         return compile(self, replace(source, text=text))
 
     monkeypatch.setattr(Compiler, "compile", faulty)
