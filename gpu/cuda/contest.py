@@ -21,7 +21,7 @@ FINITE = float(np.full(4, FINITE_BYTE, np.uint8).view(np.float32)[0])
 
 
 @dataclass(frozen=True, slots=True)
-class Work:
+class Repeatable:
     """A call that asks the problem, ready to be repeated into an array that is like its own `out`."""
 
     launches: Sequence[Callable[[Array], None]]  # on each layer's weights or pages, so that L2 stays cold
@@ -31,7 +31,7 @@ class Work:
     kind: tuple[object, ...]  # equal between calls that take one path through a kernel
 
 
-Workload = Callable[[], Work]  # called for each candidate, which may decide how a batch is written
+Workload = Callable[[], Repeatable]  # called for each candidate, which may decide how a batch is written
 
 
 class Contest:
@@ -82,7 +82,7 @@ class Contest:
             device.kernels.overlap = overlap
         return worst
 
-    def _run(self, candidate: object, workload: Workload, buffer: Array) -> tuple[Work, Array]:
+    def _run(self, candidate: object, workload: Workload, buffer: Array) -> tuple[Repeatable, Array]:
         """It finds nothing that an earlier candidate has left in the output, the room or the counters."""
         self._device.tuning.prefer(self.problem, candidate)
         work = workload()
@@ -94,7 +94,7 @@ class Contest:
         work.launches[0](out)
         return work, out
 
-    def _seconds_each(self, work: Work, out: Array, count: int, once: bool) -> float:
+    def _seconds_each(self, work: Repeatable, out: Array, count: int, once: bool) -> float:
         def enqueue() -> None:
             for launch in islice(cycle(work.launches), 1, 1 + count):
                 launch(out)

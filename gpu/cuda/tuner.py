@@ -31,7 +31,7 @@ SPARE_BYTES = 1 << 20  # for batches, and the sums of a comparison
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class TunedProblem:
     problem: str
     winner: str
     tried: int
@@ -43,7 +43,7 @@ class Tuner:
     def __init__(self, device: KernelDevice, wgmma_sources: Sequence[Source]) -> None:
         self.device, self._wgmma_sources = device, wgmma_sources
         self.name = tuned.name_of(device.driver.card, device.dtype)
-        self.found, self.outcomes = Findings(), list[Outcome]()
+        self.found, self.outcomes = Findings(), list[TunedProblem]()
         self._known = Findings()
         self._checked: set[Hashable] = set()
 
@@ -108,7 +108,7 @@ class Tuner:
                     winner, best = each, again
                     break
         self.found.winners[str(contest.problem)] = str(winner)
-        self.outcomes.append(Outcome(str(contest.problem), str(winner), 1 + len(others), usual, best))
+        self.outcomes.append(TunedProblem(str(contest.problem), str(winner), 1 + len(others), usual, best))
 
     def _agrees(self, contest: Contest, candidate: object) -> bool | None:
         """None if the default's result can prove nothing."""

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from ....gpu.batch import ROW
 from ....gpu.cpu.attention import store
 from ....gpu.cuda.array import Array
-from ....gpu.cuda.contest import MAX_LAUNCHES, Work
+from ....gpu.cuda.contest import MAX_LAUNCHES, Repeatable
 from ....gpu.cuda.device import KernelDevice
 from ....gpu.cuda.records import PackedMatrix
 from ....gpu.device import Epilogue, upload_batch, upload_format, upload_tables
@@ -39,7 +39,7 @@ COLLECTIVES = ("all_reduce", "gather_logits")
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class StepCall:
     operation: str
     function: Callable[..., None]
     arguments: dict[str, Any]
@@ -92,7 +92,7 @@ class TrialSteps:
         samples = tokens * (requests * tokens <= sizes.samples)
         return [Span(slot, stop - tokens, stop, samples) for slot in range(requests)]
 
-    def calls(self, spans: Sequence[Span], *, whole: bool = False) -> list[Call]:
+    def calls(self, spans: Sequence[Span], *, whole: bool = False) -> list[StepCall]:
         """Through each kind of layer twice, or the `whole` model. They hold until the next are made."""
         device, decoder, traced = self._device, copy.copy(self._decoder), list[TracedCall]()
         pages = np.zeros(self._tables.pages.shape, np.int32)
@@ -108,7 +108,7 @@ class TrialSteps:
             twin.logits(batch)
         return [self._call(call) for call in traced if call.operation not in COLLECTIVES]
 
-    def work(self, call: Call, spans: Sequence[Span]) -> Work:
+    def work(self, call: StepCall, spans: Sequence[Span]) -> Repeatable:
         """The call as it is, and then on each other layer's weights, or on other parts of the pool."""
         varied = {name: [*self._others(value, spans)] for name, value in call.arguments.items()}
         varied = {name: values for name, values in varied.items() if values}
@@ -120,9 +120,9 @@ class TrialSteps:
         kind = tuple(it if isinstance(it, Epilogue) else getattr(it, "shape", type(it)) for it in values)
         launches = [partial(launch, turn) for turn in range(max(map(len, varied.values()), default=1))]
         room = [array for it in values if isinstance(it, Mixture) for array in (it.gated, it.outputs)]
-        return Work(launches, call.arguments["out"], Epilogue.RESIDUAL in kind, room, kind)
+        return Repeatable(launches, call.arguments["out"], Epilogue.RESIDUAL in kind, room, kind)
 
-    def calm(self, call: Call) -> None:
+    def calm(self, call: StepCall) -> None:
         """Give attention normal heads. Some models' scores are so large that rounding decides the softmax."""
         if "qkv" in call.arguments:
             self._repeat(self._noise, call.arguments["qkv"].view(self._device.dtype))
@@ -136,7 +136,7 @@ class TrialSteps:
             for first in range(0, len(value.pool) - used + 1, used)[:MAX_LAUNCHES]:
                 yield replace(value, pool=value.pool[first : first + used])
 
-    def _call(self, traced: TracedCall) -> Call:
+    def _call(self, traced: TracedCall) -> StepCall:
         """A shard looks up its own tokens, as if it had the whole embedding."""
         operation = "gather" if traced.operation == "embed" else traced.operation
         function = getattr(self._device, operation)
@@ -147,7 +147,7 @@ class TrialSteps:
         for name, value in arguments.items():
             if isinstance(value, LayerCache):
                 arguments[name] = replace(self._cache, window=value.window)
-        return Call(operation, function, arguments)
+        return StepCall(operation, function, arguments)
 
     def _repeat(self, values: NDArray[Any], array: Array) -> None:
         for first in range(0, len(array), len(values)):

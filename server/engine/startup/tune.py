@@ -14,7 +14,7 @@ from statistics import geometric_mean
 
 from ....gpu.backend import Backend
 from ....gpu.cuda import tuned
-from ....gpu.cuda.contest import Work
+from ....gpu.cuda.contest import Repeatable
 from ....gpu.cuda.stopwatch import OutOfTimeError, Stopwatch
 from ....gpu.cuda.tuned import Findings
 from ....gpu.cuda.tuner import MARGIN, Tuner
@@ -28,7 +28,7 @@ from ..ipc.messages import EngineOptions
 from ..runner import buckets
 from .milestones import finished
 from .overlap_check import launches_of, overlap_is_safe
-from .trial_steps import Call, TrialSteps
+from .trial_steps import StepCall, TrialSteps
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ def tune_size(tuner: Tuner, steps: TrialSteps, rows: int, watch: Stopwatch) -> N
 def _tune_splits(tuner: Tuner, steps: TrialSteps, watch: Stopwatch) -> None:
     """One choice serves every step, so it is timed on decodes and on a short turn after a long prefix."""
 
-    def attention(spans: Sequence[Span]) -> Work:
+    def attention(spans: Sequence[Span]) -> Repeatable:
         call = next(call for call in steps.calls(spans) if call.operation == "attend")
         steps.calm(call)
         return steps.work(call, spans)
@@ -184,6 +184,6 @@ class _Start:
         self._spent += watch.spent
 
 
-def _enqueue(calls: Sequence[Call]) -> None:
+def _enqueue(calls: Sequence[StepCall]) -> None:
     for call in calls:
         call.enqueue()
