@@ -24,7 +24,7 @@ def rarely(*values):
     return [pytest.param(value, marks=pytest.mark.exhaustive) for value in values]
 
 
-every_case, packed = cases(*SHAPES), pytest.mark.parametrize("bits", [8, 4])
+every_case, packed = cases(*SHAPES), pytest.mark.parametrize("bits", [4, *rarely(8)])
 
 
 @pytest.fixture(autouse=True)
@@ -110,6 +110,7 @@ def test_a_head_that_is_not_finite_spoils_its_own_request_alone(bits):
     assert np.isfinite(clean).all()
 
 
+@pytest.mark.exhaustive
 def test_mma_sync_serves_where_wgmma_may_not(monkeypatch):
     usual = {"ranges": [(0, 3)], "kernel": "attention_prefill"}
     run("float16-reverse", SHAPES[0], **usual)  # sm_86

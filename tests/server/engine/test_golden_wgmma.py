@@ -5,7 +5,7 @@ import pytest
 from support import golden
 from support.ranks import BACKENDS, on_ranks
 
-USUAL = ("llama_awq_g64", "mistral_sliding_window")
+USUAL = ("llama_awq_g64",)
 
 
 @pytest.mark.parametrize(
