@@ -30,7 +30,7 @@ struct Descriptor {
   DEVICE u64 bits() const { return u64(GROUP_BYTES / 16 | 1 << 30) << 32 | low; }
 };
 
-// A row of the panel is a row of A or a column of B. The next 16 of K are at + 32.
+// A row of the panel is a column of B. The next 16 of K are at + 32.
 template <int GROUP_BYTES = PANEL_ALIGNMENT>
 DEVICE Descriptor<false, GROUP_BYTES> describe(const void* panel) {
   return {shared_address(panel) % (1 << 18) / 16 | 1 << 16};
@@ -89,34 +89,25 @@ DEVICE void wgmma_wait(Arrays&... complete) {
 #define NAMES_64 NAMES_32 ", %16, %17, %18, %19" TEN(2) ", %30, %31"
 #define NAMES_128 NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39" TEN(4) TEN(5) ", %60, %61, %62, %63"
 
-// OPERANDS ends with the signs of A and B, and whether each operand in shared memory is transposed.
-#define WGMMA_OF(TYPE, N, KEEP, OPERANDS, ...)                                                              \
+// OPERANDS are A, B, whether to keep the sums, the signs of A and B, and whether B is transposed.
+#define WGMMA_OF(TYPE, N, KEEP, OPERANDS)                                                                   \
   asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %" #KEEP ", 0;\n"                                      \
                "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE " {" NAMES_##N "}, " OPERANDS "; }" \
                : SUMS_##N(0)                                                                                \
-               : "r"(int(keep)), "l"(b.bits()), "n"(int(TRANSPOSED)), __VA_ARGS__                           \
+               : "r"(int(keep)), "l"(b.bits()), "n"(int(TRANSPOSED)),                                       \
+                 "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])                                                 \
                : "memory")
 #define WGMMA(N, ...)                                                     \
   if constexpr (8 * TILES == N && IS_BF16) WGMMA_OF("bf16", N, __VA_ARGS__); \
   else if constexpr (8 * TILES == N) WGMMA_OF("f16", N, __VA_ARGS__)
 
 // Start sums = A * B, plus the old sums if `keep`. N is 8 * TILES.
-template <bool IS_BF16 = BF16, int TILES, bool TRANSPOSED, int B_GROUP>
-DEVICE void wgmma(float (&sums)[TILES][4], const half2 (&a)[4], Descriptor<TRANSPOSED, B_GROUP> b, bool keep = true) {
+template <bool IS_BF16 = BF16, int TILES, bool TRANSPOSED, int GROUP>
+DEVICE void wgmma(float (&sums)[TILES][4], const half2 (&a)[4], Descriptor<TRANSPOSED, GROUP> b, bool keep = true) {
   static_assert(TILES == 4 || TILES == 8 || TILES == 16, "N is 32, 64 or 128");
-  WGMMA(32, 16, "{%19, %20, %21, %22}, %17, keep, 1, 1, %18", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
-  WGMMA(64, 32, "{%35, %36, %37, %38}, %33, keep, 1, 1, %34", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
-  WGMMA(128, 64, "{%67, %68, %69, %70}, %65, keep, 1, 1, %66", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
-}
-
-// The same, with A's 64 rows in a panel.
-template <bool IS_BF16 = BF16, int TILES, int A_GROUP, bool TRANSPOSED, int B_GROUP>
-DEVICE void wgmma(float (&sums)[TILES][4], Descriptor<false, A_GROUP> a, Descriptor<TRANSPOSED, B_GROUP> b,
-                  bool keep = true) {
-  static_assert(TILES == 4 || TILES == 8 || TILES == 16, "N is 32, 64 or 128");
-  WGMMA(32, 16, "%19, %17, keep, 1, 1, 0, %18", "l"(a.bits()));
-  WGMMA(64, 32, "%35, %33, keep, 1, 1, 0, %34", "l"(a.bits()));
-  WGMMA(128, 64, "%67, %65, keep, 1, 1, 0, %66", "l"(a.bits()));
+  WGMMA(32, 16, "{%19, %20, %21, %22}, %17, keep, 1, 1, %18");
+  WGMMA(64, 32, "{%35, %36, %37, %38}, %33, keep, 1, 1, %34");
+  WGMMA(128, 64, "{%67, %68, %69, %70}, %65, keep, 1, 1, %66");
 }
 
 #undef WGMMA

@@ -142,10 +142,10 @@ PROBES = {
 WGMMA_PROBES = {  # for a card that `has_wgmma`
     name: Probe(name, _integer_matrices, "float32", file="probes_wgmma.cu", results=(WGMMA_TRIALS, 128, 64))
     for name in (
-        *(f"wgmma_{columns}{a}" for columns in (32, 64, 128) for a in ("", "_shared")),
-        "wgmma_64_transposed",
-        "wgmma_128_shared_transposed",
+        *(f"wgmma_{columns}" for columns in (32, 64, 128)),
         "wgmma_64_interleaved",
+        "wgmma_128_interleaved",
+        "wgmma_64_transposed",
         "wgmma_128_transposed_interleaved",
     )
 }

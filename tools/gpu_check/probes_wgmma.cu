@@ -1,4 +1,4 @@
-// A kernel for each form of product in wgmma.cuh, which multiplies given matrices and stores the sums as they lie.
+// A kernel for each form of product that we use, which multiplies given matrices and stores the sums as they lie.
 //
 //   in   half   [blocks][192][64]          A [64][K], then B [128][K], or if transposed [K][128]; K is 64
 //   out  float  [blocks][128 threads][64]  the first N / 2 are written
@@ -17,17 +17,20 @@ DEVICE int place(int row, int chunk, int group_bytes, int panel_bytes) {
 }
 
 // With a GROUP_BYTES of 2,048, the groups of B's two panels alternate.
-template <int N, bool A_IS_SHARED, bool TRANSPOSED, int GROUP_BYTES = PANEL_ALIGNMENT>
+template <int N, bool TRANSPOSED, int GROUP_BYTES = PANEL_ALIGNMENT>
 DEVICE void multiply(const Operands& in, float (&out)[64]) {
   constexpr int ROW_CHUNKS = TRANSPOSED ? 16 : 8;
   constexpr int PANEL_BYTES = GROUP_BYTES == PANEL_ALIGNMENT ? 8 * GROUP_BYTES : PANEL_ALIGNMENT;
   __shared__ __align__(PANEL_ALIGNMENT) u8 a_tile[8 * PANEL_ALIGNMENT], b_tile[16 * GROUP_BYTES];
 
-  // A comes by stores and B by copies, since the proxy fence must cover both.
   for (int i = threadIdx.x; i < 64 * 8; i += THREADS)
     *reinterpret_cast<uint4*>(a_tile + swizzled(i / 8, i % 8, PANEL_ROW_BYTES)) = in.a[i / 8][i % 8];
-  for (int i = threadIdx.x; i < 128 * 8; i += THREADS)
-    copy_async(b_tile + place(i / ROW_CHUNKS, i % ROW_CHUNKS, GROUP_BYTES, PANEL_BYTES), &in.b[i]);
+  // Half of B comes by stores and half by copies, since the proxy fence must cover both.
+  for (int i = threadIdx.x; i < 128 * 8; i += THREADS) {
+    u8* to = b_tile + place(i / ROW_CHUNKS, i % ROW_CHUNKS, GROUP_BYTES, PANEL_BYTES);
+    if (i % 2) *reinterpret_cast<uint4*>(to) = in.b[i];
+    else copy_async(to, &in.b[i]);
+  }
   commit_copies();
   wait_copies<0>();
   fence_proxy();
@@ -49,8 +52,7 @@ DEVICE void multiply(const Operands& in, float (&out)[64]) {
       if constexpr (TRANSPOSED) return describe_transposed<GROUP_BYTES>(b_tile, PANEL_BYTES) + 2 * GROUP_BYTES * step;
       else return describe<GROUP_BYTES>(b_tile) + 32 * step;
     }();
-    if constexpr (A_IS_SHARED) wgmma(sums, describe(a_tile) + 32 * step, b, step > 0);
-    else wgmma(sums, a[step], b, step > 0);
+    wgmma(sums, a[step], b, step > 0);
     if (step % 2) wgmma_commit();
   }
   wgmma_wait<1>();
@@ -64,13 +66,10 @@ DEVICE void multiply(const Operands& in, float (&out)[64]) {
     multiply<__VA_ARGS__>(in[blockIdx.x], out[blockIdx.x][threadIdx.x]);            \
   }
 
-PROBE(wgmma_32, 32, false, false)
-PROBE(wgmma_64, 64, false, false)
-PROBE(wgmma_128, 128, false, false)
-PROBE(wgmma_32_shared, 32, true, false)
-PROBE(wgmma_64_shared, 64, true, false)
-PROBE(wgmma_128_shared, 128, true, false)
-PROBE(wgmma_64_transposed, 64, false, true)
-PROBE(wgmma_128_shared_transposed, 128, true, true)
-PROBE(wgmma_64_interleaved, 64, false, false, 2048)
-PROBE(wgmma_128_transposed_interleaved, 128, false, true, 2048)
+PROBE(wgmma_32, 32, false)
+PROBE(wgmma_64, 64, false)
+PROBE(wgmma_128, 128, false)
+PROBE(wgmma_64_interleaved, 64, false, 2048)
+PROBE(wgmma_128_interleaved, 128, false, 2048)
+PROBE(wgmma_64_transposed, 64, true)
+PROBE(wgmma_128_transposed_interleaved, 128, true, 2048)
