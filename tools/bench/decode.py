@@ -94,7 +94,7 @@ def _run(
     if session_len > (allowed := read_config(Path(options.folder)).context):
         raise NybbleError(
             f"a context of {context}, {max(steps, turn)} more and {SPARE_TOKENS} spare make {session_len}, "
-            f"and this model takes {allowed}: lower --context or --steps"
+            f"and this model takes {allowed}: lower --context or --{'turn' if turn > steps else 'steps'}"
         )
     # These two come before the KV pool takes the memory.
     ceilings = measure_ceilings(backend)

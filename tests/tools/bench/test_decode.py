@@ -67,6 +67,7 @@ def test_the_breakdown_has_every_launch_of_a_step(bench, monkeypatch):
     ("flags", "words"),
     [
         ("--context 1000", "this model takes 1024: lower --context"),
+        ("--context 64 --turn 1000", "this model takes 1024: lower --context or --turn"),
         ("--batch 8 --kv-tokens 512", "a batch of 8 needs 2048 tokens of KV, and the pool holds 512"),
     ],
 )
