@@ -21,7 +21,7 @@ from ...gpu.device import Capacity, Epilogue, MatmulUse
 from ...gpu.driver import Card
 from ...gpu.formats.base import Weight, WeightFormat
 from ...gpu.formats.dense import DENSE
-from ...gpu.kv_cache import KV_BITS
+from ...gpu.kv_cache import KV_BITS, PLAIN
 from ...gpu.selfcheck.attention import attention_error_ratio
 from ...gpu.selfcheck.experts import experts_error_ratio, plan_of, row_counts
 from ...gpu.selfcheck.matmul import add_norm_error_ratio, matmul_error_ratio
@@ -99,18 +99,20 @@ def attention_errors(device: KernelDevice, context: int) -> Errors:
         "decode, whole": (decodes, replace(work, wave=1)),
         "decode, split between blocks": (decodes, work),
     }
-    return {
+    errors = {
         f"{name}, {bits}-bit pages": attention_error_ratio(device, *case, bits)
         for bits in KV_BITS
         for name, case in cases.items()
     }
+    return errors | {"a sliding window": attention_error_ratio(device, mixed, work, PLAIN, context // 3)}
 
 
 def wgmma_attention_errors(device: KernelDevice, context: int) -> Errors:
     prefer_wgmma_attention(device)
-    errors = attention_errors(device, context)
-    device.tuning.use({})
-    return errors
+    try:
+        return attention_errors(device, context)
+    finally:  # later checks share the device
+        device.tuning.use({})
 
 
 def prefer_wgmma_attention(device: KernelDevice) -> None:

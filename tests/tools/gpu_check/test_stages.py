@@ -10,6 +10,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
+from nybble.gpu.batch import AttentionWork
 from nybble.gpu.cuda.attention import PagedAttention
 from nybble.gpu.cuda.matmul import Matmuls
 from nybble.gpu.cuda.memory import Memory
@@ -19,7 +20,7 @@ from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.models.config import read_config
 from nybble.server.engine.distributed.group import RankGroup
 from nybble.tools.gpu_check import scoring
-from nybble.tools.gpu_check.check import Target
+from nybble.tools.gpu_check.check import CheckFailed, Target
 from nybble.tools.gpu_check.probes import PROBES, WGMMA_PROBES
 from nybble.tools.gpu_check.shapes import large_mixture, large_model
 from nybble.tools.gpu_check.stages import bench, driver, kernels, models, ptx, ranks, sanitizer
@@ -153,6 +154,23 @@ def test_kernels_really_runs_hoppers_kernels(target, entry, check):
     card = Miscompiling(entry, "wgmma.fence.sync.aligned;", "")
     (detail,) = failures(run(kernels, replace(target, driver=card), check)).values()
     assert entry in detail
+
+
+@pytest.mark.parametrize("name", ["wgmma attention", "repeats of wgmma attention"])
+def test_on_a_card_hoppers_attention_goes_round_its_rings(target, monkeypatch, name):
+    """A ring has four stages of two pages. The check is ended at its first launch."""
+
+    def noting(self, spans):
+        items = prefill_items(self, spans)
+        runs.extend(stop - first for *_, first, stop, _, _, _ in items)
+        return items
+
+    prefill_items, runs = AttentionWork.prefill_items, []
+    monkeypatch.setattr(AttentionWork, "prefill_items", noting)
+    monkeypatch.setattr(PagedAttention, "attend", Mock(side_effect=CheckFailed("launched")))
+    target = replace(target, device="cuda", driver=EmulatedDriver(sms=132))
+    assert [*failures(run(kernels, target, f"8B shapes: {name}, float16")).values()] == ["launched"]
+    assert max(runs) > 2 * 4 * 2
 
 
 def test_repeats_find_one_result_that_is_the_previous_runs(target, monkeypatch):

@@ -94,6 +94,8 @@ def checks(target: Target) -> Iterator[Check]:
         build = _Build(driver, half, capacity_for(config, rows, any_format=True))
         yield build.compare(f"{large}: gather, add_norm and sampling", other_errors)
         yield build.compare(f"{large}: attention", attention_errors, context)
+        if driver.card.has_wgmma:  # only a long context reuses the stages of its rings
+            yield build.compare(f"{large}: wgmma attention", wgmma_attention_errors, context)
         for format in WEIGHT_FORMATS:
             yield build.compare(f"{large}: matmuls for {format}", _model_errors, config, format)
         for name, prepare in _repeated_kernels(config, context, driver.card).items():
@@ -168,18 +170,21 @@ def _repeated_kernels(config: ModelConfig, context: int, card: Card) -> dict[str
         device.tuning.prefer(problem, split[0])
         return workloads.matmul(device, use, [use.matrix], use.matrix.shape.nbytes, tokens)
 
-    def attention(device: KernelDevice, bits: int, tokens: int = 1, wgmma: bool = False) -> Workload:
-        if wgmma:
-            prefer_wgmma_attention(device)
+    def attention(device: KernelDevice, bits: int, tokens: int = 1) -> Workload:
         return workloads.attention(device, bits, 1, context - tokens, context, copies=lambda _: 1)
+
+    def wgmma_attention(device: KernelDevice, bits: int) -> Workload:
+        """With few tokens, the splits would be too short to reuse a stage of the rings."""
+        prefer_wgmma_attention(device)
+        return attention(device, bits, min(device.capacity.rows, 512))
 
     def sampling(device: KernelDevice) -> Workload:
         return workloads.sample(device, config.vocab_size, Sampling(top_k=50, top_p=0.9, top_logprobs=5), 2)
 
     hoppers: dict[str, Prepare] = {
         "a split wgmma matmul": partial(matmul, tokens=40, wgmma=True),
-        "wgmma attention": partial(attention, bits=PLAIN, tokens=40, wgmma=True),
-        "wgmma attention on 4-bit pages": partial(attention, bits=4, tokens=40, wgmma=True),
+        "wgmma attention": partial(wgmma_attention, bits=PLAIN),
+        "wgmma attention on 4-bit pages": partial(wgmma_attention, bits=4),
     }
     return {
         "a split matmul of 16 tokens": partial(matmul, tokens=16),

@@ -52,6 +52,7 @@ MODELS: dict[str, dict[str, Any]] = {
 }
 # One prompt is over the trained length and two are under it, so a step's slots read both RoPE tables.
 DYNAMIC_ROPE = {"max_position_embeddings": 100, "rope_scaling": {"type": "dynamic", "factor": 4}}
+WITH_WGMMA = ("llama, AWQ 128, bfloat16", "qwen3_moe, AWQ 64, float16")
 INVARIANT: dict[str, KvCacheName] = {"llama, AWQ 64, float16": "auto", "mixtral, AWQ 64, float16": "int4"}
 
 
@@ -60,7 +61,7 @@ def checks(target: Target) -> Iterator[Check]:
         yield Check(name, _against_cpu, target, settings)
     for arch in older_archs(target.driver.card) if target.on_gpu else ():  # tests run these on the emulator
         yield Check(f"--arch sm_{arch}", _against_cpu, target, MODELS["qwen2, AWQ 32, float16"], arch=arch)
-    for name in ("llama, AWQ 128, bfloat16", "qwen3_moe, AWQ 64, float16") * target.driver.card.has_wgmma:
+    for name in WITH_WGMMA if target.driver.card.has_wgmma else ():
         yield Check(f"wgmma on {name}", _with_wgmma, target, MODELS[name])
     yield Check("dynamic RoPE", _against_cpu, target, DYNAMIC_ROPE, session_len=256)
     for name in ENCODERS:
