@@ -21,7 +21,7 @@ template <int THREADS>
 struct Rings {
   u8* shared;
   KvHead kv;
-  int first_page, stop_key;  // with at least one key between them
+  int first_page, stop_key;  // only `has` may be called if there is no key between them
 
   DEVICE int first_key(int turn) const { return first_page * PAGE_TOKENS + turn * TURN_KEYS; }
   DEVICE bool has(int turn) const { return first_key(turn) < stop_key; }

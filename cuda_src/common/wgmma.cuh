@@ -31,6 +31,7 @@ struct Descriptor {
 };
 
 // A row of the panel is a column of B. The next 16 of K are at + 32.
+// One product stays inside a panel, so the distance between panels is not read, and is 1 by convention.
 template <int GROUP_BYTES = PANEL_ALIGNMENT>
 DEVICE Descriptor<false, GROUP_BYTES> describe(const void* panel) {
   return {shared_address(panel) % (1 << 18) / 16 | 1 << 16};
