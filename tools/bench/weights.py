@@ -15,6 +15,7 @@ from pathlib import Path
 
 import click
 
+from ... import NybbleError
 from ...gpu.choice import open_backend
 from ...models.checkpoint.reader import open_weights
 from ...models.checkpoint.source import resolve_model
@@ -43,6 +44,8 @@ def weights(model: str, device: DeviceName, dtype: DtypeName, rounds: int, as_js
     Its files are dropped from the page cache before each cold run, so no server should be using them.
     """
     folder = resolve_model(model, tokenizer=False)
+    if read_config(folder).vision:
+        raise NybbleError(f"{model} has a vision encoder, which this would not load: give a text model")
     files = sorted({tensor.path for tensor in map_tensors(folder).values()})
     load = partial(_in_new_process, _load_seconds, folder, device, dtype)
     runs: dict[str, Callable[[], float]] = {
