@@ -116,11 +116,13 @@ class PrefillProblem:
     head_size: int
     bits: int
     short: bool
+    windowed: bool  # so that a kernel's mask for a window never serves without having been compared
 
     def __str__(self) -> str:
         return (
             f"prefill attention of {'up to' if self.short else 'over'} {SHORT_STEP} tokens, "
             f"for {self.heads} and {self.kv_heads} heads of {self.head_size} in {self.bits} bits"
+            f"{', windowed' * self.windowed}"
         )
 
 
@@ -223,7 +225,8 @@ class PagedAttention:
         results: dict[str, Any] = {"out": out, "partials": self._partials, "counters": self._counters}
         if items := batch.prefill_items:
             self._kernels[build.append].launch((rows,), rows=batch.rows, **common)
-            problem = PrefillProblem(heads, kv_heads, head_size, format.bits, rows <= SHORT_STEP)
+            short, windowed = rows <= SHORT_STEP, bool(cache.window)
+            problem = PrefillProblem(heads, kv_heads, head_size, format.bits, short, windowed)
             prefill = self._tuning.choose(problem, self.prefill_kernels)
             self._kernels[prefill.source].launch(
                 (kv_heads, len(items), prefill.blocks),

@@ -51,6 +51,12 @@ class Contest:
         self._wanted, self._got = (device.empty((nbytes,), np.uint8) for _ in range(2))
         self._rough_seconds: list[float] = []  # of each workload under the default, which is timed first
 
+    def is_asked(self) -> bool:
+        """Whether the call still asks the problem. Once experts are fused, their matmuls' plans never run."""
+        with self._device.tuning.listening() as asked:
+            self._run(self.default, self._workloads[0], self._got)
+        return self.problem in asked
+
     def seconds(self, candidate: object) -> float:
         """Of one launch. Over several workloads it is the geometric mean, so that each counts alike."""
         times = []
@@ -69,7 +75,7 @@ class Contest:
         overlap, device.kernels.overlap = device.kernels.overlap, False
         try:
             for workload in self._workloads:
-                self._stopwatch.lap()
+                self._stopwatch.check_budget()
                 _, wanted = self._run(self.default, workload, self._wanted)
                 work, got = self._run(candidate, workload, self._got)
                 ratio = error_ratio(

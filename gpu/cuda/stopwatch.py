@@ -27,8 +27,8 @@ class Stopwatch:
     def spent(self) -> float:
         return monotonic() - self._start
 
-    def lap(self) -> None:
-        """Raises unless the budget has room for twice the longest recent lap."""
+    def check_budget(self) -> None:
+        """Raises unless there is time for twice the longest recent lap, from one check to the next."""
         self._laps.append((now := monotonic()) - self._last)
         self._last = now
         if now + 2 * max(self._laps) > self._start + self._budget:
@@ -36,7 +36,7 @@ class Stopwatch:
 
     def seconds(self, enqueue: Callable[[], None], *, once: bool = False) -> float:
         """The best of a graph's replays. Nothing waits between them, so the host stays ahead of the card."""
-        self.lap()
+        self.check_budget()
         graph, events = self._driver.capture(enqueue), [self._driver.record()]
         for _ in range(1 if once else self._rounds):
             graph.replay()

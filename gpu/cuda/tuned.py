@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Hashable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -16,22 +17,28 @@ from ..cache import SEAL_BYTES, cache_folder, copies, making, remember, sealed
 from ..driver import Card
 from . import cublas, nvrtc
 from .compiler import SOURCE_FOLDER
-from .tuning import kernel_of
+from .tuning import is_wgmma, kernel_of
 
 
 class Findings(msgspec.Struct):
     """A *subject* is a digest of one rank's forward pass and limits."""
 
     winners: dict[str, str] = {}  # by problem, also where the default won
-    refused: set[str] = set()  # kernels that were wrong or failed
+    refused: set[str] = set()  # the `refusal` of each candidate that was wrong or failed
     finished: set[str] = set()  # subjects that have had their time, whether or not that was enough
     overlaps: dict[str, bool] = {}  # by subject: whether its launches should overlap
 
     def __or__(self, newer: Findings) -> Findings:
-        """A refused kernel loses all that it had won."""
-        refused, winners = self.refused | newer.refused, sorted((self.winners | newer.winners).items())
-        kept = {problem: winner for problem, winner in winners if kernel_of(winner) not in refused}
-        return Findings(kept, refused, self.finished | newer.finished, self.overlaps | newer.overlaps)
+        """A candidate that either side has refused loses, even where the other found it right."""
+        refused, both = self.refused | newer.refused, (*self.winners.items(), *newer.winners.items())
+        kept = {problem: winner for problem, winner in both if refusal(problem, winner) not in refused}
+        winners = dict(sorted(kept.items()))  # so that equal findings give one fingerprint
+        return Findings(winners, refused, self.finished | newer.finished, self.overlaps | newer.overlaps)
+
+
+def refusal(problem: Hashable, candidate: object) -> str:
+    """What one fault bars. A wgmma kernel has had no self-check, so it is barred from every problem."""
+    return kernel_of(candidate) if is_wgmma(candidate) else f"{candidate} for {problem}"
 
 
 def name_of(card: Card, dtype: np.dtype[Any]) -> str:
@@ -56,13 +63,10 @@ def read(name: str) -> Findings:
     return findings
 
 
-def add(name: str, findings: Findings, *, retried: bool = False) -> None:
-    """Others' entries stay, even those being added at this moment. If `retried`, earlier refusals go."""
+def add(name: str, findings: Findings) -> None:
+    """Others' entries stay, even those being added at this moment."""
     with making(path := path_of(name)):
-        stored = read(name)
-        if retried:
-            stored.refused.clear()
-        remember(path, msgspec.json.encode(stored | findings))
+        remember(path, msgspec.json.encode(read(name) | findings))
 
 
 @cache

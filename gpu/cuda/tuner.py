@@ -19,8 +19,8 @@ from .compiler import Source
 from .contest import Contest, Workload
 from .device import KernelDevice
 from .stopwatch import Stopwatch
-from .tuned import Findings
-from .tuning import is_wgmma, kernel_of
+from .tuned import Findings, refusal
+from .tuning import is_wgmma
 
 log = logging.getLogger(__name__)
 
@@ -64,12 +64,12 @@ class Tuner:
     def consider(
         self, problem: Hashable, candidates: Sequence[object], workloads: Sequence[Workload], watch: Stopwatch
     ) -> None:
-        """Find the problem's winner. If it has one, check that on each new kind of call.
+        """Find the problem's winner. If it has one, compare that with the default on each new kind of call.
 
         If this raises, its memory is left to an enclosing `scratch`, and the winners to `finish`.
         """
         device, (default, *others) = self.device, candidates
-        others = [each for each in others if not self._is_refused(each)]
+        others = [each for each in others if not self._is_refused(problem, each)]
         standing = device.tuning.winners.get(str(problem), "")
         if not others or standing == str(default):
             return
@@ -80,10 +80,11 @@ class Tuner:
         self._checked.add(kind)
         with device.scratch():
             contest = Contest(device, watch, problem, default, workloads, nbytes)
-            if standing not in map(str, others):
-                self._hold(contest, others)
-            elif self._agrees(contest, standing) is False:
-                self.found.winners[str(problem)] = str(default)
+            if standing in map(str, others):
+                if self._agrees(contest, standing) is False:
+                    self.found.winners[str(problem)] = str(default)
+            elif contest.is_asked():
+                self._find_winner(contest, others)
         self._use(self._known | self.found, self._wgmma_loads)
 
     def card_works(self) -> bool:
@@ -94,8 +95,8 @@ class Tuner:
             return False
         return True
 
-    def _hold(self, contest: Contest, others: Sequence[object]) -> None:
-        """Only one that would win is checked. It must win twice, since a card's clock drifts."""
+    def _find_winner(self, contest: Contest, others: Sequence[object]) -> None:
+        """Only a candidate that would win is compared. It must win twice, since a card's clock drifts."""
         winner = contest.default
         usual = best = contest.seconds(contest.default)
         times = [(self._try(contest, contest.seconds, each), str(each)) for each in others]
@@ -121,7 +122,7 @@ class Tuner:
 
     def _try(self, contest: Contest, measure: Callable[[object], T], candidate: object) -> T | float:
         """NaN if it fails. A refused launch leaves the card usable, but a fault or a hang does not."""
-        if self._is_refused(candidate):
+        if self._is_refused(contest.problem, candidate):
             return math.nan
         try:
             return measure(candidate)
@@ -133,14 +134,12 @@ class Tuner:
             return math.nan
 
     def _drop(self, problem: Hashable, candidate: object, finding: str) -> None:
-        """A wgmma kernel has had no self-check, so one fault bars it from every problem."""
         message = "WARNING: on %s, %s is not used: for %s, it %s. Please report this."
         log.warning(message, self.device.description, candidate, problem, finding)
-        if is_wgmma(candidate):
-            self.found.refused.add(kernel_of(candidate))
+        self.found.refused.add(refusal(problem, candidate))
 
-    def _is_refused(self, candidate: object) -> bool:
-        refused = kernel_of(candidate) in self._known.refused | self.found.refused
+    def _is_refused(self, problem: Hashable, candidate: object) -> bool:
+        refused = refusal(problem, candidate) in self._known.refused | self.found.refused
         return refused or (is_wgmma(candidate) and not self._wgmma_loads)
 
     def _use(self, findings: Findings, wgmma: bool) -> None:

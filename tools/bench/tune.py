@@ -21,7 +21,7 @@ from ...models.decoder import Decoder, LoadedModel
 from ...server.engine.ipc.messages import EngineOptions
 from ...server.engine.startup.checkpoint import config_of
 from ...server.engine.startup.plan.planner import Planner
-from ...server.engine.startup.start import backend_for
+from ...server.engine.startup.start import HANG_SECONDS, backend_for
 from ...server.engine.startup.trial_steps import TrialSteps
 from ...server.engine.startup.tune import SIZES, sizes_up_to, tune_size
 from ..options import device_flag, dtype_flag, kv_cache_flag, pdl_flag
@@ -88,26 +88,30 @@ def tune(model: str, tokens: list[int] | None, as_json: bool, **flags: Any) -> N
             raise NybbleError(
                 "there is nothing to tune on the CPU, or with NYBBLE_WGMMA=1: run this on a GPU"
             )
-        with device.scratch():
+        with backend.deadline(HANG_SECONDS), device.scratch():
             decoder = Decoder(device, LoadedModel(device, weights, shard), planner.tensor_parallel(None))
             device.set_overlap(options.pdl)
-            tuner.start(found)
+            # A refusal stands: the fault may show only in another model, which would take these winners too.
+            tuner.start(found := found | Findings(refused=tuned.read(tuner.name).refused))
             rows += _tune(
                 tuner, TrialSteps(decoder, min(needs.kv_bits)), sizes, ROUNDS if is_gpu(backend) else 1
             )
         found |= tuner.found
         notes = [warning_for(backend), f"The winners are in {tuned.path_of(tuner.name)}"]
+        notes += [f"Refused until that file is deleted: {each}" for each in sorted(found.refused)]
     table = [columns([row.cells() for row in rows], left=2), ""] if rows else ["Nothing could be tuned."]
     click.echo(json_text(rows) if as_json else "\n".join([*table, *filter(None, notes)]))
 
 
 def _tune(tuner: Tuner, steps: TrialSteps, sizes: Sequence[int], rounds: int) -> Iterator[TuneRow]:
-    """Each size is stored at once, so that an interruption loses little."""
+    """Each size is stored at once, so that an interruption loses little, and a fault is remembered."""
     steps.fill_pool()
     for size in sizes:
         done = len(tuner.outcomes)
-        tune_size(tuner, steps, size, Stopwatch(tuner.device.driver, rounds=rounds))
-        tuned.add(tuner.name, tuner.found, retried=True)
+        try:
+            tune_size(tuner, steps, size, Stopwatch(tuner.device.driver, rounds=rounds))
+        finally:
+            tuned.add(tuner.name, tuner.found)
         for each in tuner.outcomes[done:]:
             times = 1e6 * each.default_seconds, 1e6 * each.winner_seconds
             yield TuneRow(each.problem, size, each.winner, each.tried, *times)

@@ -117,8 +117,8 @@ def wgmma_attention_errors(device: KernelDevice, context: int) -> Errors:
 
 def prefer_wgmma_attention(device: KernelDevice) -> None:
     sizes = device.capacity.heads, device.capacity.kv_heads, device.capacity.head_size
-    for bits, short in product(KV_BITS, (True, False)):
-        problem = PrefillProblem(*sizes, bits, short)
+    for bits, short, windowed in product(KV_BITS, (True, False), (True, False)):
+        problem = PrefillProblem(*sizes, bits, short, windowed)
         (kernel,) = filter(is_wgmma, device.attention.prefill_kernels(problem))
         device.tuning.prefer(problem, kernel)
 

@@ -50,7 +50,7 @@ def overlap_is_safe(
     result = SelfCheckResult(device, f"overlap of {launches_of(decoder)} with {sorted(kv_bits)}")
     if result.passed_before():
         return True
-    finding = _first_finding(decoder, kv_bits, more_rows())
+    finding = _first_finding(decoder, kv_bits, more_rows)
     device.set_overlap(False)
     if finding:
         message = "WARNING: on %s, overlapped launches %s. Serving without them, which is slower. %s"
@@ -65,10 +65,17 @@ def _prompts(rows: int) -> list[Span]:
     return [Span(slot, 0, min(rows - first, most), 0) for slot, first in enumerate(range(0, rows, most))]
 
 
-def _first_finding(decoder: Decoder, kv_bits: Sequence[int], more_rows: Sequence[int]) -> str | None:
+def _first_finding(
+    decoder: Decoder, kv_bits: Sequence[int], more_rows: Callable[[], Sequence[int]]
+) -> str | None:
     """Only the fewest bits are tuned, so the further steps take those."""
+    with decoder.device.scratch():
+        try:
+            sizes = more_rows()
+        except DeviceError as error:
+            return f"cannot be run ({error})"
     trials = [(spans, bits, REPLAYS) for spans, bits in zip(STEPS, cycle(sorted(kv_bits)))]
-    trials += [(_prompts(rows), min(kv_bits), max(REPLAYS // max(rows // 8, 4), 2)) for rows in more_rows]
+    trials += [(_prompts(rows), min(kv_bits), max(REPLAYS // max(rows // 8, 4), 2)) for rows in sizes]
     for spans, bits, replays in trials:
         if sum(span.stop - span.start for span in spans) > decoder.capacity.rows:
             continue

@@ -74,7 +74,7 @@ class TrialSteps:
         self._noise = np.tile(random_values(rng, (NOISE_VALUES,), device.dtype), 16)
 
     def fill_pool(self) -> None:
-        """With normal keys and values, in place of zeros."""
+        """With random keys and values, in place of zeros."""
         sizes, pool = self._device.capacity, self._cache.pool
         count = min(NOISE_PAGES, self._tables.pages.shape[1])
         pages = np.zeros((count, *pool.shape[1:]), np.uint8)
@@ -106,7 +106,7 @@ class TrialSteps:
         twin.forward(batch, self._tables, [self._states[block] for block in decoder.blocks])
         if spans[0].samples:
             twin.logits(batch)
-        return [self._call(call) for call in traced if call.operation not in COLLECTIVES]
+        return [self._call(call, spans[0].stop) for call in traced if call.operation not in COLLECTIVES]
 
     def work(self, call: StepCall, spans: Sequence[Span]) -> Repeatable:
         """The call as it is, and then on each other layer's weights, or on other parts of the pool."""
@@ -122,8 +122,8 @@ class TrialSteps:
         room = [array for it in values if isinstance(it, Mixture) for array in (it.gated, it.outputs)]
         return Repeatable(launches, call.arguments["out"], Epilogue.RESIDUAL in kind, room, kind)
 
-    def calm(self, call: StepCall) -> None:
-        """Give attention normal heads. Some models' scores are so large that rounding decides the softmax."""
+    def randomize_qkv(self, call: StepCall) -> None:
+        """From a normal distribution. Some models' scores are so large that rounding decides the softmax."""
         if "qkv" in call.arguments:
             self._repeat(self._noise, call.arguments["qkv"].view(self._device.dtype))
 
@@ -136,8 +136,11 @@ class TrialSteps:
             for first in range(0, len(value.pool) - used + 1, used)[:MAX_LAUNCHES]:
                 yield replace(value, pool=value.pool[first : first + used])
 
-    def _call(self, traced: TracedCall) -> StepCall:
-        """A shard looks up its own tokens, as if it had the whole embedding."""
+    def _call(self, traced: TracedCall, context: int) -> StepCall:
+        """A shard looks up its own tokens, as if it had the whole embedding.
+
+        A sliding window is cut to less than the context, or no comparison would see it hide a key.
+        """
         operation = "gather" if traced.operation == "embed" else traced.operation
         function = getattr(self._device, operation)
         if operation not in self._parameters:
@@ -146,7 +149,8 @@ class TrialSteps:
         arguments |= traced.enqueue.keywords
         for name, value in arguments.items():
             if isinstance(value, LayerCache):
-                arguments[name] = replace(self._cache, window=value.window)
+                window = value.window and min(value.window, max(3 * context // 4, 1))
+                arguments[name] = replace(self._cache, window=window)
         return StepCall(operation, function, arguments)
 
     def _repeat(self, values: NDArray[Any], array: Array) -> None:

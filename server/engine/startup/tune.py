@@ -51,13 +51,14 @@ def tune_size(tuner: Tuner, steps: TrialSteps, rows: int, watch: Stopwatch) -> N
         _tune_splits(tuner, steps, watch)
     elif spans := steps.spans(1, rows, steps.context // 4):
         for call in steps.calls(spans):
-            watch.lap()
-            steps.calm(call)
+            watch.check_budget()
+            steps.randomize_qkv(call)
             with device.tuning.listening() as asked:
                 call.enqueue()
             device.driver.record().wait()
-            for problem, candidates in asked.items() if "out" in call.arguments else ():
-                tuner.consider(problem, candidates, [partial(steps.work, call, spans)], watch)
+            if "out" in call.arguments:  # or there is no result to compare
+                for problem, candidates in asked.items():
+                    tuner.consider(problem, candidates, [partial(steps.work, call, spans)], watch)
 
 
 def _tune_splits(tuner: Tuner, steps: TrialSteps, watch: Stopwatch) -> None:
@@ -65,7 +66,7 @@ def _tune_splits(tuner: Tuner, steps: TrialSteps, watch: Stopwatch) -> None:
 
     def attention(spans: Sequence[Span]) -> Repeatable:
         call = next(call for call in steps.calls(spans) if call.operation == "attend")
-        steps.calm(call)
+        steps.randomize_qkv(call)
         return steps.work(call, spans)
 
     tried = (steps.spans(count, tokens, steps.context // divisor) for count, tokens, divisor in SPLIT_STEPS)
@@ -95,6 +96,8 @@ def choose_kernels(
 
 
 class _Start:
+    """One rank's tuning at one start. What is stored is used, and only the rest is timed."""
+
     def __init__(
         self, tuner: Tuner, decoder: Decoder, kv_bits: int, group: ProcessGroup, timed: bool
     ) -> None:
@@ -117,7 +120,8 @@ class _Start:
                 for rows in sizes_up_to(self._device.capacity.rows):
                     tune_size(tuner, steps, rows, watch)
             self._device.set_overlap(False)
-        for name, theirs in reversed(self._group.share((tuner.name, self._stored | tuner.found))):
+        shared = self._group.share((tuner.name, self._stored | tuner.found))
+        for name, theirs in reversed(shared):  # so that the first rank's prevail
             winners |= theirs if name == tuner.name else Findings()
         if due:
             own = {key: name for key, name in winners.winners.items() if key in tuner.found.winners}
@@ -175,12 +179,13 @@ class _Start:
                 yield watch
             except OutOfTimeError:
                 self._notes.append("time ran out, and `nybble bench tune` does the rest")
-            except DeviceError as error:
+            except Exception as error:  # of any kind, since the defaults serve without the tuner
                 if not self._tuner.card_works():
                     tuned.add(self._tuner.name, self._tuner.found)  # so that the next start avoids it
                     raise DeviceError(f"while tuning, {error}. Start again, or add --no-tune") from error
                 self._failed = True
-                log.warning("WARNING: tuning ended early (%s). Please report this, or add --no-tune.", error)
+                message = "WARNING: tuning ended early (%s). Please report this, or add --no-tune."
+                log.warning(message, error, exc_info=not isinstance(error, DeviceError))
         self._spent += watch.spent
 
 

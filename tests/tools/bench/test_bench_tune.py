@@ -1,15 +1,17 @@
 import json
+from contextlib import contextmanager
 
 import pytest
 from click.testing import CliRunner
 
 from nybble.gpu.cuda.records import MatrixShape
+from nybble.gpu.emulator.backend import EmulatorBackend
 from nybble.server.engine.ipc.messages import EngineOptions
 from nybble.server.engine.startup.start import start_runner
 from nybble.tools.bench import tune
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support.matmuls import G128
-from support.scripted_card import USUAL_SECONDS, ScriptedCard, writes_nothing
+from support.scripted_card import USUAL_SECONDS, ScriptedCard, hangs, writes_nothing
 
 
 @pytest.fixture
@@ -47,6 +49,27 @@ def test_the_fastest_plan_that_is_right_is_kept_for_the_next_start(card, model):
 def test_shards_are_tuned_with_their_own_shapes(card, model):
     names = [row["name"] for row in rows_of(model, "--tp=2")]
     assert len(set(names)) == len(names) and any(name.startswith("1 x 128 x 128") for name in names)
+
+
+def test_a_hang_meets_a_deadline_and_its_candidate_stays_refused(card, model, monkeypatch):
+    @contextmanager
+    def deadline(backend, seconds):
+        card.faults = faults
+        yield
+
+    monkeypatch.setattr(EmulatorBackend, "deadline", deadline)
+    faults = {"2 stages": hangs}
+    assert "has hung" in str(CliRunner().invoke(tune.tune, [model, "--tokens", "1"]).exception)
+    faults = {}
+    output = CliRunner().invoke(tune.tune, [model, "--tokens", "1"]).stdout
+    assert [line.count("2 stages") for line in output.splitlines() if line.startswith("1 x")] == [
+        0,
+        1,
+        1,
+        1,
+        1,
+    ]
+    assert output.count("Refused until that file is deleted: GEMV") == 1
 
 
 def test_the_cpu_is_refused(model):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from nybble.gpu.cuda import matmul, tuned, variants
+from nybble.gpu.cuda import contest, matmul, tuned, variants
 from nybble.gpu.cuda.compiler import Compiler
 from nybble.gpu.cuda.tuned import Findings
 from nybble.gpu.device import Epilogue
@@ -145,6 +145,25 @@ def test_a_default_that_cannot_be_timed_is_tried_again_at_the_next_start(card, o
     assert len(stages(start(card.backend(), options))) == SHAPES
 
 
+def test_a_fault_in_the_tuner_itself_leaves_the_defaults_and_all_the_memory(
+    card, options, caplog, monkeypatch
+):
+    card.shares = {"2 stages": 0.5}
+    monkeypatch.setattr(contest, "error_ratio", lambda *_: 1 / 0)
+    assert not start(card.backend(), options).tuning.winners
+    assert "tuning ended early" in caplog.text and "ZeroDivisionError" in caplog.text
+
+
+def test_the_matmuls_of_experts_that_are_now_fused_get_no_winner(card, tmp_path, monkeypatch):
+    """No plan of theirs would run, so any could win by noise and agree, and then serve a size near by."""
+    folder = write_checkpoint(tmp_path / "model", model_type="qwen3_moe", group_size=128, num_hidden_layers=1)
+    monkeypatch.setattr(tune, "sizes_up_to", lambda rows: [8])
+    tuning = start(card.backend(), EngineOptions(folder=str(folder), device="emulator", step_tokens=8)).tuning
+    ((mixture, listed),) = (each for each in tuning.candidates.items() if hasattr(each[0], "top_k"))
+    assert [*map(str, listed)] == ["unfused", "fused"] and tuning.winners[str(mixture)] == "fused"
+    assert not any("expert tiles" in problem for problem in tuning.winners)
+
+
 def test_a_reference_that_is_constant_proves_nothing(card, options):
     def zeros(card, run, given):
         card.driver.fill(given["out"].address, 0, given["out"].nbytes)
@@ -233,6 +252,20 @@ def test_a_rank_tunes_its_own_shard_and_takes_the_first_ranks_winners(card, opti
     assert device.tuning.winners[theirs[0]].endswith("3 stages")
 
 
+def test_a_plan_that_one_rank_found_wrong_serves_on_none(card, options):
+    card.shares, card.faults = {"2 stages": 0.5, "3 stages": 0.8}, {"2 stages": scripts.spoils_the_last_value}
+
+    def gather(own):
+        if not isinstance(own.value, tuple):
+            return [own.value] * 2
+        name, findings = own.value
+        faster = {problem: winner.replace("3 st", "2 st") for problem, winner in findings.winners.items()}
+        return [(name, Findings(faster)), own.value]
+
+    device = start(card.backend(), replace(options, tp=2), ProcessGroup(1, 2, gather))
+    assert {*stages(device)} == {"3 stages"}
+
+
 def test_it_does_with_little_memory(card, options, caplog):
     card.shares = {"2 stages": 0.5}
     assert stages(start(card.backend(), options, spare_bytes=3 << 19)) == ["2 stages"] * SHAPES
@@ -284,6 +317,30 @@ def test_a_wgmma_kernel_that_is_wrong_once_loses_everywhere(card, hopper, caplog
         device = hopper(pdl=False)
         assert not loads_wgmma(device) and "wgmma" not in str(device.tuning.winners)
     assert caplog.text.count("is not used") == 1
+
+
+def test_attention_is_compared_where_a_window_hides_keys(card, hopper, tmp_path, caplog):
+    """The window is longer than any trial's context, and a layer with none comes first."""
+
+    def ignores_the_window(card, run, given):
+        given["window"] = given["reach"] = 1 << 20
+        run()
+
+    window = {"use_sliding_window": True, "sliding_window": 200, "max_position_embeddings": 256}
+    layers = {"layer_types": ["full_attention", "sliding_attention"], "num_hidden_layers": 2}
+    folder = write_checkpoint(tmp_path / "model", model_type="qwen3", group_size=128, **window, **layers)
+    card.shares, card.faults = {"wgmma attention": 0.5}, {"wgmma attention": ignores_the_window}
+    assert "wgmma" not in str(hopper(folder=str(folder), pdl=False).tuning.winners)
+    assert caplog.text.count("is not used") == 1 and "windowed, it differs" in caplog.text
+
+
+def test_overlap_is_left_off_if_the_winners_steps_cannot_be_listed(card, options, caplog, monkeypatch):
+    def too_large(start):
+        start._device.empty((1,), "uint8")
+        start._device.empty((1 << 31,), "uint8")
+
+    monkeypatch.setattr(tune._Start, "rows_with_wgmma", too_large)
+    assert not start(card.backend(overlaps=True), options).kernels.overlap and "cannot be run" in caplog.text
 
 
 def test_a_wgmma_kernel_that_does_not_compile_is_dropped(card, hopper, caplog, monkeypatch):
