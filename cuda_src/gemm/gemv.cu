@@ -22,10 +22,10 @@ RESIDENT_KERNEL(THREADS, GEMV_BLOCKS) gemv(const half* x, const float* residual,
   extern __shared__ __align__(128) u8 shared[];
   const int all_strips = ceil_div(outputs, STRIP);
   ExpertTile rows = {0, 0, tokens};
-  BlockShare share(1, all_strips);
+  BlockShare share = BlockShare::all(all_strips);
   if (expert_tiles) {
     wait_for_inputs();
-    share = BlockShare(in_use(expert_tiles), all_strips);
+    share = BlockShare::of(in_use(expert_tiles), all_strips);
     if (share.idle) return;
     rows = expert_tiles[share.matmul];
     tokens = __shfl_sync(ALL_LANES, rows.tokens, 0);
@@ -33,13 +33,13 @@ RESIDENT_KERNEL(THREADS, GEMV_BLOCKS) gemv(const half* x, const float* residual,
 
   const int records = ceil_div(inputs, Record::K), row_bytes = records * X_ROW_BYTES;
   const size_t earlier_strips = rows.expert * all_strips;
-  const Split split = {WARPS, share.strips, records, tokens};
+  const Split split = {WARPS, share.strips(), records, tokens};
   u8* tile = WarpStream::past_rings(shared, stages);
   auto* partials = reinterpret_cast<AccumulatorPair*>(tile + tokens * row_bytes);
 
   // The weights depend on nothing, so they load while the input is computed, copied and normalized.
   WarpStream stream(split, Team::all(), shared, stages);
-  stream.fill(weights, earlier_strips + share.first_strip);
+  stream.fill(weights, earlier_strips + share.first_strip());
   if (!QUANTIZED_INPUT && !x && 32 * threadIdx.x < inputs) prefetch(gain + 32 * threadIdx.x);
   const Team team = Team::of(tokens, warp_id());
   const InputLoader input(tile, team.index, row_bytes, inputs, team);
@@ -53,9 +53,9 @@ RESIDENT_KERNEL(THREADS, GEMV_BLOCKS) gemv(const half* x, const float* residual,
   stream.multiply(tile, partials);
   __syncthreads();
 
-  for (int i = threadIdx.x; i < share.strips * tokens * 8; i += THREADS) {
-    const int pair = i % 8, strip = i / 8 % share.strips, token = i / 8 / share.strips;
-    const int channel = (share.first_strip + strip) * STRIP + 2 * pair, row = rows.first + token;
+  for (int i = threadIdx.x; i < share.strips() * tokens * 8; i += THREADS) {
+    const int pair = i % 8, strip = i / 8 % share.strips(), token = i / 8 / share.strips();
+    const int channel = (share.first_strip() + strip) * STRIP + 2 * pair, row = rows.first + token;
     if (channel >= outputs) continue;
     const AccumulatorPair sum = split.total(partials, strip, token, pair);
     const ChannelTerms terms = ChannelTerms::of(scales + earlier_strips * STRIP, bias, channel);

@@ -14,17 +14,21 @@
 
 constexpr int WARPS = 16, THREADS = 32 * WARPS;
 
-// This block's strips, when some matmuls of one size share the grid equally.
+// This block's place, when some matmuls of `all_strips` each share the grid equally.
 struct BlockShare {
-  u32 matmul;
-  int first_strip, strips;
-  bool idle;  // the blocks left over
+  u32 all_strips, matmul;
+  u32 block, blocks;  // of that matmul
+  bool idle;          // the blocks left over
 
-  DEVICE BlockShare(u32 matmuls, u32 all_strips) {
-    const u32 blocks = min(gridDim.x / max(matmuls, 1u), all_strips), block = blockIdx.x % blocks;
-    matmul = blockIdx.x / blocks, idle = matmul >= matmuls;
-    first_strip = all_strips * block / blocks, strips = all_strips * (block + 1) / blocks - first_strip;
+  DEVICE static BlockShare of(u32 matmuls, u32 all_strips) {
+    const u32 blocks = min(gridDim.x / max(matmuls, 1u), all_strips), matmul = blockIdx.x / blocks;
+    return {all_strips, matmul, blockIdx.x - matmul * blocks, blocks, matmul >= matmuls};
   }
+
+  DEVICE static BlockShare all(u32 all_strips) { return {all_strips, 0, blockIdx.x, gridDim.x, false}; }
+
+  DEVICE int first_strip() const { return all_strips * block / blocks; }
+  DEVICE int strips() const { return all_strips * (block + 1) / blocks - first_strip(); }
 };
 
 // This warp's place, when the block is divided into equal teams.
@@ -47,11 +51,13 @@ struct Split {
   DEVICE int start(int warp) const { return strips * records * warp / warps; }
   DEVICE int sum_count() const { return (strips + warps) * 8 * tokens; }
 
-  // The even tokens come first, so that what a warp stores at once is contiguous.
-  DEVICE int sum_index(int warp, int strip, int token, int pair) const {
+  // A warp's sums for one strip: 8 pairs of channels for each token.
+  DEVICE int first_sum(int warp, int strip) const { return (strip + warp) * 8 * tokens; }
+
+  // Among those, the even tokens come first, so that what a warp stores at once is contiguous.
+  DEVICE int sum_index(int token, int pair) const {
     const int even = (tokens + 1) / 2;
-    const int within = token % 2 ? 8 * even + pair * (tokens - even) + token / 2 : pair * even + token / 2;
-    return (strip + warp) * 8 * tokens + within;
+    return token % 2 ? 8 * even + pair * (tokens - even) + token / 2 : pair * even + token / 2;
   }
 
   DEVICE AccumulatorPair total(const AccumulatorPair* partials, int strip, int token, int pair) const {
@@ -59,7 +65,7 @@ struct Split {
 #pragma unroll
     for (int warp = 0; warp < warps; ++warp)
       if (max(start(warp), strip * records) < min(start(warp + 1), (strip + 1) * records))
-        sum = sum + partials[sum_index(warp, strip, token, pair)];
+        sum = sum + partials[first_sum(warp, strip) + sum_index(token, pair)];
     return sum;
   }
 };
@@ -97,7 +103,7 @@ struct WarpStream {
     }
   }
 
-  // If not, `multiply` lets the next kernel start once it has fetched the last record.
+  // If so, `fill` fetches the last record, and the caller lets the next kernel start. If not, `multiply` does both.
   DEVICE bool fits_ring() const { return count <= stages; }
 
   DEVICE void wait_for_oldest() const {
@@ -126,11 +132,11 @@ struct WarpStream {
       stage = stage + Record::BYTES == stages * Record::BYTES ? 0 : stage + Record::BYTES;
 
       if (++record == records || i + 1 == count) {
+        AccumulatorPair* own = partials + split.first_sum(warp, strip);
 #pragma unroll
         for (int j = 0; j < 2; ++j) {
           const int token = lane_id() % 4 * 2 + j;
-          if (token < tokens)
-            partials[split.sum_index(warp, strip, token, lane_id() / 4)] = {sums[0][0][j], sums[0][0][j + 2]};
+          if (token < tokens) own[split.sum_index(token, lane_id() / 4)] = {sums[0][0][j], sums[0][0][j + 2]};
           sums[0][0][j] = sums[0][0][j + 2] = 0;
         }
         ++strip, record = 0;

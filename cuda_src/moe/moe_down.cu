@@ -23,17 +23,18 @@ RESIDENT_KERNEL(THREADS, GEMV_BLOCKS) moe_down(const half* x, const Assignment* 
   extern __shared__ __align__(128) u8 shared[];
   const int all_strips = ceil_div(outputs, STRIP), live = __shfl_sync(ALL_LANES, counts->rows, 0);
   const int records = ceil_div(inputs, Record::K), row_bytes = records * X_ROW_BYTES;
-  const BlockShare share(live, all_strips);
+  const BlockShare share = BlockShare::of(live, all_strips);
   Team team = Team::of(top_k, uniform_warp_id());
   team.idle |= share.idle;
   const int first = share.matmul * top_k, own = team.idle ? 0 : first + team.index;  // assignments
-  const Split split = {team.warps, share.strips, records, 1};
+  const Split split = {team.warps, share.strips(), records, 1};
   u8* tiles = WarpStream::past_rings(shared, stages);
   u8* tile = tiles + team.index * row_bytes;
   auto* partials = reinterpret_cast<AccumulatorPair*>(tiles + top_k * row_bytes);
 
   WarpStream stream(split, team, shared, stages);
-  const auto fill = [&](u32 expert) { stream.fill(weights, expert * all_strips + share.first_strip); };
+  const auto fill = [&](u32 expert) { stream.fill(weights, expert * all_strips + share.first_strip()); };
+  // It may be stale, or never written, so it is clamped to an expert that exists.
   const u32 hint = min(u32(load_coherent(&assignments[own].expert)), u32(experts - 1));
   fill(hint);
   const InputLoader input(tile, 0, row_bytes, inputs, team);
@@ -43,10 +44,10 @@ RESIDENT_KERNEL(THREADS, GEMV_BLOCKS) moe_down(const half* x, const Assignment* 
   const u32 expert = assignments[own].expert;
   input.copy(x, own);
   if (__any_sync(ALL_LANES, expert != hint)) {
-    wait_copies<0>();
+    wait_copies<0>();  // or a copy of the wrong weights could land after the right ones
     fill(expert);
   }
-  if (!add)
+  if (!add)  // the padding rows
     for (int i = live * outputs + blockIdx.x * THREADS + threadIdx.x; i < rows * outputs; i += gridDim.x * THREADS)
       out[i] = 0;
   if (share.idle) return;
@@ -56,8 +57,8 @@ RESIDENT_KERNEL(THREADS, GEMV_BLOCKS) moe_down(const half* x, const Assignment* 
 
   // Half a warp takes each pair of channels, with a lane for each assignment.
   const int rank = lane_id() % WARPS;
-  for (int i = threadIdx.x / WARPS; i < share.strips * 8; i += THREADS / WARPS) {
-    const int channel = share.first_strip * STRIP + 2 * i;
+  for (int i = threadIdx.x / WARPS; i < share.strips() * 8; i += THREADS / WARPS) {
+    const int channel = share.first_strip() * STRIP + 2 * i;
     float2 values = {0, 0};
     if (rank < top_k) {
       const Assignment assignment = assignments[first + rank];

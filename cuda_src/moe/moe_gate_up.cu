@@ -25,9 +25,9 @@ RESIDENT_KERNEL(THREADS, GEMV_BLOCKS) moe_gate_up(const float* logits, const Cou
   extern __shared__ __align__(128) u8 shared[];
   const int all_strips = ceil_div(outputs, STRIP);
   const int records = ceil_div(inputs, Record::K), row_bytes = records * X_ROW_BYTES;
-  const BlockShare share(__shfl_sync(ALL_LANES, counts->rows, 0) * top_k, all_strips);
+  const BlockShare share = BlockShare::of(__shfl_sync(ALL_LANES, counts->rows, 0) * top_k, all_strips);
   const int row = share.matmul / top_k, rank = share.matmul % top_k;
-  const Split split = {WARPS, share.strips, records, 1};
+  const Split split = {WARPS, share.strips(), records, 1};
   u8* tile = WarpStream::past_rings(shared, stages);
   auto* partials = reinterpret_cast<AccumulatorPair*>(tile + row_bytes);
   int* selected = reinterpret_cast<int*>(partials) + WARPS;  // past what the norm borrows
@@ -48,10 +48,10 @@ RESIDENT_KERNEL(THREADS, GEMV_BLOCKS) moe_gate_up(const float* logits, const Cou
   }
   __syncthreads();
   const size_t earlier_strips = *selected * all_strips;
-  stream.fill(weights, earlier_strips + share.first_strip);
+  stream.fill(weights, earlier_strips + share.first_strip());
 
-  // The blocks of a row's last assignment have selected all of its experts.
-  if (block.member == 0 && rank == top_k - 1 && share.first_strip == 0) {
+  // The blocks of a row's last assignment have selected all of its experts, so the first of them writes the routing.
+  if (block.member == 0 && rank == top_k - 1 && share.block == 0) {
     const float weight = routing_weight(lane_expert, own_logits, experts, top_k, normalise);
     const int index = row * top_k + lane_id();
     if (lane_id() < top_k) assignments[index] = {lane_expert, index, weight};
@@ -61,13 +61,13 @@ RESIDENT_KERNEL(THREADS, GEMV_BLOCKS) moe_gate_up(const float* logits, const Cou
   __syncthreads();
   if (stream.fits_ring()) let_next_start();  // only now, so that moe_down's early look finds the assignments
   // Worked out now, which leaves the main loop one more register.
-  const int pairs = min(share.strips * 8, outputs / 2 - share.first_strip * 8);
-  const u32 first_pair = share.matmul * (outputs / 2) + share.first_strip * 8;
+  const int pairs = min(share.strips() * 8, outputs / 2 - share.first_strip() * 8);
+  const u32 first_pair = share.matmul * (outputs / 2) + share.first_strip() * 8;
   stream.multiply(tile, partials);
   __syncthreads();
 
   for (int i = threadIdx.x; i < pairs; i += THREADS) {
-    const int channel = share.first_strip * STRIP + 2 * i;
+    const int channel = share.first_strip() * STRIP + 2 * i;
     const ChannelTerms terms = ChannelTerms::of(scales + earlier_strips * STRIP, nullptr, channel);
     const AccumulatorPair sum = split.total(partials, i / 8, 0, i % 8);
     const float2 values = terms.applied(sum, QUANTIZED_INPUT ? token_scales[row] : 1);

@@ -112,7 +112,7 @@ def mixture_checks(
         counts = [rows for rows in range(1, most + 1) if _fused_plan(device, gate_up, down, rows)]
         for rows, epilogue in product(sorted({*counts[:1], *counts[-1:]}), SUMMING):
             error = partial(mixture_error_ratio, device, gate_up, down, rows, epilogue)
-            yield f"the fused mixture of experts, at {rows} rows,", error
+            yield f"the fused mixture of experts, at {rows} rows and as a {epilogue.name},", error
 
 
 def mixture_error_ratio(

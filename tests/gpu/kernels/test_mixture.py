@@ -208,7 +208,9 @@ def test_the_self_check_sees_a_planted_fault(monkeypatch, file, right, wrong, fo
         return MatmulUse(experts.stacks[stack], parts(0), (epilogue,), 3, not stack, parts)
 
     uses = [use(0, slice(2), Epilogue.SWIGLU), use(1, slice(2, 3), Epilogue.PARTIAL)]
-    assert (max(error() for _, error in mixture_checks(device, uses, thorough=True)) > 1) == found
+    checks = dict(mixture_checks(device, uses, thorough=True))
+    assert len(checks) == 4  # gpu-check keys them by name: two counts of rows, by two epilogues
+    assert (max(error() for error in checks.values()) > 1) == found
 
 
 def problem_of(rows, experts, top_k, hidden, width, format=G128):
