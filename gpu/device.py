@@ -20,7 +20,6 @@ from .spans import Span
 from .tables import SETTINGS, Tables
 
 if TYPE_CHECKING:
-    from .mixture import Mixture
     from .vision import VisionOperations
 
 # A device's own array type. It has `shape`, `dtype`, `len`, `view`, and indexing along the first axis.
@@ -94,6 +93,18 @@ class TablePart(Generic[A]):
     tokens: A  # int32, of each row of the step
     first: int  # the token in the first row that it holds
     own: range  # the tokens that it looks up; the others' embeddings are zeros here
+
+
+@dataclass(frozen=True, slots=True)
+class Mixture:
+    """How a step's rows choose their experts, and room to work in, which a device may use as it likes."""
+
+    logits: Array  # float32 [rows][experts, padded to an even number]
+    counts: Array  # of the batch
+    normalise: bool  # the softmax is over the top k alone
+    routes: ExpertRouting[Array]
+    gated: Array  # activations [rows * top_k][the experts' width]
+    outputs: Array  # float32 [rows * top_k][hidden]
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,26 +1,12 @@
-"""A mixture of experts on one step's rows, and the four operations that it stands for."""
+"""The four operations that `Device.mix_experts` stands for."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import cast
 
-from .device import Array, Device, Epilogue, Matrix, Normed
-from .routing import ExpertRouting
+from .device import Array, Device, Epilogue, Matrix, Mixture, Normed
 from .trace import TracedCall, Tracer
-
-
-@dataclass(frozen=True, slots=True)
-class Mixture:
-    """How a step's rows choose their experts, and room to work in, which a device may use as it likes."""
-
-    logits: Array  # float32 [rows][experts, padded to an even number]
-    counts: Array  # of the batch
-    normalise: bool  # the softmax is over the top k alone
-    routes: ExpertRouting[Array]
-    gated: Array  # activations [rows * top_k][the experts' width]
-    outputs: Array  # float32 [rows * top_k][hidden]
 
 
 def mix_unfused(

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..batch import AttentionWork, Batch
-from ..device import Capacity, Epilogue, Matrix, Normed, ReadExpert, TablePart
+from ..device import Capacity, Epilogue, Matrix, Mixture, Normed, ReadExpert, TablePart
 from ..driver import Driver, Graph
 from ..formats.base import Weight, WeightFormat
 from ..kv_cache import PLAIN
-from ..mixture import Mixture, mix_unfused
+from ..mixture import mix_unfused
 from ..sampling import SAMPLE
 from ..tables import Tables
 from . import ranks

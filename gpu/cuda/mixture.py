@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..device import Capacity, Epilogue, Normed
+from ..device import Capacity, Epilogue, Mixture, Normed
 from ..driver import BFLOAT16_ARCH, OVERLAP_ARCH, Card
 from ..formats.base import STRIP, WeightFormat
-from ..mixture import Mixture
 from ..routing import ExpertRouting
 from .array import Array, expect
 from .compiler import Source

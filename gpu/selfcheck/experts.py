@@ -16,8 +16,7 @@ from ..cpu.matmul import Floats, matmul
 from ..cuda.device import KernelDevice
 from ..cuda.mixture import FUSED_ROWS, Fused, MixtureProblem
 from ..cuda.tiling import MatmulPlan
-from ..device import Array, Device, Epilogue, MatmulUse, empty_routes, upload
-from ..mixture import Mixture
+from ..device import Array, Device, Epilogue, MatmulUse, Mixture, empty_routes, upload
 from ..routing import ASSIGNMENT, EXPERT_TILE, ExpertRouting, max_expert_tiles
 from .error import activation_rounding, error_ratio
 from .matmul import (

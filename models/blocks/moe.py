@@ -10,9 +10,8 @@ from typing import Self
 import numpy as np
 
 from ... import NybbleError
-from ...gpu.device import Device, Epilogue, Normed
+from ...gpu.device import Device, Epilogue, Mixture, Normed
 from ...gpu.formats.base import Cut, Weight
-from ...gpu.mixture import Mixture
 from ...gpu.routing import ASSIGNMENT, EXPERT_TILE, MAX_TOP_K, ExpertRouting
 from .block import Block, BlockConfig, BlockWeights, MatrixConfig
 from .linear import Partial

@@ -23,9 +23,8 @@ from ....gpu.cuda.array import Array
 from ....gpu.cuda.contest import MAX_LAUNCHES, Repeatable
 from ....gpu.cuda.device import KernelDevice
 from ....gpu.cuda.records import PackedMatrix
-from ....gpu.device import Epilogue, upload_batch, upload_format, upload_tables
+from ....gpu.device import Epilogue, Mixture, upload_batch, upload_format, upload_tables
 from ....gpu.kv_cache import PLAIN, LayerCache, record_type
-from ....gpu.mixture import Mixture
 from ....gpu.selfcheck.attention import random_format
 from ....gpu.selfcheck.error import random_values
 from ....gpu.spans import PAGE_TOKENS, Span, pages_for

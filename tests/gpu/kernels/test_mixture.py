@@ -13,12 +13,11 @@ from nybble.gpu.cuda.device import KernelDevice
 from nybble.gpu.cuda.mixture import UNFUSED, Fused, MixtureProblem, candidates
 from nybble.gpu.cuda.records import MatrixShape
 from nybble.gpu.cuda.variants import share_of_sm
-from nybble.gpu.device import Epilogue, MatmulUse, Norm, Normed, empty_routes, upload
+from nybble.gpu.device import Epilogue, MatmulUse, Mixture, Norm, Normed, empty_routes, upload
 from nybble.gpu.driver import SHARED_BYTES, Card
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.formats.dense import DENSE
 from nybble.gpu.formats.w8a8 import W8A8, W8A8Weight
-from nybble.gpu.mixture import Mixture
 from nybble.gpu.selfcheck.experts import mixture_checks
 from support.devices import CAPACITY, EMULATED, assert_close, open_device, rounding
 from support.matmuls import G32, G64, G128, make_weight, rms_norm
