@@ -17,7 +17,7 @@ from typing import NamedTuple
 from .stored_tensor import StoredTensor
 
 THREADS = 8  # they wait for the disk, so they need no cores
-CHUNK_BYTES = 8 << 20
+CHUNK_BYTES = 16 << 20
 
 
 class Chunk(NamedTuple):

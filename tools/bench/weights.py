@@ -49,10 +49,10 @@ def weights(model: str, device: DeviceName, dtype: DtypeName, rounds: int, as_js
     files = sorted({tensor.path for tensor in map_tensors(folder).values()})
     load = partial(_in_new_process, _load_seconds, folder, device, dtype)
     runs: dict[str, Callable[[], float]] = {
-        DD: partial(_cold, files, partial(_dd_seconds, files)),
-        "load with no read-ahead, cold": partial(_cold, files, partial(load, False)),
-        "load, cold": partial(_cold, files, partial(load, True)),
-        "load, cached": partial(load, True),
+        DD: partial(_dd_seconds, files),
+        "load with no read-ahead, cold": partial(load, files, False),
+        "load, cold": partial(load, files, True),
+        "load, cached": partial(load, [], True),
     }
     timed = [[run() for run in runs.values()] for _ in range(rounds)]
     size = sum(file.stat().st_size for file in files)
@@ -63,15 +63,16 @@ def weights(model: str, device: DeviceName, dtype: DtypeName, rounds: int, as_js
     click.echo(json_text({"bytes": size, "bytes_per_second": rates}) if as_json else columns(rows))
 
 
-def _cold(files: list[Path], run: Callable[[], float]) -> float:
+def _uncache(files: list[Path]) -> None:
+    """Just before each timing. A virtual machine soon returns free memory, and is slow to get it back."""
     for path in files:
         with path.open("rb") as file:
             os.fsync(file.fileno())  # a dirty page cannot be dropped
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    return run()
 
 
 def _dd_seconds(files: list[Path]) -> float:
+    _uncache(files)
     began = time.perf_counter()
     for path in files:
         subprocess.run(["dd", f"if={path}", f"of={os.devnull}", "bs=16M", "status=none"], check=True)
@@ -84,10 +85,13 @@ def _in_new_process(task: Callable[..., float], *arguments: object) -> float:
         return process.submit(task, *arguments).result()
 
 
-def _load_seconds(folder: Path, name: DeviceName, dtype: DtypeName, read_ahead: bool) -> float:
+def _load_seconds(
+    folder: Path, name: DeviceName, dtype: DtypeName, cold: list[Path], read_ahead: bool
+) -> float:
     config = read_config(folder)
     stored = open_weights(folder, config)
     device = open_device(open_backend(name, dtype=dtype), config, stored, dtype, rows=1)
+    _uncache(cold)
     began = time.perf_counter()
     with stored.read_ahead() if read_ahead else nullcontext():
         device.read(LoadedModel(device, stored, whole(config)).final_norm.gain)  # which waits for the device
