@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from ...gpu.device import Array, Device, upload, upload_format
 from ...gpu.kv_cache import KvFormat, LayerCache, record_type
@@ -20,6 +20,7 @@ class StateAllocator:
     pages: int
     kv_formats: Iterator[KvFormat[NDArray[Any]]]  # one for each block with a KV cache, in order
     rope_table: Callable[[Rope, int], NDArray[np.float32]]  # given the stored size of a head
+    entries: int = 1  # in each pool of recurrent states: one for each slot, and then the snapshots
     _ropes: dict[tuple[Rope, int], Array] = field(default_factory=dict)
 
     def kv_cache(self, kv_heads: int, head_size: int, window: int | None) -> LayerCache[Array]:
@@ -27,6 +28,10 @@ class StateAllocator:
         record = record_type(format.bits, head_size, self.device.kv_dtype)
         pool = self.device.empty((self.pages, kv_heads, record.itemsize), np.uint8)
         return LayerCache(pool, upload_format(self.device, format), window)
+
+    def state_pool(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        """[entries][*shape]. It is not cleared, since a span that starts at position 0 reads no entry."""
+        return self.device.empty((self.entries, *shape), dtype)
 
     def rope(self, rope: Rope, head_size: int) -> Array:
         """Blocks with the same settings share a table."""
