@@ -25,6 +25,7 @@ FINDINGS = {
     "quantize": r"^KL is 0 after",
     "sanitizer": rf"Failed: {EVERY_CASE[1:]}",
 }
+BENCHMARKS = ("bench", "sweeps")
 NO_COMPARISON = {"allocation", "compile"}
 NO_KERNEL = {"copies and fills", "events"}
 SLOW = ("kernels", "models")  # .ci/run has these too, on the H100
@@ -56,7 +57,7 @@ def gpu_check(nybble, tmp_path):
 
 
 def test_only_the_benchmarks_compare_nothing():
-    assert {stage.name for stage in STAGES} == {*FINDINGS, "bench"}
+    assert {stage.name for stage in STAGES} == {*FINDINGS, *BENCHMARKS}
 
 
 @pytest.mark.parametrize(
@@ -78,6 +79,7 @@ def test_every_comparison_fails(gpu_check, tmp_path, card, stage):
 
 
 @exhaustive
-def test_the_whole_bench_stage_runs(gpu_check):
-    status, results = gpu_check("bench")
+@pytest.mark.parametrize("stage", BENCHMARKS)
+def test_every_benchmark_runs(gpu_check, stage):
+    status, results = gpu_check(stage)
     assert [result for result in results if result["status"] != "pass"] == [] and status == 0

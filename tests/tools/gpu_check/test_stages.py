@@ -23,7 +23,7 @@ from nybble.tools.gpu_check import scoring
 from nybble.tools.gpu_check.check import CheckFailed, Target
 from nybble.tools.gpu_check.probes import PROBES, WGMMA_PROBES
 from nybble.tools.gpu_check.shapes import large_mixture, large_model
-from nybble.tools.gpu_check.stages import bench, driver, kernels, models, ptx, ranks, sanitizer
+from nybble.tools.gpu_check.stages import bench, driver, kernels, models, ptx, ranks, sanitizer, sweeps
 from nybble.tools.gpu_check.worker import run_check
 
 
@@ -278,9 +278,7 @@ def test_the_sanitizers_report_decides(target, tmp_path, monkeypatch, said, code
 
 def test_bench_fills_in_the_targets(target, monkeypatch):
     monkeypatch.delenv("NYBBLE_PEER_PYTHON", raising=False)
-    outcomes = run(
-        bench, target, "decode", "matmuls", "serve", "start", "turn", "prefill", "experts", "targets", "W8A8"
-    )
+    outcomes = run(bench, target, "") | run(sweeps, target, "W8A8")
     assert [outcomes.pop(f"{name} with cuBLAS").status for name in ("matmuls", "serve")] == ["skip"] * 2
     assert not failures(outcomes)
     assert all("nothing about a GPU" in outcome.detail for outcome in outcomes.values())

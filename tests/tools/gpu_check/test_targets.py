@@ -8,7 +8,7 @@ from nybble.tools.bench.load_report import summarize
 from nybble.tools.bench.load_run import ReportedUsage, Timing
 from nybble.tools.bench.report import BenchReport
 from nybble.tools.bench.start import Start, StartReport
-from nybble.tools.gpu_check.stages.bench import RUNS
+from nybble.tools.gpu_check.benchmarks import RUNS
 from nybble.tools.gpu_check.targets import Measured, target_table
 
 
