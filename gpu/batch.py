@@ -5,13 +5,13 @@ from __future__ import annotations
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, repeat
+from itertools import chain, pairwise, repeat
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .spans import PAGE_TOKENS, VERIFY_ROWS, Span, pages_for
+from .spans import MAX_DRAFTS, PAGE_TOKENS, VERIFY_ROWS, Span, pages_for
 from .splits import split_contexts
 
 if TYPE_CHECKING:  # a TypeVar has a default only from Python 3.13
@@ -23,13 +23,18 @@ else:
 
 PREFILL_QUERIES = 128  # in one prefill item
 MAX_DECODE_GROUP = 16  # the query heads of one KV head that decode attention takes
+MAX_DECODE_TOKENS = 2 * MAX_DRAFTS + 1  # in a span that it takes: accepted drafts, a token, and new drafts
+CHUNK_TOKENS = 32  # the chunked delta net cuts a span at the positions that are multiples of this
+ANY_LENGTH = 1 << 30
 
 
 def _integers(fields: str) -> np.dtype[np.void]:
     return np.dtype([(name, np.int32) for name in fields.split()])
 
 
-COUNTS = _integers("rows page_writes decode_items prefill_items samples drafts")
+COUNTS = _integers(
+    "rows page_writes decode_items prefill_items samples drafts recurrent_items chunked_items chunks"
+)
 ROW = _integers("slot position")
 PAGE_WRITE = _integers("index page")
 DECODE_ITEM = np.dtype(
@@ -40,6 +45,8 @@ DECODE_ITEM = np.dtype(
 )
 WHOLE = 0 | 1 << 16  # split 0 of 1, as a decode item's pair of int16
 PREFILL_ITEM = _integers("row slot start tokens first_query first_page stop_page splits_before split splits")
+STATE_ITEM = _integers("row start tokens kept source slot snapshot snapshot_tokens")
+CHUNK = _integers("item first tokens")
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +59,9 @@ class Batch(Generic[A]):
     page_writes: A
     decode_items: A
     prefill_items: A
+    recurrent_items: A  # a STATE_ITEM for each span that the delta net takes token by token
+    chunked_items: A  # and for each that it takes chunk by chunk
+    chunks: A
     rows: A
 
 
@@ -64,8 +74,12 @@ class Extent:
     prefill_items: int
     samples: int
     drafts: int = 0
+    recurrent_items: int = 0
+    chunked_items: int = 0
+    chunks: int = 0
 
     def of(self, batch: Batch) -> Batch:
+        mixed = self.prefill_items > 0  # a span that is chunked is too long for decode attention
         return replace(
             batch,
             rows=batch.rows[: self.rows],
@@ -73,18 +87,22 @@ class Extent:
             prefill_items=batch.prefill_items[: self.prefill_items],
             row_indices=batch.row_indices[: self.samples],
             drafts=batch.drafts[: self.drafts],
+            recurrent_items=batch.recurrent_items[: self.recurrent_items],
+            chunked_items=batch.chunked_items[: self.chunked_items * mixed],
+            chunks=batch.chunks[: self.chunks * mixed],
         )
 
 
 @dataclass(frozen=True, slots=True)
 class AttentionWork:
-    """How spans become attention's work items. An item is one block's work, for each KV head."""
+    """How spans become work items. An item of attention's is one block's work, for each KV head."""
 
     group: int  # query heads for each KV head
     wave: int  # the decode items that would just fill the card; with 1, no context is split
     use_decode: bool = True  # the prefill kernel is slower for one token, but takes any span
     prefill_wave: int = 1  # the same for prefill items
     widest_wave: int = 1  # of any work that may take this one's place, in the same buffers and graphs
+    recurrent_tokens: int = 0  # the delta net chunks a longer span; 0 if the model has no recurrent state
 
     def __str__(self) -> str:
         return f"waves of {self.wave} decode and {self.prefill_wave} prefill items"
@@ -99,7 +117,7 @@ class AttentionWork:
         whole: list[tuple[int, ...]] = []
         for row, span in spans:
             start = span.start
-            if not span.drafts:
+            if span.stop == start + 1:
                 whole.append((row, span.slot, start, 0, start // PAGE_TOKENS + 1, 0, WHOLE, 1))
                 continue
             tokens, pages = span.stop - start, pages_for(span.stop)
@@ -134,14 +152,40 @@ class AttentionWork:
         prefill_items = spans + rows * self.group // PREFILL_QUERIES + cuts
         # However its queries fall into tiles, a span with drafts has at most an item for each row.
         decode_items = max(spans, verified) + cuts if self.decodes else 0
-        return Extent(rows, decode_items, prefill_items, samples, verified)
+        extent = Extent(rows, decode_items, prefill_items, samples, verified)
+        if not self.recurrent_tokens:
+            return extent
+        chunked = min(spans, rows // (self.recurrent_tokens + 1))
+        chunks = rows // CHUNK_TOKENS + 2 * chunked if chunked else 0  # a span's first and last may be short
+        return replace(extent, recurrent_items=spans, chunked_items=chunked, chunks=chunks)
+
+    def state_items(self, spans: Sequence[Span]) -> tuple[list[int], list[int], list[int]]:
+        """The recurrent items, the chunked items and their chunks, each with its fields laid end to end."""
+        recurrent: list[int] = []
+        chunked: list[int] = []
+        chunks: list[int] = []
+        row = 0
+        for span in spans:
+            start, tokens = span.start, span.stop - span.start
+            source = -1 if start == 0 else span.slot if span.restore < 0 else span.restore
+            kept, early = tokens - len(span.drafts), 0 if span.snapshot < 0 else span.snapshot_at - start
+            item = (row, start, tokens, kept, source, span.slot, span.snapshot, early)
+            row += tokens
+            if tokens <= self.recurrent_tokens or span.drafts:
+                recurrent += item
+                continue
+            cuts = range(CHUNK_TOKENS - start % CHUNK_TOKENS, tokens, CHUNK_TOKENS)
+            for first, stop in pairwise((0, *cuts, tokens)):
+                chunks += (len(chunked) // len(item), first, stop - first)
+            chunked += item
+        return recurrent, chunked, chunks
 
 
 class BatchWriter:
     """Lays out steps in a host buffer, for one copy to the device."""
 
     def __init__(self, room: Extent, slot_pages: int) -> None:
-        self._slot_pages = slot_pages
+        self._slot_pages, self._verify_rows = slot_pages, room.drafts
         self._sections: list[tuple[int, int, np.dtype[Any]]] = []
         spans, end = room.decode_items or room.prefill_items, 0  # each span has an item
         for count, dtype in (
@@ -151,6 +195,9 @@ class BatchWriter:
             (min(room.rows, spans + room.rows // PAGE_TOKENS), PAGE_WRITE),
             (room.decode_items, DECODE_ITEM),
             (room.prefill_items, PREFILL_ITEM),
+            (room.recurrent_items, STATE_ITEM),
+            (room.chunked_items, STATE_ITEM),
+            (room.chunks, CHUNK),
             (room.rows, ROW),
         ):
             start = -(-end // 16) * 16
@@ -172,9 +219,16 @@ class BatchWriter:
         short: list[tuple[int, Span]] = []
         long: list[tuple[int, Span]] = []
         row, decodes = 0, work.decodes
+        # A recurrent model recomputes accepted drafts. In a step as small as one with drafts, they decode.
+        verifies = (
+            work.recurrent_tokens and sum(span.stop - span.start for span in spans) <= self._verify_rows
+        )
+        longest = MAX_DECODE_TOKENS if verifies else 1
         for span in spans:
             length = span.stop - span.start
-            (short if decodes and length == 1 + len(span.drafts) else long).append((row, span))
+            (short if decodes and (length <= longest or length == 1 + len(span.drafts)) else long).append(
+                (row, span)
+            )
             if length == span.samples == 1:
                 rows += (span.slot, span.start)
                 row_indices.append(row)
@@ -189,13 +243,22 @@ class BatchWriter:
                 writes += chain.from_iterable(enumerate(span.new_pages, first))
         decode = work.decode_items(short) if short else []
         prefill = work.prefill_items(long) if long else []
+        states = recurrent, chunked, chunks = (
+            work.state_items(spans) if work.recurrent_tokens else ([], [], [])
+        )
 
-        counts = [row, len(writes) // 2, len(decode), len(prefill), len(row_indices), len(drafts)]
-        tables = (counts, row_indices, drafts, writes, _joined(decode), _joined(prefill), rows)
+        used = (len(decode), len(prefill), len(row_indices), len(drafts))
+        used_by_states = (
+            len(recurrent) // len(STATE_ITEM),
+            len(chunked) // len(STATE_ITEM),
+            len(chunks) // len(CHUNK),
+        )
+        counts = [row, len(writes) // 2, *used, *used_by_states]
+        tables = (counts, row_indices, drafts, writes, _joined(decode), _joined(prefill), *states, rows)
         for section, values in zip(self._host, tables, strict=True):
             if values:
                 struct.pack_into(f"{len(values)}i", section, 0, *values)
-        extent = Extent(row, len(decode), len(prefill), len(row_indices), len(drafts))
+        extent = Extent(row, *used, *used_by_states)
         return extent, self.buffer[: self._sections[-1][0] + row * ROW.itemsize]
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from .batch import A, AttentionWork, Batch, BatchWriter
+from .delta_net import DeltaNetWeights
 from .driver import Graph
 from .formats.base import Weight, WeightFormat
 from .kv_cache import KvFormat, LayerCache
@@ -47,6 +48,8 @@ class Capacity:
     top_k: int = 1  # of them, for each token
     quantized_inputs: int = 0  # the most that a matmul quantizes for one token, over all of its experts
     batch_invariant: bool = False  # whether a row's bits must not depend on the other rows of its step
+    delta_key_heads: int = 0  # of a gated delta net, if the model has one
+    delta_value_heads: int = 0  # a multiple of them
 
 
 @dataclass(frozen=True, slots=True)
@@ -243,6 +246,15 @@ class Device(Protocol):
         """Rotate queries and keys, append keys and values to `cache`, and attend causally over it.
 
         `norm` is QK norm, which comes first. Its gain has a row for queries and one for keys.
+        """
+
+    def delta_net(
+        self, batch: Batch, qkvz: Array, ab: Array, weights: DeltaNetWeights, pool: Array, out: Array
+    ) -> None:
+        """The gated delta net between its projections, which also advances each span's state in `pool`.
+
+        A row of `qkvz` has the q of every key head, then their k, then the v of every value head, then their
+        z. A row of `ab`, in float32, has the a of every value head, then their b. See delta_net.py.
         """
 
     def sample(

@@ -21,6 +21,10 @@ class Span(msgspec.Struct, frozen=True, gc=False):
 
     The last positions may read `drafts` (speculative decoding) in place of the slot's tokens. Then every
     position is sampled, and the slot's next span starts after the last one whose draft was accepted.
+
+    A recurrent state cannot be rewound, so drafts never reach it: the slot's entry in the pool of states is
+    written as of `stop - len(drafts)`. There the next span starts, and recomputes the accepted tokens.
+    A span at position 0 starts from zeros. No span reads an entry that another in its step writes.
     """
 
     slot: int
@@ -29,6 +33,9 @@ class Span(msgspec.Struct, frozen=True, gc=False):
     samples: int
     new_pages: tuple[int, ...] = ()  # the slot's last pages, which make it ceil(stop / PAGE_TOKENS) long
     drafts: tuple[int, ...] = ()
+    restore: int = -1  # the entry whose state it starts from, in place of the slot's
+    snapshot: int = -1  # an entry that also gets the state, as of `snapshot_at`
+    snapshot_at: int = 0  # a multiple of PAGE_TOKENS in (start, stop - len(drafts)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +54,7 @@ class Limits:
         0  # if not 0, the lower budget of a step that has decodes, which keeps streams flowing
     )
     short_prompt: int = 0  # a longer one takes RoPE's second table; 0 if there is only one
+    snapshots: int = 0  # recurrent states for the prefix cache. In a pool they follow the slots' own.
 
     @property
     def pool_tokens(self) -> int:

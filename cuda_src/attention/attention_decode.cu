@@ -1,4 +1,4 @@
-// QK norm, RoPE, KV append and attention for spans of up to 8 tokens. Bound by reading each key and value once: the
+// QK norm, RoPE, KV append and attention for spans of up to 16 tokens. Bound by reading each key and value once: the
 // span's tokens times the query heads that share a KV head are the rows of an mma tile. Layouts are in kv_cache.cuh
 // and splits.cuh.
 //
@@ -20,7 +20,7 @@ constexpr int QUERIES = 16, QUERY_BYTES = QUERIES * HEAD_BYTES, QUADS = HEAD / 4
 constexpr int PARTIAL_QUADS = PARTIAL / 4, RESULTS_BYTES = WARPS * QUERIES * PARTIAL * 4;
 constexpr int RING_BYTES = STAGES * STAGE_BYTES > RESULTS_BYTES ? STAGES * STAGE_BYTES : RESULTS_BYTES;
 constexpr int HEAD_LANES = QUADS < 32 ? QUADS : 32, OWN_QUADS = QUADS / HEAD_LANES;  // of a head being merged
-constexpr int MAX_TOKENS = 8;
+constexpr int MAX_TOKENS = 16;
 
 // A lane's channels of a head, over some of the keys.
 struct Partial {

@@ -3,9 +3,9 @@
 #pragma once
 #include "common/ptx.cuh"
 
-constexpr int PAGE_TOKENS = 64;
+constexpr int PAGE_TOKENS = 64, CHUNK_TOKENS = 32;
 
-struct Counts { int rows, page_writes, decode_items, prefill_items, samples, drafts; };
+struct Counts { int rows, page_writes, decode_items, prefill_items, samples, drafts, recurrent_items, chunked_items, chunks; };
 
 // One token of the step: a row of every activation buffer.
 struct alignas(8) Row { int slot, position; };
@@ -21,7 +21,7 @@ struct alignas(8) PageWrite { int index, page; };
 // Attention's work items take pages [first_page, stop_page) of a context, as number `split` of its `splits`.
 // `splits_before` counts the items of the contexts that were split before this one.
 
-// For 16 of the queries of a token and its drafts, which are counted as below. The span starts at `row`.
+// For 16 of the queries of a short span, which are counted as below. The span starts at `row`.
 struct alignas(16) DecodeItem {
   int row, slot, position, first_page, stop_page, splits_before;
   short split, splits, tokens, first_query;
@@ -32,3 +32,10 @@ struct alignas(16) DecodeItem {
 struct alignas(8) PrefillItem {
   int row, slot, start, tokens, first_query, first_page, stop_page, splits_before, split, splits;
 };
+
+// A span, for a delta net. It starts from entry `source` of the pool of states, or from zeros if that is -1. Entry
+// `slot` gets the state after `kept` tokens, and entry `snapshot` the state after `snapshot_tokens`, unless that is 0.
+struct alignas(16) StateItem { int row, start, tokens, kept, source, slot, snapshot, snapshot_tokens; };
+
+// Tokens [first, first + tokens) of a chunked item. Spans are cut at the positions that CHUNK_TOKENS divides.
+struct Chunk { int item, first, tokens; };

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ..batch import AttentionWork, Batch
+from ..batch import ANY_LENGTH, AttentionWork, Batch
+from ..delta_net import DeltaNetWeights
 from ..device import Capacity, Epilogue, Norm, Normed, ReadExpert, TablePart
 from ..driver import Graph
 from ..formats.base import Weight
@@ -22,7 +23,7 @@ from ..kv_cache import LayerCache
 from ..mixture import mix_unfused
 from ..routing import ExpertRouting
 from ..tables import Tables
-from . import attention, experts, matmul, sampling
+from . import attention, delta_net, experts, matmul, sampling
 from .attention_decode import DecodeAttention
 from .matmul import FloatMatrix, Floats
 
@@ -58,6 +59,11 @@ def _enter_drafts(batch: Batch, tables: Tables) -> None:
             tables.tokens[batch.rows[row].item()] = draft
 
 
+def attention_work(capacity: Capacity) -> AttentionWork:
+    recurrent_tokens = ANY_LENGTH if capacity.delta_value_heads else 0
+    return AttentionWork(capacity.heads // capacity.kv_heads, wave=1, recurrent_tokens=recurrent_tokens)
+
+
 class CpuDevice:
     description = "cpu (NumPy)"
     pads_steps, is_reference, workaround = False, True, ""
@@ -65,7 +71,7 @@ class CpuDevice:
     kv_dtype = dtype
 
     def __init__(self, capacity: Capacity) -> None:
-        self.attention_work = AttentionWork(capacity.heads // capacity.kv_heads, wave=1)
+        self.attention_work = attention_work(capacity)
         self.capacity = capacity
         self._decoding = DecodeAttention(capacity)
         self.used_bytes = 0
@@ -219,6 +225,12 @@ class CpuDevice:
                 attention.attend(rows[own], tables, qkv[own], rope, cache, out[own])
         elif not self._decoding.attend(rows, tables, qkv, rope, cache, out):
             attention.attend(rows, tables, qkv, rope, cache, out)
+
+    @operation
+    def delta_net(
+        self, batch: Batch, qkvz: Floats, ab: Floats, weights: DeltaNetWeights, pool: Array, out: Floats
+    ) -> None:
+        delta_net.delta_net(batch, qkvz, ab, weights, pool, out)
 
     @operation
     def sample(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..batch import MAX_DECODE_GROUP, PREFILL_QUERIES, AttentionWork, Batch
+from ..batch import ANY_LENGTH, CHUNK_TOKENS, MAX_DECODE_GROUP, PREFILL_QUERIES, AttentionWork, Batch
 from ..device import Capacity, Norm
 from ..driver import BLOCK_RESERVE, Card, DeviceError
 from ..kv_cache import KV_BITS, PLAIN, LayerCache, record_type
@@ -88,9 +88,9 @@ class SplitProblem:
 
 def attention_works(card: Card, capacity: Capacity, build: AttentionBuild) -> list[AttentionWork]:
     """First as many blocks as the SMs hold at once, and then one to an SM, which leaves less to merge."""
-    group = capacity.heads // capacity.kv_heads
+    group, recurrent = capacity.heads // capacity.kv_heads, capacity.delta_value_heads > 0
     if capacity.batch_invariant:  # unsplit, the prefill kernel takes a query's keys in one order in any step
-        return [AttentionWork(group, wave=1, use_decode=False)]
+        return [AttentionWork(group, wave=1, use_decode=False, recurrent_tokens=ANY_LENGTH * recurrent)]
 
     def waves(blocks_per_sm: int, blocks_per_item: int) -> list[int]:
         found = (max(2, blocks * card.sms // blocks_per_item) for blocks in (blocks_per_sm, 1))
@@ -99,7 +99,11 @@ def attention_works(card: Card, capacity: Capacity, build: AttentionBuild) -> li
     decode = waves(DECODE_BLOCKS, capacity.kv_heads)
     prefill = waves(resident_prefill_blocks(card, build), capacity.kv_heads * build.prefill_blocks)
     widest = max(*decode, *prefill)
-    return [AttentionWork(group, wave, True, other, widest) for wave in decode for other in prefill]
+    return [
+        AttentionWork(group, wave, True, other, widest, CHUNK_TOKENS * recurrent)
+        for wave in decode
+        for other in prefill
+    ]
 
 
 def resident_prefill_blocks(card: Card, build: AttentionBuild) -> int:

@@ -22,6 +22,7 @@ from .arena import Allocator
 from .array import Array, expect
 from .attention import PagedAttention, attention_build, prepare_heads
 from .compiler import Source
+from .delta_net import DeltaNet
 from .experts import COMBINE, ROUTE, Router, combine
 from .inputs import reorder
 from .kernel import Kernels, source_of
@@ -83,6 +84,8 @@ class KernelDevice:
         self.prepare_heads = partial(prepare_heads, kernels, capacity)
         self.attend = self.attention.attend
         self.sample = Sampler(kernels, memory, capacity).sample
+        if capacity.delta_value_heads:
+            self.delta_net = DeltaNet(kernels, memory, self.dtype, capacity).run
         if capacity.experts:
             self.route = Router(kernels, memory, capacity).route
         self.fused_mixture = FusedMixture(kernels, memory, driver.card, self.dtype, capacity, self.tuning)

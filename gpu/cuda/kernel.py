@@ -43,6 +43,8 @@ ELEMENT_TYPES: dict[str, np.dtype[Any]] = {
     "PageWrite": batch.PAGE_WRITE,
     "DecodeItem": batch.DECODE_ITEM,
     "PrefillItem": batch.PREFILL_ITEM,
+    "StateItem": batch.STATE_ITEM,
+    "Chunk": batch.CHUNK,
     "Assignment": ASSIGNMENT,
     "ExpertTile": EXPERT_TILE,
     "Settings": SETTINGS,

@@ -8,6 +8,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -21,6 +22,7 @@ from ...kv_cache import PLAIN, LayerCache
 from ...routing import ExpertRouting
 from ...tables import Tables
 from ..device import Array, CpuDevice, HostGraph
+from ..device import attention_work as reference_work
 from ..matmul import Floats
 from .library import Field, KernelLibrary, RecordedCalls, Threads
 from .matrix import HugePageArena, StripMatrix, shape_of
@@ -31,7 +33,7 @@ STORE, ADD, SWIGLU = range(3)  # `Epilogue` in core/matmul.h
 
 def attention_work(capacity: Capacity) -> AttentionWork:
     """The kernel plans from the step's rows, so steps of one size share a graph whatever their spans."""
-    return AttentionWork(capacity.heads // capacity.kv_heads, wave=1, use_decode=False)
+    return replace(reference_work(capacity), use_decode=False)
 
 
 class NativeDevice(CpuDevice):
