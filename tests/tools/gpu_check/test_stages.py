@@ -23,7 +23,17 @@ from nybble.tools.gpu_check import scoring
 from nybble.tools.gpu_check.check import CheckFailed, Target
 from nybble.tools.gpu_check.probes import PROBES, WGMMA_PROBES
 from nybble.tools.gpu_check.shapes import large_mixture, large_model
-from nybble.tools.gpu_check.stages import bench, driver, kernels, models, ptx, ranks, sanitizer, sweeps
+from nybble.tools.gpu_check.stages import (
+    bench,
+    driver,
+    heads256,
+    kernels,
+    models,
+    ptx,
+    ranks,
+    sanitizer,
+    sweeps,
+)
 from nybble.tools.gpu_check.worker import run_check
 
 
@@ -191,6 +201,19 @@ def test_repeats_find_one_result_that_is_the_previous_runs(target, monkeypatch):
     monkeypatch.setattr(Matmuls, "matmul", stale_once)
     (detail,) = failures(run(kernels, target, "matmul of 16 tokens, float16")).values()
     assert detail.startswith("1 of 4 repeats")
+
+
+def test_heads256_passes_and_finds_a_wrong_kernel(target):
+    check = "attention with QK norm, float16"
+    assert not failures(run(heads256, target, check))
+    card = Miscompiling("attention_decode", "ex2.approx.ftz.f32", "abs.f32")
+    (detail,) = failures(run(heads256, replace(target, driver=card), check)).values()
+    assert detail.startswith("3 of 3 cases are wrong")
+
+
+def test_heads256_says_why_a_t4_cannot_run_it(target):
+    (outcome,) = run(heads256, replace(target, driver=EmulatedDriver(arch=75)), "").values()
+    assert outcome.status == "skip" and "shared memory" in outcome.detail
 
 
 def test_models_pass(target):

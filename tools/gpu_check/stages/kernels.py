@@ -2,31 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from itertools import product
-from typing import Any
-
-import numpy as np
 
 from ....gpu.backend import GPU
 from ....gpu.cuda import attention_wgmma, variants
 from ....gpu.cuda.attention_wgmma import WGMMA_HEADS
-from ....gpu.cuda.compiler import Compiler, usage
 from ....gpu.cuda.device import KernelDevice, sources
 from ....gpu.cuda.tuning import is_wgmma
 from ....gpu.cuda.vision import vision_sources
-from ....gpu.device import Capacity
-from ....gpu.driver import Card, Driver
+from ....gpu.driver import Card
 from ....gpu.formats import WEIGHT_FORMATS
-from ....gpu.formats.base import WeightFormat
-from ....gpu.formats.dense import DENSE
 from ....gpu.kv_cache import KV_BITS, PLAIN
 from ....gpu.sampling import Sampling
-from ....gpu.selfcheck.error import random_values
-from ....gpu.selfcheck.experts import mixture_checks, routing_error_ratio
-from ....gpu.selfcheck.kernels import token_counts
+from ....gpu.selfcheck.experts import routing_error_ratio
 from ....gpu.selfcheck.vision import comparisons
 from ....models.blocks.attention import STORED_HEAD_SIZES
 from ....models.checkpoint.random_weights import RandomWeights
@@ -34,41 +25,27 @@ from ....models.config import ModelConfig, read_config
 from ...bench import workloads
 from ...bench.kernels import capacity_for, first_layer_uses
 from ...bench.workloads import Workload
+from ..builds import (
+    SMALL_VOCAB,
+    Build,
+    Prepare,
+    compile_without_spills,
+    model_errors,
+    repeat,
+    split_attention,
+)
 from ..check import Check, Target, require
 from ..comparisons import (
     RAGGED,
     Errors,
     attention_errors,
-    expert_errors,
-    judge,
     matmul_variants,
     other_errors,
     prefer_wgmma_attention,
-    use_errors,
     variant_errors,
     wgmma_attention_errors,
 )
-from ..shapes import half_types, in_format, large_model, mixtures
-
-Prepare = Callable[[KernelDevice], Workload]
-
-SMALL_VOCAB = 512  # unless the LM head is under test, since a real one takes seconds to load
-
-
-@dataclass
-class _Build:
-    """A device for several checks. The first of them to run opens it."""
-
-    driver: Driver
-    half: np.dtype[Any]
-    capacity: Capacity
-
-    @cached_property
-    def device(self) -> KernelDevice:
-        return KernelDevice(self.driver, self.half, self.capacity)
-
-    def compare(self, name: str, errors: Callable[..., Errors], *arguments: object) -> Check:
-        return Check(f"{name}, {self.half.name}", lambda: judge(errors(self.device, *arguments)))
+from ..shapes import half_types, large_model, mixtures
 
 
 def checks(target: Target) -> Iterator[Check]:
@@ -78,7 +55,7 @@ def checks(target: Target) -> Iterator[Check]:
 
     yield Check("compile", _compile_all, target)
     for half in half_types(driver.card):
-        ragged = {size: _Build(driver, half, replace(RAGGED, head_size=size)) for size in STORED_HEAD_SIZES}
+        ragged = {size: Build(driver, half, replace(RAGGED, head_size=size)) for size in STORED_HEAD_SIZES}
         build = ragged[RAGGED.head_size]
         yield build.compare("gather, add_norm and sampling", other_errors)
         for format in WEIGHT_FORMATS:
@@ -91,24 +68,23 @@ def checks(target: Target) -> Iterator[Check]:
                 yield build.compare(f"wgmma attention with heads of {size}", wgmma_attention_errors, 300)
 
     for half in half_types(driver.card):
-        build = _Build(driver, half, capacity_for(config, rows, any_format=True))
+        build = Build(driver, half, capacity_for(config, rows, any_format=True))
         yield build.compare(f"{large}: gather, add_norm and sampling", other_errors)
         yield build.compare(f"{large}: attention", attention_errors, context)
         if driver.card.has_wgmma:  # only a long context reuses the stages of its rings
             yield build.compare(f"{large}: wgmma attention", wgmma_attention_errors, context)
         for format in WEIGHT_FORMATS:
-            yield build.compare(f"{large}: matmuls for {format}", _model_errors, config, format)
+            yield build.compare(f"{large}: matmuls for {format}", model_errors, config, format)
         for name, prepare in _repeated_kernels(config, context, driver.card).items():
-            yield Check(f"{large}: repeats of {name}, {half.name}", _repeat, build, prepare, repeats)
+            yield Check(f"{large}: repeats of {name}, {half.name}", repeat, build, prepare, repeats)
     for (name, mixture), half in product(mixtures(config, target.on_gpu).items(), half_types(driver.card)):
-        build = _Build(driver, half, capacity_for(mixture, rows, any_format=True))
+        build = Build(driver, half, capacity_for(mixture, rows, any_format=True))
         yield build.compare(f"{name} experts: routing", _routing_errors)
         for format in (each for each in WEIGHT_FORMATS if each.group_size in (None, 64)):
-            yield build.compare(f"{name} experts: {format}", _model_errors, mixture, format)
+            yield build.compare(f"{name} experts: {format}", model_errors, mixture, format)
 
 
 def _compile_all(target: Target) -> str:
-    """On every core at once. If this fails, each later check compiles what it needs."""
     card = target.driver.card
     wanted = {
         source
@@ -120,31 +96,7 @@ def _compile_all(target: Target) -> str:
             *(attention_wgmma.wgmma_sources(half, size) if card.has_wgmma else ()),
         )
     }
-    binaries = Compiler(card.arch).compile_all(wanted)
-    spilled = sorted(
-        {entry for binary in binaries for entry, use in usage(binary).items() if use.spill_bytes}
-    )
-    require(not spilled, f"registers spill in {', '.join(spilled)}")
-    return f"{len(binaries)} kernels for sm_{card.arch}, with no spills"
-
-
-def _model_errors(device: KernelDevice, config: ModelConfig, format: WeightFormat) -> Errors:
-    """A layer and the LM head, with each plan that the launcher would pick."""
-    vocab_size = SMALL_VOCAB if format != DENSE or device.capacity.experts else config.vocab_size
-    config = replace(
-        in_format(config, format), dtype=device.dtype.name, vocab_size=vocab_size, tied_embeddings=True
-    )
-    errors = Errors()
-    device.matmuls.start(device.driver, [format])
-    with device.scratch():
-        uses = list(first_layer_uses(device, config, RandomWeights(config)).values())
-        errors |= {name: compare() for name, compare in mixture_checks(device, uses, thorough=True)}
-        for use in uses:
-            if use.expert_parts:
-                errors |= expert_errors(device, use)
-            elif not device.capacity.experts:
-                errors |= use_errors(device, use, token_counts(device, use))
-    return errors
+    return compile_without_spills(card, wanted)
 
 
 def _vision_errors(device: KernelDevice, rows: int) -> Errors:
@@ -170,13 +122,12 @@ def _repeated_kernels(config: ModelConfig, context: int, card: Card) -> dict[str
         device.tuning.prefer(problem, split[0])
         return workloads.matmul(device, use, [use.matrix], use.matrix.shape.nbytes, tokens)
 
-    def attention(device: KernelDevice, bits: int, tokens: int = 1) -> Workload:
-        return workloads.attention(device, bits, 1, context - tokens, context, copies=lambda _: 1)
+    attention = partial(split_attention, context=context)
 
     def wgmma_attention(device: KernelDevice, bits: int) -> Workload:
         """With few tokens, the splits would be too short to reuse a stage of the rings."""
         prefer_wgmma_attention(device)
-        return attention(device, bits, min(device.capacity.rows, 512))
+        return attention(device, bits, tokens=min(device.capacity.rows, 512))
 
     def sampling(device: KernelDevice) -> Workload:
         return workloads.sample(device, config.vocab_size, Sampling(top_k=50, top_p=0.9, top_logprobs=5), 2)
@@ -194,24 +145,3 @@ def _repeated_kernels(config: ModelConfig, context: int, card: Card) -> dict[str
         "sampling": sampling,
         **(hoppers if card.has_wgmma else {}),
     }
-
-
-def _repeat(build: _Build, prepare: Prepare, repeats: int) -> str:
-    """Two inputs alternate. With one, a block that read too early would find the last run's equal sums."""
-    device, rng = build.device, np.random.default_rng(0)
-    with device.scratch():
-        work = prepare(device)
-        inputs = [random_values(rng, work.input.shape, work.input.dtype) for _ in range(2)]
-
-        def run(turn: int) -> bytes:
-            device.write(work.input, inputs[turn % 2])
-            device.driver.fill(work.output.address, 0, work.output.nbytes)
-            work.launches[0]()
-            return device.read(work.output).tobytes()
-
-        first = [run(0), run(1)]
-        changed = sum(run(turn) != first[turn % 2] for turn in range(repeats))
-    device.tuning.use({})
-    require(first[0] != first[1], "two different inputs gave the same output")
-    require(not changed, f"{changed} of {repeats} repeats gave other bits than the first run")
-    return f"{repeats} repeats gave the same bits"

@@ -6,26 +6,20 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 from urllib.request import ProxyHandler, Request, build_opener
 
-import numpy as np
-
-from ....models.config import read_config
 from ....server.engine.ipc.messages import KvCacheName
-from ....server.engine.runner import Runner
-from ....server.engine.startup.start import start_runner
 from ...bench.server_process import running_server
 from ...dev.synthetic.decoder import write_checkpoint
 from ...dev.synthetic.formats import FORMATS
 from .. import scoring
-from ..batching import BatchingResult, check_batching
 from ..check import Check, Target, require, require_clean_exit
 from ..encoders import ENCODERS, encoder_against_cpu
-from ..scoring import ANSWER_TOKENS, KV_TOKENS, TOLERANCE, self_check_must_pass
+from ..scoring import ANSWER_TOKENS, KV_TOKENS, self_check_must_pass
 from ..shapes import QUANTIZED_INPUT_FORMATS, older_archs
+from ..whole_models import batch_invariance, batching, model_against_cpu, quantized_kv
 
 _WIDE: dict[str, Any] = {"hidden_size": 256, "head_dim": 128}
 _QWEN: dict[str, Any] = {"model_type": "qwen2", "vocab_size": 333}
@@ -58,47 +52,34 @@ INVARIANT: dict[str, KvCacheName] = {"llama, AWQ 64, float16": "auto", "mixtral,
 
 def checks(target: Target) -> Iterator[Check]:
     for name, settings in MODELS.items():
-        yield Check(name, _against_cpu, target, settings)
+        yield Check(name, model_against_cpu, target, settings)
     for arch in older_archs(target.driver.card) if target.on_gpu else ():  # tests run these on the emulator
-        yield Check(f"--arch sm_{arch}", _against_cpu, target, MODELS["qwen2, AWQ 32, float16"], arch=arch)
+        yield Check(
+            f"--arch sm_{arch}", model_against_cpu, target, MODELS["qwen2, AWQ 32, float16"], arch=arch
+        )
     for name in WITH_WGMMA if target.driver.card.has_wgmma else ():
         yield Check(f"wgmma on {name}", _with_wgmma, target, MODELS[name])
-    yield Check("dynamic RoPE", _against_cpu, target, DYNAMIC_ROPE, session_len=256)
+    yield Check("dynamic RoPE", model_against_cpu, target, DYNAMIC_ROPE, session_len=256)
     for name in ENCODERS:
         yield Check(f"the encoder of {name}", encoder_against_cpu, target, name)
     for kv_cache in ("int8", "int4"):
-        yield Check(f"--kv-cache {kv_cache}", _quantized_kv, target, kv_cache)
+        yield Check(
+            f"--kv-cache {kv_cache}", quantized_kv, target, MODELS["qwen2, AWQ 32, float16"], kv_cache
+        )
     yield Check("nybble serve", _served, target, "llama, AWQ 64, float16")
     for name in ("llama, AWQ 64, float16", "qwen2, bfloat16"):
-        yield Check(f"batching of {name}", _batching, target, name)
+        yield Check(f"batching of {name}", batching, target, MODELS[name])
     for name, kv_cache in INVARIANT.items():
-        yield Check(f"--batch-invariant on {name}", _invariant, target, name, kv_cache)
-
-
-def _against_cpu(target: Target, settings: dict[str, Any], **flags: int) -> str:
-    folder = write_checkpoint(target.new_folder(), **settings)
-    return scoring.against_cpu(_start(target, folder, **flags), folder, flags.get("session_len"))
+        yield Check(f"--batch-invariant on {name}", batch_invariance, target, MODELS[name], kv_cache)
 
 
 def _with_wgmma(target: Target, settings: dict[str, Any]) -> str:
     with patch.dict(os.environ, NYBBLE_WGMMA="1"):
-        return _against_cpu(target, settings)
-
-
-def _quantized_kv(target: Target, kv_cache: KvCacheName) -> str:
-    """Rounding changes some codes, so the device and the CPU can only be held to errors of like size."""
-    folder = _write(target, "qwen2, AWQ 32, float16")
-    prompts = scoring.prompts_for(folder)[:2]
-    exact = np.array(scoring.prompt_logprobs(scoring.reference(folder), prompts))
-    runners = scoring.reference(folder, kv_cache=kv_cache), _start(target, folder, kv_cache=kv_cache)
-    theirs, ours = (np.abs(scoring.prompt_logprobs(each, prompts) - exact).mean() for each in runners)
-    found = f"log-probabilities move by {ours:.2g} on average, and on the CPU by {theirs:.2g}"
-    require(ours <= 1.3 * theirs, found)
-    return found
+        return model_against_cpu(target, settings)
 
 
 def _served(target: Target, name: str) -> str:
-    folder = _write(target, name)
+    folder = write_checkpoint(target.new_folder(), **MODELS[name])
     prompt = scoring.prompts_for(folder)[1]
     body = {"prompt": prompt, "max_tokens": ANSWER_TOKENS, "seed": 0, "logprobs": 0}
     body |= dict.fromkeys(("echo", "ignore_eos", "return_token_ids"), True)
@@ -115,47 +96,3 @@ def _served(target: Target, name: str) -> str:
         require_clean_exit(server.status, server.log)
     require(len(choice["token_ids"]) == ANSWER_TOKENS, f"the answer is {choice['token_ids']}")
     return scoring.compare(folder, [prompt + choice["token_ids"]], choice["logprobs"]["token_logprobs"][1:])
-
-
-def _batching(target: Target, name: str) -> str:
-    folder = _write(target, name)
-    config = read_config(folder)
-    result = _batched(_start(target, folder), folder)
-    found = (
-        f"{result.tokens} tokens are within {result.worst_error:.2g} of their solo runs, with "
-        f"{result.prefix_hits} prefix hits, {result.preemptions} preemptions, "
-        f"{result.cancellations} cancellations and {result.leaked_pages} pages leaked"
-    )
-    eventful = result.prefix_hits and result.preemptions and result.cancellations
-    require(result.worst_error <= TOLERANCE[config.dtype] and eventful and not result.leaked_pages, found)
-    return found
-
-
-def _invariant(target: Target, name: str, kv_cache: KvCacheName) -> str:
-    folder = _write(target, name)
-    runner = _start(target, folder, kv_cache=kv_cache, batch_invariant=True)
-    result = _batched(runner, folder)
-    require(result.worst_error == 0, f"a log-probability is {result.worst_error:.2g} from its solo run's")
-    return f"{result.tokens} tokens have the bits of their solo runs"
-
-
-def _batched(runner: Runner, folder: Path) -> BatchingResult:
-    """A GPU that computes nothing agrees with itself. On one that works, nearly every value differs."""
-    result = check_batching(runner, read_config(folder).vocab_size)
-    require(
-        2 * result.distinct > result.tokens,
-        f"only {result.distinct} of {result.tokens} log-probabilities differ, so agreement shows nothing",
-    )
-    return result
-
-
-def _write(target: Target, name: str) -> Path:
-    return write_checkpoint(target.new_folder(), **MODELS[name])
-
-
-def _start(target: Target, folder: Path, **flags: Any) -> Runner:
-    """Untuned, for time's sake. The real server tunes."""
-    options = scoring.engine_options(folder, target.device, tune=False, **flags)
-    with self_check_must_pass(target):
-        backend = None if options.arch else target.new_backend()  # --arch needs a new driver
-        return start_runner(options, backend)[0]

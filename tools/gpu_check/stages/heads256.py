@@ -1,0 +1,72 @@
+"""The `heads256` stage: attention with heads of 256, whose kernels have tilings of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from ....gpu.backend import GPU
+from ....gpu.cuda.attention import attention_build, largest_head
+from ....gpu.cuda.device import KernelDevice
+from ....gpu.kv_cache import KV_BITS, PLAIN
+from ....gpu.selfcheck.attention import attention_error_ratio
+from ....gpu.spans import Span
+from ..builds import Build, compile_without_spills, repeat, split_attention
+from ..check import Check, CheckSkipped, Target
+from ..comparisons import RAGGED, Errors, attention_errors
+from ..shapes import half_types
+from ..whole_models import model_against_cpu, quantized_kv
+
+HEAD_SIZE = 256
+HEADS = {"Qwen3.6-27B": (24, 4), "Qwen3.6-35B-A3B": (16, 2)}  # query heads and KV heads
+MODEL: dict[str, Any] = {"model_type": "qwen3", "head_dim": HEAD_SIZE}
+
+
+def checks(target: Target) -> Iterator[Check]:
+    driver, ragged = target.driver, replace(RAGGED, head_size=HEAD_SIZE)
+    if largest_head(driver.card.shared_bytes) < HEAD_SIZE:
+        yield Check("attention", _skip, target)
+        return
+    rows, context, repeats = (GPU.step_tokens, 4000, 500) if target.on_gpu else (40, 300, 4)
+
+    yield Check("compile", _compile_all, target)
+    for half in half_types(driver.card):
+        build = Build(driver, half, ragged)
+        yield build.compare("attention", attention_errors, 300)
+        yield build.compare("attention with QK norm", _normed_errors)
+        for name, (heads, kv_heads) in (HEADS if target.on_gpu else {"stand-in": (2, 1)}).items():
+            build = Build(driver, half, replace(ragged, rows=rows, heads=heads, kv_heads=kv_heads))
+            yield build.compare(f"{name}: attention", attention_errors, context)
+        for bits, tokens in (*((bits, 1) for bits in KV_BITS), (PLAIN, 40)):
+            name = f"repeats of split {'prefill' if tokens > 1 else 'decode'} on {bits}-bit pages"
+            prepare = partial(split_attention, bits=bits, context=context, tokens=tokens)
+            yield Check(f"{name}, {half.name}", repeat, build, prepare, repeats)
+    yield Check("a model", model_against_cpu, target, MODEL)
+    for kv_cache in ("int8", "int4"):
+        yield Check(f"--kv-cache {kv_cache}", quantized_kv, target, MODEL, kv_cache)
+
+
+def _skip(target: Target) -> str:
+    card = target.driver.card
+    raise CheckSkipped(f"{card.name} has too little shared memory for heads of 256, which need sm_80")
+
+
+def _compile_all(target: Target) -> str:
+    card = target.driver.card
+    builds = (
+        attention_build(half, HEAD_SIZE, bits, card.shared_bytes)
+        for half in half_types(card)
+        for bits in KV_BITS
+    )
+    wanted = {source for build in builds for source in (build.prefill, build.decode, build.append)}
+    return compile_without_spills(card, wanted)
+
+
+def _normed_errors(device: KernelDevice) -> Errors:
+    """A prefill beside a decode, so that each kernel norms some heads."""
+    spans, work = [Span(0, 60, 70, 0), Span(1, 64, 65, 0)], device.attention_work
+    return {
+        f"{bits}-bit pages": attention_error_ratio(device, spans, work, bits, normed=True) for bits in KV_BITS
+    }
