@@ -54,6 +54,7 @@ class Limits:
         0  # if not 0, the lower budget of a step that has decodes, which keeps streams flowing
     )
     short_prompt: int = 0  # a longer one takes RoPE's second table; 0 if there is only one
+    recurrent: bool = False  # whether each slot also has a recurrent state
     snapshots: int = 0  # recurrent states for the prefix cache. In a pool they follow the slots' own.
 
     @property
