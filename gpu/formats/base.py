@@ -94,6 +94,9 @@ class WeightFormat(ABC):
     group_size: int | None = None  # the inputs that share a scale, if there are several along a row
     max_inputs: ClassVar[float] = np.inf  # with more, the matrix is dequantized as it is loaded
     dequantizes: ClassVar[bool] = False  # whether the CUDA kernels convert each weight before the mma
+    scales_sums: ClassVar[bool] = False  # whether, with few tokens, they scale a group's sum instead
+    has_channel_scales: ClassVar[bool] = False  # whether they multiply each output by a float32 of its own
+    has_wgmma: ClassVar[bool] = False  # whether Hopper's own GEMM is built for it
     exact_sums: ClassVar[bool] = False  # whether a sum is the same in any order
 
     @property
@@ -168,7 +171,7 @@ class WeightFormat(ABC):
         """A gated matrix has its gates and ups interleaved. `dtype` is that of the activations."""
 
     def channel_scales(self, parts: Sequence[Any]) -> Floats | None:
-        """One for each output, if it `quantizes_input`. They lie outside the records."""
+        """One for each output, if it `has_channel_scales`. They lie outside the records."""
         return None
 
     # ---- CPU strips: gpu/cpu/native/core/strips.h

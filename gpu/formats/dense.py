@@ -39,6 +39,7 @@ class DenseWeight(Weight):
 class DenseFormat(WeightFormat):
     dtype: str | None = None  # None on CUDA, where every dense matrix has the activations' 16-bit type
 
+    has_wgmma = True
     record_inputs, input_bytes, record_bytes = 64, 128, 2048
     repack_kernel = "gemm/formats/repack_dense"
 

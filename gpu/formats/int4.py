@@ -79,7 +79,8 @@ class Int4Weight(Weight):
 class Int4Format(WeightFormat):
     group_size: int = 128
 
-    name, dequantizes = "int4", True
+    name = "int4"
+    dequantizes = scales_sums = has_wgmma = True
     record_inputs, input_bytes = 128, 256
     repack_kernel = "gemm/formats/repack_int4"
 

@@ -43,7 +43,8 @@ class W8A8Weight(Weight):
 class W8A8Format(WeightFormat):
     """On CUDA two codes lie where one 16-bit value would, so its records are laid out as dense ones."""
 
-    name, exact_sums = "w8a8", True
+    name = "w8a8"
+    exact_sums = has_channel_scales = True
     max_inputs = (2**31 - 1) // 128**2  # whose products still fit an int32
     input_kernel = "gemm/formats/quantize_w8a8"
     record_inputs, input_bytes, record_bytes = 128, DENSE.input_bytes, DENSE.record_bytes
