@@ -17,11 +17,13 @@
 #include "gemm/gemv.cuh"
 #include "moe/top_k.cuh"
 
-RESIDENT_KERNEL(THREADS, GEMV_BLOCKS) moe_gate_up(const float* logits, const Counts* counts, int experts, int top_k,
-                                                  int normalise, const half* x, const float* residual,
-                                                  const float* gain, float epsilon, const u8* weights, int inputs,
-                                                  int outputs, int stages, const float* scales,
-                                                  const float* token_scales, Assignment* assignments, half* gated) {
+constexpr int BLOCKS = __CUDA_ARCH__ >= 1200 ? 1 : GEMV_BLOCKS;  // with two, sm_120's assembler would spill
+
+RESIDENT_KERNEL(THREADS, BLOCKS) moe_gate_up(const float* logits, const Counts* counts, int experts, int top_k,
+                                             int normalise, const half* x, const float* residual, const float* gain,
+                                             float epsilon, const u8* weights, int inputs, int outputs, int stages,
+                                             const float* scales, const float* token_scales, Assignment* assignments,
+                                             half* gated) {
   extern __shared__ __align__(128) u8 shared[];
   const int all_strips = ceil_div(outputs, STRIP);
   const int records = ceil_div(inputs, Record::K), row_bytes = records * X_ROW_BYTES;
