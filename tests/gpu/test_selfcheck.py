@@ -1,7 +1,5 @@
 """Plant a fault in one kernel's source, and see start-up replace that kernel or refuse to serve."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -32,19 +30,20 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def plant(monkeypatch):
     def plant(file, right, wrong, header=None, **only):
-        """With a `header`, the fault is in the copy of it that this file includes."""
-        text, compile = (SOURCE_FOLDER / file).read_text(), Compiler.compile
-        if header:
-            included = (SOURCE_FOLDER / header).read_text().replace("#pragma once", "")
-            text = text.replace(f'#include "{header}"', included)
-        assert right in text
+        """With a `header`, the fault is in the copy of it that this file is given."""
+        recipe_of = Compiler._recipe
+        assert right in (SOURCE_FOLDER / (header or file)).read_text()
 
-        def compile_faulty(self, source):
-            if source.file == file and only.items() <= dict(source.defines).items():
-                source = replace(source, text=text.replace(right, wrong))
-            return compile(self, source)
+        def faulty_recipe(self, source):
+            recipe = recipe_of(self, source)
+            if source.file != file or not only.items() <= dict(source.defines).items():
+                return recipe
+            if not header:
+                return recipe._replace(text=recipe.text.replace(right, wrong))
+            faulty = {header: recipe.headers[header].replace(right, wrong)}
+            return recipe._replace(headers=recipe.headers | faulty)
 
-        monkeypatch.setattr(Compiler, "compile", compile_faulty)
+        monkeypatch.setattr(Compiler, "_recipe", faulty_recipe)
 
     return plant
 
@@ -85,7 +84,9 @@ def test_a_wrong_kernel_is_replaced_with_a_warning(folder, plant, caplog, file, 
 
 def test_the_full_check_finds_a_fault_in_a_larger_tile(folder, plant, caplog):
     tile = {"GROUP_SIZE": 128, "WARP_TILES": 8, "TOKEN_WARPS": 1}
-    plant("gemm/gemm.cu", "first_token + j / 2 * 8", "first_token + j / 2 % 4 * 8", **tile)
+    plant(
+        "gemm/gemm.cu", "first_token + j / 2 * 8", "first_token + j / 2 % 4 * 8", "gemm/stream_k.cuh", **tile
+    )
     runner = start(folder, AsGpu(memory_bytes=GPU_BYTES))
     assert "GEMM for 4-bit weights in groups of 128 and 64 tokens" in caplog.text
     assert len(caplog.records) == 1

@@ -111,7 +111,7 @@ def test_attention_on_older_cards(arch, size, reverse):
         ("vision_norm", "less(mean, chunk));", "less(0, chunk));"),
         ("vision_gelu", "fmaf(c4, square, c3)", "c3"),
         ("vision_attention", "key + KEYS > keys", "false"),
-        pytest.param("vision_attention", "x.at[i] *= stretch", "", marks=pytest.mark.exhaustive),
+        pytest.param("vision_attention", "x.at[i] *= factor", "", marks=pytest.mark.exhaustive),
     ],
 )
 def test_the_self_check_refuses_a_wrong_kernel(monkeypatch, kernel, right, wrong):
