@@ -20,7 +20,8 @@ from ..driver import BFLOAT16_ARCH, OVERLAP_ARCH, Binary, DeviceError
 from . import nvrtc
 
 SOURCE_FOLDER = Path(cuda_src.__file__).parent
-SAME_CODE = {89: 86}  # sm_89 runs sm_86's cubins, and adds only fp8, which we do not use
+# A cubin also runs on later cards of its major version, except on Jetsons. These add nothing that we use.
+SAME_CODE = {89: 86, 103: 100, 107: 100, 121: 120}
 WGMMA_HEADER = "common/wgmma.cuh"  # its instructions need sm_90a, whose cubins run on Hopper alone
 
 

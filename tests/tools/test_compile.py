@@ -121,14 +121,14 @@ def test_each_architecture_is_built_once(tmp_path, monkeypatch):
     }
 
 
-@pytest.mark.parametrize("arch", [87, 103, 110, 121])
-def test_jetsons_and_the_later_blackwells_can_be_named(tmp_path, monkeypatch, arch):
+@pytest.mark.parametrize(("arch", "target"), [(87, 87), (103, 100), (107, 100), (110, 110), (121, 120)])
+def test_jetsons_and_the_later_blackwells_can_be_named(tmp_path, monkeypatch, arch, target):
     monkeypatch.setenv("NYBBLE_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(nvrtc, "architectures", lambda: [arch])
+    monkeypatch.setattr(nvrtc, "architectures", lambda: [target])
     monkeypatch.setattr(nvrtc, "build", lambda *recipe: (repr(recipe).encode(), recipe[3][0], ""))
     assert compile_(write_checkpoint(tmp_path), f"--arch=sm_{arch}").exit_code == 0
     entries = [path.read_text() for path in (tmp_path / "cache/kernels").glob("*.json")]
-    assert entries and all(f"-arch=sm_{arch}" in entry for entry in entries)
+    assert entries and all(f"-arch=sm_{target}" in entry for entry in entries)
 
 
 def test_a_kernel_that_was_not_baked_is_built_with_a_notice(tmp_path, monkeypatch, caplog):

@@ -9,7 +9,7 @@ import pytest
 from nybble.gpu.cuda import nvrtc, sampling, tiling
 from nybble.gpu.cuda.attention import attention_build
 from nybble.gpu.cuda.compare import compare_source
-from nybble.gpu.cuda.compiler import SOURCE_FOLDER, Compiler, Source, usage
+from nybble.gpu.cuda.compiler import SAME_CODE, SOURCE_FOLDER, Compiler, Source, usage
 from nybble.gpu.cuda.device import sources
 from nybble.gpu.cuda.kernel import BFLOAT16, ELEMENT_TYPES, signature
 from nybble.gpu.cuda.ranks import RANK_SOURCES
@@ -28,8 +28,9 @@ from support.products import product_faults
 
 DTYPES = (np.dtype(np.float16), BFLOAT16)
 # From the CUDA programming guide, and on purpose not from the table that the product reads.
-CARD_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 90: 227, 100: 227, 120: 99}  # sm_89 runs sm_86's cubins
+CARD_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 90: 227, 100: 227, 120: 99, 89: 99}
 CARD_KIB |= {87: 163, 88: 99, 103: 227, 107: 227, 110: 227, 121: 99}  # from CCCL's arch_traits.h
+TARGETS = [arch for arch in CARD_KIB if arch not in SAME_CODE]
 FP16, BF16 = DTYPES
 # What `make test` builds with each major version of NVRTC. `.ci/run` and `make test-all` build the rest.
 # The "common" variants are those for heads of 128 and groups of 128.
@@ -46,7 +47,7 @@ BUILDS = [
         id=f"sm_{case[0]}-{case[1]}-{part}",
         marks=() if case in USUAL[nvrtc.version()[0], part] else pytest.mark.exhaustive,
     )
-    for case in product(CARD_KIB, DTYPES)
+    for case in product(TARGETS, DTYPES)
     for part in ("common", "other")
     if case[0] in nvrtc.architectures() and (case[0] >= 80 or case[1] == FP16)
 ]
@@ -117,9 +118,13 @@ def check_builds(arch, wanted, dynamic):
 def test_every_card_that_nvrtc_knows_can_be_named():
     """sm_72 has no driver for CUDA 12, and CUDA 13 renamed sm_101 as sm_110."""
     known = {arch for arch in nvrtc.architectures() if arch >= 70} - {72, 101}
-    assert {arch: SHARED_BYTES.get(arch) for arch in known} == {
-        arch: CARD_KIB[86 if arch == 89 else arch] << 10 for arch in known
-    }
+    assert {arch: SHARED_BYTES.get(arch) for arch in known} == {arch: CARD_KIB[arch] << 10 for arch in known}
+
+
+@pytest.mark.parametrize(("card", "target"), SAME_CODE.items())
+def test_a_card_takes_only_cubins_that_run_on_it_and_fit(card, target):
+    assert card // 10 == target // 10 and card > target and CARD_KIB[card] == CARD_KIB[target]
+    assert every_source(card, FP16) == every_source(target, FP16)
 
 
 def test_no_load_can_move_above_a_wait_and_new_tokens_are_fenced():
