@@ -50,6 +50,8 @@ class Capacity:
     batch_invariant: bool = False  # whether a row's bits must not depend on the other rows of its step
     delta_key_heads: int = 0  # of a gated delta net, if the model has one
     delta_value_heads: int = 0  # a multiple of them
+    gated_attention: bool = False  # see `Device.attend`
+    shared_expert: bool = False  # see `SharedExpert`
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,15 +101,28 @@ class TablePart(Generic[A]):
 
 
 @dataclass(frozen=True, slots=True)
+class SharedExpert:
+    """An expert that every row takes. Its weight is the sigmoid of the logit after the routed experts'."""
+
+    logits: Array  # as in `Mixture`
+    outputs: Array  # float32 [rows][hidden]
+
+
+@dataclass(frozen=True, slots=True)
 class Mixture:
     """How a step's rows choose their experts, and room to work in, which a device may use as it likes."""
 
-    logits: Array  # float32 [rows][experts, padded to an even number]
+    logits: Array  # float32 [rows][experts, and 1 for a shared one, padded to an even number]
     counts: Array  # of the batch
     normalise: bool  # the softmax is over the top k alone
     routes: ExpertRouting[Array]
     gated: Array  # activations [rows * top_k][the experts' width]
     outputs: Array  # float32 [rows * top_k][hidden]
+    shared_outputs: Array | None = None
+
+    @property
+    def shared(self) -> SharedExpert | None:
+        return None if self.shared_outputs is None else SharedExpert(self.logits, self.shared_outputs)
 
 
 @dataclass(frozen=True, slots=True)
@@ -201,7 +216,8 @@ class Device(Protocol):
     ) -> None:
         """Each row's sum over its top-k experts of softmax(logits) * down(silu(gate x) * up x).
 
-        It is written as a RESIDUAL or a PARTIAL. A device may fuse the operations below, which it stands for.
+        A shared expert is added. It is written as a RESIDUAL or a PARTIAL. A device may fuse the
+        operations below, which it stands for.
         """
 
     def route(self, logits: Array, counts: Array | None, routes: ExpertRouting, *, normalise: bool) -> None:
@@ -218,7 +234,14 @@ class Device(Protocol):
         An array `x` has sorted rows. A `Normed` has the step's rows, and each sorted row reads its source.
         """
 
-    def combine(self, outputs: Array, routes: ExpertRouting, out: Array, epilogue: Epilogue) -> None:
+    def combine(
+        self,
+        outputs: Array,
+        routes: ExpertRouting,
+        out: Array,
+        epilogue: Epilogue,
+        shared: SharedExpert | None = None,
+    ) -> None:
         """Each row's sum of routing weight * output over its assignments, as a RESIDUAL or a PARTIAL."""
 
     def add_norm(self, partial: Array, bias: Array | None, residual: Array, norm: Norm, out: Array) -> None:
@@ -246,6 +269,7 @@ class Device(Protocol):
         """Rotate queries and keys, append keys and values to `cache`, and attend causally over it.
 
         `norm` is QK norm, which comes first. Its gain has a row for queries and one for keys.
+        A row of `qkv` may end in a gate for each query head, whose sigmoid multiplies that head's output.
         """
 
     def delta_net(

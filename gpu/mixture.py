@@ -17,7 +17,7 @@ def mix_unfused(
     device.route(mixture.logits, mixture.counts, routes, normalise=mixture.normalise)
     device.matmul_experts(x, gate_up, routes, mixture.gated, Epilogue.SWIGLU)
     device.matmul_experts(mixture.gated, down, routes, mixture.outputs, Epilogue.PARTIAL)
-    device.combine(mixture.outputs, routes, out, epilogue)
+    device.combine(mixture.outputs, routes, out, epilogue, mixture.shared)
 
 
 def unfused(device: Device, calls: Iterable[TracedCall]) -> list[TracedCall]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,6 +14,7 @@ from ..gpu.formats.dense import DTYPES, DenseFormat
 from ..gpu.formats.int4 import Int4Format
 from .blocks.attention import AttentionConfig
 from .blocks.block import BlockConfig
+from .blocks.delta_net import DeltaNetConfig
 from .checkpoint.json_file import JsonSettings
 from .checkpoint.quantization import Quantization, read_quantization
 from .families.family import Layer, Names
@@ -21,6 +23,8 @@ from .families.table import FAMILIES
 
 if TYPE_CHECKING:
     from .vision.config import EncoderConfig
+
+FAMILIES_PAGE = "docs/models.md"
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,15 @@ class ModelConfig:
         """Their windows and RoPE may differ. Their heads may not, as a device's `Capacity` has one shape."""
         return [block for block in self.blocks if isinstance(block, AttentionConfig)]
 
+    @cached_property
+    def delta_net_blocks(self) -> list[DeltaNetConfig]:
+        return [block for block in self.blocks if isinstance(block, DeltaNetConfig)]
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether a request has a state that cannot be rewound, beside its KV cache."""
+        return bool(self.delta_net_blocks)
+
     @property
     def short_prompt(self) -> int:
         """A longer prompt takes dynamic RoPE's second table. 0 if there is only one."""
@@ -74,14 +87,42 @@ def read_config(folder: Path) -> ModelConfig:
             "PEFT's merge_and_unload. To use the weights beside it as they are, move adapter_config.json away"
         )
     written = JsonSettings.read(folder / "config.json")
-    if str(written.values.get("model_type")).strip().lower() in FAMILIES:
-        return _read_decoder(folder, written)
+    name = str(written.values.get("model_type")).strip().lower()
+    if name in FAMILIES:
+        section = FAMILIES[name].section
+        return _read_decoder(folder, _unwrapped(written, section) if section else written)
     from .vision.config import language_settings, read_vision
     from .vision.families import VISION_FAMILIES
 
-    name = written.choice("model_type", (*FAMILIES, *VISION_FAMILIES))
+    if name not in VISION_FAMILIES:
+        raise _unsupported(written, name, [*FAMILIES, *VISION_FAMILIES])
     config = _read_decoder(folder, language_settings(name, written))
     return replace(config, vision=read_vision(folder, name, written, config.hidden))
+
+
+def _unsupported(written: JsonSettings, name: str, known: list[str]) -> NybbleError:
+    if "model_type" not in written:
+        return written.fault("model_type", f"the model's family: {FAMILIES_PAGE} lists them")
+    (nearest,) = get_close_matches(name[:100], known, n=1, cutoff=0)
+    found = str(written.fault("model_type", "")).removesuffix(", expected ")
+    return NybbleError(
+        f"{found}, which is not supported. The nearest supported name is {nearest}, and {FAMILIES_PAGE} "
+        "lists all the families"
+    )
+
+
+def _unwrapped(written: JsonSettings, section: str) -> JsonSettings:
+    """A wrapped decoder's settings, with those that tools put either in its section or beside it."""
+    own = written.section(section)
+    outer = ("model_type", "quantization_config", "compression_config")
+    values = own.values | {key: written.values[key] for key in outer if key in written}
+    if (dtype := written.spelling("dtype", "torch_dtype")) in written:
+        values["dtype"] = written.values[dtype]
+    if written.flag("tie_word_embeddings", False):  # either may say so: a stored head that differs still wins
+        values["tie_word_embeddings"] = True
+    if "eos_token_id" in written and "eos_token_id" not in own:
+        values["eos_token_id"] = written.values["eos_token_id"]
+    return JsonSettings(values, own.place)
 
 
 def _read_decoder(folder: Path, written: JsonSettings) -> ModelConfig:
@@ -91,7 +132,7 @@ def _read_decoder(folder: Path, written: JsonSettings) -> ModelConfig:
     for switch, wanted in family.required.items():
         if (json.values.get(switch) or False) != wanted:
             raise json.fault(switch, str(wanted).lower())
-    settings = DecoderSettings(json, family.keys, partial_rope=family.adjacent_pairs)
+    settings = DecoderSettings(json, family.keys, partial_rope=family.partial_rope)
     layers, quantization = tuple(family.layers(settings)), read_quantization(folder, json)
     if quantization and quantization.act_order and any(block.experts for layer in layers for block in layer):
         raise NybbleError(

@@ -94,17 +94,31 @@ class Decoder:
         return self.device.read(self._logits[:samples])[:, : self.config.vocab_size]
 
     def new_states(
-        self, pages: int, session_len: int, kv_formats: Sequence[KvFormat[NDArray[Any]]] = ()
+        self,
+        pages: int,
+        session_len: int,
+        kv_formats: Sequence[KvFormat[NDArray[Any]]] = (),
+        entries: int | None = None,
     ) -> list[Any]:
-        """For each block. With no `kv_formats`, no KV cache is quantized."""
+        """For each block. With no `kv_formats`, no KV cache is quantized.
+
+        A pool of recurrent states has `entries`, or by default one for each slot.
+        """
         table = partial(self.rope_table, positions=session_len, context=self.config.context)
-        allocator = StateAllocator(self.device, pages, iter(kv_formats), table)
+        allocator = StateAllocator(
+            self.device, pages, iter(kv_formats), table, entries or self.capacity.slots
+        )
         return [block.new_state(allocator) for block in self.blocks]
 
     def page_bytes(self, kv_bits: Sequence[int]) -> int:
         """Of one page, over the first attention blocks with these formats."""
         blocks = zip(self.config.attention_blocks, kv_bits, strict=False)
         return sum(block.page_bytes(bits, self.device.kv_dtype) for block, bits in blocks)
+
+    @property
+    def state_bytes(self) -> int:
+        """Of one request's recurrent state, over all the blocks."""
+        return sum(block.state_bytes(self.device.dtype) for block in self.config.delta_net_blocks)
 
     def traced(self, on_call: Callable[[TracedCall], object]) -> Decoder:
         """The same decoder on the same buffers, whose operations and collectives go to `on_call`."""
@@ -152,7 +166,7 @@ def capacity_of(
     top_k = moe.top_k if moe else 1
     inputs = [len(each.cut.inputs) for block in set(config.blocks) for each in block.matrices.values()]
     inputs += [top_k * len(each.cut.inputs) for each in moe.expert.matrices.values()] if moe else []
-    attention = config.attention_blocks[0]
+    attention, delta_net = config.attention_blocks[0], next(iter(config.delta_net_blocks), None)
     return Capacity(
         rows=rows,
         slots=slots,
@@ -166,4 +180,8 @@ def capacity_of(
         top_k=top_k,
         quantized_inputs=max(inputs) if any_format or config.weight_format.quantizes_input else 0,
         batch_invariant=batch_invariant,
+        delta_key_heads=len(delta_net.key_heads) if delta_net else 0,
+        delta_value_heads=len(delta_net.value_heads) if delta_net else 0,
+        gated_attention=attention.gated,
+        shared_expert=bool(moe and moe.shared),
     )

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from .checkpoint.json_file import JsonSettings
 
 KINDS = ("default", "linear", "dynamic", "llama3", "yarn")
+MROPE_KEYS = ("mrope_section", "mrope_interleaved")  # text has one position on all three axes
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +63,7 @@ def read_rope(config: JsonSettings, context: int, head_size: int, *, partial: bo
         if rotary.choice("type", ("origin", "dynamic")) == "origin":
             return Rope(pairs, "default", base)
         return Rope(pairs, "dynamic", base, rotary.positive("scaling_factor", 1), context)
-    unscaled = settings.values.keys() <= {"rope_theta", "partial_rotary_factor"}
+    unscaled = settings.values.keys() <= {"rope_theta", "partial_rotary_factor", *MROPE_KEYS}
     kind = settings.choice(settings.spelling("rope_type", "type"), KINDS, "default" if unscaled else None)
     if kind == "default":
         return Rope(pairs, kind, base)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ..gpu.formats.base import Cut, Floats, Weight
 from ..gpu.formats.dense import DenseWeight
 from .blocks.block import BlockConfig, BlockWeights
-from .checkpoint.locations import MatrixLocation
+from .checkpoint.locations import GainLocation, MatrixLocation, final_gain_location, gain_locations
 from .config import ModelConfig
 from .sharding import Shard, whole
 
@@ -36,7 +36,7 @@ class ModelWeights(ABC):
         return self._head((shard or whole(self.config)).vocab_cut)
 
     def final_norm(self) -> Floats:
-        return self._gain(self.config.names.final_norm, self.config.hidden)
+        return self._gain(final_gain_location(self.config))
 
     def layer(self, index: int, shard: Shard | None = None) -> list[BlockWeights]:
         pairs = zip(
@@ -50,10 +50,14 @@ class ModelWeights(ABC):
             locate = partial(MatrixLocation, self.config, layer, full, expert=expert)
             return {role: self._matrix(locate(role), each.cut) for role, each in part.matrices.items()}
 
-        gains = {
-            role: self._gain(self.config.names.of(layer, role), size) for role, size in own.gains.items()
+        locations = gain_locations(self.config, layer)
+        gains = {role: self._gain(locations[role]) for role in own.gains}
+        parameters = {
+            role: self._parameter(self.config.names.of(layer, role), shape)[block.parameter_rows(role, own)]
+            for role, shape in block.parameters.items()
         }
-        return BlockWeights(own, gains, matrices(None), _LazyExperts(range(len(own.experts)), matrices))
+        experts = _LazyExperts(range(len(own.experts)), matrices)
+        return BlockWeights(own, gains, matrices(None), experts, parameters)
 
     @abstractmethod
     def metadata(self) -> ModelWeights:
@@ -70,7 +74,10 @@ class ModelWeights(ABC):
     def _head(self, cut: Cut) -> Weight | None: ...
 
     @abstractmethod
-    def _gain(self, module: str, size: int) -> Floats: ...
+    def _gain(self, location: GainLocation) -> Floats: ...
+
+    @abstractmethod
+    def _parameter(self, name: str, shape: tuple[int, ...]) -> Floats: ...
 
     @abstractmethod
     def _matrix(self, location: MatrixLocation, cut: Cut) -> Weight: ...

@@ -20,6 +20,12 @@ Records = Array  # [pages][kv_heads]
 SINE_SIGNS = np.array([[-1], [1]], np.float32)  # for the two halves of a head
 
 
+def split_gates(capacity: Capacity, qkv: Floats) -> tuple[Floats, Floats]:
+    """The queries, keys and values, and then the gates, of which there may be none."""
+    width = (capacity.heads + 2 * capacity.kv_heads) * capacity.head_size
+    return qkv[:, :width], qkv[:, width:]
+
+
 def prepare_heads(capacity: Capacity, qkv: Floats, norm: Norm | None, out: Floats) -> None:
     queries, keys = capacity.heads, capacity.kv_heads
     heads = qkv.reshape(len(qkv), queries + 2 * keys, -1).copy()

@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from ..batch import ANY_LENGTH, AttentionWork, Batch
 from ..delta_net import DeltaNetWeights
-from ..device import Capacity, Epilogue, Norm, Normed, ReadExpert, TablePart
+from ..device import Capacity, Epilogue, Norm, Normed, ReadExpert, SharedExpert, TablePart
 from ..driver import Graph
 from ..formats.base import Weight
 from ..kv_cache import LayerCache
@@ -188,8 +188,15 @@ class CpuDevice:
         experts.matmul_experts(x, stack, routes, out, epilogue)
 
     @operation
-    def combine(self, outputs: Floats, routes: ExpertRouting, out: Floats, epilogue: Epilogue) -> None:
-        experts.combine(outputs, routes, out, epilogue)
+    def combine(
+        self,
+        outputs: Floats,
+        routes: ExpertRouting,
+        out: Floats,
+        epilogue: Epilogue,
+        shared: SharedExpert | None = None,
+    ) -> None:
+        experts.combine(outputs, routes, out, epilogue, shared)
 
     @operation
     def add_norm(
@@ -216,6 +223,7 @@ class CpuDevice:
         out: Floats,
         norm: Norm | None = None,
     ) -> None:
+        qkv, gates = attention.split_gates(self.capacity, qkv)
         if norm:
             attention.prepare_heads(self.capacity, qkv, norm, normed := np.empty_like(qkv))
             qkv = normed
@@ -225,6 +233,8 @@ class CpuDevice:
                 attention.attend(rows[own], tables, qkv[own], rope, cache, out[own])
         elif not self._decoding.attend(rows, tables, qkv, rope, cache, out):
             attention.attend(rows, tables, qkv, rope, cache, out)
+        if gates.size:
+            out[: len(rows)] /= 1 + np.exp(-gates[: len(rows)])
 
     @operation
     def delta_net(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..device import Epilogue, Normed
+from ..device import Epilogue, Normed, SharedExpert
 from ..routing import NOWHERE, ExpertRouting
 from .matmul import FloatMatrix, Floats, matmul
 
@@ -50,9 +50,18 @@ def matmul_experts(
         matmul(own, stack.experts[expert], out[sorted_rows], epilogue)
 
 
-def combine(outputs: Floats, routes: ExpertRouting, out: Floats, epilogue: Epilogue) -> None:
+def combine(
+    outputs: Floats,
+    routes: ExpertRouting,
+    out: Floats,
+    epilogue: Epilogue,
+    shared: SharedExpert | None = None,
+) -> None:
     assignments = routes.assignments[routes.assignments["sorted_row"][:, 0] != NOWHERE]
     if epilogue is not Epilogue.RESIDUAL:
         out[:] = 0
     own = outputs[assignments["sorted_row"]]
     out[: len(assignments)] += np.einsum("rc,rch->rh", assignments["weight"], own)
+    if shared:
+        live = slice(len(assignments))
+        out[live] += shared.outputs[live] / (1 + np.exp(-shared.logits[live, routes.experts, None]))

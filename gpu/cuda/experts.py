@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..device import Capacity, Epilogue
+from ..device import Capacity, Epilogue, SharedExpert
 from ..routing import ExpertRouting
 from .array import Array, expect
 from .kernel import Kernels, source_of
@@ -41,7 +41,14 @@ class Router:
         )
 
 
-def combine(kernels: Kernels, outputs: Array, routes: ExpertRouting, out: Array, epilogue: Epilogue) -> None:
+def combine(
+    kernels: Kernels,
+    outputs: Array,
+    routes: ExpertRouting,
+    out: Array,
+    epilogue: Epilogue,
+    shared: SharedExpert | None = None,
+) -> None:
     (rows, top_k), hidden = routes.assignments.shape, outputs.shape[1]
     expect(outputs, (rows * top_k, hidden), np.float32)
     expect(out, (rows, hidden), np.float32)

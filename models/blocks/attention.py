@@ -8,12 +8,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ... import NybbleError
 from ...gpu.device import Array, Device, Norm, upload
 from ...gpu.formats.base import Cut
 from ...gpu.kv_cache import LayerCache, record_type
 from ..rope import Rope
-from .block import Block, BlockConfig, BlockWeights, MatrixConfig, split_evenly
+from .block import Block, BlockConfig, BlockWeights, MatrixConfig, split_heads
 from .linear import Partial
 from .state import StateAllocator
 from .step import Input, Step
@@ -30,6 +29,7 @@ class AttentionConfig(BlockConfig):
     rope: Rope
     window: int | None = None  # a token sees itself and the window - 1 before it
     qk_norm: bool = False  # each query and key head is normed before RoPE
+    gated: bool = False  # the output is multiplied by sigmoid(q_gate x) (Qiu et al., 2025). Not if padded.
     biases: frozenset[str] = frozenset()  # by role
 
     @property
@@ -46,8 +46,9 @@ class AttentionConfig(BlockConfig):
     def projections(self) -> dict[str, dict[str, MatrixConfig]]:
         size, hidden = self.head_size, range(self.hidden)
         queries, keys = (range(size * each.start, size * each.stop) for each in (self.heads, self.kv_heads))
+        gate = {"q_gate": Cut(queries, hidden)} if self.gated else {}
         cuts = {
-            "qkv": {"q": Cut(queries, hidden), "k": Cut(keys, hidden), "v": Cut(keys, hidden)},
+            "qkv": {"q": Cut(queries, hidden), "k": Cut(keys, hidden), "v": Cut(keys, hidden), **gate},
             "o": {"o": Cut(hidden, queries)},
         }
         return {
@@ -59,24 +60,8 @@ class AttentionConfig(BlockConfig):
         return len(self.kv_heads) * record_type(kv_bits, self.stored_head_size, kv_dtype).itemsize
 
     def shard(self, ranks: int, group_size: int | None) -> list[Self]:
-        """Whole KV heads while there are enough. Past that, the ranks that share one each keep a copy."""
-        heads, kv_heads = len(self.heads), len(self.kv_heads)
-        if ranks > heads:
-            raise NybbleError(
-                f"--tp is {ranks}, and the model has only {heads} query heads to share out: "
-                f"use --tp {heads} or fewer"
-            )
-        group = heads // kv_heads
-        if ranks <= kv_heads:
-            return [
-                replace(self, heads=range(own.start * group, own.stop * group), kv_heads=own)
-                for own in split_evenly(self.kv_heads, ranks)
-            ]
-        return [
-            replace(self, heads=own, kv_heads=range(kv, kv + 1))
-            for kv, sharers in enumerate(split_evenly(range(ranks), kv_heads))
-            for own in split_evenly(range(kv * group, (kv + 1) * group), len(sharers))
-        ]
+        parts = split_heads(len(self.heads), len(self.kv_heads), ranks, "query")
+        return [replace(self, heads=heads, kv_heads=kv_heads) for heads, kv_heads in parts]
 
     def load(self, device: Device, weights: BlockWeights) -> Attention:
         return Attention(device, self, weights)
@@ -109,7 +94,7 @@ class Attention(Block):
         return AttentionState(cache, allocator.rope(config.rope, size))
 
     def forward(self, x: Input, step: Step, state: AttentionState) -> Partial:
-        """o(softmax(rope(norm q) rope(norm k)ᵀ / √d) v)"""
+        """o(softmax(rope(norm q) rope(norm k)ᵀ / √d) v), with sigmoid(q_gate x) before o if it is gated"""
         qkv, norm, out = self.qkv(x, step), self.qk_norm, step[self.attended]
         if self.prepared:
             step.device.prepare_heads(qkv, norm, step[self.prepared])

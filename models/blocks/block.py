@@ -8,13 +8,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from ... import NybbleError
 from ...gpu.device import Array, Device, Epilogue, Matrix, Norm, upload
 from ...gpu.formats.base import Cut, Floats, Weight
 from .linear import ColumnParallel, Partial, RowParallel
@@ -46,6 +47,15 @@ class BlockConfig(ABC):
         """By name and in order: the matrices, by role, that read one input and so run as one matmul."""
 
     @property
+    def parameters(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each small tensor that is neither a gain nor a matrix, by role."""
+        return {}
+
+    def parameter_rows(self, role: str, part: Self) -> slice | NDArray[np.intp]:
+        """The rows of a parameter that one of this block's shards holds."""
+        return slice(None)
+
+    @property
     def experts(self) -> Sequence[BlockConfig]:
         return ()
 
@@ -67,6 +77,7 @@ class BlockWeights:
     gains: Mapping[str, Floats]
     matrices: Mapping[str, Weight]
     experts: Sequence[Mapping[str, Weight]] = ()  # each may be read only when it is asked for
+    parameters: Mapping[str, Floats] = field(default_factory=dict)
 
     @property
     def input_gain(self) -> Floats:
@@ -130,6 +141,28 @@ class Block(ABC):
         if order is None:
             return matrix, None
         return matrix, (upload(device, order), self.declare("permuted", (len(order),), device.dtype))
+
+
+def split_heads(heads: int, shared: int, ranks: int, kind: str) -> list[tuple[range, range]]:
+    """Each rank's heads, and those of the `shared` heads that they use, as queries use KV heads.
+
+    Shared heads are dealt whole while there are enough. Past that, the ranks that use one each keep a copy.
+    """
+    if ranks > heads:
+        raise NybbleError(
+            f"--tp is {ranks}, and the model has only {heads} {kind} heads to share out: "
+            f"use --tp {heads} or fewer"
+        )
+    group = heads // shared
+    if ranks <= shared:
+        return [
+            (range(own.start * group, own.stop * group), own) for own in split_evenly(range(shared), ranks)
+        ]
+    return [
+        (own, range(index, index + 1))
+        for index, users in enumerate(split_evenly(range(ranks), shared))
+        for own in split_evenly(range(index * group, (index + 1) * group), len(users))
+    ]
 
 
 def split_evenly(items: range, count: int) -> list[range]:

@@ -25,6 +25,7 @@ class MoeConfig(BlockConfig):
     count: int
     top_k: int
     normalise: bool  # the top-k routing weights are scaled to add up to 1
+    shared: GatedMlpConfig | None = None  # an expert that every token takes, behind a sigmoid gate
 
     @property
     def gains(self) -> dict[str, int]:
@@ -32,7 +33,17 @@ class MoeConfig(BlockConfig):
 
     @property
     def projections(self) -> dict[str, dict[str, MatrixConfig]]:
-        return {"router": {"router": MatrixConfig(Cut(range(self.count), range(self.hidden)), dense=True)}}
+        """The shared expert's gate is one more row of the router. Its MLP runs apart, in any format."""
+
+        def logits(count: int) -> MatrixConfig:
+            return MatrixConfig(Cut(range(count), range(self.hidden)), dense=True)
+
+        if not self.shared:
+            return {"router": {"router": logits(self.count)}}
+        return {"router": {"router": logits(self.count), "shared_router": logits(1)}} | {
+            f"shared_{name}": {f"shared_{role}": matrix for role, matrix in parts.items()}
+            for name, parts in self.shared.projections.items()
+        }
 
     @property
     def experts(self) -> Sequence[BlockConfig]:
@@ -43,7 +54,9 @@ class MoeConfig(BlockConfig):
 
         An expert has few quantization groups, so equal slices are worth repeating some scales.
         """
-        return [replace(self, expert=own) for own in self.expert.shard(ranks, group_size, prefer_equal=True)]
+        experts = self.expert.shard(ranks, group_size, prefer_equal=True)
+        shared = self.shared.shard(ranks, group_size, prefer_equal=True) if self.shared else [None] * ranks
+        return [replace(self, expert=a, shared=b) for a, b in zip(experts, shared, strict=True)]
 
     def load(self, device: Device, weights: BlockWeights) -> Moe:
         return Moe(device, self, weights)
@@ -62,6 +75,11 @@ class Moe(Block):
             return gate, up, down
 
         self.router = self.load_column_parallel(device, weights, "router", Epilogue.FLOAT)
+        if config.shared:
+            self.shared_swiglu = self.load_column_parallel(device, weights, "shared_gate_up", Epilogue.SWIGLU)
+            self.shared_down = self.load_row_parallel(device, weights, "shared_down")
+            self.shared_output = self.declare("shared_output", (config.hidden,), np.float32)
+            _refuse_bias(weights.matrices["shared_down"])
         self.gate_up, self.down = stacks = device.load_experts(config.count, read)
         self.matrices |= zip(config.expert.projections, stacks, strict=True)
         self.assignments = self.declare("assignments", (top_k,), ASSIGNMENT)
@@ -71,15 +89,26 @@ class Moe(Block):
         self.outputs = self.declare("expert_outputs", (config.hidden,), np.float32, top_k)
 
     def forward(self, x: Input, step: Step, state: None) -> Partial:
-        """The sum over a token's top-k experts of softmax(router x) * down(silu(gate x) * up x)"""
+        """The sum over a token's top-k experts of softmax(router x) * down(silu(gate x) * up x)
+
+        A shared expert adds sigmoid(shared_router x) * shared_down(silu(shared_gate x) * shared_up x).
+        """
         tables = step[self.assignments], step[self.sources], step[self.expert_tiles]
         routes = ExpertRouting(self.config.count, *tables).first(len(step.residual))
         logits, room = self.router(x, step), (routes, step[self.gated], step[self.outputs])
-        mixture = Mixture(logits, step.batch.counts, self.config.normalise, *room)
+        shared = step[self.shared_output] if self.config.shared else None
+        if shared is not None:
+            self.shared_down(self.shared_swiglu(x, step), step).write(shared, Epilogue.PARTIAL)
+        mixture = Mixture(logits, step.batch.counts, self.config.normalise, *room, shared)
         mix = partial(
             step.device.mix_experts, Normed(step.residual, self.norm), self.gate_up, self.down, mixture
         )
         return Partial(mix, always_fuse=True)
+
+
+def _refuse_bias(weight: Weight) -> None:
+    if weight.bias is not None:
+        raise NybbleError(f"{weight.name} has a bias, and experts with biases are not supported")
 
 
 def _stackable(first: Weight, weight: Weight) -> Weight:
@@ -89,8 +118,7 @@ def _stackable(first: Weight, weight: Weight) -> Weight:
             f"{weight.name} holds {weight.format}, and {first.name} holds {first.format}: "
             "all the experts of a layer must be stored alike"
         )
-    if weight.bias is not None:
-        raise NybbleError(f"{weight.name} has a bias, and experts with biases are not supported")
+    _refuse_bias(weight)
     if weight.order is not None:
         raise NybbleError(
             f"{weight.name} is in act-order, which experts do not support: use a checkpoint in AWQ, "

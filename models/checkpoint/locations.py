@@ -1,4 +1,4 @@
-"""Where a family keeps each of a layer's matrices: in which module, and in which of its rows.
+"""Where a family keeps each of a layer's weights: in which module, and in which of its rows.
 
 Fused modules are split, and query and key rows reordered, as they are read. So the blocks and the kernels
 know one layout and one kind of RoPE.
@@ -8,10 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ...gpu.formats.base import Floats
 from ..blocks.attention import AttentionConfig
 from ..blocks.block import BlockConfig, MatrixConfig
 from ..config import ModelConfig
@@ -56,12 +58,13 @@ class MatrixLocation:
         block, family, fused = self.block, FAMILIES[self.config.family], self._fused()
         sizes, own = [each.shape[0] for each in fused], [each.role for each in fused].index(self.role)
         attention = block if isinstance(block, AttentionConfig) else None
-        runs = len(attention.kv_heads) if attention and family.qkv_by_kv_head and len(fused) > 1 else 1
+        runs = 1  # of the fused matrices in turn
+        if attention and len(fused) > 1 and (attention.gated or family.qkv_by_kv_head):
+            runs = len(attention.heads if attention.gated else attention.kv_heads)
         start = sum(sizes[:own]) // runs
         rows = np.arange(sum(sizes)).reshape(runs, -1)[:, start : start + sizes[own] // runs]
-        if attention and family.adjacent_pairs and self.role in ("q", "k"):
-            # Neighbours 2i and 2i + 1 of a head move to i and i + half, which changes no score.
-            rows = rows.reshape(-1, attention.head_size // 2, 2).swapaxes(1, 2)
+        if attention and self.role in ("q", "k"):
+            rows = rows.reshape(-1, attention.head_size)[:, _head_order(self.config, attention)]
         return rows.ravel()
 
     def _fused(self) -> list[MatrixLocation]:
@@ -74,7 +77,49 @@ def matrix_locations(config: ModelConfig, layer: int) -> Iterator[MatrixLocation
             yield from (MatrixLocation(config, layer, owner, role, expert) for role in owner.matrices)
 
 
-def gain_sizes(config: ModelConfig, layer: int) -> dict[str, int]:
-    """By module name."""
-    sizes = (item for block in config.layers[layer] for item in block.gains.items())
-    return {config.names.of(layer, role): size for role, size in sizes}
+@dataclass(frozen=True, slots=True)
+class GainLocation:
+    module: str
+    size: int
+    offset: int  # gain = offset + the stored weight
+    order: NDArray[np.intp] | None = None  # the stored element for each of the gain's
+
+    def gain(self, stored: Floats) -> Floats:
+        return (stored if self.order is None else stored[self.order]) + np.float32(self.offset)
+
+    def stored(self, gain: Floats) -> Floats:
+        return (gain if self.order is None else gain[np.argsort(self.order)]) - np.float32(self.offset)
+
+
+def gain_locations(config: ModelConfig, layer: int) -> dict[str, GainLocation]:
+    """By role."""
+    found, zero_centred = {}, FAMILIES[config.family].zero_centred
+    for block in config.layers[layer]:
+        for role, size in block.gains.items():
+            of_heads = isinstance(block, AttentionConfig) and role in ("q_norm", "k_norm")
+            order = _head_order(config, cast(AttentionConfig, block)) if of_heads else None
+            found[role] = GainLocation(config.names.of(layer, role), size, role in zero_centred, order)
+    return found
+
+
+def final_gain_location(config: ModelConfig) -> GainLocation:
+    offset = "final_norm" in FAMILIES[config.family].zero_centred
+    return GainLocation(config.names.final_norm, config.hidden, offset)
+
+
+def parameter_shapes(config: ModelConfig, layer: int) -> dict[str, tuple[int, ...]]:
+    """By tensor name."""
+    shapes = (item for block in config.layers[layer] for item in block.parameters.items())
+    return {config.names.of(layer, role): shape for role, shape in shapes}
+
+
+def _head_order(config: ModelConfig, attention: AttentionConfig) -> NDArray[np.intp]:
+    """The stored element for each of a query's or a key's. RoPE's partners move to i and i + half.
+
+    Queries and keys move alike, which changes no score.
+    """
+    elements, turned = np.arange(attention.head_size), 2 * attention.rope.pairs
+    if FAMILIES[config.family].adjacent_pairs:
+        return elements.reshape(-1, 2).T.ravel()
+    halves = np.hstack([part.reshape(2, -1) for part in np.split(elements, [turned])])
+    return halves.ravel()

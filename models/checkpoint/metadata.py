@@ -13,7 +13,7 @@ from ...gpu.formats.base import Cut, Weight, blank
 from ...gpu.formats.dense import DTYPES, FLOAT32, DenseFormat, DenseWeight
 from ..config import ModelConfig
 from ..weights import ModelWeights
-from .locations import MatrixLocation
+from .locations import GainLocation, MatrixLocation
 from .quantization import count_groups
 from .stored_matrix import StoredMatrix
 
@@ -41,8 +41,11 @@ class WeightMetadata(ModelWeights):
         stored = StoredMatrix(FLOAT32, config.hidden, stored.biased) if stored.ordered else stored
         return None if self.tied else _blank_matrix(name, stored, cut)
 
-    def _gain(self, module: str, size: int) -> NDArray[np.float32]:
-        return blank((size,), np.float32)
+    def _gain(self, location: GainLocation) -> NDArray[np.float32]:
+        return blank((location.size,), np.float32)
+
+    def _parameter(self, name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
+        return blank(shape, np.float32)
 
     def encoder_tensors(self) -> Mapping[str, NDArray[Any]]:
         if not self.config.vision:

@@ -13,7 +13,7 @@ from ...gpu.formats.base import Cut, Weight
 from ...gpu.formats.dense import DenseFormat, DenseWeight
 from ..config import ModelConfig
 from ..weights import ModelWeights
-from .locations import MatrixLocation
+from .locations import GainLocation, MatrixLocation
 from .metadata import WeightMetadata, usually_stored
 from .quantization import count_groups
 
@@ -47,8 +47,11 @@ class RandomWeights(ModelWeights):
         head = self._dense(self.config.names.head, self.config.vocab_size, self.config.hidden)
         return None if self.config.tied_embeddings else head.cut(cut)
 
-    def _gain(self, module: str, size: int) -> NDArray[np.float32]:
-        return np.ones(size, np.float32)
+    def _gain(self, location: GainLocation) -> NDArray[np.float32]:
+        return np.ones(location.size, np.float32)
+
+    def _parameter(self, name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
+        return self._generator(name).normal(0, 0.5, shape).astype(np.float32)
 
     def _matrix(self, location: MatrixLocation, cut: Cut) -> Weight:
         (outputs, inputs), stored = location.shape, usually_stored(location)

@@ -19,7 +19,7 @@ from ..config import ModelConfig
 from ..sharding import whole
 from ..weights import ModelWeights
 from .inventory import FLOATS, Inventory
-from .locations import MatrixLocation, gain_sizes, matrix_locations
+from .locations import GainLocation, MatrixLocation, gain_locations, matrix_locations, parameter_shapes
 from .metadata import WeightMetadata
 from .read_ahead import ReadAhead
 from .readers.base import finite
@@ -40,8 +40,8 @@ class _Checkpoint(ModelWeights):
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         self.config, self._names = config, (names := config.names)
         self._inventory = inventory = Inventory(folder, names)
-        self._norms: dict[str, StoredTensor] = {}  # both by module name
-        self._linears: dict[str, LinearReader] = {}
+        self._vectors: dict[str, StoredTensor] = {}  # gains and parameters, by tensor name
+        self._linears: dict[str, LinearReader] = {}  # by module name
         self._claimed_counts: dict[str, int] = {}  # of the tensors up to each module's last
 
         table = (config.vocab_size, config.hidden)
@@ -58,14 +58,16 @@ class _Checkpoint(ModelWeights):
 
         for index in range(len(config.layers)):
             self._claim_layer(index)
-        self._claim_norm(names.final_norm, config.hidden)
+        self._claim_vector(f"{names.final_norm}.weight", (config.hidden,))
         self._encoder: dict[str, StoredTensor] = {}
         if config.vision:
             from ..vision.tensors import claim_tensors
 
             self._encoder = claim_tensors(inventory, config.vision)
+        self._read_ahead = ReadAhead(list(inventory.claimed))
+        for name, tensor in inventory.under(*names.skipped).items():  # claimed, and never read
+            inventory.take(name, (tensor.dtype,), tensor.shape)
         inventory.refuse_the_rest(len(config.layers))
-        self._read_ahead = ReadAhead(inventory.claimed)
 
     def read_ahead(self) -> AbstractContextManager[None]:
         return self._read_ahead.running(host_bytes() // READ_AHEAD_SHARE)
@@ -85,8 +87,11 @@ class _Checkpoint(ModelWeights):
         head = (linear := self._linears[self._names.head]).read(cut)
         return as_dense(head) if linear.module.stored.ordered else head  # only layers reorder their inputs
 
-    def _gain(self, module: str, size: int) -> NDArray[np.float32]:
-        return finite(self._norms[module])
+    def _gain(self, location: GainLocation) -> NDArray[np.float32]:
+        return location.gain(finite(self._vectors[f"{location.module}.weight"]))
+
+    def _parameter(self, name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
+        return finite(self._vectors[name])
 
     def encoder_tensors(self) -> dict[str, NDArray[Any]]:
         return {name: tensor.array() for name, tensor in self._encoder.items()}
@@ -99,8 +104,10 @@ class _Checkpoint(ModelWeights):
             rows = rows if order is None else rows[order]
         if first.role != location.role:
             self._require_one_order(first.module, location.module)
-        weight = self._linears[location.module].read(cut, rows)
-        return as_dense(weight) if location.matrix.dense else weight
+        linear = self._linears[location.module]
+        if location.matrix.dense:  # a rank's few rows may be less than a packed word
+            return as_dense(linear.read(location.matrix.cut, rows)).cut(cut)
+        return linear.read(cut, rows)
 
     def _require_one_order(self, *names: str) -> None:
         """Matrices that read the same input run as one. Quantizers sort that input once for all of them."""
@@ -124,13 +131,15 @@ class _Checkpoint(ModelWeights):
         log.warning("tie_word_embeddings is true, but %s differs from the embedding: using both", head.name)
         return False
 
-    def _claim_norm(self, name: str, size: int) -> None:
-        self._norms[name] = self._inventory.take(f"{name}.weight", FLOATS, (size,))
+    def _claim_vector(self, name: str, shape: tuple[int, ...]) -> None:
+        self._vectors[name] = self._inventory.take(name, FLOATS, shape)
 
     def _claim_layer(self, index: int) -> None:
         config, names = self.config, self._names
-        for name, size in gain_sizes(config, index).items():
-            self._claim_norm(name, size)
+        for gain in gain_locations(config, index).values():
+            self._claim_vector(f"{gain.module}.weight", (gain.size,))
+        for name, shape in parameter_shapes(config, index).items():
+            self._claim_vector(name, shape)
         for experts in (block.experts for block in config.layers[index] if block.experts):
             for projection, parts in experts[0].projections.items():
                 if (stack := names.stack(index, projection)) in self._inventory:

@@ -16,7 +16,7 @@ Layer = tuple[BlockConfig, ...]
 class Names:
     """Module names, to which a checkpoint adds `.weight`, `.bias`, `.qweight` and so on.
 
-    Roles that name the same module are fused in it.
+    Roles that name the same module are fused in it. The role of a block's parameter names its tensor in full.
     """
 
     body: str  # what every name but the head's starts with
@@ -27,6 +27,7 @@ class Names:
     head: str
     in_expert: Mapping[str, str] = field(default_factory=dict)  # {} stands for the expert's number
     respelled: Mapping[str, str] = field(default_factory=dict)  # transformers 5's part of a name: ours
+    skipped: tuple[str, ...] = ()  # prefixes of tensors that are known, and that text does not need
 
     def of(self, layer: int, role: str, expert: int | None = None) -> str:
         module = self.in_layer[role] if expert is None else self.in_expert[role].format(expert)
@@ -47,5 +48,8 @@ class Family:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for config.json, where they are not Llama's
     keys: Mapping[str, str] = field(default_factory=dict)  # its spellings of Llama's keys
     required: Mapping[str, bool] = field(default_factory=dict)  # switches whose other side we do not run
-    adjacent_pairs: bool = False  # RoPE turns elements 2i and 2i + 1, and may leave the end of a head alone
+    section: str | None = None  # of config.json, that has the decoder's settings
+    zero_centred: frozenset[str] = frozenset()  # roles, and "final_norm", whose gain is 1 + the stored weight
+    partial_rope: bool = False  # RoPE may leave the end of a head alone
+    adjacent_pairs: bool = False  # RoPE turns elements 2i and 2i + 1
     qkv_by_kv_head: bool = False  # fused rows go q..q k v for each KV head, not all q, all k, all v

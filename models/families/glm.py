@@ -44,6 +44,7 @@ GLM = Family(
         "attention_bias": True,
         "partial_rotary_factor": 0.5,
     },
+    partial_rope=True,
     adjacent_pairs=True,
 )
 CHATGLM = Family(
@@ -67,5 +68,6 @@ CHATGLM = Family(
         "quantization_bit": False,
         "pre_seq_len": False,
     },
+    partial_rope=True,
     adjacent_pairs=True,
 )

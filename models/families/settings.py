@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 
 from ... import NybbleError
 from ..blocks.attention import HEAD_SIZES, AttentionConfig
@@ -37,30 +38,35 @@ class DecoderSettings:
         """For each layer. A family that gives no `windows` has none."""
         if windows is None and self._window():
             raise self.json.fault("sliding_window", "null, as this model_type has no window: mistral has one")
-        return [
-            AttentionConfig(
-                hidden=self.hidden,
-                norm_eps=self.norm_eps,
-                heads=range(self.heads),
-                kv_heads=range(self.kv_heads),
-                head_size=self.head_size,
-                rope=self.rope,
-                window=window,
-                qk_norm=qk_norm,
-                biases=frozenset(biases),
-            )
-            for window in windows or self.windows()
-        ]
+        block = self.full_attention(biases, qk_norm=qk_norm)
+        return [replace(block, window=window) for window in windows or self.windows()]
+
+    def full_attention(self, biases: Iterable[str], *, qk_norm: bool) -> AttentionConfig:
+        return AttentionConfig(
+            hidden=self.hidden,
+            norm_eps=self.norm_eps,
+            heads=range(self.heads),
+            kv_heads=range(self.kv_heads),
+            head_size=self.head_size,
+            rope=self.rope,
+            qk_norm=qk_norm,
+            biases=frozenset(biases),
+        )
+
+    def layer_types(self, *known: str) -> list[str]:
+        """For each layer, or empty if the config lists none."""
+        kinds = self.json.values.get("layer_types") or []
+        listed = isinstance(kinds, list) and len(kinds) in (0, self.layers)
+        if not listed or any(kind not in known for kind in kinds):
+            expected = f"a list of {' or '.join(known)} for each of {self.layers} layers"
+            raise self.json.fault("layer_types", expected)
+        return kinds
 
     def windows(
         self, switch: str | None = None, slides: Callable[[int], bool] = lambda layer: True
     ) -> list[int | None]:
         """For each layer, by `layer_types` or else by `slides`. With a `switch`, only if that key is true."""
-        kinds, known = self.json.values.get("layer_types") or [], ("full_attention", "sliding_attention")
-        listed = isinstance(kinds, list) and len(kinds) in (0, self.layers)
-        if not listed or any(kind not in known for kind in kinds):
-            expected = f"a list of {' or '.join(known)} for each of {self.layers} layers"
-            raise self.json.fault("layer_types", expected)
+        kinds = self.layer_types("full_attention", "sliding_attention")
         if (switch and not self.flag(switch)) or not (window := self._window()):
             return [None] * self.layers
         sliding = [kind == "sliding_attention" for kind in kinds] or map(slides, range(self.layers))
@@ -70,7 +76,9 @@ class DecoderSettings:
         channels = range(self._width(self._key(key)))
         return GatedMlpConfig(hidden=self.hidden, norm_eps=self.norm_eps, channels=channels, biased=biased)
 
-    def moe_or_mlp(self, expert: GatedMlpConfig) -> list[MoeConfig | GatedMlpConfig]:
+    def moe_or_mlp(
+        self, expert: GatedMlpConfig, shared: GatedMlpConfig | None = None
+    ) -> list[MoeConfig | GatedMlpConfig]:
         """For each layer. Some may have a plain MLP in place of the experts."""
         json = self.json
         count = json.count(json.spelling("num_experts", "num_local_experts"), most=MAX_EXPERTS)
@@ -84,6 +92,7 @@ class DecoderSettings:
             count=count,
             top_k=json.count("num_experts_per_tok", most=count),
             normalise=self.flag("norm_topk_prob"),
+            shared=shared,
         )
         return [self.mlp() if n in listed or (n + 1) % period else moe for n in range(self.layers)]
 

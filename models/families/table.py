@@ -1,6 +1,6 @@
 """The families, by the `model_type` of config.json."""
 
-from . import glm, internlm, llama, qwen, smollm3
+from . import glm, internlm, llama, qwen, qwen3_5, smollm3
 
 FAMILIES = {
     "llama": llama.LLAMA,
@@ -9,6 +9,10 @@ FAMILIES = {
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
     "qwen3_moe": qwen.QWEN3_MOE,
+    "qwen3_5": qwen3_5.QWEN3_5,
+    "qwen3_5_text": qwen3_5.QWEN3_5_TEXT,
+    "qwen3_5_moe": qwen3_5.QWEN3_5_MOE,
+    "qwen3_5_moe_text": qwen3_5.QWEN3_5_MOE_TEXT,
     "glm": glm.GLM,
     "chatglm": glm.CHATGLM,
     "internlm": internlm.INTERNLM,

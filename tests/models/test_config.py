@@ -198,7 +198,9 @@ def test_a_claimed_format_is_held_to_the_files(read, format, right, wrong, found
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, 'model_type is "gpt2", expected llama or mistral or'),
+        ({"model_type": "gpt2"}, 'model_type is "gpt2", which is not supported.*docs/models.md lists'),
+        ({"model_type": "qwen3_6_moe"}, "not supported. The nearest supported name is qwen3_5_moe,"),
+        ({"model_type": None}, "model_type is null, expected the model's family"),
         ({"hidden_size": None}, "hidden_size is null"),
         ({"vocab_size": "many"}, 'vocab_size is "many", expected a whole number'),
         ({"num_hidden_layers": 0}, "num_hidden_layers is 0"),

@@ -26,6 +26,9 @@ CASES = [
     "qwen2_gptq_sym",
     "qwen2_yarn",
     "qwen3",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen3_5_moe_ct_w4a16",
     "qwen3_moe",
     "smollm3",
 ]

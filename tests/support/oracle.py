@@ -8,7 +8,8 @@ import ml_dtypes  # noqa: F401 (safetensors reads bfloat16 only once this is imp
 import numpy as np
 from safetensors.numpy import load_file
 
-LLAMA_NAMES = {  # for those of InternLM2, ChatGLM and Mixtral
+LLAMA_NAMES = {  # for those of Qwen3.5, InternLM2, ChatGLM and Mixtral
+    r"^model\.language_model\.": "model.",
     r"transformer\.(embedding\.|encoder\.)": "model.",
     r"^(output|transformer\.output_layer)\.": "lm_head.",
     r"tok_embeddings|word_embeddings": "embed_tokens",
@@ -35,7 +36,11 @@ def logprobs(folder, ids, contexts=0, weights_only=False):
     x = model.tensors["model.embed_tokens.weight"][list(ids)].astype(np.float64)
     for n in range(model.config["num_hidden_layers"]):
         layer = f"model.layers.{n}"
-        x = x + model.attention(model.norm(x, f"{layer}.input_layernorm"), f"{layer}.self_attn", n)
+        normed = model.norm(x, f"{layer}.input_layernorm")
+        if model.has(f"{layer}.linear_attn"):
+            x = x + model.delta_net(normed, f"{layer}.linear_attn")
+        else:
+            x = x + model.attention(normed, f"{layer}.self_attn", n)
         x = x + model.mlp(model.norm(x, f"{layer}.post_attention_layernorm"), f"{layer}.mlp")
     head = "model.embed_tokens" if model.config.get("tie_word_embeddings") else "lm_head"
     return log_softmax(model.linear(model.norm(x, "model.norm"), head))
@@ -50,10 +55,15 @@ class Model:
             for name, tensor in load_file(path).items():
                 for theirs, llama in LLAMA_NAMES.items():
                     name = re.sub(theirs, llama, name)
-                self.tensors[name] = tensor
+                if stack := re.fullmatch(r"(.*\.experts)\.(\w+_proj)", name):
+                    self.tensors |= {f"{stack[1]}.{n}.{stack[2]}.weight": own for n, own in enumerate(tensor)}
+                else:
+                    self.tensors[name] = tensor
         self.family, self.heads = config["model_type"], config["num_attention_heads"]
         self.size = config.get("head_dim") or config["hidden_size"] // self.heads
-        turned = self.size * (config.get("partial_rotary_factor", 0.5) if "glm" in self.family else 1)
+        self.hybrid = self.family.startswith("qwen3_5")
+        share = 0.5 if "glm" in self.family else 0.25 if self.hybrid else 1
+        turned = self.size * (config | config.get("rope_parameters", {})).get("partial_rotary_factor", share)
         frequencies, gain = rope_frequencies(config, int(turned), contexts)
         self.turn = gain * np.exp(1j * np.arange(tokens)[:, None] * frequencies)
 
@@ -62,7 +72,8 @@ class Model:
 
     def norm(self, x, name):
         rms = np.sqrt((x * x).mean(-1, keepdims=True) + self.config["rms_norm_eps"])
-        return x / rms * self.tensors[f"{name}.weight"].astype(np.float64)
+        one = self.hybrid and not name.endswith("linear_attn.norm")
+        return x / rms * (one + self.tensors[f"{name}.weight"].astype(np.float64))
 
     def linear(self, x, name):
         if self.tensors.get(f"{name}.weight", x).dtype == np.int8 and not self.weights_only:
@@ -73,6 +84,7 @@ class Model:
 
     def attention(self, x, name, layer):
         q, k, v = (part.reshape(len(x), -1, self.size).transpose(1, 0, 2) for part in self.project(x, name))
+        q, gate = (q[0::2], sigmoid(q[1::2])) if self.hybrid else (q, 1)
         if self.family.startswith("qwen3"):
             q, k = self.norm(q, f"{name}.q_norm"), self.norm(k, f"{name}.k_norm")
         k, v = (part.repeat(self.heads // len(part), axis=0) for part in (k, v))
@@ -83,7 +95,27 @@ class Model:
         weights = np.exp(
             log_softmax(np.where((behind >= 0) & (behind < self.window(layer)), scores, -np.inf))
         )
-        return self.linear((weights @ v).transpose(1, 0, 2).reshape(len(x), -1), f"{name}.o_proj")
+        return self.linear((weights @ v * gate).transpose(1, 0, 2).reshape(len(x), -1), f"{name}.o_proj")
+
+    def delta_net(self, x, name):
+        taps, a_log, dt_bias = (
+            self.tensors[f"{name}.{part}"].astype(np.float64)
+            for part in ("conv1d.weight", "A_log", "dt_bias")
+        )
+        qkv, z, a, b = (self.linear(x, f"{name}.in_proj_{part}") for part in ("qkv", "z", "a", "b"))
+        padded = np.pad(qkv, ((taps.shape[2] - 1, 0), (0, 0)))
+        mixed = silu(sum(padded[n : n + len(x)] * tap for n, tap in enumerate(taps[:, 0].T)))
+        values, size = len(a_log), z.shape[1] // len(a_log)
+        heads = mixed.reshape(len(x), -1, size)
+        unit = heads[:, :-values] / np.sqrt((heads[:, :-values] ** 2).sum(-1, keepdims=True) + 1e-6)
+        q, k = (part.repeat(values // part.shape[1], axis=1) for part in np.split(unit, 2, axis=1))
+        alpha, beta = np.exp(-np.exp(a_log) * np.logaddexp(0, a + dt_bias)), sigmoid(b)
+        state, out = np.zeros((values, size, size)), np.empty(q.shape)
+        for t, v in enumerate(heads[:, -values:]):
+            state *= alpha[t, :, None, None]
+            state += k[t, :, :, None] * (beta[t, :, None, None] * (v[:, None] - k[t, :, None] @ state))
+            out[t] = (q[t, :, None] @ state)[:, 0] / np.sqrt(size)
+        return self.linear(self.norm(out, f"{name}.norm").reshape(z.shape) * silu(z), f"{name}.out_proj")
 
     def project(self, x, name):
         if not self.has(f"{name}.qkv_proj"):
@@ -100,7 +132,7 @@ class Model:
         if "glm" in self.family:
             first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
         else:
-            first, second = slice(0, pairs), slice(pairs, None)
+            first, second = slice(0, pairs), slice(pairs, 2 * pairs)
         z, x = (x[..., first] + 1j * x[..., second]) * self.turn, x.copy()
         x[..., first], x[..., second] = z.real, z.imag
         return x
@@ -122,17 +154,22 @@ class Model:
             gate, up = np.split(self.linear(x, f"{name}.gate_up_proj"), 2, axis=1)
         else:
             gate, up = self.linear(x, f"{name}.gate_proj"), self.linear(x, f"{name}.up_proj")
-        return self.linear(gate * (1 + np.tanh(gate / 2)) / 2 * up, f"{name}.down_proj")
+        return self.linear(silu(gate) * up, f"{name}.down_proj")
 
     def mixture(self, x, name):
         routing = np.exp(log_softmax(self.linear(x, f"{name}.gate")))
         routing[routing < np.sort(routing)[:, -self.config["num_experts_per_tok"], None]] = 0
-        if self.family == "mixtral" or self.config.get("norm_topk_prob"):
+        if self.family == "mixtral" or self.hybrid or self.config.get("norm_topk_prob"):
             routing /= routing.sum(-1, keepdims=True)
-        return sum(weight[:, None] * self.mlp(x, f"{name}.experts.{n}") for n, weight in enumerate(routing.T))
+        y = sum(weight[:, None] * self.mlp(x, f"{name}.experts.{n}") for n, weight in enumerate(routing.T))
+        if self.hybrid:
+            y += sigmoid(self.linear(x, f"{name}.shared_expert_gate")) * self.mlp(x, f"{name}.shared_expert")
+        return y
 
 
 def with_llama_keys(config):
+    if config["model_type"] in ("qwen3_5", "qwen3_5_moe"):
+        return config | config["text_config"]
     if config["model_type"] == "chatglm":
         return config | {
             "num_hidden_layers": config["num_layers"],
@@ -146,6 +183,14 @@ def with_llama_keys(config):
         scaling = {"type": "dynamic", "factor": 1} if rotary["type"] == "dynamic" else None
         return config | {"rope_theta": rotary["base"], "rope_scaling": scaling}
     return config
+
+
+def sigmoid(x):
+    return (1 + np.tanh(x / 2)) / 2
+
+
+def silu(x):
+    return x * sigmoid(x)
 
 
 def log_softmax(x):

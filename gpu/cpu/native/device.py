@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ...batch import AttentionWork, Batch
-from ...device import Capacity, Epilogue, Matrix, Norm, Normed, ReadExpert
+from ...device import Capacity, Epilogue, Matrix, Norm, Normed, ReadExpert, SharedExpert
 from ...driver import Graph
 from ...formats.base import Weight, joined_bias
 from ...kv_cache import PLAIN, LayerCache
@@ -113,9 +113,17 @@ class NativeDevice(CpuDevice):
         sizes = (rows, routes.experts, top_k, normalise, routes.tile_tokens, logits.shape[1])
         self._call("Route", *sizes, logits, counts, *routes.arrays, self._next_row)
 
-    def combine(self, outputs: Floats, routes: ExpertRouting, out: Floats, epilogue: Epilogue) -> None:
-        adds = epilogue is Epilogue.RESIDUAL
-        self._call("Combine", *routes.assignments.shape, out.shape[1], adds, outputs, routes.assignments, out)
+    def combine(
+        self,
+        outputs: Floats,
+        routes: ExpertRouting,
+        out: Floats,
+        epilogue: Epilogue,
+        shared: SharedExpert | None = None,
+    ) -> None:
+        sizes = (*routes.assignments.shape, out.shape[1], epilogue is Epilogue.RESIDUAL)
+        more = (shared.outputs, shared.logits, shared.logits.shape[1]) if shared else (None, None, 0)
+        self._call("Combine", *sizes, outputs, routes.assignments, out, *more, routes.experts)
 
     def add_norm(
         self, partial: Floats, bias: Floats | None, residual: Floats, norm: Norm, out: Floats
@@ -148,7 +156,8 @@ class NativeDevice(CpuDevice):
         step = (batch.counts, batch.rows, tables.pages, tables.pages.shape[1], qkv, rope, tables.rope_starts)
         bits = 8 * self.kv_dtype.itemsize if format.bits == PLAIN else format.bits
         packing = (format.scales, format.centres, None if format.centres is None else format.centres.shape[1])
-        self._call("Attend", *heads, *step, pool, pool.shape[2], bits, *packing, *_fields(norm), out)
+        gated = qkv.shape[1] > (sizes.heads + 2 * sizes.kv_heads) * sizes.head_size
+        self._call("Attend", *heads, *step, pool, pool.shape[2], bits, *packing, *_fields(norm), out, gated)
 
     def _allocate(self, parts: Sequence[Weight], gated: bool, experts: int = 1) -> StripMatrix:
         shape = shape_of(parts, gated)

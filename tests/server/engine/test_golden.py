@@ -32,7 +32,8 @@ def split_cases():
 
 @pytest.mark.parametrize(("case", "backend", "tp"), list(split_cases()))
 def test_golden_on_several_ranks(fixtures, case, backend, tp):
-    if tp > json.loads((fixtures / "golden" / case / "config.json").read_text())["num_attention_heads"]:
+    config = json.loads((fixtures / "golden" / case / "config.json").read_text())
+    if tp > config.get("text_config", config)["num_attention_heads"]:
         pytest.skip("it has fewer query heads")
     check(fixtures, f"golden/{case}", backend, tp)
 

@@ -13,7 +13,12 @@ from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
 from ....gpu.formats.dense import DTYPES
-from ....models.checkpoint.locations import gain_sizes, matrix_locations
+from ....models.checkpoint.locations import (
+    GainLocation,
+    final_gain_location,
+    gain_locations,
+    matrix_locations,
+)
 from ....models.checkpoint.tensor_files import INDEX, SINGLE
 from ....models.config import ModelConfig, read_config
 from ....models.families.table import FAMILIES
@@ -43,6 +48,9 @@ CHAT_TEMPLATE = (
 LOGIT_DEVIATION = 2.5
 QUERY_KEY_GAIN = 1.3  # scores then spread over about two nats, so that a wrong position or page shows
 INPUT_NUMBERS = {"q": 0, "k": 0, "v": 0, "o": 1, "gate": 2, "up": 2, "down": 3}  # an input has one act-order
+INPUT_NUMBERS |= {"q_gate": 0, "delta_v": 0, "delta_z": 0, "delta_out": 1}
+INPUT_NUMBERS |= {"shared_gate": 2, "shared_up": 2, "shared_down": 3}
+HYBRID = {"full_attention_interval": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 
 
 def write_checkpoint(
@@ -52,17 +60,24 @@ def write_checkpoint(
     dtype: str = "float16",
     group_size: int | None = None,
     shards: int = 1,
+    draft_layer: bool = False,
     **config_overrides: Any,
 ) -> Path:
     """Write a model, in AWQ's format if it has a `group_size`, or as its `quantization_config` says.
 
-    The overrides are keys of config.json. Llama's keys serve for every family.
+    The overrides are keys of config.json. Llama's keys serve for every family. A `draft_layer` is a few
+    tensors under `mtp.`, as Qwen3.5 has.
     """
     settings = language_settings(dtype, group_size, config_overrides)
     write_json(folder / "config.json", _as_published(settings))
     roles = {"eos_token": SPECIAL_TOKENS[-1], "pad_token": SPECIAL_TOKENS[0]}
     write_text_files(folder, settings, SPECIAL_TOKENS, roles | {"chat_template": CHAT_TEMPLATE})
-    write_shards(folder, dict(decoder_tensors(read_config(folder), np.random.default_rng(seed))), shards)
+    config, rng = read_config(folder), np.random.default_rng(seed)
+    tensors = dict(decoder_tensors(config, rng))
+    if draft_layer:
+        shapes = {"mtp.fc.weight": (config.hidden, 2 * config.hidden), "mtp.norm.weight": (config.hidden,)}
+        tensors |= {name: rng.standard_normal(shape).astype(DTYPES[dtype]) for name, shape in shapes.items()}
+    write_shards(folder, tensors, shards)
     return folder
 
 
@@ -95,9 +110,14 @@ def _as_published(settings: dict[str, Any]) -> dict[str, Any]:
         own.setdefault("rotary", {"base": own.pop("rope_theta"), "type": "dynamic"})
     elif name == "mixtral":
         own = {"num_local_experts": 4, "num_experts_per_tok": 2} | own
-    elif name == "qwen3_moe":
+    elif "_moe" in name:
         experts = {"num_experts": 4, "num_experts_per_tok": 2}
         own = experts | {"moe_intermediate_size": own["intermediate_size"]} | own
+    if name.startswith("qwen3_5"):
+        own = HYBRID | ({"shared_expert_intermediate_size": 128} if "_moe" in name else {}) | own
+    if family.section:
+        outer = {key: own.pop(key) for key in ("quantization_config", "torch_dtype") if key in own}
+        return {"model_type": name, family.section: own | {"model_type": f"{name}_text"}, **outer}
     return own
 
 
@@ -107,13 +127,17 @@ def decoder_tensors(config: ModelConfig, rng: np.random.Generator) -> Iterator[t
     def matrix(outputs: int, inputs: int, gain: float) -> NDArray[np.float32]:
         return rng.standard_normal((outputs, inputs), np.float32) * np.float32(gain / inputs**0.5)
 
-    def norm(size: int) -> NDArray[Any]:
-        return rng.uniform(0.6, 1.4, size).astype(dtype)
+    def norm(location: GainLocation) -> tuple[str, NDArray[Any]]:
+        return f"{location.module}.weight", (rng.uniform(0.6, 1.4, location.size) - location.offset).astype(
+            dtype
+        )
 
     for name in (names.embedding,) if config.tied_embeddings else (names.embedding, names.head):
         yield f"{name}.weight", matrix(config.vocab_size, config.hidden, LOGIT_DEVIATION).astype(dtype)
     for layer in range(len(config.layers)):
-        yield from ((f"{name}.weight", norm(size)) for name, size in gain_sizes(config, layer).items())
+        yield from map(norm, gain_locations(config, layer).values())
+        for role, shape in (item for block in config.layers[layer] for item in block.parameters.items()):
+            yield names.of(layer, role), _parameter(rng, role, shape).astype(dtype)
         modules = {each.module: each for each in matrix_locations(config, layer)}
         for name in [name for name, each in modules.items() if each.matrix.dense]:
             yield f"{name}.weight", matrix(*modules.pop(name).shape, 1.0).astype(dtype)
@@ -126,7 +150,14 @@ def decoder_tensors(config: ModelConfig, rng: np.random.Generator) -> Iterator[t
                 yield f"{name}.weight", values.astype(dtype)
             if location.matrix.biased:
                 yield f"{name}.bias", rng.normal(0, 0.3, len(values)).astype(dtype)
-    yield f"{names.final_norm}.weight", norm(config.hidden)
+    yield norm(final_gain_location(config))
+
+
+def _parameter(rng: np.random.Generator, role: str, shape: tuple[int, ...]) -> NDArray[Any]:
+    """Some heads forget within a few tokens and others over hundreds, so that a wrong state shows."""
+    return (
+        rng.permutation(np.linspace(-5.5, -0.5, shape[0])) if role == "a_log" else rng.normal(0, 0.5, shape)
+    )
 
 
 def write_shards(folder: Path, tensors: dict[str, NDArray[Any]], shards: int) -> None:

@@ -1,6 +1,6 @@
 // QK norm, RoPE, the append to the KV cache, and causal attention. Reference: gpu/cpu/attention.py.
 //
-//   qkv    float [rows][heads + 2 * kv_heads][size]
+//   qkv    float [rows][heads + 2 * kv_heads][size], and if `gated`, a gate for each query head after those
 //   pool   [pages][kv_heads] records. A plain one is [keys, values][PAGE_TOKENS][size], in halves or floats.
 //   out    float [rows][heads][size]
 //
@@ -35,6 +35,7 @@ struct Attend {
   int64_t centre_rows;
   Norm norm;  // with a gain for queries, and then one for keys
   float* out;
+  int64_t gated;
 
   static constexpr int QUERIES = 32;  // the most in a task
 
@@ -66,7 +67,7 @@ struct Attend {
   }
 
   const float* head_of(int64_t row, int64_t head) const {
-    return qkv + (row * (heads + 2 * kv_heads) + head) * size;
+    return qkv + (row * ((1 + gated) * heads + 2 * kv_heads) + head) * size;
   }
 
   void rotate(int64_t row, int64_t head, float* __restrict rotated) const {
@@ -126,10 +127,14 @@ struct Attend {
       read(VALUE, page, next, first, kv_head, queries, count);
     }
     for (int index = 0; index < count; index++) {
-      float* own = out + ((row + index / together) * heads + first_head + index % together) * size;
+      const int64_t own_row = row + index / together, head = first_head + index % together;
+      float* own = out + (own_row * heads + head) * size;
       const float total = sum_of(queries[index].totals);
       for (int at = 0; at < size; at++) own[at] = queries[index].mixed[at] / total;
       if (bits < 16) packed(kv_head).from_cache_basis(own);
+      if (!gated) continue;
+      const float* gate = head_of(own_row, heads + 2 * kv_heads + head);
+      for (int at = 0; at < size; at++) own[at] /= 1 + expf(-gate[at]);
     }
   }
 

@@ -72,6 +72,8 @@ struct Combine {
   const float* outputs;
   const Assignment* assignments;
   float* out;
+  const float *shared, *logits;  // null with no shared expert. Its logit follows the routed experts'.
+  int64_t logits_width, experts;
 
   void run(Threads& threads) const {
     threads.each(rows, [&](int64_t row) {
@@ -82,6 +84,9 @@ struct Combine {
         for (int64_t at = 0; assignment.sorted_row != NOWHERE && at < hidden; at++)
           own[at] += assignment.weight * outputs[assignment.sorted_row * hidden + at];
       }
+      if (!shared || assignments[row * top_k].sorted_row == NOWHERE) return;
+      const float weight = 1 / (1 + expf(-logits[row * logits_width + experts]));
+      for (int64_t at = 0; at < hidden; at++) own[at] += weight * shared[row * hidden + at];
     });
   }
 };
