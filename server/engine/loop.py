@@ -60,7 +60,7 @@ class StepLoop:
         self, runner: StepRunner, limits: Limits | None = None, pieces: TokenBytes | None = None
     ) -> None:
         """`limits` confines the loop to part of the runner, so that a check can force preemption."""
-        limits = limits or runner.limits
+        limits = replace(limits or runner.limits, recurrent=runner.limits.recurrent)
         sizes = astuple(replace(limits, graph_rows=0))  # graph sizes do not limit a step
         if any(map(operator.gt, sizes, astuple(runner.limits))):
             raise ValueError(f"{limits} do not fit in the runner's {runner.limits}")

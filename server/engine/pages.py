@@ -80,7 +80,13 @@ class PagePool:
             self._ref_counts[page] += 1
 
     def cache(self, digest: bytes, page: int) -> None:
-        """Put a full page in the cache, unless that already has one with the same hash."""
+        """Put a full page in the cache, unless another with the same hash is in use.
+
+        A free one is replaced, or it would be evicted before the pages that now follow it.
+        """
+        if (twin := self._page_of.get(digest)) is not None and twin in self._free:
+            self.evict([digest])
+            self._free.move_to_end(twin, last=False)
         if digest not in self._page_of:
             self._page_of[digest] = page
             self._hash_of[page] = digest

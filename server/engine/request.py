@@ -23,6 +23,9 @@ from .speculation import NgramProposer
 NOT_FINITE_ERROR = "the model's logits were not finite; if it overflows float16, try --dtype bfloat16"
 NO_TOKEN_ERROR = "the request's grammar, stop ids and min_tokens allow no token at this point"
 
+# At a chat's next turn, a template may change so many of the last tokens: Qwen's drops the opening <think>.
+REWRITTEN_TOKENS = 32
+
 
 def validation_error(message: Generate, session_len: int) -> str | None:
     """Why a request cannot run, if it does not fit the device's tables."""
@@ -45,6 +48,16 @@ def validation_error(message: Generate, session_len: int) -> str | None:
     return None
 
 
+def _shared_pages(prompt_len: int, limits: Limits) -> int:
+    """Each choice needs the logits of the last position, and so computes the page that holds it.
+
+    With a recurrent state, the shared pages end at a snapshot, which must serve a chat's next turn too.
+    """
+    if not limits.recurrent:
+        return (prompt_len - 1) // PAGE_TOKENS
+    return max(prompt_len - REWRITTEN_TOKENS, 0) // PAGE_TOKENS if limits.snapshots else 0
+
+
 @dataclass(slots=True, eq=False)
 class SharedPrompt:
     """What the choices of one prompt share. One of them computes its full pages, and the rest hit those."""
@@ -52,14 +65,10 @@ class SharedPrompt:
     tokens: array[int]
     tiles: tuple[ImageTile, ...]
     root_hash: bytes  # the parent of its first page's hash: the request's cache scope, and its RoPE table
+    shared_pages: int
     hashes: list[bytes] = field(default_factory=list)  # of its full pages, computed as they are needed
     writer: Choice | None = None  # the running choice that computes the pages that the others will hit
     scorer: Choice | None = None  # the choice that computes the prompt's log-probabilities
-
-    @property
-    def shared_pages(self) -> int:
-        """Each choice needs the logits of the last position, and so computes the page that holds it."""
-        return (len(self.tokens) - 1) // PAGE_TOKENS
 
 
 @dataclass(slots=True, eq=False)
@@ -92,7 +101,8 @@ class EngineRequest:
         first_prompt = PackedPrompt(array("i", message.prompt).tobytes(), message.max_tokens)
         for each in (first_prompt, *message.more_prompts):
             first, length = len(request.unfinished), len(tokens := array("i", each.ids))
-            prompt = SharedPrompt(tokens, tiles, scope + bytes([limits.rope_table_for(length)]))
+            root_hash = scope + bytes([limits.rope_table_for(length)])
+            prompt = SharedPrompt(tokens, tiles, root_hash, _shared_pages(length, limits))
             max_positions = min(length + each.max_tokens, limits.session_len) - 1
             for index in range(first, first + message.n):
                 sampling = message.sampling_of(index)
@@ -126,6 +136,7 @@ class Choice:
     num_mapped_pages: int = 0  # how many of them the device's copy of that table has
     num_cached_pages: int = 0  # how many have been offered to the prefix cache
     num_computed: int = 0  # positions that are computed or scheduled, without unverified draft tokens
+    num_to_recompute: int = 0  # the last of those: accepted drafts, which a recurrent state has yet to take
     skipped_steps: int = 0  # since it last ran, while grammar masks were too slow to make for all
     proposer: NgramProposer = field(default_factory=NgramProposer)
 
@@ -216,6 +227,7 @@ class ScheduledStep:
     admissions: list[SlotAdmission] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     choices: list[Choice] = field(default_factory=list)  # one for each span
+    recomputed: int = 0  # positions of accepted drafts, at the start of its decodes
     has_drafts: bool = False  # if so, the next positions depend on how many draft tokens are accepted
 
     @property

@@ -13,6 +13,8 @@ runs of positions of one choice (a sequence). A decode is a span of length one. 
   pages is never skipped.
 - The device runs steps and admissions in order. So a position counts as computed once it is scheduled, and a
   slot or page can be reassigned while an earlier step is still using it.
+- A recurrent state cannot be rewound. So a hit ends at one of its snapshots (snapshots.py), and it takes no
+  drafts: the next span recomputes those that were accepted.
 """
 
 from __future__ import annotations
@@ -27,6 +29,7 @@ from .fair_queue import FairQueue
 from .ipc.messages import Generate, ImageTile, Output, Stats, Token, tiles_in
 from .pages import PagePool
 from .request import NOT_FINITE_ERROR, Choice, EngineRequest, ScheduledStep, SlotAdmission, validation_error
+from .snapshots import SnapshotPool
 from .speculation import NgramProposer
 
 MAX_DRAFTING_SPANS = 8  # in a larger batch, verifying draft tokens costs more than it saves
@@ -42,6 +45,7 @@ class Scheduler:
 
     def __init__(self, limits: Limits) -> None:
         self.pool = PagePool(limits.pages)
+        self._snapshots = SnapshotPool(limits) if limits.recurrent else None
         self.preemptions = self._cache_queries = self._cache_hits = self._drafted = self._accepted = 0
         self._limits = limits
         self._free_slots = list(reversed(range(limits.slots)))
@@ -94,6 +98,8 @@ class Scheduler:
         At most `max_masks` of its decodes have a grammar.
         """
         running, limits = self._queue.running, self._limits
+        if self._snapshots:
+            self._snapshots.begin_step()
         # Free the choices that have nothing left to schedule, and cache the pages that have filled.
         for choice in list(running):
             if choice.num_computed == choice.max_positions:
@@ -114,8 +120,9 @@ class Scheduler:
         tokens = limits.tokens_beside_decodes if decodes else limits.step_tokens
         step = ScheduledStep(tokens, limits.step_samples, max(tokens // TILE_TOKENS, 1))
         for choice in decodes if max_masks is None else _ration_masks(decodes, max_masks):
-            self._add_span(choice, step, choice.num_computed + 1, 1)  # there is always budget for a decode
-        if prefilling:
+            if choice.num_to_recompute < step.tokens_left:  # only recomputed drafts can use the budget up
+                self._add_span(choice, step, choice.num_computed + 1, 1)
+        if prefilling and step.tokens_left:
             if _chunk_stop(prefilling, step) < prefilling.prefill_stop:
                 self._admit_short_prompts(step)
             self._add_prefill_chunk(prefilling, step)
@@ -140,7 +147,7 @@ class Scheduler:
             outputs.append(output)
             if output.error == NOT_FINITE_ERROR:
                 self.cancel(output.id)
-                self.pool.evict([*choice.prompt.hashes, *choice.answer_hashes])
+                self._evict(choice)
             elif output.finish:
                 self.cancel(output.id, choice.index)
         return outputs
@@ -187,15 +194,24 @@ class Scheduler:
 
     def _add_prefill_chunk(self, choice: Choice, step: ScheduledStep) -> None:
         """As far as the budget goes. After a preemption, the answer so far counts as prompt."""
-        stop = _chunk_stop(choice, step)
+        most = _chunk_stop(choice, step)
+        stop = self._snapshots.chunk_stop(choice, most) if self._snapshots else most
         step.tiles_left -= len(_new_tiles(choice, stop))
         self._add_span(choice, step, stop, max(stop - choice.next_sample, 0))
+        if stop < most:  # no other may be left partly prefilled, and the next may hit this one's snapshot
+            step.tokens_left = 0
 
     def _add_span(self, choice: Choice, step: ScheduledStep, stop: int, samples: int) -> None:
         new_pages = self._map_pages(choice, stop) if stop > choice.num_mapped_pages * PAGE_TOKENS else ()
-        step.spans.append(Span(choice.slot, choice.num_computed, stop, samples, new_pages))
+        start = choice.num_computed - choice.num_to_recompute
+        span = Span(choice.slot, start, stop, samples, new_pages)
+        if self._snapshots:
+            span = self._snapshots.complete(choice, span)
+            step.recomputed += choice.num_to_recompute
+            choice.num_to_recompute = 0
+        step.spans.append(span)
         step.choices.append(choice)
-        step.tokens_left -= stop - choice.num_computed
+        step.tokens_left -= stop - start
         step.samples_left -= samples
         choice.num_computed = stop
         choice.next_sample += samples
@@ -208,12 +224,12 @@ class Scheduler:
 
     def _add_drafts(self, step: ScheduledStep) -> None:
         """Extend a small step's decodes with draft tokens. They take only spare budget and free pages."""
-        count = len(step.spans)
-        if not 0 < count <= MAX_DRAFTING_SPANS or any(span.stop - span.start > 1 for span in step.spans):
+        count, limits = len(step.spans), self._limits
+        rows = count + step.recomputed
+        if not 0 < count <= MAX_DRAFTING_SPANS or sum(span.stop - span.start for span in step.spans) > rows:
             return
-        per_span = min(
-            self._limits.drafts, min(step.tokens_left, step.samples_left, VERIFY_ROWS - count) // count
-        )
+        spare = min(min(limits.tokens_beside_decodes, VERIFY_ROWS) - rows, step.samples_left)
+        per_span = min(limits.drafts, max(spare, 0) // count)
         for index, (span, choice) in enumerate(zip(step.spans, step.choices, strict=True)):
             if not span.samples or span.stop < choice.prompt_len:
                 continue
@@ -223,11 +239,13 @@ class Scheduler:
                 stop = span.stop + len(drafts)
                 choice.pages += self.pool.allocate(max(pages_for(stop) - len(choice.pages), 0))
                 new_pages = span.new_pages + self._map_pages(choice, stop)
-                step.spans[index] = Span(span.slot, span.start, stop, stop - span.start, new_pages, drafts)
+                longer = {"stop": stop, "samples": 1 + len(drafts), "new_pages": new_pages, "drafts": drafts}
+                step.spans[index] = msgspec.structs.replace(span, **longer)
                 step.has_drafts = True
 
     def _verify(self, choice: Choice, drafts: tuple[int, ...], samples: tuple[Token, ...]) -> Output:
         count = choice.verify(drafts, samples)
+        choice.num_to_recompute = count if self._snapshots else 0
         self._drafted += len(drafts)
         self._accepted += count
         last = choice.accept(choice.num_computed, samples[count : count + 1])
@@ -237,10 +255,17 @@ class Scheduler:
         return next(self._queue.candidates(1), None) if self._queue.waiting else None
 
     def _prefix_hits(self, choice: Choice) -> list[int]:
-        """Its pages in the prefix cache. That holds no logits, so a hit ends before the next sample.
+        """The pages that it need not compute.
 
         Only whole pages are shared, so a choice writes only its own, and copy-on-write is never needed.
         """
+        pages = self._cached_pages(choice)
+        if self._snapshots:
+            del pages[self._snapshots.hit_pages(choice.page_hashes(0, len(pages))) :]
+        return pages
+
+    def _cached_pages(self, choice: Choice) -> list[int]:
+        """Its pages in the prefix cache. That holds no logits, so they end before the next sample."""
         if not self._free_slots:  # they would make no difference
             return []
         return self.pool.lookup(choice.page_hashes(0, min(choice.next_sample, choice.length) // PAGE_TOKENS))
@@ -264,12 +289,17 @@ class Scheduler:
         if token_in_flight or not self._has_room(choice, hits):
             return False
 
+        # A short prompt must be one span, and a preempted choice matches its own pages: neither branches.
+        may_branch = self._snapshots and within is None and choice.cached_tokens is None
+        matched = len(self._cached_pages(choice)) * PAGE_TOKENS if may_branch else 0
         self._queue.start(choice)
         self.pool.acquire(hits)
         choice.slot = self._free_slots.pop()
         choice.pages = [*hits, *self.pool.allocate(pages_for(stop) - len(hits))]
-        choice.num_computed = start
+        choice.num_computed, choice.num_to_recompute = start, 0
         choice.num_mapped_pages = choice.num_cached_pages = len(hits)
+        if self._snapshots:
+            self._snapshots.admit(choice, matched)
         if len(hits) < prompt.shared_pages:
             prompt.writer = choice
         if first := choice.cached_tokens is None:
@@ -294,6 +324,8 @@ class Scheduler:
         if choice in self._queue.running:
             self._cache_full_pages(choice)
             self.pool.release(choice.pages)
+            if self._snapshots:
+                self._snapshots.release(choice)
             self._free_slots.append(choice.slot)
             choice.pages = []
             if choice.prompt.writer is choice:
@@ -301,11 +333,20 @@ class Scheduler:
         self._queue.remove(choice)
 
     def _cache_full_pages(self, choice: Choice) -> None:
-        """Put in the prefix cache each page that earlier steps fill, once the host knows all its tokens."""
-        first, full = choice.num_cached_pages, min(choice.num_computed, choice.length) // PAGE_TOKENS
+        """Put in the prefix cache each page that is written for good, once the host knows all its tokens."""
+        first = choice.num_cached_pages
+        full = min(choice.num_computed - choice.num_to_recompute, choice.length) // PAGE_TOKENS
         for digest, page in zip(choice.page_hashes(first, full), choice.pages[first:full], strict=True):
             self.pool.cache(digest, page)
         choice.num_cached_pages = full
+        if self._snapshots:
+            self._snapshots.refresh(choice)
+
+    def _evict(self, choice: Choice) -> None:
+        """Take all that it read or wrote out of the prefix cache."""
+        if self._snapshots:
+            self._snapshots.evict(choice)
+        self.pool.evict([*choice.prompt.hashes, *choice.answer_hashes])
 
 
 def _ration_masks(decodes: list[Choice], limit: int) -> list[Choice]:
