@@ -103,6 +103,11 @@ _ENGINE_FLAGS = (
     _flag("--max-batch-size", "Most requests that run at once."),
     kv_tokens_flag,
     _flag(
+        "--snapshots",
+        "Recurrent states that a hybrid model's prefix cache keeps. 0 turns that cache off.",
+        type=click.IntRange(0, 1 << 16),
+    ),
+    _flag(
         "--speculate",
         "ngram guesses tokens from a request's own text. It speeds up editing, and changes only rounding.",
     ),

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, get_args
 
 import click
 
@@ -11,7 +12,14 @@ from ..gpu.backend import DeviceInfo
 from ..gpu.cuda.backend import GpuInfo
 from ..gpu.cuda.detect import why_no_gpu
 from ..gpu.driver import SHARED_BYTES, Card
+from ..gpu.formats.int4 import Int4Format
+from ..gpu.formats.w8a8 import W8A8
+from ..models.checkpoint.metadata import WeightMetadata
+from ..models.checkpoint.quantization import Quantization
 from ..models.checkpoint.source import resolve_model
+from ..models.config import ModelConfig
+from ..quant.weights import survey
+from ..quant.weights.layerwise import Method
 from ..server.engine.ipc.messages import EngineOptions
 from ..server.engine.startup.checkpoint import config_of, metadata_of
 from ..server.engine.startup.plan.advice import gib, shortfall, suggestions
@@ -24,14 +32,20 @@ from .options import engine_flags
 # No card that we know needs more workspace than this one.
 ASSUMED_CARD = Card("an H100", 90, 132, SHARED_BYTES[90], "", graph_launch_bytes=10 << 10)
 ASSUMED_GIB = 79.1
-COLUMNS = ("weights", "workspace", "overhead", "kv")
+COLUMNS = ("weights", "workspace", "overhead", "states", "snapshots", "kv")
 
 
 @click.command()
 @click.argument("model")
 @click.option("--json", "as_json", is_flag=True, help="Print the plan as JSON, with sizes in bytes.")
+@click.option(
+    "--quantize",
+    "method",
+    type=click.Choice(get_args(Method), case_sensitive=False),
+    help="Plan a model in 16 bits as `nybble quantize` would write it, with this --method.",
+)
 @engine_flags
-def plan(model: str, as_json: bool, **flags: Any) -> None:
+def plan(model: str, as_json: bool, method: Method | None, **flags: Any) -> None:
     """Show what `serve` would allocate with the same flags, and whether that fits.
 
     It plans for cards of --gpu-memory-gib; without that, for this machine's, or if it has none, for H100s.
@@ -39,14 +53,26 @@ def plan(model: str, as_json: bool, **flags: Any) -> None:
     folder = resolve_model(model, weights=False, tokenizer=False)
     options = EngineOptions(folder=str(folder), **flags)
     config = config_of(options)
+    metadata = metadata_of(options, config)
+    if method:
+        config = _quantized(folder, config, method)
+        metadata = WeightMetadata(config, tied=metadata.head() is None)
+        model = f"{model}, as {config.quantization},"
     infos, where = _devices(options)
-    planner = Planner(options, config, metadata_of(options, config), infos)
+    planner = Planner(options, config, metadata, infos)
     planned = planner.plan()
     ways = [] if planned.fits else suggestions(planner, planned)
     if as_json:
         click.echo(json_text(_figures(planned, ways)))
     else:
         click.echo("\n".join([f"{model} on {where}", "", *_table(planned), "", *_conclusion(planned, ways)]))
+
+
+def _quantized(folder: Path, config: ModelConfig, method: Method) -> ModelConfig:
+    survey.refuse_quantized(folder)
+    group = None if method == "smooth" else survey.choose_group(config, None)
+    quantization = Quantization.of(Int4Format(group) if group else W8A8)
+    return replace(config, quantization=quantization, group_size=group)
 
 
 def _devices(options: EngineOptions) -> tuple[list[DeviceInfo], str]:
@@ -69,6 +95,7 @@ def _figures(planned: MemoryPlan, ways: list[str]) -> dict[str, Any]:
         "kv_tokens": planned.kv_tokens,
         "session_len": limits.session_len,
         "max_batch_size": limits.slots,
+        "snapshots": limits.snapshots,
         "step_tokens": limits.tokens_beside_decodes,
         "prefill_step_tokens": limits.step_tokens,
         "graph_tokens": limits.graph_rows,
@@ -79,9 +106,10 @@ def _figures(planned: MemoryPlan, ways: list[str]) -> dict[str, Any]:
 
 
 def _table(planned: MemoryPlan) -> list[str]:
-    rows = [["rank", *COLUMNS[:-1], "KV", "total", "of"]]
+    columns = [name for name in COLUMNS if planned.ranks[0].states or name not in ("states", "snapshots")]
+    rows = [["rank", *columns[:-1], "KV", "total", "of"]]
     for index, rank in enumerate(planned.ranks):
-        sizes = [*(getattr(rank, name) for name in COLUMNS), rank.memory - rank.spare, rank.memory]
+        sizes = [*(getattr(rank, name) for name in columns), rank.memory - rank.spare, rank.memory]
         rows.append([str(index), *map(gib, sizes)])
     return [row[0].rjust(4) + "".join(cell.rjust(12) for cell in row[1:]) for row in rows]
 
@@ -96,6 +124,9 @@ def _conclusion(planned: MemoryPlan, ways: list[str]) -> list[str]:
         limits.step_tokens
     )
     lines.append(f"Sessions of {limits.session_len} tokens, batches of {limits.slots}, steps of {steps}.")
+    if states := planned.ranks[0].states:
+        cache = f"keeps {limits.snapshots} snapshots of them" if limits.snapshots else "is off: see --snapshots"
+        lines.append(f"Each request has {gib(states / limits.slots)} of recurrent states. The prefix cache {cache}.")
     if encoder := planned.ranks[0].encoder:
         lines.append(f"Each rank's weights include the vision encoder, with its buffers: {gib(encoder)}.")
     if planned.embedding_on_host:

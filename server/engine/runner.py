@@ -56,10 +56,12 @@ class Runner:
         formats: Sequence[KvFormat],
         images: ImageEmbedder | None = None,
     ) -> None:
-        self.decoder, self.limits, self._images = decoder, limits, images
+        self.decoder, self._images = decoder, images
+        self.limits = replace(limits, recurrent=decoder.config.is_recurrent)
         self._device = device = decoder.device
         self._known_tokens = known_tokens
-        self._states = decoder.new_states(limits.pages, limits.session_len, formats)
+        entries = limits.slots + limits.snapshots
+        self._states = decoder.new_states(limits.pages, limits.session_len, formats, entries)
         self.kv_bits = [format.bits for format in formats]
         slot_pages = pages_for(limits.session_len)
         self._masks = MaskWriter(limits.step_samples, decoder.capacity.vocab_size)

@@ -84,6 +84,7 @@ class SnapshotPool:
             if entry in self._shared:
                 self._keep(entry)
             self._shared.add(entry)
+            self._rolling.discard(entry)
 
     def chunk_stop(self, choice: Choice, stop: int) -> int:
         """A span takes one snapshot, so one that would reach the anchor ends at a branch point before it."""

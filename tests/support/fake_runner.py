@@ -3,6 +3,7 @@
 A position's cell in the pool is a checksum of its token and of every cell that it reads through its slot's
 page table, and samples come from that checksum. So any stale, foreign or unwritten cell changes the answer.
 `solo` works out the right answer with no pages at all. The device asserts the rules of spans and limits.
+With recurrent limits, a state is that checksum of the tokens that it has taken, and must match the pages'.
 """
 
 from collections import Counter
@@ -101,6 +102,7 @@ class FakeRunner:
         self.pending = []
         self._slots = {}
         self._pool = [bytearray(b"\xff" * CELL_BYTES * PAGE_TOKENS) for _ in range(limits.pages)]
+        self._states = [None] * (limits.slots + limits.snapshots)
 
     def admit(self, slot, tokens, prompt_len, pages, sampling, bias=NO_BIAS, tiles=()):
         assert 0 <= slot < self.limits.slots
@@ -118,7 +120,15 @@ class FakeRunner:
         self.ahead.append(bool(self.pending))
         if any(span.drafts for span in spans):
             assert sum(span.samples for span in spans) <= VERIFY_ROWS
-            assert all(span.stop - span.start - 1 == len(span.drafts) <= self.limits.drafts for span in spans)
+            assert all(len(span.drafts) <= self.limits.drafts for span in spans)
+            assert sum(span.stop - span.start for span in spans) <= VERIFY_ROWS
+            recomputed = {span.stop - span.start - 1 - len(span.drafts) for span in spans}
+            assert recomputed <= set(range(1 + self.limits.drafts * self.limits.recurrent))
+        snapshots = range(self.limits.slots, len(self._states))
+        restored = {span.restore for span in spans} - {-1}
+        taken = [span.snapshot for span in spans if span.snapshot >= 0]
+        assert len(set(taken) - restored) == len(taken), "a snapshot is written twice, or as it is read"
+        assert all(entry in snapshots for entry in (*restored, *taken))
         assert 0 < len(spans) == len({span.slot for span in spans})
         assert sum(span.stop - span.start for span in spans) <= self.limits.step_tokens
         assert sum(span.samples for span in spans) <= self.limits.step_samples
@@ -144,10 +154,16 @@ class FakeRunner:
         assert 0 <= span.samples <= span.stop - span.start
         assert len(slot.pages) * PAGE_TOKENS - self.limits.drafts < span.stop + PAGE_TOKENS
         assert not span.new_pages or len(slot.pages) == -(-span.stop // PAGE_TOKENS)
-        slot.computed = span.stop
+        recurrent = self.limits.recurrent
+        slot.computed = first_draft if recurrent else span.stop
         self.reach[slot.sampling.seed] = max(self.reach[slot.sampling.seed], span.stop)
 
         context = crc32(b"".join(self._pool[page] for page in slot.pages)[: span.start * CELL_BYTES])
+        if recurrent and span.start:
+            state = self._states[span.slot if span.restore < 0 else span.restore]
+            assert state == context, "a state has taken other tokens than those before its span"
+        if span.snapshot >= 0:
+            assert span.snapshot_at % PAGE_TOKENS == 0 and span.start < span.snapshot_at <= first_draft
         read, right = slot.tokens[:first_draft] + list(span.drafts), True
         inputs = embedded(read, slot.tiles)
         for position in range(span.start, span.stop):
@@ -155,6 +171,10 @@ class FakeRunner:
             page, row = divmod(position, PAGE_TOKENS)
             self._pool[slot.pages[page]][row * CELL_BYTES : (row + 1) * CELL_BYTES] = cell
             context = crc32(cell, context)
+            if position < first_draft:
+                self._states[span.slot] = context
+            if span.snapshot >= 0 and position + 1 == span.snapshot_at:
+                self._states[span.snapshot] = context
             if position < span.stop - span.samples:
                 continue
             sample = self._sample(slot, read[: position + 1], context, next(masks))
@@ -162,7 +182,7 @@ class FakeRunner:
             if position + 1 >= slot.prompt_len and right:
                 assert len(slot.tokens) == position + 1, "a token is sampled twice"
                 slot.tokens.append(max(sample.id, 0))
-                slot.computed = position + 1
+                slot.computed = slot.computed if recurrent else position + 1
             yield sample
 
     @staticmethod

@@ -39,6 +39,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     max_batch_size: int | None = None
     kv_tokens: int | None = None
     kv_share: float | None = None
+    snapshots: int | None = None  # of recurrent states, for the prefix cache
     step_tokens: int | None = None
     tp: int = 1
     devices: tuple[int, ...] | None = None

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from itertools import cycle
 
 import numpy as np
+from msgspec.structs import replace
 
 from ....gpu.device import upload_batch, upload_tables
 from ....gpu.driver import DeviceError
@@ -60,6 +61,11 @@ def overlap_is_safe(
     return True
 
 
+def most_states(rows: int) -> int:
+    """The entries in a pool of recurrent states that a trial needs, if a step has at most so many rows."""
+    return 1 + max(map(len, (*STEPS, _prompts(rows))))
+
+
 def _prompts(rows: int) -> list[Span]:
     most = PAGES * PAGE_TOKENS
     return [Span(slot, 0, min(rows - first, most), 0) for slot, first in enumerate(range(0, rows, most))]
@@ -90,7 +96,10 @@ def _first_finding(
 
 
 class _Trial:
-    """Two inputs take turns. With one, a kernel that read too early would find equal values."""
+    """Two inputs take turns. With one, a kernel that read too early would find equal values.
+
+    Every replay restores recurrent states from an entry that none writes, so that all start alike.
+    """
 
     def __init__(self, decoder: Decoder, spans: Sequence[Span], bits: int, replays: int) -> None:
         self._device = device = decoder.device
@@ -100,13 +109,16 @@ class _Trial:
         self._tokens = np.random.default_rng(0).integers(vocab, size=shape, dtype=np.int32)
         pages = np.arange(len(spans) * PAGES).reshape(len(spans), PAGES)
         self._tables = upload_tables(device, self._tokens[0], pages)
-        batch = upload_batch(device, spans, device.attention_work, PAGES)
+        restoring = [replace(span, restore=len(spans)) for span in spans]
+        batch = upload_batch(device, restoring, device.attention_work, PAGES)
         formats = [random_format(bits, sizes.kv_heads, sizes.head_size, PAGES)] * len(decoder.blocks)
-        states = decoder.new_states(pages.size, length, formats)
+        states = decoder.new_states(pages.size, length, formats, len(spans) + 1)
         self._calls: list[TracedCall] = []
         self._hidden = decoder.traced(self._calls.append).forward(batch, self._tables, states)
-        for *_, cache, _ in (call.arguments for call in self._calls if call.operation == "attend"):
-            device.write(cache.pool, np.zeros(cache.pool.shape, cache.pool.dtype))
+        pools = [call.arguments[-2].pool for call in self._calls if call.operation == "attend"]
+        pools += [call.arguments[-2][-1:] for call in self._calls if call.operation == "delta_net"]
+        for pool in pools:
+            device.write(pool, np.zeros(pool.shape, pool.dtype))
 
     def finding(self) -> str | None:
         device = self._device

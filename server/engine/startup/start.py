@@ -65,7 +65,7 @@ def start_runner(
         finished("plan")
 
         needs, memory = planner.needs(group.rank, plan.limits), plan.ranks[group.rank]
-        device = backend.open_device(needs, memory.workspace + memory.kv)
+        device = backend.open_device(needs, memory.workspace + memory.pools)
         if device.dtype == np.float16 and options.dtype == "auto" and needs_range(config, planner.metadata):
             risk = "An overflow ends its request with an error"
             log.info("%s has no bfloat16, so the model runs in float16. %s", device.description, risk)
@@ -123,9 +123,13 @@ def _summary(runner: Runner, options: EngineOptions, plan: MemoryPlan, cache: st
     stored = f"{decoder.config.quantization}, " if decoder.config.quantization else ""
     ranks, each = (f"{options.tp} x ", " on rank 0") if options.tp > 1 else ("", "")
     reduced = f", steps of {limits.step_tokens} tokens to save memory" if plan.reduced else ""
+    states = ""
+    if limits.recurrent:
+        size = gib((limits.slots + limits.snapshots) * decoder.state_bytes)
+        states = f"{limits.slots} recurrent states and {limits.snapshots} snapshots ({size}{each}); "
     return (
         f"{ranks}{device.description}, {stored}{device.dtype.name}, "
-        f"KV pool of {limits.pool_tokens} tokens ({pool}{each}) in {cache}; "
+        f"KV pool of {limits.pool_tokens} tokens ({pool}{each}) in {cache}; {states}"
         f"sessions of {limits.session_len}, batches of {limits.slots}{reduced}"
         f"{', embedding on the host' if plan.embedding_on_host else ''}"
         f"{'; batch-invariant' if options.batch_invariant else ''}"

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -23,6 +24,7 @@ from ....gpu.cuda.array import Array
 from ....gpu.cuda.contest import MAX_LAUNCHES, Repeatable
 from ....gpu.cuda.device import KernelDevice
 from ....gpu.cuda.records import PackedMatrix
+from ....gpu.delta_net import pool_shape
 from ....gpu.device import Epilogue, Mixture, upload_batch, upload_format, upload_tables
 from ....gpu.kv_cache import PLAIN, LayerCache, record_type
 from ....gpu.selfcheck.attention import random_format
@@ -48,7 +50,11 @@ class StepCall:
 
 
 class TrialSteps:
-    """Every layer shares one KV pool, which takes at most an eighth of the free memory."""
+    """Every layer shares one KV pool, which takes at most an eighth of the free memory.
+
+    They share a pool of recurrent states too. Spans start from its last entry, which stays zero, so that
+    a call can be repeated.
+    """
 
     def __init__(self, decoder: Decoder, kv_bits: int) -> None:
         self._decoder, rng = decoder, np.random.default_rng(0)
@@ -64,7 +70,8 @@ class TrialSteps:
         slots, vocab = min(sizes.slots, MAX_REQUESTS), decoder.loaded.embedding.outputs
         tokens = rng.integers(vocab, size=(slots, length), dtype=np.int32)
         self._tables = upload_tables(device, tokens, np.zeros((slots, pages_for(length))))
-        self._states = dict(zip(decoder.blocks, decoder.new_states(0, length), strict=True))
+        self._states = dict(zip(decoder.blocks, decoder.new_states(0, length, entries=0), strict=True))
+        self._state_pool = device.zeros(pool_shape(slots + 1, sizes.delta_value_heads, device.dtype), np.uint8)
         self._abridged = decoder.abridged().blocks
         self._parameters: dict[str, list[str]] = {}
         self._alike: dict[object, list[PackedMatrix]] = defaultdict(list)
@@ -99,7 +106,8 @@ class TrialSteps:
         order = np.random.default_rng(0).permutation(len(spans) * each)  # the same for each candidate
         pages[: len(spans), :each] = order.reshape(len(spans), each)
         device.write(self._tables.pages, pages)
-        batch = upload_batch(device, spans, device.attention_work, pages.shape[1])
+        restoring = [msgspec.structs.replace(span, restore=len(self._state_pool) - 1) for span in spans]
+        batch = upload_batch(device, restoring, device.attention_work, pages.shape[1])
         decoder.blocks = decoder.blocks if whole else self._abridged
         twin = decoder.traced(traced.append)
         twin.forward(batch, self._tables, [self._states[block] for block in decoder.blocks])
@@ -150,6 +158,8 @@ class TrialSteps:
             if isinstance(value, LayerCache):
                 window = value.window and min(value.window, max(3 * context // 4, 1))
                 arguments[name] = replace(self._cache, window=window)
+        if operation == "delta_net":
+            arguments["pool"] = self._state_pool
         return StepCall(operation, function, arguments)
 
     def _repeat(self, values: NDArray[Any], array: Array) -> None:

@@ -1,8 +1,9 @@
-"""Random traffic on small pools, against a device that notices every page that is used wrongly."""
+"""Random traffic on small pools, against a device that notices every page or state used wrongly."""
 
 import random
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
+from dataclasses import replace
 
 import msgspec
 from hypothesis import given, settings
@@ -41,10 +42,13 @@ def owed(request, limits):
     return solo(request, limits.session_len, spell if request.grammar else None)
 
 
-def make_traffic(rng, roomy):
-    """Limits, and what happens before each step. A `roomy` pool holds every request at once."""
+def make_traffic(rng, roomy, recurrent=False):
+    """Limits, and what happens before each step. A `roomy` pool holds every request at once.
+
+    With `recurrent` states, sessions may be longer, and prompts may begin alike for long enough to branch.
+    """
     slots = rng.choice([1, 2, 3, 4, 6, 8])
-    session_pages = rng.randint(2, 5)
+    session_pages = rng.choice([2, 4, 8, 10]) if recurrent else rng.randint(2, 5)
     limits = Limits(
         slots=slots,
         session_len=session_pages * PAGE_TOKENS - rng.choice([0, 0, 1, 20]),
@@ -54,12 +58,17 @@ def make_traffic(rng, roomy):
         drafts=rng.choice([0, 7]),
         mixed_tokens=rng.choice([0, slots, slots + 60]),
     )
+    if recurrent:
+        limits = replace(limits, recurrent=True, snapshots=rng.choice([0, 1, 2, 3, 5, 30]))
     requests, events, step = [], defaultdict(list), 0
     for id in range(rng.randint(2, 10)):
         prompt = [token for _ in range(4) for token in rng.choice(BLOCKS)][: rng.choice(NEAR_PAGE_ENDS)]
+        if recurrent and session_pages > 5 and rng.random() < 0.6:
+            prompt = BLOCKS[0] * 4 + prompt
         if requests and rng.random() < 0.3:  # the next turn of a conversation
             earlier = rng.choice(requests)
             prompt = earlier.prompt + [token.id for token in owed(earlier, limits)[1]] + [3]
+            prompt += BLOCKS[1] * rng.choice([0, 1, 2]) if recurrent else []
         prompt = prompt[: limits.session_len]
         if rng.random() < 0.08:
             prompt[rng.randrange(len(prompt))] = POISON
@@ -126,7 +135,21 @@ def play(limits, events):
 @settings(max_examples=350)
 @given(st.integers(0, 2**32))
 def test_every_request_gets_its_solo_output_and_nothing_leaks(seed):
-    limits, requests, events = make_traffic(random.Random(seed), roomy=False)
+    check_outputs_and_leaks(*make_traffic(random.Random(seed), roomy=False))
+
+
+@settings(max_examples=80)
+@given(st.integers(0, 2**32))
+def test_so_it_does_with_recurrent_states(seed):
+    limits, requests, events = make_traffic(random.Random(seed), roomy=False, recurrent=True)
+    pool = check_outputs_and_leaks(limits, requests, events)._scheduler._snapshots
+    assert sorted([*pool._unused, *pool._hash_of]) == [limits.slots + n for n in range(limits.snapshots)]
+    assert {entry: digest for digest, entry in pool._entry_of.items()} == pool._hash_of
+    assert pool._rolling | pool._shared <= set(pool._hash_of)
+    assert all(choice.request.id < 0 for choice in pool._running)
+
+
+def check_outputs_and_leaks(limits, requests, events):
     runner, loop, outputs, cancelled = play(limits, events)
 
     for choice, request in ((n, alone(each, n)) for each in requests for n in range(each.choices)):
@@ -158,12 +181,13 @@ def test_every_request_gets_its_solo_output_and_nothing_leaks(seed):
         loop.add(Generate(-1 - id, [0], max_tokens=1))
     loop.step()
     assert len(runner.steps[-1]) == min(limits.slots, limits.pages), "a slot was lost or freed twice"
+    return loop
 
 
 @settings(max_examples=100)
-@given(st.integers(0, 2**32))
-def test_with_room_in_the_pool_and_no_rival_a_stream_gets_a_token_every_step(seed):
-    limits, _, events = make_traffic(random.Random(seed), roomy=True)
+@given(st.integers(0, 2**32), st.booleans())
+def test_with_room_in_the_pool_and_no_rival_a_stream_gets_a_token_every_step(seed, recurrent):
+    limits, _, events = make_traffic(random.Random(seed), roomy=True, recurrent=recurrent)
     plain = {"caller": b"", "n": 1, "more_prompts": ()}
     for each in events.values():
         each[:] = [msgspec.structs.replace(e, **plain) if isinstance(e, Generate) else e for e in each]
@@ -175,11 +199,11 @@ def test_with_room_in_the_pool_and_no_rival_a_stream_gets_a_token_every_step(see
 
 
 @settings(max_examples=12)
-@given(st.integers(0, 2**32))
-def test_nothing_starves_under_an_endless_stream_of_others(seed):
+@given(st.integers(0, 2**32), st.booleans())
+def test_nothing_starves_under_an_endless_stream_of_others(seed, recurrent):
     """The others are more urgent, of the same caller and of new ones, and always too many for the slots."""
     rng = random.Random(seed)
-    limits, requests, _ = make_traffic(rng, roomy=False)
+    limits, requests, _ = make_traffic(rng, roomy=False, recurrent=recurrent)
     loop = StepLoop(FakeRunner(limits), pieces=PIECES)
     left = set()
     for request in requests[:3]:
@@ -206,3 +230,19 @@ def test_the_traffic_reaches_the_hard_cases():
         failed += any(output.error for output in last)
         guessed += 0 < loop.stats.accepted < loop.stats.drafted
     assert min(preempted, hit, failed, guessed) >= 10
+
+
+def test_the_traffic_reaches_the_hard_cases_of_recurrent_states():
+    seen = Counter()
+    for seed in range(30):
+        limits, _, events = make_traffic(random.Random(seed), roomy=False, recurrent=True)
+        runner, loop, _, _ = play(limits, events)
+        spans = [span for step in runner.steps for span in step]
+        taken = [span.snapshot for span in spans if span.snapshot >= 0]
+        seen["preempted"] += loop.preemptions > 0
+        seen["restored"] += any(span.restore >= 0 for span in spans)
+        seen["restored and taken"] += any(min(span.restore, span.snapshot) >= 0 for span in spans)
+        seen["branched"] += any(span.snapshot_at == span.stop > span.start + 1 for span in spans)
+        seen["evicted"] += len(taken) > limits.snapshots
+        seen["recomputed"] += any(span.drafts and span.stop - span.start > span.samples for span in spans)
+    assert min(seen.values()) >= 4, seen

@@ -30,6 +30,10 @@ def shortfall(plan: MemoryPlan) -> str:
         *([f"{gib(worst.overhead)} of overhead"] if worst.overhead else []),
         f"{gib(worst.kv)} for {plan.limits.pool_tokens} tokens of KV",
     ]
+    if worst.states:
+        parts.append(f"{gib(worst.states)} for the recurrent states of a batch of {plan.limits.slots}")
+    if worst.snapshots:
+        parts.append(f"{gib(worst.snapshots)} for {plan.limits.snapshots} snapshots")
     return f"{who} needs {gib(worst.memory - worst.spare)} and has {gib(worst.memory)}: {', '.join(parts)}"
 
 
@@ -44,14 +48,18 @@ def suggestions(planner: Planner, plan: MemoryPlan) -> list[str]:
         kinds.append([{name: min(most[name], plan.kv_tokens) for name in asked}])
     if options.kv_share:
         kinds.append([{"kv_share": share} for share in (0.8, 1) if share > options.kv_share])
-    if options.max_batch_size:
-        kinds.append([{"max_batch_size": size} for size in (64, 8, 1) if size < options.max_batch_size])
+    excess = _excess_states(plan)
+    if asked_slots := options.max_batch_size:
+        sizes = sorted({asked_slots - excess, 64, 8, 1}, reverse=True)
+        kinds.append([{"max_batch_size": size} for size in sizes if 0 < size < asked_slots])
+    if options.snapshots:
+        kinds.append([{"snapshots": max(options.snapshots - excess, 0)}])
     if info.has_own_memory:
         kinds.append([{"tp": count} for count in RANK_COUNTS if count > options.tp])
     found = [flags for changes in kinds if (flags := _first_that_fits(planner, changes))]
     if info.has_own_memory:
         withheld = 1 / (options.kv_share or 1) - 1  # for each byte of the pool
-        max_bytes = max(rank.memory - rank.spare + withheld * rank.kv for rank in plan.ranks)
+        max_bytes = max(rank.memory - rank.spare + withheld * rank.pools for rank in plan.ranks)
         needed = math.ceil(max_bytes / 2**30 * 100) / 100
         found.append(f"--gpu-memory-gib {needed:g}, on a card that has so much free")
     return found
@@ -61,6 +69,11 @@ def require_fit(planner: Planner, plan: MemoryPlan) -> None:
     if not plan.fits:
         found = suggestions(planner, plan) or ["a smaller model"]
         raise NybbleError(f"{shortfall(plan)}. It would fit with " + "; or with ".join(found))
+
+
+def _excess_states(plan: MemoryPlan) -> int:
+    """How many recurrent states too many it has. 0 for a model with none."""
+    return max(-(rank.spare * plan.limits.slots // rank.states) if rank.states else 0 for rank in plan.ranks)
 
 
 def _first_that_fits(planner: Planner, changes: Iterable[dict[str, Any]]) -> str | None:

@@ -17,6 +17,7 @@ from .....gpu.kv_cache import PLAIN, KvFormat
 from .....gpu.spans import VERIFY_ROWS, Limits, pages_for
 from .....gpu.trace import TracedCall
 from .....models.blocks.attention import Attention
+from .....models.blocks.delta_net import DeltaNet
 from .....models.decoder import Decoder, LoadedModel, capacity_of
 from .....models.rope import Rope
 from .....models.sharding import Shard
@@ -26,7 +27,7 @@ from ...runner import Runner, buckets
 from .. import overlap_check
 
 # The most that an operation adds to a graph, if that is not one launch.
-LAUNCHES = {"attend": 3, "embed": 4, "all_reduce": 3, "gather_logits": 2}
+LAUNCHES = {"attend": 3, "delta_net": 4, "embed": 4, "all_reduce": 3, "gather_logits": 2}
 CHECK_PAGES, CHECK_ROWS = 16, 256  # the most that the self-check and the KV statistics use
 ENCODER_CHECK_BYTES = 2 << 20
 ENCODER_LAUNCHES = 40  # for each layer: its 12 at most, and ample room for the embedding and the connector
@@ -43,10 +44,16 @@ class RankMemory:
     memory: int  # that it may take
     on_host: int  # the embedding, if it is kept there
     encoder: int = 0  # of the weights: a vision model's encoder, with its buffers
+    states: int = 0  # recurrent ones, of the slots
+    snapshots: int = 0
+
+    @property
+    def pools(self) -> int:
+        return self.kv + self.states + self.snapshots
 
     @property
     def allocated(self) -> int:
-        return self.weights + self.workspace + self.kv
+        return self.weights + self.workspace + self.pools
 
     @property
     def spare(self) -> int:
@@ -83,6 +90,8 @@ class MemoryEstimator:
         # The overlap trial has a KV cache for two requests, in each attention block that it runs.
         blocks = self._smallest.abridged().blocks
         self._trial_pages = 2 * overlap_check.PAGES * sum(isinstance(block, Attention) for block in blocks)
+        recurrent = [block.config for block in blocks if isinstance(block, DeltaNet)]
+        self._trial_state_bytes = sum(block.state_bytes(device.dtype) for block in recurrent)
 
     def formats(self) -> set[WeightFormat]:
         """Of the matrices that a step reads. Layers may differ, and a shard may have smaller groups."""
@@ -99,10 +108,13 @@ class MemoryEstimator:
         formats = [_blank_format(bits, capacity, limits.session_len) for bits in kv_bits]
         Runner(decoder, limits, capacity.vocab_size, formats)  # for what it allocates
         kv = limits.pages * decoder.page_bytes(kv_bits)
-        workspace = max(device.used_bytes, while_starting) - kv
+        states, snapshots = (count * decoder.state_bytes for count in (limits.slots, limits.snapshots))
+        workspace = max(device.used_bytes, while_starting) - kv - states - snapshots
         ranks, memory = self._rank.count if self._rank else 1, self._info.memory_bytes
         overhead = self._info.overhead(capacity, ranks, self._graph_launches(limits, calls))
-        return RankMemory(self._weights, workspace, kv, overhead, memory, self._on_host, self._encoder)
+        return RankMemory(
+            self._weights, workspace, kv, overhead, memory, self._on_host, self._encoder, states, snapshots
+        )
 
     def _starting_bytes(self, decoder: Decoder, calls: Sequence[TracedCall], kv_bits: Sequence[int]) -> int:
         """A bound on what staging, the checks and the KV statistics borrow before the pool is made."""
@@ -110,6 +122,8 @@ class MemoryEstimator:
         heads = (capacity.heads + 2 * capacity.kv_heads) * capacity.head_size
         pages = max(CHECK_PAGES * (len(kv_bits) if min(kv_bits) < PLAIN else 1), self._trial_pages)
         attention = pages * decoder.page_bytes([PLAIN]) + 4 * CHECK_ROWS * heads
+        trial_states = overlap_check.most_states(capacity.rows) * self._trial_state_bytes
+        attention += max(trial_states, decoder.state_bytes)  # the KV statistics run one text at a time
         uses = {(call.arguments[1].shape, len(call.arguments[-2])) for call in _matmuls(calls)}
         matmuls = self._info.matmul_scratch(uses | self._encoder_uses)
         encoder = ENCODER_CHECK_BYTES if decoder.config.vision else 0

@@ -23,6 +23,7 @@ from .....models.tensor_parallel import Rank
 from .....models.weights import ModelWeights
 from ...ipc.messages import EngineOptions, KvCacheName
 from .estimate import MemoryEstimator, RankMemory
+from .states import PoolRoom
 
 ASKED_BITS: dict[KvCacheName, int] = {"auto": PLAIN, "int8": 8, "int4": 4}
 
@@ -43,6 +44,7 @@ REDUCTIONS = (
 WANTED_TOKENS, MIN_TOKENS = 32768, 1024
 # A step with no decodes grows to this where it costs little of the pool. Each expert then gets fuller tiles.
 PREFILL_TOKENS, PREFILL_POOL_SHARE = 8192, 0.05
+WANTED_SLOTS = 16  # if recurrent states leave fewer, that too is worth smaller sizes
 MAX_PAGES = 1 << 18  # the host tracks each
 
 
@@ -89,9 +91,11 @@ class Planner:
         """The largest sizes whose pool is as large as wanted, or else is near the largest."""
         bits = [ASKED_BITS[self.options.kv_cache]] * len(self.config.attention_blocks)
         tried: list[MemoryPlan] = []
-        for limits, on_host in dict.fromkeys(self._candidates()):
+        for sizes, on_host in dict.fromkeys(self._candidates()):
+            limits = self._with_states(sizes, on_host, bits) if self.config.is_recurrent else sizes
             tried.append(self._with_pool(limits, on_host, bits, reduced=bool(tried)))
-            if tried[-1].fits and tried[-1].kv_tokens >= self._wanted_pages * PAGE_TOKENS:
+            has_slots = limits.slots >= min(sizes.slots, WANTED_SLOTS) or not self.infos[0].has_own_memory
+            if tried[-1].fits and has_slots and tried[-1].kv_tokens >= self._wanted_pages * PAGE_TOKENS:
                 return self._with_longer_prefill(tried[-1], bits)
         most = tried[-1].kv_tokens
         return next((plan for plan in tried if plan.fits and plan.kv_tokens >= 0.9 * most), tried[-1])
@@ -134,6 +138,21 @@ class Planner:
             samples = max(slots, min(MIN_STEP_SAMPLES, rows, max_slots))
             limits = Limits(slots, session_len=2, pages=1, step_tokens=rows, step_samples=samples, **fixed)
             yield replace(limits, graph_rows=min(graph_rows, rows)), on_host and can_move
+
+    def _with_states(self, sizes: Limits, on_host: bool, bits: Sequence[int]) -> Limits:
+        """These sizes, with as many slots and snapshots as the fullest rank should have."""
+        session_len = min(self._context, self._min_pages * PAGE_TOKENS)
+        least = replace(sizes, pages=self._min_pages, session_len=session_len)
+        counts = []
+        for rank in self._memory(least, on_host, bits):
+            kv_bytes = rank.kv // self._min_pages * pages_for(self._context)
+            usual = 2 * self.infos[0].profile.pool_bytes
+            nbytes = (rank.spare + rank.pools, rank.kv, kv_bytes, usual)
+            room = PoolRoom(*(each * sizes.slots / rank.states for each in nbytes))
+            counts.append(room.divide(sizes.slots, self.options))
+        slots, snapshots = (min(each) for each in zip(*counts, strict=True))
+        samples = max(slots, min(sizes.step_samples, MIN_STEP_SAMPLES))
+        return replace(sizes, slots=slots, step_samples=samples, snapshots=snapshots)
 
     def _with_longer_prefill(self, plan: MemoryPlan, bits: Sequence[int]) -> MemoryPlan:
         """Only the largest usual step grows: a smaller one was asked for, saves memory, or suits a CPU."""
@@ -202,8 +221,8 @@ class Planner:
 
 
 def _within_share(rank: RankMemory, kv_share: float | None) -> RankMemory:
-    """For `--kv-share`: the rank's memory, less the part of the pool's room that must stay free."""
-    room = max(rank.spare + rank.kv, 0)
+    """For `--kv-share`: the rank's memory, less the part of the pools' room that must stay free."""
+    room = max(rank.spare + rank.pools, 0)
     return replace(rank, memory=rank.memory - int(room * (1 - kv_share))) if kv_share else rank
 
 
@@ -220,6 +239,8 @@ def _check(options: EngineOptions, config: ModelConfig) -> None:
         raise NybbleError(f"--session-len is {session_len}, and this model takes 2 to {config.context}")
     if slots and slots > MAX_SLOTS:
         raise NybbleError(f"--max-batch-size is {slots}, and at most {MAX_SLOTS} requests can run at once")
+    if options.snapshots and not config.is_recurrent:
+        raise NybbleError("--snapshots is for a model with recurrent states, and this has none: leave it out")
     if session_len and options.kv_tokens and pages_for(session_len) > pages_for(options.kv_tokens):
         raise NybbleError(
             f"--session-len is {session_len}, and the KV pool holds "
