@@ -125,8 +125,12 @@ def _conclusion(planned: MemoryPlan, ways: list[str]) -> list[str]:
     )
     lines.append(f"Sessions of {limits.session_len} tokens, batches of {limits.slots}, steps of {steps}.")
     if states := planned.ranks[0].states:
-        cache = f"keeps {limits.snapshots} snapshots of them" if limits.snapshots else "is off: see --snapshots"
-        lines.append(f"Each request has {gib(states / limits.slots)} of recurrent states. The prefix cache {cache}.")
+        cache = (
+            f"keeps {limits.snapshots} snapshots of them" if limits.snapshots else "is off: see --snapshots"
+        )
+        lines.append(
+            f"Each request has {gib(states / limits.slots)} of recurrent states. The prefix cache {cache}."
+        )
     if encoder := planned.ranks[0].encoder:
         lines.append(f"Each rank's weights include the vision encoder, with its buffers: {gib(encoder)}.")
     if planned.embedding_on_host:

@@ -52,7 +52,9 @@ class SnapshotPool:
         self._shared: set[int] = set()  # entries whose prefix a second request has had
         self._running: dict[Choice, _Progress] = {}
         # By the step last planned. It may not hit what it writes, or write what it reads.
-        self._written: list[tuple[int, Choice, int]] = []  # an entry, and whose state it gets at what position
+        self._written: list[
+            tuple[int, Choice, int]
+        ] = []  # an entry, and whose state it gets at what position
         self._read: set[int] = set()
 
     def begin_step(self) -> None:
@@ -137,8 +139,7 @@ class SnapshotPool:
         if not self._unused:
             victims: Iterable[int] = self._hash_of
             if rolling and len(self._rolling) >= self._max_rolling:
-                older = [self._entry_at(choice, each) for each in own.rolling]
-                victims = (each for each in (*older, *self._hash_of) if each in self._rolling)
+                victims = filter(self._rolling.__contains__, victims)
             if (victim := next((each for each in victims if each not in self._read), None)) is None:
                 return None
             self._free(victim)

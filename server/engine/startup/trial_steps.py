@@ -71,7 +71,9 @@ class TrialSteps:
         tokens = rng.integers(vocab, size=(slots, length), dtype=np.int32)
         self._tables = upload_tables(device, tokens, np.zeros((slots, pages_for(length))))
         self._states = dict(zip(decoder.blocks, decoder.new_states(0, length, entries=0), strict=True))
-        self._state_pool = device.zeros(pool_shape(slots + 1, sizes.delta_value_heads, device.dtype), np.uint8)
+        self._state_pool = device.zeros(
+            pool_shape(slots + 1, sizes.delta_value_heads, device.dtype), np.uint8
+        )
         self._abridged = decoder.abridged().blocks
         self._parameters: dict[str, list[str]] = {}
         self._alike: dict[object, list[PackedMatrix]] = defaultdict(list)

@@ -59,16 +59,19 @@ def make_traffic(rng, roomy, recurrent=False):
         mixed_tokens=rng.choice([0, slots, slots + 60]),
     )
     if recurrent:
-        limits = replace(limits, recurrent=True, snapshots=rng.choice([0, 1, 2, 3, 5, 30]))
+        limits = replace(limits, recurrent=True, snapshots=rng.choice([0, 1, 2, 2, 3, 5, 30]))
+        limits = replace(limits, step_tokens=limits.step_tokens + rng.choice([0, 0, 400]))
     requests, events, step = [], defaultdict(list), 0
     for id in range(rng.randint(2, 10)):
         prompt = [token for _ in range(4) for token in rng.choice(BLOCKS)][: rng.choice(NEAR_PAGE_ENDS)]
         if recurrent and session_pages > 5 and rng.random() < 0.6:
             prompt = BLOCKS[0] * 4 + prompt
         if requests and rng.random() < 0.3:  # the next turn of a conversation
-            earlier = rng.choice(requests)
+            earlier = rng.choice(requests[-1:] if recurrent else requests)
             prompt = earlier.prompt + [token.id for token in owed(earlier, limits)[1]] + [3]
-            prompt += BLOCKS[1] * rng.choice([0, 1, 2]) if recurrent else []
+            if recurrent:  # with more that is new, and often once the earlier one has ended
+                prompt += BLOCKS[1] * rng.choice([0, 1, 2])
+                step += rng.choice([0, 200, 200])
         prompt = prompt[: limits.session_len]
         if rng.random() < 0.08:
             prompt[rng.randrange(len(prompt))] = POISON

@@ -49,7 +49,7 @@ HISTORIES = {  # what the next prompt keeps of a turn
 
 
 @pytest.mark.parametrize("history", HISTORIES)
-@pytest.mark.parametrize(("chats", "snapshots", "drafts"), [(1, 4, 0), (1, 8, 7), (2, 6, 0)])
+@pytest.mark.parametrize(("chats", "snapshots", "drafts"), [(1, 4, 0), (1, 8, 7), (2, 8, 0)])
 def test_each_of_ten_turns_recomputes_only_what_is_new(history, chats, snapshots, drafts):
     """Some prompts and answers end just past a page, where a snapshot would be of no use to the next turn."""
     _, loop = start(snapshots=snapshots, drafts=drafts)

@@ -91,12 +91,17 @@ class Planner:
         """The largest sizes whose pool is as large as wanted, or else is near the largest."""
         bits = [ASKED_BITS[self.options.kv_cache]] * len(self.config.attention_blocks)
         tried: list[MemoryPlan] = []
+        roomy: list[MemoryPlan] = []  # those whose pool is as large as wanted
         for sizes, on_host in dict.fromkeys(self._candidates()):
             limits = self._with_states(sizes, on_host, bits) if self.config.is_recurrent else sizes
             tried.append(self._with_pool(limits, on_host, bits, reduced=bool(tried)))
-            has_slots = limits.slots >= min(sizes.slots, WANTED_SLOTS) or not self.infos[0].has_own_memory
-            if tried[-1].fits and has_slots and tried[-1].kv_tokens >= self._wanted_pages * PAGE_TOKENS:
-                return self._with_longer_prefill(tried[-1], bits)
+            if tried[-1].fits and tried[-1].kv_tokens >= self._wanted_pages * PAGE_TOKENS:
+                roomy.append(tried[-1])
+                if limits.slots >= min(sizes.slots, WANTED_SLOTS):
+                    break
+        if roomy:
+            enough = 0.8 * max(plan.limits.slots for plan in roomy)
+            return self._with_longer_prefill(next(p for p in roomy if p.limits.slots >= enough), bits)
         most = tried[-1].kv_tokens
         return next((plan for plan in tried if plan.fits and plan.kv_tokens >= 0.9 * most), tried[-1])
 
