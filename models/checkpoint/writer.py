@@ -20,18 +20,21 @@ from ...gpu.formats.nibbles import pack_awq, unpack_awq
 from ...gpu.formats.w8a8 import W8A8Weight
 from ..blocks.block import BlockWeights
 from ..config import ModelConfig
+from ..families.table import FAMILIES
 from ..weights import ModelWeights
-from .locations import matrix_locations
+from .locations import final_gain_location, gain_locations, matrix_locations
 
 Tensors = dict[str, NDArray[Any]]
 
 
 def layer_tensors(config: ModelConfig, index: int, layer: Sequence[BlockWeights]) -> Tensors:
-    """Of a whole layer. Floats are written as `config.dtype`."""
-    tensors, modules = Tensors(), defaultdict(list)
-    for role, gain in (item for block in layer for item in block.gains.items()):
-        name = f"{config.names.of(index, role)}.weight"
-        tensors[name] = _floats(config, name, gain)
+    """Of a whole layer. Matrices of floats are written as `config.dtype`."""
+    tensors, modules, gains = Tensors(), defaultdict(list), gain_locations(config, index)
+    for block in layer:
+        for role, gain in block.gains.items():
+            tensors |= _exact(config, f"{gains[role].module}.weight", gains[role].stored(gain))
+        for role, values in block.parameters.items():
+            tensors |= _exact(config, config.names.of(index, role), values)
     matrices = (matrix for block in layer for matrix in block.all_matrices())
     for location, matrix in zip(matrix_locations(config, index), matrices, strict=True):
         modules[location.module].append((location.rows(), matrix))
@@ -44,24 +47,17 @@ def layer_tensors(config: ModelConfig, index: int, layer: Sequence[BlockWeights]
 
 def outer_tensors(config: ModelConfig, weights: ModelWeights) -> Tensors:
     """The embedding, the final norm, and the head unless the embedding serves as that."""
-    names, head = config.names, weights.head()
-    norm = f"{names.final_norm}.weight"
+    names, head, norm = config.names, weights.head(), final_gain_location(config)
     tensors = _module_tensors(config, names.embedding, [weights.embedding()])
-    tensors[norm] = _floats(config, norm, weights.final_norm())
+    tensors |= _exact(config, f"{norm.module}.weight", norm.stored(weights.final_norm()))
     return tensors | (_module_tensors(config, names.head, [head]) if head else {})
 
 
 def quantization_config(
     config: ModelConfig, bits: int, group_size: int | None = None, unquantized: Iterable[str] = ()
 ) -> dict[str, Any]:
-    """The section of config.json. The head and the routers stay in floats, with the modules named here."""
-    names = config.names
-    locations = (each for index in range(len(config.layers)) for each in matrix_locations(config, index))
-    routers = [location.module for location in locations if location.matrix.dense]
-    kept = list(dict.fromkeys([names.head, *routers, *unquantized]))
-    if config.vision:  # AWQ's readers look for these within a name, and compressed-tensors wants a pattern
-        prefixes = (config.vision.layout.tower_prefix, config.vision.layout.connector_prefix)
-        kept += [prefix.rstrip(".") if bits == 4 else f"re:{prefix}*" for prefix in prefixes]
+    """The section of config.json. `unquantized` has modules, and prefixes that end in a dot."""
+    kept = _skip_list(config, bits, unquantized)
     if bits == 4:
         awq = {"quant_method": "awq", "bits": 4, "group_size": group_size, "version": "gemm"}
         return awq | {"zero_point": True, "modules_to_not_convert": kept}
@@ -78,6 +74,29 @@ def quantization_config(
         "config_groups": {"group_0": scheme},
         "ignore": kept,
     }
+
+
+def _skip_list(config: ModelConfig, bits: int, unquantized: Iterable[str]) -> list[str]:
+    """What stays in floats: the head, the dense matrices such as routers, any encoder, and `unquantized`.
+
+    For AWQ, transformers looks for an entry at either end of a module's name, and vLLM anywhere in it.
+    compressed-tensors takes a whole name or a pattern.
+    """
+    names = config.names
+    locations = (each for index in range(len(config.layers)) for each in matrix_locations(config, index))
+    # A wrapped decoder may be loaded alone, and then has another body.
+    body = names.body if bits == 4 and FAMILIES[config.family].section else ""
+    entries = [names.head, *(each.module.removeprefix(body) for each in locations if each.matrix.dense)]
+    encoder = (
+        (config.vision.layout.tower_prefix, config.vision.layout.connector_prefix) if config.vision else ()
+    )
+    for name in (*unquantized, *encoder):
+        if not name.endswith("."):
+            entries.append(name)
+            continue
+        for prefix in (name, name.removeprefix("model.")):  # vLLM drops that from some towers
+            entries.append(prefix.rstrip(".") if bits == 4 else f"re:{prefix}*")
+    return list(dict.fromkeys(entries))
 
 
 def _module_tensors(
@@ -106,6 +125,14 @@ def _module_tensors(
     if (bias := joined_bias(parts)) is not None:
         tensors["bias"] = _floats(config, f"{name}.bias", bias[order])
     return {f"{name}.{key}": np.ascontiguousarray(tensor) for key, tensor in tensors.items()}
+
+
+def _exact(config: ModelConfig, name: str, values: NDArray[np.float32]) -> Tensors:
+    """As `config.dtype` if that holds it. Some checkpoints keep a few small tensors in float32."""
+    narrow = _floats(config, name, values)
+    return {
+        name: np.ascontiguousarray(narrow if np.array_equal(narrow.astype(np.float32), values) else values)
+    }
 
 
 def _floats(config: ModelConfig, name: str, values: NDArray[Any]) -> NDArray[Any]:

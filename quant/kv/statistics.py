@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ... import NybbleError
-from ...gpu.cpu.attention import prepare_heads
+from ...gpu.cpu.attention import prepare_heads, split_gates
 from ...gpu.device import Norm, upload_batch, upload_tables
 from ...gpu.spans import Span, pages_for
+from ...gpu.tables import Tables
 from ...gpu.trace import TracedCall
 from ...models.decoder import Decoder
 from ...models.sharding import Shard
@@ -82,14 +83,14 @@ def _moments(decoder: Decoder, texts: Sequence[Sequence[int]], skip: int) -> tup
     chunk, slot_pages = min(CHUNK_TOKENS, decoder.capacity.rows), pages_for(length)
     work = replace(device.attention_work, use_decode=False, prefill_wave=1)
 
-    def run(spans: Sequence[Span]) -> None:
+    def run(spans: Sequence[Span], tables: Tables) -> None:
         wanted = np.concatenate([np.arange(span.start, span.stop) for span in spans]) >= skip
 
         layer = count()
 
         def observe(call: TracedCall) -> None:
             if call.operation == "attend":
-                qkv = device.read(call.arguments[2])[wanted].astype(np.float32)
+                qkv = split_gates(sizes, device.read(call.arguments[2]))[0][wanted].astype(np.float32)
                 if norm := call.enqueue.keywords["norm"]:
                     prepare_heads(sizes, qkv, Norm(device.read(norm.gain), norm.epsilon), qkv)
                 rows = qkv.astype(np.float64).reshape(-1, *moments.shape[2:])
@@ -100,14 +101,14 @@ def _moments(decoder: Decoder, texts: Sequence[Sequence[int]], skip: int) -> tup
             decoder.traced(observe).forward(upload_batch(device, spans, work, slot_pages), tables, states)
             device.read(tables.pages)  # so that no other rank is left waiting in a collective
 
+    # The memory plan leaves room for one recurrent state.
+    together = 1 if decoder.config.is_recurrent else min(max(1, chunk // length), len(texts))
     with device.scratch(), np.errstate(all="ignore"):
-        states = decoder.new_states(len(texts) * slot_pages, length)
-        pages = np.arange(len(texts) * slot_pages, dtype=np.int32).reshape(len(texts), -1)
-        tables = upload_tables(device, np.array(texts), pages)
-        together = max(1, chunk // length)
-        for first in range(0, len(texts), together):
+        states = decoder.new_states(together * slot_pages, length, entries=together)
+        pages = np.arange(together * slot_pages, dtype=np.int32).reshape(together, -1)
+        for some in (texts[first : first + together] for first in range(0, len(texts), together)):
+            tables = upload_tables(device, np.array(some), pages)
             for start in range(0, length, chunk):
-                slots = range(first, min(first + together, len(texts)))
-                run([Span(slot, start, min(start + chunk, length), 0) for slot in slots])
+                run([Span(slot, start, min(start + chunk, length), 0) for slot in range(len(some))], tables)
     means, squares = moments / (len(texts) * (length - skip))
     return means, squares

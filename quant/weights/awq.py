@@ -12,8 +12,8 @@ from typing import Any
 from ...models.blocks.block import BlockWeights
 from .arrays import Tensor
 from .experts import fit_experts
-from .fitting import InputFit, Residuals, Sums, fit_output
-from .scales import fold_into_outputs, input_sources
+from .fitting import InputFit, OutputFit, Residuals, Sums
+from .scales import fold_into_source, input_roles, input_sources
 from .stepper import Stepper
 
 
@@ -36,16 +36,15 @@ def quantize_block(stepper: Stepper, weights: BlockWeights, residuals: Residuals
 
 
 def _fit_input(stepper: Stepper, weights: BlockWeights, sums: Sums, group: int) -> BlockWeights:
-    """qkv, or gate_up."""
-    roles, _ = weights.config.projections.values()
-    parts: dict[str, Any] = {role: weights.matrices[role] for role in roles}
-    fit = InputFit(stepper.config, sums, weights.input_gain, list(parts.values()), group)
-    return weights.updated(fit.gain, **{role: fit.rounded(part) for role, part in parts.items()})
+    """Such as qkv, or gate_up."""
+    parts: dict[str, Any] = {role: weights.matrices[role] for role in input_roles(weights.config)}
+    fit = InputFit(stepper.config, sums, weights, list(parts.values()), group)
+    return fit.weights.updated(None, **{role: fit.rounded(part) for role, part in parts.items()})
 
 
 def _fit_output(stepper: Stepper, weights: BlockWeights, residuals: Residuals, group: int) -> BlockWeights:
-    """o, or down. Its target is the whole gap that the block would leave between the two residuals."""
-    (*_, source), (role,) = weights.config.projections.values()  # v or up makes its inputs
+    """Such as o, or down. Its target is the whole gap that the block would leave between the residuals."""
+    *_, role = weights.config.matrices
     matrices: Any = weights.matrices
     arrays, seen = stepper.arrays, list[Tensor]()
     sums = Sums(arrays, matrices[role].inputs, stepper.config.hidden)
@@ -55,5 +54,6 @@ def _fit_output(stepper: Stepper, weights: BlockWeights, residuals: Residuals, g
             # Later layers see a token through a norm, so the few with huge residuals must not set the fit.
             weighting = stepper.inverse_rms(wanted)
             sums.add(seen.pop() * weighting, (wanted - got) * weighting)
-    rounded, scales = fit_output(sums, matrices[role], input_sources(weights.config), group)
-    return weights.updated(None, **{role: rounded, source: fold_into_outputs(matrices[source], scales)})
+    fit = OutputFit(sums, matrices[role], input_sources(weights.config), group)
+    folded, scales = fold_into_source(stepper.config, weights, fit.wanted)
+    return folded.updated(None, **{role: fit.rounded(scales)})

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from ... import NybbleError
 from ...models.blocks.block import BlockWeights
 from .arrays import Arrays, Floats, Tensor
+from .experts import gated, shared_expert
 from .stepper import Stepper, Windows, require_finite
 
 FILE = "calibration.safetensors"
@@ -86,7 +87,7 @@ class _Channels:
         self._squares = self._squares + host((x * x).sum(axis=0))
 
     def named(self, projection: str) -> Statistics:
-        if not self._tokens:  # the input of an expert's down
+        if not self._tokens:  # the input of a routed expert's down
             return {}
         mean_square = (self._squares / self._tokens).astype(np.float32)
         return {f"{projection}.absmax": self._absmax, f"{projection}.mean_square": mean_square}
@@ -95,9 +96,12 @@ class _Channels:
 def measure_block(stepper: Stepper, weights: BlockWeights, residuals: Floats) -> Statistics:
     """The statistics of each projection's inputs. The residuals are taken through the block, in place."""
     inputs, outputs = _Channels(stepper.arrays), _Channels(stepper.arrays)
+    shared = shared_expert(weights)  # whose down, alone of the experts', gets every token
     for some in stepper.batches(residuals):
-        inputs.add(stepper.normed(some, weights.input_gain))
+        inputs.add(x := stepper.normed(some, weights.input_gain))
+        if shared:
+            outputs.add(gated(stepper.arrays, x, shared["gate"], shared["up"]))
     stepper.advance(weights, residuals, outputs.add)
     require_finite([*weights.matrices.values()][-1].name, residuals)
-    first, last = (weights.config.experts or [weights.config])[0].projections
+    first, *_, last = (weights.config.experts or [weights.config])[0].projections
     return inputs.named(first) | outputs.named(last)

@@ -7,19 +7,24 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors.numpy
+import numpy as np
 from numpy.typing import NDArray
 
+from ... import NybbleError
+from ...gpu.formats.base import release_pages
 from ...models.blocks.block import BlockWeights
+from ...models.checkpoint.inventory import FLOATS
+from ...models.checkpoint.stored_tensor import DTYPES
 from ...models.checkpoint.tensor_files import INDEX, map_tensors
 from ...models.checkpoint.writer import layer_tensors, outer_tensors, quantization_config
 from ...models.config import ModelConfig
+from ...models.families.table import FAMILIES
 from ...models.weights import ModelWeights
-from .work_dir import write
+from .work_dir import replacing, write
 
 
 def shard_path(folder: Path, config: ModelConfig, index: int) -> Path:
-    """The shard after the layers' holds the embedding, the final norm, the head and any vision encoder."""
+    """The shard after the layers' holds the embedding, the final norm, the head and what is carried over."""
     return folder / f"model-{index + 1:05}-of-{len(config.layers) + 1:05}.safetensors"
 
 
@@ -28,13 +33,19 @@ def write_layer(folder: Path, config: ModelConfig, index: int, layer: list[Block
 
 
 def write_the_rest(
-    folder: Path, copied: Mapping[str, bytes], config: ModelConfig, weights: ModelWeights, group: int | None
+    folder: Path,
+    source: Path,
+    copied: Mapping[str, bytes],
+    config: ModelConfig,
+    weights: ModelWeights,
+    group: int | None,
 ) -> int:
     """After the last layer. Returns the bytes of the tensors.
 
-    `copied` has the original's other files, by name. With no `group` the weights are in 8 bits.
+    `copied` has the `source`'s other files, by name. With no `group` the weights are in 8 bits.
     """
-    rest = {**outer_tensors(config, weights), **weights.encoder_tensors()}
+    skipped = skipped_tensors(source, config)
+    rest = {**outer_tensors(config, weights), **skipped, **weights.encoder_tensors()}
     _write_shard(shard_path(folder, config, len(config.layers)), rest)
     (folder / INDEX).unlink(missing_ok=True)
     tensors = map_tensors(folder)
@@ -46,13 +57,26 @@ def write_the_rest(
         write(folder / name, data)
 
     settings = json.loads(copied["config.json"])
-    language = settings.get((config.vision and config.vision.layout.language_key) or "", {})
+    key = FAMILIES[config.family].section or (config.vision and config.vision.layout.language_key)
+    language = settings.get(key or "") or {}
     for section in (settings, language):
         if weights.head() is not None and section.get("tie_word_embeddings"):  # tuning has parted them
             section["tie_word_embeddings"] = False
-    settings["quantization_config"] = quantization_config(config, 4 if group else 8, group)
+    carried = [prefix for prefix in config.names.skipped if any(name.startswith(prefix) for name in skipped)]
+    settings["quantization_config"] = quantization_config(config, 4 if group else 8, group, carried)
     _write_json(folder / "config.json", settings)
     return total
+
+
+def skipped_tensors(source: Path, config: ModelConfig) -> dict[str, NDArray[Any]]:
+    """Those that we do not serve and others may, such as a draft layer's."""
+    found = {
+        name: each for name, each in map_tensors(source).items() if name.startswith(config.names.skipped)
+    }
+    for name, tensor in found.items():
+        if tensor.dtype not in FLOATS:
+            raise NybbleError(f"{name} is {tensor.dtype}: give the model in 16 or 32 bits")
+    return {name: tensor.array() for name, tensor in found.items()}
 
 
 def tensor_bytes(folder: Path) -> int:
@@ -60,7 +84,21 @@ def tensor_bytes(folder: Path) -> int:
 
 
 def _write_shard(path: Path, tensors: dict[str, NDArray[Any]]) -> None:
-    write(path, safetensors.numpy.save(tensors, {"format": "pt"}))  # transformers wants that word
+    """A tensor at a time: the safetensors library would hold two copies of them all."""
+    names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))  # which aligns each
+    spellings, end = {dtype: spelling for spelling, dtype in DTYPES.items()}, 0
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}  # transformers wants that word
+    for name in names:
+        tensor = tensors[name]
+        offsets = end, (end := end + tensor.nbytes)
+        entries[name] = {"dtype": spellings[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    with replacing(path) as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for name in names:
+            file.write(tensors[name].reshape(-1).view(np.uint8).data)
+            release_pages(tensors[name])
 
 
 def _write_json(path: Path, value: Mapping[str, Any]) -> None:

@@ -1,11 +1,13 @@
 """A mixture of experts to 4 bits.
 
 Every expert reads one norm, so gate and up are fitted on all the tokens, and an expert that the text seldom
-reaches is fitted as well as any. Each down is fitted on its own expert's tokens.
+reaches is fitted as well as any. Each down is fitted on its own expert's tokens. A shared expert is one
+more, which has every token.
 """
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,8 +17,8 @@ from ...gpu.formats.base import Weight
 from ...models.blocks.block import BlockWeights
 from ...models.blocks.moe import MoeConfig
 from .arrays import Arrays, Floats, Tensor
-from .fitting import InputFit, Residuals, Sums, fit_output
-from .scales import fold_into_outputs, scaled_router
+from .fitting import InputFit, OutputFit, Residuals, Sums
+from .scales import fold_into_outputs
 from .stepper import Stepper
 
 SAMPLED = 4  # experts, for the search of the scales that all share
@@ -29,12 +31,15 @@ def fit_experts(
     """`sums` are of the block's inputs, for these residuals."""
     arrays, config, gain = stepper.arrays, stepper.config, weights.input_gain
     assert isinstance(weights.config, MoeConfig)
-    sampled: Any = weights.experts[:: -(-len(weights.experts) // SAMPLED)]
-    fit = InputFit(config, sums, gain, [mlp[role] for mlp in sampled for role in ("gate", "up")], group)
-    router = scaled_router(config, weights.matrices["router"], fit.scales)
-    batches = stepper.batches(residuals.quantized)
-    logits = [arrays.host(_linear(arrays, stepper.normed(some, fit.gain), router)) for some in batches]
+    shared = shared_expert(weights)
+    sampled: Any = [*weights.experts[:: -(-len(weights.experts) // SAMPLED)], *filter(None, [shared])]
+    fit = InputFit(config, sums, weights, [mlp[role] for mlp in sampled for role in ("gate", "up")], group)
+    folded = fit.weights
     original, quantized = (each.reshape(-1, config.hidden) for each in residuals)
+
+    def logits(role: str) -> Floats:
+        inputs = (stepper.normed(some, folded.input_gain) for some in stepper.batches(residuals.quantized))
+        return np.concatenate([arrays.host(_linear(arrays, x, folded.matrices[role])) for x in inputs])
 
     def fitted(mlp: Any, routing_weights: Floats) -> dict[str, Weight]:
         gate, up, down = fit.rounded(mlp["gate"]), fit.rounded(mlp["up"]), mlp["down"]
@@ -43,14 +48,29 @@ def fit_experts(
         for rows in (assigned[first : first + ROWS] for first in range(0, len(assigned), ROWS)):
             inverse_rms = stepper.inverse_rms(stepper.rows(original[rows]))
             weighting = arrays.floats(routing_weights[rows, None]) * inverse_rms
-            wanted = _gated(arrays, stepper.normed(original[rows], gain), mlp["gate"], mlp["up"])
-            got = _gated(arrays, stepper.normed(quantized[rows], fit.gain), gate, up)
+            wanted = gated(arrays, stepper.normed(original[rows], gain), mlp["gate"], mlp["up"])
+            got = gated(arrays, stepper.normed(quantized[rows], folded.input_gain), gate, up)
             own.add(got * weighting, ((wanted - got) * weighting) @ down_values.T)
-        rounded, scales = fit_output(own, down, np.arange(down.inputs), group)
-        return {"gate": gate, "up": fold_into_outputs(up, scales), "down": rounded}
+        last = OutputFit(own, down, np.arange(down.inputs), group)
+        return {"gate": gate, "up": fold_into_outputs(up, last.wanted), "down": last.rounded(last.wanted)}
 
-    experts = list(map(fitted, weights.experts, _route(weights.config, np.concatenate(logits)).T))
-    return replace(weights.updated(fit.gain, router=router), experts=experts)
+    experts = list(map(fitted, weights.experts, _route(weights.config, logits("router")).T))
+    if shared:
+        shared = fitted(shared, 1 / (1 + np.exp(-logits("shared_router")[:, 0].clip(-80, 80))))
+    return with_experts(folded, experts, shared)
+
+
+def shared_expert(weights: BlockWeights) -> dict[str, Weight]:
+    """Under the roles that any other expert has. Empty if there is none."""
+    roles = ("gate", "up", "down") if "shared_down" in weights.matrices else ()
+    return {role: weights.matrices[f"shared_{role}"] for role in roles}
+
+
+def with_experts(
+    weights: BlockWeights, experts: Sequence[Mapping[str, Weight]], shared: Mapping[str, Weight]
+) -> BlockWeights:
+    renamed = {f"shared_{role}": matrix for role, matrix in shared.items()}
+    return replace(weights.updated(None, **renamed), experts=experts)
 
 
 def _route(experts: MoeConfig, logits: Floats) -> Floats:
@@ -67,6 +87,6 @@ def _linear(arrays: Arrays, x: Tensor, weight: Weight) -> Tensor:
     return y if weight.bias is None else y + arrays.floats(weight.bias)
 
 
-def _gated(arrays: Arrays, x: Tensor, gate: Weight, up: Weight) -> Tensor:
+def gated(arrays: Arrays, x: Tensor, gate: Weight, up: Weight) -> Tensor:
     opening = _linear(arrays, x, gate)
     return opening / (1 + arrays.xp.exp(-opening.clip(-80, 80))) * _linear(arrays, x, up)

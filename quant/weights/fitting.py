@@ -9,11 +9,12 @@ import numpy as np
 
 from ...gpu.formats.dense import DenseWeight
 from ...gpu.formats.int4 import Int4Weight
+from ...models.blocks.block import BlockWeights
 from ...models.config import ModelConfig
 from .arrays import Arrays, Floats, Tensor
 from .hessian import Hessian
 from .rounding import round_gptq, transposed
-from .scales import Sources, fold_into_gain, search_scales
+from .scales import Sources, fold_into_norm, search_scales
 from .stepper import Stepper, require_finite
 
 CORRECTION = 0.6  # of the least-squares correction for earlier errors. All of it would overfit.
@@ -50,26 +51,33 @@ class Sums:
 
 
 class InputFit:
-    """For the matrices that read one norm. Their scales suit `parts`, and fold into its gain."""
+    """For the matrices that read a block's norm. Their scales suit `parts`, and are folded into `weights`."""
 
     def __init__(
-        self, config: ModelConfig, sums: Sums, gain: Floats, parts: Sequence[DenseWeight], group: int
+        self, config: ModelConfig, sums: Sums, weights: BlockWeights, parts: Sequence[DenseWeight], group: int
     ) -> None:
         self._arrays, self._group = sums.arrays, group
         self._hessian, self._correction = sums.solve(parts[0].name)
         matrices = (transposed(sums.arrays, part) for part in parts)
-        wanted = search_scales(sums.arrays, matrices, self._hessian.costs, group, np.arange(len(gain)))
-        self.gain, self.scales = fold_into_gain(config, gain, wanted)
+        wanted = search_scales(sums.arrays, matrices, self._hessian.costs, group, np.arange(config.hidden))
+        self.weights, self._scales = fold_into_norm(config, weights, wanted)
 
     def rounded(self, weight: DenseWeight) -> Int4Weight:
         matrix = transposed(self._arrays, weight)
         matrix = matrix + self._correction @ matrix
-        return round_gptq(self._arrays, weight, matrix, self.scales, self._hessian, self._group)
+        return round_gptq(self._arrays, weight, matrix, self._scales, self._hessian, self._group)
 
 
-def fit_output(sums: Sums, weight: DenseWeight, sources: Sources, group: int) -> tuple[Int4Weight, Floats]:
-    """For o or down. The scales that come with it must be folded into the matrix that makes its inputs."""
-    hessian, matrix = sums.solve(weight.name)
-    matrix += transposed(sums.arrays, weight)
-    scales = search_scales(sums.arrays, [matrix], hessian.costs, group, sources)
-    return round_gptq(sums.arrays, weight, matrix, scales[sources], hessian, group), scales
+class OutputFit:
+    """For a block's last projection. Its scales must be folded into what makes its inputs."""
+
+    def __init__(self, sums: Sums, weight: DenseWeight, sources: Sources, group: int) -> None:
+        self._arrays, self._weight, self._sources, self._group = sums.arrays, weight, sources, group
+        self._hessian, self._matrix = sums.solve(weight.name)
+        self._matrix += transposed(sums.arrays, weight)
+        self.wanted = search_scales(sums.arrays, [self._matrix], self._hessian.costs, group, sources)
+
+    def rounded(self, scales: Floats) -> Int4Weight:
+        """`scales` are those that were folded, for each source."""
+        own = scales[self._sources]
+        return round_gptq(self._arrays, self._weight, self._matrix, own, self._hessian, self._group)

@@ -30,9 +30,8 @@ def round_block(arrays: Arrays, weights: BlockWeights, group: int) -> BlockWeigh
     def rounded(matrices: Mapping[str, Any]) -> dict[str, Weight]:
         return {role: round_to_nearest(arrays, matrix, group) for role, matrix in matrices.items()}
 
-    if weights.experts:  # the router stays as it is
-        return replace(weights, experts=list(map(rounded, weights.experts)))
-    return replace(weights, matrices=rounded(weights.matrices))
+    own = {role: weights.matrices[role] for role, each in weights.config.matrices.items() if not each.dense}
+    return replace(weights.updated(None, **rounded(own)), experts=list(map(rounded, weights.experts)))
 
 
 def round_to_nearest(arrays: Arrays, weight: DenseWeight, group: int) -> Int4Weight:

@@ -11,12 +11,16 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from ...gpu.delta_net import DELTA_HEAD
 from ...gpu.formats.base import Weight
 from ...gpu.formats.dense import DTYPES, DenseWeight
 from ...gpu.formats.int4 import Int4Weight
+from ...gpu.formats.w8a8 import W8A8Weight
 from ...models.blocks.attention import AttentionConfig
-from ...models.blocks.block import BlockConfig
+from ...models.blocks.block import BlockConfig, BlockWeights
+from ...models.blocks.delta_net import DeltaNetConfig
 from ...models.config import ModelConfig
+from ...models.families.table import FAMILIES
 from .arrays import Arrays, Floats, Tensor
 from .grid import MAX_STEP, MIN_STEP
 
@@ -25,10 +29,22 @@ Sources = NDArray[np.intp]  # for each input, the channel that makes it. Those w
 POWER = 8  # of the norm that stands in for a group's largest weight
 ROUNDS = 8
 MIN_SCALE, MAX_SCALE = 1 / 8, 32  # they keep activations and gains well within float16
+MIN_CENTRED_GAIN = 2.0**-7  # the step of bfloat16 just below -1
+
+
+def input_roles(block: BlockConfig) -> list[str]:
+    """The quantized matrices that read the block's norm: those of every projection but the last."""
+    *first, _ = block.projections.values()
+    return [role for parts in first for role, matrix in parts.items() if not matrix.dense]
 
 
 def input_sources(block: BlockConfig) -> Sources:
-    """The output of v or up behind each input of o or down. Query heads that share a KV head share those."""
+    """The channel behind each input of the last projection: an output of v or up, or a delta net's gain.
+
+    Query heads that share a KV head share those, and all of a delta net's heads share one norm.
+    """
+    if isinstance(block, DeltaNetConfig):
+        return np.tile(np.arange(DELTA_HEAD), len(block.value_heads))
     if not isinstance(block, AttentionConfig):
         return np.arange(len(block.matrices["down"].cut.inputs))
     channels = np.arange(len(block.kv_heads) * block.head_size).reshape(len(block.kv_heads), 1, -1)
@@ -71,22 +87,58 @@ def _powers(arrays: Arrays, matrix: Tensor, group: int) -> Tensor:
     return powers.reshape(-1, group, matrix.shape[1])
 
 
-def fold_into_gain(config: ModelConfig, gain: Floats, scales: Floats) -> tuple[Floats, Floats]:
-    """A norm's new gain as the checkpoint will hold it, and the scales that are exact for that gain."""
-    with np.errstate(all="ignore"):
-        folded = (gain / scales).astype(DTYPES[config.dtype]).astype(np.float32)
-        usable = np.isfinite(folded) & (folded != 0)
-        return np.where(usable, folded, gain), np.where(usable, gain / folded, np.float32(1))
+def fold_into_norm(config: ModelConfig, weights: BlockWeights, wanted: Floats) -> tuple[BlockWeights, Floats]:
+    """Divide the block's input by scales near those wanted, and return them.
+
+    The matrices that stay in floats, such as a router, are multiplied by them. The `input_roles` must follow.
+    """
+    block = weights.config
+    folded, scales = _fold_into_gain(config, weights, next(iter(block.gains)), wanted)
+    floats = [role for role, matrix in block.matrices.items() if matrix.dense]
+    return folded.updated(
+        None, **{role: _scaled(config, weights.matrices[role], scales) for role in floats}
+    ), scales
 
 
-def fold_into_outputs(weight: Int4Weight, scales: Floats) -> Int4Weight:
+def fold_into_source(
+    config: ModelConfig, weights: BlockWeights, wanted: Floats
+) -> tuple[BlockWeights, Floats]:
+    """The same for the `input_sources`. A gate that multiplies them afterwards is left alone."""
+    if isinstance(weights.config, DeltaNetConfig):
+        return _fold_into_gain(config, weights, "delta_norm", wanted)
+    role = "v" if isinstance(weights.config, AttentionConfig) else "up"
+    return weights.updated(None, **{role: fold_into_outputs(weights.matrices[role], wanted)}), wanted
+
+
+def fold_into_outputs(weight: Weight, scales: Floats) -> Weight:
     """Only the steps change, so a matrix can be rounded before the scales of the next one are known."""
-    steps = (weight.scales / scales).clip(MIN_STEP, MAX_STEP)
+    assert isinstance(weight, Int4Weight | W8A8Weight)
+    steps = weight.scales / scales
+    steps = steps.clip(MIN_STEP, MAX_STEP) if isinstance(weight, Int4Weight) else steps
     bias = None if weight.bias is None else weight.bias / scales
     return replace(weight, scales=steps.astype(weight.scales.dtype), bias=bias)
 
 
-def scaled_router(config: ModelConfig, router: Weight, scales: Floats) -> DenseWeight:
-    """It stays in floats, but reads the same norm as the experts."""
-    values = (router.dequantize().astype(np.float32) * scales).astype(DTYPES[config.dtype])
-    return DenseWeight(router.name, values, bias=router.bias)
+def _fold_into_gain(
+    config: ModelConfig, weights: BlockWeights, role: str, wanted: Floats
+) -> tuple[BlockWeights, Floats]:
+    """The gain becomes what the checkpoint will hold, and the scales are exact for that.
+
+    Where it holds gain - 1, a small gain has few bits. Those of bfloat16 are then taken, as any type in which
+    the model is later loaded keeps them.
+    """
+    gain = weights.gains[role]
+    with np.errstate(all="ignore"):
+        if role in FAMILIES[config.family].zero_centred:
+            kept = np.copysign(np.maximum(np.abs(gain / wanted), MIN_CENTRED_GAIN), gain)
+            folded = (kept - 1).astype(DTYPES["bfloat16"]).astype(np.float32) + 1
+        else:
+            folded = (gain / wanted).astype(DTYPES[config.dtype]).astype(np.float32)
+        usable = np.isfinite(folded.astype(DTYPES[config.dtype])) & (folded != 0) & (gain != 0)
+        gains = {**weights.gains, role: np.where(usable, folded, gain)}
+        return replace(weights, gains=gains), np.where(usable, gain / folded, np.float32(1))
+
+
+def _scaled(config: ModelConfig, weight: Weight, scales: Floats) -> DenseWeight:
+    values = (weight.dequantize().astype(np.float32) * scales).astype(DTYPES[config.dtype])
+    return DenseWeight(weight.name, values, bias=weight.bias)

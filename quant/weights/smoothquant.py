@@ -7,7 +7,7 @@ Channel scales move half of each channel's size into the weights, which are even
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
@@ -18,7 +18,16 @@ from ...models.blocks.block import BlockWeights
 from ...models.config import ModelConfig
 from .arrays import Arrays, Floats
 from .calibration import Statistics
-from .scales import MIN_SCALE, Sources, fold_into_gain, input_sources, scaled_router
+from .experts import shared_expert, with_experts
+from .scales import (
+    MIN_SCALE,
+    Sources,
+    fold_into_norm,
+    fold_into_outputs,
+    fold_into_source,
+    input_roles,
+    input_sources,
+)
 
 MAX_SCALE = 256  # over the median channel's
 
@@ -32,24 +41,31 @@ def smooth_block(
             raise NybbleError(f"the saved statistics of {projection} are missing or damaged: calibrate again")
         return _balance(arrays, absmax, parts, sources)
 
-    inner, branches = (weights.config.experts or [weights.config])[0], weights.experts or [weights.matrices]
-    (first, roles), (last, (output,)) = inner.projections.items()
+    def rounded(matrices: Mapping[str, Weight]) -> dict[str, Weight]:
+        return {role: _rounded(arrays, matrices[role], at_input) for role in roles}
+
+    def expert(mlp: Mapping[str, Weight], scales: Floats) -> dict[str, Weight]:
+        own = rounded(mlp)
+        return own | {
+            "up": fold_into_outputs(own["up"], scales),
+            "down": _rounded(arrays, mlp["down"], scales),
+        }
+
+    inner, shared = (weights.config.experts or [weights.config])[0], shared_expert(weights)
+    (first, *_, last), (*_, output) = inner.projections, inner.matrices
+    roles, sources = input_roles(inner), input_sources(inner)
+    branches = chain(weights.experts or [weights.matrices], filter(None, [shared]))
     wanted = balanced(first, (each[role] for each in branches for role in roles), np.arange(config.hidden))
-    gain, at_input = fold_into_gain(config, weights.input_gain, wanted)
-    sources, (*_, source) = input_sources(inner), roles
-    # An expert sees too few tokens to tell which of its own channels are large.
-    unscaled = np.ones(len(sources), np.float32)
-    at_output = unscaled if weights.experts else balanced(last, [branches[0][output]], sources)
-
-    def smoothed(matrices: Mapping[str, Weight]) -> dict[str, Weight]:
-        inputs = {role: _rounded(arrays, matrices[role], at_input) for role in roles}
-        folded = _fold_into_outputs(inputs[source], at_output)
-        return {**inputs, source: folded, output: _rounded(arrays, matrices[output], at_output[sources])}
-
+    folded, at_input = fold_into_norm(config, weights, wanted)
     if not weights.experts:
-        return weights.updated(gain, **smoothed(weights.matrices))
-    router = scaled_router(config, weights.matrices["router"], at_input)
-    return replace(weights.updated(gain, router=router), experts=list(map(smoothed, weights.experts)))
+        matrix, folded = weights.matrices[output], folded.updated(None, **rounded(weights.matrices))
+        folded, scales = fold_into_source(config, folded, balanced(last, [matrix], sources))
+        return folded.updated(None, **{output: _rounded(arrays, matrix, scales[sources])})
+    # A routed expert sees too few tokens to tell which of its own channels are large.
+    experts = [expert(mlp, np.ones(len(sources), np.float32)) for mlp in weights.experts]
+    if shared:
+        shared = expert(shared, balanced(last, [shared["down"]], np.arange(shared["down"].inputs)))
+    return with_experts(folded, experts, shared)
 
 
 def _balance(arrays: Arrays, absmax: Floats, parts: Iterable[Weight], sources: Sources) -> Floats:
@@ -71,8 +87,3 @@ def _rounded(arrays: Arrays, weight: Weight, scales: Floats) -> W8A8Weight:
     steps = xp.maximum(xp.abs(values).max(axis=1) / 127, 1e-30)
     codes = xp.rint(values / steps[:, None]).astype(np.int8)
     return W8A8Weight(weight.name, arrays.host(codes), arrays.host(steps), bias=weight.bias)
-
-
-def _fold_into_outputs(weight: W8A8Weight, scales: Floats) -> W8A8Weight:
-    bias = None if weight.bias is None else weight.bias / scales
-    return replace(weight, scales=(weight.scales / scales).astype(np.float32), bias=bias)

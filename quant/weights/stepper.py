@@ -53,7 +53,7 @@ class Stepper:
         self.arrays.make_room()
         with device.scratch():
             block = weights.config.load(device, weights)
-            state = block.new_state(StateAllocator(device, self._pages.size, iter(()), table))
+            state = block.new_state(StateAllocator(device, self._pages.size, iter(()), table, self._batch))
             yield block, state, Activations(device, [block], device.capacity.rows, self.config.hidden)
 
     def run(self, loaded: LoadedBlock, residuals: Floats, observe: Observer | None = None) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from pathlib import Path
 
 import numpy as np
@@ -20,10 +21,12 @@ from ...models.checkpoint.stored_tensor import DTYPES as STORED_DTYPES
 from ...models.checkpoint.tensor_files import map_tensors
 from ...models.config import ModelConfig
 from ...models.weights import ModelWeights
+from .checkpoint import skipped_tensors
 from .stepper import layer_of
 
 SCANNED_ROWS = 256  # at a time
 HEADER_BYTES = 1 << 20
+NAME_BYTES = 1024  # for the three tensors of a matrix, in a header and in the index
 
 
 def refuse_quantized(folder: Path) -> None:
@@ -32,7 +35,8 @@ def refuse_quantized(folder: Path) -> None:
     places = (config, *map(config.section, ("llm_config", "text_config")))  # a vision model has two configs
     found = (at.section(at.spelling("quantization_config", "compression_config")).values for at in places)
     section = next(filter(None, found), {})
-    methods = [method for name, method in SIDE_FILES.items() if (folder / name).exists()]
+    sides = SIDE_FILES | {"hf_quant_config.json": "modelopt"}
+    methods = [method for name, method in sides.items() if (folder / name).exists()]
     if section or methods:
         method = section.get("quant_method", "an unnamed method") if section else methods[0]
         raise NybbleError(f"{folder} is already quantized, by {method}: give its original, in 16 or 32 bits")
@@ -56,21 +60,26 @@ def choose_group(config: ModelConfig, asked: int | None) -> int:
     raise NybbleError(f"a group size of {asked} {fault}: use --group-size {sizes}")
 
 
-def output_bytes(config: ModelConfig, weights: ModelWeights, group: int | None) -> int:
+def output_bytes(source: Path, config: ModelConfig, weights: ModelWeights, group: int | None) -> int:
     """A bound on the checkpoint, for 4 bits in groups or else for 8 bits."""
     each = 0.5 + 2.5 / group if group else 1  # a group has a scale of two bytes and a zero of half a byte
     shapes = (shape for layer in layer_shapes(config) for shape in layer)
     matrices = sum(outputs * (inputs * each + 8) for outputs, inputs in shapes)
     tables = 1 if weights.metadata().head() is None else 2
-    vectors = 1 + sum(len(block.gains) + len(block.experts) for block in config.blocks)
-    floats = (tables * config.vocab_size + vectors) * config.hidden * DTYPES[config.dtype].itemsize
-    encoder = sum(tensor.nbytes for tensor in weights.encoder_tensors().values())
-    return int(matrices) + floats + encoder + HEADER_BYTES
+    dense = (each for block in config.blocks for each in block.matrices.values() if each.dense)
+    rows = tables * config.vocab_size + sum(len(each.cut.outputs) for each in dense)
+    small = config.hidden + sum(
+        sum(block.gains.values()) + sum(map(math.prod, block.parameters.values())) for block in config.blocks
+    )
+    floats = rows * config.hidden * DTYPES[config.dtype].itemsize + 4 * small
+    carried = {**skipped_tensors(source, config), **weights.encoder_tensors()}
+    headers = HEADER_BYTES + NAME_BYTES * sum(map(len, layer_shapes(config)))
+    return int(matrices) + floats + sum(tensor.nbytes for tensor in carried.values()) + headers
 
 
 def statistics_bytes(config: ModelConfig) -> int:
-    """A bound on what `calibrate` saves: two floats for each input of each block, or of one expert."""
-    blocks = ((block.experts or [block])[0] for block in config.blocks)
+    """A bound on what `calibrate` saves: two floats for each input of each block, and of one expert."""
+    blocks = (each for block in config.blocks for each in (block, *block.experts[:1]))
     inputs = sum(len(each.cut.inputs) for block in blocks for each in block.matrices.values())
     return HEADER_BYTES + 8 * inputs
 

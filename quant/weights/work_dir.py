@@ -104,7 +104,7 @@ class WorkDir:
 
     def save_progress(self, layers: int, residuals: Sequence[Floats], *, always: bool) -> None:
         if (start := time.monotonic()) >= self._next_save or always:
-            with _replacing(self._progress) as file:
+            with replacing(self._progress) as file:
                 np.savez(file, *residuals, layers=layers)
             self._next_save = start + (time.monotonic() - start) / SAVING_SHARE
 
@@ -172,12 +172,12 @@ def claim(folder: Path, allowed: Sequence[str] = ()) -> Iterator[WorkDir]:
 
 
 def write(path: Path, data: bytes) -> None:
-    with _replacing(path) as file:
+    with replacing(path) as file:
         file.write(data)
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path) -> Iterator[BinaryIO]:
     """Even after a power cut, the file is whole or as it was."""
     unfinished = path.with_name(path.name + UNFINISHED)
     with unfinished.open("wb") as file:

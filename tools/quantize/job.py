@@ -89,7 +89,8 @@ def quantize(
         group = None if method == "smooth" else survey.choose_group(read_config(folder), group_size)
         run = _Run(model, options, backend, calibrated=method != "rtn", eval_text=eval_text)
         copied = read_for_copy(run.folder, model_files(run.folder) | licence_files(run.folder))
-        needed = survey.output_bytes(run.config, run.weights, group) + sum(map(len, copied.values()))
+        needed = survey.output_bytes(run.folder, run.config, run.weights, group)
+        needed += sum(map(len, copied.values()))
         files = {name: _described(data) for name, data in copied.items() if name != "config.json"}
         run.prepare(work, {"method": method, "the group size": group} | files, STREAMS[method], needed)
         if not work.is_ready:
@@ -121,7 +122,7 @@ def _quantize(
     held_out = text.held_out if run.eval_windows is None else run.eval_windows
     with open_stepper(run.backend, config, weights, held_out, run.batch) as stepper:
         quantize_layers(stepper, weights, text, work, method, group or 0)
-        size = checkpoint.write_the_rest(work.draft, copied, config, weights, group)
+        size = checkpoint.write_the_rest(work.draft, run.folder, copied, config, weights, group)
         seconds, cpu_seconds = time.monotonic() - started[0], time.process_time() - started[1]
         quantized = open_weights(work.draft, read_config(work.draft))
         accuracy = report.measure(stepper, weights, quantized, held_out)

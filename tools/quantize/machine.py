@@ -81,14 +81,16 @@ def _compare_with_cpu(stepper: Stepper, weights: ModelWeights, window: Windows) 
     """The report runs on the same kernels, so it could not show a fault of theirs."""
     start, config, length = embed(weights, window), stepper.config, window.shape[1]
     cpu = CpuDevice(capacity_for(config, length, 1))
-    ours, theirs = start.copy(), start.copy()
-    for each, residuals in ((stepper, ours), (Stepper(cpu, Arrays(cpu), config, length, 1), theirs)):
-        with layer_of(weights, 0) as first:
-            for block in first:
-                each.advance(block, residuals)
-    error, size = np.linalg.norm(ours - theirs), np.linalg.norm(theirs - start)
-    if not error <= MAX_DISAGREEMENT * size:
-        raise NybbleError(
-            f"on {stepper.device.description}, the first layer is off by {error / size:.0%} from the "
-            "CPU's: use --device cpu, and run `nybble gpu-check`"
-        )
+    kinds = [tuple(map(type, layer)) for layer in config.layers]
+    for index in map(kinds.index, dict.fromkeys(kinds)):  # the first layer of each kind
+        ours, theirs = start.copy(), start.copy()
+        for each, residuals in ((stepper, ours), (Stepper(cpu, Arrays(cpu), config, length, 1), theirs)):
+            with layer_of(weights, index) as layer:
+                for block in layer:
+                    each.advance(block, residuals)
+        error, size = np.linalg.norm(ours - theirs), np.linalg.norm(theirs - start)
+        if not error <= MAX_DISAGREEMENT * size:
+            raise NybbleError(
+                f"on {stepper.device.description}, {f'layer {index}' if index else 'the first layer'} is off "
+                f"by {error / size:.0%} from the CPU's: use --device cpu, and run `nybble gpu-check`"
+            )

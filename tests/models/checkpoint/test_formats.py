@@ -174,9 +174,12 @@ def test_quantized_tensors_need_their_own_config(tmp_path, format):
 @pytest.mark.parametrize("format", [None, "awq", "w8a8"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_what_is_read_is_stored_as_it_was(tmp_path, family, format):
-    config, weights = load(write(tmp_path, format, model_type=family, num_attention_heads=4))
-    wanted = load_file(tmp_path / "model.safetensors")
-    tensors = outer_tensors(config, weights) | layer_tensors(config, 0, weights.layer(0))
+    layers = 2 if family.startswith("qwen3_5") else 1  # one of each kind
+    sizes = {"num_attention_heads": 4, "num_hidden_layers": layers}
+    config, weights = load(write(tmp_path, format, model_type=family, **sizes))
+    wanted, tensors = load_file(tmp_path / "model.safetensors"), outer_tensors(config, weights)
+    for index in range(layers):
+        tensors |= layer_tensors(config, index, weights.layer(index))
     assert tensors.keys() == wanted.keys()
     for name, tensor in tensors.items():
         assert tensor.flags.c_contiguous and tensor.dtype == wanted[name].dtype

@@ -117,6 +117,7 @@ def test_the_batch_size_does_not_change_the_accuracy(model, options, made, tmp_p
 SHAPES = {
     **{
         name: {"model_type": name, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+        | {"full_attention_interval": 1}  # test_hybrid.py has Qwen3.5's other kind of layer
         for name in FAMILIES
     },
     "biases": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "dtype": "bfloat16"},
