@@ -13,6 +13,9 @@
 
 // Shared memory is what limits our occupancy. The 1 stops the assembler from spilling to fit more blocks.
 #define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, 1) void
+// A kernel whose registers are limited, so that `blocks` blocks, of it or of the next, fit an SM.
+// The older cards overlap no launches, and need the registers for their copies.
+#define RESIDENT_KERNEL(threads, blocks) extern "C" __global__ __launch_bounds__(threads, TIER < 80 ? 1 : blocks) void
 #define DEVICE __device__ __forceinline__
 
 using u8 = unsigned char;
@@ -73,6 +76,21 @@ DEVICE u32 mask_or(u32 bits, u32 mask, u32 fill) {
   u32 result;
   asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(bits), "r"(mask), "r"(fill));
   return result;
+}
+
+// The bits of `ones` where the mask has them, and those of `zeros` elsewhere.
+DEVICE u32 select_bits(u32 mask, u32 ones, u32 zeros) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(result) : "r"(mask), "r"(ones), "r"(zeros));
+  return result;
+}
+
+// One half of a pair, in both halves. Written so, it becomes part of the instruction that reads it.
+DEVICE half2 twice(half2 pair, int side) {
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[side]));
+  return pair;
 }
 
 // 2^x to within 2 ulp, and 0 for minus infinity.

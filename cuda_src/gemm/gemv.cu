@@ -4,7 +4,7 @@
 //   residual      f32   [*][inputs]        its rows `row_indices`, or its first rows if that is null
 //   weights       records (records.cuh)
 //   out           as `epilogue` says (epilogue.cuh)
-//   scales        f32   [strips][16]       for a QUANTIZED_INPUT, with `token_scales` and no norm
+//   scales        f32   [strips][16]       with CHANNEL_SCALES. A QUANTIZED_INPUT has `token_scales` too, and no norm.
 //   expert_tiles  ExpertTile               or null. With them, `weights` and `scales` have each expert's strips in
 //                                          turn, x, `row_indices` and `out` have sorted rows, and `tokens` is unused.
 //

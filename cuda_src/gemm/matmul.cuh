@@ -4,27 +4,24 @@
 #include "gemm/epilogue.cuh"
 #include "moe/routing.cuh"
 
-// A kernel whose registers are limited, so that `blocks` blocks, of it or of the next, fit an SM.
-// The older cards overlap no launches, and need the registers for their copies.
-#define RESIDENT_KERNEL(threads, blocks) extern "C" __global__ __launch_bounds__(threads, TIER < 80 ? 1 : blocks) void
-
 constexpr int X_ROW_BYTES = Record::K * 2;  // one token's inputs to one record
 
 struct alignas(8) AccumulatorPair { Accumulator even, odd; };  // of two neighbouring channels
 
 DEVICE AccumulatorPair operator+(AccumulatorPair a, AccumulatorPair b) { return {a.even + b.even, a.odd + b.odd}; }
 
-// What turns two channels' sums into values. Only a QUANTIZED_INPUT has scales here, per channel and per token.
+// What turns two channels' sums into values.
 struct ChannelTerms {
   float2 scales, bias;
 
   DEVICE static ChannelTerms of(const float* scales, const float* bias, int channel) {
-    return {QUANTIZED_INPUT ? *reinterpret_cast<const float2*>(scales + channel) : float2{}, bias_of(bias, channel)};
+    return {CHANNEL_SCALES ? *reinterpret_cast<const float2*>(scales + channel) : float2{}, bias_of(bias, channel)};
   }
 
   DEVICE float2 applied(AccumulatorPair sums, float token_scale) const {
     const float2 values = {float(sums.even), float(sums.odd)};
-    if (!QUANTIZED_INPUT) return values + bias;
+    if (!CHANNEL_SCALES) return values + bias;
+    if (!QUANTIZED_INPUT) return {fmaf(values.x, scales.x, bias.x), fmaf(values.y, scales.y, bias.y)};
     return {fmaf(values.x * scales.x, token_scale, bias.x), fmaf(values.y * scales.y, token_scale, bias.y)};
   }
 };

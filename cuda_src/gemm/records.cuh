@@ -10,15 +10,19 @@
 // A kernel is built for one weight format: the macro FORMAT names a header in formats/, which defines
 //
 //   Record            K, the inputs that a record covers, and BYTES
-//   RecordReader      fragment<SCALED>(a, record, tile) gives a lane's A fragment, and `scales` those of its group
+//   RecordReader      fragment<SCALED>(a, record, tile) gives the A fragment of its `lane`, and `scales` its group's
 //   Accumulator       the type that the mma sums in
 //   GROUP_SCALES      whether each SCALED_K inputs have a scale, which fragment<false> leaves to the caller
-//   QUANTIZED_INPUT   whether x arrives quantized. Then each token and each output channel has a scale.
+//   CHANNEL_SCALES    whether each output channel has a scale in fp32, outside the records
+//   QUANTIZED_INPUT   whether x arrives quantized. Then each token has a scale too.
 //   GEMV_BLOCKS       how many blocks of the GEMV must fit an SM's registers
 #pragma once
 #include "common/threads.cuh"
 
 constexpr int STRIP = 16;
+
+constexpr half2 ONE = BF16 ? 0x3f803f80 : 0x3c003c00, MINUS = 0x80008000;
+constexpr half2 MAGIC = BF16 ? 0x43004300 : 0x64006400;  // 128 or 1024: the mantissa's last bit is worth 1
 
 // A record of plain 16-bit values:  half2 [4][lane][4], a lane's A fragments of four tiles
 struct DenseRecord {
@@ -27,11 +31,12 @@ struct DenseRecord {
 };
 
 struct DenseReader {
+  int lane = lane_id();
   float2 scales;  // never applied
 
   template <bool SCALED>
   DEVICE void fragment(half2 (&a)[4], const u8* record, u32 tile) {
-    const uint4 words = reinterpret_cast<const uint4*>(record)[tile * 32 + lane_id()];
+    const uint4 words = reinterpret_cast<const uint4*>(record)[tile * 32 + lane];
     a[0] = words.x, a[1] = words.y, a[2] = words.z, a[3] = words.w;
   }
 };

@@ -94,14 +94,16 @@ class Cublas:
         self._call("cublasSetMathMode", self._handle, DISALLOW_REDUCED_PRECISION_REDUCTION)
         self.version = version.value
 
-    def multiply(self, x: Rows, weights: Rows, out: Rows, inputs: int, outputs: int, *, add: bool) -> None:
-        """Enqueue out = x @ weights.T, or out += it, summed in fp32.
+    def multiply(
+        self, x: Rows, weights: Rows, out: Rows, inputs: int, outputs: int, *, add: bool, scale: float = 1
+    ) -> None:
+        """Enqueue out = scale * x @ weights.T, or out += it, summed in fp32.
 
         cuBLAS reads by columns, so it sees each transposed, and is asked for out.T = (weights.T).T @ x.T.
         """
         self._stream()  # which selects the card, and keeps the next launch from overlapping this work
         shapes = (TRANSPOSED, AS_IT_IS, outputs, len(x.array), inputs)
-        product = (byref(c_float(1)), *weights.arguments(), *x.arguments())  # alpha, A and B
+        product = (byref(c_float(scale)), *weights.arguments(), *x.arguments())  # alpha, A and B
         addend = (byref(c_float(add)), *out.arguments())  # beta and C
         self._call("cublasGemmEx", self._handle, *shapes, *product, *addend, COMPUTE_32F, DEFAULT_ALGORITHM)
 

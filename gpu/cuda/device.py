@@ -29,7 +29,7 @@ from .kernel import Kernels, source_of
 from .matmul import Matmuls
 from .memory import Memory
 from .mixture import FusedMixture, MixtureProblem, mixture_sources
-from .records import PackedMatrix, Repacker, repack_source
+from .records import PackedMatrix, Repacker, gather_source, repack_source
 from .sampling import SAMPLING_SOURCES, Sampler
 from .tuning import Tuning
 from .variants import variants
@@ -54,10 +54,10 @@ def sources(
     for format in formats:
         found += [variant.source(dtype) for variant in variants(format, shared_bytes)]
         found += mixture_sources(dtype, format) if experts else []
-        found.append(repack_source(dtype, format))
+        found += [repack_source(dtype, format), gather_source(dtype, format)]
         found += [source_of(format.input_kernel, dtype)] if format.input_kernel else []
     found += [source_of("attention/prepare_heads", dtype), source_of("common/reorder", dtype), ROUTE, COMBINE]
-    return [*found, source_of("common/gather", dtype), source_of("common/add_norm", dtype), *SAMPLING_SOURCES]
+    return [*found, source_of("common/add_norm", dtype), *SAMPLING_SOURCES]
 
 
 class KernelDevice:
@@ -136,8 +136,7 @@ class KernelDevice:
         self, parts: Sequence[Weight], *, gated: bool = False, on_host: bool = False, of_encoder: bool = False
     ) -> PackedMatrix:
         matrix = self.repacker.allocate(parts, on_host=on_host, of_encoder=of_encoder)
-        self.repacker.fill(matrix, parts, gated)
-        return matrix
+        return self.repacker.fill(matrix, parts, gated)
 
     def load_experts(self, count: int, read: ReadExpert) -> tuple[PackedMatrix, PackedMatrix]:
         gate_ups, downs = self.repacker.allocate_stacks(count, read)
@@ -152,7 +151,7 @@ class KernelDevice:
     ) -> None:
         expect(out, (len(batch.rows), embedding.inputs), np.float32)
         own = part.own if part else range(embedding.outputs)
-        self.kernels[source_of("common/gather", self.dtype)].launch(
+        self.kernels[gather_source(self.dtype, embedding.format)].launch(
             (len(out),),
             counts=batch.counts,
             rows=batch.rows,
@@ -162,6 +161,7 @@ class KernelDevice:
             session_len=tables.tokens.shape[1],
             given=part.tokens if part else None,
             embedding=embedding.records,
+            scales=embedding.scales,
             first=part.first if part else 0,
             own_start=own.start,
             own_stop=own.stop,

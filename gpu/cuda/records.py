@@ -56,6 +56,7 @@ class PackedMatrix:
     records: Array  # uint8 [strips][records][record bytes]
     bias: Array | None  # float32, in the records' order of channels
     scales: Array | None = None  # float32 [strips][16]: the format's `channel_scales`
+    largest_scale: float = 1.0  # of those
 
     @property
     def format(self) -> WeightFormat:
@@ -79,6 +80,10 @@ def repack_source(dtype: np.dtype[Any], format: WeightFormat) -> Source:
     return source_of(format.repack_kernel, dtype, **format.repack_macros)
 
 
+def gather_source(dtype: np.dtype[Any], format: WeightFormat) -> Source:
+    return source_of("common/gather", dtype, **format.macros)
+
+
 class Repacker:
     def __init__(self, kernels: Kernels, memory: Memory, dtype: np.dtype[Any]) -> None:
         self._kernels, self._memory, self._dtype = kernels, memory, dtype
@@ -92,14 +97,14 @@ class Repacker:
         records = memory.on_host(size) if on_host else memory.empty(size, np.uint8)
         biased = any(part.bias is not None for part in parts)
         bias = memory.zeros((shape.strips * STRIP,), np.float32) if biased else None
-        scales = memory.zeros((len(records), STRIP), np.float32) if shape.format.quantizes_input else None
+        scales = memory.zeros((len(records), STRIP), np.float32) if shape.format.has_channel_scales else None
         return PackedMatrix(shape, records, bias, scales)
 
     def allocate_stacks(self, count: int, read: ReadExpert) -> tuple[PackedMatrix, PackedMatrix]:
         gate, up, down = read(0)
         return self.allocate([gate, up], experts=count), self.allocate([down], experts=count)
 
-    def fill(self, matrix: PackedMatrix, parts: Sequence[Weight], gated: bool) -> None:
+    def fill(self, matrix: PackedMatrix, parts: Sequence[Weight], gated: bool) -> PackedMatrix:
         format, staging_bytes = matrix.format, min(self.staging_bytes, matrix.shape.nbytes + STAGING_PADDING)
         kernel = self._kernels[repack_source(self._dtype, format)]
         with self._memory.scratch():
@@ -107,11 +112,12 @@ class Repacker:
             for piece in format.record_pieces(parts, gated, self._dtype, staging_bytes):
                 staged, records = self._stage(staging, piece.arrays), matrix.records[piece.first_strip :]
                 kernel.launch(piece.grid, **staged, **piece.sizes, weights=records)
-        vectors = (matrix.scales, format.channel_scales(parts)), (matrix.bias, joined_bias(parts))
-        for array, values in vectors:
+        scales = format.channel_scales(parts)
+        for array, values in (matrix.scales, scales), (matrix.bias, joined_bias(parts)):
             if array is not None and values is not None:
                 ordered = values.reshape(2, -1).T.ravel() if gated else values
                 self._memory.write(array.view(np.float32)[: len(values)], ordered)
+        return matrix if scales is None else replace(matrix, largest_scale=float(np.abs(scales).max()) or 1.0)
 
     def _stage(self, free: Array, arrays: Mapping[str, Sequence[NDArray[Any]]]) -> dict[str, Array]:
         """Upload each from its parts. The stream keeps this behind the kernel that reads the last piece."""

@@ -93,6 +93,7 @@ class SlabMatmul:
     ) -> None:
         assert self.library
         shape, strips, size = matrix.shape, -(-channels // STRIP), matrix.format.record_inputs
+        scale = matrix.largest_scale  # left out of the slab, where it could make the weights subnormal
         for start in range(0, shape.inputs, self._side):
             inputs = min(self._side, shape.inputs - start)
             records = -(-inputs // size)
@@ -103,7 +104,9 @@ class SlabMatmul:
                 strip_records=shape.records,
                 strips=strips,
                 records=records,
+                scales=matrix.scales and matrix.scales[first // STRIP],
+                largest_scale=scale,
                 out=slab,
             )
             operands = cublas.Rows(x, start), cublas.Rows(slab)
-            self.library.multiply(*operands, sums, inputs, channels, add=add or start > 0)
+            self.library.multiply(*operands, sums, inputs, channels, add=add or start > 0, scale=scale)

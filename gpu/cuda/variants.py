@@ -71,7 +71,7 @@ class Gemm:
     @property
     def scales_sums(self) -> bool:
         """Whether a group's scale multiplies its sum, and not each weight. From cuda_src/gemm/matmul.cuh."""
-        return bool(self.format.group_size) and self.warp_tiles <= 2
+        return self.format.scales_sums and self.warp_tiles <= 2
 
     @property
     def stage_bytes(self) -> int:
@@ -169,7 +169,7 @@ def wgmma_variants(format: WeightFormat) -> list[WgmmaGemm]:
 
     One of 256 channels reads the inputs half as often. One of 128 needs half as many parts to fill the card.
     """
-    if format.quantizes_input:
+    if not format.has_wgmma:
         return []
     found = []
     for tokens, warp_strips in ((32, 1), (64, 2), (64, 1), (128, 2), (128, 1)):

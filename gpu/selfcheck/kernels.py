@@ -13,8 +13,7 @@ from ..cuda.device import KernelDevice
 from ..cuda.variants import GEMV_TOKENS, Variant
 from ..device import Device, KernelNeeds, MatmulUse, Matrix
 from ..driver import DeviceError
-from ..formats.base import release_pages
-from ..formats.dense import DenseWeight
+from ..formats.base import Weight, release_pages
 from ..spans import Span
 from .attention import attention_error_ratio
 from .experts import experts_error_ratio, mixture_checks, plan_of, routing_error_ratio, row_counts
@@ -36,7 +35,7 @@ class ModelUses:
     needs: KernelNeeds
     matmuls: Sequence[MatmulUse]
     embedding: Matrix
-    embedding_source: DenseWeight
+    embedding_source: Weight
     head_size: int  # before padding
     windowed: bool
 
@@ -116,7 +115,7 @@ def token_counts(device: KernelDevice, use: MatmulUse) -> list[int]:
 def _common_cases(device: Device, model: ModelUses, routed_rows: int) -> Iterator[Case]:
     gather = partial(gather_error_ratio, device, model.embedding, model.embedding_source)
     yield Case("gather, or the repacking before it,", gather)
-    release_pages(model.embedding_source.values)
+    release_pages(model.embedding_source.data)
     yield Case("add_norm", partial(add_norm_error_ratio, device))
     yield Case("prepare_heads or reorder", partial(heads_error_ratio, device, model.head_size))
     if device.capacity.experts:

@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 
 from ..cpu.device import CpuDevice
 from ..device import Device, Matrix, upload, upload_batch, upload_tables
+from ..formats.base import Weight
 from ..formats.dense import DenseWeight
 from ..sampling import MAX_TOP_LOGPROBS, NO_BIAS, NOT_FINITE, SAMPLE, Bias, Masks, Sampling, mask_words
 from ..spans import Span
 from ..tables import MaskWriter, Tables, bias_row, settings_row
-from .error import error_ratio
+from .error import activation_rounding, error_ratio
 
 SAMPLINGS = (
     Sampling(
@@ -27,7 +28,7 @@ SAMPLINGS = (
 )
 
 
-def gather_error_ratio(device: Device, embedding: Matrix, source: DenseWeight) -> float:
+def gather_error_ratio(device: Device, embedding: Matrix, source: Weight) -> float:
     """The last of three tokens comes as a draft."""
     tokens = [0, source.outputs // 3, source.outputs - 1]
     span = Span(0, 0, 3, 0, new_pages=(7,), drafts=(tokens[-1],))
@@ -37,8 +38,14 @@ def gather_error_ratio(device: Device, embedding: Matrix, source: DenseWeight) -
         device.gather(upload_batch(device, [span], device.attention_work, 1), tables, embedding, residual)
         got = device.read(residual)
         entered = (device.read(tables.pages).item(), *device.read(tables.tokens)[0])
-    wanted = source.values[tokens].astype(np.float32).astype(device.dtype).astype(np.float32)
-    return 0.0 if np.array_equal(got, wanted, equal_nan=True) and entered == (7, *tokens) else np.inf
+    if entered != (7, *tokens):
+        return np.inf
+    wanted = np.concatenate([source.dequantize_rows(token, token + 1) for token in tokens]).astype(np.float32)
+    if isinstance(source, DenseWeight):
+        rounded = wanted.astype(device.dtype).astype(np.float32)
+        return 0.0 if np.array_equal(got, rounded, equal_nan=True) else np.inf
+    floor = 1e-6 * np.abs(wanted).max() + 1e-30
+    return error_ratio(got, wanted, 3 * activation_rounding(device) * np.abs(wanted) + floor)
 
 
 def sampling_error_ratio(device: Device, samplings: Sequence[Sampling]) -> float:

@@ -1,12 +1,16 @@
 """Random weights, and a device's matmul by them against float64."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from nybble.gpu.cpu.native.matrix import StripMatrix
 from nybble.gpu.device import Epilogue, Norm, Normed, upload
 from nybble.gpu.formats.dense import DenseWeight
 from nybble.gpu.formats.int4 import Int4Format, Int4Weight
+from nybble.gpu.formats.scaled import ScaledFormat
 from support.devices import assert_close, rounding
+from support.scaled import make_scaled
 
 G32, G64, G128 = map(Int4Format, (32, 64, 128))
 
@@ -19,7 +23,10 @@ def awq_words(nibbles):
 def make_weight(rng, outputs, inputs, format, *, bias=True):
     """A weight, and what it stands for in float64 as [outputs][inputs + 1] with the bias last."""
     offsets = rng.standard_normal(outputs).astype(np.float32) if bias else None
-    if group := format.group_size:
+    if isinstance(format, ScaledFormat):
+        weight, values = make_scaled(rng, outputs, inputs, format)
+        weight = replace(weight, bias=offsets)
+    elif group := format.group_size:
         codes, zeros = rng.integers(0, 16, (inputs, outputs)), rng.integers(0, 16, (inputs // group, outputs))
         scales = (rng.uniform(0.05, 0.25, zeros.shape) / inputs**0.5).astype(np.float16)
         values = ((codes - zeros.repeat(group, 0)) * scales.astype(np.float64).repeat(group, 0)).T

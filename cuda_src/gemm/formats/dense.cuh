@@ -5,5 +5,5 @@
 using Record = DenseRecord;
 using RecordReader = DenseReader;
 using Accumulator = float;
-constexpr bool GROUP_SCALES = false, QUANTIZED_INPUT = false;
+constexpr bool GROUP_SCALES = false, CHANNEL_SCALES = false, QUANTIZED_INPUT = false;
 constexpr int SCALED_K = Record::K, GEMV_BLOCKS = 2;

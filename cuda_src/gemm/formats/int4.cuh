@@ -16,7 +16,7 @@ struct Record {
 };
 
 using Accumulator = float;
-constexpr bool GROUP_SCALES = true, QUANTIZED_INPUT = false;
+constexpr bool GROUP_SCALES = true, CHANNEL_SCALES = false, QUANTIZED_INPUT = false;
 constexpr int SCALED_K = GROUP_SIZE;
 // With two, Blackwell's assembler would spill.
 constexpr int GEMV_BLOCKS = __CUDA_ARCH__ >= (GROUP_SIZE < 128 ? 1000 : 1200) ? 1 : 2;
@@ -24,21 +24,20 @@ constexpr int GEMV_BLOCKS = __CUDA_ARCH__ >= (GROUP_SIZE < 128 ? 1000 : 1200) ? 
 // Dequantization as in Marlin (Frantar et al., 2024, arXiv:2408.11743), after Kim et al. (2022). It needs no
 // conversion instruction: set into the mantissa of a power of two, a nibble reads as that power plus the nibble.
 // Subtracting the power plus the zero point then gives code - zero exactly.
-constexpr u32 LOW_NIBBLES = 0x000f000f, HIGH_NIBBLES = 0x00f000f0, MINUS = 0x80008000;
-constexpr half2 ONE = BF16 ? 0x3f803f80 : 0x3c003c00;
-constexpr half2 MAGIC = BF16 ? 0x43004300 : 0x64006400;  // 128 or 1024: the mantissa's last bit is worth 1
+constexpr u32 LOW_NIBBLES = 0x000f000f, HIGH_NIBBLES = 0x00f000f0;
 // fp16 has room to take a high nibble where it lies, as 1024 + 16 * code, which saves a shift.
 constexpr half2 FP16_SIXTEENTH = 0x2c002c00, FP16_MINUS_64 = 0xd400d400;
 
 // One lane's cursor in a record. Ask for tiles in order, in an unrolled loop, so that the tests on `tile` vanish.
 struct RecordReader {
+  int lane = lane_id();
   uint4 words;       // four tiles of codes
   half2 offsets[2];  // what to add, for the lane's two channels
   float2 scales;
   half2 half_scales[2];
 
   DEVICE void begin_group(const u8* record, int group) {
-    const int pair = group * 8 + lane_id() / 4;
+    const int pair = group * 8 + lane / 4;
     scales = unpack_fp16(reinterpret_cast<const u32*>(record + Record::SCALES)[pair]);
     half_scales[0] = pack(scales.x, scales.x);
     half_scales[1] = pack(scales.y, scales.y);
@@ -51,7 +50,7 @@ struct RecordReader {
   template <bool SCALED>
   DEVICE void fragment(half2 (&a)[4], const u8* record, u32 tile) {
     if (tile % (GROUP_SIZE / 16) == 0) begin_group(record, tile / (GROUP_SIZE / 16));
-    if (tile % 4 == 0) words = reinterpret_cast<const uint4*>(record)[tile / 4 * 32 + lane_id()];
+    if (tile % 4 == 0) words = reinterpret_cast<const uint4*>(record)[tile / 4 * 32 + lane];
     const u32 word = tile % 4 == 0 ? words.x : tile % 4 == 1 ? words.y : tile % 4 == 2 ? words.z : words.w;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {

@@ -8,5 +8,5 @@
 using Record = DenseRecord;
 using RecordReader = DenseReader;
 using Accumulator = int;  // exact, so no way of splitting K changes a sum
-constexpr bool GROUP_SCALES = false, QUANTIZED_INPUT = true;
+constexpr bool GROUP_SCALES = false, CHANNEL_SCALES = true, QUANTIZED_INPUT = true;
 constexpr int SCALED_K = Record::K, GEMV_BLOCKS = 2;

@@ -25,6 +25,7 @@ from nybble.tools.dev.disassembly import disassemble
 from support.hopper import hopper_builds, hopper_cases
 from support.matmuls import G128
 from support.products import product_faults
+from support.scaled import SCALED
 
 DTYPES = (np.dtype(np.float16), BFLOAT16)
 # From the CUDA programming guide, and on purpose not from the table that the product reads.
@@ -33,22 +34,21 @@ CARD_KIB |= {87: 163, 88: 99, 103: 227, 107: 227, 110: 227, 121: 99}  # from CCC
 TARGETS = [arch for arch in CARD_KIB if arch not in SAME_CODE]
 FP16, BF16 = DTYPES
 # What `make test` builds with each major version of NVRTC. `.ci/run` and `make test-all` build the rest.
-# The "common" variants are those for heads of 128 and groups of 128.
+# The "common" variants are those for heads of 128 and groups of 128. The "scaled" are FP8, FP4 and INT8.
 USUAL = {
     (12, "common"): {(70, FP16), (75, FP16), (86, FP16), (90, FP16), (90, BF16)},
     (12, "other"): {(90, FP16)},
     (13, "common"): {(80, BF16), (90, FP16), (120, FP16)},
-    (13, "other"): set(),
 }
 BUILDS = [
     pytest.param(
         *case,
         part,
         id=f"sm_{case[0]}-{case[1]}-{part}",
-        marks=() if case in USUAL[nvrtc.version()[0], part] else pytest.mark.exhaustive,
+        marks=() if case in USUAL.get((nvrtc.version()[0], part), ()) else pytest.mark.exhaustive,
     )
     for case in product(TARGETS, DTYPES)
-    for part in ("common", "other")
+    for part in ("common", "other", "scaled")
     if case[0] in nvrtc.architectures() and (case[0] >= 80 or case[1] == FP16)
 ]
 
@@ -85,7 +85,10 @@ def dynamic_shared_bytes(arch, dtype):
 def test_every_variant_builds_without_spills_and_fits_the_card(arch, dtype, part):
     common = sources(dtype, [DENSE, G128], 128, SHARED_BYTES[arch], (16, 4))
     common += vision_sources(dtype, [128], arch)
-    wanted = common if part == "common" else [it for it in every_source(arch, dtype) if it not in common]
+    headers = {format.macros["FORMAT"] for format in SCALED}
+    scaled = [it for it in every_source(arch, dtype) if dict(it.defines).get("FORMAT") in headers]
+    other = [it for it in every_source(arch, dtype) if it not in common + scaled]
+    wanted = {"common": common, "other": other, "scaled": scaled}[part]
     check_builds(arch, wanted, dynamic_shared_bytes(arch, dtype))
 
 
@@ -155,7 +158,8 @@ def test_python_and_cuda_agree_on_a_format(format):
         f"2 * Record::K == {format.input_bytes}",
         f"Record::K * (QUANTIZED_INPUT ? 2 : 1) == {format.record_inputs}",
         f"QUANTIZED_INPUT == {format.quantizes_input:d}",
-        f"GROUP_SCALES * SCALED_K == {format.group_size or 0}",
+        f"GROUP_SCALES * SCALED_K == {format.group_size if format.scales_sums else 0}",
+        f"CHANNEL_SCALES == {format.has_channel_scales:d}",
     ]
     text = "#include FORMAT\n" + "".join(f'static_assert({claim}, "{claim}");\n' for claim in claims)
     macros = (("BF16", 0), *format.macros.items())

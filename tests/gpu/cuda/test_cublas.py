@@ -15,13 +15,14 @@ from nybble.gpu.counting import CountingKernelDevice
 from nybble.gpu.cuda import cublas, slabs, tiling
 from nybble.gpu.cuda.device import KernelDevice
 from nybble.gpu.cuda.variants import CublasGemm
-from nybble.gpu.device import Epilogue, MatmulUse
+from nybble.gpu.device import Epilogue, MatmulUse, upload
 from nybble.gpu.driver import DeviceError
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.formats.dense import DENSE
 from nybble.gpu.selfcheck.kernels import check_kernels, matmul_cases
 from support.devices import CAPACITY
 from support.matmuls import G32, G128, check, make_weight
+from support.scaled import FP8, NVFP4, fp8
 
 STREAM, HANDLE = 0x7F00_0000_1000, 0x7F00_0000_2000  # too wide for an int
 TYPES = {0: np.float32, 2: np.float16, 14: ml_dtypes.bfloat16}
@@ -108,7 +109,13 @@ def open_with(monkeypatch):
 
 @pytest.mark.parametrize(
     ("format", "dtype", "inputs", "bias"),
-    [(G128, np.float16, 640, False), (G32, ml_dtypes.bfloat16, 224, False), (DENSE, np.float16, 328, True)],
+    [
+        (G128, np.float16, 640, False),
+        (G32, ml_dtypes.bfloat16, 224, False),
+        (DENSE, np.float16, 328, True),
+        (NVFP4, np.float16, 272, False),
+        (FP8, ml_dtypes.bfloat16, 328, True),
+    ],
 )
 def test_every_epilogue_over_ragged_slabs(open_with, format, dtype, inputs, bias):
     rng, driver = np.random.default_rng(0), WithCublas()
@@ -121,6 +128,18 @@ def test_every_epilogue_over_ragged_slabs(open_with, format, dtype, inputs, bias
         matrix = device.load_matrix(weights, gated=epilogue is Epilogue.SWIGLU)
         check(device, rng, matrix, np.vstack(exact), 27, epilogue, normed=inputs == SIZES.hidden)
     assert driver.products == len(Epilogue) * 2 * -(-inputs // 256)
+
+
+def test_weights_too_small_for_float16_reach_it_scaled_up(open_with):
+    rng, driver = np.random.default_rng(0), WithCublas()
+    device, scales = open_with(driver, FP8), rng.uniform(1e-12, 1e-11, (32, 1)).astype(np.float32)
+    weight, exact = fp8(rng.integers(32, 127, (32, 32)), scales, (1, 32))
+    out = device.empty((32, 32), np.float32)
+    device.matmul(
+        upload(device, np.eye(32, dtype=np.float16)), device.load_matrix([weight]), out, Epilogue.FLOAT
+    )
+    assert driver.products == 1
+    np.testing.assert_allclose(device.read(out).T, exact, rtol=5e-4)
 
 
 def test_an_encoder_does_without_it(open_with):

@@ -17,6 +17,7 @@ from nybble.gpu.cuda.variants import CublasGemm, Gemv, variants, wgmma_variants
 from nybble.gpu.driver import SHARED_BYTES, Card
 from nybble.gpu.formats.dense import DENSE
 from support.matmuls import G32, G64, G128
+from support.scaled import SCALED
 
 H100 = Card("H100", 90, 132, SHARED_BYTES[90], "")
 LLAMA_3_8B = [(6144, 4096, True), (4096, 4096, False), (28672, 4096, True), (4096, 14336, False)]
@@ -34,7 +35,7 @@ def layer(tokens):
     tokens=st.integers(1, 16) | st.integers(1, 8192),
     outputs=st.integers(1, 260_000),
     inputs=st.integers(1, 7000).map(lambda chunks: 8 * chunks),
-    format=st.sampled_from([DENSE, G32, G64, G128]),
+    format=st.sampled_from([DENSE, G32, G64, G128, *SCALED]),
     normed=st.booleans(),
     arch=st.sampled_from(sorted(SHARED_BYTES)),
     sms=st.integers(1, 200),

@@ -21,6 +21,7 @@ from nybble.gpu.formats.w8a8 import W8A8, W8A8Weight
 from nybble.gpu.selfcheck.experts import mixture_checks
 from support.devices import CAPACITY, EMULATED, assert_close, open_device, rounding
 from support.matmuls import G32, G64, G128, make_weight, rms_norm
+from support.scaled import NVFP4, SCALED
 
 SIZES = {"rows": 8, "hidden": 648, "top_k": 16, "experts": 35, "quantized_inputs": 16 * 648}
 H100 = Card("H100", 90, 132, SHARED_BYTES[90], "")
@@ -108,7 +109,7 @@ def sizes_for(format):
 
 
 FORMATS = [DENSE, G64, W8A8, G32]
-USUAL = {*zip(EMULATED, FORMATS, strict=True), (70, G64), (75, G32)}
+USUAL = {*zip(EMULATED, FORMATS, strict=True), (70, G64), (75, G32), (EMULATED[0], NVFP4)}
 
 
 @pytest.mark.parametrize(
@@ -116,7 +117,7 @@ USUAL = {*zip(EMULATED, FORMATS, strict=True), (70, G64), (75, G32)}
     [
         pytest.param(kind, format, marks=() if (kind, format) in USUAL else pytest.mark.exhaustive)
         for kind in (*EMULATED, 70, 75)
-        for format in FORMATS
+        for format in (*FORMATS, *SCALED * (kind not in EMULATED[1:3]))
         if kind != 75 or format.group_size  # its shared memory is too small for the others' rings
     ],
     ids=str,
