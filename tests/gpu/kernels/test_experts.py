@@ -21,6 +21,7 @@ from nybble.gpu.formats.w8a8 import W8A8, W8A8Weight
 from nybble.gpu.routing import NOWHERE
 from support.devices import NATIVE, assert_close, open_device, rounding
 from support.matmuls import G64, G128, draw, in_blocks_of_8_bits, make_weight, rms_norm, rounds_blocks
+from support.scaled import NVFP4
 
 KINDS = ["float16-forward", "bfloat16-reverse"]
 EXPERTS, TOP_K, HIDDEN, WIDTH = 5, 2, 320, 192
@@ -191,6 +192,7 @@ def draw_step(rows):
 @pytest.mark.parametrize(
     ("kind", "format"),
     [("cpu", G64), ("cpu", W8A8), (KINDS[0], DENSE), (KINDS[1], G64), (KINDS[0], W8A8)]
+    + [pytest.param(KINDS[0], NVFP4, marks=pytest.mark.exhaustive)]
     + [(isa, format) for isa in NATIVE for format in (DENSE, G64, W8A8)],
 )
 def test_a_routed_mlp_in_every_variant(kind, format):
