@@ -22,6 +22,12 @@ constexpr int RING_BYTES = STAGES * STAGE_BYTES > RESULTS_BYTES ? STAGES * STAGE
 constexpr int HEAD_LANES = QUADS < 32 ? QUADS : 32, OWN_QUADS = QUADS / HEAD_LANES;  // of a head being merged
 constexpr int MAX_TOKENS = 16;
 
+// Where a query's head goes, and its gate or null.
+struct Output {
+  uint2* head;
+  const half2* gate;
+};
+
 // A lane's channels of a head, over some of the keys.
 struct Partial {
   float out[4 * OWN_QUADS] = {};
@@ -54,15 +60,18 @@ struct Partial {
   }
 
   // The whole warp must call it.
-  DEVICE void finish(uint2* head, int quad, const KvHead& kv, bool live) {
+  DEVICE void finish(Output to, int quad, const KvHead& kv, bool live) {
     const float scale = 1 / sum;
 #pragma unroll
     for (int i = 0; i < 4 * OWN_QUADS; ++i) out[i] *= scale;
     from_cache_basis<HEAD_LANES, 4>(out, kv);
     if (!live) return;
+    if (to.gate)
+#pragma unroll
+      for (int i = 0; i < 2 * OWN_QUADS; ++i) apply_gate(out + 2 * i, to.gate[2 * (quad + i / 2 * HEAD_LANES) + i % 2]);
 #pragma unroll
     for (int i = 0; i < OWN_QUADS; ++i)
-      head[quad + i * HEAD_LANES] = {pack(out[4 * i], out[4 * i + 1]), pack(out[4 * i + 2], out[4 * i + 3])};
+      to.head[quad + i * HEAD_LANES] = {pack(out[4 * i], out[4 * i + 1]), pack(out[4 * i + 2], out[4 * i + 3])};
   }
 };
 
@@ -80,7 +89,7 @@ DEVICE void store_result(float* result, const Attention<1>& attention, int queri
 }
 
 // Merge the warps' results, and then the items'. A node of the merge has as many children as the ring holds, and
-// copies them there all at once, in one trip to L2. out(query) is where a query's head goes.
+// copies them there all at once, in one trip to L2. out(query) is a query's Output.
 template <class Out>
 DEVICE void merge_results(float4* ring, DecodeItem item, const KvHead& kv, int queries, float4* partials,
                           u32* counters, Out out) {
@@ -116,14 +125,14 @@ DEVICE void merge_results(float4* ring, DecodeItem item, const KvHead& kv, int q
 
 // Store those of the span's tokens that lie in the item's pages. The last warps go first, as the first ones have
 // the queries to make. Items with other queries of the span store the same bytes, so none waits for another.
-DEVICE void append_span(DecodeItem item, const KvHead& kv, const half* projected, int heads, HeadNorm norm,
-                        const float* rope, int warp) {
+DEVICE void append_span(DecodeItem item, const KvHead& kv, const half* projected, int heads, int row_heads,
+                        HeadNorm norm, const float* rope, int warp) {
 #pragma unroll 1
   for (int pass = 0; pass < MAX_TOKENS; pass += THREADS / APPEND_THREADS) {
     const int first = pass + (WARPS - 1 - warp) * (32 / APPEND_THREADS), own = first + lane_id() / APPEND_THREADS;
     if (first >= item.tokens || item.position / PAGE_TOKENS >= item.stop_page) return;
     const int token = min(own, item.tokens - 1), page = (item.position + token) / PAGE_TOKENS;
-    append(kv, projected + token * (heads + 2 * kv.kv_heads) * HEAD, heads, norm, rope, item.position + token,
+    append(kv, projected + token * row_heads * HEAD, heads, norm, rope, item.position + token,
            own == token && page >= item.first_page && page < item.stop_page);
     __threadfence();  // the copy reads L2
   }
@@ -142,8 +151,9 @@ DEVICE void prefetch_first_pages(DecodeItem item, const KvHead& kv, const float*
 
 KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, const int* pages, int slot_pages,
                                  const half* qkv, const float* gains, float epsilon, const float* rope,
-                                 const int* rope_starts, int heads, int kv_heads, u8* pool, const float* scales,
-                                 const fp16* centres, int window, half* out, float* partials, u32* counters) {
+                                 const int* rope_starts, int heads, int kv_heads, int row_heads, u8* pool,
+                                 const float* scales, const fp16* centres, int window, half* out, float* partials,
+                                 u32* counters) {
   extern __shared__ __align__(128) u8 shared[];
   u8* ring = shared + QUERY_BYTES;
   const int kv_head = blockIdx.x, index = blockIdx.y, group = heads / kv_heads, warp = uniform_warp_id();
@@ -159,7 +169,7 @@ KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, 
   if (spare) return;
   rope = slot_rope(rope, rope_starts, item.slot);
   if (item.stop_page - item.first_page < STAGES) let_next_start();
-  const half* projected = qkv + size_t(item.row) * (heads + 2 * kv_heads) * HEAD;
+  const half* projected = qkv + size_t(item.row) * row_heads * HEAD;
   const auto written = [&](int page) { return item.position + item.tokens - page * PAGE_TOKENS; };
   const auto fetch = [&](int page, int stage) {
     if (page < item.stop_page) fetch_page<THREADS>(ring + stage * STAGE_BYTES, kv, page, written(page));
@@ -174,7 +184,7 @@ KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, 
   const int own = threadIdx.x / HEAD_THREADS, part = threadIdx.x % HEAD_THREADS;
   const auto load_query = [&](int query) {  // the tile's spare rows are zeros
     if (query >= queries) return Slice{};
-    return load_slice(projected + (token(query) * (heads + 2 * kv_heads) + head(query)) * HEAD, part);
+    return load_slice(projected + (token(query) * row_heads + head(query)) * HEAD, part);
   };
   const HeadNorm norm = {gains, epsilon};
   const auto make_query = [&](int first, Slice x) {
@@ -193,7 +203,7 @@ KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, 
   for (; ahead < STAGES - 1 && item.first_page + ahead < new_page; ++ahead) fetch(item.first_page + ahead, ahead);
   make_query(0, query);
   if (constexpr int DONE = THREADS / HEAD_THREADS; DONE < QUERIES) make_query(DONE, load_query(DONE + own));
-  append_span(item, kv, projected, heads, norm, rope, warp);
+  append_span(item, kv, projected, heads, row_heads, norm, rope, warp);
   __syncthreads();
 #pragma unroll 1
   for (; ahead < STAGES - 1; ++ahead) fetch(item.first_page + ahead, ahead);
@@ -222,7 +232,9 @@ KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, 
   store_result(reinterpret_cast<float*>(ring) + warp * queries * PARTIAL, attention, queries);
   __syncthreads();
   const auto out_of = [&](int query) {
-    return reinterpret_cast<uint2*>(out + (size_t(item.row + token(query)) * heads + head(query)) * HEAD);
+    const int row = item.row + token(query);
+    return Output{reinterpret_cast<uint2*>(out + (size_t(row) * heads + head(query)) * HEAD),
+                  gate_of(qkv, row, head(query), heads, kv_heads, row_heads)};
   };
   merge_results(reinterpret_cast<float4*>(ring), item, kv, queries, reinterpret_cast<float4*>(partials), counters,
                 out_of);

@@ -21,9 +21,9 @@ constexpr int KEYS = HEAD > 128 || (COMPACT && KV_BITS < 16) || TIER == 70 ? 16 
 
 KERNEL(THREADS) attention_prefill(const Counts* counts, const PrefillItem* items, const int* pages, int slot_pages,
                                   const half* qkv, const float* gains, float epsilon, const float* rope,
-                                  const int* rope_starts, int heads, int kv_heads, u8* pool, const float* scales,
-                                  const fp16* centres, int group, int window, int reach, half* out, float* partials,
-                                  u32* counters) {
+                                  const int* rope_starts, int heads, int kv_heads, int row_heads, u8* pool,
+                                  const float* scales, const fp16* centres, int group, int window, int reach, half* out,
+                                  float* partials, u32* counters) {
   extern __shared__ __align__(128) u8 shared[];
   wait_for_inputs();
   let_next_start();
@@ -40,7 +40,7 @@ KERNEL(THREADS) attention_prefill(const Counts* counts, const PrefillItem* items
     commit_copies();
   };
   if (first_page * PAGE_TOKENS < length) fetch(first_page);
-  queries.make_queries<THREADS>(qkv, heads, kv, {gains, epsilon}, slot_rope(rope, rope_starts, slot),
+  queries.make_queries<THREADS>(qkv, row_heads, kv, {gains, epsilon}, slot_rope(rope, rope_starts, slot),
                                 [&](int query, int part, const Slice& x) { store_query(shared, query, part, x); });
 
   const int first_query = uniform_warp_id() * WARP_QUERIES, all_see = queries.sees(first_query);
@@ -78,5 +78,5 @@ KERNEL(THREADS) attention_prefill(const Counts* counts, const PrefillItem* items
 
   // The item and the warp's queries are found again, so that the loop need not keep them.
   QueryTile<QUERIES>(*opaque(items + blockIdx.y), group, window)
-      .finish(attention, warp_id() * WARP_QUERIES, kv, heads, partials, counters, out);
+      .finish(attention, warp_id() * WARP_QUERIES, kv, qkv, heads, row_heads, partials, counters, out);
 }

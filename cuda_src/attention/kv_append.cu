@@ -8,13 +8,13 @@ constexpr int THREADS = 128;
 
 KERNEL(THREADS) kv_append(const Counts* counts, const Row* rows, const int* pages, int slot_pages, const half* qkv,
                           const float* gains, float epsilon, const float* rope, const int* rope_starts, int heads,
-                          int kv_heads, u8* pool, const float* scales, const fp16* centres) {
+                          int kv_heads, int row_heads, u8* pool, const float* scales, const fp16* centres) {
   wait_for_inputs();
   let_next_start();
   if (blockIdx.x >= counts->rows) return;
   const Row row = rows[blockIdx.x];
   rope = slot_rope(rope, rope_starts, row.slot);
-  const half* projected = qkv + size_t(blockIdx.x) * (heads + 2 * kv_heads) * HEAD;
+  const half* projected = qkv + size_t(blockIdx.x) * row_heads * HEAD;
   const int* own_pages = pages + row.slot * slot_pages;
   for (int first = warp_id() * 32 / APPEND_THREADS; first < kv_heads; first += THREADS / APPEND_THREADS) {
     const int kv_head = first + lane_id() / APPEND_THREADS;

@@ -5,13 +5,27 @@
 //   TILE_BF16                   the type that attention multiplies in
 //   to_cache_basis, from_cache_basis, store_token, fetch_page, PageReader
 //
-//   qkv   half  [rows][heads + 2 * kv_heads][HEAD]   straight from the projection
+//   qkv   half  [rows][row_heads][HEAD]   straight from the projection: queries, keys, values, and perhaps gates
 //   pool  u8    [pages][kv_heads][RECORD_BYTES]
 #pragma once
 #include "attention/head.cuh"
 #include "common/batch.cuh"
+#include "common/sigmoid.cuh"
 
 enum Role { KEY, VALUE, QUERY, OUTPUT };
+
+// Gated attention (Qiu et al., 2025, arXiv:2505.06708): a row may end in a gate for each query head, whose sigmoid
+// multiplies that head's output. This is the head's gate, or null.
+DEVICE const half2* gate_of(const half* qkv, int row, int head, int heads, int kv_heads, int row_heads) {
+  const int first = heads + 2 * kv_heads;
+  if (row_heads == first) return nullptr;
+  return reinterpret_cast<const half2*>(qkv + (size_t(row) * row_heads + first + head) * HEAD);
+}
+
+DEVICE void apply_gate(float* pair, half2 gate) {
+  const float2 logits = unpack(gate);
+  pair[0] *= sigmoid(logits.x), pair[1] *= sigmoid(logits.y);
+}
 
 // What a block needs of one KV head. `scales` and `centres` are for the packed formats (kv_packed.cuh).
 struct KvHead {

@@ -34,14 +34,14 @@ struct QueryTile {
 
   // Norm and rotate the queries, and call store(query, part, slice) for each thread's slices.
   template <int THREADS, class Store>
-  DEVICE void make_queries(const half* qkv, int heads, const KvHead& kv, HeadNorm norm, const float* rope,
+  DEVICE void make_queries(const half* qkv, int row_heads, const KvHead& kv, HeadNorm norm, const float* rope,
                            Store store) const {
 #pragma unroll 2
     for (int query = threadIdx.x / HEAD_THREADS; query < QUERIES; query += THREADS / HEAD_THREADS) {
       const int part = threadIdx.x % HEAD_THREADS;
       Slice x = {};
       if (inside(query - lane_id() / HEAD_THREADS)) {  // the warp's first
-        const half* row = qkv + size_t(item.row + token(query)) * (heads + 2 * kv.kv_heads) * HEAD;
+        const half* row = qkv + size_t(item.row + token(query)) * row_heads * HEAD;
         x = norm.of_query(load_slice(row + head(query) * HEAD, part), part);
         x = rotate(x, rope, item.start + token(query), part);
         to_cache_basis(x, kv, QUERY, part);
@@ -53,8 +53,8 @@ struct QueryTile {
   // Merge with the item's other splits, and write the output if this block is the last. Every thread must call it.
   // The warp has TILES tiles of 16 queries, from `first_query` on.
   template <int TILES>
-  DEVICE void finish(Attention<TILES>& attention, int first_query, const KvHead& kv, int heads, float* partials,
-                     u32* counters, half* out) const {
+  DEVICE void finish(Attention<TILES>& attention, int first_query, const KvHead& kv, const half* qkv, int heads,
+                     int row_heads, float* partials, u32* counters, half* out) const {
     // A partial is float4 [QUERIES / 16][FRAGMENTS + 1][lane]: C fragments as they are, then the bases and sums.
     const auto own = [&](int index, int m) {
       return reinterpret_cast<float4*>(partials + (index * QUERIES + first_query + 16 * m) * PARTIAL) + lane_id();
@@ -76,7 +76,7 @@ struct QueryTile {
     if (!merge_splits(item, PREFILL_FAN_IN, counters, publish, gather)) return;
 #pragma unroll
     for (int i = 0; i < 2 * TILES; ++i)
-      write_head(attention, i / 2, i % 2, first_query + 8 * i + lane_id() / 4, kv, heads, out);
+      write_head(attention, i / 2, i % 2, first_query + 8 * i + lane_id() / 4, kv, qkv, heads, row_heads, out);
   }
 
  private:
@@ -113,8 +113,8 @@ struct QueryTile {
   }
 
   template <int TILES>
-  DEVICE void write_head(const Attention<TILES>& attention, int m, int h, int query, const KvHead& kv, int heads,
-                         half* out) const {
+  DEVICE void write_head(const Attention<TILES>& attention, int m, int h, int query, const KvHead& kv,
+                         const half* qkv, int heads, int row_heads, half* out) const {
     const float scale = 1 / attention.total(m, h);
     // Rounded here. The assembler would fuse a plain product into the Hadamard's first sums, and not alike in each
     // copy of this function, so a query's bits would depend on its position in the tile.
@@ -123,7 +123,11 @@ struct QueryTile {
     for (int j = 0; j < HEAD / 4; ++j) x[j] = __fmul_rn(attention.out[m][j / 2][2 * h + j % 2], scale);
     from_cache_basis<4, 2>(x, kv);
     if (!inside(query)) return;
-    half2* pairs = reinterpret_cast<half2*>(out + (size_t(item.row + token(query)) * heads + head(query)) * HEAD);
+    const int row = item.row + token(query);
+    if (const half2* gate = gate_of(qkv, row, head(query), heads, kv.kv_heads, row_heads))
+#pragma unroll
+      for (int n = 0; n < FRAGMENTS; ++n) apply_gate(x + 2 * n, gate[4 * n + lane_id() % 4]);
+    half2* pairs = reinterpret_cast<half2*>(out + (size_t(row) * heads + head(query)) * HEAD);
 #pragma unroll
     for (int n = 0; n < FRAGMENTS; ++n) pairs[4 * n + lane_id() % 4] = pack(x[2 * n], x[2 * n + 1]);
   }

@@ -5,6 +5,8 @@
 //   assignments  Assignment  [rows][top_k]            from moe_gate_up.cu
 //   counts       says how many rows are live. A padding row's sum is zero.
 //   weights      records (records.cuh), each expert's strips in turn
+//   shared_out   f32         [rows][outputs]          of a shared expert, or null
+//   logits       f32         [rows][logits_width]     the sigmoid of column `experts` is the shared expert's weight
 //   out          f32         [rows][outputs]          with `add`, the sum is added to what is there: the residual
 //
 // Work:   the rows share the grid equally. A block owns the same strips of all of its row's experts, so nothing passes
@@ -14,12 +16,14 @@
 //         before it ends, but nothing promises that. So they are only a hint, and a wrong one costs a second fill.
 // Needs:  inputs % 8 == 0, top_k <= 16, 2 to 4 stages, and a block for each row.
 #include "common/batch.cuh"
+#include "common/sigmoid.cuh"
 #include "gemm/gemv.cuh"
 
 RESIDENT_KERNEL(THREADS, GEMV_BLOCKS) moe_down(const half* x, const Assignment* assignments, const Counts* counts,
                                                int rows, int experts, int top_k, const u8* weights, int inputs,
                                                int outputs, int stages, const float* scales, const float* token_scales,
-                                               int add, float* out) {
+                                               const float* shared_out, const float* logits, int logits_width, int add,
+                                               float* out) {
   extern __shared__ __align__(128) u8 shared[];
   const int all_strips = ceil_div(outputs, STRIP), live = __shfl_sync(ALL_LANES, counts->rows, 0);
   const int records = ceil_div(inputs, Record::K), row_bytes = records * X_ROW_BYTES;
@@ -70,6 +74,11 @@ RESIDENT_KERNEL(THREADS, GEMV_BLOCKS) moe_down(const half* x, const Assignment* 
     values = {warp_reduce<WARPS>(values.x, Sum()), warp_reduce<WARPS>(values.y, Sum())};
     if (rank > 0 || channel >= outputs) continue;
     const size_t pair = pair_index(share.matmul, channel, outputs);
+    if (shared_out) {
+      const float weight = sigmoid(logits[share.matmul * logits_width + experts]);
+      const float2 y = reinterpret_cast<const float2*>(shared_out)[pair];
+      values = {fmaf(weight, y.x, values.x), fmaf(weight, y.y, values.y)};
+    }
     if (add) Writer<ADD_FLOAT>{out}(pair, values);
     else Writer<STORE_FLOAT>{out}(pair, values);
   }

@@ -1,6 +1,6 @@
 // Top-k routing, and silu(gate x) * up x for each assignment, in a step of a few rows. Bound by reading the weights.
 //
-//   logits       f32         [rows][experts, padded to an even number]
+//   logits       f32         [rows][logits_width]   the experts' come first
 //   counts       says how many rows are live. Nothing is written for the others.
 //   residual     f32         [rows][inputs]   x is RMSNorm(residual) * gain
 //   x            half        [rows][inputs]   in its place for a QUANTIZED_INPUT, with `token_scales` and `scales`
@@ -19,11 +19,11 @@
 
 constexpr int BLOCKS = __CUDA_ARCH__ >= 1200 ? 1 : GEMV_BLOCKS;  // with two, sm_120's assembler would spill
 
-RESIDENT_KERNEL(THREADS, BLOCKS) moe_gate_up(const float* logits, const Counts* counts, int experts, int top_k,
-                                             int normalise, const half* x, const float* residual, const float* gain,
-                                             float epsilon, const u8* weights, int inputs, int outputs, int stages,
-                                             const float* scales, const float* token_scales, Assignment* assignments,
-                                             half* gated) {
+RESIDENT_KERNEL(THREADS, BLOCKS) moe_gate_up(const float* logits, int logits_width, const Counts* counts, int experts,
+                                             int top_k, int normalise, const half* x, const float* residual,
+                                             const float* gain, float epsilon, const u8* weights, int inputs,
+                                             int outputs, int stages, const float* scales, const float* token_scales,
+                                             Assignment* assignments, half* gated) {
   extern __shared__ __align__(128) u8 shared[];
   const int all_strips = ceil_div(outputs, STRIP);
   const int records = ceil_div(inputs, Record::K), row_bytes = records * X_ROW_BYTES;
@@ -42,7 +42,7 @@ RESIDENT_KERNEL(THREADS, BLOCKS) moe_gate_up(const float* logits, const Counts* 
   wait_for_inputs();
   if (share.idle) return;
 
-  const float* own_logits = logits_of(logits, row, experts);
+  const float* own_logits = logits + row * logits_width;
   int lane_expert = 0;
   if (block.member == 0) {
     lane_expert = select_top_k(own_logits, experts, rank + 1);

@@ -1,7 +1,7 @@
 // Top-k routing: select each row's experts, sort the assignments by expert, and cut them into expert tiles.
 // Bound by latency.
 //
-//   logits        f32         [rows][experts, padded to an even number]
+//   logits        f32         [rows][logits_width]   the experts' come first
 //   counts        says how many rows are live, or is null if all are
 //   assignments   Assignment  [rows][top_k]
 //   sources       i32         [rows * top_k]
@@ -59,9 +59,9 @@ DEVICE int write_expert_tiles(int assignments, int size, ExpertTile* expert_tile
   return first;
 }
 
-KERNEL(THREADS) moe_route(const float* logits, const Counts* counts, int rows, int experts, int top_k, int normalise,
-                          int tile_tokens, Assignment* assignments, int* sources, ExpertTile* expert_tiles,
-                          int* block_counts, u32* counter) {
+KERNEL(THREADS) moe_route(const float* logits, int logits_width, const Counts* counts, int rows, int experts, int top_k,
+                          int normalise, int tile_tokens, Assignment* assignments, int* sources,
+                          ExpertTile* expert_tiles, int* block_counts, u32* counter) {
   __shared__ u32 assigned_rows[THREADS];  // of each expert: a bit for each of the block's rows
   __shared__ int totals[THREADS], firsts[THREADS];
   const int live = counts ? counts->rows : rows, blocks = gridDim.x;
@@ -73,7 +73,7 @@ KERNEL(THREADS) moe_route(const float* logits, const Counts* counts, int rows, i
 
   Assignment assignment = {0, NOWHERE, 0};
   if (row < live) {
-    const float* own = logits_of(logits, row, experts);
+    const float* own = logits + size_t(row) * logits_width;
     assignment.expert = select_top_k(own, experts, top_k);
     assignment.weight = routing_weight(assignment.expert, own, experts, top_k, normalise);
     if (lane_id() < top_k) atomicOr(assigned_rows + assignment.expert, 1u << warp_id());

@@ -2,11 +2,6 @@
 #pragma once
 #include "common/threads.cuh"
 
-// Rows are padded to an even length.
-DEVICE const float* logits_of(const float* logits, int row, int experts) {
-  return logits + size_t(row) * (experts + experts % 2);
-}
-
 // Lane j gets the row's j-th best expert. A tie goes to the first, and NaN counts as minus infinity, so any
 // logits at all give distinct experts that exist.
 DEVICE int select_top_k(const float* logits, int experts, int top_k) {

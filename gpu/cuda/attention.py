@@ -203,7 +203,9 @@ class PagedAttention:
         heads, kv_heads, head_size = self._capacity.heads, self._capacity.kv_heads, self._capacity.head_size
         rows, format = len(batch.rows), cache.format
         build = self._builds[format.bits]
-        expect(qkv, (rows, (heads + 2 * kv_heads) * head_size), self._dtype)
+        gated = qkv.shape[1] > (heads + 2 * kv_heads) * head_size
+        row_heads = (1 + gated) * heads + 2 * kv_heads
+        expect(qkv, (rows, row_heads * head_size), self._dtype)
         expect(out, (rows, heads * head_size), self._dtype)
         expect(cache.pool, (len(cache.pool), kv_heads, self._record_bytes[format.bits]), np.uint8)
         if format.centres is not None:
@@ -221,6 +223,7 @@ class PagedAttention:
             "rope_starts": tables.rope_starts,
             "heads": heads,
             "kv_heads": kv_heads,
+            "row_heads": row_heads,
             "pool": cache.pool,
             "scales": format.scales,
             "centres": format.centres,

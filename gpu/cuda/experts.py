@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from ..device import Capacity, Epilogue, SharedExpert
@@ -14,6 +16,20 @@ ROUTE, COMBINE = (source_of(name, np.dtype(np.float16)) for name in ("moe/moe_ro
 ROUTE_ROWS, COMBINE_CHANNELS = 32, 512  # in a block
 
 
+def logits_arguments(logits: Array, routes: ExpertRouting, *, shared: bool = False) -> dict[str, Any]:
+    """A row has the experts' logits, then any shared expert's, then any padding."""
+    width = max(logits.shape[1], routes.experts + shared)
+    expect(logits, (len(routes.assignments), width), np.float32)
+    return {"logits": logits, "logits_width": width}
+
+
+def shared_arguments(shared: SharedExpert | None, routes: ExpertRouting, out: Array) -> dict[str, Any]:
+    if shared is None:
+        return {"shared_out": None, "logits": None, "logits_width": 0}
+    expect(shared.outputs, out.shape, np.float32)
+    return {"shared_out": shared.outputs, **logits_arguments(shared.logits, routes, shared=True)}
+
+
 class Router:
     def __init__(self, kernels: Kernels, memory: Memory, capacity: Capacity) -> None:
         self._kernels = kernels
@@ -23,10 +39,9 @@ class Router:
     def route(self, logits: Array, counts: Array | None, routes: ExpertRouting, *, normalise: bool) -> None:
         rows, top_k = routes.assignments.shape
         blocks = -(-rows // ROUTE_ROWS)
-        expect(logits, (rows, routes.experts + routes.experts % 2), np.float32)
         self._kernels[ROUTE].launch(
             (blocks,),
-            logits=logits,
+            **logits_arguments(logits, routes),
             counts=counts,
             rows=rows,
             experts=routes.experts,
@@ -58,6 +73,8 @@ def combine(
         assignments=routes.assignments,
         top_k=top_k,
         hidden=hidden,
+        **shared_arguments(shared, routes, out),
+        experts=routes.experts,
         add=epilogue is Epilogue.RESIDUAL,
         out=out,
     )

@@ -13,6 +13,7 @@ from ..formats.base import STRIP, WeightFormat
 from ..routing import ExpertRouting
 from .array import Array, expect
 from .compiler import Source
+from .experts import logits_arguments, shared_arguments
 from .inputs import ActivationQuantizer, Input, input_arguments
 from .kernel import Kernels, source_of
 from .memory import Memory
@@ -140,7 +141,6 @@ class FusedMixture:
     ) -> None:
         routes = mixture.routes
         (rows, top_k), experts = routes.assignments.shape, routes.experts
-        expect(mixture.logits, (rows, experts + experts % 2), np.float32)
         expect(x.residual, (rows, gate_up.inputs), np.float32)
         expect(mixture.gated, (rows * top_k, gate_up.outputs // 2), self._dtype)
         expect(mixture.gated, (rows * top_k, down.inputs), self._dtype)
@@ -153,7 +153,11 @@ class FusedMixture:
         }
 
         given, token_scales = self._input(x, gate_up, rows)
-        own = input_arguments(given) | {"logits": mixture.logits, "normalise": mixture.normalise}
+        own = (
+            input_arguments(given)
+            | logits_arguments(mixture.logits, routes)
+            | {"normalise": mixture.normalise}
+        )
         del own["row_indices"]
         self._launch(
             GATE_UP, plan.gate_up, gate_up, given, token_scales, **routing, **own, gated=mixture.gated
@@ -161,6 +165,7 @@ class FusedMixture:
 
         given, token_scales = self._input(mixture.gated, down, rows * top_k)
         own = {"x": given, "rows": rows, "add": epilogue is Epilogue.RESIDUAL}
+        own |= shared_arguments(mixture.shared, routes, out)
         self._launch(DOWN, plan.down, down, given, token_scales, **routing, **own, out=out)
 
     def _input(self, x: Input, stack: PackedMatrix, rows: int) -> tuple[Input, Array | None]:

@@ -56,7 +56,9 @@ def attention_error_ratio(
         history = rng.standard_normal((len(earlier), kv_heads, 2, size), np.float32)
         reference.store(records, format, earlier, pages, history)
     rows = np.array([(span.slot, at) for span in spans for at in range(span.start, span.stop)], ROW)
-    qkv = random_values(rng, (len(rows), (heads + 2 * kv_heads) * size), device.dtype)
+    qkv = random_values(
+        rng, (len(rows), ((1 + capacity.gated_attention) * heads + 2 * kv_heads) * size), device.dtype
+    )
     norm = Norm(rng.uniform(0.5, 1.5, (2, size)).astype(np.float32), 0.1)
 
     with device.scratch():
@@ -68,7 +70,7 @@ def attention_error_ratio(
         device.attend(batch, tables, upload(device, qkv), upload(device, rope), cache, out, given)
         got, stored = device.read(out), device.read(cache.pool).view(record)[..., 0]
 
-    projected = qkv.astype(np.float32)
+    projected, gates = (part.astype(np.float32) for part in reference.split_gates(capacity, qkv))
     if normed:
         reference.prepare_heads(capacity, projected, norm, projected)
     queries, exact = reference.project(projected, rope[rows["position"]], format, kv_heads, size)
@@ -76,6 +78,8 @@ def attention_error_ratio(
     wanted = np.empty(got.shape, np.float32)
     with np.errstate(all="ignore"):
         reference.attend_stored(stored, format, rows, pages, queries, wanted, window)
+        if gates.size:
+            wanted /= 1 + np.exp(-gates)
         kept, ours = _read_back(stored, format, spans, pages)
         history, theirs = _read_back(records, format, spans, pages)
     if not np.array_equal(kept, history):

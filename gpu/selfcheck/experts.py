@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import Any
@@ -16,7 +17,7 @@ from ..cpu.matmul import Floats, matmul
 from ..cuda.device import KernelDevice
 from ..cuda.mixture import FUSED_ROWS, Fused, MixtureProblem
 from ..cuda.tiling import MatmulPlan
-from ..device import Array, Device, Epilogue, MatmulUse, Mixture, empty_routes, upload
+from ..device import Array, Device, Epilogue, MatmulUse, Mixture, SharedExpert, empty_routes, upload
 from ..routing import ASSIGNMENT, EXPERT_TILE, ExpertRouting, max_expert_tiles
 from .error import activation_rounding, error_ratio
 from .matmul import (
@@ -56,6 +57,7 @@ def routing_error_ratio(device: Device, rows: int) -> float:
         normalise = epilogue is Epilogue.RESIDUAL
         logits, live, wanted = _draw_routes(rng, device, rows, normalise)
         outputs, sums = (rng.standard_normal((n, hidden), np.float32) for n in (len(wanted.sources), rows))
+        shared = _draw_shared(rng, device, logits)
         with device.scratch():
             routes = empty_routes(device, wanted.experts, *wanted.assignments.shape).first(rows)
             device.route(upload(device, logits), _upload_counts(device, live), routes, normalise=normalise)
@@ -66,9 +68,10 @@ def routing_error_ratio(device: Device, rows: int) -> float:
             if not all(np.array_equal(*pair) for pair in pairs):
                 return float("inf")  # before a wrong sorted row can send the next kernel out of bounds
             out = upload(device, sums)
-            device.combine(upload(device, outputs), routes, out, epilogue)
+            given = shared and SharedExpert(upload(device, logits), upload(device, shared.outputs))
+            device.combine(upload(device, outputs), routes, out, epilogue, given)
             got = device.read(out)
-        reference.combine(outputs, wanted, sums, epilogue)
+        reference.combine(outputs, wanted, sums, epilogue, shared)
         errors.append(error_ratio(assignments["weight"], wanted.assignments["weight"], 1e-5))
         errors.append(error_ratio(got, sums, 1e-4))
     return max(errors)
@@ -123,11 +126,12 @@ def mixture_error_ratio(
     normalise = epilogue is Epilogue.RESIDUAL
     logits, live, wanted = _draw_routes(rng, device, rows, normalise)
     x, norm = draw_input(rng, device, gate_up, rows)
-    before = rng.standard_normal(x.shape, np.float32)
+    before, shared = rng.standard_normal(x.shape, np.float32), _draw_shared(rng, device, logits)
     with device.scratch():
         routes = empty_routes(device, wanted.experts, *wanted.assignments.shape)
         room = device.empty((len(wanted.sources), down.matrix.inputs), device.dtype)
         mixture = Mixture(upload(device, logits), _upload_counts(device, live), normalise, routes, room, None)
+        mixture = replace(mixture, shared_outputs=upload(device, shared.outputs)) if shared else mixture
         out, stacks = upload(device, before), (gate_up.matrix, down.matrix)
         device.fused_mixture.mix(plan, upload_input(device, x, norm), *stacks, mixture, out, epilogue)
         assignments, gated, got = device.read(routes.assignments)[:live], device.read(room), device.read(out)
@@ -137,6 +141,8 @@ def mixture_error_ratio(
         return float("inf")
 
     row = live - 1
+    if shared:
+        before[row] += shared.outputs[row] / (1 + np.exp(-logits[row, wanted.experts]))
     own, gated = wanted.assignments[row], np.split(gated, rows)[row]
     errors = [error_ratio(assignments["weight"], wanted.assignments["weight"][:live], 1e-5)]
     for expert, values in zip(own["expert"].tolist(), gated, strict=True):
@@ -187,12 +193,18 @@ def _host_routes(device: Device, rows: int) -> ExpertRouting:
     return ExpertRouting(experts, assignments, sources, expert_tiles).first(rows)
 
 
+def _draw_shared(rng: np.random.Generator, device: Device, logits: Floats) -> SharedExpert | None:
+    if not device.capacity.shared_expert:
+        return None
+    return SharedExpert(logits, rng.standard_normal((len(logits), device.capacity.hidden), np.float32))
+
+
 def _draw_routes(
     rng: np.random.Generator, device: Device, rows: int, normalise: bool
 ) -> tuple[NDArray[np.float32], int, ExpertRouting]:
     """Logits, the rows that are not padding, and their routes. The experts' loads are uneven."""
     routes, live = _host_routes(device, rows), rows - (rows > 2)
-    width = routes.experts + routes.experts % 2
+    width = -(-(routes.experts + device.capacity.shared_expert) // 2) * 2
     logits = rng.standard_normal((rows, width), np.float32) + rng.standard_normal(width, np.float32)
     reference.route(logits[:live, : routes.experts], routes, normalise)
     return logits, live, routes

@@ -20,7 +20,18 @@ def as_bytes(cache):
 
 
 def check(
-    device, ranges, heads, kv_heads, size, *, sharpness=1.0, drafts=False, window=None, normed=False, **work
+    device,
+    ranges,
+    heads,
+    kv_heads,
+    size,
+    *,
+    sharpness=1.0,
+    drafts=False,
+    window=None,
+    normed=False,
+    gated=False,
+    **work,
 ):
     rng, longest = np.random.default_rng(0), max(stop for _, stop in ranges)
     slot_pages = -(-longest // 64)
@@ -49,7 +60,8 @@ def check(
             cache[pages[slot, position // 64], :, :, position % 64] = narrow(
                 np.stack([k[position], v[position]], 1)
             )
-        new_rows.append(qkv[start:].reshape(stop - start, -1))
+        gates = narrow(2 * rng.standard_normal((stop - start, gated * heads * size))).astype(np.float64)
+        new_rows.append(np.hstack([qkv[start:].reshape(stop - start, -1), gates]))
         held.append(np.stack([k, v], axis=2))
         k, v = k.repeat(heads // kv_heads, axis=1), v.repeat(heads // kv_heads, axis=1)
         for position in range(start, stop):
@@ -75,6 +87,8 @@ def check(
         pool = replace(cache, address=(cache.address - FAR_PAGE * cache[0].nbytes) % 2**64)
 
     wanted = np.array(wanted)
+    if gated:
+        wanted /= 1 + np.exp(-np.vstack(new_rows)[:, -heads * size :])
     for _ in range(2):  # the second launch relies on the counters that the first one reset
         out = upload(device, np.full((len(qkv), heads * size), np.nan, device.dtype))
         device.attend(

@@ -47,6 +47,15 @@ def test_decode_takes_drafts_and_appends_them_itself(kind, shape, wave):
     assert not counts["prefill_items"]
 
 
+@pytest.mark.parametrize("kind", [*ON_CPU, *EMULATED[::3]])
+@pytest.mark.parametrize("shape", [(6, 2, 64), (3, 1, 256)], ids=str)
+def test_gates_multiply_the_output_of_prefill_decode_and_drafts(kind, shape):
+    device, options = device_for(kind, *shape), {"gated": True, "normed": True, "wave": 8}
+    counts = check(device, [(0, 2), (200, 201), (150, 197), (5, 6)], *shape, use_decode=True, **options)
+    assert counts["decode_items"] > 2 and counts["prefill_items"]
+    check(device, [(61, 68)], *shape, drafts=True, **options)
+
+
 @every_device
 @shapes
 def test_prefill_chunks_beside_decodes(kind, shape):

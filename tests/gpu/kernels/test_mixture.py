@@ -65,14 +65,15 @@ class Experts:
         logits = np.round(4 * self.rng.standard_normal((rows, len(self.weights)))) / 4  # with many ties
         return (0.03 * codes / self.gain).astype(np.float32), logits
 
-    def run(self, x, logits, live, epilogue=Epilogue.RESIDUAL, normalise=True):
+    def run(self, x, logits, live, epilogue=Epilogue.RESIDUAL, normalise=True, shared=None):
         """Fused, whether or not that is the default. The output starts as x."""
-        device, (rows, experts) = self.device, logits.shape
+        device, rows, experts = self.device, len(logits), len(self.weights)
         counts, routes = np.zeros(1, COUNTS), empty_routes(device, experts, rows, self.top_k).first(rows)
         counts["rows"] = live
-        padded = np.pad(logits.astype(np.float32), ((0, 0), (0, experts % 2)), constant_values=99)
+        padded = np.pad(logits.astype(np.float32), ((0, 0), (0, logits.shape[1] % 2)), constant_values=99)
         gated = device.empty((rows * self.top_k, self.stacks[1].inputs), device.dtype)
         mixture = Mixture(upload(device, padded), upload(device, counts), normalise, routes, gated, None)
+        mixture = mixture if shared is None else replace(mixture, shared_outputs=upload(device, shared))
         device.tuning.prefer(MixtureProblem.of(*self.stacks, routes), "fused")
         residual = upload(device, x)
         normed = Normed(residual, Norm(upload(device, self.gain), 1e-5))
@@ -136,6 +137,17 @@ def test_any_rows_with_padding_in_every_format(kind, format):
 def test_teams_of_any_size_and_rings_that_wrap(count, top_k, hidden, width, rows, live):
     experts = Experts(shared_device("bfloat16-reverse"), G128, count, top_k, hidden, width)
     experts.check(rows, live, Epilogue.RESIDUAL, normalise=False)
+
+
+@pytest.mark.parametrize(("count", "epilogue"), [(4, Epilogue.RESIDUAL), (5, Epilogue.PARTIAL)])
+def test_a_shared_expert_is_added_by_its_sigmoid_and_never_routed_to(count, epilogue):
+    experts = Experts(shared_device("float16-forward"), DENSE, count, 3, 72, 8)
+    (x, logits), gates = experts.draw(4), np.array([[-2], [9], [0.5], [1]])
+    shared = experts.rng.standard_normal(x.shape, np.float32)
+    wanted = experts.run(x, logits, 3, epilogue, False).astype(np.float64)
+    wanted[:3] += (shared / (1 + np.exp(-gates)))[:3]
+    got = experts.run(x, np.hstack([logits, gates]), 3, epilogue, False, shared)
+    assert_close(got, wanted, 1e-6 * (1 + np.abs(wanted)))
 
 
 @pytest.mark.parametrize("normalise", [True, False])
