@@ -25,6 +25,7 @@ from . import attention_wgmma, variants
 from .arena import Arena
 from .compare import compare_source
 from .compiler import Source
+from .delta_net import delta_net_sources
 from .device import KernelDevice, sources
 from .driver import CudaDriver
 from .nccl import NcclCollective
@@ -80,6 +81,7 @@ class CardInfo(DeviceInfo):
         card, dtype = self.card, needs.dtype
         head_size, fuses = needs.capacity.head_size, needs.capacity.experts > 0
         found = sources(dtype, needs.formats, head_size, card.shared_bytes, needs.kv_bits, experts=fuses)
+        found += delta_net_sources(dtype) if needs.capacity.delta_value_heads else []
         if needs.encoder_head_sizes:
             from .vision import vision_sources  # a text model never imports it
 

@@ -85,7 +85,7 @@ class KernelDevice:
         self.attend = self.attention.attend
         self.sample = Sampler(kernels, memory, capacity).sample
         if capacity.delta_value_heads:
-            self.delta_net = DeltaNet(kernels, memory, self.dtype, capacity).run
+            self.delta_net = DeltaNet(kernels, memory, driver.card, self.dtype, capacity).run
         if capacity.experts:
             self.route = Router(kernels, memory, capacity).route
         self.fused_mixture = FusedMixture(kernels, memory, driver.card, self.dtype, capacity, self.tuning)

@@ -9,6 +9,7 @@ from functools import partial
 from itertools import product
 from typing import NamedTuple
 
+from ..batch import ANY_LENGTH
 from ..cuda.device import KernelDevice
 from ..cuda.variants import GEMV_TOKENS, Variant
 from ..device import Device, KernelNeeds, MatmulUse, Matrix
@@ -16,6 +17,7 @@ from ..driver import DeviceError
 from ..formats.base import Weight, release_pages
 from ..spans import Span
 from .attention import attention_error_ratio
+from .delta_net import SHORT_SPANS, delta_net_error_ratio, long_spans
 from .experts import experts_error_ratio, mixture_checks, plan_of, routing_error_ratio, row_counts
 from .heads import heads_error_ratio
 from .matmul import add_norm_error_ratio, matmul_error_ratio
@@ -79,6 +81,7 @@ def cuda_cases(device: KernelDevice, model: ModelUses, thorough: bool) -> Iterat
         yield Case("sampling", partial(sampling_error_ratio, device, SAMPLINGS[first : first + at_once]))
     for bits in needs.kv_bits:
         yield from _attention_cases(device, bits, model.windowed, thorough)
+    yield from _chunked_cases(device, thorough)
     if needs.encoder_head_sizes:
         from .vision import comparisons  # a text model never imports it
 
@@ -120,6 +123,18 @@ def _common_cases(device: Device, model: ModelUses, routed_rows: int) -> Iterato
     yield Case("prepare_heads or reorder", partial(heads_error_ratio, device, model.head_size))
     if device.capacity.experts:
         yield Case("the routing to experts", partial(routing_error_ratio, device, routed_rows))
+    if device.capacity.delta_value_heads:
+        yield Case("the recurrent delta net", partial(delta_net_error_ratio, device, SHORT_SPANS))
+
+
+def _chunked_cases(device: KernelDevice, thorough: bool) -> Iterator[Case]:
+    def use_recurrent() -> str:
+        device.attention.work = replace(device.attention_work, recurrent_tokens=ANY_LENGTH)
+        return "the recurrent kernel"
+
+    if 0 < device.attention_work.recurrent_tokens < device.capacity.rows:
+        spans = long_spans(device.capacity.rows, thorough)
+        yield Case("the chunked delta net", partial(delta_net_error_ratio, device, spans), use_recurrent)
 
 
 def _epilogue_cases(device: Device, use: MatmulUse, tokens: int, kernel: str) -> Iterator[Case]:
@@ -143,7 +158,8 @@ def _attention_cases(device: KernelDevice, bits: int, windowed: bool, thorough: 
     split = partial(compare, turn, without_decode, bits, normed=True)
     yield Case(f"attention_prefill, split and with QK norm, on {pages}", split)
     short = [Span(0, 700, 701, 0) if thorough else Span(0, 200, 201, 0)]
-    drafts = [Span(0, 61, 66, 0, drafts=(0,) * 4)]  # across the end of a page
+    recomputed = 10 if work.recurrent_tokens else 0
+    drafts = [Span(0, 61 - recomputed, 66, 0, drafts=(0,) * 4)]  # across the end of a page
     for spans, wave in ((short, 1), (short, work.wave), (drafts, work.wave)):  # round the ring, and split
         decode = partial(compare, spans, replace(work, wave=wave), bits, normed=spans is drafts)
         yield Case(f"attention_decode on {pages}", decode, use_prefill)

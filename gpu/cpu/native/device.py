@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ...batch import AttentionWork, Batch
+from ...delta_net import DELTA_HEAD, DeltaNetWeights, pool_shape
 from ...device import Capacity, Epilogue, Matrix, Norm, Normed, ReadExpert, SharedExpert
 from ...driver import Graph
 from ...formats.base import Weight, joined_bias
@@ -158,6 +159,21 @@ class NativeDevice(CpuDevice):
         packing = (format.scales, format.centres, None if format.centres is None else format.centres.shape[1])
         gated = qkv.shape[1] > (sizes.heads + 2 * sizes.kv_heads) * sizes.head_size
         self._call("Attend", *heads, *step, pool, pool.shape[2], bits, *packing, *_fields(norm), out, gated)
+
+    def delta_net(
+        self, batch: Batch, qkvz: Floats, ab: Floats, weights: DeltaNetWeights, pool: Array, out: Floats
+    ) -> None:
+        heads = (self.capacity.delta_key_heads, self.capacity.delta_value_heads)
+        if (
+            pool.shape != pool_shape(len(pool), heads[1], self.dtype)
+            or qkvz.shape[1] != 2 * sum(heads) * DELTA_HEAD
+        ):
+            raise ValueError(
+                f"a delta net with {heads} heads cannot take {qkvz.shape} and a pool of {pool.shape}"
+            )
+        step = (batch.counts["recurrent_items"], batch.recurrent_items, qkvz, ab)
+        given = (weights.conv, weights.rates, weights.dt_bias, *_fields(weights.norm))
+        self._call("DeltaNet", *heads, *step, *given, pool, out)
 
     def _allocate(self, parts: Sequence[Weight], gated: bool, experts: int = 1) -> StripMatrix:
         shape = shape_of(parts, gated)

@@ -10,6 +10,7 @@ from nybble.gpu.cuda import nvrtc, sampling, tiling
 from nybble.gpu.cuda.attention import attention_build
 from nybble.gpu.cuda.compare import compare_source
 from nybble.gpu.cuda.compiler import SAME_CODE, SOURCE_FOLDER, Compiler, Source, usage
+from nybble.gpu.cuda.delta_net import SCAN, SCAN_SHARED_BYTES, delta_net_sources
 from nybble.gpu.cuda.device import sources
 from nybble.gpu.cuda.kernel import BFLOAT16, ELEMENT_TYPES, signature
 from nybble.gpu.cuda.ranks import RANK_SOURCES
@@ -61,12 +62,13 @@ def every_source(arch, dtype):
     found = (sources(dtype, WEIGHT_FORMATS, head, SHARED_BYTES[arch], (16, 8, 4)) for head in heads(arch))
     own = dict.fromkeys(source for format in found for source in format)
     own |= dict.fromkeys(vision_sources(dtype, (64, 128), arch))
+    own |= dict.fromkeys(delta_net_sources(dtype) if arch >= 80 else ())
     return [*own, *library_sources(dtype, WEIGHT_FORMATS), compare_source(dtype), *RANK_SOURCES]
 
 
 def dynamic_shared_bytes(arch, dtype):
     """The GEMV's depends on the shape: tests/gpu/cuda/test_tiling.py bounds it."""
-    sizes = {}
+    sizes = {SCAN: SCAN_SHARED_BYTES}
     for head, bits in product(heads(arch), (16, 8, 4)):
         build = attention_build(dtype, head, bits, SHARED_BYTES[arch])
         sizes |= {build.decode: build.decode_shared_bytes, build.prefill: build.prefill_shared_bytes}

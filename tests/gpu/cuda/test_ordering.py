@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from nybble.gpu.cuda.compiler import SOURCE_FOLDER, Compiler
+from nybble.gpu.cuda.delta_net import delta_net_sources
 from nybble.gpu.cuda.device import sources
 from nybble.gpu.cuda.kernel import signature
 from nybble.gpu.driver import SHARED_BYTES
@@ -28,6 +29,10 @@ LAYER = {
     "moe_combine",
     "moe_gate_up",
     "moe_down",
+    "delta_recurrent",
+    "delta_prepare",
+    "delta_scan",
+    "delta_finish",
 }
 # What each kernel may read before its wait. No kernel writes these, but for `pages` and
 # `assignments`, which give only hints.
@@ -36,6 +41,7 @@ EARLY = {
     "gemm": {"weights"},
     "gemm_wgmma": {"weights"},
     "attention_decode": {"counts", "items", "pages"},
+    "delta_recurrent": {"counts", "items"},
     "moe_route": {"counts"},
     "moe_gate_up": {"counts"},
     "moe_down": {"counts", "assignments", "weights"},
@@ -57,12 +63,13 @@ def faults_of(source, binary, arch):
 
 @pytest.mark.parametrize("arch", [90, pytest.param(120, marks=pytest.mark.exhaustive)])
 def test_a_layers_kernels_wait_before_they_touch_activations_and_fence_their_counters(arch):
-    wanted = model_sources(arch)
+    wanted = model_sources(arch) + delta_net_sources(FP16)
     built = dict(zip(wanted, Compiler(arch).compile_all(wanted), strict=True))
     assert {signature(source)[0] for source, binary in built.items() if binary.waits} >= LAYER
     for source, binary in built.items():
         if binary.waits or "atom.global.inc" in binary.ptx:
             assert not faults_of(source, binary, arch), source
+        assert not binary.waits or ".nc." not in binary.ptx, source
 
 
 @pytest.mark.parametrize(("source", "_"), hopper_cases(FP16))

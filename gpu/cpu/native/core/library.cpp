@@ -4,6 +4,7 @@
 // To read in order: simd.h, strips.h, inputs.h, tiles.h, formats/ and matmul.h; then softmax.h and attention.h.
 
 #include "attention.h"
+#include "delta_net.h"
 #include "formats/dense.h"
 #include "formats/int4.h"
 #include "formats/w8a8.h"
@@ -23,6 +24,7 @@ OPERATION(PrepareHeads)
 OPERATION(Route)
 OPERATION(Combine)
 OPERATION(Attend)
+OPERATION(DeltaNet)
 
 EXPORT const int64_t nybble_lanes = LANES;
 
