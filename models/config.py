@@ -104,16 +104,15 @@ def _unsupported(written: JsonSettings, name: str, known: list[str]) -> NybbleEr
     if "model_type" not in written:
         return written.fault("model_type", f"the model's family: {FAMILIES_PAGE} lists them")
     (nearest,) = get_close_matches(name[:100], known, n=1, cutoff=0)
-    found = str(written.fault("model_type", "")).removesuffix(", expected ")
     return NybbleError(
-        f"{found}, which is not supported. The nearest supported name is {nearest}, and {FAMILIES_PAGE} "
-        "lists all the families"
+        f"{written.quote('model_type')}, which is not supported. The nearest supported name is {nearest}, "
+        f"and {FAMILIES_PAGE} lists all the families"
     )
 
 
 def _unwrapped(written: JsonSettings, section: str) -> JsonSettings:
     """A wrapped decoder's settings, with those that tools put either in its section or beside it."""
-    own = written.section(section)
+    own = written.section(section) if section in written else written
     outer = ("model_type", "quantization_config", "compression_config")
     values = own.values | {key: written.values[key] for key in outer if key in written}
     if (dtype := written.spelling("dtype", "torch_dtype")) in written:

@@ -102,8 +102,12 @@ class JsonSettings:
         return word
 
     def fault(self, key: str, expected: str) -> NybbleError:
+        return NybbleError(f"{self.quote(key)}, expected {expected}")
+
+    def quote(self, key: str) -> str:
+        """Where a setting is and what it holds, to begin a message."""
         found = json.dumps(self.values[key], ensure_ascii=False) if key in self.values else "missing"
-        return NybbleError(f"{self.place}{_short(key)} is {_short(found)}, expected {expected}")
+        return f"{self.place}{_short(key)} is {_short(found)}"
 
     def _get(self, key: str, default: object) -> Any:
         return self.values[key] if key in self else default

@@ -17,6 +17,8 @@ from .settings import QKVO, DecoderSettings
 
 BODY = "model.language_model."
 MAX_HEADS = 1024
+# Some releases of transformers 5 save a fine-tuned model with these prefixes.
+MISSAVED = {f"{BODY}language_model.language_model.": BODY, f"{BODY}visual.": "model.visual."}
 IN_DELTA_NET = {
     **dict.fromkeys(("delta_q", "delta_k", "delta_v"), "in_proj_qkv"),
     **{f"delta_{part}": f"in_proj_{part}" for part in "zab"},
@@ -33,7 +35,7 @@ TEXT_NAMES = replace(
         **{f"shared_{role}": f"mlp.shared_expert.{role}_proj" for role in ("gate", "up", "down")},
         **{role: f"linear_attn.{name}" for role, name in IN_DELTA_NET.items()},
     ),
-    respelled={BODY: "model."},  # transformers saves a decoder under the names that it was loaded from
+    respelled=MISSAVED | {BODY: "model."},  # transformers saves it under the names that it was loaded from
     skipped=("mtp.", "model.mtp.", "model.visual."),  # the draft layer, and a tower that is not served
 )
 NAMES = replace(
@@ -42,7 +44,7 @@ NAMES = replace(
     embedding=f"{BODY}embed_tokens",
     layer=f"{BODY}layers",
     final_norm=f"{BODY}norm",
-    respelled={},
+    respelled=MISSAVED,
 )
 DEFAULTS = {
     "vocab_size": 248320,

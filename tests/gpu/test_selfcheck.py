@@ -10,8 +10,10 @@ from nybble.gpu.emulator.backend import EmulatorBackend
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.formats.w8a8 import W8A8Weight
 from nybble.gpu.selfcheck import result_cache
+from nybble.gpu.selfcheck.attention import attention_error_ratio
 from nybble.gpu.selfcheck.experts import routing_error_ratio
 from nybble.gpu.selfcheck.matmul import matmul_error_ratio
+from nybble.gpu.spans import Span
 from nybble.server.engine.ipc.messages import EngineOptions
 from nybble.server.engine.startup import start as startup
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
@@ -133,6 +135,27 @@ def test_fused_experts_that_are_wrong_give_way_to_the_unfused(folder, plant, cap
     plant("moe/moe_down.cu", "rank < top_k", "rank < top_k - 1")
     sizes = {"group_size": 128, "num_hidden_layers": 1}
     mixture = write_checkpoint(folder.with_name("mixture"), model_type="mixtral", **sizes)
+    runner = start(mixture)
+    assert "Using the unfused kernels in its place" in caplog.text
+    assert worst_error(runner, mixture, prompt_lengths=(1,)) < 0.03
+
+
+def test_a_wrong_gate_on_attention_or_on_the_shared_expert_is_seen(plant):
+    plant(
+        "attention/attention_prefill.cu", "sigmoid(logits.y)", "sigmoid(logits.x)", "attention/kv_cache.cuh"
+    )
+    plant("moe/moe_combine.cu", "logits_width + experts]", "logits_width]")
+    for on in (False, True):
+        device = open_device("float16-forward", experts=4, top_k=2, gated_attention=on, shared_expert=on)
+        assert (attention_error_ratio(device, [Span(0, 0, 12, 0)], device.attention_work, 16) > 1) == on
+        assert (routing_error_ratio(device, 3) > 1) == on
+
+
+@pytest.mark.exhaustive
+def test_fused_experts_that_drop_the_shared_one_give_way_to_the_unfused(folder, plant, caplog):
+    plant("moe/moe_down.cu", "if (shared_out)", "if (false)")
+    sizes = {"group_size": 128, "num_hidden_layers": 1, "full_attention_interval": 1}
+    mixture = write_checkpoint(folder.with_name("mixture"), model_type="qwen3_5_moe", **sizes)
     runner = start(mixture)
     assert "Using the unfused kernels in its place" in caplog.text
     assert worst_error(runner, mixture, prompt_lengths=(1,)) < 0.03

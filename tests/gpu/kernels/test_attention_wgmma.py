@@ -50,6 +50,11 @@ def test_spans_at_the_edges_of_pages_and_turns(kind, shape):
     run(kind, shape, ranges, prefill_wave=1, normed=True)
 
 
+@cases((3, 1, 64))
+def test_gates_multiply_the_output(kind, shape):
+    run(kind, shape, [(0, 2), (130, 180)], gated=True)
+
+
 @cases((1, 1, 64), (1, 1, 128))
 def test_an_item_whose_queries_span_more_than_a_turn(kind, shape):
     run(kind, shape, [(10, 300)], prefill_wave=1)

@@ -13,7 +13,7 @@ from nybble.gpu.cuda import tiling
 from nybble.gpu.cuda.device import KernelDevice
 from nybble.gpu.cuda.records import MatrixShape
 from nybble.gpu.cuda.variants import Gemv, variants
-from nybble.gpu.device import Epilogue, Norm, Normed, empty_routes, upload
+from nybble.gpu.device import Epilogue, Norm, Normed, SharedExpert, empty_routes, upload
 from nybble.gpu.driver import SHARED_BYTES, Card
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.formats.dense import DENSE
@@ -105,6 +105,28 @@ def test_a_step_has_room_for_the_most_expert_tiles_that_any_choice_makes(experts
             if counts[-1] < level:
                 break
         assert (-(-counts // size)).sum() <= len(routes.expert_tiles) <= rows * top_k
+
+
+@pytest.mark.parametrize("kind", ["cpu", *NATIVE, KINDS[0]])
+@pytest.mark.parametrize("experts", [4, 5])
+def test_a_shared_expert_is_added_by_its_sigmoid_and_never_routed_to(kind, experts):
+    rng, device, rows, live = np.random.default_rng(0), shared_device(kind), 4, 3
+    logits = rng.standard_normal((rows, 6), np.float32)
+    logits[:, experts] = -2, 9, 0.5, 1
+    outputs, shared, before = (rng.standard_normal((n * rows, HIDDEN), np.float32) for n in (TOP_K, 1, 1))
+    counts, routes = np.zeros(1, COUNTS), empty_routes(device, experts, rows, TOP_K).first(rows)
+    counts["rows"] = live
+    given, out = SharedExpert(upload(device, logits), upload(device, shared)), upload(device, before)
+    device.route(given.logits, upload(device, counts), routes, normalise=True)
+    device.combine(upload(device, outputs), routes, out, Epilogue.RESIDUAL, given)
+
+    wanted, assignments = before.astype(np.float64), device.read(routes.assignments)
+    for row, own in enumerate(assignments[:live]):
+        assert own["expert"].tolist() == np.argsort(-logits[row, :experts])[:TOP_K].tolist()
+        shares = np.exp(logits[row, own["expert"]].astype(np.float64))
+        wanted[row] += shares @ outputs[own["sorted_row"]] / shares.sum()
+        wanted[row] += shared[row] / (1 + math.exp(-logits[row, experts]))
+    assert_close(device.read(out), wanted, 1e-5)
 
 
 @cache

@@ -28,6 +28,19 @@ QWEN2_72B = {
     **{"num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 152064},
     "max_position_embeddings": 32768,
 }
+QWEN3_6 = {"head_dim": 256, "vocab_size": 248320, "max_position_embeddings": 262144}
+QWEN3_6 |= {"full_attention_interval": 4, "linear_num_key_heads": 16}
+QWEN3_6_27B = QWEN3_6 | {
+    **{"model_type": "qwen3_5_text", "num_hidden_layers": 64, "hidden_size": 5120},
+    **{"num_attention_heads": 24, "num_key_value_heads": 4, "linear_num_value_heads": 48},
+    "intermediate_size": 17408,
+}
+QWEN3_6_35B_A3B = QWEN3_6 | {
+    **{"model_type": "qwen3_5_moe_text", "num_hidden_layers": 40, "hidden_size": 2048},
+    **{"num_attention_heads": 16, "num_key_value_heads": 2, "linear_num_value_heads": 32},
+    **{"num_experts": 256, "num_experts_per_tok": 8},
+    **{"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512},
+}
 RTX_4090 = {"STUB_ARCH": "89", "STUB_SMS": "128", "STUB_SHARED": str(99 << 10), "STUB_MIB": "23200"}
 
 
@@ -46,6 +59,8 @@ def shapes_of(folder, sizes):
         pytest.param(LLAMA_3_8B, "--kv-cache=int4", {"STUB_MIB": "7000"}, id="8B-tight", marks=exhaustive),
         pytest.param(QWEN3_30B_A3B, "--dtype=bfloat16", {}, id="30B-A3B", marks=exhaustive),
         pytest.param(QWEN2_72B, "--tp=2 --kv-cache=int8", RTX_4090, id="72B-two-4090s", marks=exhaustive),
+        pytest.param(QWEN3_6_27B, "--speculate=ngram", RTX_4090, id="hybrid-27B-4090", marks=exhaustive),
+        pytest.param(QWEN3_6_35B_A3B, "--kv-cache=int8", RTX_4090, id="hybrid-35B-4090", marks=exhaustive),
     ],
 )
 def test_a_server_fills_the_card_and_runs_every_kind_of_step(tmp_path, monkeypatch, sizes, flags, card):

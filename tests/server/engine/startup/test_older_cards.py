@@ -9,6 +9,7 @@ from nybble import NybbleError
 from nybble.gpu.cuda import nvrtc
 from nybble.gpu.cuda.attention import attention_build
 from nybble.gpu.cuda.compiler import Compiler
+from nybble.gpu.cuda.device import KernelDevice
 from nybble.gpu.cuda.variants import Gemv
 from nybble.gpu.driver import Card
 from nybble.gpu.emulator.backend import EmulatorBackend
@@ -55,6 +56,13 @@ def test_turing_multiplies_on_tensor_cores_and_a_v100_does_one_token_without_shu
     worst_error(runner, folder, prompt_lengths=(1,))
     assert "gemm" not in driver.counters.by_kernel()
     assert not [line for line in driver.counters.by_line("gemv") if "mma" in line]
+
+
+@pytest.mark.parametrize("arch", [70, 75])
+def test_heads_of_256_are_refused_before_any_weight_is_loaded(tmp_path, monkeypatch, arch):
+    monkeypatch.delattr(KernelDevice, "load_matrix")
+    with pytest.raises(NybbleError, match=r"heads of 256, .* use another card, or --device cpu"):
+        start(write_checkpoint(tmp_path, model_type="qwen3_5", head_dim=256), arch=arch)
 
 
 def test_what_an_older_card_cannot_do_is_refused_with_advice(tmp_path, monkeypatch):
