@@ -12,7 +12,8 @@
 // delta_finish norms the reads. A ratio of g is taken from logarithms, and is at most 1, so no decay is too strong.
 //
 // The products are in fp16 whatever the activations are, and sum in fp32. No entry of Q, K, T or P passes 1. Values,
-// states and reads have no bound, so each is held as a multiple of a float32 `unit`.
+// states and reads have no bound, so each is held as a multiple of a float32 `unit`, which follows the largest
+// in its chunk. Values a million times smaller than that one keep about the precision of fp16.
 #pragma once
 #include "delta_net/delta_net.cuh"
 

@@ -10,6 +10,7 @@
 //   out      half  [rows][value heads][HEAD]
 #pragma once
 #include "common/batch.cuh"
+#include "common/sigmoid.cuh"
 #include "common/threads.cuh"
 
 constexpr int HEAD = 128, TAPS = 4, HISTORY = TAPS - 1;
@@ -43,7 +44,6 @@ DEVICE float4& own(float* head) { return reinterpret_cast<float4*>(head)[lane_id
 DEVICE uint2 own(const half* head) { return reinterpret_cast<const uint2*>(head)[lane_id()]; }
 DEVICE float4 own(const float* head) { return reinterpret_cast<const float4*>(head)[lane_id()]; }
 
-DEVICE float sigmoid(float x) { return __fdividef(1, 1 + fast_exp2(-LOG2_E * x)); }
 DEVICE float4 silu(float4 x) { return x * float4{sigmoid(x.x), sigmoid(x.y), sigmoid(x.z), sigmoid(x.w)}; }
 DEVICE float sum_of_squares(float4 x) { return warp_reduce(dot(x, x), Sum()); }
 DEVICE float4 unit_vector(float4 x) { return x * rsqrtf(sum_of_squares(x) + UNIT_EPSILON); }

@@ -7,8 +7,6 @@
 // Early: before the wait it reads the host's `counts` and `items`.
 #include "delta_net/delta_net.cuh"
 
-#define RESIDENT_KERNEL(threads, blocks) extern "C" __global__ __launch_bounds__(threads, TIER < 80 ? 1 : blocks) void
-
 constexpr int WARPS = 8, THREADS = 32 * WARPS, TILE = WARPS;  // a tile of tokens goes through each phase together
 constexpr int ROW_LANES = 8, ROWS = 4, QUADS = HEAD / 4 / ROW_LANES;
 

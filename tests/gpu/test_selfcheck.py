@@ -11,6 +11,7 @@ from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.formats.w8a8 import W8A8Weight
 from nybble.gpu.selfcheck import result_cache
 from nybble.gpu.selfcheck.attention import attention_error_ratio
+from nybble.gpu.selfcheck.delta_net import SHORT_SPANS, delta_net_error_ratio, long_spans
 from nybble.gpu.selfcheck.experts import routing_error_ratio
 from nybble.gpu.selfcheck.matmul import matmul_error_ratio
 from nybble.gpu.spans import Span
@@ -120,6 +121,43 @@ def test_a_wrong_kernel_with_no_replacement_stops_the_server(folder, plant, file
     plant(file, right, wrong)
     with pytest.raises(DeviceError, match=f"{named}.* differs from NumPy .* will not start"):
         start(folder)
+
+
+def hybrid_beside(folder):
+    return write_checkpoint(folder.with_name("hybrid"), model_type="qwen3_5", group_size=128)
+
+
+def test_a_wrong_recurrent_delta_net_stops_the_server(folder, plant):
+    plant(
+        "delta_net/delta_recurrent.cu", "done == item.kept", "done == item.tokens"
+    )  # drafts reach the state
+    with pytest.raises(DeviceError, match=r"recurrent delta net differs from NumPy .* will not start"):
+        start(hybrid_beside(folder))
+
+
+def test_a_wrong_chunked_delta_net_gives_way_to_the_recurrent(folder, plant, caplog):
+    plant("delta_net/delta_finish.cu", "chunk.first == 0 &&", "chunk.first == 1 &&")  # no history is kept
+    runner = start(hybrid := hybrid_beside(folder))
+    assert "chunked delta net differs" in caplog.text and "the recurrent kernel in its place" in caplog.text
+    assert_serves_correctly_but_caches_no_result(runner, hybrid)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.builds
+@pytest.mark.parametrize(
+    ("kernel", "right", "wrong"),
+    [
+        ("recurrent", "done == item.snapshot_tokens", "done == 3 && item.snapshot_tokens"),
+        ("recurrent", "gates_of(span, first + lane_id()", "gates_of(span, lane_id()"),
+        ("prepare", "((i == j) - sum)", "((i == j) - 0.9f * sum)"),
+        ("scan", "stop == item.snapshot_tokens", "false"),
+        ("scan", "stage.rows[tokens - 1]", "stage.rows[max(tokens - 2, 0)]"),
+    ],
+)
+def test_the_delta_nets_cases_see_small_faults(plant, kernel, right, wrong):
+    plant(f"delta_net/delta_{kernel}.cu", right, wrong)
+    device = open_device("bfloat16-forward", delta_key_heads=1, delta_value_heads=2)
+    assert delta_net_error_ratio(device, SHORT_SPANS if kernel == "recurrent" else long_spans(64, False)) > 1
 
 
 def test_a_gemv_that_reads_the_wrong_expert_is_replaced(folder, plant, caplog):

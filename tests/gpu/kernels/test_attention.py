@@ -56,6 +56,15 @@ def test_gates_multiply_the_output_of_prefill_decode_and_drafts(kind, shape):
     check(device, [(61, 68)], *shape, drafts=True, **options)
 
 
+@pytest.mark.parametrize(
+    ("kind", "shape", "wave"), [(EMULATED[0], (6, 1, 256), 64), (EMULATED[3], (3, 1, 64), 1)], ids=str
+)
+def test_decode_takes_the_rows_that_a_recurrent_model_recomputes(kind, shape, wave):
+    ranges = [(0, 15), (120, 135), (61, 70)]
+    counts = check(device_for(kind, *shape), ranges, *shape, wave=wave, recurrent_tokens=32)
+    assert not counts["prefill_items"]
+
+
 @every_device
 @shapes
 def test_prefill_chunks_beside_decodes(kind, shape):

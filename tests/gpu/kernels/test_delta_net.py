@@ -18,11 +18,9 @@ from nybble.gpu.selfcheck.delta_net import upload_weights
 from nybble.gpu.spans import Span
 from support.devices import (
     CAPACITY,
-    EMULATED,
     NATIVE,
     SPARE,
     assert_close,
-    every_kernel,
     open_device,
     padded_batch,
 )
@@ -74,6 +72,7 @@ class Request:
     qkvz: np.ndarray
     ab: np.ndarray
     outputs: dict = field(default_factory=dict)  # by position, as the device last gave them
+    wanted: tuple = field(default=(), init=False)  # its `recurrence`
 
 
 class Layer:
@@ -124,10 +123,9 @@ class Layer:
             self.check(request, span, got, pool.view(state_type(device.dtype))["matrix"][:, :, 0])
 
     def check(self, request, span, got, matrices):
-        normed, gate, states, magnified = recurrence(
-            request.qkvz[: span.stop], request.ab[: span.stop], self.weights, self.key_heads
-        )
-        normed, gate, magnified = (each[span.start :] for each in (normed, gate, magnified))
+        request.wanted = request.wanted or recurrence(request.qkvz, request.ab, self.weights, self.key_heads)
+        normed, gate, states, magnified = request.wanted
+        normed, gate, magnified = (each[span.start : span.stop] for each in (normed, gate, magnified))
         unit, kind = 2.0**-11 if id(request) in self.rounded else 2.0**-19, ml_dtypes.finfo(got.dtype)
         stored = float(kind.eps) / 2 * np.abs(normed * gate) + float(kind.smallest_subnormal)
         assert_close(got, normed * gate, stored + 8 * unit * magnified * (1 + np.abs(normed)) * np.abs(gate))
@@ -139,7 +137,7 @@ class Layer:
                 )
 
 
-@every_kernel
+@pytest.mark.parametrize("kind", ["cpu", *NATIVE, BF16, slow(FP16)])
 def test_mixed_steps_with_snapshots_and_restores(kind):
     layer = Layer(kind)
     a, b, c = (layer.request(tokens) for tokens in (140, 70, 3))
@@ -199,7 +197,7 @@ def small_values(request):
     request.qkvz[:9] = 0
 
 
-@pytest.mark.parametrize("kind", ["cpu", NATIVE[0], FP16, slow(BF16)])
+@pytest.mark.parametrize("kind", [slow("cpu"), NATIVE[0], FP16, slow(BF16)])
 @pytest.mark.parametrize("change", [strong_decay, no_decay_and_repeated_tokens, large_values, small_values])
 def test_hard_inputs(kind, change):
     layer = Layer(kind, rates=[16, 0.01])
@@ -214,7 +212,7 @@ def test_rounding_does_not_build_up_in_a_state_that_forgets_nothing():
     layer.step((layer.request(1000), Span(0, 0, 1000, 0)))
 
 
-@pytest.mark.parametrize("kind", ["cpu", *NATIVE, EMULATED[1], slow(EMULATED[2])])
+@pytest.mark.parametrize("kind", ["cpu", *NATIVE, FP16, slow(BF16)])
 def test_no_cut_of_a_sequence_changes_its_bits_under_batch_invariance(kind):
     layer = Layer(kind, heads=1, batch_invariant=True)
     whole = layer.request(45)
