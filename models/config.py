@@ -38,7 +38,7 @@ class ModelConfig:
     tied_embeddings: bool
     dtype: str  # as declared: each tensor has a type of its own
     quantization: Quantization | None  # of the files
-    group_size: int | None  # that 4-bit weights have once they are read; None if there are none
+    group_size: int | None  # that 4-bit integers have once they are read, and that ranks are cut at
     stop_ids: tuple[int, ...]
     vision: EncoderConfig | None = None  # all the rest is then about the language model
 
@@ -51,9 +51,14 @@ class ModelConfig:
     @property
     def weight_format(self) -> WeightFormat:
         """Of a layer's matrices once they are read, unless the files hold one otherwise."""
-        if self.group_size:
-            return Int4Format(self.group_size)
-        return self.quantization.format if self.quantization else DenseFormat(self.dtype)
+        if self.quantization and self.quantization.usual.kind != "int4":
+            return self.quantization.usual.format
+        return Int4Format(self.group_size) if self.group_size else DenseFormat(self.dtype)
+
+    @property
+    def quantizes_input(self) -> bool:
+        """Whether any of its matmuls does."""
+        return bool(self.quantization and self.quantization.quantizes_input)
 
     @property
     def blocks(self) -> list[BlockConfig]:

@@ -178,7 +178,7 @@ def capacity_of(
         vocab_size=config.vocab_size,
         experts=moe.count if moe else 0,
         top_k=top_k,
-        quantized_inputs=max(inputs) if any_format or config.weight_format.quantizes_input else 0,
+        quantized_inputs=max(inputs) if any_format or config.quantizes_input else 0,
         batch_invariant=batch_invariant,
         delta_key_heads=len(delta_net.key_heads) if delta_net else 0,
         delta_value_heads=len(delta_net.value_heads) if delta_net else 0,

@@ -12,7 +12,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from ..gpu.formats.base import Cut, Floats, Weight
-from ..gpu.formats.dense import DenseWeight
+from ..gpu.formats.fusing import in_one_format
 from .blocks.block import BlockConfig, BlockWeights
 from .checkpoint.locations import GainLocation, MatrixLocation, final_gain_location, gain_locations
 from .config import ModelConfig
@@ -28,7 +28,7 @@ class ModelWeights(ABC):
         """Within the block, any files are read in the background, in the order of the layers."""
         return nullcontext()
 
-    def embedding(self, shard: Shard | None = None) -> DenseWeight:
+    def embedding(self, shard: Shard | None = None) -> Weight:
         return self._embedding().cut((shard or whole(self.config)).vocab_cut)
 
     def head(self, shard: Shard | None = None) -> Weight | None:
@@ -48,7 +48,11 @@ class ModelWeights(ABC):
         def matrices(expert: int | None) -> dict[str, Weight]:
             full, part = (block, own) if expert is None else (block.experts[expert], own.experts[expert])
             locate = partial(MatrixLocation, self.config, layer, full, expert=expert)
-            return {role: self._matrix(locate(role), each.cut) for role, each in part.matrices.items()}
+            found: dict[str, Weight] = {}
+            for parts in part.projections.values():
+                read = [self._matrix(locate(role), each.cut) for role, each in parts.items()]
+                found |= zip(parts, in_one_format(read), strict=True)
+            return found
 
         locations = gain_locations(self.config, layer)
         gains = {role: self._gain(locations[role]) for role in own.gains}
@@ -68,7 +72,7 @@ class ModelWeights(ABC):
         """Of a vision model, by name and as they are stored. A text-only model has none."""
 
     @abstractmethod
-    def _embedding(self) -> DenseWeight: ...
+    def _embedding(self) -> Weight: ...
 
     @abstractmethod
     def _head(self, cut: Cut) -> Weight | None: ...

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import shutil
 import signal
+from collections import deque
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -88,7 +89,9 @@ def convert(
         tensors = [each for each in map_tensors(source).values() if each.dtype in DTYPES]
         size = _write_weights(staging, tensors, {"format": "pt"} | licence_record(dst_path, staging))
         for index in range(len(config.layers)):  # some faults of a packed format show only when it is read
-            weights.layer(index)
+            deque((each for block in weights.layer(index) for each in block.all_matrices()), maxlen=0)
+        weights.embedding()
+        weights.head()
     stored = config.quantization or config.dtype
     shown = click.format_filename(dst_path)
     click.echo(f"Wrote {shown}: {config.family}, {stored}, {size / 1e6:,.1f} MB. It serves at any --tp.")
@@ -97,7 +100,7 @@ def convert(
 def _check_flags(config: ModelConfig, model_format: str | None, group_size: int | None) -> None:
     found = config.quantization
     check_model_format(model_format, found)
-    if group_size and group_size != (found and found.group):
+    if group_size and group_size not in [scheme.group for scheme in (found.rules.schemes if found else ())]:
         raise NybbleError(
             f"--group-size is {group_size}, but the weights are {found or 'not quantized'}: leave the flag "
             "out. `nybble quantize` is what quantizes a model"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
 from ... import NybbleError
@@ -18,6 +17,12 @@ FLOATS = ("F16", "BF16", "F32")
 WORDS = ("I32", "U32")
 # Buffers that old versions of transformers and some trainers save. All of them follow from the config.
 BUFFERS = (".inv_freq", ".cos_cached", ".sin_cached", ".masked_bias", "._extra_state")
+# How a tool would quantize activations and the KV cache. Ours stay in 16 bits, or have scales of their own.
+UNUSED_SCALES = (
+    *(".input_scale", ".input_global_scale", ".output_scale", ".activation_scale", "_proj_activation_scale"),
+    *(".k_scale", ".v_scale", ".q_scale", ".kv_scale", ".prob_scale", ".k_proj.k_bias", ".v_proj.v_bias"),
+    *(".k_zero_point", ".v_zero_point", ".q_zero_point", ".input_zero_point"),
+)
 
 
 class Inventory:
@@ -25,7 +30,8 @@ class Inventory:
         self.folder = folder
         self._names = names
         self.claimed: list[StoredTensor] = []
-        self._unclaimed = {name: t for name, t in map_tensors(folder).items() if not name.endswith(BUFFERS)}
+        harmless = (*BUFFERS, *UNUSED_SCALES)
+        self._unclaimed = {name: t for name, t in map_tensors(folder).items() if not name.endswith(harmless)}
         if not any(name.startswith(names.body) for name in self._unclaimed):  # saved from the bare decoder
             self._unclaimed = {
                 name if name.startswith(f"{names.head}.") else names.body + name: tensor
@@ -33,10 +39,13 @@ class Inventory:
             }
         for theirs, ours in names.respelled.items():
             for name in [name for name in self._unclaimed if theirs in name]:
-                self._add(name.replace(theirs, ours), self._unclaimed.pop(name))
+                self.add(name.replace(theirs, ours), self._unclaimed.pop(name))
 
     def __contains__(self, name: str) -> bool:
         return name in self._unclaimed
+
+    def has(self, name: str, dtypes: tuple[str, ...], shape: tuple[int, ...]) -> bool:
+        return self.dtype_of(name) in dtypes and self._unclaimed[name].shape == shape
 
     def dtype_of(self, name: str) -> str | None:
         return self._unclaimed[name].dtype if name in self else None
@@ -60,16 +69,7 @@ class Inventory:
         self.claimed.append(tensor)
         return tensor
 
-    def unstack(self, name: str, modules: Sequence[Sequence[str]], shape: tuple[int, int]) -> None:
-        """Replace a stack by the weights of `modules`, [expert][part], each a view of `shape`."""
-        (outputs, inputs), parts = shape, len(modules[0])
-        stack = self.take(name, FLOATS, (len(modules), parts * outputs, inputs))
-        self.claimed.pop()  # its matrices are claimed one by one
-        for expert, own in enumerate(modules):
-            for part, module in enumerate(own):
-                self._add(f"{module}.weight", stack.matrix_at(expert, part * outputs, outputs))
-
-    def _add(self, name: str, tensor: StoredTensor) -> None:
+    def add(self, name: str, tensor: StoredTensor) -> None:
         if (first := self._unclaimed.setdefault(name, tensor)) is not tensor:
             raise NybbleError(f"{self.folder}: {first.name} and {tensor.name} are one weight, stored twice")
 

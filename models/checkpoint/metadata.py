@@ -10,10 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...gpu.formats.base import Cut, Weight, blank
-from ...gpu.formats.dense import DTYPES, FLOAT32, DenseFormat, DenseWeight
+from ...gpu.formats.dense import DTYPES, FLOAT32, DenseFormat
 from ..config import ModelConfig
+from ..sharding import whole
 from ..weights import ModelWeights
 from .locations import GainLocation, MatrixLocation
+from .methods.rules import Place
 from .quantization import count_groups
 from .stored_matrix import StoredMatrix
 
@@ -25,21 +27,22 @@ class WeightMetadata(ModelWeights):
     config: ModelConfig
     tied: bool
     stored: Mapping[str, StoredMatrix] = field(default_factory=dict)  # by module name
-    embedding_dtype: str | None = None
     encoder: Mapping[str, NDArray[Any]] | None = None  # blanks
 
     def metadata(self) -> WeightMetadata:
         return self
 
-    def _embedding(self) -> DenseWeight:
-        format = DenseFormat(self.embedding_dtype or self.config.dtype)
-        return format.blank("", self.config.vocab_size, self.config.hidden)
+    def _embedding(self) -> Weight:
+        return self._table("embedding", whole(self.config).vocab_cut)
 
     def _head(self, cut: Cut) -> Weight | None:
-        config, name = self.config, self.config.names.head
-        stored = self.stored.get(name) or StoredMatrix(DenseFormat(config.dtype), config.hidden, biased=False)
-        stored = StoredMatrix(FLOAT32, config.hidden, stored.biased) if stored.ordered else stored
-        return None if self.tied else _blank_matrix(name, stored, cut)
+        return None if self.tied else self._table("head", cut)
+
+    def _table(self, place: Place, cut: Cut) -> Weight:
+        name = getattr(self.config.names, place)
+        stored = self.stored.get(name) or table_as_declared(self.config, place)
+        stored = StoredMatrix(FLOAT32, stored.inputs, stored.biased) if stored.ordered else stored
+        return _blank_matrix(name, stored, cut)
 
     def _gain(self, location: GainLocation) -> NDArray[np.float32]:
         return blank((location.size,), np.float32)
@@ -65,13 +68,21 @@ def usually_stored(location: MatrixLocation) -> StoredMatrix:
     """As the config alone describes a matrix."""
     config, how = location.config, location.config.quantization
     (outputs, inputs), biased = location.shape, location.matrix.biased
-    if location.matrix.dense:
+    scheme = how.scheme_of(location.module) if how else None
+    if location.matrix.dense or (how and not scheme):
         return StoredMatrix(DenseFormat(config.dtype), inputs, biased)
-    if config.group_size and (how is None or how.method == "awq"):
+    if config.group_size and (scheme is None or scheme.packing == "awq"):
         count_groups(location.module, outputs, inputs, config.group_size)
-    if how and how.group and how.act_order and location.role != "down":
-        return StoredMatrix(how.format, inputs, biased, ordered=True)
-    return StoredMatrix(config.weight_format, inputs, biased)
+    if scheme is None:
+        return StoredMatrix(config.weight_format, inputs, biased)
+    return scheme.stored(location.module_shape, biased, fed_in_order=location.role == "down")
+
+
+def table_as_declared(config: ModelConfig, place: Place) -> StoredMatrix:
+    """The same of the embedding or the head."""
+    how, shape = config.quantization, (config.vocab_size, config.hidden)
+    scheme = how.scheme_of(getattr(config.names, place), place) if how else None
+    return scheme.stored(shape) if scheme else StoredMatrix(DenseFormat(config.dtype), config.hidden, False)
 
 
 def _blank_matrix(name: str, stored: StoredMatrix, cut: Cut) -> Weight:

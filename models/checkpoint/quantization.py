@@ -3,75 +3,106 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from ... import NybbleError
+from ...gpu.formats import fp4, fp8, int8
 from ...gpu.formats.base import WeightFormat
 from ...gpu.formats.int4 import GROUP_SIZES, Int4Format
 from ...gpu.formats.w8a8 import W8A8
 from .json_file import JsonSettings
+from .methods.auto_round import read_auto_round
+from .methods.compressed_tensors import read_compressed_tensors
+from .methods.floats import read_fp8, read_modelopt, read_mxfp4
+from .methods.integers import read_awq, read_gptq, read_smooth_quant
+from .methods.rules import Place, Rules
+from .scheme import FP4_GROUPS, Scheme
 
-# Before config.json had a section for it, each tool wrote a file of its own, which named no method.
-SIDE_FILES = {"quant_config.json": "awq", "quantize_config.json": "gptq"}
-TITLES = {
-    "awq": "AWQ",
-    "gptq": "GPTQ",
-    "compressed-tensors": "compressed-tensors",
-    "smooth_quant": "SmoothQuant",
+
+class Method(NamedTuple):
+    title: str  # empty if the scheme says it all
+    read: Callable[[JsonSettings], Rules]
+
+
+METHODS = {
+    "awq": Method("AWQ", read_awq),
+    "gptq": Method("GPTQ", read_gptq),
+    "compressed-tensors": Method("compressed-tensors", read_compressed_tensors),
+    "smooth_quant": Method("SmoothQuant", read_smooth_quant),
+    "auto-round": Method("AutoRound", read_auto_round),
+    "modelopt": Method("ModelOpt", read_modelopt),
+    "fp8": Method("", read_fp8),
+    "mxfp4": Method("", read_mxfp4),
 }
+SPELLINGS = {"intel/auto-round": "auto-round", "auto_round": "auto-round", "modelopt_fp4": "modelopt"}
+# Before config.json had a section for it, each tool wrote a file of its own, which named no method.
+SIDE_FILES = {"quant_config.json": "awq", "quantize_config.json": "gptq", "hf_quant_config.json": "modelopt"}
 
 
 @dataclass(frozen=True, slots=True)
 class Quantization:
-    method: str  # a key of TITLES
-    bits: int  # of a weight. With 8, activations are quantized as well, each token by its own scale.
-    group: int | None = None  # the inputs that share a scale; None if all do
-    symmetric: bool = True
-    act_order: bool = False  # a group's inputs are scattered
-    zeros_less_one: bool = False  # as GPTQ's first version stores them
+    method: str  # a key of METHODS
+    rules: Rules
+    act_order: bool = False  # whether any scheme's act-order applies
 
     @staticmethod
     def of(format: WeightFormat) -> Quantization | None:
-        """As `nybble quantize` writes that format."""
-        if format == W8A8:
-            return Quantization("compressed-tensors", 8)
-        return Quantization("awq", 4, format.group_size, symmetric=False) if format.group_size else None
+        """With every layer in that format."""
+        method, group = "compressed-tensors", format.group_size
+        if isinstance(format, Int4Format):
+            return Quantization("awq", Rules(Scheme("int4", "awq", group, symmetric=False)))
+        schemes = {
+            W8A8: Scheme("w8a8", method),
+            int8.Int8Format(group or 0): Scheme("int8", method, group),
+            fp8.Fp8Format(group or 0): Scheme("fp8", method, group, rows=128),
+            fp4.NVFP4: Scheme("nvfp4", method, group),
+            fp4.MXFP4: Scheme("mxfp4", method, group),
+        }
+        return Quantization(method, Rules(schemes[format])) if format in schemes else None
 
     @property
-    def format(self) -> WeightFormat:
-        return W8A8 if self.bits == 8 else Int4Format(self.group or max(GROUP_SIZES))
+    def usual(self) -> Scheme:
+        return self.rules.schemes[0]
+
+    @property
+    def quantizes_input(self) -> bool:
+        return any(scheme.format.quantizes_input for scheme in self.rules.schemes)
+
+    def scheme_of(self, module: str, place: Place = "layer") -> Scheme | None:
+        scheme = self.rules.scheme_of(module, place)
+        return scheme if self.act_order or scheme is None else replace(scheme, act_order=False)
 
     def __str__(self) -> str:
-        if not self.format.group_size:
-            return f"{TITLES[self.method]} {self.format}"
-        groups = f"in groups of {self.group}" if self.group else "per channel"
-        return f"{TITLES[self.method]} 4-bit {groups}{' with act-order' * self.act_order}"
+        schemes = " and ".join(dict.fromkeys(map(str, self.rules.schemes)))
+        return f"{METHODS[self.method].title} {schemes}".strip()
 
     def served_group(self, inputs: int) -> int | None:
-        """A group that is too large for the kernels is read as several, each with a copy of its scale."""
-        if not self.format.group_size:
+        """Ranks are best cut at multiples of this many inputs. For FP4 that is a record, and not a group."""
+        if not self.usual.format.group_size:
             return None
-        return max(math.gcd(self.group or 0, max(GROUP_SIZES), inputs), min(GROUP_SIZES))
+        group = 0 if self.usual.kind in FP4_GROUPS else self.usual.group or 0
+        return max(math.gcd(group, max(GROUP_SIZES), inputs), min(GROUP_SIZES))
 
 
 def read_quantization(folder: Path, config: JsonSettings) -> Quantization | None:
     settings = _find_settings(folder, config)
     if settings is None:
         return None
-    method = settings.choice("quant_method", tuple(TITLES))
-    if method == "smooth_quant":
-        settings.choice("quant_dtype", ("int8", "torch.int8"), "int8")
-        return Quantization(method, 8)
-    return {"awq": _read_awq, "gptq": _read_gptq, "compressed-tensors": _read_compressed}[method](settings)
+    name = str(settings.values.get("quant_method")).strip().lower()
+    method = SPELLINGS.get(name) or settings.choice("quant_method", tuple(METHODS))
+    rules = METHODS[method].read(settings)
+    return Quantization(method, rules, any(scheme.act_order for scheme in rules.schemes))
 
 
 def check_model_format(claimed: str | None, found: Quantization | None) -> None:
     """The format is always read from the files, so a claim can only be confirmed or contradicted."""
     if claimed is None:
         return
-    names = [found.method, *[found.format.name] * found.format.quantizes_input] if found else ["hf", "llama"]
-    if claimed.strip().lower() not in names:
+    names = [found.method, *(scheme.kind for scheme in found.rules.schemes)] if found else ["hf", "llama"]
+    if SPELLINGS.get(name := claimed.strip().lower(), name) not in names:
         raise NybbleError(
             f"--model-format is {claimed}, but the weights are {found or 'not quantized'}: "
             f"leave the flag out, or use --model-format {names[0]}"
@@ -89,96 +120,11 @@ def count_groups(name: str, outputs: int, inputs: int, group_size: int) -> int:
 
 def _find_settings(folder: Path, config: JsonSettings) -> JsonSettings | None:
     section = config.section(config.spelling("quantization_config", "compression_config"))
-    if section.values:
-        return section
+    if section.values:  # some versions of ModelOpt name only their algorithm
+        implied = {"quant_method": "modelopt"} if "quant_algo" in section or "quantization" in section else {}
+        return JsonSettings(implied | section.values, section.place)
     for name, method in SIDE_FILES.items():
         if (folder / name).exists():
             side = JsonSettings.read(folder / name)
             return JsonSettings({"quant_method": method} | side.values, side.place)
     return None
-
-
-def _read_awq(settings: JsonSettings) -> Quantization:
-    for key in ("version", "format", "checkpoint_format"):
-        settings.choice(key, ("gemm",), "gemm")
-    if str(settings.values.get("backend")).lower() == "llm-awq":
-        raise settings.fault("backend", "autoawq, which packs its weights differently")
-    _require_bits(settings, settings.spelling("bits", "w_bit"), 4)
-    if not settings.flag("zero_point", True):
-        raise settings.fault("zero_point", "true")
-    group = _read_group(settings, settings.spelling("group_size", "q_group_size"), 128)
-    return Quantization("awq", 4, group, symmetric=False)
-
-
-def _read_gptq(settings: JsonSettings) -> Quantization:
-    _require_bits(settings, "bits", 4)
-    version = settings.choice(settings.spelling("checkpoint_format", "format"), ("gptq", "gptq_v2"), "gptq")
-    if settings.flag("is_marlin_format", False):
-        raise settings.fault("is_marlin_format", "false")
-    if not all(rule.startswith("-:") for rule in settings.section("dynamic").values):
-        raise settings.fault("dynamic", "only rules that leave a module unquantized, which start with -:")
-    group = _read_group(settings, "group_size", 128)
-    # Static groups are fixed before the inputs are sorted, and one group cannot be scattered.
-    scattered = settings.flag("desc_act", False) and not settings.flag("static_groups", False) and bool(group)
-    return Quantization("gptq", 4, group, settings.flag("sym", True), scattered, version == "gptq")
-
-
-def _read_compressed(settings: JsonSettings) -> Quantization:
-    for key in ("kv_cache_scheme", "transform_config"):
-        if settings.values.get(key):
-            raise settings.fault(key, "null")
-    settings.section("sparsity_config").choice("format", ("dense",), "dense")
-    layout = settings.choice("format", ("pack-quantized", "int-quantized"))
-    groups = settings.section("config_groups")
-    read = _read_w4a16 if layout == "pack-quantized" else _read_w8a8
-    schemes = set()
-    for scheme in map(groups.section, groups.values):
-        scheme.choice("format", (layout,), layout)
-        scheme.section("weights").choice("type", ("int",), "int")
-        if "output_activations" in scheme:
-            raise scheme.fault("output_activations", "null")
-        schemes.add(read(scheme))
-    if len(schemes) != 1:
-        raise settings.fault("config_groups", "one scheme for all the quantized layers")
-    return schemes.pop()
-
-
-def _read_w4a16(scheme: JsonSettings) -> Quantization:
-    weights = scheme.section("weights")
-    _require_bits(weights, "num_bits", 4)
-    if "input_activations" in scheme:
-        raise scheme.fault("input_activations", "null, as 4-bit weights multiply 16-bit activations")
-    grouped = weights.choice("strategy", ("group", "channel"), "group") == "group"
-    group = _read_group(weights, "group_size") if grouped else None
-    order = weights.choice("actorder", ("false", "weight", "static", "group", "dynamic", "true"), "false")
-    scattered = order in ("group", "dynamic", "true") and bool(group)
-    return Quantization("compressed-tensors", 4, group, weights.flag("symmetric", True), scattered)
-
-
-def _read_w8a8(scheme: JsonSettings) -> Quantization:
-    if "input_activations" not in scheme:
-        raise scheme.fault("input_activations", "dynamic 8-bit ones, as 8-bit weights run as W8A8")
-    weights, activations = scheme.section("weights"), scheme.section("input_activations")
-    for side in (weights, activations):
-        _require_bits(side, "num_bits", 8)
-        if not side.flag("symmetric", True):
-            raise side.fault("symmetric", "true")
-    weights.choice("strategy", ("channel", "tensor"), "tensor")
-    activations.choice("type", ("int",), "int")
-    if not activations.flag("dynamic", False):
-        raise activations.fault("dynamic", "true")
-    activations.choice("strategy", ("token",), "token")
-    return Quantization("compressed-tensors", 8)
-
-
-def _require_bits(settings: JsonSettings, key: str, bits: int) -> None:
-    if settings.count(key, bits) != bits:
-        raise settings.fault(key, str(bits))
-
-
-def _read_group(settings: JsonSettings, key: str, default: int | None = None) -> int | None:
-    if settings.values.get(key) == -1:
-        return None
-    if (group := settings.count(key, default)) % min(GROUP_SIZES):
-        raise settings.fault(key, f"a multiple of {min(GROUP_SIZES)}, or -1 for one group")
-    return group

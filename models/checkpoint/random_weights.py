@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 
 from ...gpu.formats.base import Cut, Weight
 from ...gpu.formats.dense import DenseFormat, DenseWeight
+from ...gpu.formats.int4 import Int4Format
 from ..config import ModelConfig
 from ..weights import ModelWeights
 from .locations import GainLocation, MatrixLocation
-from .metadata import WeightMetadata, usually_stored
-from .quantization import count_groups
+from .metadata import WeightMetadata, table_as_declared, usually_stored
+from .stored_matrix import StoredMatrix
 
 
 class RandomWeights(ModelWeights):
@@ -40,11 +41,13 @@ class RandomWeights(ModelWeights):
             for name, shape in shapes.items()
         }
 
-    def _embedding(self) -> DenseWeight:
-        return self._dense(self.config.names.embedding, self.config.vocab_size, self.config.hidden)
+    def _embedding(self) -> Weight:
+        stored = table_as_declared(self.config, "embedding")
+        return self._random(self.config.names.embedding, self.config.vocab_size, stored)
 
     def _head(self, cut: Cut) -> Weight | None:
-        head = self._dense(self.config.names.head, self.config.vocab_size, self.config.hidden)
+        stored = table_as_declared(self.config, "head")
+        head = self._random(self.config.names.head, self.config.vocab_size, stored)
         return None if self.config.tied_embeddings else head.cut(cut)
 
     def _gain(self, location: GainLocation) -> NDArray[np.float32]:
@@ -54,14 +57,15 @@ class RandomWeights(ModelWeights):
         return self._generator(name).normal(0, 0.5, shape).astype(np.float32)
 
     def _matrix(self, location: MatrixLocation, cut: Cut) -> Weight:
-        (outputs, inputs), stored = location.shape, usually_stored(location)
         name = location.module + ("" if location.shape == location.module_shape else f".{location.role}")
-        if stored.format.group_size:
-            count_groups(name, outputs, inputs, stored.group)
-        rng = self._generator(name)
-        weight = stored.format.random_compact(rng, name, outputs, inputs)
-        bias = rng.normal(0, 0.1, outputs).astype(np.float32) if stored.biased else None
-        return replace(weight, bias=bias).cut(cut)
+        return self._random(name, location.shape[0], usually_stored(location)).cut(cut)
+
+    def _random(self, name: str, outputs: int, stored: StoredMatrix) -> Weight:
+        rng, format = self._generator(name), stored.format
+        if isinstance(format, Int4Format):  # in groups that the kernels take
+            format = stored.format_of(Cut(range(outputs), range(stored.inputs)))
+        weight = stored.in_own_groups(format.random_compact(rng, name, outputs, stored.inputs))
+        return replace(weight, bias=rng.normal(0, 0.1, outputs).astype(np.float32) if stored.biased else None)
 
     def _dense(self, name: str, outputs: int, inputs: int) -> DenseWeight:
         return DenseFormat(self.config.dtype).random_compact(self._generator(name), name, outputs, inputs)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ... import NybbleError
 from ...gpu.formats.base import Cut, Weight, blank
-from ...gpu.formats.dense import DenseWeight, as_dense
+from ...gpu.formats.dense import DenseFormat, as_dense
 from ...gpu.host import host_bytes
 from ..config import ModelConfig
 from ..sharding import whole
@@ -23,7 +23,8 @@ from .locations import GainLocation, MatrixLocation, gain_locations, matrix_loca
 from .metadata import WeightMetadata
 from .read_ahead import ReadAhead
 from .readers.base import finite
-from .readers.linear import MATRICES, LinearReader
+from .readers.linear import LinearReader, has_matrix
+from .readers.stacks import is_stacked, unstack
 from .stored_tensor import DTYPES, StoredTensor
 
 log = logging.getLogger(__name__)
@@ -44,16 +45,16 @@ class _Checkpoint(ModelWeights):
         self._linears: dict[str, LinearReader] = {}  # by module name
         self._claimed_counts: dict[str, int] = {}  # of the tensors up to each module's last
 
-        table = (config.vocab_size, config.hidden)
-        embedding, head = f"{names.embedding}.weight", f"{names.head}.weight"
-        if config.tied_embeddings and embedding not in inventory and head in inventory:
-            embedding = head  # savers keep one of two tied tensors, and not all keep the same one
-        self._table = inventory.take(embedding, FLOATS, table)
-        if any(f"{names.head}.{matrix}" in inventory for matrix in MATRICES):
-            self._linears[names.head] = LinearReader(inventory, names.head, table, config.quantization)
+        table, how = (config.vocab_size, config.hidden), config.quantization
+        # Savers keep one of two tied tensors, and not all keep the same one.
+        kept = [name for name in (names.embedding, names.head) if has_matrix(inventory, name)]
+        embedding = kept[0] if kept and config.tied_embeddings else names.embedding
+        self._table = LinearReader(inventory, embedding, table, how, place="embedding")
+        if has_matrix(inventory, names.head):
+            self._linears[names.head] = LinearReader(inventory, names.head, table, how, place="head")
         elif not config.tied_embeddings:
             raise NybbleError(
-                f"{folder}: {head} is missing, expected because tie_word_embeddings is not true"
+                f"{folder}: {names.head}.weight is missing, expected because tie_word_embeddings is not true"
             )
 
         for index in range(len(config.layers)):
@@ -74,18 +75,16 @@ class _Checkpoint(ModelWeights):
 
     def metadata(self) -> WeightMetadata:
         stored = {name: linear.module.stored for name, linear in self._linears.items()}
+        stored[self._names.embedding] = self._table.module.stored
         floats = {name: tensor for name, tensor in self._encoder.items() if tensor.dtype in FLOATS}
         encoder = {name: blank(tensor.shape, DTYPES[tensor.dtype]) for name, tensor in floats.items()}
-        return WeightMetadata(self.config, self.tied, stored, DTYPES[self._table.dtype].name, encoder)
+        return WeightMetadata(self.config, self.tied, stored, encoder)
 
-    def _embedding(self) -> DenseWeight:
-        return DenseWeight(self._table.name, self._table.array())
+    def _embedding(self) -> Weight:
+        return _read_table(self._table, whole(self.config).vocab_cut)
 
     def _head(self, cut: Cut) -> Weight | None:
-        if self.tied:
-            return None
-        head = (linear := self._linears[self._names.head]).read(cut)
-        return as_dense(head) if linear.module.stored.ordered else head  # only layers reorder their inputs
+        return None if self.tied else _read_table(self._linears[self._names.head], cut)
 
     def _gain(self, location: GainLocation) -> NDArray[np.float32]:
         return location.gain(finite(self._vectors[f"{location.module}.weight"]))
@@ -123,11 +122,16 @@ class _Checkpoint(ModelWeights):
         stored = self._linears.get(self._names.head)
         if stored is None or not self.config.tied_embeddings:
             return stored is None
-        head, table = stored.read(whole(self.config).vocab_cut), self._table.array()
-        if isinstance(head, DenseWeight) and head.bias is None:
-            blocks = (slice(row, row + 1024) for row in range(0, len(table), 1024))
-            if all(np.array_equal(head.values[rows].astype(table.dtype), table[rows]) for rows in blocks):
-                return True
+        formats = {stored.module.stored.format, self._table.module.stored.format}
+        if len(formats) > 1 and not all(isinstance(format, DenseFormat) for format in formats):
+            return False  # a quantizer has made its own copy
+        head, table = _read_table(stored, whole(self.config).vocab_cut), self._embedding()
+        blocks = (
+            (each.dequantize_rows(row, row + 1024) for each in (head, table))
+            for row in range(0, table.outputs, 1024)
+        )
+        if head.bias is None and all(np.array_equal(own.astype(rows.dtype), rows) for own, rows in blocks):
+            return True
         log.warning("tie_word_embeddings is true, but %s differs from the embedding: using both", head.name)
         return False
 
@@ -142,9 +146,10 @@ class _Checkpoint(ModelWeights):
             self._claim_vector(name, shape)
         for experts in (block.experts for block in config.layers[index] if block.experts):
             for projection, parts in experts[0].projections.items():
-                if (stack := names.stack(index, projection)) in self._inventory:
+                if is_stacked(self._inventory, stack := names.stack(index, projection)):
                     modules = [[names.of(index, role, n) for role in parts] for n in range(len(experts))]
-                    self._inventory.unstack(stack, modules, next(iter(parts.values())).cut.shape)
+                    shape = next(iter(parts.values())).cut.shape
+                    unstack(self._inventory, stack, modules, shape, config.quantization)
         for location in matrix_locations(config, index):
             if (name := location.module) not in self._linears:
                 self._linears[name] = LinearReader(
@@ -156,3 +161,9 @@ class _Checkpoint(ModelWeights):
                     fed_in_order=location.role == "down",
                 )
                 self._claimed_counts[name] = len(self._inventory.claimed)
+
+
+def _read_table(linear: LinearReader, cut: Cut) -> Weight:
+    """The embedding or the head. Only layers reorder their inputs."""
+    weight = linear.read(cut)
+    return as_dense(weight) if linear.module.stored.ordered else weight

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ...gpu.formats.base import Cut, WeightFormat
+from ...gpu.formats.base import Cut, Weight, WeightFormat
 from ...gpu.formats.dense import FLOAT32
 from ...gpu.formats.int4 import GROUP_SIZES, Int4Format, group_within
+from ...gpu.formats.scaled import ScaledFormat, ScaledWeight
 
 PADDED_GROUP = min(GROUP_SIZES)  # a rank's share of a scattered group is padded to a multiple of this
 
@@ -18,6 +19,7 @@ class StoredMatrix:
     inputs: int
     biased: bool
     ordered: bool = False  # its groups are scattered, so it is read with an `order`
+    per_channel: bool = False  # one group has all the inputs
 
     @property
     def group(self) -> int:
@@ -27,9 +29,18 @@ class StoredMatrix:
         return self.ordered and len(cut.inputs) < self.inputs
 
     def format_of(self, cut: Cut) -> WeightFormat:
-        if not self.format.group_size:
+        if isinstance(self.format, Int4Format):
+            return Int4Format(group) if (group := self.group_of(cut)) else FLOAT32
+        if not isinstance(self.format, ScaledFormat):
             return self.format
-        return Int4Format(group) if (group := self.group_of(cut)) else FLOAT32
+        row = self.in_own_groups(self.format.blank("", 1, self.inputs)).cut(Cut(range(1), cut.inputs))
+        return FLOAT32 if self.splits_scattered_groups(cut) else row.format
+
+    def in_own_groups(self, weight: Weight) -> Weight:
+        """One that `format` has made, as a reader would give it. A channel's group can be cut anywhere."""
+        return (
+            replace(weight, group=None) if self.per_channel and isinstance(weight, ScaledWeight) else weight
+        )
 
     def group_of(self, cut: Cut) -> int | None:
         """Of a part of a 4-bit matrix. None if the part is better expanded."""

@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from ... import NybbleError
 from ...gpu.formats.base import release_pages
 
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -18,6 +19,9 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
     "F32": np.dtype(np.float32),
     "I8": np.dtype(np.int8),
+    "U8": np.dtype(np.uint8),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
     "I64": np.dtype(np.int64),
     "I32": np.dtype(np.int32),
     "U32": np.dtype(np.uint32),
@@ -73,6 +77,12 @@ class StoredTensor:
         strides = self._view().strides
         start = index * strides[0] + first_row * strides[1]
         return replace(self, shape=(rows, self.shape[2]), data=self.data[start:], strides=strides[1:])
+
+    def with_flat_rows(self) -> StoredTensor:
+        """A stack of matrices whose rows have two axes, with those as one."""
+        if not self._view().flags.c_contiguous:
+            raise NybbleError(f"{self.path}: {self.name} is stored transposed: convert it to safetensors")
+        return replace(self, shape=(*self.shape[:2], math.prod(self.shape[2:])), strides=None)
 
     def _view(self) -> NDArray[Any]:
         return np.ndarray(self.shape, DTYPES[self.dtype], self.data, strides=self.strides)

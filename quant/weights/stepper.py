@@ -95,7 +95,7 @@ class Stepper:
 
 
 def embed(weights: ModelWeights, windows: Windows) -> Floats:
-    table = weights.embedding().values
+    table = weights.embedding().dequantize()
     residuals: Floats = table[windows].astype(np.float32)
     release_pages(table)
     return residuals

@@ -27,8 +27,13 @@ CASES = [
     "qwen2_yarn",
     "qwen3",
     "qwen3_5",
+    "qwen3_5_modelopt_mixed",
     "qwen3_5_moe",
     "qwen3_5_moe_ct_w4a16",
+    "qwen3_ct_fp8_dynamic",
+    "qwen3_ct_nvfp4",
+    "qwen3_fp8_block",
+    "qwen3_modelopt_nvfp4",
     "qwen3_moe",
     "smollm3",
 ]

@@ -1,6 +1,6 @@
 """The `cpu` device with vector kernels. An operation that has none is inherited, and runs in NumPy.
 
-Activations are float32, as in the reference. Only a matmul with quantized weights quantizes its input.
+Activations are float32, as in the reference. Only 4-bit integers and W8A8 quantize a matmul's input.
 """
 
 from __future__ import annotations
@@ -179,7 +179,7 @@ class NativeDevice(CpuDevice):
         shape = shape_of(parts, gated)
         self.used_bytes += experts * shape.nbytes
         strips = self._arena.take(experts * shape.nbytes).reshape(experts, -1)
-        return StripMatrix(shape, self.library, strips, joined_bias(parts))
+        return StripMatrix(shape, self.library, self._threads, strips, joined_bias(parts))
 
     def _fill(self, matrix: StripMatrix, parts: Sequence[Weight]) -> None:
         for fields in matrix.pieces(parts):

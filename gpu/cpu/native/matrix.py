@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...formats.base import Cut, Weight, WeightFormat, contiguous_rows, release_pages
-from ...formats.dense import DTYPES, common_format
+from ...formats.dense import common_format
 from ..matmul import Floats
-from .library import Field, KernelLibrary
+from .library import Field, KernelLibrary, Threads
 
 WIDEST_LANES = 16
 PIECE_WEIGHTS = 1 << 24  # repacked at a time, which bounds how much of a mapped file is in memory
@@ -43,6 +43,7 @@ def shape_of(parts: Sequence[Weight], gated: bool) -> StripShape:
 class StripMatrix:
     shape: StripShape
     library: KernelLibrary
+    threads: Threads
     strips: NDArray[np.uint8]  # [experts][shape.nbytes]
     bias: Floats | None
 
@@ -68,11 +69,13 @@ class StripMatrix:
     def expert(self, index: int) -> StripMatrix:
         return replace(self, strips=self.strips[index : index + 1])
 
-    def rows(self, outputs: NDArray[Any]) -> NDArray[Any]:
-        """Of a dense matrix: an embedding's lookup."""
-        width = 2 * self.library.lanes
-        strips = self.strips.view(DTYPES[self.format.name]).reshape(-1, self.inputs, width)
-        rows: NDArray[Any] = strips[outputs // width, :, outputs % width]
+    def rows(self, outputs: NDArray[Any]) -> Floats:
+        """An embedding's lookup."""
+        numbers = np.ascontiguousarray(outputs, np.int64)
+        if (numbers.view(np.uint64) >= self.outputs).any():
+            raise IndexError(f"{self.shape} lacks some of rows {numbers.min()} to {numbers.max()}")
+        rows = np.empty((len(numbers), self.inputs), np.float32)
+        self.threads.run(self.library.encode("Lookup", *self.fields(), len(numbers), numbers, rows))
         return rows
 
     def pieces(self, parts: Sequence[Weight]) -> Iterator[tuple[Field, ...]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,14 @@ from ..stored_matrix import StoredMatrix
 from ..stored_tensor import StoredTensor
 
 Index = slice | NDArray[np.intp]  # a slice keeps the result a view of the file
+
+
+class Codes(NamedTuple):
+    """A quantized matrix's largest tensor, by which its scheme is recognised."""
+
+    suffix: str
+    dtypes: tuple[str, ...]
+    shape: tuple[int, int]
 
 
 class MatrixReader(Protocol):
@@ -31,6 +39,11 @@ class MatrixReader(Protocol):
 def as_index(numbers: NDArray[np.intp]) -> Index:
     first, stop = int(numbers[0]), int(numbers[0]) + len(numbers)
     return slice(first, stop) if np.array_equal(numbers, np.arange(first, stop)) else numbers
+
+
+def with_inputs(weight: Weight, cut: Cut) -> Weight:
+    """Of a weight that already has only the cut's outputs."""
+    return weight.cut(Cut(range(weight.outputs), cut.inputs))
 
 
 def finite(tensor: StoredTensor, part: NDArray[Any] | None = None) -> NDArray[np.float32]:

@@ -1,8 +1,4 @@
-"""A 4-bit matrix in any packing, read into groups that the kernels take.
-
-Act-order quantizers scatter each group over the inputs. We sort the inputs by group, and then either the
-weight carries that `order`, or the matrix before it gives its outputs in that order.
-"""
+"""A matrix of 4-bit integers in any packing, read into groups that the kernels take."""
 
 from __future__ import annotations
 
@@ -16,15 +12,27 @@ from .... import NybbleError
 from ....gpu.formats.base import Cut, Weight, release_pages
 from ....gpu.formats.dense import as_dense
 from ....gpu.formats.int4 import Int4Weight
+from ..inventory import WORDS, Inventory
+from ..scheme import Scheme
 from ..stored_matrix import PADDED_GROUP, StoredMatrix
 from ..stored_tensor import StoredTensor
-from .base import Index, MatrixReader, finite
-from .int4_packings import Packing
+from .act_order import sorted_inputs
+from .base import Codes, Index, MatrixReader, finite
+from .int4_packings import PACKINGS
+from .int8 import Int8Reader
 
 
 class Int4Reader(MatrixReader):
-    def __init__(self, name: str, packing: Packing, stored: StoredMatrix, act_order: bool) -> None:
-        self.stored, self._name, self._packing, self._act_order = stored, name, packing, act_order
+    def __init__(
+        self, inventory: Inventory, name: str, codes: StoredTensor, how: Scheme, stored: StoredMatrix
+    ) -> None:
+        self.stored, self._name, self._act_order = stored, name, how.act_order
+        self._packing = PACKINGS[how.packing](inventory, name, codes, how, -(-stored.inputs // stored.group))
+
+    @staticmethod
+    def codes_of(how: Scheme, outputs: int, inputs: int) -> Codes:
+        awq = Codes("qweight", WORDS, (inputs, outputs // 8))
+        return awq if how.packing == "awq" else Int8Reader.codes_of(how, outputs, inputs)
 
     def read(self, rows: Index, cut: Cut) -> Weight:
         stored, order = self.stored, self.sorted_inputs()
@@ -45,23 +53,7 @@ class Int4Reader(MatrixReader):
         return weight if group else as_dense(weight)
 
     def sorted_inputs(self) -> NDArray[np.intp] | None:
-        if (tensor := self._packing.group_index) is None:
-            return None
-        groups, in_turn = tensor.array(), np.arange(self.stored.inputs) // self.stored.group
-        if not self._act_order:
-            if np.array_equal(groups, in_turn) or (groups == -1).all():  # -1 is compressed-tensors' "unused"
-                return None
-            raise NybbleError(
-                f"{tensor.path}: {tensor.name} scatters its groups, but the config declares no act-order: "
-                "set desc_act to true and static_groups to false, or actorder to group"
-            )
-        order = np.argsort(groups, kind="stable")
-        if not np.array_equal(groups[order], in_turn):
-            raise NybbleError(
-                f"{tensor.path}: {tensor.name} does not put {self.stored.group} inputs in each of "
-                f"{in_turn[-1] + 1} groups"
-            )
-        return order
+        return sorted_inputs(self._packing.group_index, self.stored, self._act_order)
 
     def _read_scattered(self, rows: Index, cut: Cut, group_of_input: NDArray[np.intp]) -> Weight:
         """A rank's slice of the inputs, which holds an uneven share of every group.

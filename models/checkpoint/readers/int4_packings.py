@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,11 +10,10 @@ from numpy.typing import NDArray
 
 from ....gpu.formats.nibbles import Words, pack_awq, to_awq, unpack, unpack_awq
 from ..inventory import FLOATS, WORDS, Inventory
-from ..quantization import Quantization
+from ..scheme import Scheme
 from ..stored_tensor import StoredTensor
+from .act_order import take_group_index
 from .base import Index
-
-Shape = tuple[int, int, int]  # outputs, inputs and groups
 
 
 class Packing(Protocol):
@@ -32,9 +32,8 @@ class Packing(Protocol):
 
 
 class AwqPacking(Packing):
-    def __init__(self, inventory: Inventory, name: str, shape: Shape, _: Quantization) -> None:
-        outputs, inputs, groups = shape
-        self._codes = inventory.take(f"{name}.qweight", WORDS, (inputs, outputs // 8))
+    def __init__(self, inventory: Inventory, name: str, codes: StoredTensor, _: Scheme, groups: int) -> None:
+        self._codes, outputs = codes, 8 * codes.shape[1]
         self._zeros = inventory.take(f"{name}.qzeros", WORDS, (groups, outputs // 8))
         self.scale_tensor = inventory.take(f"{name}.scales", FLOATS, (groups, outputs))
 
@@ -48,12 +47,13 @@ class AwqPacking(Packing):
 class GptqPacking(Packing):
     """Codes are packed along the inputs and zeros along the outputs, both in natural order."""
 
-    def __init__(self, inventory: Inventory, name: str, shape: Shape, how: Quantization) -> None:
-        outputs, inputs, groups = shape
-        self._codes = inventory.take(f"{name}.qweight", WORDS, (inputs // 8, outputs))
+    def __init__(
+        self, inventory: Inventory, name: str, codes: StoredTensor, how: Scheme, groups: int
+    ) -> None:
+        self._codes, (words, outputs) = codes, codes.shape
         self._zeros = inventory.take(f"{name}.qzeros", WORDS, (groups, outputs // 8))
         self.scale_tensor = inventory.take(f"{name}.scales", FLOATS, (groups, outputs))
-        self.group_index = _take_group_index(inventory, f"{name}.g_idx", inputs, how)
+        self.group_index = take_group_index(inventory, name, 8 * words, how)
         # Added to whole words: where a zero was 0, the writer borrowed from the next nibble.
         self._offset = np.uint32(0x11111111 * how.zeros_less_one)
 
@@ -67,15 +67,14 @@ class GptqPacking(Packing):
 class CompressedTensorsPacking(Packing):
     """GPTQ's tensors, transposed. A symmetric matrix stores no zeros: they are all 8."""
 
-    def __init__(self, inventory: Inventory, name: str, shape: Shape, how: Quantization) -> None:
-        outputs, inputs, groups = shape
-        self._codes = inventory.take(f"{name}.weight_packed", WORDS, (outputs, inputs // 8))
+    def __init__(
+        self, inventory: Inventory, name: str, codes: StoredTensor, how: Scheme, groups: int
+    ) -> None:
+        self._codes, (outputs, words) = codes, codes.shape
         self.scale_tensor = inventory.take(f"{name}.weight_scale", FLOATS, (outputs, groups))
-        self.group_index = _take_group_index(inventory, f"{name}.weight_g_idx", inputs, how)
+        self.group_index = take_group_index(inventory, name, 8 * words, how)
         zeros = f"{name}.weight_zero_point"
         self._zeros = None if how.symmetric else inventory.take(zeros, WORDS, (outputs // 8, groups))
-        if f"{name}.weight_shape" in inventory:
-            inventory.take(f"{name}.weight_shape", ("I64", "I32"), (2,))
 
     def codes(self, rows: Index, inputs: range) -> Words:
         return to_awq(_words(self._codes)[rows, inputs.start // 8 : inputs.stop // 8].T)
@@ -90,8 +89,11 @@ class CompressedTensorsPacking(Packing):
         return self.scale_tensor.array()[rows].T
 
 
-def _take_group_index(inventory: Inventory, name: str, inputs: int, how: Quantization) -> StoredTensor | None:
-    return inventory.take(name, ("I32", "I64"), (inputs,)) if how.act_order or name in inventory else None
+PACKINGS: dict[str, Callable[[Inventory, str, StoredTensor, Scheme, int], Packing]] = {
+    "awq": AwqPacking,
+    "gptq": GptqPacking,
+    "compressed-tensors": CompressedTensorsPacking,
+}
 
 
 def _words(tensor: StoredTensor) -> Words:

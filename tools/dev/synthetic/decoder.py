@@ -19,6 +19,7 @@ from ....models.checkpoint.locations import (
     gain_locations,
     matrix_locations,
 )
+from ....models.checkpoint.methods.rules import Place
 from ....models.checkpoint.tensor_files import INDEX, SINGLE
 from ....models.config import ModelConfig, read_config
 from ....models.families.table import FAMILIES
@@ -132,8 +133,16 @@ def decoder_tensors(config: ModelConfig, rng: np.random.Generator) -> Iterator[t
             dtype
         )
 
-    for name in (names.embedding,) if config.tied_embeddings else (names.embedding, names.head):
-        yield f"{name}.weight", matrix(config.vocab_size, config.hidden, LOGIT_DEVIATION).astype(dtype)
+    def module(
+        name: str, values: NDArray[np.float32], place: Place, seed: int = 0
+    ) -> Iterator[tuple[str, NDArray[Any]]]:
+        scheme = config.quantization and config.quantization.scheme_of(name, place)
+        parts = quantized(name, values, scheme, seed) if scheme else {"weight": values.astype(dtype)}
+        return ((f"{name}.{suffix}", tensor) for suffix, tensor in parts.items())
+
+    yield from module(names.embedding, matrix(config.vocab_size, config.hidden, LOGIT_DEVIATION), "embedding")
+    if not config.tied_embeddings:
+        yield from module(names.head, matrix(config.vocab_size, config.hidden, LOGIT_DEVIATION), "head")
     for layer in range(len(config.layers)):
         yield from map(norm, gain_locations(config, layer).values())
         for role, shape in (item for block in config.layers[layer] for item in block.parameters.items()):
@@ -143,11 +152,7 @@ def decoder_tensors(config: ModelConfig, rng: np.random.Generator) -> Iterator[t
             yield f"{name}.weight", matrix(*modules.pop(name).shape, 1.0).astype(dtype)
         for name, location in modules.items():
             values = matrix(*location.module_shape, QUERY_KEY_GAIN if location.role in ("q", "k") else 1.0)
-            if how := config.quantization:
-                parts = quantized(name, values, how, seed=4 * layer + INPUT_NUMBERS[location.role])
-                yield from ((f"{name}.{suffix}", tensor) for suffix, tensor in parts.items())
-            else:
-                yield f"{name}.weight", values.astype(dtype)
+            yield from module(name, values, "layer", seed=4 * layer + INPUT_NUMBERS[location.role])
             if location.matrix.biased:
                 yield f"{name}.bias", rng.normal(0, 0.3, len(values)).astype(dtype)
     yield norm(final_gain_location(config))

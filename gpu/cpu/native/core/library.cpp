@@ -7,6 +7,7 @@
 #include "delta_net.h"
 #include "formats/dense.h"
 #include "formats/int4.h"
+#include "formats/scaled.h"
 #include "formats/w8a8.h"
 #include "matmul.h"
 
@@ -17,6 +18,7 @@ using Entry = void (*)(Threads&, const uint64_t*);
   EXPORT const int64_t nybble_##Name##_words = sizeof(Name) / 8;
 
 OPERATION(Repack)
+OPERATION(Lookup)
 OPERATION(Matmul)
 OPERATION(AddNorm)
 OPERATION(Reorder)

@@ -45,3 +45,13 @@ struct Repack {
     return {matrix.strips + output / columns * matrix.strip_bytes, output % columns + is_up * LANES};
   }
 };
+
+// The weights of some outputs of a matrix that is not gated: the rows of an embedding.
+struct Lookup {
+  Matrix matrix;
+  int64_t count;
+  const int64_t* outputs;
+  float* out;
+
+  void run(Threads& threads) const;
+};

@@ -3,6 +3,7 @@
 //   repack        copies some outputs of a piece of the checkpoint into their strips
 //   prepare       writes a token's input, of `input_bytes`, once for all the strips
 //   tile<TOKENS>  multiplies one strip by up to MAX_TOKENS prepared inputs, and leaves STRIP sums for each
+//   dequantize    writes the weights of one column of a strip, for an embedding's lookup
 //
 // Every token's sums are made by the same operations in the same order, whatever TOKENS is, so a row's bits
 // never depend on the rows beside it.
@@ -66,12 +67,14 @@ struct Format {
   void (*repack)(const Repack&, int64_t from, int64_t to);
   int64_t (*input_bytes)(const Matrix&);
   void (*prepare)(const Matrix&, Input, uint8_t*);
+  void (*dequantize)(const Matrix&, const uint8_t* strip, int64_t column, float* out);
   void (*tiles[MAX_TILE_TOKENS])(const Matrix&, Tile);  // for one token, for two, and so on
 };
 
 template <class Of, int... INDEX>
 constexpr Format format_of(std::integer_sequence<int, INDEX...>) {
-  return {Of::MAX_TOKENS, Of::repack, Of::input_bytes, Of::prepare, {Of::template tile<INDEX + 1>...}};
+  return {Of::MAX_TOKENS, Of::repack, Of::input_bytes, Of::prepare, Of::dequantize,
+          {Of::template tile<INDEX + 1>...}};
 }
 
 // Python finds it by the `name` of its WeightFormat.
@@ -84,5 +87,12 @@ inline void Repack::run(Threads& threads) const {
   threads.each(ceil_div(first + count, OUTPUTS) - first / OUTPUTS, [&](int64_t task) {
     int64_t start = (first / OUTPUTS + task) * OUTPUTS - first;
     matrix.format->repack(*this, max<int64_t>(start, 0), min(start + OUTPUTS, count));
+  });
+}
+
+inline void Lookup::run(Threads& threads) const {
+  threads.each(count, [&](int64_t row) {
+    const uint8_t* strip = matrix.strips + outputs[row] / STRIP * matrix.strip_bytes;
+    matrix.format->dequantize(matrix, strip, outputs[row] % STRIP, out + row * matrix.inputs);
   });
 }

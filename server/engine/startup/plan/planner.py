@@ -65,7 +65,7 @@ class MemoryPlan:
 
 def needs_range(config: ModelConfig, weights: ModelWeights) -> bool:
     """Whether the model was made for bfloat16, and so may overflow float16."""
-    return "bfloat16" in (config.dtype, weights.metadata().embedding().values.dtype.name)
+    return "bfloat16" in (config.dtype, weights.metadata().embedding().data.dtype.name)
 
 
 class Planner:

@@ -41,6 +41,11 @@ struct Dense {
     }
     put_sums(sums, tile);
   }
+
+  static void dequantize(const Matrix& matrix, const uint8_t* strip, int64_t column, float* out) {
+    for (int64_t input = 0; input < matrix.inputs; input++)
+      out[input] = floats((const T*)strip + input * STRIP + column / LANES * LANES)[column % LANES];
+  }
 };
 
 EXPORT_FORMAT(float16, Dense<Half>)

@@ -172,6 +172,16 @@ struct Int4 {
       }
     }
   }
+
+  static void dequantize(const Matrix& matrix, const uint8_t* strip, int64_t column, float* out) {
+    const int side = column / LANES, lane = column % LANES;
+    for (int64_t input = 0; input < matrix.inputs; input++) {
+      const auto [header, words, shift] = Int4Offsets::of(input, matrix.group);
+      const int code = load<uint32_t>(strip + words + 4 * column) >> shift & 15;
+      const int zero = strip[header + 2 * STRIP + lane] >> 4 * side & 15;
+      out[input] = (code - zero) * floats((const Half*)(strip + header) + side * LANES)[lane];
+    }
+  }
 };
 
 EXPORT_FORMAT(int4, Int4)

@@ -28,13 +28,17 @@ inline void quantize_per_token(Input input, int inputs, Block* blocks) {
 struct W8A8 {
   static constexpr int MAX_TOKENS = REGISTERS / 4;
 
+  static int64_t offset_of(int64_t input, int64_t column) {
+    return 4 * (STRIP + input / 4 * STRIP + column) + input % 4;
+  }
+
   static void repack(const Repack& piece, int64_t from, int64_t to) {
     for (int64_t own = from; own < to; own++) {
       auto [strip, column] = piece.target_of(own);
       store(strip + 4 * column, load<float>(piece.scales + own * piece.scales_stride));
       const uint8_t* row = piece.values + own * piece.stride;
       for (int64_t input = 0; input < piece.matrix.inputs; input++)
-        strip[4 * (STRIP + input / 4 * STRIP + column) + input % 4] = row[input] ^ 0x80;
+        strip[offset_of(input, column)] = row[input] ^ 0x80;
     }
   }
 
@@ -67,6 +71,11 @@ struct W8A8 {
       put(tile.sums[token] + side * LANES,
           sums * floats((const float*)tile.strip + side * LANES) * last.scale);
     }
+  }
+
+  static void dequantize(const Matrix& matrix, const uint8_t* strip, int64_t column, float* out) {
+    for (int64_t input = 0; input < matrix.inputs; input++)
+      out[input] = (strip[offset_of(input, column)] - 128) * load<float>(strip + 4 * column);
   }
 };
 

@@ -1,0 +1,55 @@
+"""Experts that are stored a projection to a tensor, [experts][outputs][inputs], as transformers 5 saves them.
+
+In FP8 a stack's scales are STACK_scale_inv. In MXFP4 it is STACK_blocks, with a group's 16 bytes as a last
+axis, and STACK_scales. Each expert's matrix becomes a module of its own, whose tensors are views.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .... import NybbleError
+from ..inventory import FLOATS, Inventory
+from ..quantization import Quantization
+from ..scheme import FP4_GROUPS
+from .floats import E8M0
+
+Modules = Sequence[Sequence[str]]  # [expert][part]
+
+
+def is_stacked(inventory: Inventory, name: str) -> bool:
+    return name in inventory or f"{name}_blocks" in inventory
+
+
+def unstack(
+    inventory: Inventory, name: str, modules: Modules, shape: tuple[int, int], how: Quantization | None
+) -> None:
+    """`shape` is that of each part."""
+    (outputs, inputs), experts, parts = shape, len(modules), len(modules[0])
+
+    def split(stack: str, suffix: str, dtypes: tuple[str, ...], rows: int, *row_shape: int) -> None:
+        tensor = inventory.take(stack, dtypes, (experts, parts * rows, *row_shape))
+        inventory.claimed.pop()  # its matrices are claimed one by one
+        if len(row_shape) > 1:
+            tensor = tensor.with_flat_rows()
+        for expert, own in enumerate(modules):
+            for part, module in enumerate(own):
+                inventory.add(f"{module}.{suffix}", tensor.matrix_at(expert, part * rows, rows))
+
+    fp8 = [scheme for scheme in how.rules.schemes if scheme.packing == "fp8"] if how else []
+    if name not in inventory:
+        groups = inputs // FP4_GROUPS["mxfp4"]
+        split(f"{name}_blocks", "weight_packed", ("U8",), outputs, groups, FP4_GROUPS["mxfp4"] // 2)
+        split(f"{name}_scales", "weight_scale", E8M0, outputs, groups)
+    elif fp8 and inventory.dtype_of(name) == "F8_E4M3":
+        rows, columns = fp8[0].rows or outputs, fp8[0].group or inputs
+        if parts > 1 and outputs % rows:
+            raise NybbleError(
+                f"{inventory.folder}: {name} has {outputs} outputs in each half, expected a multiple of its "
+                f"blocks' {rows}: use a checkpoint that stores the experts one by one"
+            )
+        split(name, "weight", ("F8_E4M3",), outputs, inputs)
+        blocks = -(-outputs // rows), -(-inputs // columns)
+        split(f"{name}_scale_inv", "weight_scale_inv", (*FLOATS, *E8M0), *blocks)
+    else:
+        split(name, "weight", FLOATS, outputs, inputs)
