@@ -65,6 +65,7 @@ TEMPLATES = {
 }
 OF_FAMILY = {  # by `model_type`. Llama's many fine-tunes share no format.
     **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), TEMPLATES["chatml"]),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), TEMPLATES["chatml"]),
     **dict.fromkeys(("glm", "chatglm"), TEMPLATES["glm4"]),
     **dict.fromkeys(("mistral", "mixtral"), TEMPLATES["mistral"]),
     "internlm": TEMPLATES["internlm"],

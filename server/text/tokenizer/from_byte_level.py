@@ -12,7 +12,7 @@ import msgspec
 from ....models.checkpoint.json_file import read_json
 from ....models.checkpoint.text_file import read_text
 from .bpe import Json, bpe_tokenizer, splits
-from .settings import AddedToken, Id, TokenizerSettings
+from .settings import CLASS_OF_FAMILY, AddedToken, Id, TokenizerSettings
 from .vocabulary import UNICODE_TO_BYTE
 
 MAX_MERGES_BYTES = 64 << 20
@@ -25,6 +25,8 @@ TIKTOKEN_PATTERN = (
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 QWEN_PATTERN = TIKTOKEN_PATTERN.replace("{1,3}", "")
+# A word keeps its combining marks.
+QWEN3_5_PATTERN = QWEN_PATTERN.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"^\s\p{L}", r"^\s\p{L}\p{M}")
 # The first special tokens of a tekken.json that lists none.
 TEKKEN_SPECIALS = (
     *("<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]"),
@@ -56,7 +58,8 @@ class _Tekken(msgspec.Struct):
 
 
 def from_vocab_and_merges(path: Path, settings: TokenizerSettings) -> Json:
-    qwen = settings.tokenizer_class == "Qwen2Tokenizer" or settings.family == "qwen2"
+    marks = "Qwen3_5Tokenizer" in (settings.tokenizer_class, CLASS_OF_FAMILY.get(settings.family or ""))
+    qwen = marks or settings.tokenizer_class == "Qwen2Tokenizer" or settings.family == "qwen2"
     if not qwen and settings.tokenizer_class != "GPT2Tokenizer":
         raise ValueError(
             f"it does not say how text is split, and tokenizer_class is {settings.tokenizer_class!r:.80} "
@@ -75,7 +78,8 @@ def from_vocab_and_merges(path: Path, settings: TokenizerSettings) -> Json:
     if len(vocabulary.keys() - made) > len(vocabulary) // 10:
         raise ValueError(f"merges.txt is cut short: it has {len(merges)} merges for {len(vocabulary)} tokens")
     tokenizer = bpe_tokenizer(vocabulary, settings.added, (), merges=merges)
-    tokenizer |= _stages(QWEN_PATTERN if qwen else None, settings.config.add_prefix_space)
+    pattern = QWEN3_5_PATTERN if marks else QWEN_PATTERN if qwen else None
+    tokenizer |= _stages(pattern, settings.config.add_prefix_space)
     return tokenizer | {"normalizer": {"type": "NFC"}} if qwen else tokenizer
 
 

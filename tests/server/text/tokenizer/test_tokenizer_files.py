@@ -50,6 +50,19 @@ def test_the_class_says_how_vocab_and_merges_split_a_text(load, family, config, 
     assert load(SLOW, family, **config).encode("12e\u0301") == wanted
 
 
+@pytest.mark.parametrize("config", [{}, {"tokenizer_class": "Qwen2Tokenizer"}])
+def test_qwen3_5_keeps_combining_marks_in_their_word_and_has_chatml(load, config):
+    """The merge joins a letter to the first byte of U+0301, which NFC leaves apart from x."""
+    files = {
+        "vocab.json": VOCAB | {"xÌ": 318},
+        "merges.txt": MERGES + "x Ì\n",
+        "added_tokens.json": {"<|im_start|>": 319, "<|im_end|>": 320},
+    }
+    assert load(files, "qwen3", **config).encode("x\u0301") == [*"x\u0301".encode()]
+    loaded = load(files, "qwen3_5_moe_text", **config)
+    assert loaded.encode("x\u0301") == [318, 0x81] and 320 in loaded.stop_ids
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_vocab_and_merges_with_the_older_files(load, encoding):
     files = SLOW | {
