@@ -92,16 +92,15 @@ def evaluate(
 
     # The pool holds one window and no more, so that both models fit on one card.
     flags["session_len"], flags["kv_tokens"] = session_len, flags["kv_tokens"] or session_len
-    flags["max_batch_size"] = flags["max_batch_size"] or STEP_TOKENS
     options = EngineOptions(folder=str(folders[0]), **flags)
-    runner, ready = start_model(options)
+    runner, ready = start_model(_for_scoring(options))
     runners = [runner]
     if reference:
         dtype: Literal["float32", "auto"] = "float32" if resolve_device(options.device) == "cpu" else "auto"
         plain = msgspec.structs.replace(
             options, folder=str(folders[1]), dtype=dtype, kv_cache="auto", model_format=None
         )
-        runners.append(start_model(plain)[0])
+        runners.append(start_model(_for_scoring(plain))[0])
 
     shown, scored = click.format_filename(model), len(texts) * (window_tokens - 1)
     perplexities, divergence, agreement = _compare(runners, texts)
@@ -110,6 +109,13 @@ def evaluate(
         result.reference, result.reference_perplexity = click.format_filename(reference), perplexities[1]
         result.kl, result.top1_agreement = divergence, agreement
     click.echo(msgspec.json.encode(result).decode() if as_json else "\n".join(result.lines()))
+
+
+def _for_scoring(options: EngineOptions) -> EngineOptions:
+    """A step scores at least a token for each slot. But a recurrent model keeps a large state for each."""
+    if read_config(Path(options.folder)).is_recurrent:
+        return msgspec.structs.replace(options, max_batch_size=options.max_batch_size or 1, snapshots=0)
+    return msgspec.structs.replace(options, max_batch_size=options.max_batch_size or STEP_TOKENS)
 
 
 def _shared_tokenizer(folders: Sequence[Path], window_tokens: int) -> Tokenizer:
@@ -154,10 +160,10 @@ def _compare(
 ) -> tuple[list[float], float, float]:
     """Each runner's perplexity; and between the last and the first, mean divergence and top-1 agreement."""
     losses, divergence, agreed = np.zeros(len(runners)), 0.0, 0
-    total = sum(len(text) - 1 for text in texts)
+    total, step = sum(len(text) - 1 for text in texts), min(each.limits.step_samples for each in runners)
     with tqdm(total=total, desc="Scoring", unit="token", leave=False, disable=None) as progress:
         for text in texts:
-            for chunks in zip(*(_predictions(runner, text) for runner in runners), strict=True):
+            for chunks in zip(*(_predictions(runner, text, step) for runner in runners), strict=True):
                 losses -= [scores.sum(dtype=np.float64) for scores, _ in chunks]
                 ours, theirs = chunks[0][1], chunks[-1][1]
                 divergence += float((np.exp(theirs) * (theirs - ours)).sum(dtype=np.float64))
@@ -167,12 +173,12 @@ def _compare(
 
 
 def _predictions(
-    runner: Runner | RankGroup, text: list[int]
+    runner: Runner | RankGroup, text: list[int], step: int
 ) -> Iterator[tuple[NDArray[np.float32], NDArray[np.float32]]]:
     """A step at a time: log-probabilities of the text's next tokens, and of every token in their place."""
     runner.admit(0, text, len(text), (), Sampling())
-    for start in range(0, len(text) - 1, runner.limits.step_samples):
-        stop = min(start + runner.limits.step_samples, len(text) - 1)
+    for start in range(0, len(text) - 1, step):
+        stop = min(start + step, len(text) - 1)
         new_pages = tuple(range(pages_for(start), pages_for(stop)))
         samples = runner.submit([Span(0, start, stop, stop - start, new_pages)]).result()
         if (samples["token"] == NOT_FINITE).any():

@@ -35,8 +35,7 @@ def refuse_quantized(folder: Path) -> None:
     places = (config, *map(config.section, ("llm_config", "text_config")))  # a vision model has two configs
     found = (at.section(at.spelling("quantization_config", "compression_config")).values for at in places)
     section = next(filter(None, found), {})
-    sides = SIDE_FILES | {"hf_quant_config.json": "modelopt"}
-    methods = [method for name, method in sides.items() if (folder / name).exists()]
+    methods = [method for name, method in SIDE_FILES.items() if (folder / name).exists()]
     if section or methods:
         method = section.get("quant_method", "an unnamed method") if section else methods[0]
         raise NybbleError(f"{folder} is already quantized, by {method}: give its original, in 16 or 32 bits")

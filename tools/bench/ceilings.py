@@ -15,6 +15,8 @@ from ...gpu.cuda.backend import KernelBackend
 from ...gpu.cuda.compiler import Source
 from ...gpu.cuda.kernel import Kernels
 from ...gpu.device import Device
+from ...gpu.formats.int4 import Int4Format
+from ...gpu.formats.w8a8 import W8A8Format
 from ...models.config import ModelConfig
 from .timing import COLD_BYTES, is_gpu, seconds_each
 
@@ -35,7 +37,9 @@ class Ceilings(msgspec.Struct, frozen=True):
 
     def of(self, device: Device, config: ModelConfig) -> Ceilings:
         """The CPU's rate is measured in float32. An 8-bit dot product has at most four times its products."""
-        in_8_bits = isinstance(device, NativeDevice) and config.quantization
+        in_8_bits = isinstance(device, NativeDevice) and isinstance(
+            config.weight_format, Int4Format | W8A8Format
+        )
         return msgspec.structs.replace(self, tflops=4 * self.tflops) if in_8_bits else self
 
 

@@ -22,6 +22,7 @@ from ...models.config import read_config
 from ...server.engine.ipc.messages import Generate
 from ...server.engine.loop import StepLoop
 from ...server.engine.runner import Runner
+from ...server.engine.startup.plan.states import SNAPSHOTS_PER_SLOT
 from ...server.engine.startup.start import start_runner
 from ..options import kv_cache_flag, kv_tokens_flag, threads_flag
 from .ceilings import Ceilings, measure_ceilings
@@ -90,10 +91,14 @@ def _run(
 ) -> BenchReport[DecodeRow]:
     """If the options ask for batch invariance, each row has that mode beside the default."""
     backend, options, context = setup.backend, setup.options, setup.context
-    session_len, most = context + max(steps, turn) + SPARE_TOKENS, max(batches)
-    if session_len > (allowed := read_config(Path(options.folder)).context):
+    config, most, spare = read_config(Path(options.folder)), max(batches), SPARE_TOKENS
+    step_tokens = max(backend.profile.step_tokens, 2 * most)
+    if config.is_recurrent:  # its prefix cache costs whole states, so only turns use it
+        spare += -(-(most - 1) * context // (step_tokens // 2))
+        options = replace(options, snapshots=SNAPSHOTS_PER_SLOT * most if turn else 0)
+    if (session_len := context + max(steps, turn) + spare) > (allowed := config.context):
         raise NybbleError(
-            f"a context of {context}, {max(steps, turn)} more and {SPARE_TOKENS} spare make {session_len}, "
+            f"a context of {context}, {max(steps, turn)} more and {spare} spare make {session_len}, "
             f"and this model takes {allowed}: lower --context or --{'turn' if turn > steps else 'steps'}"
         )
     # These two come before the KV pool takes the memory.
@@ -101,7 +106,6 @@ def _run(
     case = {"peer": "transformers", "folder": options.folder, "context": context, "steps": steps}
     peer_seconds = setup.peers.seconds("decoding.py", [case | {"batch": batch} for batch in batches])
 
-    step_tokens = max(backend.profile.step_tokens, 2 * most)
     options = replace(options, session_len=session_len, max_batch_size=most, step_tokens=step_tokens)
 
     def run(batch_invariant: bool) -> BenchReport[DecodeRow]:
@@ -174,7 +178,7 @@ def _turn_seconds(runner: Runner, batch: int, context: int, turn: int) -> float:
 
 
 def _start_decoding(loop: StepLoop, requests: Sequence[Generate], max_tokens: int) -> int:
-    """The prompts have run before and hit the prefix cache, so all start nearly together. Tokens so far."""
+    """The tokens so far. With a prefix cache all start nearly together, as the prompts have run before."""
     made = Counter[int]()
     for request in requests:
         loop.add(replace(request, max_tokens=max_tokens))

@@ -14,7 +14,7 @@ from .tables import columns, figure
 class DecodeRow(msgspec.Struct):
     batch: int
     mean_context: float  # over the timed steps
-    step_bytes: int  # of weights and KV that a step must read
+    step_bytes: int  # of weights and KV that a step must read, and of states twice
     step_flops: int
     step_ms: float
     tokens_per_s: float

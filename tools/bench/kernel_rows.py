@@ -32,9 +32,9 @@ class KernelRow(msgspec.Struct):
         } | {peer_titles[peer]: f"{figure(time)} ({time / ours:.2f}x)" for peer, time in self.peers.items()}
 
 
-def layer_rows(rows: Sequence[KernelRow], projections: Sequence[str]) -> list[KernelRow]:
-    """A layer's matmuls added up, wherever all have a time."""
-    sums = []
+def layer_rows(rows: Sequence[KernelRow], projections: Sequence[str], suffix: str = "") -> list[KernelRow]:
+    """A layer's matmuls added up, wherever all have a time. The `suffix` of their names gives a format."""
+    sums, projections = [], [name + suffix for name in projections]
     for tokens in sorted({row.tokens for row in rows}):
         parts = [row for row in rows if row.kernel in projections and row.tokens == tokens]
         if len(parts) == len(projections):
@@ -42,7 +42,7 @@ def layer_rows(rows: Sequence[KernelRow], projections: Sequence[str]) -> list[Ke
             complete = [peer for peer in parts[0].peers if all(peer in row.peers for row in parts)]
             peers = {peer: sum(row.peers[peer] for row in parts) for peer in complete}
             microseconds = sum(row.microseconds for row in parts)
-            sums.append(KernelRow("layer", tokens, nbytes, flops, microseconds, peers=peers))
+            sums.append(KernelRow(f"layer{suffix}", tokens, nbytes, flops, microseconds, peers=peers))
     return sums
 
 

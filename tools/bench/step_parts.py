@@ -15,10 +15,11 @@ from ...gpu.trace import TracedCall
 from ...models.decoder import Decoder
 from ...models.matmul_uses import HEAD
 from ...server.engine.runner import Runner
+from .workloads import STATE_PRODUCTS
 
 
 def min_work(decoder: Decoder, kv_bits: Sequence[int], batch: int, context: float) -> tuple[int, int]:
-    """The bytes that a decode step must read, and its operations.
+    """The bytes that a decode step must read, with the states that it writes, and its operations.
 
     Of the embedding it reads next to nothing. Of the experts, it may be that all its tokens choose the same.
     """
@@ -30,6 +31,10 @@ def min_work(decoder: Decoder, kv_bits: Sequence[int], batch: int, context: floa
         seen = batch * min(context, block.window or context)
         nbytes += seen * block.page_bytes(bits, decoder.device.kv_dtype) / PAGE_TOKENS
         products += 2 * seen * len(block.heads) * block.head_size
+    nbytes += 2 * batch * decoder.state_bytes
+    products += (
+        batch * STATE_PRODUCTS * sum(len(block.value_heads) for block in decoder.config.delta_net_blocks)
+    )
     return round(nbytes), round(2 * products)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from ...gpu.delta_net import DELTA_HEAD, pool_shape, state_type
 from ...gpu.device import (
     Array,
     Device,
@@ -26,20 +27,23 @@ from ...gpu.device import (
 from ...gpu.kv_cache import PLAIN, LayerCache, record_type
 from ...gpu.sampling import SAMPLE, Sampling
 from ...gpu.selfcheck.attention import random_format
+from ...gpu.selfcheck.delta_net import random_weights, upload_weights
 from ...gpu.selfcheck.error import random_values
 from ...gpu.spans import PAGE_TOKENS, Span, pages_for
 from ...gpu.tables import is_plain, settings_row
 from ...models.blocks.residual import FUSED_NORM_ROWS
+from ...models.matmul_uses import HEAD
 from .timing import Launch
 
 Copies = Callable[[int], int]  # from the bytes of an array to how many copies of it to cycle through
 
 RANDOM_ROWS = 16  # a larger array repeats them, since drawing gigabytes would take longer than the benchmark
+STATE_PRODUCTS = 3 * DELTA_HEAD**2  # of a delta net, for a token and a head: S k, the update, and S q
 
 
 @dataclass(frozen=True, slots=True)
 class Workload:
-    launches: Sequence[Launch]  # the same work, each on its own copy of the weights or the KV cache
+    launches: Sequence[Launch]  # the same work, each on its own copy of the weights, KV cache or states
     input: Array
     output: Array
     nbytes: int  # the least that one launch must read and write
@@ -52,7 +56,7 @@ def matmul(
     """With the input and the epilogue that the decoder uses for this many tokens."""
     inputs, outputs, fused = use.matrix.inputs, use.matrix.outputs, tokens <= FUSED_NORM_ROWS
     epilogue = use.epilogues[0 if fused else -1]
-    is_head = epilogue is Epilogue.FLOAT
+    is_head = use.name == HEAD
     normed = use.normed and (fused or is_head)
     x = _random(device, (tokens, inputs), np.float32 if normed else device.dtype)
     width = outputs // 2 if epilogue is Epilogue.SWIGLU else outputs + outputs % 2
@@ -83,13 +87,45 @@ def attention(device: Device, bits: int, requests: int, start: int, stop: int, c
     tables = upload_tables(device, pages, pages)
     spans = [Span(slot, start, stop, 0) for slot in range(requests)]
     batch = upload_batch(device, spans, device.attention_work, pages_for(stop))
-    qkv = _random(device, (rows, (heads + 2 * kv_heads) * size), device.dtype)
+    qkv = _random(
+        device, (rows, ((1 + device.capacity.gated_attention) * heads + 2 * kv_heads) * size), device.dtype
+    )
     rope = upload(device, np.full((stop, size // 2, 2), 0.5**0.5, np.float32))
     out = device.empty((rows, heads * size), device.dtype)
     each = (LayerCache(caches[first : first + pool], format) for first in range(0, len(caches), pool))
     launches = [partial(device.attend, batch, tables, qkv, rope, cache, out) for cache in each]
     pairs = requests * sum(range(start + 1, stop + 1))  # of a query and a key that it may see
     return Workload(launches, qkv, out, kv_bytes + qkv.nbytes + out.nbytes, 4 * pairs * heads * size)
+
+
+def delta_net(device: Device, requests: int, start: int, stop: int, copies: Copies) -> Workload:
+    """Positions [start, stop) of each request. One that starts at 0 reads no state."""
+    rng, keys, heads = (
+        np.random.default_rng(0),
+        device.capacity.delta_key_heads,
+        device.capacity.delta_value_heads,
+    )
+    rows, state = requests * (stop - start), np.empty((1, heads), state_type(device.dtype))
+    for field in ("matrix", "history"):
+        state[field] = random_values(rng, state[field].shape, state[field].dtype)
+    pool_bytes, entry = (
+        requests * state.nbytes,
+        state.view(np.uint8).reshape(pool_shape(1, heads, device.dtype)),
+    )
+    pools = _tiled(device, copies(pool_bytes) * requests, entry)
+    spans = [Span(slot, start, stop, 0) for slot in range(requests)]
+    batch = upload_batch(device, spans, device.attention_work, pages_for(stop))
+    qkvz = _random(device, (rows, 2 * (keys + heads) * DELTA_HEAD), device.dtype)
+    ab, out = (
+        _random(device, (rows, 2 * heads), np.float32),
+        device.empty((rows, heads * DELTA_HEAD), device.dtype),
+    )
+    run = partial(device.delta_net, batch, qkvz, ab, upload_weights(device, random_weights(rng, keys, heads)))
+    launches = [
+        partial(run, pools[first : first + requests], out) for first in range(0, len(pools), requests)
+    ]
+    nbytes = (2 if start else 1) * pool_bytes + qkvz.nbytes + ab.nbytes + out.nbytes
+    return Workload(launches, qkvz, out, nbytes, 2 * STATE_PRODUCTS * rows * heads)
 
 
 def sample(device: Device, vocab_size: int, sampling: Sampling, requests: int) -> Workload:
@@ -123,8 +159,8 @@ def _random_pages(record: np.dtype[np.void], bits: int, kv_heads: int) -> NDArra
 
 def _tiled(device: Device, length: int, rows: NDArray[Any]) -> Array:
     array = device.empty((length, *rows.shape[1:]), rows.dtype)
-    for first in range(0, len(array), RANDOM_ROWS):
-        device.write(array[first : first + RANDOM_ROWS], rows[: len(array) - first])
+    for first in range(0, len(array), len(rows)):
+        device.write(array[first : first + len(rows)], rows[: len(array) - first])
     return array
 
 

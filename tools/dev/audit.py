@@ -15,10 +15,12 @@ from .audit_busy import FEW_PAGES, BusyRow
 from .audit_rows import AuditRow, audit_rows
 
 HEADING = """Llama-3-8B AWQ in float16, on sm_90 with 132 SMs. These are counts, and not timings.
+Other formats have the shapes of its qkv and down. The delta net is Qwen3.6-27B's, and its weights are states.
 reads: bytes of weights or pages fetched, over those stored. width: the narrowest such access, in bytes.
 KB in flight: for each SM, of weights or pages, and then with the inputs.
 busy: the mean SM's work over the busiest one's.
-slots: instructions in the main loop for 16 x 16 weights, or for a page, over what full speed allows.
+slots: instructions in the main loop for 16 x 16 weights, a page or a state, over what full speed allows.
+too few heads: a block takes a whole head, so some SMs have none. It does not change the exit status.
 """
 BUSY_HEADING = f"""Attention's pages, dealt to the SMs in the order of the grid. Merging is not counted.
 A row sweeps 1 to 256 new tokens on a prefix, or 1 to 256 decodes, over one doubling of the context.
@@ -41,7 +43,7 @@ def audit(tokens: list[int], only: str, as_json: bool) -> None:
     """
     rows = list(tqdm(audit_rows(tokens, only), "Emulating", unit="row", delay=2, leave=False, disable=None))
     if not rows:
-        raise click.UsageError(f"no kernel has {only!r} in its name: try qkv, gate_up, attention or busy")
+        raise click.UsageError(f"no kernel has {only!r} in its name: try qkv, fp8, attention, delta or busy")
     tables = [
         f"{heading}\n{columns(cells, left=2)}"
         for heading, kind in ((HEADING, AuditRow), (BUSY_HEADING, BusyRow))

@@ -1,12 +1,13 @@
-"""The rows of `nybble bench audit`, and their targets."""
+"""The rows of `nybble bench audit`."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
+from itertools import product
 
-import msgspec
 import numpy as np
 
 from ...gpu.cuda import tiling
@@ -18,12 +19,16 @@ from ...gpu.cuda.variants import Gemm
 from ...gpu.device import Capacity, Epilogue, MatmulUse
 from ...gpu.emulator.counters import Counts
 from ...gpu.emulator.driver import EmulatedDriver
+from ...gpu.formats.base import STRIP
 from ...gpu.formats.dense import DENSE
 from ...gpu.formats.int4 import Int4Format
 from ...gpu.kv_cache import PLAIN, record_type
 from ...gpu.spans import Span, pages_for
 from ..bench import workloads
-from .audit_busy import MIN_BUSY, Balance, BusyRow, busy_rows
+from ..bench.formats import SCALED
+from .audit_busy import Balance, BusyRow, busy_rows
+from .audit_delta_net import DeltaNetAuditor
+from .audit_targets import SLOTS_PER_BYTE, SLOTS_PER_MMA, AuditRow, access_width
 from .disassembly import LOADS, disassemble, loops, main_loop
 
 ARCH, SMS, CONTEXT = 90, 132, 1024
@@ -35,75 +40,32 @@ MATMULS = {  # the shape, the epilogues, and whether the input is normed
     "down": (MatrixShape(4096, 14336, Int4Format(128)), ROW_PARALLEL, False),
     "head": (MatrixShape(128256, 4096, DENSE), (Epilogue.FLOAT,), True),
 }
-# At 3.0 TB/s and 1.75 GHz, an SM can issue 41 instructions while its share of memory delivers 16 x 16 4-bit
-# weights. At 75% of their peak, the most that mma.sync reaches, tensor cores take 5.3 slots for an mma.
-SLOTS_PER_BYTE, SLOTS_PER_MMA = 41 / 134, 4 / 0.75
-MIN_IN_FLIGHT = 32 << 10
-
-
-class AuditRow(msgspec.Struct):
-    """None marks what does not apply."""
-
-    name: str
-    tokens: int
-    plan: str
-    width: int
-    conflicts: int
-    registers: int
-    spill_bytes: int
-    shared_bytes: int
-    reads: float | None = None
-    in_flight: int | None = None
-    with_inputs: int | None = None
-    busy: float | None = None
-    slots: float | None = None
-    budget: float | None = None
-
-    @property
-    def label(self) -> str:
-        return f"{self.name} at {self.tokens}"
-
-    def misses(self) -> list[str]:
-        is_decode = self.tokens <= tiling.DECODE_TOKENS
-        in_flight = self.in_flight if self.tokens <= 32 else self.with_inputs
-        failed = {
-            "reading once": is_decode and self.reads is not None and self.reads != 1,
-            "16-byte accesses": self.width < 16,
-            "no bank conflicts": self.conflicts > 0,
-            "no spills": self.spill_bytes > 0,
-            "32 KB in flight": in_flight is not None and in_flight < MIN_IN_FLIGHT,
-            "90% of the SMs busy": self.busy is not None and self.busy < MIN_BUSY,
-            "the budget of issue slots": (self.slots or 0) > (self.budget or 0),
-        }
-        return [target for target, missed in failed.items() if missed]
-
-    def cells(self) -> dict[str, str]:
-        cells = {"kernel": self.name, "plan": self.plan, "tokens": str(self.tokens)}
-        cells |= {"width": str(self.width), "conflicts": str(self.conflicts), "spills": str(self.spill_bytes)}
-        cells |= {"registers": str(self.registers), "shared KB": f"{self.shared_bytes / 1024:.0f}"}
-        if self.in_flight and self.with_inputs:
-            cells |= {
-                "reads": f"{self.reads:.3f}",
-                "KB in flight": f"{self.in_flight / 1024:.0f}, {self.with_inputs / 1024:.0f}",
-                "busy": f"{self.busy:.0%}",
-                "slots": f"{self.slots:.0f} / {self.budget:.0f}",
-            }
-        return cells | {"targets": "MISSED" if self.misses() else "met"}
+# Each other format runs at the shapes of qkv and down, for as many tokens as its speed has a target for.
+SCALED_SHAPES, SCALED_TOKENS = ("qkv", "down"), 16
 
 
 def audit_rows(token_counts: Sequence[int], only: str) -> Iterator[AuditRow | BusyRow]:
     """The LM head, which is a gigabyte, runs only at the fewest tokens, and prefill only once."""
     rows = max(*token_counts, 64)
     capacity = Capacity(rows, rows, rows, 4096, heads=32, kv_heads=8, head_size=128, vocab_size=128256)
-    auditor = Auditor(EmulatedDriver(arch=ARCH, sms=SMS), capacity)
+    driver = EmulatedDriver(arch=ARCH, sms=SMS)
+    auditor, delta_net = Auditor(driver, capacity), cache(lambda: DeltaNetAuditor(driver, rows))
     for tokens in token_counts:
         for name in MATMULS:
             if only in name and (name != "head" or tokens == token_counts[0]):
-                yield auditor.matmul(name, tokens)
+                yield auditor.matmul(name, tokens, *MATMULS[name])
+        for (label, format), projection in product(SCALED.items(), SCALED_SHAPES):
+            shape, epilogues, normed = MATMULS[projection]
+            if only in (name := f"{label} {shape.outputs}x{shape.inputs}") and tokens <= SCALED_TOKENS:
+                yield auditor.matmul(name, tokens, replace(shape, format=format), epilogues, normed)
         if only in "attention decode" and tokens <= tiling.DECODE_TOKENS:
             yield auditor.decode(tokens)
+        if only in "delta net decode" and tokens <= tiling.DECODE_TOKENS:
+            yield delta_net().decode(tokens)
     if only in "attention prefill":
         yield auditor.prefill(64)
+    if only in "delta net prefill":
+        yield delta_net().prefill(64)
     yield from busy_rows(auditor.balance, only)
 
 
@@ -118,19 +80,23 @@ class Auditor:
         resident = DECODE_BLOCKS, resident_prefill_blocks(driver.card, self._attention)
         self.balance = Balance(self._device.attention_work, capacity.kv_heads, driver.card.sms, *resident)
 
-    def matmul(self, name: str, tokens: int) -> AuditRow:
-        device, card, (shape, epilogues, normed) = self._device, self._driver.card, MATMULS[name]
+    def matmul(
+        self, name: str, tokens: int, shape: MatrixShape, epilogues: tuple[Epilogue, ...], normed: bool
+    ) -> AuditRow:
+        device, card, scaled = self._device, self._driver.card, shape.format.has_channel_scales
         plan = device.matmuls.plan(tokens, shape, normed)
         variant, source = plan.variant, plan.variant.source(device.dtype)
         with device.scratch():
             records = device.memory.zeros((shape.strips, shape.records, shape.format.record_bytes), np.uint8)
-            use = MatmulUse(PackedMatrix(shape, records, None), (), epilogues, tokens, normed)
+            scales = device.memory.zeros((shape.strips, STRIP), np.float32) if scaled else None
+            matrix = PackedMatrix(shape, records, None, scales)
+            use = MatmulUse(matrix, (), epilogues, tokens, normed, name=name)
             work = workloads.matmul(device, use, [use.matrix], shape.nbytes, tokens)
             row, lines = self._run(name, tokens, str(plan), source, plan.shared_bytes, work)
 
         # Inputs are copied in the form that can write zeros, which has one more operand.
         fetched = _bytes_read(lines, r"cp\.async.*\], 16;")
-        row.reads = fetched / shape.nbytes
+        row.reads = fetched / records.nbytes
         row.busy = tiling.busy_share(plan, tiling.MatmulProblem.of(tokens, shape, normed), card)
         row.in_flight = row.with_inputs = tiling.weights_in_flight(plan, card)
         fragments, mmas, warps = shape.format.record_inputs // 16, 1, 1
@@ -186,7 +152,7 @@ class Auditor:
         # A load of 4 bytes in attention's loop is a page's id.
         loads = [each for each in main_loop(self._code(source)) if each.name in LOADS]
         fetches = [each for each in loads if each.name == "LDGSTS" or "attention" not in entry]
-        width = min(16 if ".128" in each.opcode else 8 if ".64" in each.opcode else 4 for each in fetches)
+        width = min(map(access_width, fetches))
         spills = used.spill_bytes + used.stack_bytes
         return AuditRow(name, tokens, plan, width, conflicts, used.registers, spills, shared_bytes), lines
 

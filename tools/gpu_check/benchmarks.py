@@ -13,7 +13,7 @@ from ...gpu.cuda import cublas
 from ...gpu.formats.base import WeightFormat
 from ..bench.server_process import NYBBLE
 from .check import CheckSkipped, Target, require_clean_exit
-from .shapes import QUANTIZED_INPUT_FORMATS, large_mixture, large_model, long_model
+from .shapes import QUANTIZED_INPUT_FORMATS, large_hybrid, large_mixture, large_model, long_model
 
 T = TypeVar("T")
 
@@ -36,6 +36,14 @@ RUNS = {
     "experts": (
         "decode --batch 1 --context 1024 --steps 128 --breakdown --no-peers",
         "decode --batch 1 --context 8 --steps 2 --breakdown --no-peers",
+    ),
+    "formats": (
+        "kernels --only layer --formats all --tokens 1,8,16 --no-peers",
+        "kernels --only layer --formats fp8 --tokens 1,8,16 --no-peers",
+    ),
+    "delta net": (
+        "kernels --only delta --tokens 1,16,64,2048 --no-peers",
+        "kernels --only delta --tokens 64 --no-peers",
     ),
     **{
         str(format): ("kernels --only layer --tokens 1,16,64,256,2048", "kernels --only qkv --tokens 1")
@@ -60,7 +68,7 @@ RUNS = {
         "kernels --only attention --tokens 2 --context 70 --no-peers",
     ),
 }
-MODELS = {"turn": long_model, "experts": large_mixture}
+MODELS = {"turn": long_model, "experts": large_mixture, "delta net": large_hybrid}
 # The default install is measured by hiding cuBLAS, so that one machine gives both.
 DEFAULT, WITH_CUBLAS = "", " with cuBLAS"
 

@@ -21,7 +21,8 @@ from ...gpu.selfcheck.kernels import token_counts
 from ...models.checkpoint.random_weights import RandomWeights
 from ...models.config import ModelConfig
 from ..bench import workloads
-from ..bench.kernels import first_layer_uses
+from ..bench.formats import in_format
+from ..bench.kernels import SMALL_VOCAB, first_layer_uses
 from ..bench.workloads import Workload
 from .check import Check, require
 from .comparisons import (
@@ -30,11 +31,8 @@ from .comparisons import (
     judge,
     use_errors,
 )
-from .shapes import in_format
 
 Prepare = Callable[[KernelDevice], Workload]
-
-SMALL_VOCAB = 512  # unless the LM head is under test, since a real one takes seconds to load
 
 
 @dataclass

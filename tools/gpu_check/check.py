@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import ParamSpec
+from typing import NoReturn, ParamSpec
 
 from ... import NybbleError
 from ...gpu.cuda.backend import CudaBackend, KernelBackend
@@ -49,6 +49,10 @@ class CheckFailed(NybbleError):
 
 class CheckSkipped(NybbleError):
     """The check cannot run here. The message says why, and what would let it."""
+
+
+def skip(reason: str) -> NoReturn:
+    raise CheckSkipped(reason)
 
 
 def require(condition: object, otherwise: str) -> None:

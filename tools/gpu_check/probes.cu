@@ -38,6 +38,14 @@ PROBE(mask_or) {
   for (int i = 0; i < 4; ++i) out[i] = mask_or(in[i], in[4 + i], in[8 + i]);
 }
 
+PROBE(select_bits) {
+  for (int i = 0; i < 4; ++i) out[i] = select_bits(in[i], in[4 + i], in[8 + i]);
+}
+
+PROBE(twice) {
+  for (int i = 0; i < 4; ++i) out[i] = twice(in[i], i % 2);
+}
+
 PROBE(fast_exp2) {
   for (int i = 0; i < 4; ++i) out[i] = bits(fast_exp2(real(in[i])));
 }

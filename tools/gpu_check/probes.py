@@ -126,6 +126,8 @@ PROBES = {
     "unpack_fp16": Probe("unpack_fp16", lambda rng, _: _halves(rng, FLOAT16), "float32"),
     "fma2": Probe("fma2", _halves, "half"),
     "mask_or": Probe("mask_or", _random_bits),
+    "select_bits": Probe("select_bits", _random_bits),
+    "twice": Probe("twice", _random_bits),
     "fast_exp2": Probe("fast_exp2", _exponents, "float32", relative=2**-21),  # 2 ulp for each side
     "mma_exact": Probe("mma", _integer_fragments, "float32"),
     # Tensor cores truncate each of the 17 terms, none above 1, to the precision of the largest.

@@ -85,7 +85,7 @@ def compare(
 ) -> str:
     wanted = prompt_logprobs(reference(folder, session_len=session_len), texts)
     error, config = np.abs(np.subtract(logprobs, wanted)).max(), read_config(folder)
-    allowed = QUANTIZED_INPUT_TOLERANCE if config.weight_format.quantizes_input else TOLERANCE[config.dtype]
+    allowed = QUANTIZED_INPUT_TOLERANCE if config.quantizes_input else TOLERANCE[config.dtype]
     found = f"{len(wanted)} log-probabilities are within {error:.2g} of the CPU's, and {allowed} is allowed"
     require(error <= allowed, found)
     return found

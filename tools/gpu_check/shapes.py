@@ -16,7 +16,6 @@ from ...gpu.formats import WEIGHT_FORMATS
 from ...gpu.formats.base import WeightFormat
 from ...models.blocks.mlp import GatedMlpConfig
 from ...models.blocks.moe import MoeConfig
-from ...models.checkpoint.quantization import Quantization
 from ...models.config import ModelConfig
 from ..dev.synthetic.decoder import write_checkpoint
 from ..dev.synthetic.formats import FORMATS
@@ -59,6 +58,18 @@ QWEN3_30B_A3B = {
     "vocab_size": 151936,
     "max_position_embeddings": 8192,
 }
+QWEN3_6_27B = {  # two of its 64 layers, one of each kind, and a tiny vocabulary
+    "model_type": "qwen3_5_text",
+    "full_attention_interval": 2,
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "head_dim": 256,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 4,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 48,
+    "vocab_size": 320,
+}
 # Small enough to emulate, and large enough to split K and to sample in two slices.
 STAND_IN = {"intermediate_size": 1024, "vocab_size": 4200}
 # The hidden size, an expert's intermediate size, the number of experts, and top-k.
@@ -84,6 +95,12 @@ def large_mixture(target: Target) -> Path:
     return _without_weights(target, "mixture", QWEN3_30B_A3B if target.on_gpu else stand_in)
 
 
+def large_hybrid(target: Target) -> Path:
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64, "num_attention_heads": 4}
+    stand_in = sizes | {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    return _without_weights(target, "hybrid", QWEN3_6_27B | ({} if target.on_gpu else stand_in))
+
+
 def _without_weights(target: Target, name: str, settings: Mapping[str, Any]) -> Path:
     if not (folder := target.scratch / name).exists():
         draft = write_checkpoint(target.new_folder(), group_size=128, vocab_size=settings["vocab_size"])
@@ -92,10 +109,6 @@ def _without_weights(target: Target, name: str, settings: Mapping[str, Any]) -> 
         (draft / "model.safetensors").unlink()
         draft.rename(folder)
     return folder
-
-
-def in_format(config: ModelConfig, format: WeightFormat) -> ModelConfig:
-    return replace(config, group_size=format.group_size, quantization=Quantization.of(format))
 
 
 def mixtures(config: ModelConfig, on_gpu: bool) -> dict[str, ModelConfig]:

@@ -1,4 +1,4 @@
-"""The speed targets, which are for Llama-3-8B AWQ on an H100, beside this GPU's figures."""
+"""The speed targets, which are for an H100 and mostly for Llama-3-8B AWQ, beside this GPU's figures."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ..bench.decode_rows import DecodeRow
+from ..bench.formats import SCALED
 from ..bench.kernel_rows import KernelRow
 from ..bench.load_report import LoadReport
 from ..bench.report import BenchReport
@@ -27,6 +28,8 @@ class Measured:
     prefill: BenchReport[KernelRow] | None = None  # of attention alone
     turn: BenchReport[DecodeRow] | None = None
     experts: BenchReport[DecodeRow] | None = None
+    formats: BenchReport[KernelRow] | None = None
+    delta_net: BenchReport[KernelRow] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +89,8 @@ def _rows(measured: Measured, large_tokens: int) -> list[TargetRow]:
         return min(ratios) if len(ratios) == len(tokens) else None
 
     small, large = partial(gemms, SMALL_TOKENS), gemms([large_tokens], "dense")
+    formats = {name: _floor_share(measured.formats, f"layer {name}", SMALL_TOKENS) for name in SCALED}
+    delta_net = _floor_share(measured.delta_net, "delta net decode", [MIDDLE_TOKENS])
     return [
         TargetRow(1, "Batch-1 decode at 1,024 tokens of context", 500, " tok/s", speed),
         TargetRow(1, "  as a share of the bandwidth floor", 80, "%", share),
@@ -103,4 +108,17 @@ def _rows(measured: Measured, large_tokens: int) -> list[TargetRow]:
         TargetRow(7, "  over torch's fused attention", 1, "x", lead, "over"),
         TargetRow(8, "64 new tokens on a cached prefix of 32,768", 8, " ms", turn, "at most"),
         TargetRow(9, "Qwen3-30B-A3B in 4 bits, batch 1", 550, " tok/s", experts),
+        *(
+            TargetRow(10, f"{name} GEMMs up to 16 tokens, of the bandwidth floor", 85, "%", value)
+            for name, value in formats.items()
+        ),
+        TargetRow(11, "Delta net decode at batch 64, of the bandwidth floor", 85, "%", delta_net),
     ]
+
+
+def _floor_share(report: BenchReport[KernelRow] | None, kernel: str, tokens: Sequence[int]) -> float | None:
+    """The smallest at these sizes, in percent, if there is one for each."""
+    rows = [row for row in (report.rows if report else ()) if row.kernel == kernel and row.tokens in tokens]
+    if not report or len(rows) < len(tokens):
+        return None
+    return min(1e8 * report.ceilings.floor(row.bytes, flops=0) / row.microseconds for row in rows)

@@ -12,6 +12,7 @@ from tqdm import tqdm
 from ... import NybbleError
 from ...gpu.backend import Backend
 from ...gpu.sampling import Sampling
+from ...models.config import read_config
 from ...quant.weights.calibration import Calibration
 from ...server.engine.ipc.messages import EngineOptions, Generate
 from ...server.engine.loop import StepLoop
@@ -21,6 +22,7 @@ from ...server.text.tokenizer.tokenizer import Tokenizer
 from .windows import Sizes, vocabulary_digest
 
 SOURCE = "the model's own text"
+SLOTS, RECURRENT_SLOTS = 256, 16  # a recurrent state may take 150 MB
 # Left to itself a model keeps to a few subjects. Windows take turns: a text to continue, then a request.
 OPENINGS = (
     "The history of",
@@ -56,7 +58,9 @@ def write_text(folder: Path, tokenizer: Tokenizer, sizes: Sizes, backend: Backen
     """Seeded, so a device writes the same each time. Generation continues past EOS."""
     texts = [_prompt(tokenizer, n)[: sizes.length - 1] for n in range(sizes.samples + sizes.held_out)]
     if texts:
-        limits: dict[str, Any] = {"session_len": sizes.length, "max_batch_size": min(len(texts), 256)}
+        slots = RECURRENT_SLOTS if read_config(folder).is_recurrent else SLOTS
+        limits: dict[str, Any] = {"session_len": sizes.length, "max_batch_size": min(len(texts), slots)}
+        limits["snapshots"] = 0  # no two texts share a page
         limits["tune"] = False  # a timing would decide the last bits
         options = EngineOptions(folder=str(folder), known_tokens=tokenizer.vocabulary.known_tokens, **limits)
         _continue(options, backend, texts, sizes.length)

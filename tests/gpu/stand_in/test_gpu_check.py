@@ -16,12 +16,15 @@ exhaustive = pytest.mark.exhaustive
 EVERY_CASE = r"^(\d+) of \1 cases are wrong"
 LOGPROBS = r"^\d+ log-probabilities are within \S+ of the CPU's"
 REPEATS = r"^two different inputs gave the same output"
+MODELS = rf"{LOGPROBS}|^embeddings are within|^log-probabilities move by|^only 1 of \d+ log-prob"
 FINDINGS = {
     "driver": r"came back|the kernel saw|before the copy|capturing ran|wrong sums",
     "ptx": r"^\d+ of \d+ values differ",
     "kernels": rf"{EVERY_CASE}|{REPEATS}",
-    "heads256": rf"{EVERY_CASE}|{REPEATS}|{LOGPROBS}|^log-probabilities move by",
-    "models": rf"{LOGPROBS}|^embeddings are within|^log-probabilities move by|^only 1 of \d+ log-prob",
+    "heads256": rf"{EVERY_CASE}|{REPEATS}|{MODELS}",
+    "formats": rf"{EVERY_CASE}|{LOGPROBS}",
+    "hybrid": rf"{EVERY_CASE}|{REPEATS}|{MODELS}",
+    "models": MODELS,
     "ranks": LOGPROBS,
     # CuPy's arrays need CUDA's runtime, so a warning would fail these whatever the comparison said.
     "quantize": r"^KL is 0 after",
@@ -30,14 +33,14 @@ FINDINGS = {
 BENCHMARKS = ("bench", "sweeps")
 NO_COMPARISON = {"allocation", "compile"}
 NO_KERNEL = {"copies and fills", "events"}
-SLOW = ("kernels", "heads256", "models")  # .ci/run has these too, on the H100
+SLOW = ("kernels", "formats", "heads256", "models", "hybrid")  # .ci/run has these too, on the H100
 CARDS = {
     "H100": {},
     "H100-that-keeps-copies": {"STUB_KEEPS": "1"},
     "T4": {"STUB_ARCH": "75", "STUB_SMS": "40", "STUB_SHARED": str(64 << 10), "STUB_MIB": "15000"},
     "RTX-4090": {"STUB_ARCH": "89", "STUB_SMS": "128", "STUB_SHARED": str(99 << 10), "STUB_MIB": "23000"},
 }
-TOO_SMALL = {("T4", "heads256")}  # in shared memory
+TOO_OLD = {("T4", "heads256"), ("T4", "hybrid")}
 
 
 @pytest.fixture
@@ -69,7 +72,7 @@ def test_only_the_benchmarks_compare_nothing():
 @pytest.mark.parametrize("card", [pytest.param(it, marks=() if it == "H100" else exhaustive) for it in CARDS])
 def test_every_comparison_fails(gpu_check, tmp_path, card, stage):
     status, results = gpu_check(stage, **CARDS[card])
-    if (card, stage) in TOO_SMALL:
+    if (card, stage) in TOO_OLD:
         assert [result["status"] for result in results] == ["skip"] and status == 0
         return
     passing = NO_COMPARISON | (NO_KERNEL if "STUB_KEEPS" in CARDS[card] else set())

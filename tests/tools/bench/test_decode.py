@@ -119,3 +119,28 @@ def test_a_turn_computes_only_its_new_tokens(bench, monkeypatch):
     report = json.loads(bench("--device cpu --batch 2 --context 130 --steps 1 --turn 9 --json").stdout)
     assert report["rows"][0]["turn_ms"] == pytest.approx(2 * 9)
     assert {(span.start, span.stop) for span in spans[-10:]} == {(128, 137)}
+
+
+def test_a_hybrids_steps_are_whole_batches_and_its_floor_counts_each_state_twice(
+    bench, tmp_path, monkeypatch
+):
+    """Its prompts take several steps, and have no prefix cache."""
+    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "head_dim": 64}
+    hybrid = {"model_type": "qwen3_5_text", "full_attention_interval": 2, **heads}
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | hybrid))
+    steps, submit = [], Runner.submit
+    monkeypatch.setattr(Runner, "submit", lambda self, spans: steps.append(spans) or submit(self, spans))
+    (row,) = json.loads(bench("--device cpu --batch 6 --context 130 --steps 2 --breakdown --json").stdout)[
+        "rows"
+    ]
+    assert all([span.stop - span.start for span in step] == [1] * 6 for step in steps[-4:])
+    assert {"qkvz", "ab", "delta_net", "delta_out", "attend"} < set(row["kernel_ms"])
+
+    mixers, mlp = 128 * (768 + 32 + 256) + 128 * (384 + 128), 3 * 128 * 256  # a and b fill a strip
+    state, kv_token = 2 * 4 * (128 * 128 + 9 * 128), 2 * 2 * 64
+    wanted = 4 * (mixers + 2 * mlp + 320 * 128) + 6 * (2 * state + kv_token * row["mean_context"])
+    assert row["step_bytes"] == round(wanted)
+
+    steps.clear()
+    assert bench("--device cpu --batch 2 --context 200 --steps 1 --turn 9").exit_code == 0
+    assert {(span.start, span.stop) for step in steps[-2:] for span in step} == {(128, 201)}

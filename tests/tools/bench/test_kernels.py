@@ -60,6 +60,38 @@ def test_the_rows_count_the_bytes_and_flops_of_the_shapes(config):
         assert row["floor_microseconds"] == pytest.approx(floor)
 
 
+def test_a_hybrid_has_rows_for_both_kinds_of_layer(tmp_path):
+    flags = "--device emulator --tokens 2,40 --context 8 --json --only"
+    model = write_checkpoint(tmp_path, model_type="qwen3_5_moe")
+
+    def rows(*flags):
+        return {
+            (row["kernel"], row["tokens"]): row for row in json.loads(bench(model, *flags).stdout)["rows"]
+        }
+
+    found = rows(*flags.split(), "delta net")
+    assert set(found) == {
+        (f"delta net {phase}", tokens) for phase in ("decode", "prefill") for tokens in (2, 40)
+    }
+    state, token = 4 * (4 * 128 * 128 + 2 * 9 * 128), 2 * 128 * (12 + 4) + 4 * 8
+    assert found["delta net decode", 40]["bytes"] == 40 * (2 * state + token)
+    assert found["delta net prefill", 40]["bytes"] == 2 * state + 40 * token
+
+    found = rows("--device", "cpu", "--tokens", 2, "--json")
+    layer = ("qkvz", "ab", "delta_out", "shared_gate_up", "shared_down", "gate_up", "down")
+    assert {"qkv", "o", "attention decode int4"} < {name for name, _ in found}
+    assert found["layer", 2]["flops"] == sum(found[name, 2]["flops"] for name in layer)
+
+
+def test_other_formats_get_rows_beside_the_models_own(config):
+    flags = "--random-weights --device emulator --tokens 1 --only layer --formats fp8 --json"
+    rows = {row["kernel"]: row["bytes"] for row in json.loads(bench(config, *flags.split()).stdout)["rows"]}
+    assert len(rows) == 2 * 5
+    for name, bits in {"layer": 4.16, "layer fp8": 8.125}.items():
+        assert rows[name] == pytest.approx(128 * (256 + 128 + 3 * 256) * bits / 8, rel=0.12)
+    assert "a list of some of fp8,nvfp4" in bench(config, "--formats", "fp6").output
+
+
 def test_the_table_names_its_device(tmp_path):
     result = bench(write_checkpoint(tmp_path, dtype="bfloat16"), "--device", "cpu", "--tokens", 1)
     assert result.stdout.startswith("cpu (") and "nothing about a GPU" not in result.stdout

@@ -7,6 +7,7 @@ from click.testing import CliRunner
 
 from nybble.gpu.cuda.compiler import Compiler, Source
 from nybble.gpu.cuda.records import MatrixShape
+from nybble.tools.bench.formats import SCALED
 from nybble.tools.dev import audit_rows
 from nybble.tools.dev.audit import audit
 from support.matmuls import G128
@@ -43,7 +44,42 @@ def test_the_audit_finds_conflicts_and_a_second_reading(monkeypatch):
         assert target in result.output
 
 
-@pytest.mark.parametrize("change", [{"width": 8}, {"spill_bytes": 4}, {"in_flight": 32767}, {"slots": 42}])
+def test_a_scaled_format_has_rows_up_to_16_tokens(monkeypatch):
+    monkeypatch.setitem(audit_rows.MATMULS, "down", (SHAPE, *audit_rows.MATMULS["down"][1:]))
+    rows = list(audit_rows.audit_rows([1, 16, 32], "fp8 256x1024"))
+    assert [(row.tokens, row.reads, row.width, row.conflicts) for row in rows] == [
+        (1, 1, 16, 0),
+        (16, 1, 16, 0),
+    ]
+    assert all(row.slots < row.budget == pytest.approx(80, abs=1) for row in rows)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", [*SCALED, "delta net"])
+def test_the_other_formats_and_the_delta_net_pass_at_real_shapes(name):
+    result = CliRunner().invoke(audit, ["--tokens", "1,16", "--only", name])
+    assert result.exit_code == 0, result.output
+
+
+def test_the_delta_net_reads_and_writes_each_state_once_and_a_second_writing_is_found(monkeypatch):
+    result = CliRunner().invoke(audit, ["--tokens", "1", "--only", "delta net decode"])
+    assert result.exit_code == 0 and "MISSED: too few heads" in result.stdout.splitlines()[-1]
+
+    compile, right = (
+        Compiler.compile,
+        "if (done == item.snapshot_tokens) matrix.store(span.state(item.snapshot));",
+    )
+    wrong = "matrix.store(span.state(item.slot + (item.row < 0)));"
+    monkeypatch.setattr(
+        Compiler, "compile", lambda self, it: compile(self, replace(it, text=it.read().replace(right, wrong)))
+    )
+    (row,) = audit_rows.audit_rows([1], "delta net decode")
+    assert (row.reads, row.writes, row.misses()) == (1, 2, ["writing once"])
+
+
+@pytest.mark.parametrize(
+    "change", [{"width": 8}, {"busy": 0.89}, {"spill_bytes": 4}, {"in_flight": 32767}, {"slots": 42}]
+)
 def test_each_other_target_can_be_missed(change):
     row = audit_rows.AuditRow("qkv", 1, "", 16, 0, 56, 0, 1, 1, 32768, 32768, 0.9, 41, 41)
     assert not row.misses() and len(msgspec.structs.replace(row, **change).misses()) == 1

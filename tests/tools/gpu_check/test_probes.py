@@ -80,6 +80,8 @@ EXPECTED = {
     "unpack_fp16": lambda words, _: values(words[..., :2], np.float16).astype(np.float32),
     "fma2": fma2,
     "mask_or": lambda words, _: words[..., :4] & words[..., 4:8] | words[..., 8:],
+    "select_bits": lambda words, _: words[..., :4] & words[..., 4:8] | ~words[..., :4] & words[..., 8:],
+    "twice": lambda words, _: (words[..., :4] >> np.uint32([0, 16, 0, 16]) & 0xFFFF) * 0x10001,
     "fast_exp2": fast_exp2,
     "mma_exact": mma,
     "mma": mma,

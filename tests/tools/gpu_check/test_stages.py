@@ -17,16 +17,19 @@ from nybble.gpu.cuda.memory import Memory
 from nybble.gpu.device import Epilogue
 from nybble.gpu.emulator.backend import EmulatorBackend
 from nybble.gpu.emulator.driver import EmulatedDriver
+from nybble.gpu.formats import WEIGHT_FORMATS
 from nybble.models.config import read_config
 from nybble.server.engine.distributed.group import RankGroup
 from nybble.tools.gpu_check import scoring
 from nybble.tools.gpu_check.check import CheckFailed, Target
 from nybble.tools.gpu_check.probes import PROBES, WGMMA_PROBES
-from nybble.tools.gpu_check.shapes import large_mixture, large_model
+from nybble.tools.gpu_check.shapes import large_hybrid, large_mixture, large_model
 from nybble.tools.gpu_check.stages import (
     bench,
     driver,
+    formats,
     heads256,
+    hybrid,
     kernels,
     models,
     ptx,
@@ -211,9 +214,31 @@ def test_heads256_passes_and_finds_a_wrong_kernel(target):
     assert detail.startswith("3 of 3 cases are wrong")
 
 
-def test_heads256_says_why_a_t4_cannot_run_it(target):
-    (outcome,) = run(heads256, replace(target, driver=EmulatedDriver(arch=75)), "").values()
-    assert outcome.status == "skip" and "shared memory" in outcome.detail
+@pytest.mark.parametrize("stage", [heads256, hybrid])
+def test_a_stage_says_why_a_t4_cannot_run_it(target, stage):
+    (outcome,) = run(stage, replace(target, driver=EmulatedDriver(arch=75)), "").values()
+    assert outcome.status == "skip" and "needs sm_80" in outcome.detail
+
+
+def test_every_format_has_its_kernels_in_one_stage(target):
+    names = [check.name for stage in (kernels, formats) for check in stage.checks(target)]
+    assert [names.count(f"GEMV for {format}, float16") for format in WEIGHT_FORMATS] == [1] * len(
+        WEIGHT_FORMATS
+    )
+
+
+def test_formats_passes_and_finds_a_wrong_kernel(target):
+    parts = ("GEMV for NVFP4 weights, float16", "gather for FP8 weights, float16")
+    assert not failures(run(formats, target, *parts))
+    card = Miscompiling("gemv", "mul.f32", "add.f32")
+    assert list(failures(run(formats, replace(target, driver=card), *parts))) == [parts[0]]
+
+
+def test_hybrid_passes_and_finds_a_wrong_kernel(target):
+    assert not failures(run(hybrid, target, "the delta net, float16", "prefill, float16"))
+    card = Miscompiling("delta_recurrent", "ex2.approx.ftz.f32", "abs.f32")
+    (detail,) = failures(run(hybrid, replace(target, driver=card), "the delta net, float16")).values()
+    assert detail.startswith("2 of 3 cases are wrong")
 
 
 def test_models_pass(target):
@@ -305,9 +330,9 @@ def test_bench_fills_in_the_targets(target, monkeypatch):
     assert [outcomes.pop(f"{name} with cuBLAS").status for name in ("matmuls", "serve")] == ["skip"] * 2
     assert not failures(outcomes)
     assert all("nothing about a GPU" in outcome.detail for outcome in outcomes.values())
-    lines = outcomes["targets"].detail.splitlines()[-14:]
+    lines = outcomes["targets"].detail.splitlines()[-20:]
     measured = [line for line in lines if "not measured" not in line[: lines[0].index("tok/s") + 25]]
-    assert [line.split()[0] for line in measured] == list("1145789")  # the rest need peers
+    assert [line.split()[0] for line in measured] == [*"1145789", "10", "11"]  # the rest need peers, or a GPU
     assert all(re.search(r"  [\d.,]+(e-\d+)?( tok/s|%|/s| s| ms| TFLOPS)( |$)", line) for line in measured)
     assert "MISSED" not in outcomes["targets"].detail  # a dry run is not judged
 
@@ -325,3 +350,8 @@ def test_on_a_card_the_mixture_has_the_weights_of_qwen3_30b_a3b(target):
     blocks = [each for block in config.layers[0] for each in (block, *block.experts)]
     layer = sum(math.prod(matrix.cut.shape) for block in blocks for matrix in block.matrices.values())
     assert round((len(config.layers) * layer + 2 * config.vocab_size * config.hidden) / 1e8) == 305
+
+
+def test_on_a_card_the_hybrid_has_the_state_of_qwen3_6_27b(target):
+    (block,) = read_config(large_hybrid(replace(target, device="cuda"))).delta_net_blocks
+    assert 48 * block.state_bytes(np.float16) == pytest.approx(48 * 48 * 128 * 128 * 4, rel=0.04)

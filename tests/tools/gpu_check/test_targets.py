@@ -49,6 +49,15 @@ def test_each_line_has_its_own_figure_and_the_worst_size_counts():
         ),
         report(DecodeRow(1, 32770, 0, 0, 4, 250, 3, 0.75, 0, {}, turn_ms=8.5)),
         report(DecodeRow(1, 1090, 0, 0, 1.6, 625, 1, 0.6, 0, {})),
+        report(
+            *(
+                KernelRow("layer fp8", tokens, 3 * 10**8, 10**12, time)
+                for tokens, time in ((1, 110), (8, 125), (16, 115))
+            ),
+            *(KernelRow("layer nvfp4", tokens, 15 * 10**7, 0, 50 + tokens / 4) for tokens in (1, 8, 16, 64)),
+            KernelRow("layer mxfp4", 1, 15 * 10**7, 0, 50),
+        ),
+        report(*(KernelRow("delta net decode", tokens, tokens * 6 * 10**6, 0, 160) for tokens in (16, 64))),
     )
     assert results(default, Measured(matmuls=report(layer(2048, dense=90)), serve=load(12.5))) == [
         "500 tok/s met",
@@ -65,6 +74,10 @@ def test_each_line_has_its_own_figure_and_the_worst_size_counts():
         "0.900x MISSED",
         "8.50 ms MISSED",
         "625 tok/s met",
+        "80.0% MISSED",
+        "92.6% met",
+        *["not measured"] * 3,
+        "80.0% MISSED",
     ]
 
 

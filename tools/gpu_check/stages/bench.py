@@ -32,6 +32,8 @@ def checks(target: Target) -> Iterator[Check]:
     yield Check("turn", _decode, target, "turn")
     yield Check("prefill", _kernels, target, "prefill", DEFAULT)
     yield Check("experts", _decode, target, "experts")
+    for name in ("formats", "delta net"):
+        yield Check(name, _kernels, target, name, DEFAULT)
     yield Check("start", lambda: _titled(target, measure(target, StartReport, "start").table()))
     yield Check("targets", _targets, target)
 
@@ -68,6 +70,8 @@ def _targets(target: Target) -> str:
             saved(BenchReport[KernelRow], f"prefill{install}"),
             saved(BenchReport[DecodeRow], f"turn{install}"),
             saved(BenchReport[DecodeRow], f"experts{install}"),
+            saved(BenchReport[KernelRow], f"formats{install}"),
+            saved(BenchReport[KernelRow], f"delta net{install}"),
         )
         for install in (DEFAULT, WITH_CUBLAS)
     )

@@ -14,7 +14,7 @@ from ....gpu.kv_cache import KV_BITS, PLAIN
 from ....gpu.selfcheck.attention import attention_error_ratio
 from ....gpu.spans import Span
 from ..builds import Build, compile_without_spills, repeat, split_attention
-from ..check import Check, CheckSkipped, Target
+from ..check import Check, Target, skip
 from ..comparisons import RAGGED, Errors, attention_errors
 from ..shapes import half_types
 from ..whole_models import model_against_cpu, quantized_kv
@@ -27,7 +27,7 @@ MODEL: dict[str, Any] = {"model_type": "qwen3", "head_dim": HEAD_SIZE}
 def checks(target: Target) -> Iterator[Check]:
     driver, ragged = target.driver, replace(RAGGED, head_size=HEAD_SIZE)
     if largest_head(driver.card.shared_bytes) < HEAD_SIZE:
-        yield Check("attention", _skip, target)
+        yield Check("attention", skip, f"{driver.card.name} has too little shared memory: it needs sm_80")
         return
     rows, context, repeats = (GPU.step_tokens, 4000, 500) if target.on_gpu else (40, 300, 4)
 
@@ -37,8 +37,9 @@ def checks(target: Target) -> Iterator[Check]:
         yield build.compare("attention", attention_errors, 300)
         yield build.compare("attention with QK norm", _normed_errors)
         for name, (heads, kv_heads) in (HEADS if target.on_gpu else {"stand-in": (2, 1)}).items():
-            build = Build(driver, half, replace(ragged, rows=rows, heads=heads, kv_heads=kv_heads))
-            yield build.compare(f"{name}: attention", attention_errors, context)
+            sizes = replace(ragged, rows=rows, heads=heads, kv_heads=kv_heads, gated_attention=True)
+            build = Build(driver, half, sizes)
+            yield build.compare(f"{name}: gated attention", attention_errors, context)
         for bits, tokens in (*((bits, 1) for bits in KV_BITS), (PLAIN, 40)):
             name = f"repeats of split {'prefill' if tokens > 1 else 'decode'} on {bits}-bit pages"
             prepare = partial(split_attention, bits=bits, context=context, tokens=tokens)
@@ -46,11 +47,6 @@ def checks(target: Target) -> Iterator[Check]:
     yield Check("a model", model_against_cpu, target, MODEL)
     for kv_cache in ("int8", "int4"):
         yield Check(f"--kv-cache {kv_cache}", quantized_kv, target, MODEL, kv_cache)
-
-
-def _skip(target: Target) -> str:
-    card = target.driver.card
-    raise CheckSkipped(f"{card.name} has too little shared memory for heads of 256, which need sm_80")
 
 
 def _compile_all(target: Target) -> str:

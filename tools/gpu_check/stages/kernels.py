@@ -23,10 +23,10 @@ from ....models.blocks.attention import STORED_HEAD_SIZES
 from ....models.checkpoint.random_weights import RandomWeights
 from ....models.config import ModelConfig, read_config
 from ...bench import workloads
-from ...bench.kernels import capacity_for, first_layer_uses
+from ...bench.formats import SCALED
+from ...bench.kernels import SMALL_VOCAB, capacity_for, first_layer_uses
 from ...bench.workloads import Workload
 from ..builds import (
-    SMALL_VOCAB,
     Build,
     Prepare,
     compile_without_spills,
@@ -47,6 +47,8 @@ from ..comparisons import (
 )
 from ..shapes import half_types, large_model, mixtures
 
+FORMATS = [format for format in WEIGHT_FORMATS if format not in SCALED.values()]  # those have a stage
+
 
 def checks(target: Target) -> Iterator[Check]:
     driver, config = target.driver, read_config(large_model(target))
@@ -58,7 +60,7 @@ def checks(target: Target) -> Iterator[Check]:
         ragged = {size: Build(driver, half, replace(RAGGED, head_size=size)) for size in STORED_HEAD_SIZES}
         build = ragged[RAGGED.head_size]
         yield build.compare("gather, add_norm and sampling", other_errors)
-        for format in WEIGHT_FORMATS:
+        for format in FORMATS:
             for variant in matmul_variants(format, driver.card):
                 yield build.compare(str(variant), variant_errors, variant)
         yield build.compare("the vision encoder's kernels", _vision_errors, 1025 if target.on_gpu else 70)
@@ -73,14 +75,14 @@ def checks(target: Target) -> Iterator[Check]:
         yield build.compare(f"{large}: attention", attention_errors, context)
         if driver.card.has_wgmma:  # only a long context reuses the stages of its rings
             yield build.compare(f"{large}: wgmma attention", wgmma_attention_errors, context)
-        for format in WEIGHT_FORMATS:
+        for format in FORMATS:
             yield build.compare(f"{large}: matmuls for {format}", model_errors, config, format)
         for name, prepare in _repeated_kernels(config, context, driver.card).items():
             yield Check(f"{large}: repeats of {name}, {half.name}", repeat, build, prepare, repeats)
     for (name, mixture), half in product(mixtures(config, target.on_gpu).items(), half_types(driver.card)):
         build = Build(driver, half, capacity_for(mixture, rows, any_format=True))
         yield build.compare(f"{name} experts: routing", _routing_errors)
-        for format in (each for each in WEIGHT_FORMATS if each.group_size in (None, 64)):
+        for format in (each for each in FORMATS if each.group_size in (None, 64)):
             yield build.compare(f"{name} experts: {format}", model_errors, mixture, format)
 
 
@@ -90,9 +92,9 @@ def _compile_all(target: Target) -> str:
         source
         for half, size in product(half_types(card), STORED_HEAD_SIZES)
         for source in (
-            *sources(half, WEIGHT_FORMATS, size, card.shared_bytes, KV_BITS),
+            *sources(half, FORMATS, size, card.shared_bytes, KV_BITS),
             *vision_sources(half, [size], card.arch),
-            *(variants.wgmma_sources(half, WEIGHT_FORMATS) if card.has_wgmma else ()),
+            *(variants.wgmma_sources(half, FORMATS) if card.has_wgmma else ()),
             *(attention_wgmma.wgmma_sources(half, size) if card.has_wgmma else ()),
         )
     }

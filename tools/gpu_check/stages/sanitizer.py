@@ -16,10 +16,12 @@ from itertools import cycle
 
 from ....gpu.choice import open_backend
 from ....gpu.cuda.backend import KernelBackend
+from ....gpu.cuda.delta_net import OLDEST_ARCH
 from ....gpu.device import KernelNeeds
 from ....gpu.formats.dense import DENSE
 from ....gpu.formats.int4 import Int4Format
 from ....gpu.kv_cache import KV_BITS
+from ....gpu.selfcheck.delta_net import SHORT_SPANS, delta_net_error_ratio, long_spans
 from ..check import Check, CheckFailed, CheckSkipped, Target
 from ..comparisons import (
     RAGGED,
@@ -75,14 +77,22 @@ def _find_sanitizer() -> str:
 
 
 def run_small_shapes(backend: KernelBackend) -> None:
-    """Each tiling with 4-bit and 16-bit weights, and each head size. The types share their addressing."""
+    """Each tiling with 4-bit and 16-bit weights, each head size, and the delta net, in either type."""
     formats, card = (Int4Format(128), DENSE), backend.driver.card
     for half, format, head_size in zip(cycle(half_types(card)), formats, (128, 64), strict=False):
-        capacity = replace(RAGGED, head_size=head_size)
+        recurrent = int(format == DENSE and card.arch >= OLDEST_ARCH)
+        capacity = replace(
+            RAGGED, head_size=head_size, delta_key_heads=recurrent, delta_value_heads=2 * recurrent
+        )
         device = backend.open_device(KernelNeeds(half, capacity, {DENSE, format}, KV_BITS))
         errors = other_errors(device) | attention_errors(device, context=260)
         if card.has_wgmma:
             errors |= {f"wgmma {name}": x for name, x in wgmma_attention_errors(device, context=260).items()}
+        if recurrent:
+            cases = {"short": SHORT_SPANS, "long": long_spans(capacity.rows, thorough=True)}
+            errors |= {
+                f"delta net, {name}": delta_net_error_ratio(device, each) for name, each in cases.items()
+            }
         for variant in matmul_variants(format, card):
             errors |= variant_errors(device, variant)
         print(f"{half.name}: {judge(errors)}", flush=True)
