@@ -91,7 +91,7 @@ struct Matrix {
       pair(state, value, i) = {at[i / 2][i % 2 * 2] * unit, at[i / 2][i % 2 * 2 + 1] * unit};
   }
 
-  // Choose the unit for a chunk. Each lane gives the largest value of one token.
+  // Choose the unit for a chunk. Each lane gives the largest value of its own tokens.
   DEVICE void fit(float largest_value) {
     float most[4] = {};
     for_each(at, [&](float x, int, int i) { most[i] = fmaxf(most[i], fabsf(x)); });
@@ -105,7 +105,9 @@ struct Matrix {
   // Take in a chunk, and give its reads. The lane has `value` and the next, among the stage's.
   DEVICE void advance(const Stage& stage, int tokens, int value, float (&reads)[TOKEN_TILES][4]) {
     const auto row = [&](int tile, int i) -> const StagedRow& { return stage.rows[column_of(tile, i)]; };
-    fit(stage.rows[lane_id()].factors.unit);
+    float largest_value = 0;
+    for_each(reads, [&](float, int tile, int i) { largest_value = fmaxf(largest_value, row(tile, i).factors.unit); });
+    fit(largest_value);
     float errors[TOKEN_TILES][4] = {}, deltas[TOKEN_TILES][4] = {};
     const Operand<HEAD / 8> s(at);
     multiply<false, sizeof(PaddedKeyRow)>(errors, s.a, stage.keys->key);

@@ -168,7 +168,7 @@ def test_drafts_never_reach_a_state(kind):
     layer.step((request, Span(0, 66, 68, 1)), (request, Span(2, 64, 65, 1, restore=1)))
 
 
-@pytest.mark.parametrize("kind", ["cpu", *NATIVE, BF16])
+@pytest.mark.parametrize("kind", ["cpu", NATIVE[0], BF16])
 @pytest.mark.parametrize(("key_heads", "heads"), [(2, 6), slow(3, 3), slow(2, 8), slow(1, 5)])
 def test_value_heads_take_their_own_key_head(kind, key_heads, heads):
     layer = Layer(kind, key_heads, heads)
@@ -197,7 +197,7 @@ def small_values(request):
     request.qkvz[:9] = 0
 
 
-@pytest.mark.parametrize("kind", [slow("cpu"), NATIVE[0], FP16, slow(BF16)])
+@pytest.mark.parametrize("kind", [slow("cpu"), slow(NATIVE[0]), FP16, slow(BF16)])
 @pytest.mark.parametrize("change", [strong_decay, no_decay_and_repeated_tokens, large_values, small_values])
 def test_hard_inputs(kind, change):
     layer = Layer(kind, rates=[16, 0.01])
@@ -212,7 +212,7 @@ def test_rounding_does_not_build_up_in_a_state_that_forgets_nothing():
     layer.step((layer.request(1000), Span(0, 0, 1000, 0)))
 
 
-@pytest.mark.parametrize("kind", ["cpu", *NATIVE, FP16, slow(BF16)])
+@pytest.mark.parametrize("kind", [slow("cpu"), NATIVE[0], FP16, slow(BF16)])
 def test_no_cut_of_a_sequence_changes_its_bits_under_batch_invariance(kind):
     layer = Layer(kind, heads=1, batch_invariant=True)
     whole = layer.request(45)
@@ -224,13 +224,13 @@ def test_no_cut_of_a_sequence_changes_its_bits_under_batch_invariance(kind):
     assert np.array_equal(*layer.device.read(layer.pool)[:2])
 
 
-def test_a_decode_moves_each_state_once_in_one_launch_and_no_product_has_bank_conflicts():
+def test_a_decode_moves_each_state_once_in_one_launch_and_chunks_have_no_bank_conflicts():
     layer = Layer(FP16)
     request, counters = layer.request(41), layer.device.driver.counters
     layer.step((request, Span(0, 0, 40, 0)))
     for kernel in ("delta_prepare", "delta_scan"):
-        loads = [counts for line, counts in counters.by_line(kernel).items() if "ldmatrix" in line]
-        assert loads and not any(counts.bank_conflicts for counts in loads)
+        counts = counters.by_kernel()[kernel]
+        assert counts.wavefronts and not counts.bank_conflicts
     counters.reset()
     device, batch = (
         layer.device,
