@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ... import NybbleError
-from .base import STRIP, Floats, Weight, blank, overlapping_rows
+from .base import STRIP, Cut, Floats, Weight, blank, overlapping_rows
 from .dense import as_dense
 from .scaled import CODE_BYTES, ScaledFormat, ScaledWeight, by_record
 
@@ -42,6 +42,11 @@ class Fp8Weight(ScaledWeight):
     @property
     def format(self) -> Fp8Format:
         return Fp8Format(math.gcd(self.group or 0, 128))
+
+    def cut(self, cut: Cut) -> Weight:
+        """The last rank's share of an odd vocabulary may begin within a run of eight."""
+        part = ScaledWeight.cut(self, cut)
+        return as_dense(part) if self.group and cut.outputs.start % 8 else part
 
     def code_values(self) -> Floats:
         return E4M3[self.codes]

@@ -50,14 +50,17 @@ class ScaledWeight(Weight):
         return self.scales.astype(np.float32, copy=False)
 
     def channel_scales(self) -> Floats:
-        """A row's only scale, or else a power of two, so that the relative scales lose no bits by it."""
+        """From a row's only scale, or else a power of two, by which the relative scales lose no bits."""
         scales = self.scale_values()
-        largest = np.abs(scales).max(axis=1)
-        top = largest if scales.shape[1] == 1 else np.ldexp(np.float32(1), np.frexp(largest)[1])
-        channels: Floats = np.maximum(top / LARGEST_RELATIVE, np.finfo(np.float32).tiny)
+        if scales.shape[1] == 1:
+            return scales[:, 0] / np.float32(LARGEST_RELATIVE)
+        exponents = np.frexp(np.abs(scales).max(axis=1))[1]
+        channels: Floats = np.ldexp(np.float32(1 / LARGEST_RELATIVE), np.maximum(exponents, -119))  # normal
         return channels
 
     def relative_scales(self) -> Floats:
+        if self.scales.shape[1] == 1:  # it may be zero
+            return np.full(self.scales.shape, LARGEST_RELATIVE, np.float32)
         return self.scale_values() / self.channel_scales()[:, None]
 
     def regrouped(self, values: NDArray[Any], group: int) -> NDArray[Any]:
@@ -123,10 +126,11 @@ class ScaledFormat(WeightFormat):
         step = (staging_bytes - STAGING_PADDING) // (records * self.record_bytes) * STRIP
         for start in range(0, sum(part.outputs for part in parts), step):
             rows = [self.record_rows(piece, dtype) for piece in _pieces(parts, gated, start, start + step)]
-            codes, *others = (_joined(arrays, gated) for arrays in zip(*rows, strict=True))
-            tails = self.tails(parts[0].name, *others)
-            arrays = {"codes": [codes.view(np.uint8)], "tails": [tails.reshape(len(tails), -1)]}
-            sizes = {"inputs": parts[0].inputs, "outputs": len(codes)}
+            codes, *others = zip(*rows, strict=True)
+            tails = self.tails(parts[0].name, *(_joined(arrays, gated) for arrays in others))
+            sides = codes if gated else [_joined(codes, gated)]  # side by side, they need no copy
+            arrays = {"codes": [each.view(np.uint8) for each in sides], "tails": [tails.reshape(len(tails), -1)]}
+            sizes = {"inputs": parts[0].inputs, "outputs": sum(map(len, codes))}
             yield RecordPiece((len(tails), records), arrays, sizes, start // STRIP)
 
 

@@ -6,7 +6,7 @@ import pytest
 from nybble.gpu.formats.base import Cut
 from nybble.gpu.formats.dense import DenseWeight
 from nybble.gpu.formats.int8 import Int8Format
-from support.scaled import SCALED, fp8, int8, make_scaled
+from support.scaled import FP8, SCALED, fp8, int8, make_scaled
 
 
 @pytest.mark.parametrize("format", [*SCALED, Int8Format(128)], ids=str)
@@ -28,6 +28,11 @@ def test_a_scale_for_each_channel_can_be_cut_anywhere():
     for weight, exact in (fp8(codes, scales, (1, 72)), int8(codes, scales, codes[:, :1], None)):
         assert weight.cut(cut).format == weight.format
         np.testing.assert_allclose(weight.cut(cut).dequantize(), exact[cut.slices], rtol=1e-7)
+
+
+def test_fp8_blocks_cut_within_eight_outputs_are_expanded():
+    weight, exact = make_scaled(np.random.default_rng(0), 51, 256, FP8)
+    np.testing.assert_allclose(weight.cut(Cut(range(19, 51), range(256))).values, exact[19:], rtol=1e-7)
 
 
 @pytest.mark.parametrize("block", [(1, 32), (8, 16)])

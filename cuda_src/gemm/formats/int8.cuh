@@ -41,9 +41,10 @@ struct RecordReader : CodeReader {
   template <bool SCALED>
   DEVICE void fragment(half2 (&a)[4], const u8* record, u32 tile) {
     if (tile % (GROUP_SIZE / 16) == 0) begin_group(record, tile / (GROUP_SIZE / 16));
+    const u32 codes[2] = {word(record, 2 * tile), word(record, 2 * tile + 1)};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      a[i] = fma2(zeros[i % 2], ONE | MINUS, decoded(word(record, 2 * tile + i / 2), i % 2));
+      a[i] = fma2(zeros[i % 2], ONE | MINUS, decoded(codes[i / 2], i % 2));
       if (SCALED) a[i] = fma2(a[i], half_scales[i % 2], MINUS);
     }
   }

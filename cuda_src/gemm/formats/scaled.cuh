@@ -11,7 +11,7 @@ constexpr int CODE_BYTES = 1024;
 
 using Accumulator = float;
 constexpr bool CHANNEL_SCALES = true, QUANTIZED_INPUT = false;
-constexpr int GEMV_BLOCKS = __CUDA_ARCH__ >= 1000 ? 1 : 2;  // with two, Blackwell's assembler would spill
+constexpr int GEMV_BLOCKS = __CUDA_ARCH__ >= 1200 ? 1 : 2;  // with two, sm_120's assembler would spill
 
 // One lane's cursor in a record's codes. Ask for words in order, in an unrolled loop.
 struct CodeReader {

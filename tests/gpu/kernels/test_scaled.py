@@ -79,6 +79,7 @@ def test_every_code_dequantizes_exactly_in_parts_whose_scales_are_far_outside_fl
 def test_a_scale_for_each_channel_or_the_tensor_keeps_all_its_bits(kind):
     rng, device = np.random.default_rng(0), shared_device(kind)
     codes, scales = rng.choice(FINITE, (24, 72)), rng.uniform(1e-6, 1e-5, (24, 1)).astype(np.float32)
+    scales[3:5, 0] = 0, -1e-5
     floats = fp8(codes, scales, (1, 72)), fp8(codes, scales[:1], (24, 72))
     for parts in (floats, [int8(codes - 128, scales, codes[:, :1] - 128, None)]):
         weights, exact = zip(*parts, strict=True)
