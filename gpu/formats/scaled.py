@@ -129,7 +129,10 @@ class ScaledFormat(WeightFormat):
             codes, *others = zip(*rows, strict=True)
             tails = self.tails(parts[0].name, *(_joined(arrays, gated) for arrays in others))
             sides = codes if gated else [_joined(codes, gated)]  # side by side, they need no copy
-            arrays = {"codes": [each.view(np.uint8) for each in sides], "tails": [tails.reshape(len(tails), -1)]}
+            arrays = {
+                "codes": [each.view(np.uint8) for each in sides],
+                "tails": [tails.reshape(len(tails), -1)],
+            }
             sizes = {"inputs": parts[0].inputs, "outputs": sum(map(len, codes))}
             yield RecordPiece((len(tails), records), arrays, sizes, start // STRIP)
 

@@ -43,7 +43,7 @@ def int8(codes, scales, zeros, group):
 
 
 def make_scaled(rng, outputs, inputs, format):
-    """It about preserves the variance of its input. No two calls have the same scales, not even global ones."""
+    """It about preserves the variance of its input. Even its global scale is its own."""
     shape, groups = (outputs, inputs), (outputs, -(-inputs // format.group_size))
     size = rng.uniform(0.5, 1) / inputs**0.5
     if isinstance(format, Fp8Format):

@@ -52,7 +52,7 @@ def as_multiplied(device, matrix, tokens=16):
 
 
 def every_code(format, size):
-    """With every scale or zero point that there is, where those are bytes. All values are exact in bfloat16."""
+    """With every NVFP4 scale and every zero point too. All the values are exact in bfloat16."""
     rows, columns = np.indices((256, 64))
     if format == FP8:
         scales = size * 2.0 ** -np.array([[0, 13], [5, 1]] * 16)
