@@ -74,7 +74,7 @@ class SnapshotPool:
         return next((count for count in counts if hashes[count - 1] in self._entry_of), 0)
 
     def admit(self, choice: Choice, matched: int) -> None:
-        """It starts at its hit. Its pages are cached up to position `matched`, which may be a branch point."""
+        """It starts at its hit. Its cached pages end at `matched`, which may be a branch point."""
         start, anchor = choice.num_computed, choice.prompt.shared_pages * PAGE_TOKENS
         anchor = start if anchor < start < choice.prompt_len else anchor
         branch = matched if start + BRANCH_TOKENS <= matched <= anchor else 0
@@ -105,10 +105,10 @@ class SnapshotPool:
         if wanted and (entry := self._entry_at(choice, wanted)) is not None:
             self._keep(entry)
             own.latest = wanted
-        elif wanted or position >= own.latest + ROLLING_TOKENS:
-            if (entry := self._take(choice, wanted or position, rolling=not wanted)) is not None:
-                return replace(span, snapshot=entry, snapshot_at=own.latest)
-        return span
+            return span
+        due = wanted or position >= own.latest + ROLLING_TOKENS
+        entry = self._take(choice, wanted or position, rolling=not wanted) if due else None
+        return span if entry is None else replace(span, snapshot=entry, snapshot_at=own.latest)
 
     def refresh(self, choice: Choice) -> None:
         """As it fills a page, and as it ends: its snapshots are in use, but for those that it has outrun."""

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 import msgspec
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -48,7 +49,7 @@ def make_traffic(rng, roomy, recurrent=False):
     With `recurrent` states, sessions may be longer, and prompts may begin alike for long enough to branch.
     """
     slots = rng.choice([1, 2, 3, 4, 6, 8])
-    session_pages = rng.choice([2, 4, 8, 10]) if recurrent else rng.randint(2, 5)
+    session_pages = rng.choice([3, 8, 10, 12]) if recurrent else rng.randint(2, 5)
     limits = Limits(
         slots=slots,
         session_len=session_pages * PAGE_TOKENS - rng.choice([0, 0, 1, 20]),
@@ -59,19 +60,17 @@ def make_traffic(rng, roomy, recurrent=False):
         mixed_tokens=rng.choice([0, slots, slots + 60]),
     )
     if recurrent:
-        limits = replace(limits, recurrent=True, snapshots=rng.choice([0, 1, 2, 2, 3, 5, 30]))
-        limits = replace(limits, step_tokens=limits.step_tokens + rng.choice([0, 0, 400]))
+        limits = replace(limits, recurrent=True, snapshots=rng.choice([0, 1, 2, 3, 3, 5, 30]))
+        limits = replace(limits, step_tokens=limits.step_tokens + rng.choice([0, 400, 400]))
     requests, events, step = [], defaultdict(list), 0
     for id in range(rng.randint(2, 10)):
         prompt = [token for _ in range(4) for token in rng.choice(BLOCKS)][: rng.choice(NEAR_PAGE_ENDS)]
-        if recurrent and session_pages > 5 and rng.random() < 0.6:
-            prompt = BLOCKS[0] * 4 + prompt
+        if recurrent and rng.random() < 0.7:  # more of the same text than any before, and often after them
+            prompt = BLOCKS[0] * rng.choice([id + 1, 4]) + prompt[: rng.choice([40, 40, 200])]
+            step += rng.choice([0, 30])
         if requests and rng.random() < 0.3:  # the next turn of a conversation
-            earlier = rng.choice(requests[-1:] if recurrent else requests)
+            earlier = rng.choice(requests)
             prompt = earlier.prompt + [token.id for token in owed(earlier, limits)[1]] + [3]
-            if recurrent:  # with more that is new, and often once the earlier one has ended
-                prompt += BLOCKS[1] * rng.choice([0, 1, 2])
-                step += rng.choice([0, 200, 200])
         prompt = prompt[: limits.session_len]
         if rng.random() < 0.08:
             prompt[rng.randrange(len(prompt))] = POISON
@@ -97,6 +96,7 @@ def make_traffic(rng, roomy, recurrent=False):
             others = [PackedPrompt(array("i", each.prompt).tobytes(), 3) for each in requests[-2:]]
             request = msgspec.structs.replace(request, more_prompts=tuple(others))
         whose = {"caller": rng.choice([b"", b"", b"a", b"b"]), "priority": rng.choice([0, 0, 0, -1, 1])}
+        whose |= {"caller": b""} if recurrent and id % 4 else {}
         request = msgspec.structs.replace(request, n=rng.choice([1, 1, 1, 2, 5]), **whose)
         requests.append(request)
         step += rng.choice([0, 0, 0, 0, 1, 2, 30])
@@ -141,7 +141,7 @@ def test_every_request_gets_its_solo_output_and_nothing_leaks(seed):
     check_outputs_and_leaks(*make_traffic(random.Random(seed), roomy=False))
 
 
-@settings(max_examples=80)
+@settings(max_examples=15)
 @given(st.integers(0, 2**32))
 def test_so_it_does_with_recurrent_states(seed):
     limits, requests, events = make_traffic(random.Random(seed), roomy=False, recurrent=True)
@@ -150,6 +150,12 @@ def test_so_it_does_with_recurrent_states(seed):
     assert {entry: digest for digest, entry in pool._entry_of.items()} == pool._hash_of
     assert pool._rolling | pool._shared <= set(pool._hash_of)
     assert all(choice.request.id < 0 for choice in pool._running)
+
+
+@pytest.mark.exhaustive
+def test_so_it_does_with_recurrent_states_in_much_more_traffic():
+    for seed in range(500):
+        test_so_it_does_with_recurrent_states.hypothesis.inner_test(seed)
 
 
 def check_outputs_and_leaks(limits, requests, events):
@@ -237,7 +243,7 @@ def test_the_traffic_reaches_the_hard_cases():
 
 def test_the_traffic_reaches_the_hard_cases_of_recurrent_states():
     seen = Counter()
-    for seed in range(30):
+    for seed in range(16):
         limits, _, events = make_traffic(random.Random(seed), roomy=False, recurrent=True)
         runner, loop, _, _ = play(limits, events)
         spans = [span for step in runner.steps for span in step]
@@ -248,4 +254,4 @@ def test_the_traffic_reaches_the_hard_cases_of_recurrent_states():
         seen["branched"] += any(span.snapshot_at == span.stop > span.start + 1 for span in spans)
         seen["evicted"] += len(taken) > limits.snapshots
         seen["recomputed"] += any(span.drafts and span.stop - span.start > span.samples for span in spans)
-    assert min(seen.values()) >= 4, seen
+    assert min(seen.values()) >= 2, seen

@@ -7,8 +7,9 @@ import pytest
 
 from nybble.gpu.sampling import Sampling
 from nybble.gpu.spans import Limits
-from nybble.server.engine.ipc.messages import Generate
+from nybble.server.engine.ipc.messages import Generate, Token
 from nybble.server.engine.loop import StepLoop
+from nybble.server.engine.scheduler import Scheduler
 from support.draining import drain
 from support.fake_runner import POISON, VOCAB, FakeRunner, solo
 
@@ -49,7 +50,9 @@ HISTORIES = {  # what the next prompt keeps of a turn
 
 
 @pytest.mark.parametrize("history", HISTORIES)
-@pytest.mark.parametrize(("chats", "snapshots", "drafts"), [(1, 4, 0), (1, 8, 7), (2, 8, 0)])
+@pytest.mark.parametrize(
+    ("chats", "snapshots", "drafts"), [(1, 4, 7), pytest.param(2, 8, 0, marks=pytest.mark.exhaustive)]
+)
 def test_each_of_ten_turns_recomputes_only_what_is_new(history, chats, snapshots, drafts):
     """Some prompts and answers end just past a page, where a snapshot would be of no use to the next turn."""
     _, loop = start(snapshots=snapshots, drafts=drafts)
@@ -70,15 +73,19 @@ def test_each_of_ten_turns_recomputes_only_what_is_new(history, chats, snapshots
 @pytest.mark.parametrize("question", [10, 100, 900])
 def test_a_system_prompt_is_hit_from_the_third_request_and_outlives_their_own_snapshots(question):
     _, loop = start(snapshots=3, step_tokens=4096)
-    system = text(0, 1000)
-    hits = [hit(loop, system + text(id, question)) for id in range(1, 12)]
+    system, hits = text(0, 1000), []
+    for id in range(1, 12):
+        hits.append(hit(loop, system + text(id, question)))
+        hit(loop, text(100 + id, 100))
     assert hits == [0, 960 if question == 10 else 0, *[960] * 9]
 
 
 def test_a_request_that_branches_still_gets_the_snapshot_for_its_next_turn():
     _, loop = start(step_tokens=4096)
     hit(loop, text(0, 1000) + text(1, 900))
-    hit(loop, prompt := text(0, 1000) + text(2, 900))
+    prompt = text(0, 1000) + text(2, 900)
+    outputs = drain(loop, Generate(0, prompt, 1), Generate(1, text(0, 1000) + text(3, 900), 1))
+    assert outputs[1][-1].cached_tokens == 960  # it has waited a step for that snapshot
     assert hit(loop, prompt + text(3, 50)) == 1856
 
 
@@ -104,6 +111,13 @@ def test_snapshots_are_evicted_in_lru_order():
     assert [hit(loop, each) for each in (a, b, c, a, d, a, c, d, b)] == [0, 0, 0, 64, 0, 64, 64, 64, 0]
 
 
+def test_a_snapshot_is_not_evicted_in_the_step_that_restores_it():
+    runner, loop = start(snapshots=1)
+    hit(loop, text(0, 100))
+    drain(loop, Generate(0, text(0, 100), 1), Generate(1, text(1, 100), 1))
+    assert [(span.restore, span.snapshot) for span in runner.steps[-1]] == [(LIMITS.slots, -1), (-1, -1)]
+
+
 def test_long_answers_do_not_evict_the_snapshots_of_waiting_chats():
     _, loop = start(snapshots=12)
     waiting = [text(seed, 100) for seed in range(2)]
@@ -125,7 +139,7 @@ def test_pages_computed_again_past_a_snapshot_last_as_long_as_those_after_them()
     _, loop = start(pages=8, session_len=512)
     prompt = text(0, 130)  # its second page is past its snapshot
     hit(loop, prompt)
-    assert hit(loop, longer := prompt + text(1, 170)) == 64
+    assert hit(loop, longer := prompt + text(1, 190)) == 64
     hit(loop, text(2, 4 * 64))
     assert hit(loop, longer) == 256
 
@@ -139,11 +153,14 @@ def test_a_snapshot_is_private_to_its_cache_scope(other):
     assert own.snapshot != others.snapshot == restoring.restore
 
 
-def test_logits_that_are_not_finite_evict_snapshots_as_well_as_pages():
+@pytest.mark.parametrize("scored", [False, True], ids=["at its end", "with a snapshot in flight"])
+def test_logits_that_are_not_finite_evict_snapshots_as_well_as_pages(scored):
     _, loop = start()
     hit(loop, healthy := text(0, 100))
     assert hit(loop, text(1, 100)) == 0
-    assert drain(loop, Generate(1, [*healthy, POISON, *text(2, 200)], 5))[1][-1].finish == "error"
+    poisoned = Generate(1, [*healthy, POISON, *text(2, 130)], 5, score_prompt=scored)
+    assert drain(loop, poisoned)[1][-1].finish == "error"
+    hit(loop, [0])
     assert len(loop._scheduler._snapshots._entry_of) == 1
     assert [hit(loop, healthy), hit(loop, text(1, 100))] == [0, 64]
 
@@ -160,3 +177,46 @@ def test_with_no_snapshots_nothing_is_hit_and_no_choice_waits_for_another():
     runner, loop = start(snapshots=0)
     drain(loop, Generate(0, text(0, 100), 1, n=4))
     assert (hit(loop, text(0, 100)), len(runner.steps[0])) == (0, 4)
+
+
+def repeating(*lengths, **limits):
+    """A scheduler alone, whose requests are all of 5s and take turns at one grammar mask."""
+    scheduler = Scheduler(replace(LIMITS, drafts=7, **limits))
+    for id, length in enumerate(lengths):
+        scheduler.add(Generate(id, [5] * length, 60, grammar=""))
+    return scheduler
+
+
+def run_step(scheduler, max_masks=None):
+    step = scheduler.plan(max_masks)
+    scheduler.commit(step, (Token(5, 0.0),) * sum(span.samples for span in step.spans))
+    return step.spans
+
+
+@pytest.mark.parametrize("rival", ["decode", "prefill"])
+def test_recomputed_drafts_may_crowd_other_spans_out_but_keep_to_the_budget(rival):
+    scheduler = repeating(6, 6, step_tokens=12, mixed_tokens=8)
+    run_step(scheduler)
+    assert [len(span.drafts) for span in run_step(scheduler, 1)] == [7]
+    if rival == "prefill":
+        scheduler.add(Generate(2, [5] * 100, 1))
+        assert [span.stop - span.start for span in run_step(scheduler, 1)] == [1, 7]
+    spans = run_step(scheduler, 1 if rival == "prefill" else None)
+    assert [(span.start, span.stop) for span in spans] == [(7, 15)]
+
+
+def test_a_page_is_not_shared_while_its_drafts_are_to_be_recomputed():
+    scheduler = repeating(60)
+    run_step(scheduler)
+    (span,) = run_step(scheduler)
+    assert (span.start, span.stop) == (60, 68)
+    assert run_step(scheduler)[0].start == 61 and not scheduler.pool._page_of
+    assert run_step(scheduler)[0].start == 69 and scheduler.pool._page_of
+
+
+def test_a_choice_that_is_preempted_after_drafts_recomputes_from_its_hit():
+    scheduler, spans = repeating(57, 30, pages=2, session_len=128), []
+    while scheduler.busy:
+        spans += run_step(scheduler)
+    assert scheduler.preemptions == 1
+    assert [span.start for span in spans if span.stop - span.start >= 30] == [0, 0, 0]

@@ -122,6 +122,23 @@ def test_a_layer_is_five_launches_or_six_with_experts_and_all_of_them_overlap(ru
     ]
 
 
+@pytest.mark.exhaustive
+def test_replays_of_a_recurrent_model_start_alike_and_a_stale_state_kernel_fails(
+    tmp_path, monkeypatch, caplog
+):
+    folder, driver = write_checkpoint(tmp_path / "model", model_type="qwen3_5_text"), Overlapping()
+    monkeypatch.setattr(EmulatorBackend, "self_check", lambda *_: True)
+    monkeypatch.setattr(result_cache, "cache_folder", lambda _: tmp_path)
+    monkeypatch.setattr(overlap, "REPLAYS", 3)
+    monkeypatch.setattr(overlap, "STEPS", overlap.STEPS[:1])
+    options = EngineOptions(folder=str(folder), device="emulator", max_batch_size=2, step_tokens=2)
+    runner = startup.start_runner(options, EmulatorBackend(driver))[0]
+    driver.card = replace(driver.card, overlaps=True)
+    driver.stale = "delta_recurrent"
+    assert not is_safe(runner) and "gave other bits in replay 3" in caplog.text
+    assert is_safe(runner)
+
+
 def test_the_plan_has_room_for_a_trial_of_four_kinds_of_layer(tmp_path, monkeypatch):
     """The pool is too small to hide it. No kernel runs, since only the allocations matter."""
     kinds = {"no_rope_layers": [1, 1, 0, 0], "layer_types": ["full_attention", "sliding_attention"] * 2}

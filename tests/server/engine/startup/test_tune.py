@@ -22,6 +22,7 @@ from nybble.server.engine.startup import overlap_check, tune
 from nybble.server.engine.startup.checkpoint import config_of
 from nybble.server.engine.startup.plan.planner import Planner
 from nybble.server.engine.startup.start import start_runner
+from nybble.server.engine.startup.trial_steps import TrialSteps
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support import scripted_card as scripts
 from support.scripted_card import ScriptedCard
@@ -352,3 +353,19 @@ def test_a_wgmma_kernel_that_does_not_compile_is_dropped(card, hopper, caplog, m
     monkeypatch.setattr(Compiler, "compile", compile)
     assert [name[:4] for name in matmul_winners(hopper(pdl=False))] == ["GEMM"] * 4
     assert caplog.text.count("does not compile") == 1
+
+
+@pytest.mark.exhaustive
+def test_a_recurrent_model_is_tuned_on_steps_that_can_be_repeated(card, tmp_path, caplog, monkeypatch):
+    folder = write_checkpoint(tmp_path / "model", model_type="qwen3_5_text", max_position_embeddings=256)
+    results = []
+
+    def run_twice(steps, call):
+        if call.operation == "delta_net":
+            results.append([call.enqueue() or steps._device.read(call.arguments["out"]) for _ in range(2)])
+
+    monkeypatch.setattr(TrialSteps, "randomize_qkv", run_twice)  # which comes before each call
+    card.shares = {"2 stages": 0.5}
+    options = EngineOptions(folder=str(folder), device="emulator", max_batch_size=2, step_tokens=32)
+    assert set(stages(start(card.backend(), options))) == {"2 stages"} and "WARNING" not in caplog.text
+    assert results and all(first.any() and (first == second).all() for first, second in results)
