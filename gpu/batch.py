@@ -47,6 +47,7 @@ WHOLE = 0 | 1 << 16  # split 0 of 1, as a decode item's pair of int16
 PREFILL_ITEM = _integers("row slot start tokens first_query first_page stop_page splits_before split splits")
 STATE_ITEM = _integers("row start tokens kept source slot snapshot snapshot_tokens")
 CHUNK = _integers("item first tokens")
+_STATE_FIELDS = STATE_ITEM.itemsize // 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -176,7 +177,7 @@ class AttentionWork:
                 continue
             cuts = range(CHUNK_TOKENS - start % CHUNK_TOKENS, tokens, CHUNK_TOKENS)
             for first, stop in pairwise((0, *cuts, tokens)):
-                chunks += (len(chunked) // len(item), first, stop - first)
+                chunks += (len(chunked) // _STATE_FIELDS, first, stop - first)
             chunked += item
         return recurrent, chunked, chunks
 
@@ -248,11 +249,7 @@ class BatchWriter:
         )
 
         used = (len(decode), len(prefill), len(row_indices), len(drafts))
-        used_by_states = (
-            len(recurrent) // len(STATE_ITEM),
-            len(chunked) // len(STATE_ITEM),
-            len(chunks) // len(CHUNK),
-        )
+        used_by_states = (len(recurrent) // _STATE_FIELDS, len(chunked) // _STATE_FIELDS, len(chunks) // 3)
         counts = [row, len(writes) // 2, *used, *used_by_states]
         tables = (counts, row_indices, drafts, writes, _joined(decode), _joined(prefill), *states, rows)
         for section, values in zip(self._host, tables, strict=True):

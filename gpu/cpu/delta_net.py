@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import reduce
+
 import numpy as np
 
 from ..batch import Batch
@@ -22,7 +24,9 @@ def delta_net(
         first = states[source] if source >= 0 else np.zeros(heads, states.dtype)
         matrix = first["matrix"].copy()
         inputs = np.concatenate([first["history"].swapaxes(0, 1), qkvz[rows][:, channels]])
-        mixed = _silu(sum(inputs[tap : tap + tokens] * taps[..., tap] for tap in range(CONV_TAPS)))
+        mixed = _silu(
+            reduce(np.add, (inputs[tap : tap + tokens] * taps[..., tap] for tap in range(CONV_TAPS)))
+        )
         q, k, v = _unit(mixed[:, :, 0]) * DELTA_HEAD**-0.5, _unit(mixed[:, :, 1]), mixed[:, :, 2]
         alpha = np.exp(-weights.rates * np.logaddexp(0, ab[rows, :heads] + weights.dt_bias))
         beta = 1 / (1 + np.exp(-ab[rows, heads:]))
@@ -49,7 +53,8 @@ def _channels(heads: int, width: int) -> Array:
 
 
 def _silu(x: Floats) -> Floats:
-    return x / (1 + np.exp(-x))
+    gated: Floats = x / (1 + np.exp(-x))
+    return gated
 
 
 def _unit(x: Floats) -> Floats:

@@ -33,9 +33,9 @@ def long_spans(rows: int, thorough: bool) -> list[Span]:
 
 def random_weights(rng: np.random.Generator, key_heads: int, heads: int) -> DeltaNetWeights:
     """Its heads remember from a few tokens to a few hundred."""
-    conv = rng.normal(0, 0.5, ((2 * key_heads + heads) * DELTA_HEAD, CONV_TAPS))
+    taps = rng.normal(0, 0.5, ((2 * key_heads + heads) * DELTA_HEAD, CONV_TAPS))
     arrays = (
-        conv,
+        taps,
         np.geomspace(0.01, 0.3, heads),
         rng.uniform(-1, 1, heads),
         rng.uniform(0.5, 1.5, DELTA_HEAD),
