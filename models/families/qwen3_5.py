@@ -95,9 +95,8 @@ def _delta_net(settings: DecoderSettings) -> DeltaNetConfig:
 def _token_mixers(settings: DecoderSettings) -> list[BlockConfig]:
     json, interval = settings.json, settings.json.count("full_attention_interval", 4)
     kinds = settings.layer_types("linear_attention", "full_attention")
-    full = [kind == "full_attention" for kind in kinds] or [
-        (n + 1) % interval == 0 for n in range(settings.layers)
-    ]
+    usual = [(layer + 1) % interval == 0 for layer in range(settings.layers)]
+    full = [kind == "full_attention" for kind in kinds] or usual
     if not any(full):
         key = "layer_types" if kinds else "full_attention_interval"
         raise json.fault(key, f"full attention in at least one of the {settings.layers} layers")

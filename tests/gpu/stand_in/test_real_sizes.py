@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
+from nybble.tools.gpu_check.benchmarks import RUNS
 from nybble.tools.gpu_check.shapes import LLAMA_3_8B
-from nybble.tools.gpu_check.stages.bench import RUNS
 from support.served import served
 
 exhaustive = pytest.mark.exhaustive

@@ -6,11 +6,12 @@ from support import golden
 from support.ranks import BACKENDS, on_ranks
 
 USUAL = ("llama_awq_g64",)
+CASES = [case for case in golden.CASES if "qwen3_5" not in case]  # wgmma attention has no heads of 256
 
 
 @pytest.mark.parametrize(
     "case",
-    [pytest.param(case, marks=() if case in USUAL else pytest.mark.exhaustive) for case in golden.CASES],
+    [pytest.param(case, marks=() if case in USUAL else pytest.mark.exhaustive) for case in CASES],
 )
 def test_golden_on_wgmma(fixtures, monkeypatch, case):
     monkeypatch.setenv("NYBBLE_WGMMA", "1")
