@@ -18,13 +18,13 @@ from .methods.auto_round import read_auto_round
 from .methods.compressed_tensors import read_compressed_tensors
 from .methods.floats import read_fp8, read_modelopt, read_mxfp4
 from .methods.integers import read_awq, read_gptq, read_smooth_quant
-from .methods.rules import Place, Rules
+from .methods.rules import Place, SchemeRules
 from .scheme import FP4_GROUPS, Scheme
 
 
 class Method(NamedTuple):
     title: str  # empty if the scheme says it all
-    read: Callable[[JsonSettings], Rules]
+    read: Callable[[JsonSettings], SchemeRules]
 
 
 METHODS = {
@@ -45,7 +45,7 @@ SIDE_FILES = {"quant_config.json": "awq", "quantize_config.json": "gptq", "hf_qu
 @dataclass(frozen=True, slots=True)
 class Quantization:
     method: str  # a key of METHODS
-    rules: Rules
+    rules: SchemeRules
     act_order: bool = False  # whether any scheme's act-order applies
 
     @staticmethod
@@ -53,7 +53,7 @@ class Quantization:
         """With every layer in that format."""
         method, group = "compressed-tensors", format.group_size
         if isinstance(format, Int4Format):
-            return Quantization("awq", Rules(Scheme("int4", "awq", group, symmetric=False)))
+            return Quantization("awq", SchemeRules(Scheme("int4", "awq", group, symmetric=False)))
         schemes = {
             W8A8: Scheme("w8a8", method),
             int8.Int8Format(group or 0): Scheme("int8", method, group),
@@ -61,7 +61,7 @@ class Quantization:
             fp4.NVFP4: Scheme("nvfp4", method, group),
             fp4.MXFP4: Scheme("mxfp4", method, group),
         }
-        return Quantization(method, Rules(schemes[format])) if format in schemes else None
+        return Quantization(method, SchemeRules(schemes[format])) if format in schemes else None
 
     @property
     def usual(self) -> Scheme:

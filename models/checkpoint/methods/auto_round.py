@@ -8,7 +8,7 @@ from ..json_file import JsonSettings
 from ..scheme import Scheme
 from .floats import fp4_scheme, read_block
 from .integers import overridden, read_bits, read_group, read_integer_kind
-from .rules import Rule, Rules, by_name, read_pattern
+from .rules import SchemeRule, SchemeRules, by_name, read_pattern
 
 # How each packs integers, and whether it stores zeros less one. Floats have compressed-tensors' tensors.
 PACKINGS = {
@@ -26,7 +26,7 @@ DATA_TYPES = (
 )
 
 
-def read_auto_round(settings: JsonSettings) -> Rules:
+def read_auto_round(settings: JsonSettings) -> SchemeRules:
     for key in ("rotation_config", "spinquant_config"):
         if settings.values.get(key):
             raise settings.fault(key, "null")
@@ -34,9 +34,9 @@ def read_auto_round(settings: JsonSettings) -> Rules:
     own = {key: _read_scheme(overridden(settings, extra.section(key))) for key in extra.values}
     names = {key: own.pop(key) for key in list(own) if re.fullmatch(r"[\w.]+", key)}
     patterns = (
-        Rule(each, patterns=(read_pattern(settings, "extra_config", key),)) for key, each in own.items()
+        SchemeRule(each, patterns=(read_pattern(settings, "extra_config", key),)) for key, each in own.items()
     )
-    if not (rules := Rules(usual, (*by_name(names.items()), *patterns))).schemes:
+    if not (rules := SchemeRules(usual, (*by_name(names.items()), *patterns))).schemes:
         raise settings.fault("bits", "4 or 8")
     return rules
 

@@ -8,7 +8,7 @@ from ..json_file import JsonSettings
 from ..scheme import Scheme
 from .floats import fp4_scheme, read_block
 from .integers import read_bits, read_group, read_integer_kind
-from .rules import Rule, Rules, by_name, read_names, read_pattern
+from .rules import SchemeRule, SchemeRules, by_name, read_names, read_pattern
 
 NAME = "compressed-tensors"
 LAYOUTS = (
@@ -17,7 +17,7 @@ LAYOUTS = (
 )
 
 
-def read_compressed_tensors(settings: JsonSettings) -> Rules:
+def read_compressed_tensors(settings: JsonSettings) -> SchemeRules:
     """`ignore` comes first, then a target that is a name, then patterns in sorted order, and last a class."""
     if settings.values.get("transform_config"):
         raise settings.fault("transform_config", "null")
@@ -37,13 +37,13 @@ def read_compressed_tensors(settings: JsonSettings) -> Rules:
     linear, embedding = targets.pop("Linear", None), targets.pop("Embedding", None)
     ignored = _rules(settings, "ignore", dict.fromkeys(read_names(settings, "ignore")))
     listed = (*ignored, *_rules(settings, "config_groups", targets))
-    return Rules(linear, listed, head=linear, embedding=embedding, whole_names=True)
+    return SchemeRules(linear, listed, head=linear, embedding=embedding, whole_names=True)
 
 
-def _rules(settings: JsonSettings, key: str, targets: dict[str, Scheme | None]) -> Iterable[Rule]:
+def _rules(settings: JsonSettings, key: str, targets: dict[str, Scheme | None]) -> Iterable[SchemeRule]:
     yield from by_name(item for item in targets.items() if not item[0].startswith("re:"))
     for target in sorted(target for target in targets if target.startswith("re:")):
-        yield Rule(targets[target], patterns=(read_pattern(settings, key, target.removeprefix("re:")),))
+        yield SchemeRule(targets[target], patterns=(read_pattern(settings, key, target.removeprefix("re:")),))
 
 
 def _read_scheme(group: JsonSettings, layout: str) -> Scheme:

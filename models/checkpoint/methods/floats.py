@@ -9,7 +9,7 @@ from ....gpu.formats.int4 import GROUP_SIZES
 from ..json_file import JsonSettings
 from ..scheme import FP4_GROUPS, Kind, Scheme
 from .integers import read_group
-from .rules import Rules, by_name, unquantized
+from .rules import SchemeRules, by_name, unquantized
 
 MODELOPT_KINDS: dict[str, Kind] = {
     **dict.fromkeys(("fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "mxfp8"), "fp8"),
@@ -18,27 +18,29 @@ MODELOPT_KINDS: dict[str, Kind] = {
 }
 
 
-def read_fp8(settings: JsonSettings) -> Rules:
+def read_fp8(settings: JsonSettings) -> SchemeRules:
     settings.choice("fmt", ("e4m3",), "e4m3")
     settings.choice("expert_dtype", ("fp8",), "fp8")
     blocked = "weight_block_size" in settings
     scheme = read_block(settings, "weight_block_size", "fp8") if blocked else Scheme("fp8", "fp8", rows=None)
-    return Rules(scheme, (unquantized(settings, "modules_to_not_convert", "ignored_layers"),))
+    return SchemeRules(scheme, (unquantized(settings, "modules_to_not_convert", "ignored_layers"),))
 
 
-def read_mxfp4(settings: JsonSettings) -> Rules:
-    return Rules(fp4_scheme(settings, "mxfp4", "mxfp4"), (unquantized(settings, "modules_to_not_convert"),))
+def read_mxfp4(settings: JsonSettings) -> SchemeRules:
+    return SchemeRules(
+        fp4_scheme(settings, "mxfp4", "mxfp4"), (unquantized(settings, "modules_to_not_convert"),)
+    )
 
 
-def read_modelopt(settings: JsonSettings) -> Rules:
+def read_modelopt(settings: JsonSettings) -> SchemeRules:
     """hf_quant_config.json has the settings under `quantization`, as has an older config.json."""
     settings = settings.section("quantization") if "quantization" in settings else settings
     if settings.choice("quant_algo", (*MODELOPT_KINDS, "mixed_precision")) != "mixed_precision":
         scheme = _modelopt_scheme(settings)
-        return Rules(scheme, (unquantized(settings, "exclude_modules", "ignore"),), head=scheme)
+        return SchemeRules(scheme, (unquantized(settings, "exclude_modules", "ignore"),), head=scheme)
     if not (layers := settings.section("quantized_layers")).values:
         raise settings.fault("quantized_layers", "the quant_algo of each quantized module")
-    return Rules(
+    return SchemeRules(
         None, tuple(by_name((name, _modelopt_scheme(layers.section(name))) for name in layers.values))
     )
 

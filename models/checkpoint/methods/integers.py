@@ -5,10 +5,10 @@ from __future__ import annotations
 from ....gpu.formats.int4 import GROUP_SIZES
 from ..json_file import JsonSettings
 from ..scheme import Kind, Scheme
-from .rules import Rule, Rules, read_pattern, unquantized
+from .rules import SchemeRule, SchemeRules, read_pattern, unquantized
 
 
-def read_awq(settings: JsonSettings) -> Rules:
+def read_awq(settings: JsonSettings) -> SchemeRules:
     for key in ("version", "format", "checkpoint_format"):
         settings.choice(key, ("gemm",), "gemm")
     if str(settings.values.get("backend")).lower() == "llm-awq":
@@ -17,24 +17,24 @@ def read_awq(settings: JsonSettings) -> Rules:
     if not settings.flag("zero_point", True):
         raise settings.fault("zero_point", "true")
     group = read_group(settings, settings.spelling("group_size", "q_group_size"), 128)
-    return Rules(
+    return SchemeRules(
         Scheme("int4", "awq", group, symmetric=False), (unquantized(settings, "modules_to_not_convert"),)
     )
 
 
-def read_gptq(settings: JsonSettings) -> Rules:
+def read_gptq(settings: JsonSettings) -> SchemeRules:
     """In `dynamic`, a pattern after -: leaves modules out, and any other overrides their settings."""
     usual, dynamic, rules = _gptq_scheme(settings), settings.section("dynamic"), []
     for key in dynamic.values:
         scheme = None if key.startswith("-:") else _gptq_scheme(overridden(settings, dynamic.section(key)))
         pattern = read_pattern(settings, "dynamic", key.removeprefix("-:").removeprefix("+:"))
-        rules.append(Rule(scheme, patterns=(pattern,)))
-    return Rules(usual, tuple(rules), head=usual if settings.flag("lm_head", False) else None)
+        rules.append(SchemeRule(scheme, patterns=(pattern,)))
+    return SchemeRules(usual, tuple(rules), head=usual if settings.flag("lm_head", False) else None)
 
 
-def read_smooth_quant(settings: JsonSettings) -> Rules:
+def read_smooth_quant(settings: JsonSettings) -> SchemeRules:
     settings.choice("quant_dtype", ("int8", "torch.int8"), "int8")
-    return Rules(Scheme("w8a8", "smooth_quant"))
+    return SchemeRules(Scheme("w8a8", "smooth_quant"))
 
 
 def _gptq_scheme(settings: JsonSettings) -> Scheme:

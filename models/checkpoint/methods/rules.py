@@ -17,18 +17,18 @@ MAX_PATTERN_CHARACTERS = 20_000
 
 
 @dataclass(frozen=True, slots=True)
-class Rule:
+class SchemeRule:
     scheme: Scheme | None  # None leaves a matrix unquantized
     names: frozenset[str] = frozenset()
     patterns: tuple[re.Pattern[str], ...] = ()  # each matches the start of a name
 
 
 @dataclass(frozen=True)
-class Rules:
+class SchemeRules:
     """The first rule that matches a module gives its scheme. Failing that, its place does."""
 
     layer: Scheme | None
-    listed: tuple[Rule, ...] = ()
+    listed: tuple[SchemeRule, ...] = ()
     head: Scheme | None = None
     embedding: Scheme | None = None
     whole_names: bool = False  # or else `mlp.experts` also names `model.layers.0.mlp.experts.3.up_proj`
@@ -49,21 +49,21 @@ class Rules:
         return {"layer": self.layer, "head": self.head, "embedding": self.embedding}[place]
 
 
-def by_name(schemes: Iterable[tuple[str, Scheme | None]]) -> list[Rule]:
+def by_name(schemes: Iterable[tuple[str, Scheme | None]]) -> list[SchemeRule]:
     """One rule for each scheme, since a mixture of experts may list tens of thousands of modules."""
     names: dict[Scheme | None, set[str]] = {}
     for name, scheme in schemes:
         names.setdefault(scheme, set()).add(name)
-    return [Rule(scheme, frozenset(own)) for scheme, own in names.items()]
+    return [SchemeRule(scheme, frozenset(own)) for scheme, own in names.items()]
 
 
-def unquantized(settings: JsonSettings, *keys: str) -> Rule:
+def unquantized(settings: JsonSettings, *keys: str) -> SchemeRule:
     """The modules that a list of names and globs leaves out, and those within them."""
     listed = [name.strip(".") for key in keys for name in read_names(settings, key)]
     globs = (
         ".*".join(map(re.escape, name.replace(".*", "*").split("*", 4))) for name in listed if "*" in name
     )
-    return Rule(None, frozenset(listed), tuple(re.compile(rf"(.*\.)?{glob}(\.|$)") for glob in globs))
+    return SchemeRule(None, frozenset(listed), tuple(re.compile(rf"(.*\.)?{glob}(\.|$)") for glob in globs))
 
 
 def read_names(settings: JsonSettings, key: str) -> list[str]:

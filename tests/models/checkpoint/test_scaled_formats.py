@@ -23,7 +23,7 @@ from nybble.tools.cli import nybble
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from nybble.tools.dev.synthetic.formats import FORMATS, SCALED_FORMATS
 from support.blocks import by_role
-from support.ranks import on_ranks
+from support.ranks import BACKENDS, on_ranks
 from support.scoring import worst_error
 from support.stored_formats import edit, expanded, load, matrix, with_config
 
@@ -165,6 +165,25 @@ def test_they_are_served(tmp_path, format, family, tp, text):
     plain = expanded(folder, write(tmp_path / "plain", None, **options))
     with on_ranks(folder, tp, dtype="float32") as (runner, ready):
         assert worst_error(runner, plain, prompt_lengths=(12,)) < 1e-4 and text in ready.summary
+
+
+@pytest.mark.parametrize(
+    ("backend", "bound"), [("cpu", 0.007), pytest.param("emulator", 0.05, marks=pytest.mark.exhaustive)]
+)
+def test_a_mix_is_served_packed_from_its_embedding_to_its_head(tmp_path, backend, bound):
+    folder = write(tmp_path / "packed", "compressed-tensors")
+    plain = expanded(folder, write(tmp_path / "plain", None))
+    with on_ranks(folder, 1, **BACKENDS[backend]) as (runner, _):
+        assert worst_error(runner, plain, prompt_lengths=(12,)) < bound
+
+
+@pytest.mark.exhaustive
+def test_w8a8_in_only_some_matrices_has_room_for_its_inputs(tmp_path):
+    section = compressed(group("nvfp4", "Linear"), group("w8a8", "re:.*down_proj"))
+    folder = write(tmp_path / "packed", section)
+    plain = expanded(folder, write(tmp_path / "plain", None))
+    with on_ranks(folder, 1, **BACKENDS["emulator"]) as (runner, _):
+        assert worst_error(runner, plain, prompt_lengths=(12,)) < 0.3
 
 
 def test_the_last_fp8_block_may_be_short_on_both_sides(tmp_path):
