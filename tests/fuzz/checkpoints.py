@@ -17,7 +17,7 @@ from nybble.models.config import read_config
 from nybble.models.families.table import FAMILIES
 from nybble.models.rope import rope_table
 from nybble.tools.dev.synthetic.decoder import CONFIG, _as_published, write_checkpoint
-from nybble.tools.dev.synthetic.formats import FORMATS
+from nybble.tools.dev.synthetic.formats import FORMATS, SCALED_FORMATS
 from support.torch_saving import STORAGES, saved, tensor, torch_names
 
 RUN = np.arange(24, dtype=np.float32)
@@ -109,7 +109,7 @@ def config(folder):
     seen = {"vision_config": tower | {"image_size": 56, "patch_size": 14}, "image_token_id": 5}
     configs = [
         *(_as_published(base | {"model_type": family}) for family in FAMILIES),
-        *(base | {"quantization_config": each} for each in FORMATS.values()),
+        *(base | {"quantization_config": each} for each in (FORMATS | SCALED_FORMATS).values()),
         *(base | {"rope_scaling": {"rope_type": kind, **scaled, **more}} for kind, more in scalings.items()),
         base | {"model_type": "qwen2", "max_window_layers": 0, **window},
         seen | {"model_type": "idefics3", "text_config": base, "scale_factor": 2},
