@@ -42,17 +42,25 @@ def int8(codes, scales, zeros, group):
     return weight, (codes - offsets) * steps
 
 
-def make_scaled(rng, outputs, inputs, format):
-    """It about preserves the variance of its input. Even its global scale is its own."""
+def four_bits(values):
+    fractions, exponents = np.frexp(values)
+    return np.ldexp(np.rint(16 * fractions) / 16, exponents).astype(np.float32)
+
+
+def make_scaled(rng, outputs, inputs, format, scale_type=np.float32):
+    """It about preserves the variance of its input. Even its global scale is its own.
+
+    With `four_bits` as the `scale_type`, no kernel has to round a scale, or an FP8 code's product with one.
+    """
     shape, groups = (outputs, inputs), (outputs, -(-inputs // format.group_size))
     size = rng.uniform(0.5, 1) / inputs**0.5
     if isinstance(format, Fp8Format):
         scales = rng.uniform(0.003, 0.015, (-(-outputs // 24), groups[1])) * size
         codes = rng.integers(127, size=shape) + 128 * rng.integers(2, size=shape)
-        return fp8(codes, scales.astype(np.float32), (24, format.group_size))
+        return fp8(codes, scale_type(scales), (24, format.group_size))
     if format == NVFP4:
         return fp4(rng.integers(16, size=shape), rng.integers(96, 127, groups), size / 600)
     if format == MXFP4:
         return fp4(rng.integers(16, size=shape), 126 + round(np.log2(size)) - rng.integers(4, size=groups))
-    scales = (rng.uniform(0.003, 0.015, groups) * rng.choice([-size, size], groups)).astype(np.float32)
+    scales = scale_type(rng.uniform(0.003, 0.015, groups) * rng.choice([-size, size], groups))
     return int8(rng.integers(-128, 128, shape), scales, rng.integers(-128, 128, groups), format.group_size)

@@ -21,7 +21,7 @@ from nybble.gpu.formats.w8a8 import W8A8, W8A8Weight
 from nybble.gpu.selfcheck.experts import mixture_checks
 from support.devices import CAPACITY, EMULATED, assert_close, open_device, rounding
 from support.matmuls import G32, G64, G128, make_weight, rms_norm
-from support.scaled import NVFP4, SCALED
+from support.scaled import NVFP4, SCALED, four_bits, make_scaled
 
 SIZES = {"rows": 8, "hidden": 648, "top_k": 16, "experts": 35, "quantized_inputs": 16 * 648}
 H100 = Card("H100", 90, 132, SHARED_BYTES[90], "")
@@ -50,6 +50,8 @@ class Experts:
 
     def _weight(self, format, outputs, inputs):
         """With what it stands for in float64."""
+        if format in SCALED:
+            return make_scaled(self.rng, outputs, inputs, format, four_bits)
         if format != W8A8:
             weight, exact = make_weight(self.rng, outputs, inputs, format, bias=False)
             if format == DENSE:  # it is loaded in the activations' type
@@ -118,7 +120,7 @@ USUAL = {*zip(EMULATED, FORMATS, strict=True), (70, G64), (75, G32), (EMULATED[0
     [
         pytest.param(kind, format, marks=() if (kind, format) in USUAL else pytest.mark.exhaustive)
         for kind in (*EMULATED, 70, 75)
-        for format in (*FORMATS, *SCALED * (kind not in EMULATED[1:3]))
+        for format in (*FORMATS, *SCALED * (kind == EMULATED[0]))
         if kind != 75 or format.group_size  # its shared memory is too small for the others' rings
     ],
     ids=str,

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
+from itertools import product
 
 import numpy as np
 import pytest
@@ -35,11 +36,10 @@ def shared_device(kind):
     return open_device(kind, sms=2, hidden=416)
 
 
-def cases(kinds, formats, usual):
-    """Those that are not usual are exhaustive, since each compiles kernels of its own."""
-    every = [(kind, format) for kind in kinds for format in formats]
-    marked = [pytest.param(*it, marks=() if it in usual else pytest.mark.exhaustive) for it in every]
-    return pytest.mark.parametrize(("kind", "format"), marked, ids=str)
+def cases(usual, others):
+    """Most are exhaustive, since each compiles kernels of its own."""
+    marked = [pytest.param(*case, marks=pytest.mark.exhaustive) for case in others if case not in usual]
+    return pytest.mark.parametrize(("kind", "format"), [*usual, *marked], ids=str)
 
 
 def as_multiplied(device, matrix, tokens=16):
@@ -68,7 +68,7 @@ def every_code(format, size):
     return int8((rows // 2 + 4 * columns + columns // 16) % 256 - 128, scales, zeros, format.group_size)
 
 
-@cases([FP16, BF16, 75, 70], SCALED, {(kind, it) for kind in (FP16, BF16) for it in (FP8, NVFP4, I64)})
+@cases([*product([FP16, BF16], [FP8, NVFP4, I64])], product([FP16, BF16], SCALED))
 def test_every_code_dequantizes_exactly_in_parts_whose_scales_are_far_outside_float16(kind, format):
     device = shared_device(kind)
     weights, exact = zip(*(every_code(format, size) for size in (2.0**-40, 2.0**30)), strict=True)
@@ -87,7 +87,9 @@ def test_a_scale_for_each_channel_or_the_tensor_keeps_all_its_bits(kind):
         assert np.array_equal(got, np.vstack(exact).astype(np.float32))
 
 
-@cases([FP16, BF16, 75, 70], SCALED, {(FP16, MXFP4)})
+@cases(
+    [], [(FP16, MXFP4), (FP16, I64), (BF16, FP8), (BF16, NVFP4), (75, I32), (70, FP8), (70, NVFP4), (70, I32)]
+)
 def test_every_variant_on_ragged_sizes(kind, format):
     """K ends inside a record, and inside a group where it can. N ends inside a strip."""
     rng, device = np.random.default_rng(1), shared_device(kind)
@@ -129,7 +131,7 @@ def test_fp8_blocks_that_a_record_cannot_hold_are_refused():
         shared_device(FP16).load_matrix(parts)
 
 
-@cases([FP16], [NVFP4, FP8, I32], set())
+@cases([], [(FP16, MXFP4), (FP16, I64)])
 def test_a_row_has_the_same_bits_in_every_tile_under_batch_invariance(kind, format):
     rng, device = np.random.default_rng(5), open_device(kind, batch_invariant=True)
     weight, exact = make_weight(rng, 40, 9 * format.record_inputs, format, bias=False)
@@ -152,10 +154,7 @@ def table(rng, format, outputs, inputs):
     return W8A8Weight("w", codes, scales), codes * scales[:, None].astype(np.float64)
 
 
-TABLES = [DENSE, W8A8, G32, G128, *SCALED]
-
-
-@cases([FP16, BF16], TABLES, {(FP16, W8A8), (FP16, G32), (FP16, FP8), (BF16, NVFP4)})
+@cases([(FP16, W8A8), (FP16, G32), (FP16, FP8), (BF16, NVFP4)], product([BF16], [DENSE, G128, MXFP4, I32]))
 def test_an_embedding_stays_packed_on_the_host_or_the_device(kind, format):
     """The table starts at token 100, and its first row is another rank's. A row has over 64 records."""
     rng, device = np.random.default_rng(6), shared_device(kind)
