@@ -64,6 +64,7 @@ class KernelNeeds:
     kv_bits: Sequence[int]
     encoder_head_sizes: Collection[int] = ()
     sharded: bool = False
+    dynamic_resolution: bool = False  # of the encoder
 
 
 class Epilogue(Enum):

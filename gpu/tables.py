@@ -36,7 +36,7 @@ class Tables(Generic[A]):
     biases: A | None = None  # BIAS [slots]; the settings say how much of each is live
     mask_of: A | None = None  # int32 [samples], for this step: the index of each sample's mask, or -1
     masks: A | None = None  # int32, `mask_words` for each
-    rope_starts: A | None = None  # int32 [slots], the row of RoPE's table for position 0; None if all are 0
+    rope_starts: A | None = None  # int32 [slots]: a token's row of RoPE's table is its index plus this
 
 
 def settings_row(sampling: Sampling, prompt_len: int, bias: Bias = NO_BIAS) -> NDArray[np.void]:

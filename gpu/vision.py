@@ -52,3 +52,20 @@ class VisionOperations(Protocol[A]):
         self, queries: Columns[A], keys: Columns[A], values: Columns[A], heads: int, out: A
     ) -> None:
         """Bidirectional attention. `out` is [queries][heads * size], with a size of up to 128."""
+
+    def interpolate(self, table: A, coordinates: A, grid: tuple[int, int], out: A) -> None:
+        """The float32 table [side][side][width] is stretched bilinearly over a grid, corner to corner.
+
+        `out` gets its value at each row and column of `coordinates`, int32 [patches][2].
+        """
+
+    def axial_rope(self, qkv: A, coordinates: A, rope: A) -> None:
+        """Turn queries and keys in place: a head's first pairs by the row, and the rest by the column.
+
+        `rope` is float32 [coordinate][size / 4][cos, sin]. Pair i is element i of each half of a head.
+        """
+
+
+def grid_steps(side: int, grid: tuple[int, int]) -> list[float]:
+    """How far apart a grid's rows, and its columns, lie in a table that `interpolate` stretches over it."""
+    return [(side - 1) / max(count - 1, 1) for count in grid]

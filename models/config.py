@@ -95,7 +95,12 @@ def read_config(folder: Path) -> ModelConfig:
     name = str(written.values.get("model_type")).strip().lower()
     if name in FAMILIES:
         section = FAMILIES[name].section
-        return _read_decoder(folder, _unwrapped(written, section) if section else written)
+        config = _read_decoder(folder, _unwrapped(written, section) if section else written)
+        if not section or "vision_config" not in written:
+            return config
+        from .vision.qwen import read_qwen
+
+        return replace(config, vision=read_qwen(folder, written, config.hidden))
     from .vision.config import language_settings, read_vision
     from .vision.families import VISION_FAMILIES
 
@@ -162,6 +167,18 @@ def for_session(config: ModelConfig, session_len: int | None) -> ModelConfig:
     if config.attention_blocks[0].rope.kind != "dynamic" or not session_len or session_len <= config.context:
         return config
     return replace(config, context=session_len)
+
+
+def for_images(config: ModelConfig, max_tokens: int | None) -> ModelConfig:
+    """With `--max-image-tokens`, if it was given."""
+    if max_tokens is None or not (config.vision or max_tokens):
+        return config
+    if not (config.vision and config.vision.dynamic):
+        kind = "cuts an image into tiles of its own size" if config.vision else "takes no images"
+        raise NybbleError(f"this model {kind}: leave --max-image-tokens out")
+    from .vision.qwen import with_image_tokens
+
+    return replace(config, vision=with_image_tokens(config.vision, max_tokens) if max_tokens else None)
 
 
 def _read_stop_ids(folder: Path, config: JsonSettings, vocab_size: int) -> tuple[int, ...]:

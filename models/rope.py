@@ -124,12 +124,17 @@ def rope_table(rope: Rope, head_size: int, positions: int, context: int) -> NDAr
     """
     places = np.arange(positions)
     if rope.tables(context) == 1:
-        frequencies = rope.base ** -(np.arange(rope.pairs) / rope.pairs)
-        slowed = _slowed_share(rope, frequencies)
-        return _cos_sin(rope, head_size, np.outer(places, frequencies * (1 - slowed + slowed / rope.factor)))
+        return rope_rows(rope, head_size, places[:, None])
     bases = (rope.bases_for(contexts)[:, None] for contexts in (places + 1, np.array([context])))
     angles = (places[:, None] * each ** -(np.arange(rope.pairs) / rope.pairs) for each in bases)
     return np.concatenate([_cos_sin(rope, head_size, each) for each in angles])
+
+
+def rope_rows(rope: Rope, head_size: int, positions: NDArray[np.integer]) -> NDArray[np.float32]:
+    """As in the table, unless RoPE is dynamic. `positions` is [rows][1], or has one for each pair."""
+    frequencies = rope.base ** -(np.arange(rope.pairs) / rope.pairs)
+    slowed = _slowed_share(rope, frequencies)
+    return _cos_sin(rope, head_size, positions * (frequencies * (1 - slowed + slowed / rope.factor)))
 
 
 def _cos_sin(rope: Rope, head_size: int, angles: NDArray[np.float64]) -> NDArray[np.float32]:

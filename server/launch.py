@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from .. import NybbleError
 from .engine.ipc.client import Engine
 from .engine.ipc.messages import EngineOptions, TokenBytes
 from .engine.startup.milestones import finished
@@ -41,13 +42,13 @@ def fetch(options: LaunchOptions) -> tuple[Path, ModelConfig]:
     """Download the checkpoint if need be, and read its config. A fault in it is then reported only once."""
     from ..models.checkpoint.quantization import check_model_format
     from ..models.checkpoint.source import resolve_model
-    from ..models.config import read_config
+    from ..models.config import for_images, read_config
 
     engine = options.engine
     # On a cluster the nodes that get ranks fetch the weights, and this may not be one of them.
     weights = not engine.random_weights and engine.executor != "ray"
     folder = resolve_model(engine.folder, weights=weights, cache=options.download_dir)
-    config = read_config(folder)
+    config = for_images(read_config(folder), engine.max_image_tokens)
     check_model_format(engine.model_format, config.quantization)
     if engine.random_weights:
         log.info("The weights are random, so every answer will be nonsense")
@@ -80,6 +81,10 @@ async def launch(options: LaunchOptions, fetched: tuple[Path, ModelConfig] | Non
             task.cancel()
         await asyncio.gather(*messages, processor, checkpoint, return_exceptions=True)
         raise
+    # On a cluster, only the engine may have seen which tensors there are.
+    if processor.result().is_multimodal and not engine.ready.has_encoder:
+        await engine.close()
+        raise NybbleError("config.json describes an encoder that the weights lack: give --max-image-tokens 0")
     from .generate.llm import AsyncLLM
 
     return AsyncLLM(options.names, processor.result(), engine)

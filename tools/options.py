@@ -108,6 +108,11 @@ _ENGINE_FLAGS = (
         type=click.IntRange(0, 1 << 16),
     ),
     _flag(
+        "--max-image-tokens",
+        "For Qwen3.5: a larger image is scaled down to this. By default 2048, and 0 serves only text.",
+        type=click.IntRange(0, 1 << 14),
+    ),
+    _flag(
         "--speculate",
         "ngram guesses tokens from a request's own text. It speeds up editing, and changes only rounding.",
     ),

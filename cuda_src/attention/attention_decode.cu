@@ -162,12 +162,12 @@ KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, 
   DecodeItem item = items[index];
   const bool spare = (index >= counts->decode_items) | ((item.row | item.stop_page) < 0);
   const KvHead kv = {pool, scales, centres, pages + item.slot * slot_pages, kv_head, kv_heads, slot_pages};
+  if (!spare) rope = slot_rope(rope, rope_starts, item.slot);  // the host wrote it, as it did the item
   if (!spare)
     fit_to_window(item, (item.position + 1 - window) / PAGE_TOKENS, ceil_div(item.position + item.tokens, PAGE_TOKENS));
   if (OVERLAP && !spare) prefetch_first_pages(item, kv, rope);
   wait_for_inputs();
   if (spare) return;
-  rope = slot_rope(rope, rope_starts, item.slot);
   if (item.stop_page - item.first_page < STAGES) let_next_start();
   const half* projected = qkv + size_t(item.row) * row_heads * HEAD;
   const auto written = [&](int page) { return item.position + item.tokens - page * PAGE_TOKENS; };

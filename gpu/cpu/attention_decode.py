@@ -22,22 +22,24 @@ from .packed_kv import Array
 class DecodeAttention:
     def __init__(self, capacity: Capacity) -> None:
         self._capacity = capacity
-        self._key: tuple[bytes, bytes] | None = None
+        self._key: tuple[bytes, ...] | None = None
         self._step: _Step | None = None
 
     def attend(
         self, rows: Array, tables: Tables, qkv: Floats, rope: Floats, cache: LayerCache, out: Floats
     ) -> bool:
         """False, with nothing done, if the step or the layer is not of this kind."""
-        if cache.format.bits != PLAIN or tables.rope_starts is not None:
+        if cache.format.bits != PLAIN:
             return False
         if cache.window and cache.window <= rows["position"].max(initial=0):
             return False
         own = tables.pages[rows["slot"]]
-        key = (rows.tobytes(), own.tobytes())  # the same for every layer of a step
+        places = rows["position"] + (0 if tables.rope_starts is None else tables.rope_starts[rows["slot"]])
+        key = (rows.tobytes(), own.tobytes(), places.tobytes())  # the same for every layer of a step
         if key != self._key or (self._step and self._step.rope is not rope):
             lone = 0 < len(rows) == len(set(rows["slot"].tolist()))
-            self._key, self._step = key, _Step(self._capacity, rows["position"], own, rope) if lone else None
+            self._step = _Step(self._capacity, rows["position"], places, own, rope) if lone else None
+            self._key = key
         if self._step is None:
             return False
         self._step.attend(qkv, cache.pool, out)
@@ -45,7 +47,10 @@ class DecodeAttention:
 
 
 class _Step:
-    def __init__(self, capacity: Capacity, positions: Array, pages: Array, rope: Floats) -> None:
+    def __init__(
+        self, capacity: Capacity, positions: Array, places: Array, pages: Array, rope: Floats
+    ) -> None:
+        """`places` are the rows of `rope`."""
         count, heads, kv_heads, size = len(pages), capacity.heads, capacity.kv_heads, 2 * rope.shape[1]
         lengths: list[int] = (positions + 1).tolist()
         self.rope = rope
@@ -55,7 +60,7 @@ class _Step:
         # Factors for the two halves of every head, which also scale the queries and leave the values alone.
         halves = (count, heads + 2 * kv_heads, 2, size // 2)
         self._cos, self._sin, self._rotated = np.zeros((3, *halves), np.float32)
-        cos_sin = rope[positions][:, None, None]
+        cos_sin = rope[places][:, None, None]
         self._cos[:, :-kv_heads], self._cos[:, -kv_heads:] = cos_sin[..., 0], 1
         self._sin[:, :-kv_heads] = cos_sin[..., 1] * [[-1], [1]]
         for factors in (self._cos, self._sin):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..vision import PIXEL_CENTRE, PIXEL_SCALE, Columns, Gelu, LayerNorm
+from ..vision import PIXEL_CENTRE, PIXEL_SCALE, Columns, Gelu, LayerNorm, grid_steps
 from .matmul import Floats
 
 CACHED_VALUES = 1 << 16
@@ -71,3 +71,26 @@ class CpuVision:
                 weights -= weights.max(axis=1, keepdims=True)
                 np.exp(weights, out=weights)
                 out[rows, start : start + size] = weights @ v / (weights @ ones)[:, None]
+
+    def interpolate(
+        self, table: Floats, coordinates: NDArray[Any], grid: tuple[int, int], out: Floats
+    ) -> None:
+        places = coordinates * grid_steps(len(table), grid)
+        before = places.astype(np.int32)
+        after, shares = np.minimum(before + 1, len(table) - 1), (places - before).astype(np.float32)
+        for rows in _pieces(*out.shape):
+            (top, left), (bottom, right), (down, across) = (
+                before[rows].T,
+                after[rows].T,
+                shares[rows].T[..., None],
+            )
+            upper, lower = (table[y, left] * (1 - across) + table[y, right] * across for y in (top, bottom))
+            out[rows] = upper * (1 - down) + lower * down
+
+    @np.errstate(all="ignore")
+    def axial_rope(self, qkv: Floats, coordinates: NDArray[Any], rope: Floats) -> None:
+        pairs = 2 * rope.shape[1]
+        for rows in _pieces(*qkv.shape):
+            cos, sin = np.moveaxis(rope[coordinates[rows]].reshape(-1, 1, 1, pairs, 2), -1, 0)
+            low, high = np.moveaxis(qkv[rows].reshape(len(cos), 3, -1, 2, pairs)[:, :2], 3, 0)
+            low[...], high[...] = low * cos - high * sin, high * cos + low * sin

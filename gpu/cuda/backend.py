@@ -85,7 +85,9 @@ class CardInfo(DeviceInfo):
         if needs.encoder_head_sizes:
             from .vision import vision_sources  # a text model never imports it
 
-            found += vision_sources(dtype, needs.encoder_head_sizes, card.arch)
+            found += vision_sources(
+                dtype, needs.encoder_head_sizes, card.arch, dynamic=needs.dynamic_resolution
+            )
         found += self.wgmma_sources(needs) if forces_wgmma() else []
         return [*found, *(RANK_SOURCES if needs.sharded else ())]
 

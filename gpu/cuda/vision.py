@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 
 from ..driver import BFLOAT16_ARCH, Card
-from ..vision import Columns, Gelu, LayerNorm
+from ..vision import Columns, Gelu, LayerNorm, grid_steps
 from .array import Array, expect
 from .compiler import Source
 from .kernel import BFLOAT16, Kernels, source_of
 
 GELU_THREADS = 256
 BLOCK_QUERIES, TILE_KEYS = 64, 64  # of attention
-# It has no 16-bit values, so one build serves both types.
+# They have no 16-bit values, so one build serves both types.
 TAKE_ROWS = source_of("vision/vision_rows", BFLOAT16)
+INTERPOLATE = source_of("vision/vision_positions", BFLOAT16)
 
 
 def full_attention_build(dtype: np.dtype[Any], size: int, arch: int) -> tuple[Source, int]:
@@ -28,11 +29,14 @@ def full_attention_build(dtype: np.dtype[Any], size: int, arch: int) -> tuple[So
     return source, (BLOCK_QUERIES + stages * 2 * TILE_KEYS) * 2 * head
 
 
-def vision_sources(dtype: np.dtype[Any], head_sizes: Iterable[int], arch: int) -> list[Source]:
-    """All that an encoder needs beside the matmuls."""
+def vision_sources(
+    dtype: np.dtype[Any], head_sizes: Iterable[int], arch: int, *, dynamic: bool = True
+) -> list[Source]:
+    """All that an encoder needs beside the matmuls. A `dynamic` one takes images of any size."""
     attention = (full_attention_build(dtype, size, arch)[0] for size in head_sizes)
     small = (source_of(f"vision/vision_{name}", dtype) for name in ("patches", "norm", "gelu"))
-    return [*dict.fromkeys(attention), *small, TAKE_ROWS]
+    positions = (INTERPOLATE, source_of("vision/vision_rope", dtype)) if dynamic else ()
+    return [*dict.fromkeys(attention), *small, TAKE_ROWS, *positions]
 
 
 class KernelVision:
@@ -92,4 +96,28 @@ class KernelVision:
             key_stride=keys.array.shape[1],
             size=width // heads,
             out=out,
+        )
+
+    def interpolate(self, table: Array, coordinates: Array, grid: tuple[int, int], out: Array) -> None:
+        side, width = len(table), out.shape[1]
+        expect(table, (side, side, width), np.float32)
+        expect(coordinates, (len(out), 2), np.int32)
+        row_step, column_step = grid_steps(side, grid)
+        self._kernels[INTERPOLATE].launch(
+            (len(out),),
+            table=table,
+            side=side,
+            width=width,
+            coordinates=coordinates,
+            row_step=row_step,
+            column_step=column_step,
+            out=out,
+        )
+
+    def axial_rope(self, qkv: Array, coordinates: Array, rope: Array) -> None:
+        size = 4 * rope.shape[1]
+        heads = qkv.shape[1] // (3 * size)
+        expect(qkv, (len(coordinates), 3 * heads * size), self._dtype)
+        self._kernels[source_of("vision/vision_rope", self._dtype)].launch(
+            (len(qkv),), qkv=qkv, heads=heads, size=size, coordinates=coordinates, rope=rope
         )

@@ -85,7 +85,8 @@ def cuda_cases(device: KernelDevice, model: ModelUses, thorough: bool) -> Iterat
     if needs.encoder_head_sizes:
         from .vision import comparisons  # a text model never imports it
 
-        for each in comparisons(device, needs.encoder_head_sizes, 1025 if thorough else 70).items():
+        rows, dynamic = 1025 if thorough else 70, needs.dynamic_resolution
+        for each in comparisons(device, needs.encoder_head_sizes, rows, dynamic=dynamic).items():
             yield Case(*each)
     yield from matmul_cases(device, model.matmuls, thorough)
     for check in mixture_checks(device, model.matmuls, thorough):

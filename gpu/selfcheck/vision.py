@@ -18,9 +18,12 @@ Draw = Callable[[int, int], NDArray[Any]]  # values that the card's 16-bit type 
 Operation = Callable[[Device, Draw], Array]
 
 HEADS, WIDTH = 2, 1160  # the width takes some threads twice round their loop
+GRID, COORDINATES = (6, 4), np.array([[0, 0], [1, 2], [5, 1], [4, 3], [5, 3]], np.int32)
 
 
-def comparisons(device: Device, head_sizes: Iterable[int], rows: int) -> dict[str, Callable[[], float]]:
+def comparisons(
+    device: Device, head_sizes: Iterable[int], rows: int, *, dynamic: bool = True
+) -> dict[str, Callable[[], float]]:
     """Beside each operation is the absolute error that it may have, in roundings of the 16-bit type.
 
     Only attention needs any, as it rounds its weights and its scaled queries.
@@ -34,6 +37,10 @@ def comparisons(device: Device, head_sizes: Iterable[int], rows: int) -> dict[st
     }
     for size in head_sizes:
         operations[f"vision_attention on heads of {size}"] = partial(_attention, size=size, rows=rows), 8
+        if dynamic:
+            operations[f"vision_rope on heads of {size}"] = partial(_rope, size=size), 0
+    if dynamic:
+        operations["vision_positions"] = _positions, 0
     return {subject: partial(_error_ratio, device, *each) for subject, each in operations.items()}
 
 
@@ -81,3 +88,20 @@ def _attention(on: Device, draw: Draw, size: int, rows: int) -> Array:
     qkv, out = upload(on, values), on.empty((rows, width), on.dtype)
     on.vision.attend_all(Columns(qkv), Columns(qkv, width), Columns(qkv, 2 * width), HEADS, out)
     return out
+
+
+def _positions(on: Device, draw: Draw) -> Array:
+    table = upload(on, draw(9, WIDTH).astype(np.float32).reshape(3, 3, WIDTH))
+    out = on.empty((len(COORDINATES), WIDTH), np.float32)
+    on.vision.interpolate(table, upload(on, COORDINATES), GRID, out)
+    return out
+
+
+def _rope(on: Device, draw: Draw, size: int) -> Array:
+    qkv, angles = (
+        upload(on, draw(len(COORDINATES), 3 * 8 * size).astype(on.dtype)),
+        draw(max(GRID), size // 4),
+    )
+    rope = np.stack([turn(angles.astype(np.float32)) for turn in (np.cos, np.sin)], axis=-1)
+    on.vision.axial_rope(qkv, upload(on, COORDINATES), upload(on, rope))
+    return qkv

@@ -20,13 +20,24 @@ RESAMPLER_HEAD = 128
 
 
 @dataclass(frozen=True, slots=True)
+class DynamicResolution:
+    """An image is one tile, of any shape, and its number of tokens follows from its area."""
+
+    min_pixels: int  # the processor scales an image's area into this range
+    max_pixels: int
+    frames: int  # of a video, in one patch. An image is repeated as often.
+    rope_base: float  # of the tower
+    sections: tuple[int, int, int]  # of the language model's pairs: those that turn by time, row and column
+
+
+@dataclass(frozen=True, slots=True)
 class EncoderConfig:
     """A tile is what the encoder takes at once: a part of an image, or all of it made small."""
 
     family: str  # a key of VISION_FAMILIES
     patch: int  # pixels on a side
     side: int  # of a tile, in pixels. With a resampler a tile has any shape, and about this square's area.
-    tokens: int  # the embeddings that a tile becomes
+    tokens: int  # the embeddings that a tile becomes; with dynamic resolution, the most
     max_patches: int  # in a tile
     hidden: int  # of an embedding: the language model's width
     layers: int  # that are run
@@ -44,6 +55,7 @@ class EncoderConfig:
     rms_norm: bool = False  # in the layers, in place of LayerNorm
     qk_norm: bool = False  # queries and keys are normed, all heads as one
     qkv_bias: bool = True
+    dynamic: DynamicResolution | None = None
 
     @property
     def layout(self) -> VisionFamily:
@@ -52,6 +64,16 @@ class EncoderConfig:
     @property
     def head_size(self) -> int:
         return self.width // self.heads
+
+    @property
+    def token_side(self) -> int:
+        """In pixels, if patches are folded."""
+        return self.fold * self.patch
+
+    @property
+    def square_tiles(self) -> bool:
+        """Whether every tile has `side` pixels each way."""
+        return bool(self.fold) and not self.dynamic
 
     @property
     def head_sizes(self) -> tuple[int, ...]:
@@ -70,13 +92,15 @@ class EncoderConfig:
     def grid(self, height: int, width: int) -> tuple[int, int]:
         """The rows and columns of patches in a tile of this many pixels."""
         rows, columns = height // self.patch, width // self.patch
-        if self.fold and (height, width) != (self.side, self.side):
+        if self.square_tiles and (height, width) != (self.side, self.side):
             raise NybbleError(f"a tile is {width} x {height} pixels, expected {self.side} x {self.side}")
         if height % self.patch or width % self.patch or not 0 < rows * columns <= self.max_patches:
             raise NybbleError(
                 f"a tile is {width} x {height} pixels, expected 1 to {self.max_patches} whole patches of "
                 f"{self.patch} x {self.patch}"
             )
+        if self.fold and (rows % self.fold or columns % self.fold):
+            raise NybbleError(f"a tile is {width} x {height} pixels, expected multiples of {self.token_side}")
         return rows, columns
 
 
@@ -104,7 +128,7 @@ def read_vision(folder: Path, name: str, written: JsonSettings, hidden: int) -> 
     path, section = folder / PREPROCESSOR, written.section("vision_config")
     images = JsonSettings.read(path) if path.exists() else JsonSettings({}, f"{path}: ")
     tower = JsonSettings({**VISION_FAMILIES[name].tower_defaults, **section.values}, section.place)
-    vision = _read_tower(name, tower, images, hidden)
+    vision = read_tower(name, tower, images, hidden)
     if name == "internvl_chat":
         vision = _read_internvl(vision, written, tower)
     elif name == "minicpmv":
@@ -119,19 +143,21 @@ def read_vision(folder: Path, name: str, written: JsonSettings, hidden: int) -> 
     return vision
 
 
-def _read_tower(name: str, tower: JsonSettings, images: JsonSettings, hidden: int) -> EncoderConfig:
+def read_tower(name: str, tower: JsonSettings, images: JsonSettings, hidden: int) -> EncoderConfig:
     family = VISION_FAMILIES[name]
-    width, heads = tower.count("hidden_size"), tower.count("num_attention_heads")
+    heads_key = tower.spelling("num_attention_heads", "num_heads")
+    width, heads = tower.count("hidden_size"), tower.count(heads_key)
     if width % (8 * heads) or width > LARGEST_HEAD * heads:
         raise NybbleError(
-            f"{tower.place}hidden_size {width} / num_attention_heads {heads} gives heads of "
+            f"{tower.place}hidden_size {width} / {heads_key} {heads} gives heads of "
             f"{width / heads:g}, expected a multiple of 8 up to {LARGEST_HEAD}"
         )
     if (intermediate := tower.count("intermediate_size")) % 8:
         raise tower.fault("intermediate_size", "a multiple of 8")
-    if tower.count("num_channels", 3) != 3:
-        raise tower.fault("num_channels", "3")
-    side, layers = tower.count("image_size"), tower.count("num_hidden_layers", most=MAX_LAYERS)
+    if tower.count(channels := tower.spelling("num_channels", "in_channels"), 3) != 3:
+        raise tower.fault(channels, "3")
+    side = tower.count("image_size")
+    layers = tower.count(tower.spelling("num_hidden_layers", "depth"), most=MAX_LAYERS)
     patch = tower.count("patch_size", most=min(side, 64))
     for step in ("do_normalize", "do_rescale"):
         if not images.flag(step, True):

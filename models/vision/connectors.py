@@ -67,6 +67,24 @@ class MlpConnector:
         self._down(self._inner, out)
 
 
+class Merger:
+    """Qwen's: a norm of each patch, and two matrices on the patches of a token, which are neighbours."""
+
+    def __init__(self, load: EncoderLoader, vision: EncoderConfig) -> None:
+        prefix = vision.layout.connector_prefix
+        self._ops, self._norm = load.device.vision, _final_norm(load, vision)
+        self._up = load.module(f"{prefix}linear_fc1", Epilogue.ACTIVATION, vision.tokens)
+        self._down = load.module(f"{prefix}linear_fc2", Epilogue.FLOAT, vision.tokens)
+        self._x, self._inner = (load.activations(vision.tokens, self._up.matrix.inputs) for _ in range(2))
+
+    def __call__(self, patches: Array, grid: tuple[int, int], out: Array) -> None:
+        x, inner = self._x[: len(out)], self._inner[: len(out)]
+        self._ops.layer_norm(patches, self._norm, x.reshape(*patches.shape))
+        self._up(x, inner)
+        self._ops.gelu(inner, Gelu.ERF)
+        self._down(inner, out)
+
+
 class Resampler:
     """MiniCPM-V's perceiver resampler: learned queries attend to the patches. Only keys get positions."""
 
@@ -116,6 +134,7 @@ CONNECTORS: Mapping[str, Callable[[EncoderLoader, EncoderConfig], Connector]] = 
     "idefics3": LinearConnector,
     "internvl_chat": MlpConnector,
     "minicpmv": Resampler,
+    "qwen3_5": Merger,
 }
 
 

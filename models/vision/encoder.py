@@ -37,20 +37,28 @@ class Encoder:
         if self._graph:
             self._graph.replay()
         else:
-            self._run(rows, columns)
-        return self._embeddings
+            self._run(rows, columns, range(self.config.layers))
+        return self._embeddings_of(rows, columns)
+
+    def encode_part(self, pixels: NDArray[np.uint8], layers: range) -> Array:
+        """As `encode`, a few layers at a time and in order. The embeddings come with the last layer."""
+        rows, columns = self.config.grid(*pixels.shape[:2])
+        if not layers.start:
+            self._tower.load_tile(pixels, rows * columns)
+        self._run(rows, columns, layers)
+        return self._embeddings_of(rows, columns)
 
     def capture(self, *, checked: bool) -> bool:
         """Where all tiles have one size, a graph takes the place of their launches. False if it fails.
 
         If `checked`, the graph is kept only if it gives the same bits as the launches.
         """
-        if not self.config.fold:
+        if not self.config.square_tiles:
             return True
         side = self.config.table_side
         eager = self._trial() if checked else []
         try:
-            self._graph = self._device.capture(lambda: self._run(side, side))
+            self._graph = self._device.capture(lambda: self._run(side, side, range(self.config.layers)))
         except DeviceError as error:
             self._do_without_graph(f"cannot be captured ({error})")
         if checked and self._graph and self._trial() != eager:
@@ -60,8 +68,14 @@ class Encoder:
     def matmul_uses(self) -> list[MatmulUse]:
         return self._loader.matmul_uses()
 
-    def _run(self, rows: int, columns: int) -> None:
-        self._connect(self._tower.run(rows * columns), (rows, columns), self._embeddings)
+    def _run(self, rows: int, columns: int, layers: range) -> None:
+        patches = self._tower.run(rows * columns, layers)
+        if layers.stop == self.config.layers:
+            self._connect(patches, (rows, columns), self._embeddings_of(rows, columns))
+
+    def _embeddings_of(self, rows: int, columns: int) -> Array:
+        vision = self.config
+        return self._embeddings[: rows * columns // vision.fold**2] if vision.dynamic else self._embeddings
 
     def _trial(self) -> list[bytes]:
         """Two tiles, so that what the last one left cannot pass for a result."""

@@ -23,6 +23,7 @@ class TowerNames:
     gains: Mapping[str, str] = field(default_factory=dict)  # tensors that scale a role's outputs
     class_token: str | None = None
     final_norm: str | None = None
+    layers: str = "encoder.layers"
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +31,7 @@ class VisionFamily:
     tower: TowerNames
     tower_prefix: str
     connector_prefix: str
-    body: str  # in place of the language model's `model.`
+    body: str | None  # in place of the language model's `model.`, unless its family has the right names
     head_prefix: str
     language_key: str | None  # the section of config.json for the language model, unless that is all of it
     language_defaults: Mapping[str, Any]
@@ -39,10 +40,12 @@ class VisionFamily:
     deviation: Colour = (0.5, 0.5, 0.5)
 
     def in_layer(self, layer: int, name: str = "") -> str:
-        return f"{self.tower_prefix}encoder.layers.{layer}.{name}"
+        return f"{self.tower_prefix}{self.tower.layers}.{layer}.{name}"
 
     def language_names(self, names: Names) -> Names:
         """From those that the language model has on its own."""
+        if self.body is None:
+            return names
         inside = {key: getattr(names, key) for key in ("body", "embedding", "layer", "final_norm")}
         moved: dict[str, Any] = {k: self.body + name.removeprefix(names.body) for k, name in inside.items()}
         return replace(names, head=self.head_prefix + names.head, **moved)
@@ -77,6 +80,20 @@ SIGLIP = TowerNames(
     },
     final_norm="post_layernorm",
 )
+QWEN_VIT = TowerNames(
+    patches="patch_embed.proj",
+    positions="pos_embed.weight",
+    in_layer={
+        "attention_norm": "norm1",
+        **dict.fromkeys(QKV, "attn.qkv"),
+        "o": "attn.proj",
+        "mlp_norm": "norm2",
+        "up": "mlp.linear_fc1",
+        "down": "mlp.linear_fc2",
+    },
+    final_norm="merger.norm",
+    layers="blocks",
+)
 
 # transformers leaves out of a section whatever equals its default.
 _LLAMA = {
@@ -88,6 +105,18 @@ _LLAMA = {
     "vocab_size": 32000,
 }
 _SIGLIP = {"hidden_act": "gelu_pytorch_tanh", "intermediate_size": 3072, "num_hidden_layers": 12}
+_QWEN_VIT = {
+    "depth": 27,
+    "hidden_size": 1152,
+    "hidden_act": "gelu_pytorch_tanh",
+    "intermediate_size": 4304,
+    "num_heads": 16,
+    "patch_size": 16,
+    "spatial_merge_size": 2,
+    "temporal_patch_size": 2,
+    "out_hidden_size": 3584,
+    "num_position_embeddings": 2304,
+}
 
 VISION_FAMILIES = {  # by `model_type`
     "internvl_chat": VisionFamily(
@@ -121,5 +150,15 @@ VISION_FAMILIES = {  # by `model_type`
         language_key="text_config",
         language_defaults=_LLAMA,
         tower_defaults=_SIGLIP | {"hidden_size": 1152, "num_attention_heads": 16},
+    ),
+    "qwen3_5": VisionFamily(  # and `qwen3_5_moe`
+        QWEN_VIT,
+        tower_prefix="model.visual.",
+        connector_prefix="model.visual.merger.",
+        body=None,
+        head_prefix="",
+        language_key="text_config",
+        language_defaults={},
+        tower_defaults=_QWEN_VIT,
     ),
 }

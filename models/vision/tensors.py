@@ -18,6 +18,7 @@ Tensors = Mapping[str, NDArray[Any]]  # by their names in the checkpoint
 Shapes = Iterator[tuple[str, tuple[int, ...]]]
 
 BUFFERS = (".position_ids", ".pos_embed")  # that follow from the config
+QUANTIZED = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv")
 
 
 def tensor_shapes(vision: EncoderConfig) -> dict[str, tuple[int, ...]]:
@@ -37,9 +38,15 @@ def claim_tensors(inventory: Inventory, vision: EncoderConfig) -> dict[str, Stor
     """All that the encoder reads, and also buffers and unused layers, which a quantized copy must keep."""
     layout = vision.layout
     own = inventory.under(layout.tower_prefix, layout.connector_prefix)
-    if packed := [name for name in own if name.endswith((".qweight", ".weight_packed", ".weight_scale"))]:
+    remedy = "; --max-image-tokens 0 serves text without it" if vision.dynamic else ""
+    if remedy and not own:
         raise NybbleError(
-            f"{inventory.folder}: {packed[0]} is quantized, and the encoder runs only in 16 bits"
+            f"{inventory.folder}: config.json describes an encoder, and no tensor's name begins with "
+            f"{layout.tower_prefix}{remedy}"
+        )
+    if packed := [name for name in own if name.endswith(QUANTIZED)]:
+        raise NybbleError(
+            f"{inventory.folder}: {packed[0]} is quantized, and the encoder runs only in 16 bits{remedy}"
         )
     claimed = {name: inventory.take(name, FLOATS, shape) for name, shape in tensor_shapes(vision).items()}
     unused = tuple(map(layout.in_layer, range(vision.layers, vision.stored_layers)))
@@ -62,7 +69,8 @@ def _module(name: str, *shape: int, biased: bool = True) -> Shapes:
 
 def _around_the_layers(vision: EncoderConfig) -> Shapes:
     tower, width = vision.layout.tower, vision.width
-    yield from _module(tower.patches, width, 3, vision.patch, vision.patch)
+    frames = (vision.dynamic.frames,) if vision.dynamic else ()
+    yield from _module(tower.patches, width, 3, *frames, vision.patch, vision.patch)
     if tower.class_token:
         yield tower.class_token, (1, 1, width)
         yield tower.positions, (1, 1 + vision.table_side**2, width)
@@ -96,6 +104,9 @@ def _in_the_connector(vision: EncoderConfig) -> Shapes:
         yield from _module("0", folded)
         yield from _module("1", hidden, folded)
         yield from _module("3", hidden, hidden)
+    elif vision.family == "qwen3_5":
+        yield from _module("linear_fc1", folded, folded)
+        yield from _module("linear_fc2", hidden, folded)
     else:
         yield "query", (vision.tokens, hidden)
         if vision.width != hidden:

@@ -14,6 +14,7 @@ from ...gpu.vision import PIXEL_CENTRE, PIXEL_SCALE, Columns, Gelu, LayerNorm
 from ..families.settings import QKV
 from .config import EncoderConfig
 from .loader import EncoderLinear, EncoderLoader, third_of
+from .patch_grid import PatchGrid
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +34,7 @@ class Tower:
         rows, patches, width = vision.max_rows, vision.max_patches, vision.width
         self._embed = load.linear(lambda: [_patch_weight(load, vision)], Epilogue.RESIDUAL, patches)
         self._positions = upload(load.device, _position_table(load, vision))
+        self._grid = PatchGrid(load, vision, vision.dynamic.rope_base) if vision.dynamic else None
         self._layers = [_load_layer(load, vision, index) for index in range(vision.layers)]
 
         self._pixels = load.device.empty((patches * vision.patch**2 * 3,), np.uint8)
@@ -46,18 +48,22 @@ class Tower:
     def load_tile(self, pixels: NDArray[np.uint8], patches: int) -> None:
         """Upload a tile and cut it into patches. It is apart from `run` so that a graph can hold that."""
         vision, rows = self._vision, self._vision.class_rows + patches
+        if self._grid:
+            pixels = self._grid.load(pixels)
+        else:
+            self._device.write(self._position_rows[:rows], position_rows(rows, vision))
         tile = self._pixels[: pixels.size].reshape(*pixels.shape)
         self._device.write(tile, pixels)
-        self._device.write(self._position_rows[:rows], position_rows(rows, vision))
         self._ops.cut_patches(tile, vision.patch, self._patches[:patches])
 
-    def run(self, patches: int) -> Array:
-        """The tile that was loaded last, as float32 [patches][width], before any final norm."""
+    def run(self, patches: int, layers: range) -> Array:
+        """The tile that was loaded last, after these layers: float32 [patches][width], with no final norm."""
         vision, ops, rows = self._vision, self._ops, self._vision.class_rows + patches
         residual, x, inner = self._residual[:rows], self._x[:rows], self._inner[:rows]
-        ops.take_rows(self._positions, self._position_rows[:rows], residual)
-        self._embed(self._patches[:patches], residual[vision.class_rows :])
-        for layer in self._layers:
+        if not layers.start:
+            self._embed_positions(residual)
+            self._embed(self._patches[:patches], residual[vision.class_rows :])
+        for layer in self._layers[layers.start : layers.stop]:
             ops.layer_norm(residual, layer.attention_norm, x)
             queries, keys, values = self._project(layer, x)
             ops.attend_all(queries, keys, values, vision.heads, x)
@@ -68,6 +74,12 @@ class Tower:
             layer.down(inner, residual)
         return residual[vision.class_rows :]
 
+    def _embed_positions(self, out: Array) -> None:
+        if self._grid:
+            self._grid.embed(self._positions, out)
+        else:
+            self._ops.take_rows(self._positions, self._position_rows[: len(out)], out)
+
     def _project(self, layer: TowerLayer, x: Array) -> list[Columns[Array]]:
         """Queries, keys and values. The last matrix gives those of them that are not normed."""
         outs, sums = [out[: len(x)] for out in self._qkv], self._before_norm[: len(x)]
@@ -75,6 +87,8 @@ class Tower:
             linear(x, sums)
             self._ops.layer_norm(sums, norm, out)
         layer.qkv[-1](x, outs[-1])
+        if self._grid:
+            self._grid.rotate(outs[-1])
         return [Columns(out, first) for out in outs for first in range(0, out.shape[1], self._vision.width)]
 
 
@@ -98,7 +112,8 @@ def _position_table(load: EncoderLoader, vision: EncoderConfig) -> NDArray[np.fl
 def _patch_weight(load: EncoderLoader, vision: EncoderConfig) -> DenseWeight:
     """The convolution as a matrix on what `cut_patches` gives, with the normalising of pixels folded in."""
     name = vision.layout.tower_prefix + vision.layout.tower.patches
-    kernel = load.floats(f"{name}.weight").transpose(0, 2, 3, 1) / np.array(vision.deviation, np.float32)
+    frames = load.floats(f"{name}.weight").reshape(vision.width, 3, -1, vision.patch, vision.patch)
+    kernel = frames.sum(axis=2).transpose(0, 2, 3, 1) / np.array(vision.deviation, np.float32)
     offsets = (kernel * (PIXEL_CENTRE / 255 - np.array(vision.mean))).sum(axis=(1, 2, 3))
     values = kernel.reshape(vision.width, -1) * (PIXEL_SCALE / 255)
     padded = np.pad(values, ((0, 0), (0, -values.shape[1] % 8)))

@@ -1,7 +1,8 @@
 """Replaces placeholder tokens with image embeddings, in the step that reads them.
 
 Nothing is stored for a request but its pixels. So chunked prefill, preemption and prefix hits need no
-special case: a tile is encoded whenever a span overlaps it.
+special case: a tile is encoded whenever a span overlaps it. The scheduler may have a large one begun
+in the steps before that, a few layers in each.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...gpu.device import Array, Device
 from ...gpu.spans import Span
@@ -25,6 +27,9 @@ class ImageEmbedder:
         self._device, self.encoder = device, Encoder(device, config, weights)
         self._unread: dict[int, Sequence[ImageTile]] = {}  # by slot
         self._last: tuple[bytes, Array] | None = None  # so a tile that two steps share is encoded once
+        self._begun: dict[
+            bytes, int
+        ] = {}  # the digest of the tile that the tower holds, and its layers so far
 
     def admit(self, slot: int, tiles: Sequence[ImageTile]) -> None:
         self._unread.pop(slot, None)
@@ -44,12 +49,27 @@ class ImageEmbedder:
             row += span.stop - span.start
         return placements
 
+    def encode_ahead(self, slot: int, share: float) -> None:
+        """Take the slot's next tile through this share of the tower's layers, but never the last."""
+        tile, layers = self._unread[slot][0], self.encoder.config.layers
+        done, stop = self._begun.get(tile.digest, 0), min(int(share * layers), layers - 1)
+        if done < stop and not (self._last and self._last[0] == tile.digest):
+            self.encoder.encode_part(_pixels(tile), range(done, stop))
+            self._begun = {tile.digest: stop}
+
     def place(self, placements: Sequence[TilePlacement], residual: Array) -> None:
         for tile, embeddings, rows in placements:
             self._device.copy(self._encode(tile)[embeddings], residual[rows])
 
     def _encode(self, tile: ImageTile) -> Array:
         if self._last is None or self._last[0] != tile.digest:
-            pixels = np.frombuffer(tile.pixels, np.uint8).reshape(tile.height, tile.width, 3)
-            self._last = tile.digest, self.encoder.encode(pixels)
+            if done := self._begun.get(tile.digest):
+                embeddings = self.encoder.encode_part(_pixels(tile), range(done, self.encoder.config.layers))
+            else:
+                embeddings = self.encoder.encode(_pixels(tile))
+            self._last, self._begun = (tile.digest, embeddings), {}
         return self._last[1]
+
+
+def _pixels(tile: ImageTile) -> NDArray[np.uint8]:
+    return np.frombuffer(tile.pixels, np.uint8).reshape(tile.height, tile.width, 3)

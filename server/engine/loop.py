@@ -45,6 +45,8 @@ class StepRunner(Protocol):
         /,
     ) -> None: ...
 
+    def encode_ahead(self, slot: int, share: float, /) -> None: ...
+
     def submit(self, spans: Sequence[Span]) -> Pending:
         """`forward`, and then `sample` with no masks."""
 
@@ -159,6 +161,8 @@ class StepLoop:
             )
             if new.first:
                 self._queue_seconds.setdefault(id, {})[choice.index] = time.monotonic() - self._arrivals[id]
+        if step.encode_ahead:
+            self._runner.encode_ahead(*step.encode_ahead)
         return step
 
     def _commit(self) -> None:

@@ -137,6 +137,7 @@ class Choice:
     num_cached_pages: int = 0  # how many have been offered to the prefix cache
     num_computed: int = 0  # positions that are computed or scheduled, without unverified draft tokens
     num_to_recompute: int = 0  # the last of those: accepted drafts, which a recurrent state has yet to take
+    encoded_ahead: int = 0  # of the cost of the tile that it waits at
     skipped_steps: int = 0  # since it last ran, while grammar masks were too slow to make for all
     proposer: NgramProposer = field(default_factory=NgramProposer)
 
@@ -213,7 +214,7 @@ class SlotAdmission:
     choice: Choice
     tokens: Sequence[int]
     pages: tuple[int, ...]  # hit in the prefix cache
-    tiles: Sequence[ImageTile]  # those that end past these pages
+    tiles: Sequence[ImageTile]  # those that end within these pages have no pixels
     first: bool  # False when it resumes after preemption
 
 
@@ -223,11 +224,12 @@ class ScheduledStep:
 
     tokens_left: int
     samples_left: int
-    tiles_left: int  # image tiles that it may still encode
+    tiles_left: int  # of the encoder's work, in tiles of TILE_TOKENS
     admissions: list[SlotAdmission] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     choices: list[Choice] = field(default_factory=list)  # one for each span
     recomputed: int = 0  # positions of accepted drafts, at the start of its decodes
+    encode_ahead: tuple[int, float] | None = None  # a slot, and the share of its next tile to have encoded
     has_drafts: bool = False  # if so, the next positions depend on how many draft tokens are accepted
 
     @property

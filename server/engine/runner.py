@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...gpu.batch import BatchWriter, Extent
-from ...gpu.device import Array, upload
+from ...gpu.device import upload
 from ...gpu.driver import Graph
 from ...gpu.kv_cache import KvFormat
 from ...gpu.sampling import NO_BIAS, SAMPLE, Bias, Masks, Sampling
@@ -27,6 +27,7 @@ from .ipc.messages import ImageTile
 
 if TYPE_CHECKING:
     from .images import ImageEmbedder
+    from .positions import ImagePositions
 
 _Graphs = dict[tuple[bool, int], Graph]
 
@@ -66,13 +67,15 @@ class Runner:
         slot_pages = pages_for(limits.session_len)
         self._masks = MaskWriter(limits.step_samples, decoder.capacity.vocab_size)
         self._mask_buffer = device.empty((self._masks.size,), np.int32)
+        self._positions = _image_positions(decoder, limits)
+        rope_starts = upload(device, np.zeros(limits.slots, np.int32)) if limits.short_prompt else None
         self._tables = Tables(
             device.empty((limits.slots, limits.session_len), np.int32),
             device.empty((limits.slots, slot_pages), np.int32),
             device.empty((limits.slots,), SETTINGS),
             device.empty((limits.slots,), BIAS),
             *self._masks.views(self._mask_buffer),
-            rope_starts=upload(device, np.zeros(limits.slots, np.int32)) if limits.short_prompt else None,
+            rope_starts=self._positions.rope_starts if self._positions else rope_starts,
         )
         self._write_masks(None)
         self._filtering: set[int] = set()  # slots that are not plain: they need top-k, top-p or top tokens
@@ -101,7 +104,9 @@ class Runner:
         write(tables.settings[slot : slot + 1], settings_row(sampling, prompt_len, bias))
         if tables.biases is not None and (bias.added or bias.banned):
             write(tables.biases[slot : slot + 1], bias_row(bias))
-        if tables.rope_starts is not None:
+        if self._positions:
+            self._positions.admit(slot, tiles)
+        elif tables.rope_starts is not None:
             start = self.limits.rope_table_for(prompt_len) * self.limits.session_len
             write(tables.rope_starts[slot : slot + 1], np.array([start], np.int32))
         if is_plain(sampling):
@@ -109,9 +114,14 @@ class Runner:
         else:
             self._filtering.add(slot)
         if self._images:
-            self._images.admit(slot, tiles)
+            self._images.admit(slot, [tile for tile in tiles if tile.pixels])
         elif tiles:
             raise ValueError("this model has no encoder for images")
+
+    def encode_ahead(self, slot: int, share: float) -> None:
+        """Enqueue the encoder's work on a slot's next tile, up to this share of it."""
+        assert self._images
+        self._images.encode_ahead(slot, share)
 
     def submit(self, spans: Sequence[Span]) -> Pending:
         """Enqueue a step, and return without waiting. Two steps may be pending."""
@@ -122,8 +132,13 @@ class Runner:
         """Enqueue a step's forward pass. `sample` must be the next call."""
         extent, message = self._writer.write(spans, self._device.attention_work)
         self._device.write(self._buffer[: len(message)], message)
+        if self._positions:
+            self._positions.advance(spans)
         if self._images and (placements := self._images.take(spans)):
-            self._forward(extent, partial(self._images.place, placements))
+            tables, states, place = self._tables, self._states, partial(self._images.place, placements)
+            if self._positions:
+                tables, states = self._positions.for_step(spans, tables, states)
+            self.decoder.forward(extent.of(self._batch), tables, states, place)
         elif graph := self._forward_graphs.get((extent.prefill_items > 0, extent.rows)):
             graph.replay()
         else:
@@ -177,8 +192,8 @@ class Runner:
         message = self._masks.write(masks)
         self._device.write(self._mask_buffer[: len(message)], message)
 
-    def _forward(self, extent: Extent, place: Callable[[Array], None] | None = None) -> None:
-        self.decoder.forward(extent.of(self._batch), self._tables, self._states, place)
+    def _forward(self, extent: Extent) -> None:
+        self.decoder.forward(extent.of(self._batch), self._tables, self._states)
 
     def _forward_padded(self, rows: int, mixed: bool) -> None:
         extent = self._max_extent(rows)
@@ -191,3 +206,11 @@ class Runner:
             self.decoder.device.sample(  # not `_device`, so that a traced decoder records it
                 batch, self._tables, logits, self._samples, known=self._known_tokens, plain=plain
             )
+
+
+def _image_positions(decoder: Decoder, limits: Limits) -> ImagePositions | None:
+    if not (decoder.config.vision and decoder.config.vision.dynamic):
+        return None
+    from .positions import ImagePositions
+
+    return ImagePositions(decoder.device, decoder.config, limits)

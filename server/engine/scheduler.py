@@ -34,6 +34,7 @@ from .speculation import NgramProposer
 
 MAX_DRAFTING_SPANS = 8  # in a larger batch, verifying draft tokens costs more than it saves
 TILE_TOKENS = 256  # a step encodes one image tile for this much of its budget, so images cannot slow it
+MAX_ENCODING_STEPS = 32  # a larger tile is spread over several steps, but a part is at least a layer
 LOOKAHEAD = 8  # the search for short prompts covers so many callers, and requests of each
 
 
@@ -123,9 +124,11 @@ class Scheduler:
             if choice.num_to_recompute < step.tokens_left:  # only recomputed drafts can use the budget up
                 self._add_span(choice, step, choice.num_computed + 1, 1)
         if prefilling and step.tokens_left:
-            if _chunk_stop(prefilling, step) < prefilling.prefill_stop:
+            waits = bool(step.spans) and _encode_ahead(prefilling, step)
+            if waits or _chunk_stop(prefilling, step) < prefilling.prefill_stop:
                 self._admit_short_prompts(step)
-            self._add_prefill_chunk(prefilling, step)
+            if not waits:
+                self._add_prefill_chunk(prefilling, step)
         self._admit_waiting(step)
         if limits.drafts:
             self._add_drafts(step)
@@ -196,7 +199,8 @@ class Scheduler:
         """As far as the budget goes. After a preemption, the answer so far counts as prompt."""
         most = _chunk_stop(choice, step)
         stop = self._snapshots.chunk_stop(choice, most) if self._snapshots else most
-        step.tiles_left -= len(_new_tiles(choice, stop))
+        step.tiles_left = max(step.tiles_left - sum(map(_cost, _new_tiles(choice, stop))), 0)
+        choice.encoded_ahead = 0
         self._add_span(choice, step, stop, max(stop - choice.next_sample, 0))
         if stop < most:  # no other may be left partly prefilled, and the next may hit this one's snapshot
             step.tokens_left = 0
@@ -307,8 +311,9 @@ class Scheduler:
             self._cache_queries += choice.prompt_len
             self._cache_hits += start
         if tiles and tiles[0].start < start:  # the hit ends inside a tile, which is encoded all the same
-            step.tiles_left -= 1
-        step.admissions.append(SlotAdmission(choice, choice.tokens(), tuple(hits), tiles, first))
+            step.tiles_left = max(step.tiles_left - _cost(tiles[0]), 0)
+        passed = (msgspec.structs.replace(tile, pixels=b"") for tile in prompt.tiles if tile.stop <= start)
+        step.admissions.append(SlotAdmission(choice, choice.tokens(), tuple(hits), (*passed, *tiles), first))
         self._add_prefill_chunk(choice, step)
         return True
 
@@ -365,8 +370,27 @@ def _chunk_stop(choice: Choice, step: ScheduledStep) -> int:
     stop = min(
         choice.prefill_stop, choice.num_computed + step.tokens_left, choice.next_sample + step.samples_left
     )
-    tiles = _new_tiles(choice, stop)
-    return tiles[step.tiles_left].start if len(tiles) > step.tiles_left else stop
+    left = step.tiles_left
+    for tile in _new_tiles(choice, stop):
+        if (left := left - _cost(tile)) < 0 and tile.start > choice.num_computed:
+            return tile.start
+    return stop
+
+
+def _encode_ahead(choice: Choice, step: ScheduledStep) -> bool:
+    """If it has come to a tile that costs more than a step may spend, it waits while part of that is done."""
+    tiles = _new_tiles(choice, choice.num_computed + 1)
+    if not tiles or (cost := _cost(tiles[0])) <= choice.encoded_ahead + step.tiles_left:
+        return False
+    choice.encoded_ahead += max(step.tiles_left, cost // MAX_ENCODING_STEPS)
+    step.encode_ahead, step.tiles_left = (choice.slot, choice.encoded_ahead / cost), 0
+    return True
+
+
+def _cost(tile: ImageTile) -> int:
+    """Of encoding it, in tiles of TILE_TOKENS. At four times that, attention costs what the matmuls do."""
+    size = (tile.stop - tile.start) / TILE_TOKENS
+    return max(int(size * (1 + size / 4)), 1)
 
 
 def _new_tiles(choice: Choice, stop: int) -> list[ImageTile]:

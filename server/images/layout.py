@@ -37,6 +37,7 @@ class TileLayout:
     grids: tuple[TileGrid, ...]
     text: str  # what stands for the image in a prompt, with one placeholder for each tile
     resample: Image.Resampling = Image.Resampling.BICUBIC
+    tile_tokens: int | None = None  # with dynamic resolution; otherwise the encoder has one number for all
 
     @property
     def tile_bytes(self) -> int:

@@ -51,10 +51,11 @@ class ImageFormat:
         """After the ids of the text that opens the prompt, each image and the text that follows it."""
         ids, ranges = self._as_text(first), []
         for layout, text in zip(layouts, texts, strict=True):
+            count = layout.tile_tokens or self._tile_tokens
             for token in self._tokenizer.encode(layout.text):
                 if token == self._placeholder_id:
-                    ranges.append((len(ids), len(ids) + self._tile_tokens))
-                    ids += [token] * self._tile_tokens
+                    ranges.append((len(ids), len(ids) + count))
+                    ids += [token] * count
                 else:
                     ids.append(token)
             ids += self._as_text(self._encode_after_image(text))
@@ -69,4 +70,6 @@ class ImageFormat:
         return [token for half in halves for token in half]
 
     def _as_text(self, ids: list[int]) -> list[int]:
+        if self._spellings.keys().isdisjoint(ids):
+            return list(ids)
         return [each for token in ids for each in self._spellings.get(token, (token,))]

@@ -15,10 +15,12 @@ from PIL import Image
 
 from ...models.checkpoint.json_file import JsonSettings
 from ...models.vision.config import PREPROCESSOR, EncoderConfig
+from ...models.vision.qwen import read_image_processor
 from .layout import TileGrid, TileLayout
 from .reading import Size
 
 MAX_TILES = 1024
+TOKENS_FOR_A_TILE = 256  # what each of a request's `max_tiles` allows, where an image is not cut
 LONGEST_EDGE = 4096  # Idefics3 never goes past it, whatever its settings say
 _AROUND = "<fake_token_around_image>"
 
@@ -125,10 +127,49 @@ class Idefics3:
         return columns, rows
 
 
-Tiling = InternVl | MiniCpm | Idefics3
+@dataclass(frozen=True, slots=True)
+class Qwen:
+    """The whole as one tile, near its own size, with sides that are whole tokens."""
+
+    markers: ClassVar = ("<|image_pad|>", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>")
+    separator: ClassVar = ("", "")
+
+    side: int  # of a token
+    min_pixels: int
+    max_pixels: int
+    max_tokens: int  # that the encoder has room for
+    resample: Image.Resampling = Image.Resampling.BICUBIC
+
+    def layout(self, size: Size, max_tiles: int | None = None) -> TileLayout:
+        tokens = min(self.max_tokens, max_tiles * TOKENS_FOR_A_TILE) if max_tiles else self.max_tokens
+        most = min(self.max_pixels, tokens * self.side**2)
+        columns, rows = self._grid(size, min(self.min_pixels, most), most)
+        if columns * rows > tokens:  # sides were rounded up, so the longer one is squeezed
+            shorter = min(columns, rows, tokens)
+            columns, rows = (tokens // shorter, shorter) if columns > rows else (shorter, tokens // shorter)
+        grid = TileGrid(((columns * self.side, rows * self.side),))
+        return TileLayout(
+            (grid,), "<|vision_start|><|image_pad|><|vision_end|>", self.resample, columns * rows
+        )
+
+    def _grid(self, size: Size, least: int, most: int) -> Size:
+        columns, rows = (round(length / self.side) for length in size)
+        if (area := columns * rows * self.side**2) > most:
+            shrink = math.sqrt(math.prod(size) / most)
+            columns, rows = (max(math.floor(length / shrink / self.side), 1) for length in size)
+        elif area < least:
+            growth = math.sqrt(least / math.prod(size))
+            columns, rows = (math.ceil(length * growth / self.side) for length in size)
+        return columns, rows
+
+
+Tiling = InternVl | MiniCpm | Idefics3 | Qwen
 
 
 def read_tiling(folder: Path, vision: EncoderConfig) -> Tiling:
+    if dynamic := vision.dynamic:
+        resample = _read_filter(read_image_processor(folder), Image.Resampling.BICUBIC)
+        return Qwen(vision.token_side, dynamic.min_pixels, dynamic.max_pixels, vision.tokens, resample)
     config, path = JsonSettings.read(folder / "config.json"), folder / PREPROCESSOR
     processor = JsonSettings.read(path) if path.exists() else JsonSettings({}, f"{path}: ")
     if vision.family == "internvl_chat":
@@ -143,12 +184,16 @@ def read_tiling(folder: Path, vision: EncoderConfig) -> Tiling:
         return MiniCpm(vision.side, vision.patch, vision.max_patches, max_tiles)
     if (tile := processor.section("max_image_size")).count("longest_edge", vision.side) != vision.side:
         raise tile.fault("longest_edge", f"{vision.side}, the encoder's image_size")
-    resample = processor.number("resample", Image.Resampling.LANCZOS.value)
-    if resample not in list(Image.Resampling):
-        raise processor.fault("resample", "one of Pillow's filters, 0 to 5")
+    resample = _read_filter(processor, Image.Resampling.LANCZOS)
     longest = processor.section("size").count("longest_edge", 4 * vision.side)
     resizes, splits = processor.flag("do_resize", True), processor.flag("do_image_splitting", True)
-    return Idefics3(vision.side, longest if resizes else None, splits, Image.Resampling(int(resample)))
+    return Idefics3(vision.side, longest if resizes else None, splits, resample)
+
+
+def _read_filter(processor: JsonSettings, default: Image.Resampling) -> Image.Resampling:
+    if (number := processor.number("resample", default.value)) not in list(Image.Resampling):
+        raise processor.fault("resample", "one of Pillow's filters, 0 to 5")
+    return Image.Resampling(int(number))
 
 
 def _grids_of(fewest: int, most: int) -> list[Size]:

@@ -16,7 +16,7 @@ from nybble.models.checkpoint.tensor_files import INDEX, SINGLE, TORCH_SINGLE, m
 from nybble.models.config import read_config
 from nybble.models.families.table import FAMILIES
 from nybble.models.rope import rope_table
-from nybble.tools.dev.synthetic.decoder import CONFIG, _as_published, write_checkpoint
+from nybble.tools.dev.synthetic.decoder import CONFIG, as_published, write_checkpoint
 from nybble.tools.dev.synthetic.formats import FORMATS, SCALED_FORMATS
 from support.torch_saving import STORAGES, saved, tensor, torch_names
 
@@ -108,7 +108,7 @@ def config(folder):
     tower = {"hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 128}
     seen = {"vision_config": tower | {"image_size": 56, "patch_size": 14}, "image_token_id": 5}
     configs = [
-        *(_as_published(base | {"model_type": family}) for family in FAMILIES),
+        *(as_published(base | {"model_type": family}) for family in FAMILIES),
         *(base | {"quantization_config": each} for each in (FORMATS | SCALED_FORMATS).values()),
         *(base | {"rope_scaling": {"rope_type": kind, **scaled, **more}} for kind, more in scalings.items()),
         base | {"model_type": "qwen2", "max_window_layers": 0, **window},

@@ -100,6 +100,7 @@ class FakeRunner:
         self.ahead = []  # whether each began before the one before it was read
         self.reach = Counter()  # by seed: how far any span went
         self.pending = []
+        self.encoded_ahead = []  # the step that each call came before, and its share
         self._slots = {}
         self._pool = [bytearray(b"\xff" * CELL_BYTES * PAGE_TOKENS) for _ in range(limits.pages)]
         self._states = [None] * (limits.slots + limits.snapshots)
@@ -110,6 +111,11 @@ class FakeRunner:
         self._slots[slot] = Slot(
             list(tokens), prompt_len, list(pages), sampling, bias, len(pages) * PAGE_TOKENS, tiles
         )
+
+    def encode_ahead(self, slot, share):
+        own = self._slots[slot]
+        assert own.computed in [tile.start for tile in own.tiles if tile.pixels]
+        self.encoded_ahead.append((len(self.steps), share))
 
     def submit(self, spans):
         self.forward(spans)

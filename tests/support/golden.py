@@ -7,6 +7,9 @@ import numpy as np
 from nybble.gpu.sampling import Sampling
 from nybble.server.engine.ipc.messages import Generate
 from nybble.server.engine.loop import StepLoop
+from nybble.server.generate.inputs import InputProcessor
+from nybble.server.generate.request import ImageInput
+from support.draining import drain
 
 CASES = [
     "chatglm",
@@ -74,3 +77,21 @@ def compare(fixtures, case, backend, runner, ready):
         for prompt, tokens in zip(prompts, scored, strict=True):
             first = [token.logprob for token in tokens[:2]]
             np.testing.assert_allclose(first, prompt["prompt_logprobs"][1:3], atol=1e-4, rtol=0)
+
+
+async def compare_images(fixtures, case, backend, runner, ready):
+    """From each file and its message, so that the resizing and the template count too."""
+    folder, allowed = fixtures / case, bound(case, backend, ready.summary)
+    processor = InputProcessor(folder)
+    for expected in json.loads((folder / "expected.json").read_text("utf-8"))["pictures"]:
+        image, (message,) = ImageInput(folder / expected["file"]), expected["messages"]
+        message["content"] = [part.get("text", image) for part in message["content"]]
+        prompt = processor.chat_prompt([message], [], {}, await processor.open_images([image], b"", b""))
+        assert prompt.ids == expected["prompt_ids"]
+        async with prompt.tiles() as tiles:
+            request = Generate(0, prompt.ids + expected["greedy_ids"], 0, score_prompt=True, tiles=tiles)
+        got = [
+            token.logprob for output in drain(StepLoop(runner), request)[0] for token in output.prompt_tokens
+        ]
+        wanted = expected["prompt_logprobs"][1:] + [top[0] for top in expected["top_logprobs"]]
+        np.testing.assert_allclose(got, wanted, atol=allowed, rtol=0)

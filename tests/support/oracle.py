@@ -26,14 +26,17 @@ LLAMA_NAMES = {  # for those of Qwen3.5, InternLM2, ChatGLM and Mixtral
 }
 
 
-def logprobs(folder, ids, contexts=0, weights_only=False):
+def logprobs(folder, ids, contexts=0, weights_only=False, embeddings=None, places=None):
     """[len(ids)][vocab]: row t is the distribution of the token that follows ids[: t + 1].
 
     `contexts` has the length that sets the base of dynamic RoPE, for all positions or for each. With
-    `weights_only`, W8A8 leaves its activations unrounded.
+    `weights_only`, W8A8 leaves its activations unrounded. `embeddings` stand in for some tokens', by index,
+    and `places` has each token's time, row and column.
     """
-    model = Model(Path(folder), len(ids), contexts, weights_only)
+    model = Model(Path(folder), len(ids), contexts, weights_only, places)
     x = model.tensors["model.embed_tokens.weight"][list(ids)].astype(np.float64)
+    for index, embedding in (embeddings or {}).items():
+        x[index] = embedding
     for n in range(model.config["num_hidden_layers"]):
         layer = f"model.layers.{n}"
         normed = model.norm(x, f"{layer}.input_layernorm")
@@ -47,7 +50,7 @@ def logprobs(folder, ids, contexts=0, weights_only=False):
 
 
 class Model:
-    def __init__(self, folder, tokens, contexts, weights_only):
+    def __init__(self, folder, tokens, contexts, weights_only, places=None):
         self.weights_only = weights_only
         self.config = config = with_llama_keys(json.loads((folder / "config.json").read_text()))
         self.tensors = {}
@@ -65,7 +68,14 @@ class Model:
         share = 0.5 if "glm" in self.family else 0.25 if self.hybrid else 1
         turned = self.size * (config | config.get("rope_parameters", {})).get("partial_rotary_factor", share)
         frequencies, gain = rope_frequencies(config, int(turned), contexts)
-        self.turn = gain * np.exp(1j * np.arange(tokens)[:, None] * frequencies)
+        positions = np.arange(tokens)[:, None]
+        if places is not None:
+            positions = places[:, [0] * int(turned // 2)]
+            for axis, count in enumerate(
+                config.get("rope_parameters", {}).get("mrope_section", [11, 11, 10])
+            ):
+                positions[:, axis : 3 * count : 3] = places[:, [axis]]
+        self.turn = gain * np.exp(1j * positions * frequencies)
 
     def has(self, module):
         return any(name.startswith(f"{module}.") for name in self.tensors)

@@ -27,9 +27,10 @@ class Case:
 
     def prompt(self, folder):
         """The ids, and where each tile starts and stops."""
-        rng, tokens = np.random.default_rng(1), read_config(folder).vision.tokens
+        rng, vision = np.random.default_rng(1), read_config(folder).vision
         ids, bounds = [], []
-        for _ in self.sizes:
+        for height, width in self.sizes:
+            tokens = height * width // vision.token_side**2 if vision.dynamic else vision.tokens
             ids += rng.integers(0, 256, 3).tolist()
             bounds.append((len(ids), len(ids) + tokens))
             ids += [PLACEHOLDER] * tokens
@@ -60,4 +61,6 @@ CASES = {
         {"tower": {"hidden_size": 128}, "batch_vision_input": False, "drop_vision_last_layer": True},
     ),
     "idefics3": Case("idefics3", ((64, 64),) * 2),
+    # One is finer than the learned grid across, and coarser down. The other is a single column of tokens.
+    "qwen3_5": Case("qwen3_5", ((16, 40), (24, 8))),
 }

@@ -27,6 +27,7 @@ ENCODERS: dict[str, tuple[str, tuple[int, ...], int, dict[str, Any]]] = {
     "InternVL2-26B": ("internvl_chat", (3200, 12800, 25, 448), 6144, {"tower": LARGE_TOWER}),
     "MiniCPM-V 2.5": ("minicpmv", (1152, 4304, 16, 980), 4096, {"query_num": 96, "slice_config": {}}),
     "SmolVLM-256M": ("idefics3", (768, 3072, 12, 512), 576, {"scale_factor": 4}),
+    "Qwen3.6-27B": ("qwen3_5", (1152, 4304, 16, 768), 5120, {}),
 }
 
 
@@ -37,12 +38,16 @@ def encoder_against_cpu(target: Target, name: str) -> str:
     if target.on_gpu:  # the language model never runs, so the rest of it stays tiny
         language = {"hidden_size": hidden, "head_dim": 64, "num_hidden_layers": 1}
         tower = options["tower"] | dict(zip(SIZES, sizes, strict=True))
+        if family == "qwen3_5":
+            tower |= {"patch_size": 16, "num_position_embeddings": (tower["image_size"] // 16) ** 2}
         options = settings | {"tower": tower, "language": language}
     config = read_config(write_vision_checkpoint(folder, family, dtype=half.name, **options))
     vision = config.vision
     assert vision
     capacity, weights = capacity_of(config, GPU.step_tokens, 1, 1), open_weights(folder, config)
     shape = (vision.side, vision.side + (0 if vision.fold else vision.patch), 3)
+    if vision.dynamic:
+        shape = (vision.side // 3, 4 * vision.side // 3, 3)
     pixels = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
     wanted = Encoder(CpuDevice(capacity), config, weights).encode(pixels)
 

@@ -57,6 +57,8 @@ class ContentPart(msgspec.Struct):
             if isinstance(image, str):
                 return ImageInput(image)
             return ImageInput(image.url, image.max_dynamic_patch or (1 if image.detail == "low" else None))
+        if self.type in ("video", "video_url", "input_video"):
+            raise _invalid("Videos are not served. Send some of the frames, each as an 'image_url' part.")
         if self.type not in ("text", "refusal"):
             raise _invalid(f"A content part's type is 'text' or 'image_url', not {self.type[:64]!r}.")
         text = self.text if self.type == "text" else self.refusal

@@ -20,10 +20,13 @@ class RankGroup:
 
     def __init__(self, supervisor: RankSupervisor, limits: Limits, step_seconds: float) -> None:
         self.supervisor, self.limits, self._step_seconds = supervisor, limits, step_seconds
-        self._calls: list[Call] = []  # admissions, which are sent with the next step
+        self._calls: list[Call] = []  # those that are sent with the next step
 
     def admit(self, *arguments: Any) -> None:
         self._calls.append(("admit", arguments))
+
+    def encode_ahead(self, slot: int, share: float) -> None:
+        self._calls.append(("encode_ahead", (slot, share)))
 
     def submit(self, spans: Sequence[Span]) -> Pending:
         """Results must be asked for in the order of their steps, and once each."""

@@ -41,6 +41,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     kv_share: float | None = None
     snapshots: int | None = None  # of recurrent states, for the prefix cache
     step_tokens: int | None = None
+    max_image_tokens: int | None = None  # for an encoder with dynamic resolution; 0 leaves it out
     tp: int = 1
     devices: tuple[int, ...] | None = None
     gpu_memory_gib: float | None = None
@@ -76,6 +77,7 @@ class Ready(msgspec.Struct, frozen=True, tag=True):
     summary: str  # device, precision and pool size, for the start-up line
     pages: int = 0  # in the KV pool
     step_seconds: float = 0.0  # a step that takes longer has hung
+    has_encoder: bool = True
 
 
 class ImageTile(msgspec.Struct, frozen=True):

@@ -7,7 +7,7 @@ from pathlib import Path
 from ....models.checkpoint.metadata import WeightMetadata
 from ....models.checkpoint.quantization import check_model_format
 from ....models.checkpoint.reader import open_weights
-from ....models.config import ModelConfig, for_session, read_config
+from ....models.config import ModelConfig, for_images, for_session, read_config
 from ....models.weights import ModelWeights
 from ..ipc.messages import EngineOptions
 
@@ -15,7 +15,7 @@ from ..ipc.messages import EngineOptions
 def config_of(options: EngineOptions) -> ModelConfig:
     config = for_session(read_config(Path(options.folder)), options.session_len)
     check_model_format(options.model_format, config.quantization)
-    return config
+    return for_images(config, options.max_image_tokens)
 
 
 def metadata_of(options: EngineOptions, config: ModelConfig) -> ModelWeights:

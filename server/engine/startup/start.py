@@ -102,7 +102,7 @@ def start_runner(
 
     summary = _summary(runner, options, plan, cache)
     seconds = options.step_timeout or backend.profile.step_seconds
-    return runner, Ready(limits.session_len, config.vocab_size, summary, limits.pages, seconds)
+    return runner, Ready(limits.session_len, config.vocab_size, summary, limits.pages, seconds, bool(images))
 
 
 def backend_for(options: EngineOptions, index: int = 0) -> Backend:

@@ -11,7 +11,8 @@ from .template import PROBE, ChatTemplate
 
 Json = dict[str, Any]
 
-IMAGE = "<image>"  # what a template writes for a part of type "image"
+# What templates write for a part of type "image".
+IMAGES = ("<image>", "<|vision_start|><|image_pad|><|vision_end|>")
 _SECOND = "nybble_second"
 _USER, _ANSWER = {"role": "user", "content": "?"}, {"role": "assistant", "content": "."}
 _RESULT = {"role": "tool", "content": "!", "tool_call_id": "123456789"}
@@ -25,7 +26,7 @@ class Capabilities:
     supports_tool_calls: bool
     supports_tool_calls_given_tools: bool
     supports_string_arguments: bool
-    supports_images: bool
+    image: str | None  # the one of IMAGES that it writes
     joins_parts: set[str]  # in these kinds of message
     # The control tokens that it writes:
     turn_tokens: set[str]  # in a chat with no tools
@@ -40,7 +41,7 @@ def probe_capabilities(template: ChatTemplate, control: ControlTokens) -> Capabi
         return {*control.find(render(messages, tools, add_generation_prompt=False))}
 
     tools, system = _tools("f"), {"role": "system", "content": PROBE}
-    with_image = _USER | {"content": [{"type": "image"}, {"type": "text", "text": PROBE}]}
+    with_image = render([_USER | {"content": [{"type": "image"}, {"type": "text", "text": PROBE}]}])
     answer_tokens = tokens([_USER, _calling("f", {"a": "b"}) | {"reasoning_content": "."}])
     plain_chats = (
         [*first, _USER, _ANSWER, _USER] for first in ([], [system], [system | {"role": "developer"}])
@@ -52,7 +53,7 @@ def probe_capabilities(template: ChatTemplate, control: ControlTokens) -> Capabi
         supports_tool_calls=PROBE in render([_USER, _calling(PROBE, {}), _RESULT]),
         supports_tool_calls_given_tools=PROBE in render([_USER, _calling(PROBE, {}), _RESULT], tools),
         supports_string_arguments=PROBE in render([_USER, _calling("f", PROBE), _RESULT], tools),
-        supports_images=IMAGE + PROBE in render([with_image]),
+        image=next((image for image in IMAGES if image + PROBE in with_image), None),
         joins_parts=_kinds_that_join_parts(template),
         turn_tokens=set[str]().union(*map(tokens, plain_chats), tokens([_USER, _ANSWER])),
         answer_tokens=answer_tokens,

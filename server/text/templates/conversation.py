@@ -14,7 +14,7 @@ from ..tokenizer.control_tokens import ControlTokens, Rendered, unescape
 from ..tokenizer.vocabulary import Vocabulary
 from ..tools.formats import GLM4, RESULT_TAGS, as_json, choose_format
 from ..tools.parser import END_THINK, THINK, Thinking
-from .capabilities import IMAGE, kind_of, probe_capabilities, tools_message
+from .capabilities import kind_of, probe_capabilities, tools_message
 from .template import ChatTemplate, ConversationRefused
 
 Json = dict[str, Any]
@@ -73,10 +73,10 @@ class ChatFormat:
         messages = list(self._adapt_calls(messages) if writes_calls else self._inline_calls(messages))
         if tools and not caps.supports_tools:
             messages, tools = self._with_tools(messages, tools), []
-        if in_parts := placeholder and caps.supports_images:
+        if image := placeholder and caps.image:
             messages = [_in_parts(message, placeholder) for message in messages]
         text = self._template.render(messages, tools or None, variables, escaped=escaped)
-        return text.replace(IMAGE + placeholder, placeholder) if in_parts else text
+        return text.replace(image + placeholder, placeholder) if image else text
 
     def thinking(self, prompt: str) -> Thinking:
         """Whether the answer starts inside its reasoning, may begin with some, or has none."""

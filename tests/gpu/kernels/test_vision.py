@@ -15,6 +15,7 @@ from nybble.gpu.selfcheck.kernels import Case, check_kernels
 from nybble.gpu.selfcheck.vision import comparisons
 from nybble.gpu.vision import Columns, Gelu, LayerNorm
 from support.devices import CAPACITY, assert_close, every_device, open_device, rounding
+from support.qwen_vision import hats
 
 GELUS = {
     Gelu.ERF: np.vectorize(lambda x: x * math.erfc(-x / 2**0.5) / 2),
@@ -69,6 +70,40 @@ def test_gelu_over_the_whole_range(kind, gelu):
     assert_close(device.read(x), wanted, rounding(device) * np.abs(wanted) + 4e-6)
 
 
+@every_device
+@pytest.mark.parametrize("grid", [(2, 9), (1, 4)])
+def test_positions_are_interpolated_corner_to_corner(kind, grid):
+    device, table = open_device(kind), np.random.default_rng(0).standard_normal((4, 4, 1032), np.float32)
+    coordinates = np.array([*np.ndindex(grid)][::-1], np.int32)
+    out = device.empty((len(coordinates), 1032), np.float32)
+    device.vision.interpolate(upload(device, table), upload(device, coordinates), grid, out)
+    wanted = np.einsum("ry,cx,yxo->rco", *(hats(count, 4) for count in grid), table.astype(np.float64))
+    assert_close(device.read(out), wanted.reshape(-1, 1032)[::-1], 3e-6)
+
+
+@every_device
+@pytest.mark.parametrize(("heads", "size"), [(7, 72), (1, 8)])
+def test_axial_rope_turns_queries_and_keys_alone(kind, heads, size):
+    device, rng = open_device(kind), np.random.default_rng(0)
+    values, angles = (
+        rng.standard_normal((3, 3 * heads * size)).astype(device.dtype),
+        rng.random((5, size // 4)),
+    )
+    coordinates = np.array([[4, 1], [0, 3], [2, 2]], np.int32)
+    rope = np.stack([np.cos(6 * angles), np.sin(6 * angles)], axis=-1).astype(np.float32)
+    device.vision.axial_rope(
+        qkv := upload(device, values.copy()), upload(device, coordinates), upload(device, rope)
+    )
+
+    halves = values.astype(np.float64).reshape(3, 3, heads, 2, -1)
+    pairs = halves[:, :, :, 0] + 1j * halves[:, :, :, 1]
+    pairs[:, :2] *= np.exp(6j * np.hstack([angles[coordinates[:, 0]], angles[coordinates[:, 1]]]))[
+        :, None, None
+    ]
+    wanted = np.stack([pairs.real, pairs.imag], axis=3).reshape(3, -1)
+    assert_close(device.read(qkv), wanted, rounding(device) * np.abs(wanted) + 1e-6)
+
+
 def check_attention(device, size, queries, keys):
     """Keys and values lie in one array among NaNs, and a late key outweighs all before it."""
     rng, heads, width = np.random.default_rng(size), 2, 2 * size
@@ -110,6 +145,8 @@ def test_attention_on_older_cards(arch, size, reverse):
         ("vision_rows", "rows ? rows[blockIdx.x] : blockIdx.x", "blockIdx.x"),
         ("vision_norm", "less(mean, chunk));", "less(0, chunk));"),
         ("vision_gelu", "fmaf(c4, square, c3)", "c3"),
+        ("vision_positions", "y - top);", "x - left);"),
+        ("vision_rope", "2 * blockIdx.x + axis", "2 * blockIdx.x"),
         ("vision_attention", "key + KEYS > keys", "false"),
         pytest.param("vision_attention", "x.at[i] *= factor", "", marks=pytest.mark.exhaustive),
     ],

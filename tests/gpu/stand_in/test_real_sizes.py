@@ -3,12 +3,16 @@
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
+from PIL import Image
 
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
-from nybble.tools.gpu_check.benchmarks import RUNS
+from nybble.tools.dev.synthetic.vision import write_vision_checkpoint
 from nybble.tools.gpu_check.shapes import LLAMA_3_8B
+from nybble.tools.gpu_check.stages.bench import RUNS
+from support.drawings import part, user
 from support.served import served
 
 exhaustive = pytest.mark.exhaustive
@@ -83,6 +87,30 @@ def test_a_server_fills_the_card_and_runs_every_kind_of_step(tmp_path, monkeypat
     if sizes is LLAMA_3_8B and not card:
         # Of 80 GiB, the weights take 5.3, and the buffers for a step about 1. A token takes 128 KiB.
         assert 72.4 * 2**30 < int(re.search(r"pool of (\d+) tokens", log)[1]) << 17 < 74.1 * 2**30
+
+
+@exhaustive
+def test_the_27b_takes_images_of_any_size_on_one_4090(tmp_path, monkeypatch):
+    for name, value in RTX_4090.items():
+        monkeypatch.setenv(name, value)
+    language = {"vocab_size": QWEN3_6["vocab_size"]}
+    folder = write_vision_checkpoint(tmp_path / "model", "qwen3_5", group_size=128, language=language)
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"] |= QWEN3_6_27B
+    config["vision_config"] = {"out_hidden_size": 5120}  # its other sizes are the defaults
+    (folder / "config.json").write_text(json.dumps(config))
+    for name in ("model.safetensors", "preprocessor_config.json"):
+        (folder / name).unlink()
+    with served(folder, "--random-weights") as server:
+        chats = [[user(part(Image.new("RGB", size)))] for size in ((4096, 2048), (1920, 1080), (1, 1))]
+        ask = partial(server.post, route="/v1/chat/completions", max_tokens=8, ignore_eos=True)
+        with ThreadPoolExecutor() as pool:
+            counts = [
+                reply["usage"]["prompt_tokens"] for reply in pool.map(lambda it: ask(messages=it), chats)
+            ]
+        assert not re.search("WARNING|made again", server.log), server.log
+        assert int(re.search(r"sessions of (\d+)", server.log)[1]) >= 16384
+    assert [count - counts[2] + 64 for count in counts] == [2048, 2040, 64]
 
 
 @pytest.mark.parametrize("name", ["decode", "matmuls"])

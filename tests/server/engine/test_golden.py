@@ -48,3 +48,15 @@ def test_golden_on_older_cards(fixtures, case, arch, tp):
 def check(fixtures, case, backend, tp, **options):
     with on_ranks(fixtures / case, tp, **BACKENDS[backend], **options) as (runner, ready):
         golden.compare(fixtures, case, backend, runner, ready)
+
+
+@pytest.mark.parametrize(
+    ("backend", "tp"),
+    [
+        ("numpy", 1),
+        *(pytest.param(*run, marks=pytest.mark.exhaustive) for run in product(("cpu", "emulator"), (1, 2))),
+    ],
+)
+async def test_golden_images(fixtures, backend, tp):
+    with on_ranks(fixtures / "golden/qwen3_5_picture", tp, **BACKENDS[backend]) as (runner, ready):
+        await golden.compare_images(fixtures, "golden/qwen3_5_picture", backend, runner, ready)

@@ -116,6 +116,16 @@ def test_a_step_encodes_only_its_share_of_tiles():
     assert [shapes(step) for step in runner.steps] == [[(0, 22, 0)], [(22, 42, 0)], [(42, 60, 1), (0, 12, 1)]]
 
 
+@pytest.mark.parametrize("streams", [0, 1])
+def test_a_large_image_is_encoded_over_several_steps_only_if_a_stream_would_wait(streams, monkeypatch):
+    monkeypatch.setattr("nybble.server.engine.scheduler.TILE_TOKENS", 32)
+    runner, loop = start(step_tokens=64)
+    image = Generate(1, text(1, 140), 1, tiles=(make_tile(10, 138, b"cat"),))  # it costs 8, and a step has 2
+    run(loop, *[Generate(0, text(0, 5), 20)][:streams], image)
+    assert runner.encoded_ahead == [(1, 0.25), (2, 0.5), (3, 0.75)] * streams
+    assert [len(step) for step in runner.steps[:5]] == ([2, 1, 1, 1, 2] if streams else [1] * 4)
+
+
 def test_a_hit_needs_the_same_image_in_the_same_place():
     _, loop = start()
 

@@ -78,7 +78,12 @@ def shown(request, model):
     """The prompt, with # for the placeholders of each tile."""
     pieces = [model.tokenizer.vocabulary.pieces[token] for token in request.prompt]
     for tile in reversed(request.tiles):
-        assert set(pieces[tile.start : tile.stop]) in ({b"<IMG_CONTEXT>"}, {b"<unk>"}, {b"<image>"})
+        assert set(pieces[tile.start : tile.stop]) in (
+            {b"<IMG_CONTEXT>"},
+            {b"<unk>"},
+            {b"<image>"},
+            {b"<|image_pad|>"},
+        )
         pieces[tile.start : tile.stop] = [b"#"]
     return b"".join(pieces).decode()
 
@@ -124,6 +129,24 @@ async def test_each_familys_prompt(client, sent, see, family, tile_tokens, promp
     assert model.tokenizer.encode(whole) == request.prompt
     async with client.session.post("/tokenize", json={"messages": CONVERSATION}) as response:
         assert (await response.json())["tokens"] == request.prompt
+
+
+@pytest.mark.parametrize("label", ["", "Picture: "])
+async def test_an_image_of_dynamic_resolution_has_tokens_by_its_area(sent, see, tmp_path, label):
+    model = see(write_vision_checkpoint(tmp_path, "qwen3_5"))
+    messages = [user("<|image_pad|>", part(WIDE), part(noise(3, 3)), part(noise(400, 200)), "<|video_pad|>")]
+    request = await sent({"messages": messages, "chat_template_kwargs": {"add_vision_id": bool(label)}})
+    images = f"{label}<|vision_start|>#<|vision_end|>" * 3
+    text = f"<|im_start|>user\n<|image_pad|>{images}<|video_pad|><|im_end|>\n<|im_start|>assistant\n"
+    assert shown(request, model) == text
+    tiles = [(tile.width, tile.height, tile.stop - tile.start) for tile in request.tiles]
+    assert tiles == [(112, 56, 98), (16, 16, 4), (176, 88, 242)]
+    assert request.prompt.count(request.prompt[request.tiles[0].start]) == 98 + 4 + 242
+
+
+async def test_a_video_is_refused(see, refused):
+    see()
+    assert "Videos are not served" in await refused({"type": "video_url", "video_url": {"url": "data:,"}})
 
 
 async def test_tiles_are_kept_apart_for_each_key_and_salt(client, see, decoded):

@@ -1,7 +1,8 @@
 """Tiles, pixel for pixel, at the published models' sizes.
 
 The table is what the publishers' code made of the same noise: `dynamic_preprocess` of OpenGVLab/InternVL,
-`slice_image` of OpenBMB/MiniCPM-V, and `Idefics3ImageProcessorPil` of transformers 5.27.
+`slice_image` of OpenBMB/MiniCPM-V, and `Idefics3ImageProcessorPil` and `Qwen2VLImageProcessorPil`
+of transformers 5.27.
 """
 
 import hashlib
@@ -15,7 +16,7 @@ from PIL import Image
 
 from nybble import NybbleError
 from nybble.models.config import read_config
-from nybble.server.images.tiling import Idefics3, InternVl, MiniCpm, read_tiling
+from nybble.server.images.tiling import Idefics3, InternVl, MiniCpm, Qwen, read_tiling
 from nybble.tools.dev.synthetic.vision import write_vision_checkpoint
 from support.drawings import noise
 
@@ -23,6 +24,7 @@ TILINGS = {
     "internvl": InternVl(448, 1, 12, thumbnail=True),
     "minicpm": MiniCpm(448, 14, 1536, 9),
     "idefics": Idefics3(512, 2048, True, Image.Resampling.LANCZOS),
+    "qwen": Qwen(32, 256**2, 4096**2, 2048),
 }
 PUBLISHED = [
     ("internvl", (1, 1), "1 of 448x448", "e04f7f3b8a2c"),
@@ -53,6 +55,14 @@ PUBLISHED = [
     ("idefics", (800, 600), "13 of 512x512", "c5f6ad887853"),
     ("idefics", (1080, 2400), "9 of 512x512", "f0a6d98aec20"),
     ("idefics", (1000, 1000), "17 of 512x512", "828ec03e2a22"),
+    ("qwen", (1, 1), "1 of 256x256", "d5cc31b1c69a"),
+    ("qwen", (5, 3), "1 of 352x224", "e5fee6cb6e29"),
+    ("qwen", (3, 600), "1 of 32x3648", "1b1eb06cf005"),
+    ("qwen", (4000, 20), "1 of 4000x32", "a1d7c86286a0"),
+    ("qwen", (272, 304), "1 of 256x320", "ef64652af0a8"),
+    ("qwen", (800, 600), "1 of 800x608", "0d56a1afaee4"),
+    ("qwen", (1920, 1080), "1 of 1920x1088", "b8285816f922"),
+    ("qwen", (1080, 2400), "1 of 960x2144", "2223111a3dea"),
 ]
 SIDES = st.floats(0, 15).map(lambda power: int(2**power))
 
@@ -75,6 +85,9 @@ def test_any_size_gives_tiles_that_the_encoder_takes(tiling, width, height, most
         across, down = grid.sizes[-1][0] / grid.columns, grid.sizes[-1][1] / grid.rows
         if isinstance(tiling, MiniCpm):
             assert (across % 14, down % 14) == (0, 0) and across * down <= 1536 * 14**2
+        elif isinstance(tiling, Qwen):
+            assert (across % 32, down % 32) == (0, 0)
+            assert across * down / 32**2 == layout.tile_tokens <= min(256 * (most or 8), 2048)
         else:
             assert across == down == tiling.side
 
@@ -105,6 +118,7 @@ def test_a_tiles_digest_covers_its_shape_and_every_pixel():
         ("idefics3", {}, {"do_resize": False, "do_image_splitting": False}, Idefics3(64, None, False, 1)),
         ("idefics3", {}, {"max_image_size": {"longest_edge": 32}}, "longest_edge is 32, expected 64"),
         ("idefics3", {}, {"resample": 9}, "resample is 9"),
+        ("qwen3_5", {}, {"min_pixels": 64, "resample": 2}, Qwen(8, 64, 16384, 256, 2)),
     ],
 )
 def test_a_checkpoints_settings_are_honoured_or_refused(tmp_path, family, config, processor, expected):

@@ -5,6 +5,8 @@
 It needs torch, einops and transformers 4.46.3, which runs Idefics3, and checkouts of
 - OpenGVLab/InternVL at 2410d1db, for InternVL2;
 - OpenBMB/MiniCPM-CookBook at f93206aa, which holds the model code of MiniCPM-Llama3-V-2_5.
+
+With no arguments it writes only Qwen3.5's answers, which need transformers 5.27.
 """
 
 import json
@@ -72,6 +74,14 @@ def idefics3(folder, ids, bounds, tiles):
     return model(ids, pixel_values=torch.stack(normalised(tiles, 0.5, 0.5))[None], use_cache=False).logits
 
 
+def qwen3_5(folder, ids, bounds, tiles):
+    model = transformers.Qwen3_5ForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
+    model.config.image_token_id = PLACEHOLDER
+    processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
+    pixels = processor(tiles, do_resize=False, input_data_format="channels_last", return_tensors="pt")
+    return model(ids, **pixels, mm_token_type_ids=(ids == PLACEHOLDER).int(), use_cache=False).logits
+
+
 def find_the_code(internvl_checkout, cookbook):
     """The cookbook lacks the class of the config, which is Llama's with a section for the tower."""
     sys.path.append(f"{internvl_checkout}/internvl_chat")
@@ -86,12 +96,16 @@ def find_the_code(internvl_checkout, cookbook):
 def answer(case):
     with tempfile.TemporaryDirectory() as scratch:
         ids, bounds = case.prompt(folder := case.write(Path(scratch)))
-        run = {"internvl_chat": internvl, "minicpmv": minicpmv, "idefics3": idefics3}[case.family]
+        run = {"internvl_chat": internvl, "minicpmv": minicpmv, "idefics3": idefics3, "qwen3_5": qwen3_5}[
+            case.family
+        ]
         logprobs = run(folder, torch.tensor([ids]), bounds, case.tiles())[0].log_softmax(-1)
     return [round(logprobs[position, token].item(), 4) for position, token in enumerate(ids[1:])]
 
 
 if __name__ == "__main__":
-    find_the_code(*sys.argv[1:])
-    lines = (f'"{name}": {answer(case)}' for name, case in CASES.items())
+    if older := bool(sys.argv[1:]):
+        find_the_code(*sys.argv[1:])
+    answers = {name: answer(case) for name, case in CASES.items() if (case.family != "qwen3_5") == older}
+    lines = (f'"{name}": {each}' for name, each in (json.loads(ANSWERS.read_text()) | answers).items())
     ANSWERS.write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -70,7 +70,7 @@ def write_checkpoint(
     tensors under `mtp.`, as Qwen3.5 has.
     """
     settings = language_settings(dtype, group_size, config_overrides)
-    write_json(folder / "config.json", _as_published(settings))
+    write_json(folder / "config.json", as_published(settings))
     roles = {"eos_token": SPECIAL_TOKENS[-1], "pad_token": SPECIAL_TOKENS[0]}
     write_text_files(folder, settings, SPECIAL_TOKENS, roles | {"chat_template": CHAT_TEMPLATE})
     config, rng = read_config(folder), np.random.default_rng(seed)
@@ -98,7 +98,7 @@ def write_text_files(
     write_json(folder / "tokenizer_config.json", tokenizer_config)
 
 
-def _as_published(settings: dict[str, Any]) -> dict[str, Any]:
+def as_published(settings: dict[str, Any]) -> dict[str, Any]:
     name = settings["model_type"]
     family, own = FAMILIES[name], dict(settings)
     if "head_dim" in (*family.defaults, *family.keys):

@@ -25,6 +25,8 @@ TOWERS: Mapping[str, Mapping[str, Any]] = {
     "internvl_chat": _TOWER | _SMALL | {"model_type": "intern_vit_6b", "image_size": 56, "patch_size": 14},
     "minicpmv": _TOWER | {"model_type": "idefics2", "hidden_size": 144, "image_size": 98, "patch_size": 14},
     "idefics3": _TOWER | {"model_type": "idefics3", "image_size": 64, "patch_size": 16},
+    "qwen3_5": {"depth": 2, "hidden_size": 144, "num_heads": 2, "intermediate_size": 200}
+    | {"patch_size": 4, "num_position_embeddings": 36},
 }
 SETTINGS: Mapping[str, Mapping[str, Any]] = {
     "internvl_chat": {
@@ -49,8 +51,9 @@ SETTINGS: Mapping[str, Mapping[str, Any]] = {
         "slice_config": {"max_slice_nums": 9, "patch_size": 14, "scale_resolution": 56},
     },
     "idefics3": {"architectures": ["Idefics3ForConditionalGeneration"], "scale_factor": 2},
+    "qwen3_5": {"architectures": ["Qwen3_5ForConditionalGeneration"]},
 }
-# The last ids. Each begins with the token that starts a text, and ends with the one that ends a turn.
+# The last ids. The first is named as the one that starts a text, and the last ends a turn.
 SPECIAL_TOKENS = {
     "internvl_chat": ("<s>", "<img>", "</img>", "<IMG_CONTEXT>", *synthetic.SPECIAL_TOKENS),
     "minicpmv": (
@@ -73,6 +76,13 @@ SPECIAL_TOKENS = {
         "<image>",
         "<end_of_utterance>",
     ),
+    "qwen3_5": (
+        "<|vision_start|>",
+        "<|vision_end|>",
+        "<|image_pad|>",
+        "<|video_pad|>",
+        *synthetic.SPECIAL_TOKENS,
+    ),
 }
 CHAT_TEMPLATES = {
     "internvl_chat": "{{ bos_token }}" + synthetic.CHAT_TEMPLATE,
@@ -87,6 +97,14 @@ CHAT_TEMPLATES = {
         "{{ '' if message['content'][0]['type'] == 'image' else ' ' }}{% for part in message['content'] %}"
         "{{ '<image>' if part['type'] == 'image' else part['text'] }}{% endfor %}{% endif %}"
         "<end_of_utterance>\n{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
+    ),
+    "qwen3_5": (
+        "{% for message in messages %}<|im_start|>{{ message['role'] + '\\n' }}"
+        "{% if message['content'] is string %}{{ message['content'] }}{% else %}"
+        "{% for part in message['content'] %}{% if part['type'] == 'image' %}"
+        "{{ 'Picture: ' if add_vision_id else '' }}<|vision_start|><|image_pad|><|vision_end|>"
+        "{% else %}{{ part['text'] }}{% endif %}{% endfor %}{% endif %}<|im_end|>{{ '\\n' }}{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
     ),
 }
 INTERNVL_LANGUAGES = {  # the class, the name of the prompt format, and further settings
@@ -108,7 +126,7 @@ def write_vision_checkpoint(
     **config_overrides: Any,
 ) -> Path:
     """`language` and `tower` override keys of their sections. A `group_size` is for the language model."""
-    model_type = "internlm2" if family == "internvl_chat" else "llama"
+    model_type = {"internvl_chat": "internlm2", "qwen3_5": family}.get(family, "llama")
     text = synthetic.language_settings(dtype, group_size, {"model_type": model_type, **(language or {})})
     settings = _as_published(family, text, {**TOWERS[family], **(tower or {})}) | config_overrides
     synthetic.write_json(folder / "config.json", settings)
@@ -131,6 +149,9 @@ def _as_published(family: str, text: dict[str, Any], tower: dict[str, Any]) -> d
     outer["vision_config"] = tower
     if family == "minicpmv":
         return text | outer
+    if family == "qwen3_5":
+        tower = {"out_hidden_size": text["hidden_size"]} | tower
+        return outer | synthetic.as_published(text) | {"vision_config": tower}
     if family == "idefics3":
         image = text["vocab_size"] - 1 - SPECIAL_TOKENS[family][::-1].index("<image>")
         return outer | {"text_config": text, "image_token_id": image}
@@ -148,6 +169,9 @@ def _processor_files(vision: EncoderConfig) -> dict[str, Any]:
         sizes = {"scale_resolution": side, "patch_size": vision.patch, "image_feature_size": vision.tokens}
         colours = {"norm_mean": family.mean, "norm_std": family.deviation}
         return {PREPROCESSOR: colours | sizes | {"max_slice_nums": 9}}
+    if vision.family == "qwen3_5":
+        area = {"shortest_edge": 4 * vision.token_side**2, "longest_edge": 256 * vision.token_side**2}
+        return {PREPROCESSOR: colours | {"size": area, "patch_size": vision.patch, "merge_size": vision.fold}}
     edges = {"max_image_size": {"longest_edge": side}, "size": {"longest_edge": 2 * side}}
     return {
         PREPROCESSOR: colours | edges | {"do_image_splitting": True, "do_resize": True, "resample": 1},
@@ -165,7 +189,7 @@ def _encoder_tensors(vision: EncoderConfig, rng: np.random.Generator) -> Iterato
             yield name, rng.normal(0, 0.2, shape)
         elif len(shape) == 1:
             yield name, rng.uniform(0.6, 1.4, shape)
-        elif "position" in name or "class" in name:
+        elif "position" in name or "class" in name or "pos_embed" in name:
             yield name, rng.normal(0, 0.5, shape)
         else:
             gain = synthetic.QUERY_KEY_GAIN if "attn" in name else 1

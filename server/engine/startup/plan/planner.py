@@ -110,8 +110,8 @@ class Planner:
         capacity, vision = self._capacity(rank, limits), self.config.vision
         formats = sorted(self._estimator(rank, on_host=False).formats(), key=str)
         bits = [bits for bits in KV_BITS if bits >= ASKED_BITS[self.options.kv_cache]]
-        head_sizes = vision.head_sizes if vision else ()
-        return KernelNeeds(self.dtype, capacity, formats, bits, head_sizes, len(self.shards) > 1)
+        head_sizes, dynamic = (vision.head_sizes, bool(vision.dynamic)) if vision else ((), False)
+        return KernelNeeds(self.dtype, capacity, formats, bits, head_sizes, len(self.shards) > 1, dynamic)
 
     def tensor_parallel(self, collective: Collective | None) -> Rank | None:
         """To be traced and never run, it needs no `collective`."""
