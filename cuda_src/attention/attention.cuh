@@ -30,10 +30,10 @@ DEVICE void pack_weights(half2 (&p)[4], const float (&weights)[BLOCKS][4], int n
 }
 
 // Attention so far for TILES tiles of 16 queries. A lane holds parts of two queries in each: h = 0 and 1 are
-// rows g and g + 8.
-template <int TILES>
+// rows g and g + 8. Of a head that is padded with zeros, only the first CHANNELS are multiplied.
+template <int TILES, int CHANNELS = HEAD>
 struct Attention {
-  float out[TILES][HEAD / 8][4] = {};  // C fragments, not yet divided by the sum
+  float out[TILES][CHANNELS / 8][4] = {};  // C fragments, not yet divided by the sum
   float base[TILES][2];                // a weight is 2^(score - base)
   float sum[TILES][2] = {};  // of this lane's columns alone, until `total`
 
@@ -97,15 +97,15 @@ struct Attention {
 
   DEVICE void shrink_out(int m, int h, float shrink) {
 #pragma unroll
-    for (int n = 0; n < HEAD / 8; ++n) out[m][n][2 * h] *= shrink, out[m][n][2 * h + 1] *= shrink;
+    for (int n = 0; n < CHANNELS / 8; ++n) out[m][n][2 * h] *= shrink, out[m][n][2 * h + 1] *= shrink;
   }
 
  private:
   // scores = Q * K^T
   template <int BLOCKS, class Reader>
   DEVICE void score(float (&scores)[TILES][BLOCKS][4], const u8* queries, Reader& reader) {
-#pragma unroll(TIER == 70 && Reader::TAKES_ANY_STEP ? 1 : HEAD / 16)  // a V100's mma is fifty instructions
-    for (int step = 0; step < HEAD / 16; ++step) {
+#pragma unroll(TIER == 70 && Reader::TAKES_ANY_STEP ? 1 : CHANNELS / 16)  // a V100's mma is fifty instructions
+    for (int step = 0; step < CHANNELS / 16; ++step) {
       half2 q[TILES][4];
 #pragma unroll
       for (int m = 0; m < TILES; ++m) read_queries(q[m], queries + m * 16 * HEAD_BYTES, step);
@@ -139,7 +139,7 @@ struct Attention {
 #pragma unroll
       for (int m = 0; m < TILES; ++m) pack_weights(p[m], weights[m], n);
 #pragma unroll
-      for (int step = 0; step < HEAD / 16; ++step) {
+      for (int step = 0; step < CHANNELS / 16; ++step) {
         half2 v[4];
         reader.values(v, n / 2, step);
 #pragma unroll

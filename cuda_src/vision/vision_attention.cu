@@ -7,8 +7,8 @@
 // Work:   the grid is (heads, tiles of queries). The block reads 64 keys and values at a time, and each of its four
 //         warps takes 16 queries: an image tile has so few that larger blocks would leave SMs idle.
 // Shared: the queries, then STAGES tiles laid out as pages. A head is padded with zeros to HEAD here and only here,
-//         so the matmuls on either side keep their true size.
-// Needs:  size <= HEAD, and it and the strides are multiples of 8. Reference: gpu/cpu/vision.py.
+//         so the matmuls on either side keep their true size. Only its first USED channels are multiplied.
+// Needs:  size <= USED <= HEAD, and size and the strides are multiples of 8. Reference: gpu/cpu/vision.py.
 #include "attention/attention.cuh"
 
 constexpr int THREADS = 128, WARP_QUERIES = 16, QUERIES = 4 * WARP_QUERIES;
@@ -53,7 +53,7 @@ KERNEL(THREADS) vision_attention(const half* q, int queries, int query_stride, c
   load_queries(shared, q + size_t(first_row) * query_stride + column, query_stride, queries - first_row, size);
 
   const int seen = first_row + first_query < queries ? keys : 0;  // a warp with no query only helps to copy
-  Attention<1> attention;
+  Attention<1, USED> attention;
 #pragma unroll 1
   for (int first = 0; first < keys; first += PAGE_TOKENS) {
     wait_copies<0>();
@@ -75,7 +75,7 @@ KERNEL(THREADS) vision_attention(const half* q, int queries, int query_stride, c
     const float scale = 1 / attention.total(0, h);
     half2* pairs = reinterpret_cast<half2*>(out + size_t(row) * gridDim.x * size + column) + lane_id() % 4;
 #pragma unroll
-    for (int n = 0; n < HEAD / 8; ++n)
+    for (int n = 0; n < USED / 8; ++n)
       if (row < queries && 8 * n < size)
         pairs[4 * n] = pack(attention.out[0][n][2 * h] * scale, attention.out[0][n][2 * h + 1] * scale);
   }

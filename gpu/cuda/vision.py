@@ -24,8 +24,9 @@ INTERPOLATE = source_of("vision/vision_positions", BFLOAT16)
 def full_attention_build(dtype: np.dtype[Any], size: int, arch: int) -> tuple[Source, int]:
     """The kernel and its shared memory. Older cards cannot copy ahead, and keep one stage."""
     head = 64 if size <= 64 else 128
+    used = 80 if 64 < size <= 80 else head  # many towers have heads of 72
     stages = 2 if arch >= BFLOAT16_ARCH else 1
-    source = source_of("vision/vision_attention", dtype, HEAD=head, KV_BITS=16, STAGES=stages)
+    source = source_of("vision/vision_attention", dtype, HEAD=head, USED=used, KV_BITS=16, STAGES=stages)
     return source, (BLOCK_QUERIES + stages * 2 * TILE_KEYS) * 2 * head
 
 

@@ -67,7 +67,7 @@ def heads(arch):
 def every_source(arch, dtype):
     found = (sources(dtype, WEIGHT_FORMATS, head, SHARED_BYTES[arch], (16, 8, 4)) for head in heads(arch))
     own = dict.fromkeys(source for format in found for source in format)
-    own |= dict.fromkeys(vision_sources(dtype, (64, 128), arch))
+    own |= dict.fromkeys(vision_sources(dtype, (64, 72, 128), arch))
     own |= dict.fromkeys(delta_net_sources(dtype) if arch >= 80 else ())
     return [*own, *library_sources(dtype, WEIGHT_FORMATS), compare_source(dtype), *RANK_SOURCES]
 
@@ -78,7 +78,7 @@ def dynamic_shared_bytes(arch, dtype):
     for head, bits in product(heads(arch), (16, 8, 4)):
         build = attention_build(dtype, head, bits, SHARED_BYTES[arch])
         sizes |= {build.decode: build.decode_shared_bytes, build.prefill: build.prefill_shared_bytes}
-    for head in (64, 128):
+    for head in (64, 72, 128):
         source, shared_bytes = full_attention_build(dtype, head, arch)
         sizes[source] = shared_bytes
     for format in WEIGHT_FORMATS:

@@ -10,8 +10,8 @@ from PIL import Image
 
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from nybble.tools.dev.synthetic.vision import write_vision_checkpoint
+from nybble.tools.gpu_check.benchmarks import RUNS
 from nybble.tools.gpu_check.shapes import LLAMA_3_8B
-from nybble.tools.gpu_check.stages.bench import RUNS
 from support.drawings import part, user
 from support.served import served
 

@@ -12,7 +12,9 @@ from nybble.gpu.sampling import Sampling
 from nybble.models.vision.encoder import Encoder
 from nybble.server.engine.ipc.messages import EngineOptions, Generate, ImageTile
 from nybble.server.engine.loop import StepLoop
-from nybble.server.engine.startup.start import start_runner
+from nybble.server.engine.startup.checkpoint import config_of, metadata_of
+from nybble.server.engine.startup.plan.planner import Planner
+from nybble.server.engine.startup.start import backend_for, start_runner
 from nybble.tools.dev.synthetic.vision import write_vision_checkpoint
 from support import qwen_vision
 from support.draining import drain
@@ -132,6 +134,18 @@ def test_the_limit_sizes_the_encoder_and_0_leaves_it_out(folder):
     check(
         folder, StepLoop(start(folder, "numpy", max_image_tokens=0)), BOUNDS["numpy"], request(0, 9, grids={})
     )
+
+
+def test_a_plan_that_does_not_fit_offers_to_leave_the_encoder_out(folder):
+    options = EngineOptions(folder=str(folder), **NUMPY, **SIZES, max_image_tokens=0)
+    backend, config = backend_for(options), config_of(options)
+    rank = (
+        Planner(options, config, metadata_of(options, config), [backend.describe(capped=True)])
+        .plan()
+        .ranks[0]
+    )
+    with pytest.raises(NybbleError, match=r"fit with .*--max-image-tokens 0"):
+        start(folder, "numpy", gpu_memory_gib=(rank.allocated + rank.overhead + 1e5) / 2**30)
 
 
 def test_dynamic_rope_is_refused(tmp_path):

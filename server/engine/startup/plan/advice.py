@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from ..... import NybbleError
+from .....models.config import for_images
 from .planner import ASKED_BITS, MemoryPlan, Planner
 
 RANK_COUNTS = (2, 3, 4, 6, 8, 16)
@@ -54,6 +55,8 @@ def suggestions(planner: Planner, plan: MemoryPlan) -> list[str]:
         kinds.append([{"max_batch_size": size} for size in sizes if 0 < size < asked_slots])
     if options.snapshots:
         kinds.append([{"snapshots": max(options.snapshots - excess, 0)}])
+    if (vision := planner.config.vision) and vision.dynamic:
+        kinds.append([{"max_image_tokens": count} for count in (2048, 512, 0) if count < vision.tokens])
     if info.has_own_memory:
         kinds.append([{"tp": count} for count in RANK_COUNTS if count > options.tp])
     found = [flags for changes in kinds if (flags := _first_that_fits(planner, changes))]
@@ -81,6 +84,7 @@ def _first_that_fits(planner: Planner, changes: Iterable[dict[str, Any]]) -> str
     for change in changes:
         options = msgspec.structs.replace(planner.options, **change)
         with suppress(NybbleError):  # such as more ranks than heads
-            if Planner(options, planner.config, planner.metadata, [least] * options.tp).plan().fits:
+            config = for_images(planner.config, change.get("max_image_tokens"))
+            if Planner(options, config, planner.metadata, [least] * options.tp).plan().fits:
                 return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in change.items())
     return None
