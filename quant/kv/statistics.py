@@ -15,6 +15,7 @@ from ...gpu.device import Norm, upload_batch, upload_tables
 from ...gpu.spans import Span, pages_for
 from ...gpu.tables import Tables
 from ...gpu.trace import TracedCall
+from ...models.blocks.attention import AttentionConfig
 from ...models.decoder import Decoder
 from ...models.sharding import Shard
 
@@ -62,9 +63,10 @@ def gather_statistics(decoder: Decoder, text: Sequence[int], openers: Sequence[i
     keys = slice(sizes.heads, sizes.heads + sizes.kv_heads)
     queries = squares[:, : sizes.heads].reshape(len(squares), sizes.kv_heads, -1, sizes.head_size)
     if not (finite := np.isfinite(squares + firsts).all(axis=(1, 2))).all():
+        layers = [n for n, layer in enumerate(decoder.config.layers) if isinstance(layer[0], AttentionConfig)]
         raise NybbleError(
-            f"the keys or values of layer {finite.argmin()} are not finite in {decoder.device.dtype.name}: "
-            "try --dtype bfloat16"
+            f"the keys or values of layer {layers[finite.argmin()]} are not finite in "
+            f"{decoder.device.dtype.name}: try --dtype bfloat16"
         )
     return KvStatistics(
         first_key=firsts[:, keys],

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from ...server.engine.loop import StepLoop, StepRunner
 
 # The scenario uses this much of the runner, however large that is, and so takes the same steps everywhere.
 LIMITS = Limits(slots=6, session_len=3 * PAGE_TOKENS, pages=7, step_tokens=96, step_samples=6)
-REQUESTS = 20
+REQUESTS, SNAPSHOTS = 20, 4  # only a recurrent model has snapshots
 _CANCEL_AT = {2: 0, 7: 1, 12: 3, 17: 0}  # these requests are cancelled once they have this many tokens
 
 
@@ -40,7 +40,7 @@ def check_batching(runner: StepRunner, vocab_size: int, solo: StepRunner | None 
     The solo runs are on the same runner, unless another is given.
     """
     requests = _make_requests(vocab_size)
-    loop = StepLoop(runner, LIMITS)
+    loop = StepLoop(runner, replace(LIMITS, snapshots=min(runner.limits.snapshots, SNAPSHOTS)))
     outputs = _run_batched(loop, requests)
     answers = {id: [token for output in got for token in output.tokens] for id, got in outputs.items()}
     errors: list[float] = []

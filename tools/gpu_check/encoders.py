@@ -41,6 +41,8 @@ def encoder_against_cpu(target: Target, name: str) -> str:
         if family == "qwen3_5":
             tower |= {"patch_size": 16, "num_position_embeddings": (tower["image_size"] // 16) ** 2}
         options = settings | {"tower": tower, "language": language}
+    if family == "qwen3_5":  # with no delta net, which would keep the older cards from this check
+        options["language"] = options.get("language", {}) | {"full_attention_interval": 1}
     config = read_config(write_vision_checkpoint(folder, family, dtype=half.name, **options))
     vision = config.vision
     assert vision

@@ -265,6 +265,13 @@ def test_models_finds_a_wrong_encoder(target):
     assert failures(run(models, replace(target, driver=card), "encoder of SmolVLM"))
 
 
+def test_models_finds_a_tower_that_turns_its_heads_wrongly(target):
+    assert not failures(run(models, target, "encoder of Qwen3.6"))
+    card = Miscompiling("vision_rope", "sub.f32", "add.f32")
+    (detail,) = failures(run(models, replace(target, driver=card), "encoder of Qwen3.6")).values()
+    assert "roundings of the CPU's" in detail
+
+
 def test_models_finds_what_the_self_check_cannot(target, monkeypatch):
     """On the emulator, the self-check runs only one token."""
     matmul = Matmuls.matmul

@@ -114,6 +114,7 @@ def test_the_batch_size_does_not_change_the_accuracy(model, options, made, tmp_p
     assert report.accuracy.kl == pytest.approx(made["awq"][1].accuracy.kl, rel=0.1)
 
 
+HYBRID = {"model_type": "qwen3_5_moe", "num_hidden_layers": 2, "num_experts_per_tok": 4}
 SHAPES = {
     **{
         name: {"model_type": name, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
@@ -164,13 +165,21 @@ def test_dead_channels_and_empty_groups_give_finite_scales(method, options, tmp_
 
 @pytest.mark.parametrize(
     ("method", "config"),
-    [("awq", {"dtype": "bfloat16"}), ("awq", {"model_type": "qwen3_moe"}), ("rtn", {}), ("smooth", {})],
+    [
+        ("awq", {"dtype": "bfloat16"}),
+        ("awq", {"model_type": "qwen3_moe"}),
+        ("rtn", {}),
+        ("smooth", {}),
+        *(pytest.param(method, HYBRID, marks=pytest.mark.exhaustive) for method in ("awq", "smooth")),
+    ],
 )
 def test_cupy_and_the_kernels_do_as_well_as_numpy(method, config, options, tmp_path, monkeypatch):
     def on_cupy(stack, backend, device):
         return stack.enter_context(gpu_arrays(device, StrictCupy(device), 7))
 
-    model = str(write_checkpoint(tmp_path / "model", num_hidden_layers=1, intermediate_size=160, **config))
+    model = str(
+        write_checkpoint(tmp_path / "model", **{"num_hidden_layers": 1, "intermediate_size": 160, **config})
+    )
     options = replace(options, calib_samples=4, batch_size=3)
     on_cpu = quantize(model, tmp_path / "cpu", options, method=method)
     monkeypatch.setattr(machine, "_open_arrays", on_cupy)

@@ -13,10 +13,12 @@ from nybble import NybbleError
 from nybble.gpu.formats.dense import DenseWeight
 from nybble.gpu.formats.w8a8 import W8A8Weight
 from nybble.models.checkpoint import writer
+from nybble.models.config import read_config
 from nybble.quant.weights import fitting, smoothquant
 from nybble.server.text.tokenizer.tokenizer import Tokenizer
 from nybble.tools.cli import nybble
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
+from nybble.tools.dev.synthetic.vision import write_vision_checkpoint
 from nybble.tools.quantize.job import Options, calibrate, quantize
 from support import oracle
 
@@ -49,7 +51,9 @@ def add_outliers(tensors):
 
 def hybrid(folder, edit, family, dtype):
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
-    write_checkpoint(folder, model_type=family, dtype=dtype, draft_layer=True, **heads, **FAMILIES[family])
+    language = {"model_type": family, **heads, **FAMILIES[family]}
+    write_vision_checkpoint(folder, "qwen3_5", dtype=dtype, language=language)
+    edit(folder, lambda tensors: tensors.update({"mtp.fc.weight": tensors["lm_head.weight"][:128].copy()}))
     return edit(folder, add_outliers)
 
 
@@ -118,7 +122,7 @@ def test_what_is_not_quantized_is_kept_bit_for_bit_and_experts_are_written_one_b
         for name in before
         if re.search(r"^mtp\.|visual|A_log|dt_bias|conv1d|[qk]_norm|model\.norm", name)
     ]
-    assert len(kept) >= 8
+    assert {"mtp.fc.weight", "model.visual.pos_embed.weight", f"{LAYERS}.0.linear_attn.A_log"} < set(kept)
     for after in map(tensors_of, folders.values()):
         for name in kept:
             assert (after[name].dtype, after[name].tobytes()) == (before[name].dtype, before[name].tobytes())
@@ -151,6 +155,12 @@ def test_the_skip_lists_name_exactly_the_matrices_that_stay_in_floats(made):
                 ]
                 found.append(any(rule in re.sub("(gate|up)_proj", "gate_up_proj", in_vllm) for rule in rules))
             assert set(found) == {floats}, (method, module)
+
+
+def test_the_output_still_takes_images(made):
+    assert all(
+        read_config(folder).vision == read_config(made[0]).vision is not None for folder in made[1].values()
+    )
 
 
 def test_eval_agrees_with_the_oracle_and_runs_on_a_packed_cache(made, text):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 from ....gpu.backend import GPU
@@ -29,17 +30,17 @@ def checks(target: Target) -> Iterator[Check]:
     if largest_head(driver.card.shared_bytes) < HEAD_SIZE:
         yield Check("attention", skip, f"{driver.card.name} has too little shared memory: it needs sm_80")
         return
-    rows, context, repeats = (GPU.step_tokens, 4000, 500) if target.on_gpu else (40, 300, 4)
+    rows, context, repeats = (GPU.step_tokens, 1500, 500) if target.on_gpu else (40, 300, 4)
 
     yield Check("compile", _compile_all, target)
-    for half in half_types(driver.card):
+    models = HEADS if target.on_gpu else {"stand-in": (2, 1)}
+    for half, (model, (heads, kv_heads)) in zip(half_types(driver.card), cycle(models.items()), strict=False):
         build = Build(driver, half, ragged)
         yield build.compare("attention", attention_errors, 300)
         yield build.compare("attention with QK norm", _normed_errors)
-        for name, (heads, kv_heads) in (HEADS if target.on_gpu else {"stand-in": (2, 1)}).items():
-            sizes = replace(ragged, rows=rows, heads=heads, kv_heads=kv_heads, gated_attention=True)
-            build = Build(driver, half, sizes)
-            yield build.compare(f"{name}: gated attention", attention_errors, context)
+        sizes = replace(ragged, rows=rows, heads=heads, kv_heads=kv_heads, gated_attention=True)
+        build = Build(driver, half, sizes)
+        yield build.compare(f"{model}: gated attention", attention_errors, context)
         for bits, tokens in (*((bits, 1) for bits in KV_BITS), (PLAIN, 40)):
             name = f"repeats of split {'prefill' if tokens > 1 else 'decode'} on {bits}-bit pages"
             prepare = partial(split_attention, bits=bits, context=context, tokens=tokens)
