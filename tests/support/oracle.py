@@ -4,9 +4,9 @@ import json
 import re
 from pathlib import Path
 
-import ml_dtypes  # noqa: F401 (safetensors reads bfloat16 only once this is imported)
+import ml_dtypes
 import numpy as np
-from safetensors.numpy import load_file
+from safetensors import deserialize
 
 LLAMA_NAMES = {  # for those of Qwen3.5, InternLM2, ChatGLM and Mixtral
     r"^model\.language_model\.": "model.",
@@ -24,6 +24,9 @@ LLAMA_NAMES = {  # for those of Qwen3.5, InternLM2, ChatGLM and Mixtral
     r"w3": "up_proj",
     r"w2|dense_4h_to_h": "down_proj",
 }
+DTYPES = {"BF16": ml_dtypes.bfloat16, "F8_E4M3": ml_dtypes.float8_e4m3fn, "F16": "f2", "F32": "f4"}
+DTYPES |= {"U8": "u1", "I8": "i1", "I32": "i4", "U32": "u4", "I64": "i8"}
+E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()
 
 
 def logprobs(folder, ids, contexts=0, weights_only=False, embeddings=None, places=None):
@@ -55,7 +58,8 @@ class Model:
         self.config = config = with_llama_keys(json.loads((folder / "config.json").read_text()))
         self.tensors = {}
         for path in folder.glob("model*.safetensors"):
-            for name, tensor in load_file(path).items():
+            for name, stored in deserialize(path.read_bytes()):
+                tensor = np.frombuffer(stored["data"], DTYPES[stored["dtype"]]).reshape(stored["shape"])
                 for theirs, llama in LLAMA_NAMES.items():
                     name = re.sub(theirs, llama, name)
                 if stack := re.fullmatch(r"(.*\.experts)\.(\w+_proj)", name):
@@ -211,6 +215,16 @@ def log_softmax(x):
 def matrix(tensors, name, quantization=None):
     """[outputs][inputs], from a plain weight or from the tensors of a format. AWQ needs no `quantization`."""
     own = {key[len(name) + 1 :]: tensor for key, tensor in tensors.items() if key.startswith(f"{name}.")}
+    codes = own.get("weight", own.get("weight_packed"))
+    if codes is not None and codes.dtype == np.uint8:  # NVFP4
+        values = E2M1[np.stack([codes & 15, codes >> 4], axis=2)].reshape(len(codes), -1)
+        values *= own["weight_scale"].astype(np.float64).repeat(16, axis=1)
+        return values * own.get("weight_scale_2", 1) / own.get("weight_global_scale", 1)
+    if "weight_scale_inv" in own:  # FP8 in blocks
+        scales = np.kron(
+            own["weight_scale_inv"].astype(np.float64), np.ones(quantization["weight_block_size"])
+        )
+        return codes.astype(np.float64) * scales[: len(codes), : codes.shape[1]]
     if "weight" in own:
         scale = own.get("weight_scale", own.get("scale", np.ones(1)))
         return own["weight"].astype(np.float64) * scale.astype(np.float64)

@@ -8,8 +8,8 @@ from safetensors.numpy import load_file, save_file
 
 from nybble import NybbleError
 from nybble.gpu.cpu.device import CpuDevice
-from nybble.models.checkpoint.quantization import Quantization
 from nybble.models.checkpoint.reader import open_weights
+from nybble.models.checkpoint.scheme import Scheme
 from nybble.models.config import read_config
 from nybble.models.decoder import Decoder, LoadedModel, capacity_of
 from nybble.models.sharding import split_model, whole
@@ -121,7 +121,7 @@ def test_a_bad_tensor_of_the_delta_net_is_named(tmp_path, name, values, message)
 
 def test_a_rank_takes_a_few_rows_of_a_packed_gate(tmp_path):
     folder = write_checkpoint(tmp_path, model_type="qwen3_5", group_size=32, linear_num_value_heads=8)
-    name, how = f"{BODY}layers.0.linear_attn.in_proj_a", Quantization("awq", 4, 32, symmetric=False)
+    name, how = f"{BODY}layers.0.linear_attn.in_proj_a", Scheme("int4", "awq", 32, symmetric=False)
 
     def pack(tensors):
         parts = quantized(name, tensors.pop(f"{name}.weight").astype(np.float32), how, seed=0)

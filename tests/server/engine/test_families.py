@@ -22,6 +22,7 @@ OVERRIDES = {
     "internlm": {"num_key_value_heads": 4},
     "smollm3": {"no_rope_layers": [1, 0]},
 }
+TWINS = ("qwen3_5_text", "qwen3_5_moe")  # each differs from another family only in names
 TOKENS = np.random.default_rng(0).integers(300, size=48).tolist()
 
 
@@ -40,7 +41,9 @@ def divergence(exact, other):
     return np.median((np.exp(exact) * (exact - other)).sum(axis=1))  # a router's near ties are outliers
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=pytest.mark.exhaustive if name in TWINS else ()) for name in FAMILIES]
+)
 def test_a_family_serves_quantizes_and_splits_with_a_packed_cache(tmp_path, family):
     dense, awq = write(tmp_path / "dense", family), tmp_path / "awq"
     with on_ranks(dense, 1, step_tokens=32, **NUMPY) as (runner, _):

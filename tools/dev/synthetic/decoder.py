@@ -117,7 +117,9 @@ def as_published(settings: dict[str, Any]) -> dict[str, Any]:
     if name.startswith("qwen3_5"):
         own = HYBRID | ({"shared_expert_intermediate_size": 128} if "_moe" in name else {}) | own
     if family.section:
-        outer = {key: own.pop(key) for key in ("quantization_config", "torch_dtype") if key in own}
+        outer: dict[str, Any] = {
+            key: own.pop(key) for key in ("quantization_config", "torch_dtype") if key in own
+        }
         return {"model_type": name, family.section: own | {"model_type": f"{name}_text"}, **outer}
     return own
 
