@@ -29,7 +29,7 @@ def edit(path, section=None, **changes):
     path.write_text(json.dumps(settings))
 
 
-@pytest.mark.parametrize("kind", ["cpu", "float16-forward"])
+@pytest.mark.parametrize("kind", ["cpu", pytest.param("float16-forward", marks=pytest.mark.exhaustive)])
 def test_images_of_any_shape_up_to_the_limit(folder, kind):
     config, device = for_images(read_config(folder), 20), open_device(kind)
     encoder = Encoder(device, config, open_weights(folder, config))

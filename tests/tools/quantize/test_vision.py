@@ -10,6 +10,7 @@ from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 from nybble import GenerationConfig, NybbleError, PytorchEngineConfig, TurbomindEngineConfig, pipeline
+from nybble.models.config import read_config
 from nybble.tools.cli import nybble
 from nybble.tools.dev.synthetic.vision import write_vision_checkpoint
 from nybble.tools.quantize.job import quantize
@@ -86,6 +87,15 @@ def test_the_language_model_is_quantized_and_still_sees(original, tmp_path, comm
         owed = first_logprobs(unpacked(after, source, tmp_path / "floats"))
     for own, other in ((0, 1), (1, 0)):
         assert distance(got[own], owed[own]) < 0.5 * distance(got[own], owed[other])
+
+
+@pytest.mark.exhaustive
+def test_qwens_tower_is_carried_over_and_served(tmp_path, options):
+    source = write_vision_checkpoint(tmp_path / "source", "qwen3_5")
+    quantize(str(source), out := tmp_path / "out", options)
+    before, after = tensors_of(source), tensors_of(out)
+    assert all(before[name].tobytes() == after[name].tobytes() for name in before if "visual" in name)
+    assert read_config(out).vision == read_config(source).vision is not None
 
 
 def test_a_quantized_language_model_is_refused(tmp_path, options):
