@@ -40,7 +40,8 @@ class Fp4Weight(ScaledWeight):
         return MXFP4 if self.group == MXFP4.group_size else NVFP4
 
     def code_values(self) -> Floats:
-        return CODE_PAIRS.take(self.codes, axis=0).reshape(self.outputs, self.inputs)
+        values: Floats = CODE_PAIRS.take(self.codes, axis=0).reshape(self.outputs, self.inputs)
+        return values
 
     @abstractmethod
     def e5m3_scales(self) -> Bytes: ...

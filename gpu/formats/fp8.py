@@ -25,20 +25,6 @@ RECORD_GROUP = 32  # the inputs that share a scale on CUDA, whatever the block
 class Fp8Weight(ScaledWeight):
     """Codes are uint8, and never NaN. With several groups, each run of eight outputs shares its scales."""
 
-    @staticmethod
-    def in_blocks(
-        name: str,
-        codes: NDArray[np.uint8],
-        scales: NDArray[Any],
-        block: tuple[int, int],
-        bias: Floats | None = None,
-    ) -> Weight:
-        """From a scale for each block of (outputs, inputs). Blocks too small for the kernels are expanded."""
-        (rows, columns), (outputs, inputs) = block, codes.shape
-        by_output = scales.astype(np.float32).repeat(min(rows, outputs), axis=0)[:outputs]
-        weight = Fp8Weight(name, codes, by_output, columns if columns < inputs else None, bias=bias)
-        return as_dense(weight) if weight.group and (rows % 8 or columns % RECORD_GROUP) else weight
-
     @property
     def format(self) -> Fp8Format:
         return Fp8Format(math.gcd(self.group or 0, 128))
@@ -49,7 +35,8 @@ class Fp8Weight(ScaledWeight):
         return as_dense(part) if self.group and cut.outputs.start % 8 else part
 
     def code_values(self) -> Floats:
-        return E4M3[self.codes]
+        values: Floats = E4M3[self.codes]
+        return values
 
 
 @dataclass(frozen=True)
@@ -87,7 +74,7 @@ class Fp8Format(ScaledFormat):
 
     def record_rows(self, weight: Fp8Weight, dtype: np.dtype[Any]) -> list[NDArray[Any]]:
         """A scale also makes up for the exponent's bias, which is 7 in a code and more in `dtype`."""
-        rebias = np.float32(2.0 ** (ml_dtypes.finfo(dtype).maxexp - 1 - 7))
+        rebias = np.float32(2.0 ** ((15 if dtype == np.float16 else 127) - 7))
         scales = (weight.relative_scales() * rebias).astype(dtype).view(np.uint16)
         return [weight.codes, weight.regrouped(scales, RECORD_GROUP)]
 

@@ -25,7 +25,8 @@ class Int8Weight(ScaledWeight):
         return Int8Format(math.gcd(self.group or 0, 128))
 
     def code_values(self) -> NDArray[np.int16]:
-        return np.subtract(self.codes, self.regrouped(self.zeros, 1), dtype=np.int16)
+        values: NDArray[np.int16] = np.subtract(self.codes, self.regrouped(self.zeros, 1), dtype=np.int16)
+        return values
 
     def _of_groups(self, rows: slice, groups: Any) -> Self:
         return replace(self, scales=self.scales[rows, groups], zeros=self.zeros[rows, groups])

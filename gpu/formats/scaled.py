@@ -72,9 +72,10 @@ class ScaledWeight(Weight):
 
     def cut(self, cut: Cut) -> Weight:
         """Views, unless the cut begins within a group. That makes smaller groups, or else a dense matrix."""
-        (rows, inputs), group, groups = cut.slices, self.group, np.s_[:]
+        (rows, inputs), group = cut.slices, self.group
+        groups: slice | NDArray[np.intp] = slice(None)
         if self.group and (group := math.gcd(self.group, inputs.start)) == self.group:
-            groups = np.s_[inputs.start // group : -(-inputs.stop // group)]
+            groups = slice(inputs.start // group, -(-inputs.stop // group))
         elif self.group:
             groups = np.arange(inputs.start, inputs.stop, group) // self.group
         part = replace(

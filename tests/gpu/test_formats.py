@@ -33,12 +33,3 @@ def test_a_scale_for_each_channel_can_be_cut_anywhere():
 def test_fp8_blocks_cut_within_eight_outputs_are_expanded():
     weight, exact = make_scaled(np.random.default_rng(0), 51, 256, FP8)
     np.testing.assert_allclose(weight.cut(Cut(range(19, 51), range(256))).values, exact[19:], rtol=1e-7)
-
-
-@pytest.mark.parametrize("block", [(1, 32), (8, 16)])
-def test_fp8_blocks_too_small_for_the_kernels_are_expanded(block):
-    rng = np.random.default_rng(0)
-    scales = rng.random((16 // block[0], 64 // block[1]), np.float32)
-    weight, exact = fp8(rng.integers(127, size=(16, 64)), scales, block)
-    assert isinstance(weight, DenseWeight)
-    np.testing.assert_allclose(weight.values, exact, rtol=1e-7)

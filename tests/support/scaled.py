@@ -22,7 +22,11 @@ def spread(scales, shape, rows, columns):
 
 
 def fp8(codes, scales, block):
-    weight = Fp8Weight.in_blocks("w", codes.astype(np.uint8), scales, block)
+    by_output, group = (
+        scales.repeat(block[0], axis=0)[: len(codes)],
+        block[1] if scales.shape[1] > 1 else None,
+    )
+    weight = Fp8Weight("w", codes.astype(np.uint8), by_output, group)
     return weight, small_float(codes, 4, 3) * spread(scales, codes.shape, *block)
 
 
