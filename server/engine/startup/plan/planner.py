@@ -136,13 +136,16 @@ class Planner:
         options, usual = self.options, self.infos[0].profile
         can_move = self.infos[0].can_offload and self.metadata.head() is not None
         drafts = MAX_DRAFTS if options.speculate == "ngram" else 0
-        fixed = {"drafts": drafts, "short_prompt": self.config.short_prompt}
+        short_prompt = self.config.short_prompt
         for max_rows, max_slots, graph_rows, on_host in REDUCTIONS:
             slots = options.max_batch_size or min(usual.slots, max_slots)
             rows = max(options.step_tokens or min(usual.step_tokens, max_rows), slots, 2)
             samples = max(slots, min(MIN_STEP_SAMPLES, rows, max_slots))
-            limits = Limits(slots, session_len=2, pages=1, step_tokens=rows, step_samples=samples, **fixed)
-            yield replace(limits, graph_rows=min(graph_rows, rows)), on_host and can_move
+            limits = Limits(slots, session_len=2, pages=1, step_tokens=rows, step_samples=samples)
+            limits = replace(
+                limits, graph_rows=min(graph_rows, rows), drafts=drafts, short_prompt=short_prompt
+            )
+            yield limits, on_host and can_move
 
     def _with_states(self, sizes: Limits, on_host: bool, bits: Sequence[int]) -> Limits:
         """These sizes, with as many slots and snapshots as the fullest rank should have."""
