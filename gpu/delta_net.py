@@ -13,15 +13,13 @@ Mirrored in cuda_src/delta_net/delta_net.cuh.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic
+from typing import Any, Generic
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from .batch import A
-
-if TYPE_CHECKING:
-    from .device import Norm
+from .norm import Norm
 
 DELTA_HEAD = 128  # the size of a key head, and of a value head
 CONV_TAPS = 4

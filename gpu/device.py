@@ -16,6 +16,7 @@ from .delta_net import DeltaNetWeights
 from .driver import Graph
 from .formats.base import Weight, WeightFormat
 from .kv_cache import KvFormat, LayerCache
+from .norm import Norm as Norm
 from .routing import ASSIGNMENT, EXPERT_TILE, ExpertRouting, max_expert_tiles
 from .spans import Span
 from .tables import SETTINGS, Tables
@@ -75,12 +76,6 @@ class Epilogue(Enum):
     FLOAT = auto()  # out = sums, in fp32. Its rows are padded to an even length.
     RESIDUAL = auto()  # out += sums, in fp32
     PARTIAL = auto()  # out = sums, in fp32, for `add_norm` to finish
-
-
-@dataclass(frozen=True, slots=True)
-class Norm(Generic[A]):
-    gain: A  # float32 [hidden]
-    epsilon: float
 
 
 @dataclass(frozen=True, slots=True)

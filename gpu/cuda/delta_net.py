@@ -30,7 +30,7 @@ def delta_net_sources(dtype: np.dtype[Any]) -> list[Source]:
     ]
 
 
-class DeltaNet:
+class DeltaNetLauncher:
     def __init__(
         self, kernels: Kernels, memory: Memory, card: Card, dtype: np.dtype[Any], capacity: Capacity
     ) -> None:

@@ -22,7 +22,7 @@ from .arena import Allocator
 from .array import Array, expect
 from .attention import PagedAttention, attention_build, prepare_heads
 from .compiler import Source
-from .delta_net import DeltaNet
+from .delta_net import DeltaNetLauncher
 from .experts import COMBINE, ROUTE, Router, combine
 from .inputs import reorder
 from .kernel import Kernels, source_of
@@ -85,7 +85,7 @@ class KernelDevice:
         self.attend = self.attention.attend
         self.sample = Sampler(kernels, memory, capacity).sample
         if capacity.delta_value_heads:
-            self.delta_net = DeltaNet(kernels, memory, driver.card, self.dtype, capacity).run
+            self.delta_net = DeltaNetLauncher(kernels, memory, driver.card, self.dtype, capacity).run
         if capacity.experts:
             self.route = Router(kernels, memory, capacity).route
         self.fused_mixture = FusedMixture(kernels, memory, driver.card, self.dtype, capacity, self.tuning)
