@@ -7,6 +7,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress, count
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ import safetensors.numpy
 from .... import __version__
 from ....gpu.cache import cache_folder, find_sealed, remember
 from ....gpu.kv_cache import PLAIN, KvFormat
+from ....models.blocks.attention import AttentionConfig
 from ....models.config import ModelConfig
 from ....models.decoder import Decoder
 from ....models.sharding import Shard
@@ -33,7 +35,7 @@ PASSAGE_TOKENS, OPENERS = 512, 8
 @dataclass(frozen=True, slots=True)
 class KvChoice:
     config: ModelConfig
-    bits: list[int]  # for each layer
+    bits: list[int]  # for each attention block
     statistics: KvStatistics | None = None
 
     def formats(self, session_len: int) -> list[KvFormat]:
@@ -54,10 +56,11 @@ def choose_kv(
     return KvChoice(config, bits, statistics.of_heads(config.attention_blocks[0].kv_heads))
 
 
-def describe(name: KvCacheName, bits: list[int], plain_type: str) -> str:
+def describe(name: KvCacheName, kv: KvChoice, plain_type: str) -> str:
     """Such as "int4", or "int4 but for layers 0, 27 in int8, which int4 would ruin"."""
     wider = defaultdict(list)
-    for layer, width in enumerate(bits):
+    attends = (any(isinstance(block, AttentionConfig) for block in blocks) for blocks in kv.config.layers)
+    for layer, width in zip(compress(count(), attends), kv.bits, strict=True):
         if width != ASKED_BITS[name]:
             wider[plain_type if width == PLAIN else f"int{width}"].append(str(layer))
     if not wider:

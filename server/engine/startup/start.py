@@ -87,7 +87,7 @@ def start_runner(
         choose_kernels(backend, options, decoder, needs, group)
 
         kv = choose_kv(decoder, options, planner.shards, group)
-        cache = describe(options.kv_cache, kv.bits, device.kv_dtype.name)
+        cache = describe(options.kv_cache, kv, device.kv_dtype.name)
         limits = pool_limits(backend, planner, plan, kv.bits, cache)
         known = min(known_tokens() or options.known_tokens or config.vocab_size, config.vocab_size)
         runner = Runner(decoder, limits, known, kv.formats(limits.session_len), images)

@@ -8,8 +8,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from nybble.gpu.sampling import Sampling
+from nybble.models.config import read_config
 from nybble.server.engine.ipc.messages import Generate
 from nybble.server.engine.loop import StepLoop
+from nybble.server.engine.startup.kv_choice import KvChoice, describe
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support import oracle
 from support.draining import drain
@@ -163,3 +165,8 @@ def test_a_state_that_is_not_finite_harms_no_later_request(tmp_path):
         expected, loop = alone(runner), StepLoop(runner)
         assert drain(loop, Generate(1, [319, *PROMPT], 5))[1][-1].finish == "error"
         assert answer(loop, SUBJECT) == expected
+
+
+def test_a_layer_that_keeps_more_bits_is_named_by_its_place_among_all_the_layers(tmp_path):
+    config = read_config(write_checkpoint(tmp_path, model_type="qwen3_5_text", num_hidden_layers=4))
+    assert describe("int4", KvChoice(config, [4, 8]), "float16").startswith("int4 but for layer 3 in int8")
