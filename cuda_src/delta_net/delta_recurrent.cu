@@ -4,6 +4,7 @@
 // Work:  the grid is (value heads, items). A block asks for all 64 KiB of its matrix at once, and two share an SM, so
 //        one's bytes are in flight while the other computes. Eight lanes share four rows of the matrix, so the rule
 //        itself needs no barrier. Every token runs the same instructions, so no cut of a sequence changes its bits.
+//        A grid with fewer rows than there are items takes them in turn.
 // Early: before the wait it reads the host's `counts` and `items`.
 #include "delta_net/delta_net.cuh"
 
@@ -74,19 +75,11 @@ DEVICE void prefetch_head(const HeadSpan& span, const float* conv, const float* 
     if (i + 128 * threadIdx.x < sizeof(State)) prefetch(state + i + 128 * threadIdx.x);
 }
 
-RESIDENT_KERNEL(THREADS, 2) delta_recurrent(const Counts* counts, const StateItem* items, int key_heads, int heads,
-                                            const half* qkvz, const float* ab, const float* conv, const float* rates,
-                                            const float* dt_bias, const float* gain, float epsilon, u8* pool,
-                                            half* out) {
+DEVICE void run_span(const HeadSpan& span, const float* ab, const float* conv, const float* rates, const float* dt_bias,
+                     const float* gain, float epsilon, half* out) {
   __shared__ __align__(16) float mixed[TILE][3][HEAD], reads[TILE][HEAD];
   __shared__ Gates gates[TILE];
-  const StateItem item = items[blockIdx.y];
-  // No live item is negative: that half of the test only makes the compiler read the item beside the count.
-  const bool spare = (blockIdx.y >= counts->recurrent_items) | ((item.row | item.slot) < 0);
-  const HeadSpan span = {item, int(blockIdx.x), key_heads, heads, qkvz, pool};
-  if (OVERLAP && !spare) prefetch_head(span, conv, rates, dt_bias, gain);
-  wait_for_inputs();
-  if (spare) return;
+  const StateItem& item = span.item;
   Matrix matrix;
   if (item.source >= 0) matrix.load(span.state(item.source));
   let_next_start();
@@ -121,4 +114,23 @@ RESIDENT_KERNEL(THREADS, 2) delta_recurrent(const Counts* counts, const StateIte
     if (warp < tokens) store_output(span, first + warp, own(reads[warp]), z, gains, epsilon, out);
   }
   if (warp >= WARPS - 3) span.keep_history(WARPS - 1 - warp);  // the warps that have the least to do
+}
+
+RESIDENT_KERNEL(THREADS, 2) delta_recurrent(const Counts* counts, const StateItem* items, int key_heads, int heads,
+                                            const half* qkvz, const float* ab, const float* conv, const float* rates,
+                                            const float* dt_bias, const float* gain, float epsilon, u8* pool,
+                                            half* out) {
+  const int count = counts->recurrent_items;
+  HeadSpan span = {items[blockIdx.y], int(blockIdx.x), key_heads, heads, qkvz, pool};
+  // No live item is negative: that half of the test only makes the compiler read the item beside the count.
+  const bool spare = (blockIdx.y >= count) | ((span.item.row | span.item.slot) < 0);
+  if (OVERLAP && !spare) prefetch_head(span, conv, rates, dt_bias, gain);
+  wait_for_inputs();
+  if (spare) return;
+#pragma unroll 1
+  for (int next = blockIdx.y + gridDim.y;; next += gridDim.y) {
+    run_span(span, ab, conv, rates, dt_bias, gain, epsilon, out);
+    if (next >= count) return;
+    span.item = items[next];
+  }
 }

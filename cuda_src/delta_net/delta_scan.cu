@@ -2,13 +2,14 @@
 // are in chunks.cuh and delta_net.cuh.
 //
 // Work:   the grid is (BLOCKS for each value head, items). The rows of S do not depend on each other, so a warp takes
-//         16 of them, and one prompt makes 128 blocks of 32 heads. Every product is transposed, so that those rows are
-//         the mma's: S stays in fp32 accumulators, and each result is the next A operand without leaving its registers.
+//         16 of them. A block has a warp for each of an SM's schedulers, since most cards hold only one ring to an SM.
+//         Every product is transposed, so that those rows are the mma's: S stays in fp32 accumulators, and each result
+//         is the next A operand without leaving its registers.
 //         Fragment rows g and g + 8 stand for values 2g and 2g + 1, which are then neighbours in memory.
 // Shared: a ring of STAGES chunks. Rows past a chunk's end are zeros.
 #include "delta_net/chunks.cuh"
 
-constexpr int WARPS = 2, THREADS = 32 * WARPS, BLOCK_VALUES = WARPS * WARP_VALUES, BLOCKS = HEAD / BLOCK_VALUES;
+constexpr int WARPS = 4, THREADS = 32 * WARPS, BLOCK_VALUES = WARPS * WARP_VALUES, BLOCKS = HEAD / BLOCK_VALUES;
 constexpr int STAGES = 3, TOKEN_TILES = CHUNK_TOKENS / 8;
 // If no entry of S or V passes this many units, none of D or the reads passes sqrt(HEAD) + CHUNK_TOKENS + 1 times as
 // many, which fp16 holds. It keeps its whole precision for entries 2^24 times smaller.
@@ -30,15 +31,16 @@ struct Stage {
     for (int i = 0; i < CHUNK_TOKENS; i += WARPS)
       copy_async_or_zero(reinterpret_cast<uint4*>(keys + warp_id() + i) + lane_id(),
                          key_pieces + i * sizeof(KeyRow) / 16, warp_id() + i < tokens);
-    constexpr int VALUE_PIECES = BLOCK_VALUES / 8;
-    const int row = threadIdx.x / 16, piece = threadIdx.x % 16;
+    constexpr int VALUE_PIECES = BLOCK_VALUES / 8, PIECES = VALUE_PIECES + 2 * CHUNK_TOKENS / 8;  // before the factors
+    const int row = threadIdx.x / PIECES, piece = threadIdx.x % PIECES;
     const int skipped = VALUE_PIECES * (piece < VALUE_PIECES ? blockIdx.x % BLOCKS : BLOCKS - 1);
     const uint4* pieces = opaque(reinterpret_cast<const uint4*>(from_rows + row) + skipped + piece);
-    if (piece >= sizeof(StagedRow) / 16) return;
 #pragma unroll
-    for (int i = 0; i < CHUNK_TOKENS; i += THREADS / 16)
+    for (int i = 0; i < CHUNK_TOKENS; i += THREADS / PIECES)
       copy_async_or_zero(reinterpret_cast<uint4*>(rows + row + i) + piece, pieces + i * sizeof(ValueRow) / 16,
                          row + i < tokens);
+    if (const int token = threadIdx.x; token < CHUNK_TOKENS)
+      copy_async_or_zero(&rows[token].factors, &from_rows[token].factors, token < tokens);
   }
 };
 
@@ -167,7 +169,7 @@ KERNEL(THREADS) delta_scan(const Counts* counts, const StateItem* items, int key
 #pragma unroll 1
   for (int chunk = 1 - STAGES; first_of(chunk) < item.tokens; ++chunk) {
     wait_copies<STAGES - 2>();
-    __syncthreads();  // this chunk has landed, and both warps have left the one before
+    __syncthreads();  // this chunk has landed, and all warps have left the one before
     fetch(chunk + STAGES - 1);
     if (chunk < 0) continue;
     const int first = first_of(chunk), stop = first_of(chunk + 1);

@@ -17,8 +17,9 @@ from .memory import Memory
 
 OLDEST_ARCH = 80
 KEY_ROW_BYTES, VALUE_ROW_BYTES = 512, 448  # KeyRow and ValueRow in chunks.cuh
-SCAN_BLOCKS = 4  # for each value head
-SCAN_SHARED_BYTES = 3 * CHUNK_TOKENS * (528 + 208)  # a ring of three `Stage`
+RECURRENT_BLOCKS = 2  # that share an SM
+SCAN_BLOCKS = 2  # for each value head
+SCAN_SHARED_BYTES = 3 * CHUNK_TOKENS * (528 + 272)  # a ring of three `Stage`
 
 SCAN = source_of("delta_net/delta_scan", np.dtype(np.float16))  # it never sees activations
 
@@ -42,6 +43,7 @@ class DeltaNetLauncher:
         self._kernels, self._dtype = kernels, dtype
         self._key_heads, self._heads = capacity.delta_key_heads, capacity.delta_value_heads
         self._recurrent, self._prepare, self._finish, _ = delta_net_sources(dtype)
+        self._wave = max(1, RECURRENT_BLOCKS * card.sms // self._heads)  # the items that fill the card
         self._room = room = 1 if capacity.batch_invariant else capacity.rows  # that flag chunks nothing
         self._key_rows = memory.empty((self._key_heads, room, KEY_ROW_BYTES), np.uint8)
         self._value_rows = memory.empty((self._heads, room, VALUE_ROW_BYTES), np.uint8)
@@ -84,6 +86,9 @@ class DeltaNetLauncher:
                 (heads, len(chunks)), chunks=chunks, qkvz=qkvz, **outputs, **chunked
             )
         if items := batch.recurrent_items:
+            # A prefill's graph has an item for every slot, and few may be live. Each wave of idle blocks
+            # would wait on memory for its count, so one wave takes all the items.
+            at_once = min(len(items), self._wave) if chunks else len(items)
             self._kernels[self._recurrent].launch(
-                (heads, len(items)), items=items, qkvz=qkvz, **inputs, **outputs, **common
+                (heads, at_once), items=items, qkvz=qkvz, **inputs, **outputs, **common
             )

@@ -44,7 +44,8 @@ class DeltaNetAuditor:
         row.reads, row.writes = fetched / (blocks * MATRIX_BYTES), written[width] / (blocks * MATRIX_BYTES)
 
         code, sms = disassemble(self._compiler.compile(self._recurrent)), self._driver.card.sms
-        looped = {id(each) for loop in loops(code) for each in loop}
+        within_an_item = sorted(loops(code), key=len)[:-1]
+        looped = {id(each) for loop in within_an_item for each in loop}
         ahead = sum(access_width(each) for each in code if each.name in LOADS and id(each) not in looped)
         waves, resident = -(-blocks // sms), SM_REGISTERS // (row.registers * kernel.threads)
         row.in_flight = row.with_inputs = min(waves, resident) * min(ahead * kernel.threads, MATRIX_BYTES)

@@ -8,8 +8,10 @@ import pytest
 
 from nybble.gpu.batch import CHUNK_TOKENS
 from nybble.gpu.cuda import delta_net as launcher
+from nybble.gpu.cuda.array import DeviceArray
 from nybble.gpu.cuda.compiler import Compiler
 from nybble.gpu.cuda.device import KernelDevice
+from nybble.gpu.cuda.kernel import Kernel
 from nybble.gpu.delta_net import DeltaNetWeights, pool_shape, state_type
 from nybble.gpu.device import Norm, upload, upload_batch
 from nybble.gpu.driver import DeviceError
@@ -120,7 +122,10 @@ class Layer:
             if span.stop - span.start > work.recurrent_tokens:
                 self.rounded.add(id(request))
             request.outputs |= enumerate(got, span.start)
-            self.check(request, span, got, pool.view(state_type(device.dtype))["matrix"][:, :, 0])
+            if np.isnan(request.qkvz).all():
+                assert np.isnan(got).all()
+            else:
+                self.check(request, span, got, pool.view(state_type(device.dtype))["matrix"][:, :, 0])
 
     def check(self, request, span, got, matrices):
         request.wanted = request.wanted or recurrence(request.qkvz, request.ab, self.weights, self.key_heads)
@@ -177,6 +182,55 @@ def test_value_heads_take_their_own_key_head(kind, key_heads, heads):
     layer.step((request, Span(1, 35, 36, 1)))
 
 
+@pytest.mark.parametrize("kind", [slow("cpu"), NATIVE[0], FP16, slow(BF16)])
+def test_a_request_of_nan_reaches_no_other(kind):
+    """Its rows lie between theirs, a block takes it before them, and they inherit its slot and workspace."""
+    layer = Layer(kind, heads=1, sms=1)
+    long, short, bad = (layer.request(tokens) for tokens in (70, 10, 40))
+    bad.qkvz[:] = bad.ab[:] = np.nan
+    layer.step(
+        (bad, Span(0, 0, 3, 0)),
+        (long, Span(1, 0, 35, 0)),
+        (bad, Span(2, 0, 40, 0)),
+        (bad, Span(3, 0, 9, 0)),
+        (short, Span(4, 0, 9, 0)),
+        (short, Span(5, 0, 1, 0)),
+        (short, Span(6, 0, 2, 0)),
+    )
+    layer.step((short, Span(0, 0, 2, 0)), (long, Span(1, 35, 70, 0)), (long, Span(2, 0, 33, 0)))
+
+
+@pytest.mark.parametrize(("tokens", "blocks"), [(1, 16), (33, 8)])
+def test_only_a_decode_has_blocks_for_every_slot(monkeypatch, tokens, blocks):
+    """Beside chunks, there are as many as the card's four SMs hold."""
+    layer, grids, launch = Layer(FP16), {}, Kernel.launch
+
+    def watched(kernel, grid, *shared_bytes, **given):
+        grids[kernel.entry] = grid
+        launch(kernel, grid, *shared_bytes, **given)
+
+    monkeypatch.setattr(Kernel, "launch", watched)
+    request = layer.request(tokens)
+    layer.step((request, Span(0, 0, tokens, 0)), *((request, Span(slot, 0, 1, 0)) for slot in range(1, 5)))
+    assert np.prod(grids["delta_recurrent"]) == blocks
+
+
+def test_states_may_lie_past_32_bits_of_offset():
+    """The pool's first entries do not exist, so an offset that wrapped round would fault."""
+    layer, far = Layer(FP16, heads=1), 1 << 17
+    device, pool, request = layer.device, layer.pool, layer.request(67)
+    assert far * pool[0].nbytes > 2**33
+    huge = DeviceArray(pool.address - far * pool[0].nbytes, (far + ENTRIES, *pool.shape[1:]), pool.dtype)
+    layer.rounded.add(id(request))
+    for start, stop in ((0, 33), (33, 66), (66, 67)):
+        batch = upload_batch(device, [Span(far, start, stop, 0)], device.attention_work, 2)
+        inputs = (upload(device, each[start:stop]) for each in (request.qkvz, request.ab))
+        out = device.empty((stop - start, 128), device.dtype)
+        device.delta_net(batch, *inputs, layer.uploaded, huge, out)
+        matrices = device.read(pool).view(state_type(device.dtype))["matrix"][:, :, 0]
+        layer.check(request, Span(0, start, stop, 0), device.read(out), matrices)
+
+
 def strong_decay(request):
     request.ab[::5, :2] = 3e4
 
@@ -210,6 +264,17 @@ def test_hard_inputs(kind, change):
 def test_rounding_does_not_build_up_in_a_state_that_forgets_nothing():
     layer = Layer(FP16, heads=1, rates=[1e-5], rows=1024)
     layer.step((layer.request(1000), Span(0, 0, 1000, 0)))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("period", "noise", "b"), [(1, 0.01, 20), (2, 0, 20), (1, 0, -5), (3, 0.1, 20)])
+def test_a_long_repetition_that_is_never_forgotten_keeps_its_precision(period, noise, b):
+    """Keys that are nearly equal make the chunk's system as badly conditioned as it can be."""
+    layer = Layer(FP16, heads=1, rows=1024)
+    request = layer.request(1000)
+    request.qkvz[:] = request.qkvz[np.arange(1000) % period] + noise * request.qkvz
+    request.ab[:] = [-40, b]
+    layer.step((request, Span(0, 0, 1000, 0)))
 
 
 @pytest.mark.parametrize("kind", [slow("cpu"), NATIVE[0], FP16, slow(BF16)])
