@@ -41,19 +41,13 @@ USUAL = {
     (12, "other"): {(90, FP16)},
     (13, "common"): {(80, BF16), (90, FP16), (120, FP16)},
 }
-EMBEDDED = (87, 88, 110)  # their "scaled" variants are left to `make test-all`
-
-
-def marks_of(case, part):
-    usual, in_ci = (
-        case in USUAL.get((nvrtc.version()[0], part), ()),
-        part != "scaled" or case[0] not in EMBEDDED,
-    )
-    return [pytest.mark.exhaustive] * (not usual) + [pytest.mark.builds] * in_ci
-
-
 BUILDS = [
-    pytest.param(*case, part, id=f"sm_{case[0]}-{case[1]}-{part}", marks=marks_of(case, part))
+    pytest.param(
+        *case,
+        part,
+        id=f"sm_{case[0]}-{case[1]}-{part}",
+        marks=() if case in USUAL.get((nvrtc.version()[0], part), ()) else pytest.mark.exhaustive,
+    )
     for case in product(TARGETS, DTYPES)
     for part in ("common", "other", "scaled")
     if case[0] in nvrtc.architectures() and (case[0] >= 80 or case[1] == FP16)
@@ -88,6 +82,7 @@ def dynamic_shared_bytes(arch, dtype):
     return sizes
 
 
+@pytest.mark.builds
 @pytest.mark.parametrize(("arch", "dtype", "part"), BUILDS)
 def test_every_variant_builds_without_spills_and_fits_the_card(arch, dtype, part):
     common = sources(dtype, [DENSE, G128], 128, SHARED_BYTES[arch], (16, 4))
