@@ -9,7 +9,7 @@
 //         the items'.
 // Window: a query sees itself and the `window` - 1 keys before it. The items cover only the pages that it reaches.
 // Shared: the queries, then a ring of STAGES pages, which at the end holds the results to merge.
-// Early:  before the wait it reads the host's `counts` and `items`, and page ids for hints.
+// Early:  before the wait it reads the host's `counts`, `items` and `rope_starts`, and page ids for hints.
 // Needs:  heads / kv_heads <= 16.
 #include "attention/attention.cuh"
 #include "attention/splits.cuh"
