@@ -27,9 +27,7 @@ class ImageEmbedder:
         self._device, self.encoder = device, Encoder(device, config, weights)
         self._unread: dict[int, Sequence[ImageTile]] = {}  # by slot
         self._last: tuple[bytes, Array] | None = None  # so a tile that two steps share is encoded once
-        self._begun: dict[
-            bytes, int
-        ] = {}  # the digest of the tile that the tower holds, and its layers so far
+        self._begun: dict[bytes, int] = {}  # for the one tile that the tower holds, its layers so far
 
     def admit(self, slot: int, tiles: Sequence[ImageTile]) -> None:
         self._unread.pop(slot, None)

@@ -197,12 +197,13 @@ class Scheduler:
 
     def _add_prefill_chunk(self, choice: Choice, step: ScheduledStep) -> None:
         """As far as the budget goes. After a preemption, the answer so far counts as prompt."""
-        most = _chunk_stop(choice, step)
-        stop = self._snapshots.chunk_stop(choice, most) if self._snapshots else most
+        stop, end = _chunk_stop(choice, step), choice.prefill_stop
+        if self._snapshots:
+            stop = self._snapshots.chunk_stop(choice, stop)
         step.tiles_left = max(step.tiles_left - sum(map(_cost, _new_tiles(choice, stop))), 0)
         choice.encoded_ahead = 0
         self._add_span(choice, step, stop, max(stop - choice.next_sample, 0))
-        if stop < most:  # no other may be left partly prefilled, and the next may hit this one's snapshot
+        if stop < end:  # an image or a snapshot may leave some budget, but only one may be partly prefilled
             step.tokens_left = 0
 
     def _add_span(self, choice: Choice, step: ScheduledStep, stop: int, samples: int) -> None:

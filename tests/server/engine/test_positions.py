@@ -118,6 +118,23 @@ def test_a_large_image_is_encoded_once_over_several_steps(tmp_path, monkeypatch,
     assert tp > 1 or parts == [range(1), range(1, 3), range(3, 4)]
 
 
+@pytest.mark.parametrize("seeds", [(1, 0), pytest.param((0, 1), marks=exhaustive)])
+def test_an_image_that_is_cancelled_part_way_through_the_tower_spoils_no_other(tmp_path, monkeypatch, seeds):
+    write_vision_checkpoint(
+        tmp_path, "qwen3_5", tower={"depth": 4, "hidden_size": 16, "intermediate_size": 16}
+    )
+    monkeypatch.setattr("nybble.server.engine.scheduler.TILE_TOKENS", 16)
+    runner = start(tmp_path, "numpy", step_tokens=32)
+    loop = StepLoop(runner)
+    loop.add(request(0, 5, 30, {}))
+    loop.add(request(1, 60, grids={9: (6, 8)}))
+    while not runner._images._begun:
+        loop.step()
+    loop.cancel(1)
+    others = (request(2 + seed, 60, grids={9: (6, 8)}, seed=seed) for seed in seeds)
+    check(tmp_path, loop, BOUNDS["numpy"], *others)
+
+
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("emulator", marks=exhaustive)])
 def test_batch_invariance_holds_for_text_beside_an_image_and_for_the_image(folder, backend):
     runner = start(folder, backend, batch_invariant=True)

@@ -126,6 +126,16 @@ def test_a_large_image_is_encoded_over_several_steps_only_if_a_stream_would_wait
     assert [len(step) for step in runner.steps[:5]] == ([2, 1, 1, 1, 2] if streams else [1] * 4)
 
 
+@pytest.mark.parametrize("streams", [0, 1])
+def test_a_prompt_that_stops_before_a_large_image_is_not_overtaken(streams, monkeypatch):
+    monkeypatch.setattr("nybble.server.engine.scheduler.TILE_TOKENS", 32)
+    runner, loop = start(step_tokens=64)
+    images = [Generate(id, text(id, 140), 1, tiles=(make_tile(id, 138, b"cat"),)) for id in (7, 8, 9)]
+    run(loop, *[Generate(0, text(0, 5), 20)][:streams], *images)
+    starts = [span.start for step in runner.steps for span in step if span.stop - span.start > 5]
+    assert [start for start in starts if start < 10] == [0, 7, 0, 8, 0, 9]
+
+
 def test_a_hit_needs_the_same_image_in_the_same_place():
     _, loop = start()
 
