@@ -139,8 +139,9 @@ DEVICE void append_span(DecodeItem item, const KvHead& kv, const half* projected
 }
 
 // Prefetch into L2 what the block needs first. The page ids are read again after the wait, so a stale one does no harm.
+// `rope` is null where the slot's row of it is not yet known.
 DEVICE void prefetch_first_pages(DecodeItem item, const KvHead& kv, const float* rope) {
-  if (threadIdx.x < HEAD / 32) prefetch(rope + size_t(item.position) * HEAD + 32 * threadIdx.x);
+  if (rope && threadIdx.x < HEAD / 32) prefetch(rope + size_t(item.position) * HEAD + 32 * threadIdx.x);
   const int page = item.first_page + warp_id();
   if (warp_id() >= STAGES - 1 || page >= item.stop_page) return;
   const u8* record = kv.pool + (size_t(load_coherent(kv.pages + page)) * kv.kv_heads + kv.kv_head) * RECORD_BYTES;
@@ -162,12 +163,12 @@ KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, 
   DecodeItem item = items[index];
   const bool spare = (index >= counts->decode_items) | ((item.row | item.stop_page) < 0);
   const KvHead kv = {pool, scales, centres, pages + item.slot * slot_pages, kv_head, kv_heads, slot_pages};
-  if (!spare) rope = slot_rope(rope, rope_starts, item.slot);  // the host wrote it, as it did the item
   if (!spare)
     fit_to_window(item, (item.position + 1 - window) / PAGE_TOKENS, ceil_div(item.position + item.tokens, PAGE_TOKENS));
-  if (OVERLAP && !spare) prefetch_first_pages(item, kv, rope);
+  if (OVERLAP && !spare) prefetch_first_pages(item, kv, rope_starts ? nullptr : rope);
   wait_for_inputs();
   if (spare) return;
+  rope = slot_rope(rope, rope_starts, item.slot);
   if (item.stop_page - item.first_page < STAGES) let_next_start();
   const half* projected = qkv + size_t(item.row) * row_heads * HEAD;
   const auto written = [&](int page) { return item.position + item.tokens - page * PAGE_TOKENS; };
