@@ -112,10 +112,11 @@ def fold_into_source(
 
 def fold_into_outputs(weight: Weight, scales: Floats) -> Weight:
     """Only the steps change, so a matrix can be rounded before the scales of the next one are known."""
-    assert isinstance(weight, Int4Weight | W8A8Weight)
-    steps = weight.scales / scales
-    steps = steps.clip(MIN_STEP, MAX_STEP) if isinstance(weight, Int4Weight) else steps
     bias = None if weight.bias is None else weight.bias / scales
+    if isinstance(weight, W8A8Weight):
+        return replace(weight, scales=(weight.scales / scales).astype(np.float32), bias=bias)
+    assert isinstance(weight, Int4Weight)
+    steps = (weight.scales / scales).clip(MIN_STEP, MAX_STEP)
     return replace(weight, scales=steps.astype(weight.scales.dtype), bias=bias)
 
 

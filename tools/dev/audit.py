@@ -12,7 +12,8 @@ from tqdm import tqdm
 from ..bench.flags import counts, json_flag
 from ..bench.tables import columns, json_text
 from .audit_busy import FEW_PAGES, BusyRow
-from .audit_rows import AuditRow, audit_rows
+from .audit_rows import audit_rows
+from .audit_targets import AuditRow
 
 HEADING = """Llama-3-8B AWQ in float16, on sm_90 with 132 SMs. These are counts, and not timings.
 Other formats have the shapes of its qkv and down. The delta net is Qwen3.6-27B's, and its weights are states.
