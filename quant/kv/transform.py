@@ -6,6 +6,7 @@ Keys are centred, channels are scaled as in SmoothQuant, and heads get a Hadamar
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 from ...gpu.kv_cache import KEY, PLAIN, KvFormat, hadamard, scales_for
 from ...gpu.spans import PAGE_TOKENS, pages_for
 from ...models.config import ModelConfig
-from ...models.rope import Rope, rope_table
+from ...models.rope import Rope, rope_rows, rope_table
 from .statistics import Channels, KvStatistics
 
 # The error of a quantized value, as a share of its vector's deviation, for normal values.
@@ -83,11 +84,23 @@ def _rotated(keys: NDArray[np.float64], turns: NDArray[Any]) -> NDArray[np.float
 
 def _key_spread(statistics: KvStatistics, config: ModelConfig) -> Channels:
     """The variance of a rotated key about its page's centre. A mean that turns within a page adds to it."""
-    turns = _turns(config, pages_for(config.context) if config.short_prompt else 1)  # two tables diverge
-    turning = np.array([1 - np.square(np.abs(pages / first)).mean(axis=0) for first, pages in turns])[:, None]
+    turning = 1 - np.array(_centred_shares(config))[:, None]
     # The floor keeps a centre small enough beside the spread for fp16 to hold their sum.
     mean_part = np.square(statistics.key_mean) * np.maximum(np.tile(turning, 2), 1e-6)
     return _floored(_paired(statistics.key_variance + mean_part))
+
+
+def _centred_shares(config: ModelConfig) -> list[NDArray[Any]]:
+    """For each layer and pair of channels, the share of the mean's power that a centre can be sure to remove.
+
+    Images with dynamic resolution shift the positions after them, so a page may lie anywhere in the context.
+    """
+    if config.vision and config.vision.dynamic:
+        block = config.attention_blocks[0]  # all have one RoPE
+        cos, sin = rope_rows(block.rope, block.stored_head_size, np.array([[1]]))[0].T
+        return [np.sinc(np.arctan2(sin, cos) * config.context / math.tau) ** 2]
+    turns = _turns(config, pages_for(config.context) if config.short_prompt else 1)  # two tables diverge
+    return [np.square(np.abs(pages / first)).mean(axis=0) for first, pages in turns]
 
 
 def _paired(channels: Channels) -> Channels:
