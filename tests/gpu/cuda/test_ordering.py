@@ -40,7 +40,7 @@ EARLY = {
     "gemv": {"weights"},
     "gemm": {"weights"},
     "gemm_wgmma": {"weights"},
-    "attention_decode": {"counts", "items", "rope_starts", "pages"},
+    "attention_decode": {"counts", "items", "pages"},
     "delta_recurrent": {"counts", "items"},
     "moe_route": {"counts"},
     "moe_gate_up": {"counts"},
