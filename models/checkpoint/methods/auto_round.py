@@ -6,7 +6,7 @@ import re
 
 from ..json_file import JsonSettings
 from ..scheme import Scheme
-from .floats import fp4_scheme, read_block
+from .floats import E4M3_NAMES, fp4_scheme, read_block
 from .integers import overridden, read_bits, read_group, read_integer_kind
 from .rules import SchemeRule, SchemeRules, by_name, read_pattern
 
@@ -47,7 +47,7 @@ def _read_scheme(settings: JsonSettings) -> Scheme | None:
     data_type = settings.choice("data_type", DATA_TYPES, "int")
     if data_type == "int":
         return _read_integers(settings)
-    settings.choice("fmt", ("e4m3",), "e4m3")
+    settings.choice("fmt", E4M3_NAMES, "e4m3")
     if data_type.startswith(("nv", "mx")) and settings.count("bits") == 4:
         return fp4_scheme(settings, "nvfp4" if data_type.startswith("nv") else "mxfp4", "compressed-tensors")
     read_bits(settings, "bits", 8)

@@ -11,15 +11,17 @@ from ..scheme import FP4_GROUPS, Kind, Scheme
 from .integers import read_group
 from .rules import SchemeRules, by_name, unquantized
 
+E4M3_NAMES = ("e4m3", "float8_e4m3fn")
+MODELOPT_BLOCKS = ("fp8_pb_wo", "fp8_pb", "fp8_block_scales")
 MODELOPT_KINDS: dict[str, Kind] = {
-    **dict.fromkeys(("fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "mxfp8"), "fp8"),
+    **dict.fromkeys(("fp8", "fp8_per_channel_per_token", *MODELOPT_BLOCKS, "mxfp8"), "fp8"),
     **dict.fromkeys(("nvfp4", "w4a16_nvfp4", "w4a8_nvfp4_fp8"), "nvfp4"),
     **dict.fromkeys(("mxfp4", "w4a16_mxfp4", "w4a8_mxfp4_fp8"), "mxfp4"),
 }
 
 
 def read_fp8(settings: JsonSettings) -> SchemeRules:
-    settings.choice("fmt", ("e4m3",), "e4m3")
+    settings.choice("fmt", E4M3_NAMES, "e4m3")
     settings.choice("expert_dtype", ("fp8",), "fp8")
     blocked = "weight_block_size" in settings
     scheme = read_block(settings, "weight_block_size", "fp8") if blocked else Scheme("fp8", "fp8", rows=None)
@@ -49,7 +51,7 @@ def _modelopt_scheme(settings: JsonSettings) -> Scheme:
     algorithm = settings.choice("quant_algo", tuple(MODELOPT_KINDS))
     if (kind := MODELOPT_KINDS[algorithm]) != "fp8":
         return fp4_scheme(settings, kind, "modelopt")
-    if algorithm == "fp8_pb_wo":
+    if algorithm in MODELOPT_BLOCKS:
         side = read_group(settings, "group_size", 128)
         return Scheme(kind, "modelopt", side, rows=side)
     return Scheme(

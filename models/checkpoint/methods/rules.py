@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import re
+import signal
+import threading
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from .... import NybbleError
 from ..json_file import JsonSettings
 from ..scheme import Scheme
 
 Place = Literal["layer", "head", "embedding"]
 
 MAX_PATTERN_CHARACTERS = 20_000
+MAX_MATCH_SECONDS = 5.0  # of processor time, for one rule and one module
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,8 +48,7 @@ class SchemeRules:
         spellings = _spellings(module)
         names = spellings if self.whole_names else {run for each in spellings for run in _runs(each)}
         for rule in self.listed:
-            matches = (pattern.match(name) for pattern in rule.patterns for name in spellings)
-            if not rule.names.isdisjoint(names) or any(matches):
+            if not rule.names.isdisjoint(names) or (rule.patterns and _any_match(rule.patterns, spellings)):
                 return rule.scheme
         return {"layer": self.layer, "head": self.head, "embedding": self.embedding}[place]
 
@@ -83,6 +87,28 @@ def read_pattern(settings: JsonSettings, key: str, text: str) -> re.Pattern[str]
         return re.compile(text)
     except (re.error, RecursionError, OverflowError) as error:
         raise settings.fault(key, f"regular expressions, and {text[:100]!a} is none: {error!a}") from None
+
+
+def _any_match(patterns: tuple[re.Pattern[str], ...], names: set[str]) -> bool:
+    """`re` backtracks, so a config could make it take for ever. Only the main thread can be interrupted."""
+    matches = (pattern.match(name) for pattern in patterns for name in names)
+    if threading.current_thread() is not threading.main_thread():
+        return any(matches)
+
+    def check_time(*_: object) -> None:
+        if time.thread_time() > deadline:  # the timer counts the other threads' time too
+            raise NybbleError(
+                f"the quantization config's pattern {patterns[0].pattern[:100]!a} takes over "
+                f"{MAX_MATCH_SECONDS:g} s to match {min(names)}: simplify it, or list the modules by name"
+            )
+
+    deadline, handler = time.thread_time() + MAX_MATCH_SECONDS, signal.signal(signal.SIGVTALRM, check_time)
+    try:
+        signal.setitimer(signal.ITIMER_VIRTUAL, MAX_MATCH_SECONDS, MAX_MATCH_SECONDS / 10)
+        return any(matches)
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, handler)
 
 
 def _spellings(module: str) -> set[str]:

@@ -54,14 +54,13 @@ class GptqPacking(Packing):
         self._zeros = inventory.take(f"{name}.qzeros", WORDS, (groups, outputs // 8))
         self.scale_tensor = inventory.take(f"{name}.scales", FLOATS, (groups, outputs))
         self.group_index = take_group_index(inventory, name, 8 * words, how)
-        # Added to whole words: where a zero was 0, the writer borrowed from the next nibble.
-        self._offset = np.uint32(0x11111111 * how.zeros_less_one)
+        self._how = how
 
     def codes(self, rows: Index, inputs: range) -> Words:
         return to_awq(_words(self._codes)[inputs.start // 8 : inputs.stop // 8, rows])
 
     def zeros(self, rows: Index) -> Words:
-        return pack_awq(unpack(_words(self._zeros) + self._offset)[:, rows])
+        return pack_awq(unpack(gptq_zeros(self._zeros, self._how))[:, rows])
 
 
 class CompressedTensorsPacking(Packing):
@@ -94,6 +93,18 @@ PACKINGS: dict[str, Callable[[Inventory, str, StoredTensor, Scheme, int], Packin
     "gptq": GptqPacking,
     "compressed-tensors": CompressedTensorsPacking,
 }
+
+
+def gptq_zeros(tensor: StoredTensor, how: Scheme) -> Words:
+    """[groups][words]. Symmetric ones show whether they are stored less one, which configs can misstate.
+
+    The one is added to whole words: where a zero was 0, the writer borrowed from the next.
+    """
+    words, ones = _words(tensor), np.uint32(0xFFFFFFFF // (2**how.bits - 1))
+    middle = ones << np.uint32(how.bits - 1)
+    if how.symmetric and words[0, 0] in (middle, middle - ones) and (words == words[0, 0]).all():
+        return np.full_like(words, middle)
+    return words + ones if how.zeros_less_one else words
 
 
 def _words(tensor: StoredTensor) -> Words:

@@ -22,6 +22,7 @@ from ..stored_matrix import StoredMatrix
 from ..stored_tensor import StoredTensor
 from .act_order import sorted_inputs, take_group_index
 from .base import Codes, Index, MatrixReader, finite, with_inputs
+from .int4_packings import gptq_zeros
 
 
 class Int8Reader(MatrixReader):
@@ -71,8 +72,7 @@ class Int8Reader(MatrixReader):
         return tensor.array().T if self._gptq else tensor.array()
 
     def _read_zeros(self, tensor: StoredTensor) -> NDArray[np.int8]:
-        """GPTQ's one is added to whole words: where a zero was 0, the writer borrowed from the next byte."""
-        words = self._by_output(tensor).T.view(np.uint32) + np.uint32(0x01010101 * self._how.zeros_less_one)
+        words = gptq_zeros(tensor, self._how) if self._gptq else tensor.array().T
         return self._signed(words).T[: self._codes.shape[self._gptq]]
 
     def _signed(self, words: NDArray[Any]) -> NDArray[np.int8]:
