@@ -246,6 +246,9 @@ class Device(Protocol):
     def reorder(self, x: Array | Normed, order: Array, out: Array) -> None:
         """Permute the columns: out = x[:, order]."""
 
+    def join(self, parts: Sequence[Array], out: Array, *, gated: bool) -> None:
+        """From float32: out = the parts side by side, or if `gated`, silu(the first) * the second."""
+
     def prepare_heads(self, qkv: Array, norm: Norm | None, out: Array) -> None:
         """Pad heads to the capacity's size, after the QK norm that `attend` could not then apply.
 

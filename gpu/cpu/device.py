@@ -209,6 +209,13 @@ class CpuDevice:
         out[:] = (matmul.rms_norm(x.residual, x.norm) if isinstance(x, Normed) else x)[:, order]
 
     @operation
+    def join(self, parts: Sequence[Floats], out: Floats, *, gated: bool) -> None:
+        if gated:
+            matmul.swiglu(parts[0], parts[1], out)
+        else:
+            np.concatenate(parts, axis=1, out=out)
+
+    @operation
     def prepare_heads(self, qkv: Floats, norm: Norm | None, out: Floats) -> None:
         attention.prepare_heads(self.capacity, qkv, norm, out)
 

@@ -73,10 +73,13 @@ def matmul(x: Floats | Normed, matrix: FloatMatrix, out: Floats, epilogue: Epilo
     if matrix.bias is not None and epilogue is not Epilogue.PARTIAL:
         sums += matrix.bias
     if epilogue is Epilogue.SWIGLU:
-        gate, up = sums[:, : matrix.outputs // 2], sums[:, matrix.outputs // 2 :]
-        np.multiply(gate / (1 + np.exp(-gate)), up, out=out)
+        swiglu(sums[:, : matrix.outputs // 2], sums[:, matrix.outputs // 2 :], out)
     elif epilogue is Epilogue.RESIDUAL:
         out += sums
+
+
+def swiglu(gate: Floats, up: Floats, out: Floats) -> None:
+    np.multiply(gate / (1 + np.exp(-gate)), up, out=out)
 
 
 def _product_by_rows(x: Floats, weights: Floats, out: Floats | None) -> Floats:

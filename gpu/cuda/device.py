@@ -25,6 +25,7 @@ from .compiler import Source
 from .delta_net import DeltaNetLauncher
 from .experts import COMBINE, ROUTE, Router, combine
 from .inputs import reorder
+from .join import join
 from .kernel import Kernels, source_of
 from .matmul import Matmuls
 from .memory import Memory
@@ -57,7 +58,7 @@ def sources(
         found += [repack_source(dtype, format), gather_source(dtype, format)]
         found += [source_of(format.input_kernel, dtype)] if format.input_kernel else []
     found += [source_of("attention/prepare_heads", dtype), source_of("common/reorder", dtype), ROUTE, COMBINE]
-    return [*found, source_of("common/add_norm", dtype), *SAMPLING_SOURCES]
+    return [*found, source_of("common/add_norm", dtype), source_of("common/join", dtype), *SAMPLING_SOURCES]
 
 
 class KernelDevice:
@@ -80,7 +81,7 @@ class KernelDevice:
 
         self.empty, self.zeros, self.scratch = memory.empty, memory.zeros, memory.scratch
         self.write, self.read, self.start_read = memory.write, memory.read, memory.start_read
-        self.reorder = partial(reorder, kernels)
+        self.reorder, self.join = partial(reorder, kernels), partial(join, kernels)
         self.prepare_heads = partial(prepare_heads, kernels, capacity)
         self.attend = self.attention.attend
         self.sample = Sampler(kernels, memory, capacity).sample

@@ -13,13 +13,13 @@ from .fp8 import Fp8Format
 from .int4 import Int4Format, Int4Weight
 from .int8 import Int8Format, Int8Weight
 from .nibbles import unpack_awq
-from .scaled import ScaledWeight
+from .scaled import ScaledFormat, ScaledWeight
 
 
 def in_one_format(parts: Sequence[Weight]) -> Sequence[Weight]:
     """In their smallest group, and in 8 bits if integers of 4 and 8 meet.
 
-    Any other mix is returned as it is, and a device dequantizes it.
+    Any other mix is returned as it is. See `run_apart`.
     """
     formats = {part.format for part in parts}
     kinds, group = set(map(type, formats)), min(format.group_size or 0 for format in formats)
@@ -30,6 +30,12 @@ def in_one_format(parts: Sequence[Weight]) -> Sequence[Weight]:
             if kinds == {kind}:
                 return [_widened(part, kind(group), group) for part in parts]
     return parts
+
+
+def run_apart(parts: Sequence[Weight]) -> bool:
+    """Whether each needs a matmul of its own, to stay packed. A device dequantizes any other mix."""
+    formats = {part.format for part in parts}
+    return len(formats) > 1 and any(isinstance(format, ScaledFormat) for format in formats)
 
 
 def _widened(part: Weight, format: WeightFormat, group: int) -> Weight:

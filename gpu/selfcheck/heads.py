@@ -1,4 +1,4 @@
-"""QK norm with the padding of heads, and the permutation of inputs, against the CPU's."""
+"""QK norm with the padding of heads, the permuting of inputs and the joining of parts, against the CPU's."""
 
 from __future__ import annotations
 
@@ -40,5 +40,10 @@ def _results(on: Device, device: Device, head_size: int) -> list[NDArray[Any]]:
     for x in (qkv, Normed(residual, norm)):
         out = on.empty((ROWS, len(order)), on.dtype)
         on.reorder(x, order, out)
+        results.append(on.read(out))
+    parts = [upload(on, rng.standard_normal((ROWS, 520), np.float32)) for _ in range(2)]
+    for gated in (False, True):
+        out = on.empty((ROWS, 520 if gated else 1040), on.dtype)
+        on.join(parts, out, gated=gated)
         results.append(on.read(out))
     return results

@@ -121,7 +121,7 @@ def _common_cases(device: Device, model: ModelUses, routed_rows: int) -> Iterato
     yield Case("gather, or the repacking before it,", gather)
     release_pages(model.embedding_source.data)
     yield Case("add_norm", partial(add_norm_error_ratio, device))
-    yield Case("prepare_heads or reorder", partial(heads_error_ratio, device, model.head_size))
+    yield Case("prepare_heads, reorder or join", partial(heads_error_ratio, device, model.head_size))
     if device.capacity.experts:
         yield Case("the routing to experts", partial(routing_error_ratio, device, routed_rows))
     if device.capacity.delta_value_heads:

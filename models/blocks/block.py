@@ -18,7 +18,8 @@ from numpy.typing import DTypeLike, NDArray
 from ... import NybbleError
 from ...gpu.device import Array, Device, Epilogue, Matrix, Norm, upload
 from ...gpu.formats.base import Cut, Floats, Weight
-from .linear import ColumnParallel, Partial, RowParallel
+from ...gpu.formats.fusing import run_apart
+from .linear import ColumnParallel, Joined, Partial, RowParallel
 from .state import StateAllocator
 from .step import Buffer, Input, Step
 
@@ -70,6 +71,10 @@ class BlockConfig(ABC):
     def matrices(self) -> dict[str, MatrixConfig]:
         return {role: each for parts in self.projections.values() for role, each in parts.items()}
 
+    def roles(self, matmul: str) -> list[str]:
+        """A matmul is named for its projection, or for its role if it is a part that runs apart."""
+        return list(self.projections.get(matmul, [matmul]))
+
 
 @dataclass(frozen=True, slots=True)
 class BlockWeights:
@@ -83,11 +88,11 @@ class BlockWeights:
     def input_gain(self) -> Floats:
         return self.gains[next(iter(self.config.gains))]
 
-    def parts(self, projection: str, expert: int | None = None) -> list[Weight]:
+    def parts(self, matmul: str, expert: int | None = None) -> list[Weight]:
         """Of one matmul, with their inputs in the order stored."""
         config = self.config if expert is None else self.config.experts[expert]
         matrices = self.matrices if expert is None else self.experts[expert]
-        return [replace(matrices[role], order=None) for role in config.projections[projection]]
+        return [replace(matrices[role], order=None) for role in config.roles(matmul)]
 
     def all_matrices(self) -> Iterator[Weight]:
         yield from self.matrices.values()
@@ -101,7 +106,7 @@ class BlockWeights:
 class Block(ABC):
     def __init__(self, device: Device, weights: BlockWeights) -> None:
         self.norm = Norm(upload(device, weights.input_gain), weights.config.norm_eps)
-        self.matrices: dict[str, Matrix] = {}  # by projection
+        self.matrices: dict[str, Matrix] = {}  # by matmul
         self.buffers: list[Buffer] = []
 
     def new_state(self, allocator: StateAllocator) -> Any:
@@ -118,6 +123,18 @@ class Block(ABC):
 
     def load_column_parallel(
         self, device: Device, weights: BlockWeights, name: str, epilogue: Epilogue = Epilogue.ACTIVATION
+    ) -> ColumnParallel | Joined:
+        if not run_apart(weights.parts(name)):
+            return self._load_fused(device, weights, name, epilogue)
+        parts = [
+            self._load_fused(device, weights, role, Epilogue.FLOAT) for role in weights.config.roles(name)
+        ]
+        gated = epilogue is Epilogue.SWIGLU
+        width = sum(part.matrix.outputs for part in parts) // (2 if gated else 1)
+        return Joined(tuple(parts), gated, self.declare(name, (width,), device.dtype))
+
+    def _load_fused(
+        self, device: Device, weights: BlockWeights, name: str, epilogue: Epilogue
     ) -> ColumnParallel:
         gated = epilogue is Epilogue.SWIGLU
         matrix, permutation = self._load(device, weights, name, gated, columns=None)
@@ -135,7 +152,7 @@ class Block(ABC):
         self, device: Device, weights: BlockWeights, name: str, gated: bool, columns: NDArray[np.int32] | None
     ) -> tuple[Matrix, tuple[Array, Buffer] | None]:
         self.matrices[name] = matrix = device.load_matrix(weights.parts(name), gated=gated)
-        order = weights.matrices[next(iter(weights.config.projections[name]))].order  # the parts share it
+        order = weights.matrices[weights.config.roles(name)[0]].order  # the parts share it
         if columns is not None:
             order = columns if order is None else columns[order]
         if order is None:

@@ -47,6 +47,19 @@ class ColumnParallel(Linear):
 
 
 @dataclass(frozen=True, slots=True)
+class Joined:
+    """A column-parallel projection whose parts no one format holds. Each has its own matmul, to float32."""
+
+    parts: tuple[ColumnParallel, ...]
+    gated: bool
+    output: Buffer
+
+    def __call__(self, x: Input, step: Step) -> Array:
+        step.device.join([part(x, step) for part in self.parts], out := step[self.output], gated=self.gated)
+        return out
+
+
+@dataclass(frozen=True, slots=True)
 class RowParallel(Linear):
     def __call__(self, x: Array, step: Step) -> Partial:
         def write(out: Array, epilogue: Epilogue) -> None:

@@ -21,6 +21,7 @@ LAYER = {
     "gemv",
     "gemm",
     "add_norm",
+    "join",
     "kv_append",
     "attention_prefill",
     "attention_decode",

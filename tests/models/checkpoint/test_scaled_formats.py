@@ -2,7 +2,7 @@
 
 import json
 import logging
-from itertools import product
+from itertools import permutations, product
 
 import numpy as np
 import pytest
@@ -15,6 +15,7 @@ from nybble.gpu.formats.fp8 import Fp8Format
 from nybble.gpu.formats.int4 import Int4Format
 from nybble.gpu.formats.int8 import Int8Format
 from nybble.models.checkpoint.metadata import WeightMetadata
+from nybble.models.checkpoint.methods import rules
 from nybble.models.checkpoint.random_weights import RandomWeights
 from nybble.models.checkpoint.reader import open_weights
 from nybble.models.config import read_config
@@ -177,6 +178,29 @@ def test_a_mix_is_served_packed_from_its_embedding_to_its_head(tmp_path, backend
         assert worst_error(runner, plain, prompt_lengths=(12,)) < bound
 
 
+@pytest.mark.parametrize(
+    ("backend", "family", "tp", "bound"),
+    [
+        ("cpu", "qwen2", 1, 0.007),
+        pytest.param("cpu", "qwen3_5_moe", 2, 0.007, marks=pytest.mark.exhaustive),
+        pytest.param("emulator", "qwen2", 1, 0.05, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_parts_that_no_one_format_holds_stay_packed(tmp_path, backend, family, tp, bound):
+    floats = group("nvfp4", "re:.*(k_proj|in_proj_z|(mlp|shared_expert).up_proj)")
+    section = compressed(group("fp8-per-channel", "Linear"), floats, ignore=["re:.*v_proj", "lm_head"])
+    options = {"model_type": family, "num_hidden_layers": 2 if "3_5" in family else 1}
+    folder = write(tmp_path / "packed", section, **options)
+    plain = expanded(folder, write(tmp_path / "plain", None, **options))
+    with on_ranks(folder, tp, **BACKENDS[backend]) as (runner, _):
+        assert worst_error(runner, plain, prompt_lengths=(12,)) < bound
+        if tp == 1:
+            loaded = {
+                name: each.format for block in runner.decoder.blocks for name, each in block.matrices.items()
+            }
+            assert [loaded[role] for role in ("q", "k", "gate", "up")] == [Fp8Format(), NVFP4] * 2
+
+
 @pytest.mark.exhaustive
 def test_w8a8_in_only_some_matrices_has_room_for_its_inputs(tmp_path):
     section = compressed(group("nvfp4", "Linear"), group("w8a8", "re:.*down_proj"))
@@ -321,3 +345,34 @@ def test_convert_keeps_every_byte_and_finds_a_nan_code_in_the_head(tmp_path):
     edit(folder, {"lm_head.weight_scale": spoiled(0xFF)(tensors["lm_head.weight_scale"])})
     result = convert("other")
     assert "lm_head.weight_scale holds a NaN code" in result.output + str(result.exception)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("packings", list(permutations(["auto_round", "auto_round:auto_gptq"])))
+def test_symmetric_zeros_are_right_where_the_config_misstates_their_offset(tmp_path, bits, packings):
+    true, stated = (AUTO_ROUND | {"bits": bits, "sym": True, "packing_format": each} for each in packings)
+    folder = write(tmp_path / "a", true)
+    up = by_role(opened(with_config(folder, tmp_path / "b", stated)).layer(0)).up
+    assert np.array_equal(up.dequantize(), matrix(load(folder), UP, 128, packings[0] != "auto_round"))
+
+
+@pytest.mark.parametrize(
+    "section",
+    [
+        {"quant_method": "fp8", "fmt": "float8_e4m3fn", "weight_block_size": [128, 128]},
+        {"quant_algo": "FP8_PB"},
+        {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"layers": {"quant_algo": "FP8_BLOCK_SCALES"}}},
+    ],
+)
+def test_other_names_for_fp8_in_blocks(tmp_path, section):
+    folder = write(tmp_path / "a", "fp8", intermediate_size=256)
+    up = by_role(opened(with_config(folder, tmp_path / "b", section)).layer(0)).up
+    np.testing.assert_allclose(up.dequantize(), matrix(load(folder), UP, 128), rtol=1e-7)
+
+
+def test_a_pattern_that_backtracks_for_ever_is_given_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(rules, "MAX_MATCH_SECONDS", 0.02)
+    section = FORMATS["gptq"] | {"dynamic": {"-:(.|.|.)*!": {}}}
+    config = read_config(with_config(write(tmp_path / "a", None), tmp_path / "b", section))
+    with pytest.raises(NybbleError, match=r"pattern .*!' takes over .* to match model\.layers"):
+        WeightMetadata(config, tied=False).layer(0)

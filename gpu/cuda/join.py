@@ -1,0 +1,18 @@
+"""The outputs of a projection whose parts differ in format, and so have a matmul each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .array import Array, expect
+from .kernel import Kernels, source_of
+
+
+def join(kernels: Kernels, parts: Sequence[Array], out: Array, *, gated: bool) -> None:
+    kernel, first = kernels[source_of("common/join", out.dtype)], 0
+    parts, ups = (parts[:1], parts[1]) if gated else (parts, None)
+    expect(out, (len(parts[0]), sum(part.shape[1] for part in parts)), out.dtype)
+    for part in parts:
+        sizes = {"channels": part.shape[1], "first": first, "outputs": out.shape[1]}
+        kernel.launch((len(out),), sums=part, ups=ups, **sizes, out=out)
+        first += part.shape[1]
