@@ -10,8 +10,9 @@ as large as thousands of tokens of KV, so few are kept (see Marconi: Pan et al.,
 - A *rolling* one follows an answer or a long prefill, for a next turn that holds the answer, and for
   preemption. These replace each other, so that answers cannot evict all the prompts' snapshots.
 
-A snapshot has the hash of the page that it follows, and so that page's cache scope. Eviction is LRU. Like the
-scheduler, this has no device, clock or I/O.
+A snapshot has the hash of the page that it follows, and so that page's cache scope. Eviction is LRU, but one
+that a later snapshot of its sequence has *superseded* goes early, or a busy chat would evict a quiet one's.
+Like the scheduler, this has no device, clock or I/O.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, takewhile
 
 from msgspec.structs import replace
 
@@ -27,6 +29,7 @@ from .request import REWRITTEN_TOKENS, Choice
 
 ROLLING_TOKENS = 128  # between rolling snapshots. Each costs one more write of the state.
 BRANCH_TOKENS = 256  # the least that a snapshot at a branch point must save
+IDLE_PROMPTS = 4  # for each entry. A snapshot that is unused for so many goes before the superseded ones.
 
 
 @dataclass(slots=True)
@@ -45,16 +48,18 @@ class SnapshotPool:
 
     def __init__(self, limits: Limits) -> None:
         self._unused = list(range(limits.slots, limits.slots + limits.snapshots))
-        self._hash_of = OrderedDict[int, bytes]()  # by entry; the first is evicted next
+        self._hash_of = OrderedDict[int, bytes]()  # by entry, in LRU order
         self._entry_of: dict[bytes, int] = {}
+        self._prompts = 0  # admitted so far
+        self._idle_at: dict[int, int] = {}  # by entry: the count of prompts at which it becomes idle
+        self._idle_prompts = IDLE_PROMPTS * limits.snapshots
+        self._superseded = OrderedDict[int, None]()  # the first is evicted next
         self._rolling: set[int] = set()
         self._max_rolling = limits.snapshots // 2  # once none is unused
         self._shared: set[int] = set()  # entries whose prefix a second request has had
         self._running: dict[Choice, _Progress] = {}
         # By the step last planned. It may not hit what it writes, or write what it reads.
-        self._written: list[
-            tuple[int, Choice, int]
-        ] = []  # an entry, and whose state it gets at what position
+        self._written: list[tuple[int, Choice, int]] = []  # an entry, whose state it gets, and where
         self._read: set[int] = set()
 
     def begin_step(self) -> None:
@@ -65,6 +70,7 @@ class SnapshotPool:
                 self._free(entry)
             else:
                 self._hash_of[entry], self._entry_of[digest] = digest, entry
+                self._touch(entry)
         self._written.clear()
         self._read.clear()
 
@@ -78,15 +84,19 @@ class SnapshotPool:
         start, anchor = choice.num_computed, choice.prompt.shared_pages * PAGE_TOKENS
         anchor = start if anchor < start < choice.prompt_len else anchor
         branch = matched if start + BRANCH_TOKENS <= matched <= anchor else 0
-        entry = self._entry_at(choice, start)
-        self._running[choice] = _Progress(-1 if entry is None else entry, start, anchor, branch)
-        if entry is not None:
-            self._read.add(entry)
-            # A first hit is usually a chat's next turn, which moves on and takes a snapshot of its own.
-            if entry in self._shared:
-                self._keep(entry)
-            self._shared.add(entry)
-            self._rolling.discard(entry)
+        hashes = choice.page_hashes(0, start // PAGE_TOKENS)
+        *passed, hit = [self._entry_of[digest] for digest in hashes if digest in self._entry_of] or [-1]
+        self._running[choice] = _Progress(hit, start, anchor, branch)
+        self._prompts += choice.index == 0
+        if hit < 0:
+            return
+        self._read.add(hit)
+        self._keep(hit)
+        # A first hit is usually a chat's next turn, which moves on and takes a snapshot of its own.
+        for entry in (*passed, hit) if start < anchor else passed:
+            if entry not in self._shared:
+                self._supersede(entry)
+        self._shared.add(hit)
 
     def chunk_stop(self, choice: Choice, stop: int) -> int:
         """A span takes one snapshot, so one that would reach the anchor ends at a branch point before it."""
@@ -116,9 +126,11 @@ class SnapshotPool:
         outrun = own.latest if choice.num_computed >= own.latest + REWRITTEN_TOKENS else 0
         for position in own.rolling:
             if (entry := self._entry_at(choice, position)) in self._rolling:
-                self._hash_of.move_to_end(entry, last=position >= outrun)
-                if position < outrun:
-                    self._rolling.remove(entry)
+                if position >= outrun:
+                    self._touch(entry)
+                else:
+                    self._supersede(entry)
+                    self._superseded.move_to_end(entry, last=False)
         own.rolling = [position for position in own.rolling if position >= outrun]
         if own.anchor <= choice.num_computed and (entry := self._entry_at(choice, own.anchor)) is not None:
             self._keep(entry)
@@ -137,10 +149,7 @@ class SnapshotPool:
         """An entry for a new snapshot, if one can be had."""
         own = self._running[choice]
         if not self._unused:
-            victims: Iterable[int] = self._hash_of
-            if rolling and len(self._rolling) >= self._max_rolling:
-                victims = filter(self._rolling.__contains__, victims)
-            if (victim := next((each for each in victims if each not in self._read), None)) is None:
+            if (victim := next((e for e in self._victims(rolling) if e not in self._read), None)) is None:
                 return None
             self._free(victim)
         entry, own.latest = self._unused.pop(), position
@@ -152,15 +161,34 @@ class SnapshotPool:
             self._shared.add(entry)
         return entry
 
-    def _keep(self, entry: int) -> None:
+    def _victims(self, rolling: bool) -> Iterable[int]:
+        """The entries that a new snapshot may take, in order."""
+        idle = takewhile(lambda entry: self._idle_at[entry] <= self._prompts, self._hash_of)
+        if len(self._rolling) < self._max_rolling:
+            return chain(idle, self._superseded, self._hash_of)
+        others = filter(self._rolling.__contains__, self._hash_of)
+        return chain(idle, self._superseded, others, () if rolling else self._hash_of)
+
+    def _touch(self, entry: int) -> None:
         self._hash_of.move_to_end(entry)
+        self._idle_at[entry] = self._prompts + self._idle_prompts
+
+    def _keep(self, entry: int) -> None:
+        """It serves a prompt."""
+        self._touch(entry)
         self._rolling.discard(entry)
+        self._superseded.pop(entry, None)
+
+    def _supersede(self, entry: int) -> None:
+        self._rolling.discard(entry)
+        self._superseded[entry] = None
 
     def _free(self, entry: int) -> None:
         if entry in self._hash_of:
             del self._entry_of[self._hash_of.pop(entry)]
         self._rolling.discard(entry)
         self._shared.discard(entry)
+        self._superseded.pop(entry, None)
         self._unused.append(entry)
 
     def _entry_at(self, choice: Choice, position: int) -> int | None:

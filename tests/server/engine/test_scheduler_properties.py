@@ -148,7 +148,7 @@ def test_so_it_does_with_recurrent_states(seed):
     pool = check_outputs_and_leaks(limits, requests, events)._scheduler._snapshots
     assert sorted([*pool._unused, *pool._hash_of]) == [limits.slots + n for n in range(limits.snapshots)]
     assert {entry: digest for digest, entry in pool._entry_of.items()} == pool._hash_of
-    assert pool._rolling | pool._shared <= set(pool._hash_of)
+    assert pool._rolling | pool._shared | set(pool._superseded) <= set(pool._hash_of)
     assert all(choice.request.id < 0 for choice in pool._running)
 
 

@@ -111,6 +111,39 @@ def test_snapshots_are_evicted_in_lru_order():
     assert [hit(loop, each) for each in (a, b, c, a, d, a, c, d, b)] == [0, 0, 0, 64, 0, 64, 64, 64, 0]
 
 
+def chat(loop, prompt, turns, max_tokens=1):
+    """Each turn's prompt."""
+    prompts = []
+    for turn in range(turns):
+        prompts.append(prompt := prompt + text(turn, 100))
+        prompt = prompt + ask(loop, prompt, max_tokens)[1]
+    return prompts
+
+
+@pytest.mark.parametrize("max_tokens", [1, 130])
+def test_a_busy_chat_does_not_evict_a_quiet_one(max_tokens):
+    _, loop = start(snapshots=5)
+    hit(loop, quiet := text(-1, 100))
+    chat(loop, [], 6, max_tokens)
+    assert hit(loop, quiet) == 64
+
+
+def test_answers_that_no_turn_holds_are_evicted_before_a_quiet_chat():
+    _, loop = start(snapshots=4)
+    hit(loop, quiet := text(-1, 100))
+    for turn in range(1, 7):
+        ask(loop, text(0, 100 * turn), 130)
+    assert hit(loop, quiet) == 64
+
+
+def test_chats_that_ended_long_ago_make_way_for_an_edit_of_the_last_message():
+    _, loop = start(snapshots=5)
+    for seed in range(5):
+        hit(loop, text(-1 - seed, 100))
+    *_, before, _, _ = chat(loop, [], 24)
+    assert hit(loop, before + text(-1, 100)) == (len(before) - 32) // 64 * 64
+
+
 def test_a_snapshot_is_not_evicted_in_the_step_that_restores_it():
     runner, loop = start(snapshots=1)
     hit(loop, text(0, 100))
