@@ -138,7 +138,9 @@ _ENGINE_FLAGS = (
     ),
     _flag("--gpu-memory-gib", "Most memory for each rank, overhead included. By default, what is free."),
     _flag(
-        "--kv-share", "The KV pool takes at most this share of what the weights and the workspace leave.", 1
+        "--kv-share",
+        "KV and recurrent states take at most this share of what weights and workspace leave.",
+        1,
     ),
     _flag(
         "--all-reduce-dtype", "bfloat16 halves what a long prompt sends between ranks, which helps over PCIe."

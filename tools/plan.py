@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, replace
-from pathlib import Path
+from dataclasses import asdict
 from typing import Any, get_args
 
 import click
@@ -12,17 +11,11 @@ from ..gpu.backend import DeviceInfo
 from ..gpu.cuda.backend import GpuInfo
 from ..gpu.cuda.detect import why_no_gpu
 from ..gpu.driver import SHARED_BYTES, Card
-from ..gpu.formats.int4 import Int4Format
-from ..gpu.formats.w8a8 import W8A8
-from ..models.checkpoint.metadata import WeightMetadata
-from ..models.checkpoint.quantization import Quantization
 from ..models.checkpoint.source import resolve_model
-from ..models.config import ModelConfig
-from ..quant.weights import survey
 from ..quant.weights.layerwise import Method
 from ..server.engine.ipc.messages import EngineOptions
-from ..server.engine.startup.checkpoint import config_of, metadata_of
-from ..server.engine.startup.plan.advice import gib, shortfall, suggestions
+from ..server.engine.startup.checkpoint import as_quantized, config_of, metadata_of
+from ..server.engine.startup.plan.advice import fits_in_4_bits, gib, shortfall, suggestions
 from ..server.engine.startup.plan.planner import MemoryPlan, Planner
 from ..server.engine.startup.plan.reservation import device_info
 from ..server.engine.startup.start import backend_for
@@ -55,24 +48,18 @@ def plan(model: str, as_json: bool, method: Method | None, **flags: Any) -> None
     config = config_of(options)
     metadata = metadata_of(options, config)
     if method:
-        config = _quantized(folder, config, method)
-        metadata = WeightMetadata(config, tied=metadata.head() is None)
+        config, metadata = as_quantized(options, config, metadata, 8 if method == "smooth" else 4)
         model = f"{model}, as {config.quantization},"
     infos, where = _devices(options)
     planner = Planner(options, config, metadata, infos)
     planned = planner.plan()
     ways = [] if planned.fits else suggestions(planner, planned)
+    if not planned.fits and fits_in_4_bits(planner):
+        ways.insert(0, "--quantize awq, which plans the 4-bit checkpoint that `nybble quantize` would write")
     if as_json:
         click.echo(json_text(_figures(planned, ways)))
     else:
         click.echo("\n".join([f"{model} on {where}", "", *_table(planned), "", *_conclusion(planned, ways)]))
-
-
-def _quantized(folder: Path, config: ModelConfig, method: Method) -> ModelConfig:
-    survey.refuse_quantized(folder)
-    group = None if method == "smooth" else survey.choose_group(config, None)
-    quantization = Quantization.of(Int4Format(group) if group else W8A8)
-    return replace(config, quantization=quantization, group_size=group)
 
 
 def _devices(options: EngineOptions) -> tuple[list[DeviceInfo], str]:
@@ -128,9 +115,8 @@ def _conclusion(planned: MemoryPlan, ways: list[str]) -> list[str]:
         cache = (
             f"keeps {limits.snapshots} snapshots of them" if limits.snapshots else "is off: see --snapshots"
         )
-        lines.append(
-            f"Each request has {gib(states / limits.slots)} of recurrent states. The prefix cache {cache}."
-        )
+        size = f"{gib(states / limits.slots)} of recurrent states{' on rank 0' * (len(planned.ranks) > 1)}"
+        lines.append(f"Each request has {size}. The prefix cache {cache}.")
     if encoder := planned.ranks[0].encoder:
         lines.append(f"Each rank's weights include the vision encoder, with its buffers: {gib(encoder)}.")
     if planned.embedding_on_host:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
+from ....gpu.formats.int4 import Int4Format
+from ....gpu.formats.w8a8 import W8A8
 from ....models.checkpoint.metadata import WeightMetadata
-from ....models.checkpoint.quantization import check_model_format
+from ....models.checkpoint.quantization import Quantization, check_model_format
 from ....models.checkpoint.reader import open_weights
 from ....models.config import ModelConfig, for_images, for_session, read_config
 from ....models.weights import ModelWeights
@@ -24,3 +27,16 @@ def metadata_of(options: EngineOptions, config: ModelConfig) -> ModelWeights:
     if options.random_weights or not any([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
         return WeightMetadata(config, config.tied_embeddings)
     return open_weights(folder, config).metadata()
+
+
+def as_quantized(
+    options: EngineOptions, config: ModelConfig, metadata: ModelWeights, bits: int
+) -> tuple[ModelConfig, ModelWeights]:
+    """A model in 16 bits as `nybble quantize` would write it, in 4 bits or in 8."""
+    from ....quant.weights import survey  # a server that starts imports nothing of the quantizer
+
+    survey.refuse_quantized(Path(options.folder))
+    group = survey.choose_group(config, None) if bits == 4 else None
+    quantization = Quantization.of(Int4Format(group) if group else W8A8)
+    config = replace(config, quantization=quantization, group_size=group)
+    return config, WeightMetadata(config, tied=metadata.head() is None)

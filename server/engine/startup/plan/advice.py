@@ -12,6 +12,7 @@ import msgspec
 
 from ..... import NybbleError
 from .....models.config import for_images
+from ..checkpoint import as_quantized
 from .planner import ASKED_BITS, MemoryPlan, Planner
 
 RANK_COUNTS = (2, 3, 4, 6, 8, 16)
@@ -60,6 +61,8 @@ def suggestions(planner: Planner, plan: MemoryPlan) -> list[str]:
     if info.has_own_memory:
         kinds.append([{"tp": count} for count in RANK_COUNTS if count > options.tp])
     found = [flags for changes in kinds if (flags := _first_that_fits(planner, changes))]
+    if asked_slots and excess and 0 < (usual := _usual_slots(planner)) < asked_slots - excess:
+        found.append(f"--max-batch-size {usual}, which leaves more for sessions and the prefix cache")
     if info.has_own_memory:
         withheld = 1 / (options.kv_share or 1) - 1  # for each byte of the pool
         max_bytes = max(rank.memory - rank.spare + withheld * rank.pools for rank in plan.ranks)
@@ -68,15 +71,32 @@ def suggestions(planner: Planner, plan: MemoryPlan) -> list[str]:
     return found
 
 
+def fits_in_4_bits(planner: Planner) -> bool:
+    """Whether the model is yet to be quantized, and would then fit."""
+    if not planner.config.quantization:
+        with suppress(NybbleError):  # such as widths that no group divides
+            config, metadata = as_quantized(planner.options, planner.config, planner.metadata, bits=4)
+            return Planner(planner.options, config, metadata, planner.infos).plan().fits
+    return False
+
+
 def require_fit(planner: Planner, plan: MemoryPlan) -> None:
     if not plan.fits:
-        found = suggestions(planner, plan) or ["a smaller model"]
+        smaller = ["a 4-bit checkpoint, which `nybble quantize` writes"] if fits_in_4_bits(planner) else []
+        found = [*smaller, *suggestions(planner, plan)] or ["a smaller model"]
         raise NybbleError(f"{shortfall(plan)}. It would fit with " + "; or with ".join(found))
 
 
 def _excess_states(plan: MemoryPlan) -> int:
     """How many recurrent states too many it has. 0 for a model with none."""
     return max(-(rank.spare * plan.limits.slots // rank.states) if rank.states else 0 for rank in plan.ranks)
+
+
+def _usual_slots(planner: Planner) -> int:
+    """The batch size if none were asked for, or 0 if that does not fit either."""
+    options = msgspec.structs.replace(planner.options, max_batch_size=None)
+    plan = Planner(options, planner.config, planner.metadata, planner.infos).plan()
+    return plan.limits.slots if plan.fits else 0
 
 
 def _first_that_fits(planner: Planner, changes: Iterable[dict[str, Any]]) -> str | None:

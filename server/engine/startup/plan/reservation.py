@@ -19,6 +19,7 @@ from ...distributed.process_group import ProcessGroup
 from ...ipc.messages import EngineOptions
 from .advice import gib, require_fit, shortfall
 from .planner import ASKED_BITS, MemoryPlan, Planner
+from .states import CHAT_SNAPSHOTS
 
 log = logging.getLogger(__name__)
 
@@ -66,4 +67,7 @@ def pool_limits(backend: Backend, planner: Planner, plan: MemoryPlan, bits: list
         backend.allow_growth()
     if not options.session_len and (tokens := plan.limits.session_len) < context:
         log.info("Sessions are limited to the KV pool's %d tokens; the model allows %d", tokens, context)
+    if planner.config.is_recurrent and options.snapshots is None and plan.limits.snapshots < CHAT_SNAPSHOTS:
+        advice = "Lower --max-batch-size or --session-len, or set --snapshots"
+        log.info("Memory leaves too few snapshots for the prefix cache to follow a chat. %s", advice)
     return plan.limits

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from ...ipc.messages import EngineOptions
 
-# A conversation has two snapshots, and also needs them between its turns, when it has no slot.
-SNAPSHOTS_PER_SLOT, USUAL_SNAPSHOTS = 4, 16
+CHAT_SNAPSHOTS = 2  # the least for one chat: a turn starts from one, and takes another
+SNAPSHOTS_PER_SLOT, USUAL_SNAPSHOTS = 4, 16  # a chat also keeps them between its turns, when it has no slot
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """The plan of a model with recurrent states."""
 
 import json
+import logging
 from dataclasses import replace
 
 import pytest
@@ -89,6 +90,43 @@ def test_states_give_way_to_a_session_that_was_asked_for(qwen):
 def test_a_model_is_planned_as_it_will_be_once_quantized(tmp_path):
     wide, packed = (write_checkpoint(tmp_path / str(size), group_size=size) for size in (None, 128))
     assert plan(wide, *A_4090) == plan(packed, *A_4090[2:]) != plan(wide, *A_4090[2:])
+
+
+def test_a_model_that_fits_only_in_4_bits_is_told_so(tmp_path):
+    wide, packed = (write_checkpoint(tmp_path / str(size), group_size=size) for size in (None, 128))
+    for folder in (wide, packed):
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | {"intermediate_size": 1 << 18}))
+        (folder / "model.safetensors").unlink()
+    roomy, tiny = (["--device", "cpu", "--gpu-memory-gib", size] for size in ("0.35", "0.01"))
+    assert plan(wide, *roomy)["remedies"][0].startswith("--quantize awq, ")
+    assert plan(wide, *roomy, "--quantize", "awq")["fits"]
+    assert "quantize" not in shown(wide, *tiny).split("\n", 1)[1] + shown(packed, *tiny).split("\n", 1)[1]
+    with pytest.raises(NybbleError, match="It would fit with a 4-bit checkpoint, which `nybble quantize`"):
+        start_runner(EngineOptions(folder=str(wide), device="cpu", gpu_memory_gib=0.35, random_weights=True))
+
+
+@pytest.mark.exhaustive
+def test_a_batch_that_is_refused_is_also_offered_a_size_that_leaves_a_cache(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN_27B | {"num_hidden_layers": 4, "vocab_size": 512}))
+    card = ["--gpu-memory-gib", "5"]
+    remedies = plan(tmp_path, *card, "--max-batch-size", "200")["remedies"]
+    (offered,) = (line.split(",")[0].split() for line in remedies if "prefix cache" in line)
+    planned = plan(tmp_path, *card, *offered)
+    assert min(planned["snapshots"], planned["max_batch_size"]) >= 16 and planned["session_len"] >= 32768
+
+
+def test_a_batch_that_crowds_the_snapshots_out_gets_a_notice(tmp_path, caplog):
+    caplog.set_level(logging.INFO)
+    folder, flags = (
+        write_checkpoint(tmp_path, model_type="qwen3_5_text"),
+        ["--device=cpu", "--max-batch-size=8"],
+    )
+    (rank,) = plan(folder, *flags, "--kv-tokens=1024", "--snapshots=0")["ranks"]
+    sizes = {"max_batch_size": 8, "kv_tokens": 1024, "gpu_memory_gib": (allocated(rank) + 1024) / 2**30}
+    for change, notices in (({"snapshots": 0}, 0), ({"gpu_memory_gib": 1}, 0), ({}, 1)):
+        start_runner(EngineOptions(folder=str(folder), device="cpu", **sizes | change))
+        assert caplog.text.count("too few snapshots") == notices
 
 
 def test_a_model_with_no_states_takes_no_snapshots(tmp_path):
