@@ -55,7 +55,7 @@ struct HeadNorm {
   }
 };
 
-// With dynamic RoPE there are two tables, end to end, and `starts` has the first row of each slot's. Else it is null.
+// `starts` has the row of each slot's position 0, or is null. Dynamic RoPE has two tables, and images shift positions.
 DEVICE const float* slot_rope(const float* rope, const int* starts, int slot) {
   return starts ? rope + size_t(starts[slot]) * HEAD : rope;
 }
