@@ -25,16 +25,15 @@ from itertools import islice
 import msgspec
 
 from ...gpu.spans import PAGE_TOKENS, VERIFY_ROWS, Limits, Span, pages_for
+from .chunks import chunk_stop, encode_ahead, new_tiles, tile_budget, tile_cost
 from .fair_queue import FairQueue
-from .ipc.messages import Generate, ImageTile, Output, Stats, Token, tiles_in
+from .ipc.messages import Generate, Output, Stats, Token, tiles_in
 from .pages import PagePool
 from .request import NOT_FINITE_ERROR, Choice, EngineRequest, ScheduledStep, SlotAdmission, validation_error
 from .snapshots import SnapshotPool
 from .speculation import NgramProposer
 
 MAX_DRAFTING_SPANS = 8  # in a larger batch, verifying draft tokens costs more than it saves
-TILE_TOKENS = 256  # a step encodes one image tile for this much of its budget, so images cannot slow it
-MAX_ENCODING_STEPS = 32  # a larger tile is spread over several steps, but a part is at least a layer
 LOOKAHEAD = 8  # the search for short prompts covers so many callers, and requests of each
 
 
@@ -119,13 +118,13 @@ class Scheduler:
             elif choice.num_computed < len(choice.pages) * PAGE_TOKENS:
                 decodes.append(choice)
         tokens = limits.tokens_beside_decodes if decodes else limits.step_tokens
-        step = ScheduledStep(tokens, limits.step_samples, max(tokens // TILE_TOKENS, 1))
+        step = ScheduledStep(tokens, limits.step_samples, tile_budget(tokens))
         for choice in decodes if max_masks is None else _ration_masks(decodes, max_masks):
             if choice.num_to_recompute < step.tokens_left:  # only recomputed drafts can use the budget up
                 self._add_span(choice, step, choice.num_computed + 1, 1)
         if prefilling and step.tokens_left:
-            waits = bool(step.spans) and _encode_ahead(prefilling, step)
-            if waits or _chunk_stop(prefilling, step) < prefilling.prefill_stop:
+            waits = bool(step.spans) and encode_ahead(prefilling, step)
+            if waits or chunk_stop(prefilling, step) < prefilling.prefill_stop:
                 self._admit_short_prompts(step)
             if not waits:
                 self._add_prefill_chunk(prefilling, step)
@@ -197,10 +196,10 @@ class Scheduler:
 
     def _add_prefill_chunk(self, choice: Choice, step: ScheduledStep) -> None:
         """As far as the budget goes. After a preemption, the answer so far counts as prompt."""
-        stop, end = _chunk_stop(choice, step), choice.prefill_stop
+        stop, end = chunk_stop(choice, step), choice.prefill_stop
         if self._snapshots:
             stop = self._snapshots.chunk_stop(choice, stop)
-        step.tiles_left = max(step.tiles_left - sum(map(_cost, _new_tiles(choice, stop))), 0)
+        step.tiles_left = max(step.tiles_left - sum(map(tile_cost, new_tiles(choice, stop))), 0)
         choice.encoded_ahead = 0
         self._add_span(choice, step, stop, max(stop - choice.next_sample, 0))
         if stop < end:  # an image or a snapshot may leave some budget, but only one may be partly prefilled
@@ -312,7 +311,7 @@ class Scheduler:
             self._cache_queries += choice.prompt_len
             self._cache_hits += start
         if tiles and tiles[0].start < start:  # the hit ends inside a tile, which is encoded all the same
-            step.tiles_left = max(step.tiles_left - _cost(tiles[0]), 0)
+            step.tiles_left = max(step.tiles_left - tile_cost(tiles[0]), 0)
         passed = (msgspec.structs.replace(tile, pixels=b"") for tile in prompt.tiles if tile.stop <= start)
         step.admissions.append(SlotAdmission(choice, choice.tokens(), tuple(hits), (*passed, *tiles), first))
         self._add_prefill_chunk(choice, step)
@@ -364,37 +363,3 @@ def _ration_masks(decodes: list[Choice], limit: int) -> list[Choice]:
     for choice in heapq.nlargest(limit, masked, key=lambda each: each.skipped_steps / each.request.running):
         choice.skipped_steps = 0
     return [choice for choice in decodes if not choice.skipped_steps]
-
-
-def _chunk_stop(choice: Choice, step: ScheduledStep) -> int:
-    """The position at which its prefill ends, or the step's tokens, samples or tiles run out."""
-    stop = min(
-        choice.prefill_stop, choice.num_computed + step.tokens_left, choice.next_sample + step.samples_left
-    )
-    left = step.tiles_left
-    for tile in _new_tiles(choice, stop):
-        if (left := left - _cost(tile)) < 0 and tile.start > choice.num_computed:
-            return tile.start
-    return stop
-
-
-def _encode_ahead(choice: Choice, step: ScheduledStep) -> bool:
-    """If it has come to a tile that costs more than a step may spend, it waits while part of that is done."""
-    tiles = _new_tiles(choice, choice.num_computed + 1)
-    if not tiles or (cost := _cost(tiles[0])) <= choice.encoded_ahead + step.tiles_left:
-        return False
-    choice.encoded_ahead += max(step.tiles_left, cost // MAX_ENCODING_STEPS)
-    step.encode_ahead, step.tiles_left = (choice.slot, choice.encoded_ahead / cost), 0
-    return True
-
-
-def _cost(tile: ImageTile) -> int:
-    """Of encoding it, in tiles of TILE_TOKENS. At four times that, attention costs what the matmuls do."""
-    size = (tile.stop - tile.start) / TILE_TOKENS
-    return max(int(size * (1 + size / 4)), 1)
-
-
-def _new_tiles(choice: Choice, stop: int) -> list[ImageTile]:
-    """The tiles that a span up to `stop` must encode. One that the last step split is already encoded."""
-    start = choice.num_computed
-    return [tile for tile in tiles_in(choice.prompt.tiles, start, stop) if tile.start >= start]

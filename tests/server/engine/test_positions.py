@@ -109,7 +109,7 @@ def test_a_large_image_is_encoded_once_over_several_steps(tmp_path, monkeypatch,
     write_vision_checkpoint(
         tmp_path, "qwen3_5", tower={"depth": 4, "hidden_size": 16, "intermediate_size": 16}
     )
-    monkeypatch.setattr("nybble.server.engine.scheduler.TILE_TOKENS", 16)
+    monkeypatch.setattr("nybble.server.engine.chunks.TILE_TOKENS", 16)
     parts, encode_part = [], Encoder.encode_part
     monkeypatch.setattr(Encoder, "encode_part", lambda *given: parts.append(given[2]) or encode_part(*given))
     requests = request(0, 5, 12, {}), request(1, 60, grids={3: (2, 2), 9: (6, 8)})
@@ -123,7 +123,7 @@ def test_an_image_that_is_cancelled_part_way_through_the_tower_spoils_no_other(t
     write_vision_checkpoint(
         tmp_path, "qwen3_5", tower={"depth": 4, "hidden_size": 16, "intermediate_size": 16}
     )
-    monkeypatch.setattr("nybble.server.engine.scheduler.TILE_TOKENS", 16)
+    monkeypatch.setattr("nybble.server.engine.chunks.TILE_TOKENS", 16)
     runner = start(tmp_path, "numpy", step_tokens=32)
     loop = StepLoop(runner)
     loop.add(request(0, 5, 30, {}))

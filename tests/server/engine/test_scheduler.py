@@ -118,7 +118,7 @@ def test_a_step_encodes_only_its_share_of_tiles():
 
 @pytest.mark.parametrize("streams", [0, 1])
 def test_a_large_image_is_encoded_over_several_steps_only_if_a_stream_would_wait(streams, monkeypatch):
-    monkeypatch.setattr("nybble.server.engine.scheduler.TILE_TOKENS", 32)
+    monkeypatch.setattr("nybble.server.engine.chunks.TILE_TOKENS", 32)
     runner, loop = start(step_tokens=64)
     image = Generate(1, text(1, 140), 1, tiles=(make_tile(10, 138, b"cat"),))  # it costs 8, and a step has 2
     run(loop, *[Generate(0, text(0, 5), 20)][:streams], image)
@@ -128,7 +128,7 @@ def test_a_large_image_is_encoded_over_several_steps_only_if_a_stream_would_wait
 
 @pytest.mark.parametrize("streams", [0, 1])
 def test_a_prompt_that_stops_before_a_large_image_is_not_overtaken(streams, monkeypatch):
-    monkeypatch.setattr("nybble.server.engine.scheduler.TILE_TOKENS", 32)
+    monkeypatch.setattr("nybble.server.engine.chunks.TILE_TOKENS", 32)
     runner, loop = start(step_tokens=64)
     images = [Generate(id, text(id, 140), 1, tiles=(make_tile(id, 138, b"cat"),)) for id in (7, 8, 9)]
     run(loop, *[Generate(0, text(0, 5), 20)][:streams], *images)

@@ -159,7 +159,7 @@ def test_so_it_does_with_recurrent_states_in_much_more_traffic():
 
 
 def test_so_it_does_where_images_take_several_steps_to_encode(monkeypatch):
-    monkeypatch.setattr("nybble.server.engine.scheduler.TILE_TOKENS", 8)
+    monkeypatch.setattr("nybble.server.engine.chunks.TILE_TOKENS", 8)
     traffic = (make_traffic(random.Random(seed), roomy=False, recurrent=seed % 2) for seed in range(30))
     assert sum(bool(check_outputs_and_leaks(*each)._runner.encoded_ahead) for each in traffic) >= 3
 
