@@ -186,6 +186,7 @@ async def test_on_a_phone_nothing_overflows_and_a_failure_keeps_the_text(page, e
     assert await page.value("$('#problem').textContent") == "the card <b>fell</b> off"
     assert await page.value("$('pre').textContent") == "x" * 200
     await page.click("#toggle")
+    await page.value("$('#speed').textContent = '1234567.8 tok/s'")  # as chunks that arrive together can give
     boxes = await page.value(
         "$$('header *, footer *, article, #settings').map((n) => n.getBoundingClientRect())"
     )
