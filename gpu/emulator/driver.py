@@ -15,9 +15,9 @@ from ..driver import SHARED_BYTES, Binary, Card, DeviceError, Event, Graph, Kern
 from .counters import Counters
 from .fault import EmulatorFault
 from .function import EmulatedFunction
-from .lowering import lower
 from .machine import Machine
-from .ptx import WGMMA_TARGET, parse
+from .programs import ProgramLoader
+from .ptx import WGMMA_TARGET
 from .stream import EmulatedStream
 
 __all__ = ["EmulatedDriver", "EmulatorFault"]
@@ -39,6 +39,7 @@ class EmulatedDriver:
         self._free_bytes = self.min_free_bytes = memory_bytes
         self._reverse = reverse
         self._machine = Machine()
+        self._programs = ProgramLoader(self._machine)
         self._stream = EmulatedStream()
         self._allocations: dict[int, int] = {}  # address: size
         self._pinned: dict[int, NDArray[np.uint8]] = {}  # by host address
@@ -102,10 +103,9 @@ class EmulatedDriver:
 
     def load(self, binary: Binary, entry: str) -> KernelFunction:
         self._stream.forbid_in_capture("loading a kernel")
-        kernel = parse(binary.ptx, entry)
-        if kernel.target == WGMMA_TARGET and not self.card.has_wgmma:
+        program = self._programs.load(binary.ptx, entry)
+        if program.kernel.target == WGMMA_TARGET and not self.card.has_wgmma:
             raise EmulatorFault(f"{entry}: code for {WGMMA_TARGET} cannot run on sm_{self.card.arch}")
-        program = lower(kernel, self._machine.rules, self._machine.place)
         self.counters.watch(program)
         return EmulatedFunction(program, self.card, self._machine, self._stream, self._reverse, binary.waits)
 

@@ -28,9 +28,9 @@ class MemoryLayout:
         for variable in dynamic:  # all `extern` arrays are the same memory
             self.addresses[variable.name] = (1 << SHARED_VARIABLE_SHIFT) + self.static_shared_bytes
 
-        for variable in used:
-            if variable.space in ("global", "const"):
-                self.addresses[variable.name] = place(_initial_bytes(variable))
+        placed = {v.name: place(_initial_bytes(v)) for v in used if v.space in ("global", "const")}
+        self.addresses |= placed
+        self.has_globals = bool(placed)
 
     def shared_extents(self, dynamic_bytes: int) -> list[tuple[int, int]]:
         return [(self.static_shared_bytes, self.static_shared_bytes + dynamic_bytes), *self._static_extents]

@@ -69,7 +69,7 @@ class _Encoder:
             elif letter != "s":
                 rows.append(self._row(line, name, letter))
         return (
-            rule.handler,
+            rule.number,  # the loader puts its handler in its place
             0,  # times executed
             rule.flow,
             self._row(line, guard.name if guard else "1", "p"),

@@ -7,6 +7,8 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 
+import numpy as np
+
 from .abi import Flow, Space
 
 SPACES = {space.name.lower(): space for space in Space} | {"const": Space.GLOBAL}
@@ -16,7 +18,7 @@ SPACES = {space.name.lower(): space for space in Space} | {"const": Space.GLOBAL
 class EmulatorRule:
     pattern: str
     signature: str
-    handler: int  # the address of a C++ function
+    number: int  # in the core's table
     flow: Flow
 
 
@@ -24,14 +26,19 @@ class Rules:
     def __init__(self, core: ctypes.CDLL) -> None:
         self._by_initials = defaultdict[str, list[EmulatorRule]](list)  # so that few patterns need compiling
         self._found: dict[tuple[str, int], EmulatorRule | None] = {}
+        self.listed: list[EmulatorRule] = []
+        handlers: list[int] = []
 
-        def add(pattern: bytes, signature: bytes, handler: int, flow: int) -> None:
+        def add(pattern: bytes, signature: bytes, handler: int | None, flow: int) -> None:
             expression = pattern.decode().replace(".", r"\.")
-            rule = EmulatorRule(expression, signature.decode(), handler, Flow(flow))
+            rule = EmulatorRule(expression, signature.decode(), len(handlers), Flow(flow))
+            self.listed.append(rule)
+            handlers.append(handler or 0)
             self._by_initials[expression[:2]].append(rule)
 
         visitor = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_uint32)
         core.list_rules(visitor(add))
+        self.handlers = np.array(handlers, np.uint64)  # by number: C++ functions, at this process's addresses
 
     def find(self, opcode: str, operands: int) -> EmulatorRule | None:
         if (opcode, operands) not in self._found:
