@@ -51,7 +51,7 @@ struct RecordReader : CodeReader {
     if (tile % 4 == 0) {  // only `tile % 4` is sure to be a constant
       const u32 first = tile / GROUP_TILES;
       quads = reinterpret_cast<const uint2*>(record + CODE_BYTES)[first / 4 * 8 + lane / 4];
-      quads = {quads.x >> first % 4 * 8, quads.y >> first % 4 * 8};
+      if (first % 4) quads = {quads.x >> 16, quads.y >> 16};  // a shift by a variable would spill on sm_100
     }
     const u32 codes = word(record, tile);
 #pragma unroll
