@@ -1,6 +1,14 @@
 """Runs a step loop until it is idle."""
 
 from collections import defaultdict
+from dataclasses import replace
+
+from nybble.server.engine.loop import StepLoop
+
+
+def plain_loop(runner, **limits):
+    """Without speculation, whatever the runner has room for."""
+    return StepLoop(runner, replace(runner.limits, drafts=0, **limits))
 
 
 def drain(loop, *requests):

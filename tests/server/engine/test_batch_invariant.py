@@ -1,7 +1,6 @@
 """With --batch-invariant a request's log-probabilities keep every bit, however it is scheduled."""
 
 import random
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,7 +14,7 @@ from nybble.server.engine.loop import StepLoop
 from nybble.server.engine.startup.start import start_runner
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from nybble.tools.dev.synthetic.formats import FORMATS
-from support.draining import drain
+from support.draining import drain, plain_loop
 from support.ranks import BACKENDS, on_ranks
 from support.scoring import worst_error
 
@@ -28,10 +27,6 @@ REPEATING = Generate(
 )  # its first draft is wrong, and the rest right
 MODEL = {"group_size": 128, "intermediate_size": 1024, "mlp_bias": True}
 BOUNDS = {"numpy": 1e-4, "cpu": 0.2, "emulator": 0.03}
-
-
-def plain_loop(runner, **limits):
-    return StepLoop(runner, replace(runner.limits, drafts=0, **limits))
 
 
 def answer(loop, *requests):

@@ -1,7 +1,6 @@
 """On a model with recurrent states, no way of scheduling a request changes its log-probabilities."""
 
 import random
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,7 +13,7 @@ from nybble.server.engine.loop import StepLoop
 from nybble.server.engine.startup.kv_choice import KvChoice, describe
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support import oracle
-from support.draining import drain
+from support.draining import drain, plain_loop
 from support.ranks import BACKENDS, on_ranks
 
 OPTIONS = {"session_len": 192, "max_batch_size": 4, "kv_tokens": 768, "step_tokens": 160, "snapshots": 3}
@@ -28,10 +27,6 @@ def text(seed, length):
 # Its answer passes a page. It is mostly of 5s, so that drafts are accepted wholly, in part, and not at all.
 PROMPT = [*text(0, 114), *[5] * 7]
 SUBJECT = Generate(0, PROMPT, 14, Sampling(temperature=20, seed=3), logit_bias={5: 400.0, 6: 385.0})
-
-
-def plain_loop(runner, **limits):
-    return StepLoop(runner, replace(runner.limits, drafts=0, **limits))
 
 
 def answer(loop, *requests):
