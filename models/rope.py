@@ -1,7 +1,7 @@
 """Rotary position embeddings (RoPE; Su et al., 2021), and the table of angles that the kernels read.
 
-The scalings are position interpolation (Chen et al., 2023), dynamic NTK, Llama 3's, and
-YaRN (Peng et al., 2023).
+The scalings are position interpolation (Chen et al., 2023), dynamic NTK, Llama 3's,
+YaRN (Peng et al., 2023), LongRoPE (Ding et al., 2024) and p-RoPE (Barbero et al., 2024).
 """
 
 from __future__ import annotations
@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from .checkpoint.json_file import JsonSettings
 
-KINDS = ("default", "linear", "dynamic", "llama3", "yarn")
+KINDS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
+LAYER_TYPES = ("full_attention", "sliding_attention")
 MROPE_KEYS = ("mrope_section", "mrope_interleaved")  # text has one position on all three axes
 
 
@@ -25,6 +26,8 @@ class Rope:
     `linear` slows every pair by `factor`. `llama3` and `yarn` count a pair's turns over `original_context`:
     under `slow_turns` it is slowed in full, over `fast_turns` not at all, and in between by a blend.
     `dynamic` raises the base for a context that is longer than the original: see `rope_table`.
+    `longrope` slows each pair by its own factor: a short one, or a long one past the original context.
+    `proportional` is `linear` over the whole head, but its last `still_pairs` do not turn.
     """
 
     pairs: int
@@ -36,10 +39,14 @@ class Rope:
     fast_turns: float = 0.0
     truncate: bool = True  # yarn's blend starts and ends on whole pairs
     attention_factor: float = 1.0  # multiplies cos and sin
+    all_dim_factor: float = 1.0  # yarn's `mscale_all_dim`: latent attention's scores take its square
+    short_factors: tuple[float, ...] = ()
+    long_factors: tuple[float, ...] = ()
+    still_pairs: int = 0
 
     def tables(self, context: int) -> int:
-        """Prompts that dynamic RoPE lets pass the trained length have a table of their own."""
-        return 1 + (self.kind == "dynamic" and context > self.original_context)
+        """Under `dynamic` and `longrope`, prompts over the trained length have a table of their own."""
+        return 1 + (self.kind in ("dynamic", "longrope") and context > self.original_context)
 
     def bases_for(self, contexts: NDArray[np.integer]) -> NDArray[np.float64]:
         """Under `dynamic`."""
@@ -52,33 +59,58 @@ def read_rope(config: JsonSettings, context: int, head_size: int, *, partial: bo
     """transformers 4 has `rope_scaling` beside `rope_theta`; 5 has everything in `rope_parameters`."""
     parameters, scaling = config.section("rope_parameters"), config.section("rope_scaling")
     base, pairs = 10000.0 * config.positive("rope_ratio", 1), head_size // 2
-    for settings in (config, parameters, scaling):  # the last to give it wins
-        base = _read_base(settings, "rope_theta", base)
-        if "partial_rotary_factor" in settings:
-            pairs = _read_pairs(settings, head_size, partial)
-
     settings = scaling if scaling.values else parameters
+    unscaled = settings.values.keys() <= {"rope_theta", "partial_rotary_factor", *MROPE_KEYS}
+    kind = settings.choice(settings.spelling("rope_type", "type"), KINDS, "default" if unscaled else None)
+    for each in (config, parameters, scaling):  # the last to give it wins
+        base = _read_base(each, "rope_theta", base)
+        if "partial_rotary_factor" in each:
+            pairs = _read_pairs(each, head_size, partial or kind == "proportional")
+
     if not settings.values and (rotary := config.section("rotary")).values:  # InternLM's spelling
         base = _read_base(rotary, "base", base)
         if rotary.choice("type", ("origin", "dynamic")) == "origin":
             return Rope(pairs, "default", base)
         return Rope(pairs, "dynamic", base, rotary.positive("scaling_factor", 1), context)
-    unscaled = settings.values.keys() <= {"rope_theta", "partial_rotary_factor", *MROPE_KEYS}
-    kind = settings.choice(settings.spelling("rope_type", "type"), KINDS, "default" if unscaled else None)
     if kind == "default":
         return Rope(pairs, kind, base)
     if kind in ("linear", "dynamic"):
         return Rope(pairs, kind, base, settings.positive("factor"), context)
+    if kind == "proportional":
+        whole = head_size // 2
+        return Rope(whole, kind, base, settings.positive("factor", 1), still_pairs=whole - pairs)
 
     key = "original_max_position_embeddings"
     original = config.count(key, settings.count(key, context))
-    if kind == "yarn":
-        factor = settings.positive("factor", context / original)
-        return _with_yarn(Rope(pairs, kind, base, factor, original), settings)
+    if kind in ("yarn", "longrope"):
+        rope = Rope(pairs, kind, base, settings.positive("factor", context / original), original)
+        return _with_yarn(rope, settings) if kind == "yarn" else _with_longrope(rope, settings)
     slow, fast = settings.positive("low_freq_factor"), settings.positive("high_freq_factor")
     if fast < slow:
         raise settings.fault("high_freq_factor", f"at least low_freq_factor, {slow}")
     return Rope(pairs, kind, base, settings.positive("factor"), original, slow, fast)
+
+
+def read_layer_rope(config: JsonSettings, layer_type: str, context: int, head_size: int) -> Rope:
+    """Where `rope_parameters` has a section for each of LAYER_TYPES.
+
+    Before that, Gemma 3 had `rope_theta` and `rope_scaling` for its full layers, and `rope_local_base_freq`.
+    """
+    parameters, full = config.section("rope_parameters"), layer_type == LAYER_TYPES[0]
+    if not parameters.values.keys() <= set(LAYER_TYPES):
+        raise config.fault("rope_parameters", f"an object for each of {' and '.join(LAYER_TYPES)}")
+    own = parameters.section(layer_type).values | (config.section("rope_scaling").values if full else {})
+    values = {
+        "rope_theta": _read_base(config, "rope_theta" if full else "rope_local_base_freq", 10000.0),
+        "partial_rotary_factor": config.values.get("partial_rotary_factor"),
+        "rope_parameters": own,
+    }
+    rope = read_rope(
+        JsonSettings(values, f"{config.place}{layer_type}'s "), context, head_size, partial=False
+    )
+    if rope.kind in ("dynamic", "longrope"):  # a request picks one table for all layers
+        raise parameters.fault(layer_type, f"no {rope.kind} scaling in this model_type")
+    return rope
 
 
 def _read_base(settings: JsonSettings, key: str, default: float) -> float:
@@ -111,6 +143,23 @@ def _with_yarn(rope: Rope, settings: JsonSettings) -> Rope:
         fast_turns=settings.number("beta_fast", 0) or 32,
         truncate=settings.flag("truncate", True),
         attention_factor=settings.positive("attention_factor", implied),
+        all_dim_factor=gain(all_dim),
+    )
+
+
+def _with_longrope(rope: Rope, settings: JsonSettings) -> Rope:
+    def factors(key: str) -> tuple[float, ...]:
+        listed = settings.values.get(key)
+        if not isinstance(listed, list) or len(listed) != rope.pairs:
+            raise settings.fault(key, f"a list of {rope.pairs} numbers, one for each pair that turns")
+        return tuple(JsonSettings({key: each}, f"{settings.place}one ").positive(key) for each in listed)
+
+    implied = math.sqrt(1 + math.log(max(rope.factor, 1), max(rope.original_context, 2)))
+    return replace(
+        rope,
+        short_factors=factors("short_factor"),
+        long_factors=factors("long_factor"),
+        attention_factor=settings.positive("attention_factor", implied),
     )
 
 
@@ -121,18 +170,25 @@ def rope_table(rope: Rope, head_size: int, positions: int, context: int) -> NDAr
     and leaves cached keys as they are. The first table does just that for a prompt within the trained
     length. A longer prompt reads as noise unless all of it has one raised base. The second table has the
     session's, which serves any length, so that such prompts too can share cached pages.
+
+    LongRoPE's tables have the short factors and the long ones.
     """
     places = np.arange(positions)
     if rope.tables(context) == 1:
         return rope_rows(rope, head_size, places[:, None])
+    if rope.kind == "longrope":
+        long = replace(rope, short_factors=rope.long_factors)
+        return np.concatenate([rope_rows(each, head_size, places[:, None]) for each in (rope, long)])
     bases = (rope.bases_for(contexts)[:, None] for contexts in (places + 1, np.array([context])))
     angles = (places[:, None] * each ** -(np.arange(rope.pairs) / rope.pairs) for each in bases)
     return np.concatenate([_cos_sin(rope, head_size, each) for each in angles])
 
 
 def rope_rows(rope: Rope, head_size: int, positions: NDArray[np.integer]) -> NDArray[np.float32]:
-    """As in the table, unless RoPE is dynamic. `positions` is [rows][1], or has one for each pair."""
+    """As in the first table, unless RoPE is dynamic. `positions` is [rows][1], or has one for each pair."""
     frequencies = rope.base ** -(np.arange(rope.pairs) / rope.pairs)
+    frequencies /= rope.short_factors or 1
+    frequencies[rope.pairs - rope.still_pairs :] = 0
     slowed = _slowed_share(rope, frequencies)
     return _cos_sin(rope, head_size, positions * (frequencies * (1 - slowed + slowed / rope.factor)))
 
@@ -158,4 +214,4 @@ def _slowed_share(rope: Rope, frequencies: NDArray[np.float64]) -> NDArray[np.fl
             first, last = math.floor(first), math.ceil(last)
         first, last = max(first, 0), min(last, 2 * pairs - 1)
         return np.clip((np.arange(pairs) - first) / (last - first or 0.001), 0, 1)
-    return np.full(pairs, float(rope.kind == "linear"))
+    return np.full(pairs, float(rope.kind in ("linear", "proportional")))

@@ -217,7 +217,7 @@ def test_a_claimed_format_is_held_to_the_files(read, format, right, wrong, found
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "rope_parameters.partial_rotary_factor"),
         ({"rope_theta": 0}, "rope_theta is 0"),
-        ({"rope_scaling": {"type": "longrope"}}, 'rope_scaling.type is "longrope", expected .*yarn'),
+        ({"rope_scaling": {"type": "ntk"}}, 'rope_scaling.type is "ntk", expected .*yarn'),
         ({"rope_scaling": {"factor": 2}}, "rope_scaling.rope_type is missing"),
         ({"rope_scaling": {"type": "linear"}}, "rope_scaling.factor is missing"),
         ({"rope_scaling": "yarn"}, 'rope_scaling is "yarn", expected an object'),

@@ -4,8 +4,10 @@ import math
 import numpy as np
 import pytest
 
+from nybble import NybbleError
+from nybble.models.checkpoint.json_file import JsonSettings
 from nybble.models.config import read_config
-from nybble.models.rope import rope_table
+from nybble.models.rope import read_layer_rope, read_rope, rope_table
 from nybble.tools.dev.synthetic.decoder import CONFIG
 from support.oracle import rope_frequencies
 
@@ -70,3 +72,45 @@ def test_far_positions_keep_their_precision(tmp_path):
     assert table_for(tmp_path, {}, 60_001)[-1, 1] == pytest.approx(
         [math.cos(angle), math.sin(angle)], abs=1e-7
     )
+
+
+def turns_of(table):
+    return table[..., 0] + 1j * table[..., 1]
+
+
+def test_longrope_has_a_table_of_short_factors_and_one_of_long_factors():
+    short, long = np.linspace(1, 2, 24), np.linspace(1, 40, 24)
+    scaling = {"type": "longrope", "short_factor": short.tolist(), "long_factor": long.tolist()}
+    values = {"rope_scaling": scaling, "original_max_position_embeddings": 64, "partial_rotary_factor": 0.75}
+    rope = read_rope(JsonSettings(values, ""), 4096, 64, partial=True)
+    tables = turns_of(rope_table(rope, 64, 100, 4096)).reshape(2, 100, 32)
+    for table, factors in zip(tables, (short, long), strict=True):
+        angles = np.outer(range(100), 1e4 ** -(np.arange(24) / 24) / factors)
+        np.testing.assert_allclose(table[:, :24], 2**0.5 * np.exp(1j * angles), atol=2e-7)  # 4096 is 64²
+        assert (table[:, 24:] == 1).all()
+
+
+@pytest.mark.parametrize("factors", [None, [1] * 31, [1] * 31 + [0], [1] * 31 + ["2"]])
+def test_longrope_needs_a_factor_for_each_pair(factors):
+    scaling = {"type": "longrope", "short_factor": [1] * 32, "long_factor": factors}
+    with pytest.raises(NybbleError, match="long_factor is"):
+        read_rope(JsonSettings({"rope_scaling": scaling}, ""), 4096, 64, partial=False)
+
+
+def test_proportional_rope_turns_the_first_pairs_at_the_whole_head_s_frequencies():
+    full = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6, "factor": 2}
+    config = JsonSettings({"rope_parameters": {"full_attention": full}}, "")
+    rope = read_layer_rope(config, "full_attention", 4096, 512)
+    angles = np.outer(range(50), np.pad(1e6 ** -(np.arange(64) / 256) / 2, (0, 192)))
+    np.testing.assert_allclose(turns_of(rope_table(rope, 512, 50, 4096)), np.exp(1j * angles), atol=2e-7)
+
+
+def test_each_type_of_layer_has_its_own_settings_in_either_spelling():
+    linear = {"rope_type": "linear", "factor": 8}
+    old = {"rope_theta": 1e6, "rope_local_base_freq": 2e4, "rope_scaling": linear}
+    new = {"full_attention": linear | {"rope_theta": 1e6}, "sliding_attention": {"rope_theta": 2e4}}
+    for values in (old, {"rope_parameters": new}):
+        full, sliding = (read_layer_rope(JsonSettings(values, ""), kind, 4096, 64) for kind in new)
+        assert (full.base, full.factor, sliding.base, sliding.factor) == (1e6, 8, 2e4, 1)
+    with pytest.raises(NybbleError, match="an object for each of full_attention"):
+        read_layer_rope(JsonSettings({"rope_parameters": linear}, ""), "full_attention", 4096, 64)
