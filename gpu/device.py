@@ -76,6 +76,18 @@ class Epilogue(Enum):
     FLOAT = auto()  # out = sums, in fp32. Its rows are padded to an even length.
     RESIDUAL = auto()  # out += sums, in fp32
     PARTIAL = auto()  # out = sums, in fp32, for `add_norm` to finish
+    GEGLU = auto()  # out = gelu(gate) * up, with GELU by its tanh form
+    CLAMPED_SWIGLU = auto()  # out = g sigmoid(1.702 g) (u + 1), of g = min(gate, 7) and u = up within ±7
+
+    @property
+    def gated(self) -> bool:
+        """Whether it is a gate's activation, which takes a gated matrix and halves its outputs."""
+        return self in (Epilogue.SWIGLU, Epilogue.GEGLU, Epilogue.CLAMPED_SWIGLU)
+
+    @property
+    def gives_activations(self) -> bool:
+        """If not, `out` is in fp32."""
+        return self is Epilogue.ACTIVATION or self.gated
 
 
 @dataclass(frozen=True, slots=True)
@@ -246,8 +258,8 @@ class Device(Protocol):
     def reorder(self, x: Array | Normed, order: Array, out: Array) -> None:
         """Permute the columns: out = x[:, order]."""
 
-    def join(self, parts: Sequence[Array], out: Array, *, gated: bool) -> None:
-        """From float32: out = the parts side by side, or if `gated`, silu(the first) * the second."""
+    def join(self, parts: Sequence[Array], out: Array, epilogue: Epilogue) -> None:
+        """From float32: out = the parts side by side, or with a gated epilogue, that of gate and up."""
 
     def prepare_heads(self, qkv: Array, norm: Norm | None, out: Array) -> None:
         """Pad heads to the capacity's size, after the QK norm that `attend` could not then apply.

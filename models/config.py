@@ -41,6 +41,7 @@ class ModelConfig:
     group_size: int | None  # that 4-bit integers have once they are read, and that ranks are cut at
     stop_ids: tuple[int, ...]
     vision: EncoderConfig | None = None  # all the rest is then about the language model
+    skips_tower: bool = False  # whether the checkpoint has a vision tower that we do not run
 
     @cached_property
     def names(self) -> Names:
@@ -98,6 +99,8 @@ def read_config(folder: Path) -> ModelConfig:
         config = _read_decoder(folder, _unwrapped(written, section) if section else written)
         if not section or "vision_config" not in written:
             return config
+        if not FAMILIES[name].runs_tower:
+            return replace(config, skips_tower=True)
         from .vision.qwen import read_qwen
 
         return replace(config, vision=read_qwen(folder, written, config.hidden))

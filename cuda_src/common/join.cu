@@ -1,17 +1,17 @@
 // Finish a projection whose parts differ in format, and so had a matmul each. Bound by memory.
 //
 //   sums  f32   [rows][channels]   of one part
-//   ups   f32   [rows][channels]   or null. With them, `sums` are the gates of a SwiGLU.
+//   ups   f32   [rows][channels]   or null. With them, `sums` are the gates of a gated `epilogue`.
 //   out   half  [rows][outputs]    columns [first, first + channels) are written
 //
 // Work:  a block for each row.
 // Needs: channels, first and outputs are even.
-#include "common/sigmoid.cuh"
 #include "gemm/epilogue.cuh"
 
 constexpr int THREADS = 256;
 
-KERNEL(THREADS) join(const float* sums, const float* ups, int channels, int first, int outputs, half* out) {
+KERNEL(THREADS) join(const float* sums, const float* ups, int channels, int first, int outputs, int epilogue,
+                     half* out) {
   wait_for_inputs();
   let_next_start();
 #pragma unroll 4
@@ -20,7 +20,7 @@ KERNEL(THREADS) join(const float* sums, const float* ups, int channels, int firs
     float2 pair = reinterpret_cast<const float2*>(sums)[from];
     if (ups) {
       const float2 up = reinterpret_cast<const float2*>(ups)[from];
-      pair = {pair.x * sigmoid(pair.x) * up.x, pair.y * sigmoid(pair.y) * up.y};
+      pair = {gated_unit(epilogue, pair.x, up.x), gated_unit(epilogue, pair.y, up.y)};
     }
     Writer<STORE_HALF>{out}(to, pair);
   }

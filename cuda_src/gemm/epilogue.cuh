@@ -1,4 +1,4 @@
-// A matmul's fused epilogues: bias, SwiGLU (Shazeer, 2020) and the residual add.
+// A matmul's fused epilogues: bias, the gated linear units (Shazeer, 2020) and the residual add.
 #pragma once
 #include "common/threads.cuh"
 
@@ -8,7 +8,23 @@ enum Epilogue {
   SWIGLU,       // half [tokens][outputs / 2]   silu(even channel) * odd channel
   STORE_FLOAT,  // f32  [tokens][outputs]
   ADD_FLOAT,    // f32  [tokens][outputs]       added to what is there: the residual
+  GEGLU,        // these two are laid out as SWIGLU is: see `gated_unit`
+  CLAMPED_SWIGLU,
 };
+
+// Each activation is gate * sigmoid(slope * gate), so all three share the exponential and the division.
+// The clamps are comparisons, which keep a NaN.
+DEVICE float gated_unit(int epilogue, float gate, float up) {
+  constexpr float GELU = 1.59576912f, LIMIT = 7;  // GELU's tanh form has 2 sqrt(2 / pi) (1 + 0.044715 gate^2)
+  float slope = -LOG2_E;
+  if (epilogue == GEGLU) slope = fmaf(gate * gate, -LOG2_E * GELU * 0.044715f, -LOG2_E * GELU);
+  if (epilogue == CLAMPED_SWIGLU) {
+    slope = -LOG2_E * 1.702f;
+    gate = gate > LIMIT ? LIMIT : gate;
+    up = 1 + (fabsf(up) > LIMIT ? copysignf(LIMIT, up) : up);
+  }
+  return __fdividef(gate, 1 + fast_exp2(slope * gate)) * up;
+}
 
 // Outputs are finished in pairs: an even channel and the next, for one token. `outputs` is even.
 DEVICE size_t pair_index(u32 token, u32 channel, u32 outputs) { return size_t(token) * (outputs / 2) + channel / 2; }
@@ -16,13 +32,13 @@ DEVICE size_t pair_index(u32 token, u32 channel, u32 outputs) { return size_t(to
 template <Epilogue EPILOGUE>
 struct Writer {
   void* out;
+  int activation = EPILOGUE;  // Writer<SWIGLU> serves every gated epilogue
 
   DEVICE void operator()(size_t pair, float2 sum) const {
     if constexpr (EPILOGUE == STORE_HALF) {
       static_cast<half2*>(out)[pair] = pack(sum.x, sum.y);
     } else if constexpr (EPILOGUE == SWIGLU) {
-      const float silu = __fdividef(sum.x, 1 + fast_exp2(-LOG2_E * sum.x));
-      static_cast<u16*>(out)[pair] = u16(pack(silu * sum.y, 0));
+      static_cast<u16*>(out)[pair] = u16(pack(gated_unit(activation, sum.x, sum.y), 0));
     } else {
       float2& target = static_cast<float2*>(out)[pair];
       target = EPILOGUE == ADD_FLOAT ? target + sum : sum;
@@ -30,13 +46,13 @@ struct Writer {
   }
 };
 
-// Call finish(writer). The epilogue is an argument, so one build serves all four, and it is tested only here.
+// Call finish(writer). The epilogue is an argument, so one build serves them all.
 template <class Finish>
 DEVICE void with_writer(int epilogue, void* out, Finish finish) {
   if (epilogue == STORE_HALF) finish(Writer<STORE_HALF>{out});
-  else if (epilogue == SWIGLU) finish(Writer<SWIGLU>{out});
   else if (epilogue == STORE_FLOAT) finish(Writer<STORE_FLOAT>{out});
-  else finish(Writer<ADD_FLOAT>{out});
+  else if (epilogue == ADD_FLOAT) finish(Writer<ADD_FLOAT>{out});
+  else finish(Writer<SWIGLU>{out, epilogue});
 }
 
 DEVICE float2 bias_of(const float* bias, int channel) {

@@ -209,9 +209,9 @@ class CpuDevice:
         out[:] = (matmul.rms_norm(x.residual, x.norm) if isinstance(x, Normed) else x)[:, order]
 
     @operation
-    def join(self, parts: Sequence[Floats], out: Floats, *, gated: bool) -> None:
-        if gated:
-            matmul.swiglu(parts[0], parts[1], out)
+    def join(self, parts: Sequence[Floats], out: Floats, epilogue: Epilogue) -> None:
+        if epilogue.gated:
+            matmul.gated_unit(epilogue, parts[0], parts[1], out)
         else:
             np.concatenate(parts, axis=1, out=out)
 

@@ -67,19 +67,27 @@ def matmul(x: Floats | Normed, matrix: FloatMatrix, out: Floats, epilogue: Epilo
     if isinstance(x, Normed):
         x = rms_norm(x.residual if x.row_indices is None else x.residual[x.row_indices], x.norm)
     x = matrix.format.quantized_input(x)
-    direct = epilogue not in (Epilogue.SWIGLU, Epilogue.RESIDUAL)
+    direct = not (epilogue.gated or epilogue is Epilogue.RESIDUAL)
     product = _product_by_rows if matrix.by_rows else np.matmul
     sums = product(x, matrix.values.T, out=out[:, : matrix.outputs] if direct else None)
     if matrix.bias is not None and epilogue is not Epilogue.PARTIAL:
         sums += matrix.bias
-    if epilogue is Epilogue.SWIGLU:
-        swiglu(sums[:, : matrix.outputs // 2], sums[:, matrix.outputs // 2 :], out)
+    if epilogue.gated:
+        gated_unit(epilogue, sums[:, : matrix.outputs // 2], sums[:, matrix.outputs // 2 :], out)
     elif epilogue is Epilogue.RESIDUAL:
         out += sums
 
 
-def swiglu(gate: Floats, up: Floats, out: Floats) -> None:
-    np.multiply(gate / (1 + np.exp(-gate)), up, out=out)
+def gated_unit(epilogue: Epilogue, gate: Floats, up: Floats, out: Floats) -> None:
+    """Each activation is gate * sigmoid(logit)."""
+    logit = gate
+    if epilogue is Epilogue.GEGLU:  # 1 + tanh(x) is 2 sigmoid(2x)
+        logit = (8 / np.pi) ** 0.5 * gate * (1 + 0.044715 * gate * gate)
+    elif epilogue is Epilogue.CLAMPED_SWIGLU:
+        gate, up = np.minimum(gate, 7), np.clip(up, -7, 7) + 1
+        logit = 1.702 * gate
+    with np.errstate(over="ignore"):
+        np.multiply(gate / (1 + np.exp(-logit)), up, out=out)
 
 
 def _product_by_rows(x: Floats, weights: Floats, out: Floats | None) -> Floats:

@@ -179,8 +179,8 @@ class Matmuls:
 
     def _expect(self, x: Input, matrix: PackedMatrix, out: Array, epilogue: Epilogue) -> None:
         tokens, outputs = len(out), matrix.outputs + matrix.outputs % 2
-        is_half = epilogue in (Epilogue.ACTIVATION, Epilogue.SWIGLU)
-        width = outputs // 2 if epilogue is Epilogue.SWIGLU else outputs
+        is_half = epilogue.gives_activations
+        width = outputs // 2 if epilogue.gated else outputs
         expect(out, (tokens, width), self._dtype if is_half else np.float32)
         if isinstance(x, Normed):
             rows = tokens if x.row_indices is None else len(x.residual)

@@ -23,6 +23,8 @@ EPILOGUES = {
     Epilogue.FLOAT: 2,
     Epilogue.PARTIAL: 2,
     Epilogue.RESIDUAL: 3,
+    Epilogue.GEGLU: 4,
+    Epilogue.CLAMPED_SWIGLU: 5,
 }
 
 

@@ -168,7 +168,7 @@ def _sum_error_ratio(
             matmul(x[None], matrix, output := np.empty((1, len(columns)), np.float32), Epilogue.PARTIAL)
             products = matrix.format.product_error(activation_rounding(device), cpu_kernels=False)
             terms.append(weight * output[0])
-            noise.append(weight * allowed_error(x[None], matrix, False, products)[0])
+            noise.append(weight * allowed_error(x[None], matrix, Epilogue.FLOAT, products)[0])
         wanted = before[columns] + np.sum(terms, axis=0)
         allowed = np.linalg.norm(noise, axis=0) + 1e-6 * np.abs([before[columns], *terms]).sum(axis=0)
     sane = np.isfinite(wanted + allowed)  # an overflow of the SwiGLU is no fault of the kernel's

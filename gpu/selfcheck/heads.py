@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..cpu.device import CpuDevice
-from ..device import Device, Norm, Normed, upload
+from ..device import Device, Epilogue, Norm, Normed, upload
 from .error import activation_rounding, error_ratio, random_values
 
 ROWS = 3
@@ -42,8 +42,8 @@ def _results(on: Device, device: Device, head_size: int) -> list[NDArray[Any]]:
         on.reorder(x, order, out)
         results.append(on.read(out))
     parts = [upload(on, rng.standard_normal((ROWS, 520), np.float32)) for _ in range(2)]
-    for gated in (False, True):
-        out = on.empty((ROWS, 520 if gated else 1040), on.dtype)
-        on.join(parts, out, gated=gated)
+    for epilogue in (each for each in Epilogue if each.gives_activations):
+        out = on.empty((ROWS, 520 if epilogue.gated else 1040), on.dtype)
+        on.join(parts, out, epilogue)
         results.append(on.read(out))
     return results

@@ -33,8 +33,8 @@ def matmul_error_ratio(device: Device, use: MatmulUse, tokens: int, epilogue: Ep
 def output_row(rng: np.random.Generator, device: Device, use: MatmulUse, epilogue: Epilogue) -> NDArray[Any]:
     """For the output to hold beforehand."""
     outputs = use.matrix.outputs
-    width = outputs // 2 if epilogue is Epilogue.SWIGLU else outputs + outputs % 2
-    is_half = epilogue in (Epilogue.ACTIVATION, Epilogue.SWIGLU)
+    width = outputs // 2 if epilogue.gated else outputs + outputs % 2
+    is_half = epilogue.gives_activations
     return random_values(rng, (width,), device.dtype if is_half else np.dtype(np.float32))
 
 
@@ -63,29 +63,32 @@ def rows_error_ratio(
     got: NDArray[Any],
 ) -> float:
     """Of some rows of the output, given the rows of the input that made them."""
-    gated = epilogue is Epilogue.SWIGLU
-    matrix, columns = sample_columns(parts, gated)
+    matrix, columns = sample_columns(parts, epilogue.gated)
     inputs = reference.rms_norm(x, norm) if norm else x.astype(np.float32)
     wanted = np.tile(before[columns].astype(np.float32), (len(x), 1))
     in_float32 = device.dtype == np.float32  # as only the CPU's activations are
     products = matrix.format.product_error(activation_rounding(device), cpu_kernels=in_float32)
     with np.errstate(all="ignore"):
         reference.matmul(inputs, matrix, wanted, epilogue)
-        allowed = allowed_error(inputs, matrix, gated, products) + 2 * rounding(before.dtype) * np.abs(wanted)
+        allowed = allowed_error(inputs, matrix, epilogue, products) + 2 * rounding(before.dtype) * np.abs(
+            wanted
+        )
     # Weights that overflow are no fault of the kernel's. They will show as logits that are not finite.
     sane = np.abs(wanted) + allowed < 6e4
     return error_ratio(got[:, columns][sane], wanted[sane], allowed[sane])
 
 
-def allowed_error(x: Floats, matrix: FloatMatrix, gated: bool, rounding: float) -> Floats:
+def allowed_error(x: Floats, matrix: FloatMatrix, epilogue: Epilogue, rounding: float) -> Floats:
     """A product is off by up to three roundings, which add up as noise. The floor is for subnormals."""
     noise: Floats = 10 * rounding * np.sqrt(np.square(x) @ np.square(matrix.values).T) + 1e-4
-    if not gated:
+    if not epilogue.gated:
         return noise
     sums = np.empty_like(noise)
     reference.matmul(x, matrix, sums, Epilogue.FLOAT)
     (gate, up), (gate_noise, up_noise) = np.hsplit(np.abs(sums), 2), np.hsplit(noise, 2)
-    allowed: Floats = 1.1 * gate_noise * (up + up_noise) + gate * up_noise + 1e-6
+    up += epilogue is Epilogue.CLAMPED_SWIGLU
+    steepest = 1.13 if epilogue is Epilogue.GEGLU else 1.1
+    allowed: Floats = steepest * gate_noise * (up + up_noise) + gate * up_noise + 1e-6
     return allowed
 
 

@@ -129,14 +129,13 @@ class Block(ABC):
         parts = [
             self._load_fused(device, weights, role, Epilogue.FLOAT) for role in weights.config.roles(name)
         ]
-        gated = epilogue is Epilogue.SWIGLU
-        width = sum(part.matrix.outputs for part in parts) // (2 if gated else 1)
-        return Joined(tuple(parts), gated, self.declare(name, (width,), device.dtype))
+        width = sum(part.matrix.outputs for part in parts) // (2 if epilogue.gated else 1)
+        return Joined(tuple(parts), epilogue, self.declare(name, (width,), device.dtype))
 
     def _load_fused(
         self, device: Device, weights: BlockWeights, name: str, epilogue: Epilogue
     ) -> ColumnParallel:
-        gated = epilogue is Epilogue.SWIGLU
+        gated = epilogue.gated
         matrix, permutation = self._load(device, weights, name, gated, columns=None)
         width = matrix.outputs // 2 if gated else matrix.outputs + matrix.outputs % 2
         dtype = np.dtype(np.float32) if epilogue is Epilogue.FLOAT else device.dtype

@@ -51,11 +51,11 @@ class Joined:
     """A column-parallel projection whose parts no one format holds. Each has its own matmul, to float32."""
 
     parts: tuple[ColumnParallel, ...]
-    gated: bool
+    epilogue: Epilogue
     output: Buffer
 
     def __call__(self, x: Input, step: Step) -> Array:
-        step.device.join([part(x, step) for part in self.parts], out := step[self.output], gated=self.gated)
+        step.device.join([part(x, step) for part in self.parts], out := step[self.output], self.epilogue)
         return out
 
 

@@ -1,4 +1,4 @@
-"""The gated MLP: SwiGLU (Shazeer, 2020)."""
+"""The gated MLP: SwiGLU or GeGLU (Shazeer, 2020)."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from .step import Input, Step
 class GatedMlpConfig(BlockConfig):
     channels: range  # of the intermediate size, those that this rank holds
     biased: bool = False
+    activation: Epilogue = Epilogue.SWIGLU  # a gated one
 
     @property
     def gains(self) -> dict[str, int]:
@@ -46,15 +47,15 @@ class GatedMlpConfig(BlockConfig):
         )
 
     def load(self, device: Device, weights: BlockWeights) -> GatedMlp:
-        return GatedMlp(device, weights)
+        return GatedMlp(device, weights, self.activation)
 
 
 class GatedMlp(Block):
-    def __init__(self, device: Device, weights: BlockWeights) -> None:
+    def __init__(self, device: Device, weights: BlockWeights, activation: Epilogue) -> None:
         super().__init__(device, weights)
-        self.swiglu = self.load_column_parallel(device, weights, "gate_up", Epilogue.SWIGLU)
+        self.gate_up = self.load_column_parallel(device, weights, "gate_up", activation)
         self.down = self.load_row_parallel(device, weights, "down")
 
     def forward(self, x: Input, step: Step, state: None) -> Partial:
-        """down(silu(gate x) * up x)"""
-        return self.down(self.swiglu(x, step), step)
+        """down(activation(gate x) * up x)"""
+        return self.down(self.gate_up(x, step), step)

@@ -32,13 +32,16 @@ class Inventory:
         self.claimed: list[StoredTensor] = []
         harmless = (*BUFFERS, *UNUSED_SCALES)
         self._unclaimed = {name: t for name, t in map_tensors(folder).items() if not name.endswith(harmless)}
-        if not any(name.startswith(names.body) for name in self._unclaimed):  # saved from the bare decoder
+        bodies = (names.body, *(theirs for theirs, ours in names.respelled.items() if ours == names.body))
+        if not any(name.startswith(bodies) for name in self._unclaimed):  # saved from the bare decoder
             self._unclaimed = {
                 name if name.startswith(f"{names.head}.") else names.body + name: tensor
                 for name, tensor in self._unclaimed.items()
             }
         for theirs, ours in names.respelled.items():
-            for name in [name for name in self._unclaimed if theirs in name]:
+            for name in [
+                name for name in self._unclaimed if theirs in name and not name.startswith(names.head)
+            ]:
                 self.add(name.replace(theirs, ours), self._unclaimed.pop(name))
 
     def __contains__(self, name: str) -> bool:

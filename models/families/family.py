@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -40,6 +40,27 @@ class Names:
     def plus(self, **roles: str) -> Names:
         return replace(self, in_layer={**self.in_layer, **roles})
 
+    def wrapped(self, body: str, head: str, towers: Iterable[str]) -> Names:
+        """For a decoder that lies under `body`, beside the modules `towers`, which are skipped.
+
+        transformers has saved such a model in two layouts, and both are read.
+        """
+        bodies = (f"{self.body}language_model.", f"language_model.{self.body}")
+        return replace(
+            self,
+            body=body,
+            embedding=body + self.embedding.removeprefix(self.body),
+            layer=body + self.layer.removeprefix(self.body),
+            final_norm=body + self.final_norm.removeprefix(self.body),
+            head=head,
+            respelled={
+                **self.respelled,
+                **{theirs: body for theirs in bodies if theirs != body},
+                **{f"{it}.": f"{head}." for it in (self.head, f"language_model.{self.head}") if it != head},
+            },
+            skipped=(*self.skipped, *(f"{at}{tower}." for tower in towers for at in ("", self.body))),
+        )
+
 
 @dataclass(frozen=True, slots=True)
 class Family:
@@ -49,6 +70,9 @@ class Family:
     keys: Mapping[str, str] = field(default_factory=dict)  # its spellings of Llama's keys
     required: Mapping[str, bool] = field(default_factory=dict)  # switches whose other side we do not run
     section: str | None = None  # of config.json, that has the decoder's settings
+    runs_tower: bool = (
+        False  # if not, a vision tower beside that section is skipped, and pictures are refused
+    )
     zero_centred: frozenset[str] = frozenset()  # roles, and "final_norm", whose gain is 1 + the stored weight
     partial_rope: bool = False  # RoPE may leave the end of a head alone
     adjacent_pairs: bool = False  # RoPE turns elements 2i and 2i + 1

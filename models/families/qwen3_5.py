@@ -122,5 +122,5 @@ QWEN3_5_TEXT = Family(
     partial_rope=True,
 )
 QWEN3_5_MOE_TEXT = replace(QWEN3_5_TEXT, layers=_moe, defaults=DEFAULTS | MOE_SIZES)
-QWEN3_5 = replace(QWEN3_5_TEXT, names=NAMES, section="text_config")
-QWEN3_5_MOE = replace(QWEN3_5_MOE_TEXT, names=NAMES, section="text_config")
+QWEN3_5 = replace(QWEN3_5_TEXT, names=NAMES, section="text_config", runs_tower=True)
+QWEN3_5_MOE = replace(QWEN3_5_MOE_TEXT, names=NAMES, section="text_config", runs_tower=True)

@@ -117,6 +117,11 @@ class InputProcessor:
     async def open_images(self, given: Sequence[ImageInput], caller: bytes, scope: bytes) -> list[TiledImage]:
         if not given:
             return []
+        if self.config.skips_tower:
+            raise _refused(
+                f"The vision tower of {self.config.family} is not supported, so this model is served as text "
+                "only: leave the `image_url` out."
+            )
         if self._image_loader is None:
             raise _refused("This is a text model, so it cannot take an `image_url`.")
         return await self._image_loader.open(given, caller, scope)

@@ -42,6 +42,15 @@ def rms_norm(x, gain):
     return x / np.sqrt((x * x).mean(axis=1, keepdims=True) + 1e-5) * gain
 
 
+def gated_unit(epilogue, gate, up):
+    if epilogue is Epilogue.GEGLU:
+        return gate * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) / 2 * up
+    if epilogue is Epilogue.CLAMPED_SWIGLU:
+        gate = np.minimum(gate, 7)
+        return (np.clip(up, -7, 7) + 1) * gate / (1 + np.exp(-1.702 * gate))
+    return gate / (1 + np.exp(-gate)) * up
+
+
 def in_blocks_of_8_bits(x):
     """What the CPU's kernels multiply 4-bit weights by: a row's four largest, and the rest scaled by 32s."""
     x, outliers = x.astype(np.float64), np.abs(x) >= np.sort(np.abs(x))[:, -4, None]
@@ -85,11 +94,11 @@ def check(device, rng, matrix, exact, tokens, epilogue, *, normed=False):
     x = in_blocks_of_8_bits(x) if rounds_blocks(matrix) else x
     wanted = x @ exact[:, :-1].T + (0 if epilogue is Epilogue.PARTIAL else exact[:, -1])
     allowed = 6 * rounding(device) * (1 + np.abs(wanted))
-    if epilogue is Epilogue.SWIGLU:
+    if epilogue.gated:
         gate, up = np.hsplit(wanted, 2)
-        wanted = gate / (1 + np.exp(-gate)) * up
+        wanted = gated_unit(epilogue, gate, up)
         allowed = 6 * rounding(device) * (1 + np.abs(gate)) * (1 + np.abs(up))
-    is_half = epilogue in (Epilogue.ACTIVATION, Epilogue.SWIGLU)
+    is_half = epilogue.gives_activations
     width = wanted.shape[1] + (outputs % 2)
     before = rng.standard_normal((tokens, width)).astype(device.dtype if is_half else np.float32)
     if epilogue is Epilogue.RESIDUAL:

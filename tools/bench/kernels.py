@@ -15,7 +15,7 @@ import msgspec
 from ... import NybbleError
 from ...gpu.backend import GPU, Backend
 from ...gpu.cuda import tuned
-from ...gpu.device import Capacity, Device, Epilogue, KernelNeeds, MatmulUse
+from ...gpu.device import Capacity, Device, KernelNeeds, MatmulUse
 from ...gpu.formats.base import WeightFormat
 from ...gpu.formats.dense import DENSE, common_format
 from ...gpu.formats.int4 import Int4Format
@@ -207,7 +207,7 @@ def _matmul_cases(
 def _cases_of_matrix(
     device: Device, name: str, use: MatmulUse, tokens: Sequence[int], copies: Copies
 ) -> Iterator[KernelCase]:
-    format, gated = common_format(use.parts), Epilogue.SWIGLU in use.epilogues
+    format, gated = common_format(use.parts), use.epilogues[0].gated
     nbytes = matrix_bytes(use.matrix)
     matrices = [use.matrix, *(device.load_matrix(use.parts, gated=gated) for _ in range(copies(nbytes) - 1))]
     for count in (count for count in tokens if count <= use.max_rows):

@@ -14,7 +14,6 @@ from ...gpu.delta_net import DELTA_HEAD, pool_shape, state_type
 from ...gpu.device import (
     Array,
     Device,
-    Epilogue,
     MatmulUse,
     Matrix,
     Norm,
@@ -59,8 +58,8 @@ def matmul(
     is_head = use.name == HEAD
     normed = use.normed and (fused or is_head)
     x = _random(device, (tokens, inputs), np.float32 if normed else device.dtype)
-    width = outputs // 2 if epilogue is Epilogue.SWIGLU else outputs + outputs % 2
-    is_half = epilogue in (Epilogue.ACTIVATION, Epilogue.SWIGLU)
+    width = outputs // 2 if epilogue.gated else outputs + outputs % 2
+    is_half = epilogue.gives_activations
     out = _random(device, (tokens, width), device.dtype if is_half else np.float32)
     row_indices = upload(device, np.arange(tokens, dtype=np.int32)) if is_head else None
     given = Normed(x, _norm(device, inputs), row_indices) if normed else x

@@ -29,7 +29,8 @@ from .library import Field, KernelLibrary, RecordedCalls, Threads
 from .matrix import HugePageArena, StripMatrix, shape_of
 
 WORKSPACE_BYTES = 1 << 20  # for a matmul's prepared inputs, which should stay in the cache
-STORE, ADD, SWIGLU = range(3)  # `Epilogue` in core/matmul.h
+# The numbering of core/matmul.h. The others store their sums, which is 0.
+EPILOGUES = {Epilogue.RESIDUAL: 1, Epilogue.SWIGLU: 2, Epilogue.GEGLU: 3, Epilogue.CLAMPED_SWIGLU: 4}
 
 
 def attention_work(capacity: Capacity) -> AttentionWork:
@@ -195,16 +196,15 @@ class NativeDevice(CpuDevice):
         epilogue: Epilogue,
     ) -> None:
         values, norm = _split(x)
-        rows, gated = len(values if row_indices is None else row_indices), epilogue is Epilogue.SWIGLU
+        rows, gated = len(values if row_indices is None else row_indices), epilogue.gated
         width = matrix.outputs // 2 if gated else matrix.outputs
         takes = values.dtype == np.float32 and values.shape[1] == matrix.inputs < WORKSPACE_BYTES // 8
         gives = out.dtype == np.float32 and len(out) >= rows and out.shape[1] >= width
         if not (takes and gives) or (gated and not matrix.shape.gated):
             raise ValueError(f"{matrix.shape} cannot take {values.shape} to {out.shape} by {epilogue}")
         bias = None if epilogue is Epilogue.PARTIAL else matrix.bias
-        kind = SWIGLU if gated else ADD if epilogue is Epilogue.RESIDUAL else STORE
         inputs = (rows, values, row_indices, *_fields(norm), routes.expert_tiles if routes else None)
-        outputs = (bias, kind, out, out.shape[1])
+        outputs = (bias, EPILOGUES.get(epilogue, 0), out, out.shape[1])
         self._call("Matmul", *matrix.fields(), *inputs, *outputs, self._workspace, WORKSPACE_BYTES)
 
     def _call(self, operation: str, *fields: Field) -> None:

@@ -125,7 +125,7 @@ def test_every_epilogue_over_ragged_slabs(open_with, format, dtype, inputs, bias
         *(make_weight(rng, 152 + 8 * bias, inputs, format, bias=bias) for _ in "gu"), strict=True
     )
     for epilogue in Epilogue:
-        matrix = device.load_matrix(weights, gated=epilogue is Epilogue.SWIGLU)
+        matrix = device.load_matrix(weights, gated=epilogue.gated)
         check(device, rng, matrix, np.vstack(exact), 27, epilogue, normed=inputs == SIZES.hidden)
     assert driver.products == len(Epilogue) * 2 * -(-inputs // 256)
 

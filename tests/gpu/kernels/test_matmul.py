@@ -12,7 +12,7 @@ from nybble.gpu.device import Epilogue, Norm, Normed, upload
 from nybble.gpu.formats.dense import DENSE, DenseWeight
 from nybble.gpu.formats.int4 import Int4Weight
 from support.devices import EMULATED, assert_close, every_kernel, open_device, rounding
-from support.matmuls import G32, G64, G128, awq_words, check, make_weight, rms_norm
+from support.matmuls import G32, G64, G128, awq_words, check, gated_unit, make_weight, rms_norm
 
 
 @every_kernel
@@ -44,8 +44,21 @@ def test_every_epilogue_and_the_fused_norm(kind, format, tokens):
     exact = np.vstack([exact_first, exact_second])
     joined, gated = device.load_matrix([first, second]), device.load_matrix([first, second], gated=True)
     for epilogue in Epilogue:
-        matrix = gated if epilogue is Epilogue.SWIGLU else joined
+        matrix = gated if epilogue.gated else joined
         check(device, rng, matrix, exact, tokens, epilogue, normed=epilogue is not Epilogue.RESIDUAL)
+
+
+@every_kernel
+@pytest.mark.parametrize("epilogue", [each for each in Epilogue if each.gated])
+def test_an_activation_far_from_zero_and_past_its_clamps(kind, epilogue):
+    device, eye = open_device(kind, hidden=128), np.eye(128, dtype=np.float16)
+    matrix = device.load_matrix([DenseWeight("gate", eye[:64]), DenseWeight("up", eye[64:])], gated=True)
+    x = (np.random.default_rng(0).standard_normal((9, 128)) * np.geomspace(1, 40, 9)[:, None]).astype(
+        device.dtype
+    )
+    device.matmul(upload(device, x), matrix, out := device.empty((9, 64), device.dtype), epilogue)
+    wanted = gated_unit(epilogue, *np.hsplit(x.astype(np.float64), 2))
+    assert_close(device.read(out), wanted, 2 * rounding(device) * np.abs(wanted) + 1e-5)
 
 
 @every_kernel

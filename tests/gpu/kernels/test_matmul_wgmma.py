@@ -65,7 +65,7 @@ def test_every_tile_on_ragged_sizes_whole_and_shared(kind, tile):
 def test_every_epilogue_with_fewer_records_than_stages(epilogue):
     rng, device = np.random.default_rng(1), only(FORWARD, wgmma_variants(G128)[3])
     weights, exact = zip(*(make_weight(rng, 24, 128, G128) for _ in "gu"), strict=True)
-    matrix = device.load_matrix(weights, gated=epilogue is Epilogue.SWIGLU)
+    matrix = device.load_matrix(weights, gated=epilogue.gated)
     check(device, rng, matrix, np.vstack(exact), 65, epilogue)
 
 

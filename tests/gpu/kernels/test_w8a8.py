@@ -9,7 +9,7 @@ from nybble.gpu.cuda.tiling import MatmulProblem
 from nybble.gpu.device import Epilogue, Norm, Normed, upload
 from nybble.gpu.formats.w8a8 import W8A8, W8A8Weight
 from support.devices import NATIVE, assert_close, open_device, rounding
-from support.matmuls import rms_norm
+from support.matmuls import gated_unit, rms_norm
 
 KINDS = ["float16-forward", "bfloat16-reverse"]
 
@@ -113,8 +113,8 @@ def test_scales_biases_and_the_norm_with_every_epilogue(kind, tokens, epilogue):
     wanted = np.rint(x / step).clip(-128, 127) @ codes.T * step * steps + bias * (
         epilogue is not Epilogue.PARTIAL
     )
-    if gated := epilogue is Epilogue.SWIGLU:
-        wanted = wanted[:, :72] / (1 + np.exp(-wanted[:, :72])) * wanted[:, 72:]
+    if gated := epilogue.gated:
+        wanted = gated_unit(epilogue, *np.hsplit(wanted, 2))
     is_half = gated or epilogue is Epilogue.ACTIVATION
     before = rng.standard_normal(wanted.shape).astype(device.dtype if is_half else np.float32)
     wanted += before if epilogue is Epilogue.RESIDUAL else 0

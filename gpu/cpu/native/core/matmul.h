@@ -9,7 +9,19 @@
 #include "rows.h"
 #include "tiles.h"
 
-enum class Epilogue : int64_t { STORE, ADD, SWIGLU };
+enum class Epilogue : int64_t { STORE, ADD, SWIGLU, GEGLU, CLAMPED_SWIGLU };  // the last three are gated
+
+// Each activation is gate * sigmoid(logit). The clamps keep a NaN.
+INLINE Floats gated_unit(Epilogue epilogue, Floats gate, Floats up) {
+  Floats logit = gate;
+  if (epilogue == Epilogue::GEGLU) logit = 1.59576912f * gate * (1 + 0.044715f * gate * gate);
+  if (epilogue == Epilogue::CLAMPED_SWIGLU) {
+    gate = gate > 7 ? splat(7) : gate;
+    up = 1 + (up > 7 ? splat(7) : up < -7 ? splat(-7) : up);
+    logit = 1.702f * gate;
+  }
+  return gate / (1 + exp(-logit)) * up;
+}
 
 constexpr int PREFETCH_BYTES = 4096;
 
@@ -77,9 +89,9 @@ struct Matmul {
       int64_t count = min<int64_t>(LANES, width - first), column = first + (matrix.gated ? side * width : 0);
       float* own = sums + side * LANES;
       for (int64_t at = 0; bias && at < count; at++) own[at] += bias[column + at];
-      if (epilogue == Epilogue::SWIGLU) {
+      if (epilogue >= Epilogue::SWIGLU) {
         if (!side) continue;
-        put(own, floats(sums) / (1 + exp(-floats(sums))) * floats(own));
+        put(own, gated_unit(epilogue, floats(sums), floats(own)));
         column = first;
       }
       const bool adds = epilogue == Epilogue::ADD;
