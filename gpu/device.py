@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, Generic, Protocol
 
@@ -17,7 +17,7 @@ from .driver import Graph
 from .formats.base import Weight, WeightFormat
 from .kv_cache import KvFormat, LayerCache
 from .norm import Norm as Norm
-from .routing import ASSIGNMENT, EXPERT_TILE, ExpertRouting, max_expert_tiles
+from .routing import ASSIGNMENT, EXPERT_TILE, ExpertRouting, Router, max_expert_tiles
 from .spans import Span
 from .tables import SETTINGS, Tables
 
@@ -53,6 +53,7 @@ class Capacity:
     delta_value_heads: int = 0  # a multiple of them
     gated_attention: bool = False  # see `Device.attend`
     shared_expert: bool = False  # see `SharedExpert`
+    router: Router = field(default_factory=Router)  # with no arrays, for the self-check
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,7 +123,7 @@ class Mixture:
 
     logits: Array  # float32 [rows][experts, and 1 for a shared one, padded to an even number]
     counts: Array  # of the batch
-    normalise: bool  # the softmax is over the top k alone
+    router: Router[Array]
     routes: ExpertRouting[Array]
     gated: Array  # activations [rows * top_k][the experts' width]
     outputs: Array  # float32 [rows * top_k][hidden]
@@ -222,17 +223,14 @@ class Device(Protocol):
     def mix_experts(
         self, x: Normed, gate_up: Matrix, down: Matrix, mixture: Mixture, out: Array, epilogue: Epilogue
     ) -> None:
-        """Each row's sum over its top-k experts of softmax(logits) * down(silu(gate x) * up x).
+        """Each row's sum over its top-k experts of routing weight * down(silu(gate x) * up x).
 
         A shared expert is added. It is written as a RESIDUAL or a PARTIAL. A device may fuse the
         operations below, which it stands for.
         """
 
-    def route(self, logits: Array, counts: Array | None, routes: ExpertRouting, *, normalise: bool) -> None:
-        """Assign each row to its top-k experts, but for the padding past a batch's `counts`.
-
-        Routing weights are the softmax of the logits: of all, or with `normalise` of the top k.
-        """
+    def route(self, logits: Array, counts: Array | None, routes: ExpertRouting, router: Router) -> None:
+        """Assign each row to its top-k experts, but for the padding past a batch's `counts`."""
 
     def matmul_experts(
         self, x: Array | Normed, stack: Matrix, routes: ExpertRouting, out: Array, epilogue: Epilogue

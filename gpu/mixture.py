@@ -14,7 +14,7 @@ def mix_unfused(
 ) -> None:
     """What `Device.mix_experts` means. The norm also gathers the step's rows into their sorted rows."""
     routes = mixture.routes
-    device.route(mixture.logits, mixture.counts, routes, normalise=mixture.normalise)
+    device.route(mixture.logits, mixture.counts, routes, mixture.router)
     device.matmul_experts(x, gate_up, routes, mixture.gated, Epilogue.SWIGLU)
     device.matmul_experts(mixture.gated, down, routes, mixture.outputs, Epilogue.PARTIAL)
     device.combine(mixture.outputs, routes, out, epilogue, mixture.shared)

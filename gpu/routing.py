@@ -21,8 +21,28 @@ from .batch import A
 ASSIGNMENT = np.dtype([("expert", np.int32), ("sorted_row", np.int32), ("weight", np.float32)])
 EXPERT_TILE = np.dtype([(name, np.int32) for name in ("expert", "first", "tokens", "total")])
 NOWHERE = -1  # the sorted row of a padding row's assignments, and the source of the sorted rows left unused
-MAX_TOP_K = 32
+MAX_TOP_K = MAX_GROUPS = 32
 EXPERT_TILE_TOKENS = (8, 16, 32, 64, 128)  # those of the GEMM's tiles
+
+
+@dataclass(frozen=True, slots=True)
+class Router(Generic[A]):
+    """How a row's logits become its experts and their routing weights. Mirrored in cuda_src/moe/top_k.cuh.
+
+    An expert's score is the softmax of the logits, and the top k by score are chosen. With `sigmoid` it is
+    the sigmoid of its own logit, and the choice is by score + `bias` (Wang et al., 2024), within the
+    `top_groups` groups of neighbours whose two best add up to most. A routing weight is the score, scaled.
+    A block's config has no arrays here: loading it adds them.
+    """
+
+    normalise: bool = True  # the chosen scores are first made to add up to 1
+    sigmoid: bool = False
+    groups: int = 1
+    top_groups: int = 1
+    scale: float = 1.0
+    shared: bool = False  # the stack's last expert has no logit, and is every row's last, with a weight of 1
+    bias: A | None = None  # float32, for each logit
+    expert_scales: A | None = None  # the same
 
 
 @dataclass(frozen=True, slots=True)

@@ -40,6 +40,7 @@ class ModelConfig:
     quantization: Quantization | None  # of the files
     group_size: int | None  # that 4-bit integers have once they are read, and that ranks are cut at
     stop_ids: tuple[int, ...]
+    draft_layers: int = 0  # that the files may hold after the last, and that are not run
     vision: EncoderConfig | None = None  # all the rest is then about the language model
     skips_tower: bool = False  # whether the checkpoint has a vision tower that we do not run
 
@@ -162,6 +163,7 @@ def _read_decoder(folder: Path, written: JsonSettings) -> ModelConfig:
         quantization=quantization,
         group_size=quantization.served_group(settings.hidden) if quantization else None,
         stop_ids=_read_stop_ids(folder, json, settings.vocab_size),
+        draft_layers=settings.draft_layers() if family.draft_layers else 0,
     )
 
 

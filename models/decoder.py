@@ -17,6 +17,7 @@ from ..gpu.device import Array, Capacity, Device, Epilogue, Matrix, Norm, Normed
 from ..gpu.formats.base import blank
 from ..gpu.kv_cache import KvFormat
 from ..gpu.mixture import unfused
+from ..gpu.routing import Router
 from ..gpu.tables import Tables
 from ..gpu.trace import TracedCall, Tracer
 from .blocks.moe import MoeConfig
@@ -183,5 +184,6 @@ def capacity_of(
         delta_key_heads=len(delta_net.key_heads) if delta_net else 0,
         delta_value_heads=len(delta_net.value_heads) if delta_net else 0,
         gated_attention=attention.gated,
-        shared_expert=bool(moe and moe.shared),
+        shared_expert=bool(moe and moe.shared_gated),
+        router=moe.router if moe else Router(),
     )

@@ -1,6 +1,7 @@
 // Top-k routing, and silu(gate x) * up x for each assignment, in a step of a few rows. Bound by reading the weights.
 //
 //   logits       f32         [rows][logits_width]   the experts' come first
+//   has_shared to expert_scales are the `Router` (top_k.cuh)
 //   counts       says how many rows are live. Nothing is written for the others.
 //   residual     f32         [rows][inputs]   x is RMSNorm(residual) * gain
 //   x            half        [rows][inputs]   in its place for a QUANTIZED_INPUT, with `token_scales` and `scales`
@@ -20,7 +21,9 @@
 constexpr int BLOCKS = __CUDA_ARCH__ >= 1200 ? 1 : GEMV_BLOCKS;  // with two, sm_120's assembler would spill
 
 RESIDENT_KERNEL(THREADS, BLOCKS) moe_gate_up(const float* logits, int logits_width, const Counts* counts, int experts,
-                                             int top_k, int normalise, const half* x, const float* residual,
+                                             int top_k, int has_shared, int normalise, int groups, int top_groups,
+                                             float scale, const float* choice_bias, const float* expert_scales,
+                                             const half* x, const float* residual,
                                              const float* gain, float epsilon, const u8* weights, int inputs,
                                              int outputs, int stages, const float* scales, const float* token_scales,
                                              Assignment* assignments, half* gated) {
@@ -43,9 +46,11 @@ RESIDENT_KERNEL(THREADS, BLOCKS) moe_gate_up(const float* logits, int logits_wid
   if (share.idle) return;
 
   const float* own_logits = logits + row * logits_width;
+  const Router router = {experts - has_shared, top_k - has_shared, normalise, groups, top_groups, scale,
+                         choice_bias, expert_scales};
   int lane_expert = 0;
   if (block.member == 0) {
-    lane_expert = select_top_k(own_logits, experts, rank + 1);
+    lane_expert = router.select(own_logits, rank + 1);
     if (lane_id() == rank) *selected = lane_expert;
   }
   __syncthreads();
@@ -54,7 +59,7 @@ RESIDENT_KERNEL(THREADS, BLOCKS) moe_gate_up(const float* logits, int logits_wid
 
   // The blocks of a row's last assignment have selected all of its experts, so the first of them writes the routing.
   if (block.member == 0 && rank == top_k - 1 && share.block == 0) {
-    const float weight = routing_weight(lane_expert, own_logits, experts, top_k, normalise);
+    const float weight = router.weight(own_logits, lane_expert);
     const int index = row * top_k + lane_id();
     if (lane_id() < top_k) assignments[index] = {lane_expert, index, weight};
   }

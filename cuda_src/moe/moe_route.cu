@@ -2,6 +2,7 @@
 // Bound by latency.
 //
 //   logits        f32         [rows][logits_width]   the experts' come first
+//   has_shared to expert_scales are the `Router` (top_k.cuh)
 //   counts        says how many rows are live, or is null if all are
 //   assignments   Assignment  [rows][top_k]
 //   sources       i32         [rows * top_k]
@@ -60,7 +61,8 @@ DEVICE int write_expert_tiles(int assignments, int size, ExpertTile* expert_tile
 }
 
 KERNEL(THREADS) moe_route(const float* logits, int logits_width, const Counts* counts, int rows, int experts, int top_k,
-                          int normalise, int tile_tokens, Assignment* assignments, int* sources,
+                          int has_shared, int normalise, int groups, int top_groups, float scale, const float* choice_bias,
+                          const float* expert_scales, int tile_tokens, Assignment* assignments, int* sources,
                           ExpertTile* expert_tiles, int* block_counts, u32* counter) {
   __shared__ u32 assigned_rows[THREADS];  // of each expert: a bit for each of the block's rows
   __shared__ int totals[THREADS], firsts[THREADS];
@@ -74,8 +76,10 @@ KERNEL(THREADS) moe_route(const float* logits, int logits_width, const Counts* c
   Assignment assignment = {0, NOWHERE, 0};
   if (row < live) {
     const float* own = logits + size_t(row) * logits_width;
-    assignment.expert = select_top_k(own, experts, top_k);
-    assignment.weight = routing_weight(assignment.expert, own, experts, top_k, normalise);
+    const Router router = {experts - has_shared, top_k - has_shared, normalise, groups, top_groups, scale,
+                           choice_bias, expert_scales};
+    assignment.expert = router.select(own, top_k);
+    assignment.weight = router.weight(own, assignment.expert);
     if (lane_id() < top_k) atomicOr(assigned_rows + assignment.expert, 1u << warp_id());
   }
   __syncthreads();

@@ -21,7 +21,7 @@ from ..driver import Graph
 from ..formats.base import Weight
 from ..kv_cache import LayerCache
 from ..mixture import mix_unfused
-from ..routing import ExpertRouting
+from ..routing import ExpertRouting, Router
 from ..tables import Tables
 from . import attention, delta_net, experts, matmul, sampling
 from .attention_decode import DecodeAttention
@@ -177,9 +177,9 @@ class CpuDevice:
     mix_experts = mix_unfused
 
     @operation
-    def route(self, logits: Floats, counts: Array | None, routes: ExpertRouting, *, normalise: bool) -> None:
+    def route(self, logits: Floats, counts: Array | None, routes: ExpertRouting, router: Router) -> None:
         rows = len(logits) if counts is None else counts[0]["rows"]
-        experts.route(logits[:rows, : routes.experts], routes, normalise)
+        experts.route(logits[:rows], routes, router)
 
     @operation
     def matmul_experts(

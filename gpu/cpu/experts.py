@@ -9,22 +9,43 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..device import Epilogue, Normed, SharedExpert
-from ..routing import NOWHERE, ExpertRouting
+from ..routing import NOWHERE, ExpertRouting, Router
 from .matmul import FloatMatrix, Floats, matmul
 
 Array = NDArray[Any]
 
 
-def route(logits: Floats, routes: ExpertRouting, normalise: bool) -> None:
-    """For as many rows as there are logits. A tie goes to the first expert, and NaN loses to any number."""
+def select(logits: Floats, top_k: int, router: Router) -> tuple[Array, Floats]:
+    """Each row's experts and routing weights. A tie goes to the first, and NaN loses to any number."""
+    keys = logits
+    if router.sigmoid:
+        with np.errstate(over="ignore"):
+            scores = 1 / (1 + np.exp(-logits))
+        keys = scores + router.bias
+    keys = np.fmax(keys, -np.inf)
+    if router.top_groups < router.groups:
+        groups = keys.reshape(len(keys), router.groups, keys.shape[1] // router.groups)
+        order = np.argsort(-np.sort(groups)[..., -2:].sum(axis=2), kind="stable")
+        np.put_along_axis(groups, order[:, router.top_groups :, None], np.nan, axis=1)  # which sorts last
+    top = np.argsort(-keys, kind="stable")[:, :top_k]
+    if not router.sigmoid:
+        scores = np.exp(logits - np.take_along_axis(logits, top[:, :1], axis=1))
+    weights = np.take_along_axis(scores, top, axis=1)
+    if router.normalise or not router.sigmoid:
+        weights /= (weights if router.normalise else scores).sum(axis=1, keepdims=True) + 1e-20
+    return top, weights * router.scale * (1 if router.expert_scales is None else router.expert_scales[top])
+
+
+def route(logits: Floats, routes: ExpertRouting, router: Router) -> None:
+    """For as many rows as there are logits."""
     assignments, top_k = routes.assignments[: len(logits)], routes.assignments.shape[1]
-    top = np.argsort(-np.fmax(logits, -np.inf), axis=1, kind="stable")[:, :top_k]
-    top_logits = np.take_along_axis(logits, top, axis=1)
-    totals = np.exp((top_logits if normalise else logits) - top_logits[:, :1]).sum(axis=1, keepdims=True)
+    top, weights = select(logits[:, : routes.experts - router.shared], top_k - router.shared, router)
+    if router.shared:
+        top, weights = np.insert(top, top_k - 1, routes.experts - 1, 1), np.insert(weights, top_k - 1, 1, 1)
     order = np.argsort(top, axis=None, kind="stable")
 
     routes.assignments[len(logits) :] = (0, NOWHERE, 0)
-    assignments["expert"], assignments["weight"] = top, np.exp(top_logits - top_logits[:, :1]) / totals
+    assignments["expert"], assignments["weight"] = top, weights
     assignments["sorted_row"] = np.argsort(order).reshape(top.shape)
     routes.sources[: len(order)], routes.sources[len(order) :] = order // top_k, NOWHERE
 

@@ -23,7 +23,7 @@ from .array import Array, expect
 from .attention import PagedAttention, attention_build, prepare_heads
 from .compiler import Source
 from .delta_net import DeltaNetLauncher
-from .experts import COMBINE, ROUTE, Router, combine
+from .experts import COMBINE, ROUTE, RouteLauncher, combine
 from .inputs import reorder
 from .join import join
 from .kernel import Kernels, source_of
@@ -88,7 +88,7 @@ class KernelDevice:
         if capacity.delta_value_heads:
             self.delta_net = DeltaNetLauncher(kernels, memory, driver.card, self.dtype, capacity).run
         if capacity.experts:
-            self.route = Router(kernels, memory, capacity).route
+            self.route = RouteLauncher(kernels, memory, capacity).route
         self.fused_mixture = FusedMixture(kernels, memory, driver.card, self.dtype, capacity, self.tuning)
         self.combine = partial(combine, kernels)
         self.row_tokens = partial(ranks.row_tokens, kernels)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from ..device import Capacity, Epilogue, SharedExpert
-from ..routing import ExpertRouting
+from ..routing import ExpertRouting, Router
 from .array import Array, expect
 from .kernel import Kernels, source_of
 from .memory import Memory
@@ -16,37 +16,51 @@ ROUTE, COMBINE = (source_of(name, np.dtype(np.float16)) for name in ("moe/moe_ro
 ROUTE_ROWS, COMBINE_CHANNELS = 32, 512  # in a block
 
 
-def logits_arguments(logits: Array, routes: ExpertRouting, *, shared: bool = False) -> dict[str, Any]:
+def logits_arguments(logits: Array, routes: ExpertRouting, count: int) -> dict[str, Any]:
     """A row has the experts' logits, then any shared expert's, then any padding."""
-    width = max(logits.shape[1], routes.experts + shared)
+    width = max(logits.shape[1], count)
     expect(logits, (len(routes.assignments), width), np.float32)
     return {"logits": logits, "logits_width": width}
+
+
+def router_arguments(logits: Array, routes: ExpertRouting, router: Router) -> dict[str, Any]:
+    routed = routes.experts - router.shared
+    if router.sigmoid:
+        expect(cast(Array, router.bias), (routed,), np.float32)
+    return logits_arguments(logits, routes, routed) | {
+        "has_shared": router.shared,
+        "normalise": router.normalise,
+        "groups": router.groups,
+        "top_groups": router.top_groups,
+        "scale": router.scale,
+        "choice_bias": router.bias,
+        "expert_scales": router.expert_scales,
+    }
 
 
 def shared_arguments(shared: SharedExpert | None, routes: ExpertRouting, out: Array) -> dict[str, Any]:
     if shared is None:
         return {"shared_out": None, "logits": None, "logits_width": 0}
     expect(shared.outputs, out.shape, np.float32)
-    return {"shared_out": shared.outputs, **logits_arguments(shared.logits, routes, shared=True)}
+    return {"shared_out": shared.outputs, **logits_arguments(shared.logits, routes, routes.experts + 1)}
 
 
-class Router:
+class RouteLauncher:
     def __init__(self, kernels: Kernels, memory: Memory, capacity: Capacity) -> None:
         self._kernels = kernels
         self._block_counts = memory.empty((capacity.experts * -(-capacity.rows // ROUTE_ROWS),), np.int32)
         self._counter = memory.zeros((1,), np.uint32)
 
-    def route(self, logits: Array, counts: Array | None, routes: ExpertRouting, *, normalise: bool) -> None:
+    def route(self, logits: Array, counts: Array | None, routes: ExpertRouting, router: Router) -> None:
         rows, top_k = routes.assignments.shape
         blocks = -(-rows // ROUTE_ROWS)
         self._kernels[ROUTE].launch(
             (blocks,),
-            **logits_arguments(logits, routes),
+            **router_arguments(logits, routes, router),
             counts=counts,
             rows=rows,
             experts=routes.experts,
             top_k=top_k,
-            normalise=normalise,
             tile_tokens=routes.tile_tokens,
             assignments=routes.assignments,
             sources=routes.sources,

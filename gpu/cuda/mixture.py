@@ -13,7 +13,7 @@ from ..formats.base import STRIP, WeightFormat
 from ..routing import ExpertRouting
 from .array import Array, expect
 from .compiler import Source
-from .experts import logits_arguments, shared_arguments
+from .experts import router_arguments, shared_arguments
 from .inputs import ActivationQuantizer, Input, input_arguments
 from .kernel import Kernels, source_of
 from .memory import Memory
@@ -153,11 +153,7 @@ class FusedMixture:
         }
 
         given, token_scales = self._input(x, gate_up, rows)
-        own = (
-            input_arguments(given)
-            | logits_arguments(mixture.logits, routes)
-            | {"normalise": mixture.normalise}
-        )
+        own = input_arguments(given) | router_arguments(mixture.logits, routes, mixture.router)
         del own["row_indices"]
         self._launch(
             GATE_UP, plan.gate_up, gate_up, given, token_scales, **routing, **own, gated=mixture.gated

@@ -18,7 +18,7 @@ from ..cuda.device import KernelDevice
 from ..cuda.mixture import FUSED_ROWS, Fused, MixtureProblem
 from ..cuda.tiling import MatmulPlan
 from ..device import Array, Device, Epilogue, MatmulUse, Mixture, SharedExpert, empty_routes, upload
-from ..routing import ASSIGNMENT, EXPERT_TILE, ExpertRouting, max_expert_tiles
+from ..routing import ASSIGNMENT, EXPERT_TILE, ExpertRouting, Router, max_expert_tiles
 from .error import activation_rounding, error_ratio
 from .matmul import (
     allowed_error,
@@ -54,13 +54,15 @@ def routing_error_ratio(device: Device, rows: int) -> float:
     """Experts, sorted rows and expert tiles must be equal, and routing weights and weighted sums close."""
     rng, hidden, errors = np.random.default_rng(rows), device.capacity.hidden, []
     for epilogue in SUMMING:
-        normalise = epilogue is Epilogue.RESIDUAL
-        logits, live, wanted = _draw_routes(rng, device, rows, normalise)
+        router = _draw_router(rng, device, epilogue)
+        logits, live, wanted = _draw_routes(rng, device, rows, router)
         outputs, sums = (rng.standard_normal((n, hidden), np.float32) for n in (len(wanted.sources), rows))
         shared = _draw_shared(rng, device, logits)
         with device.scratch():
             routes = empty_routes(device, wanted.experts, *wanted.assignments.shape).first(rows)
-            device.route(upload(device, logits), _upload_counts(device, live), routes, normalise=normalise)
+            device.route(
+                upload(device, logits), _upload_counts(device, live), routes, _upload_router(device, router)
+            )
             assignments, sources, expert_tiles = map(device.read, routes.arrays)
             total = wanted.expert_tiles[0]["total"]
             pairs = [(assignments[name], wanted.assignments[name]) for name in ("expert", "sorted_row")]
@@ -81,7 +83,7 @@ def experts_error_ratio(device: Device, use: MatmulUse, rows: int, epilogue: Epi
     """At some sorted rows of the first expert that has tokens, the last, and the busiest."""
     assert use.expert_parts
     rng = np.random.default_rng(rows)
-    _, live, routes = _draw_routes(rng, device, rows, normalise=True)
+    _, live, routes = _draw_routes(rng, device, rows, _draw_router(rng, device, epilogue))
     assignments, before = routes.assignments[:live].ravel(), output_row(rng, device, use, epilogue)
     x, norm = draw_input(rng, device, use, rows if use.normed else len(routes.sources))
     errors = []
@@ -123,14 +125,15 @@ def mixture_error_ratio(
     """All the routing, and of the last live row, each expert's SwiGLU and their weighted sum."""
     rng, plan = np.random.default_rng(rows), _fused_plan(device, gate_up, down, rows)
     assert plan and gate_up.expert_parts
-    normalise = epilogue is Epilogue.RESIDUAL
-    logits, live, wanted = _draw_routes(rng, device, rows, normalise)
+    router = _draw_router(rng, device, epilogue)
+    logits, live, wanted = _draw_routes(rng, device, rows, router)
     x, norm = draw_input(rng, device, gate_up, rows)
     before, shared = rng.standard_normal(x.shape, np.float32), _draw_shared(rng, device, logits)
     with device.scratch():
         routes = empty_routes(device, wanted.experts, *wanted.assignments.shape)
         room = device.empty((len(wanted.sources), down.matrix.inputs), device.dtype)
-        mixture = Mixture(upload(device, logits), _upload_counts(device, live), normalise, routes, room, None)
+        choice = upload(device, logits), _upload_counts(device, live), _upload_router(device, router)
+        mixture = Mixture(*choice, routes, room, None)
         mixture = replace(mixture, shared_outputs=upload(device, shared.outputs)) if shared else mixture
         out, stacks = upload(device, before), (gate_up.matrix, down.matrix)
         device.fused_mixture.mix(plan, upload_input(device, x, norm), *stacks, mixture, out, epilogue)
@@ -199,12 +202,37 @@ def _draw_shared(rng: np.random.Generator, device: Device, logits: Floats) -> Sh
     return SharedExpert(logits, rng.standard_normal((len(logits), device.capacity.hidden), np.float32))
 
 
+def _draw_router(rng: np.random.Generator, device: Device, epilogue: Epilogue) -> Router:
+    """The model's. The two epilogues try both sides of its other switches."""
+    router, plain = device.capacity.router, epilogue is not Epilogue.PARTIAL
+    bias, scales = rng.uniform(-0.2, 0.2, (2, device.capacity.experts - router.shared)).astype(np.float32)
+    bias, scales = bias if router.sigmoid else None, None if plain else 1 + scales
+    return replace(router, normalise=plain, bias=bias, expert_scales=scales)
+
+
+def _upload_router(device: Device, router: Router) -> Router:
+    bias, scales = (
+        each if each is None else upload(device, each) for each in (router.bias, router.expert_scales)
+    )
+    return replace(router, bias=bias, expert_scales=scales)
+
+
 def _draw_routes(
-    rng: np.random.Generator, device: Device, rows: int, normalise: bool
+    rng: np.random.Generator, device: Device, rows: int, router: Router
 ) -> tuple[NDArray[np.float32], int, ExpertRouting]:
     """Logits, the rows that are not padding, and their routes. The experts' loads are uneven."""
     routes, live = _host_routes(device, rows), rows - (rows > 2)
     width = -(-(routes.experts + device.capacity.shared_expert) // 2) * 2
     logits = rng.standard_normal((rows, width), np.float32) + rng.standard_normal(width, np.float32)
-    reference.route(logits[:live, : routes.experts], routes, normalise)
+    if router.bias is not None:
+        scores = _apart(logits[:, : len(router.bias)], router.groups) - router.bias
+        logits[:, : len(router.bias)] = np.log(scores / (1 - scores))
+    reference.route(logits[:live], routes, router)
     return logits, live, routes
+
+
+def _apart(values: Floats, groups: int) -> NDArray[np.float64]:
+    """In the same order, from 0.25 to 0.75, so that rounding cannot swap two of them or two groups' sums."""
+    count = values.shape[1]
+    nudges = np.arange(count) // (count // groups) / (4 * groups)
+    return np.asarray(0.25 + (values.argsort().argsort() + nudges) / (2 * count))

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Self
 
 import numpy as np
 
 from ... import NybbleError
-from ...gpu.device import Device, Epilogue, Mixture, Normed
-from ...gpu.formats.base import Cut, Weight
-from ...gpu.routing import ASSIGNMENT, EXPERT_TILE, MAX_TOP_K, ExpertRouting
+from ...gpu.device import Array, Device, Epilogue, Mixture, Norm, Normed, upload
+from ...gpu.formats.base import Cut, Floats, Weight
+from ...gpu.routing import ASSIGNMENT, EXPERT_TILE, MAX_TOP_K, ExpertRouting, Router
 from .block import Block, BlockConfig, BlockWeights, MatrixConfig
 from .linear import Partial
 from .mlp import GatedMlpConfig
@@ -24,8 +24,11 @@ class MoeConfig(BlockConfig):
     expert: GatedMlpConfig
     count: int
     top_k: int
-    normalise: bool  # the top-k routing weights are scaled to add up to 1
-    shared: GatedMlpConfig | None = None  # an expert that every token takes, behind a sigmoid gate
+    router: Router = field(default_factory=Router)
+    biased_logits: bool = False
+    learnt_scales: bool = False  # Gemma 4's: a gain of the router's own on its input, and one for each expert
+    shared: GatedMlpConfig | None = None  # an expert that every token takes
+    shared_gated: bool = False  # by a sigmoid. If not, its weight is 1.
 
     @property
     def gains(self) -> dict[str, int]:
@@ -36,14 +39,20 @@ class MoeConfig(BlockConfig):
         """The shared expert's gate is one more row of the router. Its MLP runs apart, in any format."""
 
         def logits(count: int) -> MatrixConfig:
-            return MatrixConfig(Cut(range(count), range(self.hidden)), dense=True)
+            return MatrixConfig(Cut(range(count), range(self.hidden)), self.biased_logits, dense=True)
 
-        if not self.shared:
-            return {"router": {"router": logits(self.count)}}
-        return {"router": {"router": logits(self.count), "shared_router": logits(1)}} | {
+        router = {"router": logits(self.count)} | ({"shared_router": logits(1)} if self.shared_gated else {})
+        return {"router": router} | {
             f"shared_{name}": {f"shared_{role}": matrix for role, matrix in parts.items()}
-            for name, parts in self.shared.projections.items()
+            for name, parts in (self.shared.projections if self.shared else {}).items()
         }
+
+    @property
+    def parameters(self) -> dict[str, tuple[int, ...]]:
+        scales = (
+            {"router_scale": (self.hidden,), "expert_scales": (self.count,)} if self.learnt_scales else {}
+        )
+        return {**scales, **({"router_bias": (self.count,)} if self.router.sigmoid else {})}
 
     @property
     def experts(self) -> Sequence[BlockConfig]:
@@ -74,12 +83,17 @@ class Moe(Block):
             gate, up, down = (_stackable(first[role], own[role]) for role in config.expert.matrices)
             return gate, up, down
 
-        self.router = self.load_column_parallel(device, weights, "router", Epilogue.FLOAT)
+        self.logits = self.load_column_parallel(device, weights, "router", Epilogue.FLOAT)
+        self.router = router_of(weights, partial(upload, device))
+        self.router_norm = (
+            Norm(upload(device, router_gain(weights)), config.norm_eps) if config.learnt_scales else None
+        )
         if config.shared:
             self.shared_swiglu = self.load_column_parallel(device, weights, "shared_gate_up", Epilogue.SWIGLU)
             self.shared_down = self.load_row_parallel(device, weights, "shared_down")
-            self.shared_output = self.declare("shared_output", (config.hidden,), np.float32)
             _refuse_bias(weights.matrices["shared_down"])
+        if config.shared_gated:
+            self.shared_output = self.declare("shared_output", (config.hidden,), np.float32)
         self.gate_up, self.down = stacks = device.load_experts(config.count, read)
         self.matrices |= zip(config.expert.projections, stacks, strict=True)
         self.assignments = self.declare("assignments", (top_k,), ASSIGNMENT)
@@ -89,21 +103,44 @@ class Moe(Block):
         self.outputs = self.declare("expert_outputs", (config.hidden,), np.float32, top_k)
 
     def forward(self, x: Input, step: Step, state: None) -> Partial:
-        """The sum over a token's top-k experts of softmax(router x) * down(silu(gate x) * up x)
+        """The sum over a token's top-k experts of routing weight * down(silu(gate x) * up x)
 
-        A shared expert adds sigmoid(shared_router x) * shared_down(silu(shared_gate x) * shared_up x).
+        A shared expert adds its own such output, times sigmoid(shared_router x) if it is gated.
         """
         tables = step[self.assignments], step[self.sources], step[self.expert_tiles]
         routes = ExpertRouting(self.config.count, *tables).first(len(step.residual))
-        logits, room = self.router(x, step), (routes, step[self.gated], step[self.outputs])
-        shared = step[self.shared_output] if self.config.shared else None
-        if shared is not None:
-            self.shared_down(self.shared_swiglu(x, step), step).write(shared, Epilogue.PARTIAL)
-        mixture = Mixture(logits, step.batch.counts, self.config.normalise, *room, shared)
-        mix = partial(
-            step.device.mix_experts, Normed(step.residual, self.norm), self.gate_up, self.down, mixture
+        logits = self.logits(Normed(step.residual, self.router_norm) if self.router_norm else x, step)
+        mixture = Mixture(
+            logits, step.batch.counts, self.router, routes, step[self.gated], step[self.outputs]
         )
-        return Partial(mix, always_fuse=True)
+        shared = self.shared_down(self.shared_swiglu(x, step), step) if self.config.shared else None
+        if shared and self.config.shared_gated:
+            mixture = replace(mixture, shared_outputs=step[self.shared_output])
+            shared.write(mixture.shared_outputs, Epilogue.PARTIAL)
+
+        def write(out: Array, epilogue: Epilogue) -> None:
+            normed = Normed(step.residual, self.norm)
+            step.device.mix_experts(normed, self.gate_up, self.down, mixture, out, epilogue)
+            if shared and not self.config.shared_gated:  # last, since `out` may be the residual
+                shared.write(out, Epilogue.RESIDUAL)
+
+        return Partial(write, always_fuse=True)
+
+
+def router_of(weights: BlockWeights, place: Callable[[Floats], Array]) -> Router:
+    """With its arrays, wherever `place` puts them."""
+    assert isinstance(weights.config, MoeConfig)
+    roles = {"bias": "router_bias", "expert_scales": "expert_scales"}
+    arrays = {
+        name: place(weights.parameters[role]) for name, role in roles.items() if role in weights.parameters
+    }
+    return replace(weights.config.router, **arrays)
+
+
+def router_gain(weights: BlockWeights) -> Floats:
+    """Of the RMSNorm through which the router reads the residual."""
+    own = weights.parameters.get("router_scale")
+    return weights.input_gain if own is None else own / np.float32(len(own) ** 0.5)
 
 
 def _refuse_bias(weight: Weight) -> None:

@@ -66,7 +66,8 @@ class _Checkpoint(ModelWeights):
 
             self._encoder = claim_tensors(inventory, config.vision)
         self._read_ahead = ReadAhead(list(inventory.claimed))
-        for name, tensor in inventory.under(*names.skipped).items():  # claimed, and never read
+        drafts = (f"{names.layer}.{len(config.layers) + index}." for index in range(config.draft_layers))
+        for name, tensor in inventory.under(*names.skipped, *drafts).items():  # claimed, and never read
             inventory.take(name, (tensor.dtype,), tensor.shape)
         inventory.refuse_the_rest(len(config.layers))
 

@@ -74,6 +74,7 @@ class Family:
         False  # if not, a vision tower beside that section is skipped, and pictures are refused
     )
     zero_centred: frozenset[str] = frozenset()  # roles, and "final_norm", whose gain is 1 + the stored weight
+    draft_layers: bool = False  # `num_nextn_predict_layers` may follow the last layer, and are skipped
     partial_rope: bool = False  # RoPE may leave the end of a head alone
     adjacent_pairs: bool = False  # RoPE turns elements 2i and 2i + 1
     qkv_by_kv_head: bool = False  # fused rows go q..q k v for each KV head, not all q, all k, all v

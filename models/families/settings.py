@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from ... import NybbleError
+from ...gpu.routing import Router
 from ..blocks.attention import HEAD_SIZES, AttentionConfig
 from ..blocks.mlp import GatedMlpConfig
 from ..blocks.moe import MoeConfig
@@ -91,10 +92,15 @@ class DecoderSettings:
             expert=expert,
             count=count,
             top_k=json.count("num_experts_per_tok", most=count),
-            normalise=self.flag("norm_topk_prob"),
+            router=Router(normalise=self.flag("norm_topk_prob")),
             shared=shared,
+            shared_gated=shared is not None,
         )
         return [self.mlp() if n in listed or (n + 1) % period else moe for n in range(self.layers)]
+
+    def draft_layers(self) -> int:
+        key = self.json.spelling("num_nextn_predict_layers", "num_mtp_layers")
+        return self.json.count(key, 1, most=MAX_LAYERS) if self.json.number(key, 1) else 0
 
     def _key(self, llama_key: str) -> str:
         return self._keys.get(llama_key, llama_key)

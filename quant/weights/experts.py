@@ -78,7 +78,7 @@ def _route(experts: MoeConfig, logits: Floats) -> Floats:
     weights: Floats = np.exp(logits - logits.max(axis=1, keepdims=True))
     total = weights.sum(axis=1, keepdims=True)
     np.put_along_axis(weights, np.argsort(-logits, axis=1)[:, experts.top_k :], 0, axis=1)
-    weights /= weights.sum(axis=1, keepdims=True) if experts.normalise else total
+    weights /= weights.sum(axis=1, keepdims=True) if experts.router.normalise else total
     return weights
 
 

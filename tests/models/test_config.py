@@ -156,7 +156,7 @@ def test_smollm3_leaves_rope_out_of_some_layers(read):
 
 def test_experts(read):
     (moe,) = {block for _, block in read(**MIXTRAL).layers}
-    assert (moe.count, moe.top_k, moe.normalise) == (8, 2, True)
+    assert (moe.count, moe.top_k, moe.router.normalise) == (8, 2, True)
     qwen = {
         "model_type": "qwen3_moe",
         "num_experts": 16,
@@ -165,7 +165,7 @@ def test_experts(read):
     }
     config = read(**qwen, num_hidden_layers=4, decoder_sparse_step=2, mlp_only_layers=[3])
     first, moe, *others = (block for _, block in config.layers)
-    assert (moe.count, moe.top_k, moe.normalise, len(moe.expert.channels)) == (16, 4, False, 768)
+    assert (moe.count, moe.top_k, moe.router.normalise, len(moe.expert.channels)) == (16, 4, False, 768)
     assert [len(mlp.channels) for mlp in (first, *others)] == [11008] * 3
 
 

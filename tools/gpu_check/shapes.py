@@ -119,8 +119,6 @@ def mixtures(config: ModelConfig, on_gpu: bool) -> dict[str, ModelConfig]:
 
 def _with_experts(config: ModelConfig, hidden: int, width: int, count: int, top_k: int) -> ModelConfig:
     expert = GatedMlpConfig(hidden=hidden, norm_eps=config.norm_eps, channels=range(width))
-    moe = MoeConfig(
-        hidden=hidden, norm_eps=config.norm_eps, expert=expert, count=count, top_k=top_k, normalise=True
-    )
+    moe = MoeConfig(hidden=hidden, norm_eps=config.norm_eps, expert=expert, count=count, top_k=top_k)
     layer = (replace(config.attention_blocks[0], hidden=hidden), moe)
     return replace(config, family="mixtral", hidden=hidden, layers=(layer,))

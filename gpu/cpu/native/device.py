@@ -20,7 +20,7 @@ from ...device import Capacity, Epilogue, Matrix, Norm, Normed, ReadExpert, Shar
 from ...driver import Graph
 from ...formats.base import Weight, joined_bias
 from ...kv_cache import PLAIN, LayerCache
-from ...routing import ExpertRouting
+from ...routing import ExpertRouting, Router
 from ...tables import Tables
 from ..device import Array, CpuDevice, HostGraph
 from ..device import attention_work as reference_work
@@ -110,10 +110,12 @@ class NativeDevice(CpuDevice):
     ) -> None:
         self._multiply(x, routes.sources if isinstance(x, Normed) else None, stack, routes, out, epilogue)
 
-    def route(self, logits: Floats, counts: Array | None, routes: ExpertRouting, *, normalise: bool) -> None:
+    def route(self, logits: Floats, counts: Array | None, routes: ExpertRouting, router: Router) -> None:
         rows, top_k = routes.assignments.shape
-        sizes = (rows, routes.experts, top_k, normalise, routes.tile_tokens, logits.shape[1])
-        self._call("Route", *sizes, logits, counts, *routes.arrays, self._next_row)
+        sizes = (rows, routes.experts, top_k, router.normalise, routes.tile_tokens, logits.shape[1])
+        rule = (router.shared, router.groups, router.top_groups, float(router.scale))
+        arrays = (router.bias, router.expert_scales, logits, counts, *routes.arrays)
+        self._call("Route", *sizes, *rule, *arrays, self._next_row)
 
     def combine(
         self,

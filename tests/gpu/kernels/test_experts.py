@@ -18,7 +18,7 @@ from nybble.gpu.driver import SHARED_BYTES, Card
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.formats.dense import DENSE
 from nybble.gpu.formats.w8a8 import W8A8, W8A8Weight
-from nybble.gpu.routing import NOWHERE
+from nybble.gpu.routing import NOWHERE, Router
 from support.devices import NATIVE, assert_close, open_device, rounding
 from support.matmuls import G64, G128, draw, in_blocks_of_8_bits, make_weight, rms_norm, rounds_blocks
 from support.scaled import NVFP4
@@ -46,7 +46,7 @@ def route(device, logits, top_k, live, normalise=True):
     counts, routes = np.zeros(1, COUNTS), empty_routes(device, experts, rows, top_k).first(rows)
     counts["rows"] = live
     padded = np.pad(logits.astype(np.float32), ((0, 0), (0, experts % 2)), constant_values=99)
-    device.route(upload(device, padded), upload(device, counts), routes, normalise=normalise)
+    device.route(upload(device, padded), upload(device, counts), routes, Router(normalise))
     return routes
 
 
@@ -117,7 +117,7 @@ def test_a_shared_expert_is_added_by_its_sigmoid_and_never_routed_to(kind, exper
     counts, routes = np.zeros(1, COUNTS), empty_routes(device, experts, rows, TOP_K).first(rows)
     counts["rows"] = live
     given, out = SharedExpert(upload(device, logits), upload(device, shared)), upload(device, before)
-    device.route(given.logits, upload(device, counts), routes, normalise=True)
+    device.route(given.logits, upload(device, counts), routes, Router())
     device.combine(upload(device, outputs), routes, out, Epilogue.RESIDUAL, given)
 
     wanted, assignments = before.astype(np.float64), device.read(routes.assignments)

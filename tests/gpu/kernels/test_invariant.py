@@ -22,6 +22,7 @@ from nybble.gpu.device import Epilogue, Norm, Normed, empty_routes, upload
 from nybble.gpu.driver import SHARED_BYTES, Card
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.formats.dense import DENSE
+from nybble.gpu.routing import Router
 from nybble.models.tensor_parallel import Rank, TensorParallel
 from nybble.models.vision.loader import EncoderLoader
 from support.devices import CAPACITY, open_device
@@ -87,7 +88,7 @@ def test_an_assignment_has_the_same_bits_in_any_expert_tile():
         logits, x = rng.standard_normal((40, 4), np.float32), rng.standard_normal(640).astype(np.float16)
         for rows in (1, 40):
             routes, out = empty_routes(device, 3, rows, 2).first(rows), device.empty((2 * rows, 136), "f4")
-            device.route(upload(device, logits[:rows]), None, routes, normalise=True)
+            device.route(upload(device, logits[:rows]), None, routes, Router())
             inputs = upload(device, np.tile(x, (2 * rows, 1)))
             device.matmul_experts(inputs, stack, routes, out, Epilogue.PARTIAL)
             yield device.read(out)[device.read(routes.assignments)["sorted_row"][0]]

@@ -18,6 +18,7 @@ from nybble.gpu.driver import SHARED_BYTES, Card
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.formats.dense import DENSE
 from nybble.gpu.formats.w8a8 import W8A8, W8A8Weight
+from nybble.gpu.routing import Router
 from nybble.gpu.selfcheck.experts import mixture_checks
 from support.devices import CAPACITY, EMULATED, assert_close, open_device, rounding
 from support.matmuls import G32, G64, G128, make_weight, rms_norm
@@ -74,7 +75,9 @@ class Experts:
         counts["rows"] = live
         padded = np.pad(logits.astype(np.float32), ((0, 0), (0, logits.shape[1] % 2)), constant_values=99)
         gated = device.empty((rows * self.top_k, self.stacks[1].inputs), device.dtype)
-        mixture = Mixture(upload(device, padded), upload(device, counts), normalise, routes, gated, None)
+        mixture = Mixture(
+            upload(device, padded), upload(device, counts), Router(normalise), routes, gated, None
+        )
         mixture = mixture if shared is None else replace(mixture, shared_outputs=upload(device, shared))
         device.tuning.prefer(MixtureProblem.of(*self.stacks, routes), "fused")
         residual = upload(device, x)
@@ -164,7 +167,7 @@ def test_ties_and_nans_route_as_unfused_and_touch_no_other_row(normalise):
     assert np.isnan(got[1]).all() and got[[0, 5]].tobytes() == clean[[0, 5]].tobytes()
 
     routes, padded = empty_routes(device, 35, 6, 3).first(6), np.pad(logits, ((0, 0), (0, 1)))
-    device.route(upload(device, padded.astype(np.float32)), None, routes, normalise=normalise)
+    device.route(upload(device, padded.astype(np.float32)), None, routes, Router(normalise))
     np.testing.assert_array_equal(experts.assignments["weight"], device.read(routes.assignments)["weight"])
 
 
@@ -205,7 +208,7 @@ def test_each_weight_is_read_once_and_bits_depend_on_no_schedule_and_no_early_lo
     [
         ("moe_down", "", "", False),
         ("moe_gate_up", "*selected * all_strips", "0", True),
-        ("moe_gate_up", "top_k, normalise);", "top_k, true);", True),
+        ("moe_gate_up", "has_shared, normalise, groups", "has_shared, true, groups", True),
         ("moe_down", "rank < top_k", "rank < top_k - 1", True),
         ("moe_down", "out[i] = 0", "out[i] = 1", True),
     ],

@@ -15,11 +15,13 @@ struct ExpertTile {
   int32_t expert, first, tokens, total;
 };
 
-constexpr int32_t NOWHERE = -1;
+constexpr int32_t NOWHERE = -1, MAX_EXPERTS = 1024, MAX_GROUPS = 32;
 
 struct Route {
   int64_t rows, experts, top_k, normalise, tile_tokens, logits_width;
-  const float* logits;
+  int64_t shared, groups, top_groups;  // see `Router`. Its scores are sigmoids if it has a bias.
+  double scale;
+  const float *bias, *expert_scales, *logits;
   const int32_t* live_rows;  // null if none is padding
   Assignment* assignments;
   int32_t* sources;
@@ -52,18 +54,47 @@ struct Route {
   }
 
   // An insertion sort that keeps the best. A tie goes to the first expert, and NaN loses to any number.
-  void select_top_k(const float* scores, Assignment* best) const {
-    auto rank = [&](int32_t expert) { return max(scores[expert], -INFINITY); };
-    for (int32_t expert = 0; expert < experts; expert++) {
-      int64_t at = min<int64_t>(expert, top_k);
-      for (; at && rank(expert) > rank(best[at - 1].expert); at--)
-        if (at < top_k) best[at] = best[at - 1];
-      if (at < top_k) best[at] = {expert, NOWHERE, 0};
+  void select_top_k(const float* own, Assignment* best) const {
+    const int32_t routed = experts - shared, chosen = top_k - shared, size = routed / groups;
+    auto sigmoid = [&](int32_t expert) { return 1 / (1 + expf(-own[expert])); };
+    float keys[MAX_EXPERTS];
+    for (int32_t expert = 0; expert < routed; expert++)
+      keys[expert] = max(bias ? sigmoid(expert) + bias[expert] : own[expert], -INFINITY);
+    const uint32_t kept = top_groups < groups ? select_groups(keys, size) : ~0u;
+    for (int32_t expert = 0, seen = 0; expert < routed; expert++) {
+      if (!(kept >> expert / size & 1)) continue;
+      int32_t at = min(seen++, chosen);
+      for (; at && keys[expert] > keys[best[at - 1].expert]; at--)
+        if (at < chosen) best[at] = best[at - 1];
+      if (at < chosen) best[at] = {expert, NOWHERE, 0};
     }
-    float top = scores[best[0].expert], total = 0;
-    for (int64_t at = 0; at < (normalise ? top_k : experts); at++)
-      total += expf(scores[normalise ? best[at].expert : at] - top);
-    for (int64_t at = 0; at < top_k; at++) best[at].weight = expf(scores[best[at].expert] - top) / total;
+
+    auto score = [&](int32_t expert) { return bias ? sigmoid(expert) : expf(own[expert] - own[best[0].expert]); };
+    float total = bias && !normalise ? 1 : 1e-20f;  // sigmoids may all be zero
+    for (int32_t at = 0; at < (normalise ? chosen : bias ? 0 : routed); at++)
+      total += score(normalise ? best[at].expert : at);
+    for (Assignment* each = best; each < best + chosen; each++)
+      each->weight = score(each->expert) / total * float(scale) * (expert_scales ? expert_scales[each->expert] : 1);
+    if (shared) best[chosen] = {routed, NOWHERE, 1};
+  }
+
+  // A bit for each of the groups whose two best keys add up to most.
+  uint32_t select_groups(const float* keys, int32_t size) const {
+    float sums[MAX_GROUPS];
+    for (int32_t group = 0; group < groups; group++) {
+      float best = -INFINITY, second = -INFINITY;
+      for (const float* key = keys + group * size; key < keys + (group + 1) * size; key++)
+        second = max(second, min(best, *key)), best = max(best, *key);
+      sums[group] = best + second;
+    }
+    uint32_t kept = 0;
+    for (int32_t group = 0; group < groups; group++) {
+      int32_t ahead = 0;
+      for (int32_t other = 0; other < groups; other++)
+        ahead += sums[other] > sums[group] || (sums[other] == sums[group] && other < group);
+      kept |= uint32_t(ahead < top_groups) << group;
+    }
+    return kept;
   }
 };
 
