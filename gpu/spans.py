@@ -54,6 +54,7 @@ class Limits:
         0  # if not 0, the lower budget of a step that has decodes, which keeps streams flowing
     )
     short_prompt: int = 0  # a longer one takes RoPE's second table; 0 if there is only one
+    longrope: bool = False  # whether a sequence whose answer outgrows that is recomputed with the second too
     recurrent: bool = False  # whether each slot also has a recurrent state
     snapshots: int = 0  # recurrent states for the prefix cache. In a pool they follow the slots' own.
 
@@ -65,8 +66,9 @@ class Limits:
     def tokens_beside_decodes(self) -> int:
         return min(self.mixed_tokens or self.step_tokens, self.step_tokens)
 
-    def rope_table_for(self, prompt_len: int) -> int:
-        return int(0 < self.short_prompt < prompt_len)
+    def rope_table_for(self, prompt_len: int, length: int = 0) -> int:
+        """`length` counts the answer so far too."""
+        return int(0 < self.short_prompt < max(prompt_len, length * self.longrope))
 
 
 def pages_for(tokens: int) -> int:

@@ -82,7 +82,7 @@ class ModelConfig:
 
     @property
     def short_prompt(self) -> int:
-        """A longer prompt takes dynamic RoPE's second table. 0 if there is only one."""
+        """A longer prompt takes the second table of dynamic RoPE or LongRoPE. 0 if there is only one."""
         rope = self.attention_blocks[0].rope
         return rope.original_context if rope.tables(self.context) > 1 else 0
 

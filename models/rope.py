@@ -60,8 +60,7 @@ def read_rope(config: JsonSettings, context: int, head_size: int, *, partial: bo
     parameters, scaling = config.section("rope_parameters"), config.section("rope_scaling")
     base, pairs = 10000.0 * config.positive("rope_ratio", 1), head_size // 2
     settings = scaling if scaling.values else parameters
-    unscaled = settings.values.keys() <= {"rope_theta", "partial_rotary_factor", *MROPE_KEYS}
-    kind = settings.choice(settings.spelling("rope_type", "type"), KINDS, "default" if unscaled else None)
+    kind = _read_kind(settings)
     for each in (config, parameters, scaling):  # the last to give it wins
         base = _read_base(each, "rope_theta", base)
         if "partial_rotary_factor" in each:
@@ -111,6 +110,14 @@ def read_layer_rope(config: JsonSettings, layer_type: str, context: int, head_si
     if rope.kind in ("dynamic", "longrope"):  # a request picks one table for all layers
         raise parameters.fault(layer_type, f"no {rope.kind} scaling in this model_type")
     return rope
+
+
+def _read_kind(settings: JsonSettings) -> str:
+    key = settings.spelling("rope_type", "type")
+    if "long_factor" in settings and settings.values.get(key) in ("su", "yarn"):  # in Phi-3's first configs
+        return "longrope"
+    unscaled = settings.values.keys() <= {"rope_theta", "partial_rotary_factor", *MROPE_KEYS}
+    return settings.choice(key, KINDS, "default" if unscaled else None)
 
 
 def _read_base(settings: JsonSettings, key: str, default: float) -> float:

@@ -1,6 +1,6 @@
 """The families, by the `model_type` of config.json."""
 
-from . import glm, internlm, llama, qwen, qwen3_5, smollm3
+from . import glm, internlm, llama, phi, qwen, qwen3_5, smollm3
 
 FAMILIES = {
     "llama": llama.LLAMA,
@@ -17,5 +17,6 @@ FAMILIES = {
     "chatglm": glm.CHATGLM,
     "internlm": internlm.INTERNLM,
     "internlm2": internlm.INTERNLM2,
+    "phi3": phi.PHI3,
     "smollm3": smollm3.SMOLLM3,
 }

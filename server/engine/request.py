@@ -104,10 +104,19 @@ class EngineRequest:
             root_hash = scope + bytes([limits.rope_table_for(length)])
             prompt = SharedPrompt(tokens, tiles, root_hash, _shared_pages(length, limits))
             max_positions = min(length + each.max_tokens, limits.session_len) - 1
+            outgrows = limits.rope_table_for(length, max_positions) > root_hash[-1]
+            table_stop = limits.short_prompt if outgrows else max_positions
             for index in range(first, first + message.n):
                 sampling = message.sampling_of(index)
                 request.unfinished[index] = Choice(
-                    request, index, prompt, sampling, length, max_positions, next_sample=length - 1
+                    request,
+                    index,
+                    prompt,
+                    sampling,
+                    length,
+                    max_positions,
+                    table_stop,
+                    next_sample=length - 1,
                 )
             if message.score_prompt:
                 prompt.scorer = request.unfinished[first]
@@ -125,6 +134,7 @@ class Choice:
     sampling: Sampling
     prompt_len: int
     max_positions: int  # prompt and answer less one, since the last token is never read
+    table_stop: int  # the same, or fewer if LongRoPE's short factors serve only so many
     next_sample: int  # the first position still to be sampled; preemption keeps it, so no sample is repeated
     answer: array[int] = field(default_factory=lambda: array("i"))  # as far as it is committed
     answer_hashes: list[bytes] = field(default_factory=list)  # of the full pages after the prompt's
@@ -176,6 +186,13 @@ class Choice:
             digest = hash_page(parent, self.tokens(start, start + PAGE_TOKENS), start, self.prompt.tiles)
             (shared if page < split else own).append(digest)
         return shared[first:last] + own[max(first - split, 0) : max(last - split, 0)]
+
+    def take_long_factors(self) -> None:
+        """Once it holds no pages. Every key changes, so its hashes become those of a long prompt."""
+        self.prompt = SharedPrompt(
+            self.prompt.tokens, self.prompt.tiles, self.prompt.root_hash[:-1] + b"\1", 0
+        )
+        self.answer_hashes, self.table_stop = [], self.max_positions
 
     def accept(self, stop: int, samples: tuple[Token, ...]) -> Output:
         """Record the samples before `stop`. The last may extend the answer; the rest score the prompt."""

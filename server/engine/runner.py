@@ -58,7 +58,8 @@ class Runner:
         images: ImageEmbedder | None = None,
     ) -> None:
         self.decoder, self._images = decoder, images
-        self.limits = replace(limits, recurrent=decoder.config.is_recurrent)
+        longrope = decoder.config.attention_blocks[0].rope.kind == "longrope"
+        self.limits = replace(limits, recurrent=decoder.config.is_recurrent, longrope=longrope)
         self._device = device = decoder.device
         self._known_tokens = known_tokens
         entries = limits.slots + limits.snapshots
@@ -107,7 +108,7 @@ class Runner:
         if self._positions:
             self._positions.admit(slot, tiles)
         elif tables.rope_starts is not None:
-            start = self.limits.rope_table_for(prompt_len) * self.limits.session_len
+            start = self.limits.rope_table_for(prompt_len, len(tokens)) * self.limits.session_len
             write(tables.rope_starts[slot : slot + 1], np.array([start], np.int32))
         if is_plain(sampling):
             self._filtering.discard(slot)

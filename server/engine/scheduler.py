@@ -9,6 +9,7 @@ runs of positions of one choice (a sequence). A decode is a span of length one. 
 - Short prompts may go ahead of that one, if they fit whole in half of what the decodes leave. It gets all its
   prompt's pages at admission, so they cannot take those from it.
 - When pages run out, a choice is preempted by recomputation: its pages are freed, and it prefills again.
+  So is one whose answer outgrows LongRoPE's short factors.
 - fair_queue.py picks the next choice to admit, and the one to preempt. A choice that waits for a slot or for
   pages is never skipped.
 - The device runs steps and admissions in order. So a position counts as computed once it is scheduled, and a
@@ -104,6 +105,9 @@ class Scheduler:
         for choice in list(running):
             if choice.num_computed == choice.max_positions:
                 self._release(choice)
+            elif choice.num_computed == choice.table_stop:
+                self._preempt(choice)
+                choice.take_long_factors()
             elif choice.num_computed >= (choice.num_cached_pages + 1) * PAGE_TOKENS:
                 self._cache_full_pages(choice)
         for choice in [each for each in running if each.num_computed == len(each.pages) * PAGE_TOKENS]:
@@ -237,7 +241,7 @@ class Scheduler:
         for index, (span, choice) in enumerate(zip(step.spans, step.choices, strict=True)):
             if not span.samples or span.stop < choice.prompt_len:
                 continue
-            room = min(choice.max_positions, (len(choice.pages) + self.pool.free) * PAGE_TOKENS) - span.stop
+            room = min(choice.table_stop, (len(choice.pages) + self.pool.free) * PAGE_TOKENS) - span.stop
             in_flight = span.stop - choice.length
             if drafts := choice.proposer.propose(choice.tokens(), in_flight, min(per_span, room)):
                 stop = span.stop + len(drafts)

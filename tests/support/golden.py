@@ -24,6 +24,8 @@ CASES = [
     "llama_gqa_odd_vocab_sharded",
     "llama_mha",
     "mistral_sliding_window",
+    "phi3_longrope",
+    "phi3_longrope_short",
     "qwen2",
     "qwen2_awq_g128_odd_groups",
     "qwen2_gptq_sym",

@@ -32,7 +32,8 @@ E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()
 def logprobs(folder, ids, contexts=0, weights_only=False, embeddings=None, places=None):
     """[len(ids)][vocab]: row t is the distribution of the token that follows ids[: t + 1].
 
-    `contexts` has the length that sets the base of dynamic RoPE, for all positions or for each. With
+    `contexts` has the length that picks LongRoPE's factors, or sets dynamic RoPE's base (for each position or all).
+    With
     `weights_only`, W8A8 leaves its activations unrounded. `embeddings` stand in for some tokens', by index,
     and `places` has each token's time, row and column.
     """
@@ -136,7 +137,7 @@ class Model:
             return [self.linear(x, f"{name}.{part}_proj") for part in "qkv"]
         heads = self.linear(x, f"{name}.qkv_proj").reshape(len(x), -1, self.size)
         kv_heads = (heads.shape[1] - self.heads) // 2
-        if self.family == "chatglm":
+        if self.family in ("chatglm", "phi3"):
             return np.split(heads, [self.heads, self.heads + kv_heads], axis=1)
         blocks = heads.reshape(len(x), kv_heads, -1, self.size)
         return blocks[:, :, :-2], blocks[:, :, -2], blocks[:, :, -1]
@@ -261,6 +262,10 @@ def rope_frequencies(config, size, contexts=0):
     if kind == "dynamic":
         growth = factor * np.maximum(contexts, original)[..., None] / original - (factor - 1)
         return (base * growth ** (size / (size - 2))) ** (-np.arange(0, size, 2) / size), 1
+    if kind in ("longrope", "su"):
+        original = config["original_max_position_embeddings"]
+        gain = np.sqrt(1 + np.log(config["max_position_embeddings"] / original) / np.log(original))
+        return plain / rope["long_factor" if contexts > original else "short_factor"], gain
     if kind == "linear":
         return plain / factor, 1
     if kind == "llama3":

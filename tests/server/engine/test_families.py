@@ -20,6 +20,7 @@ OVERRIDES = {
     "qwen3_moe": {"moe_intermediate_size": 64, "mlp_only_layers": [1]},
     "mixtral": {"intermediate_size": 64},
     "internlm": {"num_key_value_heads": 4},
+    "phi3": {"sliding_window": 24, "partial_rotary_factor": 0.75},
     "smollm3": {"no_rope_layers": [1, 0]},
 }
 TWINS = ("qwen3_5_text", "qwen3_5_moe")  # each differs from another family only in names
