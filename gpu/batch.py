@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from .spans import MAX_DRAFTS, PAGE_TOKENS, VERIFY_ROWS, Span, pages_for
+from .spans import MAX_DRAFTS, PAGE_TOKENS, VERIFY_ROWS, Limits, Span, pages_for
 from .splits import split_contexts
 
 if TYPE_CHECKING:  # a TypeVar has a default only from Python 3.13
@@ -185,7 +185,9 @@ class AttentionWork:
 class BatchWriter:
     """Lays out steps in a host buffer, for one copy to the device."""
 
-    def __init__(self, room: Extent, slot_pages: int) -> None:
+    def __init__(self, room: Extent, slot_pages: int, limits: Limits | None = None) -> None:
+        """It needs the `limits` only if they have a window pool."""
+        self._windows = limits if limits and limits.window else None
         self._slot_pages, self._verify_rows = slot_pages, room.drafts
         self._sections: list[tuple[int, int, np.dtype[Any]]] = []
         spans, end = room.decode_items or room.prefill_items, 0  # each span has an item
@@ -193,7 +195,7 @@ class BatchWriter:
             (1, COUNTS),
             (room.samples, np.dtype(np.int32)),
             (room.drafts, np.dtype(np.int32)),
-            (min(room.rows, spans + room.rows // PAGE_TOKENS), PAGE_WRITE),
+            (min(room.rows, spans + room.rows // PAGE_TOKENS) * (2 if self._windows else 1), PAGE_WRITE),
             (room.decode_items, DECODE_ITEM),
             (room.prefill_items, PREFILL_ITEM),
             (room.recurrent_items, STATE_ITEM),
@@ -242,6 +244,9 @@ class BatchWriter:
             if span.new_pages:
                 first = span.slot * self._slot_pages + pages_for(span.stop) - len(span.new_pages)
                 writes += chain.from_iterable(enumerate(span.new_pages, first))
+                if limits := self._windows:
+                    pages = span.new_window_pages or limits.ring(span.new_pages)
+                    writes += chain.from_iterable(enumerate(pages, first + limits.slots * self._slot_pages))
         decode = work.decode_items(short) if short else []
         prefill = work.prefill_items(long) if long else []
         states = recurrent, chunked, chunks = (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import msgspec
@@ -25,6 +26,9 @@ class Span(msgspec.Struct, frozen=True, gc=False):
     A recurrent state cannot be rewound, so drafts never reach it: the slot's entry in the pool of states is
     written as of `stop - len(drafts)`. There the next span starts, and recomputes the accepted tokens.
     A span at position 0 starts from zeros. No span reads an entry that another in its step writes.
+
+    Sliding-window layers may have a pool of their own, whose pages are reused once they are behind the
+    window. Work outside the scheduler can leave `new_window_pages` out, and gets those of `Limits.ring`.
     """
 
     slot: int
@@ -36,6 +40,7 @@ class Span(msgspec.Struct, frozen=True, gc=False):
     restore: int = -1  # the entry whose state it starts from, in place of the slot's
     snapshot: int = -1  # an entry that also gets the state, as of `snapshot_at`
     snapshot_at: int = 0  # a multiple of PAGE_TOKENS in (start, stop - len(drafts)]
+    new_window_pages: tuple[int, ...] = ()  # in the window pool, for the same positions as `new_pages`
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,10 +62,22 @@ class Limits:
     longrope: bool = False  # whether a sequence whose answer outgrows that is recomputed with the second too
     recurrent: bool = False  # whether each slot also has a recurrent state
     snapshots: int = 0  # recurrent states for the prefix cache. In a pool they follow the slots' own.
+    window: int = 0  # the widest of the layers that use the window pool; 0 if there is no such pool
+    window_pages: int = 0  # in that pool
+    all_windowed: bool = False  # then `pages` take no memory, and are only counted
 
     @property
     def pool_tokens(self) -> int:
-        return self.pages * PAGE_TOKENS
+        return (self.window_pages if self.all_windowed else self.pages) * PAGE_TOKENS
+
+    @property
+    def pages_behind(self) -> int:
+        """How many pages before a token's own its window may reach into."""
+        return pages_for(self.window - 1)
+
+    def ring(self, pages: Iterable[int]) -> list[int]:
+        """Pages of the window pool for a request that runs alone, with its `pages` in order."""
+        return [page % self.window_pages for page in pages]
 
     @property
     def tokens_beside_decodes(self) -> int:

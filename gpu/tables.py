@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic
 
 import numpy as np
@@ -37,6 +37,13 @@ class Tables(Generic[A]):
     mask_of: A | None = None  # int32 [samples], for this step: the index of each sample's mask, or -1
     masks: A | None = None  # int32, `mask_words` for each
     rope_starts: A | None = None  # int32 [slots]: a token's row of RoPE's table is its index plus this
+    # With a window pool, `pages` has a second row for each slot, and this is a view of those. Their entries
+    # for pages behind the window are stale, and must not be followed.
+    window_pages: A | None = None
+
+    def for_layer(self, window: int | None) -> Tables[A]:
+        """With the page table of an attention layer that has this window, or none."""
+        return replace(self, pages=self.window_pages) if window and self.window_pages is not None else self
 
 
 def settings_row(sampling: Sampling, prompt_len: int, bias: Bias = NO_BIAS) -> NDArray[np.void]:

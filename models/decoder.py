@@ -18,6 +18,7 @@ from ..gpu.formats.base import blank
 from ..gpu.kv_cache import KvFormat
 from ..gpu.mixture import unfused
 from ..gpu.routing import Router
+from ..gpu.spans import Limits
 from ..gpu.tables import Tables
 from ..gpu.trace import TracedCall, Tracer
 from .blocks.moe import MoeConfig
@@ -100,6 +101,7 @@ class Decoder:
         session_len: int,
         kv_formats: Sequence[KvFormat[NDArray[Any]]] = (),
         entries: int | None = None,
+        window_pages: int = 0,
     ) -> list[Any]:
         """For each block. With no `kv_formats`, no KV cache is quantized.
 
@@ -107,7 +109,7 @@ class Decoder:
         """
         table = partial(self.rope_table, positions=session_len, context=self.config.context)
         allocator = StateAllocator(
-            self.device, pages, iter(kv_formats), table, entries or self.capacity.slots
+            self.device, pages, iter(kv_formats), table, entries or self.capacity.slots, window_pages
         )
         return [block.new_state(allocator) for block in self.blocks]
 
@@ -115,6 +117,17 @@ class Decoder:
         """Of one page, over the first attention blocks with these formats."""
         blocks = zip(self.config.attention_blocks, kv_bits, strict=False)
         return sum(block.page_bytes(bits, self.device.kv_dtype) for block, bits in blocks)
+
+    def window_page_bytes(self, kv_bits: Sequence[int]) -> int:
+        """The sliding-window layers' part of `page_bytes`."""
+        blocks = zip(self.config.attention_blocks, kv_bits, strict=True)
+        return sum(block.page_bytes(bits, self.device.kv_dtype) for block, bits in blocks if block.window)
+
+    def kv_bytes(self, limits: Limits, kv_bits: Sequence[int]) -> tuple[int, int]:
+        """Of the whole KV cache, and of the window pool within it."""
+        windowed = self.window_page_bytes(kv_bits) if limits.window else 0
+        window_pool = limits.window_pages * windowed
+        return limits.pages * (self.page_bytes(kv_bits) - windowed) + window_pool, window_pool
 
     @property
     def state_bytes(self) -> int:

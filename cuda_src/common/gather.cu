@@ -8,7 +8,7 @@
 //   scales     f32  [strips][16]           with CHANNEL_SCALES
 //   residual   f32  [rows][hidden]         zeros for a token outside [own_start, own_stop), which another rank has
 //
-// Work: a block for each row, and four threads for each record. A step never has more new pages than rows.
+// Work: a block for each row, and four threads for each record. A row has at most a new page in each of two pools.
 #include "common/batch.cuh"
 #include FORMAT
 
@@ -47,7 +47,8 @@ KERNEL(THREADS) gather(const Counts* counts, const Row* rows, const PageWrite* p
   wait_for_inputs();
   let_next_start();
   if (index >= counts->rows) return;
-  if (index < counts->page_writes && threadIdx.x == 0) pages[page_writes[index].index] = page_writes[index].page;
+  const int write = 2 * index + threadIdx.x;
+  if (threadIdx.x < 2 && write < counts->page_writes) pages[page_writes[write].index] = page_writes[write].page;
 
   const Row row = rows[index];
   int* held = tokens + size_t(row.slot) * session_len + row.position;

@@ -99,7 +99,8 @@ class Attention(Block):
         if self.prepared:
             step.device.prepare_heads(qkv, norm, step[self.prepared])
             qkv, norm = step[self.prepared], None
-        step.device.attend(step.batch, step.tables, qkv, state.rope, state.cache, out, norm=norm)
+        tables = step.tables.for_layer(state.cache.window)
+        step.device.attend(step.batch, tables, qkv, state.rope, state.cache, out, norm=norm)
         return self.o(out, step)
 
 

@@ -21,12 +21,14 @@ class StateAllocator:
     kv_formats: Iterator[KvFormat[NDArray[Any]]]  # one for each block with a KV cache, in order
     rope_table: Callable[[Rope, int], NDArray[np.float32]]  # given the stored size of a head
     entries: int = 1  # in each pool of recurrent states: one for each slot, and then the snapshots
+    window_pages: int = 0  # if not 0, a sliding-window layer has so many in place of `pages`
     _ropes: dict[tuple[Rope, int], Array] = field(default_factory=dict)
 
     def kv_cache(self, kv_heads: int, head_size: int, window: int | None) -> LayerCache[Array]:
         format = next(self.kv_formats, KvFormat())
         record = record_type(format.bits, head_size, self.device.kv_dtype)
-        pool = self.device.empty((self.pages, kv_heads, record.itemsize), np.uint8)
+        pages = self.window_pages if window and self.window_pages else self.pages
+        pool = self.device.empty((pages, kv_heads, record.itemsize), np.uint8)
         return LayerCache(pool, upload_format(self.device, format), window)
 
     def state_pool(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:

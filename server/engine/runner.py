@@ -63,24 +63,29 @@ class Runner:
         self._device = device = decoder.device
         self._known_tokens = known_tokens
         entries = limits.slots + limits.snapshots
-        self._states = decoder.new_states(limits.pages, limits.session_len, formats, entries)
+        self._states = decoder.new_states(
+            limits.pages, limits.session_len, formats, entries, limits.window_pages
+        )
         self.kv_bits = [format.bits for format in formats]
         slot_pages = pages_for(limits.session_len)
         self._masks = MaskWriter(limits.step_samples, decoder.capacity.vocab_size)
         self._mask_buffer = device.empty((self._masks.size,), np.int32)
         self._positions = _image_positions(decoder, limits)
         rope_starts = upload(device, np.zeros(limits.slots, np.int32)) if limits.short_prompt else None
+        pages = device.empty((limits.slots * (2 if limits.window else 1), slot_pages), np.int32)
         self._tables = Tables(
             device.empty((limits.slots, limits.session_len), np.int32),
-            device.empty((limits.slots, slot_pages), np.int32),
+            pages,
             device.empty((limits.slots,), SETTINGS),
             device.empty((limits.slots,), BIAS),
             *self._masks.views(self._mask_buffer),
             rope_starts=self._positions.rope_starts if self._positions else rope_starts,
+            window_pages=pages[limits.slots :] if limits.window else None,
         )
         self._write_masks(None)
         self._filtering: set[int] = set()  # slots that are not plain: they need top-k, top-p or top tokens
-        self._writer = BatchWriter(self._max_extent(limits.step_tokens, limits.step_samples), slot_pages)
+        room = self._max_extent(limits.step_tokens, limits.step_samples)
+        self._writer = BatchWriter(room, slot_pages, limits)
         self._buffer = upload(device, self._writer.buffer)
         self._batch = self._writer.views(self._buffer)
         self._samples = device.empty((limits.step_samples,), SAMPLE)
@@ -97,11 +102,18 @@ class Runner:
         sampling: Sampling,
         bias: Bias = NO_BIAS,
         tiles: Sequence[ImageTile] = (),
+        window_pages: Sequence[int] = (),
     ) -> None:
-        """Fill a slot with a request's tokens so far, and the pages that it found in the prefix cache."""
+        """Fill a slot with a request's tokens so far, and the pages that it found in the prefix cache.
+
+        Its `window_pages` are for the same positions as the last of its `pages`.
+        """
         write, tables, bias = self._device.write, self._tables, bias.within(self._known_tokens)
         write(tables.tokens[slot][: len(tokens)], np.array(tokens, np.int32))
         write(tables.pages[slot][: len(pages)], np.array(pages, np.int32))
+        if tables.window_pages is not None:
+            last = np.array(window_pages or self.limits.ring(pages), np.int32)
+            write(tables.window_pages[slot][len(pages) - len(last) : len(pages)], last)
         write(tables.settings[slot : slot + 1], settings_row(sampling, prompt_len, bias))
         if tables.biases is not None and (bias.added or bias.banned):
             write(tables.biases[slot : slot + 1], bias_row(bias))
