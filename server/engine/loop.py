@@ -42,6 +42,7 @@ class StepRunner(Protocol):
         sampling: Sampling,
         bias: Bias = NO_BIAS,
         tiles: Sequence[ImageTile] = (),
+        window_pages: Sequence[int] = (),
         /,
     ) -> None: ...
 
@@ -62,10 +63,12 @@ class StepLoop:
         self, runner: StepRunner, limits: Limits | None = None, pieces: TokenBytes | None = None
     ) -> None:
         """`limits` confines the loop to part of the runner, so that a check can force preemption."""
-        limits = replace(limits or runner.limits, recurrent=runner.limits.recurrent)
+        whole = runner.limits
+        limits = replace(limits or whole, recurrent=whole.recurrent, window=whole.window)
+        limits = replace(limits, window_pages=limits.window_pages or min(limits.pages, whole.window_pages))
         sizes = astuple(replace(limits, graph_rows=0))  # graph sizes do not limit a step
-        if any(map(operator.gt, sizes, astuple(runner.limits))):
-            raise ValueError(f"{limits} do not fit in the runner's {runner.limits}")
+        if any(map(operator.gt, sizes, astuple(whole))):
+            raise ValueError(f"{limits} do not fit in the runner's {whole}")
         self.steps = 0  # committed so far; the watchdog's measure of progress
         self._runner = runner
         self._scheduler = Scheduler(limits)
@@ -156,9 +159,8 @@ class StepLoop:
         step = self._scheduler.plan(self._matchers.max_masks if self._matchers.active else None)
         for new in step.admissions:
             choice, id, bias = new.choice, new.choice.request.id, new.choice.request.bias
-            self._runner.admit(
-                choice.slot, new.tokens, choice.prompt_len, new.pages, choice.sampling, bias, new.tiles
-            )
+            prompt = new.tokens, choice.prompt_len, new.pages
+            self._runner.admit(choice.slot, *prompt, choice.sampling, bias, new.tiles, new.window_pages)
             if new.first:
                 self._queue_seconds.setdefault(id, {})[choice.index] = time.monotonic() - self._arrivals[id]
         if step.encode_ahead:

@@ -34,14 +34,19 @@ class PagePool:
     """Pages with reference counts.
 
     A page with no references is free, yet it stays in the prefix cache until it is allocated again. So the
-    cache takes no memory from requests, and the order of the free list is the order of eviction.
+    cache takes no memory from requests, and the order of the free list is the order of eviction, but
+    that pages which were released `early` go before the other cached ones.
     """
 
     def __init__(self, pages: int) -> None:
         self._ref_counts = [0] * pages
         self._free = OrderedDict.fromkeys(range(pages))  # the first is allocated next
+        self._early = OrderedDict[int, None]()  # some of those
         self._page_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+
+    def __contains__(self, digest: bytes) -> bool:
+        return digest in self._page_of
 
     @property
     def free(self) -> int:
@@ -49,14 +54,14 @@ class PagePool:
 
     def allocate(self, count: int) -> tuple[int, ...]:
         """Take free pages for one choice to write, and evict them from the prefix cache."""
-        pages = tuple(self._free.popitem(last=False)[0] for _ in range(count))
+        pages = tuple(self._take_free() for _ in range(count))
         for page in pages:
             self._ref_counts[page] = 1
             if page in self._hash_of:
                 del self._page_of[self._hash_of.pop(page)]
         return pages
 
-    def release(self, pages: Sequence[int]) -> None:
+    def release(self, pages: Sequence[int], *, early: bool = False) -> None:
         """Drop a choice's references. Its last pages are evicted first: they are useless without the rest."""
         for page in reversed(pages):
             self._ref_counts[page] -= 1
@@ -64,6 +69,8 @@ class PagePool:
                 self._free[page] = None
                 if page not in self._hash_of:  # nothing is lost by reusing it
                     self._free.move_to_end(page, last=False)
+                elif early:
+                    self._early[page] = None
 
     def lookup(self, hashes: Iterable[bytes]) -> list[int]:
         """The cached pages for the longest prefix of `hashes`."""
@@ -77,6 +84,7 @@ class PagePool:
         """Add a reference to cached pages, which are read-only."""
         for page in pages:
             self._free.pop(page, None)
+            self._early.pop(page, None)
             self._ref_counts[page] += 1
 
     def cache(self, digest: bytes, page: int) -> None:
@@ -96,3 +104,11 @@ class PagePool:
         for digest in hashes:
             if digest in self._page_of:
                 del self._hash_of[self._page_of.pop(digest)]
+
+    def _take_free(self) -> int:
+        page = next(iter(self._free))
+        if self._early and page in self._hash_of:
+            page = next(iter(self._early))
+        del self._free[page]
+        self._early.pop(page, None)
+        return page

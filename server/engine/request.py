@@ -143,7 +143,8 @@ class Choice:
     # While it runs:
     slot: int = 0
     pages: list[int] = field(default_factory=list)  # its page table (in vLLM, the block table)
-    num_mapped_pages: int = 0  # how many of them the device's copy of that table has
+    num_paged: int = 0  # positions that have a page, in the window pool too
+    num_mapped_pages: int = 0  # how many pages the device's copy of that table has
     num_cached_pages: int = 0  # how many have been offered to the prefix cache
     num_computed: int = 0  # positions that are computed or scheduled, without unverified draft tokens
     num_to_recompute: int = 0  # the last of those: accepted drafts, which a recurrent state has yet to take
@@ -231,6 +232,7 @@ class SlotAdmission:
     choice: Choice
     tokens: Sequence[int]
     pages: tuple[int, ...]  # hit in the prefix cache
+    window_pages: tuple[int, ...]  # and in the window pool, for the last of those positions
     tiles: Sequence[ImageTile]  # those that end within these pages have no pixels
     first: bool  # False when it resumes after preemption
 

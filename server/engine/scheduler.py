@@ -16,6 +16,8 @@ runs of positions of one choice (a sequence). A decode is a span of length one. 
   slot or page can be reassigned while an earlier step is still using it.
 - A recurrent state cannot be rewound. So a hit ends at one of its snapshots (snapshots.py), and it takes no
   drafts: the next span recomputes those that were accepted.
+- Sliding-window layers free their pages as they go (windows.py). A prompt gets those a chunk at a time, and
+  when they run out it is like any choice that grows.
 """
 
 from __future__ import annotations
@@ -23,7 +25,7 @@ from __future__ import annotations
 import heapq
 from itertools import islice
 
-import msgspec
+from msgspec.structs import replace
 
 from ...gpu.spans import PAGE_TOKENS, VERIFY_ROWS, Limits, Span, pages_for
 from .chunks import chunk_stop, encode_ahead, new_tiles, tile_budget, tile_cost
@@ -33,6 +35,7 @@ from .pages import PagePool
 from .request import NOT_FINITE_ERROR, Choice, EngineRequest, ScheduledStep, SlotAdmission, validation_error
 from .snapshots import SnapshotPool
 from .speculation import NgramProposer
+from .windows import WindowPool
 
 MAX_DRAFTING_SPANS = 8  # in a larger batch, verifying draft tokens costs more than it saves
 LOOKAHEAD = 8  # the search for short prompts covers so many callers, and requests of each
@@ -47,6 +50,7 @@ class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self.pool = PagePool(limits.pages)
         self._snapshots = SnapshotPool(limits) if limits.recurrent else None
+        self._windows = WindowPool(limits) if limits.window else None
         self.preemptions = self._cache_queries = self._cache_hits = self._drafted = self._accepted = 0
         self._limits = limits
         self._free_slots = list(reversed(range(limits.slots)))
@@ -64,6 +68,7 @@ class Scheduler:
     @property
     def stats(self) -> Stats:
         waiting, usage = self._queue.waiting, 1 - self.pool.free / self._limits.pages
+        usage = max(usage, self._windows.usage) if self._windows else usage
         totals = (self._cache_queries, self._cache_hits, self.preemptions, self._drafted, self._accepted)
         return Stats(self._num_unfinished - waiting, waiting, usage, *totals)
 
@@ -110,7 +115,7 @@ class Scheduler:
                 choice.take_long_factors()
             elif choice.num_computed >= (choice.num_cached_pages + 1) * PAGE_TOKENS:
                 self._cache_full_pages(choice)
-        for choice in [each for each in running if each.num_computed == len(each.pages) * PAGE_TOKENS]:
+        for choice in [each for each in running if each.num_computed == each.num_paged]:
             self._append_page(choice)
         self._preempt_for_next()
 
@@ -119,7 +124,7 @@ class Scheduler:
         for choice in running:
             if not choice.decoding:
                 prefilling = choice
-            elif choice.num_computed < len(choice.pages) * PAGE_TOKENS:
+            elif choice.num_computed < choice.num_paged:
                 decodes.append(choice)
         tokens = limits.tokens_beside_decodes if decodes else limits.step_tokens
         step = ScheduledStep(tokens, limits.step_samples, tile_budget(tokens))
@@ -159,14 +164,25 @@ class Scheduler:
         return outputs
 
     def _append_page(self, choice: Choice) -> None:
-        """Allocate a page for its next decode. If it is itself the victim, it stalls and keeps its pages."""
+        """Allocate a page for its next position. If it is itself the victim, it stalls and keeps its pages."""
         if choice not in self._queue.running:  # preempted just now
             return
-        while not self.pool.free:
+        while self._reach(choice) == choice.num_computed:
             if (victim := self._queue.victim()) is choice or victim is None:
                 return
             self._preempt(victim)
-        choice.pages += self.pool.allocate(1)
+        self._grow(choice, choice.num_computed + 1)
+
+    def _reach(self, choice: Choice) -> int:
+        """The position up to which it could have pages, with no preemption."""
+        pages = len(choice.pages) + self.pool.free
+        return (min(pages, self._windows.reach(choice)) if self._windows else pages) * PAGE_TOKENS
+
+    def _grow(self, choice: Choice, stop: int) -> None:
+        """Allocate the pages that it lacks up to `stop`, which is within its reach."""
+        choice.pages += self.pool.allocate(max(pages_for(stop) - len(choice.pages), 0))
+        pages = self._windows.grow(choice, pages_for(stop)) if self._windows else len(choice.pages)
+        choice.num_paged = pages * PAGE_TOKENS
 
     def _preempt_for_next(self) -> None:
         """Make room for the next choice, if it lacks a slot or pages and others exceed their fair share."""
@@ -200,19 +216,26 @@ class Scheduler:
 
     def _add_prefill_chunk(self, choice: Choice, step: ScheduledStep) -> None:
         """As far as the budget goes. After a preemption, the answer so far counts as prompt."""
-        stop, end = chunk_stop(choice, step), choice.prefill_stop
+        stop, end = min(chunk_stop(choice, step), self._reach(choice)), choice.prefill_stop
+        if stop == choice.num_computed:  # it stalls, and no other may start
+            step.tokens_left = 0
+            return
         if self._snapshots:
             stop = self._snapshots.chunk_stop(choice, stop)
         step.tiles_left = max(step.tiles_left - sum(map(tile_cost, new_tiles(choice, stop))), 0)
         choice.encoded_ahead = 0
+        self._grow(choice, stop)
         self._add_span(choice, step, stop, max(stop - choice.next_sample, 0))
-        if stop < end:  # an image or a snapshot may leave some budget, but only one may be partly prefilled
+        if (
+            stop < end
+        ):  # images, snapshots or pages may leave some budget, but only one may be partly prefilled
             step.tokens_left = 0
 
     def _add_span(self, choice: Choice, step: ScheduledStep, stop: int, samples: int) -> None:
-        new_pages = self._map_pages(choice, stop) if stop > choice.num_mapped_pages * PAGE_TOKENS else ()
         start = choice.num_computed - choice.num_to_recompute
-        span = Span(choice.slot, start, stop, samples, new_pages)
+        span = Span(choice.slot, start, stop, samples)
+        if stop > choice.num_mapped_pages * PAGE_TOKENS:
+            span = self._map_pages(choice, span)
         if self._snapshots:
             span = self._snapshots.complete(choice, span)
             step.recomputed += choice.num_to_recompute
@@ -224,11 +247,12 @@ class Scheduler:
         choice.num_computed = stop
         choice.next_sample += samples
 
-    def _map_pages(self, choice: Choice, stop: int) -> tuple[int, ...]:
-        """The pages up to `stop` that are not yet in the slot's page table on the device."""
-        first = choice.num_mapped_pages
-        choice.num_mapped_pages = max(first, pages_for(stop))
-        return tuple(choice.pages[first : choice.num_mapped_pages])
+    def _map_pages(self, choice: Choice, span: Span) -> Span:
+        """The span, with those of its pages that are not yet in the slot's page table on the device."""
+        first = choice.num_mapped_pages - len(span.new_pages)
+        choice.num_mapped_pages = last = max(choice.num_mapped_pages, pages_for(span.stop))
+        windowed = self._windows.pages(choice, first, last) if self._windows else ()
+        return replace(span, new_pages=tuple(choice.pages[first:last]), new_window_pages=windowed)
 
     def _add_drafts(self, step: ScheduledStep) -> None:
         """Extend a small step's decodes with draft tokens. They take only spare budget and free pages."""
@@ -241,14 +265,12 @@ class Scheduler:
         for index, (span, choice) in enumerate(zip(step.spans, step.choices, strict=True)):
             if not span.samples or span.stop < choice.prompt_len:
                 continue
-            room = min(choice.table_stop, (len(choice.pages) + self.pool.free) * PAGE_TOKENS) - span.stop
+            room = min(choice.table_stop, self._reach(choice)) - span.stop
             in_flight = span.stop - choice.length
             if drafts := choice.proposer.propose(choice.tokens(), in_flight, min(per_span, room)):
-                stop = span.stop + len(drafts)
-                choice.pages += self.pool.allocate(max(pages_for(stop) - len(choice.pages), 0))
-                new_pages = span.new_pages + self._map_pages(choice, stop)
-                longer = {"stop": stop, "samples": 1 + len(drafts), "new_pages": new_pages, "drafts": drafts}
-                step.spans[index] = msgspec.structs.replace(span, **longer)
+                longer = replace(span, stop=span.stop + len(drafts), samples=1 + len(drafts), drafts=drafts)
+                self._grow(choice, longer.stop)
+                step.spans[index] = self._map_pages(choice, longer)
                 step.has_drafts = True
 
     def _verify(self, choice: Choice, drafts: tuple[int, ...], samples: tuple[Token, ...]) -> Output:
@@ -257,7 +279,7 @@ class Scheduler:
         self._drafted += len(drafts)
         self._accepted += count
         last = choice.accept(choice.num_computed, samples[count : count + 1])
-        return msgspec.structs.replace(last, tokens=samples[:count] + last.tokens)
+        return replace(last, tokens=samples[:count] + last.tokens)
 
     def _next_waiting(self) -> Choice | None:
         return next(self._queue.candidates(1), None) if self._queue.waiting else None
@@ -268,8 +290,8 @@ class Scheduler:
         Only whole pages are shared, so a choice writes only its own, and copy-on-write is never needed.
         """
         pages = self._cached_pages(choice)
-        if self._snapshots:
-            del pages[self._snapshots.hit_pages(choice.page_hashes(0, len(pages))) :]
+        if other := self._snapshots or self._windows:  # no model has both
+            del pages[other.hit_pages(choice.page_hashes(0, len(pages))) :]
         return pages
 
     def _cached_pages(self, choice: Choice) -> list[int]:
@@ -278,10 +300,11 @@ class Scheduler:
             return []
         return self.pool.lookup(choice.page_hashes(0, min(choice.next_sample, choice.length) // PAGE_TOKENS))
 
-    def _has_room(self, choice: Choice, hits: list[int]) -> bool:
-        """Whether there is a free slot, and pages for its whole prefill."""
-        needed = pages_for(choice.prefill_stop) - len(hits)
-        return bool(self._free_slots) and self.pool.free_after_acquiring(hits) >= needed
+    def _has_room(self, choice: Choice, hits: list[int], whole: bool = False) -> bool:
+        """Whether there is a free slot, and pages for its prefill. With `whole`, for that as one span."""
+        if not self._free_slots or (self._windows and not self._windows.has_room(choice, len(hits), whole)):
+            return False
+        return self.pool.free_after_acquiring(hits) >= pages_for(choice.prefill_stop) - len(hits)
 
     def _admit(self, choice: Choice, step: ScheduledStep, within: int | None = None) -> bool:
         """Start a waiting choice and give it its first span, if there is room.
@@ -294,12 +317,12 @@ class Scheduler:
         if within is not None and (stop - start > within or stop - choice.next_sample > 1 or tiles):
             return False
         token_in_flight = stop > choice.length  # it was preempted, and its last step is not yet committed
-        if token_in_flight or not self._has_room(choice, hits):
+        if token_in_flight or not self._has_room(choice, hits, whole=within is not None):
             return False
 
         # A short prompt must be one span, and a preempted choice matches its own pages: neither branches.
         may_branch = self._snapshots and within is None and choice.cached_tokens is None
-        matched = len(self._cached_pages(choice)) * PAGE_TOKENS if may_branch else 0
+        matched = len(self._cached_pages(choice)) if may_branch or self._windows else 0
         self._queue.start(choice)
         self.pool.acquire(hits)
         choice.slot = self._free_slots.pop()
@@ -307,7 +330,8 @@ class Scheduler:
         choice.num_computed, choice.num_to_recompute = start, 0
         choice.num_mapped_pages = choice.num_cached_pages = len(hits)
         if self._snapshots:
-            self._snapshots.admit(choice, matched)
+            self._snapshots.admit(choice, matched * PAGE_TOKENS)
+        window = self._windows.admit(choice, len(hits), matched) if self._windows else ()
         if len(hits) < prompt.shared_pages:
             prompt.writer = choice
         if first := choice.cached_tokens is None:
@@ -316,8 +340,9 @@ class Scheduler:
             self._cache_hits += start
         if tiles and tiles[0].start < start:  # the hit ends inside a tile, which is encoded all the same
             step.tiles_left = max(step.tiles_left - tile_cost(tiles[0]), 0)
-        passed = (msgspec.structs.replace(tile, pixels=b"") for tile in prompt.tiles if tile.stop <= start)
-        step.admissions.append(SlotAdmission(choice, choice.tokens(), tuple(hits), (*passed, *tiles), first))
+        passed = (replace(tile, pixels=b"") for tile in prompt.tiles if tile.stop <= start)
+        new = SlotAdmission(choice, choice.tokens(), tuple(hits), window, (*passed, *tiles), first)
+        step.admissions.append(new)
         self._add_prefill_chunk(choice, step)
         return True
 
@@ -335,6 +360,8 @@ class Scheduler:
             self.pool.release(choice.pages)
             if self._snapshots:
                 self._snapshots.release(choice)
+            if self._windows:
+                self._windows.release(choice)
             self._free_slots.append(choice.slot)
             choice.pages = []
             if choice.prompt.writer is choice:
@@ -345,17 +372,22 @@ class Scheduler:
         """Put in the prefix cache each page that is written for good, once the host knows all its tokens."""
         first = choice.num_cached_pages
         full = min(choice.num_computed - choice.num_to_recompute, choice.length) // PAGE_TOKENS
-        for digest, page in zip(choice.page_hashes(first, full), choice.pages[first:full], strict=True):
+        hashes = choice.page_hashes(first, full)
+        for digest, page in zip(hashes, choice.pages[first:full], strict=True):
             self.pool.cache(digest, page)
         choice.num_cached_pages = full
         if self._snapshots:
             self._snapshots.refresh(choice)
+        if self._windows:
+            self._windows.slide(choice, first, hashes)
 
     def _evict(self, choice: Choice) -> None:
         """Take all that it read or wrote out of the prefix cache."""
         if self._snapshots:
             self._snapshots.evict(choice)
-        self.pool.evict([*choice.prompt.hashes, *choice.answer_hashes])
+        self.pool.evict(hashes := [*choice.prompt.hashes, *choice.answer_hashes])
+        if self._windows:
+            self._windows.evict(hashes)
 
 
 def _ration_masks(decodes: list[Choice], limit: int) -> list[Choice]:

@@ -4,6 +4,7 @@ A position's cell in the pool is a checksum of its token and of every cell that 
 page table, and samples come from that checksum. So any stale, foreign or unwritten cell changes the answer.
 `solo` works out the right answer with no pages at all. The device asserts the rules of spans and limits.
 With recurrent limits, a state is that checksum of the tokens that it has taken, and must match the pages'.
+With a window, each cell is written to the window pool too, where all that a span can see must still be.
 """
 
 from collections import Counter
@@ -91,6 +92,7 @@ class Slot:
     bias: Bias
     computed: int
     tiles: list
+    window_pages: list
 
 
 class FakeRunner:
@@ -103,13 +105,15 @@ class FakeRunner:
         self.encoded_ahead = []  # the step that each call came before, and its share
         self._slots = {}
         self._pool = [bytearray(b"\xff" * CELL_BYTES * PAGE_TOKENS) for _ in range(limits.pages)]
+        self._window_pool = [[None] * PAGE_TOKENS for _ in range(limits.window_pages)]
         self._states = [None] * (limits.slots + limits.snapshots)
 
-    def admit(self, slot, tokens, prompt_len, pages, sampling, bias=NO_BIAS, tiles=()):
+    def admit(self, slot, tokens, prompt_len, pages, sampling, bias=NO_BIAS, tiles=(), window_pages=()):
         assert 0 <= slot < self.limits.slots
         assert prompt_len <= len(tokens) <= self.limits.session_len
+        table = [None] * (len(pages) - len(window_pages)) + list(window_pages)
         self._slots[slot] = Slot(
-            list(tokens), prompt_len, list(pages), sampling, bias, len(pages) * PAGE_TOKENS, tiles
+            list(tokens), prompt_len, list(pages), sampling, bias, len(pages) * PAGE_TOKENS, tiles, table
         )
 
     def encode_ahead(self, slot, share):
@@ -145,6 +149,25 @@ class FakeRunner:
         for span in spans:
             written = self._slots[span.slot].pages[span.start // PAGE_TOKENS :]
             assert all(readers[page] == 1 for page in written), "a shared page is written"
+        if self.limits.window:
+            self._check_windows(spans)
+
+    def _check_windows(self, spans):
+        """All of a step's cells are written before any is read, so a page that is written has one use."""
+        used, written = Counter(), []
+        for span in spans:
+            slot, oldest = self._slots[span.slot], max(span.start - self.limits.window + 1, 0)
+            assert len(span.new_window_pages) == len(span.new_pages)
+            table = slot.window_pages = slot.window_pages + list(span.new_window_pages)
+            stop = -(-span.stop // PAGE_TOKENS)
+            used.update(table[oldest // PAGE_TOKENS : stop])
+            written += table[span.start // PAGE_TOKENS : stop]
+            for place in range(oldest // PAGE_TOKENS, -(-span.start // PAGE_TOKENS)):
+                first, last = max(oldest - place * PAGE_TOKENS, 0), span.start - place * PAGE_TOKENS
+                held = b"".join(self._window_pool[table[place]][first:last])
+                wanted = self._pool[slot.pages[place]][first * CELL_BYTES : last * CELL_BYTES]
+                assert held == wanted, "a window has another's cells"
+        assert all(used[page] == 1 for page in written), "a page in a window is overwritten"
 
     def sample(self, masks):
         each = map(dict(zip(masks.samples, masks.bits.tolist(), strict=True) if masks else ()).get, count())
@@ -176,6 +199,8 @@ class FakeRunner:
             cell = make_cell(context, inputs[position])
             page, row = divmod(position, PAGE_TOKENS)
             self._pool[slot.pages[page]][row * CELL_BYTES : (row + 1) * CELL_BYTES] = cell
+            if self.limits.window:
+                self._window_pool[slot.window_pages[page]][row] = cell
             context = crc32(cell, context)
             if position < first_draft:
                 self._states[span.slot] = context
