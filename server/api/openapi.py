@@ -22,7 +22,9 @@ def document(routes: Sequence[Route], *, needs_key: bool) -> Json:
     references, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
     content = {kind: {_JSON: {"schema": schema}} for kind, schema in zip(types, references, strict=True)}
     error = content[routes[0].dialect.error_type]
-    paths = {route.path: _path(route, content) for route in routes}
+    paths: dict[str, Json] = {}
+    for route in routes:
+        paths.setdefault(route.path, {})[route.method.lower()] = _described(route, content)
     for path, summary, reply in (  # the server's own
         ("/v1/ws", "Chats and completions over a WebSocket", {}),
         ("/health", "Whether the engine is loaded and making progress", content[Health]),
@@ -31,24 +33,27 @@ def document(routes: Sequence[Route], *, needs_key: bool) -> Json:
     ):
         keyless: Json = {"security": []} if path in PROBES else {}
         paths[path] = {"get": _operation(summary, reply, error) | keyless}
-    schemes = {"key": {"type": "http", "scheme": "bearer"}}
+    schemes = {
+        "key": {"type": "http", "scheme": "bearer"},
+        "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+    }
     return {
         "openapi": "3.1.0",
         "info": {"title": "nybble", "version": __version__, "description": _DESCRIPTION},
         "paths": paths,
         "components": {"schemas": components, "securitySchemes": schemes},
-        "security": [{"key": []}] if needs_key else [],
+        "security": [{name: []} for name in schemes] if needs_key else [],
     }
 
 
-def _path(route: Route, content: dict[Any, Json]) -> Json:
+def _described(route: Route, content: dict[Any, Json]) -> Json:
     reply = content[route.response] | ({"text/event-stream": _TEXT} if route.streams else {})
     operation = _operation(route.handler.__doc__ or "", reply, content[route.dialect.error_type])
     if name := route.path.partition("{")[2].removesuffix("}"):
         operation["parameters"] = [{"name": name, "in": "path", "required": True, **_TEXT}]
-    if route.request is None:
-        return {"get": operation}
-    return {"post": operation | {"requestBody": {"required": True, "content": content[route.request]}}}
+    if route.request:
+        operation["requestBody"] = {"required": True, "content": content[route.request]}
+    return operation
 
 
 def _operation(summary: str, reply: Json, error: Json) -> Json:

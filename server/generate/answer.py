@@ -31,6 +31,11 @@ class Answer:
         self._echo = echo  # until all of it is sent
         self._makes_echo = echo is not None and not echo.begun
 
+    @property
+    def stop_string(self) -> str | None:
+        """The one that ended it, if any did."""
+        return self._stops.matched
+
     def feed(self, output: Output) -> Iterable[Part]:
         """The last part of all, and no other, has a `finish`. It may come before the engine's last output."""
         if len(output.tokens) == 1 and self.new_tokens and not output.finish:  # nearly every step

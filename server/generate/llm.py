@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -67,6 +68,14 @@ class AsyncLLM:
         await self.processor.check_images(images)
         await self.workers.pacer.spend(context.caller + b"start", 10 * prepared.choices)
         return OutputStream(prepared, context, self.engine, self.stats, self._output_pacer)
+
+    async def count_tokens(self, request: GenerationRequest, context: RequestContext) -> int:
+        """Of the prompt that `generate` would make, even if that would not fit the session."""
+        sources = request.conversation.images() if request.conversation else []
+        scope = cache_scope(context.caller, request.cache_salt)
+        images = await self.processor.open_images(sources, context.caller, scope)
+        task = partial(prepare, request, self.processor, sys.maxsize, images)
+        return (await self.tokenize(task, context, sources)).prompt_tokens
 
     async def parse(self, task: Callable[[], _Result], context: RequestContext) -> _Result:
         """Run a task that translates a body, on a thread if the body is large."""

@@ -152,6 +152,10 @@ class OutputStream:
         spent, self._unpaced = self._unpaced, 0
         await self._pacer.spend(self.context.caller, spent)
 
+    def stop_string(self, index: int) -> str | None:
+        """The one that ended a choice, if any did."""
+        return answer.stop_string if (answer := self._answers[index]) else None
+
     def count_tokens(self, changed: int | None = None) -> TokenCounts:
         """So far. `changed` is the only choice that has advanced since the last call, if that is known."""
         for index in range(len(self._answers)) if changed is None else (changed,):

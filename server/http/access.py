@@ -17,6 +17,9 @@ from ..generate.errors import RequestError
 KEY_PROTOCOL = "bearer."  # a browser cannot set a WebSocket's headers, but it can offer this and the key
 PREFLIGHT_SECONDS = 600
 PRIVATE_DOMAINS = (".local", ".internal", ".home.arpa")  # which nobody can register
+_WRONG_KEY = (
+    "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`, or else as `x-api-key`."
+)
 
 
 class Access:
@@ -41,8 +44,7 @@ class Access:
         if self._digests:
             given = _digest(_given_key(request))
             if not sum(hmac.compare_digest(given, digest) for digest in self._digests):
-                reason = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-                raise RequestError(reason, status=401, code="invalid_api_key")
+                raise RequestError(_WRONG_KEY, status=401, code="invalid_api_key")
 
     def check_origin(self, request: web.Request) -> None:
         """Any page can send a POST or open a WebSocket, and can read the reply if it shares our origin.
@@ -73,7 +75,7 @@ class Access:
             raise _foreign_origin(request.headers.get("Origin", ""))
         asked = request.headers.get("Access-Control-Request-Headers", "")
         headers = {
-            "Access-Control-Allow-Methods": "GET, POST",
+            "Access-Control-Allow-Methods": "GET, POST, DELETE",
             "Access-Control-Allow-Headers": asked if _is_plain(asked) else "",
             "Access-Control-Max-Age": str(PREFLIGHT_SECONDS),
         }
@@ -84,7 +86,7 @@ class Access:
             response.headers["Vary"] = "Origin"
             if self.allows(request):
                 response.headers["Access-Control-Allow-Origin"] = request.headers["Origin"]
-                response.headers["Access-Control-Expose-Headers"] = "X-Request-Id"
+                response.headers["Access-Control-Expose-Headers"] = "X-Request-Id, Request-Id"
 
     def allows(self, request: web.Request) -> bool:
         """Whether it comes from a page that --allow-origins names."""
@@ -118,6 +120,8 @@ def _given_key(request: web.Request) -> str:
     scheme, _, key = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() == "bearer":
         return key.strip()
+    if key := request.headers.get("X-Api-Key", "").strip():
+        return key
     offers = (name for name in offered_protocols(request) if name.startswith(KEY_PROTOCOL))
     return next(offers, "").removeprefix(KEY_PROTOCOL)
 

@@ -24,7 +24,7 @@ from .admission import Admission
 from .connections import IDLE_SECONDS, Connections
 from .context import HttpContext
 from .post import serve_post
-from .route import Dialect, Handler, Route
+from .route import Dialect, Handler, Route, dialect_at
 from .websocket import WebSocketSession
 
 log = logging.getLogger(__name__)
@@ -54,17 +54,17 @@ class HttpServer:
         """`dialect` is for the server's own routes, and for a path that has none."""
         self.llm: AsyncLLM | None = None
         self.admission, self.connections = admission, Connections()
-        self._routes = {route.path: route for route in routes}
+        self._routes = routes
+        self._dialects = {route.path: route.dialect for route in routes}
         self._websocket_types, self._dialect, self._access = websocket_types, dialect, access
         self._websockets: set[WebSocketSession] = set()
 
     def runner(self) -> web.AppRunner:
         app = web.Application(middlewares=[self._every_request])
-        for path, route in self._routes.items():
-            if route.request:
-                app.router.add_post(path, partial(self._post, route))
-            else:  # a variable, such as a model's name, may have slashes
-                app.router.add_get(path.replace("}", ":.+}"), partial(self._get, route))
+        add = {"POST": app.router.add_post, "GET": app.router.add_get, "DELETE": app.router.add_delete}
+        for route in self._routes:
+            path = route.path.replace("}", ":.+}")  # a variable, such as a model's name, may have slashes
+            add[route.method](path, partial(self._post if route.request else self._bodiless, route))
         app.router.add_get("/v1/ws", self._websocket)
         app.router.add_get("/health", self._health)
         app.router.add_get("/ready", self._ready)
@@ -88,7 +88,9 @@ class HttpServer:
         resource = request.match_info.route.resource
         route = resource.canonical if resource else None  # never the path itself, which is the client's text
         name = f"{request.method} {route}" if route else "no route"
-        dialect = self._routes[route].dialect if route in self._routes else self._dialect
+        dialect = self._dialects.get(route or "") or dialect_at(
+            request.path, [self._dialect, *self._dialects.values()]
+        )
         context = request[CONTEXT] = HttpContext(name, dialect, caller_of(request))
         try:
             response: web.StreamResponse | None = self._access.preflight(request)
@@ -108,7 +110,7 @@ class HttpServer:
 
     async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         if context := request.get(CONTEXT):
-            response.headers["X-Request-Id"] = context.id
+            response.headers["X-Request-Id"] = response.headers[context.dialect.id_header] = context.id
         self._access.add_cors_headers(request, response)
 
     def _loaded(self) -> AsyncLLM:
@@ -129,8 +131,9 @@ class HttpServer:
         text = metrics.PrometheusCollector(self._loaded()).text()
         return web.Response(body=text, headers={"Content-Type": metrics.CONTENT_TYPE})
 
-    async def _get(self, route: Route, request: web.Request) -> web.StreamResponse:
-        return _json(await route.handler(self._loaded(), request.match_info, request[CONTEXT]))
+    async def _bodiless(self, route: Route, request: web.Request) -> web.StreamResponse:
+        fields = {**request.query, **request.match_info}
+        return _json(await route.handler(self._loaded(), fields, request[CONTEXT]))
 
     async def _post(self, route: Route, request: web.Request) -> web.StreamResponse:
         context = request[CONTEXT]

@@ -18,6 +18,12 @@ HEADERS = {
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",
 }
+_TYPE_START = len('{"type":"')
+
+
+def named_event(data: bytes) -> bytes:
+    """For the APIs that repeat an event's `type` as its name. The JSON must begin with that field."""
+    return b"event: %b\ndata: %b\n\n" % (data[_TYPE_START : data.index(b'"', _TYPE_START)], data)
 
 
 class EventStream:
@@ -25,7 +31,7 @@ class EventStream:
         self._request, self._context, self._event = request, context, context.dialect.sse_event
         self._response = web.StreamResponse(headers=HEADERS)
         self._write = request.writer.write  # the response's own `write` costs a further coroutine
-        self._silent = True
+        self._events = 0
 
     async def send(self, stream: Stream) -> web.StreamResponse:
         pings = asyncio.create_task(self._ping_while_silent())
@@ -45,22 +51,24 @@ class EventStream:
         except ConnectionError:
             raise
         except Exception as error:  # too late for a status, so the error is an event
-            await self._send_event(msgspec.json.encode(self._context.fail(error)))
+            event = self._context.dialect.error_event(self._context.fail(error), self._events)
+            await self._send_event(msgspec.json.encode(event))
 
     def _send_event(self, data: bytes) -> Awaitable[None]:
         if not data.isascii():  # JSON allows these three raw, but clients that use `splitlines` break at them
             data = data.replace(b"\xc2\x85", rb"\u0085")
             data = data.replace(b"\xe2\x80\xa8", rb"\u2028").replace(b"\xe2\x80\xa9", rb"\u2029")
-        self._silent = False
+        self._events += 1
         return self._write(self._event(data))
 
     async def _ping_while_silent(self) -> None:
+        seen = 0
         with suppress(ConnectionError):
             while True:
                 await asyncio.sleep(PING_SECONDS)
                 # Never behind unsent data: blocked writes share one future, and cancelling this task while
                 # it waited would cancel the reply too.
                 transport = self._request.transport
-                if self._silent and transport and not transport.get_write_buffer_size():
+                if self._events == seen and transport and not transport.get_write_buffer_size():
                     await self._response.write(b": ping\n\n")
-                self._silent = True
+                seen = self._events

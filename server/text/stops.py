@@ -19,6 +19,7 @@ class StopStrings:
             self._by_last_character[stop[-1]] = (*self._by_last_character.get(stop[-1], ()), stop)
         self._held = ""
         self.found = False
+        self.matched: str | None = None
 
     def feed(self, text: str) -> str:
         """The text that is now known to come before any stop string. Not to be called once one is found."""
@@ -29,7 +30,8 @@ class StopStrings:
             end += 1
             if (stops := self._by_last_character.get(character)) and text.endswith(stops, 0, end):
                 self.found, self._held = True, ""
-                return text[: end - max(len(stop) for stop in stops if text.endswith(stop, 0, end))]
+                self.matched = max((stop for stop in stops if text.endswith(stop, 0, end)), key=len)
+                return text[: end - len(self.matched)]
         safe = 0
         while not self._begins_a_stop(text[safe:]):  # ends, since "" begins them all
             safe += 1
