@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from .attention import ORDINARY, AttentionOptions, AttentionShape
 from .batch import A, AttentionWork, Batch, BatchWriter
 from .delta_net import DeltaNetWeights
 from .driver import Graph
@@ -41,9 +42,7 @@ class Capacity:
     slots: int  # running requests
     samples: int  # rows of logits: see `Span`
     hidden: int
-    heads: int
-    kv_heads: int
-    head_size: int  # as attention stores it
+    attention: tuple[AttentionShape, ...]  # each that the model has
     vocab_size: int
     experts: int = 0  # in a layer
     top_k: int = 1  # of them, for each token
@@ -259,8 +258,8 @@ class Device(Protocol):
     def join(self, parts: Sequence[Array], out: Array, epilogue: Epilogue) -> None:
         """From float32: out = the parts side by side, or with a gated epilogue, that of gate and up."""
 
-    def prepare_heads(self, qkv: Array, norm: Norm | None, out: Array) -> None:
-        """Pad heads to the capacity's size, after the QK norm that `attend` could not then apply.
+    def prepare_heads(self, qkv: Array, norm: Norm | None, out: Array, shape: int = 0) -> None:
+        """Pad heads to that shape's size, after the QK norm that `attend` could not then apply.
 
         Each half of a head is padded separately, and queries are scaled so that scores stay as they were.
         """
@@ -274,11 +273,17 @@ class Device(Protocol):
         cache: LayerCache,
         out: Array,
         norm: Norm | None = None,
+        options: AttentionOptions = ORDINARY,
     ) -> None:
         """Rotate queries and keys, append keys and values to `cache`, and attend causally over it.
 
-        `norm` is QK norm, which comes first. Its gain has a row for queries and one for keys.
-        A row of `qkv` may end in a gate for each query head, whose sigmoid multiplies that head's output.
+        `norm` is QK norm, which comes first. Its gain has a row for queries, one for keys, and a third if
+        values are normed too. The width of `qkv` says what a row holds:
+
+            q              nothing is appended: an earlier layer has filled `cache`
+            q, k           values are made from the keys, as those were before their norm and RoPE
+            q, k, v
+            q, k, v, gate  the sigmoid of a query head's gate multiplies its output
         """
 
     def delta_net(

@@ -30,7 +30,7 @@ def most_splits(wave: int) -> int:
     return 2 * (wave - 1)
 
 
-@lru_cache(maxsize=4)  # a context gains a page only once in 64 steps
+@lru_cache(maxsize=8)  # a context gains a page only once in 64 steps
 def split_contexts(pages: tuple[int, ...], wave: int) -> Schedule:
     """Items that cover contexts of so many `pages`, with fewer than `wave` cuts."""
     share, extra = divmod(sum(pages), wave)

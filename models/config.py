@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeGuard
 
 from .. import NybbleError
 from ..gpu.formats.base import WeightFormat
@@ -68,8 +68,13 @@ class ModelConfig:
 
     @cached_property
     def attention_blocks(self) -> list[AttentionConfig]:
-        """Their windows and RoPE may differ. Their heads may not, as a device's `Capacity` has one shape."""
-        return [block for block in self.blocks if isinstance(block, AttentionConfig)]
+        """Those that own a KV cache. Their shapes and RoPE may differ."""
+        return [block for block in self.blocks if _owns_kv(block)]
+
+    @property
+    def kv_layers(self) -> list[int]:
+        """The layer of each of `attention_blocks`."""
+        return [index for index, layer in enumerate(self.layers) for block in layer if _owns_kv(block)]
 
     @cached_property
     def delta_net_blocks(self) -> list[DeltaNetConfig]:
@@ -85,6 +90,10 @@ class ModelConfig:
         """A longer prompt takes the second table of dynamic RoPE or LongRoPE. 0 if there is only one."""
         rope = self.attention_blocks[0].rope
         return rope.original_context if rope.tables(self.context) > 1 else 0
+
+
+def _owns_kv(block: BlockConfig) -> TypeGuard[AttentionConfig]:
+    return isinstance(block, AttentionConfig) and not block.shares_kv
 
 
 def read_config(folder: Path) -> ModelConfig:

@@ -148,7 +148,7 @@ class Decoder:
         """
         calls: list[TracedCall] = []
         states = self.traced(lambda _: None).new_states(pages=1, session_len=1)
-        batch = Batch(*(blank((rows,), np.int32) for _ in fields(Batch)))
+        batch = Batch(*(cast(Any, blank((rows,), np.int32)) for _ in fields(Batch)))
         twin = self.traced(calls.append)
         twin.forward(batch, Tables(None, None, None), states)
         twin.logits(replace(batch, row_indices=batch.row_indices[: self.capacity.samples]))
@@ -186,9 +186,7 @@ def capacity_of(
         slots=slots,
         samples=samples,
         hidden=config.hidden,
-        heads=len(attention.heads),
-        kv_heads=len(attention.kv_heads),
-        head_size=attention.stored_head_size,
+        attention=tuple(dict.fromkeys(block.shape for block in config.attention_blocks)),
         vocab_size=config.vocab_size,
         experts=moe.count if moe else 0,
         top_k=top_k,

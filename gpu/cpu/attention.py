@@ -7,7 +7,8 @@ from operator import itemgetter
 
 import numpy as np
 
-from ..device import Capacity, Norm
+from ..attention import AttentionOptions, AttentionShape
+from ..device import Norm
 from ..kv_cache import KEY, PLAIN, QUERY, VALUE, KvFormat, LayerCache, record_type
 from ..spans import PAGE_TOKENS, pages_for
 from ..tables import Tables
@@ -20,21 +21,42 @@ Records = Array  # [pages][kv_heads]
 SINE_SIGNS = np.array([[-1], [1]], np.float32)  # for the two halves of a head
 
 
-def split_gates(capacity: Capacity, qkv: Floats) -> tuple[Floats, Floats]:
-    """The queries, keys and values, and then the gates, of which there may be none."""
-    width = (capacity.heads + 2 * capacity.kv_heads) * capacity.head_size
-    return qkv[:, :width], qkv[:, width:]
-
-
-def prepare_heads(capacity: Capacity, qkv: Floats, norm: Norm | None, out: Floats) -> None:
-    queries, keys = capacity.heads, capacity.kv_heads
-    heads = qkv.reshape(len(qkv), queries + 2 * keys, -1).copy()
-    size = heads.shape[2]
+def whole_heads(shape: AttentionShape, qkv: Floats, norm: Norm | None) -> tuple[Floats, Floats]:
+    """From any row that `Device.attend` takes: q, k and v, or q alone, after their norms; and any gates."""
+    size, width = shape.head_size, shape.qkv_heads * shape.head_size
+    qkv, gates = qkv[:, :width], qkv[:, width:]
+    if qkv.shape[1] == width - shape.kv_heads * size:
+        qkv = np.hstack([qkv, qkv[:, shape.heads * size :]])
     if norm:
-        for part, gain in zip((heads[:, :queries], heads[:, queries:-keys]), norm.gain, strict=True):
-            part[:] = rms_norm(part.reshape(-1, size), Norm(gain, norm.epsilon)).reshape(part.shape)
-    heads[:, :queries] *= np.float32((capacity.head_size / size) ** 0.5)
-    halves = out.reshape(-1, capacity.head_size // 2)
+        qkv = _normed(shape, qkv.reshape(len(qkv), -1, size), norm).reshape(qkv.shape)
+    return qkv, gates
+
+
+def _normed(shape: AttentionShape, heads: Floats, norm: Norm | None) -> Floats:
+    """A copy of `heads`, which is [rows][heads][size]."""
+    heads = heads.copy()
+    parts = np.split(heads, [shape.heads, shape.heads + shape.kv_heads], axis=1)
+    if norm:
+        for part, gain in zip(parts, norm.gain, strict=False):
+            part[:] = rms_norm(part.reshape(-1, len(gain)), Norm(gain, norm.epsilon)).reshape(part.shape)
+    return heads
+
+
+def scale_queries(shape: AttentionShape, qkv: Floats, positions: Array, options: AttentionOptions) -> Floats:
+    """So that scores which are divided by sqrt(head_size) are those that `options` ask for."""
+    if options.scale is None and not options.position_beta:
+        return qkv
+    factors = 1 + options.position_beta * np.log1p(positions // options.position_span)
+    scaled = qkv[: len(positions)].copy()
+    scaled[:, : shape.heads * shape.head_size] *= factors[:, None] * options.query_factor(shape.head_size)
+    return scaled
+
+
+def prepare_heads(shape: AttentionShape, qkv: Floats, norm: Norm | None, out: Floats) -> None:
+    size = qkv.shape[1] // shape.qkv_heads
+    heads = _normed(shape, qkv.reshape(len(qkv), -1, size), norm)
+    heads[:, : shape.heads] *= np.float32((shape.head_size / size) ** 0.5)
+    halves = out.reshape(-1, shape.head_size // 2)
     halves[:, : size // 2] = heads.reshape(-1, size // 2)
     halves[:, size // 2 :] = 0
 
@@ -47,27 +69,42 @@ def rotate(x: Floats, cos_sin: Floats) -> Floats:
     return rotated.reshape(x.shape)
 
 
-def attend(rows: Array, tables: Tables, qkv: Floats, rope: Floats, cache: LayerCache, out: Floats) -> None:
+def attend(
+    rows: Array,
+    tables: Tables,
+    qkv: Floats,
+    rope: Floats,
+    cache: LayerCache,
+    out: Floats,
+    sinks: Floats | None = None,
+) -> None:
+    """`qkv` is as `whole_heads` leaves it."""
     pages, rope_starts = tables.pages, tables.rope_starts
     format, head_size = cache.format, 2 * rope.shape[1]
     records = cache.pool.view(record_type(format.bits, head_size, qkv.dtype))[..., 0]
     cos_sin = rope[rows["position"] + (0 if rope_starts is None else rope_starts[rows["slot"]])]
-    queries, heads = project(qkv[: len(rows)], cos_sin, format, records.shape[1], head_size)
-    store(records, format, rows, pages, heads)
-    attend_stored(records, format, rows, pages, queries, out[: len(rows)], cache.window)
+    queries, heads = project(qkv[: len(rows)], cos_sin, format, out.shape[1] // head_size, head_size)
+    if heads is not None:
+        store(records, format, rows, pages, heads)
+    attend_stored(records, format, rows, pages, queries, out[: len(rows)], cache.window, sinks)
 
 
 def project(
-    qkv: Floats, cos_sin: Floats, format: KvFormat, kv_heads: int, head_size: int
-) -> tuple[Floats, Floats]:
-    """The queries, and [rows][kv_heads][2][head_size] keys and values: after RoPE, in the cache's basis."""
+    qkv: Floats, cos_sin: Floats, format: KvFormat, heads: int, head_size: int
+) -> tuple[Floats, Floats | None]:
+    """Queries, and any [rows][kv_heads][2][head_size] keys and values: after RoPE, in the cache's basis."""
+
+    def in_basis(x: Floats, role: int) -> Floats:
+        return x if format.bits == PLAIN else packed_kv.to_cache_basis(x, format, role)
+
     projected = qkv.reshape(len(qkv), -1, head_size)
-    rotated = rotate(projected[:, :-kv_heads], cos_sin)
-    roles = {QUERY: rotated[:, :-kv_heads], KEY: rotated[:, -kv_heads:], VALUE: projected[:, -kv_heads:]}
-    if format.bits != PLAIN:
-        roles = {role: packed_kv.to_cache_basis(heads, format, role) for role, heads in roles.items()}
-    paired = np.concatenate([roles[KEY], roles[VALUE]], axis=2)
-    return roles[QUERY], paired.reshape(len(qkv), kv_heads, 2, head_size)
+    kv_heads = (projected.shape[1] - heads) // 2
+    rotated = rotate(projected[:, : heads + kv_heads], cos_sin)
+    queries = in_basis(rotated[:, :heads], QUERY)
+    if not kv_heads:
+        return queries, None
+    paired = [in_basis(rotated[:, heads:], KEY), in_basis(projected[:, -kv_heads:], VALUE)]
+    return queries, np.concatenate(paired, axis=2).reshape(len(qkv), kv_heads, 2, head_size)
 
 
 def store(records: Records, format: KvFormat, rows: Array, pages: Array, heads: Floats) -> None:
@@ -97,6 +134,7 @@ def attend_stored(
     queries: Floats,
     out: Floats,
     window: int | None = None,
+    sinks: Floats | None = None,
 ) -> None:
     scaled = queries * queries.shape[2] ** -0.5
     start = 0
@@ -105,13 +143,15 @@ def attend_stored(
         stop, length = start + len(positions), positions[-1] + 1
         behind = max(positions[0] + 1 - window, 0) if window else 0
         keys, values = load(records, format, pages[slot], length, behind)
-        out[start:stop] = _attend_span(scaled[start:stop], keys, values, window)
+        out[start:stop] = _attend_span(scaled[start:stop], keys, values, window, sinks)
         start = stop
     if format.bits != PLAIN:
         out[:] = packed_kv.from_cache_basis(out.reshape(queries.shape), format).reshape(out.shape)
 
 
-def _attend_span(queries: Floats, keys: Floats, values: Floats, window: int | None) -> Floats:
+def _attend_span(
+    queries: Floats, keys: Floats, values: Floats, window: int | None, sinks: Floats | None
+) -> Floats:
     """The queries, [tokens][heads][head_size], are those of the last keys, [kv_heads][length][head_size]."""
     tokens = len(queries)
     kv_heads, length, head_size = keys.shape
@@ -121,7 +161,11 @@ def _attend_span(queries: Floats, keys: Floats, values: Floats, window: int | No
         np.copyto(scores[..., -tokens:], -np.inf, where=~np.tri(tokens, dtype=bool))
     if window and length > window:
         np.copyto(scores, -np.inf, where=np.tri(tokens, length, length - tokens - window, dtype=bool))
-    scores -= scores.max(axis=-1, keepdims=True)
+    top = scores.max(axis=-1, keepdims=True)
+    scores -= top
     weights = np.exp(scores, out=scores).reshape(kv_heads, -1, length)
-    mixed: Floats = weights @ values / weights.sum(axis=-1, keepdims=True)
+    totals = weights.sum(axis=-1, keepdims=True)
+    if sinks is not None:
+        totals += np.exp(np.minimum(sinks.reshape(kv_heads, -1, 1, 1) - top, 80)).reshape(totals.shape)
+    mixed: Floats = weights @ values / totals
     return mixed.reshape(-1, tokens, head_size).transpose(1, 0, 2).reshape(tokens, -1)

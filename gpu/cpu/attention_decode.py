@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..device import Capacity
+from ..attention import AttentionShape
 from ..kv_cache import PLAIN, LayerCache
 from ..spans import PAGE_TOKENS, pages_for
 from ..tables import Tables
@@ -20,8 +20,8 @@ from .packed_kv import Array
 
 
 class DecodeAttention:
-    def __init__(self, capacity: Capacity) -> None:
-        self._capacity = capacity
+    def __init__(self, shape: AttentionShape) -> None:
+        self._shape = shape
         self._key: tuple[bytes, ...] | None = None
         self._step: _Step | None = None
 
@@ -38,7 +38,7 @@ class DecodeAttention:
         key = (rows.tobytes(), own.tobytes(), places.tobytes())  # the same for every layer of a step
         if key != self._key or (self._step and self._step.rope is not rope):
             lone = 0 < len(rows) == len(set(rows["slot"].tolist()))
-            self._step = _Step(self._capacity, rows["position"], places, own, rope) if lone else None
+            self._step = _Step(self._shape, rows["position"], places, own, rope) if lone else None
             self._key = key
         if self._step is None:
             return False
@@ -48,10 +48,10 @@ class DecodeAttention:
 
 class _Step:
     def __init__(
-        self, capacity: Capacity, positions: Array, places: Array, pages: Array, rope: Floats
+        self, shape: AttentionShape, positions: Array, places: Array, pages: Array, rope: Floats
     ) -> None:
         """`places` are the rows of `rope`."""
-        count, heads, kv_heads, size = len(pages), capacity.heads, capacity.kv_heads, 2 * rope.shape[1]
+        count, heads, kv_heads, size = len(pages), shape.heads, shape.kv_heads, 2 * rope.shape[1]
         lengths: list[int] = (positions + 1).tolist()
         self.rope = rope
         self._pool_shape = (-1, kv_heads, 2, PAGE_TOKENS, size)

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ..batch import ANY_LENGTH, AttentionWork, Batch
+from ..attention import ORDINARY, AttentionOptions
+from ..batch import ANY_LENGTH, MAX_DECODE_GROUP, AttentionWork, Batch, ShapeWork
 from ..delta_net import DeltaNetWeights
 from ..device import Capacity, Epilogue, Norm, Normed, ReadExpert, SharedExpert, TablePart
 from ..driver import Graph
@@ -61,7 +62,10 @@ def _enter_drafts(batch: Batch, tables: Tables) -> None:
 
 def attention_work(capacity: Capacity) -> AttentionWork:
     recurrent_tokens = ANY_LENGTH if capacity.delta_value_heads else 0
-    return AttentionWork(capacity.heads // capacity.kv_heads, wave=1, recurrent_tokens=recurrent_tokens)
+    shapes = tuple(
+        ShapeWork(each.group, 1, decodes=each.group <= MAX_DECODE_GROUP) for each in capacity.attention
+    )
+    return AttentionWork(shapes, recurrent_tokens=recurrent_tokens)
 
 
 class CpuDevice:
@@ -73,7 +77,7 @@ class CpuDevice:
     def __init__(self, capacity: Capacity) -> None:
         self.attention_work = attention_work(capacity)
         self.capacity = capacity
-        self._decoding = DecodeAttention(capacity)
+        self._decoding = [DecodeAttention(shape) for shape in capacity.attention]
         self.used_bytes = 0
 
     @cached_property
@@ -216,8 +220,8 @@ class CpuDevice:
             np.concatenate(parts, axis=1, out=out)
 
     @operation
-    def prepare_heads(self, qkv: Floats, norm: Norm | None, out: Floats) -> None:
-        attention.prepare_heads(self.capacity, qkv, norm, out)
+    def prepare_heads(self, qkv: Floats, norm: Norm | None, out: Floats, shape: int = 0) -> None:
+        attention.prepare_heads(self.capacity.attention[shape], qkv, norm, out)
 
     @operation
     def attend(
@@ -229,17 +233,18 @@ class CpuDevice:
         cache: LayerCache,
         out: Floats,
         norm: Norm | None = None,
+        options: AttentionOptions = ORDINARY,
     ) -> None:
-        qkv, gates = attention.split_gates(self.capacity, qkv)
-        if norm:
-            attention.prepare_heads(self.capacity, qkv, norm, normed := np.empty_like(qkv))
-            qkv = normed
+        shape, sinks = self.capacity.attention[options.shape], options.sinks
         rows = batch.rows[: batch.counts[0]["rows"]]
+        qkv, gates = attention.whole_heads(shape, qkv, norm)
+        qkv = attention.scale_queries(shape, qkv, rows["position"], options)
+        usual = sinks is None and qkv.shape[1] > out.shape[1]
         if self.capacity.batch_invariant:
             for own in (slice(row, row + 1) for row in range(len(rows))):
-                attention.attend(rows[own], tables, qkv[own], rope, cache, out[own])
-        elif not self._decoding.attend(rows, tables, qkv, rope, cache, out):
-            attention.attend(rows, tables, qkv, rope, cache, out)
+                attention.attend(rows[own], tables, qkv[own], rope, cache, out[own], sinks)
+        elif not (usual and self._decoding[options.shape].attend(rows, tables, qkv, rope, cache, out)):
+            attention.attend(rows, tables, qkv, rope, cache, out, sinks)
         if gates.size:
             out[: len(rows)] /= 1 + np.exp(-gates[: len(rows)])
 

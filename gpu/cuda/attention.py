@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from ..batch import ANY_LENGTH, CHUNK_TOKENS, MAX_DECODE_GROUP, PREFILL_QUERIES, AttentionWork, Batch
+from ..attention import ORDINARY, AttentionOptions, AttentionShape
+from ..batch import (
+    ANY_LENGTH,
+    CHUNK_TOKENS,
+    MAX_DECODE_GROUP,
+    PREFILL_QUERIES,
+    AttentionWork,
+    Batch,
+    ShapeWork,
+)
 from ..device import Capacity, Norm
 from ..driver import BLOCK_RESERVE, Card, DeviceError
 from ..kv_cache import KV_BITS, PLAIN, LayerCache, record_type
@@ -74,36 +83,21 @@ def largest_head(shared_bytes: int) -> int:
     return 256 if shared_bytes > 96 << 10 else 128
 
 
-@dataclass(frozen=True, slots=True)
-class SplitProblem:
-    """How finely to split contexts. It is asked when a step is written. Any answer fits the same graphs."""
+def shape_works(
+    card: Card, whole: ShapeWork, invariant: bool, decode: tuple[int, int], prefill: tuple[int, int]
+) -> list[ShapeWork]:
+    """First as many blocks as the SMs hold at once, and then one to an SM, which leaves less to merge.
 
-    heads: int
-    kv_heads: int
-    head_size: int
-
-    def __str__(self) -> str:
-        return f"attention's splits, for {self.heads} and {self.kv_heads} heads of {self.head_size}"
-
-
-def attention_works(card: Card, capacity: Capacity, build: AttentionBuild) -> list[AttentionWork]:
-    """First as many blocks as the SMs hold at once, and then one to an SM, which leaves less to merge."""
-    group, recurrent = capacity.heads // capacity.kv_heads, capacity.delta_value_heads > 0
-    if capacity.batch_invariant:  # unsplit, the prefill kernel takes a query's keys in one order in any step
-        return [AttentionWork(group, wave=1, use_decode=False, recurrent_tokens=ANY_LENGTH * recurrent)]
-
-    def waves(blocks_per_sm: int, blocks_per_item: int) -> list[int]:
-        found = (max(2, blocks * card.sms // blocks_per_item) for blocks in (blocks_per_sm, 1))
-        return list(dict.fromkeys(found))
-
-    decode = waves(DECODE_BLOCKS, capacity.kv_heads)
-    prefill = waves(resident_prefill_blocks(card, build), capacity.kv_heads * build.prefill_blocks)
-    widest = max(*decode, *prefill)
-    return [
-        AttentionWork(group, wave, True, other, widest, CHUNK_TOKENS * recurrent)
-        for wave in decode
-        for other in prefill
-    ]
+    `whole` splits nothing. Each kernel gives the blocks that an SM holds, and the blocks of an item.
+    """
+    if invariant:
+        return [whole]
+    decodes, prefills = (
+        [max(2, blocks * card.sms // of_item) for blocks in (of_sm, 1)]
+        for of_sm, of_item in (decode, prefill)
+    )
+    whole = replace(whole, widest_wave=max(*decodes, *prefills))
+    return [replace(whole, wave=wave, prefill_wave=other) for wave in decodes for other in prefills]
 
 
 def resident_prefill_blocks(card: Card, build: AttentionBuild) -> int:
@@ -141,47 +135,38 @@ class PrefillKernel:
         return f"{self.instruction} attention"
 
 
-class PagedAttention:
+class HeadAttention:
+    """The launcher for one shape, with heads of up to 256."""
+
     def __init__(
         self,
         kernels: Kernels,
         memory: Memory,
         card: Card,
         dtype: np.dtype[Any],
-        capacity: Capacity,
+        shape: AttentionShape,
+        invariant: bool,
         tuning: Tuning,
     ) -> None:
-        self._kernels, self._dtype, self._capacity, self._tuning = kernels, dtype, capacity, tuning
-        if capacity.batch_invariant and card.arch == 70:  # see volta_mma
-            raise DeviceError(
-                f"--batch-invariant cannot hold on {card.name}, whose attention adds in an order that "
-                "depends on a query's place in its tile: leave the flag out, or use a card from sm_75 on"
-            )
-        self._builds = {
-            bits: attention_build(dtype, capacity.head_size, bits, card.shared_bytes) for bits in KV_BITS
-        }
-        self._may_use_wgmma = card.has_wgmma and not capacity.batch_invariant
-        self._record_bytes = {bits: record_type(bits, capacity.head_size, dtype).itemsize for bits in KV_BITS}
-        self._problem = SplitProblem(capacity.heads, capacity.kv_heads, capacity.head_size)
-        self._works = attention_works(card, capacity, self._builds[PLAIN])
+        self._kernels, self._dtype, self._shape, self._tuning = kernels, dtype, shape, tuning
+        size, kv_heads = shape.head_size, shape.kv_heads
+        self._builds = {bits: attention_build(dtype, size, bits, card.shared_bytes) for bits in KV_BITS}
+        self._may_use_wgmma = card.has_wgmma and not invariant
+        self._record_bytes = {bits: record_type(bits, size, dtype).itemsize for bits in KV_BITS}
+        whole, plain = ShapeWork(shape.group, 1, decodes=shape.group <= MAX_DECODE_GROUP), self._builds[PLAIN]
+        prefill = resident_prefill_blocks(card, plain), kv_heads * plain.prefill_blocks
+        self.works = shape_works(card, whole, invariant, (DECODE_BLOCKS, kv_heads), prefill)
         # The two kernels run one after the other, so they share these. The first work has the most splits.
-        decodes, prefills = most_splits(self._works[0].wave), most_splits(self._works[0].prefill_wave)
+        decodes, prefills = most_splits(self.works[0].wave), most_splits(self.works[0].prefill_wave)
         queries = max(decodes * MAX_DECODE_GROUP, prefills * PREFILL_QUERIES, 1)
         blocks = max(decodes, prefills * max(build.prefill_blocks for build in self._builds.values()), 1)
-        self._partials = memory.empty(
-            (queries * capacity.kv_heads, capacity.head_size + PARTIAL_TAIL), np.float32
-        )
-        self._counters = memory.zeros((blocks * capacity.kv_heads,), np.uint32)
+        self._partials = memory.empty((queries * kv_heads, size + PARTIAL_TAIL), np.float32)
+        self._counters = memory.zeros((blocks * kv_heads,), np.uint32)
 
-    @property
-    def work(self) -> AttentionWork:
-        return self._tuning.choose(self._problem, lambda _: self._works)
-
-    @work.setter
-    def work(self, work: AttentionWork) -> None:
-        """Leave the tuner no other choice."""
-        self._works = [work]
-        self._tuning.forget()
+    @staticmethod
+    def sources(dtype: np.dtype[Any], shape: AttentionShape, bits: int, shared_bytes: int) -> list[Source]:
+        build = attention_build(dtype, shape.head_size, bits, shared_bytes)
+        return [build.prefill, build.decode, build.append]
 
     def prefill_kernels(self, problem: PrefillProblem) -> list[PrefillKernel]:
         build = self._builds[problem.bits]
@@ -198,9 +183,10 @@ class PagedAttention:
         rope: Array,
         cache: LayerCache,
         out: Array,
-        norm: Norm | None = None,
+        norm: Norm | None,
+        options: AttentionOptions,
     ) -> None:
-        heads, kv_heads, head_size = self._capacity.heads, self._capacity.kv_heads, self._capacity.head_size
+        heads, kv_heads, head_size = self._shape.heads, self._shape.kv_heads, self._shape.head_size
         rows, format = len(batch.rows), cache.format
         build = self._builds[format.bits]
         gated = qkv.shape[1] > (heads + 2 * kv_heads) * head_size
@@ -213,7 +199,7 @@ class PagedAttention:
         if norm:
             expect(norm.gain, (2, head_size), np.float32)
         common: dict[str, Any] = {
-            "counts": batch.counts,
+            "counts": batch.counts[options.shape :],
             "pages": tables.pages,
             "slot_pages": tables.pages.shape[1],
             "qkv": qkv,
@@ -230,7 +216,7 @@ class PagedAttention:
         }
         window = min(cache.window or 2**31, tables.pages.shape[1] * PAGE_TOKENS)
         results: dict[str, Any] = {"out": out, "partials": self._partials, "counters": self._counters}
-        if items := batch.prefill_items:
+        if items := batch.prefill_items[options.shape]:
             self._kernels[build.append].launch((rows,), rows=batch.rows, **common)
             short, windowed = rows <= SHORT_STEP, bool(cache.window)
             problem = PrefillProblem(heads, kv_heads, head_size, format.bits, short, windowed)
@@ -245,7 +231,7 @@ class PagedAttention:
                 **results,
                 **common,
             )
-        if items := batch.decode_items:
+        if items := batch.decode_items[options.shape]:
             self._kernels[build.decode].launch(
                 (kv_heads, len(items)),
                 build.decode_shared_bytes,
@@ -256,10 +242,77 @@ class PagedAttention:
             )
 
 
-def prepare_heads(kernels: Kernels, capacity: Capacity, qkv: Array, norm: Norm | None, out: Array) -> None:
-    heads = capacity.heads + 2 * capacity.kv_heads
-    size = qkv.shape[1] // heads
-    expect(out, (len(qkv), heads * capacity.head_size), qkv.dtype)
+def launcher_type(shape: AttentionShape) -> type[HeadAttention]:
+    return HeadAttention
+
+
+@dataclass(frozen=True, slots=True)
+class SplitProblem:
+    """How finely to split contexts. It is asked when a step is written. Any answer fits the same graphs."""
+
+    shapes: str
+
+    def __str__(self) -> str:
+        return f"attention's splits, for {self.shapes}"
+
+
+class PagedAttention:
+    """A launcher for each of the model's shapes."""
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        memory: Memory,
+        card: Card,
+        dtype: np.dtype[Any],
+        capacity: Capacity,
+        tuning: Tuning,
+    ) -> None:
+        invariant, shapes = capacity.batch_invariant, capacity.attention
+        if invariant and card.arch == 70:  # see volta_mma
+            raise DeviceError(
+                f"--batch-invariant cannot hold on {card.name}, whose attention adds in an order that "
+                "depends on a query's place in its tile: leave the flag out, or use a card from sm_75 on"
+            )
+        self._tuning, self._problem = tuning, SplitProblem(", and ".join(map(str, shapes)))
+        self.launchers = [
+            launcher_type(shape)(kernels, memory, card, dtype, shape, invariant, tuning) for shape in shapes
+        ]
+        # Unsplit, the prefill kernel takes a query's keys in one order in any step.
+        recurrent = (ANY_LENGTH if invariant else CHUNK_TOKENS) * (capacity.delta_value_heads > 0)
+        alike = dict.fromkeys(zip(*(each.works for each in self.launchers), strict=True))
+        self._works = [AttentionWork(works, not invariant, recurrent) for works in alike]
+
+    @property
+    def work(self) -> AttentionWork:
+        return self._tuning.choose(self._problem, lambda _: self._works)
+
+    @work.setter
+    def work(self, work: AttentionWork) -> None:
+        """Leave the tuner no other choice."""
+        self._works = [work]
+        self._tuning.forget()
+
+    def attend(
+        self,
+        batch: Batch,
+        tables: Tables,
+        qkv: Array,
+        rope: Array,
+        cache: LayerCache,
+        out: Array,
+        norm: Norm | None = None,
+        options: AttentionOptions = ORDINARY,
+    ) -> None:
+        self.launchers[options.shape].attend(batch, tables, qkv, rope, cache, out, norm, options)
+
+
+def prepare_heads(
+    kernels: Kernels, capacity: Capacity, qkv: Array, norm: Norm | None, out: Array, shape: int = 0
+) -> None:
+    own = capacity.attention[shape]
+    heads, size = own.qkv_heads, qkv.shape[1] // own.qkv_heads
+    expect(out, (len(qkv), heads * own.head_size), qkv.dtype)
     if norm:
         expect(norm.gain, (2, size), np.float32)
     kernels[source_of("attention/prepare_heads", out.dtype)].launch(
@@ -267,9 +320,9 @@ def prepare_heads(kernels: Kernels, capacity: Capacity, qkv: Array, norm: Norm |
         qkv=qkv,
         gains=norm.gain if norm else None,
         epsilon=norm.epsilon if norm else 0.0,
-        heads=capacity.heads,
-        kv_heads=capacity.kv_heads,
+        heads=own.heads,
+        kv_heads=own.kv_heads,
         size=size,
-        stored=capacity.head_size,
+        stored=own.head_size,
         out=out,
     )

@@ -79,8 +79,8 @@ class CardInfo(DeviceInfo):
     def sources(self, needs: KernelNeeds) -> list[Source]:
         """Start-up loads these, and `nybble compile` builds them in advance."""
         card, dtype = self.card, needs.dtype
-        head_size, fuses = needs.capacity.head_size, needs.capacity.experts > 0
-        found = sources(dtype, needs.formats, head_size, card.shared_bytes, needs.kv_bits, experts=fuses)
+        shapes, fuses = needs.capacity.attention, needs.capacity.experts > 0
+        found = sources(dtype, needs.formats, shapes, card.shared_bytes, needs.kv_bits, experts=fuses)
         found += delta_net_sources(dtype) if needs.capacity.delta_value_heads else []
         if needs.encoder_head_sizes:
             from .vision import vision_sources  # a text model never imports it
@@ -95,8 +95,10 @@ class CardInfo(DeviceInfo):
         """Candidates, which are loaded only to be tuned or because they have won."""
         if not self.card.has_wgmma or needs.capacity.batch_invariant:
             return []
-        attention = attention_wgmma.wgmma_sources(needs.dtype, needs.capacity.head_size, needs.kv_bits)
-        return variants.wgmma_sources(needs.dtype, needs.formats) + attention
+        found = variants.wgmma_sources(needs.dtype, needs.formats)
+        for size in dict.fromkeys(shape.head_size for shape in needs.capacity.attention):
+            found += attention_wgmma.wgmma_sources(needs.dtype, size, needs.kv_bits)
+        return found
 
     def tuning_sources(self, needs: KernelNeeds) -> list[Source]:
         """What tuning at start-up loads beside `sources`."""

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ..attention import AttentionShape
 from ..batch import AttentionWork, Batch
 from ..device import Capacity, Epilogue, Matrix, Mixture, Normed, ReadExpert, TablePart
 from ..driver import Driver, Graph
@@ -20,7 +22,7 @@ from ..tables import Tables
 from . import ranks
 from .arena import Allocator
 from .array import Array, expect
-from .attention import PagedAttention, attention_build, prepare_heads
+from .attention import PagedAttention, launcher_type, prepare_heads
 from .compiler import Source
 from .delta_net import DeltaNetLauncher
 from .experts import COMBINE, ROUTE, RouteLauncher, combine
@@ -42,16 +44,20 @@ if TYPE_CHECKING:
 def sources(
     dtype: np.dtype[Any],
     formats: Iterable[WeightFormat],
-    head_size: int,
+    attention: int | Sequence[AttentionShape],
     shared_bytes: int,
     kv_bits: Iterable[int] = (PLAIN,),
     experts: bool = True,
 ) -> list[Source]:
-    """Every kernel that one rank may need. Sizes are arguments and not macros, so this set is small."""
+    """Every kernel that one rank may need. Sizes are arguments and not macros, so this set is small.
+
+    `attention` is the model's shapes, or just a head's size.
+    """
+    shapes = [AttentionShape(1, 1, attention)] if isinstance(attention, int) else attention
     found = []
-    for bits in kv_bits:
-        attention = attention_build(dtype, head_size, bits, shared_bytes)
-        found += [attention.prefill, attention.decode, attention.append]
+    for bits, shape in product(kv_bits, shapes):
+        found += launcher_type(shape).sources(dtype, shape, bits, shared_bytes)
+    found = list(dict.fromkeys(found))
     for format in formats:
         found += [variant.source(dtype) for variant in variants(format, shared_bytes)]
         found += mixture_sources(dtype, format) if experts else []

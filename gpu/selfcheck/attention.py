@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from ..attention import AttentionOptions
 from ..batch import ROW, AttentionWork
 from ..cpu import attention as reference
 from ..cpu.matmul import Floats
@@ -38,10 +39,12 @@ def attention_error_ratio(
     bits: int,
     window: int | None = None,
     normed: bool = False,
+    shape: int = 0,
 ) -> float:
     """Spans take slots 0, 1, 2 and so on. Pages are shuffled, and hold NaN where nothing was written."""
     rng, capacity = np.random.default_rng(0), device.capacity
-    heads, kv_heads, size = capacity.heads, capacity.kv_heads, capacity.head_size
+    own = capacity.attention[shape]
+    heads, kv_heads, size = own.heads, own.kv_heads, own.head_size
     longest = max(span.stop for span in spans)
     pages = rng.permutation(len(spans) * pages_for(longest)).astype(np.int32).reshape(len(spans), -1)
     format = random_format(bits, kv_heads, size, pages.shape[1])
@@ -67,13 +70,21 @@ def attention_error_ratio(
         cache = LayerCache(upload(device, pool), upload_format(device, format), window)
         tables: Tables = Tables(tokens=None, pages=upload(device, pages), settings=None)
         given = Norm(upload(device, norm.gain), norm.epsilon) if normed else None
-        device.attend(batch, tables, upload(device, qkv), upload(device, rope), cache, out, given)
+        device.attend(
+            batch,
+            tables,
+            upload(device, qkv),
+            upload(device, rope),
+            cache,
+            out,
+            given,
+            AttentionOptions(shape),
+        )
         got, stored = device.read(out), device.read(cache.pool).view(record)[..., 0]
 
-    projected, gates = (part.astype(np.float32) for part in reference.split_gates(capacity, qkv))
-    if normed:
-        reference.prepare_heads(capacity, projected, norm, projected)
-    queries, exact = reference.project(projected, rope[rows["position"]], format, kv_heads, size)
+    projected, gates = reference.whole_heads(own, qkv.astype(np.float32), norm if normed else None)
+    queries, exact = reference.project(projected, rope[rows["position"]], format, heads, size)
+    assert exact is not None
     reference.store(records, format, rows, pages, exact)
     wanted = np.empty(got.shape, np.float32)
     with np.errstate(all="ignore"):

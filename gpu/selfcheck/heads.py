@@ -22,8 +22,8 @@ def heads_error_ratio(device: Device, head_size: int) -> float:
 
 
 def _results(on: Device, device: Device, head_size: int) -> list[NDArray[Any]]:
-    rng, capacity = np.random.default_rng(0), device.capacity
-    heads = capacity.heads + 2 * capacity.kv_heads
+    rng, first = np.random.default_rng(0), device.capacity.attention[0]
+    heads = first.qkv_heads
     values = random_values(rng, (ROWS, heads * head_size), device.dtype)
     qkv, residual = upload(on, values.astype(on.dtype)), upload(on, values.astype(np.float32))
     head_norm, norm = (
@@ -34,7 +34,7 @@ def _results(on: Device, device: Device, head_size: int) -> list[NDArray[Any]]:
 
     results = []
     for given in (None, head_norm):
-        out = on.empty((ROWS, heads * capacity.head_size), on.dtype)
+        out = on.empty((ROWS, heads * first.head_size), on.dtype)
         on.prepare_heads(qkv, given, out)
         results.append(on.read(out))
     for x in (qkv, Normed(residual, norm)):

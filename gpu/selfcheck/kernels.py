@@ -146,8 +146,7 @@ def _epilogue_cases(device: Device, use: MatmulUse, tokens: int, kernel: str) ->
 
 def _attention_cases(device: KernelDevice, bits: int, windowed: bool, thorough: bool) -> Iterator[Case]:
     work, pages, compare = device.attention_work, f"{bits}-bit pages", partial(attention_error_ratio, device)
-    without_decode = replace(work, use_decode=False)
-    whole = replace(without_decode, prefill_wave=1)
+    without_decode, whole = replace(work, use_decode=False), work.whole_prefills()
 
     def use_prefill() -> str | None:
         device.attention.work = without_decode
@@ -161,8 +160,12 @@ def _attention_cases(device: KernelDevice, bits: int, windowed: bool, thorough: 
     short = [Span(0, 700, 701, 0) if thorough else Span(0, 200, 201, 0)]
     recomputed = 10 if work.recurrent_tokens else 0
     drafts = [Span(0, 61 - recomputed, 66, 0, drafts=(0,) * 4)]  # across the end of a page
-    for spans, wave in ((short, 1), (short, work.wave), (drafts, work.wave)):  # round the ring, and split
-        decode = partial(compare, spans, replace(work, wave=wave), bits, normed=spans is drafts)
+    for spans, own in (
+        (short, work.with_waves(wave=1)),
+        (short, work),
+        (drafts, work),
+    ):  # round the ring; split
+        decode = partial(compare, spans, own, bits, normed=spans is drafts)
         yield Case(f"attention_decode on {pages}", decode, use_prefill)
     if windowed:
         spans = [Span(0, 200, 201, 0), Span(1, 120, 132, 0)]

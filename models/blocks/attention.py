@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from ... import NybbleError
+from ...gpu.attention import AttentionOptions, AttentionShape
 from ...gpu.device import Array, Device, Norm, upload
 from ...gpu.formats.base import Cut
 from ...gpu.kv_cache import LayerCache, record_type
@@ -17,8 +19,8 @@ from .linear import Partial
 from .state import StateAllocator
 from .step import Input, Step
 
-HEAD_SIZES = (64, 80, 96, 128, 256)
-STORED_HEAD_SIZES = (64, 128)  # those that every card runs; 256 needs sm_80
+HEAD_SIZES = (64, 80, 96, 128, 256, 512)
+STORED_HEAD_SIZES = (64, 128)  # those that every card runs; larger ones need sm_80
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,32 +31,57 @@ class AttentionConfig(BlockConfig):
     rope: Rope
     window: int | None = None  # a token sees itself and the window - 1 before it
     qk_norm: bool = False  # each query and key head is normed before RoPE
-    gated: bool = False  # the output is multiplied by sigmoid(q_gate x) (Qiu et al., 2025). Not if padded.
     biases: frozenset[str] = frozenset()  # by role
+    score_scale: float | None = None  # in place of 1 / sqrt(head_size)
+    sinks: bool = False  # each head's softmax has one more logit, with no value (Xiao et al., 2023)
+    position_beta: float = 0.0  # a query is multiplied by 1 + beta * ln(1 + position // span)
+    position_span: int = 1
+    # These four are not for heads that are padded.
+    gated: bool = False  # the output is multiplied by sigmoid(q_gate x) (Qiu et al., 2025)
+    value_norm: bool = False  # with `qk_norm`: each value head is normed too, with no gain
+    k_is_v: bool = False  # values are made from the keys' projection
+    shares_kv: bool = False  # it attends over the cache of the latest earlier layer of its shape
+
+    def __post_init__(self) -> None:
+        padded = self.head_size < self.stored_head_size
+        if padded and (self.gated or self.value_norm or self.k_is_v or self.shares_kv):
+            raise NybbleError(
+                f"heads of {self.head_size} are not served with a gate, normed values, or keys and values "
+                "that are shared: those need a head_dim of 64, 128, 256 or 512"
+            )
 
     @property
     def stored_head_size(self) -> int:
-        """In the kernels and the KV cache, a head is padded to a power of two."""
+        """In the kernels, a head is padded to a power of two."""
         return max(1 << (self.head_size - 1).bit_length(), 64)
 
     @property
+    def shape(self) -> AttentionShape:
+        return AttentionShape(len(self.heads), len(self.kv_heads), self.stored_head_size, self.window)
+
+    @property
     def gains(self) -> dict[str, int]:
-        of_heads = {"q_norm": self.head_size, "k_norm": self.head_size} if self.qk_norm else {}
-        return {"attention_norm": self.hidden} | of_heads
+        of_heads = ("q_norm",) if self.shares_kv else ("q_norm", "k_norm")
+        return {"attention_norm": self.hidden} | dict.fromkeys(of_heads * self.qk_norm, self.head_size)
 
     @property
     def projections(self) -> dict[str, dict[str, MatrixConfig]]:
         size, hidden = self.head_size, range(self.hidden)
         queries, keys = (range(size * each.start, size * each.stop) for each in (self.heads, self.kv_heads))
+        cached = dict.fromkeys("" if self.shares_kv else "k" if self.k_is_v else "kv", Cut(keys, hidden))
         gate = {"q_gate": Cut(queries, hidden)} if self.gated else {}
-        cuts = {
-            "qkv": {"q": Cut(queries, hidden), "k": Cut(keys, hidden), "v": Cut(keys, hidden), **gate},
-            "o": {"o": Cut(hidden, queries)},
-        }
+        cuts = {"qkv": {"q": Cut(queries, hidden), **cached, **gate}, "o": {"o": Cut(hidden, queries)}}
         return {
             name: {role: MatrixConfig(cut, role in self.biases) for role, cut in parts.items()}
             for name, parts in cuts.items()
         }
+
+    @property
+    def parameters(self) -> dict[str, tuple[int, ...]]:
+        return {"sinks": (len(self.heads),)} if self.sinks else {}
+
+    def parameter_rows(self, role: str, part: Self) -> slice:
+        return slice(part.heads.start, part.heads.stop)
 
     def page_bytes(self, kv_bits: int, kv_dtype: np.dtype[Any]) -> int:
         return len(self.kv_heads) * record_type(kv_bits, self.stored_head_size, kv_dtype).itemsize
@@ -82,25 +109,35 @@ class Attention(Block):
         self.attended = self.declare("attended", (len(config.heads) * size,), device.dtype)
         self.qk_norm = self.prepared = None
         if config.qk_norm:
-            gains = np.stack([weights.gains["q_norm"], weights.gains["k_norm"]])
-            self.qk_norm = Norm(upload(device, gains), config.norm_eps)
+            ones = np.ones(config.head_size, np.float32)
+            gains = [weights.gains["q_norm"], weights.gains.get("k_norm", ones), *[ones] * config.value_norm]
+            self.qk_norm = Norm(upload(device, np.stack(gains)), config.norm_eps)
+        self.options = AttentionOptions(
+            device.capacity.attention.index(config.shape),
+            config.score_scale
+            and config.score_scale * (config.head_size / size) ** 0.5,  # see `prepare_heads`
+            upload(device, weights.parameters["sinks"]) if config.sinks else None,
+            config.position_beta,
+            config.position_span,
+        )
         if padded:
             width = (len(config.heads) + 2 * len(config.kv_heads)) * size
             self.prepared = self.declare("prepared", (width,), device.dtype)
 
     def new_state(self, allocator: StateAllocator) -> AttentionState:
         config, size = self.config, self.config.stored_head_size
-        cache = allocator.kv_cache(len(config.kv_heads), size, config.window)
-        return AttentionState(cache, allocator.rope(config.rope, size))
+        if not config.shares_kv:
+            allocator.latest[config.shape] = allocator.kv_cache(len(config.kv_heads), size, config.window)
+        return AttentionState(allocator.latest[config.shape], allocator.rope(config.rope, size))
 
     def forward(self, x: Input, step: Step, state: AttentionState) -> Partial:
         """o(softmax(rope(norm q) rope(norm k)ᵀ / √d) v), with sigmoid(q_gate x) before o if it is gated"""
         qkv, norm, out = self.qkv(x, step), self.qk_norm, step[self.attended]
         if self.prepared:
-            step.device.prepare_heads(qkv, norm, step[self.prepared])
+            step.device.prepare_heads(qkv, norm, step[self.prepared], shape=self.options.shape)
             qkv, norm = step[self.prepared], None
-        tables = step.tables.for_layer(state.cache.window)
-        step.device.attend(step.batch, tables, qkv, state.rope, state.cache, out, norm=norm)
+        cache, tables = state.cache, step.tables.for_layer(state.cache.window)
+        step.device.attend(step.batch, tables, qkv, state.rope, cache, out, norm=norm, options=self.options)
         return self.o(out, step)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from ...gpu.attention import AttentionShape
 from ...gpu.device import Array, Device, upload, upload_format
 from ...gpu.kv_cache import KvFormat, LayerCache, record_type
 from ..rope import Rope
@@ -22,6 +23,7 @@ class StateAllocator:
     rope_table: Callable[[Rope, int], NDArray[np.float32]]  # given the stored size of a head
     entries: int = 1  # in each pool of recurrent states: one for each slot, and then the snapshots
     window_pages: int = 0  # if not 0, a sliding-window layer has so many in place of `pages`
+    latest: dict[AttentionShape, LayerCache[Array]] = field(default_factory=dict)  # for layers that share one
     _ropes: dict[tuple[Rope, int], Array] = field(default_factory=dict)
 
     def kv_cache(self, kv_heads: int, head_size: int, window: int | None) -> LayerCache[Array]:

@@ -7,7 +7,7 @@ Keys are centred, channels are scaled as in SmoothQuant, and heads get a Hadamar
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -27,37 +27,36 @@ TOLERATED = {4: 0.5, 8: 0.1}
 LARGEST_CENTRE = 32768
 
 
-def choose_bits(statistics: KvStatistics, config: ModelConfig, asked: int) -> list[int]:
+def choose_bits(statistics: Sequence[KvStatistics], config: ModelConfig, asked: int) -> list[int]:
     """For each layer, the fewest bits from `asked` up that leave the scores of its worst head usable."""
-    channels = np.sqrt(_key_spread(statistics, config) * _paired(statistics.query_power))
-    spread = channels.mean(axis=2).max(axis=1)
-    spread *= [block.rope.attention_factor**2 for block in config.attention_blocks]  # YaRN scales q and k
-    widths = [bits for bits in sorted(NOISE) if bits >= asked]
-    return [next((b for b in widths if layer * NOISE[b] <= TOLERATED[asked]), PLAIN) for layer in spread]
+    widths, chosen = [bits for bits in sorted(NOISE) if bits >= asked], []
+    for own, block, keys in zip(
+        statistics, config.attention_blocks, _key_spreads(statistics, config), strict=True
+    ):
+        spread = np.sqrt(keys * _paired(own.query_power)).mean(axis=1).max()
+        spread *= block.rope.attention_factor**2  # YaRN scales q and k
+        spread *= block.score_scale * block.head_size**0.5 if block.score_scale else 1
+        chosen.append(next((bits for bits in widths if spread * NOISE[bits] <= TOLERATED[asked]), PLAIN))
+    return chosen
 
 
 def make_formats(
-    statistics: KvStatistics, config: ModelConfig, bits: list[int], session_len: int
+    statistics: Sequence[KvStatistics], config: ModelConfig, bits: list[int], session_len: int
 ) -> Iterator[KvFormat[NDArray[Any]]]:
-    size = statistics.key_mean.shape[2]
-    # Random signs keep a pattern in the channels from lining up with one row of the Hadamard matrix.
-    signs = np.where(np.random.PCG64(0).random_raw(size) & 1, -1, 1)
-    # Key and query errors weigh least when each channel's spread is shared equally between them.
-    spread = _key_spread(statistics, config)
-    balance = (_floored(_paired(statistics.query_power)) / spread) ** 0.25
-    key_scales = signs * balance / np.sqrt((spread * np.square(balance)).sum(axis=2, keepdims=True))
-    value_scales = signs / np.sqrt(_floored(statistics.value_power).sum(axis=2, keepdims=True))
-    turns = _turns(config, pages_for(session_len))
-
-    for layer, width in enumerate(bits):
+    spreads, turns = _key_spreads(statistics, config), _turns(config, pages_for(session_len))
+    for width, own, spread, (first_turn, page_turns) in zip(bits, statistics, spreads, turns, strict=True):
         if width == PLAIN:
             yield KvFormat()
             continue
-        first_turn, page_turns = turns[layer]
-        scales = scales_for(key_scales[layer], value_scales[layer])
-        first = _rotated(statistics.first_key[layer], first_turn)
-        centres = np.concatenate([first, _rotated(statistics.key_mean[layer], page_turns)], axis=1)
-        centres = (centres * scales[:, KEY, None]).astype(np.float32) @ hadamard(size)
+        size = spread.shape[1]
+        # Random signs keep a pattern in the channels from lining up with one row of the Hadamard matrix.
+        signs = np.where(np.random.PCG64(0).random_raw(size) & 1, -1, 1)
+        # Key and query errors weigh least when each channel's spread is shared equally between them.
+        balance = (_floored(_paired(own.query_power)) / spread) ** 0.25
+        key_scales = signs * balance / np.sqrt((spread * np.square(balance)).sum(axis=1, keepdims=True))
+        scales = scales_for(key_scales, signs / np.sqrt(_floored(own.value_power).sum(axis=1, keepdims=True)))
+        means = np.hstack([_rotated(own.first_key, first_turn), _rotated(own.key_mean, page_turns)])
+        centres = (means * scales[:, KEY, None]).astype(np.float32) @ hadamard(size)
         yield KvFormat(width, scales, centres.clip(-LARGEST_CENTRE, LARGEST_CENTRE).astype(np.float16))
 
 
@@ -82,12 +81,12 @@ def _rotated(keys: NDArray[np.float64], turns: NDArray[Any]) -> NDArray[np.float
     return np.concatenate([pairs.real, pairs.imag], axis=2)
 
 
-def _key_spread(statistics: KvStatistics, config: ModelConfig) -> Channels:
+def _key_spreads(statistics: Sequence[KvStatistics], config: ModelConfig) -> Iterator[Channels]:
     """The variance of a rotated key about its page's centre. A mean that turns within a page adds to it."""
-    turning = 1 - np.array(_centred_shares(config))[:, None]
-    # The floor keeps a centre small enough beside the spread for fp16 to hold their sum.
-    mean_part = np.square(statistics.key_mean) * np.maximum(np.tile(turning, 2), 1e-6)
-    return _floored(_paired(statistics.key_variance + mean_part))
+    for own, centred in zip(statistics, _centred_shares(config), strict=True):
+        # The floor keeps a centre small enough beside the spread for fp16 to hold their sum.
+        mean_part = np.square(own.key_mean) * np.maximum(np.tile(1 - centred, 2), 1e-6)
+        yield _floored(_paired(own.key_variance + mean_part))
 
 
 def _centred_shares(config: ModelConfig) -> list[NDArray[Any]]:
@@ -98,17 +97,17 @@ def _centred_shares(config: ModelConfig) -> list[NDArray[Any]]:
     if config.vision and config.vision.dynamic:
         block = config.attention_blocks[0]  # all have one RoPE
         cos, sin = rope_rows(block.rope, block.stored_head_size, np.array([[1]]))[0].T
-        return [np.sinc(np.arctan2(sin, cos) * config.context / math.tau) ** 2]
+        return [np.sinc(np.arctan2(sin, cos) * config.context / math.tau) ** 2] * len(config.attention_blocks)
     turns = _turns(config, pages_for(config.context) if config.short_prompt else 1)  # two tables diverge
     return [np.square(np.abs(pages / first)).mean(axis=0) for first, pages in turns]
 
 
 def _paired(channels: Channels) -> Channels:
     """RoPE mixes each channel with its partner, so over many positions the two have one power."""
-    return (channels + np.roll(channels, channels.shape[2] // 2, axis=2)) / 2
+    return (channels + np.roll(channels, channels.shape[1] // 2, axis=1)) / 2
 
 
 def _floored(powers: Channels) -> Channels:
     """A channel that was near zero in so short a run need not always be."""
-    floored: Channels = np.maximum(powers, 1e-3 * np.median(powers, axis=2, keepdims=True) + 1e-12)
+    floored: Channels = np.maximum(powers, 1e-3 * np.median(powers, axis=1, keepdims=True) + 1e-12)
     return floored

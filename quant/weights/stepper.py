@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -68,7 +67,7 @@ class Stepper:
 
         spans = [Span(slot, 0, self._length, 0) for slot in range(len(residuals))]
         with device.scratch():
-            work = replace(device.attention_work, use_decode=False, prefill_wave=1)
+            work = device.attention_work.whole_prefills()
             batch = upload_batch(device, spans, work, pages_for(self._length))
             step = activations.step(cast(Device, Tracer(device, enqueue)), batch, self._tables)
             device.write(step.residual, residuals.reshape(step.residual.shape))

@@ -152,7 +152,7 @@ class Runner:
             if self._positions:
                 tables, states = self._positions.for_step(spans, tables, states)
             self.decoder.forward(extent.of(self._batch), tables, states, place)
-        elif graph := self._forward_graphs.get((extent.prefill_items > 0, extent.rows)):
+        elif graph := self._forward_graphs.get((extent.mixed, extent.rows)):
             graph.replay()
         else:
             self._forward(extent)
@@ -210,7 +210,7 @@ class Runner:
 
     def _forward_padded(self, rows: int, mixed: bool) -> None:
         extent = self._max_extent(rows)
-        self._forward(extent if mixed else replace(extent, prefill_items=0))
+        self._forward(extent if mixed else extent.without_prefill())
 
     def _sample(self, samples: int, plain: bool) -> None:
         batch = replace(self._batch, row_indices=self._batch.row_indices[:samples])

@@ -5,10 +5,10 @@ from random import Random
 
 import pytest
 
-from nybble.gpu.batch import CHUNK_TOKENS, AttentionWork, BatchWriter
+from nybble.gpu.batch import CHUNK_TOKENS, AttentionWork, BatchWriter, ShapeWork
 from nybble.gpu.spans import MAX_DRAFTS, VERIFY_ROWS, Span
 
-WORK = AttentionWork(group=6, wave=33, recurrent_tokens=CHUNK_TOKENS)
+WORK = AttentionWork((ShapeWork(group=6, wave=33),), recurrent_tokens=CHUNK_TOKENS)
 
 
 def written(spans, work=WORK, rows=512, slots=8, drafts=True):
@@ -32,14 +32,14 @@ def test_each_span_says_where_its_state_comes_from_and_goes():
 def test_recomputed_rows_stay_on_the_decode_kernels_and_graphs():
     longest = Span(0, 60, 75, 1 + MAX_DRAFTS, drafts=(0,) * MAX_DRAFTS)
     used, batch = written([longest, Span(1, 7, 15, 1), Span(2, 5, 6, 1)])
-    assert not used.prefill_items and set(batch.decode_items["tokens"]) == {15, 8, 1}
-    graph = replace(WORK.most(VERIFY_ROWS, 8, 0), prefill_items=0)
+    assert not used.mixed and set(batch.decode_items[0]["tokens"]) == {15, 8, 1}
+    graph = WORK.most(VERIFY_ROWS, 8, 0).without_prefill()
     assert graph.chunks and not len(graph.of(written([Span(0, 0, 99, 1)])[1]).chunks)
 
 
 def test_without_speculation_a_short_prompt_is_a_prefill():
     used, _ = written([Span(0, 0, 8, 1)], drafts=False)
-    assert used.prefill_items and not used.decode_items
+    assert used.mixed and used.decode_items == (0,)
 
 
 def test_other_models_have_no_such_tables():
@@ -47,12 +47,12 @@ def test_other_models_have_no_such_tables():
     used, _ = written([Span(0, 0, 8, 1), Span(1, 0, 40, 1)], work)
     for extent in (used, work.most(512, 8, 8)):
         assert extent.recurrent_items == extent.chunked_items == extent.chunks == 0
-    assert not used.decode_items
+    assert used.decode_items == (0,)
 
 
 @pytest.mark.parametrize("group", [1, 6, 16])
 def test_any_step_fits_the_room_for_its_rows(group):
-    rng, work = Random(group), replace(WORK, group=group)
+    rng, work = Random(group), WORK.with_waves(group=group)
     for _ in range(200):
         slots, lengths = rng.randint(1, 8), rng.choice([(1, 8, 15), (33, 34), (1, 15, 32, 66, 200)])
         starts = [rng.choice([0, 31, 63, 500]) for _ in range(slots)]

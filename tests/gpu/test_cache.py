@@ -80,7 +80,7 @@ def user(request, inputs, monkeypatch):
                 folder=str(inputs), device="cpu", dtype="float32", kv_cache="int8", max_batch_size=1
             )
         )
-        return [array.tobytes() for array in used[-1].arrays().values()]
+        return [layer.stacked().tobytes() for layer in used[-1]]
 
     def emulator():
         library = build.build_core()

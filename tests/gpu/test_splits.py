@@ -1,11 +1,14 @@
 """The cuts of attention's contexts, and the room that buffers and graphs keep for them."""
 
 from collections import defaultdict
+from dataclasses import replace
+from itertools import product
+from operator import le
 from random import Random
 
 import pytest
 
-from nybble.gpu.batch import AttentionWork, BatchWriter
+from nybble.gpu.batch import AttentionWork, BatchWriter, ShapeWork
 from nybble.gpu.spans import MAX_DRAFTS, VERIFY_ROWS, Span, pages_for
 from nybble.gpu.splits import most_splits, split_contexts
 from support.devices import open_device
@@ -54,7 +57,8 @@ def test_every_candidate_fits_the_room_of_any_other():
     device = open_device("float16-forward", sms=132, heads=32, kv_heads=8, head_size=128)
     default = device.attention_work
     ((problem, works),) = device.tuning.candidates.items()
-    assert [(work.wave, work.prefill_wave) for work in works] == [(33, 33), (33, 16), (16, 33), (16, 16)]
+    waves = [(work.shapes[0].wave, work.shapes[0].prefill_wave) for work in works]
+    assert waves == [(33, 33), (33, 16), (16, 33), (16, 16)]
     assert len({str(work) for work in works}) == 4 and default == works[0]
     spans = [Span(0, 9000, 9001, 1), Span(1, 30_000, 30_033, 1)]
     for work in works:
@@ -62,8 +66,8 @@ def test_every_candidate_fits_the_room_of_any_other():
         room = work.most(34, 2, 2, drafts=False)
         used, _ = BatchWriter(room, 512).write(spans, device.attention_work)
         assert room == default.most(34, 2, 2, drafts=False)
-        assert work.wave == used.decode_items <= room.decode_items
-        assert work.prefill_wave <= used.prefill_items <= room.prefill_items
+        assert (work.shapes[0].wave,) == used.decode_items <= room.decode_items
+        assert (work.shapes[0].prefill_wave,) <= used.prefill_items <= room.prefill_items
 
 
 def random_step(rng, rows, slots, drafts):
@@ -86,14 +90,20 @@ def test_any_mix_of_spans_fits_the_room_for_its_rows(group):
         (8192, 1),
         *[(1, 1), (VERIFY_ROWS, 6), (VERIFY_ROWS, 64), (512, 3)] * 10,
     ]:
-        work = AttentionWork(group, rng.choice([2, 33, 264]), prefill_wave=rng.choice([2, 33, 264]))
+        own = ShapeWork(group, rng.choice([2, 33, 264]), prefill_wave=rng.choice([2, 33, 264]))
+        work = AttentionWork(
+            (own, replace(own, group=128, decode_queries=48, prefill_queries=64, window=300))
+        )
         drafts = rows <= VERIFY_ROWS
         room = work.most(rows, slots, 0, drafts=drafts)
         writer = BatchWriter(room, 1 << 15)
         used, _ = writer.write(random_step(rng, rows, slots, drafts), work)
-        assert used.decode_items <= room.decode_items and used.prefill_items <= room.prefill_items
+        assert all(map(le, used.decode_items + used.prefill_items, room.decode_items + room.prefill_items))
         batch = used.of(writer.views(writer.buffer))
-        for items, wave in ((batch.decode_items, work.wave), (batch.prefill_items, work.prefill_wave)):
+        for items, wave in [
+            *product(batch.decode_items, [own.wave]),
+            *product(batch.prefill_items, [own.prefill_wave]),
+        ]:
             partials = sorted((items["splits_before"] + items["split"])[items["splits"] > 1])
             assert partials == list(range(len(partials))) and len(partials) <= most_splits(wave)
 
@@ -103,4 +113,4 @@ def test_nothing_is_split_for_batch_invariance_or_on_the_cpu():
     for device in (open_device("float16-forward", sms=132, batch_invariant=True), open_device("cpu")):
         work = device.attention_work
         used, _ = BatchWriter(work.most(4, 2, 2), 512).write(spans, work)
-        assert used.decode_items + used.prefill_items == 2
+        assert sum(used.decode_items + used.prefill_items) == 2

@@ -24,9 +24,9 @@ def config(tmp_path_factory):
 
 def statistics_with(pairs, size):
     """Of unit variance, and with a mean of this size in these pairs of the keys."""
-    mean, ones = np.zeros((1, 1, SIZE)), np.ones((1, 1, SIZE))
+    mean, ones = np.zeros((1, SIZE)), np.ones((1, SIZE))
     mean[..., pairs] = size
-    return KvStatistics(ones, mean, ones, ones, ones)
+    return [KvStatistics(ones, mean, ones, ones, ones)]
 
 
 def score_error(config, pairs, shift):
@@ -35,7 +35,7 @@ def score_error(config, pairs, shift):
     (format,) = make_formats(statistics, config, [4], INDICES.stop)
 
     speeds = np.pad(BASE ** -(np.arange(PAIRS) / PAIRS), (0, SIZE // 2 - PAIRS))
-    low, high = np.hsplit(statistics.key_mean[0] + rng.standard_normal((len(INDICES), SIZE)), 2)
+    low, high = np.hsplit(statistics[0].key_mean + rng.standard_normal((len(INDICES), SIZE)), 2)
     turned = (low + 1j * high) * np.exp(1j * np.outer(np.array(INDICES) + shift, speeds))
     keys, queries = np.hstack([turned.real, turned.imag]), rng.standard_normal((len(INDICES), SIZE))
 

@@ -19,7 +19,7 @@ def test_they_are_of_the_heads_after_qk_norm(tmp_path):
     config, tensors = read_config(folder), load_file(folder / "model.safetensors")
     device = CpuDevice(capacity_of(config, 16, 2, 2))
     decoder = Decoder(device, LoadedModel(device, open_weights(folder, config), whole(config)))
-    found = gather_statistics(decoder, range(12), [1])
+    (found,) = gather_statistics(decoder, range(12), [1])
     for name, squares in (("q", found.query_power), ("k", found.key_variance + found.key_mean**2)):
         gain = tensors[f"model.layers.0.self_attn.{name}_norm.weight"].astype(np.float64)
         np.testing.assert_allclose((squares / gain**2).mean(axis=-1), 1, rtol=1e-3)
@@ -30,7 +30,7 @@ def test_a_hybrids_are_of_its_attention_layers_with_one_state_over_several_steps
     config = read_config(folder)
     device = CpuDevice(capacity_of(config, 16, 1, 1))
     decoder = Decoder(device, LoadedModel(device, open_weights(folder, config), whole(config)))
-    found = gather_statistics(decoder, text, openers)
+    (found,) = gather_statistics(decoder, text, openers)
 
     seen, project = [], oracle.Model.project
     monkeypatch.setattr(oracle.Model, "project", lambda *given: seen.append(project(*given)) or seen[-1])
@@ -40,4 +40,4 @@ def test_a_hybrids_are_of_its_attention_layers_with_one_state_over_several_steps
     np.testing.assert_allclose(found.value_power.ravel(), np.square(values[1:]).mean(axis=0), rtol=1e-3)
     model, norm = oracle.Model(folder, 1, 0, False), "model.layers.1.self_attn.k_norm"
     keys = np.mean([model.norm(k.reshape(-1, 64), norm) for _, k, _ in firsts], axis=0)
-    np.testing.assert_allclose(np.sort(found.first_key[0]), np.sort(keys), atol=1e-4)  # RoPE reorders a head
+    np.testing.assert_allclose(np.sort(found.first_key), np.sort(keys), atol=1e-4)  # RoPE reorders a head

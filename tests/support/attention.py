@@ -19,6 +19,11 @@ def as_bytes(cache):
     return cache.reshape(*cache.shape[:2], -1).view(np.uint8)
 
 
+def work_of(device, use_decode=None, **changes):
+    work = device.attention_work.with_waves(**changes)
+    return work if use_decode is None else replace(work, use_decode=use_decode)
+
+
 def check(
     device,
     ranges,
@@ -76,7 +81,7 @@ def check(
             Span(each.slot, each.start, each.stop, 0, drafts=(0,) * (each.stop - each.start - 1))
             for each in spans
         ]
-    batch = padded_batch(device, spans, replace(device.attention_work, **work), slot_pages)
+    batch = padded_batch(device, spans, work_of(device, **work), slot_pages)
     qkv = narrow(np.vstack([*new_rows, np.full((SPARE, new_rows[0].shape[1]), np.nan)]))
     qkv, rope, cache = upload(device, qkv), upload(device, rope), upload(device, as_bytes(cache))
     table, pool = pages.copy(), cache
@@ -140,7 +145,7 @@ class Bench:
         device, spans = self.device, [Span(slot, *each, 0) for slot, each in enumerate(ranges)]
         rows = np.concatenate([*(self.qkv[s.slot, s.start : s.stop] for s in spans), self.qkv[0, :SPARE]])
         rope = np.stack([np.cos(self.angles), np.sin(self.angles)], axis=-1).astype(np.float32)
-        batch = padded_batch(device, spans, replace(device.attention_work, **work), SLOT_PAGES)
+        batch = padded_batch(device, spans, work_of(device, **work), SLOT_PAGES)
         out = device.empty((len(rows), self.heads * self.size), device.dtype)
         tables, qkv = (
             Tables(None, upload(device, self.pages), None),

@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from nybble.gpu.attention import AttentionShape
 from nybble.gpu.batch import BatchWriter
 from nybble.gpu.cpu.device import CpuDevice
 from nybble.gpu.cpu.native.build import find_or_build, runnable_isas
@@ -20,7 +21,7 @@ from nybble.gpu.device import Capacity, upload
 from nybble.gpu.emulator.driver import EmulatedDriver
 
 CAPACITY = Capacity(
-    rows=320, slots=16, samples=16, hidden=328, heads=4, kv_heads=2, head_size=64, vocab_size=300
+    rows=320, slots=16, samples=16, hidden=328, attention=(AttentionShape(4, 2, 64),), vocab_size=300
 )
 
 SPARE = 3
@@ -51,7 +52,8 @@ class Unpadded(NativeDevice):
 
 
 def open_device(kind, *, sms=4, threads=2, **sizes):
-    capacity = replace(CAPACITY, **sizes)
+    shape = {name: sizes.pop(name) for name in ("heads", "kv_heads", "head_size") if name in sizes}
+    capacity = replace(CAPACITY, **{"attention": (replace(CAPACITY.attention[0], **shape),), **sizes})
     if kind == "cpu":
         return CpuDevice(capacity)
     if (isa := kind.removesuffix("-half")) in NATIVE:

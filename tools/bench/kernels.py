@@ -225,7 +225,8 @@ def _cases_of_matrix(
 def _other_cases(device: Device, tokens: Sequence[int], context: int, copies: Copies) -> Iterator[KernelCase]:
     """Decoding and sampling take a token from each of many requests, and prefill takes the last of one."""
     capacity = device.capacity
-    heads = {"heads": capacity.heads, "kv_heads": capacity.kv_heads, "head_size": capacity.head_size}
+    first = capacity.attention[0]
+    heads = {"heads": first.heads, "kv_heads": first.kv_heads, "head_size": first.head_size}
 
     def attention(phase: str, bits: int, requests: int, start: int, stop: int) -> KernelCase:
         prepare = partial(workloads.attention, device, bits, requests, start, stop, copies)

@@ -76,10 +76,12 @@ def add_norm(device: Device, hidden: int, tokens: int) -> Workload:
 
 def attention(device: Device, bits: int, requests: int, start: int, stop: int, copies: Copies) -> Workload:
     """Positions [start, stop) of each request."""
-    heads, kv_heads, size = device.capacity.heads, device.capacity.kv_heads, device.capacity.head_size
+    shape = device.capacity.attention[0]
+    heads, kv_heads, size = shape.heads, shape.kv_heads, shape.head_size
     rows, pool = requests * (stop - start), requests * pages_for(stop)
     record = record_type(bits, size, device.kv_dtype)
-    kv_bytes = requests * stop * kv_heads * record.itemsize // PAGE_TOKENS
+    window = shape.window or stop
+    kv_bytes = requests * (stop - max(start + 1 - window, 0)) * kv_heads * record.itemsize // PAGE_TOKENS
     caches = _tiled(device, copies(kv_bytes) * pool, _random_pages(record, bits, kv_heads))
     format = upload_format(device, random_format(bits, kv_heads, size, pages_for(stop)))
     pages = np.random.default_rng(0).permutation(pool).astype(np.int32).reshape(requests, -1)
@@ -91,9 +93,14 @@ def attention(device: Device, bits: int, requests: int, start: int, stop: int, c
     )
     rope = upload(device, np.full((stop, size // 2, 2), 0.5**0.5, np.float32))
     out = device.empty((rows, heads * size), device.dtype)
-    each = (LayerCache(caches[first : first + pool], format) for first in range(0, len(caches), pool))
+    each = (
+        LayerCache(caches[first : first + pool], format, shape.window)
+        for first in range(0, len(caches), pool)
+    )
     launches = [partial(device.attend, batch, tables, qkv, rope, cache, out) for cache in each]
-    pairs = requests * sum(range(start + 1, stop + 1))  # of a query and a key that it may see
+    pairs = requests * sum(
+        min(seen, window) for seen in range(start + 1, stop + 1)
+    )  # of a query and a key that it may see
     return Workload(launches, qkv, out, kv_bytes + qkv.nbytes + out.nbytes, 4 * pairs * heads * size)
 
 

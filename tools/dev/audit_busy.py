@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from ...gpu.batch import DECODE_ITEM, PREFILL_ITEM, PREFILL_QUERIES, AttentionWork
+from ...gpu.batch import DECODE_ITEM, PREFILL_ITEM, PREFILL_QUERIES, ShapeWork
 from ...gpu.spans import PAGE_TOKENS, Span
 
 MIN_BUSY = 0.9
@@ -70,7 +70,7 @@ class BusyRow(msgspec.Struct):
 class Balance:
     """A card, and the items that a model's steps make for it."""
 
-    work: AttentionWork
+    work: ShapeWork
     kv_heads: int
     sms: int
     decode_blocks: int  # that an SM holds at once

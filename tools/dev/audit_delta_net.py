@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...gpu.attention import AttentionShape
 from ...gpu.cuda.compiler import Compiler, Source, usage
 from ...gpu.cuda.delta_net import SCAN, SCAN_SHARED_BYTES, delta_net_sources
 from ...gpu.cuda.device import KernelDevice
@@ -27,7 +28,7 @@ SM_REGISTERS = 1 << 16
 
 class DeltaNetAuditor:
     def __init__(self, driver: EmulatedDriver, rows: int) -> None:
-        least = Capacity(rows, rows, 1, hidden=128, heads=1, kv_heads=1, head_size=128, vocab_size=2)
+        least = Capacity(rows, rows, 1, hidden=128, attention=(AttentionShape(1, 1, 128),), vocab_size=2)
         capacity = replace(least, delta_key_heads=KEY_HEADS, delta_value_heads=VALUE_HEADS)
         self._driver, self._device = driver, KernelDevice(driver, np.float16, capacity)
         self._compiler = Compiler(driver.card.arch)

@@ -10,6 +10,7 @@ from itertools import product
 
 import numpy as np
 
+from ...gpu.attention import AttentionShape
 from ...gpu.cuda import tiling
 from ...gpu.cuda.attention import DECODE_BLOCKS, attention_build, resident_prefill_blocks
 from ...gpu.cuda.compiler import Compiler, Source, usage
@@ -47,7 +48,7 @@ SCALED_SHAPES, SCALED_TOKENS = ("qkv", "down"), 16
 def audit_rows(token_counts: Sequence[int], only: str) -> Iterator[AuditRow | BusyRow]:
     """The LM head, which is a gigabyte, runs only at the fewest tokens, and prefill only once."""
     rows = max(*token_counts, 64)
-    capacity = Capacity(rows, rows, rows, 4096, heads=32, kv_heads=8, head_size=128, vocab_size=128256)
+    capacity = Capacity(rows, rows, rows, 4096, attention=(AttentionShape(32, 8, 128),), vocab_size=128256)
     driver = EmulatedDriver(arch=ARCH, sms=SMS)
     auditor, delta_net = Auditor(driver, capacity), cache(lambda: DeltaNetAuditor(driver, rows))
     for tokens in token_counts:
@@ -75,10 +76,12 @@ class Auditor:
         self._compiler = Compiler(driver.card.arch)
         self._code = cache(lambda source: disassemble(self._compiler.compile(source)))
         self._attention = attention_build(
-            self._device.dtype, capacity.head_size, PLAIN, driver.card.shared_bytes
+            self._device.dtype, capacity.attention[0].head_size, PLAIN, driver.card.shared_bytes
         )
         resident = DECODE_BLOCKS, resident_prefill_blocks(driver.card, self._attention)
-        self.balance = Balance(self._device.attention_work, capacity.kv_heads, driver.card.sms, *resident)
+        self.balance = Balance(
+            self._device.attention_work.shapes[0], capacity.attention[0].kv_heads, driver.card.sms, *resident
+        )
 
     def matmul(
         self, name: str, tokens: int, shape: MatrixShape, epilogues: tuple[Epilogue, ...], normed: bool
@@ -112,9 +115,9 @@ class Auditor:
         return row
 
     def decode(self, requests: int) -> AuditRow:
-        device, build, sizes = self._device, self._attention, self._device.capacity
+        device, build, sizes = self._device, self._attention, self._device.capacity.attention[0]
         spans = [(slot, Span(slot, CONTEXT - 1, CONTEXT, 0)) for slot in range(requests)]
-        items = device.attention_work.decode_items(spans)
+        items = self.balance.work.decode_items(spans)
         runs = [stop_page - first_page for _, _, _, first_page, stop_page, *_ in items] * sizes.kv_heads
         with device.scratch():
             work = workloads.attention(device, PLAIN, requests, CONTEXT - 1, CONTEXT, lambda _: 1)

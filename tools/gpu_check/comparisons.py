@@ -12,7 +12,8 @@ from itertools import product
 
 import numpy as np
 
-from ...gpu.cuda.attention import PrefillProblem
+from ...gpu.attention import AttentionShape
+from ...gpu.cuda.attention import HeadAttention, PrefillProblem
 from ...gpu.cuda.device import KernelDevice
 from ...gpu.cuda.tiling import MatmulProblem
 from ...gpu.cuda.tuning import is_wgmma
@@ -33,8 +34,12 @@ Errors = dict[str, float]
 
 # No size is a multiple of a GEMM tile, the vocabulary is odd and in two slices, and 3 heads share a KV head.
 RAGGED = Capacity(
-    rows=320, slots=4, samples=4, hidden=328, heads=6, kv_heads=2, head_size=64, vocab_size=4201
+    rows=320, slots=4, samples=4, hidden=328, attention=(AttentionShape(6, 2, 64),), vocab_size=4201
 )
+
+
+def ragged_with(**shape: int) -> Capacity:
+    return replace(RAGGED, attention=(replace(RAGGED.attention[0], **shape),))
 
 
 def judge(errors: Errors) -> str:
@@ -90,13 +95,13 @@ def attention_errors(device: KernelDevice, context: int) -> Errors:
     work = device.attention_work
     mixed = [Span(0, context - 70, context, 0), Span(1, 0, 3, 0), Span(2, 64, 65, 0)]
     decodes = [Span(slot, start, start + 1, 0) for slot, start in enumerate((context, 0, 63, 64))]
-    items = work.decode_items(list(enumerate(decodes)))
+    items = work.shapes[0].decode_items(list(enumerate(decodes)))
     require(len(items) > len(decodes), "no decode of this check is split")
     cases = {
-        "prefill, whole": (mixed, replace(work, use_decode=False, prefill_wave=1)),
+        "prefill, whole": (mixed, work.whole_prefills()),
         "prefill, split between blocks": (mixed, replace(work, use_decode=False)),
         "prefill beside a decode": (mixed, work),
-        "decode, whole": (decodes, replace(work, wave=1)),
+        "decode, whole": (decodes, work.with_waves(wave=1)),
         "decode, split between blocks": (decodes, work),
     }
     errors = {
@@ -116,10 +121,12 @@ def wgmma_attention_errors(device: KernelDevice, context: int) -> Errors:
 
 
 def prefer_wgmma_attention(device: KernelDevice) -> None:
-    sizes = device.capacity.heads, device.capacity.kv_heads, device.capacity.head_size
+    shape, launcher = device.capacity.attention[0], device.attention.launchers[0]
+    assert isinstance(launcher, HeadAttention)
+    sizes = shape.heads, shape.kv_heads, shape.head_size
     for bits, short, windowed in product(KV_BITS, (True, False), (True, False)):
         problem = PrefillProblem(*sizes, bits, short, windowed)
-        (kernel,) = filter(is_wgmma, device.attention.prefill_kernels(problem))
+        (kernel,) = filter(is_wgmma, launcher.prefill_kernels(problem))
         device.tuning.prefer(problem, kernel)
 
 

@@ -14,6 +14,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ...attention import ORDINARY, AttentionOptions
 from ...batch import AttentionWork, Batch
 from ...delta_net import DELTA_HEAD, DeltaNetWeights, pool_shape
 from ...device import Capacity, Epilogue, Matrix, Norm, Normed, ReadExpert, SharedExpert
@@ -138,9 +139,9 @@ class NativeDevice(CpuDevice):
         values, norm = _split(x)
         self._call("Reorder", *values.shape, len(order), values, *_fields(norm), order, out)
 
-    def prepare_heads(self, qkv: Floats, norm: Norm | None, out: Floats) -> None:
-        heads, kv_heads = self.capacity.heads, self.capacity.kv_heads
-        sizes = (heads, kv_heads, qkv.shape[1] // (heads + 2 * kv_heads), self.capacity.head_size)
+    def prepare_heads(self, qkv: Floats, norm: Norm | None, out: Floats, shape: int = 0) -> None:
+        own = self.capacity.attention[shape]
+        sizes = (own.heads, own.kv_heads, qkv.shape[1] // own.qkv_heads, own.head_size)
         self._call("PrepareHeads", len(qkv), *sizes, qkv, *_fields(norm), out)
 
     def attend(
@@ -152,8 +153,9 @@ class NativeDevice(CpuDevice):
         cache: LayerCache,
         out: Floats,
         norm: Norm | None = None,
+        options: AttentionOptions = ORDINARY,
     ) -> None:
-        sizes, format, pool = self.capacity, cache.format, cache.pool
+        sizes, format, pool = self.capacity.attention[options.shape], cache.format, cache.pool
         if sizes.head_size not in (64, 128, 256):
             raise ValueError(f"attention has no kernel for heads of {sizes.head_size}")
         heads = (sizes.heads, sizes.kv_heads, sizes.head_size, cache.window)

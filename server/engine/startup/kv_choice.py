@@ -7,7 +7,6 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import compress, count
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +15,6 @@ import safetensors.numpy
 from .... import __version__
 from ....gpu.cache import cache_folder, find_sealed, remember
 from ....gpu.kv_cache import PLAIN, KvFormat
-from ....models.blocks.attention import AttentionConfig
 from ....models.config import ModelConfig
 from ....models.decoder import Decoder
 from ....models.sharding import Shard
@@ -36,7 +34,7 @@ PASSAGE_TOKENS, OPENERS = 512, 8
 class KvChoice:
     config: ModelConfig
     bits: list[int]  # for each attention block
-    statistics: KvStatistics | None = None
+    statistics: list[KvStatistics] | None = None
 
     def formats(self, session_len: int) -> list[KvFormat]:
         if self.statistics is None:
@@ -53,14 +51,14 @@ def choose_kv(
         return KvChoice(config, [PLAIN] * len(config.attention_blocks))
     statistics = _statistics(decoder, options, shards, group)
     bits = choose_bits(statistics, config, asked)
-    return KvChoice(config, bits, statistics.of_heads(config.attention_blocks[0].kv_heads))
+    layers = zip(statistics, config.attention_blocks, strict=True)
+    return KvChoice(config, bits, [each.of_heads(block.kv_heads) for each, block in layers])
 
 
 def describe(name: KvCacheName, kv: KvChoice, plain_type: str) -> str:
     """Such as "int4", or "int4 but for layers 0, 27 in int8, which int4 would ruin"."""
     wider = defaultdict(list)
-    attends = (any(isinstance(block, AttentionConfig) for block in blocks) for blocks in kv.config.layers)
-    for layer, width in zip(compress(count(), attends), kv.bits, strict=True):
+    for layer, width in zip(kv.config.kv_layers, kv.bits, strict=True):
         if width != ASKED_BITS[name]:
             wider[plain_type if width == PLAIN else f"int{width}"].append(str(layer))
     if not wider:
@@ -71,13 +69,14 @@ def describe(name: KvCacheName, kv: KvChoice, plain_type: str) -> str:
 
 def _statistics(
     decoder: Decoder, options: EngineOptions, shards: Sequence[Shard], group: ProcessGroup
-) -> KvStatistics:
+) -> list[KvStatistics]:
     """Any change to a file of the checkpoint gathers them anew, and so does a damaged entry."""
     folder, device = Path(options.folder).resolve(), decoder.device
     paths = (path for path in sorted(folder.iterdir()) if path.is_file())
     files = [(path.name, path.stat().st_size, path.stat().st_ctime_ns) for path in paths]
     subject = (
         __version__,
+        decoder.config.kv_layers,
         (PASSAGE.read_bytes(), PASSAGE_TOKENS, OPENERS),
         folder,
         files,
@@ -93,14 +92,15 @@ def _statistics(
     log.info("Measuring the model's keys and values, once, for --kv-cache %s", options.kv_cache)
     own = gather_statistics(decoder, *_tokens(folder, decoder.config, options.random_weights))
     statistics = join_statistics(group.share(own), shards)
-    arrays = {name: np.ascontiguousarray(array) for name, array in statistics.arrays().items()}
+    arrays = {str(index): each.stacked() for index, each in enumerate(statistics)}
     remember(entry, safetensors.numpy.save(arrays))
     return statistics
 
 
-def _read(entry: Path) -> KvStatistics | None:
+def _read(entry: Path) -> list[KvStatistics] | None:
     found = find_sealed(entry)
-    return KvStatistics(**safetensors.numpy.load(found[1])) if found else None
+    arrays = safetensors.numpy.load(found[1]) if found else {}
+    return [KvStatistics(*arrays[str(index)]) for index in range(len(arrays))] or None
 
 
 def _tokens(folder: Path, config: ModelConfig, random_weights: bool) -> tuple[list[int], list[int]]:

@@ -19,6 +19,7 @@ from ....gpu.selfcheck.attention import random_format
 from ....gpu.selfcheck.result_cache import SelfCheckResult
 from ....gpu.spans import PAGE_TOKENS, Span
 from ....gpu.trace import TracedCall
+from ....models.blocks.attention import Attention
 from ....models.decoder import Decoder
 
 log = logging.getLogger(__name__)
@@ -104,14 +105,19 @@ class _Trial:
     def __init__(self, decoder: Decoder, spans: Sequence[Span], bits: int, replays: int) -> None:
         self._device = device = decoder.device
         self._replays = replays
-        sizes, length = device.capacity, PAGES * PAGE_TOKENS
+        length = PAGES * PAGE_TOKENS
         shape, vocab = (2, len(spans), length), decoder.loaded.embedding.outputs
         self._tokens = np.random.default_rng(0).integers(vocab, size=shape, dtype=np.int32)
         pages = np.arange(len(spans) * PAGES).reshape(len(spans), PAGES)
         self._tables = upload_tables(device, self._tokens[0], pages)
         restoring = [replace(span, restore=len(spans)) for span in spans]
         batch = upload_batch(device, restoring, device.attention_work, PAGES)
-        formats = [random_format(bits, sizes.kv_heads, sizes.head_size, PAGES)] * len(decoder.blocks)
+        caches = [
+            block.config.shape
+            for block in decoder.blocks
+            if isinstance(block, Attention) and not block.config.shares_kv
+        ]
+        formats = [random_format(bits, each.kv_heads, each.head_size, PAGES) for each in caches]
         states = decoder.new_states(pages.size, length, formats, len(spans) + 1)
         self._calls: list[TracedCall] = []
         self._hidden = decoder.traced(self._calls.append).forward(batch, self._tables, states)

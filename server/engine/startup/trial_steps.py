@@ -50,7 +50,7 @@ class StepCall:
 
 
 class TrialSteps:
-    """Every layer shares one KV pool, which takes at most an eighth of the free memory.
+    """The layers of a shape share one KV pool, and these take at most an eighth of the free memory.
 
     They share a pool of recurrent states too. Spans start from its last entry, which stays zero, so that
     a call can be repeated.
@@ -60,13 +60,19 @@ class TrialSteps:
         self._decoder, rng = decoder, np.random.default_rng(0)
         self._device = device = cast(KernelDevice, decoder.device)
         sizes, room = device.capacity, min(POOL_BYTES, device.memory.allocator.free_bytes() // 8)
-        pages = min(max(room // decoder.page_bytes([PLAIN]), 1), POOL_PAGES)
+        blocks = {block.shape: block for block in decoder.config.attention_blocks}
+        page_bytes = sum(block.page_bytes(PLAIN, device.kv_dtype) for block in blocks.values())
+        self._pages = pages = min(max(room // page_bytes, 1), POOL_PAGES)
         self.context = min(decoder.config.context, MAX_CONTEXT)
         length = min(sizes.rows + self.context, pages * PAGE_TOKENS)
-        self._format = random_format(kv_bits, sizes.kv_heads, sizes.head_size, pages_for(length))
-        self._record = record_type(kv_bits, sizes.head_size, device.kv_dtype)
-        pool = device.zeros((pages, sizes.kv_heads, self._record.itemsize), np.uint8)
-        self._cache = LayerCache(pool, upload_format(device, self._format))
+        self._formats = [
+            random_format(kv_bits, shape.kv_heads, shape.head_size, pages_for(length)) for shape in blocks
+        ]
+        self._caches = []
+        for (shape, block), format in zip(blocks.items(), self._formats, strict=True):
+            record_bytes = block.page_bytes(kv_bits, device.kv_dtype) // shape.kv_heads
+            pool = device.zeros((pages, shape.kv_heads, record_bytes), np.uint8)
+            self._caches.append(LayerCache(pool, upload_format(device, format)))
         slots, vocab = min(sizes.slots, MAX_REQUESTS), decoder.loaded.embedding.outputs
         tokens = rng.integers(vocab, size=(slots, length), dtype=np.int32)
         self._tables = upload_tables(device, tokens, np.zeros((slots, pages_for(length))))
@@ -83,18 +89,21 @@ class TrialSteps:
 
     def fill_pool(self) -> None:
         """With random keys and values, in place of zeros."""
-        sizes, pool = self._device.capacity, self._cache.pool
         count = min(NOISE_PAGES, self._tables.pages.shape[1])
-        pages = np.zeros((count, *pool.shape[1:]), np.uint8)
         rows = np.array([(0, position) for position in range(count * PAGE_TOKENS)], ROW)
-        heads = np.resize(self._noise, (len(rows), sizes.kv_heads, 2, sizes.head_size)).astype(np.float32)
-        store(pages.view(self._record)[..., 0], self._format, rows, np.arange(count)[None], heads)
-        self._repeat(pages, pool)
+        for shape, format, cache in zip(
+            self._device.capacity.attention, self._formats, self._caches, strict=True
+        ):
+            pages = np.zeros((count, *cache.pool.shape[1:]), np.uint8)
+            heads = np.resize(self._noise, (len(rows), shape.kv_heads, 2, shape.head_size)).astype(np.float32)
+            record = record_type(format.bits, shape.head_size, self._device.kv_dtype)
+            store(pages.view(record)[..., 0], format, rows, np.arange(count)[None], heads)
+            self._repeat(pages, cache.pool)
 
     def spans(self, requests: int, tokens: int, context: int) -> list[Span]:
         """Each request has `tokens` new ones, after as much of `context` as fits. Empty if they do not."""
         sizes, (slots, length) = self._device.capacity, self._tables.tokens.shape
-        stop = min(context + tokens, length, len(self._cache.pool) // requests * PAGE_TOKENS)
+        stop = min(context + tokens, length, self._pages // requests * PAGE_TOKENS)
         if requests > slots or requests * tokens > sizes.rows or stop < tokens:
             return []
         samples = tokens * (requests * tokens <= sizes.samples)
@@ -159,7 +168,7 @@ class TrialSteps:
         for name, value in arguments.items():
             if isinstance(value, LayerCache):
                 window = value.window and min(value.window, max(3 * context // 4, 1))
-                arguments[name] = replace(self._cache, window=window)
+                arguments[name] = replace(self._caches[arguments["options"].shape], window=window)
         if operation == "delta_net":
             arguments["pool"] = self._state_pool
         return StepCall(operation, function, arguments)

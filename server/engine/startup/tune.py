@@ -64,13 +64,15 @@ def tune_size(tuner: Tuner, steps: TrialSteps, rows: int, watch: Stopwatch) -> N
 def _tune_splits(tuner: Tuner, steps: TrialSteps, watch: Stopwatch) -> None:
     """One choice serves every step, so it is timed on decodes and on a short turn after a long prefix."""
 
-    def attention(spans: Sequence[Span]) -> Repeatable:
-        call = next(call for call in steps.calls(spans) if call.operation == "attend")
+    def attention(spans: Sequence[Span], shape: int) -> Repeatable:
+        calls = (call for call in steps.calls(spans) if call.operation == "attend")
+        call = next(call for call in calls if call.arguments["options"].shape == shape)
         steps.randomize_qkv(call)
         return steps.work(call, spans)
 
     tried = (steps.spans(count, tokens, steps.context // divisor) for count, tokens, divisor in SPLIT_STEPS)
-    workloads = [partial(attention, spans) for spans in tried if spans]
+    shapes = range(len(tuner.device.capacity.attention))
+    workloads = [partial(attention, spans, shape) for spans in tried if spans for shape in shapes]
     with tuner.device.tuning.listening() as asked:
         _ = tuner.device.attention_work
     for problem, candidates in asked.items():

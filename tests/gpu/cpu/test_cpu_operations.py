@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from nybble.gpu.attention import AttentionShape
 from nybble.gpu.batch import ROW
 from nybble.gpu.cpu.attention import attend
 from nybble.gpu.cpu.attention_decode import DecodeAttention
 from nybble.gpu.cpu.matmul import load_matrix
-from nybble.gpu.device import Capacity
 from nybble.gpu.formats.dense import DenseWeight
 from nybble.gpu.formats.int4 import Int4Weight
 from nybble.gpu.kv_cache import KvFormat, LayerCache
@@ -18,7 +18,7 @@ from nybble.gpu.tables import Tables
 
 def test_the_fast_way_to_decode_agrees_with_the_plain_one():
     """Pages in any order, a shared prefix, NaN past each end, and the same rows again over other pages."""
-    rng, fast = np.random.default_rng(0), DecodeAttention(Capacity(5, 5, 5, 8, 6, 2, 64, 8))
+    rng, fast = np.random.default_rng(0), DecodeAttention(AttentionShape(6, 2, 64))
     rows = np.array([(3, 299), (0, 191), (1, 128), (4, 0)], ROW)
     pages = np.array(
         [[4, 5, 3, -9, -9], [8, 7, 9, -9, -9], [-9] * 5, [4, 5, 6, 1, 2], [0, *[-9] * 4]], np.int32

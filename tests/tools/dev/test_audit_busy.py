@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 from click.testing import CliRunner
 
-from nybble.gpu.batch import AttentionWork
+from nybble.gpu.batch import ShapeWork
 from nybble.gpu.spans import Span
 from nybble.tools.dev.audit import audit
 from nybble.tools.dev.audit_busy import Balance, Load, busy_rows
 
-H100 = Balance(AttentionWork(4, 33, prefill_wave=33), kv_heads=8, sms=132, decode_blocks=2, prefill_blocks=2)
-UNSPLIT = replace(H100, work=AttentionWork(4, 1))
+H100 = Balance(ShapeWork(4, 33, prefill_wave=33), kv_heads=8, sms=132, decode_blocks=2, prefill_blocks=2)
+UNSPLIT = replace(H100, work=ShapeWork(4, 1))
 
 
 def test_blocks_go_round_the_sms_and_then_to_the_first_free_place():

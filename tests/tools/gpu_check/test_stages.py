@@ -10,7 +10,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from nybble.gpu.batch import AttentionWork
+from nybble.gpu.batch import ShapeWork
 from nybble.gpu.cuda.attention import PagedAttention
 from nybble.gpu.cuda.matmul import Matmuls
 from nybble.gpu.cuda.memory import Memory
@@ -178,8 +178,8 @@ def test_on_a_card_hoppers_attention_goes_round_its_rings(target, monkeypatch, n
         runs.extend(stop - first for *_, first, stop, _, _, _ in items)
         return items
 
-    prefill_items, runs = AttentionWork.prefill_items, []
-    monkeypatch.setattr(AttentionWork, "prefill_items", noting)
+    prefill_items, runs = ShapeWork.prefill_items, []
+    monkeypatch.setattr(ShapeWork, "prefill_items", noting)
     monkeypatch.setattr(PagedAttention, "attend", Mock(side_effect=CheckFailed("launched")))
     target = replace(target, device="cuda", driver=EmulatedDriver(sms=132))
     assert [*failures(run(kernels, target, f"8B shapes: {name}, float16")).values()] == ["launched"]

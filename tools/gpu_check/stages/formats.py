@@ -51,7 +51,7 @@ def checks(target: Target) -> Iterator[Check]:
 
 def _compile_all(target: Target) -> str:
     card = target.driver.card
-    each = (sources(half, SCALED.values(), RAGGED.head_size, card.shared_bytes) for half in half_types(card))
+    each = (sources(half, SCALED.values(), RAGGED.attention, card.shared_bytes) for half in half_types(card))
     return compile_without_spills(card, {source for own in each for source in own})
 
 

@@ -8,6 +8,7 @@ from functools import partial
 from itertools import cycle
 from typing import Any
 
+from ....gpu.attention import AttentionShape
 from ....gpu.backend import GPU
 from ....gpu.cuda.attention import attention_build, largest_head
 from ....gpu.cuda.device import KernelDevice
@@ -16,7 +17,7 @@ from ....gpu.selfcheck.attention import attention_error_ratio
 from ....gpu.spans import Span
 from ..builds import Build, compile_without_spills, repeat, split_attention
 from ..check import Check, Target, skip
-from ..comparisons import RAGGED, Errors, attention_errors
+from ..comparisons import Errors, attention_errors, ragged_with
 from ..shapes import half_types
 from ..whole_models import model_against_cpu, quantized_kv
 
@@ -26,7 +27,7 @@ MODEL: dict[str, Any] = {"model_type": "qwen3", "head_dim": HEAD_SIZE}
 
 
 def checks(target: Target) -> Iterator[Check]:
-    driver, ragged = target.driver, replace(RAGGED, head_size=HEAD_SIZE)
+    driver, ragged = target.driver, ragged_with(head_size=HEAD_SIZE)
     if largest_head(driver.card.shared_bytes) < HEAD_SIZE:
         yield Check("attention", skip, f"{driver.card.name} has too little shared memory: it needs sm_80")
         return
@@ -38,7 +39,9 @@ def checks(target: Target) -> Iterator[Check]:
         build = Build(driver, half, ragged)
         yield build.compare("attention", attention_errors, 300)
         yield build.compare("attention with QK norm", _normed_errors)
-        sizes = replace(ragged, rows=rows, heads=heads, kv_heads=kv_heads, gated_attention=True)
+        sizes = replace(
+            ragged, rows=rows, attention=(AttentionShape(heads, kv_heads, HEAD_SIZE),), gated_attention=True
+        )
         build = Build(driver, half, sizes)
         yield build.compare(f"{model}: gated attention", attention_errors, context)
         for bits, tokens in (*((bits, 1) for bits in KV_BITS), (PLAIN, 40)):

@@ -42,6 +42,7 @@ from ..comparisons import (
     matmul_variants,
     other_errors,
     prefer_wgmma_attention,
+    ragged_with,
     variant_errors,
     wgmma_attention_errors,
 )
@@ -57,8 +58,8 @@ def checks(target: Target) -> Iterator[Check]:
 
     yield Check("compile", _compile_all, target)
     for half in half_types(driver.card):
-        ragged = {size: Build(driver, half, replace(RAGGED, head_size=size)) for size in STORED_HEAD_SIZES}
-        build = ragged[RAGGED.head_size]
+        ragged = {size: Build(driver, half, ragged_with(head_size=size)) for size in STORED_HEAD_SIZES}
+        build = ragged[RAGGED.attention[0].head_size]
         yield build.compare("gather, add_norm and sampling", other_errors)
         for format in FORMATS:
             for variant in matmul_variants(format, driver.card):

@@ -24,11 +24,11 @@ from ....gpu.kv_cache import KV_BITS
 from ....gpu.selfcheck.delta_net import SHORT_SPANS, delta_net_error_ratio, long_spans
 from ..check import Check, CheckFailed, CheckSkipped, Target
 from ..comparisons import (
-    RAGGED,
     attention_errors,
     judge,
     matmul_variants,
     other_errors,
+    ragged_with,
     variant_errors,
     wgmma_attention_errors,
 )
@@ -82,7 +82,7 @@ def run_small_shapes(backend: KernelBackend) -> None:
     for half, format, head_size in zip(cycle(half_types(card)), formats, (128, 64), strict=False):
         recurrent = int(format == DENSE and card.arch >= OLDEST_ARCH)
         capacity = replace(
-            RAGGED, head_size=head_size, delta_key_heads=recurrent, delta_value_heads=2 * recurrent
+            ragged_with(head_size=head_size), delta_key_heads=recurrent, delta_value_heads=2 * recurrent
         )
         device = backend.open_device(KernelNeeds(half, capacity, {DENSE, format}, KV_BITS))
         errors = other_errors(device) | attention_errors(device, context=260)

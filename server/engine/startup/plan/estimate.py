@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .....gpu.attention import AttentionShape
 from .....gpu.backend import DeviceInfo
 from .....gpu.device import Capacity, Normed
 from .....gpu.formats.base import WeightFormat, blank
@@ -105,7 +106,8 @@ class MemoryEstimator:
             self._traces[capacity] = decoder.trace(capacity.rows)
         calls = self._traces[capacity]
         while_starting = device.used_bytes + self._starting_bytes(decoder, calls, kv_bits)
-        formats = [_blank_format(bits, capacity, limits.session_len) for bits in kv_bits]
+        blocks = zip(decoder.config.attention_blocks, kv_bits, strict=False)
+        formats = [_blank_format(bits, block.shape, limits.session_len) for block, bits in blocks]
         Runner(decoder, limits, capacity.vocab_size, formats)  # for what it allocates
         kv = limits.pages * decoder.page_bytes(kv_bits)
         states, snapshots = (count * decoder.state_bytes for count in (limits.slots, limits.snapshots))
@@ -119,7 +121,7 @@ class MemoryEstimator:
     def _starting_bytes(self, decoder: Decoder, calls: Sequence[TracedCall], kv_bits: Sequence[int]) -> int:
         """A bound on what staging, the checks and the KV statistics borrow before the pool is made."""
         capacity = decoder.capacity
-        heads = (capacity.heads + 2 * capacity.kv_heads) * capacity.head_size
+        heads = max(shape.qkv_heads * shape.head_size for shape in capacity.attention)
         pages = max(CHECK_PAGES * (len(kv_bits) if min(kv_bits) < PLAIN else 1), self._trial_pages)
         attention = pages * decoder.page_bytes([PLAIN]) + 4 * CHECK_ROWS * heads
         trial_states = overlap_check.most_states(capacity.rows) * self._trial_state_bytes
@@ -150,9 +152,9 @@ def _matmuls(calls: Sequence[TracedCall]) -> list[TracedCall]:
     return [call for call in calls if call.operation in ("matmul", "matmul_experts")]
 
 
-def _blank_format(bits: int, capacity: Capacity, session_len: int) -> KvFormat:
+def _blank_format(bits: int, shape: AttentionShape, session_len: int) -> KvFormat:
     if bits == PLAIN:
         return KvFormat()
-    heads, size = capacity.kv_heads, capacity.head_size
+    heads, size = shape.kv_heads, shape.head_size
     centres = blank((heads, 1 + pages_for(session_len), size), np.float16)
     return KvFormat(bits, blank((heads, 4, size), np.float32), centres)

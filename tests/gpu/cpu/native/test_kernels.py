@@ -111,7 +111,7 @@ def attend(device, qkv, spans, pool, window=None):
     rope = upload(device, np.tile(np.float32([1, 0]), (200, 32, 1)))
     tables = Tables(None, upload(device, np.int32([[2, 0, 1]])), None)
     batch = upload_batch(device, spans, device.attention_work, 3)
-    out = device.empty((len(qkv), device.capacity.heads * 64), np.float32)
+    out = device.empty((len(qkv), device.capacity.attention[0].heads * 64), np.float32)
     device.attend(batch, tables, upload(device, qkv), rope, LayerCache(pool, KvFormat(), window), out)
     return out
 
