@@ -16,8 +16,7 @@ from numpy.typing import NDArray
 
 from ...gpu.sampling import mask_words
 from ..text.grammar.lark import MATCHER_LIMITS
-from .ipc.messages import GRAMMAR_FAILED, Output, TokenBytes
-from .request import NO_TOKEN_ERROR
+from .ipc.messages import GRAMMAR_FAILED, NO_TOKEN_ERROR, Output, TokenBytes
 
 # By default llguidance tokenizes the text that a grammar forces, and allows only those tokens. With this the
 # model chooses among the tokenizations, so the engine needs no tokenizer.

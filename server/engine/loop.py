@@ -101,6 +101,8 @@ class StepLoop:
 
     def add(self, request: Generate) -> None:
         self._arrivals[request.id] = time.monotonic()
+        if request.rules:
+            self._matchers.add_rules(request.id, request.rules)
         if request.grammar is None:
             self._queue(request)
         else:
@@ -123,8 +125,8 @@ class StepLoop:
         if self._in_flight and self._in_flight[0].has_drafts:  # this step's positions depend on its result
             self._commit()
 
-        step, pending, constrained = self._plan(), None, self._matchers.active
-        if constrained and any(choice.request.id in constrained for choice in step.choices):
+        step, pending = self._plan(), None
+        if self._matchers.constrains(step):
             # Masks need the last step's tokens on the host. The forward pass does not, and runs meanwhile.
             self._runner.forward(step.spans)
             self._commit()

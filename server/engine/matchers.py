@@ -1,4 +1,4 @@
-"""The requests that have a grammar: compiles it in the background, and then gives each step its masks."""
+"""The requests that have a grammar or token rules. It compiles in the background, and gives steps masks."""
 
 from __future__ import annotations
 
@@ -9,16 +9,22 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakValueDictionary
 
-from ...gpu.sampling import Masks
+import numpy as np
+from numpy.typing import NDArray
+
+from ...gpu.sampling import Masks, mask_words
 from ..round_robin import RoundRobin
-from .ipc.messages import Generate, Output, TokenBytes, cache_scope
-from .request import ScheduledStep
+from .ipc.messages import Generate, Output, TokenBytes, TokenRules, cache_scope
+from .request import Choice, ScheduledStep
+from .token_rules import RuleMasks
 
 if TYPE_CHECKING:
     from .grammar import GrammarBackend, GrammarMatcher
 
 COMPILE_THREADS = 4
 MASK_SECONDS = 0.05  # the budget for a step's masks, since every stream waits for them
+
+_Masked = tuple[Choice, tuple[int, ...], range]  # with its drafts, and its samples in the step
 
 
 class _GrammarKey(NamedTuple):
@@ -39,6 +45,7 @@ class GrammarMatchers:
         self.max_masks = self._slots = slots  # for the next step
         self.compiling: dict[int, tuple[Generate, Future[GrammarMatcher]]] = {}
         self.active: dict[int, _RequestMatchers] = {}
+        self.rules: dict[int, RuleMasks] = {}
         self._pieces = pieces
         self._compilers = ThreadPoolExecutor(COMPILE_THREADS, "grammar")
         self._initial_matchers = WeakValueDictionary[_GrammarKey, Future["GrammarMatcher"]]()
@@ -57,10 +64,20 @@ class GrammarMatchers:
             self._compilers.submit(self._compile_next)
         self.compiling[request.id] = request, initial
 
+    def add_rules(self, id: int, rules: TokenRules) -> None:
+        assert self._pieces
+        self.rules[id] = RuleMasks(rules, self._pieces.pieces)
+
+    def constrains(self, step: ScheduledStep) -> bool:
+        active, rules = self.active, self.rules
+        ids = (choice.request.id for choice in step.choices)
+        return bool(active or rules) and any(id in active or id in rules for id in ids)
+
     def drop(self, id: int, choice: int | None = None) -> None:
         if choice is None:
             self.active.pop(id, None)
             self.compiling.pop(id, None)
+            self.rules.pop(id, None)
         elif id in self.active:
             self.active[id].matchers.pop(choice, None)
 
@@ -80,25 +97,45 @@ class GrammarMatchers:
 
     def masks(self, step: ScheduledStep) -> Masks | None:
         """Every earlier step must have been committed, and its outputs passed to `advance`."""
-        samples: list[int] = []
-        constrained = []
+        with_grammar: list[_Masked] = []
+        without: list[_Masked] = []
         taken = 0
         for span, choice in zip(step.spans, step.choices, strict=True):
             taken += span.samples
-            request, answers = choice.request, span.samples and span.stop >= choice.prompt_len
-            if answers and choice.index in request.unfinished and (own := self.active.get(request.id)):
-                if choice.index not in own.matchers:
-                    own.matchers[choice.index] = own.initial.result().fork()
-                constrained.append((own.matchers[choice.index], span.drafts))
-                samples += range(taken - 1 - len(span.drafts), taken)
-        if not (samples and self._grammars):
+            id, answers = choice.request.id, span.samples and span.stop >= choice.prompt_len
+            if (
+                answers
+                and choice.index in choice.request.unfinished
+                and (id in self.active or id in self.rules)
+            ):
+                samples = range(taken - 1 - len(span.drafts), taken)
+                (with_grammar if id in self.active else without).append((choice, span.drafts, samples))
+        if not ((masked := with_grammar + without) and self._pieces):
             return None
+        parts = [self._grammar_masks(with_grammar)] if with_grammar else []
+        if free := sum(len(samples) for _, _, samples in without):
+            parts.append(np.full((free, mask_words(len(self._pieces.pieces))), -1, np.int32))
+        bits, first = np.concatenate(parts) if len(parts) > 1 else parts[0], 0
+        for choice, drafts, samples in masked if self.rules else ():
+            if rules := self.rules.get(choice.request.id):
+                rules.restrict(bits[first : first + len(samples)], choice.index, choice.answer, drafts)
+            first += len(samples)
+        return Masks([sample for _, _, samples in masked for sample in samples], bits)
+
+    def _grammar_masks(self, masked: list[_Masked]) -> NDArray[np.int32]:
+        assert self._grammars
+        constrained = []
+        for choice, drafts, _ in masked:
+            own = self.active[choice.request.id]
+            if choice.index not in own.matchers:
+                own.matchers[choice.index] = own.initial.result().fork()
+            constrained.append((own.matchers[choice.index], drafts))
         wall, cpu = time.monotonic(), time.process_time()
         bits = self._grammars.masks(constrained)
         seconds = min(time.monotonic() - wall, time.process_time() - cpu)  # a busy machine does not count
         affordable = int(len(constrained) * MASK_SECONDS / max(seconds, 1e-9))
         self.max_masks = max(1, min(affordable, self.max_masks + 1, self._slots))  # it recovers slowly
-        return Masks(samples, bits)
+        return bits
 
     def advance(self, output: Output) -> Output:
         own = self.active.get(output.id)

@@ -16,12 +16,20 @@ from msgspec.structs import replace
 
 from ...gpu.sampling import MAX_BANNED, MAX_BIASES, NO_TOKEN, Bias, Sampling
 from ...gpu.spans import PAGE_TOKENS, Limits, Span
-from .ipc.messages import Finish, Generate, ImageTile, Output, PackedPrompt, Token, cache_scope
+from .ipc.messages import (
+    NO_TOKEN_ERROR,
+    Finish,
+    Generate,
+    ImageTile,
+    Output,
+    PackedPrompt,
+    Token,
+    cache_scope,
+)
 from .pages import hash_page
 from .speculation import NgramProposer
 
 NOT_FINITE_ERROR = "the model's logits were not finite; if it overflows float16, try --dtype bfloat16"
-NO_TOKEN_ERROR = "the request's grammar, stop ids and min_tokens allow no token at this point"
 
 # At a chat's next turn, a template may change so many of the last tokens: Qwen's drops the opening <think>.
 REWRITTEN_TOKENS = 32

@@ -21,7 +21,7 @@ class Answer:
         self.new_tokens = self.cached_tokens = 0
         self.finish: FinishReason | None = None
         self._request = request
-        context = () if request.is_chat or request.echo else prompt.ids
+        context = prompt.ids if request.continues and not request.echo else ()
         verbatim = bool(request.grammar) and not request.echo
         self._detokenizer = Detokenizer(request.vocabulary, context, verbatim=verbatim)
         self._stops = StopStrings(request.stops)
@@ -65,9 +65,10 @@ class Answer:
         for token in tokens:
             offsets.append(self._characters)
             self.new_tokens += 1
-            if token.id in request.stop_ids:
+            is_stop = token.id in request.stop_ids
+            if is_stop and not request.includes_stop:
                 continue
-            shown = request.print_special or token.id in request.marker_ids
+            shown = request.print_special or (token.id in request.marker_ids and not is_stop)
             characters = self._detokenizer.feed(token.id, print_special=shown)
             self._characters += len(characters)
             if request.stops and self.new_tokens >= request.min_tokens:
@@ -80,6 +81,7 @@ class Answer:
                 break
         if finish:
             rest = "" if stops.found else stops.feed(self._detokenizer.flush()) + stops.flush()
+            rest += stops.matched if stops.matched and request.includes_stop else ""
             text += rest
             if parser:
                 parser.feed(rest, last=True)

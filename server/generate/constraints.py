@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from array import array
 from collections import Counter
 
 from ...gpu.sampling import MAX_BIASES
+from ..engine.ipc.messages import ThinkingBudget, TokenRules
+from ..text.tokenizer.tokenizer import Tokenizer
 from ..text.tools.formats import LLAMA3, Tool, ToolFormat, ToolUse
 from .errors import RequestError
 from .inputs import InputProcessor
@@ -13,22 +16,33 @@ from .request import Conversation, GenerationRequest, Json
 BANNED = -1e9  # a bias that no logit outweighs
 
 
-def token_biases(request: GenerationRequest, processor: InputProcessor) -> dict[int, float]:
-    """`logit_bias`, with the bad tokens and words."""
-    sampling = request.sampling
+def token_limits(
+    request: GenerationRequest, processor: InputProcessor
+) -> tuple[dict[int, float], TokenRules]:
+    """A single token is banned by a bias, which the device applies alone. The rest needs masks."""
+    sampling, allowed = request.sampling, request.sampling.allowed_token_ids or []
     processor.check_ids(list(request.logit_bias), "logit_bias")
     processor.check_ids(sampling.bad_token_ids, "bad_token_ids")
-    biases = {**request.logit_bias, **dict.fromkeys(sampling.bad_token_ids, BANNED)}
-    for word in sampling.bad_words:
-        spellings = [ids for text in (word, f" {word}") if len(ids := processor.tokenizer.encode(text)) == 1]
-        if not word or not spellings:
-            reason = f"The bad word {word!r} is not one token, and only single tokens can be banned."
-            raise RequestError(reason, param="bad_words")
-        biases |= {token: BANNED for (token,) in spellings}
+    processor.check_ids(allowed, "allowed_token_ids")
+    if not all(sampling.bad_words):
+        raise RequestError("A bad word cannot be empty.", param="bad_words")
+    texts = (text for word in sampling.bad_words for text in (word, f" {word}"))
+    spellings = dict.fromkeys(tuple(processor.tokenizer.encode(text)) for text in texts)
+    banned = {*sampling.bad_token_ids, *(ids[0] for ids in spellings if len(ids) == 1)}
+    biases = {**request.logit_bias, **dict.fromkeys(banned, BANNED)}
     if len(biases) > MAX_BIASES:
         reason = f"`logit_bias`, `bad_token_ids` and `bad_words` may name {MAX_BIASES} tokens in all."
         raise RequestError(reason, param="bad_words" if sampling.bad_words else "bad_token_ids")
-    return biases
+    if allowed and banned.issuperset(allowed):
+        raise RequestError("Every one of `allowed_token_ids` is banned.", param="allowed_token_ids")
+    words = tuple(ids for ids in spellings if len(ids) > 1 and banned.isdisjoint(ids))
+    return biases, TokenRules(array("i", allowed).tobytes(), words)
+
+
+def thinking_budget(tokens: int, opening: str, end: str, tokenizer: Tokenizer) -> ThinkingBudget:
+    """`opening` is empty if the prompt has it. Neither marker counts against the budget."""
+    end_ids = tuple(tokenizer.encode(end))
+    return ThinkingBudget(tokens + len(tokenizer.encode(opening)), opening.encode(), end.encode(), end_ids)
 
 
 def choose_tools(

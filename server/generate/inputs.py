@@ -79,12 +79,14 @@ class InputProcessor:
         images: Sequence[TiledImage] = (),
         *,
         add_bos: bool = True,
+        continues: bool = False,
     ) -> ChatPrompt:
-        """`add_bos` is for a template that leaves BOS to the tokenizer."""
+        """`add_bos` is for a template that leaves BOS to the tokenizer. See `continue_final_message`."""
         sentinel = secrets.token_hex() if self._image_format else ""  # see images/prompt.py
         try:
             flattened = [self._flatten(message, sentinel) for message in messages]
-            prompt = self.chat.prompt(flattened, tools, template_kwargs, sentinel)
+            render = partial(self.chat.prompt, tools=tools, variables=template_kwargs, placeholder=sentinel)
+            prompt = _continued(render, flattened) if continues else render(flattened)
         except ConversationRefused as error:
             raise _refused(f"The model's chat template refused the messages: {error}") from None
         first, *others = _split_at_images(prompt, sentinel, len(images)) if sentinel else [prompt]
@@ -130,6 +132,23 @@ class InputProcessor:
         """This decodes them, so it comes after every cheaper check."""
         if images and self._image_loader:
             await self._image_loader.check(images)
+
+
+def _continued(render: Callable[[list[Json]], Rendered], messages: list[Json]) -> Rendered:
+    """The prompt up to the end of the last message's text, which a mark finds."""
+    *earlier, last = messages
+    if last.get("tool_calls"):
+        raise _refused("A message with tool calls cannot be continued.")
+    mark, given = secrets.token_hex(), last["content"]
+    if isinstance(given, str):
+        content: Any = f"{given}{mark} "
+    else:
+        content = [*given[:-1], given[-1] | {"text": f"{given[-1]['text']}{mark} "}]
+    cuts = [text.rpartition(mark) for text in render([*earlier, last | {"content": content}])]
+    if not all(found for _, found, _ in cuts):
+        raise _refused("The model's chat template leaves the last message out, so it cannot be continued.")
+    # A template that has trimmed the space after the mark would have trimmed the message's own.
+    return Rendered(*(before if after.startswith(" ") else before.rstrip() for before, _, after in cuts))
 
 
 def _split_at_images(prompt: Rendered, sentinel: str, count: int) -> list[Rendered]:

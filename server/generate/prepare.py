@@ -8,12 +8,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
+from msgspec.structs import replace
+
 from ...gpu.sampling import Sampling
+from ..engine.ipc.messages import TokenRules
 from ..text.grammar.lark import Grammar, make_grammar
 from ..text.tools.formats import ToolUse
 from ..text.tools.parser import END_THINK, THINK, Thinking
-from .constraints import choose_tools, token_biases
-from .errors import RequestError, unsupported
+from .constraints import choose_tools, thinking_budget, token_limits
+from .errors import RequestError
 from .inputs import InputProcessor, no_tiles
 from .request import RANDOM_SEED, Conversation, GenerationRequest
 
@@ -42,7 +45,8 @@ class PreparedRequest:
         self.priority, self.cache_salt = request.priority, request.cache_salt
 
         self.sampling = _engine_sampling(request, len(self.vocabulary.pieces))
-        self.logit_bias = token_biases(request, processor)
+        self.logit_bias, rules = token_limits(request, processor)
+        self.rules = rules if rules != TokenRules() else None
         self.grammar: Grammar | None = None
         self.stop_ids, self.stops = frozenset(_stop_ids(request, processor)), list(request.stops)
         self.min_tokens = params.min_tokens
@@ -51,11 +55,13 @@ class PreparedRequest:
             raise RequestError(reason, param=request.param("min_tokens"))
 
         self.logprobs = request.logprobs is not None
+        self.includes_stop = params.include_stop_str_in_output
         self.score_prompt, self.echo = request.score_prompt, request.echo
         self.print_special, self.omit_stop_token = not params.skip_special_tokens, request.omit_stop_token
         self.shows_reasoning = request.reasoning != "hidden"
 
         self.is_chat = request.conversation is not None  # the answer is a message, and not more of the text
+        self.continues = not self.is_chat  # its first token may then begin with a space
         self.tiles = no_tiles
         self.thinking: Thinking = "never"
         self.tool_use: ToolUse | None = None
@@ -83,11 +89,16 @@ def _prepare_chat(
 ) -> PreparedRequest:
     chat, given = processor.chat, cast(Conversation, request.inputs)
     tools, use = choose_tools(request, given, chat.tool_format)
-    text, ids, tiles = processor.chat_prompt(given.messages, tools, given.template_kwargs, images)
+    continues = given.continue_final_message
+    text, ids, tiles = processor.chat_prompt(
+        given.messages, tools, given.variables, images, continues=continues
+    )
     prepared = PreparedRequest(request, [_fit(request, [], ids, processor, session_len)], processor)
-    thinking = chat.thinking(text)
-    if thinking != "never":
-        _check_thinking_budget(request)
+    thinking, prepared.continues = chat.thinking(text), continues
+    if continues:
+        thinking = "begun" if text.rfind(THINK) > text.rfind(END_THINK) else "never"
+    silenced = given.reasoning_effort == "none" and not given.variables["enable_thinking"]
+    _limit_thinking(prepared, 0 if silenced else request.sampling.thinking_token_budget, thinking, processor)
     markers = [*(use.format.markers if use else ()), *(() if thinking == "never" else (THINK, END_THINK))]
     prepared.tiles, prepared.tool_use = tiles, use
     prepared.stops += () if request.sampling.ignore_eos else processor.chat_stops
@@ -108,7 +119,7 @@ def _prepare_texts(
     prepared = PreparedRequest(request, prompts, processor)
     # The text is not parsed, but it may have reasoning all the same.
     if request.sampling.thinking_token_budget >= 0 and END_THINK.encode() in tokenizer.vocabulary.pieces:
-        _check_thinking_budget(request)
+        _limit_thinking(prepared, request.sampling.thinking_token_budget, "maybe", processor)
     prepared.grammar = make_grammar(request.constraint)
     return prepared
 
@@ -117,10 +128,13 @@ def _fit(
     request: GenerationRequest, added: list[int], ids: list[int], processor: InputProcessor, session_len: int
 ) -> TokenizedPrompt:
     """Check that a prompt and its answer fit in a session."""
-    param, length = request.param("messages" if request.conversation else "prompt"), len(added) + len(ids)
+    param = request.param("messages" if request.conversation else "prompt")
+    if request.truncate_to is not None:
+        ids = _truncated(request, ids, len(added), session_len)
+    length = len(added) + len(ids)
     if not ids:
         raise RequestError("The prompt is empty.", param=param)
-    if request.score_prompt and length < 2 and not request.echo:
+    if request.score_prompt and length < 2 and request.max_tokens == 0 and not request.echo:
         raise RequestError("A text needs at least 2 tokens to be scored.", param=param)
     room, max_tokens = session_len - length, request.max_tokens
     if max_tokens is None or request.clamp_max_tokens:
@@ -137,6 +151,19 @@ def _fit(
     return TokenizedPrompt(array("i", added + ids), len(added), max_tokens)
 
 
+def _truncated(request: GenerationRequest, ids: list[int], added: int, session_len: int) -> list[int]:
+    """The tokens that the tokenizer adds are kept, and count."""
+    param, limit = request.param("truncate_to"), request.truncate_to or 0
+    kept = (limit if limit > 0 else session_len - (request.max_tokens or 1)) - added
+    if len(ids) <= kept or (kept <= 0 and limit < 0):  # no cut makes room for that answer
+        return ids
+    if kept <= 0:
+        raise RequestError(f"`{param}` must be more than the {added} tokens that are added.", param=param)
+    if request.conversation and request.conversation.images():
+        raise RequestError("A prompt with images cannot be truncated.", param=param)
+    return ids[-kept:] if request.truncation_side == "left" else ids[:kept]
+
+
 def _engine_sampling(request: GenerationRequest, vocab_size: int) -> Sampling:
     params = request.sampling
     return Sampling(
@@ -148,7 +175,7 @@ def _engine_sampling(request: GenerationRequest, vocab_size: int) -> Sampling:
         top_p=params.top_p,
         min_p=params.min_p,
         seed=engine_seed(params.seed),
-        top_logprobs=request.logprobs or 0,
+        top_logprobs=max(request.logprobs or 0, request.prompt_logprobs),
     )
 
 
@@ -167,8 +194,9 @@ def _stop_ids(request: GenerationRequest, processor: InputProcessor) -> Iterator
                 yield ids[0]
 
 
-def _check_thinking_budget(request: GenerationRequest) -> None:
-    """Reasoning is never cut short, so a budget is accepted only if no reasoning could pass it."""
-    budget = request.sampling.thinking_token_budget
-    if budget >= 0 and (request.max_tokens is None or request.max_tokens > budget):
-        raise unsupported("thinking_token_budget", "Use `max_tokens`, or `enable_thinking: false`.")
+def _limit_thinking(
+    prepared: PreparedRequest, tokens: int, thinking: Thinking, processor: InputProcessor
+) -> None:
+    if thinking != "never" and 0 <= tokens < max(prompt.max_tokens for prompt in prepared.prompts):
+        budget = thinking_budget(tokens, "" if thinking == "begun" else THINK, END_THINK, processor.tokenizer)
+        prepared.rules = replace(prepared.rules or TokenRules(), thinking=budget)

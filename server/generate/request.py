@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta
 
 from ...gpu.sampling import MAX_BIASES, MAX_TOP_LOGPROBS
-from ..limits import MAX_BAD_WORD_CHARACTERS, MAX_SAMPLES, MAX_STOP_CHARACTERS, MAX_STOPS
+from ..limits import MAX_ALLOWED_TOKENS, MAX_BAD_WORD_CHARACTERS, MAX_SAMPLES, MAX_STOP_CHARACTERS, MAX_STOPS
 from ..text.grammar.lark import Constraint
 
 GREEDY_BELOW = 1e-3  # dividing logits by less could overflow, and would only ever choose between ties
@@ -44,7 +44,9 @@ class SamplingParams(msgspec.Struct, kw_only=True):
     stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOPS)] = []
     bad_token_ids: Annotated[list[int], Meta(max_length=MAX_BIASES)] = []
     bad_words: Annotated[list[BadWord], Meta(max_length=MAX_BIASES)] = []
+    allowed_token_ids: Annotated[list[int], Meta(min_length=1, max_length=MAX_ALLOWED_TOKENS)] | None = None
     skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
     thinking_token_budget: Annotated[int, Meta(ge=-1)] = -1  # none
 
     @property
@@ -68,6 +70,23 @@ class Conversation:
     allowed_tools: set[str] | None = None  # by name; None allows all
     parallel_tool_calls: bool = True
     template_kwargs: Json = field(default_factory=dict)
+    enable_thinking: bool | None = None  # by default, as the effort says, or else the template
+    reasoning_effort: str | float | None = None  # "none" stops a model reasoning, even if it has no switch
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False  # the answer is the rest of it, so no turn is opened
+
+    @property
+    def variables(self) -> Json:
+        """For the template. One that it does not read is one that the model was not trained with."""
+        effort, thinks = self.reasoning_effort, self.enable_thinking
+        if thinks is None and effort is not None:
+            thinks = effort != "none"
+        named = {"reasoning_effort": effort, "enable_thinking": thinks, "thinking": thinks}  # DeepSeek's
+        opens_turn = self.add_generation_prompt and not self.continue_final_message
+        opens = {} if opens_turn else {"add_generation_prompt": False}
+        return (
+            {name: value for name, value in named.items() if value is not None} | self.template_kwargs | opens
+        )
 
     def images(self) -> list[ImageInput]:
         lists = (message["content"] for message in self.messages if isinstance(message["content"], list))
@@ -79,6 +98,8 @@ class GenerationRequest:
     # The input: texts or token ids to continue, or a conversation to answer
     inputs: Sequence[str | list[int]] | Conversation
     add_special_tokens: bool = True  # BOS before a text; ids are taken exactly as they are
+    truncate_to: int | None = None  # tokens of each prompt; -1 is as many as leave room for the answer
+    truncation_side: Literal["left", "right"] = "left"  # the end that is cut off
 
     # How the answer is drawn, and where it ends
     sampling: SamplingParams = field(default_factory=SamplingParams)
@@ -91,6 +112,7 @@ class GenerationRequest:
     # What the stream reports
     logprobs: int | None = None  # how many alternatives to each token
     score_prompt: bool = False  # the log-probabilities of the prompt's own tokens come first
+    prompt_logprobs: int = 0  # alternatives to those. Every token has the larger of the two numbers.
     echo: bool = False  # the prompt's text comes first
     reasoning: Literal["separate", "hidden", "inline"] = "separate"  # "inline" leaves it in the text
     omit_stop_token: bool = False  # from the tokens; it is never in the text

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from ..engine.ipc.client import Engine, Generation
-from ..engine.ipc.messages import GRAMMAR_FAILED, ImageTile, Output, PackedPrompt
+from ..engine.ipc.messages import GRAMMAR_FAILED, NO_TOKEN_ERROR, ImageTile, Output, PackedPrompt
 from ..pacer import Pacer
 from .answer import Answer
 from .context import RequestContext
@@ -97,7 +97,8 @@ class OutputStream:
                         continue
                 if output.finish == "error":
                     error = output.error or "The engine failed."
-                    raise RequestError(error, status=400 if error.startswith(GRAMMAR_FAILED) else 500)
+                    own_fault = error.startswith((GRAMMAR_FAILED, NO_TOKEN_ERROR))
+                    raise RequestError(error, status=400 if own_fault else 500)
         finally:  # an error, a lost client or a cancellation; nothing here may wait
             generation.cancel()
             for timer in timers.values():
@@ -114,6 +115,7 @@ class OutputStream:
             score_prompt=scores,
             grammar=request.grammar.text if request.grammar else None,
             logit_bias=request.logit_bias,
+            rules=request.rules,
             min_tokens=request.min_tokens,
             tiles=tiles,
             more_prompts=[PackedPrompt(each.ids.tobytes(), each.max_tokens) for each in others],

@@ -15,8 +15,8 @@ from ..generate.defaults import int_if_whole
 from ..text.templates.choice import TemplateChoice, from_keys, read_keys, read_template_file
 
 SAMPLING = ("temperature", "top_p", "top_k", "min_p")
-SWITCHES = ("do_sample", "ignore_eos", "skip_special_tokens")
-UNSUPPORTED = ("include_stop_str_in_output", "logits_processors", "output_logits", "output_last_hidden_state")
+SWITCHES = ("do_sample", "ignore_eos", "skip_special_tokens", "include_stop_str_in_output")
+UNSUPPORTED = ("logits_processors", "output_logits", "output_last_hidden_state")
 
 
 @dataclass(slots=True)

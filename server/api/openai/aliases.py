@@ -91,6 +91,7 @@ ALIASES = {
     **_renamed("random_seed sampling_seed", "seed"),
     **_renamed("repeat_penalty", "repetition_penalty"),
     **_renamed("return_tokens", "return_token_ids"),
+    **_renamed("no_stop_trim", "include_stop_str_in_output"),
     **_renamed("add_special", "add_special_tokens"),
     **_renamed("cache_salt extra_key", "cache_salt", Salt),
     **_renamed("thinking_budget_tokens reasoning_budget_tokens max_thinking_tokens", "thinking_token_budget"),

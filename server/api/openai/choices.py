@@ -30,9 +30,11 @@ class _Choices:
     `whole` gives a choice with `gap` in place of each.
     """
 
-    def __init__(self, pieces: list[bytes], *, logprobs: bool, token_ids: bool) -> None:
-        self.has_token_lists = logprobs or token_ids
-        self._pieces, self._with_logprobs, self._with_token_ids = pieces, logprobs, token_ids
+    def __init__(self, pieces: list[bytes], *, logprobs: int | None, token_ids: bool) -> None:
+        """`logprobs` is the number of alternatives. A token may have more, for `prompt_logprobs`."""
+        self._with_logprobs, self._alternatives = logprobs is not None, logprobs
+        self.has_token_lists = self._with_logprobs or token_ids
+        self._pieces, self._with_token_ids = pieces, token_ids
 
     def _token_ids(self, part: Part) -> list[int] | UnsetType:
         return [token.id for token in part.tokens[part.from_prompt :]] if self._with_token_ids else UNSET
@@ -69,7 +71,7 @@ class TextChoices(_Choices):
     def _top(self, token: Token) -> dict[str, float]:
         """The likeliest tokens and the chosen one. Where two share a name, the likelier keeps it."""
         top: dict[str, float] = {}
-        for token_id, logprob in (*token.top, (token.id, token.logprob)):
+        for token_id, logprob in (*token.top[: self._alternatives], (token.id, token.logprob)):
             top.setdefault(token_name(self._pieces[token_id]), max(logprob, LOWEST_LOGPROB))
         return top
 
@@ -83,7 +85,8 @@ class ChatChoices(_Choices):
     def whole(self, index: int, part: Part, gap: list[Any]) -> ChatChoice:
         content = None if part.calls and not part.text else part.text
         calls = [_tool_call(call, UNSET) for call in part.calls]
-        message = AssistantMessage("assistant", content, part.reasoning or UNSET, calls or UNSET, None)
+        reasoning = part.reasoning or UNSET
+        message = AssistantMessage("assistant", content, reasoning, calls or UNSET, None, reasoning)
         logprobs = ChatLogprobs(gap) if self._with_logprobs else None
         token_ids = gap if self._with_token_ids else UNSET
         return ChatChoice(index, logprobs, part.finish, token_ids, message=message)
@@ -96,7 +99,7 @@ class ChatChoices(_Choices):
         # The role goes with the first token and not before it: load generators time the first chunk.
         delta = AssistantMessage("assistant" if first else UNSET)
         if part.reasoning:
-            delta.reasoning_content = part.reasoning
+            delta.reasoning_content = delta.reasoning = part.reasoning
         elif part.calls:
             delta.tool_calls = [_tool_call(call, call.index) for call in part.calls]
         else:
@@ -108,7 +111,7 @@ class ChatChoices(_Choices):
             return None
         content = [self._entry(token.id, token.logprob) for token in part.tokens]
         for entry, token in zip(content, part.tokens, strict=True):
-            entry.top_logprobs = [self._entry(*top) for top in token.top]
+            entry.top_logprobs = [self._entry(*top) for top in token.top[: self._alternatives]]
         return ChatLogprobs(content)
 
     def _entry(self, token_id: int, logprob: float) -> TokenLogprob:

@@ -19,6 +19,7 @@ from ...http.route import Fragments, Result, Send
 from ...limits import MAX_REPLY_BYTES
 from .choices import ChatChoices, Choices, TextChoices
 from .fields import read_fields
+from .prompt_logprobs import ENTRY_BYTES, PromptLogprobs
 from .requests import ChatRequest, CompletionRequest, StreamOptions
 from .responses import Completion, PromptTokensDetails, Usage
 from .whole import GAP, WholeChoice, splice
@@ -44,14 +45,14 @@ async def _answer(llm: AsyncLLM, body: Json, context: RequestContext, shape: typ
 
     fields, request = await llm.parse(read, context)
     streams, options, token_ids = fields.stream, fields.stream_options, fields.return_token_ids
-    max_tokens = fields.limit
+    max_tokens, prompt_logprobs = fields.limit, fields.prompt_logprobs
     del fields  # or a waiting request would hold its messages once more
     output = await llm.generate(request, context)
     prepared = output.request
     choices = ChatChoices if prepared.is_chat else TextChoices
-    formatter = choices(prepared.vocabulary.pieces, logprobs=prepared.logprobs, token_ids=token_ids)
+    formatter = choices(prepared.vocabulary.pieces, logprobs=request.logprobs, token_ids=token_ids)
     writer = CompletionWriter(output, formatter, llm.names[0], options)
-    return writer.stream if streams else writer.whole(max_tokens)
+    return writer.stream if streams else writer.whole(max_tokens, prompt_logprobs)
 
 
 class CompletionWriter:
@@ -76,7 +77,7 @@ class CompletionWriter:
                 if index not in frames:
                     blank = Part(reasoning=_BLANK) if part.reasoning else Part(_BLANK)
                     template = self._chunk([self._choices.chunk(index, blank, first=False)])
-                    frames[index] = template.rsplit(encode(_BLANK), 1)
+                    frames[index] = template.rsplit(encode(_BLANK), 2 if part.reasoning else 1)
                 return send(encode(part.reasoning or part.text).join(frames[index]))
             begun.add(index)
             choice = self._choices.chunk(index, part, first=first)
@@ -86,28 +87,45 @@ class CompletionWriter:
         if self._options.include_usage:
             await send(self._chunk([], self._usage()))
 
-    async def whole(self, max_tokens: int | None) -> Fragments:
+    async def whole(self, max_tokens: int | None, prompt_logprobs: int | None = None) -> Fragments:
         """`max_tokens` is the client's own, if it gave one."""
-        self._check_size(max_tokens)
-        output, ticket = self._output, self._output.context.ticket
-        kept = {index: WholeChoice(self._choices, ticket) for index in range(output.request.choices)}
+        self._check_size(max_tokens, prompt_logprobs)
+        output, request, ticket = self._output, self._output.request, self._output.context.ticket
+        kept = {index: WholeChoice(self._choices, ticket) for index in range(request.choices)}
+        scores = [
+            PromptLogprobs(request.vocabulary.pieces, prompt_logprobs or 0, ticket, echoed=request.echo)
+            for _ in (() if prompt_logprobs is None else request.prompts)
+        ]
 
         async def keep(index: int, part: Part) -> None:
-            kept[index].add(part)
+            if scores and part.from_prompt and not index % request.n:
+                scores[index // request.n].add(part)
+            if request.echo or not part.from_prompt:
+                kept[index].add(part)
+
+        def scored(index: int) -> Json:
+            return {"prompt_logprobs": scores[index // request.n].encoded()} if scores else {}
 
         await output.run(keep)
         choices = []
         for index in range(len(kept)):
             if output.charge(20 + kept[index].text_bytes // 256):
                 await output.pace()
-            choices.append(kept.pop(index).fragments(index))
-        kind, gaps = self._choices.whole_object, [GAP] * len(choices)
-        return splice(Completion(self._id, kind, self._created, self._model, gaps, self._usage()), choices)
+            choices.append(kept.pop(index).fragments(index, **({} if request.is_chat else scored(index))))
+        head = self._id, self._choices.whole_object, self._created, self._model
+        more = scored(0) if request.is_chat else {}
+        return splice(Completion(*head, [GAP] * len(choices), self._usage(), **more), choices)
 
-    def _check_size(self, max_tokens: int | None) -> None:
+    def _check_size(self, max_tokens: int | None, prompt_logprobs: int | None) -> None:
         """Refuse at once a plain reply that its own numbers put past the limit."""
         request = self._output.request
         echoed = request.n * request.prompt_tokens if request.echo else 0
+        if prompt_logprobs is not None:
+            copies = 1 if request.is_chat else request.n
+            if (
+                size := copies * request.prompt_tokens * (1 + prompt_logprobs) * ENTRY_BYTES
+            ) > MAX_REPLY_BYTES:
+                raise reply_too_large(f"could take {size >> 20} MiB, which is past", "prompt_logprobs")
         if request.logprobs:
             tokens = echoed + request.choices * (max_tokens or 1)
             size = tokens * (1 + request.sampling.top_logprobs) * self._choices.logprob_bytes

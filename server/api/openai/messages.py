@@ -101,13 +101,12 @@ class Message(msgspec.Struct):
     reasoning: str | None = None  # vLLM's name for `reasoning_content`
     thinking: str | None = None  # Ollama's
     function_call: Any = None
-    prefix: Any = None
+    prefix: bool | None = None  # DeepSeek's and Mistral's `continue_final_message`
     tools: Any = None
     task: Any = None
     audio: Any = None
 
     def __post_init__(self) -> None:
-        _refuse(self, "prefix", "A message cannot be continued: use /v1/completions")
         _refuse(self, "tools", "Put them in the request's `tools`")
         _refuse(self, "task", "Say it in `content`")
         _refuse(self, "audio", "Send its transcript as `content`")

@@ -29,6 +29,7 @@ DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's; a chat has no default but the end of
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 Priority = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Salt = Annotated[str, Meta(max_length=MAX_SALT_CHARACTERS)]
+Truncation = Annotated[int, Meta(ge=-1)]  # -1 is to what fits
 Tools = Annotated[list[FunctionTool], Meta(max_length=MAX_TOOLS)]
 
 
@@ -50,10 +51,12 @@ class GenerationFields(SamplingParams, kw_only=True):
     logit_bias: Annotated[dict[str, Bias], Meta(max_length=MAX_BIASES)] = field(default_factory=dict)
     priority: Priority = 0
     cache_salt: Salt = ""
+    truncate_prompt_tokens: Truncation | None = None
+    truncation_side: Literal["left", "right"] = "left"
 
     def neutral(self, **more: Any) -> GenerationRequest:
         sampling = SamplingParams(**{name: getattr(self, name) for name in SamplingParams.__struct_fields__})
-        names = {"constraint": "response_format"}
+        names = {"constraint": "response_format", "truncate_to": "truncate_prompt_tokens"}
         if self.min_new_tokens >= self.min_tokens:
             sampling.min_tokens, names["min_tokens"] = self.min_new_tokens, "min_new_tokens"
         try:
@@ -67,6 +70,8 @@ class GenerationFields(SamplingParams, kw_only=True):
             stops=[self.stop] if isinstance(self.stop, str) else self.stop,
             priority=self.priority,
             cache_salt=self.cache_salt.encode(),
+            truncate_to=self.truncate_prompt_tokens,
+            truncation_side=self.truncation_side,
             field_names=names,
             **more,
         )
@@ -80,6 +85,7 @@ class CompletionRequest(GenerationFields, kw_only=True):
     add_special_tokens: bool = True
     echo: bool = False
     logprobs: TopCount | None = None
+    prompt_logprobs: TopCount | None = None
 
     @property
     def limit(self) -> int | None:
@@ -94,7 +100,7 @@ class CompletionRequest(GenerationFields, kw_only=True):
             clamp_max_tokens=self.limit is None,
             logprobs=self.logprobs,
             echo=self.echo,
-            score_prompt=self.echo and self.logprobs is not None,
+            **_scoring(self, echoed=self.echo and self.logprobs is not None),
         )
 
     def _prompts(self) -> list[str | list[int]]:
@@ -118,6 +124,7 @@ class ChatRequest(GenerationFields, kw_only=True):
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
+    prompt_logprobs: TopCount | None = None
     tools: Tools = field(default_factory=list)
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
@@ -126,6 +133,8 @@ class ChatRequest(GenerationFields, kw_only=True):
     enable_thinking: bool | None = None
     reasoning_effort: str | float | None = None
     verbosity: str | None = None
+    add_generation_prompt: bool | None = None  # by default, unless the final message is continued
+    continue_final_message: bool = False
     include_reasoning: bool = True
     separate_reasoning: bool = True
 
@@ -151,6 +160,7 @@ class ChatRequest(GenerationFields, kw_only=True):
             max_tokens=self.limit,
             logprobs=self.top_logprobs if self.logprobs else None,
             reasoning=shown if self.include_reasoning else "hidden",
+            **_scoring(self),
         )
 
 
@@ -168,6 +178,8 @@ class TokenizeRequest(msgspec.Struct, kw_only=True):
     enable_thinking: bool | None = None
     reasoning_effort: str | float | None = None
     verbosity: str | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
     return_token_strs: bool = False
 
     def conversation(self) -> Conversation | None:
@@ -188,7 +200,28 @@ class DetokenizeRequest(msgspec.Struct, kw_only=True):
 
 def _conversation(fields: ChatRequest | TokenizeRequest, messages: list[Message]) -> Conversation:
     listed = [message.for_template() for message in _with_system(messages, fields.system)]
-    return Conversation(listed, msgspec.to_builtins(fields.tools), template_kwargs=_template_kwargs(fields))
+    continues = fields.continue_final_message or bool(messages[-1].prefix)
+    if continues and fields.add_generation_prompt:
+        reason = "`continue_final_message` and `add_generation_prompt` cannot both be true."
+        raise RequestError(reason, param="continue_final_message")
+    return Conversation(
+        listed,
+        msgspec.to_builtins(fields.tools),
+        template_kwargs=_template_kwargs(fields),
+        enable_thinking=fields.enable_thinking,
+        reasoning_effort=fields.reasoning_effort,
+        add_generation_prompt=fields.add_generation_prompt is not False,
+        continue_final_message=continues,
+    )
+
+
+def _scoring(fields: ChatRequest | CompletionRequest, *, echoed: bool = False) -> Json:
+    """A token's rank is known only among the alternatives, so there is always one."""
+    if fields.prompt_logprobs is None:
+        return {"score_prompt": echoed}
+    if fields.stream:
+        raise RequestError("`prompt_logprobs` come only in a plain reply.", param="prompt_logprobs")
+    return {"score_prompt": True, "prompt_logprobs": max(fields.prompt_logprobs, 1)}
 
 
 def _with_system(messages: list[Message], system: str) -> list[Message]:
@@ -204,13 +237,8 @@ def _with_system(messages: list[Message], system: str) -> list[Message]:
 
 
 def _template_kwargs(fields: ChatRequest | TokenizeRequest) -> Json:
-    """A variable that the template does not read is one that the model was not trained with."""
-    given, effort, thinks = fields.chat_template_kwargs, fields.reasoning_effort, fields.enable_thinking
+    given = fields.chat_template_kwargs
     options = [name for name in ("chat_template", "continue_final_message") if given.get(name)]  # to vLLM
     if name := next((name for name in (*OWN_VARIABLES, *options) if name in given), None):
         raise RequestError(f"`chat_template_kwargs` cannot set `{name}`.", param="chat_template_kwargs")
-    if thinks is None and effort is not None:
-        thinks = effort != "none"
-    variables = {"reasoning_effort": effort, "verbosity": fields.verbosity}
-    variables |= dict.fromkeys(["enable_thinking", "thinking"], thinks)  # Qwen's name, and DeepSeek's
-    return {name: value for name, value in variables.items() if value is not None} | given
+    return given if fields.verbosity is None else {"verbosity": fields.verbosity} | given

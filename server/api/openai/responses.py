@@ -32,6 +32,7 @@ class AssistantMessage(msgspec.Struct, gc=False):
     reasoning_content: str | UnsetType = UNSET
     tool_calls: list[ToolCall] | UnsetType = UNSET
     refusal: UnsetType | None = UNSET
+    reasoning: str | UnsetType = UNSET  # vLLM's name for the same text
 
 
 class TokenLogprob(msgspec.Struct):
@@ -53,12 +54,23 @@ class TextLogprobs(msgspec.Struct):
     text_offset: list[int]
 
 
+class RankedLogprob(msgspec.Struct):
+    logprob: float
+    rank: int | None  # from 1, if it is among the alternatives
+    decoded_token: str
+
+
+# Encoded already: see prompt_logprobs.py.
+PromptPositions = list[dict[int, RankedLogprob] | None] | UnsetType
+
+
 class TextChoice(msgspec.Struct, gc=False):
     index: int
     text: str
     logprobs: TextLogprobs | None
     finish_reason: FinishReason | None
     token_ids: list[int] | UnsetType = UNSET
+    prompt_logprobs: PromptPositions = UNSET
 
 
 class ChatChoice(msgspec.Struct, gc=False):
@@ -92,3 +104,4 @@ class Completion(msgspec.Struct, Generic[AnyChoice], gc=False):
     model: str
     choices: list[AnyChoice]
     usage: Usage | UnsetType = UNSET
+    prompt_logprobs: PromptPositions = UNSET  # of a chat

@@ -53,7 +53,10 @@ async def tokenize(llm: AsyncLLM, body: Json, context: RequestContext) -> Tokeni
 
     def encode() -> Tokenized:
         if chat:
-            ids = processor.chat_prompt(chat.messages, chat.tools, chat.template_kwargs, images).ids
+            continues = chat.continue_final_message
+            ids = processor.chat_prompt(
+                chat.messages, chat.tools, chat.variables, images, continues=continues
+            ).ids
         else:
             ids = tokenizer.encode(request.prompt or "")
         ids[:0] = tokenizer.missing_prefix(ids) if add_bos else []

@@ -73,8 +73,10 @@ _FILTERS = "Use `temperature`, `top_k`, `top_p`, `min_p` and the penalties."
 _FORMAT = "Use `response_format`."
 
 _PROMPT = {
-    **_everywhere("add_generation_prompt do_preprocess parse_special", True),
-    **_everywhere("add_special_tokens continue_final_message with_pieces", False),
+    **_everywhere("do_preprocess parse_special", True),
+    **_everywhere("add_special_tokens with_pieces", False),
+    **_everywhere("add_generation_prompt", True, remedy=_CHAT),
+    **_everywhere("continue_final_message", False, remedy=_CHAT),
     **_everywhere("chat_template task generation_prompt", ""),
     **_everywhere("documents", []),
     **_everywhere("input_ids input_embeds prompt_embeds session_params", {}),
@@ -111,7 +113,6 @@ _SAMPLING = {
     **_rules("repeat_last_n", -1, remedy="A penalty sees the whole text.", matters=_penalizes),
     **_rules("use_beam_search watermark watermarking", False),
     **_rules("logits_processors custom_logit_processor", "", []),
-    **_rules("allowed_token_ids", remedy="Use `logit_bias` or `response_format`."),
     **_rules("best_of n_cmpl", 1, remedy="Use `n`.", matters=_differs_from_n),
     **_rules("grammar ebnf guided_grammar structural_tag", "", remedy=_FORMAT),
     **_rules("guided_whitespace_pattern", matters=_has_format),
@@ -119,13 +120,12 @@ _SAMPLING = {
 _ENDING = {
     **_rules("request_output_len", remedy="Use `max_tokens`."),
     **_rules("stop_regex", "", [], remedy="Use `stop`."),
-    **_rules("include_stop_str_in_output no_stop_trim", False),
     **_rules("repetition_ngram_size n_indent t_max_predict_ms", matters=_if_positive),
     **_rules("repetition_detection", {}),
 }
 _REPLY = {
     **_rules("echo", False, remedy="Use /v1/completions."),
-    **_rules("prompt_logprobs", remedy="Use /v1/completions, with `echo` and `logprobs`."),
+    **_rules("prompt_logprobs", remedy="Use /v1/completions or /v1/chat/completions."),
     **_rules("logprob_start_len", -1, remedy="Use /v1/completions, with `echo` and `logprobs`."),
     **_rules("logprobs top_logprobs_num", False, remedy="Use /v1/completions."),
     **_rules("top_logprobs n_probs return_logprob", False, remedy="Use `logprobs`."),

@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec import Raw
 from msgspec.json import encode
+from msgspec.structs import replace
 
 from ...generate.context import Ticket
 from ...generate.parts import FinishReason, Part, ToolCallDelta, join
@@ -32,7 +33,7 @@ class WholeChoice:
 
     def add(self, part: Part) -> None:
         text, reasoning = part.text.encode(), part.reasoning.encode()
-        size = len(text) + len(reasoning) + sum(len(call.arguments) for call in part.calls)
+        size = len(text) + 2 * len(reasoning) + sum(len(call.arguments) for call in part.calls)
         self._text += text
         self._reasoning += reasoning
         self._calls += part.calls
@@ -47,10 +48,12 @@ class WholeChoice:
                     size += len(data)
         self._ticket.hold_reply(size)
 
-    def fragments(self, index: int) -> Fragments:
+    def fragments(self, index: int, **more: Any) -> Fragments:
+        """With `more` fields."""
         text, reasoning = self._text.decode(), self._reasoning.decode()
         part = join([Part(text, finish=self._finish, reasoning=reasoning, calls=self._calls)])
-        return splice(self._formatter.whole(index, part, [GAP]), [[items] for items in self._lists])
+        choice = replace(self._formatter.whole(index, part, [GAP]), **more)
+        return splice(choice, [[items] for items in self._lists])
 
 
 def splice(value: Any, fillings: Sequence[Fragments]) -> Fragments:

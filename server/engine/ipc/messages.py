@@ -20,7 +20,9 @@ SpeculateName = Literal["off", "ngram"]
 ExecutorName = Literal["local", "ray"]
 Finish = Literal["stop", "length", "error"]
 
-GRAMMAR_FAILED = "the grammar failed"  # the prefix of errors that the request itself caused
+# Errors that begin with one of these are the request's own fault.
+GRAMMAR_FAILED = "the grammar failed"
+NO_TOKEN_ERROR = "the request's grammar, allowed tokens, bad words and stop ids allow no token at this point"
 
 
 class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -109,6 +111,21 @@ class PackedPrompt(msgspec.Struct, frozen=True, array_like=True):
     max_tokens: int
 
 
+class ThinkingBudget(msgspec.Struct, frozen=True):
+    """An answer that still reasons after so many tokens is made to write the marker that ends that."""
+
+    tokens: int
+    opening: bytes  # with which an answer begins if it reasons; empty if the prompt has opened the thought
+    end: bytes
+    end_ids: tuple[int, ...]
+
+
+class TokenRules(msgspec.Struct, frozen=True):
+    allowed: bytes = b""  # int32: if there are any, no other id is sampled
+    bad_words: tuple[tuple[int, ...], ...] = ()  # of two tokens or more: the last never follows the others
+    thinking: ThinkingBudget | None = None  # it overrides the other two
+
+
 class Generate(msgspec.Struct, frozen=True, tag=True):
     """Each prompt is answered `n` times. Choice i answers prompt i // n.
 
@@ -130,6 +147,7 @@ class Generate(msgspec.Struct, frozen=True, tag=True):
     caller: bytes = b""  # a digest of the API key; callers are served round-robin
     priority: int = 0  # among the caller's own requests, the lowest goes first
     cache_salt: bytes = b""
+    rules: TokenRules | None = None
 
     @property
     def choices(self) -> int:

@@ -78,11 +78,10 @@ class ChatTemplate:
         outer = current_budget.set(RenderBudget((messages, tools, variables), len(messages)))
         try:
             text = self._template.render(
-                variables or {},
+                {"add_generation_prompt": add_generation_prompt, **(variables or {})},
                 messages=messages,
                 tools=tools,
                 documents=None,
-                add_generation_prompt=add_generation_prompt,
             )
             # A template can spell half of a surrogate pair, which no tokenizer takes.
             (unescape(text) if escaped else text).encode()

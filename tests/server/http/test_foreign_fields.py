@@ -145,23 +145,6 @@ async def test_reasoning_can_be_left_out_or_left_in_the_content(
     assert not any("reasoning_content" in each for each in (whole, *deltas))
 
 
-async def test_a_thinking_budget_is_refused_only_if_a_thought_could_pass_it(client, serve_checkpoint):
-    budgets = [
-        {"thinking_token_budget": 8},
-        {"thinking_budget_tokens": 8},
-        {"thinking": {"budget_tokens": 8}},
-    ]
-    for budget in budgets:
-        await client.plain(CHAT | budget)
-        await client.plain(COMPLETION | budget)
-    serve_checkpoint(THINKING, special=["</think>"])
-    for budget in budgets:
-        for body in (CHAT, COMPLETION):
-            assert (await client.plain(body | budget, 400))["error"]["code"] == "unsupported_parameter"
-        await client.plain(CHAT | budget | {"max_tokens": 8})
-    await client.plain(CHAT | {"thinking_token_budget": -1})
-
-
 # A value that changes an answer elsewhere, and one that does not.
 REFUSED = {
     "adapter_name": ("pirate", ""),
@@ -180,7 +163,6 @@ REFUSED = {
     "n_indent": (4, 0),
     "t_max_predict_ms": (100, -1),
     "stop_regex": ("a+", []),
-    "no_stop_trim": (True, False),
     "custom_logit_processor": ("code", None),
     "logits_processors": (["name"], []),
     "session_params": ({"id": "a"}, {}),
@@ -270,7 +252,6 @@ async def test_fields_inside_messages_and_tools(client, sent, serve_checkpoint, 
     assert (await sent({"messages": [said | {"reasoning": "R"}]})).prompt == [*b"R!"]
     function = {"name": "f", "defer_loading": True}
     for body in [
-        {"messages": [USER, said | {"prefix": True}]},
         {"messages": [USER | {"tools": [{"type": "function", "function": {"name": "f"}}]}]},
         CHAT | {"tools": [{"type": "function", "function": function}]},
     ]:

@@ -95,7 +95,7 @@ async def test_ppl_is_the_mean_cross_entropy(post, engine):
             "at least 3 tokens and at most 2",
         ),
         ("/generate", {"prompt": "a", "request_output_len": 5}, "with `max_tokens`"),
-        ("/generate", {"prompt": "a", "include_stop_str_in_output": True}, "not supported"),
+        ("/generate", {"prompt": "a", "prompt_logprobs": 1}, "not supported"),
         ("/get_ppl", {"input": [1]}, "at least 2 tokens"),
         ("/get_ppl", {"input": []}, "empty"),
         ("/get_ppl", {"input": [[1, 2]]}, "Expected `int`"),

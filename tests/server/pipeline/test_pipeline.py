@@ -189,7 +189,7 @@ async def test_a_reader_that_leaves_cancels_its_work(pipe):
         ("a", GenerationConfig(random_seed="x"), r"`gen_config\.random_seed`"),
         ("a", GenerationConfig(min_new_tokens=-1), r"`gen_config\.min_new_tokens`"),
         ("a", GenerationConfig(output_logits="all"), "output_logits is not supported"),
-        ("a", GenerationConfig(bad_words=["XYZ"]), "not one token"),
+        ("a", GenerationConfig(bad_words=[""]), "cannot be empty"),
         ("a", GenerationConfig(stop_words=["\ud83c"]), "whole characters"),
         ("a", GenerationConfig(bad_words=[3]), "whole characters, not 3"),
         ("a", GenerationConfig(stop_token_ids=["</s>"]), "`stop_token_ids` must be a list of token ids"),
