@@ -6,9 +6,6 @@
 // Scores are kept in base 2: log2(e) / sqrt(HEAD).
 constexpr float SCORE_SCALE = LOG2_E * (HEAD == 64 ? 0.125f : HEAD == 128 ? 0.0883883476f : 0.0625f);
 static_assert(HEAD == 64 || HEAD == 128 || HEAD == 256, "other sizes are padded, by prepare_heads.cu");
-// The base before any score. It is finite so that two of them subtract to 0, and not to NaN.
-constexpr float NO_SCORE = -1e30f;
-constexpr float HEADROOM = 8;  // weights stay under 256, well inside fp16
 
 // Put a thread's slice of a query into a tile.
 DEVICE void store_query(u8* tile, int row, int part, const Slice& query) {

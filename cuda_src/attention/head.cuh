@@ -5,6 +5,10 @@
 constexpr int HEAD_BYTES = HEAD * 2, HEAD_CHUNKS = HEAD / 8;
 constexpr int HEAD_THREADS = HEAD_CHUNKS / 2;
 
+// An online softmax's base before any score. It is finite so that two of them subtract to 0, and not to NaN.
+constexpr float NO_SCORE = -1e30f;
+constexpr float HEADROOM = 8;  // weights stay under 256, well inside fp16
+
 // The slice of thread `part`: eight channels from 8 * part on, then their RoPE partners in the other half.
 struct alignas(16) Slice { float at[16]; };
 

@@ -14,6 +14,13 @@
 
 enum Role { KEY, VALUE, QUERY, OUTPUT };
 
+// A record of latent attention has latents in place of both keys and values. It ends in half [PAGE_TOKENS][64], the
+// turned keys. Mirrored in gpu/latent_cache.py.
+#ifndef LATENT
+#define LATENT 0
+#endif
+constexpr int ROLES = LATENT ? 1 : 2, TURNED_BYTES = LATENT * PAGE_TOKENS * 128;
+
 // Gated attention (Qiu et al., 2025, arXiv:2505.06708): a row may end in a gate for each query head, whose sigmoid
 // multiplies that head's output. This is the head's gate, or null.
 DEVICE const half2* gate_of(const half* qkv, int row, int head, int heads, int kv_heads, int row_heads) {

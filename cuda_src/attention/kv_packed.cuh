@@ -18,7 +18,7 @@
 #pragma once
 
 constexpr int TOP_CODE = (1 << KV_BITS) - 1, FIELDS = 16 / KV_BITS, CHUNKS = HEAD_CHUNKS / FIELDS;
-constexpr int RANGES = 2 * CHUNKS * PAGE_TOKENS * 16, RECORD_BYTES = RANGES + 2 * PAGE_TOKENS * 4;
+constexpr int RANGES = ROLES * CHUNKS * PAGE_TOKENS * 16, RECORD_BYTES = RANGES + ROLES * PAGE_TOKENS * 4 + TURNED_BYTES;
 constexpr int STAGE_BYTES = RECORD_BYTES + 2 * HEAD_BYTES;  // then the centre of position 0, and the page's
 constexpr bool TILE_BF16 = false;
 
@@ -94,7 +94,7 @@ DEVICE Range fit_range(const Slice& x) {
 DEVICE void store_token(const KvHead& kv, Slice x, int role, int position, int part, bool live) {
   const int page = position / PAGE_TOKENS, token = position % PAGE_TOKENS;
   Slice centre = {};
-  if (role == KEY) centre = load_slice<false>(kv.centre(position ? 1 + page : 0), part);
+  if (role == KEY && !LATENT) centre = load_slice<false>(kv.centre(position ? 1 + page : 0), part);
   const float nan_or_zero = x.at[0] * 0;
 #pragma unroll
   for (int i = 0; i < 16; ++i) x.at[i] = clamped(x.at[i] - centre.at[i], LARGEST);

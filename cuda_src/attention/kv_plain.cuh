@@ -3,7 +3,7 @@
 //   record  half  [2][PAGE_TOKENS][HEAD]   rotated keys, then values
 #pragma once
 
-constexpr int RECORD_BYTES = TILE_BYTES, STAGE_BYTES = TILE_BYTES;
+constexpr int RECORD_BYTES = ROLES * PAGE_TOKENS * HEAD_BYTES + TURNED_BYTES, STAGE_BYTES = TILE_BYTES;
 constexpr bool TILE_BF16 = BF16;
 
 DEVICE void to_cache_basis(Slice&, const KvHead&, int, int) {}

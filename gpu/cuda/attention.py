@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -24,15 +24,16 @@ from ..spans import PAGE_TOKENS
 from ..splits import most_splits
 from ..tables import Tables
 from .array import Array, expect
+from .attention_splits import PARTIAL_TAIL, shape_works
 from .attention_wgmma import WGMMA_HEADS, wgmma_build
 from .compiler import Source
 from .kernel import Kernels, source_of
 from .memory import Memory
 from .tuning import Tuning
+from .wide_attention import WideAttention, is_wide
 
 DECODE_WARPS = 4
 HEADS_IN_A_BLOCK = 4  # of prepare_heads.cu
-PARTIAL_TAIL = 8  # the floats after a head's partial output: PARTIAL in splits.cuh
 DECODE_BLOCKS = 2  # for each SM, where they fit: one streams while the other starts or merges
 PREFILL_BLOCKS = 2  # the most that an SM's registers hold
 SHORT_STEP = 256  # rows. Such a step's blocks have few pages each, so how fast they start matters more
@@ -81,23 +82,6 @@ def attention_build(dtype: np.dtype[Any], head_size: int, bits: int, shared_byte
 
 def largest_head(shared_bytes: int) -> int:
     return 256 if shared_bytes > 96 << 10 else 128
-
-
-def shape_works(
-    card: Card, whole: ShapeWork, invariant: bool, decode: tuple[int, int], prefill: tuple[int, int]
-) -> list[ShapeWork]:
-    """First as many blocks as the SMs hold at once, and then one to an SM, which leaves less to merge.
-
-    `whole` splits nothing. Each kernel gives the blocks that an SM holds, and the blocks of an item.
-    """
-    if invariant:
-        return [whole]
-    decodes, prefills = (
-        [max(2, blocks * card.sms // of_item) for blocks in (of_sm, 1)]
-        for of_sm, of_item in (decode, prefill)
-    )
-    whole = replace(whole, widest_wave=max(*decodes, *prefills))
-    return [replace(whole, wave=wave, prefill_wave=other) for wave in decodes for other in prefills]
 
 
 def resident_prefill_blocks(card: Card, build: AttentionBuild) -> int:
@@ -242,8 +226,8 @@ class HeadAttention:
             )
 
 
-def launcher_type(shape: AttentionShape) -> type[HeadAttention]:
-    return HeadAttention
+def launcher_type(shape: AttentionShape) -> type[HeadAttention | WideAttention]:
+    return WideAttention if is_wide(shape) else HeadAttention
 
 
 @dataclass(frozen=True, slots=True)
@@ -305,6 +289,24 @@ class PagedAttention:
         options: AttentionOptions = ORDINARY,
     ) -> None:
         self.launchers[options.shape].attend(batch, tables, qkv, rope, cache, out, norm, options)
+
+    def attend_latent(
+        self,
+        batch: Batch,
+        tables: Tables,
+        absorbed: Array,
+        q: Array,
+        kv: Array,
+        rope: Array,
+        cache: LayerCache,
+        out: Array,
+        norm: Norm,
+        options: AttentionOptions,
+        adjacent: bool = True,
+    ) -> None:
+        launcher = self.launchers[options.shape]
+        assert isinstance(launcher, WideAttention)
+        launcher.attend_latent(batch, tables, absorbed, q, kv, rope, cache, out, norm, options, adjacent)
 
 
 def prepare_heads(

@@ -89,7 +89,7 @@ class KernelDevice:
         self.write, self.read, self.start_read = memory.write, memory.read, memory.start_read
         self.reorder, self.join = partial(reorder, kernels), partial(join, kernels)
         self.prepare_heads = partial(prepare_heads, kernels, capacity)
-        self.attend = self.attention.attend
+        self.attend, self.attend_latent = self.attention.attend, self.attention.attend_latent
         self.sample = Sampler(kernels, memory, capacity).sample
         if capacity.delta_value_heads:
             self.delta_net = DeltaNetLauncher(kernels, memory, driver.card, self.dtype, capacity).run

@@ -16,6 +16,7 @@ from nybble.gpu.cuda.kernel import BFLOAT16, ELEMENT_TYPES, signature
 from nybble.gpu.cuda.ranks import RANK_SOURCES
 from nybble.gpu.cuda.slabs import library_sources
 from nybble.gpu.cuda.vision import full_attention_build, vision_sources
+from nybble.gpu.cuda.wide_attention import WIDE_SHARED_BYTES, wide_sources
 from nybble.gpu.driver import SHARED_BYTES
 from nybble.gpu.formats import WEIGHT_FORMATS
 from nybble.gpu.formats.dense import DENSE
@@ -63,12 +64,14 @@ def every_source(arch, dtype):
     own = dict.fromkeys(source for format in found for source in format)
     own |= dict.fromkeys(vision_sources(dtype, (64, 72, 128), arch))
     own |= dict.fromkeys(delta_net_sources(dtype) if arch >= 80 else ())
+    own |= dict.fromkeys(wide_sources(dtype) if arch >= 80 else ())
     return [*own, *library_sources(dtype, WEIGHT_FORMATS), compare_source(dtype), *RANK_SOURCES]
 
 
 def dynamic_shared_bytes(arch, dtype):
     """The GEMV's depends on the shape: tests/gpu/cuda/test_tiling.py bounds it."""
     sizes = {SCAN: SCAN_SHARED_BYTES}
+    sizes |= {it: WIDE_SHARED_BYTES for it in wide_sources(dtype) if "wide_attention" in it.file}
     for head, bits in product(heads(arch), (16, 8, 4)):
         build = attention_build(dtype, head, bits, SHARED_BYTES[arch])
         sizes |= {build.decode: build.decode_shared_bytes, build.prefill: build.prefill_shared_bytes}
