@@ -47,7 +47,9 @@ class Layer:
         both = self.factors[:, [0, -1]]
         scales = np.concatenate([both, 1 / (512 * both)], axis=1).astype(np.float32)
         centres = rng.normal(0, 0.5, (kv_heads, 1 + SLOT_PAGES, 512)).astype(np.float16)
-        self.format = KvFormat(bits, scales, centres if self.roles == 2 else None) if bits < 16 else KvFormat()
+        self.format = (
+            KvFormat(bits, scales, centres if self.roles == 2 else None) if bits < 16 else KvFormat()
+        )
         self.rope_starts = np.array([5, 0, 9], np.int32)
         self.angles = np.arange(LENGTH + 9)[:, None] * 100.0 ** -np.linspace(0, 1, self.pairs)
 
@@ -70,7 +72,9 @@ class Layer:
         if self.bits == 16:
             records["heads"][pages, :, :, tokens] = self.random(*sizes, 512)
         else:
-            records["codes"][pages, :, :, :, tokens] = self.rng.integers(1 << 16, size=(*sizes, 4 * self.bits, 8))
+            records["codes"][pages, :, :, :, tokens] = self.rng.integers(
+                1 << 16, size=(*sizes, 4 * self.bits, 8)
+            )
             spread = self.rng.uniform(1, 2, (*sizes, 1))
             records["ranges"][pages, :, :, tokens] = spread * [2 / 2**self.bits, -1]
         if self.roles == 1:
@@ -87,7 +91,9 @@ class Layer:
             ranges = records["ranges"][pages, :, :, tokens].astype(np.float64)
             heads = codes.reshape(*ranges.shape[:3], 512) * ranges[..., :1] + ranges[..., 1:]
             if self.roles == 2:
-                heads[:, :, 0] += self.format.centres[:, [0, *(1 + np.arange(1, length) // 64)]].swapaxes(0, 1)
+                heads[:, :, 0] += self.format.centres[:, [0, *(1 + np.arange(1, length) // 64)]].swapaxes(
+                    0, 1
+                )
             heads = (heads.reshape(-1, 512) @ hadamard(512)).reshape(heads.shape) / (512 * self.factors)
         turned = [records["turned"][pages, :, tokens].astype(np.float64)] if self.roles == 1 else []
         return np.concatenate([heads[:, :, 0], *turned], axis=2), heads[:, :, -1]
@@ -103,7 +109,9 @@ class Layer:
         rows = np.vstack([rows, np.full((SPARE, rows.shape[1]), np.nan, rows.dtype)])
         rope = np.stack([np.cos(self.angles), np.sin(self.angles)], axis=-1).astype(np.float32)
         pool, out = upload(device, self.pool), device.empty((len(rows), self.shape.heads * 512), device.dtype)
-        far = replace(pool, address=(pool.address - FAR_PAGE * pool[0].nbytes) % 2**64)  # in a pool of gigabytes
+        far = replace(
+            pool, address=(pool.address - FAR_PAGE * pool[0].nbytes) % 2**64
+        )  # in a pool of gigabytes
         tables = Tables(None, upload(device, self.pages + FAR_PAGE), None)
         tables = replace(tables, rope_starts=upload(device, self.rope_starts))
         cache = LayerCache(far, upload_format(device, self.format))
@@ -132,7 +140,9 @@ class Layer:
             scores = queries.swapaxes(0, 1) @ keys.swapaxes(1, 2) * self.scale
             scores[:, np.arange(start, stop)[:, None] < np.arange(stop)] = -np.inf
             weights = np.exp(scores - scores.max(axis=2, keepdims=True))
-            wanted = (weights @ values / weights.sum(2, keepdims=True)).swapaxes(0, 1).reshape(stop - start, -1)
+            wanted = (
+                (weights @ values / weights.sum(2, keepdims=True)).swapaxes(0, 1).reshape(stop - start, -1)
+            )
             sharpness = max(self.scale * 512**0.5, 1)
             assert_close(outputs[own], wanted, 16 * sharpness * unit * wanted.std(axis=1, keepdims=True))
             if self.appends:
@@ -141,13 +151,16 @@ class Layer:
 
     def forget(self, earlier_pool, slot, start, stop):
         """Put back what these tokens replaced."""
-        (records, pages, tokens), earlier = self.places(slot, start, stop), earlier_pool.view(self.record)[..., 0]
+        (records, pages, tokens), earlier = (
+            self.places(slot, start, stop),
+            earlier_pool.view(self.record)[..., 0],
+        )
         for name in self.record.names:
             records[name][pages, ..., tokens, :] = earlier[name][pages, ..., tokens, :]
 
 
 class Heads(Layer):
-    """A row has queries, and then `parts` of keys and values. `norms` says how many of the three are normed."""
+    """A row has queries, and then `parts` of keys and values. The first `norms` of these are normed."""
 
     roles = 2
 
@@ -164,7 +177,9 @@ class Heads(Layer):
     def exact(self, rows, slot, start):
         x, heads, kv_heads = rows.reshape(len(rows), -1, 512), self.shape.heads, self.shape.kv_heads
         parts = [x[:, :heads], x[:, heads : heads + kv_heads], x[:, -kv_heads:]][: 3 if self.appends else 1]
-        parts = [normed(it, self.gains[i]) if i < len(self.gains) else it.copy() for i, it in enumerate(parts)]
+        parts = [
+            normed(it, self.gains[i]) if i < len(self.gains) else it.copy() for i, it in enumerate(parts)
+        ]
         for each in parts[:2]:
             low, high = each[..., : self.pairs], each[..., 256 : 256 + self.pairs]
             low[:], high[:] = self.turned(low, high, slot, start)

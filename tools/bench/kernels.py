@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
@@ -225,23 +225,24 @@ def _cases_of_matrix(
 def _other_cases(device: Device, tokens: Sequence[int], context: int, copies: Copies) -> Iterator[KernelCase]:
     """Decoding and sampling take a token from each of many requests, and prefill takes the last of one."""
     capacity = device.capacity
-    first = capacity.attention[0]
-    heads = {"heads": first.heads, "kv_heads": first.kv_heads, "head_size": first.head_size}
 
-    def attention(phase: str, bits: int, requests: int, start: int, stop: int) -> KernelCase:
-        prepare = partial(workloads.attention, device, bits, requests, start, stop, copies)
-        fused = {"peer": "attention", "requests": requests, "start": start, "stop": stop, **heads}
-        name = f"attention {phase}{KV_FORMATS[bits]}"
-        return KernelCase(name, requests * (stop - start), prepare, [fused] if bits == PLAIN else [])
+    def attention(phase: str, shape: int, bits: int, requests: int, start: int, stop: int) -> KernelCase:
+        own = capacity.attention[shape]
+        prepare = partial(workloads.attention, device, bits, requests, start, stop, copies, shape)
+        fused = {"peer": "attention", "requests": requests, "start": start, "stop": stop}
+        fused |= {"heads": own.heads, "kv_heads": own.kv_heads, "head_size": own.head_size}
+        which = f", {own}{f', window {own.window}' * bool(own.window)}" * (len(capacity.attention) > 1)
+        name, comparable = f"attention {phase}{KV_FORMATS[bits]}{which}", bits == PLAIN and not own.latent
+        return KernelCase(name, requests * (stop - start), prepare, [fused] if comparable else [])
 
     batches = [count for count in tokens if count <= capacity.slots]
     for count in tokens:
         yield KernelCase("add_norm", count, partial(workloads.add_norm, device, capacity.hidden, count))
-    for bits in KV_FORMATS:
+    for shape, bits in product(range(len(capacity.attention)), KV_FORMATS):
         for count in batches:
-            yield attention("decode", bits, count, context - 1, context)
+            yield attention("decode", shape, bits, count, context - 1, context)
         for count in (count for count in tokens if count > 1):
-            yield attention("prefill", bits, 1, max(context - count, 0), max(context, count))
+            yield attention("prefill", shape, bits, 1, max(context - count, 0), max(context, count))
     if capacity.delta_value_heads:
         steps = [("decode", count, 1) for count in batches] + [("prefill", 1, n) for n in tokens if n > 1]
         for phase, requests, length in steps:

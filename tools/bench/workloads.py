@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from ...gpu.attention import AttentionOptions
 from ...gpu.delta_net import DELTA_HEAD, pool_shape, state_type
 from ...gpu.device import (
     Array,
@@ -24,10 +25,12 @@ from ...gpu.device import (
     upload_tables,
 )
 from ...gpu.kv_cache import PLAIN, LayerCache, record_type
+from ...gpu.latent_cache import TURNED, latent_record_type
 from ...gpu.sampling import SAMPLE, Sampling
 from ...gpu.selfcheck.attention import random_format
 from ...gpu.selfcheck.delta_net import random_weights, upload_weights
 from ...gpu.selfcheck.error import random_values
+from ...gpu.selfcheck.latent import random_latent_format
 from ...gpu.spans import PAGE_TOKENS, Span, pages_for
 from ...gpu.tables import is_plain, settings_row
 from ...models.blocks.residual import FUSED_NORM_ROWS
@@ -74,34 +77,44 @@ def add_norm(device: Device, hidden: int, tokens: int) -> Workload:
     return Workload([launch], sums, out, sums.nbytes + 2 * residual.nbytes + out.nbytes)
 
 
-def attention(device: Device, bits: int, requests: int, start: int, stop: int, copies: Copies) -> Workload:
+def attention(
+    device: Device, bits: int, requests: int, start: int, stop: int, copies: Copies, shape: int = 0
+) -> Workload:
     """Positions [start, stop) of each request."""
-    shape = device.capacity.attention[0]
-    heads, kv_heads, size = shape.heads, shape.kv_heads, shape.head_size
+    own = device.capacity.attention[shape]
+    heads, kv_heads, size, dtype = own.heads, own.kv_heads, own.value_size, device.dtype
     rows, pool = requests * (stop - start), requests * pages_for(stop)
-    record = record_type(bits, size, device.kv_dtype)
-    window = shape.window or stop
+    record = (
+        latent_record_type(bits, device.kv_dtype) if own.latent else record_type(bits, size, device.kv_dtype)
+    )
+    window = own.window or stop
     kv_bytes = requests * (stop - max(start + 1 - window, 0)) * kv_heads * record.itemsize // PAGE_TOKENS
     caches = _tiled(device, copies(kv_bytes) * pool, _random_pages(record, bits, kv_heads))
-    format = upload_format(device, random_format(bits, kv_heads, size, pages_for(stop)))
+    format = (
+        random_latent_format(bits) if own.latent else random_format(bits, kv_heads, size, pages_for(stop))
+    )
+    format = upload_format(device, format)
     pages = np.random.default_rng(0).permutation(pool).astype(np.int32).reshape(requests, -1)
     tables = upload_tables(device, pages, pages)
     spans = [Span(slot, start, stop, 0) for slot in range(requests)]
     batch = upload_batch(device, spans, device.attention_work, pages_for(stop))
-    qkv = _random(
-        device, (rows, ((1 + device.capacity.gated_attention) * heads + 2 * kv_heads) * size), device.dtype
-    )
-    rope = upload(device, np.full((stop, size // 2, 2), 0.5**0.5, np.float32))
-    out = device.empty((rows, heads * size), device.dtype)
-    each = (
-        LayerCache(caches[first : first + pool], format, shape.window)
-        for first in range(0, len(caches), pool)
-    )
-    launches = [partial(device.attend, batch, tables, qkv, rope, cache, out) for cache in each]
-    pairs = requests * sum(
-        min(seen, window) for seen in range(start + 1, stop + 1)
-    )  # of a query and a key that it may see
-    return Workload(launches, qkv, out, kv_bytes + qkv.nbytes + out.nbytes, 4 * pairs * heads * size)
+    if own.latent:
+        inputs = [
+            _random(device, (rows, each), dtype) for each in (heads * size, heads * TURNED, own.head_size)
+        ]
+        attend = partial(device.attend_latent, batch, tables, *inputs, norm=_norm(device, size))
+    else:
+        inputs = [
+            _random(device, (rows, (own.qkv_heads + device.capacity.gated_attention * heads) * size), dtype)
+        ]
+        attend = partial(device.attend, batch, tables, *inputs)
+    rope = upload(device, np.full((stop, (TURNED if own.latent else size) // 2, 2), 0.5**0.5, np.float32))
+    out = device.empty((rows, heads * size), dtype)
+    each = (LayerCache(caches[at : at + pool], format, own.window) for at in range(0, len(caches), pool))
+    launches = [partial(attend, rope, cache, out, options=AttentionOptions(shape)) for cache in each]
+    seen = requests * sum(min(keys, window) for keys in range(start + 1, stop + 1))  # by each head
+    nbytes = kv_bytes + sum(each.nbytes for each in inputs) + out.nbytes
+    return Workload(launches, inputs[0], out, nbytes, 2 * seen * heads * (own.head_size + size))
 
 
 def delta_net(device: Device, requests: int, start: int, stop: int, copies: Copies) -> Workload:
@@ -160,6 +173,8 @@ def _random_pages(record: np.dtype[np.void], bits: int, kv_heads: int) -> NDArra
         records["heads"] = random_values(rng, records["heads"].shape, records["heads"].dtype)
     else:
         records["ranges"] = 4 / 2**bits, -2
+    if "turned" in (record.names or ()):
+        records["turned"] = random_values(rng, records["turned"].shape, records["turned"].dtype)
     return pages
 
 
