@@ -44,7 +44,7 @@ class Capacity:
     hidden: int
     attention: tuple[AttentionShape, ...]  # each that the model has
     vocab_size: int
-    experts: int = 0  # in a layer
+    experts: int = 0  # in a layer's stack
     top_k: int = 1  # of them, for each token
     quantized_inputs: int = 0  # the most that a matmul quantizes for one token, over all of its experts
     batch_invariant: bool = False  # whether a row's bits must not depend on the other rows of its step
@@ -127,6 +127,7 @@ class Mixture:
     gated: Array  # activations [rows * top_k][the experts' width]
     outputs: Array  # float32 [rows * top_k][hidden]
     shared_outputs: Array | None = None
+    activation: Epilogue = Epilogue.SWIGLU
 
     @property
     def shared(self) -> SharedExpert | None:
@@ -144,6 +145,9 @@ class MatmulUse:
     normed: bool = False  # whether its input may be `Normed`
     expert_parts: Callable[[int], Sequence[Weight]] | None = None  # of a stack. `parts` are expert 0's.
     name: str = ""  # of the projection
+    lacks_shared: bool = (
+        False  # of a stack: the capacity counts a shared expert in it, which had to run apart
+    )
 
 
 class Device(Protocol):
@@ -200,7 +204,7 @@ class Device(Protocol):
         """
 
     def load_experts(self, count: int, read: ReadExpert) -> tuple[Matrix, Matrix]:
-        """A gated stack, and one of the downs. All experts have the first one's format, and no bias."""
+        """A gated stack, and one of the downs. The experts share one format, and all or none have biases."""
 
     def gather(
         self, batch: Batch, tables: Tables, embedding: Matrix, out: Array, part: TablePart | None = None
@@ -222,10 +226,10 @@ class Device(Protocol):
     def mix_experts(
         self, x: Normed, gate_up: Matrix, down: Matrix, mixture: Mixture, out: Array, epilogue: Epilogue
     ) -> None:
-        """Each row's sum over its top-k experts of routing weight * down(silu(gate x) * up x).
+        """Each row's sum over its top-k experts of routing weight * down(gated unit of gate x and up x).
 
-        A shared expert is added. It is written as a RESIDUAL or a PARTIAL. A device may fuse the
-        operations below, which it stands for.
+        A shared expert is added. It is written as a RESIDUAL or a PARTIAL, and either has the experts'
+        biases. A device may fuse the operations below, which it stands for.
         """
 
     def route(self, logits: Array, counts: Array | None, routes: ExpertRouting, router: Router) -> None:

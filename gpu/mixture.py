@@ -15,8 +15,8 @@ def mix_unfused(
     """What `Device.mix_experts` means. The norm also gathers the step's rows into their sorted rows."""
     routes = mixture.routes
     device.route(mixture.logits, mixture.counts, routes, mixture.router)
-    device.matmul_experts(x, gate_up, routes, mixture.gated, Epilogue.SWIGLU)
-    device.matmul_experts(mixture.gated, down, routes, mixture.outputs, Epilogue.PARTIAL)
+    device.matmul_experts(x, gate_up, routes, mixture.gated, mixture.activation)
+    device.matmul_experts(mixture.gated, down, routes, mixture.outputs, Epilogue.FLOAT)
     device.combine(mixture.outputs, routes, out, epilogue, mixture.shared)
 
 

@@ -48,7 +48,9 @@ class ModelConfig:
     def names(self) -> Names:
         """As this checkpoint spells them."""
         names = FAMILIES[self.family].names
-        return self.vision.layout.language_names(names) if self.vision else names
+        names = self.vision.layout.language_names(names) if self.vision else names
+        drafts = (f"{names.layer}.{len(self.layers) + index}." for index in range(self.draft_layers))
+        return replace(names, skipped=(*names.skipped, *drafts))
 
     @property
     def weight_format(self) -> WeightFormat:

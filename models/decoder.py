@@ -177,7 +177,8 @@ def capacity_of(
 ) -> Capacity:
     """What a device needs for this model or shard. With `any_format`, once it is quantized too."""
     moe = next((block for block in config.blocks if isinstance(block, MoeConfig)), None)
-    top_k = moe.top_k if moe else 1
+    shared = bool(moe and moe.may_stack_shared)
+    top_k = moe.top_k + shared if moe else 1
     inputs = [len(each.cut.inputs) for block in set(config.blocks) for each in block.matrices.values()]
     inputs += [top_k * len(each.cut.inputs) for each in moe.expert.matrices.values()] if moe else []
     attention, delta_net = config.attention_blocks[0], next(iter(config.delta_net_blocks), None)
@@ -188,7 +189,7 @@ def capacity_of(
         hidden=config.hidden,
         attention=tuple(dict.fromkeys(block.shape for block in config.attention_blocks)),
         vocab_size=config.vocab_size,
-        experts=moe.count if moe else 0,
+        experts=moe.count + shared if moe else 0,
         top_k=top_k,
         quantized_inputs=max(inputs) if any_format or config.quantizes_input else 0,
         batch_invariant=batch_invariant,
@@ -196,5 +197,5 @@ def capacity_of(
         delta_value_heads=len(delta_net.value_heads) if delta_net else 0,
         gated_attention=attention.gated,
         shared_expert=bool(moe and moe.shared_gated),
-        router=moe.router if moe else Router(),
+        router=replace(moe.router, shared=shared) if moe else Router(),
     )

@@ -31,7 +31,8 @@ def matmul_uses(decoder: Decoder, weights: ModelWeights) -> list[MatmulUse]:
     def parts(name: str, layer: int, index: int, expert: int | None = None) -> Sequence[Weight]:
         if name == HEAD:
             return [weights.head(loaded.shard) or weights.embedding(loaded.shard)]
-        return read_layer(layer)[index].parts(name, expert)
+        block = read_layer(layer)[index]
+        return block.parts(f"shared_{name}") if expert == len(block.experts) else block.parts(name, expert)
 
     uses: dict[object, MatmulUse] = {}
     for operation, arguments, _ in (*decoder.trace(1), *decoder.trace(capacity.rows)):
@@ -39,11 +40,15 @@ def matmul_uses(decoder: Decoder, weights: ModelWeights) -> list[MatmulUse]:
             continue
         (x, matrix, *_, epilogue), routed = arguments, operation == "matmul_experts"
         name, layer, index = origins.get(id(matrix), (HEAD, 0, 0))
-        key, read = (name, matrix.shape, matrix.bias is None, routed), partial(parts, name, layer, index)
+        lacks_shared = routed and arguments[2].experts < capacity.experts
+        key = (name, matrix.shape, matrix.bias is None, routed, lacks_shared)
+        read = partial(parts, name, layer, index)
         if key not in uses:
             rows = capacity.samples if name == HEAD else capacity.rows
             first, of_expert = (read(0), read) if routed else (read(), None)
-            uses[key] = MatmulUse(matrix, first, (), rows, expert_parts=of_expert, name=name)
+            uses[key] = MatmulUse(
+                matrix, first, (), rows, expert_parts=of_expert, name=name, lacks_shared=lacks_shared
+            )
         epilogues = tuple(dict.fromkeys((*uses[key].epilogues, epilogue)))
         uses[key] = replace(uses[key], epilogues=epilogues, normed=uses[key].normed or isinstance(x, Normed))
     return list(uses.values())

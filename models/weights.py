@@ -52,6 +52,9 @@ class ModelWeights(ABC):
             for parts in part.projections.values():
                 read = [self._matrix(locate(role), each.cut) for role, each in parts.items()]
                 found |= zip(parts, in_one_format(read), strict=True)
+            if expert is not None and part.matrices["down"].cut.inputs.start:
+                # The bias is weighted by the router, so it is added before the all-reduce, on the first rank.
+                found["down"] = replace(found["down"], bias=None)
             return found
 
         locations = gain_locations(self.config, layer)

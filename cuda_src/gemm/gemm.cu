@@ -7,7 +7,7 @@
 //   partials      f32   [Stream-K blocks][2][a tile's sums]   of the tile that a block ends, and the one it begins
 //   counters      u32   [Stream-K blocks]                     for the tile that a block begins
 //   scales        f32   [strips][16]   with CHANNEL_SCALES. A QUANTIZED_INPUT has `token_scales` too.
-//   expert_tiles  ExpertTile           or null. With them it is a grouped GEMM: `weights` and `scales` have each
+//   expert_tiles  ExpertTile           or null. With them it is a grouped GEMM: weights, scales and bias have each
 //                                      expert's strips in turn, x and `out` have sorted rows, and `tokens` is the
 //                                      most in an expert tile.
 //

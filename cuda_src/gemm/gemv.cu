@@ -5,7 +5,7 @@
 //   weights       records (records.cuh)
 //   out           as `epilogue` says (epilogue.cuh)
 //   scales        f32   [strips][16]       with CHANNEL_SCALES. A QUANTIZED_INPUT has `token_scales` too, and no norm.
-//   expert_tiles  ExpertTile               or null. With them, `weights` and `scales` have each expert's strips in
+//   expert_tiles  ExpertTile               or null. With them, weights, scales and bias have each expert's strips in
 //                                          turn, x, `row_indices` and `out` have sorted rows, and `tokens` is unused.
 //
 // Work:   as gemv.cuh says, and nothing passes between blocks. The expert tiles in use share the grid equally, and
@@ -58,7 +58,7 @@ RESIDENT_KERNEL(THREADS, GEMV_BLOCKS) gemv(const half* x, const float* residual,
     const int channel = (share.first_strip() + strip) * STRIP + 2 * pair, row = rows.first + token;
     if (channel >= outputs) continue;
     const AccumulatorPair sum = split.total(partials, strip, token, pair);
-    const ChannelTerms terms = ChannelTerms::of(scales + earlier_strips * STRIP, bias, channel);
+    const ChannelTerms terms = ChannelTerms::of(scales, bias, earlier_strips * STRIP + channel);
     const float2 values = terms.applied(sum, QUANTIZED_INPUT ? token_scales[row] : 1);
     with_writer(epilogue, out, [&](auto write) { write(pair_index(row, channel, outputs), values); });
   }

@@ -124,13 +124,13 @@ DEVICE bool fix_up(Sums& sums, u32 own, u32 first, u32 last, float* partials, u3
 
 // A token at a time, so that its test and its address are shared by all the warp's strips.
 template <class Write>
-DEVICE void write_sums(const Sums& sums, Write write, const float* bias, const float* scales,
+DEVICE void write_sums(const Sums& sums, Write write, const float* bias, const float* scales, int earlier_channels,
                        const float* token_scales, int first_token, int tokens, int first_channel, int outputs) {
   const int channel = first_channel + lane_id() / 4 * 2;
   ChannelTerms terms[WARP_STRIPS];
 #pragma unroll
   for (int s = 0; s < WARP_STRIPS; ++s)
-    terms[s] = ChannelTerms::of(scales, bias, min(channel + s * STRIP, outputs - 2));
+    terms[s] = ChannelTerms::of(scales, bias, earlier_channels + min(channel + s * STRIP, outputs - 2));
 #pragma unroll
   for (int j = 0; j < 2 * WARP_TILES; ++j) {
     const int token = first_token + j / 2 * 8 + lane_id() % 4 * 2 + j % 2;
@@ -162,9 +162,9 @@ DEVICE void finish_tile(Sums& sums, const Shape& shape, const Partition& partiti
   const u32 first = partition.owner(tile_start), last = partition.owner(tile_start + records - 1);
   if (first < last && !fix_up(sums, partition.own, first, last, to.partials, to.counters)) return;
   const ExpertTile rows = shape.rows(tile);
-  const float* own_scales = to.scales + rows.expert * shape.strips() * STRIP;
+  const int earlier_channels = rows.expert * shape.strips() * STRIP;
   with_writer(to.epilogue, to.out, [&](auto write) {
-    write_sums(sums, write, to.bias, own_scales, to.token_scales, rows.first + warp_token, rows.first + rows.tokens,
-               (shape.first_strip(tile) + warp_strip) * STRIP, shape.outputs);
+    write_sums(sums, write, to.bias, to.scales, earlier_channels, to.token_scales, rows.first + warp_token,
+               rows.first + rows.tokens, (shape.first_strip(tile) + warp_strip) * STRIP, shape.outputs);
   });
 }

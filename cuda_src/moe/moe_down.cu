@@ -4,7 +4,7 @@
 //   x            half        [rows * top_k][inputs]   for a QUANTIZED_INPUT, with `token_scales` and `scales`
 //   assignments  Assignment  [rows][top_k]            from moe_gate_up.cu
 //   counts       says how many rows are live. A padding row's sum is zero.
-//   weights      records (records.cuh), each expert's strips in turn
+//   weights      records (records.cuh), each expert's strips in turn. So have `scales`, and `bias` if not null.
 //   shared_out   f32         [rows][outputs]          of a shared expert, or null
 //   logits       f32         [rows][logits_width]     the sigmoid of column `experts` is the shared expert's weight
 //   out          f32         [rows][outputs]          with `add`, the sum is added to what is there: the residual
@@ -23,7 +23,7 @@ RESIDENT_KERNEL(THREADS, GEMV_BLOCKS) moe_down(const half* x, const Assignment* 
                                                int rows, int experts, int top_k, const u8* weights, int inputs,
                                                int outputs, int stages, const float* scales, const float* token_scales,
                                                const float* shared_out, const float* logits, int logits_width, int add,
-                                               float* out) {
+                                               const float* bias, float* out) {
   extern __shared__ __align__(128) u8 shared[];
   const int all_strips = ceil_div(outputs, STRIP), live = __shfl_sync(ALL_LANES, counts->rows, 0);
   const int records = ceil_div(inputs, Record::K), row_bytes = records * X_ROW_BYTES;
@@ -66,7 +66,7 @@ RESIDENT_KERNEL(THREADS, GEMV_BLOCKS) moe_down(const half* x, const Assignment* 
     float2 values = {0, 0};
     if (rank < top_k) {
       const Assignment assignment = assignments[first + rank];
-      const ChannelTerms terms = ChannelTerms::of(scales + assignment.expert * all_strips * STRIP, nullptr, channel);
+      const ChannelTerms terms = ChannelTerms::of(scales, bias, assignment.expert * all_strips * STRIP + channel);
       const AccumulatorPair sum = split.total(partials + rank * split.sum_count(), i / 8, 0, i % 8);
       values = terms.applied(sum, QUANTIZED_INPUT ? token_scales[first + rank] : 1);
       values = {assignment.weight * values.x, assignment.weight * values.y};

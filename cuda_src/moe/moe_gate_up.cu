@@ -1,11 +1,11 @@
-// Top-k routing, and silu(gate x) * up x for each assignment, in a step of a few rows. Bound by reading the weights.
+// Top-k routing, and the gated unit of each assignment, in a step of a few rows. Bound by reading the weights.
 //
 //   logits       f32         [rows][logits_width]   the experts' come first
 //   has_shared to expert_scales are the `Router` (top_k.cuh)
 //   counts       says how many rows are live. Nothing is written for the others.
 //   residual     f32         [rows][inputs]   x is RMSNorm(residual) * gain
 //   x            half        [rows][inputs]   in its place for a QUANTIZED_INPUT, with `token_scales` and `scales`
-//   weights      records (records.cuh), each expert's strips in turn
+//   weights      records (records.cuh), each expert's strips in turn. So have `scales`, and `bias` if not null.
 //   assignments  Assignment  [rows][top_k]    for moe_down.cu. They are not sorted: `sorted_row` is their index.
 //   gated        half        [rows * top_k][outputs / 2]
 //
@@ -26,7 +26,7 @@ RESIDENT_KERNEL(THREADS, BLOCKS) moe_gate_up(const float* logits, int logits_wid
                                              const half* x, const float* residual,
                                              const float* gain, float epsilon, const u8* weights, int inputs,
                                              int outputs, int stages, const float* scales, const float* token_scales,
-                                             Assignment* assignments, half* gated) {
+                                             const float* bias, int epilogue, Assignment* assignments, half* gated) {
   extern __shared__ __align__(128) u8 shared[];
   const int all_strips = ceil_div(outputs, STRIP);
   const int records = ceil_div(inputs, Record::K), row_bytes = records * X_ROW_BYTES;
@@ -75,9 +75,9 @@ RESIDENT_KERNEL(THREADS, BLOCKS) moe_gate_up(const float* logits, int logits_wid
 
   for (int i = threadIdx.x; i < pairs; i += THREADS) {
     const int channel = share.first_strip() * STRIP + 2 * i;
-    const ChannelTerms terms = ChannelTerms::of(scales + earlier_strips * STRIP, nullptr, channel);
+    const ChannelTerms terms = ChannelTerms::of(scales, bias, earlier_strips * STRIP + channel);
     const AccumulatorPair sum = split.total(partials, i / 8, 0, i % 8);
     const float2 values = terms.applied(sum, QUANTIZED_INPUT ? token_scales[row] : 1);
-    Writer<SWIGLU>{gated}(first_pair + i, values);
+    Writer<SWIGLU>{gated, epilogue}(first_pair + i, values);
   }
 }

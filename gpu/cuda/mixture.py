@@ -19,7 +19,7 @@ from .kernel import Kernels, source_of
 from .memory import Memory
 from .records import MatrixShape, PackedMatrix
 from .tuning import Tuning
-from .variants import GEMV_WARPS, share_of_sm
+from .variants import EPILOGUES, GEMV_WARPS, share_of_sm
 
 GATE_UP, DOWN = "moe/moe_gate_up", "moe/moe_down"
 FUSED_ROWS = 8  # past this, many rows share each expert, and the grouped GEMM reads it once for them all
@@ -154,6 +154,7 @@ class FusedMixture:
 
         given, token_scales = self._input(x, gate_up, rows)
         own = input_arguments(given) | router_arguments(mixture.logits, routes, mixture.router)
+        own["epilogue"] = EPILOGUES[mixture.activation]
         del own["row_indices"]
         self._launch(
             GATE_UP, plan.gate_up, gate_up, given, token_scales, **routing, **own, gated=mixture.gated
@@ -188,5 +189,6 @@ class FusedMixture:
             outputs=stack.outputs,
             stages=launch.stages,
             scales=stack.scales,
+            bias=stack.bias,
             token_scales=scales,
         )

@@ -65,7 +65,8 @@ class PackedMatrix:
     def expert(self, index: int) -> PackedMatrix:
         """Of a stack, which has the strips of each expert in turn."""
         own = slice(index * self.shape.strips, (index + 1) * self.shape.strips)
-        return replace(self, records=self.records[own], scales=self.scales and self.scales[own])
+        bias = self.bias and self.bias[own.start * STRIP : own.stop * STRIP]
+        return replace(self, records=self.records[own], bias=bias, scales=self.scales and self.scales[own])
 
     @property
     def outputs(self) -> int:
@@ -96,7 +97,7 @@ class Repacker:
         size = (experts * shape.strips, shape.records, shape.format.record_bytes)
         records = memory.on_host(size) if on_host else memory.empty(size, np.uint8)
         biased = any(part.bias is not None for part in parts)
-        bias = memory.zeros((shape.strips * STRIP,), np.float32) if biased else None
+        bias = memory.zeros((len(records) * STRIP,), np.float32) if biased else None
         scales = memory.zeros((len(records), STRIP), np.float32) if shape.format.has_channel_scales else None
         return PackedMatrix(shape, records, bias, scales)
 

@@ -35,7 +35,7 @@ SUMMING = (Epilogue.RESIDUAL, Epilogue.PARTIAL)
 
 
 def plan_of(device: KernelDevice, use: MatmulUse, rows: int) -> MatmulPlan:
-    routes = _host_routes(device, rows)
+    routes = _host_routes(device, rows, use.lacks_shared)
     return device.matmuls.plan(routes.tile_tokens, use.matrix.shape, use.normed, len(routes.expert_tiles))
 
 
@@ -83,7 +83,7 @@ def experts_error_ratio(device: Device, use: MatmulUse, rows: int, epilogue: Epi
     """At some sorted rows of the first expert that has tokens, the last, and the busiest."""
     assert use.expert_parts
     rng = np.random.default_rng(rows)
-    _, live, routes = _draw_routes(rng, device, rows, _draw_router(rng, device, epilogue))
+    _, live, routes = _draw_routes(rng, device, rows, _draw_router(rng, device, epilogue, use.lacks_shared))
     assignments, before = routes.assignments[:live].ravel(), output_row(rng, device, use, epilogue)
     x, norm = draw_input(rng, device, use, rows if use.normed else len(routes.sources))
     errors = []
@@ -108,7 +108,7 @@ def mixture_checks(
 ) -> Iterator[tuple[str, Callable[[], float]]]:
     """Of the fused kernels, at the fewest rows and the most, whether or not they are the default there."""
     gate_ups, downs = (
-        [use for use in uses if use.expert_parts and (Epilogue.SWIGLU in use.epilogues) == gated]
+        [use for use in uses if use.expert_parts and use.epilogues[0].gated == gated]
         for gated in (True, False)
     )
     for gate_up, down in product(gate_ups, downs):
@@ -122,10 +122,10 @@ def mixture_checks(
 def mixture_error_ratio(
     device: KernelDevice, gate_up: MatmulUse, down: MatmulUse, rows: int, epilogue: Epilogue
 ) -> float:
-    """All the routing, and of the last live row, each expert's SwiGLU and their weighted sum."""
+    """All the routing, and of the last live row, each expert's gated unit and their weighted sum."""
     rng, plan = np.random.default_rng(rows), _fused_plan(device, gate_up, down, rows)
     assert plan and gate_up.expert_parts
-    router = _draw_router(rng, device, epilogue)
+    router, activation = _draw_router(rng, device, epilogue, gate_up.lacks_shared), gate_up.epilogues[0]
     logits, live, wanted = _draw_routes(rng, device, rows, router)
     x, norm = draw_input(rng, device, gate_up, rows)
     before, shared = rng.standard_normal(x.shape, np.float32), _draw_shared(rng, device, logits)
@@ -133,7 +133,7 @@ def mixture_error_ratio(
         routes = empty_routes(device, wanted.experts, *wanted.assignments.shape)
         room = device.empty((len(wanted.sources), down.matrix.inputs), device.dtype)
         choice = upload(device, logits), _upload_counts(device, live), _upload_router(device, router)
-        mixture = Mixture(*choice, routes, room, None)
+        mixture = Mixture(*choice, routes, room, None, activation=activation)
         mixture = replace(mixture, shared_outputs=upload(device, shared.outputs)) if shared else mixture
         out, stacks = upload(device, before), (gate_up.matrix, down.matrix)
         device.fused_mixture.mix(plan, upload_input(device, x, norm), *stacks, mixture, out, epilogue)
@@ -150,7 +150,7 @@ def mixture_error_ratio(
     errors = [error_ratio(assignments["weight"], wanted.assignments["weight"][:live], 1e-5)]
     for expert, values in zip(own["expert"].tolist(), gated, strict=True):
         parts, blank = gate_up.expert_parts(expert), np.zeros_like(values)
-        errors.append(rows_error_ratio(device, parts, Epilogue.SWIGLU, x[[row]], norm, blank, values[None]))
+        errors.append(rows_error_ratio(device, parts, activation, x[[row]], norm, blank, values[None]))
     return max(*errors, _sum_error_ratio(device, down, own, gated, before[row], got[row]))
 
 
@@ -168,19 +168,20 @@ def _sum_error_ratio(
     with np.errstate(all="ignore"):
         for (expert, _, weight), x in zip(assignments.tolist(), gated.astype(np.float32), strict=True):
             matrix, columns = sample_columns(down.expert_parts(expert), gated=False)
-            matmul(x[None], matrix, output := np.empty((1, len(columns)), np.float32), Epilogue.PARTIAL)
+            matmul(x[None], matrix, output := np.empty((1, len(columns)), np.float32), Epilogue.FLOAT)
             products = matrix.format.product_error(activation_rounding(device), cpu_kernels=False)
             terms.append(weight * output[0])
             noise.append(weight * allowed_error(x[None], matrix, Epilogue.FLOAT, products)[0])
         wanted = before[columns] + np.sum(terms, axis=0)
         allowed = np.linalg.norm(noise, axis=0) + 1e-6 * np.abs([before[columns], *terms]).sum(axis=0)
-    sane = np.isfinite(wanted + allowed)  # an overflow of the SwiGLU is no fault of the kernel's
+    sane = np.isfinite(wanted + allowed)  # an overflow of the gated unit is no fault of the kernel's
     return error_ratio(got[columns][sane], wanted[sane], allowed[sane])
 
 
 def _fused_plan(device: KernelDevice, gate_up: MatmulUse, down: MatmulUse, rows: int) -> Fused | None:
-    problem = MixtureProblem.of(gate_up.matrix, down.matrix, _host_routes(device, rows))
-    return device.fused_mixture.fusable(problem) if gate_up.matrix.outputs == 2 * down.matrix.inputs else None
+    problem = MixtureProblem.of(gate_up.matrix, down.matrix, _host_routes(device, rows, down.lacks_shared))
+    paired = gate_up.matrix.outputs == 2 * down.matrix.inputs and gate_up.lacks_shared == down.lacks_shared
+    return device.fused_mixture.fusable(problem) if paired else None
 
 
 def _upload_counts(device: Device, live: int) -> Array:
@@ -189,8 +190,8 @@ def _upload_counts(device: Device, live: int) -> Array:
     return upload(device, counts)
 
 
-def _host_routes(device: Device, rows: int) -> ExpertRouting:
-    experts, top_k = device.capacity.experts, device.capacity.top_k
+def _host_routes(device: Device, rows: int, lacks_shared: bool) -> ExpertRouting:
+    experts, top_k = device.capacity.experts - lacks_shared, device.capacity.top_k - lacks_shared
     assignments, sources = np.zeros((rows, top_k), ASSIGNMENT), np.zeros(rows * top_k, np.int32)
     expert_tiles = np.zeros(max_expert_tiles(experts, rows * top_k), EXPERT_TILE)
     return ExpertRouting(experts, assignments, sources, expert_tiles).first(rows)
@@ -202,12 +203,16 @@ def _draw_shared(rng: np.random.Generator, device: Device, logits: Floats) -> Sh
     return SharedExpert(logits, rng.standard_normal((len(logits), device.capacity.hidden), np.float32))
 
 
-def _draw_router(rng: np.random.Generator, device: Device, epilogue: Epilogue) -> Router:
+def _draw_router(
+    rng: np.random.Generator, device: Device, epilogue: Epilogue, lacks_shared: bool = False
+) -> Router:
     """The model's. The two epilogues try both sides of its other switches."""
     router, plain = device.capacity.router, epilogue is not Epilogue.PARTIAL
     bias, scales = rng.uniform(-0.2, 0.2, (2, device.capacity.experts - router.shared)).astype(np.float32)
     bias, scales = bias if router.sigmoid else None, None if plain else 1 + scales
-    return replace(router, normalise=plain, bias=bias, expert_scales=scales)
+    return replace(
+        router, shared=router.shared and not lacks_shared, normalise=plain, bias=bias, expert_scales=scales
+    )
 
 
 def _upload_router(device: Device, router: Router) -> Router:
@@ -221,7 +226,10 @@ def _draw_routes(
     rng: np.random.Generator, device: Device, rows: int, router: Router
 ) -> tuple[NDArray[np.float32], int, ExpertRouting]:
     """Logits, the rows that are not padding, and their routes. The experts' loads are uneven."""
-    routes, live = _host_routes(device, rows), rows - (rows > 2)
+    routes, live = (
+        _host_routes(device, rows, router.shared != device.capacity.router.shared),
+        rows - (rows > 2),
+    )
     width = -(-(routes.experts + device.capacity.shared_expert) // 2) * 2
     logits = rng.standard_normal((rows, width), np.float32) + rng.standard_normal(width, np.float32)
     if router.bias is not None:

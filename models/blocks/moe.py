@@ -18,6 +18,8 @@ from .linear import Partial
 from .mlp import GatedMlpConfig
 from .step import Input, Step
 
+MAX_STACKED_TOP_K = 16  # with the shared expert: the fused kernels need a warp for each
+
 
 @dataclass(frozen=True, kw_only=True)
 class MoeConfig(BlockConfig):
@@ -58,6 +60,11 @@ class MoeConfig(BlockConfig):
     def experts(self) -> Sequence[BlockConfig]:
         return (self.expert,) * self.count
 
+    @property
+    def may_stack_shared(self) -> bool:
+        """Whether the shared expert is like any other, so that it can be one more of them at no launch."""
+        return self.shared == self.expert and not self.shared_gated and self.top_k < MAX_STACKED_TOP_K
+
     def shard(self, ranks: int, group_size: int | None) -> list[Self]:
         """A rank has the router and a slice of every expert, so it needs no all-to-all.
 
@@ -73,28 +80,34 @@ class MoeConfig(BlockConfig):
 
 class Moe(Block):
     def __init__(self, device: Device, config: MoeConfig, weights: BlockWeights) -> None:
-        if (top_k := config.top_k) > MAX_TOP_K:
-            raise NybbleError(f"num_experts_per_tok is {top_k}, expected at most {MAX_TOP_K}")
+        if config.top_k > MAX_TOP_K:
+            raise NybbleError(f"num_experts_per_tok is {config.top_k}, expected at most {MAX_TOP_K}")
         super().__init__(device, weights)
-        self.config, first = config, weights.experts[0]
+        self.config, first, shared = config, weights.experts[0], shared_expert(weights)
+        stacked = config.may_stack_shared and all(_alike(first[role], shared[role]) for role in first)
+        self.count, top_k = config.count + stacked, config.top_k + stacked
 
         def read(index: int) -> tuple[Weight, Weight, Weight]:
-            own = weights.experts[index] if index else first
-            gate, up, down = (_stackable(first[role], own[role]) for role in config.expert.matrices)
+            own = shared if index == config.count else weights.experts[index] if index else first
+            gate, up, down = (
+                _stackable(config.expert, first[role], own[role]) for role in config.expert.matrices
+            )
             return gate, up, down
 
         self.logits = self.load_column_parallel(device, weights, "router", Epilogue.FLOAT)
-        self.router = router_of(weights, partial(upload, device))
-        self.router_norm = (
-            Norm(upload(device, router_gain(weights)), config.norm_eps) if config.learnt_scales else None
-        )
-        if config.shared:
-            self.shared_swiglu = self.load_column_parallel(device, weights, "shared_gate_up", Epilogue.SWIGLU)
+        self.router = replace(router_of(weights, partial(upload, device)), shared=stacked)
+        own_gain = upload(device, router_gain(weights)) if config.learnt_scales else None
+        self.router_norm = None if own_gain is None else Norm(own_gain, config.norm_eps)
+        self.shared_apart = bool(shared) and not stacked
+        if self.shared_apart:
+            self.shared_unit = self.load_column_parallel(
+                device, weights, "shared_gate_up", config.expert.activation
+            )
             self.shared_down = self.load_row_parallel(device, weights, "shared_down")
-            _refuse_bias(weights.matrices["shared_down"])
+            _refuse_bias(shared["down"])
         if config.shared_gated:
             self.shared_output = self.declare("shared_output", (config.hidden,), np.float32)
-        self.gate_up, self.down = stacks = device.load_experts(config.count, read)
+        self.gate_up, self.down = stacks = device.load_experts(self.count, read)
         self.matrices |= zip(config.expert.projections, stacks, strict=True)
         self.assignments = self.declare("assignments", (top_k,), ASSIGNMENT)
         self.sources = self.declare("sources", (), np.int32, top_k)
@@ -103,28 +116,33 @@ class Moe(Block):
         self.outputs = self.declare("expert_outputs", (config.hidden,), np.float32, top_k)
 
     def forward(self, x: Input, step: Step, state: None) -> Partial:
-        """The sum over a token's top-k experts of routing weight * down(silu(gate x) * up x)
+        """The sum over a token's top-k experts of routing weight * down(activation(gate x) * up x)
 
         A shared expert adds its own such output, times sigmoid(shared_router x) if it is gated.
         """
-        tables = step[self.assignments], step[self.sources], step[self.expert_tiles]
-        routes = ExpertRouting(self.config.count, *tables).first(len(step.residual))
+        config, tables = self.config, (step[self.assignments], step[self.sources], step[self.expert_tiles])
+        routes = ExpertRouting(self.count, *tables).first(len(step.residual))
         logits = self.logits(Normed(step.residual, self.router_norm) if self.router_norm else x, step)
-        mixture = Mixture(
-            logits, step.batch.counts, self.router, routes, step[self.gated], step[self.outputs]
-        )
-        shared = self.shared_down(self.shared_swiglu(x, step), step) if self.config.shared else None
-        if shared and self.config.shared_gated:
+        room = routes, step[self.gated], step[self.outputs]
+        mixture = Mixture(logits, step.batch.counts, self.router, *room, activation=config.expert.activation)
+        shared = self.shared_down(self.shared_unit(x, step), step) if self.shared_apart else None
+        if shared and config.shared_gated:
             mixture = replace(mixture, shared_outputs=step[self.shared_output])
             shared.write(mixture.shared_outputs, Epilogue.PARTIAL)
 
         def write(out: Array, epilogue: Epilogue) -> None:
             normed = Normed(step.residual, self.norm)
             step.device.mix_experts(normed, self.gate_up, self.down, mixture, out, epilogue)
-            if shared and not self.config.shared_gated:  # last, since `out` may be the residual
+            if shared and not config.shared_gated:  # last, since `out` may be the residual
                 shared.write(out, Epilogue.RESIDUAL)
 
         return Partial(write, always_fuse=True)
+
+
+def shared_expert(weights: BlockWeights) -> dict[str, Weight]:
+    """Under the roles that any other expert has. Empty if there is none."""
+    roles = ("gate", "up", "down") if "shared_down" in weights.matrices else ()
+    return {role: weights.matrices[f"shared_{role}"] for role in roles}
 
 
 def router_of(weights: BlockWeights, place: Callable[[Floats], Array]) -> Router:
@@ -145,17 +163,22 @@ def router_gain(weights: BlockWeights) -> Floats:
 
 def _refuse_bias(weight: Weight) -> None:
     if weight.bias is not None:
-        raise NybbleError(f"{weight.name} has a bias, and experts with biases are not supported")
+        raise NybbleError(f"{weight.name} has a bias, which this model's experts should not have")
 
 
-def _stackable(first: Weight, weight: Weight) -> Weight:
+def _alike(first: Weight, weight: Weight) -> bool:
+    return weight.format == first.format and weight.order is None
+
+
+def _stackable(config: GatedMlpConfig, first: Weight, weight: Weight) -> Weight:
     """One launch runs all of a layer's experts, so they may differ in nothing but their values."""
     if weight.format != first.format:
         raise NybbleError(
             f"{weight.name} holds {weight.format}, and {first.name} holds {first.format}: "
             "all the experts of a layer must be stored alike"
         )
-    _refuse_bias(weight)
+    if not config.biased:
+        _refuse_bias(weight)
     if weight.order is not None:
         raise NybbleError(
             f"{weight.name} is in act-order, which experts do not support: use a checkpoint in AWQ, "

@@ -32,7 +32,7 @@ class ReadAhead:
     def __init__(self, tensors: Sequence[StoredTensor]) -> None:
         """The tensors come in the order of loading."""
         self._tensors = tensors
-        self._ends = [0, *accumulate(tensor.nbytes for tensor in tensors)]
+        self._ends = [0, *accumulate(tensor.span for tensor in tensors)]
         self._threads: ThreadPoolExecutor | None = None
         self._unread: deque[Chunk] = deque()
         self._window_bytes = self._requested_bytes = 0
@@ -67,5 +67,5 @@ def read_chunk(chunk: Chunk) -> None:
 
 def _chunks(tensors: Sequence[StoredTensor]) -> Iterator[Chunk]:
     for tensor in tensors:
-        for start in range(0, tensor.nbytes, CHUNK_BYTES):
-            yield Chunk(tensor.path, tensor.offset + start, min(tensor.nbytes - start, CHUNK_BYTES))
+        for start in range(0, tensor.span, CHUNK_BYTES):
+            yield Chunk(tensor.path, tensor.offset + start, min(tensor.span - start, CHUNK_BYTES))

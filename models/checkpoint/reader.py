@@ -16,6 +16,7 @@ from ...gpu.formats.base import Cut, Weight, blank
 from ...gpu.formats.dense import DenseFormat, as_dense
 from ...gpu.host import host_bytes
 from ..config import ModelConfig
+from ..families.table import FAMILIES
 from ..sharding import whole
 from ..weights import ModelWeights
 from .inventory import FLOATS, Inventory
@@ -66,8 +67,7 @@ class _Checkpoint(ModelWeights):
 
             self._encoder = claim_tensors(inventory, config.vision)
         self._read_ahead = ReadAhead(list(inventory.claimed))
-        drafts = (f"{names.layer}.{len(config.layers) + index}." for index in range(config.draft_layers))
-        for name, tensor in inventory.under(*names.skipped, *drafts).items():  # claimed, and never read
+        for name, tensor in inventory.under(*names.skipped).items():  # claimed, and never read
             inventory.take(name, (tensor.dtype,), tensor.shape)
         inventory.refuse_the_rest(len(config.layers))
 
@@ -141,6 +141,7 @@ class _Checkpoint(ModelWeights):
 
     def _claim_layer(self, index: int) -> None:
         config, names = self.config, self._names
+        interleaved = FAMILIES[config.family].interleaved_stacks
         for gain in gain_locations(config, index).values():
             self._claim_vector(f"{gain.module}.weight", (gain.size,))
         for name, shape in parameter_shapes(config, index).items():
@@ -150,7 +151,9 @@ class _Checkpoint(ModelWeights):
                 if is_stacked(self._inventory, stack := names.stack(index, projection)):
                     modules = [[names.of(index, role, n) for role in parts] for n in range(len(experts))]
                     shape = next(iter(parts.values())).cut.shape
-                    unstack(self._inventory, stack, modules, shape, config.quantization)
+                    unstack(
+                        self._inventory, stack, modules, shape, config.quantization, interleaved=interleaved
+                    )
         for location in matrix_locations(config, index):
             if (name := location.module) not in self._linears:
                 self._linears[name] = LinearReader(

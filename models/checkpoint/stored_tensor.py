@@ -59,6 +59,14 @@ class StoredTensor:
         return math.prod(self.shape) * DTYPES[self.dtype].itemsize if self.dtype in DTYPES else len(self.data)
 
     @property
+    def span(self) -> int:
+        """The bytes from its first element to the end of its last, which others' may lie between."""
+        if self.strides is None or not self.nbytes:
+            return self.nbytes
+        steps = zip(self.shape, self.strides, strict=True)
+        return sum((size - 1) * stride for size, stride in steps) + DTYPES[self.dtype].itemsize
+
+    @property
     def offset(self) -> int:
         """In its file."""
         own, file = (np.frombuffer(each, np.uint8) for each in (self.data, memoryview(self.data.obj)))
@@ -72,11 +80,16 @@ class StoredTensor:
             release_pages(self.data)
         return view
 
-    def matrix_at(self, index: int, first_row: int, rows: int) -> StoredTensor:
-        """Some rows of one matrix in a stack of them. Nothing is read."""
-        strides = self._view().strides
-        start = index * strides[0] + first_row * strides[1]
-        return replace(self, shape=(rows, self.shape[2]), data=self.data[start:], strides=strides[1:])
+    def rows_at(self, index: int, rows: range) -> StoredTensor:
+        """Some rows of one matrix in a stack of them, or some elements of one vector. Nothing is read."""
+        outer, stride, *inner = self._view().strides
+        data, strides = self.data[index * outer + rows.start * stride :], (rows.step * stride, *inner)
+        return replace(self, shape=(len(rows), *self.shape[2:]), data=data, strides=strides)
+
+    def transposed(self) -> StoredTensor:
+        """Each matrix of a stack."""
+        (count, rows, columns), (outer, down, across) = self.shape, self._view().strides
+        return replace(self, shape=(count, columns, rows), strides=(outer, across, down))
 
     def with_flat_rows(self) -> StoredTensor:
         """A stack of matrices whose rows have two axes, with those as one."""

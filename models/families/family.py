@@ -75,6 +75,7 @@ class Family:
     )
     zero_centred: frozenset[str] = frozenset()  # roles, and "final_norm", whose gain is 1 + the stored weight
     draft_layers: bool = False  # `num_nextn_predict_layers` may follow the last layer, and are skipped
+    interleaved_stacks: bool = False  # its experts are stacked as gpt-oss's are: see readers/stacks.py
     partial_rope: bool = False  # RoPE may leave the end of a head alone
     adjacent_pairs: bool = False  # RoPE turns elements 2i and 2i + 1
     qkv_by_kv_head: bool = False  # fused rows go q..q k v for each KV head, not all q, all k, all v

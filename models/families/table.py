@@ -1,6 +1,6 @@
 """The families, by the `model_type` of config.json."""
 
-from . import glm, internlm, llama, phi, qwen, qwen3_5, smollm3
+from . import glm, glm4_moe, internlm, llama, phi, qwen, qwen3_5, smollm3
 
 FAMILIES = {
     "llama": llama.LLAMA,
@@ -14,6 +14,7 @@ FAMILIES = {
     "qwen3_5_moe": qwen3_5.QWEN3_5_MOE,
     "qwen3_5_moe_text": qwen3_5.QWEN3_5_MOE_TEXT,
     "glm": glm.GLM,
+    "glm4_moe": glm4_moe.GLM4_MOE,
     "chatglm": glm.CHATGLM,
     "internlm": internlm.INTERNLM,
     "internlm2": internlm.INTERNLM2,

@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 
 from ... import NybbleError
 from ...models.blocks.block import BlockWeights
+from ...models.blocks.moe import shared_expert
 from .arrays import Arrays, Floats, Tensor
-from .experts import gated, shared_expert
+from .experts import gated
 from .stepper import Stepper, Windows, require_finite
 
 FILE = "calibration.safetensors"

@@ -13,9 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from ...gpu.cpu.experts import select
+from ...gpu.device import Epilogue
 from ...gpu.formats.base import Weight
 from ...models.blocks.block import BlockWeights
-from ...models.blocks.moe import MoeConfig
+from ...models.blocks.moe import MoeConfig, router_gain, router_of, shared_expert
 from .arrays import Arrays, Floats, Tensor
 from .fitting import InputFit, OutputFit, Residuals, Sums
 from .scales import fold_into_outputs
@@ -31,14 +33,14 @@ def fit_experts(
     """`sums` are of the block's inputs, for these residuals."""
     arrays, config, gain = stepper.arrays, stepper.config, weights.input_gain
     assert isinstance(weights.config, MoeConfig)
-    shared = shared_expert(weights)
+    shared, activation = shared_expert(weights), weights.config.expert.activation
     sampled: Any = [*weights.experts[:: -(-len(weights.experts) // SAMPLED)], *filter(None, [shared])]
     fit = InputFit(config, sums, weights, [mlp[role] for mlp in sampled for role in ("gate", "up")], group)
     folded = fit.weights
     original, quantized = (each.reshape(-1, config.hidden) for each in residuals)
 
     def logits(role: str) -> Floats:
-        inputs = (stepper.normed(some, folded.input_gain) for some in stepper.batches(residuals.quantized))
+        inputs = (stepper.normed(some, router_gain(folded)) for some in stepper.batches(residuals.quantized))
         return np.concatenate([arrays.host(_linear(arrays, x, folded.matrices[role])) for x in inputs])
 
     def fitted(mlp: Any, routing_weights: Floats) -> dict[str, Weight]:
@@ -48,22 +50,20 @@ def fit_experts(
         for rows in (assigned[first : first + ROWS] for first in range(0, len(assigned), ROWS)):
             inverse_rms = stepper.inverse_rms(stepper.rows(original[rows]))
             weighting = arrays.floats(routing_weights[rows, None]) * inverse_rms
-            wanted = gated(arrays, stepper.normed(original[rows], gain), mlp["gate"], mlp["up"])
-            got = gated(arrays, stepper.normed(quantized[rows], folded.input_gain), gate, up)
+            wanted = gated(arrays, stepper.normed(original[rows], gain), mlp["gate"], mlp["up"], activation)
+            got = gated(arrays, stepper.normed(quantized[rows], folded.input_gain), gate, up, activation)
             own.add(got * weighting, ((wanted - got) * weighting) @ down_values.T)
         last = OutputFit(own, down, np.arange(down.inputs), group)
-        return {"gate": gate, "up": fold_into_outputs(up, last.wanted), "down": last.rounded(last.wanted)}
+        # The clamped unit is not linear in up, so no scale passes through it.
+        scales = np.ones_like(last.wanted) if activation is Epilogue.CLAMPED_SWIGLU else last.wanted
+        return {"gate": gate, "up": fold_into_outputs(up, scales), "down": last.rounded(scales)}
 
-    experts = list(map(fitted, weights.experts, _route(weights.config, logits("router")).T))
-    if shared:
+    experts = list(map(fitted, weights.experts, _route(weights, logits("router")).T))
+    if weights.config.shared_gated:
         shared = fitted(shared, 1 / (1 + np.exp(-logits("shared_router")[:, 0].clip(-80, 80))))
+    elif shared:
+        shared = fitted(shared, np.ones(len(original), np.float32))
     return with_experts(folded, experts, shared)
-
-
-def shared_expert(weights: BlockWeights) -> dict[str, Weight]:
-    """Under the roles that any other expert has. Empty if there is none."""
-    roles = ("gate", "up", "down") if "shared_down" in weights.matrices else ()
-    return {role: weights.matrices[f"shared_{role}"] for role in roles}
 
 
 def with_experts(
@@ -73,13 +73,14 @@ def with_experts(
     return replace(weights.updated(None, **renamed), experts=experts)
 
 
-def _route(experts: MoeConfig, logits: Floats) -> Floats:
+def _route(weights: BlockWeights, logits: Floats) -> Floats:
     """[tokens][experts]: the routing weights, and 0 outside the top k."""
-    weights: Floats = np.exp(logits - logits.max(axis=1, keepdims=True))
-    total = weights.sum(axis=1, keepdims=True)
-    np.put_along_axis(weights, np.argsort(-logits, axis=1)[:, experts.top_k :], 0, axis=1)
-    weights /= weights.sum(axis=1, keepdims=True) if experts.router.normalise else total
-    return weights
+    assert isinstance(weights.config, MoeConfig)
+    routing_weights = np.zeros_like(logits)
+    np.put_along_axis(
+        routing_weights, *select(logits, weights.config.top_k, router_of(weights, np.asarray)), 1
+    )
+    return routing_weights
 
 
 def _linear(arrays: Arrays, x: Tensor, weight: Weight) -> Tensor:
@@ -87,6 +88,15 @@ def _linear(arrays: Arrays, x: Tensor, weight: Weight) -> Tensor:
     return y if weight.bias is None else y + arrays.floats(weight.bias)
 
 
-def gated(arrays: Arrays, x: Tensor, gate: Weight, up: Weight) -> Tensor:
-    opening = _linear(arrays, x, gate)
-    return opening / (1 + arrays.xp.exp(-opening.clip(-80, 80))) * _linear(arrays, x, up)
+def gated(
+    arrays: Arrays, x: Tensor, gate: Weight, up: Weight, activation: Epilogue = Epilogue.SWIGLU
+) -> Tensor:
+    """As `gated_unit` of gpu/cpu/matmul.py, wherever the arrays are."""
+    gates, ups = _linear(arrays, x, gate), _linear(arrays, x, up)
+    logits = gates
+    if activation is Epilogue.GEGLU:
+        logits = (8 / np.pi) ** 0.5 * gates * (1 + 0.044715 * gates * gates)
+    elif activation is Epilogue.CLAMPED_SWIGLU:
+        gates, ups = arrays.xp.minimum(gates, 7), ups.clip(-7, 7) + 1
+        logits = 1.702 * gates
+    return gates / (1 + arrays.xp.exp(-logits.clip(-80, 80))) * ups

@@ -19,6 +19,7 @@ from ...gpu.formats.w8a8 import W8A8Weight
 from ...models.blocks.attention import AttentionConfig
 from ...models.blocks.block import BlockConfig, BlockWeights
 from ...models.blocks.delta_net import DeltaNetConfig
+from ...models.blocks.moe import MoeConfig
 from ...models.config import ModelConfig
 from ...models.families.table import FAMILIES
 from .arrays import Arrays, Floats, Tensor
@@ -94,6 +95,8 @@ def fold_into_norm(config: ModelConfig, weights: BlockWeights, wanted: Floats) -
     """
     block = weights.config
     folded, scales = _fold_into_gain(config, weights, next(iter(block.gains)), wanted)
+    if isinstance(block, MoeConfig) and block.learnt_scales:  # its router has a norm of its own
+        return folded, scales
     floats = [role for role, matrix in block.matrices.items() if matrix.dense]
     return folded.updated(
         None, **{role: _scaled(config, weights.matrices[role], scales) for role in floats}

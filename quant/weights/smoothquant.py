@@ -15,10 +15,11 @@ from ... import NybbleError
 from ...gpu.formats.base import Weight
 from ...gpu.formats.w8a8 import W8A8Weight
 from ...models.blocks.block import BlockWeights
+from ...models.blocks.moe import shared_expert
 from ...models.config import ModelConfig
 from .arrays import Arrays, Floats
 from .calibration import Statistics
-from .experts import shared_expert, with_experts
+from .experts import with_experts
 from .scales import (
     MIN_SCALE,
     Sources,

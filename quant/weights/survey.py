@@ -38,7 +38,10 @@ def refuse_quantized(folder: Path) -> None:
     methods = [method for name, method in SIDE_FILES.items() if (folder / name).exists()]
     if section or methods:
         method = section.get("quant_method", "an unnamed method") if section else methods[0]
-        raise NybbleError(f"{folder} is already quantized, by {method}: give its original, in 16 or 32 bits")
+        remedy = "give its original, in 16 or 32 bits"
+        if method == "mxfp4" and config.values.get("model_type") == "gpt_oss":  # this is its original
+            remedy = "serve it as it is, since its experts were trained in 4 bits and stay packed"
+        raise NybbleError(f"{folder} is already quantized, by {method}: {remedy}")
 
 
 def layer_shapes(config: ModelConfig) -> list[list[tuple[int, int]]]:

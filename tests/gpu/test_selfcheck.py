@@ -9,6 +9,7 @@ from nybble.gpu.driver import DeviceError
 from nybble.gpu.emulator.backend import EmulatorBackend
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.formats.w8a8 import W8A8Weight
+from nybble.gpu.routing import Router
 from nybble.gpu.selfcheck import result_cache
 from nybble.gpu.selfcheck.attention import attention_error_ratio
 from nybble.gpu.selfcheck.delta_net import SHORT_SPANS, delta_net_error_ratio, long_spans
@@ -207,6 +208,14 @@ def test_wrong_routing_weights_and_wrong_activation_quantization_are_seen(plant)
     weight = W8A8Weight("w", np.eye(64, dtype=np.int8), np.ones(64, np.float32))
     use = MatmulUse(device.load_matrix([weight]), [weight], (Epilogue.FLOAT,), 1, normed=True)
     assert routing_error_ratio(device, 3) > 1 and matmul_error_ratio(device, use, 1, Epilogue.FLOAT) > 1
+
+
+def test_a_wrong_choice_of_groups_is_seen(plant):
+    plant("moe/moe_route.cu", "best + second", "best", "moe/top_k.cuh")
+    for groups in (1, 4):
+        router = Router(sigmoid=True, groups=groups, shared=True)
+        device = open_device("float16-forward", experts=17, top_k=3, router=router)
+        assert (routing_error_ratio(device, 9) > 1) == (groups > 1)
 
 
 def test_graphs_that_disagree_are_dropped(folder, caplog):

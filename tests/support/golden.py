@@ -14,6 +14,7 @@ from support.draining import drain
 CASES = [
     "chatglm",
     "glm",
+    "glm4_moe",
     "internlm",
     "internlm2",
     "llama3_rope_tied_bf16",

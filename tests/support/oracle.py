@@ -19,6 +19,7 @@ LLAMA_NAMES = {  # for those of Qwen3.5, InternLM2, ChatGLM and Mixtral
     r"attention\.wqkv|self_attention\.query_key_value": "self_attn.qkv_proj",
     r"attention\.wo|self_attention\.dense": "self_attn.o_proj",
     r"feed_forward|block_sparse_moe": "mlp",
+    r"mlp\.router\.(?=weight|bias)": "mlp.gate.",
     r"dense_h_to_4h": "gate_up_proj",
     r"w1": "gate_proj",
     r"w3": "up_proj",
@@ -100,7 +101,7 @@ class Model:
     def attention(self, x, name, layer):
         q, k, v = (part.reshape(len(x), -1, self.size).transpose(1, 0, 2) for part in self.project(x, name))
         q, gate = (q[0::2], sigmoid(q[1::2])) if self.hybrid else (q, 1)
-        if self.family.startswith("qwen3"):
+        if self.family.startswith("qwen3") or self.config.get("use_qk_norm"):
             q, k = self.norm(q, f"{name}.q_norm"), self.norm(k, f"{name}.k_norm")
         k, v = (part.repeat(self.heads // len(part), axis=0) for part in (k, v))
         if self.family != "smollm3" or self.config.get("no_rope_layers", [1, 1, 1, 0] * 9)[layer]:
@@ -144,7 +145,7 @@ class Model:
 
     def rotate(self, x):
         pairs = self.turn.shape[1]
-        if "glm" in self.family:
+        if "glm" in self.family and self.family != "glm4_moe":
             first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
         else:
             first, second = slice(0, pairs), slice(pairs, 2 * pairs)
@@ -158,6 +159,8 @@ class Model:
             return np.inf
         if config.get("layer_types"):
             slides = config["layer_types"][layer] == "sliding_attention"
+        elif self.family == "gpt_oss":
+            slides = layer % 2 == 0
         else:
             slides = self.family not in ("qwen2", "qwen3") or layer >= config["max_window_layers"]
         return (slides and config.get("sliding_window")) or np.inf
@@ -169,12 +172,39 @@ class Model:
             gate, up = np.split(self.linear(x, f"{name}.gate_up_proj"), 2, axis=1)
         else:
             gate, up = self.linear(x, f"{name}.gate_proj"), self.linear(x, f"{name}.up_proj")
+        if self.family == "gpt_oss":
+            gate = np.minimum(gate, 7)
+            return self.linear(gate * sigmoid(1.702 * gate) * (up.clip(-7, 7) + 1), f"{name}.down_proj")
         return self.linear(silu(gate) * up, f"{name}.down_proj")
 
+    def sigmoid_mixture(self, x, name):
+        config, y = self.config, np.zeros_like(x)
+        scores = sigmoid(self.linear(x, f"{name}.gate"))
+        routing, bias = np.zeros_like(scores), self.tensors[f"{name}.gate.e_score_correction_bias"]
+        for own, row in zip(routing, scores, strict=True):
+            keys = row + bias.astype(np.float64)
+            groups = sorted(
+                np.split(np.arange(len(row)), config["n_group"]), key=lambda g: -sum(sorted(keys[g])[-2:])
+            )
+            allowed = np.concatenate(groups[: config["topk_group"]])
+            top = allowed[np.argsort(-keys[allowed])][: config["num_experts_per_tok"]]
+            own[top] = (
+                config["routed_scaling_factor"]
+                * row[top]
+                / (row[top].sum() if config["norm_topk_prob"] else 1)
+            )
+        if config["n_shared_experts"]:
+            y = self.mlp(x, f"{name}.shared_experts")
+        return y + sum(
+            weight[:, None] * self.mlp(x, f"{name}.experts.{n}") for n, weight in enumerate(routing.T)
+        )
+
     def mixture(self, x, name):
+        if "n_routed_experts" in self.config:
+            return self.sigmoid_mixture(x, name)
         routing = np.exp(log_softmax(self.linear(x, f"{name}.gate")))
         routing[routing < np.sort(routing)[:, -self.config["num_experts_per_tok"], None]] = 0
-        if self.family == "mixtral" or self.hybrid or self.config.get("norm_topk_prob"):
+        if self.family in ("mixtral", "gpt_oss") or self.hybrid or self.config.get("norm_topk_prob"):
             routing /= routing.sum(-1, keepdims=True)
         y = sum(weight[:, None] * self.mlp(x, f"{name}.experts.{n}") for n, weight in enumerate(routing.T))
         if self.hybrid:
@@ -217,8 +247,10 @@ def matrix(tensors, name, quantization=None):
     """[outputs][inputs], from a plain weight or from the tensors of a format. AWQ needs no `quantization`."""
     own = {key[len(name) + 1 :]: tensor for key, tensor in tensors.items() if key.startswith(f"{name}.")}
     codes = own.get("weight", own.get("weight_packed"))
-    if codes is not None and codes.dtype == np.uint8:  # NVFP4
+    if codes is not None and codes.dtype == np.uint8:  # FP4
         values = E2M1[np.stack([codes & 15, codes >> 4], axis=2)].reshape(len(codes), -1)
+        if own["weight_scale"].dtype == np.uint8:
+            return values * np.exp2(own["weight_scale"] - 127.0).repeat(32, axis=1)
         values *= own["weight_scale"].astype(np.float64).repeat(16, axis=1)
         return values * own.get("weight_scale_2", 1) / own.get("weight_global_scale", 1)
     if "weight_scale_inv" in own:  # FP8 in blocks

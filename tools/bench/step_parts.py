@@ -23,8 +23,11 @@ def min_work(decoder: Decoder, kv_bits: Sequence[int], batch: int, context: floa
 
     Of the embedding it reads next to nothing. Of the experts, it may be that all its tokens choose the same.
     """
-    repeats = {"matmul": 1, "matmul_experts": decoder.capacity.top_k}
-    matrices = [given[1] for name, given, _ in decoder.trace(1) for _ in range(repeats.get(name, 0))]
+    calls = decoder.trace(1)
+    matrices = [given[1] for name, given, _ in calls if name == "matmul"]
+    matrices += [
+        given[1] for name, given, _ in calls if name == "matmul_experts" for _ in range(len(given[3]))
+    ]
     nbytes: float = sum(map(matrix_bytes, matrices))
     products: float = batch * sum(matrix.outputs * matrix.inputs for matrix in matrices)
     for block, bits in zip(decoder.config.attention_blocks, kv_bits, strict=True):

@@ -184,9 +184,12 @@ class NativeDevice(CpuDevice):
         shape = shape_of(parts, gated)
         self.used_bytes += experts * shape.nbytes
         strips = self._arena.take(experts * shape.nbytes).reshape(experts, -1)
-        return StripMatrix(shape, self.library, self._threads, strips, joined_bias(parts))
+        bias = None if joined_bias(parts) is None else np.empty(experts * shape.outputs, np.float32)
+        return StripMatrix(shape, self.library, self._threads, strips, bias)
 
     def _fill(self, matrix: StripMatrix, parts: Sequence[Weight]) -> None:
+        if matrix.bias is not None:
+            matrix.bias[:] = joined_bias(parts)
         for fields in matrix.pieces(parts):
             self._threads.run(self.library.encode("Repack", *fields))
 

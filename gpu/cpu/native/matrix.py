@@ -45,7 +45,7 @@ class StripMatrix:
     library: KernelLibrary
     threads: Threads
     strips: NDArray[np.uint8]  # [experts][shape.nbytes]
-    bias: Floats | None
+    bias: Floats | None  # each expert's in turn
 
     @property
     def outputs(self) -> int:
@@ -67,7 +67,8 @@ class StripMatrix:
         return self.strips, self.library.address(f"format_{format.name}"), *sizes
 
     def expert(self, index: int) -> StripMatrix:
-        return replace(self, strips=self.strips[index : index + 1])
+        bias = None if self.bias is None else self.bias.reshape(-1, self.outputs)[index]
+        return replace(self, strips=self.strips[index : index + 1], bias=bias)
 
     def rows(self, outputs: NDArray[Any]) -> Floats:
         """An embedding's lookup."""

@@ -2,6 +2,9 @@
 
 In FP8 a stack's scales are STACK_scale_inv. In MXFP4 it is STACK_blocks, with a group's 16 bytes as a last
 axis, and STACK_scales. Each expert's matrix becomes a module of its own, whose tensors are views.
+
+All of gate's outputs come before up's, except in gpt-oss's *interleaved* stacks, where they alternate. Those
+have a STACK_bias, and unless they are in MXFP4 they are [experts][inputs][outputs].
 """
 
 from __future__ import annotations
@@ -22,26 +25,39 @@ def is_stacked(inventory: Inventory, name: str) -> bool:
 
 
 def unstack(
-    inventory: Inventory, name: str, modules: Modules, shape: tuple[int, int], how: Quantization | None
+    inventory: Inventory,
+    name: str,
+    modules: Modules,
+    shape: tuple[int, int],
+    how: Quantization | None,
+    *,
+    interleaved: bool,
 ) -> None:
     """`shape` is that of each part."""
     (outputs, inputs), experts, parts = shape, len(modules), len(modules[0])
 
     def split(stack: str, suffix: str, dtypes: tuple[str, ...], rows: int, *row_shape: int) -> None:
-        tensor = inventory.take(stack, dtypes, (experts, parts * rows, *row_shape))
+        if interleaved and suffix == "weight":
+            tensor = inventory.take(stack, dtypes, (experts, *row_shape, parts * rows)).transposed()
+        else:
+            tensor = inventory.take(stack, dtypes, (experts, parts * rows, *row_shape))
         inventory.claimed.pop()  # its matrices are claimed one by one
         if len(row_shape) > 1:
             tensor = tensor.with_flat_rows()
+        every = range(parts * rows)
         for expert, own in enumerate(modules):
             for part, module in enumerate(own):
-                inventory.add(f"{module}.{suffix}", tensor.matrix_at(expert, part * rows, rows))
+                taken = every[part::parts] if interleaved else every[part * rows :][:rows]
+                inventory.add(f"{module}.{suffix}", tensor.rows_at(expert, taken))
 
+    if interleaved:
+        split(f"{name}_bias", "bias", FLOATS, outputs)
     fp8 = [scheme for scheme in how.rules.schemes if scheme.packing == "fp8"] if how else []
     if name not in inventory:
         groups = inputs // FP4_GROUPS["mxfp4"]
         split(f"{name}_blocks", "weight_packed", ("U8",), outputs, groups, FP4_GROUPS["mxfp4"] // 2)
         split(f"{name}_scales", "weight_scale", E8M0, outputs, groups)
-    elif fp8 and inventory.dtype_of(name) == "F8_E4M3":
+    elif fp8 and not interleaved and inventory.dtype_of(name) == "F8_E4M3":
         rows, columns = fp8[0].rows or outputs, fp8[0].group or inputs
         if parts > 1 and outputs % rows:
             raise NybbleError(

@@ -2,6 +2,7 @@
 
 import math
 from copy import copy
+from dataclasses import replace
 from functools import cache
 from itertools import groupby
 
@@ -20,11 +21,22 @@ from nybble.gpu.formats.dense import DENSE
 from nybble.gpu.formats.w8a8 import W8A8, W8A8Weight
 from nybble.gpu.routing import NOWHERE, Router
 from support.devices import NATIVE, assert_close, open_device, rounding
-from support.matmuls import G64, G128, draw, in_blocks_of_8_bits, make_weight, rms_norm, rounds_blocks
+from support.matmuls import (
+    G64,
+    G128,
+    draw,
+    gated_unit,
+    in_blocks_of_8_bits,
+    make_weight,
+    rms_norm,
+    rounds_blocks,
+)
+from support.routers import on_device, routed, with_arrays
 from support.scaled import NVFP4
 
 KINDS = ["float16-forward", "bfloat16-reverse"]
 EXPERTS, TOP_K, HIDDEN, WIDTH = 5, 2, 320, 192
+SOFTMAX = Router()
 GAIN = np.linspace(0.5, 1.5, HIDDEN, dtype=np.float32)
 
 
@@ -41,12 +53,15 @@ def shared_device(kind):
     return open_device(kind, sms=2, **sizes)
 
 
-def route(device, logits, top_k, live, normalise=True):
+def route(device, logits, top_k, live, router=SOFTMAX):
     rows, experts = logits.shape
-    counts, routes = np.zeros(1, COUNTS), empty_routes(device, experts, rows, top_k).first(rows)
+    counts, routes = (
+        np.zeros(1, COUNTS),
+        empty_routes(device, experts + router.shared, rows, top_k).first(rows),
+    )
     counts["rows"] = live
     padded = np.pad(logits.astype(np.float32), ((0, 0), (0, experts % 2)), constant_values=99)
-    device.route(upload(device, padded), upload(device, counts), routes, Router(normalise))
+    device.route(upload(device, padded), upload(device, counts), routes, on_device(device, router))
     return routes
 
 
@@ -67,7 +82,7 @@ def test_routes_for_any_logits(kind, experts, top_k, rows, live):
     sorted_rows = sorted((expert, row) for row in range(live) for expert in selected[row])
 
     for normalise in (True, False):  # the second launch relies on the counter that the first reset
-        routes = route(device, logits, top_k, live, normalise)
+        routes = route(device, logits, top_k, live, Router(normalise))
         assignments, sources, expert_tiles = map(
             device.read, (routes.assignments, routes.sources, routes.expert_tiles)
         )
@@ -91,6 +106,42 @@ def test_routes_for_any_logits(kind, experts, top_k, rows, live):
             weights = np.exp(logits[row])
             shares = weights[selected[row]] / (weights[selected[row]] if normalise else weights).sum()
             np.testing.assert_allclose(assignments["weight"][row], shares, rtol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["cpu", *NATIVE, KINDS[0]])
+@pytest.mark.parametrize(
+    ("experts", "top_k", "router", "scaled"),
+    [
+        (256, 9, Router(sigmoid=True, groups=8, top_groups=4, scale=2.5, shared=True), False),  # DeepSeek-V3
+        (384, 8, Router(sigmoid=True, scale=2.8), False),  # Kimi K2
+        (15, 5, Router(normalise=False, sigmoid=True, groups=3, top_groups=1), True),
+        (64, 3, Router(sigmoid=True, groups=32, top_groups=2), False),
+        (128, 8, SOFTMAX, True),  # Gemma 4
+    ],
+)
+def test_sigmoid_scores_groups_and_scales(kind, experts, top_k, router, scaled):
+    rng, device = np.random.default_rng(experts), shared_device(kind)
+    router, logits = with_arrays(rng, router, experts, scaled=scaled), rng.standard_normal((12, experts))
+    logits[0], logits[1, ::2], logits[2], logits[3] = np.nan, np.nan, np.inf, -200
+    assignments = device.read(route(device, logits, top_k, 11, router).assignments)
+    for own in assignments["expert"][:4].tolist():
+        assert len(set(own) & set(range(experts + router.shared))) == top_k
+    assert np.isfinite(assignments["weight"][3]).all()  # of sigmoids that are all zero
+    for row in range(4, 11):
+        wanted = routed(logits[row], top_k, router)
+        assert assignments["expert"][row].tolist() == list(wanted)
+        np.testing.assert_allclose(assignments["weight"][row], list(wanted.values()), rtol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["cpu", *NATIVE, KINDS[0]])
+def test_ties_between_groups_go_to_the_first(kind):
+    device, router = (
+        shared_device(kind),
+        Router(sigmoid=True, groups=4, top_groups=2, bias=np.zeros(8, np.float32)),
+    )
+    logits = np.array([[0, 0, 0, 0, 0, 0, 0, 0], [9, -9, 1, 2, 2, 1, 1, 2]])
+    assignments = device.read(route(device, logits, 3, 2, router).assignments)
+    assert assignments["expert"].tolist() == [[0, 1, 2], [3, 4, 2]]
 
 
 @pytest.mark.parametrize(("experts", "top_k"), [(128, 8), (8, 2), (3, 3), (60, 4)])
@@ -230,6 +281,33 @@ def test_a_routed_mlp_in_every_variant(kind, format):
         mlp.check(x, logits, live)
         ran |= {mlp.variant()} if kind in KINDS else set()
     assert kind not in KINDS or ran == set(mlp.device.matmuls.allowed[format])
+
+
+@pytest.mark.parametrize("kind", ["cpu", *NATIVE, KINDS[0]])
+@pytest.mark.parametrize("activation", [Epilogue.GEGLU, Epilogue.CLAMPED_SWIGLU])
+def test_each_expert_has_biases_of_its_own(kind, activation):
+    """At widths that are not whole strips. Some biases pass the clamps."""
+    rng, device, width = np.random.default_rng(0), shared_device(kind), 40
+    shapes = [(width, HIDDEN), (width, HIDDEN), (24, width)]
+    weights = [[make_weight(rng, *shape, DENSE) for shape in shapes] for _ in range(EXPERTS)]
+    stacks = device.load_experts(
+        EXPERTS, lambda e: [replace(each, bias=5 * each.bias) for each, _ in weights[e]]
+    )
+    for rows in (1, 40):
+        x, logits = draw_step(rows)
+        routes, gated = route(device, logits, TOP_K, rows), device.empty((rows * TOP_K, width), device.dtype)
+        normed = Normed(upload(device, x.astype(np.float32)), Norm(upload(device, GAIN), 1e-5))
+        device.matmul_experts(normed, stacks[0], routes, gated, activation)
+        outputs = device.empty((rows * TOP_K, 24), np.float32)
+        device.matmul_experts(gated, stacks[1], routes, outputs, Epilogue.FLOAT)
+        gated, outputs = device.read(gated), device.read(outputs)
+        for row, own in zip(rms_norm(x, GAIN), device.read(routes.assignments), strict=True):
+            for expert, at, _ in own:
+                gate, up, down = (exact for _, exact in weights[expert])
+                gates, ups = gate @ np.append(row, 5), up @ np.append(row, 5)
+                allowed = 6 * rounding(device) * (1 + np.abs(gates)) * (1 + np.abs(ups))
+                assert_close(gated[at], gated_unit(activation, gates, ups), allowed)
+                assert_close(outputs[at], down @ np.append(gated[at].astype(np.float64), 5), 1e-4)
 
 
 def test_expert_tiles_larger_than_any_tile_that_is_left():

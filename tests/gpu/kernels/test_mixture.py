@@ -21,7 +21,8 @@ from nybble.gpu.formats.w8a8 import W8A8, W8A8Weight
 from nybble.gpu.routing import Router
 from nybble.gpu.selfcheck.experts import mixture_checks
 from support.devices import CAPACITY, EMULATED, assert_close, open_device, rounding
-from support.matmuls import G32, G64, G128, make_weight, rms_norm
+from support.matmuls import G32, G64, G128, gated_unit, make_weight, rms_norm
+from support.routers import on_device, routed, with_arrays
 from support.scaled import NVFP4, SCALED, four_bits, make_scaled
 
 SIZES = {"rows": 8, "hidden": 648, "top_k": 16, "experts": 35, "quantized_inputs": 16 * 648}
@@ -42,10 +43,19 @@ def in_8_bits(x):
 
 
 class Experts:
-    def __init__(self, device, format, count, top_k, hidden, width):
+    def __init__(self, device, format, count, top_k, hidden, width, biased=False):
+        self.biased, self.activation = biased, Epilogue.CLAMPED_SWIGLU if biased else Epilogue.SWIGLU
         self.device, self.top_k, self.rng = device, top_k, np.random.default_rng(hidden)
         shapes = [(width, hidden), (width, hidden), (hidden, width)]
         self.weights = [[self._weight(format, *shape) for shape in shapes] for _ in range(count)]
+        if biased:  # some pass the clamps
+            self.weights = [
+                [
+                    (replace(each, bias=5 * self.rng.standard_normal(len(exact), np.float32)), exact)
+                    for each, exact in own
+                ]
+                for own in self.weights
+            ]
         self.stacks = device.load_experts(count, lambda e: [weight for weight, _ in self.weights[e]])
         self.gain = np.linspace(0.5, 1.5, hidden, dtype=np.float32)
 
@@ -68,16 +78,19 @@ class Experts:
         logits = np.round(4 * self.rng.standard_normal((rows, len(self.weights)))) / 4  # with many ties
         return (0.03 * codes / self.gain).astype(np.float32), logits
 
-    def run(self, x, logits, live, epilogue=Epilogue.RESIDUAL, normalise=True, shared=None):
+    def run(self, x, logits, live, epilogue=Epilogue.RESIDUAL, normalise=True, shared=None, router=None):
         """Fused, whether or not that is the default. The output starts as x."""
         device, rows, experts = self.device, len(logits), len(self.weights)
         counts, routes = np.zeros(1, COUNTS), empty_routes(device, experts, rows, self.top_k).first(rows)
         counts["rows"] = live
         padded = np.pad(logits.astype(np.float32), ((0, 0), (0, logits.shape[1] % 2)), constant_values=99)
         gated = device.empty((rows * self.top_k, self.stacks[1].inputs), device.dtype)
-        mixture = Mixture(
-            upload(device, padded), upload(device, counts), Router(normalise), routes, gated, None
+        choice = (
+            upload(device, padded),
+            upload(device, counts),
+            on_device(device, router or Router(normalise)),
         )
+        mixture = Mixture(*choice, routes, gated, None, activation=self.activation)
         mixture = mixture if shared is None else replace(mixture, shared_outputs=upload(device, shared))
         device.tuning.prefer(MixtureProblem.of(*self.stacks, routes), "fused")
         residual = upload(device, x)
@@ -155,6 +168,27 @@ def test_a_shared_expert_is_added_by_its_sigmoid_and_never_routed_to(count, epil
     assert_close(got, wanted, 1e-6 * (1 + np.abs(wanted)))
 
 
+@pytest.mark.parametrize(
+    ("router", "scaled"),
+    [(Router(sigmoid=True, groups=3, top_groups=2, scale=2.5, shared=True), False), (Router(), True)],
+)
+def test_any_router_with_biases_and_the_clamped_unit(router, scaled):
+    experts = Experts(shared_device("float16-forward"), DENSE, 6 + router.shared, 3, 72, 24, biased=True)
+    router = with_arrays(experts.rng, router, 6, scaled=scaled)
+    x, logits = experts.draw(3)[0], experts.rng.standard_normal((3, 6))
+    got, wanted = experts.run(x, logits, 2, Epilogue.PARTIAL, router=router), np.zeros(x.shape)
+    for row, normed in enumerate(rms_norm(x[:2], experts.gain)):
+        for (expert, share), gated in zip(
+            routed(logits[row], 3, router).items(), experts.gated[row], strict=True
+        ):
+            *first, (down, exact_down) = experts.weights[expert]
+            gates, ups = (exact @ normed + weight.bias for weight, exact in first)
+            allowed = 6 * rounding(experts.device) * (1 + np.abs(gates)) * (1 + np.abs(ups))
+            assert_close(gated, gated_unit(Epilogue.CLAMPED_SWIGLU, gates, ups), allowed)
+            wanted[row] += share * (exact_down @ gated.astype(np.float64) + down.bias)
+    assert_close(got, wanted, 1e-5 * (10 + np.abs(wanted)))
+
+
 @pytest.mark.parametrize("normalise", [True, False])
 def test_ties_and_nans_route_as_unfused_and_touch_no_other_row(normalise):
     device = shared_device("float16-forward")
@@ -209,6 +243,10 @@ def test_each_weight_is_read_once_and_bits_depend_on_no_schedule_and_no_early_lo
         ("moe_down", "", "", False),
         ("moe_gate_up", "*selected * all_strips", "0", True),
         ("moe_gate_up", "has_shared, normalise, groups", "has_shared, true, groups", True),
+        pytest.param(
+            "moe_down", "of(scales, bias,", "of(scales, nullptr,", True, marks=pytest.mark.exhaustive
+        ),
+        pytest.param("moe_gate_up", "{gated, epilogue}", "{gated}", True, marks=pytest.mark.exhaustive),
         ("moe_down", "rank < top_k", "rank < top_k - 1", True),
         ("moe_down", "out[i] = 0", "out[i] = 1", True),
     ],
@@ -216,7 +254,7 @@ def test_each_weight_is_read_once_and_bits_depend_on_no_schedule_and_no_early_lo
 def test_the_self_check_sees_a_planted_fault(monkeypatch, file, right, wrong, found):
     replaced_in(monkeypatch, f"moe/{file}.cu", right, wrong)
     device = open_device("float16-forward", sms=2, hidden=64, experts=5, top_k=2)
-    experts = Experts(device, DENSE, 5, 2, 64, 32)
+    experts = Experts(device, DENSE, 5, 2, 64, 32, biased=True)
 
     def use(stack, roles, epilogue):
         def parts(expert):
@@ -224,7 +262,7 @@ def test_the_self_check_sees_a_planted_fault(monkeypatch, file, right, wrong, fo
 
         return MatmulUse(experts.stacks[stack], parts(0), (epilogue,), 3, not stack, parts)
 
-    uses = [use(0, slice(2), Epilogue.SWIGLU), use(1, slice(2, 3), Epilogue.PARTIAL)]
+    uses = [use(0, slice(2), experts.activation), use(1, slice(2, 3), Epilogue.FLOAT)]
     checks = dict(mixture_checks(device, uses, thorough=True))
     assert len(checks) == 4  # gpu-check keys them by name: two counts of rows, by two epilogues
     assert (max(error() for error in checks.values()) > 1) == found

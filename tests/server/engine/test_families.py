@@ -18,6 +18,7 @@ OVERRIDES = {
     "mistral": {"sliding_window": 24},
     "qwen2": {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1},
     "qwen3_moe": {"moe_intermediate_size": 64, "mlp_only_layers": [1]},
+    "glm4_moe": {"moe_intermediate_size": 64, "use_qk_norm": True, "attention_bias": True},
     "mixtral": {"intermediate_size": 64},
     "internlm": {"num_key_value_heads": 4},
     "phi3": {"sliding_window": 24, "partial_rotary_factor": 0.75},

@@ -52,6 +52,11 @@ INPUT_NUMBERS = {"q": 0, "k": 0, "v": 0, "o": 1, "gate": 2, "up": 2, "down": 3} 
 INPUT_NUMBERS |= {"q_gate": 0, "delta_v": 0, "delta_z": 0, "delta_out": 1}
 INPUT_NUMBERS |= {"shared_gate": 2, "shared_up": 2, "shared_down": 3}
 HYBRID = {"full_attention_interval": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+SIGMOID_MOE = {"n_routed_experts": 6, "num_experts_per_tok": 2, "n_group": 3, "topk_group": 2}
+SIGMOID_MOE |= {"n_shared_experts": 1, "first_k_dense_replace": 1, "norm_topk_prob": True}
+SIGMOID_MOE |= {"routed_scaling_factor": 2}
+GPT_OSS = {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 24}
+YARN = {"rope_type": "yarn", "factor": 8, "truncate": False, "original_max_position_embeddings": 128}
 
 
 def write_checkpoint(
@@ -111,6 +116,10 @@ def as_published(settings: dict[str, Any]) -> dict[str, Any]:
         own.setdefault("rotary", {"base": own.pop("rope_theta"), "type": "dynamic"})
     elif name == "mixtral":
         own = {"num_local_experts": 4, "num_experts_per_tok": 2} | own
+    elif "n_routed_experts" in family.defaults:
+        own = SIGMOID_MOE | {"moe_intermediate_size": own["intermediate_size"]} | own
+    elif name == "gpt_oss":
+        own = GPT_OSS | {"rope_scaling": YARN} | own
     elif "_moe" in name:
         experts = {"num_experts": 4, "num_experts_per_tok": 2}
         own = experts | {"moe_intermediate_size": own["intermediate_size"]} | own
@@ -151,7 +160,10 @@ def decoder_tensors(config: ModelConfig, rng: np.random.Generator) -> Iterator[t
             yield names.of(layer, role), _parameter(rng, role, shape).astype(dtype)
         modules = {each.module: each for each in matrix_locations(config, layer)}
         for name in [name for name, each in modules.items() if each.matrix.dense]:
-            yield f"{name}.weight", matrix(*modules.pop(name).shape, 1.0).astype(dtype)
+            location = modules.pop(name)
+            yield f"{name}.weight", matrix(*location.shape, 1.0).astype(dtype)
+            if location.matrix.biased:
+                yield f"{name}.bias", rng.normal(0, 0.3, location.shape[0]).astype(dtype)
         for name, location in modules.items():
             values = matrix(*location.module_shape, QUERY_KEY_GAIN if location.role in ("q", "k") else 1.0)
             yield from module(name, values, "layer", seed=4 * layer + INPUT_NUMBERS[location.role])

@@ -32,7 +32,7 @@ struct Matmul {
   const int32_t* row_indices;  // the row of x for each row of out, or null
   Norm norm;
   const ExpertTile* expert_tiles;  // null for a single matrix
-  const float* bias;
+  const float* bias;               // each expert's in turn, or null
   Epilogue epilogue;
   float* out;
   int64_t out_width;
@@ -78,17 +78,17 @@ struct Matmul {
       int64_t tokens = ceil_div(to - row, tiles - tile);
       format.tiles[tokens - 1](matrix, {strip, inputs + (row - from) * stride, stride, prefetch, sums});
       for (int64_t token = 0; token < tokens; token++, row++)
-        finish(sums[token], index, out + row * out_width);
+        finish(sums[token], expert, index, out + row * out_width);
     }
   }
 
-  void finish(float* sums, int64_t strip, float* row) const {
+  void finish(float* sums, int64_t expert, int64_t strip, float* row) const {
     const int64_t width = matrix.width();
     for (int side = 0; side < 2; side++) {
       int64_t first = matrix.gated ? strip * LANES : strip * STRIP + side * LANES;
       int64_t count = min<int64_t>(LANES, width - first), column = first + (matrix.gated ? side * width : 0);
       float* own = sums + side * LANES;
-      for (int64_t at = 0; bias && at < count; at++) own[at] += bias[column + at];
+      for (int64_t at = 0; bias && at < count; at++) own[at] += bias[expert * matrix.outputs + column + at];
       if (epilogue >= Epilogue::SWIGLU) {
         if (!side) continue;
         put(own, gated_unit(epilogue, floats(sums), floats(own)));
