@@ -75,6 +75,11 @@ class Limits:
         """How many pages before a token's own its window may reach into."""
         return pages_for(self.window - 1)
 
+    def kv_bytes(self, page_bytes: int, window_page_bytes: int) -> int:
+        """Of both pools, given a page's bytes over all the layers, and over those with a window."""
+        saved = window_page_bytes * (self.pages - self.window_pages) if self.window else 0
+        return self.pages * page_bytes - saved
+
     def ring(self, pages: Iterable[int]) -> list[int]:
         """Pages of the window pool for a request that runs alone, with its `pages` in order."""
         return [page % self.window_pages for page in pages]

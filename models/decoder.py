@@ -18,7 +18,6 @@ from ..gpu.formats.base import blank
 from ..gpu.kv_cache import KvFormat
 from ..gpu.mixture import unfused
 from ..gpu.routing import Router
-from ..gpu.spans import Limits
 from ..gpu.tables import Tables
 from ..gpu.trace import TracedCall, Tracer
 from .blocks.moe import MoeConfig
@@ -122,12 +121,6 @@ class Decoder:
         """The sliding-window layers' part of `page_bytes`."""
         blocks = zip(self.config.attention_blocks, kv_bits, strict=True)
         return sum(block.page_bytes(bits, self.device.kv_dtype) for block, bits in blocks if block.window)
-
-    def kv_bytes(self, limits: Limits, kv_bits: Sequence[int]) -> tuple[int, int]:
-        """Of the whole KV cache, and of the window pool within it."""
-        windowed = self.window_page_bytes(kv_bits) if limits.window else 0
-        window_pool = limits.window_pages * windowed
-        return limits.pages * (self.page_bytes(kv_bits) - windowed) + window_pool, window_pool
 
     @property
     def state_bytes(self) -> int:

@@ -11,6 +11,7 @@ from ..gpu.backend import DeviceInfo
 from ..gpu.cuda.backend import GpuInfo
 from ..gpu.cuda.detect import why_no_gpu
 from ..gpu.driver import SHARED_BYTES, Card
+from ..gpu.spans import PAGE_TOKENS, pages_for
 from ..models.checkpoint.source import resolve_model
 from ..quant.weights.layerwise import Method
 from ..server.engine.ipc.messages import EngineOptions
@@ -80,6 +81,7 @@ def _figures(planned: MemoryPlan, ways: list[str]) -> dict[str, Any]:
     return {
         "fits": planned.fits,
         "kv_tokens": planned.kv_tokens,
+        "window_tokens": limits.window_pages * PAGE_TOKENS,
         "session_len": limits.session_len,
         "max_batch_size": limits.slots,
         "snapshots": limits.snapshots,
@@ -111,6 +113,8 @@ def _conclusion(planned: MemoryPlan, ways: list[str]) -> list[str]:
         limits.step_tokens
     )
     lines.append(f"Sessions of {limits.session_len} tokens, batches of {limits.slots}, steps of {steps}.")
+    if limits.window:
+        lines.append(_windows(planned))
     if states := planned.ranks[0].states:
         cache = (
             f"keeps {limits.snapshots} snapshots of them" if limits.snapshots else "is off: see --snapshots"
@@ -122,3 +126,16 @@ def _conclusion(planned: MemoryPlan, ways: list[str]) -> list[str]:
     if planned.embedding_on_host:
         lines.append(f"The embedding stays on the host: {gib(planned.ranks[0].on_host)} for each rank.")
     return lines
+
+
+def _windows(planned: MemoryPlan) -> str:
+    limits, rank = planned.limits, planned.ranks[0]
+    requests = limits.window_pages // min(limits.pages_behind + 1, pages_for(limits.session_len))
+    enough = f"enough for {requests} long request{'s' * (requests > 1)} at once"
+    if limits.all_windowed:
+        return f"Every layer keeps only a request's last {limits.window} tokens, so the KV pool is {enough}."
+    return (
+        f"Sliding-window layers keep only a request's last {limits.window} tokens, in a pool of their own: "
+        f"{limits.window_pages * PAGE_TOKENS} tokens, {enough}. It is {gib(rank.window_pool)} of the KV"
+        f"{' on rank 0' * (len(planned.ranks) > 1)}, and kv_tokens is the other layers' pool."
+    )

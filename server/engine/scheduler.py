@@ -164,7 +164,7 @@ class Scheduler:
         return outputs
 
     def _append_page(self, choice: Choice) -> None:
-        """Allocate a page for its next position. If it is itself the victim, it stalls and keeps its pages."""
+        """Allocate pages for its next position. If it is itself the victim, it stalls and keeps its own."""
         if choice not in self._queue.running:  # preempted just now
             return
         while self._reach(choice) == choice.num_computed:

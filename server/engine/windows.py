@@ -28,6 +28,11 @@ REWOUND_PAGES = 4  # a hit may end so many before the last full page of an earli
 CHUNK_PAGES = 8  # a long prompt waits for so many beside its window, or its chunks would be too short
 
 
+def chat_pages(window: int) -> int:
+    """What serves one conversation: the windows at the end of its prompt and at the end of its answer."""
+    return 2 * (pages_for(window - 1) + 1) + REWOUND_PAGES
+
+
 @dataclass(slots=True)
 class _Window:
     """Of one running choice."""

@@ -61,7 +61,11 @@ class PrometheusCollector:
         for name, meaning, value in (
             ("num_requests_running", "Requests in the engine's batch.", stats.running),
             ("num_requests_waiting", "Requests that wait for room.", stats.waiting),
-            ("kv_cache_usage_perc", "Share of the KV pool that requests hold, from 0 to 1.", stats.kv_usage),
+            (
+                "kv_cache_usage_perc",
+                "Share of the KV pool (of two, the fuller) that requests hold.",
+                stats.kv_usage,
+            ),
             ("gpu_cache_usage_perc", "The older name of kv_cache_usage_perc.", stats.kv_usage),
         ):
             yield "gauge", name, meaning, value, {}

@@ -101,6 +101,7 @@ class FakeRunner:
         self.steps = []  # the spans of each
         self.ahead = []  # whether each began before the one before it was read
         self.reach = Counter()  # by seed: how far any span went
+        self.longest_hit = 0  # in pages
         self.pending = []
         self.encoded_ahead = []  # the step that each call came before, and its share
         self._slots = {}
@@ -111,6 +112,7 @@ class FakeRunner:
     def admit(self, slot, tokens, prompt_len, pages, sampling, bias=NO_BIAS, tiles=(), window_pages=()):
         assert 0 <= slot < self.limits.slots
         assert prompt_len <= len(tokens) <= self.limits.session_len
+        self.longest_hit = max(self.longest_hit, len(pages))
         table = [None] * (len(pages) - len(window_pages)) + list(window_pages)
         self._slots[slot] = Slot(
             list(tokens), prompt_len, list(pages), sampling, bias, len(pages) * PAGE_TOKENS, tiles, table

@@ -17,13 +17,14 @@ from ... import NybbleError
 from ...gpu.backend import Backend
 from ...gpu.cuda.backend import KernelBackend
 from ...gpu.sampling import Sampling
-from ...gpu.spans import PAGE_TOKENS, pages_for
+from ...gpu.spans import PAGE_TOKENS, Limits, pages_for
 from ...models.config import read_config
 from ...server.engine.ipc.messages import Generate
 from ...server.engine.loop import StepLoop
 from ...server.engine.runner import Runner
 from ...server.engine.startup.plan.states import SNAPSHOTS_PER_SLOT
 from ...server.engine.startup.start import start_runner
+from ...server.engine.windows import chat_pages
 from ..options import kv_cache_flag, kv_tokens_flag, threads_flag
 from .ceilings import Ceilings, measure_ceilings
 from .decode_rows import DecodeRow, breakdown_table, decode_panels
@@ -110,11 +111,7 @@ def _run(
 
     def run(batch_invariant: bool) -> BenchReport[DecodeRow]:
         runner, _ = start_runner(replace(options, batch_invariant=batch_invariant), backend)
-        if (pages := most * pages_for(session_len)) > runner.limits.pages:
-            raise NybbleError(
-                f"a batch of {most} needs {pages * PAGE_TOKENS} tokens of KV, and the pool holds "
-                f"{runner.limits.pool_tokens}: lower --batch or --context, or raise --kv-tokens"
-            )
+        _require_room(runner.limits, most)
         best = ceilings.of(runner.decoder.device, runner.decoder.config)
         _prefill(StepLoop(runner), _requests(runner, 1, context))  # a warm-up
         rows = [_measure(setup, runner, batch, steps, best, breakdown) for batch in batches]
@@ -129,6 +126,20 @@ def _run(
         for row, invariant in zip(report.rows, run(batch_invariant=True).rows, strict=True):
             row.invariant = invariant
     return report
+
+
+def _require_room(limits: Limits, batch: int) -> None:
+    """The whole batch must run at once, and resume from the prefix cache."""
+    session = pages_for(limits.session_len)
+    pools = {"KV": (session, limits.pages)}
+    if limits.window:
+        pools["sliding windows"] = (min(chat_pages(limits.window), session), limits.window_pages)
+    for name, (each, pages) in reversed(pools.items()):
+        if batch * each > pages:
+            raise NybbleError(
+                f"a batch of {batch} needs {batch * each * PAGE_TOKENS} tokens of {name}, and the pool holds "
+                f"{pages * PAGE_TOKENS}: lower --batch or --context, or raise --kv-tokens"
+            )
 
 
 def _measure(

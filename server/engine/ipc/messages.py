@@ -193,7 +193,7 @@ class Stats(msgspec.Struct, frozen=True, array_like=True):
 
     running: int = 0  # choices
     waiting: int = 0  # for a slot, for pages, or for a grammar to compile
-    kv_usage: float = 0.0  # the fraction of the pool that requests hold
+    kv_usage: float = 0.0  # the fraction of the pool that requests hold; of two, the fuller
     cache_queries: int = 0  # prompt tokens
     cache_hits: int = 0  # those of them that were in the prefix cache
     preemptions: int = 0

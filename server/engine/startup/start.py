@@ -13,6 +13,7 @@ from .... import NybbleError
 from ....gpu.backend import Backend
 from ....gpu.choice import open_backend
 from ....gpu.device import Device
+from ....gpu.spans import PAGE_TOKENS
 from ....models.checkpoint.random_weights import RandomWeights
 from ....models.checkpoint.reader import open_weights
 from ....models.config import ModelConfig
@@ -102,7 +103,8 @@ def start_runner(
 
     summary = _summary(runner, options, plan, cache)
     seconds = options.step_timeout or backend.profile.step_seconds
-    return runner, Ready(limits.session_len, config.vocab_size, summary, limits.pages, seconds, bool(images))
+    pages = limits.pool_tokens // PAGE_TOKENS
+    return runner, Ready(limits.session_len, config.vocab_size, summary, pages, seconds, bool(images))
 
 
 def backend_for(options: EngineOptions, index: int = 0) -> Backend:
@@ -119,17 +121,20 @@ def _load_encoder(device: Device, config: ModelConfig, weights: ModelWeights) ->
 
 def _summary(runner: Runner, options: EngineOptions, plan: MemoryPlan, cache: str) -> str:
     decoder, limits, device = runner.decoder, runner.limits, runner.decoder.device
-    pool = gib(limits.pages * decoder.page_bytes(runner.kv_bits))
+    pool = gib(limits.kv_bytes(decoder.page_bytes(runner.kv_bits), decoder.window_page_bytes(runner.kv_bits)))
     stored = f"{decoder.config.quantization}, " if decoder.config.quantization else ""
     ranks, each = (f"{options.tp} x ", " on rank 0") if options.tp > 1 else ("", "")
     reduced = f", steps of {limits.step_tokens} tokens to save memory" if plan.reduced else ""
-    states = ""
+    windows = states = ""
+    if limits.window:
+        own = "" if limits.all_windowed else f", and {limits.window_pages * PAGE_TOKENS}"
+        windows = f"{own} for sliding windows of {limits.window}"
     if limits.recurrent:
         size = gib((limits.slots + limits.snapshots) * decoder.state_bytes)
         states = f"{limits.slots} recurrent states and {limits.snapshots} snapshots ({size}{each}); "
     return (
         f"{ranks}{device.description}, {stored}{device.dtype.name}, "
-        f"KV pool of {limits.pool_tokens} tokens ({pool}{each}) in {cache}; {states}"
+        f"KV pool of {limits.pool_tokens} tokens{windows} ({pool}{each}) in {cache}; {states}"
         f"sessions of {limits.session_len}, batches of {limits.slots}{reduced}"
         f"{', embedding on the host' if plan.embedding_on_host else ''}"
         f"{'; batch-invariant' if options.batch_invariant else ''}"

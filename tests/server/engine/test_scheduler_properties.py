@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nybble.gpu.sampling import Sampling
-from nybble.gpu.spans import PAGE_TOKENS, Limits
+from nybble.gpu.spans import PAGE_TOKENS, Limits, pages_for
 from nybble.server.engine.ipc.messages import Generate, PackedPrompt
 from nybble.server.engine.loop import StepLoop
 from support.fake_runner import END, PIECES, POISON, VOCAB, FakeRunner, make_tile, solo
@@ -19,6 +19,7 @@ from support.fake_runner import END, PIECES, POISON, VOCAB, FakeRunner, make_til
 # Prompts are strung from a few blocks, so equal pages turn up after both equal and different beginnings.
 BLOCKS = [random.Random(block).choices(range(VOCAB), k=PAGE_TOKENS) for block in range(2)]
 NEAR_PAGE_ENDS = [1, 2, 20, 55, 60, 62, 63, 64, 65, 66, 120, 126, 127, 128, 129, 190, 192, 193]
+WINDOWS = [1, 2, 24, 64, 65, 66, 128, 129, 200, 300]
 
 GRAMMAR = "start: /[a-c]{3}([d-f][a-b]){1,40}/"
 
@@ -43,13 +44,15 @@ def owed(request, limits):
     return solo(request, limits.session_len, spell if request.grammar else None)
 
 
-def make_traffic(rng, roomy, recurrent=False):
+def make_traffic(rng, roomy, recurrent=False, window=0):
     """Limits, and what happens before each step. A `roomy` pool holds every request at once.
 
     With `recurrent` states, sessions may be longer, and prompts may begin alike for long enough to branch.
+    So they may with a `window`, whose pool may have no room beside one.
     """
     slots = rng.choice([1, 2, 3, 4, 6, 8])
-    session_pages = rng.choice([3, 8, 10, 12]) if recurrent else rng.randint(2, 5)
+    long = recurrent or window
+    session_pages = rng.choice([3, 8, 10, 12]) if long else rng.randint(2, 5)
     limits = Limits(
         slots=slots,
         session_len=session_pages * PAGE_TOKENS - rng.choice([0, 0, 1, 20]),
@@ -62,10 +65,16 @@ def make_traffic(rng, roomy, recurrent=False):
     if recurrent:
         limits = replace(limits, recurrent=True, snapshots=rng.choice([0, 1, 2, 3, 3, 5, 30]))
         limits = replace(limits, step_tokens=limits.step_tokens + rng.choice([0, 400, 400]))
+    if window:
+        least = min(pages_for(window - 1) + 1, session_pages)
+        spare = session_pages * slots if roomy else rng.choice([0, 0, 1, 2, 5, 20])
+        limits = replace(limits, window=window, window_pages=least + spare)
+        limits = replace(limits, pages=limits.pages * rng.choice([1, 4]))
+        limits = replace(limits, step_tokens=limits.step_tokens + rng.choice([0, 0, 400]))
     requests, events, step = [], defaultdict(list), 0
     for id in range(rng.randint(2, 10)):
         prompt = [token for _ in range(4) for token in rng.choice(BLOCKS)][: rng.choice(NEAR_PAGE_ENDS)]
-        if recurrent and rng.random() < 0.7:  # more of the same text than any before, and often after them
+        if long and rng.random() < 0.7:  # more of the same text than any before, and often after them
             prompt = BLOCKS[0] * rng.choice([id + 1, 4]) + prompt[: rng.choice([40, 40, 200])]
             step += rng.choice([0, 30])
         if requests and rng.random() < 0.3:  # the next turn of a conversation
@@ -96,7 +105,7 @@ def make_traffic(rng, roomy, recurrent=False):
             others = [PackedPrompt(array("i", each.prompt).tobytes(), 3) for each in requests[-2:]]
             request = msgspec.structs.replace(request, more_prompts=tuple(others))
         whose = {"caller": rng.choice([b"", b"", b"a", b"b"]), "priority": rng.choice([0, 0, 0, -1, 1])}
-        whose |= {"caller": b""} if recurrent and id % 4 else {}
+        whose |= {"caller": b""} if long and id % 4 else {}
         request = msgspec.structs.replace(request, n=rng.choice([1, 1, 1, 2, 5]), **whose)
         requests.append(request)
         step += rng.choice([0, 0, 0, 0, 1, 2, 30])
@@ -158,10 +167,35 @@ def test_so_it_does_with_recurrent_states_in_much_more_traffic():
         test_so_it_does_with_recurrent_states.hypothesis.inner_test(seed)
 
 
+def traffic_with_a_window(seed):
+    return make_traffic(random.Random(seed), roomy=False, window=WINDOWS[seed % len(WINDOWS)])
+
+
+def test_so_it_does_with_sliding_windows_and_the_traffic_reaches_their_hard_cases(seeds=range(40)):
+    seen = Counter()
+    for seed in seeds:
+        limits, requests, events = traffic_with_a_window(seed)
+        loop = check_outputs_and_leaks(limits, requests, events)
+        assert all(choice.request.id < 0 for choice in loop._scheduler._windows._running)
+        spans = [span for step in loop._runner.steps for span in step]
+        seen["outgrew the pool"] += any(span.stop > limits.window_pages * PAGE_TOKENS for span in spans)
+        seen["preempted for a window"] += loop.preemptions > 0 and limits.pages > 4 * limits.window_pages
+        seen["hit past a window"] += loop._runner.longest_hit > limits.pages_behind > 0
+        seen["drafted into a page"] += any(span.drafts and span.new_window_pages for span in spans)
+    assert min(seen.values()) >= 2, seen
+
+
+@pytest.mark.exhaustive
+def test_so_it_does_with_sliding_windows_in_much_more_traffic():
+    test_so_it_does_with_sliding_windows_and_the_traffic_reaches_their_hard_cases(range(40, 1000))
+
+
 def test_so_it_does_where_images_take_several_steps_to_encode(monkeypatch):
     monkeypatch.setattr("nybble.server.engine.chunks.TILE_TOKENS", 8)
     traffic = (make_traffic(random.Random(seed), roomy=False, recurrent=seed % 2) for seed in range(30))
     assert sum(bool(check_outputs_and_leaks(*each)._runner.encoded_ahead) for each in traffic) >= 3
+    with_images = (it for it in map(traffic_with_a_window, range(60)) if any(each.tiles for each in it[1]))
+    assert any(check_outputs_and_leaks(*each)._runner.encoded_ahead for each in with_images)
 
 
 def check_outputs_and_leaks(limits, requests, events):
@@ -195,14 +229,16 @@ def check_outputs_and_leaks(limits, requests, events):
     for id in range(limits.slots + 1):
         loop.add(Generate(-1 - id, [0], max_tokens=1))
     loop.step()
-    assert len(runner.steps[-1]) == min(limits.slots, limits.pages), "a slot was lost or freed twice"
+    assert len(runner.steps[-1]) == min(limits.slots, limits.pages, limits.window_pages or 99), (
+        "a slot was lost or freed twice"
+    )
     return loop
 
 
 @settings(max_examples=100)
-@given(st.integers(0, 2**32), st.booleans())
-def test_with_room_in_the_pool_and_no_rival_a_stream_gets_a_token_every_step(seed, recurrent):
-    limits, _, events = make_traffic(random.Random(seed), roomy=True, recurrent=recurrent)
+@given(st.integers(0, 2**32), st.sampled_from([{}, {"recurrent": True}, {"window": 100}]))
+def test_with_room_in_the_pool_and_no_rival_a_stream_gets_a_token_every_step(seed, kind):
+    limits, _, events = make_traffic(random.Random(seed), roomy=True, **kind)
     plain = {"caller": b"", "n": 1, "more_prompts": ()}
     for each in events.values():
         each[:] = [msgspec.structs.replace(e, **plain) if isinstance(e, Generate) else e for e in each]
@@ -214,11 +250,11 @@ def test_with_room_in_the_pool_and_no_rival_a_stream_gets_a_token_every_step(see
 
 
 @settings(max_examples=12)
-@given(st.integers(0, 2**32), st.booleans())
-def test_nothing_starves_under_an_endless_stream_of_others(seed, recurrent):
+@given(st.integers(0, 2**32), st.sampled_from([{}, {"recurrent": True}, {"window": 100}]))
+def test_nothing_starves_under_an_endless_stream_of_others(seed, kind):
     """The others are more urgent, of the same caller and of new ones, and always too many for the slots."""
     rng = random.Random(seed)
-    limits, requests, _ = make_traffic(rng, roomy=False, recurrent=recurrent)
+    limits, requests, _ = make_traffic(rng, roomy=False, **kind)
     loop = StepLoop(FakeRunner(limits), pieces=PIECES)
     left = set()
     for request in requests[:3]:

@@ -26,11 +26,13 @@ def gib(nbytes: float) -> str:
 def shortfall(plan: MemoryPlan) -> str:
     worst = min(plan.ranks, key=lambda rank: rank.spare)
     who = f"rank {plan.ranks.index(worst)}" if len(plan.ranks) > 1 else "the model"
+    windows = 0 if plan.limits.all_windowed else worst.window_pool
     parts = [
         f"{gib(worst.weights)} of weights",
         f"{gib(worst.workspace)} of workspace",
         *([f"{gib(worst.overhead)} of overhead"] if worst.overhead else []),
-        f"{gib(worst.kv)} for {plan.limits.pool_tokens} tokens of KV",
+        f"{gib(worst.kv - windows)} for {plan.limits.pool_tokens} tokens of KV",
+        *([f"{gib(windows)} for its sliding windows"] if windows else []),
     ]
     if worst.states:
         parts.append(f"{gib(worst.states)} for the recurrent states of a batch of {plan.limits.slots}")

@@ -47,6 +47,7 @@ class RankMemory:
     encoder: int = 0  # of the weights: a vision model's encoder, with its buffers
     states: int = 0  # recurrent ones, of the slots
     snapshots: int = 0
+    window_pool: int = 0  # of the KV cache: the sliding-window layers' own pool
 
     @property
     def pools(self) -> int:
@@ -99,6 +100,10 @@ class MemoryEstimator:
         calls = _matmuls(self._smallest.trace(1))
         return {self._loaded.embedding.format, *(call.arguments[1].format for call in calls)}
 
+    def page_bytes(self, kv_bits: Sequence[int]) -> tuple[int, int]:
+        """Over all the layers, and over those with a window."""
+        return self._smallest.page_bytes(kv_bits), self._smallest.window_page_bytes(kv_bits)
+
     def memory(self, limits: Limits, capacity: Capacity, kv_bits: Sequence[int]) -> RankMemory:
         device = self._device(capacity)
         decoder = _CountingDecoder(device, self._loaded, self._rank)
@@ -109,14 +114,14 @@ class MemoryEstimator:
         blocks = zip(decoder.config.attention_blocks, kv_bits, strict=False)
         formats = [_blank_format(bits, block.shape, limits.session_len) for block, bits in blocks]
         Runner(decoder, limits, capacity.vocab_size, formats)  # for what it allocates
-        kv = limits.pages * decoder.page_bytes(kv_bits)
+        page_bytes, window_page_bytes = self.page_bytes(kv_bits)
+        kv = limits.kv_bytes(page_bytes, window_page_bytes)
         states, snapshots = (count * decoder.state_bytes for count in (limits.slots, limits.snapshots))
         workspace = max(device.used_bytes, while_starting) - kv - states - snapshots
         ranks, memory = self._rank.count if self._rank else 1, self._info.memory_bytes
         overhead = self._info.overhead(capacity, ranks, self._graph_launches(limits, calls))
-        return RankMemory(
-            self._weights, workspace, kv, overhead, memory, self._on_host, self._encoder, states, snapshots
-        )
+        parts = self._on_host, self._encoder, states, snapshots, limits.window_pages * window_page_bytes
+        return RankMemory(self._weights, workspace, kv, overhead, memory, *parts)
 
     def _starting_bytes(self, decoder: Decoder, calls: Sequence[TracedCall], kv_bits: Sequence[int]) -> int:
         """A bound on what staging, the checks and the KV statistics borrow before the pool is made."""

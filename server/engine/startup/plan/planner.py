@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -22,7 +23,9 @@ from .....models.sharding import Shard, split_model
 from .....models.tensor_parallel import Rank
 from .....models.weights import ModelWeights
 from ...ipc.messages import EngineOptions, KvCacheName
+from ...windows import chat_pages
 from .estimate import MemoryEstimator, RankMemory
+from .pools import KvPools, Sizing, window_of
 from .states import PoolRoom
 
 ASKED_BITS: dict[KvCacheName, int] = {"auto": PLAIN, "int8": 8, "int4": 4}
@@ -45,7 +48,6 @@ WANTED_TOKENS, MIN_TOKENS = 32768, 1024
 # A step with no decodes grows to this where it costs little of the pool. Each expert then gets fuller tiles.
 PREFILL_TOKENS, PREFILL_POOL_SHARE = 8192, 0.05
 WANTED_SLOTS = 16  # if recurrent states leave fewer, that too is worth smaller sizes
-MAX_PAGES = 1 << 18  # the host tracks each
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +88,10 @@ class Planner:
         usual = max(int(WANTED_TOKENS * (options.kv_share or 1)), MIN_TOKENS)
         self._wanted_pages = pages_for(asked or min(config.context, usual))
         self._min_pages = pages_for(asked or min(config.context, MIN_TOKENS))
+        self._window = window_of(config, self._context)
+        if self._window and all(block.window for block in config.attention_blocks) and not options.kv_tokens:
+            batch = (options.max_batch_size or infos[0].profile.slots) * chat_pages(self._window)
+            self._wanted_pages = min(self._wanted_pages, pages_for(usual), batch)  # however long a session
 
     def plan(self) -> MemoryPlan:
         """The largest sizes whose pool is as large as wanted, or else is near the largest."""
@@ -95,7 +101,7 @@ class Planner:
         for sizes, on_host in dict.fromkeys(self._candidates()):
             limits = self._with_states(sizes, on_host, bits) if self.config.is_recurrent else sizes
             tried.append(self._with_pool(limits, on_host, bits, reduced=bool(tried)))
-            if tried[-1].fits and tried[-1].kv_tokens >= self._wanted_pages * PAGE_TOKENS:
+            if tried[-1].fits and self._is_roomy(tried[-1]):
                 roomy.append(tried[-1])
                 if limits.slots >= min(sizes.slots, WANTED_SLOTS):
                     break
@@ -122,8 +128,11 @@ class Planner:
         """A new pool, for layers that need more bits. A full GPU keeps to what it has taken, if it can."""
         sizes = (plan.limits, plan.embedding_on_host, kv_bits, plan.reduced)
         grown = self._with_pool(*sizes)
-        # Growing past the arena can strand a layer's pool at its end, and that is at most 4 times the mean.
-        if self.infos[0].has_arena and any(rank.spare < 4 * rank.kv // len(kv_bits) for rank in grown.ranks):
+        # Growing past the arena can strand a layer's pool at its end, and that is at most 4 times the mean
+        # of the layers that have as many pages.
+        kinds = Counter(bool(grown.limits.window and each.window) for each in self.config.attention_blocks)
+        layers = min(kinds.values())
+        if self.infos[0].has_arena and any(rank.spare < 4 * rank.kv // layers for rank in grown.ranks):
             taken = zip(self.infos, plan.ranks, strict=True)
             infos = [replace(info, memory_bytes=rank.memory - rank.spare) for info, rank in taken]
             options = msgspec.structs.replace(self.options, kv_share=None)  # the share has been taken
@@ -169,46 +178,42 @@ class Planner:
             return plan
         sizes = replace(plan.limits, step_tokens=PREFILL_TOKENS, mixed_tokens=usual)
         longer = self._with_pool(sizes, plan.embedding_on_host, bits, plan.reduced)
-        least = max((1 - PREFILL_POOL_SHARE) * plan.kv_tokens, self._wanted_pages * PAGE_TOKENS)
-        is_cheap = longer.kv_tokens >= least and longer.limits.session_len == plan.limits.session_len
-        return longer if longer.fits and is_cheap else plan
+        is_cheap = longer.kv_tokens >= (1 - PREFILL_POOL_SHARE) * plan.kv_tokens and self._is_roomy(longer)
+        return (
+            longer
+            if longer.fits and is_cheap and longer.limits.session_len == plan.limits.session_len
+            else plan
+        )
+
+    def _is_roomy(self, plan: MemoryPlan) -> bool:
+        return plan.kv_tokens >= self._wanted_pages * PAGE_TOKENS
 
     def _with_pool(self, sizes: Limits, on_host: bool, bits: Sequence[int], reduced: bool) -> MemoryPlan:
-        """These sizes, with the largest pool that fits and is of use."""
+        """These sizes, with the largest pools that fit and are of use."""
 
-        def of(pages: int) -> MemoryPlan:
-            limits = replace(sizes, pages=pages, session_len=min(self._context, pages * PAGE_TOKENS))
+        def of(limits: Limits) -> MemoryPlan:
             ranks = self._memory(limits, on_host, bits)
-            return MemoryPlan(limits, on_host, ranks, pages * PAGE_TOKENS, reduced)
+            return MemoryPlan(limits, on_host, ranks, limits.pool_tokens, reduced)
 
-        one = of(1)
-        if not one.fits:
-            return replace(of(self._min_pages), kv_tokens=0)
-        pages = min((rank.memory - rank.overhead - rank.weights) // rank.kv for rank in one.ranks)
+        ranks = range(len(self.shards))
+        page_bytes = [self._estimator(rank, on_host).page_bytes(bits) for rank in ranks]
+        pools = KvPools(sizes, self._context, self._window, page_bytes)
+        least = most = self._min_pages
         if self.options.kv_tokens:
-            pages = min(pages, self._min_pages)
+            context = min(self._context, most * PAGE_TOKENS)
+            pools = replace(pools, context=context, window=window_of(self.config, context))
         else:
-            usual = min(MAX_PAGES, self.infos[0].profile.pool_bytes // max(rank.kv for rank in one.ranks))
-            pages = min(pages, max(min(usual, sizes.slots * pages_for(self._context)), self._min_pages))
-
-        # The tables grow with the session, and the session with the pool, so the largest is found by halving.
-        # Where dropping the excess pages leaves the session as it is, that count is exact and is tried next.
-        best, too_many = one, pages + 1
-        while best.limits.pages < pages:
-            if (plan := of(pages)).fits:
-                best = plan
-                pages = (pages + too_many) // 2
-            else:
-                too_many = pages
-                excess = max(-(rank.spare * pages // rank.kv) for rank in plan.ranks)
-                if plan.limits.session_len <= (pages - excess) * PAGE_TOKENS:
-                    pages -= excess
-                    too_many = pages + 1
-                else:
-                    pages = (best.limits.pages + too_many) // 2
-        if best.limits.pages < self._min_pages:
-            return replace(of(self._min_pages), kv_tokens=best.kv_tokens)
-        return best
+            least, usual = min(least, pools.session_pages), [self.infos[0].profile.pool_bytes for _ in ranks]
+            most = max(pools.most_pages(pools.balanced, pools.useful_pages, usual), least)
+        lean, balanced = pools.lean(least), pools.balanced(least)
+        if balanced == lean or of(balanced).fits:
+            best = _largest(of, pools, pools.balanced, most)
+        elif of(lean).fits:  # the window pool gives way, and gets what is left
+            fewer, more = lean.window_pages - 1, balanced.window_pages - lean.window_pages
+            best = _largest(of, pools, lambda count: replace(lean, window_pages=fewer + count), more)
+        else:
+            best = _largest(of, pools, pools.lean, least)
+        return best if best.kv_tokens >= lean.pool_tokens else replace(of(lean), kv_tokens=best.kv_tokens)
 
     def _memory(self, limits: Limits, on_host: bool, bits: Sequence[int]) -> list[RankMemory]:
         estimators = [self._estimator(rank, on_host) for rank in range(len(self.shards))]
@@ -226,6 +231,29 @@ class Planner:
         if (kind := (info, self._forms[rank], on_host)) not in self._estimators:
             self._estimators[kind] = MemoryEstimator(info, shard, link, self.metadata, self.dtype, on_host)
         return self._estimators[kind]
+
+
+def _largest(of: Callable[[Limits], MemoryPlan], pools: KvPools, sizing: Sizing, most: int) -> MemoryPlan:
+    """The plan for the largest count of pages that fits. If none does, its `kv_tokens` are 0."""
+    best = of(sizing(1))
+    if not best.fits:
+        return replace(best, kv_tokens=0)
+    pages = pools.most_pages(sizing, most, [rank.spare + rank.pools + rank.workspace for rank in best.ranks])
+
+    # The tables grow with the session, and the session with the pool, so the largest is found by halving.
+    # Where dropping the excess pages leaves the session as it is, that count is exact and is tried next.
+    enough, too_many = 1, pages + 1
+    while enough < pages:
+        if (plan := of(sizing(pages))).fits:
+            best, enough = plan, pages
+        else:
+            too_many = pages
+            fewer = pools.most_pages(sizing, pages, [rank.spare + rank.kv for rank in plan.ranks])
+            if sizing(fewer).session_len == plan.limits.session_len:
+                pages, too_many = fewer, fewer + 1
+                continue
+        pages = (enough + too_many) // 2
+    return best
 
 
 def _within_share(rank: RankMemory, kv_share: float | None) -> RankMemory:
