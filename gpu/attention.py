@@ -31,6 +31,13 @@ class AttentionShape:
     def qkv_heads(self) -> int:
         return self.heads + 2 * self.kv_heads
 
+    def row_heads(self, width: int) -> int:
+        """The heads in a row of qkv that is so wide: see `Device.attend`."""
+        count, rest = divmod(width, self.head_size)
+        if rest or count - self.heads not in (0, self.kv_heads, 2 * self.kv_heads, self.qkv_heads):
+            raise ValueError(f"attention with {self} cannot take rows of {width}")
+        return count
+
     def __str__(self) -> str:
         return f"{self.heads} and {self.kv_heads} heads of {self.head_size}"
 

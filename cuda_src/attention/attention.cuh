@@ -7,6 +7,12 @@
 constexpr float SCORE_SCALE = LOG2_E * (HEAD == 64 ? 0.125f : HEAD == 128 ? 0.0883883476f : 0.0625f);
 static_assert(HEAD == 64 || HEAD == 128 || HEAD == 256, "other sizes are padded, by prepare_heads.cu");
 
+// An attention sink (Xiao et al., 2023, arXiv:2309.17453) is one more logit in a head's softmax, with no value. It joins
+// the `sum` here, after every merge, and so counts once. `sinks` is f32 [heads], or null.
+DEVICE float inverse_total(float sum, float base, const float* sinks, int head) {
+  return 1 / (sinks ? sum + fast_exp2(fmaf(sinks[head], LOG2_E, -base)) : sum);
+}
+
 // Put a thread's slice of a query into a tile.
 DEVICE void store_query(u8* tile, int row, int part, const Slice& query) {
   *reinterpret_cast<uint4*>(tile + tile_offset(row, part)) = chunk_of<TILE_BF16>(query, 0);

@@ -26,6 +26,7 @@ constexpr int MAX_TOKENS = 16;
 struct Output {
   uint2* head;
   const half2* gate;
+  int index;  // of the head
 };
 
 // A lane's channels of a head, over some of the keys.
@@ -60,8 +61,8 @@ struct Partial {
   }
 
   // The whole warp must call it.
-  DEVICE void finish(Output to, int quad, const KvHead& kv, bool live) {
-    const float scale = 1 / sum;
+  DEVICE void finish(Output to, int quad, const KvHead& kv, const float* sinks, bool live) {
+    const float scale = inverse_total(sum, base, sinks, to.index);
 #pragma unroll
     for (int i = 0; i < 4 * OWN_QUADS; ++i) out[i] *= scale;
     from_cache_basis<HEAD_LANES, 4>(out, kv);
@@ -92,7 +93,7 @@ DEVICE void store_result(float* result, const Attention<1>& attention, int queri
 // copies them there all at once, in one trip to L2. out(query) is a query's Output.
 template <class Out>
 DEVICE void merge_results(float4* ring, DecodeItem item, const KvHead& kv, int queries, float4* partials,
-                          u32* counters, Out out) {
+                          u32* counters, const float* sinks, Out out) {
   const int quad = threadIdx.x % HEAD_LANES, result_quads = queries * PARTIAL_QUADS;
   int results = WARPS;  // in the ring
   // Warps stay whole for the sake of `finish`, so spare lanes repeat the last query.
@@ -120,7 +121,7 @@ DEVICE void merge_results(float4* ring, DecodeItem item, const KvHead& kv, int q
     results = count;
   };
   if (!merge_splits(item, RING_BYTES / 16 / result_quads, counters, publish, gather)) return;
-  for_queries([&](Partial partial, int query, bool live) { partial.finish(out(query), quad, kv, live); });
+  for_queries([&](Partial partial, int query, bool live) { partial.finish(out(query), quad, kv, sinks, live); });
 }
 
 // Store those of the span's tokens that lie in the item's pages. The last warps go first, as the first ones have
@@ -132,7 +133,7 @@ DEVICE void append_span(DecodeItem item, const KvHead& kv, const half* projected
     const int first = pass + (WARPS - 1 - warp) * (32 / APPEND_THREADS), own = first + lane_id() / APPEND_THREADS;
     if (first >= item.tokens || item.position / PAGE_TOKENS >= item.stop_page) return;
     const int token = min(own, item.tokens - 1), page = (item.position + token) / PAGE_TOKENS;
-    append(kv, projected + token * row_heads * HEAD, heads, norm, rope, item.position + token,
+    append(kv, projected + token * row_heads * HEAD, heads, row_heads, norm, rope, item.position + token,
            own == token && page >= item.first_page && page < item.stop_page);
     __threadfence();  // the copy reads L2
   }
@@ -151,20 +152,18 @@ DEVICE void prefetch_first_pages(DecodeItem item, const KvHead& kv, const float*
 }
 
 KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, const int* pages, int slot_pages,
-                                 const half* qkv, const float* gains, float epsilon, const float* rope,
+                                 const half* qkv, const float* gains, float epsilon, int gain_rows, const float* rope,
                                  const int* rope_starts, int heads, int kv_heads, int row_heads, u8* pool,
-                                 const float* scales, const fp16* centres, int window, half* out, float* partials,
-                                 u32* counters) {
+                                 const float* scales, const fp16* centres, float factor, float beta, int span,
+                                 const float* sinks, int window, half* out, float* partials, u32* counters) {
   extern __shared__ __align__(128) u8 shared[];
   u8* ring = shared + QUERY_BYTES;
   const int kv_head = blockIdx.x, index = blockIdx.y, group = heads / kv_heads, warp = uniform_warp_id();
   // Short attention is all latency, so loads go out as early as they can. No live item is negative: that half
   // of the test only makes the compiler read the item beside the count, and not after it.
-  DecodeItem item = items[index];
+  const DecodeItem item = items[index];
   const bool spare = (index >= counts->decode_items) | ((item.row | item.stop_page) < 0);
   const KvHead kv = {pool, scales, centres, pages + item.slot * slot_pages, kv_head, kv_heads, slot_pages};
-  if (!spare)
-    fit_to_window(item, (item.position + 1 - window) / PAGE_TOKENS, ceil_div(item.position + item.tokens, PAGE_TOKENS));
   if (OVERLAP && !spare) prefetch_first_pages(item, kv, rope_starts ? nullptr : rope);
   wait_for_inputs();
   if (spare) return;
@@ -187,10 +186,11 @@ KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, 
     if (query >= queries) return Slice{};
     return load_slice(projected + (token(query) * row_heads + head(query)) * HEAD, part);
   };
-  const HeadNorm norm = {gains, epsilon};
+  const HeadNorm norm = {gains, epsilon, gain_rows};
   const auto make_query = [&](int first, Slice x) {
     if (warp * 32 < (queries - first) * HEAD_THREADS) {
-      x = rotate(norm.of_query(x, part), rope, item.position + token(min(first + own, queries - 1)), part);
+      const int position = item.position + token(min(first + own, queries - 1));
+      x = QueryScale{factor, beta, span}.scaled(rotate(norm.of_query(x, part), rope, position, part), position);
       to_cache_basis(x, kv, QUERY, part);
     }
     if (first + own < QUERIES) store_query(shared, first + own, part, x);
@@ -204,7 +204,7 @@ KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, 
   for (; ahead < STAGES - 1 && item.first_page + ahead < new_page; ++ahead) fetch(item.first_page + ahead, ahead);
   make_query(0, query);
   if (constexpr int DONE = THREADS / HEAD_THREADS; DONE < QUERIES) make_query(DONE, load_query(DONE + own));
-  append_span(item, kv, projected, heads, row_heads, norm, rope, warp);
+  if (row_heads > heads) append_span(item, kv, projected, heads, row_heads, norm, rope, warp);
   __syncthreads();
 #pragma unroll 1
   for (; ahead < STAGES - 1; ++ahead) fetch(item.first_page + ahead, ahead);
@@ -235,8 +235,8 @@ KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, 
   const auto out_of = [&](int query) {
     const int row = item.row + token(query);
     return Output{reinterpret_cast<uint2*>(out + (size_t(row) * heads + head(query)) * HEAD),
-                  gate_of(qkv, row, head(query), heads, kv_heads, row_heads)};
+                  gate_of(qkv, row, head(query), heads, kv_heads, row_heads), head(query)};
   };
   merge_results(reinterpret_cast<float4*>(ring), item, kv, queries, reinterpret_cast<float4*>(partials), counters,
-                out_of);
+                sinks, out_of);
 }

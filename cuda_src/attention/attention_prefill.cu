@@ -7,7 +7,7 @@
 // Work:   the grid is (KV heads, items), and an item is 128 queries and a run of pages (prefill.cuh). The block reads
 //         a page at a time, and each warp takes WARP_TILES * 16 queries. Every warp needs all of a packed page, so the
 //         block dequantizes it once, and not each warp for itself.
-// Window: a query sees itself and the `window` - 1 keys before it. Pages behind that are not read. `group` is
+// Window: a query sees itself and the `window` - 1 keys before it. No item has a page behind that. `group` is
 //         heads / kv_heads, and `reach` window * group: as arguments they take no register.
 // Shared: the queries, then two pages: both 16-bit, or one dequantized and one packed. Where that would not fit, the
 //         build is COMPACT: an item takes two blocks, each with one page, which its warps dequantize themselves.
@@ -22,13 +22,14 @@ constexpr int KEYS = HEAD > 128 || (COMPACT && KV_BITS < 16) || TIER == 70 ? 16 
 KERNEL(THREADS) attention_prefill(const Counts* counts, const PrefillItem* items, const int* pages, int slot_pages,
                                   const half* qkv, const float* gains, float epsilon, const float* rope,
                                   const int* rope_starts, int heads, int kv_heads, int row_heads, u8* pool,
-                                  const float* scales, const fp16* centres, int group, int window, int reach, half* out,
-                                  float* partials, u32* counters) {
+                                  const float* scales, const fp16* centres, float factor, float beta, int span,
+                                  const float* sinks, int group, int window, int reach, half* out, float* partials,
+                                  u32* counters) {
   extern __shared__ __align__(128) u8 shared[];
   wait_for_inputs();
   let_next_start();
   if (blockIdx.y >= counts->prefill_items) return;
-  const QueryTile<QUERIES> queries(items[blockIdx.y], group, window);
+  const QueryTile<QUERIES> queries(items[blockIdx.y], group);
   if (COMPACT && !queries.inside(0)) return;
   const int slot = queries.item.slot, first_page = queries.item.first_page, length = queries.stop_key();
   const KvHead kv = {pool, scales, centres, pages + slot * slot_pages, int(blockIdx.x), kv_heads, slot_pages};
@@ -40,7 +41,8 @@ KERNEL(THREADS) attention_prefill(const Counts* counts, const PrefillItem* items
     commit_copies();
   };
   if (first_page * PAGE_TOKENS < length) fetch(first_page);
-  queries.make_queries<THREADS>(qkv, row_heads, kv, {gains, epsilon}, slot_rope(rope, rope_starts, slot),
+  queries.make_queries<THREADS>(qkv, row_heads, kv, {gains, epsilon}, {factor, beta, span},
+                                slot_rope(rope, rope_starts, slot),
                                 [&](int query, int part, const Slice& x) { store_query(shared, query, part, x); });
 
   const int first_query = uniform_warp_id() * WARP_QUERIES, all_see = queries.sees(first_query);
@@ -77,6 +79,6 @@ KERNEL(THREADS) attention_prefill(const Counts* counts, const PrefillItem* items
   }
 
   // The item and the warp's queries are found again, so that the loop need not keep them.
-  QueryTile<QUERIES>(*opaque(items + blockIdx.y), group, window)
-      .finish(attention, warp_id() * WARP_QUERIES, kv, qkv, heads, row_heads, partials, counters, out);
+  QueryTile<QUERIES>(*opaque(items + blockIdx.y), group)
+      .finish(attention, warp_id() * WARP_QUERIES, kv, qkv, heads, row_heads, partials, counters, sinks, out);
 }

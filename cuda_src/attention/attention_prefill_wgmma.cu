@@ -104,13 +104,14 @@ DEVICE void attend(Attention<1>& attention, const Rings<THREADS>& rings, const Q
 KERNEL(THREADS) attention_prefill_wgmma(const Counts* counts, const PrefillItem* items, const int* pages,
                                         int slot_pages, const half* qkv, const float* gains, float epsilon,
                                         const float* rope, const int* rope_starts, int heads, int kv_heads,
-                                        int row_heads, u8* pool, const float* scales, const fp16* centres, int group,
-                                        int window, int reach, half* out, float* partials, u32* counters) {
+                                        int row_heads, u8* pool, const float* scales, const fp16* centres, float factor,
+                                        float beta, int span, const float* sinks, int group, int window, int reach,
+                                        half* out, float* partials, u32* counters) {
   extern __shared__ __align__(PANEL_ALIGNMENT) u8 shared[];
   wait_for_inputs();
   let_next_start();
   if (blockIdx.y >= counts->prefill_items) return;
-  const QueryTile<ITEM_QUERIES> queries(items[blockIdx.y], group, window);
+  const QueryTile<ITEM_QUERIES> queries(items[blockIdx.y], group);
   const int slot = queries.item.slot, first_query = uniform_warp_id() * WARP_QUERIES;
   const KvHead kv = {pool, scales, centres, pages + slot * slot_pages, int(blockIdx.x), kv_heads, slot_pages};
   const Rings<THREADS> rings = {shared, kv, queries.item.first_page, queries.stop_key()};
@@ -119,12 +120,12 @@ KERNEL(THREADS) attention_prefill_wgmma(const Counts* counts, const PrefillItem*
   if (rings.has(0)) {
     rings.start();
     queries.make_queries<THREADS>(
-        qkv, row_heads, kv, {gains, epsilon}, slot_rope(rope, rope_starts, slot),
+        qkv, row_heads, kv, {gains, epsilon}, {factor, beta, span}, slot_rope(rope, rope_starts, slot),
         [&](int query, int part, const Slice& x) { store_query(rings.queries(), query, part, x); });
     rings.wait_for_first();
     attend(attention, rings, queries, first_query, window, reach);
   }
   // The item is read again, so that the loop need not keep it.
-  QueryTile<ITEM_QUERIES>(*opaque(items + blockIdx.y), group, window)
-      .finish(attention, first_query, kv, qkv, heads, row_heads, partials, counters, out);
+  QueryTile<ITEM_QUERIES>(*opaque(items + blockIdx.y), group)
+      .finish(attention, first_query, kv, qkv, heads, row_heads, partials, counters, sinks, out);
 }

@@ -38,14 +38,23 @@ DEVICE uint4 chunk_of(const Slice& slice, int side) {
   return {pack<IS_BF16>(x[0], x[1]), pack<IS_BF16>(x[2], x[3]), pack<IS_BF16>(x[4], x[5]), pack<IS_BF16>(x[6], x[7])};
 }
 
-// QK norm: an RMSNorm of each query and key head before RoPE.
+// QK norm: an RMSNorm of each query and key head before RoPE, and in some models of each value head too.
 // The whole warp must call it.
 struct HeadNorm {
-  const float* gains;  // f32 [2][HEAD], for queries and then keys; or null for no norm
+  const float* gains;  // f32 [rows][HEAD], for queries, keys and perhaps values; or null for no norm
   float epsilon;
+  int rows = 2;
 
   DEVICE Slice of_query(const Slice& x, int part) const { return gains ? normed(x, gains, part) : x; }
   DEVICE Slice of_key(const Slice& x, int part) const { return gains ? normed(x, gains + HEAD, part) : x; }
+
+  // A warp has both keys and values.
+  DEVICE Slice of_key_or_value(const Slice& x, bool is_value, int part) const {
+    if (!gains) return x;
+    Slice result = normed(x, gains + (is_value ? rows - 1 : 1) * HEAD, part);
+    if (is_value && rows == 2) result = x;
+    return result;
+  }
 
   DEVICE Slice normed(Slice x, const float* own_gains, int part) const {
     const Slice gain = load_float_slice(own_gains, part);
@@ -55,6 +64,22 @@ struct HeadNorm {
     const float scale = inverse_rms(warp_reduce<HEAD_THREADS>(squares, Sum()), HEAD, epsilon);
 #pragma unroll
     for (int i = 0; i < 16; ++i) x.at[i] = x.at[i] * scale * gain.at[i];
+    return x;
+  }
+};
+
+// A model's own scale for scores goes into its queries, so that the main loops keep a constant one. Ministral's grows
+// with the position, as Llama 4's does.
+struct QueryScale {
+  float factor, beta;
+  int span;
+
+  DEVICE float at(int position) const { return beta ? factor * fmaf(beta, __logf(1 + position / span), 1) : factor; }
+
+  DEVICE Slice scaled(Slice x, int position) const {
+    const float scale = at(position);
+#pragma unroll
+    for (int i = 0; i < 16; ++i) x.at[i] *= scale;
     return x;
   }
 };

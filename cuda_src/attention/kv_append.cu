@@ -7,8 +7,8 @@
 constexpr int THREADS = 128;
 
 KERNEL(THREADS) kv_append(const Counts* counts, const Row* rows, const int* pages, int slot_pages, const half* qkv,
-                          const float* gains, float epsilon, const float* rope, const int* rope_starts, int heads,
-                          int kv_heads, int row_heads, u8* pool, const float* scales, const fp16* centres) {
+                          const float* gains, float epsilon, int gain_rows, const float* rope, const int* rope_starts,
+                          int heads, int kv_heads, int row_heads, u8* pool, const float* scales, const fp16* centres) {
   wait_for_inputs();
   let_next_start();
   if (blockIdx.x >= counts->rows) return;
@@ -19,6 +19,6 @@ KERNEL(THREADS) kv_append(const Counts* counts, const Row* rows, const int* page
   for (int first = warp_id() * 32 / APPEND_THREADS; first < kv_heads; first += THREADS / APPEND_THREADS) {
     const int kv_head = first + lane_id() / APPEND_THREADS;
     const KvHead kv = {pool, scales, centres, own_pages, min(kv_head, kv_heads - 1), kv_heads, slot_pages};
-    append(kv, projected, heads, {gains, epsilon}, rope, row.position, kv_head < kv_heads);
+    append(kv, projected, heads, row_heads, {gains, epsilon, gain_rows}, rope, row.position, kv_head < kv_heads);
   }
 }

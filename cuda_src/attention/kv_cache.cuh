@@ -5,7 +5,9 @@
 //   TILE_BF16                   the type that attention multiplies in
 //   to_cache_basis, from_cache_basis, store_token, fetch_page, PageReader
 //
-//   qkv   half  [rows][row_heads][HEAD]   straight from the projection: queries, keys, values, and perhaps gates
+//   qkv   half  [rows][row_heads][HEAD]   straight from the projection: queries, keys, values, and perhaps gates. A row
+//                                         that ends with its keys makes its values from those, and a row of queries
+//                                         alone appends nothing.
 //   pool  u8    [pages][kv_heads][RECORD_BYTES]
 #pragma once
 #include "attention/head.cuh"
@@ -25,7 +27,7 @@ constexpr int ROLES = LATENT ? 1 : 2, TURNED_BYTES = LATENT * PAGE_TOKENS * 128;
 // multiplies that head's output. This is the head's gate, or null.
 DEVICE const half2* gate_of(const half* qkv, int row, int head, int heads, int kv_heads, int row_heads) {
   const int first = heads + 2 * kv_heads;
-  if (row_heads == first) return nullptr;
+  if (row_heads <= first) return nullptr;
   return reinterpret_cast<const half2*>(qkv + (size_t(row) * row_heads + first + head) * HEAD);
 }
 
@@ -93,12 +95,12 @@ constexpr int TILE_BYTES = 2 * PAGE_TOKENS * HEAD_BYTES;
 constexpr int APPEND_THREADS = 2 * HEAD_THREADS;  // for one token and KV head: first its key, then its value
 
 // Store a token's key and value. The whole warp must call it, and only `live` threads write.
-DEVICE void append(const KvHead& kv, const half* projected, int heads, HeadNorm norm, const float* rope, int position,
-                   bool live) {
+DEVICE void append(const KvHead& kv, const half* projected, int heads, int row_heads, HeadNorm norm, const float* rope,
+                   int position, bool live) {
   const int role = lane_id() / HEAD_THREADS % 2, part = lane_id() % HEAD_THREADS;
-  Slice x = load_slice(projected + (heads + role * kv.kv_heads + kv.kv_head) * HEAD, part);
-  const Slice key = norm.of_key(x, part);
-  if (role == KEY) x = rotate(key, rope, position, part);
+  const int first = role == KEY ? heads : min(heads + kv.kv_heads, row_heads - kv.kv_heads);
+  Slice x = norm.of_key_or_value(load_slice(projected + (first + kv.kv_head) * HEAD, part), role == VALUE, part);
+  if (role == KEY) x = rotate(x, rope, position, part);
   to_cache_basis(x, kv, role, part);
   store_token(kv, x, role, position, part, live);
 }

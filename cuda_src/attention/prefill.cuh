@@ -14,8 +14,7 @@ struct QueryTile {
   PrefillItem item;
   int group;
 
-  DEVICE QueryTile(PrefillItem whole, int group, int window) : item(whole), group(group) {
-    fit_to_window(item, (sees(0) - window) / PAGE_TOKENS, ceil_div(sees(ITEM_QUERIES - 1), PAGE_TOKENS));
+  DEVICE QueryTile(PrefillItem whole, int group) : item(whole), group(group) {
     if (QUERIES < ITEM_QUERIES) item.first_query += blockIdx.z * QUERIES;
   }
 
@@ -32,10 +31,10 @@ struct QueryTile {
     return u32(item.first_query + query - (key - item.start) * group) < u32(reach);
   }
 
-  // Norm and rotate the queries, and call store(query, part, slice) for each thread's slices.
+  // Norm, rotate and scale the queries, and call store(query, part, slice) for each thread's slices.
   template <int THREADS, class Store>
-  DEVICE void make_queries(const half* qkv, int row_heads, const KvHead& kv, HeadNorm norm, const float* rope,
-                           Store store) const {
+  DEVICE void make_queries(const half* qkv, int row_heads, const KvHead& kv, HeadNorm norm, QueryScale scale,
+                           const float* rope, Store store) const {
 #pragma unroll 2
     for (int query = threadIdx.x / HEAD_THREADS; query < QUERIES; query += THREADS / HEAD_THREADS) {
       const int part = threadIdx.x % HEAD_THREADS;
@@ -43,7 +42,7 @@ struct QueryTile {
       if (inside(query - lane_id() / HEAD_THREADS)) {  // the warp's first
         const half* row = qkv + size_t(item.row + token(query)) * row_heads * HEAD;
         x = norm.of_query(load_slice(row + head(query) * HEAD, part), part);
-        x = rotate(x, rope, item.start + token(query), part);
+        x = scale.scaled(rotate(x, rope, item.start + token(query), part), item.start + token(query));
         to_cache_basis(x, kv, QUERY, part);
       }
       store(query, part, x);
@@ -54,7 +53,7 @@ struct QueryTile {
   // The warp has TILES tiles of 16 queries, from `first_query` on.
   template <int TILES>
   DEVICE void finish(Attention<TILES>& attention, int first_query, const KvHead& kv, const half* qkv, int heads,
-                     int row_heads, float* partials, u32* counters, half* out) const {
+                     int row_heads, float* partials, u32* counters, const float* sinks, half* out) const {
     // A partial is float4 [QUERIES / 16][FRAGMENTS + 1][lane]: C fragments as they are, then the bases and sums.
     const auto own = [&](int index, int m) {
       return reinterpret_cast<float4*>(partials + (index * QUERIES + first_query + 16 * m) * PARTIAL) + lane_id();
@@ -76,7 +75,7 @@ struct QueryTile {
     if (!merge_splits(item, PREFILL_FAN_IN, counters, publish, gather)) return;
 #pragma unroll
     for (int i = 0; i < 2 * TILES; ++i)
-      write_head(attention, i / 2, i % 2, first_query + 8 * i + lane_id() / 4, kv, qkv, heads, row_heads, out);
+      write_head(attention, i / 2, i % 2, first_query + 8 * i + lane_id() / 4, kv, qkv, heads, row_heads, sinks, out);
   }
 
  private:
@@ -114,8 +113,8 @@ struct QueryTile {
 
   template <int TILES>
   DEVICE void write_head(const Attention<TILES>& attention, int m, int h, int query, const KvHead& kv,
-                         const half* qkv, int heads, int row_heads, half* out) const {
-    const float scale = 1 / attention.total(m, h);
+                         const half* qkv, int heads, int row_heads, const float* sinks, half* out) const {
+    const float scale = inverse_total(attention.total(m, h), attention.base[m][h], sinks, head(query));
     // Rounded here. The assembler would fuse a plain product into the Hadamard's first sums, and not alike in each
     // copy of this function, so a query's bits would depend on its position in the tile.
     float x[HEAD / 4];

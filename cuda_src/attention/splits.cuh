@@ -11,15 +11,6 @@
 
 constexpr int PARTIAL = HEAD + 8;  // floats for a query: its undivided output, then its base and sum
 
-// The host splits a context's `pages` once for all the layers. A sliding-window layer skips those `behind` its window,
-// and shrinks each run in proportion, perhaps to nothing.
-template <class Item>
-DEVICE void fit_to_window(Item& item, int behind, int pages) {
-  if (behind <= 0) return;
-  item.first_page = behind + u32(pages - behind) * item.first_page / pages;
-  item.stop_page = behind + u32(pages - behind) * item.stop_page / pages;
-}
-
 // The index of split 0, among the blocks that have the same queries as this one. The other splits follow it.
 template <class Item>
 DEVICE int first_partial(const Item& item) {

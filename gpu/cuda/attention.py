@@ -137,7 +137,8 @@ class HeadAttention:
         self._builds = {bits: attention_build(dtype, size, bits, card.shared_bytes) for bits in KV_BITS}
         self._may_use_wgmma = card.has_wgmma and not invariant
         self._record_bytes = {bits: record_type(bits, size, dtype).itemsize for bits in KV_BITS}
-        whole, plain = ShapeWork(shape.group, 1, decodes=shape.group <= MAX_DECODE_GROUP), self._builds[PLAIN]
+        whole = ShapeWork(shape.group, 1, window=shape.window, decodes=shape.group <= MAX_DECODE_GROUP)
+        plain = self._builds[PLAIN]
         prefill = resident_prefill_blocks(card, plain), kv_heads * plain.prefill_blocks
         self.works = shape_works(card, whole, invariant, (DECODE_BLOCKS, kv_heads), prefill)
         # The two kernels run one after the other, so they share these. The first work has the most splits.
@@ -173,15 +174,16 @@ class HeadAttention:
         heads, kv_heads, head_size = self._shape.heads, self._shape.kv_heads, self._shape.head_size
         rows, format = len(batch.rows), cache.format
         build = self._builds[format.bits]
-        gated = qkv.shape[1] > (heads + 2 * kv_heads) * head_size
-        row_heads = (1 + gated) * heads + 2 * kv_heads
+        row_heads, gain_rows = self._shape.row_heads(qkv.shape[1]), len(norm.gain) if norm else 0
         expect(qkv, (rows, row_heads * head_size), self._dtype)
         expect(out, (rows, heads * head_size), self._dtype)
         expect(cache.pool, (len(cache.pool), kv_heads, self._record_bytes[format.bits]), np.uint8)
         if format.centres is not None:
             expect(format.centres, (kv_heads, 1 + tables.pages.shape[1], head_size), np.float16)
         if norm:
-            expect(norm.gain, (2, head_size), np.float32)
+            expect(norm.gain, (3 if gain_rows > 2 else 2, head_size), np.float32)
+        if options.sinks is not None:
+            expect(options.sinks, (heads,), np.float32)
         common: dict[str, Any] = {
             "counts": batch.counts[options.shape :],
             "pages": tables.pages,
@@ -199,9 +201,19 @@ class HeadAttention:
             "centres": format.centres,
         }
         window = min(cache.window or 2**31, tables.pages.shape[1] * PAGE_TOKENS)
-        results: dict[str, Any] = {"out": out, "partials": self._partials, "counters": self._counters}
+        attending: dict[str, Any] = {
+            "factor": options.query_factor(head_size),
+            "beta": float(options.position_beta),
+            "span": options.position_span,
+            "sinks": options.sinks,
+            "window": window,
+            "out": out,
+            "partials": self._partials,
+            "counters": self._counters,
+        }
         if items := batch.prefill_items[options.shape]:
-            self._kernels[build.append].launch((rows,), rows=batch.rows, **common)
+            if row_heads > heads:
+                self._kernels[build.append].launch((rows,), rows=batch.rows, gain_rows=gain_rows, **common)
             short, windowed = rows <= SHORT_STEP, bool(cache.window)
             problem = PrefillProblem(heads, kv_heads, head_size, format.bits, short, windowed)
             prefill = self._tuning.choose(problem, self.prefill_kernels)
@@ -210,9 +222,8 @@ class HeadAttention:
                 prefill.shared_bytes,
                 items=items,
                 group=heads // kv_heads,
-                window=window,
                 reach=min(window * (heads // kv_heads), 2**31 - 1),
-                **results,
+                **attending,
                 **common,
             )
         if items := batch.decode_items[options.shape]:
@@ -220,8 +231,8 @@ class HeadAttention:
                 (kv_heads, len(items)),
                 build.decode_shared_bytes,
                 items=items,
-                window=window,
-                **results,
+                gain_rows=gain_rows,
+                **attending,
                 **common,
             )
 

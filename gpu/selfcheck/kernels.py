@@ -16,7 +16,7 @@ from ..device import Device, KernelNeeds, MatmulUse, Matrix
 from ..driver import DeviceError
 from ..formats.base import Weight, release_pages
 from ..spans import Span
-from .attention import attention_error_ratio
+from .attention import Feature, attention_error_ratio
 from .delta_net import SHORT_SPANS, delta_net_error_ratio, long_spans
 from .experts import experts_error_ratio, mixture_checks, plan_of, routing_error_ratio, row_counts
 from .heads import heads_error_ratio
@@ -39,7 +39,9 @@ class ModelUses:
     embedding: Matrix
     embedding_source: Weight
     head_size: int  # before padding
-    windowed: bool
+    attention: Sequence[
+        tuple[int, Feature]
+    ]  # each kind of layer's index in `Capacity.attention`, and features
 
 
 class Case(NamedTuple):
@@ -65,9 +67,10 @@ def vector_cases(device: Device, model: ModelUses) -> Iterator[Case]:
     """For the CPU's vector kernels. None has a fallback."""
     yield from _common_cases(device, model, VECTOR_TOKENS[-1])
     spans = [Span(0, 70, 71, 0), Span(1, 58, 69, 0)]  # across the end of a page
-    for bits, window in product(model.needs.kv_bits, (None, 40)):
-        error_ratio = partial(attention_error_ratio, device, spans, device.attention_work, bits, window)
-        yield Case(f"attention on {bits}-bit pages", partial(error_ratio, normed=window is None))
+    compare = partial(attention_error_ratio, device, spans, device.attention_work)
+    for bits, window, (shape, features) in product(model.needs.kv_bits, (None, 40), model.attention):
+        error_ratio = partial(compare, bits, window, window is None, shape, features)
+        yield Case(f"attention on {bits}-bit pages", error_ratio)
     for use, tokens in product(model.matmuls, VECTOR_TOKENS):
         yield from _epilogue_cases(device, use, tokens, "the matmul")
 
@@ -79,8 +82,10 @@ def cuda_cases(device: KernelDevice, model: ModelUses, thorough: bool) -> Iterat
         yield Case("a kernel on either side of a collective", partial(ranks_error_ratio, device))
     for first in range(0, len(SAMPLINGS), at_once):
         yield Case("sampling", partial(sampling_error_ratio, device, SAMPLINGS[first : first + at_once]))
-    for bits in needs.kv_bits:
-        yield from _attention_cases(device, bits, model.windowed, thorough)
+    for bits, shape in product(needs.kv_bits, dict(model.attention)):
+        yield from _attention_cases(device, bits, shape, thorough)
+    for bits, (shape, features) in product(needs.kv_bits, model.attention):
+        yield from _feature_cases(device, bits, shape, features)
     yield from _chunked_cases(device, thorough)
     if needs.encoder_head_sizes:
         from .vision import comparisons  # a text model never imports it
@@ -144,8 +149,9 @@ def _epilogue_cases(device: Device, use: MatmulUse, tokens: int, kernel: str) ->
     return (Case(f"{kernel}, at {sizes},", partial(compare, device, use, tokens, it)) for it in use.epilogues)
 
 
-def _attention_cases(device: KernelDevice, bits: int, windowed: bool, thorough: bool) -> Iterator[Case]:
-    work, pages, compare = device.attention_work, f"{bits}-bit pages", partial(attention_error_ratio, device)
+def _attention_cases(device: KernelDevice, bits: int, shape: int, thorough: bool) -> Iterator[Case]:
+    work, pages = device.attention_work, f"{bits}-bit pages"
+    compare = partial(attention_error_ratio, device, shape=shape)
     without_decode, whole = replace(work, use_decode=False), work.whole_prefills()
 
     def use_prefill() -> str | None:
@@ -167,9 +173,15 @@ def _attention_cases(device: KernelDevice, bits: int, windowed: bool, thorough: 
     ):  # round the ring; split
         decode = partial(compare, spans, own, bits, normed=spans is drafts)
         yield Case(f"attention_decode on {pages}", decode, use_prefill)
-    if windowed:
-        spans = [Span(0, 200, 201, 0), Span(1, 120, 132, 0)]
-        yield Case(f"attention with a window on {pages}", partial(compare, spans, work, bits, window=70))
+
+
+def _feature_cases(device: KernelDevice, bits: int, shape: int, features: Feature) -> Iterator[Case]:
+    """A decode beside a prefill, both split."""
+    window = 70 if device.capacity.attention[shape].window else None
+    if named := ", ".join(filter(None, ["a window" if window else "", str(features)])):
+        spans, work = [Span(0, 200, 201, 0), Span(1, 120, 132, 0)], device.attention_work
+        compare = partial(attention_error_ratio, device, spans, work, bits, window, False, shape, features)
+        yield Case(f"attention with {named} on {bits}-bit pages", compare)
 
 
 def _compare(device: Device, subject: str, error_ratio: Callable[[], float]) -> str | None:

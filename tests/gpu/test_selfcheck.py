@@ -1,5 +1,7 @@
 """Plant a fault in one kernel's source, and see start-up replace that kernel or refuse to serve."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -10,12 +12,13 @@ from nybble.gpu.emulator.backend import EmulatorBackend
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.formats.w8a8 import W8A8Weight
 from nybble.gpu.routing import Router
-from nybble.gpu.selfcheck import result_cache
-from nybble.gpu.selfcheck.attention import attention_error_ratio
+from nybble.gpu.selfcheck import kernels, result_cache
+from nybble.gpu.selfcheck.attention import Feature, attention_error_ratio
 from nybble.gpu.selfcheck.delta_net import SHORT_SPANS, delta_net_error_ratio, long_spans
 from nybble.gpu.selfcheck.experts import routing_error_ratio
 from nybble.gpu.selfcheck.matmul import matmul_error_ratio
 from nybble.gpu.spans import Span
+from nybble.models.families.settings import DecoderSettings
 from nybble.server.engine.ipc.messages import EngineOptions
 from nybble.server.engine.startup import start as startup
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
@@ -103,12 +106,12 @@ def test_the_full_check_finds_a_fault_in_a_larger_tile(folder, plant, caplog):
         ("gemm/formats/repack_int4.cu", "output % 8 / 2 * 4 + output % 2 * 16", "output % 8 * 4", "GEMM"),
         ("attention/attention_prefill.cu", "key + KEYS > all_see", "false", "attention_prefill"),
         ("attention/attention_prefill.cu", "heads, partials,", "heads, partials + 4 * blockIdx.y,", "split"),
-        ("attention/kv_append.cu", "{gains, epsilon}", "{gains, 0}", "QK norm"),
+        ("attention/kv_append.cu", "{gains, epsilon,", "{gains, 0,", "QK norm"),
         ("attention/kv_append.cu", "rope, row.position,", "rope, row.position / 2 * 2,", "attention_prefill"),
         (
             "attention/kv_append.cu",
             "    append(kv,",
-            "    append(kv, projected, heads, {}, rope, 7, !blockIdx.x);append(kv,",
+            "    append(kv, projected, heads, row_heads, {}, rope, 7, !blockIdx.x);append(kv,",
             "attention_prefill",
         ),
         ("common/reorder.cu", "(order)[pair]", "(order)[pair / 2]", "reorder"),
@@ -192,6 +195,45 @@ def test_a_wrong_gate_on_attention_or_on_the_shared_expert_is_seen(plant):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.builds
+def test_each_feature_of_attention_has_a_case_that_sees_its_fault_alone(plant):
+    """One build has all the faults."""
+    decode = "attention/attention_decode.cu"
+    appends_queries = "append_span(item, kv, projected, heads * (row_heads > heads),"
+    plant(decode, "fmaf(sinks[head],", "fmaf(sinks[0],", "attention/attention.cuh")
+    plant(decode, "position / span), 1) : factor", "position), 1) : 1", "attention/head.cuh")
+    plant(decode, "is_value && rows == 2", "is_value", "attention/head.cuh")
+    plant(
+        decode,
+        "row_heads - kv.kv_heads)",
+        "row_heads - kv.kv_heads) * (row_heads > 6)",
+        "attention/kv_cache.cuh",
+    )
+    plant(decode, "if (row_heads > heads) append_span(item, kv, projected, heads,", appends_queries)
+    device, spans = open_device("float16-forward"), [Span(0, 200, 201, 0), Span(1, 70, 71, 0)]
+    for feature in (Feature.NONE, *Feature):
+        error = attention_error_ratio(device, spans, device.attention_work, 16, features=feature)
+        assert (error > 1) == bool(feature), feature
+
+
+def test_a_model_has_a_case_for_its_features_of_attention(folder, monkeypatch):
+    seen, real = set(), kernels.attention_error_ratio
+    monkeypatch.setattr(
+        kernels,
+        "attention_error_ratio",
+        lambda *given, **named: seen.update(given[7:]) or real(*given, **named),
+    )
+    usual = DecoderSettings.full_attention
+    monkeypatch.setattr(
+        DecoderSettings,
+        "full_attention",
+        lambda *given, **named: replace(usual(*given, **named), score_scale=0.1, position_beta=0.1),
+    )
+    start(folder)
+    assert seen == {Feature.SCALE | Feature.SCALE_BY_POSITION}
+
+
+@pytest.mark.exhaustive
 def test_fused_experts_that_drop_the_shared_one_give_way_to_the_unfused(folder, plant, caplog):
     plant("moe/moe_down.cu", "if (shared_out)", "if (false)")
     sizes = {"group_size": 128, "num_hidden_layers": 1, "full_attention_interval": 1}
@@ -244,11 +286,11 @@ def test_a_pass_is_remembered_for_one_card_and_one_set_of_cubins(folder, plant, 
 def test_a_pass_without_a_window_does_not_stand_for_a_model_with_one(tmp_path, monkeypatch):
     checked = []
     monkeypatch.setattr(result_cache, "cache_folder", lambda _: tmp_path)
-    monkeypatch.setattr(EmulatorBackend, "self_check", lambda _, model: not checked.append(model.windowed))
+    monkeypatch.setattr(EmulatorBackend, "self_check", lambda _, model: not checked.append(model.needs))
     for window in (None, None, 16):
         sizes = {"num_hidden_layers": 1, "group_size": 128, "sliding_window": window}
         start(write_checkpoint(tmp_path / "model", model_type="mistral", **sizes))
-    assert checked == [False, True]
+    assert [needs.capacity.attention[0].window for needs in checked] == [None, 16]
 
 
 def test_a_kernel_that_faults_is_named(folder, plant):

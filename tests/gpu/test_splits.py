@@ -70,6 +70,20 @@ def test_every_candidate_fits_the_room_of_any_other():
         assert (work.shapes[0].prefill_wave,) <= used.prefill_items <= room.prefill_items
 
 
+def test_a_windowed_layer_splits_its_window_and_names_no_page_behind_it():
+    """One long context among short ones would take nearly all the splits."""
+    work, starts = ShapeWork(2, wave=16, prefill_wave=16, window=1024), (131_000, 2000, 3000, 5000)
+    items = work.decode_items([(slot, Span(slot, at, at + 1, 0)) for slot, at in enumerate(starts)])
+    assert max(stop - first for _, _, _, first, stop, *_ in items) == 5  # of 4 * 17 pages
+    for slot, at in enumerate(starts):
+        pages = sorted(page for item in items if item[1] == slot for page in range(*item[3:5]))
+        assert pages == list(range((at - 1023) // 64, at // 64 + 1))
+    items = work.prefill_items([(0, Span(0, 131_000, 131_100, 0))])
+    for query, first, last in ((0, 131_000, 131_063), (128, 131_064, 131_099)):
+        pages = sorted(page for item in items if item[4] == query for page in range(*item[5:7]))
+        assert pages == list(range((first - 1023) // 64, last // 64 + 1))
+
+
 def random_step(rng, rows, slots, drafts):
     spans, longest = [], rng.choice([1, 1, 9, 200, 8192])
     while rows and len(spans) < slots:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from nybble.gpu.attention import ORDINARY
 from nybble.gpu.cuda.array import DeviceArray
 from nybble.gpu.device import Norm, upload, upload_format
 from nybble.gpu.kv_cache import KvFormat, LayerCache
@@ -19,9 +20,25 @@ def as_bytes(cache):
     return cache.reshape(*cache.shape[:2], -1).view(np.uint8)
 
 
-def work_of(device, use_decode=None, **changes):
-    work = device.attention_work.with_waves(**changes)
-    return work if use_decode is None else replace(work, use_decode=use_decode)
+def work_of(device, **changes):
+    of_step = {name: changes.pop(name) for name in ("use_decode", "recurrent_tokens") if name in changes}
+    return replace(device.attention_work.with_waves(**changes), **of_step)
+
+
+def weights_of(scores, sinks):
+    """The softmax over the last axis of [heads][...][keys], in which each head may also have a sink."""
+    top = scores.max(axis=-1, keepdims=True)
+    sunk = 0 if sinks is None else np.exp(sinks.reshape(-1, *[1] * (scores.ndim - 1)) - top)
+    return np.exp(scores - top) / (np.exp(scores - top).sum(axis=-1, keepdims=True) + sunk)
+
+
+def score_scale(options, size, position):
+    growth = 1 + options.position_beta * np.log(1 + np.floor(position / options.position_span))
+    return (options.scale or size**-0.5) * growth
+
+
+def on_device(device, options):
+    return options if options.sinks is None else replace(options, sinks=upload(device, options.sinks))
 
 
 def check(
@@ -36,8 +53,11 @@ def check(
     window=None,
     normed=False,
     gated=False,
+    row="qkv",
+    options=ORDINARY,
     **work,
 ):
+    """`normed` may be "values", to norm those too. `row` is "q", "qk" or "qkv"."""
     rng, longest = np.random.default_rng(0), max(stop for _, stop in ranges)
     slot_pages = -(-longest // 64)
     pages = rng.permutation(len(ranges) * slot_pages).reshape(len(ranges), -1).astype(np.int32)
@@ -48,32 +68,34 @@ def check(
     def narrow(x):
         return x.astype(np.float32).astype(device.dtype)
 
-    gains = np.random.default_rng(1).uniform(0.5, 1.5, (2, size)).astype(np.float32)
+    gains = np.random.default_rng(1).uniform(0.5, 1.5, (2 + (normed == "values"), size)).astype(np.float32)
     norm = Norm(upload(device, gains), 0.25) if normed else None
     new_rows, wanted, held = [], [], []
     for slot, (start, stop) in enumerate(ranges):
         qkv = narrow(rng.standard_normal((stop, heads + 2 * kv_heads, size))).astype(np.float64)
         qkv[:, :heads] *= sharpness
         q, k, v = np.split(qkv, [heads, heads + kv_heads], axis=1)
-        if normed:
-            q, k = (
-                x / np.sqrt(np.square(x).mean(2, keepdims=True) + 0.25) * g
-                for x, g in zip((q, k), gains, strict=True)
+        parts = [q, k, k if row == "qk" else v]
+        for index, gain in enumerate(gains if normed else ()):
+            parts[index] = (
+                parts[index] / np.sqrt(np.square(parts[index]).mean(2, keepdims=True) + 0.25) * gain
             )
+        q, k, v = parts
         q, k = turned(q, angles[:stop]), turned(k, angles[:stop])
-        for position in range(start):
+        for position in range(stop if row == "q" else start):
             cache[pages[slot, position // 64], :, :, position % 64] = narrow(
                 np.stack([k[position], v[position]], 1)
             )
         gates = narrow(2 * rng.standard_normal((stop - start, gated * heads * size))).astype(np.float64)
-        new_rows.append(np.hstack([qkv[start:].reshape(stop - start, -1), gates]))
+        new_rows.append(
+            np.hstack([qkv[start:, : heads + (len(row) - 1) * kv_heads].reshape(stop - start, -1), gates])
+        )
         held.append(np.stack([k, v], axis=2))
         k, v = k.repeat(heads // kv_heads, axis=1), v.repeat(heads // kv_heads, axis=1)
         for position in range(start, stop):
             seen = slice(max(position + 1 - (window or stop), 0), position + 1)
-            scores = np.einsum("hd,thd->ht", q[position], k[seen]) / size**0.5
-            weights = np.exp(scores - scores.max(axis=1, keepdims=True))
-            wanted.append(np.einsum("ht,thd->hd", weights / weights.sum(1, keepdims=True), v[seen]).ravel())
+            scores = np.einsum("hd,thd->ht", q[position], k[seen]) * score_scale(options, size, position)
+            wanted.append(np.einsum("ht,thd->hd", weights_of(scores, options.sinks), v[seen]).ravel())
 
     spans = [Span(slot, start, stop, 0) for slot, (start, stop) in enumerate(ranges)]
     if drafts:
@@ -81,7 +103,7 @@ def check(
             Span(each.slot, each.start, each.stop, 0, drafts=(0,) * (each.stop - each.start - 1))
             for each in spans
         ]
-    batch = padded_batch(device, spans, work_of(device, **work), slot_pages)
+    batch = padded_batch(device, spans, work_of(device, window=window, **work), slot_pages)
     qkv = narrow(np.vstack([*new_rows, np.full((SPARE, new_rows[0].shape[1]), np.nan)]))
     qkv, rope, cache = upload(device, qkv), upload(device, rope), upload(device, as_bytes(cache))
     table, pool = pages.copy(), cache
@@ -104,6 +126,7 @@ def check(
             LayerCache(pool, KvFormat(), window),
             out,
             norm,
+            on_device(device, options),
         )
     allowed = 16 * sharpness * rounding(device) * wanted.std(axis=1, keepdims=True)
     assert_close(device.read(out)[:-SPARE], wanted, allowed)
@@ -112,7 +135,7 @@ def check(
         stored = after[pages[slot]].transpose(0, 3, 1, 2, 4).reshape(-1, kv_heads, 2, size)
         assert_close(stored[:stop], held[slot], rounding(device) * np.abs(held[slot]) + 1e-6)
         assert np.isnan(stored[stop:]).all()
-    return device.read(batch.counts)[0]
+    return device.read(batch.counts)[options.shape]
 
 
 class Bench:
@@ -136,6 +159,7 @@ class Bench:
         self.qkv = qkv.astype("float16").astype(device.dtype)
         pool = np.full((self.pages.size, kv_heads, 2 * 64 * (size * bits // 8 + 4)), 0xFF, np.uint8)
         self.norm = []  # or the one that `attend` is given
+        self.options, self.row_heads = ORDINARY, heads + 2 * kv_heads
         self.cache = LayerCache(
             upload(device, pool), upload_format(device, KvFormat(bits, self.scales, self.centres)), window
         )
@@ -145,13 +169,14 @@ class Bench:
         device, spans = self.device, [Span(slot, *each, 0) for slot, each in enumerate(ranges)]
         rows = np.concatenate([*(self.qkv[s.slot, s.start : s.stop] for s in spans), self.qkv[0, :SPARE]])
         rope = np.stack([np.cos(self.angles), np.sin(self.angles)], axis=-1).astype(np.float32)
-        batch = padded_batch(device, spans, work_of(device, **work), SLOT_PAGES)
+        batch = padded_batch(device, spans, work_of(device, window=self.cache.window, **work), SLOT_PAGES)
         out = device.empty((len(rows), self.heads * self.size), device.dtype)
         tables, qkv = (
             Tables(None, upload(device, self.pages), None),
-            upload(device, rows.reshape(len(rows), -1)),
+            upload(device, rows[:, : self.row_heads].reshape(len(rows), -1)),
         )
-        device.attend(batch, tables, qkv, upload(device, rope), self.cache, out, *self.norm)
+        options = on_device(device, self.options)
+        device.attend(batch, tables, qkv, upload(device, rope), self.cache, out, *self.norm, options=options)
         return np.split(device.read(out), np.cumsum([stop - start for start, stop in ranges]))[:-1]
 
     def stored(self, slot, length):
@@ -175,6 +200,7 @@ class Bench:
 
     def exact(self, slot, length):
         q, k, v = np.split(self.qkv[slot, :length].astype(np.float64), [self.heads, -self.kv_heads], axis=1)
+        v = k if self.row_heads == self.heads + self.kv_heads else v
         return turned(q, self.angles[:length]), np.stack([turned(k, self.angles[:length]), v], axis=2)
 
     def check(self, ranges, **work):
@@ -188,12 +214,11 @@ class Bench:
         for slot, (got, (start, stop)) in enumerate(zip(self.step(ranges, **work), ranges, strict=True)):
             queries, held = self.exact(slot, stop)[0], self.held(slot, stop)
             keys, values = held.repeat(self.heads // self.kv_heads, axis=1).transpose(2, 1, 0, 3)
-            scores = queries[start:].transpose(1, 0, 2) @ keys.transpose(0, 2, 1) / self.size**0.5
+            scores = queries[start:].transpose(1, 0, 2) @ keys.transpose(0, 2, 1)
+            scores *= score_scale(self.options, self.size, np.arange(start, stop)[:, None])
             ages = np.arange(start, stop)[:, None] - np.arange(stop)
-            weights = np.exp(scores) * ((ages >= 0) & (ages < (self.cache.window or stop)))
+            scores[:, (ages < 0) | (ages >= (self.cache.window or stop))] = -np.inf
             wanted = (
-                (weights @ values / weights.sum(2, keepdims=True))
-                .transpose(1, 0, 2)
-                .reshape(stop - start, -1)
+                (weights_of(scores, self.options.sinks) @ values).transpose(1, 0, 2).reshape(stop - start, -1)
             )
             assert_close(got, wanted, 16 * rounding(self.device) * wanted.std(axis=1, keepdims=True))

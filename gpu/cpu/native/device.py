@@ -156,14 +156,16 @@ class NativeDevice(CpuDevice):
         options: AttentionOptions = ORDINARY,
     ) -> None:
         sizes, format, pool = self.capacity.attention[options.shape], cache.format, cache.pool
-        if sizes.head_size not in (64, 128, 256):
+        if sizes.head_size not in (64, 128, 256, 512):
             raise ValueError(f"attention has no kernel for heads of {sizes.head_size}")
         heads = (sizes.heads, sizes.kv_heads, sizes.head_size, cache.window)
         step = (batch.counts, batch.rows, tables.pages, tables.pages.shape[1], qkv, rope, tables.rope_starts)
         bits = 8 * self.kv_dtype.itemsize if format.bits == PLAIN else format.bits
         packing = (format.scales, format.centres, None if format.centres is None else format.centres.shape[1])
-        gated = qkv.shape[1] > (sizes.heads + 2 * sizes.kv_heads) * sizes.head_size
-        self._call("Attend", *heads, *step, pool, pool.shape[2], bits, *packing, *_fields(norm), out, gated)
+        row = (*_fields(norm), len(norm.gain) if norm else 0, sizes.row_heads(qkv.shape[1]))
+        scale = float(options.scale or sizes.head_size**-0.5)
+        scoring = (scale, float(options.position_beta), options.position_span, options.sinks)
+        self._call("Attend", *heads, *step, pool, pool.shape[2], bits, *packing, *row, *scoring, out)
 
     def delta_net(
         self, batch: Batch, qkvz: Floats, ab: Floats, weights: DeltaNetWeights, pool: Array, out: Floats

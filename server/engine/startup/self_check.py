@@ -10,9 +10,11 @@ from ....gpu.backend import Backend
 from ....gpu.device import KernelNeeds, MatmulUse
 from ....gpu.driver import DeviceError
 from ....gpu.sampling import Sampling
+from ....gpu.selfcheck.attention import Feature
 from ....gpu.selfcheck.kernels import ModelUses
 from ....gpu.selfcheck.result_cache import SelfCheckResult
 from ....gpu.spans import PAGE_TOKENS, Span
+from ....models.blocks.attention import Attention, AttentionConfig
 from ....models.decoder import Decoder
 from ....models.matmul_uses import matmul_uses
 from ....models.weights import ModelWeights
@@ -20,6 +22,23 @@ from ..distributed.process_group import ProcessGroup
 from ..runner import Runner, buckets
 
 log = logging.getLogger(__name__)
+
+
+def _kinds_of_attention(decoder: Decoder) -> list[tuple[int, Feature]]:
+    blocks = (block for block in decoder.blocks if isinstance(block, Attention))
+    return list(dict.fromkeys((block.options.shape, _features(block.config)) for block in blocks))
+
+
+def _features(config: AttentionConfig) -> Feature:
+    used = {
+        Feature.SCALE: config.score_scale is not None,
+        Feature.SCALE_BY_POSITION: config.position_beta != 0,
+        Feature.SINKS: config.sinks,
+        Feature.VALUE_NORM: config.value_norm,
+        Feature.K_IS_V: config.k_is_v,
+        Feature.SHARED_KV: config.shares_kv,
+    }
+    return Feature(sum(feature.value for feature, on in used.items() if on))
 
 
 class SelfCheck:
@@ -37,11 +56,11 @@ class SelfCheck:
         if decoder.device.is_reference:
             return
         uses, blocks = [*matmul_uses(decoder, weights), *more()], decoder.config.attention_blocks
-        head_size, windowed = blocks[0].head_size, any(block.window for block in blocks)
-        result = SelfCheckResult(decoder.device, f"kernels with {needs.kv_bits, head_size, windowed}", uses)
+        head_size, attention = blocks[0].head_size, _kinds_of_attention(decoder)
+        result = SelfCheckResult(decoder.device, f"kernels with {needs.kv_bits, head_size, attention}", uses)
         if not self._group.all(result.passed_before()):
             source = weights.embedding(decoder.loaded.shard)
-            model = ModelUses(needs, uses, decoder.loaded.embedding, source, head_size, windowed)
+            model = ModelUses(needs, uses, decoder.loaded.embedding, source, head_size, attention)
             self._result, self._clean = result, self._backend.self_check(model)
 
     def capture_graphs(self, runner: Runner) -> None:

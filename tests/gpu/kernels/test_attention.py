@@ -77,7 +77,7 @@ def test_prefill_chunks_beside_decodes(kind, shape):
 @pytest.mark.parametrize("kind", [*ON_CPU, *EMULATED[::3]])
 @pytest.mark.parametrize("window", [1, 20, 64, 150])
 def test_a_window_hides_older_keys_and_skips_their_pages(kind, window):
-    """Split many ways, some of a decode's items have no page, and some have only hidden keys."""
+    """Split many ways, so that some of a draft's items have only keys that are hidden from it."""
     device, decodes = (
         device_for(kind, 6, 2, 64),
         [(position, position + 1) for position in (19, 20, 63, 64, 470)],
@@ -119,11 +119,11 @@ def test_a_base_that_rises_after_many_keys(kind):
 @pytest.mark.parametrize("shape", [(6, 2, 64), (7, 1, 128), (5, 1, 256)], ids=str)
 @pytest.mark.parametrize("window", [None, 100])
 def test_prefill_splits_a_long_prefix(kind, shape, window):
-    """Into 7 or 8 runs, so the merge has two levels. Some queries see nothing of the last run."""
+    """Into 8 runs, whose merge has two levels, or the window's 3. Some queries see nothing of the last."""
     ranges = [(435, 460), (0, 3)]
     counts = check(device_for(kind, *shape), ranges, *shape, window=window, prefill_wave=20)
     tiles = -(-25 * shape[0] // shape[1] // 128)
-    assert counts["prefill_items"] == 8 * tiles + 1
+    assert counts["prefill_items"] == (3 if window else 8) * tiles + 1
 
 
 @pytest.mark.parametrize("kind", EMULATED[::3])

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from nybble.gpu.attention import AttentionOptions
 from support.attention import Bench, check
 from support.devices import HOPPER, open_device
 
@@ -53,6 +54,12 @@ def test_spans_at_the_edges_of_pages_and_turns(kind, shape):
 @cases((3, 1, 64))
 def test_gates_multiply_the_output(kind, shape):
     run(kind, shape, [(0, 2), (130, 180)], gated=True)
+
+
+@cases((3, 1, 64))
+def test_scales_and_sinks_that_count_once_however_the_keys_are_split(kind, shape):
+    options = AttentionOptions(scale=0.09, sinks=np.float32([5, -2, 3]), position_beta=0.3, position_span=64)
+    assert run(kind, shape, [(0, 2), (130, 150)], prefill_wave=4, row="qk", options=options) > 2
 
 
 @cases((1, 1, 64), (1, 1, 128))

@@ -1,13 +1,13 @@
 // QK norm, RoPE, the append to the KV cache, and causal attention. Reference: gpu/cpu/attention.py.
 //
-//   qkv    float [rows][heads + 2 * kv_heads][size], and if `gated`, a gate for each query head after those
+//   qkv    float [rows][row_heads][size]: queries, and then perhaps keys, values and gates (see Device.attend)
 //   pool   [pages][kv_heads] records. A plain one is [keys, values][PAGE_TOKENS][size], in halves or floats.
 //   out    float [rows][heads][size]
 //
 // Work:   a task has a few neighbouring tokens of one request, and some query heads of one KV head. It reads
 //         each page in the window once. A query's sums go page by page in the same order whatever else is in
 //         the task, so its bits depend on no batch.
-// Needs:  a size of 64, 128 or 256, and each request's rows side by side in the order of their positions.
+// Needs:  a size of 64 to 512, and each request's rows side by side in the order of their positions.
 #pragma once
 
 #include <initializer_list>
@@ -33,15 +33,18 @@ struct Attend {
   const float* scales;         // these three are for packed ones
   const Half* centres;
   int64_t centre_rows;
-  Norm norm;  // with a gain for queries, and then one for keys
+  Norm norm;  // with gains for queries, keys, and if there are three rows, values
+  int64_t gain_rows, row_heads;
+  double scale, position_beta;  // these four are AttentionOptions in gpu/attention.py
+  int64_t position_span;
+  const float* sinks;
   float* out;
-  int64_t gated;
 
   static constexpr int QUERIES = 32;  // the most in a task
 
   void run(Threads& threads) const {
     const int64_t count = *row_count, group = heads / kv_heads;
-    threads.each(count, [&](int64_t row) { append(row); });
+    if (row_heads > heads) threads.each(count, [&](int64_t row) { append(row); });
 
     // A KV head's query heads go together, unless that leaves too few tasks for the threads.
     int64_t together = min<int64_t>(group, QUERIES);
@@ -67,7 +70,7 @@ struct Attend {
   }
 
   const float* head_of(int64_t row, int64_t head) const {
-    return qkv + (row * ((1 + gated) * heads + 2 * kv_heads) + head) * size;
+    return qkv + (row * row_heads + head) * size;
   }
 
   void rotate(int64_t row, int64_t head, float* __restrict rotated) const {
@@ -87,11 +90,13 @@ struct Attend {
 
   void append(int64_t row) const {
     const auto [slot, position] = rows[row];
+    const int64_t first_value = min(heads + kv_heads, row_heads - kv_heads);
+    const Norm value_norm = {gain_rows > 2 ? norm.gain + 2 * size : nullptr, norm.epsilon};
     float x[MAX_HEAD_SIZE];
     for (int64_t head = 0; head < kv_heads; head++)
       for (Role role : {KEY, VALUE}) {
         if (role == KEY) rotate(row, heads + head, x);
-        else memcpy(x, head_of(row, heads + kv_heads + head), size * sizeof(float));
+        else value_norm.of(head_of(row, first_value + head), size).copy(0, size, x);
         uint8_t* own = record(slot, position, head);
         const int64_t first = (role * PAGE_TOKENS + position % PAGE_TOKENS) * size;
         if (bits < 16) packed(head).pack(x, role, position, own);
@@ -109,7 +114,8 @@ struct Attend {
       Query& query = queries[index];
       rotate(row + index / together, first_head + index % together, query.q);
       if (bits < 16) packed(kv_head).to_cache_basis(query.q, QUERY);
-      for (int at = 0; at < size; at++) query.q[at] *= 1 / sqrtf(size), query.mixed[at] = 0;
+      const float factor = scale_at(rows[row + index / together].position);
+      for (int at = 0; at < size; at++) query.q[at] *= factor, query.mixed[at] = 0;
       query.totals = Floats{}, query.top = -3e38f;  // finite, as two of minus infinity differ by NaN
     }
     const int64_t start = rows[row].position, stop = start + tokens, oldest = oldest_seen(start);
@@ -129,13 +135,18 @@ struct Attend {
     for (int index = 0; index < count; index++) {
       const int64_t own_row = row + index / together, head = first_head + index % together;
       float* own = out + (own_row * heads + head) * size;
-      const float total = sum_of(queries[index].totals);
+      const float sink = sinks ? expf(sinks[head] - queries[index].top) : 0;
+      const float total = sum_of(queries[index].totals) + sink;
       for (int at = 0; at < size; at++) own[at] = queries[index].mixed[at] / total;
       if (bits < 16) packed(kv_head).from_cache_basis(own);
-      if (!gated) continue;
+      if (row_heads <= heads + 2 * kv_heads) continue;
       const float* gate = head_of(own_row, heads + 2 * kv_heads + head);
       for (int at = 0; at < size; at++) own[at] /= 1 + expf(-gate[at]);
     }
+  }
+
+  float scale_at(int64_t position) const {
+    return position_beta ? scale * (1 + position_beta * logf(1 + position / position_span)) : scale;
   }
 
   int64_t oldest_seen(int64_t position) const { return window ? max<int64_t>(position + 1 - window, 0) : 0; }

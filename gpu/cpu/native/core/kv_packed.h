@@ -5,7 +5,7 @@
 
 #include "simd.h"
 
-constexpr int PAGE_TOKENS = 64, MAX_HEAD_SIZE = 256;
+constexpr int PAGE_TOKENS = 64, MAX_HEAD_SIZE = 512;
 enum Role { KEY, VALUE, QUERY, OUTPUT };
 
 // The fast Walsh-Hadamard transform, not normalised. Every stage has the same shape, and so is in vectors.
