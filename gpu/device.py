@@ -290,6 +290,32 @@ class Device(Protocol):
             q, k, v, gate  the sigmoid of a query head's gate multiplies its output
         """
 
+    def attend_latent(
+        self,
+        batch: Batch,
+        tables: Tables,
+        absorbed: Array,
+        q: Array,
+        kv: Array,
+        rope: Array,
+        cache: LayerCache,
+        out: Array,
+        norm: Norm,
+        options: AttentionOptions,
+        adjacent: bool = True,
+    ) -> None:
+        """As `attend`, over one latent and one turned key for each token: see latent_cache.py.
+
+        A head's query is its part of `absorbed`, and the last TURNED of its part of `q`. A row of `kv` ends
+        in the latent, before `norm`, and the key. RoPE's pairs are `adjacent`, or else half a key apart.
+        """
+
+    def matmul_heads(self, x: Array, weights: Array, out: Array) -> None:
+        """Each head by its own matrix, which may take only the first of the head's part of a row of `x`.
+
+        `weights` is [heads][outputs][inputs], in `kv_dtype`. Both sizes are multiples of 16.
+        """
+
     def delta_net(
         self, batch: Batch, qkvz: Array, ab: Array, weights: DeltaNetWeights, pool: Array, out: Array
     ) -> None:

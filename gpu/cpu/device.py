@@ -24,7 +24,7 @@ from ..kv_cache import LayerCache
 from ..mixture import mix_unfused
 from ..routing import ExpertRouting, Router
 from ..tables import Tables
-from . import attention, delta_net, experts, matmul, sampling
+from . import attention, delta_net, experts, latent, matmul, sampling
 from .attention_decode import DecodeAttention
 from .matmul import FloatMatrix, Floats
 
@@ -247,6 +247,42 @@ class CpuDevice:
             attention.attend(rows, tables, qkv, rope, cache, out, sinks)
         if gates.size:
             out[: len(rows)] /= 1 + np.exp(-gates[: len(rows)])
+
+    @operation
+    def attend_latent(
+        self,
+        batch: Batch,
+        tables: Tables,
+        absorbed: Floats,
+        q: Floats,
+        kv: Floats,
+        rope: Floats,
+        cache: LayerCache,
+        out: Floats,
+        norm: Norm,
+        options: AttentionOptions,
+        adjacent: bool = True,
+    ) -> None:
+        rows = batch.rows[: batch.counts[0]["rows"]]
+        scale = (
+            self.capacity.attention[options.shape].head_size ** -0.5
+            if options.scale is None
+            else options.scale
+        )
+        for own in self._runs(len(rows)):
+            given = (absorbed[own], q[own], kv[own], rope, cache, out[own])
+            latent.attend_latent(rows[own], tables, *given, norm, scale, adjacent)
+
+    @operation
+    def matmul_heads(self, x: Floats, weights: Floats, out: Floats) -> None:
+        for own in self._runs(len(x)):
+            latent.matmul_heads(x[own], weights, out[own])
+
+    def _runs(self, rows: int) -> list[slice]:
+        """The rows that BLAS may take together."""
+        return (
+            [slice(row, row + 1) for row in range(rows)] if self.capacity.batch_invariant else [slice(rows)]
+        )
 
     @operation
     def delta_net(

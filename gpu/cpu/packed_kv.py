@@ -46,8 +46,9 @@ def _centres(format: KvFormat, positions: Array) -> Floats:
 
 def store(records: Array, format: KvFormat, pages: Array, positions: Array, heads: Floats) -> None:
     """`heads` is [tokens][kv_heads][2][head_size], in the cache's basis, and `pages` is each token's."""
-    heads = heads.copy()
-    heads[:, :, KEY] -= _centres(format, positions).transpose(1, 0, 2)
+    if format.centres is not None:  # a latent has none, and one role in place of the two
+        heads = heads.copy()
+        heads[:, :, KEY] -= _centres(format, positions).transpose(1, 0, 2)
     codes, ranges = quantize(heads, format.bits)
     fields = codes.reshape(*codes.shape[:-1], -1, 16 // format.bits, 8) << _shifts(format.bits)[:, None]
     records["codes"][pages, :, :, :, positions % PAGE_TOKENS] = np.bitwise_or.reduce(fields, axis=-2)
@@ -59,12 +60,13 @@ def load(records: Array, format: KvFormat, positions: range) -> Floats:
     kv_heads, length = records.shape[1], len(positions)
     words = records["codes"].transpose(2, 1, 0, 4, 3, 5)  # role, head, page, token, chunk, element
     codes = words[..., None, :] >> _shifts(format.bits)[:, None] & (1 << format.bits) - 1
-    by_token = (2, kv_heads, len(records) * PAGE_TOKENS, -1)
+    by_token = (len(words), kv_heads, len(records) * PAGE_TOKENS, -1)
     heads: Floats = codes.reshape(by_token)[:, :, :length].astype(np.float32)
     ranges = records["ranges"].transpose(2, 1, 0, 3, 4).reshape(by_token)[:, :, :length].astype(np.float32)
     heads *= ranges[..., :1]
     heads += ranges[..., 1:]
-    heads[KEY] += _centres(format, np.arange(positions.start, positions.stop))
+    if format.centres is not None:
+        heads[KEY] += _centres(format, np.arange(positions.start, positions.stop))
     return heads
 
 

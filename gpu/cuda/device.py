@@ -30,6 +30,7 @@ from .inputs import reorder
 from .join import join
 from .kernel import Kernels, source_of
 from .matmul import Matmuls
+from .matmul_heads import matmul_heads, matmul_heads_source
 from .memory import Memory
 from .mixture import FusedMixture, MixtureProblem, mixture_sources
 from .records import PackedMatrix, Repacker, gather_source, repack_source
@@ -58,6 +59,7 @@ def sources(
     for bits, shape in product(kv_bits, shapes):
         found += launcher_type(shape).sources(dtype, shape, bits, shared_bytes)
     found = list(dict.fromkeys(found))
+    found += [matmul_heads_source(dtype)] if any(shape.latent for shape in shapes) else []
     for format in formats:
         found += [variant.source(dtype) for variant in variants(format, shared_bytes)]
         found += mixture_sources(dtype, format) if experts else []
@@ -90,6 +92,7 @@ class KernelDevice:
         self.reorder, self.join = partial(reorder, kernels), partial(join, kernels)
         self.prepare_heads = partial(prepare_heads, kernels, capacity)
         self.attend, self.attend_latent = self.attention.attend, self.attention.attend_latent
+        self.matmul_heads = partial(matmul_heads, kernels)
         self.sample = Sampler(kernels, memory, capacity).sample
         if capacity.delta_value_heads:
             self.delta_net = DeltaNetLauncher(kernels, memory, driver.card, self.dtype, capacity).run

@@ -36,10 +36,10 @@ class Layer:
         self.rng = rng = np.random.default_rng(0)
         self.device = device = open_device(kind, sms=sms, attention=(shape,), **capacity)
         self.bits, self.shape, self.scale, kv_heads = bits, shape, scale, shape.kv_heads
-        fields = [("heads", device.dtype, (self.roles, 64, 512))]
+        fields = [("heads", device.kv_dtype, (self.roles, 64, 512))]
         if bits < 16:
             fields = [("codes", "u2", (self.roles, 4 * bits, 64, 8)), ("ranges", "f2", (self.roles, 64, 2))]
-        self.record = np.dtype(fields + [("turned", device.dtype, (64, 64))] * (self.roles == 1))
+        self.record = np.dtype(fields + [("turned", device.kv_dtype, (64, 64))] * (self.roles == 1))
         self.pages = rng.permutation(SLOTS * SLOT_PAGES).reshape(SLOTS, -1).astype(np.int32)
         self.pool = np.full((self.pages.size, kv_heads, self.record.itemsize), 0xFF, np.uint8)
         sizes = (kv_heads, self.roles, 512)
@@ -109,10 +109,9 @@ class Layer:
         rows = np.vstack([rows, np.full((SPARE, rows.shape[1]), np.nan, rows.dtype)])
         rope = np.stack([np.cos(self.angles), np.sin(self.angles)], axis=-1).astype(np.float32)
         pool, out = upload(device, self.pool), device.empty((len(rows), self.shape.heads * 512), device.dtype)
-        far = replace(
-            pool, address=(pool.address - FAR_PAGE * pool[0].nbytes) % 2**64
-        )  # in a pool of gigabytes
-        tables = Tables(None, upload(device, self.pages + FAR_PAGE), None)
+        offset = 0 if isinstance(pool, np.ndarray) else FAR_PAGE  # as in a pool of gigabytes
+        far = replace(pool, address=(pool.address - offset * pool[0].nbytes) % 2**64) if offset else pool
+        tables = Tables(None, upload(device, self.pages + offset), None)
         tables = replace(tables, rope_starts=upload(device, self.rope_starts))
         cache = LayerCache(far, upload_format(device, self.format))
         self.attend(batch, tables, rows, upload(device, rope), cache, out, AttentionOptions(scale=self.scale))

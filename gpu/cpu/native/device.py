@@ -21,6 +21,7 @@ from ...device import Capacity, Epilogue, Matrix, Norm, Normed, ReadExpert, Shar
 from ...driver import Graph
 from ...formats.base import Weight, joined_bias
 from ...kv_cache import PLAIN, LayerCache
+from ...latent_cache import LATENT, TURNED
 from ...routing import ExpertRouting, Router
 from ...tables import Tables
 from ..device import Array, CpuDevice, HostGraph
@@ -166,6 +167,42 @@ class NativeDevice(CpuDevice):
         scale = float(options.scale or sizes.head_size**-0.5)
         scoring = (scale, float(options.position_beta), options.position_span, options.sinks)
         self._call("Attend", *heads, *step, pool, pool.shape[2], bits, *packing, *row, *scoring, out)
+
+    def attend_latent(
+        self,
+        batch: Batch,
+        tables: Tables,
+        absorbed: Floats,
+        q: Floats,
+        kv: Floats,
+        rope: Floats,
+        cache: LayerCache,
+        out: Floats,
+        norm: Norm,
+        options: AttentionOptions,
+        adjacent: bool = True,
+    ) -> None:
+        shape, format, plain_bits = (
+            self.capacity.attention[options.shape],
+            cache.format,
+            8 * self.kv_dtype.itemsize,
+        )
+        if not absorbed.shape[1] == out.shape[1] == shape.heads * LATENT or kv.shape[1] < LATENT + TURNED:
+            raise ValueError(f"latent attention for {shape} cannot take {absorbed.shape} and {kv.shape}")
+        scale = shape.head_size**-0.5 if options.scale is None else float(options.scale)
+        sizes = (shape.heads, q.shape[1] // shape.heads, kv.shape[1], adjacent, scale)
+        step = (batch.counts, batch.rows, tables.pages, tables.pages.shape[1], absorbed, q, kv, rope)
+        bits = plain_bits if format.bits == PLAIN else format.bits
+        pool = (cache.pool, cache.pool.shape[2], plain_bits, bits, format.scales)
+        self._call("AttendLatent", *sizes, *step, tables.rope_starts, *pool, *_fields(norm), out)
+
+    def matmul_heads(self, x: Floats, weights: Array, out: Floats) -> None:
+        (heads, outputs, inputs), width = weights.shape, x.shape[1] // len(weights)
+        if inputs > width or inputs % 16 or outputs % 16 or out.shape != (len(x), heads * outputs):
+            raise ValueError(f"{weights.shape} cannot take {x.shape} to {out.shape}")
+        self._call(
+            "MatmulHeads", len(x), heads, width, outputs, inputs, x, weights, 8 * weights.itemsize, out
+        )
 
     def delta_net(
         self, batch: Batch, qkvz: Floats, ab: Floats, weights: DeltaNetWeights, pool: Array, out: Floats

@@ -9,6 +9,7 @@ from nybble.gpu.cuda.compiler import SOURCE_FOLDER, Compiler
 from nybble.gpu.cuda.delta_net import delta_net_sources
 from nybble.gpu.cuda.device import sources
 from nybble.gpu.cuda.kernel import signature
+from nybble.gpu.cuda.matmul_heads import matmul_heads_source
 from nybble.gpu.cuda.wide_attention import wide_sources
 from nybble.gpu.driver import SHARED_BYTES
 from nybble.gpu.formats.w8a8 import W8A8
@@ -38,12 +39,14 @@ LAYER = {
     "wide_prepare",
     "wide_attention",
     "wide_merge",
+    "matmul_heads",
 }
 # What each kernel may read before its wait. No kernel writes these, but for `pages` and
 # `assignments`, which give only hints.
 EARLY = {
     "gemv": {"weights"},
     "gemm": {"weights"},
+    "matmul_heads": {"weights"},
     "gemm_wgmma": {"weights"},
     "attention_decode": {"counts", "items", "pages"},
     "wide_attention": {"counts", "decode_items", "prefill_items", "pages"},
@@ -70,7 +73,9 @@ def faults_of(source, binary, arch):
 
 @pytest.mark.parametrize("arch", [90, pytest.param(120, marks=pytest.mark.exhaustive)])
 def test_a_layers_kernels_wait_before_they_touch_activations_and_fence_their_counters(arch):
-    wanted = model_sources(arch) + delta_net_sources(FP16) + wide_sources(FP16, [16])
+    wanted = (
+        model_sources(arch) + delta_net_sources(FP16) + wide_sources(FP16, [16]) + [matmul_heads_source(FP16)]
+    )
     built = dict(zip(wanted, Compiler(arch).compile_all(wanted), strict=True))
     assert {signature(source)[0] for source, binary in built.items() if binary.waits} >= LAYER
     for source, binary in built.items():

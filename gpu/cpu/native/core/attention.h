@@ -20,6 +20,26 @@ struct Row {
   int32_t slot, position;
 };
 
+constexpr int QUERIES = 32;  // the most in a task
+
+// attend(row, tokens, first_head, together), for each task of a step.
+template <class Task>
+void each_task(Threads& threads, const Row* rows, int64_t count, int64_t heads, int64_t group, Task attend) {
+  // A KV head's query heads go together, unless that leaves too few tasks for the threads.
+  int64_t together = min<int64_t>(group, QUERIES);
+  while (group % together || (together > 1 && count * heads / together < threads.count())) together--;
+  const int64_t tokens = QUERIES / together;
+  auto begins_task = [&](int64_t row) {
+    return !row || rows[row].slot != rows[row - 1].slot || rows[row].position % tokens == 0;
+  };
+  threads.each(heads / together * count, [&](int64_t task) {
+    int64_t row = task % count, stop = row + 1;
+    if (!begins_task(row)) return;  // an earlier row's task has it
+    while (stop < count && !begins_task(stop)) stop++;
+    attend(row, stop - row, task / count * together, together);
+  });
+}
+
 struct Attend {
   int64_t heads, kv_heads, size, window;  // a window of 0 is none
   const int32_t* row_count;
@@ -40,25 +60,11 @@ struct Attend {
   const float* sinks;
   float* out;
 
-  static constexpr int QUERIES = 32;  // the most in a task
-
   void run(Threads& threads) const {
-    const int64_t count = *row_count, group = heads / kv_heads;
+    const int64_t count = *row_count;
     if (row_heads > heads) threads.each(count, [&](int64_t row) { append(row); });
-
-    // A KV head's query heads go together, unless that leaves too few tasks for the threads.
-    int64_t together = min<int64_t>(group, QUERIES);
-    while (group % together || (together > 1 && count * heads / together < threads.count())) together--;
-    const int64_t tokens = QUERIES / together;
-    auto begins_task = [&](int64_t row) {
-      return !row || rows[row].slot != rows[row - 1].slot || rows[row].position % tokens == 0;
-    };
-    threads.each(heads / together * count, [&](int64_t task) {
-      int64_t row = task % count, stop = row + 1;
-      if (!begins_task(row)) return;  // an earlier row's task has it
-      while (stop < count && !begins_task(stop)) stop++;
-      attend(row, stop - row, task / count * together, together);
-    });
+    each_task(threads, rows, count, heads, heads / kv_heads,
+              [&](int64_t row, int tokens, int64_t head, int together) { attend(row, tokens, head, together); });
   }
 
   PackedHead packed(int64_t kv_head) const {
@@ -161,7 +167,7 @@ struct Attend {
 
     alignas(64) float expanded[PAGE_TOKENS * MAX_HEAD_SIZE];  // once for all the queries
     const int from = queries[0].from, to = queries[count - 1].to;
-    if (bits < 16) packed(kv_head).unpack(page, role, first, from, to, expanded);
+    if (bits < 16) packed(kv_head).unpack(page, role, first, from, to, expanded, size);
     else
       for (int at = from * size, end = to * size; at < end; at += LANES)
         put(expanded + at, floats((const Half*)own + at));

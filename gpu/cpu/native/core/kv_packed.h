@@ -5,7 +5,7 @@
 
 #include "simd.h"
 
-constexpr int PAGE_TOKENS = 64, MAX_HEAD_SIZE = 512;
+constexpr int PAGE_TOKENS = 64, MAX_HEAD_SIZE = 576;
 enum Role { KEY, VALUE, QUERY, OUTPUT };
 
 // The fast Walsh-Hadamard transform, not normalised. Every stage has the same shape, and so is in vectors.
@@ -27,13 +27,14 @@ struct PackedHead {
   int bits, size;
   const float* scales;  // [4][size], by Role
   const Half* centres;  // [1 + pages][size]: position 0, then each page
+  int roles = 2;        // a latent's record has only values
 
   int chunks() const { return size * bits / 128; }
   int64_t codes_at(Role role, int chunk, int token) const {
-    return 16 * ((role * chunks() + chunk) * PAGE_TOKENS + token);
+    return 16 * ((role % roles * chunks() + chunk) * PAGE_TOKENS + token);
   }
   int64_t range_at(Role role, int token) const {
-    return 32 * chunks() * PAGE_TOKENS + 4 * (role * PAGE_TOKENS + token);
+    return 16 * roles * chunks() * PAGE_TOKENS + 4 * (role % roles * PAGE_TOKENS + token);
   }
   const Half* centre(int64_t position) const {
     return centres + (position ? 1 + position / PAGE_TOKENS : 0) * size;
@@ -72,8 +73,8 @@ struct PackedHead {
   }
 
   // Tokens [from, to) of the page that begins at position `first`.
-  void unpack(const uint8_t* record, Role role, int64_t first, int from, int to,
-              float* __restrict out) const {
+  void unpack(const uint8_t* record, Role role, int64_t first, int from, int to, float* __restrict out,
+              int stride) const {
     const int channels = 128 / bits, mask = (1 << bits) - 1;  // of a chunk
     float ranges[2 * PAGE_TOKENS];
     for (int at = 0; at < 2 * PAGE_TOKENS; at += LANES)
@@ -85,7 +86,7 @@ struct PackedHead {
       for (int token = from; token < to; token++) {
         Floats codes = to_floats((Ints)(widen_eight(words + 8 * token) >> shifts) & mask);
         Floats x = fma(codes, splat(ranges[2 * token]), splat(ranges[2 * token + 1]));
-        put(out + token * size + at, x + (role == KEY && first + token == 0 ? floats(centres + at) : usual));
+        put(out + token * stride + at, x + (role == KEY && first + token == 0 ? floats(centres + at) : usual));
       }
     }
   }

@@ -9,7 +9,9 @@
 #include "formats/int4.h"
 #include "formats/scaled.h"
 #include "formats/w8a8.h"
+#include "latent.h"
 #include "matmul.h"
+#include "matmul_heads.h"
 
 using Entry = void (*)(Threads&, const uint64_t*);
 
@@ -26,6 +28,8 @@ OPERATION(PrepareHeads)
 OPERATION(Route)
 OPERATION(Combine)
 OPERATION(Attend)
+OPERATION(AttendLatent)
+OPERATION(MatmulHeads)
 OPERATION(DeltaNet)
 
 EXPORT const int64_t nybble_lanes = LANES;
