@@ -18,6 +18,7 @@ from .driver import Graph
 from .formats.base import Weight, WeightFormat
 from .kv_cache import KvFormat, LayerCache
 from .norm import Norm as Norm
+from .norm import Sandwich
 from .routing import ASSIGNMENT, EXPERT_TILE, ExpertRouting, Router, max_expert_tiles
 from .spans import Span
 from .tables import SETTINGS, Tables
@@ -207,9 +208,16 @@ class Device(Protocol):
         """A gated stack, and one of the downs. The experts share one format, and all or none have biases."""
 
     def gather(
-        self, batch: Batch, tables: Tables, embedding: Matrix, out: Array, part: TablePart | None = None
+        self,
+        batch: Batch,
+        tables: Tables,
+        embedding: Matrix,
+        out: Array,
+        part: TablePart | None = None,
+        *,
+        scale: float = 1.0,
     ) -> None:
-        """Begin a step: enter its new pages and drafts, and set each row of `out` to its embedding."""
+        """Begin a step: enter its new pages and drafts, and set each row of `out` to scale * embedding."""
 
     def row_tokens(self, batch: Batch, tables: Tables, out: Array) -> None:
         """The token of each row, for a `TablePart`."""
@@ -256,11 +264,31 @@ class Device(Protocol):
     def add_norm(self, partial: Array, bias: Array | None, residual: Array, norm: Norm, out: Array) -> None:
         """residual += partial + bias, then out = RMSNorm(residual)."""
 
+    def sandwich_norm(
+        self,
+        partial: Array,
+        bias: Array | None,
+        sandwich: Sandwich,
+        residual: Array,
+        norm: Norm | None,
+        out: Array | None,
+    ) -> None:
+        """`add_norm`, for a block whose output is normed. `partial` has the rows of each branch in turn.
+
+        The bias is the first branch's. With no `norm` and `out` it only adds. It may spoil `partial`.
+        """
+
+    def softcap(self, logits: Array, cap: float) -> None:
+        """logits = cap * tanh(logits / cap). One that is not finite stays so."""
+
     def reorder(self, x: Array | Normed, order: Array, out: Array) -> None:
         """Permute the columns: out = x[:, order]."""
 
-    def join(self, parts: Sequence[Array], out: Array, epilogue: Epilogue) -> None:
-        """From float32: out = the parts side by side, or with a gated epilogue, that of gate and up."""
+    def join(self, parts: Sequence[Array], out: Array, epilogue: Epilogue, first_up: int = 0) -> None:
+        """From float32: out = the parts side by side, or with a gated epilogue, that of gate and up.
+
+        Up may be wider than gate, and its columns from `first_up` on are then taken.
+        """
 
     def prepare_heads(self, qkv: Array, norm: Norm | None, out: Array, shape: int = 0) -> None:
         """Pad heads to that shape's size, after the QK norm that `attend` could not then apply.

@@ -15,6 +15,7 @@ from ..gpu.formats.int4 import Int4Format
 from .blocks.attention import AttentionConfig
 from .blocks.block import BlockConfig
 from .blocks.delta_net import DeltaNetConfig
+from .blocks.per_layer import PerLayerConfig
 from .checkpoint.json_file import JsonSettings
 from .checkpoint.quantization import Quantization, read_quantization
 from .families.family import Layer, Names
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from .vision.config import EncoderConfig
 
 FAMILIES_PAGE = "docs/models.md"
+SOFTCAP = "final_logit_softcapping"
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,9 @@ class ModelConfig:
     quantization: Quantization | None  # of the files
     group_size: int | None  # that 4-bit integers have once they are read, and that ranks are cut at
     stop_ids: tuple[int, ...]
+    embedding_scale: float = 1.0
+    softcap: float | None = None  # logits are softcap * tanh(logits / softcap)
+    needs_range: bool = False  # see `Family`
     draft_layers: int = 0  # that the files may hold after the last, and that are not run
     vision: EncoderConfig | None = None  # all the rest is then about the language model
     skips_tower: bool = False  # whether the checkpoint has a vision tower that we do not run
@@ -50,7 +55,11 @@ class ModelConfig:
         names = FAMILIES[self.family].names
         names = self.vision.layout.language_names(names) if self.vision else names
         drafts = (f"{names.layer}.{len(self.layers) + index}." for index in range(self.draft_layers))
-        return replace(names, skipped=(*names.skipped, *drafts))
+        sharing = (
+            n for n, (it, *_) in enumerate(self.layers) if isinstance(it, AttentionConfig) and it.shares_kv
+        )
+        unused = (f"{names.of(layer, role)}." for layer in sharing for role in ("k", "v", "k_norm"))
+        return replace(names, skipped=(*names.skipped, *drafts, *unused))
 
     @property
     def weight_format(self) -> WeightFormat:
@@ -81,6 +90,11 @@ class ModelConfig:
     @cached_property
     def delta_net_blocks(self) -> list[DeltaNetConfig]:
         return [block for block in self.blocks if isinstance(block, DeltaNetConfig)]
+
+    @cached_property
+    def per_layer(self) -> PerLayerConfig | None:
+        """The first block that takes per-layer embeddings, if the model has them."""
+        return next((block for block in self.blocks if isinstance(block, PerLayerConfig)), None)
 
     @property
     def is_recurrent(self) -> bool:
@@ -144,8 +158,8 @@ def _unwrapped(written: JsonSettings, section: str) -> JsonSettings:
         values["dtype"] = written.values[dtype]
     if written.flag("tie_word_embeddings", False):  # either may say so: a stored head that differs still wins
         values["tie_word_embeddings"] = True
-    if "eos_token_id" in written and "eos_token_id" not in own:
-        values["eos_token_id"] = written.values["eos_token_id"]
+    if "eos_token_id" in written:  # Gemma 4 has the end of a turn only there
+        values["eos_token_id"] = [*_listed_stop_ids(written), *_listed_stop_ids(own)]
     return JsonSettings(values, own.place)
 
 
@@ -156,7 +170,13 @@ def _read_decoder(folder: Path, written: JsonSettings) -> ModelConfig:
     for switch, wanted in family.required.items():
         if (json.values.get(switch) or False) != wanted:
             raise json.fault(switch, str(wanted).lower())
-    settings = DecoderSettings(json, family.keys, partial_rope=family.partial_rope)
+    settings = DecoderSettings(
+        json,
+        family.keys,
+        partial_rope=family.partial_rope,
+        rope_by_layer=family.rope_by_layer,
+        activation=family.activation,
+    )
     layers, quantization = tuple(family.layers(settings)), read_quantization(folder, json)
     if quantization and quantization.act_order and any(block.experts for layer in layers for block in layer):
         raise NybbleError(
@@ -174,6 +194,9 @@ def _read_decoder(folder: Path, written: JsonSettings) -> ModelConfig:
         quantization=quantization,
         group_size=quantization.served_group(settings.hidden) if quantization else None,
         stop_ids=_read_stop_ids(folder, json, settings.vocab_size),
+        embedding_scale=settings.hidden**0.5 if family.scaled_embedding else 1.0,
+        softcap=float(json.positive(SOFTCAP)) if family.softcap and SOFTCAP in json else None,
+        needs_range=family.needs_range,
         draft_layers=settings.draft_layers() if family.draft_layers else 0,
     )
 
@@ -202,9 +225,13 @@ def _read_stop_ids(folder: Path, config: JsonSettings, vocab_size: int) -> tuple
     generation = folder / "generation_config.json"
     ids: set[int] = set()
     for settings in (config, JsonSettings.read(generation)) if generation.exists() else (config,):
-        value = settings.values.get("eos_token_id")
-        listed = [token for token in (value if isinstance(value, list) else [value]) if token is not None]
-        if any(type(token) not in (int, float) or token % 1 for token in listed):
-            raise settings.fault("eos_token_id", "a token id or a list of them")
-        ids.update(map(int, listed))
+        ids.update(_listed_stop_ids(settings))
     return tuple(sorted(token for token in ids if 0 <= token < vocab_size))  # some write -1 for none
+
+
+def _listed_stop_ids(settings: JsonSettings) -> list[int]:
+    value = settings.values.get("eos_token_id")
+    listed = [token for token in (value if isinstance(value, list) else [value]) if token is not None]
+    if any(type(token) not in (int, float) or token % 1 for token in listed):
+        raise settings.fault("eos_token_id", "a token id or a list of them")
+    return list(map(int, listed))

@@ -20,7 +20,9 @@ from ..gpu.mixture import unfused
 from ..gpu.routing import Router
 from ..gpu.tables import Tables
 from ..gpu.trace import TracedCall, Tracer
+from .blocks.branches import BranchesConfig
 from .blocks.moe import MoeConfig
+from .blocks.per_layer import PerLayerInputs
 from .blocks.residual import Activations
 from .blocks.state import StateAllocator
 from .config import ModelConfig
@@ -38,6 +40,9 @@ class LoadedModel:
     ) -> None:
         self.shard = shard
         self.embedding = device.load_matrix([weights.embedding(shard)], on_host=embedding_on_host)
+        self.per_layer: PerLayerInputs | None = None
+        if (config := shard.config.per_layer) and (own := weights.per_layer(shard)):
+            self.per_layer = PerLayerInputs(device, config, own)
         quiet = True if shard.rank else None  # only rank 0 shows a bar, on a terminal
         indices = range(len(shard.config.layers))
         self.layers = [
@@ -60,7 +65,8 @@ class Decoder:
         self.is_sampler = not loaded.shard.rank
         self.blocks = [block for layer in loaded.layers for block in layer]
         self._parallel = TensorParallel(device, loaded.shard, rank) if rank else None
-        self._activations = Activations(device, self.blocks, self.capacity.rows, config.hidden)
+        more = [loaded.per_layer.projected] if loaded.per_layer else []
+        self._activations = Activations(device, self.blocks, self.capacity.rows, config.hidden, *more)
         even_vocab = config.vocab_size + config.vocab_size % 2
         self._logits = device.empty((self.capacity.samples, even_vocab), np.float32)
 
@@ -74,9 +80,11 @@ class Decoder:
         """Enqueue the step's rows through every layer. The result is their hidden states, not yet normed."""
         step, parallel = self._activations.step(self.device, batch, tables), self._parallel
         embed = parallel.embed if parallel else self.device.gather
-        embed(batch, tables, self.loaded.embedding, step.residual)
+        embed(batch, tables, self.loaded.embedding, step.residual, scale=self.config.embedding_scale)
         if embed_images:
             embed_images(step.residual)
+        if self.loaded.per_layer:
+            self.loaded.per_layer.fill(step, embed)
         self._activations.run(self.blocks, states, step, parallel.all_reduce if parallel else None)
         return step.residual
 
@@ -86,6 +94,8 @@ class Decoder:
         own = self._parallel.own_logits[: len(logits)] if self._parallel else logits
         x = Normed(self._activations.residual, self.loaded.final_norm, batch.row_indices)
         self.device.matmul(x, self.loaded.head, own, Epilogue.FLOAT)
+        if self.config.softcap:
+            self.device.softcap(own, self.config.softcap)
         if self._parallel:
             self._parallel.gather_logits(logits)
         return logits
@@ -152,7 +162,7 @@ class Decoder:
         kinds: dict[object, list[Any]] = {}
         for configs, layer in zip(self.config.layers, self.loaded.layers, strict=True):
             shapes = [(each.shape, each.bias is None) for block in layer for each in block.matrices.values()]
-            kinds.setdefault((configs, *shapes), layer)
+            kinds.setdefault((*(each.kind for each in configs), *shapes), layer)
         twin = copy.copy(self)
         twin.blocks = [block for layer in kinds.values() for block in layer] * 2
         twin._parallel = None
@@ -169,7 +179,8 @@ def capacity_of(
     any_format: bool = False,
 ) -> Capacity:
     """What a device needs for this model or shard. With `any_format`, once it is quantized too."""
-    moe = next((block for block in config.blocks if isinstance(block, MoeConfig)), None)
+    inner = (block.moe if isinstance(block, BranchesConfig) else block for block in config.blocks)
+    moe = next((block for block in inner if isinstance(block, MoeConfig)), None)
     shared = bool(moe and moe.may_stack_shared)
     top_k = moe.top_k + shared if moe else 1
     inputs = [len(each.cut.inputs) for block in set(config.blocks) for each in block.matrices.values()]

@@ -11,7 +11,7 @@ from ..gpu.formats.base import Weight
 from .decoder import Decoder
 from .weights import ModelWeights
 
-HEAD = "head"
+HEAD, PER_LAYER = "head", "per_layer_projection"
 
 
 def matmul_uses(decoder: Decoder, weights: ModelWeights) -> list[MatmulUse]:
@@ -26,11 +26,15 @@ def matmul_uses(decoder: Decoder, weights: ModelWeights) -> list[MatmulUse]:
         for index, block in enumerate(blocks)
         for name, matrix in block.matrices.items()
     }
+    if loaded.per_layer:
+        origins[id(loaded.per_layer.projection)] = (PER_LAYER, 0, 0)
     read_layer = cache(partial(weights.layer, shard=loaded.shard))
 
     def parts(name: str, layer: int, index: int, expert: int | None = None) -> Sequence[Weight]:
         if name == HEAD:
             return [weights.head(loaded.shard) or weights.embedding(loaded.shard)]
+        if name == PER_LAYER and (own := weights.per_layer(loaded.shard)):
+            return [own.projection]
         block = read_layer(layer)[index]
         return block.parts(f"shared_{name}") if expert == len(block.experts) else block.parts(name, expert)
 

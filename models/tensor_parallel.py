@@ -45,18 +45,20 @@ class TensorParallel:
         ordered = capacity.batch_invariant and rank.count > 2  # two numbers have one sum in either order
         self._ordered = OrderedSum(device, rank.count, capacity.rows, capacity.hidden) if ordered else None
 
-    def embed(self, batch: Batch[Array], tables: Tables[Array], embedding: Matrix, residual: Array) -> None:
+    def embed(
+        self, batch: Batch[Array], tables: Tables[Array], embedding: Matrix, out: Array, *, scale: float = 1.0
+    ) -> None:
         """Rank 0 alone samples, and tells the others, so the ranks cannot disagree on a token.
 
         The rank that has a token gives its embedding and the rest give zeros, which makes the sum exact.
         """
-        tokens, held = self._tokens[: len(residual)], self._shard.vocab
+        tokens, held = self._tokens[: len(out)], self._shard.vocab
         if self._shard.rank == 0:
             self._device.row_tokens(batch, tables, tokens)
         self._collective.broadcast(tokens)
         part = TablePart(tokens, held.start, range(self._shard.rank * self._width, held.stop))
-        self._device.gather(batch, tables, embedding, residual, part)
-        self._collective.all_reduce(residual)
+        self._device.gather(batch, tables, embedding, out, part, scale=scale)
+        self._collective.all_reduce(out)
 
     def all_reduce(self, partial: Array) -> None:
         if self._ordered:
@@ -65,10 +67,12 @@ class TensorParallel:
         if self._narrow is None or len(partial) < NARROW_ROWS:
             self._collective.all_reduce(partial)
             return
-        narrow = self._narrow[: len(partial)]
-        self._device.convert(partial, narrow)
-        self._collective.all_reduce(narrow)
-        self._device.convert(narrow, partial)
+        for first in range(0, len(partial), len(self._narrow)):  # two branches may be more rows than a step
+            own = partial[first : first + len(self._narrow)]
+            narrow = self._narrow[: len(own)]
+            self._device.convert(own, narrow)
+            self._collective.all_reduce(narrow)
+            self._device.convert(narrow, own)
 
     def gather_logits(self, logits: Array) -> None:
         """From each rank's `own_logits` to rank 0's whole rows."""

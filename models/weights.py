@@ -14,7 +14,15 @@ from numpy.typing import NDArray
 from ..gpu.formats.base import Cut, Floats, Weight
 from ..gpu.formats.fusing import in_one_format
 from .blocks.block import BlockConfig, BlockWeights
-from .checkpoint.locations import GainLocation, MatrixLocation, final_gain_location, gain_locations
+from .blocks.per_layer import PerLayerWeights
+from .checkpoint.locations import (
+    GainLocation,
+    MatrixLocation,
+    OuterLocation,
+    final_gain_location,
+    gain_locations,
+    per_layer_locations,
+)
 from .config import ModelConfig
 from .sharding import Shard, whole
 
@@ -38,6 +46,18 @@ class ModelWeights(ABC):
     def final_norm(self) -> Floats:
         return self._gain(final_gain_location(self.config))
 
+    def per_layer(self, shard: Shard | None = None) -> PerLayerWeights | None:
+        """Of a model with per-layer embeddings."""
+        if not (found := per_layer_locations(self.config)):
+            return None
+        table, projection, gain = found
+        rows = (shard or whole(self.config)).vocab
+        return PerLayerWeights(
+            self._outer(table, Cut(rows, range(table.shape[1]))),
+            self._outer(projection, Cut(*map(range, projection.shape))),
+            self._gain(gain),
+        )
+
     def layer(self, index: int, shard: Shard | None = None) -> list[BlockWeights]:
         pairs = zip(
             self.config.layers[index], (shard or whole(self.config)).config.layers[index], strict=True
@@ -58,10 +78,10 @@ class ModelWeights(ABC):
             return found
 
         locations = gain_locations(self.config, layer)
-        gains = {role: self._gain(locations[role]) for role in own.gains}
+        gains = {role: self._gain(locations[role]) for role in own.all_gains}
         parameters = {
             role: self._parameter(self.config.names.of(layer, role), shape)[block.parameter_rows(role, own)]
-            for role, shape in block.parameters.items()
+            for role, shape in block.all_parameters.items()
         }
         experts = _LazyExperts(range(len(own.experts)), matrices)
         return BlockWeights(own, gains, matrices(None), experts, parameters)
@@ -79,6 +99,9 @@ class ModelWeights(ABC):
 
     @abstractmethod
     def _head(self, cut: Cut) -> Weight | None: ...
+
+    @abstractmethod
+    def _outer(self, location: OuterLocation, cut: Cut) -> Weight: ...
 
     @abstractmethod
     def _gain(self, location: GainLocation) -> Floats: ...

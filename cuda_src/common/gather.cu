@@ -1,5 +1,5 @@
-// Begin a step: look up each row's token, set its residual to that token's embedding, and enter the
-// step's new pages in the page table.
+// Begin a step: look up each row's token, set its residual to that token's embedding times `factor`, and
+// enter the step's new pages in the page table.
 //
 //   tokens     i32  [slots][session_len]   the sampler of the step before may have written the newest
 //   drafts     i32  [counts->drafts]       they go into `tokens` too, where the penalties count them
@@ -42,7 +42,7 @@ DEVICE void expand(const u8* record, int channel, float scale, float* out, int i
 
 KERNEL(THREADS) gather(const Counts* counts, const Row* rows, const PageWrite* page_writes, const int* drafts,
                        int* tokens, int session_len, const int* given, const u8* embedding, const float* scales,
-                       int first, int own_start, int own_stop, int hidden, int* pages, float* residual) {
+                       int first, int own_start, int own_stop, int hidden, float factor, int* pages, float* residual) {
   const int index = blockIdx.x;
   wait_for_inputs();
   let_next_start();
@@ -62,7 +62,7 @@ KERNEL(THREADS) gather(const Counts* counts, const Row* rows, const PageWrite* p
   }
   const int channel = token - first, records = ceil_div(hidden, RECORD_INPUTS);
   const u8* strip = embedding + size_t(channel / STRIP) * records * Record::BYTES;
-  const float scale = CHANNEL_SCALES ? scales[channel] : 1;
+  const float scale = CHANNEL_SCALES ? factor * scales[channel] : factor;
 #pragma unroll 1
   for (int record = threadIdx.x / 4; record < records; record += THREADS / 4)
     expand(strip + record * Record::BYTES, channel, scale, out + record * RECORD_INPUTS, hidden - record * RECORD_INPUTS);

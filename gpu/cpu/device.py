@@ -22,6 +22,7 @@ from ..driver import Graph
 from ..formats.base import Weight
 from ..kv_cache import LayerCache
 from ..mixture import mix_unfused
+from ..norm import Sandwich
 from ..routing import ExpertRouting, Router
 from ..tables import Tables
 from . import attention, delta_net, experts, latent, matmul, sampling
@@ -144,19 +145,26 @@ class CpuDevice:
 
     @operation
     def gather(
-        self, batch: Batch, tables: Tables, embedding: FloatMatrix, out: Floats, part: TablePart | None = None
+        self,
+        batch: Batch,
+        tables: Tables,
+        embedding: FloatMatrix,
+        out: Floats,
+        part: TablePart | None = None,
+        *,
+        scale: float = 1.0,
     ) -> None:
         counts = batch.counts[0]
         rows, writes = batch.rows[: counts["rows"]], batch.page_writes[: counts["page_writes"]]
         tables.pages.put(writes["index"], writes["page"])
         _enter_drafts(batch, tables)
         if part is None:
-            out[: len(rows)] = embedding.rows(tables.tokens[rows["slot"], rows["position"]])
+            out[: len(rows)] = scale * embedding.rows(tables.tokens[rows["slot"], rows["position"]])
             return
         tokens = part.tokens[: len(rows)]
         own = np.flatnonzero((tokens >= part.own.start) & (tokens < part.own.stop))
         out[: len(rows)] = 0
-        out[own] = embedding.rows(tokens[own] - part.first)
+        out[own] = scale * embedding.rows(tokens[own] - part.first)
 
     @operation
     def row_tokens(self, batch: Batch, tables: Tables, out: Array) -> None:
@@ -209,13 +217,29 @@ class CpuDevice:
         matmul.add_norm(partial, bias, residual, norm, out)
 
     @operation
+    def sandwich_norm(
+        self,
+        partial: Floats,
+        bias: Floats | None,
+        sandwich: Sandwich,
+        residual: Floats,
+        norm: Norm | None,
+        out: Floats | None,
+    ) -> None:
+        matmul.sandwich_norm(partial, bias, sandwich, residual, norm, out)
+
+    @operation
+    def softcap(self, logits: Floats, cap: float) -> None:
+        logits[:] = cap * np.tanh(logits / cap) + logits * 0
+
+    @operation
     def reorder(self, x: Floats | Normed, order: Array, out: Floats) -> None:
         out[:] = (matmul.rms_norm(x.residual, x.norm) if isinstance(x, Normed) else x)[:, order]
 
     @operation
-    def join(self, parts: Sequence[Floats], out: Floats, epilogue: Epilogue) -> None:
+    def join(self, parts: Sequence[Floats], out: Floats, epilogue: Epilogue, first_up: int = 0) -> None:
         if epilogue.gated:
-            matmul.gated_unit(epilogue, parts[0], parts[1], out)
+            matmul.gated_unit(epilogue, parts[0], parts[1][:, first_up : first_up + out.shape[1]], out)
         else:
             np.concatenate(parts, axis=1, out=out)
 

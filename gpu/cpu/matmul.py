@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ..device import Epilogue, Norm, Normed
 from ..formats.base import Weight, WeightFormat, joined_bias
 from ..formats.dense import FLOAT32, common_format
+from ..norm import Sandwich
 
 Floats = NDArray[np.float32]
 
@@ -105,3 +106,22 @@ def add_norm(partial: Floats, bias: Floats | None, residual: Floats, norm: Norm,
     if bias is not None:
         residual += bias
     out[:] = rms_norm(residual, norm)
+
+
+def sandwich_norm(
+    partial: Floats,
+    bias: Floats | None,
+    sandwich: Sandwich,
+    residual: Floats,
+    norm: Norm | None,
+    out: Floats | None,
+) -> None:
+    update, beside = np.split(partial, [len(residual)])
+    update = update if bias is None else update + bias
+    if sandwich.branch_gains:
+        first, second = (Norm(gain, sandwich.norm.epsilon) for gain in sandwich.branch_gains)
+        update = rms_norm(update, first) + rms_norm(beside, second)
+    residual += rms_norm(update, sandwich.norm)
+    residual *= sandwich.scale
+    if norm and out is not None:
+        out[:] = rms_norm(residual, norm)

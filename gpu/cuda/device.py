@@ -35,6 +35,7 @@ from .memory import Memory
 from .mixture import FusedMixture, MixtureProblem, mixture_sources
 from .records import PackedMatrix, Repacker, gather_source, repack_source
 from .sampling import SAMPLING_SOURCES, Sampler
+from .sandwich import SOFTCAP, sandwich_norm, softcap
 from .tuning import Tuning
 from .variants import variants
 
@@ -66,7 +67,8 @@ def sources(
         found += [repack_source(dtype, format), gather_source(dtype, format)]
         found += [source_of(format.input_kernel, dtype)] if format.input_kernel else []
     found += [source_of("attention/prepare_heads", dtype), source_of("common/reorder", dtype), ROUTE, COMBINE]
-    return [*found, source_of("common/add_norm", dtype), source_of("common/join", dtype), *SAMPLING_SOURCES]
+    found += [source_of(f"common/{name}", dtype) for name in ("add_norm", "sandwich_norm", "join")]
+    return [*found, SOFTCAP, *SAMPLING_SOURCES]
 
 
 class KernelDevice:
@@ -90,6 +92,10 @@ class KernelDevice:
         self.empty, self.zeros, self.scratch = memory.empty, memory.zeros, memory.scratch
         self.write, self.read, self.start_read = memory.write, memory.read, memory.start_read
         self.reorder, self.join = partial(reorder, kernels), partial(join, kernels)
+        self.sandwich_norm, self.softcap = (
+            partial(sandwich_norm, kernels, self.dtype),
+            partial(softcap, kernels),
+        )
         self.prepare_heads = partial(prepare_heads, kernels, capacity)
         self.attend, self.attend_latent = self.attention.attend, self.attention.attend_latent
         self.matmul_heads = partial(matmul_heads, kernels)
@@ -157,7 +163,14 @@ class KernelDevice:
         return gate_ups, downs
 
     def gather(
-        self, batch: Batch, tables: Tables, embedding: PackedMatrix, out: Array, part: TablePart | None = None
+        self,
+        batch: Batch,
+        tables: Tables,
+        embedding: PackedMatrix,
+        out: Array,
+        part: TablePart | None = None,
+        *,
+        scale: float = 1.0,
     ) -> None:
         expect(out, (len(batch.rows), embedding.inputs), np.float32)
         own = part.own if part else range(embedding.outputs)
@@ -176,6 +189,7 @@ class KernelDevice:
             own_start=own.start,
             own_stop=own.stop,
             hidden=embedding.inputs,
+            factor=scale,
             pages=tables.pages,
             residual=out,
         )

@@ -46,4 +46,6 @@ def _results(on: Device, device: Device, head_size: int) -> list[NDArray[Any]]:
         out = on.empty((ROWS, 520 if epilogue.gated else 1040), on.dtype)
         on.join(parts, out, epilogue)
         results.append(on.read(out))
-    return results
+    out, gates = on.empty((ROWS, 16), on.dtype), upload(on, rng.standard_normal((ROWS, 16), np.float32))
+    on.join([gates, parts[1]], out, Epilogue.GEGLU, first_up=48)
+    return [*results, on.read(out)]

@@ -22,6 +22,7 @@ from .experts import experts_error_ratio, mixture_checks, plan_of, routing_error
 from .heads import heads_error_ratio
 from .matmul import add_norm_error_ratio, matmul_error_ratio
 from .ranks import ranks_error_ratio
+from .sandwich import sandwich_error_ratio
 from .step import SAMPLINGS, gather_error_ratio, sampling_error_ratio
 
 log = logging.getLogger(__name__)
@@ -126,6 +127,7 @@ def _common_cases(device: Device, model: ModelUses, routed_rows: int) -> Iterato
     yield Case("gather, or the repacking before it,", gather)
     release_pages(model.embedding_source.data)
     yield Case("add_norm", partial(add_norm_error_ratio, device))
+    yield Case("sandwich_norm or softcap", partial(sandwich_error_ratio, device))
     yield Case("prepare_heads, reorder or join", partial(heads_error_ratio, device, model.head_size))
     if device.capacity.experts:
         yield Case("the routing to experts", partial(routing_error_ratio, device, routed_rows))

@@ -19,9 +19,12 @@ from ... import NybbleError
 from ...gpu.device import Array, Device, Epilogue, Matrix, Norm, upload
 from ...gpu.formats.base import Cut, Floats, Weight
 from ...gpu.formats.fusing import run_apart
+from ...gpu.norm import Sandwich
 from .linear import ColumnParallel, Joined, Partial, RowParallel
 from .state import StateAllocator
 from .step import Buffer, Input, Step
+
+LAYER_SCALAR = "layer_scalar"
 
 
 class MatrixConfig(NamedTuple):
@@ -36,11 +39,13 @@ class BlockConfig(ABC):
 
     hidden: int
     norm_eps: float
+    output_norm: str | None = None  # the role of a norm on its output, before the add
+    scales_residual: bool = False  # with an `output_norm`: the sum is then multiplied by "layer_scalar"
 
     @property
     @abstractmethod
     def gains(self) -> dict[str, int]:
-        """The size of each RMSNorm's gain, by role. The first is for the block's input."""
+        """The size of each RMSNorm's gain, by role. The first, if any, is for the block's input."""
 
     @property
     @abstractmethod
@@ -51,6 +56,20 @@ class BlockConfig(ABC):
     def parameters(self) -> dict[str, tuple[int, ...]]:
         """The shape of each small tensor that is neither a gain nor a matrix, by role."""
         return {}
+
+    @property
+    def all_gains(self) -> dict[str, int]:
+        """Its own, and the one on its output."""
+        return self.gains | ({self.output_norm: self.hidden} if self.output_norm else {})
+
+    @property
+    def all_parameters(self) -> dict[str, tuple[int, ...]]:
+        return {**self.parameters, **({LAYER_SCALAR: (1,)} if self.scales_residual else {})}
+
+    @property
+    def kind(self) -> object:
+        """Equal between blocks that run the same code."""
+        return self
 
     def parameter_rows(self, role: str, part: Self) -> slice | NDArray[np.intp]:
         """The rows of a parameter that one of this block's shards holds."""
@@ -105,7 +124,18 @@ class BlockWeights:
 
 class Block(ABC):
     def __init__(self, device: Device, weights: BlockWeights) -> None:
-        self.norm = Norm(upload(device, weights.input_gain), weights.config.norm_eps)
+        config = weights.config
+        self.norm = (
+            Norm(upload(device, weights.input_gain), config.norm_eps)
+            if config.gains
+            else no_norm(device, config.hidden)
+        )
+        self.sandwich: Sandwich[Array] | None = None
+        if config.output_norm:
+            scale = weights.parameters[LAYER_SCALAR].item() if config.scales_residual else 1.0
+            self.sandwich = Sandwich(
+                Norm(upload(device, weights.gains[config.output_norm]), config.norm_eps), scale
+            )
         self.matrices: dict[str, Matrix] = {}  # by matmul
         self.buffers: list[Buffer] = []
 
@@ -157,6 +187,14 @@ class Block(ABC):
         if order is None:
             return matrix, None
         return matrix, (upload(device, order), self.declare("permuted", (len(order),), device.dtype))
+
+
+def no_norm(device: Device, hidden: int) -> Norm[Array]:
+    """For a matmul that reads the residual as it is.
+
+    This epsilon drowns any mean square, and the gain is its root, so every kernel's norm multiplies by 1.
+    """
+    return Norm(upload(device, np.full(hidden, 2.0**50, np.float32)), 2.0**100)
 
 
 def split_heads(heads: int, shared: int, ranks: int, kind: str) -> list[tuple[range, range]]:

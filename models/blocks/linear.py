@@ -20,6 +20,7 @@ class Partial(NamedTuple):
     write: Callable[[Array, Epilogue], None]  # as a RESIDUAL, or as a PARTIAL that lacks the bias
     bias: Array | None = None
     always_fuse: bool = False  # whether a separate add and norm would gain nothing, even in a large step
+    whole: bool = False  # whether every rank computes all of it, so that it needs no all-reduce
 
 
 @dataclass(frozen=True, slots=True)

@@ -95,7 +95,7 @@ def gain_locations(config: ModelConfig, layer: int) -> dict[str, GainLocation]:
     """By role."""
     found, zero_centred = {}, FAMILIES[config.family].zero_centred
     for block in config.layers[layer]:
-        for role, size in block.gains.items():
+        for role, size in block.all_gains.items():
             of_heads = isinstance(block, AttentionConfig) and role in ("q_norm", "k_norm")
             order = _head_order(config, cast(AttentionConfig, block)) if of_heads else None
             found[role] = GainLocation(config.names.of(layer, role), size, role in zero_centred, order)
@@ -107,9 +107,30 @@ def final_gain_location(config: ModelConfig) -> GainLocation:
     return GainLocation(config.names.final_norm, config.hidden, offset)
 
 
+@dataclass(frozen=True, slots=True)
+class OuterLocation:
+    """A matrix outside the layers, other than the embedding and the head."""
+
+    module: str
+    shape: tuple[int, int]
+
+
+def per_layer_locations(config: ModelConfig) -> tuple[OuterLocation, OuterLocation, GainLocation] | None:
+    """The table, the projection and the norm of per-layer embeddings."""
+    if not (block := config.per_layer):
+        return None
+    table, projection, norm = (config.names.body + name for name in config.names.per_layer)
+    width = block.layers * block.width
+    return (
+        OuterLocation(table, (config.vocab_size, width)),
+        OuterLocation(projection, (width, config.hidden)),
+        GainLocation(norm, block.width, 0),
+    )
+
+
 def parameter_shapes(config: ModelConfig, layer: int) -> dict[str, tuple[int, ...]]:
     """By tensor name."""
-    shapes = (item for block in config.layers[layer] for item in block.parameters.items())
+    shapes = (item for block in config.layers[layer] for item in block.all_parameters.items())
     return {config.names.of(layer, role): shape for role, shape in shapes}
 
 

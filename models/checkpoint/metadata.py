@@ -14,7 +14,7 @@ from ...gpu.formats.dense import DTYPES, FLOAT32, DenseFormat
 from ..config import ModelConfig
 from ..sharding import whole
 from ..weights import ModelWeights
-from .locations import GainLocation, MatrixLocation
+from .locations import GainLocation, MatrixLocation, OuterLocation
 from .methods.rules import Place
 from .quantization import count_groups
 from .stored_matrix import StoredMatrix
@@ -43,6 +43,12 @@ class WeightMetadata(ModelWeights):
         stored = self.stored.get(name) or table_as_declared(self.config, place)
         stored = StoredMatrix(FLOAT32, stored.inputs, stored.biased) if stored.ordered else stored
         return _blank_matrix(name, stored, cut)
+
+    def _outer(self, location: OuterLocation, cut: Cut) -> Weight:
+        stored = self.stored.get(location.module)
+        if not stored or stored.ordered:
+            stored = StoredMatrix(DenseFormat(self.config.dtype), location.shape[1], False)
+        return _blank_matrix(location.module, stored, cut)
 
     def _gain(self, location: GainLocation) -> NDArray[np.float32]:
         return blank((location.size,), np.float32)

@@ -14,7 +14,7 @@ from ...gpu.formats.dense import DenseFormat, DenseWeight
 from ...gpu.formats.int4 import Int4Format
 from ..config import ModelConfig
 from ..weights import ModelWeights
-from .locations import GainLocation, MatrixLocation
+from .locations import GainLocation, MatrixLocation, OuterLocation
 from .metadata import WeightMetadata, table_as_declared, usually_stored
 from .stored_matrix import StoredMatrix
 
@@ -49,6 +49,9 @@ class RandomWeights(ModelWeights):
         stored = table_as_declared(self.config, "head")
         head = self._random(self.config.names.head, self.config.vocab_size, stored)
         return None if self.config.tied_embeddings else head.cut(cut)
+
+    def _outer(self, location: OuterLocation, cut: Cut) -> Weight:
+        return self._dense(location.module, *location.shape).cut(cut)
 
     def _gain(self, location: GainLocation) -> NDArray[np.float32]:
         return np.ones(location.size, np.float32)

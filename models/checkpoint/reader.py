@@ -20,7 +20,15 @@ from ..families.table import FAMILIES
 from ..sharding import whole
 from ..weights import ModelWeights
 from .inventory import FLOATS, Inventory
-from .locations import GainLocation, MatrixLocation, gain_locations, matrix_locations, parameter_shapes
+from .locations import (
+    GainLocation,
+    MatrixLocation,
+    OuterLocation,
+    gain_locations,
+    matrix_locations,
+    parameter_shapes,
+    per_layer_locations,
+)
 from .metadata import WeightMetadata
 from .read_ahead import ReadAhead
 from .readers.base import finite
@@ -67,6 +75,10 @@ class _Checkpoint(ModelWeights):
 
             self._encoder = claim_tensors(inventory, config.vision)
         self._read_ahead = ReadAhead(list(inventory.claimed))
+        if found := per_layer_locations(config):  # not read ahead, as the table may be larger than the layers
+            for each in found[:2]:
+                self._linears[each.module] = LinearReader(inventory, each.module, each.shape, how)
+            self._claim_vector(f"{found[2].module}.weight", (found[2].size,))
         for name, tensor in inventory.under(*names.skipped).items():  # claimed, and never read
             inventory.take(name, (tensor.dtype,), tensor.shape)
         inventory.refuse_the_rest(len(config.layers))
@@ -86,6 +98,9 @@ class _Checkpoint(ModelWeights):
 
     def _head(self, cut: Cut) -> Weight | None:
         return None if self.tied else _read_table(self._linears[self._names.head], cut)
+
+    def _outer(self, location: OuterLocation, cut: Cut) -> Weight:
+        return _read_table(self._linears[location.module], cut)
 
     def _gain(self, location: GainLocation) -> NDArray[np.float32]:
         return location.gain(finite(self._vectors[f"{location.module}.weight"]))
@@ -168,6 +183,6 @@ class _Checkpoint(ModelWeights):
 
 
 def _read_table(linear: LinearReader, cut: Cut) -> Weight:
-    """The embedding or the head. Only layers reorder their inputs."""
+    """A matrix outside the layers. Only layers reorder their inputs."""
     weight = linear.read(cut)
     return as_dense(weight) if linear.module.stored.ordered else weight

@@ -22,7 +22,7 @@ from ..blocks.block import BlockWeights
 from ..config import ModelConfig
 from ..families.table import FAMILIES
 from ..weights import ModelWeights
-from .locations import final_gain_location, gain_locations, matrix_locations
+from .locations import final_gain_location, gain_locations, matrix_locations, per_layer_locations
 
 Tensors = dict[str, NDArray[Any]]
 
@@ -46,10 +46,15 @@ def layer_tensors(config: ModelConfig, index: int, layer: Sequence[BlockWeights]
 
 
 def outer_tensors(config: ModelConfig, weights: ModelWeights) -> Tensors:
-    """The embedding, the final norm, and the head unless the embedding serves as that."""
+    """The embedding, the final norm, any per-layer embeddings, and the head unless it is the embedding."""
     names, head, norm = config.names, weights.head(), final_gain_location(config)
     tensors = _module_tensors(config, names.embedding, [weights.embedding()])
     tensors |= _exact(config, f"{norm.module}.weight", norm.stored(weights.final_norm()))
+    if (found := per_layer_locations(config)) and (own := weights.per_layer()):
+        table, projection, gain = found
+        tensors |= _module_tensors(config, table.module, [own.table])
+        tensors |= _module_tensors(config, projection.module, [own.projection])
+        tensors |= _exact(config, f"{gain.module}.weight", own.gain)
     return tensors | (_module_tensors(config, names.head, [head]) if head else {})
 
 
@@ -87,6 +92,8 @@ def _skip_list(config: ModelConfig, bits: int, unquantized: Iterable[str]) -> li
     # A wrapped decoder may be loaded alone, and then has another body.
     body = names.body if bits == 4 and FAMILIES[config.family].section else ""
     entries = [names.head, *(each.module.removeprefix(body) for each in locations if each.matrix.dense)]
+    if found := per_layer_locations(config):
+        entries.append(found[1].module.removeprefix(body))
     encoder = (
         (config.vision.layout.tower_prefix, config.vision.layout.connector_prefix) if config.vision else ()
     )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ...gpu.device import Epilogue
 from ..blocks.block import BlockConfig
 from .settings import DecoderSettings
 
@@ -28,6 +29,7 @@ class Names:
     in_expert: Mapping[str, str] = field(default_factory=dict)  # {} stands for the expert's number
     respelled: Mapping[str, str] = field(default_factory=dict)  # transformers 5's part of a name: ours
     skipped: tuple[str, ...] = ()  # prefixes of tensors that are known, and that text does not need
+    per_layer: tuple[str, ...] = ()  # after `body`: the table, projection and norm of per-layer embeddings
 
     def of(self, layer: int, role: str, expert: int | None = None) -> str:
         module = self.in_layer[role] if expert is None else self.in_expert[role].format(expert)
@@ -70,12 +72,15 @@ class Family:
     keys: Mapping[str, str] = field(default_factory=dict)  # its spellings of Llama's keys
     required: Mapping[str, bool] = field(default_factory=dict)  # switches whose other side we do not run
     section: str | None = None  # of config.json, that has the decoder's settings
-    runs_tower: bool = (
-        False  # if not, a vision tower beside that section is skipped, and pictures are refused
-    )
+    runs_tower: bool = False  # if not, a vision tower beside that section is skipped
     zero_centred: frozenset[str] = frozenset()  # roles, and "final_norm", whose gain is 1 + the stored weight
     draft_layers: bool = False  # `num_nextn_predict_layers` may follow the last layer, and are skipped
     interleaved_stacks: bool = False  # its experts are stacked as gpt-oss's are: see readers/stacks.py
+    activation: Epilogue = Epilogue.SWIGLU  # of its MLPs
+    scaled_embedding: bool = False  # by √hidden
+    softcap: bool = False  # whether it has `final_logit_softcapping`
+    needs_range: bool = False  # its activations may overflow float16, whatever type its files have
+    rope_by_layer: bool = False  # `rope_parameters` has a section for each type of layer
     partial_rope: bool = False  # RoPE may leave the end of a head alone
     adjacent_pairs: bool = False  # RoPE turns elements 2i and 2i + 1
     qkv_by_kv_head: bool = False  # fused rows go q..q k v for each KV head, not all q, all k, all v

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from . import llama
 from .family import Family, Layer, Names
 from .settings import QKV, QKVO, DecoderSettings
@@ -28,6 +30,11 @@ def _glm(settings: DecoderSettings) -> list[Layer]:
     return [(attention, settings.mlp()) for attention in blocks]
 
 
+def _glm4(settings: DecoderSettings) -> list[Layer]:
+    """GLM-4-0414."""
+    return [settings.sandwiched(*layer) for layer in _glm(settings)]
+
+
 def _chatglm(settings: DecoderSettings) -> list[Layer]:
     biased = settings.flag("add_bias_linear")
     blocks = settings.attention(QKV * settings.flag("add_qkv_bias") + QKVO * biased)
@@ -46,6 +53,14 @@ GLM = Family(
     },
     partial_rope=True,
     adjacent_pairs=True,
+)
+GLM4 = replace(
+    GLM,
+    names=GLM.names.plus(
+        attention_output_norm="post_self_attn_layernorm", mlp_output_norm="post_mlp_layernorm"
+    ),
+    layers=_glm4,
+    defaults={**GLM.defaults, "num_key_value_heads": 2, "eos_token_id": [151329, 151336, 151338]},
 )
 CHATGLM = Family(
     CHATGLM_NAMES,

@@ -6,27 +6,47 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from ... import NybbleError
+from ...gpu.device import Epilogue
+from ...gpu.norm import MAX_SANDWICH_WIDTH
 from ...gpu.routing import Router
 from ..blocks.attention import HEAD_SIZES, AttentionConfig
+from ..blocks.block import BlockConfig
 from ..blocks.mlp import GatedMlpConfig
 from ..blocks.moe import MoeConfig
 from ..checkpoint.json_file import JsonSettings
-from ..rope import read_rope
+from ..rope import read_layer_rope, read_rope
 
 MAX_LAYERS = MAX_EXPERTS = 1024
+ACTIVATIONS = {
+    Epilogue.SWIGLU: ("silu", "swish"),
+    Epilogue.GEGLU: ("gelu_pytorch_tanh", "gelu_new"),
+}  # synonyms
 QKV, QKVO = ("q", "k", "v"), ("q", "k", "v", "o")
 
 
 class DecoderSettings:
-    def __init__(self, json: JsonSettings, keys: Mapping[str, str], *, partial_rope: bool) -> None:
+    def __init__(
+        self,
+        json: JsonSettings,
+        keys: Mapping[str, str],
+        *,
+        partial_rope: bool,
+        rope_by_layer: bool = False,
+        activation: Epilogue = Epilogue.SWIGLU,
+    ) -> None:
         self.json, self._keys = json, keys
-        json.choice("hidden_act", ("silu", "swish"), "silu")  # two names for one function
+        self.activation, names = activation, ACTIVATIONS[activation]
+        json.choice(self._key("hidden_act"), names, names[0])
         self.layers = json.count(self._key("num_hidden_layers"), most=MAX_LAYERS)
         self.hidden, self.vocab_size = self._width("hidden_size"), json.count(self._key("vocab_size"))
         self.norm_eps = json.positive(self._key("rms_norm_eps"), 1e-6)
         self.heads, self.kv_heads, self.head_size = self._heads()
         self.context = json.count(self._key("max_position_embeddings"), 2048)
-        self.rope = rope = read_rope(json, self.context, self.head_size, partial=partial_rope)
+        self.rope = rope = (
+            read_layer_rope(json, "full_attention", self.context, self.head_size)
+            if rope_by_layer
+            else read_rope(json, self.context, self.head_size, partial=partial_rope)
+        )
         if rope.kind == "yarn":  # Qwen's instructions add the scaling and leave the length as it was
             self.context = max(self.context, int(rope.original_context * rope.factor))
 
@@ -75,7 +95,21 @@ class DecoderSettings:
 
     def mlp(self, key: str = "intermediate_size", *, biased: bool = False) -> GatedMlpConfig:
         channels = range(self._width(self._key(key)))
-        return GatedMlpConfig(hidden=self.hidden, norm_eps=self.norm_eps, channels=channels, biased=biased)
+        return GatedMlpConfig(
+            hidden=self.hidden,
+            norm_eps=self.norm_eps,
+            channels=channels,
+            biased=biased,
+            activation=self.activation,
+        )
+
+    def sandwiched(self, attention: BlockConfig, mlp: BlockConfig) -> tuple[BlockConfig, BlockConfig]:
+        """A layer whose blocks have a norm on their outputs too."""
+        if self.hidden > MAX_SANDWICH_WIDTH:
+            raise self.json.fault("hidden_size", f"at most {MAX_SANDWICH_WIDTH} for this model_type")
+        return replace(attention, output_norm="attention_output_norm"), replace(
+            mlp, output_norm="mlp_output_norm"
+        )
 
     def moe_or_mlp(
         self, expert: GatedMlpConfig, shared: GatedMlpConfig | None = None

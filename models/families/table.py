@@ -1,6 +1,6 @@
 """The families, by the `model_type` of config.json."""
 
-from . import glm, glm4_moe, internlm, llama, phi, qwen, qwen3_5, smollm3
+from . import gemma3, gemma4, glm, glm4_moe, internlm, llama, phi, qwen, qwen3_5, smollm3
 
 FAMILIES = {
     "llama": llama.LLAMA,
@@ -15,7 +15,12 @@ FAMILIES = {
     "qwen3_5_moe_text": qwen3_5.QWEN3_5_MOE_TEXT,
     "glm": glm.GLM,
     "glm4_moe": glm4_moe.GLM4_MOE,
+    "glm4": glm.GLM4,
     "chatglm": glm.CHATGLM,
+    "gemma3": gemma3.GEMMA3,
+    "gemma3_text": gemma3.GEMMA3_TEXT,
+    "gemma4": gemma4.GEMMA4,
+    "gemma4_text": gemma4.GEMMA4_TEXT,
     "internlm": internlm.INTERNLM,
     "internlm2": internlm.INTERNLM2,
     "phi3": phi.PHI3,

@@ -10,6 +10,8 @@ from __future__ import annotations
 from typing import Any
 
 from ...models.blocks.block import BlockWeights
+from ...models.blocks.branches import BranchesConfig
+from ...models.blocks.per_layer import PerLayerConfig
 from .arrays import Tensor
 from .experts import fit_experts
 from .fitting import InputFit, OutputFit, Residuals, Sums
@@ -19,20 +21,52 @@ from .stepper import Stepper
 
 def quantize_block(stepper: Stepper, weights: BlockWeights, residuals: Residuals, group: int) -> BlockWeights:
     """The block in 4 bits. Both residuals are taken through it, in place."""
+    block = weights.config
+    if block.output_norm:
+        fitted = _fit_sandwiched(stepper, weights, residuals, group)
+        stepper.advance(weights, residuals.original)
+    elif weights.experts:
+        fitted = fit_experts(stepper, weights, _input_sums(stepper, weights, residuals), residuals, group)
+        stepper.advance(weights, residuals.original)
+    else:
+        fitted = _fit_input(stepper, weights, _input_sums(stepper, weights, residuals), group)
+        stepper.advance(weights, residuals.original)
+        fitted = _fit_output(stepper, fitted, residuals, group)
+    stepper.advance(fitted, residuals.quantized)
+    return fitted
+
+
+def _input_sums(stepper: Stepper, weights: BlockWeights, residuals: Residuals) -> Sums:
     sums = Sums(stepper.arrays, stepper.config.hidden, stepper.config.hidden)
     for original, quantized in residuals.batches(stepper):
         x = stepper.normed(quantized, weights.input_gain)
         sums.add(x, stepper.normed(original, weights.input_gain) - x)
-    if weights.experts:
-        fitted = fit_experts(stepper, weights, sums, residuals, group)
-        stepper.advance(weights, residuals.original)
-    else:
-        stepper.advance(weights, residuals.original)
-        fitted = _fit_input(stepper, weights, sums, group)
-        del sums  # as large as the next ones
-        fitted = _fit_output(stepper, fitted, residuals, group)
-    stepper.advance(fitted, residuals.quantized)
-    return fitted
+    return sums
+
+
+def _fit_sandwiched(
+    stepper: Stepper, weights: BlockWeights, residuals: Residuals, group: int
+) -> BlockWeights:
+    """A norm hides the residuals' gap from the last projection, so its target is the original's output."""
+    if isinstance(block := weights.config, PerLayerConfig):
+        return weights
+    if isinstance(block, BranchesConfig):
+        mlp, moe = block.split(weights)
+        moe = fit_experts(stepper, moe, _input_sums(stepper, moe, residuals), residuals, group)
+        return block.joined(weights, _fit_sandwiched(stepper, mlp, residuals, group), moe)
+    fitted = _fit_input(stepper, weights, _input_sums(stepper, weights, residuals), group)
+    *_, role = block.matrices
+    arrays, seen = stepper.arrays, list[Tensor]()
+    matrix = arrays.floats(weights.matrices[role].dequantize()).T
+    sums = Sums(arrays, *matrix.shape)
+    with stepper.loaded(weights) as exact, stepper.loaded(fitted) as trial:
+        for original, quantized in residuals.batches(stepper):
+            stepper.run(exact, original, seen.append)
+            stepper.run(trial, quantized, seen.append)
+            got, wanted = seen.pop(), seen.pop() @ matrix
+            weighting = stepper.inverse_rms(wanted)
+            sums.add(got * weighting, (wanted - got @ matrix) * weighting)
+    return _round_output(stepper, fitted, sums, group)
 
 
 def _fit_input(stepper: Stepper, weights: BlockWeights, sums: Sums, group: int) -> BlockWeights:
@@ -45,15 +79,20 @@ def _fit_input(stepper: Stepper, weights: BlockWeights, sums: Sums, group: int) 
 def _fit_output(stepper: Stepper, weights: BlockWeights, residuals: Residuals, group: int) -> BlockWeights:
     """Such as o, or down. Its target is the whole gap that the block would leave between the residuals."""
     *_, role = weights.config.matrices
-    matrices: Any = weights.matrices
     arrays, seen = stepper.arrays, list[Tensor]()
-    sums = Sums(arrays, matrices[role].inputs, stepper.config.hidden)
+    sums = Sums(arrays, weights.matrices[role].inputs, stepper.config.hidden)
     with stepper.loaded(weights) as trial:
         for original, quantized in residuals.batches(stepper):
             wanted, got = stepper.rows(original), arrays.observed(stepper.run(trial, quantized, seen.append))
             # Later layers see a token through a norm, so the few with huge residuals must not set the fit.
             weighting = stepper.inverse_rms(wanted)
             sums.add(seen.pop() * weighting, (wanted - got) * weighting)
+    return _round_output(stepper, weights, sums, group)
+
+
+def _round_output(stepper: Stepper, weights: BlockWeights, sums: Sums, group: int) -> BlockWeights:
+    *_, role = weights.config.matrices
+    matrices: Any = weights.matrices
     fit = OutputFit(sums, matrices[role], input_sources(weights.config), group)
     folded, scales = fold_into_source(stepper.config, weights, fit.wanted)
     return folded.updated(None, **{role: fit.rounded(scales)})

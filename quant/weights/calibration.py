@@ -14,10 +14,13 @@ from numpy.typing import NDArray
 
 from ... import NybbleError
 from ...models.blocks.block import BlockWeights
+from ...models.blocks.branches import DENSE, BranchesConfig
 from ...models.blocks.moe import shared_expert
+from ...models.blocks.per_layer import PerLayerConfig
 from .arrays import Arrays, Floats, Tensor
 from .experts import gated
-from .stepper import Stepper, Windows, require_finite
+from .stepper import Stepper, require_finite
+from .streams import Windows
 
 FILE = "calibration.safetensors"
 FORMAT, VERSION = "nybble-calibration", "1"  # users keep these files: see docs/quantize.md
@@ -96,6 +99,13 @@ class _Channels:
 
 def measure_block(stepper: Stepper, weights: BlockWeights, residuals: Floats) -> Statistics:
     """The statistics of each projection's inputs. The residuals are taken through the block, in place."""
+    if isinstance(block := weights.config, BranchesConfig):
+        dense, routed = (measure_block(stepper, each, residuals.copy()) for each in block.split(weights))
+        stepper.advance(weights, residuals)
+        return routed | {DENSE + name: values for name, values in dense.items()}
+    if isinstance(block, PerLayerConfig):
+        stepper.advance(weights, residuals)
+        return {}
     inputs, outputs = _Channels(stepper.arrays), _Channels(stepper.arrays)
     shared = shared_expert(weights)  # whose down, alone of the experts', gets every token
     for some in stepper.batches(residuals):

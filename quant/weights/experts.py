@@ -37,7 +37,7 @@ def fit_experts(
     sampled: Any = [*weights.experts[:: -(-len(weights.experts) // SAMPLED)], *filter(None, [shared])]
     fit = InputFit(config, sums, weights, [mlp[role] for mlp in sampled for role in ("gate", "up")], group)
     folded = fit.weights
-    original, quantized = (each.reshape(-1, config.hidden) for each in residuals)
+    original, quantized = (each.reshape(-1, each.shape[-1]) for each in residuals)
 
     def logits(role: str) -> Floats:
         inputs = (stepper.normed(some, router_gain(folded)) for some in stepper.batches(residuals.quantized))

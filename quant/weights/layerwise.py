@@ -16,7 +16,8 @@ from .checkpoint import shard_path, write_layer
 from .fitting import Residuals
 from .rounding import round_block
 from .smoothquant import smooth_block
-from .stepper import Stepper, Windows, embed, layer_of
+from .stepper import Stepper, layer_of
+from .streams import Windows, embed
 from .work_dir import WorkDir
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,8 @@ from ... import NybbleError
 from ...gpu.device import Epilogue, Norm, Normed, upload
 from ...models.weights import ModelWeights
 from .arrays import Floats
-from .stepper import HEAD_ROWS, Stepper, Windows, embed, layer_of, require_finite
+from .stepper import HEAD_ROWS, Stepper, layer_of, require_finite
+from .streams import Windows, embed
 
 FILE = "quantization_report.json"
 WORST = 3
@@ -73,7 +74,8 @@ def measure(stepper: Stepper, original: ModelWeights, quantized: ModelWeights, w
                 for block in layer:
                     stepper.advance(block, own)
             require_finite(f"{stepper.config.names.layer}.{index}", own)
-        theirs, gap = residuals[0], residuals[1] - residuals[0]
+        theirs, ours = (each[..., : stepper.config.hidden] for each in residuals)
+        gap = ours - theirs
         drift.append(float((np.vecdot(gap, gap) / (np.vecdot(theirs, theirs) + 1e-30)).mean()))
 
     stepper.arrays.make_room()
@@ -84,8 +86,8 @@ def measure(stepper: Stepper, original: ModelWeights, quantized: ModelWeights, w
     if not np.isfinite(kl):
         raise NybbleError("the logits are not finite: try --device cpu, which computes in float32")
     worst = np.argsort(-np.diff(drift, prepend=0))[:WORST].tolist()
-    ours, exact = np.exp([loss, original_loss]).tolist()
-    return Accuracy(len(windows), windows.shape[1], float(kl), ours, exact, float(agreed), drift, worst)
+    perplexity, exact = np.exp([loss, original_loss]).tolist()
+    return Accuracy(len(windows), windows.shape[1], float(kl), perplexity, exact, float(agreed), drift, worst)
 
 
 def _compare(stepper: Stepper, weights: ModelWeights, runs: list[Floats], windows: Windows) -> NDArray[Any]:
@@ -99,6 +101,8 @@ def _compare(stepper: Stepper, weights: ModelWeights, runs: list[Floats], window
         with device.scratch():
             x, own = Normed(upload(device, residuals), norm), out[: len(residuals)]
             device.matmul(x, head, own, Epilogue.FLOAT)
+            if config.softcap:
+                device.softcap(own, config.softcap)
             logits = device.read(own)[:, : config.vocab_size]
         logits -= logits.max(axis=1, keepdims=True)
         logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
@@ -109,7 +113,7 @@ def _compare(stepper: Stepper, weights: ModelWeights, runs: list[Floats], window
         for start in range(0, len(window) - 1, HEAD_ROWS):
             following = window[start + 1 : start + 1 + HEAD_ROWS]
             rows = np.arange(len(following))
-            theirs, ours = (log_probabilities(run[index, start + rows]) for run in runs)
+            theirs, ours = (log_probabilities(run[index, start + rows, : config.hidden]) for run in runs)
             sums += (
                 (np.exp(theirs) * (theirs - ours)).sum(dtype=np.float64),
                 -ours[rows, following].sum(),

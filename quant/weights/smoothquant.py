@@ -15,7 +15,9 @@ from ... import NybbleError
 from ...gpu.formats.base import Weight
 from ...gpu.formats.w8a8 import W8A8Weight
 from ...models.blocks.block import BlockWeights
+from ...models.blocks.branches import DENSE, BranchesConfig
 from ...models.blocks.moe import shared_expert
+from ...models.blocks.per_layer import PerLayerConfig
 from ...models.config import ModelConfig
 from .arrays import Arrays, Floats
 from .calibration import Statistics
@@ -36,6 +38,17 @@ MAX_SCALE = 256  # over the median channel's
 def smooth_block(
     arrays: Arrays, config: ModelConfig, weights: BlockWeights, statistics: Statistics
 ) -> BlockWeights:
+    if isinstance(block := weights.config, PerLayerConfig):
+        return weights
+    if isinstance(block, BranchesConfig):
+        mlp, moe = block.split(weights)
+        dense = {
+            name.removeprefix(DENSE): each for name, each in statistics.items() if name.startswith(DENSE)
+        }
+        return block.joined(
+            weights, smooth_block(arrays, config, mlp, dense), smooth_block(arrays, config, moe, statistics)
+        )
+
     def balanced(projection: str, parts: Iterable[Weight], sources: Sources) -> Floats:
         absmax = statistics.get(f"{projection}.absmax")
         if absmax is None or absmax.shape != sources.shape or not np.isfinite(absmax).all():

@@ -8,23 +8,25 @@ from functools import partial
 from typing import Any, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ... import NybbleError
-from ...gpu.device import Array, Capacity, Device, upload_batch, upload_tables
+from ...gpu.device import Array, Capacity, Device, Norm, upload, upload_batch, upload_tables
 from ...gpu.formats.base import release_pages
 from ...gpu.spans import Span, pages_for
 from ...gpu.trace import TracedCall, Tracer
+from ...models.blocks.attention import Attention, AttentionConfig
 from ...models.blocks.block import Block, BlockWeights
+from ...models.blocks.per_layer import PerLayer
 from ...models.blocks.residual import Activations
 from ...models.blocks.state import StateAllocator
+from ...models.blocks.step import Step
 from ...models.config import ModelConfig
 from ...models.decoder import capacity_of
 from ...models.rope import rope_table
 from ...models.weights import ModelWeights
 from .arrays import Arrays, Floats, Tensor
+from .streams import keys_and_values, per_layer_inputs, shared_columns
 
-Windows = NDArray[np.int32]  # [windows][tokens]
 LoadedBlock = tuple[Block, Any, Activations]  # with its state
 Observer = Callable[[Tensor], None]  # is given the input of a block's last projection, but for experts'
 HEAD_ROWS = 128  # positions that are scored at once, which bounds the logits that are held
@@ -35,10 +37,11 @@ def capacity_for(config: ModelConfig, length: int, batch: int) -> Capacity:
 
 
 class Stepper:
-    """Takes up to `batch` windows of `length` tokens at once. Residuals are [windows][length][hidden]."""
+    """Takes up to `batch` windows of `length` tokens at once. Residuals are laid out as streams.py says."""
 
-    def __init__(self, device: Device, arrays: Arrays, config: ModelConfig, length: int, batch: int) -> None:
-        self.device, self.arrays, self.config = device, arrays, config
+    def __init__(self, device: Device, arrays: Arrays, model: ModelWeights, length: int, batch: int) -> None:
+        self.device, self.arrays, self.config = device, arrays, model.config
+        self._model, self._shared = model, shared_columns(model.config)
         self._length, self._batch = length, batch
         self._pages = np.arange(batch * pages_for(length)).reshape(batch, -1)
         self._tables = upload_tables(device, np.zeros((batch, length)), self._pages)
@@ -52,7 +55,10 @@ class Stepper:
         self.arrays.make_room()
         with device.scratch():
             block = weights.config.load(device, weights)
-            state = block.new_state(StateAllocator(device, self._pages.size, iter(()), table, self._batch))
+            allocator = StateAllocator(device, self._pages.size, iter(()), table, self._batch)
+            if isinstance(own := weights.config, AttentionConfig) and own.shares_kv:
+                allocator.latest[own.shape] = allocator.kv_cache(len(own.kv_heads), own.head_size, own.window)
+            state = block.new_state(allocator)
             yield block, state, Activations(device, [block], device.capacity.rows, self.config.hidden)
 
     def run(self, loaded: LoadedBlock, residuals: Floats, observe: Observer | None = None) -> Array:
@@ -70,7 +76,7 @@ class Stepper:
             work = device.attention_work.whole_prefills()
             batch = upload_batch(device, spans, work, pages_for(self._length))
             step = activations.step(cast(Device, Tracer(device, enqueue)), batch, self._tables)
-            device.write(step.residual, residuals.reshape(step.residual.shape))
+            self._enter(block, state, step, residuals.reshape(len(step.residual), -1))
             activations.run([block], [state], step)
         return step.residual
 
@@ -78,10 +84,37 @@ class Stepper:
         """Add the block's output to the residuals of any number of windows, in place."""
         with self.loaded(weights) as loaded:
             for some in self.batches(residuals):
-                some[:] = self.device.read(self.run(loaded, some, observe)).reshape(some.shape)
+                result = self.device.read(self.run(loaded, some, observe))
+                some[..., : self.config.hidden] = result.reshape(*some.shape[:2], -1)
+                self._keep_shared(loaded, some)
+
+    def _enter(self, block: Block, state: Any, step: Step, rows: Floats) -> None:
+        """Give the device the residual, and what the block would have had from earlier in a whole step."""
+        device, hidden = self.device, self.config.hidden
+        device.write(step.residual, np.ascontiguousarray(rows[:, :hidden]))
+        if isinstance(block, PerLayer):
+            own, inputs = (
+                block.config,
+                np.zeros((len(rows), block.config.layers, block.config.width), np.float32),
+            )
+            inputs[:, own.layer] = per_layer_inputs(self._model, own, rows[:, hidden].astype(np.intp))
+            device.write(step[own.inputs], inputs.reshape(len(rows), -1))
+        elif isinstance(block, Attention) and block.config.shares_kv:  # any queries will do to fill the cache
+            out, (cache, rope) = step[block.attended], state
+            qkv = np.hstack([np.zeros(out.shape, np.float32), rows[:, self._shared[block.config.shape]]])
+            given, tables = upload(device, qkv.astype(device.dtype)), step.tables.for_layer(cache.window)
+            device.attend(step.batch, tables, given, rope, cache, out, options=block.options)
+
+    def _keep_shared(self, loaded: LoadedBlock, some: Floats) -> None:
+        block, _, activations = loaded
+        if isinstance(block, Attention) and not block.config.shares_kv and block.config.shape in self._shared:
+            qkv = self.device.read(activations.workspace[block.qkv.output][: len(some) * self._length])
+            norm = block.qk_norm and Norm(self.device.read(block.qk_norm.gain), block.qk_norm.epsilon)
+            kept = keys_and_values(block.config, qkv.astype(np.float32), norm)
+            some[..., self._shared[block.config.shape]] = kept.reshape(*some.shape[:2], -1)
 
     def rows(self, residuals: Floats) -> Tensor:
-        return self.arrays.floats(residuals.reshape(-1, self.config.hidden))
+        return self.arrays.floats(residuals.reshape(-1, residuals.shape[-1])[:, : self.config.hidden])
 
     def inverse_rms(self, rows: Tensor) -> Tensor:
         """[rows][1]: what RMSNorm multiplies each row by, before its gain."""
@@ -91,13 +124,6 @@ class Stepper:
         """A block's input. The device fuses this norm into a matmul, so it cannot be observed there."""
         rows = self.rows(residuals)
         return rows * self.inverse_rms(rows) * self.arrays.floats(gain)
-
-
-def embed(weights: ModelWeights, windows: Windows) -> Floats:
-    table = weights.embedding().dequantize()
-    residuals: Floats = table[windows].astype(np.float32)
-    release_pages(table)
-    return residuals
 
 
 @contextmanager

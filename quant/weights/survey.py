@@ -69,11 +69,16 @@ def output_bytes(source: Path, config: ModelConfig, weights: ModelWeights, group
     matrices = sum(outputs * (inputs * each + 8) for outputs, inputs in shapes)
     tables = 1 if weights.metadata().head() is None else 2
     dense = (each for block in config.blocks for each in block.matrices.values() if each.dense)
-    rows = tables * config.vocab_size + sum(len(each.cut.outputs) for each in dense)
-    small = config.hidden + sum(
-        sum(block.gains.values()) + sum(map(math.prod, block.parameters.values())) for block in config.blocks
+    weights_in_floats = tables * config.vocab_size * config.hidden + sum(
+        math.prod(each.cut.shape) for each in dense
     )
-    floats = rows * config.hidden * DTYPES[config.dtype].itemsize + 4 * small
+    if own := config.per_layer:
+        weights_in_floats += (config.vocab_size + config.hidden + 1) * own.layers * own.width
+    small = config.hidden + sum(
+        sum(block.all_gains.values()) + sum(map(math.prod, block.all_parameters.values()))
+        for block in config.blocks
+    )
+    floats = weights_in_floats * DTYPES[config.dtype].itemsize + 4 * small
     carried = {**skipped_tensors(source, config), **weights.encoder_tensors()}
     headers = HEADER_BYTES + NAME_BYTES * sum(map(len, layer_shapes(config)))
     return int(matrices) + floats + sum(tensor.nbytes for tensor in carried.values()) + headers
@@ -112,7 +117,7 @@ def scan(config: ModelConfig, weights: ModelWeights) -> None:
                 )
         release_pages(weight.values)
 
-    for table in filter(None, (weights.embedding(), weights.head())):
+    for table in filter(None, (weights.embedding(), weights.head(), *(weights.per_layer() or ())[:2])):
         check(table)
     for name, tensor in weights.encoder_tensors().items():
         if not _all_finite(tensor):

@@ -13,6 +13,10 @@ from support.draining import drain
 
 CASES = [
     "chatglm",
+    "gemma3",
+    "gemma4",
+    "gemma4_moe",
+    "gemma4_shared_kv",
     "glm",
     "glm4_moe",
     "internlm",

@@ -8,8 +8,11 @@ import ml_dtypes
 import numpy as np
 from safetensors import deserialize
 
+from support import oracle_gemma
+
 LLAMA_NAMES = {  # for those of Qwen3.5, InternLM2, ChatGLM and Mixtral
     r"^model\.language_model\.": "model.",
+    r"^language_model\.": "",
     r"transformer\.(embedding\.|encoder\.)": "model.",
     r"^(output|transformer\.output_layer)\.": "lm_head.",
     r"tok_embeddings|word_embeddings": "embed_tokens",
@@ -39,6 +42,8 @@ def logprobs(folder, ids, contexts=0, weights_only=False, embeddings=None, place
     and `places` has each token's time, row and column.
     """
     model = Model(Path(folder), len(ids), contexts, weights_only, places)
+    if model.family.startswith("gemma"):
+        return log_softmax(oracle_gemma.logits(model, list(ids)))
     x = model.tensors["model.embed_tokens.weight"][list(ids)].astype(np.float64)
     for index, embedding in (embeddings or {}).items():
         x[index] = embedding
@@ -48,8 +53,10 @@ def logprobs(folder, ids, contexts=0, weights_only=False, embeddings=None, place
         if model.has(f"{layer}.linear_attn"):
             x = x + model.delta_net(normed, f"{layer}.linear_attn")
         else:
-            x = x + model.attention(normed, f"{layer}.self_attn", n)
-        x = x + model.mlp(model.norm(x, f"{layer}.post_attention_layernorm"), f"{layer}.mlp")
+            y = model.attention(normed, f"{layer}.self_attn", n)
+            x = x + (model.norm(y, f"{layer}.post_self_attn_layernorm") if model.family == "glm4" else y)
+        y = model.mlp(model.norm(x, f"{layer}.post_attention_layernorm"), f"{layer}.mlp")
+        x = x + (model.norm(y, f"{layer}.post_mlp_layernorm") if model.family == "glm4" else y)
     head = "model.embed_tokens" if model.config.get("tie_word_embeddings") else "lm_head"
     return log_softmax(model.linear(model.norm(x, "model.norm"), head))
 
@@ -88,7 +95,7 @@ class Model:
 
     def norm(self, x, name):
         rms = np.sqrt((x * x).mean(-1, keepdims=True) + self.config["rms_norm_eps"])
-        one = self.hybrid and not name.endswith("linear_attn.norm")
+        one = (self.hybrid and not name.endswith("linear_attn.norm")) or self.family.startswith("gemma3")
         return x / rms * (one + self.tensors[f"{name}.weight"].astype(np.float64))
 
     def linear(self, x, name):
@@ -213,7 +220,7 @@ class Model:
 
 
 def with_llama_keys(config):
-    if config["model_type"] in ("qwen3_5", "qwen3_5_moe"):
+    if config["model_type"] in ("qwen3_5", "qwen3_5_moe", "gemma3", "gemma4"):
         return config | config["text_config"]
     if config["model_type"] == "chatglm":
         return config | {

@@ -25,6 +25,7 @@ from ...quant.weights import calibration, checkpoint, report, survey
 from ...quant.weights.calibration import Calibration
 from ...quant.weights.layerwise import STREAMS, Method, measure_layers, quantize_layers
 from ...quant.weights.report import QuantizationReport
+from ...quant.weights.streams import stream_width
 from ...quant.weights.work_dir import WorkDir, claim, write
 from ...server.engine.ipc.messages import DeviceName
 from ...server.text.tokenizer.tokenizer import Tokenizer
@@ -174,7 +175,7 @@ class _Run:
     def prepare(self, work: WorkDir, job: Mapping[str, object], streams: int, output_bytes: int) -> None:
         """The last checks, and then the first change to the folder."""
         sizes, given = self._sizes, self._given
-        residuals = 4 * streams * sizes.samples * sizes.length * self.config.hidden
+        residuals = 4 * streams * sizes.samples * sizes.length * stream_width(self.config)
         working = survey.working_bytes(self.config, self.batch * sizes.length, hessians=streams > 1)
         require_memory(self.backend, working, residuals)
         work.require_space(output_bytes + 2 * residuals)  # saved progress, and the draft that replaces it

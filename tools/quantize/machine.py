@@ -18,7 +18,8 @@ from ...gpu.host import host_bytes
 from ...models.config import ModelConfig
 from ...models.weights import ModelWeights
 from ...quant.weights.arrays import Arrays, NoCublas, gpu_arrays
-from ...quant.weights.stepper import Stepper, Windows, capacity_for, embed, layer_of
+from ...quant.weights.stepper import Stepper, capacity_for, layer_of
+from ...quant.weights.streams import Windows, embed
 from ...server.engine.startup.plan.advice import gib
 from ...server.engine.startup.plan.planner import needs_range
 
@@ -52,7 +53,7 @@ def open_stepper(
     length = windows.shape[1]
     device = backend.calibration_device(capacity_for(config, length, batch), needs_range(config, weights))
     with ExitStack() as stack:
-        stepper = Stepper(device, _open_arrays(stack, backend, device), config, length, batch)
+        stepper = Stepper(device, _open_arrays(stack, backend, device), weights, length, batch)
         if not device.is_reference:
             _compare_with_cpu(stepper, weights, windows[:1])
         try:
@@ -84,11 +85,11 @@ def _compare_with_cpu(stepper: Stepper, weights: ModelWeights, window: Windows) 
     kinds = [tuple(map(type, layer)) for layer in config.layers]
     for index in map(kinds.index, dict.fromkeys(kinds)):  # the first layer of each kind
         ours, theirs = start.copy(), start.copy()
-        for each, residuals in ((stepper, ours), (Stepper(cpu, Arrays(cpu), config, length, 1), theirs)):
+        for each, residuals in ((stepper, ours), (Stepper(cpu, Arrays(cpu), weights, length, 1), theirs)):
             with layer_of(weights, index) as layer:
                 for block in layer:
                     each.advance(block, residuals)
-        error, size = np.linalg.norm(ours - theirs), np.linalg.norm(theirs - start)
+        error, size = (np.linalg.norm((theirs - each)[..., : config.hidden]) for each in (ours, start))
         if not error <= MAX_DISAGREEMENT * size:
             raise NybbleError(
                 f"on {stepper.device.description}, {f'layer {index}' if index else 'the first layer'} is off "

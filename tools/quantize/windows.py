@@ -14,7 +14,7 @@ from tqdm import tqdm
 from ... import NybbleError
 from ...models.config import ModelConfig
 from ...quant.weights.calibration import Calibration, read_calibration
-from ...quant.weights.stepper import Windows
+from ...quant.weights.streams import Windows
 from ...server.text.tokenizer.tokenizer import Tokenizer
 from .corpus import find_text, read_corpus
 

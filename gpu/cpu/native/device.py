@@ -22,6 +22,7 @@ from ...driver import Graph
 from ...formats.base import Weight, joined_bias
 from ...kv_cache import PLAIN, LayerCache
 from ...latent_cache import LATENT, TURNED
+from ...norm import Sandwich
 from ...routing import ExpertRouting, Router
 from ...tables import Tables
 from ..device import Array, CpuDevice, HostGraph
@@ -135,6 +136,28 @@ class NativeDevice(CpuDevice):
         self, partial: Floats, bias: Floats | None, residual: Floats, norm: Norm, out: Floats
     ) -> None:
         self._call("AddNorm", *partial.shape, partial, bias, residual, *_fields(norm), out)
+
+    def sandwich_norm(
+        self,
+        partial: Floats,
+        bias: Floats | None,
+        sandwich: Sandwich,
+        residual: Floats,
+        norm: Norm | None,
+        out: Floats | None,
+    ) -> None:
+        (first, second), epsilon = sandwich.branch_gains or (None, None), float(sandwich.norm.epsilon)
+        update = (
+            partial,
+            bias,
+            first,
+            epsilon,
+            second,
+            epsilon,
+            *_fields(sandwich.norm),
+            float(sandwich.scale),
+        )
+        self._call("SandwichNorm", *residual.shape, *update, residual, *_fields(norm), out)
 
     def reorder(self, x: Floats | Normed, order: Array, out: Floats) -> None:
         values, norm = _split(x)

@@ -23,6 +23,8 @@ LAYER = {
     "gemv",
     "gemm",
     "add_norm",
+    "sandwich_norm",
+    "softcap",
     "join",
     "kv_append",
     "attention_prefill",

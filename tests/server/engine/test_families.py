@@ -8,7 +8,7 @@ from nybble.gpu.sampling import Sampling
 from nybble.gpu.spans import Span
 from nybble.models.families.table import FAMILIES
 from nybble.tools.cli import nybble
-from nybble.tools.dev.synthetic.decoder import write_checkpoint
+from nybble.tools.dev.synthetic.decoder import GEMMA4_WHOLE, write_checkpoint
 from support import oracle
 from support.ranks import NUMPY, on_ranks
 from support.scoring import worst_error
@@ -20,11 +20,18 @@ OVERRIDES = {
     "qwen3_moe": {"moe_intermediate_size": 64, "mlp_only_layers": [1]},
     "glm4_moe": {"moe_intermediate_size": 64, "use_qk_norm": True, "attention_bias": True},
     "mixtral": {"intermediate_size": 64},
+    "gemma3": {"rope_scaling": {"rope_type": "linear", "factor": 8}},
+    "gemma4": GEMMA4_WHOLE,
     "internlm": {"num_key_value_heads": 4},
     "phi3": {"sliding_window": 24, "partial_rotary_factor": 0.75},
     "smollm3": {"no_rope_layers": [1, 0]},
 }
-TWINS = ("qwen3_5_text", "qwen3_5_moe")  # each differs from another family only in names
+TWINS = (
+    "gemma3_text",
+    "gemma4_text",
+    "qwen3_5_text",
+    "qwen3_5_moe",
+)  # each differs from another family only in names
 TOKENS = np.random.default_rng(0).integers(300, size=48).tolist()
 
 

@@ -18,6 +18,7 @@ from ....models.checkpoint.locations import (
     final_gain_location,
     gain_locations,
     matrix_locations,
+    per_layer_locations,
 )
 from ....models.checkpoint.methods.rules import Place
 from ....models.checkpoint.tensor_files import INDEX, SINGLE
@@ -51,6 +52,24 @@ QUERY_KEY_GAIN = 1.3  # scores then spread over about two nats, so that a wrong 
 INPUT_NUMBERS = {"q": 0, "k": 0, "v": 0, "o": 1, "gate": 2, "up": 2, "down": 3}  # an input has one act-order
 INPUT_NUMBERS |= {"q_gate": 0, "delta_v": 0, "delta_z": 0, "delta_out": 1}
 INPUT_NUMBERS |= {"shared_gate": 2, "shared_up": 2, "shared_down": 3}
+INPUT_NUMBERS |= {"dense_gate": 2, "dense_up": 2, "dense_down": 3}
+GEMMA3 = {"sliding_window": 24, "sliding_window_pattern": 2, "query_pre_attn_scalar": 50}
+GEMMA4 = {"sliding_window": 24, "global_head_dim": 128, "hidden_size_per_layer_input": 0}
+GEMMA4_WHOLE = {  # every feature at once, which no published size has
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "intermediate_size": 64,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "hidden_size_per_layer_input": 32,
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 64,
+    "final_logit_softcapping": 8.0,
+}
 HYBRID = {"full_attention_interval": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 SIGMOID_MOE = {"n_routed_experts": 6, "num_experts_per_tok": 2, "n_group": 3, "topk_group": 2}
 SIGMOID_MOE |= {"n_shared_experts": 1, "first_k_dense_replace": 1, "norm_topk_prob": True}
@@ -114,6 +133,9 @@ def as_published(settings: dict[str, Any]) -> dict[str, Any]:
         own = {"multi_query_attention": True, "add_qkv_bias": True} | renamed
     elif name == "internlm":
         own.setdefault("rotary", {"base": own.pop("rope_theta"), "type": "dynamic"})
+    elif name.startswith("gemma"):
+        del own["hidden_act"], own["rope_theta"]
+        own = (GEMMA3 if "3" in name else GEMMA4 | {"vocab_size_per_layer_input": own["vocab_size"]}) | own
     elif name == "mixtral":
         own = {"num_local_experts": 4, "num_experts_per_tok": 2} | own
     elif "n_routed_experts" in family.defaults:
@@ -156,7 +178,7 @@ def decoder_tensors(config: ModelConfig, rng: np.random.Generator) -> Iterator[t
         yield from module(names.head, matrix(config.vocab_size, config.hidden, LOGIT_DEVIATION), "head")
     for layer in range(len(config.layers)):
         yield from map(norm, gain_locations(config, layer).values())
-        for role, shape in (item for block in config.layers[layer] for item in block.parameters.items()):
+        for role, shape in (item for block in config.layers[layer] for item in block.all_parameters.items()):
             yield names.of(layer, role), _parameter(rng, role, shape).astype(dtype)
         modules = {each.module: each for each in matrix_locations(config, layer)}
         for name in [name for name, each in modules.items() if each.matrix.dense]:
@@ -170,10 +192,15 @@ def decoder_tensors(config: ModelConfig, rng: np.random.Generator) -> Iterator[t
             if location.matrix.biased:
                 yield f"{name}.bias", rng.normal(0, 0.3, len(values)).astype(dtype)
     yield norm(final_gain_location(config))
+    if found := per_layer_locations(config):
+        yield from ((f"{each.module}.weight", matrix(*each.shape, 1.0).astype(dtype)) for each in found[:2])
+        yield norm(found[2])
 
 
 def _parameter(rng: np.random.Generator, role: str, shape: tuple[int, ...]) -> NDArray[Any]:
     """Some heads forget within a few tokens and others over hundreds, so that a wrong state shows."""
+    if role in ("layer_scalar", "router_scale", "expert_scales"):
+        return rng.uniform(0.5, 1.5, shape) * (shape[0] ** 0.5 if role == "router_scale" else 1)
     return (
         rng.permutation(np.linspace(-5.5, -0.5, shape[0])) if role == "a_log" else rng.normal(0, 0.5, shape)
     )

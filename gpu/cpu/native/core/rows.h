@@ -39,6 +39,35 @@ struct AddNorm {
   }
 };
 
+// It works in `partial`, which it spoils.
+struct SandwichNorm {
+  int64_t rows, hidden;
+  float* partial;
+  const float* bias;
+  Norm branches[2];  // with no gains if there is one branch
+  Norm of_update;
+  double scale;
+  float* residual;
+  Norm norm;
+  float* out;  // or null
+
+  void run(Threads& threads) const {
+    threads.each(rows, [&](int64_t row) {
+      float *own = residual + row * hidden, *update = partial + row * hidden;
+      for (int64_t at = 0; bias && at < hidden; at++) update[at] += bias[at];
+      if (branches[0].gain) {
+        const Input first = branches[0].of(update, hidden), second = branches[1].of(update + rows * hidden, hidden);
+        for (int64_t at = 0; at < hidden; at++) update[at] = normed(first, at) + normed(second, at);
+      }
+      const Input sum = of_update.of(update, hidden);
+      for (int64_t at = 0; at < hidden; at++) own[at] = (own[at] + normed(sum, at)) * float(scale);
+      if (out) norm.of(own, hidden).copy(0, hidden, out + row * hidden);
+    });
+  }
+
+  static INLINE float normed(const Input& x, int64_t at) { return x.values[at] * x.inverse_rms * x.gain[at]; }
+};
+
 struct Reorder {
   int64_t rows, inputs, outputs;
   const float* x;

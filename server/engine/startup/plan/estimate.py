@@ -98,7 +98,8 @@ class MemoryEstimator:
     def formats(self) -> set[WeightFormat]:
         """Of the matrices that a step reads. Layers may differ, and a shard may have smaller groups."""
         calls = _matmuls(self._smallest.trace(1))
-        return {self._loaded.embedding.format, *(call.arguments[1].format for call in calls)}
+        tables = [self._loaded.embedding, *([self._loaded.per_layer.table] if self._loaded.per_layer else [])]
+        return {*(table.format for table in tables), *(call.arguments[1].format for call in calls)}
 
     def page_bytes(self, kv_bits: Sequence[int]) -> tuple[int, int]:
         """Over all the layers, and over those with a window."""

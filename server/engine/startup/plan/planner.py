@@ -67,7 +67,7 @@ class MemoryPlan:
 
 def needs_range(config: ModelConfig, weights: ModelWeights) -> bool:
     """Whether the model was made for bfloat16, and so may overflow float16."""
-    return "bfloat16" in (config.dtype, weights.metadata().embedding().data.dtype.name)
+    return config.needs_range or "bfloat16" in (config.dtype, weights.metadata().embedding().data.dtype.name)
 
 
 class Planner:
