@@ -48,16 +48,27 @@ def attend_latent(
     cos_sin = rope[rows["position"] + (0 if starts is None else starts[rows["slot"]])]
     latents = rms_norm(kv[:, -LATENT - TURNED : -TURNED], norm)
     store(records, format, rows, tables.pages, latents, turn(kv[:, None, -TURNED:], cos_sin, adjacent))
+    queries = make_queries(absorbed, q, cos_sin, format, adjacent) * np.float32(scale)
+    attend_stored(records, format, rows, tables.pages, queries, out)
 
-    plain = absorbed.reshape(len(rows), -1, LATENT)
+
+def make_queries(absorbed: Floats, q: Floats, cos_sin: Floats, format: KvFormat, adjacent: bool) -> Floats:
+    """[rows][heads][LATENT + TURNED], in the cache's basis."""
+    plain = absorbed.reshape(len(absorbed), -1, LATENT)
     if format.bits != PLAIN:
         plain = packed_kv.to_cache_basis(plain, format, QUERY)
     turned = turn(q.reshape(*plain.shape[:2], -1)[..., -TURNED:], cos_sin, adjacent)
-    queries, start = np.concatenate([plain, turned], axis=2) * np.float32(scale), 0
+    return np.concatenate([plain, turned], axis=2)
+
+
+def attend_stored(
+    records: Array, format: KvFormat, rows: Array, pages: Array, queries: Floats, out: Floats
+) -> None:
+    start = 0
     for slot, span in groupby(rows.tolist(), itemgetter(0)):
         positions = [position for _, position in span]
         own, start = slice(start, start + len(positions)), start + len(positions)
-        mixed = _attend_span(queries[own], load(records, format, tables.pages[slot], positions[-1] + 1))
+        mixed = _attend_span(queries[own], load(records, format, pages[slot], positions[-1] + 1))
         mixed = mixed if format.bits == PLAIN else packed_kv.from_cache_basis(mixed, format)
         out[own] = mixed.reshape(len(mixed), -1)
 

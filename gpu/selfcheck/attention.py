@@ -22,6 +22,7 @@ from ..kv_cache import PLAIN, KvFormat, LayerCache, record_type, scales_for
 from ..spans import Span, pages_for
 from ..tables import Tables
 from .error import activation_rounding, error_ratio, random_values
+from .latent import latent_error_ratio
 
 
 class Feature(Flag):
@@ -62,6 +63,8 @@ def attention_error_ratio(
     """Spans take slots 0, 1, 2 and so on. Pages are shuffled, and hold NaN where nothing was written."""
     rng, capacity = np.random.default_rng(0), device.capacity
     own = capacity.attention[shape]
+    if own.latent:  # it is always normed and has no window, so the cases differ in RoPE's pairs
+        return latent_error_ratio(device, spans, work, bits, shape, adjacent=normed)
     heads, kv_heads, size = own.heads, own.kv_heads, own.head_size
     longest = max(span.stop for span in spans)
     pages = rng.permutation(len(spans) * pages_for(longest)).astype(np.int32).reshape(len(spans), -1)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from nybble.gpu.attention import AttentionShape
 from nybble.gpu.cuda.compiler import SOURCE_FOLDER, Compiler
 from nybble.gpu.device import Epilogue, MatmulUse
 from nybble.gpu.driver import DeviceError
@@ -214,6 +215,25 @@ def test_each_feature_of_attention_has_a_case_that_sees_its_fault_alone(plant):
     for feature in (Feature.NONE, *Feature):
         error = attention_error_ratio(device, spans, device.attention_work, 16, features=feature)
         assert (error > 1) == bool(feature), feature
+
+
+@pytest.mark.parametrize(
+    ("kernel", "right", "wrong"),
+    [
+        ("prepare", "LATENT ? role == QUERY :", "LATENT ? 1 :"),  # no norm
+        ("prepare", "part, adjacent, turns", "part, true, turns"),
+        ("prepare", "words[prepared_word(i / 4", "words[(i / 4"),
+        ("merge", "fmaf(sum, kept,", "fmaf(sum, 1,"),
+    ],
+)
+def test_the_latents_case_sees_small_faults(plant, kernel, right, wrong):
+    def error():
+        device = open_device("float16-forward", attention=(AttentionShape(3, 1, 576, latent=512),))
+        return attention_error_ratio(device, [Span(0, 130, 131, 0)], device.attention_work, 16)
+
+    assert error() <= 1
+    plant(f"attention/wide_{kernel}.cu", right, wrong)
+    assert error() > 1
 
 
 def test_a_model_has_a_case_for_its_features_of_attention(folder, monkeypatch):

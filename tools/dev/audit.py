@@ -17,6 +17,7 @@ from .audit_targets import AuditRow
 
 HEADING = """Llama-3-8B AWQ in float16, on sm_90 with 132 SMs. These are counts, and not timings.
 Other formats have the shapes of its qkv and down. The delta net is Qwen3.6-27B's, and its weights are states.
+Heads of 512 are Gemma 4 31B's, and the latent is GLM-4.7-Flash's.
 reads: bytes of weights or pages fetched, over those stored. width: the narrowest such access, in bytes.
 KB in flight: for each SM, of weights or pages, and then with the inputs.
 busy: the mean SM's work over the busiest one's.

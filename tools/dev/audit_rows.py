@@ -30,6 +30,7 @@ from ..bench.formats import SCALED
 from .audit_busy import Balance, BusyRow, busy_rows
 from .audit_delta_net import DeltaNetAuditor
 from .audit_targets import SLOTS_PER_BYTE, SLOTS_PER_MMA, AuditRow, access_width
+from .audit_wide import WIDE_SHAPES, WideAuditor
 from .disassembly import LOADS, disassemble, loops, main_loop
 
 ARCH, SMS, CONTEXT = 90, 132, 1024
@@ -51,6 +52,7 @@ def audit_rows(token_counts: Sequence[int], only: str) -> Iterator[AuditRow | Bu
     capacity = Capacity(rows, rows, rows, 4096, attention=(AttentionShape(32, 8, 128),), vocab_size=128256)
     driver = EmulatedDriver(arch=ARCH, sms=SMS)
     auditor, delta_net = Auditor(driver, capacity), cache(lambda: DeltaNetAuditor(driver, rows))
+    wide = cache(lambda name: WideAuditor(driver, rows, name))
     for tokens in token_counts:
         for name in MATMULS:
             if only in name and (name != "head" or tokens == token_counts[0]):
@@ -63,6 +65,10 @@ def audit_rows(token_counts: Sequence[int], only: str) -> Iterator[AuditRow | Bu
             yield auditor.decode(tokens)
         if only in "delta net decode" and tokens <= tiling.DECODE_TOKENS:
             yield delta_net().decode(tokens)
+        for name in WIDE_SHAPES:
+            if only in f"{name} decode" and tokens <= tiling.DECODE_TOKENS:
+                yield wide(name).decode(tokens)
+    yield from (wide(name).prefill(64) for name in WIDE_SHAPES if only in f"{name} prefill")
     if only in "attention prefill":
         yield auditor.prefill(64)
     if only in "delta net prefill":

@@ -22,6 +22,7 @@ STAGES = [
         ("kernels", 225, 60),  # builds every kernel
         ("formats", 200, 60),
         ("heads256", 120, 60),
+        ("wide", 120, 60),
         ("models", 140, 40),
         ("hybrid", 150, 60),
         ("ranks", 150, 100),  # ranks on one GPU are time-sliced, so a collective takes milliseconds
@@ -52,9 +53,9 @@ EMULATOR_PATIENCE = 10
 def gpu_check(stages: tuple[str, ...], device: str, out: Path, patience: int | None) -> None:
     """Test the driver, the kernels and whole models on this machine's GPU.
 
-    The stages are driver, ptx, kernels, formats, heads256, models, hybrid, ranks, quantize, sanitizer, bench
-    and sweeps. All run unless some are named. One alone ends within 4 minutes, and all within 30. The exit
-    status is 1 if any check fails.
+    The stages are driver, ptx, kernels, formats, heads256, wide, models, hybrid, ranks, quantize, sanitizer,
+    bench and sweeps. All run unless some are named. One alone ends within 4 minutes, and all within 30. The
+    exit status is 1 if any check fails.
     """
     factor = patience or (1 if device == "cuda" else EMULATOR_PATIENCE)
     chosen = [

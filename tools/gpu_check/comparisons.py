@@ -18,6 +18,7 @@ from ...gpu.cuda.device import KernelDevice
 from ...gpu.cuda.tiling import MatmulProblem
 from ...gpu.cuda.tuning import is_wgmma
 from ...gpu.cuda.variants import GEMV_TOKENS, Gemm, Variant, variants, wgmma_variants
+from ...gpu.cuda.wide_attention import is_wide
 from ...gpu.device import Capacity, Epilogue, MatmulUse
 from ...gpu.driver import Card
 from ...gpu.formats.base import Weight, WeightFormat
@@ -109,6 +110,8 @@ def attention_errors(device: KernelDevice, context: int) -> Errors:
         for bits in KV_BITS
         for name, case in cases.items()
     }
+    if is_wide(device.capacity.attention[0]):
+        return errors
     return errors | {"a sliding window": attention_error_ratio(device, mixed, work, PLAIN, context // 3)}
 
 

@@ -26,7 +26,10 @@ log = logging.getLogger(__name__)
 
 def _kinds_of_attention(decoder: Decoder) -> list[tuple[int, Feature]]:
     blocks = (block for block in decoder.blocks if isinstance(block, Attention))
-    return list(dict.fromkeys((block.options.shape, _features(block.config)) for block in blocks))
+    latents = [
+        (index, Feature.NONE) for index, shape in enumerate(decoder.capacity.attention) if shape.latent
+    ]
+    return [*dict.fromkeys((block.options.shape, _features(block.config)) for block in blocks), *latents]
 
 
 def _features(config: AttentionConfig) -> Feature:

@@ -22,6 +22,7 @@ FINDINGS = {
     "ptx": r"^\d+ of \d+ values differ",
     "kernels": rf"{EVERY_CASE}|{REPEATS}",
     "heads256": rf"{EVERY_CASE}|{REPEATS}|{MODELS}",
+    "wide": rf"{EVERY_CASE}|{REPEATS}|{MODELS}",
     "formats": rf"{EVERY_CASE}|{LOGPROBS}",
     "hybrid": rf"{EVERY_CASE}|{REPEATS}|{MODELS}",
     "models": MODELS,
@@ -33,14 +34,14 @@ FINDINGS = {
 BENCHMARKS = ("bench", "sweeps")
 NO_COMPARISON = {"allocation", "compile"}
 NO_KERNEL = {"copies and fills", "events"}
-SLOW = ("kernels", "formats", "heads256", "models", "hybrid")  # .ci/run has these too, on the H100
+SLOW = ("kernels", "formats", "heads256", "wide", "models", "hybrid")  # .ci/run has these too, on the H100
 CARDS = {
     "H100": {},
     "H100-that-keeps-copies": {"STUB_KEEPS": "1"},
     "T4": {"STUB_ARCH": "75", "STUB_SMS": "40", "STUB_SHARED": str(64 << 10), "STUB_MIB": "15000"},
     "RTX-4090": {"STUB_ARCH": "89", "STUB_SMS": "128", "STUB_SHARED": str(99 << 10), "STUB_MIB": "23000"},
 }
-TOO_OLD = {("T4", "heads256"), ("T4", "hybrid")}
+TOO_OLD = {("T4", "heads256"), ("T4", "wide"), ("T4", "hybrid")}
 
 
 @pytest.fixture

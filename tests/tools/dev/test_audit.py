@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from nybble.gpu.cuda.compiler import Compiler, Source
 from nybble.gpu.cuda.records import MatrixShape
 from nybble.tools.bench.formats import SCALED
-from nybble.tools.dev import audit_rows
+from nybble.tools.dev import audit_rows, audit_wide
 from nybble.tools.dev.audit import audit
 from support.matmuls import G128
 
@@ -55,10 +55,16 @@ def test_a_scaled_format_has_rows_up_to_16_tokens(monkeypatch):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", [*SCALED, "delta net"])
+@pytest.mark.parametrize("name", [*SCALED, "delta net", "latent", "heads of 512"])
 def test_the_other_formats_and_the_delta_net_pass_at_real_shapes(name):
     result = CliRunner().invoke(audit, ["--tokens", "1,16", "--only", name])
     assert result.exit_code == 0, result.output
+
+
+def test_the_latent_is_read_once(monkeypatch):
+    monkeypatch.setattr(audit_wide, "RECORDS", 8)
+    (row,) = audit_rows.audit_rows([1], "latent decode")
+    assert (row.reads, row.in_flight, row.misses()) == (1, 2 * 16 * 1152, ["90% of the SMs busy"])
 
 
 def test_the_delta_net_reads_and_writes_each_state_once_and_a_second_writing_is_found(monkeypatch):

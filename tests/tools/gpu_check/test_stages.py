@@ -36,6 +36,7 @@ from nybble.tools.gpu_check.stages import (
     ranks,
     sanitizer,
     sweeps,
+    wide,
 )
 from nybble.tools.gpu_check.worker import run_check
 
@@ -214,7 +215,16 @@ def test_heads256_passes_and_finds_a_wrong_kernel(target):
     assert detail.startswith("3 of 3 cases are wrong")
 
 
-@pytest.mark.parametrize("stage", [heads256, hybrid])
+@pytest.mark.exhaustive
+def test_wide_passes_and_finds_a_wrong_kernel(target):
+    checks = [f"{name}: drafts and norms, float16" for name in wide.STAND_INS]
+    assert not failures(run(wide, target, *checks))
+    card = Miscompiling("wide_attention", "ex2.approx.ftz.f32", "abs.f32")
+    found = failures(run(wide, replace(target, driver=card), *checks)).values()
+    assert [detail[:6] for detail in found] == ["6 of 6", "3 of 3"]
+
+
+@pytest.mark.parametrize("stage", [heads256, wide, hybrid])
 def test_a_stage_says_why_a_t4_cannot_run_it(target, stage):
     (outcome,) = run(stage, replace(target, driver=EmulatedDriver(arch=75)), "").values()
     assert outcome.status == "skip" and "needs sm_80" in outcome.detail

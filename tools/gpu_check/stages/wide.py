@@ -1,0 +1,62 @@
+"""The `wide` stage: attention over heads of 512 and over the latent, and then whole models that have them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import product
+
+from ....gpu.attention import AttentionShape
+from ....gpu.backend import GPU
+from ....gpu.cuda.device import KernelDevice
+from ....gpu.cuda.wide_attention import WIDE_SHARED_BYTES, wide_sources
+from ....gpu.kv_cache import KV_BITS, PLAIN
+from ....gpu.selfcheck.attention import Feature, attention_error_ratio
+from ....gpu.spans import Span
+from ..builds import Build, compile_without_spills, repeat, split_attention
+from ..check import Check, Target, skip
+from ..comparisons import RAGGED, Errors, attention_errors
+from ..shapes import half_types
+
+SHAPES = {
+    "Gemma 4 31B": AttentionShape(32, 4, 512),
+    "GLM-4.7-Flash": AttentionShape(20, 1, 576, latent=512),
+    "DeepSeek-V3": AttentionShape(128, 1, 576, latent=512),
+}
+STAND_INS = {"heads of 512": AttentionShape(2, 1, 512), "a latent": AttentionShape(3, 1, 576, latent=512)}
+
+
+def checks(target: Target) -> Iterator[Check]:
+    driver, card = target.driver, target.driver.card
+    if card.shared_bytes < WIDE_SHARED_BYTES:
+        yield Check("attention", skip, f"{card.name} has too little shared memory: it needs sm_80")
+        return
+    rows, context, repeats = (GPU.step_tokens, 1500, 500) if target.on_gpu else (80, 200, 4)
+
+    wanted = [source for half in half_types(card) for source in wide_sources(half)]
+    yield Check("compile", compile_without_spills, card, wanted)
+    for half, (name, shape) in product(half_types(card), (SHAPES if target.on_gpu else STAND_INS).items()):
+        build = Build(driver, half, replace(RAGGED, rows=rows, attention=(shape,)))
+        yield build.compare(f"{name}: attention", attention_errors, context)
+        yield build.compare(f"{name}: drafts and norms", _feature_errors)
+        if shape.heads > 64:  # its blocks run as the others' do
+            continue
+        for bits, tokens in (*((bits, 1) for bits in KV_BITS), (PLAIN, 40)):
+            phase = f"split {'prefill' if tokens > 1 else 'decode'} on {bits}-bit pages"
+            prepare = partial(split_attention, bits=bits, context=context, tokens=tokens)
+            yield Check(f"{name}: repeats of {phase}, {half.name}", repeat, build, prepare, repeats)
+
+
+def _feature_errors(device: KernelDevice) -> Errors:
+    """Drafts across the end of a page beside a prefill, in each kind of layer that Gemma 4 has."""
+    spans, work = [Span(0, 61, 66, 0, drafts=(0,) * 4), Span(1, 60, 70, 0)], device.attention_work
+    kinds = [Feature.SCALE]
+    if not device.capacity.attention[0].latent:
+        kinds = [Feature.SCALE | Feature.VALUE_NORM | Feature.K_IS_V, Feature.SCALE | Feature.SHARED_KV]
+    return {
+        f"{kind}, {bits}-bit pages": attention_error_ratio(
+            device, spans, work, bits, normed=True, features=kind
+        )
+        for kind, bits in product(kinds, KV_BITS)
+    }
