@@ -1,6 +1,6 @@
 """The families, by the `model_type` of config.json."""
 
-from . import gemma3, gemma4, glm, glm4_moe, internlm, llama, phi, qwen, qwen3_5, smollm3
+from . import gemma3, gemma4, glm, glm4_moe, gpt_oss, internlm, llama, phi, qwen, qwen3_5, smollm3
 
 FAMILIES = {
     "llama": llama.LLAMA,
@@ -21,6 +21,7 @@ FAMILIES = {
     "gemma3_text": gemma3.GEMMA3_TEXT,
     "gemma4": gemma4.GEMMA4,
     "gemma4_text": gemma4.GEMMA4_TEXT,
+    "gpt_oss": gpt_oss.GPT_OSS,
     "internlm": internlm.INTERNLM,
     "internlm2": internlm.INTERNLM2,
     "phi3": phi.PHI3,

@@ -19,6 +19,7 @@ CASES = [
     "gemma4_shared_kv",
     "glm",
     "glm4_moe",
+    "gpt_oss",
     "internlm",
     "internlm2",
     "llama3_rope_tied_bf16",

@@ -115,9 +115,10 @@ class Model:
             q, k = self.rotate(q), self.rotate(k)
         scores = q @ k.transpose(0, 2, 1) / np.sqrt(self.size)
         behind = np.subtract.outer(range(len(x)), range(len(x)))
-        weights = np.exp(
-            log_softmax(np.where((behind >= 0) & (behind < self.window(layer)), scores, -np.inf))
-        )
+        scores = np.where((behind >= 0) & (behind < self.window(layer)), scores, -np.inf)
+        sinks = self.tensors.get(f"{name}.sinks", np.full(self.heads, -np.inf)).astype(np.float64)
+        scores = np.dstack([scores, np.broadcast_to(sinks[:, None], scores.shape[:2])])
+        weights = np.exp(log_softmax(scores))[..., :-1]
         return self.linear((weights @ v * gate).transpose(1, 0, 2).reshape(len(x), -1), f"{name}.o_proj")
 
     def delta_net(self, x, name):

@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 
 from ...gpu.cuda.kernel import BFLOAT16
+from ...gpu.device import Epilogue
 from ...gpu.driver import BFLOAT16_ARCH, Card
 from ...gpu.formats import WEIGHT_FORMATS
 from ...gpu.formats.base import WeightFormat
+from ...gpu.routing import Router
 from ...models.blocks.mlp import GatedMlpConfig
 from ...models.blocks.moe import MoeConfig
 from ...models.config import ModelConfig
@@ -72,8 +74,13 @@ QWEN3_6_27B = {  # two of its 64 layers, one of each kind, and a tiny vocabulary
 }
 # Small enough to emulate, and large enough to split K and to sample in two slices.
 STAND_IN = {"intermediate_size": 1024, "vocab_size": 4200}
-# The hidden size, an expert's intermediate size, the number of experts, and top-k.
-MIXTURES = {"Qwen3-30B-A3B": (2048, 768, 128, 8), "Mixtral-8x7B": (4096, 14336, 8, 2)}
+# The hidden size, an expert's intermediate size, the number of experts, top-k, and the family of its router.
+MIXTURES = {
+    "Qwen3-30B-A3B": (2048, 768, 128, 8, "mixtral"),
+    "Mixtral-8x7B": (4096, 14336, 8, 2, "mixtral"),
+    "gpt-oss-20b": (2880, 2880, 32, 4, "gpt_oss"),
+    "an eighth of DeepSeek-V3's": (7168, 256, 256, 8, "glm4_moe"),
+}
 
 
 def large_model(target: Target, format: WeightFormat | None = None) -> Path:
@@ -113,12 +120,18 @@ def _without_weights(target: Target, name: str, settings: Mapping[str, Any]) -> 
 
 def mixtures(config: ModelConfig, on_gpu: bool) -> dict[str, ModelConfig]:
     """The large model with the MoE block of each published model, or with a small one on the emulator."""
-    found = MIXTURES if on_gpu else {"stand-in": (128, 64, 5, 2)}
+    found = MIXTURES if on_gpu else {"stand-in": (128, 64, 5, 2, "mixtral")}
     return {name: _with_experts(config, *sizes) for name, sizes in found.items()}
 
 
-def _with_experts(config: ModelConfig, hidden: int, width: int, count: int, top_k: int) -> ModelConfig:
+def _with_experts(
+    config: ModelConfig, hidden: int, width: int, count: int, top_k: int, family: str
+) -> ModelConfig:
     expert = GatedMlpConfig(hidden=hidden, norm_eps=config.norm_eps, channels=range(width))
     moe = MoeConfig(hidden=hidden, norm_eps=config.norm_eps, expert=expert, count=count, top_k=top_k)
+    if family == "gpt_oss":
+        moe = replace(moe, expert=replace(expert, biased=True, activation=Epilogue.CLAMPED_SWIGLU))
+    elif family == "glm4_moe":
+        moe = replace(moe, shared=expert, router=Router(sigmoid=True, groups=8, top_groups=4, scale=2.5))
     layer = (replace(config.attention_blocks[0], hidden=hidden), moe)
-    return replace(config, family="mixtral", hidden=hidden, layers=(layer,))
+    return replace(config, family=family, hidden=hidden, layers=(layer,))

@@ -19,6 +19,7 @@ OVERRIDES = {
     "qwen2": {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1},
     "qwen3_moe": {"moe_intermediate_size": 64, "mlp_only_layers": [1]},
     "glm4_moe": {"moe_intermediate_size": 64, "use_qk_norm": True, "attention_bias": True},
+    "gpt_oss": {"intermediate_size": 96},
     "mixtral": {"intermediate_size": 64},
     "gemma3": {"rope_scaling": {"rope_type": "linear", "factor": 8}},
     "gemma4": GEMMA4_WHOLE,
