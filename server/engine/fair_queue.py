@@ -107,9 +107,12 @@ class FairQueue:
             )
             yield from itertools.islice(filter(None, heads), limit)
 
-    def victim(self) -> Choice | None:
-        """The choice to preempt when a running choice needs a page."""
-        return self._pick_victim(self.running, self._pages_by(_caller))
+    def victim(self, window: int = 0) -> Choice | None:
+        """The choice to preempt when a running choice needs a page.
+
+        One that has outgrown a sliding `window` is spared if it can be: with a page of that, it loses all.
+        """
+        return self._pick_victim(self.running, self._pages_by(_caller), window)
 
     def victim_for(self, choice: Choice, pages: int) -> Choice | None:
         """The choice to preempt, if any, for a waiting one that lacks a slot, or else `pages` new pages.
@@ -155,13 +158,14 @@ class FairQueue:
         for _, peers in itertools.groupby(queue.by_priority, _priority):
             yield from _least_loaded_first(peers, self._excess)
 
-    def _pick_victim(self, choices: Iterable[Choice], held: Counter[bytes]) -> Choice | None:
+    def _pick_victim(self, choices: Iterable[Choice], held: Counter[bytes], window: int = 0) -> Choice | None:
         """The newest choice of the largest lowest-priority request, of the caller that holds the most."""
         oldest, share = min(self.running, key=_arrival), self._fair_share
 
-        def order(choice: Choice) -> tuple[int, int, int, tuple[int, int]]:
-            request = choice.request
-            return held[request.caller], request.priority, max(request.running, share), _arrival(choice)
+        def order(choice: Choice) -> tuple[int, ...]:
+            request, is_short = choice.request, choice.num_computed <= window
+            size = max(request.running, share)
+            return held[request.caller], request.priority, size, is_short, *_arrival(choice)
 
         return max((choice for choice in choices if choice is not oldest), key=order, default=None)
 

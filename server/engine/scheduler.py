@@ -168,7 +168,7 @@ class Scheduler:
         if choice not in self._queue.running:  # preempted just now
             return
         while self._reach(choice) == choice.num_computed:
-            if (victim := self._queue.victim()) is choice or victim is None:
+            if (victim := self._queue.victim(self._limits.window)) is choice or victim is None:
                 return
             self._preempt(victim)
         self._grow(choice, choice.num_computed + 1)

@@ -75,6 +75,13 @@ def test_decodes_that_fill_the_window_pool_go_on_with_no_preemption_and_the_metr
     assert all(len(step) == 4 for step in runner.steps[4:])
 
 
+def test_short_requests_that_grow_do_not_make_a_long_one_start_again():
+    loop = StepLoop(runner := FakeRunner(replace(LIMITS, window_pages=15, step_tokens=64)))
+    drain(loop, *(Generate(id, text(id, 20), 300) for id in (1, 2, 3)), Generate(0, text(0, 4000), 300))
+    assert loop.preemptions
+    assert sum(span.stop - span.start for step in runner.steps for span in step) < 4000 + 2000
+
+
 def test_a_chunk_takes_the_whole_budget_or_else_the_free_pages():
     for pages, lengths in ((132, [8192, 8192 - 1]), (104, [6656, 6400, 3327])):
         runner = FakeRunner(replace(LIMITS, step_tokens=8192, window_pages=pages))
@@ -133,7 +140,7 @@ def from_the_cache(runner):
 
 def after_preemption(runner):
     loop = plain_loop(runner, window_pages=8)
-    tokens = answer(loop, *(Generate(id, text(id, 58, IDS), 12) for id in (1, 2, 3)))
+    tokens = answer(loop, *(Generate(id, text(id, 58, IDS), 12, priority=-1) for id in (1, 2, 3)))
     assert loop.preemptions
     return tokens
 
