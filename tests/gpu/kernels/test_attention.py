@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from nybble.gpu.device import upload
+from nybble.gpu.batch import BatchWriter
+from nybble.gpu.device import upload, upload_tables
 from nybble.gpu.formats.dense import DenseWeight
-from nybble.gpu.spans import Span
+from nybble.gpu.spans import Limits, Span
 from nybble.gpu.tables import Tables
 from support.attention import check
 from support.devices import (
@@ -155,3 +156,15 @@ def test_gather_looks_up_tokens_and_enters_new_pages(kind):
         device.read(residual)[:72], table[[*tokens[2, 60:130], tokens[0, 3], tokens[1, 64]]]
     )
     assert device.read(tables.pages).tolist() == [[-1, -1, -1], [-1, 7, -1], [-1, 5, 9]]
+
+
+@every_device
+def test_gather_enters_a_page_of_each_pool_for_every_row(kind):
+    device, limits = open_device(kind), Limits(2, 128, 9, 2, 2, window=40, window_pages=4)
+    tables = upload_tables(device, np.zeros((2, 128)), np.full((4, 2), -1))
+    spans = [Span(1, 64, 65, 0, (7,), new_window_pages=(2,)), Span(0, 0, 1, 0, (5,), new_window_pages=(3,))]
+    writer = BatchWriter(device.attention_work.most(2, 2, 2), 2, limits)
+    batch = writer.write(spans, device.attention_work)[0].of(writer.views(upload(device, writer.buffer)))
+    embedding = device.load_matrix([DenseWeight("table", np.zeros((16, 64), np.float16))])
+    device.gather(batch, tables, embedding, device.empty((2, 64), np.float32))
+    assert device.read(tables.pages).tolist() == [[5, -1], [-1, 7], [3, -1], [-1, 2]]

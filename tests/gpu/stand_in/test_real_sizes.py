@@ -1,9 +1,11 @@
 """The Python that only a GPU runs, at published sizes: start-up, graphs, steps and benchmarks."""
 
 import json
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -13,9 +15,11 @@ from nybble.tools.dev.synthetic.vision import write_vision_checkpoint
 from nybble.tools.gpu_check.benchmarks import RUNS
 from nybble.tools.gpu_check.shapes import LLAMA_3_8B
 from support.drawings import part, user
+from support.published import GEMMA_4_26B_A4B, GEMMA_4_31B, GLM_4_7_FLASH, GPT_OSS_20B
 from support.served import served
 
 exhaustive = pytest.mark.exhaustive
+SHAPES = sorted(Path(os.environ.get("NYBBLE_FIXTURES", os.devnull)).glob("shapes/*/config.json"))
 
 QWEN3_30B_A3B = {
     **{"model_type": "qwen3_moe", "num_hidden_layers": 48, "hidden_size": 2048, "vocab_size": 151936},
@@ -51,7 +55,10 @@ RTX_4090 = {"STUB_ARCH": "89", "STUB_SMS": "128", "STUB_SHARED": str(99 << 10), 
 def shapes_of(folder, sizes):
     """An AWQ model's config and tokenizer, for --random-weights."""
     config = write_checkpoint(folder, group_size=128, vocab_size=sizes["vocab_size"]) / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | sizes))
+    written = json.loads(config.read_text())
+    if sizes in (GEMMA_4_31B, GEMMA_4_26B_A4B, GPT_OSS_20B, GLM_4_7_FLASH):  # Llama's settings do not suit
+        written = {"quantization_config": written["quantization_config"]}
+    config.write_text(json.dumps(written | sizes))
     (folder / "model.safetensors").unlink()
     return folder
 
@@ -65,12 +72,35 @@ def shapes_of(folder, sizes):
         pytest.param(QWEN2_72B, "--tp=2 --kv-cache=int8", RTX_4090, id="72B-two-4090s", marks=exhaustive),
         pytest.param(QWEN3_6_27B, "--speculate=ngram", RTX_4090, id="hybrid-27B-4090", marks=exhaustive),
         pytest.param(QWEN3_6_35B_A3B, "--kv-cache=int8", RTX_4090, id="hybrid-35B-4090", marks=exhaustive),
+        pytest.param(GEMMA_4_31B, "--speculate=ngram", RTX_4090, id="gemma-31B-4090", marks=exhaustive),
+        pytest.param(GEMMA_4_26B_A4B, "--kv-cache=int8", RTX_4090, id="gemma-26B-4090", marks=exhaustive),
+        pytest.param(GPT_OSS_20B, "--kv-cache=int4", RTX_4090, id="gpt-oss-20b-4090", marks=exhaustive),
+        pytest.param(GLM_4_7_FLASH, "--speculate=ngram", RTX_4090, id="GLM-Flash-4090", marks=exhaustive),
     ],
 )
 def test_a_server_fills_the_card_and_runs_every_kind_of_step(tmp_path, monkeypatch, sizes, flags, card):
     for name, value in card.items():
         monkeypatch.setenv(name, value)
-    with served(shapes_of(tmp_path / "model", sizes), "--random-weights", *flags.split()) as server:
+    log = run_every_kind_of_step(shapes_of(tmp_path / "model", sizes), *flags.split())
+    if sizes is LLAMA_3_8B and not card:
+        # Of 80 GiB, the weights take 5.3, and the buffers for a step about 1. A token takes 128 KiB.
+        assert 72.4 * 2**30 < int(re.search(r"pool of (\d+) tokens", log)[1]) << 17 < 74.1 * 2**30
+
+
+@exhaustive
+@pytest.mark.parametrize("config", SHAPES, ids=lambda config: config.parent.name)
+def test_so_does_each_config_of_the_fixtures_on_as_few_cards_as_it_fits(nybble, tmp_path, config):
+    settings = json.loads(config.read_text())
+    settings.pop("vision_config", None)  # the fixtures have no settings for an image processor
+    vocab_size = settings.get("padded_vocab_size") or settings.get("text_config", settings)["vocab_size"]
+    folder = shapes_of(tmp_path / "model", {"vocab_size": vocab_size})
+    (folder / "config.json").write_text(json.dumps(settings))
+    fits = (tp for tp in (1, 2, 4) if "fits: yes" in nybble("plan", folder, f"--tp={tp}").stdout)
+    run_every_kind_of_step(folder, f"--tp={next(fits)}")
+
+
+def run_every_kind_of_step(folder, *flags):
+    with served(folder, "--random-weights", *flags) as server:
         session_len = int(re.search(r"sessions of (\d+)", server.log)[1])
         bodies = [
             {"prompt": [7] * (session_len - 8)},
@@ -84,9 +114,7 @@ def test_a_server_fills_the_card_and_runs_every_kind_of_step(tmp_path, monkeypat
     assert [reply["usage"]["completion_tokens"] for reply in replies] == [8, 300 * 8, 8]
     assert re.search(r"Tuned [1-9]\d* operations", log), log
     assert "Stub 0" in log and not re.search("WARNING|made again", log), log
-    if sizes is LLAMA_3_8B and not card:
-        # Of 80 GiB, the weights take 5.3, and the buffers for a step about 1. A token takes 128 KiB.
-        assert 72.4 * 2**30 < int(re.search(r"pool of (\d+) tokens", log)[1]) << 17 < 74.1 * 2**30
+    return log
 
 
 @exhaustive

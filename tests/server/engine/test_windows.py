@@ -10,7 +10,7 @@ from nybble.gpu.sampling import Sampling
 from nybble.gpu.spans import PAGE_TOKENS, Limits, Span
 from nybble.server.engine.ipc.messages import Generate
 from nybble.server.engine.loop import StepLoop
-from nybble.tools.dev.synthetic.decoder import write_checkpoint
+from nybble.tools.dev.synthetic.decoder import GEMMA4_WHOLE, write_checkpoint
 from support import oracle
 from support.draining import drain, plain_loop
 from support.fake_runner import VOCAB, FakeRunner, solo
@@ -91,6 +91,7 @@ def test_a_chunk_takes_the_whole_budget_or_else_the_free_pages():
 
 WINDOW, TIGHT_PAGES = 70, 3
 FAMILIES = {"mistral": {}, "qwen2": {"use_sliding_window": True, "max_window_layers": 1}}
+FAMILIES["gemma4_text"] = GEMMA4_WHOLE  # its last layers read the caches of earlier ones
 OPTIONS = {"session_len": 384, "kv_tokens": 1024, "step_tokens": 160, "speculate": "ngram"}
 BOUNDS = {"numpy": 1e-4, "cpu": 0.015, "emulator": 0.03}  # in nats, against the oracle
 IDS = range(8, 300)
@@ -170,6 +171,7 @@ def write(folder, family):
     ("family", "backend", "kv_cache", "tp"),
     [
         ("mistral", "numpy", "auto", 1),
+        ("gemma4_text", "numpy", "auto", 1),
         ("qwen2", "cpu", "auto", 1),
         ("qwen2", "cpu", "int8", 1),
         pytest.param("qwen2", "numpy", "int4", 1, marks=exhaustive),

@@ -11,6 +11,7 @@ from nybble.server.engine.ipc.messages import EngineOptions
 from nybble.server.engine.startup.start import start_runner
 from nybble.tools.cli import nybble
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
+from support.published import GEMMA_4_31B
 
 AWQ = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}}
 MISTRAL_7B = AWQ | {
@@ -34,6 +35,15 @@ def plan(tmp_path):
         return json.loads(shown) if as_json else shown
 
     return run
+
+
+@pytest.mark.parametrize("flags", ["", "--kv-tokens 131072", "--max-batch-size 1"])
+def test_at_128k_gemma_4_31b_takes_under_a_quarter_of_the_kv_that_every_page_would(plan, flags):
+    planned = plan(GEMMA_4_31B | AWQ, f"--gpu-memory-gib 79 --session-len 131072 {flags}")
+    full, windowed = 10 * 4 * 512 * 2 * 2, 50 * 16 * 256 * 2 * 2  # bytes of a token
+    held, tokens = planned["ranks"][0]["kv_bytes"], planned["kv_tokens"]
+    assert planned["fits"] and tokens >= planned["session_len"] == 131072
+    assert held == tokens * full + planned["window_tokens"] * windowed < tokens * (full + windowed) / 4
 
 
 def test_short_requests_and_whole_sessions_can_each_use_half_of_the_memory(plan):
