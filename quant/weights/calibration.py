@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from ...models.blocks.moe import shared_expert
 from ...models.blocks.per_layer import PerLayerConfig
 from .arrays import Arrays, Floats, Tensor
 from .experts import gated
-from .stepper import Stepper, require_finite
+from .stepper import Observer, Stepper, require_finite
 from .streams import Windows
 
 FILE = "calibration.safetensors"
@@ -100,19 +101,29 @@ class _Channels:
 def measure_block(stepper: Stepper, weights: BlockWeights, residuals: Floats) -> Statistics:
     """The statistics of each projection's inputs. The residuals are taken through the block, in place."""
     if isinstance(block := weights.config, BranchesConfig):
-        dense, routed = (measure_block(stepper, each, residuals.copy()) for each in block.split(weights))
+        dense, routed = (_measure(stepper, each, residuals, stepper.watch) for each in block.split(weights))
         stepper.advance(weights, residuals)
+        require_finite(weights.matrices[f"{DENSE}down"].name, residuals)
         return routed | {DENSE + name: values for name, values in dense.items()}
     if isinstance(block, PerLayerConfig):
         stepper.advance(weights, residuals)
         return {}
+    return _measure(stepper, weights, residuals, stepper.advance)
+
+
+def _measure(
+    stepper: Stepper,
+    weights: BlockWeights,
+    residuals: Floats,
+    run: Callable[[BlockWeights, Floats, Observer], None],
+) -> Statistics:
     inputs, outputs = _Channels(stepper.arrays), _Channels(stepper.arrays)
     shared = shared_expert(weights)  # whose down, alone of the experts', gets every token
     for some in stepper.batches(residuals):
         inputs.add(x := stepper.normed(some, weights.input_gain))
         if shared:
             outputs.add(gated(stepper.arrays, x, shared["gate"], shared["up"]))
-    stepper.advance(weights, residuals, outputs.add)
+    run(weights, residuals, outputs.add)
     require_finite([*weights.matrices.values()][-1].name, residuals)
     first, *_, last = (weights.config.experts or [weights.config])[0].projections
     return inputs.named(first) | outputs.named(last)

@@ -109,9 +109,8 @@ def fold_into_source(
     """The same for the `input_sources`. A gate that multiplies them afterwards is left alone."""
     if isinstance(weights.config, DeltaNetConfig):
         return _fold_into_gain(config, weights, "delta_norm", wanted)
-    if isinstance(block := weights.config, AttentionConfig) and (
-        block.value_norm or "v" not in block.matrices
-    ):
+    block = weights.config
+    if isinstance(block, AttentionConfig) and (block.value_norm or "v" not in block.matrices):
         return weights, np.ones_like(wanted)  # a norm follows v, or it serves as k or for other layers too
     role = "v" if isinstance(weights.config, AttentionConfig) else "up"
     return weights.updated(None, **{role: fold_into_outputs(weights.matrices[role], wanted)}), wanted

@@ -88,6 +88,12 @@ class Stepper:
                 some[..., : self.config.hidden] = result.reshape(*some.shape[:2], -1)
                 self._keep_shared(loaded, some)
 
+    def watch(self, weights: BlockWeights, residuals: Floats, observe: Observer) -> None:
+        """The same, but the residuals stay as they are."""
+        with self.loaded(weights) as loaded:
+            for some in self.batches(residuals):
+                self.run(loaded, some, observe)
+
     def _enter(self, block: Block, state: Any, step: Step, rows: Floats) -> None:
         """Give the device the residual, and what the block would have had from earlier in a whole step."""
         device, hidden = self.device, self.config.hidden

@@ -31,7 +31,8 @@ class Pipeline(AbstractContextManager["Pipeline"], AbstractAsyncContextManager["
 
     def __init__(self, thread: EngineThread) -> None:
         self._thread = thread
-        self._multimodal = thread.llm.processor.is_multimodal
+        processor = thread.llm.processor  # if it skips a tower, it refuses an image itself, with the reason
+        self._multimodal = processor.is_multimodal or processor.config.skips_tower
         weakref.finalize(self, thread.close)  # also at exit
 
     @overload

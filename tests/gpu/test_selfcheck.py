@@ -118,6 +118,7 @@ def test_the_full_check_finds_a_fault_in_a_larger_tile(folder, plant, caplog):
         ("common/reorder.cu", "(order)[pair]", "(order)[pair / 2]", "reorder"),
         ("common/join.cu", "pair.y, up.y", "pair.y, up.x", "join"),
         ("common/add_norm.cu", "if (bias)", "if (!bias)", "add_norm"),
+        ("common/sandwich_norm.cu", "x.add(update, scale)", "x.add(update)", "sandwich_norm"),
         ("common/gather.cu", "channel = token - first,", "channel = (token - first) / 2 * 2,", "gather"),
         ("sampling/sample_score.cu", "+ logit * 0", "+ 0.001f", "sampling"),
         ("sampling/sample_draw.cu", "key_of(distance) <= so_far.cutoff &&", "", "sampling"),

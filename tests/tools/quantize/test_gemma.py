@@ -42,12 +42,13 @@ def test_the_report_has_the_perplexity_of_the_whole_model(source):
 
 
 def test_calibration_beats_plain_rounding_and_what_is_not_served_is_kept(source, options, tmp_path):
-    exact, kl = logprobs(source), {}
-    for method in ("awq", "rtn", "smooth"):
-        quantize(str(source), out := tmp_path / method, options, method=method)
-        kl[method] = (np.exp(exact) * (exact - logprobs(out))).sum(axis=2).mean()
-    print(kl)
-    assert kl["awq"] < 0.8 * kl["rtn"] and kl["smooth"] < kl["rtn"] / 10
+    kl = {
+        m: quantize(str(source), tmp_path / m, options, method=m).accuracy.kl
+        for m in ("awq", "rtn", "smooth")
+    }
+    assert kl["awq"] < kl["rtn"] / 3 and kl["smooth"] < kl["rtn"] / 30
+    exact = logprobs(source)
+    assert (np.exp(exact) * (exact - logprobs(out := tmp_path / "smooth"))).sum(axis=2).mean() < 0.003
     assert set(CARRIED) < {name for path in out.glob("*.safetensors") for name in load_file(path)}
     ignored = json.loads((out / "config.json").read_text())["quantization_config"]["ignore"]
     for module in ("per_layer_model_projection", "layers.0.per_layer_input_gate", "layers.0.router.proj"):

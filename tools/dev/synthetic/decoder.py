@@ -162,9 +162,10 @@ def decoder_tensors(config: ModelConfig, rng: np.random.Generator) -> Iterator[t
         return rng.standard_normal((outputs, inputs), np.float32) * np.float32(gain / inputs**0.5)
 
     def norm(location: GainLocation) -> tuple[str, NDArray[Any]]:
-        return f"{location.module}.weight", (rng.uniform(0.6, 1.4, location.size) - location.offset).astype(
-            dtype
-        )
+        gain = rng.uniform(0.6, 1.4, location.size)
+        if config.family.startswith("gemma4") and location.module.endswith("k_norm"):
+            gain *= location.size**-0.5  # its scores have no scale but what the gains have learnt
+        return f"{location.module}.weight", (gain - location.offset).astype(dtype)
 
     def module(
         name: str, values: NDArray[np.float32], place: Place, seed: int = 0
