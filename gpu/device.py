@@ -49,6 +49,7 @@ class Capacity:
     top_k: int = 1  # of them, for each token
     quantized_inputs: int = 0  # the most that a matmul quantizes for one token, over all of its experts
     batch_invariant: bool = False  # whether a row's bits must not depend on the other rows of its step
+    pools: bool = False  # whether a step's result is an embedding for each slot: see `Device.pool`
     delta_key_heads: int = 0  # of a gated delta net, if the model has one
     delta_value_heads: int = 0  # a multiple of them
     gated_attention: bool = False  # see `Device.attend`
@@ -280,6 +281,9 @@ class Device(Protocol):
 
     def softcap(self, logits: Array, cap: float) -> None:
         """logits = cap * tanh(logits / cap). One that is not finite stays so."""
+
+    def pool(self, x: Normed, ranges: Array, out: Array) -> None:
+        """out[i] = the sum of x's rows from ranges[i][0] up to ranges[i][1], in float32."""
 
     def reorder(self, x: Array | Normed, order: Array, out: Array) -> None:
         """Permute the columns: out = x[:, order]."""

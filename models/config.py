@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING, TypeGuard, cast
 
 from .. import NybbleError
 from ..gpu.formats.base import WeightFormat
@@ -18,6 +18,7 @@ from .blocks.delta_net import DeltaNetConfig
 from .blocks.per_layer import PerLayerConfig
 from .checkpoint.json_file import JsonSettings
 from .checkpoint.quantization import Quantization, read_quantization
+from .checkpoint.sentence_transformers import Pooling, read_pooling
 from .families.family import Layer, Names
 from .families.settings import DecoderSettings
 from .families.table import FAMILIES
@@ -48,6 +49,7 @@ class ModelConfig:
     draft_layers: int = 0  # that the files may hold after the last, and that are not run
     vision: EncoderConfig | None = None  # all the rest is then about the language model
     skips_tower: bool = False  # whether the checkpoint has a vision tower that we do not run
+    pooling: Pooling | None = None  # if it is served for embeddings, and not to generate
 
     @cached_property
     def names(self) -> Names:
@@ -206,6 +208,20 @@ def for_session(config: ModelConfig, session_len: int | None) -> ModelConfig:
     if config.attention_blocks[0].rope.kind != "dynamic" or not session_len or session_len <= config.context:
         return config
     return replace(config, context=session_len)
+
+
+def for_task(config: ModelConfig, folder: Path, task: str, pooling: str) -> ModelConfig:
+    """With `--task` and `--pooling`. An embedding model runs no head, so its files need not have one."""
+    if task == "generate" and pooling != "auto":
+        raise NybbleError("--pooling is for embeddings: leave it out, or --task generate")
+    stored = None if task == "generate" else read_pooling(folder)
+    if not (stored or task == "embed" or pooling != "auto"):
+        return config
+    written = JsonSettings.read(folder / "config.json")
+    if not written.flag("is_causal", True):
+        raise NybbleError(f"{written.quote('is_causal')}, and only causal attention is supported")
+    chosen = (stored or "last") if pooling == "auto" else cast(Pooling, pooling)
+    return replace(config, pooling=chosen, tied_embeddings=True)
 
 
 def for_images(config: ModelConfig, max_tokens: int | None) -> ModelConfig:

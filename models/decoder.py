@@ -100,6 +100,10 @@ class Decoder:
             self._parallel.gather_logits(logits)
         return logits
 
+    def pool(self, ranges: Array, out: Array) -> None:
+        """Enqueue the sum of the final hidden states over each range of the step's rows."""
+        self.device.pool(Normed(self._activations.residual, self.loaded.final_norm), ranges, out)
+
     def read_logits(self, samples: int) -> NDArray[np.float32]:
         """Wait for the last step, and return the logits of its samples."""
         return self.device.read(self._logits[:samples])[:, : self.config.vocab_size]
@@ -197,6 +201,7 @@ def capacity_of(
         top_k=top_k,
         quantized_inputs=max(inputs) if any_format or config.quantizes_input else 0,
         batch_invariant=batch_invariant,
+        pools=config.pooling is not None,
         delta_key_heads=len(delta_net.key_heads) if delta_net else 0,
         delta_value_heads=len(delta_net.value_heads) if delta_net else 0,
         gated_attention=attention.gated,

@@ -42,13 +42,14 @@ def fetch(options: LaunchOptions) -> tuple[Path, ModelConfig]:
     """Download the checkpoint if need be, and read its config. A fault in it is then reported only once."""
     from ..models.checkpoint.quantization import check_model_format
     from ..models.checkpoint.source import resolve_model
-    from ..models.config import for_images, read_config
+    from ..models.config import for_images, for_task, read_config
 
     engine = options.engine
     # On a cluster the nodes that get ranks fetch the weights, and this may not be one of them.
     weights = not engine.random_weights and engine.executor != "ray"
     folder = resolve_model(engine.folder, weights=weights, cache=options.download_dir)
-    config = for_images(read_config(folder), engine.max_image_tokens)
+    config = for_task(read_config(folder), folder, engine.task, engine.pooling)
+    config = for_images(config, engine.max_image_tokens)
     check_model_format(engine.model_format, config.quantization)
     if engine.random_weights:
         log.info("The weights are random, so every answer will be nonsense")

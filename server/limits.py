@@ -18,6 +18,7 @@ MAX_ALLOWED_TOKENS = 1 << 19
 MAX_SALT_CHARACTERS = 1024
 MAX_SAMPLES = 128  # `n`
 MAX_CHOICES = 1024  # prompts times samples
+MAX_EMBEDDINGS = 2048  # inputs
 MAX_REPLY_BYTES = 256 << 20  # made and not yet sent: all of a plain reply, or the backlog of a stream
 
 # All the open requests together

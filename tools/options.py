@@ -86,6 +86,8 @@ random_weights_flag = _flag(
     "--random-weights", "For benchmarks: make up the weights, and read or fetch none."
 )
 _ENGINE_FLAGS = (
+    _flag("--task", "embed serves /v1/embeddings. auto takes it if sentence-transformers' files are there."),
+    _flag("--pooling", "For embeddings. auto follows those files, or else takes the last token."),
     device_flag,
     click.option(
         "--arch",
@@ -102,6 +104,7 @@ _ENGINE_FLAGS = (
     ),
     _flag("--max-batch-size", "Most requests that run at once."),
     kv_tokens_flag,
+    _flag("--prefix-cache/--no-prefix-cache", "Reuse the KV cache of a prefix that was computed before."),
     _flag(
         "--snapshots",
         "Recurrent states that a hybrid model's prefix cache keeps. 0 turns that cache off.",

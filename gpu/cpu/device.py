@@ -233,6 +233,11 @@ class CpuDevice:
         logits[:] = cap * np.tanh(logits / cap) + logits * 0
 
     @operation
+    def pool(self, x: Normed, ranges: Array, out: Floats) -> None:
+        for sums, (start, stop) in zip(out, ranges, strict=True):
+            matmul.rms_norm(x.residual[start:stop], x.norm).sum(axis=0, out=sums)
+
+    @operation
     def reorder(self, x: Floats | Normed, order: Array, out: Floats) -> None:
         out[:] = (matmul.rms_norm(x.residual, x.norm) if isinstance(x, Normed) else x)[:, order]
 

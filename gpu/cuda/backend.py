@@ -29,6 +29,7 @@ from .delta_net import delta_net_sources
 from .device import KernelDevice, sources
 from .driver import CudaDriver
 from .nccl import NcclCollective
+from .pool import POOL
 from .ranks import RANK_SOURCES
 from .records import min_staging_bytes
 from .slabs import library_sources, may_use_cublas
@@ -82,6 +83,7 @@ class CardInfo(DeviceInfo):
         shapes, fuses = needs.capacity.attention, needs.capacity.experts > 0
         found = sources(dtype, needs.formats, shapes, card.shared_bytes, needs.kv_bits, experts=fuses)
         found += delta_net_sources(dtype) if needs.capacity.delta_value_heads else []
+        found += [POOL] if needs.capacity.pools else []
         if needs.encoder_head_sizes:
             from .vision import vision_sources  # a text model never imports it
 

@@ -33,6 +33,7 @@ from .matmul import Matmuls
 from .matmul_heads import matmul_heads, matmul_heads_source
 from .memory import Memory
 from .mixture import FusedMixture, MixtureProblem, mixture_sources
+from .pool import pool
 from .records import PackedMatrix, Repacker, gather_source, repack_source
 from .sampling import SAMPLING_SOURCES, Sampler
 from .sandwich import SOFTCAP, sandwich_norm, softcap
@@ -83,7 +84,10 @@ class KernelDevice:
         self.driver, self.capacity, self.description = driver, capacity, driver.card.name
         self.dtype = self.kv_dtype = np.dtype(dtype)
         self.kernels = kernels = Kernels(driver)
-        self.memory = memory = Memory(driver, capacity.samples * SAMPLE.itemsize, allocator)
+        pooled_bytes = 4 * capacity.slots * capacity.hidden if capacity.pools else 0
+        self.memory = memory = Memory(
+            driver, max(capacity.samples * SAMPLE.itemsize, pooled_bytes), allocator
+        )
         self.tuning = Tuning()
         self.new_matmuls(capacity)
         self.attention = PagedAttention(kernels, memory, driver.card, self.dtype, capacity, self.tuning)
@@ -105,7 +109,7 @@ class KernelDevice:
         if capacity.experts:
             self.route = RouteLauncher(kernels, memory, capacity).route
         self.fused_mixture = FusedMixture(kernels, memory, driver.card, self.dtype, capacity, self.tuning)
-        self.combine = partial(combine, kernels)
+        self.combine, self.pool = partial(combine, kernels), partial(pool, kernels)
         self.row_tokens = partial(ranks.row_tokens, kernels)
         self.join_logits = partial(ranks.join_logits, kernels)
         self.convert = partial(ranks.convert, kernels)

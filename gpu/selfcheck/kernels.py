@@ -21,6 +21,7 @@ from .delta_net import SHORT_SPANS, delta_net_error_ratio, long_spans
 from .experts import experts_error_ratio, mixture_checks, plan_of, routing_error_ratio, row_counts
 from .heads import heads_error_ratio
 from .matmul import add_norm_error_ratio, matmul_error_ratio
+from .pool import pool_error_ratio
 from .ranks import ranks_error_ratio
 from .sandwich import sandwich_error_ratio
 from .step import SAMPLINGS, gather_error_ratio, sampling_error_ratio
@@ -79,6 +80,8 @@ def vector_cases(device: Device, model: ModelUses) -> Iterator[Case]:
 def cuda_cases(device: KernelDevice, model: ModelUses, thorough: bool) -> Iterator[Case]:
     needs, at_once = model.needs, device.capacity.samples
     yield from _common_cases(device, model, min(device.capacity.rows, 70 if thorough else 3))
+    if device.capacity.pools:
+        yield Case("pooling", partial(pool_error_ratio, device))
     if needs.sharded:
         yield Case("a kernel on either side of a collective", partial(ranks_error_ratio, device))
     for first in range(0, len(SAMPLINGS), at_once):

@@ -17,6 +17,7 @@ from ... import NybbleError
 from .json_file import read_json
 from .plain_file import read_plain, refuse_foreign_link
 from .quantization import SIDE_FILES
+from .sentence_transformers import EMBEDDING_FILES
 
 ADAPTER = "adapter_config.json"
 CONFIG_FILES = (
@@ -55,7 +56,8 @@ _PATH_KEYS = (
 def model_files(folder: Path) -> set[str]:
     """Its configs, its tokenizer, and the code that they name."""
     configs = _files_in(folder).intersection(CONFIG_FILES)
-    return configs | _code(folder, configs) | tokenizer_files(folder)
+    embedding = {name for name in EMBEDDING_FILES if (folder / name).is_file()}
+    return configs | embedding | _code(folder, configs) | tokenizer_files(folder)
 
 
 def tokenizer_files(folder: Path) -> set[str]:

@@ -9,10 +9,12 @@ from pathlib import Path
 from ... import NybbleError
 from ..config import read_config
 from .model_files import CONFIG_FILES, NAMED_TEMPLATES, OTHER_VOCABULARIES, TOKENIZER_SETTINGS, VOCABULARIES
+from .sentence_transformers import EMBEDDING_FILES
 from .tensor_files import LAYOUTS, STRAYS, chosen_weights, read_index
 
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w./-]*))?", re.ASCII)
-SMALL_FILES = (*CONFIG_FILES, *VOCABULARIES, *TOKENIZER_SETTINGS, NAMED_TEMPLATES, "tokenizer.[0-9]*.json")
+SETTINGS_FILES = (*CONFIG_FILES, *EMBEDDING_FILES)
+SMALL_FILES = (*SETTINGS_FILES, *VOCABULARIES, *TOKENIZER_SETTINGS, NAMED_TEMPLATES, "tokenizer.[0-9]*.json")
 
 
 def resolve_model(
@@ -39,7 +41,7 @@ def resolve_model(
             f"there is no folder {path.name!r} in {path.parent.resolve()}; "
             f"if {name} is a hub id, run from a place that has no folder {path.parent.name!r}"
         )
-    folder = _download(name, SMALL_FILES if weights or tokenizer else CONFIG_FILES, revision, cache)
+    folder = _download(name, SMALL_FILES if weights or tokenizer else SETTINGS_FILES, revision, cache)
     read_config(folder)  # refuse a model before fetching its weights, not after
     if (weights or tokenizer) and not any((folder / file).exists() for file in VOCABULARIES):
         _download(name, OTHER_VOCABULARIES, folder.name, cache)

@@ -10,7 +10,7 @@ from ..http.admission import Admission
 from ..http.route import Route
 from ..http.server import HttpServer
 from .lmdeploy import routes as lmdeploy
-from .openai import completions, models, tokens
+from .openai import completions, embeddings, models, tokens
 from .openai.errors import OPENAI
 from .openai.requests import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from .openai.responses import ChatChoice, Completion, TextChoice
@@ -21,6 +21,7 @@ _route = partial(Route, dialect=OPENAI)
 ROUTES = (
     _route("/v1/chat/completions", completions.chat, ChatRequest, Completion[ChatChoice], streams=True),
     _route("/v1/completions", completions.complete, CompletionRequest, Completion[TextChoice], streams=True),
+    _route("/v1/embeddings", embeddings.embed, embeddings.EmbeddingRequest, embeddings.EmbeddingList),
     _route("/v1/models", models.list_models, None, models.ModelList),
     _route("/v1/models/{model}", models.get_model, None, models.ModelCard),
     _route("/tokenize", tokens.tokenize, TokenizeRequest, tokens.Tokenized, uses_engine=False),

@@ -16,7 +16,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from ...gpu.sampling import NO_BIAS, Bias, Masks, Sampling
+from ...gpu.sampling import NO_BIAS, NOT_FINITE, Bias, Masks, Sampling
 from ...gpu.spans import Limits, Span
 from .ipc.messages import Generate, ImageTile, Output, Stats, Token, TokenBytes
 from .matchers import GrammarMatchers
@@ -51,6 +51,9 @@ class StepRunner(Protocol):
     def submit(self, spans: Sequence[Span]) -> Pending:
         """`forward`, and then `sample` with no masks."""
 
+    def embed(self, spans: Sequence[Span]) -> Pending:
+        """`forward`, and then pooling."""
+
     def forward(self, spans: Sequence[Span]) -> None: ...
 
     def sample(self, masks: Masks | None) -> Pending: ...
@@ -60,7 +63,12 @@ class StepLoop:
     """Add requests at any time, and call `step` while it is `busy`. It starts with an empty prefix cache."""
 
     def __init__(
-        self, runner: StepRunner, limits: Limits | None = None, pieces: TokenBytes | None = None
+        self,
+        runner: StepRunner,
+        limits: Limits | None = None,
+        pieces: TokenBytes | None = None,
+        *,
+        prefix_cache: bool = True,
     ) -> None:
         """`limits` confines the loop to part of the runner, so that a check can force preemption."""
         whole = runner.limits
@@ -71,7 +79,7 @@ class StepLoop:
             raise ValueError(f"{limits} do not fit in the runner's {whole}")
         self.steps = 0  # committed so far; the watchdog's measure of progress
         self._runner = runner
-        self._scheduler = Scheduler(limits)
+        self._scheduler = Scheduler(limits, prefix_cache)
         self._in_flight: tuple[ScheduledStep, Pending] | None = None
         self._outputs: list[Output] = []  # for the next `step` to return
         self._matchers = GrammarMatchers(pieces, limits.slots)
@@ -133,7 +141,7 @@ class StepLoop:
             pending = self._runner.sample(self._matchers.masks(step))
         else:
             if step.spans:
-                pending = self._runner.submit(step.spans)
+                pending = (self._runner.embed if step.embeds else self._runner.submit)(step.spans)
             self._commit()
         self._in_flight = (step, pending) if pending else None
         outputs, self._outputs = self._outputs, []
@@ -174,7 +182,10 @@ class StepLoop:
         if not self._in_flight:
             return
         (step, pending), self._in_flight = self._in_flight, None
-        outputs = self._scheduler.commit(step, _read_samples(step, pending.result()))
+        if step.embeds:
+            outputs = self._commit_embeddings(step, pending.result())
+        else:
+            outputs = self._scheduler.commit(step, _read_samples(step, pending.result()))
         self.steps += 1
         if self._matchers.active or self._queue_seconds:
             outputs = list(map(self._annotate, outputs))
@@ -186,6 +197,20 @@ class StepLoop:
         self._outputs += (
             [each for each in outputs if failed.get(each.id, each) is each] if failed else outputs
         )
+
+    def _commit_embeddings(self, step: ScheduledStep, rows: NDArray[np.float32]) -> list[Output]:
+        """To the scheduler, each is an answer of one token."""
+        ending = (choice for span, choice in zip(step.spans, step.choices, strict=True) if span.samples)
+        row_of = {(choice.request.id, choice.index): row for choice, row in zip(ending, rows, strict=True)}
+        samples = tuple(Token(0 if np.isfinite(row).all() else NOT_FINITE, 0.0) for row in rows)
+
+        def with_embedding(output: Output) -> Output:
+            embedding = row_of[output.id, output.choice].tobytes()
+            return msgspec.structs.replace(output, tokens=(), finish="stop", embedding=embedding)
+
+        return [
+            each if each.error else with_embedding(each) for each in self._scheduler.commit(step, samples)
+        ]
 
     def _annotate(self, output: Output) -> Output:
         """Add what the scheduler does not know: the time in the queue, and where the grammar ends."""

@@ -87,6 +87,7 @@ class EngineRequest:
     bias: Bias
     stop_ids: frozenset[int]
     has_grammar: bool
+    embed: bool = False
     unfinished: dict[int, Choice] = field(default_factory=dict)  # by index
 
     # Kept by the fair queue:
@@ -101,9 +102,8 @@ class EngineRequest:
         banned = tuple(message.stop_ids) if message.min_tokens > 0 else ()
         bias = Bias(message.logit_bias, banned, message.min_tokens)
         scope = cache_scope(message.caller, message.cache_salt)
-        request = cls(
-            message.id, message.caller, message.priority, bias, message.stop_ids, message.grammar is not None
-        )
+        kinds = message.grammar is not None, message.embed
+        request = cls(message.id, message.caller, message.priority, bias, message.stop_ids, *kinds)
         # The image encoder also caches a tile by its digest, so that is salted too.
         tiles = tuple(replace(tile, digest=sha256(scope + tile.digest).digest()) for tile in message.tiles)
         first_prompt = PackedPrompt(array("i", message.prompt).tobytes(), message.max_tokens)
@@ -112,6 +112,7 @@ class EngineRequest:
             root_hash = scope + bytes([limits.rope_table_for(length)])
             prompt = SharedPrompt(tokens, tiles, root_hash, _shared_pages(length, limits))
             max_positions = min(length + each.max_tokens, limits.session_len) - 1
+            max_positions = length if message.embed else max_positions
             outgrows = limits.rope_table_for(length, max_positions) > root_hash[-1]
             table_stop = limits.short_prompt if outgrows else max_positions
             for index in range(first, first + message.n):
@@ -258,6 +259,10 @@ class ScheduledStep:
     recomputed: int = 0  # positions of accepted drafts, at the start of its decodes
     encode_ahead: tuple[int, float] | None = None  # a slot, and the share of its next tile to have encoded
     has_drafts: bool = False  # if so, the next positions depend on how many draft tokens are accepted
+
+    @property
+    def embeds(self) -> bool:
+        return self.choices[0].request.embed
 
     @property
     def has_room(self) -> bool:

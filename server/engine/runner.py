@@ -24,6 +24,7 @@ from ...gpu.spans import MAX_GRAPH_ROWS, VERIFY_ROWS, Limits, Span, pages_for
 from ...gpu.tables import BIAS, SETTINGS, MaskWriter, Tables, bias_row, is_plain, settings_row
 from ...models.decoder import Decoder
 from .ipc.messages import ImageTile
+from .pooling import Pooler
 
 if TYPE_CHECKING:
     from .images import ImageEmbedder
@@ -89,6 +90,7 @@ class Runner:
         self._buffer = upload(device, self._writer.buffer)
         self._batch = self._writer.views(self._buffer)
         self._samples = device.empty((limits.step_samples,), SAMPLE)
+        self._pooler = Pooler(decoder, limits.slots) if decoder.config.pooling else None
         self._to_sample = (0, True)  # the last `forward`'s samples, and whether they are all plain
         self._forward_graphs: _Graphs = {}  # by whether the step has prefill items, and its rows
         self._sample_graphs: _Graphs = {}  # by whether all its samples are plain, and their number
@@ -140,6 +142,12 @@ class Runner:
         """Enqueue a step, and return without waiting. Two steps may be pending."""
         self.forward(spans)
         return self.sample(None)
+
+    def embed(self, spans: Sequence[Span]) -> Pending:
+        """As `submit`, but each sample is its prompt's embedding, as a row of float32."""
+        assert self._pooler
+        self.forward(spans)
+        return Pending(self._pooler.pool(spans) if self.decoder.is_sampler else partial(np.empty, 0))
 
     def forward(self, spans: Sequence[Span]) -> None:
         """Enqueue a step's forward pass. `sample` must be the next call."""

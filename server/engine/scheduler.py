@@ -47,12 +47,12 @@ class Scheduler:
     `plan` may run one step ahead of `commit`, unless that step `has_drafts`.
     """
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, prefix_cache: bool = True) -> None:
         self.pool = PagePool(limits.pages)
         self._snapshots = SnapshotPool(limits) if limits.recurrent else None
         self._windows = WindowPool(limits) if limits.window else None
         self.preemptions = self._cache_queries = self._cache_hits = self._drafted = self._accepted = 0
-        self._limits = limits
+        self._limits, self._prefix_cache = limits, prefix_cache
         self._free_slots = list(reversed(range(limits.slots)))
         self._queue = FairQueue()
         self._requests: dict[int, EngineRequest] = {}  # unfinished ones, by id
@@ -296,7 +296,7 @@ class Scheduler:
 
     def _cached_pages(self, choice: Choice) -> list[int]:
         """Its pages in the prefix cache. That holds no logits, so they end before the next sample."""
-        if not self._free_slots:  # they would make no difference
+        if not (self._prefix_cache and self._free_slots):  # with no slot, they would make no difference
             return []
         return self.pool.lookup(choice.page_hashes(0, min(choice.next_sample, choice.length) // PAGE_TOKENS))
 

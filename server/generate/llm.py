@@ -50,6 +50,12 @@ class AsyncLLM:
     async def generate(self, request: GenerationRequest, context: RequestContext) -> OutputStream:
         """Make every check, the cheapest first. The engine gets nothing until the stream is read."""
         ticket, conversation = context.ticket, request.conversation
+        if request.embed and not self.processor.config.pooling:
+            raise RequestError("This server generates text. For embeddings, start one with --task embed.")
+        if self.processor.config.pooling and not request.embed:
+            raise RequestError(
+                "This server gives embeddings: use /v1/embeddings, or start it with --task generate."
+            )
         prompts = len(request.inputs) if isinstance(request.inputs, Sequence) else 1
         ticket.hold_sequences(prompts, request.sampling.n)
         scope = cache_scope(context.caller, request.cache_salt)

@@ -55,6 +55,7 @@ class PreparedRequest:
             raise RequestError(reason, param=request.param("min_tokens"))
 
         self.logprobs = request.logprobs is not None
+        self.embed = request.embed
         self.includes_stop = params.include_stop_str_in_output
         self.score_prompt, self.echo = request.score_prompt, request.echo
         self.print_special, self.omit_stop_token = not params.skip_special_tokens, request.omit_stop_token
@@ -114,8 +115,10 @@ def _prepare_texts(
     tokenizer, prompts = processor.tokenizer, []
     for text in texts:
         ids = tokenizer.encode(text) if isinstance(text, str) else text
-        added = tokenizer.missing_prefix(ids) if isinstance(text, str) and request.add_special_tokens else []
-        prompts.append(_fit(request, added, ids, processor, session_len))
+        wraps = isinstance(text, str) and request.add_special_tokens
+        added = tokenizer.missing_prefix(ids) if wraps else []
+        suffix = tokenizer.suffix if wraps and request.embed else []  # last-token pooling reads it
+        prompts.append(_fit(request, added, ids, processor, session_len, suffix))
     prepared = PreparedRequest(request, prompts, processor)
     # The text is not parsed, but it may have reasoning all the same.
     if request.sampling.thinking_token_budget >= 0 and END_THINK.encode() in tokenizer.vocabulary.pieces:
@@ -125,13 +128,18 @@ def _prepare_texts(
 
 
 def _fit(
-    request: GenerationRequest, added: list[int], ids: list[int], processor: InputProcessor, session_len: int
+    request: GenerationRequest,
+    added: list[int],
+    ids: list[int],
+    processor: InputProcessor,
+    session_len: int,
+    suffix: Sequence[int] = (),
 ) -> TokenizedPrompt:
     """Check that a prompt and its answer fit in a session."""
     param = request.param("messages" if request.conversation else "prompt")
     if request.truncate_to is not None:
-        ids = _truncated(request, ids, len(added), session_len)
-    length = len(added) + len(ids)
+        ids = _truncated(request, ids, len(added) + len(suffix), session_len)
+    length = len(added) + len(ids) + len(suffix)
     if not ids:
         raise RequestError("The prompt is empty.", param=param)
     if request.score_prompt and length < 2 and request.max_tokens == 0 and not request.echo:
@@ -148,13 +156,16 @@ def _fit(
             code="context_length_exceeded",
         )
     processor.check_ids(ids, param)
-    return TokenizedPrompt(array("i", added + ids), len(added), max_tokens)
+    return TokenizedPrompt(
+        array("i", [*added, *ids, *suffix] if suffix else added + ids), len(added), max_tokens
+    )
 
 
 def _truncated(request: GenerationRequest, ids: list[int], added: int, session_len: int) -> list[int]:
     """The tokens that the tokenizer adds are kept, and count."""
     param, limit = request.param("truncate_to"), request.truncate_to or 0
-    kept = (limit if limit > 0 else session_len - (request.max_tokens or 1)) - added
+    answer = 1 if request.max_tokens is None else request.max_tokens
+    kept = (limit if limit >= 0 else session_len - answer) - added
     if len(ids) <= kept or (kept <= 0 and limit < 0):  # no cut makes room for that answer
         return ids
     if kept <= 0:

@@ -101,6 +101,8 @@ class GenerationRequest:
     truncate_to: int | None = None  # tokens of each prompt; -1 is as many as leave room for the answer
     truncation_side: Literal["left", "right"] = "left"  # the end that is cut off
 
+    embed: bool = False  # each text gets an embedding in place of an answer
+
     # How the answer is drawn, and where it ends
     sampling: SamplingParams = field(default_factory=SamplingParams)
     logit_bias: Mapping[int, float] = field(default_factory=dict)

@@ -48,6 +48,7 @@ class OutputStream:
         self._engine, self._stats, self._pacer = engine, stats, pacer
         self._answers: list[Answer | None] = [None] * request.choices  # made as they begin
         self._echoes: dict[int, Echo] = {}  # by prompt
+        self._embeddings: dict[int, bytes] = {}  # by prompt
         self._cached = self._generated = 0
         self._counted = [(0, 0)] * request.choices  # each choice's share of those two
         self._unpaced = 0  # microseconds of work since the last wait at the pacer
@@ -57,7 +58,7 @@ class OutputStream:
         request = self.request
         scores = request.score_prompt and any(len(prompt.ids) > 1 for prompt in request.prompts)
         try:
-            if scores or any(prompt.max_tokens for prompt in request.prompts):
+            if scores or request.embed or any(prompt.max_tokens for prompt in request.prompts):
                 async with request.tiles() as tiles:
                     await self._generate(tiles, scores, deliver)
             for index, answer in enumerate(self._answers):
@@ -76,6 +77,11 @@ class OutputStream:
 
         await self.run(keep)
         return join(parts)
+
+    async def embeddings(self) -> list[bytes]:
+        """In place of `run`, for a request to `embed`: each prompt's, in float32 and not yet normalised."""
+        await self.collect()
+        return [self._embeddings.pop(index) for index in range(self.request.choices)]
 
     async def _generate(self, tiles: tuple[ImageTile, ...], scores: bool, deliver: Deliver) -> None:
         request = self.request
@@ -116,6 +122,7 @@ class OutputStream:
             grammar=request.grammar.text if request.grammar else None,
             logit_bias=request.logit_bias,
             rules=request.rules,
+            embed=request.embed,
             min_tokens=request.min_tokens,
             tiles=tiles,
             more_prompts=[PackedPrompt(each.ids.tobytes(), each.max_tokens) for each in others],
@@ -128,6 +135,9 @@ class OutputStream:
 
     async def _feed(self, index: int, output: Output, deliver: Deliver) -> Answer:
         answer = self._answers[index] or self._begin(index)
+        if output.embedding:
+            self.context.ticket.hold_reply(len(output.embedding))
+            self._embeddings[index] = output.embedding
         # A lone choice that keeps up is paced by the engine.
         paced = len(self._answers) > 1 or len(output.tokens) != 1 or self.request.echo
         each = 4 + 2 * self.request.sampling.top_logprobs

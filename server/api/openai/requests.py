@@ -29,6 +29,8 @@ DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's; a chat has no default but the end of
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 Priority = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Salt = Annotated[str, Meta(max_length=MAX_SALT_CHARACTERS)]
+# A union may hold only one kind of list, so `each_prompt` tells the four forms apart.
+Prompts = str | list[str | int | list[int]]
 Truncation = Annotated[int, Meta(ge=-1)]  # -1 is to what fits
 Tools = Annotated[list[FunctionTool], Meta(max_length=MAX_TOOLS)]
 
@@ -78,8 +80,7 @@ class GenerationFields(SamplingParams, kw_only=True):
 
 
 class CompletionRequest(GenerationFields, kw_only=True):
-    # A union may hold only one kind of list, so `_prompts` tells the four forms apart.
-    prompt: str | list[str | int | list[int]]
+    prompt: Prompts
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     add_special_tokens: bool = True
@@ -104,14 +105,7 @@ class CompletionRequest(GenerationFields, kw_only=True):
         )
 
     def _prompts(self) -> list[str | list[int]]:
-        if isinstance(self.prompt, str):
-            return [self.prompt]
-        prompts = [item for item in self.prompt if not isinstance(item, int)]
-        if not prompts:
-            return [[item for item in self.prompt if isinstance(item, int)]]
-        if len(prompts) < len(self.prompt):
-            reason = "`prompt` is a list of token ids or a list of prompts, not both."
-            raise RequestError(reason, param="prompt")
+        prompts = each_prompt(self.prompt, "prompt")
         if len(prompts) * self.n > MAX_CHOICES:
             reason = f"The number of prompts times `n` must be at most {MAX_CHOICES}."
             raise RequestError(reason, param="prompt")
@@ -196,6 +190,17 @@ class DetokenizeRequest(msgspec.Struct, kw_only=True):
     model: str = ""
     tokens: list[int]
     skip_special_tokens: bool = False
+
+
+def each_prompt(given: Prompts, param: str) -> list[str | list[int]]:
+    if isinstance(given, str):
+        return [given]
+    prompts = [item for item in given if not isinstance(item, int)]
+    if not prompts:
+        return [[item for item in given if isinstance(item, int)]]
+    if len(prompts) < len(given):
+        raise RequestError(f"`{param}` is a list of token ids or a list of prompts, not both.", param=param)
+    return prompts
 
 
 def _conversation(fields: ChatRequest | TokenizeRequest, messages: list[Message]) -> Conversation:

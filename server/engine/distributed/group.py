@@ -33,6 +33,10 @@ class RankGroup:
         self._send("submit", spans)
         return Pending(lambda: self._call("result"))
 
+    def embed(self, spans: Sequence[Span]) -> Pending:
+        self._send("embed", spans)
+        return Pending(lambda: self._call("result"))
+
     def forward(self, spans: Sequence[Span]) -> None:
         self._send("forward", spans)
 

@@ -18,6 +18,8 @@ KvCacheName = Literal["auto", "int8", "int4"]
 SumDtypeName = Literal["float32", "bfloat16"]
 SpeculateName = Literal["off", "ngram"]
 ExecutorName = Literal["local", "ray"]
+TaskName = Literal["auto", "generate", "embed"]
+PoolingName = Literal["auto", "last", "mean"]
 Finish = Literal["stop", "length", "error"]
 
 # Errors that begin with one of these are the request's own fault.
@@ -32,6 +34,8 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     known_tokens: int | None = None  # ids from here up have no text, and are never sampled
     model_format: str | None = None  # if given, it is checked against the files
     random_weights: bool = False
+    task: TaskName = "auto"
+    pooling: PoolingName = "auto"
     device: DeviceName = "auto"
     arch: int | None = None  # the architecture to build kernels for, if not the GPU's own
     dtype: DtypeName = "auto"
@@ -41,6 +45,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     max_batch_size: int | None = None
     kv_tokens: int | None = None
     kv_share: float | None = None
+    prefix_cache: bool = True
     snapshots: int | None = None  # of recurrent states, for the prefix cache
     step_tokens: int | None = None
     max_image_tokens: int | None = None  # for an encoder with dynamic resolution; 0 leaves it out
@@ -80,6 +85,7 @@ class Ready(msgspec.Struct, frozen=True, tag=True):
     pages: int = 0  # in the KV pool
     step_seconds: float = 0.0  # a step that takes longer has hung
     has_encoder: bool = True
+    prefix_cache: bool = True
 
 
 class ImageTile(msgspec.Struct, frozen=True):
@@ -148,6 +154,7 @@ class Generate(msgspec.Struct, frozen=True, tag=True):
     priority: int = 0  # among the caller's own requests, the lowest goes first
     cache_salt: bytes = b""
     rules: TokenRules | None = None
+    embed: bool = False  # each prompt's only output has its embedding. An engine is sent only one kind.
 
     @property
     def choices(self) -> int:
@@ -186,6 +193,7 @@ class Output(msgspec.Struct, frozen=True, array_like=True, gc=False):
     error: str | None = None
     queue_seconds: float = 0.0  # on a choice's first output: from its arrival to its first step
     choice: int = 0
+    embedding: bytes = b""  # float32, not yet normalised
 
 
 class Stats(msgspec.Struct, frozen=True, array_like=True):

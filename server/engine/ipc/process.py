@@ -84,7 +84,7 @@ def _start(channel: Channel, heartbeat: Heartbeat) -> StepLoop:
     runner, ready = start_model(options, lambda: sent.known_tokens if (sent := pieces()) else None)
     if isinstance(runner, RankGroup):
         channel.while_idle = runner.supervisor.check
-    loop = StepLoop(runner, pieces=pieces())
+    loop = StepLoop(runner, pieces=pieces(), prefix_cache=ready.prefix_cache)
     heartbeat.track(lambda: loop.steps, ready.step_seconds)
     channel.send(ready)
     return loop

@@ -10,7 +10,7 @@ from ....gpu.formats.w8a8 import W8A8
 from ....models.checkpoint.metadata import WeightMetadata
 from ....models.checkpoint.quantization import Quantization, check_model_format
 from ....models.checkpoint.reader import open_weights
-from ....models.config import ModelConfig, for_images, for_session, read_config
+from ....models.config import ModelConfig, for_images, for_session, for_task, read_config
 from ....models.weights import ModelWeights
 from ..ipc.messages import EngineOptions
 
@@ -18,6 +18,7 @@ from ..ipc.messages import EngineOptions
 def config_of(options: EngineOptions) -> ModelConfig:
     config = for_session(read_config(Path(options.folder)), options.session_len)
     check_model_format(options.model_format, config.quantization)
+    config = for_task(config, Path(options.folder), options.task, options.pooling)
     return for_images(config, options.max_image_tokens)
 
 

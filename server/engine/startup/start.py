@@ -103,8 +103,8 @@ def start_runner(
 
     summary = _summary(runner, options, plan, cache)
     seconds = options.step_timeout or backend.profile.step_seconds
-    pages = limits.pool_tokens // PAGE_TOKENS
-    return runner, Ready(limits.session_len, config.vocab_size, summary, pages, seconds, bool(images))
+    pages, caches = limits.pool_tokens // PAGE_TOKENS, options.prefix_cache and config.pooling != "mean"
+    return runner, Ready(limits.session_len, config.vocab_size, summary, pages, seconds, bool(images), caches)
 
 
 def backend_for(options: EngineOptions, index: int = 0) -> Backend:
@@ -137,5 +137,6 @@ def _summary(runner: Runner, options: EngineOptions, plan: MemoryPlan, cache: st
         f"KV pool of {limits.pool_tokens} tokens{windows} ({pool}{each}) in {cache}; {states}"
         f"sessions of {limits.session_len}, batches of {limits.slots}{reduced}"
         f"{', embedding on the host' if plan.embedding_on_host else ''}"
+        f"{f'; embeddings by {decoder.config.pooling} pooling' if decoder.config.pooling else ''}"
         f"{'; batch-invariant' if options.batch_invariant else ''}"
     )

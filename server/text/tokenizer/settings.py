@@ -66,6 +66,7 @@ class TokenizerConfig(_SpecialTokens):
     extra_special_tokens: Any = None  # a list like the above, or tokens by name
     chat_control_tokens: list[str] | None = None  # that only the template may write
     add_bos_token: bool | None = None  # None leaves it to the vocabulary's file
+    add_eos_token: bool | None = None
     add_prefix_space: bool | None = None
     legacy: bool | None = None  # if false, the dummy prefix precedes only the text, not each of its parts
     chat_template: str | list[_NamedTemplate] | dict[str, str] | None = None

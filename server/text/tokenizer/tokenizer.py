@@ -45,6 +45,7 @@ class Tokenizer:
             self._compile(loaded, control, vocab_size)
             self.encode(RARE_TEXT)
             self._prefix = self._find_prefix(settings, loaded.special_tokens.get("bos_token"))
+            self.suffix = self._find_suffix(settings, loaded.special_tokens.get("eos_token"), vocab_size)
             if max(self._prefix, default=0) >= vocab_size:
                 raise ValueError(
                     f"it opens a prompt with id {max(self._prefix)}, and the model has {vocab_size}"
@@ -101,13 +102,19 @@ class Tokenizer:
         }
 
     def _find_prefix(self, settings: TokenizerSettings, bos_token: str | None) -> list[int]:
-        # Only what goes before a text. Some fine-tunes also append EOS, which suits training, not a prompt.
         bare, processed = self.encode("a"), self._compiled.encode("a").ids
         prefix = processed[: processed.index(bare[0])] if bare else processed
         bos = self._ids_of(bos_token)
         if settings.config.add_bos_token is False and prefix == bos:
             return []
         return bos if settings.config.add_bos_token and not prefix else prefix
+
+    def _find_suffix(self, settings: TokenizerSettings, eos_token: str | None, vocab_size: int) -> list[int]:
+        """What is appended to a text, such as EOS. That suits training and embeddings, and not a prompt."""
+        bare, processed = self.encode("a"), self._compiled.encode("a").ids
+        suffix = processed[processed.index(bare[0]) + len(bare) :] if bare else []
+        suffix = suffix or (self._ids_of(eos_token) if settings.config.add_eos_token else [])
+        return [token for token in suffix if token < vocab_size]
 
     def _ids_of(self, *tokens: str | None) -> list[int]:
         """Tokens that the vocabulary lacks are skipped."""

@@ -14,6 +14,7 @@ from nybble.gpu.cuda.delta_net import SCAN, SCAN_SHARED_BYTES, delta_net_sources
 from nybble.gpu.cuda.device import sources
 from nybble.gpu.cuda.kernel import BFLOAT16, ELEMENT_TYPES, signature
 from nybble.gpu.cuda.matmul_heads import matmul_heads_source
+from nybble.gpu.cuda.pool import POOL
 from nybble.gpu.cuda.ranks import RANK_SOURCES
 from nybble.gpu.cuda.slabs import library_sources
 from nybble.gpu.cuda.vision import full_attention_build, vision_sources
@@ -66,7 +67,7 @@ def every_source(arch, dtype):
     own |= dict.fromkeys(vision_sources(dtype, (64, 72, 128), arch))
     own |= dict.fromkeys(delta_net_sources(dtype) if arch >= 80 else ())
     own |= dict.fromkeys([*wide_sources(dtype), matmul_heads_source(dtype)] if arch >= 80 else ())
-    return [*own, *library_sources(dtype, WEIGHT_FORMATS), compare_source(dtype), *RANK_SOURCES]
+    return [*own, *library_sources(dtype, WEIGHT_FORMATS), compare_source(dtype), *RANK_SOURCES, POOL]
 
 
 def dynamic_shared_bytes(arch, dtype):
