@@ -26,6 +26,7 @@ DEFAULT_QUEUE = 8192  # sequences, running or waiting
 QUEUE_BYTES = 256 << 20  # of their bodies, parsed or tokenized
 QUEUE_BODIES = 16  # or room for this many of the largest bodies, if that is more
 REPLIES_BYTES = 512 << 20
+STORE_BYTES = 256 << 20  # of finished responses, for `previous_response_id`
 RETRY_SECONDS = 1
 MAX_LOGGED_FIELDS = 100  # names of unknown fields
 TOKENIZER_THREADS = 3

@@ -88,6 +88,10 @@ class Conversation:
             {name: value for name, value in named.items() if value is not None} | self.template_kwargs | opens
         )
 
+    def require_call(self, name: str) -> None:
+        """Exactly one, of this tool."""
+        self.tool_choice, self.allowed_tools, self.parallel_tool_calls = "required", {name}, False
+
     def images(self) -> list[ImageInput]:
         lists = (message["content"] for message in self.messages if isinstance(message["content"], list))
         return [part for parts in lists for part in parts if isinstance(part, ImageInput)]

@@ -22,6 +22,36 @@ SAMPLING = {"temperature": 0.5, "top_k": 3, "top_p": 0.9, "min_p": 0.1, "seed": 
 PENALTIES = {"repetition_penalty": 1.1, "presence_penalty": 1, "logit_bias": {"5": 1}, "stop_token_ids": [3]}
 STREAM = {"stream": True, "stream_options": {"include_usage": True}, "stop": ["a"]}
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
+FUNCTION = {"type": "function", **TOOLS[0]["function"]}
+ITEMS = [
+    {"role": "developer", "content": [{"type": "input_text", "text": "hi"}]},
+    {"type": "reasoning", "summary": [], "encrypted_content": "nybble.YQ=="},
+    {"type": "function_call", "call_id": "1", "namespace": "n", "name": "f", "arguments": "{}"},
+    {"type": "function_call_output", "call_id": "1", "output": "a"},
+]
+RESPONSE = {
+    "instructions": "a",
+    "reasoning": {"effort": "low", "context": "current_turn"},
+    "include": ["message.output_text.logprobs"],
+    "text": {"format": {"type": "json_schema", "schema": SCHEMA}},
+    "metadata": {"a": "b"},
+}
+THOUGHT = {"type": "thinking", "thinking": "", "signature": "nybble.YQ=="}
+DOCUMENT = {"type": "document", "source": {"type": "text", "data": "a"}, "title": "b"}
+BLOCKS = [
+    *USER,
+    {"role": "assistant", "content": [THOUGHT, {"type": "tool_use", "id": "1", "name": "f", "input": {}}]},
+    {
+        "role": "user",
+        "content": [{"type": "tool_result", "tool_use_id": "1", "content": [DOCUMENT], "is_error": True}],
+    },
+]
+MESSAGE = {
+    "system": [{"type": "text", "text": "a", "cache_control": {"type": "ephemeral"}}],
+    "thinking": {"type": "enabled", "budget_tokens": 1, "display": "omitted"},
+    "tools": [{"name": "f", "input_schema": SCHEMA, "input_examples": [{"a": 1}]}],
+    "tool_choice": {"type": "tool", "name": "f"},
+}
 BODIES = [
     (CHAT, {"messages": USER, "logprobs": True, "top_logprobs": 2, **SAMPLING, **STREAM}),
     (
@@ -36,6 +66,12 @@ BODIES = [
     ("/v1/encode", {"input": ["a"], "do_preprocess": True, "add_bos": True}),
     ("/generate", {"input_ids": [1, 2], "return_logprob": True, "session_id": -1, **STREAM}),
     ("/get_ppl", {"input": [1, 2, 3]}),
+    ("/v1/responses", {"input": ITEMS, "tools": [{"type": "namespace", "name": "n", "tools": [FUNCTION]}]}),
+    ("/v1/responses", {"input": "a", "previous_response_id": None, **RESPONSE, **STREAM}),
+    ("/v1/responses/input_tokens", {"input": ITEMS, "tools": [FUNCTION], "tool_choice": FUNCTION}),
+    ("/v1/messages", {"messages": BLOCKS, **MESSAGE}),
+    ("/v1/messages", {"messages": [*USER, {"role": "assistant", "content": "a"}], **SAMPLING, **STREAM}),
+    ("/v1/messages/count_tokens", {"messages": BLOCKS, **MESSAGE}),
 ]
 KINDS = {CHAT: "chat.completions", COMPLETE: "completions"}
 
@@ -71,7 +107,7 @@ async def _send(session, data):
         if data.startswith(opening := b'{"%s": ' % route.encode()):
             async with session.post(route, data=data[len(opening) : -1]) as response:
                 text = await response.text()
-            assert response.status < 500 and '"server_error"' not in text, text
+            assert response.status < 500 and '"server_error"' not in text and '"api_error"' not in text, text
             assert response.status == 200 or json.loads(text)["error"]["message"]
             return response.status == 200
     async with session.ws_connect("/v1/ws") as socket:

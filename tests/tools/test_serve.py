@@ -8,6 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
+import anthropic
 import jsonschema
 import numpy as np
 import openai
@@ -16,6 +17,7 @@ import pytest
 
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support import oracle
+from support.official import streamed_message, streamed_response
 from support.replies import gather
 from support.served import served
 
@@ -55,6 +57,25 @@ async def over_openai(server, **body):
         stream = await client.chat.completions.create(model=model, stream=True, **body)
         choices = [chunk.choices[0] async for chunk in stream]
     return "".join(choice.delta.content for choice in choices), choices[-1].finish_reason
+
+
+async def over_responses(server, messages, max_tokens, **fields):
+    async with openai.AsyncOpenAI(base_url=server.url + "/v1", api_key="none", max_retries=0) as client:
+        ask = {"model": "", "input": messages, "max_output_tokens": max_tokens, "extra_body": fields}
+        response = await streamed_response(client, **ask)
+    return response.output_text, {"completed": "stop", "incomplete": "length"}[response.status]
+
+
+async def over_anthropic(server, messages, max_tokens, **fields):
+    system = [{"type": "text", "text": each["content"]} for each in messages if each["role"] == "system"]
+    ask = {"model": "", "system": system, "messages": messages[len(system) :], "max_tokens": max_tokens}
+    async with anthropic.AsyncAnthropic(base_url=server.url, api_key="none", max_retries=0) as client:
+        message = await streamed_message(client, **ask, extra_body=fields)
+    (block,) = message.content
+    return block.text, {"end_turn": "stop", "max_tokens": "length"}[message.stop_reason]
+
+
+OFFICIAL_CLIENTS = (over_openai, over_responses, over_anthropic)
 
 
 async def over_websocket(server, bodies):
@@ -145,11 +166,12 @@ def test_an_answer_may_fill_the_session_and_no_more(server):
         assert response.status == 400
 
 
-async def test_the_official_client_and_a_websocket_get_the_plain_reply(server):
+async def test_the_official_clients_and_a_websocket_get_the_plain_reply(server):
     bodies = [{"messages": MESSAGES, "max_tokens": 24, "seed": seed} for seed in range(3)]
     choices = [server.post("/v1/chat/completions", **body)["choices"][0] for body in bodies]
     plain = [(choice["message"]["content"], choice["finish_reason"]) for choice in choices]
-    assert [await over_openai(server, **body) for body in bodies] == plain
+    for over in OFFICIAL_CLIENTS:
+        assert [await over(server, **body) for body in bodies] == plain
     assert await over_websocket(server, bodies) == plain
 
 
@@ -315,5 +337,6 @@ async def test_smollm2_answers_as_transformers_does(fixtures):
     bodies = [{"messages": case["messages"], "max_tokens": 32, "temperature": 0} for case in golden["cases"]]
     wanted = [(case["greedy_text"], case["finish_reason"]) for case in golden["cases"]]
     with served(golden["model"], "--device", "cpu", "--session-len", "2048", "--kv-tokens", "4096") as server:
-        assert [await over_openai(server, **body) for body in bodies] == wanted
+        for over in OFFICIAL_CLIENTS:
+            assert await asyncio.gather(*(over(server, **body) for body in bodies)) == wanted
         assert await over_websocket(server, bodies) == wanted

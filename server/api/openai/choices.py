@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import UNSET, UnsetType
@@ -109,17 +110,23 @@ class ChatChoices(_Choices):
     def _logprobs(self, part: Part) -> ChatLogprobs | None:
         if not self._with_logprobs:
             return None
-        content = [self._entry(token.id, token.logprob) for token in part.tokens]
-        for entry, token in zip(content, part.tokens, strict=True):
-            entry.top_logprobs = [self._entry(*top) for top in token.top[: self._alternatives]]
-        return ChatLogprobs(content)
-
-    def _entry(self, token_id: int, logprob: float) -> TokenLogprob:
-        piece = self._pieces[token_id]
-        return TokenLogprob(token_name(piece), max(logprob, LOWEST_LOGPROB), list(piece))
+        return ChatLogprobs(token_logprobs(self._pieces, part.tokens, self._alternatives))
 
 
 Choices = ChatChoices | TextChoices
+
+
+def token_logprobs(
+    pieces: list[bytes], tokens: Sequence[Token], alternatives: int | None = None
+) -> list[TokenLogprob]:
+    def entry(token_id: int, logprob: float) -> TokenLogprob:
+        piece = pieces[token_id]
+        return TokenLogprob(token_name(piece), max(logprob, LOWEST_LOGPROB), list(piece))
+
+    entries = [entry(token.id, token.logprob) for token in tokens]
+    for each, token in zip(entries, tokens, strict=True):
+        each.top_logprobs = [entry(*top) for top in token.top[:alternatives]]
+    return entries
 
 
 def _tool_call(delta: ToolCallDelta, index: int | UnsetType) -> ToolCall:

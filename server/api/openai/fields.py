@@ -50,11 +50,14 @@ def _canonical(
     llm: AsyncLLM, body: Json, shape: type[msgspec.Struct], renamed: Mapping[str, str]
 ) -> Iterator[tuple[str, str, Any]]:
     """For each field that means something: its name as it was sent, our name, and its value."""
+    own_names = getattr(
+        shape, "own_names", ()
+    )  # aliases elsewhere, that have their own meaning in this shape
     for given, value in body.items():
         if value is None:
             continue
         name, value = renamed.get(given, given), int_if_whole(value)
-        if alias := ALIASES.get(name):
+        if (alias := ALIASES.get(name)) and name not in own_names:
             try:
                 ours = alias.fields(msgspec.convert(value, alias.kind))
             except (msgspec.ValidationError, ValueError) as error:

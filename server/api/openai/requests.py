@@ -112,18 +112,13 @@ class CompletionRequest(GenerationFields, kw_only=True):
         return prompts
 
 
-class ChatRequest(GenerationFields, kw_only=True):
-    messages: Messages
+class ChatFields(GenerationFields, kw_only=True):
+    """What the bodies that answer a conversation have in common, on every API."""
+
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
-    logprobs: bool = False
-    top_logprobs: TopCount = 0
-    prompt_logprobs: TopCount | None = None
-    tools: Tools = field(default_factory=list)
-    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: Json = field(default_factory=dict)
-    system: str = ""
     enable_thinking: bool | None = None
     reasoning_effort: str | float | None = None
     verbosity: str | None = None
@@ -136,26 +131,34 @@ class ChatRequest(GenerationFields, kw_only=True):
     def limit(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
 
+    def answering(self, chat: Conversation, **more: Any) -> GenerationRequest:
+        chat.parallel_tool_calls &= self.parallel_tool_calls
+        shown = "separate" if self.separate_reasoning else "inline"
+        reasoning = shown if self.include_reasoning else "hidden"
+        return self.neutral(inputs=chat, max_tokens=self.limit, reasoning=reasoning, **more)
+
+
+class ChatRequest(ChatFields, kw_only=True):
+    messages: Messages
+    system: str = ""
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
+    prompt_logprobs: TopCount | None = None
+    tools: Tools = field(default_factory=list)
+    tool_choice: ToolChoice = "auto"
+
     def translate(self) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("`top_logprobs` needs `logprobs: true`.", param="top_logprobs")
         chat, choice = _conversation(self, self.messages), self.tool_choice
-        chat.parallel_tool_calls = self.parallel_tool_calls and not isinstance(choice, NamedTool)
         if isinstance(choice, str):
             chat.tool_choice = choice
         elif isinstance(choice, NamedTool):
-            chat.tool_choice, chat.allowed_tools = "required", {choice.function.name}
+            chat.require_call(choice.function.name)
         else:
             chat.tool_choice = choice.allowed_tools.mode
             chat.allowed_tools = {tool.function.name for tool in choice.allowed_tools.tools}
-        shown = "separate" if self.separate_reasoning else "inline"
-        return self.neutral(
-            inputs=chat,
-            max_tokens=self.limit,
-            logprobs=self.top_logprobs if self.logprobs else None,
-            reasoning=shown if self.include_reasoning else "hidden",
-            **_scoring(self),
-        )
+        return self.answering(chat, logprobs=self.top_logprobs if self.logprobs else None, **_scoring(self))
 
 
 class TokenizeRequest(msgspec.Struct, kw_only=True):
@@ -205,13 +208,21 @@ def each_prompt(given: Prompts, param: str) -> list[str | list[int]]:
 
 def _conversation(fields: ChatRequest | TokenizeRequest, messages: list[Message]) -> Conversation:
     listed = [message.for_template() for message in _with_system(messages, fields.system)]
-    continues = fields.continue_final_message or bool(messages[-1].prefix)
+    return conversation_of(
+        fields, listed, msgspec.to_builtins(fields.tools), prefill=bool(messages[-1].prefix)
+    )
+
+
+def conversation_of(
+    fields: ChatFields | TokenizeRequest, messages: list[Json], tools: list[Json], *, prefill: bool
+) -> Conversation:
+    continues = fields.continue_final_message or prefill
     if continues and fields.add_generation_prompt:
         reason = "`continue_final_message` and `add_generation_prompt` cannot both be true."
         raise RequestError(reason, param="continue_final_message")
     return Conversation(
-        listed,
-        msgspec.to_builtins(fields.tools),
+        messages,
+        tools,
         template_kwargs=_template_kwargs(fields),
         enable_thinking=fields.enable_thinking,
         reasoning_effort=fields.reasoning_effort,
@@ -241,7 +252,7 @@ def _with_system(messages: list[Message], system: str) -> list[Message]:
     return [msgspec.structs.replace(first, content=content), *messages[1:]]
 
 
-def _template_kwargs(fields: ChatRequest | TokenizeRequest) -> Json:
+def _template_kwargs(fields: ChatFields | TokenizeRequest) -> Json:
     given = fields.chat_template_kwargs
     options = [name for name in ("chat_template", "continue_final_message") if given.get(name)]  # to vLLM
     if name := next((name for name in (*OWN_VARIABLES, *options) if name in given), None):

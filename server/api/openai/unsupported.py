@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from ...generate.errors import unsupported
-from .requests import ChatRequest, GenerationFields, TokenizeRequest
+from .requests import ChatFields, ChatRequest, GenerationFields, TokenizeRequest
 
 
 class Rule(NamedTuple):
@@ -54,8 +54,9 @@ def _has_format(request: Struct, value: Any) -> bool:
 
 
 def has_images(request: Struct, value: Any) -> bool:
-    messages = request.messages if isinstance(request, ChatRequest | TokenizeRequest) else None
-    return any(message.has_images for message in messages or ())
+    if not isinstance(request, ChatRequest | TokenizeRequest):
+        return isinstance(request, ChatFields)  # another API's, which may have some in a stored item
+    return any(message.has_images for message in request.messages or ())
 
 
 def _differs_from_n(request: Struct, value: Any) -> bool:

@@ -176,3 +176,19 @@ async def client(engine, model, access, grammar_checker):
         async with aiohttp.ClientSession(url_of(listener), timeout=timeout) as session:
             yield Client(session, url_of(listener), server, runner)
         await runner.cleanup()
+
+
+@pytest.fixture
+def prompt_of(client, engine):
+    """The prompt that the engine gets for a body, which goes to chat completions unless a route is named."""
+
+    async def prompt_of(body, route="/v1/chat/completions"):
+        response = await client.session.post(route, json=body)
+        assert response.status == 200, await response.text()
+        await response.read()
+        while not engine.started.empty():
+            generation = engine.started.get_nowait()
+        pieces = client.server.llm.processor.tokenizer.vocabulary.pieces
+        return b"".join(pieces[token] for token in generation.request.prompt).decode()
+
+    return prompt_of

@@ -453,3 +453,38 @@ async def test_a_tokenizer_that_adds_a_space_adds_none_after_an_image(sent, see,
     assert "user\n<img>#</img>\nQ<img>R<" in shown(
         await sent({"messages": [HELLO, user(part(SQUARE), "Q<img>R")]}), model
     )
+
+
+async def test_the_other_apis_give_the_prompt_and_tiles_of_a_chat(client, engine, see, sent):
+    see()
+    url, call = data_url(WIDE), {"name": "f", "arguments": "{}"}
+    chat = [
+        user(part(WIDE), "A"),
+        {"role": "assistant", "tool_calls": [{"id": "a", "function": call}]},
+        {"role": "tool", "tool_call_id": "a", "content": [part(WIDE)]},
+    ]
+    wanted = await sent({"messages": chat})
+    picture = {"type": "input_image", "image_url": url}
+    items = [
+        {"role": "user", "content": [picture, {"type": "input_text", "text": "A"}]},
+        {"type": "function_call", "call_id": "a", **call},
+        {"type": "function_call_output", "call_id": "a", "output": [picture]},
+    ]
+    picture = {
+        "type": "image",
+        "source": {"type": "base64", "media_type": "image/png", "data": url.split(",")[1]},
+    }
+    messages = [
+        {"role": "user", "content": [picture, {"type": "text", "text": "A"}]},
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "f", "input": {}}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": [picture]}]},
+    ]
+    for route, counter, body in [
+        ("/v1/responses", "input_tokens", {"input": items}),
+        ("/v1/messages", "count_tokens", {"messages": messages, "max_tokens": 1}),
+    ]:
+        assert (await client.session.post(route, json=body)).status == 200
+        got = engine.started.get_nowait().request
+        assert got.prompt == wanted.prompt and len(got.tiles) == len(wanted.tiles) > 2
+        counted = await (await client.session.post(f"{route}/{counter}", json=body)).json()
+        assert counted["input_tokens"] == len(wanted.prompt)

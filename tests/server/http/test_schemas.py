@@ -78,3 +78,17 @@ async def test_against_our_own(client):
         replies += await client.sse(body) if path.startswith("/v1") else []
         assert not any(against(operation["responses"]["200"], reply) for reply in replies)
         assert not against(operation["responses"]["default"], await client.plain({}, 400))
+
+    response = {"input": "X", "tools": [{"type": "function", "name": "f"}], "max_output_tokens": 99}
+    message = CHAT | {"tools": [{"name": "f", "input_schema": {}}], "max_tokens": 99}
+    for path, body in [
+        ("/v1/responses", response),
+        ("/v1/responses/input_tokens", response),
+        ("/v1/messages", message),
+        ("/v1/messages/count_tokens", message),
+    ]:
+        operation = document["paths"][path]["post"]
+        assert not against(operation["requestBody"], body)
+        for status, sent in (("200", body), ("default", {})):
+            reply = await (await client.session.post(path, json=sent)).json()
+            assert not against(operation["responses"][status], reply)

@@ -1,0 +1,157 @@
+"""An answer as a sequence of blocks (reasoning, text, calls), as Anthropic's API and Responses have it.
+
+    stream   opening, then for each block: start, deltas, stop; then ending
+    plain    reply
+
+A subclass gives each of those its JSON. Blocks never overlap.
+"""
+
+from __future__ import annotations
+
+import base64
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from msgspec.json import encode
+
+from ..generate.parts import FinishReason, Part
+from ..generate.stream import OutputStream
+from ..http.route import Send
+
+Kind = Literal["reasoning", "text", "call"]
+
+HOLD_BYTES = 4096  # by which a block may grow before the ticket is told
+_SEAL = "nybble."
+
+
+@dataclass(slots=True)
+class Block:
+    kind: Kind
+    index: int
+    name: str = ""  # of the tool
+    call_id: str = ""
+    content: bytearray = field(default_factory=bytearray)  # a call's is its arguments
+
+    @property
+    def text(self) -> str:
+        return self.content.decode()
+
+
+class BlockWriter(ABC):
+    """Reads an output stream of one choice, once. The blocks are kept, and count as unsent reply."""
+
+    call_prefix: str
+
+    def __init__(self, output: OutputStream) -> None:
+        self.output = output
+        self.blocks: list[Block] = []
+        self.finish: FinishReason | None = None
+        self.reasoning_tokens = 0  # up to its last character
+        self._send: Send | None = None
+        self._kind: Kind | None = None  # of the last block
+        self._tokens = self._held = 0
+        self._opened = False
+
+    @abstractmethod
+    def opening(self) -> Iterable[object]:
+        """Sent with the first token and not before it: load generators time the first event."""
+
+    @abstractmethod
+    def start(self, block: Block) -> Iterable[object]: ...
+
+    @abstractmethod
+    def delta(self, block: Block, text: str) -> bytes:
+        """Encoded already, as there is one for each token. If it is empty, nothing is sent."""
+
+    @abstractmethod
+    def stop(self, block: Block, *, last: bool) -> Iterable[object]: ...
+
+    @abstractmethod
+    def ending(self) -> Iterable[object]: ...
+
+    @abstractmethod
+    def reply(self) -> Any: ...
+
+    async def stream(self, send: Send) -> None:
+        self._send = send
+        await self.output.run(self.deliver)
+        await self.emit(self.stop(self.blocks[-1], last=True))
+        await self.emit(self.ending())
+
+    async def whole(self) -> Any:
+        await self.output.run(self.deliver)
+        return self.reply()
+
+    async def open(self) -> None:
+        if not self._opened:
+            self._opened = True
+            await self.emit(self.opening())
+
+    async def emit(self, events: Iterable[object]) -> None:
+        """Subclasses give generators, so a plain reply makes no events."""
+        if self._send:
+            for event in events:
+                await self._send(encode(event))
+
+    def deliver(self, choice: int, part: Part) -> Awaitable[None]:
+        """Nearly every part adds to the last block, and then costs no coroutine."""
+        self._tokens += len(part.tokens)
+        text, kind = (part.reasoning, "reasoning") if part.reasoning else (part.text, "text")
+        if text and kind == self._kind and not part.finish:
+            return self.add(text)
+        return self._add_any(part)
+
+    async def _add_any(self, part: Part) -> None:
+        await self.open()
+        self.finish = part.finish
+        kind: Kind = "reasoning" if part.reasoning else "text"
+        text = part.reasoning or part.text
+        # Clients read the first block without looking, so an empty answer has an empty text.
+        if (text and kind != self._kind) or (part.finish and not self.blocks and not part.calls):
+            await self._begin(Block(kind, len(self.blocks)))
+        if text:
+            await self.add(text)
+        for call in part.calls:
+            if call.name:
+                call_id = f"{self.call_prefix}_{secrets.token_hex(12)}"
+                await self._begin(Block("call", len(self.blocks), call.name, call_id))
+            if call.arguments:
+                await self.add(call.arguments)
+
+    async def _begin(self, block: Block) -> None:
+        if self.blocks:
+            await self.emit(self.stop(self.blocks[-1], last=False))
+        self.blocks.append(block)
+        self._kind, self._held = block.kind, 0
+        await self.emit(self.start(block))
+
+    def add(self, text: str) -> Awaitable[None]:
+        block = self.blocks[-1]
+        block.content += text.encode()
+        if (more := len(block.content) - self._held) > HOLD_BYTES:
+            self.output.context.ticket.hold_reply(more)
+            self._held += more
+        if block.kind == "reasoning":
+            self.reasoning_tokens = self._tokens
+        return self._send(event) if self._send and (event := self.delta(block, text)) else _nothing()
+
+
+async def _nothing() -> None:
+    pass
+
+
+def seal(reasoning: str) -> str:
+    """For the opaque field in which a client carries reasoning to its next request. It is not secret."""
+    return _SEAL + base64.b64encode(reasoning.encode()).decode()
+
+
+def unseal(sealed: str | None) -> str:
+    """Another server's is unreadable, and so empty."""
+    if sealed and sealed.startswith(_SEAL):
+        with suppress(ValueError):
+            return base64.b64decode(sealed.removeprefix(_SEAL)).decode()
+    return ""

@@ -1,0 +1,7 @@
+"""OpenAI's Responses API.
+
+handlers           its routes
+requests, items    a body to the neutral request
+replies, writer    the answer, whole or as events
+store              earlier responses, for `previous_response_id` and item references
+"""
