@@ -17,10 +17,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ...server.api.openai.errors import OPENAI, error_body
+from ...server.api.routes import DIALECTS
 from ...server.generate.errors import RequestError
 from ...server.http import metrics
 from ...server.http.access import Access
+from ...server.http.route import Dialect, dialect_at
 from ...server.http.server import ERROR_HEADERS, PROBES
 from ...server.page.files import PAGE_ROUTES
 from .intake import RequestIntake
@@ -50,8 +51,9 @@ class Gateway:
         self._cooldowns: dict[str, float] = {}  # by replica: until when it is tried last
 
     async def answer(self, request: Request, send: Send) -> None:
+        path = request.scope["path"].removeprefix(request.scope["root_path"])
+        dialect = dialect_at(path, DIALECTS)
         try:
-            path = request.scope["path"].removeprefix(request.scope["root_path"])
             if request.method != "OPTIONS" and path not in PROBES and path not in PAGE_ROUTES:
                 self._access.check_origin(request)
                 self._access.check_key(request)  # here too, or anyone could trigger autoscaling
@@ -60,18 +62,18 @@ class Gateway:
             if (request.method, path) != ("GET", "/metrics"):
                 for_cors = self._access.allows(request)
                 async with self._intake.proxied(request, with_origin=for_cors) as proxied:
-                    await self._forward(proxied, send, probe=path in PROBES)
+                    await self._forward(proxied, dialect, send, probe=path in PROBES)
                 return
             response = Response(await self._metrics(), headers={"Content-Type": metrics.CONTENT_TYPE})
         except ClientDisconnect:
             return
         except RequestError as error:
-            body = msgspec.json.encode(error_body(error))
+            body = msgspec.json.encode(dialect.error_body(error))
             response = Response(body, error.status, ERROR_HEADERS.get(error.status), "application/json")
         self._access.add_cors_headers(request, response)
         await response(request.scope, request.receive, send)
 
-    async def _forward(self, proxied: ProxiedRequest, send: Send, *, probe: bool) -> None:
+    async def _forward(self, proxied: ProxiedRequest, dialect: Dialect, send: Send, *, probe: bool) -> None:
         """Retry on another replica if one refuses, is gone or is silent before it has begun."""
         seconds, timeout = PROBE_ACCEPT_SECONDS if probe else ACCEPT_SECONDS
         deadline, attempts = time.monotonic() + seconds, 0
@@ -84,7 +86,7 @@ class Gateway:
                     attempts += 1
                     is_last = attempts == ATTEMPTS
                     if isinstance(head, ResponseHead) and (is_last or head.status not in RETRY_STATUSES):
-                        await _send_response(head, parts, send)
+                        await _send_response(head, parts, dialect, send)
                         return
             except TimeoutError:
                 timeout *= 2  # they may all be slow, and then more tries only add to it
@@ -133,7 +135,9 @@ async def asgi_application(scope: Scope, receive: Receive, send: Send) -> None:
             await send({"type": f"{(await receive())['type']}.complete"})
 
 
-async def _send_response(head: ResponseHead, body: AsyncIterator[bytes], send: Send) -> None:
+async def _send_response(
+    head: ResponseHead, body: AsyncIterator[bytes], dialect: Dialect, send: Send
+) -> None:
     """A plain body goes whole or not at all. A stream goes in whole events, and can end with an error."""
     headers = [(name.encode(), value.encode("latin-1", "replace")) for name, value in head.headers]
     start = {"type": "http.response.start", "status": head.status, "headers": headers}
@@ -143,12 +147,14 @@ async def _send_response(head: ResponseHead, body: AsyncIterator[bytes], send: S
         await send({"type": "http.response.body", "body": whole})
         return
     await send(start)
-    rest = b""
+    rest, sent = b"", 0
     try:
         async for chunk in body:
             events, end, rest = (rest + chunk).rpartition(b"\n\n")
             if end:
+                sent += events.count(b"\ndata: ")  # of the events that have names
                 await send({"type": "http.response.body", "body": events + end, "more_body": True})
     except RequestError as error:
-        rest = OPENAI.sse_event(msgspec.json.encode(error_body(error))) + OPENAI.end_of_stream
+        event = dialect.error_event(dialect.error_body(error), sent)
+        rest = dialect.sse_event(msgspec.json.encode(event)) + dialect.end_of_stream
     await send({"type": "http.response.body", "body": rest})

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
+from ...server.api.responses.store import home_of_id
 from ...server.generate.errors import RequestError
 from ...server.http.access import caller_of
 from ...server.http.upload import check_size, read_in_time
@@ -42,6 +43,7 @@ class RequestIntake:
             hash_body = partial(prefixes_of, bytes(body), caller_of(request))
             proxied.prefixes = await asyncio.to_thread(hash_body) if len(body) > THREAD_BYTES else hash_body()
             del hash_body  # and its copy of the body
+            proxied.home = proxied.prefixes.home or home_of_id(path.removeprefix("/v1/responses/"))
             yield proxied
         finally:
             proxied.is_open, proxied.body = False, bytearray()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from ...server.api.responses.store import home_of_store
 from .prefix_hashes import Prefixes
 
 Headers = list[tuple[str, str]]
@@ -27,9 +28,14 @@ class ProxiedRequest:
     headers: Headers
     body: bytearray
     prefixes: Prefixes = field(default_factory=Prefixes)
+    home: str | None = None  # of a stored response that it needs
     replica: str | None = None  # where the router has sent it
     refused_by: set[str] = field(default_factory=set)
     is_open: bool = True
+
+    def candidates(self, replicas: list[str]) -> list[str]:
+        """The one that has its stored response. If that is gone, any can say so."""
+        return [name for name in replicas if self.home and home_of_store(name) == self.home] or replicas
 
 
 @dataclass(frozen=True, slots=True)

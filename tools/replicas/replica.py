@@ -16,6 +16,7 @@ from ray import serve
 from yarl import URL
 
 from ... import NybbleError
+from ...server.api.responses.store import NAME_VARIABLE
 from ...server.http.listener import allow_open_files
 from .loopback import stay_on_loopback
 from .proxied_request import Accepted, Headers, ProxiedRequest, ResponseHead, end_to_end_headers
@@ -50,7 +51,7 @@ class Replica:
             *command,
             stdin=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.PIPE,
-            env={**spec.environment, **os.environ},
+            env={**spec.environment, **os.environ, NAME_VARIABLE: self._name},
             limit=LINE_BYTES,
             start_new_session=True,
         )

@@ -35,6 +35,7 @@ class ReplicaRouter(RequestRouter):  # type: ignore[misc]
             names = self._affinity.rank(proxied.prefixes, self._loads(list(replicas)))
         else:
             names = self._random.sample(list(replicas), len(replicas))
+        names = proxied.candidates(names)
         names.sort(key=proxied.refused_by.__contains__)
         self._assign(proxied, names[0])  # at once, since a whole burst is routed before any of it is sent
         return [[replicas[name]] for name in names]

@@ -89,6 +89,25 @@ def test_hashes_ignore_spelling_and_settings_but_not_tools():
     )
 
 
+def test_the_next_turn_begins_with_the_hashes_of_the_last_on_every_api():
+    def hashes(**body):
+        return prefixes_of(json.dumps(body).encode()).hashes
+
+    def marked(text):
+        return [{"type": "text", "text": text, "cache_control": {"type": "ephemeral"}}]
+
+    def system(turn):
+        return [{"type": "text", "text": f"x-anthropic-billing-header: {turn}"}, *marked("Be brief.")]
+
+    one, answer = {"role": "user", "content": "one"}, {"role": "assistant", "content": "yes"}
+    first = hashes(system=system(1), messages=[one | {"content": marked("one")}])
+    assert len(first) == 2
+    assert hashes(system=system(2), messages=[one, answer, one | {"content": marked("two")}])[:2] == first
+    assert hashes(instructions="Be brief.", input="one") == first
+    assert hashes(instructions="Be brief.", input=[one, answer, one])[:2] == first
+    assert not {*first} & {*hashes(instructions="Be long.", input="one")}
+
+
 def test_long_requests_have_a_bounded_number_of_hashes():
     assert len(chat("x" * (2 << 20)).hashes) == MAX_HASHES
     assert len(chat([{"image_url": {"url": "data:image/png;base64," + "A" * 99999}}], opening=()).hashes) == 1

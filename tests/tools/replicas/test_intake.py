@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from nybble.server.api.responses.store import ResponseStore, item_id
 from nybble.server.generate.errors import RequestError
 from nybble.server.http import upload
 from nybble.tools.replicas import intake
@@ -57,6 +58,21 @@ async def test_no_hash_is_shared_across_keys_or_salts():
     ]
     assert apart[0] == await hashes("a", seed=1) and len(apart[0]) > 1
     assert len(set.union(*apart)) == 4 * len(apart[0])
+
+
+async def test_a_stored_response_is_sought_where_it_was_made():
+    async def candidates(body=None, path="/v1/responses", replicas="abc"):
+        given = request(json.dumps(body).encode(), path=path.encode())
+        async with intake.RequestIntake().proxied(given) as proxied:
+            return "".join(proxied.candidates(list(replicas)))
+
+    id = ResponseStore("b").new_id()
+    item = {"id": item_id("msg", id, 1)}
+    assert await candidates({"previous_response_id": id}) == "b"
+    assert await candidates({"input": ["x", item | {"type": "item_reference"}]}) == "b"
+    assert await candidates(path=f"/v1/responses/{id}") == "b"
+    assert await candidates({"input": [item | {"role": "assistant", "content": "x"}]}) == "abc"
+    assert await candidates({"previous_response_id": id}, replicas="ac") == "ac"
 
 
 @pytest.mark.parametrize("path", [b"*", b"@elsewhere.invalid/"])

@@ -120,6 +120,18 @@ class TestReplicas:
         assert endpoint.open("/nowhere").status == 404
         assert "not valid JSON" in json.load(endpoint.open("/v1/completions", b"{"))["error"]["message"]
 
+    def test_other_apis_keep_their_errors_and_find_their_stored_responses(self, endpoint):
+        assert (
+            json.load(endpoint.open("/v1/messages", {}, "wrong"))["error"]["type"] == "authentication_error"
+        )
+        body = {"input": "a", "max_output_tokens": 1}
+        replies = [endpoint.open("/v1/responses", body | {"input": text}) for text in "abcd"]
+        assert len({reply.headers["X-Replica"] for reply in replies}) == 2
+        for id in (json.load(reply)["id"] for reply in replies):
+            assert endpoint.open("/v1/responses", body | {"previous_response_id": id}).status == 200
+            assert endpoint.open(f"/v1/responses/{id}").status == 200
+            assert endpoint.open(f"/v1/responses/{id}", key=OTHER_KEY).status == 404
+
     def test_conversations_stay_put_and_are_shared_out(self, endpoint):
         turns = asyncio.run(converse(endpoint.url, 6, 3, 3, 0, {"Authorization": f"Bearer {KEY}"}))
         homes = {(turn.conversation, turn.replica) for turn in turns}
