@@ -37,7 +37,7 @@ from ...server.http.listener import BACKLOG, allow_open_files, listen
 from ...server.http.sse import HEADERS
 from ..bench.flags import json_flag
 from ..bench.tables import columns, json_text
-from .front_peer import ROUTE, Received
+from .front_peer import APIS, Received
 from .synthetic.decoder import write_checkpoint
 
 SCALE = 10  # times the streams in the second run, and times the tokens in the third
@@ -59,8 +59,9 @@ class FrontRow(msgspec.Struct):
 @click.option("--streams", type=click.IntRange(1, BACKLOG // SCALE), default=256, help="Chats at once.")
 @click.option("--tokens", type=click.IntRange(1, 10_000), default=100, help="Tokens in each answer.")
 @click.option("--rounds", type=click.IntRange(min=1), default=3, help="Each figure is the least of so many.")
+@click.option("--api", type=click.Choice(list(APIS)), default="chat", help="The API that the clients use.")
 @json_flag
-def front(streams: int, tokens: int, rounds: int, as_json: bool) -> None:
+def front(streams: int, tokens: int, rounds: int, api: str, as_json: bool) -> None:
     """Measure the HTTP process's CPU for each token, against an engine that takes no time.
 
     A bare aiohttp handler then writes the same bytes. Both run again with ten times the streams, and with ten
@@ -73,28 +74,30 @@ def front(streams: int, tokens: int, rounds: int, as_json: bool) -> None:
     tune_collector()  # as `nybble serve` does; the bare handler gains by it too
     loads = [(streams, tokens), (SCALE * streams, tokens), (streams, SCALE * tokens)]
     with requests_logged_to_nowhere():
-        rows = [uvloop.run(_measure(processor, *load, rounds)) for load in loads]
+        rows = [uvloop.run(_measure(processor, api, *load, rounds)) for load in loads]
     table = columns([row.cells() for row in rows], left=0)
     click.echo(json_text(rows) if as_json else f"CPU microseconds for each token\n\n{table}")
 
 
-async def _measure(processor: InputProcessor, streams: int, tokens: int, rounds: int) -> FrontRow:
+async def _measure(processor: InputProcessor, api: str, streams: int, tokens: int, rounds: int) -> FrontRow:
     ours, bare = [], []
     for _ in range(rounds):
-        seconds, received = await _through_nybble(processor, streams, tokens)
+        seconds, received = await _through_nybble(processor, api, streams, tokens)
         ours.append(seconds)
-        seconds, replayed = await _through_bare_handler(received.events, streams, tokens)
+        seconds, replayed = await _through_bare_handler(received.events, api, streams, tokens)
         bare.append(seconds)
         if replayed != received:
             raise NybbleError("the bare handler did not send what the server had")
     return FrontRow(streams, tokens, *(min(each) * 1e6 / (streams * tokens) for each in (ours, bare)))
 
 
-async def _through_nybble(processor: InputProcessor, streams: int, tokens: int) -> tuple[float, Received]:
+async def _through_nybble(
+    processor: InputProcessor, api: str, streams: int, tokens: int
+) -> tuple[float, Received]:
     server = make_server()
     ready = Ready(tokens + 1000, len(processor.tokenizer.vocabulary.pieces), "")
     async with served(server.runner()) as port:
-        peer, reader, writer = await _start_peer("engine", port, streams, tokens)
+        peer, reader, writer = await _start_peer("engine", api, port, streams, tokens)
         engine = Engine(EngineProcess(peer, reader, writer), ready)
         server.llm = AsyncLLM(["bench"], processor, engine)
         with closing(writer):
@@ -103,19 +106,26 @@ async def _through_nybble(processor: InputProcessor, streams: int, tokens: int) 
     return result
 
 
-async def _through_bare_handler(events: list[bytes], streams: int, tokens: int) -> tuple[float, Received]:
+async def _through_bare_handler(
+    events: list[list[bytes]], api: str, streams: int, tokens: int
+) -> tuple[float, Received]:
     """It does no more than wake at each step and write."""
     loop = asyncio.get_running_loop()
     step = loop.create_future()
+    opening, later, ending = events[0], [event for (event,) in events[1:-1]], events[-1]
 
     async def handler(request: web.Request) -> web.StreamResponse:
         await request.read()
         response = web.StreamResponse(headers=HEADERS)
         await response.prepare(request)
-        for event in events[:-1]:
+        await step
+        for event in opening:
+            await response.write(event)
+        for event in later:
             await step
             await response.write(event)
-        await response.write(events[-1])
+        for event in ending:
+            await response.write(event)
         return response
 
     async def follow_steps(reader: StreamReader) -> None:
@@ -125,9 +135,9 @@ async def _through_bare_handler(events: list[bytes], streams: int, tokens: int) 
             taken.set_result(None)
 
     app = web.Application()
-    app.router.add_post(ROUTE, handler)
+    app.router.add_post(APIS[api].route, handler)
     async with served(web.AppRunner(app, access_log=None)) as port:
-        peer, reader, writer = await _start_peer("clock", port, streams, tokens)
+        peer, reader, writer = await _start_peer("clock", api, port, streams, tokens)
         with closing(writer):
             result, _ = await asyncio.gather(_result(peer), follow_steps(reader))
     return result
@@ -145,10 +155,10 @@ async def served(runner: web.AppRunner) -> AsyncIterator[int]:
             await runner.cleanup()
 
 
-async def _start_peer(role: str, *numbers: int) -> tuple[Process, StreamReader, StreamWriter]:
+async def _start_peer(role: str, api: str, *numbers: int) -> tuple[Process, StreamReader, StreamWriter]:
     ours, theirs = socket.socketpair()
     with theirs:
-        command = ["-P", "-m", f"{__package__}.front_peer", role, *map(str, (theirs.fileno(), *numbers))]
+        command = ["-P", "-m", f"{__package__}.front_peer", role, api, *map(str, (theirs.fileno(), *numbers))]
         process = await create_subprocess_exec(
             sys.executable, *command, stdout=PIPE, pass_fds=[theirs.fileno()]
         )

@@ -29,7 +29,7 @@ from ...server.engine.runner import Pending, Runner
 from ...server.generate.inputs import InputProcessor
 from ...server.generate.llm import AsyncLLM
 from .front import served
-from .front_peer import ROUTE
+from .front_peer import APIS
 from .host import instant_runner
 from .scale_jobs import Work
 from .soak.clients import STREAMED
@@ -131,7 +131,8 @@ async def whole_path(processor: InputProcessor, work: Work) -> AsyncIterator[Run
 async def _ask(port: int, body: bytes, tokens: int) -> None:
     """A client that keeps only the end of the stream, which must show that all the work was done."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
-    head = f"POST {ROUTE} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {len(body)}"
+    route = APIS["chat"].route
+    head = f"POST {route} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {len(body)}"
     writer.write(f"{head}\r\n\r\n".encode() + body)
     tail = b""
     while data := await reader.read(1 << 16):

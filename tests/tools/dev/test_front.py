@@ -2,9 +2,14 @@ import json
 import subprocess
 import sys
 
+import pytest
 
-def test_both_servers_are_measured_at_each_load():
-    flags = ["--streams", "2", "--tokens", "3", "--rounds", "1", "--json"]
+
+@pytest.mark.parametrize(
+    "api", ["chat", *(pytest.param(api, marks=pytest.mark.exhaustive) for api in ("responses", "messages"))]
+)
+def test_both_servers_are_measured_at_each_load(api):
+    flags = ["--streams", "2", "--tokens", "3", "--rounds", "1", "--api", api, "--json"]
     run = subprocess.run([sys.executable, "-m", "nybble", "bench", "front", *flags], capture_output=True)
     assert (run.returncode, run.stderr) == (0, b"")
     rows = json.loads(run.stdout)

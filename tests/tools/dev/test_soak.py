@@ -78,6 +78,7 @@ def test_a_sound_server_passes():
     assert (status, report["faults"]) == (0, {})
     assert [each["requests"] for each in report["rounds"]] == [0, 80, 160, 240, 320, 400]
     assert all(sum(counts.values()) for counts in report["scenarios"].values())
+    assert len(report["apis"]) == 3 and all(report["apis"].values())
     last = report["rounds"][-1]["idle"]
     assert all(last["peak"][role] > last["memory"][role] > 10 << 20 for role in ("front", "engine"))
     assert report["same_answers"] > 300 and report["refusals"] > 0

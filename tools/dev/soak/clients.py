@@ -16,6 +16,7 @@ from msgspec import Raw
 
 from ...bench.load_transports import explain, read_events
 from .answers import Fault, SoakReply
+from .dialects import DIALECTS
 from .judge import route_of
 from .traffic import ClientAction, Malformed, SoakCase
 
@@ -94,6 +95,7 @@ class _Attempt:
         counts_chunks = action.chunks and action.transport != "plain"
         waits = action.ending == "read" or action.stall_seconds or counts_chunks
         self._patience = None if waits else patience_seconds
+        self._dialect = DIALECTS.get(action.api)
         self._own: ClientResponse | None = None  # if the connection is not shared
 
     async def alone(self, url: str) -> None:
@@ -116,10 +118,12 @@ class _Attempt:
 
     async def over_http(self, session: aiohttp.ClientSession) -> None:
         case, streamed = self._action.case, self._action.transport == "sse"
-        if isinstance(case, SoakCase):
-            route, data = route_of(case), msgspec.json.encode(case.body | STREAMED if streamed else case.body)
+        if isinstance(case, Malformed):
+            route, data = case.route, case.data
+        elif dialect := self._dialect:
+            route, data = dialect.route, msgspec.json.encode(dialect.body(case.body) | {"stream": streamed})
         else:
-            route, data = "/v1/completions", case.data
+            route, data = route_of(case), msgspec.json.encode(case.body | STREAMED if streamed else case.body)
         with suppress(TimeoutError):
             async with asyncio.timeout(self._patience), session.post(route, data=data) as response:
                 if response.status != 200 or isinstance(case, Malformed):
@@ -158,21 +162,23 @@ class _Attempt:
     async def _read_plain(self, response: ClientResponse) -> None:
         await self._stall()
         if not self._own or self._action.ending == "read":
-            self._reply.add(msgspec.json.decode(await response.read()))
+            reply = msgspec.json.decode(await response.read())
+            self._reply.add(self._dialect.whole(reply) if self._dialect else reply)
             self._reply.whole = True
 
     async def _read_stream(self, response: ClientResponse) -> None:
-        async for data in read_events(response.content.iter_any()):
-            if data == b"[DONE]":
+        events = read_events(response.content.iter_any())
+        async for chunk in self._dialect.chunks(events) if self._dialect else _chunks(events):
+            if chunk is None:
                 self._reply.whole = True
                 continue
-            self._reply.add(msgspec.json.decode(data))
+            self._reply.add(chunk)
             if self._reply.chunks == self._action.chunks:
                 await self._stall()
                 if self._action.ending == "leave":
                     return
         if not self._reply.whole:
-            raise Fault("a stream ended with no [DONE]")
+            raise Fault("a stream ended without its last event")
 
     async def _read_messages(self, inbox: asyncio.Queue[Any], chunks: int | None) -> bool:
         """Until the request ends, which is True, or has had so many chunks."""
@@ -200,6 +206,11 @@ async def expect(response: ClientResponse, status: int) -> None:
         raise Fault(f"HTTP {response.status} from {response.url.path}: {explain(await response.read())}")
 
 
+async def _chunks(events: AsyncIterator[bytes]) -> AsyncIterator[Any]:
+    async for data in events:
+        yield None if data == b"[DONE]" else msgspec.json.decode(data)
+
+
 def _is_garbled(case: SoakCase | Malformed) -> bool:
     return isinstance(case, Malformed) and not case.is_object
 
@@ -219,5 +230,8 @@ def _check_refusal(response: ClientResponse, body: bytes, case: SoakCase | Malfo
         raise Busy(int(wait))
     if not isinstance(case, Malformed) or response.status != case.status:
         raise Fault(f"HTTP {response.status}: {explain(body)}")
-    if not msgspec.json.decode(body)["error"]["message"]:
+    refusal = msgspec.json.decode(body)
+    if not refusal["error"]["message"]:
         raise Fault("a refusal gave no reason")
+    if (refusal.get("type") == "error") != (case.route == "/v1/messages"):
+        raise Fault(f"a refusal on {case.route} had another API's shape")

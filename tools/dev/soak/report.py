@@ -22,6 +22,7 @@ class SoakReport(msgspec.Struct, kw_only=True):
     seed: int
     clients: int
     scenarios: dict[str, dict[str, int]]  # requests, by scenario and then by transport
+    apis: dict[str, int]  # replies that were read to their end
     refusals: int  # with 429; each was tried again
     longest_wait_seconds: float
     same_answers: int  # choices, whole or as far as they were read
@@ -48,6 +49,7 @@ class SoakReport(msgspec.Struct, kw_only=True):
         totals = last.totals | {"refusals with 429": self.refusals}
         lines = [
             f"Seed {self.seed}, up to {self.clients:,} clients",
+            "Whole replies: " + ", ".join(f"{count:,} by {api}" for api, count in self.apis.items()),
             f"The longest wait was {self.longest_wait_seconds:.1f} s",
             *(f"{count:,} {name}" for name, count in totals.items()),
             f"{self.same_answers:,} answers equal to their solo run, and {self.near_ties:,} "

@@ -21,6 +21,7 @@ from ...bench.load_traffic import WORDS, Json
 from ...bench.server_process import Server
 from .answers import Fault, SoakReply
 from .clients import Busy, Clients, expect, new_session
+from .dialects import APIS
 from .judge import Judge
 from .report import Round, SoakReport
 from .traffic import MIN_SESSION, SCENARIOS, TRANSPORTS, ClientAction, SoakCase, SoakTraffic
@@ -52,6 +53,7 @@ class Soak:
         self._began = self._last_served = time.monotonic()
         self._faults = Counter[str]()
         self._sent = Counter[tuple[str, str]]()
+        self._read_whole = Counter[str]()  # by API
         self._rounds: list[Round] = []
         self._refusals = 0
         self._usual_wait = self._longest_wait = 0.0
@@ -95,7 +97,7 @@ class Soak:
             raise NybbleError(f"a soak needs a --session-len of {MIN_SESSION} or more")
         traffic = SoakTraffic(self._settings.seed, self._settings.cases, words["tokens"])
         for number, case in enumerate(traffic.cases):
-            await self._judge.run_alone(case, self._ask, bare=number % 3 > 0)
+            await self._judge.run_alone(case, self._ask, bare=number % 3 > 0 or case in traffic.chats)
         return traffic
 
     async def _round(self, actions: Iterator[ClientAction], count: int) -> None:
@@ -118,6 +120,7 @@ class Soak:
             reply = await self._until_admitted(clients, action)
             if isinstance(action.case, SoakCase):
                 self._judge.compare(action.case, reply)
+                self._read_whole[action.api] += reply.whole
         except TimeoutError:
             self._faults[f"hang: no end after {self._settings.timeout:g} s ({action.scenario})"] += 1
             self._stuck = True
@@ -182,6 +185,7 @@ class Soak:
             seed=settings.seed,
             clients=settings.clients,
             scenarios={name: {way: self._sent[name, way] for way in TRANSPORTS} for name in SCENARIOS},
+            apis={api: self._read_whole[api] for api in APIS},
             refusals=self._refusals,
             longest_wait_seconds=self._longest_wait,
             same_answers=judge.same,

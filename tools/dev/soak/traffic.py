@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ import msgspec
 from ....gpu.spans import PAGE_TOKENS
 from ...bench.load_traffic import WORDS, Json
 from .answers import SoakReply
+from .dialects import APIS, Api
 
 Transport = Literal["plain", "sse", "websocket"]
 Ending = Literal["read", "leave", "cancel"]
@@ -54,12 +55,18 @@ class SoakCase:
     def kind(self) -> str:
         return "chat.completions" if "messages" in self.body else "completions"
 
+    @property
+    def fits_any_api(self) -> bool:
+        """The other APIs give one answer to a chat, and no token ids to judge a near-tie by."""
+        return "messages" in self.body and not self.body.keys() & {"n", "return_token_ids"}
+
 
 @dataclass(frozen=True)
 class Malformed:
     data: bytes
     status: int
     is_object: bool = False  # so it can be the body of a valid WebSocket message
+    route: str = "/v1/completions"
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,7 @@ class ClientAction:
     chunks: int | None = None
     patience: float = 0.0  # as a share of the time that answers are taking
     stall_seconds: float = 0.0  # for which it does not read, once the reply has begun
+    api: Api = "completions"
 
 
 class SoakTraffic:
@@ -83,11 +91,12 @@ class SoakTraffic:
         self.long = [self._case(LONG_ANSWER_TOKENS, ignore_eos=True) for _ in range(1 + cases // 16)]
         # Some 400 KB of reply, which fills every buffer on the way to a client that is not reading.
         self.bulky = self._scored(4 * PAGE_TOKENS, logprobs=20, n=3)
+        self.chats = [self._chat() for _ in range(2 + cases // 8)]  # to be sent through every API
         self._malformed = _malformed()
 
     @property
     def cases(self) -> list[SoakCase]:
-        return [*self.short, *self.long, self.bulky]
+        return [*self.short, *self.long, self.bulky, *self.chats]
 
     def actions(self) -> Iterator[ClientAction]:
         """The largest replies come first, so that even a short warm-up has memory at its peak."""
@@ -95,12 +104,19 @@ class SoakTraffic:
             yield ClientAction("read slowly", transport, self.bulky, chunks=1, stall_seconds=0.5)
         while True:
             (scenario,) = self._rng.choices(list(SCENARIOS), list(SCENARIOS.values()))
-            yield self._action(scenario, self._rng.choice(TRANSPORTS))
+            action = self._action(scenario, self._rng.choice(TRANSPORTS))
+            if (
+                action.transport != "websocket"
+                and isinstance(case := action.case, SoakCase)
+                and case.fits_any_api
+            ):
+                action = replace(action, api=self._rng.choice(APIS))
+            yield action
 
     def _action(self, scenario: str, transport: Transport) -> ClientAction:
         rng, action = self._rng, partial(ClientAction, scenario, transport)
         if scenario == "read":
-            return action(rng.choice(rng.choices([self.short, self.long], [49, 1])[0]))
+            return action(rng.choice(rng.choices([self.short, self.chats, self.long], [37, 12, 1])[0]))
         if scenario == "read slowly":
             endings: list[Ending] = ["read", "leave", "cancel" if transport == "websocket" else "read"]
             return action(self.bulky, rng.choice(endings), 1, 2.0, rng.uniform(0.2, 1))
@@ -109,11 +125,17 @@ class SoakTraffic:
         if scenario == "leave in prefill":  # a prompt that is scored gives a chunk for each step of prefill
             return action(self._scored(3 * PAGE_TOKENS, logprobs=0), "leave", 1, 1.0)
         if scenario == "leave while decoding":
-            return action(rng.choice(self.long), "leave", 2, rng.uniform(1, 1.3))
+            return action(rng.choice(rng.choice([self.long, self.chats])), "leave", 2, rng.uniform(1, 1.3))
         if scenario == "cancel":
             case, chunks = rng.choice(rng.choice([self.short, self.long])), rng.choice([None, 1, 2])
             return ClientAction(scenario, "websocket", case, "cancel", chunks, rng.random() ** 2)
-        return action(rng.choice(self._malformed))
+        usual = transport == "websocket" or rng.random() < 0.6
+        return action(rng.choice(self._malformed if usual else _MALFORMED_ELSEWHERE))
+
+    def _chat(self) -> SoakCase:
+        text = " ".join(self._rng.choices(WORDS, k=self._rng.randint(1, 12)))
+        body = {"messages": [{"role": "user", "content": text}], "max_tokens": self._rng.randint(1, 8)}
+        return SoakCase(body | _UNFILTERED | {"temperature": 0})
 
     def _case(self, max_tokens: int, **fields: Any) -> SoakCase:
         rng = self._rng
@@ -161,3 +183,21 @@ def _malformed() -> list[Malformed]:
         *(Malformed(msgspec.json.encode(body), 400, True) for body in refused),
         Malformed(b'{"prompt": "a", "model": "another"}', 404, True),
     ]
+
+
+_MALFORMED_ELSEWHERE = [
+    Malformed(data, status, route=route)
+    for route, data, status in (
+        ("/v1/responses", b'{"input": "a', 400),
+        ("/v1/responses", b'{"input": "a", "tools": [{"type": "web_search"}]}', 400),
+        ("/v1/responses", b'{"input": "a", "previous_response_id": "resp_0"}', 400),
+        ("/v1/responses", b'{"input": [{"id": "msg_0"}]}', 404),
+        ("/v1/messages", b"[1, 2]", 400),
+        ("/v1/messages", b'{"messages": [{"role": "user", "content": "a"}]}', 400),
+        (
+            "/v1/messages",
+            b'{"messages": [{"role": "user", "content": [{"type": ""}]}], "max_tokens": 1}',
+            400,
+        ),
+    )
+]
