@@ -154,6 +154,9 @@ def _unsupported(written: JsonSettings, name: str, known: list[str]) -> NybbleEr
 def _unwrapped(written: JsonSettings, section: str) -> JsonSettings:
     """A wrapped decoder's settings, with those that tools put either in its section or beside it."""
     own = written.section(section) if section in written else written
+    if wraps := FAMILIES[written.choice("model_type", tuple(FAMILIES))].wraps:
+        inner = own.choice("model_type", wraps, wraps[0]) if own is not written else wraps[0]
+        own = JsonSettings({**FAMILIES[inner].defaults, **own.values}, own.place)
     outer = ("model_type", "quantization_config", "compression_config")
     values = own.values | {key: written.values[key] for key in outer if key in written}
     if (dtype := written.spelling("dtype", "torch_dtype")) in written:

@@ -194,8 +194,8 @@ class Matmuls:
         self._launch_norm(Normed(residual, norm), partial, bias, out)
 
     def _norm_now(self, x: Normed, tokens: int) -> Array:
-        out = self._normed[:tokens]
-        expect(out, (tokens, x.residual.shape[1]), self._dtype)
+        width = x.residual.shape[1]  # at most the hidden size
+        out = self._normed.view(self._dtype)[: tokens * width].reshape(tokens, width)
         self._launch_norm(x, None, None, out)
         return out
 

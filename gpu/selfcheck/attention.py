@@ -22,7 +22,7 @@ from ..kv_cache import PLAIN, KvFormat, LayerCache, record_type, scales_for
 from ..spans import Span, pages_for
 from ..tables import Tables
 from .error import activation_rounding, error_ratio, random_values
-from .latent import latent_error_ratio
+from .latent import latent_error_ratio, random_latent_format
 
 
 class Feature(Flag):
@@ -48,6 +48,12 @@ def random_format(bits: int, kv_heads: int, head_size: int, slot_pages: int) -> 
     keys, values = rng.choice([-1, 1], shape) * rng.uniform(0.7, 1.4, shape) / head_size**0.5
     centres = rng.normal(0, 0.5, (kv_heads, 1 + slot_pages, head_size)).astype(np.float16)
     return KvFormat(bits, scales_for(keys, values), centres)
+
+
+def random_format_for(shape: AttentionShape, bits: int, slot_pages: int) -> KvFormat:
+    if shape.latent:
+        return random_latent_format(bits)
+    return random_format(bits, shape.kv_heads, shape.head_size, slot_pages)
 
 
 def attention_error_ratio(

@@ -33,7 +33,7 @@ def _results(on: Device, device: Device, head_size: int) -> list[NDArray[Any]]:
     order = upload(on, rng.integers(values.shape[1], size=600, dtype=np.int32))
 
     results = []
-    for given in (None, head_norm):
+    for given in () if first.latent else (None, head_norm):
         out = on.empty((ROWS, heads * first.head_size), on.dtype)
         on.prepare_heads(qkv, given, out)
         results.append(on.read(out))

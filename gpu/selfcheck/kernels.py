@@ -21,6 +21,7 @@ from .delta_net import SHORT_SPANS, delta_net_error_ratio, long_spans
 from .experts import experts_error_ratio, mixture_checks, plan_of, routing_error_ratio, row_counts
 from .heads import heads_error_ratio
 from .matmul import add_norm_error_ratio, matmul_error_ratio
+from .matmul_heads import matmul_heads_error_ratio
 from .pool import pool_error_ratio
 from .ranks import ranks_error_ratio
 from .sandwich import sandwich_error_ratio
@@ -134,6 +135,8 @@ def _common_cases(device: Device, model: ModelUses, routed_rows: int) -> Iterato
     yield Case("prepare_heads, reorder or join", partial(heads_error_ratio, device, model.head_size))
     if device.capacity.experts:
         yield Case("the routing to experts", partial(routing_error_ratio, device, routed_rows))
+    if any(shape.latent for shape in device.capacity.attention):
+        yield Case("matmul_heads", partial(matmul_heads_error_ratio, device, routed_rows))
     if device.capacity.delta_value_heads:
         yield Case("the recurrent delta net", partial(delta_net_error_ratio, device, SHORT_SPANS))
 

@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 from ...gpu.attention import AttentionShape
 from ...gpu.device import Array, Device, upload, upload_format
 from ...gpu.kv_cache import KvFormat, LayerCache, record_type
+from ...gpu.latent_cache import latent_record_type
 from ..rope import Rope
 
 
@@ -32,6 +33,12 @@ class StateAllocator:
         pages = self.window_pages if window and self.window_pages else self.pages
         pool = self.device.empty((pages, kv_heads, record.itemsize), np.uint8)
         return LayerCache(pool, upload_format(self.device, format), window)
+
+    def latent_cache(self) -> LayerCache[Array]:
+        format = next(self.kv_formats, KvFormat())
+        record = latent_record_type(format.bits, self.device.kv_dtype)
+        pool = self.device.empty((self.pages, 1, record.itemsize), np.uint8)
+        return LayerCache(pool, upload_format(self.device, format))
 
     def state_pool(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         """[entries][*shape]. It is not cleared, since a span that starts at position 0 reads no entry."""

@@ -72,6 +72,7 @@ class Family:
     keys: Mapping[str, str] = field(default_factory=dict)  # its spellings of Llama's keys
     required: Mapping[str, bool] = field(default_factory=dict)  # switches whose other side we do not run
     section: str | None = None  # of config.json, that has the decoder's settings
+    wraps: tuple[str, ...] = ()  # the section may name one of these families, and has that one's defaults
     runs_tower: bool = False  # if not, a vision tower beside that section is skipped
     zero_centred: frozenset[str] = frozenset()  # roles, and "final_norm", whose gain is 1 + the stored weight
     draft_layers: bool = False  # `num_nextn_predict_layers` may follow the last layer, and are skipped

@@ -1,6 +1,20 @@
 """The families, by the `model_type` of config.json."""
 
-from . import gemma3, gemma4, glm, glm4_moe, gpt_oss, internlm, llama, phi, qwen, qwen3_5, smollm3
+from . import (
+    deepseek,
+    gemma3,
+    gemma4,
+    glm,
+    glm4_moe,
+    gpt_oss,
+    internlm,
+    llama,
+    mistral3,
+    phi,
+    qwen,
+    qwen3_5,
+    smollm3,
+)
 
 FAMILIES = {
     "llama": llama.LLAMA,
@@ -24,6 +38,11 @@ FAMILIES = {
     "gpt_oss": gpt_oss.GPT_OSS,
     "internlm": internlm.INTERNLM,
     "internlm2": internlm.INTERNLM2,
+    "mistral3": mistral3.MISTRAL3,
+    "ministral3": mistral3.MINISTRAL3,
+    "deepseek_v3": deepseek.DEEPSEEK_V3,
+    "kimi_k2": deepseek.DEEPSEEK_V3,
+    "glm4_moe_lite": deepseek.GLM4_MOE_LITE,
     "phi3": phi.PHI3,
     "smollm3": smollm3.SMOLLM3,
 }

@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 
 from ... import NybbleError
 from ...gpu.cpu.attention import whole_heads
-from ...gpu.device import Norm, upload_batch, upload_tables
+from ...gpu.cpu.matmul import rms_norm
+from ...gpu.device import Device, Norm, upload_batch, upload_tables
+from ...gpu.latent_cache import LATENT, TURNED
 from ...gpu.spans import Span, pages_for
 from ...gpu.tables import Tables
 from ...gpu.trace import TracedCall
@@ -38,6 +40,12 @@ class KvStatistics:
 
     def of_heads(self, kv_heads: range) -> KvStatistics:
         return KvStatistics(*self.stacked()[:, kv_heads])
+
+
+def floored(powers: Channels) -> Channels:
+    """A channel that was near zero in so short a run need not always be."""
+    raised: Channels = np.maximum(powers, 1e-3 * np.median(powers, axis=1, keepdims=True) + 1e-12)
+    return raised
 
 
 def join_statistics(parts: Sequence[Sequence[KvStatistics]], shards: Sequence[Shard]) -> list[KvStatistics]:
@@ -76,6 +84,14 @@ def gather_statistics(decoder: Decoder, text: Sequence[int], openers: Sequence[i
     return found
 
 
+def _latent_heads(device: Device, call: TracedCall) -> NDArray[np.float64]:
+    """[rows][heads + 2][LATENT]: absorbed queries, and the latent as key and as value. The rest is not packed."""
+    absorbed, _, kv = (device.read(each).astype(np.float32) for each in call.arguments[2:5])
+    norm = call.enqueue.keywords["norm"]
+    latents = rms_norm(kv[:, -LATENT - TURNED : -TURNED], Norm(device.read(norm.gain), norm.epsilon))
+    return np.hstack([absorbed, latents, latents]).reshape(len(kv), -1, LATENT).astype(np.float64)
+
+
 def _moments(decoder: Decoder, texts: Sequence[Sequence[int]], skip: int) -> list[NDArray[np.float64]]:
     """Each qkv channel's mean and mean square, over equally long texts less their first `skip` tokens."""
     device, length = decoder.device, len(texts[0])
@@ -97,6 +113,9 @@ def _moments(decoder: Decoder, texts: Sequence[Sequence[int]], skip: int) -> lis
                 qkv, _ = whole_heads(shape, device.read(call.arguments[2]).astype(np.float32), norm)
                 rows = qkv[wanted].astype(np.float64).reshape(-1, *sums.shape[1:])
                 sums += rows.sum(axis=0), np.square(rows).sum(axis=0)
+            elif call.operation == "attend_latent":
+                (_, sums), rows = next(caches), _latent_heads(device, call)[wanted]
+                sums[..., :LATENT] += rows.sum(axis=0), np.square(rows).sum(axis=0)
             call.enqueue()
 
         with device.scratch():

@@ -15,6 +15,7 @@ from ...models.blocks.per_layer import PerLayerConfig
 from .arrays import Tensor
 from .experts import fit_experts
 from .fitting import InputFit, OutputFit, Residuals, Sums
+from .latent import fit_queries
 from .scales import fold_into_source, input_roles, input_sources
 from .stepper import Stepper
 
@@ -30,6 +31,8 @@ def quantize_block(stepper: Stepper, weights: BlockWeights, residuals: Residuals
         stepper.advance(weights, residuals.original)
     else:
         fitted = _fit_input(stepper, weights, _input_sums(stepper, weights, residuals), group)
+        if "q_b" in weights.matrices:
+            fitted = fit_queries(stepper, weights, fitted, residuals, group)
         stepper.advance(weights, residuals.original)
         fitted = _fit_output(stepper, fitted, residuals, group)
     stepper.advance(fitted, residuals.quantized)

@@ -20,6 +20,7 @@ from ...models.blocks.moe import shared_expert
 from ...models.blocks.per_layer import PerLayerConfig
 from .arrays import Arrays, Floats, Tensor
 from .experts import gated
+from .latent import query_latents
 from .stepper import Observer, Stepper, require_finite
 from .streams import Windows
 
@@ -92,7 +93,7 @@ class _Channels:
         self._squares = self._squares + host((x * x).sum(axis=0))
 
     def named(self, projection: str) -> Statistics:
-        if not self._tokens:  # the input of a routed expert's down
+        if not self._tokens:  # the input of a routed expert's down, or of a matrix that the block lacks
             return {}
         mean_square = (self._squares / self._tokens).astype(np.float32)
         return {f"{projection}.absmax": self._absmax, f"{projection}.mean_square": mean_square}
@@ -117,13 +118,15 @@ def _measure(
     residuals: Floats,
     run: Callable[[BlockWeights, Floats, Observer], None],
 ) -> Statistics:
-    inputs, outputs = _Channels(stepper.arrays), _Channels(stepper.arrays)
+    inputs, latents, outputs = (_Channels(stepper.arrays) for _ in range(3))
     shared = shared_expert(weights)  # whose down, alone of the experts', gets every token
     for some in stepper.batches(residuals):
         inputs.add(x := stepper.normed(some, weights.input_gain))
+        if "q_b" in weights.matrices:
+            latents.add(query_latents(stepper.arrays, weights, x))
         if shared:
             outputs.add(gated(stepper.arrays, x, shared["gate"], shared["up"]))
     run(weights, residuals, outputs.add)
     require_finite([*weights.matrices.values()][-1].name, residuals)
     first, *_, last = (weights.config.experts or [weights.config])[0].projections
-    return inputs.named(first) | outputs.named(last)
+    return inputs.named(first) | latents.named("q_b") | outputs.named(last)

@@ -41,7 +41,7 @@ def fit_experts(
 
     def logits(role: str) -> Floats:
         inputs = (stepper.normed(some, router_gain(folded)) for some in stepper.batches(residuals.quantized))
-        return np.concatenate([arrays.host(_linear(arrays, x, folded.matrices[role])) for x in inputs])
+        return np.concatenate([arrays.host(linear(arrays, x, folded.matrices[role])) for x in inputs])
 
     def fitted(mlp: Any, routing_weights: Floats) -> dict[str, Weight]:
         gate, up, down = fit.rounded(mlp["gate"]), fit.rounded(mlp["up"]), mlp["down"]
@@ -83,7 +83,7 @@ def _route(weights: BlockWeights, logits: Floats) -> Floats:
     return routing_weights
 
 
-def _linear(arrays: Arrays, x: Tensor, weight: Weight) -> Tensor:
+def linear(arrays: Arrays, x: Tensor, weight: Weight) -> Tensor:
     y = x @ arrays.floats(weight.dequantize()).T
     return y if weight.bias is None else y + arrays.floats(weight.bias)
 
@@ -92,7 +92,7 @@ def gated(
     arrays: Arrays, x: Tensor, gate: Weight, up: Weight, activation: Epilogue = Epilogue.SWIGLU
 ) -> Tensor:
     """As `gated_unit` of gpu/cpu/matmul.py, wherever the arrays are."""
-    gates, ups = _linear(arrays, x, gate), _linear(arrays, x, up)
+    gates, ups = linear(arrays, x, gate), linear(arrays, x, up)
     logits = gates
     if activation is Epilogue.GEGLU:
         logits = (8 / np.pi) ** 0.5 * gates * (1 + 0.044715 * gates * gates)

@@ -54,13 +54,19 @@ class InputFit:
     """For the matrices that read a block's norm. Their scales suit `parts`, and are folded into `weights`."""
 
     def __init__(
-        self, config: ModelConfig, sums: Sums, weights: BlockWeights, parts: Sequence[DenseWeight], group: int
+        self,
+        config: ModelConfig,
+        sums: Sums,
+        weights: BlockWeights,
+        parts: Sequence[DenseWeight],
+        group: int,
+        norm: str | None = None,
     ) -> None:
         self._arrays, self._group = sums.arrays, group
         self._hessian, self._correction = sums.solve(parts[0].name)
         matrices = (transposed(sums.arrays, part) for part in parts)
-        wanted = search_scales(sums.arrays, matrices, self._hessian.costs, group, np.arange(config.hidden))
-        self.weights, self._scales = fold_into_norm(config, weights, wanted)
+        wanted = search_scales(sums.arrays, matrices, self._hessian.costs, group, np.arange(parts[0].inputs))
+        self.weights, self._scales = fold_into_norm(config, weights, wanted, norm)
 
     def rounded(self, weight: DenseWeight) -> Int4Weight:
         matrix = transposed(self._arrays, weight)

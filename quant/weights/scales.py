@@ -19,6 +19,7 @@ from ...gpu.formats.w8a8 import W8A8Weight
 from ...models.blocks.attention import AttentionConfig
 from ...models.blocks.block import BlockConfig, BlockWeights
 from ...models.blocks.delta_net import DeltaNetConfig
+from ...models.blocks.latent_attention import LatentAttentionConfig
 from ...models.blocks.moe import MoeConfig
 from ...models.config import ModelConfig
 from ...models.families.table import FAMILIES
@@ -31,12 +32,14 @@ POWER = 8  # of the norm that stands in for a group's largest weight
 ROUNDS = 8
 MIN_SCALE, MAX_SCALE = 1 / 8, 32  # they keep activations and gains well within float16
 MIN_CENTRED_GAIN = 2.0**-7  # the step of bfloat16 just below -1
+INNER_ROLES = ("q_b", "kv_b")  # these read latent attention's own norms
 
 
 def input_roles(block: BlockConfig) -> list[str]:
-    """The quantized matrices that read the block's norm: those of every projection but the last."""
+    """The quantized matrices that read the block's norm: all but the last and the INNER_ROLES."""
     *first, _ = block.projections.values()
-    return [role for parts in first for role, matrix in parts.items() if not matrix.dense]
+    quantized = (role for parts in first for role, matrix in parts.items() if not matrix.dense)
+    return [role for role in quantized if role not in INNER_ROLES]
 
 
 def input_sources(block: BlockConfig) -> Sources:
@@ -46,6 +49,8 @@ def input_sources(block: BlockConfig) -> Sources:
     """
     if isinstance(block, DeltaNetConfig):
         return np.tile(np.arange(DELTA_HEAD), len(block.value_heads))
+    if isinstance(block, LatentAttentionConfig):
+        return np.arange(len(block.heads) * block.value_size)
     if not isinstance(block, AttentionConfig):
         return np.arange(len(block.matrices["down"].cut.inputs))
     channels = np.arange(len(block.kv_heads) * block.head_size).reshape(len(block.kv_heads), 1, -1)
@@ -88,16 +93,18 @@ def _powers(arrays: Arrays, matrix: Tensor, group: int) -> Tensor:
     return powers.reshape(-1, group, matrix.shape[1])
 
 
-def fold_into_norm(config: ModelConfig, weights: BlockWeights, wanted: Floats) -> tuple[BlockWeights, Floats]:
-    """Divide the block's input by scales near those wanted, and return them.
+def fold_into_norm(
+    config: ModelConfig, weights: BlockWeights, wanted: Floats, norm: str | None = None
+) -> tuple[BlockWeights, Floats]:
+    """Divide the block's input, or an inner `norm`'s output, by scales near those wanted, and return them.
 
     The matrices that stay in floats, such as a router, are multiplied by them. The `input_roles` must follow.
     """
     block = weights.config
-    folded, scales = _fold_into_gain(config, weights, next(iter(block.gains)), wanted)
+    folded, scales = _fold_into_gain(config, weights, norm or next(iter(block.gains)), wanted)
     if isinstance(block, MoeConfig) and block.learnt_scales:  # its router has a norm of its own
         return folded, scales
-    floats = [role for role, matrix in block.matrices.items() if matrix.dense]
+    floats = [role for role, matrix in block.matrices.items() if matrix.dense and role not in INNER_ROLES]
     return folded.updated(
         None, **{role: _scaled(config, weights.matrices[role], scales) for role in floats}
     ), scales
@@ -110,6 +117,10 @@ def fold_into_source(
     if isinstance(weights.config, DeltaNetConfig):
         return _fold_into_gain(config, weights, "delta_norm", wanted)
     block = weights.config
+    if isinstance(block, LatentAttentionConfig):
+        of_values = wanted.reshape(len(block.heads), -1)
+        of_rows = np.pad(1 / of_values, ((0, 0), (block.plain_size, 0)), constant_values=1).reshape(-1, 1)
+        return weights.updated(None, kv_b=_scaled(config, weights.matrices["kv_b"], of_rows)), wanted
     if isinstance(block, AttentionConfig) and (block.value_norm or "v" not in block.matrices):
         return weights, np.ones_like(wanted)  # a norm follows v, or it serves as k or for other layers too
     role = "v" if isinstance(weights.config, AttentionConfig) else "up"

@@ -71,6 +71,10 @@ def smooth_block(
     branches = chain(weights.experts or [weights.matrices], filter(None, [shared]))
     wanted = balanced(first, (each[role] for each in branches for role in roles), np.arange(config.hidden))
     folded, at_input = fold_into_norm(config, weights, wanted)
+    if q_b := weights.matrices.get("q_b"):
+        wanted = balanced("q_b", [q_b], np.arange(q_b.inputs))
+        folded, scales = fold_into_norm(config, folded, wanted, "q_a_norm")
+        folded = folded.updated(None, q_b=_rounded(arrays, q_b, scales))
     if not weights.experts:
         matrix, folded = weights.matrices[output], folded.updated(None, **rounded(weights.matrices))
         folded, scales = fold_into_source(config, folded, balanced(last, [matrix], sources))

@@ -13,11 +13,13 @@ from support.draining import drain
 
 CASES = [
     "chatglm",
+    "deepseek_v3",
     "gemma3",
     "gemma4",
     "gemma4_moe",
     "gemma4_shared_kv",
     "glm",
+    "glm4_moe_lite",
     "glm4_moe",
     "gpt_oss",
     "internlm",
@@ -29,6 +31,7 @@ CASES = [
     "llama_gptq_asym",
     "llama_gqa_odd_vocab_sharded",
     "llama_mha",
+    "mistral3",
     "mistral_sliding_window",
     "phi3_longrope",
     "phi3_longrope_short",
@@ -58,6 +61,8 @@ def bound(case, backend, summary):
         return W8A8_BOUND
     if backend == "cpu" and "4-bit" in summary:
         return INT8_INPUT_BOUND
+    if "glm4_moe_lite" in case and "bfloat16" in summary:  # in which transformers itself is out by 0.168
+        return 0.2
     return BFLOAT16_BOUND if "bfloat16" in summary else BOUNDS[backend]
 
 

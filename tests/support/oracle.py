@@ -36,10 +36,9 @@ E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()
 def logprobs(folder, ids, contexts=0, weights_only=False, embeddings=None, places=None):
     """[len(ids)][vocab]: row t is the distribution of the token that follows ids[: t + 1].
 
-    `contexts` has the length that picks LongRoPE's factors, or sets dynamic RoPE's base (for each position or all).
-    With
-    `weights_only`, W8A8 leaves its activations unrounded. `embeddings` stand in for some tokens', by index,
-    and `places` has each token's time, row and column.
+    `contexts` has the length that picks LongRoPE's factors, or sets dynamic RoPE's base, for all positions or
+    for each. With `weights_only`, W8A8 leaves its activations unrounded. `embeddings` stand in for some
+    tokens', by index, and `places` has each token's time, row and column.
     """
     model = Model(Path(folder), len(ids), contexts, weights_only, places)
     if model.family.startswith("gemma"):
@@ -52,6 +51,8 @@ def logprobs(folder, ids, contexts=0, weights_only=False, embeddings=None, place
         normed = model.norm(x, f"{layer}.input_layernorm")
         if model.has(f"{layer}.linear_attn"):
             x = x + model.delta_net(normed, f"{layer}.linear_attn")
+        elif model.has(f"{layer}.self_attn.kv_b_proj"):
+            x = x + model.latent_attention(normed, f"{layer}.self_attn")
         else:
             y = model.attention(normed, f"{layer}.self_attn", n)
             x = x + (model.norm(y, f"{layer}.post_self_attn_layernorm") if model.family == "glm4" else y)
@@ -80,6 +81,7 @@ class Model:
         self.hybrid = self.family.startswith("qwen3_5")
         share = 0.5 if "glm" in self.family else 0.25 if self.hybrid else 1
         turned = self.size * (config | config.get("rope_parameters", {})).get("partial_rotary_factor", share)
+        turned = 64 if "qk_nope_head_dim" in config else turned
         frequencies, gain = rope_frequencies(config, int(turned), contexts)
         positions = np.arange(tokens)[:, None]
         if places is not None:
@@ -113,6 +115,10 @@ class Model:
         k, v = (part.repeat(self.heads // len(part), axis=0) for part in (k, v))
         if self.family != "smollm3" or self.config.get("no_rope_layers", [1, 1, 1, 0] * 9)[layer]:
             q, k = self.rotate(q), self.rotate(k)
+        if beta := (rope := self.config.get("rope_parameters", {})).get("llama_4_scaling_beta"):
+            q = q * (
+                1 + beta * np.log1p(np.arange(len(x))[:, None] // rope["original_max_position_embeddings"])
+            )
         scores = q @ k.transpose(0, 2, 1) / np.sqrt(self.size)
         behind = np.subtract.outer(range(len(x)), range(len(x)))
         scores = np.where((behind >= 0) & (behind < self.window(layer)), scores, -np.inf)
@@ -120,6 +126,34 @@ class Model:
         scores = np.dstack([scores, np.broadcast_to(sinks[:, None], scores.shape[:2])])
         weights = np.exp(log_softmax(scores))[..., :-1]
         return self.linear((weights @ v * gate).transpose(1, 0, 2).reshape(len(x), -1), f"{name}.o_proj")
+
+    def latent_attention(self, x, name):
+        """With every head's keys and values expanded."""
+
+        def normed(y, module):
+            return (
+                y / np.sqrt((y * y).mean(-1, keepdims=True) + 1e-6) * self.tensors[f"{name}.{module}.weight"]
+            )
+
+        def heads(y, module):
+            return self.linear(y, f"{name}.{module}").reshape(len(x), self.heads, -1).transpose(1, 0, 2)
+
+        def turned(y):
+            pairs = (y[..., ::2], y[..., 1::2]) if config.get("rope_interleave", True) else np.split(y, 2, -1)
+            return (pairs[0] + 1j * pairs[1]) * self.turn
+
+        config, plain = self.config, self.config["qk_nope_head_dim"]
+        if config["q_lora_rank"]:
+            q = heads(normed(self.linear(x, f"{name}.q_a_proj"), "q_a_layernorm"), "q_b_proj")
+        else:
+            q = heads(x, "q_proj")
+        latent, key = np.split(self.linear(x, f"{name}.kv_a_proj_with_mqa"), [512], axis=1)
+        k, v = np.split(heads(normed(latent, "kv_a_layernorm"), "kv_b_proj"), [plain], axis=2)
+        scores = q[..., :plain] @ k.transpose(0, 2, 1) + (turned(q[..., plain:]) @ turned(key).conj().T).real
+        rope = config.get("rope_scaling") or {}
+        scores *= (1 + 0.1 * rope.get("mscale_all_dim", 0) * np.log(rope.get("factor", 1))) ** 2
+        weights = np.exp(log_softmax(np.where(np.tri(len(x)), scores / np.sqrt(plain + 64), -np.inf)))
+        return self.linear((weights @ v).transpose(1, 0, 2).reshape(len(x), -1), f"{name}.o_proj")
 
     def delta_net(self, x, name):
         taps, a_log, dt_bias = (
@@ -221,7 +255,7 @@ class Model:
 
 
 def with_llama_keys(config):
-    if config["model_type"] in ("qwen3_5", "qwen3_5_moe", "gemma3", "gemma4"):
+    if config["model_type"] in ("qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "mistral3"):
         return config | config["text_config"]
     if config["model_type"] == "chatglm":
         return config | {
@@ -261,7 +295,9 @@ def matrix(tensors, name, quantization=None):
             return values * np.exp2(own["weight_scale"] - 127.0).repeat(32, axis=1)
         values *= own["weight_scale"].astype(np.float64).repeat(16, axis=1)
         return values * own.get("weight_scale_2", 1) / own.get("weight_global_scale", 1)
-    if "weight_scale_inv" in own:  # FP8 in blocks
+    if "weight_scale_inv" in own:  # FP8 in blocks, or with one scale
+        if not quantization["weight_block_size"]:
+            return codes.astype(np.float64) * own["weight_scale_inv"].astype(np.float64)
         scales = np.kron(
             own["weight_scale_inv"].astype(np.float64), np.ones(quantization["weight_block_size"])
         )
@@ -320,4 +356,6 @@ def rope_frequencies(config, size, contexts=0):
     low, high = max(low, 0), min(high, size - 1)
     slowed = np.clip((np.arange(size // 2) - low) / (high - low), 0, 1)
     gain = 1 + 0.1 * np.log(factor)
+    if "mscale_all_dim" in rope:
+        gain = (1 + (gain - 1) * rope["mscale"]) / (1 + (gain - 1) * rope["mscale_all_dim"])
     return plain * (1 - slowed) + plain / factor * slowed, rope.get("attention_factor", gain)

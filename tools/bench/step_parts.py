@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -30,10 +31,12 @@ def min_work(decoder: Decoder, kv_bits: Sequence[int], batch: int, context: floa
     ]
     nbytes: float = sum(map(matrix_bytes, matrices))
     products: float = batch * sum(matrix.outputs * matrix.inputs for matrix in matrices)
+    for weights in (given[1] for name, given, _ in decoder.trace(1) if name == "matmul_heads"):
+        nbytes, products = nbytes + weights.nbytes, products + batch * math.prod(weights.shape)
     for block, bits in zip(decoder.config.attention_blocks, kv_bits, strict=True):
         seen = batch * min(context, block.window or context)
         nbytes += seen * block.page_bytes(bits, decoder.device.kv_dtype) / PAGE_TOKENS
-        products += 2 * seen * len(block.heads) * block.head_size
+        products += seen * len(block.heads) * (block.head_size + (block.shape.latent or block.head_size))
     nbytes += 2 * batch * decoder.state_bytes
     products += (
         batch * STATE_PRODUCTS * sum(len(block.value_heads) for block in decoder.config.delta_net_blocks)
@@ -56,7 +59,7 @@ def record_step(runner: Runner, step: Callable[[], object]) -> dict[str, list[Ca
 
     def record(call: TracedCall) -> None:
         for part in [call] if _is_fused(decoder.device, call) else unfused(decoder.device, [call]):
-            is_matmul = part.operation.startswith("matmul")
+            is_matmul = part.operation in ("matmul", "matmul_experts")
             name = names.get(id(part.arguments[1]), HEAD) if is_matmul else part.operation
             calls[name].append(part.enqueue)
         call.enqueue()

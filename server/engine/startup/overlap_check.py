@@ -15,11 +15,12 @@ from msgspec.structs import replace
 
 from ....gpu.device import upload_batch, upload_tables
 from ....gpu.driver import DeviceError
-from ....gpu.selfcheck.attention import random_format
+from ....gpu.selfcheck.attention import random_format_for
 from ....gpu.selfcheck.result_cache import SelfCheckResult
 from ....gpu.spans import PAGE_TOKENS, Span
 from ....gpu.trace import TracedCall
 from ....models.blocks.attention import Attention
+from ....models.blocks.latent_attention import LatentAttention
 from ....models.decoder import Decoder
 
 log = logging.getLogger(__name__)
@@ -115,13 +116,13 @@ class _Trial:
         caches = [
             block.config.shape
             for block in decoder.blocks
-            if isinstance(block, Attention) and not block.config.shares_kv
+            if isinstance(block, Attention | LatentAttention) and not block.config.shares_kv
         ]
-        formats = [random_format(bits, each.kv_heads, each.head_size, PAGES) for each in caches]
+        formats = [random_format_for(each, bits, PAGES) for each in caches]
         states = decoder.new_states(pages.size, length, formats, len(spans) + 1)
         self._calls: list[TracedCall] = []
         self._hidden = decoder.traced(self._calls.append).forward(batch, self._tables, states)
-        pools = [call.arguments[-2].pool for call in self._calls if call.operation == "attend"]
+        pools = [call.arguments[-2].pool for call in self._calls if call.operation.startswith("attend")]
         pools += [call.arguments[-2][-1:] for call in self._calls if call.operation == "delta_net"]
         for pool in pools:
             device.write(pool, np.zeros(pool.shape, pool.dtype))

@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....gpu.batch import ROW
+from ....gpu.cpu import latent
 from ....gpu.cpu.attention import store
 from ....gpu.cuda.array import Array
 from ....gpu.cuda.contest import MAX_LAUNCHES, Repeatable
@@ -27,7 +28,8 @@ from ....gpu.cuda.records import PackedMatrix
 from ....gpu.delta_net import pool_shape
 from ....gpu.device import Epilogue, Mixture, upload_batch, upload_format, upload_tables
 from ....gpu.kv_cache import PLAIN, LayerCache, record_type
-from ....gpu.selfcheck.attention import random_format
+from ....gpu.latent_cache import LATENT, latent_record_type
+from ....gpu.selfcheck.attention import random_format_for
 from ....gpu.selfcheck.error import random_values
 from ....gpu.spans import PAGE_TOKENS, Span, pages_for
 from ....gpu.trace import TracedCall
@@ -65,9 +67,7 @@ class TrialSteps:
         self._pages = pages = min(max(room // page_bytes, 1), POOL_PAGES)
         self.context = min(decoder.config.context, MAX_CONTEXT)
         length = min(sizes.rows + self.context, pages * PAGE_TOKENS)
-        self._formats = [
-            random_format(kv_bits, shape.kv_heads, shape.head_size, pages_for(length)) for shape in blocks
-        ]
+        self._formats = [random_format_for(shape, kv_bits, pages_for(length)) for shape in blocks]
         self._caches = []
         for (shape, block), format in zip(blocks.items(), self._formats, strict=True):
             record_bytes = block.page_bytes(kv_bits, device.kv_dtype) // shape.kv_heads
@@ -96,8 +96,18 @@ class TrialSteps:
         ):
             pages = np.zeros((count, *cache.pool.shape[1:]), np.uint8)
             heads = np.resize(self._noise, (len(rows), shape.kv_heads, 2, shape.head_size)).astype(np.float32)
-            record = record_type(format.bits, shape.head_size, self._device.kv_dtype)
-            store(pages.view(record)[..., 0], format, rows, np.arange(count)[None], heads)
+            table, dtype = np.arange(count)[None], self._device.kv_dtype
+            if shape.latent:
+                records = pages.view(latent_record_type(format.bits, dtype))[..., 0]
+                latent.store(records, format, rows, table, heads[:, 0, 0, :LATENT], heads[:, :, 0, LATENT:])
+            else:
+                store(
+                    pages.view(record_type(format.bits, shape.head_size, dtype))[..., 0],
+                    format,
+                    rows,
+                    table,
+                    heads,
+                )
             self._repeat(pages, cache.pool)
 
     def spans(self, requests: int, tokens: int, context: int) -> list[Span]:
@@ -142,8 +152,8 @@ class TrialSteps:
 
     def randomize_qkv(self, call: StepCall) -> None:
         """From a normal distribution. Some models' scores are so large that rounding decides the softmax."""
-        if "qkv" in call.arguments:
-            self._repeat(self._noise, call.arguments["qkv"].view(self._device.dtype))
+        for name in call.arguments.keys() & {"qkv", "absorbed", "q", "kv"}:
+            self._repeat(self._noise, call.arguments[name].view(self._device.dtype))
 
     def _others(self, value: object, spans: Sequence[Span]) -> Iterator[object]:
         if isinstance(value, PackedMatrix):

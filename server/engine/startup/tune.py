@@ -65,7 +65,7 @@ def _tune_splits(tuner: Tuner, steps: TrialSteps, watch: Stopwatch) -> None:
     """One choice serves every step, so it is timed on decodes and on a short turn after a long prefix."""
 
     def attention(spans: Sequence[Span], shape: int) -> Repeatable:
-        calls = (call for call in steps.calls(spans) if call.operation == "attend")
+        calls = (call for call in steps.calls(spans) if call.operation.startswith("attend"))
         call = next(call for call in calls if call.arguments["options"].shape == shape)
         steps.randomize_qkv(call)
         return steps.work(call, spans)

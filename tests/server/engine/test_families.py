@@ -20,6 +20,7 @@ OVERRIDES = {
     "qwen3_moe": {"moe_intermediate_size": 64, "mlp_only_layers": [1]},
     "glm4_moe": {"moe_intermediate_size": 64, "use_qk_norm": True, "attention_bias": True},
     "gpt_oss": {"intermediate_size": 96},
+    **{name: {"moe_intermediate_size": 32} for name in ("deepseek_v3", "kimi_k2", "glm4_moe_lite")},
     "mixtral": {"intermediate_size": 64},
     "gemma3": {"rope_scaling": {"rope_type": "linear", "factor": 8}},
     "gemma4": GEMMA4_WHOLE,
@@ -32,6 +33,9 @@ TWINS = (
     "gemma4_text",
     "qwen3_5_text",
     "qwen3_5_moe",
+    "kimi_k2",
+    "glm4_moe_lite",
+    "ministral3",
 )  # each differs from another family only in names
 TOKENS = np.random.default_rng(0).integers(300, size=48).tolist()
 

@@ -52,6 +52,8 @@ QUERY_KEY_GAIN = 1.3  # scores then spread over about two nats, so that a wrong 
 INPUT_NUMBERS = {"q": 0, "k": 0, "v": 0, "o": 1, "gate": 2, "up": 2, "down": 3}  # an input has one act-order
 INPUT_NUMBERS |= {"q_gate": 0, "delta_v": 0, "delta_z": 0, "delta_out": 1}
 INPUT_NUMBERS |= {"shared_gate": 2, "shared_up": 2, "shared_down": 3}
+INPUT_NUMBERS |= {"q_ab": 0, "q_a": 0, "kv_a": 0, "q_b": 2, "kv_b": 3}
+LATENT = {"qk_nope_head_dim": 64, "v_head_dim": 64}
 INPUT_NUMBERS |= {"dense_gate": 2, "dense_up": 2, "dense_down": 3}
 GEMMA3 = {"sliding_window": 24, "sliding_window_pattern": 2, "query_pre_attn_scalar": 50}
 GEMMA4 = {"sliding_window": 24, "global_head_dim": 128, "hidden_size_per_layer_input": 0}
@@ -76,6 +78,7 @@ SIGMOID_MOE |= {"n_shared_experts": 1, "first_k_dense_replace": 1, "norm_topk_pr
 SIGMOID_MOE |= {"routed_scaling_factor": 2}
 GPT_OSS = {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 24}
 YARN = {"rope_type": "yarn", "factor": 8, "truncate": False, "original_max_position_embeddings": 128}
+GROWING_QUERIES = YARN | {"original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.3}
 
 
 def write_checkpoint(
@@ -86,19 +89,20 @@ def write_checkpoint(
     group_size: int | None = None,
     shards: int = 1,
     draft_layer: bool = False,
+    packed_roles: Sequence[str] = (),
     **config_overrides: Any,
 ) -> Path:
     """Write a model, in AWQ's format if it has a `group_size`, or as its `quantization_config` says.
 
     The overrides are keys of config.json. Llama's keys serve for every family. A `draft_layer` is a few
-    tensors under `mtp.`, as Qwen3.5 has.
+    tensors under `mtp.`, as Qwen3.5 has. `packed_roles` are quantized although they are served in floats.
     """
     settings = language_settings(dtype, group_size, config_overrides)
     write_json(folder / "config.json", as_published(settings))
     roles = {"eos_token": SPECIAL_TOKENS[-1], "pad_token": SPECIAL_TOKENS[0]}
     write_text_files(folder, settings, SPECIAL_TOKENS, roles | {"chat_template": CHAT_TEMPLATE})
     config, rng = read_config(folder), np.random.default_rng(seed)
-    tensors = dict(decoder_tensors(config, rng))
+    tensors = dict(decoder_tensors(config, rng, packed_roles))
     if draft_layer:
         shapes = {"mtp.fc.weight": (config.hidden, 2 * config.hidden), "mtp.norm.weight": (config.hidden,)}
         tensors |= {name: rng.standard_normal(shape).astype(DTYPES[dtype]) for name, shape in shapes.items()}
@@ -145,17 +149,27 @@ def as_published(settings: dict[str, Any]) -> dict[str, Any]:
     elif "_moe" in name:
         experts = {"num_experts": 4, "num_experts_per_tok": 2}
         own = experts | {"moe_intermediate_size": own["intermediate_size"]} | own
+    if "q_lora_rank" in family.defaults:
+        own = LATENT | {"q_lora_rank": min(own["hidden_size"], 128)} | own
+    if name in ("mistral3", "ministral3"):
+        own = {
+            "rope_parameters": GROWING_QUERIES,
+            "head_dim": own["hidden_size"] // own["num_attention_heads"],
+        } | own
     if name.startswith("qwen3_5"):
         own = HYBRID | ({"shared_expert_intermediate_size": 128} if "_moe" in name else {}) | own
     if family.section:
+        inner = family.wraps[-1] if family.wraps else f"{name}_text"
         outer: dict[str, Any] = {
             key: own.pop(key) for key in ("quantization_config", "torch_dtype") if key in own
         }
-        return {"model_type": name, family.section: own | {"model_type": f"{name}_text"}, **outer}
+        return {"model_type": name, family.section: own | {"model_type": inner}, **outer}
     return own
 
 
-def decoder_tensors(config: ModelConfig, rng: np.random.Generator) -> Iterator[tuple[str, NDArray[Any]]]:
+def decoder_tensors(
+    config: ModelConfig, rng: np.random.Generator, packed_roles: Sequence[str] = ()
+) -> Iterator[tuple[str, NDArray[Any]]]:
     names, dtype = config.names, DTYPES[config.dtype]
 
     def matrix(outputs: int, inputs: int, gain: float) -> NDArray[np.float32]:
@@ -182,13 +196,17 @@ def decoder_tensors(config: ModelConfig, rng: np.random.Generator) -> Iterator[t
         for role, shape in (item for block in config.layers[layer] for item in block.all_parameters.items()):
             yield names.of(layer, role), _parameter(rng, role, shape).astype(dtype)
         modules = {each.module: each for each in matrix_locations(config, layer)}
-        for name in [name for name, each in modules.items() if each.matrix.dense]:
+        for name in [
+            name for name, each in modules.items() if each.matrix.dense and each.role not in packed_roles
+        ]:
             location = modules.pop(name)
             yield f"{name}.weight", matrix(*location.shape, 1.0).astype(dtype)
             if location.matrix.biased:
                 yield f"{name}.bias", rng.normal(0, 0.3, location.shape[0]).astype(dtype)
         for name, location in modules.items():
-            values = matrix(*location.module_shape, QUERY_KEY_GAIN if location.role in ("q", "k") else 1.0)
+            values = matrix(
+                *location.module_shape, QUERY_KEY_GAIN if location.role in ("q", "k", "q_ab", "q_b") else 1.0
+            )
             yield from module(name, values, "layer", seed=4 * layer + INPUT_NUMBERS[location.role])
             if location.matrix.biased:
                 yield f"{name}.bias", rng.normal(0, 0.3, len(values)).astype(dtype)

@@ -28,7 +28,7 @@ from ...runner import Runner, buckets
 from .. import overlap_check
 
 # The most that an operation adds to a graph, if that is not one launch.
-LAUNCHES = {"attend": 3, "delta_net": 4, "embed": 4, "all_reduce": 3, "gather_logits": 2}
+LAUNCHES = {"attend": 3, "attend_latent": 5, "delta_net": 4, "embed": 4, "all_reduce": 3, "gather_logits": 2}
 CHECK_PAGES, CHECK_ROWS = 16, 256  # the most that the self-check and the KV statistics use
 ENCODER_CHECK_BYTES = 2 << 20
 ENCODER_LAUNCHES = 40  # for each layer: its 12 at most, and ample room for the embedding and the connector
@@ -161,6 +161,8 @@ def _matmuls(calls: Sequence[TracedCall]) -> list[TracedCall]:
 def _blank_format(bits: int, shape: AttentionShape, session_len: int) -> KvFormat:
     if bits == PLAIN:
         return KvFormat()
+    if shape.latent:
+        return KvFormat(bits, blank((1, 4, shape.latent), np.float32))
     heads, size = shape.kv_heads, shape.head_size
     centres = blank((heads, 1 + pages_for(session_len), size), np.float16)
     return KvFormat(bits, blank((heads, 4, size), np.float32), centres)
