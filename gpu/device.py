@@ -294,12 +294,6 @@ class Device(Protocol):
         Up may be wider than gate, and its columns from `first_up` on are then taken.
         """
 
-    def prepare_heads(self, qkv: Array, norm: Norm | None, out: Array, shape: int = 0) -> None:
-        """Pad heads to that shape's size, after the QK norm that `attend` could not then apply.
-
-        Each half of a head is padded separately, and queries are scaled so that scores stay as they were.
-        """
-
     def attend(
         self,
         batch: Batch,

@@ -39,12 +39,18 @@ def record_type(bits: int, head_size: int, dtype: np.dtype[Any]) -> np.dtype[np.
     """One KV head's part of a page. The first axis of each field is keys, then values."""
     if bits == PLAIN:
         return np.dtype([("heads", dtype, (2, PAGE_TOKENS, head_size))])
-    codes = (2, head_size * bits // 128, PAGE_TOKENS, 8)
+    codes = (2, -(-head_size * bits // 128), PAGE_TOKENS, 8)
     return np.dtype([("codes", np.uint16, codes), ("ranges", np.float16, (2, PAGE_TOKENS, 2))])
 
 
 def hadamard(size: int) -> NDArray[np.float32]:
-    """Sylvester's matrix of ones and minus ones. It is symmetric, and its own inverse times `size`."""
+    """Sylvester's matrix of ones and minus ones. It is symmetric, and its own inverse times `size`.
+
+    So is what stands in for it at 80 and 96: that of 16, with a Householder reflection across those blocks.
+    """
+    if size & size - 1:
+        blocks = size // 16
+        return np.kron(blocks**0.5 * (np.eye(blocks) - 2 / blocks), hadamard(16)).astype(np.float32)
     index = np.arange(size)
     return np.where(np.bitwise_count(index[:, None] & index) % 2, np.float32(-1), np.float32(1))
 

@@ -3,9 +3,13 @@
 #pragma once
 #include "attention/kv_cache.cuh"
 
-// Scores are kept in base 2: log2(e) / sqrt(HEAD).
-constexpr float SCORE_SCALE = LOG2_E * (HEAD == 64 ? 0.125f : HEAD == 128 ? 0.0883883476f : 0.0625f);
-static_assert(HEAD == 64 || HEAD == 128 || HEAD == 256, "other sizes are padded, by prepare_heads.cu");
+// Scores are kept in base 2: log2(e) / sqrt(SIZE).
+constexpr float SCORE_SCALE = LOG2_E * (SIZE == 64   ? 0.125f
+                                        : SIZE == 80  ? 0.111803399f
+                                        : SIZE == 96  ? 0.102062073f
+                                        : SIZE == 128 ? 0.0883883476f
+                                                      : 0.0625f);
+static_assert(SIZE == 64 || SIZE == 80 || SIZE == 96 || SIZE == 128 || SIZE == 256, "it has a scale");
 
 // An attention sink (Xiao et al., 2023, arXiv:2309.17453) is one more logit in a head's softmax, with no value. It joins
 // the `sum` here, after every merge, and so counts once. `sinks` is f32 [heads], or null.
@@ -15,8 +19,8 @@ DEVICE float inverse_total(float sum, float base, const float* sinks, int head) 
 
 // Put a thread's slice of a query into a tile.
 DEVICE void store_query(u8* tile, int row, int part, const Slice& query) {
-  *reinterpret_cast<uint4*>(tile + tile_offset(row, part)) = chunk_of<TILE_BF16>(query, 0);
-  *reinterpret_cast<uint4*>(tile + tile_offset(row, part + HEAD_THREADS)) = chunk_of<TILE_BF16>(query, 1);
+  *reinterpret_cast<uint4*>(tile + tile_offset(row, chunk_index(part, 0))) = chunk_of<TILE_BF16>(query, 0);
+  *reinterpret_cast<uint4*>(tile + tile_offset(row, chunk_index(part, 1))) = chunk_of<TILE_BF16>(query, 1);
 }
 
 // A lane's A fragment of 16 queries in a tile, for channels [16 * step, 16 * step + 16).
@@ -33,8 +37,8 @@ DEVICE void pack_weights(half2 (&p)[4], const float (&weights)[BLOCKS][4], int n
 }
 
 // Attention so far for TILES tiles of 16 queries. A lane holds parts of two queries in each: h = 0 and 1 are
-// rows g and g + 8. Of a head that is padded with zeros, only the first CHANNELS are multiplied.
-template <int TILES, int CHANNELS = HEAD>
+// rows g and g + 8. Only the first CHANNELS of a tile's rows are multiplied.
+template <int TILES, int CHANNELS = SIZE>
 struct Attention {
   float out[TILES][CHANNELS / 8][4] = {};  // C fragments, not yet divided by the sum
   float base[TILES][2];                // a weight is 2^(score - base)

@@ -2,7 +2,7 @@
 // span's tokens times the query heads that share a KV head are the rows of an mma tile. Layouts are in kv_cache.cuh
 // and splits.cuh.
 //
-//   out  half  [rows][heads][HEAD]
+//   out  half  [rows][heads][SIZE]
 //
 // Work:   the grid is (KV heads, items), and a work item is 16 queries and a run of pages. Each warp takes 16 tokens
 //         of every page, and dequantizes packed ones in its registers. The warps' results merge in order, and then
@@ -44,7 +44,7 @@ struct Partial {
       const float weight = fast_exp2(result[QUADS].x - base);
       sum = fmaf(result[QUADS].y, weight, sum);
 #pragma unroll
-      for (int i = 0; i < OWN_QUADS; ++i) {
+      for (int i = 0; i < OWN_QUADS && !is_idle(quad / 4); ++i) {
         const float4 more = result[quad + i * HEAD_LANES];
         float* x = out + 4 * i;
         x[0] = fmaf(more.x, weight, x[0]), x[1] = fmaf(more.y, weight, x[1]);
@@ -66,7 +66,7 @@ struct Partial {
 #pragma unroll
     for (int i = 0; i < 4 * OWN_QUADS; ++i) out[i] *= scale;
     from_cache_basis<HEAD_LANES, 4>(out, kv);
-    if (!live) return;
+    if (!live || is_idle(quad / 4)) return;
     if (to.gate)
 #pragma unroll
       for (int i = 0; i < 2 * OWN_QUADS; ++i) apply_gate(out + 2 * i, to.gate[2 * (quad + i / 2 * HEAD_LANES) + i % 2]);
@@ -84,7 +84,7 @@ DEVICE void store_result(float* result, const Attention<1>& attention, int queri
     if (query >= queries) continue;
     float2* pairs = reinterpret_cast<float2*>(result + query * PARTIAL);
 #pragma unroll
-    for (int n = 0; n < HEAD / 8; ++n) pairs[4 * n + t] = {attention.out[0][n][2 * h], attention.out[0][n][2 * h + 1]};
+    for (int n = 0; n < SIZE / 8; ++n) pairs[4 * n + t] = {attention.out[0][n][2 * h], attention.out[0][n][2 * h + 1]};
     pairs[HEAD / 2 + t] = {attention.base[0][h], sum};
   }
 }
@@ -133,7 +133,7 @@ DEVICE void append_span(DecodeItem item, const KvHead& kv, const half* projected
     const int first = pass + (WARPS - 1 - warp) * (32 / APPEND_THREADS), own = first + lane_id() / APPEND_THREADS;
     if (first >= item.tokens || item.position / PAGE_TOKENS >= item.stop_page) return;
     const int token = min(own, item.tokens - 1), page = (item.position + token) / PAGE_TOKENS;
-    append(kv, projected + token * row_heads * HEAD, heads, row_heads, norm, rope, item.position + token,
+    append(kv, projected + token * row_heads * SIZE, heads, row_heads, norm, rope, item.position + token,
            own == token && page >= item.first_page && page < item.stop_page);
     __threadfence();  // the copy reads L2
   }
@@ -142,7 +142,7 @@ DEVICE void append_span(DecodeItem item, const KvHead& kv, const half* projected
 // Prefetch into L2 what the block needs first. The page ids are read again after the wait, so a stale one does no harm.
 // `rope` is null where the slot's row of it is not yet known.
 DEVICE void prefetch_first_pages(DecodeItem item, const KvHead& kv, const float* rope) {
-  if (rope && threadIdx.x < HEAD / 32) prefetch(rope + size_t(item.position) * HEAD + 32 * threadIdx.x);
+  if (rope && threadIdx.x < (SIZE + 31) / 32) prefetch(rope + size_t(item.position) * SIZE + 32 * threadIdx.x);
   const int page = item.first_page + warp_id();
   if (warp_id() >= STAGES - 1 || page >= item.stop_page) return;
   const u8* record = kv.pool + (size_t(load_coherent(kv.pages + page)) * kv.kv_heads + kv.kv_head) * RECORD_BYTES;
@@ -169,7 +169,7 @@ KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, 
   if (spare) return;
   rope = slot_rope(rope, rope_starts, item.slot);
   if (item.stop_page - item.first_page < STAGES) let_next_start();
-  const half* projected = qkv + size_t(item.row) * row_heads * HEAD;
+  const half* projected = qkv + size_t(item.row) * row_heads * SIZE;
   const auto written = [&](int page) { return item.position + item.tokens - page * PAGE_TOKENS; };
   const auto fetch = [&](int page, int stage) {
     if (page < item.stop_page) fetch_page<THREADS>(ring + stage * STAGE_BYTES, kv, page, written(page));
@@ -184,7 +184,7 @@ KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, 
   const int own = threadIdx.x / HEAD_THREADS, part = threadIdx.x % HEAD_THREADS;
   const auto load_query = [&](int query) {  // the tile's spare rows are zeros
     if (query >= queries) return Slice{};
-    return load_slice(projected + (token(query) * row_heads + head(query)) * HEAD, part);
+    return load_slice(projected + (token(query) * row_heads + head(query)) * SIZE, part);
   };
   const HeadNorm norm = {gains, epsilon, gain_rows};
   const auto make_query = [&](int first, Slice x) {
@@ -234,7 +234,7 @@ KERNEL(THREADS) attention_decode(const Counts* counts, const DecodeItem* items, 
   __syncthreads();
   const auto out_of = [&](int query) {
     const int row = item.row + token(query);
-    return Output{reinterpret_cast<uint2*>(out + (size_t(row) * heads + head(query)) * HEAD),
+    return Output{reinterpret_cast<uint2*>(out + (size_t(row) * heads + head(query)) * SIZE),
                   gate_of(qkv, row, head(query), heads, kv_heads, row_heads), head(query)};
   };
   merge_results(reinterpret_cast<float4*>(ring), item, kv, queries, reinterpret_cast<float4*>(partials), counters,

@@ -2,7 +2,7 @@
 // queries, as in FlashAttention-2 (Dao, 2023, arXiv:2307.08691). Bound by the tensor cores. kv_append has stored the
 // step's keys. Layouts are in kv_cache.cuh and splits.cuh.
 //
-//   out  half  [rows][heads][HEAD]
+//   out  half  [rows][heads][SIZE]
 //
 // Work:   the grid is (KV heads, items), and an item is 128 queries and a run of pages (prefill.cuh). The block reads
 //         a page at a time, and each warp takes WARP_TILES * 16 queries. Every warp needs all of a packed page, so the

@@ -5,6 +5,7 @@
 //         turn's P * V, and does the softmax while P * V runs. One warpgroup meets the turn's barrier before it starts
 //         its products, and the other after. So they run half a turn apart, and one's products cover the other's
 //         softmax too.
+//         P * V takes whole panels, and the sums past a NARROW head's end are dropped.
 // Shared: see wgmma_rings.cuh.
 // Needs:  HEAD <= 128, or the queries and sums would not fit the registers.
 #include "attention/prefill.cuh"
@@ -15,16 +16,16 @@ static_assert(HEAD <= 128 && ITEM_QUERIES * HEAD_BYTES <= 2 * TURN_BYTES, "the q
 
 // A warp's part in the steps of a turn.
 struct Pipeline {
-  Attention<1>& attention;
-  half2 q[HEAD / 16][4];
+  Attention<1, HEAD>& attention;
+  half2 q[SIZE / 16][4];
   float scores[1][TURN_KEYS / 8][4] = {};  // and then, in place, the weights
   half2 p[TURN_KEYS / 16][4];              // the weights of the turn before
   bool raised;                             // whether the softmax moved a base, so that the output must shrink
   float shrinks[2] = {};
 
-  DEVICE Pipeline(Attention<1>& attention, const u8* queries) : attention(attention) {
+  DEVICE Pipeline(Attention<1, HEAD>& attention, const u8* queries) : attention(attention) {
 #pragma unroll
-    for (int step = 0; step < HEAD / 16; ++step) read_queries(q[step], queries, step);
+    for (int step = 0; step < SIZE / 16; ++step) read_queries(q[step], queries, step);
   }
 
   // scores = Q * K^T. A panel holds four steps along the head.
@@ -32,7 +33,7 @@ struct Pipeline {
     const auto b = describe<8 * HEAD_BYTES>(keys);
     wgmma_fence(scores, q);
 #pragma unroll
-    for (int step = 0; step < HEAD / 16; ++step)
+    for (int step = 0; step < SIZE / 16; ++step)
       wgmma<TILE_BF16>(scores[0], q[step], b + (step / 4 * TILE_PANEL_BYTES + step % 4 * 32), step > 0);
     wgmma_commit();
   }
@@ -64,7 +65,7 @@ struct Pipeline {
 };
 
 // Attend to all the rings' keys. A warp with no query inside the span still takes part, as its warpgroup needs it.
-DEVICE void attend(Attention<1>& attention, const Rings<THREADS>& rings, const QueryTile<ITEM_QUERIES>& queries,
+DEVICE void attend(Attention<1, HEAD>& attention, const Rings<THREADS>& rings, const QueryTile<ITEM_QUERIES>& queries,
                    int first_query, int window, int reach) {
   Pipeline pipeline(attention, rings.queries() + first_query * HEAD_BYTES);
   const bool leads = first_query < ITEM_QUERIES / 2;
@@ -116,7 +117,7 @@ KERNEL(THREADS) attention_prefill_wgmma(const Counts* counts, const PrefillItem*
   const KvHead kv = {pool, scales, centres, pages + slot * slot_pages, int(blockIdx.x), kv_heads, slot_pages};
   const Rings<THREADS> rings = {shared, kv, queries.item.first_page, queries.stop_key()};
 
-  Attention<1> attention;
+  Attention<1, HEAD> attention;
   if (rings.has(0)) {
     rings.start();
     queries.make_queries<THREADS>(

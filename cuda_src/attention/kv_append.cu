@@ -14,7 +14,7 @@ KERNEL(THREADS) kv_append(const Counts* counts, const Row* rows, const int* page
   if (blockIdx.x >= counts->rows) return;
   const Row row = rows[blockIdx.x];
   rope = slot_rope(rope, rope_starts, row.slot);
-  const half* projected = qkv + size_t(blockIdx.x) * row_heads * HEAD;
+  const half* projected = qkv + size_t(blockIdx.x) * row_heads * SIZE;
   const int* own_pages = pages + row.slot * slot_pages;
   for (int first = warp_id() * 32 / APPEND_THREADS; first < kv_heads; first += THREADS / APPEND_THREADS) {
     const int kv_head = first + lane_id() / APPEND_THREADS;

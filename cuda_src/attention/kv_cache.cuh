@@ -5,7 +5,7 @@
 //   TILE_BF16                   the type that attention multiplies in
 //   to_cache_basis, from_cache_basis, store_token, fetch_page, PageReader
 //
-//   qkv   half  [rows][row_heads][HEAD]   straight from the projection: queries, keys, values, and perhaps gates. A row
+//   qkv   half  [rows][row_heads][SIZE]   straight from the projection: queries, keys, values, and perhaps gates. A row
 //                                         that ends with its keys makes its values from those, and a row of queries
 //                                         alone appends nothing.
 //   pool  u8    [pages][kv_heads][RECORD_BYTES]
@@ -28,7 +28,7 @@ constexpr int ROLES = LATENT ? 1 : 2, TURNED_BYTES = LATENT * PAGE_TOKENS * 128;
 DEVICE const half2* gate_of(const half* qkv, int row, int head, int heads, int kv_heads, int row_heads) {
   const int first = heads + 2 * kv_heads;
   if (row_heads <= first) return nullptr;
-  return reinterpret_cast<const half2*>(qkv + (size_t(row) * row_heads + first + head) * HEAD);
+  return reinterpret_cast<const half2*>(qkv + (size_t(row) * row_heads + first + head) * SIZE);
 }
 
 DEVICE void apply_gate(float* pair, half2 gate) {
@@ -45,8 +45,8 @@ struct KvHead {
   int kv_head, kv_heads, slot_pages;
 
   DEVICE u8* record(int page, int bytes) const { return pool + (size_t(pages[page]) * kv_heads + kv_head) * bytes; }
-  DEVICE const float* scale(int role) const { return scales + (kv_head * 4 + role) * HEAD; }
-  DEVICE const fp16* centre(int row) const { return centres + (size_t(kv_head) * (1 + slot_pages) + row) * HEAD; }
+  DEVICE const float* scale(int role) const { return scales + (kv_head * 4 + role) * SIZE; }
+  DEVICE const fp16* centre(int row) const { return centres + (size_t(kv_head) * (1 + slot_pages) + row) * SIZE; }
 };
 
 // A tile in shared memory has a head to a row. Each eight rows are stored together, as swizzled panels of 64 channels,
@@ -99,8 +99,11 @@ DEVICE void append(const KvHead& kv, const half* projected, int heads, int row_h
                    int position, bool live) {
   const int role = lane_id() / HEAD_THREADS % 2, part = lane_id() % HEAD_THREADS;
   const int first = role == KEY ? heads : min(heads + kv.kv_heads, row_heads - kv.kv_heads);
-  Slice x = norm.of_key_or_value(load_slice(projected + (first + kv.kv_head) * HEAD, part), role == VALUE, part);
-  if (role == KEY) x = rotate(x, rope, position, part);
+  Slice x = norm.of_key_or_value(load_slice(projected + (first + kv.kv_head) * SIZE, part), role == VALUE, part);
+  if (NARROW || role == KEY) {
+    const Slice rotated = rotate(x, rope, position, part);
+    if (role == KEY) x = rotated;
+  }
   to_cache_basis(x, kv, role, part);
   store_token(kv, x, role, position, part, live);
 }

@@ -9,17 +9,17 @@
 //   record   codes   u16   [2][CHUNKS][PAGE_TOKENS][8]   keys, then values. Field j of element e of chunk c
 //                                                        is channel 8 * (FIELDS * c + j) + e.
 //            ranges  fp16  [2][PAGE_TOKENS][2]           value = code * step + least
-//   scales   f32   [kv_heads][4][HEAD]                   by Role
-//   centres  fp16  [kv_heads][1 + slot_pages][HEAD]      for position 0, then for each page of a request
+//   scales   f32   [kv_heads][4][SIZE]                   by Role
+//   centres  fp16  [kv_heads][1 + slot_pages][SIZE]      for position 0, then for each page of a request
 //
 // With that order of channels, masking one field out of what ldmatrix returns gives a B fragment, for keys
 // and for transposed values alike. Attention multiplies in fp16 in every build: bf16 cannot hold an 8-bit code
 // beside a magic number, and the scales bring all values near 1.
 #pragma once
 
-constexpr int TOP_CODE = (1 << KV_BITS) - 1, FIELDS = 16 / KV_BITS, CHUNKS = HEAD_CHUNKS / FIELDS;
+constexpr int TOP_CODE = (1 << KV_BITS) - 1, FIELDS = 16 / KV_BITS, CHUNKS = (SIZE / 8 + FIELDS - 1) / FIELDS;
 constexpr int RANGES = ROLES * CHUNKS * PAGE_TOKENS * 16, RECORD_BYTES = RANGES + ROLES * PAGE_TOKENS * 4 + TURNED_BYTES;
-constexpr int STAGE_BYTES = RECORD_BYTES + 2 * HEAD_BYTES;  // then the centre of position 0, and the page's
+constexpr int STAGE_BYTES = RECORD_BYTES + 2 * SIZE_BYTES;  // then the centre of position 0, and the page's
 constexpr bool TILE_BF16 = false;
 
 DEVICE int code_offset(int role, int chunk, int token) { return ((role * CHUNKS + chunk) * PAGE_TOKENS + token) * 16; }
@@ -42,6 +42,7 @@ template <int LANES, int RUN, int OWN>
 DEVICE void from_cache_basis(float (&x)[OWN], const KvHead& kv) {
   struct alignas(4 * RUN) Run { float at[RUN]; };
   hadamard<LANES>(x);
+  if (is_idle(lane_id() % LANES * RUN / 16)) return;
 #pragma unroll
   for (int run = 0; run < OWN / RUN; ++run) {
     const Run scale = reinterpret_cast<const Run*>(kv.scale(OUTPUT))[run * LANES + lane_id() % LANES];
@@ -65,12 +66,15 @@ struct Range {
   }
 };
 
-DEVICE float head_mean(float own_sum) { return warp_reduce<HEAD_THREADS>(own_sum, Sum()) / HEAD; }
+DEVICE float head_mean(float own_sum) {
+  return warp_reduce<HEAD_THREADS>(is_idle(lane_id() % HEAD_THREADS) ? 0 : own_sum, Sum()) / SIZE;
+}
 
 DEVICE Range fit_range(const Slice& x) {
   float low = x.at[0], high = x.at[0], sum = 0;
 #pragma unroll
   for (int i = 0; i < 16; ++i) low = fminf(low, x.at[i]), high = fmaxf(high, x.at[i]), sum += x.at[i];
+  if (is_idle(lane_id() % HEAD_THREADS)) low = LARGEST, high = -LARGEST;
   low = -warp_reduce<HEAD_THREADS>(-low, Max()), high = warp_reduce<HEAD_THREADS>(high, Max());
   const float mean = head_mean(sum), step = (high - low) / (TOP_CODE + 2 * MARGIN);
 
@@ -105,17 +109,23 @@ DEVICE void store_token(const KvHead& kv, Slice x, int role, int position, int p
   u8* record = kv.record(page, RECORD_BYTES);
   if (live && part == 0) *reinterpret_cast<u32*>(record + range_offset(role, token)) = stored;
 
-  // FIELDS neighbouring lanes each hold one field of a chunk.
+  // Neighbouring lanes each hold one field of a chunk, or two if the head is NARROW.
+  constexpr int SIDES = NARROW ? 2 : 1, LANES = FIELDS / SIDES;
 #pragma unroll
-  for (int side = 0; side < 2; ++side) {
+  for (int first = 0; first < 2; first += SIDES) {
     int words[4];
 #pragma unroll
     for (int w = 0; w < 4; ++w) {
-      const u32 pair = u32(range.code(x.at[8 * side + 2 * w])) | u32(range.code(x.at[8 * side + 2 * w + 1])) << 16;
-      words[w] = warp_reduce<FIELDS>(int(pair << part % FIELDS * KV_BITS), [](int a, int b) { return a | b; });
+      u32 fields = 0;
+#pragma unroll
+      for (int side = first; side < first + SIDES; ++side) {
+        const u32 pair = u32(range.code(x.at[8 * side + 2 * w])) | u32(range.code(x.at[8 * side + 2 * w + 1])) << 16;
+        fields |= pair << u32(chunk_index(part, side)) % FIELDS * KV_BITS;
+      }
+      words[w] = warp_reduce<LANES>(is_idle(part) ? 0 : int(fields), [](int a, int b) { return a | b; });
     }
-    if (live && part % FIELDS == 0)
-      *reinterpret_cast<int4*>(record + code_offset(role, (part + side * HEAD_THREADS) / FIELDS, token)) = {
+    if (live && part % LANES == 0 && !is_idle(part))
+      *reinterpret_cast<int4*>(record + code_offset(role, chunk_index(part, first) / FIELDS, token)) = {
           words[0], words[1], words[2], words[3]};
   }
 }
@@ -130,7 +140,7 @@ DEVICE void fetch_page(u8* stage, const KvHead& kv, int page, int) {
 #pragma unroll
   for (int i = 0; i < RECORD_BYTES; i += THREADS * 16)
     if (i + THREADS * 16 <= RECORD_BYTES || i + lead < RECORD_BYTES) copy_async(stage + lead + i, from + i);
-  if (lead < 2 * HEAD_BYTES && (lead >= HEAD_BYTES || page == 0))
+  if (lead < 2 * SIZE_BYTES && (lead >= SIZE_BYTES || page == 0))
     copy_async(stage + RECORD_BYTES + lead, kv.centre(page) + lead / 2);
 }
 
@@ -161,7 +171,7 @@ DEVICE u32 range_of(const u8* stage, int role, int token, int written) {
 }
 
 DEVICE const u8* centre_of(const u8* stage, int page, int token) {
-  return stage + RECORD_BYTES + (page == 0 && token == 0 ? 0 : HEAD_BYTES);
+  return stage + RECORD_BYTES + (page == 0 && token == 0 ? 0 : SIZE_BYTES);
 }
 
 // TileReader's fragments for 16 keys, dequantized in registers. Ask for steps in order, in an unrolled loop.
@@ -178,7 +188,7 @@ struct PageReader {
         value_dequantizers{for_values(stage, first_key, written), for_values(stage, first_key + 8, written)} {}
 
   DEVICE void keys(half2 (&k)[4], int, int step) {
-    if (step % FIELDS == 0) load_matrices(words, codes + code_offset(KEY, 2 * step / FIELDS, 0));
+    if (step % FIELDS == 0) load_matrices(words, chunks(KEY, step));
     half2 centres[4];
     load_matrices(centres, centre + step * 32);
 #pragma unroll
@@ -186,12 +196,18 @@ struct PageReader {
   }
 
   DEVICE void values(half2 (&v)[4], int, int step) {
-    if (step % FIELDS == 0) load_matrices_transposed(words, codes + code_offset(VALUE, 2 * step / FIELDS, 0));
+    if (step % FIELDS == 0) load_matrices_transposed(words, chunks(VALUE, step));
 #pragma unroll
     for (int i = 0; i < 4; ++i) v[i] = dequantize(value_dequantizers, i % 2, 2 * step + i / 2);
   }
 
  private:
+  // The lane's row of the two chunks from this step on. If only one is left, it is read twice.
+  DEVICE const u8* chunks(int role, int step) const {
+    const int chunk = 2 * step / FIELDS;
+    return codes + code_offset(role, chunk + 1 < CHUNKS ? chunk : chunk - lane_id() / 16, 0);
+  }
+
   // Channels [8 * run, 8 * run + 8) of one eight of the keys.
   DEVICE half2 dequantize(const Dequantizer (&dequantizers)[2], int eight, int run) const {
     return dequantizers[eight](words[run / FIELDS % 2 * 2 + eight], run % FIELDS);
@@ -221,10 +237,11 @@ DEVICE void expand_page(u8* keys, int to_values, const u8* stage, int page, int 
 #pragma unroll(UNROLLED ? CHUNKS : 1)
     for (int first = 0; first < CHUNKS; first += THREADS / PAGE_TOKENS) {
       const int chunk = first + threadIdx.x / PAGE_TOKENS;
-      if (CHUNKS < THREADS / PAGE_TOKENS && chunk >= CHUNKS) break;
+      if (CHUNKS % (THREADS / PAGE_TOKENS) && chunk >= CHUNKS) break;
       const uint4 words = *reinterpret_cast<const uint4*>(stage + code_offset(role, chunk, token));
 #pragma unroll
       for (int field = 0; field < FIELDS; ++field) {
+        if (SIZE / 8 % FIELDS && chunk * FIELDS + field >= SIZE / 8) break;
         uint4 x = {dequantize(words.x, field), dequantize(words.y, field),
                    dequantize(words.z, field), dequantize(words.w, field)};
         if (role == KEY) {

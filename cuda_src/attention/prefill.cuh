@@ -40,8 +40,8 @@ struct QueryTile {
       const int part = threadIdx.x % HEAD_THREADS;
       Slice x = {};
       if (inside(query - lane_id() / HEAD_THREADS)) {  // the warp's first
-        const half* row = qkv + size_t(item.row + token(query)) * row_heads * HEAD;
-        x = norm.of_query(load_slice(row + head(query) * HEAD, part), part);
+        const half* row = qkv + size_t(item.row + token(query)) * row_heads * SIZE;
+        x = norm.of_query(load_slice(row + head(query) * SIZE, part), part);
         x = scale.scaled(rotate(x, rope, item.start + token(query), part), item.start + token(query));
         to_cache_basis(x, kv, QUERY, part);
       }
@@ -51,9 +51,9 @@ struct QueryTile {
 
   // Merge with the item's other splits, and write the output if this block is the last. Every thread must call it.
   // The warp has TILES tiles of 16 queries, from `first_query` on.
-  template <int TILES>
-  DEVICE void finish(Attention<TILES>& attention, int first_query, const KvHead& kv, const half* qkv, int heads,
-                     int row_heads, float* partials, u32* counters, const float* sinks, half* out) const {
+  template <int TILES, int CHANNELS>
+  DEVICE void finish(Attention<TILES, CHANNELS>& attention, int first_query, const KvHead& kv, const half* qkv,
+                     int heads, int row_heads, float* partials, u32* counters, const float* sinks, half* out) const {
     // A partial is float4 [QUERIES / 16][FRAGMENTS + 1][lane]: C fragments as they are, then the bases and sums.
     const auto own = [&](int index, int m) {
       return reinterpret_cast<float4*>(partials + (index * QUERIES + first_query + 16 * m) * PARTIAL) + lane_id();
@@ -79,10 +79,10 @@ struct QueryTile {
   }
 
  private:
-  static constexpr int FRAGMENTS = HEAD / 8;
+  static constexpr int FRAGMENTS = SIZE / 8;
 
-  template <int TILES>
-  static DEVICE void store_partial(float4* partial, const Attention<TILES>& attention, int m) {
+  template <int TILES, int CHANNELS>
+  static DEVICE void store_partial(float4* partial, const Attention<TILES, CHANNELS>& attention, int m) {
 #pragma unroll
     for (int n = 0; n < FRAGMENTS; ++n) {
       const float* c = attention.out[m][n];
@@ -91,8 +91,8 @@ struct QueryTile {
     partial[32 * FRAGMENTS] = {attention.base[m][0], attention.base[m][1], attention.sum[m][0], attention.sum[m][1]};
   }
 
-  template <int TILES>
-  static DEVICE void add_partial(Attention<TILES>& attention, int m, const float4* partial) {
+  template <int TILES, int CHANNELS>
+  static DEVICE void add_partial(Attention<TILES, CHANNELS>& attention, int m, const float4* partial) {
     const float4 statistics = load_coherent(partial + 32 * FRAGMENTS);
     float kept[2], added[2];
 #pragma unroll
@@ -111,22 +111,22 @@ struct QueryTile {
     }
   }
 
-  template <int TILES>
-  DEVICE void write_head(const Attention<TILES>& attention, int m, int h, int query, const KvHead& kv,
+  template <int TILES, int CHANNELS>
+  DEVICE void write_head(const Attention<TILES, CHANNELS>& attention, int m, int h, int query, const KvHead& kv,
                          const half* qkv, int heads, int row_heads, const float* sinks, half* out) const {
     const float scale = inverse_total(attention.total(m, h), attention.base[m][h], sinks, head(query));
     // Rounded here. The assembler would fuse a plain product into the Hadamard's first sums, and not alike in each
     // copy of this function, so a query's bits would depend on its position in the tile.
-    float x[HEAD / 4];
+    float x[SIZE / 4];
 #pragma unroll
-    for (int j = 0; j < HEAD / 4; ++j) x[j] = __fmul_rn(attention.out[m][j / 2][2 * h + j % 2], scale);
+    for (int j = 0; j < SIZE / 4; ++j) x[j] = __fmul_rn(attention.out[m][j / 2][2 * h + j % 2], scale);
     from_cache_basis<4, 2>(x, kv);
     if (!inside(query)) return;
     const int row = item.row + token(query);
     if (const half2* gate = gate_of(qkv, row, head(query), heads, kv.kv_heads, row_heads))
 #pragma unroll
       for (int n = 0; n < FRAGMENTS; ++n) apply_gate(x + 2 * n, gate[4 * n + lane_id() % 4]);
-    half2* pairs = reinterpret_cast<half2*>(out + (size_t(row) * heads + head(query)) * HEAD);
+    half2* pairs = reinterpret_cast<half2*>(out + (size_t(row) * heads + head(query)) * SIZE);
 #pragma unroll
     for (int n = 0; n < FRAGMENTS; ++n) pairs[4 * n + lane_id() % 4] = pack(x[2 * n], x[2 * n + 1]);
   }

@@ -28,18 +28,11 @@ def whole_heads(shape: AttentionShape, qkv: Floats, norm: Norm | None) -> tuple[
     if qkv.shape[1] == width - shape.kv_heads * size:
         qkv = np.hstack([qkv, qkv[:, shape.heads * size :]])
     if norm:
-        qkv = _normed(shape, qkv.reshape(len(qkv), -1, size), norm).reshape(qkv.shape)
-    return qkv, gates
-
-
-def _normed(shape: AttentionShape, heads: Floats, norm: Norm | None) -> Floats:
-    """A copy of `heads`, which is [rows][heads][size]."""
-    heads = heads.copy()
-    parts = np.split(heads, [shape.heads, shape.heads + shape.kv_heads], axis=1)
-    if norm:
+        qkv = qkv.copy()
+        parts = np.hsplit(qkv, [shape.heads * size, (shape.heads + shape.kv_heads) * size])
         for part, gain in zip(parts, norm.gain, strict=False):
-            part[:] = rms_norm(part.reshape(-1, len(gain)), Norm(gain, norm.epsilon)).reshape(part.shape)
-    return heads
+            part[:] = rms_norm(part.reshape(-1, size), Norm(gain, norm.epsilon)).reshape(part.shape)
+    return qkv, gates
 
 
 def scale_queries(shape: AttentionShape, qkv: Floats, positions: Array, options: AttentionOptions) -> Floats:
@@ -50,15 +43,6 @@ def scale_queries(shape: AttentionShape, qkv: Floats, positions: Array, options:
     scaled = qkv[: len(positions)].copy()
     scaled[:, : shape.heads * shape.head_size] *= factors[:, None] * options.query_factor(shape.head_size)
     return scaled
-
-
-def prepare_heads(shape: AttentionShape, qkv: Floats, norm: Norm | None, out: Floats) -> None:
-    size = qkv.shape[1] // shape.qkv_heads
-    heads = _normed(shape, qkv.reshape(len(qkv), -1, size), norm)
-    heads[:, : shape.heads] *= np.float32((shape.head_size / size) ** 0.5)
-    halves = out.reshape(-1, shape.head_size // 2)
-    halves[:, : size // 2] = heads.reshape(-1, size // 2)
-    halves[:, size // 2 :] = 0
 
 
 def rotate(x: Floats, cos_sin: Floats) -> Floats:

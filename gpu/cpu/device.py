@@ -249,10 +249,6 @@ class CpuDevice:
             np.concatenate(parts, axis=1, out=out)
 
     @operation
-    def prepare_heads(self, qkv: Floats, norm: Norm | None, out: Floats, shape: int = 0) -> None:
-        attention.prepare_heads(self.capacity.attention[shape], qkv, norm, out)
-
-    @operation
     def attend(
         self,
         batch: Batch,

@@ -50,6 +50,8 @@ def store(records: Array, format: KvFormat, pages: Array, positions: Array, head
         heads = heads.copy()
         heads[:, :, KEY] -= _centres(format, positions).transpose(1, 0, 2)
     codes, ranges = quantize(heads, format.bits)
+    if spare := -codes.shape[-1] % (128 // format.bits):  # of the last chunk
+        codes = np.pad(codes, [(0, 0)] * 3 + [(0, spare)])
     fields = codes.reshape(*codes.shape[:-1], -1, 16 // format.bits, 8) << _shifts(format.bits)[:, None]
     records["codes"][pages, :, :, :, positions % PAGE_TOKENS] = np.bitwise_or.reduce(fields, axis=-2)
     records["ranges"][pages, :, :, positions % PAGE_TOKENS] = ranges
@@ -61,7 +63,8 @@ def load(records: Array, format: KvFormat, positions: range) -> Floats:
     words = records["codes"].transpose(2, 1, 0, 4, 3, 5)  # role, head, page, token, chunk, element
     codes = words[..., None, :] >> _shifts(format.bits)[:, None] & (1 << format.bits) - 1
     by_token = (len(words), kv_heads, len(records) * PAGE_TOKENS, -1)
-    heads: Floats = codes.reshape(by_token)[:, :, :length].astype(np.float32)
+    assert format.scales is not None
+    heads: Floats = codes.reshape(by_token)[:, :, :length, : format.scales.shape[2]].astype(np.float32)
     ranges = records["ranges"].transpose(2, 1, 0, 3, 4).reshape(by_token)[:, :, :length].astype(np.float32)
     heads *= ranges[..., :1]
     heads += ranges[..., 1:]

@@ -1,4 +1,4 @@
-"""Launchers for paged attention, and for the padding of heads before it."""
+"""Launchers for paged attention."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ from ..splits import most_splits
 from ..tables import Tables
 from .array import Array, expect
 from .attention_splits import PARTIAL_TAIL, shape_works
+from .attention_tiles import head_macros, packed_stage_bytes, tile_width
 from .attention_wgmma import WGMMA_HEADS, wgmma_build
 from .compiler import Source
 from .kernel import Kernels, source_of
@@ -33,7 +34,6 @@ from .tuning import Tuning
 from .wide_attention import WideAttention, is_wide
 
 DECODE_WARPS = 4
-HEADS_IN_A_BLOCK = 4  # of prepare_heads.cu
 DECODE_BLOCKS = 2  # for each SM, where they fit: one streams while the other starts or merges
 PREFILL_BLOCKS = 2  # the most that an SM's registers hold
 SHORT_STEP = 256  # rows. Such a step's blocks have few pages each, so how fast they start matters more
@@ -57,13 +57,14 @@ def attention_build(dtype: np.dtype[Any], head_size: int, bits: int, shared_byte
             f"the model has heads of {head_size}, and this card's {shared_bytes >> 10} KiB of shared memory "
             f"take at most {largest_head(shared_bytes)}: use another card, or --device cpu"
         )
-    head_bytes, format = 2 * head_size, {"HEAD": head_size, "KV_BITS": bits}
+    format = head_macros(head_size, bits)
+    head_bytes = 2 * format["HEAD"]
     tile_bytes, query_bytes = 2 * PAGE_TOKENS * head_bytes, MAX_DECODE_GROUP * head_bytes
-    stage_bytes = record_type(bits, head_size, dtype).itemsize + (0 if bits == PLAIN else 2 * head_bytes)
+    stage_bytes = tile_bytes if bits == PLAIN else packed_stage_bytes(head_size, bits)
     # Decode's ring is as deep as lets DECODE_BLOCKS share an SM, from 2 pages to 8, or 1 if no more fit.
     stages = min(max((shared_bytes // DECODE_BLOCKS - BLOCK_RESERVE - query_bytes) // stage_bytes, 2), 8)
     stages = min(stages, (shared_bytes - query_bytes) // stage_bytes)
-    result_bytes = DECODE_WARPS * MAX_DECODE_GROUP * (head_size + PARTIAL_TAIL) * 4
+    result_bytes = DECODE_WARPS * MAX_DECODE_GROUP * (format["HEAD"] + PARTIAL_TAIL) * 4
 
     prefill_bytes = PREFILL_QUERIES * head_bytes + tile_bytes + stage_bytes
     compact = prefill_bytes > shared_bytes or head_size > 128
@@ -145,7 +146,7 @@ class HeadAttention:
         decodes, prefills = most_splits(self.works[0].wave), most_splits(self.works[0].prefill_wave)
         queries = max(decodes * MAX_DECODE_GROUP, prefills * PREFILL_QUERIES, 1)
         blocks = max(decodes, prefills * max(build.prefill_blocks for build in self._builds.values()), 1)
-        self._partials = memory.empty((queries * kv_heads, size + PARTIAL_TAIL), np.float32)
+        self._partials = memory.empty((queries * kv_heads, tile_width(size) + PARTIAL_TAIL), np.float32)
         self._counters = memory.zeros((blocks * kv_heads,), np.uint32)
 
     @staticmethod
@@ -318,24 +319,3 @@ class PagedAttention:
         launcher = self.launchers[options.shape]
         assert isinstance(launcher, WideAttention)
         launcher.attend_latent(batch, tables, absorbed, q, kv, rope, cache, out, norm, options, adjacent)
-
-
-def prepare_heads(
-    kernels: Kernels, capacity: Capacity, qkv: Array, norm: Norm | None, out: Array, shape: int = 0
-) -> None:
-    own = capacity.attention[shape]
-    heads, size = own.qkv_heads, qkv.shape[1] // own.qkv_heads
-    expect(out, (len(qkv), heads * own.head_size), qkv.dtype)
-    if norm:
-        expect(norm.gain, (2, size), np.float32)
-    kernels[source_of("attention/prepare_heads", out.dtype)].launch(
-        (len(qkv), -(-heads // HEADS_IN_A_BLOCK)),
-        qkv=qkv,
-        gains=norm.gain if norm else None,
-        epsilon=norm.epsilon if norm else 0.0,
-        heads=own.heads,
-        kv_heads=own.kv_heads,
-        size=size,
-        stored=own.head_size,
-        out=out,
-    )

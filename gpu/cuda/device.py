@@ -22,7 +22,7 @@ from ..tables import Tables
 from . import ranks
 from .arena import Allocator
 from .array import Array, expect
-from .attention import PagedAttention, launcher_type, prepare_heads
+from .attention import PagedAttention, launcher_type
 from .compiler import Source
 from .delta_net import DeltaNetLauncher
 from .experts import COMBINE, ROUTE, RouteLauncher, combine
@@ -67,7 +67,7 @@ def sources(
         found += mixture_sources(dtype, format) if experts else []
         found += [repack_source(dtype, format), gather_source(dtype, format)]
         found += [source_of(format.input_kernel, dtype)] if format.input_kernel else []
-    found += [source_of("attention/prepare_heads", dtype), source_of("common/reorder", dtype), ROUTE, COMBINE]
+    found += [source_of("common/reorder", dtype), ROUTE, COMBINE]
     found += [source_of(f"common/{name}", dtype) for name in ("add_norm", "sandwich_norm", "join")]
     return [*found, SOFTCAP, *SAMPLING_SOURCES]
 
@@ -100,7 +100,6 @@ class KernelDevice:
             partial(sandwich_norm, kernels, self.dtype),
             partial(softcap, kernels),
         )
-        self.prepare_heads = partial(prepare_heads, kernels, capacity)
         self.attend, self.attend_latent = self.attention.attend, self.attention.attend_latent
         self.matmul_heads = partial(matmul_heads, kernels)
         self.sample = Sampler(kernels, memory, capacity).sample

@@ -17,9 +17,9 @@ from ..driver import DeviceError
 from ..formats.base import Weight, release_pages
 from ..spans import Span
 from .attention import Feature, attention_error_ratio
+from .columns import columns_error_ratio
 from .delta_net import SHORT_SPANS, delta_net_error_ratio, long_spans
 from .experts import experts_error_ratio, mixture_checks, plan_of, routing_error_ratio, row_counts
-from .heads import heads_error_ratio
 from .matmul import add_norm_error_ratio, matmul_error_ratio
 from .matmul_heads import matmul_heads_error_ratio
 from .pool import pool_error_ratio
@@ -41,7 +41,6 @@ class ModelUses:
     matmuls: Sequence[MatmulUse]
     embedding: Matrix
     embedding_source: Weight
-    head_size: int  # before padding
     attention: Sequence[
         tuple[int, Feature]
     ]  # each kind of layer's index in `Capacity.attention`, and features
@@ -132,7 +131,7 @@ def _common_cases(device: Device, model: ModelUses, routed_rows: int) -> Iterato
     release_pages(model.embedding_source.data)
     yield Case("add_norm", partial(add_norm_error_ratio, device))
     yield Case("sandwich_norm or softcap", partial(sandwich_error_ratio, device))
-    yield Case("prepare_heads, reorder or join", partial(heads_error_ratio, device, model.head_size))
+    yield Case("reorder or join", partial(columns_error_ratio, device))
     if device.capacity.experts:
         yield Case("the routing to experts", partial(routing_error_ratio, device, routed_rows))
     if any(shape.latent for shape in device.capacity.attention):

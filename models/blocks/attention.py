@@ -6,9 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ... import NybbleError
 from ...gpu.attention import AttentionOptions, AttentionShape
 from ...gpu.device import Array, Device, Norm, upload
 from ...gpu.formats.base import Cut
@@ -19,8 +17,7 @@ from .linear import Partial
 from .state import StateAllocator
 from .step import Input, Step
 
-HEAD_SIZES = (64, 80, 96, 128, 256, 512)
-STORED_HEAD_SIZES = (64, 128)  # those that every card runs; larger ones need sm_80
+HEAD_SIZES = (64, 80, 96, 128, 256, 512)  # those over 128 need sm_80
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,28 +33,14 @@ class AttentionConfig(BlockConfig):
     sinks: bool = False  # each head's softmax has one more logit, with no value (Xiao et al., 2023)
     position_beta: float = 0.0  # a query is multiplied by 1 + beta * ln(1 + position // span)
     position_span: int = 1
-    # These four are not for heads that are padded.
     gated: bool = False  # the output is multiplied by sigmoid(q_gate x) (Qiu et al., 2025)
     value_norm: bool = False  # with `qk_norm`: each value head is normed too, with no gain
     k_is_v: bool = False  # values are made from the keys' projection
     shares_kv: bool = False  # it attends over the cache of the latest earlier layer of its shape
 
-    def __post_init__(self) -> None:
-        padded = self.head_size < self.stored_head_size
-        if padded and (self.gated or self.value_norm or self.k_is_v or self.shares_kv):
-            raise NybbleError(
-                f"heads of {self.head_size} are not served with a gate, normed values, or keys and values "
-                "that are shared: those need a head_dim of 64, 128, 256 or 512"
-            )
-
-    @property
-    def stored_head_size(self) -> int:
-        """In the kernels, a head is padded to a power of two."""
-        return max(1 << (self.head_size - 1).bit_length(), 64)
-
     @property
     def shape(self) -> AttentionShape:
-        return AttentionShape(len(self.heads), len(self.kv_heads), self.stored_head_size, self.window)
+        return AttentionShape(len(self.heads), len(self.kv_heads), self.head_size, self.window)
 
     @property
     def gains(self) -> dict[str, int]:
@@ -84,7 +67,7 @@ class AttentionConfig(BlockConfig):
         return slice(part.heads.start, part.heads.stop)
 
     def page_bytes(self, kv_bits: int, kv_dtype: np.dtype[Any]) -> int:
-        return len(self.kv_heads) * record_type(kv_bits, self.stored_head_size, kv_dtype).itemsize
+        return len(self.kv_heads) * record_type(kv_bits, self.head_size, kv_dtype).itemsize
 
     def shard(self, ranks: int, group_size: int | None) -> list[Self]:
         parts = split_heads(len(self.heads), len(self.kv_heads), ranks, "query")
@@ -102,30 +85,25 @@ class AttentionState(NamedTuple):
 class Attention(Block):
     def __init__(self, device: Device, config: AttentionConfig, weights: BlockWeights) -> None:
         super().__init__(device, weights)
-        self.config, size = config, config.stored_head_size
-        padded = config.head_size < size
+        self.config, size = config, config.head_size
         self.qkv = self.load_column_parallel(device, weights, "qkv")
-        self.o = self.load_row_parallel(device, weights, "o", _unpadded_columns(config) if padded else None)
+        self.o = self.load_row_parallel(device, weights, "o")
         self.attended = self.declare("attended", (len(config.heads) * size,), device.dtype)
-        self.qk_norm = self.prepared = None
+        self.qk_norm = None
         if config.qk_norm:
             ones = np.ones(config.head_size, np.float32)
             gains = [weights.gains["q_norm"], weights.gains.get("k_norm", ones), *[ones] * config.value_norm]
             self.qk_norm = Norm(upload(device, np.stack(gains)), config.norm_eps)
         self.options = AttentionOptions(
             device.capacity.attention.index(config.shape),
-            config.score_scale
-            and config.score_scale * (config.head_size / size) ** 0.5,  # see `prepare_heads`
+            config.score_scale,
             upload(device, weights.parameters["sinks"]) if config.sinks else None,
             config.position_beta,
             config.position_span,
         )
-        if padded:
-            width = (len(config.heads) + 2 * len(config.kv_heads)) * size
-            self.prepared = self.declare("prepared", (width,), device.dtype)
 
     def new_state(self, allocator: StateAllocator) -> AttentionState:
-        config, size = self.config, self.config.stored_head_size
+        config, size = self.config, self.config.head_size
         if not config.shares_kv:
             allocator.latest[config.shape] = allocator.kv_cache(len(config.kv_heads), size, config.window)
         return AttentionState(allocator.latest[config.shape], allocator.rope(config.rope, size))
@@ -133,15 +111,6 @@ class Attention(Block):
     def forward(self, x: Input, step: Step, state: AttentionState) -> Partial:
         """o(softmax(rope(norm q) rope(norm k)ᵀ / √d) v), with sigmoid(q_gate x) before o if it is gated"""
         qkv, norm, out = self.qkv(x, step), self.qk_norm, step[self.attended]
-        if self.prepared:
-            step.device.prepare_heads(qkv, norm, step[self.prepared], shape=self.options.shape)
-            qkv, norm = step[self.prepared], None
         cache, tables = state.cache, step.tables.for_layer(state.cache.window)
         step.device.attend(step.batch, tables, qkv, state.rope, cache, out, norm=norm, options=self.options)
         return self.o(out, step)
-
-
-def _unpadded_columns(config: AttentionConfig) -> NDArray[np.int32]:
-    """Each half of a head is padded at its end."""
-    columns = np.arange(len(config.heads) * config.stored_head_size, dtype=np.int32)
-    return columns.reshape(2 * len(config.heads), -1)[:, : config.head_size // 2].ravel()

@@ -166,24 +166,19 @@ class Block(ABC):
         self, device: Device, weights: BlockWeights, name: str, epilogue: Epilogue
     ) -> ColumnParallel:
         gated = epilogue.gated
-        matrix, permutation = self._load(device, weights, name, gated, columns=None)
+        matrix, permutation = self._load(device, weights, name, gated)
         width = matrix.outputs // 2 if gated else matrix.outputs + matrix.outputs % 2
         dtype = np.dtype(np.float32) if epilogue is Epilogue.FLOAT else device.dtype
         return ColumnParallel(matrix, permutation, epilogue, self.declare(name, (width,), dtype))
 
-    def load_row_parallel(
-        self, device: Device, weights: BlockWeights, name: str, columns: NDArray[np.int32] | None = None
-    ) -> RowParallel:
-        """`columns` are those of its input that it takes, if not all."""
-        return RowParallel(*self._load(device, weights, name, gated=False, columns=columns))
+    def load_row_parallel(self, device: Device, weights: BlockWeights, name: str) -> RowParallel:
+        return RowParallel(*self._load(device, weights, name, gated=False))
 
     def _load(
-        self, device: Device, weights: BlockWeights, name: str, gated: bool, columns: NDArray[np.int32] | None
+        self, device: Device, weights: BlockWeights, name: str, gated: bool
     ) -> tuple[Matrix, tuple[Array, Buffer] | None]:
         self.matrices[name] = matrix = device.load_matrix(weights.parts(name), gated=gated)
         order = weights.matrices[weights.config.roles(name)[0]].order  # the parts share it
-        if columns is not None:
-            order = columns if order is None else columns[order]
         if order is None:
             return matrix, None
         return matrix, (upload(device, order), self.declare("permuted", (len(order),), device.dtype))

@@ -46,10 +46,6 @@ class LatentAttentionConfig(AttentionConfig):
         return AttentionShape(len(self.heads), 1, self.head_size, latent=LATENT)
 
     @property
-    def stored_head_size(self) -> int:
-        return self.head_size
-
-    @property
     def gains(self) -> dict[str, int]:
         of_queries = {"q_a_norm": self.query_rank} if self.query_rank else {}
         return {"attention_norm": self.hidden, "kv_a_norm": LATENT} | of_queries

@@ -26,7 +26,7 @@ class Partial(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Linear:
     matrix: Matrix
-    # For act-order and padded heads: the column of x for each input, and where x is gathered to.
+    # For act-order: the column of x for each input, and where x is gathered to.
     permutation: tuple[Array, Buffer] | None
 
     def _permuted(self, x: Input, step: Step) -> Input:

@@ -21,7 +21,7 @@ class StateAllocator:
     device: Device
     pages: int
     kv_formats: Iterator[KvFormat[NDArray[Any]]]  # one for each block with a KV cache, in order
-    rope_table: Callable[[Rope, int], NDArray[np.float32]]  # given the stored size of a head
+    rope_table: Callable[[Rope, int], NDArray[np.float32]]  # given the size of a head
     entries: int = 1  # in each pool of recurrent states: one for each slot, and then the snapshots
     window_pages: int = 0  # if not 0, a sliding-window layer has so many in place of `pages`
     latest: dict[AttentionShape, LayerCache[Array]] = field(default_factory=dict)  # for layers that share one

@@ -68,7 +68,7 @@ MOE_SIZES |= {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 5
 
 def _attention(settings: DecoderSettings) -> AttentionConfig:
     block = settings.full_attention((*QKVO, "q_gate") * settings.flag("attention_bias"), qk_norm=True)
-    if block.head_size != block.stored_head_size:
+    if block.head_size not in (64, 128, 256):
         raise settings.json.fault("head_dim", "64 or 128 or 256 for this model_type")
     return replace(block, gated=True)
 

@@ -88,7 +88,7 @@ def _turns(config: ModelConfig, pages: int) -> list[tuple[NDArray[Any], NDArray[
         turns = rope_table(rope, size, pages * PAGE_TOKENS, config.context).view(np.complex64)[..., 0]
         return turns[:1], turns.reshape(-1, pages, PAGE_TOKENS, size // 2).mean(axis=(0, 2))
 
-    return [of(block.rope, block.stored_head_size) for block in config.attention_blocks]
+    return [of(block.rope, block.head_size) for block in config.attention_blocks]
 
 
 def _rotated(keys: NDArray[np.float64], turns: NDArray[Any]) -> NDArray[np.float64]:
@@ -113,7 +113,7 @@ def _centred_shares(config: ModelConfig) -> list[NDArray[Any]]:
     """
     if config.vision and config.vision.dynamic:
         block = config.attention_blocks[0]  # all have one RoPE
-        cos, sin = rope_rows(block.rope, block.stored_head_size, np.array([[1]]))[0].T
+        cos, sin = rope_rows(block.rope, block.head_size, np.array([[1]]))[0].T
         return [np.sinc(np.arctan2(sin, cos) * config.context / math.tau) ** 2] * len(config.attention_blocks)
     turns = _turns(config, pages_for(config.context) if config.short_prompt else 1)  # two tables diverge
     return [np.square(np.abs(pages / first)).mean(axis=0) for first, pages in turns]

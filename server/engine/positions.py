@@ -48,7 +48,7 @@ class ImagePositions:
         assert config.vision
         assert config.vision.dynamic
         self._device, self._token_side = device, config.vision.token_side
-        self._rope, size = config.attention_blocks[0].rope, config.attention_blocks[0].stored_head_size
+        self._rope, size = config.attention_blocks[0].rope, config.attention_blocks[0].head_size
         if self._rope.kind == "dynamic":
             raise NybbleError(
                 "images cannot be served with dynamic RoPE: give --max-image-tokens 0, or use yarn"

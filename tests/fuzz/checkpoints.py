@@ -122,7 +122,7 @@ def config(folder):
         (folder / "config.json").write_bytes(data)
         read = read_config(folder)
         attention = read.attention_blocks[0]
-        assert np.isfinite(rope_table(attention.rope, attention.stored_head_size, 3, read.context)).all()
+        assert np.isfinite(rope_table(attention.rope, attention.head_size, 3, read.context)).all()
         assert all(0 <= token < read.vocab_size for token in read.stop_ids)
         open_weights(folder, read)
 

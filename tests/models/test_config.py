@@ -210,7 +210,7 @@ def test_a_claimed_format_is_held_to_the_files(read, format, right, wrong, found
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu", expected silu'),
         ({"torch_dtype": "int8"}, 'torch_dtype is "int8"'),
         ({"head_dim": 72}, "head size is 72 .*expected 64 or "),
-        ({"num_attention_heads": 8}, "head size is 512 .*4096.*8"),
+        ({"num_attention_heads": 4, "num_key_value_heads": 4}, "head size is 1024 .*4096.*4"),
         ({"num_key_value_heads": 5}, "num_key_value_heads is 5, .* 32"),
         ({"intermediate_size": 1001}, "intermediate_size is 1001, expected a multiple of 8"),
         ({"eos_token_id": "</s>"}, 'eos_token_id is "</s>"'),

@@ -18,7 +18,7 @@ YARN = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 20
 def table_for(folder, settings, positions):
     (folder / "config.json").write_text(json.dumps(CONFIG | settings))
     attention = (config := read_config(folder)).attention_blocks[0]
-    return rope_table(attention.rope, attention.stored_head_size, positions, config.context)
+    return rope_table(attention.rope, attention.head_size, positions, config.context)
 
 
 @pytest.mark.parametrize("size", [64, 128])

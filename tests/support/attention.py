@@ -146,8 +146,13 @@ class Bench:
         self.device = device = open_device(kind, sms=132, heads=heads, kv_heads=kv_heads, head_size=size)
         self.bits, self.heads, self.kv_heads, self.size = bits, heads, kv_heads, size
         self.hadamard = np.ones((1, 1))
-        while len(self.hadamard) < size:
+        while len(self.hadamard) < (16 if size in (80, 96) else size):
             self.hadamard = np.kron([[1, 1], [1, -1]], self.hadamard)
+        if (blocks := size // len(self.hadamard)) > 1:
+            normal = np.full(blocks, blocks**-0.5)
+            self.hadamard = (
+                np.kron(np.eye(blocks) - 2 * np.outer(normal, normal), self.hadamard) * blocks**0.5
+            )
         factors = (
             rng.choice([-1, 1], (kv_heads, 2, size)) * rng.uniform(0.5, 1.5, (kv_heads, 2, size)) / size**0.5
         )
@@ -157,7 +162,9 @@ class Bench:
         self.angles = np.arange(64 * SLOT_PAGES)[:, None] * 100.0 ** -np.linspace(0, 1, size // 2)
         qkv = rng.standard_normal((SLOTS, 64 * SLOT_PAGES, heads + 2 * kv_heads, size), np.float32)
         self.qkv = qkv.astype("float16").astype(device.dtype)
-        pool = np.full((self.pages.size, kv_heads, 2 * 64 * (size * bits // 8 + 4)), 0xFF, np.uint8)
+        pool = np.full(
+            (self.pages.size, kv_heads, 2 * 64 * (-(-size * bits // 128) * 16 + 4)), 0xFF, np.uint8
+        )
         self.norm = []  # or the one that `attend` is given
         self.options, self.row_heads = ORDINARY, heads + 2 * kv_heads
         self.cache = LayerCache(

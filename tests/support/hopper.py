@@ -16,9 +16,9 @@ def hopper_builds(dtype):
     tiles = [tile for format in WEIGHT_FORMATS for tile in variants.wgmma_variants(format)]
     sizes = {tile.source(dtype): tile.shared_bytes for tile in tiles}
     sources = variants.wgmma_sources(dtype, WEIGHT_FORMATS)
-    for head in attention_wgmma.WGMMA_HEADS:
-        sizes.update(attention_wgmma.wgmma_build(dtype, head, bits) for bits in KV_BITS)
-        sources += attention_wgmma.wgmma_sources(dtype, head)
+    for head, widths in {64: KV_BITS, 128: KV_BITS, 96: [16] * (dtype == FP16)}.items():
+        sizes.update(attention_wgmma.wgmma_build(dtype, head, bits) for bits in widths)
+        sources += attention_wgmma.wgmma_sources(dtype, head, widths)
     return {source: sizes[source] for source in sources}
 
 

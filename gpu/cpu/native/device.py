@@ -163,11 +163,6 @@ class NativeDevice(CpuDevice):
         values, norm = _split(x)
         self._call("Reorder", *values.shape, len(order), values, *_fields(norm), order, out)
 
-    def prepare_heads(self, qkv: Floats, norm: Norm | None, out: Floats, shape: int = 0) -> None:
-        own = self.capacity.attention[shape]
-        sizes = (own.heads, own.kv_heads, qkv.shape[1] // own.qkv_heads, own.head_size)
-        self._call("PrepareHeads", len(qkv), *sizes, qkv, *_fields(norm), out)
-
     def attend(
         self,
         batch: Batch,
@@ -180,7 +175,7 @@ class NativeDevice(CpuDevice):
         options: AttentionOptions = ORDINARY,
     ) -> None:
         sizes, format, pool = self.capacity.attention[options.shape], cache.format, cache.pool
-        if sizes.head_size not in (64, 128, 256, 512):
+        if sizes.head_size not in (64, 80, 96, 128, 256, 512):
             raise ValueError(f"attention has no kernel for heads of {sizes.head_size}")
         heads = (sizes.heads, sizes.kv_heads, sizes.head_size, cache.window)
         step = (batch.counts, batch.rows, tables.pages, tables.pages.shape[1], qkv, rope, tables.rope_starts)

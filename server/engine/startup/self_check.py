@@ -58,12 +58,11 @@ class SelfCheck:
         """`more` lists the vision encoder's matmuls."""
         if decoder.device.is_reference:
             return
-        uses, blocks = [*matmul_uses(decoder, weights), *more()], decoder.config.attention_blocks
-        head_size, attention = blocks[0].head_size, _kinds_of_attention(decoder)
-        result = SelfCheckResult(decoder.device, f"kernels with {needs.kv_bits, head_size, attention}", uses)
+        uses, attention = [*matmul_uses(decoder, weights), *more()], _kinds_of_attention(decoder)
+        result = SelfCheckResult(decoder.device, f"kernels with {needs.kv_bits, attention}", uses)
         if not self._group.all(result.passed_before()):
             source = weights.embedding(decoder.loaded.shard)
-            model = ModelUses(needs, uses, decoder.loaded.embedding, source, head_size, attention)
+            model = ModelUses(needs, uses, decoder.loaded.embedding, source, attention)
             self._result, self._clean = result, self._backend.self_check(model)
 
     def capture_graphs(self, runner: Runner) -> None:

@@ -116,7 +116,7 @@ KINDS = {
     ),
     "w8a8": ({"group_size": None, "quantization_config": FORMATS["w8a8"]}, {}),
     "act-order": ({"group_size": None, "quantization_config": FORMATS["gptq-act-order"]}, {}),
-    "bfloat16, normed and padded heads": (
+    "bfloat16, normed heads of 80": (
         {"group_size": None, "dtype": "bfloat16", "model_type": "qwen3", "head_dim": 80},
         {"kv_cache": "int8"},
     ),

@@ -19,7 +19,6 @@ from ....gpu.kv_cache import KV_BITS, PLAIN
 from ....gpu.sampling import Sampling
 from ....gpu.selfcheck.experts import routing_error_ratio
 from ....gpu.selfcheck.vision import comparisons
-from ....models.blocks.attention import STORED_HEAD_SIZES
 from ....models.checkpoint.random_weights import RandomWeights
 from ....models.config import ModelConfig, read_config
 from ...bench import workloads
@@ -49,6 +48,7 @@ from ..comparisons import (
 from ..shapes import half_types, large_model, mixtures
 
 FORMATS = [format for format in WEIGHT_FORMATS if format not in SCALED.values()]  # those have a stage
+HEAD_SIZES = (64, 128)  # that every card runs
 
 
 def checks(target: Target) -> Iterator[Check]:
@@ -58,7 +58,7 @@ def checks(target: Target) -> Iterator[Check]:
 
     yield Check("compile", _compile_all, target)
     for half in half_types(driver.card):
-        ragged = {size: Build(driver, half, ragged_with(head_size=size)) for size in STORED_HEAD_SIZES}
+        ragged = {size: Build(driver, half, ragged_with(head_size=size)) for size in HEAD_SIZES}
         build = ragged[RAGGED.attention[0].head_size]
         yield build.compare("gather, add_norm and sampling", other_errors)
         for format in FORMATS:
@@ -91,7 +91,7 @@ def _compile_all(target: Target) -> str:
     card = target.driver.card
     wanted = {
         source
-        for half, size in product(half_types(card), STORED_HEAD_SIZES)
+        for half, size in product(half_types(card), HEAD_SIZES)
         for source in (
             *sources(half, FORMATS, size, card.shared_bytes, KV_BITS),
             *vision_sources(half, [size], card.arch),

@@ -7,7 +7,7 @@
 // Work:   a task has a few neighbouring tokens of one request, and some query heads of one KV head. It reads
 //         each page in the window once. A query's sums go page by page in the same order whatever else is in
 //         the task, so its bits depend on no batch.
-// Needs:  a size of 64 to 512, and each request's rows side by side in the order of their positions.
+// Needs:  a size of 64 to 512 that 16 divides, and each request's rows side by side in the order of their positions.
 #pragma once
 
 #include <initializer_list>

@@ -8,8 +8,24 @@
 constexpr int PAGE_TOKENS = 64, MAX_HEAD_SIZE = 576;
 enum Role { KEY, VALUE, QUERY, OUTPUT };
 
+// For heads of 80 and 96: the transform within each block of 16, and a Householder reflection across the blocks.
+inline void block_hadamard(float* x, int size) {
+  float sums[16] = {};
+  for (float* block = x; block < x + size; block += 16) {
+    UNROLL for (int bit = 1; bit < 16; bit *= 2) UNROLL for (int at = 0; at < 16; at++) {
+      if (at & bit) continue;
+      const float a = block[at], b = block[at | bit];
+      block[at] = a + b, block[at | bit] = a - b;
+    }
+    for (int at = 0; at < 16; at++) sums[at] += block[at];
+  }
+  const float blocks = size / 16, root = sqrtf(blocks);
+  for (int at = 0; at < size; at++) x[at] = root * (x[at] - 2 / blocks * sums[at % 16]);
+}
+
 // The fast Walsh-Hadamard transform, not normalised. Every stage has the same shape, and so is in vectors.
 inline void hadamard(float* x, int size) {
+  if (size & (size - 1)) return block_hadamard(x, size);
   float next[MAX_HEAD_SIZE];
   for (int stage = 1; stage < size; stage *= 2) {
     for (int at = 0; at < size / 2; at += LANES) {
@@ -29,7 +45,7 @@ struct PackedHead {
   const Half* centres;  // [1 + pages][size]: position 0, then each page
   int roles = 2;        // a latent's record has only values
 
-  int chunks() const { return size * bits / 128; }
+  int chunks() const { return (size * bits + 127) / 128; }
   int64_t codes_at(Role role, int chunk, int token) const {
     return 16 * ((role % roles * chunks() + chunk) * PAGE_TOKENS + token);
   }
@@ -66,7 +82,7 @@ struct PackedHead {
     memcpy(record + range_at(role, token), range, 4);
     for (int chunk = 0; chunk < chunks(); chunk++) {
       uint16_t words[8] = {};
-      for (int at = 0; at < 8 * fields; at++)
+      for (int at = 0; at < min(8 * fields, size - 8 * fields * chunk); at++)
         words[at % 8] |= int(codes[8 * fields * chunk + at]) << at / 8 * bits;
       memcpy(record + codes_at(role, chunk, token), words, sizeof words);
     }

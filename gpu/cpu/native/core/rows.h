@@ -82,27 +82,3 @@ struct Reorder {
     });
   }
 };
-
-struct PrepareHeads {
-  int64_t rows, heads, kv_heads, size, padded_size;
-  const float* qkv;
-  Norm norm;  // with a gain for queries, and then one for keys
-  float* out;
-
-  void run(Threads& threads) const {
-    const int64_t all = heads + 2 * kv_heads;
-    const float query_scale = sqrtf(float(padded_size) / size);
-    threads.each(rows, [&](int64_t row) {
-      for (int64_t head = 0; head < all; head++) {
-        Norm own = norm;
-        if (norm.gain && head >= heads) own.gain = head < heads + kv_heads ? norm.gain + size : nullptr;
-        Input input = own.of(qkv + (row * all + head) * size, size);
-        float* padded = out + (row * all + head) * padded_size;
-        memset(padded, 0, padded_size * sizeof(float));
-        input.copy(0, size / 2, padded);
-        input.copy(size / 2, size / 2, padded + padded_size / 2);
-        for (int64_t at = 0; head < heads && at < padded_size; at++) padded[at] *= query_scale;
-      }
-    });
-  }
-};

@@ -49,8 +49,8 @@ struct PageHalf {
   }
 };
 
-#define EACH_OF_FOUR(query, each) \
-  UNROLL for (int each = 0; each < 4; each++) UNROLL for (int query = 0; query < COUNT; query++)
+#define EACH_OF(count, query, each) \
+  UNROLL for (int each = 0; each < count; each++) UNROLL for (int query = 0; query < COUNT; query++)
 
 template <class T, int COUNT>
 void score(Query* queries, const PageHalf keys) {
@@ -62,7 +62,7 @@ void score(Query* queries, const PageHalf keys) {
       keys.prefetch(token + 4 * four, 4);
       Floats sums[COUNT][4] = {};
       for (int at = 0; at < keys.size; at += LANES)
-        EACH_OF_FOUR(query, key) {
+        EACH_OF(4, query, key) {
           sums[query][key] =
               fma(floats(queries[query].q + at), floats(own + key * keys.size + at), sums[query][key]);
         }
@@ -74,22 +74,24 @@ void score(Query* queries, const PageHalf keys) {
   for (int query = 0; query < COUNT; query++) queries[query].softmax(first, stop, keys.size);
 }
 
-template <class T, int COUNT>
-void mix(Query* queries, const PageHalf values) {
+// The channels from `at` on, VECTORS at a time for as long as so many are left.
+template <class T, int COUNT, int VECTORS = 4>
+void mix(Query* queries, const PageHalf values, int at = 0) {
   const int first = queries[0].from, stop = queries[COUNT - 1].to;
-  for (int at = 0; at < values.size; at += 4 * LANES) {
-    Floats sums[COUNT][4];
-    EACH_OF_FOUR(query, each) sums[query][each] = floats(queries[query].mixed + at + each * LANES);
+  for (; at + VECTORS * LANES <= values.size; at += VECTORS * LANES) {
+    Floats sums[COUNT][VECTORS];
+    EACH_OF(VECTORS, query, each) sums[query][each] = floats(queries[query].mixed + at + each * LANES);
     for (int token = first; token < stop; token++) {
       if (!at) values.prefetch(token, 1);
       const T* own = (const T*)values.values + token * values.size + at;
-      EACH_OF_FOUR(query, each) {
+      EACH_OF(VECTORS, query, each) {
         sums[query][each] =
             fma(splat(queries[query].weights[token]), floats(own + each * LANES), sums[query][each]);
       }
     }
-    EACH_OF_FOUR(query, each) put(queries[query].mixed + at + each * LANES, sums[query][each]);
+    EACH_OF(VECTORS, query, each) put(queries[query].mixed + at + each * LANES, sums[query][each]);
   }
+  if constexpr (VECTORS * LANES > 16) mix<T, COUNT, VECTORS / 2>(queries, values, at);
 }
 
 // The queries come in the order of their positions.

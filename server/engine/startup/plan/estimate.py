@@ -129,7 +129,9 @@ class MemoryEstimator:
         capacity = decoder.capacity
         heads = max(shape.qkv_heads * shape.head_size for shape in capacity.attention)
         pages = max(CHECK_PAGES * (len(kv_bits) if min(kv_bits) < PLAIN else 1), self._trial_pages)
-        attention = pages * decoder.page_bytes([PLAIN]) + 4 * CHECK_ROWS * heads
+        blocks = decoder.config.attention_blocks
+        attention = pages * max(block.page_bytes(PLAIN, decoder.device.kv_dtype) for block in blocks)
+        attention += 4 * CHECK_ROWS * heads
         trial_states = overlap_check.most_states(capacity.rows) * self._trial_state_bytes
         attention += max(trial_states, decoder.state_bytes)  # the KV statistics run one text at a time
         uses = {(call.arguments[1].shape, len(call.arguments[-2])) for call in _matmuls(calls)}

@@ -147,15 +147,9 @@ def test_the_cache_rounds_to_float16_as_numpy_does_and_an_overflow_is_never_drop
 
 
 @every_isa
-def test_heads_are_normed_and_padded_and_columns_reordered(isa):
-    rng, device = np.random.default_rng(0), open_device(isa, heads=3, kv_heads=1, head_size=128)
-    qkv, gains = rng.standard_normal((2, 5, 80), np.float32), rng.uniform(0.5, 1.5, (2, 80)).astype("f4")
-    out, x = device.empty((2, 5 * 128), np.float32), upload(device, qkv.reshape(2, -1))
-    device.prepare_heads(x, Norm(upload(device, gains), 1e-5), out)
-    wanted = [rms_norm(qkv[:, head], gains[0]) * (128 / 80) ** 0.5 for head in range(3)]
-    wanted = np.stack([*wanted, rms_norm(qkv[:, 3], gains[1]), qkv[:, 4]], axis=1).reshape(20, 40)
-    assert_close(out.reshape(20, 64), np.pad(wanted, ((0, 0), (0, 24))), 2e-6)
-
+def test_columns_are_normed_and_reordered(isa):
+    rng, device = np.random.default_rng(0), open_device(isa)
+    x = upload(device, rng.standard_normal((2, 400), np.float32))
     order, gain = rng.integers(400, size=77, dtype=np.int32), rng.uniform(0.5, 1.5, 400).astype("f4")
     out = device.empty((2, 77), np.float32)
     device.reorder(Normed(x, Norm(upload(device, gain), 1e-5)), upload(device, order), out)

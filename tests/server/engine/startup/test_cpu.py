@@ -230,7 +230,7 @@ def test_an_unknown_instruction_set_is_refused(folder, monkeypatch):
         ("Repack", 10, 0, "the matmul"),  # up lands on gate
         ("Matmul", 12, 0.05, "the matmul"),  # the norm's epsilon
         ("AddNorm", 3, None, "add_norm"),  # no bias
-        ("PrepareHeads", 6, None, "prepare_heads"),  # no norm
+        ("Reorder", 4, None, "reorder"),  # no norm
         ("Route", 3, 0, "the routing"),  # never normalised
         ("Attend", 3, 0, "attention"),  # no window
     ],
