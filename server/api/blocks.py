@@ -16,9 +16,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from msgspec.json import encode
+from msgspec import DecodeError
+from msgspec.json import decode, encode
 
 from ..generate.parts import FinishReason, Part
+from ..generate.request import Json
 from ..generate.stream import OutputStream
 from ..http.route import Send
 
@@ -39,6 +41,14 @@ class Block:
     @property
     def text(self) -> str:
         return self.content.decode()
+
+    @property
+    def arguments(self) -> Json | None:
+        """None for a call that has only begun, or that broke off."""
+        try:
+            return decode(self.content, type=Json)
+        except (DecodeError, RecursionError):
+            return None
 
 
 class BlockWriter(ABC):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
 from ...generate.errors import RequestError
 from ...http.route import Dialect
@@ -18,11 +19,13 @@ _TYPES = {
     503: "overloaded_error",
 }
 TOO_LONG = "prompt is too long. "  # on these words, Claude Code compacts its conversation
+NO_THREADS = {"error_code": "thread_unsupported_request"}  # on this, the SDK sends whole conversations
 
 
 class AnthropicErrorDetails(msgspec.Struct):
     type: str
     message: str
+    details: dict[str, str] | UnsetType = UNSET
 
 
 class AnthropicError(msgspec.Struct, tag="error"):
@@ -32,7 +35,8 @@ class AnthropicError(msgspec.Struct, tag="error"):
 def error_body(error: RequestError) -> AnthropicError:
     kind = _TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
     opening = TOO_LONG if error.code == "context_length_exceeded" else ""
-    return AnthropicError(AnthropicErrorDetails(kind, f"{opening}{error}"))
+    details = NO_THREADS if error.param == "thread" else UNSET
+    return AnthropicError(AnthropicErrorDetails(kind, f"{opening}{error}", details))
 
 
 ANTHROPIC = Dialect(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Literal
 
 import msgspec
@@ -103,12 +102,9 @@ class MessageWriter(BlockWriter):
         return OutputMessage(id, "assistant", self._model, content, reason, stop, self._usage())
 
     def _content(self, block: Block) -> TextBlock | ThinkingBlock | ToolUseBlock:
-        if block.kind != "call":
-            return TextBlock(block.text) if block.kind == "text" else self._thinking(block)
-        call = ToolUseBlock(block.call_id, block.name, {})
-        with suppress(msgspec.DecodeError, RecursionError):  # it has only begun, or was cut short
-            call.input = msgspec.json.decode(block.content, type=Json)
-        return call
+        if block.kind == "call":
+            return ToolUseBlock(block.call_id, block.name, block.arguments or {})
+        return TextBlock(block.text) if block.kind == "text" else self._thinking(block)
 
     def _thinking(self, block: Block) -> ThinkingBlock:
         """Clients drop thinking that has no signature."""

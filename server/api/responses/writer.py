@@ -128,6 +128,8 @@ class ResponseWriter(BlockWriter):
             sealed = seal(text) if self._seals_reasoning and text else UNSET
             return ReasoningItem(id, status, [ReasoningText(text)], encrypted_content=sealed)
         namespace, name = self._namespaced.get(block.name, (UNSET, block.name))
+        if status != "in_progress":
+            status = "incomplete" if block.arguments is None else "completed"
         return CallItem(id, status, block.call_id, name, text, namespace)
 
     def _id(self, block: Block) -> str:

@@ -227,6 +227,17 @@ async def test_refusals_come_before_the_stream(client, engine, fields, words):
     assert engine.started.empty()
 
 
+async def test_the_clients_tool_runner_does_without_a_thread(engine, official):
+    @anthropic.beta_async_tool
+    async def f(city: str) -> str:
+        engine.say(f"{city}: rain".encode(), "stop")
+        return "rain"
+
+    engine.say((CALL % "Bonn").encode(), "stop")
+    message = await official.beta.messages.tool_runner(**ASK, tools=[f]).until_done()
+    assert message.content[0].text == "Bonn: rain"
+
+
 async def test_a_failure_in_mid_stream_raises(engine, official):
     engine.say(b"ab", "error", error="broken")
     with pytest.raises(anthropic.APIStatusError, match="broken") as raised:
