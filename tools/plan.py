@@ -125,6 +125,8 @@ def _conclusion(planned: MemoryPlan, ways: list[str]) -> list[str]:
         lines.append(f"Each rank's weights include the vision encoder, with its buffers: {gib(encoder)}.")
     if planned.embedding_on_host:
         lines.append(f"The embedding stays on the host: {gib(planned.ranks[0].on_host)} for each rank.")
+    elif on_host := planned.ranks[0].on_host:
+        lines.append(f"The per-layer embeddings stay on the host: {gib(on_host)} for each rank.")
     return lines
 
 

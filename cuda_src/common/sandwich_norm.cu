@@ -7,7 +7,7 @@
 //   residual  f32   [rows][hidden]
 //   out       half  [rows][hidden]   or null
 //
-// Work:  a block for each row, which it holds in registers. So memory is waited for once, and not at each norm.
+// Work:  a block for each row, which it holds in registers. It needs few, so that it fits beside a matmul's block.
 // Needs: hidden % 8 == 0, hidden <= 8 * CHUNKS * THREADS. Reference: gpu/cpu/matmul.py.
 #include "common/norm.cuh"
 
@@ -39,28 +39,32 @@ struct Share {
   }
 
   DEVICE void normalise(const float* gain, float epsilon, int hidden) {
-    const Share gains = of(gain, hidden);
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < CHUNKS; ++i) squares = add_squares(squares, chunks[i]);
     const float scale = inverse_rms(block_reduce<THREADS>(squares, Sum()), hidden, epsilon);
+    each(hidden, [&](int i, int chunk) {
+      const Floats8 gains = reinterpret_cast<const Floats8*>(gain)[chunk];
 #pragma unroll
-    for (int i = 0; i < 8 * CHUNKS; ++i) chunks[i / 8].at[i % 8] *= scale * gains.chunks[i / 8].at[i % 8];
+      for (int j = 0; j < 8; ++j) chunks[i].at[j] *= scale * gains.at[j];
+    });
   }
 };
 
-KERNEL(THREADS) sandwich_norm(const float* partial, const float* bias, const float* beside, const float* partial_gain,
-                              const float* beside_gain, const float* update_gain, float update_epsilon, float scale,
-                              float* residual, const float* gain, float epsilon, int hidden, half* out) {
+RESIDENT_KERNEL(THREADS, 2) sandwich_norm(const float* partial, const float* bias, const float* beside,
+                                          const float* partial_gain, const float* beside_gain, const float* update_gain,
+                                          float update_epsilon, float scale, float* residual, const float* gain,
+                                          float epsilon, int hidden, half* out) {
   if (const int i = 32 * threadIdx.x; i < hidden) {
     prefetch(update_gain + i);
     if (out) prefetch(gain + i);
+    if (beside) prefetch(partial_gain + i), prefetch(beside_gain + i);
   }
   wait_for_inputs();
   let_next_start();
   const size_t first = size_t(blockIdx.x) * hidden;
 
-  Share update = Share::of(partial + first, hidden), x = Share::of(residual + first, hidden);
+  Share update = Share::of(partial + first, hidden);
   if (bias) update.add(Share::of(bias, hidden));
   if (beside) {
     Share other = Share::of(beside + first, hidden);
@@ -68,6 +72,7 @@ KERNEL(THREADS) sandwich_norm(const float* partial, const float* bias, const flo
     other.normalise(beside_gain, update_epsilon, hidden);
     update.add(other);
   }
+  Share x = Share::of(residual + first, hidden);
   update.normalise(update_gain, update_epsilon, hidden);
   x.add(update, scale);
   Share::each(hidden, [&](int i, int chunk) { reinterpret_cast<Floats8*>(residual + first)[chunk] = x.chunks[i]; });

@@ -40,7 +40,7 @@ NAMES = replace(
 )
 TOWERS = ("vision_tower", "embed_vision", "audio_tower", "embed_audio")
 DEFAULTS = gemma3.DEFAULTS | {"vocab_size": 262144, "num_hidden_layers": 30, "sliding_window": 512}
-DEFAULTS["rope_parameters"] = {
+ROPE = {
     SLIDING: {"rope_type": "default", "rope_theta": 1e4},
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
@@ -115,18 +115,21 @@ def _per_layer(settings: DecoderSettings, layer: int) -> list[BlockConfig]:
 
 
 def _gemma4(settings: DecoderSettings) -> list[Layer]:
-    def layer(index: int, attention: AttentionConfig) -> Layer:
-        *first, last = (
-            *settings.sandwiched(attention, _mlp(settings, attention.shares_kv)),
-            *_per_layer(settings, index),
-        )
-        return *first, replace(last, scales_residual=True)
-
-    return [layer(index, attention) for index, attention in enumerate(_attention(settings))]
+    layers: list[Layer] = []
+    for index, attention in enumerate(_attention(settings)):
+        blocks = [*settings.sandwiched(attention, _mlp(settings, attention.shares_kv))]
+        blocks += _per_layer(settings, index)
+        layers.append((*blocks[:-1], replace(blocks[-1], scales_residual=True)))
+    return layers
 
 
 GEMMA4_TEXT = replace(
-    gemma3.GEMMA3_TEXT, names=NAMES, layers=_gemma4, defaults=DEFAULTS, required={}, zero_centred=frozenset()
+    gemma3.GEMMA3_TEXT,
+    names=NAMES,
+    layers=_gemma4,
+    defaults={**DEFAULTS, "rope_parameters": ROPE},
+    required={},
+    zero_centred=frozenset(),
 )
 GEMMA4 = replace(
     GEMMA4_TEXT, names=NAMES.wrapped("model.language_model.", "lm_head", TOWERS), section="text_config"

@@ -27,6 +27,7 @@ from ...gpu.kv_cache import KV_BITS, PLAIN
 from ...gpu.selfcheck.attention import attention_error_ratio
 from ...gpu.selfcheck.experts import experts_error_ratio, plan_of, row_counts
 from ...gpu.selfcheck.matmul import add_norm_error_ratio, matmul_error_ratio
+from ...gpu.selfcheck.sandwich import sandwich_error_ratio
 from ...gpu.selfcheck.step import SAMPLINGS, gather_error_ratio, sampling_error_ratio
 from ...gpu.spans import Span
 from .check import require
@@ -140,6 +141,7 @@ def other_errors(device: KernelDevice) -> Errors:
     return {
         "gather": gather,
         "add_norm": add_norm_error_ratio(device),
+        "sandwich_norm and softcap": sandwich_error_ratio(device),
         "sampling": sampling_error_ratio(device, SAMPLINGS),
     }
 

@@ -1,6 +1,7 @@
 """Gemma's configs, layouts of files and launches. test_families.py serves each of its forms."""
 
 import json
+import re
 from collections import Counter
 
 import numpy as np
@@ -17,6 +18,7 @@ from nybble.server.engine.startup.plan.planner import needs_range
 from nybble.server.generate.errors import RequestError
 from nybble.server.generate.inputs import InputProcessor
 from nybble.tools.dev.synthetic.decoder import GEMMA4_WHOLE, write_checkpoint
+from nybble.tools.dev.synthetic.formats import FORMATS, quantized
 from support.ranks import NUMPY, on_ranks
 from support.scoring import worst_error
 
@@ -143,3 +145,27 @@ def test_every_feature_of_gemma_4_at_once(tmp_path, tp, options, bound):
     folder = write_checkpoint(tmp_path, model_type="gemma4", **settings)
     with on_ranks(folder, tp, step_tokens=32, **options) as (runner, _):
         assert worst_error(runner, folder, prompt_lengths=(35, 3)) < bound
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "format", [name for name in FORMATS if "act-order" not in name and name not in ("w8a8", "smooth-quant")]
+)
+def test_a_quantized_copy_of_gemma_4_with_its_small_matrices_quantized_too(tmp_path, format):
+    settings = GEMMA4_WHOLE | {
+        "intermediate_size": 128,
+        "moe_intermediate_size": 128,
+        "hidden_size_per_layer_input": 128,
+    }
+    folder = write_checkpoint(tmp_path, model_type="gemma4", quantization_config=FORMATS[format], **settings)
+    tensors, how = load_file(folder / "model.safetensors"), read_config(folder).quantization
+    for name in [
+        name.removesuffix(".weight")
+        for name in tensors
+        if re.search(r"per_layer\w*(gate|projection)\.", name)
+    ]:
+        parts = quantized(name, tensors.pop(f"{name}.weight").astype(np.float32), how.usual, 0)
+        tensors |= {f"{name}.{suffix}": tensor for suffix, tensor in parts.items()}
+    save_file(tensors, folder / "model.safetensors")
+    with on_ranks(folder, 1, step_tokens=32, **NUMPY) as (runner, _):
+        assert worst_error(runner, folder, prompt_lengths=(35,)) < 2e-4

@@ -47,8 +47,8 @@ def test_calibration_beats_plain_rounding_and_what_is_not_served_is_kept(source,
         for m in ("awq", "rtn", "smooth")
     }
     assert kl["awq"] < kl["rtn"] / 3 and kl["smooth"] < kl["rtn"] / 30
-    exact = logprobs(source)
-    assert (np.exp(exact) * (exact - logprobs(out := tmp_path / "smooth"))).sum(axis=2).mean() < 0.003
+    exact, out = logprobs(source), tmp_path / "smooth"
+    assert (np.exp(exact) * (exact - logprobs(out))).sum(axis=2).mean() < 0.003
     assert set(CARRIED) < {name for path in out.glob("*.safetensors") for name in load_file(path)}
     ignored = json.loads((out / "config.json").read_text())["quantization_config"]["ignore"]
     for module in ("per_layer_model_projection", "layers.0.per_layer_input_gate", "layers.0.router.proj"):

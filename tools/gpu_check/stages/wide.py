@@ -14,16 +14,20 @@ from ....gpu.cuda.wide_attention import WIDE_SHARED_BYTES, wide_sources
 from ....gpu.kv_cache import KV_BITS, PLAIN
 from ....gpu.selfcheck.attention import Feature, attention_error_ratio
 from ....gpu.spans import Span
+from ...dev.synthetic.decoder import GEMMA4_WHOLE
 from ..builds import Build, compile_without_spills, repeat, split_attention
 from ..check import Check, Target, skip
 from ..comparisons import RAGGED, Errors, attention_errors
 from ..shapes import half_types
+from ..whole_models import model_against_cpu
 
 SHAPES = {
     "Gemma 4 31B": AttentionShape(32, 4, 512),
     "GLM-4.7-Flash": AttentionShape(20, 1, 576, latent=512),
     "DeepSeek-V3": AttentionShape(128, 1, 576, latent=512),
 }
+# Top-k selects every expert, so that no near tie in the router can make it differ from the CPU.
+GEMMA_4 = GEMMA4_WHOLE | {"model_type": "gemma4", "head_dim": 256, "global_head_dim": 512, "num_experts": 2}
 STAND_INS = {"heads of 512": AttentionShape(2, 1, 512), "a latent": AttentionShape(3, 1, 576, latent=512)}
 
 
@@ -46,6 +50,8 @@ def checks(target: Target) -> Iterator[Check]:
             phase = f"split {'prefill' if tokens > 1 else 'decode'} on {bits}-bit pages"
             prepare = partial(split_attention, bits=bits, context=context, tokens=tokens)
             yield Check(f"{name}: repeats of {phase}, {half.name}", repeat, build, prepare, repeats)
+    if target.on_gpu:  # tests run such models on the emulator
+        yield Check("a model: Gemma 4", model_against_cpu, target, GEMMA_4 | {"dtype": "bfloat16"})
 
 
 def _feature_errors(device: KernelDevice) -> Errors:

@@ -43,7 +43,7 @@ class RankMemory:
     kv: int
     overhead: int  # a GPU's context, NCCL, graphs and reserve; or on the CPU, our processes
     memory: int  # that it may take
-    on_host: int  # the embedding, if it is kept there
+    on_host: int  # the embedding, if it is kept there, and any per-layer embeddings
     encoder: int = 0  # of the weights: a vision model's encoder, with its buffers
     states: int = 0  # recurrent ones, of the slots
     snapshots: int = 0
