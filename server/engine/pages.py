@@ -106,7 +106,7 @@ class PagePool:
                 del self._hash_of[self._page_of.pop(digest)]
 
     def _take_free(self) -> int:
-        page = next(iter(self._free))
+        page: int = next(iter(self._free))
         if self._early and page in self._hash_of:
             page = next(iter(self._early))
         del self._free[page]

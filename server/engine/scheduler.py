@@ -226,9 +226,7 @@ class Scheduler:
         choice.encoded_ahead = 0
         self._grow(choice, stop)
         self._add_span(choice, step, stop, max(stop - choice.next_sample, 0))
-        if (
-            stop < end
-        ):  # images, snapshots or pages may leave some budget, but only one may be partly prefilled
+        if stop < end:  # some of the budget may be left, but only one may be partly prefilled
             step.tokens_left = 0
 
     def _add_span(self, choice: Choice, step: ScheduledStep, stop: int, samples: int) -> None:

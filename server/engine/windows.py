@@ -73,14 +73,10 @@ class WindowPool:
 
     def admit(self, choice: Choice, hit: int, matched: int) -> tuple[int, ...]:
         """Returns the pages that it hits. The other layers' cached pages end at `matched`."""
-        pages, behind, prompt = (
-            self._cached_window(choice, hit),
-            self._behind,
-            choice.prompt_len // PAGE_TOKENS,
-        )
+        pages, prompt = self._cached_window(choice, hit), choice.prompt_len // PAGE_TOKENS
         self._pool.acquire(pages)
         ends = ((hit, hit), (matched, matched), (prompt - REWOUND_PAGES, prompt))
-        kept = tuple(range(earliest - behind, latest) for earliest, latest in ends)
+        kept = tuple(range(earliest - self._behind, latest) for earliest, latest in ends)
         self._running[choice] = _Window(hit - len(pages), [*pages], kept)
         self.grow(choice, self._first_stop(choice, hit))
         return tuple(pages)

@@ -179,11 +179,8 @@ class Planner:
         sizes = replace(plan.limits, step_tokens=PREFILL_TOKENS, mixed_tokens=usual)
         longer = self._with_pool(sizes, plan.embedding_on_host, bits, plan.reduced)
         is_cheap = longer.kv_tokens >= (1 - PREFILL_POOL_SHARE) * plan.kv_tokens and self._is_roomy(longer)
-        return (
-            longer
-            if longer.fits and is_cheap and longer.limits.session_len == plan.limits.session_len
-            else plan
-        )
+        keeps_sessions = longer.limits.session_len == plan.limits.session_len
+        return longer if longer.fits and is_cheap and keeps_sessions else plan
 
     def _is_roomy(self, plan: MemoryPlan) -> bool:
         return plan.kv_tokens >= self._wanted_pages * PAGE_TOKENS

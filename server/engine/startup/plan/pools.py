@@ -45,10 +45,8 @@ class KvPools:
     @property
     def useful_pages(self) -> int:
         """The count that a full batch can use."""
-        batch = self.sizes.slots * pages_for(self.context)
-        return min(
-            self._useful_window_pages(self.sizes.slots) if self.all_windowed else batch, batch, MAX_PAGES
-        )
+        most = min(self.sizes.slots * pages_for(self.context), MAX_PAGES)
+        return min(self._useful_window_pages(self.sizes.slots), most) if self.all_windowed else most
 
     def lean(self, pages: int) -> Limits:
         """With a window pool for one request."""
@@ -92,9 +90,8 @@ class KvPools:
     @property
     def _least_window_pages(self) -> int:
         """A window, and a span that starts in the middle of a page."""
-        return min(
-            pages_for(self.window - 1) + pages_for(self.sizes.step_tokens) + 1, pages_for(self.context)
-        )
+        span = pages_for(self.sizes.step_tokens) + 1
+        return min(pages_for(self.window - 1) + span, pages_for(self.context))
 
     def _useful_window_pages(self, requests: int) -> int:
         return requests * chat_pages(self.window) + pages_for(self.sizes.step_tokens)
