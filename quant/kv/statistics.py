@@ -85,7 +85,7 @@ def gather_statistics(decoder: Decoder, text: Sequence[int], openers: Sequence[i
 
 
 def _latent_heads(device: Device, call: TracedCall) -> NDArray[np.float64]:
-    """[rows][heads + 2][LATENT]: absorbed queries, and the latent as key and as value. The rest is not packed."""
+    """[rows][heads + 2][LATENT]: absorbed queries, and the latent as key and as value."""
     absorbed, _, kv = (device.read(each).astype(np.float32) for each in call.arguments[2:5])
     norm = call.enqueue.keywords["norm"]
     latents = rms_norm(kv[:, -LATENT - TURNED : -TURNED], Norm(device.read(norm.gain), norm.epsilon))

@@ -1,4 +1,4 @@
-"""Latent attention's configs, formats, shards and cache. test_families.py serves and quantizes each family."""
+"""Latent attention's configs, formats, shards and cache. test_families.py serves each family."""
 
 import json
 
