@@ -158,3 +158,21 @@ def test_the_plan_has_room_for_a_trial_of_four_kinds_of_layer(tmp_path, monkeypa
         EngineOptions(folder=str(folder), device="emulator", **limits), EmulatorBackend(driver)
     )
     assert len(trials) == 3 and free - driver.min_free_bytes <= reserved[0]
+
+
+@pytest.mark.exhaustive
+def test_the_trial_runs_latent_attention_on_packed_pages(tmp_path, monkeypatch, caplog):
+    folder, driver = (
+        write_checkpoint(tmp_path / "model", model_type="deepseek_v3", num_hidden_layers=1),
+        Overlapping(),
+    )
+    monkeypatch.setattr(EmulatorBackend, "self_check", lambda *_: True)
+    monkeypatch.setattr(result_cache, "cache_folder", lambda _: tmp_path)
+    monkeypatch.setattr(overlap, "REPLAYS", 3)
+    monkeypatch.setattr(overlap, "STEPS", overlap.STEPS[:1])
+    options = EngineOptions(folder=str(folder), device="emulator", max_batch_size=2, step_tokens=2)
+    decoder = startup.start_runner(options, EmulatorBackend(driver))[0].decoder
+    driver.card = replace(driver.card, overlaps=True)
+    driver.stale = "wide_prepare"
+    assert not overlap.overlap_is_safe(decoder, [4]) and "gave other bits" in caplog.text
+    assert overlap.overlap_is_safe(decoder, [4])
