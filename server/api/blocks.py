@@ -16,11 +16,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from msgspec import DecodeError
+from msgspec import DecodeError, Raw
 from msgspec.json import decode, encode
 
 from ..generate.parts import FinishReason, Part
-from ..generate.request import Json
 from ..generate.stream import OutputStream
 from ..http.route import Send
 
@@ -43,12 +42,13 @@ class Block:
         return self.content.decode()
 
     @property
-    def arguments(self) -> Json | None:
-        """None for a call that has only begun, or that broke off."""
+    def is_whole_call(self) -> bool:
+        """A streamed one may have only begun, or have broken off."""
         try:
-            return decode(self.content, type=Json)
+            decode(self.content, type=dict[str, Raw])
         except (DecodeError, RecursionError):
-            return None
+            return False
+        return True
 
 
 class BlockWriter(ABC):

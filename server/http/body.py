@@ -25,9 +25,13 @@ async def parse_body(workers: Workers, data: bytes, caller: bytes) -> tuple[dict
     """The object, and about how much memory it takes."""
 
     def parse() -> tuple[dict[str, Any], int]:
-        return read_object(data), len(data) + _VALUE_BYTES * _count(data, b",[{")
+        return read_object(data), parsed_size(data)
 
     return await workers.parse(parse, len(data), caller + b"parse")
+
+
+def parsed_size(data: bytes) -> int:
+    return len(data) + _VALUE_BYTES * _count(data, b",[{")
 
 
 def read_object(data: bytes) -> dict[str, Any]:

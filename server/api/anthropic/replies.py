@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 from msgspec.json import encode
@@ -103,7 +103,8 @@ class MessageWriter(BlockWriter):
 
     def _content(self, block: Block) -> TextBlock | ThinkingBlock | ToolUseBlock:
         if block.kind == "call":
-            return ToolUseBlock(block.call_id, block.name, block.arguments or {})
+            arguments: Any = msgspec.Raw(block.text) if block.is_whole_call else {}
+            return ToolUseBlock(block.call_id, block.name, arguments)
         return TextBlock(block.text) if block.kind == "text" else self._thinking(block)
 
     def _thinking(self, block: Block) -> ThinkingBlock:

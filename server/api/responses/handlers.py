@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from ...generate.context import RequestContext
 from ...generate.errors import RequestError, unsupported
 from ...generate.llm import AsyncLLM
 from ...generate.request import GenerationRequest, Json
+from ...http.body import parsed_size
 from ...http.route import Result
 from ...limits import MAX_MESSAGES
 from ..openai.fields import read_fields
@@ -25,17 +27,16 @@ from .store import ResponseStore, StoredResponse
 from .writer import ResponseWriter, ScoringWriter
 
 _WHY_GONE = "It was not stored, has been deleted, or has made room for newer ones."
-_RECALLED_COST = 3  # bytes of memory for each stored byte, once it is parsed and made into messages
-_REPEATED = (  # of a request's fields, by its response
-    *("instructions", "previous_response_id", "store", "temperature", "top_p", "top_logprobs"),
-    *("tools", "tool_choice", "parallel_tool_calls", "text", "reasoning", "metadata"),
-)
+# The fields of a request that its response repeats. Objects are kept as JSON, which can be a tenth the size.
+_REPEATED = ("instructions", "previous_response_id", "store", "temperature", "top_p", "top_logprobs")
+_REPEATED_AS_JSON = ("tools", "tool_choice", "parallel_tool_calls", "text", "reasoning", "metadata")
 
 
 class _Translated(NamedTuple):
     fields: ResponseRequest
     request: GenerationRequest
-    input: bytes  # to store
+    draft: Response
+    to_store: StoredResponse | None  # with no reply yet
 
 
 class Responses:
@@ -46,15 +47,16 @@ class Responses:
 
     async def create(self, llm: AsyncLLM, body: Json, context: RequestContext) -> Result:
         """Answer a conversation, which may continue a stored one"""
-        fields, request, input = await self._translate(llm, body, context)
-        response, namespaced = self._draft(llm, fields), fields.namespaced()
+        fields, request, draft, to_store = await self._translate(llm, body, context)
         streams, seals = fields.stream, "reasoning.encrypted_content" in fields.include
+        namespaced, keep = fields.namespaced(), None
         del fields  # or a waiting request would hold its messages once more
         output = await llm.generate(request, context)
-        context.ticket.hold_bytes(context.ticket.bytes + len(input))
-        keep = partial(self._keep, context.caller, response, input) if response.store else None
+        if to_store:
+            context.ticket.hold_bytes(context.ticket.bytes + len(to_store.input))
+            keep = partial(self._keep, context.caller, draft.id, to_store)
         kind = ScoringWriter if output.request.logprobs else ResponseWriter
-        writer = kind(output, response, namespaced, keep, seals_reasoning=seals)
+        writer = kind(output, draft, namespaced, keep, seals_reasoning=seals)
         return writer.stream if streams else writer.whole()
 
     async def count_tokens(self, llm: AsyncLLM, body: Json, context: RequestContext) -> InputTokenCount:
@@ -88,13 +90,16 @@ class Responses:
             if context.body_bytes > llm.max_body_bytes:
                 reason = f"With its stored items, the body is past the limit of {llm.max_body_bytes} bytes."
                 raise RequestError(reason, status=413)
-            context.ticket.hold_bytes(context.ticket.bytes + _RECALLED_COST * recalled)
+            parsed = sum(each.parsed_bytes for each in chain)
+            context.ticket.hold_bytes(context.ticket.bytes + recalled + parsed)
 
         def translate() -> _Translated:
             earlier = [item for each in reversed(chain) for item in _items_of(each)]
             items = [decode(item, type=InputItem) if isinstance(item, bytes) else item for item in given]
             request = fields.translate(llm.processor.tokenizer.template, earlier, items)
-            return _Translated(fields, request, encode(items) if fields.store else b"")
+            input = encode(items) if fields.store else b""
+            to_store = StoredResponse(b"", fields.previous_response_id, input, (), parsed_size(input))
+            return _Translated(fields, request, self._draft(llm, fields), to_store if fields.store else None)
 
         return await llm.parse(translate, context)
 
@@ -120,20 +125,15 @@ class Responses:
         return stored
 
     def _keep(
-        self, caller: bytes, response: Response, input: bytes, reply: bytes, output: tuple[bytes, ...]
+        self, caller: bytes, id: str, begun: StoredResponse, reply: bytes, output: tuple[bytes, ...]
     ) -> None:
-        self._store.put(
-            caller, response.id, StoredResponse(reply, response.previous_response_id, input, output)
-        )
+        self._store.put(caller, id, replace(begun, reply=reply, output=output))
 
     def _draft(self, llm: AsyncLLM, fields: ResponseRequest) -> Response:
-        return Response(
-            id=self._store.new_id(),
-            created_at=int(time.time()),
-            model=llm.names[0],
-            max_output_tokens=fields.limit,
-            **{name: getattr(fields, name) for name in _REPEATED},
-        )
+        repeated = {name: getattr(fields, name) for name in _REPEATED}
+        repeated |= {name: msgspec.Raw(encode(getattr(fields, name))) for name in _REPEATED_AS_JSON}
+        id, now = self._store.new_id(), int(time.time())
+        return Response(id=id, created_at=now, model=llm.names[0], max_output_tokens=fields.limit, **repeated)
 
 
 def _items_of(stored: StoredResponse) -> list[InputItem]:

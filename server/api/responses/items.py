@@ -118,16 +118,21 @@ class ResponseTool(msgspec.Struct, omit_defaults=True):
     defer_loading: bool | None = None
     tools: Annotated[list[ResponseTool], Meta(max_length=MAX_TOOLS)] | None = None
 
-    def neutral(self, namespace: ResponseTool | None = None) -> Iterator[Json]:
-        if self.type == "namespace" and not namespace:
-            for tool in self.tools or ():
-                yield from tool.neutral(self)
+    def neutral(self) -> Iterator[Json]:
+        if self.type != "namespace":
+            yield self._function()
             return
+        about = self.description and f"About all the {self.name} functions: {self.description}"
+        for index, tool in enumerate(self.tools or ()):
+            yield tool._function(self.name, None if index else about)  # once, as it can be long
+
+    def _function(self, namespace: str | None = None, more: str | None = None) -> Json:
         if self.type != "function":
             raise hosted_tool(self.type)
-        name = full_name(namespace.name if namespace else None, self.name)
-        yield function_tool(
-            name, self.description, self.parameters, strict=self.strict, deferred=self.defer_loading
+        description = "\n\n".join(filter(None, [self.description, more])) or self.description
+        name = full_name(namespace, self.name)
+        return function_tool(
+            name, description, self.parameters, strict=self.strict, deferred=self.defer_loading
         )
 
 

@@ -28,6 +28,7 @@ class StoredResponse:
     previous_id: str | None
     input: bytes  # a list of items
     output: tuple[bytes, ...]  # each an item
+    parsed_bytes: int = 0  # of memory, that the input takes once it is parsed
 
     @property
     def size(self) -> int:

@@ -129,7 +129,7 @@ class ResponseWriter(BlockWriter):
             return ReasoningItem(id, status, [ReasoningText(text)], encrypted_content=sealed)
         namespace, name = self._namespaced.get(block.name, (UNSET, block.name))
         if status != "in_progress":
-            status = "incomplete" if block.arguments is None else "completed"
+            status = "completed" if block.is_whole_call else "incomplete"
         return CallItem(id, status, block.call_id, name, text, namespace)
 
     def _id(self, block: Block) -> str:

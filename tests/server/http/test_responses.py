@@ -164,6 +164,13 @@ async def test_every_way_to_carry_a_conversation_gives_one_prompt(engine, offici
     assert counted.input_tokens == (await official.responses.create(model="", **third)).usage.input_tokens
 
 
+async def test_the_model_is_told_of_a_namespace_once(prompt_of):
+    functions = [*TOOLS, TOOLS[0] | {"name": "g"}]
+    space = {"type": "namespace", "name": "n", "description": "Weather.", "tools": functions}
+    prompt = await prompt_of(ASK | {"tools": [space]}, ROUTE)
+    assert [prompt.count(words) for words in ('"n__f"', '"n__g"', "Weather.")] == [1, 1, 1]
+
+
 async def test_an_unfinished_answer_is_continued(prompt_of):
     items = [message("user", "U"), message("assistant", "A", "output_text")]
     assert await prompt_of({"input": items}, ROUTE) == "<user>|U<assistant>|A>"
