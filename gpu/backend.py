@@ -93,6 +93,10 @@ class Backend(ABC):
     def describe(self, ranks: int = 1, sharers: int = 1, capped: bool = False) -> DeviceInfo:
         """As it is now. `sharers` of the ranks use this one's card. If `capped`, the user gives a limit."""
 
+    def total_bytes(self) -> int:
+        """Of the device, whoever holds it."""
+        return self.describe().memory_bytes
+
     def reserve(self, nbytes: int, overhead: int) -> bool:
         """Take the memory for a plan's arrays. False if it is refused."""
         return True

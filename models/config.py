@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeGuard, cast
+from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
 from .. import NybbleError
 from ..gpu.formats.base import WeightFormat
@@ -17,6 +19,7 @@ from .blocks.block import BlockConfig
 from .blocks.delta_net import DeltaNetConfig
 from .blocks.per_layer import PerLayerConfig
 from .checkpoint.json_file import JsonSettings
+from .checkpoint.overrides import with_overrides
 from .checkpoint.quantization import Quantization, read_quantization
 from .checkpoint.sentence_transformers import Pooling, read_pooling
 from .families.family import Layer, Names
@@ -25,6 +28,8 @@ from .families.table import FAMILIES
 
 if TYPE_CHECKING:
     from .vision.config import EncoderConfig
+
+log = logging.getLogger(__name__)
 
 FAMILIES_PAGE = "docs/models.md"
 SOFTCAP = "final_logit_softcapping"
@@ -114,13 +119,14 @@ def _owns_kv(block: BlockConfig) -> TypeGuard[AttentionConfig]:
     return isinstance(block, AttentionConfig) and not block.shares_kv
 
 
-def read_config(folder: Path) -> ModelConfig:
+def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
     if (folder / "adapter_config.json").exists():  # transformers would apply it to any weights beside it
         raise NybbleError(
             f"{folder} holds an adapter, and adapters are not served: merge it into its base model, with "
             "PEFT's merge_and_unload. To use the weights beside it as they are, move adapter_config.json away"
         )
     written = JsonSettings.read(folder / "config.json")
+    written = with_overrides(written, overrides) if overrides else written
     name = str(written.values.get("model_type")).strip().lower()
     if name in FAMILIES:
         section = FAMILIES[name].section
@@ -172,6 +178,8 @@ def _read_decoder(folder: Path, written: JsonSettings) -> ModelConfig:
     name = written.choice("model_type", tuple(FAMILIES))
     family = FAMILIES[name]
     json = JsonSettings({**family.defaults, **written.values}, written.place)
+    if not json.flag("is_causal", True):
+        raise NybbleError(f"{json.quote('is_causal')}, and only causal attention is supported")
     for switch, wanted in family.required.items():
         if (json.values.get(switch) or False) != wanted:
             raise json.fault(switch, str(wanted).lower())
@@ -220,9 +228,6 @@ def for_task(config: ModelConfig, folder: Path, task: str, pooling: str) -> Mode
     stored = None if task == "generate" else read_pooling(folder)
     if not (stored or task == "embed" or pooling != "auto"):
         return config
-    written = JsonSettings.read(folder / "config.json")
-    if not written.flag("is_causal", True):
-        raise NybbleError(f"{written.quote('is_causal')}, and only causal attention is supported")
     chosen = (stored or "last") if pooling == "auto" else cast(Pooling, pooling)
     return replace(config, pooling=chosen, tied_embeddings=True)
 
@@ -230,6 +235,9 @@ def for_task(config: ModelConfig, folder: Path, task: str, pooling: str) -> Mode
 def for_images(config: ModelConfig, max_tokens: int | None) -> ModelConfig:
     """With `--max-image-tokens`, if it was given."""
     if max_tokens is None or not (config.vision or max_tokens):
+        return config
+    if config.vision and not (config.vision.dynamic or max_tokens):
+        log.info("Only Qwen3.5's encoder can be left out, so this model still takes images")
         return config
     if not (config.vision and config.vision.dynamic):
         kind = "cuts an image into tiles of its own size" if config.vision else "takes no images"

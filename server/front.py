@@ -34,14 +34,20 @@ class ServerOptions:
     grace_seconds: float
 
 
+def draining_signals() -> list[signal.Signals]:
+    """Under nohup, a hang-up stays ignored."""
+    return [signal.SIGTERM, *([] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP])]
+
+
 class _Signals:
-    """Either signal stops the server, and Ctrl-C waives the grace period. Neither cuts the cleanup short."""
+    """Each signal stops the server, and Ctrl-C waives the grace period. None cuts the cleanup short."""
 
     def __init__(self) -> None:
         loop = asyncio.get_running_loop()
         self.stop: asyncio.Future[None] = loop.create_future()
         self.hurry: asyncio.Future[None] = loop.create_future()
-        loop.add_signal_handler(signal.SIGTERM, self.fire, self.stop)
+        for number in draining_signals():
+            loop.add_signal_handler(number, self.fire, self.stop)
         loop.add_signal_handler(signal.SIGINT, self.fire, self.stop, self.hurry)
 
     @staticmethod

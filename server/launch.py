@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -32,10 +32,13 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True, slots=True)
 class LaunchOptions:
     engine: EngineOptions  # whose `folder` may still be a hub id
-    names: Sequence[str]  # that requests may use; replies carry the first
+    names: Sequence[str]  # that /v1/models lists; replies carry the first
     template: TemplateChoice = field(default_factory=TemplateChoice)
     media_domains: Sequence[str] | None = ()  # see `InputProcessor`
     download_dir: str | None = None
+    unlisted_names: Sequence[str] = ()  # that requests may use too
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # a request's own override these
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # defaults, in place of the checkpoint's
 
 
 def fetch(options: LaunchOptions) -> tuple[Path, ModelConfig]:
@@ -48,7 +51,7 @@ def fetch(options: LaunchOptions) -> tuple[Path, ModelConfig]:
     # On a cluster the nodes that get ranks fetch the weights, and this may not be one of them.
     weights = not engine.random_weights and engine.executor != "ray"
     folder = resolve_model(engine.folder, weights=weights, cache=options.download_dir)
-    config = for_task(read_config(folder), folder, engine.task, engine.pooling)
+    config = for_task(read_config(folder, engine.hf_overrides), folder, engine.task, engine.pooling)
     config = for_images(config, engine.max_image_tokens)
     check_model_format(engine.model_format, config.quantization)
     if engine.random_weights:
@@ -88,12 +91,14 @@ async def launch(options: LaunchOptions, fetched: tuple[Path, ModelConfig] | Non
         raise NybbleError("config.json describes an encoder that the weights lack: give --max-image-tokens 0")
     from .generate.llm import AsyncLLM
 
-    return AsyncLLM(options.names, processor.result(), engine)
+    return AsyncLLM(options.names, processor.result(), engine, options.unlisted_names)
 
 
 def _load_processor(options: LaunchOptions, folder: Path, config: ModelConfig) -> InputProcessor:
     from .generate.inputs import InputProcessor
 
-    processor = InputProcessor(folder, options.template, options.media_domains, config)
+    processor = InputProcessor(
+        folder, options.template, options.media_domains, config, options.template_kwargs, options.sampling
+    )
     finished("tokenizer")
     return processor

@@ -28,6 +28,7 @@ QUEUE_BODIES = 16  # or room for this many of the largest bodies, if that is mor
 REPLIES_BYTES = 512 << 20
 STORE_BYTES = 256 << 20  # of finished responses, for `previous_response_id`
 RETRY_SECONDS = 1
+MAX_LOGGED_CHARACTERS = 200  # of a path, or a client's X-Request-Id
 MAX_LOGGED_FIELDS = 100  # names of unknown fields
 TOKENIZER_THREADS = 3
 SLICE_TOKENS = 1 << 16  # that one call works on while it holds the GIL

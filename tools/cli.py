@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import logging
 from typing import Any
 
 import click
 
 from .. import NybbleError, __version__
+from ..server.log import start_log
 from .lazy import LazyGroup
-from .lmdeploy.commands import adopt
+from .switching.commands import adopt
 
 # "module:attribute" in this package. A module is imported only when its command is used.
 COMMANDS = {
@@ -51,8 +51,7 @@ class Commands(LazyGroup):
 @click.version_option(__version__, message="nybble %(version)s")
 def nybble() -> None:
     """A torch-free server and quantizer for 4-bit language models."""
-    logging.basicConfig(format="nybble: %(message)s")
-    logging.getLogger("nybble").setLevel(logging.INFO)
+    start_log("plain")
 
 
 def main() -> None:

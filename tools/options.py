@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import click
+import msgspec
 
 from ..gpu.driver import SHARED_BYTES
 from ..server.engine.ipc.messages import (
@@ -33,6 +34,13 @@ def _cards(ctx: click.Context, param: click.Parameter, text: str | None) -> tupl
     if not re.fullmatch(r"\s*\d{1,4}(\s*,\s*\d{1,4}){0,63}\s*", text, re.ASCII):
         raise click.BadParameter(f"{text!r} is not a list of GPU numbers, such as 0,1")
     return tuple(map(int, text.split(",")))
+
+
+def json_object(ctx: click.Context, param: click.Parameter, text: str | None) -> dict[str, Any] | None:
+    try:
+        return None if text is None else msgspec.json.decode(text, type=dict[str, Any]) or None
+    except (ValueError, RecursionError) as error:
+        raise click.BadParameter(f'expected a JSON object, such as {{"key": 1}}: {error}') from None
 
 
 def _ranks(ctx: click.Context, param: click.Parameter, count: int | None) -> int:
@@ -140,6 +148,7 @@ _ENGINE_FLAGS = (
         metavar="0,1",
     ),
     _flag("--gpu-memory-gib", "Most memory for each rank, overhead included. By default, what is free."),
+    _flag("--gpu-memory-share", "The same, as a share of the card's whole memory.", 1),
     _flag(
         "--kv-share",
         "KV and recurrent states take at most this share of what weights and workspace leave.",
@@ -159,6 +168,7 @@ _ENGINE_FLAGS = (
         metavar="HOST:PORT",
     ),
     _flag("--ray-timeout", "How long to wait for the cluster to answer, and then for it to have room."),
+    _flag("--hf-overrides", "Settings that replace config.json's.", callback=json_object, metavar="JSON"),
     model_format_flag,
     random_weights_flag,
 )

@@ -40,7 +40,7 @@ COLUMNS = ("weights", "workspace", "overhead", "states", "snapshots", "kv")
 )
 @engine_flags
 def plan(model: str, as_json: bool, method: Method | None, **flags: Any) -> None:
-    """Show what `serve` would allocate with the same flags, and whether that fits.
+    """Show what `serve` would allocate, and whether that fits. It takes any flag that `serve` does.
 
     It plans for cards of --gpu-memory-gib; without that, for this machine's, or if it has none, for H100s.
     """
@@ -67,8 +67,13 @@ def _devices(options: EngineOptions) -> tuple[list[DeviceInfo], str]:
     ranks = f"{options.tp} rank{'s' * (options.tp > 1)}"
     if options.device in ("auto", "cuda") and (options.gpu_memory_gib or why_no_gpu()):
         card = ASSUMED_CARD.standing_in_for(options.arch or 90) if (options.arch or 0) <= 90 else ASSUMED_CARD
-        size = options.gpu_memory_gib or ASSUMED_GIB
-        assumed = "" if options.gpu_memory_gib else f", as {ASSUMED_CARD.name} has (see --gpu-memory-gib)"
+        size = (options.gpu_memory_gib or ASSUMED_GIB) * (options.gpu_memory_share or 1)
+        whose = (
+            f"that share of {ASSUMED_CARD.name}"
+            if options.gpu_memory_share
+            else f"as {ASSUMED_CARD.name} has"
+        )
+        assumed = "" if options.gpu_memory_gib else f", {whose} (see --gpu-memory-gib)"
         info = GpuInfo(card.name, int(size * 2**30), card)
         return [info] * options.tp, f"{ranks} of {size:g} GiB{assumed}"
     backends = {index: backend_for(options, index) for index in set(options.cards)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import sys
@@ -19,11 +20,15 @@ from ..server.front import ServerOptions, run_front
 from ..server.http.listener import allow_open_files, listen, tls_context
 from ..server.launch import LaunchOptions
 from ..server.limits import DEFAULT_GRACE_SECONDS, DEFAULT_QUEUE
+from ..server.log import LogFormat, start_log
 from ..server.text.templates.choice import choose_template
 from .environment import FromEnvironment
-from .options import engine_flags
+from .options import engine_flags, json_object
+
+log = logging.getLogger(__name__)
 
 KEYS_VARIABLE = "NYBBLE_API_KEYS"
+VLLM_KEY_VARIABLE = "VLLM_API_KEY"  # or a deployment that switched would lose its key without a word
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
@@ -35,6 +40,8 @@ def _keys(context: click.Context, flag: click.Parameter, values: tuple[str, ...]
     """An empty value is most likely a secret that failed to arrive, and must not open the server."""
     if not values and KEYS_VARIABLE in os.environ:
         values = (os.environ[KEYS_VARIABLE],)
+    if not values and os.environ.get(VLLM_KEY_VARIABLE):
+        values = (os.environ[VLLM_KEY_VARIABLE],)
     if values and not _items(values):
         raise click.BadParameter(
             f"it holds no key. To serve without one, leave it out and unset {KEYS_VARIABLE}."
@@ -83,7 +90,7 @@ allow_origins_flag = click.option(
     "--model-name",
     multiple=True,
     metavar="NAME",
-    help="A name that requests may use besides MODEL. May be repeated; replies carry the first.",
+    help="A name to list in place of MODEL, which still works. May be repeated; replies carry the first.",
 )
 @click.option(
     "--api-keys",
@@ -104,6 +111,21 @@ allow_origins_flag = click.option(
 @click.option("--ssl-keyfile", type=_FILE, help="Its private key, if that is not in the same file.")
 @click.option("--chat-template", metavar="NAME_OR_FILE", help="A built-in name, Jinja, or LMDeploy's JSON.")
 @click.option(
+    "--default-chat-template-kwargs",
+    callback=json_object,
+    metavar="JSON",
+    help='Template variables for requests that do not set them, such as {"enable_thinking": false}.',
+)
+@click.option(
+    "--override-generation-config",
+    callback=json_object,
+    metavar="JSON",
+    help="Default sampling parameters, in place of those in generation_config.json.",
+)
+@click.option(
+    "--log-format", type=click.Choice(["text", "json"]), default="text", help="json is an object a line."
+)
+@click.option(
     "--max-queue",
     type=click.IntRange(min=1),
     default=DEFAULT_QUEUE,
@@ -116,7 +138,7 @@ allow_origins_flag = click.option(
     default=DEFAULT_GRACE_SECONDS,
     callback=_seconds,
     metavar="SECONDS",
-    help="After SIGTERM, open requests have so long to end.",
+    help="After SIGTERM or SIGHUP, open requests have so long to end.",
 )
 @engine_flags
 def serve(
@@ -130,33 +152,47 @@ def serve(
     ssl_certfile: Path | None,
     ssl_keyfile: Path | None,
     chat_template: str | None,
+    default_chat_template_kwargs: dict[str, Any] | None,
+    override_generation_config: dict[str, Any] | None,
     max_queue: int,
     grace_period: float,
+    typed_model: str | None = None,  # a replica's MODEL is pinned to a path or a commit
     **flags: Any,
 ) -> None:
     """Serve a model over an OpenAI-compatible API.
 
     MODEL is a folder, or a Hugging Face id such as HuggingFaceTB/SmolLM2-135M-Instruct.
     """
+    start_log(flags["log_format"])
     finished("front's imports")
     if ssl_keyfile and not ssl_certfile:
         raise click.UsageError("--ssl-keyfile needs --ssl-certfile.")
     tls = tls_context(ssl_certfile, ssl_keyfile) if ssl_certfile else None
-    engine, names = EngineOptions(folder=model, **flags), [*filter(None, model_name), model]
-    launch = LaunchOptions(engine, names, choose_template(chat_template), allowed_media_domains)
+    launch = LaunchOptions(
+        EngineOptions(folder=model, **flags),
+        [*filter(None, model_name)] or [typed_model or model],
+        choose_template(chat_template),
+        allowed_media_domains,
+        unlisted_names=[model, typed_model or model],
+        template_kwargs=default_chat_template_kwargs or {},
+        sampling=override_generation_config or {},
+    )
     options = ServerOptions(host, api_keys, allow_origins, tls, max_queue, grace_period)
     allow_open_files()
     with listen(host, port) as listener:  # first, so that a taken port fails before a long load
-        uvloop.run(_exit_after(run_front(launch, options, listener)))
+        uvloop.run(_exit_after(run_front(launch, options, listener), flags["log_format"]))
 
 
-async def _exit_after(front: Coroutine[None, None, None]) -> None:
+async def _exit_after(front: Coroutine[None, None, None], log_format: LogFormat) -> None:
     """An orderly exit would wait for a download's threads, and let a late Ctrl-C print a traceback."""
     status = 0
     try:
         await front
     except NybbleError as error:
-        click.ClickException(str(error)).show()
+        if log_format == "json":
+            log.error("%s", error)
+        else:
+            click.ClickException(str(error)).show()
         status = 1
     sys.stdout.flush()
     os._exit(status)

@@ -171,6 +171,9 @@ class CudaBackend(KernelBackend):
             free -= int(free * DISPLAY_SHARE)
         return GpuInfo(card.name, free // sharers + self._held, card)
 
+    def total_bytes(self) -> int:
+        return self.driver.total_bytes()
+
     def reserve(self, nbytes: int, overhead: int) -> bool:
         """The card must also have what graphs and cuBLAS will ask of it later, and half of SPARE_BYTES."""
         try:

@@ -58,6 +58,10 @@ class CudaDriver:
         free, _total = self._cuda("cuMemGetInfo")
         return int(free)
 
+    def total_bytes(self) -> int:
+        _free, total = self._cuda("cuMemGetInfo")
+        return int(total)
+
     def allocate(self, nbytes: int) -> int:
         self._stream.drain()  # any allocation may synchronize the card
         try:

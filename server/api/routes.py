@@ -5,6 +5,9 @@ from __future__ import annotations
 import os
 from functools import partial
 
+import msgspec
+
+from ... import __version__
 from ..generate.request import Json
 from ..http.access import Access
 from ..http.admission import Admission
@@ -29,6 +32,16 @@ from .responses.store import NAME_VARIABLE, ResponseStore
 DIALECTS = (OPENAI, RESPONSES, ANTHROPIC)
 _route, _responses, _anthropic = (partial(Route, dialect=dialect) for dialect in DIALECTS)
 
+
+class Version(msgspec.Struct):
+    version: str
+
+
+async def version(*_: object) -> Version:
+    """nybble's version"""
+    return Version(__version__)
+
+
 ROUTES = (
     _route("/v1/chat/completions", completions.chat, ChatRequest, Completion[ChatChoice], streams=True),
     _route("/v1/completions", completions.complete, CompletionRequest, Completion[TextChoice], streams=True),
@@ -39,6 +52,7 @@ ROUTES = (
     ),
     _route("/v1/models", models.list_models, None, models.ModelList),
     _route("/v1/models/{model}", models.get_model, None, models.ModelCard),
+    _route("/version", version, None, Version),
     _route("/tokenize", tokens.tokenize, TokenizeRequest, tokens.Tokenized, uses_engine=False),
     _route("/detokenize", tokens.detokenize, DetokenizeRequest, tokens.Detokenized, uses_engine=False),
     _route("/v1/encode", lmdeploy.encode, lmdeploy.EncodeRequest, lmdeploy.Encoded, uses_engine=False),

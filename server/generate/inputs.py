@@ -9,12 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+from ... import NybbleError
 from ...models.config import ModelConfig, read_config
 from ..engine.ipc.messages import ImageTile
 from ..limits import SLICE_TOKENS
 from ..text.templates.choice import TemplateChoice
 from ..text.templates.conversation import ChatFormat
-from ..text.templates.template import ConversationRefused
+from ..text.templates.template import OWN_VARIABLES, ConversationRefused
 from ..text.tokenizer.chosen import open_tokenizer, with_named_template
 from ..text.tokenizer.control_tokens import Rendered
 from .defaults import read_defaults
@@ -47,12 +48,20 @@ class InputProcessor:
         template_choice: TemplateChoice | None = None,
         media_domains: Sequence[str] | None = (),
         config: ModelConfig | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+        sampling: Mapping[str, Any] | None = None,
     ) -> None:
-        """Images are fetched only from `media_domains`. With None, only the program's own URLs are."""
+        """Images are fetched only from `media_domains`. With None, only the program's own URLs are.
+
+        The last two are defaults, for what a request leaves out.
+        """
         self.config = config = config or read_config(folder)
         self.template_choice = with_named_template(folder, config, template_choice or TemplateChoice())
         self.tokenizer, self.chat_stops = open_tokenizer(folder, config, self.template_choice)
-        self.defaults = read_defaults(folder)
+        self.defaults = read_defaults(folder, sampling or {})
+        self._template_kwargs = dict(template_kwargs or {})
+        if name := next(filter(self._template_kwargs.__contains__, OWN_VARIABLES), None):
+            raise NybbleError(f"--default-chat-template-kwargs cannot set {name}")
         template, control = self.tokenizer.template, self.tokenizer.control
         self._chat = ChatFormat(template, self.tokenizer.vocabulary, control) if template else None
         self.is_multimodal = config.vision is not None
@@ -85,7 +94,8 @@ class InputProcessor:
         sentinel = secrets.token_hex() if self._image_format else ""  # see images/prompt.py
         try:
             flattened = [self._flatten(message, sentinel) for message in messages]
-            render = partial(self.chat.prompt, tools=tools, variables=template_kwargs, placeholder=sentinel)
+            variables = {**self._template_kwargs, **template_kwargs}
+            render = partial(self.chat.prompt, tools=tools, variables=variables, placeholder=sentinel)
             prompt = _continued(render, flattened) if continues else render(flattened)
         except ConversationRefused as error:
             raise _refused(f"The model's chat template refused the messages: {error}") from None

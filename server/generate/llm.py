@@ -34,7 +34,9 @@ TOKEN_BYTES = 8  # of a waiting prompt: its id in the front process, and again i
 class AsyncLLM:
     """For one event loop. Every fault in a request is a `RequestError`."""
 
-    def __init__(self, names: Sequence[str], processor: InputProcessor, engine: Engine) -> None:
+    def __init__(
+        self, names: Sequence[str], processor: InputProcessor, engine: Engine, unlisted: Sequence[str] = ()
+    ) -> None:
         self.names = list(dict.fromkeys(names))  # replies carry the first
         self.processor, self.engine = processor, engine
         self.session_len = engine.ready.session_len
@@ -42,7 +44,12 @@ class AsyncLLM:
         self.stats, self.workers = RequestStats(), Workers()
         self._max_text_bytes = BODY_BYTES + BODY_BYTES_PER_TOKEN * self.session_len
         self.max_body_bytes = self._max_text_bytes + (IMAGE_BODY_BYTES if processor.is_multimodal else 0)
-        self._accepted_names = {"", *names, *(PurePosixPath(name).name for name in names)}
+        self._accepted_names = {
+            "",
+            *names,
+            *unlisted,
+            *(PurePosixPath(name).name for name in (*names, *unlisted)),
+        }
         self._grammars = GrammarChecker()
         self._output_pacer = Pacer()  # not the workers', so that new requests do not hold up running ones
         self._unknown_fields: set[str] = set()

@@ -1,14 +1,16 @@
-"""A request's status, and its one line in the log, which has nothing that a client wrote."""
+"""A request's status, and its one line in the log, which has nothing of its body, query or key."""
 
 from __future__ import annotations
 
 import logging
 import time
+from urllib.parse import quote
 
 import msgspec
 
 from ..generate.context import RequestContext
 from ..generate.errors import RequestError
+from ..limits import MAX_LOGGED_CHARACTERS
 from .route import Dialect
 
 log = logging.getLogger(__name__)
@@ -17,11 +19,14 @@ CLIENT_LEFT = 499  # as nginx writes it
 
 
 class HttpContext(RequestContext):
-    def __init__(self, route: str, dialect: Dialect, caller: bytes) -> None:
+    def __init__(
+        self, method: str, path: str, client: str | None, dialect: Dialect, caller: bytes, id: str = ""
+    ) -> None:
         super().__init__(caller)
+        self.id = _as_word(id.strip()) or self.id
         self.status = CLIENT_LEFT
         self.dialect = dialect
-        self._route = route
+        self._method, self._path, self._client = method, path, client
 
     def fail(self, error: Exception) -> msgspec.Struct:
         """Record an error and return its body. The message may quote the request, so it is not logged."""
@@ -33,6 +38,15 @@ class HttpContext(RequestContext):
         return self.dialect.error_body(error)
 
     def write_log(self) -> None:
-        fields = "".join(f" {name}={value}" for name, value in self.log_fields.items() if value is not None)
-        seconds = time.monotonic() - self.arrived
-        log.info("%s %d id=%s%s seconds=%.3f", self._route, self.status, self.id, fields, seconds)
+        head = {"method": _as_word(self._method), "path": _as_word(self._path), "status": self.status}
+        rest = {"client": self._client, "id": self.id, **self.log_fields}
+        rest = {name: value for name, value in rest.items() if value is not None}
+        seconds = round(time.monotonic() - self.arrived, 3)
+        text = " ".join([*map(str, head.values()), *(f"{name}={value}" for name, value in rest.items())])
+        log.info("%s seconds=%.3f", text, seconds, extra={"fields": head | rest | {"seconds": seconds}})
+
+
+def _as_word(text: str) -> str:
+    """A client's text, percent-encoded where it could pass for more than one word of a log or header."""
+    cut = text[:MAX_LOGGED_CHARACTERS]
+    return quote(cut, safe="/:@+=%,;", errors="backslashreplace")[:MAX_LOGGED_CHARACTERS]

@@ -6,7 +6,7 @@ prometheus-client only formats the numbers, and is imported at the first scrape.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
@@ -21,7 +21,8 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class PrometheusCollector:
-    def __init__(self, llm: AsyncLLM) -> None:
+    def __init__(self, llm: AsyncLLM, answered: Mapping[tuple[str, str, int], int]) -> None:
+        self._answered = answered
         self._labels = {"model_name": llm.names[0], "engine": "0"}
         self._engine, self._requests = llm.engine, llm.stats
 
@@ -40,6 +41,11 @@ class PrometheusCollector:
             metric = Metric(f"vllm:{name}", meaning, kind)
             metric.add_sample(metric.name + "_total" * (kind == "counter"), self._labels | labels, value)
             yield metric
+        metric = Metric("http_requests", "HTTP requests, by route and status.", "counter")
+        for (method, route, code), count in self._answered.items():
+            labels = {"method": method, "handler": route, "status": f"{code // 100}xx", "code": str(code)}
+            metric.add_sample("http_requests_total", labels, count)
+        yield metric
         metric = Metric("nybble:asyncio_tasks", "Tasks on the front's event loop.", "gauge")
         metric.add_sample(metric.name, {}, len(asyncio.all_tasks()))
         yield metric

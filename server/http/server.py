@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Literal
 
 import msgspec
-from aiohttp import typedefs, web
+from aiohttp import hdrs, typedefs, web
 from aiohttp.http import HttpProcessingError
 
 from ..generate.errors import RequestError
@@ -58,6 +59,7 @@ class HttpServer:
         self._dialects = {route.path: route.dialect for route in routes}
         self._websocket_types, self._dialect, self._access = websocket_types, dialect, access
         self._websockets: set[WebSocketSession] = set()
+        self._answered = Counter[tuple[str, str, int]]()  # by method, route and status
 
     def runner(self) -> web.AppRunner:
         app = web.Application(middlewares=[self._every_request])
@@ -86,12 +88,18 @@ class HttpServer:
     @web.middleware
     async def _every_request(self, request: web.Request, handler: typedefs.Handler) -> web.StreamResponse:
         resource = request.match_info.route.resource
-        route = resource.canonical if resource else None  # never the path itself, which is the client's text
-        name = f"{request.method} {route}" if route else "no route"
+        route = resource.canonical if resource else None
         dialect = self._dialects.get(route or "") or dialect_at(
             request.path, [self._dialect, *self._dialects.values()]
         )
-        context = request[CONTEXT] = HttpContext(name, dialect, caller_of(request))
+        context = request[CONTEXT] = HttpContext(
+            request.method,
+            request.rel_url.raw_path,
+            request.remote,
+            dialect,
+            caller_of(request),
+            request.headers.get("X-Request-Id", ""),
+        )
         try:
             response: web.StreamResponse | None = self._access.preflight(request)
             if response is None:
@@ -105,6 +113,8 @@ class HttpServer:
         except Exception as error:
             return _error_response(request, error)
         finally:
+            method = request.method if request.method in hdrs.METH_ALL else "other"  # labels must be few
+            self._answered[method, route or "none", context.status] += 1
             if route not in POLLED or context.status in (401, 403):
                 context.write_log()
 
@@ -128,7 +138,7 @@ class HttpServer:
         return await self._health(request)
 
     async def _metrics(self, request: web.Request) -> web.StreamResponse:
-        text = metrics.PrometheusCollector(self._loaded()).text()
+        text = metrics.PrometheusCollector(self._loaded(), self._answered).text()
         return web.Response(body=text, headers={"Content-Type": metrics.CONTENT_TYPE})
 
     async def _bodiless(self, route: Route, request: web.Request) -> web.StreamResponse:

@@ -134,7 +134,7 @@ class WebSocketSession:
         if len(self._open) >= MAX_OPEN_REQUESTS:
             reason = f"A WebSocket carries at most {MAX_OPEN_REQUESTS} requests at once."
             raise RequestError(reason, status=429)
-        context = HttpContext(f"WS {kind}", self._dialect, self._caller)
+        context = HttpContext("WS", kind, self._request.remote, self._dialect, self._caller)
         context.body_bytes, body["stream"] = size, True
         self._open[id] = asyncio.create_task(self._answer(id, kind, body, held, context))
 

@@ -29,14 +29,14 @@ class EngineConfig:
     quant_policy: int | str = 0
     download_dir: str | None = None
     revision: str | None = None
+    enable_prefix_caching: bool = True
     # These mean nothing here.
     max_prefill_token_num: int = 8192
-    enable_prefix_caching: bool = True
     enable_metrics: bool = True
     model_name: str | None = None
     dp: int = _only(1, "a model is split by tp alone")
     empty_init: bool = _only(False, "weights cannot be loaded later")
-    hf_overrides: Mapping[str, Any] | None = _only(None, "edit config.json, in a copy of the model")
+    hf_overrides: Mapping[str, Any] | None = None
 
     def options(self) -> dict[str, Any]:
         """As fields of `EngineOptions`."""
@@ -44,8 +44,9 @@ class EngineConfig:
             value = getattr(self, each.name)
             if "refusal" in each.metadata and (value or each.default) != each.default:
                 raise NybbleError(f"{each.name}={value!r} cannot be honoured: {each.metadata['refusal']}")
-        same = ("dtype", "model_format", "tp", "devices", "session_len", "max_batch_size")
+        same = ("dtype", "model_format", "tp", "devices", "session_len", "max_batch_size", "hf_overrides")
         options = {name: getattr(self, name) for name in same}
+        options["prefix_cache"] = None if self.enable_prefix_caching else False
         options["kv_cache"] = kv_cache_of(self.quant_policy)
         if self.cache_max_entry_count is not None:
             block_tokens = getattr(self, "cache_block_seq_len", getattr(self, "block_size", 64))
@@ -56,7 +57,7 @@ class EngineConfig:
 @dataclass(kw_only=True, slots=True)
 class TurbomindEngineConfig(EngineConfig):
     cache_block_seq_len: int = 64
-    rope_scaling_factor: float = _only(0.0, "set rope_scaling in the model's config.json")
+    rope_scaling_factor: float = _only(0.0, "set rope_scaling in hf_overrides")
     use_logn_attn: bool = _only(False, "no family that is served has it")
     # These mean nothing here.
     cache_chunk_size: int = -1

@@ -33,7 +33,7 @@ def trials(option):
     """Pairs of a variable's value and the same on the command line. Some are valid for any kind of flag."""
     if option.is_flag:
         return [("true", option.opts[:1]), ("false", option.secondary_opts[:1])]
-    texts = getattr(option.type, "choices", ["3", "0.5", __file__, "http://localhost:3000", "127.0.0.1:3"])
+    texts = getattr(option.type, "choices", ["3", "0.5", __file__, "http://a:3", "127.0.0.1:3", '{"a": 1}'])
     return [(str(text), [f"{option.opts[0]}={text}"]) for text in texts]
 
 

@@ -112,7 +112,8 @@ async def test_tls_keys_origins_and_aliases(model, tmp_path, monkeypatch):
             assert (await session.get("/v1/models")).status == 401
             session.headers["Authorization"] = "Bearer two"
             listed = await (await session.get("/v1/models")).json()
-            assert [card["id"] for card in listed["data"]] == ["alias", str(model)]
+            assert [card["id"] for card in listed["data"]] == ["alias"]
+            assert (await session.get(f"/v1/models/{model.name}")).status == 200
             async with session.ws_connect("/v1/ws") as connection:
                 await connection.send_json({"id": 0, "type": "completions", "body": {"prompt": "X"}})
                 assert (await connection.receive_json())["body"]["model"] == "alias"

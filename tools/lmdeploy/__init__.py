@@ -1,1 +1,1 @@
-"""LMDeploy's spellings, translated into our own command line. See docs/switching.md."""
+"""The commands that only LMDeploy has."""

@@ -14,7 +14,9 @@ import click
 
 from ... import NybbleError
 from ...server.engine.distributed.cluster.joining import NEEDS_RAY, join
+from ...server.front import draining_signals
 from ...server.http.listener import tls_context
+from ...server.log import start_log
 from ..environment import FromEnvironment
 from .deployment_config import DeploymentConfig
 from .parameters import PARAMETERS
@@ -26,12 +28,14 @@ def replicas(**parameters: Any) -> None:
 
     It takes the flags of `serve`, which hold for each replica.
     """
+    start_log(parameters["log_format"])
     config = DeploymentConfig.of(**parameters)
     if not (find_spec("ray") and find_spec("starlette")):
         raise NybbleError(NEEDS_RAY)
     if certificate := config.serve["ssl_certfile"]:
         tls_context(Path(certificate), config.serve["ssl_keyfile"])
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in draining_signals():
+        signal.signal(number, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         join(config.options.ray_address, config.options.ray_timeout)
         from .running import run  # it imports Ray, which must follow `join`

@@ -34,8 +34,7 @@ class DeploymentConfig:
             raise NybbleError("Ray chooses each replica's cards: leave --devices out, and give --tp")
         if serve["ssl_keyfile"] and not serve["ssl_certfile"]:
             raise NybbleError("--ssl-keyfile needs --ssl-certfile")
-        serve["model_name"] = (*serve["model_name"], serve["model"])
-        serve["model"] = _pinned(serve["model"], serve["tp"])
+        serve["typed_model"], serve["model"] = serve["model"], _pinned(serve["model"], serve["tp"])
         choose_template(serve["chat_template"])
         for name in ("chat_template", "ssl_certfile", "ssl_keyfile"):
             if serve[name] and os.path.isfile(serve[name]):  # noqa: PTH113 (it may be too long for a path)

@@ -22,7 +22,7 @@ from .loopback import stay_on_loopback
 from .proxied_request import Accepted, Headers, ProxiedRequest, ResponseHead, end_to_end_headers
 from .replica_spec import ReplicaSpec
 
-READY = re.compile(r"nybble: serving .* at (http://127\.0\.0\.1:\d+) (\(.*\))")
+READY = re.compile(r"serving .* at (http://127\.0\.0\.1:\d+) (\(.*\))")
 FAILED = "a replica could not start: "
 PROBE_SECONDS = 10.0
 MESSAGES_PER_SECOND = 1000  # from all the replicas. Each costs the gateway up to 0.5 ms of CPU.
@@ -122,8 +122,11 @@ class Replica:
     async def _await_url(self, log: asyncio.StreamReader) -> str:
         line = ""
         while data := await log.readline():
-            if ready := READY.match(line := data.decode(errors="replace").rstrip()):
-                print(f"nybble: replica {self._name} is ready {ready[2]}", file=sys.stderr, flush=True)
+            if ready := READY.search(line := data.decode(errors="replace").rstrip()):
+                said = (
+                    line[: ready.start()] + f"replica {self._name} is ready {ready[2]}" + line[ready.end() :]
+                )
+                print(said, file=sys.stderr, flush=True)
                 return ready[1]
             print(line, file=sys.stderr, flush=True)
         status = await self._server.wait()

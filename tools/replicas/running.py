@@ -45,7 +45,7 @@ def run(config: DeploymentConfig) -> None:
         except RuntimeError as error:
             raise NybbleError(_why_not_started(error)) from None
         scaling = f", up to {config.max_replicas}" * (config.max_replicas > config.replicas)
-        name = config.serve["model_name"][0]
+        name = [*config.serve["model_name"], config.serve["typed_model"]][0]
         log.info("serving %s at %s (%s%s)", name, url, _describe_count(config.replicas), scaling)
         _watch(config.replicas)
 

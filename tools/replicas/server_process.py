@@ -5,7 +5,6 @@ It is `nybble serve`. Its parameters come pickled on stdin, out of sight of `ps`
 
 from __future__ import annotations
 
-import logging
 import os
 import pickle
 import sys
@@ -20,8 +19,6 @@ def main() -> None:
     die_with_parent()
     parameters = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_exit_with_stdin, daemon=True).start()
-    logging.basicConfig(format="nybble: %(message)s")
-    logging.getLogger("nybble").setLevel(logging.INFO)
     assert serve.callback
     try:
         serve.callback(**parameters)

@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from .... import NybbleError
+from ...log import start_log
 from ..ipc.messages import Failed
 from ..ipc.spawn import attach_to_parent
 from ..ipc.watchdog import Heartbeat
@@ -55,8 +56,9 @@ class RankWorker:
 
         config: RankConfig = self._engine.recv()
         options, rank = config.options, config.rank
-        logging.basicConfig(format=f"nybble: {f'rank {rank}: ' if rank else ''}%(message)s")
-        logging.getLogger("nybble").setLevel(logging.WARNING if rank else logging.INFO)
+        start_log(
+            options.log_format, f"rank {rank}: " if rank else "", logging.WARNING if rank else logging.INFO
+        )
         group = ProcessGroup(rank, options.tp, self._all_gather, config.host)
         runner, ready = start_runner(options, group=group)
         self._engine.send((runner.limits, ready))

@@ -6,11 +6,12 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from hashlib import blake2b
 from operator import attrgetter
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
 from ....gpu.sampling import Sampling
+from ...log import LogFormat
 
 DeviceName = Literal["auto", "cuda", "emulator", "cpu"]
 DtypeName = Literal["auto", "float16", "bfloat16", "float32"]
@@ -34,6 +35,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     known_tokens: int | None = None  # ids from here up have no text, and are never sampled
     model_format: str | None = None  # if given, it is checked against the files
     random_weights: bool = False
+    hf_overrides: dict[str, Any] | None = None  # of config.json
     task: TaskName = "auto"
     pooling: PoolingName = "auto"
     device: DeviceName = "auto"
@@ -52,6 +54,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     tp: int = 1
     devices: tuple[int, ...] | None = None
     gpu_memory_gib: float | None = None
+    gpu_memory_share: float | None = None  # of the card's whole memory
     all_reduce_dtype: SumDtypeName = "float32"
     step_timeout: float | None = None
     speculate: SpeculateName = "off"
@@ -61,6 +64,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     executor: ExecutorName = "local"
     ray_address: str | None = None  # None starts Ray on this machine
     ray_timeout: float = 60.0  # seconds for a cluster to answer, and again for its resources to be free
+    log_format: LogFormat = "plain"
 
     @property
     def cards(self) -> tuple[int, ...]:

@@ -5,7 +5,6 @@ The step loop has an interpreter to itself, so that HTTP and tokenizing never de
 
 from __future__ import annotations
 
-import logging
 import time
 import traceback
 from contextlib import suppress
@@ -16,6 +15,7 @@ import msgspec
 
 from .... import NybbleError
 from ...limits import LOAD_STALL_SECONDS
+from ...log import start_log
 from .messages import EngineOptions, Failed, Generate, Stats, StepOutputs, TokenBytes
 from .spawn import attach_to_parent
 from .watchdog import Heartbeat
@@ -31,8 +31,7 @@ def main() -> None:
     messages, heartbeats = attach_to_parent()
     channel = Channel(messages)
     heartbeat = Heartbeat(heartbeats, lambda: channel.waiting)
-    logging.basicConfig(format="nybble: %(message)s")
-    logging.getLogger("nybble").setLevel(logging.INFO)
+    start_log("plain")  # until the options come
 
     with suppress(FrontDisconnected):
         try:
@@ -78,6 +77,7 @@ def _start(channel: Channel, heartbeat: Heartbeat) -> StepLoop:
     from ..loop import StepLoop
 
     options = msgspec.msgpack.decode(channel.receive(), type=EngineOptions)
+    start_log(options.log_format)
     if is_distributed(options):  # the ranks do the work, and have watchdogs of their own
         heartbeat.track(_cpu_seconds, loading=True)
     pieces = cache(lambda: msgspec.msgpack.decode(channel.receive(), type=TokenBytes | None))

@@ -16,7 +16,7 @@ from ..ipc.messages import EngineOptions
 
 
 def config_of(options: EngineOptions) -> ModelConfig:
-    config = for_session(read_config(Path(options.folder)), options.session_len)
+    config = for_session(read_config(Path(options.folder), options.hf_overrides), options.session_len)
     check_model_format(options.model_format, config.quantization)
     config = for_task(config, Path(options.folder), options.task, options.pooling)
     return for_images(config, options.max_image_tokens)

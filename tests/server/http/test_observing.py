@@ -7,6 +7,7 @@ import re
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from nybble import __version__
 from nybble.server.engine.ipc.messages import Output, Stats, Token
 
 SECRET = {"messages": [{"role": "user", "content": "SECRET"}]}
@@ -87,7 +88,7 @@ async def test_one_line_for_each_request_with_its_id_and_without_its_text(client
         assert (await response.json())["id"] == f"chatcmpl-{id}"
     streamed = (await client.sse(SECRET))[0]["id"].removeprefix("chatcmpl-")
     await client.plain(SECRET | {"model": "SECRET"}, 404)
-    for path in ("/SECRET?SECRET", "/v1/models/SECRET", "/health", "/metrics"):
+    for path in ("/a%0Ab?SECRET", "/v1/models/M", "/health", "/metrics"):
         await client.session.get(path)
     engine.say(b"a", "error", error="broken")
     await client.sse(SECRET)
@@ -97,18 +98,48 @@ async def test_one_line_for_each_request_with_its_id_and_without_its_text(client
 
     assert id in caplog.messages[0] and streamed in caplog.messages[1]
     lines = [
-        re.sub(r" id=\w{24}| seconds=[\d.]+$| prompt_tokens=\d+ cached_tokens=0", "", m)
+        re.sub(r" client=127.0.0.1 id=\w{24}| seconds=[\d.]+$| prompt_tokens=\d+ cached_tokens=0", "", m)
         for m in caplog.messages
     ]
     assert lines == [
         *["POST /v1/chat/completions 200 new_tokens=6 finish=length"] * 2,
         "POST /v1/chat/completions 404 param=model code=model_not_found",
-        "no route 404",
-        "GET /v1/models/{model} 404 param=model code=model_not_found",
+        "GET /a%0Ab 404",
+        "GET /v1/models/M 404 param=model code=model_not_found",
         "POST /v1/chat/completions 500 new_tokens=1 finish=none",
         "WS completions 200 new_tokens=2 finish=length",
         "GET /v1/ws 101",
     ]
+
+
+@pytest.mark.parametrize(
+    ("sent", "kept"), [("req-7:a", "req-7:a"), ('a b"\t<é', "a%20b%22%09%3C%C3%A9"), ("x" * 999, "x" * 200)]
+)
+async def test_a_clients_own_id_is_kept_as_one_word(client, caplog, sent, kept):
+    caplog.set_level(logging.INFO, "nybble")
+    async with client.session.post(
+        "/v1/chat/completions", json=SECRET, headers={"X-Request-Id": sent}
+    ) as reply:
+        assert (reply.headers["X-Request-Id"], (await reply.json())["id"]) == (kept, f"chatcmpl-{kept}")
+    assert f" id={kept} " in (await logged(caplog, 1))[0]
+
+
+async def test_requests_are_counted_by_route_and_status(client):
+    await client.plain(SECRET)
+    for name in "ab":
+        await client.plain(SECRET | {"model": name}, 404)
+        await client.session.get(f"/{name}")
+    async with client.session.get("/version") as response:
+        assert await response.json() == {"version": __version__}
+    async with client.session.get("/metrics") as response:
+        families = {each.name: each for each in text_string_to_metric_families(await response.text())}
+    names = ("method", "handler", "status", "code")
+    assert {tuple(map(each.labels.get, names)): each.value for each in families["http_requests"].samples} == {
+        ("POST", "/v1/chat/completions", "2xx", "200"): 1,
+        ("POST", "/v1/chat/completions", "4xx", "404"): 2,
+        ("GET", "none", "4xx", "404"): 2,
+        ("GET", "/version", "2xx", "200"): 1,
+    }
 
 
 @pytest.mark.parametrize("stream", [False, True])

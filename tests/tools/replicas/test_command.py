@@ -47,16 +47,16 @@ def test_a_relative_folder_is_found_from_elsewhere_and_keeps_its_name(folder, mo
         **command.replicas.make_context("", [folder.name, "--kv-cache", "int8"]).params
     )
     assert (Path(config.options.folder), config.options.kv_cache) == (folder, "int8")
-    assert config.serve["model_name"] == (folder.name,)
+    assert config.serve["typed_model"] == folder.name
 
 
 def test_a_hub_model_is_pinned_to_its_commit(tmp_path, monkeypatch):
     snapshot = write_checkpoint(tmp_path / ("a" * 40))
     monkeypatch.setattr(deployment_config, "resolve_model", lambda name, **wanted: snapshot)
     config = DeploymentConfig.of(**command.replicas.make_context("", ["some/one@main"]).params)
-    assert (config.serve["model"], config.serve["model_name"]) == (
+    assert (config.serve["model"], config.serve["typed_model"]) == (
         f"some/one@{'a' * 40}",
-        ("some/one@main",),
+        "some/one@main",
     )
 
 

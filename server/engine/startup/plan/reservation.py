@@ -51,9 +51,10 @@ def reserve(
 def device_info(backend: Backend, options: EngineOptions, rank: int) -> DeviceInfo:
     """Ranks on one card divide it equally. Ray gives each a whole card, though their numbers may be equal."""
     sharers = 1 if options.executor == "ray" else options.cards.count(options.cards[rank])
-    cap = options.gpu_memory_gib
-    info = backend.describe(options.tp, sharers, capped=bool(cap))
-    return replace(info, memory_bytes=min(info.memory_bytes, int(cap * 2**30))) if cap else info
+    caps = [options.gpu_memory_gib * 2**30] if options.gpu_memory_gib else []
+    info = backend.describe(options.tp, sharers, capped=bool(caps))
+    caps += [options.gpu_memory_share * backend.total_bytes() / sharers] if options.gpu_memory_share else []
+    return replace(info, memory_bytes=int(min(info.memory_bytes, *caps))) if caps else info
 
 
 def pool_limits(backend: Backend, planner: Planner, plan: MemoryPlan, bits: list[int], cache: str) -> Limits:

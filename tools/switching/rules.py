@@ -1,4 +1,4 @@
-"""What a flag of LMDeploy's can become: one of ours, a notice, or an error."""
+"""What a flag of LMDeploy's or vLLM's can become: one of ours, a notice, or an error."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class CommandLine:
     notices: list[str] = field(default_factory=list)
     environment: dict[str, str] = field(default_factory=dict)
     log_level: int | None = None
-    given: dict[str, str] = field(default_factory=dict)  # the flags that have a rule, by their names with -
+    given: dict[str, str] = field(default_factory=dict)  # every flag, by its name with -
 
     @property
     def argv(self) -> list[str]:
@@ -34,6 +34,7 @@ class FlagRule:
 
     apply: Callable[[str, CommandLine], str | None]
     takes: Takes = "one"
+    works: bool = True  # if not, it is never suggested
 
 
 def renamed(ours: str, takes: Takes = "one") -> FlagRule:
@@ -52,7 +53,7 @@ def only(*harmless: str, otherwise: str, notice: str | None = None, takes: Takes
             raise NybbleError(otherwise)
         return notice
 
-    return FlagRule(apply, takes)
+    return FlagRule(apply, takes, works=notice is not None)
 
 
 def off(reason: str) -> FlagRule:

@@ -1,4 +1,4 @@
-"""LMDeploy's commands, as ours."""
+"""LMDeploy's and vLLM's commands, as ours."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ from itertools import pairwise
 
 import click
 
-from . import flags
+from ...server.log import LogFormat, LogFormatter
+from ..environment import PREFIX
+from . import lmdeploy, vllm
 from .rules import CommandLine, FlagRule
 from .words import HELP, did_you_mean, read_words
 
@@ -19,12 +21,14 @@ Rules = Mapping[str, FlagRule]
 URL = re.compile(r"https?://", re.IGNORECASE)
 GRADIO_PORT = 6006
 SERVE_COMMANDS = ("api_server", "api_client", "gradio")
-OURS = {"serve": flags.SERVE, "plan": flags.ENGINE, "chat": flags.CHAT, "convert": flags.CONVERT}
+SERVE = lmdeploy.SERVE | vllm.SERVE
+SERVERS = ("serve", "replicas")
+OURS = {"serve": SERVE, "replicas": SERVE, "plan": SERVE, "chat": lmdeploy.CHAT, "convert": lmdeploy.CONVERT}
 LITE: dict[str, tuple[str, list[str], Rules]] = {
-    "auto-awq": ("quantize", ["--method=awq"], flags.FOUR_BITS),
-    "auto-gptq": ("quantize", ["--method=awq"], flags.FOUR_BITS),
-    "smooth-quant": ("quantize", ["--method=smooth"], flags.EIGHT_BITS),
-    "calibrate": ("calibrate", [], flags.LITE),
+    "auto-awq": ("quantize", ["--method=awq"], lmdeploy.FOUR_BITS),
+    "auto-gptq": ("quantize", ["--method=awq"], lmdeploy.FOUR_BITS),
+    "smooth-quant": ("quantize", ["--method=smooth"], lmdeploy.EIGHT_BITS),
+    "calibrate": ("calibrate", [], lmdeploy.LITE),
 }
 LITE_HELP = "`nybble lite` takes auto_awq, auto_gptq, smooth_quant or calibrate, each with --help."
 KV_QPARAMS = (
@@ -40,8 +44,9 @@ def adopt(ctx: click.Context, words: list[str]) -> list[str]:
     line = translate(words, lambda name: group.get_command(ctx, name))
     if line is None:
         return words
+    formatter = LogFormatter(_log_format(line))
     for notice in line.notices:
-        click.echo(f"nybble: {notice}", err=True)
+        click.echo(formatter.format(logging.makeLogRecord({"msg": notice, "levelname": "INFO"})), err=True)
     os.environ.update(line.environment)
     if line.log_level:
         logging.disable(line.log_level - 1)
@@ -55,6 +60,8 @@ def translate(words: Sequence[str], find: Callable[[str], click.Command | None])
         line, rules, rest = *_lite(second), words[2:]
     elif first == "serve" and second in ("api-server", "api-client", "gradio", "proxy"):
         line, rules, rest = *_serve(second, words[2:]), words[2:]
+    elif (first, second) == ("plan", "api-server"):
+        line, rules, rest = CommandLine("plan"), SERVE, words[2:]
     elif first == "check-env":
         line, rules, rest = CommandLine("check_env"), {}, words[1:]
     elif first in OURS:
@@ -63,11 +70,43 @@ def translate(words: Sequence[str], find: Callable[[str], click.Command | None])
         return None
     command = find(line.command)
     assert command is not None
-    read_words(rest, line, rules, command)
+    if line.command == "plan":
+        _read_plan(rest, line, command, find("serve"))
+    else:
+        read_words(rest, line, rules, command.params)
+    if line.command in SERVERS:
+        _keep_vllms_port(line, command)
     _read_arguments(line, second)
     if len(rest) == len(words) - 2 and any(word in HELP for word in line.options):
         line.notices.append("these are nybble's own flags; docs/switching.md has LMDeploy's, which work too")
     return line
+
+
+def _log_format(line: CommandLine) -> LogFormat:
+    given = line.given.get("--log-format", os.environ.get(f"{PREFIX}LOG_FORMAT", ""))
+    return "plain" if line.command not in SERVERS else "json" if given.strip() == "json" else "text"
+
+
+def _read_plan(
+    words: Sequence[str], line: CommandLine, plan: click.Command, serve: click.Command | None
+) -> None:
+    """It takes any line that `serve` does, and leaves out the flags that no plan depends on."""
+    assert serve
+    read_words(words, line, SERVE, [*serve.params, *plan.params])
+    known = {name for each in plan.params for name in (*each.opts, *each.secondary_opts)}
+    line.options = [option for option in line.options if option.partition("=")[0] in (*known, *HELP)]
+
+
+def _keep_vllms_port(line: CommandLine, command: click.Command) -> None:
+    """Clients of a line that only vLLM would have taken look for the server on vLLM's port."""
+    shared = {
+        *lmdeploy.SERVE,
+        "--generation-config",
+        *(name for each in command.params for name in each.opts),
+    }
+    has_port = any(option.startswith("--port=") for option in line.options) or os.environ.get(f"{PREFIX}PORT")
+    if line.given.keys() & vllm.SERVE.keys() - shared and not has_port:
+        line.options.append(f"--port={vllm.PORT}")
 
 
 def _lite(name: str) -> tuple[CommandLine, Rules]:
@@ -87,17 +126,17 @@ def _lite(name: str) -> tuple[CommandLine, Rules]:
 def _serve(name: str, rest: Sequence[str]) -> tuple[CommandLine, Rules]:
     if name == "proxy":
         raise click.UsageError(
-            f"Servers do not register with a proxy: {flags.REPLICAS}. "
+            f"Servers do not register with a proxy: {lmdeploy.REPLICAS}. "
             "For servers that you start yourself, any HTTP load balancer will do, with /ready as its probe."
         )
     if name == "api-client":
-        return CommandLine("chat"), flags.CHAT
+        return CommandLine("chat"), lmdeploy.CHAT
     if name == "api-server":
-        return CommandLine("serve"), flags.SERVE
+        return CommandLine("serve"), SERVE
     port = [f"--port={GRADIO_PORT}"]
     if any(URL.match(word) and not before.startswith("--") for before, word in pairwise(["", *rest])):
-        return CommandLine("page", options=port), flags.ADDRESS
-    return CommandLine("serve", options=port), flags.SERVE | {"--batch-size": flags.SERVE["--instance-num"]}
+        return CommandLine("page", options=port), lmdeploy.ADDRESS
+    return CommandLine("serve", options=port), SERVE | {"--batch-size": lmdeploy.SERVE["--instance-num"]}
 
 
 def _read_arguments(line: CommandLine, second: str) -> None:

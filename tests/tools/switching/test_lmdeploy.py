@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from nybble.tools.cli import nybble
-from nybble.tools.lmdeploy.commands import translate
+from nybble.tools.switching.commands import translate
 
 CONTEXT = click.Context(nybble, **nybble.context_settings)
 
@@ -109,7 +109,6 @@ def test_what_comes_from_the_environment_or_goes_there(monkeypatch):
         ("serve api_server M --kv-cahce int8", "Did you mean --kv-cache?"),
         ("serve api_server M --cache-max 0.5", "Did you mean --cache-max-entry-count?"),
         ("lite auto_awq M --serach-scale", "Did you mean --search-scale?"),
-        ("serve M --max-model-len 9", "is set here with --session-len"),
         ("serve api_sever M", "Did you mean api_server?"),
         ("lite autoawq M", "Did you mean auto_awq?"),
         ("lite", "takes auto_awq"),
@@ -126,7 +125,7 @@ def test_what_comes_from_the_environment_or_goes_there(monkeypatch):
         ("serve api_server M --dp 2", "nybble replicas MODEL"),
         ("serve api_server M --ep 2", "--tp alone"),
         ("serve api_server M --nnodes 2", "--executor ray"),
-        ("serve api_server M --hf-overrides.a.b 1", "edit config.json"),
+        ("serve api_server M --hf-overrides [1]", "expected a JSON object"),
         ("serve gradio M --share", "--share cannot be honoured"),
         ("lite auto_awq M --w-bits 3", "4 bits"),
         ("lite auto_awq M --w-sym", "zero point"),

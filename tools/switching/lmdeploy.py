@@ -16,6 +16,7 @@ ONE_COMMAND = "run one command for all the nodes, with --tp N --executor ray --r
 REPLICAS = "`nybble replicas MODEL --replicas N` starts N servers behind one endpoint (docs/deploy.md)"
 PLANNED = "the memory plan sizes each step"
 SPECULATE = "there are no draft models; --speculate ngram drafts from the request's own tokens"
+LORA = "LoRA adapters are not served; merge one into the model first"
 FROM_TEMPLATE = "the format is found from the chat template"
 
 
@@ -43,6 +44,16 @@ def _pool(value: str, line: CommandLine) -> None:
     line.options.append(f"--{name.replace('_', '-')}={size}")
 
 
+def _prefix_cache(value: str, line: CommandLine) -> str | None:
+    line.options.append("--prefix-cache" if value == "true" else "--no-prefix-cache")
+    return "it is on by default" if value == "true" else None
+
+
+def _text_only(value: str, line: CommandLine) -> None:
+    if value == "true":
+        line.options.append("--max-image-tokens=0")
+
+
 def _executor(value: str, line: CommandLine) -> None:
     if value.lower() not in ("uni", "mp", "ray"):
         raise NybbleError("expected uni, mp or ray")
@@ -63,7 +74,7 @@ def _ssl(value: str, line: CommandLine) -> None:
 
 
 def _meta_instruction(value: str, line: CommandLine) -> None:
-    if any(option.startswith("--chat-template=") for option in line.options):
+    if "--chat-template" in line.given:
         raise NybbleError("put it in the JSON of --chat-template, as meta_instruction")
     line.options.append(f"--chat-template={json.dumps({'meta_instruction': value})}")
 
@@ -106,9 +117,7 @@ ENGINE = MODEL | {
     "--cache-max-entry-count": FlagRule(_pool),
     "--cache-block-seq-len": needless("a page always holds 64 tokens"),
     "--kernel-block-size": needless("a page always holds 64 tokens"),
-    "--enable-prefix-caching": only(
-        "true", notice="it is always on", otherwise="the prefix cache is always on", takes="switch"
-    ),
+    "--enable-prefix-caching": FlagRule(_prefix_cache, "switch"),
     "--instance-num": renamed("--max-batch-size"),
     **dict.fromkeys(
         ["--max-prefill-token-num", "--num-tokens-per-iter", "--max-prefill-iters"], needless(PLANNED)
@@ -119,9 +128,8 @@ ENGINE = MODEL | {
     "--communicator": needless("ranks always talk through NCCL"),
     "--distributed-executor-backend": FlagRule(_executor),
     "--logprobs-mode": only("raw_logprobs", otherwise="log-probabilities are reported, and never logits"),
-    "--rope-scaling-factor": only("0", "0.0", otherwise="set rope_scaling in the model's config.json"),
-    "--hf-overrides": only("{}", otherwise="edit config.json, in a copy that `nybble convert` makes"),
-    "--adapters": refused("LoRA adapters are not served; merge one into the model first", "many"),
+    "--rope-scaling-factor": only("0", "0.0", otherwise="set rope_scaling with --hf-overrides"),
+    "--adapters": refused(LORA, "many"),
     "--speculative-algorithm": refused(SPECULATE),
     "--speculative-draft-model": refused(SPECULATE),
     "--speculative-num-draft-tokens": needless("--speculate chooses how many to draft"),
@@ -134,7 +142,7 @@ ENGINE = MODEL | {
     "--migration-backend": needless("prefill and decoding share one engine"),
     **dict.fromkeys(["--enable-microbatch", "--enable-eplb"], needless(TP_ALONE, "switch")),
     "--vision-max-batch-size": needless("the encoder takes one tile at a time"),
-    "--language-model-only": needless("the encoder of a vision model is always loaded", "switch"),
+    "--language-model-only": FlagRule(_text_only, "switch"),
     "--allowed-media-domains": renamed("--allowed-media-domains", "many"),
     "--cap": only("chat", otherwise="set capability in the JSON of --chat-template"),
     "--log-level": FlagRule(_log_level),
@@ -155,7 +163,6 @@ SERVE = ENGINE | ADDRESS | {
     "--allow-credentials": needless("keys come in a header, and there are no cookies", "switch"),
     "--ssl": FlagRule(_ssl, "switch"),
     "--meta-instruction": FlagRule(_meta_instruction),
-    "--generation-config": only("auto", otherwise="defaults come from the model's generation_config.json"),
     "--tool-call-parser": needless(FROM_TEMPLATE),
     "--reasoning-parser": needless(FROM_TEMPLATE),
     "--max-concurrent-requests": needless("requests beyond --max-batch-size wait their turn"),
@@ -190,15 +197,3 @@ FOUR_BITS = LITE | {
     "--w-sym": off("AWQ's format has a zero point, which is the more accurate"),
 }
 EIGHT_BITS = LITE | {"--quant-dtype": only("int8", otherwise="only int8 is written")}
-
-# vLLM's names are not accepted, but the error says which of ours to use.
-FROM_VLLM = {
-    "--tensor-parallel-size": "--tp",
-    "-tp": "--tp",
-    "--max-model-len": "--session-len",
-    "--max-num-seqs": "--max-batch-size",
-    "--served-model-name": "--model-name",
-    "--gpu-memory-utilization": "--gpu-memory-gib",
-    "--kv-cache-dtype": "--kv-cache",
-    "--quantization": "--model-format",
-}

@@ -1,0 +1,1 @@
+"""Command lines that were written for LMDeploy or vLLM, as ours."""
