@@ -1,7 +1,8 @@
 """Experts that are stored a projection to a tensor, [experts][outputs][inputs], as transformers 5 saves them.
 
 In FP8 a stack's scales are STACK_scale_inv. In MXFP4 it is STACK_blocks, with a group's 16 bytes as a last
-axis, and STACK_scales. Each expert's matrix becomes a module of its own, whose tensors are views.
+axis, and STACK_scales. As compressed-tensors' integers it is STACK_packed and STACK_scale. Each expert's
+matrix becomes a module of its own, whose tensors are views.
 
 All of gate's outputs come before up's, except in gpt-oss's *interleaved* stacks, where they alternate. Those
 have a STACK_bias, and unless they are in MXFP4 they are [experts][inputs][outputs].
@@ -12,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from .... import NybbleError
-from ..inventory import FLOATS, Inventory
+from ..inventory import FLOATS, WORDS, Inventory
 from ..quantization import Quantization
 from ..scheme import FP4_GROUPS
 from .floats import E8M0
@@ -21,7 +22,7 @@ Modules = Sequence[Sequence[str]]  # [expert][part]
 
 
 def is_stacked(inventory: Inventory, name: str) -> bool:
-    return name in inventory or f"{name}_blocks" in inventory
+    return any(name + suffix in inventory for suffix in ("", "_blocks", "_packed"))
 
 
 def unstack(
@@ -53,7 +54,11 @@ def unstack(
     if interleaved:
         split(f"{name}_bias", "bias", FLOATS, outputs)
     fp8 = [scheme for scheme in how.rules.schemes if scheme.packing == "fp8"] if how else []
-    if name not in inventory:
+    if how and f"{name}_packed" in inventory:
+        scheme = how.scheme_of(modules[0][0]) or how.usual
+        split(f"{name}_packed", "weight_packed", WORDS, outputs, -(-inputs * scheme.bits // 32))
+        split(f"{name}_scale", "weight_scale", FLOATS, outputs, -(-inputs // (scheme.group or inputs)))
+    elif name not in inventory:
         groups = inputs // FP4_GROUPS["mxfp4"]
         split(f"{name}_blocks", "weight_packed", ("U8",), outputs, groups, FP4_GROUPS["mxfp4"] // 2)
         split(f"{name}_scales", "weight_scale", E8M0, outputs, groups)

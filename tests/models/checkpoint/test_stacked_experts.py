@@ -12,6 +12,7 @@ from nybble.models.checkpoint.reader import open_weights
 from nybble.models.config import read_config
 from nybble.tools.cli import nybble
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
+from nybble.tools.dev.synthetic.formats import FORMATS
 from nybble.tools.quantize.job import Options, quantize
 from support.blocks import by_role
 from support.ranks import on_ranks
@@ -67,6 +68,25 @@ def test_they_quantize_to_the_same_bytes(family, tmp_path):
         quantize(str(folder), folder / "out", options)
         shards.append({path.name: path.read_bytes() for path in folder.glob("out/model*")})
     assert shards[0] and shards[0] == shards[1]
+
+
+def test_stacks_of_packed_integers(tmp_path):
+    settings = {"model_type": "qwen3_moe", "quantization_config": FORMATS["w4a16"], **MODELS["qwen3_moe"][0]}
+    plain, stack = (write_checkpoint(tmp_path / name, **SIZES, **settings) for name in "ab")
+    tensors, stem = load_file(plain / "model.safetensors"), "model.layers.1.mlp.experts"
+    changed = {name: values for name, values in tensors.items() if not name.startswith(stem)}
+    for suffix in ("packed", "scale"):
+        gate, up, down = (
+            np.stack([tensors[f"{stem}.{n}.{role}.weight_{suffix}"] for n in range(3)])
+            for role in MODELS["qwen3_moe"][1]
+        )
+        changed |= {
+            f"{stem}.gate_up_proj_{suffix}": np.hstack([gate, up]),
+            f"{stem}.down_proj_{suffix}": down,
+        }
+    save_file(changed, stack / "model.safetensors")
+    with on_ranks(stack, 1, dtype="float32") as (runner, _):
+        assert worst_error(runner, plain, prompt_lengths=(12,)) < 1e-4
 
 
 def test_a_stack_that_torch_saved_transposed(tmp_path):
