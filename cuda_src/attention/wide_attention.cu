@@ -17,7 +17,7 @@ constexpr int TILES = QUERIES / 8, SHARED_BYTES = 99 << 10;
 static_assert(TILES == WARPS, "each warp has one tile's softmax");
 
 struct Exchange {
-  float4 scores[WARPS][TILES][32];                 // C fragments. At the end, each warp's output passes through its own.
+  float4 scores[WARPS][TILES][32];                 // C fragments. At the end, a warp drains through its own.
   half2 weights[TILES][KEYS * 4];                  // [key][query]
   uint4 turned_queries[LATENT ? 2 * THREADS : 1];  // B fragments, for which the registers have no room
   float shrinks[QUERIES];                          // for the output, where a base was raised
@@ -120,7 +120,8 @@ struct Channels {
       half2 p[4];
       load_matrices_transposed(p, exchange.weights[tile] + 4 * lane_id());
 #pragma unroll
-      for (int i = 0; i < 2 * STEPS; ++i) mma<TILE_BF16>(out[tile + i % 2][i / 2], values[i / 2], p[i % 2 * 2], p[i % 2 * 2 + 1]);
+      for (int i = 0; i < 2 * STEPS; ++i)
+        mma<TILE_BF16>(out[tile + i % 2][i / 2], values[i / 2], p[i % 2 * 2], p[i % 2 * 2 + 1]);
     }
   }
 
@@ -134,7 +135,8 @@ struct Channels {
       if (tile >= tiles) break;
       __syncwarp();
 #pragma unroll
-      for (int i = 0; i < 4 * STEPS; ++i) spare[(lane % 4 * 2 + i % 2) * ROW + i / 2 * 8 + lane / 4] = out[tile][i / 4][i % 4];
+      for (int i = 0; i < 4 * STEPS; ++i)
+        spare[(lane % 4 * 2 + i % 2) * ROW + i / 2 * 8 + lane / 4] = out[tile][i / 4][i % 4];
       __syncwarp();
 #pragma unroll 1
       for (int row = lane / 16; row < 8; row += 2)
@@ -149,8 +151,8 @@ struct alignas(16) Result {
   size_t at;  // in `out` or in `partials`
 };
 
-DEVICE void finish(const WideItem& item, const Softmax& softmax, const Channels& channels, Exchange& exchange, half* out,
-                   float* partials) {
+DEVICE void finish(const WideItem& item, const Softmax& softmax, const Channels& channels, Exchange& exchange,
+                   half* out, float* partials) {
   Result* results = reinterpret_cast<Result*>(exchange.weights);
   const int lane = lane_id(), own = 8 * warp_id() + lane % 4 * 2 + lane / 4 % 2;
   const float sums[2] = {Softmax::over_keys(softmax.sum[0], Sum()), Softmax::over_keys(softmax.sum[1], Sum())};
@@ -183,9 +185,10 @@ KERNEL(THREADS) wide_attention(const Counts* counts, const DecodeItem* decode_it
   auto& ring = reinterpret_cast<Room*>(shared)->ring;
   Exchange& exchange = reinterpret_cast<Room*>(shared)->exchange;
   const WideItem item(counts, decode_items, prefill_items, heads, group);
-  const KvHead kv = {pool, nullptr, centres, pages + item.slot * slot_pages, int(blockIdx.x), int(gridDim.x), slot_pages};
+  const int kv_head = blockIdx.x, kv_heads = gridDim.x;
+  const KvHead kv = {pool, nullptr, centres, pages + item.slot * slot_pages, kv_head, kv_heads, slot_pages};
   if (OVERLAP && !item.spare) {  // the page id is read again after the wait, so a stale one does no harm
-    const u8* record = pool + (size_t(load_coherent(kv.pages + item.first_page)) * kv.kv_heads + kv.kv_head) * RECORD_BYTES;
+    const u8* record = pool + (size_t(load_coherent(kv.pages + item.first_page)) * kv_heads + kv_head) * RECORD_BYTES;
     for (int i = threadIdx.x * 128; i < RECORD_BYTES; i += THREADS * 128) prefetch(record + i);
   }
   wait_for_inputs();
@@ -207,7 +210,8 @@ KERNEL(THREADS) wide_attention(const Counts* counts, const DecodeItem* decode_it
     const half* x = q + (item.head(query) + 1) * q_width - TURNED;
     const float* turns = rope_row(rope, TURNED / 2, rope_starts, item.slot, item.sees(query) - 1);
     const auto pair = [&](int i) { return turned_pair(x, 4 * i + lane % 4, adjacent, turns); };
-    turned_query[0] = {pair(0), pair(1), pair(2), pair(3)}, turned_query[THREADS] = {pair(4), pair(5), pair(6), pair(7)};
+    turned_query[0] = {pair(0), pair(1), pair(2), pair(3)};
+    turned_query[THREADS] = {pair(4), pair(5), pair(6), pair(7)};
   }
   Softmax softmax = {{item.sees(8 * warp + lane % 4 * 2), item.sees(8 * warp + lane % 4 * 2 + 1)}};
   Channels channels(item, out);
@@ -244,5 +248,6 @@ KERNEL(THREADS) wide_attention(const Counts* counts, const DecodeItem* decode_it
   }
 
   // The item is found again, so that the loop need not keep it.
-  finish({counts, opaque(decode_items), opaque(prefill_items), heads, group}, softmax, channels, exchange, out, partials);
+  const WideItem again(counts, opaque(decode_items), opaque(prefill_items), heads, group);
+  finish(again, softmax, channels, exchange, out, partials);
 }

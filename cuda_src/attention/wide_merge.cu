@@ -31,7 +31,8 @@ struct Merged {
 
   DEVICE void publish(float4* partial) const {
 #pragma unroll
-    for (int i = 0; i < OWN_QUADS; ++i) partial[lane_id() + 32 * i] = {out[4 * i], out[4 * i + 1], out[4 * i + 2], out[4 * i + 3]};
+    for (int i = 0; i < OWN_QUADS; ++i)
+      partial[lane_id() + 32 * i] = {out[4 * i], out[4 * i + 1], out[4 * i + 2], out[4 * i + 3]};
     if (lane_id() == 0) partial[QUADS] = {base, sum, 0, 0};
   }
 
@@ -68,7 +69,7 @@ KERNEL(THREADS) wide_merge(const Counts* counts, const DecodeItem* decode_items,
   if (item.spare || item.split >= item.queries || (item.splits == 1 && !scales)) return;
   const int own = ceil_div(item.queries - item.split, item.splits), at_once = min(own, WARPS);
   const int warp = uniform_warp_id(), sharing = min(WARPS / at_once, item.splits), share = warp / at_once;
-  const float4* output_scales = scales ? reinterpret_cast<const float4*>(scales) + (blockIdx.x * 4 + 3) * QUADS : nullptr;
+  if (scales) scales += (blockIdx.x * 4 + 3) * HEAD;  // the OUTPUT row
 
 #pragma unroll 1
   for (int index = warp % at_once; index < own; index += WARPS) {  // once for every warp, if any share
@@ -84,6 +85,6 @@ KERNEL(THREADS) wide_merge(const Counts* counts, const DecodeItem* decode_items,
 #pragma unroll 1
     for (int other = 1; other < sharing; ++other) merged.add(shares[warp + other * at_once]);
     if (item.splits == 1) merged.take(head);
-    merged.finish(head, output_scales);
+    merged.finish(head, reinterpret_cast<const float4*>(scales));
   }
 }

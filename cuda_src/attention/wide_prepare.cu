@@ -2,7 +2,7 @@
 // leave its queries in `out`, in the cache's basis. Bound by latency. Layouts are in wide.cuh and kv_cache.cuh.
 //
 //   queries    half  [rows][query_width]    a row starts with its heads
-//   projected  half  [rows][width]          a row has keys from `first_key`, and values from `first_value`, which may be
+//   projected  half  [rows][width]          a row has keys from `first_key`, and values from `first_value`, perhaps
 //                                           the same. With LATENT, it has a latent there, and then the key to turn.
 //   gains      f32   [normed][HEAD]         of queries, keys and values, as far as they are normed; or of the latent
 //   rope       f32   [positions][pairs][2]  later pairs do not turn
@@ -31,7 +31,7 @@ KERNEL(THREADS) wide_prepare(const Counts* counts, const Row* rows, const int* p
   const float* turns = rope_row(rope, pairs, rope_starts, row.slot, row.position);
 
   Slice x = load_slice(source, part);
-  const int gain = LATENT ? role == QUERY : (role + 1) % 3;
+  const int gain = LATENT ? role == QUERY : (role + 1) % 3;  // the row of `gains`
   if (gain < normed) x = HeadNorm{gains, epsilon}.normed(x, gains + gain * HEAD, part);
   if (!LATENT && role != VALUE && 8 * part < pairs) x = rotate(x, turns, 0, part);
   to_cache_basis(x, kv, role, part);

@@ -19,8 +19,10 @@ DEVICE void read_rows(Fragments& a, const u8* rows, bool transposed) {
   const int lane = lane_id();
 #pragma unroll
   for (int step = 0; step < STEPS; ++step) {
-    if (transposed) load_matrices_transposed(a[step], rows + swizzled(lane % 8 + lane / 16 * 8, 2 * step + lane / 8 % 2, 128));
-    else load_matrices(a[step], rows + swizzled(lane % 16, 2 * step + lane / 16, 128));
+    if (transposed)
+      load_matrices_transposed(a[step], rows + swizzled(lane % 8 + lane / 16 * 8, 2 * step + lane / 8 % 2, 128));
+    else
+      load_matrices(a[step], rows + swizzled(lane % 16, 2 * step + lane / 16, 128));
   }
 }
 

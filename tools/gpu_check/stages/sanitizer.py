@@ -17,6 +17,7 @@ from itertools import cycle
 from ....gpu.choice import open_backend
 from ....gpu.cuda.backend import KernelBackend
 from ....gpu.cuda.delta_net import OLDEST_ARCH
+from ....gpu.cuda.wide_attention import WIDE_SHARED_BYTES
 from ....gpu.device import KernelNeeds
 from ....gpu.formats.dense import DENSE
 from ....gpu.formats.int4 import Int4Format
@@ -33,6 +34,7 @@ from ..comparisons import (
     wgmma_attention_errors,
 )
 from ..shapes import half_types
+from .wide import small_wide_errors
 
 TOOLS = {
     # The bindings probe the driver for calls that it may lack. Our own calls raise when they fail.
@@ -93,6 +95,8 @@ def run_small_shapes(backend: KernelBackend) -> None:
             errors |= {
                 f"delta net, {name}": delta_net_error_ratio(device, each) for name, each in cases.items()
             }
+        if format != DENSE and card.shared_bytes >= WIDE_SHARED_BYTES:
+            errors |= small_wide_errors(backend.driver, half)
         for variant in matmul_variants(format, card):
             errors |= variant_errors(device, variant)
         print(f"{half.name}: {judge(errors)}", flush=True)

@@ -6,11 +6,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import product
+from typing import Any
+
+import numpy as np
 
 from ....gpu.attention import AttentionShape
 from ....gpu.backend import GPU
 from ....gpu.cuda.device import KernelDevice
 from ....gpu.cuda.wide_attention import WIDE_SHARED_BYTES, wide_sources
+from ....gpu.driver import Driver
 from ....gpu.kv_cache import KV_BITS, PLAIN
 from ....gpu.selfcheck.attention import Feature, attention_error_ratio
 from ....gpu.spans import Span
@@ -19,7 +23,7 @@ from ..builds import Build, compile_without_spills, repeat, split_attention
 from ..check import Check, Target, skip
 from ..comparisons import RAGGED, Errors, attention_errors
 from ..shapes import half_types
-from ..whole_models import model_against_cpu
+from ..whole_models import batch_invariance, model_against_cpu, quantized_kv
 
 SHAPES = {
     "Gemma 4 31B": AttentionShape(32, 4, 512),
@@ -28,6 +32,10 @@ SHAPES = {
 }
 # Top-k selects every expert, so that no near tie in the router can make it differ from the CPU.
 GEMMA_4 = GEMMA4_WHOLE | {"model_type": "gemma4", "head_dim": 256, "global_head_dim": 512, "num_experts": 2}
+MODELS: dict[str, dict[str, Any]] = {
+    "gemma4": GEMMA_4,
+    "deepseek_v3": {"model_type": "deepseek_v3", "num_hidden_layers": 2, "first_k_dense_replace": 2},
+}
 STAND_INS = {"heads of 512": AttentionShape(2, 1, 512), "a latent": AttentionShape(3, 1, 576, latent=512)}
 
 
@@ -50,8 +58,20 @@ def checks(target: Target) -> Iterator[Check]:
             phase = f"split {'prefill' if tokens > 1 else 'decode'} on {bits}-bit pages"
             prepare = partial(split_attention, bits=bits, context=context, tokens=tokens)
             yield Check(f"{name}: repeats of {phase}, {half.name}", repeat, build, prepare, repeats)
-    if target.on_gpu:  # tests run such models on the emulator
-        yield Check("a model: Gemma 4", model_against_cpu, target, GEMMA_4 | {"dtype": "bfloat16"})
+    for name, settings in MODELS.items() if target.on_gpu else ():  # tests run such models on the emulator
+        yield Check(f"{name}, bfloat16", model_against_cpu, target, settings | {"dtype": "bfloat16"})
+        yield Check(f"{name}, --kv-cache int4", quantized_kv, target, settings, "int4")
+        yield Check(f"{name}, --batch-invariant", batch_invariance, target, settings, "auto")
+
+
+def small_wide_errors(driver: Driver, half: np.dtype[Any]) -> Errors:
+    """For the sanitizer: a split decode beside a prefill, for each kind of head and of stage."""
+    device = KernelDevice(driver, half, replace(RAGGED, attention=tuple(STAND_INS.values())))
+    spans, work = [Span(0, 130, 131, 0), Span(1, 60, 70, 0)], device.attention_work
+    return {
+        f"{name}, {bits}-bit pages": attention_error_ratio(device, spans, work, bits, shape=shape)
+        for (shape, name), bits in product(enumerate(STAND_INS), (PLAIN, 4))
+    }
 
 
 def _feature_errors(device: KernelDevice) -> Errors:
