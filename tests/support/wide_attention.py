@@ -143,7 +143,9 @@ class Layer:
                 (weights @ values / weights.sum(2, keepdims=True)).swapaxes(0, 1).reshape(stop - start, -1)
             )
             sharpness = max(self.scale * 512**0.5, 1)
-            assert_close(outputs[own], wanted, 16 * sharpness * unit * wanted.std(axis=1, keepdims=True))
+            allowed = 16 * sharpness * unit * wanted.std(axis=1, keepdims=True)
+            # A packed key is rounded twice more, and its score's error is in proportion to the output.
+            assert_close(outputs[own], wanted, allowed + 2 * (self.bits < 16) * unit * abs(wanted))
             if self.appends:
                 self.forget(before, slot, start, stop)
         assert np.array_equal(after, before)
