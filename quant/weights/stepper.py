@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -22,7 +21,7 @@ from ...models.blocks.state import StateAllocator
 from ...models.blocks.step import Step
 from ...models.config import ModelConfig
 from ...models.decoder import capacity_of
-from ...models.rope import rope_table
+from ...models.rope import Rope, rope_table
 from ...models.weights import ModelWeights
 from .arrays import Arrays, Floats, Tensor
 from .streams import keys_and_values, per_layer_inputs, shared_columns
@@ -49,13 +48,18 @@ class Stepper:
     def batches(self, residuals: Floats) -> Iterator[Floats]:
         return (residuals[first : first + self._batch] for first in range(0, len(residuals), self._batch))
 
+    def _rope_table(self, rope: Rope, head_size: int) -> Floats:
+        """The one that a prompt of this length would be served with."""
+        tables = rope_table(rope, head_size, self._length, self.config.context)
+        return tables[-self._length :] if self._length > rope.original_context else tables
+
     @contextmanager
     def loaded(self, weights: BlockWeights) -> Iterator[LoadedBlock]:
-        device, table = self.device, partial(rope_table, positions=self._length, context=self.config.context)
+        device = self.device
         self.arrays.make_room()
         with device.scratch():
             block = weights.config.load(device, weights)
-            allocator = StateAllocator(device, self._pages.size, iter(()), table, self._batch)
+            allocator = StateAllocator(device, self._pages.size, iter(()), self._rope_table, self._batch)
             if isinstance(own := weights.config, AttentionConfig) and own.shares_kv:
                 allocator.latest[own.shape] = allocator.kv_cache(len(own.kv_heads), own.head_size, own.window)
             state = block.new_state(allocator)

@@ -22,6 +22,7 @@ from ...gpu.formats.int4 import Int4Format
 from ...gpu.kv_cache import PLAIN
 from ...gpu.sampling import Sampling
 from ...gpu.spans import PAGE_TOKENS
+from ...models.blocks.latent_attention import LatentAttentionConfig
 from ...models.checkpoint.random_weights import RandomWeights
 from ...models.checkpoint.reader import open_weights
 from ...models.config import ModelConfig, read_config
@@ -102,6 +103,7 @@ def kernels(
     copies, layer = partial(cold_copies, backend), _first_layer_projections(config)
     cases = chain(
         _matmul_cases(device, first_layer_uses(device, config, weights), layer, tokens, only, copies),
+        _kv_b_cases(device, config, tokens, only, copies),
         *(_format_cases(device, config, name, tokens, only, copies) for name in formats or ()),
         (case for case in _other_cases(device, tokens, setup.context, copies) if only in case.name),
     )
@@ -202,6 +204,15 @@ def _matmul_cases(
         if only in name or (only == "layer" and name in layer):
             with device.scratch():
                 yield from _cases_of_matrix(device, name, use, tokens, copies)
+
+
+def _kv_b_cases(
+    device: Device, config: ModelConfig, tokens: Sequence[int], only: str, copies: Copies
+) -> Iterator[KernelCase]:
+    if isinstance(block := config.layers[0][0], LatentAttentionConfig) and (
+        only in "kv_b" or only == "layer"
+    ):
+        yield from (KernelCase("kv_b", n, partial(workloads.kv_b, device, block, n, copies)) for n in tokens)
 
 
 def _cases_of_matrix(

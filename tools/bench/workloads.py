@@ -25,7 +25,7 @@ from ...gpu.device import (
     upload_tables,
 )
 from ...gpu.kv_cache import PLAIN, LayerCache, record_type
-from ...gpu.latent_cache import TURNED, latent_record_type
+from ...gpu.latent_cache import LATENT, TURNED, latent_record_type
 from ...gpu.sampling import SAMPLE, Sampling
 from ...gpu.selfcheck.attention import random_format
 from ...gpu.selfcheck.delta_net import random_weights, upload_weights
@@ -33,6 +33,7 @@ from ...gpu.selfcheck.error import random_values
 from ...gpu.selfcheck.latent import random_latent_format
 from ...gpu.spans import PAGE_TOKENS, Span, pages_for
 from ...gpu.tables import is_plain, settings_row
+from ...models.blocks.latent_attention import LatentAttentionConfig
 from ...models.blocks.residual import FUSED_NORM_ROWS
 from ...models.matmul_uses import HEAD
 from .timing import Launch
@@ -68,6 +69,26 @@ def matmul(
     given = Normed(x, _norm(device, inputs), row_indices) if normed else x
     launches = [partial(device.matmul, given, matrix, out, epilogue) for matrix in copies]
     return Workload(launches, x, out, matrix_bytes + x.nbytes + out.nbytes, 2 * tokens * inputs * outputs)
+
+
+def kv_b(device: Device, block: LatentAttentionConfig, tokens: int, copies: Copies) -> Workload:
+    """Both of latent attention's matmuls by head: into the latent, and out of it."""
+    heads, plain, values = len(block.heads), block.plain_size, block.value_size
+    q, absorbed, out = (
+        _random(device, (tokens, heads * n), device.dtype) for n in (plain + TURNED, LATENT, values)
+    )
+    products = heads * (plain + values) * LATENT
+
+    def launch(keys: Array, values: Array) -> None:
+        device.matmul_heads(q, keys, absorbed)
+        device.matmul_heads(absorbed, values, out)
+
+    shapes, nbytes = ((heads, LATENT, plain), (heads, values, LATENT)), products * device.kv_dtype.itemsize
+    weights = ([_random(device, shape, device.kv_dtype) for shape in shapes] for _ in range(copies(nbytes)))
+    launches = [partial(launch, *each) for each in weights]
+    return Workload(
+        launches, q, out, nbytes + q.nbytes + 2 * absorbed.nbytes + out.nbytes, 2 * tokens * products
+    )
 
 
 def add_norm(device: Device, hidden: int, tokens: int) -> Workload:

@@ -27,6 +27,14 @@ TIKTOKEN_PATTERN = (
 QWEN_PATTERN = TIKTOKEN_PATTERN.replace("{1,3}", "")
 # A word keeps its combining marks.
 QWEN3_5_PATTERN = QWEN_PATTERN.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"^\s\p{L}", r"^\s\p{L}\p{M}")
+# Moonshot's: runs of Han stand alone, a capital begins a word, and a word keeps its contraction.
+_UPPER, _LOWER = (
+    rf"[{cased}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for cased in (r"\p{Lu}\p{Lt}", r"\p{Ll}")
+)
+_CONTRACTION, _OTHERS = TIKTOKEN_PATTERN.split(r"|[^\r\n\p{L}\p{N}]?\p{L}+")
+KIMI_PATTERN = (
+    rf"\p{{Han}}+|[^\r\n\p{{L}}\p{{N}}]?(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*){_CONTRACTION}?{_OTHERS}"
+)
 # The first special tokens of a tekken.json that lists none.
 TEKKEN_SPECIALS = (
     *("<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]"),
@@ -95,7 +103,8 @@ def from_tiktoken(text: str, settings: TokenizerSettings) -> Json:
     added = settings.added | _specials((t for t in unlisted if t not in listed and t not in ranks), first)
     bos = settings.special_tokens.get("bos_token") if settings.family == "llama" else None
     prefix = GLM_PREFIX if settings.family in ("chatglm", "glm") else [bos] if bos else []
-    return _from_ranks(ranks, added, prefix) | _stages(TIKTOKEN_PATTERN)
+    kimi = settings.family in ("kimi_k2", "deepseek_v3")  # DeepSeek's own have a tokenizer.json
+    return _from_ranks(ranks, added, prefix) | _stages(KIMI_PATTERN if kimi else TIKTOKEN_PATTERN)
 
 
 def from_tekken(path: Path) -> Json:

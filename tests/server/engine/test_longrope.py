@@ -3,7 +3,13 @@
 import numpy as np
 import pytest
 
+from nybble.gpu.cpu.device import CpuDevice
 from nybble.gpu.sampling import Sampling
+from nybble.models.checkpoint.reader import open_weights
+from nybble.models.config import read_config
+from nybble.quant.weights.arrays import Arrays
+from nybble.quant.weights.stepper import Stepper, capacity_for
+from nybble.quant.weights.streams import embed
 from nybble.server.engine.ipc.messages import Generate
 from nybble.server.engine.loop import StepLoop
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
@@ -48,6 +54,21 @@ def test_each_token_has_the_factors_of_the_length_so_far(tmp_path, tp):
         assert loop.stats.preemptions == 3
         # The cache now has their first page with each set of factors.
         assert worst_error(loop, folder, request(TRAINED + 1), request(65)) < 1e-4
+
+
+@pytest.mark.parametrize("length", [TRAINED, TRAINED + 1])
+def test_calibration_takes_the_factors_that_serving_would(tmp_path, length):
+    config = read_config(folder := write_checkpoint(tmp_path, **PHI))
+    weights, device = open_weights(folder, config), CpuDevice(capacity_for(config, length, 1))
+    stepper, residuals = (
+        Stepper(device, Arrays(device), weights, length, 1),
+        embed(weights, np.array([TOKENS[:length]])),
+    )
+    for block in weights.layer(0):
+        stepper.advance(block, residuals)
+    logits = stepper.normed(residuals, weights.final_norm()) @ weights.head().values.T
+    wanted = oracle.logprobs(folder, TOKENS[:length], length)
+    np.testing.assert_allclose(oracle.log_softmax(logits), wanted, atol=2e-4)
 
 
 def test_draft_tokens_stop_at_the_trained_length(tmp_path):

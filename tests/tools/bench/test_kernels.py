@@ -83,6 +83,15 @@ def test_a_hybrid_has_rows_for_both_kinds_of_layer(tmp_path):
     assert found["layer", 2]["flops"] == sum(found[name, 2]["flops"] for name in layer)
 
 
+def test_a_layer_of_latent_attention_counts_its_matmuls_by_head(tmp_path):
+    model = write_checkpoint(tmp_path, model_type="deepseek_v3", num_hidden_layers=1)
+    rows = json.loads(bench(model, "--device", "cpu", "--tokens", 2, "--json", "--only", "layer").stdout)[
+        "rows"
+    ]
+    flops = {row["kernel"]: row["flops"] for row in rows}
+    assert flops["kv_b"] == 2 * 2 * 256 * 512 and 2 * flops["layer"] == sum(flops.values())
+
+
 def test_other_formats_get_rows_beside_the_models_own(config):
     flags = "--random-weights --device emulator --tokens 1 --only layer --formats fp8 --json"
     rows = {row["kernel"]: row["bytes"] for row in json.loads(bench(config, *flags.split()).stdout)["rows"]}

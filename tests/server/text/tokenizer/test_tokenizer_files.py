@@ -116,6 +116,17 @@ def test_tiktoken_numbers_the_extra_tokens_and_then_the_named_ones(load):
     assert loaded.encode("<a> rain1234<end>") == [263, 259, 261, ord("4"), 264]
 
 
+def test_kimi_splits_at_han_and_at_capitals_but_not_at_a_contraction(load):
+    """Every run of the text is a token, so that each piece becomes one."""
+    pieces = ["HTTPServer", "Name's", " ", "北京", "abc", "123", "4", " IT'LL", "!\n"]
+    text = "".join(pieces).encode()
+    runs = {text[start:stop] for stop in range(len(text) + 1) for start in range(stop - 1)}
+    tokens = [*(bytes([byte]) for byte in range(256)), *sorted(runs, key=lambda run: (len(run), run))]
+    file = b"".join(b"%s %d\n" % (base64.b64encode(run), n) for n, run in enumerate(tokens))
+    loaded = load({"tiktoken.model": file}, "kimi_k2")
+    assert [tokens[id].decode() for id in loaded.encode(text.decode())] == pieces
+
+
 def test_ids_after_a_gap_are_kept(load):
     added = {str(n): {"content": f"<|{n}|>", "special": True} for n in (318, 320, 323)}
     loaded = load(SLOW, "qwen2", added_tokens_decoder=added, pad_token="<pad>")
