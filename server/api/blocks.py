@@ -11,9 +11,10 @@ from __future__ import annotations
 import base64
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any, Literal
 
 from msgspec import DecodeError, Raw
@@ -61,9 +62,13 @@ class BlockWriter(ABC):
         self.blocks: list[Block] = []
         self.finish: FinishReason | None = None
         self.reasoning_tokens = 0  # up to its last character
-        self._send: Send | None = None
-        self._kind: Kind | None = None  # of the last block
-        self._tokens = self._held = 0
+        # The JSON of the last block's deltas, with gaps for a number and the text. If it is empty, none is sent.
+        self.delta = b""
+        self.numbers: Iterator[int] = count()
+        self._send: Send = _nothing
+        self._kind: Kind | None = None  # these three are the last block's too
+        self._kept, self._room = bytearray(), 0
+        self._tokens = 0  # not counting those of text
         self._opened = False
 
     @abstractmethod
@@ -71,11 +76,8 @@ class BlockWriter(ABC):
         """Sent with the first token and not before it: load generators time the first event."""
 
     @abstractmethod
-    def start(self, block: Block) -> Iterable[object]: ...
-
-    @abstractmethod
-    def delta(self, block: Block, text: str) -> bytes:
-        """Encoded already, as there is one for each token. If it is empty, nothing is sent."""
+    def start(self, block: Block) -> Iterable[object]:
+        """It also sets `delta`."""
 
     @abstractmethod
     def stop(self, block: Block, *, last: bool) -> Iterable[object]: ...
@@ -103,17 +105,19 @@ class BlockWriter(ABC):
 
     async def emit(self, events: Iterable[object]) -> None:
         """Subclasses give generators, so a plain reply makes no events."""
-        if self._send:
+        if self._send is not _nothing:
             for event in events:
                 await self._send(encode(event))
 
     def deliver(self, choice: int, part: Part) -> Awaitable[None]:
         """Nearly every part adds to the last block, and then costs no coroutine."""
-        self._tokens += len(part.tokens)
-        text, kind = (part.reasoning, "reasoning") if part.reasoning else (part.text, "text")
-        if text and kind == self._kind and not part.finish:
-            return self.add(text)
-        return self._add_any(part)
+        if part.text:
+            goes_on = self._kind == "text"
+        else:
+            self._tokens += len(part.tokens)
+            self.reasoning_tokens = self._tokens if part.reasoning else self.reasoning_tokens
+            goes_on = self._kind == "reasoning" and bool(part.reasoning)
+        return self.add(part.text or part.reasoning) if goes_on and not part.finish else self._add_any(part)
 
     async def _add_any(self, part: Part) -> None:
         await self.open()
@@ -136,21 +140,18 @@ class BlockWriter(ABC):
         if self.blocks:
             await self.emit(self.stop(self.blocks[-1], last=False))
         self.blocks.append(block)
-        self._kind, self._held = block.kind, 0
+        self._kind, self._kept, self._room = block.kind, block.content, HOLD_BYTES
         await self.emit(self.start(block))
 
     def add(self, text: str) -> Awaitable[None]:
-        block = self.blocks[-1]
-        block.content += text.encode()
-        if (more := len(block.content) - self._held) > HOLD_BYTES:
-            self.output.context.ticket.hold_reply(more)
-            self._held += more
-        if block.kind == "reasoning":
-            self.reasoning_tokens = self._tokens
-        return self._send(event) if self._send and (event := self.delta(block, text)) else _nothing()
+        self._kept += text.encode()
+        while len(self._kept) > self._room:
+            self.output.context.ticket.hold_reply(HOLD_BYTES)
+            self._room += HOLD_BYTES
+        return self._send(self.delta % (next(self.numbers), encode(text))) if self.delta else _nothing()
 
 
-async def _nothing() -> None:
+async def _nothing(event: bytes = b"") -> None:
     pass
 
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import repeat
 from typing import Any, Literal
 
 import msgspec
-from msgspec.json import encode
 
 from ...generate.request import Json
 from ...generate.stream import OutputStream
@@ -77,11 +77,8 @@ class MessageWriter(BlockWriter):
     def start(self, block: Block) -> Iterator[Json]:
         empty = ThinkingBlock("", "") if block.kind == "reasoning" else self._content(block)
         yield {"type": "content_block_start", "index": block.index, "content_block": empty}
-
-    def delta(self, block: Block, text: str) -> bytes:
-        if self._omits_thinking and block.kind == "reasoning":
-            return b""
-        return _DELTAS[block.kind] % (block.index, encode(text))
+        omitted = self._omits_thinking and block.kind == "reasoning"
+        self.delta, self.numbers = b"" if omitted else _DELTAS[block.kind], repeat(block.index)
 
     def stop(self, block: Block, *, last: bool) -> Iterator[Json]:
         if block.kind == "reasoning":

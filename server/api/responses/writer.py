@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from itertools import count
 from typing import Any
 
 from msgspec import UNSET, Raw
@@ -28,7 +27,7 @@ Keep = Callable[[bytes, tuple[bytes, ...]], None]  # takes the finished response
 # Of each kind of block: the prefix of its id, and the name of its events.
 _PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
 _EVENTS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
-_NUMBER, _TEXT, _LOGPROBS = Raw(b"%d"), Raw(b"%b"), Raw(b"[%b]")  # the gaps in a delta
+_NUMBER, _TEXT = Raw(b"%d"), Raw(b"%b")  # the gaps in a delta
 
 
 class ResponseWriter(BlockWriter):
@@ -47,8 +46,6 @@ class ResponseWriter(BlockWriter):
         super().__init__(output)
         self._response, self._namespaced, self._keep = response, namespaced, keep
         self._seals_reasoning = seals_reasoning
-        self._numbers = count()
-        self._delta = b""  # of the last block, with gaps
 
     async def stream(self, send: Send) -> None:
         try:
@@ -69,14 +66,9 @@ class ResponseWriter(BlockWriter):
         yield self._event("output_item.added", output_index=block.index, item=item)
         if part:
             yield self._event("content_part.added", **place, part=part)
-        gaps = {"delta": _TEXT} | ({"logprobs": _LOGPROBS} if block.kind == "text" else {})
+        gaps = {"delta": _TEXT} | ({"logprobs": ()} if block.kind == "text" else {})
         head = {"type": f"response.{_EVENTS[block.kind]}.delta", "sequence_number": _NUMBER}
-        self._delta = encode(head | place | gaps)
-
-    def delta(self, block: Block, text: str) -> bytes:
-        if block.kind == "text":
-            return self._delta % (next(self._numbers), encode(text), self._new_logprobs(block))
-        return self._delta % (next(self._numbers), encode(text))
+        self.delta = encode(head | place | gaps)
 
     def stop(self, block: Block, *, last: bool) -> Iterator[Json]:
         item, place = self._item(block, self._status(last)), self._place(block)
@@ -140,10 +132,7 @@ class ResponseWriter(BlockWriter):
         return place if block.kind == "call" else place | {"content_index": 0}
 
     def _event(self, kind: str, /, **fields: object) -> Json:
-        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
-
-    def _new_logprobs(self, block: Block) -> bytes:
-        return b""
+        return {"type": f"response.{kind}", "sequence_number": next(self.numbers), **fields}
 
     def _all_logprobs(self, block: Block) -> list[Any]:
         return []
@@ -174,10 +163,9 @@ class ScoringWriter(ResponseWriter):
         if (block := self.blocks[-1]).kind == "text" and self._new:
             scores = self._scores[block.index]
             scores += b"," * bool(scores) + self._new
+        if block.kind == "text" and self.delta:  # which ends with its list of them
+            self.delta = b"%b[%b]}" % (self.delta.partition(b"[")[0], self._new.replace(b"%", b"%%"))
         return super().add(text)
-
-    def _new_logprobs(self, block: Block) -> bytes:
-        return self._new
 
     def _all_logprobs(self, block: Block) -> list[Any]:
         return [Raw(bytes(self._scores[block.index]))]

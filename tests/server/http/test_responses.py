@@ -88,9 +88,9 @@ async def test_an_answer_that_is_cut_short_or_empty(engine, both_ways):
 
 
 async def test_log_probabilities(engine, both_ways):
-    engine.say("aé\0".encode(), "stop", top=((ord("b"), -0.5),))
+    engine.say("%é\0".encode(), "stop", top=((ord("b"), -0.5),))
     (part,) = (await both_ways(include=["message.output_text.logprobs"], top_logprobs=1)).output[0].content
-    assert [(each.bytes, each.logprob) for each in part.logprobs] == [([97], -1), ([0xC3], -2), ([0xA9], -3)]
+    assert [(each.bytes, each.logprob) for each in part.logprobs] == [([37], -1), ([0xC3], -2), ([0xA9], -3)]
     assert {(top.token, top.logprob) for each in part.logprobs for top in each.top_logprobs} == {("b", -0.5)}
 
 
