@@ -64,7 +64,9 @@ class Generation:
         while not self._unread:
             if not self._open:
                 raise self._error or StopAsyncIteration
-            self._waiter = asyncio.get_running_loop().create_future()
+            # Asking for the running loop makes a system call, and this runs for each token.
+            loop = self._waiter.get_loop() if self._waiter else asyncio.get_running_loop()
+            self._waiter = loop.create_future()
             await self._waiter
         choice, unread = self._unread.popitem(last=False)
         if self._backlogs:
