@@ -24,7 +24,7 @@ from ...gpu.driver import Card
 from ...gpu.formats.base import Weight, WeightFormat
 from ...gpu.formats.dense import DENSE
 from ...gpu.kv_cache import KV_BITS, PLAIN
-from ...gpu.selfcheck.attention import attention_error_ratio
+from ...gpu.selfcheck.attention import Feature, attention_error_ratio
 from ...gpu.selfcheck.experts import experts_error_ratio, plan_of, row_counts
 from ...gpu.selfcheck.matmul import add_norm_error_ratio, matmul_error_ratio
 from ...gpu.selfcheck.sandwich import sandwich_error_ratio
@@ -113,6 +113,8 @@ def attention_errors(device: KernelDevice, context: int) -> Errors:
     }
     if is_wide(device.capacity.attention[0]):
         return errors
+    features = Feature.SCALE | Feature.SCALE_BY_POSITION | Feature.SINKS | Feature.VALUE_NORM
+    errors[str(features)] = attention_error_ratio(device, mixed, work, PLAIN, features=features)
     return errors | {"a sliding window": attention_error_ratio(device, mixed, work, PLAIN, context // 3)}
 
 
