@@ -73,7 +73,7 @@ class AttentionConfig(BlockConfig):
         parts = split_heads(len(self.heads), len(self.kv_heads), ranks, "query")
         return [replace(self, heads=heads, kv_heads=kv_heads) for heads, kv_heads in parts]
 
-    def load(self, device: Device, weights: BlockWeights) -> Attention:
+    def load(self, device: Device, weights: BlockWeights) -> Block:
         return Attention(device, self, weights)
 
 
