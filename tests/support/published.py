@@ -13,6 +13,7 @@ GEMMA_4_26B_A4B = GEMMA_4 | {
     **{"num_hidden_layers": 30, "hidden_size": 2816, "intermediate_size": 2112},
     **{"num_attention_heads": 16, "num_key_value_heads": 8, "num_global_key_value_heads": 2},
     **{"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704},
+    "quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 64},  # 128 divides neither MLP
 }
 GPT_OSS_20B = {
     **{"model_type": "gpt_oss", "num_hidden_layers": 24, "hidden_size": 2880, "intermediate_size": 2880},
