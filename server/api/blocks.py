@@ -62,7 +62,7 @@ class BlockWriter(ABC):
         self.blocks: list[Block] = []
         self.finish: FinishReason | None = None
         self.reasoning_tokens = 0  # up to its last character
-        # The JSON of the last block's deltas, with gaps for a number and the text. If it is empty, none is sent.
+        # The JSON of the last block's deltas, with gaps for a number and the text. Empty if none is sent.
         self.delta = b""
         self.numbers: Iterator[int] = count()
         self._send: Send = _nothing
