@@ -3,8 +3,9 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
 VENV ?= .venv
-PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
-	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
+# The system's Python comes first: it is built with profile-guided optimisation, and pyenv's by default is not.
+PYTHON ?= $(shell for python in /usr/bin/python3 python3 python3.12 python3.11; do \
+	$$python -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
 
 # CUDA 13 needs driver 580. With no driver this is empty, and the server runs on the CPU.
 CUDA ?= $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
@@ -57,7 +58,7 @@ lint: $(VENV)/has-lint
 	$(VENV)/bin/mypy --strict build/typed/nybble
 
 $(VENV)/bin/pip:
-	$(or $(PYTHON),$(error nybble needs Python 3.11 or newer: install it, or name it with PYTHON=)) -m venv $(VENV)
+	$(or $(PYTHON),$(error nybble needs Python 3.11 or newer, with venv: install it, or name it with PYTHON=)) -m venv $(VENV)
 
 $(VENV)/has-%: pyproject.toml | $(VENV)/bin/pip
 	@echo "Installing nybble ($*) in $(VENV)"
