@@ -10,10 +10,13 @@ from safetensors.numpy import load_file, save_file
 
 from nybble import NybbleError
 from nybble.gpu.cpu.device import CpuDevice
+from nybble.gpu.sampling import Sampling
 from nybble.models.checkpoint.reader import open_weights
 from nybble.models.config import read_config
 from nybble.models.decoder import Decoder, LoadedModel, capacity_of
 from nybble.models.sharding import whole
+from nybble.server.engine.ipc.messages import Generate
+from nybble.server.engine.loop import StepLoop
 from nybble.server.engine.startup.plan.planner import needs_range
 from nybble.server.generate.errors import RequestError
 from nybble.server.generate.inputs import InputProcessor
@@ -129,7 +132,7 @@ def test_layers_that_differ_only_in_their_inputs_are_of_one_kind(tmp_path):
 @pytest.mark.parametrize(
     ("tp", "options", "bound"),
     [
-        (2, NUMPY, 2e-4),
+        pytest.param(2, NUMPY, 2e-4, marks=pytest.mark.exhaustive),
         (1, {"device": "emulator", "dtype": "float16"}, 0.1),
         pytest.param(
             2,
@@ -169,3 +172,20 @@ def test_a_quantized_copy_of_gemma_4_with_its_small_matrices_quantized_too(tmp_p
     save_file(tensors, folder / "model.safetensors")
     with on_ranks(folder, 1, step_tokens=32, **NUMPY) as (runner, _):
         assert worst_error(runner, folder, prompt_lengths=(35,)) < 2e-4
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("dtype", "overflows"), [("auto", False), ("float16", True)])
+def test_an_overflow_of_float16_is_an_error_though_a_norm_and_the_softcap_follow_it(
+    tmp_path, dtype, overflows
+):
+    folder = write_checkpoint(tmp_path, model_type="gemma3_text", final_logit_softcapping=30)
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.layers.1.pre_feedforward_layernorm.weight"][:] = 1000
+    save_file(tensors, folder / "model.safetensors")
+    with on_ranks(folder, 1, device="emulator", dtype=dtype) as (runner, _):
+        (loop := StepLoop(runner)).add(Generate(0, [1, 2, 3], 1, Sampling()))
+        outputs = []
+        while loop.busy:
+            outputs += loop.step()
+    assert ("not finite" in (outputs[-1].error or "")) == overflows
