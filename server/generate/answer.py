@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from ..engine.ipc.messages import Output, Token
 from ..text.stops import StopStrings
 from ..text.tokenizer.detokenizer import Detokenizer
+from ..text.tools.calls import Call
 from ..text.tools.parser import MessageParser
 from .echo import Echo
 from .parts import PART_CHARACTERS, FinishReason, Part, ToolCallDelta, runs, slices
@@ -24,9 +25,16 @@ class Answer:
         context = prompt.ids if request.continues and not request.echo else ()
         verbatim = bool(request.grammar) and not request.echo
         self._detokenizer = Detokenizer(request.vocabulary, context, verbatim=verbatim)
-        self._stops = StopStrings(request.stops)
-        parsed = request.tool_use or request.thinking != "never"
-        self._parser = MessageParser(request.thinking, request.tool_use) if parsed else None
+        self._stops = StopStrings(request.stops, inclusive=request.includes_stop)
+        self._answer_stops = StopStrings(request.answer_stops, inclusive=request.includes_stop)
+        self._parser = request.message_format and MessageParser(
+            request.thinking,
+            request.tool_use,
+            request.message_format,
+            self._answer_stops if request.answer_stops else None,
+            inline=request.reasoning == "inline",
+            continues=request.continues,
+        )
         self._characters = self._calls = 0
         self._echo = echo  # until all of it is sent
         self._makes_echo = echo is not None and not echo.begun
@@ -34,7 +42,7 @@ class Answer:
     @property
     def stop_string(self) -> str | None:
         """The one that ended it, if any did."""
-        return self._stops.matched
+        return self._answer_stops.matched or self._stops.matched
 
     def feed(self, output: Output) -> Iterable[Part]:
         """The last part of all, and no other, has a `finish`. It may come before the engine's last output."""
@@ -71,21 +79,21 @@ class Answer:
             shown = request.print_special or (token.id in request.marker_ids and not is_stop)
             characters = self._detokenizer.feed(token.id, print_special=shown)
             self._characters += len(characters)
-            if request.stops and self.new_tokens >= request.min_tokens:
+            may_stop = self.new_tokens >= request.min_tokens
+            if request.stops and may_stop:
                 characters = stops.feed(characters)
             text += characters
             if parser:
-                parser.feed(characters)
+                parser.feed(characters, may_stop=may_stop)
             if stops.found or (parser and parser.done):
                 tokens, finish = tokens[: len(offsets)], "stop"
                 break
         if finish:
             rest = "" if stops.found else stops.feed(self._detokenizer.flush()) + stops.flush()
-            rest += stops.matched if stops.matched and request.includes_stop else ""
             text += rest
             if parser:
                 parser.feed(rest, last=True)
-            self.finish = "stop" if stops.found else finish
+            self.finish = "stop" if self.stop_string else finish
             if request.omit_stop_token and tokens and tokens[-1].id in request.stop_ids:
                 tokens = tokens[:-1]
         return Part(text, tokens, offsets, self.finish)
@@ -93,18 +101,26 @@ class Answer:
     def _parsed(self, raw: Part, parser: MessageParser) -> list[Part]:
         """In place of a part of raw text, one or more that each hold one kind."""
         reasoning, content, calls = parser.take()
-        reasoning = reasoning if self._request.shows_reasoning else ""
+        reasoning = "" if self._request.reasoning == "hidden" else reasoning
         one_kind = not (calls or self.finish or (reasoning and content))
         if one_kind and len(reasoning or content) < PART_CHARACTERS:
             raw.text, raw.reasoning = content, reasoning
             return [raw]
-        parts = [Part(reasoning=text) for text in slices(reasoning)] + list(map(Part, slices(content)))
-        for name, arguments in calls:
-            for start, text in enumerate(slices(arguments)):
-                parts.append(Part(calls=[ToolCallDelta(self._calls, None if start else name, text)]))
-            self._calls += 1
-        if self.finish and self._calls and (self.finish == "stop" or parser.done):
+        going_on = bool(calls) and calls[0].name is None  # so it comes before any text
+        parts = [
+            *self._deltas(calls[:going_on]),
+            *(Part(reasoning=text) for text in slices(reasoning)),
+            *map(Part, slices(content)),
+            *self._deltas(calls[going_on:]),
+        ]
+        if self.finish == "stop" and parser.whole_calls:
             self.finish = "tool_calls"
         parts = parts or [Part()]
         parts[0].tokens, parts[0].offsets, parts[-1].finish = raw.tokens, raw.offsets, self.finish
         return parts
+
+    def _deltas(self, calls: Sequence[Call]) -> Iterator[Part]:
+        for name, arguments in calls:
+            self._calls += name is not None
+            for start, text in enumerate(slices(arguments)):
+                yield Part(calls=[ToolCallDelta(self._calls - 1, None if start else name, text)])

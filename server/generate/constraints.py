@@ -8,7 +8,7 @@ from collections import Counter
 from ...gpu.sampling import MAX_BIASES
 from ..engine.ipc.messages import ThinkingBudget, TokenRules
 from ..text.tokenizer.tokenizer import Tokenizer
-from ..text.tools.formats import LLAMA3, Tool, ToolFormat, ToolUse
+from ..text.tools.formats import Tool, ToolFormat, ToolUse
 from .errors import RequestError
 from .inputs import InputProcessor
 from .request import Conversation, GenerationRequest, Json
@@ -63,14 +63,16 @@ def choose_tools(
         raise RequestError("`tool_choice` requires a call, but there are no tools.", param="tool_choice")
     if conversation.tool_choice == "none" or not tools:
         return [], None
-    if format is LLAMA3 and not required and request.constraint:
+    if format.keys and not format.opening and not required and request.constraint:
         raise RequestError(
             "This model writes a call as bare JSON, which cannot be told from a formatted answer. "
             f"Leave out `{request.param('constraint')}`, or set `tool_choice`.",
             param=request.param("constraint"),
         )
     callable_tools = [_tool(tool["function"], required) for tool in tools]
-    return tools, ToolUse(format, callable_tools, required, conversation.parallel_tool_calls)
+    enforced = bool(required or request.constraint or any(tool.strict for tool in callable_tools))
+    several = conversation.parallel_tool_calls
+    return tools, ToolUse(format, callable_tools, required, several, enforced, request.streams_calls)
 
 
 def _tool(function: Json, required: bool) -> Tool:

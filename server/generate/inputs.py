@@ -63,7 +63,11 @@ class InputProcessor:
         if name := next(filter(self._template_kwargs.__contains__, OWN_VARIABLES), None):
             raise NybbleError(f"--default-chat-template-kwargs cannot set {name}")
         template, control = self.tokenizer.template, self.tokenizer.control
-        self._chat = ChatFormat(template, self.tokenizer.vocabulary, control) if template else None
+        self._chat = (
+            ChatFormat(template, self.tokenizer.vocabulary, control, self.tokenizer.stop_ids)
+            if template
+            else None
+        )
         self.is_multimodal = config.vision is not None
         self._image_format: ImageFormat | None = None
         self._image_loader: ImageLoader | None = None

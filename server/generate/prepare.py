@@ -5,16 +5,15 @@ from __future__ import annotations
 import secrets
 from array import array
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
-from msgspec.structs import replace
+from msgspec import structs
 
 from ...gpu.sampling import Sampling
 from ..engine.ipc.messages import TokenRules
 from ..text.grammar.lark import Grammar, make_grammar
-from ..text.tools.formats import ToolUse
-from ..text.tools.parser import END_THINK, THINK, Thinking
+from ..text.tools.formats import THINK, MessageFormat, Thinking, Thought, ToolUse
 from .constraints import choose_tools, thinking_budget, token_limits
 from .errors import RequestError
 from .inputs import InputProcessor, no_tiles
@@ -59,13 +58,15 @@ class PreparedRequest:
         self.includes_stop = params.include_stop_str_in_output
         self.score_prompt, self.echo = request.score_prompt, request.echo
         self.print_special, self.omit_stop_token = not params.skip_special_tokens, request.omit_stop_token
-        self.shows_reasoning = request.reasoning != "hidden"
+        self.reasoning = request.reasoning
 
         self.is_chat = request.conversation is not None  # the answer is a message, and not more of the text
         self.continues = not self.is_chat  # its first token may then begin with a space
         self.tiles = no_tiles
         self.thinking: Thinking = "never"
         self.tool_use: ToolUse | None = None
+        self.message_format: MessageFormat | None = None  # None if the text is not parsed
+        self.answer_stops: list[str] = []  # unlike `stops`, these are not looked for in a thought
         self.marker_ids = frozenset[int]()  # special tokens that the message parser must see
 
 
@@ -95,17 +96,22 @@ def _prepare_chat(
         given.messages, tools, given.variables, images, continues=continues
     )
     prepared = PreparedRequest(request, [_fit(request, [], ids, processor, session_len)], processor)
-    thinking, prepared.continues = chat.thinking(text), continues
-    if continues:
-        thinking = "begun" if text.rfind(THINK) > text.rfind(END_THINK) else "never"
+    thinking, message = chat.thinking(text, continues=continues), chat.message_format
     silenced = given.reasoning_effort == "none" and not given.variables["enable_thinking"]
-    _limit_thinking(prepared, 0 if silenced else request.sampling.thinking_token_budget, thinking, processor)
-    markers = [*(use.format.markers if use else ()), *(() if thinking == "never" else (THINK, END_THINK))]
-    prepared.tiles, prepared.tool_use = tiles, use
-    prepared.stops += () if request.sampling.ignore_eos else processor.chat_stops
-    prepared.grammar = make_grammar(request.constraint, use, thinking, chat.special_markers)
-    prepared.marker_ids = frozenset(id for marker, id in chat.special_markers.items() if marker in markers)
-    prepared.thinking = "never" if request.reasoning == "inline" else thinking
+    budget = 0 if silenced else request.sampling.thinking_token_budget
+    _limit_thinking(prepared, budget, thinking, message.thought, processor)
+    prepared.tiles, prepared.tool_use, prepared.continues, prepared.thinking = tiles, use, continues, thinking
+    if thinking != "never":
+        prepared.answer_stops = [stop for stop in prepared.stops if message.thought.closing not in stop]
+        prepared.stops = [stop for stop in prepared.stops if message.thought.closing in stop]
+    if not request.sampling.ignore_eos:
+        prepared.stops += processor.chat_stops
+        prepared.stop_ids |= chat.stop_ids
+    unopened = replace(message, opening="") if continues and thinking == "never" else message
+    prepared.grammar = make_grammar(request.constraint, use, thinking, chat.special_markers, unopened)
+    prepared.marker_ids = chat.marker_ids(thinking, use)
+    splits = message.opening or (thinking != "never" and request.reasoning != "inline")
+    prepared.message_format = message if splits or use or prepared.answer_stops else None
     return prepared
 
 
@@ -121,8 +127,8 @@ def _prepare_texts(
         prompts.append(_fit(request, added, ids, processor, session_len, suffix))
     prepared = PreparedRequest(request, prompts, processor)
     # The text is not parsed, but it may have reasoning all the same.
-    if request.sampling.thinking_token_budget >= 0 and END_THINK.encode() in tokenizer.vocabulary.pieces:
-        _limit_thinking(prepared, request.sampling.thinking_token_budget, "maybe", processor)
+    if request.sampling.thinking_token_budget >= 0 and THINK.closing.encode() in tokenizer.vocabulary.pieces:
+        _limit_thinking(prepared, request.sampling.thinking_token_budget, "maybe", THINK, processor)
     prepared.grammar = make_grammar(request.constraint)
     return prepared
 
@@ -206,8 +212,9 @@ def _stop_ids(request: GenerationRequest, processor: InputProcessor) -> Iterator
 
 
 def _limit_thinking(
-    prepared: PreparedRequest, tokens: int, thinking: Thinking, processor: InputProcessor
+    prepared: PreparedRequest, tokens: int, thinking: Thinking, thought: Thought, processor: InputProcessor
 ) -> None:
     if thinking != "never" and 0 <= tokens < max(prompt.max_tokens for prompt in prepared.prompts):
-        budget = thinking_budget(tokens, "" if thinking == "begun" else THINK, END_THINK, processor.tokenizer)
-        prepared.rules = replace(prepared.rules or TokenRules(), thinking=budget)
+        opening = "" if thinking == "begun" else thought.opening.strip()
+        budget = thinking_budget(tokens, opening, thought.closing, processor.tokenizer)
+        prepared.rules = structs.replace(prepared.rules or TokenRules(), thinking=budget)

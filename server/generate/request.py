@@ -121,6 +121,9 @@ class GenerationRequest:
     prompt_logprobs: int = 0  # alternatives to those. Every token has the larger of the two numbers.
     echo: bool = False  # the prompt's text comes first
     reasoning: Literal["separate", "hidden", "inline"] = "separate"  # "inline" leaves it in the text
+    streams_calls: bool = (
+        False  # arguments come as they are made, so a call that breaks off is left unfinished
+    )
     omit_stop_token: bool = False  # from the tokens; it is never in the text
 
     priority: int = 0  # among one caller's requests, the lowest goes first

@@ -12,7 +12,9 @@ class StopStrings:
     The first is the one that ends first, and then the longest, so how the text is chunked does not matter.
     """
 
-    def __init__(self, stops: Iterable[str]) -> None:
+    def __init__(self, stops: Iterable[str], *, inclusive: bool = False) -> None:
+        """If `inclusive`, the stop string is let through too."""
+        self._inclusive = inclusive
         self._stops = sorted({stop for stop in stops if stop})
         self._by_last_character: dict[str, tuple[str, ...]] = {}
         for stop in self._stops:
@@ -31,7 +33,7 @@ class StopStrings:
             if (stops := self._by_last_character.get(character)) and text.endswith(stops, 0, end):
                 self.found, self._held = True, ""
                 self.matched = max((stop for stop in stops if text.endswith(stop, 0, end)), key=len)
-                return text[: end - len(self.matched)]
+                return text[: end if self._inclusive else end - len(self.matched)]
         safe = 0
         while not self._begins_a_stop(text[safe:]):  # ends, since "" begins them all
             safe += 1

@@ -17,7 +17,7 @@ from nybble.server.text.templates.template import ChatTemplate, ConversationRefu
 from nybble.server.text.tokenizer.files import convert
 from nybble.server.text.tokenizer.settings import read_settings
 from nybble.server.text.tokenizer.tokenizer import Tokenizer
-from nybble.server.text.tools import formats as tool_formats
+from nybble.server.text.tools import conventions
 from nybble.server.text.tools.formats import Tool, ToolFormat, ToolUse
 from nybble.server.text.tools.parser import MessageParser
 from nybble.tools.dev.synthetic.decoder import CHAT_TEMPLATE, write_checkpoint
@@ -97,7 +97,9 @@ def template(_):
 
 def message(_):
     """The cuts change nothing, a call is one that was offered, and with no call no text is lost."""
-    formats = [each for each in vars(tool_formats).values() if isinstance(each, ToolFormat)]
+    formats = [
+        conventions.with_variants(each) for each in vars(conventions).values() if isinstance(each, ToolFormat)
+    ]
     tools = [Tool("get", {"properties": {"s": {"type": "string"}, "n": {"type": "array"}}}), Tool("get_all")]
     calls = [("get", {"s": 'Köln }"\\', "n": [[1e-2, 10]]}), ("get_all", {})]
     tagged = "<function=get>\n<parameter=s>\n3\n</parameter>\n<parameter=n>\n[[1]]\n</parameter>\n</function>"

@@ -135,7 +135,9 @@ class ChatFields(GenerationFields, kw_only=True):
         chat.parallel_tool_calls &= self.parallel_tool_calls
         shown = "separate" if self.separate_reasoning else "inline"
         reasoning = shown if self.include_reasoning else "hidden"
-        return self.neutral(inputs=chat, max_tokens=self.limit, reasoning=reasoning, **more)
+        return self.neutral(
+            inputs=chat, max_tokens=self.limit, reasoning=reasoning, streams_calls=self.stream, **more
+        )
 
 
 class ChatRequest(ChatFields, kw_only=True):

@@ -2,24 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..tools.formats import MARKER, Tool, ToolUse, as_json, words
-from ..tools.parser import END_THINK, THINK, Thinking
+from ..tools.formats import MARKER, NAME, SLOT, MessageFormat, Thinking, ToolFormat, ToolUse, as_json, words
+from .arguments import arguments_rule
+from .rules import Rules, json_expression
 
-JSON_PREFIX = "%json "
 # For llguidance's `LLParserLimits`. Its own would stop an answer at an object with 500 optional properties.
 MATCHER_LIMITS: Mapping[str, Any] = {"max_items_in_row": 40_000, "step_max_items": 400_000}
-# Runs of whitespace are bounded, or a model could pad forever. These replace any options in the schema
-# itself, which could switch its own keywords off.
-_JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": r"[ \t\n]{1,40}"}}
-_ANY_OBJECT = {"type": "object"}
-_ANNOTATIONS = ("title", "description", "$schema", "$defs", "definitions")
-# A schema with any other keyword may allow properties that are not in its `properties`.
-_PLAIN_KEYWORDS = {"type", "properties", "required", *_ANNOTATIONS}
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +39,7 @@ class Grammar:
 
 
 def json_constraint(schema: Mapping[str, Any], tool: str | None = None) -> Constraint:
-    return Constraint(JSON_PREFIX + as_json({**schema, **_JSON_OPTIONS}), tool)
+    return Constraint(json_expression(schema), tool)
 
 
 def regex_constraint(pattern: str) -> Constraint:
@@ -61,80 +53,54 @@ def make_grammar(
     use: ToolUse | None = None,
     thinking: Thinking = "never",
     special_markers: Mapping[str, int] | None = None,
+    message: MessageFormat | None = None,
 ) -> Grammar | None:
     """None if the model may write anything. Reasoning, which comes first, is never constrained."""
     if not answer and not (use and (use.required or any(tool.strict for tool in use.tools))):
         return None
-    rules = _Rules(special_markers or {})
-    if use and use.required:
-        body = rules.calls(use, use.format.opening)
-    elif use and not answer:
-        body = rules.text_or_calls(use)
-    else:
-        assert answer
-        body = rules.constrained(answer) + (f" | {rules.calls(use, use.format.opening)}" if use else "")
-    if thinking == "never":
-        return rules.finish(body)
-    reasoning = rules.text_through(END_THINK) + r' "\n\n"'
-    opened = reasoning if thinking == "begun" else f"({rules.literal(THINK)} {reasoning})?"
-    return rules.finish(f"{opened} ({body})")
+    rules, message = Rules(special_markers or {}), message or MessageFormat()
+    options = [_calls(rules, use, format, format.opening) for format in use.format.enforced] if use else []
+    if not (use and use.required):
+        text = rules.constrained(answer.expression, answer.tool) if answer else "TEXT"
+        if use and not answer and not message.opening:
+            options = [_text_or_calls(rules, use)]
+        else:
+            closing = f"({rules.literal(message.closing)})?" if message.closing else ""
+            options.insert(0, f"{rules.literal(message.opening)} {text} {closing}".strip())
+    start = " | ".join(options)
+    if thinking != "never":
+        thought = message.thought
+        reasoning = f"{rules.text_through(thought.closing)} {rules.literal(thought.gap)}"
+        opened = reasoning if thinking == "begun" else f"({rules.literal(thought.opening)} {reasoning})?"
+        start = f"{opened} ({start})"
+    return Grammar(
+        "\n".join([f"start: {start}", *rules.lines]), [Constraint(*each) for each in rules.unchecked]
+    )
 
 
-def _arguments_schema(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON Schema allows properties that it does not list, but most functions fail when given one."""
-    listed = parameters.get("properties", None if parameters else {})
-    required = parameters.get("required", [])
-    plain = parameters.keys() <= _PLAIN_KEYWORDS and isinstance(listed, dict) and isinstance(required, list)
-    closed = plain and all(isinstance(name, str) and name in listed for name in required)
-    return {**parameters, **_ANY_OBJECT} | ({"additionalProperties": False} if closed else {})
+def _calls(rules: Rules, use: ToolUse, format: ToolFormat, opening: str) -> str:
+    """`opening` is the format's, or what is left of it."""
+    options = []
+    for tool in use.tools:
+        head, tail = (rules.pattern(each.replace(NAME, tool.name)) for each in (format.head, format.tail))
+        arguments = arguments_rule(rules, format.arguments, tool, strict=use.required or tool.strict)
+        options.append(f"{head} {arguments} {tail}")
+    call = rules.rule(" | ".join(options))
+    more = f"({rules.pattern(format.between)} {call})*" if use.several and format.between is not None else ""
+    return f"{rules.pattern(opening)} {call} {more} {rules.pattern(format.closing)}"
 
 
-class _Rules:
-    """Each method returns an expression, and records any rules that it needs."""
-
-    def __init__(self, special_markers: Mapping[str, int]) -> None:
-        self._special = special_markers
-        self._lines = ["TEXT: /(?s:.*)/"]
-        self._constraints: list[Constraint] = []
-
-    def finish(self, start: str) -> Grammar:
-        return Grammar("\n".join([f"start: {start}", *self._lines]), self._constraints)
-
-    def literal(self, text: str) -> str:
-        """Special tokens have no text to a grammar, so they are named by id."""
-        parts = filter(None, re.split(f"({MARKER.pattern})", text))
-        return " ".join(f"<[{self._special[p]}]>" if p in self._special else as_json(p) for p in parts)
-
-    def constrained(self, constraint: Constraint) -> str:
-        self._constraints.append(constraint)
-        return self._rule(constraint.expression)
-
-    def text_through(self, marker: str) -> str:
-        """Any text, up to and including the first occurrence of the marker."""
-        return self._rule(f"TEXT {self.literal(marker)}", lazy=marker not in self._special)
-
-    def calls(self, use: ToolUse, opening: str) -> str:
-        format = use.format
-        call = self._rule(" | ".join(self._call(tool, use) for tool in use.tools))
-        more = f"({self.literal(format.between)} {call})*" if use.several else ""
-        return f"{self.literal(opening)} {call} {more} {self.literal(format.closing)}"
-
-    def text_or_calls(self, use: ToolUse) -> str:
-        """The model chooses, but once it has begun what the parser takes for a call, it must make one."""
-        if opening := use.format.opening:
-            marker = words(opening)[0]
-            return f"TEXT | {self.text_through(marker)} {self.calls(use, opening.removeprefix(marker))}"
-        names = "" if use.format.arguments_key else " | ".join(as_json(tool.name) for tool in use.tools)
-        head = rf"/\s*/ ({names}) /\s*/" if names else r"/\s*/"
-        self._lines.append(f'NO_CALL: TEXT & ~({head} "{{" TEXT)')
-        return f"NO_CALL | {self.calls(use, '')}"
-
-    def _call(self, tool: Tool, use: ToolUse) -> str:
-        schema = _arguments_schema(tool.parameters or {}) if use.required or tool.strict else _ANY_OBJECT
-        before, after = map(self.literal, use.format.frame(tool.name))
-        return f"{before} {self.constrained(json_constraint(schema, tool.name))} {after}"
-
-    def _rule(self, body: str, *, lazy: bool = False) -> str:
-        name = f"rule_{len(self._lines)}"
-        self._lines.append(f"{name}{'[lazy]' if lazy else ''}: {body}")
-        return name
+def _text_or_calls(rules: Rules, use: ToolUse) -> str:
+    """The model chooses, but once it has begun what the parser takes for a call, it must make one."""
+    format = use.format
+    opening = SLOT.split(format.opening)[0].strip()
+    if any(map(str.isalpha, opening)):
+        marker = first if MARKER.fullmatch(first := words(opening)[0]) else opening
+        rest = format.opening.partition(marker)[2]
+        return f"TEXT | {rules.text_through(marker)} {_calls(rules, use, format, rest)}"
+    # With no marker, calls can only begin the answer.
+    names = " | ".join(as_json(tool.name) for tool in use.tools)
+    bracket = getattr(format.arguments, "brackets", "{")[0]
+    begun = [*map(as_json, words(opening)), *([] if format.keys else [f"({names})"]), as_json(bracket)]
+    head = " ".join(rf"/\s*/ {each}" for each in begun)
+    return f"{rules.terminal(f'TEXT & ~({head} TEXT)')} | {_calls(rules, use, format, format.opening)}"

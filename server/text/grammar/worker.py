@@ -23,8 +23,9 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from ...orphans import die_with_parent
 from .check import CompileResult
 from .formula import Unenforceable
-from .lark import JSON_PREFIX, MATCHER_LIMITS, json_constraint
+from .lark import MATCHER_LIMITS, json_constraint
 from .rewrite import MAX_OPTIONAL, TooWide, rewrite
+from .rules import JSON_PREFIX
 from .scalars import LlguidanceError
 
 STACK_BYTES = 1 << 20  # less than any thread of the engine has, so what would overflow there does so here

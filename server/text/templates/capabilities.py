@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..tokenizer.control_tokens import ControlTokens
+from .history import HistoryShape
 from .template import PROBE, ChatTemplate
 
 Json = dict[str, Any]
@@ -23,6 +24,7 @@ class Capabilities:
     supports_system_role: bool
     supports_tools: bool
     supports_tools_in_message: bool
+    supports_tools_as_text: bool  # in a message too
     supports_tool_calls: bool
     supports_tool_calls_given_tools: bool
     supports_string_arguments: bool
@@ -34,8 +36,9 @@ class Capabilities:
     tool_tokens: set[str]  # only to list tools or to give their results
 
 
-def probe_capabilities(template: ChatTemplate, control: ControlTokens) -> Capabilities:
-    render = template.probe
+def probe_capabilities(template: ChatTemplate, control: ControlTokens, shape: HistoryShape) -> Capabilities:
+    def render(messages: Sequence[Json], tools: list[Json] | None = None, **named: Any) -> str:
+        return template.probe(shape.with_calls(messages), tools, **named)
 
     def tokens(messages: Sequence[Json], tools: list[Json] | None = None) -> set[str]:
         return {*control.find(render(messages, tools, add_generation_prompt=False))}
@@ -50,11 +53,12 @@ def probe_capabilities(template: ChatTemplate, control: ControlTokens) -> Capabi
         supports_system_role=PROBE in render([system, _USER]),
         supports_tools=PROBE in render([_USER], _tools(PROBE)),
         supports_tools_in_message=PROBE in render([tools_message(_tools(PROBE)), _USER]),
+        supports_tools_as_text=PROBE in render([tools_message(PROBE), _USER]),
         supports_tool_calls=PROBE in render([_USER, _calling(PROBE, {}), _RESULT]),
         supports_tool_calls_given_tools=PROBE in render([_USER, _calling(PROBE, {}), _RESULT], tools),
         supports_string_arguments=PROBE in render([_USER, _calling("f", PROBE), _RESULT], tools),
         image=next((image for image in IMAGES if image + PROBE in with_image), None),
-        joins_parts=_kinds_that_join_parts(template),
+        joins_parts=_kinds_that_join_parts(template, shape),
         turn_tokens=set[str]().union(*map(tokens, plain_chats), tokens([_USER, _ANSWER])),
         answer_tokens=answer_tokens,
         tool_tokens=tokens([_USER, _calling("f", {"a": "b"}), _RESULT], tools) - answer_tokens,
@@ -68,12 +72,12 @@ def kind_of(message: Json, index: int) -> str:
     return "calling" if message.get("tool_calls") else str(message["role"])
 
 
-def tools_message(tools: list[Json]) -> Json:
-    """GLM-4's first template looks for them here."""
+def tools_message(tools: list[Json] | str) -> Json:
+    """GLM-4's first template looks for them here, and so does Phi-4's."""
     return {"role": "system", "content": "", "tools": tools}
 
 
-def _kinds_that_join_parts(template: ChatTemplate) -> set[str]:
+def _kinds_that_join_parts(template: ChatTemplate, shape: HistoryShape) -> set[str]:
     """It joins parts if it writes them all, and does not print the list as Python or JSON would."""
     parts = [{"type": "text", "text": PROBE}, {"type": "text", "text": _SECOND}]
     instructions = [{"role": role, "content": "."} for role in ("system", "developer")]
@@ -91,7 +95,7 @@ def _kinds_that_join_parts(template: ChatTemplate) -> set[str]:
         tools = _tools("f") if messages is round_trip else None
         before, message, after = messages[:index], messages[index], messages[index + 1 :]
         listed, plain = (
-            template.probe([*before, message | {"content": content}, *after], tools)
+            template.probe(shape.with_calls([*before, message | {"content": content}, *after]), tools)
             for content in (parts, PROBE)
         )
         if PROBE in listed and _SECOND in listed and listed.count("text") == plain.count("text"):

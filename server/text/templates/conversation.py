@@ -6,15 +6,15 @@ written into ordinary messages instead.
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from ..tokenizer.control_tokens import ControlTokens, Rendered, unescape
+from ..tokenizer.control_tokens import ControlTokens, Rendered
 from ..tokenizer.vocabulary import Vocabulary
-from ..tools.formats import GLM4, RESULT_TAGS, as_json, choose_format
-from ..tools.parser import END_THINK, THINK, Thinking
+from ..tools.formats import NAME, RESULT_TAGS, THINK, Thinking, ToolUse, as_json
 from .capabilities import kind_of, probe_capabilities, tools_message
+from .examples import learn
 from .template import ChatTemplate, ConversationRefused
 
 Json = dict[str, Any]
@@ -25,16 +25,36 @@ _TEXT_KEYS = ("content", "reasoning_content", "reasoning", "thinking")
 class ChatFormat:
     """Messages and tools are in OpenAI's shape. Arguments are an object, or else the text that is not one."""
 
-    def __init__(self, template: ChatTemplate, vocabulary: Vocabulary, control: ControlTokens) -> None:
-        self._template, self._control = template, control
-        self.tool_format = choose_format(template.source, vocabulary.pieces)
-        self._reasons = END_THINK in template.source or END_THINK.encode() in vocabulary.pieces
-        ours = {marker.encode() for marker in (THINK, END_THINK, *self.tool_format.markers)}
-        pieces = vocabulary.pieces
-        specials = {pieces[token]: token for token in vocabulary.special_ids if token < len(pieces)}
+    def __init__(
+        self,
+        template: ChatTemplate,
+        vocabulary: Vocabulary,
+        control: ControlTokens,
+        stop_ids: Collection[int] = (),
+    ) -> None:
+        self._template, self._control, pieces = template, control, vocabulary.pieces
+        specials = {
+            pieces[token].decode(errors="replace"): token
+            for token in vocabulary.special_ids
+            if token < len(pieces) and pieces[token].strip()
+        }
+        stops = [text for text, token in specials.items() if token in stop_ids]
+        learnt = learn(template, pieces, {*stops, *filter(None, [template.special_tokens.get("eos_token")])})
+        self.tool_format, self.message_format, self.reasons = learnt.calls, learnt.message, learnt.reasons
+        self.stop_ids = frozenset(pieces.index(stop.encode()) for stop in learnt.stops)  # besides the model's
+        self._capabilities = caps = probe_capabilities(template, control, learnt.history)
+        self._history = replace(learnt.history, object_arguments=not caps.supports_string_arguments)
+
+        def special_in(*patterns: str) -> dict[str, int]:
+            text = "\0".join(patterns)
+            return {marker: token for marker, token in specials.items() if marker in text}
+
+        thought = learnt.message.thought
+        self._of_calls = special_in(*(each.text for each in (learnt.calls, *learnt.calls.variants)))
+        self._of_thought = special_in(thought.opening, thought.closing, thought.gap)
+        self._of_text = special_in(*learnt.message.frames)
         # The markers that are special tokens: a grammar names them by id, and the parser must be shown them.
-        self.special_markers = {piece.decode(): token for piece, token in specials.items() if piece in ours}
-        self._capabilities = probe_capabilities(template, control)
+        self.special_markers = self._of_calls | self._of_thought | self._of_text
         self._assistant_tokens = self._find_assistant_tokens(specials)
 
     def prompt(
@@ -70,22 +90,36 @@ class ChatFormat:
             message if kind_of(message, index) in caps.joins_parts else _joined(message)
             for index, message in enumerate(messages)
         ]
-        messages = list(self._adapt_calls(messages) if writes_calls else self._inline_calls(messages))
+        messages = list(self._history.with_calls(messages) if writes_calls else self._inline_calls(messages))
         if tools and not caps.supports_tools:
             messages, tools = self._with_tools(messages, tools), []
         if image := placeholder and caps.image:
             messages = [_in_parts(message, placeholder) for message in messages]
+        messages = list(map(self._history.with_reasoning, messages))
         text = self._template.render(messages, tools or None, variables, escaped=escaped)
         return text.replace(image + placeholder, placeholder) if image else text
 
-    def thinking(self, prompt: str) -> Thinking:
+    def thinking(self, prompt: str, *, continues: bool = False) -> Thinking:
         """Whether the answer starts inside its reasoning, may begin with some, or has none."""
-        end = prompt.rstrip()
-        if end.endswith(THINK):
+        thought, end = self.message_format.thought, prompt.rstrip()
+        opening = thought.opening.strip()
+        if continues:  # the prompt has begun the message
+            return "begun" if end.rfind(opening) > end.rfind(thought.closing) else "never"
+        if end.endswith(opening):
             return "begun"
-        return "maybe" if self._reasons and not end.endswith(END_THINK) else "never"
+        closed = end.endswith(thought.closing) and not self.message_format.has_channels
+        return "maybe" if self.reasons and not closed else "never"
 
-    def _find_assistant_tokens(self, specials: Collection[bytes]) -> set[str]:
+    def marker_ids(self, thinking: Thinking, use: ToolUse | None) -> frozenset[int]:
+        """The special tokens that the parser of an answer must see."""
+        markers = (
+            self._of_text
+            | (self._of_calls if use else {})
+            | ({} if thinking == "never" else self._of_thought)
+        )
+        return frozenset(markers.values())
+
+    def _find_assistant_tokens(self, specials: Collection[str]) -> set[str]:
         """The control tokens that an earlier answer keeps: those of reasoning or a call, never a turn's.
 
         An answer prints the ones that are not special, so clients send them back.
@@ -93,10 +127,10 @@ class ChatFormat:
         literals, caps = "\0".join(self._template.literals), self._capabilities
         tags = set(caps.answer_tokens)
         if caps.turn_tokens:  # or else the probes failed, and the template's own turns are not known
-            tags |= {t for t in self._control.tokens if t.encode() not in specials and t in literals}
+            tags |= {t for t in self._control.tokens if t not in specials and t in literals}
         tags -= caps.tool_tokens | {*RESULT_TAGS}
         tags |= {*self.tool_format.markers}
-        return (tags - caps.turn_tokens) | {THINK, END_THINK}
+        return (tags - caps.turn_tokens) | {THINK.opening, THINK.closing}
 
     def _escape(self, message: Json) -> Json:
         kept = self._assistant_tokens if message["role"] == "assistant" else ()
@@ -111,6 +145,9 @@ class ChatFormat:
         functions = [tool["function"] for tool in tools]
         first = _joined(messages[0])
         has_system = first["role"] in ("system", "developer")
+        if self._capabilities.supports_tools_as_text:
+            system = tools_message(as_json(functions)) | {"content": first["content"] if has_system else ""}
+            return [system, *messages[has_system:]]
         if role := self.tool_format.tools_role:
             listing = {"role": role, "content": as_json(functions)}
             return [*messages[:has_system], listing, *messages[has_system:]]
@@ -122,28 +159,6 @@ class ChatFormat:
         if self._capabilities.supports_system_role:
             return [{"role": "system", "content": text}, *messages]
         return [first | {"content": f"{text}\n\n{first['content']}"}, *messages[1:]]
-
-    def _adapt_calls(self, messages: Sequence[Json]) -> Iterator[Json]:
-        """Reshapes tool calls and their ids to what the template accepts."""
-        for message in messages:
-            calls = [self._adapt_call(call) for call in message.get("tool_calls", ())]
-            if "tool_call_id" in message:
-                yield message | {"tool_call_id": self._id(message["tool_call_id"])}
-            elif calls and self.tool_format.one_call_a_turn:
-                yield from (message | {"tool_calls": [call]} for call in calls)
-            else:
-                yield message | {"tool_calls": calls} if calls else message
-
-    def _adapt_call(self, call: Json) -> Json:
-        function = call["function"]
-        if isinstance(function["arguments"], str) and not self._capabilities.supports_string_arguments:
-            function = function | {"arguments": {"arguments": function["arguments"]}}
-        return call | {"id": self._id(call["id"]), "function": function}
-
-    def _id(self, given: str) -> str:
-        if not self.tool_format.short_ids:
-            return given
-        return hashlib.sha256(unescape(given).encode()).hexdigest()[:9]
 
     def _inline_calls(self, messages: Sequence[Json]) -> Iterator[Json]:
         """Results with no role of their own share one user turn, since templates want roles to alternate."""
@@ -164,7 +179,7 @@ class ChatFormat:
     def _calling_turns(self, message: Json) -> Iterator[Json]:
         calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"]]
         texts = [message["content"]] if message["content"] else []
-        if self.tool_format is GLM4:  # the name goes in the turn's header
+        if self.tool_format.opening + self.tool_format.head == f"{NAME}\n":  # which is in the turn's header
             yield from ({"role": "assistant", "content": text} for text in texts)
             for name, arguments in calls:
                 yield {"role": "assistant", "metadata": name, "content": as_json(arguments)}

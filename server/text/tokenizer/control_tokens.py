@@ -19,8 +19,8 @@ from itertools import groupby
 from string import punctuation, whitespace
 from typing import Any, NamedTuple
 
-from ..tools.formats import FORMATS, RESULT_TAGS
-from ..tools.parser import END_THINK, THINK
+from ..tools import conventions
+from ..tools.formats import RESULT_TAGS, THINK
 from .settings import AddedToken
 
 AFTER_OPENER, BEFORE_CLOSER = "\udb80", "\udb81"
@@ -28,7 +28,7 @@ ROLES = frozenset(("system", "developer", "user", "assistant", "tool", "ipython"
 _BAR = "\uff5c"  # DeepSeek's
 _TAG = re.compile(r"<[^<>\s]+>|\[[^][\s]+\]")
 _BARRED = re.compile(rf"<[|{_BAR}].+>|<.+[|{_BAR}]>")
-_MARKERS = {THINK, END_THINK, *RESULT_TAGS, *(marker for each in FORMATS for marker in each.markers)}
+_MARKERS = {THINK.opening, THINK.closing, *RESULT_TAGS, *conventions.MARKERS}
 _FIELD_NAMES = {"type", "text", "id", "function", "name", "arguments", "description", "parameters"}
 
 

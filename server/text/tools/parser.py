@@ -2,135 +2,175 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-from typing import Literal, NamedTuple
+import re
 
-import msgspec
-
-from .formats import QWEN, ToolUse, as_json, words
+from ..stops import StopStrings
+from .calls import Call, CallReader, Start, starts_of
+from .formats import MessageFormat, Thinking, ToolUse, words
 from .scanner import Reading, Scanner
-from .tagged_call import OPENING, read_tagged_call
 
-THINK, END_THINK = "<think>", "</think>"
-Thinking = Literal["never", "maybe", "begun"]  # as the prompt leaves it
-
-
-class Call(NamedTuple):
-    name: str
-    arguments: str  # a JSON object, as the model wrote it if it wrote JSON
+# A call in a thought was meant, and not rehearsed, if the text ends this soon after it with no answer.
+MAX_CHARACTERS_AFTER_CALL = 200
+_ANY = re.compile(".*", re.DOTALL)
 
 
 class MessageParser:
-    """The result does not depend on how the text is chunked.
+    """The result does not depend on how the text is chunked, and takes time linear in it.
 
-    A call is held until it is whole, because text that turns out not to be one must come out as content.
-    Nothing is dropped but the markers of reasoning or a call, and the whitespace beside them.
+    Nothing is dropped but the markers of reasoning or a call, and the whitespace beside them. A call that
+    breaks off comes out as content. If its arguments had begun to stream, they stay unfinished JSON.
     """
 
-    def __init__(self, thinking: Thinking, use: ToolUse | None) -> None:
-        self.done = False  # the one call that was allowed has been made
-        self._scanner = Scanner()
-        self._reasoning: list[str] = []
-        self._content: list[str] = []
-        self._calls: list[Call] = []
-        self._reader = self._message(thinking, use)
+    def __init__(
+        self,
+        thinking: Thinking,
+        use: ToolUse | None,
+        format: MessageFormat | None = None,
+        stops: StopStrings | None = None,
+        *,
+        inline: bool = False,
+        continues: bool = False,
+    ) -> None:
+        """`stops` end the text after the thought. `inline` leaves the thought in the content, with markers.
 
-    def feed(self, text: str, *, last: bool = False) -> None:
-        self._scanner.unread += text
-        self._scanner.ended = last
-        next(self._reader, None)
+        If the text `continues` a message that the prompt has begun, whitespace at its start is kept.
+        """
+        self.done = False  # a stop string has come, or the one call that was allowed
+        self._format, self._inline = format or MessageFormat(), inline
+        self._scanner = Scanner()
+        self._calls = CallReader(self._scanner, use) if use else None
+        self._first_starts, self._starts = starts_of(use.format, use.enforced) if use else ([], [])
+        marked = [start for start in self._starts if start.opening and not start.proof]
+        self._starts_in_thought = [] if use and use.enforced else marked
+        self._stops = stops
+        self._answering, self._may_stop = False, True
+        self._content: list[str] = []
+        self._reasoning = self._content if inline else []
+        self._reader = self._message(thinking, continues)
+        if thinking == "never":
+            next(self._reader)
+
+    @property
+    def whole_calls(self) -> int:
+        return self._calls.whole if self._calls else 0
+
+    def feed(self, text: str, *, last: bool = False, may_stop: bool = True) -> None:
+        if not self.done:
+            self._may_stop = may_stop
+            self._supply(text, last)
+            next(self._reader, None)
 
     def take(self) -> tuple[str, str, list[Call]]:
         """The reasoning, content and calls found since the last time."""
-        found = "".join(self._reasoning), "".join(self._content), self._calls
+        reasoning, content = "" if self._inline else "".join(self._reasoning), "".join(self._content)
         self._reasoning.clear()  # in place, since the reader holds their `append`
         self._content.clear()
-        self._calls = []
-        return found
+        return reasoning, content, self._calls.take() if self._calls else []
 
-    def _message(self, thinking: Thinking, use: ToolUse | None) -> Reading[None]:
-        scanner, emit = self._scanner, self._content.append
-        if thinking == "begun" or (thinking == "maybe" and (yield from scanner.spaced([THINK]))):
-            yield from self._read_reasoning()
-        scanner.put_back()
-        if use:
-            opening = words(use.format.opening)
-            yield from self._run_of_calls(use)
-            while opening and not self.done and (yield from scanner.pass_until(opening[0], emit)):
-                yield from self._run_of_calls(use)
-        if not self.done:
-            yield from scanner.pass_rest(emit)
+    def _supply(self, text: str, last: bool) -> None:
+        if (stops := self._stops) and self._answering and self._may_stop:
+            text = stops.feed(text) + (stops.flush() if last else "")
+            self.done = stops.found
+        self._scanner.feed(text, last=last or self.done)
 
-    def _read_reasoning(self) -> Reading[None]:
+    def _message(self, thinking: Thinking, continues: bool) -> Reading[None]:
         scanner = self._scanner
-        yield from scanner.spaces()
-        scanner.take()
-        yield from scanner.pass_until(END_THINK, self._reasoning.append)
-        yield from scanner.word(END_THINK)
-        yield from scanner.word("\n", "\n\n")
-        scanner.take()
+        opened = thinking != "never" and (yield from scanner.skip(self._format.thought.opening))
+        if opened or thinking == "begun":
+            yield from self._thought(from_start=opened or not continues)
+        self._answering = True
+        self._supply(scanner.withdraw(), scanner.ended)
+        yield from self._answer()
+        self.done |= bool(self._calls and self._calls.done)
 
-    def _run_of_calls(self, use: ToolUse) -> Reading[None]:
-        scanner, format = self._scanner, use.format
-        call = yield from self._call(format.opening, use)
-        if not call:
-            self._content.append(scanner.take())
-            return
-        while call:
-            scanner.take()
-            self._calls.append(call)
-            if not use.several:
-                self.done = True
-                return
-            call = yield from self._call(format.between, use)
-        scanner.put_back()
-        if (yield from scanner.spaced(words(format.closing))):
-            scanner.take()
-        scanner.put_back()
-        yield from scanner.spaces()
-        scanner.take()
-
-    def _call(self, before: str, use: ToolUse) -> Reading[Call | None]:
-        scanner, names = self._scanner, [tool.name for tool in use.tools]
-        if not (yield from scanner.spaced(words(before))):
-            return None
-        yield from scanner.spaces()
-        if use.format is QWEN and (yield from scanner.word(OPENING)):
-            tagged = yield from read_tagged_call(scanner, use.tools)
-            with suppress(RecursionError):  # the decoder has a little more stack than the encoder
-                return Call(tagged[0], as_json(tagged[1])) if tagged else None
-            return None
-        name = None
-        if use.format.arguments_key is None:
-            name = yield from scanner.word(*names)
-            if not name or not (yield from scanner.spaced(words(use.format.after_name))):
-                return None
+    def _thought(self, *, from_start: bool = True) -> Reading[None]:
+        """From after its opening."""
+        scanner, thought, emit = self._scanner, self._format.thought, self._reasoning.append
+        markers = (thought.closing, *(start.lead for start in self._starts_in_thought))
+        if from_start:
             yield from scanner.spaces()
-        text = yield from scanner.json_object()
-        call = _decode(name, text) if text else None
-        return call if call and call.name in names else None
+            self._drop()
+        while (yield from scanner.until(markers, emit, hold=False)):
+            if (yield from scanner.word(thought.closing)):
+                yield from scanner.skip(thought.gap)
+                yield from scanner.word("\n", "\n\n", thought.gap[len(thought.gap.rstrip()) :])
+                self._drop()
+                return
+            if (yield from self._calls_that_end_thought()):
+                return
+            if not scanner.held:
+                scanner.advance()
+            emit(scanner.take())
 
+    def _calls_that_end_thought(self) -> Reading[bool]:
+        """If False, what it has read is more of the thought."""
+        if not self._calls:
+            return False
+        scanner, closing = self._scanner, self._format.thought.closing
+        starts = self._fitting(self._starts_in_thought, (yield from scanner.peek()))
+        run = yield from self._calls.run(starts, hold=True)
+        if not run.calls:  # a string that it left open may have run past the end of the thought
+            scanner.rewind(len(scanner.peek_held().partition(closing)[0]))
+            return False
+        scanner.rewind(run.characters)
+        after = yield from scanner.run(_ANY, MAX_CHARACTERS_AFTER_CALL)
+        only_closes = after.strip() == closing
+        meant = len(after) < MAX_CHARACTERS_AFTER_CALL and (only_closes or closing not in after)
+        if not (meant and only_closes):
+            scanner.rewind(run.characters)
+        if meant:
+            self._calls.give(run.calls)
+            scanner.take()
+        return meant
 
-class _NamedCall(msgspec.Struct):
-    """Models mix up the two keys, whatever their family."""
+    def _answer(self) -> Reading[None]:
+        scanner, format, emit = self._scanner, self._format, self._content.append
+        openings = [*format.frames, *([format.thought.opening] if format.has_channels else [])]
+        markers = (*(words(each)[0] for each in openings), *(start.lead for start in self._starts))
+        if format.opening not in format.frames and (yield from scanner.word(format.opening)):
+            scanner.take()
+        at_start = True
+        while not (self._calls and self._calls.done):
+            if not at_start and not (yield from scanner.until(markers, emit, hold=False)):
+                return
+            if format.has_channels and (yield from scanner.skip(format.thought.opening)):
+                yield from self._thought()
+                at_start = True
+            elif (yield from self._run_of_calls(at_start)):
+                at_start = False
+            elif (yield from self._frame()):
+                at_start = True
+            else:
+                if not at_start:
+                    scanner.advance()
+                    emit(scanner.take())
+                at_start = False
 
-    name: str
-    arguments: msgspec.Raw = msgspec.Raw()
-    parameters: msgspec.Raw = msgspec.Raw()
+    def _run_of_calls(self, at_start: bool) -> Reading[bool]:
+        if not self._calls:
+            return False
+        scanner = self._scanner
+        starts = self._first_starts if at_start else self._fitting(self._starts, (yield from scanner.peek()))
+        run = yield from self._calls.run(starts)
+        if not scanner.held:
+            return False
+        self._calls.give(run.calls)
+        self._content.append(scanner.take()[run.characters :])
+        return True
 
+    def _frame(self) -> Reading[bool]:
+        for pattern in self._format.frames:
+            if (yield from self._scanner.skip(pattern)):
+                yield from self._scanner.word(pattern[len(pattern.rstrip()) :])
+                self._drop(of_thought=self._format.has_channels)
+                return True
+        return False
 
-def _decode(name: str | None, text: str) -> Call | None:
-    try:
-        if name is None:
-            call = msgspec.json.decode(text, type=_NamedCall)
-            name, text = call.name, bytes(call.arguments or call.parameters).decode() or _no_arguments(text)
-        if isinstance(arguments := msgspec.json.decode(text), str):  # quoted, as the API has it
-            text, arguments = arguments, msgspec.json.decode(arguments)
-    except (msgspec.DecodeError, RecursionError):
-        return None
-    return Call(name, text) if isinstance(arguments, dict) else None
+    def _drop(self, *, of_thought: bool = True) -> None:
+        markers = self._scanner.take()
+        if self._inline and of_thought:
+            self._content.append(markers)
 
-
-def _no_arguments(call: str) -> str:
-    """A name alone is a call. Other keys may hold the arguments, and must not be lost."""
-    return "{}" if msgspec.json.decode(call).keys() == {"name"} else "null"
+    @staticmethod
+    def _fitting(starts: list[Start], first: str) -> list[Start]:
+        return [start for start in starts if start.lead[0] == first]

@@ -9,6 +9,7 @@ import openai
 import pytest
 
 from nybble.server.text.grammar import check as grammar_check
+from support.call_templates import TEMPLATES
 from support.replies import gather
 
 CHAT = {"model": "tiny", "messages": [{"role": "user", "content": "X"}]}
@@ -64,7 +65,9 @@ async def agreed(client, body):
         (call(COLOGNE) + call(MUNICH)[:30], "length", {}, (call(MUNICH)[:30], "", [COLOGNE], "length")),
         (call("{oops}"), "stop", {}, (call("{oops}"), "", [], "stop")),
         (call(COLOGNE), "stop", {"tool_choice": "none"}, (call(COLOGNE), "", [], "stop")),
-        (call(COLOGNE), None, {"stop": "ln"}, (call(COLOGNE).partition("ln")[0], "", [], "stop")),
+        (call(COLOGNE), None, {"stop": "ty"}, (call(COLOGNE).partition("ty")[0], "", [], "stop")),
+        ("<think>A. B.</think>C. B.", None, {"stop": "B"}, ("C. ", "A. B.", [], "stop")),
+        ("<think>A. B.</think>C. B.", None, {"stop": "</think>"}, ("", "A. B.", [], "stop")),
         (call(COLOGNE) * 2, None, {"parallel_tool_calls": False}, ("", "", [COLOGNE], "tool_calls")),
     ],
 )
@@ -74,6 +77,25 @@ async def test_the_three_ways_agree(client, engine, serve_checkpoint, together, 
     content, reasoning, calls, reason = wanted
     calls = [("weather", arguments) for arguments in calls]
     assert await agreed(client, TOOLS | fields) == (content, reasoning, calls, reason)
+
+
+async def test_a_call_that_breaks_off_is_content_and_what_was_streamed_stays_unfinished(client, engine):
+    engine.say(call(COLOGNE).encode(), None)
+    body, said = TOOLS | {"stop": "ln"}, call(COLOGNE).partition("ln")[0]
+    assert tuple(gather([await client.plain(body)])[0].values()) == (said, "", [], "stop")
+    chunks = await client.sse(body)
+    assert tuple(gather(chunks)[0].values()) == (said, "", [("weather", '{"city":"Kö')], "stop")
+    assert sum("tool_calls" in chunk["choices"][0]["delta"] for chunk in chunks) == 4
+
+
+async def test_harmonys_channels_and_the_token_that_ends_a_call(client, engine, sent, serve_checkpoint):
+    serve_checkpoint(TEMPLATES["channels"], special=["<|channel|>", "<|call|>"])
+    thought = [317, *b"analysis<|message|>Hm<|end|><|start|>assistant", 317]
+    engine.say([*thought, *b"commentary to=functions.time <|constrain|>json<|message|>{}", 318], "stop")
+    assert 318 in (await sent(TOOLS)).stop_ids
+    assert await agreed(client, TOOLS) == ("", "Hm", [("time", "{}")], "tool_calls")
+    engine.say([*thought, *b"final<|message|>Yes"], "stop")
+    assert await agreed(client, CHAT) == ("Yes", "Hm", [], "stop")
 
 
 async def test_markers_that_are_special_tokens(client, engine, sent, serve_checkpoint):
@@ -151,7 +173,8 @@ async def test_a_huge_call_is_sent_in_short_events(client, engine, whole):
     chunks = await client.sse(TOOLS)
     assert max(len(json.dumps(chunk)) for chunk in chunks) < 32 << 10
     (got,) = gather(chunks)
-    assert (got["content"], got["calls"]) == (("", [("weather", arguments)]) if whole else (said, []))
+    streamed = arguments if whole else said.partition('"arguments":')[2]
+    assert (got["content"], got["calls"]) == ("" if whole else said, [("weather", streamed)])
 
 
 async def test_earlier_arguments_reach_the_template_as_an_object(sent, serve_checkpoint, model):

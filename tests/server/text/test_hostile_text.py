@@ -11,7 +11,8 @@ from nybble.server.text.tokenizer.files import convert
 from nybble.server.text.tokenizer.sentencepiece_file import parse_sentencepiece
 from nybble.server.text.tokenizer.settings import read_settings
 from nybble.server.text.tokenizer.tokenizer import Tokenizer
-from nybble.server.text.tools.formats import QWEN, Tool, ToolUse
+from nybble.server.text.tools.conventions import QWEN_CODER
+from nybble.server.text.tools.formats import Tool, ToolUse
 from nybble.server.text.tools.parser import MessageParser
 
 
@@ -92,7 +93,7 @@ def test_pieces_that_have_no_one_meaning(pieces, message):
 
 def test_a_tagged_value_of_any_depth_is_a_call_or_content():
     for depth in range(sys.getrecursionlimit() - 150, sys.getrecursionlimit()):
-        parser, value = MessageParser("never", ToolUse(QWEN, [Tool("f")])), "[" * depth + "]" * depth
+        parser, value = MessageParser("never", ToolUse(QWEN_CODER, [Tool("f")])), "[" * depth + "]" * depth
         parser.feed(f"<tool_call><function=f><parameter=a>{value}</parameter></function>", last=True)
         _, content, calls = parser.take()
         assert value in (calls[0].arguments if calls else content)

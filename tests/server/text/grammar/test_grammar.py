@@ -9,16 +9,8 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from nybble.server.text.grammar.lark import json_constraint, make_grammar, regex_constraint
-from nybble.server.text.tools.formats import (
-    GLM4,
-    INTERNLM,
-    LLAMA3,
-    MISTRAL,
-    MISTRAL_ARGS,
-    QWEN,
-    Tool,
-    ToolUse,
-)
+from nybble.server.text.tools.conventions import GLM4, INTERNLM, LLAMA3, MISTRAL, MISTRAL_ARGS, QWEN
+from nybble.server.text.tools.formats import Tool, ToolUse
 from nybble.server.text.tools.parser import MessageParser
 
 FORMATS = [QWEN, LLAMA3, MISTRAL, MISTRAL_ARGS, INTERNLM, GLM4]

@@ -8,7 +8,8 @@ from nybble.server.text.templates.conversation import ChatFormat
 from nybble.server.text.templates.template import ChatTemplate
 from nybble.server.text.tokenizer.control_tokens import ControlTokens
 from nybble.server.text.tokenizer.vocabulary import Vocabulary
-from nybble.server.text.tools import formats as tool_formats
+from nybble.server.text.tools import conventions
+from support.call_templates import TEMPLATES
 
 PLAIN = "{% for m in messages %}[{{ m.role }}{{ m.metadata }}]{{ m.content }}{% endfor %}"
 ABLE = (
@@ -41,11 +42,15 @@ def chat(source, *pieces):
         ("[TOOL_CALLS] [ARGS]", "", "MISTRAL_ARGS"),
         ("", "<|action_start|>", "INTERNLM"),
         ("", "<|observation|>", "GLM4"),
+        ("[TOOL_CALLS] [CALL_ID] [ARGS]", "", "MISTRAL_ID"),
+        ("", "<|tool_call_start|>", "LFM2"),
         ("", "", "QWEN"),
     ],
 )
-def test_the_format_follows_the_checkpoint(mention, piece, wanted):
-    assert chat(f"{{# {mention} #}}{PLAIN}", piece).tool_format is getattr(tool_formats, wanted)
+def test_markers_tell_the_format_of_a_template_that_writes_no_call(mention, piece, wanted):
+    assert chat(f"{{# {mention} #}}{PLAIN}", piece).tool_format == conventions.with_variants(
+        getattr(conventions, wanted)
+    )
 
 
 def test_a_template_that_knows_tools_is_left_to_it():
@@ -56,13 +61,62 @@ def test_a_template_that_knows_tools_is_left_to_it():
 
 
 def test_mistral_gets_ids_of_nine_characters_that_still_pair_up():
-    called, answered = chat("{# [TOOL_CALLS] #}" + ABLE).render(ROUND, [], {}).split("[tool", 1)
+    refusal = "{{ raise_exception('no') if c.id | length != 9 }}("
+    called, answered = chat(ABLE.replace("(", refusal)).render(ROUND, [], {}).split("[tool", 1)
     ids = re.findall(r"\((\w{9}) ", called, re.ASCII)
     assert len(set(ids)) == 2 and re.findall(r"(\w{9})\]", answered) == ids
 
 
 def test_llama_gets_one_call_in_a_turn():
-    assert chat("{# <|start_header_id|> #}" + ABLE).render(ROUND, [], {}).count("[assistant]") == 2
+    refusal = "{{ raise_exception('no') if loop.length > 1 }}("
+    assert chat(ABLE.replace("(", refusal)).render(ROUND, [], {}).count("[assistant]") == 2
+
+
+def test_harmony_gets_each_result_after_its_call_and_reasoning_by_its_own_name():
+    calls = [CALLS[0], CALLS[1] | {"function": {"name": "g", "arguments": {}}}]
+    messages = [*ASK, ROUND[1] | {"tool_calls": calls, "reasoning_content": "Hm"}, *ROUND[2:]]
+    assert chat(TEMPLATES["channels"]).render(messages, [], {}).split("<|start|>")[2:-1] == [
+        "assistant<|channel|>analysis<|message|>Hm\n\nSo<|end|>",
+        'assistant to=functions.f<|channel|>commentary json<|message|>{"x": "é"}<|call|>',
+        "f<|message|>Ré<|end|>",
+        "assistant to=functions.g<|channel|>commentary json<|message|>{}<|call|>",
+        "g<|message|>Rb<|end|>",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "wanted"),
+    [
+        ("arguments | tojson", "arguments", 'So(é f {"x": "é"})'),
+        ("arguments | tojson", "arguments + ''", 'So(é f {"x": "é"})'),
+        (
+            "c in m.tool_calls",
+            "c in m.tool_calls if m.content is none",
+            '[assistant]So[assistant]None(é f {"x',
+        ),
+        ("(", "{{ raise_exception('no') if m.content }}(", "[assistant](é f"),
+        ("{{ c.function.name }}", "", "[toolfunctions.f:1]Rb"),
+        ("{{ m.tool_call_id }}", "{{ m.name + '' if m.role == 'tool' }}", "[toolf]Ré"),
+    ],
+    ids=["printed", "text", "null content", "no text", "the id names the tool", "named results"],
+)
+def test_earlier_calls_take_the_shape_that_the_template_wants(old, new, wanted):
+    assert wanted in chat(ABLE.replace(old, new)).render(ROUND, TOOLS, {})
+
+
+def test_earlier_reasoning_may_be_a_part_of_the_content():
+    parts = "{% for p in m.content %}{{ '[T]' + p.thinking + '[/T]' if p.thinking else p.text }}{% endfor %}"
+    source = PLAIN.replace(
+        "{{ m.content }}",
+        f"{{% if m.content is string %}}{{{{ m.content }}}}{{% else %}}{parts}{{% endif %}}",
+    )
+    answer = {"role": "assistant", "content": "So", "reasoning_content": "Hm"}
+    assert chat(source).render([*ASK, answer], [], {}) == "[user]Q[assistant][T]Hm[/T]So"
+
+
+def test_phi_finds_its_tools_as_text_in_the_system_message():
+    source = PLAIN.replace("{% endfor", "{{ '<|tool|>' + m.tools + '<|/tool|>' if m.tools }}{% endfor")
+    assert chat(source).render(ASK, TOOLS, {}) == f"[system]<|tool|>[{LISTED}]<|/tool|>[user]Q"
 
 
 def test_a_template_that_knows_no_tools_gets_them_as_text():

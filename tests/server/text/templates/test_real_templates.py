@@ -18,6 +18,33 @@ MENDED = {  # since then: these two write calls only when given tools, and the t
     "ik_llama.cpp/CohereForAI-c4ai-command-r-plus-tool_use": ("call", "calls"),
     "ik_llama.cpp/NousResearch-Hermes-2-Pro-Llama-3-8B-tool_use": ("call", "calls"),
     "ik_llama.cpp/MiroThinker": tuple(ORDINARY),
+    # Earlier calls were in Qwen's form, or HTML-escaped, or had ids that their results did not.
+    "chat_templates/granite-3.0-instruct": ("call", "call, no tools", "calls"),
+    "ik_llama.cpp/Kimi-K2-Instruct": ("call", "call, no tools", "calls"),
+    "ik_llama.cpp/Kimi-K2-Thinking": ("call", "call, no tools", "calls"),
+    "ik_llama.cpp/LFM2-8B-A1B": ("call", "call, no tools", "calls"),
+    "ik_llama.cpp/ibm-granite-granite-3.3-2B-Instruct": ("call", "call, no tools", "calls"),
+    "ik_llama.cpp/meetkai-functionary-medium-v3.2": ("call", "call, no tools", "calls"),
+    "ik_llama.cpp/moonshotai-Kimi-K2": ("call", "call, no tools", "calls"),
+    "mistral-common/v2": ("call", "call, no tools", "calls"),
+    "mistral-common/v2_spm": ("call", "call, no tools", "calls"),
+    "mistral-common/v3": ("call", "call, no tools", "calls"),
+    "mistral-common/v3_spm": ("call", "call, no tools", "calls"),
+    "mistral-common/v7": ("call", "call, no tools", "calls"),
+    "mistral-common/v7_spm": ("call", "call, no tools", "calls"),
+    "trl/lfm2": ("call", "call, no tools", "calls"),
+    # The server told these to call in Qwen's form.
+    "ik_llama.cpp/deepseek-ai-DeepSeek-R1-Distill-Llama-8B": ("tools", "call", "call, no tools", "calls"),
+    "trl/deepseekv3": ("tools", "call", "call, no tools", "calls"),
+    "ik_llama.cpp/deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": ("tools", "call", "calls"),
+    "ik_llama.cpp/deepseek-ai-DeepSeek-V3.1": ("tools", "call", "calls"),
+    "ik_llama.cpp/llama-cpp-deepseek-r1": ("tools", "call", "calls"),
+    # A second call was left out, or got a turn of its own.
+    "ik_llama.cpp/GigaChat3-10B-A1.8B": ("calls",),
+    "ik_llama.cpp/meetkai-functionary-medium-v3.1": ("calls",),
+    "ik_llama.cpp/openai-gpt-oss-120b": ("calls",),
+    # Earlier reasoning was left out.
+    "ik_llama.cpp/mistralai-Ministral-3-14B-Reasoning-2512": ("reasoning",),
 }
 
 

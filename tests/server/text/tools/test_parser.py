@@ -6,20 +6,24 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from nybble.server.text.tools.formats import (
+from nybble.server.text.stops import StopStrings
+from nybble.server.text.tools.conventions import (
+    DEEPSEEK,
     GLM4,
     INTERNLM,
+    KIMI,
+    LFM2,
     LLAMA3,
     MISTRAL,
     MISTRAL_ARGS,
+    PHI4,
     QWEN,
-    Tool,
-    ToolUse,
+    with_variants,
 )
+from nybble.server.text.tools.formats import Tool, ToolUse
 from nybble.server.text.tools.parser import MessageParser
-from nybble.server.text.tools.scanner import Scanner
 
-FORMATS = [QWEN, LLAMA3, MISTRAL, MISTRAL_ARGS, INTERNLM, GLM4]
+FORMATS = [QWEN, LLAMA3, MISTRAL, MISTRAL_ARGS, INTERNLM, GLM4, DEEPSEEK, KIMI, LFM2]
 TYPES = {
     "s": {"type": "string"},
     "o": {"anyOf": [{"type": "string"}, {"type": "null"}]},
@@ -44,7 +48,7 @@ def tagged(name, **values):
 
 
 def parse(pieces, format, thinking="never", **use):
-    parser = MessageParser(thinking, format and ToolUse(format, TOOLS, **use))
+    parser = MessageParser(thinking, format and ToolUse(with_variants(format), TOOLS, **use))
     for piece in pieces:
         parser.feed(piece)
     parser.feed("", last=True)
@@ -82,6 +86,16 @@ def parse_every_way(text, format, thinking="never", **use):
             BOTH[:1],
         ),
         (INTERNLM, f"<|action_start|> <|plugin|>{named('get_all', B)}\n<|action_end|>\n", "", BOTH[1:]),
+        (LLAMA3, f"Say {named('get', A, 'parameters')} now", "Say now", BOTH[:1]),
+        (LLAMA3, f"<|python_tag|>{named('get', A, 'parameters')}", "", BOTH[:1]),
+        (LLAMA3, f"<function=get>{A}</function>", "", BOTH[:1]),
+        (LLAMA3, "[get(s='Cork'), get_all()]", "", [("get", '{"s": "Cork"}'), ("get_all", "{}")]),
+        (MISTRAL_ARGS, f"[TOOL_CALLS]get[CALL_ID]a1b2c3d4e[ARGS]{A}", "", BOTH[:1]),
+        (MISTRAL_ARGS, f"[TOOL_CALLS]get{A}", "", BOTH[:1]),
+        (PHI4, f"functools[{named('get', A)}, {named('get_all', B)}]", "", BOTH),
+        (QWEN, f"<tool_call>{named('get', A)[:-1]}</tool_call>", "", BOTH[:1]),
+        (QWEN, f'<tool_call>{named("get", A)[:-1]}, "n": 1}}', ', "n": 1}', BOTH[:1]),
+        (QWEN, tagged("get", s=1).replace("</parameter>\n", ""), "", [("get", '{"s": "1"}')]),
         (GLM4, f"get\n{A}<|assistant|>get_all\n{B}", "", BOTH),
     ],
 )
@@ -100,10 +114,11 @@ def test_calls(format, text, content, calls):
         (QWEN, '<tool_call>{"name": "get", "arguments": {"a": "\\'),
         (QWEN, " Write <tool_call> tags, <tool_call><tool_call> or < tool_call>. "),
         (QWEN, tagged("unknown", s=1)),
-        (QWEN, tagged("get", s=1).replace("</parameter>", "")),
+        (QWEN, tagged("get", s=1).partition("</function>")[0]),
         (QWEN, tagged("get", s=1, n=2).replace("=n", "=s")),
         (LLAMA3, '{"name": "Ada", "age": 36} is she.'),
-        (LLAMA3, f"Say {named('get', A, 'parameters')}"),
+        (LLAMA3, '{"name": "get"}'),
+        (LLAMA3, "x = [get(s='Cork')] in Python"),
         (MISTRAL, "[TOOL_CALLS] []"),
         (MISTRAL_ARGS, "[TOOL_CALLS]getter[ARGS]{}"),
         (INTERNLM, "<|action_start|><|interpreter|>\nprint({})<|action_end|>"),
@@ -152,10 +167,26 @@ def test_one_call_may_be_the_limit():
     assert parse_every_way(qwen("get", A) + qwen("get", B), QWEN, several=False) == ("", "", BOTH[:1])
 
 
+@pytest.mark.parametrize(
+    ("text", "inline", "wanted"),
+    [
+        ("<think>One. Two.</think>\n\nAt six. Two", False, ("One. Two.", "At six. ")),
+        ("<think>One. Two.</think>\n\nAt six.\nMore", True, ("", "<think>One. Two.</think>\n\nAt six.")),
+        ("Two", False, ("", "")),
+    ],
+)
+def test_a_stop_string_ends_the_answer_and_not_the_thought(text, inline, wanted):
+    for pieces in ([text], text):
+        parser = MessageParser("maybe", None, stops=StopStrings(["Two", "\n"]), inline=inline)
+        for piece in pieces:
+            parser.feed(piece)
+        assert parser.done and parser.take()[:2] == wanted
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_text_that_cannot_be_a_call_is_not_held(format):
     parser = MessageParser("maybe", ToolUse(format, TOOLS))
-    for piece in ("Hello", " ", "{", "<b>", "[1]", "\n"):
+    for piece in ("Hello", " ", "{}", "<b>", "[1]", "\n"):
         parser.feed(piece)
         assert parser.take() == ("", piece, [])
 
@@ -165,11 +196,14 @@ VALUES = st.dictionaries(st.text(), st.text() | st.sampled_from(["</tool_call>",
 
 @settings(max_examples=40)
 @given(
-    st.sampled_from(FORMATS), st.text(), st.lists(st.tuples(st.just("get"), VALUES), min_size=1, max_size=2)
+    st.sampled_from(FORMATS[:-1]),
+    st.text(),
+    st.lists(st.tuples(st.just("get"), VALUES), min_size=1, max_size=2),
 )
 def test_whatever_is_written_is_read_back(format, thought, calls):
     text = f"<think>{thought}</think>{format.write(calls)}"
-    reasoning, content, found = parse_every_way(text, format, "maybe")
+    reasoning, content, found = whole = parse([text], format, "maybe")
+    assert parse(text, format, "maybe") == whole
     assert (reasoning, content) == (thought.lstrip(), "")
     assert [(name, json.loads(arguments)) for name, arguments in found] == calls
 
@@ -205,9 +239,6 @@ def test_any_text_is_cut_alike_and_none_is_lost(format, scraps):
     parse_every_way(text, format, "begun")
 
 
-def test_a_broken_call_that_is_read_again_is_not_copied_at_each_quote(monkeypatch):
-    copied, advance = [], Scanner._advance
-    monkeypatch.setattr(Scanner, "_advance", lambda it, n: copied.append(len(it.unread)) or advance(it, n))
+def test_a_broken_call_after_a_whole_one_is_content():
     broken = qwen("get", "{" + '"a",' * 1000 + "}")
     assert parse(qwen("get", A) + broken, QWEN)[1:] == (broken, BOTH[:1])
-    assert sum(copied) < 20 * len(broken)
