@@ -123,7 +123,8 @@ def attention(
         inputs = [
             _random(device, (rows, each), dtype) for each in (heads * size, heads * TURNED, own.head_size)
         ]
-        attend = partial(device.attend_latent, batch, tables, *inputs, norm=_norm(device, size))
+        absorbed, q, kv = inputs
+        attend = partial(device.attend_latent, batch, tables, absorbed, q, kv, norm=_norm(device, size))
     else:
         inputs = [
             _random(device, (rows, (own.qkv_heads + device.capacity.gated_attention * heads) * size), dtype)
