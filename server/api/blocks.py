@@ -31,7 +31,7 @@ _SEAL = "nybble."
 
 
 @dataclass(slots=True)
-class Block:
+class AnswerBlock:
     kind: Kind
     index: int
     name: str = ""  # of the tool
@@ -59,7 +59,7 @@ class BlockWriter(ABC):
 
     def __init__(self, output: OutputStream) -> None:
         self.output = output
-        self.blocks: list[Block] = []
+        self.blocks: list[AnswerBlock] = []
         self.finish: FinishReason | None = None
         self.reasoning_tokens = 0  # up to its last character
         # The JSON of the last block's deltas, with gaps for a number and the text. Empty if none is sent.
@@ -76,11 +76,11 @@ class BlockWriter(ABC):
         """Sent with the first token and not before it: load generators time the first event."""
 
     @abstractmethod
-    def start(self, block: Block) -> Iterable[object]:
+    def start(self, block: AnswerBlock) -> Iterable[object]:
         """It also sets `delta`."""
 
     @abstractmethod
-    def stop(self, block: Block, *, last: bool) -> Iterable[object]: ...
+    def stop(self, block: AnswerBlock, *, last: bool) -> Iterable[object]: ...
 
     @abstractmethod
     def ending(self) -> Iterable[object]: ...
@@ -126,17 +126,17 @@ class BlockWriter(ABC):
         text = part.reasoning or part.text
         # Clients read the first block without looking, so an empty answer has an empty text.
         if (text and kind != self._kind) or (part.finish and not self.blocks and not part.calls):
-            await self._begin(Block(kind, len(self.blocks)))
+            await self._begin(AnswerBlock(kind, len(self.blocks)))
         if text:
             await self.add(text)
         for call in part.calls:
             if call.name:
                 call_id = f"{self.call_prefix}_{secrets.token_hex(12)}"
-                await self._begin(Block("call", len(self.blocks), call.name, call_id))
+                await self._begin(AnswerBlock("call", len(self.blocks), call.name, call_id))
             if call.arguments:
                 await self.add(call.arguments)
 
-    async def _begin(self, block: Block) -> None:
+    async def _begin(self, block: AnswerBlock) -> None:
         if self.blocks:
             await self.emit(self.stop(self.blocks[-1], last=False))
         self.blocks.append(block)

@@ -25,7 +25,7 @@ from .openai.responses import ChatChoice, Completion, TextChoice
 from .openapi import document
 from .responses.errors import RESPONSES
 from .responses.handlers import Responses
-from .responses.replies import DeletedResponse, InputTokenCount, Response
+from .responses.replies import DeletedResponse, InputTokenCount, ResponseObject
 from .responses.requests import ResponseRequest
 from .responses.store import NAME_VARIABLE, ResponseStore
 
@@ -64,7 +64,7 @@ WEBSOCKET_TYPES = {"chat.completions": completions.chat, "completions": completi
 
 def _routes_with_store(api: Responses) -> tuple[Route, ...]:
     return (
-        _responses("/v1/responses", api.create, ResponseRequest, Response, streams=True),
+        _responses("/v1/responses", api.create, ResponseRequest, ResponseObject, streams=True),
         _responses(
             "/v1/responses/input_tokens",
             api.count_tokens,
@@ -72,7 +72,7 @@ def _routes_with_store(api: Responses) -> tuple[Route, ...]:
             InputTokenCount,
             uses_engine=False,
         ),
-        _responses("/v1/responses/{response_id}", api.retrieve, None, Response),
+        _responses("/v1/responses/{response_id}", api.retrieve, None, ResponseObject),
         _responses("/v1/responses/{response_id}", api.delete, None, DeletedResponse, deletes=True),
     )
 

@@ -10,7 +10,7 @@ import msgspec
 
 from ...generate.request import Json
 from ...generate.stream import OutputStream
-from ..blocks import Block, BlockWriter, seal
+from ..blocks import AnswerBlock, BlockWriter, seal
 
 StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use", "model_context_window_exceeded"]
 
@@ -74,13 +74,13 @@ class MessageWriter(BlockWriter):
     def opening(self) -> Iterator[Json]:
         yield {"type": "message_start", "message": self._message([], None, None)}
 
-    def start(self, block: Block) -> Iterator[Json]:
+    def start(self, block: AnswerBlock) -> Iterator[Json]:
         empty = ThinkingBlock("", "") if block.kind == "reasoning" else self._content(block)
         yield {"type": "content_block_start", "index": block.index, "content_block": empty}
         omitted = self._omits_thinking and block.kind == "reasoning"
         self.delta, self.numbers = b"" if omitted else _DELTAS[block.kind], repeat(block.index)
 
-    def stop(self, block: Block, *, last: bool) -> Iterator[Json]:
+    def stop(self, block: AnswerBlock, *, last: bool) -> Iterator[Json]:
         if block.kind == "reasoning":
             delta = {"type": "signature_delta", "signature": self._thinking(block).signature}
             yield {"type": "content_block_delta", "index": block.index, "delta": delta}
@@ -94,17 +94,19 @@ class MessageWriter(BlockWriter):
     def reply(self) -> OutputMessage:
         return self._message(self.blocks, *self._why_it_stopped())
 
-    def _message(self, blocks: list[Block], reason: StopReason | None, stop: str | None) -> OutputMessage:
+    def _message(
+        self, blocks: list[AnswerBlock], reason: StopReason | None, stop: str | None
+    ) -> OutputMessage:
         id, content = f"msg_{self.output.context.id}", list(map(self._content, blocks))
         return OutputMessage(id, "assistant", self._model, content, reason, stop, self._usage())
 
-    def _content(self, block: Block) -> TextBlock | ThinkingBlock | ToolUseBlock:
+    def _content(self, block: AnswerBlock) -> TextBlock | ThinkingBlock | ToolUseBlock:
         if block.kind == "call":
             arguments: Any = msgspec.Raw(block.text) if block.is_whole_call else {}
             return ToolUseBlock(block.call_id, block.name, arguments)
         return TextBlock(block.text) if block.kind == "text" else self._thinking(block)
 
-    def _thinking(self, block: Block) -> ThinkingBlock:
+    def _thinking(self, block: AnswerBlock) -> ThinkingBlock:
         """Clients drop thinking that has no signature."""
         shown, sealed = ("", block.text) if self._omits_thinking else (block.text, "")
         return ThinkingBlock(shown, seal(sealed))

@@ -21,7 +21,7 @@ from ...limits import MAX_MESSAGES
 from ..openai.fields import read_fields
 from ..turn_fields import refuse
 from .items import InputItem
-from .replies import DeletedResponse, InputTokenCount, Response
+from .replies import DeletedResponse, InputTokenCount, ResponseObject
 from .requests import REFUSED, ResponseRequest
 from .store import ResponseStore, StoredResponse
 from .writer import ResponseWriter, ScoringWriter
@@ -35,7 +35,7 @@ _REPEATED_AS_JSON = ("tools", "tool_choice", "parallel_tool_calls", "text", "rea
 class _Translated(NamedTuple):
     fields: ResponseRequest
     request: GenerationRequest
-    draft: Response
+    draft: ResponseObject
     to_store: StoredResponse | None  # with no reply yet
 
 
@@ -129,11 +129,13 @@ class Responses:
     ) -> None:
         self._store.put(caller, id, replace(begun, reply=reply, output=output))
 
-    def _draft(self, llm: AsyncLLM, fields: ResponseRequest) -> Response:
+    def _draft(self, llm: AsyncLLM, fields: ResponseRequest) -> ResponseObject:
         repeated = {name: getattr(fields, name) for name in _REPEATED}
         repeated |= {name: msgspec.Raw(encode(getattr(fields, name))) for name in _REPEATED_AS_JSON}
         id, now = self._store.new_id(), int(time.time())
-        return Response(id=id, created_at=now, model=llm.names[0], max_output_tokens=fields.limit, **repeated)
+        return ResponseObject(
+            id=id, created_at=now, model=llm.names[0], max_output_tokens=fields.limit, **repeated
+        )
 
 
 def _items_of(stored: StoredResponse) -> list[InputItem]:

@@ -76,7 +76,7 @@ class ResponseError(msgspec.Struct):
     message: str
 
 
-class Response(msgspec.Struct, kw_only=True):
+class ResponseObject(msgspec.Struct, kw_only=True):
     id: str
     object: Literal["response"] = "response"
     created_at: int

@@ -16,7 +16,7 @@ from ...generate.parts import Part
 from ...generate.request import Json
 from ...generate.stream import OutputStream
 from ...http.route import Send
-from ..blocks import Block, BlockWriter, seal
+from ..blocks import AnswerBlock, BlockWriter, seal
 from ..openai.choices import token_logprobs
 from . import replies
 from .replies import CallItem, ItemStatus, MessageItem, OutputItem, OutputText, ReasoningItem, ReasoningText
@@ -36,7 +36,7 @@ class ResponseWriter(BlockWriter):
     def __init__(
         self,
         output: OutputStream,
-        response: replies.Response,
+        response: replies.ResponseObject,
         namespaced: Mapping[str, tuple[str, str]],
         keep: Keep | None,
         *,
@@ -60,7 +60,7 @@ class ResponseWriter(BlockWriter):
         yield self._event("created", response=response)
         yield self._event("in_progress", response=response)
 
-    def start(self, block: Block) -> Iterator[Json]:
+    def start(self, block: AnswerBlock) -> Iterator[Json]:
         item, place = self._item(block, "in_progress"), self._place(block)
         part = None if isinstance(item, CallItem) else item.content.pop()
         yield self._event("output_item.added", output_index=block.index, item=item)
@@ -70,7 +70,7 @@ class ResponseWriter(BlockWriter):
         head = {"type": f"response.{_EVENTS[block.kind]}.delta", "sequence_number": _NUMBER}
         self.delta = encode(head | place | gaps)
 
-    def stop(self, block: Block, *, last: bool) -> Iterator[Json]:
+    def stop(self, block: AnswerBlock, *, last: bool) -> Iterator[Json]:
         item, place = self._item(block, self._status(last)), self._place(block)
         done = f"{_EVENTS[block.kind]}.done"
         if isinstance(item, CallItem):
@@ -102,7 +102,7 @@ class ResponseWriter(BlockWriter):
             self._keep(data, tuple(map(_as_input, response.output)))
         return Raw(data)
 
-    def _failed(self, error: RequestError) -> replies.Response:
+    def _failed(self, error: RequestError) -> replies.ResponseObject:
         response = self._response
         response.status, response.error = "failed", replies.ResponseError("server_error", str(error))
         if error.status < 500:
@@ -112,7 +112,7 @@ class ResponseWriter(BlockWriter):
     def _status(self, last: bool) -> ItemStatus:
         return "incomplete" if last and self.finish == "length" else "completed"
 
-    def _item(self, block: Block, status: ItemStatus) -> OutputItem:
+    def _item(self, block: AnswerBlock, status: ItemStatus) -> OutputItem:
         id, text = self._id(block), block.text
         if block.kind == "text":
             return MessageItem(id, status, [OutputText(text, self._all_logprobs(block))])
@@ -124,17 +124,17 @@ class ResponseWriter(BlockWriter):
             status = "completed" if block.is_whole_call else "incomplete"
         return CallItem(id, status, block.call_id, name, text, namespace)
 
-    def _id(self, block: Block) -> str:
+    def _id(self, block: AnswerBlock) -> str:
         return item_id(_PREFIXES[block.kind], self._response.id, block.index)
 
-    def _place(self, block: Block) -> Json:
+    def _place(self, block: AnswerBlock) -> Json:
         place = {"item_id": self._id(block), "output_index": block.index}
         return place if block.kind == "call" else place | {"content_index": 0}
 
     def _event(self, kind: str, /, **fields: object) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self.numbers), **fields}
 
-    def _all_logprobs(self, block: Block) -> list[Any]:
+    def _all_logprobs(self, block: AnswerBlock) -> list[Any]:
         return []
 
 
@@ -167,7 +167,7 @@ class ScoringWriter(ResponseWriter):
             self.delta = b"%b[%b]}" % (self.delta.partition(b"[")[0], self._new.replace(b"%", b"%%"))
         return super().add(text)
 
-    def _all_logprobs(self, block: Block) -> list[Any]:
+    def _all_logprobs(self, block: AnswerBlock) -> list[Any]:
         return [Raw(bytes(self._scores[block.index]))]
 
 

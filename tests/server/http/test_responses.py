@@ -87,6 +87,12 @@ async def test_an_answer_that_is_cut_short_or_empty(engine, both_ways):
     assert (await both_ways()).output[0].content[0].text == ""
 
 
+async def test_a_streamed_call_that_breaks_off_is_incomplete(engine, official):
+    engine.say((CALL % "f").encode().partition(b"ln")[0], "length")
+    call, *_ = (await streamed_response(official, **ASK, tools=TOOLS)).output
+    assert (call.type, call.status) == ("function_call", "incomplete")
+
+
 async def test_log_probabilities(engine, both_ways):
     engine.say("%é\0".encode(), "stop", top=((ord("b"), -0.5),))
     (part,) = (await both_ways(include=["message.output_text.logprobs"], top_logprobs=1)).output[0].content

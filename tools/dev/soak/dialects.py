@@ -14,7 +14,7 @@ Api = Literal["completions", "responses", "messages"]
 APIS: tuple[Api, ...] = ("completions", "responses", "messages")
 
 
-class Dialect(NamedTuple):
+class ApiReader(NamedTuple):
     route: str
     body: Callable[[Json], Json]  # from a chat's
     whole: Callable[[Any], Json]
@@ -102,6 +102,6 @@ async def _message_chunks(events: AsyncIterator[bytes]) -> AsyncIterator[Json | 
 
 
 DIALECTS = {
-    "responses": Dialect("/v1/responses", _responses_body, _whole_response, _response_chunks),
-    "messages": Dialect("/v1/messages", dict, _whole_message, _message_chunks),
+    "responses": ApiReader("/v1/responses", _responses_body, _whole_response, _response_chunks),
+    "messages": ApiReader("/v1/messages", dict, _whole_message, _message_chunks),
 }
