@@ -118,9 +118,10 @@ def fold_into_source(
         return _fold_into_gain(config, weights, "delta_norm", wanted)
     block = weights.config
     if isinstance(block, LatentAttentionConfig):
-        of_values = wanted.reshape(len(block.heads), -1)
-        of_rows = np.pad(1 / of_values, ((0, 0), (block.plain_size, 0)), constant_values=1).reshape(-1, 1)
-        return weights.updated(None, kv_b=_scaled(config, weights.matrices["kv_b"], of_rows)), wanted
+        of_rows = np.ones((len(block.heads), block.plain_size + block.value_size, 1), np.float32)
+        of_rows[:, block.plain_size :, 0] /= wanted.reshape(len(block.heads), -1)
+        kv_b = _scaled(config, weights.matrices["kv_b"], of_rows.reshape(-1, 1))
+        return weights.updated(None, kv_b=kv_b), wanted
     if isinstance(block, AttentionConfig) and (block.value_norm or "v" not in block.matrices):
         return weights, np.ones_like(wanted)  # a norm follows v, or it serves as k or for other layers too
     role = "v" if isinstance(weights.config, AttentionConfig) else "up"
