@@ -1,7 +1,7 @@
 // Top-k routing, and the gated unit of each assignment, in a step of a few rows. Bound by reading the weights.
 //
 //   logits       f32         [rows][logits_width]   the experts' come first
-//   has_shared to expert_scales are the `Router` (top_k.cuh)
+//   the arguments from `has_shared` to `expert_scales` make the `Router` (top_k.cuh)
 //   counts       says how many rows are live. Nothing is written for the others.
 //   residual     f32         [rows][inputs]   x is RMSNorm(residual) * gain
 //   x            half        [rows][inputs]   in its place for a QUANTIZED_INPUT, with `token_scales` and `scales`
@@ -41,6 +41,7 @@ RESIDENT_KERNEL(THREADS, BLOCKS) moe_gate_up(const float* logits, int logits_wid
   WarpStream stream(split, block, shared, stages);
   const InputLoader input(tile, 0, row_bytes, inputs, block);
   if (!QUANTIZED_INPUT && 32 * threadIdx.x < inputs) prefetch(gain + 32 * threadIdx.x);
+  if (choice_bias && 32 * threadIdx.x < experts - has_shared) prefetch(choice_bias + 32 * threadIdx.x);
   input.pad();
   wait_for_inputs();
   if (share.idle) return;

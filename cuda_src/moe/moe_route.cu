@@ -2,7 +2,7 @@
 // Bound by latency.
 //
 //   logits        f32         [rows][logits_width]   the experts' come first
-//   has_shared to expert_scales are the `Router` (top_k.cuh)
+//   the arguments from `has_shared` to `expert_scales` make the `Router` (top_k.cuh)
 //   counts        says how many rows are live, or is null if all are
 //   assignments   Assignment  [rows][top_k]
 //   sources       i32         [rows * top_k]
@@ -61,14 +61,16 @@ DEVICE int write_expert_tiles(int assignments, int size, ExpertTile* expert_tile
 }
 
 KERNEL(THREADS) moe_route(const float* logits, int logits_width, const Counts* counts, int rows, int experts, int top_k,
-                          int has_shared, int normalise, int groups, int top_groups, float scale, const float* choice_bias,
-                          const float* expert_scales, int tile_tokens, Assignment* assignments, int* sources,
-                          ExpertTile* expert_tiles, int* block_counts, u32* counter) {
+                          int has_shared, int normalise, int groups, int top_groups, float scale,
+                          const float* choice_bias, const float* expert_scales, int tile_tokens,
+                          Assignment* assignments, int* sources, ExpertTile* expert_tiles, int* block_counts,
+                          u32* counter) {
   __shared__ u32 assigned_rows[THREADS];  // of each expert: a bit for each of the block's rows
   __shared__ int totals[THREADS], firsts[THREADS];
   const int live = counts ? counts->rows : rows, blocks = gridDim.x;
   const int row = blockIdx.x * BLOCK_ROWS + uniform_warp_id();
   assigned_rows[threadIdx.x] = 0;
+  if (choice_bias && 32 * threadIdx.x < experts - has_shared) prefetch(choice_bias + 32 * threadIdx.x);
   __syncthreads();
   wait_for_inputs();
   let_next_start();
@@ -83,7 +85,8 @@ KERNEL(THREADS) moe_route(const float* logits, int logits_width, const Counts* c
     if (lane_id() < top_k) atomicOr(assigned_rows + assignment.expert, 1u << warp_id());
   }
   __syncthreads();
-  if (row < live) assignment.sorted_row = __popc(assigned_rows[assignment.expert] & ((1u << warp_id()) - 1));
+  if (row < live && lane_id() < top_k)
+    assignment.sorted_row = __popc(assigned_rows[assignment.expert] & ((1u << warp_id()) - 1));
   if (row < rows && lane_id() < top_k) assignments[row * top_k + lane_id()] = assignment;
 
   int count = __popc(assigned_rows[threadIdx.x]);

@@ -68,7 +68,15 @@ def route(device, logits, top_k, live, router=SOFTMAX):
 @pytest.mark.parametrize("kind", ["cpu", *NATIVE, *KINDS])
 @pytest.mark.parametrize(
     ("experts", "top_k", "rows", "live"),
-    [(8, 2, 1, 1), (7, 7, 8, 6), (128, 8, 70, 65), (1024, 32, 2, 2), (3, 1, 1060, 1059), (4, 2, 40, 0)],
+    [
+        (8, 2, 1, 1),
+        (7, 7, 8, 6),
+        (128, 8, 70, 65),
+        (1024, 32, 2, 2),
+        (1024, 2, 1, 1),
+        (3, 1, 1060, 1059),
+        (4, 2, 40, 0),
+    ],
 )
 def test_routes_for_any_logits(kind, experts, top_k, rows, live):
     rng, device = np.random.default_rng(rows), shared_device(kind)
