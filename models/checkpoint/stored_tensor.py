@@ -27,6 +27,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "U32": np.dtype(np.uint32),
 }
 MAX_NAME_CHARACTERS, MAX_DIMENSIONS, MAX_BYTES = 512, 8, 1 << 48
+TRANSPOSED_COLUMNS = 128  # that are copied at a time
 
 
 def is_name(text: object) -> bool:
@@ -76,7 +77,7 @@ class StoredTensor:
         """A read-only view of the file, or a copy if the file leaves the tensor misaligned or transposed."""
         view = self._view()
         if not (view.flags.aligned and view.flags.c_contiguous):
-            view = view.copy()
+            view = _copied(view)
             release_pages(self.data)
         return view
 
@@ -99,3 +100,14 @@ class StoredTensor:
 
     def _view(self) -> NDArray[Any]:
         return np.ndarray(self.shape, DTYPES[self.dtype], self.data, strides=self.strides)
+
+
+def _copied(view: NDArray[Any]) -> NDArray[Any]:
+    """Each element of a transposed row has a cache line of its own, which must last until the next row."""
+    if view.ndim != 2 or view.strides[0] >= view.strides[1]:
+        return view.copy()
+    copy = np.empty(view.shape, view.dtype)
+    for first in range(0, view.shape[1], TRANSPOSED_COLUMNS):
+        columns = np.s_[:, first : first + TRANSPOSED_COLUMNS]
+        copy[columns] = view[columns]
+    return copy

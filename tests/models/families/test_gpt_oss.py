@@ -132,3 +132,10 @@ def test_alternate_rows_are_read_ahead_to_their_last(tmp_path):
     stack = StoredTensor("stack", tmp_path, "U8", (2, 6, 10), memoryview(bytes(120)))
     up = stack.rows_at(1, range(1, 6, 2))
     assert (up.nbytes, up.offset, up.offset + up.span) == (30, 70, 120)
+
+
+def test_a_transposed_expert_is_copied_to_its_last_column(tmp_path):
+    values = np.arange(2 * 300 * 6, dtype=np.int32).reshape(2, 300, 6)
+    stack = StoredTensor("stack", tmp_path, "I32", values.shape, memoryview(values.tobytes()))
+    up = stack.transposed().rows_at(1, range(1, 6, 2)).array()
+    assert up.flags.c_contiguous and np.array_equal(up, values[1, :, 1::2].T)
