@@ -11,7 +11,8 @@
 
 constexpr int THREADS = 512, TILE_ROWS = 64;
 
-KERNEL(THREADS) pool(const float* residual, const float* gain, float epsilon, int width, const int* ranges, float* out) {
+KERNEL(THREADS) pool(const float* residual, const float* gain, float epsilon, int width, const int* ranges,
+                     float* out) {
   __shared__ float scales[TILE_ROWS];
   wait_for_inputs();
   let_next_start();

@@ -226,10 +226,8 @@ def _draw_routes(
     rng: np.random.Generator, device: Device, rows: int, router: Router
 ) -> tuple[NDArray[np.float32], int, ExpertRouting]:
     """Logits, the rows that are not padding, and their routes. The experts' loads are uneven."""
-    routes, live = (
-        _host_routes(device, rows, router.shared != device.capacity.router.shared),
-        rows - (rows > 2),
-    )
+    lacks_shared = router.shared != device.capacity.router.shared
+    routes, live = _host_routes(device, rows, lacks_shared), rows - (rows > 2)
     width = -(-(routes.experts + device.capacity.shared_expert) // 2) * 2
     logits = rng.standard_normal((rows, width), np.float32) + rng.standard_normal(width, np.float32)
     if router.bias is not None:

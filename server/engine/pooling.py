@@ -20,11 +20,8 @@ class Pooler:
     """
 
     def __init__(self, decoder: Decoder, slots: int) -> None:
-        self._decoder, self._mean, shape = (
-            decoder,
-            decoder.config.pooling == "mean",
-            (slots, decoder.config.hidden),
-        )
+        self._decoder, self._mean = decoder, decoder.config.pooling == "mean"
+        shape = (slots, decoder.config.hidden)
         self._ranges = decoder.device.empty((slots, 2), np.int32)
         self._pooled = decoder.device.empty(shape, np.float32)
         self._sums = np.zeros(shape, np.float32)  # of each slot's prompt so far
@@ -41,9 +38,8 @@ class Pooler:
 
         def result() -> NDArray[np.float32]:
             for span, pooled in zip(spans, read(), strict=True):
-                self._sums[span.slot] = (
-                    pooled + self._sums[span.slot] if self._mean and span.start else pooled
-                )
+                earlier = self._sums[span.slot] if self._mean and span.start else 0
+                self._sums[span.slot] = earlier + pooled
             return self._sums[[span.slot for span in spans if span.samples]]
 
         return result

@@ -18,6 +18,7 @@ from nybble.gpu.selfcheck.attention import Feature, attention_error_ratio
 from nybble.gpu.selfcheck.delta_net import SHORT_SPANS, delta_net_error_ratio, long_spans
 from nybble.gpu.selfcheck.experts import routing_error_ratio
 from nybble.gpu.selfcheck.matmul import matmul_error_ratio
+from nybble.gpu.selfcheck.pool import pool_error_ratio
 from nybble.gpu.spans import Span
 from nybble.models.families.settings import DecoderSettings
 from nybble.server.engine.ipc.messages import EngineOptions
@@ -71,8 +72,8 @@ def assert_serves_correctly_but_caches_no_result(runner, folder):
     [
         (
             "gemm/gemv.cu",
-            "STRIP, bias, channel)",
-            "STRIP, nullptr, channel)",
+            "of(scales, bias,",
+            "of(scales, nullptr,",
             "GEMV for 4-bit weights",
         ),
         (
@@ -279,6 +280,12 @@ def test_a_wrong_choice_of_groups_is_seen(plant):
         router = Router(sigmoid=True, groups=groups, shared=True)
         device = open_device("float16-forward", experts=17, top_k=3, router=router)
         assert (routing_error_ratio(device, 9) > 1) == (groups > 1)
+
+
+def test_pooling_passes_at_more_columns_than_threads_and_a_lost_tile_is_seen(plant):
+    assert pool_error_ratio(open_device("float16-forward", hidden=2056)) <= 1
+    plant("common/pool.cu", "first == start ?", "true ?")
+    assert pool_error_ratio(open_device("float16-forward")) > 1
 
 
 def test_graphs_that_disagree_are_dropped(folder, caplog):

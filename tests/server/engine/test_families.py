@@ -74,3 +74,11 @@ def test_a_family_serves_quantizes_and_splits_with_a_packed_cache(tmp_path, fami
         served = served_logprobs(runner)
     assert 0 < divergence(exact, rounded) < 0.5
     assert "int8" in ready.summary.lower() and divergence(rounded, served) < 0.002
+
+
+@pytest.mark.parametrize(("family", "bound"), [("gpt_oss", 0.15), ("glm4_moe", 0.04)])
+def test_sinks_and_half_turned_heads_with_a_cache_of_4_bits(tmp_path, family, bound):
+    folder = write(tmp_path, family)
+    with on_ranks(folder, 1, kv_cache="int4") as (runner, _):
+        served = served_logprobs(runner)
+    assert bound / 4 < divergence(oracle.logprobs(folder, TOKENS), served) < bound
