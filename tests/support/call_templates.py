@@ -61,15 +61,16 @@ TEMPLATES = {
     "tags": template(f"<go>\n<fn={NAME}>\n" + each("<in={{ k }}>\n{{ v }}\n</in>\n") + "</fn>\n</go>", "\n"),
     "key and value": template(f"<go>{NAME}" + each(f"<k>{{{{ k }}}}</k><v>{BARE}</v>") + "</go>"),
     "typed tags": template(
-        f'<fn name="{NAME}">'
+        f'\n<fn name="{NAME}">'
         + each(f'<in name="{{{{ k }}}}" text="{{{{ v is string }}}}">{BARE}</in>')
         + "</fn>",
-        around=("<acts>", "</acts>"),
+        around=("<acts>", "\n</acts>"),
     ),
     "nested tags": template(f"<|act|><{NAME}>{{{{ w(f.arguments) }}}}</{NAME}><|out|>", macros=_XML),
     "python": template(
         f"{NAME}(" + each("{{ k }}={{ ([v] | string)[1:-1] }}", ", ") + ")", ", ", ("<|py|>[", "]<|done|>")
     ),
+    "bare python": template(f"{NAME}(" + each("{{ k }}={{ v | tojson }}", ", ") + ")", ", ", ("[", "]")),
     "literals": template(f"<|act>do:{NAME}{{{{ w(f.arguments) }}}}<act|>", macros=_LITERAL),
     "channels": "{% set last = namespace(name='') %}{{ tools | tojson }}" + CHANNELS,
 }

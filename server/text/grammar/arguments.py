@@ -181,7 +181,8 @@ class _Speller:
         raise _NeedsJson
 
     def _json(self, schema: Json) -> str:
-        """With the definitions that it refers to."""
+        """With the definitions that it refers to, and without notes, so that like parameters share a rule."""
+        schema = {keyword: value for keyword, value in schema.items() if keyword not in _NOTES}
         definitions: dict[str, Json] = {}
         pending: list[object] = [schema]
         while pending:

@@ -80,14 +80,21 @@ def make_grammar(
 
 def _calls(rules: Rules, use: ToolUse, format: ToolFormat, opening: str) -> str:
     """`opening` is the format's, or what is left of it."""
-    options = []
-    for tool in use.tools:
-        head, tail = (rules.pattern(each.replace(NAME, tool.name)) for each in (format.head, format.tail))
-        arguments = arguments_rule(rules, format.arguments, tool, strict=use.required or tool.strict)
-        options.append(f"{head} {arguments} {tail}")
-    call = rules.rule(" | ".join(options))
-    more = f"({rules.pattern(format.between)} {call})*" if use.several and format.between is not None else ""
-    return f"{rules.pattern(opening)} {call} {more} {rules.pattern(format.closing)}"
+
+    def call(lead: str = "") -> str:
+        options = []
+        for tool in use.tools:
+            head, tail = (each.replace(NAME, tool.name) for each in (lead + format.head, format.tail))
+            arguments = arguments_rule(rules, format.arguments, tool, strict=use.required or tool.strict)
+            options.append(f"{rules.pattern(head)} {arguments} {rules.pattern(tail)}")
+        return rules.rule(" | ".join(options))
+
+    any_call = call()
+    # A bracket alone would be taken for the start of free text.
+    first = call(opening) if opening.strip() == "[" else f"{rules.pattern(opening)} {any_call}"
+    several = use.several and format.between is not None
+    more = f"({rules.pattern(format.between or '')} {any_call})*" if several else ""
+    return f"{first} {more} {rules.pattern(format.closing)}"
 
 
 def _text_or_calls(rules: Rules, use: ToolUse) -> str:

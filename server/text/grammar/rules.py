@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ..tools.formats import ID, INDEX, MARKER, SLOT, as_json
+from ..tools.formats import ID, INDEX, SLOT, as_json
 
 JSON_PREFIX = "%json "
 # Runs of whitespace are bounded, or a model could pad forever. These replace any options in the schema
@@ -31,12 +31,12 @@ class Rules:
         self._names: dict[tuple[str, str], str] = {}
 
     def literal(self, text: str) -> str:
-        """Special tokens have no text to a grammar, so they are named by id."""
-        parts: list[str] = []
-        for index, part in enumerate(self._specials.split(text)):
-            plain = filter(None, re.split(f"({MARKER.pattern})", part))
-            parts += [f"<[{self._special[part]}]>"] if index % 2 else map(as_json, plain)
-        return " ".join(parts)
+        """Special tokens have no text to a grammar, so they are named by id.
+
+        The rest is not cut up. The lexer never backtracks, so a short piece would lose to a longer one.
+        """
+        parts = filter(None, self._specials.split(text))
+        return " ".join(f"<[{self._special[p]}]>" if p in self._special else as_json(p) for p in parts)
 
     def pattern(self, pattern: str) -> str:
         """The model fills the slots of a call's id and index."""

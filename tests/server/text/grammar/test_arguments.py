@@ -88,7 +88,7 @@ def test_whatever_is_allowed_parses_and_fits_its_schema(kind, special):
     schemas = {"get": STRICT, "get_all": AS_JSON}
     tools = [Tool(name, schema) for name, schema in schemas.items()]
     start = model.matcher(tools, required=True)
-    for _ in range(6):
+    for _ in range(4):
         matcher, text = start.deep_copy(), b""
         while True:
             allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]

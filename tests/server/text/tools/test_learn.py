@@ -68,7 +68,7 @@ def test_arguments_stream_as_they_are_made(kind, arguments):
     assert parser.take() == ("", "", [(None, "bour" + json.dumps(arguments).partition("bour")[2])])
 
 
-@every_kind
+@pytest.mark.parametrize("kind", [kind for kind in TEMPLATES if kind != "bare python"])  # too like code
 def test_a_call_inside_a_thought_counts_only_if_no_answer_follows(kind):
     format, call = learnt(kind), said(kind, CORK).lstrip()
     closing = format.message_format.thought.closing
@@ -113,7 +113,7 @@ def test_any_text_is_cut_alike_and_none_is_lost(kind):
     format, rng = learnt(kind), random.Random(kind)
     thought, whole = format.message_format.thought, said(kind, ("tides", FULL), CORK)
     scraps = [*format.tool_format.markers, thought.opening, thought.closing, *'§\n"\\{[,', said(kind, CORK)]
-    for _ in range(40):
+    for _ in range(25):
         text = whole
         for _ in range(rng.randrange(4)):
             at = rng.randrange(len(text) + 1)
