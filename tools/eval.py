@@ -139,8 +139,9 @@ def _shared_tokenizer(folders: Sequence[Path], window_tokens: int) -> Tokenizer:
 
 
 def _read_windows(path: Path, tokenizer: Tokenizer, windows: int | None, size: int) -> list[list[int]]:
-    """The text's first tokens, with no special tokens added."""
-    most = windows or DEFAULT_WINDOWS
+    """The text's first tokens, with no special tokens added, but for a BOS that the model needs."""
+    most, opening = windows or DEFAULT_WINDOWS, tokenizer.missing_prefix([]) if tokenizer.needs_bos else []
+    size -= len(opening)
     with path.open("rb") as stored, as_text(path, stored) as file:
         chunks = iter(partial(file.read, size * LONGEST_TOKEN), "")
         ids = tokenizer.encode("".join(chunk for _, chunk in zip(range(most), chunks, strict=False)))
@@ -152,7 +153,7 @@ def _read_windows(path: Path, tokenizer: Tokenizer, windows: int | None, size: i
     rows = len(tokenizer.vocabulary.pieces)
     if (highest := max(ids[: most * size])) >= rows:
         raise NybbleError(f"{path} holds token {highest}, and the model has only {rows}: remove that token")
-    return [ids[first * size : (first + 1) * size] for first in range(min(most, len(ids) // size))]
+    return [opening + ids[n * size : (n + 1) * size] for n in range(min(most, len(ids) // size))]
 
 
 def _compare(

@@ -46,6 +46,21 @@ def test_every_figure_matches_the_oracle(tmp_path, model, evaluate):
     assert result["top1_agreement"] < 1
 
 
+@pytest.mark.parametrize(("family", "opening"), [("gemma4", [317]), ("llama", [])])
+def test_a_gemmas_windows_open_with_bos_though_its_tokenizer_adds_none(model, evaluate, family, opening):
+    write_checkpoint(model, model_type=family)
+    settings = json.loads((path := model / "tokenizer_config.json").read_text())
+    path.write_text(json.dumps(settings | {"bos_token": "<|endoftext|>", "add_bos_token": False}))
+    tokenizer = Tokenizer(model, vocab_size=320, stop_ids=())
+    assert tokenizer.missing_prefix([5]) == opening  # as for a raw prompt, and for calibration
+    result = json.loads(evaluate("--windows", 2, "--window-tokens", 9, "--dtype", "float32", "--json").stdout)
+    bodies = np.reshape(tokenizer.encode(TEXT)[: 2 * (9 - len(opening))], (2, -1))
+    windows = [opening + body for body in bodies.tolist()]
+    scores = [oracle.logprobs(model, window)[np.arange(8), window[1:]] for window in windows]
+    assert result["scored_tokens"] == 16
+    assert result["perplexity"] == pytest.approx(np.exp(-np.mean(scores)), rel=1e-4)
+
+
 def test_with_no_reference_it_gives_perplexity_over_the_windows_that_there_are(evaluate):
     printed = evaluate().stdout
     assert "1022 tokens scored, in 2 windows of 512" in printed

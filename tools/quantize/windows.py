@@ -64,7 +64,7 @@ def from_text(name: str, tokenizer: Tokenizer, sizes: Sizes) -> Calibration:
 
 
 def first_windows(path: Path, tokenizer: Tokenizer, count: int, length: int) -> Windows:
-    """End to end from the start of the text, as `nybble eval` takes them, though that adds no BOS."""
+    """End to end from the start of the text, as `nybble eval` takes them, though that seldom adds BOS."""
     body = _body(tokenizer, length)
     ids = _tokens(path, read_corpus(path, tokenizer.template, blank_lines=True), tokenizer, count * body)
     if len(ids) < count * body:

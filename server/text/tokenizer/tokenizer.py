@@ -31,6 +31,8 @@ class Tokenizer:
         settings = read_settings(folder)
         with reading(path := find_file(folder, settings)):
             loaded = load(path, settings, vocab_size)
+        # Gemma's output is nonsense without BOS, though the tokenizer of Gemma 4's chat models adds none.
+        self.needs_bos = (settings.family or "").startswith("gemma")
         built_in = _family_template(settings, loaded)
         default = settings.chat_template or (built_in.source if built_in else None)
         own = with_tool_use(default, settings.tool_use_template)
@@ -105,6 +107,8 @@ class Tokenizer:
         bare, processed = self.encode("a"), self._compiled.encode("a").ids
         prefix = processed[: processed.index(bare[0])] if bare else processed
         bos = self._ids_of(bos_token)
+        if self.needs_bos:
+            return prefix or bos
         if settings.config.add_bos_token is False and prefix == bos:
             return []
         return bos if settings.config.add_bos_token and not prefix else prefix
