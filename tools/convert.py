@@ -42,6 +42,7 @@ from .options import model_format_flag
 
 SHARD_BYTES = 2 << 30
 CHUNK_VALUES = 1 << 24  # checked for NaN and infinity at a time
+CLIP_BOUNDS = (".input_min", ".input_max", ".output_min", ".output_max")  # in Gemma 4's towers; may be ±inf
 
 
 @click.command()
@@ -92,6 +93,7 @@ def convert(
             deque((each for block in weights.layer(index) for each in block.all_matrices()), maxlen=0)
         weights.embedding()
         weights.head()
+        weights.per_layer()
     stored = config.quantization or config.dtype
     shown = click.format_filename(dst_path)
     click.echo(f"Wrote {shown}: {config.family}, {stored}, {size / 1e6:,.1f} MB. It serves at any --tp.")
@@ -177,7 +179,8 @@ def _shards(tensors: Iterable[StoredTensor]) -> list[list[StoredTensor]]:
 
 def _checked(tensor: StoredTensor) -> np.ndarray[Any, Any]:
     values = tensor.array()
-    for start in range(0, values.size if tensor.dtype in FLOATS else 0, CHUNK_VALUES):
+    is_checked = tensor.dtype in FLOATS and not tensor.name.endswith(CLIP_BOUNDS)
+    for start in range(0, values.size if is_checked else 0, CHUNK_VALUES):
         finite(tensor, values.reshape(-1)[start : start + CHUNK_VALUES])
     return values
 

@@ -38,6 +38,14 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+def test_a_skipped_tower_is_kept_with_its_infinite_bounds(convert, out, tmp_path):
+    model, name = write_checkpoint(tmp_path / "gemma", model_type="gemma4"), "model.audio_tower.a.input_min"
+    path = model / "model.safetensors"
+    save_file(load_file(path) | {name: np.array(-np.inf, np.float32)}, path)
+    assert convert(model=model).exit_code == 0
+    assert load_file(out / "model.safetensors")[name].tolist() == -np.inf
+
+
 def test_the_copy_stands_alone_with_the_same_tensors(convert, source, out, tmp_path, monkeypatch):
     (snapshot := tmp_path / "snapshot").mkdir()
     for path in source.iterdir():  # as in the hub's cache

@@ -17,7 +17,11 @@ from nybble.tools.quantize.job import quantize
 from support import oracle
 
 WINDOWS = np.random.default_rng(0).integers(300, size=(3, 40), dtype=np.int32)
-CARRIED = ("model.audio_tower.conv.weight", "model.language_model.layers.3.self_attn.k_norm.weight")
+CARRIED = {
+    "model.audio_tower.conv.weight": np.ones(128, np.float16),
+    "model.audio_tower.conv.input_max": np.array(np.inf, np.float16),
+    "model.language_model.layers.3.self_attn.k_norm.weight": np.ones(128, np.float16),
+}
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +29,7 @@ def source(tmp_path_factory, edit):
     """Every token takes every expert, so that no near tie in the router adds to a loss."""
     folder = tmp_path_factory.mktemp("model")
     write_checkpoint(folder, model_type="gemma4", **GEMMA4_WHOLE | {"num_experts": 2})
-    edit(folder, lambda tensors: tensors.update({name: np.ones(128, np.float16) for name in CARRIED}))
+    edit(folder, lambda tensors: tensors.update(CARRIED))
     return folder
 
 
