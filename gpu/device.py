@@ -50,6 +50,7 @@ class Capacity:
     quantized_inputs: int = 0  # the most that a matmul quantizes for one token, over all of its experts
     batch_invariant: bool = False  # whether a row's bits must not depend on the other rows of its step
     pools: bool = False  # whether a step's result is an embedding for each slot: see `Device.pool`
+    sandwiched: bool = False  # whether the model needs `sandwich_norm` or `softcap`
     delta_key_heads: int = 0  # of a gated delta net, if the model has one
     delta_value_heads: int = 0  # a multiple of them
     gated_attention: bool = False  # see `Device.attend`

@@ -202,6 +202,7 @@ def capacity_of(
         quantized_inputs=max(inputs) if any_format or config.quantizes_input else 0,
         batch_invariant=batch_invariant,
         pools=config.pooling is not None,
+        sandwiched=bool(config.softcap) or any(block.output_norm for block in config.blocks),
         delta_key_heads=len(delta_net.key_heads) if delta_net else 0,
         delta_value_heads=len(delta_net.value_heads) if delta_net else 0,
         gated_attention=attention.gated,

@@ -79,9 +79,9 @@ class CardInfo(DeviceInfo):
 
     def sources(self, needs: KernelNeeds) -> list[Source]:
         """Start-up loads these, and `nybble compile` builds them in advance."""
-        card, dtype = self.card, needs.dtype
-        shapes, fuses = needs.capacity.attention, needs.capacity.experts > 0
-        found = sources(dtype, needs.formats, shapes, card.shared_bytes, needs.kv_bits, experts=fuses)
+        card, dtype, shapes = self.card, needs.dtype, needs.capacity.attention
+        fuses, sandwiched = needs.capacity.experts > 0, needs.capacity.sandwiched
+        found = sources(dtype, needs.formats, shapes, card.shared_bytes, needs.kv_bits, fuses, sandwiched)
         found += delta_net_sources(dtype) if needs.capacity.delta_value_heads else []
         found += [POOL] if needs.capacity.pools else []
         if needs.encoder_head_sizes:

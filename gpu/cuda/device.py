@@ -36,7 +36,7 @@ from .mixture import FusedMixture, MixtureProblem, mixture_sources
 from .pool import pool
 from .records import PackedMatrix, Repacker, gather_source, repack_source
 from .sampling import SAMPLING_SOURCES, Sampler
-from .sandwich import SOFTCAP, sandwich_norm, softcap
+from .sandwich import SOFTCAP, sandwich_norm, sandwich_source, softcap
 from .tuning import Tuning
 from .variants import variants
 
@@ -51,6 +51,7 @@ def sources(
     shared_bytes: int,
     kv_bits: Iterable[int] = (PLAIN,),
     experts: bool = True,
+    sandwiched: bool = True,
 ) -> list[Source]:
     """Every kernel that one rank may need. Sizes are arguments and not macros, so this set is small.
 
@@ -68,8 +69,9 @@ def sources(
         found += [repack_source(dtype, format), gather_source(dtype, format)]
         found += [source_of(format.input_kernel, dtype)] if format.input_kernel else []
     found += [source_of("common/reorder", dtype), ROUTE, COMBINE]
-    found += [source_of(f"common/{name}", dtype) for name in ("add_norm", "sandwich_norm", "join")]
-    return [*found, SOFTCAP, *SAMPLING_SOURCES]
+    found += [source_of(f"common/{name}", dtype) for name in ("add_norm", "join")]
+    found += [sandwich_source(dtype), SOFTCAP] if sandwiched else []
+    return [*found, *SAMPLING_SOURCES]
 
 
 class KernelDevice:
@@ -96,10 +98,8 @@ class KernelDevice:
         self.empty, self.zeros, self.scratch = memory.empty, memory.zeros, memory.scratch
         self.write, self.read, self.start_read = memory.write, memory.read, memory.start_read
         self.reorder, self.join = partial(reorder, kernels), partial(join, kernels)
-        self.sandwich_norm, self.softcap = (
-            partial(sandwich_norm, kernels, self.dtype),
-            partial(softcap, kernels),
-        )
+        self.sandwich_norm = partial(sandwich_norm, kernels, self.dtype)
+        self.softcap = partial(softcap, kernels)
         self.attend, self.attend_latent = self.attention.attend, self.attention.attend_latent
         self.matmul_heads = partial(matmul_heads, kernels)
         self.sample = Sampler(kernels, memory, capacity).sample

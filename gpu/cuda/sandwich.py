@@ -8,9 +8,14 @@ import numpy as np
 
 from ..norm import MAX_SANDWICH_WIDTH, Norm, Sandwich
 from .array import Array, expect
+from .compiler import Source
 from .kernel import Kernels, source_of
 
 SOFTCAP, SOFTCAP_THREADS = source_of("common/softcap", np.dtype(np.float32)), 256
+
+
+def sandwich_source(dtype: np.dtype[Any]) -> Source:
+    return source_of("common/sandwich_norm", dtype)
 
 
 def sandwich_norm(
@@ -28,7 +33,7 @@ def sandwich_norm(
     assert hidden <= MAX_SANDWICH_WIDTH
     expect(partial, (sandwich.branches * rows, hidden), np.float32)
     partial_gain, beside_gain = sandwich.branch_gains or (None, None)
-    kernels[source_of("common/sandwich_norm", dtype)].launch(
+    kernels[sandwich_source(dtype)].launch(
         (rows,),
         partial=partial,
         bias=bias,

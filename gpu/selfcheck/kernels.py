@@ -130,7 +130,8 @@ def _common_cases(device: Device, model: ModelUses, routed_rows: int) -> Iterato
     yield Case("gather, or the repacking before it,", gather)
     release_pages(model.embedding_source.data)
     yield Case("add_norm", partial(add_norm_error_ratio, device))
-    yield Case("sandwich_norm or softcap", partial(sandwich_error_ratio, device))
+    if device.capacity.sandwiched:
+        yield Case("sandwich_norm or softcap", partial(sandwich_error_ratio, device))
     yield Case("reorder or join", partial(columns_error_ratio, device))
     if device.capacity.experts:
         yield Case("the routing to experts", partial(routing_error_ratio, device, routed_rows))

@@ -24,11 +24,8 @@ def sandwich_error_ratio(device: Device) -> float:
 
 
 def _results(on: Device) -> list[NDArray[Any]]:
-    rng, hidden, place = (
-        np.random.default_rng(0),
-        min(on.capacity.hidden, MAX_SANDWICH_WIDTH),
-        partial(upload, on),
-    )
+    rng, place = np.random.default_rng(0), partial(upload, on)
+    hidden = min(on.capacity.hidden, MAX_SANDWICH_WIDTH)
     bias, *gains = map(place, rng.uniform(0.5, 1.5, (5, hidden)).astype(np.float32))
     residual, out = place(rng.standard_normal((ROWS, hidden), np.float32)), on.empty((ROWS, hidden), on.dtype)
     one, two = Sandwich(Norm(gains[0], 0.5)), Sandwich(Norm(gains[0], 0.5), 0.75, (gains[1], gains[2]))

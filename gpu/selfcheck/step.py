@@ -35,8 +35,9 @@ def gather_error_ratio(device: Device, embedding: Matrix, source: Weight) -> flo
     with device.scratch():
         tables = upload_tables(device, np.array([[*tokens[:-1], 0]]), np.zeros((1, 1)))
         residual = device.empty((3, source.inputs), np.float32)
-        device.gather(upload_batch(device, [span], device.attention_work, 1), tables, embedding, residual)
-        got = device.read(residual)
+        batch = upload_batch(device, [span], device.attention_work, 1)
+        device.gather(batch, tables, embedding, residual, scale=-1.0)  # which rounds nothing
+        got = -device.read(residual)
         entered = (device.read(tables.pages).item(), *device.read(tables.tokens)[0])
     if entered != (7, *tokens):
         return np.inf

@@ -58,9 +58,8 @@ def _heads(settings: DecoderSettings, layer: int, kind: str) -> tuple[int, int]:
     elif kind == FULL:
         size_key = "global_head_dim"
         kv_key = "num_global_key_value_heads" if settings.flag("attention_k_eq_v") else kv_key
-    if (
-        size := json.count(size_key, 512 if size_key != "head_dim" else settings.head_size)
-    ) not in HEAD_SIZES:
+    size = json.count(size_key, settings.head_size if size_key == "head_dim" else 512)
+    if size not in HEAD_SIZES:
         raise json.fault(size_key, " or ".join(map(str, HEAD_SIZES)))
     if settings.heads % (kv_heads := json.count(kv_key, settings.kv_heads)):
         raise json.fault(kv_key, f"a divisor of num_attention_heads, {settings.heads}")

@@ -17,10 +17,7 @@ from ..checkpoint.json_file import JsonSettings
 from ..rope import read_layer_rope, read_rope
 
 MAX_LAYERS = MAX_EXPERTS = 1024
-ACTIVATIONS = {
-    Epilogue.SWIGLU: ("silu", "swish"),
-    Epilogue.GEGLU: ("gelu_pytorch_tanh", "gelu_new"),
-}  # synonyms
+ACTIVATIONS = {Epilogue.SWIGLU: ("silu", "swish"), Epilogue.GEGLU: ("gelu_pytorch_tanh", "gelu_new")}
 QKV, QKVO = ("q", "k", "v"), ("q", "k", "v", "o")
 
 
@@ -107,9 +104,8 @@ class DecoderSettings:
         """A layer whose blocks have a norm on their outputs too."""
         if self.hidden > MAX_SANDWICH_WIDTH:
             raise self.json.fault("hidden_size", f"at most {MAX_SANDWICH_WIDTH} for this model_type")
-        return replace(attention, output_norm="attention_output_norm"), replace(
-            mlp, output_norm="mlp_output_norm"
-        )
+        attention = replace(attention, output_norm="attention_output_norm")
+        return attention, replace(mlp, output_norm="mlp_output_norm")
 
     def moe_or_mlp(
         self, expert: GatedMlpConfig, shared: GatedMlpConfig | None = None

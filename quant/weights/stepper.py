@@ -103,10 +103,8 @@ class Stepper:
         device, hidden = self.device, self.config.hidden
         device.write(step.residual, np.ascontiguousarray(rows[:, :hidden]))
         if isinstance(block, PerLayer):
-            own, inputs = (
-                block.config,
-                np.zeros((len(rows), block.config.layers, block.config.width), np.float32),
-            )
+            own = block.config
+            inputs = np.zeros((len(rows), own.layers, own.width), np.float32)
             inputs[:, own.layer] = per_layer_inputs(self._model, own, rows[:, hidden].astype(np.intp))
             device.write(step[own.inputs], inputs.reshape(len(rows), -1))
         elif isinstance(block, Attention) and block.config.shares_kv:  # any queries will do to fill the cache

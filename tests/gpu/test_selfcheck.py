@@ -119,8 +119,8 @@ def test_the_full_check_finds_a_fault_in_a_larger_tile(folder, plant, caplog):
         ("common/reorder.cu", "(order)[pair]", "(order)[pair / 2]", "reorder"),
         ("common/join.cu", "pair.y, up.y", "pair.y, up.x", "join"),
         ("common/add_norm.cu", "if (bias)", "if (!bias)", "add_norm"),
-        ("common/sandwich_norm.cu", "x.add(update, scale)", "x.add(update)", "sandwich_norm"),
         ("common/gather.cu", "channel = token - first,", "channel = (token - first) / 2 * 2,", "gather"),
+        ("common/gather.cu", "scales[channel] : factor", "scales[channel] : 1", "gather"),
         ("sampling/sample_score.cu", "+ logit * 0", "+ 0.001f", "sampling"),
         ("sampling/sample_draw.cu", "key_of(distance) <= so_far.cutoff &&", "", "sampling"),
     ],
@@ -129,6 +129,25 @@ def test_a_wrong_kernel_with_no_replacement_stops_the_server(folder, plant, file
     plant(file, right, wrong)
     with pytest.raises(DeviceError, match=f"{named}.* differs from NumPy .* will not start"):
         start(folder)
+
+
+@pytest.mark.parametrize(
+    ("file", "right", "wrong"),
+    [
+        ("common/sandwich_norm.cu", "x.add(update, scale)", "x.add(update)"),
+        ("common/softcap.cu", "(2 / cap)", "(1 / cap)"),
+    ],
+)
+def test_a_wrong_sandwich_norm_or_softcap_stops_a_model_that_uses_them(folder, plant, file, right, wrong):
+    plant(file, right, wrong)
+    with pytest.raises(DeviceError, match=r"sandwich_norm or softcap differs from NumPy .* will not start"):
+        start(write_checkpoint(folder.with_name("gemma"), model_type="gemma3_text", group_size=128))
+
+
+def test_another_model_neither_builds_nor_checks_them(folder, plant):
+    plant("common/sandwich_norm.cu", "x.add(update, scale)", "does not compile")
+    plant("common/softcap.cu", "(2 / cap)", "does not compile")
+    start(folder)
 
 
 def hybrid_beside(folder):
