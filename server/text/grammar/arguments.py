@@ -14,7 +14,7 @@ from typing import Any
 
 from ..tools.formats import KEY, Pairs, Tags, Tool, as_json
 from ..tools.schema_types import parameter_types, resolve, types_of
-from .rules import Rules, json_expression
+from .rules import LarkRules, json_expression
 
 Json = dict[str, Any]
 
@@ -31,7 +31,7 @@ class _NeedsJson(Exception):
     pass
 
 
-def arguments_rule(rules: Rules, syntax: Pairs | Tags | None, tool: Tool, *, strict: bool) -> str:
+def arguments_rule(rules: LarkRules, syntax: Pairs | Tags | None, tool: Tool, *, strict: bool) -> str:
     """If not `strict`, the tool's schema is no more than a hint, and may be invalid."""
     parameters = tool.parameters or {}
     schema = _closed(parameters) if strict else {"type": "object"}
@@ -65,7 +65,7 @@ def _loosened(parameters: Json) -> Json:
 
 
 class _Speller:
-    def __init__(self, rules: Rules, syntax: Pairs | Tags, root: Json, tool: str) -> None:
+    def __init__(self, rules: LarkRules, syntax: Pairs | Tags, root: Json, tool: str) -> None:
         self._rules, self._syntax, self._root, self._tool = rules, syntax, root, tool
         self._values = 0
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..tools.formats import MARKER, NAME, SLOT, MessageFormat, Thinking, ToolFormat, ToolUse, as_json, words
 from .arguments import arguments_rule
-from .rules import Rules, json_expression
+from .rules import LarkRules, json_expression
 
 # For llguidance's `LLParserLimits`. Its own would stop an answer at an object with 500 optional properties.
 MATCHER_LIMITS: Mapping[str, Any] = {"max_items_in_row": 40_000, "step_max_items": 400_000}
@@ -58,7 +58,7 @@ def make_grammar(
     """None if the model may write anything. Reasoning, which comes first, is never constrained."""
     if not answer and not (use and (use.required or any(tool.strict for tool in use.tools))):
         return None
-    rules, message = Rules(special_markers or {}), message or MessageFormat()
+    rules, message = LarkRules(special_markers or {}), message or MessageFormat()
     options = [_calls(rules, use, format, format.opening) for format in use.format.enforced] if use else []
     if not (use and use.required):
         text = rules.constrained(answer.expression, answer.tool) if answer else "TEXT"
@@ -78,7 +78,7 @@ def make_grammar(
     )
 
 
-def _calls(rules: Rules, use: ToolUse, format: ToolFormat, opening: str) -> str:
+def _calls(rules: LarkRules, use: ToolUse, format: ToolFormat, opening: str) -> str:
     """`opening` is the format's, or what is left of it."""
 
     def call(lead: str = "") -> str:
@@ -97,7 +97,7 @@ def _calls(rules: Rules, use: ToolUse, format: ToolFormat, opening: str) -> str:
     return f"{first} {more} {rules.pattern(format.closing)}"
 
 
-def _text_or_calls(rules: Rules, use: ToolUse) -> str:
+def _text_or_calls(rules: LarkRules, use: ToolUse) -> str:
     """The model chooses, but once it has begun what the parser takes for a call, it must make one."""
     format = use.format
     opening = SLOT.split(format.opening)[0].strip()

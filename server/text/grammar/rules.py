@@ -19,7 +19,7 @@ def json_expression(schema: Mapping[str, Any]) -> str:
     return JSON_PREFIX + as_json({**schema, **_JSON_OPTIONS})
 
 
-class Rules:
+class LarkRules:
     """Each method returns an expression, and records any rules that it needs."""
 
     def __init__(self, special_markers: Mapping[str, int]) -> None:

@@ -36,7 +36,7 @@ class Call(NamedTuple):
     arguments: str  # a JSON object or a piece of one, as the model wrote it if it wrote JSON
 
 
-class Start(NamedTuple):
+class CallStart(NamedTuple):
     """A way to begin a run of calls. One that prose could also have needs proof after the calls."""
 
     format: ToolFormat
@@ -57,25 +57,25 @@ class Run:
 
 
 @lru_cache(64)
-def starts_of(format: ToolFormat, enforced: bool) -> tuple[list[Start], list[Start]]:
+def starts_of(format: ToolFormat, enforced: bool) -> tuple[list[CallStart], list[CallStart]]:
     """Those at the start of the answer, and those after prose."""
     if enforced:
-        own = [Start(each, each.opening) for each in format.enforced]
+        own = [CallStart(each, each.opening) for each in format.enforced]
         return own, [start for start in own if start.opening and start.lead]
     first, later = [], []
     for each in (format, *format.variants):
-        first.append(Start(each, each.opening))
+        first.append(CallStart(each, each.opening))
         like_code = isinstance(each.arguments, Pairs) and not _is_marked(each.opening)
-        later.append(Start(each, each.opening, ("end",) if like_code else ()))
+        later.append(CallStart(each, each.opening, ("end",) if like_code else ()))
         if not first[-1].lead and each.between:
-            later.append(Start(each, each.between))
+            later.append(CallStart(each, each.between))
     for each in (format, *format.variants):  # with the opening marker missing
         if marker := MARKER.match(each.opening.lstrip()):
             rest = marker.string[marker.end() :]
             sure = _is_marked(rest + each.head)
-            first.append(Start(each, rest, () if sure else ("marker", "end")))
+            first.append(CallStart(each, rest, () if sure else ("marker", "end")))
             if sure or MARKER.search(each.closing):
-                later.append(Start(each, rest, () if sure else ("marker",)))
+                later.append(CallStart(each, rest, () if sure else ("marker",)))
     return first, [start for start in later if start.lead]
 
 
@@ -113,7 +113,7 @@ class CallReader:
             self._given.append((name, [arguments]))
             self.whole += 1
 
-    def run(self, starts: Sequence[Start], *, hold: bool = False) -> Reading[Run]:
+    def run(self, starts: Sequence[CallStart], *, hold: bool = False) -> Reading[Run]:
         """From the first of the starts that fits. Calls are given out as they are read, unless it `hold`s."""
         scanner = self._scanner
         for start in starts:

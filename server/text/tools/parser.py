@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from ..stops import StopStrings
-from .calls import Call, CallReader, Start, starts_of
+from .calls import Call, CallReader, CallStart, starts_of
 from .formats import MessageFormat, Thinking, ToolUse, words
 from .scanner import Reading, Scanner
 
@@ -172,5 +172,5 @@ class MessageParser:
             self._content.append(markers)
 
     @staticmethod
-    def _fitting(starts: list[Start], first: str) -> list[Start]:
+    def _fitting(starts: list[CallStart], first: str) -> list[CallStart]:
         return [start for start in starts if start.lead[0] == first]
