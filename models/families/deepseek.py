@@ -29,6 +29,9 @@ def _deepseek(settings: DecoderSettings) -> list[Layer]:
         if json.count(key, size) != size:
             raise json.fault(key, str(size))
     settings.attention()  # refuses a window
+    for scaling in map(json.section, ("rope_scaling", "rope_parameters")):
+        if settings.rope.kind not in ("default", "yarn") and scaling.number("mscale_all_dim", 0):
+            raise scaling.fault("mscale_all_dim", f"0 with {settings.rope.kind} scaling: it belongs to yarn")
     plain, rank = _size(json, "qk_nope_head_dim", LATENT), None
     if "q_lora_rank" in json:
         rank = _size(json, "q_lora_rank", settings.hidden)

@@ -72,6 +72,7 @@ def test_an_empty_config_has_the_defaults_of_transformers(tmp_path, name, sizes)
         ({"v_head_dim": 1024}, "v_head_dim is 1024, expected at most 512"),
         ({"q_lora_rank": 8192}, "q_lora_rank is 8192, expected at most 7168"),
         ({"sliding_window": 100}, "sliding_window is 100, expected null"),
+        ({"rope_scaling": YARN | {"type": "linear"}}, "mscale_all_dim is 1.1, expected 0 with linear"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5, expected 1"),
     ],
 )
