@@ -13,7 +13,7 @@ import numpy as np
 from ....gpu.attention import AttentionShape
 from ....gpu.backend import GPU
 from ....gpu.cuda.device import KernelDevice
-from ....gpu.cuda.wide_attention import WIDE_SHARED_BYTES, wide_sources
+from ....gpu.cuda.wide_attention import QUERIES, WIDE_SHARED_BYTES, wide_sources
 from ....gpu.driver import Driver
 from ....gpu.kv_cache import KV_BITS, PLAIN
 from ....gpu.selfcheck.attention import Feature, attention_error_ratio
@@ -26,7 +26,7 @@ from ..shapes import half_types
 from ..whole_models import batch_invariance, model_against_cpu, quantized_kv
 
 SHAPES = {
-    "Gemma 4 31B": AttentionShape(32, 4, 512),
+    "Gemma 4 26B-A4B": AttentionShape(16, 2, 512),
     "GLM-4.7-Flash": AttentionShape(20, 1, 576, latent=512),
     "DeepSeek-V3": AttentionShape(128, 1, 576, latent=512),
 }
@@ -37,6 +37,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "deepseek_v3": {"model_type": "deepseek_v3", "num_hidden_layers": 2, "first_k_dense_replace": 2},
 }
 STAND_INS = {"heads of 512": AttentionShape(2, 1, 512), "a latent": AttentionShape(3, 1, 576, latent=512)}
+SHORT_CONTEXT = 140  # three pages, which go round the ring
 
 
 def checks(target: Target) -> Iterator[Check]:
@@ -50,11 +51,12 @@ def checks(target: Target) -> Iterator[Check]:
     yield Check("compile", compile_without_spills, card, wanted)
     for half, (name, shape) in product(half_types(card), (SHAPES if target.on_gpu else STAND_INS).items()):
         build = Build(driver, half, replace(RAGGED, rows=rows, attention=(shape,)))
-        yield build.compare(f"{name}: attention", attention_errors, context)
+        yield build.compare(f"{name}: a long decode", _long_decode_errors, context)
         yield build.compare(f"{name}: drafts and norms", _feature_errors)
-        if shape.heads > 64:  # its blocks run as the others' do
+        if shape.group > QUERIES:  # a token has two items, which run as the others' do
             continue
-        for bits, tokens in (*((bits, 1) for bits in KV_BITS), (PLAIN, 40)):
+        yield build.compare(f"{name}: attention", attention_errors, SHORT_CONTEXT)
+        for bits, tokens in (*((bits, 1) for bits in KV_BITS), (PLAIN, 12)):
             phase = f"split {'prefill' if tokens > 1 else 'decode'} on {bits}-bit pages"
             prepare = partial(split_attention, bits=bits, context=context, tokens=tokens)
             yield Check(f"{name}: repeats of {phase}, {half.name}", repeat, build, prepare, repeats)
@@ -72,6 +74,12 @@ def small_wide_errors(driver: Driver, half: np.dtype[Any]) -> Errors:
         f"{name}, {bits}-bit pages": attention_error_ratio(device, spans, work, bits, shape=shape)
         for (shape, name), bits in product(enumerate(STAND_INS), (PLAIN, 4))
     }
+
+
+def _long_decode_errors(device: KernelDevice, context: int) -> Errors:
+    """On a card it has more splits than queries, except with 128 heads. One merge serves every format."""
+    spans = [Span(0, context, context + 1, 0)]
+    return {f"{PLAIN}-bit pages": attention_error_ratio(device, spans, device.attention_work, PLAIN)}
 
 
 def _feature_errors(device: KernelDevice) -> Errors:
