@@ -144,7 +144,8 @@ class Layer:
             )
             sharpness = max(self.scale * 512**0.5, 1)
             allowed = 16 * sharpness * unit * wanted.std(axis=1, keepdims=True)
-            # A packed key is rounded twice more, and its score's error is in proportion to the output.
+            # A packed key is rounded when it is dequantized, and again when its centre is added. That moves
+            # its score, and so its value's share of the output. The largest outputs are mostly one value.
             assert_close(outputs[own], wanted, allowed + 2 * (self.bits < 16) * unit * abs(wanted))
             if self.appends:
                 self.forget(before, slot, start, stop)

@@ -133,6 +133,13 @@ def test_other_kinds_of_model(tmp_path, backend, kind):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_latent_attention(tmp_path, backend):
+    folder = write_checkpoint(tmp_path, model_type="deepseek_v3", num_hidden_layers=1)
+    assert ways_that_differ(start(folder, backend, batch_invariant=True, kv_cache="int4")) == []
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("arch", [75, 86])
 def test_other_cards(tmp_path, arch):
     runner = start(write_checkpoint(tmp_path, **MODEL), "emulator", arch=arch, batch_invariant=True)

@@ -115,6 +115,7 @@ def test_the_batch_size_does_not_change_the_accuracy(model, options, made, tmp_p
 
 
 HYBRID = {"model_type": "qwen3_5_moe", "num_hidden_layers": 2, "num_experts_per_tok": 4}
+LATENT = {"model_type": "deepseek_v3"}
 SHAPES = {
     **{
         name: {"model_type": name, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
@@ -122,6 +123,7 @@ SHAPES = {
         for name in FAMILIES
     },
     "biases": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "dtype": "bfloat16"},
+    "queries with no latent": {"model_type": "deepseek_v3", "q_lora_rank": None, "attention_bias": True},
     "odd": {
         "hidden_size": 96,
         "intermediate_size": 160,
@@ -171,6 +173,7 @@ def test_dead_channels_and_empty_groups_give_finite_scales(method, options, tmp_
         ("rtn", {}),
         ("smooth", {}),
         *(pytest.param(method, HYBRID, marks=pytest.mark.exhaustive) for method in ("awq", "smooth")),
+        *(pytest.param(method, LATENT, marks=pytest.mark.exhaustive) for method in ("awq", "smooth")),
     ],
 )
 def test_cupy_and_the_kernels_do_as_well_as_numpy(method, config, options, tmp_path, monkeypatch):
