@@ -8,6 +8,7 @@ import pytest
 
 from nybble.gpu.cuda import nvrtc, sampling, tiling
 from nybble.gpu.cuda.attention import attention_build
+from nybble.gpu.cuda.attention_wgmma import wgmma_build
 from nybble.gpu.cuda.compare import compare_source
 from nybble.gpu.cuda.compiler import SAME_CODE, SOURCE_FOLDER, Compiler, Source, usage
 from nybble.gpu.cuda.delta_net import SCAN, SCAN_SHARED_BYTES, delta_net_sources
@@ -37,6 +38,11 @@ CARD_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 90: 227, 100: 227, 120: 99, 89: 99}
 CARD_KIB |= {87: 163, 88: 99, 103: 227, 107: 227, 110: 227, 121: 99}  # from CCCL's arch_traits.h
 TARGETS = [arch for arch in CARD_KIB if arch not in SAME_CODE]
 FP16, BF16 = DTYPES
+CASES = [
+    (arch, dtype)
+    for arch, dtype in product(TARGETS, DTYPES)
+    if arch in nvrtc.architectures() and (arch >= 80 or dtype == FP16)
+]
 # What `make test` builds with each major version of NVRTC. `.ci/run` and `make test-all` build the rest.
 # The "common" variants are those for heads of 128 and groups of 128. The "scaled" are FP8, FP4 and INT8.
 USUAL = {
@@ -51,9 +57,21 @@ BUILDS = [
         id=f"sm_{case[0]}-{case[1]}-{part}",
         marks=() if case in USUAL.get((nvrtc.version()[0], part), ()) else pytest.mark.exhaustive,
     )
-    for case in product(TARGETS, DTYPES)
+    for case in CASES
     for part in ("common", "other", "scaled")
-    if case[0] in nvrtc.architectures() and (case[0] >= 80 or case[1] == FP16)
+]
+# CI builds heads of 80 and 96 for these targets only. Its formats are the three of 96, and 16 bits of 80.
+NARROW_IN_CI = {(75, FP16), (86, BF16), (90, BF16), (120, BF16)}
+NARROW_BUILDS = [
+    pytest.param(
+        *case,
+        head,
+        bits,
+        id=f"sm_{case[0]}-{case[1]}-{head}-{bits}",
+        marks=[pytest.mark.builds] if case in NARROW_IN_CI and (head == 96 or bits == 16) else [],
+    )
+    for case in CASES
+    for head, bits in product((80, 96), (16, 8, 4))
 ]
 
 
@@ -102,6 +120,20 @@ def test_every_variant_builds_without_spills_and_fits_the_card(arch, dtype, part
 @pytest.mark.builds
 @pytest.mark.parametrize(("source", "shared_bytes"), hopper_cases(*DTYPES))
 def test_so_do_hoppers_and_nothing_disturbs_their_products(source, shared_bytes):
+    check_hopper_build(source, shared_bytes)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("arch", "dtype", "head", "bits"), NARROW_BUILDS)
+def test_so_do_those_for_heads_of_80_and_96(arch, dtype, head, bits):
+    build = attention_build(dtype, head, bits, SHARED_BYTES[arch])
+    sizes = {build.decode: build.decode_shared_bytes, build.prefill: build.prefill_shared_bytes}
+    check_builds(arch, [build.append, *sizes], sizes)
+    if arch == 90:
+        check_hopper_build(*wgmma_build(dtype, head, bits))
+
+
+def check_hopper_build(source, shared_bytes):
     """The compiler itself refuses a build whose products the assembler has serialised."""
     check_builds(90, [source], {source: shared_bytes})
     code = disassemble(Compiler(90).compile(source))
