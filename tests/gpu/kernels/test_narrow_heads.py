@@ -59,3 +59,13 @@ def test_on_wgmma(kind, size, monkeypatch):
     device = open_device(kind, sms=132, heads=3, kv_heads=1, head_size=size)
     check(device, [(0, 2), (250, 300)], 3, 1, size, prefill_wave=3, normed=True)
     assert "attention_prefill_wgmma" in device.driver.counters.by_kernel()
+
+
+@RARELY
+def test_packed_pages_on_wgmma_and_then_in_decode(monkeypatch):
+    """Heads of 96 in 4 bits have three chunks, and the kernels read chunks in pairs."""
+    monkeypatch.setenv("NYBBLE_WGMMA", "1")
+    bench = Bench(HOPPER[2], 4, 3, 1, 96, window=100)
+    bench.check_output([(0, 62), (0, 200)], prefill_wave=3)
+    bench.check_output([(62, 63), (200, 201)], wave=4)
+    assert "attention_prefill_wgmma" in bench.device.driver.counters.by_kernel()
