@@ -41,9 +41,7 @@ class ModelUses:
     matmuls: Sequence[MatmulUse]
     embedding: Matrix
     embedding_source: Weight
-    attention: Sequence[
-        tuple[int, Feature]
-    ]  # each kind of layer's index in `Capacity.attention`, and features
+    attention: Sequence[tuple[int, Feature]]  # each kind of layer, by its index in `Capacity.attention`
 
 
 class Case(NamedTuple):
@@ -174,11 +172,8 @@ def _attention_cases(device: KernelDevice, bits: int, shape: int, thorough: bool
     short = [Span(0, 700, 701, 0) if thorough else Span(0, 200, 201, 0)]
     recomputed = 10 if work.recurrent_tokens else 0
     drafts = [Span(0, 61 - recomputed, 66, 0, drafts=(0,) * 4)]  # across the end of a page
-    for spans, own in (
-        (short, work.with_waves(wave=1)),
-        (short, work),
-        (drafts, work),
-    ):  # round the ring; split
+    unsplit = work.with_waves(wave=1)  # so that one block goes round its ring
+    for spans, own in ((short, unsplit), (short, work), (drafts, work)):
         decode = partial(compare, spans, own, bits, normed=spans is drafts)
         yield Case(f"attention_decode on {pages}", decode, use_prefill)
 
