@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ... import NybbleError
+from ...gpu.attention import AttentionShape
 from ...gpu.cpu.attention import whole_heads
 from ...gpu.cpu.matmul import rms_norm
 from ...gpu.device import Device, Norm, upload_batch, upload_tables
@@ -16,6 +17,8 @@ from ...gpu.latent_cache import LATENT, TURNED
 from ...gpu.spans import Span, pages_for
 from ...gpu.tables import Tables
 from ...gpu.trace import TracedCall
+from ...models.blocks.attention import AttentionConfig
+from ...models.config import ModelConfig
 from ...models.decoder import Decoder
 from ...models.sharding import Shard
 
@@ -26,12 +29,12 @@ Channels = NDArray[np.float64]  # [kv_heads][head_size]
 
 @dataclass(frozen=True, slots=True)
 class KvStatistics:
-    """Of one layer. The first position is apart: it is an attention sink, and its key is an outlier."""
+    """Of one cache. The first position is apart: it is an attention sink, and its key is an outlier."""
 
     first_key: Channels
     key_mean: Channels
     key_variance: Channels
-    query_power: Channels  # the mean square, over the queries that share a KV head
+    query_power: Channels  # the mean square, over the queries of every layer that reads a KV head
     value_power: Channels
 
     def stacked(self) -> NDArray[np.float64]:
@@ -92,29 +95,47 @@ def _latent_heads(device: Device, call: TracedCall) -> NDArray[np.float64]:
     return np.hstack([absorbed, latents, latents]).reshape(len(kv), -1, LATENT).astype(np.float64)
 
 
+def _readers(config: ModelConfig) -> list[int]:
+    """For each KV cache, how many layers attend over it."""
+    counts: list[int] = []
+    latest = {}
+    for block in config.blocks:
+        if isinstance(block, AttentionConfig):
+            if not block.shares_kv:
+                latest[block.shape] = len(counts)
+                counts.append(0)
+            counts[latest[block.shape]] += 1
+    return counts
+
+
 def _moments(decoder: Decoder, texts: Sequence[Sequence[int]], skip: int) -> list[NDArray[np.float64]]:
     """Each qkv channel's mean and mean square, over equally long texts less their first `skip` tokens."""
     device, length = decoder.device, len(texts[0])
     shapes = [block.shape for block in decoder.config.attention_blocks]
     moments = [np.zeros((2, shape.qkv_heads, shape.head_size)) for shape in shapes]
+    readers = _readers(decoder.config)
     chunk, slot_pages = min(CHUNK_TOKENS, decoder.capacity.rows), pages_for(length)
     work = device.attention_work.whole_prefills()
 
     def run(spans: Sequence[Span], tables: Tables) -> None:
         wanted = np.concatenate([np.arange(span.start, span.stop) for span in spans]) >= skip
-        caches = iter(zip(shapes, moments, strict=True))
+        caches = iter(zip(shapes, moments, readers, strict=True))
+        owned: dict[int, tuple[AttentionShape, NDArray[np.float64], int]] = {}
 
         def observe(call: TracedCall) -> None:
-            if (
-                call.operation == "attend" and call.arguments[2].shape != call.arguments[-1].shape
-            ):  # or it shares
-                (shape, sums), norm = next(caches), call.enqueue.keywords["norm"]
+            if call.operation == "attend":
+                qkv, cache, out = (call.arguments[index] for index in (2, 4, 5))
+                if qkv.shape != out.shape:  # a row of queries alone reads an earlier layer's cache
+                    owned[id(cache)] = next(caches)
+                (shape, sums, layers), norm = owned[id(cache)], call.enqueue.keywords["norm"]
                 norm = norm and Norm(device.read(norm.gain), norm.epsilon)
-                qkv, _ = whole_heads(shape, device.read(call.arguments[2]).astype(np.float32), norm)
-                rows = qkv[wanted].astype(np.float64).reshape(-1, *sums.shape[1:])
-                sums += rows.sum(axis=0), np.square(rows).sum(axis=0)
+                heads, _ = whole_heads(shape, device.read(qkv).astype(np.float32), norm)
+                rows = heads.reshape(len(heads), -1, shape.head_size)[wanted].astype(np.float64)
+                added = np.stack([rows.sum(axis=0), np.square(rows).sum(axis=0)])
+                added[:, : shape.heads] /= layers
+                sums[:, : rows.shape[1]] += added
             elif call.operation == "attend_latent":
-                (_, sums), rows = next(caches), _latent_heads(device, call)[wanted]
+                (_, sums, _), rows = next(caches), _latent_heads(device, call)[wanted]
                 sums[..., :LATENT] += rows.sum(axis=0), np.square(rows).sum(axis=0)
             call.enqueue()
 

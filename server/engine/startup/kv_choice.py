@@ -70,7 +70,7 @@ def describe(name: KvCacheName, kv: KvChoice, plain_type: str) -> str:
 def _statistics(
     decoder: Decoder, options: EngineOptions, shards: Sequence[Shard], group: ProcessGroup
 ) -> list[KvStatistics]:
-    """Any change to a file of the checkpoint gathers them anew, and so does a damaged entry."""
+    """Any change to the checkpoint's files or overrides gathers them anew, and so does a damaged entry."""
     folder, device = Path(options.folder).resolve(), decoder.device
     paths = (path for path in sorted(folder.iterdir()) if path.is_file())
     files = [(path.name, path.stat().st_size, path.stat().st_ctime_ns) for path in paths]
@@ -80,6 +80,7 @@ def _statistics(
         (PASSAGE.read_bytes(), PASSAGE_TOKENS, OPENERS),
         folder,
         files,
+        options.hf_overrides,
         options.random_weights,
         options.batch_invariant,  # its bits must not depend on what ran here before
         device.description,
