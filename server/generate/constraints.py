@@ -26,7 +26,7 @@ def token_limits(
     processor.check_ids(allowed, "allowed_token_ids")
     if not all(sampling.bad_words):
         raise RequestError("A bad word cannot be empty.", param="bad_words")
-    texts = (text for word in sampling.bad_words for text in (word, f" {word}"))
+    texts = (text for word in sampling.bad_words for text in _spellings(word))
     spellings = dict.fromkeys(tuple(processor.tokenizer.encode(text)) for text in texts)
     banned = {*sampling.bad_token_ids, *(ids[0] for ids in spellings if len(ids) == 1)}
     biases = {**request.logit_bias, **dict.fromkeys(banned, BANNED)}
@@ -37,6 +37,12 @@ def token_limits(
         raise RequestError("Every one of `allowed_token_ids` is banned.", param="allowed_token_ids")
     words = tuple(ids for ids in spellings if len(ids) > 1 and banned.isdisjoint(ids))
     return biases, TokenRules(array("i", allowed).tobytes(), words)
+
+
+def _spellings(word: str) -> tuple[str, ...]:
+    """At the start of a text, and after a space."""
+    bare = word.lstrip(" ") or word
+    return bare, f" {bare}"
 
 
 def thinking_budget(tokens: int, opening: str, end: str, tokenizer: Tokenizer) -> ThinkingBudget:

@@ -110,7 +110,7 @@ class GenerationRequest:
     # How the answer is drawn, and where it ends
     sampling: SamplingParams = field(default_factory=SamplingParams)
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    constraint: Constraint | None = None  # a JSON schema or a regular expression
+    constraint: Constraint | None = None  # a JSON schema, a regular expression or a grammar
     stops: Sequence[str] = ()
     max_tokens: int | None = None  # None is to the end of the session
     clamp_max_tokens: bool = False  # a limit that does not fit the session is cut to fit, and not refused

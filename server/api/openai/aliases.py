@@ -79,7 +79,7 @@ def _thinking(given: Thinking | bool) -> Json:
 
 
 def _structured(name: str) -> dict[str, Alias]:
-    return _format(name, formats.StructuredOutputs, partial(formats.structured_format, name))
+    return {name: Alias(formats.StructuredOutputs, partial(formats.structured_fields, name))}
 
 
 LIMITS = ("max_new_tokens", "max_output_tokens", "n_predict")
@@ -108,6 +108,7 @@ ALIASES = {
     **_format("response_format", Json, formats.canonical_format),
     **_format("guided_json json_schema", Json | str, formats.schema_format),
     **_format("guided_regex regex", str, formats.regex_format),
+    **_format("guided_grammar", str, formats.grammar_format),
     **_format("guided_choice", formats.Alternatives, formats.choice_format),
     **_structured("structured_outputs"),
     **_structured("guided_decoding"),

@@ -10,7 +10,7 @@ from msgspec import Meta
 from ...generate.errors import RequestError, unsupported
 from ...generate.request import Json
 from ...http.body import read_object
-from ...text.grammar.lark import Constraint, json_constraint, regex_constraint
+from ...text.grammar.lark import Constraint, grammar_constraint, json_constraint, regex_constraint
 
 MAX_ALTERNATIVES = 4096
 MAX_ALTERNATIVE_CHARACTERS = 256 << 10  # of them all
@@ -41,17 +41,23 @@ class RegexFormat(msgspec.Struct, tag="regex_schema"):
     regex_schema: Annotated[str, Meta(min_length=1)]
 
 
-ResponseFormat = TextFormat | JsonObjectFormat | JsonSchemaFormat | RegexFormat
+class GrammarFormat(msgspec.Struct, tag="grammar"):
+    grammar: Annotated[str, Meta(min_length=1)]  # Lark or GBNF
 
 
-def constraint_of(format: ResponseFormat | None) -> Constraint | None:
+ResponseFormat = TextFormat | JsonObjectFormat | JsonSchemaFormat | RegexFormat | GrammarFormat
+
+
+def constraint_of(format: ResponseFormat | None, whitespace: str | None = None) -> Constraint | None:
     match format:
         case JsonObjectFormat(schema):
-            return json_constraint(schema or {"type": "object"})
+            return json_constraint(schema or {"type": "object"}, whitespace=whitespace)
         case JsonSchemaFormat(given):
-            return json_constraint(given.schema)
+            return json_constraint(given.schema, whitespace=whitespace)
         case RegexFormat(pattern):
             return regex_constraint(pattern)
+        case GrammarFormat(text):
+            return grammar_constraint(text)
     return None
 
 
@@ -69,10 +75,6 @@ class StructuredOutputs(msgspec.Struct):
     disable_additional_properties: bool | None = None
 
 
-_REFUSED = ("grammar", "structural_tag")
-_REFUSED_FOR_JSON = ("whitespace_pattern", "disable_any_whitespace", "disable_additional_properties")
-
-
 def schema_format(schema: Json | str) -> Json:
     """SGLang takes a schema only as a string."""
     try:
@@ -86,26 +88,35 @@ def regex_format(pattern: str) -> Json:
     return {"type": "regex_schema", "regex_schema": pattern}
 
 
+def grammar_format(text: str) -> Json:
+    return {"type": "grammar", "grammar": text}
+
+
 def choice_format(alternatives: list[str]) -> Json:
     if sum(map(len, alternatives)) > MAX_ALTERNATIVE_CHARACTERS:
         raise ValueError(f"The choices may have {MAX_ALTERNATIVE_CHARACTERS} characters in all.")
     return regex_format("|".join(text.translate(_ESCAPES) for text in alternatives))
 
 
-def structured_format(name: str, given: StructuredOutputs) -> Json | None:
-    """`name` is that of the field."""
-    is_json = given.json is not None or given.json_object
-    for key in (*_REFUSED, *(_REFUSED_FOR_JSON if is_json else ())):
-        if getattr(given, key):
-            raise unsupported(f"{name}.{key}", "Give only `json`, `regex`, `choice` or `json_object`.")
+def structured_fields(name: str, given: StructuredOutputs) -> Json:
+    """Our own fields for it. `name` is the one that it was sent under."""
+    if given.structural_tag:
+        raise unsupported(f"{name}.structural_tag", "Use `grammar`, or tools with `strict`.")
+    if given.disable_additional_properties and given.json is not None:
+        remedy = "Set `additionalProperties` to false in the schema."
+        raise unsupported(f"{name}.disable_additional_properties", remedy)
     formats = [
         *([schema_format(given.json)] if given.json is not None else ()),
         *([regex_format(given.regex)] if given.regex else ()),
         *([choice_format(given.choice)] if given.choice else ()),
+        *([grammar_format(given.grammar)] if given.grammar else ()),
     ]
     if len(formats) > 1 or (formats and given.json_object and given.json is None):
         raise ValueError("It can ask for only one format.")
-    return formats[0] if formats else {"type": "json_object"} if given.json_object else None
+    return {
+        "response_format": formats[0] if formats else {"type": "json_object"} if given.json_object else None,
+        "guided_whitespace_pattern": "" if given.disable_any_whitespace else given.whitespace_pattern,
+    }
 
 
 def canonical_format(given: Json) -> Json | None:

@@ -50,6 +50,7 @@ class GenerationFields(SamplingParams, kw_only=True):
     stop: Stop | Stops = ""
     min_new_tokens: Count = 0
     response_format: ResponseFormat | None = None
+    guided_whitespace_pattern: str | None = None  # between the tokens of a JSON format
     logit_bias: Annotated[dict[str, Bias], Meta(max_length=MAX_BIASES)] = field(default_factory=dict)
     priority: Priority = 0
     cache_salt: Salt = ""
@@ -68,7 +69,7 @@ class GenerationFields(SamplingParams, kw_only=True):
         return GenerationRequest(
             sampling=sampling,
             logit_bias=biases,
-            constraint=constraint_of(self.response_format),
+            constraint=constraint_of(self.response_format, self.guided_whitespace_pattern),
             stops=[self.stop] if isinstance(self.stop, str) else self.stop,
             priority=self.priority,
             cache_salt=self.cache_salt.encode(),

@@ -49,10 +49,6 @@ def _has_logprobs(request: Struct, value: Any) -> bool:
     return asked is not None and asked is not False
 
 
-def _has_format(request: Struct, value: Any) -> bool:
-    return getattr(request, "response_format", None) is not None
-
-
 def has_images(request: Struct, value: Any) -> bool:
     if not isinstance(request, ChatRequest | TokenizeRequest):
         return isinstance(request, ChatFields)  # another API's, which may have some in a stored item
@@ -71,7 +67,7 @@ _everywhere = partial(_rules, matters=lambda request, value: True)  # on the rou
 
 _CHAT = "Use /v1/chat/completions."
 _FILTERS = "Use `temperature`, `top_k`, `top_p`, `min_p` and the penalties."
-_FORMAT = "Use `response_format`."
+_FORMAT = "Use `response_format`, or `structured_outputs.grammar`."
 
 _PROMPT = {
     **_everywhere("do_preprocess parse_special", True),
@@ -115,8 +111,7 @@ _SAMPLING = {
     **_rules("use_beam_search watermark watermarking", False),
     **_rules("logits_processors custom_logit_processor", "", []),
     **_rules("best_of n_cmpl", 1, remedy="Use `n`.", matters=_differs_from_n),
-    **_rules("grammar ebnf guided_grammar structural_tag", "", remedy=_FORMAT),
-    **_rules("guided_whitespace_pattern", matters=_has_format),
+    **_rules("grammar ebnf structural_tag", "", remedy=_FORMAT),
 }
 _ENDING = {
     **_rules("request_output_len", remedy="Use `max_tokens`."),

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..tools.formats import MARKER, NAME, SLOT, MessageFormat, Thinking, ToolFormat, ToolUse, as_json, words
 from .arguments import arguments_rule
-from .rules import LarkRules, json_expression
+from .rules import GRAMMAR_PREFIX, LarkRules, json_expression
 
 # For llguidance's `LLParserLimits`. Its own would stop an answer at an object with 500 optional properties.
 MATCHER_LIMITS: Mapping[str, Any] = {"max_items_in_row": 40_000, "step_max_items": 400_000}
@@ -16,7 +16,7 @@ MATCHER_LIMITS: Mapping[str, Any] = {"max_items_in_row": 40_000, "step_max_items
 
 @dataclass(frozen=True, slots=True)
 class Constraint:
-    """A schema or pattern from a client, as a Lark expression. It is not yet known to be valid."""
+    """A schema, pattern or grammar from a client, as a Lark expression. It is not yet known to be valid."""
 
     expression: str
     tool: str | None = None  # whose parameters it is
@@ -38,8 +38,16 @@ class Grammar:
         )
 
 
-def json_constraint(schema: Mapping[str, Any], tool: str | None = None) -> Constraint:
-    return Constraint(json_expression(schema), tool)
+def json_constraint(
+    schema: Mapping[str, Any], tool: str | None = None, whitespace: str | None = None
+) -> Constraint:
+    """`whitespace` is a pattern for what may stand between the tokens of JSON."""
+    return Constraint(json_expression(schema, whitespace), tool)
+
+
+def grammar_constraint(text: str) -> Constraint:
+    """In Lark or GBNF."""
+    return Constraint(GRAMMAR_PREFIX + as_json(text))
 
 
 def regex_constraint(pattern: str) -> Constraint:

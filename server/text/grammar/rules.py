@@ -9,14 +9,21 @@ from typing import Any
 from ..tools.formats import ID, INDEX, SLOT, as_json
 
 JSON_PREFIX = "%json "
-# Runs of whitespace are bounded, or a model could pad forever. These replace any options in the schema
-# itself, which could switch its own keywords off.
-_JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": r"[ \t\n]{1,40}"}}
+GRAMMAR_PREFIX = "%grammar "  # and a client's grammar, quoted. Only the worker reads it, and replaces it.
+OPTIONS_KEY = "x-guidance"
+# Runs of whitespace are bounded, or a model could pad forever.
+_WHITESPACE = r"[ \t\n]{1,40}"
 _SLOTS = {ID: "/[a-zA-Z0-9]{9}/", INDEX: "/[0-9]{1,4}/"}
 
 
-def json_expression(schema: Mapping[str, Any]) -> str:
-    return JSON_PREFIX + as_json({**schema, **_JSON_OPTIONS})
+def json_expression(schema: Mapping[str, Any], whitespace: str | None = None) -> str:
+    """Our options replace any in the schema itself, which could switch its own keywords off."""
+    options = (
+        {"whitespace_flexible": False}
+        if whitespace == ""
+        else {"whitespace_pattern": whitespace or _WHITESPACE}
+    )
+    return JSON_PREFIX + as_json({**schema, OPTIONS_KEY: options})
 
 
 class LarkRules:

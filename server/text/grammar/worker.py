@@ -19,13 +19,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from ...orphans import die_with_parent
 from .check import CompileResult
 from .formula import Unenforceable
 from .lark import MATCHER_LIMITS, json_constraint
 from .rewrite import MAX_OPTIONAL, TooWide, rewrite
-from .rules import JSON_PREFIX
+from .rules import GRAMMAR_PREFIX, JSON_PREFIX, OPTIONS_KEY, json_expression
 from .scalars import LlguidanceError
 
 STACK_BYTES = 1 << 20  # less than any thread of the engine has, so what would overflow there does so here
@@ -36,6 +37,7 @@ MAX_REWRITTEN_CHARACTERS = 1 << 20
 NEEDS_REWRITING = re.compile(
     "Unimplemented keys|Unknown format|oneOf constraints|min/maxProperties|circular ref"
 )
+GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 
 
 class _ByteTokenizer:
@@ -68,6 +70,8 @@ class ConstraintCompiler:
 
     def _supported(self, expression: str) -> str:
         """The expression itself, if llguidance supports it, or else an equivalent schema."""
+        if expression.startswith(GRAMMAR_PREFIX):
+            expression = self._nested(json.loads(expression.removeprefix(GRAMMAR_PREFIX)))
         is_schema = expression.startswith(JSON_PREFIX)
         if is_schema and expression.count('":') > MAX_OPTIONAL:
             self._check_width(expression)
@@ -78,6 +82,22 @@ class ConstraintCompiler:
         if error:
             raise LlguidanceError(error)
         return expression
+
+    def _nested(self, grammar: str) -> str:
+        """A client's grammar, with names of its own. It must parse alone, or a brace could get out."""
+        try:
+            lark = gbnf_to_lark(grammar) if GBNF_RULE.search(grammar) else grammar
+        except Exception as error:  # the converter raises several kinds, and bare ones
+            raise Unenforceable(f"it is not valid GBNF: {error}") from None
+        alone = json.dumps(
+            {"grammars": [{"lark_grammar": lark}]}
+        )  # or text that opens with { is read as this
+        failed, messages = LLMatcher.validate_grammar_with_warnings(
+            alone, self._tokenizer, limits=self._limits
+        )
+        if failed:
+            raise LlguidanceError(messages[0])
+        return f"%lark {{\n{lark}\n}}"
 
     def _check_width(self, expression: str) -> None:
         """llguidance would find an object too wide only in the middle of an answer."""
@@ -90,7 +110,8 @@ class ConstraintCompiler:
 
     def _rewritten(self, expression: str) -> str:
         schema = json.loads(expression.removeprefix(JSON_PREFIX))
-        return json_constraint(rewrite(schema, self._matcher)).expression
+        whitespace = schema[OPTIONS_KEY].get("whitespace_pattern", "")
+        return json_expression(rewrite(schema, self._matcher), whitespace)
 
     def _error(self, expression: str) -> str:
         with ThreadPoolExecutor(1) as thread:  # for its small stack

@@ -175,8 +175,11 @@ REFUSED = {
     "logprob_token_ids": ([1], []),
     "top_logprobs_num": (3, 0),
     "return_hidden_states": (True, False),
-    "structured_outputs": ({"grammar": "root ::= a"}, {}),
-    "guided_decoding": ({"json": SCHEMA, "disable_any_whitespace": True}, {"disable_any_whitespace": True}),
+    "structured_outputs": ({"structural_tag": "{}"}, {}),
+    "guided_decoding": (
+        {"json": SCHEMA, "disable_additional_properties": True},
+        {"disable_additional_properties": True},
+    ),
 }
 
 
@@ -196,7 +199,6 @@ async def test_what_is_not_honoured_is_refused_unless_it_is_neutral(post, asked,
         ({"repeat_last_n": 64}, {}, {"repeat_penalty": 1.1}),
         ({"samplers": ["top_k", "temperature"]}, {"temperature": 0}, {}),
         ({"return_tokens_as_token_ids": True}, {}, {"logprobs": True}),
-        ({"guided_whitespace_pattern": " "}, {}, FORMATTED),
         ({"mm_processor_kwargs": {"max_pixels": 9}}, {}, {"messages": [user(part(noise(8, 8)))]}),
         ({"max_dynamic_patch": 1}, {}, {"messages": [user(part(noise(8, 8)))]}),
     ],

@@ -4,7 +4,8 @@ from array import array
 
 import pytest
 
-from nybble.server.engine.ipc.messages import NO_TOKEN_ERROR, Output, ThinkingBudget, Token
+from nybble.server.engine.grammar import GrammarBackend, GrammarMatcher
+from nybble.server.engine.ipc.messages import NO_TOKEN_ERROR, Output, ThinkingBudget, Token, TokenBytes
 
 USER, SAID = {"role": "user", "content": "XY"}, {"role": "assistant", "content": "Z "}
 CHAT, COMPLETION = {"messages": [USER]}, {"prompt": "XYZ"}
@@ -86,6 +87,7 @@ async def test_allowed_tokens_and_words_of_several_tokens(client, engine, sent):
     assert request.rules.bad_words == ((*b"YZ",), (*b" YZ",)) and list(request.logit_bias) == [ord("X")]
     assert array("i", request.rules.allowed).tolist() == [5, 9]
     assert (await sent(COMPLETION | {"bad_words": ["X"]})).rules is None
+    assert (await sent(COMPLETION | {"bad_words": [" YZ"]})).rules.bad_words == request.rules.bad_words
     engine.say(b"", "error", error=NO_TOKEN_ERROR)
     await client.plain(COMPLETION, 400)
 
@@ -163,3 +165,56 @@ async def test_prompt_logprobs(client, engine, serve_checkpoint, more):
 )
 async def test_refusals(client, body, param):
     assert (await client.plain(body, 400))["error"]["param"] == param
+
+
+def is_whole_answer(grammar, text):
+    """As the engine reads the grammar."""
+    backend = GrammarBackend(TokenBytes([bytes([byte]) for byte in range(256)], [], 256))
+    each = GrammarMatcher(backend.tokenizer, grammar, frozenset())
+    assert not each.error
+    for byte in text.encode():
+        if not (
+            backend.masks([(each, ())])[0, byte // 32] >> byte % 32 & 1 and each.matcher.consume_token(byte)
+        ):
+            return False
+    return each.matcher.is_accepting()
+
+
+SUMS = """
+    root ::= term ("+" term)*  # a comment }
+    term ::= small_number | "(" root ")"
+    small_number ::= [0-9]
+"""
+NAMED_AS_OURS = '?start: TEXT rule_1\nrule_1: "}" | "{" rule_1\nTEXT: /[ab]/\n%ignore " "  // a comment'
+PAIR = {"properties": {"a": {"const": 1}}, "required": ["a"], "type": "object"}
+REWRITTEN = PAIR | {"not": {"required": ["b"]}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "good", "bad"),
+    [
+        ({"guided_grammar": SUMS}, "1+(2+3)", "1+(2"),
+        ({"structured_outputs": {"grammar": NAMED_AS_OURS}}, "a { }", "c{}"),
+        ({"structured_outputs": {"json": PAIR, "disable_any_whitespace": True}}, '{"a":1}', '{"a": 1}'),
+        ({"structured_outputs": {"json": REWRITTEN, "whitespace_pattern": ""}}, '{"a":1}', '{"a": 1}'),
+        ({"guided_json": REWRITTEN, "guided_whitespace_pattern": r"[\t]?"}, '{"a":\t1}', '{"a": 1}'),
+        ({"guided_json": PAIR, "guided_whitespace_pattern": " ?"}, '{"a": 1}', '{"a":  1}'),
+    ],
+)
+async def test_grammars_and_whitespace(sent, serve_checkpoint, fields, good, bad):
+    serve_checkpoint(THINKING)
+    grammar = (await sent(CHAT | fields)).grammar
+    for thought in ("", "<think>Hm</think>\n\n"):
+        assert is_whole_answer(grammar, thought + good) and not is_whole_answer(grammar, thought + bad)
+
+
+async def test_a_bad_grammar_is_refused_before_the_engine_sees_it(client):
+    for grammar, reason in {
+        "root ::= missing": "not valid GBNF",
+        "root ::= " + "(" * 5000: "not valid GBNF",
+        "start: missing": "missing",
+        'start: "a"\n}\nother: %lark {\nstart: "b"': "cannot be enforced",
+        '{"grammars": [{"lark_grammar": "start: /a/"}]}': "cannot be enforced",
+        "x" * 300_000: "too large",
+    }.items():
+        assert reason in (await client.plain(CHAT | {"guided_grammar": grammar}, 400))["error"]["message"]
