@@ -30,7 +30,9 @@ class RuleMasks:
         """Clear bits in the mask for the next token, and in the one after each draft."""
         budget = self._rules.thinking
         if budget and len(answer) >= budget.tokens and choice not in self._done_thinking:
-            self._done_thinking |= set() if self._is_thinking(budget, answer) else {choice}
+            may_yet_open = budget.opening.startswith(self._text(answer))
+            if not (may_yet_open or self._is_thinking(budget, answer)):
+                self._done_thinking.add(choice)
         for count, words in enumerate(masks.view(np.uint32)):
             tokens = [*answer, *drafts[:count]] if count else answer
             spent = budget and len(tokens) >= budget.tokens and choice not in self._done_thinking
@@ -54,8 +56,11 @@ class RuleMasks:
 
     def _is_thinking(self, budget: ThinkingBudget, tokens: Sequence[int]) -> bool:
         """By their text, since a model may spell a marker with other tokens than the tokenizer would."""
-        text = b"".join(self._pieces[token] for token in tokens)
-        return text.lstrip().startswith(budget.opening) and budget.end not in text
+        text = self._text(tokens)
+        return text.startswith(budget.opening) and budget.end.lstrip() not in text
+
+    def _text(self, tokens: Sequence[int]) -> bytes:
+        return b"".join(self._pieces[token] for token in tokens).lstrip()
 
 
 def _next_of(marker: Sequence[int], tokens: Sequence[int]) -> int:

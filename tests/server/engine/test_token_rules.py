@@ -78,3 +78,11 @@ def test_rules_go_with_a_grammar_and_beside_one():
     texts = [text_of(token.id for output in outputs[n] for token in output.tokens) for n in range(4)]
     assert texts == ["q" * 9, "zzzz+-777", "z+-777", "ab"]
     assert outputs[4][-1].error == NO_TOKEN_ERROR
+
+
+def test_a_thought_that_opens_after_its_budget_is_ended_too():
+    """White space may come first, and the marker may be spelt in more tokens than the tokenizer would use."""
+    loop = StepLoop(FakeRunner(Limits(6, SESSION, 16, 64, 16)), pieces=PIECES)
+    rules = rules_of("abz7", budget=1, opening="ab")
+    outputs = drain(loop, Generate(0, [1], 99, grammar='start: "ab" /z*/ "+-7"', rules=rules))
+    assert text_of(token.id for output in outputs[0] for token in output.tokens) == "ab+-7"
