@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Literal
 
@@ -38,3 +39,13 @@ def start_log(kind: LogFormat, prefix: str = "", level: int = logging.INFO) -> N
         if isinstance(handler.formatter, LogFormatter):
             handler.setFormatter(LogFormatter(kind, prefix))
     logging.getLogger("nybble").setLevel(level)
+
+
+def error_in(line: str) -> str | None:
+    """The reason, if this is the line with which a server gives up."""
+    if line.startswith("Error: "):
+        return line.removeprefix("Error: ")
+    with suppress(ValueError):
+        if isinstance(record := json.loads(line), dict) and record.get("level") == "ERROR":
+            return str(record.get("message"))
+    return None

@@ -84,6 +84,8 @@ def make_server(access: Access | None = None, admission: Admission | None = None
         """This document"""
         return document(routes, needs_key=access.needs_key)
 
-    responses = Responses(ResponseStore(os.environ.get(NAME_VARIABLE, "")))
+    responses = Responses(ResponseStore(replica := os.environ.get(NAME_VARIABLE, "")))
     routes = (*ROUTES, *_routes_with_store(responses), _route("/openapi.json", openapi, None, Json))
-    return HttpServer(routes, WEBSOCKET_TYPES, OPENAI, access, admission or Admission())
+    return HttpServer(
+        routes, WEBSOCKET_TYPES, OPENAI, access, admission or Admission(), is_replica=bool(replica)
+    )

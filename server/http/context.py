@@ -16,6 +16,7 @@ from .route import Dialect
 log = logging.getLogger(__name__)
 
 CLIENT_LEFT = 499  # as nginx writes it
+CLIENT_HEADER = "x-forwarded-for"  # which only a replica believes, since its gateway writes it
 
 
 class HttpContext(RequestContext):
@@ -26,7 +27,7 @@ class HttpContext(RequestContext):
         self.id = _as_word(id.strip()) or self.id
         self.status = CLIENT_LEFT
         self.dialect = dialect
-        self._method, self._path, self._client = method, path, client
+        self._method, self._path, self._client = method, path, client and _as_word(client)
 
     def fail(self, error: Exception) -> msgspec.Struct:
         """Record an error and return its body. The message may quote the request, so it is not logged."""

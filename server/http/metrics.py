@@ -6,9 +6,12 @@ prometheus-client only formats the numbers, and is imported at the first scrape.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator
 from itertools import accumulate
 from typing import TYPE_CHECKING
+
+from aiohttp import hdrs
 
 from ...gpu.spans import PAGE_TOKENS
 from ..generate.llm import AsyncLLM
@@ -20,8 +23,27 @@ if TYPE_CHECKING:
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
+class RequestCounts:
+    """By method, route and status. No label is a client's own text, so there are few."""
+
+    def __init__(self) -> None:
+        self._counts = Counter[tuple[str, str, int]]()
+
+    def add(self, method: str, route: str | None, status: int) -> None:
+        self._counts[method if method in hdrs.METH_ALL else "other", route or "none", status] += 1
+
+    def metric(self) -> Metric:
+        from prometheus_client import Metric
+
+        metric = Metric("http_requests", "HTTP requests, by route and status.", "counter")
+        for (method, route, code), count in self._counts.items():
+            labels = {"method": method, "handler": route, "status": f"{code // 100}xx", "code": str(code)}
+            metric.add_sample("http_requests_total", labels, count)
+        return metric
+
+
 class PrometheusCollector:
-    def __init__(self, llm: AsyncLLM, answered: Mapping[tuple[str, str, int], int]) -> None:
+    def __init__(self, llm: AsyncLLM, answered: RequestCounts) -> None:
         self._answered = answered
         self._labels = {"model_name": llm.names[0], "engine": "0"}
         self._engine, self._requests = llm.engine, llm.stats
@@ -41,11 +63,7 @@ class PrometheusCollector:
             metric = Metric(f"vllm:{name}", meaning, kind)
             metric.add_sample(metric.name + "_total" * (kind == "counter"), self._labels | labels, value)
             yield metric
-        metric = Metric("http_requests", "HTTP requests, by route and status.", "counter")
-        for (method, route, code), count in self._answered.items():
-            labels = {"method": method, "handler": route, "status": f"{code // 100}xx", "code": str(code)}
-            metric.add_sample("http_requests_total", labels, count)
-        yield metric
+        yield self._answered.metric()
         metric = Metric("nybble:asyncio_tasks", "Tasks on the front's event loop.", "gauge")
         metric.add_sample(metric.name, {}, len(asyncio.all_tasks()))
         yield metric

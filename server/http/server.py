@@ -5,14 +5,13 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Literal
 
 import msgspec
-from aiohttp import hdrs, typedefs, web
+from aiohttp import typedefs, web
 from aiohttp.http import HttpProcessingError
 
 from ..generate.errors import RequestError
@@ -23,7 +22,7 @@ from . import metrics
 from .access import Access, caller_of
 from .admission import Admission
 from .connections import IDLE_SECONDS, Connections
-from .context import HttpContext
+from .context import CLIENT_HEADER, HttpContext
 from .post import serve_post
 from .route import Dialect, Handler, Route, dialect_at
 from .websocket import WebSocketSession
@@ -51,15 +50,17 @@ class HttpServer:
         dialect: Dialect,
         access: Access,
         admission: Admission,
+        *,
+        is_replica: bool = False,
     ) -> None:
         """`dialect` is for the server's own routes, and for a path that has none."""
         self.llm: AsyncLLM | None = None
         self.admission, self.connections = admission, Connections()
-        self._routes = routes
+        self._routes, self._is_replica = routes, is_replica
         self._dialects = {route.path: route.dialect for route in routes}
         self._websocket_types, self._dialect, self._access = websocket_types, dialect, access
         self._websockets: set[WebSocketSession] = set()
-        self._answered = Counter[tuple[str, str, int]]()  # by method, route and status
+        self._answered = metrics.RequestCounts()
 
     def runner(self) -> web.AppRunner:
         app = web.Application(middlewares=[self._every_request])
@@ -95,7 +96,7 @@ class HttpServer:
         context = request[CONTEXT] = HttpContext(
             request.method,
             request.rel_url.raw_path,
-            request.remote,
+            request.headers.get(CLIENT_HEADER, request.remote) if self._is_replica else request.remote,
             dialect,
             caller_of(request),
             request.headers.get("X-Request-Id", ""),
@@ -113,8 +114,7 @@ class HttpServer:
         except Exception as error:
             return _error_response(request, error)
         finally:
-            method = request.method if request.method in hdrs.METH_ALL else "other"  # labels must be few
-            self._answered[method, route or "none", context.status] += 1
+            self._answered.add(request.method, route, context.status)
             if route not in POLLED or context.status in (401, 403):
                 context.write_log()
 

@@ -17,7 +17,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ...server.api.routes import DIALECTS
+from ...server.api.routes import DIALECTS, ROUTES
 from ...server.generate.errors import RequestError
 from ...server.http import metrics
 from ...server.http.access import Access
@@ -48,6 +48,7 @@ class Gateway:
         self._relay = replicas.options(method_name="relay", stream=True)
         self._intake = RequestIntake()
         self._access = Access(keys or api_keys_from_environment(), origins, host)
+        self._refusals = metrics.RequestCounts()  # its own, which no replica sees
         self._cooldowns: dict[str, float] = {}  # by replica: until when it is tried last
 
     async def answer(self, request: Request, send: Send) -> None:
@@ -68,6 +69,8 @@ class Gateway:
         except ClientDisconnect:
             return
         except RequestError as error:
+            route = next((each.path for each in ROUTES if each.path == path), None)
+            self._refusals.add(request.method, route, error.status)
             body = msgspec.json.encode(dialect.error_body(error))
             response = Response(body, error.status, ERROR_HEADERS.get(error.status), "application/json")
         self._access.add_cors_headers(request, response)
@@ -121,7 +124,8 @@ class Gateway:
                 )
         except (TimeoutError, RayServeException):
             raise RequestError("No replica is running.", status=503) from None
-        return merged_metrics(dict(report for report in reports if isinstance(report, tuple)))
+        expositions = dict(report for report in reports if isinstance(report, tuple))
+        return merged_metrics(expositions, self._refusals.metric())
 
 
 async def asgi_application(scope: Scope, receive: Receive, send: Send) -> None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from ...server.api.responses.store import home_of_id
 from ...server.generate.errors import RequestError
 from ...server.http.access import caller_of
+from ...server.http.context import CLIENT_HEADER
 from ...server.http.upload import check_size, read_in_time
 from .prefix_hashes import prefixes_of
 from .proxied_request import ProxiedRequest, end_to_end_headers
@@ -35,8 +36,10 @@ class RequestIntake:
         if not path.startswith("/"):  # it will be joined to a replica's address
             raise RequestError("The request's target must be a path.")
         body = bytearray()
-        dropped = ("host",) if with_origin else ("host", "origin")
+        dropped = ("host", CLIENT_HEADER) if with_origin else ("host", CLIENT_HEADER, "origin")
         headers = [each for each in end_to_end_headers(request.headers.items()) if each[0] not in dropped]
+        if client := request.scope.get("client"):
+            headers.append((CLIENT_HEADER, client[0]))
         proxied = ProxiedRequest(request.method, f"{path}?{query}" if query else path, headers, body)
         try:
             await read_in_time(request.stream(), body, partial(self._admit, body))

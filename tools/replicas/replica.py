@@ -18,6 +18,7 @@ from yarl import URL
 from ... import NybbleError
 from ...server.api.responses.store import NAME_VARIABLE
 from ...server.http.listener import allow_open_files
+from ...server.log import error_in
 from .loopback import stay_on_loopback
 from .proxied_request import Accepted, Headers, ProxiedRequest, ResponseHead, end_to_end_headers
 from .replica_spec import ReplicaSpec
@@ -130,8 +131,7 @@ class Replica:
                 return ready[1]
             print(line, file=sys.stderr, flush=True)
         status = await self._server.wait()
-        reason = line.removeprefix("Error: ") if line.startswith("Error: ") else f"its status was {status}"
-        raise _failure(reason)
+        raise _failure(error_in(line) or f"its status was {status}")
 
     async def _watch(self) -> None:
         # `wait` would also wait for the log's pipe, which the engine's process shares.

@@ -5,10 +5,14 @@ import logging
 import re
 
 import pytest
+from aiohttp.test_utils import TestClient, TestServer
 from prometheus_client.parser import text_string_to_metric_families
 
 from nybble import __version__
+from nybble.server.api.responses.store import NAME_VARIABLE
+from nybble.server.api.routes import make_server
 from nybble.server.engine.ipc.messages import Output, Stats, Token
+from nybble.server.http.access import Access
 
 SECRET = {"messages": [{"role": "user", "content": "SECRET"}]}
 
@@ -186,3 +190,12 @@ async def test_their_refusals(client):
     assert "either" in (await post(client, "/tokenize", 400, prompt="X", **SECRET))["error"]["message"]
     assert "id 320" in (await post(client, "/detokenize", 400, tokens=[320]))["error"]["message"]
     await post(client, "/detokenize", 404, tokens=[1], model="other")
+
+
+@pytest.mark.parametrize(("replica", "logged"), [("", "127.0.0.1"), ("one", "127.0.0.7")])
+async def test_only_a_replica_believes_a_forwarded_address(monkeypatch, caplog, replica, logged):
+    monkeypatch.setenv(NAME_VARIABLE, replica)
+    caplog.set_level(logging.INFO, "nybble")
+    async with TestClient(TestServer(make_server(Access([])).runner().app)) as session:
+        await session.get("/nowhere", headers={"X-Forwarded-For": "127.0.0.7"})
+    assert f" client={logged} " in caplog.text

@@ -8,6 +8,8 @@ from click.testing import CliRunner
 from prometheus_client.parser import text_string_to_metric_families
 
 from nybble import NybbleError
+from nybble.server.http.metrics import RequestCounts
+from nybble.server.log import error_in
 from nybble.tools.bench.conversations import Turn
 from nybble.tools.bench.routing import row
 from nybble.tools.cli import nybble
@@ -96,3 +98,16 @@ def test_metrics_keep_each_replicas_samples():
 def test_the_benchmarks_row():
     turns = [Turn(0, "a", 100, 0), Turn(0, "a", 200, 64), Turn(1, "a", 100, 64), Turn(1, "b", 240, 0)]
     assert " ".join(row("prefix", turns).split()) == "prefix 20.0% 512 1 of 2 3, 1"
+
+
+def test_the_gateways_own_refusals_are_counted():
+    (counts := RequestCounts()).add("POST", "/v1/completions", 401)
+    (family,) = text_string_to_metric_families(merged_metrics({}, counts.metric()).decode())
+    assert [(each.labels["replica"], each.labels["code"], each.value) for each in family.samples] == [
+        ("gateway", "401", 1)
+    ]
+
+
+def test_why_a_replica_did_not_start_is_read_from_either_kind_of_log():
+    lines = ["Error: no room", '{"level": "ERROR", "message": "no room"}', '{"level": "INFO"}', "Killed", "1"]
+    assert list(map(error_in, lines)) == ["no room", "no room", None, None, None]

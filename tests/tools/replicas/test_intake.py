@@ -78,3 +78,10 @@ async def test_a_stored_response_is_sought_where_it_was_made():
 @pytest.mark.parametrize("path", [b"*", b"@elsewhere.invalid/"])
 async def test_a_target_cannot_change_the_replicas_address(path):
     assert await status_of(intake.RequestIntake(), request(path=path)) == 400
+
+
+async def test_a_replica_is_told_the_clients_address_and_not_its_claim():
+    given = request()
+    given.scope["client"], given.headers["X-Forwarded-For"] = ("127.0.0.7", 1), "claimed"
+    async with intake.RequestIntake().proxied(given) as proxied:
+        assert [value for name, value in proxied.headers if name == "x-forwarded-for"] == ["127.0.0.7"]
