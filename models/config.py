@@ -221,6 +221,16 @@ def for_session(config: ModelConfig, session_len: int | None) -> ModelConfig:
     return replace(config, context=session_len)
 
 
+def check_session(config: ModelConfig, session_len: int | None) -> None:
+    if session_len and not 2 <= session_len <= config.context:
+        raise NybbleError(f"--session-len is {session_len}, and this model takes 2 to {config.context}")
+
+
+def read_stored_config(folder: Path) -> ModelConfig:
+    """For the task that the files themselves name."""
+    return for_task(read_config(folder), folder, "auto", "auto")
+
+
 def for_task(config: ModelConfig, folder: Path, task: str, pooling: str) -> ModelConfig:
     """With `--task` and `--pooling`. An embedding model runs no head, so its files need not have one."""
     if task == "generate" and pooling != "auto":

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -43,20 +44,49 @@ class LaunchOptions:
 
 def fetch(options: LaunchOptions) -> tuple[Path, ModelConfig]:
     """Download the checkpoint if need be, and read its config. A fault in it is then reported only once."""
-    from ..models.checkpoint.quantization import check_model_format
     from ..models.checkpoint.source import resolve_model
-    from ..models.config import for_images, for_task, read_config
+    from ..models.config import for_task, read_config
 
     engine = options.engine
     # On a cluster the nodes that get ranks fetch the weights, and this may not be one of them.
     weights = not engine.random_weights and engine.executor != "ray"
-    folder = resolve_model(engine.folder, weights=weights, cache=options.download_dir)
+    folder = resolve_model(
+        engine.folder, weights=weights, cache=options.download_dir, overrides=engine.hf_overrides
+    )
     config = for_task(read_config(folder, engine.hf_overrides), folder, engine.task, engine.pooling)
-    config = for_images(config, engine.max_image_tokens)
-    check_model_format(engine.model_format, config.quantization)
+    config = _suited(config, engine)
     if engine.random_weights:
         log.info("The weights are random, so every answer will be nonsense")
     return folder, config
+
+
+def _suited(config: ModelConfig, engine: EngineOptions) -> ModelConfig:
+    """The config under the flags. One error names all that the model cannot take."""
+    from ..models.checkpoint.quantization import check_model_format
+    from ..models.config import check_session, for_images, for_session
+    from ..models.sharding import split_model
+
+    faults: list[str] = []
+
+    @contextmanager
+    def noted() -> Iterator[None]:
+        try:
+            yield
+        except NybbleError as error:
+            faults.append(str(error))
+
+    with noted():
+        config = for_images(config, engine.max_image_tokens)
+    with noted():
+        check_model_format(engine.model_format, config.quantization)
+    with noted():
+        check_session(for_session(config, engine.session_len), engine.session_len)
+    if engine.tp > 1:
+        with noted():
+            split_model(config, engine.tp)
+    if faults:
+        raise NybbleError(". ".join(faults))
+    return config
 
 
 async def launch(options: LaunchOptions, fetched: tuple[Path, ModelConfig] | None = None) -> AsyncLLM:

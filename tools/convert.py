@@ -34,7 +34,7 @@ from ..models.checkpoint.readers.base import finite
 from ..models.checkpoint.source import resolve_model
 from ..models.checkpoint.stored_tensor import DTYPES, StoredTensor
 from ..models.checkpoint.tensor_files import INDEX, SINGLE, map_tensors
-from ..models.config import ModelConfig, read_config
+from ..models.config import ModelConfig, read_stored_config
 from ..server.text.templates.choice import TemplateChoice, choose_template
 from ..server.text.tokenizer.chosen import open_tokenizer
 from .convert_folder import files_to_replace, licence_record, staging_folder
@@ -72,7 +72,7 @@ def convert(
     """
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it too removes the staging folder
     choice = choose_template(chat_template)
-    config = read_config(resolve_model(model, weights=False, tokenizer=False))
+    config = read_stored_config(resolve_model(model, weights=False, tokenizer=False))
     _check_flags(config, model_format, group_size)
     with staging_folder(dst_path, overwrite=overwrite) as staging:
         source = resolve_model(model)

@@ -44,7 +44,7 @@ def plan(model: str, as_json: bool, method: Method | None, **flags: Any) -> None
 
     It plans for cards of --gpu-memory-gib; without that, for this machine's, or if it has none, for H100s.
     """
-    folder = resolve_model(model, weights=False, tokenizer=False)
+    folder = resolve_model(model, weights=False, tokenizer=False, overrides=flags["hf_overrides"])
     options = EngineOptions(folder=str(folder), **flags)
     config = config_of(options)
     metadata = metadata_of(options, config)

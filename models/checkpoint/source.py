@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from ... import NybbleError
 from ..config import read_config
@@ -18,7 +19,12 @@ SMALL_FILES = (*SETTINGS_FILES, *VOCABULARIES, *TOKENIZER_SETTINGS, NAMED_TEMPLA
 
 
 def resolve_model(
-    name: str, *, weights: bool = True, tokenizer: bool = True, cache: str | None = None
+    name: str,
+    *,
+    weights: bool = True,
+    tokenizer: bool = True,
+    cache: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
 ) -> Path:
     """The folder itself, or a hub model's folder in `cache` or the hub's own, downloading what it lacks."""
     try:
@@ -42,7 +48,7 @@ def resolve_model(
             f"if {name} is a hub id, run from a place that has no folder {path.parent.name!r}"
         )
     folder = _download(name, SMALL_FILES if weights or tokenizer else SETTINGS_FILES, revision, cache)
-    read_config(folder)  # refuse a model before fetching its weights, not after
+    read_config(folder, overrides)  # refuse a model before fetching its weights, not after
     if (weights or tokenizer) and not any((folder / file).exists() for file in VOCABULARIES):
         _download(name, OTHER_VOCABULARIES, folder.name, cache)
     if weights:

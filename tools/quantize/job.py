@@ -20,7 +20,7 @@ from ...models.checkpoint.json_file import read_json
 from ...models.checkpoint.model_files import licence_files, model_files, read_for_copy
 from ...models.checkpoint.reader import open_weights
 from ...models.checkpoint.source import resolve_model
-from ...models.config import read_config
+from ...models.config import read_stored_config
 from ...quant.weights import calibration, checkpoint, report, survey
 from ...quant.weights.calibration import Calibration
 from ...quant.weights.layerwise import STREAMS, Method, measure_layers, quantize_layers
@@ -36,6 +36,10 @@ from .windows import Sizes, first_windows, from_saved, from_text, trimmed, vocab
 log = logging.getLogger(__name__)
 
 HELD_OUT, LENGTH = 4, 512
+AS_GENERATOR = (
+    "This is an embedding model. The report compares predicted tokens, and not embeddings, "
+    "and text that it writes itself may be poor: prefer --calib-dataset"
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -87,7 +91,7 @@ def quantize(
         if (saved := work.calibration) and _names_own_folder(options.calib_dataset, work_dir):
             options = replace(options, calib_dataset=str(saved))
         folder = _small_files(model)  # so that a wrong size is refused before the weights are fetched
-        group = None if method == "smooth" else survey.choose_group(read_config(folder), group_size)
+        group = None if method == "smooth" else survey.choose_group(read_stored_config(folder), group_size)
         run = _Run(model, options, backend, calibrated=method != "rtn", eval_text=eval_text)
         copied = read_for_copy(run.folder, model_files(run.folder) | licence_files(run.folder))
         needed = survey.output_bytes(run.folder, run.config, run.weights, group)
@@ -125,7 +129,7 @@ def _quantize(
         quantize_layers(stepper, weights, text, work, method, group or 0)
         size = checkpoint.write_the_rest(work.draft, run.folder, copied, config, weights, group)
         seconds, cpu_seconds = time.monotonic() - started[0], time.process_time() - started[1]
-        quantized = open_weights(work.draft, read_config(work.draft))
+        quantized = open_weights(work.draft, read_stored_config(work.draft))
         accuracy = report.measure(stepper, weights, quantized, held_out)
     return QuantizationReport(
         nybble=__version__,
@@ -161,11 +165,13 @@ class _Run:
         eval_text: Path | None = None,
     ) -> None:
         self.folder, self.eval_text = _small_files(model), eval_text
-        self.config = config = read_config(self.folder)
+        self.config = config = read_stored_config(self.folder)
         self._settings = json.dumps(read_json(self.folder / "config.json"), sort_keys=True).encode()
         self._tokenizer = Tokenizer(self.folder, vocab_size=config.vocab_size, stop_ids=())
         self.backend = backend or open_backend(options.device)
         self._sizes, self._given = self._find_text(options, calibrated)
+        if config.pooling:
+            log.info(AS_GENERATOR)
         length, count = self._sizes.length, options.eval_samples or HELD_OUT
         self.eval_windows = first_windows(eval_text, self._tokenizer, count, length) if eval_text else None
         usual = max(1, self.backend.profile.calibration_tokens // length)

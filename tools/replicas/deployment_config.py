@@ -34,7 +34,10 @@ class DeploymentConfig:
             raise NybbleError("Ray chooses each replica's cards: leave --devices out, and give --tp")
         if serve["ssl_keyfile"] and not serve["ssl_certfile"]:
             raise NybbleError("--ssl-keyfile needs --ssl-certfile")
-        serve["typed_model"], serve["model"] = serve["model"], _pinned(serve["model"], serve["tp"])
+        serve["typed_model"], serve["model"] = (
+            serve["model"],
+            _pinned(serve["model"], serve["tp"], serve["hf_overrides"]),
+        )
         choose_template(serve["chat_template"])
         for name in ("chat_template", "ssl_certfile", "ssl_keyfile"):
             if serve[name] and os.path.isfile(serve[name]):  # noqa: PTH113 (it may be too long for a path)
@@ -47,10 +50,10 @@ class DeploymentConfig:
         return EngineOptions(folder=self.serve["model"], **fields)
 
 
-def _pinned(model: str, tp: int) -> str:
+def _pinned(model: str, tp: int, overrides: dict[str, Any] | None) -> str:
     """A name that means the same weights in any working directory, and for a replica that starts later."""
-    folder = resolve_model(model, weights=False, tokenizer=False)
-    split_model(read_config(folder), tp)
+    folder = resolve_model(model, weights=False, tokenizer=False, overrides=overrides)
+    split_model(read_config(folder, overrides), tp)
     if Path(model).expanduser().exists():
         return str(folder.absolute())
     return f"{model.partition('@')[0]}@{folder.name}"  # the hub's cache names a folder after its commit

@@ -25,6 +25,7 @@ UNITS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 KERNELS = "nybble times its own kernels, and uses the fastest"
 GRAPHS = "CUDA graphs are used only if they give the bits of eager steps"
 LOG = "each request has one line in the log, without its text"
+FORMATS = "formats are enforced by llguidance"
 FILES = "the checkpoint is read as transformers reads it"
 
 
@@ -146,9 +147,17 @@ def _pooler(value: str, line: CommandLine) -> None:
 
 
 def _speculation(value: str, line: CommandLine) -> None:
-    if _object(value).get("method") not in ("ngram", "ngram_gpu", "suffix"):
+    config = _object(value)
+    if config.get("method", config.get("model")) not in ("ngram", "ngram_gpu", "suffix"):
         raise NybbleError(SPECULATE)
     line.options.append("--speculate=ngram")
+
+
+def _formats(value: str, line: CommandLine) -> str:
+    changing = ("disable_any_whitespace", "disable_additional_properties", "enable_in_reasoning")
+    if key := next(filter(_object(value).get, changing), None):
+        raise NybbleError(f"{key} cannot be set for the whole server; a request has `structured_outputs`")
+    return FORMATS
 
 
 def _no_effect(reason: str, one: str = "", switches: str = "", many: str = "") -> dict[str, FlagRule]:
@@ -177,6 +186,10 @@ _MODEL = {
     **_each("--pooler-config --override-pooler-config", FlagRule(_pooler)),
     "--limit-mm-per-prompt": FlagRule(_media_limits),
     **_each("--speculative-config -sc", FlagRule(_speculation)),
+    "--spec-method": FlagRule(lambda value, line: _speculation(json.dumps({"method": value}), line)),
+    "--spec-model": refused(SPECULATE),
+    "--spec-tokens": needless("--speculate chooses how many to draft"),
+    "--quantization-config": refused("quantize first, with `nybble quantize`"),
     **_no_effect(
         FILES, "--tokenizer-mode --config-format --model-impl --code-revision --safetensors-load-strategy"
     ),
@@ -240,24 +253,29 @@ _KERNELS = {
         "--enforce-eager",
         "--cudagraph-capture-sizes --cuda-graph-sizes",
     ),
-    **_no_effect(
-        "formats are enforced by llguidance", "--structured-outputs-config --guided-decoding-backend"
-    ),
+    "--structured-outputs-config": FlagRule(_formats),
+    "--guided-decoding-backend": needless(FORMATS),
+    "--additional-config": needless("it is for the plug-ins of other hardware"),
 }
 _RANKS = {
     **_each("--tensor-parallel-size -tp", renamed("--tp")),
     "--device-ids": renamed("--devices", "many"),
     **_each("--pipeline-parallel-size -pp", only("1", otherwise=f"{TP_ALONE}, also across nodes")),
     **_each("--data-parallel-size -dp --data-parallel-size-local -dpl", only("1", otherwise=REPLICAS)),
-    **_each("--data-parallel-address --data-parallel-rpc-port --data-parallel-start-rank", refused(REPLICAS)),
+    **_each(
+        "--data-parallel-address -dpa --data-parallel-rpc-port -dpp --data-parallel-start-rank -dpr "
+        "--data-parallel-rank -dpn --data-parallel-backend -dpb",
+        refused(REPLICAS),
+    ),
+    **_each("--data-parallel-hybrid-lb -dph --data-parallel-external-lb -dpe", off(REPLICAS)),
     **_each("--master-addr --master-port", refused(ONE_COMMAND)),
     "--headless": off(ONE_COMMAND),
     **_each("--kv-transfer-config --kv-events-config", refused("prefill and decoding share one engine")),
     **_no_effect(
         TP_ALONE,
         "--decode-context-parallel-size -dcp --prefill-context-parallel-size -pcp --eplb-config "
-        "--all2all-backend",
-        "--enable-expert-parallel -ep --enable-dbo --disable-custom-all-reduce",
+        "--all2all-backend --expert-placement-strategy --distributed-timeout-seconds",
+        "--enable-expert-parallel -ep --enable-dbo --disable-custom-all-reduce --enable-ep-weight-filter",
     ),
 }
 _FRONT = {
@@ -272,7 +290,7 @@ _FRONT = {
     ),
     **_no_effect(
         FROM_TEMPLATE,
-        "--chat-template-content-format --tool-parser-plugin --reasoning-parser-plugin",
+        "--chat-template-content-format --tool-parser-plugin --reasoning-parser-plugin --reasoning-config",
         "--enable-auto-tool-choice --enable-reasoning",
     ),
     **_no_effect(
@@ -291,6 +309,11 @@ _FRONT = {
     "--enable-force-include-usage": off("a request asks for it in `stream_options`"),
     "--return-tokens-as-token-ids": off("a request asks for `return_token_ids`"),
     "--trust-request-chat-template": off("only --chat-template gives one"),
+    **_no_effect(
+        "/metrics is always the same",
+        switches="--enable-server-load-tracking --enable-mfu-metrics --kv-cache-metrics",
+    ),
+    "--enable-log-outputs": off(LOG),
     "--tool-server": refused("the client runs the tools"),
     **_each(
         "--uds --root-path --middleware --ssl-ca-certs", refused("put a reverse proxy in front for that")

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import openai
 import pytest
+from click.testing import CliRunner
 
 from nybble import NybbleError
 from nybble.models.checkpoint.model_files import model_files
@@ -13,6 +14,7 @@ from nybble.models.config import for_task, read_config
 from nybble.server.engine.ipc.messages import Generate
 from nybble.server.engine.loop import StepLoop
 from nybble.server.generate.inputs import InputProcessor
+from nybble.tools.cli import nybble
 from support.draining import drain
 from support.embedding_cases import ANSWERS, END, TEXTS, write_embedding_model
 from support.ranks import BACKENDS, on_ranks
@@ -89,6 +91,17 @@ def test_through_the_openai_client(tmp_path):
         ]:
             with server.open(f"/v1/{route}", body) as response:
                 assert response.status == 400 and words in json.load(response)["error"]["message"]
+
+
+def test_a_model_with_no_head_is_quantized_and_converted(tmp_path):
+    folder, small, copy = write_embedding_model(tmp_path / "M", "mean"), tmp_path / "w8", tmp_path / "copy"
+    sizes = "--method smooth --calib-samples 2 --calib-seqlen 32 --eval-samples 1 --device cpu"
+    for line in (f"quantize {folder} --work-dir {small} {sizes}", f"convert {small} --dst-path {copy}"):
+        result = CliRunner().invoke(nybble, line.split())
+        assert result.exit_code == 0, result.output
+    prompts = [[*InputProcessor(copy).tokenizer.encode(text), END] for text in TEXTS]
+    with on_ranks(copy, 1, **BACKENDS["numpy"]) as (runner, _):
+        assert worst_error(StepLoop(runner, prefix_cache=False), prompts, WANTED["mean"]) < 0.02
 
 
 def pooling_of(folder, task="auto", pooling="auto"):

@@ -11,9 +11,14 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
+from nybble import NybbleError
+from nybble.models.checkpoint import source
 from nybble.models.config import read_config
+from nybble.server.engine.ipc.messages import EngineOptions
+from nybble.server.launch import LaunchOptions, fetch
 from nybble.tools.cli import nybble
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
+from nybble.tools.replicas.deployment_config import DeploymentConfig
 from nybble.tools.switching.commands import SERVE, translate
 from support import oracle
 from support.served import served
@@ -132,6 +137,33 @@ def test_all_that_cannot_be_honoured_is_named_at_once():
     result = CliRunner().invoke(nybble, line.split())
     named = re.findall(r"(?m)^(?:Error: )?(?:There is no flag )?(-[\w-]+)", result.stderr)
     assert sorted(named) == ["--enable-lora", "--kv-cache-dtype", "--made-up", "--speculative-config", "-dp"]
+
+
+def test_a_setting_that_changes_answers_does_not_pass_for_tuning():
+    assert translated("serve M --structured-outputs-config.backend xgrammar")
+    with pytest.raises(click.UsageError, match="disable_any_whitespace cannot be set"):
+        translated("serve M --structured-outputs-config.disable_any_whitespace true")
+
+
+def test_all_that_does_not_suit_the_model_is_named_at_once(tmp_path):
+    flags = {"tp": 63, "session_len": 1 << 30, "model_format": "fp8", "max_image_tokens": 9}
+    with pytest.raises(NybbleError) as error:
+        fetch(LaunchOptions(EngineOptions(folder=str(write_checkpoint(tmp_path)), **flags), ["M"]))
+    assert all(f"--{name.replace('_', '-')}" in str(error.value) for name in flags)
+
+
+def test_an_override_can_mend_a_config_for_a_hub_model_and_replicas(tmp_path, monkeypatch):
+    path = write_checkpoint(tmp_path) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"is_causal": False}))
+    monkeypatch.setattr(source, "_download", lambda *wanted, **more: tmp_path)
+    parameters = translated("replicas some/one --hf-overrides.is_causal true")
+    assert fetch(LaunchOptions(DeploymentConfig.of(**parameters).options, ["M"]))[0] == tmp_path
+
+
+def test_with_no_prefix_cache_no_snapshots_are_planned(tmp_path):
+    line = ["plan", str(write_checkpoint(tmp_path, model_type="qwen3_5")), "--json"]
+    results = (CliRunner().invoke(nybble, line + more) for more in ([], ["--no-enable-prefix-caching"]))
+    assert [bool(json.loads(each.stdout)["snapshots"]) for each in results] == [True, False]
 
 
 def test_a_suggestion_is_never_a_flag_that_is_refused():

@@ -17,7 +17,7 @@ from .....gpu.device import Capacity, KernelNeeds
 from .....gpu.formats.int4 import group_within
 from .....gpu.kv_cache import KV_BITS, PLAIN
 from .....gpu.spans import MAX_DRAFTS, PAGE_TOKENS, Limits, pages_for
-from .....models.config import ModelConfig
+from .....models.config import ModelConfig, check_session
 from .....models.decoder import capacity_of
 from .....models.sharding import Shard, split_model
 from .....models.tensor_parallel import Rank
@@ -268,8 +268,7 @@ def _form(shard: Shard) -> object:
 
 def _check(options: EngineOptions, config: ModelConfig) -> None:
     session_len, slots = options.session_len, options.max_batch_size
-    if session_len and not 2 <= session_len <= config.context:
-        raise NybbleError(f"--session-len is {session_len}, and this model takes 2 to {config.context}")
+    check_session(config, session_len)
     if slots and slots > MAX_SLOTS:
         raise NybbleError(f"--max-batch-size is {slots}, and at most {MAX_SLOTS} requests can run at once")
     if options.snapshots and not config.is_recurrent:

@@ -68,7 +68,8 @@ def pool_limits(backend: Backend, planner: Planner, plan: MemoryPlan, bits: list
         backend.allow_growth()
     if not options.session_len and (tokens := plan.limits.session_len) < context:
         log.info("Sessions are limited to the KV pool's %d tokens; the model allows %d", tokens, context)
-    if planner.config.is_recurrent and options.snapshots is None and plan.limits.snapshots < CHAT_SNAPSHOTS:
+    chose_snapshots = planner.config.is_recurrent and options.prefix_cache and options.snapshots is None
+    if chose_snapshots and plan.limits.snapshots < CHAT_SNAPSHOTS:
         advice = "Lower --max-batch-size or --session-len, or set --snapshots"
         log.info("Memory leaves too few snapshots for the prefix cache to follow a chat. %s", advice)
     return plan.limits

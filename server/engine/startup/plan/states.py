@@ -30,7 +30,7 @@ class PoolRoom:
         def beside(taken: int) -> int:
             return int(max(budget - taken, min((spare - taken) / 4, self.usual / 2), 0))
 
-        snapshots = options.snapshots
+        snapshots = options.snapshots if options.prefix_cache else 0
         fitting = int(budget / 2) if snapshots is None else beside(snapshots)
         slots = options.max_batch_size or max(min(most_slots, fitting), 1)
         if snapshots is None:
