@@ -124,7 +124,7 @@ class Gateway:
                 )
         except (TimeoutError, RayServeException):
             raise RequestError("No replica is running.", status=503) from None
-        expositions = dict(report for report in reports if isinstance(report, tuple))
+        expositions: dict[str, str] = dict(report for report in reports if isinstance(report, tuple))
         return merged_metrics(expositions, self._refusals.metric())
 
 
