@@ -89,12 +89,17 @@ class OutputStream:
         generation = self._submit(tiles, scores, n)
         lengths = [len(prompt.ids) for prompt in request.prompts for _ in range(n)]
         timers = {i: ChoiceTimer(self._stats, self.context.arrived, size) for i, size in enumerate(lengths)}
+        lone = request.choices == 1 and not request.echo
         try:
             async for output in generation:
                 choice = output.choice
                 if choice in timers:
                     timers[choice].observe(output)
-                    answer = await self._feed(choice * (request.n // n), output, deliver)
+                    if lone and len(output.tokens) == 1 and (answer := self._answers[0]):
+                        for part in answer.feed(output):  # it keeps up, so the engine paces it
+                            await deliver(0, part)
+                    else:
+                        answer = await self._feed(choice * (request.n // n), output, deliver)
                     if answer.finish:  # a stop string comes before the engine's own end
                         generation.cancel(choice)
                         timers.pop(choice).close(answer.finish, answer.prompt.max_tokens)
@@ -138,12 +143,10 @@ class OutputStream:
         if output.embedding:
             self.context.ticket.hold_reply(len(output.embedding))
             self._embeddings[index] = output.embedding
-        # A lone choice that keeps up is paced by the engine.
-        paced = len(self._answers) > 1 or len(output.tokens) != 1 or self.request.echo
         each = 4 + 2 * self.request.sampling.top_logprobs
         for part in answer.feed(output):
             await deliver(index, part)
-            if paced and self.charge(20 + each * len(part.tokens) + len(part.text) // 16):
+            if self.charge(20 + each * len(part.tokens) + len(part.text) // 16):
                 await self.pace()
         return answer
 

@@ -7,7 +7,7 @@ from collections.abc import Awaitable
 from contextlib import suppress
 
 import msgspec
-from aiohttp import web
+from aiohttp import hdrs, web
 
 from .context import HttpContext
 from .route import Stream
@@ -30,7 +30,9 @@ class EventStream:
     def __init__(self, request: web.Request, context: HttpContext) -> None:
         self._request, self._context, self._event = request, context, context.dialect.sse_event
         self._response = web.StreamResponse(headers=HEADERS)
-        self._write = request.writer.write  # the response's own `write` costs a further coroutine
+        self._transport: asyncio.Transport | None = None  # once chunks may be written straight to it
+        self._sent = asyncio.get_running_loop().create_future()
+        self._sent.set_result(None)
         self._events = 0
 
     async def send(self, stream: Stream) -> web.StreamResponse:
@@ -38,6 +40,10 @@ class EventStream:
         try:
             with suppress(ConnectionError):
                 await self._response.prepare(self._request)
+                if self._response.headers.get(hdrs.TRANSFER_ENCODING) == "chunked":
+                    self._transport = self._request.transport
+                else:  # in HTTP/1.0, only that ends the reply
+                    self._response.force_close()
                 await self._send_chunks(stream)
                 await self._response.write(self._context.dialect.end_of_stream)
         finally:
@@ -59,7 +65,11 @@ class EventStream:
             data = data.replace(b"\xc2\x85", rb"\u0085")
             data = data.replace(b"\xe2\x80\xa8", rb"\u2028").replace(b"\xe2\x80\xa9", rb"\u2029")
         self._events += 1
-        return self._write(self._event(data))
+        event, transport = self._event(data), self._transport
+        if not transport or transport.get_write_buffer_size() or transport.is_closing():
+            return self._response.write(event)  # which waits for a slow reader, and raises if it has left
+        transport.write(b"%x\r\n%b\r\n" % (len(event), event))  # it saves a coroutine and three calls
+        return self._sent
 
     async def _ping_while_silent(self) -> None:
         seen = 0

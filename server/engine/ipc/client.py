@@ -51,7 +51,7 @@ class Generation:
         self._backlogs: dict[int, int] = {}  # their bytes, if more than one step's output is buffered
         self._read_bytes = 0  # of the output that the reader is working on
         self._error: Exception | None = None
-        self._waiter: asyncio.Future[None] | None = None
+        self._waiter: asyncio.Future[Output | None] | None = None
 
     def __aiter__(self) -> Self:
         return self
@@ -67,7 +67,8 @@ class Generation:
             # Asking for the running loop makes a system call, and this runs for each token.
             loop = self._waiter.get_loop() if self._waiter else asyncio.get_running_loop()
             self._waiter = loop.create_future()
-            await self._waiter
+            if output := await self._waiter:
+                return output
         choice, unread = self._unread.popitem(last=False)
         if self._backlogs:
             self._read_bytes = self._backlogs.pop(choice, 0)
@@ -99,6 +100,9 @@ class Generation:
     def _deliver(self, output: Output) -> bool:
         """Buffer an output. True if the request has no more to come."""
         if (choice := output.choice) not in self._open and not output.error:  # its cancellation is on the way
+            return False
+        if (waiter := self._waiter) and not (waiter.done() or output.finish or output.prompt_tokens):
+            waiter.set_result(output)  # nearly every step: the reader waits, so nothing is unread
             return False
         unread = self._unread.setdefault(choice, [])
         if len(unread) >= MAX_UNREAD_STEPS and output.finish is None:

@@ -2,6 +2,7 @@
 
 import asyncio
 
+import aiohttp
 import pytest
 
 from nybble.server.http.access import Access
@@ -84,6 +85,13 @@ async def test_a_client_that_leaves_cancels_its_request(client, engine, route, s
     waiting.cancel()
     await asyncio.wait_for(generation.cancelled.wait(), 60)
     await asyncio.wait_for(client.server.admission.drain(), 60)
+
+
+async def test_a_stream_over_http_1_0_has_no_chunks_and_ends(client):
+    body = {"messages": USER, "max_tokens": 9, "stream": True}
+    async with asyncio.timeout(60), aiohttp.ClientSession(client.url, version=aiohttp.HttpVersion10) as old:
+        text = await (await old.post("/v1/messages", json=body, headers={"x-api-key": "a"})).text()
+    assert {line.partition(":")[0] for line in text.splitlines()} == {"event", "data", ""}
 
 
 async def test_a_page_may_send_anthropics_headers_and_delete(client):
