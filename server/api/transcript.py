@@ -32,7 +32,8 @@ class Transcript:
         self._turns: list[_Turn] = []
         self._later_system: Role | None = None
 
-    def say(self, role: Role, content: Content) -> None:
+    def say(self, role: Role, content: Content, *, continues: bool = False) -> None:
+        """If it `continues` the last message, nothing comes between the two."""
         if role != "user" and any(isinstance(part, ImageInput) for part in content):
             raise self.invalid(f"Images go in user messages and tool results, not in {role} messages.")
         if role == "system":
@@ -41,7 +42,7 @@ class Transcript:
             content = [text]
             if self._turns and self._turns[-1].role != "system":
                 role = self._later_system = self._later_system or self._role_of_later_system()
-        self._turn(role).contents.append(content)
+        self._turn(role).contents.append(("" if continues else _BETWEEN, content))
 
     def think(self, reasoning: str) -> None:
         if reasoning:
@@ -52,7 +53,7 @@ class Transcript:
         self._turn("assistant").calls.append(call.for_template())
 
     def result(self, id: str, content: Content) -> None:
-        self._turns.append(_Turn("tool", [content], call_id=id))
+        self._turns.append(_Turn("tool", [("", content)], call_id=id))
 
     def forget_earlier_reasoning(self) -> None:
         """All that came before the user's last message."""
@@ -66,7 +67,7 @@ class Transcript:
             return False
         if last.calls:
             raise self.invalid("The conversation ends with a call of a tool. Send its result as well.")
-        if not (has_text := any(map(any, last.contents))):
+        if not (has_text := any(any(content) for _, content in last.contents)):
             self._turns.pop()
         return has_text
 
@@ -91,7 +92,7 @@ class Transcript:
 
 class _Turn(msgspec.Struct):
     role: Role | Literal["tool"]
-    contents: list[Content] = []  # of each message that it was made from
+    contents: list[tuple[str, Content]] = []  # of each message in it, after what parts it from the last
     reasoning: list[str] = []
     calls: list[Json] = []
     call_id: str = ""
@@ -107,16 +108,16 @@ class _Turn(msgspec.Struct):
         return message
 
 
-def _joined(contents: Iterable[Content]) -> Content | str:
+def _joined(contents: Iterable[tuple[str, Content]]) -> Content | str:
     """A message's own parts stay apart, for the template to lay out."""
     runs: list[list[str] | ImageInput] = []  # adding to a string would take quadratic time
-    for content in contents:
+    for gap, content in contents:
         for index, part in enumerate(filter(None, content)):
             if isinstance(part, str) and not index and runs and isinstance(runs[-1], list):
-                runs[-1].append(part)
+                runs[-1] += gap, part
             else:
                 runs.append([part] if isinstance(part, str) else part)
-    parts = [_BETWEEN.join(run) if isinstance(run, list) else run for run in runs]
+    parts = ["".join(run) if isinstance(run, list) else run for run in runs]
     return parts[0] if len(parts) == 1 and isinstance(parts[0], str) else parts or ""
 
 
@@ -130,6 +131,12 @@ def function_tool(
         raise RequestError(f"The tool {name[:128]!r} is wrong: {error}.", param="tools") from None
     tool: Json = msgspec.to_builtins(FunctionTool("function", function))
     return tool
+
+
+def check_callers(name: str, allowed: list[str] | None) -> None:
+    if allowed is not None and "direct" not in allowed:
+        reason = f"The `allowed_callers` of {name[:128]!r} must include 'direct': the server runs no code."
+        raise RequestError(reason, param="tools", code="unsupported_parameter")
 
 
 def hosted_tool(kind: str) -> RequestError:

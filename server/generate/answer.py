@@ -35,6 +35,9 @@ class Answer:
             inline=request.reasoning == "inline",
             continues=request.continues,
         )
+        # Whether a token's text, unless it is a stop token, is all that there is to its part.
+        self._plain = not (request.stops or self._parser or request.marker_ids or request.print_special)
+        self._special_stop: str | None = None
         self._characters = self._calls = 0
         self._echo = echo  # until all of it is sent
         self._makes_echo = echo is not None and not echo.begun
@@ -42,12 +45,17 @@ class Answer:
     @property
     def stop_string(self) -> str | None:
         """The one that ended it, if any did."""
-        return self._answer_stops.matched or self._stops.matched
+        return self._answer_stops.matched or self._stops.matched or self._special_stop
 
     def feed(self, output: Output) -> Iterable[Part]:
         """The last part of all, and no other, has a `finish`. It may come before the engine's last output."""
-        if len(output.tokens) == 1 and self.new_tokens and not output.finish:  # nearly every step
-            part = self._decode(output.tokens, None)
+        if len(tokens := output.tokens) == 1 and self.new_tokens and not output.finish:  # nearly every step
+            if self._plain and (id := tokens[0].id) not in self._request.stop_ids:
+                text, offset = self._detokenizer.feed(id), self._characters
+                self.new_tokens += 1
+                self._characters = offset + len(text)
+                return (Part(text, tokens, [offset]),)
+            part = self._decode(tokens, None)
             return self._parsed(part, self._parser) if self._parser else (part,)
         return self._parts(output)
 
@@ -93,6 +101,8 @@ class Answer:
             text += rest
             if parser:
                 parser.feed(rest, last=True)
+            if finish == "stop" and tokens:
+                self._special_stop = request.special_stops.get(tokens[-1].id)
             self.finish = "stop" if self.stop_string else finish
             if request.omit_stop_token and tokens and tokens[-1].id in request.stop_ids:
                 tokens = tokens[:-1]

@@ -47,7 +47,9 @@ class PreparedRequest:
         self.logit_bias, rules = token_limits(request, processor)
         self.rules = rules if rules != TokenRules() else None
         self.grammar: Grammar | None = None
-        self.stop_ids, self.stops = frozenset(_stop_ids(request, processor)), list(request.stops)
+        self.stops = list(filter(None, request.stops))
+        self.special_stops = dict(_special_stops(self.stops, processor)) if params.skip_special_tokens else {}
+        self.stop_ids = frozenset([*_stop_ids(request, processor), *self.special_stops])
         self.min_tokens = params.min_tokens
         if self.min_tokens > (max_tokens := min(prompt.max_tokens for prompt in prompts)):
             reason = f"The answer cannot have at least {self.min_tokens} tokens and at most {max_tokens}."
@@ -205,10 +207,14 @@ def _stop_ids(request: GenerationRequest, processor: InputProcessor) -> Iterator
     processor.check_ids(params.stop_token_ids, "stop_token_ids")
     yield from params.stop_token_ids
     yield from () if params.ignore_eos else tokenizer.stop_ids
-    if params.skip_special_tokens:  # a special token is then not printed, so a stop string cannot match it
-        for ids in map(tokenizer.encode, filter(None, request.stops)):
-            if len(ids) == 1 and ids[0] in tokenizer.vocabulary.special_ids:
-                yield ids[0]
+
+
+def _special_stops(stops: list[str], processor: InputProcessor) -> Iterator[tuple[int, str]]:
+    """The stop strings that are special tokens, by id. Unless those are printed, no text can match them."""
+    for stop in stops:
+        ids = processor.tokenizer.encode(stop)
+        if len(ids) == 1 and ids[0] in processor.tokenizer.vocabulary.special_ids:
+            yield ids[0], stop
 
 
 def _limit_thinking(

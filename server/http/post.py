@@ -41,10 +41,10 @@ async def serve_post(
         if not isinstance(reply, list):
             reply = [msgspec.json.encode(reply)]
             ticket.hold_reply(len(reply[0]))
-        return await _send(request, reply)
+        return await send_json(request, reply)
 
 
-async def _send(request: web.Request, fragments: Fragments) -> web.StreamResponse:
+async def send_json(request: web.Request, fragments: Fragments) -> web.StreamResponse:
     size = sum(map(len, fragments))
     if size <= WRITE_BYTES:
         response: web.StreamResponse = web.Response(body=b"".join(fragments), content_type="application/json")

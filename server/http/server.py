@@ -23,7 +23,7 @@ from .access import Access, caller_of
 from .admission import Admission
 from .connections import IDLE_SECONDS, Connections
 from .context import CLIENT_HEADER, HttpContext
-from .post import serve_post
+from .post import WRITE_BYTES, send_json, serve_post
 from .route import Dialect, Handler, Route, dialect_at
 from .websocket import WebSocketSession
 
@@ -142,8 +142,15 @@ class HttpServer:
         return web.Response(body=text, headers={"Content-Type": metrics.CONTENT_TYPE})
 
     async def _bodiless(self, route: Route, request: web.Request) -> web.StreamResponse:
-        fields = {**request.query, **request.match_info}
-        return _json(await route.handler(self._loaded(), fields, request[CONTEXT]))
+        llm, context = self._loaded(), request[CONTEXT]
+        reply = msgspec.json.encode(
+            await route.handler(llm, {**request.query, **request.match_info}, context)
+        )
+        if len(reply) <= WRITE_BYTES or request.method == "HEAD":
+            return web.Response(body=reply, content_type="application/json")
+        with self.admission.enter(llm.max_body_bytes, context.caller) as ticket:  # each reader has a copy
+            ticket.hold_reply(len(reply))
+            return await send_json(request, [reply])
 
     async def _post(self, route: Route, request: web.Request) -> web.StreamResponse:
         context = request[CONTEXT]

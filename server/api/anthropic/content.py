@@ -10,7 +10,7 @@ import msgspec
 from ...generate.errors import RequestError, unsupported
 from ...generate.request import ImageInput, Json
 from ..blocks import unseal
-from ..transcript import Content, Transcript, function_tool, hosted_tool
+from ..transcript import Content, Transcript, check_callers, function_tool, hosted_tool
 
 # Claude Code begins its system prompt with this and a hash of the request, which would defeat the cache.
 BILLING_HEADER = "x-anthropic-billing-header"
@@ -140,12 +140,15 @@ class ToolDefinition(msgspec.Struct):
     input_examples: list[Json] | None = None
     strict: bool | None = None
     defer_loading: bool | None = None
+    allowed_callers: list[str] | None = None
+    eager_input_streaming: bool | None = None
 
     def neutral(self) -> Json:
         if self.type not in (None, "custom"):
             raise hosted_tool(self.type or "")
         if self.input_schema is None:
             raise RequestError(f"The tool {self.name[:128]!r} needs an `input_schema`.", param="tools")
+        check_callers(self.name, self.allowed_callers)
         examples = (f"Example: {msgspec.json.encode(each).decode()}" for each in self.input_examples or ())
         description = "\n".join(filter(None, [self.description, *examples])) or self.description
         return function_tool(

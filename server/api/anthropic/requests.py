@@ -87,7 +87,10 @@ class CountTokensRequest(TurnFields, kw_only=True):
         given = config.format or self.output_format
         format = JsonSchemaFormat(JsonSchema(given.schema)) if given else None
         names = {"constraint": "output_config.format"}
-        return self.turn(self._conversation(template), format, names)
+        request = self.turn(self._conversation(template), format, names)
+        # Clients complete unfinished JSON, and so would run a call that broke off, short of some arguments.
+        request.streams_calls &= all(tool.eager_input_streaming for tool in self.tools)
+        return request
 
     def _conversation(self, template: ChatTemplate | None) -> Conversation:
         transcript = Transcript(template, "messages")

@@ -24,11 +24,20 @@ from .items import InputItem
 from .replies import DeletedResponse, InputTokenCount, ResponseObject
 from .requests import REFUSED, ResponseRequest
 from .store import ResponseStore, StoredResponse
+from .truncation import drop_oldest_turns
 from .writer import ResponseWriter, ScoringWriter
 
 _WHY_GONE = "It was not stored, has been deleted, or has made room for newer ones."
 # The fields of a request that its response repeats. Objects are kept as JSON, which can be a tenth the size.
-_REPEATED = ("instructions", "previous_response_id", "store", "temperature", "top_p", "top_logprobs")
+_REPEATED = (
+    "instructions",
+    "previous_response_id",
+    "store",
+    "temperature",
+    "top_p",
+    "top_logprobs",
+    "truncation",
+)
 _REPEATED_AS_JSON = ("tools", "tool_choice", "parallel_tool_calls", "text", "reasoning", "metadata")
 
 
@@ -101,7 +110,10 @@ class Responses:
             to_store = StoredResponse(b"", fields.previous_response_id, input, (), parsed_size(input))
             return _Translated(fields, request, self._draft(llm, fields), to_store if fields.store else None)
 
-        return await llm.parse(translate, context)
+        translated = await llm.parse(translate, context)
+        if fields.truncation == "auto":
+            await drop_oldest_turns(llm, translated.request, context)
+        return translated
 
     def _chain(self, caller: bytes, id: str | None) -> list[StoredResponse]:
         chain = list(islice(self._store.chain(caller, id), MAX_MESSAGES + 1))
@@ -144,4 +156,6 @@ def _items_of(stored: StoredResponse) -> list[InputItem]:
 
 
 def _not_found(id: str) -> RequestError:
+    if "/" in id:  # such as ID/input_items
+        return RequestError(f"The route /v1/responses/{id[:100]} is not served.", status=404)
     return RequestError(f"The response {id[:100]!r} was not found. {_WHY_GONE}", status=404)

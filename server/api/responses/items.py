@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -12,7 +12,7 @@ from ...generate.errors import RequestError
 from ...generate.request import ImageInput, Json
 from ...limits import MAX_TOOLS
 from ..blocks import unseal
-from ..transcript import Content, Role, Transcript, function_tool, hosted_tool
+from ..transcript import Content, Role, Transcript, check_callers, function_tool, hosted_tool
 
 _TEXT_TYPES = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
 
@@ -81,11 +81,11 @@ class InputItem(msgspec.Struct, omit_defaults=True):
             raise _invalid(f"An item of type '{self.kind}' needs `{name}`.")
         return value
 
-    def add_to(self, transcript: Transcript) -> None:
+    def add_to(self, transcript: Transcript, *, continues: bool) -> None:
         match self.kind:
             case "message":
                 role: Role = "system" if self.role == "developer" else self.need("role")
-                transcript.say(role, _parts(self.need("content")))
+                transcript.say(role, _parts(self.need("content")), continues=continues)
             case "reasoning":
                 sealed = unseal(self.encrypted_content)
                 transcript.think(_text(self.content or "") or sealed or _text(self.summary or ""))
@@ -103,6 +103,16 @@ class InputItem(msgspec.Struct, omit_defaults=True):
                 )
 
 
+def add_items(transcript: Transcript, items: Sequence[InputItem]) -> None:
+    """A call that broke off is left out unless it was answered: the next item has its text."""
+    answered = {item.call_id for item in items if item.kind == "function_call_output"}
+    unfinished = False
+    for item in items:
+        if item.kind != "function_call" or item.status != "incomplete" or item.call_id in answered:
+            item.add_to(transcript, continues=unfinished and item.role == "assistant")
+            unfinished = item.is_unfinished_answer
+
+
 def _text(content: str | list[InputPart]) -> str:
     return "\n".join(part for part in _parts(content) if isinstance(part, str))
 
@@ -116,6 +126,7 @@ class ResponseTool(msgspec.Struct, omit_defaults=True):
     parameters: Json | None = None
     strict: bool | None = None
     defer_loading: bool | None = None
+    allowed_callers: list[str] | None = None
     tools: Annotated[list[ResponseTool], Meta(max_length=MAX_TOOLS)] | None = None
 
     def neutral(self) -> Iterator[Json]:
@@ -129,6 +140,7 @@ class ResponseTool(msgspec.Struct, omit_defaults=True):
     def _function(self, namespace: str | None = None, more: str | None = None) -> Json:
         if self.type != "function":
             raise hosted_tool(self.type)
+        check_callers(self.name, self.allowed_callers)
         description = "\n\n".join(filter(None, [self.description, more])) or self.description
         name = full_name(namespace, self.name)
         return function_tool(

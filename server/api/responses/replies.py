@@ -101,7 +101,7 @@ class ResponseObject(msgspec.Struct, kw_only=True):
     text: TextConfig
     reasoning: ReasoningConfig
     metadata: dict[str, str]
-    truncation: Literal["disabled"] = "disabled"
+    truncation: Literal["auto", "disabled"]
 
 
 class DeletedResponse(msgspec.Struct):

@@ -17,7 +17,7 @@ from ..openai import formats
 from ..openai.requests import conversation_of
 from ..transcript import Transcript
 from ..turn_fields import TurnFields
-from .items import ChosenTools, InputItem, ResponseTool, full_name
+from .items import ChosenTools, InputItem, ResponseTool, add_items, full_name
 
 REFUSED = {
     "background": "Stream the response, or wait for it.",
@@ -72,7 +72,7 @@ class ResponseRequest(TurnFields, kw_only=True):
     reasoning: ReasoningConfig = field(default_factory=ReasoningConfig)
     include: list[str] = field(default_factory=list)
     top_logprobs: TopCount = 0
-    truncation: Literal["auto", "disabled"] = "disabled"  # with either, what does not fit is refused
+    truncation: Literal["auto", "disabled"] = "disabled"
     metadata: Metadata = field(default_factory=dict)
     prompt_cache_options: Json = field(default_factory=dict)
     # None of these can change the answer. Every prefix is cached, and only hosted tools' calls are limited.
@@ -103,13 +103,11 @@ class ResponseRequest(TurnFields, kw_only=True):
             raise RequestError("Give an `input` or a `previous_response_id`.", param="input")
         transcript = Transcript(template, "input")
         transcript.say("system", [self.instructions or ""])
-        for item in (*earlier, *items):
-            item.add_to(transcript)
+        add_items(transcript, [*earlier, *items])
         if self.reasoning.context == "current_turn":
             transcript.forget_earlier_reasoning()
-        prefill = (
-            bool(items) and items[-1].is_unfinished_answer and transcript.ends_in_prefill()
-        )  # as in vLLM
+        unfinished = bool(items) and items[-1].is_unfinished_answer
+        prefill = unfinished and transcript.ends_in_prefill()  # as in vLLM
         self.reasoning_effort = self.reasoning.effort or self.reasoning_effort
         self.verbosity = self.text.verbosity or self.verbosity
         scored = self.top_logprobs or "message.output_text.logprobs" in self.include

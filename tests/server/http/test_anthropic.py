@@ -74,6 +74,8 @@ async def test_thinking_text_and_calls_are_blocks(engine, serve_checkpoint, both
     ("said", "finish", "fields", "wanted"),
     [
         (b"\0", "stop", {}, ("", "end_turn", None)),
+        ([97, 318], "stop", {"stop_sequences": ["<|im_start|>"]}, ("a", "stop_sequence", "<|im_start|>")),
+        ([318, 0], "stop", {"stop_sequences": ["<|im_end|>"]}, ("", "end_turn", None)),
         (b"abcd", "length", {}, ("abcd", "max_tokens", None)),
         (b"abcd", "length", {"max_tokens": 64_000}, ("abcd", "model_context_window_exceeded", None)),
         (b"abcd", "length", {"stop_sequences": ["d", "bc"]}, ("a", "stop_sequence", "bc")),
@@ -83,6 +85,14 @@ async def test_why_it_stopped(engine, both_ways, said, finish, fields, wanted):
     engine.say(said, finish)
     message = await both_ways(**fields)
     assert (*(block.text for block in message.content), message.stop_reason, message.stop_sequence) == wanted
+
+
+async def test_a_call_that_breaks_off_is_no_call_unless_the_tools_are_eager(engine, official, both_ways):
+    said = (CALL % 'Bonn", "dry_run": "yes').partition("yes")[0]
+    engine.say(said.encode(), "length")
+    assert [block.text for block in (await both_ways(tools=TOOLS)).content] == [said]
+    eager = await streamed_message(official, **ASK, tools=[TOOLS[0] | {"eager_input_streaming": True}])
+    assert (eager.content[0].input, eager.stop_reason) == ({"city": "Bonn"}, "max_tokens")
 
 
 async def test_usage_sets_cache_hits_apart_and_adds_up_to_the_count(engine, official, both_ways):
@@ -212,6 +222,7 @@ async def test_the_engine_is_asked_as_for_a_chat(client, engine, sent, ours, cha
         ({"tools": [{"name": "f"}]}, "input_schema"),
         ({"tools": [TOOLS[0] | {"name": "a b"}]}, "'a b'"),
         ({"tools": [TOOLS[0] | {"defer_loading": True}]}, "defer_loading"),
+        ({"tools": [TOOLS[0] | {"allowed_callers": ["code_execution_20260120"]}]}, "allowed_callers"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "g"}}, "'g'"),
         ({"mcp_servers": [{}]}, "mcp_servers"),
         ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "context_management"),

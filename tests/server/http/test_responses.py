@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from openai.types.responses import Response
 
 from nybble.server.api.responses.store import ENTRY_BYTES, ResponseStore, StoredResponse
+from nybble.server.limits import REPLIES_BYTES
 from support.official import streamed_response, validated_response_event
 
 ROUTE = "/v1/responses"
@@ -87,10 +88,18 @@ async def test_an_answer_that_is_cut_short_or_empty(engine, both_ways):
     assert (await both_ways()).output[0].content[0].text == ""
 
 
-async def test_a_streamed_call_that_breaks_off_is_incomplete(engine, official):
-    engine.say((CALL % "f").encode().partition(b"ln")[0], "length")
-    call, *_ = (await streamed_response(official, **ASK, tools=TOOLS)).output
+async def test_a_streamed_call_that_breaks_off_is_incomplete(engine, official, prompt_of):
+    said = (CALL % "f").partition("ln")[0]
+    engine.say(said.encode(), "length")
+    response = await streamed_response(official, **ASK, tools=TOOLS)
+    call, *_ = response.output
     assert (call.type, call.status) == ("function_call", "incomplete")
+    resent = [message("user", "X"), *response.to_dict()["output"]]
+    assert await prompt_of({"input": resent}, ROUTE) == f"<user>|X<assistant>|{said}"
+    later = {"previous_response_id": response.id, "input": "U"}
+    assert await prompt_of(later, ROUTE) == f"<user>|X<assistant>|{said}<user>|U>"
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "R"}
+    assert (await prompt_of(later | {"input": [result]}, ROUTE)).count("Kö") == 2
 
 
 async def test_log_probabilities(engine, both_ways):
@@ -177,11 +186,48 @@ async def test_the_model_is_told_of_a_namespace_once(prompt_of):
     assert [prompt.count(words) for words in ('"n__f"', '"n__g"', "Weather.")] == [1, 1, 1]
 
 
-async def test_an_unfinished_answer_is_continued(prompt_of):
+async def test_an_unfinished_answer_is_continued(official, prompt_of):
     items = [message("user", "U"), message("assistant", "A", "output_text")]
     assert await prompt_of({"input": items}, ROUTE) == "<user>|U<assistant>|A>"
     items[1]["status"] = "incomplete"
     assert await prompt_of({"input": items}, ROUTE) == "<user>|U<assistant>|A"
+    later = {
+        "previous_response_id": (await official.responses.create(model="", input=items)).id,
+        "input": "V",
+    }
+    assert await prompt_of(later, ROUTE) == "<user>|U<assistant>|Aok<user>|V>"
+
+
+async def test_auto_truncation_drops_the_oldest_turns(client, official, prompt_of):
+    async def kept(session_len, **fields):
+        client.server.llm.session_len = session_len
+        prompt = await prompt_of(body | fields, ROUTE)
+        return "".join(mark for mark in "SABCDEFG" if mark * 1000 in prompt)
+
+    def call(mark):
+        yield {"type": "function_call", "call_id": mark, "name": "f", "arguments": "{}"}
+        yield {"type": "function_call_output", "call_id": mark, "output": mark * 1000}
+
+    talk = map(message, ["user", "assistant"] * 2 + ["user"], (mark * 1000 for mark in "ABCDE"))
+    body = {"instructions": "S" * 1000, "input": [*talk, *call("F"), *call("G")], "truncation": "auto"}
+    assert await kept(9000, max_output_tokens=10) == "SABCDEFG"
+    assert await kept(9000) == "SCDEFG"  # a quarter is left for the answer
+    assert await kept(6000) == "SEFG"
+    assert await kept(5000) == await kept(3500) == "SEG"
+    response = await official.responses.create(model="", **body)
+    counted = await official.responses.input_tokens.count(**body)
+    assert (response.truncation, response.usage.input_tokens) == ("auto", counted.input_tokens)
+    assert (await client.session.post(ROUTE, json=body | {"truncation": "disabled"})).status == 400
+
+
+async def test_a_large_stored_response_counts_as_unsent_reply(client, official):
+    id = (await official.responses.create(**ASK, metadata={"a": "b" * 300_000})).id
+    assert len((await official.responses.retrieve(id)).metadata["a"]) == 300_000
+    client.server.admission.reply_bytes.total = 2 * REPLIES_BYTES
+    with pytest.raises(openai.RateLimitError):
+        await official.responses.retrieve(id)
+    with pytest.raises(openai.NotFoundError, match="input_items is not served"):
+        await official.responses.input_items.list(id)
 
 
 async def test_only_its_own_key_can_use_a_response_until_it_is_deleted(official):
@@ -266,6 +312,7 @@ REFUSALS = [
     ({"input": "\1" * 30_000, "truncation": "auto"}, "input", "maximum context length"),
     ({"tools": [{"type": "web_search"}]}, "tools", "'web_search'"),
     ({"tools": [{"type": "custom", "name": "patch"}]}, "tools", "'custom'"),
+    ({"tools": [TOOLS[0] | {"allowed_callers": ["programmatic"]}]}, "tools", "allowed_callers"),
     ({"tool_choice": {"type": "file_search"}}, "tool_choice", "'file_search'"),
     ({"text": {"format": {"type": "json_schema"}}}, "text.format", "schema"),
     ({"text": {"format": {"type": "json_object"}}, "guided_regex": "a"}, "text.format", "both"),
