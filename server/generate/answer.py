@@ -100,7 +100,7 @@ class Answer:
             rest = "" if stops.found else stops.feed(self._detokenizer.flush()) + stops.flush()
             text += rest
             if parser:
-                parser.feed(rest, last=True)
+                parser.feed(rest, last=True, truncated=finish == "length")
             if finish == "stop" and tokens:
                 self._special_stop = request.special_stops.get(tokens[-1].id)
             self.finish = "stop" if self.stop_string else finish
@@ -123,7 +123,8 @@ class Answer:
             *map(Part, slices(content)),
             *self._deltas(calls[going_on:]),
         ]
-        if self.finish == "stop" and parser.whole_calls:
+        # Clients run every call that they were sent, so none may have broken off.
+        if self.finish == "stop" and 0 < parser.whole_calls == self._calls:
             self.finish = "tool_calls"
         parts = parts or [Part()]
         parts[0].tokens, parts[0].offsets, parts[-1].finish = raw.tokens, raw.offsets, self.finish

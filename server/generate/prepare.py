@@ -98,10 +98,15 @@ def _prepare_chat(
         given.messages, tools, given.variables, images, continues=continues
     )
     prepared = PreparedRequest(request, [_fit(request, [], ids, processor, session_len)], processor)
-    thinking, message = chat.thinking(text, continues=continues), chat.message_format
+    thinking, message = chat.thinking(text, given.messages[-1] if continues else None), chat.message_format
     silenced = given.reasoning_effort == "none" and not given.variables["enable_thinking"]
     budget = 0 if silenced else request.sampling.thinking_token_budget
-    _limit_thinking(prepared, budget, thinking, message.thought, processor)
+    thought = message.thought
+    if (
+        message.has_channels and not use
+    ):  # or the model could open another thought. A call has its own header.
+        thought = replace(thought, closing=thought.closing + thought.gap + message.opening)
+    _limit_thinking(prepared, budget, thinking, thought, processor)
     prepared.tiles, prepared.tool_use, prepared.continues, prepared.thinking = tiles, use, continues, thinking
     if thinking != "never":
         prepared.answer_stops = [stop for stop in prepared.stops if message.thought.closing not in stop]

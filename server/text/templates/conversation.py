@@ -55,7 +55,7 @@ class ChatFormat:
         self._of_text = special_in(*learnt.message.frames)
         # The markers that are special tokens: a grammar names them by id, and the parser must be shown them.
         self.special_markers = self._of_calls | self._of_thought | self._of_text
-        self._assistant_tokens = self._find_assistant_tokens(specials)
+        self._assistant_tokens = self._find_assistant_tokens(specials) - {*stops, *learnt.stops}
 
     def prompt(
         self, messages: Sequence[Json], tools: list[Json], variables: Mapping[str, Any], placeholder: str = ""
@@ -99,11 +99,17 @@ class ChatFormat:
         text = self._template.render(messages, tools or None, variables, escaped=escaped)
         return text.replace(image + placeholder, placeholder) if image else text
 
-    def thinking(self, prompt: str, *, continues: bool = False) -> Thinking:
-        """Whether the answer starts inside its reasoning, may begin with some, or has none."""
+    def thinking(self, prompt: str, continued: Json | None = None) -> Thinking:
+        """Whether the answer starts inside its reasoning, may begin with some, or has none.
+
+        The prompt ends with the text of any `continued` message. Earlier ones may only mention a marker.
+        """
         thought, end = self.message_format.thought, prompt.rstrip()
         opening = thought.opening.strip()
-        if continues:  # the prompt has begun the message
+        if continued:
+            parts = [content] if isinstance(content := continued["content"], str) else content
+            own = sum(len(part) + 1 for part in parts if isinstance(part, str))
+            end = end[-(own + len(opening) + 1) :]
             return "begun" if end.rfind(opening) > end.rfind(thought.closing) else "never"
         if end.endswith(opening):
             return "begun"
@@ -130,7 +136,10 @@ class ChatFormat:
             tags |= {t for t in self._control.tokens if t not in specials and t in literals}
         tags -= caps.tool_tokens | {*RESULT_TAGS}
         tags |= {*self.tool_format.markers}
-        return (tags - caps.turn_tokens) | {THINK.opening, THINK.closing}
+        opening, closing = self.message_format.thought.opening.strip(), self.message_format.thought.closing
+        pair = {opening, closing} if closing.replace("/", "") == opening else set()
+        # These stay even if a system prompt spells them, as Mistral's does.
+        return (tags - caps.turn_tokens) | {THINK.opening, THINK.closing, *pair}
 
     def _escape(self, message: Json) -> Json:
         kept = self._assistant_tokens if message["role"] == "assistant" else ()

@@ -14,7 +14,7 @@ from typing import Any
 
 from ..tools import conventions
 from ..tools.formats import INDEX, MARKER, NAME, THINK, MessageFormat, Thought, ToolFormat, words
-from ..tools.learn import IDS, NAMES, PARAMETERS, learn_format, shared_end, shared_start
+from ..tools.learn import IDS, NAMES, PARAMETERS, described_format, learn_format, shared_end, shared_start
 from .history import AS_PART, HistoryShape
 from .template import ChatTemplate
 
@@ -74,10 +74,8 @@ def learn(template: ChatTemplate, pieces: Container[bytes], stops: Collection[st
     if calls:
         calls = _before_stops(calls, [*stops, *own_stops])
     else:
-        instructions = template.probe([_ASK], _TOOLS)
-        calls = conventions.assumed_format(
-            template.source, re.sub("|".join(NAMES), "{}", instructions), pieces
-        )
+        described = described_format(template.probe([_ASK], _TOOLS))
+        calls = described or conventions.assumed_format(template.source, pieces)
         if calls.result_role == "tool" and _RESULT not in examples.turn([_SAY, _TOOL]):
             calls = replace(calls, result_role=None)
     history = examples.history(replace(shape, reasoning_key=reasoning_key), calls)

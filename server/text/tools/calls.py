@@ -120,7 +120,7 @@ class CallReader:
             held = hold or bool(start.proof)
             if (yield from self._call(start.opening, start.format, held)):
                 run, closed = yield from self._rest_of_run(start.format, held)
-                at_end = "end" in start.proof and not (yield from scanner.peek())
+                at_end = "end" in start.proof and not ((yield from scanner.peek()) or scanner.truncated)
                 proved = not start.proof or at_end or ("marker" in start.proof and closed)
                 return run if proved else Run()
             if self._in_arguments:

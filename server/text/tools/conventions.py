@@ -11,19 +11,25 @@ from collections.abc import Container
 from dataclasses import replace
 from itertools import product
 
-from .formats import ID, INDEX, KEY, MARKER, NAME, THINK, Pairs, Tag, Tags, Thought, ToolFormat, words
+from .formats import (
+    ID,
+    INDEX,
+    KEY,
+    MARKER,
+    NAME,
+    THINK,
+    Pairs,
+    Tag,
+    Tags,
+    Thought,
+    ToolFormat,
+    json_in_tags,
+    json_objects,
+    words,
+)
 
 _BAR, _LOW = "\uff5c", "\u2581"
 _THOUGHT_CLOSING = re.compile(r"</(?:\w+:)?(?:think|thought)(?::\w+)?>|\[/THINK\]|\u25c1/think\u25b7")
-_DESCRIBED = re.compile(r'(<([\w|]+)>\s*)(\[?)\s*\{\s*"name":[^{}]*?"(arguments|parameters)":[^\n]*\s*</\2>')
-
-
-def _objects(opening: str, between: str, closing: str, key: str = "arguments") -> ToolFormat:
-    return ToolFormat(opening, f'{{"name": "{NAME}", "{key}": ', "}", between, closing, keys=("name", key))
-
-
-def _each_in(opening: str, closing: str, key: str = "arguments") -> ToolFormat:
-    return _objects(opening, f"{closing}\n{opening}", closing, key)
 
 
 def _deepseek(lead: str, head: str, end: str) -> ToolFormat:
@@ -36,7 +42,7 @@ def _deepseek(lead: str, head: str, end: str) -> ToolFormat:
     return ToolFormat(opening, head, tail, between, closing)
 
 
-QWEN = _each_in("<tool_call>\n", "\n</tool_call>")
+QWEN = json_in_tags("<tool_call>\n", "\n</tool_call>")
 QWEN_CODER = ToolFormat(
     "<tool_call>\n<function=",
     f"{NAME}>",
@@ -44,9 +50,9 @@ QWEN_CODER = ToolFormat(
     closing="\n</function>\n</tool_call>",
     arguments=Tags((Tag(f"\n<parameter={KEY}>\n", "\n</parameter>"),)),
 )
-LLAMA3 = _objects("", "; ", "", "parameters")
+LLAMA3 = json_objects("", "; ", "", "parameters")
 PYTHON = ToolFormat("[", NAME, "", ", ", "]", Pairs())
-MISTRAL = _objects("[TOOL_CALLS] [", ", ", "]")
+MISTRAL = json_objects("[TOOL_CALLS] [", ", ", "]")
 MISTRAL_ARGS = ToolFormat("[TOOL_CALLS]", f"{NAME}[ARGS]", between="[TOOL_CALLS]")
 MISTRAL_ID = replace(MISTRAL_ARGS, head=f"{NAME}[CALL_ID]{ID}[ARGS]")
 DEEPSEEK = _deepseek("function<sep>", f"{NAME}\n```json\n", "\n```")
@@ -57,10 +63,10 @@ KIMI = ToolFormat(
     closing="<|tool_call_end|><|tool_calls_section_end|>",
 )
 LFM2 = replace(PYTHON, opening="<|tool_call_start|>[", closing="]<|tool_call_end|>", result_role="tool")
-PHI4 = replace(_objects("<|tool_call|>[", ", ", "]<|/tool_call|>"), result_role="tool")
-FUNCTOOLS = _objects("functools[", ", ", "]")
+PHI4 = replace(json_objects("<|tool_call|>[", ", ", "]<|/tool_call|>"), result_role="tool")
+FUNCTOOLS = json_objects("functools[", ", ", "]")
 INTERNLM = replace(
-    _each_in("<|action_start|><|plugin|>\n", "<|action_end|>", "parameters"),
+    json_in_tags("<|action_start|><|plugin|>\n", "<|action_end|>", "parameters"),
     tools_role="system name=<|plugin|>",
     result_role="environment name=<|plugin|>",
 )
@@ -95,14 +101,15 @@ _VARIANTS = {  # by the first word of a call
             between="<|tool_call_end|><|tool_call_begin|>",
         ),
     ),
-    "<|tool_call_start|>": (_objects(LFM2.opening, ", ", LFM2.closing),),
+    "<|tool_call_start|>": (json_objects(LFM2.opening, ", ", LFM2.closing),),
     "<|tool_call|>": (PHI4, FUNCTOOLS),
     "functools": (PHI4,),
     "to=functions.": _HARMONY,
     "<|channel|>": _HARMONY,
 }
-# The first whose marker the template mentions. A vocabulary tells only of the last three.
-_BY_MARKER = {
+# These models' templates never write a call, and may not even mention its markers.
+_BY_TOKEN = {"<|action_start|>": INTERNLM, "<|observation|>": GLM4, "<|tool_call_start|>": LFM2}
+_BY_MENTION = {  # for a template that leaves calls to the content, or fails on them
     "<tool_call>": QWEN,
     "[CALL_ID]": MISTRAL_ID,
     "[ARGS]": MISTRAL_ARGS,
@@ -114,22 +121,15 @@ _BY_MARKER = {
     "<|tool_call|>": replace(PHI4, closing="]"),
     "<|start_header_id|>": LLAMA3,
     "<|tool_list_start|>": LFM2,
-    "<|action_start|>": INTERNLM,
-    "<|observation|>": GLM4,
-    "<|tool_call_start|>": LFM2,
+    **_BY_TOKEN,
 }
-MARKERS = frozenset(marker for format in _BY_MARKER.values() for marker in format.markers)
+MARKERS = frozenset(marker for format in _BY_MENTION.values() for marker in format.markers)
 
 
-def assumed_format(source: str, instructions: str, pieces: Container[bytes]) -> ToolFormat:
-    """For a template that writes no call. `instructions` is what it says when it is given tools."""
-    if (shown := _DESCRIBED.search(instructions)) and shown[2] != "tool_call":
-        opening, closing = shown[1], f"</{shown[2]}>"
-        if shown[3]:
-            return _objects(f"{opening}[", ", ", f"]{closing}", shown[4])
-        return _each_in(opening, opening[len(opening.rstrip()) :] + closing, shown[4])
-    for rank, (marker, format) in enumerate(_BY_MARKER.items(), -len(_BY_MARKER)):
-        if marker in source or (rank >= -3 and marker.encode() in pieces):
+def assumed_format(source: str, pieces: Container[bytes]) -> ToolFormat:
+    """For a template that neither writes a call nor describes one."""
+    for marker, format in _BY_MENTION.items():
+        if marker in source or (marker in _BY_TOKEN and marker.encode() in pieces):
             return format
     return QWEN  # the one that other models most likely saw in training
 

@@ -187,6 +187,15 @@ class ToolUse:
     streams: bool = False  # arguments are given out as they come, and not once they are whole
 
 
+def json_objects(opening: str, between: str, closing: str, key: str = "arguments") -> ToolFormat:
+    return ToolFormat(opening, f'{{"name": "{NAME}", "{key}": ', "}", between, closing, keys=("name", key))
+
+
+def json_in_tags(opening: str, closing: str, key: str = "arguments") -> ToolFormat:
+    """Each call has a pair of its own."""
+    return json_objects(opening, f"{closing}\n{opening}", closing, key)
+
+
 @lru_cache(1024)
 def words(pattern: str) -> tuple[str, ...]:
     """Its markers, slots, brackets and other runs of characters. Models vary the whitespace between them."""

@@ -26,6 +26,8 @@ from .formats import (
     Tool,
     ToolFormat,
     ToolUse,
+    json_in_tags,
+    json_objects,
     shared_length,
     type_of,
 )
@@ -54,6 +56,9 @@ PARAMETERS = {
     "properties": {key: {"type": type_of(value), "description": "."} for key, value in _TRIAL.items()},
     "required": [_KEYS[0]],
 }
+_DESCRIBED = re.compile(
+    r'(<([\w|]+)>\s*+)(\[?)\s*+\{\s*+"name":[^{}]{0,256}?"(arguments|parameters)":[^\n]{0,256}\s{0,8}</\2>'
+)
 _UNIT = re.compile(rf"<[^<>\n]+>|{MARKER.pattern}|\w+|.", re.DOTALL)
 
 
@@ -65,6 +70,17 @@ def learn_format(write: Write) -> ToolFormat | None:
     two = write([_SIMPLE, _SIMPLE])
     format = (NAMES[1] in two and _frame(two, syntax)) or _frame(one, syntax)
     return format if format and _reads(format, write([_TRIAL])) else None
+
+
+def described_format(instructions: str) -> ToolFormat | None:
+    """From what a template that writes no call tells the model, when it is given tools."""
+    shown = _DESCRIBED.search(re.sub("|".join(NAMES), "{}", instructions))  # a listed tool is no example
+    if not shown or shown[2] == "tool_call":  # which says no more than its marker does
+        return None
+    opening, closing = shown[1], f"</{shown[2]}>"
+    if shown[3]:
+        return json_objects(f"{opening}[", ", ", f"]{closing}", shown[4])
+    return json_in_tags(opening, opening[len(opening.rstrip()) :] + closing, shown[4])
 
 
 def shared_start(*texts: str) -> str:

@@ -11,7 +11,8 @@ from .scanner import Reading, Scanner
 
 # A call in a thought was meant, and not rehearsed, if the text ends this soon after it with no answer.
 MAX_CHARACTERS_AFTER_CALL = 200
-_ANY = re.compile(".*", re.DOTALL)
+_ANY, _BACKTICKS, _LANGUAGE = re.compile(".*", re.DOTALL), re.compile("`*"), re.compile(r"\w*")
+_FENCE = 3  # backticks, or more
 
 
 class MessageParser:
@@ -42,6 +43,12 @@ class MessageParser:
         self._first_starts, self._starts = starts_of(use.format, use.enforced) if use else ([], [])
         marked = [start for start in self._starts if start.opening and not start.proof]
         self._starts_in_thought = [] if use and use.enforced else marked
+        # Code may quote a call. It was meant only if the text ends with it, and the code was left open.
+        self._starts_in_code = [
+            start._replace(proof=("end",)) for start in self._starts if start.proof != ("marker",)
+        ]
+        self._tracks_code = bool(use and not use.enforced)
+        self._backticks = 0  # that opened the code which the text is in
         self._stops = stops
         self._answering, self._may_stop = False, True
         self._content: list[str] = []
@@ -54,9 +61,9 @@ class MessageParser:
     def whole_calls(self) -> int:
         return self._calls.whole if self._calls else 0
 
-    def feed(self, text: str, *, last: bool = False, may_stop: bool = True) -> None:
+    def feed(self, text: str, *, last: bool = False, may_stop: bool = True, truncated: bool = False) -> None:
         if not self.done:
-            self._may_stop = may_stop
+            self._may_stop, self._scanner.truncated = may_stop, truncated
             self._supply(text, last)
             next(self._reader, None)
 
@@ -78,6 +85,8 @@ class MessageParser:
         opened = thinking != "never" and (yield from scanner.skip(self._format.thought.opening))
         if opened or thinking == "begun":
             yield from self._thought(from_start=opened or not continues)
+        if self._stops and self._format.opening in self._format.frames:  # they are not to match in it
+            yield from self._frame((self._format.opening,))
         self._answering = True
         self._supply(scanner.withdraw(), scanner.ended)
         yield from self._answer()
@@ -115,7 +124,8 @@ class MessageParser:
         scanner.rewind(run.characters)
         after = yield from scanner.run(_ANY, MAX_CHARACTERS_AFTER_CALL)
         only_closes = after.strip() == closing
-        meant = len(after) < MAX_CHARACTERS_AFTER_CALL and (only_closes or closing not in after)
+        ends = len(after) < MAX_CHARACTERS_AFTER_CALL and not scanner.truncated
+        meant = ends and (only_closes or closing not in after)
         if not (meant and only_closes):
             scanner.rewind(run.characters)
         if meant:
@@ -127,6 +137,7 @@ class MessageParser:
         scanner, format, emit = self._scanner, self._format, self._content.append
         openings = [*format.frames, *([format.thought.opening] if format.has_channels else [])]
         markers = (*(words(each)[0] for each in openings), *(start.lead for start in self._starts))
+        markers += ("`",) * self._tracks_code
         if format.opening not in format.frames and (yield from scanner.word(format.opening)):
             scanner.take()
         at_start = True
@@ -136,21 +147,39 @@ class MessageParser:
             if format.has_channels and (yield from scanner.skip(format.thought.opening)):
                 yield from self._thought()
                 at_start = True
-            elif (yield from self._run_of_calls(at_start)):
+            elif (yield from self._run_of_calls(at_start, in_code=self._backticks >= _FENCE)):
                 at_start = False
-            elif (yield from self._frame()):
-                at_start = True
+            elif (yield from self._frame(format.frames)):
+                at_start, self._backticks = True, 0
+            elif self._tracks_code and (yield from scanner.peek()) == "`":
+                yield from self._edge_of_code(at_start)
+                at_start = False
             else:
                 if not at_start:
                     scanner.advance()
                     emit(scanner.take())
                 at_start = False
 
-    def _run_of_calls(self, at_start: bool) -> Reading[bool]:
+    def _edge_of_code(self, at_start: bool) -> Reading[None]:
+        """Read backticks. Some models put a call in a fence, but then that is how the answer begins."""
+        scanner, opened = self._scanner, self._backticks
+        count = len((yield from scanner.run(_BACKTICKS)))
+        if opened >= _FENCE:
+            self._backticks = opened if count < opened else 0
+        else:
+            self._backticks = 0 if count == opened else count
+        if wraps_answer := at_start and count >= _FENCE:
+            yield from scanner.run(_LANGUAGE)
+            yield from scanner.spaces()
+        self._content.append(scanner.take())
+        if self._backticks:
+            yield from self._run_of_calls(False, in_code=not wraps_answer)
+
+    def _run_of_calls(self, at_start: bool, *, in_code: bool) -> Reading[bool]:
         if not self._calls:
             return False
-        scanner = self._scanner
-        starts = self._first_starts if at_start else self._fitting(self._starts, (yield from scanner.peek()))
+        scanner, later = self._scanner, self._starts_in_code if in_code else self._starts
+        starts = self._first_starts if at_start else self._fitting(later, (yield from scanner.peek()))
         run = yield from self._calls.run(starts)
         if not scanner.held:
             return False
@@ -158,8 +187,8 @@ class MessageParser:
         self._content.append(scanner.take()[run.characters :])
         return True
 
-    def _frame(self) -> Reading[bool]:
-        for pattern in self._format.frames:
+    def _frame(self, patterns: tuple[str, ...]) -> Reading[bool]:
+        for pattern in patterns:
             if (yield from self._scanner.skip(pattern)):
                 yield from self._scanner.word(pattern[len(pattern.rstrip()) :])
                 self._drop(of_thought=self._format.has_channels)

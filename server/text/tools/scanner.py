@@ -27,6 +27,7 @@ class Scanner:
 
     def __init__(self) -> None:
         self.ended = False
+        self.truncated = False  # the tokens ran out, so its end is not where the model meant to stop
         self._text = ""  # held from `_kept`, and unread from `_at`
         self._kept = self._at = 0
         self._earlier: list[str] = []  # held, from before `_text`

@@ -40,6 +40,7 @@ class TaggedReader:
         self._next_call = words(format.opening)[:1]
         self._tags = sorted(self._syntax.tags, key=lambda tag: -len(tag.opening))
         self._seen: set[str] = set()
+        self._forgives = forgives
         ends, opening = words(self._closing), words(self._syntax.tags[0].opening)
         distinct = shared_length(ends, opening) + 1  # how many words tell the two apart
         self._ends = [" ".join(ends[:distinct])] if ends else []
@@ -126,11 +127,25 @@ class TaggedReader:
         closings = (closing.rstrip() or closing, closing.strip() or closing)
         leads = (*self._leads, *(padding + lead for lead in self._leads))
         while (yield from scanner.until((*closings, *leads), feed)):
-            if (yield from scanner.word(*closings)) or (yield from self._left_open(leads)):
+            if (yield from self._closed(*closings)) or (yield from self._left_open(leads)):
                 feed("", last=True)
                 return valid[0]
             feed(scanner.advance())
         return False
+
+    def _closed(self, padded: str, bare: str) -> Reading[bool]:
+        """The tag may be part of the value if it lacks its usual padding, or is in a grammar's JSON string.
+
+        What follows it then tells.
+        """
+        scanner, start = self._scanner, self._scanner.held
+        found = yield from scanner.word(padded, bare)
+        if not found or (found == padded and self._forgives) or self._syntax.item:
+            return bool(found)
+        end = scanner.held
+        closed = (yield from self._at_closing()) or bool((yield from self._opening_tag()))
+        scanner.rewind(end if closed else start)
+        return closed
 
     def _left_open(self, leads: tuple[str, ...]) -> Reading[bool]:
         """Whether another of the tool's parameters comes next, or the end of the call."""

@@ -63,6 +63,8 @@ async def agreed(client, body):
         (call(COLOGNE) + call(MUNICH), "stop", {}, ("", "", [COLOGNE, MUNICH], "tool_calls")),
         (f"<think>Hm</think>So{call('{}')}Done", "stop", {}, ("SoDone", "Hm", ["{}"], "tool_calls")),
         (call(COLOGNE) + call(MUNICH)[:30], "length", {}, (call(MUNICH)[:30], "", [COLOGNE], "length")),
+        (f"<think>Or {call('{}')} if", "length", {}, ("", f"Or {call('{}')} if", [], "length")),
+        (f"So ```{call('{}')}", "length", {}, (f"So ```{call('{}')}", "", [], "length")),
         (call("{oops}"), "stop", {}, (call("{oops}"), "", [], "stop")),
         (call(COLOGNE), "stop", {"tool_choice": "none"}, (call(COLOGNE), "", [], "stop")),
         (call(COLOGNE), None, {"stop": "ty"}, (call(COLOGNE).partition("ty")[0], "", [], "stop")),
@@ -88,14 +90,28 @@ async def test_a_call_that_breaks_off_is_content_and_what_was_streamed_stays_unf
     assert sum("tool_calls" in chunk["choices"][0]["delta"] for chunk in chunks) == 4
 
 
+async def test_a_stream_with_a_broken_call_does_not_ask_for_its_calls_to_be_run(client, engine):
+    broken = call(MUNICH)[:-16]
+    engine.say((call(COLOGNE) + broken).encode(), "stop")
+    whole = [("weather", COLOGNE)]
+    assert tuple(gather([await client.plain(TOOLS)])[0].values()) == (broken, "", whole, "tool_calls")
+    _, _, calls, reason = gather(await client.sse(TOOLS))[0].values()
+    assert (len(calls), reason) == (2, "stop")
+
+
 async def test_harmonys_channels_and_the_token_that_ends_a_call(client, engine, sent, serve_checkpoint):
     serve_checkpoint(TEMPLATES["channels"], special=["<|channel|>", "<|call|>"])
     thought = [317, *b"analysis<|message|>Hm<|end|><|start|>assistant", 317]
     engine.say([*thought, *b"commentary to=functions.time <|constrain|>json<|message|>{}", 318], "stop")
     assert 318 in (await sent(TOOLS)).stop_ids
+    silenced = [
+        (await sent(body | {"reasoning_effort": "none"})).rules.thinking.end for body in (CHAT, TOOLS)
+    ]
+    assert silenced == [b"<|end|><|start|>assistant<|channel|>final<|message|>", b"<|end|>"]
     assert await agreed(client, TOOLS) == ("", "Hm", [("time", "{}")], "tool_calls")
     engine.say([*thought, *b"final<|message|>Yes"], "stop")
     assert await agreed(client, CHAT) == ("Yes", "Hm", [], "stop")
+    assert await agreed(client, CHAT | {"stop": ["final", "s"]}) == ("Ye", "Hm", [], "stop")
 
 
 async def test_markers_that_are_special_tokens(client, engine, sent, serve_checkpoint):

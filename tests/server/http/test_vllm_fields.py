@@ -45,9 +45,12 @@ async def test_where_the_prompt_ends(client, sent, serve_checkpoint, template, m
 async def test_a_continued_message_may_be_inside_its_thought(
     client, engine, serve_checkpoint, begun, said, reasoning, content
 ):
-    serve_checkpoint(THINKING)
+    serve_checkpoint("{{ messages[0].content }} Answer: " + THINKING)
     engine.say(said)
-    body = {"messages": [USER, SAID | {"content": begun}], "continue_final_message": True}
+    body = {
+        "messages": [USER | {"content": "Why <think>?"}, SAID | {"content": begun}],
+        "continue_final_message": True,
+    }
     message = (await client.plain(body))["choices"][0]["message"]
     assert (message.get("reasoning"), message["content"]) == (reasoning, content)
 

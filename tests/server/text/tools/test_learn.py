@@ -101,6 +101,34 @@ def test_the_opening_marker_may_be_missing(kind, marker, after_prose):
     assert read_every_way(text, learnt(kind), enforced=True) == ("", text, [])
 
 
+@every_kind
+def test_a_call_that_code_quotes_is_content(kind):
+    format, call = learnt(kind), said(kind, CORK).lstrip()
+    for text in (
+        f"Like so:\n````xml\n{call}\n````",
+        f"````md\nSo ```\n{call}\n```\n{call}\n````",
+        f"Write ``{call}`` for that.",
+    ):
+        assert read_every_way(text, format) == ("", text, [])
+    for prose in ("See ```a``` and `b`", "A stray ` and ```\nopen code\n"):
+        assert read_every_way(prose + call, format) == ("", prose, [CORK])
+
+
+def test_a_call_after_code_or_in_a_fence_that_begins_the_answer_is_meant():
+    format, call = learnt("object"), said("object", CORK)
+    for before, after in (("```xml\n", "```"), ("So ```a``` `b`", "Done")):
+        assert read_every_way(before + call + after, format) == ("", before + after, [CORK])
+
+
+def test_a_value_may_quote_its_closing_tag():
+    call = ("tides", {"port": "<in>1</in>\n<in>2</in>", "tags": ["</in>"]})
+    assert read_every_way(said("tags", call), learnt("tags")) == ("", "", [call])
+    call, kind = ("tides", {"tags": ["</v>"], "days": 2}), "key and value"
+    assert read_every_way(said(kind, call), learnt(kind), enforced=True) == ("", "", [call])
+    call = ("tides", {"port": "Cork", "days": 2})
+    assert read_every_way(said("tags", call).replace("\n", ""), learnt("tags")) == ("", "", [call])
+
+
 def test_a_call_with_neither_marker_must_be_the_whole_answer():
     bare = '{"do": "tides", "with": {"port": "Cork"}}'
     assert read_every_way(bare, learnt("object")) == ("", "", [CORK])
@@ -271,7 +299,19 @@ def test_a_form_that_the_template_only_describes():
     text = '<RUN>[{"name": "tides", "arguments": {"port": "Cork"}}]</RUN>'
     assert read_every_way(text, chat(told + PLAIN)) == ("", "", [CORK])
     listing = "{% for tool in tools or [] %}<tool>{{ tool.function | tojson }}</tool>\n{% endfor %}"
-    assert chat(listing + PLAIN).tool_format.opening == "<tool_call>\n"
+    for source in (listing, "<a>{{ ' ' * 500000 }}"):  # which a careless search would take hours over
+        assert chat(source + PLAIN).tool_format.opening == "<tool_call>\n"
+
+
+def test_an_earlier_answer_keeps_the_tokens_of_a_thought_but_none_that_ends_a_turn():
+    def kept(source, *tokens):
+        format, answer = chat(source, *tokens), {"role": "assistant", "content": "".join(tokens)}
+        escaped = format.prompt([answer, answer | {"role": "user"}], [], {}).escaped
+        return [escaped.count(token) for token in tokens]
+
+    source = template("", macros="Think in [A][/A].", thought="[A]{{ m.reasoning_content }}[/A]")
+    assert kept(source, "[A]", "[/A]") == [2, 2]
+    assert kept(TEMPLATES["channels"], "<|call|>", "<|return|>", "<|channel|>") == [0, 1, 1]
 
 
 def test_a_format_that_cannot_be_read_back_is_not_kept():
