@@ -162,7 +162,7 @@ def _continued(render: Callable[[list[Json]], Rendered], messages: list[Json]) -
     if not all(found for _, found, _ in cuts):
         raise _refused("The model's chat template leaves the last message out, so it cannot be continued.")
     # A template that has trimmed the space after the mark would have trimmed the message's own.
-    return Rendered(*(before if after.startswith(" ") else before.rstrip() for before, _, after in cuts))
+    return Rendered(*(before.rstrip() if given and after[:1] != " " else before for before, _, after in cuts))
 
 
 def _split_at_images(prompt: Rendered, sentinel: str, count: int) -> list[Rendered]:

@@ -190,15 +190,20 @@ class CallReader:
             return (yield from tagged.arguments())
         return (yield from self._json_arguments())
 
-    def _json_arguments(self) -> Reading[bool]:
+    def _json_arguments(self, *, in_object: bool = False) -> Reading[bool]:
         first = yield from self._scanner.peek()
         self._in_arguments = first in ("{", '"')
+        if in_object and (yield from self._scanner.word("null", '""')):
+            self._emit("{}")
+            return True
         if first != '"':
             return first == "{" and (yield from LiteralReader(self._scanner, self._emit).value())
         quoted = yield from self._json_value()  # as the API has them
-        if not (isinstance(quoted, str) and quoted.lstrip().startswith("{") and read_whole(quoted)):
+        if not (
+            isinstance(quoted, str) and quoted.lstrip().startswith("{") and (whole := read_whole(quoted))
+        ):
             return False
-        self._emit(quoted)
+        self._emit(whole)
         return True
 
     def _object(self, format: ToolFormat, *, marked: bool) -> Reading[bool]:
@@ -224,7 +229,7 @@ class CallReader:
                 name = (yield from scanner.pattern(f'"{NAME}"', self._names)) if kind in missing else None
                 fits, self._name = bool(name), name or self._name
             else:
-                fits = kind in missing and (yield from self._json_arguments())
+                fits = kind in missing and (yield from self._json_arguments(in_object=True))
             if not fits:
                 if missing:
                     return False

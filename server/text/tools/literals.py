@@ -30,7 +30,10 @@ _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 
 
 class LiteralReader:
-    """Without `pairs` it reads strict JSON, and emits it unchanged. False means that the text is no value."""
+    """Without `pairs` it reads JSON, and emits it unchanged but for raw line ends and tabs in its strings.
+
+    False means that the text is no value.
+    """
 
     def __init__(self, scanner: Scanner, emit: Emit, pairs: Pairs | None = None) -> None:
         self._scanner, self._emit, self._pairs = scanner, emit, pairs
@@ -155,7 +158,7 @@ class LiteralReader:
             elif (yield from scanner.word("\\")):
                 if not (yield from self._escape()):
                     return False
-            elif self._pairs and (yield from scanner.peek()):
+            elif (other := (yield from scanner.peek())) and (self._pairs or other in "\n\r\t"):
                 emit_escaped(scanner.advance())
             else:
                 return False

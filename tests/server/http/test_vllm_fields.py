@@ -20,6 +20,7 @@ BOS = 317
         (TURNS, [USER, SAID], {}, b"(XY)(Z )("),
         (TURNS, [USER, SAID], {"add_generation_prompt": False}, b"(XY)(Z )"),
         (TURNS, [USER, SAID], {"continue_final_message": True}, b"(XY)(Z "),
+        ("({{ ' ' + messages[0].content | trim }})", [SAID | {"content": "", "prefix": True}], {}, b"( "),
         (TURNS, [USER, SAID | {"prefix": True}], {}, b"(XY)(Z "),
         (TURNS, [USER, SAID | {"content": ")"}], {"continue_final_message": True}, b"(XY)()"),
         (
