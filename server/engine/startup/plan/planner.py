@@ -64,6 +64,11 @@ class MemoryPlan:
     def fits(self) -> bool:
         return all(rank.spare >= 0 for rank in self.ranks)
 
+    def holds(self, share: float, other: MemoryPlan) -> bool:
+        """Whether it has this share of the other's pool, and of its session, which may outgrow a pool."""
+        sessions = self.limits.session_len >= share * other.limits.session_len
+        return sessions and self.kv_tokens >= share * other.kv_tokens
+
 
 def needs_range(config: ModelConfig, weights: ModelWeights) -> bool:
     """Whether the model was made for bfloat16, and so may overflow float16."""
@@ -108,8 +113,7 @@ class Planner:
         if roomy:
             enough = 0.8 * max(plan.limits.slots for plan in roomy)
             return self._with_longer_prefill(next(p for p in roomy if p.limits.slots >= enough), bits)
-        most = tried[-1].kv_tokens
-        return next((plan for plan in tried if plan.fits and plan.kv_tokens >= 0.9 * most), tried[-1])
+        return next((plan for plan in tried if plan.fits and plan.holds(0.9, tried[-1])), tried[-1])
 
     def needs(self, rank: int, limits: Limits) -> KernelNeeds:
         """Of the KV cache, a layer may keep more bits than were asked for."""
@@ -178,7 +182,9 @@ class Planner:
             return plan
         sizes = replace(plan.limits, step_tokens=PREFILL_TOKENS, mixed_tokens=usual)
         longer = self._with_pool(sizes, plan.embedding_on_host, bits, plan.reduced)
-        is_cheap = longer.kv_tokens >= (1 - PREFILL_POOL_SHARE) * plan.kv_tokens and self._is_roomy(longer)
+        share = 1 - PREFILL_POOL_SHARE
+        keeps_windows = longer.limits.window_pages >= share * plan.limits.window_pages
+        is_cheap = longer.holds(share, plan) and keeps_windows and self._is_roomy(longer)
         keeps_sessions = longer.limits.session_len == plan.limits.session_len
         return longer if longer.fits and is_cheap and keeps_sessions else plan
 

@@ -169,7 +169,8 @@ def test_a_server_that_cannot_fit_says_so_before_it_allocates(tmp_path):
 def test_loading_holds_about_one_staging_buffer_on_the_host(tmp_path, monkeypatch):
     monkeypatch.setattr(records, "STAGING_BYTES", 300 << 10)
     folder = write_checkpoint(tmp_path, group_size=128, hidden_size=4096, intermediate_size=1024, head_dim=64)
-    config, device = read_config(folder), open_device(EMULATED[0])
+    config = read_config(folder)
+    device = open_device(EMULATED[0], attention=(config.attention_blocks[0].shape,))
     weights = open_weights(folder, config)
     device.kernels.load(records.repack_source(device.dtype, format) for format in (DENSE, G128))
     device.driver.copy_to_device = lambda *_: None

@@ -88,6 +88,16 @@ def test_where_every_layer_has_a_window_a_session_may_outgrow_the_pool(plan):
     assert plan(MISTRAL_7B, "--gpu-memory-gib 24 --kv-tokens 16384")["window_tokens"] == 16384
 
 
+def test_steps_get_shorter_where_that_lets_a_session_outgrow_the_pool(plan):
+    planned = plan(MISTRAL_7B | {"num_key_value_heads": 32}, "--gpu-memory-gib 7.5")
+    assert (planned["session_len"], planned["step_tokens"]) == (32768, 512)
+
+
+def test_a_longer_prefill_is_not_paid_for_by_the_window_pool(plan):
+    tight, roomy = (plan(MIXED, f"--gpu-memory-gib {gib} --session-len 131072") for gib in (9, 24))
+    assert (tight["prefill_step_tokens"], roomy["prefill_step_tokens"]) == (2048, 8192)
+
+
 @pytest.mark.parametrize("flags", ["--session-len 1024", "--kv-tokens 1024"])
 def test_a_window_that_no_session_outgrows_has_no_pool(plan, flags):
     planned = plan(MIXED, f"--gpu-memory-gib 24 {flags}")
