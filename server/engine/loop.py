@@ -98,7 +98,7 @@ class StepLoop:
     @property
     def free_pages(self) -> int:
         """Pages that no request holds, including those in the prefix cache."""
-        return self._scheduler.pool.free
+        return self._scheduler.kv.pool.free
 
     @property
     def stats(self) -> Stats:

@@ -11,7 +11,7 @@ runs of positions of one choice (a sequence). A decode is a span of length one. 
 - When pages run out, a choice is preempted by recomputation: its pages are freed, and it prefills again.
   So is one whose answer outgrows LongRoPE's short factors.
 - fair_queue.py picks the next choice to admit, and the one to preempt. A choice that waits for a slot or for
-  pages is never skipped.
+  pages is never skipped. kv_manager.py keeps each choice's pages.
 - The device runs steps and admissions in order. So a position counts as computed once it is scheduled, and a
   slot or page can be reassigned while an earlier step is still using it.
 - A recurrent state cannot be rewound. So a hit ends at one of its snapshots (snapshots.py), and it takes no
@@ -31,11 +31,9 @@ from ...gpu.spans import PAGE_TOKENS, VERIFY_ROWS, Limits, Span, pages_for
 from .chunks import chunk_stop, encode_ahead, new_tiles, tile_budget, tile_cost
 from .fair_queue import FairQueue
 from .ipc.messages import Generate, Output, Stats, Token, tiles_in
-from .pages import PagePool
+from .kv_manager import KvManager
 from .request import NOT_FINITE_ERROR, Choice, EngineRequest, ScheduledStep, SlotAdmission, validation_error
-from .snapshots import SnapshotPool
 from .speculation import NgramProposer
-from .windows import WindowPool
 
 MAX_DRAFTING_SPANS = 8  # in a larger batch, verifying draft tokens costs more than it saves
 LOOKAHEAD = 8  # the search for short prompts covers so many callers, and requests of each
@@ -48,11 +46,9 @@ class Scheduler:
     """
 
     def __init__(self, limits: Limits, prefix_cache: bool = True) -> None:
-        self.pool = PagePool(limits.pages)
-        self._snapshots = SnapshotPool(limits) if limits.recurrent else None
-        self._windows = WindowPool(limits) if limits.window else None
+        self.kv = KvManager(limits, prefix_cache)
         self.preemptions = self._cache_queries = self._cache_hits = self._drafted = self._accepted = 0
-        self._limits, self._prefix_cache = limits, prefix_cache
+        self._limits = limits
         self._free_slots = list(reversed(range(limits.slots)))
         self._queue = FairQueue()
         self._requests: dict[int, EngineRequest] = {}  # unfinished ones, by id
@@ -67,10 +63,9 @@ class Scheduler:
 
     @property
     def stats(self) -> Stats:
-        waiting, usage = self._queue.waiting, 1 - self.pool.free / self._limits.pages
-        usage = max(usage, self._windows.usage) if self._windows else usage
+        waiting = self._queue.waiting
         totals = (self._cache_queries, self._cache_hits, self.preemptions, self._drafted, self._accepted)
-        return Stats(self._num_unfinished - waiting, waiting, usage, *totals)
+        return Stats(self._num_unfinished - waiting, waiting, self.kv.usage, *totals)
 
     def add(self, message: Generate) -> list[Output]:
         """Queue a request. A choice that needs no step, or cannot have one, gets its only output at once."""
@@ -104,8 +99,8 @@ class Scheduler:
         At most `max_masks` of its decodes have a grammar.
         """
         running, limits = self._queue.running, self._limits
-        if self._snapshots:
-            self._snapshots.begin_step()
+        if self.kv.snapshots:
+            self.kv.snapshots.begin_step()
         # Free the choices that have nothing left to schedule, and cache the pages that have filled.
         for choice in list(running):
             if choice.num_computed == choice.max_positions:
@@ -114,7 +109,7 @@ class Scheduler:
                 self._preempt(choice)
                 choice.take_long_factors()
             elif choice.num_computed >= (choice.num_cached_pages + 1) * PAGE_TOKENS:
-                self._cache_full_pages(choice)
+                self.kv.cache_full_pages(choice)
         for choice in [each for each in running if each.num_computed == each.num_paged]:
             self._append_page(choice)
         self._preempt_for_next()
@@ -158,7 +153,7 @@ class Scheduler:
             outputs.append(output)
             if output.error == NOT_FINITE_ERROR:
                 self.cancel(output.id)
-                self._evict(choice)
+                self.kv.evict(choice)
             elif output.finish:
                 self.cancel(output.id, choice.index)
         return outputs
@@ -167,33 +162,26 @@ class Scheduler:
         """Allocate pages for its next position. If it is itself the victim, it stalls and keeps its own."""
         if choice not in self._queue.running:  # preempted just now
             return
-        while self._reach(choice) == choice.num_computed:
+        while self.kv.reach(choice) == choice.num_computed:
             if (victim := self._queue.victim(self._limits.window)) is choice or victim is None:
                 return
             self._preempt(victim)
-        self._grow(choice, choice.num_computed + 1)
-
-    def _reach(self, choice: Choice) -> int:
-        """The position up to which it could have pages, with no preemption."""
-        pages = len(choice.pages) + self.pool.free
-        return (min(pages, self._windows.reach(choice)) if self._windows else pages) * PAGE_TOKENS
-
-    def _grow(self, choice: Choice, stop: int) -> None:
-        """Allocate the pages that it lacks up to `stop`, which is within its reach."""
-        choice.pages += self.pool.allocate(max(pages_for(stop) - len(choice.pages), 0))
-        pages = self._windows.grow(choice, pages_for(stop)) if self._windows else len(choice.pages)
-        choice.num_paged = pages * PAGE_TOKENS
+        self.kv.grow(choice, choice.num_computed + 1)
 
     def _preempt_for_next(self) -> None:
         """Make room for the next choice, if it lacks a slot or pages and others exceed their fair share."""
-        queue = self._queue
+        queue, kv = self._queue, self.kv
         if not queue.contended and (choice := self._next_waiting()):
-            queue.contended = not self._has_room(choice, self._prefix_hits(choice))
+            queue.contended = not (self._free_slots and kv.has_room(choice, kv.prefix_hits(choice)))
         choice = self._next_waiting() if queue.contended else None
-        while choice and not self._has_room(choice, hits := self._prefix_hits(choice)):
-            pages = pages_for(choice.prefill_stop) - len(hits) if self._free_slots else 0
+        while choice:
+            pages = 0
+            if self._free_slots:
+                if kv.has_room(choice, hits := kv.prefix_hits(choice)):
+                    return
+                pages = pages_for(choice.prefill_stop) - len(hits)
             if not (victim := queue.victim_for(choice, pages)):
-                break
+                return
             self._preempt(victim)
 
     def _admit_waiting(self, step: ScheduledStep) -> None:
@@ -216,15 +204,15 @@ class Scheduler:
 
     def _add_prefill_chunk(self, choice: Choice, step: ScheduledStep) -> None:
         """As far as the budget goes. After a preemption, the answer so far counts as prompt."""
-        stop, end = min(chunk_stop(choice, step), self._reach(choice)), choice.prefill_stop
+        stop, end = min(chunk_stop(choice, step), self.kv.reach(choice)), choice.prefill_stop
         if stop == choice.num_computed:  # it stalls, and no other may start
             step.tokens_left = 0
             return
-        if self._snapshots:
-            stop = self._snapshots.chunk_stop(choice, stop)
+        if self.kv.snapshots:
+            stop = self.kv.snapshots.chunk_stop(choice, stop)
         step.tiles_left = max(step.tiles_left - sum(map(tile_cost, new_tiles(choice, stop))), 0)
         choice.encoded_ahead = 0
-        self._grow(choice, stop)
+        self.kv.grow(choice, stop)
         self._add_span(choice, step, stop, max(stop - choice.next_sample, 0))
         if stop < end:  # some of the budget may be left, but only one may be partly prefilled
             step.tokens_left = 0
@@ -233,9 +221,9 @@ class Scheduler:
         start = choice.num_computed - choice.num_to_recompute
         span = Span(choice.slot, start, stop, samples)
         if stop > choice.num_mapped_pages * PAGE_TOKENS:
-            span = self._map_pages(choice, span)
-        if self._snapshots:
-            span = self._snapshots.complete(choice, span)
+            span = self.kv.map_pages(choice, span)
+        if self.kv.snapshots:
+            span = self.kv.snapshots.complete(choice, span)
             step.recomputed += choice.num_to_recompute
             choice.num_to_recompute = 0
         step.spans.append(span)
@@ -244,13 +232,6 @@ class Scheduler:
         step.samples_left -= samples
         choice.num_computed = stop
         choice.next_sample += samples
-
-    def _map_pages(self, choice: Choice, span: Span) -> Span:
-        """The span, with those of its pages that are not yet in the slot's page table on the device."""
-        first = choice.num_mapped_pages - len(span.new_pages)
-        choice.num_mapped_pages = last = max(choice.num_mapped_pages, pages_for(span.stop))
-        windowed = self._windows.pages(choice, first, last) if self._windows else ()
-        return replace(span, new_pages=tuple(choice.pages[first:last]), new_window_pages=windowed)
 
     def _add_drafts(self, step: ScheduledStep) -> None:
         """Extend a small step's decodes with draft tokens. They take only spare budget and free pages."""
@@ -263,17 +244,17 @@ class Scheduler:
         for index, (span, choice) in enumerate(zip(step.spans, step.choices, strict=True)):
             if not span.samples or span.stop < choice.prompt_len:
                 continue
-            room = min(choice.table_stop, self._reach(choice)) - span.stop
+            room = min(choice.table_stop, self.kv.reach(choice)) - span.stop
             in_flight = span.stop - choice.length
             if drafts := choice.proposer.propose(choice.tokens(), in_flight, min(per_span, room)):
                 longer = replace(span, stop=span.stop + len(drafts), samples=1 + len(drafts), drafts=drafts)
-                self._grow(choice, longer.stop)
-                step.spans[index] = self._map_pages(choice, longer)
+                self.kv.grow(choice, longer.stop)
+                step.spans[index] = self.kv.map_pages(choice, longer)
                 step.has_drafts = True
 
     def _verify(self, choice: Choice, drafts: tuple[int, ...], samples: tuple[Token, ...]) -> Output:
         count = choice.verify(drafts, samples)
-        choice.num_to_recompute = count if self._snapshots else 0
+        choice.num_to_recompute = count if self.kv.snapshots else 0
         self._drafted += len(drafts)
         self._accepted += count
         last = choice.accept(choice.num_computed, samples[count : count + 1])
@@ -282,56 +263,25 @@ class Scheduler:
     def _next_waiting(self) -> Choice | None:
         return next(self._queue.candidates(1), None) if self._queue.waiting else None
 
-    def _prefix_hits(self, choice: Choice) -> list[int]:
-        """The pages that it need not compute.
-
-        Only whole pages are shared, so a choice writes only its own, and copy-on-write is never needed.
-        """
-        pages = self._cached_pages(choice)
-        if other := self._snapshots or self._windows:  # no model has both
-            del pages[other.hit_pages(choice.page_hashes(0, len(pages))) :]
-        return pages
-
-    def _cached_pages(self, choice: Choice) -> list[int]:
-        """Its pages in the prefix cache. That holds no logits, so they end before the next sample."""
-        if not (self._prefix_cache and self._free_slots):  # with no slot, they would make no difference
-            return []
-        return self.pool.lookup(choice.page_hashes(0, min(choice.next_sample, choice.length) // PAGE_TOKENS))
-
-    def _has_room(self, choice: Choice, hits: list[int], whole: bool = False) -> bool:
-        """Whether there is a free slot, and pages for its prefill. With `whole`, for that as one span."""
-        if not self._free_slots or (self._windows and not self._windows.has_room(choice, len(hits), whole)):
-            return False
-        return self.pool.free_after_acquiring(hits) >= pages_for(choice.prefill_stop) - len(hits)
-
     def _admit(self, choice: Choice, step: ScheduledStep, within: int | None = None) -> bool:
         """Start a waiting choice and give it its first span, if there is room.
 
         With `within`, its whole prefill must also fit in that many tokens, with one sample and no image.
         """
-        prompt, hits = choice.prompt, self._prefix_hits(choice)
+        if not self._free_slots:
+            return False
+        prompt, hits, whole = choice.prompt, self.kv.prefix_hits(choice), within is not None
         start, stop = len(hits) * PAGE_TOKENS, choice.prefill_stop
         tiles = tiles_in(prompt.tiles, start, stop)
         if within is not None and (stop - start > within or stop - choice.next_sample > 1 or tiles):
             return False
         token_in_flight = stop > choice.length  # it was preempted, and its last step is not yet committed
-        if token_in_flight or not self._has_room(choice, hits, whole=within is not None):
+        if token_in_flight or not self.kv.has_room(choice, hits, whole=whole):
             return False
 
-        # A short prompt must be one span, and a preempted choice matches its own pages: neither branches.
-        may_branch = self._snapshots and within is None and choice.cached_tokens is None
-        matched = len(self._cached_pages(choice)) if may_branch or self._windows else 0
         self._queue.start(choice)
-        self.pool.acquire(hits)
         choice.slot = self._free_slots.pop()
-        choice.pages = [*hits, *self.pool.allocate(pages_for(stop) - len(hits))]
-        choice.num_computed, choice.num_to_recompute = start, 0
-        choice.num_mapped_pages = choice.num_cached_pages = len(hits)
-        if self._snapshots:
-            self._snapshots.admit(choice, matched * PAGE_TOKENS)
-        window = self._windows.admit(choice, len(hits), matched) if self._windows else ()
-        if len(hits) < prompt.shared_pages:
-            prompt.writer = choice
+        window = self.kv.admit(choice, hits, whole=whole)
         if first := choice.cached_tokens is None:
             choice.cached_tokens = start
             self._cache_queries += choice.prompt_len
@@ -354,38 +304,9 @@ class Scheduler:
     def _release(self, choice: Choice) -> None:
         """Take a choice out of the queue, and free its slot and pages if it has them."""
         if choice in self._queue.running:
-            self._cache_full_pages(choice)
-            self.pool.release(choice.pages)
-            if self._snapshots:
-                self._snapshots.release(choice)
-            if self._windows:
-                self._windows.release(choice)
+            self.kv.release(choice)
             self._free_slots.append(choice.slot)
-            choice.pages = []
-            if choice.prompt.writer is choice:
-                choice.prompt.writer = None
         self._queue.remove(choice)
-
-    def _cache_full_pages(self, choice: Choice) -> None:
-        """Put in the prefix cache each page that is written for good, once the host knows all its tokens."""
-        first = choice.num_cached_pages
-        full = min(choice.num_computed - choice.num_to_recompute, choice.length) // PAGE_TOKENS
-        hashes = choice.page_hashes(first, full)
-        for digest, page in zip(hashes, choice.pages[first:full], strict=True):
-            self.pool.cache(digest, page)
-        choice.num_cached_pages = full
-        if self._snapshots:
-            self._snapshots.refresh(choice)
-        if self._windows:
-            self._windows.slide(choice, first, hashes)
-
-    def _evict(self, choice: Choice) -> None:
-        """Take all that it read or wrote out of the prefix cache."""
-        if self._snapshots:
-            self._snapshots.evict(choice)
-        self.pool.evict(hashes := [*choice.prompt.hashes, *choice.answer_hashes])
-        if self._windows:
-            self._windows.evict(hashes)
 
 
 def _ration_masks(decodes: list[Choice], limit: int) -> list[Choice]:

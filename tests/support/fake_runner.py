@@ -5,6 +5,7 @@ page table, and samples come from that checksum. So any stale, foreign or unwrit
 `solo` works out the right answer with no pages at all. The device asserts the rules of spans and limits.
 With recurrent limits, a state is that checksum of the tokens that it has taken, and must match the pages'.
 With a window, each cell is written to the window pool too, where all that a span can see must still be.
+With two RoPE tables, all of a slot's pages must have been written with the one that its length asks for.
 """
 
 from collections import Counter
@@ -93,6 +94,7 @@ class Slot:
     computed: int
     tiles: list
     window_pages: list
+    rope_table: int
 
 
 class FakeRunner:
@@ -107,6 +109,7 @@ class FakeRunner:
         self._slots = {}
         self._pool = [bytearray(b"\xff" * CELL_BYTES * PAGE_TOKENS) for _ in range(limits.pages)]
         self._window_pool = [[None] * PAGE_TOKENS for _ in range(limits.window_pages)]
+        self._rope_tables = {}  # by page
         self._states = [None] * (limits.slots + limits.snapshots)
 
     def admit(self, slot, tokens, prompt_len, pages, sampling, bias=NO_BIAS, tiles=(), window_pages=()):
@@ -114,8 +117,10 @@ class FakeRunner:
         assert prompt_len <= len(tokens) <= self.limits.session_len
         self.longest_hit = max(self.longest_hit, len(pages))
         table = [None] * (len(pages) - len(window_pages)) + list(window_pages)
+        computed, rope = len(pages) * PAGE_TOKENS, self.limits.rope_table_for(prompt_len, len(tokens))
+        assert all(self._rope_tables[page] == rope for page in pages), "it hits keys of the other RoPE table"
         self._slots[slot] = Slot(
-            list(tokens), prompt_len, list(pages), sampling, bias, len(pages) * PAGE_TOKENS, tiles, table
+            list(tokens), prompt_len, list(pages), sampling, bias, computed, tiles, table, rope
         )
 
     def encode_ahead(self, slot, share):
@@ -146,7 +151,10 @@ class FakeRunner:
         assert sum(span.samples for span in spans) <= self.limits.step_samples
         self.steps.append(list(spans))
         for span in spans:
-            self._slots[span.slot].pages += span.new_pages
+            slot = self._slots[span.slot]
+            slot.pages += span.new_pages
+            assert slot.rope_table >= self.limits.rope_table_for(slot.prompt_len, span.stop)
+            self._rope_tables |= dict.fromkeys(span.new_pages, slot.rope_table)
         readers = Counter(page for span in spans for page in self._slots[span.slot].pages)
         for span in spans:
             written = self._slots[span.slot].pages[span.start // PAGE_TOKENS :]

@@ -173,6 +173,12 @@ def test_a_repeated_prompt_hits_whole_pages_and_computes_at_least_one_position(l
     assert shapes(runner.steps[-1]) == [(hit, length, 1)]
 
 
+def test_with_no_prefix_cache_the_choices_of_a_prompt_do_not_wait_for_each_other():
+    runner = FakeRunner(Limits(slots=4, session_len=256, pages=16, step_tokens=400, step_samples=4))
+    drain(StepLoop(runner, prefix_cache=False), Generate(0, text(0, 100), 2, n=4))
+    assert [len(step) for step in runner.steps] == [4, 4]
+
+
 def test_an_equal_page_after_a_different_one_is_no_hit():
     _, loop = start()
     cached(loop, text(0, 64) + text(2, 65))

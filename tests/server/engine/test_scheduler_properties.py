@@ -115,10 +115,10 @@ def make_traffic(rng, roomy, recurrent=False, window=0):
     return limits, requests, events
 
 
-def play(limits, events):
+def play(limits, events, prefix_cache=True):
     """Run to the end. Returns each choice's outputs with their step numbers, and who was cancelled."""
     runner = FakeRunner(limits)
-    loop = StepLoop(runner, pieces=PIECES)
+    loop = StepLoop(runner, pieces=PIECES, prefix_cache=prefix_cache)
     outputs, cancelled = defaultdict(list), set()
     step = idle = 0
     while loop.busy or step <= max(events):
@@ -154,7 +154,7 @@ def test_every_request_gets_its_solo_output_and_nothing_leaks(seed):
 @given(st.integers(0, 2**32))
 def test_so_it_does_with_recurrent_states(seed):
     limits, requests, events = make_traffic(random.Random(seed), roomy=False, recurrent=True)
-    pool = check_outputs_and_leaks(limits, requests, events)._scheduler._snapshots
+    pool = check_outputs_and_leaks(limits, requests, events)._scheduler.kv.snapshots
     assert sorted([*pool._unused, *pool._hash_of]) == [limits.slots + n for n in range(limits.snapshots)]
     assert {entry: digest for digest, entry in pool._entry_of.items()} == pool._hash_of
     assert pool._rolling | pool._shared | set(pool._superseded) <= set(pool._hash_of)
@@ -176,7 +176,7 @@ def test_so_it_does_with_sliding_windows_and_the_traffic_reaches_their_hard_case
     for seed in seeds:
         limits, requests, events = traffic_with_a_window(seed)
         loop = check_outputs_and_leaks(limits, requests, events)
-        assert all(choice.request.id < 0 for choice in loop._scheduler._windows._running)
+        assert all(choice.request.id < 0 for choice in loop._scheduler.kv._windows._running)
         spans = [span for step in loop._runner.steps for span in step]
         seen["outgrew the pool"] += any(span.stop > limits.window_pages * PAGE_TOKENS for span in spans)
         seen["preempted for a window"] += loop.preemptions > 0 and limits.pages > 4 * limits.window_pages
@@ -190,6 +190,18 @@ def test_so_it_does_with_sliding_windows_in_much_more_traffic():
     test_so_it_does_with_sliding_windows_and_the_traffic_reaches_their_hard_cases(range(40, 1000))
 
 
+def test_so_it_does_with_windows_and_longrope_and_with_no_prefix_cache(seeds=range(12)):
+    crossed = 0
+    for seed in seeds:
+        limits, requests, events = traffic_with_a_window(seed)
+        trained, caches = random.Random(seed).choice([64, 66, 128, 130, 300, 320]), seed % 3 > 0
+        limits = replace(limits, short_prompt=trained, longrope=True)
+        loop = check_outputs_and_leaks(limits, requests, events, caches)
+        assert caches or not loop._runner.longest_hit
+        crossed += any(len(each.prompt) <= trained < loop._runner.reach[each.id] for each in requests)
+    assert crossed >= 2
+
+
 def test_so_it_does_where_images_take_several_steps_to_encode(monkeypatch):
     monkeypatch.setattr("nybble.server.engine.chunks.TILE_TOKENS", 8)
     traffic = (make_traffic(random.Random(seed), roomy=False, recurrent=seed % 2) for seed in range(30))
@@ -198,8 +210,8 @@ def test_so_it_does_where_images_take_several_steps_to_encode(monkeypatch):
     assert any(check_outputs_and_leaks(*each)._runner.encoded_ahead for each in with_images)
 
 
-def check_outputs_and_leaks(limits, requests, events):
-    runner, loop, outputs, cancelled = play(limits, events)
+def check_outputs_and_leaks(limits, requests, events, prefix_cache=True):
+    runner, loop, outputs, cancelled = play(limits, events, prefix_cache)
 
     for choice, request in ((n, alone(each, n)) for each in requests for n in range(each.choices)):
         owed_scores, owed_answer, owed_finish = owed(request, limits)

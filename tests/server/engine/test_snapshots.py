@@ -194,7 +194,7 @@ def test_logits_that_are_not_finite_evict_snapshots_as_well_as_pages(scored):
     poisoned = Generate(1, [*healthy, POISON, *text(2, 130)], 5, score_prompt=scored)
     assert drain(loop, poisoned)[1][-1].finish == "error"
     hit(loop, [0])
-    assert len(loop._scheduler._snapshots._entry_of) == 1
+    assert len(loop._scheduler.kv.snapshots._entry_of) == 1
     assert [hit(loop, healthy), hit(loop, text(1, 100))] == [0, 64]
 
 
@@ -243,8 +243,8 @@ def test_a_page_is_not_shared_while_its_drafts_are_to_be_recomputed():
     run_step(scheduler)
     (span,) = run_step(scheduler)
     assert (span.start, span.stop) == (60, 68)
-    assert run_step(scheduler)[0].start == 61 and not scheduler.pool._page_of
-    assert run_step(scheduler)[0].start == 69 and scheduler.pool._page_of
+    assert run_step(scheduler)[0].start == 61 and not scheduler.kv.pool._page_of
+    assert run_step(scheduler)[0].start == 69 and scheduler.kv.pool._page_of
 
 
 def test_a_choice_that_is_preempted_after_drafts_recomputes_from_its_hit():
