@@ -12,18 +12,17 @@ enum Epilogue {
   CLAMPED_SWIGLU,
 };
 
-// Each activation is gate * sigmoid(slope * gate), so all three share the exponential and the division.
-// The clamps are comparisons, which keep a NaN.
+// Each activation is gate * sigmoid((a + b gate^2) gate), so they differ only in constants, which the compiler
+// takes out of an unrolled tile. Branches would be in every element. The clamps are comparisons, which keep a NaN.
 DEVICE float gated_unit(int epilogue, float gate, float up) {
-  constexpr float GELU = 1.59576912f, LIMIT = 7;  // GELU's tanh form has 2 sqrt(2 / pi) (1 + 0.044715 gate^2)
-  float slope = -LOG2_E;
-  if (epilogue == GEGLU) slope = fmaf(gate * gate, -LOG2_E * GELU * 0.044715f, -LOG2_E * GELU);
-  if (epilogue == CLAMPED_SWIGLU) {
-    slope = -LOG2_E * 1.702f;
-    gate = gate > LIMIT ? LIMIT : gate;
-    up = 1 + (fabsf(up) > LIMIT ? copysignf(LIMIT, up) : up);
-  }
-  return __fdividef(gate, 1 + fast_exp2(slope * gate)) * up;
+  constexpr float GELU = 1.59576912f;  // GELU's tanh form has 2 sqrt(2 / pi) (1 + 0.044715 gate^2)
+  const bool gelu = epilogue == GEGLU, clamped = epilogue == CLAMPED_SWIGLU;
+  const float a = gelu ? -LOG2_E * GELU : clamped ? -LOG2_E * 1.702f : -LOG2_E;
+  const float b = gelu ? -LOG2_E * GELU * 0.044715f : 0;
+  const float limit = clamped ? 7 : infinity(), offset = clamped ? 1 : -0.0f;
+  gate = gate > limit ? limit : gate;
+  up = offset + (fabsf(up) > limit ? copysignf(limit, up) : up);
+  return __fdividef(gate, 1 + fast_exp2(fmaf(b * gate, gate, a) * gate)) * up;
 }
 
 // Outputs are finished in pairs: an even channel and the next, for one token. `outputs` is even.

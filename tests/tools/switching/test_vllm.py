@@ -210,7 +210,15 @@ def test_an_override_always_takes_effect(tmp_path, written, overrides, wanted):
     assert (rope.kind, rope.base) == wanted
 
 
-def test_a_server_from_such_a_line(tmp_path):
+@pytest.fixture
+def hears_hang_ups():
+    """Under nohup, a server would inherit that they are ignored."""
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, before)
+
+
+def test_a_server_from_such_a_line(tmp_path, hears_hang_ups):
     model = write_checkpoint(tmp_path / "M")
     same = write_checkpoint(tmp_path / "same", rope_theta=50)
     (template := tmp_path / "t.jinja").write_text("{{ a }}{{ b }}{{ messages[0].content }}")
