@@ -17,7 +17,8 @@ def test_the_oracle_agrees_with_other_implementations(fixtures, case):
     expected = json.loads((folder / "expected.json").read_text())
     for prompt in expected.get("prompts_weight_only", expected["prompts"]):
         ids = prompt["prompt_ids"]
-        rows = oracle.logprobs(folder, ids + prompt["greedy_ids"][:-1], weights_only=True)
+        sequence = ids + prompt["greedy_ids"][:-1]
+        rows = oracle.logprobs(folder, sequence, contexts=len(sequence), weights_only=True)
         np.testing.assert_allclose(
             rows[range(len(ids) - 1), ids[1:]], prompt["prompt_logprobs"][1:], atol=1e-4
         )
@@ -41,7 +42,9 @@ def test_what_those_implementations_wrote_loads(fixtures, case, caplog):
     config = read_config(fixtures / case)
     weights = open_weights(fixtures / case, config)
     assert (weights.head() is None) == config.tied_embeddings
-    last = weights.layer(len(config.layers) - 1)[-1]
-    mlp, matrices = (last.config.expert, last.experts[0]) if last.experts else (last.config, last.matrices)
+    last = weights.layer(len(config.layers) - 1)[1]  # the MLP, which a per-layer input may follow
+    mlp, matrices = (
+        (last.config.experts[0], last.experts[0]) if last.experts else (last.config, last.matrices)
+    )
     assert matrices["down"].inputs == len(mlp.channels)
     assert not caplog.text

@@ -30,6 +30,7 @@ LLAMA_NAMES = {  # for those of Qwen3.5, InternLM2, ChatGLM and Mixtral
 }
 DTYPES = {"BF16": ml_dtypes.bfloat16, "F8_E4M3": ml_dtypes.float8_e4m3fn, "F16": "f2", "F32": "f4"}
 DTYPES |= {"U8": "u1", "I8": "i1", "I32": "i4", "U32": "u4", "I64": "i8"}
+GEMMA3_DEFAULTS = {"rms_norm_eps": 1e-6, "head_dim": 256}
 E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()
 
 
@@ -74,6 +75,8 @@ class Model:
                     name = re.sub(theirs, llama, name)
                 if stack := re.fullmatch(r"(.*\.experts)\.(\w+_proj)", name):
                     self.tensors |= {f"{stack[1]}.{n}.{stack[2]}.weight": own for n, own in enumerate(tensor)}
+                elif stack := re.fullmatch(r"(.*\.experts)\.(\w+_proj)_(blocks|scales|bias)", name):
+                    self.tensors |= dict(gpt_oss_experts(tensor, *stack.groups()))
                 else:
                     self.tensors[name] = tensor
         self.family, self.heads = config["model_type"], config["num_attention_heads"]
@@ -254,8 +257,19 @@ class Model:
         return y
 
 
+def gpt_oss_experts(stack, module, projection, kind):
+    """Each expert's tensor, named as other MXFP4 checkpoints name it. Gate and up rows alternate."""
+    suffix = {"blocks": "weight_packed", "scales": "weight_scale", "bias": "bias"}[kind]
+    parts = ("gate_proj", "up_proj") if projection == "gate_up_proj" else (projection,)
+    for n, own in enumerate(stack.reshape(*stack.shape[:2], -1) if kind == "blocks" else stack):
+        for first, part in enumerate(parts):
+            yield f"{module}.{n}.{part}.{suffix}", own[first :: len(parts)]
+
+
 def with_llama_keys(config):
-    if config["model_type"] in ("qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "mistral3"):
+    if config["model_type"].startswith("gemma3"):
+        return GEMMA3_DEFAULTS | config | config.get("text_config", {})
+    if config["model_type"] in ("qwen3_5", "qwen3_5_moe", "gemma4", "mistral3"):
         return config | config["text_config"]
     if config["model_type"] == "chatglm":
         return config | {
