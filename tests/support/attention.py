@@ -212,9 +212,11 @@ class Bench:
 
     def check(self, ranges, **work):
         self.check_output(ranges, **work)
+        # A step is a head's range over 2^bits, and the range of n Gaussian values grows as sqrt(log n).
+        widening = max(1, np.log(self.size) / np.log(256)) ** 0.5
         for slot, (_, stop) in enumerate(ranges):
             errors = np.sqrt(np.square(self.held(slot, stop) - self.exact(slot, stop)[1]).mean(axis=-1))
-            assert errors.max() < 3 * 2.0**-self.bits
+            assert errors.max() < 3 * widening * 2.0**-self.bits
 
     def check_output(self, ranges, **work):
         """Against attention over what the pages hold."""
