@@ -52,6 +52,7 @@ def test_packed_pages_survive_eviction_and_preemption(tmp_path, monkeypatch, kv_
 def test_a_device_that_mistakes_a_cached_page_is_caught():
     class Faulty(FakeRunner):
         def admit(self, slot, tokens, prompt_len, pages, *settings):
+            self._rope_tables.setdefault(LIMITS.pages, 0)  # so that only the answers can give it away
             super().admit(slot, tokens, prompt_len, [LIMITS.pages for _ in pages], *settings)
 
     limits = replace(LIMITS, pages=LIMITS.pages + 1)
