@@ -46,8 +46,8 @@ elif "nybble.server.engine.ipc.process" in sys.orig_argv:
     def wrong_commit(self, step, samples):
         kept.append(b"x" * 20_000)
         if len(step.spans) > 2 and samples:
-            if not hasattr(self, "lost") and self.pool.free:
-                self.lost = self.pool.allocate(1)
+            if not hasattr(self, "lost") and self.kv.pool.free:
+                self.lost = self.kv.pool.allocate(1)
             samples = tuple(replace(sample, id=(sample.id + 1) % 300) for sample in samples)
         return commit(self, step, samples)
 
