@@ -130,6 +130,12 @@ class Connections:
             await asyncio.get_running_loop().connect_accepted_socket(lambda: peer, sock, ssl=tls)
         except OSError:  # the client has left, or has failed the handshake
             pass
+        except asyncio.CancelledError:
+            # uvloop has closed a plain transport without telling its protocol, which may have a request
+            # by now. Nor does the transport say that it `is_closing`, so the reply would raise.
+            if peer.transport and not tls:
+                peer.connection_lost(None)
+            raise
         except Exception:
             log.exception("a connection could not be opened")
         finally:
