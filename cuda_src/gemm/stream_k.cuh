@@ -163,7 +163,8 @@ DEVICE void finish_tile(Sums& sums, const Shape& shape, const Partition& partiti
   if (first < last && !fix_up(sums, partition.own, first, last, to.partials, to.counters)) return;
   const ExpertTile rows = shape.rows(tile);
   const int earlier_channels = rows.expert * shape.strips() * STRIP;
-  with_writer(to.epilogue, to.out, [&](auto write) {
+  // Through a shuffle, or the activation's constants would be worked out early, and kept through the main loop.
+  with_writer(__shfl_sync(ALL_LANES, to.epilogue, 0), to.out, [&](auto write) {
     write_sums(sums, write, to.bias, to.scales, earlier_channels, to.token_scales, rows.first + warp_token,
                rows.first + rows.tokens, (shape.first_strip(tile) + warp_strip) * STRIP, shape.outputs);
   });
