@@ -46,8 +46,7 @@ CASES = [
 # What `make test` builds with each major version of NVRTC. `.ci/run` and `make test-all` build the rest.
 # The "common" variants are those for heads of 128 and groups of 128. The "scaled" are FP8, FP4 and INT8.
 USUAL = {
-    (12, "common"): {(70, FP16), (75, FP16), (86, FP16), (90, FP16), (90, BF16)},
-    (12, "other"): {(90, FP16)},
+    (12, "common"): {(70, FP16), (75, FP16), (90, FP16), (90, BF16)},
     (13, "common"): {(80, BF16), (90, FP16), (120, FP16)},
 }
 BUILDS = [

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from nybble.gpu.cuda import nvrtc
 from nybble.gpu.cuda.compiler import SOURCE_FOLDER, Compiler
 from nybble.gpu.cuda.delta_net import delta_net_sources
 from nybble.gpu.cuda.device import sources
@@ -73,7 +74,13 @@ def faults_of(source, binary, arch):
     return faults
 
 
-@pytest.mark.parametrize("arch", [90, pytest.param(120, marks=pytest.mark.exhaustive)])
+LATER = pytest.mark.exhaustive  # CI runs these with CUDA 12 alone
+
+
+@pytest.mark.parametrize(
+    "arch",
+    [pytest.param(90, marks=LATER if nvrtc.version()[0] == 12 else ()), pytest.param(120, marks=LATER)],
+)
 def test_a_layers_kernels_wait_before_they_touch_activations_and_fence_their_counters(arch):
     wanted = (
         model_sources(arch) + delta_net_sources(FP16) + wide_sources(FP16, [16]) + [matmul_heads_source(FP16)]

@@ -1,6 +1,7 @@
 """Log-probabilities and greedy tokens against those that transformers and the formats' own libraries gave."""
 
 import json
+import re
 from itertools import product
 
 import pytest
@@ -9,17 +10,31 @@ from support import golden
 from support.ranks import BACKENDS, on_ranks
 
 REAL = "models/SmolLM2-135M-Instruct-AWQ"
+# These need many kernel builds of their own, so `make test` leaves their emulator runs to CI.
+MANY_BUILDS = [
+    case for case in golden.CASES if re.search("gemma|deepseek|lite|oss|fp8|fp4|mixed|moe_ct", case)
+]
 CASES = [
     (REAL, "numpy"),
     (REAL, "cpu"),
     pytest.param(REAL, "emulator", marks=pytest.mark.exhaustive),
-    *product((f"golden/{case}" for case in golden.CASES), BACKENDS),
+    *(
+        (f"golden/{case}", backend)
+        for case, backend in product(golden.CASES, BACKENDS)
+        if backend != "emulator" or case not in MANY_BUILDS
+    ),
 ]
 
 
 @pytest.mark.parametrize(("case", "backend"), CASES)
 def test_golden(fixtures, case, backend):
     check(fixtures, case, backend, tp=1)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("case", MANY_BUILDS)
+def test_golden_with_many_builds(fixtures, case):
+    check(fixtures, f"golden/{case}", "emulator", tp=1)
 
 
 def split_cases():
