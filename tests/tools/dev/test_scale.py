@@ -62,7 +62,6 @@ def test_a_planted_square_is_seen(scaler, monkeypatch):
     assert scaler.ratio(job, job.usual, calls) > 1.25 * job.needs
 
 
-@pytest.mark.exhaustive
 def test_the_command(monkeypatch):
     monkeypatch.setattr(scale, "JOBS", [ScaleJob("chats", 1, 10, lambda size: Work([CHAT] * size, "X"))])
     monkeypatch.setattr(scale, "tune_collector", lambda: None)
