@@ -74,11 +74,12 @@ RESIDENT_KERNEL(THREADS, BLOCKS) moe_gate_up(const float* logits, int logits_wid
   stream.multiply(tile, partials);
   __syncthreads();
 
+  const Writer<SWIGLU> write = {gated, __shfl_sync(ALL_LANES, epilogue, 0)};  // as in `finish_tile`
   for (int i = threadIdx.x; i < pairs; i += THREADS) {
     const int channel = share.first_strip() * STRIP + 2 * i;
     const ChannelTerms terms = ChannelTerms::of(scales, bias, earlier_strips * STRIP + channel);
     const AccumulatorPair sum = split.total(partials, i / 8, 0, i % 8);
     const float2 values = terms.applied(sum, QUANTIZED_INPUT ? token_scales[row] : 1);
-    Writer<SWIGLU>{gated, epilogue}(first_pair + i, values);
+    write(first_pair + i, values);
   }
 }
