@@ -246,7 +246,13 @@ def test_each_weight_is_read_once_and_bits_depend_on_no_schedule_and_no_early_lo
         pytest.param(
             "moe_down", "of(scales, bias,", "of(scales, nullptr,", True, marks=pytest.mark.exhaustive
         ),
-        pytest.param("moe_gate_up", "{gated, epilogue}", "{gated}", True, marks=pytest.mark.exhaustive),
+        pytest.param(
+            "moe_gate_up",
+            "{gated, __shfl_sync(ALL_LANES, epilogue, 0)}",
+            "{gated}",
+            True,
+            marks=pytest.mark.exhaustive,
+        ),
         ("moe_down", "rank < top_k", "rank < top_k - 1", True),
         ("moe_down", "out[i] = 0", "out[i] = 1", True),
     ],
