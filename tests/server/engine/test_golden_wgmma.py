@@ -6,7 +6,8 @@ from support import golden
 from support.ranks import BACKENDS, on_ranks
 
 USUAL = ("llama_awq_g64",)
-CASES = [case for case in golden.CASES if "qwen3_5" not in case]  # wgmma attention has no heads of 256
+WIDE = ("qwen3_5", "gemma", "deepseek", "glm4_moe_lite")  # wgmma attention has no heads over 128
+CASES = [case for case in golden.CASES if not case.startswith(WIDE)]
 
 
 @pytest.mark.parametrize(
