@@ -51,13 +51,13 @@ class Arrays:
     def make_room(self) -> None:
         """Give cached memory back, for the decoder, which allocates from the same card."""
 
-    def round_run(self, *, codes: Tensor, errors: Tensor, **given: Tensor) -> None:
+    def round_run(self, *, codes: Tensor, errors: Tensor, top: int, **given: Tensor) -> None:
         """Round a run of inputs, filling `codes` and `errors`. round_run.cu describes the arrays."""
         weights, feedback = given["weights"], given["feedback"]
         for j, group in reversed(list(enumerate(given["groups"]))):
             wanted = weights[j] + given["pushed"][j] + feedback[j + 1 :, j] @ errors[j + 1 :]
             step, zero = given["steps"][group], given["zeros"][group]
-            codes[j] = code = np.minimum(np.maximum(np.rint(wanted / step) + zero, 0), 15)
+            codes[j] = code = np.minimum(np.maximum(np.rint(wanted / step) + zero, 0), top)
             errors[j] = weights[j] - (code - zero) * step
 
 
@@ -88,12 +88,12 @@ class GpuArrays(Arrays):
     def make_room(self) -> None:
         self.xp.get_default_memory_pool().free_all_blocks()
 
-    def round_run(self, **tensors: Tensor) -> None:
+    def round_run(self, *, top: int, **tensors: Tensor) -> None:
         """One launch, where array operations would take several for each input."""
         assert all(tensor.flags.c_contiguous for tensor in tensors.values())
         arrays = {name: DeviceArray(each.data.ptr, each.shape, each.dtype) for name, each in tensors.items()}
         kernel, (inputs, outputs) = self._kernels[ROUND_SOURCE], tensors["weights"].shape
-        kernel.launch((-(-outputs // kernel.threads),), inputs=inputs, outputs=outputs, **arrays)
+        kernel.launch((-(-outputs // kernel.threads),), inputs=inputs, outputs=outputs, top=top, **arrays)
 
     def _widened(self, bits: Tensor) -> Tensor:
         """By a shift, since CuPy's own bfloat16 needs more of CUDA's headers."""

@@ -1,4 +1,4 @@
-"""One block to 4 bits: AWQ's channel scales and clip search (Lin et al., 2023), then GPTQ's rounding.
+"""One block to 4 or 8 bits: AWQ's channel scales and clip search (Lin et al., 2023), then GPTQ's rounding.
 
 The calibration text runs through both the original model and what has been quantized so far. Each matrix is
 fitted on the inputs that it will really get, to the outputs that the original gave, so it also corrects some
@@ -10,31 +10,36 @@ from __future__ import annotations
 from typing import Any
 
 from ...models.blocks.block import BlockWeights
-from ...models.blocks.branches import BranchesConfig
+from ...models.blocks.branches import DENSE, BranchesConfig
 from ...models.blocks.per_layer import PerLayerConfig
 from .arrays import Tensor
 from .experts import fit_experts
 from .fitting import InputFit, OutputFit, Residuals, Sums
 from .latent import fit_queries
+from .precision import Precisions, under
 from .scales import fold_into_source, input_roles, input_sources
 from .stepper import Stepper
 
 
-def quantize_block(stepper: Stepper, weights: BlockWeights, residuals: Residuals, group: int) -> BlockWeights:
-    """The block in 4 bits. Both residuals are taken through it, in place."""
+def quantize_block(
+    stepper: Stepper, weights: BlockWeights, residuals: Residuals, precisions: Precisions
+) -> BlockWeights:
+    """The block with each matrix at its precision. Both residuals are taken through it, in place."""
     block = weights.config
     if block.output_norm:
-        fitted = _fit_sandwiched(stepper, weights, residuals, group)
+        fitted = _fit_sandwiched(stepper, weights, residuals, precisions)
         stepper.advance(weights, residuals.original)
     elif weights.experts:
-        fitted = fit_experts(stepper, weights, _input_sums(stepper, weights, residuals), residuals, group)
+        fitted = fit_experts(
+            stepper, weights, _input_sums(stepper, weights, residuals), residuals, precisions
+        )
         stepper.advance(weights, residuals.original)
     else:
-        fitted = _fit_input(stepper, weights, _input_sums(stepper, weights, residuals), group)
+        fitted = _fit_input(stepper, weights, _input_sums(stepper, weights, residuals), precisions)
         if "q_b" in weights.matrices:
-            fitted = fit_queries(stepper, weights, fitted, residuals, group)
+            fitted = fit_queries(stepper, weights, fitted, residuals, precisions)
         stepper.advance(weights, residuals.original)
-        fitted = _fit_output(stepper, fitted, residuals, group)
+        fitted = _fit_output(stepper, fitted, residuals, precisions)
     stepper.advance(fitted, residuals.quantized)
     return fitted
 
@@ -48,16 +53,16 @@ def _input_sums(stepper: Stepper, weights: BlockWeights, residuals: Residuals) -
 
 
 def _fit_sandwiched(
-    stepper: Stepper, weights: BlockWeights, residuals: Residuals, group: int
+    stepper: Stepper, weights: BlockWeights, residuals: Residuals, precisions: Precisions
 ) -> BlockWeights:
     """A norm hides the residuals' gap from the last projection, so its target is the original's output."""
     if isinstance(block := weights.config, PerLayerConfig):
         return weights
     if isinstance(block, BranchesConfig):
         mlp, moe = block.split(weights)
-        moe = fit_experts(stepper, moe, _input_sums(stepper, moe, residuals), residuals, group)
-        return block.joined(weights, _fit_sandwiched(stepper, mlp, residuals, group), moe)
-    fitted = _fit_input(stepper, weights, _input_sums(stepper, weights, residuals), group)
+        moe = fit_experts(stepper, moe, _input_sums(stepper, moe, residuals), residuals, precisions)
+        return block.joined(weights, _fit_sandwiched(stepper, mlp, residuals, under(DENSE, precisions)), moe)
+    fitted = _fit_input(stepper, weights, _input_sums(stepper, weights, residuals), precisions)
     *_, role = block.matrices
     arrays, seen = stepper.arrays, list[Tensor]()
     matrix = arrays.floats(weights.matrices[role].dequantize()).T
@@ -69,17 +74,21 @@ def _fit_sandwiched(
             got, wanted = seen.pop(), seen.pop() @ matrix
             weighting = stepper.inverse_rms(wanted)
             sums.add(got * weighting, (wanted - got @ matrix) * weighting)
-    return _round_output(stepper, fitted, sums, group)
+    return _round_output(stepper, fitted, sums, precisions)
 
 
-def _fit_input(stepper: Stepper, weights: BlockWeights, sums: Sums, group: int) -> BlockWeights:
+def _fit_input(stepper: Stepper, weights: BlockWeights, sums: Sums, precisions: Precisions) -> BlockWeights:
     """Such as qkv, or gate_up."""
     parts: dict[str, Any] = {role: weights.matrices[role] for role in input_roles(weights.config)}
-    fit = InputFit(stepper.config, sums, weights, list(parts.values()), group)
-    return fit.weights.updated(None, **{role: fit.rounded(part) for role, part in parts.items()})
+    fit = InputFit(stepper.config, sums, weights, [(part, precisions[role]) for role, part in parts.items()])
+    return fit.weights.updated(
+        None, **{role: fit.rounded(part, precisions[role]) for role, part in parts.items()}
+    )
 
 
-def _fit_output(stepper: Stepper, weights: BlockWeights, residuals: Residuals, group: int) -> BlockWeights:
+def _fit_output(
+    stepper: Stepper, weights: BlockWeights, residuals: Residuals, precisions: Precisions
+) -> BlockWeights:
     """Such as o, or down. Its target is the whole gap that the block would leave between the residuals."""
     *_, role = weights.config.matrices
     arrays, seen = stepper.arrays, list[Tensor]()
@@ -90,12 +99,14 @@ def _fit_output(stepper: Stepper, weights: BlockWeights, residuals: Residuals, g
             # Later layers see a token through a norm, so the few with huge residuals must not set the fit.
             weighting = stepper.inverse_rms(wanted)
             sums.add(seen.pop() * weighting, (wanted - got) * weighting)
-    return _round_output(stepper, weights, sums, group)
+    return _round_output(stepper, weights, sums, precisions)
 
 
-def _round_output(stepper: Stepper, weights: BlockWeights, sums: Sums, group: int) -> BlockWeights:
+def _round_output(
+    stepper: Stepper, weights: BlockWeights, sums: Sums, precisions: Precisions
+) -> BlockWeights:
     *_, role = weights.config.matrices
     matrices: Any = weights.matrices
-    fit = OutputFit(sums, matrices[role], input_sources(weights.config), group)
+    fit = OutputFit(sums, matrices[role], input_sources(weights.config), precisions[role])
     folded, scales = fold_into_source(stepper.config, weights, fit.wanted)
     return folded.updated(None, **{role: fit.rounded(scales)})

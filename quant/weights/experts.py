@@ -1,4 +1,4 @@
-"""A mixture of experts to 4 bits.
+"""A mixture of experts.
 
 Every expert reads one norm, so gate and up are fitted on all the tokens, and an expert that the text seldom
 reaches is fitted as well as any. Each down is fitted on its own expert's tokens. A shared expert is one
@@ -20,6 +20,7 @@ from ...models.blocks.block import BlockWeights
 from ...models.blocks.moe import MoeConfig, router_gain, router_of, shared_expert
 from .arrays import Arrays, Floats, Tensor
 from .fitting import InputFit, OutputFit, Residuals, Sums
+from .precision import Precisions, under
 from .scales import fold_into_outputs
 from .stepper import Stepper
 
@@ -28,14 +29,18 @@ ROWS = 4096  # of one expert's tokens, at a time
 
 
 def fit_experts(
-    stepper: Stepper, weights: BlockWeights, sums: Sums, residuals: Residuals, group: int
+    stepper: Stepper, weights: BlockWeights, sums: Sums, residuals: Residuals, precisions: Precisions
 ) -> BlockWeights:
     """`sums` are of the block's inputs, for these residuals."""
     arrays, config, gain = stepper.arrays, stepper.config, weights.input_gain
     assert isinstance(weights.config, MoeConfig)
     shared, activation = shared_expert(weights), weights.config.expert.activation
-    sampled: Any = [*weights.experts[:: -(-len(weights.experts) // SAMPLED)], *filter(None, [shared])]
-    fit = InputFit(config, sums, weights, [mlp[role] for mlp in sampled for role in ("gate", "up")], group)
+    of_shared = under("shared_", precisions)
+    sampled: Any = [(mlp, precisions) for mlp in weights.experts[:: -(-len(weights.experts) // SAMPLED)]]
+    sampled += [(shared, of_shared)] if shared else []
+    fit = InputFit(
+        config, sums, weights, [(mlp[role], its[role]) for mlp, its in sampled for role in ("gate", "up")]
+    )
     folded = fit.weights
     original, quantized = (each.reshape(-1, each.shape[-1]) for each in residuals)
 
@@ -43,8 +48,8 @@ def fit_experts(
         inputs = (stepper.normed(some, router_gain(folded)) for some in stepper.batches(residuals.quantized))
         return np.concatenate([arrays.host(linear(arrays, x, folded.matrices[role])) for x in inputs])
 
-    def fitted(mlp: Any, routing_weights: Floats) -> dict[str, Weight]:
-        gate, up, down = fit.rounded(mlp["gate"]), fit.rounded(mlp["up"]), mlp["down"]
+    def fitted(mlp: Any, routing_weights: Floats, its: Precisions = precisions) -> dict[str, Weight]:
+        gate, up, down = fit.rounded(mlp["gate"], its["gate"]), fit.rounded(mlp["up"], its["up"]), mlp["down"]
         own, down_values = Sums(arrays, down.inputs, config.hidden), arrays.floats(down.values)
         assigned = np.flatnonzero(routing_weights)
         for rows in (assigned[first : first + ROWS] for first in range(0, len(assigned), ROWS)):
@@ -53,16 +58,16 @@ def fit_experts(
             wanted = gated(arrays, stepper.normed(original[rows], gain), mlp["gate"], mlp["up"], activation)
             got = gated(arrays, stepper.normed(quantized[rows], folded.input_gain), gate, up, activation)
             own.add(got * weighting, ((wanted - got) * weighting) @ down_values.T)
-        last = OutputFit(own, down, np.arange(down.inputs), group)
+        last = OutputFit(own, down, np.arange(down.inputs), its["down"])
         # The clamped unit is not linear in up, so no scale passes through it.
         scales = np.ones_like(last.wanted) if activation is Epilogue.CLAMPED_SWIGLU else last.wanted
         return {"gate": gate, "up": fold_into_outputs(up, scales), "down": last.rounded(scales)}
 
     experts = list(map(fitted, weights.experts, _route(weights, logits("router")).T))
     if weights.config.shared_gated:
-        shared = fitted(shared, 1 / (1 + np.exp(-logits("shared_router")[:, 0].clip(-80, 80))))
+        shared = fitted(shared, 1 / (1 + np.exp(-logits("shared_router")[:, 0].clip(-80, 80))), of_shared)
     elif shared:
-        shared = fitted(shared, np.ones(len(original), np.float32))
+        shared = fitted(shared, np.ones(len(original), np.float32), of_shared)
     return with_experts(folded, experts, shared)
 
 

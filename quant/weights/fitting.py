@@ -1,4 +1,4 @@
-"""From sums over the calibration text to 4-bit matrices."""
+"""From sums over the calibration text to quantized matrices."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...gpu.formats.base import Weight
 from ...gpu.formats.dense import DenseWeight
-from ...gpu.formats.int4 import Int4Weight
 from ...models.blocks.block import BlockWeights
 from ...models.config import ModelConfig
 from .arrays import Arrays, Floats, Tensor
 from .hessian import Hessian
+from .precision import Precision
 from .rounding import round_gptq, transposed
 from .scales import Sources, fold_into_norm, search_scales
 from .stepper import Stepper, require_finite
@@ -58,32 +59,34 @@ class InputFit:
         config: ModelConfig,
         sums: Sums,
         weights: BlockWeights,
-        parts: Sequence[DenseWeight],
-        group: int,
+        parts: Sequence[tuple[DenseWeight, Precision]],
         norm: str | None = None,
     ) -> None:
-        self._arrays, self._group = sums.arrays, group
-        self._hessian, self._correction = sums.solve(parts[0].name)
-        matrices = (transposed(sums.arrays, part) for part in parts)
-        wanted = search_scales(sums.arrays, matrices, self._hessian.costs, group, np.arange(parts[0].inputs))
+        self._arrays, (first, _) = sums.arrays, parts[0]
+        self._hessian, self._correction = sums.solve(first.name)
+        bits = min(precision.bits for _, precision in parts)  # beside 4 bits, the errors of 8 do not count
+        group = max(precision.group or first.inputs for _, precision in parts if precision.bits == bits)
+        matrices = (transposed(sums.arrays, part) for part, precision in parts if precision.bits == bits)
+        wanted = search_scales(sums.arrays, matrices, self._hessian.costs, group, np.arange(first.inputs))
         self.weights, self._scales = fold_into_norm(config, weights, wanted, norm)
 
-    def rounded(self, weight: DenseWeight) -> Int4Weight:
+    def rounded(self, weight: DenseWeight, precision: Precision) -> Weight:
         matrix = transposed(self._arrays, weight)
         matrix = matrix + self._correction @ matrix
-        return round_gptq(self._arrays, weight, matrix, self._scales, self._hessian, self._group)
+        return round_gptq(self._arrays, weight, matrix, self._scales, self._hessian, precision)
 
 
 class OutputFit:
     """For a block's last projection. Its scales must be folded into what makes its inputs."""
 
-    def __init__(self, sums: Sums, weight: DenseWeight, sources: Sources, group: int) -> None:
-        self._arrays, self._weight, self._sources, self._group = sums.arrays, weight, sources, group
+    def __init__(self, sums: Sums, weight: DenseWeight, sources: Sources, precision: Precision) -> None:
+        self._arrays, self._weight, self._sources, self._precision = sums.arrays, weight, sources, precision
         self._hessian, self._matrix = sums.solve(weight.name)
         self._matrix += transposed(sums.arrays, weight)
+        group = precision.group or weight.inputs
         self.wanted = search_scales(sums.arrays, [self._matrix], self._hessian.costs, group, sources)
 
-    def rounded(self, scales: Floats) -> Int4Weight:
+    def rounded(self, scales: Floats) -> Weight:
         """`scales` are those that were folded, for each source."""
         own = scales[self._sources]
-        return round_gptq(self._arrays, self._weight, self._matrix, own, self._hessian, self._group)
+        return round_gptq(self._arrays, self._weight, self._matrix, own, self._hessian, self._precision)

@@ -9,6 +9,7 @@ from ...models.blocks.latent_attention import LATENT_NORM_EPS
 from .arrays import Arrays, Tensor
 from .experts import linear
 from .fitting import InputFit, Residuals, Sums
+from .precision import Precisions
 from .stepper import Stepper
 
 
@@ -20,9 +21,13 @@ def query_latents(arrays: Arrays, weights: BlockWeights, x: Tensor) -> Tensor:
 
 
 def fit_queries(
-    stepper: Stepper, original: BlockWeights, fitted: BlockWeights, residuals: Residuals, group: int
+    stepper: Stepper,
+    original: BlockWeights,
+    fitted: BlockWeights,
+    residuals: Residuals,
+    precisions: Precisions,
 ) -> BlockWeights:
-    """`fitted` has `q_a` in 4 bits already. Neither residual has been through the block."""
+    """`fitted` has `q_a` quantized already. Neither residual has been through the block."""
     weight: Any = fitted.matrices["q_b"]
     sums = Sums(stepper.arrays, weight.inputs, weight.inputs)
     for batches in residuals.batches(stepper):
@@ -31,5 +36,5 @@ def fit_queries(
             for weights, batch in zip((original, fitted), batches, strict=True)
         )
         sums.add(got, wanted - got)
-    fit = InputFit(stepper.config, sums, fitted, [weight], group, norm="q_a_norm")
-    return fit.weights.updated(None, q_b=fit.rounded(weight))
+    fit = InputFit(stepper.config, sums, fitted, [(weight, precisions["q_b"])], norm="q_a_norm")
+    return fit.weights.updated(None, q_b=fit.rounded(weight, precisions["q_b"]))

@@ -14,6 +14,7 @@ from .awq import quantize_block
 from .calibration import Calibration, Statistics, measure_block
 from .checkpoint import shard_path, write_layer
 from .fitting import Residuals
+from .precision import Precision, uniform
 from .rounding import round_block
 from .smoothquant import smooth_block
 from .stepper import Stepper, layer_of
@@ -48,7 +49,9 @@ def quantize_layers(
 
     def quantized(index: int, block: BlockWeights, streams: list[Floats]) -> BlockWeights:
         if method == "awq":
-            return quantize_block(stepper, block, Residuals(*streams), group)
+            return quantize_block(
+                stepper, block, Residuals(*streams), uniform(block.config, Precision(4, group))
+            )
         if method == "rtn":
             return round_block(stepper.arrays, block, group)
         statistics = known[index] if known else measure_block(stepper, block, *streams)

@@ -15,6 +15,7 @@ from ...gpu.delta_net import DELTA_HEAD
 from ...gpu.formats.base import Weight
 from ...gpu.formats.dense import DTYPES, DenseWeight
 from ...gpu.formats.int4 import Int4Weight
+from ...gpu.formats.int8 import Int8Weight
 from ...gpu.formats.w8a8 import W8A8Weight
 from ...models.blocks.attention import AttentionConfig
 from ...models.blocks.block import BlockConfig, BlockWeights
@@ -133,8 +134,10 @@ def fold_into_outputs(weight: Weight, scales: Floats) -> Weight:
     bias = None if weight.bias is None else weight.bias / scales
     if isinstance(weight, W8A8Weight):
         return replace(weight, scales=(weight.scales / scales).astype(np.float32), bias=bias)
-    assert isinstance(weight, Int4Weight)
-    steps = (weight.scales / scales).clip(MIN_STEP, MAX_STEP)
+    assert isinstance(weight, Int4Weight | Int8Weight)
+    steps = (weight.scales / (scales if isinstance(weight, Int4Weight) else scales[:, None])).clip(
+        MIN_STEP, MAX_STEP
+    )
     return replace(weight, scales=steps.astype(weight.scales.dtype), bias=bias)
 
 

@@ -10,13 +10,15 @@ from nybble.gpu.formats.dense import DenseWeight
 from nybble.quant.weights.arrays import ROUND_SOURCE, Arrays, gpu_arrays
 from nybble.quant.weights.grid import search_grid, spanning_grid
 from nybble.quant.weights.hessian import Hessian
+from nybble.quant.weights.precision import Precision
 from nybble.quant.weights.rounding import round_gptq
 from nybble.quant.weights.scales import search_scales
+from nybble.quant.weights.tables import fit_table
 from support.devices import open_device
 from support.strict_cupy import StrictCupy
 
 INPUTS, OUTPUTS, GROUP = 288, 72, 32
-HOST = Arrays(None)
+HOST, FOUR = Arrays(None), Precision(4, GROUP)
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +31,7 @@ def problem():
 
 def rounded(arrays, sums, values, scales):
     hessian = Hessian(arrays, arrays.floats(sums), 2000)
-    return round_gptq(arrays, DenseWeight("", values.T), arrays.floats(values), scales, hessian, GROUP)
+    return round_gptq(arrays, DenseWeight("", values.T), arrays.floats(values), scales, hessian, FOUR)
 
 
 def damped(hessian):
@@ -89,7 +91,7 @@ def test_the_clip_search_lowers_the_weighted_error_of_every_group(problem):
         levels = (np.clip(np.rint(groups / steps) + zeros, 0, 15) - zeros) * steps
         return (costs.reshape(-1, GROUP, 1) * (levels - groups) ** 2).sum(axis=1)
 
-    ratios = losses(search_grid(HOST, groups, costs)) / losses(spanning_grid(HOST, groups))
+    ratios = losses(search_grid(HOST, groups, costs, FOUR)) / losses(spanning_grid(HOST, groups, FOUR))
     assert ratios.max() < 1.001 and ratios.mean() < 0.8
 
 
@@ -103,3 +105,15 @@ def test_the_scale_search_beats_every_single_exponent(problem):
 
     found = expected_loss(search_scales(HOST, [values], costs, GROUP, np.arange(INPUTS)))
     assert found < 0.8 * min(expected_loss(costs ** (power / 2)) for power in np.arange(0, 1, 0.05))
+
+
+@pytest.mark.parametrize("precision", [FOUR, Precision(8, GROUP), Precision(8, None)], ids=str)
+def test_a_table_is_within_a_step_and_a_head_suits_its_inputs(problem, precision, monkeypatch):
+    monkeypatch.setattr("nybble.quant.weights.tables.ROWS", 32)
+    sums, values = problem
+    embedding, head = (
+        fit_table(HOST, DenseWeight("", values.T), precision, hessian).dequantize().T - values
+        for hessian in (None, Hessian(HOST, sums, 2000))
+    )
+    assert embedding.std() < 6.5 / precision.top / 12**0.5
+    assert np.sum(head * (sums @ head)) < 0.4 * np.sum(embedding * (sums @ embedding))
