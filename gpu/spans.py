@@ -65,6 +65,8 @@ class Limits:
     window: int = 0  # the widest of the layers that use the window pool; 0 if there is no such pool
     window_pages: int = 0  # in that pool
     all_windowed: bool = False  # then `pages` take no memory, and are only counted
+    adapters: int = 0  # LoRA adapters that requests may use
+    adapter_slots: int = 0  # how many of them the device holds at once
 
     @property
     def pool_tokens(self) -> int:

@@ -7,18 +7,21 @@ served round-robin too. Three rules prevent starvation:
 - While slots or pages are short, whoever runs the fewest choices goes first, and may preempt a choice of one
   that runs many, until it has a small fair share of the batch.
 - The running choice that arrived first is never preempted. The pool holds a whole session, so it advances.
+
+When LoRA adapters outnumber their slots, adapter_slots.py says which requests must be passed over.
 """
 
 from __future__ import annotations
 
 import itertools
 from bisect import bisect_left, insort
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import TypeVar
 
+from .adapter_slots import AdapterSlots
 from .request import Choice, EngineRequest
 
 _Item = TypeVar("_Item")
@@ -48,13 +51,14 @@ class _CallerQueue:
 
 
 class FairQueue:
-    def __init__(self) -> None:
+    def __init__(self, adapter_slots: int, batch: int) -> None:
         self.running: dict[Choice, None] = {}  # in order of admission
         self.waiting = 0  # choices
         self.contended = False  # whether slots or pages are short; set by the scheduler
         self._queues = OrderedDict[bytes, _CallerQueue]()  # by caller; the first has the next turn
         self._loads = Counter[bytes]()  # running choices, by caller
         self._turns = itertools.count()
+        self.adapters = AdapterSlots(adapter_slots, batch, self._turns.__next__)
 
     def add(self, request: EngineRequest) -> None:
         request.arrival = request.turn = next(self._turns)
@@ -73,6 +77,7 @@ class FairQueue:
         request, queue = choice.request, self._queues[choice.request.caller]
         queue.bypasses = 0 if request is self._longest_waiting(queue) else queue.bypasses + 1
         self._queues.move_to_end(request.caller)
+        self.adapters.acquire(request)
         self._stop_waiting(choice)
         self.running[choice] = None
         self._loads[request.caller] += 1
@@ -90,6 +95,7 @@ class FairQueue:
         """Whether it runs, waits or does neither."""
         if choice in self.running:
             del self.running[choice]
+            self.adapters.release(choice.request)
             choice.request.running -= 1
             self._loads[caller := choice.request.caller] -= 1
             if not self._loads[caller]:
@@ -103,7 +109,7 @@ class FairQueue:
         for caller in _least_loaded_first(queues, self._loads.__getitem__) if self.contended else queues:
             heads = (
                 next((choice for choice in request.waiting if not choice.blocked), None)
-                for request in self._in_order(queues[caller])
+                for request in self.adapters.startable(caller, self._in_order(queues[caller]))
             )
             yield from itertools.islice(filter(None, heads), limit)
 
@@ -138,6 +144,26 @@ class FairQueue:
         large = (each for each in self.running if each.request.running > threshold)
         peers = [e for e in large if e.request.caller == own.caller and e.request.priority >= own.priority]
         return pick(peers, attrgetter("id"))
+
+    def victims_for_adapter(self) -> list[Choice]:
+        """The choices to preempt, if any, for a request that lacks an adapter slot: all those of one adapter.
+
+        They are few, and as in `victim_for` their callers are left with more than the waiting one had.
+        """
+        request, loads = self.adapters.unserved, self._loads
+        if not request or (load := loads[request.caller]) >= self._fair_share:
+            return []
+        groups = defaultdict[int | None, list[Choice]](list)
+        for choice in self.running:
+            groups[choice.request.adapter].append(choice)
+        for spared in (None, min(self.running, key=_arrival).request.adapter):
+            groups.pop(spared, None)
+
+        def can_spare(group: list[Choice]) -> bool:
+            lost = Counter(choice.request.caller for choice in group)
+            return len(group) <= MAX_SHARE and all(loads[each] - lost[each] > load for each in lost)
+
+        return min(filter(can_spare, groups.values()), key=len, default=[])
 
     @property
     def _fair_share(self) -> int:
@@ -184,6 +210,7 @@ class FairQueue:
         del request.waiting[at]
         self.waiting -= 1
         if not request.waiting:
+            self.adapters.withdraw(request)
             queue = self._queues[request.caller]
             queue.remove(request)
             if not queue.by_turn:

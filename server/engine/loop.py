@@ -20,7 +20,7 @@ from ...gpu.sampling import NO_BIAS, NOT_FINITE, Bias, Masks, Sampling
 from ...gpu.spans import Limits, Span
 from .ipc.messages import Generate, ImageTile, Output, Stats, Token, TokenBytes
 from .matchers import GrammarMatchers
-from .request import ScheduledStep
+from .request import ScheduledStep, SlottedAdapter
 from .runner import Pending
 from .scheduler import Scheduler
 
@@ -43,6 +43,7 @@ class StepRunner(Protocol):
         bias: Bias = NO_BIAS,
         tiles: Sequence[ImageTile] = (),
         window_pages: Sequence[int] = (),
+        adapter: SlottedAdapter | None = None,
         /,
     ) -> None: ...
 
@@ -170,7 +171,8 @@ class StepLoop:
         for new in step.admissions:
             choice, id, bias = new.choice, new.choice.request.id, new.choice.request.bias
             prompt = new.tokens, choice.prompt_len, new.pages
-            self._runner.admit(choice.slot, *prompt, choice.sampling, bias, new.tiles, new.window_pages)
+            more = new.tiles, new.window_pages, new.adapter
+            self._runner.admit(choice.slot, *prompt, choice.sampling, bias, *more)
             if new.first:
                 self._queue_seconds.setdefault(id, {})[choice.index] = time.monotonic() - self._arrivals[id]
         if step.encode_ahead:

@@ -11,6 +11,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -35,11 +36,13 @@ NOT_FINITE_ERROR = "the model's logits were not finite; if it overflows float16,
 REWRITTEN_TOKENS = 32
 
 
-def validation_error(message: Generate, session_len: int) -> str | None:
+def validation_error(message: Generate, limits: Limits) -> str | None:
     """Why a request cannot run, if it does not fit the device's tables."""
     for length in (len(message.prompt), *(len(each.ids) // 4 for each in message.more_prompts)):  # int32
-        if not 0 < length <= session_len:
-            return f"a prompt must have 1 to {session_len} tokens, not {length}"
+        if not 0 < length <= limits.session_len:
+            return f"a prompt must have 1 to {limits.session_len} tokens, not {length}"
+    if message.adapter is not None and not 0 <= message.adapter < limits.adapters:
+        return f"there is no adapter {message.adapter}: the engine has {limits.adapters}"
     if message.n < 1:
         return f"n must be at least 1, not {message.n}"
     if message.tiles and message.more_prompts:
@@ -72,7 +75,7 @@ class SharedPrompt:
 
     tokens: array[int]
     tiles: tuple[ImageTile, ...]
-    root_hash: bytes  # the parent of its first page's hash: the request's cache scope, and its RoPE table
+    root_hash: bytes  # the parent of its first page's hash: the request's cache scope, adapter and RoPE table
     shared_pages: int
     hashes: list[bytes] = field(default_factory=list)  # of its full pages, computed as they are needed
     writer: Choice | None = None  # the running choice that computes the pages that the others will hit
@@ -88,6 +91,7 @@ class EngineRequest:
     stop_ids: frozenset[int]
     has_grammar: bool
     embed: bool = False
+    adapter: int | None = None
     unfinished: dict[int, Choice] = field(default_factory=dict)  # by index
 
     # Kept by the fair queue:
@@ -102,10 +106,12 @@ class EngineRequest:
         banned = tuple(message.stop_ids) if message.min_tokens > 0 else ()
         bias = Bias(message.logit_bias, banned, message.min_tokens)
         scope = cache_scope(message.caller, message.cache_salt)
-        kinds = message.grammar is not None, message.embed
+        kinds = message.grammar is not None, message.embed, message.adapter
         request = cls(message.id, message.caller, message.priority, bias, message.stop_ids, *kinds)
         # The image encoder also caches a tile by its digest, so that is salted too.
         tiles = tuple(replace(tile, digest=sha256(scope + tile.digest).digest()) for tile in message.tiles)
+        if message.adapter is not None:  # it changes every key, value and state, but not the encoder
+            scope = sha256(scope + message.adapter.to_bytes(4)).digest()
         first_prompt = PackedPrompt(array("i", message.prompt).tobytes(), message.max_tokens)
         for each in (first_prompt, *message.more_prompts):
             first, length = len(request.unfinished), len(tokens := array("i", each.ids))
@@ -234,6 +240,11 @@ class Choice:
         return count
 
 
+class SlottedAdapter(NamedTuple):
+    adapter: int  # as in `Generate`
+    slot: int  # among the device's adapter slots, which are not the choices'
+
+
 @dataclass(frozen=True, slots=True)
 class SlotAdmission:
     """What the device must put in a choice's slot before its first span."""
@@ -244,6 +255,7 @@ class SlotAdmission:
     window_pages: tuple[int, ...]  # and in the window pool, for the last of those positions
     tiles: Sequence[ImageTile]  # those that end within these pages have no pixels
     first: bool  # False when it resumes after preemption
+    adapter: SlottedAdapter | None
 
 
 @dataclass(slots=True)

@@ -27,8 +27,10 @@ from .ipc.messages import ImageTile
 from .pooling import Pooler
 
 if TYPE_CHECKING:
+    from .adapters import ResidentAdapters
     from .images import ImageEmbedder
     from .positions import ImagePositions
+    from .request import SlottedAdapter
 
 _Graphs = dict[tuple[bool, int], Graph]
 
@@ -57,8 +59,9 @@ class Runner:
         known_tokens: int,
         formats: Sequence[KvFormat],
         images: ImageEmbedder | None = None,
+        adapters: ResidentAdapters | None = None,
     ) -> None:
-        self.decoder, self._images = decoder, images
+        self.decoder, self._images, self._adapters = decoder, images, adapters
         longrope = decoder.config.attention_blocks[0].rope.kind == "longrope"
         self.limits = replace(limits, recurrent=decoder.config.is_recurrent, longrope=longrope)
         self._device = device = decoder.device
@@ -93,6 +96,7 @@ class Runner:
         self._pooler = Pooler(decoder, limits.slots) if decoder.config.pooling else None
         self._to_sample = (0, True)  # the last `forward`'s samples, and whether they are all plain
         self._forward_graphs: _Graphs = {}  # by whether the step has prefill items, and its rows
+        self._adapted_graphs: _Graphs = {}  # the same, for steps in which some row has a LoRA adapter
         self._sample_graphs: _Graphs = {}  # by whether all its samples are plain, and their number
 
     def admit(
@@ -105,6 +109,7 @@ class Runner:
         bias: Bias = NO_BIAS,
         tiles: Sequence[ImageTile] = (),
         window_pages: Sequence[int] = (),
+        adapter: SlottedAdapter | None = None,
     ) -> None:
         """Fill a slot with a request's tokens so far, and the pages that it found in the prefix cache.
 
@@ -128,6 +133,8 @@ class Runner:
             self._filtering.discard(slot)
         else:
             self._filtering.add(slot)
+        if self._adapters:
+            self._adapters.admit(slot, adapter)
         if self._images:
             self._images.admit(slot, [tile for tile in tiles if tile.pixels])
         elif tiles:
@@ -155,15 +162,18 @@ class Runner:
         self._device.write(self._buffer[: len(message)], message)
         if self._positions:
             self._positions.advance(spans)
+        adapted = self._adapters is not None and self._adapters.begin_step(spans)
+        graphs = self._adapted_graphs if adapted else self._forward_graphs
         if self._images and (placements := self._images.take(spans)):
             tables, states, place = self._tables, self._states, partial(self._images.place, placements)
             if self._positions:
                 tables, states = self._positions.for_step(spans, tables, states)
-            self.decoder.forward(extent.of(self._batch), tables, states, place)
-        elif graph := self._forward_graphs.get((extent.mixed, extent.rows)):
+            lora = self._lora(extent, adapted)
+            self.decoder.forward(extent.of(self._batch), tables, states, place, **lora)
+        elif graph := graphs.get((extent.mixed, extent.rows)):
             graph.replay()
         else:
-            self._forward(extent)
+            self._forward(extent, adapted)
         filtering = self._filtering
         plain = not (filtering and any(span.slot in filtering for span in spans if span.samples))
         self._to_sample = extent.samples, plain
@@ -196,13 +206,19 @@ class Runner:
         rows = max(limits.slots, VERIFY_ROWS if limits.drafts else 0)
         decode_rows = next((size for size in buckets(limits.step_tokens) if size >= rows), limits.step_tokens)
         decodes = self._device.attention_work.decodes
-        self._forward_graphs = capture(False, decode_rows, self._forward_padded) if decodes else {}
-        self._forward_graphs |= capture(True, limits.step_tokens, self._forward_padded)
+
+        def capture_forward(adapted: bool) -> _Graphs:
+            enqueue = partial(self._forward_padded, adapted=adapted)
+            graphs = capture(False, decode_rows, enqueue) if decodes else {}
+            return graphs | capture(True, limits.step_tokens, enqueue)
+
+        self._forward_graphs = capture_forward(adapted=False)
+        self._adapted_graphs = capture_forward(adapted=True) if self._adapters else {}
         for plain in (True, False):
             self._sample_graphs |= capture(plain, limits.step_samples, self._sample)
 
     def drop_graphs(self) -> None:
-        self._forward_graphs, self._sample_graphs = {}, {}
+        self._forward_graphs, self._adapted_graphs, self._sample_graphs = {}, {}, {}
 
     def _max_extent(self, rows: int, samples: int = 0) -> Extent:
         """The largest extent of a step with so many rows."""
@@ -213,12 +229,17 @@ class Runner:
         message = self._masks.write(masks)
         self._device.write(self._mask_buffer[: len(message)], message)
 
-    def _forward(self, extent: Extent) -> None:
-        self.decoder.forward(extent.of(self._batch), self._tables, self._states)
+    def _lora(self, extent: Extent, adapted: bool) -> dict[str, Any]:
+        return {"adapters": self._adapters.pool.for_step(extent.rows)} if self._adapters and adapted else {}
 
-    def _forward_padded(self, rows: int, mixed: bool) -> None:
+    def _forward(self, extent: Extent, adapted: bool) -> None:
+        self.decoder.forward(
+            extent.of(self._batch), self._tables, self._states, **self._lora(extent, adapted)
+        )
+
+    def _forward_padded(self, rows: int, mixed: bool, *, adapted: bool) -> None:
         extent = self._max_extent(rows)
-        self._forward(extent if mixed else extent.without_prefill())
+        self._forward(extent if mixed else extent.without_prefill(), adapted)
 
     def _sample(self, samples: int, plain: bool) -> None:
         batch = replace(self._batch, row_indices=self._batch.row_indices[:samples])

@@ -50,7 +50,7 @@ class Scheduler:
         self.preemptions = self._cache_queries = self._cache_hits = self._drafted = self._accepted = 0
         self._limits = limits
         self._free_slots = list(reversed(range(limits.slots)))
-        self._queue = FairQueue()
+        self._queue = FairQueue(limits.adapter_slots, limits.slots)
         self._requests: dict[int, EngineRequest] = {}  # unfinished ones, by id
         self._num_unfinished = 0  # choices that wait, run, or have only a step in flight left
 
@@ -65,11 +65,13 @@ class Scheduler:
     def stats(self) -> Stats:
         waiting = self._queue.waiting
         totals = (self._cache_queries, self._cache_hits, self.preemptions, self._drafted, self._accepted)
-        return Stats(self._num_unfinished - waiting, waiting, self.kv.usage, *totals)
+        return Stats(
+            self._num_unfinished - waiting, waiting, self.kv.usage, *totals, self._queue.adapters.swaps
+        )
 
     def add(self, message: Generate) -> list[Output]:
         """Queue a request. A choice that needs no step, or cannot have one, gets its only output at once."""
-        if error := validation_error(message, self._limits.session_len):
+        if error := validation_error(message, self._limits):
             return [Output(message.id, finish="error", error=error)]
         request = EngineRequest.of(message, self._limits)
         done = [each.index for each in request.unfinished.values() if each.next_sample >= each.max_positions]
@@ -171,6 +173,8 @@ class Scheduler:
     def _preempt_for_next(self) -> None:
         """Make room for the next choice, if it lacks a slot or pages and others exceed their fair share."""
         queue, kv = self._queue, self.kv
+        for each in queue.victims_for_adapter():
+            self._preempt(each)
         if not queue.contended and (choice := self._next_waiting()):
             queue.contended = not (self._free_slots and kv.has_room(choice, kv.prefix_hits(choice)))
         choice = self._next_waiting() if queue.contended else None
@@ -289,7 +293,8 @@ class Scheduler:
         if tiles and tiles[0].start < start:  # the hit ends inside a tile, which is encoded all the same
             step.tiles_left = max(step.tiles_left - tile_cost(tiles[0]), 0)
         passed = (replace(tile, pixels=b"") for tile in prompt.tiles if tile.stop <= start)
-        new = SlotAdmission(choice, choice.tokens(), tuple(hits), window, (*passed, *tiles), first)
+        adapter = self._queue.adapters.placed(choice.request)
+        new = SlotAdmission(choice, choice.tokens(), tuple(hits), window, (*passed, *tiles), first, adapter)
         step.admissions.append(new)
         self._add_prefill_chunk(choice, step)
         return True

@@ -6,6 +6,7 @@ page table, and samples come from that checksum. So any stale, foreign or unwrit
 With recurrent limits, a state is that checksum of the tokens that it has taken, and must match the pages'.
 With a window, each cell is written to the window pool too, where all that a span can see must still be.
 With two RoPE tables, all of a slot's pages must have been written with the one that its length asks for.
+A cell also depends on the adapter that its slot's adapter slot holds when the step runs.
 """
 
 from collections import Counter
@@ -28,8 +29,10 @@ END = VOCAB - 1
 PIECES = TokenBytes([*(letter.encode() for letter in LETTERS), b"<end>", b""], frozenset([END]), VOCAB)
 
 
-def make_cell(context, token):
-    return (hash((context, token)) % 2**32).to_bytes(CELL_BYTES, "little")
+def make_cell(context, token, adapter=None):
+    return (hash((context, token) if adapter is None else (context, token, adapter)) % 2**32).to_bytes(
+        CELL_BYTES, "little"
+    )
 
 
 def embedded(tokens, tiles):
@@ -65,7 +68,8 @@ def solo(request, session_len, spell=None):
     tokens, scored, answer = list(request.prompt), [], []
     context, prompt = 0, embedded(request.prompt, request.tiles)
     for position in range(min(len(tokens) + request.max_tokens, session_len) - 1):
-        context = crc32(make_cell(context, (prompt if position < len(prompt) else tokens)[position]), context)
+        token = (prompt if position < len(prompt) else tokens)[position]
+        context = crc32(make_cell(context, token, request.adapter), context)
         in_prompt = position + 1 < len(request.prompt)
         if in_prompt and not request.score_prompt:
             continue
@@ -95,6 +99,7 @@ class Slot:
     tiles: list
     window_pages: list
     rope_table: int
+    adapter_slot: int | None
 
 
 class FakeRunner:
@@ -106,13 +111,19 @@ class FakeRunner:
         self.longest_hit = 0  # in pages
         self.pending = []
         self.encoded_ahead = []  # the step that each call came before, and its share
+        self.resident = dict(enumerate(range(limits.adapter_slots)))  # adapters, by their slots
         self._slots = {}
         self._pool = [bytearray(b"\xff" * CELL_BYTES * PAGE_TOKENS) for _ in range(limits.pages)]
         self._window_pool = [[None] * PAGE_TOKENS for _ in range(limits.window_pages)]
         self._rope_tables = {}  # by page
         self._states = [None] * (limits.slots + limits.snapshots)
 
-    def admit(self, slot, tokens, prompt_len, pages, sampling, bias=NO_BIAS, tiles=(), window_pages=()):
+    def admit(
+        self, slot, tokens, prompt_len, pages, sampling, bias=NO_BIAS, tiles=(), window_pages=(), adapter=None
+    ):
+        if adapter:
+            assert adapter.slot in self.resident
+            self.resident[adapter.slot] = adapter.adapter
         assert 0 <= slot < self.limits.slots
         assert prompt_len <= len(tokens) <= self.limits.session_len
         self.longest_hit = max(self.longest_hit, len(pages))
@@ -120,7 +131,16 @@ class FakeRunner:
         computed, rope = len(pages) * PAGE_TOKENS, self.limits.rope_table_for(prompt_len, len(tokens))
         assert all(self._rope_tables[page] == rope for page in pages), "it hits keys of the other RoPE table"
         self._slots[slot] = Slot(
-            list(tokens), prompt_len, list(pages), sampling, bias, computed, tiles, table, rope
+            list(tokens),
+            prompt_len,
+            list(pages),
+            sampling,
+            bias,
+            computed,
+            tiles,
+            table,
+            rope,
+            adapter and adapter.slot,
         )
 
     def encode_ahead(self, slot, share):
@@ -206,7 +226,7 @@ class FakeRunner:
         read, right = slot.tokens[:first_draft] + list(span.drafts), True
         inputs = embedded(read, slot.tiles)
         for position in range(span.start, span.stop):
-            cell = make_cell(context, inputs[position])
+            cell = make_cell(context, inputs[position], self.resident.get(slot.adapter_slot))
             page, row = divmod(position, PAGE_TOKENS)
             self._pool[slot.pages[page]][row * CELL_BYTES : (row + 1) * CELL_BYTES] = cell
             if self.limits.window:

@@ -23,6 +23,8 @@ TaskName = Literal["auto", "generate", "embed"]
 PoolingName = Literal["auto", "last", "mean"]
 Finish = Literal["stop", "length", "error"]
 
+OWN_ADAPTER = ""  # the name of the adapter that MODEL itself holds
+
 # Errors that begin with one of these are the request's own fault.
 GRAMMAR_FAILED = "the grammar failed"
 NO_TOKEN_ERROR = "the request's grammar, allowed tokens, bad words and stop ids allow no token at this point"
@@ -36,6 +38,9 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     model_format: str | None = None  # if given, it is checked against the files
     random_weights: bool = False
     hf_overrides: dict[str, Any] | None = None  # of config.json
+    # LoRA adapters by name. Like `folder`, each may still be a hub id until the front process has fetched it.
+    adapters: dict[str, str] | None = None
+    adapter_slots: int | None = None
     task: TaskName = "auto"
     pooling: PoolingName = "auto"
     device: DeviceName = "auto"
@@ -90,6 +95,7 @@ class Ready(msgspec.Struct, frozen=True, tag=True):
     step_seconds: float = 0.0  # a step that takes longer has hung
     has_encoder: bool = True
     prefix_cache: bool = True
+    adapter_slots: int = 0
 
 
 class ImageTile(msgspec.Struct, frozen=True):
@@ -159,6 +165,7 @@ class Generate(msgspec.Struct, frozen=True, tag=True):
     cache_salt: bytes = b""
     rules: TokenRules | None = None
     embed: bool = False  # each prompt's only output has its embedding. An engine is sent only one kind.
+    adapter: int | None = None  # its place in `EngineOptions.adapters`; None is the base model
 
     @property
     def choices(self) -> int:
@@ -211,6 +218,7 @@ class Stats(msgspec.Struct, frozen=True, array_like=True):
     preemptions: int = 0
     drafted: int = 0  # draft tokens
     accepted: int = 0  # those of them that were accepted
+    adapter_swaps: int = 0
 
 
 class StepOutputs(msgspec.Struct, frozen=True, tag=True):

@@ -210,6 +210,36 @@ def test_so_it_does_where_images_take_several_steps_to_encode(monkeypatch):
     assert any(check_outputs_and_leaks(*each)._runner.encoded_ahead for each in with_images)
 
 
+def with_adapters(rng, limits, requests, events):
+    """The same traffic, over the base and more adapters than may have a slot."""
+    limits = replace(limits, adapters=4, adapter_slots=rng.choice([1, 1, 2, 2, 3]))
+    requests = [msgspec.structs.replace(each, adapter=rng.choice([None, 0, 1, 2, 3])) for each in requests]
+    for each in events.values():
+        each[:] = [requests[event.id] if isinstance(event, Generate) else event for event in each]
+    return limits, requests, events
+
+
+def test_so_it_does_with_adapters_and_the_traffic_reaches_their_hard_cases(seeds=range(32)):
+    seen = Counter()
+    for seed in seeds:
+        rng, kind = random.Random(seed), [{}, {}, {"recurrent": True}, {"window": 100}][seed % 4]
+        limits, requests, events = with_adapters(rng, *make_traffic(rng, roomy=seed % 3 == 0, **kind))
+        loop = check_outputs_and_leaks(limits, requests, events)
+        slots = loop._scheduler._queue.adapters
+        assert not (slots._claims or slots._running)
+        assert sorted(slots._slot_of.values()) == list(range(limits.adapter_slots))
+        seen["swapped one back in"] += loop.stats.adapter_swaps > limits.adapters
+        seen["swapped and preempted"] += loop.stats.adapter_swaps > 0 < loop.preemptions
+        seen["swapped and hit"] += loop.stats.adapter_swaps > 0 < loop.stats.cache_hits
+        seen["swapped and drafted"] += loop.stats.adapter_swaps > 0 < loop.stats.accepted
+    assert min(seen.values()) >= 2, seen
+
+
+@pytest.mark.exhaustive
+def test_so_it_does_with_adapters_in_much_more_traffic():
+    test_so_it_does_with_adapters_and_the_traffic_reaches_their_hard_cases(range(32, 1000))
+
+
 def check_outputs_and_leaks(limits, requests, events, prefix_cache=True):
     runner, loop, outputs, cancelled = play(limits, events, prefix_cache)
 
@@ -264,9 +294,20 @@ def test_with_room_in_the_pool_and_no_rival_a_stream_gets_a_token_every_step(see
 @settings(max_examples=12)
 @given(st.integers(0, 2**32), st.sampled_from([{}, {"recurrent": True}, {"window": 100}]))
 def test_nothing_starves_under_an_endless_stream_of_others(seed, kind):
+    check_progress(seed, kind)
+
+
+@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 60), marks=pytest.mark.exhaustive)])
+def test_nothing_starves_when_the_others_keep_the_adapter_slots_busy(seeds):
+    for seed in seeds:
+        check_progress(seed, {}, adapted=True)
+
+
+def check_progress(seed, kind, adapted=False):
     """The others are more urgent, of the same caller and of new ones, and always too many for the slots."""
     rng = random.Random(seed)
-    limits, requests, _ = make_traffic(rng, roomy=False, **kind)
+    traffic = make_traffic(rng, roomy=False, **kind)
+    limits, requests, _ = with_adapters(rng, *traffic) if adapted else traffic
     loop = StepLoop(FakeRunner(limits), pieces=PIECES)
     left = set()
     for request in requests[:3]:
@@ -275,6 +316,7 @@ def test_nothing_starves_under_an_endless_stream_of_others(seed, kind):
     for id in range(100, 30_000):
         if loop.stats.waiting < 50:
             whose = {"caller": rng.choice([b"", b"a", b"b", b"%d" % id]), "priority": -id}
+            whose |= {"adapter": rng.choice([None, 0, 0, 0, 1])} if adapted else {}
             loop.add(Generate(id, [id % VOCAB] * rng.choice([1, 62]), 4, n=rng.choice([1, 3]), **whose))
         loop.step()
         if not any(each in loop._scheduler for each in left):
