@@ -28,6 +28,7 @@ class Capabilities:
     supports_tool_calls: bool
     supports_tool_calls_given_tools: bool
     supports_string_arguments: bool
+    supports_tool_role: bool  # even after an answer that has no `tool_calls`
     image: str | None  # the one of IMAGES that it writes
     joins_parts: set[str]  # in these kinds of message
     # The control tokens that it writes:
@@ -57,6 +58,7 @@ def probe_capabilities(template: ChatTemplate, control: ControlTokens, shape: Hi
         supports_tool_calls=PROBE in render([_USER, _calling(PROBE, {}), _RESULT]),
         supports_tool_calls_given_tools=PROBE in render([_USER, _calling(PROBE, {}), _RESULT], tools),
         supports_string_arguments=PROBE in render([_USER, _calling("f", PROBE), _RESULT], tools),
+        supports_tool_role=_knows_tool_role(template),
         image=next((image for image in IMAGES if image + PROBE in with_image), None),
         joins_parts=_kinds_that_join_parts(template, shape),
         turn_tokens=set[str]().union(*map(tokens, plain_chats), tokens([_USER, _ANSWER])),
@@ -75,6 +77,18 @@ def kind_of(message: Json, index: int) -> str:
 def tools_message(tools: list[Json] | str) -> Json:
     """GLM-4's first template looks for them here, and so does Phi-4's."""
     return {"role": "system", "content": "", "tools": tools}
+
+
+def _knows_tool_role(template: ChatTemplate) -> bool:
+    """Many templates write any role that they are given. One that knows this role treats it differently."""
+
+    def with_results(role: str) -> str:
+        return template.probe([_USER, _ANSWER, *[{"role": role, "content": PROBE}] * 2], None)
+
+    written = with_results("tool")
+    return written.count(PROBE) == 2 and written.lower() != with_results(_SECOND).lower().replace(
+        _SECOND, "tool"
+    )
 
 
 def _kinds_that_join_parts(template: ChatTemplate, shape: HistoryShape) -> set[str]:

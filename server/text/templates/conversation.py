@@ -172,12 +172,13 @@ class ChatFormat:
     def _inline_calls(self, messages: Sequence[Json]) -> Iterator[Json]:
         """Results with no role of their own share one user turn, since templates want roles to alternate."""
         results = []
+        role = self.tool_format.result_role or ("tool" if self._capabilities.supports_tool_role else None)
         for message, following in zip(messages, [*messages[1:], {"role": "user"}], strict=True):
             if message.get("tool_calls"):
                 yield from self._calling_turns(_joined(message))
             elif message["role"] != "tool":
                 yield message
-            elif role := self.tool_format.result_role:
+            elif role:
                 yield {"role": role, "content": _joined(message)["content"]}
             else:
                 results.append(f"\n{_joined(message)['content']}\n".join(RESULT_TAGS))

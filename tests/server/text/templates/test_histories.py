@@ -74,6 +74,21 @@ def test_a_template_that_writes_calls_only_when_given_tools(prompt):
     assert prompt(template, messages).endswith("</tool_call>[user]<tool_response>\n06:10\n</tool_response>")
 
 
+@pytest.mark.parametrize(
+    ("role", "wanted"),
+    [
+        ("'user' if m.role == 'tool' else m.role", "[user]06:10"),
+        ("m.role", "[user]<tool_response>\n06:10\n</tool_response>"),
+        ("m.role | title", "[User]<tool_response>\n06:10\n</tool_response>"),
+        ("'user' if m.role == 'user' else 'bot'", "[user]<tool_response>\n06:10\n</tool_response>"),
+    ],
+    ids=["known", "any role", "any role, in capitals", "any role is the model's"],
+)
+def test_a_template_that_writes_no_calls_may_still_know_results(prompt, role, wanted):
+    messages = [ASK, turn("assistant", tool_calls=[call()]), result()]
+    assert prompt(PLAIN.replace("m.role", role), messages).endswith(f"</tool_call>{wanted}")
+
+
 @pytest.mark.parametrize("field", ["reasoning_content", "reasoning", "thinking"])
 def test_each_name_of_earlier_reasoning(prompt, field):
     assert prompt("{{ messages[0].reasoning_content }}", [turn("assistant", **{field: "Hm"})]) == "Hm"

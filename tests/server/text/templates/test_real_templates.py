@@ -43,6 +43,8 @@ MENDED = {  # since then: these two write calls only when given tools, and the t
     "ik_llama.cpp/GigaChat3-10B-A1.8B": ("calls",),
     "ik_llama.cpp/meetkai-functionary-medium-v3.1": ("calls",),
     "ik_llama.cpp/openai-gpt-oss-120b": ("calls",),
+    # Results were put in tags that the template does not write.
+    "ik_llama.cpp/HuggingFaceTB-SmolLM3-3B": ("call", "call, no tools", "calls"),
     # Earlier reasoning was left out.
     "ik_llama.cpp/mistralai-Ministral-3-14B-Reasoning-2512": ("reasoning",),
 }
