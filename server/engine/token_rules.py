@@ -29,14 +29,9 @@ class RuleMasks:
     ) -> None:
         """Clear bits in the mask for the next token, and in the one after each draft."""
         budget = self._rules.thinking
-        if budget and len(answer) >= budget.tokens and choice not in self._done_thinking:
-            may_yet_open = budget.opening.startswith(self._text(answer))
-            if not (may_yet_open or self._is_thinking(budget, answer)):
-                self._done_thinking.add(choice)
         for count, words in enumerate(masks.view(np.uint32)):
             tokens = [*answer, *drafts[:count]] if count else answer
-            spent = budget and len(tokens) >= budget.tokens and choice not in self._done_thinking
-            if budget and spent and self._is_thinking(budget, tokens):
+            if budget and len(tokens) >= budget.tokens and self._is_thinking(budget, choice, tokens, count):
                 forced = _next_of(budget.end_ids, tokens)
                 if words[forced // 32] >> forced % 32 & 1:  # or a grammar is inside a character
                     words[:] = 0
@@ -54,13 +49,15 @@ class RuleMasks:
         bits[np.frombuffer(self._rules.allowed, np.int32)] = True
         return np.packbits(bits, bitorder="little").view(np.uint32)
 
-    def _is_thinking(self, budget: ThinkingBudget, tokens: Sequence[int]) -> bool:
+    def _is_thinking(self, budget: ThinkingBudget, choice: int, tokens: Sequence[int], drafts: int) -> bool:
         """By their text, since a model may spell a marker with other tokens than the tokenizer would."""
-        text = self._text(tokens)
-        return text.startswith(budget.opening) and budget.end.lstrip() not in text
-
-    def _text(self, tokens: Sequence[int]) -> bytes:
-        return b"".join(self._pieces[token] for token in tokens).lstrip()
+        if choice in self._done_thinking:
+            return False
+        text = b"".join(self._pieces[token] for token in tokens).lstrip()
+        thinking = text.startswith(budget.opening) and budget.end.lstrip() not in text
+        if not (thinking or drafts or budget.opening.startswith(text)):
+            self._done_thinking.add(choice)
+        return thinking
 
 
 def _next_of(marker: Sequence[int], tokens: Sequence[int]) -> int:
