@@ -14,7 +14,7 @@ CUDA ?= $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/d
 COMPILER := $(or $(CUDA),cuda12)
 SERVER := $(if $(findstring emulator,$(ARGS)),$(COMPILER),$(or $(CUDA),base))
 
-.PHONY: serve test test-all fuzz lint gpu-check deploy-check
+.PHONY: serve test test-all builds fuzz lint gpu-check deploy-check
 
 serve: $(VENV)/has-$(SERVER)
 	@exec $(VENV)/bin/nybble serve "$(MODEL)" $(ARGS)
@@ -24,6 +24,10 @@ test: $(VENV)/has-$(COMPILER) $(VENV)/has-test $(VENV)/has-ray
 
 test-all: MARKERS = -m ""
 test-all: test
+
+# After a change to a kernel. CI repeats only the builds that this has not recorded. It uses every core.
+builds: $(VENV)/has-$(COMPILER) $(VENV)/has-test
+	$(VENV)/bin/pytest tests/gpu/cuda/test_builds.py -m builds --build-record write $(ARGS)
 
 # ARGS=--help lists the targets and the options.
 fuzz: $(VENV)/has-test

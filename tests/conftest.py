@@ -13,6 +13,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--build-record", choices=["use", "write"], help="see tests/support/build_record.py")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     """A file name that is not UTF-8 puts surrogates in a captured log, and pytest-xdist cannot send those."""

@@ -70,15 +70,14 @@ class Compiler:
         return cache_folder("kernels")
 
     def compile(self, source: Source) -> Binary:
-        recipe = self._recipe(source)
-        name = self._name_of(recipe)
+        name = f"{self.digest(source)}.json"
         if self.baked and (binary := _read_entry(self.baked / name)):
             return binary
         entry = self._folder / name
         if binary := _read_entry(entry):
             return binary
         with making(entry):
-            return _read_entry(entry) or _write_entry(entry, *_build(recipe))
+            return _read_entry(entry) or _write_entry(entry, *_build(self._recipe(source)))
 
     def compile_all(self, sources: Iterable[Source]) -> list[Binary]:
         """In the order given. NVRTC releases the GIL, so threads use every core."""
@@ -92,11 +91,15 @@ class Compiler:
         """Leave their entries in a folder that can be moved, and then be the `baked_folder`."""
         saved = []
         for source, binary in zip(sources, self.compile_all(sources), strict=True):
-            entry = folder / self._name_of(self._recipe(source))
+            entry = folder / f"{self.digest(source)}.json"
             saved.append(_write_entry(entry, binary.cubin.read_bytes(), binary.ptx, binary.report))
             if saved[-1].cubin.parent != folder or not entry.is_file():  # it went to the cache's fallback
                 raise DeviceError(f"cannot write to {folder}: it is full or read-only")
         return saved
+
+    def digest(self, source: Source) -> str:
+        """Of all that decides its cubin."""
+        return _hash_of(self.version, *self._recipe(source))
 
     def _recipe(self, source: Source) -> _Recipe:
         text = source.read()
@@ -114,9 +117,6 @@ class Compiler:
             *(f"-D{name}={_macro(value)}" for name, value in defines.items()),
         ]
         return _Recipe(source.file, text, headers, options)
-
-    def _name_of(self, recipe: _Recipe) -> str:
-        return f"{_hash_of(self.version, *recipe)}.json"
 
 
 def _build(recipe: _Recipe) -> tuple[bytes, str, str]:

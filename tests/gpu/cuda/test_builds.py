@@ -1,5 +1,6 @@
 """Every kernel variant, built for every architecture by the NVRTC that is installed."""
 
+import inspect
 import re
 from itertools import product
 
@@ -27,6 +28,7 @@ from nybble.gpu.routing import NOWHERE
 from nybble.gpu.sampling import MAX_TOP_LOGPROBS, NOT_FINITE
 from nybble.gpu.spans import PAGE_TOKENS
 from nybble.tools.dev.disassembly import disassemble
+from support.build_record import BuildRecord
 from support.hopper import hopper_builds, hopper_cases
 from support.matmuls import G128
 from support.products import product_faults
@@ -106,14 +108,19 @@ def dynamic_shared_bytes(arch, dtype):
 
 @pytest.mark.builds
 @pytest.mark.parametrize(("arch", "dtype", "part"), BUILDS)
-def test_every_variant_builds_without_spills_and_fits_the_card(arch, dtype, part):
+def test_every_variant_builds_without_spills_and_fits_the_card(arch, dtype, part, pytestconfig):
     common = sources(dtype, [DENSE, G128], 128, SHARED_BYTES[arch], (16, 4))
     common += vision_sources(dtype, [128], arch)
     headers = {format.macros["FORMAT"] for format in SCALED}
     scaled = [it for it in every_source(arch, dtype) if dict(it.defines).get("FORMAT") in headers]
     other = [it for it in every_source(arch, dtype) if it not in common + scaled]
     wanted = {"common": common, "other": other, "scaled": scaled}[part]
-    check_builds(arch, wanted, dynamic_shared_bytes(arch, dtype))
+    dynamic = dynamic_shared_bytes(arch, dtype)
+    # The common variants, and all of the H100's, are built every time.
+    record = BuildRecord(None if part == "common" or arch == 90 else pytestconfig.getoption("build_record"))
+    check = [*map(inspect.getsource, (check_builds, usage)), CARD_KIB[arch], *map(dynamic.get, wanted)]
+    with record.case(f"sm_{arch} {dtype} {part}", arch, wanted, *check):
+        check_builds(arch, wanted, dynamic)
 
 
 @pytest.mark.builds
