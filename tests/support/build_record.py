@@ -12,11 +12,13 @@ import pytest
 
 from nybble.gpu.cuda.compiler import Compiler
 
+RECORD = Path(__file__).with_suffix(".json")
+
 
 class BuildRecord:
     """In the mode `use` it skips a recorded case, and in `write` it records one that passes."""
 
-    def __init__(self, mode, path=Path(__file__).with_suffix(".json")):
+    def __init__(self, mode, path=RECORD):
         self._mode, self._path = mode, path
 
     @contextmanager
