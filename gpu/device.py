@@ -17,6 +17,7 @@ from .delta_net import DeltaNetWeights
 from .driver import Graph
 from .formats.base import Weight, WeightFormat
 from .kv_cache import KvFormat, LayerCache
+from .lora import Lora, LoraCapacity, Segments
 from .norm import Norm as Norm
 from .norm import Sandwich
 from .routing import ASSIGNMENT, EXPERT_TILE, ExpertRouting, Router, max_expert_tiles
@@ -56,6 +57,7 @@ class Capacity:
     gated_attention: bool = False  # see `Device.attend`
     shared_expert: bool = False  # see `SharedExpert`
     router: Router = field(default_factory=Router)  # with no arrays, for the self-check
+    lora: LoraCapacity | None = None  # if the server has adapters
 
 
 @dataclass(frozen=True, slots=True)
@@ -232,6 +234,22 @@ class Device(Protocol):
 
     def matmul(self, x: Array | Normed, matrix: Matrix, out: Array, epilogue: Epilogue) -> None:
         """x @ matrix.T, into `out` as the epilogue says."""
+
+    def add_lora(
+        self,
+        x: Array | Normed,
+        lora: Lora,
+        segments: Segments,
+        sums: Array,
+        bias: Array | None,
+        out: Array,
+        epilogue: Epilogue,
+    ) -> None:
+        """Finish a matmul that has left its PARTIAL in `sums`: add each row's scale * B A x, then the epilogue.
+
+        `sums` and `bias` are in the order of the device's own matrix. For a FLOAT or a PARTIAL, `sums` is
+        `out`. A row with no adapter gets the bits that the matmul alone would give it.
+        """
 
     def mix_experts(
         self, x: Normed, gate_up: Matrix, down: Matrix, mixture: Mixture, out: Array, epilogue: Epilogue

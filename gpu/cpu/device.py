@@ -21,12 +21,14 @@ from ..device import Capacity, Epilogue, Norm, Normed, ReadExpert, SharedExpert,
 from ..driver import Graph
 from ..formats.base import Weight
 from ..kv_cache import LayerCache
+from ..lora import Lora, Segments
 from ..mixture import mix_unfused
 from ..norm import Sandwich
 from ..routing import ExpertRouting, Router
 from ..tables import Tables
 from . import attention, delta_net, experts, latent, matmul, sampling
 from .attention_decode import DecodeAttention
+from .lora import add_lora
 from .matmul import FloatMatrix, Floats
 
 if TYPE_CHECKING:
@@ -185,6 +187,19 @@ class CpuDevice:
     @operation
     def matmul(self, x: Floats | Normed, matrix: FloatMatrix, out: Floats, epilogue: Epilogue) -> None:
         matmul.matmul(x, matrix, out, epilogue)
+
+    @operation
+    def add_lora(
+        self,
+        x: Floats | Normed,
+        lora: Lora,
+        segments: Segments,
+        sums: Floats,
+        bias: Floats | None,
+        out: Floats,
+        epilogue: Epilogue,
+    ) -> None:
+        add_lora(x, lora, segments, sums, bias, out, epilogue, self.capacity.batch_invariant)
 
     mix_experts = mix_unfused
 

@@ -1,13 +1,15 @@
 """A block's projections, split over ranks as in Megatron-LM (Shoeybi et al., 2019).
 
 The first is column-parallel: a rank computes some of its outputs. The last is row-parallel: a rank has those
-as its inputs, and so computes a partial sum. The ranks then need one all-reduce for each block.
+as its inputs, and so computes a partial sum. The ranks then need one all-reduce for each block. An
+adapter's B is split as the outputs are, and its A as the inputs, so that sum takes in its update too.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from ...gpu.device import Array, Epilogue, Matrix
@@ -29,6 +31,18 @@ class Linear:
     # For act-order: the column of x for each input, and where x is gathered to.
     permutation: tuple[Array, Buffer] | None
 
+    def _multiply(self, x: Input, step: Step, out: Array, epilogue: Epilogue) -> None:
+        """epilogue(W x + B A x), where A and B are those of the row's adapter"""
+        device, matrix, adapters = step.device, self.matrix, step.adapters
+        if not (adapters and (lora := adapters.loras.get(id(matrix)))):
+            device.matmul(self._permuted(x, step), matrix, out, epilogue)
+            return
+        sums, width = out, matrix.outputs + matrix.outputs % 2
+        if epilogue not in (Epilogue.FLOAT, Epilogue.PARTIAL):
+            sums = adapters.sums[: len(out) * width].reshape(len(out), width)
+        device.matmul(self._permuted(x, step), matrix, sums, Epilogue.PARTIAL)
+        device.add_lora(x, lora, adapters.segments, sums, matrix.bias, out, epilogue)
+
     def _permuted(self, x: Input, step: Step) -> Input:
         if self.permutation is None:
             return x
@@ -43,7 +57,7 @@ class ColumnParallel(Linear):
     output: Buffer
 
     def __call__(self, x: Input, step: Step) -> Array:
-        step.device.matmul(self._permuted(x, step), self.matrix, out := step[self.output], self.epilogue)
+        self._multiply(x, step, out := step[self.output], self.epilogue)
         return out
 
 
@@ -63,8 +77,6 @@ class Joined:
 @dataclass(frozen=True, slots=True)
 class RowParallel(Linear):
     def __call__(self, x: Array, step: Step) -> Partial:
-        def write(out: Array, epilogue: Epilogue) -> None:
-            step.device.matmul(self._permuted(x, step), self.matrix, out, epilogue)
-
+        write = partial(self._multiply, x, step)
         # The kernel that quantizes the next matmul's input also norms it.
         return Partial(write, self.matrix.bias, always_fuse=self.matrix.format.quantizes_input)

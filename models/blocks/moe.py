@@ -85,6 +85,7 @@ class Moe(Block):
         super().__init__(device, weights)
         self.config, first, shared = config, weights.experts[0], shared_expert(weights)
         stacked = config.may_stack_shared and all(_alike(first[role], shared[role]) for role in first)
+        stacked &= not (device.capacity.lora and device.capacity.lora.shared_expert)
         self.count, top_k = config.count + stacked, config.top_k + stacked
 
         def read(index: int) -> tuple[Weight, Weight, Weight]:

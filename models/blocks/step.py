@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from ...gpu.batch import Batch
 from ...gpu.device import Array, Device, Normed
+from ...gpu.lora import Lora, Segments
 from ...gpu.tables import Tables
 
 Input = Array | Normed[Array]
@@ -39,6 +40,12 @@ def allocate_workspace(device: Device, buffers: Iterable[Buffer], tokens: int) -
     }
 
 
+class StepAdapters(NamedTuple):
+    segments: Segments[Array]
+    loras: Mapping[int, Lora[Array]]  # by the id of the matrix that each adapts
+    sums: Array  # float32, flat: room for the outputs of any of those
+
+
 @dataclass(frozen=True, slots=True)
 class Step:
     device: Device
@@ -46,6 +53,7 @@ class Step:
     tables: Tables[Array]
     workspace: Workspace
     residual: Array  # float32 [rows][hidden]
+    adapters: StepAdapters | None = None  # if any row has one
 
     def __getitem__(self, buffer: Buffer) -> Array:
         return self.workspace[buffer][: len(self.residual) * buffer.rows_per_token]
