@@ -241,14 +241,13 @@ class Device(Protocol):
         lora: Lora,
         segments: Segments,
         sums: Array,
-        bias: Array | None,
         out: Array,
         epilogue: Epilogue,
     ) -> None:
-        """Finish a matmul that has left its PARTIAL in `sums`: add each row's scale * B A x, then the epilogue.
+        """out = epilogue(sums + scale * B A x), by each row's own adapter. A row may have none.
 
-        `sums` and `bias` are in the order of the device's own matrix. For a FLOAT or a PARTIAL, `sums` is
-        `out`. A row with no adapter gets the bits that the matmul alone would give it.
+        It follows the matmul that left `sums`, with any bias, in the order of the device's own matrix.
+        For a FLOAT or a PARTIAL, `sums` is `out`.
         """
 
     def mix_experts(

@@ -19,7 +19,7 @@ from .batch import A
 MAX_RANK = 128
 MAX_PARTS = 4  # of a projection
 RANK_STEP, COLUMN_STEP = 16, 64  # A and B are padded with zeros to multiples of these
-SEGMENT_ROWS = 16
+SEGMENT_ROWS = 32
 BASE = -1  # in place of an adapter slot
 
 FACTOR = np.dtype([("rank", np.int32), ("scale", np.float32)])

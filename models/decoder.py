@@ -25,6 +25,7 @@ from .blocks.moe import MoeConfig
 from .blocks.per_layer import PerLayerInputs
 from .blocks.residual import Activations
 from .blocks.state import StateAllocator
+from .blocks.step import StepAdapters
 from .config import ModelConfig
 from .rope import rope_table
 from .sharding import Shard
@@ -76,9 +77,10 @@ class Decoder:
         tables: Tables[Array],
         states: Sequence[Any],
         embed_images: Callable[[Array], None] | None = None,
+        adapters: StepAdapters | None = None,
     ) -> Array:
         """Enqueue the step's rows through every layer. The result is their hidden states, not yet normed."""
-        step, parallel = self._activations.step(self.device, batch, tables), self._parallel
+        step, parallel = self._activations.step(self.device, batch, tables, adapters), self._parallel
         embed = parallel.embed if parallel else self.device.gather
         embed(batch, tables, self.loaded.embedding, step.residual, scale=self.config.embedding_scale)
         if embed_images:

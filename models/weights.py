@@ -86,6 +86,10 @@ class ModelWeights(ABC):
         experts = _LazyExperts(range(len(own.experts)), matrices)
         return BlockWeights(own, gains, matrices(None), experts, parameters)
 
+    def channel_order(self, location: MatrixLocation) -> NDArray[Any] | None:
+        """For a matrix of an MLP whose channels are read in another order: the stored channel of each."""
+        return None
+
     @abstractmethod
     def metadata(self) -> ModelWeights:
         """The same shapes and formats, with nothing read."""

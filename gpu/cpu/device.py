@@ -195,11 +195,10 @@ class CpuDevice:
         lora: Lora,
         segments: Segments,
         sums: Floats,
-        bias: Floats | None,
         out: Floats,
         epilogue: Epilogue,
     ) -> None:
-        add_lora(x, lora, segments, sums, bias, out, epilogue, self.capacity.batch_invariant)
+        add_lora(x, lora, segments, sums, out, epilogue, self.capacity.batch_invariant)
 
     mix_experts = mix_unfused
 

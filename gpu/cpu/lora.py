@@ -14,7 +14,6 @@ def add_lora(
     lora: Lora,
     segments: Segments,
     sums: Floats,
-    bias: Floats | None,
     out: Floats,
     epilogue: Epilogue,
     by_rows: bool = False,
@@ -27,8 +26,6 @@ def add_lora(
         own = sums[rows, :outputs]
         if slot != BASE:
             own += _update(x[rows, None], lora, slot)[:, 0] if by_rows else _update(x[rows], lora, slot)
-        if bias is not None and epilogue is not Epilogue.PARTIAL:
-            own += bias
         if epilogue.gated:
             gate, up = np.split(own, 2, axis=1)
             gated_unit(epilogue, gate, up, own := gate)
@@ -42,6 +39,9 @@ def _update(x: Floats, lora: Lora, slot: int) -> Floats:
     updates = []
     for part, (rank, scale) in enumerate(lora.factors[slot].tolist()):
         first = lora.columns[part]
-        a, b = lora.a[slot, part, :rank, : x.shape[-1]], lora.b[slot, :rank, first : first + lora.widths[part]]
+        a, b = (
+            lora.a[slot, part, :rank, : x.shape[-1]],
+            lora.b[slot, :rank, first : first + lora.widths[part]],
+        )
         updates.append((scale * (x @ a.T.astype(np.float32, copy=False))) @ b.astype(np.float32, copy=False))
     return np.concatenate(updates, axis=-1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -61,20 +61,26 @@ def open_adapter(folder: Path, config: ModelConfig) -> Adapter:
     for name in peft.listed:
         if any(f".{table}".endswith(f".{name}") for table in (config.names.embedding, config.names.head)):
             raise _unserved(f"{peft.settings.place}target_modules has {name}")
-    updates: dict[str, Update] = {}
-    found: list[str] = []
+    pairs = _pairs(folder)
+    for module in [module for module in pairs if _our_name(config, module) not in modules]:
+        _refuse_unless_idle(config, module, pairs.pop(module))
+    locations = {module: modules[_our_name(config, module)] for module in pairs}
     with timed_matching(f"{peft.settings.place}a regular expression", "the modules"):
-        for module, pair in _pairs(folder).items():
-            if not (location := modules.get(_our_name(config, module))):
-                _refuse_unless_idle(config, module, pair)
-            elif location.module in updates:
-                raise NybbleError(f"{folder} has two adapters for {location.module}: save one of them alone")
-            elif peft.targets(module, location.layer):
-                updates[location.module] = _checked(peft, module, pair, location.module_shape)
-                found.append(module)
-            else:
-                log.warning("%s: leaving %s out, as PEFT does: the config does not target it", folder, module)
-        _require_every_layer(folder, config, peft, found, modules.keys() - updates.keys())
+        targets = [module for module, location in locations.items() if peft.targets(module, location.layer)]
+        factors = {module: (peft.rank(module), peft.scale(module)) for module in targets}
+        missing = _without_weights(config, peft, targets, modules.keys())
+    updates = {
+        locations[module].module: _checked(module, pairs[module], locations[module].module_shape, *own)
+        for module, own in factors.items()
+    }
+    if missing:  # a base that is as wide and less deep shows only in this
+        raise _other_base(f"{folder} targets {missing[0]}, and has no weights for it")
+    if len(updates) < len(targets):
+        raise NybbleError(f"{folder} adapts one module under two names: save the adapter again")
+    if left := pairs.keys() - targets:
+        log.warning(
+            "%s: as in PEFT, modules that are not targets are left out, such as %s", folder, min(left)
+        )
     if not updates:
         raise NybbleError(f"{folder} adapts none of the model's projections: check its target_modules")
     return Adapter(config, updates, peft.base)
@@ -124,9 +130,9 @@ def _refuse_unless_idle(config: ModelConfig, module: str, pair: tuple[StoredTens
 
 
 def _checked(
-    peft: AdapterConfig, module: str, pair: tuple[StoredTensor, StoredTensor], shape: tuple[int, int]
+    module: str, pair: tuple[StoredTensor, StoredTensor], shape: tuple[int, int], rank: int, scale: float
 ) -> Update:
-    (a, b), rank, scale = pair, peft.rank(module), peft.scale(module)
+    a, b = pair
     if (b.shape[:1], a.shape[1:]) != (shape[:1], shape[1:]):
         raise _other_base(
             f"{a.path}: {module} has A of shape {list(a.shape)} and B of {list(b.shape)}, and the model's "
@@ -142,15 +148,14 @@ def _checked(
     return Update(a.array(), b.array(), scale)
 
 
-def _require_every_layer(
-    folder: Path, config: ModelConfig, peft: AdapterConfig, found: list[str], unadapted: set[str]
-) -> None:
-    """A base that is as wide and less deep shows only in this."""
-    for before, after in sorted({(it[1], it[3]) for it in map(IN_LAYER.fullmatch, found) if it}):
-        for layer in range(len(config.layers)):
-            module = f"{before}.{layer}.{after}"
-            if _our_name(config, module) in unadapted and peft.targets(module, layer):
-                raise _other_base(f"{folder} targets {module}, and has no weights for it")
+def _without_weights(
+    config: ModelConfig, peft: AdapterConfig, found: list[str], modules: Set[str]
+) -> list[str]:
+    """The targets that differ from one of those found only in their layer."""
+    unadapted = modules - {_our_name(config, module) for module in found}
+    kinds = sorted({(parts[1], parts[3]) for parts in map(IN_LAYER.fullmatch, found) if parts})
+    every = ((f"{before}.{n}.{after}", n) for n in range(len(config.layers)) for before, after in kinds)
+    return [name for name, n in every if _our_name(config, name) in unadapted and peft.targets(name, n)]
 
 
 def _unserved(fact: str) -> NybbleError:

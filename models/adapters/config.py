@@ -27,7 +27,10 @@ UNSERVED = {
 }
 # PEFT switches each of its variants on by a `use_*` or a `*_config`. These leave a plain adapter, or only
 # set up an `init_lora_weights`, which is judged on its own.
-PLAIN = {"use_rslora", *(f"{n}_config" for n in "megatron runtime loftq eva corda astra lora_ga".split())}
+PLAIN = {
+    "use_rslora",
+    *(f"{n}_config" for n in ["megatron", "runtime", "loftq", "eva", "corda", "astra", "lora_ga"]),
+}
 # The others, such as PiSSA, OLoRA, CorDA and LoftQ, also change the base's weights.
 PLAIN_INITS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 
@@ -86,7 +89,10 @@ def _refuse_variants(settings: JsonSettings) -> None:
             raise NybbleError(f"{settings.quote(key)}, and {what} is not served: {MERGE}")
     if (settings.values.get("bias") or "none") != "none":
         raise NybbleError(f"{settings.quote('bias')}, and trained biases are not served: {MERGE}")
-    if "init_lora_weights" in settings and str(settings.values["init_lora_weights"]).lower() not in PLAIN_INITS:
+    if (
+        "init_lora_weights" in settings
+        and str(settings.values["init_lora_weights"]).lower() not in PLAIN_INITS
+    ):
         raise NybbleError(
             f"{settings.quote('init_lora_weights')}, so the adapter was trained over changed base weights: "
             f"save it with PEFT's path_initial_model_for_weight_conversion, or {MERGE}"
@@ -103,7 +109,9 @@ def _alpha(settings: JsonSettings, key: str) -> float:
     return settings.number(key, 8)
 
 
-def _pattern(settings: JsonSettings, usual: str, key: str, read: Callable[[JsonSettings, str], float]) -> _Pattern:
+def _pattern(
+    settings: JsonSettings, usual: str, key: str, read: Callable[[JsonSettings, str], float]
+) -> _Pattern:
     section = settings.section(key)
     others = [(read_pattern(settings, key, rf"(.*\.)?({it})"), read(section, it)) for it in section.values]
     return _Pattern(read(settings, usual), others)

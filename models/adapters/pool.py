@@ -74,7 +74,9 @@ class AdapterPool:
 
     def read(self, weights: ModelWeights) -> None:
         """Copy this rank's part of every adapter out of its file, into `host_bytes` of memory."""
-        self._packed = [[_pack(each, weights, *matmul) for matmul in self._matmuls] for each in self._adapters]
+        self._packed = [
+            [_pack(each, weights, *matmul) for matmul in self._matmuls] for each in self._adapters
+        ]
 
     def load(self, slot: int, index: int) -> None:
         """Enqueue the copy of an adapter into a slot. Steps that are already enqueued see the old one."""
@@ -101,7 +103,9 @@ class AdapterPool:
 def _matmuls(loaded: LoadedModel, adapter: Adapter) -> Iterator[tuple[Matrix, list[Part]]]:
     whole = adapter.config
     for layer, blocks in enumerate(loaded.layers):
-        for block, full, own in zip(blocks, whole.layers[layer], loaded.shard.config.layers[layer], strict=True):
+        for block, full, own in zip(
+            blocks, whole.layers[layer], loaded.shard.config.layers[layer], strict=True
+        ):
             for name, matrix in block.matrices.items():
                 if all(role in own.matrices for role in own.roles(name)):  # not the experts' stacks
                     locations = (MatrixLocation(whole, layer, full, role) for role in own.roles(name))

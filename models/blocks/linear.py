@@ -37,11 +37,12 @@ class Linear:
         if not (adapters and (lora := adapters.loras.get(id(matrix)))):
             device.matmul(self._permuted(x, step), matrix, out, epilogue)
             return
-        sums, width = out, matrix.outputs + matrix.outputs % 2
-        if epilogue not in (Epilogue.FLOAT, Epilogue.PARTIAL):
+        sums, first = out, epilogue
+        if epilogue not in (Epilogue.FLOAT, Epilogue.PARTIAL):  # it must wait for the update
+            width, first = matrix.outputs + matrix.outputs % 2, Epilogue.FLOAT
             sums = adapters.sums[: len(out) * width].reshape(len(out), width)
-        device.matmul(self._permuted(x, step), matrix, sums, Epilogue.PARTIAL)
-        device.add_lora(x, lora, adapters.segments, sums, matrix.bias, out, epilogue)
+        device.matmul(self._permuted(x, step), matrix, sums, first)
+        device.add_lora(x, lora, adapters.segments, sums, out, epilogue)
 
     def _permuted(self, x: Input, step: Step) -> Input:
         if self.permutation is None:

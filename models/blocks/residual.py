@@ -13,7 +13,7 @@ from ...gpu.norm import Sandwich
 from ...gpu.tables import Tables
 from .block import Block
 from .linear import Partial
-from .step import Buffer, Input, Step, allocate_workspace
+from .step import Buffer, Input, Step, StepAdapters, allocate_workspace
 
 # Up to this many rows a matmul can norm its own input, which makes a Llama layer five launches.
 FUSED_NORM_ROWS = 8
@@ -34,8 +34,10 @@ class Activations:
         buffers = [self.sums, self.normed, *more, *(buffer for block in blocks for buffer in block.buffers)]
         self.workspace = allocate_workspace(device, buffers, rows)
 
-    def step(self, device: Device, batch: Batch[Array], tables: Tables[Array]) -> Step:
-        return Step(device, batch, tables, self.workspace, self.residual[: len(batch.rows)])
+    def step(
+        self, device: Device, batch: Batch[Array], tables: Tables[Array], adapters: StepAdapters | None = None
+    ) -> Step:
+        return Step(device, batch, tables, self.workspace, self.residual[: len(batch.rows)], adapters)
 
     def run(
         self, blocks: Sequence[Block], states: Sequence[Any], step: Step, all_reduce: AllReduce | None = None

@@ -111,12 +111,17 @@ class _Checkpoint(ModelWeights):
     def encoder_tensors(self) -> dict[str, NDArray[Any]]:
         return {name: tensor.array() for name, tensor in self._encoder.items()}
 
+    def channel_order(self, location: MatrixLocation) -> NDArray[np.intp] | None:
+        """The MLP's channels may go in any order, so they go in down's."""
+        if location.role not in ("gate", "up", "down"):
+            return None
+        return self._linears[location.sibling("down").module].module.sorted_inputs()
+
     def _matrix(self, location: MatrixLocation, cut: Cut) -> Weight:
         self._read_ahead.reach(self._claimed_counts[location.module])
         rows, first = location.rows(), location.same_input()[0]
-        if location.role in ("gate", "up"):  # the MLP's channels may go in any order, so they go in down's
-            order = self._linears[location.sibling("down").module].module.sorted_inputs()
-            rows = rows if order is None else rows[order]
+        if location.role != "down" and (order := self.channel_order(location)) is not None:
+            rows = rows[order]
         if first.role != location.role:
             self._require_one_order(first.module, location.module)
         linear = self._linears[location.module]

@@ -27,6 +27,20 @@ def resolve_model(
     overrides: Mapping[str, Any] | None = None,
 ) -> Path:
     """The folder itself, or a hub model's folder in `cache` or the hub's own, downloading what it lacks."""
+    if isinstance(found := folder_or_hub_id(name, "config.json", "a model's"), Path):
+        return found
+    name, revision = found
+    folder = download(name, SMALL_FILES if weights or tokenizer else SETTINGS_FILES, revision, cache)
+    read_config(folder, overrides)  # refuse a model before fetching its weights, not after
+    if (weights or tokenizer) and not any((folder / file).exists() for file in VOCABULARIES):
+        download(name, OTHER_VOCABULARIES, folder.name, cache)
+    if weights:
+        _download_weights(name, folder, cache)
+    return folder
+
+
+def folder_or_hub_id(name: str, config: str, whose: str) -> Path | tuple[str, str | None]:
+    """A hub id comes with its revision. The path of a folder's `config` stands for the folder."""
     try:
         path = Path(name).expanduser()
         if name and path.is_dir():
@@ -34,9 +48,9 @@ def resolve_model(
     except (OSError, RuntimeError) as error:  # not ours to search, or the home of an unknown user
         raise NybbleError(f"there is no folder {name!r} within reach: {error}") from None
     if path.is_file():
-        if path.name == "config.json":
+        if path.name == config:
             return path.parent
-        raise NybbleError(f"{name} is a file, expected a model's folder or a hub id")
+        raise NybbleError(f"{name} is a file, expected {whose} folder or a hub id")
     if not (hub_id := HUB_ID.fullmatch(name)):
         raise NybbleError(f"there is no folder {name!r}, and a hub id has the form owner/name[@revision]")
 
@@ -47,37 +61,31 @@ def resolve_model(
             f"there is no folder {path.name!r} in {path.parent.resolve()}; "
             f"if {name} is a hub id, run from a place that has no folder {path.parent.name!r}"
         )
-    folder = _download(name, SMALL_FILES if weights or tokenizer else SETTINGS_FILES, revision, cache)
-    read_config(folder, overrides)  # refuse a model before fetching its weights, not after
-    if (weights or tokenizer) and not any((folder / file).exists() for file in VOCABULARIES):
-        _download(name, OTHER_VOCABULARIES, folder.name, cache)
-    if weights:
-        _download_weights(name, folder, cache)
-    return folder
+    return name, revision
 
 
 def _download_weights(name: str, folder: Path, cache: str | None) -> None:
     """Repositories often hold the same weights several times, in other formats and subfolders."""
     commit = folder.name
     if chosen := chosen_weights(folder):
-        _download(name, [chosen], commit, cache)
+        download(name, [chosen], commit, cache)
         if chosen.endswith(".json"):
-            _download(name, sorted(set(read_index(folder / chosen).values())), commit, cache)
+            download(name, sorted(set(read_index(folder / chosen).values())), commit, cache)
         return
     for single, index, pattern in LAYOUTS:
-        _download(name, [single, index], commit, cache)
+        download(name, [single, index], commit, cache)
         if (folder / single).exists():
             return
         if (folder / index).exists():
-            _download(name, sorted(set(read_index(folder / index).values())), commit, cache)
+            download(name, sorted(set(read_index(folder / index).values())), commit, cache)
             return
-        _download(name, [pattern], commit, cache, skip=["*/*", *(f"{stray}*" for stray in STRAYS)])
+        download(name, [pattern], commit, cache, skip=["*/*", *(f"{stray}*" for stray in STRAYS)])
         if any(folder.glob(pattern)):
             return
     raise NybbleError(f"{name} has no safetensors or pytorch_model*.bin files: GGUF and others are not read")
 
 
-def _download(
+def download(
     name: str, patterns: Iterable[str], commit: str | None, cache: str | None, skip: list[str] | None = None
 ) -> Path:
     """The hub's client shows the progress, and answers from its cache when the hub is out of reach."""

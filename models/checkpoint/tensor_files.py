@@ -45,7 +45,7 @@ def map_tensors(folder: Path) -> dict[str, StoredTensor]:
     files, index = _find_files(folder)
     tensors: dict[str, StoredTensor] = {}
     for file in files:
-        for tensor in _map_file(folder / file):
+        for tensor in map_file(folder / file):
             if tensor.name in tensors and tensor.name not in index:
                 raise NybbleError(f"{tensor.name} is in both {tensors[tensor.name].path} and {tensor.path}")
             if tensor.name not in tensors or index[tensor.name] == file:
@@ -107,7 +107,7 @@ def _find_files(folder: Path) -> tuple[list[str], dict[str, str]]:
     raise NybbleError(f"{folder} has no weights: expected {SINGLE}, or shards and {INDEX}")
 
 
-def _map_file(path: Path) -> list[StoredTensor]:
+def map_file(path: Path) -> list[StoredTensor]:
     with open_plain(path) as file:
         try:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

@@ -22,6 +22,7 @@ from ...driver import Graph
 from ...formats.base import Weight, joined_bias
 from ...kv_cache import PLAIN, LayerCache
 from ...latent_cache import LATENT, TURNED
+from ...lora import COLUMN_STEP, MAX_PARTS, Lora, Segments, padded
 from ...norm import Sandwich
 from ...routing import ExpertRouting, Router
 from ...tables import Tables
@@ -112,6 +113,24 @@ class NativeDevice(CpuDevice):
         self, x: Floats | Normed, stack: Matrix, routes: ExpertRouting, out: Floats, epilogue: Epilogue
     ) -> None:
         self._multiply(x, routes.sources if isinstance(x, Normed) else None, stack, routes, out, epilogue)
+
+    def add_lora(
+        self,
+        x: Floats | Normed,
+        lora: Lora,
+        segments: Segments,
+        sums: Floats,
+        out: Floats,
+        epilogue: Epilogue,
+    ) -> None:
+        (values, norm), (_, parts, rank, inputs), outputs = _split(x), lora.a.shape, sum(lora.widths)
+        takes = padded(values.shape[1], COLUMN_STEP) == inputs and sums.shape[1] >= outputs
+        if not (takes and out.shape[1] >= (outputs // 2 if epilogue.gated else outputs)):
+            raise ValueError(f"adapters of {lora.a.shape} cannot take {values.shape} to {out.shape}")
+        weights = (lora.a, lora.b, 8 * lora.a.itemsize, lora.factors, parts, rank)
+        given = (*weights, *lora.widths, *[0] * (MAX_PARTS - parts), segments.table, segments.order)
+        rest = (sums, sums.shape[1], EPILOGUES.get(epilogue, 0), out, out.shape[1], self._workspace)
+        self._call("AddLora", values.shape[1], values, *_fields(norm), *given, *rest, WORKSPACE_BYTES)
 
     def route(self, logits: Floats, counts: Array | None, routes: ExpertRouting, router: Router) -> None:
         rows, top_k = routes.assignments.shape

@@ -6,7 +6,8 @@ import re
 import signal
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -90,22 +91,28 @@ def read_pattern(settings: JsonSettings, key: str, text: str) -> re.Pattern[str]
 
 
 def _any_match(patterns: tuple[re.Pattern[str], ...], names: set[str]) -> bool:
+    with timed_matching(f"the quantization config's pattern {patterns[0].pattern[:100]!a}", min(names)):
+        return any(pattern.match(name) for pattern in patterns for name in names)
+
+
+@contextmanager
+def timed_matching(pattern: str, text: str) -> Iterator[None]:
     """`re` backtracks, so a config could make it take for ever. Only the main thread can be interrupted."""
-    matches = (pattern.match(name) for pattern in patterns for name in names)
     if threading.current_thread() is not threading.main_thread():
-        return any(matches)
+        yield
+        return
 
     def check_time(*_: object) -> None:
         if time.thread_time() > deadline:  # the timer counts the other threads' time too
             raise NybbleError(
-                f"the quantization config's pattern {patterns[0].pattern[:100]!a} takes over "
-                f"{MAX_MATCH_SECONDS:g} s to match {min(names)}: simplify it, or list the modules by name"
+                f"{pattern} takes over {MAX_MATCH_SECONDS:g} s to match {text}: simplify it, or list the "
+                "modules by name"
             )
 
     deadline, handler = time.thread_time() + MAX_MATCH_SECONDS, signal.signal(signal.SIGVTALRM, check_time)
     try:
         signal.setitimer(signal.ITIMER_VIRTUAL, MAX_MATCH_SECONDS, MAX_MATCH_SECONDS / 10)
-        return any(matches)
+        yield
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, handler)

@@ -155,7 +155,7 @@ def test_all_that_does_not_suit_the_model_is_named_at_once(tmp_path):
 def test_an_override_can_mend_a_config_for_a_hub_model_and_replicas(tmp_path, monkeypatch):
     path = write_checkpoint(tmp_path) / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"is_causal": False}))
-    monkeypatch.setattr(source, "_download", lambda *wanted, **more: tmp_path)
+    monkeypatch.setattr(source, "download", lambda *wanted, **more: tmp_path)
     parameters = translated("replicas some/one --hf-overrides.is_causal true")
     assert fetch(LaunchOptions(DeploymentConfig.of(**parameters).options, ["M"]))[0] == tmp_path
 

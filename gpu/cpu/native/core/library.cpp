@@ -10,6 +10,7 @@
 #include "formats/scaled.h"
 #include "formats/w8a8.h"
 #include "latent.h"
+#include "lora.h"
 #include "matmul.h"
 #include "matmul_heads.h"
 
@@ -22,6 +23,7 @@ using Entry = void (*)(Threads&, const uint64_t*);
 OPERATION(Repack)
 OPERATION(Lookup)
 OPERATION(Matmul)
+OPERATION(AddLora)
 OPERATION(AddNorm)
 OPERATION(SandwichNorm)
 OPERATION(Reorder)

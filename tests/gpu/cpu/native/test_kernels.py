@@ -226,7 +226,11 @@ def test_the_sanitizers_find_nothing(kind, tmp_path):
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "NYBBLE_CACHE_DIR": str(tmp_path),
     }
-    files = [Path(__file__), *(TESTS / "gpu/kernels").glob("test_*.py")]
+    files = [
+        Path(__file__),
+        Path(__file__).with_name("test_lora.py"),
+        *(TESTS / "gpu/kernels").glob("test_*.py"),
+    ]
     command = [sys.executable, "-m", "pytest", "-qxs", "--assert=plain", "-p", "no:cacheprovider", *files]
     run = subprocess.run([*command, "-k", f"{kind} and not sanitizers"], env=environment, capture_output=True)
     assert run.returncode == 0, (run.stdout[-2000:] + run.stderr[:4000]).decode()

@@ -1,0 +1,129 @@
+"""Adapters over each family and format, several in a step, against the float64 oracle."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from nybble.gpu.counting import CountingCpuDevice
+from nybble.gpu.cpu.device import CpuDevice
+from nybble.gpu.cpu.native.device import NativeDevice
+from nybble.gpu.device import upload_batch, upload_tables
+from nybble.gpu.lora import BASE
+from nybble.gpu.spans import Span
+from nybble.models.adapters.adapter import open_adapter
+from nybble.models.adapters.pool import AdapterPool, lora_capacity
+from nybble.models.blocks import block
+from nybble.models.checkpoint.reader import open_weights
+from nybble.models.config import read_config
+from nybble.models.decoder import Decoder, LoadedModel, capacity_of
+from nybble.models.sharding import whole
+from nybble.tools.dev.synthetic.decoder import GEMMA4_WHOLE, write_checkpoint
+from nybble.tools.dev.synthetic.formats import FORMATS, SCALED_FORMATS
+from support import adapters, oracle
+from support.adapters import write_adapter
+from support.devices import NATIVE, library_for
+
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+FAMILIES = {
+    "qwen2": {},
+    "internlm2": {},
+    "chatglm": {},
+    "glm4": {},
+    "phi3": {"partial_rotary_factor": 0.75},
+    "gemma4": GEMMA4_WHOLE,
+    "gpt_oss": {"intermediate_size": 96},
+    "qwen3_5_moe": {},
+    "deepseek_v3": {"moe_intermediate_size": 32},
+}
+TOKENS = np.random.default_rng(0).integers(300, size=(3, 5))
+
+
+def native(capacity):
+    return NativeDevice(library_for(NATIVE[0]), 2, capacity, np.float32)
+
+
+class Served:
+    """Two slots, with no engine."""
+
+    def __init__(self, base, folders, make_device=CpuDevice):
+        weights = open_weights(base, config := read_config(base))
+        opened = [open_adapter(folder, config) for folder in folders]
+        self.device = make_device(replace(capacity_of(config, 15, 3, 15), lora=lora_capacity(opened, 2)))
+        loaded = LoadedModel(self.device, weights, whole(config))
+        self.decoder, self.pool = Decoder(self.device, loaded), AdapterPool(self.device, loaded, opened)
+        self.pool.read(weights)
+
+    def logprobs(self, slots):
+        device, spans = self.device, [Span(index, 0, 5, 5) for index in range(len(slots))]
+        batch = upload_batch(device, spans, device.attention_work, 1)
+        tables = upload_tables(device, TOKENS, np.arange(3)[:, None])
+        used = self.pool.for_step(5 * len(slots)) if self.pool.begin_step([(n, 5) for n in slots]) else None
+        self.decoder.forward(batch, tables, self.decoder.new_states(3, 64), adapters=used)
+        self.decoder.logits(batch)
+        logits = self.decoder.read_logits(5 * len(slots)).astype(np.float64)
+        return oracle.log_softmax(logits).reshape(len(slots), 5, -1)
+
+
+def check(base, tmp_path, make_device=CpuDevice, bound=2e-4):
+    """One step fuses its norms, and the other does not. The last adapter replaces a larger one."""
+    every = write_adapter(tmp_path / "every", base, r=20, use_rslora=True)
+    some = write_adapter(tmp_path / "some", base, seed=1, r=3, only=r"\.1\..*(v|down|2|h)(_proj|_value)?$")
+    served = Served(base, [every, some], make_device)
+    served.pool.load(1, 0), served.pool.load(0, 1)
+    plain, adapted = (adapters.logprobs(base, it, TOKENS[0]) for it in (None, every))
+    assert np.abs(adapted - plain).max() > 1.5
+    wanted = [adapted, adapters.logprobs(base, None, TOKENS[1]), adapters.logprobs(base, some, TOKENS[2])]
+    np.testing.assert_allclose(served.logprobs([1, BASE, 0]), wanted, atol=bound, rtol=0)
+    served.pool.load(0, 0), served.pool.load(1, 1)
+    np.testing.assert_allclose(served.logprobs([0])[0], adapted, atol=bound, rtol=0)
+    np.testing.assert_allclose(served.logprobs([BASE, BASE, 1])[::2], [plain, wanted[2]], atol=bound, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_projection_of_a_family(tmp_path, family):
+    check(
+        write_checkpoint(tmp_path / "base", model_type=family, **HEADS | FAMILIES[family]), tmp_path, native
+    )
+
+
+@pytest.mark.parametrize("format", ["awq", "gptq-act-order", "fp8", "nvfp4", "w8a8"])
+def test_over_a_quantized_base(tmp_path, format):
+    """In W8A8 a tiny difference can change an activation's code."""
+    base = write_checkpoint(tmp_path / "base", quantization_config={**FORMATS, **SCALED_FORMATS}[format])
+    check(base, tmp_path, bound=0.3 if format == "w8a8" else 2e-4)
+
+
+def test_parts_that_run_apart_each_take_their_own_update(tmp_path, monkeypatch):
+    monkeypatch.setattr(block, "run_apart", lambda parts: len(parts) > 1)
+    check(write_checkpoint(tmp_path / "base", model_type="phi3"), tmp_path, native)
+
+
+def test_on_the_cpus_kernels_a_row_has_the_same_bits_in_any_step(tmp_path):
+    base = write_checkpoint(tmp_path / "base", group_size=64)
+    served = Served(base, [write_adapter(tmp_path / "adapter", base)], native)
+    served.pool.load(0, 0)
+    for slot in (0, BASE):
+        np.testing.assert_array_equal(served.logprobs([slot])[0], served.logprobs([slot, 0, BASE])[0])
+
+
+def test_weights_far_outside_float16s_range_keep_their_precision(tmp_path):
+    base = write_checkpoint(tmp_path / "base")
+    folder = write_adapter(tmp_path / "adapter", base)
+    tensors = adapters.load_file(folder / adapters.WEIGHTS)
+    far = {name: values * np.float32(1e9 if "lora_A" in name else 1e-9) for name, values in tensors.items()}
+    adapters.save_file(far, folder / adapters.WEIGHTS)
+    served = Served(base, [folder], lambda capacity: NativeDevice(library_for(NATIVE[0]), 1, capacity, "f2"))
+    served.pool.load(0, 0)
+    np.testing.assert_allclose(served.logprobs([0])[0], adapters.logprobs(base, folder, TOKENS[0]), atol=0.02)
+
+
+def test_only_what_is_adapted_takes_memory_and_the_plan_can_count_it(tmp_path):
+    base = write_checkpoint(tmp_path / "base", hidden_size=128, intermediate_size=256)
+    config = read_config(base)
+    opened = [open_adapter(write_adapter(tmp_path / "a", base, r=17, only=r"\.0\..*down"), config)]
+    device = CountingCpuDevice(replace(capacity_of(config, 8, 1, 1), lora=lora_capacity(opened, 5)))
+    loaded = LoadedModel(device, open_weights(base, config).metadata(), whole(config))
+    before, pool = device.used_bytes, AdapterPool(device, loaded, opened)
+    assert pool.host_bytes == 32 * (128 + 256) * 4 == pool.slot_bytes - 8
+    assert 0 < device.used_bytes - before - 5 * pool.slot_bytes < 5000
