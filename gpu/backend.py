@@ -102,8 +102,14 @@ class Backend(ABC):
         return True
 
     @abstractmethod
-    def open_device(self, needs: KernelNeeds, workspace_bytes: int = UNLIMITED) -> Device:
-        """With its kernels loaded. `workspace_bytes` is what the plan has beside the weights."""
+    def open_device(
+        self, needs: KernelNeeds, workspace_bytes: int = UNLIMITED, second: bool = False
+    ) -> Device:
+        """With its kernels loaded. `workspace_bytes` is what the plan has beside the weights still to come.
+
+        A `second` device, for a draft model, shares the stream and the memory of the one last opened. Either
+        takes the other's arrays, and a graph that one captures has the operations of both.
+        """
 
     @abstractmethod
     def self_check(self, model: ModelUses) -> bool:

@@ -65,6 +65,8 @@ class CountingCpuDevice(CpuDevice):
         self.used_bytes += array.nbytes
         return array if array.ndim > 1 else np.empty(shape, dtype)  # a flat one may be viewed as another type
 
+    zeros = empty
+
     def write(self, array: Array, values: NDArray[Any]) -> None:
         pass
 

@@ -51,7 +51,8 @@ class ModelConfig:
     embedding_scale: float = 1.0
     softcap: float | None = None  # logits are softcap * tanh(logits / softcap)
     needs_range: bool = False  # see `Family`
-    draft_layers: int = 0  # that the files may hold after the last, and that are not run
+    draft_layers: int = 0  # that the files may hold beside the layers
+    drafts_after: int = 0  # of a draft layer: the layers of its model. See `draft_layer_of`.
     vision: EncoderConfig | None = None  # all the rest is then about the language model
     skips_tower: bool = False  # whether the checkpoint has a vision tower that we do not run
     pooling: Pooling | None = None  # if it is served for embeddings, and not to generate
@@ -59,14 +60,16 @@ class ModelConfig:
     @cached_property
     def names(self) -> Names:
         """As this checkpoint spells them."""
-        names = FAMILIES[self.family].names
+        names, layout = FAMILIES[self.family].names, FAMILIES[self.family].draft
+        if layout and self.drafts_after:
+            return layout.names(names, self.drafts_after)
         names = self.vision.layout.language_names(names) if self.vision else names
-        drafts = (f"{names.layer}.{len(self.layers) + index}." for index in range(self.draft_layers))
+        drafts = (layout.prefix(names, len(self.layers) + n) for n in range(self.draft_layers) if layout)
         sharing = (
             n for n, (it, *_) in enumerate(self.layers) if isinstance(it, AttentionConfig) and it.shares_kv
         )
         unused = (f"{names.of(layer, role)}." for layer in sharing for role in ("k", "v", "k_norm"))
-        return replace(names, skipped=(*names.skipped, *drafts, *unused))
+        return replace(names, skipped=(*dict.fromkeys((*names.skipped, *drafts)), *unused))
 
     @property
     def weight_format(self) -> WeightFormat:
@@ -210,7 +213,7 @@ def _read_decoder(folder: Path, written: JsonSettings) -> ModelConfig:
         embedding_scale=settings.hidden**0.5 if family.scaled_embedding else 1.0,
         softcap=float(json.positive(SOFTCAP)) if family.softcap and SOFTCAP in json else None,
         needs_range=family.needs_range,
-        draft_layers=settings.draft_layers() if family.draft_layers else 0,
+        draft_layers=settings.draft_layers(*family.draft.count_keys) if family.draft else 0,
     )
 
 
@@ -219,6 +222,17 @@ def for_session(config: ModelConfig, session_len: int | None) -> ModelConfig:
     if config.attention_blocks[0].rope.kind != "dynamic" or not session_len or session_len <= config.context:
         return config
     return replace(config, context=session_len)
+
+
+def draft_layer_of(config: ModelConfig) -> ModelConfig:
+    """The model's draft layer, as a model of one layer: see draft_layer.py."""
+    if not config.draft_layers or (config.vision and not config.vision.dynamic):
+        raise NybbleError(
+            "--speculate mtp needs a draft layer, and config.json describes none. Qwen3.5, GLM-4.5 and "
+            "DeepSeek-V3 have one. For this model, use --draft-model or --speculate ngram"
+        )
+    layer = (config.attention_blocks[-1], config.layers[-1][-1])
+    return replace(config, layers=(layer,), drafts_after=len(config.layers), draft_layers=0, vision=None)
 
 
 def check_session(config: ModelConfig, session_len: int | None) -> None:

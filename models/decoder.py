@@ -27,6 +27,7 @@ from .blocks.residual import Activations
 from .blocks.state import StateAllocator
 from .blocks.step import StepAdapters
 from .config import ModelConfig
+from .draft_layer import DraftInput, each_row
 from .rope import rope_table
 from .sharding import Shard
 from .tensor_parallel import Rank, TensorParallel
@@ -34,13 +35,26 @@ from .weights import ModelWeights
 
 
 class LoadedModel:
-    """A shard's weights on a device. A step reads few rows of the embedding, so the host can keep that."""
+    """A shard's weights on a device. A step reads few rows of the embedding, so the host can keep that.
+
+    A draft layer has the embedding and the head of the `target` that it drafts for.
+    """
 
     def __init__(
-        self, device: Device, weights: ModelWeights, shard: Shard, *, embedding_on_host: bool = False
+        self,
+        device: Device,
+        weights: ModelWeights,
+        shard: Shard,
+        *,
+        embedding_on_host: bool = False,
+        target: LoadedModel | None = None,
     ) -> None:
-        self.shard = shard
-        self.embedding = device.load_matrix([weights.embedding(shard)], on_host=embedding_on_host)
+        self.shard, lender = shard, target if shard.config.drafts_after else None
+        self.embedding: Matrix = (
+            lender.embedding
+            if lender
+            else device.load_matrix([weights.embedding(shard)], on_host=embedding_on_host)
+        )
         self.per_layer: PerLayerInputs | None = None
         if (config := shard.config.per_layer) and (own := weights.per_layer(shard)):
             self.per_layer = PerLayerInputs(device, config, own)
@@ -51,8 +65,12 @@ class LoadedModel:
             for index in tqdm(indices, "Loading weights", unit="layer", delay=2, leave=False, disable=quiet)
         ]
         self.final_norm = Norm(upload(device, weights.final_norm()), shard.config.norm_eps)
-        head = weights.head(shard)
-        self.head: Matrix = self.embedding if head is None else device.load_matrix([head])
+        self.draft_input: DraftInput | None = None
+        if lender and (fed := weights.draft_input()):
+            self.draft_input = DraftInput(device, fed, (lender.final_norm, self.final_norm))
+        self.head: Matrix = lender.head if lender else self.embedding
+        if not lender and (head := weights.head(shard)) is not None:
+            self.head = device.load_matrix([head])
 
 
 class Decoder:
@@ -70,6 +88,7 @@ class Decoder:
         self._activations = Activations(device, self.blocks, self.capacity.rows, config.hidden, *more)
         even_vocab = config.vocab_size + config.vocab_size % 2
         self._logits = device.empty((self.capacity.samples, even_vocab), np.float32)
+        self._each_row = each_row(device) if loaded.draft_input else None
 
     def forward(
         self,
@@ -78,11 +97,20 @@ class Decoder:
         states: Sequence[Any],
         embed_images: Callable[[Array], None] | None = None,
         adapters: StepAdapters | None = None,
+        *,
+        hidden: Array | None = None,
+        own: bool = False,
     ) -> Array:
-        """Enqueue the step's rows through every layer. The result is their hidden states, not yet normed."""
+        """Enqueue the step's rows through every layer. The result is their hidden states, not yet normed.
+
+        A draft layer also reads such `hidden` states, one for each row: the model's, or else its `own`.
+        """
         step, parallel = self._activations.step(self.device, batch, tables, adapters), self._parallel
         embed = parallel.embed if parallel else self.device.gather
-        embed(batch, tables, self.loaded.embedding, step.residual, scale=self.config.embedding_scale)
+        embedded = step[self._activations.sums] if self.loaded.draft_input else step.residual
+        embed(batch, tables, self.loaded.embedding, embedded, scale=self.config.embedding_scale)
+        if self.loaded.draft_input:
+            self.loaded.draft_input.fill(step, embedded, hidden, own, self._each_row)
         if embed_images:
             embed_images(step.residual)
         if self.loaded.per_layer:
@@ -105,6 +133,11 @@ class Decoder:
     def pool(self, ranges: Array, out: Array) -> None:
         """Enqueue the sum of the final hidden states over each range of the step's rows."""
         self.device.pool(Normed(self._activations.residual, self.loaded.final_norm), ranges, out)
+
+    def broadcast(self, array: Array) -> None:
+        """Enqueue a copy of rank 0's array to any other ranks."""
+        if self._parallel:
+            self._parallel.broadcast(array)
 
     def read_logits(self, samples: int) -> NDArray[np.float32]:
         """Wait for the last step, and return the logits of its samples."""
@@ -203,7 +236,7 @@ def capacity_of(
         top_k=top_k,
         quantized_inputs=max(inputs) if any_format or config.quantizes_input else 0,
         batch_invariant=batch_invariant,
-        pools=config.pooling is not None,
+        pools=bool(config.pooling or config.drafts_after),
         sandwiched=bool(config.softcap) or any(block.output_norm for block in config.blocks),
         delta_key_heads=len(delta_net.key_heads) if delta_net else 0,
         delta_value_heads=len(delta_net.value_heads) if delta_net else 0,

@@ -11,7 +11,7 @@ from ..gpu.formats.base import Weight
 from .decoder import Decoder
 from .weights import ModelWeights
 
-HEAD, PER_LAYER = "head", "per_layer_projection"
+HEAD, PER_LAYER, DRAFT_INPUT = "head", "per_layer_projection", "draft_input"
 
 
 def matmul_uses(decoder: Decoder, weights: ModelWeights) -> list[MatmulUse]:
@@ -28,6 +28,8 @@ def matmul_uses(decoder: Decoder, weights: ModelWeights) -> list[MatmulUse]:
     }
     if loaded.per_layer:
         origins[id(loaded.per_layer.projection)] = (PER_LAYER, 0, 0)
+    if loaded.draft_input:
+        origins |= {id(half): (DRAFT_INPUT, 0, index) for index, half in enumerate(loaded.draft_input.halves)}
     read_layer = cache(partial(weights.layer, shard=loaded.shard))
 
     def parts(name: str, layer: int, index: int, expert: int | None = None) -> Sequence[Weight]:
@@ -35,6 +37,8 @@ def matmul_uses(decoder: Decoder, weights: ModelWeights) -> list[MatmulUse]:
             return [weights.head(loaded.shard) or weights.embedding(loaded.shard)]
         if name == PER_LAYER and (own := weights.per_layer(loaded.shard)):
             return [own.projection]
+        if name == DRAFT_INPUT and (fed := weights.draft_input()):
+            return [fed.halves[index]]
         block = read_layer(layer)[index]
         return block.parts(f"shared_{name}") if expert == len(block.experts) else block.parts(name, expert)
 

@@ -60,6 +60,9 @@ class TensorParallel:
         self._device.gather(batch, tables, embedding, out, part, scale=scale)
         self._collective.all_reduce(out)
 
+    def broadcast(self, array: Array) -> None:
+        self._collective.broadcast(array)
+
     def all_reduce(self, partial: Array) -> None:
         if self._ordered:
             self._ordered.all_reduce(self._collective, partial)

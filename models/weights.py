@@ -19,11 +19,13 @@ from .checkpoint.locations import (
     GainLocation,
     MatrixLocation,
     OuterLocation,
+    draft_input_locations,
     final_gain_location,
     gain_locations,
     per_layer_locations,
 )
 from .config import ModelConfig
+from .draft_layer import DraftInputWeights
 from .sharding import Shard, whole
 
 
@@ -57,6 +59,16 @@ class ModelWeights(ABC):
             self._outer(projection, Cut(*map(range, projection.shape))),
             self._gain(gain),
         )
+
+    def draft_input(self) -> DraftInputWeights | None:
+        """Of a draft layer."""
+        if not (found := draft_input_locations(self.config)):
+            return None
+        (projection, *gains), hidden = found, self.config.hidden
+        first, second = (
+            self._outer(projection, Cut(range(hidden), range(n, n + hidden))) for n in (0, hidden)
+        )
+        return DraftInputWeights((first, replace(second, bias=None)), tuple(map(self._gain, gains)))
 
     def layer(self, index: int, shard: Shard | None = None) -> list[BlockWeights]:
         pairs = zip(

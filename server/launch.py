@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
@@ -42,14 +42,22 @@ class LaunchOptions:
     sampling: Mapping[str, Any] = field(default_factory=dict)  # defaults, in place of the checkpoint's
 
 
-def fetch(options: LaunchOptions) -> tuple[Path, ModelConfig]:
+class Fetched(NamedTuple):
+    folder: Path
+    config: ModelConfig
+    engine: EngineOptions  # with folders in place of hub ids
+
+
+def fetch(options: LaunchOptions) -> Fetched:
     """Download the checkpoint if need be, and read its config. A fault in it is then reported only once."""
     from ..models.checkpoint.source import resolve_model
     from ..models.config import for_task, read_config
+    from .engine.startup.draft import with_draft_fetched
 
     engine = options.engine
     # On a cluster the nodes that get ranks fetch the weights, and this may not be one of them.
     weights = not engine.random_weights and engine.executor != "ray"
+    engine = with_draft_fetched(engine, weights=weights, cache=options.download_dir)
     folder = resolve_model(
         engine.folder, weights=weights, cache=options.download_dir, overrides=engine.hf_overrides
     )
@@ -57,7 +65,7 @@ def fetch(options: LaunchOptions) -> tuple[Path, ModelConfig]:
     config = _suited(config, engine)
     if engine.random_weights:
         log.info("The weights are random, so every answer will be nonsense")
-    return folder, config
+    return Fetched(folder, config, msgspec.structs.replace(engine, folder=str(folder.absolute())))
 
 
 def _suited(config: ModelConfig, engine: EngineOptions) -> ModelConfig:
@@ -89,7 +97,7 @@ def _suited(config: ModelConfig, engine: EngineOptions) -> ModelConfig:
     return config
 
 
-async def launch(options: LaunchOptions, fetched: tuple[Path, ModelConfig] | None = None) -> AsyncLLM:
+async def launch(options: LaunchOptions, fetched: Fetched | None = None) -> AsyncLLM:
     """Return once the engine has passed its self-check. A failed or cancelled launch leaves no process.
 
     It may leave a download's thread, which cannot be stopped. A caller that minds that calls `fetch` itself.
@@ -97,10 +105,10 @@ async def launch(options: LaunchOptions, fetched: tuple[Path, ModelConfig] | Non
     checkpoint = asyncio.create_task(asyncio.to_thread(lambda: fetched or fetch(options)))
 
     async def engine_options() -> EngineOptions:
-        return msgspec.structs.replace(options.engine, folder=str((await checkpoint)[0].absolute()))
+        return (await checkpoint).engine
 
     async def load() -> InputProcessor:
-        return await asyncio.to_thread(_load_processor, options, *await checkpoint)
+        return await asyncio.to_thread(_load_processor, options, *(await checkpoint)[:2])
 
     async def pieces() -> TokenBytes:
         vocabulary = (await processor).tokenizer.vocabulary

@@ -18,6 +18,7 @@ from ..gpu.spans import Limits
 from ..models.checkpoint.source import resolve_model
 from ..server.engine.ipc.messages import EngineOptions
 from ..server.engine.startup.checkpoint import config_of, metadata_of
+from ..server.engine.startup.draft import with_draft_fetched
 from ..server.engine.startup.plan.planner import Planner
 from .options import engine_flags
 
@@ -54,6 +55,7 @@ def compile_kernels(model: str | None, archs: list[int], output: Path | None, **
     if model is None or not archs:
         raise click.UsageError("Give MODEL and --arch, or --device cpu.")
     options = EngineOptions(folder=str(resolve_model(model, weights=False, tokenizer=False)), **flags)
+    options = with_draft_fetched(options, weights=False)
     jobs = [(Compiler(arch), _sources(options, arch)) for arch in archs]  # refusals come before any build
     folder = _writable(output) if output else require_writable("kernels")
     for compiler, sources in jobs:
@@ -71,7 +73,8 @@ def _sources(options: EngineOptions, arch: int) -> list[Source]:
     config = config_of(options)
     info = (CardInfo if options.device == "emulator" else GpuInfo)(card.name, 0, card)
     planner = Planner(options, config, metadata_of(options, config), [info] * options.tp)
-    needs = (planner.needs(rank, Limits(1, 2, 1, 1, 1)) for rank in range(options.tp))
+    askers = [planner.needs, *([planner.draft_needs] if planner.draft else [])]
+    needs = (ask(rank, Limits(1, 2, 1, 1, 1)) for rank in range(options.tp) for ask in askers)
     each = (info.sources(own) + (info.tuning_sources(own) if options.tune else []) for own in needs)
     return list(dict.fromkeys(source for sources in each for source in sources))
 

@@ -92,6 +92,7 @@ def evaluate(
 
     # The pool holds one window and no more, so that both models fit on one card.
     flags["session_len"], flags["kv_tokens"] = session_len, flags["kv_tokens"] or session_len
+    flags |= {"speculate": "off", "draft_model": None, "draft_tokens": None}  # scoring drafts nothing
     options = EngineOptions(folder=str(folders[0]), **flags)
     runner, ready = start_model(_for_scoring(options))
     runners = [runner]

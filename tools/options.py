@@ -11,6 +11,7 @@ import click
 import msgspec
 
 from ..gpu.driver import SHARED_BYTES
+from ..gpu.spans import MAX_DRAFTS
 from ..server.engine.ipc.messages import (
     EngineOptions,
 )
@@ -125,8 +126,11 @@ _ENGINE_FLAGS = (
     ),
     _flag(
         "--speculate",
-        "ngram guesses tokens from a request's own text. It speeds up editing, and changes only rounding.",
+        "Guess tokens from the request's text (ngram), with --draft-model (draft), or with the checkpoint's "
+        "own draft layer (mtp). It changes only rounding.",
     ),
+    _flag("--draft-model", "A small model with the same vocabulary: a folder or a hub id.", metavar="MODEL"),
+    _flag("--draft-tokens", "Most tokens to guess in a step. Fewer are, as acceptance falls.", MAX_DRAFTS),
     _flag(
         "--batch-invariant",
         "Give a request the same bits whatever else is running, cached or preempted. On a GPU it is slower.",

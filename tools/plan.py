@@ -16,6 +16,7 @@ from ..models.checkpoint.source import resolve_model
 from ..quant.weights.layerwise import Method
 from ..server.engine.ipc.messages import EngineOptions
 from ..server.engine.startup.checkpoint import as_quantized, config_of, metadata_of
+from ..server.engine.startup.draft import with_draft_fetched
 from ..server.engine.startup.plan.advice import fits_in_4_bits, gib, shortfall, suggestions
 from ..server.engine.startup.plan.planner import MemoryPlan, Planner
 from ..server.engine.startup.plan.reservation import device_info
@@ -45,7 +46,7 @@ def plan(model: str, as_json: bool, method: Method | None, **flags: Any) -> None
     It plans for cards of --gpu-memory-gib; without that, for this machine's, or if it has none, for H100s.
     """
     folder = resolve_model(model, weights=False, tokenizer=False, overrides=flags["hf_overrides"])
-    options = EngineOptions(folder=str(folder), **flags)
+    options = with_draft_fetched(EngineOptions(folder=str(folder), **flags), weights=False)
     config = config_of(options)
     metadata = metadata_of(options, config)
     if method:
@@ -128,6 +129,11 @@ def _conclusion(planned: MemoryPlan, ways: list[str]) -> list[str]:
         lines.append(f"Each request has {size}. The prefix cache {cache}.")
     if encoder := planned.ranks[0].encoder:
         lines.append(f"Each rank's weights include the vision encoder, with its buffers: {gib(encoder)}.")
+    if (first := planned.ranks[0]).draft:
+        where = " on rank 0" * (len(planned.ranks) > 1)
+        lines.append(
+            f"Drafting takes {gib(first.draft)} of the weights and {gib(first.draft_kv)} of the KV{where}."
+        )
     if planned.embedding_on_host:
         lines.append(f"The embedding stays on the host: {gib(planned.ranks[0].on_host)} for each rank.")
     elif on_host := planned.ranks[0].on_host:

@@ -85,13 +85,16 @@ class CpuBackend(Backend):
         processes = 0 if capped else RANK_PROCESS_BYTES + FRONT_PROCESS_BYTES // ranks
         return CpuInfo("the CPU", host_bytes() // ranks, self.library is not None, processes)
 
-    def open_device(self, needs: KernelNeeds, workspace_bytes: int = UNLIMITED) -> CpuDevice:
+    def open_device(
+        self, needs: KernelNeeds, workspace_bytes: int = UNLIMITED, second: bool = False
+    ) -> CpuDevice:
         allowed, capacity = self._threads or host_threads(), needs.capacity
         threads = max(allowed // self._ranks, 1)
         if self._threads or allowed < (os.cpu_count() or 1):
             _limit_blas(threads)
         if self.library:
-            self._device = NativeDevice(self.library, threads, capacity, needs.dtype)
+            first = cast(NativeDevice, self._device) if second else None
+            self._device = NativeDevice(self.library, threads, capacity, needs.dtype, first)
         else:
             self._device = CpuDevice(capacity)
         return self._device

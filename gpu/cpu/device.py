@@ -160,10 +160,11 @@ class CpuDevice:
         rows, writes = batch.rows[: counts["rows"]], batch.page_writes[: counts["page_writes"]]
         tables.pages.put(writes["index"], writes["page"])
         _enter_drafts(batch, tables)
-        if part is None:
-            out[: len(rows)] = scale * embedding.rows(tables.tokens[rows["slot"], rows["position"]])
+        tokens = part.tokens[: len(rows)] if part else tables.tokens[rows["slot"], rows["position"]]
+        if part is None and tokens.max(initial=0) < embedding.outputs:
+            out[: len(rows)] = scale * embedding.rows(tokens)
             return
-        tokens = part.tokens[: len(rows)]
+        part = part or TablePart(tokens, 0, range(embedding.outputs))  # a draft model may have fewer tokens
         own = np.flatnonzero((tokens >= part.own.start) & (tokens < part.own.stop))
         out[: len(rows)] = 0
         out[own] = scale * embedding.rows(tokens[own] - part.first)

@@ -135,8 +135,11 @@ class KernelBackend(Backend):
     def describe(self, ranks: int = 1, sharers: int = 1, capped: bool = False) -> CardInfo:
         return CardInfo(self.driver.card.name, self.driver.free_bytes(), self.driver.card)
 
-    def open_device(self, needs: KernelNeeds, workspace_bytes: int = UNLIMITED) -> KernelDevice:
-        self._device = device = KernelDevice(self.driver, needs.dtype, needs.capacity, self._arena)
+    def open_device(
+        self, needs: KernelNeeds, workspace_bytes: int = UNLIMITED, second: bool = False
+    ) -> KernelDevice:
+        memory = self._device.memory if second else None
+        self._device = device = KernelDevice(self.driver, needs.dtype, needs.capacity, self._arena, memory)
         room = workspace_bytes - device.memory.used_bytes
         device.repacker.staging_bytes = min(device.repacker.staging_bytes, room)
         device.matmuls.start(self.driver, needs.formats)

@@ -81,13 +81,18 @@ class KernelDevice:
     workaround = "Please report this with the output of `nybble gpu-check`; --device cpu avoids the kernels."
 
     def __init__(
-        self, driver: Driver, dtype: DTypeLike, capacity: Capacity, allocator: Allocator | None = None
+        self,
+        driver: Driver,
+        dtype: DTypeLike,
+        capacity: Capacity,
+        allocator: Allocator | None = None,
+        memory: Memory | None = None,
     ) -> None:
         self.driver, self.capacity, self.description = driver, capacity, driver.card.name
         self.dtype = self.kv_dtype = np.dtype(dtype)
         self.kernels = kernels = Kernels(driver)
         pooled_bytes = 4 * capacity.slots * capacity.hidden if capacity.pools else 0
-        self.memory = memory = Memory(
+        self.memory = memory = memory or Memory(
             driver, max(capacity.samples * SAMPLE.itemsize, pooled_bytes), allocator
         )
         self.tuning = Tuning()

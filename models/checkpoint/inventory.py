@@ -86,11 +86,14 @@ class Inventory:
                 f"{self.folder}: the weights have {stored} layers, up to {names.layer}.{stored - 1}, "
                 f"but config.json has {layers}"
             )
-        for name, tensor in sorted(self._unclaimed.items()):
-            if name.startswith((names.body, f"{names.head}.")):
+        self.refuse_under(names.body, f"{names.head}.")
+        if rest := self._unclaimed:
+            log.warning("ignoring %d tensors outside the decoder, such as %s", len(rest), min(rest))
+
+    def refuse_under(self, *prefixes: str, but: tuple[str, ...] = ()) -> None:
+        for name, tensor in sorted(self.under(*prefixes).items()):
+            if not name.startswith(but):
                 raise NybbleError(
                     f"{tensor.path}: {name}, of shape {list(tensor.shape)}, has no place in the model that "
                     "config.json describes"
                 )
-        if rest := self._unclaimed:
-            log.warning("ignoring %d tensors outside the decoder, such as %s", len(rest), min(rest))

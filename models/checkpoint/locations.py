@@ -128,6 +128,18 @@ def per_layer_locations(config: ModelConfig) -> tuple[OuterLocation, OuterLocati
     )
 
 
+def draft_input_locations(config: ModelConfig) -> tuple[OuterLocation, GainLocation, GainLocation] | None:
+    """Of a draft layer: the projection, and the norms of the embedding and of the hidden state."""
+    if not (config.drafts_after and (layout := FAMILIES[config.family].draft)):
+        return None
+    prefix, final = layout.prefix(config.names, config.drafts_after), final_gain_location(config)
+    return (
+        OuterLocation(prefix + layout.projection, (config.hidden, 2 * config.hidden)),
+        replace(final, module=prefix + layout.embedding_norm),
+        replace(final, module=prefix + layout.hidden_norm),
+    )
+
+
 def parameter_shapes(config: ModelConfig, layer: int) -> dict[str, tuple[int, ...]]:
     """By tensor name."""
     shapes = (item for block in config.layers[layer] for item in block.all_parameters.items())

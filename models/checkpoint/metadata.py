@@ -75,7 +75,9 @@ def usually_stored(location: MatrixLocation) -> StoredMatrix:
     config, how = location.config, location.config.quantization
     (outputs, inputs), biased = location.shape, location.matrix.biased
     scheme = how.scheme_of(location.module) if how else None
-    if location.matrix.dense or (how and not scheme):
+    # Most 4-bit copies leave a draft layer in 16 bits, and not all of their configs say so.
+    left_alone = config.drafts_after and scheme and scheme.kind in ("int4", "nvfp4", "mxfp4")
+    if location.matrix.dense or (how and not scheme) or left_alone:
         return StoredMatrix(DenseFormat(config.dtype), inputs, biased)
     if config.group_size and (scheme is None or scheme.packing == "awq"):
         count_groups(location.module, outputs, inputs, config.group_size)

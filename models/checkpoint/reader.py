@@ -24,6 +24,7 @@ from .locations import (
     GainLocation,
     MatrixLocation,
     OuterLocation,
+    draft_input_locations,
     gain_locations,
     matrix_locations,
     parameter_shapes,
@@ -66,6 +67,8 @@ class _Checkpoint(ModelWeights):
                 f"{folder}: {names.head}.weight is missing, expected because tie_word_embeddings is not true"
             )
 
+        if draft := draft_input_locations(config):
+            self._claim_draft_input(*draft)
         for index in range(len(config.layers)):
             self._claim_layer(index)
         self._claim_vector(f"{names.final_norm}.weight", (config.hidden,))
@@ -79,6 +82,10 @@ class _Checkpoint(ModelWeights):
             for each in found[:2]:
                 self._linears[each.module] = LinearReader(inventory, each.module, each.shape, how)
             self._claim_vector(f"{found[2].module}.weight", (found[2].size,))
+        if draft:  # the rest is the model's. Some files repeat its embedding and head within the draft layer.
+            own = names.of(0, "mlp_norm").rpartition(".")[0]
+            inventory.refuse_under(f"{own}.", but=(f"{own}.embed_tokens.", f"{own}.shared_head.head."))
+            return
         for name, tensor in inventory.under(*names.skipped).items():  # claimed, and never read
             inventory.take(name, (tensor.dtype,), tensor.shape)
         inventory.refuse_the_rest(len(config.layers))
@@ -158,6 +165,17 @@ class _Checkpoint(ModelWeights):
 
     def _claim_vector(self, name: str, shape: tuple[int, ...]) -> None:
         self._vectors[name] = self._inventory.take(name, FLOATS, shape)
+
+    def _claim_draft_input(self, projection: OuterLocation, *gains: GainLocation) -> None:
+        inventory, name = self._inventory, projection.module
+        if not has_matrix(inventory, name):
+            raise NybbleError(
+                f"{inventory.folder}: --speculate mtp needs the draft layer, and {name} is missing. Many "
+                "quantizers and trainers drop that layer: choose a copy that has it, or --speculate ngram"
+            )
+        self._linears[name] = LinearReader(inventory, name, projection.shape, self.config.quantization)
+        for gain in gains:
+            self._claim_vector(f"{gain.module}.weight", (gain.size,))
 
     def _claim_layer(self, index: int) -> None:
         config, names = self.config, self._names

@@ -81,7 +81,7 @@ DEEPSEEK_V3 = Family(
         "routed_scaling_factor": 2.5,
     },
     keys={"head_dim": "qk_rope_head_dim"},  # the part of a head that RoPE's settings are about
-    draft_layers=True,
+    draft=sigmoid_moe.DRAFT,
 )
 GLM4_MOE_LITE = replace(
     DEEPSEEK_V3,

@@ -30,14 +30,16 @@ class Names:
     respelled: Mapping[str, str] = field(default_factory=dict)  # transformers 5's part of a name: ours
     skipped: tuple[str, ...] = ()  # prefixes of tensors that are known, and that text does not need
     per_layer: tuple[str, ...] = ()  # after `body`: the table, projection and norm of per-layer embeddings
+    first_layer: int = 0  # the number under which layer 0 is stored
 
     def of(self, layer: int, role: str, expert: int | None = None) -> str:
         module = self.in_layer[role] if expert is None else self.in_expert[role].format(expert)
-        return f"{self.layer}.{layer}.{module}"
+        return f"{self.layer}.{self.first_layer + layer}.{module}"
 
     def stack(self, layer: int, projection: str) -> str:
         """transformers 5 keeps a projection of all the experts in one tensor, [experts][outputs][inputs]."""
-        return f"{self.layer}.{layer}.{self.in_expert['down'].partition('{}')[0]}{projection}_proj"
+        experts = self.in_expert["down"].partition("{}")[0]
+        return f"{self.layer}.{self.first_layer + layer}.{experts}{projection}_proj"
 
     def plus(self, **roles: str) -> Names:
         return replace(self, in_layer={**self.in_layer, **roles})
@@ -65,6 +67,30 @@ class Names:
 
 
 @dataclass(frozen=True, slots=True)
+class DraftLayout:
+    """How a family stores its draft layers. Only the first is run: see draft_layer.py."""
+
+    count_keys: tuple[str, ...]  # of config.json
+    own_prefix: str | None  # of all their tensors. With none, they are numbered on from the last layer.
+    # After that prefix, or after the layer's own:
+    projection: str
+    embedding_norm: str
+    hidden_norm: str
+    final_norm: str
+
+    def prefix(self, names: Names, layers: int) -> str:
+        return self.own_prefix or f"{names.layer}.{layers}."
+
+    def names(self, names: Names, layers: int) -> Names:
+        """From those of the model, which has so many layers."""
+        names = replace(names, final_norm=self.prefix(names, layers) + self.final_norm)
+        if not (own := self.own_prefix):
+            return replace(names, first_layer=layers)
+        wrapped = dict.fromkeys((names.body + own, f"model.{own}"), own)
+        return replace(names, layer=f"{own}layers", respelled={**names.respelled, **wrapped})
+
+
+@dataclass(frozen=True, slots=True)
 class Family:
     names: Names
     layers: Callable[[DecoderSettings], list[Layer]]
@@ -75,7 +101,7 @@ class Family:
     wraps: tuple[str, ...] = ()  # the section may name one of these families, and has that one's defaults
     runs_tower: bool = False  # if not, a vision tower beside that section is skipped
     zero_centred: frozenset[str] = frozenset()  # roles, and "final_norm", whose gain is 1 + the stored weight
-    draft_layers: bool = False  # `num_nextn_predict_layers` may follow the last layer, and are skipped
+    draft: DraftLayout | None = None
     interleaved_stacks: bool = False  # its experts are stacked as gpt-oss's are: see readers/stacks.py
     activation: Epilogue = Epilogue.SWIGLU  # of its MLPs
     scaled_embedding: bool = False  # by √hidden

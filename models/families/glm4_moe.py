@@ -30,4 +30,4 @@ def _layers(settings: DecoderSettings) -> list[Layer]:
     return list(zip(attention, sigmoid_moe.mlps(settings), strict=True))
 
 
-GLM4_MOE = Family(NAMES, _layers, DEFAULTS, draft_layers=True, partial_rope=True)
+GLM4_MOE = Family(NAMES, _layers, DEFAULTS, draft=sigmoid_moe.DRAFT, partial_rope=True)

@@ -12,7 +12,7 @@ from ..blocks.attention import AttentionConfig
 from ..blocks.block import BlockConfig
 from ..blocks.delta_net import DeltaNetConfig
 from . import qwen
-from .family import Family, Layer
+from .family import DraftLayout, Family, Layer
 from .settings import QKVO, DecoderSettings
 
 BODY = "model.language_model."
@@ -45,6 +45,14 @@ NAMES = replace(
     layer=f"{BODY}layers",
     final_norm=f"{BODY}norm",
     respelled=MISSAVED,
+)
+DRAFT = DraftLayout(
+    ("mtp_num_hidden_layers", "num_mtp_layers"),
+    "mtp.",
+    "fc",
+    "pre_fc_norm_embedding",
+    "pre_fc_norm_hidden",
+    "norm",
 )
 DEFAULTS = {
     "vocab_size": 248320,
@@ -120,6 +128,7 @@ QWEN3_5_TEXT = Family(
     required={"attn_output_gate": True, "norm_topk_prob": True},
     zero_centred=frozenset(("attention_norm", "mlp_norm", "q_norm", "k_norm", "final_norm")),
     partial_rope=True,
+    draft=DRAFT,
 )
 QWEN3_5_MOE_TEXT = replace(QWEN3_5_TEXT, layers=_moe, defaults=DEFAULTS | MOE_SIZES)
 QWEN3_5 = replace(QWEN3_5_TEXT, names=NAMES, section="text_config", runs_tower=True)

@@ -128,8 +128,8 @@ class DecoderSettings:
         )
         return [self.mlp() if n in listed or (n + 1) % period else moe for n in range(self.layers)]
 
-    def draft_layers(self) -> int:
-        key = self.json.spelling("num_nextn_predict_layers", "num_mtp_layers")
+    def draft_layers(self, *keys: str) -> int:
+        key = self.json.spelling(*keys)
         return self.json.count(key, 1, most=MAX_LAYERS) if self.json.number(key, 1) else 0
 
     def _key(self, llama_key: str) -> str:

@@ -8,6 +8,7 @@ from ...gpu.routing import MAX_GROUPS, Router
 from ..blocks.mlp import GatedMlpConfig
 from ..blocks.moe import MoeConfig
 from . import llama, qwen
+from .family import DraftLayout
 from .settings import MAX_EXPERTS, DecoderSettings
 
 NAMES = replace(
@@ -17,6 +18,9 @@ NAMES = replace(
         **{f"shared_{role}": f"mlp.shared_experts.{role}_proj" for role in ("gate", "up", "down")},
     ),
     in_expert=qwen.MOE_NAMES.in_expert,
+)
+DRAFT = DraftLayout(
+    ("num_nextn_predict_layers", "num_mtp_layers"), None, "eh_proj", "enorm", "hnorm", "shared_head.norm"
 )
 
 

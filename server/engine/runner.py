@@ -23,6 +23,7 @@ from ...gpu.sampling import NO_BIAS, SAMPLE, Bias, Masks, Sampling
 from ...gpu.spans import MAX_GRAPH_ROWS, VERIFY_ROWS, Limits, Span, pages_for
 from ...gpu.tables import BIAS, SETTINGS, MaskWriter, Tables, bias_row, is_plain, settings_row
 from ...models.decoder import Decoder
+from .drafter import Draft
 from .ipc.messages import ImageTile
 from .pooling import Pooler
 
@@ -60,8 +61,9 @@ class Runner:
         formats: Sequence[KvFormat],
         images: ImageEmbedder | None = None,
         adapters: ResidentAdapters | None = None,
+        draft: Draft | None = None,
     ) -> None:
-        self.decoder, self._images, self._adapters = decoder, images, adapters
+        self.decoder, self._images, self._adapters, self.draft = decoder, images, adapters, draft
         longrope = decoder.config.attention_blocks[0].rope.kind == "longrope"
         self.limits = replace(limits, recurrent=decoder.config.is_recurrent, longrope=longrope)
         self._device = device = decoder.device

@@ -47,20 +47,7 @@ def logprobs(folder, ids, contexts=0, weights_only=False, embeddings=None, place
     x = model.tensors["model.embed_tokens.weight"][list(ids)].astype(np.float64)
     for index, embedding in (embeddings or {}).items():
         x[index] = embedding
-    for n in range(model.config["num_hidden_layers"]):
-        layer = f"model.layers.{n}"
-        normed = model.norm(x, f"{layer}.input_layernorm")
-        if model.has(f"{layer}.linear_attn"):
-            x = x + model.delta_net(normed, f"{layer}.linear_attn")
-        elif model.has(f"{layer}.self_attn.kv_b_proj"):
-            x = x + model.latent_attention(normed, f"{layer}.self_attn")
-        else:
-            y = model.attention(normed, f"{layer}.self_attn", n)
-            x = x + (model.norm(y, f"{layer}.post_self_attn_layernorm") if model.family == "glm4" else y)
-        y = model.mlp(model.norm(x, f"{layer}.post_attention_layernorm"), f"{layer}.mlp")
-        x = x + (model.norm(y, f"{layer}.post_mlp_layernorm") if model.family == "glm4" else y)
-    head = "model.embed_tokens" if model.config.get("tie_word_embeddings") else "lm_head"
-    return log_softmax(model.linear(model.norm(x, "model.norm"), head))
+    return model.head(model.hidden(x))
 
 
 class Model:
@@ -94,6 +81,28 @@ class Model:
             ):
                 positions[:, axis : 3 * count : 3] = places[:, [axis]]
         self.turn = gain * np.exp(1j * positions * frequencies)
+
+    def hidden(self, x):
+        """From the embeddings to after the final norm."""
+        for n in range(self.config["num_hidden_layers"]):
+            x = self.layer(x, f"model.layers.{n}", n)
+        return self.norm(x, "model.norm")
+
+    def layer(self, x, layer, n):
+        normed = self.norm(x, f"{layer}.input_layernorm")
+        if self.has(f"{layer}.linear_attn"):
+            x = x + self.delta_net(normed, f"{layer}.linear_attn")
+        elif self.has(f"{layer}.self_attn.kv_b_proj"):
+            x = x + self.latent_attention(normed, f"{layer}.self_attn")
+        else:
+            y = self.attention(normed, f"{layer}.self_attn", n)
+            x = x + (self.norm(y, f"{layer}.post_self_attn_layernorm") if self.family == "glm4" else y)
+        y = self.mlp(self.norm(x, f"{layer}.post_attention_layernorm"), f"{layer}.mlp")
+        return x + (self.norm(y, f"{layer}.post_mlp_layernorm") if self.family == "glm4" else y)
+
+    def head(self, x):
+        head = "model.embed_tokens" if self.config.get("tie_word_embeddings") else "lm_head"
+        return log_softmax(self.linear(x, head))
 
     def has(self, module):
         return any(name.startswith(f"{module}.") for name in self.tensors)

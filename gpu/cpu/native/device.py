@@ -45,9 +45,20 @@ def attention_work(capacity: Capacity) -> AttentionWork:
 class NativeDevice(CpuDevice):
     """Every row's bits are independent of its batch, so --batch-invariant changes nothing here."""
 
-    def __init__(self, library: KernelLibrary, threads: int, capacity: Capacity, kv_dtype: DTypeLike) -> None:
+    def __init__(
+        self,
+        library: KernelLibrary,
+        threads: int,
+        capacity: Capacity,
+        kv_dtype: DTypeLike,
+        first: NativeDevice | None = None,
+    ) -> None:
+        """It shares the threads of a `first` device, and records into the same graphs."""
         super().__init__(capacity)
-        self.library, self._threads, self._arena = library, Threads(library, threads), HugePageArena()
+        self.library, self._arena = library, HugePageArena()
+        self._threads: Threads = first._threads if first else Threads(library, threads)
+        if first:
+            self.enqueue, self.capture = first.enqueue, first.capture  # type: ignore[method-assign]
         count = self._threads.count
         self.description = f"cpu ({library.isa} kernels, {count} thread{'s' * (count > 1)})"
         self.kv_dtype, self.is_reference = np.dtype(kv_dtype), False

@@ -17,7 +17,7 @@ DeviceName = Literal["auto", "cuda", "emulator", "cpu"]
 DtypeName = Literal["auto", "float16", "bfloat16", "float32"]
 KvCacheName = Literal["auto", "int8", "int4"]
 SumDtypeName = Literal["float32", "bfloat16"]
-SpeculateName = Literal["off", "ngram"]
+SpeculateName = Literal["off", "ngram", "draft", "mtp"]
 ExecutorName = Literal["local", "ray"]
 TaskName = Literal["auto", "generate", "embed"]
 PoolingName = Literal["auto", "last", "mean"]
@@ -63,6 +63,8 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     all_reduce_dtype: SumDtypeName = "float32"
     step_timeout: float | None = None
     speculate: SpeculateName = "off"
+    draft_model: str | None = None  # as `folder`. With it, `speculate` may be left off.
+    draft_tokens: int | None = None  # the most in a span
     pdl: bool = True  # programmatic dependent launch: a kernel may start while the one before it ends
     tune: bool = True  # time the kernels at a model's first start on a GPU, and use the winners
     batch_invariant: bool = False  # a request's logits do not depend on the rest of the batch

@@ -13,6 +13,7 @@ from ....models.checkpoint.reader import open_weights
 from ....models.config import ModelConfig, for_images, for_session, for_task, read_config
 from ....models.weights import ModelWeights
 from ..ipc.messages import EngineOptions
+from .draft import about_the_draft, draft_source
 
 
 def config_of(options: EngineOptions) -> ModelConfig:
@@ -28,6 +29,14 @@ def metadata_of(options: EngineOptions, config: ModelConfig) -> ModelWeights:
     if options.random_weights or not any([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
         return WeightMetadata(config, config.tied_embeddings)
     return open_weights(folder, config).metadata()
+
+
+def draft_metadata_of(options: EngineOptions, config: ModelConfig) -> ModelWeights | None:
+    """Of what drafts for the model with this config."""
+    if not (source := draft_source(options, config)):
+        return None
+    with about_the_draft(options):
+        return metadata_of(*source)
 
 
 def as_quantized(

@@ -65,6 +65,12 @@ class SelfCheck:
             model = ModelUses(needs, uses, decoder.loaded.embedding, source, attention)
             self._result, self._clean = result, self._backend.self_check(model)
 
+    def check_kernels_alone(self, decoder: Decoder, weights: ModelWeights, needs: KernelNeeds) -> None:
+        """For a draft, whose graphs are the model's runner's."""
+        self.check_kernels(decoder, weights, needs, list)
+        if self._result and self._clean:
+            self._result.record_pass()
+
     def capture_graphs(self, runner: Runner) -> None:
         """A graph pads its step, so all ranks have graphs or none has."""
         device = runner.decoder.device

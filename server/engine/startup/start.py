@@ -12,6 +12,7 @@ import numpy as np
 from .... import NybbleError
 from ....gpu.backend import Backend
 from ....gpu.choice import open_backend
+from ....gpu.collective import Collective
 from ....gpu.device import Device
 from ....gpu.spans import PAGE_TOKENS
 from ....models.checkpoint.random_weights import RandomWeights
@@ -21,14 +22,16 @@ from ....models.decoder import Decoder, LoadedModel
 from ....models.weights import ModelWeights
 from ..distributed.link import check_link, connect
 from ..distributed.process_group import ONE_RANK, ProcessGroup
+from ..drafter import Draft
 from ..ipc.messages import EngineOptions, Ready
 from ..runner import Runner
 from .checkpoint import config_of
+from .draft import about_the_draft, draft_source
 from .invariance_check import check_invariance
 from .kv_choice import choose_kv, describe
 from .milestones import finished
 from .plan.advice import gib
-from .plan.planner import MemoryPlan, needs_range
+from .plan.planner import MemoryPlan, Planner, needs_range
 from .plan.reservation import pool_limits, reserve
 from .self_check import SelfCheck
 from .tune import choose_kernels
@@ -55,14 +58,17 @@ def start_runner(
     if options.tp != group.size:
         raise NybbleError(f"--tp is {options.tp}, and this command runs on one device: leave --tp out")
     config = config_of(options)
-    weights = RandomWeights(config) if options.random_weights else open_weights(Path(options.folder), config)
+    weights, source = _open(options, config), draft_source(options, config)
+    with about_the_draft(options):
+        draft_weights = _open(*source) if source else None
     backend = backend or backend_for(options, options.cards[group.rank])
 
     with backend.deadline(max(HANG_SECONDS, options.step_timeout or 0)), weights.read_ahead():
         collective = connect(backend, group)
         finished("device")
 
-        planner, plan = reserve(backend, options, config, weights.metadata(), group)
+        draft_metadata = draft_weights.metadata() if draft_weights else None
+        planner, plan = reserve(backend, options, config, weights.metadata(), group, draft_metadata)
         finished("plan")
 
         needs, memory = planner.needs(group.rank, plan.limits), plan.ranks[group.rank]
@@ -89,9 +95,18 @@ def start_runner(
 
         kv = choose_kv(decoder, options, planner.shards, group)
         cache = describe(options.kv_cache, kv, device.kv_dtype.name)
-        limits = pool_limits(backend, planner, plan, kv.bits, cache)
+        draft, draft_kv = None, None
+        if source and draft_weights:
+            draft = _start_draft(
+                backend, source.options, draft_weights, planner, plan, loaded, collective, group
+            )
+            draft_kv = choose_kv(draft, source.options, planner.draft_shards, group)
+            finished("draft")
+        limits = pool_limits(backend, planner, plan, kv.bits + (draft_kv.bits if draft_kv else []), cache)
         known = min(known_tokens() or options.known_tokens or config.vocab_size, config.vocab_size)
-        runner = Runner(decoder, limits, known, kv.formats(limits.session_len), images)
+        is_layer = not options.draft_model
+        drafts = Draft(draft, draft_kv.formats(limits.session_len), is_layer) if draft and draft_kv else None
+        runner = Runner(decoder, limits, known, kv.formats(limits.session_len), images, draft=drafts)
         finished("KV pool")
 
         self_check.capture_graphs(runner)
@@ -109,6 +124,31 @@ def start_runner(
 
 def backend_for(options: EngineOptions, index: int = 0) -> Backend:
     return open_backend(options.device, index, options.arch, options.dtype, options.threads)
+
+
+def _open(options: EngineOptions, config: ModelConfig) -> ModelWeights:
+    return RandomWeights(config) if options.random_weights else open_weights(Path(options.folder), config)
+
+
+def _start_draft(
+    backend: Backend,
+    options: EngineOptions,
+    weights: ModelWeights,
+    planner: Planner,
+    plan: MemoryPlan,
+    target: LoadedModel,
+    collective: Collective | None,
+    group: ProcessGroup,
+) -> Decoder:
+    """Loaded, checked and tuned as the model was. `options` are its own."""
+    needs, memory = planner.draft_needs(group.rank, plan.limits), plan.ranks[group.rank]
+    device = backend.open_device(needs, memory.allocated - memory.draft, second=True)
+    with weights.read_ahead():
+        loaded = LoadedModel(device, weights, planner.draft_shards[group.rank], target=target)
+    decoder = Decoder(device, loaded, planner.tensor_parallel(collective))
+    SelfCheck(backend, group).check_kernels_alone(decoder, weights, needs)
+    choose_kernels(backend, options, decoder, needs, group)
+    return decoder
 
 
 def _load_encoder(device: Device, config: ModelConfig, weights: ModelWeights) -> ImageEmbedder | None:
@@ -129,6 +169,8 @@ def _summary(runner: Runner, options: EngineOptions, plan: MemoryPlan, cache: st
     if limits.window:
         own = "" if limits.all_windowed else f", and {limits.window_pages * PAGE_TOKENS}"
         windows = f"{own} for sliding windows of {limits.window}"
+    drafter = "draft model" if options.draft_model else "draft layer"
+    drafts = f"; a {drafter} of {gib(plan.ranks[0].draft)}{each}" if plan.ranks[0].draft else ""
     if limits.recurrent:
         size = gib((limits.slots + limits.snapshots) * decoder.state_bytes)
         states = f"{limits.slots} recurrent states and {limits.snapshots} snapshots ({size}{each}); "
@@ -136,7 +178,7 @@ def _summary(runner: Runner, options: EngineOptions, plan: MemoryPlan, cache: st
         f"{ranks}{device.description}, {stored}{device.dtype.name}, "
         f"KV pool of {limits.pool_tokens} tokens{windows} ({pool}{each}) in {cache}; {states}"
         f"sessions of {limits.session_len}, batches of {limits.slots}{reduced}"
-        f"{', embedding on the host' if plan.embedding_on_host else ''}"
+        f"{', embedding on the host' if plan.embedding_on_host else ''}{drafts}"
         f"{f'; embeddings by {decoder.config.pooling} pooling' if decoder.config.pooling else ''}"
         f"{'; batch-invariant' if options.batch_invariant else ''}"
     )

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import count, cycle, islice, product
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,7 @@ from safetensors.numpy import save_file
 from ....gpu.formats.dense import DTYPES
 from ....models.checkpoint.locations import (
     GainLocation,
+    draft_input_locations,
     final_gain_location,
     gain_locations,
     matrix_locations,
@@ -22,7 +24,7 @@ from ....models.checkpoint.locations import (
 )
 from ....models.checkpoint.methods.rules import Place
 from ....models.checkpoint.tensor_files import INDEX, SINGLE
-from ....models.config import ModelConfig, read_config
+from ....models.config import ModelConfig, draft_layer_of, read_config
 from ....models.families.table import FAMILIES
 from .formats import FORMATS, quantized
 
@@ -88,14 +90,15 @@ def write_checkpoint(
     dtype: str = "float16",
     group_size: int | None = None,
     shards: int = 1,
-    draft_layer: bool = False,
+    draft_layer: bool | Literal["dense"] = False,
     packed_roles: Sequence[str] = (),
     **config_overrides: Any,
 ) -> Path:
     """Write a model, in AWQ's format if it has a `group_size`, or as its `quantization_config` says.
 
-    The overrides are keys of config.json. Llama's keys serve for every family. A `draft_layer` is a few
-    tensors under `mtp.`, as Qwen3.5 has. `packed_roles` are quantized although they are served in floats.
+    The overrides are keys of config.json. Llama's keys serve for every family. A `draft_layer` is
+    quantized as the config says, unless it is "dense". `packed_roles` are quantized although they are
+    served in floats.
     """
     settings = language_settings(dtype, group_size, config_overrides)
     write_json(folder / "config.json", as_published(settings))
@@ -104,8 +107,8 @@ def write_checkpoint(
     config, rng = read_config(folder), np.random.default_rng(seed)
     tensors = dict(decoder_tensors(config, rng, packed_roles))
     if draft_layer:
-        shapes = {"mtp.fc.weight": (config.hidden, 2 * config.hidden), "mtp.norm.weight": (config.hidden,)}
-        tensors |= {name: rng.standard_normal(shape).astype(DTYPES[dtype]) for name, shape in shapes.items()}
+        draft = draft_layer_of(replace(config, quantization=None) if draft_layer == "dense" else config)
+        tensors |= decoder_tensors(draft, rng, packed_roles)
     write_shards(folder, tensors, shards)
     return folder
 
@@ -188,9 +191,14 @@ def decoder_tensors(
         parts = quantized(name, values, scheme, seed) if scheme else {"weight": values.astype(dtype)}
         return ((f"{name}.{suffix}", tensor) for suffix, tensor in parts.items())
 
-    yield from module(names.embedding, matrix(config.vocab_size, config.hidden, LOGIT_DEVIATION), "embedding")
-    if not config.tied_embeddings:
-        yield from module(names.head, matrix(config.vocab_size, config.hidden, LOGIT_DEVIATION), "head")
+    table = config.vocab_size, config.hidden, LOGIT_DEVIATION
+    if fed := draft_input_locations(config):
+        yield from module(fed[0].module, matrix(*fed[0].shape, 1.0), "layer")
+        yield from map(norm, fed[1:])
+    else:
+        yield from module(names.embedding, matrix(*table), "embedding")
+    if not (fed or config.tied_embeddings):
+        yield from module(names.head, matrix(*table), "head")
     for layer in range(len(config.layers)):
         yield from map(norm, gain_locations(config, layer).values())
         for role, shape in (item for block in config.layers[layer] for item in block.all_parameters.items()):

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -101,7 +102,8 @@ def spawn_ray_ranks(options: EngineOptions, overrides: Mapping[str, str]) -> lis
 def _start(options: EngineOptions, overrides: Mapping[str, str], group: Any) -> list[RankProcess]:
     own_node, ranks = ray.get_runtime_context().get_node_id(), range(options.tp)
     actors, placements = _place_actors(options, group, own_node)
-    folders = _find_model(options, actors, placements)
+    find = partial(_find_model, weights=not options.random_weights, actors=actors, placements=placements)
+    folders, drafts = find(options.folder), find(options.draft_model) if options.draft_model else {}
 
     nodes = [placement.node for placement in placements]
     listener = Gate(layout.listen_address(ray.util.get_node_ip_address(), [own_node, *nodes]))
@@ -113,7 +115,8 @@ def _start(options: EngineOptions, overrides: Mapping[str, str], group: Any) -> 
     processes: list[RankProcess] = []
     gpus = layout.gpu_indices(placements)
     for rank, placement in enumerate(placements):
-        theirs = msgspec.structs.replace(options, folder=folders[placement.node], devices=gpus)
+        folder, draft = folders[placement.node], drafts.get(placement.node)
+        theirs = msgspec.structs.replace(options, folder=folder, draft_model=draft, devices=gpus)
         config = RankConfig(theirs, rank, layout.listen_address(placement.host, nodes))
         processes.append(RayRank(config, sockets[2 * rank : 2 * rank + 2], placement, actors[rank], group))
     counts = Counter(map(str, placements))
@@ -144,10 +147,10 @@ def _place_actors(options: EngineOptions, group: Any, own_node: str) -> tuple[li
 
 
 def _find_model(
-    options: EngineOptions, actors: Sequence[Any], placements: Sequence[RankPlacement]
+    folder: str, *, weights: bool, actors: Sequence[Any], placements: Sequence[RankPlacement]
 ) -> dict[str, str]:
     """The model's folder on each node that has a rank. A download has no deadline."""
-    model = ModelFingerprint.of(Path(options.folder), weights=not options.random_weights)
+    model = ModelFingerprint.of(Path(folder), weights=weights)
     rank_of_node = {placement.node: rank for rank, placement in enumerate(placements)}
     calls = [actors[rank].locate_model.remote(model) for rank in rank_of_node.values()]
     folders = _results(calls, [placements[rank] for rank in rank_of_node.values()])

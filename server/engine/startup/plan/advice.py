@@ -34,6 +34,8 @@ def shortfall(plan: MemoryPlan) -> str:
         f"{gib(worst.kv - windows)} for {plan.limits.pool_tokens} tokens of KV",
         *([f"{gib(windows)} for its sliding windows"] if windows else []),
     ]
+    if worst.draft:
+        parts[0] += f" ({gib(worst.draft)} of them to draft with)"
     if worst.states:
         parts.append(f"{gib(worst.states)} for the recurrent states of a batch of {plan.limits.slots}")
     if worst.snapshots:
@@ -63,6 +65,9 @@ def suggestions(planner: Planner, plan: MemoryPlan) -> list[str]:
     if info.has_own_memory:
         kinds.append([{"tp": count} for count in RANK_COUNTS if count > options.tp])
     found = [flags for changes in kinds if (flags := _first_that_fits(planner, changes))]
+    if planner.draft and _first_that_fits(planner, [{"speculate": "ngram", "draft_model": None}]):
+        flag = "--draft-model" if options.draft_model else "--speculate mtp"
+        found.append(f"--speculate ngram, which needs no weights, in place of {flag}")
     if asked_slots and excess and 0 < (usual := _usual_slots(planner)) < asked_slots - excess:
         found.append(f"--max-batch-size {usual}, which leaves more for sessions and the prefix cache")
     if info.has_own_memory:
@@ -97,7 +102,7 @@ def _excess_states(plan: MemoryPlan) -> int:
 def _usual_slots(planner: Planner) -> int:
     """The batch size if none were asked for, or 0 if that does not fit either."""
     options = msgspec.structs.replace(planner.options, max_batch_size=None)
-    plan = Planner(options, planner.config, planner.metadata, planner.infos).plan()
+    plan = Planner(options, planner.config, planner.metadata, planner.infos, planner.draft).plan()
     return plan.limits.slots if plan.fits else 0
 
 
@@ -107,6 +112,6 @@ def _first_that_fits(planner: Planner, changes: Iterable[dict[str, Any]]) -> str
         options = msgspec.structs.replace(planner.options, **change)
         with suppress(NybbleError):  # such as more ranks than heads
             config = for_images(planner.config, change.get("max_image_tokens"))
-            if Planner(options, config, planner.metadata, [least] * options.tp).plan().fits:
+            if Planner(options, config, planner.metadata, [least] * options.tp, planner.draft).plan().fits:
                 return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in change.items())
     return None

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .....gpu.attention import AttentionShape
-from .....gpu.backend import DeviceInfo
+from .....gpu.backend import CountingDevice, DeviceInfo
 from .....gpu.device import Capacity, Normed
 from .....gpu.formats.base import WeightFormat, blank
 from .....gpu.kv_cache import PLAIN, KvFormat
-from .....gpu.spans import VERIFY_ROWS, Limits, pages_for
+from .....gpu.spans import PAGE_TOKENS, VERIFY_ROWS, Limits, pages_for
 from .....gpu.trace import TracedCall
 from .....models.blocks.attention import Attention
 from .....models.blocks.delta_net import DeltaNet
@@ -24,6 +24,7 @@ from .....models.rope import Rope
 from .....models.sharding import Shard
 from .....models.tensor_parallel import Rank
 from .....models.weights import ModelWeights
+from ...drafter import Draft
 from ...runner import Runner, buckets
 from .. import overlap_check
 
@@ -48,6 +49,8 @@ class RankMemory:
     states: int = 0  # recurrent ones, of the slots
     snapshots: int = 0
     window_pool: int = 0  # of the KV cache: the sliding-window layers' own pool
+    draft: int = 0  # of the weights: the draft model's or layer's
+    draft_kv: int = 0  # and of the KV cache
 
     @property
     def pools(self) -> int:
@@ -62,8 +65,25 @@ class RankMemory:
         return self.memory - self.allocated - self.overhead
 
 
+class _Built(NamedTuple):
+    """A decoder at one size, on a counting device of its own."""
+
+    device: CountingDevice
+    decoder: Decoder
+    formats: list[KvFormat]
+    starting_bytes: int
+    graph_launches: int
+
+    @property
+    def is_layer(self) -> bool:
+        return bool(self.decoder.config.drafts_after)
+
+
 class MemoryEstimator:
-    """For one shard on one device. Its weights are counted once, and the rest for each size that is tried."""
+    """For one shard on one device. Its weights are counted once, and the rest for each size that is tried.
+
+    `draft` counts what drafts for this shard, and has it as its `target`. Its KV bits follow the shard's.
+    """
 
     def __init__(
         self,
@@ -73,12 +93,17 @@ class MemoryEstimator:
         metadata: ModelWeights,
         dtype: np.dtype[Any],
         embedding_on_host: bool,
+        target: MemoryEstimator | None = None,
     ) -> None:
         self._info, self._rank, config = info, rank, shard.config
+        self.draft: MemoryEstimator | None = None
         self._device = partial(info.counting_device, dtype)
         device = self._device(capacity_of(config, 1, 1, 1))
         before = device.used_bytes
-        self._loaded = LoadedModel(device, metadata, shard, embedding_on_host=embedding_on_host)
+        lender = target._loaded if target else None
+        self._loaded: LoadedModel = LoadedModel(
+            device, metadata, shard, embedding_on_host=embedding_on_host, target=lender
+        )
         language, self._encoder_uses = device.used_bytes, set[tuple[Any, int]]()
         if config.vision:  # its buffers are for one tile, whatever the limits
             from .....models.vision.encoder import Encoder
@@ -102,27 +127,52 @@ class MemoryEstimator:
         return {*(table.format for table in tables), *(call.arguments[1].format for call in calls)}
 
     def page_bytes(self, kv_bits: Sequence[int]) -> tuple[int, int]:
-        """Over all the layers, and over those with a window."""
-        return self._smallest.page_bytes(kv_bits), self._smallest.window_page_bytes(kv_bits)
+        """Over all the layers, a draft's too, and over those that use the window pool."""
+        own, rest = self._split(kv_bits)
+        drafts = self.draft._draft_page_bytes(rest) if self.draft else 0
+        return self._smallest.page_bytes(own) + drafts, self._smallest.window_page_bytes(own)
 
-    def memory(self, limits: Limits, capacity: Capacity, kv_bits: Sequence[int]) -> RankMemory:
+    def memory(self, limits: Limits, capacities: Sequence[Capacity], kv_bits: Sequence[int]) -> RankMemory:
+        """A capacity for the shard, and one for any draft."""
+        members = zip((self, self.draft), capacities, self._split(kv_bits), strict=False)
+        built = [each._build(limits, capacity, bits) for each, capacity, bits in members if each]
+        (model, *drafts), capacity = built, capacities[0]
+        while_starting = sum(it.device.used_bytes for it in built) + max(it.starting_bytes for it in built)
+        draft = Draft(drafts[0].decoder, drafts[0].formats, drafts[0].is_layer) if drafts else None
+        Runner(
+            model.decoder, limits, capacity.vocab_size, model.formats, draft=draft
+        )  # for what it allocates
+        page_bytes, window_page_bytes = self.page_bytes(kv_bits)
+        kv, state_bytes = limits.kv_bytes(page_bytes, window_page_bytes), model.decoder.state_bytes
+        states, snapshots = (count * state_bytes for count in (limits.slots, limits.snapshots))
+        workspace = max(sum(it.device.used_bytes for it in built), while_starting) - kv - states - snapshots
+        ranks, memory = self._rank.count if self._rank else 1, self._info.memory_bytes
+        overhead = self._info.overhead(capacity, ranks, sum(it.graph_launches for it in built))
+        parts = self._on_host, self._encoder, states, snapshots, limits.window_pages * window_page_bytes
+        if not self.draft:
+            return RankMemory(self._weights, workspace, kv, overhead, memory, *parts)
+        own = self.draft._weights, limits.pages * self.draft._draft_page_bytes(self._split(kv_bits)[1])
+        return RankMemory(self._weights + own[0], workspace, kv, overhead, memory, *parts, *own)
+
+    def _draft_page_bytes(self, kv_bits: Sequence[int]) -> int:
+        """A draft layer's pages also keep the model's hidden states."""
+        decoder = self._smallest
+        hidden = PAGE_TOKENS * decoder.config.hidden * decoder.device.kv_dtype.itemsize
+        return decoder.page_bytes(kv_bits) + (hidden if decoder.config.drafts_after else 0)
+
+    def _split(self, kv_bits: Sequence[int]) -> tuple[Sequence[int], Sequence[int]]:
+        count = len(self._smallest.config.attention_blocks)
+        return kv_bits[:count], kv_bits[count:]
+
+    def _build(self, limits: Limits, capacity: Capacity, kv_bits: Sequence[int]) -> _Built:
         device = self._device(capacity)
         decoder = _CountingDecoder(device, self._loaded, self._rank)
         if capacity not in self._traces:
             self._traces[capacity] = decoder.trace(capacity.rows)
-        calls = self._traces[capacity]
-        while_starting = device.used_bytes + self._starting_bytes(decoder, calls, kv_bits)
-        blocks = zip(decoder.config.attention_blocks, kv_bits, strict=False)
+        calls, blocks = self._traces[capacity], zip(decoder.config.attention_blocks, kv_bits, strict=False)
         formats = [_blank_format(bits, block.shape, limits.session_len) for block, bits in blocks]
-        Runner(decoder, limits, capacity.vocab_size, formats)  # for what it allocates
-        page_bytes, window_page_bytes = self.page_bytes(kv_bits)
-        kv = limits.kv_bytes(page_bytes, window_page_bytes)
-        states, snapshots = (count * decoder.state_bytes for count in (limits.slots, limits.snapshots))
-        workspace = max(device.used_bytes, while_starting) - kv - states - snapshots
-        ranks, memory = self._rank.count if self._rank else 1, self._info.memory_bytes
-        overhead = self._info.overhead(capacity, ranks, self._graph_launches(limits, calls))
-        parts = self._on_host, self._encoder, states, snapshots, limits.window_pages * window_page_bytes
-        return RankMemory(self._weights, workspace, kv, overhead, memory, *parts)
+        starting_bytes = self._starting_bytes(decoder, calls, kv_bits)
+        return _Built(device, decoder, formats, starting_bytes, self._graph_launches(limits, calls))
 
     def _starting_bytes(self, decoder: Decoder, calls: Sequence[TracedCall], kv_bits: Sequence[int]) -> int:
         """A bound on what staging, the checks and the KV statistics borrow before the pool is made."""

@@ -24,6 +24,8 @@ from .....models.tensor_parallel import Rank
 from .....models.weights import ModelWeights
 from ...ipc.messages import EngineOptions, KvCacheName
 from ...windows import chat_pages
+from ..checkpoint import draft_metadata_of
+from ..draft import draft_source
 from .estimate import MemoryEstimator, RankMemory
 from .pools import KvPools, Sizing, window_of
 from .states import PoolRoom
@@ -76,17 +78,31 @@ def needs_range(config: ModelConfig, weights: ModelWeights) -> bool:
 
 
 class Planner:
-    """Pure: every rank makes the same plan from the same `infos`, of which there is one for each rank."""
+    """Pure: every rank makes the same plan from the same `infos`, of which there is one for each rank.
+
+    `draft` is the metadata of what drafts under these options. If it is not given, its headers are read.
+    """
 
     def __init__(
-        self, options: EngineOptions, config: ModelConfig, metadata: ModelWeights, infos: Sequence[DeviceInfo]
+        self,
+        options: EngineOptions,
+        config: ModelConfig,
+        metadata: ModelWeights,
+        infos: Sequence[DeviceInfo],
+        draft: ModelWeights | None = None,
     ) -> None:
         _check(options, config)
         self.options, self.config, self.metadata, self.infos = options, config, metadata, infos
         self.shards = split_model(config, len(infos))
+        source = draft_source(options, config)
+        self.draft = draft = (draft or draft_metadata_of(options, config)) if source else None
+        self.draft_shards = split_model(draft.config, len(infos)) if draft else []
+        models = [(options, config), *([source] if source else [])]
+        # For each attention block, and then for each of the draft's.
+        self.asked_bits = [ASKED_BITS[own.kv_cache] for own, each in models for _ in each.attention_blocks]
         dtypes = {info.dtype(options.dtype, needs_range(config, metadata)) for info in infos}
         self.dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float16)  # which every card has
-        self._forms = list(map(_form, self.shards))
+        self._forms = [tuple(map(_form, self._shards_of(rank))) for rank in range(len(infos))]
         self._estimators: dict[object, MemoryEstimator] = {}
         self._context = options.session_len or config.context
         asked = options.kv_tokens or options.session_len
@@ -100,7 +116,7 @@ class Planner:
 
     def plan(self) -> MemoryPlan:
         """The largest sizes whose pool is as large as wanted, or else is near the largest."""
-        bits = [ASKED_BITS[self.options.kv_cache]] * len(self.config.attention_blocks)
+        bits = self.asked_bits
         tried: list[MemoryPlan] = []
         roomy: list[MemoryPlan] = []  # those whose pool is as large as wanted
         for sizes, on_host in dict.fromkeys(self._candidates()):
@@ -117,11 +133,18 @@ class Planner:
 
     def needs(self, rank: int, limits: Limits) -> KernelNeeds:
         """Of the KV cache, a layer may keep more bits than were asked for."""
-        capacity, vision = self._capacity(rank, limits), self.config.vision
+        capacity, vision = self._capacities(rank, limits)[0], self.config.vision
         formats = sorted(self._estimator(rank, on_host=False).formats(), key=str)
         bits = [bits for bits in KV_BITS if bits >= ASKED_BITS[self.options.kv_cache]]
         head_sizes, dynamic = (vision.head_sizes, bool(vision.dynamic)) if vision else ((), False)
         return KernelNeeds(self.dtype, capacity, formats, bits, head_sizes, len(self.shards) > 1, dynamic)
+
+    def draft_needs(self, rank: int, limits: Limits) -> KernelNeeds:
+        draft = self._estimator(rank, on_host=False).draft
+        assert draft
+        capacity, formats = self._capacities(rank, limits)[1], sorted(draft.formats(), key=str)
+        bits = [bits for bits in KV_BITS if bits >= self.asked_bits[-1]]
+        return KernelNeeds(self.dtype, capacity, formats, bits, sharded=len(self.shards) > 1)
 
     def tensor_parallel(self, collective: Collective | None) -> Rank | None:
         """To be traced and never run, it needs no `collective`."""
@@ -140,7 +163,9 @@ class Planner:
             taken = zip(self.infos, plan.ranks, strict=True)
             infos = [replace(info, memory_bytes=rank.memory - rank.spare) for info, rank in taken]
             options = msgspec.structs.replace(self.options, kv_share=None)  # the share has been taken
-            if (within := Planner(options, self.config, self.metadata, infos)._with_pool(*sizes)).fits:
+            if (
+                within := Planner(options, self.config, self.metadata, infos, self.draft)._with_pool(*sizes)
+            ).fits:
                 return within
         return grown
 
@@ -148,7 +173,7 @@ class Planner:
         """For each reduction, the sizes with the least pool, and whether the embedding is on the host."""
         options, usual = self.options, self.infos[0].profile
         can_move = self.infos[0].can_offload and self.metadata.head() is not None
-        drafts = MAX_DRAFTS if options.speculate == "ngram" else 0
+        drafts = (options.draft_tokens or MAX_DRAFTS) if self.draft or options.speculate != "off" else 0
         short_prompt = self.config.short_prompt
         for max_rows, max_slots, graph_rows, on_host in REDUCTIONS:
             slots = options.max_batch_size or min(usual.slots, max_slots)
@@ -221,18 +246,31 @@ class Planner:
     def _memory(self, limits: Limits, on_host: bool, bits: Sequence[int]) -> list[RankMemory]:
         estimators = [self._estimator(rank, on_host) for rank in range(len(self.shards))]
         distinct = {each: rank for rank, each in enumerate(estimators)}.items()
-        counted = {each: each.memory(limits, self._capacity(rank, limits), bits) for each, rank in distinct}
+        counted = {each: each.memory(limits, self._capacities(rank, limits), bits) for each, rank in distinct}
         return [_within_share(counted[each], self.options.kv_share) for each in estimators]
 
-    def _capacity(self, rank: int, limits: Limits) -> Capacity:
-        sizes = limits.step_tokens, limits.slots, limits.step_samples
-        return capacity_of(self.shards[rank].config, *sizes, batch_invariant=self.options.batch_invariant)
+    def _shards_of(self, rank: int) -> list[Shard]:
+        """The model's, and any draft's."""
+        return [shards[rank] for shards in (self.shards, self.draft_shards) if shards]
+
+    def _capacities(self, rank: int, limits: Limits) -> list[Capacity]:
+        sizes, invariant = (
+            (limits.step_tokens, limits.slots, limits.step_samples),
+            self.options.batch_invariant,
+        )
+        return [capacity_of(each.config, *sizes, batch_invariant=invariant) for each in self._shards_of(rank)]
 
     def _estimator(self, rank: int, on_host: bool) -> MemoryEstimator:
         """Ranks that are alike share one."""
         info, shard, link = self.infos[rank], self.shards[rank], self.tensor_parallel(None)
         if (kind := (info, self._forms[rank], on_host)) not in self._estimators:
-            self._estimators[kind] = MemoryEstimator(info, shard, link, self.metadata, self.dtype, on_host)
+            self._estimators[kind] = own = MemoryEstimator(
+                info, shard, link, self.metadata, self.dtype, on_host
+            )
+            if self.draft:
+                own.draft = MemoryEstimator(
+                    info, self.draft_shards[rank], link, self.draft, self.dtype, False, own
+                )
         return self._estimators[kind]
 
 

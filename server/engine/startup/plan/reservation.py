@@ -18,7 +18,7 @@ from .....models.weights import ModelWeights
 from ...distributed.process_group import ProcessGroup
 from ...ipc.messages import EngineOptions
 from .advice import gib, require_fit, shortfall
-from .planner import ASKED_BITS, MemoryPlan, Planner
+from .planner import MemoryPlan, Planner
 from .states import CHAT_SNAPSHOTS
 
 log = logging.getLogger(__name__)
@@ -27,12 +27,17 @@ FIRST_CUT_BYTES = 128 << 20  # it doubles at each refusal, so the tries end with
 
 
 def reserve(
-    backend: Backend, options: EngineOptions, config: ModelConfig, metadata: ModelWeights, group: ProcessGroup
+    backend: Backend,
+    options: EngineOptions,
+    config: ModelConfig,
+    metadata: ModelWeights,
+    group: ProcessGroup,
+    draft: ModelWeights | None = None,
 ) -> tuple[Planner, MemoryPlan]:
     info = device_info(backend, options, group.rank)
     cuts = (FIRST_CUT_BYTES << tries for tries in count())
     while True:
-        planner = Planner(options, config, metadata, group.share(info))
+        planner = Planner(options, config, metadata, group.share(info), draft)
         plan = planner.plan()
         require_fit(planner, plan)
         memory, most = plan.ranks[group.rank], info.memory_bytes
@@ -60,7 +65,7 @@ def device_info(backend: Backend, options: EngineOptions, rank: int) -> DeviceIn
 def pool_limits(backend: Backend, planner: Planner, plan: MemoryPlan, bits: list[int], cache: str) -> Limits:
     """If some layers of the KV cache need more bits than were asked for, the pool is planned again."""
     options, context = planner.options, planner.config.context
-    if set(bits) != {ASKED_BITS[options.kv_cache]}:
+    if bits != planner.asked_bits:
         plan = planner.with_bits(plan, bits)
         if not plan.fits:
             advice = f"Lower --session-len or --kv-tokens to {plan.kv_tokens}"
