@@ -19,6 +19,7 @@ from .configs import ChatTemplateConfig, VisionConfig
 from .engine_config import EngineConfig
 from .engine_thread import EngineThread
 from .pipeline import Pipeline
+from .speculative_config import SpeculativeConfig
 
 OPTIONS = [name for name in EngineOptions.__struct_fields__ if name not in ("folder", "known_tokens")]
 LARGEST = {"tp": 64, "kv_share": 1}  # the other numbers go into int32 tables
@@ -31,7 +32,7 @@ def pipeline(
     log_level: str | None = None,
     max_log_len: int | None = None,
     trust_remote_code: bool = False,
-    speculative_config: None = None,
+    speculative_config: SpeculativeConfig | None = None,
     model_name: str | None = None,
     vision_config: VisionConfig | None = None,
     allowed_media_domains: Iterable[str] | None = None,
@@ -43,8 +44,12 @@ def pipeline(
     depends on `max_log_len`, `trust_remote_code`, `model_name` or `vision_config`. The URL of an image in
     a message must be at one of `allowed_media_domains`, and so must that in a tuple, if they are given.
     """
-    if speculative_config is not None:
-        raise NybbleError('there are no draft models; speculate="ngram" drafts from the prompt itself')
+    if not isinstance(speculative_config, SpeculativeConfig | None):
+        raise NybbleError("speculative_config must be nybble's SpeculativeConfig")
+    if speculative_config:
+        options = speculative_config.options(fspath(model_path)) | options
+    if isinstance(options.get("draft_model"), PathLike):
+        options["draft_model"] = fspath(options["draft_model"])
     if log_level:
         _set_log_level(log_level)
     if isinstance(chat_template_config, ChatTemplateConfig):

@@ -9,6 +9,7 @@ __all__ = [
     "PytorchEngineConfig",
     "Response",
     "Session",
+    "SpeculativeConfig",
     "TurbomindEngineConfig",
     "VisionConfig",
     "__version__",
@@ -26,6 +27,7 @@ _MODULES = {
     **dict.fromkeys(("Response", "Session"), "pipeline.responses"),
     **dict.fromkeys(("IMAGE_TOKEN", "encode_image_base64", "load_image"), "images.local"),
     "Pipeline": "pipeline.pipeline",
+    "SpeculativeConfig": "pipeline.speculative_config",
     "pipeline": "pipeline.opening",
 }
 
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
     from .server.pipeline.opening import pipeline
     from .server.pipeline.pipeline import Pipeline
     from .server.pipeline.responses import Response, Session
+    from .server.pipeline.speculative_config import SpeculativeConfig
 else:
 
     def __getattr__(name):

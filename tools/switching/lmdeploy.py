@@ -9,13 +9,13 @@ from pathlib import Path
 
 from ... import NybbleError
 from ...server.pipeline.engine_config import kv_cache_of, pool_of
+from . import speculation
 from .rules import CommandLine, FlagRule, needless, off, only, refused, renamed
 
 TP_ALONE = "nybble splits a model by --tp alone"
 ONE_COMMAND = "run one command for all the nodes, with --tp N --executor ray --ray-address HOST:PORT"
 REPLICAS = "`nybble replicas MODEL --replicas N` starts N servers behind one endpoint (docs/deploy.md)"
 PLANNED = "the memory plan sizes each step"
-SPECULATE = "there are no draft models; --speculate ngram drafts from the request's own tokens"
 LORA = "LoRA adapters are not served; merge one into the model first"
 FROM_TEMPLATE = "the format is found from the chat template"
 
@@ -130,9 +130,7 @@ ENGINE = MODEL | {
     "--logprobs-mode": only("raw_logprobs", otherwise="log-probabilities are reported, and never logits"),
     "--rope-scaling-factor": only("0", "0.0", otherwise="set rope_scaling with --hf-overrides"),
     "--adapters": refused(LORA, "many"),
-    "--speculative-algorithm": refused(SPECULATE),
-    "--speculative-draft-model": refused(SPECULATE),
-    "--speculative-num-draft-tokens": needless("--speculate chooses how many to draft"),
+    **speculation.LMDEPLOY,
     "--dp": only("1", otherwise=REPLICAS),
     **dict.fromkeys(["--ep", "--cp"], only("1", otherwise=TP_ALONE)),
     "--nnodes": only("1", otherwise=ONE_COMMAND),

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from ... import NybbleError
 
@@ -35,6 +36,15 @@ class FlagRule:
     apply: Callable[[str, CommandLine], str | None]
     takes: Takes = "one"
     works: bool = True  # if not, it is never suggested
+
+
+def json_object(value: str) -> dict[str, Any]:
+    try:
+        if isinstance(parsed := json.loads(value), dict):
+            return parsed
+    except (ValueError, RecursionError):
+        pass
+    raise NybbleError("expected a JSON object")
 
 
 def renamed(ours: str, takes: Takes = "one") -> FlagRule:

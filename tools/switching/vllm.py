@@ -8,8 +8,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ... import NybbleError
-from .lmdeploy import FROM_TEMPLATE, LORA, ONE_COMMAND, PLANNED, REPLICAS, SPECULATE, TP_ALONE
-from .rules import CommandLine, FlagRule, Takes, needless, off, only, refused, renamed
+from . import speculation
+from .lmdeploy import FROM_TEMPLATE, LORA, ONE_COMMAND, PLANNED, REPLICAS, TP_ALONE
+from .rules import CommandLine, FlagRule, Takes, json_object, needless, off, only, refused, renamed
 
 PORT = 8000
 NEUTRAL_SAMPLING = {
@@ -33,15 +34,6 @@ def _each(names: str, rule: FlagRule) -> dict[str, FlagRule]:
     return dict.fromkeys(names.split(), rule)
 
 
-def _object(value: str) -> dict[str, Any]:
-    try:
-        if isinstance(parsed := json.loads(value), dict):
-            return parsed
-    except (ValueError, RecursionError):
-        pass
-    raise NybbleError("expected a JSON object")
-
-
 def _chosen(ours: str, values: Mapping[str, str]) -> FlagRule:
     """`values` maps each of vLLM's, as a regular expression, to ours."""
 
@@ -58,7 +50,7 @@ def _merged(ours: str, settings: Callable[[str], dict[str, Any]]) -> FlagRule:
     """It adds to a JSON flag of ours, whose own keys win."""
 
     def apply(value: str, line: CommandLine) -> None:
-        line.given[ours] = json.dumps(settings(value) | _object(line.given.get(ours, "{}")))
+        line.given[ours] = json.dumps(settings(value) | json_object(line.given.get(ours, "{}")))
         line.options.append(f"{ours}={line.given[ours]}")
 
     return FlagRule(apply)
@@ -139,23 +131,16 @@ def _media_limits(value: str, line: CommandLine) -> str | None:
 
 
 def _pooler(value: str, line: CommandLine) -> None:
-    for key, setting in _object(value).items():
+    for key, setting in json_object(value).items():
         if key in ("pooling_type", "seq_pooling_type"):
             _chosen("--pooling", {"last": "last", "mean": "mean"}).apply(str(setting), line)
         elif key not in ("normalize", "use_activation") or setting is not True:
             raise NybbleError("only pooling_type can be set, and embeddings are always normalised")
 
 
-def _speculation(value: str, line: CommandLine) -> None:
-    config = _object(value)
-    if config.get("method", config.get("model")) not in ("ngram", "ngram_gpu", "suffix"):
-        raise NybbleError(SPECULATE)
-    line.options.append("--speculate=ngram")
-
-
 def _formats(value: str, line: CommandLine) -> str:
     changing = ("disable_any_whitespace", "disable_additional_properties", "enable_in_reasoning")
-    if key := next(filter(_object(value).get, changing), None):
+    if key := next(filter(json_object(value).get, changing), None):
         raise NybbleError(f"{key} cannot be set for the whole server; a request has `structured_outputs`")
     return FORMATS
 
@@ -176,7 +161,7 @@ _MODEL = {
     "--load-format": FlagRule(_load_format),
     "--hf-token": FlagRule(_token),
     "--hf-overrides": _as_given("--hf-overrides"),
-    "--rope-scaling": _merged("--hf-overrides", lambda value: {"rope_scaling": _object(value)}),
+    "--rope-scaling": _merged("--hf-overrides", lambda value: {"rope_scaling": json_object(value)}),
     "--rope-theta": _merged("--hf-overrides", lambda value: {"rope_theta": value}),
     "--override-generation-config": _as_given("--override-generation-config"),
     "--generation-config": _merged("--override-generation-config", _sampling),
@@ -185,10 +170,7 @@ _MODEL = {
     "--convert": _chosen("--task", {"auto|none": "auto", "embed": "embed"}),
     **_each("--pooler-config --override-pooler-config", FlagRule(_pooler)),
     "--limit-mm-per-prompt": FlagRule(_media_limits),
-    **_each("--speculative-config -sc", FlagRule(_speculation)),
-    "--spec-method": FlagRule(lambda value, line: _speculation(json.dumps({"method": value}), line)),
-    "--spec-model": refused(SPECULATE),
-    "--spec-tokens": needless("--speculate chooses how many to draft"),
+    **speculation.VLLM,
     "--quantization-config": refused("quantize first, with `nybble quantize`"),
     **_no_effect(
         FILES, "--tokenizer-mode --config-format --model-impl --code-revision --safetensors-load-strategy"

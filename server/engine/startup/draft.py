@@ -60,6 +60,7 @@ def with_draft_fetched(
     config, name = read_config(folder, options.hf_overrides), options.draft_model
     if name:
         with about_the_draft(options):
+            _refuse_other_drafters("" if Path(name).exists() else name.rpartition("/")[2])
             own = resolve_model(name, weights=False, cache=cache).absolute()
         options = replace(options, speculate="draft", draft_model=str(own))
     source = draft_source(options, config)
@@ -99,13 +100,17 @@ def _check_flags(options: EngineOptions) -> None:
         raise NybbleError(f"--draft-tokens is {tokens}, and a step verifies at most {MAX_DRAFTS}")
 
 
-def _read_draft_config(folder: Path) -> ModelConfig:
-    written = JsonSettings.read(folder / "config.json").values
-    if found := OTHER_DRAFTERS.search(f"{written.get('architectures')} {written.get('model_type')}"):
+def _refuse_other_drafters(description: str) -> None:
+    if found := OTHER_DRAFTERS.search(description):
         raise NybbleError(
             f"it is a head for {found[0]}, which is not supported. Choose a whole small model of the same "
             "family, or --speculate ngram"
         )
+
+
+def _read_draft_config(folder: Path) -> ModelConfig:
+    written = JsonSettings.read(folder / "config.json").values
+    _refuse_other_drafters(f"{written.get('architectures')} {written.get('model_type')}")
     config = read_config(folder)
     if config.is_recurrent:
         raise NybbleError(
