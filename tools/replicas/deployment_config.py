@@ -38,6 +38,8 @@ class DeploymentConfig:
             serve["model"],
             _pinned(serve["model"], serve["tp"], serve["hf_overrides"]),
         )
+        if serve["draft_model"]:
+            serve["draft_model"] = _pinned(serve["draft_model"], serve["tp"], None)
         choose_template(serve["chat_template"])
         for name in ("chat_template", "ssl_certfile", "ssl_keyfile"):
             if serve[name] and os.path.isfile(serve[name]):  # noqa: PTH113 (it may be too long for a path)

@@ -1,0 +1,55 @@
+"""A quantized or converted copy keeps the draft layer, and still gives it the inputs that it was made for."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from nybble.tools.convert import convert
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
+from nybble.tools.quantize.job import quantize
+from support.draft_layers import DRAFTS, IDS, layer_logprobs, started
+from support.oracle_draft import draft_logprobs
+
+exhaustive = pytest.mark.exhaustive
+# Every token takes every expert, so that no near tie in the router adds to a loss.
+SIGMOID = {"n_routed_experts": 2, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 0}
+FAMILIES = {
+    "qwen3_5_moe": {"num_experts": 2, "full_attention_interval": 1},
+    "glm4_moe": SIGMOID,
+    "deepseek_v3": SIGMOID,
+}
+
+
+def write(folder, family):
+    sizes = {"num_hidden_layers": 1, "intermediate_size": 64}
+    return write_checkpoint(folder, model_type=family, draft_layer=True, **sizes, **FAMILIES[family])
+
+
+def divergence(source, copy):
+    """Of the copy's draft layer as it is served, from the oracle on the source."""
+    model, draft = started(copy, speculate="mtp")
+    exact = draft_logprobs(source, IDS, DRAFTS)
+    return (np.exp(exact) * (exact - layer_logprobs(model, draft.decoder))).sum(-1).mean()
+
+
+@pytest.mark.parametrize(
+    ("family", "method", "bound"),
+    [
+        ("glm4_moe", "awq", 0.1),
+        ("qwen3_5_moe", "smooth", 0.005),
+        pytest.param("qwen3_5_moe", "awq", 0.1, marks=exhaustive),
+        pytest.param("deepseek_v3", "awq", 0.1, marks=exhaustive),
+    ],
+)
+def test_quantize(tmp_path, options, family, method, bound):
+    source = write(tmp_path / "model", family)
+    quantize(str(source), tmp_path / "out", replace(options, eval_samples=1), method=method)
+    assert divergence(source, tmp_path / "out") < bound
+
+
+def test_convert(tmp_path):
+    source = write(tmp_path / "model", "deepseek_v3")
+    assert CliRunner().invoke(convert, [str(source), "--dst-path", str(tmp_path / "out")]).exit_code == 0
+    assert abs(divergence(source, tmp_path / "out")) < 1e-5
