@@ -30,7 +30,9 @@ class SpeculativeConfig:
         model, most = fspath(model), {"draft_tokens": min(tokens, MAX_DRAFTS)} if tokens else {}
         is_own = not model or Path(model) == Path(target) or model == target.partition("@")[0]
         # With no method, vLLM goes by the model.
-        method = str(self.method or (model if model in LOOKUPS else "mtp" if is_own else "draft_model")).lower()
+        method = str(
+            self.method or (model if model in LOOKUPS else "mtp" if is_own else "draft_model")
+        ).lower()
         if method in LOOKUPS:
             return {"speculate": "ngram", **most}
         if method == "mtp" or method.endswith("_mtp"):

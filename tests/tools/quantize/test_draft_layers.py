@@ -9,6 +9,7 @@ from click.testing import CliRunner
 from nybble.tools.convert import convert
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from nybble.tools.quantize.job import quantize
+from support import oracle
 from support.draft_layers import DRAFTS, IDS, layer_logprobs, started
 from support.oracle_draft import draft_logprobs
 
@@ -30,23 +31,28 @@ def write(folder, family):
 def divergence(source, copy):
     """Of the copy's draft layer as it is served, from the oracle on the source."""
     model, draft = started(copy, speculate="mtp")
-    exact = draft_logprobs(source, IDS, DRAFTS)
-    return (np.exp(exact) * (exact - layer_logprobs(model, draft.decoder))).sum(-1).mean()
+    return kl(draft_logprobs(source, IDS, DRAFTS), layer_logprobs(model, draft.decoder))
+
+
+def kl(exact, found):
+    return (np.exp(exact) * (exact - found)).sum(-1).mean()
 
 
 @pytest.mark.parametrize(
-    ("family", "method", "bound"),
+    ("family", "method"),
     [
-        ("glm4_moe", "awq", 0.1),
-        ("qwen3_5_moe", "smooth", 0.005),
-        pytest.param("qwen3_5_moe", "awq", 0.1, marks=exhaustive),
-        pytest.param("deepseek_v3", "awq", 0.1, marks=exhaustive),
+        ("glm4_moe", "awq"),
+        ("qwen3_5_moe", "smooth"),
+        pytest.param("qwen3_5_moe", "awq", marks=exhaustive),
+        pytest.param("deepseek_v3", "awq", marks=exhaustive),
     ],
 )
-def test_quantize(tmp_path, options, family, method, bound):
+def test_quantize(tmp_path, options, family, method):
+    """It loses only by the error in the hidden states, so about as much as the model does."""
     source = write(tmp_path / "model", family)
     quantize(str(source), tmp_path / "out", replace(options, eval_samples=1), method=method)
-    assert divergence(source, tmp_path / "out") < bound
+    own = kl(*(oracle.logprobs(folder, IDS) for folder in (source, tmp_path / "out")))
+    assert divergence(source, tmp_path / "out") < 3 * own
 
 
 def test_convert(tmp_path):

@@ -39,7 +39,9 @@ def test_each_spelling(flags, wanted):
 
 @pytest.mark.parametrize("command", ["serve", "chat", "plan"])
 def test_lmdeploys_flags_on_each_command(command):
-    flags = "--speculative-algorithm qwen3_5_mtp --speculative-draft-model a/M --speculative-num-draft-tokens 3"
+    flags = (
+        "--speculative-algorithm qwen3_5_mtp --speculative-draft-model a/M --speculative-num-draft-tokens 3"
+    )
     assert translated(flags, command) == ("mtp", None, 3)
 
 
