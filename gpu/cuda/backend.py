@@ -28,6 +28,7 @@ from .compiler import Source
 from .delta_net import delta_net_sources
 from .device import KernelDevice, sources
 from .driver import CudaDriver
+from .lora import lora_sources
 from .nccl import NcclCollective
 from .pool import POOL
 from .ranks import RANK_SOURCES
@@ -83,6 +84,7 @@ class CardInfo(DeviceInfo):
         fuses, sandwiched = needs.capacity.experts > 0, needs.capacity.sandwiched
         found = sources(dtype, needs.formats, shapes, card.shared_bytes, needs.kv_bits, fuses, sandwiched)
         found += delta_net_sources(dtype) if needs.capacity.delta_value_heads else []
+        found += lora_sources(dtype) if needs.capacity.lora else []
         found += [POOL] if needs.capacity.pools else []
         if needs.encoder_head_sizes:
             from .vision import vision_sources  # a text model never imports it

@@ -29,6 +29,7 @@ from .experts import COMBINE, ROUTE, RouteLauncher, combine
 from .inputs import reorder
 from .join import join
 from .kernel import Kernels, source_of
+from .lora import LoraLauncher
 from .matmul import Matmuls
 from .matmul_heads import matmul_heads, matmul_heads_source
 from .memory import Memory
@@ -110,6 +111,8 @@ class KernelDevice:
         self.sample = Sampler(kernels, memory, capacity).sample
         if capacity.delta_value_heads:
             self.delta_net = DeltaNetLauncher(kernels, memory, driver.card, self.dtype, capacity).run
+        if capacity.lora:
+            self.add_lora = LoraLauncher(kernels, memory, driver.card, self.dtype, capacity).add_lora
         if capacity.experts:
             self.route = RouteLauncher(kernels, memory, capacity).route
         self.fused_mixture = FusedMixture(kernels, memory, driver.card, self.dtype, capacity, self.tuning)

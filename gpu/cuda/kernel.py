@@ -18,6 +18,7 @@ import numpy as np
 
 from .. import batch
 from ..driver import Argument, Binary, Driver, KernelFunction
+from ..lora import FACTOR, SEGMENT
 from ..routing import ASSIGNMENT, EXPERT_TILE
 from ..sampling import SAMPLE
 from ..tables import SETTINGS
@@ -47,6 +48,8 @@ ELEMENT_TYPES: dict[str, np.dtype[Any]] = {
     "Chunk": batch.CHUNK,
     "Assignment": ASSIGNMENT,
     "ExpertTile": EXPERT_TILE,
+    "Factor": FACTOR,
+    "Segment": SEGMENT,
     "Settings": SETTINGS,
     "Sample": SAMPLE,
     "Progress": PROGRESS,

@@ -20,6 +20,7 @@ from .attention import Feature, attention_error_ratio
 from .columns import columns_error_ratio
 from .delta_net import SHORT_SPANS, delta_net_error_ratio, long_spans
 from .experts import experts_error_ratio, mixture_checks, plan_of, routing_error_ratio, row_counts
+from .lora import lora_error_ratio
 from .matmul import add_norm_error_ratio, matmul_error_ratio
 from .matmul_heads import matmul_heads_error_ratio
 from .pool import pool_error_ratio
@@ -30,6 +31,7 @@ from .step import SAMPLINGS, gather_error_ratio, sampling_error_ratio
 log = logging.getLogger(__name__)
 
 VECTOR_TOKENS = (1, 15)  # the second makes a full tile and a shorter one
+LORA_ROWS = 43  # one adapter has a full segment and a shorter one
 MAX_CHECKED_TOKENS = 2048  # more only add waves of the same tiles
 
 
@@ -135,6 +137,9 @@ def _common_cases(device: Device, model: ModelUses, routed_rows: int) -> Iterato
         yield Case("the routing to experts", partial(routing_error_ratio, device, routed_rows))
     if any(shape.latent for shape in device.capacity.attention):
         yield Case("matmul_heads", partial(matmul_heads_error_ratio, device, routed_rows))
+    if device.capacity.lora:
+        for rows in (1, LORA_ROWS):
+            yield Case("add_lora", partial(lora_error_ratio, device, rows))
     if device.capacity.delta_value_heads:
         yield Case("the recurrent delta net", partial(delta_net_error_ratio, device, SHORT_SPANS))
 

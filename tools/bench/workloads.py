@@ -31,6 +31,7 @@ from ...gpu.selfcheck.attention import random_format
 from ...gpu.selfcheck.delta_net import random_weights, upload_weights
 from ...gpu.selfcheck.error import random_values
 from ...gpu.selfcheck.latent import random_latent_format
+from ...gpu.selfcheck.lora import LoraUse, random_lora, upload_lora, upload_segments
 from ...gpu.spans import PAGE_TOKENS, Span, pages_for
 from ...gpu.tables import is_plain, settings_row
 from ...models.blocks.latent_attention import LatentAttentionConfig
@@ -89,6 +90,22 @@ def kv_b(device: Device, block: LatentAttentionConfig, tokens: int, copies: Copi
     return Workload(
         launches, q, out, nbytes + q.nbytes + 2 * absorbed.nbytes + out.nbytes, 2 * tokens * products
     )
+
+
+def lora(
+    device: Device, use: LoraUse, ranks: NDArray[Any], slot_of: Sequence[int] | NDArray[Any]
+) -> Workload:
+    """`ranks` is [slots][parts], and `slot_of` has the slot of each row."""
+    rows, outputs, epilogue = len(slot_of), sum(use.widths), use.epilogue
+    weights = upload_lora(device, random_lora(np.random.default_rng(0), device.kv_dtype, use, ranks))
+    x, sums = _random(device, (rows, use.inputs), device.dtype), _random(device, (rows, outputs), np.float32)
+    kind = device.dtype if epilogue.gives_activations else np.float32
+    out = _random(device, (rows, outputs // 2 if epilogue.gated else outputs), kind)
+    launch = partial(device.add_lora, x, weights, upload_segments(device, slot_of), sums, out, epilogue)
+    in_use = ranks[np.isin(np.arange(len(ranks)), slot_of)]
+    elements = int(in_use.sum(axis=0) @ np.add(use.widths, use.inputs))
+    nbytes = elements * device.kv_dtype.itemsize + x.nbytes + sums.nbytes + out.nbytes
+    return Workload([launch], x, out, nbytes)
 
 
 def add_norm(device: Device, hidden: int, tokens: int) -> Workload:

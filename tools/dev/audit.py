@@ -12,6 +12,7 @@ from tqdm import tqdm
 from ..bench.flags import counts, json_flag
 from ..bench.tables import columns, json_text
 from .audit_busy import FEW_PAGES, BusyRow
+from .audit_lora import LORA_HEADING, LoraRow
 from .audit_rows import audit_rows
 from .audit_targets import AuditRow
 
@@ -45,10 +46,12 @@ def audit(tokens: list[int], only: str, as_json: bool) -> None:
     """
     rows = list(tqdm(audit_rows(tokens, only), "Emulating", unit="row", delay=2, leave=False, disable=None))
     if not rows:
-        raise click.UsageError(f"no kernel has {only!r} in its name: try qkv, fp8, attention, delta or busy")
+        raise click.UsageError(
+            f"no kernel has {only!r} in its name: try qkv, fp8, attention, delta, lora or busy"
+        )
     tables = [
         f"{heading}\n{columns(cells, left=2)}"
-        for heading, kind in ((HEADING, AuditRow), (BUSY_HEADING, BusyRow))
+        for heading, kind in ((HEADING, AuditRow), (LORA_HEADING, LoraRow), (BUSY_HEADING, BusyRow))
         if (cells := [row.cells() for row in rows if isinstance(row, kind)])
     ]
     click.echo(json_text(rows) if as_json else "\n\n".join(tables))

@@ -29,6 +29,7 @@ from ..bench import workloads
 from ..bench.formats import SCALED
 from .audit_busy import Balance, BusyRow, busy_rows
 from .audit_delta_net import DeltaNetAuditor
+from .audit_lora import LORA_USES, LoraAuditor, LoraRow
 from .audit_targets import SLOTS_PER_BYTE, SLOTS_PER_MMA, AuditRow, access_width
 from .audit_wide import WIDE_SHAPES, WideAuditor
 from .disassembly import LOADS, disassemble, loops, main_loop
@@ -46,13 +47,14 @@ MATMULS = {  # the shape, the epilogues, and whether the input is normed
 SCALED_SHAPES, SCALED_TOKENS = ("qkv", "down"), 16
 
 
-def audit_rows(token_counts: Sequence[int], only: str) -> Iterator[AuditRow | BusyRow]:
+def audit_rows(token_counts: Sequence[int], only: str) -> Iterator[AuditRow | LoraRow | BusyRow]:
     """The LM head, which is a gigabyte, runs only at the fewest tokens, and prefill only once."""
     rows = max(*token_counts, 64)
     capacity = Capacity(rows, rows, rows, 4096, attention=(AttentionShape(32, 8, 128),), vocab_size=128256)
     driver = EmulatedDriver(arch=ARCH, sms=SMS)
     auditor, delta_net = Auditor(driver, capacity), cache(lambda: DeltaNetAuditor(driver, rows))
     wide = cache(lambda name: WideAuditor(driver, rows, name))
+    lora = cache(lambda: LoraAuditor(driver, rows))
     for tokens in token_counts:
         for name in MATMULS:
             if only in name and (name != "head" or tokens == token_counts[0]):
@@ -68,6 +70,7 @@ def audit_rows(token_counts: Sequence[int], only: str) -> Iterator[AuditRow | Bu
         for name in WIDE_SHAPES:
             if only in f"{name} decode" and tokens <= tiling.DECODE_TOKENS:
                 yield wide(name).decode(tokens)
+        yield from (lora().row(name, use, tokens) for name, use in LORA_USES.items() if only in name)
     yield from (wide(name).prefill(64) for name in WIDE_SHAPES if only in f"{name} prefill")
     if only in "attention prefill":
         yield auditor.prefill(64)

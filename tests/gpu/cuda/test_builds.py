@@ -7,6 +7,7 @@ from itertools import product
 import numpy as np
 import pytest
 
+from nybble.gpu import lora
 from nybble.gpu.cuda import nvrtc, sampling, tiling
 from nybble.gpu.cuda.attention import attention_build
 from nybble.gpu.cuda.attention_wgmma import wgmma_build
@@ -15,6 +16,7 @@ from nybble.gpu.cuda.compiler import SAME_CODE, SOURCE_FOLDER, Compiler, Source,
 from nybble.gpu.cuda.delta_net import SCAN, SCAN_SHARED_BYTES, delta_net_sources
 from nybble.gpu.cuda.device import sources
 from nybble.gpu.cuda.kernel import BFLOAT16, ELEMENT_TYPES, signature
+from nybble.gpu.cuda.lora import CHUNK_BYTES, GROUP_RANKS, SHRUNK_QUADS, lora_sources
 from nybble.gpu.cuda.matmul_heads import matmul_heads_source
 from nybble.gpu.cuda.pool import POOL
 from nybble.gpu.cuda.ranks import RANK_SOURCES
@@ -84,6 +86,7 @@ def every_source(arch, dtype):
     found = (sources(dtype, WEIGHT_FORMATS, head, SHARED_BYTES[arch], (16, 8, 4)) for head in heads(arch))
     own = dict.fromkeys(source for format in found for source in format)
     own |= dict.fromkeys(vision_sources(dtype, (64, 72, 128), arch))
+    own |= dict.fromkeys(lora_sources(dtype))
     own |= dict.fromkeys(delta_net_sources(dtype) if arch >= 80 else ())
     own |= dict.fromkeys([*wide_sources(dtype), matmul_heads_source(dtype)] if arch >= 80 else ())
     return [*own, *library_sources(dtype, WEIGHT_FORMATS), compare_source(dtype), *RANK_SOURCES, POOL]
@@ -92,6 +95,7 @@ def every_source(arch, dtype):
 def dynamic_shared_bytes(arch, dtype):
     """The GEMV's depends on the shape: tests/gpu/cuda/test_tiling.py bounds it."""
     sizes = {SCAN: SCAN_SHARED_BYTES}
+    sizes[lora_sources(dtype)[1]] = lora.MAX_PARTS * lora.MAX_RANK // lora.RANK_STEP * CHUNK_BYTES
     sizes |= {it: WIDE_SHARED_BYTES for it in wide_sources(dtype) if "wide_attention" in it.file}
     for head, bits in product(heads(arch), (16, 8, 4)):
         build = attention_build(dtype, head, bits, SHARED_BYTES[arch])
@@ -218,13 +222,17 @@ def test_python_and_cuda_agree_on_layouts_and_constants():
         f"PAGE_TOKENS == {PAGE_TOKENS} && NOWHERE == {NOWHERE}",
         f"MAX_TOP_LOGPROBS == {MAX_TOP_LOGPROBS} && NOT_FINITE == {NOT_FINITE}",
         f"SLICE == {sampling.SLICE} && THREADS == {sampling.MAX_SLICES}",
+        f"MAX_PARTS == {lora.MAX_PARTS} && SEGMENT_ROWS == {lora.SEGMENT_ROWS} && BASE == {lora.BASE}",
+        f"CHUNK_RANKS == {lora.RANK_STEP} && COLUMN_STEP == {lora.COLUMN_STEP}",
+        f"GROUP_RANKS == {GROUP_RANKS} && sizeof(Shrunk) == 16 * {SHRUNK_QUADS}",
+        f"sizeof(RankChunk) == {CHUNK_BYTES}",
     ]
     for name, dtype in ELEMENT_TYPES.items():
         claims.append(f"sizeof({name}) == {dtype.itemsize}")
         for field, (_, offset) in (dtype.fields or {}).items():
             if not field.startswith("padding"):
                 claims.append(f"OFFSET({name}, {field}) == {offset}")
-    text = '#include "moe/routing.cuh"\n#include "sampling/sampling.cuh"\n'
+    text = '#include "moe/routing.cuh"\n#include "sampling/sampling.cuh"\n#include "lora/segments.cuh"\n'
     text += "#define OFFSET(T, f) __INTADDR__(&((T*)0)->f)\n"
     text += "".join(f'static_assert({claim}, "{claim}");\n' for claim in claims)
     Compiler(90).compile(

@@ -10,6 +10,7 @@ from nybble.gpu.cuda.compiler import SOURCE_FOLDER, Compiler
 from nybble.gpu.cuda.delta_net import delta_net_sources
 from nybble.gpu.cuda.device import sources
 from nybble.gpu.cuda.kernel import signature
+from nybble.gpu.cuda.lora import lora_sources
 from nybble.gpu.cuda.matmul_heads import matmul_heads_source
 from nybble.gpu.cuda.wide_attention import wide_sources
 from nybble.gpu.driver import SHARED_BYTES
@@ -43,6 +44,8 @@ LAYER = {
     "wide_attention",
     "wide_merge",
     "matmul_heads",
+    "lora_shrink",
+    "lora_expand",
 }
 # What each kernel may read before its wait. No kernel writes these, but for `pages` and
 # `assignments`, which give only hints.
@@ -58,7 +61,12 @@ EARLY = {
     "moe_route": {"counts"},
     "moe_gate_up": {"counts"},
     "moe_down": {"counts", "assignments", "weights"},
+    # Its input is that of the kernel before, which lets it start only after its own wait.
+    "lora_shrink": {"segments", "order", "factors", "a", "gain", "x", "residual"},
+    "lora_expand": {"segments", "order", "factors", "b"},
 }
+# The kernel after it reads early only what no kernel writes. All others must wait first, for its sake.
+SIGNALS_EARLY = {"lora_shrink"}
 
 
 def model_sources(arch):
@@ -70,6 +78,7 @@ def faults_of(source, binary, arch):
     faults = fence_faults(code)
     if binary.waits:
         faults += overlap_faults(code, arch, parameters, frozenset(EARLY.get(entry, ())))
+        faults = [each for each in faults if not (entry in SIGNALS_EARLY and SIGNAL in each)]
         faults += [] if any(each.name == SIGNAL for each in code) else ["it never lets the next one start"]
     return faults
 
@@ -85,6 +94,7 @@ def test_a_layers_kernels_wait_before_they_touch_activations_and_fence_their_cou
     wanted = (
         model_sources(arch) + delta_net_sources(FP16) + wide_sources(FP16, [16]) + [matmul_heads_source(FP16)]
     )
+    wanted += lora_sources(FP16)
     built = dict(zip(wanted, Compiler(arch).compile_all(wanted), strict=True))
     assert {signature(source)[0] for source, binary in built.items() if binary.waits} >= LAYER
     for source, binary in built.items():

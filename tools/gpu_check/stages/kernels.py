@@ -11,6 +11,7 @@ from ....gpu.backend import GPU
 from ....gpu.cuda import attention_wgmma, variants
 from ....gpu.cuda.attention_wgmma import WGMMA_HEADS
 from ....gpu.cuda.device import KernelDevice, sources
+from ....gpu.cuda.lora import lora_sources
 from ....gpu.cuda.tuning import is_wgmma
 from ....gpu.cuda.vision import vision_sources
 from ....gpu.driver import Card
@@ -25,6 +26,7 @@ from ...bench import workloads
 from ...bench.formats import SCALED
 from ...bench.kernels import SMALL_VOCAB, capacity_for, first_layer_uses
 from ...bench.workloads import Workload
+from ..adapters import lora_checks
 from ..builds import (
     Build,
     Prepare,
@@ -85,6 +87,7 @@ def checks(target: Target) -> Iterator[Check]:
         yield build.compare(f"{name} experts: routing", _routing_errors)
         for format in (each for each in FORMATS if each.group_size in (None, 64)):
             yield build.compare(f"{name} experts: {format}", model_errors, mixture, format)
+    yield from lora_checks(target, config, rows, repeats)
 
 
 def _compile_all(target: Target) -> str:
@@ -94,6 +97,7 @@ def _compile_all(target: Target) -> str:
         for half, size in product(half_types(card), HEAD_SIZES)
         for source in (
             *sources(half, FORMATS, size, card.shared_bytes, KV_BITS),
+            *lora_sources(half),
             *vision_sources(half, [size], card.arch),
             *(variants.wgmma_sources(half, FORMATS) if card.has_wgmma else ()),
             *(attention_wgmma.wgmma_sources(half, size) if card.has_wgmma else ()),
