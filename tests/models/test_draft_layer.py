@@ -62,13 +62,14 @@ def test_it_is_read_as_its_own_tensors_are_stored(tmp_path, family, format, stor
 @pytest.mark.parametrize(
     ("family", "backend", "options", "bound"),
     [
-        ("glm4_moe", "cpu", {"kv_cache": "int8"}, 0.02),
-        ("qwen3_5", "cpu", {}, 0.02),
+        ("glm4_moe", "cpu", {}, 0.02),
+        ("qwen3_5_moe", "cpu", {"tp": 2}, 0.02),
+        ("deepseek_v3", "numpy", {"tp": 2}, 1e-4),
         pytest.param("qwen3_5", "emulator", {}, 0.05, marks=exhaustive),
-        pytest.param("deepseek_v3", "emulator", {}, 0.05, marks=exhaustive),
+        pytest.param("deepseek_v3", "emulator", {"tp": 2}, 0.05, marks=exhaustive),
     ],
 )
-def test_the_kernels_run_it(tmp_path, family, backend, options, bound):
+def test_kernels_and_ranks_run_it(tmp_path, family, backend, options, bound):
     assert max(errors(write(tmp_path, family), backend, **options)) < bound
 
 

@@ -1,11 +1,15 @@
 """Runs a draft layer by hand, as start-up has loaded it, and compares it with the oracle."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from unittest import mock
 
 import numpy as np
 
 from nybble.gpu.device import upload, upload_batch, upload_tables
 from nybble.gpu.spans import Span
+from nybble.server.engine.distributed.process_group import ProcessGroup
 from nybble.server.engine.ipc.messages import EngineOptions
 from nybble.server.engine.startup import start
 from support import oracle
@@ -15,13 +19,31 @@ from support.ranks import BACKENDS
 IDS, DRAFTS = [(37 * n + 11) % 300 for n in range(12)], [5, 250]
 
 
-def started(folder, backend="numpy", group=start.ONE_RANK, **options):
+def started(folder, backend="numpy", **options):
     """The model's decoder, and its `Draft`."""
-    sizes = {"max_batch_size": 2, "session_len": 64, "step_tokens": 16, "tp": group.size}
+    return on_threads(folder, backend, lambda *both: both, **options)[0]
+
+
+def on_threads(folder, backend, work, tp=1, **options):
+    """What `work` makes of those two on each rank."""
+    sizes = {"max_batch_size": 2, "session_len": 64, "step_tokens": 16, "tp": tp}
     options = EngineOptions(folder=str(folder), **BACKENDS[backend], **sizes | options)
-    with mock.patch.object(start, "Runner", wraps=start.Runner) as made:
-        runner, _ = start.start_runner(options, group=group)
-    return runner.decoder, made.call_args.kwargs["draft"]
+    barrier, values = threading.Barrier(tp, timeout=200), [None] * tp
+
+    def all_gather(rank, own):
+        values[rank] = own.value
+        barrier.wait()
+        gathered = list(values)
+        barrier.wait()
+        return gathered
+
+    def run_rank(rank):
+        runner, _ = start.start_runner(options, group=ProcessGroup(rank, tp, partial(all_gather, rank)))
+        (call,) = (call for call in made.call_args_list if call.args[0] is runner.decoder)
+        return work(runner.decoder, call.kwargs["draft"])
+
+    with mock.patch.object(start, "Runner", wraps=start.Runner) as made, ThreadPoolExecutor(tp) as threads:
+        return list(threads.map(run_rank, range(tp)))
 
 
 def run(decoder, tokens, states, span, **fed):
@@ -31,7 +53,8 @@ def run(decoder, tokens, states, span, **fed):
     batch = upload_batch(device, [span], device.attention_work, 1)
     hidden = device.read(decoder.forward(batch, tables, states, **fed))
     decoder.logits(batch)
-    return hidden, oracle.log_softmax(decoder.read_logits(span.samples).astype(np.float64))
+    logits = decoder.read_logits(span.samples)
+    return hidden, oracle.log_softmax(logits.astype(np.float64)) if decoder.is_sampler else logits
 
 
 def layer_logprobs(model, layer):
@@ -49,6 +72,8 @@ def layer_logprobs(model, layer):
 
 def errors(folder, backend="numpy", **options):
     """The worst of the first pass, and of the later ones."""
-    model, draft = started(folder, backend, speculate="mtp", **options)
-    found = np.abs(layer_logprobs(model, draft.decoder) - draft_logprobs(folder, IDS, DRAFTS)).max(axis=1)
+    ranks = on_threads(
+        folder, backend, lambda model, draft: layer_logprobs(model, draft.decoder), speculate="mtp", **options
+    )
+    found = np.abs(ranks[0] - draft_logprobs(folder, IDS, DRAFTS)).max(axis=1)
     return found[: -len(DRAFTS)].max(), found[-len(DRAFTS) :].max()
