@@ -42,4 +42,4 @@ struct Quad {
   }
 };
 
-DEVICE bool is_gated(int epilogue) { return epilogue != STORE_HALF && epilogue != STORE_FLOAT && epilogue != ADD_FLOAT; }
+DEVICE bool is_gated(int epilogue) { return epilogue == SWIGLU || epilogue == GEGLU || epilogue == CLAMPED_SWIGLU; }

@@ -17,6 +17,10 @@
 
 constexpr int THREADS = 256, WARPS = THREADS / 32, WARP_COLUMNS = 32;
 
+DEVICE float4 shuffle_xor(float4 v, int mask) {
+  return {shuffle_xor(v.x, mask), shuffle_xor(v.y, mask), shuffle_xor(v.z, mask), shuffle_xor(v.w, mask)};
+}
+
 // Fill chunks [first, stop). A thread adds up to eight splits of four ranks, and four threads share any more.
 DEVICE void add_splits(RankChunk* chunks, int first, int stop, const Shrunk* shrunk, int splits, int rows) {
   const int ways = splits > 8 ? MAX_SPLITS / 8 : 1, quad = threadIdx.x % 4, way = threadIdx.x / 4 % ways;
@@ -33,12 +37,11 @@ DEVICE void add_splits(RankChunk* chunks, int first, int stop, const Shrunk* shr
 #pragma unroll
     for (int i = 0; i < 8; ++i) sum = sum + held[i];
 #pragma unroll 1
-    for (int mask = 4; mask < 4 * ways; mask *= 2)
-      sum = sum + float4{shuffle_xor(sum.x, mask), shuffle_xor(sum.y, mask), shuffle_xor(sum.z, mask), shuffle_xor(sum.w, mask)};
+    for (int mask = 4; mask < 4 * ways; mask *= 2) sum = sum + shuffle_xor(sum, mask);
 
     const float largest = fmaxf(fmaxf(fabsf(sum.x), fabsf(sum.y)), fmaxf(fabsf(sum.z), fabsf(sum.w)));
     const int exponent = max(int(__float_as_uint(warp_reduce<4>(largest, Max())) >> 23) - 14, 1);  // with its bias
-    sum = sum * __uint_as_float(254 - exponent << 23);
+    sum = sum * __uint_as_float((254 - exponent) << 23);
     if (task >= tasks || way) continue;
     chunks[chunk].values[row][quad] = {pack(sum.x, sum.y), pack(sum.z, sum.w)};
     if (quad == 0) chunks[chunk].scales[row] = __uint_as_float(exponent << 23);
@@ -54,7 +57,8 @@ struct Strips {
   int b_column[2];  // of the lane's pair
 
   // `unit` counts such runs through the parts' padded columns, or if they alternate, through both at once.
-  DEVICE static Strips of(int unit, bool gated, const Runs& columns, const Runs& b_columns, const Runs& chunks, int outputs) {
+  DEVICE static Strips of(int unit, bool gated, const Runs& columns, const Runs& b_columns, const Runs& chunks,
+                          int outputs) {
     const int g = lane_id() / 4, first = unit * WARP_COLUMNS, part = gated ? 0 : b_columns.part_at(first);
     const int column = first + 4 * g - b_columns.start(part) + columns.start(part), other = gated ? 1 : part;
     const int count = min(columns.stop(other) - column, 4), pair = first / 2 + 2 * g;
@@ -111,7 +115,8 @@ DEVICE void multiply(Values& values, u32 (&words)[2][4], const Strips& strips, c
 #pragma unroll
         for (int e = 0; e < 2; ++e) {
           const float scale = own.scales[row_of(2 * j + e)];
-          float &first = s ? values[2 * j + e].z : values[2 * j + e].x, &second = s ? values[2 * j + e].w : values[2 * j + e].y;
+          float4& value = values[2 * j + e];
+          float &first = s ? value.z : value.x, &second = s ? value.w : value.y;
           first = fmaf(product[e], scale, first), second = fmaf(product[2 + e], scale, second);
         }
       }
@@ -125,10 +130,12 @@ RESIDENT_KERNEL(THREADS, 2) lora_expand(const float4* shrunk, int shrink_blocks,
   extern __shared__ __align__(16) RankChunk chunks[];
   __shared__ int rows[SEGMENT_ROWS];
   const SegmentShare share = SegmentShare::of(segments, factors, parts);
-  const Runs columns = Runs::of(width0, width1, width2, width3), b_columns = padded_columns(width0, width1, width2, width3);
+  const Runs columns = Runs::of(width0, width1, width2, width3);
+  const Runs b_columns = padded_columns(width0, width1, width2, width3);
   const bool gated = is_gated(epilogue);
   const int units = gated ? ceil_div(2 * width0, WARP_COLUMNS) : b_columns.total / WARP_COLUMNS;
-  const int run = ceil_div(units, share.blocks * WARPS) * WARPS, first = share.block * run, stop = min(first + run, units);
+  const int run = ceil_div(units, share.blocks * WARPS) * WARPS;
+  const int first = share.block * run, stop = min(first + run, units);
   const int count = first < stop ? share.segment.rows : 0;
   if (threadIdx.x < count) rows[threadIdx.x] = order[share.segment.first + threadIdx.x];
   b += size_t(max(share.segment.slot, 0)) * max_rank * b_columns.total;
@@ -146,7 +153,8 @@ RESIDENT_KERNEL(THREADS, 2) lora_expand(const float4* shrunk, int shrink_blocks,
   const auto for_own_rows = [&](auto use) {
 #pragma unroll
     for (int i = 0; i < 2 * ROW_TILES; ++i)
-      if (row_of(i) < count && strips.quad.count > 0) use(values[i], size_t(rows[row_of(i)]) * outputs + strips.quad.column);
+      if (row_of(i) < count && strips.quad.count > 0)
+        use(values[i], size_t(rows[row_of(i)]) * outputs + strips.quad.column);
   };
   const auto load = [&](float4& value, size_t index) { value = strips.quad.load(sums + index); };
   if (unit < stop) for_own_rows(load);
@@ -164,7 +172,7 @@ RESIDENT_KERNEL(THREADS, 2) lora_expand(const float4* shrunk, int shrink_blocks,
 #pragma unroll
     for (float4& value : values) value = strips.reordered(value);
     multiply(values, words, strips, b, b_columns.total, chunks, count);
-    for_own_rows([&](float4 value, size_t index) { strips.quad.finish(epilogue, out, index, strips.reordered(value)); });
+    for_own_rows([&](float4 value, size_t at) { strips.quad.finish(epilogue, out, at, strips.reordered(value)); });
     if ((unit += WARPS) >= stop) break;
     strips = Strips::of(unit, gated, columns, b_columns, share.chunks, outputs);
     strips.fetch(words, b, b_columns.total, 0);

@@ -1,11 +1,11 @@
 // The first half of LoRA's segmented matmul: scale * A x for each row, by its own adapter. Bound by latency in a
 // decode step, and by reading x in a long prefill.
 //
-//   x         half  [rows][inputs]    or null, to take RMSNorm(residual) * gain in its place
-//   a         half  [slots][parts][max_rank][padded inputs]
-//   b         half  as in lora_expand.cu, for which it is prefetched
-//   factors   Factor  [slots][parts]
-//   shrunk    Shrunk  [blocks]        sums over one split, in fp32. The expand adds up the splits.
+//   x        half    [rows][inputs]   or null, to take RMSNorm(residual) * gain in its place
+//   a        half    [slots][parts][max_rank][padded inputs]
+//   b        half    as in lora_expand.cu, for which it is prefetched
+//   factors  Factor  [slots][parts]
+//   shrunk   Shrunk  [blocks]         sums over one split, in fp32. The expand adds up the splits.
 //
 // Work:    as segments.cuh says, with at most `max_blocks` to a segment. A block's warps take turns of 32 inputs, and
 //          add up in warp order. Fragments come straight from memory: lane t of a quad has inputs 8t to 8t + 7 of
@@ -60,7 +60,7 @@ struct Inputs {
   }
 };
 
-// The block's threads, as those from `first` of `stride`, ask L2 for `lines` of each of some rows.
+// Ask L2 for the first `lines` of some rows. `stride` threads share them, of which this block's begin at `first`.
 DEVICE void prefetch_rows(const half* start, int rows, int row_length, int lines, int first, int stride) {
 #pragma unroll 1
   for (int i = first + threadIdx.x; i < rows * lines; i += stride)
@@ -77,8 +77,8 @@ DEVICE void multiply(Sums& sums, const half* a, const int (&a_rows)[GROUP_CHUNKS
     uint4 weights[GROUP_CHUNKS][2] = {}, values[ROW_TILES] = {};
 #pragma unroll
     for (int i = 0; i < 2 * GROUP_CHUNKS; ++i)
-      if (i / 2 < chunks)
-        weights[i / 2][i % 2] = *reinterpret_cast<const uint4*>(a + size_t(a_rows[i / 2] + 8 * (i % 2) + g) * row_length + k);
+      if (const size_t row = a_rows[i / 2] + 8 * (i % 2) + g; i / 2 < chunks)
+        weights[i / 2][i % 2] = *reinterpret_cast<const uint4*>(a + row * row_length + k);
     const int live = k < stop ? count - g : 0;
     if (inputs.x) {
 #pragma unroll
@@ -114,7 +114,8 @@ RESIDENT_KERNEL(THREADS, 3) lora_shrink(const half* x, const float* residual, co
   const int splits = splits_of(min(share.blocks, max_blocks), share.chunks.total, inputs);
   const int first_chunk = share.block / splits * GROUP_CHUNKS, split = share.block % splits;
   const int chunks = min(share.chunks.total - first_chunk, GROUP_CHUNKS), turns = ceil_div(inputs, SPLIT_INPUTS);
-  const int start = split * turns / splits * SPLIT_INPUTS, stop = min((split + 1) * turns / splits * SPLIT_INPUTS, inputs);
+  const int start = split * turns / splits * SPLIT_INPUTS;
+  const int stop = min((split + 1) * turns / splits * SPLIT_INPUTS, inputs);
   // An adapter's later segments find its weights in L2.
   const bool leads = slot != BASE && (share.index == 0 || segments[share.index - 1].slot != slot);
 
@@ -131,8 +132,9 @@ RESIDENT_KERNEL(THREADS, 3) lora_shrink(const half* x, const float* residual, co
   const Runs columns = padded_columns(width0, width1, width2, width3);
 #pragma unroll 1
   for (int part = 0; leads && part < parts; ++part)
-    prefetch_rows(b + size_t(slot) * max_rank * columns.total + columns.start(part), share.chunks.length(part) * CHUNK_RANKS,
-                  columns.total, columns.length(part) / COLUMN_STEP, share.block * THREADS, share.blocks * THREADS);
+    prefetch_rows(b + size_t(slot) * max_rank * columns.total + columns.start(part),
+                  share.chunks.length(part) * CHUNK_RANKS, columns.total, columns.length(part) / COLUMN_STEP,
+                  share.block * THREADS, share.blocks * THREADS);
 
   if (chunks > 0) {
     const Inputs input = {x, residual, gain, inputs};
@@ -147,7 +149,8 @@ RESIDENT_KERNEL(THREADS, 3) lora_shrink(const half* x, const float* residual, co
 #pragma unroll
     for (int i = 0; i < GROUP_CHUNKS * ROW_TILES * 4; ++i) {
       const int c = i / 4 / ROW_TILES, j = i / 4 % ROW_TILES, row = 8 * j + 2 * (lane_id() % 4) + i % 2;
-      if (8 * j < count) warp_sums[warp_id()][row][CHUNK_RANKS * c + 8 * (i / 2 % 2) + lane_id() / 4] = sums[c][j][i % 4];
+      const int rank = CHUNK_RANKS * c + 8 * (i / 2 % 2) + lane_id() / 4;
+      if (8 * j < count) warp_sums[warp_id()][row][rank] = sums[c][j][i % 4];
     }
     __syncthreads();
   }

@@ -44,7 +44,8 @@ struct SegmentShare {
       const bool adapted = segment.slot != BASE && part < parts;
       return adapted ? ceil_div(factors[segment.slot * parts + part].rank, CHUNK_RANKS) : 0;
     };
-    return {segment, index, int(blockIdx.x) - index * blocks, blocks, Runs::of(chunks(0), chunks(1), chunks(2), chunks(3))};
+    const int block = blockIdx.x - index * blocks;
+    return {segment, index, block, blocks, Runs::of(chunks(0), chunks(1), chunks(2), chunks(3))};
   }
 };
 
